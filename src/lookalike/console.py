@@ -1,0 +1,48 @@
+"""Messages and progress bars, all on stderr."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+# Markup is off, so that a label such as "[red]" stays text.
+_console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+_SECONDS_BETWEEN_LOG_LINES = 30
+
+
+def note(message: str) -> None:
+    _console.print(message)
+
+
+def warn(message: str) -> None:
+    _console.print(f"Warning: {message}", style="yellow")
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes} min {seconds:02d} s" if minutes else f"{seconds} s"
+
+
+@contextmanager
+def progress_bar(title: str, total: float, done: float = 0) -> Iterator[Callable[[float], None]]:
+    """Yield a function that adds to the work done. A log file gets occasional lines in place of the bar."""
+    started = last_line = time.monotonic()
+    done_before = done
+    columns = TextColumn(title, markup=False), BarColumn(), TaskProgressColumn(), TextColumn("{task.description}")
+    bar = Progress(*columns, console=_console, transient=True, disable=not _console.is_terminal, redirect_stdout=False)
+    task = bar.add_task("", total=total, completed=done)
+
+    def advance(amount: float) -> None:
+        nonlocal done, last_line
+        done += amount
+        now = time.monotonic()
+        left = f"{duration((now - started) * max(total - done, 0) / (done - done_before))} left"
+        bar.update(task, completed=done, description=left)
+        if bar.disable and now - last_line > _SECONDS_BETWEEN_LOG_LINES:
+            last_line = now
+            note(f"{title}: {done / total:.0%}, {left}")
+
+    with bar:
+        yield advance

@@ -1,0 +1,76 @@
+"""A list of images with their labels, groups and splits."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from lookalike.console import warn
+from lookalike.errors import LookalikeError, some_of
+
+SPLITS = ("train", "val", "test")
+_SPLIT_SPELLINGS = {"training": "train", "valid": "val", "validation": "val", "dev": "val", "testing": "test"}
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One image. An empty text means "not known"; `digest` is a hash of the file, set once it has been read."""
+
+    path: Path
+    label: str = ""
+    group: str = ""
+    split: str = ""
+    digest: str = ""
+
+
+@dataclass
+class Dataset:
+    samples: list[Sample]
+    skipped: dict[str, str] = field(default_factory=dict)
+    """File or id → why it is not among the samples."""
+    warnings: list[str] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def warn(self, message: str) -> None:
+        """Say it now, and keep it for the report."""
+        self.warnings.append(message)
+        warn(message)
+
+    def rows(self, split: str) -> np.ndarray:
+        return np.flatnonzero([sample.split == split for sample in self.samples])
+
+    def labels(self) -> np.ndarray:
+        return np.array([sample.label for sample in self.samples])
+
+    def groups(self) -> np.ndarray:
+        return group_codes(sample.group for sample in self.samples)
+
+    def set_splits(self, splits: Sequence[str] | np.ndarray) -> None:
+        self.samples = [replace(sample, split=str(split)) for sample, split in zip(self.samples, splits, strict=True)]
+
+    def check_skipped(self) -> None:
+        """List what was skipped, and stop if it is so much that the cause is probably systematic."""
+        if not self.skipped:
+            return
+        total = len(self) + len(self.skipped)
+        listing = some_of((f"{name} ({reason})" for name, reason in self.skipped.items()), limit=10)
+        summary = f"{len(self.skipped)} of {total} images could not be read"
+        if len(self.skipped) > max(3, 0.1 * total) or not self.samples:
+            raise LookalikeError(f"{summary}, too many to go on: {listing}. Repair or remove them, or check --images.")
+        self.warn(f"{summary} and are skipped: {listing}.")
+
+
+def group_codes(groups: Iterable[object]) -> np.ndarray:
+    """Number the groups from 0. A blank group (empty, None or NaN) is a group of its own."""
+    codes: dict[object, int] = {}
+    keys = (object() if group is None or group != group or group == "" else group for group in groups)
+    return np.array([codes.setdefault(key, len(codes)) for key in keys], dtype=np.int64)
+
+
+def split_named(text: str) -> str | None:
+    name = text.strip().casefold()
+    name = _SPLIT_SPELLINGS.get(name, name)
+    return name if name in SPLITS else None

@@ -1,0 +1,39 @@
+"""A folder per class, alone or under train/, val/ and test/."""
+
+from pathlib import Path
+
+from lookalike.data.dataset import Dataset, Sample, split_named
+from lookalike.data.image_files import find_images
+from lookalike.errors import LookalikeError, some_of
+
+
+def read_folder(root: Path, labelled: bool) -> Dataset:
+    files = find_images(root)
+    if not files:
+        raise LookalikeError(f"{root} holds no images (JPEG, PNG, TIFF, BMP or WebP). Check the path.")
+    if not labelled:
+        return Dataset([Sample(file) for file in files])
+
+    folders = {file: file.relative_to(root).parts[:-1] for file in files}
+    top = {parts[0] for parts in folders.values() if parts}
+    others = sorted(name for name in top if not split_named(name))
+    has_splits = len(others) < len(top)
+    if has_splits and others:
+        raise LookalikeError(
+            f"{root} mixes split folders with other folders of images: {some_of(others)}. "
+            "Move those under train/, val/ or test/, or out of the data."
+        )
+
+    depth = 1 if has_splits else 0
+    dataset = Dataset(
+        [
+            Sample(file, label=parts[depth], split=(has_splits and split_named(parts[0])) or "")
+            for file, parts in folders.items()
+            if len(parts) > depth
+        ]
+    )
+    if not dataset.samples:
+        raise LookalikeError(f"The images in {root} have no labels. Put them in a folder per class, or give a table.")
+    if loose := [file.relative_to(root) for file, parts in folders.items() if len(parts) <= depth]:
+        dataset.warn(f"{len(loose)} images lie in no class folder and are skipped: {some_of(loose)}.")
+    return dataset

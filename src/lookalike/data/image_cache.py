@@ -1,0 +1,103 @@
+"""Each image decoded once, reduced, and kept on disk."""
+
+import hashlib
+import os
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+from PIL import Image
+
+from lookalike.console import progress_bar
+from lookalike.data.dataset import Dataset
+from lookalike.data.images import UnreadableImage, decode, read_file
+from lookalike.data.views import Views
+from lookalike.errors import LookalikeError
+from lookalike.storage.cache import Cache
+
+T = TypeVar("T")
+
+# Width, height and the file's digest; then the pixels or, if the width is 0, why there are none.
+_HEADER = struct.Struct("<II16s")
+_CHUNK = 64
+
+
+class ImageCache:
+    """The images of a data set by row. Opening it moves unreadable samples to `dataset.skipped`."""
+
+    def __init__(self, dataset: Dataset, views: Views, cache: Cache) -> None:
+        self.views = views
+        paths = [sample.path for sample in dataset.samples]
+        path = cache.path("images", views.reduced_side, [_identity(path) for path in paths])
+        self._file = cache.fill(path, self._records(paths, cache))
+        self._record_of_row: list[int] = []
+        readable = []
+        for index, sample in enumerate(dataset.samples):
+            width, _, digest = _HEADER.unpack(self._file.read(index, _HEADER.size))
+            if width:
+                self._record_of_row.append(index)
+                readable.append(replace(sample, digest=digest.hex()))
+            else:
+                dataset.skipped[str(sample.path)] = self._file.read(index)[_HEADER.size :].decode()
+        dataset.samples = readable
+        dataset.check_skipped()
+        self.digests = [sample.digest for sample in readable]
+
+    def __getitem__(self, row: int) -> Image.Image:
+        record = self._file.read(self._record_of_row[row])
+        width, height, _ = _HEADER.unpack_from(record)
+        return Image.frombytes("RGB", (width, height), memoryview(record)[_HEADER.size :])  # type: ignore[arg-type]
+
+    def _records(self, paths: list[Path], cache: Cache) -> Iterator[bytes]:
+        sizes = [len(self._record(path)) for path in spread_sample(paths, 8)]
+        needed = len(paths) * sum(sizes) / len(sizes)
+        if needed > cache.free_bytes():
+            raise LookalikeError(
+                f"The decoded images need about {needed / 1e9:.1f} GB, more than is free in {cache.folder}. "
+                "Free some space, or set --cache-dir."
+            )
+        with progress_bar("Reading images", len(paths)) as advance:
+            for record in in_parallel(self._record, paths):
+                yield record
+                advance(1)
+
+    def _record(self, path: Path) -> bytes:
+        try:
+            content = read_file(path)
+            image = self.views.reduce(decode(content, path))
+        except UnreadableImage as error:
+            return _HEADER.pack(0, 0, b"") + error.reason.encode()
+        return _HEADER.pack(*image.size, hashlib.sha256(content).digest()) + image.tobytes()
+
+
+def in_parallel(read: Callable[[Path], T], paths: Sequence[Path]) -> Iterator[T]:
+    """Map over threads, a chunk at a time so that memory stays flat."""
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        for start in range(0, len(paths), _CHUNK):
+            yield from pool.map(read, paths[start : start + _CHUNK])
+
+
+def spread_sample(items: Sequence[T], count: int) -> Sequence[T]:
+    return items[:: max(1, len(items) // count)]
+
+
+def typical_shapes(dataset: Dataset) -> list[tuple[int, int]]:
+    """Width and height of a few of the images."""
+    shapes = []
+    for sample in spread_sample(dataset.samples, 32):
+        try:
+            shapes.append(decode(read_file(sample.path), sample.path).size)
+        except UnreadableImage:
+            continue  # Reported when the cache is filled.
+    return shapes or [(1, 1)]
+
+
+def _identity(path: Path) -> list[object]:
+    try:
+        status = path.stat()
+    except OSError:
+        return [str(path)]
+    return [str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns]

@@ -1,0 +1,120 @@
+"""Dividing images into train, val and test, with each group kept whole."""
+
+from collections import Counter, defaultdict
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from lookalike.console import note
+from lookalike.data.dataset import SPLITS, Dataset, group_codes
+from lookalike.data.settings import DataSettings
+from lookalike.errors import LookalikeError, some_of
+
+SHARES = {"train": 0.7, "val": 0.1, "test": 0.2}
+_HELD_OUT_CLASS_SHARE = 0.15
+
+
+def check_classes(dataset: Dataset, source: str) -> None:
+    counts = Counter(sample.label for sample in dataset.samples)
+    if len(counts) < 2:
+        raise LookalikeError(
+            f"{source} has only one class, {next(iter(counts))!r}. Training needs at least two: "
+            "give a folder with one subfolder per class, or a table and its --label column."
+        )
+    if single := sorted(label for label, count in counts.items() if count == 1):
+        if len(counts) - len(single) < 2:
+            raise LookalikeError(
+                f"In {source} these classes have only one image: {some_of(single)}. "
+                "Training needs two classes with several images each. Add images, or check --label."
+            )
+        dataset.warn(f"A class of only one image cannot be learned or scored: {some_of(single)}. Add images to it.")
+
+
+def assign_splits(dataset: Dataset, settings: DataSettings) -> None:
+    """Keep the given splits, and carve any missing one from the training images."""
+    rng = np.random.default_rng(settings.split_seed)
+    labels = dataset.labels()
+    splits = np.array([sample.split or "train" for sample in dataset.samples], dtype="U5")
+    if settings.unseen_classes:
+        splits = _split_by_class(dataset, rng)
+    if "train" not in splits:
+        raise LookalikeError(f"The split in {settings.source} has no training images. Mark some as train.")
+    if missing := [split for split in SPLITS if split not in splits]:
+        note(f"Making a {' and a '.join(missing)} split, stratified by class, with each group kept whole.")
+        rows = np.flatnonzero(splits == "train")
+        splits[rows] = _deal(labels[rows], _inseparable(dataset)[rows], ["train", *reversed(missing)], rng)
+    dataset.set_splits(splits)
+    _check_usable(dataset, settings.source)
+    _warn_of_leaks(dataset)
+
+
+def _split_by_class(dataset: Dataset, rng: np.random.Generator) -> np.ndarray:
+    labels = dataset.labels()
+    classes = np.unique(labels)
+    if len(classes) < 4:
+        raise LookalikeError(f"--unseen-classes needs at least four classes, and there are {len(classes)}. Omit it.")
+    seen = classes[: len(classes) // 2]
+    splits = np.where(np.isin(labels, seen), "train", "test")
+    if len(seen) < 4:
+        dataset.warn("There are too few training classes to hold two out, so validation uses the training classes.")
+    else:
+        held_out = rng.choice(seen, max(2, round(_HELD_OUT_CLASS_SHARE * len(seen))), replace=False)
+        splits[np.isin(labels, held_out)] = "val"
+    return splits
+
+
+def _inseparable(dataset: Dataset) -> np.ndarray:
+    """Number the sets of images that are joined by a shared group or by being copies of one file."""
+    groups, files = dataset.groups(), group_codes(sample.digest for sample in dataset.samples)
+    links = coo_array((np.ones(len(dataset)), (groups, files + len(dataset))), shape=(2 * len(dataset),) * 2)
+    return connected_components(links, directed=False)[1][groups]
+
+
+def _deal(labels: np.ndarray, groups: np.ndarray, splits: list[str], rng: np.random.Generator) -> list[str]:
+    """Class by class, rarest first, give each group to the split that most lacks that class."""
+    members: dict[str, Counter[int]] = defaultdict(Counter)
+    for label, group in zip(labels.tolist(), groups.tolist(), strict=True):
+        members[label][group] += 1
+    home: dict[int, str] = {}
+    total_share = sum(SHARES[split] for split in splits)
+
+    for label in sorted(members, key=lambda label: (len(members[label]), label)):
+        sizes = members[label]
+        # A query needs a classmate in another group, so a split gets two groups of a class or none.
+        order = splits if len(sizes) >= 2 * len(splits) or rng.random() < 2 / 3 else ["train", *splits[:0:-1]]
+        served = order[: max(1, len(sizes) // 2)]
+        lacking = {split: sizes.total() * SHARES[split] / total_share for split in splits}
+        held: Counter[str] = Counter()
+        shuffled = rng.permutation(sorted(sizes)).tolist()
+        # Groups placed by a rarer class are counted first; groups too large for a small split come next.
+        for group in sorted(shuffled, key=lambda g: (g not in home, sizes[g] <= SHARES["val"] * sizes.total())):
+            if group not in home:
+                short = [split for split in served if held[split] < 2]
+                home[group] = short[0] if short else max(served, key=lacking.__getitem__)
+            lacking[home[group]] -= sizes[group]
+            held[home[group]] += 1
+    return [home[group] for group in groups.tolist()]
+
+
+def _check_usable(dataset: Dataset, source: str) -> None:
+    labels, groups = dataset.labels(), dataset.groups()
+    for split in SPLITS:
+        rows = dataset.rows(split)
+        units = rows if split == "train" else groups[rows]
+        per_class = Counter(label for label, _ in set(zip(labels[rows], units, strict=True)))
+        if len(per_class) < 2 or max(per_class.values()) < 2:
+            raise LookalikeError(
+                f"The {split} split of {source} is too small ({len(rows)} images): it needs two classes, and a class "
+                "with images from two groups. Add data: six groups or ungrouped images per class are enough."
+            )
+
+
+def _warn_of_leaks(dataset: Dataset) -> None:
+    for field, what in (("group", "groups"), ("digest", "identical files")):
+        homes: dict[str, dict[str, str]] = defaultdict(dict)
+        for sample in dataset.samples:
+            if key := getattr(sample, field):
+                homes[key][sample.split] = sample.group if field == "group" else sample.path.name
+        if leaks := [next(iter(names.values())) for names in homes.values() if len(names) > 1]:
+            dataset.warn(f"{len(leaks)} {what} lie in more than one split, which flatters the figures: {some_of(leaks)}.")

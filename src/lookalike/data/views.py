@@ -1,0 +1,101 @@
+"""What the network sees of an image."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from PIL import Image
+from pydantic import Field, field_validator
+
+from lookalike.settings import Settings
+
+Box = tuple[float, float, float, float]
+Side = Annotated[int, Field(ge=16, le=2048)]
+
+_CENTRE_CROP = 224 / 256
+_MAX_STRETCH = 4 / 3
+_MAX_ASPECT = 4
+
+
+class ViewSettings(Settings):
+    image_size: tuple[Side, Side] | None = None
+    """Height and width."""
+    evaluation: Literal["whole", "centre-crop"] = "whole"
+    min_crop_area: float = Field(0.08, gt=0, le=1)
+    horizontal_flip: bool = True
+    vertical_flip: bool = True
+
+    @field_validator("image_size", mode="before")
+    @classmethod
+    def _accept_short_forms(cls, size: Any) -> Any:
+        if isinstance(size, int | str):
+            sides = str(size).lower().replace("×", "x").split("x")
+            return sides * 2 if len(sides) == 1 else sides
+        return size
+
+
+class Views:
+    """Every view is cut from the reduced image, so that a cached image and a freshly read one give the same pixels."""
+
+    def __init__(self, settings: ViewSettings) -> None:
+        assert settings.image_size is not None
+        self.settings = settings
+        self.height, self.width = settings.image_size
+        self.reduced_side = math.ceil(max(settings.image_size) / _CENTRE_CROP)
+
+    def reduce(self, image: Image.Image) -> Image.Image:
+        """Shrink to what any view needs, keeping the shape."""
+        scale = min(self.reduced_side / min(image.size), _MAX_ASPECT * self.reduced_side / max(image.size))
+        if scale >= 1:
+            return image
+        size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
+        return image.resize(size, Image.Resampling.BICUBIC)
+
+    def evaluation_box(self, width: int, height: int) -> Box:
+        """The part of an image that the evaluation view shows: left, top, right, bottom."""
+        if self.settings.evaluation == "whole":
+            return 0, 0, width, height
+        scale = _CENTRE_CROP * min(width / self.width, height / self.height)
+        left, top = (width - scale * self.width) / 2, (height - scale * self.height) / 2
+        return left, top, width - left, height - top
+
+    def evaluation_view(self, image: Image.Image) -> np.ndarray:
+        """uint8 (H, W, 3)."""
+        return self._cut(image, self.evaluation_box(*image.size))
+
+    def training_view(self, image: Image.Image, rng: np.random.Generator) -> np.ndarray:
+        """A random resized crop with random flips: uint8 (H, W, 3)."""
+        view = self._cut(image, self._random_box(*image.size, rng))
+        if self.settings.horizontal_flip and rng.random() < 0.5:
+            view = view[:, ::-1]
+        if self.settings.vertical_flip and rng.random() < 0.5:
+            view = view[::-1]
+        return view
+
+    def _random_box(self, width: int, height: int, rng: np.random.Generator) -> Box:
+        # Crops are shaped like the evaluation box, give or take, so that both views distort alike.
+        left, top, right, bottom = shown = self.evaluation_box(width, height)
+        for _ in range(10):
+            area = width * height * rng.uniform(self.settings.min_crop_area, 1)
+            aspect = (right - left) / (bottom - top) * _MAX_STRETCH ** rng.uniform(-1, 1)
+            w, h = math.sqrt(area * aspect), math.sqrt(area / aspect)
+            if w <= width and h <= height:
+                x, y = rng.uniform(0, width - w), rng.uniform(0, height - h)
+                return x, y, min(x + w, width), min(y + h, height)
+        return shown
+
+    def _cut(self, image: Image.Image, box: Box) -> np.ndarray:
+        return np.asarray(image.resize((self.width, self.height), Image.Resampling.BICUBIC, box))
+
+
+def fitting_size(shapes: Sequence[tuple[int, int]], side: float, multiple: int) -> tuple[int, int]:
+    """Height and width, in whole `multiple`s, of about `side`² pixels and the typical shape of (width, height)s."""
+    aspect = float(np.clip(np.median([width / height for width, height in shapes]), 0.5, 2))
+    height, width = side / math.sqrt(aspect), side * math.sqrt(aspect)
+    return round_size((height, width), multiple)
+
+
+def round_size(size: tuple[float, float], multiple: int) -> tuple[int, int]:
+    height, width = (max(2, round(side / multiple)) * multiple for side in size)
+    return height, width

@@ -1,0 +1,1 @@
+"""Retrieval and clustering figures, in NumPy."""

@@ -1,0 +1,97 @@
+"""Exact retrieval figures for each query."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+RECALL_RANKS = (1, 2, 4, 10)
+_SIMILARITIES_AT_ONCE = 4_000_000
+_OUT_OF_REACH = np.float32(4)
+
+
+@dataclass(frozen=True)
+class Embedded:
+    """Unit vectors (N, D), with class and group numbers (N,) that agree between the sets being compared."""
+
+    vectors: np.ndarray
+    labels: np.ndarray
+    groups: np.ndarray
+
+    def __getitem__(self, rows: np.ndarray | slice) -> "Embedded":
+        return Embedded(self.vectors[rows], self.labels[rows], self.groups[rows])
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+
+@dataclass(frozen=True)
+class Retrieval:
+    scored: np.ndarray
+    """(N,) whether the query had a classmate to find. The others count in no figure."""
+    values: dict[str, np.ndarray]
+    """Figure → (N,) its value for each query."""
+    answers: np.ndarray
+    """(N,) the class of the nearest image."""
+
+
+def retrieve(queries: Embedded, gallery: Embedded) -> Retrieval:
+    """Rank the gallery for each query, leaving out the query's own group. Ties count against the query."""
+    names = [*(f"recall_at_{k}" for k in RECALL_RANKS), "map_at_r", "paper_map"]
+    count = len(queries)
+    result = Retrieval(np.zeros(count, bool), {name: np.zeros(count) for name in names}, np.zeros(count, np.int64))
+    chunk = max(1, _SIMILARITIES_AT_ONCE // len(gallery))
+    for start in range(0, count, chunk):
+        rows = slice(start, start + chunk)
+        hits, classmates, result.answers[rows] = _ranked_hits(queries[rows], gallery)
+        result.scored[rows] = classmates > 0
+        for k in RECALL_RANKS:
+            result.values[f"recall_at_{k}"][rows] = hits[:, :k].any(axis=1)
+        ranks = np.arange(1, hits.shape[1] + 1, dtype=np.float32)
+        precision_at_hits = hits.cumsum(axis=1, dtype=np.int32).astype(np.float32) / ranks * hits
+        # The papers count the query among its class, so their perfect score is (n - 1) / n.
+        for name, depth in (("map_at_r", np.maximum(classmates, 1)), ("paper_map", classmates + 1)):
+            within = ranks <= depth[:, None].astype(np.float32)
+            result.values[name][rows] = (precision_at_hits * within).sum(axis=1) / depth
+    return result
+
+
+def _ranked_hits(queries: Embedded, gallery: Embedded) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Whether each rank holds a classmate (Q, depth), the number of classmates (Q,), and the nearest class (Q,)."""
+    distances = np.maximum(1 - queries.vectors @ gallery.vectors.T, 0, dtype=np.float32)
+    own = queries.groups[:, None] == gallery.groups
+    distances[own] = _OUT_OF_REACH
+    is_classmate = (queries.labels[:, None] == gallery.labels) & ~own
+    classmates = np.count_nonzero(is_classmate, axis=1)
+
+    # Non-negative floats sort like their bits. With the hit in the last bit, a plain sort replaces a slow argsort.
+    keys = distances.view(np.uint32)
+    keys &= ~np.uint32(1)
+    keys |= is_classmate
+    answers = gallery.labels[keys.argmin(axis=1)]
+    depth = max(classmates.max() + 1, *RECALL_RANKS)
+    if depth < len(gallery) // 2:
+        keys.partition(depth, axis=1)
+        keys = keys[:, :depth]
+    keys.sort(axis=1)
+    return (keys[:, :depth] & 1).astype(bool), classmates, answers
+
+
+def always_commonest(queries: Embedded, gallery: Embedded, real: Retrieval) -> Retrieval:
+    """The figures of a system that only ever returns the gallery's commonest class, on the same queries as `real`."""
+    commonest = np.bincount(gallery.labels).argmax()
+    right = (queries.labels == commonest).astype(float)
+    classmates = np.bincount(gallery.labels)[commonest] - np.bincount(
+        gallery.groups[gallery.labels == commonest], minlength=queries.groups.max() + 1
+    )[queries.groups]
+    values = dict.fromkeys(real.values, right) | {"paper_map": right * classmates / (classmates + 1)}
+    return Retrieval(real.scored, values, np.full(len(queries), commonest))
+
+
+def nearest(queries: Embedded, gallery: Embedded, count: int) -> list[list[tuple[int, float]]]:
+    """For a few queries, the gallery rows and similarities of their nearest images outside their own group."""
+    found = []
+    for vector, group in zip(queries.vectors, queries.groups, strict=True):
+        similarities = gallery.vectors @ vector
+        order = np.argsort(-similarities, kind="stable")
+        found.append([(int(row), float(similarities[row])) for row in order[gallery.groups[order] != group][:count]])
+    return found

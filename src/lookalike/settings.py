@@ -1,0 +1,74 @@
+"""Strict settings, and how layers of them combine."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from lookalike.errors import LookalikeError
+
+Table = dict[str, Any]
+
+
+class Settings(BaseModel):
+    """Base of every settings class. An unknown key is an error; `None` means "work it out"."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def parse_settings(kind: type[S], values: Mapping[str, Any], section: str = "") -> S:
+    """Validate `values`, and name the first wrong key in one sentence."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(str(part) for part in (section, *problem["loc"]) if part != "")
+        if problem["type"] == "extra_forbidden":
+            owner: Any = kind
+            for part in problem["loc"][:-1]:
+                owner = owner.model_fields[part].annotation
+            raise LookalikeError(f"Unknown setting {key}. Choose from: {', '.join(owner.model_fields)}.") from None
+        raise LookalikeError(f"Setting {key} cannot be {problem['input']!r}: {problem['msg']}.") from None
+
+
+def merge(*layers: Mapping[str, Any]) -> Table:
+    """Combine nested settings; later layers win, and `None` changes nothing.
+
+    A table that changes `name` replaces the earlier table, whose options were meant for something else.
+    """
+    merged: Table = {}
+    for layer in layers:
+        for key, value in layer.items():
+            if isinstance(value, Mapping):
+                earlier = merged.get(key)
+                if not isinstance(earlier, dict) or _renames(earlier, value):
+                    earlier = {}
+                merged[key] = merge(earlier, value)
+            elif value is not None:
+                merged[key] = value
+    return merged
+
+
+def _renames(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> bool:
+    return "name" in earlier and later.get("name") not in (None, earlier["name"])
+
+
+def nest(dotted: Mapping[str, Any]) -> Table:
+    """Turn `{"head.dim": 64}` into `{"head": {"dim": 64}}`."""
+    layers = []
+    for key, value in dotted.items():
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        layers.append(value)
+    return merge(*layers)
+
+
+def flatten(table: Mapping[str, Any], prefix: str = "") -> Table:
+    """The reverse of `nest`."""
+    flat: Table = {}
+    for key, value in table.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+    return flat

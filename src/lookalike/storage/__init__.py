@@ -1,0 +1,1 @@
+"""Run folders, caches, atomic writes and format versions."""

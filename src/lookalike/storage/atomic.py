@@ -1,0 +1,51 @@
+"""Writes that either happen whole or leave the old content in place."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from lookalike.errors import LookalikeError
+
+
+@contextmanager
+def atomic_path(target: Path) -> Iterator[Path]:
+    """Yield a temporary path to write a file or a new folder at; it becomes `target` if the block succeeds."""
+    temporary = target.with_name(f".{uuid.uuid4().hex[:12]}.partial{target.suffix}")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        yield temporary
+        temporary.replace(target)
+    except OSError as error:
+        raise LookalikeError(f"Cannot write {target}: {error.strerror or error}.") from error
+    finally:
+        if os.path.lexists(temporary):
+            remove(temporary)
+
+
+def write_bytes(target: Path, content: bytes) -> None:
+    with atomic_path(target) as temporary, temporary.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_text(target: Path, text: str) -> None:
+    # A file name that is not valid Unicode must survive the round trip.
+    write_bytes(target, text.encode("utf-8", "surrogateescape"))
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def refuse_existing(target: Path, overwrite: bool) -> None:
+    if target.is_dir():
+        raise LookalikeError(f"{target} is a folder. Give -o a file name.")
+    if target.exists() and not overwrite:
+        raise LookalikeError(f"{target} already exists. Choose another name, or pass --overwrite.")

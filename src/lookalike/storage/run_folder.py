@@ -1,0 +1,84 @@
+"""Where things lie in a run, and who may write there."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from lookalike.errors import LookalikeError
+from lookalike.storage.atomic import remove
+from lookalike.storage.versions import read_json, write_json
+
+MARKER = "lookalike-run.json"
+_LOCK = ".lock"
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.marker = self.path / MARKER
+        self.config = self.path / "config.toml"
+        self.split = self.path / "split.csv"
+        self.history = self.path / "history.csv"
+        self.checkpoint = self.path / "checkpoint.safetensors"
+        self.model = self.path / "model"
+        self.untrained = self.path / "untrained"
+        self.metrics = self.path / "metrics.json"
+        self.report = self.path / "report.html"
+        self.figures = self.path / "figures"
+        self.replaced = self.path / "replaced"
+
+    def read_facts(self) -> dict[str, Any]:
+        """What the run noted about itself: warnings, skipped files and, once trained, its history."""
+        if not self.marker.exists():
+            raise LookalikeError(f"{self.path} is not a run. Give a folder that `lookalike run` or `train` wrote.")
+        return read_json(self.marker, "run")
+
+    def write_facts(self, facts: dict[str, Any]) -> None:
+        write_json(self.marker, "run", facts)
+
+    def require_model(self) -> None:
+        self.read_facts()
+        if not self.model.exists():
+            raise LookalikeError(f"{self.path} has no model yet. Finish its training with --resume.")
+
+    def check_can_start(self, overwrite: bool) -> None:
+        if self.path.is_file():
+            raise LookalikeError(f"{self.path} is a file. Give -o a new folder.")
+        if not self.path.exists() or all(entry.name == _LOCK for entry in self.path.iterdir()):
+            return
+        if not self.marker.exists():
+            raise LookalikeError(f"{self.path} already exists and holds files that are not a run. Choose another -o.")
+        if not overwrite:
+            resume = "" if self.model.exists() else "--resume to continue it, or "
+            raise LookalikeError(f"{self.path} already exists. Choose another -o, or pass {resume}--overwrite.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        lock = FileLock(self.path / _LOCK, timeout=0)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise LookalikeError(f"Another command is writing {self.path}. Wait for it, or choose another.") from None
+        except OSError as error:
+            raise LookalikeError(f"Cannot write {self.path}: {error.strerror}.") from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def set_old_run_aside(self) -> None:
+        """Clear our own files, and no others. A finished run waits in `replaced/` until the new one has a model."""
+        finished = self.model.exists()
+        if finished:
+            remove(self.replaced)
+            self.replaced.mkdir()
+        records = self.config, self.split, self.history, self.checkpoint, self.metrics, self.report, self.figures
+        for entry in (self.model, self.untrained, *records, self.marker):
+            if finished and entry.exists():
+                entry.rename(self.replaced / entry.name)
+            else:
+                remove(entry)

@@ -1,0 +1,26 @@
+"""CSV files in which users' text stays text when a spreadsheet opens them."""
+
+import csv
+import io
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from lookalike.storage.atomic import write_text
+
+# A spreadsheet runs a cell that starts with one of these as a formula. The quote is escaped so that reading is exact.
+_NEEDS_QUOTE = ("=", "+", "-", "@", "\t", "\r", "'")
+
+
+def write_csv(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    for cells in [columns, *([row.get(column) for column in columns] for row in rows)]:
+        writer.writerow(f"'{c}" if isinstance(c, str) and c.startswith(_NEEDS_QUOTE) else c for c in cells)
+    write_text(path, text.getvalue())
+
+
+def read_csv(path: Path) -> list[dict[str, str]]:
+    """Read a file that `write_csv` wrote."""
+    with path.open(newline="", encoding="utf-8", errors="surrogateescape") as file:
+        return [{key: cell.removeprefix("'") for key, cell in row.items()} for row in csv.DictReader(file)]

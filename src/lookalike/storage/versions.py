@@ -1,0 +1,33 @@
+"""The version of each stored format, and JSON files that carry one."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from lookalike.errors import LookalikeError
+from lookalike.storage.atomic import write_text
+
+FORMAT_VERSIONS = {"run": 1, "config": 1, "model": 1, "checkpoint": 1, "metrics": 1}
+
+
+def check_version(kind: str, version: object, path: Path) -> None:
+    if not isinstance(version, int) or version < 1:
+        raise LookalikeError(f"{path} is damaged: it has no valid format version. Restore it from a copy.")
+    if version > FORMAT_VERSIONS[kind]:
+        raise LookalikeError(
+            f"{path} has {kind} format {version}, but this lookalike reads up to {FORMAT_VERSIONS[kind]}. "
+            "Upgrade lookalike."
+        )
+
+
+def write_json(path: Path, kind: str, content: dict[str, Any]) -> None:
+    write_text(path, json.dumps({"format_version": FORMAT_VERSIONS[kind], **content}, indent=1, allow_nan=False))
+
+
+def read_json(path: Path, kind: str) -> dict[str, Any]:
+    try:
+        content = dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise LookalikeError(f"{path} is missing or damaged ({error}). Restore it from a copy.") from error
+    check_version(kind, content.pop("format_version", None), path)
+    return content
