@@ -1,10 +1,11 @@
 """Parts by name."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
 from lookalike.errors import LookalikeError
-from lookalike.settings import parse_settings
+from lookalike.settings import Table, parse_settings
 
 T = TypeVar("T")
 
@@ -12,13 +13,15 @@ T = TypeVar("T")
 class Registry(Generic[T]):
     """The known heads, objectives or schedules. Each is a class with a nested `Options` settings class."""
 
-    def __init__(self, kind: str) -> None:
-        self.kind = kind
+    def __init__(self, kind: str, base: type) -> None:
+        self.kind, self._base = kind, base
         self._parts: dict[str, type[T]] = {}
 
     def register(self, name: str) -> Callable[[type[T]], type[T]]:
+        """A class decorator that makes the part known under `name`."""
+
         def add(part: type[T]) -> type[T]:
-            self._parts[name] = part
+            self._parts[name] = self._checked(part, name)
             return part
 
         return add
@@ -27,11 +30,27 @@ class Registry(Generic[T]):
         return iter(sorted(self._parts))
 
     def __getitem__(self, name: str) -> type[T]:
-        if name not in self._parts:
-            raise LookalikeError(f"Unknown {self.kind} {name!r}. Choose from: {', '.join(self)}.")
-        return self._parts[name]
+        if name in self._parts:
+            return self._parts[name]
+        # The name may come from a stored run, so the module is looked up but never imported.
+        module, _, attribute = name.partition(":")
+        if attribute and module in sys.modules:
+            return self._checked(vars(sys.modules[module]).get(attribute), name)
+        raise LookalikeError(
+            f"Unknown {self.kind} {name!r}. Choose from: {', '.join(self)}. "
+            "If it is your own, import its module first, or name the module with --plugin."
+        )
 
     def options(self, table: Mapping[str, Any]) -> Any:
         """Validate a config table, `name` and options, against the part that it names."""
-        part: Any = self[table.get("name", "")]
+        part: Any = self[str(table.get("name", ""))]
         return parse_settings(part.Options, {key: table[key] for key in table if key != "name"}, self.kind)
+
+    def complete(self, table: Mapping[str, Any]) -> Table:
+        """The table with every default written out."""
+        return {"name": table.get("name")} | self.options(table).model_dump(mode="json")
+
+    def _checked(self, part: Any, name: str) -> type[T]:
+        if not (isinstance(part, type) and issubclass(part, self._base)):
+            raise LookalikeError(f"The {self.kind} {name!r} must be a subclass of {self._base.__name__}.")
+        return part

@@ -1,0 +1,1 @@
+"""Networks: a frozen front, and a trained rest that ends in a head."""

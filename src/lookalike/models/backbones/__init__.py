@@ -1,0 +1,1 @@
+"""Pretrained networks, as lists of stages that can be cut and frozen."""

@@ -1,0 +1,47 @@
+"""Building a backbone of any family, and the settings that say how much of it to use."""
+
+from pathlib import Path
+
+from pydantic import Field
+
+from lookalike.errors import LookalikeError
+from lookalike.models.backbones import dinov2, googlenet, timm_models
+from lookalike.models.backbones.stages import Architecture, Stages
+from lookalike.settings import Settings
+
+_BUILDERS = {"timm": timm_models.build, "dinov2": dinov2.build, "googlenet": googlenet.build}
+
+
+class BackboneSettings(Settings):
+    name: str | None = None
+    pretrained: bool = True
+    stage: int | None = None
+    """The last stage or transformer block used, from 1. 0 means all, and -1 all but one."""
+    frozen: int | None = Field(None, ge=0)
+    """How many stages, with the stem, are frozen and cached."""
+    neck: int = Field(0, ge=0)
+    """The width of a new layer applied to each position before the head; 0 for none."""
+    token_share: float = Field(1.0, gt=0, le=1)
+    """The share of a transformer's patches that the tuned blocks see in training."""
+    class_token: bool | None = None
+    freeze_batch_norm: bool = False
+    """Keep BatchNorm's statistics as they are. Its scale and shift still train."""
+    copies: int = Field(1, ge=1)
+    """Independent copies of the tuned stages, for the `separate` head."""
+
+
+def build_stages(
+    architecture: Architecture, size: tuple[int, int], weights: Path | None, own_pooling: bool = False
+) -> Stages:
+    try:
+        return _BUILDERS[architecture.family](architecture, size, weights, own_pooling)
+    except (AssertionError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise unusable(architecture, size, error) from error
+
+
+def unusable(architecture: Architecture, size: tuple[int, int], error: Exception) -> LookalikeError:
+    cause = (str(error).splitlines() or [type(error).__name__])[0]
+    return LookalikeError(
+        f"The backbone {architecture.name} does not work with these weights at {size[0]}×{size[1]} pixels ({cause}). "
+        "Try the size that it was made for with --image-size, or another backbone."
+    )

@@ -1,0 +1,52 @@
+"""The form that every family of backbones is brought into."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from lookalike.settings import Settings
+
+
+class Architecture(Settings):
+    """Enough to build a backbone again with no network."""
+
+    name: str
+    family: Literal["timm", "dinov2", "googlenet"]
+    arguments: dict[str, Any]
+    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
+    std: tuple[float, float, float] = (0.229, 0.224, 0.225)
+    multiple: int = 16
+    """An image's sides must be multiples of this, or its edge is lost."""
+
+
+@dataclass(frozen=True)
+class TokenLayout:
+    prefix: int
+    """Tokens before the patches: the class token and registers."""
+    has_class_token: bool
+    grid: tuple[int, int]
+
+
+@dataclass
+class Stages:
+    stem: nn.Module
+    stages: list[nn.Module]
+    channels: list[int]
+    finish: nn.Module = field(default_factory=nn.Identity)
+    """Runs after the last stage kept, and gives (B, C, h, w), or (B, tokens, C) for a transformer."""
+    tokens: TokenLayout | None = None
+    divisible: bool = True
+    """Whether it can be frozen in part, and not only whole."""
+
+
+class AsMap(nn.Module):
+    """A pooled vector (B, C) as a map of one position."""
+
+    def forward(self, vector: Tensor) -> Tensor:
+        return vector[:, :, None, None]
+
+
+class ChannelsFirst(nn.Module):
+    def forward(self, grid: Tensor) -> Tensor:
+        return grid.permute(0, 3, 1, 2)

@@ -1,0 +1,91 @@
+"""Any timm model as stages."""
+
+from pathlib import Path
+from typing import Any
+
+import timm
+from timm.models import FeatureListNet, VisionTransformer
+from torch import Tensor, nn
+
+from lookalike.errors import LookalikeError
+from lookalike.models.backbones.stages import Architecture, AsMap, ChannelsFirst, Stages
+from lookalike.models.backbones.transformer import transformer_stages
+
+_STEM_REDUCTION = 2
+
+
+def build(architecture: Architecture, size: tuple[int, int], weights: Path | None, own_pooling: bool) -> Stages:
+    name = architecture.arguments["model"]
+    # timm would fetch a name such as "hf-hub:…", and the name may come from a stored model.
+    if ":" in name or not timm.is_model(name):
+        raise LookalikeError(f"This version of timm has no model {name!r}. Upgrade timm.")
+
+    def create(weights: Path | None, **options: Any) -> Any:
+        if "native_size" in architecture.arguments and tuple(architecture.arguments["native_size"]) != size:
+            options["img_size"] = size
+        if weights:
+            options["pretrained_cfg_overlay"] = {"file": str(weights), "custom_load": False}
+        return timm.create_model(name, pretrained=bool(weights), **architecture.arguments["model_args"], **options)
+
+    whole = create(weights, num_classes=0)
+    if type(whole) is VisionTransformer and hasattr(whole.patch_embed, "grid_size") and not whole.dynamic_img_size:
+        return transformer_stages(whole, own_pooling)
+    if own_pooling:
+        return Stages(nn.Identity(), [whole], [getattr(whole, "head_hidden_size", whole.num_features)], AsMap())
+    return _feature_stages(create(weights, features_only=True))
+
+
+def _feature_stages(features: Any) -> Stages:
+    info = features.feature_info
+    finish = ChannelsFirst() if str(getattr(features, "output_fmt", "")).endswith("NHWC") else nn.Identity()
+    parts = _parts_between_features(features)
+    first = sum(reduction <= _STEM_REDUCTION for reduction in info.reduction()[:-1])
+    channels = info.channels()[first:]
+    if parts is None:
+        picks = [_Pick(index) for index in range(first, len(info.channels()))]
+        return Stages(_AllFeatures(features), list(picks), channels, nn.Sequential(_Picked(), finish), divisible=False)
+    return Stages(nn.Sequential(*parts[:first]), parts[first:], channels, finish)
+
+
+def _parts_between_features(features: Any) -> list[nn.Module] | None:
+    """The layers from each feature map to the next, if the model is a plain chain."""
+    if isinstance(features, FeatureListNet) and not features.concat:
+        chain = [(layer, name in features.return_layers) for name, layer in features.items()]
+    elif hasattr(features, "_stage_out_idx") and features.feature_hooks is None:
+        stem = nn.Sequential(features.conv_stem, features.bn1, getattr(features, "act1", nn.Identity()))
+        chain = [(layer, index in features._stage_out_idx) for index, layer in enumerate([stem, *features.blocks])]
+    else:
+        return None
+    parts: list[nn.Module] = []
+    layers = []
+    for layer, gives_feature in chain:
+        layers.append(layer)
+        if gives_feature:
+            parts.append(nn.Sequential(*layers))
+            layers = []
+    return parts
+
+
+class _AllFeatures(nn.Module):
+    """A model that cannot be taken apart runs whole; each "stage" then only picks one of its feature maps."""
+
+    def __init__(self, features: nn.Module) -> None:
+        super().__init__()
+        self.features = features
+
+    def forward(self, pixels: Tensor) -> tuple[list[Tensor], int]:
+        return self.features(pixels), -1
+
+
+class _Pick(nn.Module):
+    def __init__(self, index: int) -> None:
+        super().__init__()
+        self._index = index
+
+    def forward(self, choice: tuple[list[Tensor], int]) -> tuple[list[Tensor], int]:
+        return choice[0], self._index
+
+
+class _Picked(nn.Module):
+    def forward(self, choice: tuple[list[Tensor], int]) -> Tensor:
+        return choice[0][choice[1]]

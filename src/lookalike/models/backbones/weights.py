@@ -1,0 +1,19 @@
+"""Reading a file of weights without running anything in it."""
+
+import pickle
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from lookalike.errors import LookalikeError
+
+
+def read_weights(path: Path) -> dict[str, torch.Tensor]:
+    try:
+        if path.suffix == ".safetensors":
+            return load_file(path)
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except (OSError, SafetensorError, pickle.UnpicklingError, RuntimeError) as error:
+        raise LookalikeError(f"The weights {path} are missing or damaged. Restore or download them again.") from error

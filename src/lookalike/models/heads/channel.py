@@ -1,0 +1,33 @@
+"""The C head: each subspace weighs the channels by squeeze and excitation."""
+
+import torch
+from pydantic import Field
+from torch import nn
+
+from lookalike.models.feature_map import FeatureMap
+from lookalike.models.heads.base import HEADS, Head, Pooled
+from lookalike.settings import Settings
+
+
+@HEADS.register("channel")
+class ChannelHead(Head):
+    class Options(Settings):
+        reduction: int = Field(5, ge=1)
+
+    equal_sizes = True
+
+    def __init__(self, channels: int, sizes: list[int], options: Options) -> None:
+        super().__init__(channels, sizes, options)
+        hidden = max(1, channels // options.reduction)
+        self.excitations = nn.ModuleList(
+            nn.Sequential(
+                nn.Linear(channels, hidden, bias=False), nn.ReLU(), nn.Linear(hidden, channels, bias=False), nn.Sigmoid()
+            )
+            for _ in sizes
+        )
+        self.projection = nn.Linear(channels, sizes[0])
+
+    def forward(self, features: FeatureMap) -> Pooled:
+        feature = features.positions.mean(dim=1)
+        weights = torch.stack([excite(feature) for excite in self.excitations], dim=1)
+        return Pooled(self.projection(weights * feature[:, None]).flatten(1), feature)

@@ -1,0 +1,19 @@
+"""An average head for each copy of the backbone, so that the subspaces share nothing that is trained."""
+
+import torch
+from torch import nn
+
+from lookalike.models.feature_map import FeatureMap
+from lookalike.models.heads.base import HEADS, Head, Pooled
+
+
+@HEADS.register("separate")
+class SeparateHead(Head):
+    def __init__(self, channels: int, sizes: list[int], options: Head.Options) -> None:
+        super().__init__(channels, sizes, options)
+        self.projections = nn.ModuleList(nn.Linear(channels // len(sizes), size) for size in sizes)
+
+    def forward(self, features: FeatureMap) -> Pooled:
+        feature = features.positions.mean(dim=1)
+        pairs = zip(self.projections, feature.chunk(len(self.sizes), dim=1), strict=True)
+        return Pooled(torch.cat([project(own) for project, own in pairs], dim=1), feature)

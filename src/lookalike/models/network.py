@@ -1,0 +1,87 @@
+"""A whole network, and the description from which it is built."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lookalike.data.views import Views, ViewSettings
+from lookalike.errors import LookalikeError
+from lookalike.models.backbones.building import BackboneSettings, unusable
+from lookalike.models.backbones.stages import Architecture, Stages
+from lookalike.models.branch import Branch
+from lookalike.models.feature_map import FeatureMap
+from lookalike.models.front import Front
+from lookalike.models.heads import HEADS, Head, Pooled
+from lookalike.models.rest import Output, Rest
+from lookalike.settings import Settings
+
+
+class Description(Settings):
+    architecture: Architecture
+    backbone: BackboneSettings
+    views: ViewSettings
+    head: dict[str, Any] | None
+    """None for the backbone with its own pooling."""
+    first_sizes: list[int]
+    """The subspaces before any split."""
+    grows: bool = False
+    classes: list[str]
+    method: str
+
+
+class Network(nn.Module):
+    def __init__(self, description: Description, stages: Stages) -> None:
+        super().__init__()
+        self.description, self.views = description, Views(description.views)
+        settings = description.backbone
+        assert settings.stage is not None and settings.frozen is not None
+        layers = [stages.stem, *stages.stages[: settings.stage], stages.finish]
+        cut = settings.frozen + 1 if settings.frozen else 0
+        if cut and not stages.divisible:
+            cut = len(layers)
+        self.front = Front(description.architecture, layers[:cut])
+
+        channels = stages.channels[settings.stage - 1]
+        branches = [
+            Branch(copy.deepcopy(layers[cut:]) if index else layers[cut:], channels, stages.tokens, settings)
+            for index in range(settings.copies)
+        ]
+        head = _build_head(description, (settings.neck or channels) * settings.copies)
+        self.rest = Rest(branches, head, channels if settings.class_token else 0)
+        self.to(memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
+
+    @property
+    def device(self) -> torch.device:
+        return self.front.mean.device
+
+    def forward(self, pixels: Tensor) -> Output:
+        """From uint8 (B, H, W, 3)."""
+        return self.rest(self.front(pixels.to(self.device)))
+
+    @torch.no_grad()
+    def check_runs(self) -> None:
+        size = self.views.height, self.views.width
+        try:
+            inputs = self.front(torch.zeros(1, *size, 3, dtype=torch.uint8, device=self.device))
+            self.rest.features(inputs)
+        except (AssertionError, RuntimeError, ValueError) as error:
+            raise unusable(self.description.architecture, size, error) from error
+
+
+def _build_head(description: Description, channels: int) -> Head:
+    if description.head is None:
+        return _AsPooled(channels, [channels], None)
+    kind, sizes = HEADS[description.head["name"]], list(description.first_sizes)
+    if (description.head["name"] == "separate") != (description.backbone.copies == len(sizes) > 1) and len(sizes) > 1:
+        raise LookalikeError("The separate head needs backbone.copies equal to the number of subspaces, and only it.")
+    head = kind(channels, sizes, HEADS.options(description.head))
+    if description.grows:
+        head.prepare_to_grow()
+    return head
+
+
+class _AsPooled(Head):
+    def forward(self, features: FeatureMap) -> Pooled:
+        return Pooled(features.positions[:, 0], features.positions[:, 0])

@@ -1,0 +1,81 @@
+"""What every objective provides."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from lookalike.data.sampling import BatchSettings
+from lookalike.models.rest import Output, Rest
+from lookalike.registry import Registry
+from lookalike.settings import Settings
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What an objective is built for."""
+
+    rest: Rest
+    class_count: int
+    batch: BatchSettings
+    grows: bool = False
+    """Whether subspaces will be added and change their size."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    output: Output
+    labels: Tensor
+    """(B,) class numbers."""
+    images: Tensor
+    """(B,) image numbers; an image of a small class can occur twice."""
+    learner: int | None = None
+    """The one subspace that this step trains, if the schedule chose one."""
+    joined: bool = False
+    """Whether this step trains the subspaces as one embedding."""
+    embed_other_view: Callable[[Rest], Output] | None = None
+    """Passes another view of the same images through the given network, with no gradient."""
+
+    def embeddings(self) -> list[Tensor]:
+        """The unit vectors that this step should teach: one subspace, each of them, or all joined."""
+        if self.joined:
+            return [self.output.joined()]
+        return self.output.subspaces if self.learner is None else [self.output.subspaces[self.learner]]
+
+
+class Objective(nn.Module):
+    class Options(Settings):
+        pass
+
+    needs_every_subspace = False
+    """True if it cannot work with a schedule that trains one subspace at a time."""
+
+    def __init__(self, options: Any, setting: Setting) -> None:
+        super().__init__()
+        self.options = options
+
+    @classmethod
+    def subspace_count(cls, options: Any, class_count: int) -> int | None:
+        """How many subspaces it needs, if that is fixed."""
+        return None
+
+    def forward(self, batch: Batch) -> Tensor:
+        raise NotImplementedError
+
+    def start(self, embed_a_batch: Callable[[Rest], Output]) -> None:
+        """Called before the first step, and not on resuming."""
+
+    def after_step(self, rest: Rest) -> None:
+        """Called after the optimiser's step."""
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """Optimiser groups for any parameters that need a rate or a decay of their own."""
+        return []
+
+    def weightings(self) -> list[list[float]]:
+        """Shares of the subspaces in the similarity, for validation to choose from. With none, they are equal."""
+        return []
+
+
+OBJECTIVES: Registry[Objective] = Registry("objective", Objective)

@@ -1,0 +1,23 @@
+"""Cross-entropy. The logits exist only in training; the embedding is the layer before them."""
+
+from pydantic import Field
+from torch import Tensor, nn
+
+from lookalike.objectives.base import OBJECTIVES, Batch, Objective, Setting
+from lookalike.settings import Settings
+
+
+@OBJECTIVES.register("classifier")
+class ClassifierObjective(Objective):
+    class Options(Settings):
+        label_smoothing: float = Field(0.0, ge=0, lt=1)
+
+    needs_every_subspace = True
+
+    def __init__(self, options: Options, setting: Setting) -> None:
+        super().__init__(options, setting)
+        self.logits = nn.Linear(sum(setting.rest.sizes), setting.class_count)
+
+    def forward(self, batch: Batch) -> Tensor:
+        logits = self.logits(batch.output.raw)
+        return nn.functional.cross_entropy(logits, batch.labels, label_smoothing=self.options.label_smoothing)

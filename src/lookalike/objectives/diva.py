@@ -1,0 +1,127 @@
+"""DiVA: a task for each subspace, decorrelated from the discriminative one."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from pydantic import Field, PositiveFloat
+from torch import Tensor, nn
+
+from lookalike.errors import LookalikeError
+from lookalike.models.rest import Output, Rest
+from lookalike.objectives import mining
+from lookalike.objectives.base import OBJECTIVES, Batch, Objective, Setting
+from lookalike.objectives.dance import Memory, contrastive_estimation
+from lookalike.objectives.decorrelation import Correlation
+from lookalike.objectives.metric import LossOptions, own_group
+from lookalike.objectives.mined_loss import MinedLoss, build_own_loss
+
+Task = Literal["discriminative", "shared", "intra", "dance", "nce"]
+_SELF_SUPERVISED = ("dance", "nce")
+_TRIPLET_BASED = ("margin", "triplet", "contrastive")
+
+
+@OBJECTIVES.register("diva")
+class DivaObjective(Objective):
+    class Options(LossOptions):
+        tasks: list[Task] | None = Field(None, min_length=1)
+        """One for each subspace. Repeat `discriminative` for an ensemble."""
+        auxiliary_weight: float = Field(0.3, ge=0)
+        decorrelation: float = Field(100.0, ge=0)
+        temperature: PositiveFloat = 0.1
+        momentum: float = Field(0.9, ge=0, lt=1)
+        queue_batches: int = Field(30, ge=1)
+        auxiliary_scales: list[PositiveFloat] = Field(default=[0.25, 0.5, 2 / 3, 1, 5 / 3, 2, 3], min_length=1)
+        """Lengths of an auxiliary subspace against a discriminative one, for validation to choose from."""
+
+    needs_every_subspace = True
+
+    @classmethod
+    def subspace_count(cls, options: Options, class_count: int) -> int:
+        return len(_tasks(options, class_count))
+
+    def __init__(self, options: Options, setting: Setting) -> None:
+        super().__init__(options, setting)
+        self.tasks = options.tasks = _tasks(options, setting.class_count)
+        _check(self.tasks, setting)
+        sizes = setting.rest.sizes
+        self.memory: Memory | None = None
+        self._keys: Tensor | None = None
+        self.losses = nn.ModuleDict()
+        for index, task in enumerate(self.tasks):
+            if task == "discriminative":
+                loss = self.losses[str(index)] = MinedLoss(options.loss, options.miner, setting.class_count, sizes[index])
+                options.loss, options.miner = loss.tables
+            elif task in _SELF_SUPERVISED:
+                self._remembered = index
+                length = options.queue_batches * setting.batch.size
+                self.memory = Memory(setting.rest, sizes[index], length, options.momentum)
+            else:
+                ranking = options.loss if options.loss.get("name") in _TRIPLET_BASED else {"name": "margin"}
+                self.losses[str(index)] = build_own_loss(ranking, setting.class_count)
+        self._reference = self.tasks.index("discriminative") if "discriminative" in self.tasks else 0
+        others = [index for index in range(len(sizes)) if index != self._reference and options.decorrelation]
+        self.correlations = nn.ModuleDict({str(i): Correlation(sizes[self._reference], sizes[i]) for i in others})
+
+    def start(self, embed_a_batch: Callable[[Rest], Output]) -> None:
+        if self.memory:
+            for _ in range(self.options.queue_batches):
+                self.memory.push(embed_a_batch(self.memory.network).subspaces[self._remembered])
+
+    def forward(self, batch: Batch) -> Tensor:
+        """Eq. 7."""
+        subspaces = batch.output.subspaces
+        terms = [
+            (1 if task == "discriminative" else self.options.auxiliary_weight) * self._task_loss(index, batch)
+            for index, task in enumerate(self.tasks)
+        ]
+        terms += [
+            -self.options.decorrelation * correlation(subspaces[self._reference], subspaces[int(index)])
+            for index, correlation in self.correlations.items()
+        ]
+        return torch.stack(terms).sum()
+
+    def _task_loss(self, index: int, batch: Batch) -> Tensor:
+        task, embeddings, labels = self.tasks[index], batch.output.subspaces[index], batch.labels
+        if task == "discriminative":
+            return self.losses[str(index)](embeddings, labels)
+        if task == "shared":
+            return self.losses[str(index)](embeddings, labels, mining.class_shared(embeddings, labels))
+        if task == "intra":
+            return self.losses[str(index)](embeddings, labels, mining.intra_class(embeddings, labels, batch.images))
+        assert self.memory and batch.embed_other_view
+        self._keys = batch.embed_other_view(self.memory.network).subspaces[index]
+        temperature = self.options.temperature
+        return contrastive_estimation(embeddings, self._keys, self.memory.queue, temperature, weighted=task == "dance")
+
+    def after_step(self, rest: Rest) -> None:
+        if self.memory and self._keys is not None:
+            self.memory.follow(rest)
+            self.memory.push(self._keys)
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        return own_group(self.losses, self.options.loss_rate) + own_group(self.correlations, None)
+
+    def weightings(self) -> list[list[float]]:
+        if len({task == "discriminative" for task in self.tasks}) < 2:
+            return []
+        # A length counts squared in the similarity.
+        squares = [
+            [1.0 if task == "discriminative" else scale**2 for task in self.tasks]
+            for scale in self.options.auxiliary_scales
+        ]
+        return [[value / sum(row) for value in row] for row in squares]
+
+
+def _tasks(options: DivaObjective.Options, class_count: int) -> list[Task]:
+    shared: list[Task] = ["shared"] if class_count >= 3 else []
+    return options.tasks or ["discriminative", *shared, "intra", "dance"]
+
+
+def _check(tasks: list[Task], setting: Setting) -> None:
+    if "shared" in tasks and min(setting.class_count, setting.batch.classes) < 3:
+        raise LookalikeError("The shared task needs three classes in a batch. Remove it from objective.tasks.")
+    if "intra" in tasks and setting.batch.per_class < 3:
+        raise LookalikeError("The intra task needs three images of a class. Set batch.per_class to 3 or more.")
+    if sum(task in _SELF_SUPERVISED for task in tasks) > 1:
+        raise LookalikeError("There is one queue, so objective.tasks can hold only one of dance and nce.")

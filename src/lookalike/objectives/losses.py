@@ -1,0 +1,98 @@
+"""The papers' four metric losses, on unit vectors."""
+
+from typing import Any
+
+import torch
+from pydantic import PositiveFloat
+from torch import Tensor, nn
+from torch.nn.functional import relu, softplus
+
+from lookalike.objectives.mining import Triplets
+from lookalike.objectives.sphere import distances
+from lookalike.settings import Settings
+
+
+class TripletBasedLoss(nn.Module):
+    def __init__(self, options: Any, class_count: int) -> None:
+        super().__init__()
+        self.options = options
+
+    def forward(self, embeddings: Tensor, labels: Tensor, triplets: Triplets) -> Tensor:
+        distance = distances(embeddings, embeddings)
+        near, far = distance[triplets.anchors, triplets.positives], distance[triplets.anchors, triplets.negatives]
+        terms = self.terms(near, far, labels[triplets.anchors]) * triplets.valid
+        return terms.sum() / self.counted(terms, triplets.valid).sum().clamp(min=1)
+
+    def terms(self, near: Tensor, far: Tensor, classes: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def counted(self, terms: Tensor, valid: Tensor) -> Tensor:
+        return valid
+
+
+class ContrastiveLoss(TripletBasedLoss):
+    """A-grouping, table 1."""
+
+    class Options(Settings):
+        margin: PositiveFloat = 1.0
+
+    def terms(self, near: Tensor, far: Tensor, classes: Tensor) -> Tensor:
+        return near + relu(self.options.margin - far)
+
+
+class TripletLoss(TripletBasedLoss):
+    """DiVA eq. 1, on squared distances as in its code."""
+
+    class Options(Settings):
+        margin: PositiveFloat = 0.2
+
+    def terms(self, near: Tensor, far: Tensor, classes: Tensor) -> Tensor:
+        return relu(near**2 - far**2 + self.options.margin)
+
+
+class MarginLoss(TripletBasedLoss):
+    """ADSL eq. 4, divided by the number of triplets that have an active term."""
+
+    class Options(Settings):
+        margin: PositiveFloat = 0.2
+        boundary: PositiveFloat = 1.2
+        learn_boundary: bool = False
+        """Learn one for each class."""
+
+    def __init__(self, options: Options, class_count: int) -> None:
+        super().__init__(options, class_count)
+        self.boundaries = nn.Parameter(torch.full((class_count,), options.boundary), options.learn_boundary)
+
+    def terms(self, near: Tensor, far: Tensor, classes: Tensor) -> Tensor:
+        boundary, margin = self.boundaries[classes], self.options.margin
+        return relu(near - boundary + margin) + relu(boundary - far + margin)
+
+    def counted(self, terms: Tensor, valid: Tensor) -> Tensor:
+        return terms > 0
+
+
+class BinomialLoss(nn.Module):
+    """Binomial deviance over all pairs (A-grouping, table 1, whose two costs are printed the wrong way round)."""
+
+    class Options(Settings):
+        margin: float = 0.5
+        scale: PositiveFloat = 2.0
+        negative_cost: PositiveFloat = 25.0
+
+    def __init__(self, options: Options, class_count: int) -> None:
+        super().__init__()
+        self.options = options
+
+    def forward(self, embeddings: Tensor, labels: Tensor, triplets: None = None) -> Tensor:
+        excess = self.options.scale * (embeddings @ embeddings.T - self.options.margin)
+        same = labels[:, None] == labels
+        pull, push = softplus(-excess) * same, softplus(self.options.negative_cost * excess) * ~same
+        return pull.sum() / same.sum() + push.sum() / (~same).sum().clamp(min=1)
+
+
+LOSSES: dict[str, Any] = {
+    "contrastive": ContrastiveLoss,
+    "triplet": TripletLoss,
+    "margin": MarginLoss,
+    "binomial": BinomialLoss,
+}

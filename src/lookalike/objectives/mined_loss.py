@@ -1,0 +1,71 @@
+"""A loss with its miner, each either ours or pytorch-metric-learning's."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lookalike.errors import LookalikeError
+from lookalike.objectives import peer
+from lookalike.objectives.losses import LOSSES, TripletBasedLoss
+from lookalike.objectives.mining import MINERS, Triplets
+from lookalike.settings import Table, parse_settings
+
+
+def build_own_loss(table: Table, class_count: int) -> Any:
+    kind = LOSSES[table["name"]]
+    options = parse_settings(kind.Options, {key: table[key] for key in table if key != "name"}, "objective.loss")
+    return kind(options, class_count)
+
+
+class MinedLoss(nn.Module):
+    def __init__(self, loss: Table, miner: Table | None, class_count: int, dim: int) -> None:
+        super().__init__()
+        name = str(loss.get("name"))
+        self.is_own, self.depends_on_size = name in LOSSES, False
+        if self.is_own:
+            self.loss = build_own_loss(loss, class_count)
+            loss = loss | self.loss.options.model_dump()
+        else:
+            kind = peer.find("loss", name, LOSSES)
+            self.loss, self.depends_on_size = peer.build(kind, loss, class_count, dim), peer.depends_on_size(kind)
+
+        if isinstance(self.loss, TripletBasedLoss):
+            miner = miner or {"name": "distance-weighted"}
+        elif miner and self.is_own:
+            raise LookalikeError(f"The {name} loss uses every pair of a batch, so it takes no miner. Leave that out.")
+        self.miner: Any = miner and _build_miner(miner, class_count, dim)
+        self.tables = loss, miner
+        """As given, with the defaults written out."""
+
+    def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
+        if not self.miner:
+            return self._loss(embeddings, labels)
+        mined = self.miner(embeddings, labels)
+        if isinstance(mined, Triplets) and not self.is_own:
+            mined = tuple(rows[mined.valid] for rows in (mined.anchors, mined.positives, mined.negatives))
+        elif self.is_own and not isinstance(mined, Triplets):
+            from pytorch_metric_learning.utils.loss_and_miner_utils import convert_to_triplets
+
+            anchors, positives, negatives = convert_to_triplets(mined, labels, t_per_anchor="all")
+            mined = Triplets(anchors, positives, negatives, torch.ones_like(anchors, dtype=torch.bool))
+        return self._loss(embeddings, labels, mined)
+
+    def _loss(self, embeddings: Tensor, *arguments: Any) -> Tensor:
+        try:
+            # With nothing to learn from, some of the peer's losses return a plain 0.
+            return self.loss(embeddings, *arguments) + 0 * embeddings.sum()
+        except (NotImplementedError, TypeError, ValueError) as error:
+            raise LookalikeError(
+                f"{type(self.loss).__name__} cannot learn from one batch of labelled embeddings "
+                f"{'with this miner ' if self.miner else ''}({error}). Choose another loss."
+            ) from error
+
+
+def _build_miner(table: Table, class_count: int, dim: int) -> Any:
+    name = str(table.get("name"))
+    if name not in MINERS:
+        return peer.build(peer.find("miner", name, MINERS), table, class_count, dim)
+    if len(table) > 1:
+        raise LookalikeError(f"The {name} miner has no options. Remove them from objective.miner.")
+    return MINERS[name]
