@@ -1,0 +1,26 @@
+"""Interpretable image similarity, medical images first."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from lookalike.errors import LookalikeError
+
+if TYPE_CHECKING:
+    from lookalike.api import Model, load, train
+    from lookalike.data.images import read_image
+    from lookalike.metrics.scoring import score
+
+__all__ = ["LookalikeError", "Model", "load", "read_image", "score", "train"]
+
+# Imported on first use: PyTorch takes seconds, and neither `--help` nor `score` needs it.
+_HOMES = {"Model": "api", "load": "api", "train": "api", "read_image": "data.images", "score": "metrics.scoring"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'lookalike' has no attribute {name!r}")
+    return getattr(import_module(f"lookalike.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -6,7 +6,7 @@ from lookalike.data.dataset import Dataset
 from lookalike.data.folders import read_folder
 from lookalike.data.image_files import absolute
 from lookalike.data.settings import DataSettings
-from lookalike.data.table_cells import TABLE_SUFFIXES
+from lookalike.data.table_cells import TABLE_SUFFIXES, read_cells
 from lookalike.data.tables import read_table
 from lookalike.errors import LookalikeError
 
@@ -35,6 +35,19 @@ def read_dataset(settings: DataSettings, labelled: bool = True) -> Dataset:
     for role in ("label", "group"):
         _refuse_near_spellings({getattr(sample, role) for sample in dataset.samples}, f"{source}: the {role}s")
     return dataset
+
+
+def with_columns_of(earlier: DataSettings, settings: DataSettings) -> DataSettings:
+    """Take over the label and group columns that a run was given, where this table has them too."""
+    source = absolute(settings.source)
+    inherited = {role: getattr(earlier, role) for role in ("label", "group") if not getattr(settings, role)}
+    names = [name for name in inherited.values() if name]
+    if not (names and source.is_file() and source.suffix.lower() in TABLE_SUFFIXES):
+        return settings
+    cells = read_cells(source, names)
+    return settings.model_copy(
+        update={r: name for r, name in inherited.items() if name and cells.find(name) is not None}
+    )
 
 
 def _refuse_near_spellings(names: set[str], what: str) -> None:

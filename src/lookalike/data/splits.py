@@ -117,4 +117,6 @@ def _warn_of_leaks(dataset: Dataset) -> None:
             if key := getattr(sample, field):
                 homes[key][sample.split] = sample.group if field == "group" else sample.path.name
         if leaks := [next(iter(names.values())) for names in homes.values() if len(names) > 1]:
-            dataset.warn(f"{len(leaks)} {what} lie in more than one split, which flatters the figures: {some_of(leaks)}.")
+            dataset.warn(
+                f"{len(leaks)} {what} lie in more than one split, which flatters the figures: {some_of(leaks)}."
+            )

@@ -49,7 +49,9 @@ def read_table(path: Path, settings: DataSettings, labelled: bool) -> Dataset:
 
     dataset.samples = [sample for _, sample in first_seen.values()]
     if unlabelled:
-        dataset.warn(f"{len(unlabelled)} rows of {path.name} have no label and are skipped: lines {some_of(unlabelled)}.")
+        dataset.warn(
+            f"{len(unlabelled)} rows of {path.name} have no label and are skipped: lines {some_of(unlabelled)}."
+        )
     return dataset
 
 

@@ -11,9 +11,9 @@ from sklearn.exceptions import ConvergenceWarning
 _WORK_FOR_RESTARTS = 2_000_000
 
 
-def kmeans(vectors: np.ndarray, clusters: int, seed: int = 0) -> np.ndarray:
+def kmeans(vectors: np.ndarray, clusters: int, seed: int = 0, most_restarts: int = 10) -> np.ndarray:
     """The cluster of each vector."""
-    restarts = int(np.clip(_WORK_FOR_RESTARTS // (len(vectors) * clusters), 1, 10))
+    restarts = int(np.clip(_WORK_FOR_RESTARTS // (len(vectors) * clusters), 1, most_restarts))
     with warnings.catch_warnings():
         # Identical vectors give fewer clusters than asked for, which the figures then show.
         warnings.simplefilter("ignore", ConvergenceWarning)

@@ -80,9 +80,10 @@ def always_commonest(queries: Embedded, gallery: Embedded, real: Retrieval) -> R
     """The figures of a system that only ever returns the gallery's commonest class, on the same queries as `real`."""
     commonest = np.bincount(gallery.labels).argmax()
     right = (queries.labels == commonest).astype(float)
-    classmates = np.bincount(gallery.labels)[commonest] - np.bincount(
-        gallery.groups[gallery.labels == commonest], minlength=queries.groups.max() + 1
-    )[queries.groups]
+    classmates = (
+        np.bincount(gallery.labels)[commonest]
+        - np.bincount(gallery.groups[gallery.labels == commonest], minlength=queries.groups.max() + 1)[queries.groups]
+    )
     values = dict.fromkeys(real.values, right) | {"paper_map": right * classmates / (classmates + 1)}
     return Retrieval(real.scored, values, np.full(len(queries), commonest))
 

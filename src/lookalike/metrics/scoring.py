@@ -1,6 +1,6 @@
 """Scoring a set of embeddings against itself."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from lookalike.data.dataset import group_codes
 from lookalike.errors import LookalikeError
 from lookalike.metrics.clustering import kmeans
 from lookalike.metrics.retrieval import Embedded, retrieve
+from lookalike.metrics.spectrum import spectral_decay
 from lookalike.metrics.summary import Figures, Summary
 
 
@@ -18,7 +19,11 @@ def score(vectors: Any, labels: Iterable[Any], groups: Iterable[Any] | None = No
     A query never retrieves its own group. Without `groups`, every image is a group of its own.
     """
     embedded, class_names = checked_embeddings(vectors, labels, groups)
-    return summarise(embedded).figures(class_names)
+    return figures_of(summarise(embedded), embedded, class_names)
+
+
+def figures_of(summary: Summary, embedded: Embedded, class_names: Sequence[str]) -> Figures:
+    return summary.figures(class_names) | {"spectral_decay": spectral_decay(embedded.vectors)}
 
 
 def summarise(embedded: Embedded) -> Summary:

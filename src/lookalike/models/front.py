@@ -31,7 +31,11 @@ class Front(nn.Module):
 
     def fingerprint(self) -> str:
         """Equal for two fronts that compute the same."""
-        digest = hashlib.sha256(f"{self.architecture.model_dump_json(exclude={'name'})} {len(self.layers)}".encode())
-        for tensor in self.layers.state_dict().values():
-            digest.update(tensor.detach().cpu().contiguous().numpy().tobytes())
-        return digest.hexdigest()
+        return fingerprint(self.layers, self.architecture.model_dump_json(exclude={"name"}), len(self.layers))
+
+
+def fingerprint(module: nn.Module, *facts: object) -> str:
+    digest = hashlib.sha256(repr(facts).encode())
+    for tensor in module.state_dict().values():
+        digest.update(tensor.detach().cpu().contiguous().numpy().tobytes())
+    return digest.hexdigest()

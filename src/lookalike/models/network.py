@@ -36,7 +36,7 @@ class Network(nn.Module):
         super().__init__()
         self.description, self.views = description, Views(description.views)
         settings = description.backbone
-        assert settings.stage is not None and settings.frozen is not None
+        assert settings.stage and settings.frozen is not None and settings.copies
         layers = [stages.stem, *stages.stages[: settings.stage], stages.finish]
         cut = settings.frozen + 1 if settings.frozen else 0
         if cut and not stages.divisible:
@@ -74,8 +74,9 @@ def _build_head(description: Description, channels: int) -> Head:
     if description.head is None:
         return _AsPooled(channels, [channels], None)
     kind, sizes = HEADS[description.head["name"]], list(description.first_sizes)
-    if (description.head["name"] == "separate") != (description.backbone.copies == len(sizes) > 1) and len(sizes) > 1:
-        raise LookalikeError("The separate head needs backbone.copies equal to the number of subspaces, and only it.")
+    copies = len(sizes) if kind.owns_branches else 1
+    if description.backbone.copies != copies:
+        raise LookalikeError(f"The {description.head['name']} head needs backbone.copies = {copies}.")
     head = kind(channels, sizes, HEADS.options(description.head))
     if description.grows:
         head.prepare_to_grow()

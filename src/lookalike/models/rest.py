@@ -47,6 +47,10 @@ class Rest(nn.Module):
     def sizes(self) -> list[int]:
         return self.head.sizes
 
+    def backbone_parameters(self) -> list[nn.Parameter]:
+        """Those that were there before any training of ours."""
+        return [p for branch in self.branches for p in branch.get_submodule("layers").parameters()]
+
     def set_layout(self, sizes: list[int], weights: list[float] | None = None) -> None:
         self.head.sizes = list(sizes)
         self.weights = list(weights or [1 / len(sizes)] * len(sizes))
@@ -66,7 +70,9 @@ class Rest(nn.Module):
         if self.class_projection is not None:
             raw = PATCH_SCALE_BESIDE_CLASS_TOKEN * raw + self.class_projection(features.whole).float()
         attention = None if pooled.attention is None else pooled.attention.float()
-        return Output(raw, [normalize(part) for part in raw.split(self.sizes, dim=1)], pooled.feature.float(), attention)
+        return Output(
+            raw, [normalize(part) for part in raw.split(self.sizes, dim=1)], pooled.feature.float(), attention
+        )
 
     @torch.no_grad()
     def split_remainder(self, kept: Tensor, optimiser: torch.optim.Optimizer) -> None:

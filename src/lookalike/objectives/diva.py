@@ -50,7 +50,9 @@ class DivaObjective(Objective):
         self.losses = nn.ModuleDict()
         for index, task in enumerate(self.tasks):
             if task == "discriminative":
-                loss = self.losses[str(index)] = MinedLoss(options.loss, options.miner, setting.class_count, sizes[index])
+                loss = self.losses[str(index)] = MinedLoss(
+                    options.loss, options.miner, setting.class_count, sizes[index]
+                )
                 options.loss, options.miner = loss.tables
             elif task in _SELF_SUPERVISED:
                 self._remembered = index

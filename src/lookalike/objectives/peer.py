@@ -43,7 +43,9 @@ def build(kind: type[nn.Module], table: Table, class_count: int, dim: int) -> nn
     try:
         return kind(**given)
     except (AssertionError, AttributeError, TypeError, ValueError) as error:
-        raise LookalikeError(f"Cannot build {kind.__name__}: {error}. Its options are: {', '.join(arguments)}.") from error
+        raise LookalikeError(
+            f"Cannot build {kind.__name__}: {error}. Its options are: {', '.join(arguments)}."
+        ) from error
 
 
 def _arguments(kind: type) -> list[str]:

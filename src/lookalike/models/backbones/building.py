@@ -26,7 +26,7 @@ class BackboneSettings(Settings):
     class_token: bool | None = None
     freeze_batch_norm: bool = False
     """Keep BatchNorm's statistics as they are. Its scale and shift still train."""
-    copies: int = Field(1, ge=1)
+    copies: int | None = Field(None, ge=1)
     """Independent copies of the tuned stages, for the `separate` head."""
 
 

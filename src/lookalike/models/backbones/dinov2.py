@@ -36,7 +36,9 @@ def architecture(name: str, config: dict[str, Any], preprocessor: dict[str, Any]
         "swiglu": config.get("use_swiglu_ffn", False),
     }
     colours = {key: preprocessor[f"image_{key}"] for key in ("mean", "std") if f"image_{key}" in preprocessor}
-    return Architecture(name=name, family="dinov2", arguments=arguments, multiple=config["patch_size"], **colours)
+    return Architecture(
+        name=name, family="dinov2", arguments=arguments, multiple=config["patch_size"], cuts_patches=True, **colours
+    )
 
 
 def build(architecture: Architecture, size: tuple[int, int], weights: Path | None, own_pooling: bool) -> Stages:

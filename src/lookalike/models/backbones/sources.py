@@ -78,7 +78,9 @@ def _described_by(config_file: Path, name: str) -> Architecture:
         config = json.loads(config_file.read_bytes())
         if config.get("model_type") == "dinov2":
             preprocessor = config_file.with_name("preprocessor_config.json")
-            return dinov2.architecture(name, config, json.loads(preprocessor.read_bytes()) if preprocessor.exists() else {})
+            return dinov2.architecture(
+                name, config, json.loads(preprocessor.read_bytes()) if preprocessor.exists() else {}
+            )
         if timm.is_model(config.get("architecture", "")):
             settings = config.get("pretrained_cfg", config)
             return _timm_architecture(name, config["architecture"], settings, config.get("model_args", {}))
@@ -91,12 +93,14 @@ def _timm_architecture(name: str, model: str, settings: dict[str, Any], model_ar
     with torch.device("meta"):
         patches = getattr(timm.create_model(model, **model_args), "patch_embed", None)
     patch_size = getattr(patches, "patch_size", None)
-    multiple = patch_size[0] if isinstance(patch_size, tuple) and patch_size[0] >= 8 else 16
+    patch = patch_size[0] if isinstance(patch_size, tuple) and patch_size[0] >= 8 else 0
     arguments = {"model": model, "model_args": model_args}
     if settings.get("fixed_input_size"):
         arguments["native_size"] = list(settings["input_size"][1:])
     colours = {key: settings[key] for key in ("mean", "std") if len(settings.get(key, ())) == 3}
-    return Architecture(name=name, family="timm", arguments=arguments, multiple=multiple, **colours)
+    return Architecture(
+        name=name, family="timm", arguments=arguments, multiple=patch or 16, cuts_patches=bool(patch), **colours
+    )
 
 
 def _hub_file(repository: str, names: tuple[str, ...]) -> Path:

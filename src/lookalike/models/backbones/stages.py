@@ -17,7 +17,9 @@ class Architecture(Settings):
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
     std: tuple[float, float, float] = (0.229, 0.224, 0.225)
     multiple: int = 16
-    """An image's sides must be multiples of this, or its edge is lost."""
+    """An image's sides should be multiples of this."""
+    cuts_patches: bool = False
+    """Whether its edge is lost otherwise."""
 
 
 @dataclass(frozen=True)

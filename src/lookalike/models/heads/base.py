@@ -27,6 +27,8 @@ class Head(nn.Module):
 
     equal_sizes = False
     """True if the subspaces share weights, so that each must have ⌊D / K⌋ dimensions."""
+    owns_branches = False
+    """True if each subspace has its own copy of the tuned stages, whose channels then arrive side by side."""
 
     def __init__(self, channels: int, sizes: list[int], options: Any) -> None:
         super().__init__()

@@ -21,7 +21,10 @@ class ChannelHead(Head):
         hidden = max(1, channels // options.reduction)
         self.excitations = nn.ModuleList(
             nn.Sequential(
-                nn.Linear(channels, hidden, bias=False), nn.ReLU(), nn.Linear(hidden, channels, bias=False), nn.Sigmoid()
+                nn.Linear(channels, hidden, bias=False),
+                nn.ReLU(),
+                nn.Linear(hidden, channels, bias=False),
+                nn.Sigmoid(),
             )
             for _ in sizes
         )

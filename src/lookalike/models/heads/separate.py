@@ -9,6 +9,8 @@ from lookalike.models.heads.base import HEADS, Head, Pooled
 
 @HEADS.register("separate")
 class SeparateHead(Head):
+    owns_branches = True
+
     def __init__(self, channels: int, sizes: list[int], options: Head.Options) -> None:
         super().__init__(channels, sizes, options)
         self.projections = nn.ModuleList(nn.Linear(channels // len(sizes), size) for size in sizes)

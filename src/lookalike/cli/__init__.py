@@ -1,0 +1,23 @@
+"""The `lookalike` command. Each command imports its work only when it runs."""
+
+import sys
+from collections.abc import Sequence
+
+from cyclopts import CycloptsError
+
+from lookalike.cli.commands import app
+from lookalike.console import note
+from lookalike.errors import LookalikeError
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        app(arguments, exit_on_error=False)
+    except CycloptsError:
+        sys.exit(2)
+    except LookalikeError as error:
+        note(f"Error: {error}")
+        sys.exit(2)
+    except KeyboardInterrupt:
+        note("Stopped. A training keeps its last checkpoint: give the same command with --resume to go on.")
+        sys.exit(130)

@@ -1,0 +1,59 @@
+"""Arguments that several commands take."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from lookalike.errors import LookalikeError
+from lookalike.plugins import import_plugin
+from lookalike.workflows.options import ColumnOptions, SharedOptions, Split, TrainOptions
+
+Data = Annotated[Path, Parameter(help="A folder of images, or a table.")]
+DataOrConfig = Annotated[Path | None, Parameter(help="A folder per class, or a table. --config and --resume know it.")]
+Run = Annotated[Path, Parameter(help="A run's folder.")]
+Out = Annotated[Path, Parameter(name=["--out", "-o"], help="Where to write.")]
+On = Annotated[Split, Parameter(help="The split to score. Choose settings on val, and score test once.")]
+Json = Annotated[bool, Parameter(name="--json", negative="", help="Print the result as JSON.")]
+Overwrite = Annotated[bool, Parameter(negative="", help="Replace an existing output.")]
+Device = Annotated[str | None, Parameter(help="cpu, cuda or mps; by default the best that is present.")]
+CacheDir = Annotated[Path | None, Parameter(help="Where decoded images and features are kept; also LOOKALIKE_CACHE.")]
+Set = Annotated[
+    list[str] | None,
+    Parameter(name="--set", negative="", help="Any key of config.toml, as batch.per_class=8. Repeatable."),
+]
+Plugins = Annotated[
+    list[str] | None,
+    Parameter(name="--plugin", negative="", help="A module or .py file with your own parts. Repeatable."),
+]
+Columns = Annotated[ColumnOptions | None, Parameter(name="*")]
+Shared = Annotated[SharedOptions | None, Parameter(name="*")]
+Training = Annotated[TrainOptions | None, Parameter(name="*")]
+
+
+def parse_value(text: str) -> Any:
+    """As TOML would read it; anything else is text, so that names need no quotes."""
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text
+
+
+def parse_assignments(assignments: list[str] | None) -> dict[str, Any]:
+    settings = {}
+    for assignment in assignments or []:
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise LookalikeError(f"--set needs key=value, such as batch.per_class=8, not {assignment!r}.")
+        settings[key.strip()] = parse_value(text.strip())
+    return settings
+
+
+def import_plugins(plugins: list[str] | None, options: SharedOptions | None = None) -> list[str]:
+    """Import the modules named with --plugin or as module:Class, and return their names."""
+    parts = (options.head, options.objective, options.schedule) if options else ()
+    names = [*(plugins or []), *(part.partition(":")[0] for part in parts if part and ":" in part)]
+    for name in names:
+        import_plugin(name)
+    return names

@@ -1,0 +1,141 @@
+"""The commands."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import App, Parameter
+
+from lookalike.cli import arguments as arg
+from lookalike.cli.printing import print_figures
+from lookalike.console import note
+from lookalike.workflows.options import ColumnOptions, Split, TrainOptions
+
+app = App(
+    name="lookalike",
+    help="Interpretable image similarity. A research tool, not a medical device.",
+    result_action="return_none",
+    suppress_keyboard_interrupt=False,
+)
+
+
+@app.command
+def demo(
+    *,
+    out: arg.Out = Path("runs/demo"),
+    minutes: Annotated[float, Parameter(help="The time for the whole command.")] = 1.5,
+    overwrite: arg.Overwrite = False,
+    cache_dir: arg.CacheDir = None,
+    json: arg.Json = False,
+) -> None:
+    """Try the main job on a small generated data set, with no download."""
+    started = time.monotonic()
+    from lookalike.workflows.run import demo
+
+    print_figures(demo(out, TrainOptions(minutes=minutes, overwrite=overwrite, cache_dir=cache_dir), started), json)
+    if not json:
+        print(f"Open the report: {out.absolute() / 'report.html'}")
+
+
+@app.command
+def run(
+    data: arg.DataOrConfig = None,
+    /,
+    *,
+    out: arg.Out,
+    options: arg.Training = None,
+    settings: arg.Set = None,
+    plugins: arg.Plugins = None,
+    on: arg.On = "test",
+    json: arg.Json = False,
+) -> None:
+    """Train a model, score it, and write a report."""
+    started = time.monotonic()
+    from lookalike.workflows.run import run
+
+    arg.import_plugins(plugins, options)
+    print_figures(run(data, out, options or TrainOptions(), arg.parse_assignments(settings), on, started), json)
+
+
+@app.command
+def train(
+    data: arg.DataOrConfig = None,
+    /,
+    *,
+    out: arg.Out,
+    options: arg.Training = None,
+    settings: arg.Set = None,
+    plugins: arg.Plugins = None,
+) -> None:
+    """Train a model, without touching the test split."""
+    started = time.monotonic()
+    from lookalike.workflows.train import train
+
+    arg.import_plugins(plugins, options)
+    note(
+        f"The model is in {train(data, out, options or TrainOptions(), arg.parse_assignments(settings), started).model}"
+    )
+
+
+@app.command
+def evaluate(
+    run: arg.Run,
+    data: Annotated[Path | None, Parameter(help="Another data set, to score all of it.")] = None,
+    /,
+    *,
+    on: arg.On = "test",
+    columns: arg.Columns = None,
+    report: Annotated[
+        bool | None, Parameter(help="Write the report; by default unless val would replace test.")
+    ] = None,
+    device: arg.Device = None,
+    cache_dir: arg.CacheDir = None,
+    plugins: arg.Plugins = None,
+    json: arg.Json = False,
+) -> None:
+    """Score a run on its test split, or on other data."""
+    from lookalike.storage.cache import Cache
+    from lookalike.storage.run_folder import RunFolder
+    from lookalike.workflows.evaluate import evaluate, evaluate_other
+
+    arg.import_plugins(plugins)
+    if data:
+        figures = evaluate_other(RunFolder(run), data, columns or ColumnOptions(), Cache(cache_dir), device)
+    else:
+        figures = evaluate(RunFolder(run), on, Cache(cache_dir), device, report)
+    print_figures(figures, json)
+
+
+@app.command
+def score(
+    file: Annotated[Path, Parameter(help="An .npz file with the arrays `paths` and `embeddings`.")],
+    data: arg.Data,
+    /,
+    *,
+    columns: arg.Columns = None,
+    on: Annotated[Split | None, Parameter(help="Score only this split of DATA; by default the whole file.")] = None,
+    json: arg.Json = False,
+) -> None:
+    """Score embeddings made elsewhere."""
+    from lookalike.workflows.score import score_file
+
+    print_figures(score_file(file, data, columns or ColumnOptions(), on), json)
+
+
+@app.command
+def embed(
+    run: arg.Run,
+    data: arg.Data,
+    /,
+    *,
+    out: arg.Out,
+    columns: arg.Columns = None,
+    overwrite: arg.Overwrite = False,
+    device: arg.Device = None,
+    plugins: arg.Plugins = None,
+) -> None:
+    """Write the embeddings of images, labelled or not, to an .npz file."""
+    from lookalike.workflows.embed import embed
+
+    arg.import_plugins(plugins)
+    note(f"Wrote {embed(run, data, out, columns or ColumnOptions(), overwrite, device):,} embeddings to {out}")

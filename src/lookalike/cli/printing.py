@@ -1,0 +1,42 @@
+"""Results, on stdout."""
+
+import json
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from lookalike.report.tables import TextTable, protocol_tables
+
+_WIDTH_OF_A_LOG = 160
+
+
+def print_json(content: Any) -> None:
+    print(json.dumps(content, indent=1))
+
+
+def print_table(table: TextTable) -> None:
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = _WIDTH_OF_A_LOG
+    columns = (
+        Column(title, justify="right" if index else "left", overflow="fold") for index, title in enumerate(table.header)
+    )
+    shown = Table(*columns, box=box.SIMPLE_HEAD)
+    for row in table.rows:
+        shown.add_row(*(Text.assemble(cell.value, (f" ({cell.detail})" if cell.detail else "", "dim")) for cell in row))
+    console.print(table.title, style="bold")
+    console.print(shown)
+
+
+def print_figures(figures: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print_json(figures)
+        return
+    for table in protocol_tables(figures):
+        print_table(table)
+    print(f"Brackets hold 95% intervals. Spectral decay: {figures['spectral_decay']:.2f}.")
+    if subspaces := figures.get("subspaces"):
+        print(f"Subspaces: K = {len(subspaces)}, of {' + '.join(str(own['size']) for own in subspaces)} dimensions.")

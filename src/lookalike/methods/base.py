@@ -1,0 +1,41 @@
+"""What a method is, and the settings that the methods' recipes share."""
+
+from dataclasses import dataclass, field
+
+from lookalike.settings import Table, merge
+
+DEFAULT_LOSS = {"name": "SupConLoss", "temperature": 0.1}
+
+_DEFAULT: Table = {
+    "views": {"min_crop_area": 0.5},
+    "backbone": {"neck": 384, "token_share": 0.5},
+    "budget": {"minutes": 10},
+}
+
+# What is learned on the training classes soon costs more on new ones than it brings, so the steps are small.
+_DEFAULT_FOR_UNSEEN_CLASSES: Table = {
+    "views": {"vertical_flip": False},
+    "embedding": {"dim": 512},
+    "optimiser": {"rate": 1e-4},
+}
+
+_PAPER: Table = {
+    "views": {"image_size": 224, "evaluation": "centre-crop"},
+    "backbone": {"stage": 0, "frozen": 0, "class_token": False, "freeze_batch_norm": True},
+    "batch": {"class_power": 0},
+    "optimiser": {"kind": "adam", "rate": 1e-5, "course": "constant", "warm_up": 0},
+}
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    parts: Table
+    """What makes it this method, in either recipe."""
+    paper: Table
+    default: Table = field(default_factory=dict)
+
+    def settings(self, recipe: str, unseen_classes: bool) -> Table:
+        if recipe == "paper":
+            return merge(_PAPER, self.parts, self.paper)
+        return merge(_DEFAULT, _DEFAULT_FOR_UNSEEN_CLASSES if unseen_classes else {}, self.parts, self.default)

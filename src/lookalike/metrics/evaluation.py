@@ -1,0 +1,56 @@
+"""A model's figures under both protocols, beside the baselines that put them in proportion."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lookalike.metrics.retrieval import Embedded, always_commonest, retrieve
+from lookalike.metrics.scoring import figures_of, summarise
+from lookalike.metrics.summary import Figures, Summary
+
+
+@dataclass(frozen=True)
+class Paired:
+    """The same images as the model and as the untrained backbone embed them."""
+
+    model: Embedded
+    untrained: Embedded
+
+
+def evaluate_protocols(queries: Paired, gallery: Paired | None, class_names: Sequence[str]) -> tuple[Figures, Summary]:
+    """The figures, and the model's summary under the first protocol."""
+    own = summarise(queries.model)
+    ungrouped = replace(queries.model, groups=np.arange(len(queries.model)))
+    commonest = always_commonest(queries.model, queries.model, own.retrieval)
+    within = {
+        "model": figures_of(own, queries.model, class_names),
+        "untrained": figures_of(summarise(queries.untrained), queries.untrained, class_names),
+        "commonest_class": Summary(queries.model, commonest, np.zeros(len(queries.model), int)).figures(class_names),
+    }
+    if len(np.unique(queries.model.groups)) < len(queries.model):
+        within["own_group_allowed"] = Summary(ungrouped, retrieve(ungrouped, ungrouped)).figures(class_names)
+    protocols = {"against_each_other": within}
+
+    if gallery and (found := retrieve(queries.model, gallery.model)).scored.any():
+        systems = {
+            "model": found,
+            "untrained": retrieve(queries.untrained, gallery.untrained),
+            "commonest_class": always_commonest(queries.model, gallery.model, found),
+        }
+        protocols["against_training"] = {
+            name: Summary(queries.model, retrieval).figures(class_names) for name, retrieval in systems.items()
+        }
+    return within["model"] | {"protocols": protocols}, own
+
+
+def subspace_figures(queries: Embedded, sizes: list[int], weights: list[float]) -> list[Figures]:
+    """How well each subspace retrieves alone."""
+    figures = []
+    for part, weight in zip(np.split(queries.vectors, np.cumsum(sizes)[:-1], axis=1), weights, strict=True):
+        alone = replace(queries, vectors=part / weight**0.5)
+        means = Summary(alone, retrieve(alone, alone)).means()
+        figures.append(
+            {"size": part.shape[1], "weight": weight} | {k: means[k] for k in ("recall_at_1", "balanced_recall_at_1")}
+        )
+    return figures

@@ -1,0 +1,50 @@
+"""The look that all plots share, and their way into files and pages."""
+
+import base64
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from lookalike.storage.atomic import write_bytes
+
+# Okabe and Ito's colours, which stay apart for colour-blind readers.
+COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#000000", "#999999", "#f0e442"]
+RIGHT, WRONG, QUIET = "#0072b2", "#d55e00", "#777777"
+_LONGEST_LABEL = 22
+
+
+@contextmanager
+def style() -> Iterator[None]:
+    settings = {
+        "text.parse_math": False,  # A label with dollar signs stays text.
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "axes.prop_cycle": matplotlib.rcsetup.cycler(color=COLOURS),
+        "figure.constrained_layout.use": True,
+        "font.size": 10,
+        "legend.frameon": False,
+        "pdf.fonttype": 42,
+    }
+    with matplotlib.rc_context(settings), warnings.catch_warnings():  # type: ignore[arg-type]
+        # The page's tables still show a label that the plots' font lacks.
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield
+
+
+def shortened(label: str) -> str:
+    half = _LONGEST_LABEL // 2
+    return label if len(label) <= _LONGEST_LABEL else f"{label[:half]}…{label[1 - half :]}"
+
+
+def publish(figure: Figure, stem: Path) -> str:
+    """Save the figure as PNG and PDF, and return it as a data URL."""
+    for suffix in ("pdf", "png"):
+        content = io.BytesIO()
+        figure.savefig(content, format=suffix, dpi=130)
+        write_bytes(stem.with_name(f"{stem.name}.{suffix}"), content.getvalue())
+    return "data:image/png;base64," + base64.b64encode(content.getvalue()).decode()

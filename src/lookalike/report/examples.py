@@ -1,0 +1,60 @@
+"""Queries with their nearest images and where the model attends, as in ADSL's figs. 4 and 5."""
+
+import numpy as np
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from PIL import Image
+
+from lookalike.metrics.retrieval import nearest
+from lookalike.report.drawing import RIGHT, WRONG, shortened
+from lookalike.report.findings import Findings
+
+_NEIGHBOURS, _MOST_QUERIES = 5, 7
+_OUTLINE_SIDE = 96
+
+
+def choose_queries(findings: Findings, right: bool) -> np.ndarray:
+    """At random among those whose nearest image is right, or wrong, taking the classes in turn."""
+    retrieval, labels = findings.retrieval, findings.queries.model.labels
+    rows = np.flatnonzero(retrieval.scored & ((retrieval.values["recall_at_1"] > 0) == right))
+    rows = np.random.default_rng(0).permutation(rows)
+    firsts = rows[np.sort(np.unique(labels[rows], return_index=True)[1])]
+    chosen = np.concatenate([firsts, rows[~np.isin(rows, firsts)][: max(0, 4 - len(firsts))]])[:_MOST_QUERIES]
+    return chosen[np.argsort(labels[chosen], kind="stable")]
+
+
+def neighbours_figure(findings: Findings, queries: np.ndarray) -> Figure:
+    embedded, views = findings.queries.model, findings.network.views
+    row_height = 1.5 * min(views.height / views.width, 1.3) + 0.4
+    figure = Figure(figsize=(9.5, row_height * len(queries)))
+    grid = figure.subplots(len(queries), 1 + _NEIGHBOURS, squeeze=False)
+    for line, query, found in zip(grid, queries, nearest(embedded[queries], embedded, _NEIGHBOURS), strict=True):
+        for axes in line:
+            axes.set_axis_off()
+        name = shortened(findings.class_names[embedded.labels[query]])
+        draw_image(line[0], findings, query).set_title(f"Query\n{name}", fontsize=9, fontweight="bold")
+        for axes, (row, similarity) in zip(line[1:], found, strict=False):
+            right = embedded.labels[row] == embedded.labels[query]
+            title = f"{'✓' if right else '✗'} {similarity:.2f}\n{shortened(findings.class_names[embedded.labels[row]])}"
+            draw_image(axes, findings, row).set_title(title, fontsize=9, color=RIGHT if right else WRONG)
+    return figure
+
+
+def draw_image(axes: Axes, findings: Findings, query: int) -> Axes:
+    image, network = findings.images[findings.rows[query]], findings.network
+    axes.imshow(np.asarray(image), extent=(0, image.width, image.height, 0))
+    with torch.no_grad():
+        attention = network(torch.from_numpy(np.array([network.views.evaluation_view(image)]))).attention
+    if attention is not None:
+        small = attention[0].mean(dim=0).cpu().numpy()
+        smooth = np.asarray(Image.fromarray(small).resize((_OUTLINE_SIDE,) * 2, Image.Resampling.BILINEAR))
+        left, top, right, bottom = network.views.evaluation_box(*image.size)
+        centres = (np.arange(_OUTLINE_SIDE) + 0.5) / _OUTLINE_SIDE
+        x, y, halfway = (
+            left + centres * (right - left),
+            top + centres * (bottom - top),
+            (smooth.min() + smooth.max()) / 2,
+        )
+        axes.contour(x, y, smooth, [halfway], colors="#00e676", linewidths=1.2)
+    return axes

@@ -1,0 +1,67 @@
+"""The report: one HTML file that needs no other."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from lookalike.report import embedding_plots, training_plots
+from lookalike.report.drawing import publish, style
+from lookalike.report.examples import choose_queries, neighbours_figure
+from lookalike.report.findings import Findings
+from lookalike.report.tables import SPLIT_NAMES, class_table, protocol_tables, subspace_table
+from lookalike.storage.atomic import remove, write_text
+
+
+def render(template: str, **values: Any) -> str:
+    environment = Environment(
+        loader=PackageLoader("lookalike.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+    )
+    environment.filters["percent"] = lambda value: f"{100 * value:.0f}%"
+    return environment.get_template(template).render(**values)
+
+
+def write_report(findings: Findings, page: Path, figures_folder: Path) -> None:
+    with style():
+        plots = {
+            "training": training_plots.training_curves(findings.history),
+            "subspaces": training_plots.subspace_sizes(findings.history),
+            "confusion": embedding_plots.confusion_matrix(findings),
+            "tsne": embedding_plots.tsne_map(findings),
+            "spectrum": embedding_plots.singular_values(findings),
+        }
+        for name, right in (("successes", True), ("failures", False)):
+            if len(queries := choose_queries(findings, right)):
+                plots[name] = neighbours_figure(findings, queries)
+            else:
+                for suffix in ("png", "pdf"):
+                    remove(figures_folder / f"{name}.{suffix}")
+        pictures = {name: publish(plot, figures_folder / name) for name, plot in plots.items()}
+
+    figures, config = findings.figures, findings.config
+    # A report gets passed on, so it names the data but not where they lie.
+    settings = config.table()
+    settings["data"] |= {
+        key: Path(settings["data"][key]).name for key in ("source", "images") if key in settings["data"]
+    }
+    settings["backbone"]["name"] = findings.network.description.architecture.name
+    text = render(
+        "report.html",
+        figures=figures,
+        systems=figures["protocols"]["against_each_other"],
+        split=SPLIT_NAMES[figures["split"]],
+        settings=settings,
+        settings_text=tomli_w.dumps(settings),
+        counts=Counter(sample.split for sample in findings.dataset.samples),
+        class_count=len(findings.class_names),
+        has_groups=any(sample.group for sample in findings.dataset.samples),
+        warnings=findings.warnings,
+        skipped={Path(path).name: reason for path, reason in findings.skipped.items()},
+        protocols=protocol_tables(figures),
+        classes=class_table(figures),
+        subspaces=subspace_table(figures),
+        pictures=pictures,
+    )
+    write_text(page, text)

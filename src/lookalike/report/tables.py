@@ -1,0 +1,95 @@
+"""Figures as tables of text, for the terminal and the page alike."""
+
+from dataclasses import dataclass
+from typing import Any
+
+FIGURE_NAMES = {
+    "recall_at_1": "R@1",
+    "balanced_recall_at_1": "Balanced R@1",
+    "recall_at_2": "R@2",
+    "recall_at_4": "R@4",
+    "recall_at_10": "R@10",
+    "map_at_r": "MAP@R",
+    "paper_map": "Papers' mAP",
+    "nmi": "NMI",
+    "f1": "F1",
+}
+SPLIT_NAMES = {"test": "test", "val": "validation", "other": "given"}
+_SYSTEMS = {
+    "model": "Model",
+    "untrained": "Untrained backbone",
+    "commonest_class": "Always the commonest class",
+    "own_group_allowed": "Model, own group allowed (inflated)",
+}
+
+
+@dataclass(frozen=True)
+class Cell:
+    value: str
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class TextTable:
+    title: str
+    header: list[str]
+    rows: list[list[Cell]]
+
+
+def percent(value: float) -> str:
+    return f"{100 * value:.1f}"
+
+
+def figure_cell(figures: dict[str, Any], name: str) -> Cell:
+    if name not in figures:
+        return Cell("–")
+    interval = figures.get("intervals", {}).get(name)
+    return Cell(percent(figures[name]), "–".join(map(percent, interval or ())))
+
+
+def protocol_tables(figures: dict[str, Any]) -> list[TextTable]:
+    """One for each protocol. Figures with no baselines, as `score` gives them, make a single column."""
+    split = SPLIT_NAMES[figures.get("split", "other")].capitalize()
+    titles = {
+        "against_each_other": f"{split} images against each other",
+        "against_training": f"{split} images against the training gallery",
+    }
+    tables = []
+    for protocol, systems in figures.get("protocols", {"against_each_other": {"model": figures}}).items():
+        rows = [
+            [Cell(title), *(figure_cell(system, name) for system in systems.values())]
+            for name, title in FIGURE_NAMES.items()
+            if name in systems["model"]
+        ]
+        counts = f"{systems['model']['queries']:,} queries"
+        if left_out := systems["model"]["queries_left_out"]:
+            counts += f"; {left_out:,} more had no classmate to find"
+        tables.append(TextTable(f"{titles[protocol]} ({counts})", ["%", *(_SYSTEMS[name] for name in systems)], rows))
+    return tables
+
+
+def class_table(figures: dict[str, Any]) -> TextTable:
+    protocols = figures["protocols"]
+    columns = {
+        "R@1": (figures, "recall_at_1"),
+        "R@1 untrained": (protocols["against_each_other"]["untrained"], "recall_at_1"),
+        "R@4": (figures, "recall_at_4"),
+        "MAP@R": (figures, "map_at_r"),
+    }
+    if "against_training" in protocols:
+        columns["R@1 against the training gallery"] = protocols["against_training"]["model"], "recall_at_1"
+    rows = [
+        [Cell(label), Cell(f"{own['queries']:,}")]
+        + [figure_cell(system["per_class"].get(label, {}), name) for system, name in columns.values()]
+        for label, own in figures["per_class"].items()
+    ]
+    return TextTable("Each class", ["Class", "Queries", *columns], rows)
+
+
+def subspace_table(figures: dict[str, Any]) -> TextTable:
+    rows = [
+        [Cell(str(number)), Cell(str(own["size"]))]
+        + [figure_cell(own, name) for name in ("weight", "recall_at_1", "balanced_recall_at_1")]
+        for number, own in enumerate(figures["subspaces"], 1)
+    ]
+    return TextTable("Each subspace alone", ["Subspace", "Dimensions", "Weight, %", "R@1", "Balanced R@1"], rows)

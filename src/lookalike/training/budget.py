@@ -1,0 +1,49 @@
+"""How long to train. Training is cut into rounds, each ending in a validation and a checkpoint."""
+
+import time
+from dataclasses import dataclass
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from lookalike.settings import Settings
+from lookalike.training.history import Round
+
+_FEWEST_STEPS_IN_A_ROUND = 2
+
+
+class BudgetSettings(Settings):
+    minutes: PositiveFloat | None = None
+    """For the whole command. Given with `epochs` or `steps`, whichever ends first counts."""
+    epochs: PositiveInt | None = None
+    steps: PositiveInt | None = None
+    rounds: PositiveInt | None = None
+    round_steps: list[PositiveInt] | None = Field(None, min_length=1)
+    """The steps of each round. A finished run records them, so that it can be repeated; they overrule all else."""
+    extra_views: float | None = Field(None, ge=0, le=64)
+    """Augmented views to cache, per training image."""
+    refit: bool = False
+
+
+@dataclass(frozen=True)
+class Deadline:
+    at: float
+    """On the clock of `time.monotonic`."""
+    step_seconds: float
+    round_seconds: float
+    """Estimates for the first round: a step, and all that a round does besides its steps."""
+
+
+def steps_of_next_round(budget: BudgetSettings, done: list[Round], deadline: Deadline | None) -> int:
+    index = len(done)
+    if budget.round_steps:
+        return budget.round_steps[index]
+    assert budget.steps and budget.rounds
+    most = budget.steps * (index + 1) // budget.rounds - budget.steps * index // budget.rounds
+    if deadline is None:
+        return most
+    step_seconds, round_seconds = deadline.step_seconds, deadline.round_seconds
+    if done:
+        step_seconds = sum(past.step_seconds for past in done[-3:]) / sum(past.steps for past in done[-3:])
+        round_seconds = sum(past.other_seconds for past in done) / index
+    seconds = (deadline.at - time.monotonic()) / (budget.rounds - index) - round_seconds
+    return min(most, max(_FEWEST_STEPS_IN_A_ROUND, int(seconds / step_seconds)))

@@ -1,0 +1,38 @@
+"""What happened in each round of a training."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from lookalike.storage.spreadsheet import write_csv
+
+
+@dataclass(frozen=True)
+class Round:
+    steps: int
+    loss: float
+    figures: dict[str, float]
+    """On the validation split."""
+    sizes: list[int]
+    weights: list[float]
+    """The subspaces as they were validated, before any split that the round led to."""
+    phase: str
+    split: bool
+    kept: bool
+    """Whether it became the best so far among the rounds that may be kept."""
+    step_seconds: float
+    other_seconds: float
+
+
+def best_round(history: list[Round]) -> int:
+    return max(index for index, past in enumerate(history) if past.kept)
+
+
+def write_history(path: Path, history: list[Round]) -> None:
+    rows, steps = [], 0
+    for number, past in enumerate(history, 1):
+        steps += past.steps
+        row = {"round": number, "step": steps, "phase": past.phase, "loss": past.loss}
+        row |= {f"val_{name}": value for name, value in past.figures.items()}
+        row |= {"subspaces": " ".join(map(str, past.sizes)), "split": past.split}
+        rows.append(row | {"seconds": round(past.step_seconds + past.other_seconds, 2)})
+    write_csv(path, rows)

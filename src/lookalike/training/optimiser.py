@@ -1,0 +1,49 @@
+"""Adam, its parameter groups, and the course of the learning rate."""
+
+import math
+from typing import Any, Literal
+
+import torch
+from pydantic import Field, PositiveFloat
+
+from lookalike.models.rest import Rest
+from lookalike.objectives import Objective
+from lookalike.settings import Settings
+
+
+class OptimiserSettings(Settings):
+    kind: Literal["adam", "adamw"] = "adamw"
+    rate: PositiveFloat = 1e-3
+    backbone_rate: PositiveFloat | None = None
+    """The rate of the backbone's own tuned layers."""
+    weight_decay: float = Field(0.05, ge=0)
+    course: Literal["constant", "cosine"] = "cosine"
+    warm_up: float = Field(0.05, ge=0, lt=1)
+    """As a share of the training, like `drop_at`."""
+    drop_at: float = Field(1.0, gt=0, le=1)
+    drop_factor: PositiveFloat = 1.0
+
+
+def build_optimiser(settings: OptimiserSettings, rest: Rest, objective: Objective) -> torch.optim.Optimizer:
+    groups: list[dict[str, Any]] = [*rest.head.parameter_groups(), *objective.parameter_groups()]
+    groups.append({"params": rest.backbone_parameters(), "lr": settings.backbone_rate or settings.rate})
+    placed = {parameter for group in groups for parameter in group["params"]}
+    others = [*rest.parameters(), *objective.parameters()]
+    groups.append(
+        {"params": [parameter for parameter in others if parameter.requires_grad and parameter not in placed]}
+    )
+    kind = torch.optim.AdamW if settings.kind == "adamw" else torch.optim.Adam
+    optimiser = kind(groups, lr=settings.rate, weight_decay=settings.weight_decay, foreach=True)
+    for group in optimiser.param_groups:
+        group["initial_lr"] = group["lr"]
+    return optimiser
+
+
+def set_rates(optimiser: torch.optim.Optimizer, settings: OptimiserSettings, progress: float) -> None:
+    factor = min(1, progress / settings.warm_up) if settings.warm_up else 1
+    if settings.course == "cosine":
+        factor *= (1 + math.cos(math.pi * progress)) / 2
+    if progress >= settings.drop_at:
+        factor *= settings.drop_factor
+    for group in optimiser.param_groups:
+        group["lr"] = group["initial_lr"] * factor

@@ -1,0 +1,55 @@
+"""Measuring how fast this machine runs a network, to fit a run into its minutes."""
+
+import copy
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lookalike.models.network import Network
+from lookalike.training.devices import Runtime
+
+_IMAGES = 8
+
+
+@dataclass(frozen=True)
+class Speeds:
+    """Seconds per image."""
+
+    front: float
+    rest: float
+    training: float
+    """Forward and backward through the rest."""
+
+
+def measure_speeds(network: Network, runtime: Runtime, training: bool = False) -> Speeds:
+    count = _IMAGES if runtime.device.type == "cpu" else 8 * _IMAGES
+    pixels = torch.zeros(count, network.views.height, network.views.width, 3, dtype=torch.uint8, device=runtime.device)
+    with torch.no_grad(), runtime.autocast():
+        inputs = network.front(pixels)
+        front, rest = _seconds(lambda: network.front(pixels)), _seconds(lambda: network.rest(inputs).raw)
+    if not training:
+        return Speeds(front / count, rest / count, 0)
+
+    # A copy, since a pass in training mode moves BatchNorm's statistics.
+    trained = copy.deepcopy(network.rest).train()
+
+    def learn() -> Tensor:
+        with runtime.autocast():
+            total = trained(inputs, drop_patches=True).raw.sum()
+        total.backward()
+        return total
+
+    return Speeds(front / count, rest / count, _seconds(learn) / count)
+
+
+def _seconds(work: Callable[[], Tensor]) -> float:
+    """The quicker of two calls; the first also pays for warming up."""
+    times = []
+    for _ in range(2):
+        started = time.perf_counter()
+        work().sum().item()
+        times.append(time.perf_counter() - started)
+    return min(times)

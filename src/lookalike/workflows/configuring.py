@@ -1,0 +1,81 @@
+"""From a recipe, a file and flags, in rising order of precedence, to one checked config."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lookalike.data.image_files import absolute
+from lookalike.errors import LookalikeError
+from lookalike.methods import DEFAULT_METHOD, METHODS
+from lookalike.models.heads import HEADS
+from lookalike.objectives import OBJECTIVES
+from lookalike.settings import Table, merge, nest, parse_settings
+from lookalike.training.config import Config, read_settings_file
+from lookalike.training.schedules import SCHEDULES
+from lookalike.workflows.options import SharedOptions
+
+_LENGTHS = ("minutes", "epochs", "steps", "round_steps")
+
+
+def flags_of(data: str | Path | None, options: SharedOptions, settings: Mapping[str, Any] | None) -> Table:
+    return merge(nest(settings or {}), nest(options.given()), {"data": {"source": None if data is None else str(data)}})
+
+
+def wishes_of(flags: Table, file: str | Path | None) -> Table:
+    """All that the user asked for."""
+    from_file = read_settings_file(Path(file)) if file else {}
+    for key in ("method", "recipe"):
+        if key in flags and from_file.get(key, flags[key]) != flags[key]:
+            raise LookalikeError(f"{file} is for the {key} {from_file[key]}, not {flags[key]}. Leave out --{key}.")
+    return layered(from_file, flags)
+
+
+def layered(earlier: Table, later: Table) -> Table:
+    """Merge, but let a new length of training replace the old one, in whichever unit that was."""
+    for layer in (earlier, later):
+        _check_sections(layer)
+    earlier = merge(earlier)
+    if any(key in later.get("budget", {}) for key in _LENGTHS):
+        stale = (*_LENGTHS, "rounds") if "round_steps" in earlier.get("budget", {}) else _LENGTHS
+        earlier["budget"] = {key: value for key, value in earlier.get("budget", {}).items() if key not in stale}
+    return merge(earlier, later)
+
+
+def configure(wishes: Table) -> Config:
+    wishes = merge({"method": DEFAULT_METHOD, "recipe": "default"}, wishes)
+    if str(wishes["method"]) not in METHODS:
+        raise LookalikeError(f"Unknown method {wishes['method']!r}. Choose from: {', '.join(METHODS)}.")
+    if "source" not in wishes["data"]:
+        raise LookalikeError("No data were given. Name a folder of images or a table, or a run's --config.")
+    recipe = METHODS[wishes["method"]].settings(wishes["recipe"], bool(wishes["data"].get("unseen_classes")))
+    config = parse_settings(Config, layered(_giving_way(recipe, wishes), wishes))
+    config.head, config.objective = HEADS.complete(config.head), OBJECTIVES.complete(config.objective)
+    config.schedule = SCHEDULES.complete(config.schedule)
+    if (
+        OBJECTIVES[config.objective["name"]].needs_every_subspace
+        and SCHEDULES[config.schedule["name"]].trains_one_at_a_time
+    ):
+        raise LookalikeError(
+            f"The {config.objective['name']} objective teaches all subspaces at each step, but the "
+            f"{config.schedule['name']} schedule trains one at a time. Use the fixed schedule, or the metric objective."
+        )
+    config.data.source = str(absolute(config.data.source))
+    config.data.images = config.data.images and str(absolute(config.data.images))
+    return config
+
+
+def _giving_way(recipe: Table, wishes: Table) -> Table:
+    """The recipe without those of its settings that a part from another method rules out."""
+    schedule, objective = (merge(recipe, wishes)[part]["name"] for part in ("schedule", "objective"))
+    if SCHEDULES[str(schedule)].adds_subspaces:
+        recipe["objective"].pop("diversity", None)
+    if SCHEDULES[str(schedule)].adds_subspaces or objective != recipe["objective"]["name"]:
+        recipe.get("embedding", {}).pop("subspaces", None)
+    return recipe
+
+
+def _check_sections(table: Table) -> None:
+    for key, value in table.items():
+        if key in Config.model_fields and key not in ("method", "recipe", "seed") and not isinstance(value, dict):
+            example = f"{key}.name = {value!r}" if key in ("backbone", "head", "objective", "schedule") else f"[{key}]"
+            raise LookalikeError(f"The setting {key} is a table, not {value!r}. Write it as {example}.")

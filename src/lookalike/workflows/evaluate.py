@@ -1,0 +1,137 @@
+"""The `evaluate` command."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from lookalike.console import note
+from lookalike.data.dataset import Dataset
+from lookalike.data.image_cache import ImageCache
+from lookalike.data.reading import read_dataset, with_columns_of
+from lookalike.data.split_file import read_split
+from lookalike.errors import LookalikeError, some_of
+from lookalike.metrics.evaluation import Paired, evaluate_protocols, subspace_figures
+from lookalike.metrics.retrieval import Embedded
+from lookalike.metrics.summary import Figures
+from lookalike.models.network import Network
+from lookalike.models.saving import load_network
+from lookalike.report.findings import Findings
+from lookalike.storage.cache import Cache
+from lookalike.storage.run_folder import RunFolder
+from lookalike.storage.versions import read_json, write_json
+from lookalike.training.config import Config, read_config
+from lookalike.training.devices import HardwareSettings, choose_runtime
+from lookalike.training.history import Round
+from lookalike.workflows.embedding import embed_rows, embed_untrained
+from lookalike.workflows.networks import build_untrained, find_backbone
+from lookalike.workflows.options import ColumnOptions, Split
+
+
+def evaluate(run: RunFolder, on: Split, cache: Cache, device: str | None = None, report: bool | None = None) -> Figures:
+    """Score a split of the run's own data. By default the run keeps the figures, unless they would replace test's."""
+    from lookalike.report.page import write_report
+
+    run.require_model()
+    config = read_config(run.config)
+    check_split_is_unseen(config, on)
+    network = load_network(run.model)
+    dataset, images = open_own_data(run, network, cache)
+    gallery = None if config.data.unseen_classes else dataset.rows("train")
+    findings = _Evaluation(run, config, network, cache, device).of(dataset, images, dataset.rows(on), on, gallery)
+
+    if report is None:
+        report = on == "test" or not run.metrics.exists() or read_json(run.metrics, "metrics")["split"] != "test"
+    if report:
+        with run.locked():
+            write_json(run.metrics, "metrics", findings.figures)
+            write_report(findings, run.report, run.figures)
+        note(f"The report is {run.report}")
+    return findings.figures
+
+
+def evaluate_other(
+    run: RunFolder, data: str | Path, columns: ColumnOptions, cache: Cache, device: str | None = None
+) -> Figures:
+    """Score all of another data set, less any image that the run trained on."""
+    run.require_model()
+    config, network = read_config(run.config), load_network(run.model)
+    settings = columns.data_settings(data)
+    dataset = read_dataset(with_columns_of(config.data, settings))
+    images = ImageCache(dataset, network.views, cache)
+    trained_splits = ("train", "val") if config.budget.refit else ("train",)
+    trained = {sample.digest for sample in read_split(run.split).samples if sample.split in trained_splits}
+    rows = np.flatnonzero([digest not in trained for digest in images.digests])
+    if len(np.unique(dataset.labels()[rows])) < 2:
+        raise LookalikeError(f"Apart from images that the run trained on, {data} has fewer than two classes to score.")
+    if len(rows) < len(dataset):
+        note(f"Leaving out {len(dataset) - len(rows):,} images that the run trained on.")
+    findings = _Evaluation(run, config, network, cache, device).of(dataset, images, rows, "other", None)
+    return findings.figures | {"trained_images_left_out": len(dataset) - len(rows)}
+
+
+def check_split_is_unseen(config: Config, on: Split) -> None:
+    if on == "val" and config.budget.refit:
+        raise LookalikeError(
+            "A refitted model has trained on the validation split, so it can only be scored --on test."
+        )
+
+
+def open_own_data(run: RunFolder, network: Network, cache: Cache) -> tuple[Dataset, ImageCache]:
+    dataset = read_split(run.split)
+    if not any(sample.path.exists() for sample in dataset.samples):
+        raise LookalikeError(
+            f"The images of {run.path}, such as {dataset.samples[0].path}, are no longer there. "
+            "Put them back, or give their new place as DATA."
+        )
+    recorded = {sample.path: sample.digest for sample in dataset.samples}
+    images = ImageCache(dataset, network.views, cache)
+    if changed := [sample.path.name for sample in dataset.samples if sample.digest != recorded[sample.path]]:
+        dataset.warn(f"{len(changed)} images have changed since the training: {some_of(changed)}.")
+    return dataset, images
+
+
+class _Evaluation:
+    def __init__(self, run: RunFolder, config: Config, network: Network, cache: Cache, device: str | None) -> None:
+        self._run, self._config, self._cache = run, config, cache
+        self._runtime = choose_runtime(HardwareSettings(device=device))
+        self._network = network.to(self._runtime.device)
+        with torch.random.fork_rng(devices=[]):
+            untrained = (
+                load_network(run.untrained)
+                if run.untrained.exists()
+                else build_untrained(config, find_backbone(config))
+            )
+        self._untrained = untrained.to(self._runtime.device)
+
+    def of(
+        self, dataset: Dataset, images: ImageCache, rows: np.ndarray, split: str, gallery: np.ndarray | None
+    ) -> Findings:
+        names, labels = np.unique(dataset.labels(), return_inverse=True)
+        groups, rest = dataset.groups(), self._network.rest
+
+        def paired(rows: np.ndarray, exact: bool) -> Paired:
+            arguments = images, rows, self._runtime, self._cache, exact
+            model = Embedded(embed_rows(self._network, *arguments), labels[rows], groups[rows])
+            return Paired(model, replace(model, vectors=embed_untrained(self._untrained, *arguments)))
+
+        queries = paired(rows, exact=True)
+        training = None if gallery is None else paired(gallery, exact=False)
+        figures, summary = evaluate_protocols(queries, training, names.tolist())
+        figures |= {"split": split, "subspaces": subspace_figures(queries.model, rest.sizes, rest.weights)}
+        facts = self._run.read_facts()
+        return Findings(
+            figures=figures,
+            config=self._config,
+            history=[Round(**past) for past in facts["history"]],
+            warnings=[*facts["warnings"], *dataset.warnings],
+            skipped=facts["skipped"] | dataset.skipped,
+            dataset=dataset,
+            images=images,
+            rows=rows,
+            class_names=names.tolist(),
+            queries=queries,
+            retrieval=summary.retrieval,
+            network=self._network,
+        )

@@ -1,0 +1,92 @@
+"""Running a training to its end, with a checkpoint after each round, and then the refit if one was asked for."""
+
+import time
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+
+from lookalike.console import note, progress_bar
+from lookalike.errors import LookalikeError
+from lookalike.models.network import Network
+from lookalike.objectives import Objective
+from lookalike.storage.run_folder import RunFolder
+from lookalike.training.budget import Deadline
+from lookalike.training.checkpoint import write_checkpoint
+from lookalike.training.config import Config
+from lookalike.training.history import Round, best_round, write_history
+from lookalike.training.inputs import Inputs
+from lookalike.training.loop import Trainer
+from lookalike.workflows.networks import build_network, build_objective
+from lookalike.workflows.planning import Costs
+from lookalike.workflows.preparing import Materials
+
+
+class Fitting:
+    def __init__(self, config: Config, run: RunFolder, materials: Materials, inputs: Inputs, started: float) -> None:
+        self._config, self._run, self._materials, self._inputs, self._started = config, run, materials, inputs, started
+
+    def fit(
+        self, network: Network, objective: Objective, costs: Costs | None, checkpoint: dict[str, Any] | None
+    ) -> tuple[Network, list[Round]]:
+        """The final network, and the history of the validated training."""
+        config, examples = self._config, self._materials.examples
+        if checkpoint and checkpoint["front"] != self._inputs.fingerprint:
+            raise LookalikeError(f"The weights of {config.backbone.name} have changed since {self._run.path} began.")
+        if checkpoint and checkpoint["replay"]:
+            history = [Round(**past) for past in checkpoint["replay"]]
+        else:
+            trainer = Trainer(config, network.rest, objective, self._inputs, examples)
+            config.schedule |= trainer.schedule.options.model_dump(mode="json")
+            history, checkpoint = self._finish(trainer, "Training", self._deadline(costs), checkpoint), None
+            note(f"Keeping round {best_round(history) + 1}, the best on validation.")
+        if config.budget.refit:
+            network = build_network(config, self._materials.source, self._refit_classes()).to(network.device)
+            examples = replace(examples, train=np.union1d(examples.train, examples.val), labels=self._refit_labels())
+            trainer = Trainer(config, network.rest, build_objective(config, network), self._inputs, examples, history)
+            self._finish(trainer, "Training again on train and val", None, checkpoint)
+        return network, history
+
+    def _finish(
+        self, trainer: Trainer, title: str, deadline: Deadline | None, checkpoint: dict[str, Any] | None
+    ) -> list[Round]:
+        if checkpoint:
+            trainer.load_state_dict(checkpoint["trainer"])
+            note(f"Continuing after round {len(trainer.history)}.")
+        with progress_bar(title, trainer.last_round, len(trainer.history)) as advance:
+            while len(trainer.history) < trainer.last_round:
+                result = trainer.train_round(deadline, advance)
+                state = {
+                    "trainer": trainer.state_dict(),
+                    "replay": [asdict(past) for past in trainer.replay or []],
+                    "front": self._inputs.fingerprint,
+                    "seconds": time.monotonic() - self._started,
+                }
+                write_checkpoint(self._run.checkpoint, state)
+                if not trainer.replay:
+                    write_history(self._run.history, trainer.history)
+                    note(_describe(result, trainer))
+        trainer.restore_best()
+        return trainer.history
+
+    def _deadline(self, costs: Costs | None) -> Deadline | None:
+        if costs is None or self._config.budget.minutes is None:
+            return None
+        end = self._started + 60 * self._config.budget.minutes - costs.afterwards
+        return Deadline((time.monotonic() + end) / 2 if self._config.budget.refit else end, costs.step, costs.round)
+
+    def _refit_classes(self) -> list[str]:
+        return sorted({sample.label for sample in self._materials.dataset.samples if sample.split != "test"})
+
+    def _refit_labels(self) -> np.ndarray:
+        """Validation may hold classes of its own, which now train too."""
+        return np.searchsorted(self._refit_classes(), self._materials.dataset.labels())
+
+
+def _describe(result: Round, trainer: Trainer) -> str:
+    percent = {name: f"{100 * value:.1f}" for name, value in result.figures.items()}
+    split = f" Plateau: the subspaces are now {' + '.join(map(str, trainer.rest.sizes))}." if result.split else ""
+    return (
+        f"Round {len(trainer.history)}/{trainer.rounds}, {result.steps} steps: loss {result.loss:.3f}; validation R@1 "
+        f"{percent['recall_at_1']}, balanced {percent['balanced_recall_at_1']}, NMI {percent['nmi']}.{split}"
+    )

@@ -1,0 +1,106 @@
+"""The options that the command line and the Python API share. Light to import, so that `--help` is quick."""
+
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from lookalike.data.settings import DataSettings
+
+Split = Literal["val", "test"]
+
+
+def _sets(key: str) -> Any:
+    """An option that is a short name for this key of `config.toml`."""
+    return field(default=None, metadata={"key": key})
+
+
+@dataclass(kw_only=True)
+class ColumnOptions:
+    label: str | None = _sets("data.label")
+    """The table's column of classes."""
+    group: str | None = _sets("data.group")
+    """The column of patients, lesions or studies. A group is never split, and never retrieves itself."""
+    split: str | None = _sets("data.split")
+    """The column that says train, val or test."""
+    image_column: str | None = _sets("data.image_column")
+    """The column of paths or ids, if several could be meant."""
+    images: Path | None = _sets("data.images")
+    """The folder of the table's images, if they do not lie beside it."""
+
+    def given(self) -> dict[str, Any]:
+        """The options that were set, by their dotted keys."""
+        values = {f.metadata["key"]: getattr(self, f.name) for f in fields(self) if f.metadata}
+        return {
+            key: str(value) if isinstance(value, Path) else value for key, value in values.items() if value is not None
+        }
+
+    def data_settings(self, source: str | Path) -> "DataSettings":
+        from lookalike.data.settings import DataSettings
+
+        columns = {key.removeprefix("data."): value for key, value in self.given().items()}
+        return DataSettings(source=str(source), **columns)
+
+
+@dataclass(kw_only=True)
+class SharedOptions(ColumnOptions):
+    """What the cells of a comparison have in common."""
+
+    unseen_classes: bool | None = _sets("data.unseen_classes")
+    """Train on the first half of the classes, and test on the second."""
+    recipe: Literal["default", "paper"] | None = _sets("recipe")
+    """`default` fits the hardware and the time; `paper` is the published setting."""
+    config: Path | None = None
+    """A TOML file of settings, such as a run's config.toml. Flags overrule it."""
+    backbone: str | None = _sets("backbone.name")
+    """A timm name, a hub name such as facebook/dinov2-small, or a folder of weights."""
+    pretrained: bool | None = _sets("backbone.pretrained")
+    """Start from published weights, not random ones."""
+    stage: int | None = _sets("backbone.stage")
+    """Cut the backbone after this stage or block; 0 keeps all."""
+    frozen: int | None = _sets("backbone.frozen")
+    """How many stages to freeze and cache."""
+    image_size: str | None = _sets("views.image_size")
+    """What the network sees: 224, or height x width such as 168x224."""
+    dim: int | None = _sets("embedding.dim")
+    """The size of the embedding."""
+    subspaces: int | None = _sets("embedding.subspaces")
+    """How many subspaces there are at the start."""
+    head: str | None = _sets("head.name")
+    """average, gate, query, mask, channel, separate, or your own module:Class."""
+    objective: str | None = _sets("objective.name")
+    """metric, classifier, diva, or your own module:Class."""
+    schedule: str | None = _sets("schedule.name")
+    """fixed, clustered, dynamic, or your own module:Class."""
+    loss: str | None = _sets("objective.loss.name")
+    """margin, triplet, contrastive, binomial, or any loss of pytorch-metric-learning."""
+    miner: str | None = _sets("objective.miner.name")
+    """distance-weighted, semi-hard, random, or any miner of pytorch-metric-learning."""
+    learning_rate: float | None = _sets("optimiser.rate")
+    """Adam's rate for the new layers."""
+    minutes: float | None = _sets("budget.minutes")
+    """The time for the whole command; 10 by default."""
+    epochs: int | None = _sets("budget.epochs")
+    """Train for this many passes over the data."""
+    steps: int | None = _sets("budget.steps")
+    """Train for this many batches."""
+    device: str | None = _sets("hardware.device")
+    """cpu, cuda or mps; by default the best that is present."""
+    cache_dir: Path | None = None
+    """Where decoded images and features are kept; also LOOKALIKE_CACHE."""
+    overwrite: bool = False
+    """Replace an existing output."""
+
+
+@dataclass(kw_only=True)
+class TrainOptions(SharedOptions):
+    method: str | None = _sets("method")
+    """adsl (the default), dsl, dcml, a-grouping, diva, single or classifier."""
+    seed: int | None = _sets("seed")
+    """Seeds the training. The split stays the same."""
+    splitting: bool | None = _sets("schedule.splitting")
+    """Whether adsl and dsl may add subspaces."""
+    refit: bool | None = _sets("budget.refit")
+    """Afterwards train again on train plus val, replaying the choices that validation made."""
+    resume: bool = False
+    """Continue an interrupted run from its last checkpoint."""

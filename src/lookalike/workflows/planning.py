@@ -1,0 +1,124 @@
+"""Fitting a run to the hardware and its budget: the image size, the cached views, the steps and the rounds."""
+
+import math
+from dataclasses import dataclass
+
+from lookalike.console import duration, note
+from lookalike.data.dataset import Dataset
+from lookalike.data.image_cache import typical_shapes
+from lookalike.data.views import fitting_size, round_size
+from lookalike.models.backbones.sources import Source
+from lookalike.models.network import Network
+from lookalike.training.config import Config
+from lookalike.training.devices import Runtime
+from lookalike.training.speed import Speeds, measure_speeds
+from lookalike.workflows.networks import build_untrained
+
+_SIDES_ON_A_CPU, _SIDES_ON_A_GPU = (144, 112, 84), (224, 144)
+_SHARE_FOR_ONE_PASS, _SHARE_FOR_EXTRA_VIEWS, _SHARE_FOR_VALIDATION = 0.4, 0.15, 0.4
+# Coarse, so that noise in the measured speed seldom changes the choice.
+_EXTRA_VIEWS = (0, 0.25, 0.5, 1, 2, 4, 8, 16)
+_EXTRA_VIEWS_WITHOUT_MINUTES = 2
+_DRAWS_PER_EXTRA_VIEW = 4
+_MOST_EPOCHS = 100
+_FEWEST_ROUNDS, _MOST_ROUNDS, _STEPS_WORTH_A_ROUND = 12, 40, 10
+_FLOAT32_SLOWDOWN = 2.5
+_SECONDS_TO_SAVE, _SECONDS_FOR_A_REPORT, _REPORT_SECONDS_PER_QUERY, _SECONDS_TO_SCORE = 2, 8, 0.006, 0.2
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Estimated seconds."""
+
+    step: float
+    round: float
+    """What a round takes besides its steps."""
+    afterwards: float
+    """All that the command does after the training."""
+
+
+def is_timed(config: Config) -> bool:
+    return config.budget.minutes is not None and not config.budget.round_steps
+
+
+def choose_image_size(config: Config, source: Source, dataset: Dataset, runtime: Runtime) -> None:
+    """The largest size at which one pass over all images leaves most of the time for training."""
+    views, multiple = config.views, source.architecture.multiple
+    if views.image_size:
+        asked = views.image_size
+        # Only a patch layer cuts off what is left over; a convolution pads.
+        if source.architecture.cuts_patches and round_size(asked, multiple) != asked:
+            views.image_size = round_size(asked, multiple)
+            note(f"Using {views.image_size[0]}×{views.image_size[1]} pixels, since patches are {multiple} wide.")
+        return
+    shapes = typical_shapes(dataset)
+    sides = _SIDES_ON_A_CPU if runtime.device.type == "cpu" else _SIDES_ON_A_GPU
+    views.image_size = fitting_size(shapes, sides[0], multiple)
+    if is_timed(config) and config.budget.minutes:
+        speeds = measure_speeds(build_untrained(config, source).to(runtime.device), runtime)
+        room = _SHARE_FOR_ONE_PASS * 60 * config.budget.minutes / (len(dataset) * (speeds.front + speeds.rest))
+        side = next((side for side in sides if (side / sides[0]) ** 2 <= room), sides[-1])
+        views.image_size = fitting_size(shapes, side, multiple)
+
+
+def plan_budget(
+    config: Config, dataset: Dataset, network: Network, baseline: Network | None, runtime: Runtime, seconds_left: float
+) -> Costs | None:
+    """Fill in the budget. `baseline` is the untrained network, if the command goes on to evaluate."""
+    budget, train, val = config.budget, len(dataset.rows("train")), len(dataset.rows("val"))
+    if budget.round_steps:
+        budget.steps, budget.rounds = sum(budget.round_steps), len(budget.round_steps)
+    else:
+        by_epochs = (budget.epochs or _MOST_EPOCHS) * math.ceil(train / config.batch.size)
+        budget.steps = min(budget.steps, by_epochs) if budget.steps and budget.epochs else budget.steps or by_epochs
+    draws = budget.steps * config.batch.size
+    views = draws / train / _DRAWS_PER_EXTRA_VIEW
+    rounds = _usual_rounds(config, budget.steps, train, val)
+    costs = None
+
+    if is_timed(config) and budget.minutes:
+        speeds = measure_speeds(network, runtime, training=True)
+        live = speeds.front if network.front.is_empty else 0
+        views = min(views, _SHARE_FOR_EXTRA_VIEWS * 60 * budget.minutes / speeds.front / train)
+        step, validation = config.batch.size * (speeds.training + live), val * (speeds.rest + live) + _SECONDS_TO_SCORE
+        costs = Costs(step, validation, _SECONDS_TO_SAVE + _evaluation_seconds(dataset, speeds, baseline, runtime))
+        fixed = costs.afterwards + (train + val) * (speeds.front - live)
+        if fixed + 2 * validation > seconds_left:
+            views = 0
+            dataset.warn(
+                f"{budget.minutes:g} minutes are too few for {len(dataset):,} images: with a cold cache, passing them "
+                f"through the backbone alone takes about {duration(fixed + 2 * validation)}. The run will overrun, "
+                "and hardly train. Raise --minutes."
+            )
+        seconds = (seconds_left - fixed) / (2 if budget.refit else 1)
+        if config.recipe == "default":
+            rounds = min(rounds, _usual_rounds(config, max(1, int(seconds / step)), train, val))
+        rounds = min(rounds, max(2, int(_SHARE_FOR_VALIDATION * seconds / validation)))
+        if config.recipe == "paper":
+            rounds = min(rounds, max(_FEWEST_ROUNDS, int(seconds / step * config.batch.size / train)))
+    else:
+        views = min(views, _EXTRA_VIEWS_WITHOUT_MINUTES)
+
+    budget.rounds = min(budget.rounds or rounds, budget.steps)
+    if budget.extra_views is None:
+        budget.extra_views = 0 if network.front.is_empty else max(count for count in _EXTRA_VIEWS if count <= views)
+    return costs
+
+
+def _usual_rounds(config: Config, steps: int, train: int, val: int) -> int:
+    epochs = max(1, steps // math.ceil(train / config.batch.size))
+    if config.recipe == "paper":
+        return epochs
+    # Validation should cost a small part of the training, yet a plateau needs several rounds to show.
+    affordable = min(max(steps * config.batch.size // (4 * val), _FEWEST_ROUNDS), _MOST_ROUNDS)
+    return min(affordable, max(steps // _STEPS_WORTH_A_ROUND, epochs))
+
+
+def _evaluation_seconds(dataset: Dataset, speeds: Speeds, baseline: Network | None, runtime: Runtime) -> float:
+    if baseline is None:
+        return 0
+    train, test = len(dataset.rows("train")), len(dataset.rows("test"))
+    exact = (speeds.front + speeds.rest) * (_FLOAT32_SLOWDOWN if runtime.precision == "bfloat16" else 1)
+    untrained = measure_speeds(baseline, runtime).rest
+    report = _SECONDS_FOR_A_REPORT + _REPORT_SECONDS_PER_QUERY * test
+    return test * (exact + untrained) + train * (speeds.rest + untrained) + report

@@ -1,0 +1,48 @@
+"""The `run` and `demo` commands."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lookalike.data.synthetic import generate
+from lookalike.errors import LookalikeError
+from lookalike.metrics.summary import Figures
+from lookalike.storage.cache import Cache
+from lookalike.storage.run_folder import RunFolder
+from lookalike.workflows.configuring import flags_of, wishes_of
+from lookalike.workflows.evaluate import evaluate
+from lookalike.workflows.options import Split, TrainOptions
+from lookalike.workflows.train import train
+
+# A small network that learns from scratch, so that nothing is downloaded.
+_DEMO = {
+    "data.synthetic": True,
+    "backbone.name": "resnet10t",
+    "backbone.pretrained": False,
+    "backbone.stage": 2,
+    "backbone.neck": 0,
+    "views.image_size": "64x80",
+    "views.min_crop_area": 0.7,
+    "batch.classes": 8,
+    "optimiser.rate": 3e-3,
+}
+
+
+def run(
+    data: str | Path | None,
+    out: str | Path,
+    options: TrainOptions,
+    settings: Mapping[str, Any] | None = None,
+    on: Split = "test",
+    started: float | None = None,
+) -> Figures:
+    if on == "val" and wishes_of(flags_of(data, options, settings), options.config).get("budget", {}).get("refit"):
+        raise LookalikeError("--refit trains on the validation split, so it cannot be scored --on val. Choose one.")
+    folder = train(data, out, options, settings, started, will_evaluate=True)
+    return evaluate(folder, on, Cache(options.cache_dir), options.device)
+
+
+def demo(out: str | Path, options: TrainOptions, started: float | None = None) -> Figures:
+    RunFolder(out).check_can_start(options.overwrite)
+    table = generate(Cache(options.cache_dir).path("demo"))
+    return run(table, out, options, _DEMO, started=started)

@@ -1,0 +1,125 @@
+"""The `train` command: from data to a run folder with a model."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lookalike.console import note
+from lookalike.data.dataset import Dataset
+from lookalike.data.split_file import read_split, write_split
+from lookalike.errors import LookalikeError, some_of
+from lookalike.models.saving import save_network
+from lookalike.settings import Table, flatten
+from lookalike.storage.atomic import remove
+from lookalike.storage.cache import Cache
+from lookalike.storage.run_folder import RunFolder
+from lookalike.training.checkpoint import read_checkpoint
+from lookalike.training.config import Config, read_config, write_config
+from lookalike.training.inputs import Inputs
+from lookalike.workflows.configuring import configure, flags_of, layered, wishes_of
+from lookalike.workflows.fitting import Fitting
+from lookalike.workflows.networks import build_network, build_objective, build_untrained
+from lookalike.workflows.options import TrainOptions
+from lookalike.workflows.planning import plan_budget
+from lookalike.workflows.preparing import gather, store_features
+
+
+def train(
+    data: str | Path | None,
+    out: str | Path,
+    options: TrainOptions,
+    settings: Mapping[str, Any] | None = None,
+    started: float | None = None,
+    will_evaluate: bool = False,
+) -> RunFolder:
+    """`started` is when the command began, by `time.monotonic`."""
+    wishes = wishes_of(flags_of(data, options, settings), options.config)
+    if options.resume and options.overwrite:
+        raise LookalikeError("--resume continues a run and --overwrite replaces it. Choose one.")
+    job = Job(RunFolder(out), Cache(options.cache_dir), started or time.monotonic(), will_evaluate)
+    job.train(wishes, options.resume, options.overwrite)
+    return job.run
+
+
+class Job:
+    def __init__(
+        self, run: RunFolder, cache: Cache, started: float, will_evaluate: bool, saves_baseline: bool = True
+    ) -> None:
+        self.run, self._cache, self._started = run, cache, started
+        self._will_evaluate, self._saves_baseline = will_evaluate, saves_baseline
+
+    def train(self, wishes: Table, resume: bool, overwrite: bool) -> None:
+        run = self.run
+        resuming = resume and run.marker.exists() and run.config.exists()
+        config = _resumed_config(run, wishes) if resuming else configure(wishes)
+        if resuming and run.model.exists():
+            note(f"{run.path} is already trained.")
+            return
+        run.check_can_start(overwrite or resume)
+        # Our seeding must not show in the caller's random numbers.
+        with torch.random.fork_rng(devices=[]):
+            self._train(config, resuming, overwrite or resume)
+
+    def _train(self, config: Config, resuming: bool, may_replace: bool) -> None:
+        run, asked = self.run, config.table()
+        checkpoint = read_checkpoint(run.checkpoint) if resuming and run.checkpoint.exists() else None
+        started = self._started - (checkpoint["seconds"] if checkpoint else 0)
+        materials = gather(config, self._cache)
+        dataset, runtime = materials.dataset, materials.runtime
+        if resuming:
+            _refuse_changed_data(read_split(run.split), dataset, run)
+        network = build_network(config, materials.source, materials.classes).to(runtime.device)
+        objective = build_objective(config, network)
+        untrained = build_untrained(config, materials.source).to(runtime.device) if self._saves_baseline else None
+        seconds_left = 60 * (config.budget.minutes or 0) - (time.monotonic() - self._started)
+        costs = plan_budget(config, dataset, network, untrained if self._will_evaluate else None, runtime, seconds_left)
+        size = "×".join(map(str, config.views.image_size or ()))
+        note(f"{config.method} on {config.backbone.name} at {size} pixels, on {runtime.device} in {runtime.precision}.")
+
+        with run.locked():
+            run.check_can_start(may_replace)
+            if not resuming:
+                run.set_old_run_aside()
+                run.write_facts({"asked": asked, "warnings": dataset.warnings, "skipped": dataset.skipped})
+                write_split(run.split, dataset)
+                write_config(run.config, config)
+            if untrained and not run.untrained.exists():
+                save_network(untrained, run.untrained)
+            del untrained
+            inputs = Inputs(materials.images, network.front, runtime, self._cache)
+            store_features(config, inputs, materials.examples)
+            network, history = Fitting(config, run, materials, inputs, started).fit(
+                network, objective, costs, checkpoint
+            )
+
+            config.budget.round_steps = [past.steps for past in history]
+            config.budget.steps = sum(config.budget.round_steps)
+            write_config(run.config, config)
+            results = {"history": [asdict(past) for past in history], "seconds": time.monotonic() - started}
+            run.write_facts(run.read_facts() | results)
+            save_network(network, run.model)
+            remove(run.replaced)
+
+
+def _resumed_config(run: RunFolder, wishes: Table) -> Config:
+    asked, config = run.read_facts()["asked"], read_config(run.config)
+    before, settled = flatten(asked), flatten(config.table())
+    now = flatten(configure(layered(asked, wishes)).table())
+    if changed := [key for key, value in now.items() if value not in (before.get(key), settled.get(key))]:
+        raise LookalikeError(
+            f"{run.path} began with other settings: {some_of(changed)}. Leave those out, or start anew with --overwrite."
+        )
+    return config
+
+
+def _refuse_changed_data(before: Dataset, now: Dataset, run: RunFolder) -> None:
+    if before.samples != now.samples:
+        changed = sorted({sample.path.name for sample in set(before.samples) ^ set(now.samples)})
+        raise LookalikeError(
+            f"The data have changed since {run.path} began: {some_of(changed) or 'their order'}. "
+            "Restore them, or start anew with --overwrite."
+        )
