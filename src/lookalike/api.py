@@ -34,8 +34,8 @@ class Model:
         return embed_files(self._network, [Path(path).expanduser() for path in paths])
 
     def __repr__(self) -> str:
-        description = self._network.description
-        return f"<lookalike.Model: {description.method} on {description.architecture.name}, subspaces {self.subspace_sizes}>"
+        method, backbone = self._network.description.method, self._network.description.architecture.name
+        return f"<lookalike.Model: {method} on {backbone}, subspaces {self.subspace_sizes}>"
 
 
 def train(

@@ -26,23 +26,23 @@ def duration(seconds: float) -> str:
 
 
 @contextmanager
-def progress_bar(title: str, total: float, done: float = 0) -> Iterator[Callable[[float], None]]:
+def progress_bar(title: str, total: float, done: int = 0) -> Iterator[Callable[[float], None]]:
     """Yield a function that adds to the work done. A log file gets occasional lines in place of the bar."""
     started = last_line = time.monotonic()
-    done_before = done
+    reached: float = done
     columns = TextColumn(title, markup=False), BarColumn(), TaskProgressColumn(), TextColumn("{task.description}")
     bar = Progress(*columns, console=_console, transient=True, disable=not _console.is_terminal, redirect_stdout=False)
     task = bar.add_task("", total=total, completed=done)
 
     def advance(amount: float) -> None:
-        nonlocal done, last_line
-        done += amount
+        nonlocal reached, last_line
+        reached += amount
         now = time.monotonic()
-        left = f"{duration((now - started) * max(total - done, 0) / (done - done_before))} left"
-        bar.update(task, completed=done, description=left)
+        left = f"{duration((now - started) * max(total - reached, 0) / (reached - done))} left"
+        bar.update(task, completed=reached, description=left)
         if bar.disable and now - last_line > _SECONDS_BETWEEN_LOG_LINES:
             last_line = now
-            note(f"{title}: {done / total:.0%}, {left}")
+            note(f"{title}: {reached / total:.0%}, {left}")
 
     with bar:
         yield advance

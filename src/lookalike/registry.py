@@ -13,7 +13,7 @@ T = TypeVar("T")
 class Registry(Generic[T]):
     """The known heads, objectives or schedules. Each is a class with a nested `Options` settings class."""
 
-    def __init__(self, kind: str, base: type) -> None:
+    def __init__(self, kind: str, base: type[T]) -> None:
         self.kind, self._base = kind, base
         self._parts: dict[str, type[T]] = {}
 

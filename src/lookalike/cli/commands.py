@@ -7,6 +7,7 @@ from typing import Annotated
 from cyclopts import App, Parameter
 
 from lookalike.cli import arguments as arg
+from lookalike.cli.compare import compare
 from lookalike.cli.printing import print_figures
 from lookalike.console import note
 from lookalike.workflows.options import ColumnOptions, Split, TrainOptions
@@ -120,6 +121,9 @@ def score(
     from lookalike.workflows.score import score_file
 
     print_figures(score_file(file, data, columns or ColumnOptions(), on), json)
+
+
+app.command(compare)
 
 
 @app.command

@@ -49,7 +49,7 @@ class ImageCache:
     def __getitem__(self, row: int) -> Image.Image:
         record = self._file.read(self._record_of_row[row])
         width, height, _ = _HEADER.unpack_from(record)
-        return Image.frombytes("RGB", (width, height), memoryview(record)[_HEADER.size :])  # type: ignore[arg-type]
+        return Image.frombytes("RGB", (width, height), memoryview(record)[_HEADER.size :])
 
     def _records(self, paths: list[Path], cache: Cache) -> Iterator[bytes]:
         sizes = [len(self._record(path)) for path in spread_sample(paths, 8)]

@@ -9,7 +9,7 @@ DEFAULT_LOSS = {"name": "SupConLoss", "temperature": 0.1}
 _DEFAULT: Table = {
     "views": {"min_crop_area": 0.5},
     "backbone": {"neck": 384, "token_share": 0.5},
-    "budget": {"minutes": 10},
+    "budget": {"minutes": 12},
 }
 
 # What is learned on the training classes soon costs more on new ones than it brings, so the steps are small.

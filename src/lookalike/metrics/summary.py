@@ -71,7 +71,7 @@ class Summary:
         return {
             class_names[label]: {name: float(values[label]) for name, values in means.items()}
             | {"queries": int(counts[label]), "intervals": {name: bounds[name][:, label].tolist() for name in bounds}}
-            for label in np.flatnonzero(counts)
+            for label in np.flatnonzero(counts).tolist()
         }
 
     def _class_means(self, name: str, weights: np.ndarray) -> np.ndarray:

@@ -50,7 +50,7 @@ class Network(nn.Module):
         ]
         head = _build_head(description, (settings.neck or channels) * settings.copies)
         self.rest = Rest(branches, head, channels if settings.class_token else 0)
-        self.to(memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last).eval()
 
     @property
     def device(self) -> torch.device:

@@ -11,7 +11,7 @@ def reverse_gradient(tensor: Tensor) -> Tensor:
 
 
 class Correlation(nn.Module):
-    """c of DiVA §3.2. Lowering −c teaches the mapping to raise c and, through the reversal, the subspaces to lower it."""
+    """c of DiVA §3.2. Lowering −c teaches the mapping to raise c and, by the reversal, the subspaces to lower it."""
 
     def __init__(self, reference_size: int, other_size: int) -> None:
         super().__init__()

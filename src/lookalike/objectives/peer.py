@@ -19,7 +19,9 @@ def find(kind: str, name: str, own_names: Iterable[str]) -> type[nn.Module]:
     """The loss or miner of that name. Case, hyphens and the ending do not matter: `multi-similarity` is enough."""
     from pytorch_metric_learning import losses, miners
 
-    known = {key: value for key, value in vars(losses if kind == "loss" else miners).items() if inspect.isclass(value)}
+    known: dict[str, Any] = {
+        key: value for key, value in vars(losses if kind == "loss" else miners).items() if inspect.isclass(value)
+    }
     wanted = name.replace("-", "").replace("_", "").casefold()
     for key, value in known.items():
         if wanted in (key.casefold(), key.casefold().removesuffix(kind)):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 
 from lookalike.storage.atomic import write_bytes
 
@@ -24,7 +25,7 @@ def style() -> Iterator[None]:
         "text.parse_math": False,  # A label with dollar signs stays text.
         "axes.spines.top": False,
         "axes.spines.right": False,
-        "axes.prop_cycle": matplotlib.rcsetup.cycler(color=COLOURS),
+        "axes.prop_cycle": cycler(color=COLOURS),
         "figure.constrained_layout.use": True,
         "font.size": 10,
         "legend.frameon": False,

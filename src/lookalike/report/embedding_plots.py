@@ -46,13 +46,16 @@ def tsne_map(findings: Findings) -> Figure:
     axes = figure.subplots()
     named = _commonest(queries.labels, len(_MARKERS) * (len(COLOURS) - 1))
     handles, names = [], [shortened(findings.class_names[label]) for label in named]
-    others = axes.scatter(*points[~np.isin(queries.labels, named)].T, s=6, color="#dddddd")
+    x, y, unnamed = points[:, 0], points[:, 1], ~np.isin(queries.labels, named)
+    others = axes.scatter(x[unnamed], y[unnamed], s=6, color="#dddddd")
     for index, label in enumerate(named):
         marker, colour = _MARKERS[index // (len(COLOURS) - 1)], COLOURS[index % (len(COLOURS) - 1)]
         handles.append(
-            axes.scatter(*points[queries.labels == label].T, s=14, color=colour, marker=marker, linewidths=0)
+            axes.scatter(
+                x[queries.labels == label], y[queries.labels == label], s=14, color=colour, marker=marker, linewidths=0
+            )
         )
-    if len(others.get_offsets()):  # type: ignore[arg-type]
+    if unnamed.any():
         handles, names = [*handles, others], [*names, "other classes"]
     axes.set_axis_off()
     figure.legend(handles, names, loc="outside right center", markerscale=2, fontsize=9)

@@ -2,25 +2,16 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import Any
 
 import tomli_w
-from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from lookalike.report import embedding_plots, training_plots
 from lookalike.report.drawing import publish, style
 from lookalike.report.examples import choose_queries, neighbours_figure
 from lookalike.report.findings import Findings
+from lookalike.report.rendering import render
 from lookalike.report.tables import SPLIT_NAMES, class_table, protocol_tables, subspace_table
 from lookalike.storage.atomic import remove, write_text
-
-
-def render(template: str, **values: Any) -> str:
-    environment = Environment(
-        loader=PackageLoader("lookalike.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
-    )
-    environment.filters["percent"] = lambda value: f"{100 * value:.0f}%"
-    return environment.get_template(template).render(**values)
 
 
 def write_report(findings: Findings, page: Path, figures_folder: Path) -> None:

@@ -12,7 +12,7 @@ from lookalike.storage.atomic import remove
 from lookalike.storage.versions import read_json, write_json
 
 MARKER = "lookalike-run.json"
-_LOCK = ".lock"
+LOCK = ".lock"
 
 
 class RunFolder:
@@ -47,28 +47,13 @@ class RunFolder:
     def check_can_start(self, overwrite: bool) -> None:
         if self.path.is_file():
             raise LookalikeError(f"{self.path} is a file. Give -o a new folder.")
-        if not self.path.exists() or all(entry.name == _LOCK for entry in self.path.iterdir()):
+        if not self.path.exists() or all(entry.name == LOCK for entry in self.path.iterdir()):
             return
         if not self.marker.exists():
             raise LookalikeError(f"{self.path} already exists and holds files that are not a run. Choose another -o.")
         if not overwrite:
             resume = "" if self.model.exists() else "--resume to continue it, or "
             raise LookalikeError(f"{self.path} already exists. Choose another -o, or pass {resume}--overwrite.")
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        lock = FileLock(self.path / _LOCK, timeout=0)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout:
-            raise LookalikeError(f"Another command is writing {self.path}. Wait for it, or choose another.") from None
-        except OSError as error:
-            raise LookalikeError(f"Cannot write {self.path}: {error.strerror}.") from error
-        try:
-            yield
-        finally:
-            lock.release()
 
     def set_old_run_aside(self) -> None:
         """Clear our own files, and no others. A finished run waits in `replaced/` until the new one has a model."""
@@ -82,3 +67,20 @@ class RunFolder:
                 entry.rename(self.replaced / entry.name)
             else:
                 remove(entry)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Be the only writer of the folder."""
+    lock = FileLock(folder / LOCK, timeout=0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise LookalikeError(f"Another command is writing {folder}. Wait for it, or choose another.") from None
+    except OSError as error:
+        raise LookalikeError(f"Cannot write {folder}: {error.strerror}.") from error
+    try:
+        yield
+    finally:
+        lock.release()

@@ -15,7 +15,8 @@ def write_csv(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
     text = io.StringIO()
     writer = csv.writer(text)
     columns = list(dict.fromkeys(key for row in rows for key in row))
-    for cells in [columns, *([row.get(column) for column in columns] for row in rows)]:
+    lines: list[Sequence[object]] = [columns, *([row.get(column) for column in columns] for row in rows)]
+    for cells in lines:
         writer.writerow(f"'{c}" if isinstance(c, str) and c.startswith(_NEEDS_QUOTE) else c for c in cells)
     write_text(path, text.getvalue())
 

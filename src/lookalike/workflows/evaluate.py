@@ -19,7 +19,7 @@ from lookalike.models.network import Network
 from lookalike.models.saving import load_network
 from lookalike.report.findings import Findings
 from lookalike.storage.cache import Cache
-from lookalike.storage.run_folder import RunFolder
+from lookalike.storage.run_folder import RunFolder, locked
 from lookalike.storage.versions import read_json, write_json
 from lookalike.training.config import Config, read_config
 from lookalike.training.devices import HardwareSettings, choose_runtime
@@ -44,7 +44,7 @@ def evaluate(run: RunFolder, on: Split, cache: Cache, device: str | None = None,
     if report is None:
         report = on == "test" or not run.metrics.exists() or read_json(run.metrics, "metrics")["split"] != "test"
     if report:
-        with run.locked():
+        with locked(run.path):
             write_json(run.metrics, "metrics", findings.figures)
             write_report(findings, run.report, run.figures)
         note(f"The report is {run.report}")

@@ -79,7 +79,7 @@ class SharedOptions(ColumnOptions):
     learning_rate: float | None = _sets("optimiser.rate")
     """Adam's rate for the new layers."""
     minutes: float | None = _sets("budget.minutes")
-    """The time for the whole command; 10 by default."""
+    """The time for the whole command; 12 by default."""
     epochs: int | None = _sets("budget.epochs")
     """Train for this many passes over the data."""
     steps: int | None = _sets("budget.steps")

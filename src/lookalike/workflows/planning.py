@@ -109,8 +109,8 @@ def _usual_rounds(config: Config, steps: int, train: int, val: int) -> int:
     epochs = max(1, steps // math.ceil(train / config.batch.size))
     if config.recipe == "paper":
         return epochs
-    # Validation should cost a small part of the training, yet a plateau needs several rounds to show.
-    affordable = min(max(steps * config.batch.size // (4 * val), _FEWEST_ROUNDS), _MOST_ROUNDS)
+    # A round trains on three times as many images as it validates, yet a plateau needs several rounds to show.
+    affordable = min(max(steps * config.batch.size // (3 * val), _FEWEST_ROUNDS), _MOST_ROUNDS)
     return min(affordable, max(steps // _STEPS_WORTH_A_ROUND, epochs))
 
 

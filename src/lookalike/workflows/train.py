@@ -16,7 +16,7 @@ from lookalike.models.saving import save_network
 from lookalike.settings import Table, flatten
 from lookalike.storage.atomic import remove
 from lookalike.storage.cache import Cache
-from lookalike.storage.run_folder import RunFolder
+from lookalike.storage.run_folder import RunFolder, locked
 from lookalike.training.checkpoint import read_checkpoint
 from lookalike.training.config import Config, read_config, write_config
 from lookalike.training.inputs import Inputs
@@ -80,7 +80,7 @@ class Job:
         size = "×".join(map(str, config.views.image_size or ()))
         note(f"{config.method} on {config.backbone.name} at {size} pixels, on {runtime.device} in {runtime.precision}.")
 
-        with run.locked():
+        with locked(run.path):
             run.check_can_start(may_replace)
             if not resuming:
                 run.set_old_run_aside()
@@ -111,7 +111,7 @@ def _resumed_config(run: RunFolder, wishes: Table) -> Config:
     now = flatten(configure(layered(asked, wishes)).table())
     if changed := [key for key, value in now.items() if value not in (before.get(key), settled.get(key))]:
         raise LookalikeError(
-            f"{run.path} began with other settings: {some_of(changed)}. Leave those out, or start anew with --overwrite."
+            f"{run.path} began with other settings: {some_of(changed)}. Omit them, or start anew with --overwrite."
         )
     return config
 

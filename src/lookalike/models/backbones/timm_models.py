@@ -25,7 +25,7 @@ def build(architecture: Architecture, size: tuple[int, int], weights: Path | Non
             options["img_size"] = size
         if weights:
             options["pretrained_cfg_overlay"] = {"file": str(weights), "custom_load": False}
-        return timm.create_model(name, pretrained=bool(weights), **architecture.arguments["model_args"], **options)
+        return timm.create_model(name, pretrained=bool(weights), **architecture.arguments["model_args"] | options)
 
     whole = create(weights, num_classes=0)
     if type(whole) is VisionTransformer and hasattr(whole.patch_embed, "grid_size") and not whole.dynamic_img_size:

@@ -1,5 +1,7 @@
 """timm's plain vision transformer as stages, one per block."""
 
+from typing import Any
+
 import torch
 from timm.models import VisionTransformer
 from torch import Tensor, nn
@@ -8,9 +10,9 @@ from lookalike.models.backbones.stages import AsMap, Stages, TokenLayout
 
 
 def transformer_stages(model: VisionTransformer, own_pooling: bool) -> Stages:
-    blocks = list(model.blocks)
-    # On a CPU the fused kernel is slower at these few tokens, by a third in training.
-    if not torch.cuda.is_available():
+    blocks: list[Any] = list(model.blocks)
+    # In bfloat16 on a CPU the fused kernel is slower at these few tokens, by a third in training.
+    if torch.cpu.get_capabilities().get("avx512_bf16") and not torch.cuda.is_available():
         for block in blocks:
             block.attn.fused_attn = False
     del model.blocks

@@ -19,7 +19,7 @@ _CLUSTERINGS_BY_DEFAULT = 3
 class ClusteredSchedule(Schedule):
     class Options(Settings):
         recluster_rounds: PositiveInt | None = None
-        fine_tune: float = Field(0.4, ge=0, le=1)
+        fine_tune: float = Field(0.35, ge=0, le=1)
         """The last share of the training, which teaches the joined embedding on all images."""
 
     trains_one_at_a_time = True

@@ -66,7 +66,7 @@ class DynamicSchedule(ClusteredSchedule):
 
 
 def useful_neurons(scores: torch.Tensor, threshold: float) -> torch.Tensor | None:
-    """Those above the threshold once the scores are scaled to 0-1, best first; None if either side would be too small."""
+    """Those above the threshold on a scale of 0-1, best first; None if either side would be too small."""
     count = int((scores - scores.min() > threshold * (scores.max() - scores.min())).sum())
     if len(scores) <= 2 * _FEWEST_NEURONS or min(count, len(scores) - count) < _FEWEST_NEURONS:
         return None

@@ -1,0 +1,104 @@
+"""One variant with one seed. It runs in a process of its own, so that its memory is its own and its crash too."""
+
+import hashlib
+import json
+import multiprocessing
+import re
+import resource
+import sys
+import time
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import numpy as np
+
+from lookalike.errors import LookalikeError
+from lookalike.models.saving import load_network
+from lookalike.plugins import import_plugin
+from lookalike.settings import Table
+from lookalike.storage.atomic import atomic_path, remove
+from lookalike.storage.cache import Cache
+from lookalike.storage.run_folder import RunFolder
+from lookalike.storage.versions import read_json, write_json
+from lookalike.training.config import read_config
+from lookalike.training.devices import choose_runtime
+from lookalike.workflows.embedding import embed_rows
+from lookalike.workflows.evaluate import check_split_is_unseen, open_own_data
+from lookalike.workflows.options import Split
+from lookalike.workflows.train import Job
+
+# macOS counts a process's peak memory in bytes, and Linux in kilobytes.
+_BYTES_PER_UNIT = 1 if sys.platform == "darwin" else 1024
+
+
+@dataclass(frozen=True)
+class Cell:
+    run: RunFolder
+    wishes: Table
+    on: Split
+
+    @classmethod
+    def under(cls, folder: Path, name: str, wishes: Table, on: Split) -> "Cell":
+        key = hashlib.sha256(json.dumps(wishes, sort_keys=True).encode()).hexdigest()[:8]
+        return cls(
+            RunFolder(folder / f"{re.sub(r'[^A-Za-z0-9]+', '-', name)[:60]}-seed{wishes['seed']}-{key}"), wishes, on
+        )
+
+    @property
+    def vectors_file(self) -> Path:
+        return self.run.path / f"{self.on}-embeddings.npy"
+
+    def costs(self) -> dict[str, float]:
+        return read_json(self.run.path / "costs.json", "comparison")
+
+    def complete(self, cache: Cache, plugins: list[str]) -> str | None:
+        """Train and embed what is still missing. Returns why that failed, if it did."""
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload([__name__])
+        receiver, sender = context.Pipe(duplex=False)
+        process = context.Process(target=self._in_own_process, args=(cache, plugins, sender))
+        process.start()
+        sender.close()
+        try:
+            return receiver.recv()
+        except EOFError:
+            process.join()
+            return f"Its process ended with code {process.exitcode}, perhaps for lack of memory."
+        finally:
+            process.terminate()
+            process.join()
+
+    def _in_own_process(self, cache: Cache, plugins: list[str], sender: Connection) -> None:
+        try:
+            for plugin in plugins:
+                import_plugin(plugin)
+            self._train(cache)
+            self._embed(cache)
+            sender.send(None)
+        except KeyboardInterrupt:
+            pass
+        except Exception as error:
+            sender.send(str(error) if isinstance(error, LookalikeError) else repr(error))
+
+    def _train(self, cache: Cache) -> None:
+        Job(self.run, cache, time.monotonic(), will_evaluate=False, saves_baseline=False).train(
+            self.wishes, True, False
+        )
+        if not (self.run.path / "costs.json").exists():
+            seconds = sum(past["step_seconds"] + past["other_seconds"] for past in self.run.read_facts()["history"])
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _BYTES_PER_UNIT
+            subspaces = len(load_network(self.run.model).rest.sizes)
+            costs = {"seconds": seconds, "peak_gigabytes": peak / 1e9, "subspaces": subspaces}
+            write_json(self.run.path / "costs.json", "comparison", costs)
+        remove(self.run.checkpoint)
+
+    def _embed(self, cache: Cache) -> None:
+        config = read_config(self.run.config)
+        check_split_is_unseen(config, self.on)
+        runtime = choose_runtime(config.hardware)
+        network = load_network(self.run.model).to(runtime.device)
+        dataset, images = open_own_data(self.run, network, cache)
+        vectors = embed_rows(network, images, dataset.rows(self.on), runtime, cache, exact=True)
+        with atomic_path(self.vectors_file) as temporary:
+            np.save(temporary, vectors)

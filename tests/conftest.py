@@ -1,0 +1,96 @@
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+
+from lookalike.cli import main
+from lookalike.data.synthetic import generate
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LOOKALIKE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        # The networks here are so small that a second thread only costs time.
+        patch.setenv("OMP_NUM_THREADS", "1")
+        torch.set_num_threads(1)
+        yield
+
+
+@pytest.fixture(scope="session")
+def table(tmp_path_factory):
+    """120 generated images: 60 groups of two, in four classes."""
+    return generate(tmp_path_factory.mktemp("data") / "cases", cases=60)
+
+
+@pytest.fixture(scope="session")
+def tiny_dinov2(tmp_path_factory):
+    """A folder of random weights in the published format."""
+    from transformers import Dinov2Config, Dinov2Model
+
+    folder = tmp_path_factory.mktemp("weights") / "tiny-dinov2"
+    torch.manual_seed(0)
+    config = Dinov2Config(hidden_size=32, num_hidden_layers=3, num_attention_heads=2, image_size=56, patch_size=14)
+    Dinov2Model(config).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def quick(tiny_dinov2):
+    """Options of `lookalike.train` for a training that takes about a second."""
+    return {"backbone": str(tiny_dinov2), "image_size": "42x56", "steps": 12, "dim": 32}
+
+
+@pytest.fixture(scope="session")
+def quick_flags(quick):
+    return [item for key, value in quick.items() for item in (f"--{key.replace('_', '-')}", str(value))]
+
+
+@pytest.fixture(scope="session")
+def finished_run(table, quick_flags, tmp_path_factory):
+    """Shared, so copy it before changing it."""
+    out = tmp_path_factory.mktemp("runs") / "run"
+    main(["run", str(table), "-o", str(out), "--subspaces", "2", *quick_flags])
+    return out
+
+
+@pytest.fixture
+def real_data():
+    if not os.environ.get("LOOKALIKE_DATA"):
+        pytest.skip("LOOKALIKE_DATA is not set")
+    return Path(os.environ["LOOKALIKE_DATA"])
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    def json(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out)
+
+    def refused(self, *words):
+        assert self.code == 2, self.err
+        message = self.err[self.err.index("Error") :]
+        for word in words:
+            assert word in message
+        assert "Traceback" not in self.err
+
+
+@pytest.fixture
+def command(capfd):
+    def call(*arguments):
+        capfd.readouterr()
+        try:
+            main([str(argument) for argument in arguments])
+            code = 0
+        except SystemExit as stop:
+            code = stop.code
+        return Outcome(code, *capfd.readouterr())
+
+    return call
