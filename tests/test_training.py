@@ -164,7 +164,7 @@ def test_cached_features_are_those_computed_live_and_are_computed_once(finished_
     network, cache, rows = load_network(finished_run / "model"), Cache(tmp_path), np.arange(6)
     dataset = Dataset([Sample(path) for path in sorted((table.parent / "images").iterdir())[:6]])
     inputs = Inputs(
-        ImageCache(dataset, network.views, cache), network.front, choose_runtime(HardwareSettings()), cache, exact=True
+        ImageCache(dataset, network.views, cache), network.front, choose_runtime(HardwareSettings()).exact(), cache
     )
     live = inputs.evaluation(rows)
     assert inputs.missing(plain_views(rows)) == 6

@@ -23,13 +23,12 @@ _PIXELS_IN_A_BATCH = 700_000
 
 
 class Inputs:
-    def __init__(self, images: ImageCache, front: Front, runtime: Runtime, cache: Cache, exact: bool = False) -> None:
-        """If `exact`, compute and store in float32, as `Model.embed` does."""
-        self.images, self.runtime = images, runtime.exact() if exact else runtime
+    def __init__(self, images: ImageCache, front: Front, runtime: Runtime, cache: Cache) -> None:
+        self.images, self.runtime = images, runtime
         self.batch_size = batch_size_for(images.views)
         self.fingerprint = front.fingerprint()
         self._front, self._cache = front, cache
-        self._dtype = torch.float32 if exact else torch.bfloat16
+        self._dtype = getattr(torch, runtime.precision)
         self._stored: dict[int, dict[int, tuple[RecordFile, int]]] = {}
         self._shape = self._as_stored(self._compute([self._pixels((0, 0))])).shape[1:]
 
@@ -71,7 +70,7 @@ class Inputs:
     def _path(self, chunk: Sequence[View]) -> Path:
         views = self.images.views.settings.model_dump()
         contents = [(self.images.digests[row], number) for row, number in chunk]
-        return self._cache.path("features", self.fingerprint, views, self.runtime.precision, str(self._dtype), contents)
+        return self._cache.path("features", self.fingerprint, views, str(self._dtype), contents)
 
     def _records(self, chunk: Sequence[View], advance: Callable[[float], None]) -> Iterator[bytes]:
         for start in range(0, len(chunk), self.batch_size):
@@ -99,8 +98,7 @@ class Inputs:
     def _read(self, places: list[tuple[RecordFile, int]]) -> Tensor:
         records = [torch.frombuffer(file.read(index), dtype=self._dtype) for file, index in places]
         features = torch.stack(records).unflatten(1, self._shape).to(self.runtime.device)
-        features = features.permute(0, 3, 1, 2) if features.ndim == 4 else features
-        return features if self.runtime.precision == "bfloat16" else features.float()
+        return features.permute(0, 3, 1, 2) if features.ndim == 4 else features
 
 
 def batch_size_for(views: Views) -> int:

@@ -111,13 +111,13 @@ class _Evaluation:
         names, labels = np.unique(dataset.labels(), return_inverse=True)
         groups, rest = dataset.groups(), self._network.rest
 
-        def paired(rows: np.ndarray, exact: bool) -> Paired:
-            arguments = images, rows, self._runtime, self._cache, exact
+        def paired(rows: np.ndarray) -> Paired:
+            arguments = images, rows, self._runtime, self._cache
             model = Embedded(embed_rows(self._network, *arguments), labels[rows], groups[rows])
             return Paired(model, replace(model, vectors=embed_untrained(self._untrained, *arguments)))
 
-        queries = paired(rows, exact=True)
-        training = None if gallery is None else paired(gallery, exact=False)
+        queries = paired(rows)
+        training = None if gallery is None else paired(gallery)
         figures, summary = evaluate_protocols(queries, training, names.tolist())
         figures |= {"split": split, "subspaces": subspace_figures(queries.model, rest.sizes, rest.weights)}
         facts = self._run.read_facts()

@@ -118,7 +118,8 @@ def _evaluation_seconds(dataset: Dataset, speeds: Speeds, baseline: Network | No
     if baseline is None:
         return 0
     train, test = len(dataset.rows("train")), len(dataset.rows("test"))
-    exact = (speeds.front + speeds.rest) * (_FLOAT32_SLOWDOWN if runtime.precision == "bfloat16" else 1)
+    slowdown = _FLOAT32_SLOWDOWN if runtime.precision == "bfloat16" else 1
+    uncached = test if runtime.precision == "float32" else train + test
     untrained = measure_speeds(baseline, runtime).rest
     report = _SECONDS_FOR_A_REPORT + _REPORT_SECONDS_PER_QUERY * test
-    return test * (exact + untrained) + train * (speeds.rest + untrained) + report
+    return slowdown * (uncached * speeds.front + (train + test) * speeds.rest) + (train + test) * untrained + report

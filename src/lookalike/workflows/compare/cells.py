@@ -99,6 +99,6 @@ class Cell:
         runtime = choose_runtime(config.hardware)
         network = load_network(self.run.model).to(runtime.device)
         dataset, images = open_own_data(self.run, network, cache)
-        vectors = embed_rows(network, images, dataset.rows(self.on), runtime, cache, exact=True)
+        vectors = embed_rows(network, images, dataset.rows(self.on), runtime, cache)
         with atomic_path(self.vectors_file) as temporary:
             np.save(temporary, vectors)

@@ -38,7 +38,7 @@ class Ground:
     def untrained_queries(self, on: Split, cache: Cache) -> Embedded:
         materials, rows = self.materials, self.materials.dataset.rows(on)
         network = build_untrained(self.config, materials.source).to(materials.runtime.device)
-        vectors = embed_untrained(network, materials.images, rows, materials.runtime, cache, exact=True)
+        vectors = embed_untrained(network, materials.images, rows, materials.runtime, cache)
         labels = np.unique(materials.dataset.labels(), return_inverse=True)[1]
         return Embedded(vectors, labels[rows], materials.examples.groups[rows])
 
