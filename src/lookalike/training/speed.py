@@ -11,7 +11,7 @@ from torch import Tensor
 from lookalike.models.network import Network
 from lookalike.training.devices import Runtime
 
-_IMAGES = 8
+_IMAGES, _MOST_CALLS, _SECONDS_TO_MEASURE = 16, 5, 0.6
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Speeds:
 
 
 def measure_speeds(network: Network, runtime: Runtime, training: bool = False) -> Speeds:
-    count = _IMAGES if runtime.device.type == "cpu" else 8 * _IMAGES
+    count = _IMAGES if runtime.device.type == "cpu" else 4 * _IMAGES
     pixels = torch.zeros(count, network.views.height, network.views.width, 3, dtype=torch.uint8, device=runtime.device)
     with torch.no_grad(), runtime.autocast():
         inputs = network.front(pixels)
@@ -46,9 +46,9 @@ def measure_speeds(network: Network, runtime: Runtime, training: bool = False) -
 
 
 def _seconds(work: Callable[[], Tensor]) -> float:
-    """The quicker of two calls; the first also pays for warming up."""
-    times = []
-    for _ in range(2):
+    """The quickest of a few calls, since the first also pays for warming up."""
+    times: list[float] = []
+    while len(times) < 2 or (len(times) < _MOST_CALLS and sum(times) < _SECONDS_TO_MEASURE):
         started = time.perf_counter()
         work().sum().item()
         times.append(time.perf_counter() - started)

@@ -14,8 +14,9 @@ from lookalike.training.devices import Runtime
 from lookalike.training.speed import Speeds, measure_speeds
 from lookalike.workflows.networks import build_untrained
 
-_SIDES_ON_A_CPU, _SIDES_ON_A_GPU = (144, 112, 84), (224, 144)
-_SHARE_FOR_ONE_PASS, _SHARE_FOR_EXTRA_VIEWS, _SHARE_FOR_VALIDATION = 0.4, 0.15, 0.4
+# The side of a square of equal area → the share of the time that one pass over all images may take at that size.
+_SIDES_ON_A_CPU, _SIDES_ON_A_GPU = {144: 0.35, 112: 0.6, 84: math.inf}, {224: 0.35, 144: math.inf}
+_SHARE_FOR_EXTRA_VIEWS, _SHARE_FOR_VALIDATION = 0.18, 0.4
 # Coarse, so that noise in the measured speed seldom changes the choice.
 _EXTRA_VIEWS = (0, 0.25, 0.5, 1, 2, 4, 8, 16)
 _EXTRA_VIEWS_WITHOUT_MINUTES = 2
@@ -53,11 +54,11 @@ def choose_image_size(config: Config, source: Source, dataset: Dataset, runtime:
         return
     shapes = typical_shapes(dataset)
     sides = _SIDES_ON_A_CPU if runtime.device.type == "cpu" else _SIDES_ON_A_GPU
-    views.image_size = fitting_size(shapes, sides[0], multiple)
+    views.image_size = fitting_size(shapes, max(sides), multiple)
     if is_timed(config) and config.budget.minutes:
         speeds = measure_speeds(build_untrained(config, source).to(runtime.device), runtime)
-        room = _SHARE_FOR_ONE_PASS * 60 * config.budget.minutes / (len(dataset) * (speeds.front + speeds.rest))
-        side = next((side for side in sides if (side / sides[0]) ** 2 <= room), sides[-1])
+        share = len(dataset) * (speeds.front + speeds.rest) / (60 * config.budget.minutes)
+        side = next(side for side, allowed in sides.items() if share * (side / max(sides)) ** 2 <= allowed)
         views.image_size = fitting_size(shapes, side, multiple)
 
 
