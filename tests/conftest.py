@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,6 +56,16 @@ def finished_run(table, quick_flags, tmp_path_factory):
     out = tmp_path_factory.mktemp("runs") / "run"
     main(["run", str(table), "-o", str(out), "--subspaces", "2", *quick_flags])
     return out
+
+
+@pytest.fixture
+def own_run(finished_run, tmp_path):
+    return shutil.copytree(finished_run, tmp_path / "run")
+
+
+@pytest.fixture(scope="session")
+def pictures(table):
+    return sorted((table.parent / "images").iterdir())
 
 
 @pytest.fixture

@@ -21,9 +21,9 @@ def main_figures(figures):
 def test_a_run_holds_its_records_and_no_pickle(finished_run):
     files = {path.relative_to(finished_run).as_posix() for path in finished_run.rglob("*") if path.is_file()}
     assert {"config.toml", "split.csv", "history.csv", "metrics.json", "report.html", "model/model.json"} <= files
-    for figure in ("training", "subspaces", "confusion", "tsne", "spectrum", "successes", "failures"):
+    for figure in ("training", "subspaces", "confusion", "tsne", "spectrum", "successes", "failures", "attention"):
         assert {f"figures/{figure}.png", f"figures/{figure}.pdf"} <= files
-    assert {name.rpartition(".")[2] for name in files} <= {
+    assert {name.rpartition(".")[2] for name in files if ".lance/" not in name} <= {
         "toml",
         "csv",
         "json",

@@ -9,7 +9,7 @@ import lookalike
 from lookalike.methods import METHODS
 from lookalike.models.heads import HEADS
 from lookalike.workflows.configuring import configure, wishes_of
-from lookalike.workflows.embed import embed_files
+from lookalike.workflows.embedding import embed_files
 from lookalike.workflows.fitting import Fitting
 
 CONFIGS = Path(__file__).parents[1] / "configs"
@@ -63,6 +63,7 @@ def test_it_trains_saves_loads_and_embeds(case, table, quick, tmp_path, trained_
     assert vectors.dtype == np.float32
     np.testing.assert_allclose(np.linalg.norm(vectors, axis=1), 1, atol=1e-5)
     np.testing.assert_allclose(vectors, embed_files(network, paths), atol=1e-6)
+    assert lookalike.load(tmp_path).explain(*paths[1:3]).similarity == pytest.approx(vectors[1] @ vectors[2], abs=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,20 @@ from lookalike.errors import LookalikeError
 if TYPE_CHECKING:
     from lookalike.api import Model, load, train
     from lookalike.data.images import read_image
+    from lookalike.explain.explanation import Explanation
     from lookalike.metrics.scoring import score
 
-__all__ = ["LookalikeError", "Model", "load", "read_image", "score", "train"]
+__all__ = ["Explanation", "LookalikeError", "Model", "load", "read_image", "score", "train"]
 
 # Imported on first use: PyTorch takes seconds, and neither `--help` nor `score` needs it.
-_HOMES = {"Model": "api", "load": "api", "train": "api", "read_image": "data.images", "score": "metrics.scoring"}
+_HOMES = {
+    "Explanation": "explain.explanation",
+    "Model": "api",
+    "load": "api",
+    "train": "api",
+    "read_image": "data.images",
+    "score": "metrics.scoring",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,22 +1,34 @@
 """The public functions, and the model object."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from lookalike.explain.explanation import Explanation
 from lookalike.models.network import Network
+from lookalike.storage.run_folder import RunFolder
 from lookalike.workflows import train as training
-from lookalike.workflows.embed import embed_files, open_network
-from lookalike.workflows.options import TrainOptions
+from lookalike.workflows.cluster import cluster
+from lookalike.workflows.embedding import embed_files
+from lookalike.workflows.explain import explain_files
+from lookalike.workflows.opening import open_network
+from lookalike.workflows.options import ColumnOptions, SearchOptions, TrainOptions
+
+if TYPE_CHECKING:
+    from lookalike.workflows.search import Searcher
+
+AnyPath = str | Path
 
 
 class Model:
     """A trained model. Get one from `lookalike.train` or `lookalike.load`."""
 
-    def __init__(self, network: Network) -> None:
-        self._network = network
+    def __init__(self, network: Network, run: RunFolder) -> None:
+        self._network, self._run = network, run
 
     @property
     def classes(self) -> list[str]:
@@ -28,10 +40,75 @@ class Model:
         """The subspaces lie side by side in an embedding, in this order."""
         return list(self._network.rest.sizes)
 
-    def embed(self, paths: Iterable[str | Path] | str | Path) -> np.ndarray:
+    def embed(self, paths: Iterable[AnyPath] | AnyPath) -> np.ndarray:
         """One row for each image: float32 (N, D) of unit length, so that a dot product is a similarity."""
-        paths = [paths] if isinstance(paths, str | Path) else paths
-        return embed_files(self._network, [Path(path).expanduser() for path in paths])
+        return embed_files(self._network, _paths(paths))
+
+    def explain(self, a: AnyPath, b: AnyPath, *, out: AnyPath | None = None, overwrite: bool = False) -> Explanation:
+        """Why the two images are alike, in shares that sum to their similarity. With `out`, also as a picture."""
+        first, second = _paths([a, b])
+        return explain_files(self._network, first, second, _paths(out)[0] if out else None, overwrite)
+
+    def index(
+        self,
+        data: AnyPath,
+        *,
+        keep_columns: Sequence[str] = (),
+        prune: bool = False,
+        dry_run: bool = False,
+        **columns: Any,
+    ) -> dict[str, Any]:
+        """Add new and changed images to the run's gallery. `columns` are `label`, `group`, `image_column`, `images`."""
+        from lookalike.workflows.index import index
+
+        settings = ColumnOptions(**columns).data_settings(data, keep_columns=keep_columns)
+        return asdict(index(self._run, self._network, settings, prune, dry_run))
+
+    def search(
+        self,
+        queries: Iterable[AnyPath] | AnyPath,
+        k: int = 10,
+        *,
+        where: Sequence[str] | str = (),
+        exclude_group: str | None = None,
+        one_per_group: bool = False,
+        weights: Sequence[float] | None = None,
+        box: Sequence[float] | None = None,
+        exact: bool = False,
+    ) -> list[dict[str, Any]]:
+        """The gallery's nearest cases to images or folders, as the rows that `lookalike search --json` prints."""
+        from lookalike.workflows.search import search
+
+        options = SearchOptions(
+            k=k,
+            where=[where] if isinstance(where, str) else where,
+            exclude_group=None if exclude_group is None else str(exclude_group),
+            one_per_group=one_per_group,
+            weights=None if weights is None else list(weights),
+            box=None if box is None else list(box),
+            exact=exact,
+        )
+        return search(self._searcher, _paths(queries), options)
+
+    def cluster(
+        self,
+        data: AnyPath,
+        k: int | None = None,
+        *,
+        out: AnyPath | None = None,
+        overwrite: bool = False,
+        **columns: Any,
+    ) -> list[dict[str, Any]]:
+        """Each image's `path`, `cluster` and `similarity` to its centre. With `out`, also a CSV file and sheets."""
+        settings = ColumnOptions(**columns).data_settings(data)
+        return cluster(self._network, settings, k, _paths(out)[0] if out else None, overwrite)
+
+    @cached_property
+    def _searcher(self) -> "Searcher":
+        # Imported late, since LanceDB is slow to load and is not safe in a process that forks.
+        from lookalike.workflows.search import Searcher
+
+        return Searcher(self._run, self._network)
 
     def __repr__(self) -> str:
         method, backbone = self._network.description.method, self._network.description.architecture.name
@@ -39,8 +116,8 @@ class Model:
 
 
 def train(
-    data: str | Path | None = None,
-    out: str | Path | None = None,
+    data: AnyPath | None = None,
+    out: AnyPath | None = None,
     *,
     settings: Mapping[str, Any] | None = None,
     **options: Any,
@@ -56,6 +133,10 @@ def train(
     return load(training.train(data, out, parsed, settings).path, device=parsed.device)
 
 
-def load(path: str | Path, *, device: str | None = None) -> Model:
-    """Open a run, or its `model/` folder alone. This needs no network."""
-    return Model(open_network(path, device))
+def load(path: AnyPath, *, device: str | None = None) -> Model:
+    """Open a run, or its `model/` folder alone, which has no gallery. This needs no network."""
+    return Model(open_network(path, device), RunFolder(Path(path).expanduser().absolute()))
+
+
+def _paths(paths: Iterable[AnyPath] | AnyPath) -> list[Path]:
+    return [Path(path).expanduser() for path in ([paths] if isinstance(paths, str | Path) else paths)]

@@ -7,6 +7,7 @@ from typing import Annotated
 from cyclopts import App, Parameter
 
 from lookalike.cli import arguments as arg
+from lookalike.cli import cases
 from lookalike.cli.compare import compare
 from lookalike.cli.printing import print_figures
 from lookalike.console import note
@@ -50,7 +51,7 @@ def run(
     on: arg.On = "test",
     json: arg.Json = False,
 ) -> None:
-    """Train a model, score it, and write a report."""
+    """Train a model, score it, write a report and fill its gallery."""
     started = time.monotonic()
     from lookalike.workflows.run import run
 
@@ -89,6 +90,7 @@ def evaluate(
     report: Annotated[
         bool | None, Parameter(help="Write the report; by default unless val would replace test.")
     ] = None,
+    hide_names: Annotated[bool, Parameter(negative="", help="Keep file names and groups out of the report.")] = False,
     device: arg.Device = None,
     cache_dir: arg.CacheDir = None,
     plugins: arg.Plugins = None,
@@ -103,7 +105,7 @@ def evaluate(
     if data:
         figures = evaluate_other(RunFolder(run), data, columns or ColumnOptions(), Cache(cache_dir), device)
     else:
-        figures = evaluate(RunFolder(run), on, Cache(cache_dir), device, report)
+        figures = evaluate(RunFolder(run), on, Cache(cache_dir), device, report, hide_names)
     print_figures(figures, json)
 
 
@@ -123,7 +125,8 @@ def score(
     print_figures(score_file(file, data, columns or ColumnOptions(), on), json)
 
 
-app.command(compare)
+for _command in (compare, cases.index, cases.search, cases.explain, cases.cluster, cases.serve):
+    app.command(_command)
 
 
 @app.command

@@ -30,12 +30,14 @@ class Dataset:
     skipped: dict[str, str] = field(default_factory=dict)
     """File or id → why it is not among the samples."""
     warnings: list[str] = field(default_factory=list)
+    kept: dict[Path, dict[str, str]] = field(default_factory=dict)
+    """Each image's cells in the columns that were asked for."""
 
     def __len__(self) -> int:
         return len(self.samples)
 
     def warn(self, message: str) -> None:
-        """Say it now, and keep it for the report."""
+        """Say it now, and keep it for the report. File names and groups go after a colon, where they can be cut."""
         self.warnings.append(message)
         warn(message)
 
@@ -50,6 +52,10 @@ class Dataset:
 
     def set_splits(self, splits: Sequence[str] | np.ndarray) -> None:
         self.samples = [replace(sample, split=str(split)) for sample, split in zip(self.samples, splits, strict=True)]
+
+    def drop_skipped(self) -> None:
+        self.samples = [sample for sample in self.samples if str(sample.path) not in self.skipped]
+        self.check_skipped()
 
     def check_skipped(self) -> None:
         """List what was skipped, and stop if it is so much that the cause is probably systematic."""

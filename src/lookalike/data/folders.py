@@ -11,10 +11,12 @@ def read_folder(root: Path, labelled: bool) -> Dataset:
     files = find_images(root)
     if not files:
         raise LookalikeError(f"{root} holds no images (JPEG, PNG, TIFF, BMP or WebP). Check the path.")
-    if not labelled:
-        return Dataset([Sample(file) for file in files])
-
     folders = {file: file.relative_to(root).parts[:-1] for file in files}
+    if not labelled:
+        return Dataset(
+            [Sample(file, next((p for p in parts if not split_named(p)), "")) for file, parts in folders.items()]
+        )
+
     top = {parts[0] for parts in folders.values() if parts}
     others = sorted(name for name in top if not split_named(name))
     has_splits = len(others) < len(top)

@@ -31,7 +31,7 @@ class ImageCache:
     def __init__(self, dataset: Dataset, views: Views, cache: Cache) -> None:
         self.views = views
         paths = [sample.path for sample in dataset.samples]
-        path = cache.path("images", views.reduced_side, [_identity(path) for path in paths])
+        path = cache.path("images", views.reduced_side, [[str(path), *stamp(path)] for path in paths])
         self._file = cache.fill(path, self._records(paths, cache))
         self._record_of_row: list[int] = []
         readable = []
@@ -70,7 +70,11 @@ class ImageCache:
             image = self.views.reduce(decode(content, path))
         except UnreadableImage as error:
             return _HEADER.pack(0, 0, b"") + error.reason.encode()
-        return _HEADER.pack(*image.size, hashlib.sha256(content).digest()) + image.tobytes()
+        return _HEADER.pack(*image.size, bytes.fromhex(digest_of(content))) + image.tobytes()
+
+
+def digest_of(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
 
 
 def in_parallel(read: Callable[[Path], T], paths: Sequence[Path]) -> Iterator[T]:
@@ -95,9 +99,10 @@ def typical_shapes(dataset: Dataset) -> list[tuple[int, int]]:
     return shapes or [(1, 1)]
 
 
-def _identity(path: Path) -> list[object]:
+def stamp(path: Path) -> list[int]:
+    """Changes whenever the file may have."""
     try:
         status = path.stat()
     except OSError:
-        return [str(path)]
-    return [str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+        return []
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]

@@ -12,6 +12,7 @@ from lookalike.errors import LookalikeError
 
 
 def read_dataset(settings: DataSettings, labelled: bool = True) -> Dataset:
+    """If not `labelled`, labels are read where there are some, and an image needs none."""
     source = absolute(settings.source)
     if not source.exists():
         raise LookalikeError(f"{source} does not exist. Give a folder of images or a table.")
@@ -19,7 +20,7 @@ def read_dataset(settings: DataSettings, labelled: bool = True) -> Dataset:
         raise LookalikeError(f"The folder {settings.images} does not exist. Check --images.")
 
     if source.is_dir():
-        for option in ("label", "group", "split", "image_column", "images"):
+        for option in ("label", "group", "split", "image_column", "images", "keep_columns"):
             if getattr(settings, option):
                 flag = option.replace("_", "-")
                 raise LookalikeError(f"--{flag} is for a table, but {source} is a folder. Give the table as DATA.")
@@ -32,21 +33,23 @@ def read_dataset(settings: DataSettings, labelled: bool = True) -> Dataset:
     if not dataset.samples:
         dataset.check_skipped()
         raise LookalikeError(f"{source} lists no labelled image. Check --label.")
-    for role in ("label", "group"):
+    for role in ("label", "group") if labelled else ():
         _refuse_near_spellings({getattr(sample, role) for sample in dataset.samples}, f"{source}: the {role}s")
     return dataset
 
 
 def with_columns_of(earlier: DataSettings, settings: DataSettings) -> DataSettings:
-    """Take over the label and group columns that a run was given, where this table has them too."""
+    """Take over the label, group and kept columns that a run was given, where this table has them too."""
     source = absolute(settings.source)
-    inherited = {role: getattr(earlier, role) for role in ("label", "group") if not getattr(settings, role)}
-    names = [name for name in inherited.values() if name]
+    roles = {role: getattr(earlier, role) for role in ("label", "group") if not getattr(settings, role)}
+    names = [name for name in [*roles.values(), *earlier.keep_columns] if name]
     if not (names and source.is_file() and source.suffix.lower() in TABLE_SUFFIXES):
         return settings
     cells = read_cells(source, names)
+    present = [name for name in names if cells.find(name) is not None]
+    kept = settings.keep_columns or [name for name in earlier.keep_columns if name in present]
     return settings.model_copy(
-        update={r: name for r, name in inherited.items() if name and cells.find(name) is not None}
+        update={role: name for role, name in roles.items() if name in present} | {"keep_columns": kept}
     )
 
 

@@ -1,6 +1,8 @@
 """Where the data are and how to read them."""
 
-from pydantic import NonNegativeInt
+from typing import Any
+
+from pydantic import Field, NonNegativeInt, field_validator
 
 from lookalike.settings import Settings
 
@@ -12,7 +14,15 @@ class DataSettings(Settings):
     split: str | None = None
     image_column: str | None = None
     images: str | None = None
+    keep_columns: list[str] = Field(default_factory=list)
+    hide_names: bool = False
     unseen_classes: bool = False
     split_seed: NonNegativeInt = 0
     """Apart from the training seed, so that runs with different seeds share one split."""
     synthetic: bool = False
+
+    @field_validator("keep_columns", mode="before")
+    @classmethod
+    def _accept_commas(cls, names: Any) -> Any:
+        texts = [names] if isinstance(names, str) else names
+        return [name.strip() for text in texts for name in str(text).split(",") if name.strip()]

@@ -19,7 +19,11 @@ def read_table(path: Path, settings: DataSettings, labelled: bool) -> Dataset:
     if labelled:
         columns["label"] = cells.require(settings.label or "label", "--label")
     else:
-        columns = {}
+        columns["split"] = None
+    kept = {
+        cells.header[index]: index
+        for index in (cells.require(name, "--keep-columns") for name in settings.keep_columns)
+    }
     locator = ImageLocator(path.parent, absolute(settings.images) if settings.images else None)
     image_column = _image_column(cells, settings.image_column, locator, taken=columns.get("label"))
 
@@ -43,15 +47,15 @@ def read_table(path: Path, settings: DataSettings, labelled: bool) -> Dataset:
         if "split" in values:
             values["split"] = _split(values["split"], f"{path}, line {line}")
         sample = Sample(files[0], **values)
+        if kept:
+            dataset.kept[sample.path] = {title: row[index] for title, index in kept.items()}
         earlier_line, earlier = first_seen.setdefault(sample.path, (line, sample))
         if earlier != sample:
             raise LookalikeError(f"{path}: lines {earlier_line} and {line} disagree about {sample.path}. Keep one.")
 
     dataset.samples = [sample for _, sample in first_seen.values()]
     if unlabelled:
-        dataset.warn(
-            f"{len(unlabelled)} rows of {path.name} have no label and are skipped: lines {some_of(unlabelled)}."
-        )
+        dataset.warn(f"{len(unlabelled)} rows of the table have no label and are skipped: lines {some_of(unlabelled)}.")
     return dataset
 
 

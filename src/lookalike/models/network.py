@@ -1,9 +1,12 @@
 """A whole network, and the description from which it is built."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from lookalike.data.views import Views, ViewSettings
@@ -59,6 +62,12 @@ class Network(nn.Module):
     def forward(self, pixels: Tensor) -> Output:
         """From uint8 (B, H, W, 3)."""
         return self.rest(self.front(pixels.to(self.device)))
+
+    @torch.no_grad()
+    def front_output(self, reduced: Sequence[Image.Image]) -> Tensor:
+        """For the evaluation views of images that `Views.reduce` has shrunk."""
+        pixels = np.stack([self.views.evaluation_view(image) for image in reduced])
+        return self.front(torch.from_numpy(pixels).to(self.device))
 
     @torch.no_grad()
     def check_runs(self) -> None:

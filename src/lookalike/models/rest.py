@@ -64,7 +64,9 @@ class Rest(nn.Module):
         return FeatureMap(torch.cat([one.positions for one in maps], dim=2), maps[0].shape, maps[0].kept)
 
     def forward(self, inputs: Tensor, drop_patches: bool = False) -> Output:
-        features = self.features(inputs, drop_patches)
+        return self.pool(self.features(inputs, drop_patches))
+
+    def pool(self, features: FeatureMap) -> Output:
         pooled = self.head(features)
         raw = pooled.raw.float()
         if self.class_projection is not None:

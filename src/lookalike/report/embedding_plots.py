@@ -2,13 +2,13 @@
 
 import numpy as np
 from matplotlib.figure import Figure
-from sklearn.manifold import TSNE
 
+from lookalike.metrics.layout import MOST_POINTS, plane_layout
 from lookalike.metrics.spectrum import spectrum
 from lookalike.report.drawing import COLOURS, QUIET, shortened
 from lookalike.report.findings import Findings
 
-_MOST_CLASSES_IN_MATRIX, _MOST_POINTS = 24, 1500
+_MOST_CLASSES_IN_MATRIX = 24
 _MARKERS = "o^s"
 
 
@@ -39,9 +39,8 @@ def confusion_matrix(findings: Findings) -> Figure:
 
 def tsne_map(findings: Findings) -> Figure:
     queries = findings.queries.model
-    queries = queries[np.random.default_rng(0).permutation(len(queries))[:_MOST_POINTS]]
-    perplexity = min(30, (len(queries) - 1) / 3)
-    points = TSNE(perplexity=perplexity, init="random", max_iter=500, random_state=0).fit_transform(queries.vectors)
+    queries = queries[np.random.default_rng(0).permutation(len(queries))[:MOST_POINTS]]
+    points = plane_layout(queries.vectors)
     figure = Figure(figsize=(8, 5.5))
     axes = figure.subplots()
     named = _commonest(queries.labels, len(_MARKERS) * (len(COLOURS) - 1))

@@ -6,12 +6,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image
 
+from lookalike.explain.attending import STRONGEST, Attended
 from lookalike.metrics.retrieval import nearest
 from lookalike.report.drawing import RIGHT, WRONG, shortened
 from lookalike.report.findings import Findings
 
 _NEIGHBOURS, _MOST_QUERIES = 5, 7
-_OUTLINE_SIDE = 96
+_OUTLINE_SIDE, _MOST_SUBSPACES = 96, 8
 
 
 def choose_queries(findings: Findings, right: bool) -> np.ndarray:
@@ -41,11 +42,33 @@ def neighbours_figure(findings: Findings, queries: np.ndarray) -> Figure:
     return figure
 
 
+def attention_figure(findings: Findings, attended: list[list[Attended]]) -> Figure:
+    """As in A-grouping's figs. 3 to 5."""
+    views, shown = findings.network.views, attended[:_MOST_SUBSPACES]
+    figure = Figure(figsize=(9.5, len(shown) * (3 * min(views.height / views.width, 1.3) + 0.85)))
+    for number, (panel, images) in enumerate(
+        zip(figure.subfigures(len(shown), squeeze=False)[:, 0], shown, strict=True), 1
+    ):
+        panel.suptitle(f"Subspace {number} of {len(attended)}", fontweight="bold")
+        grid = panel.subplots(2, STRONGEST // 2).ravel()
+        for axes in grid:
+            axes.set_axis_off()
+        for axes, one in zip(grid, images, strict=False):
+            image = findings.images[one.row]
+            left, top, right, bottom = views.evaluation_box(*image.size)
+            shade = np.zeros((*one.map.shape, 4))
+            shade[..., 3] = 0.8 * (1 - np.sqrt(one.map.clip(0) / max(one.map.max(), 1e-12)))
+            axes.imshow(shade, extent=(left, right, bottom, top), interpolation="bilinear", zorder=1)
+            axes.imshow(np.asarray(image), extent=(0, image.width, image.height, 0))
+            axes.set_title(shortened(findings.dataset.samples[one.row].label), fontsize=9)
+    return figure
+
+
 def draw_image(axes: Axes, findings: Findings, query: int) -> Axes:
     image, network = findings.images[findings.rows[query]], findings.network
     axes.imshow(np.asarray(image), extent=(0, image.width, image.height, 0))
     with torch.no_grad():
-        attention = network(torch.from_numpy(np.array([network.views.evaluation_view(image)]))).attention
+        attention = network.rest(network.front_output([image])).attention
     if attention is not None:
         small = attention[0].mean(dim=0).cpu().numpy()
         smooth = np.asarray(Image.fromarray(small).resize((_OUTLINE_SIDE,) * 2, Image.Resampling.BILINEAR))

@@ -5,16 +5,17 @@ from pathlib import Path
 
 import tomli_w
 
+from lookalike.explain.attending import Attended
 from lookalike.report import embedding_plots, training_plots
 from lookalike.report.drawing import publish, style
-from lookalike.report.examples import choose_queries, neighbours_figure
+from lookalike.report.examples import attention_figure, choose_queries, neighbours_figure
 from lookalike.report.findings import Findings
 from lookalike.report.rendering import render
 from lookalike.report.tables import SPLIT_NAMES, class_table, protocol_tables, subspace_table
 from lookalike.storage.atomic import remove, write_text
 
 
-def write_report(findings: Findings, page: Path, figures_folder: Path) -> None:
+def write_report(findings: Findings, attended: list[list[Attended]], page: Path, figures_folder: Path) -> None:
     with style():
         plots = {
             "training": training_plots.training_curves(findings.history),
@@ -23,6 +24,8 @@ def write_report(findings: Findings, page: Path, figures_folder: Path) -> None:
             "tsne": embedding_plots.tsne_map(findings),
             "spectrum": embedding_plots.singular_values(findings),
         }
+        if attended:
+            plots["attention"] = attention_figure(findings, attended)
         for name, right in (("successes", True), ("failures", False)):
             if len(queries := choose_queries(findings, right)):
                 plots[name] = neighbours_figure(findings, queries)
@@ -38,6 +41,10 @@ def write_report(findings: Findings, page: Path, figures_folder: Path) -> None:
         key: Path(settings["data"][key]).name for key in ("source", "images") if key in settings["data"]
     }
     settings["backbone"]["name"] = findings.network.description.architecture.name
+    warnings, skipped = findings.warnings, {Path(path).name: reason for path, reason in findings.skipped.items()}
+    if config.data.hide_names:
+        warnings, skipped = [warning.partition(":")[0].rstrip(".") + "." for warning in warnings], {}
+        settings["data"] |= {key: "these data" for key in ("source", "images") if key in settings["data"]}
     text = render(
         "report.html",
         figures=figures,
@@ -48,8 +55,8 @@ def write_report(findings: Findings, page: Path, figures_folder: Path) -> None:
         counts=Counter(sample.split for sample in findings.dataset.samples),
         class_count=len(findings.class_names),
         has_groups=any(sample.group for sample in findings.dataset.samples),
-        warnings=findings.warnings,
-        skipped={Path(path).name: reason for path, reason in findings.skipped.items()},
+        warnings=warnings,
+        skipped=skipped,
         protocols=protocol_tables(figures),
         classes=class_table(figures),
         subspaces=subspace_table(figures),

@@ -7,6 +7,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from lookalike.console import note
 from lookalike.errors import LookalikeError
 from lookalike.storage.atomic import remove
 from lookalike.storage.versions import read_json, write_json
@@ -28,6 +29,8 @@ class RunFolder:
         self.metrics = self.path / "metrics.json"
         self.report = self.path / "report.html"
         self.figures = self.path / "figures"
+        self.gallery = self.path / "gallery"
+        self.clusters = self.path / "clusters"
         self.replaced = self.path / "replaced"
 
     def read_facts(self) -> dict[str, Any]:
@@ -62,7 +65,7 @@ class RunFolder:
             remove(self.replaced)
             self.replaced.mkdir()
         records = self.config, self.split, self.history, self.checkpoint, self.metrics, self.report, self.figures
-        for entry in (self.model, self.untrained, *records, self.marker):
+        for entry in (self.model, self.untrained, self.gallery, self.clusters, *records, self.marker):
             if finished and entry.exists():
                 entry.rename(self.replaced / entry.name)
             else:
@@ -70,14 +73,17 @@ class RunFolder:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, wait: bool = False) -> Iterator[None]:
     """Be the only writer of the folder."""
     lock = FileLock(folder / LOCK, timeout=0)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except Timeout:
-        raise LookalikeError(f"Another command is writing {folder}. Wait for it, or choose another.") from None
+        if not wait:
+            raise LookalikeError(f"Another command is writing {folder}. Wait for it, or choose another.") from None
+        note(f"Waiting for another command that is writing {folder}.")
+        lock.acquire(timeout=-1)
     except OSError as error:
         raise LookalikeError(f"Cannot write {folder}: {error.strerror}.") from error
     try:

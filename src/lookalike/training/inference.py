@@ -1,30 +1,49 @@
 """Passing many images through the trained part of a network."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from lookalike.models.network import Network
 from lookalike.models.rest import Output, Rest
 from lookalike.training.inputs import Inputs
+
+
+@dataclass(frozen=True)
+class Encoded:
+    vectors: np.ndarray
+    """(N, D), of unit length."""
+    appearances: np.ndarray
+    """(N, C): the mean frozen feature. Training discards what does not tell the classes apart, and this keeps it."""
+
+    def __getitem__(self, rows: slice) -> "Encoded":
+        return Encoded(self.vectors[rows], self.appearances[rows])
+
+    @classmethod
+    def joining(cls, parts: Iterable["Encoded"]) -> "Encoded":
+        parts = list(parts)
+        return cls(
+            np.concatenate([part.vectors for part in parts]), np.concatenate([part.appearances for part in parts])
+        )
 
 
 def outputs(rest: Rest, inputs: Inputs, rows: np.ndarray) -> Iterator[Output]:
     """The output for the evaluation views, a batch at a time."""
     rest.eval()
-    for start in range(0, len(rows), inputs.batch_size):
+    for batch in inputs.batches(rows):
         with torch.no_grad(), inputs.runtime.autocast():
-            output = rest(inputs.evaluation(rows[start : start + inputs.batch_size]))
+            output = rest(batch)
         yield output
 
 
-def embeddings(
-    rest: Rest, inputs: Inputs, rows: np.ndarray, advance: Callable[[float], None] | None = None
-) -> np.ndarray:
-    """Unit vectors (N, D)."""
-    parts = []
-    for output in outputs(rest, inputs, rows):
-        parts.append(output.joined(rest.weights).cpu().numpy())
-        if advance:
-            advance(len(parts[-1]))
-    return np.concatenate(parts)
+@torch.no_grad()
+def encode(network: Network, front_output: Tensor) -> Encoded:
+    output = network.rest(front_output)
+    if network.front.is_empty:
+        appearances = output.feature
+    else:
+        appearances = front_output.float().mean(dim=(2, 3) if front_output.ndim == 4 else 1)
+    return Encoded(output.joined(network.rest.weights).cpu().numpy(), appearances.cpu().numpy())

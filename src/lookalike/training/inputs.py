@@ -61,6 +61,12 @@ class Inputs:
             return self._read([self._stored[row][0] for row in rows.tolist()])
         return self._compute([self._pixels((row, 0)) for row in rows.tolist()])
 
+    def batches(self, rows: np.ndarray) -> Iterator[Tensor]:
+        """The evaluation views of many rows."""
+        return (
+            self.evaluation(rows[start : start + self.batch_size]) for start in range(0, len(rows), self.batch_size)
+        )
+
     def training(self, rows: np.ndarray, rng: np.random.Generator) -> Tensor:
         if all(row in self._stored for row in rows.tolist()):
             choices = [list(self._stored[row].values()) for row in rows.tolist()]

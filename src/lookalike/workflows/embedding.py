@@ -1,40 +1,94 @@
-"""Embedding the images of a data set, through the caches."""
+"""Embedding images: those of a data set through the caches, and any others as they come."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from lookalike.console import progress_bar
-from lookalike.data.image_cache import ImageCache
+from lookalike.data.image_cache import ImageCache, digest_of, in_parallel
+from lookalike.data.images import UnreadableImage, decode, read_file
 from lookalike.models.front import fingerprint
 from lookalike.models.network import Network
 from lookalike.storage.cache import Cache
 from lookalike.training.devices import Runtime
-from lookalike.training.inference import embeddings
-from lookalike.training.inputs import Inputs, plain_views
+from lookalike.training.inference import Encoded, encode
+from lookalike.training.inputs import Inputs, batch_size_for, plain_views
 
 
-def embed_rows(network: Network, images: ImageCache, rows: np.ndarray, runtime: Runtime, cache: Cache) -> np.ndarray:
-    """Unit vectors (N, D). They are computed in float32, and so are those of `Model.embed`."""
-    inputs = Inputs(images, network.front, runtime.exact(), cache)
-    inputs.store(plain_views(rows), "Features")
-    with progress_bar("Embedding", len(rows)) as advance:
-        return embeddings(network.rest, inputs, rows, advance)
+@dataclass(frozen=True)
+class Picture:
+    path: Path
+    digest: str
+    size: tuple[int, int]
+    """The file's own width and height."""
+    reduced: Image.Image
 
 
-def embed_untrained(
-    network: Network, images: ImageCache, rows: np.ndarray, runtime: Runtime, cache: Cache
-) -> np.ndarray:
-    """The same for the baseline, whose vectors are worth keeping, since every run on these data needs them."""
+def encode_rows(network: Network, images: ImageCache, rows: np.ndarray, runtime: Runtime, cache: Cache) -> Encoded:
+    """The front always runs in float32. So does the rest if `runtime` says so, and the vectors are `Model.embed`'s."""
 
     def records() -> Iterator[bytes]:
         inputs = Inputs(images, network.front, runtime.exact(), cache)
         inputs.store(plain_views(rows), "Features")
-        # The features are the model's, but the long remainder of the backbone runs at the quick precision.
-        inputs.runtime = runtime
-        with progress_bar("The untrained backbone", len(rows)) as advance:
-            yield from (vector.tobytes() for vector in embeddings(network.rest, inputs, rows, advance))
+        title = "Embedding" if network.description.head else "The untrained backbone"
+        with progress_bar(title, len(rows)) as advance:
+            for batch in inputs.batches(rows):
+                with runtime.autocast():
+                    encoded = encode(network, batch)
+                yield from (row.tobytes() for row in np.hstack([encoded.vectors, encoded.appearances]))
+                advance(len(batch))
 
-    identity = fingerprint(network, network.description.model_dump_json(), runtime.precision)
-    file = cache.fill(cache.path("untrained", identity, [images.digests[row] for row in rows]), records())
-    return np.stack([np.frombuffer(file.read(index), np.float32) for index in range(len(rows))])
+    key = identity(network), runtime.precision, [images.digests[row] for row in rows]
+    file = cache.fill(cache.path("embeddings", *key), records())
+    table = np.stack([np.frombuffer(file.read(index), np.float32) for index in range(len(rows))])
+    return Encoded(*(part.copy() for part in np.hsplit(table, [sum(network.rest.sizes)])))
+
+
+def identity(network: Network) -> str:
+    """Equal for two networks that embed alike."""
+    views = network.description.views
+    return fingerprint(network, views.image_size, views.evaluation, network.rest.sizes, network.rest.weights)
+
+
+def read_pictures(network: Network, paths: Sequence[Path], skipped: dict[str, str] | None) -> Iterator[list[Picture]]:
+    """In batches. An unreadable file is an error, unless `skipped` is there to note it in."""
+
+    def read(path: Path) -> Picture | UnreadableImage:
+        try:
+            content = read_file(path)
+            image = decode(content, path)
+            return Picture(path, digest_of(content), image.size, network.views.reduce(image))
+        except UnreadableImage as error:
+            return error
+
+    def readable() -> Iterator[Picture]:
+        for path, result in zip(paths, in_parallel(read, paths), strict=True):
+            if isinstance(result, Picture):
+                yield result
+            elif skipped is None:
+                raise result
+            else:
+                skipped[str(path)] = result.reason
+
+    pictures = readable()
+    while batch := list(islice(pictures, batch_size_for(network.views))):
+        yield batch
+
+
+def encode_pictures(network: Network, pictures: Sequence[Picture]) -> Encoded:
+    return encode(network, network.front_output([picture.reduced for picture in pictures]))
+
+
+def embed_files(network: Network, paths: Sequence[Path], skipped: dict[str, str] | None = None) -> np.ndarray:
+    """Unit vectors (N, D) in float32."""
+    vectors, done = np.empty((len(paths), sum(network.rest.sizes)), np.float32), 0
+    with progress_bar("Embedding", len(paths)) as advance:
+        for batch in read_pictures(network, paths, skipped):
+            vectors[done : done + len(batch)] = encode_pictures(network, batch).vectors
+            done += len(batch)
+            advance(len(batch))
+    return vectors[:done]

@@ -1,6 +1,5 @@
 """The `evaluate` command."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +10,8 @@ from lookalike.data.dataset import Dataset
 from lookalike.data.image_cache import ImageCache
 from lookalike.data.reading import read_dataset, with_columns_of
 from lookalike.data.split_file import read_split
-from lookalike.errors import LookalikeError, some_of
+from lookalike.errors import LookalikeError
+from lookalike.explain.attending import strongest_images
 from lookalike.metrics.evaluation import Paired, evaluate_protocols, subspace_figures
 from lookalike.metrics.retrieval import Embedded
 from lookalike.metrics.summary import Figures
@@ -24,18 +24,28 @@ from lookalike.storage.versions import read_json, write_json
 from lookalike.training.config import Config, read_config
 from lookalike.training.devices import HardwareSettings, choose_runtime
 from lookalike.training.history import Round
-from lookalike.workflows.embedding import embed_rows, embed_untrained
+from lookalike.training.inputs import Inputs, plain_views
+from lookalike.workflows.embedding import encode_rows
 from lookalike.workflows.networks import build_untrained, find_backbone
+from lookalike.workflows.opening import open_own_data
 from lookalike.workflows.options import ColumnOptions, Split
 
 
-def evaluate(run: RunFolder, on: Split, cache: Cache, device: str | None = None, report: bool | None = None) -> Figures:
+def evaluate(
+    run: RunFolder,
+    on: Split,
+    cache: Cache,
+    device: str | None = None,
+    report: bool | None = None,
+    hide_names: bool = False,
+) -> Figures:
     """Score a split of the run's own data. By default the run keeps the figures, unless they would replace test's."""
     from lookalike.report.page import write_report
 
     run.require_model()
     config = read_config(run.config)
     check_split_is_unseen(config, on)
+    config.data.hide_names |= hide_names
     network = load_network(run.model)
     dataset, images = open_own_data(run, network, cache)
     gallery = None if config.data.unseen_classes else dataset.rows("train")
@@ -46,7 +56,9 @@ def evaluate(run: RunFolder, on: Split, cache: Cache, device: str | None = None,
     if report:
         with locked(run.path):
             write_json(run.metrics, "metrics", findings.figures)
-            write_report(findings, run.report, run.figures)
+            inputs = Inputs(images, network.front, choose_runtime(HardwareSettings(device=device)).exact(), cache)
+            inputs.store(plain_views(findings.rows), "Features")
+            write_report(findings, strongest_images(network, inputs, findings.rows), run.report, run.figures)
         note(f"The report is {run.report}")
     return findings.figures
 
@@ -78,20 +90,6 @@ def check_split_is_unseen(config: Config, on: Split) -> None:
         )
 
 
-def open_own_data(run: RunFolder, network: Network, cache: Cache) -> tuple[Dataset, ImageCache]:
-    dataset = read_split(run.split)
-    if not any(sample.path.exists() for sample in dataset.samples):
-        raise LookalikeError(
-            f"The images of {run.path}, such as {dataset.samples[0].path}, are no longer there. "
-            "Put them back, or give their new place as DATA."
-        )
-    recorded = {sample.path: sample.digest for sample in dataset.samples}
-    images = ImageCache(dataset, network.views, cache)
-    if changed := [sample.path.name for sample in dataset.samples if sample.digest != recorded[sample.path]]:
-        dataset.warn(f"{len(changed)} images have changed since the training: {some_of(changed)}.")
-    return dataset, images
-
-
 class _Evaluation:
     def __init__(self, run: RunFolder, config: Config, network: Network, cache: Cache, device: str | None) -> None:
         self._run, self._config, self._cache = run, config, cache
@@ -112,9 +110,9 @@ class _Evaluation:
         groups, rest = dataset.groups(), self._network.rest
 
         def paired(rows: np.ndarray) -> Paired:
-            arguments = images, rows, self._runtime, self._cache
-            model = Embedded(embed_rows(self._network, *arguments), labels[rows], groups[rows])
-            return Paired(model, replace(model, vectors=embed_untrained(self._untrained, *arguments)))
+            model = encode_rows(self._network, images, rows, self._runtime.exact(), self._cache)
+            untrained = encode_rows(self._untrained, images, rows, self._runtime, self._cache)
+            return Paired(*(Embedded(one.vectors, labels[rows], groups[rows]) for one in (model, untrained)))
 
         queries = paired(rows)
         training = None if gallery is None else paired(gallery)

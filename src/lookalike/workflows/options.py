@@ -1,5 +1,6 @@
 """The options that the command line and the Python API share. Light to import, so that `--help` is quick."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -35,11 +36,11 @@ class ColumnOptions:
             key: str(value) if isinstance(value, Path) else value for key, value in values.items() if value is not None
         }
 
-    def data_settings(self, source: str | Path) -> "DataSettings":
+    def data_settings(self, source: str | Path, **more: Any) -> "DataSettings":
         from lookalike.data.settings import DataSettings
 
         columns = {key.removeprefix("data."): value for key, value in self.given().items()}
-        return DataSettings(source=str(source), **columns)
+        return DataSettings(source=str(source), **columns, **more)
 
 
 @dataclass(kw_only=True)
@@ -96,6 +97,10 @@ class SharedOptions(ColumnOptions):
 class TrainOptions(SharedOptions):
     method: str | None = _sets("method")
     """adsl (the default), dsl, dcml, a-grouping, diva, single or classifier."""
+    keep_columns: list[str] | None = _sets("data.keep_columns")
+    """Further columns of the table for the gallery to keep, to show and filter by."""
+    hide_names: bool | None = _sets("data.hide_names")
+    """Keep file names and group ids out of the report and the web page."""
     seed: int | None = _sets("seed")
     """Seeds the training. The split stays the same."""
     splitting: bool | None = _sets("schedule.splitting")
@@ -104,3 +109,14 @@ class TrainOptions(SharedOptions):
     """Afterwards train again on train plus val, replaying the choices that validation made."""
     resume: bool = False
     """Continue an interrupted run from its last checkpoint."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchOptions:
+    k: int = 10
+    where: Sequence[str] = ()
+    exclude_group: str | None = None
+    one_per_group: bool = False
+    weights: Sequence[float] | None = None
+    box: Sequence[float] | None = None
+    exact: bool = False

@@ -23,8 +23,8 @@ _EXTRA_VIEWS_WITHOUT_MINUTES = 2
 _DRAWS_PER_EXTRA_VIEW = 4
 _MOST_EPOCHS = 100
 _FEWEST_ROUNDS, _MOST_ROUNDS, _STEPS_WORTH_A_ROUND = 12, 40, 10
-_FLOAT32_SLOWDOWN = 2.5
-_SECONDS_TO_SAVE, _SECONDS_FOR_A_REPORT, _REPORT_SECONDS_PER_QUERY, _SECONDS_TO_SCORE = 2, 8, 0.006, 0.2
+_FLOAT32_SLOWDOWN, _SECONDS_TO_INDEX_ONE = 2.5, 0.001
+_SECONDS_TO_SAVE, _SECONDS_FOR_A_REPORT, _REPORT_SECONDS_PER_QUERY, _SECONDS_TO_SCORE = 2, 15, 0.008, 0.2
 
 
 @dataclass(frozen=True)
@@ -122,5 +122,5 @@ def _evaluation_seconds(dataset: Dataset, speeds: Speeds, baseline: Network | No
     slowdown = _FLOAT32_SLOWDOWN if runtime.precision == "bfloat16" else 1
     uncached = test if runtime.precision == "float32" else train + test
     untrained = measure_speeds(baseline, runtime).rest
-    report = _SECONDS_FOR_A_REPORT + _REPORT_SECONDS_PER_QUERY * test
+    report = _SECONDS_FOR_A_REPORT + _REPORT_SECONDS_PER_QUERY * test + _SECONDS_TO_INDEX_ONE * train
     return slowdown * (uncached * speeds.front + (train + test) * speeds.rest) + (train + test) * untrained + report

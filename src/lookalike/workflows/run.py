@@ -11,6 +11,8 @@ from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
 from lookalike.workflows.configuring import flags_of, wishes_of
 from lookalike.workflows.evaluate import evaluate
+from lookalike.workflows.index import index_training_split
+from lookalike.workflows.opening import open_network
 from lookalike.workflows.options import Split, TrainOptions
 from lookalike.workflows.train import train
 
@@ -39,7 +41,10 @@ def run(
     if on == "val" and wishes_of(flags_of(data, options, settings), options.config).get("budget", {}).get("refit"):
         raise LookalikeError("--refit trains on the validation split, so it cannot be scored --on val. Choose one.")
     folder = train(data, out, options, settings, started, will_evaluate=True)
-    return evaluate(folder, on, Cache(options.cache_dir), options.device)
+    cache = Cache(options.cache_dir)
+    figures = evaluate(folder, on, cache, options.device)
+    index_training_split(folder, open_network(folder.path, options.device), cache)
+    return figures
 
 
 def demo(out: str | Path, options: TrainOptions, started: float | None = None) -> Figures:

@@ -24,6 +24,9 @@ class AverageHead(Head):
     def forward(self, features: FeatureMap) -> Pooled:
         return self._project(features.positions.mean(dim=1))
 
+    def spread(self, features: FeatureMap) -> Tensor:
+        return self.projection(features.positions) / features.positions.shape[1]
+
     def row_layers(self) -> list[nn.Linear]:
         return [self.projection]
 

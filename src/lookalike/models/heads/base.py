@@ -37,6 +37,10 @@ class Head(nn.Module):
     def forward(self, features: FeatureMap) -> Pooled:
         raise NotImplementedError
 
+    def spread(self, features: FeatureMap) -> Tensor:
+        """(B, N, D): what each position adds to `raw` with the attention held fixed, so that they sum to it."""
+        raise LookalikeError(f"The head {type(self).__name__} has no `spread` method, so it cannot explain a match.")
+
     def row_layers(self) -> list[nn.Linear]:
         """The layers whose output i feeds only dimension i of the embedding. A head with none cannot be split."""
         return []

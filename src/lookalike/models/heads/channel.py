@@ -2,7 +2,7 @@
 
 import torch
 from pydantic import Field
-from torch import nn
+from torch import Tensor, nn
 
 from lookalike.models.feature_map import FeatureMap
 from lookalike.models.heads.base import HEADS, Head, Pooled
@@ -32,5 +32,12 @@ class ChannelHead(Head):
 
     def forward(self, features: FeatureMap) -> Pooled:
         feature = features.positions.mean(dim=1)
-        weights = torch.stack([excite(feature) for excite in self.excitations], dim=1)
-        return Pooled(self.projection(weights * feature[:, None]).flatten(1), feature)
+        return Pooled(self.projection(self._weights(feature) * feature[:, None]).flatten(1), feature)
+
+    def spread(self, features: FeatureMap) -> Tensor:
+        weighted = self._weights(features.positions.mean(dim=1))[:, None] * features.positions[:, :, None]
+        return self.projection(weighted).flatten(2) / weighted.shape[1]
+
+    def _weights(self, feature: Tensor) -> Tensor:
+        """(B, K, C)."""
+        return torch.stack([excite(feature) for excite in self.excitations], dim=1)

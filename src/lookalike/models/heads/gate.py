@@ -1,7 +1,7 @@
 """ADSL's attention: one sigmoid map, shared by all subspaces, gates the features before they are averaged."""
 
 from pydantic import PositiveInt
-from torch import nn
+from torch import Tensor, nn
 
 from lookalike.models.feature_map import FeatureMap
 from lookalike.models.heads.average import AverageHead
@@ -31,3 +31,7 @@ class GateHead(AverageHead):
         # Divided by the number of positions, not by the sum of the attention (ADSL §III-D).
         feature = (attention.flatten(2) @ features.positions)[:, 0] / features.positions.shape[1]
         return self._project(feature, attention)
+
+    def spread(self, features: FeatureMap) -> Tensor:
+        gated = self.gate(features.grid).flatten(1)[:, :, None] * features.positions
+        return self.projection(gated) / gated.shape[1]

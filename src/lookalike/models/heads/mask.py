@@ -1,7 +1,7 @@
 """The G head: each subspace multiplies every feature by a linear, signed mask of its own."""
 
 from pydantic import Field
-from torch import nn
+from torch import Tensor, nn
 
 from lookalike.models.feature_map import FeatureMap
 from lookalike.models.heads.base import HEADS, Head, Pooled
@@ -23,9 +23,16 @@ class MaskHead(Head):
         self.projection = nn.Linear(channels, sizes[0], bias=False)
 
     def forward(self, features: FeatureMap) -> Pooled:
+        masked = self._masked(features).mean(dim=1)
+        return Pooled(self.projection(masked).flatten(1), masked.mean(dim=1))
+
+    def spread(self, features: FeatureMap) -> Tensor:
+        return self.projection(self._masked(features)).flatten(2) / features.positions.shape[1]
+
+    def _masked(self, features: FeatureMap) -> Tensor:
+        """(B, N, K, C)."""
         positions = features.positions
         # The mask must see features at their own scale, whatever share of the positions was dropped.
         unscaled = positions if features.kept is None else positions * features.kept.float().mean().to(positions.dtype)
         masks = self.masks(self.reduce(unscaled)).unflatten(2, (len(self.sizes), self.channels))
-        masked = (masks * positions[:, :, None]).mean(dim=1)
-        return Pooled(self.projection(masked).flatten(1), masked.mean(dim=1))
+        return masks * positions[:, :, None]

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from pydantic import Field
-from torch import nn
+from torch import Tensor, nn
 
 from lookalike.models.feature_map import FeatureMap
 from lookalike.models.heads.base import HEADS, Head, Pooled
@@ -42,6 +42,11 @@ class QueryHead(Head):
         else:
             raw = torch.cat([part[:, index] for index, part in enumerate(values.split(self.sizes, dim=2))], dim=1)
         return Pooled(raw, attended.mean(dim=1), attention.unflatten(2, features.shape))
+
+    def spread(self, features: FeatureMap) -> Tensor:
+        attention, values = self(features).attention.flatten(2), self.values(features.positions)
+        own_values = [values] * len(self.sizes) if self._shares_values else values.split(self.sizes, dim=2)
+        return torch.cat([attention[:, index, :, None] * own for index, own in enumerate(own_values)], dim=2)
 
     def prepare_to_grow(self) -> None:
         """Subspaces of changing sizes cannot share values, so each gets rows of its own, and a query waits for it."""

@@ -1,7 +1,7 @@
 """An average head for each copy of the backbone, so that the subspaces share nothing that is trained."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lookalike.models.feature_map import FeatureMap
 from lookalike.models.heads.base import HEADS, Head, Pooled
@@ -17,5 +17,11 @@ class SeparateHead(Head):
 
     def forward(self, features: FeatureMap) -> Pooled:
         feature = features.positions.mean(dim=1)
-        pairs = zip(self.projections, feature.chunk(len(self.sizes), dim=1), strict=True)
-        return Pooled(torch.cat([project(own) for project, own in pairs], dim=1), feature)
+        return Pooled(self._project(feature), feature)
+
+    def spread(self, features: FeatureMap) -> Tensor:
+        return self._project(features.positions) / features.positions.shape[1]
+
+    def _project(self, features: Tensor) -> Tensor:
+        pairs = zip(self.projections, features.chunk(len(self.sizes), dim=-1), strict=True)
+        return torch.cat([project(own) for project, own in pairs], dim=-1)

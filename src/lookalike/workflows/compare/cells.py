@@ -23,8 +23,9 @@ from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.versions import read_json, write_json
 from lookalike.training.config import read_config
 from lookalike.training.devices import choose_runtime
-from lookalike.workflows.embedding import embed_rows
-from lookalike.workflows.evaluate import check_split_is_unseen, open_own_data
+from lookalike.workflows.embedding import encode_rows
+from lookalike.workflows.evaluate import check_split_is_unseen
+from lookalike.workflows.opening import open_own_data
 from lookalike.workflows.options import Split
 from lookalike.workflows.train import Job
 
@@ -99,6 +100,6 @@ class Cell:
         runtime = choose_runtime(config.hardware)
         network = load_network(self.run.model).to(runtime.device)
         dataset, images = open_own_data(self.run, network, cache)
-        vectors = embed_rows(network, images, dataset.rows(self.on), runtime, cache)
+        vectors = encode_rows(network, images, dataset.rows(self.on), runtime.exact(), cache).vectors
         with atomic_path(self.vectors_file) as temporary:
             np.save(temporary, vectors)

@@ -17,7 +17,7 @@ from lookalike.storage.versions import read_json, write_json
 from lookalike.training.config import Config
 from lookalike.training.speed import measure_speeds
 from lookalike.workflows.configuring import configure, layered
-from lookalike.workflows.embedding import embed_untrained
+from lookalike.workflows.embedding import encode_rows
 from lookalike.workflows.networks import build_network, build_untrained
 from lookalike.workflows.options import Split
 from lookalike.workflows.preparing import Materials, gather
@@ -38,7 +38,7 @@ class Ground:
     def untrained_queries(self, on: Split, cache: Cache) -> Embedded:
         materials, rows = self.materials, self.materials.dataset.rows(on)
         network = build_untrained(self.config, materials.source).to(materials.runtime.device)
-        vectors = embed_untrained(network, materials.images, rows, materials.runtime, cache)
+        vectors = encode_rows(network, materials.images, rows, materials.runtime, cache).vectors
         labels = np.unique(materials.dataset.labels(), return_inverse=True)[1]
         return Embedded(vectors, labels[rows], materials.examples.groups[rows])
 

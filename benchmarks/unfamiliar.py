@@ -1,0 +1,35 @@
+"""How often a run's gallery flags its own test images, and the images of other folders.
+
+python benchmarks/unfamiliar.py RUN FOLDER...
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+
+from lookalike.data.image_files import find_images
+from lookalike.data.split_file import read_split
+from lookalike.gallery.familiarity import Familiarity
+from lookalike.storage.run_folder import RunFolder
+from lookalike.workflows.embedding import encode_pictures, read_pictures
+from lookalike.workflows.opening import open_network
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run")
+    parser.add_argument("folders", nargs="+", type=Path)
+    parser.add_argument("--images", type=int, default=600)
+    arguments = parser.parse_args()
+    run, network = RunFolder(arguments.run), open_network(arguments.run, None)
+    familiarity = Familiarity.read(run.gallery)
+    sets = {"test split": [sample.path for sample in read_split(run.split).samples if sample.split == "test"]}
+    for name, paths in (sets | {folder.name: find_images(folder) for folder in arguments.folders}).items():
+        chosen = [paths[index] for index in np.random.default_rng(0).permutation(len(paths))[: arguments.images]]
+        appearances = [encode_pictures(network, batch).appearances for batch in read_pictures(network, chosen, None)]
+        print(f"{name}: {familiarity.is_unfamiliar(np.concatenate(appearances)).mean():.1%} of {len(chosen)} flagged")
+
+
+if __name__ == "__main__":
+    main()

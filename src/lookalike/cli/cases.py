@@ -1,0 +1,205 @@
+"""The commands that use a trained model on cases."""
+
+from collections import Counter
+from itertools import groupby
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+import lookalike
+from lookalike.cli import arguments as arg
+from lookalike.cli.printing import print_json, print_table
+from lookalike.errors import LookalikeError
+from lookalike.report.tables import Cell, TextTable
+from lookalike.workflows.options import ColumnOptions
+
+Flag = Annotated[bool, Parameter(negative="")]
+Texts = Annotated[list[str] | None, Parameter(negative="")]
+Picture = Annotated[Path, Parameter(help="An image.")]
+
+
+def index(
+    run: arg.Run,
+    data: arg.Data,
+    /,
+    *,
+    columns: arg.Columns = None,
+    keep_columns: Texts = None,
+    prune: Flag = False,
+    dry_run: Flag = False,
+    device: arg.Device = None,
+    plugins: arg.Plugins = None,
+    json: arg.Json = False,
+) -> None:
+    """Add new and changed images to a run's gallery. They need no labels.
+
+    Parameters
+    ----------
+    keep_columns
+        Further columns of the table to keep, such as age,sex.
+    prune
+        Also remove the cases that have vanished from DATA.
+    dry_run
+        Only show what would change.
+    """
+    arg.import_plugins(plugins)
+    options = vars(columns or ColumnOptions())
+    changes = lookalike.load(run, device=device).index(
+        data, keep_columns=keep_columns or (), prune=prune, dry_run=dry_run, **options
+    )
+    if json:
+        print_json(changes)
+        return
+    for path in changes["removed"]:
+        print(f"{'Would remove' if dry_run else 'Removed'} {path}")
+    counts = ", ".join(f"{len(changes[kind]):,} {kind}" for kind in ("added", "updated", "removed"))
+    print(
+        f"{'Nothing was changed. There would be ' if dry_run else ''}{counts} and {changes['unchanged']:,} unchanged."
+    )
+
+
+def search(
+    run: arg.Run,
+    image: Annotated[Path, Parameter(help="An image, or a folder of them.")],
+    /,
+    *,
+    k: Annotated[int, Parameter(name="-k")] = 10,
+    where: Texts = None,
+    exclude_group: str | None = None,
+    one_per_group: Flag = False,
+    weights: str | None = None,
+    box: str | None = None,
+    exact: Flag = False,
+    device: arg.Device = None,
+    plugins: arg.Plugins = None,
+    json: arg.Json = False,
+) -> None:
+    """Find the most similar cases in a run's gallery.
+
+    Parameters
+    ----------
+    k
+        How many.
+    where
+        A filter on label, group or a kept column: sex=female, label!=nv or 'age>=50'. Repeatable.
+    exclude_group
+        Leave out this patient or lesion.
+    one_per_group
+        Show only the nearest image of each group.
+    weights
+        How much each subspace counts, such as 1,0,2.
+    box
+        Search by this part of the query: left,top,right,bottom in pixels, or as fractions up to 1.
+    exact
+        Do not use the index of a large gallery.
+    """
+    arg.import_plugins(plugins)
+    numbers = {"weights": _numbers(weights, "--weights"), "box": _numbers(box, "--box")}
+    model = lookalike.load(run, device=device)
+    rows = model.search(
+        image, k, where=where or (), exclude_group=exclude_group, one_per_group=one_per_group, exact=exact, **numbers
+    )
+    if json:
+        print_json(rows)
+        return
+    for query, group in groupby(rows, key=lambda row: row["query"]):
+        first, *_ = own = list(group)
+        vote = f": {first['vote_share']:.0%} of the labelled neighbours are {first['vote']}" if first["vote"] else ""
+        title = f"{query}{vote}{' (unlike the gallery)' if first['unfamiliar'] else ''}"
+        lines = [
+            [row["path"], f"{row['similarity']:.3f}", row["label"], row["group"], *row["columns"].values()]
+            for row in own
+        ]
+        header = ["Case", "Similarity", "Label", "Group", *first["columns"]]
+        print_table(TextTable(title, header, [[Cell(text or "") for text in line] for line in lines]))
+
+
+def explain(
+    run: arg.Run,
+    a: Picture,
+    b: Picture,
+    /,
+    *,
+    out: Annotated[
+        Path | None, Parameter(name=["--out", "-o"], help="The picture to write: .png, .pdf or .svg.")
+    ] = None,
+    overwrite: arg.Overwrite = False,
+    device: arg.Device = None,
+    plugins: arg.Plugins = None,
+    json: arg.Json = False,
+) -> None:
+    """Show why two images are alike, in shares that add up to their similarity."""
+    arg.import_plugins(plugins)
+    why = lookalike.load(run, device=device).explain(a, b, out=out, overwrite=overwrite)
+    if json:
+        print_json(why.as_json())
+    else:
+        shares = ", ".join(f"{share:.3f}" for share in why.subspaces)
+        print(f"Similarity {why.similarity:.3f}. The subspaces add {shares}.")
+        print(f"The maps are in {out}" if out else "To see the maps, add -o why.png.")
+
+
+def cluster(
+    run: arg.Run,
+    data: arg.Data,
+    /,
+    *,
+    k: Annotated[int | None, Parameter(name="-k", help="How many clusters; by default a suggested number.")] = None,
+    out: Annotated[
+        Path | None, Parameter(name=["--out", "-o"], help="Where to write; by default RUN/clusters.")
+    ] = None,
+    columns: arg.Columns = None,
+    overwrite: arg.Overwrite = False,
+    device: arg.Device = None,
+    plugins: arg.Plugins = None,
+    json: arg.Json = False,
+) -> None:
+    """Sort images into groups of similar ones: a CSV file, and a contact sheet for each."""
+    arg.import_plugins(plugins)
+    model, options = lookalike.load(run, device=device), vars(columns or ColumnOptions())
+    rows = model.cluster(data, k, out=out or run / "clusters", overwrite=overwrite, **options)
+    if json:
+        print_json(rows)
+    else:
+        sizes = [
+            [Cell(str(number)), Cell(f"{size:,}")] for number, size in Counter(row["cluster"] for row in rows).items()
+        ]
+        print_table(TextTable(f"{len(sizes)} clusters", ["Cluster", "Images"], sizes))
+
+
+def serve(
+    run: arg.Run,
+    /,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    token: Annotated[str | None, Parameter(env_var="LOOKALIKE_TOKEN")] = None,
+    hide_names: Flag = False,
+    device: arg.Device = None,
+    plugins: arg.Plugins = None,
+) -> None:
+    """Serve the web page and the HTTP API.
+
+    Parameters
+    ----------
+    host
+        The address to listen on. Any but this machine's own needs a token.
+    port
+        The port; 0 takes any free one.
+    token
+        A secret that every client must show.
+    hide_names
+        Keep file names and group ids out of the page and the API.
+    """
+    from lookalike.server.serving import serve
+
+    arg.import_plugins(plugins)
+    serve(run, host, port, token, hide_names, device)
+
+
+def _numbers(text: str | None, flag: str) -> list[float] | None:
+    try:
+        return None if text is None else [float(item) for item in text.split(",")]
+    except ValueError:
+        raise LookalikeError(f"{flag} needs numbers separated by commas, not {text!r}.") from None

@@ -1,0 +1,1 @@
+"""Why two images match, in numbers that add up."""

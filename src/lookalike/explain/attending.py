@@ -1,0 +1,42 @@
+"""The images on which each subspace concentrates most."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lookalike.explain.spread import raw_parts
+from lookalike.models.heads import Head
+from lookalike.models.network import Network
+from lookalike.models.rest import Rest
+from lookalike.training.inputs import Inputs
+
+STRONGEST = 12
+_MOST_CANDIDATES = 600
+
+
+@dataclass(frozen=True)
+class Attended:
+    row: int
+    map: np.ndarray
+
+
+def strongest_images(network: Network, inputs: Inputs, rows: np.ndarray) -> list[list[Attended]]:
+    """For each subspace, ranked by the map's peak. Empty if the head can give no map."""
+    if type(network.rest.head).spread is Head.spread:
+        return []
+    rows = np.sort(np.random.default_rng(0).permutation(rows)[:_MOST_CANDIDATES])
+    maps = torch.cat([_maps(network.rest, batch) for batch in inputs.batches(rows)]).cpu().numpy()
+    order = np.argsort(-maps.max(axis=(2, 3)), axis=0, kind="stable")[:STRONGEST]
+    return [[Attended(int(rows[i]), maps[i, subspace]) for i in best] for subspace, best in enumerate(order.T)]
+
+
+def _maps(rest: Rest, inputs: Tensor) -> Tensor:
+    """(B, K, h, w): each position's share in its own image's unit subspace."""
+    parts, whole = raw_parts(rest, inputs)
+    raws = (parts.sum(dim=(1, 2)) + whole).split(rest.sizes, dim=1)
+    pairs = zip(parts.split(rest.sizes, dim=3), raws, strict=True)
+    return torch.stack(
+        [torch.einsum("bhwd,bd->bhw", own, raw / raw.square().sum(1, keepdim=True)) for own, raw in pairs], dim=1
+    )

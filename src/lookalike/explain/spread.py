@@ -1,0 +1,72 @@
+"""An embedding as a sum over the positions of its image."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from lookalike.data.views import Box
+from lookalike.errors import LookalikeError
+from lookalike.explain.class_token import patches_in_class_token
+from lookalike.models.network import Network
+from lookalike.models.rest import PATCH_SCALE_BESIDE_CLASS_TOKEN, Rest
+
+
+@dataclass(frozen=True)
+class Spread:
+    parts: np.ndarray
+    """(h, w, D): what each position adds to the embedding."""
+    whole: np.ndarray
+    """(D,): what a class token adds that has no place in the image."""
+    sizes: list[int]
+    box: Box
+    """The part of the image that the positions cover, as fractions: left, top, right, bottom."""
+
+    @property
+    def vector(self) -> np.ndarray:
+        return self.parts.sum(axis=(0, 1)) + self.whole
+
+    def by_subspace(self, values: np.ndarray) -> np.ndarray:
+        """Sum the last axis from D to K."""
+        return np.add.reduceat(values, np.cumsum([0, *self.sizes[:-1]]), axis=-1)
+
+    def weighted(self, weights: list[float]) -> "Spread":
+        """Scaled so that each subspace has that share of the vector's squared length."""
+        squares = np.maximum(self.by_subspace(self.vector**2), 1e-24)
+        scales = np.repeat(np.sqrt(np.array(weights) / squares), self.sizes).astype(np.float32)
+        return replace(self, parts=self.parts * scales, whole=self.whole * scales)
+
+    def within(self, region: Box) -> "Spread":
+        """Only what lies in the region, given as fractions of the image. A cell counts by its overlap."""
+        overlaps = []
+        for axis, count in ((1, self.parts.shape[0]), (0, self.parts.shape[1])):
+            edges = np.linspace(self.box[axis], self.box[axis + 2], count + 1)
+            overlaps.append(np.diff(edges.clip(region[axis], region[axis + 2])) / np.diff(edges))
+        cover = np.outer(*overlaps).astype(np.float32)
+        if not cover.any():
+            raise LookalikeError("The box lies outside the part of the image that the model sees. Move it inwards.")
+        return replace(self, parts=self.parts * cover[:, :, None], whole=0 * self.whole)
+
+
+def spread_of(network: Network, reduced: Image.Image, front_output: Tensor | None = None) -> Spread:
+    parts, whole = raw_parts(network.rest, network.front_output([reduced]) if front_output is None else front_output)
+    left, top, right, bottom = network.views.evaluation_box(*reduced.size)
+    box = left / reduced.width, top / reduced.height, right / reduced.width, bottom / reduced.height
+    return Spread(parts[0].cpu().numpy(), whole[0].cpu().numpy(), network.rest.sizes, box).weighted(
+        network.rest.weights
+    )
+
+
+@torch.no_grad()
+def raw_parts(rest: Rest, inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """(B, h, w, D) and (B, D), which sum to the embedding before its normalisation."""
+    features = rest.features(inputs)
+    parts = rest.head.spread(features)
+    whole = torch.zeros_like(parts[:, 0])
+    if rest.class_projection is not None:
+        placed = rest.class_projection(patches_in_class_token(rest.branches[0], inputs, parts.shape[1]))
+        parts = PATCH_SCALE_BESIDE_CLASS_TOKEN * parts + placed
+        whole = rest.class_projection(features.whole) - placed.sum(dim=1)
+    return parts.unflatten(1, features.shape), whole

@@ -1,0 +1,1 @@
+"""The cases that a run can search, in an embedded LanceDB table."""

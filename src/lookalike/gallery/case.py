@@ -1,0 +1,47 @@
+"""One image of a gallery."""
+
+import hashlib
+import io
+import os
+from dataclasses import dataclass, field
+from pathlib import Path, PureWindowsPath
+
+from PIL import Image
+
+_PREVIEW_SIDE = 320
+
+
+@dataclass(frozen=True)
+class Case:
+    path: str
+    label: str = ""
+    group: str = ""
+    digest: str = ""
+    stamp: str = ""
+    """The file's size and times, by which an unchanged one need not be read again."""
+    source: str = ""
+    """The folder or table that it was indexed from."""
+    columns: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def id(self) -> str:
+        return case_id(self.path)
+
+    def naming_columns(self) -> list[str]:
+        """Those that repeat its group or its file's name, and so are hidden along with them."""
+        names = {self.group, Path(self.path).stem} - {""}
+        return [name for name, value in self.columns.items() if {value, PureWindowsPath(value).stem} & names]
+
+
+def case_id(path: str | Path) -> str:
+    return hashlib.sha256(os.fsencode(path)).hexdigest()[:24]
+
+
+def as_jpeg(image: Image.Image, side: int = _PREVIEW_SIDE) -> bytes:
+    """No larger than `side`, and with none of the file's tags."""
+    small = image.copy()
+    small.thumbnail((side, side))
+    small.info = {}
+    content = io.BytesIO()
+    small.save(content, "JPEG", quality=90)
+    return content.getvalue()

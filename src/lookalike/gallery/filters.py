@@ -1,0 +1,78 @@
+"""Conditions such as `sex=female` or `age>=50`. They are matched here, so no user's text is ever parsed as a query."""
+
+import math
+import operator
+import re
+from collections.abc import Sequence
+
+import pyarrow.compute as pc
+from lancedb.expr import Expr, col, lit
+
+from lookalike.data.table_cells import column_key
+from lookalike.errors import LookalikeError, some_of
+from lookalike.gallery.store import Gallery
+
+_ORDERINGS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
+_SIGN = re.compile(r"!=|<=|>=|=|<|>")
+
+
+class Filters:
+    def __init__(self, gallery: Gallery) -> None:
+        self._gallery = gallery
+        self._distinct: dict[str, tuple[int, list[str]]] = {}
+
+    def columns(self) -> dict[str, str]:
+        return {"label": "label", "group": "group"} | self._gallery.kept_columns()
+
+    def values(self, column: str) -> list[str]:
+        """Those that occur in the column."""
+        version, stored = self._gallery.table.version, self.columns()[column]
+        if self._distinct.get(stored, (None,))[0] != version:
+            self._distinct[stored] = version, sorted(pc.unique(self._gallery.select([stored])[stored]).to_pylist())
+        return self._distinct[stored][1]
+
+    def expression(self, conditions: Sequence[str]) -> Expr | None:
+        """Several `=` on one column allow any of their values. All else must hold together."""
+        wanted: dict[str, set[str]] = {}
+        required = []
+        for column, sign, value in map(self.parsed, conditions):
+            matching = {one for one in self.values(column) if _holds(one, sign, value)}
+            if sign == "=":
+                wanted.setdefault(column, set()).update(matching)
+            else:
+                required.append((column, matching))
+        result = None
+        for column, values in [*wanted.items(), *required]:
+            term = col(self.columns()[column]).isin(sorted(values)) if values else lit(False)
+            result = term if result is None else result & term
+        return result
+
+    def parsed(self, condition: str) -> tuple[str, str, str]:
+        """Its column, its sign and its value."""
+        columns = {column_key(name): name for name in self.columns()}
+        # A column's own name may hold a sign, so each one is tried.
+        for sign in reversed(list(_SIGN.finditer(condition))):
+            if column := columns.get(column_key(condition[: sign.start()])):
+                value = condition[sign.end() :].strip()
+                if sign[0] in _ORDERINGS and math.isnan(_number(value)):
+                    raise LookalikeError(f"The filter {condition!r} needs a number after {sign[0]}.")
+                return column, sign[0], value
+        raise LookalikeError(
+            f"The filter {condition!r} is not column=value with one of the columns {some_of(columns.values(), 20)}. "
+            "Keep more with --keep-columns."
+        )
+
+
+def _holds(cell: str, sign: str, value: str) -> bool:
+    if sign in _ORDERINGS:
+        return _ORDERINGS[sign](_number(cell), _number(value))
+    # Tables often store 45 as 45.0, but an id such as 007 is not 7.
+    same = re.sub(r"\.0+$", "", cell.casefold()) == re.sub(r"\.0+$", "", value.casefold())
+    return same == (sign == "=")
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan

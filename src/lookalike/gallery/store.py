@@ -1,0 +1,175 @@
+"""The table of cases, and the notes beside it. Writers hold the run's lock; readers need none."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from lookalike.errors import LookalikeError
+from lookalike.gallery.case import Case
+from lookalike.storage.versions import read_json, write_json
+from lookalike.training.inference import Encoded
+
+# Read when the library is loaded. Its warnings are for its own developers.
+os.environ.setdefault("LANCEDB_LOG", "error")
+
+import lancedb
+from lancedb.expr import Expr, col
+
+_TABLE, _NOTES = "cases", "gallery.json"
+_TEXTS = ("label", "group", "digest", "stamp")
+# Kept as bytes, since a file's name need not be valid Unicode.
+_PATHS = ("path", "source")
+# Long enough for a search that began on an older version to finish.
+_OLD_VERSIONS_KEPT_FOR = timedelta(minutes=5)
+
+
+class Gallery:
+    def __init__(self, folder: Path, model: str) -> None:
+        """Open the gallery, which must have been made by the model with that identity."""
+        self.folder, self._notes_file = folder, folder / _NOTES
+        if not self.exists(folder):
+            raise LookalikeError(f"{folder.parent} has no gallery yet. Fill one with `lookalike index`.")
+        if self.notes["model"] != model:
+            raise LookalikeError(
+                f"The gallery {folder} holds the vectors of another model, which cannot be compared with this one's. "
+                "Move it away, and fill a new one with `lookalike index`."
+            )
+        with self.plain_errors():
+            self.table: Any = _connect(folder).open_table(_TABLE)
+
+    @staticmethod
+    def exists(folder: Path) -> bool:
+        return (folder / _NOTES).exists()
+
+    @classmethod
+    def open_or_create(cls, folder: Path, model: str, example: Encoded) -> "Gallery":
+        # The notes come last, so that they prove a whole table.
+        if not cls.exists(folder):
+            if any(folder.glob("*.safetensors")):
+                raise LookalikeError(f"{folder / _NOTES} is missing. Restore it, or move the gallery away.")
+            arrays = {"vector": example.vectors, "appearance": example.appearances}
+            fields = {name: pa.string() for name in ("id", *_TEXTS)} | dict.fromkeys((*_PATHS, "preview"), pa.binary())
+            fields |= {name: pa.list_(pa.float32(), array.shape[1]) for name, array in arrays.items()}
+            _connect(folder).create_table(_TABLE, schema=pa.schema(fields), exist_ok=True)
+            write_json(
+                folder / _NOTES,
+                "gallery",
+                {"model": model, "columns": [], "naming_columns": [], "index": None, "settled": None},
+            )
+        return cls(folder, model)
+
+    def __len__(self) -> int:
+        return self.table.count_rows()
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        return read_json(self._notes_file, "gallery")
+
+    def write_notes(self, **changes: Any) -> None:
+        write_json(self._notes_file, "gallery", self.notes | changes)
+
+    def kept_columns(self) -> dict[str, str]:
+        """The user's name → the stored one. LanceDB refuses many names that a table's header may have."""
+        return {name: _stored_name(name) for name in self.notes["columns"]}
+
+    def select(self, fields: list[str], where: Expr | None = None) -> pa.Table:
+        query = self.table.search().select(fields).limit(None)
+        with self.plain_errors():
+            return (query if where is None else query.where(where)).to_arrow()
+
+    def case_fields(self) -> list[str]:
+        return [*_PATHS, *_TEXTS, *self.kept_columns().values()]
+
+    def as_cases(self, rows: pa.Table) -> list[Case]:
+        kept = {name: stored for name, stored in self.kept_columns().items() if stored in rows.column_names}
+        return [
+            Case(
+                **{name: os.fsdecode(row[name]) for name in _PATHS},
+                **{name: row[name] for name in _TEXTS},
+                columns={name: row[stored] for name, stored in kept.items()},
+            )
+            for row in rows.to_pylist()
+        ]
+
+    def cases(self, ids: Sequence[str] | None = None) -> list[Case]:
+        return self.as_cases(self.select(self.case_fields(), None if ids is None else col("id").isin(ids)))
+
+    def contents(self, ids: Sequence[str]) -> tuple[Encoded, list[bytes]]:
+        """The stored vectors and previews, in the order of `ids`."""
+        rows = self.select(["id", "vector", "appearance", "preview"], col("id").isin(ids))
+        place = {one: index for index, one in enumerate(rows["id"].to_pylist())}
+        rows = rows.take([place[one] for one in ids])
+        return Encoded(matrix(rows["vector"]), matrix(rows["appearance"])), rows["preview"].to_pylist()
+
+    def preview(self, case_id: str) -> bytes | None:
+        return next(iter(self.select(["preview"], col("id") == case_id)["preview"].to_pylist()), None)
+
+    def sample(self, fields: list[str], count: int) -> pa.Table:
+        """About `count` cases. An id is a hash, so those below a bound are a random sample that stays the same."""
+        share = count / max(len(self), 1)
+        return self.select(fields, None if share >= 1 else col("id") < f"{int(share * 16**8):08x}")
+
+    def put(self, cases: Sequence[Case], encoded: Encoded, previews: Sequence[bytes]) -> None:
+        """Add the cases, or replace those with the same path, in one transaction."""
+        self._add_columns([name for case in cases for name in case.columns])
+        naming = sorted({name for case in cases for name in case.naming_columns()}.union(self.notes["naming_columns"]))
+        if naming != self.notes["naming_columns"]:
+            self.write_notes(naming_columns=naming)
+        values: dict[str, Any] = {name: [getattr(case, name) for case in cases] for name in ("id", *_TEXTS)}
+        values |= {name: [os.fsencode(getattr(case, name)) for case in cases] for name in _PATHS}
+        values |= {
+            stored: [case.columns.get(name, "") for case in cases] for name, stored in self.kept_columns().items()
+        }
+        for name, array in (("vector", encoded.vectors), ("appearance", encoded.appearances)):
+            values[name] = pa.FixedSizeListArray.from_arrays(pa.array(array.ravel()), array.shape[1])
+        schema = self.table.schema
+        rows = pa.table(dict.fromkeys(schema.names, [""] * len(cases)) | values | {"preview": previews}, schema=schema)
+        with self.plain_errors():
+            self.table.merge_insert("id").when_matched_update_all().when_not_matched_insert_all().execute(rows)
+
+    def remove(self, ids: Sequence[str]) -> None:
+        with self.plain_errors():
+            self.table.delete(col("id").isin(ids))
+
+    def compact(self) -> None:
+        with self.plain_errors():
+            self.table.optimize(cleanup_older_than=_OLD_VERSIONS_KEPT_FOR)
+
+    def _add_columns(self, names: list[str]) -> None:
+        known = self.notes["columns"]
+        if new := [name for name in dict.fromkeys(names) if name not in known]:
+            if missing := {
+                _stored_name(name): "''" for name in new if _stored_name(name) not in self.table.schema.names
+            }:
+                self.table.add_columns(missing)
+            self.write_notes(columns=known + new)
+
+    @contextmanager
+    def plain_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, RuntimeError, ValueError) as error:
+            cause = str(error).partition("\n")[0]
+            raise LookalikeError(
+                f"Cannot use the gallery {self.folder}: {cause}. Check the disk, or restore it."
+            ) from error
+
+
+def matrix(column: pa.ChunkedArray) -> np.ndarray:
+    return column.combine_chunks().flatten().to_numpy().reshape(len(column), column.type.list_size)
+
+
+def _connect(folder: Path) -> Any:
+    # With no interval, a running server would never see what `index` adds.
+    return lancedb.connect(folder.absolute(), read_consistency_interval=timedelta(0))
+
+
+def _stored_name(name: str) -> str:
+    return "kept_" + hashlib.sha256(name.encode()).hexdigest()[:16]

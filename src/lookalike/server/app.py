@@ -1,0 +1,84 @@
+"""The routes."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from fastapi import Depends, FastAPI, Query, Request, Response
+from fastapi.responses import JSONResponse
+from fastapi.staticfiles import StaticFiles
+
+from lookalike.errors import LookalikeError
+from lookalike.server import schemas
+from lookalike.server.guard import Guard, upload
+from lookalike.server.service import Service
+
+T = TypeVar("T")
+Upload = Annotated[bytes, Depends(upload)]
+
+_FILE = {"schema": {"type": "string", "format": "binary"}}
+_TAKES_AN_IMAGE: dict[str, Any] = {"openapi_extra": {"requestBody": {"required": True, "content": {"image/*": _FILE}}}}
+
+
+class Jpeg(Response):
+    media_type = "image/jpeg"
+
+
+def create_app(service: Service, token: str | None) -> FastAPI:
+    # FastAPI's own pages of documentation load from a CDN, so they are off.
+    app = FastAPI(title="lookalike", summary="A research tool, not a medical device.", docs_url=None, redoc_url=None)
+    app.add_middleware(Guard, token=token)
+    # One image at a time bounds the memory, and the model uses every core anyway.
+    model_thread, gallery_thread, map_thread = (ThreadPoolExecutor(1) for _ in range(3))
+
+    async def on(thread: ThreadPoolExecutor, work: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(thread, work, *arguments)
+
+    @app.exception_handler(LookalikeError)
+    async def refuse(request: Request, error: LookalikeError) -> Response:
+        return JSONResponse({"detail": str(error)}, 400)
+
+    @app.get("/api/info")
+    async def info() -> schemas.Info:
+        """The size of the gallery, the subspaces, and what can be filtered."""
+        return await on(gallery_thread, service.info)
+
+    @app.post("/api/search", **_TAKES_AN_IMAGE)
+    async def search(image: Upload, query: Annotated[schemas.Search, Query()]) -> schemas.Found:
+        """The nearest cases to the image in the body, their vote, and whether it is unlike the gallery."""
+        return await on(model_thread, service.search, image, query)
+
+    @app.post("/api/explain/{case_id}", **_TAKES_AN_IMAGE)
+    async def explain(image: Upload, case_id: str, focus: Annotated[schemas.Focus, Query()]) -> schemas.Explained:
+        """Why the image in the body, a, is like the case, b."""
+        return await on(model_thread, service.explain, image, case_id, focus)
+
+    @app.post("/api/view", response_class=Jpeg, **_TAKES_AN_IMAGE)
+    async def view(image: Upload) -> Response:
+        """The image in the body as lookalike reads it, since a browser cannot show every format."""
+        return Jpeg(await on(model_thread, service.view, image))
+
+    @app.get("/api/cases/{case_id}")
+    async def case(case_id: str) -> schemas.CaseFacts:
+        """A case's label, group and kept columns."""
+        return await on(gallery_thread, service.case, case_id)
+
+    @app.get("/api/cases/{case_id}/preview", response_class=Jpeg)
+    async def preview(case_id: str) -> Response:
+        """The small picture that the gallery keeps."""
+        return Jpeg(await on(gallery_thread, service.preview, case_id))
+
+    @app.get("/api/cases/{case_id}/image", response_class=Jpeg)
+    async def image(case_id: str) -> Response:
+        """A larger picture, if the case's file is still there."""
+        return Jpeg(await on(model_thread, service.image, case_id))
+
+    @app.get("/api/map")
+    async def gallery_map() -> list[schemas.Point]:
+        """A sample of the gallery on a plane from 0 to 1, with similar cases close together."""
+        return await on(map_thread, service.layout)
+
+    app.mount("/", StaticFiles(directory=Path(__file__).with_name("static"), html=True))
+    return app

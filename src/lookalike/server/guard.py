@@ -1,0 +1,91 @@
+"""Who may talk to the server, and how much they may send."""
+
+import ipaddress
+import secrets
+from urllib.parse import quote, urlsplit
+
+from fastapi import HTTPException, Request
+from starlette.datastructures import MutableHeaders
+from starlette.responses import JSONResponse, RedirectResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+MOST_UPLOAD_BYTES = 32_000_000
+_COOKIE = "lookalike_token"
+_HEADERS = {
+    "content-security-policy": "default-src 'self'; img-src 'self' blob: data:; frame-ancestors 'none'",
+    "cross-origin-resource-policy": "same-origin",
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "same-origin",
+    "cache-control": "no-store",
+}
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+class Guard:
+    """Without a token only this machine's own names pass, which keeps out a web page that rebinds its name to us."""
+
+    def __init__(self, app: ASGIApp, token: str | None) -> None:
+        self._app, self._token = app, token
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(_HEADERS)
+            await send(message)
+
+        answer = self._own_answer(Request(scope)) if scope["type"] == "http" else None
+        await (answer or self._app)(scope, receive, send_with_headers)
+
+    def _own_answer(self, request: Request) -> Response | None:
+        host, origin = request.headers.get("host", ""), request.headers.get("origin")
+        if not self._token and not is_loopback(_name_in(host)):
+            return _refusal(400, "This server answers only to localhost. To reach it by another name, set a --token.")
+        if origin and origin.partition("://")[2] != host:
+            return _refusal(403, "Requests from other web pages are refused.")
+        if not self._token:
+            return None
+        if request.url.path == "/" and _same(request.query_params.get("token", ""), self._token):
+            # The token moves into a cookie, and so leaves the address bar.
+            response = RedirectResponse("./", 303)
+            response.set_cookie(_COOKIE, quote(self._token, safe=""), httponly=True, samesite="lax")
+            return response
+        by_header = _same(request.headers.get("authorization", ""), f"Bearer {self._token}")
+        if by_header or _same(request.cookies.get(_COOKIE, ""), quote(self._token, safe="")):
+            return None
+        return _refusal(401, "A token is needed: open /?token=…, or send the header Authorization: Bearer ….")
+
+
+async def upload(request: Request) -> bytes:
+    """The request's body, which is held in memory and never written to disk."""
+    too_large = HTTPException(413, f"The image is larger than {MOST_UPLOAD_BYTES // 10**6} MB. Send a smaller one.")
+    if int(request.headers.get("content-length", 0)) > MOST_UPLOAD_BYTES:
+        raise too_large
+    if request.headers.get("content-type", "").startswith("multipart/"):
+        raise HTTPException(415, "Send the image itself as the request's body, not a form: curl --data-binary @image.")
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MOST_UPLOAD_BYTES:
+            raise too_large
+    return bytes(body)
+
+
+def _name_in(host: str) -> str:
+    try:
+        return "" if "@" in host else urlsplit(f"//{host}").hostname or ""
+    except ValueError:
+        return ""
+
+
+def _same(shown: str, secret: str) -> bool:
+    return secrets.compare_digest(shown.encode(), secret.encode())
+
+
+def _refusal(status: int, detail: str) -> Response:
+    return JSONResponse({"detail": detail}, status)

@@ -1,0 +1,85 @@
+"""What the HTTP API takes and returns. These classes also make its description at /openapi.json."""
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from lookalike.data.views import Box
+
+MOST_NEIGHBOURS = 200
+
+
+class Focus(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    weights: list[float] | None = Field(None, description="How much each subspace counts; repeat it for each.")
+    box: list[float] | None = Field(None, description="Left, top, right, bottom, in pixels or as fractions up to 1.")
+
+
+class Search(Focus):
+    k: int = Field(10, ge=1, le=MOST_NEIGHBOURS)
+    where: list[str] = Field([], max_length=50, description="Filters such as sex=female or age>=50.")
+    exclude_group: str | None = None
+    exclude_case: str | None = Field(None, description="A case to leave out, together with its group.")
+    one_per_group: bool = False
+
+
+class CaseFacts(BaseModel):
+    id: str
+    label: str | None
+    name: str | None
+    group: str | None
+    columns: dict[str, str]
+
+
+class Neighbour(CaseFacts):
+    similarity: float
+
+
+class Vote(BaseModel):
+    label: str
+    share: float
+
+
+class Found(BaseModel):
+    neighbours: list[Neighbour]
+    votes: list[Vote] = Field(description="The winner first.")
+    unfamiliar: bool
+
+
+class Pair(BaseModel):
+    a: Box
+    b: Box
+    share: float
+
+
+class Explained(BaseModel):
+    similarity: float
+    subspaces: list[float]
+    map_a: list[list[list[float]]]
+    map_b: list[list[list[float]]]
+    whole_a: float
+    whole_b: float
+    box_a: Box
+    box_b: Box
+    pairs: list[Pair]
+    matches_a: list[list[tuple[int, float]]] = Field(description="For each cell of a, row by row, b's best cells.")
+    matches_b: list[list[tuple[int, float]]]
+    from_preview: bool = Field(description="The case's file is gone or changed, so the numbers are approximate.")
+
+
+class Subspace(BaseModel):
+    size: int
+    weight: float
+
+
+class Info(BaseModel):
+    cases: int
+    subspaces: list[Subspace]
+    filters: dict[str, list[str] | None] = Field(description="Each column's values; null if there are very many.")
+    most_upload_bytes: int
+
+
+class Point(BaseModel):
+    id: str
+    label: str | None
+    x: float
+    y: float

@@ -1,0 +1,146 @@
+"""The answers of the HTTP API."""
+
+from pathlib import Path
+
+import numpy as np
+from fastapi import HTTPException
+from PIL import Image
+
+from lookalike.data.image_cache import digest_of
+from lookalike.data.images import UnreadableImage, decode, read_file
+from lookalike.errors import LookalikeError
+from lookalike.explain.explanation import explain, pair_shares
+from lookalike.explain.spread import spread_of
+from lookalike.gallery.case import Case, as_jpeg
+from lookalike.gallery.store import matrix
+from lookalike.metrics.layout import MOST_POINTS, plane_layout
+from lookalike.server import schemas
+from lookalike.server.guard import MOST_UPLOAD_BYTES
+from lookalike.workflows.options import SearchOptions
+from lookalike.workflows.search import Searcher
+
+_DISPLAY_SIDE, _MATCHES_PER_CELL, _MOST_LISTED_VALUES = 900, 6, 300
+
+
+class Service:
+    def __init__(self, searcher: Searcher, hide_names: bool) -> None:
+        self._searcher, self._gallery, self._network = searcher, searcher.gallery, searcher.network
+        self._hide_names = hide_names
+        self._layout: tuple[int, list[schemas.Point]] = (-1, [])
+
+    def info(self) -> schemas.Info:
+        rest, hidden = self._network.rest, self._hidden_columns()
+        values = {
+            name: self._searcher.filters.values(name) for name in self._searcher.filters.columns() if name not in hidden
+        }
+        return schemas.Info(
+            cases=len(self._gallery),
+            subspaces=[
+                schemas.Subspace(size=size, weight=weight)
+                for size, weight in zip(rest.sizes, rest.weights, strict=True)
+            ],
+            filters={
+                name: own if len(own) <= _MOST_LISTED_VALUES else None for name, own in values.items() if any(own)
+            },
+            most_upload_bytes=MOST_UPLOAD_BYTES,
+        )
+
+    def search(self, content: bytes, query: schemas.Search) -> schemas.Found:
+        image, hidden = _decoded(content), self._hidden_columns()
+        if hidden & {self._searcher.filters.parsed(condition)[0] for condition in query.where}:
+            raise LookalikeError("Names are hidden, so that column cannot be filtered.")
+        own_group = self._case(query.exclude_case).group if query.exclude_case else None
+        options = SearchOptions(
+            **query.model_dump(exclude={"exclude_case", "exclude_group"}),
+            exclude_group=query.exclude_group or own_group,
+        )
+        result = self._searcher.search(self._network.views.reduce(image), image.size, options, query.exclude_case or "")
+        return schemas.Found(
+            neighbours=[
+                schemas.Neighbour(**vars(self._facts(case, hidden)), similarity=value)
+                for case, value in result.neighbours
+            ],
+            votes=[schemas.Vote(label=label, share=share) for label, share in result.votes],
+            unfamiliar=result.unfamiliar,
+        )
+
+    def explain(self, content: bytes, case_id: str, focus: schemas.Focus) -> schemas.Explained:
+        (other, from_preview), image = self._image_of(case_id), _decoded(content)
+        options, reduce = SearchOptions(**focus.model_dump()), self._network.views.reduce
+        a = self._searcher.query_spread(reduce(image), image.size, options)
+        b = spread_of(self._network, reduce(other)).weighted(self._searcher.weights(options))
+        shares = pair_shares(a, b)
+        return schemas.Explained(
+            **explain(a, b).as_json(), matches_a=_best(shares), matches_b=_best(shares.T), from_preview=from_preview
+        )
+
+    def view(self, content: bytes) -> bytes:
+        return as_jpeg(_decoded(content), _DISPLAY_SIDE)
+
+    def case(self, case_id: str) -> schemas.CaseFacts:
+        return self._facts(self._case(case_id), self._hidden_columns())
+
+    def preview(self, case_id: str) -> bytes:
+        if (preview := self._gallery.preview(case_id)) is None:
+            raise HTTPException(404, "The gallery has no such case.")
+        return preview
+
+    def image(self, case_id: str) -> bytes:
+        return as_jpeg(self._image_of(case_id)[0], _DISPLAY_SIDE)
+
+    def layout(self) -> list[schemas.Point]:
+        if (version := self._gallery.table.version) != self._layout[0]:
+            rows = self._gallery.sample(["id", "label", "vector"], MOST_POINTS)
+            places = zip(
+                rows["id"].to_pylist(),
+                rows["label"].to_pylist(),
+                plane_layout(matrix(rows["vector"])).tolist(),
+                strict=True,
+            )
+            self._layout = (
+                version,
+                [schemas.Point(id=one, label=label or None, x=x, y=y) for one, label, (x, y) in places],
+            )
+        return self._layout[1]
+
+    def _case(self, case_id: str) -> Case:
+        if not (found := self._gallery.cases([case_id])):
+            raise HTTPException(404, "The gallery has no such case.")
+        return found[0]
+
+    def _image_of(self, case_id: str) -> tuple[Image.Image, bool]:
+        """The case's file if it is still the one that was indexed, else its preview; and whether it is the latter."""
+        case = self._case(case_id)
+        try:
+            content = read_file(Path(case.path)) if Path(case.path).is_file() else b""
+        except UnreadableImage:
+            content = b""
+        from_preview = digest_of(content) != case.digest
+        return _decoded(self.preview(case_id) if from_preview else content), from_preview
+
+    def _facts(self, case: Case, hidden: set[str]) -> schemas.CaseFacts:
+        return schemas.CaseFacts(
+            id=case.id,
+            label=case.label or None,
+            name=None if self._hide_names else Path(case.path).name.encode(errors="replace").decode(),
+            group=None if self._hide_names else case.group or None,
+            columns={name: value for name, value in case.columns.items() if name not in hidden},
+        )
+
+    def _hidden_columns(self) -> set[str]:
+        return {"group", *self._gallery.notes["naming_columns"]} if self._hide_names else set()
+
+
+def _decoded(content: bytes) -> Image.Image:
+    try:
+        return decode(content, Path())
+    except UnreadableImage as error:
+        raise LookalikeError(f"Cannot read the image: {error.reason}.") from error
+
+
+def _best(shares: np.ndarray) -> list[list[tuple[int, float]]]:
+    order = np.argsort(-shares, axis=1)[:, :_MATCHES_PER_CELL]
+    return [
+        [(int(cell), float(row[cell])) for cell in cells if row[cell] > 0]
+        for row, cells in zip(shares, order, strict=True)
+    ]

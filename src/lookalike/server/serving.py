@@ -1,0 +1,55 @@
+"""The `serve` command."""
+
+import contextlib
+import socket
+from pathlib import Path
+
+import uvicorn
+from PIL import Image
+
+from lookalike.console import note, warn
+from lookalike.errors import LookalikeError
+from lookalike.server.app import create_app
+from lookalike.server.guard import is_loopback
+from lookalike.server.service import Service
+from lookalike.storage.run_folder import RunFolder
+from lookalike.training.config import read_config
+from lookalike.workflows.opening import open_network
+from lookalike.workflows.options import SearchOptions
+from lookalike.workflows.search import Searcher
+
+_MOST_CONNECTIONS = 128
+
+
+def open_service(path: Path, hide_names: bool = False, device: str | None = None) -> Service:
+    run = RunFolder(path)
+    searcher = Searcher(run, open_network(path, device))
+    # The first search is slow, and should not be a user's.
+    searcher.search(Image.new("RGB", (64, 64)), (64, 64), SearchOptions())
+    return Service(searcher, hide_names or read_config(run.config).data.hide_names)
+
+
+def serve(path: Path, host: str, port: int, token: str | None, hide_names: bool, device: str | None) -> None:
+    if not is_loopback(host) and not token:
+        raise LookalikeError(
+            f"On {host} other machines could see the gallery. Set a secret with --token or LOOKALIKE_TOKEN."
+        )
+    app = create_app(open_service(path, hide_names, device), token)
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, OverflowError) as error:
+        raise LookalikeError(
+            f"Cannot listen on {host}, port {port}: {error}. Choose another --port or --host."
+        ) from error
+    # Inherited by each connection. Otherwise every answer waits 40 ms for an acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if not is_loopback(host):
+        warn(
+            "The connection is not encrypted. Outside a trusted network, put an HTTPS proxy or an SSH tunnel in front."
+        )
+    address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/"
+    note(f"Serving {path} at {address}{'?token=YOUR_TOKEN' if token else ''} (Ctrl-C stops it)")
+    # No access log, since an address can hold the token or a group's id.
+    config = uvicorn.Config(app, log_level="warning", access_log=False, limit_concurrency=_MOST_CONNECTIONS, ws="none")
+    with listener, contextlib.suppress(KeyboardInterrupt):
+        uvicorn.Server(config).run([listener])

@@ -1,0 +1,141 @@
+// The query, its controls and its neighbours. The server keeps no upload, so each request carries the image.
+
+import { box, setBox, watchBox } from "./box.js";
+import { hideExplanation, showExplanation } from "./explanation.js";
+import { watchMap } from "./map.js";
+import { byId, element, request, showError } from "./page.js";
+
+let info = null, query = null, explained = null;
+// An answer is dropped if a later request was made while it was under way.
+const latest = { query: 0, search: 0, explanation: 0 };
+
+async function useImage(image, caseId = null) {
+  const turn = ++latest.query;
+  try {
+    if (image.size > info.most_upload_bytes) throw new Error(`The image is larger than ${info.most_upload_bytes / 1e6} MB. Choose a smaller one.`);
+    const view = await (await request("view", {}, image)).blob();
+    if (turn !== latest.query) return;
+    if (query) URL.revokeObjectURL(query.url);
+    [query, explained] = [{ image, caseId, url: URL.createObjectURL(view) }, null];
+    byId("query").querySelector("img").src = query.url;
+    byId("query").hidden = byId("box-help").hidden = false;
+    setBox(null);
+    await search();
+  } catch (error) {
+    showError(error.message);
+  }
+}
+
+function focus() {
+  const sliders = [...byId("weights").querySelectorAll("input")];
+  const moved = sliders.some((slider) => slider.value !== slider.defaultValue);
+  return { weights: moved ? sliders.map((slider) => slider.value) : null, box };
+}
+
+function conditions() {
+  const chosen = [...byId("columns").querySelectorAll("select")].filter((select) => select.selectedIndex > 0);
+  return [...chosen.map((select) => `${select.name}=${select.value}`), byId("condition").value.trim()].filter(Boolean);
+}
+
+async function search() {
+  if (!query) return;
+  const turn = ++latest.search;
+  ++latest.explanation;
+  const parameters = {
+    ...focus(),
+    k: byId("count").value,
+    where: conditions(),
+    one_per_group: byId("one-per-group").checked,
+    exclude_group: byId("exclude-group").value.trim() || null,
+    exclude_case: query.caseId,
+  };
+  try {
+    const found = await (await request("search", parameters, query.image)).json();
+    if (turn !== latest.search) return;
+    showError(null);
+    showNeighbours(found);
+  } catch (error) {
+    if (turn !== latest.search) return;
+    showError(error.message);
+    showNeighbours({ neighbours: [], votes: [], unfamiliar: false });
+    byId("vote").textContent = "";
+  }
+}
+
+function showNeighbours({ neighbours, votes, unfamiliar }) {
+  const shares = votes.map(({ label, share }) => `${label} ${Math.round(100 * share)}%`).join(", ");
+  byId("unfamiliar").hidden = !unfamiliar;
+  byId("vote").textContent = !neighbours.length ? "No case passes the filters."
+    : `${shares ? `The neighbours' vote: ${shares}` : "The neighbours have no labels"}. Choose one to see why it matches.`;
+  byId("neighbours").replaceChildren(...neighbours.map(card));
+  const kept = neighbours.find(({ id }) => id === explained);
+  if (kept) explain(kept);
+  else hideExplanation();
+}
+
+function card(neighbour) {
+  const columns = Object.entries(neighbour.columns).filter(([, value]) => value).map(([name, value]) => `${name}: ${value}`);
+  const details = [neighbour.name, neighbour.group, ...columns].filter(Boolean).map((text) => element("small", {}, text));
+  const button = element(
+    "button",
+    { type: "button", value: neighbour.id, ariaPressed: "false", onclick: () => explain(neighbour, true) },
+    element("img", { src: `api/cases/${neighbour.id}/preview`, alt: "" }),
+    element("span", {}, element("b", {}, neighbour.label ?? "No label"), ` ${neighbour.similarity.toFixed(3)}`),
+    ...details,
+  );
+  return element("li", {}, button);
+}
+
+async function explain(neighbour, scroll = false) {
+  const turn = ++latest.explanation;
+  explained = neighbour.id;
+  for (const button of byId("neighbours").querySelectorAll("button")) button.ariaPressed = String(button.value === explained);
+  try {
+    const why = await (await request(`explain/${neighbour.id}`, focus(), query.image)).json();
+    if (turn !== latest.explanation) return;
+    showExplanation(why, query.url, neighbour);
+    if (scroll) byId("explanation").scrollIntoView({ block: "nearest" });
+  } catch (error) {
+    showError(error.message);
+    hideExplanation();
+  }
+}
+
+function buildControls() {
+  const strongest = Math.max(...info.subspaces.map(({ weight }) => weight));
+  byId("weights").hidden = info.subspaces.length < 2;
+  byId("weights").append(...info.subspaces.map(({ weight }, index) => {
+    const slider = element("input", { type: "range", min: 0, max: 100, defaultValue: Math.round(50 * weight / strongest) });
+    return element("label", {}, `Subspace ${index + 1}`, slider);
+  }));
+  byId("exclude-row").hidden = !("group" in info.filters);
+  for (const [name, values] of Object.entries(info.filters)) {
+    if (!values || name === "group") continue;
+    const options = values.map((value) => element("option", { value }, value || "(blank)"));
+    byId("columns").append(element("label", {}, name, element("select", { name }, element("option", {}, "any"), ...options)));
+  }
+  byId("vote").textContent = `Give an image to search ${info.cases.toLocaleString()} cases, or browse the map.`;
+}
+
+function firstFile(event, files) {
+  if (!files.length) return;
+  event.preventDefault();
+  useImage(files[0]);
+}
+
+try {
+  info = await (await request("info")).json();
+  buildControls();
+  byId("weights").onchange = byId("filters").onchange = search;
+  byId("file").onchange = (event) => firstFile(event, event.target.files);
+  document.onpaste = (event) => firstFile(event, event.clipboardData.files);
+  document.ondrop = (event) => firstFile(event, event.dataTransfer.files);
+  document.ondragover = (event) => event.preventDefault();
+  watchBox(search);
+  watchMap(async (id) => {
+    await request(`cases/${id}/image`).then(async (response) => useImage(await response.blob(), id), (error) => showError(error.message));
+    byId("results-title").scrollIntoView({ block: "nearest" });
+  });
+} catch (error) {
+  showError(error.message);
+}

@@ -1,0 +1,113 @@
+"""The HTTP API, called within this process."""
+
+import io
+import shutil
+
+import numpy as np
+import pytest
+from fastapi.testclient import TestClient
+from PIL import Image
+
+import lookalike
+from lookalike.server import guard
+from lookalike.server.app import create_app
+from lookalike.server.serving import open_service
+
+
+def client_of(run, token=None, hide_names=False):
+    return TestClient(create_app(open_service(run, hide_names), token), base_url="http://localhost:8000")
+
+
+@pytest.fixture(scope="module")
+def client(finished_run):
+    return client_of(finished_run)
+
+
+@pytest.mark.parametrize("focus", [{}, {"weights": [1, 3]}, {"box": [0.1, 0.2, 0.6, 0.9], "weights": [2, 0]}])
+def test_an_explanation_adds_up_to_the_similarity_that_was_shown(focus, client, finished_run, pictures):
+    image = pictures[9].read_bytes()
+    found = client.post("/api/search", content=image, params=focus | {"k": 4}).json()
+    expected = lookalike.load(finished_run).search(pictures[9], 4, **focus)
+    assert [one["name"] for one in found["neighbours"]] == [row["path"].rpartition("/")[2] for row in expected]
+    assert found["votes"][0]["label"] == expected[0]["vote"]
+    last = found["neighbours"][-1]
+    why = client.post(f"/api/explain/{last['id']}", content=image, params=focus).json()
+    assert (np.sum(why["map_a"]), np.sum(why["map_b"])) == pytest.approx([last["similarity"]] * 2, abs=1e-4)
+    assert not why["from_preview"]
+
+
+def test_a_moved_run_still_shows_and_explains_its_cases_and_sees_new_ones(own_run, pictures, tmp_path):
+    (tmp_path / "new").mkdir()
+    Image.open(pictures[0]).rotate(180).save(tmp_path / "new/turned.png")
+    image, moved = (tmp_path / "new/turned.png").read_bytes(), own_run.rename(tmp_path / "moved")
+    client = client_of(moved)
+    lookalike.load(moved).index(tmp_path / "new")
+    shutil.rmtree(tmp_path / "new")
+    best = client.post("/api/search", content=image).json()["neighbours"][0]
+    assert best["name"] == "turned.png"
+    for kind in ("preview", "image"):
+        shown = Image.open(io.BytesIO(client.get(f"/api/cases/{best['id']}/{kind}").content))
+        assert (
+            np.abs(np.asarray(shown, float) - np.asarray(Image.open(io.BytesIO(image)).resize(shown.size))).mean() < 6
+        )
+    why = client.post(f"/api/explain/{best['id']}", content=image).json()
+    assert why["from_preview"]
+    assert why["similarity"] == pytest.approx(1, abs=0.02)
+
+
+def test_images_are_served_by_id_only(client, pictures):
+    for name in (pictures[0].name, str(pictures[0]), "' OR '1'='1"):
+        assert client.get(f"/api/cases/{name}/image").status_code == 404
+    assert client.get("/%2e%2e/app.py").status_code == 404
+
+
+def test_another_host_or_origin_is_refused(client):
+    assert client.get("/api/info", headers={"host": "[::1]:8000"}).status_code == 200
+    for host in ("elsewhere.example", "localhost.elsewhere.example", "a@localhost", "["):
+        assert client.get("/api/info", headers={"host": host}).status_code == 400
+    assert client.get("/api/info", headers={"origin": "http://elsewhere.example"}).status_code == 403
+
+
+def test_another_address_needs_a_token(finished_run, command):
+    command("serve", finished_run, "--host", "0.0.0.0").refused("--token")
+    client = client_of(finished_run, token="s3cret; x")
+    for route in ("/", "/api/info", "/openapi.json", "/?token=wrong"):
+        assert client.get(route).status_code == 401
+    assert (
+        client.get("/api/info", headers={"authorization": "Bearer s3cret; x", "host": "lab.example"}).status_code == 200
+    )
+    assert "token" not in str(client.get("/", params={"token": "s3cret; x"}).url)
+    assert client.get("/api/info").status_code == 200
+
+
+def test_bad_uploads_get_a_clear_answer_and_none_is_kept(client, finished_run, pictures, monkeypatch):
+    files = sorted(finished_run.rglob("*"))
+    assert "not a JPEG" in client.post("/api/search", content=b"text").json()["detail"]
+    assert client.post("/api/search", files={"image": b"x"}).status_code == 415
+    assert client.post("/api/search", content=pictures[0].read_bytes(), params={"k": 0}).status_code == 422
+    assert client.post("/api/search", content=pictures[0].read_bytes()).status_code == 200
+    monkeypatch.setattr(guard, "MOST_UPLOAD_BYTES", 100)
+    assert client.post("/api/search", content=bytes(101)).status_code == 413
+    assert client.post("/api/search", content=iter([bytes(60)] * 2)).status_code == 413
+    assert sorted(finished_run.rglob("*")) == files
+
+
+def test_hidden_names_are_in_no_answer(finished_run, pictures, client):
+    def answers(client):
+        found = client.post("/api/search", content=pictures[0].read_bytes())
+        case = found.json()["neighbours"][0]["id"]
+        return found.text + "".join(client.get(f"/api/{route}").text for route in ("info", "map", f"cases/{case}"))
+
+    hiding = client_of(finished_run, hide_names=True)
+    assert "case0" in answers(client)
+    assert "case0" not in answers(hiding)
+    assert (
+        hiding.post("/api/search", content=pictures[0].read_bytes(), params={"where": "group=case000"}).status_code
+        == 400
+    )
+
+
+def test_every_route_is_described(client):
+    operations = [one for methods in client.get("/openapi.json").json()["paths"].values() for one in methods.values()]
+    assert len(operations) == 8
+    assert all(operation["description"] for operation in operations)
