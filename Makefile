@@ -7,7 +7,7 @@ demo: .venv/.installed
 	$(BIN)/lookalike demo -o runs/demo --overwrite
 
 test: .venv/.installed
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

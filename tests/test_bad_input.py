@@ -133,3 +133,8 @@ def test_a_newer_or_damaged_model_is_refused(finished_run, tmp_path):
     )
     with pytest.raises(lookalike.LookalikeError, match="Upgrade"):
         lookalike.load(model)
+
+
+def test_resume_never_replaces_a_finished_model(own_run, table, quick_flags, command):
+    (own_run / "config.toml").unlink()
+    command("train", table, "-o", own_run, "--resume", *quick_flags).refused("--overwrite")

@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 import lookalike
+from lookalike.cli.arguments import parse_value
 from lookalike.data.split_file import read_split
 from lookalike.storage.spreadsheet import read_csv
+from lookalike.workflows.configuring import configure, wishes_of
 
 KEYS = ["recall_at_1", "recall_at_2", "recall_at_4", "recall_at_10", "balanced_recall_at_1", "map_at_r", "nmi", "f1"]
 
@@ -129,3 +131,24 @@ def test_help_imports_nothing_heavy():
     assert (
         "--minutes" in subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
     )
+
+
+def test_evaluate_obeys_or_refuses_its_flags(finished_run, table, command):
+    own = command("evaluate", finished_run, "--json", "--no-report").json()
+    named = command("evaluate", finished_run, table, "--on", "test", "--json").json()
+    assert {key: named[key] for key in KEYS} == main_figures(own)
+    command("evaluate", finished_run, "--group", "lesion").refused("as DATA")
+
+
+def test_flags_over_a_runs_config_change_what_they_name(finished_run):
+    flags = {"backbone": {"name": "a/copy"}, "optimiser": {"rate": 1e-5}}
+    config = configure(wishes_of(flags, finished_run / "config.toml"))
+    assert (config.backbone.stage, config.optimiser.backbone_rate) == (2, pytest.approx(2e-6))
+    assert list(map(parse_value, ["False", "true", ".05", "1e-3", "gate", "42x56"])) == [
+        False,
+        True,
+        0.05,
+        0.001,
+        "gate",
+        "42x56",
+    ]

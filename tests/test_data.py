@@ -175,3 +175,37 @@ def test_the_real_data_sets(real_data):
     assert Counter(sample.split for sample in ham.samples) == {"train": 7011, "val": 1002, "test": 2002}
     assert len(set(ham.groups())) == 7470
     assert Counter(read(real_data / "busi").labels().tolist()) == {"benign": 437, "malignant": 210, "normal": 133}
+
+
+def test_loosely_named_split_and_mask_folders(tmp_path):
+    touch(tmp_path, "seg_train/a/image/1.png", "seg_train/a/mask/1.png", "TestSet/b/2.png")
+    assert sorted(listing(read(tmp_path))) == [("1.png", "a", "train"), ("2.png", "b", "test")]
+
+
+def test_a_table_with_untitled_row_numbers_lists_its_real_columns(tmp_path):
+    (tmp_path / "cases.csv").write_text(",image,dx\n0,1.png,a\n")
+    with pytest.raises(lookalike.LookalikeError, match="columns are: image, dx"):
+        read(tmp_path / "cases.csv")
+
+
+def test_byte_copies_are_one_group():
+    rows = [("p", "x"), ("", "x"), ("p", "y"), ("", "z")]
+    assert Dataset([Sample(Path(), group=group, digest=digest) for group, digest in rows]).groups().tolist() == [
+        0,
+        0,
+        0,
+        1,
+    ]
+
+
+def test_many_small_classes_keep_the_shares_and_those_left_unscored_are_named():
+    dataset = grouped([5] * 400)
+    assign_splits(dataset, DataSettings(source="."))
+    assert [len(dataset.rows(split)) / len(dataset) for split in ("val", "test")] == pytest.approx([0.1, 0.2], abs=0.02)
+    assert "in no test figure" in dataset.warnings[0]
+
+
+def test_numbered_classes_are_halved_by_number():
+    dataset = Dataset([Sample(Path(f"{label}-{n}"), str(label)) for label in range(1, 13) for n in range(3)])
+    assign_splits(dataset, DataSettings(source=".", unseen_classes=True))
+    assert set(map(int, dataset.labels()[dataset.rows("test")])) == set(range(7, 13))

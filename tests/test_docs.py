@@ -35,6 +35,8 @@ def test_a_head_of_ones_own(table, pictures, quick_flags, tmp_path, monkeypatch,
     assert why["similarity"] == pytest.approx(first @ second, abs=1e-4)
     result = command(*compare, *quick_flags, "--seeds", 1, "--json").json()
     assert [row["name"] for row in result["rows"]] == ["untrained", "single head=average", "single head=loudest"]
+    Path("my_parts.py").write_text(block("extending.md", "python").replace("2.0", "4.0"))
+    assert command(*compare, *quick_flags, "--seeds", 1).err.count("is already done") == 1
 
 
 def test_an_objective_and_a_schedule_of_ones_own(table, quick, tmp_path):

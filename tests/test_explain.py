@@ -1,14 +1,18 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from PIL import Image
 
 import lookalike
-from lookalike.explain.explanation import explain, pair_shares
+from lookalike.explain.explanation import Explanation, explain, pair_shares
 from lookalike.explain.spread import spread_of
 from lookalike.models.heads import HEADS
+from lookalike.report.explanation_figure import explanation_figure
 from lookalike.training.inference import encode
 from lookalike.workflows.configuring import configure
 from lookalike.workflows.networks import build_network, find_backbone
@@ -102,16 +106,32 @@ def test_the_map_lines_up_with_a_marker_near_a_corner(kind, shape, corner, evalu
         ),
     )
 
+    # With what the blank image gives taken away, only the marker is left to match.
     spread, plain = spread_of(network, marked), spread_of(network, blank)
     directions = [one.parts / np.linalg.norm(one.parts, axis=2, keepdims=True) for one in (spread, plain)]
-    change = np.linalg.norm(directions[0] - directions[1], axis=2)
-    row, column = np.unravel_index(change.argmax(), change.shape)
-    why = explain(spread, plain)
-    assert why.map_a.shape[1:] == change.shape
-    found_x = why.box_a[0] + (column + 0.5) / change.shape[1] * (why.box_a[2] - why.box_a[0])
-    found_y = why.box_a[1] + (row + 0.5) / change.shape[0] * (why.box_a[3] - why.box_a[1])
-    assert abs(found_x * shape[0] - x) < 0.13 * (right - left)
-    assert abs(found_y * shape[1] - y) < 0.13 * (bottom - top)
+    marker = replace(spread, parts=directions[0] - directions[1])
+    why = explain(marker, marker)
+    places = [np.reshape(why.pairs[0][side], (2, 2)).mean(axis=0) for side in "ab"]
+    for shares, box in ((why.map_a[0], why.box_a), (why.map_b[0], why.box_b)):
+        cell = np.array(np.unravel_index(shares.argmax(), shares.shape))
+        places.append(box[:2] + ((cell + 0.5) / shares.shape)[::-1] * np.subtract(box[2:], box[:2]))
+    assert (np.abs(np.array(places) * shape - (x, y)) < (0.13 * (right - left), 0.13 * (bottom - top))).all()
+
+
+def test_the_picture_draws_the_map_where_it_lies():
+    shares, frame = np.zeros((1, 3, 4)), (0, 0, 1, 1)
+    shares[0, 0, 3] = 1
+    figure = explanation_figure(
+        Explanation(1, np.ones(1), shares, shares, 0, 0, frame, frame, []),
+        [Image.new("RGB", (200, 80))] * 2,
+        ["a", "b"],
+    )
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    pixels, panel = np.asarray(canvas.buffer_rgba()).astype(int)[::-1], figure.axes[3].bbox
+    for (x, y), is_red in {(0.9, 0.9): True, (0.1, 0.9): False, (0.9, 0.1): False}.items():
+        red, green, *_ = pixels[round(panel.y0 + y * panel.height), round(panel.x0 + x * panel.width)]
+        assert (red > green + 30) == is_red
 
 
 def test_a_box_takes_each_cell_by_its_overlap(finished_run, pictures):

@@ -241,3 +241,55 @@ def test_cluster_suggests_k_and_writes_a_sheet_for_each(own_run, tmp_path, comma
     command("cluster", own_run, tmp_path / "flat", "-k", 2).refused("--overwrite")
     assert len(command("cluster", own_run, tmp_path / "flat", "-k", 2, "--overwrite", "--json").json()) == 15
     assert len(list((own_run / "clusters").glob("*.png"))) == 2
+
+
+def test_a_loaded_model_notices_that_its_run_was_trained_anew(own_run, table, quick, pictures):
+    old = lookalike.load(own_run)
+    old.search(pictures[0])
+    lookalike.train(table, own_run, seed=1, subspaces=2, overwrite=True, **quick).index(table)
+    with pytest.raises(lookalike.LookalikeError, match="another model"):
+        old.search(pictures[0])
+
+
+def test_a_few_odd_cases_do_not_silence_the_warning(own_run, tmp_path):
+    for number, colour in enumerate(["blue", "green", "black"]):
+        Image.new("RGB", (96, 72), colour).save(tmp_path / f"{number}.png")
+    limit = Familiarity.read(own_run / "gallery").limit
+    (tmp_path / "odd.csv").write_text("path,group\n" + "".join(f"{n}.png,{group}\n" for n, group in enumerate("acd")))
+    lookalike.load(own_run).index(tmp_path / "odd.csv")
+    assert Familiarity.read(own_run / "gallery").limit < 1.2 * limit
+
+
+def test_moved_files_keep_their_case_and_folder_names_are_no_labels_unless_asked(
+    own_run, new_images, pictures, tmp_path
+):
+    model, before = lookalike.load(own_run), len(training(own_run))
+    model.index(new_images)
+    (tmp_path / "moved").mkdir()
+    new_images.rename(tmp_path / "moved/Jane Doe")
+    changes = model.index(tmp_path / "moved")
+    assert (len(changes["added"]), len(changes["updated"])) == (0, 12)
+    rows = everything(own_run, pictures[0])
+    assert len(rows) == before + 12
+    assert [row["label"] for row in rows if "Jane" in row["path"]] == [None] * 12
+    model.index(tmp_path / "moved", folder_labels=True)
+    assert len(model.search(pictures[0], 100, where="label==jane doe")) == 12
+
+
+def test_pruning_one_table_spares_what_another_lists(own_run, new_images, tmp_path):
+    model, listing, shared = lookalike.load(own_run), tmp_path / "review.csv", training(own_run)[0].path
+    listing.write_text(f"path\n{shared}\n{new_images / '0.png'}\n")
+    model.index(listing)
+    listing.write_text(f"path\n{new_images / '1.png'}\n")
+    assert model.index(listing, prune=True)["removed"] == [str(new_images / "0.png")]
+    assert model.search(shared, 1)[0]["path"] == str(shared)
+
+
+def test_spellings_from_different_tables_are_joined(own_run, new_images, pictures):
+    model = lookalike.load(own_run)
+    for number, (title, label) in enumerate([("age", "plain"), ("Age", "Plain")]):
+        (new_images / f"{number}.csv").write_text(f"path,label,{title}\n{number}.png,{label},60\n")
+        model.index(new_images / f"{number}.csv", keep_columns=["age"])
+    assert [(row["label"], row["columns"]) for row in model.search(pictures[0], where="age=60")] == [
+        ("plain", {"age": "60"})
+    ] * 2

@@ -54,6 +54,7 @@ class Model:
         data: AnyPath,
         *,
         keep_columns: Sequence[str] = (),
+        folder_labels: bool | None = None,
         prune: bool = False,
         dry_run: bool = False,
         **columns: Any,
@@ -62,7 +63,7 @@ class Model:
         from lookalike.workflows.index import index
 
         settings = ColumnOptions(**columns).data_settings(data, keep_columns=keep_columns)
-        return asdict(index(self._run, self._network, settings, prune, dry_run))
+        return asdict(index(self._run, self._network, settings, prune, dry_run, folder_labels))
 
     def search(
         self,

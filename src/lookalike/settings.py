@@ -30,21 +30,25 @@ def parse_settings(kind: type[S], values: Mapping[str, Any], section: str = "") 
             owner: Any = kind
             for part in problem["loc"][:-1]:
                 owner = owner.model_fields[part].annotation
-            raise LookalikeError(f"Unknown setting {key}. Choose from: {', '.join(owner.model_fields)}.") from None
+            choices = (
+                f"Choose from: {', '.join(owner.model_fields)}" if owner.model_fields else f"This {section} has none"
+            )
+            raise LookalikeError(f"Unknown setting {key}. {choices}.") from None
         raise LookalikeError(f"Setting {key} cannot be {problem['input']!r}: {problem['msg']}.") from None
 
 
 def merge(*layers: Mapping[str, Any]) -> Table:
     """Combine nested settings; later layers win, and `None` changes nothing.
 
-    A table that changes `name` replaces the earlier table, whose options were meant for something else.
+    A table that changes `name` replaces the earlier one, whose options were meant for another part. All backbones
+    have the same options, so theirs stay.
     """
     merged: Table = {}
     for layer in layers:
         for key, value in layer.items():
             if isinstance(value, Mapping):
                 earlier = merged.get(key)
-                if not isinstance(earlier, dict) or _renames(earlier, value):
+                if not isinstance(earlier, dict) or (key != "backbone" and _renames(earlier, value)):
                     earlier = {}
                 merged[key] = merge(earlier, value)
             elif value is not None:

@@ -19,5 +19,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
         note(f"Error: {error}")
         sys.exit(2)
     except KeyboardInterrupt:
-        note("Stopped. A training keeps its last checkpoint: give the same command with --resume to go on.")
+        note("Stopped. To go on with a training or a comparison, repeat it with --resume and without --overwrite.")
         sys.exit(130)

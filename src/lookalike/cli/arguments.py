@@ -1,6 +1,8 @@
 """Arguments that several commands take."""
 
+import ast
 import tomllib
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -33,11 +35,13 @@ Training = Annotated[TrainOptions | None, Parameter(name="*")]
 
 
 def parse_value(text: str) -> Any:
-    """As TOML would read it; anything else is text, so that names need no quotes."""
-    try:
+    """As TOML or Python would read it; anything else is text, so that names need no quotes."""
+    with suppress(tomllib.TOMLDecodeError):
         return tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
-        return text
+    with suppress(SyntaxError, ValueError):
+        if isinstance(value := ast.literal_eval(text), int | float | list):
+            return value
+    return text
 
 
 def parse_assignments(assignments: list[str] | None) -> dict[str, Any]:

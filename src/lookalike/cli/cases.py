@@ -12,6 +12,7 @@ from lookalike.cli import arguments as arg
 from lookalike.cli.printing import print_json, print_table
 from lookalike.errors import LookalikeError
 from lookalike.report.tables import Cell, TextTable
+from lookalike.storage.run_folder import RunFolder
 from lookalike.workflows.options import ColumnOptions
 
 Flag = Annotated[bool, Parameter(negative="")]
@@ -26,6 +27,7 @@ def index(
     *,
     columns: arg.Columns = None,
     keep_columns: Texts = None,
+    folder_labels: bool | None = None,
     prune: Flag = False,
     dry_run: Flag = False,
     device: arg.Device = None,
@@ -38,6 +40,8 @@ def index(
     ----------
     keep_columns
         Further columns of the table to keep, such as age,sex.
+    folder_labels
+        Take the folders' names as labels; by default only those that are known classes.
     prune
         Also remove the cases that have vanished from DATA.
     dry_run
@@ -46,7 +50,7 @@ def index(
     arg.import_plugins(plugins)
     options = vars(columns or ColumnOptions())
     changes = lookalike.load(run, device=device).index(
-        data, keep_columns=keep_columns or (), prune=prune, dry_run=dry_run, **options
+        data, keep_columns=keep_columns or (), folder_labels=folder_labels, prune=prune, dry_run=dry_run, **options
     )
     if json:
         print_json(changes)
@@ -158,7 +162,9 @@ def cluster(
     """Sort images into groups of similar ones: a CSV file, and a contact sheet for each."""
     arg.import_plugins(plugins)
     model, options = lookalike.load(run, device=device), vars(columns or ColumnOptions())
-    rows = model.cluster(data, k, out=out or run / "clusters", overwrite=overwrite, **options)
+    if out is None and not RunFolder(run).marker.exists():
+        raise LookalikeError(f"{run} is a model alone, which must not hold images. Say where to write with -o.")
+    rows = model.cluster(data, k, out=out or RunFolder(run).clusters, overwrite=overwrite, **options)
     if json:
         print_json(rows)
     else:

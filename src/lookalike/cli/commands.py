@@ -11,6 +11,7 @@ from lookalike.cli import cases
 from lookalike.cli.compare import compare
 from lookalike.cli.printing import print_figures
 from lookalike.console import note
+from lookalike.errors import LookalikeError
 from lookalike.workflows.options import ColumnOptions, Split, TrainOptions
 
 app = App(
@@ -85,7 +86,7 @@ def evaluate(
     data: Annotated[Path | None, Parameter(help="Another data set, to score all of it.")] = None,
     /,
     *,
-    on: arg.On = "test",
+    on: Annotated[Split | None, Parameter(help="The split to score; by default test, or all of DATA.")] = None,
     columns: arg.Columns = None,
     report: Annotated[
         bool | None, Parameter(help="Write the report; by default unless val would replace test.")
@@ -102,10 +103,14 @@ def evaluate(
     from lookalike.workflows.evaluate import evaluate, evaluate_other
 
     arg.import_plugins(plugins)
+    if data and report:
+        raise LookalikeError("The report is of the run's own data. Leave out --report, or DATA.")
+    if columns and columns.given() and not data:
+        raise LookalikeError("A run's own columns were fixed by its training. To name others, give the table as DATA.")
     if data:
-        figures = evaluate_other(RunFolder(run), data, columns or ColumnOptions(), Cache(cache_dir), device)
+        figures = evaluate_other(RunFolder(run), data, columns or ColumnOptions(), on, Cache(cache_dir), device)
     else:
-        figures = evaluate(RunFolder(run), on, Cache(cache_dir), device, report, hide_names)
+        figures = evaluate(RunFolder(run), on or "test", Cache(cache_dir), device, report, hide_names)
     print_figures(figures, json)
 
 

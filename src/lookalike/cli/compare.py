@@ -22,6 +22,7 @@ def compare(
     vary: Annotated[list[str] | None, Parameter(negative="")] = None,
     variants: Path | None = None,
     baseline: str | None = None,
+    resume: Annotated[bool, Parameter(negative="")] = False,
     options: arg.Shared = None,
     settings: arg.Set = None,
     plugins: arg.Plugins = None,
@@ -42,7 +43,11 @@ def compare(
         A TOML file with a table of settings for each further row.
     baseline
         The row that the others are measured against; by default the first.
+    resume
+        Continue, as it also does without this flag.
     """
+    if resume and options and options.overwrite:
+        raise LookalikeError("--resume continues a comparison and --overwrite replaces it. Choose one.")
     from lookalike.workflows.compare.command import Grid, compare
     from lookalike.workflows.compare.variants import Sweep
 

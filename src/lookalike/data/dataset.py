@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 from lookalike.console import warn
 from lookalike.errors import LookalikeError, some_of
@@ -48,7 +50,11 @@ class Dataset:
         return np.array([sample.label for sample in self.samples])
 
     def groups(self) -> np.ndarray:
-        return group_codes(sample.group for sample in self.samples)
+        """Number the sets of images that are joined by a shared group or by being copies of one file."""
+        count = len(self)
+        groups, files = (group_codes(getattr(sample, key) for sample in self.samples) for key in ("group", "digest"))
+        links = coo_array((np.ones(count), (groups, files + count)), shape=(2 * count, 2 * count))
+        return connected_components(links, directed=False)[1][groups].astype(np.int64)
 
     def set_splits(self, splits: Sequence[str] | np.ndarray) -> None:
         self.samples = [replace(sample, split=str(split)) for sample, split in zip(self.samples, splits, strict=True)]

@@ -1,5 +1,6 @@
 """A folder per class, alone or under train/, val/ and test/."""
 
+import re
 from pathlib import Path
 
 from lookalike.data.dataset import Dataset, Sample, split_named
@@ -18,7 +19,8 @@ def read_folder(root: Path, labelled: bool) -> Dataset:
         )
 
     top = {parts[0] for parts in folders.values() if parts}
-    others = sorted(name for name in top if not split_named(name))
+    splits = _splits_of(top)
+    others = sorted(name for name in top if not splits[name])
     has_splits = len(others) < len(top)
     if has_splits and others:
         raise LookalikeError(
@@ -29,7 +31,7 @@ def read_folder(root: Path, labelled: bool) -> Dataset:
     depth = 1 if has_splits else 0
     dataset = Dataset(
         [
-            Sample(file, label=parts[depth], split=(has_splits and split_named(parts[0])) or "")
+            Sample(file, label=parts[depth], split=splits[parts[0]] or "")
             for file, parts in folders.items()
             if len(parts) > depth
         ]
@@ -39,3 +41,11 @@ def read_folder(root: Path, labelled: bool) -> Dataset:
     if loose := [file.relative_to(root) for file, parts in folders.items() if len(parts) <= depth]:
         dataset.warn(f"{len(loose)} images lie in no class folder and are skipped: {some_of(loose)}.")
     return dataset
+
+
+def _splits_of(names: set[str]) -> dict[str, str | None]:
+    """Names such as `train_set` count too, but only if all are like that: a class may be called `stress_test`."""
+    loose = {
+        name: next(filter(None, map(split_named, re.split(r"[\W_]+|(?i:set|data)", name))), None) for name in names
+    }
+    return loose if all(loose.values()) and "train" in loose.values() else {name: split_named(name) for name in names}

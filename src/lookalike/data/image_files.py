@@ -11,7 +11,9 @@ from lookalike.errors import LookalikeError, some_of
 from lookalike.storage.run_folder import MARKER
 
 _MASK_ENDING = re.compile(r"[_\-. ](mask|segmentation|seg|gt)([_\- ]?\d+)?$", re.IGNORECASE)
-_MASK_FOLDER = re.compile(r"(.*[_\- ])?(masks|segmentations?|ground[_\- ]?truths?)", re.IGNORECASE)
+_MASK_FOLDER = re.compile(
+    r"(.*[_\- ])?(masks?|gt|labels|annotations|segmentations?|ground[_\- ]?truths?)", re.IGNORECASE
+)
 _UNSUPPORTED_SUFFIXES = frozenset({".dcm", ".dicom", ".gif", ".heic", ".nii", ".jp2", ".svs"})
 
 

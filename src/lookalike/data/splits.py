@@ -3,16 +3,14 @@
 from collections import Counter, defaultdict
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from lookalike.console import note
-from lookalike.data.dataset import SPLITS, Dataset, group_codes
+from lookalike.data.dataset import SPLITS, Dataset
 from lookalike.data.settings import DataSettings
 from lookalike.errors import LookalikeError, some_of
 
 SHARES = {"train": 0.7, "val": 0.1, "test": 0.2}
-_HELD_OUT_CLASS_SHARE = 0.15
+_HELD_OUT_CLASS_SHARE, _ENOUGH_CLASSES = 0.15, 30
 
 
 def check_classes(dataset: Dataset, source: str) -> None:
@@ -43,15 +41,21 @@ def assign_splits(dataset: Dataset, settings: DataSettings) -> None:
     if missing := [split for split in SPLITS if split not in splits]:
         note(f"Making a {' and a '.join(missing)} split, stratified by class, with each group kept whole.")
         rows = np.flatnonzero(splits == "train")
-        splits[rows] = _deal(labels[rows], _inseparable(dataset)[rows], ["train", *reversed(missing)], rng)
+        splits[rows] = _deal(labels[rows], dataset.groups()[rows], ["train", *reversed(missing)], rng)
     dataset.set_splits(splits)
     _check_usable(dataset, settings.source)
     _warn_of_leaks(dataset)
+    if copies := len(dataset) - len({sample.digest or sample.path for sample in dataset.samples}):
+        note(f"{copies:,} images are byte copies of others. A copy counts as part of its original's group.")
+    if not settings.unseen_classes:
+        _warn_of_unscored(dataset)
 
 
 def _split_by_class(dataset: Dataset, rng: np.random.Generator) -> np.ndarray:
     labels = dataset.labels()
     classes = np.unique(labels)
+    if all(name.isdecimal() for name in classes):
+        classes = np.array(sorted(classes, key=int))
     if len(classes) < 4:
         raise LookalikeError(f"--unseen-classes needs at least four classes, and there are {len(classes)}. Omit it.")
     seen = classes[: len(classes) // 2]
@@ -64,26 +68,27 @@ def _split_by_class(dataset: Dataset, rng: np.random.Generator) -> np.ndarray:
     return splits
 
 
-def _inseparable(dataset: Dataset) -> np.ndarray:
-    """Number the sets of images that are joined by a shared group or by being copies of one file."""
-    groups, files = dataset.groups(), group_codes(sample.digest for sample in dataset.samples)
-    links = coo_array((np.ones(len(dataset)), (groups, files + len(dataset))), shape=(2 * len(dataset),) * 2)
-    return connected_components(links, directed=False)[1][groups]
-
-
 def _deal(labels: np.ndarray, groups: np.ndarray, splits: list[str], rng: np.random.Generator) -> list[str]:
     """Class by class, rarest first, give each group to the split that most lacks that class."""
     members: dict[str, Counter[int]] = defaultdict(Counter)
     for label, group in zip(labels.tolist(), groups.tolist(), strict=True):
         members[label][group] += 1
     home: dict[int, str] = {}
+    dealt: Counter[str] = Counter()
+    classes_in: Counter[str] = Counter()
     total_share = sum(SHARES[split] for split in splits)
 
     for label in sorted(members, key=lambda label: (len(members[label]), label)):
         sizes = members[label]
         # A query needs a classmate in another group, so a split gets two groups of a class or none.
         order = splits if len(sizes) >= 2 * len(splits) or rng.random() < 2 / 3 else ["train", *splits[:0:-1]]
-        served = order[: max(1, len(sizes) // 2)]
+        # Among many small classes, serving each would take far more than a split's share from training.
+        sated = [
+            s
+            for s in splits[1:]
+            if classes_in[s] >= _ENOUGH_CLASSES and dealt[s] > dealt.total() * SHARES[s] / total_share
+        ]
+        served = [split for split in order if split not in sated][: max(1, len(sizes) // 2)]
         lacking = {split: sizes.total() * SHARES[split] / total_share for split in splits}
         held: Counter[str] = Counter()
         shuffled = rng.permutation(sorted(sizes)).tolist()
@@ -94,6 +99,8 @@ def _deal(labels: np.ndarray, groups: np.ndarray, splits: list[str], rng: np.ran
                 home[group] = short[0] if short else max(served, key=lacking.__getitem__)
             lacking[home[group]] -= sizes[group]
             held[home[group]] += 1
+            dealt[home[group]] += sizes[group]
+        classes_in.update(held.keys())
     return [home[group] for group in groups.tolist()]
 
 
@@ -108,6 +115,15 @@ def _check_usable(dataset: Dataset, source: str) -> None:
                 f"The {split} split of {source} is too small ({len(rows)} images): it needs two classes, and a class "
                 "with images from two groups. Add data: six groups or ungrouped images per class are enough."
             )
+
+
+def _warn_of_unscored(dataset: Dataset) -> None:
+    labels, rows = dataset.labels(), dataset.rows("test")
+    groups_of = Counter(label for label, _ in set(zip(labels[rows].tolist(), dataset.groups()[rows], strict=True)))
+    if unscored := [label for label, count in Counter(labels.tolist()).items() if count > 1 and groups_of[label] < 2]:
+        dataset.warn(
+            f"{len(unscored)} classes have fewer than two test groups, and are in no test figure: {some_of(unscored)}."
+        )
 
 
 def _warn_of_leaks(dataset: Dataset) -> None:

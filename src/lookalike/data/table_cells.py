@@ -59,7 +59,9 @@ def read_cells(path: Path, expected: list[str]) -> Cells:
 
     def likeness_to_header(index: int) -> tuple[int, int]:
         cells = lines[index][1]
-        return len(keys & set(map(column_key, cells))), sum(map(bool, cells))
+        filled = sum(map(bool, cells))
+        # pandas and R leave the first column, of row numbers, without a title.
+        return len(keys & set(map(column_key, cells))), filled + (not cells[0] and filled > 1)
 
     start = max(range(min(len(lines), 20)), key=likeness_to_header, default=0)
     if len(lines) < start + 2:

@@ -6,10 +6,11 @@ from lookalike.data.dataset import Dataset, Sample, split_named
 from lookalike.data.image_files import absolute
 from lookalike.data.image_locator import ImageLocator
 from lookalike.data.settings import DataSettings
-from lookalike.data.table_cells import Cells, read_cells
+from lookalike.data.table_cells import Cells, column_key, read_cells
 from lookalike.errors import LookalikeError, some_of
 
 _ROWS_TO_TRY = 50
+_NO_VALUE = ("na", "n/a", "nan", "none", "null", "unknown", "-", "?")
 
 
 def read_table(path: Path, settings: DataSettings, labelled: bool) -> Dataset:
@@ -24,6 +25,11 @@ def read_table(path: Path, settings: DataSettings, labelled: bool) -> Dataset:
         cells.header[index]: index
         for index in (cells.require(name, "--keep-columns") for name in settings.keep_columns)
     }
+    kept = {title: index for title, index in kept.items() if index != columns.get(column_key(title))}
+    if clashing := [title for title in kept if column_key(title) in ("label", "group")]:
+        raise LookalikeError(
+            f"A gallery has its own {clashing[0]!r}, so that column of {path} cannot be kept. Rename it."
+        )
     locator = ImageLocator(path.parent, absolute(settings.images) if settings.images else None)
     image_column = _image_column(cells, settings.image_column, locator, taken=columns.get("label"))
 
@@ -54,6 +60,10 @@ def read_table(path: Path, settings: DataSettings, labelled: bool) -> Dataset:
             raise LookalikeError(f"{path}: lines {earlier_line} and {line} disagree about {sample.path}. Keep one.")
 
     dataset.samples = [sample for _, sample in first_seen.values()]
+    if placeholders := sum(sample.group.casefold() in _NO_VALUE for sample in dataset.samples):
+        dataset.warn(
+            f"{placeholders} rows have a group such as NA, and count as one group. If it is unknown, leave it blank."
+        )
     if unlabelled:
         dataset.warn(f"{len(unlabelled)} rows of the table have no label and are skipped: lines {some_of(unlabelled)}.")
     return dataset

@@ -19,8 +19,8 @@ class Case:
     digest: str = ""
     stamp: str = ""
     """The file's size and times, by which an unchanged one need not be read again."""
-    source: str = ""
-    """The folder or table that it was indexed from."""
+    sources: frozenset[str] = frozenset()
+    """The folders and tables that list it."""
     columns: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -35,6 +35,11 @@ class Case:
 
 def case_id(path: str | Path) -> str:
     return hashlib.sha256(os.fsencode(path)).hexdigest()[:24]
+
+
+def as_unicode(name: str) -> str:
+    """A file's or folder's name may hold bytes that are no text."""
+    return name.encode(errors="replace").decode()
 
 
 def as_jpeg(image: Image.Image, side: int = _PREVIEW_SIDE) -> bytes:

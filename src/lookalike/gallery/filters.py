@@ -13,7 +13,7 @@ from lookalike.errors import LookalikeError, some_of
 from lookalike.gallery.store import Gallery
 
 _ORDERINGS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
-_SIGN = re.compile(r"!=|<=|>=|=|<|>")
+_SIGN = re.compile(r"!=|<=|>=|==?|<|>")
 
 
 class Filters:
@@ -31,12 +31,15 @@ class Filters:
             self._distinct[stored] = version, sorted(pc.unique(self._gallery.select([stored])[stored]).to_pylist())
         return self._distinct[stored][1]
 
+    def matching(self, column: str, sign: str, value: str) -> list[str]:
+        return [one for one in self.values(column) if _holds(one, sign, value)]
+
     def expression(self, conditions: Sequence[str]) -> Expr | None:
         """Several `=` on one column allow any of their values. All else must hold together."""
         wanted: dict[str, set[str]] = {}
         required = []
         for column, sign, value in map(self.parsed, conditions):
-            matching = {one for one in self.values(column) if _holds(one, sign, value)}
+            matching = set(self.matching(column, sign, value))
             if sign == "=":
                 wanted.setdefault(column, set()).update(matching)
             else:
@@ -56,7 +59,7 @@ class Filters:
                 value = condition[sign.end() :].strip()
                 if sign[0] in _ORDERINGS and math.isnan(_number(value)):
                     raise LookalikeError(f"The filter {condition!r} needs a number after {sign[0]}.")
-                return column, sign[0], value
+                return column, "=" if sign[0] == "==" else sign[0], value
         raise LookalikeError(
             f"The filter {condition!r} is not column=value with one of the columns {some_of(columns.values(), 20)}. "
             "Keep more with --keep-columns."

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -12,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from lookalike.errors import LookalikeError
-from lookalike.gallery.case import Case
+from lookalike.gallery.case import Case, as_unicode
 from lookalike.storage.versions import read_json, write_json
 from lookalike.training.inference import Encoded
 
@@ -25,7 +26,7 @@ from lancedb.expr import Expr, col
 _TABLE, _NOTES = "cases", "gallery.json"
 _TEXTS = ("label", "group", "digest", "stamp")
 # Kept as bytes, since a file's name need not be valid Unicode.
-_PATHS = ("path", "source")
+_PATHS = ("path", "sources")
 # Long enough for a search that began on an older version to finish.
 _OLD_VERSIONS_KEPT_FOR = timedelta(minutes=5)
 
@@ -36,11 +37,8 @@ class Gallery:
         self.folder, self._notes_file = folder, folder / _NOTES
         if not self.exists(folder):
             raise LookalikeError(f"{folder.parent} has no gallery yet. Fill one with `lookalike index`.")
-        if self.notes["model"] != model:
-            raise LookalikeError(
-                f"The gallery {folder} holds the vectors of another model, which cannot be compared with this one's. "
-                "Move it away, and fill a new one with `lookalike index`."
-            )
+        self._model = model
+        self.check_model()
         with self.plain_errors():
             self.table: Any = _connect(folder).open_table(_TABLE)
 
@@ -70,7 +68,17 @@ class Gallery:
 
     @property
     def notes(self) -> dict[str, Any]:
-        return read_json(self._notes_file, "gallery")
+        return self.check_model()
+
+    def check_model(self) -> dict[str, Any]:
+        """Return the notes. This is done at every use, since the run may be retrained under a running server."""
+        notes = read_json(self._notes_file, "gallery")
+        if notes["model"] != self._model:
+            raise LookalikeError(
+                f"The gallery {self.folder} holds the vectors of another model. If the run was trained anew, load or "
+                "serve it again. Otherwise move the gallery away, and fill a new one with `lookalike index`."
+            )
+        return notes
 
     def write_notes(self, **changes: Any) -> None:
         write_json(self._notes_file, "gallery", self.notes | changes)
@@ -91,7 +99,8 @@ class Gallery:
         kept = {name: stored for name, stored in self.kept_columns().items() if stored in rows.column_names}
         return [
             Case(
-                **{name: os.fsdecode(row[name]) for name in _PATHS},
+                path=os.fsdecode(row["path"]),
+                sources=frozenset(os.fsdecode(row["sources"]).split("\0")) - {""},
                 **{name: row[name] for name in _TEXTS},
                 columns={name: row[stored] for name, stored in kept.items()},
             )
@@ -116,14 +125,20 @@ class Gallery:
         share = count / max(len(self), 1)
         return self.select(fields, None if share >= 1 else col("id") < f"{int(share * 16**8):08x}")
 
-    def put(self, cases: Sequence[Case], encoded: Encoded, previews: Sequence[bytes]) -> None:
-        """Add the cases, or replace those with the same path, in one transaction."""
+    def put(
+        self, cases: Sequence[Case], encoded: Encoded, previews: Sequence[bytes], replaced: Sequence[str] = ()
+    ) -> None:
+        """In one transaction add the cases, or replace those with the same path, and remove the ids `replaced`."""
         self._add_columns([name for case in cases for name in case.columns])
-        naming = sorted({name for case in cases for name in case.naming_columns()}.union(self.notes["naming_columns"]))
+        repeats = Counter(name for case in cases for name in case.naming_columns())
+        naming = sorted(
+            {name for name in repeats if 2 * repeats[name] > len(cases)}.union(self.notes["naming_columns"])
+        )
         if naming != self.notes["naming_columns"]:
             self.write_notes(naming_columns=naming)
-        values: dict[str, Any] = {name: [getattr(case, name) for case in cases] for name in ("id", *_TEXTS)}
-        values |= {name: [os.fsencode(getattr(case, name)) for case in cases] for name in _PATHS}
+        values: dict[str, Any] = {name: [as_unicode(getattr(case, name)) for case in cases] for name in ("id", *_TEXTS)}
+        values["path"] = [os.fsencode(case.path) for case in cases]
+        values["sources"] = [os.fsencode("\0".join(sorted(case.sources))) for case in cases]
         values |= {
             stored: [case.columns.get(name, "") for case in cases] for name, stored in self.kept_columns().items()
         }
@@ -132,7 +147,10 @@ class Gallery:
         schema = self.table.schema
         rows = pa.table(dict.fromkeys(schema.names, [""] * len(cases)) | values | {"preview": previews}, schema=schema)
         with self.plain_errors():
-            self.table.merge_insert("id").when_matched_update_all().when_not_matched_insert_all().execute(rows)
+            merge = self.table.merge_insert("id").when_matched_update_all().when_not_matched_insert_all()
+            if replaced:
+                merge = merge.when_not_matched_by_source_delete(col("id").isin(replaced).to_sql())
+            merge.execute(rows)
 
     def remove(self, ids: Sequence[str]) -> None:
         with self.plain_errors():

@@ -41,7 +41,12 @@ class MinedLoss(nn.Module):
     def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
         if not self.miner:
             return self._loss(embeddings, labels)
-        mined = self.miner(embeddings, labels)
+        try:
+            mined = self.miner(embeddings, labels)
+        except (AssertionError, NotImplementedError) as error:
+            raise LookalikeError(
+                f"{type(self.miner).__name__} cannot mine these batches. Choose another miner."
+            ) from error
         if isinstance(mined, Triplets) and not self.is_own:
             mined = tuple(rows[mined.valid] for rows in (mined.anchors, mined.positives, mined.negatives))
         elif self.is_own and not isinstance(mined, Triplets):

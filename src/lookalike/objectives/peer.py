@@ -12,7 +12,7 @@ from lookalike.settings import Table
 
 # Arguments that the data and the model decide, under each of their names.
 _CLASS_COUNT = ("num_classes",)
-_DIM = ("embedding_size", "in_features")
+_DIM = ("embedding_size", "in_features", "descriptors_dim", "l")
 
 
 def find(kind: str, name: str, own_names: Iterable[str]) -> type[nn.Module]:

@@ -43,6 +43,7 @@ class Found(BaseModel):
     neighbours: list[Neighbour]
     votes: list[Vote] = Field(description="The winner first.")
     unfamiliar: bool
+    unknown_group: bool = Field(description="The gallery has no group `exclude_group`, so nothing was left out.")
 
 
 class Pair(BaseModel):

@@ -11,7 +11,7 @@ from lookalike.data.images import UnreadableImage, decode, read_file
 from lookalike.errors import LookalikeError
 from lookalike.explain.explanation import explain, pair_shares
 from lookalike.explain.spread import spread_of
-from lookalike.gallery.case import Case, as_jpeg
+from lookalike.gallery.case import Case, as_jpeg, as_unicode
 from lookalike.gallery.store import matrix
 from lookalike.metrics.layout import MOST_POINTS, plane_layout
 from lookalike.server import schemas
@@ -49,12 +49,11 @@ class Service:
         image, hidden = _decoded(content), self._hidden_columns()
         if hidden & {self._searcher.filters.parsed(condition)[0] for condition in query.where}:
             raise LookalikeError("Names are hidden, so that column cannot be filtered.")
-        own_group = self._case(query.exclude_case).group if query.exclude_case else None
-        options = SearchOptions(
-            **query.model_dump(exclude={"exclude_case", "exclude_group"}),
-            exclude_group=query.exclude_group or own_group,
-        )
-        result = self._searcher.search(self._network.views.reduce(image), image.size, options, query.exclude_case or "")
+        if query.exclude_group and "group" in hidden:
+            raise LookalikeError("Names are hidden, so a group cannot be named. Use exclude_case.")
+        without = self._case(query.exclude_case) if query.exclude_case else None
+        options = SearchOptions(**query.model_dump(exclude={"exclude_case"}))
+        result = self._searcher.search(self._network.views.reduce(image), image.size, options, without)
         return schemas.Found(
             neighbours=[
                 schemas.Neighbour(**vars(self._facts(case, hidden)), similarity=value)
@@ -62,6 +61,7 @@ class Service:
             ],
             votes=[schemas.Vote(label=label, share=share) for label, share in result.votes],
             unfamiliar=result.unfamiliar,
+            unknown_group=bool(query.exclude_group and not self._searcher.groups_named(query.exclude_group)),
         )
 
     def explain(self, content: bytes, case_id: str, focus: schemas.Focus) -> schemas.Explained:
@@ -122,7 +122,7 @@ class Service:
         return schemas.CaseFacts(
             id=case.id,
             label=case.label or None,
-            name=None if self._hide_names else Path(case.path).name.encode(errors="replace").decode(),
+            name=None if self._hide_names else as_unicode(Path(case.path).name),
             group=None if self._hide_names else case.group or None,
             columns={name: value for name, value in case.columns.items() if name not in hidden},
         )

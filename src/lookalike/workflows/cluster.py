@@ -7,6 +7,7 @@ import numpy as np
 from sklearn.metrics import silhouette_score
 
 from lookalike.console import note
+from lookalike.data.image_files import absolute
 from lookalike.data.images import decode, read_file
 from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
@@ -15,6 +16,7 @@ from lookalike.metrics.clustering import kmeans
 from lookalike.models.network import Network
 from lookalike.report.contact_sheet import COLUMNS, contact_sheet
 from lookalike.storage.atomic import write_bytes
+from lookalike.storage.run_folder import MARKER
 from lookalike.storage.spreadsheet import write_csv
 from lookalike.workflows.embed import embed_dataset
 
@@ -29,6 +31,12 @@ def cluster(
     """Each image's cluster, from 1 for the largest, and its similarity to that cluster's centre."""
     if out:
         _check_target(out, overwrite)
+        if absolute(out).is_relative_to(absolute(data.source)) and not any(
+            (one / MARKER).exists() for one in absolute(out).parents
+        ):
+            raise LookalikeError(
+                f"{out} lies among the images, where its sheets would be taken for some. Choose another -o."
+            )
     dataset = read_dataset(data, labelled=False)
     if k is not None and not 2 <= k <= len(dataset):
         raise LookalikeError(f"-k must lie between 2 and the number of images, {len(dataset)}, not {k}.")

@@ -31,13 +31,17 @@ def wishes_of(flags: Table, file: str | Path | None) -> Table:
 
 
 def layered(earlier: Table, later: Table) -> Table:
-    """Merge, but let a new length of training replace the old one, in whichever unit that was."""
+    """Merge. A new length of training replaces the old one in any unit, and the backbone's rate follows a new rate."""
     for layer in (earlier, later):
         _check_sections(layer)
     earlier = merge(earlier)
     if any(key in later.get("budget", {}) for key in _LENGTHS):
         stale = (*_LENGTHS, "rounds") if "round_steps" in earlier.get("budget", {}) else _LENGTHS
         earlier["budget"] = {key: value for key, value in earlier.get("budget", {}).items() if key not in stale}
+    old_rates = [earlier.get("optimiser", {}).get(key) for key in ("rate", "backbone_rate")]
+    rate = later.get("optimiser", {}).get("rate")
+    if all(isinstance(one, int | float) and one > 0 for one in (rate, *old_rates)) and rate != old_rates[0]:
+        earlier["optimiser"]["backbone_rate"] *= rate / old_rates[0]
     return merge(earlier, later)
 
 
@@ -59,6 +63,8 @@ def configure(wishes: Table) -> Config:
             f"The {config.objective['name']} objective teaches all subspaces at each step, but the "
             f"{config.schedule['name']} schedule trains one at a time. Use the fixed schedule, or the metric objective."
         )
+    if config.batch.classes < 2 and config.objective["name"] in ("metric", "diva"):
+        raise LookalikeError("A metric loss needs two classes in a batch. Raise batch.classes.")
     config.data.source = str(absolute(config.data.source))
     config.data.images = config.data.images and str(absolute(config.data.images))
     return config

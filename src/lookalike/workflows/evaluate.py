@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from lookalike.console import note
+from lookalike.console import note, warn
 from lookalike.data.dataset import Dataset
 from lookalike.data.image_cache import ImageCache
 from lookalike.data.reading import read_dataset, with_columns_of
@@ -64,23 +64,33 @@ def evaluate(
 
 
 def evaluate_other(
-    run: RunFolder, data: str | Path, columns: ColumnOptions, cache: Cache, device: str | None = None
+    run: RunFolder, data: str | Path, columns: ColumnOptions, on: Split | None, cache: Cache, device: str | None = None
 ) -> Figures:
-    """Score all of another data set, less any image that the run trained on."""
+    """Score another data set, less any image that the run trained on. `on` takes its split, or else the run's."""
     run.require_model()
     config, network = read_config(run.config), load_network(run.model)
     settings = columns.data_settings(data)
     dataset = read_dataset(with_columns_of(config.data, settings))
     images = ImageCache(dataset, network.views, cache)
     trained_splits = ("train", "val") if config.budget.refit else ("train",)
-    trained = {sample.digest for sample in read_split(run.split).samples if sample.split in trained_splits}
-    rows = np.flatnonzero([digest not in trained for digest in images.digests])
+    own = read_split(run.split).samples
+    trained, split_of = (
+        {one.digest for one in own if one.split in trained_splits},
+        {one.digest: one.split for one in own},
+    )
+    chosen = [row for row, one in enumerate(dataset.samples) if on in (None, one.split or split_of.get(one.digest))]
+    rows = np.array([row for row in chosen if images.digests[row] not in trained], dtype=int)
     if len(np.unique(dataset.labels()[rows])) < 2:
-        raise LookalikeError(f"Apart from images that the run trained on, {data} has fewer than two classes to score.")
-    if len(rows) < len(dataset):
-        note(f"Leaving out {len(dataset) - len(rows):,} images that the run trained on.")
+        part = f"the {on} split of {data}" if on else data
+        raise LookalikeError(f"Apart from images that the run trained on, {part} has fewer than two classes to score.")
+    if left_out := len(chosen) - len(rows):
+        note(f"Leaving out {left_out:,} images that the run trained on.")
+    if on is None and (validated := sum(split_of.get(images.digests[row]) == "val" for row in rows)):
+        warn(
+            f"{validated:,} of these images chose the model as its validation split. To leave them out, pass --on test."
+        )
     findings = _Evaluation(run, config, network, cache, device).of(dataset, images, rows, "other", None)
-    return findings.figures | {"trained_images_left_out": len(dataset) - len(rows)}
+    return findings.figures | {"trained_images_left_out": left_out}
 
 
 def check_split_is_unseen(config: Config, on: Split) -> None:

@@ -39,7 +39,7 @@ class Fitting:
             trainer = Trainer(config, network.rest, objective, self._inputs, examples)
             config.schedule |= trainer.schedule.options.model_dump(mode="json")
             history, checkpoint = self._finish(trainer, "Training", self._deadline(costs), checkpoint), None
-            note(f"Keeping round {best_round(history) + 1}, the best on validation.")
+            note(f"Keeping round {best_round(history) + 1}, the best on validation of those that may be kept.")
         if config.budget.refit:
             network = build_network(config, self._materials.source, self._refit_classes()).to(network.device)
             examples = replace(examples, train=np.union1d(examples.train, examples.val), labels=self._refit_labels())

@@ -1,15 +1,15 @@
 """The `index` command, and the gallery that `run` fills."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from lookalike.console import note, progress_bar, warn
-from lookalike.data.dataset import Dataset
-from lookalike.data.image_cache import stamp
+from lookalike.console import progress_bar, warn
 from lookalike.data.image_files import absolute
 from lookalike.data.reading import read_dataset, with_columns_of
 from lookalike.data.settings import DataSettings
+from lookalike.data.split_file import read_split
 from lookalike.errors import some_of
 from lookalike.gallery.case import Case, as_jpeg
 from lookalike.gallery.store import Gallery
@@ -19,6 +19,7 @@ from lookalike.storage.run_folder import RunFolder, locked
 from lookalike.training.config import read_config
 from lookalike.training.devices import Runtime
 from lookalike.training.inference import Encoded
+from lookalike.workflows import listing
 from lookalike.workflows.embedding import encode_pictures, encode_rows, identity, read_pictures
 from lookalike.workflows.opening import open_own_data
 from lookalike.workflows.settling import keep_validation, settle
@@ -36,36 +37,45 @@ class Changes:
     unchanged: int = 0
 
 
-def index(run: RunFolder, network: Network, data: DataSettings, prune: bool, dry_run: bool) -> Changes:
+def index(
+    run: RunFolder, network: Network, data: DataSettings, prune: bool, dry_run: bool, folder_labels: bool | None
+) -> Changes:
     run.require_model()
     settings = with_columns_of(read_config(run.config).data, data)
     source, dataset = absolute(settings.source), read_dataset(settings, labelled=False)
+    # With most files out of reach, a drive is more likely unmounted than emptied.
+    if len(dataset.skipped) > len(dataset):
+        dataset.check_skipped()
+    classes = {sample.label for sample in read_split(run.split).samples}
     with locked(run.path, wait=True):
         update = _Update(run, network, dataset.skipped, dry_run)
+        stored = update.stored
+        listed = listing.in_known_spelling(listing.cases_of(dataset, source), stored.values(), classes)
         if source.is_dir():
-            _drop_doubtful_labels(dataset, update.stored, network)
-        listed = [_updated(update.stored.get(case.path), case) for case in _cases_of(dataset, source)]
-        update.apply(listed)
-        gallery, changes = update.gallery, update.changes
-        changes.removed = _vanished(update.stored, listed, source) if prune else []
-        if gallery is not None and not dry_run:
-            if changes.removed:
-                gallery.remove([update.stored[path].id for path in changes.removed])
-            settle(gallery, run, network)
-    if gallery is None and not dry_run:
+            listed = listing.without_doubtful_labels(
+                listed, classes | {case.label for case in stored.values()}, folder_labels
+            )
+        update.apply([listing.updated(stored.get(case.path), case) for case in listed])
+        if prune:
+            update.prune(listing.no_longer_listed(stored.values(), listed, source))
+        if update.gallery is not None and not dry_run:
+            settle(update.gallery, run, network)
+    if update.gallery is None and not dry_run:
         dataset.drop_skipped()
     elif dataset.skipped:
-        listing = some_of(f"{name} ({reason})" for name, reason in dataset.skipped.items())
-        warn(f"{len(dataset.skipped)} images could not be read and are skipped: {listing}.")
-    return changes
+        reasons = some_of(f"{name} ({reason})" for name, reason in dataset.skipped.items())
+        warn(f"{len(dataset.skipped)} images could not be read: {reasons}.")
+    return update.changes
 
 
 def index_training_split(run: RunFolder, network: Network, cache: Cache) -> None:
-    """The same for the run's own images, whose features are in the cache."""
+    """The same for the run's own images, whose features are in the cache. It is done once, so later edits stand."""
+    if Gallery.exists(run.gallery) and Gallery(run.gallery, identity(network)).notes["settled"] is not None:
+        return
     settings, runtime = read_config(run.config).data, Runtime(network.device, "float32")
     dataset, images = open_own_data(run, network, cache)
     dataset.kept = read_dataset(settings).kept if settings.keep_columns else {}
-    rows, cases = dataset.rows("train"), _cases_of(dataset, absolute(settings.source))
+    rows, cases = dataset.rows("train"), listing.cases_of(dataset, absolute(settings.source))
     encoded = encode_rows(network, images, rows, runtime, cache)
     with locked(run.path, wait=True):
         gallery = Gallery.open_or_create(run.gallery, identity(network), encoded)
@@ -76,59 +86,6 @@ def index_training_split(run: RunFolder, network: Network, cache: Cache) -> None
         settle(gallery, run, network)
 
 
-def _cases_of(dataset: Dataset, source: Path) -> list[Case]:
-    return [
-        Case(
-            str(one.path),
-            one.label,
-            one.group,
-            one.digest,
-            str(stamp(one.path)),
-            str(source),
-            dataset.kept.get(one.path, {}),
-        )
-        for one in dataset.samples
-    ]
-
-
-def _drop_doubtful_labels(dataset: Dataset, stored: dict[str, Case], network: Network) -> None:
-    """A folder's name need not be a class. A new name labels only new images, and only beside other folders."""
-    known = {*network.description.classes, *(case.label for case in stored.values())}
-    names = {sample.label for sample in dataset.samples} - {""}
-    dataset.samples = [
-        sample
-        if sample.label in known or (len(names) > 1 and str(sample.path) not in stored)
-        else replace(sample, label="")
-        for sample in dataset.samples
-    ]
-    if new := sorted({sample.label for sample in dataset.samples} - known - {""}):
-        note(f"Taking these folders' names as new labels: {some_of(new)}.")
-
-
-def _updated(old: Case | None, new: Case) -> Case:
-    """What the data do not say about an image stays as it was."""
-    if old is None:
-        return new
-    return replace(
-        new,
-        label=new.label or old.label,
-        group=new.group or old.group,
-        digest=old.digest,
-        columns=old.columns | new.columns,
-    )
-
-
-def _vanished(stored: dict[str, Case], listed: list[Case], source: Path) -> list[str]:
-    """Only among the cases of this folder or table, so that a run that has moved does not lose all others."""
-    present = {case.path for case in listed}
-    return [
-        path
-        for path, case in stored.items()
-        if path not in present
-        and (case.source == str(source) or (Path(path).is_relative_to(source) and not Path(path).exists()))
-    ]
-
-
 class _Update:
     """Brings the gallery up to date with a list of cases, a transaction at a time."""
 
@@ -137,24 +94,41 @@ class _Update:
         self._model, self.changes = identity(network), Changes()
         self.gallery = Gallery(run.gallery, self._model) if Gallery.exists(run.gallery) else None
         self.stored = {} if self.gallery is None else {case.path: case for case in self.gallery.cases()}
+        self._paths_by_digest: dict[str, list[str]] = defaultdict(list)
+        for case in self.stored.values():
+            self._paths_by_digest[case.digest].append(case.path)
 
     def apply(self, listed: list[Case]) -> None:
         pending = [case for case in listed if case != self.stored.get(case.path)]
         with progress_bar("Indexing", len(pending)) as advance:
-            for start in range(0, len(pending), _CASES_IN_A_TRANSACTION):
-                self._store({case.path: case for case in pending[start : start + _CASES_IN_A_TRANSACTION]}, advance)
+            for chunk in _transactions(pending):
+                self._store({case.path: case for case in chunk}, advance)
         readable = sum(case.path not in self._skipped for case in listed)
         self.changes.unchanged = readable - len(self.changes.added) - len(self.changes.updated)
 
+    def prune(self, left: list[Case]) -> None:
+        self.changes.removed = [case.path for case in left if not case.sources]
+        if self.gallery is None or self._dry_run:
+            return
+        for chunk in _transactions([case for case in left if case.sources and case != self.stored[case.path]]):
+            self.gallery.put(chunk, *self.gallery.contents([case.id for case in chunk]))
+        if self.changes.removed:
+            self.gallery.remove([case.id for case in left if not case.sources])
+
     def _store(self, cases: dict[str, Case], advance: Callable[[float], None]) -> None:
         """Only a touched file is read, and only new content is embedded."""
+        earlier = {path: self.stored[path] for path in cases if path in self.stored}
         touched = [
-            Path(path)
-            for path, case in cases.items()
-            if path not in self.stored or case.stamp != self.stored[path].stamp
+            Path(path) for path, case in cases.items() if path not in earlier or case.stamp != earlier[path].stamp
         ]
         new_content, encoded, previews = [], [], []
         for batch in read_pictures(self._network, touched, self._skipped):
+            for picture in batch:
+                if (path := str(picture.path)) not in earlier and (moved := self._take_moved(picture.digest)):
+                    earlier[path], cases[path] = (
+                        moved,
+                        listing.updated(replace(moved, sources=frozenset()), cases[path]),
+                    )
             fresh = [picture for picture in batch if picture.digest != cases[str(picture.path)].digest]
             new_content += [replace(cases.pop(str(picture.path)), digest=picture.digest) for picture in fresh]
             if fresh and not self._dry_run:
@@ -163,9 +137,9 @@ class _Update:
             advance(len(batch))
         old_content = [case for path, case in cases.items() if path not in self._skipped]
         for case in new_content + old_content:
-            if (old := self.stored.get(case.path)) is None:
+            if (old := earlier.get(case.path)) is None:
                 self.changes.added.append(case.path)
-            elif replace(case, stamp=old.stamp, source=old.source) != old:
+            elif replace(case, stamp=old.stamp, sources=old.sources) != old:
                 self.changes.updated.append(case.path)
         if self._dry_run or not (new_content or old_content):
             return
@@ -173,6 +147,18 @@ class _Update:
         if self.gallery is None:
             self.gallery = Gallery.open_or_create(self._run.gallery, self._model, encoded[0])
         if old_content:
-            old_encoded, old_previews = self.gallery.contents([case.id for case in old_content])
+            old_encoded, old_previews = self.gallery.contents([earlier[case.path].id for case in old_content])
             encoded, previews = [*encoded, old_encoded], previews + old_previews
-        self.gallery.put(new_content + old_content, Encoded.joining(encoded), previews)
+        replaced = [old.id for path, old in earlier.items() if old.path != path]
+        self.gallery.put(new_content + old_content, Encoded.joining(encoded), previews, replaced)
+
+    def _take_moved(self, digest: str) -> Case | None:
+        """A stored case with this content whose file is gone."""
+        gone = (
+            path for path in self._paths_by_digest.get(digest, []) if path in self.stored and not Path(path).exists()
+        )
+        return self.stored.pop(next(gone, ""), None)
+
+
+def _transactions(cases: list[Case]) -> Iterator[list[Case]]:
+    return (cases[start : start + _CASES_IN_A_TRANSACTION] for start in range(0, len(cases), _CASES_IN_A_TRANSACTION))

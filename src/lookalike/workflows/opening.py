@@ -27,7 +27,7 @@ def open_own_data(run: RunFolder, network: Network, cache: Cache) -> tuple[Datas
     if not any(sample.path.exists() for sample in dataset.samples):
         raise LookalikeError(
             f"The images of {run.path}, such as {dataset.samples[0].path}, are no longer there. "
-            "Put them back, or give their new place as DATA."
+            "Put them back, or evaluate their new place as DATA with --on test."
         )
     recorded = {sample.path: sample.digest for sample in dataset.samples}
     images = ImageCache(dataset, network.views, cache)

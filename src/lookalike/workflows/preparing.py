@@ -11,6 +11,7 @@ from lookalike.data.reading import read_dataset
 from lookalike.data.sampling import BalancedSampler
 from lookalike.data.splits import assign_splits, check_classes
 from lookalike.data.views import Views
+from lookalike.errors import some_of
 from lookalike.models.backbones.sources import Source
 from lookalike.storage.cache import Cache
 from lookalike.training.config import Config
@@ -52,7 +53,7 @@ def gather(config: Config, cache: Cache) -> Materials:
         dataset.rows("train"), dataset.rows("val"), np.array([numbers[name] for name in labels]), dataset.groups()
     )
     counts = ", ".join(f"{len(dataset.rows(split)):,} {split}" for split in SPLITS)
-    note(f"{len(dataset):,} images in {len(numbers):,} classes: {counts}.")
+    note(f"{len(dataset):,} images in {len(numbers):,} classes ({some_of(numbers, 4)}): {counts}.")
     return Materials(dataset, images, classes, examples, source, runtime)
 
 

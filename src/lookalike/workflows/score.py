@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from lookalike.console import note
-from lookalike.data.dataset import Sample
+from lookalike.data.dataset import SPLITS, Sample
 from lookalike.data.image_files import absolute
 from lookalike.data.reading import read_dataset
 from lookalike.errors import LookalikeError, some_of
@@ -53,6 +53,9 @@ def _matching(paths: list[str], samples: list[Sample], file: Path, data: Path) -
             for start in range(len(parts)):
                 by_ending[parts[start:]].append(sample)
 
+    # Numbered files recur in every folder, so a name alone must not carry an image into another class or split.
+    folders = {sample.label for sample in samples if sample.label in sample.path.parts}
+    folders |= set(SPLITS) if any(set(SPLITS) & set(sample.path.parts[-3:]) for sample in samples) else set()
     matched, unknown = [], []
     for path in paths:
         parts = PurePosixPath(path.replace("\\", "/")).parts
@@ -60,6 +63,12 @@ def _matching(paths: list[str], samples: list[Sample], file: Path, data: Path) -
         found = [by_path[absolute(path)]] if absolute(path) in by_path else next(endings, [])
         if len(found) > 1:
             raise LookalikeError(f"{path!r} in {file} matches {some_of(s.path for s in found)}. Store longer paths.")
+        if (
+            found
+            and absolute(path) not in by_path
+            and (strays := folders.intersection(parts[-3:-1]) - set(found[0].path.parts))
+        ):
+            raise LookalikeError(f"{path!r} in {file} lies under {min(strays)}, unlike {found[0].path}. Check DATA.")
         matched += found
         unknown += [] if found else [path]
     if unknown:

@@ -45,8 +45,10 @@ class Searcher:
         self.network, self.gallery = network, Gallery(run.gallery, identity(network))
         self.filters = Filters(self.gallery)
 
-    def search(self, reduced: Image.Image, size: tuple[int, int], options: SearchOptions, without: str = "") -> Result:
-        """`size` is the query's own width and height. `without` is a case to leave out."""
+    def search(
+        self, reduced: Image.Image, size: tuple[int, int], options: SearchOptions, without: Case | None = None
+    ) -> Result:
+        """`size` is the query's own width and height. `without` is a case to leave out, with its group."""
         if options.k < 1:
             raise LookalikeError(f"k must be 1 or more, not {options.k}.")
         front_output = self.network.front_output([reduced])
@@ -82,11 +84,15 @@ class Searcher:
             )
         return [weight / sum(weights) for weight in weights]
 
-    def _neighbours(self, vector: np.ndarray, options: SearchOptions, without: str) -> list[tuple[Case, float]]:
+    def groups_named(self, name: str | None) -> list[str]:
+        return self.filters.matching("group", "=", name.strip()) if name else []
+
+    def _neighbours(self, vector: np.ndarray, options: SearchOptions, without: Case | None) -> list[tuple[Case, float]]:
         where = self.filters.expression(options.where)
-        # The index's recall was measured on plain queries only.
+        # These change the query or thin out the gallery, and the index's recall was not measured for that.
         exact = options.exact or bool(options.where or options.box or options.weights)
-        for name, value in (("group", options.exclude_group), ("id", without)):
+        excluded = [("group", group) for group in self.groups_named(options.exclude_group)]
+        for name, value in excluded + ([("id", without.id), ("group", without.group)] if without else []):
             if value:
                 where = col(name) != value if where is None else where & (col(name) != value)
         wanted = count = min(options.k, len(self.gallery))
@@ -105,7 +111,7 @@ class Searcher:
 
 def search(searcher: Searcher, queries: Iterable[str | Path], options: SearchOptions) -> list[dict[str, Any]]:
     """One flat list, best first within each query. A folder stands for all its images."""
-    if options.exclude_group and options.exclude_group not in searcher.filters.values("group"):
+    if options.exclude_group and not searcher.groups_named(options.exclude_group):
         warn(f"The gallery has no group {options.exclude_group!r}, so nothing is left out.")
     rows, unfamiliar = [], []
     for query in map(absolute, queries):

@@ -1,5 +1,7 @@
 """What follows a change to a gallery: compaction, its index, and the calibration of its warning."""
 
+import zlib
+
 import numpy as np
 from safetensors.numpy import load_file, save
 
@@ -15,7 +17,7 @@ from lookalike.workflows.embedding import encode_pictures, read_pictures
 
 _VALIDATION_FILE = "validation.safetensors"
 _MOST_FITTED, _MOST_ORDINARY = 20_000, 2000
-_HELD_OUT_ONE_IN = 7
+_HELD_OUT_ONE_IN, _FEWEST_GROUPS_TO_HOLD_OUT = 7, 200
 
 
 def settle(gallery: Gallery, run: RunFolder, network: Network) -> None:
@@ -43,8 +45,11 @@ def _calibrate(gallery: Gallery, run: RunFolder, network: Network) -> None:
     has_validation = len(validation) >= FEWEST_IMAGES
 
     keys = [group or one for group, one in zip(rows["group"].to_pylist(), rows["id"].to_pylist(), strict=True)]
-    some_groups = np.unique(keys, return_inverse=True)[1] % _HELD_OUT_ONE_IN == 0
-    held_out = some_groups & (splits == "other") if has_validation else some_groups
+    held_out = np.array([zlib.crc32(key.encode()) % _HELD_OUT_ONE_IN == 0 for key in keys], bool)
+    if has_validation:
+        # A few odd images that were held out would count as ordinary, and lift the limit above every warning.
+        other_groups = {key for key, split in zip(keys, splits, strict=True) if split == "other"}
+        held_out &= (splits == "other") & (len(other_groups) >= _FEWEST_GROUPS_TO_HOLD_OUT)
     ordinary = np.concatenate([validation, appearances[held_out]]) if has_validation else appearances[held_out]
     fitted = appearances[~held_out & ~((splits == "val") & has_validation)]
     if min(len(fitted), len(ordinary)) >= FEWEST_IMAGES:

@@ -59,10 +59,11 @@ class Job:
         if resuming and run.model.exists():
             note(f"{run.path} is already trained.")
             return
-        run.check_can_start(overwrite or resume)
+        may_replace = overwrite or (resume and not run.model.exists())
+        run.check_can_start(may_replace)
         # Our seeding must not show in the caller's random numbers.
         with torch.random.fork_rng(devices=[]):
-            self._train(config, resuming, overwrite or resume)
+            self._train(config, resuming, may_replace)
 
     def _train(self, config: Config, resuming: bool, may_replace: bool) -> None:
         run, asked = self.run, config.table()

@@ -20,7 +20,7 @@ export function showExplanation(explained, queryUrl, neighbour) {
   byId("sum").textContent = `Similarity ${why.similarity.toFixed(3)}${shares.length > 1 ? `: ${shares.join(", ")}` : ""}.`
     + (why.from_preview ? " The case's file is gone or changed, so this is worked out from its preview, and is approximate." : "");
   const subspaces = shares.length > 1 ? shares.map((_, index) => element("option", { value: index }, `subspace ${index + 1} only`)) : [];
-  byId("shown").replaceChildren(element("option", { value: "all" }, "the whole map"), ...subspaces, element("option", { value: "none" }, "no map"));
+  if (!byId("shown").length) byId("shown").append(element("option", { value: "all" }, "the whole map"), ...subspaces, element("option", { value: "none" }, "no map"));
   for (const [side, source, title] of [["a", queryUrl, "Query"], ["b", `api/cases/${neighbour.id}/image`, neighbour.label ?? "No label"]]) {
     const whole = why[`whole_${side}`];
     frame(side).querySelector("img").src = source;
@@ -77,7 +77,7 @@ function drawMatches(pen, side, matches) {
 function describe({ side, cell }) {
   const columns = grid()[1], [best] = why[`matches_${side}`][cell];
   const name = (one) => `row ${Math.floor(one / columns) + 1}, column ${(one % columns) + 1}`;
-  const match = best ? `Its best match is ${name(best[0])} of the ${other[side] === "a" ? "query" : "case"}.` : "Nothing matches it.";
+  const match = best ? `Over all subspaces, its best match is ${name(best[0])} of the ${other[side] === "a" ? "query" : "case"}.` : "Nothing matches it.";
   return `The region in ${name(cell)} adds ${cellShares(side)[cell].toFixed(4)}. ${match}`;
 }
 

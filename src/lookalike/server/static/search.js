@@ -52,7 +52,7 @@ async function search() {
   try {
     const found = await (await request("search", parameters, query.image)).json();
     if (turn !== latest.search) return;
-    showError(null);
+    showError(found.unknown_group ? `The gallery has no group “${parameters.exclude_group}”, so nothing is left out.` : null);
     showNeighbours(found);
   } catch (error) {
     if (turn !== latest.search) return;
@@ -96,6 +96,7 @@ async function explain(neighbour, scroll = false) {
     showExplanation(why, query.url, neighbour);
     if (scroll) byId("explanation").scrollIntoView({ block: "nearest" });
   } catch (error) {
+    if (turn !== latest.explanation) return;
     showError(error.message);
     hideExplanation();
   }
@@ -127,7 +128,10 @@ try {
   info = await (await request("info")).json();
   buildControls();
   byId("weights").onchange = byId("filters").onchange = search;
-  byId("file").onchange = (event) => firstFile(event, event.target.files);
+  byId("file").onchange = (event) => {
+    firstFile(event, event.target.files);
+    event.target.value = ""; // So that choosing the same file again counts as a change.
+  };
   document.onpaste = (event) => firstFile(event, event.clipboardData.files);
   document.ondrop = (event) => firstFile(event, event.dataTransfer.files);
   document.ondragover = (event) => event.preventDefault();

@@ -1,6 +1,7 @@
 """One variant with one seed. It runs in a process of its own, so that its memory is its own and its crash too."""
 
 import hashlib
+import inspect
 import json
 import multiprocessing
 import re
@@ -14,7 +15,9 @@ from pathlib import Path
 import numpy as np
 
 from lookalike.errors import LookalikeError
+from lookalike.models.heads import HEADS
 from lookalike.models.saving import load_network
+from lookalike.objectives import OBJECTIVES
 from lookalike.plugins import import_plugin
 from lookalike.settings import Table
 from lookalike.storage.atomic import atomic_path, remove
@@ -23,6 +26,8 @@ from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.versions import read_json, write_json
 from lookalike.training.config import read_config
 from lookalike.training.devices import choose_runtime
+from lookalike.training.schedules import SCHEDULES
+from lookalike.workflows.configuring import configure
 from lookalike.workflows.embedding import encode_rows
 from lookalike.workflows.evaluate import check_split_is_unseen
 from lookalike.workflows.opening import open_own_data
@@ -41,7 +46,7 @@ class Cell:
 
     @classmethod
     def under(cls, folder: Path, name: str, wishes: Table, on: Split) -> "Cell":
-        key = hashlib.sha256(json.dumps(wishes, sort_keys=True).encode()).hexdigest()[:8]
+        key = hashlib.sha256(json.dumps(wishes, sort_keys=True).encode() + _own_code(wishes)).hexdigest()[:8]
         return cls(
             RunFolder(folder / f"{re.sub(r'[^A-Za-z0-9]+', '-', name)[:60]}-seed{wishes['seed']}-{key}"), wishes, on
         )
@@ -103,3 +108,12 @@ class Cell:
         vectors = encode_rows(network, images, dataset.rows(self.on), runtime.exact(), cache).vectors
         with atomic_path(self.vectors_file) as temporary:
             np.save(temporary, vectors)
+
+
+def _own_code(wishes: Table) -> bytes:
+    """The files of any parts of the user's, so that editing one makes new cells."""
+    config = configure(wishes)
+    parts = HEADS[config.head["name"]], OBJECTIVES[config.objective["name"]], SCHEDULES[config.schedule["name"]]
+    return b"".join(
+        Path(inspect.getfile(part)).read_bytes() for part in parts if not part.__module__.startswith("lookalike.")
+    )

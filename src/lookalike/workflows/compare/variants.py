@@ -13,7 +13,17 @@ from lookalike.workflows.options import TrainOptions
 
 UNTRAINED = "untrained"
 _SHORT_NAMES = {option.name: option.metadata["key"] for option in fields(TrainOptions) if option.metadata}
-_SHARED = ("data.", "seed", "backbone.name", "budget.minutes", "budget.epochs", "budget.steps", "budget.round_steps")
+_SHARED = (
+    "data.",
+    "seed",
+    "backbone.name",
+    "backbone.pretrained",
+    "views.image_size",
+    "budget.minutes",
+    "budget.epochs",
+    "budget.steps",
+    "budget.round_steps",
+)
 
 
 @dataclass(frozen=True)
@@ -65,7 +75,7 @@ def list_variants(
 def _check(variant: Variant, shared_method: str | None) -> None:
     if shared := [key for key in flatten(variant.wishes) if key.startswith(_SHARED)]:
         raise LookalikeError(
-            f"{variant.name} sets {shared[0]}, but all rows share their data, backbone, budget and seeds. "
+            f"{variant.name} sets {shared[0]}, but all rows share their data, backbone, image size, budget and seeds. "
             "Give it as a flag, or make two comparisons."
         )
     if shared_method and variant.wishes.get("method", shared_method) != shared_method:
