@@ -27,7 +27,9 @@ def main():
     sets = {"test split": [sample.path for sample in read_split(run.split).samples if sample.split == "test"]}
     for name, paths in (sets | {folder.name: find_images(folder) for folder in arguments.folders}).items():
         chosen = [paths[index] for index in np.random.default_rng(0).permutation(len(paths))[: arguments.images]]
-        appearances = [encode_pictures(network, batch).appearances for batch in read_pictures(network, chosen, None)]
+        appearances = [
+            encode_pictures(network, batch).appearances for batch in read_pictures(network.views, chosen, None)
+        ]
         print(f"{name}: {familiarity.is_unfamiliar(np.concatenate(appearances)).mean():.1%} of {len(chosen)} flagged")
 
 

@@ -4,11 +4,15 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
+import lookalike
 from lookalike.cli import main
 from lookalike.data.synthetic import generate
+from lookalike.segment.attention import AttentionMaps
+from lookalike.segment.frames import stretched
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -56,6 +60,25 @@ def finished_run(table, quick_flags, tmp_path_factory):
     out = tmp_path_factory.mktemp("runs") / "run"
     main(["run", str(table), "-o", str(out), "--subspaces", "2", *quick_flags])
     return out
+
+
+@pytest.fixture(scope="session")
+def masks(table):
+    return table.parent / "masks"
+
+
+@pytest.fixture(scope="session")
+def segmented_run(finished_run, masks, tmp_path_factory):
+    """Shared too. The tiny model's attention is random, so darkness stands in for it."""
+
+    def darkness(self, images, labels):
+        return stretched(-torch.tensor(np.array([image.convert("L").resize((24, 18)) for image in images])).float())
+
+    run = shutil.copytree(finished_run, tmp_path_factory.mktemp("runs") / "segmented")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(AttentionMaps, "__call__", darkness)
+        lookalike.load(run).segment.train(masks, steps=60, encoder="none", settings={"width": 4, "rate": 0.02})
+    return run
 
 
 @pytest.fixture

@@ -24,9 +24,9 @@ def browser():
 
 
 @pytest.fixture(scope="module")
-def address(browser, finished_run, pictures, tmp_path_factory):
+def address(browser, segmented_run, pictures, tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
-    run = shutil.copytree(finished_run, folder / "run")
+    run = shutil.copytree(segmented_run, folder / "run")
     Image.open(pictures[0]).rotate(180).save(folder / "<b>.png")
     (folder / "more.csv").write_text(f"path,label,site\n<b>.png,{MARKUP},back\n")
     lookalike.load(run).index(folder / "more.csv", keep_columns=["site"])
@@ -154,3 +154,16 @@ def test_the_keyboard_alone_reaches_the_map_a_box_and_an_explanation(page):
     tab_to("#side-a")
     page.keyboard.press("ArrowDown")
     expect(page.locator("#pointed")).to_contain_text("best match")
+
+
+def test_masks_can_be_outlined(page, pictures):
+    with searching(page):
+        page.set_input_files("#file", pictures[0])
+    query, neighbour = page.locator("#query img"), page.locator("#neighbours img").first
+    plain = query.get_attribute("src")
+    with page.expect_response(lambda response: response.url.endswith("image?mask=true") and response.ok):
+        page.check("#masks")
+    expect(query).not_to_have_attribute("src", plain)
+    page.uncheck("#masks")
+    expect(query).to_have_attribute("src", plain)
+    expect(neighbour).to_have_attribute("src", re.compile("preview$"))

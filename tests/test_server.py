@@ -111,3 +111,13 @@ def test_every_route_is_described(client):
     operations = [one for methods in client.get("/openapi.json").json()["paths"].values() for one in methods.values()]
     assert len(operations) == 8
     assert all(operation["description"] for operation in operations)
+
+
+def test_masks_are_served_if_the_run_has_a_segmenter(client, segmented_run, pictures):
+    image, with_masks = pictures[0].read_bytes(), client_of(segmented_run)
+    assert [one.get("/api/info").json()["has_masks"] for one in (client, with_masks)] == [False, True]
+    assert "segment train" in client.post("/api/mask", content=image).json()["detail"]
+    mask = np.asarray(Image.open(io.BytesIO(with_masks.post("/api/mask", content=image).content)))
+    assert (mask == 255 * lookalike.load(segmented_run).segment.mask(pictures[0])).all()
+    plain, outlined = (with_masks.post("/api/view", content=image, params={"mask": on}).content for on in (False, True))
+    assert plain != outlined

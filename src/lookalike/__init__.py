@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from lookalike.errors import LookalikeError
 
 if TYPE_CHECKING:
-    from lookalike.api import Model, load, train
+    from lookalike.api.model import Model, load, train
     from lookalike.data.images import read_image
     from lookalike.explain.explanation import Explanation
     from lookalike.metrics.scoring import score
@@ -16,9 +16,9 @@ __all__ = ["Explanation", "LookalikeError", "Model", "load", "read_image", "scor
 # Imported on first use: PyTorch takes seconds, and neither `--help` nor `score` needs it.
 _HOMES = {
     "Explanation": "explain.explanation",
-    "Model": "api",
-    "load": "api",
-    "train": "api",
+    "Model": "api.model",
+    "load": "api.model",
+    "train": "api.model",
     "read_image": "data.images",
     "score": "metrics.scoring",
 }

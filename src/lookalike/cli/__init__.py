@@ -19,5 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         note(f"Error: {error}")
         sys.exit(2)
     except KeyboardInterrupt:
-        note("Stopped. To go on with a training or a comparison, repeat it with --resume and without --overwrite.")
+        advice = " To go on, repeat the command with --resume and without --overwrite."
+        resumable = next(iter(sys.argv[1:] if arguments is None else arguments), "") in ("run", "train", "compare")
+        note(f"Stopped.{advice if resumable else ''}")
         sys.exit(130)

@@ -34,6 +34,10 @@ Shared = Annotated[SharedOptions | None, Parameter(name="*")]
 Training = Annotated[TrainOptions | None, Parameter(name="*")]
 
 
+def listed(texts: list[str] | None) -> list[str]:
+    return list(dict.fromkeys(item.strip() for text in texts or [] for item in text.split(",") if item.strip()))
+
+
 def parse_value(text: str) -> Any:
     """As TOML or Python would read it; anything else is text, so that names need no quotes."""
     with suppress(tomllib.TOMLDecodeError):

@@ -52,7 +52,7 @@ def compare(
     from lookalike.workflows.compare.variants import Sweep
 
     imported = arg.import_plugins(plugins, options)
-    grid = Grid(_listed(methods), _seeds(seeds), variants, [Sweep(*_sweep(text)) for text in vary or []], baseline)
+    grid = Grid(arg.listed(methods), _seeds(seeds), variants, [Sweep(*_sweep(text)) for text in vary or []], baseline)
     result = compare(data, out, grid, options or SharedOptions(), arg.parse_assignments(settings), on, imported)
     if json:
         print_json(result)
@@ -62,12 +62,8 @@ def compare(
     print("\n".join(comparison_remarks(result)))
 
 
-def _listed(texts: list[str] | None) -> list[str]:
-    return list(dict.fromkeys(item.strip() for text in texts or [] for item in text.split(",") if item.strip()))
-
-
 def _seeds(texts: list[str] | None) -> list[int]:
-    items = _listed(texts or ["3"])
+    items = arg.listed(texts or ["3"])
     if not items or not all(item.isdecimal() for item in items):
         raise LookalikeError(f"--seeds needs a count or a list of whole numbers, not {' '.join(texts or [])!r}.")
     is_count = len(items) == 1 and "," not in "".join(texts or []) and int(items[0]) > 0
@@ -79,7 +75,7 @@ def _sweep(text: str) -> tuple[str, list[Any], str | None]:
     only, _, key = target.rpartition(":")
     values = arg.parse_value(f"[{listing}]")
     if not isinstance(values, list):
-        values = [arg.parse_value(item) for item in _listed([listing])]
+        values = [arg.parse_value(item) for item in arg.listed([listing])]
     if not key or not values:
         raise LookalikeError(f"--vary needs key=value,value such as dim=64,128, not {text!r}.")
     return key.strip(), values, only or None

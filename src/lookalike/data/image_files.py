@@ -10,7 +10,7 @@ from lookalike.data.images import IMAGE_SUFFIXES
 from lookalike.errors import LookalikeError, some_of
 from lookalike.storage.run_folder import MARKER
 
-_MASK_ENDING = re.compile(r"[_\-. ](mask|segmentation|seg|gt)([_\- ]?\d+)?$", re.IGNORECASE)
+MASK_ENDING = re.compile(r"[_\-. ](mask|segmentation|seg|gt)([_\- ]?\d+)?$", re.IGNORECASE)
 _MASK_FOLDER = re.compile(
     r"(.*[_\- ])?(masks?|gt|labels|annotations|segmentations?|ground[_\- ]?truths?)", re.IGNORECASE
 )
@@ -24,7 +24,7 @@ def absolute(path: str | Path) -> Path:
 
 def find_images(root: Path) -> list[Path]:
     """All images under `root`, in a stable order."""
-    files = list(_walk(root, frozenset()))
+    files = list(walk(root))
     if unsupported := [file.name for file in files if file.suffix.lower() in _UNSUPPORTED_SUFFIXES]:
         warn(f"Passing over files in a format that cannot be read: {some_of(unsupported)}. Convert them to PNG.")
     files = [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
@@ -34,7 +34,7 @@ def find_images(root: Path) -> list[Path]:
     return [file for file in files if file not in masks]
 
 
-def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
+def walk(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
     real = folder.resolve()
     if real in ancestors:
         return
@@ -49,7 +49,7 @@ def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
         if not path.is_dir():
             yield path
         elif not (path / MARKER).exists():
-            yield from _walk(path, ancestors | {real})
+            yield from walk(path, ancestors | {real})
 
 
 def _masks_among(files: list[Path], root: Path) -> set[Path]:
@@ -59,7 +59,7 @@ def _masks_among(files: list[Path], root: Path) -> set[Path]:
         for folder in {file.parent for file in files}
         if any(_MASK_FOLDER.fullmatch(part) for part in folder.relative_to(root).parts)
     }
-    suspects = {file for file in files if file.parent in mask_folders or _MASK_ENDING.search(file.stem)}
+    suspects = {file for file in files if file.parent in mask_folders or MASK_ENDING.search(file.stem)}
     image_stems = {file.stem.casefold() for file in files if file not in suspects}
-    proven = {file.parent for file in suspects if _MASK_ENDING.sub("", file.stem).casefold() in image_stems}
+    proven = {file.parent for file in suspects if MASK_ENDING.sub("", file.stem).casefold() in image_stems}
     return {file for file in suspects if file.parent in proven}

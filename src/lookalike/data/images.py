@@ -2,6 +2,8 @@
 
 import io
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -39,12 +41,19 @@ def read_file(path: Path) -> bytes:
 
 def decode(content: bytes, path: Path) -> Image.Image:
     """Decode a file's bytes to an upright RGB image."""
+    with opened(content, path) as image:
+        return _to_rgb(image)
+
+
+@contextmanager
+def opened(content: bytes, path: Path) -> Iterator[Image.Image]:
+    """The upright image in its own mode. Damage may show only as it is used, and so is caught for the whole block."""
     try:
         image = Image.open(io.BytesIO(content), formats=_FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
-        inverted = image.getexif().get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO
-        return _to_rgb(ImageOps.exif_transpose(image), inverted)
+        ImageOps.exif_transpose(image, in_place=True)
+        yield image
     except Image.DecompressionBombError as error:
         raise UnreadableImage(path, f"more than {MAX_PIXELS // 10**6} megapixels") from error
     except UnidentifiedImageError as error:
@@ -53,8 +62,9 @@ def decode(content: bytes, path: Path) -> Image.Image:
         raise UnreadableImage(path, f"damaged: {error}") from error
 
 
-def _to_rgb(image: Image.Image, inverted: bool) -> Image.Image:
+def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):
+        inverted = image.getexif().get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO
         # Pillow would clip deep grey images at 255, and it inverts white-is-zero only for 8 bits.
         values = np.asarray(image, dtype=np.float32)
         image = Image.fromarray(_scale_to_used_range(-values if inverted else values))

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 from PIL import Image
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field
 
 from lookalike.settings import Settings
 
@@ -18,21 +18,23 @@ _MAX_STRETCH = 4 / 3
 _MAX_ASPECT = 4
 
 
+def _accept_short_forms(size: Any) -> Any:
+    if isinstance(size, int | str):
+        sides = str(size).lower().replace("×", "x").split("x")
+        return sides * 2 if len(sides) == 1 else sides
+    return size
+
+
+ImageSize = Annotated[tuple[Side, Side], BeforeValidator(_accept_short_forms)]
+"""Height and width."""
+
+
 class ViewSettings(Settings):
-    image_size: tuple[Side, Side] | None = None
-    """Height and width."""
+    image_size: ImageSize | None = None
     evaluation: Literal["whole", "centre-crop"] = "whole"
     min_crop_area: float = Field(0.08, gt=0, le=1)
     horizontal_flip: bool = True
     vertical_flip: bool = True
-
-    @field_validator("image_size", mode="before")
-    @classmethod
-    def _accept_short_forms(cls, size: Any) -> Any:
-        if isinstance(size, int | str):
-            sides = str(size).lower().replace("×", "x").split("x")
-            return sides * 2 if len(sides) == 1 else sides
-        return size
 
 
 class Views:

@@ -27,12 +27,12 @@ def strongest_images(network: Network, inputs: Inputs, rows: np.ndarray) -> list
     if type(network.rest.head).spread is Head.spread:
         return []
     rows = np.sort(np.random.default_rng(0).permutation(rows)[:_MOST_CANDIDATES])
-    maps = torch.cat([_maps(network.rest, batch) for batch in inputs.batches(rows)]).cpu().numpy()
+    maps = torch.cat([own_shares(network.rest, batch) for batch in inputs.batches(rows)]).cpu().numpy()
     order = np.argsort(-maps.max(axis=(2, 3)), axis=0, kind="stable")[:STRONGEST]
     return [[Attended(int(rows[i]), maps[i, subspace]) for i in best] for subspace, best in enumerate(order.T)]
 
 
-def _maps(rest: Rest, inputs: Tensor) -> Tensor:
+def own_shares(rest: Rest, inputs: Tensor) -> Tensor:
     """(B, K, h, w): each position's share in its own image's unit subspace."""
     parts, whole = raw_parts(rest, inputs)
     raws = (parts.sum(dim=(1, 2)) + whole).split(rest.sizes, dim=1)

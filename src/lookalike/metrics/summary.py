@@ -15,6 +15,15 @@ RESAMPLES = 1000
 _PER_CLASS_INTERVALS = ("recall_at_1", "map_at_r")
 
 
+def resampled_weights(groups: np.ndarray) -> Iterator[np.ndarray]:
+    """How often each image occurs in each resample of whole groups. Seeded, so that systems can be paired."""
+    rng = np.random.default_rng(0)
+    groups = np.unique(groups, return_inverse=True)[1]
+    count = groups.max() + 1
+    for _ in range(RESAMPLES):
+        yield np.bincount(rng.integers(count, size=count), minlength=count)[groups].astype(float)
+
+
 class Summary:
     """The figures of one system on one set of queries, under any weighting of the queries."""
 
@@ -31,14 +40,7 @@ class Summary:
         return means | (self._agreement(weights) if self._agreement else {})
 
     def resampled_weights(self) -> Iterator[np.ndarray]:
-        """How often each query occurs in each resample of whole groups. Seeded, so that systems can be paired."""
-        rng = np.random.default_rng(0)
-        groups = np.unique(self.groups, return_inverse=True)[1]
-        count = groups.max() + 1
-        for _ in range(RESAMPLES):
-            weights = np.bincount(rng.integers(count, size=count), minlength=count)[groups].astype(float)
-            if weights @ self.retrieval.scored:
-                yield weights
+        return (weights for weights in resampled_weights(self.groups) if weights @ self.retrieval.scored)
 
     def figures(self, class_names: Sequence[str]) -> Figures:
         """Means, counts, 95% intervals and per-class figures, ready for JSON."""

@@ -48,4 +48,8 @@ def publish(figure: Figure, stem: Path) -> str:
         content = io.BytesIO()
         figure.savefig(content, format=suffix, dpi=130)
         write_bytes(stem.with_name(f"{stem.name}.{suffix}"), content.getvalue())
-    return "data:image/png;base64," + base64.b64encode(content.getvalue()).decode()
+    return data_url(content.getvalue())
+
+
+def data_url(png: bytes) -> str:
+    return "data:image/png;base64," + base64.b64encode(png).decode()

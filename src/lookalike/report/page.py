@@ -10,12 +10,14 @@ from lookalike.report import embedding_plots, training_plots
 from lookalike.report.drawing import publish, style
 from lookalike.report.examples import attention_figure, choose_queries, neighbours_figure
 from lookalike.report.findings import Findings
+from lookalike.report.masks import with_mask_section
 from lookalike.report.rendering import render
 from lookalike.report.tables import SPLIT_NAMES, class_table, protocol_tables, subspace_table
 from lookalike.storage.atomic import remove, write_text
+from lookalike.storage.run_folder import RunFolder
 
 
-def write_report(findings: Findings, attended: list[list[Attended]], page: Path, figures_folder: Path) -> None:
+def write_report(findings: Findings, attended: list[list[Attended]], run: RunFolder) -> None:
     with style():
         plots = {
             "training": training_plots.training_curves(findings.history),
@@ -31,8 +33,8 @@ def write_report(findings: Findings, attended: list[list[Attended]], page: Path,
                 plots[name] = neighbours_figure(findings, queries)
             else:
                 for suffix in ("png", "pdf"):
-                    remove(figures_folder / f"{name}.{suffix}")
-        pictures = {name: publish(plot, figures_folder / name) for name, plot in plots.items()}
+                    remove(run.figures / f"{name}.{suffix}")
+        pictures = {name: publish(plot, run.figures / name) for name, plot in plots.items()}
 
     figures, config = findings.figures, findings.config
     # A report gets passed on, so it names the data but not where they lie.
@@ -62,4 +64,4 @@ def write_report(findings: Findings, attended: list[list[Attended]], page: Path,
         subspaces=subspace_table(figures),
         pictures=pictures,
     )
-    write_text(page, text)
+    write_text(run.report, with_mask_section(text, run))

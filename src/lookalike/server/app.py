@@ -17,6 +17,7 @@ from lookalike.server.service import Service
 
 T = TypeVar("T")
 Upload = Annotated[bytes, Depends(upload)]
+Outlined = Annotated[bool, Query(description="Draw the predicted mask on the image.")]
 
 _FILE = {"schema": {"type": "string", "format": "binary"}}
 _TAKES_AN_IMAGE: dict[str, Any] = {"openapi_extra": {"requestBody": {"required": True, "content": {"image/*": _FILE}}}}
@@ -24,6 +25,10 @@ _TAKES_AN_IMAGE: dict[str, Any] = {"openapi_extra": {"requestBody": {"required":
 
 class Jpeg(Response):
     media_type = "image/jpeg"
+
+
+class Png(Response):
+    media_type = "image/png"
 
 
 def create_app(service: Service, token: str | None) -> FastAPI:
@@ -56,9 +61,14 @@ def create_app(service: Service, token: str | None) -> FastAPI:
         return await on(model_thread, service.explain, image, case_id, focus)
 
     @app.post("/api/view", response_class=Jpeg, **_TAKES_AN_IMAGE)
-    async def view(image: Upload) -> Response:
+    async def view(image: Upload, mask: Outlined = False) -> Response:
         """The image in the body as lookalike reads it, since a browser cannot show every format."""
-        return Jpeg(await on(model_thread, service.view, image))
+        return Jpeg(await on(model_thread, service.view, image, mask))
+
+    @app.post("/api/mask", response_class=Png, **_TAKES_AN_IMAGE)
+    async def mask(image: Upload) -> Response:
+        """The predicted mask of the image in the body, at its own size, as 0 and 255."""
+        return Png(await on(model_thread, service.mask, image))
 
     @app.get("/api/cases/{case_id}")
     async def case(case_id: str) -> schemas.CaseFacts:
@@ -71,9 +81,9 @@ def create_app(service: Service, token: str | None) -> FastAPI:
         return Jpeg(await on(gallery_thread, service.preview, case_id))
 
     @app.get("/api/cases/{case_id}/image", response_class=Jpeg)
-    async def image(case_id: str) -> Response:
+    async def image(case_id: str, mask: Outlined = False) -> Response:
         """A larger picture, if the case's file is still there."""
-        return Jpeg(await on(model_thread, service.image, case_id))
+        return Jpeg(await on(model_thread, service.image, case_id, mask))
 
     @app.get("/api/map")
     async def gallery_map() -> list[schemas.Point]:

@@ -77,6 +77,7 @@ class Info(BaseModel):
     subspaces: list[Subspace]
     filters: dict[str, list[str] | None] = Field(description="Each column's values; null if there are very many.")
     most_upload_bytes: int
+    has_masks: bool = Field(description="Whether the run has a segmenter.")
 
 
 class Point(BaseModel):

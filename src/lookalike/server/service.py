@@ -1,5 +1,6 @@
 """The answers of the HTTP API."""
 
+import io
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,8 @@ from lookalike.explain.spread import spread_of
 from lookalike.gallery.case import Case, as_jpeg, as_unicode
 from lookalike.gallery.store import matrix
 from lookalike.metrics.layout import MOST_POINTS, plane_layout
+from lookalike.segment.overlay import with_outline
+from lookalike.segment.segmenter import Segmenter
 from lookalike.server import schemas
 from lookalike.server.guard import MOST_UPLOAD_BYTES
 from lookalike.workflows.options import SearchOptions
@@ -23,9 +26,9 @@ _DISPLAY_SIDE, _MATCHES_PER_CELL, _MOST_LISTED_VALUES = 900, 6, 300
 
 
 class Service:
-    def __init__(self, searcher: Searcher, hide_names: bool) -> None:
+    def __init__(self, searcher: Searcher, segmenter: Segmenter | None, hide_names: bool) -> None:
         self._searcher, self._gallery, self._network = searcher, searcher.gallery, searcher.network
-        self._hide_names = hide_names
+        self._segmenter, self._hide_names = segmenter, hide_names
         self._layout: tuple[int, list[schemas.Point]] = (-1, [])
 
     def info(self) -> schemas.Info:
@@ -43,6 +46,7 @@ class Service:
                 name: own if len(own) <= _MOST_LISTED_VALUES else None for name, own in values.items() if any(own)
             },
             most_upload_bytes=MOST_UPLOAD_BYTES,
+            has_masks=self._segmenter is not None,
         )
 
     def search(self, content: bytes, query: schemas.Search) -> schemas.Found:
@@ -74,8 +78,13 @@ class Service:
             **explain(a, b).as_json(), matches_a=_best(shares), matches_b=_best(shares.T), from_preview=from_preview
         )
 
-    def view(self, content: bytes) -> bytes:
-        return as_jpeg(_decoded(content), _DISPLAY_SIDE)
+    def view(self, content: bytes, outlined: bool) -> bytes:
+        return self._shown(_decoded(content), outlined)
+
+    def mask(self, content: bytes) -> bytes:
+        png = io.BytesIO()
+        Image.fromarray(self._mask_of(_decoded(content)) * np.uint8(255)).save(png, "PNG")
+        return png.getvalue()
 
     def case(self, case_id: str) -> schemas.CaseFacts:
         return self._facts(self._case(case_id), self._hidden_columns())
@@ -85,8 +94,8 @@ class Service:
             raise HTTPException(404, "The gallery has no such case.")
         return preview
 
-    def image(self, case_id: str) -> bytes:
-        return as_jpeg(self._image_of(case_id)[0], _DISPLAY_SIDE)
+    def image(self, case_id: str, outlined: bool) -> bytes:
+        return self._shown(self._image_of(case_id)[0], outlined)
 
     def layout(self) -> list[schemas.Point]:
         if (version := self._gallery.table.version) != self._layout[0]:
@@ -102,6 +111,15 @@ class Service:
                 [schemas.Point(id=one, label=label or None, x=x, y=y) for one, label, (x, y) in places],
             )
         return self._layout[1]
+
+    def _shown(self, image: Image.Image, outlined: bool) -> bytes:
+        image.thumbnail((_DISPLAY_SIDE, _DISPLAY_SIDE))
+        return as_jpeg(with_outline(image, self._mask_of(image)) if outlined else image, _DISPLAY_SIDE)
+
+    def _mask_of(self, image: Image.Image) -> np.ndarray:
+        if self._segmenter is None:
+            raise LookalikeError("The run has no segmenter. Make one with `lookalike segment train`, and serve again.")
+        return self._segmenter.probability(image) > self._segmenter.threshold
 
     def _case(self, case_id: str) -> Case:
         if not (found := self._gallery.cases([case_id])):

@@ -14,7 +14,7 @@ from lookalike.server.guard import is_loopback
 from lookalike.server.service import Service
 from lookalike.storage.run_folder import RunFolder
 from lookalike.training.config import read_config
-from lookalike.workflows.opening import open_network
+from lookalike.workflows.opening import open_network, open_segmenter
 from lookalike.workflows.options import SearchOptions
 from lookalike.workflows.search import Searcher
 
@@ -26,7 +26,8 @@ def open_service(path: Path, hide_names: bool = False, device: str | None = None
     searcher = Searcher(run, open_network(path, device))
     # The first search is slow, and should not be a user's.
     searcher.search(Image.new("RGB", (64, 64)), (64, 64), SearchOptions())
-    return Service(searcher, hide_names or read_config(run.config).data.hide_names)
+    segmenter = open_segmenter(run, device) if run.segmenter.exists() else None
+    return Service(searcher, segmenter, hide_names or read_config(run.config).data.hide_names)
 
 
 def serve(path: Path, host: str, port: int, token: str | None, hide_names: bool, device: str | None) -> None:

@@ -25,6 +25,18 @@ def atomic_path(target: Path) -> Iterator[Path]:
             remove(temporary)
 
 
+@contextmanager
+def replacing_folder(target: Path) -> Iterator[Path]:
+    """As `atomic_path`, but the folder may exist. If we are killed between the two renames, it is in `….replaced`."""
+    old = target.with_name(f"{target.name}.replaced")
+    with atomic_path(target) as temporary:
+        yield temporary
+        if target.exists():
+            remove(old)
+            target.rename(old)
+    remove(old)
+
+
 def write_bytes(target: Path, content: bytes) -> None:
     with atomic_path(target) as temporary, temporary.open("wb") as file:
         file.write(content)

@@ -31,6 +31,9 @@ class RunFolder:
         self.figures = self.path / "figures"
         self.gallery = self.path / "gallery"
         self.clusters = self.path / "clusters"
+        self.segmenter = self.path / "segmenter"
+        self.mask_metrics = self.path / "mask-metrics.json"
+        self.mask_comparison = self.path / "mask-comparison"
         self.replaced = self.path / "replaced"
 
     def read_facts(self) -> dict[str, Any]:
@@ -65,7 +68,8 @@ class RunFolder:
             remove(self.replaced)
             self.replaced.mkdir()
         records = self.config, self.split, self.history, self.checkpoint, self.metrics, self.report, self.figures
-        for entry in (self.model, self.untrained, self.gallery, self.clusters, *records, self.marker):
+        masks = self.segmenter, self.mask_metrics, self.mask_comparison
+        for entry in (self.model, self.untrained, self.gallery, self.clusters, *records, *masks, self.marker):
             if finished and entry.exists():
                 entry.rename(self.replaced / entry.name)
             else:

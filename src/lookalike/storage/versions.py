@@ -7,7 +7,18 @@ from typing import Any
 from lookalike.errors import LookalikeError
 from lookalike.storage.atomic import write_text
 
-FORMAT_VERSIONS = {"run": 1, "config": 1, "model": 1, "checkpoint": 1, "metrics": 1, "comparison": 1, "gallery": 1}
+FORMAT_VERSIONS = {
+    "run": 1,
+    "config": 1,
+    "model": 1,
+    "checkpoint": 1,
+    "metrics": 1,
+    "comparison": 1,
+    "gallery": 1,
+    "segmenter": 1,
+    "mask metrics": 1,
+    "mask comparison": 1,
+}
 
 
 def check_version(kind: str, version: object, path: Path) -> None:

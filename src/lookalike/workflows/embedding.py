@@ -11,6 +11,7 @@ from PIL import Image
 from lookalike.console import progress_bar
 from lookalike.data.image_cache import ImageCache, digest_of, in_parallel
 from lookalike.data.images import UnreadableImage, decode, read_file
+from lookalike.data.views import Views
 from lookalike.models.front import fingerprint
 from lookalike.models.network import Network
 from lookalike.storage.cache import Cache
@@ -54,14 +55,14 @@ def identity(network: Network) -> str:
     return fingerprint(network, views.image_size, views.evaluation, network.rest.sizes, network.rest.weights)
 
 
-def read_pictures(network: Network, paths: Sequence[Path], skipped: dict[str, str] | None) -> Iterator[list[Picture]]:
+def read_pictures(views: Views, paths: Sequence[Path], skipped: dict[str, str] | None) -> Iterator[list[Picture]]:
     """In batches. An unreadable file is an error, unless `skipped` is there to note it in."""
 
     def read(path: Path) -> Picture | UnreadableImage:
         try:
             content = read_file(path)
             image = decode(content, path)
-            return Picture(path, digest_of(content), image.size, network.views.reduce(image))
+            return Picture(path, digest_of(content), image.size, views.reduce(image))
         except UnreadableImage as error:
             return error
 
@@ -75,7 +76,7 @@ def read_pictures(network: Network, paths: Sequence[Path], skipped: dict[str, st
                 skipped[str(path)] = result.reason
 
     pictures = readable()
-    while batch := list(islice(pictures, batch_size_for(network.views))):
+    while batch := list(islice(pictures, batch_size_for(views))):
         yield batch
 
 
@@ -87,7 +88,7 @@ def embed_files(network: Network, paths: Sequence[Path], skipped: dict[str, str]
     """Unit vectors (N, D) in float32."""
     vectors, done = np.empty((len(paths), sum(network.rest.sizes)), np.float32), 0
     with progress_bar("Embedding", len(paths)) as advance:
-        for batch in read_pictures(network, paths, skipped):
+        for batch in read_pictures(network.views, paths, skipped):
             vectors[done : done + len(batch)] = encode_pictures(network, batch).vectors
             done += len(batch)
             advance(len(batch))

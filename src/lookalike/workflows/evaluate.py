@@ -47,7 +47,7 @@ def evaluate(
     check_split_is_unseen(config, on)
     config.data.hide_names |= hide_names
     network = load_network(run.model)
-    dataset, images = open_own_data(run, network, cache)
+    dataset, images = open_own_data(run, network.views, cache)
     gallery = None if config.data.unseen_classes else dataset.rows("train")
     findings = _Evaluation(run, config, network, cache, device).of(dataset, images, dataset.rows(on), on, gallery)
 
@@ -58,7 +58,7 @@ def evaluate(
             write_json(run.metrics, "metrics", findings.figures)
             inputs = Inputs(images, network.front, choose_runtime(HardwareSettings(device=device)).exact(), cache)
             inputs.store(plain_views(findings.rows), "Features")
-            write_report(findings, strongest_images(network, inputs, findings.rows), run.report, run.figures)
+            write_report(findings, strongest_images(network, inputs, findings.rows), run)
         note(f"The report is {run.report}")
     return findings.figures
 
@@ -72,25 +72,28 @@ def evaluate_other(
     settings = columns.data_settings(data)
     dataset = read_dataset(with_columns_of(config.data, settings))
     images = ImageCache(dataset, network.views, cache)
-    trained_splits = ("train", "val") if config.budget.refit else ("train",)
-    own = read_split(run.split).samples
-    trained, split_of = (
-        {one.digest for one in own if one.split in trained_splits},
-        {one.digest: one.split for one in own},
-    )
-    chosen = [row for row, one in enumerate(dataset.samples) if on in (None, one.split or split_of.get(one.digest))]
-    rows = np.array([row for row in chosen if images.digests[row] not in trained], dtype=int)
+    rows, left_out = unseen_rows(run, config, dataset, on)
     if len(np.unique(dataset.labels()[rows])) < 2:
         part = f"the {on} split of {data}" if on else data
         raise LookalikeError(f"Apart from images that the run trained on, {part} has fewer than two classes to score.")
+    findings = _Evaluation(run, config, network, cache, device).of(dataset, images, rows, "other", None)
+    return findings.figures | {"trained_images_left_out": left_out}
+
+
+def unseen_rows(run: RunFolder, config: Config, dataset: Dataset, on: Split | None) -> tuple[np.ndarray, int]:
+    """The rows of other data that the run did not train on, and how many it did."""
+    own, trained_splits = read_split(run.split).samples, ("train", "val") if config.budget.refit else ("train",)
+    trained = {one.digest for one in own if one.split in trained_splits}
+    split_of, digests = {one.digest: one.split for one in own}, [one.digest for one in dataset.samples]
+    chosen = [row for row, one in enumerate(dataset.samples) if on in (None, one.split or split_of.get(one.digest))]
+    rows = np.array([row for row in chosen if digests[row] not in trained], dtype=int)
     if left_out := len(chosen) - len(rows):
         note(f"Leaving out {left_out:,} images that the run trained on.")
-    if on is None and (validated := sum(split_of.get(images.digests[row]) == "val" for row in rows)):
+    if on is None and (validated := sum(split_of.get(digests[row]) == "val" for row in rows)):
         warn(
             f"{validated:,} of these images chose the model as its validation split. To leave them out, pass --on test."
         )
-    findings = _Evaluation(run, config, network, cache, device).of(dataset, images, rows, "other", None)
-    return findings.figures | {"trained_images_left_out": left_out}
+    return rows, left_out
 
 
 def check_split_is_unseen(config: Config, on: Split) -> None:

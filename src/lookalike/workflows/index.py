@@ -73,7 +73,7 @@ def index_training_split(run: RunFolder, network: Network, cache: Cache) -> None
     if Gallery.exists(run.gallery) and Gallery(run.gallery, identity(network)).notes["settled"] is not None:
         return
     settings, runtime = read_config(run.config).data, Runtime(network.device, "float32")
-    dataset, images = open_own_data(run, network, cache)
+    dataset, images = open_own_data(run, network.views, cache)
     dataset.kept = read_dataset(settings).kept if settings.keep_columns else {}
     rows, cases = dataset.rows("train"), listing.cases_of(dataset, absolute(settings.source))
     encoded = encode_rows(network, images, rows, runtime, cache)
@@ -122,7 +122,7 @@ class _Update:
             Path(path) for path, case in cases.items() if path not in earlier or case.stamp != earlier[path].stamp
         ]
         new_content, encoded, previews = [], [], []
-        for batch in read_pictures(self._network, touched, self._skipped):
+        for batch in read_pictures(self._network.views, touched, self._skipped):
             for picture in batch:
                 if (path := str(picture.path)) not in earlier and (moved := self._take_moved(picture.digest)):
                     earlier[path], cases[path] = (

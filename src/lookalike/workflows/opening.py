@@ -5,9 +5,11 @@ from pathlib import Path
 from lookalike.data.dataset import Dataset
 from lookalike.data.image_cache import ImageCache
 from lookalike.data.split_file import read_split
+from lookalike.data.views import Views
 from lookalike.errors import LookalikeError, some_of
 from lookalike.models.network import Network
 from lookalike.models.saving import DESCRIPTION_FILE, load_network
+from lookalike.segment.segmenter import Segmenter, load_segmenter
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
 from lookalike.training.devices import HardwareSettings, choose_runtime
@@ -22,7 +24,14 @@ def open_network(path: str | Path, device: str | None) -> Network:
     return load_network(folder).to(choose_runtime(HardwareSettings(device=device)).device)
 
 
-def open_own_data(run: RunFolder, network: Network, cache: Cache) -> tuple[Dataset, ImageCache]:
+def open_segmenter(run: RunFolder, device: str | None) -> Segmenter:
+    run.require_model()
+    if not run.segmenter.exists():
+        raise LookalikeError(f"{run.path} has no segmenter yet. Make one with `lookalike segment train`.")
+    return load_segmenter(run.segmenter, choose_runtime(HardwareSettings(device=device)).device)
+
+
+def open_own_data(run: RunFolder, views: Views, cache: Cache) -> tuple[Dataset, ImageCache]:
     dataset = read_split(run.split)
     if not any(sample.path.exists() for sample in dataset.samples):
         raise LookalikeError(
@@ -30,7 +39,7 @@ def open_own_data(run: RunFolder, network: Network, cache: Cache) -> tuple[Datas
             "Put them back, or evaluate their new place as DATA with --on test."
         )
     recorded = {sample.path: sample.digest for sample in dataset.samples}
-    images = ImageCache(dataset, network.views, cache)
+    images = ImageCache(dataset, views, cache)
     if changed := [sample.path.name for sample in dataset.samples if sample.digest != recorded[sample.path]]:
         dataset.warn(f"{len(changed)} images have changed since the training: {some_of(changed)}.")
     return dataset, images

@@ -12,12 +12,22 @@ Split = Literal["val", "test"]
 
 
 def _sets(key: str) -> Any:
-    """An option that is a short name for this key of `config.toml`."""
+    """An option that is a short name for this key of the settings."""
     return field(default=None, metadata={"key": key})
 
 
 @dataclass(kw_only=True)
-class ColumnOptions:
+class _Options:
+    def given(self) -> dict[str, Any]:
+        """The options that were set, by their dotted keys."""
+        values = {f.metadata["key"]: getattr(self, f.name) for f in fields(self) if f.metadata}
+        return {
+            key: str(value) if isinstance(value, Path) else value for key, value in values.items() if value is not None
+        }
+
+
+@dataclass(kw_only=True)
+class ColumnOptions(_Options):
     label: str | None = _sets("data.label")
     """The table's column of classes."""
     group: str | None = _sets("data.group")
@@ -28,13 +38,6 @@ class ColumnOptions:
     """The column of paths or ids, if several could be meant."""
     images: Path | None = _sets("data.images")
     """The folder of the table's images, if they do not lie beside it."""
-
-    def given(self) -> dict[str, Any]:
-        """The options that were set, by their dotted keys."""
-        values = {f.metadata["key"]: getattr(self, f.name) for f in fields(self) if f.metadata}
-        return {
-            key: str(value) if isinstance(value, Path) else value for key, value in values.items() if value is not None
-        }
 
     def data_settings(self, source: str | Path, **more: Any) -> "DataSettings":
         from lookalike.data.settings import DataSettings
@@ -109,6 +112,34 @@ class TrainOptions(SharedOptions):
     """Afterwards train again on train plus val, replaying the choices that validation made."""
     resume: bool = False
     """Continue an interrupted run from its last checkpoint."""
+
+
+@dataclass(kw_only=True)
+class SegmentOptions(_Options):
+    background_class: str | None = _sets("background_class")
+    """A class with nothing to segment, such as normal."""
+    recipe: Literal["default", "paper"] | None = _sets("recipe")
+    """`default` fits the hardware and the time; `paper` is the published pipeline."""
+    encoder: str | None = _sets("encoder")
+    """The U-Net's pretrained encoder: a timm name, a folder of weights, or none."""
+    image_size: str | None = _sets("image_size")
+    """What the U-Net sees: 224, or height x width such as 168x224."""
+    threshold: float | None = _sets("threshold")
+    """Where to cut the maps, from 0 to 1; by default it is chosen."""
+    minutes: float | None = _sets("minutes")
+    """The time to take."""
+    epochs: int | None = _sets("epochs")
+    """Train for this many passes over the data."""
+    steps: int | None = _sets("steps")
+    """Train for this many batches."""
+    seed: int | None = _sets("seed")
+    """Seeds the training."""
+    device: str | None = None
+    """cpu, cuda or mps; by default the best that is present."""
+    cache_dir: Path | None = None
+    """Where decoded images are kept; also LOOKALIKE_CACHE."""
+    overwrite: bool = False
+    """Replace an existing output."""
 
 
 @dataclass(frozen=True, kw_only=True)

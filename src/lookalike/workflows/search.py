@@ -121,7 +121,7 @@ def search(searcher: Searcher, queries: Iterable[str | Path], options: SearchOpt
         )
         with progress_bar("Searching", len(dataset)) as advance:
             paths = [sample.path for sample in dataset.samples]
-            for batch in read_pictures(searcher.network, paths, dataset.skipped if is_folder else None):
+            for batch in read_pictures(searcher.network.views, paths, dataset.skipped if is_folder else None):
                 for picture in batch:
                     result = searcher.search(picture.reduced, picture.size, options)
                     rows += _rows(picture.path, result)

@@ -62,7 +62,9 @@ def _calibrate(gallery: Gallery, run: RunFolder, network: Network) -> None:
 def _validation(gallery: Gallery, run: RunFolder, network: Network) -> np.ndarray:
     if not (gallery.folder / _VALIDATION_FILE).exists():
         paths = [sample.path for sample in read_split(run.split).samples if sample.split == "val"]
-        found = [encode_pictures(network, batch).appearances for batch in read_pictures(network, paths, skipped={})]
+        found = [
+            encode_pictures(network, batch).appearances for batch in read_pictures(network.views, paths, skipped={})
+        ]
         if not found:
             return np.empty((0, 0))
         keep_validation(gallery, np.concatenate(found))

@@ -15,15 +15,36 @@ async function useImage(image, caseId = null) {
     if (image.size > info.most_upload_bytes) throw new Error(`The image is larger than ${info.most_upload_bytes / 1e6} MB. Choose a smaller one.`);
     const view = await (await request("view", {}, image)).blob();
     if (turn !== latest.query) return;
-    if (query) URL.revokeObjectURL(query.url);
-    [query, explained] = [{ image, caseId, url: URL.createObjectURL(view) }, null];
-    byId("query").querySelector("img").src = query.url;
+    for (const url of [query?.url, query?.outlined]) if (url) URL.revokeObjectURL(url);
+    [query, explained] = [{ image, caseId, url: URL.createObjectURL(view), outlined: null }, null];
+    showQuery();
     byId("query").hidden = byId("box-help").hidden = false;
     setBox(null);
     await search();
   } catch (error) {
     showError(error.message);
   }
+}
+
+async function showQuery() {
+  const own = query, picture = byId("query").querySelector("img");
+  if (!own) return;
+  try {
+    if (byId("masks").checked && !own.outlined) {
+      picture.src = own.url;
+      own.outlined = URL.createObjectURL(await (await request("view", { mask: true }, own.image)).blob());
+    }
+    if (own === query) picture.src = byId("masks").checked ? own.outlined : own.url;
+  } catch (error) {
+    showError(error.message);
+  }
+}
+
+const pictureOf = (id) => `api/cases/${id}/${byId("masks").checked ? "image?mask=true" : "preview"}`;
+
+function switchMasks() {
+  for (const button of byId("neighbours").querySelectorAll("button")) button.querySelector("img").src = pictureOf(button.value);
+  showQuery();
 }
 
 function focus() {
@@ -79,7 +100,7 @@ function card(neighbour) {
   const button = element(
     "button",
     { type: "button", value: neighbour.id, ariaPressed: "false", onclick: () => explain(neighbour, true) },
-    element("img", { src: `api/cases/${neighbour.id}/preview`, alt: "" }),
+    element("img", { src: pictureOf(neighbour.id), alt: "" }),
     element("span", {}, element("b", {}, neighbour.label ?? "No label"), ` ${neighbour.similarity.toFixed(3)}`),
     ...details,
   );
@@ -109,6 +130,7 @@ function buildControls() {
     const slider = element("input", { type: "range", min: 0, max: 100, defaultValue: Math.round(50 * weight / strongest) });
     return element("label", {}, `Subspace ${index + 1}`, slider);
   }));
+  byId("masks-row").hidden = !info.has_masks;
   byId("exclude-row").hidden = !("group" in info.filters);
   for (const [name, values] of Object.entries(info.filters)) {
     if (!values || name === "group") continue;
@@ -128,6 +150,7 @@ try {
   info = await (await request("info")).json();
   buildControls();
   byId("weights").onchange = byId("filters").onchange = search;
+  byId("masks").onchange = switchMasks;
   byId("file").onchange = (event) => {
     firstFile(event, event.target.files);
     event.target.value = ""; // So that choosing the same file again counts as a change.

@@ -104,7 +104,7 @@ class Cell:
         check_split_is_unseen(config, self.on)
         runtime = choose_runtime(config.hardware)
         network = load_network(self.run.model).to(runtime.device)
-        dataset, images = open_own_data(self.run, network, cache)
+        dataset, images = open_own_data(self.run, network.views, cache)
         vectors = encode_rows(network, images, dataset.rows(self.on), runtime.exact(), cache).vectors
         with atomic_path(self.vectors_file) as temporary:
             np.save(temporary, vectors)

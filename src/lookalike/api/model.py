@@ -1,4 +1,4 @@
-"""The public functions, and the model object."""
+"""The model object, and the two ways to get one."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from lookalike.api.segmentation import AnyPath, Segmentation
 from lookalike.explain.explanation import Explanation
 from lookalike.models.network import Network
 from lookalike.storage.run_folder import RunFolder
@@ -20,8 +21,6 @@ from lookalike.workflows.options import ColumnOptions, SearchOptions, TrainOptio
 
 if TYPE_CHECKING:
     from lookalike.workflows.search import Searcher
-
-AnyPath = str | Path
 
 
 class Model:
@@ -103,6 +102,11 @@ class Model:
         """Each image's `path`, `cluster` and `similarity` to its centre. With `out`, also a CSV file and sheets."""
         settings = ColumnOptions(**columns).data_settings(data)
         return cluster(self._network, settings, k, _paths(out)[0] if out else None, overwrite)
+
+    @cached_property
+    def segment(self) -> Segmentation:
+        """Masks from class labels: `.train`, `.mask`, `.probability`, `.predict`, `.evaluate` and `.compare`."""
+        return Segmentation(self._run, str(self._network.device))
 
     @cached_property
     def _searcher(self) -> "Searcher":

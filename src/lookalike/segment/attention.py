@@ -1,0 +1,65 @@
+"""A run's own maps of where the object lies."""
+
+from collections.abc import Sequence
+
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn.functional import adaptive_avg_pool2d, layer_norm
+
+from lookalike.explain.attending import own_shares
+from lookalike.models.network import Network
+from lookalike.segment.frames import flips_of, frames_of, stretched
+from lookalike.segment.settings import SegmentSettings
+from lookalike.segment.spreading import along_colours, along_features
+from lookalike.training.devices import Runtime
+
+
+class AttentionMaps:
+    """A source of maps: called with images and their class names, it returns (B, h, w) from 0 to 1."""
+
+    def __init__(
+        self, network: Network, settings: SegmentSettings, runtime: Runtime, evidence: Tensor | None = None
+    ) -> None:
+        self._network, self._settings, self._runtime = network.to(runtime.device), settings, runtime
+        self.evidence = None if evidence is None else evidence.to(runtime.device)
+
+    def __call__(self, images: Sequence[Image.Image], labels: Sequence[str]) -> Tensor:
+        pixels, flips = self._pixels(images), flips_of(self._network.description.views, self._settings.flips)
+        looks = [[part.flip(axes) for part in self._look(pixels.flip(axes))] for axes in flips]
+        maps = torch.stack([attention for attention, _ in looks]).mean(dim=0)
+        if not self._settings.spread:
+            return (stretched(maps) if self._settings.scale_maps else maps).cpu()
+        features = looks[0][1].flatten(1, 2)
+        maps = along_features(maps, features)
+        if self.evidence is not None:
+            scores = torch.stack([own @ self.evidence[:-1] for _, own in looks]).mean(dim=0) + self.evidence[-1]
+            maps = along_features(maps * scores.clamp(min=0), features)
+        return along_colours(maps, pixels).cpu()
+
+    def features(self, images: Sequence[Image.Image]) -> Tensor:
+        """(B, h·w, C)."""
+        return self._look(self._pixels(images))[1].flatten(1, 2)
+
+    def _pixels(self, images: Sequence[Image.Image]) -> Tensor:
+        return frames_of(images, (self._network.views.height, self._network.views.width)).to(self._runtime.device)
+
+    @torch.no_grad()
+    def _look(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """The attention (B, h, w), and features (B, h, w, C) on the same grid."""
+        front, rest = self._network.front, self._network.rest
+        with self._runtime.autocast():
+            inputs = front(pixels)
+            tuned = rest.features(inputs)
+            attention = rest.pool(tuned).attention
+            if attention is None:
+                attention = stretched(own_shares(rest, inputs).float().mean(dim=1, keepdim=True).clamp(min=0).sqrt())
+        # Frozen features are preferred, since training discards what does not tell the classes apart.
+        if front.is_empty:
+            features = tuned.grid.permute(0, 2, 3, 1)
+        elif inputs.ndim == 3:
+            features = inputs[:, -tuned.positions.shape[1] :].unflatten(1, tuned.shape)
+        else:
+            features = adaptive_avg_pool2d(inputs.float(), tuned.shape).permute(0, 2, 3, 1)
+        attention = stretched(attention) if self._settings.scale_maps else attention
+        return attention.mean(dim=1), layer_norm(features.float(), features.shape[3:])

@@ -1,0 +1,1 @@
+"""The sources of maps that the ADSL paper compares itself with."""

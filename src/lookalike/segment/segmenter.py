@@ -1,0 +1,91 @@
+"""A trained U-Net, and its folder: `segmenter.json` and `weights.safetensors`, which load offline."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import save
+from torch import Tensor
+
+from lookalike.data.views import Views, ViewSettings
+from lookalike.errors import LookalikeError
+from lookalike.models.backbones.stages import Architecture
+from lookalike.models.backbones.weights import read_weights
+from lookalike.segment.frames import at_size, flips_of, frames_of
+from lookalike.segment.settings import SegmentSettings
+from lookalike.segment.simple import SimpleRules
+from lookalike.segment.unet import UNet
+from lookalike.settings import Settings, parse_settings
+from lookalike.storage.atomic import replacing_folder, write_bytes
+from lookalike.storage.versions import read_json, write_json
+
+_DESCRIPTION_FILE, _WEIGHTS_FILE, _EVIDENCE = "segmenter.json", "weights.safetensors", "evidence"
+
+
+class Record(Settings):
+    """What the training saw, and what it chose."""
+
+    masks_seen: int
+    """The number of validation images whose masks were read."""
+    proxies: int
+    steps: int
+    threshold: float
+    """On the maps."""
+    chosen_by: Literal["masks", "setting", "halfway", "otsu"]
+    output_threshold: float = 0.5
+    """On the U-Net's probabilities."""
+    curve: list[float] | None = None
+    """The maps' mean Dice on those masks, at each of `THRESHOLDS`."""
+    validation_dice: float | None = None
+
+
+class Description(Settings):
+    settings: SegmentSettings
+    encoder: Architecture | None
+    views: ViewSettings
+    record: Record
+    simple_rules: SimpleRules
+
+
+class Segmenter:
+    def __init__(self, description: Description, unet: UNet, evidence: Tensor | None = None) -> None:
+        self.description, self.unet, self.evidence = description, unet.eval(), evidence
+        self.views, self.threshold = Views(description.views), description.record.output_threshold
+
+    @torch.no_grad()
+    def probabilities(self, images: Sequence[Image.Image]) -> np.ndarray:
+        """(B, h, w), at the U-Net's size."""
+        pixels = frames_of(images, (self.views.height, self.views.width)).to(self.unet.logit.weight.device)
+        flips = flips_of(self.description.views, self.description.settings.flips)
+        looks = [self.unet(pixels.flip(axes)).flip(axes).sigmoid() for axes in flips]
+        return torch.stack(looks).mean(dim=0).cpu().numpy()
+
+    def probability(self, image: Image.Image) -> np.ndarray:
+        """(H, W), at the image's own size."""
+        return at_size(self.probabilities([self.views.reduce(image)])[0], image.size[::-1]).clip(0, 1)
+
+
+def save_segmenter(segmenter: Segmenter, folder: Path) -> None:
+    description, encoder = segmenter.description.model_dump(mode="json"), segmenter.description.encoder
+    if encoder:
+        description["settings"]["encoder"] = encoder.name  # A folder's path stays on its machine.
+    tensors = segmenter.unet.state_dict() | ({} if segmenter.evidence is None else {_EVIDENCE: segmenter.evidence})
+    with replacing_folder(folder) as temporary:
+        write_json(temporary / _DESCRIPTION_FILE, "segmenter", description)
+        write_bytes(temporary / _WEIGHTS_FILE, save({key: one.cpu().contiguous() for key, one in tensors.items()}))
+
+
+def load_segmenter(folder: Path, device: torch.device) -> Segmenter:
+    content, tensors = read_json(folder / _DESCRIPTION_FILE, "segmenter"), read_weights(folder / _WEIGHTS_FILE)
+    try:
+        description, evidence = parse_settings(Description, content), tensors.pop(_EVIDENCE, None)
+        assert description.views.image_size
+        with torch.random.fork_rng(devices=[]):
+            unet = UNet(description.encoder, description.settings.width, description.views.image_size)
+        unet.load_state_dict(tensors)
+    except (AssertionError, LookalikeError, RuntimeError) as error:
+        raise LookalikeError(f"{folder} is damaged. Restore it, or run `segment train` with --overwrite.") from error
+    return Segmenter(description, unet.to(device), evidence)

@@ -1,0 +1,89 @@
+"""The `segment predict` command."""
+
+import os
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from lookalike.console import progress_bar
+from lookalike.data.dataset import Dataset, Sample
+from lookalike.data.image_files import absolute
+from lookalike.data.images import IMAGE_SUFFIXES, decode, read_file
+from lookalike.data.reading import read_dataset
+from lookalike.errors import LookalikeError, some_of
+from lookalike.segment.frames import at_size
+from lookalike.segment.overlay import with_outline
+from lookalike.segment.segmenter import Segmenter
+from lookalike.storage.atomic import atomic_path
+from lookalike.workflows.embedding import read_pictures
+from lookalike.workflows.options import ColumnOptions
+
+_MASK, _OVERLAY, _PROBABILITY = ".png", "_overlay.png", "_probability.png"
+
+
+def predict_masks(
+    segmenter: Segmenter,
+    data: Path,
+    out: Path,
+    columns: ColumnOptions,
+    overlays: bool = False,
+    probabilities: bool = False,
+    overwrite: bool = False,
+) -> list[dict[str, str | float]]:
+    """Write each image's mask, and return its `path`, its `mask` and the share of it that is `foreground`."""
+    data, out = absolute(data), absolute(out)
+    if data.is_file() and data.suffix.lower() in IMAGE_SUFFIXES:
+        dataset = Dataset([Sample(data)])
+    else:
+        dataset = read_dataset(columns.data_settings(data), labelled=False)
+    paths = [sample.path for sample in dataset.samples]
+    root = data if data.is_dir() else Path(os.path.commonpath([path.parent for path in paths]))
+
+    def target(path: Path, ending: str) -> Path:
+        return out / path.parent.relative_to(root) / f"{path.stem}{ending}"
+
+    endings = [_MASK, *[_OVERLAY] * overlays, *[_PROBABILITY] * probabilities]
+    _check_targets([(path, target(path, ending)) for path in paths for ending in endings], data, out, overwrite)
+    rows: list[dict[str, str | float]] = []
+    with progress_bar("Segmenting", len(paths)) as advance:
+        for batch in read_pictures(segmenter.views, paths, dataset.skipped):
+            for picture, small in zip(batch, segmenter.probabilities([one.reduced for one in batch]), strict=True):
+                path, probability = picture.path, at_size(small, picture.size[::-1])
+                mask = probability > segmenter.threshold
+                _save(Image.fromarray(mask * np.uint8(255)), target(path, _MASK))
+                if overlays:
+                    _save(with_outline(decode(read_file(path), path), mask), target(path, _OVERLAY))
+                if probabilities:
+                    _save(Image.fromarray(np.rint(255 * probability).astype(np.uint8)), target(path, _PROBABILITY))
+                rows.append({"path": str(path), "mask": str(target(path, _MASK)), "foreground": float(mask.mean())})
+            advance(len(batch))
+    dataset.drop_skipped()
+    return rows
+
+
+def _check_targets(targets: list[tuple[Path, Path]], data: Path, out: Path, overwrite: bool) -> None:
+    if out.is_file():
+        raise LookalikeError(f"{out} is a file. Give -o a folder.")
+    # Named as their images, masks among those would replace them, or be read as images from then on.
+    folders = {folder.resolve() for folder in {path.parent for path, _ in targets}}
+    originals = {path.resolve() for path, _ in targets}
+    if (data.is_dir() and out.resolve().is_relative_to(data.resolve())) or any(
+        target.parent.resolve() in folders or target.resolve() in originals for _, target in targets
+    ):
+        raise LookalikeError(f"Masks in {out} would lie among the images. Give -o a folder outside of the data.")
+    owners = defaultdict(list)
+    for path, target in targets:
+        owners[str(target).casefold()].append(path)
+    if clash := next((paths for paths in owners.values() if len(paths) > 1), None):
+        raise LookalikeError(f"{clash[0]} and {clash[1]} would both be written to one file. Rename one of them.")
+    if not overwrite and (existing := [target.name for _, target in targets if target.exists()]):
+        raise LookalikeError(f"{out} already holds {some_of(existing, 3)}. Choose another -o, or pass --overwrite.")
+
+
+def _save(image: Image.Image, target: Path) -> None:
+    # A fresh copy, so that none of the original's tags go with it.
+    image.info = {}
+    with atomic_path(target) as temporary:
+        image.save(temporary, "PNG")
