@@ -80,7 +80,7 @@ def compare_masks(
             raise LookalikeError(f"Every source failed. {next(iter(failed.values()))}")
         if run.segmenter.exists():
             done.append(table.stored(open_segmenter(run, options.device)))
-        result = table.facts() | {"rows": [*table.simple_rows, *done], "failed": failed}
+        result: Figures = table.facts() | {"rows": [*table.simple_rows, *done], "failed": failed}
         write_mask_comparison(result, table.examples, out)
     note(f"The comparison is {out / 'comparison.html'}")
     return result | {"rows": [{key: row[key] for key in row if key != "examples"} for row in result["rows"]]}
