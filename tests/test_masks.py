@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from PIL import Image, ImageFilter
 from sklearn.metrics import f1_score, jaccard_score
 
-from lookalike.data.masks import Masks, UnusableMask, read_mask
+from lookalike.data.mask_values import UnusableMask, read_mask
+from lookalike.data.masks import Masks
 from lookalike.metrics.overlap import THRESHOLDS, dice, dice_by_threshold, overlap_figures
 from lookalike.segment.simple import best_rules, otsu
 
@@ -40,6 +41,7 @@ def with_palette(palette):
         ("alpha.png", Image.fromarray(np.dstack([0 * GREY] * 3 + [GREY]))),
         ("palette.png", with_palette([0, 0, 0, 128, 0, 0])),
         ("black palette.png", with_palette([0] * 6)),
+        ("clear edge.png", Image.fromarray(np.dstack([GREY] * 3 + [np.pad(255 + 0 * GREY[:, 1:], [(0, 0), (1, 0)])]))),
         ("lossy.jpg", Image.fromarray(GREY)),
     ],
 )
@@ -59,8 +61,11 @@ def test_a_soft_edge_is_cut_halfway(tmp_path):
         np.random.default_rng(0).integers(256, size=SHAPE.shape, dtype=np.uint8),
         SHAPE.astype(np.uint8) + np.eye(*SHAPE.shape, dtype=np.uint8),
         SHAPE.astype(np.uint8) + 1,
+        np.maximum(SHAPE, np.pad([[255] * 60], [(0, 39), (0, 0)])).astype(np.uint8),
+        np.maximum(GREY, np.pad(np.full((4, 4), 100), [(0, 36), (0, 56)])).astype(np.uint8),
+        np.dstack([255 + 0 * GREY, 255 - GREY, 255 - GREY]),
     ],
-    ids=["a photograph", "three classes", "1 and 2"],
+    ids=["a photograph", "three classes", "1 and 2", "1 with 255 to ignore", "a small third class", "red on white"],
 )
 def test_what_is_no_mask_is_refused(pixels, tmp_path):
     with pytest.raises(UnusableMask, match="two values"):
@@ -96,6 +101,31 @@ def test_repeated_names_are_told_apart_by_their_folders_or_reported(tmp_path):
         Masks(save(tmp_path / "flat/1.png").parent, [cat, dog]).files_of(cat)
     with pytest.raises(UnusableMask, match="several folders: cat, dog"):
         Masks(tmp_path / "masks", [fox]).files_of(fox)
+
+
+def test_a_prediction_is_not_joined_to_the_truth(tmp_path):
+    save(tmp_path / "masks/a.png"), save(tmp_path / "masks/a_mask.png")
+    with pytest.raises(UnusableMask, match="several kinds"):
+        Masks(tmp_path / "masks", [tmp_path / "a.png"]).files_of(tmp_path / "a.png")
+
+
+@pytest.mark.parametrize("layout", ["{kind}/{split}", "{split}/{kind}", "test/{kind}/{split}"])
+def test_a_missing_mask_is_not_taken_from_another_split(layout, tmp_path):
+    def path(kind, split, stem):
+        return tmp_path / layout.format(kind=kind, split=split) / f"{stem}.png"
+
+    images = [save(path("images", "test", stem)) for stem in (1, 2)]
+    *_, own = (save(path("masks", *which)) for which in (("train", 1), ("train", 2), ("test", 2)))
+    masks = Masks(tmp_path, images)
+    assert masks.files_of(images[1]) == [own]
+    with pytest.raises(UnusableMask, match="no mask"):
+        masks.files_of(images[0])
+
+
+def test_one_name_in_many_studies(tmp_path):
+    images = [tmp_path / f"images/patient{number}/study/1.png" for number in range(150)]
+    wanted = [[save(tmp_path / f"masks/patient{number}/study/1.png")] for number in range(150)]
+    assert list(map(Masks(tmp_path / "masks", images).files_of, images)) == wanted
 
 
 def test_a_mask_of_another_shape_is_reported(tmp_path):

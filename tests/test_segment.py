@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import timm
+import torch
 from PIL import ExifTags, Image
 from safetensors.torch import save_file
 
@@ -13,6 +14,12 @@ import lookalike
 from lookalike.data import masks as mask_files
 from lookalike.data.split_file import read_split
 from lookalike.methods import METHODS
+from lookalike.segment.attention import AttentionMaps
+from lookalike.segment.learning import Learner
+from lookalike.segment.settings import SegmentSettings
+from lookalike.storage.run_folder import RunFolder
+from lookalike.training.devices import Runtime
+from lookalike.workflows.opening import open_network, open_segmenter
 
 SHORT = ("--steps", 4, "--encoder", "none", "--set", "width=4")
 
@@ -54,6 +61,7 @@ def test_it_learns_with_no_masks_and_repeats_itself(own_run, opened_masks, comma
     command("segment", "train", own_run, *SHORT, "--overwrite", "--masks", own_run / "figures").refused(
         "no usable mask"
     )
+    command("segment", "train", own_run, *SHORT, "--overwrite", "--minutes", 1e-6).refused("Raise --minutes")
     assert (own_run / "segmenter/weights.safetensors").read_bytes() == weights
     for seed, same in ((1, False), (0, True)):
         assert command("segment", "train", own_run, *SHORT, "--overwrite", "--seed", seed).code == 0
@@ -73,6 +81,18 @@ def test_every_method_gives_maps(method, table, pictures, quick, tmp_path):
     assert "Masks drawn at random" in (tmp_path / "report.html").read_text()
 
 
+def test_maps_follow_a_mirrored_image_and_the_evidence(finished_run, pictures):
+    network, image = open_network(finished_run, "cpu"), Image.open(pictures[0]).resize((56, 42))
+
+    def map_of(image, evidence=None, **settings):
+        source = AttentionMaps(network, SegmentSettings(**settings), Runtime(network.device, "float32"), evidence)
+        return source([image], [""])[0].numpy()
+
+    mirrored = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    assert map_of(mirrored, spread=False) == pytest.approx(map_of(image, spread=False)[:, ::-1], abs=1e-3)
+    assert map_of(image).any() and not map_of(image, torch.tensor([0.0] * 32 + [-1])).any()
+
+
 def test_the_papers_recipe(own_run, command):
     flags = "--recipe", "paper", "--steps", 1, "--image-size", 32, "--json"
     record = command("segment", "train", own_run, *flags).json()
@@ -82,12 +102,22 @@ def test_the_papers_recipe(own_run, command):
 
 
 def test_a_background_class_and_an_encoder_that_is_not_needed_again(
-    own_run, masks, pictures, resnet_folder, tmp_path, command
+    own_run, masks, pictures, resnet_folder, tmp_path, monkeypatch, command
 ):
     encoder = resnet_folder
     flags = "segment", "train", own_run, "--steps", 2, "--encoder", encoder
     command(*flags, "--background-class", "normal").refused("no class 'normal'", "plain")
+    taught, learn = {}, Learner.from_targets
+
+    def watched(self, rows, targets_of, *others):
+        taught.update(zip(rows.tolist(), targets_of(np.arange(len(rows))).any(dim=(1, 2)).tolist(), strict=True))
+        return learn(self, rows, targets_of, *others)
+
+    monkeypatch.setattr(Learner, "from_targets", watched)
     assert command(*flags, "--background-class", "Plain").code == 0
+    samples = read_split(own_run / "split.csv").samples
+    assert taught == {row: one.label != "plain" for row, one in enumerate(samples) if one.split == "train"}
+    assert open_segmenter(RunFolder(own_run), None).evidence.shape == (33,)
     shutil.rmtree(encoder)
     moved = own_run.rename(tmp_path / "moved")
     assert str(tmp_path) not in (moved / "segmenter/segmenter.json").read_text()
@@ -121,7 +151,16 @@ def test_predict_never_writes_over_or_among_the_images(segmented_run, pictures, 
     (data := tmp_path / "data").mkdir()
     image, predict = shutil.copy(pictures[0], data / "a.png"), ("segment", "predict", segmented_run)
     (tmp_path / "link").symlink_to(data)
-    for given, out in ((data, data), (data, data / "masks"), (image, data), (data, tmp_path / "link")):
+    (table := tmp_path / "table.csv").write_text("path\ndata/a.png\n")
+    shutil.copy(image, (tmp_path / "truth").mkdir() or tmp_path / "truth/a_mask.png")
+    command(*predict, data, "-o", tmp_path / "truth", "--overwrite").refused("true masks", "a_mask.png")
+    for given, out in (
+        (data, data),
+        (data, data / "masks"),
+        (table, data / "masks"),
+        (image, data),
+        (data, tmp_path / "link"),
+    ):
         command(*predict, given, "-o", out, "--overwrite").refused("among the images")
     assert [path.read_bytes() for path in data.iterdir()] == [pictures[0].read_bytes()]
     assert command(*predict, image, "-o", tmp_path / "out").code == 0

@@ -1,22 +1,19 @@
-"""Finding the masks of images by name, and reading them."""
+"""Finding the masks of images by name."""
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from lookalike.data.image_files import MASK_ENDING, absolute, walk
-from lookalike.data.images import IMAGE_SUFFIXES, UnreadableImage, opened, read_file
+from lookalike.data.images import IMAGE_SUFFIXES
+from lookalike.data.mask_values import UnusableMask, read_mask
 from lookalike.errors import LookalikeError, some_of
 
-# Resizing and JPEG blur a mask's edge. More grey than this share of the image is not an edge.
-_MOST_GREY = 0.1
-
-
-class UnusableMask(LookalikeError):
-    """Its message is a reason, to stand beside the image's name."""
+_TELLING_NAME = 100
+"""A name that more folders than this share cannot single one out."""
 
 
 class Masks:
@@ -26,15 +23,19 @@ class Masks:
         self.folder = absolute(folder)
         if not self.folder.is_dir():
             raise LookalikeError(f"The folder {folder} does not exist. Check --masks.")
-        self._namesakes: dict[str, list[Path]] = defaultdict(list)
+        self._homes_of_images: dict[str, _Folders] = defaultdict(_Folders)
+        self._homes_of_masks: dict[str, _Folders] = defaultdict(_Folders)
+        self._files: dict[tuple[Path, str], list[Path]] = defaultdict(list)
         for image in images:
-            self._namesakes[image.stem.casefold()].append(image)
+            self._homes_of_images[image.stem.casefold()].add(image.parent)
         originals = {image.resolve() for image in images}
-        self._files: dict[str, dict[Path, list[Path]]] = defaultdict(lambda: defaultdict(list))
         for file in walk(self.folder):
             if file.suffix.lower() in IMAGE_SUFFIXES and file.resolve() not in originals:
-                for stem in {file.stem, MASK_ENDING.sub("", file.stem)}:
-                    self._files[stem.casefold()][file.parent].append(file)
+                for stem in {file.stem.casefold(), MASK_ENDING.sub("", file.stem).casefold()}:
+                    if stem in self._homes_of_images and (file.parent, stem) not in self._files:
+                        self._homes_of_masks[stem].add(file.parent)
+                    self._files[file.parent, stem].append(file)
+        self._all_homes = {_names(home) for home in {home for home, _ in self._files}}
 
     def read(self, image: Path, size: tuple[int, int]) -> np.ndarray:
         """All of an image's masks joined: bool (H, W). `size` is the image's own width and height."""
@@ -47,47 +48,63 @@ class Masks:
     def files_of(self, image: Path) -> list[Path]:
         """Where names repeat, as `a/1.png` and `b/1.png`, image and mask must be each other's closest by folder."""
         stem = image.stem.casefold()
-        namesakes, folders = self._namesakes[stem], self._files.get(stem, {})
-        best = _closest(image.parent, list(folders))
-        if len(best) > 1:
-            raise UnusableMask(f"masks in several folders: {some_of(sorted(folder.name for folder in best))}")
-        owners = _closest(best[0], [other.parent for other in namesakes]) if best else []
+        homes = [
+            home for home in self._homes_of_masks[stem].closest(image.parent) if not self._is_anothers(home, image)
+        ]
+        if len(homes) > 1:
+            raise UnusableMask(f"masks in several folders: {some_of(sorted(home.name for home in homes))}")
+        owners = self._homes_of_images[stem].closest(homes[0]) if homes else []
         if image.parent not in owners:
             raise UnusableMask("no mask")
         if len(owners) > 1:
             raise UnusableMask("its mask's name also fits another image")
-        return folders[best[0]]
+        files = self._files[homes[0], stem]
+        # `a_mask` and `a_mask_1` are parts of one mask, but `a` beside `a_mask` may be a prediction.
+        if len({file.stem.casefold().removeprefix(stem).strip("_-. 0123456789") for file in files}) > 1:
+            raise UnusableMask(f"masks of several kinds: {some_of(file.name for file in files)}")
+        return files
+
+    def _is_anothers(self, home: Path, image: Path) -> bool:
+        """As `masks/train` is for `images/test/1.png`, if there is a `masks/test`."""
+        names, own = _names(home), _names(image.parent)
+        swapped = {
+            (*names[:index], other, *names[index + 1 :])
+            for index in range(len(self.folder.parts), len(names))
+            if names[index] not in own
+            for other in own
+        }
+        return bool((swapped - {own}) & self._all_homes)
 
 
-def _closest(folder: Path, candidates: list[Path]) -> list[Path]:
-    """Those whose paths share the most names with it."""
-    names = {part.casefold() for part in folder.parts}
-    shared = [len(names & {part.casefold() for part in candidate.parts}) for candidate in candidates]
-    most = max(shared, default=0)
-    return [candidate for candidate, count in zip(candidates, shared, strict=True) if count == most]
+class _Folders:
+    def __init__(self) -> None:
+        self._folders: list[Path] = []
+        self._by_name: dict[str, list[int]] = defaultdict(list)
+
+    def add(self, folder: Path) -> None:
+        self._folders.append(folder)
+
+    def closest(self, folder: Path) -> list[Path]:
+        """Those whose paths have the most in common with it."""
+        if len(self._folders) < 2:
+            return self._folders
+        if not self._by_name:
+            for index, one in enumerate(self._folders):
+                for name in set(_names(one)):
+                    self._by_name[name].append(index)
+        own = _names(folder)
+        sharing = sorted((self._by_name[name] for name in own if name in self._by_name), key=len)
+        pool = {index for rank, some in enumerate(sharing) if not rank or len(some) <= _TELLING_NAME for index in some}
+        likeness = {index: _likeness(own, _names(self._folders[index])) for index in sorted(pool)}
+        most = max(likeness.values(), default=None)
+        return [self._folders[index] for index, value in likeness.items() if value == most]
 
 
-def read_mask(file: Path) -> np.ndarray:
-    """bool (H, W), upright. The background is 0, and the object has one other value or colour."""
-    try:
-        with opened(read_file(file), file) as image:
-            values = _values(image)
-    except UnreadableImage as error:
-        raise UnusableMask(f"{file.name}: {error.reason}") from error
-    top = values.max()
-    if ((values == 0) | (values == top)).all() and (top in (0, 1) or top >= 128 or not values.all()):
-        return values > 0
-    if top < 128 or not values.min() <= 0.1 * top or ((values > 0.1 * top) & (values < 0.9 * top)).mean() > _MOST_GREY:
-        raise UnusableMask(f"{file.name} is not a mask of two values, such as 0 and 255")
-    return values > top / 2
+def _names(folder: Path) -> tuple[str, ...]:
+    return tuple(part.casefold() for part in folder.parts)
 
 
-def _values(image: Image.Image) -> np.ndarray:
-    if image.mode.startswith(("I", "F")):
-        return np.asarray(image)
-    pixels = np.asarray(image.convert("RGBA"))
-    brightest, opacity = pixels[..., :3].max(axis=2), pixels[..., 3]
-    if opacity.min() < opacity.max():
-        return opacity
-    # A palette may leave every index black.
-    return np.asarray(image) if image.mode == "P" and not brightest.any() else brightest
+def _likeness(first: tuple[str, ...], second: tuple[str, ...]) -> tuple[int, int]:
+    """The names that two paths share; in a tie, those before they part."""
+    start = next((index for index, (a, b) in enumerate(zip_longest(first, second)) if a != b), len(first))
+    return start + len(set(first[start:]) & set(second[start:])), start

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from lookalike.console import note
+from lookalike.console import note, warn
 from lookalike.data.image_cache import ImageCache
 from lookalike.data.views import ViewSettings
 from lookalike.errors import LookalikeError
@@ -27,7 +27,7 @@ from lookalike.segment.unet import UNet
 from lookalike.training.devices import Runtime
 from lookalike.training.randomness import reseed
 
-_SHARE_FOR_MAPS, _ROUNDS = 0.35, 4
+_SHARE_FOR_MAPS, _ROUNDS, _FEW_STEPS = 0.35, 4, 150
 _ZOOMS, _SHIFT = (0.7, 1.3), 0.3
 
 
@@ -56,6 +56,8 @@ class Learner:
         settings, curve = self.settings, None
         if (with_object := self._known_objects()) is not None:
             curve = dice_curve(source, with_object, self.images, self.labels)
+        if time.monotonic() >= deadline:
+            raise LookalikeError(f"{settings.minutes:g} minutes were over before the training began. Raise --minutes.")
         rows = reseed(settings.seed, "proxies").permutation(self.train)
         empty = self.labels[rows] == settings.background_class
         maps_deadline = time.monotonic() + _SHARE_FOR_MAPS * (deadline - time.monotonic())
@@ -118,6 +120,8 @@ class Learner:
             score = candidate.description.record.validation_dice or 0
             if best is None or score >= best[0]:
                 best = score, candidate
+        if steps < min(length.steps, _FEW_STEPS):
+            warn(f"There was time for only {steps} steps, so the masks may be poor. Raise --minutes.")
         assert best
         return best[1]
 

@@ -29,10 +29,10 @@ from lookalike.workflows.opening import open_segmenter
 from lookalike.workflows.options import SegmentOptions, Split
 from lookalike.workflows.segment.preparing import Ground, prepare, read_known
 from lookalike.workflows.segment.scoring import Predict, Truths, score_masks
-from lookalike.workflows.segment.sources import SOURCES, SUPERVISED, Row, deadline_of, rows_of
+from lookalike.workflows.segment.sources import SOURCES, Row, deadline_of, rows_of
 
 _MARKER, _KIND = "mask-comparison-settings.json", "mask comparison"
-# Every source goes through the paper's pipeline: one look at the image, and a hard threshold.
+# So that the rows differ only in their source: one look at the image, and a hard threshold.
 _PLAIN_MAPS = {"flips": False, "spread": False, "uncertain": 0}
 _MINUTES, _EXAMPLES, _EXAMPLE_SIZE = 3, 4, (48, 64)
 
@@ -73,7 +73,7 @@ def compare_masks(
                 if not file.exists():
                     write_json(file, _KIND, table.measure(row))
                 done.append(read_json(file, _KIND))
-            except LookalikeError as error:
+            except (LookalikeError, MemoryError, torch.OutOfMemoryError) as error:
                 warn(f"{row.title} failed. {error}")
                 failed[row.title] = str(error)
         if not done:
@@ -137,7 +137,7 @@ class _Table:
 
     def measure(self, row: Row) -> dict[str, Any]:
         if row.make is None:
-            return self._refined(row.title, self._supervised()) | {"source": SUPERVISED}
+            return self._refined(row.title, self._supervised())
         source: MapSource = row.make()
         segmenter = self._learner.from_maps(source, deadline_of(self._learner.settings))
         record, result = segmenter.description.record, self._refined(row.title, segmenter)

@@ -47,6 +47,8 @@ def evaluate_masks(
     if columns.given() and not data:
         raise LookalikeError("A run's own columns were fixed by its training. To name others, give the table as DATA.")
     segmenter, config = open_segmenter(run, device), read_config(run.config)
+    if on == "val" and segmenter.description.record.masks_seen:
+        warn("Validation masks chose the thresholds and the checkpoint, so these figures are a little optimistic.")
     if data:
         dataset = read_dataset(with_columns_of(config.data, columns.data_settings(data)), labelled=False)
         ImageCache(dataset, segmenter.views, cache)
@@ -58,8 +60,6 @@ def evaluate_masks(
 
     on = on or "test"
     check_split_is_unseen(config, on)
-    if on == "val" and segmenter.description.record.masks_seen:
-        warn("Validation masks chose the thresholds and the checkpoint, so these figures are a little optimistic.")
     runtime, network = choose_runtime(HardwareSettings(device=device)), load_network(run.model)
     dataset, _ = open_own_data(run, network.views, cache)
     assessment = Assessment(

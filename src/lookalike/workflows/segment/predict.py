@@ -9,7 +9,7 @@ from PIL import Image
 
 from lookalike.console import progress_bar
 from lookalike.data.dataset import Dataset, Sample
-from lookalike.data.image_files import absolute
+from lookalike.data.image_files import MASK_ENDING, absolute
 from lookalike.data.images import IMAGE_SUFFIXES, decode, read_file
 from lookalike.data.reading import read_dataset
 from lookalike.errors import LookalikeError, some_of
@@ -68,11 +68,18 @@ def _check_targets(targets: list[tuple[Path, Path]], data: Path, out: Path, over
         raise LookalikeError(f"{out} is a file. Give -o a folder.")
     # Named as their images, masks among those would replace them, or be read as images from then on.
     folders = {folder.resolve() for folder in {path.parent for path, _ in targets}}
-    originals = {path.resolve() for path, _ in targets}
-    if (data.is_dir() and out.resolve().is_relative_to(data.resolve())) or any(
-        target.parent.resolve() in folders or target.resolve() in originals for _, target in targets
+    trees = {data.resolve()} if data.suffix.lower() in IMAGE_SUFFIXES else {data.resolve(), *folders}
+    originals, homes = {path.resolve() for path, _ in targets}, {target.parent for _, target in targets}
+    if (
+        trees & {out.resolve(), *out.resolve().parents}
+        or folders & {home.resolve() for home in homes}
+        or any(target.resolve() in originals for _, target in targets)
     ):
         raise LookalikeError(f"Masks in {out} would lie among the images. Give -o a folder outside of the data.")
+    stems = {(target.parent, path.stem) for path, target in targets}
+    for file in (file for home in homes if home.is_dir() for file in home.iterdir()):
+        if (file.parent, file.stem) not in stems and (file.parent, MASK_ENDING.sub("", file.stem)) in stems:
+            raise LookalikeError(f"{out} holds true masks, such as {file.name}. Give -o a folder of its own.")
     owners = defaultdict(list)
     for path, target in targets:
         owners[str(target).casefold()].append(path)

@@ -8,7 +8,8 @@ from PIL import Image
 
 from lookalike.console import progress_bar, warn
 from lookalike.data.dataset import Dataset
-from lookalike.data.masks import Masks, UnusableMask
+from lookalike.data.mask_values import UnusableMask
+from lookalike.data.masks import Masks
 from lookalike.data.views import Views
 from lookalike.errors import LookalikeError, some_of
 from lookalike.metrics.overlap import dice, overlap_figures

@@ -25,7 +25,6 @@ from lookalike.workflows.options import SegmentOptions, TrainOptions
 from lookalike.workflows.segment.preparing import Ground
 from lookalike.workflows.train import train
 
-SUPERVISED = "supervised"
 _RIVALS: dict[str, tuple[str, type[Rival]]] = {
     "attention": ("Attention", GatedClassifier),
     "grad-cam": ("Grad-CAM", GradCam),
@@ -33,7 +32,7 @@ _RIVALS: dict[str, tuple[str, type[Rival]]] = {
     "edam": ("EDAM", Edam),
 }
 _METHODS = {"adsl": "ADSL", "a-grouping": "A-grouping"}
-SOURCES = [*_RIVALS, *_METHODS, SUPERVISED]
+SOURCES = [*_RIVALS, *_METHODS, "supervised"]
 
 
 @dataclass(frozen=True)
@@ -58,6 +57,8 @@ def rows_of(
         network = ground.network if own else load_network(_sibling(name, run, out, learner.settings, options).model)
         return AttentionMaps(network, learner.settings, learner.runtime)
 
+    if len({Path(classifier).name for classifier in classifiers}) < len(classifiers):
+        raise LookalikeError("Two of --classifiers have the same name, and would share a row. Rename one folder.")
     for name in names:
         if name in _RIVALS:
             title, kind = _RIVALS[name]
