@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import lookalike
-from lookalike.data.images import decode, read_file
+from lookalike.data.pictures import read_picture
 from lookalike.data.split_file import read_split
 from lookalike.storage.run_folder import RunFolder
 from lookalike.workflows.opening import open_network
@@ -50,7 +50,7 @@ def main():
         query = test[index].path
         match = model.search(query, 1)[0]["path"]
         why, target = model.explain(query, match), torch.from_numpy(model.embed([match])[0])
-        pixels = torch.tensor(network.views.evaluation_view(network.views.reduce(decode(read_file(query), query))))
+        pixels = torch.tensor(network.views.evaluation_view(read_picture(query, network.views).reduced))
         ours = why.map_a.sum(axis=0)
         cells, last = np.indices(ours.shape).transpose(1, 2, 0), np.array(ours.shape) - 1
         scores = {

@@ -19,6 +19,7 @@ from lookalike.segment.frames import stretched
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LOOKALIKE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("LOOKALIKE_PATIENT_KEY", "a key for tests")
         # The networks here are so small that a second thread only costs time.
         patch.setenv("OMP_NUM_THREADS", "1")
         torch.set_num_threads(1)

@@ -3,34 +3,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import listing, read, touch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from openpyxl import Workbook
 from PIL import Image
 
-import lookalike
 from lookalike.data.dataset import Dataset, Sample
-from lookalike.data.reading import read_dataset
 from lookalike.data.sampling import BalancedSampler, BatchSettings
 from lookalike.data.settings import DataSettings
 from lookalike.data.splits import assign_splits
 from lookalike.data.views import Views, ViewSettings
-
-CLEAN = "path,label,group\nscans/007.png,NA,p1\nscans/8.png,None,p2\n"
-
-
-def touch(root, *names):
-    for name in names:
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).touch()
-
-
-def read(source, **options):
-    return read_dataset(DataSettings(source=str(source), **options))
-
-
-def listing(dataset):
-    return [(sample.path.name, sample.label, sample.group or sample.split) for sample in dataset.samples]
 
 
 def test_class_folders_leave_out_masks_and_hidden_files(tmp_path):
@@ -42,52 +24,6 @@ def test_class_folders_leave_out_masks_and_hidden_files(tmp_path):
 def test_split_folders(tmp_path):
     touch(tmp_path, "Train/a/1.png", "valid/a/2.png", "test/b/3.png")
     assert sorted(listing(read(tmp_path))) == [("1.png", "a", "train"), ("2.png", "a", "val"), ("3.png", "b", "test")]
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        CLEAN,
-        CLEAN.replace(",", ";"),
-        CLEAN.replace(",", "\t").replace("\n", "\r\n"),
-        "\ufeff" + CLEAN.replace("path,label,group", " Path , LABEL,Group"),
-        "Study of 2024\n\n" + CLEAN.replace("\n", "\n,,\n"),
-        CLEAN.replace("/", "\\"),
-        CLEAN.replace("path", "image_id").replace("scans/", "").replace(".png", ""),
-    ],
-)
-def test_a_table_as_people_save_it(text, tmp_path):
-    touch(tmp_path, "scans/007.png", "scans/8.png", "scans/8_mask.png")
-    (tmp_path / "cases.csv").write_bytes(text.encode())
-    assert listing(read(tmp_path / "cases.csv")) == [("007.png", "NA", "p1"), ("8.png", "None", "p2")]
-
-
-def test_a_workbook_with_ids_under_another_folder(tmp_path):
-    touch(tmp_path, "elsewhere/part1/17.jpg")
-    (tmp_path / "tables").mkdir()
-    book = Workbook()
-    for row in (["id", "dx"], [17, "mel"]):
-        book.active.append(row)
-    book.save(tmp_path / "tables/cases.xlsx")
-    dataset = read(tmp_path / "tables/cases.xlsx", label="dx", images=str(tmp_path / "elsewhere"))
-    assert listing(dataset) == [("17.jpg", "mel", "")]
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        ("id,label\n1,a\n", "matches"),
-        ("path,label\nx/1.png,a\nx/1.png,b\n", "disagree"),
-        ("path,label\nx/1.png,Mel\ny/1.png,mel\n", "case or spacing"),
-        ("path,label,split\nx/1.png,a,holdout\n", "holdout"),
-        ("path,label\nx/1.png,a,b\n", "more cells"),
-    ],
-)
-def test_an_ambiguous_table_is_refused(text, cause, tmp_path):
-    touch(tmp_path, "x/1.png", "y/1.png")
-    (tmp_path / "cases.csv").write_text(text)
-    with pytest.raises(lookalike.LookalikeError, match=cause):
-        read(tmp_path / "cases.csv")
 
 
 def grouped(sizes, seed=0, split=""):
@@ -161,15 +97,6 @@ def test_training_views_are_cropped_and_flipped_both_ways():
     assert 0.06 < areas.min() < 0.2 < 0.7 < areas.max()
 
 
-def test_images_are_read_as_a_viewer_shows_them(tmp_path):
-    Image.fromarray(np.array([[0, 1000, 4000]], np.uint16)).save(tmp_path / "deep.png")
-    assert lookalike.read_image(tmp_path / "deep.png")[0, :, 0].tolist() == [0, 64, 255]
-    exif = Image.Exif()
-    exif[274] = 6
-    Image.new("L", (8, 4)).save(tmp_path / "turned.jpg", exif=exif)
-    assert lookalike.read_image(tmp_path / "turned.jpg").shape == (8, 4, 3)
-
-
 def test_the_real_data_sets(real_data):
     ham = read(real_data / "ham10000/metadata.csv", label="dx", group="lesion_id")
     assert Counter(sample.split for sample in ham.samples) == {"train": 7011, "val": 1002, "test": 2002}
@@ -180,12 +107,6 @@ def test_the_real_data_sets(real_data):
 def test_loosely_named_split_and_mask_folders(tmp_path):
     touch(tmp_path, "seg_train/a/image/1.png", "seg_train/a/mask/1.png", "TestSet/b/2.png")
     assert sorted(listing(read(tmp_path))) == [("1.png", "a", "train"), ("2.png", "b", "test")]
-
-
-def test_a_table_with_untitled_row_numbers_lists_its_real_columns(tmp_path):
-    (tmp_path / "cases.csv").write_text(",image,dx\n0,1.png,a\n")
-    with pytest.raises(lookalike.LookalikeError, match="columns are: image, dx"):
-        read(tmp_path / "cases.csv")
 
 
 def test_byte_copies_are_one_group():
@@ -209,3 +130,10 @@ def test_numbered_classes_are_halved_by_number():
     dataset = Dataset([Sample(Path(f"{label}-{n}"), str(label)) for label in range(1, 13) for n in range(3)])
     assign_splits(dataset, DataSettings(source=".", unseen_classes=True))
     assert set(map(int, dataset.labels()[dataset.rows("test")])) == set(range(7, 13))
+
+
+def test_system_folders_and_symlink_loops_do_no_harm(tmp_path):
+    touch(tmp_path, "data/a/1.png", "data/b/2.png", "data/__MACOSX/a/1.png", "data/.Trash/3.png", "outside/4.png")
+    for name, target in {"self": "self", "up": "..", "above": "../..", "here": "."}.items():
+        (tmp_path / "data/a" / name).symlink_to(target)
+    assert listing(read(tmp_path / "data")) == [("1.png", "a", ""), ("2.png", "b", "")]

@@ -6,17 +6,19 @@ from typing import TYPE_CHECKING, Any
 from lookalike.errors import LookalikeError
 
 if TYPE_CHECKING:
+    from lookalike.api.inspection import inspect
     from lookalike.api.model import Model, load, train
     from lookalike.data.images import read_image
     from lookalike.explain.explanation import Explanation
     from lookalike.metrics.scoring import score
 
-__all__ = ["Explanation", "LookalikeError", "Model", "load", "read_image", "score", "train"]
+__all__ = ["Explanation", "LookalikeError", "Model", "inspect", "load", "read_image", "score", "train"]
 
 # Imported on first use: PyTorch takes seconds, and neither `--help` nor `score` needs it.
 _HOMES = {
     "Explanation": "explain.explanation",
     "Model": "api.model",
+    "inspect": "api.inspection",
     "load": "api.model",
     "train": "api.model",
     "read_image": "data.images",

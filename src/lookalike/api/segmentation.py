@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lookalike.data.images import decode, read_file
+from lookalike.data.pictures import read_picture
 from lookalike.segment.segmenter import Segmenter
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
@@ -33,7 +33,8 @@ class Segmentation:
 
     def probability(self, image: AnyPath) -> np.ndarray:
         """float32 (H, W) from 0 to 1, to match `lookalike.read_image`."""
-        return self._segmenter().probability(decode(read_file(_path(image)), _path(image)))
+        segmenter = self._segmenter()
+        return segmenter.probability(read_picture(_path(image), segmenter.views))
 
     def mask(self, image: AnyPath) -> np.ndarray:
         """bool (H, W), to match `lookalike.read_image`."""

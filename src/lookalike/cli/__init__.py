@@ -10,9 +10,17 @@ from lookalike.console import note
 from lookalike.errors import LookalikeError
 
 
+def _with_windows_attached(arguments: Sequence[str]) -> list[str]:
+    """A lung window, -600,1500, would be taken for a flag."""
+    attached: list[str] = []
+    for argument in arguments:
+        attached.append(f"{attached.pop()}={argument}" if attached[-1:] == ["--window"] else argument)
+    return attached
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
-        app(arguments, exit_on_error=False)
+        app(_with_windows_attached(sys.argv[1:] if arguments is None else arguments), exit_on_error=False)
     except CycloptsError:
         sys.exit(2)
     except LookalikeError as error:

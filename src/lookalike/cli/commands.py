@@ -9,10 +9,10 @@ from cyclopts import App, Parameter
 from lookalike.cli import arguments as arg
 from lookalike.cli import cases, segment
 from lookalike.cli.compare import compare
-from lookalike.cli.printing import print_figures
+from lookalike.cli.printing import print_figures, print_json
 from lookalike.console import note
 from lookalike.errors import LookalikeError
-from lookalike.workflows.options import ColumnOptions, Split, TrainOptions
+from lookalike.workflows.options import ColumnOptions, InspectOptions, Split, TrainOptions
 
 app = App(
     name="lookalike",
@@ -41,6 +41,28 @@ def demo(
 
 
 @app.command
+def inspect(
+    data: arg.Data,
+    /,
+    *,
+    out: Annotated[
+        Path | None, Parameter(name=["--out", "-o"], help="The page to write; by default in the cache.")
+    ] = None,
+    options: Annotated[InspectOptions | None, Parameter(name="*")] = None,
+    json: arg.Json = False,
+) -> None:
+    """Show what the data hold, and what is wrong with them."""
+    from lookalike.report.inspection import summary_lines
+    from lookalike.workflows.inspect import inspect
+
+    facts = inspect(data, out, options or InspectOptions())
+    if json:
+        print_json(facts)
+    else:
+        print(*summary_lines(facts), f"Open the page: {facts['page']}", sep="\n")
+
+
+@app.command
 def run(
     data: arg.DataOrConfig = None,
     /,
@@ -52,7 +74,7 @@ def run(
     on: arg.On = "test",
     json: arg.Json = False,
 ) -> None:
-    """Train a model, score it, write a report and fill its gallery."""
+    """Inspect the data, train a model, score it, write a report and fill its gallery."""
     started = time.monotonic()
     from lookalike.workflows.run import run
 

@@ -8,11 +8,16 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from lookalike.console import warn
+from lookalike.console import note, warn
 from lookalike.errors import LookalikeError, some_of
 
 SPLITS = ("train", "val", "test")
+NO_PIXELS = "a DICOM file without pixels"
 _SPLIT_SPELLINGS = {"training": "train", "valid": "val", "validation": "val", "dev": "val", "testing": "test"}
+
+
+class Unlabelled(LookalikeError):
+    """Labels were asked for, and the data have none."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,8 @@ class Sample:
     group: str = ""
     split: str = ""
     digest: str = ""
+    duplicate_of: str = ""
+    """Images that show the same picture all have one of their digests here."""
 
 
 @dataclass
@@ -34,14 +41,18 @@ class Dataset:
     warnings: list[str] = field(default_factory=list)
     kept: dict[Path, dict[str, str]] = field(default_factory=dict)
     """Each image's cells in the columns that were asked for."""
+    has_group_column: bool = False
+    without_pixels: int = 0
+    """How many DICOM files were directories, reports and the like."""
 
     def __len__(self) -> int:
         return len(self.samples)
 
     def warn(self, message: str) -> None:
         """Say it now, and keep it for the report. File names and groups go after a colon, where they can be cut."""
-        self.warnings.append(message)
-        warn(message)
+        if message not in self.warnings:
+            self.warnings.append(message)
+            warn(message)
 
     def rows(self, split: str) -> np.ndarray:
         return np.flatnonzero([sample.split == split for sample in self.samples])
@@ -50,9 +61,10 @@ class Dataset:
         return np.array([sample.label for sample in self.samples])
 
     def groups(self) -> np.ndarray:
-        """Number the sets of images that are joined by a shared group or by being copies of one file."""
+        """Number the sets of images that are joined by a shared group or by being duplicates."""
         count = len(self)
-        groups, files = (group_codes(getattr(sample, key) for sample in self.samples) for key in ("group", "digest"))
+        groups = group_codes(sample.group for sample in self.samples)
+        files = group_codes(sample.duplicate_of or sample.digest for sample in self.samples)
         links = coo_array((np.ones(count), (groups, files + count)), shape=(2 * count, 2 * count))
         return connected_components(links, directed=False)[1][groups].astype(np.int64)
 
@@ -63,9 +75,20 @@ class Dataset:
         self.samples = [sample for sample in self.samples if str(sample.path) not in self.skipped]
         self.check_skipped()
 
+    def count_without_pixels(self) -> None:
+        """They are no fault, and so leave `skipped`."""
+        if names := [name for name, reason in self.skipped.items() if reason == NO_PIXELS]:
+            self.without_pixels += len(names)
+            note(f"Passing over {len(names):,} DICOM files without pixels, such as directories and reports.")
+        for name in names:
+            del self.skipped[name]
+
     def check_skipped(self) -> None:
         """List what was skipped, and stop if it is so much that the cause is probably systematic."""
+        self.count_without_pixels()
         if not self.skipped:
+            if self.without_pixels and not self.samples:
+                raise LookalikeError("None of the DICOM files has pixels. Check the path.")
             return
         total = len(self) + len(self.skipped)
         listing = some_of((f"{name} ({reason})" for name, reason in self.skipped.items()), limit=10)

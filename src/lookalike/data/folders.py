@@ -3,15 +3,16 @@
 import re
 from pathlib import Path
 
-from lookalike.data.dataset import Dataset, Sample, split_named
+from lookalike.data.dataset import NO_PIXELS, Dataset, Sample, Unlabelled, split_named
 from lookalike.data.image_files import find_images
+from lookalike.data.images import PICTURE_SUFFIXES, UnreadableImage, read_whole
 from lookalike.errors import LookalikeError, some_of
 
 
 def read_folder(root: Path, labelled: bool) -> Dataset:
     files = find_images(root)
     if not files:
-        raise LookalikeError(f"{root} holds no images (JPEG, PNG, TIFF, BMP or WebP). Check the path.")
+        raise LookalikeError(f"{root} holds no images (JPEG, PNG, TIFF, BMP, WebP or DICOM). Check the path.")
     folders = {file: file.relative_to(root).parts[:-1] for file in files}
     if not labelled:
         return Dataset(
@@ -37,10 +38,21 @@ def read_folder(root: Path, labelled: bool) -> Dataset:
         ]
     )
     if not dataset.samples:
-        raise LookalikeError(f"The images in {root} have no labels. Put them in a folder per class, or give a table.")
-    if loose := [file.relative_to(root) for file, parts in folders.items() if len(parts) <= depth]:
-        dataset.warn(f"{len(loose)} images lie in no class folder and are skipped: {some_of(loose)}.")
+        raise Unlabelled(f"The images in {root} have no labels. Put them in a folder per class, or give a table.")
+    loose = [file for file, parts in folders.items() if len(parts) <= depth]
+    dataset.skipped = {str(file): NO_PIXELS for file in loose if _has_no_pixels(file)}
+    if names := [file.relative_to(root) for file in loose if str(file) not in dataset.skipped]:
+        dataset.warn(f"{len(names)} images lie in no class folder and are skipped: {some_of(names)}.")
     return dataset
+
+
+def _has_no_pixels(file: Path) -> bool:
+    try:
+        if file.suffix.lower() not in PICTURE_SUFFIXES:
+            read_whole(file, None)
+    except UnreadableImage as error:
+        return error.reason == NO_PIXELS
+    return False
 
 
 def _splits_of(names: set[str]) -> dict[str, str | None]:

@@ -1,10 +1,7 @@
 """Each image decoded once, reduced, and kept on disk."""
 
-import hashlib
-import os
 import struct
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -13,7 +10,8 @@ from PIL import Image
 
 from lookalike.console import progress_bar
 from lookalike.data.dataset import Dataset
-from lookalike.data.images import UnreadableImage, decode, read_file
+from lookalike.data.images import UnreadableImage
+from lookalike.data.pictures import in_parallel, read_picture, stamp
 from lookalike.data.views import Views
 from lookalike.errors import LookalikeError
 from lookalike.storage.cache import Cache
@@ -22,7 +20,6 @@ T = TypeVar("T")
 
 # Width, height and the file's digest; then the pixels or, if the width is 0, why there are none.
 _HEADER = struct.Struct("<II16s")
-_CHUNK = 64
 
 
 class ImageCache:
@@ -31,7 +28,8 @@ class ImageCache:
     def __init__(self, dataset: Dataset, views: Views, cache: Cache) -> None:
         self.views = views
         paths = [sample.path for sample in dataset.samples]
-        path = cache.path("images", views.reduced_side, [[str(path), *stamp(path)] for path in paths])
+        files = [[str(path), *stamp(path)] for path in paths]
+        path = cache.path("images", views.reduced_side, views.settings.window, files)
         self._file = cache.fill(path, self._records(paths, cache))
         self._record_of_row: list[int] = []
         readable = []
@@ -66,43 +64,11 @@ class ImageCache:
 
     def _record(self, path: Path) -> bytes:
         try:
-            content = read_file(path)
-            image = self.views.reduce(decode(content, path))
+            picture = read_picture(path, self.views)
         except UnreadableImage as error:
             return _HEADER.pack(0, 0, b"") + error.reason.encode()
-        return _HEADER.pack(*image.size, bytes.fromhex(digest_of(content))) + image.tobytes()
-
-
-def digest_of(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:32]
-
-
-def in_parallel(read: Callable[[Path], T], paths: Sequence[Path]) -> Iterator[T]:
-    """Map over threads, a chunk at a time so that memory stays flat."""
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        for start in range(0, len(paths), _CHUNK):
-            yield from pool.map(read, paths[start : start + _CHUNK])
+        return _HEADER.pack(*picture.reduced.size, bytes.fromhex(picture.digest)) + picture.reduced.tobytes()
 
 
 def spread_sample(items: Sequence[T], count: int) -> Sequence[T]:
     return items[:: max(1, len(items) // count)]
-
-
-def typical_shapes(dataset: Dataset) -> list[tuple[int, int]]:
-    """Width and height of a few of the images."""
-    shapes = []
-    for sample in spread_sample(dataset.samples, 32):
-        try:
-            shapes.append(decode(read_file(sample.path), sample.path).size)
-        except UnreadableImage:
-            continue  # Reported when the cache is filled.
-    return shapes or [(1, 1)]
-
-
-def stamp(path: Path) -> list[int]:
-    """Changes whenever the file may have."""
-    try:
-        status = path.stat()
-    except OSError:
-        return []
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lookalike.console import note, warn
-from lookalike.data.images import IMAGE_SUFFIXES
+from lookalike.data.images import DICOM_MARK_ENDS, IMAGE_SUFFIXES, is_dicom
 from lookalike.errors import LookalikeError, some_of
 from lookalike.storage.run_folder import MARKER
 
@@ -14,7 +14,8 @@ MASK_ENDING = re.compile(r"[_\-. ](mask|segmentation|seg|gt)([_\- ]?\d+)?$", re.
 _MASK_FOLDER = re.compile(
     r"(.*[_\- ])?(masks?|gt|labels|annotations|segmentations?|ground[_\- ]?truths?)", re.IGNORECASE
 )
-_UNSUPPORTED_SUFFIXES = frozenset({".dcm", ".dicom", ".gif", ".heic", ".nii", ".jp2", ".svs"})
+_UNSUPPORTED_SUFFIXES = (".gif", ".heic", ".avif", ".nii", ".nii.gz", ".jp2", ".svs", ".mha", ".nrrd")
+_SYSTEM_FOLDERS = frozenset({"__MACOSX", "$RECYCLE.BIN", "System Volume Information", "@eaDir"})
 
 
 def absolute(path: str | Path) -> Path:
@@ -22,34 +23,55 @@ def absolute(path: str | Path) -> Path:
     return Path(os.path.normpath(Path(path).expanduser().absolute()))
 
 
-def find_images(root: Path) -> list[Path]:
+def without_suffix(name: str) -> str:
+    """Only an image's suffix goes, since a DICOM file may be called 1.2.840.17."""
+    stem, dot, suffix = name.rpartition(".")
+    return stem if stem and (dot + suffix).lower() in IMAGE_SUFFIXES else name
+
+
+def is_image(file: Path) -> bool:
+    """By its suffix or, since DICOM files often have none, by its first bytes."""
+    if file.suffix.lower() in IMAGE_SUFFIXES:
+        return True
+    if not file.is_file():
+        return False
+    try:
+        with file.open("rb") as opened:
+            return is_dicom(opened.read(DICOM_MARK_ENDS))
+    except OSError:
+        return not file.suffix  # So that it is reported as unreadable.
+
+
+def find_images(root: Path, quiet: bool = False) -> list[Path]:
     """All images under `root`, in a stable order."""
     files = list(walk(root))
-    if unsupported := [file.name for file in files if file.suffix.lower() in _UNSUPPORTED_SUFFIXES]:
-        warn(f"Passing over files in a format that cannot be read: {some_of(unsupported)}. Convert them to PNG.")
-    files = [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
+    if not quiet and (others := [file.name for file in files if file.name.lower().endswith(_UNSUPPORTED_SUFFIXES)]):
+        warn(f"Passing over files in a format that cannot be read: {some_of(others)}. Convert them to PNG.")
+    files = list(filter(is_image, files))
     masks = _masks_among(files, root)
-    if masks:
+    if masks and not quiet:
         note(f"Passing over {len(masks):,} masks, such as {min(masks).relative_to(root)}.")
     return [file for file in files if file not in masks]
 
 
-def walk(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in _SYSTEM_FOLDERS
+
+
+def walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Links are followed, unless they lead back to a folder that holds them."""
     real = folder.resolve()
-    if real in ancestors:
+    if any(one.is_relative_to(real) for one in above):
         return
     try:
         entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
     except OSError as error:
         raise LookalikeError(f"Cannot list the folder {folder}: {error.strerror}.") from error
-    for entry in entries:
-        path = folder / entry.name
-        if entry.name.startswith(".") or entry.name == "__MACOSX":
-            continue
+    for path in (folder / entry.name for entry in entries if not is_hidden(entry.name)):
         if not path.is_dir():
             yield path
         elif not (path / MARKER).exists():
-            yield from walk(path, ancestors | {real})
+            yield from walk(path, above | {real})
 
 
 def _masks_among(files: list[Path], root: Path) -> set[Path]:
@@ -60,6 +82,6 @@ def _masks_among(files: list[Path], root: Path) -> set[Path]:
         if any(_MASK_FOLDER.fullmatch(part) for part in folder.relative_to(root).parts)
     }
     suspects = {file for file in files if file.parent in mask_folders or MASK_ENDING.search(file.stem)}
-    image_stems = {file.stem.casefold() for file in files if file not in suspects}
+    image_stems = {without_suffix(file.name).casefold() for file in files if file not in suspects}
     proven = {file.parent for file in suspects if MASK_ENDING.sub("", file.stem).casefold() in image_stems}
     return {file for file in suspects if file.parent in proven}

@@ -1,23 +1,37 @@
 """The one image reader."""
 
 import io
+import logging
+import math
+import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, UnidentifiedImageError
 
+from lookalike.data.deep_images import read_deep
+from lookalike.data.tones import MAX_PIXELS, Refused, Window, check_size
 from lookalike.errors import LookalikeError
+from lookalike.settings import Settings, parse_settings
 
-IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp"})
-MAX_PIXELS = 80_000_000
+PICTURE_SUFFIXES = frozenset({".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".webp"})
+IMAGE_SUFFIXES = PICTURE_SUFFIXES | {".dcm", ".dicom", ".dic", ".ima"}
+DICOM_MARK_ENDS = 132
+_FIRST_DICOM_TAG = re.compile(rb"[\x02\x08]\0.\0|\0\x08\0", re.DOTALL)
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP")
-_WHITE_IS_ZERO = 0
+# A JPEG is decoded this much larger than needed, so that resizing still has something to average.
+_DRAFT_MARGIN = 1.5
 
 # Our own limit is lower than Pillow's, and gives an error in place of this warning.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, module="PIL")
+logging.getLogger("tifffile").addHandler(logging.NullHandler())
+
+Size = tuple[int, int]
+"""Width and height."""
 
 
 class UnreadableImage(LookalikeError):
@@ -26,10 +40,29 @@ class UnreadableImage(LookalikeError):
         self.reason = reason
 
 
-def read_image(path: str | Path) -> np.ndarray:
-    """Return the image as a viewer would show it: uint8, shape (H, W, 3)."""
-    path = Path(path)
-    return np.array(decode(read_file(path), path))
+@dataclass(frozen=True)
+class Decoded:
+    image: Image.Image
+    """Upright and RGB."""
+    size: Size
+    """The whole image's, which `image` may fall short of."""
+    format: str
+
+
+class _Wishes(Settings):
+    window: Window | None
+
+
+def read_image(path: str | Path, *, window: tuple[float, float] | None = None) -> np.ndarray:
+    """Return the image as a viewer would show it: uint8, shape (H, W, 3).
+
+    `window`, a centre and a width, replaces the own window of a grey DICOM file or the range of a deep grey image.
+    """
+    return np.array(read_whole(Path(path), parse_settings(_Wishes, {"window": window}).window))
+
+
+def read_whole(path: Path, window: Window | None) -> Image.Image:
+    return decode(read_file(path), path, window).image
 
 
 def read_file(path: Path) -> bytes:
@@ -39,42 +72,63 @@ def read_file(path: Path) -> bytes:
         raise UnreadableImage(path, str(error.strerror).lower()) from error
 
 
-def decode(content: bytes, path: Path) -> Image.Image:
-    """Decode a file's bytes to an upright RGB image."""
-    with opened(content, path) as image:
-        return _to_rgb(image)
+def is_dicom(start: bytes) -> bool:
+    """Old files have no mark, and open with one of the first tags of group 2 or 8."""
+    return start[128:DICOM_MARK_ENDS] == b"DICM" or bool(_FIRST_DICOM_TAG.match(start))
+
+
+def decode(content: bytes, path: Path, window: Window | None, scale: Callable[[Size], float] | None = None) -> Decoded:
+    """`scale` says how far the caller will shrink an image of that size. A JPEG is then not decoded in full."""
+    with reading(path):
+        if is_dicom(content):
+            from lookalike.data.dicom import read_dicom
+
+            image, kind = read_dicom(content, window)
+        elif deep := read_deep(content):
+            image, kind = deep.shown(window), deep.format
+        else:
+            return _decode_plain(content, scale)
+        return Decoded(_to_rgb(image), image.size, kind)
+
+
+def open_plain(content: bytes) -> Image.Image:
+    """Only the header is read so far."""
+    image = Image.open(io.BytesIO(content), formats=_FORMATS)
+    check_size(*image.size)
+    return image
 
 
 @contextmanager
-def opened(content: bytes, path: Path) -> Iterator[Image.Image]:
-    """The upright image in its own mode. Damage may show only as it is used, and so is caught for the whole block."""
+def reading(path: Path) -> Iterator[None]:
+    """Damage shows only as a file is used, and each decoder has its own kinds of error for it."""
     try:
-        image = Image.open(io.BytesIO(content), formats=_FORMATS)
-        if image.width * image.height > MAX_PIXELS:
-            raise Image.DecompressionBombError
-        ImageOps.exif_transpose(image, in_place=True)
-        yield image
+        yield
+    except (LookalikeError, MemoryError, ImportError):
+        raise
+    except Refused as error:
+        raise UnreadableImage(path, str(error)) from error
     except Image.DecompressionBombError as error:
         raise UnreadableImage(path, f"more than {MAX_PIXELS // 10**6} megapixels") from error
     except UnidentifiedImageError as error:
-        raise UnreadableImage(path, "not a JPEG, PNG, TIFF, BMP or WebP image") from error
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
-        raise UnreadableImage(path, f"damaged: {error}") from error
+        raise UnreadableImage(path, "not a JPEG, PNG, TIFF, BMP, WebP or DICOM image") from error
+    except Exception as error:
+        raise UnreadableImage(path, f"damaged or truncated: {' '.join(str(error).split())[:200]}") from error
+
+
+def _decode_plain(content: bytes, scale: Callable[[Size], float] | None) -> Decoded:
+    image = open_plain(content)
+    size, kind = image.size, "JPEG" if image.format == "MPO" else str(image.format)
+    if scale:
+        share = min(1, _DRAFT_MARGIN * scale(size))
+        image.draft(None, (math.ceil(share * image.width), math.ceil(share * image.height)))
+    drafted = image.size
+    ImageOps.exif_transpose(image, in_place=True)
+    return Decoded(_to_rgb(image), size if image.size == drafted else size[::-1], kind)
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):
-        inverted = image.getexif().get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO
-        # Pillow would clip deep grey images at 255, and it inverts white-is-zero only for 8 bits.
-        values = np.asarray(image, dtype=np.float32)
-        image = Image.fromarray(_scale_to_used_range(-values if inverted else values))
-    elif image.has_transparency_data:
+    if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
-
-
-def _scale_to_used_range(values: np.ndarray) -> np.ndarray:
-    finite = values[np.isfinite(values)]
-    low, high = float(finite.min()), float(finite.max())
-    values = np.nan_to_num(values, nan=low, neginf=low, posinf=high)
-    return np.rint((values - low) * (255 / ((high - low) or 1))).astype(np.uint8)
+    image = image.convert("RGB")
+    image.info = {}  # None of the file's tags may travel with a preview.
+    return image

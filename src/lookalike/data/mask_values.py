@@ -3,10 +3,11 @@
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 from scipy.ndimage import maximum_filter, minimum_filter
 
-from lookalike.data.images import UnreadableImage, opened, read_file
+from lookalike.data.deep_images import read_deep
+from lookalike.data.images import UnreadableImage, open_plain, read_file, reading
 from lookalike.errors import LookalikeError
 
 # Resizing and JPEG blur a mask's edge. More grey than this share of the image is not an edge.
@@ -21,10 +22,15 @@ class UnusableMask(LookalikeError):
 def read_mask(file: Path) -> np.ndarray:
     """bool (H, W), upright. The background is black or transparent, and the object has one other value."""
     try:
-        with opened(read_file(file), file) as image:
+        with reading(file):
+            image = open_plain(content := read_file(file))
             if getattr(image, "n_frames", 1) > 1:
                 raise UnusableMask(f"{file.name} has several pages")
-            values, lossy = _values(image), image.format in ("JPEG", "WEBP")
+            lossy, deep = image.format in ("JPEG", "WEBP"), read_deep(content)
+            if deep and deep.values.shape[2] == 3:  # Pillow would keep only the high byte, and lose a 1.
+                values: np.ndarray | None = deep.values.max(axis=2)
+            else:
+                values = _values(ImageOps.exif_transpose(image))
     except UnreadableImage as error:
         raise UnusableMask(f"{file.name}: {error.reason}") from error
     if values is None or not _has_two_levels(values, lossy):

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from lookalike.data.image_files import MASK_ENDING, absolute, walk
-from lookalike.data.images import IMAGE_SUFFIXES
+from lookalike.data.image_files import MASK_ENDING, absolute, walk, without_suffix
+from lookalike.data.images import PICTURE_SUFFIXES
 from lookalike.data.mask_values import UnusableMask, read_mask
 from lookalike.errors import LookalikeError, some_of
 
@@ -27,10 +27,10 @@ class Masks:
         self._homes_of_masks: dict[str, _Folders] = defaultdict(_Folders)
         self._files: dict[tuple[Path, str], list[Path]] = defaultdict(list)
         for image in images:
-            self._homes_of_images[image.stem.casefold()].add(image.parent)
+            self._homes_of_images[without_suffix(image.name).casefold()].add(image.parent)
         originals = {image.resolve() for image in images}
         for file in walk(self.folder):
-            if file.suffix.lower() in IMAGE_SUFFIXES and file.resolve() not in originals:
+            if file.suffix.lower() in PICTURE_SUFFIXES and file.resolve() not in originals:
                 for stem in {file.stem.casefold(), MASK_ENDING.sub("", file.stem).casefold()}:
                     if stem in self._homes_of_images and (file.parent, stem) not in self._files:
                         self._homes_of_masks[stem].add(file.parent)
@@ -47,7 +47,7 @@ class Masks:
 
     def files_of(self, image: Path) -> list[Path]:
         """Where names repeat, as `a/1.png` and `b/1.png`, image and mask must be each other's closest by folder."""
-        stem = image.stem.casefold()
+        stem = without_suffix(image.name).casefold()
         homes = [
             home for home in self._homes_of_masks[stem].closest(image.parent) if not self._is_anothers(home, image)
         ]

@@ -1,62 +1,102 @@
 """Reading DATA, whichever form it has."""
 
 from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
 
+from lookalike.console import note
 from lookalike.data.dataset import Dataset
 from lookalike.data.folders import read_folder
 from lookalike.data.image_files import absolute
+from lookalike.data.layouts import recognise
+from lookalike.data.patients import group_by_patient, is_patient_tag
 from lookalike.data.settings import DataSettings
-from lookalike.data.table_cells import TABLE_SUFFIXES, read_cells
-from lookalike.data.tables import read_table
+from lookalike.data.table_cells import TABLE_SUFFIXES, Cells, read_cells
+from lookalike.data.tables import expected_columns, read_table
 from lookalike.errors import LookalikeError
 
 
-def read_dataset(settings: DataSettings, labelled: bool = True) -> Dataset:
-    """If not `labelled`, labels are read where there are some, and an image needs none."""
+def read_dataset(settings: DataSettings, labelled: bool = True, like: DataSettings | None = None) -> Dataset:
+    """If not `labelled`, labels are read where there are some, and an image needs none.
+
+    `like` is how a run read its own data. Its label, group and kept columns apply where these data have them too.
+    """
     source = absolute(settings.source)
     if not source.exists():
         raise LookalikeError(f"{source} does not exist. Give a folder of images or a table.")
     if settings.images and not absolute(settings.images).is_dir():
         raise LookalikeError(f"The folder {settings.images} does not exist. Check --images.")
+    if settings.join_on and not settings.join:
+        raise LookalikeError("--join-on needs a second table. Give it with --join.")
 
-    if source.is_dir():
-        for option in ("label", "group", "split", "image_column", "images", "keep_columns"):
-            if getattr(settings, option):
-                flag = option.replace("_", "-")
-                raise LookalikeError(f"--{flag} is for a table, but {source} is a folder. Give the table as DATA.")
-        dataset = read_folder(source, labelled)
-    elif source.suffix.lower() in TABLE_SUFFIXES:
-        dataset = read_table(source, settings, labelled)
+    expected = expected_columns(settings) + (expected_columns(like) if like else [])
+    if cells := _cells_of(source, expected, labelled):
+        settings = _with_columns_of(like, settings, cells) if like else settings
+        dataset = read_table(cells, settings, labelled)
     else:
-        raise LookalikeError(f"{source} is neither a folder nor a table ({', '.join(TABLE_SUFFIXES)}).")
-
+        dataset = _read_folder(source, settings, labelled)
     if not dataset.samples:
         dataset.check_skipped()
         raise LookalikeError(f"{source} lists no labelled image. Check --label.")
-    for role in ("label", "group") if labelled else ():
-        _refuse_near_spellings({getattr(sample, role) for sample in dataset.samples}, f"{source}: the {role}s")
+
+    group = settings.group or (like.group if like else None)
+    if is_patient_tag(group) and not dataset.has_group_column and not group_by_patient(dataset) and settings.group:
+        columns = f" Its columns are: {', '.join(cells.header)}." if cells else ""
+        raise LookalikeError(
+            f"{source} has no column {group!r}, and no DICOM file with a patient id.{columns} Check --group."
+        )
+    if labelled:
+        _refuse_near_spellings({sample.label for sample in dataset.samples}, "", f"{source}: the labels")
+        _refuse_near_spellings({sample.group for sample in dataset.samples}, " ", f"{source}: the groups")
     return dataset
 
 
-def with_columns_of(earlier: DataSettings, settings: DataSettings) -> DataSettings:
-    """Take over the label, group and kept columns that a run was given, where this table has them too."""
-    source = absolute(settings.source)
+def has_unseen_classes(source: str) -> bool:
+    """Whether this is a public data set whose usual split tests on other classes than it trains on."""
+    known = recognise(absolute(source))
+    return bool(known and known.layout.unseen_classes)
+
+
+def _cells_of(source: Path, expected: list[str], labelled: bool) -> Cells | None:
+    if known := recognise(source, labelled):
+        note(f"Reading {source.name} as {known.layout.name}.")
+        return known.cells()
+    if source.is_dir():
+        return None
+    if source.suffix.lower() not in TABLE_SUFFIXES:
+        raise LookalikeError(f"{source} is neither a folder nor a table ({', '.join(TABLE_SUFFIXES)}).")
+    return read_cells(source, expected)
+
+
+def _read_folder(source: Path, settings: DataSettings, labelled: bool) -> Dataset:
+    allowed = {"group": is_patient_tag(settings.group), "split": settings.ignores_given_split}
+    for option in ("label", "group", "split", "image_column", "images", "join", "keep_columns"):
+        if getattr(settings, option) and not allowed.get(option):
+            flag = option.replace("_", "-")
+            raise LookalikeError(f"--{flag} is for a table, but {source} is a folder. Give the table as DATA.")
+    dataset = read_folder(source, labelled)
+    if settings.ignores_given_split:
+        dataset.samples = [replace(sample, split="") for sample in dataset.samples]
+    return dataset
+
+
+def _with_columns_of(earlier: DataSettings, settings: DataSettings, cells: Cells) -> DataSettings:
+    def present(name: str) -> bool:
+        return cells.find(name) is not None or all(cells.find(one) is not None for one in name.split(","))
+
     roles = {role: getattr(earlier, role) for role in ("label", "group") if not getattr(settings, role)}
-    names = [name for name in [*roles.values(), *earlier.keep_columns] if name]
-    if not (names and source.is_file() and source.suffix.lower() in TABLE_SUFFIXES):
-        return settings
-    cells = read_cells(source, names)
-    present = [name for name in names if cells.find(name) is not None]
-    kept = settings.keep_columns or [name for name in earlier.keep_columns if name in present]
-    return settings.model_copy(
-        update={role: name for role, name in roles.items() if name in present} | {"keep_columns": kept}
-    )
+    taken = {
+        role: name for role, name in roles.items() if name and (present(name) or (settings.join and role == "group"))
+    }
+    kept = settings.keep_columns or list(filter(present, earlier.keep_columns))
+    return settings.model_copy(update=taken | {"keep_columns": kept})
 
 
-def _refuse_near_spellings(names: set[str], what: str) -> None:
+def _refuse_near_spellings(names: set[str], gap: str, what: str) -> None:
+    """`gap` stands for any run of spaces: the groups `1 11` and `11 1` are two."""
     spellings = defaultdict(list)
     for name in sorted(names):
-        spellings[" ".join(name.casefold().split())].append(name)
+        spellings[gap.join(name.casefold().split())].append(name)
     for variants in spellings.values():
         if len(variants) > 1:
             listing = " and ".join(map(repr, variants))

@@ -6,6 +6,8 @@ from pydantic import Field, NonNegativeInt, field_validator
 
 from lookalike.settings import Settings
 
+PATH_SETTINGS = ("source", "images", "join", "split_from")
+
 
 class DataSettings(Settings):
     source: str
@@ -14,12 +16,19 @@ class DataSettings(Settings):
     split: str | None = None
     image_column: str | None = None
     images: str | None = None
+    join: str | None = None
+    join_on: str | None = None
+    split_from: str | None = None
     keep_columns: list[str] = Field(default_factory=list)
     hide_names: bool = False
     unseen_classes: bool = False
     split_seed: NonNegativeInt = 0
     """Apart from the training seed, so that runs with different seeds share one split."""
     synthetic: bool = False
+
+    @property
+    def ignores_given_split(self) -> bool:
+        return (self.split or "").casefold() == "none"
 
     @field_validator("keep_columns", mode="before")
     @classmethod

@@ -6,8 +6,11 @@ import numpy as np
 
 from lookalike.console import note
 from lookalike.data.dataset import SPLITS, Dataset
+from lookalike.data.earlier_split import inherited_splits
+from lookalike.data.leaks import warn_of_leaks
 from lookalike.data.settings import DataSettings
 from lookalike.errors import LookalikeError, some_of
+from lookalike.storage.run_folder import RunFolder
 
 SHARES = {"train": 0.7, "val": 0.1, "test": 0.2}
 _HELD_OUT_CLASS_SHARE, _ENOUGH_CLASSES = 0.15, 30
@@ -36,6 +39,8 @@ def assign_splits(dataset: Dataset, settings: DataSettings) -> None:
     splits = np.array([sample.split or "train" for sample in dataset.samples], dtype="U5")
     if settings.unseen_classes:
         splits = _split_by_class(dataset, rng)
+    if settings.split_from:
+        splits = _grown(dataset, splits, settings, rng)
     if "train" not in splits:
         raise LookalikeError(f"The split in {settings.source} has no training images. Mark some as train.")
     if missing := [split for split in SPLITS if split not in splits]:
@@ -44,11 +49,19 @@ def assign_splits(dataset: Dataset, settings: DataSettings) -> None:
         splits[rows] = _deal(labels[rows], dataset.groups()[rows], ["train", *reversed(missing)], rng)
     dataset.set_splits(splits)
     _check_usable(dataset, settings.source)
-    _warn_of_leaks(dataset)
-    if copies := len(dataset) - len({sample.digest or sample.path for sample in dataset.samples}):
-        note(f"{copies:,} images are byte copies of others. A copy counts as part of its original's group.")
-    if not settings.unseen_classes:
-        _warn_of_unscored(dataset)
+    warn_of_leaks(dataset)
+    warn_of_unscored(dataset)
+
+
+def _grown(dataset: Dataset, given: np.ndarray, settings: DataSettings, rng: np.random.Generator) -> np.ndarray:
+    """New images with no tie to an earlier one take the given split, or are dealt."""
+    splits = inherited_splits(dataset, RunFolder(settings.split_from or ""), settings.unseen_classes)
+    new = splits == ""
+    splits[new] = given[new]
+    missing = [split for split in SPLITS[1:] if split not in given]
+    if len(rows := np.flatnonzero(new & (given == "train"))) and not settings.unseen_classes:
+        splits[rows] = _deal(dataset.labels()[rows], dataset.groups()[rows], ["train", *reversed(missing)], rng)
+    return splits
 
 
 def _split_by_class(dataset: Dataset, rng: np.random.Generator) -> np.ndarray:
@@ -58,8 +71,14 @@ def _split_by_class(dataset: Dataset, rng: np.random.Generator) -> np.ndarray:
         classes = np.array(sorted(classes, key=int))
     if len(classes) < 4:
         raise LookalikeError(f"--unseen-classes needs at least four classes, and there are {len(classes)}. Omit it.")
-    seen = classes[: len(classes) // 2]
-    splits = np.where(np.isin(labels, seen), "train", "test")
+    if _tests_other_classes(dataset):
+        splits = np.array([sample.split for sample in dataset.samples], dtype="U5")
+        if "val" in splits:
+            return splits
+        seen = np.unique(labels[splits == "train"])
+    else:
+        seen = classes[: len(classes) // 2]
+        splits = np.where(np.isin(labels, seen), "train", "test")
     if len(seen) < 4:
         dataset.warn("There are too few training classes to hold two out, so validation uses the training classes.")
     else:
@@ -113,26 +132,26 @@ def _check_usable(dataset: Dataset, source: str) -> None:
         if len(per_class) < 2 or max(per_class.values()) < 2:
             raise LookalikeError(
                 f"The {split} split of {source} is too small ({len(rows)} images): it needs two classes, and a class "
-                "with images from two groups. Add data: six groups or ungrouped images per class are enough."
+                "with images from two groups. Duplicates count as one group. "
+                "Add data: six groups or ungrouped images per class are enough."
             )
 
 
-def _warn_of_unscored(dataset: Dataset) -> None:
-    labels, rows = dataset.labels(), dataset.rows("test")
-    groups_of = Counter(label for label, _ in set(zip(labels[rows].tolist(), dataset.groups()[rows], strict=True)))
-    if unscored := [label for label, count in Counter(labels.tolist()).items() if count > 1 and groups_of[label] < 2]:
-        dataset.warn(
-            f"{len(unscored)} classes have fewer than two test groups, and are in no test figure: {some_of(unscored)}."
-        )
+def unscored_classes(dataset: Dataset) -> list[str]:
+    """Those with fewer than two test groups or, where no test split is given, too few groups to be sure of two."""
+    labels, groups, rows = dataset.labels(), dataset.groups(), dataset.rows("test")
+    counted, needed = (rows, 2) if len(rows) else (np.arange(len(dataset)), 2 * len(SPLITS))
+    groups_of = Counter(label for label, _ in set(zip(labels[counted].tolist(), groups[counted].tolist(), strict=True)))
+    classes = groups_of if _tests_other_classes(dataset) else set(labels.tolist())
+    return sorted(label for label in classes if label and groups_of[label] < needed)
 
 
-def _warn_of_leaks(dataset: Dataset) -> None:
-    for field, what in (("group", "groups"), ("digest", "identical files")):
-        homes: dict[str, dict[str, str]] = defaultdict(dict)
-        for sample in dataset.samples:
-            if key := getattr(sample, field):
-                homes[key][sample.split] = sample.group if field == "group" else sample.path.name
-        if leaks := [next(iter(names.values())) for names in homes.values() if len(names) > 1]:
-            dataset.warn(
-                f"{len(leaks)} {what} lie in more than one split, which flatters the figures: {some_of(leaks)}."
-            )
+def warn_of_unscored(dataset: Dataset) -> None:
+    if unscored := unscored_classes(dataset):
+        fate = "two test groups, and are" if len(dataset.rows("test")) else "six groups, and may be"
+        dataset.warn(f"{len(unscored):,} classes have fewer than {fate} in no test figure: {some_of(unscored)}.")
+
+
+def _tests_other_classes(dataset: Dataset) -> bool:
+    train, test = (set(dataset.labels()[dataset.rows(split)].tolist()) for split in ("train", "test"))
+    return bool(train and test) and not train & test

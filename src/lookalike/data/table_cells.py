@@ -8,12 +8,14 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
+from lookalike.console import warn
 from lookalike.errors import LookalikeError
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx")
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".xlsx")
 _SEPARATORS = ",;\t|"
-_ROWS_TO_SNIFF = 200
+_ROWS_TO_SNIFF, _ROWS_FOR_A_HEADER = 200, 20
 
 Line = tuple[int, list[str]]
 
@@ -35,11 +37,17 @@ class Cells:
     def require(self, name: str, flag: str) -> int:
         index = self.find(name)
         if index is None:
-            raise LookalikeError(
-                f"{self.path} has no column {name!r}. Its columns are: {', '.join(filter(None, self.header))}. "
-                f"Name one with {flag}."
-            )
+            raise LookalikeError(self.lacks(name, flag))
         return index
+
+    def lacks(self, name: str, flag: str) -> str:
+        columns = ", ".join(filter(None, self.header))
+        return f"{self.path} has no column {name!r}. Its columns are: {columns}. Name one with {flag}."
+
+    def column(self, name: str) -> list[str]:
+        if (index := self.find(name)) is None:
+            raise KeyError(name)
+        return [row[index] for row in self.rows]
 
 
 def column_key(title: str) -> str:
@@ -49,21 +57,27 @@ def column_key(title: str) -> str:
 def read_cells(path: Path, expected: list[str]) -> Cells:
     """Read the table. Its header is the row with most of the `expected` names, or else the first full row."""
     try:
-        lines = _read_workbook(path) if path.suffix.lower() == ".xlsx" else _read_text(path)
+        sheets = _read_workbook(path) if path.suffix.lower() == ".xlsx" else [_read_text(path)]
     except UnicodeDecodeError as error:
         raise LookalikeError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8' or as .xlsx.") from error
     except (OSError, csv.Error, zipfile.BadZipFile, KeyError) as error:
         raise LookalikeError(f"Cannot read the table {path}: {error}.") from error
 
-    keys = {column_key(name) for name in expected}
+    keys = {column_key(name) for name in expected if name}
 
-    def likeness_to_header(index: int) -> tuple[int, int]:
-        cells = lines[index][1]
+    def likeness_to_header(line: Line) -> tuple[int, int]:
+        cells = line[1]
         filled = sum(map(bool, cells))
         # pandas and R leave the first column, of row numbers, without a title.
         return len(keys & set(map(column_key, cells))), filled + (not cells[0] and filled > 1)
 
-    start = max(range(min(len(lines), 20)), key=likeness_to_header, default=0)
+    def names_found(sheet: list[Line]) -> int:
+        return max((likeness_to_header(line)[0] for line in sheet[:_ROWS_FOR_A_HEADER]), default=-1)
+
+    lines = max(sheets, key=names_found)
+    if names_found(lines) > 0 and sum(names_found(sheet) == names_found(lines) for sheet in sheets) > 1:
+        warn(f"Several sheets of {path.name} could be the table, and only the first of them is read.")
+    start = max(range(min(len(lines), _ROWS_FOR_A_HEADER)), key=lambda row: likeness_to_header(lines[row]), default=0)
     if len(lines) < start + 2:
         raise LookalikeError(f"{path} has no rows under a header. It needs a header, then one row per image.")
     header = lines[start][1]
@@ -91,9 +105,24 @@ def _read_text(path: Path) -> list[Line]:
     return [line for line in lines if any(line[1])]
 
 
-def _read_workbook(path: Path) -> list[Line]:
+def _read_workbook(path: Path) -> list[list[Line]]:
     from openpyxl import load_workbook
 
-    rows = load_workbook(path, data_only=True).worksheets[0].iter_rows(values_only=True)
-    lines = [(n, ["" if cell is None else str(cell).strip() for cell in row]) for n, row in enumerate(rows, 1)]
-    return [line for line in lines if any(line[1])]
+    sheets = []
+    for sheet in load_workbook(path, data_only=True).worksheets:
+        rows = [[_as_shown(cell) for cell in row] for row in sheet.iter_rows()]
+        # A cell merged down several rows, as a patient's often is, holds its value only in the first.
+        for merged in sheet.merged_cells.ranges:
+            for row in rows[merged.min_row : merged.max_row] if merged.min_col == merged.max_col else ():
+                row[merged.min_col - 1] = rows[merged.min_row - 1][merged.min_col - 1]
+        sheets.append([(number, row) for number, row in enumerate(rows, 1) if any(row)])
+    return sheets
+
+
+def _as_shown(cell: Any) -> str:
+    """A spreadsheet keeps 007 as the number 7 in the format 000."""
+    if cell.value is None:
+        return ""
+    if type(cell.value) is int and set(cell.number_format) == {"0"}:
+        return str(cell.value).zfill(len(cell.number_format))
+    return str(cell.value).strip()

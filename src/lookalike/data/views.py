@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 from pydantic import BeforeValidator, Field
 
+from lookalike.data.tones import Window
 from lookalike.settings import Settings
 
 Box = tuple[float, float, float, float]
@@ -31,6 +32,7 @@ ImageSize = Annotated[tuple[Side, Side], BeforeValidator(_accept_short_forms)]
 
 class ViewSettings(Settings):
     image_size: ImageSize | None = None
+    window: Window | None = None
     evaluation: Literal["whole", "centre-crop"] = "whole"
     min_crop_area: float = Field(0.08, gt=0, le=1)
     horizontal_flip: bool = True
@@ -46,13 +48,16 @@ class Views:
         self.height, self.width = settings.image_size
         self.reduced_side = math.ceil(max(settings.image_size) / _CENTRE_CROP)
 
-    def reduce(self, image: Image.Image) -> Image.Image:
-        """Shrink to what any view needs, keeping the shape."""
-        scale = min(self.reduced_side / min(image.size), _MAX_ASPECT * self.reduced_side / max(image.size))
-        if scale >= 1:
+    def scale(self, size: tuple[int, int]) -> float:
+        """How far an image can shrink and still serve any view."""
+        return min(1, self.reduced_side / min(size), _MAX_ASPECT * self.reduced_side / max(size))
+
+    def reduce(self, image: Image.Image, whole: tuple[int, int] | None = None) -> Image.Image:
+        """Shrink, keeping the shape. `whole` is the image's own size, if it was decoded at a smaller one."""
+        width, height = whole or image.size
+        if (scale := self.scale((width, height))) == 1:
             return image
-        size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
-        return image.resize(size, Image.Resampling.BICUBIC)
+        return image.resize((max(1, round(width * scale)), max(1, round(height * scale))), Image.Resampling.BICUBIC)
 
     def evaluation_box(self, width: int, height: int) -> Box:
         """The part of an image that the evaluation view shows: left, top, right, bottom."""

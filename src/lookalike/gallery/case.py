@@ -1,14 +1,9 @@
 """One image of a gallery."""
 
 import hashlib
-import io
 import os
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
-
-from PIL import Image
-
-_PREVIEW_SIDE = 320
 
 
 @dataclass(frozen=True)
@@ -40,13 +35,3 @@ def case_id(path: str | Path) -> str:
 def as_unicode(name: str) -> str:
     """A file's or folder's name may hold bytes that are no text."""
     return name.encode(errors="replace").decode()
-
-
-def as_jpeg(image: Image.Image, side: int = _PREVIEW_SIDE) -> bytes:
-    """No larger than `side`, and with none of the file's tags."""
-    small = image.copy()
-    small.thumbnail((side, side))
-    small.info = {}
-    content = io.BytesIO()
-    small.save(content, "JPEG", quality=90)
-    return content.getvalue()

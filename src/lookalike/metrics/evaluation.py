@@ -44,6 +44,14 @@ def evaluate_protocols(queries: Paired, gallery: Paired | None, class_names: Seq
     return within["model"] | {"protocols": protocols}, own
 
 
+def figures_without(queries: Paired, leaked: np.ndarray, class_names: Sequence[str]) -> Figures | None:
+    """The first protocol among the other queries. None if they are too few."""
+    rest = Paired(queries.model[~leaked], queries.untrained[~leaked])
+    if len(np.unique(rest.model.labels)) < 2 or not retrieve(rest.model, rest.model).scored.any():
+        return None
+    return evaluate_protocols(rest, None, class_names)[0]["protocols"]["against_each_other"]
+
+
 def subspace_figures(queries: Embedded, sizes: list[int], weights: list[float]) -> list[Figures]:
     """How well each subspace retrieves alone."""
     figures = []

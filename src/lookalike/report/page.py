@@ -5,13 +5,14 @@ from pathlib import Path
 
 import tomli_w
 
+from lookalike.data.settings import PATH_SETTINGS
 from lookalike.explain.attending import Attended
 from lookalike.report import embedding_plots, training_plots
 from lookalike.report.drawing import publish, style
 from lookalike.report.examples import attention_figure, choose_queries, neighbours_figure
 from lookalike.report.findings import Findings
 from lookalike.report.masks import with_mask_section
-from lookalike.report.rendering import render
+from lookalike.report.rendering import render, without_names
 from lookalike.report.tables import SPLIT_NAMES, class_table, protocol_tables, subspace_table
 from lookalike.storage.atomic import remove, write_text
 from lookalike.storage.run_folder import RunFolder
@@ -39,14 +40,12 @@ def write_report(findings: Findings, attended: list[list[Attended]], run: RunFol
     figures, config = findings.figures, findings.config
     # A report gets passed on, so it names the data but not where they lie.
     settings = config.table()
-    settings["data"] |= {
-        key: Path(settings["data"][key]).name for key in ("source", "images") if key in settings["data"]
-    }
+    settings["data"] |= {key: Path(settings["data"][key]).name for key in PATH_SETTINGS if key in settings["data"]}
     settings["backbone"]["name"] = findings.network.description.architecture.name
     warnings, skipped = findings.warnings, {Path(path).name: reason for path, reason in findings.skipped.items()}
     if config.data.hide_names:
-        warnings, skipped = [warning.partition(":")[0].rstrip(".") + "." for warning in warnings], {}
-        settings["data"] |= {key: "these data" for key in ("source", "images") if key in settings["data"]}
+        warnings, skipped = list(map(without_names, warnings)), {}
+        settings["data"] |= {key: "these data" for key in PATH_SETTINGS if key in settings["data"]}
     text = render(
         "report.html",
         figures=figures,
@@ -59,6 +58,7 @@ def write_report(findings: Findings, attended: list[list[Attended]], run: RunFol
         has_groups=any(sample.group for sample in findings.dataset.samples),
         warnings=warnings,
         skipped=skipped,
+        has_inspection=run.inspection.exists(),
         protocols=protocol_tables(figures),
         classes=class_table(figures),
         subspaces=subspace_table(figures),

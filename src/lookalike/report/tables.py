@@ -53,6 +53,7 @@ def protocol_tables(figures: dict[str, Any]) -> list[TextTable]:
     titles = {
         "against_each_other": f"{split} images against each other",
         "against_training": f"{split} images against the training gallery",
+        "without_leaks": f"{split} images against each other, without those that leak",
     }
     tables = []
     for protocol, systems in figures.get("protocols", {"against_each_other": {"model": figures}}).items():

@@ -10,6 +10,7 @@ from PIL import Image
 from safetensors.torch import save
 from torch import Tensor
 
+from lookalike.data.pictures import Picture
 from lookalike.data.views import Views, ViewSettings
 from lookalike.errors import LookalikeError
 from lookalike.models.backbones.stages import Architecture
@@ -63,9 +64,9 @@ class Segmenter:
         looks = [self.unet(pixels.flip(axes)).flip(axes).sigmoid() for axes in flips]
         return torch.stack(looks).mean(dim=0).cpu().numpy()
 
-    def probability(self, image: Image.Image) -> np.ndarray:
+    def probability(self, picture: Picture) -> np.ndarray:
         """(H, W), at the image's own size."""
-        return at_size(self.probabilities([self.views.reduce(image)])[0], image.size[::-1]).clip(0, 1)
+        return at_size(self.probabilities([picture.reduced])[0], picture.size[::-1]).clip(0, 1)
 
 
 def save_segmenter(segmenter: Segmenter, folder: Path) -> None:

@@ -1,18 +1,22 @@
 """The answers of the HTTP API."""
 
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from fastapi import HTTPException
 from PIL import Image
 
-from lookalike.data.image_cache import digest_of
 from lookalike.data.images import UnreadableImage, decode, read_file
+from lookalike.data.pictures import Picture, as_jpeg, digest_of, picture_of
+from lookalike.data.views import Views
 from lookalike.errors import LookalikeError
 from lookalike.explain.explanation import explain, pair_shares
 from lookalike.explain.spread import spread_of
-from lookalike.gallery.case import Case, as_jpeg, as_unicode
+from lookalike.gallery.case import Case, as_unicode
 from lookalike.gallery.store import matrix
 from lookalike.metrics.layout import MOST_POINTS, plane_layout
 from lookalike.segment.overlay import with_outline
@@ -50,14 +54,14 @@ class Service:
         )
 
     def search(self, content: bytes, query: schemas.Search) -> schemas.Found:
-        image, hidden = _decoded(content), self._hidden_columns()
+        picture, hidden = _picture(content, self._network.views), self._hidden_columns()
         if hidden & {self._searcher.filters.parsed(condition)[0] for condition in query.where}:
             raise LookalikeError("Names are hidden, so that column cannot be filtered.")
         if query.exclude_group and "group" in hidden:
             raise LookalikeError("Names are hidden, so a group cannot be named. Use exclude_case.")
         without = self._case(query.exclude_case) if query.exclude_case else None
         options = SearchOptions(**query.model_dump(exclude={"exclude_case"}))
-        result = self._searcher.search(self._network.views.reduce(image), image.size, options, without)
+        result = self._searcher.search(picture.reduced, picture.size, options, without)
         return schemas.Found(
             neighbours=[
                 schemas.Neighbour(**vars(self._facts(case, hidden)), similarity=value)
@@ -69,21 +73,27 @@ class Service:
         )
 
     def explain(self, content: bytes, case_id: str, focus: schemas.Focus) -> schemas.Explained:
-        (other, from_preview), image = self._image_of(case_id), _decoded(content)
-        options, reduce = SearchOptions(**focus.model_dump()), self._network.views.reduce
-        a = self._searcher.query_spread(reduce(image), image.size, options)
-        b = spread_of(self._network, reduce(other)).weighted(self._searcher.weights(options))
+        other, from_preview = self._file_of(case_id)
+        query, match = (_picture(one, self._network.views) for one in (content, other))
+        options = SearchOptions(**focus.model_dump())
+        a = self._searcher.query_spread(query.reduced, query.size, options)
+        b = spread_of(self._network, match.reduced).weighted(self._searcher.weights(options))
         shares = pair_shares(a, b)
         return schemas.Explained(
             **explain(a, b).as_json(), matches_a=_best(shares), matches_b=_best(shares.T), from_preview=from_preview
         )
 
     def view(self, content: bytes, outlined: bool) -> bytes:
-        return self._shown(_decoded(content), outlined)
+        with _nameless():
+            image = decode(
+                content, Path(), self._network.views.settings.window, lambda size: _DISPLAY_SIDE / max(size)
+            ).image
+        image.thumbnail((_DISPLAY_SIDE, _DISPLAY_SIDE))
+        return as_jpeg(with_outline(image, self._mask_of(content, image.size)) if outlined else image, _DISPLAY_SIDE)
 
     def mask(self, content: bytes) -> bytes:
         png = io.BytesIO()
-        Image.fromarray(self._mask_of(_decoded(content)) * np.uint8(255)).save(png, "PNG")
+        Image.fromarray(self._mask_of(content) * np.uint8(255)).save(png, "PNG")
         return png.getvalue()
 
     def case(self, case_id: str) -> schemas.CaseFacts:
@@ -95,7 +105,7 @@ class Service:
         return preview
 
     def image(self, case_id: str, outlined: bool) -> bytes:
-        return self._shown(self._image_of(case_id)[0], outlined)
+        return self.view(self._file_of(case_id)[0], outlined)
 
     def layout(self) -> list[schemas.Point]:
         if (version := self._gallery.table.version) != self._layout[0]:
@@ -112,21 +122,18 @@ class Service:
             )
         return self._layout[1]
 
-    def _shown(self, image: Image.Image, outlined: bool) -> bytes:
-        image.thumbnail((_DISPLAY_SIDE, _DISPLAY_SIDE))
-        return as_jpeg(with_outline(image, self._mask_of(image)) if outlined else image, _DISPLAY_SIDE)
-
-    def _mask_of(self, image: Image.Image) -> np.ndarray:
+    def _mask_of(self, content: bytes, size: tuple[int, int] | None = None) -> np.ndarray:
         if self._segmenter is None:
             raise LookalikeError("The run has no segmenter. Make one with `lookalike segment train`, and serve again.")
-        return self._segmenter.probability(image) > self._segmenter.threshold
+        picture = _picture(content, self._segmenter.views)
+        return self._segmenter.probability(replace(picture, size=size or picture.size)) > self._segmenter.threshold
 
     def _case(self, case_id: str) -> Case:
         if not (found := self._gallery.cases([case_id])):
             raise HTTPException(404, "The gallery has no such case.")
         return found[0]
 
-    def _image_of(self, case_id: str) -> tuple[Image.Image, bool]:
+    def _file_of(self, case_id: str) -> tuple[bytes, bool]:
         """The case's file if it is still the one that was indexed, else its preview; and whether it is the latter."""
         case = self._case(case_id)
         try:
@@ -134,7 +141,7 @@ class Service:
         except UnreadableImage:
             content = b""
         from_preview = digest_of(content) != case.digest
-        return _decoded(self.preview(case_id) if from_preview else content), from_preview
+        return self.preview(case_id) if from_preview else content, from_preview
 
     def _facts(self, case: Case, hidden: set[str]) -> schemas.CaseFacts:
         return schemas.CaseFacts(
@@ -149,9 +156,15 @@ class Service:
         return {"group", *self._gallery.notes["naming_columns"]} if self._hide_names else set()
 
 
-def _decoded(content: bytes) -> Image.Image:
+def _picture(content: bytes, views: Views) -> Picture:
+    with _nameless():
+        return picture_of(content, Path(), views)
+
+
+@contextmanager
+def _nameless() -> Iterator[None]:
     try:
-        return decode(content, Path())
+        yield
     except UnreadableImage as error:
         raise LookalikeError(f"Cannot read the image: {error.reason}.") from error
 

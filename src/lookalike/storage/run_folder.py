@@ -28,6 +28,7 @@ class RunFolder:
         self.untrained = self.path / "untrained"
         self.metrics = self.path / "metrics.json"
         self.report = self.path / "report.html"
+        self.inspection = self.path / "inspection.html"
         self.figures = self.path / "figures"
         self.gallery = self.path / "gallery"
         self.clusters = self.path / "clusters"
@@ -69,7 +70,16 @@ class RunFolder:
             self.replaced.mkdir()
         records = self.config, self.split, self.history, self.checkpoint, self.metrics, self.report, self.figures
         masks = self.segmenter, self.mask_metrics, self.mask_comparison
-        for entry in (self.model, self.untrained, self.gallery, self.clusters, *records, *masks, self.marker):
+        for entry in (
+            self.model,
+            self.untrained,
+            self.gallery,
+            self.clusters,
+            self.inspection,
+            *records,
+            *masks,
+            self.marker,
+        ):
             if finished and entry.exists():
                 entry.rename(self.replaced / entry.name)
             else:

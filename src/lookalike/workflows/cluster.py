@@ -8,7 +8,7 @@ from sklearn.metrics import silhouette_score
 
 from lookalike.console import note
 from lookalike.data.image_files import absolute
-from lookalike.data.images import decode, read_file
+from lookalike.data.pictures import read_picture
 from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
 from lookalike.errors import LookalikeError
@@ -94,7 +94,7 @@ def _write(network: Network, assignments: list[dict[str, Any]], out: Path) -> No
         shown = [
             paths[index] for index in np.unique(np.linspace(0, len(paths) - 1, _IMAGES_ON_A_SHEET).round().astype(int))
         ]
-        images = [network.views.reduce(decode(read_file(path), path)) for path in shown]
+        images = [read_picture(path, network.views).reduced for path in shown]
         title = f"Cluster {number}: {len(shown)} of {len(paths):,} images, from the most typical to the least"
         write_bytes(out / f"cluster-{number:02d}.png", contact_sheet(images, title))
     note(f"The clusters are in {out}")

@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from lookalike.data.image_files import absolute
+from lookalike.data.reading import has_unseen_classes
+from lookalike.data.settings import PATH_SETTINGS
 from lookalike.errors import LookalikeError
 from lookalike.methods import DEFAULT_METHOD, METHODS
 from lookalike.models.heads import HEADS
@@ -51,6 +53,8 @@ def configure(wishes: Table) -> Config:
         raise LookalikeError(f"Unknown method {wishes['method']!r}. Choose from: {', '.join(METHODS)}.")
     if "source" not in wishes["data"]:
         raise LookalikeError("No data were given. Name a folder of images or a table, or a run's --config.")
+    if "unseen_classes" not in wishes["data"] and has_unseen_classes(str(wishes["data"]["source"])):
+        wishes["data"]["unseen_classes"] = True
     recipe = METHODS[wishes["method"]].settings(wishes["recipe"], bool(wishes["data"].get("unseen_classes")))
     config = parse_settings(Config, layered(_giving_way(recipe, wishes), wishes))
     config.head, config.objective = HEADS.complete(config.head), OBJECTIVES.complete(config.objective)
@@ -65,8 +69,9 @@ def configure(wishes: Table) -> Config:
         )
     if config.batch.classes < 2 and config.objective["name"] in ("metric", "diva"):
         raise LookalikeError("A metric loss needs two classes in a batch. Raise batch.classes.")
-    config.data.source = str(absolute(config.data.source))
-    config.data.images = config.data.images and str(absolute(config.data.images))
+    for key in PATH_SETTINGS:
+        if path := getattr(config.data, key):
+            setattr(config.data, key, str(absolute(path)))
     return config
 
 

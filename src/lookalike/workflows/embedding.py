@@ -1,16 +1,15 @@
 """Embedding images: those of a data set through the caches, and any others as they come."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from lookalike.console import progress_bar
-from lookalike.data.image_cache import ImageCache, digest_of, in_parallel
-from lookalike.data.images import UnreadableImage, decode, read_file
+from lookalike.data.image_cache import ImageCache
+from lookalike.data.images import UnreadableImage
+from lookalike.data.pictures import Picture, in_parallel, read_picture
 from lookalike.data.views import Views
 from lookalike.models.front import fingerprint
 from lookalike.models.network import Network
@@ -18,15 +17,6 @@ from lookalike.storage.cache import Cache
 from lookalike.training.devices import Runtime
 from lookalike.training.inference import Encoded, encode
 from lookalike.training.inputs import Inputs, batch_size_for, plain_views
-
-
-@dataclass(frozen=True)
-class Picture:
-    path: Path
-    digest: str
-    size: tuple[int, int]
-    """The file's own width and height."""
-    reduced: Image.Image
 
 
 def encode_rows(network: Network, images: ImageCache, rows: np.ndarray, runtime: Runtime, cache: Cache) -> Encoded:
@@ -51,8 +41,8 @@ def encode_rows(network: Network, images: ImageCache, rows: np.ndarray, runtime:
 
 def identity(network: Network) -> str:
     """Equal for two networks that embed alike."""
-    views = network.description.views
-    return fingerprint(network, views.image_size, views.evaluation, network.rest.sizes, network.rest.weights)
+    views, rest = network.description.views, network.rest
+    return fingerprint(network, views.image_size, views.evaluation, rest.sizes, rest.weights, *(views.window or ()))
 
 
 def read_pictures(views: Views, paths: Sequence[Path], skipped: dict[str, str] | None) -> Iterator[list[Picture]]:
@@ -60,9 +50,7 @@ def read_pictures(views: Views, paths: Sequence[Path], skipped: dict[str, str] |
 
     def read(path: Path) -> Picture | UnreadableImage:
         try:
-            content = read_file(path)
-            image = decode(content, path)
-            return Picture(path, digest_of(content), image.size, views.reduce(image))
+            return read_picture(path, views)
         except UnreadableImage as error:
             return error
 

@@ -8,11 +8,13 @@ import torch
 from lookalike.console import note, warn
 from lookalike.data.dataset import Dataset
 from lookalike.data.image_cache import ImageCache
-from lookalike.data.reading import read_dataset, with_columns_of
+from lookalike.data.inspection import inspect_dataset
+from lookalike.data.leaks import leaked_queries
+from lookalike.data.reading import read_dataset
 from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError
 from lookalike.explain.attending import strongest_images
-from lookalike.metrics.evaluation import Paired, evaluate_protocols, subspace_figures
+from lookalike.metrics.evaluation import Paired, evaluate_protocols, figures_without, subspace_figures
 from lookalike.metrics.retrieval import Embedded
 from lookalike.metrics.summary import Figures
 from lookalike.models.network import Network
@@ -69,8 +71,8 @@ def evaluate_other(
     """Score another data set, less any image that the run trained on. `on` takes its split, or else the run's."""
     run.require_model()
     config, network = read_config(run.config), load_network(run.model)
-    settings = columns.data_settings(data)
-    dataset = read_dataset(with_columns_of(config.data, settings))
+    dataset = read_dataset(columns.data_settings(data), like=config.data)
+    inspect_dataset(dataset, config.views.window, cache)
     images = ImageCache(dataset, network.views, cache)
     rows, left_out = unseen_rows(run, config, dataset, on)
     if len(np.unique(dataset.labels()[rows])) < 2:
@@ -131,6 +133,15 @@ class _Evaluation:
         training = None if gallery is None else paired(gallery)
         figures, summary = evaluate_protocols(queries, training, names.tolist())
         figures |= {"split": split, "subspaces": subspace_figures(queries.model, rest.sizes, rest.weights)}
+        leaked = np.zeros(len(rows), bool) if split == "other" else leaked_queries(dataset, split)
+        figures["leaked_queries"] = int(leaked.sum())
+        if leaked.any():
+            warn(
+                f"THE SPLIT LEAKS. {leaked.sum():,} of the {len(rows):,} {split} images share a group or a duplicate "
+                "with images that made the model. Prefer the figures without them."
+            )
+            if clean := figures_without(queries, leaked, names.tolist()):
+                figures["protocols"]["without_leaks"] = clean
         facts = self._run.read_facts()
         return Findings(
             figures=figures,

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from lookalike.data.images import decode, read_file
+from lookalike.data.images import read_whole
+from lookalike.data.pictures import read_picture
 from lookalike.errors import LookalikeError
 from lookalike.explain.explanation import Explanation, explain
 from lookalike.explain.spread import spread_of
@@ -18,10 +19,9 @@ def explain_files(network: Network, a: Path, b: Path, out: Path | None = None, o
     """With `out`, also draw it there."""
     if out:
         _check_target(out, (a, b), overwrite)
-    images = [decode(read_file(path), path) for path in (a, b)]
-    why = explain(*(spread_of(network, network.views.reduce(image)) for image in images))
+    why = explain(*(spread_of(network, read_picture(path, network.views).reduced) for path in (a, b)))
     if out:
-        _draw(why, images, [a.name, b.name], out)
+        _draw(why, [read_whole(path, network.views.settings.window) for path in (a, b)], [a.name, b.name], out)
     return why
 
 

@@ -1,17 +1,20 @@
 """The `index` command, and the gallery that `run` fills."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from lookalike.console import progress_bar, warn
 from lookalike.data.image_files import absolute
-from lookalike.data.reading import read_dataset, with_columns_of
+from lookalike.data.layouts import recognise
+from lookalike.data.patients import key_mark
+from lookalike.data.pictures import as_jpeg
+from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
 from lookalike.data.split_file import read_split
-from lookalike.errors import some_of
-from lookalike.gallery.case import Case, as_jpeg
+from lookalike.errors import LookalikeError, some_of
+from lookalike.gallery.case import Case
 from lookalike.gallery.store import Gallery
 from lookalike.models.network import Network
 from lookalike.storage.cache import Cache
@@ -41,8 +44,7 @@ def index(
     run: RunFolder, network: Network, data: DataSettings, prune: bool, dry_run: bool, folder_labels: bool | None
 ) -> Changes:
     run.require_model()
-    settings = with_columns_of(read_config(run.config).data, data)
-    source, dataset = absolute(settings.source), read_dataset(settings, labelled=False)
+    source, dataset = absolute(data.source), read_dataset(data, labelled=False, like=read_config(run.config).data)
     # With most files out of reach, a drive is more likely unmounted than emptied.
     if len(dataset.skipped) > len(dataset):
         dataset.check_skipped()
@@ -51,7 +53,8 @@ def index(
         update = _Update(run, network, dataset.skipped, dry_run)
         stored = update.stored
         listed = listing.in_known_spelling(listing.cases_of(dataset, source), stored.values(), classes)
-        if source.is_dir():
+        _refuse_another_key(listed, stored.values())
+        if source.is_dir() and not recognise(source, labelled=False):
             listed = listing.without_doubtful_labels(
                 listed, classes | {case.label for case in stored.values()}, folder_labels
             )
@@ -62,10 +65,21 @@ def index(
             settle(update.gallery, run, network)
     if update.gallery is None and not dry_run:
         dataset.drop_skipped()
-    elif dataset.skipped:
+        return update.changes
+    dataset.count_without_pixels()
+    if dataset.skipped:
         reasons = some_of(f"{name} ({reason})" for name, reason in dataset.skipped.items())
         warn(f"{len(dataset.skipped)} images could not be read: {reasons}.")
     return update.changes
+
+
+def _refuse_another_key(listed: list[Case], stored: Iterable[Case]) -> None:
+    ours, theirs = ({key_mark(case.group) for case in cases} - {None} for cases in (listed, stored))
+    if ours and theirs and ours != theirs:
+        raise LookalikeError(
+            "The gallery's patient ids were hashed with another key, so one patient would become two. "
+            "Set LOOKALIKE_PATIENT_KEY to the text of the patient-key file on the machine that filled it."
+        )
 
 
 def index_training_split(run: RunFolder, network: Network, cache: Cache) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lookalike.console import note
 from lookalike.data.dataset import Dataset
-from lookalike.data.image_cache import stamp
+from lookalike.data.pictures import stamp
 from lookalike.data.table_cells import column_key
 from lookalike.errors import some_of
 from lookalike.gallery.case import Case

@@ -29,29 +29,52 @@ class _Options:
 @dataclass(kw_only=True)
 class ColumnOptions(_Options):
     label: str | None = _sets("data.label")
-    """The table's column of classes."""
+    """The table's column of classes, or its one-hot columns with commas between them."""
     group: str | None = _sets("data.group")
-    """The column of patients, lesions or studies. A group is never split, and never retrieves itself."""
+    """The column of patients, lesions or studies. A group is never split, and never retrieves itself.
+    PatientID takes it from DICOM files."""
     split: str | None = _sets("data.split")
-    """The column that says train, val or test."""
+    """The column that says train, val or test; none ignores any given split."""
     image_column: str | None = _sets("data.image_column")
     """The column of paths or ids, if several could be meant."""
     images: Path | None = _sets("data.images")
     """The folder of the table's images, if they do not lie beside it."""
+    join: Path | None = _sets("data.join")
+    """A second table, for columns that the first lacks."""
+    join_on: str | None = _sets("data.join_on")
+    """The column that links the two tables, or FIRST=SECOND if its names differ."""
 
     def data_settings(self, source: str | Path, **more: Any) -> "DataSettings":
         from lookalike.data.settings import DataSettings
 
-        columns = {key.removeprefix("data."): value for key, value in self.given().items()}
+        columns = {key.removeprefix("data."): value for key, value in self.given().items() if key.startswith("data.")}
         return DataSettings(source=str(source), **columns, **more)
 
 
 @dataclass(kw_only=True)
-class SharedOptions(ColumnOptions):
-    """What the cells of a comparison have in common."""
-
+class _DataOptions(ColumnOptions):
     unseen_classes: bool | None = _sets("data.unseen_classes")
     """Train on the first half of the classes, and test on the second."""
+    split_from: Path | None = _sets("data.split_from")
+    """A run whose split to keep for the images that it had."""
+    window: str | None = _sets("views.window")
+    """The centre and width of the values to show, such as 40,400, for DICOM and deep grey images."""
+    cache_dir: Path | None = None
+    """Where decoded images and features are kept; also LOOKALIKE_CACHE."""
+    overwrite: bool = False
+    """Replace an existing output."""
+
+
+@dataclass(kw_only=True)
+class InspectOptions(_DataOptions):
+    hide_names: bool | None = _sets("data.hide_names")
+    """Keep file names and group ids out of the page."""
+
+
+@dataclass(kw_only=True)
+class SharedOptions(_DataOptions):
+    """What the cells of a comparison have in common."""
+
     recipe: Literal["default", "paper"] | None = _sets("recipe")
     """`default` fits the hardware and the time; `paper` is the published setting."""
     config: Path | None = None
@@ -90,10 +113,6 @@ class SharedOptions(ColumnOptions):
     """Train for this many batches."""
     device: str | None = _sets("hardware.device")
     """cpu, cuda or mps; by default the best that is present."""
-    cache_dir: Path | None = None
-    """Where decoded images and features are kept; also LOOKALIKE_CACHE."""
-    overwrite: bool = False
-    """Replace an existing output."""
 
 
 @dataclass(kw_only=True)

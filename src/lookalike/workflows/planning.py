@@ -3,9 +3,10 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from lookalike.console import duration, note
 from lookalike.data.dataset import Dataset
-from lookalike.data.image_cache import typical_shapes
 from lookalike.data.views import fitting_size, round_size
 from lookalike.models.backbones.sources import Source
 from lookalike.models.network import Network
@@ -42,8 +43,8 @@ def is_timed(config: Config) -> bool:
     return config.budget.minutes is not None and not config.budget.round_steps
 
 
-def choose_image_size(config: Config, source: Source, dataset: Dataset, runtime: Runtime) -> None:
-    """The largest size at which one pass over all images leaves most of the time for training."""
+def choose_image_size(config: Config, source: Source, sizes: np.ndarray, runtime: Runtime) -> None:
+    """The largest size at which one pass over images of these `sizes` leaves most of the time for training."""
     views, multiple = config.views, source.architecture.multiple
     if views.image_size:
         asked = views.image_size
@@ -52,12 +53,12 @@ def choose_image_size(config: Config, source: Source, dataset: Dataset, runtime:
             views.image_size = round_size(asked, multiple)
             note(f"Using {views.image_size[0]}×{views.image_size[1]} pixels, since patches are {multiple} wide.")
         return
-    shapes = typical_shapes(dataset)
+    shapes = sizes.tolist()
     sides = _SIDES_ON_A_CPU if runtime.device.type == "cpu" else _SIDES_ON_A_GPU
     views.image_size = fitting_size(shapes, max(sides), multiple)
     if is_timed(config) and config.budget.minutes:
         speeds = measure_speeds(build_untrained(config, source).to(runtime.device), runtime)
-        share = len(dataset) * (speeds.front + speeds.rest) / (60 * config.budget.minutes)
+        share = len(shapes) * (speeds.front + speeds.rest) / (60 * config.budget.minutes)
         side = next(side for side, allowed in sides.items() if share * (side / max(sides)) ** 2 <= allowed)
         views.image_size = fitting_size(shapes, side, multiple)
 

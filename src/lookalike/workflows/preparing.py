@@ -6,7 +6,9 @@ import numpy as np
 
 from lookalike.console import note
 from lookalike.data.dataset import SPLITS, Dataset
+from lookalike.data.duplicates import duplicate_sets
 from lookalike.data.image_cache import ImageCache
+from lookalike.data.inspection import Inspection, inspect_dataset
 from lookalike.data.reading import read_dataset
 from lookalike.data.sampling import BalancedSampler
 from lookalike.data.splits import assign_splits, check_classes
@@ -25,6 +27,7 @@ from lookalike.workflows.planning import choose_image_size
 @dataclass(frozen=True)
 class Materials:
     dataset: Dataset
+    inspection: Inspection
     images: ImageCache
     classes: list[str]
     """Those of the training split."""
@@ -34,17 +37,19 @@ class Materials:
 
 
 def gather(config: Config, cache: Cache) -> Materials:
-    """Read, decode and split the data, and find the backbone."""
+    """Read, inspect, split and decode the data, and find the backbone."""
     runtime = choose_runtime(config.hardware)
     config.hardware.device, config.hardware.precision = str(runtime.device), runtime.precision
     dataset = read_dataset(config.data)
-    if len({sample.label for sample in dataset.samples}) < 2:
-        check_classes(dataset, config.data.source)
-    source = find_backbone(config)
-    choose_image_size(config, source, dataset, runtime)
-    images = ImageCache(dataset, Views(config.views), cache)
+    inspection = inspect_dataset(dataset, config.views.window, cache)
+    dataset.check_skipped()
     check_classes(dataset, config.data.source)
     assign_splits(dataset, config.data)
+    if sets := duplicate_sets(dataset):
+        note(f"{sum(map(len, sets)):,} images are duplicates, in {len(sets):,} sets. Each set counts as one group.")
+    source = find_backbone(config)
+    choose_image_size(config, source, inspection.sizes, runtime)
+    images = ImageCache(dataset, Views(config.views), cache)
 
     labels = dataset.labels().tolist()
     classes = sorted({labels[row] for row in dataset.rows("train")})
@@ -54,7 +59,7 @@ def gather(config: Config, cache: Cache) -> Materials:
     )
     counts = ", ".join(f"{len(dataset.rows(split)):,} {split}" for split in SPLITS)
     note(f"{len(dataset):,} images in {len(numbers):,} classes ({some_of(numbers, 4)}): {counts}.")
-    return Materials(dataset, images, classes, examples, source, runtime)
+    return Materials(dataset, inspection, images, classes, examples, source, runtime)
 
 
 def store_features(config: Config, inputs: Inputs, examples: Examples) -> None:

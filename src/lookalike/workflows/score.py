@@ -8,7 +8,7 @@ import numpy as np
 
 from lookalike.console import note
 from lookalike.data.dataset import SPLITS, Sample
-from lookalike.data.image_files import absolute
+from lookalike.data.image_files import absolute, without_suffix
 from lookalike.data.reading import read_dataset
 from lookalike.errors import LookalikeError, some_of
 from lookalike.metrics.scoring import score
@@ -49,7 +49,7 @@ def _matching(paths: list[str], samples: list[Sample], file: Path, data: Path) -
     by_path = {sample.path: sample for sample in samples}
     by_ending: dict[tuple[str, ...], list[Sample]] = defaultdict(list)
     for sample in samples:
-        for parts in {sample.path.parts, sample.path.with_suffix("").parts}:
+        for parts in {sample.path.parts, (*sample.path.parent.parts, without_suffix(sample.path.name))}:
             for start in range(len(parts)):
                 by_ending[parts[start:]].append(sample)
 

@@ -14,6 +14,7 @@ from PIL import Image
 from lookalike.console import progress_bar, warn
 from lookalike.data.dataset import Dataset, Sample
 from lookalike.data.image_files import absolute
+from lookalike.data.patients import key_mark, pseudonym
 from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
 from lookalike.data.views import Box
@@ -85,7 +86,13 @@ class Searcher:
         return [weight / sum(weights) for weight in weights]
 
     def groups_named(self, name: str | None) -> list[str]:
-        return self.filters.matching("group", "=", name.strip()) if name else []
+        """A patient's own id finds its hashed form."""
+        if not name:
+            return []
+        found = self.filters.matching("group", "=", name.strip())
+        if not found and any(map(key_mark, self.filters.values("group"))):
+            return self.filters.matching("group", "=", pseudonym(name.strip()))
+        return found
 
     def _neighbours(self, vector: np.ndarray, options: SearchOptions, without: Case | None) -> list[tuple[Case, float]]:
         where = self.filters.expression(options.where)

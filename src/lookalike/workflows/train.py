@@ -13,6 +13,7 @@ from lookalike.data.dataset import Dataset
 from lookalike.data.split_file import read_split, write_split
 from lookalike.errors import LookalikeError, some_of
 from lookalike.models.saving import save_network
+from lookalike.report.inspection import write_inspection
 from lookalike.settings import Table, flatten
 from lookalike.storage.atomic import remove
 from lookalike.storage.cache import Cache
@@ -47,10 +48,11 @@ def train(
 
 class Job:
     def __init__(
-        self, run: RunFolder, cache: Cache, started: float, will_evaluate: bool, saves_baseline: bool = True
+        self, run: RunFolder, cache: Cache, started: float, will_evaluate: bool, stands_alone: bool = True
     ) -> None:
+        """A run that is one of a comparison's does not stand alone, and has no baseline or inspection of its own."""
         self.run, self._cache, self._started = run, cache, started
-        self._will_evaluate, self._saves_baseline = will_evaluate, saves_baseline
+        self._will_evaluate, self._stands_alone = will_evaluate, stands_alone
 
     def train(self, wishes: Table, resume: bool, overwrite: bool) -> None:
         run = self.run
@@ -75,7 +77,7 @@ class Job:
             _refuse_changed_data(read_split(run.split), dataset, run)
         network = build_network(config, materials.source, materials.classes).to(runtime.device)
         objective = build_objective(config, network)
-        untrained = build_untrained(config, materials.source).to(runtime.device) if self._saves_baseline else None
+        untrained = build_untrained(config, materials.source).to(runtime.device) if self._stands_alone else None
         seconds_left = 60 * (config.budget.minutes or 0) - (time.monotonic() - self._started)
         costs = plan_budget(config, dataset, network, untrained if self._will_evaluate else None, runtime, seconds_left)
         size = "×".join(map(str, config.views.image_size or ()))
@@ -88,6 +90,10 @@ class Job:
                 run.write_facts({"asked": asked, "warnings": dataset.warnings, "skipped": dataset.skipped})
                 write_split(run.split, dataset)
                 write_config(run.config, config)
+                if self._stands_alone:
+                    write_inspection(
+                        materials.inspection, Path(config.data.source), run.inspection, config.data.hide_names
+                    )
             if untrained and not run.untrained.exists():
                 save_network(untrained, run.untrained)
             del untrained

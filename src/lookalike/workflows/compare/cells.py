@@ -88,9 +88,7 @@ class Cell:
             sender.send(str(error) if isinstance(error, LookalikeError) else repr(error))
 
     def _train(self, cache: Cache) -> None:
-        Job(self.run, cache, time.monotonic(), will_evaluate=False, saves_baseline=False).train(
-            self.wishes, True, False
-        )
+        Job(self.run, cache, time.monotonic(), will_evaluate=False, stands_alone=False).train(self.wishes, True, False)
         if not (self.run.path / "costs.json").exists():
             seconds = sum(past["step_seconds"] + past["other_seconds"] for past in self.run.read_facts()["history"])
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _BYTES_PER_UNIT

@@ -8,7 +8,7 @@ from lookalike.console import note, warn
 from lookalike.data.dataset import Dataset
 from lookalike.data.image_cache import ImageCache
 from lookalike.data.masks import Masks
-from lookalike.data.reading import read_dataset, with_columns_of
+from lookalike.data.reading import read_dataset
 from lookalike.data.views import Views
 from lookalike.errors import LookalikeError
 from lookalike.metrics.overlap import dice_by_threshold
@@ -50,7 +50,7 @@ def evaluate_masks(
     if on == "val" and segmenter.description.record.masks_seen:
         warn("Validation masks chose the thresholds and the checkpoint, so these figures are a little optimistic.")
     if data:
-        dataset = read_dataset(with_columns_of(config.data, columns.data_settings(data)), labelled=False)
+        dataset = read_dataset(columns.data_settings(data), labelled=False, like=config.data)
         ImageCache(dataset, segmenter.views, cache)
         rows, left_out = unseen_rows(run, config, dataset, on)
         if not len(rows):

@@ -9,8 +9,8 @@ from PIL import Image
 
 from lookalike.console import progress_bar
 from lookalike.data.dataset import Dataset, Sample
-from lookalike.data.image_files import MASK_ENDING, absolute
-from lookalike.data.images import IMAGE_SUFFIXES, decode, read_file
+from lookalike.data.image_files import MASK_ENDING, absolute, is_image, without_suffix
+from lookalike.data.images import read_whole
 from lookalike.data.reading import read_dataset
 from lookalike.errors import LookalikeError, some_of
 from lookalike.segment.frames import at_size
@@ -34,7 +34,7 @@ def predict_masks(
 ) -> list[dict[str, str | float]]:
     """Write each image's mask, and return its `path`, its `mask` and the share of it that is `foreground`."""
     data, out = absolute(data), absolute(out)
-    if data.is_file() and data.suffix.lower() in IMAGE_SUFFIXES:
+    if data.is_file() and is_image(data):
         dataset = Dataset([Sample(data)])
     else:
         dataset = read_dataset(columns.data_settings(data), labelled=False)
@@ -42,7 +42,7 @@ def predict_masks(
     root = data if data.is_dir() else Path(os.path.commonpath([path.parent for path in paths]))
 
     def target(path: Path, ending: str) -> Path:
-        return out / path.parent.relative_to(root) / f"{path.stem}{ending}"
+        return out / path.parent.relative_to(root) / f"{without_suffix(path.name)}{ending}"
 
     endings = [_MASK, *[_OVERLAY] * overlays, *[_PROBABILITY] * probabilities]
     _check_targets([(path, target(path, ending)) for path in paths for ending in endings], data, out, overwrite)
@@ -54,7 +54,7 @@ def predict_masks(
                 mask = probability > segmenter.threshold
                 _save(Image.fromarray(mask * np.uint8(255)), target(path, _MASK))
                 if overlays:
-                    _save(with_outline(decode(read_file(path), path), mask), target(path, _OVERLAY))
+                    _save(with_outline(read_whole(path, segmenter.views.settings.window), mask), target(path, _OVERLAY))
                 if probabilities:
                     _save(Image.fromarray(np.rint(255 * probability).astype(np.uint8)), target(path, _PROBABILITY))
                 rows.append({"path": str(path), "mask": str(target(path, _MASK)), "foreground": float(mask.mean())})
@@ -68,7 +68,7 @@ def _check_targets(targets: list[tuple[Path, Path]], data: Path, out: Path, over
         raise LookalikeError(f"{out} is a file. Give -o a folder.")
     # Named as their images, masks among those would replace them, or be read as images from then on.
     folders = {folder.resolve() for folder in {path.parent for path, _ in targets}}
-    trees = {data.resolve()} if data.suffix.lower() in IMAGE_SUFFIXES else {data.resolve(), *folders}
+    trees = {data.resolve()} if is_image(data) else {data.resolve(), *folders}
     originals, homes = {path.resolve() for path, _ in targets}, {target.parent for _, target in targets}
     if (
         trees & {out.resolve(), *out.resolve().parents}
@@ -76,7 +76,7 @@ def _check_targets(targets: list[tuple[Path, Path]], data: Path, out: Path, over
         or any(target.resolve() in originals for _, target in targets)
     ):
         raise LookalikeError(f"Masks in {out} would lie among the images. Give -o a folder outside of the data.")
-    stems = {(target.parent, path.stem) for path, target in targets}
+    stems = {(target.parent, without_suffix(path.name)) for path, target in targets}
     for file in (file for home in homes if home.is_dir() for file in home.iterdir()):
         if (file.parent, file.stem) not in stems and (file.parent, MASK_ENDING.sub("", file.stem)) in stems:
             raise LookalikeError(f"{out} holds true masks, such as {file.name}. Give -o a folder of its own.")
@@ -90,7 +90,5 @@ def _check_targets(targets: list[tuple[Path, Path]], data: Path, out: Path, over
 
 
 def _save(image: Image.Image, target: Path) -> None:
-    # A fresh copy, so that none of the original's tags go with it.
-    image.info = {}
     with atomic_path(target) as temporary:
         image.save(temporary, "PNG")

@@ -10,13 +10,14 @@ from lookalike.console import progress_bar, warn
 from lookalike.data.dataset import Dataset
 from lookalike.data.mask_values import UnusableMask
 from lookalike.data.masks import Masks
+from lookalike.data.pictures import Picture
 from lookalike.data.views import Views
 from lookalike.errors import LookalikeError, some_of
 from lookalike.metrics.overlap import dice, overlap_figures
 from lookalike.metrics.summary import Figures
 from lookalike.segment.frames import at_size
 from lookalike.segment.simple import SimpleRules
-from lookalike.workflows.embedding import Picture, read_pictures
+from lookalike.workflows.embedding import read_pictures
 
 Predict = Callable[[Sequence[Image.Image], Sequence[str]], np.ndarray]
 """From images and their class names to values (B, h, w)."""

@@ -1,0 +1,111 @@
+"""Pairs of images that show the same picture, though resized, recompressed, flipped or turned.
+
+Similar images share their coarse shape, as all moles do. Copies also share their fine detail, so that is compared.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.fft import dct
+from scipy.ndimage import gaussian_filter1d
+
+SIDE, COLOUR_SIDE = 32, 4
+
+_FREQUENCY = np.hypot(*np.mgrid[:SIDE, :SIDE]).astype(np.float32)
+# A natural image's amplitudes fall with their frequency. This levels them, and fades out what resizing spoils.
+_WEIGHTS = (_FREQUENCY / 10) ** 1.5 * np.exp(-((_FREQUENCY / 22) ** 4))
+_COSINES = dct(np.eye(SIDE, dtype=np.float32), axis=0, norm="ortho")
+_BLUR = gaussian_filter1d(np.eye(SIDE, dtype=np.float32), 1.5, axis=0)
+_NOISE = 4
+_SIGNS = np.where(np.arange(SIDE) % 2, -1, 1).astype(np.float32)
+_SEARCHED = 16
+_LEAST_LIKENESS, _LEAST_LIKENESS_TO_CHECK = 0.87, 0.85
+_MOST_COLOUR_DIFFERENCE, _LEAST_DETAIL = 12, 3
+_TREES, _LEAF, _AT_ONCE = 10, 256, 4096
+
+
+@dataclass(frozen=True)
+class Thumbnails:
+    grey: np.ndarray
+    """uint8 (N, SIDE, SIDE)."""
+    colours: np.ndarray
+    """uint8 (N, COLOUR_SIDE, COLOUR_SIDE, 3)."""
+
+
+@dataclass(frozen=True)
+class Pair:
+    first: int
+    second: int
+    likeness: float
+    """The correlation of their detail."""
+    turned: bool
+    """Whether one is flipped or turned."""
+
+
+def near_duplicates(thumbnails: Thumbnails, rows: np.ndarray) -> list[Pair]:
+    """Among `rows`, in time N log N. Of many copies of one picture, only enough pairs to link them are found."""
+    if len(rows) < 2:
+        return []
+    keys = np.concatenate([_key(thumbnails.grey[part]) for part in _parts(rows)])
+    candidates = rows[_candidates(keys)]
+    return [pair for part in _parts(candidates) for pair in _confirmed(thumbnails, part)]
+
+
+def _parts(rows: np.ndarray) -> Iterator[np.ndarray]:
+    return (rows[start : start + _AT_ONCE] for start in range(0, len(rows), _AT_ONCE))
+
+
+def _detail(grey: np.ndarray) -> np.ndarray:
+    """(N, SIDE, SIDE) of unit length, or 0 for a blank image."""
+    fine = _COSINES.T @ (_COSINES @ grey.astype(np.float32) @ _COSINES.T * _WEIGHTS) @ _COSINES
+    # Each region gets one vote, or a device's frame and lettering would outweigh what lies within.
+    fine /= np.sqrt(_BLUR @ fine**2 @ _BLUR.T + _NOISE**2)
+    detail = _COSINES @ fine @ _COSINES.T
+    lengths = np.linalg.norm(detail, axis=(1, 2), keepdims=True)
+    return detail / np.where(lengths < _LEAST_DETAIL, np.inf, lengths).astype(np.float32)
+
+
+def _key(grey: np.ndarray) -> np.ndarray:
+    """A flip only changes signs in a cosine transform, and a quarter turn also transposes it. This ignores both."""
+    sizes = np.abs(_detail(grey)[:, :_SEARCHED, :_SEARCHED])
+    key = (sizes + sizes.swapaxes(1, 2))[:, *np.triu_indices(_SEARCHED)]
+    return key / np.maximum(np.linalg.norm(key, axis=1, keepdims=True), 1e-9)
+
+
+def _candidates(keys: np.ndarray) -> np.ndarray:
+    """(M, 2): each key with its nearest in its leaf of each of several random trees."""
+    rng, found = np.random.default_rng(0), []
+    for _ in range(_TREES):
+        for leaf in _leaves(keys, np.arange(len(keys)), rng):
+            likeness = keys[leaf] @ keys[leaf].T
+            # Looking only at later rows links a whole set, where mutual nearest pairs would fall apart.
+            likeness[np.tri(len(leaf), dtype=bool)] = 0
+            nearest = likeness.argmax(axis=1)
+            close = likeness[np.arange(len(leaf)), nearest] >= _LEAST_LIKENESS_TO_CHECK
+            found.append(np.sort(np.stack([leaf[close], leaf[nearest[close]]], axis=1)))
+    codes = np.unique(np.concatenate(found) @ [len(keys), 1])
+    return np.stack(np.divmod(codes, len(keys)), axis=1)
+
+
+def _leaves(keys: np.ndarray, rows: np.ndarray, rng: np.random.Generator) -> Iterator[np.ndarray]:
+    if len(rows) <= _LEAF:
+        yield rng.permutation(rows)
+        return
+    direction = np.subtract(*keys[rng.choice(rows, 2, replace=False)])
+    for half in np.array_split(rows[np.argsort(keys[rows] @ direction, kind="stable")], 2):
+        yield from _leaves(keys, half, rng)
+
+
+def _confirmed(thumbnails: Thumbnails, pairs: np.ndarray) -> Iterator[Pair]:
+    ours, theirs = (_detail(thumbnails.grey[rows]) for rows in pairs.T)
+    signs = np.stack([np.ones_like(_SIGNS), _SIGNS])
+    # (M, transposed, flipped down, flipped across)
+    likeness = np.stack([signs @ (ours * one) @ signs.T for one in (theirs, theirs.swapaxes(1, 2))], axis=1)
+    likeness = likeness.reshape(len(pairs), -1)
+    for index in np.flatnonzero(likeness.max(axis=1) >= _LEAST_LIKENESS):
+        (first, second), pose = pairs[index].tolist(), int(likeness[index].argmax())
+        colours = thumbnails.colours[second].swapaxes(0, 1) if pose & 4 else thumbnails.colours[second]
+        colours = np.flip(colours, tuple(axis for axis, bit in enumerate((2, 1)) if pose & bit))
+        if np.abs(colours.astype(int) - thumbnails.colours[first]).mean() <= _MOST_COLOUR_DIFFERENCE:
+            yield Pair(first, second, min(1.0, float(likeness[index, pose])), pose != 0)

@@ -1,0 +1,86 @@
+"""Each row's label, from one column or from a column for each class."""
+
+import re
+from collections.abc import Collection
+
+from lookalike.console import note
+from lookalike.data.dataset import Unlabelled
+from lookalike.data.table_cells import Cells
+from lookalike.errors import LookalikeError, some_of
+
+_YES = re.compile(r"1([.,]0*)?|true|yes|x", re.IGNORECASE)
+_NO = re.compile(r"(0([.,]0*)?|false|no)?", re.IGNORECASE)
+_JOINER = re.compile(r"\s*(?:[|;,+&/\n]|\band\b)\s*")
+
+
+def label_columns(cells: Cells, name: str | None, taken: Collection[int | None], required: bool) -> list[int]:
+    """One, or several that are one-hot. `name` may list those with commas."""
+    if (index := cells.find(name or "label")) is not None:
+        return [index]
+    if name:
+        names = [one.strip() for one in name.split(",") if one.strip()]
+        return list(dict.fromkeys(cells.require(one, "--label") for one in names or [name]))
+    marked = [
+        index
+        for index, title in enumerate(cells.header)
+        if title and index not in taken and _is_marks({row[index] for row in cells.rows})
+    ]
+    counts = [sum(bool(_YES.fullmatch(row[index])) for index in marked) for row in cells.rows]
+    if len(marked) > 1 and (any(counts) if required else set(counts) == {1}):
+        note(f"Taking the classes from the one-hot columns {some_of(cells.header[index] for index in marked)}.")
+        return marked
+    if required:
+        raise Unlabelled(cells.lacks("label", "--label"))
+    return []
+
+
+def read_labels(cells: Cells, columns: list[int], strict: bool) -> list[str]:
+    """Empty for a row without one. If `strict`, text that seems to list several findings is refused."""
+    if len(columns) > 1:
+        return _one_hot(cells, columns)
+    labels = [row[columns[0]] if columns else "" for row in cells.rows]
+    known = {label.casefold() for label in labels}
+    several = {
+        label
+        for label in set(labels)
+        if strict and ("|" in label or _lists_findings([part for part in _JOINER.split(label) if part], label, known))
+    }
+    if several:
+        rows = [f"line {line} ({label})" for line, label in zip(cells.lines, labels, strict=True) if label in several]
+        raise LookalikeError(
+            f"{cells.path} has rows with several findings: {some_of(rows)}. An image has one class: "
+            "remove them, or give each mixture a name of its own, such as a_with_b."
+        )
+    return labels
+
+
+def _lists_findings(parts: list[str], label: str, known: set[str]) -> bool:
+    """A name such as "head and neck" is one finding, unless its parts are classes too."""
+    classes = sum(
+        part.strip("[]'\" ").casefold() in known or f"[{part.strip('[]')}]".casefold() in known for part in parts
+    )
+    return len(parts) > 1 and classes >= (1 if ";" in label else 2)
+
+
+def _is_marks(values: set[str]) -> bool:
+    return any(values) and all(_YES.fullmatch(value) or _NO.fullmatch(value) for value in values)
+
+
+def _one_hot(cells: Cells, columns: list[int]) -> list[str]:
+    labels, several = [], []
+    for line, row in zip(cells.lines, cells.rows, strict=True):
+        found = [cells.header[index] for index in columns if _YES.fullmatch(row[index])]
+        for index in columns:
+            if not (_YES.fullmatch(row[index]) or _NO.fullmatch(row[index])):
+                raise LookalikeError(
+                    f"{cells.path}, line {line}: {cells.header[index]} is {row[index]!r}, not 0 or 1. Correct it."
+                )
+        several += [f"line {line} ({' and '.join(found)})"] if len(found) > 1 else []
+        labels.append(found[0] if found else "")
+    if several:
+        raise LookalikeError(
+            f"{cells.path} has rows with several findings: {some_of(several)}. An image has one class: remove them. "
+            f"If the classes are in other columns, name those, as in --label A or --label A,B,C. "
+            f"The columns are: {', '.join(filter(None, cells.header))}."
+        )
+    return labels

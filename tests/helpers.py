@@ -1,0 +1,42 @@
+from pathlib import Path
+
+import numpy as np
+import pydicom
+from PIL import Image
+from scipy.ndimage import gaussian_filter
+
+from lookalike.data.reading import read_dataset
+from lookalike.data.settings import DataSettings
+
+DICOM_FILES = Path(pydicom.__file__).parent / "data/test_files"
+
+
+def touch(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+
+
+def read(source, **options):
+    return read_dataset(DataSettings(source=str(source), **options))
+
+
+def listing(dataset):
+    return [(sample.path.name, sample.label, sample.group or sample.split) for sample in dataset.samples]
+
+
+def scene(seed, size=(96, 72)):
+    """A picture with shapes at several scales, as a photograph has."""
+    rng = np.random.default_rng(seed)
+    layers = [sigma * gaussian_filter(rng.normal(size=(*size[::-1], 3)), (sigma, sigma, 1)) for sigma in (1, 3, 9)]
+    return Image.fromarray((128 + 110 * sum(layers)).clip(0, 255).astype(np.uint8))
+
+
+def write_dicom(path, pixels, colours="MONOCHROME2", **tags):
+    file = pydicom.Dataset()
+    file.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
+    file.set_pixel_data(pixels, colours, 8 * pixels.itemsize)
+    file.update(tags)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    file.save_as(path, enforce_file_format=True)
+    return path
