@@ -62,7 +62,7 @@ def inspect_dataset(dataset: Dataset, window: Window | None, cache: Cache) -> In
         dataset.check_skipped()
     pairs = mark_duplicates(dataset, found.thumbnails)
     if conflicts := differing(dataset, duplicate_sets(dataset), "label"):
-        names = (" and ".join(dataset.samples[row].path.name for row in rows[:3]) for rows in conflicts)
+        names = (" = ".join(dataset.samples[row].path.name for row in rows[:3]) for rows in conflicts)
         dataset.warn(f"{len(conflicts):,} sets of duplicates have more than one label: {some_of(names, 4)}.")
     if any(kind.startswith("DICOM") for kind in set(found.formats)) and not any(one.group for one in dataset.samples):
         dataset.warn("These DICOM files have no groups. To keep each patient in one split, pass --group PatientID.")

@@ -34,5 +34,5 @@ def warn_of_leaks(dataset: Dataset) -> None:
         if names:
             dataset.warn(
                 f"THE SPLIT LEAKS. {len(names):,} {what} lie in more than one split, which flatters the figures. "
-                f"`--split none` makes a new one. They are: {some_of(names)}."
+                f"For a new one, pass --split none. They are: {some_of(names)}."
             )
