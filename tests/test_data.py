@@ -134,6 +134,6 @@ def test_numbered_classes_are_halved_by_number():
 
 def test_system_folders_and_symlink_loops_do_no_harm(tmp_path):
     touch(tmp_path, "data/a/1.png", "data/b/2.png", "data/__MACOSX/a/1.png", "data/.Trash/3.png", "outside/4.png")
-    for name, target in {"self": "self", "up": "..", "above": "../..", "here": "."}.items():
+    for name, target in {"self": "self", "up": "..", "above": "../..", "here": ".", "across": "../b"}.items():
         (tmp_path / "data/a" / name).symlink_to(target)
     assert listing(read(tmp_path / "data")) == [("1.png", "a", ""), ("2.png", "b", "")]

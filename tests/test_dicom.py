@@ -34,6 +34,7 @@ def item(**tags):
         (HOUNSFIELD | {"WindowCenter": 0, "WindowWidth": 0}, None, [0, 64, 66, 70, 255]),
         ({"RescaleSlope": -1, "RescaleIntercept": 0}, None, [255, 191, 189, 185, 0]),
         ({"PixelPaddingValue": 0}, None, [0, 0, 3, 8, 255]),
+        ({"PixelPaddingValue": 1000, "PixelPaddingRangeLimit": 0}, None, [0, 0, 0, 5, 255]),
         ({"colours": "MONOCHROME1"}, None, [255, 191, 189, 185, 0]),
         ({"PresentationLUTShape": "INVERSE"}, None, [255, 191, 189, 185, 0]),
         ({"colours": "MONOCHROME1", "PresentationLUTShape": "INVERSE"}, None, [255, 191, 189, 185, 0]),
@@ -64,6 +65,12 @@ def item(**tags):
 def test_worked_cases_of_grey(tags, window, shown, tmp_path):
     path = write_dicom(tmp_path / "IM1", VALUES, **tags)
     assert read_image(path, window=window)[0, :, 0].tolist() == shown
+
+
+def test_a_decimal_comma(tmp_path):
+    expected = read_image(path := write_dicom(tmp_path / "a", VALUES, WindowCenter="1040.5", WindowWidth=400))
+    path.write_bytes(path.read_bytes().replace(b"1040.5", b"1040,5"))
+    assert np.array_equal(read_image(path), expected)
 
 
 def test_eight_bits_stay_and_the_middle_frame_is_shown(tmp_path):

@@ -122,3 +122,21 @@ def test_a_huge_image_is_refused_by_its_header(side, bits, tmp_path):
     (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(chunks))
     with pytest.raises(LookalikeError, match="80 megapixels"):
         read_image(tmp_path / "a.png")
+
+
+def test_a_twelve_bit_jpeg_and_twelve_bits_of_opacity(tmp_path):
+    values = np.repeat(RAMP - 100, 8, axis=1).repeat(8, axis=0).astype("u2")
+    (tmp_path / "a.jpg").write_bytes(imagecodecs.jpeg8_encode(values, level=100, bitspersample=12))
+    (tmp_path / "a.png").write_bytes(imagecodecs.png_encode(np.dstack([values, np.full_like(values, 4095)])))
+    for name in ("a.jpg", "a.png"):
+        assert read_image(tmp_path / name)[0, ::8, 0].tolist() == SHOWN
+
+
+def test_a_tiff_whose_first_page_is_not_the_image_is_refused(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", np.zeros((2, 8, 8), "u2"), imagej=True, metadata={"axes": "CYX"})
+    with tifffile.TiffWriter(tmp_path / "b.tif") as file:
+        file.write(np.zeros((2, 2), "u1"), subfiletype=1)
+        file.write(np.zeros((8, 8), "u1"))
+    for name, cause in (("a.tif", "2 channels"), ("b.tif", "thumbnail")):
+        with pytest.raises(LookalikeError, match=cause):
+            read_image(tmp_path / name)

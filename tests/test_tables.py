@@ -101,8 +101,9 @@ def test_a_row_may_name_a_folder_whose_images_stay_together(text, tmp_path):
 
 
 def test_a_name_alone_does_not_lead_into_another_folder(tmp_path):
-    dataset = read_text(tmp_path, "path,label\nC:\\other\\8.png,a\nC:\\scans\\7.png,b\n")
-    assert (listing(dataset), list(dataset.skipped)) == ([("7.png", "b", "")], ["C:\\other\\8.png"])
+    touch(tmp_path, "p1/scan/a.png")
+    dataset = read_text(tmp_path, "path,label\nC:\\other\\8.png,a\nC:\\p9\\scan\\a.png,a\nC:\\scans\\7.png,b\n")
+    assert (listing(dataset), len(dataset.skipped)) == ([("7.png", "b", "")], 2)
 
 
 def test_blank_groups_are_their_own_and_commas_in_a_name_are_no_list(tmp_path):
@@ -126,6 +127,12 @@ def test_a_given_split_can_be_ignored(tmp_path):
         ('path,label\n7,a\n8,b\n007,"a, b"\n', None, "several findings: line 4"),
         ("path,a,b\n7,1,0\n8,1,1\n", None, r"several findings: line 3 \(a and b\)"),
         ("path,label,split\nx/1.png,a,holdout\n", None, "holdout"),
+        ("nr,file,label\n7,8.dcm,a\n8,7.dcm,b\n", None, "file seems to name the images"),
+        ("path,diagnosis,male,female\n7,a,1,0\n8,b,0,1\n", None, "no column 'label'"),
+        ("path,a,b,c\n7,1,0,0\n8,0,1,0\n007,0,0,NA\n9.1,0,0,1\n", None, "line 4: c is 'NA'"),
+        ("path,label\n7,1\n8,1.0\n", None, "'1' and '1.0'"),
+        ("path,label,group\n7,a,1.23457E+11\n", None, "rounded"),
+        ('path,label,note\n7,a,"5 mm\n8,b,\n007,a,2"\n', None, "stray quote"),
         ("path,label\nx/1.png,a,b\n", None, "more cells"),
         (",image,dx\n0,7.png,a\n", None, "columns are: image, dx"),
         ("path,label\n7,a\n", "path,group\n7,p\n7,q\n", "lines 2, 3 disagree"),
@@ -137,3 +144,55 @@ def test_an_ambiguous_table_is_refused(text, second, cause, tmp_path):
     touch(tmp_path, "x/1.png", "y/1.png")
     with pytest.raises(LookalikeError, match=cause):
         read_text(tmp_path, text, second)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '"path" "label"\n'.replace(" ", "\t") + '"1"\t"7"\t"a"\n"2"\t"8"\t"b"\n',
+        'path\tlabel\tnote\n7\ta\t"big" lesion\n8\tb\t\n',
+        "Cases, all\npath;label;size, mm\n7;a;1,5\n8;b;2,5\n",
+        "path,label\nstudy\\scans\\7.png,a\nstudy\\scans\\8.png,b\n",
+        "path,label\nC:\\export\\7.png,a\nC:\\export\\8.png,b\n",
+        "path,label,group\n7,a,#N/A\n8,b,#N/A\n007,#REF!,p\n",
+    ],
+)
+def test_rarer_forms(text, tmp_path):
+    assert listing(read_text(tmp_path, text)) == [("7.png", "a", ""), ("8.png", "b", "")]
+
+
+def test_numbered_studies_are_folders_and_numbered_images_are_files(tmp_path):
+    touch(tmp_path, "x/1/1.png", "x/1/2.png", "x/2/1.png", "x/2/3.png")
+    studies = read_text(tmp_path, "path,label\n1,a\n2,b\n", images=str(tmp_path / "x"))
+    assert [(one.label, one.group) for one in studies.samples] == [("a", "1")] * 2 + [("b", "2")] * 2
+    touch(tmp_path, "y/0/1.png", "y/0/2.png", "y/1/0.png", "1.png")
+    images = read_text(tmp_path, "path,label\n0,a\n1,b\n2,b\n", images=str(tmp_path / "y"))
+    assert [one.path.relative_to(tmp_path).as_posix() for one in images.samples] == [
+        "y/1/0.png",
+        "y/0/1.png",
+        "y/0/2.png",
+    ]
+
+
+def test_joins_by_images_before_row_numbers_and_by_the_group_itself(tmp_path):
+    dataset = read_text(tmp_path, "id,file,label\n1,7.png,a\n2,8.png,b\n", "id,image,group\n1,8.png,q\n2,7.png,p\n")
+    assert listing(dataset) == [("7.png", "a", "p"), ("8.png", "b", "q")]
+    dataset = read_text(tmp_path, "path,label,group\n7,a,H1/20\n8,b,20\n", "group,split\nH1/20,train\n20,test\n")
+    assert [one.split for one in dataset.samples] == ["train", "test"]
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        ("path,label,patient_id\n7,a,p\n8,b,p\n", "--group patient_id"),
+        ("path,label\n7,effusion\n8,effusion + mass\n", "several findings"),
+    ],
+)
+def test_what_is_doubtful_is_named(text, warning, tmp_path):
+    assert warning in read_text(tmp_path, text).warnings[0]
+
+
+def test_a_damaged_workbook(tmp_path):
+    (tmp_path / "cases.xlsx").write_text("path,label")
+    with pytest.raises(LookalikeError, match="Save it again"):
+        read(tmp_path / "cases.xlsx")

@@ -14,7 +14,7 @@ from pydicom.pixels import apply_color_lut, apply_modality_lut, pixel_array
 
 from lookalike.data import dicom_jpeg
 from lookalike.data.dataset import NO_PIXELS
-from lookalike.data.tones import Refused, Window, between, check_size, in_used_range, in_window
+from lookalike.data.tones import Refused, Window, between, check_size, in_used_range, in_window, top_of
 
 _PIXEL_TAGS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 _SYNTAX_OF_ENCODING: dict[Any, uid.UID] = {
@@ -80,7 +80,10 @@ def _grey(stored: np.ndarray, file: Dataset, frame: int, window: Window | None) 
     if file.get("BitsStored", 32) <= 8 and not file.PixelRepresentation and np.array_equal(values, stored):
         return between(stored, 0, 2**file.BitsStored - 1)
     padding = file.get("PixelPaddingValue")
-    return in_used_range(values, stored != padding if isinstance(padding, int) else None)
+    if not isinstance(padding, int):
+        return in_used_range(values)
+    low, high = sorted([padding, limit if isinstance(limit := file.get("PixelPaddingRangeLimit"), int) else padding])
+    return in_used_range(values, (stored < low) | (stored > high))
 
 
 def _tags_of_frame(file: Dataset, frame: int, name: str) -> Dataset:
@@ -93,19 +96,21 @@ def _tags_of_frame(file: Dataset, frame: int, name: str) -> Dataset:
 
 
 def _first(tags: Dataset, name: str) -> float | None:
-    value = tags.get(name)
+    """Read from the raw text, since some devices write a decimal comma."""
+    value = tags.get_item(name).value if name in tags else None
+    value = value.decode("ascii").split("\\")[0].strip("\0 ").replace(",", ".") if isinstance(value, bytes) else value
     value = value[0] if isinstance(value, MultiValue) else value
     return None if value in (None, "") else float(value)
 
 
 def _through_table(values: np.ndarray, table: Dataset, little_endian: bool) -> np.ndarray:
     """pydicom's own look-up wraps round where the index is larger than an entry can be."""
-    count, first, bits = table.LUTDescriptor
+    count, first, _ = table.LUTDescriptor
     entries, count = table.LUTData, count or 2**16
     if isinstance(entries, bytes):
         entries = np.frombuffer(entries, f"{'><'[little_endian]}u{2 if len(entries) >= 2 * count else 1}")
     entries = np.array(entries, ndmin=1)[:count]
-    tones = between(entries, 0, max(2**bits - 1, int(entries.max())))
+    tones = between(entries, 0, top_of(entries))
     return tones[(np.rint(values).astype(np.int64) - first).clip(0, len(entries) - 1)]
 
 

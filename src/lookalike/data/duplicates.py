@@ -64,8 +64,10 @@ def _crowded_classes(dataset: Dataset, sets: np.ndarray, files: np.ndarray) -> d
     """Sets that swallow most of a class, as images from one template do. Kept whole, they would allow no split."""
     distinct = set(zip(sets.tolist(), dataset.labels().tolist(), files.tolist(), strict=True))
     in_class = Counter(label for _, label, _ in distinct)
-    return {
-        own: label
+    crowded = {
+        (own, label): count
         for (own, label), count in Counter((own, label) for own, label, _ in distinct).items()
         if label and count > max(_MOST_COPIES_OF_A_CLASS, in_class[label] / 2)
     }
+    # One rare class may really be copies of a single image.
+    return dict(crowded.keys()) if sum(crowded.values()) > len(distinct) / 4 else {}

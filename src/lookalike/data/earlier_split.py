@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from lookalike.console import note
-from lookalike.data.dataset import SPLITS, Dataset
+from lookalike.data.dataset import SPLITS, Dataset, Sample
+from lookalike.data.image_files import without_suffix
 from lookalike.data.split_file import read_split
-from lookalike.errors import LookalikeError
+from lookalike.errors import LookalikeError, some_of
 from lookalike.storage.run_folder import RunFolder
 
 
@@ -23,7 +24,8 @@ def inherited_splits(dataset: Dataset, run: RunFolder, by_class: bool) -> np.nda
     # Identical files may have lain in different splits, so an unchanged path counts before the content.
     own = {(one.path, one.digest): one.split for one in earlier}
     unchanged = [own.get((one.path, one.digest), "") for one in dataset.samples]
-    splits = _first_of(unchanged, looked_up("digest"), looked_up("path"))
+    by_name = _homes([_name(one) for one in earlier], [one.split for one in earlier])
+    splits = _first_of(unchanged, looked_up("digest"), [by_name.get(_name(one), "") for one in dataset.samples])
     known = sum(map(bool, splits))
     splits = _first_of(splits, looked_up("label" if by_class else "group"))
     if not any(splits):
@@ -34,6 +36,12 @@ def inherited_splits(dataset: Dataset, run: RunFolder, by_class: bool) -> np.nda
 
     joining = sum(map(bool, splits)) - known
     note(f"{known:,} images keep their split of {run.path.name}, and {joining:,} new ones join their groups.")
+    present = {key for one in dataset.samples for key in (one.digest, _name(one))}
+    if lost := [one.path.name for one in earlier if not present & {one.digest, _name(one)}]:
+        dataset.warn(
+            f"{len(lost):,} images of the earlier run are gone. If they were both changed and renamed, "
+            f"they may now lie in another split: {some_of(lost)}."
+        )
     # Validation is often carved from a given training split, which is no disagreement.
     moved = sum(
         bool(one.split and split) and (one.split == "test") != (split == "test")
@@ -42,6 +50,11 @@ def inherited_splits(dataset: Dataset, run: RunFolder, by_class: bool) -> np.nda
     if moved:
         dataset.warn(f"--split-from overrules the given split of {moved:,} images.")
     return np.array(splits, dtype="U5")
+
+
+def _name(sample: Sample) -> str:
+    """It outlasts a conversion to another format."""
+    return without_suffix(str(sample.path))
 
 
 def _homes(keys: Sequence[object], splits: Sequence[str]) -> dict[object, str]:

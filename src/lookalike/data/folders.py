@@ -16,7 +16,14 @@ def read_folder(root: Path, labelled: bool) -> Dataset:
     folders = {file: file.relative_to(root).parts[:-1] for file in files}
     if not labelled:
         return Dataset(
-            [Sample(file, next((p for p in parts if not split_named(p)), "")) for file, parts in folders.items()]
+            [
+                Sample(
+                    file,
+                    next((p for p in parts if not split_named(p)), ""),
+                    split=split_named("".join(parts[:1])) or "",
+                )
+                for file, parts in folders.items()
+            ]
         )
 
     top = {parts[0] for parts in folders.values() if parts}

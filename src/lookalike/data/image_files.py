@@ -58,10 +58,13 @@ def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in _SYSTEM_FOLDERS
 
 
-def walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Links are followed, unless they lead back to a folder that holds them."""
+def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """A link to a folder is followed, unless it leads back up, or to a folder that is walked anyway."""
     real = folder.resolve()
     if any(one.is_relative_to(real) for one in above):
+        return
+    inside = above and real.is_relative_to(above[0]) and not any(map(is_hidden, real.relative_to(above[0]).parts))
+    if inside and folder.is_symlink():
         return
     try:
         entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
@@ -71,7 +74,7 @@ def walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
         if not path.is_dir():
             yield path
         elif not (path / MARKER).exists():
-            yield from walk(path, above | {real})
+            yield from walk(path, (*above, real))
 
 
 def _masks_among(files: list[Path], root: Path) -> set[Path]:
@@ -84,4 +87,5 @@ def _masks_among(files: list[Path], root: Path) -> set[Path]:
     suspects = {file for file in files if file.parent in mask_folders or MASK_ENDING.search(file.stem)}
     image_stems = {without_suffix(file.name).casefold() for file in files if file not in suspects}
     proven = {file.parent for file in suspects if MASK_ENDING.sub("", file.stem).casefold() in image_stems}
-    return {file for file in suspects if file.parent in proven}
+    plain = {file for file in files if file.stem.casefold() in ("mask", "segmentation") and len(files) > 1}
+    return plain | {file for file in suspects if file.parent in proven}

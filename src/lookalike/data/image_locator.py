@@ -1,9 +1,10 @@
 """From a table's cell, a path or an id, to the file or folder that it means."""
 
 import os
+import unicodedata
 from collections import defaultdict
 from functools import cached_property
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 from lookalike.data.image_files import absolute, find_images, without_suffix
 
@@ -11,7 +12,7 @@ from lookalike.data.image_files import absolute, find_images, without_suffix
 class ImageLocator:
     def __init__(self, table_folder: Path, images_folder: Path | None) -> None:
         self.root = images_folder or table_folder
-        self._bases = [images_folder, table_folder] if images_folder else [table_folder]
+        self._table_folder = table_folder
 
     def files(self, cell: str) -> list[Path]:
         """The file at that path or, failing that, every image whose path ends with it, with or without a suffix."""
@@ -27,20 +28,28 @@ class ImageLocator:
             return []
         # Unlike Path's, these do not raise on a long cell of free text.
         exists = os.path.isdir if folders else os.path.isfile
-        for base in self._bases:
-            if exists(base / text):
-                return [absolute(base / text)]
+        if not folders and text.endswith("/"):
+            return []
+        if exists(self.root / text):
+            return [absolute(self.root / text)]
         index = self._folders_by_ending if folders else self._files_by_ending
-        # A path of another machine counts from wherever it meets ours.
-        foreign = PureWindowsPath(cell).anchor and not os.path.isdir(text.rstrip("/").rpartition("/")[0])  # noqa: PTH112
-        for start in range(len(parts) if foreign else 1):
+        if found := _ending_with(parts, index):
+            return found
+        if exists(self._table_folder / text):
+            return [absolute(self._table_folder / text)]
+        if os.path.isdir(self.root / text.rstrip("/").rpartition("/")[0]):  # noqa: PTH112
+            return []
+        # A path of another machine counts from where it meets ours. Numbered files recur in every folder, so what is
+        # left of it must name all folders that tell the images apart.
+        for start in range(1, len(parts)):
             found = _ending_with(parts[start:], index)
-            if start and start == len(parts) - 1:
-                # Numbered files recur in every folder, so a name alone must not lead into another.
-                found = [path for path in found if path.parent in self._bases]
-            if found:
+            if found := [path for path in found if len(path.parts) - self._shared_depth <= len(parts) - start]:
                 return found
         return []
+
+    @cached_property
+    def _shared_depth(self) -> int:
+        return len(Path(os.path.commonpath(list({file.parent for file in self._images}))).parts)
 
     @cached_property
     def _images(self) -> list[Path]:
@@ -56,20 +65,25 @@ class ImageLocator:
         return _by_ending(sorted(folders - {self.root, *self.root.parents}))
 
 
+def _folded(text: str) -> str:
+    """macOS spells an accented letter as two characters."""
+    return unicodedata.normalize("NFC", text).casefold()
+
+
 def _by_ending(paths: list[Path]) -> dict[str, list[Path]]:
     """By the last name and the last few, so that a name shared by thousands of files does not cost their square."""
     index = defaultdict(list)
     for path in paths:
         for name in {path.name, without_suffix(path.name)}:
             for count in range(min(4, len(path.parts))):
-                index["/".join([*path.parts[-1 - count : -1], name]).casefold()].append(path)
+                index[_folded("/".join([*path.parts[-1 - count : -1], name]))].append(path)
     return index
 
 
 def _ending_with(parts: list[str], index: dict[str, list[Path]]) -> list[Path]:
     """In this very case, if any do."""
-    ending, candidates = "/" + "/".join(parts), index.get("/".join(parts[-4:]).casefold(), [])
-    for fold in (str, str.casefold):
+    ending, candidates = "/" + "/".join(parts), index.get(_folded("/".join(parts[-4:])), [])
+    for fold in (str, _folded):
         found = [
             path
             for path in candidates

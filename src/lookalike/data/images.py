@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
-from lookalike.data.deep_images import read_deep
+from lookalike.data.deep_images import read_deep, upright
 from lookalike.data.tones import MAX_PIXELS, Refused, Window, check_size
 from lookalike.errors import LookalikeError
 from lookalike.settings import Settings, parse_settings
@@ -122,8 +122,11 @@ def _decode_plain(content: bytes, scale: Callable[[Size], float] | None) -> Deco
         share = min(1, _DRAFT_MARGIN * scale(size))
         image.draft(None, (math.ceil(share * image.width), math.ceil(share * image.height)))
     drafted = image.size
-    ImageOps.exif_transpose(image, in_place=True)
-    return Decoded(_to_rgb(image), size if image.size == drafted else size[::-1], kind)
+    image.load()  # This turns a TIFF. Pillow's `exif_transpose` would fail on any mistyped tag.
+    orientation, image = image.getexif().get(ExifTags.Base.Orientation, 1), _to_rgb(image)
+    if orientation != 1:
+        image = Image.fromarray(upright(np.asarray(image), orientation))
+    return Decoded(image, size if image.size == drafted else size[::-1], kind)
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

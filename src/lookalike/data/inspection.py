@@ -10,6 +10,7 @@ from lookalike.data.dataset import SPLITS, Dataset, group_codes
 from lookalike.data.duplicates import differing, duplicate_sets, mark_duplicates
 from lookalike.data.leaks import leaking_duplicates, leaking_groups
 from lookalike.data.near_duplicates import Pair
+from lookalike.data.patients import key_mark
 from lookalike.data.splits import unscored_classes
 from lookalike.data.survey import survey
 from lookalike.data.tones import Window
@@ -64,8 +65,11 @@ def inspect_dataset(dataset: Dataset, window: Window | None, cache: Cache) -> In
     if conflicts := differing(dataset, duplicate_sets(dataset), "label"):
         names = (" = ".join(dataset.samples[row].path.name for row in rows[:3]) for rows in conflicts)
         dataset.warn(f"{len(conflicts):,} sets of duplicates have more than one label: {some_of(names, 4)}.")
-    if any(kind.startswith("DICOM") for kind in set(found.formats)) and not any(one.group for one in dataset.samples):
-        dataset.warn("These DICOM files have no groups. To keep each patient in one split, pass --group PatientID.")
+    by_patient = dataset.has_group_column or any(key_mark(one.group) for one in dataset.samples)
+    if any(kind.startswith("DICOM") for kind in set(found.formats)) and not by_patient:
+        dataset.warn(
+            "These DICOM files are not grouped by patient. To keep each patient in one split, pass --group PatientID."
+        )
     if window and not any(kind.startswith("DICOM") or "," in kind for kind in set(found.formats)):
         dataset.warn("--window changes nothing here, since it is for DICOM files and images of more than 8 bits.")
     return Inspection(dataset, window, found.sizes, found.formats, pairs)

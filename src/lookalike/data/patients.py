@@ -13,7 +13,7 @@ from lookalike.console import note, progress_bar
 from lookalike.data.dataset import Dataset
 from lookalike.data.images import PICTURE_SUFFIXES
 from lookalike.data.table_cells import column_key
-from lookalike.errors import LookalikeError
+from lookalike.errors import LookalikeError, some_of
 from lookalike.storage.atomic import write_text
 from lookalike.storage.run_folder import locked
 
@@ -35,6 +35,9 @@ def group_by_patient(dataset: Dataset) -> bool:
             advance(1)
     if not any(ids):
         return False
+    names = (sample.path.name for sample, one in zip(dataset.samples, ids, strict=True) if not one)
+    if blank := [name for name in names if name.upper() != "DICOMDIR"]:
+        dataset.warn(f"{len(blank):,} files have no patient id, and are not kept with their patient: {some_of(blank)}.")
     key = _key()
     dataset.samples = [
         replace(sample, group=_hashed(one, key)) if one else sample

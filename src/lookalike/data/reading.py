@@ -1,8 +1,10 @@
 """Reading DATA, whichever form it has."""
 
+import re
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
+from unicodedata import normalize
 
 from lookalike.console import note
 from lookalike.data.dataset import Dataset
@@ -96,8 +98,10 @@ def _refuse_near_spellings(names: set[str], gap: str, what: str) -> None:
     """`gap` stands for any run of spaces: the groups `1 11` and `11 1` are two."""
     spellings = defaultdict(list)
     for name in sorted(names):
-        spellings[gap.join(name.casefold().split())].append(name)
+        spellings[re.sub(r"(?<=\d)\.0+$", "", gap.join(normalize("NFC", name).casefold().split()))].append(name)
     for variants in spellings.values():
         if len(variants) > 1:
             listing = " and ".join(map(repr, variants))
-            raise LookalikeError(f"{what} {listing} differ only in case or spacing. Spell them alike, or rename one.")
+            raise LookalikeError(
+                f"{what} {listing} differ only in case or spacing, or as 1 and 1.0 do. Spell them alike, or rename one."
+            )

@@ -1,19 +1,22 @@
 """A table with one row per image, or per folder of images."""
 
-from collections.abc import Callable, Sequence
+import re
 from pathlib import Path
 
 from lookalike.data.dataset import Dataset, Sample, split_named
-from lookalike.data.image_files import absolute, find_images, is_image
+from lookalike.data.image_files import absolute
 from lookalike.data.image_locator import ImageLocator
 from lookalike.data.patients import is_patient_tag
 from lookalike.data.settings import DataSettings
 from lookalike.data.table_cells import Cells, column_key, read_cells
+from lookalike.data.table_images import ImageColumn
 from lookalike.data.table_joins import joined, key_columns
 from lookalike.data.table_labels import label_columns, read_labels
 from lookalike.errors import LookalikeError, some_of
 
-_ROWS_TO_TRY = 50
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|REF!|VALUE!|NAME\?|DIV/0!|NULL!|NUM!)")
+_ROUNDED_ID = re.compile(r"\d[.,]\d+E\+\d\d")
+_TITLE_OF_GROUPS = re.compile(r"(patient|lesion|subject|study|case)(id|no|nr|number)?")
 _NO_VALUE = ("na", "n/a", "nan", "none", "null", "unknown", "-", "?")
 
 
@@ -28,6 +31,8 @@ def read_table(cells: Cells, settings: DataSettings, labelled: bool) -> Dataset:
         Dataset([]),
         ImageLocator(cells.path.parent, absolute(settings.images) if settings.images else None),
     )
+    if cells.doubt:
+        dataset.warn(cells.doubt)
     if settings.join:
         cells = _with_second_table(cells, settings, locator, dataset)
     columns = {
@@ -36,19 +41,22 @@ def read_table(cells: Cells, settings: DataSettings, labelled: bool) -> Dataset:
     }
     of_labels = label_columns(cells, settings.label, columns.values(), required=labelled)
     kept = _kept_columns(cells, settings, columns | {"label": of_labels[0] if len(of_labels) == 1 else None})
-    image_column = _image_column(cells, settings.image_column, locator, of_labels)
+    images = ImageColumn(cells, settings.image_column, locator, of_labels)
+    _blank_errors(cells, [*of_labels, columns["group"]], dataset)
     splits = {row[columns["split"]] for row in cells.rows} if columns["split"] is not None else set()
     if not any(splits) or not (labelled or all(map(split_named, splits))):
         columns["split"] = None
 
     first_seen: dict[Path, tuple[int, Sample]] = {}
     unlabelled = []
-    for line, row, label in zip(cells.lines, cells.rows, read_labels(cells, of_labels, labelled), strict=True):
-        where, cell = f"{cells.path}, line {line}", row[image_column]
+    for line, row, label in zip(
+        cells.lines, cells.rows, read_labels(cells, of_labels, dataset.warn if labelled else None), strict=True
+    ):
+        where, cell = f"{cells.path}, line {line}", row[images.index]
         if labelled and not label:
             unlabelled.append(line)
             continue
-        files, folder = _images_of(cell, locator, where)
+        files, folder = images.images_of(cell, where)
         if not files:
             dataset.skipped[cell or f"line {line}"] = "no images in it" if folder else "not found"
             continue
@@ -70,13 +78,41 @@ def read_table(cells: Cells, settings: DataSettings, labelled: bool) -> Dataset:
 
     dataset.samples = [sample for _, sample in first_seen.values()]
     dataset.has_group_column = columns["group"] is not None
-    if placeholders := sum(sample.group.casefold() in _NO_VALUE for sample in dataset.samples):
+    _check_groups(cells, dataset)
+    unused = [
+        title
+        for index, title in enumerate(cells.header)
+        if _TITLE_OF_GROUPS.fullmatch(column_key(title)) and len({row[index] for row in cells.rows}) < len(cells.rows)
+    ]
+    if labelled and unused and not (dataset.has_group_column or settings.group):
         dataset.warn(
-            f"{placeholders} rows have a group such as NA, and count as one group. If it is unknown, leave it blank."
+            f"No groups were given, so a leak would go unseen. To keep each together, pass --group {unused[0]}."
         )
     if unlabelled:
         dataset.warn(f"{len(unlabelled)} rows of the table have no label and are skipped: lines {some_of(unlabelled)}.")
     return dataset
+
+
+def _blank_errors(cells: Cells, columns: list[int | None], dataset: Dataset) -> None:
+    lines = []
+    for line, row in zip(cells.lines, cells.rows, strict=True):
+        for index in columns:
+            if index is not None and _SPREADSHEET_ERROR.fullmatch(row[index]):
+                row[index] = ""
+                lines.append(line)
+    if lines:
+        dataset.warn(f"{len(lines)} cells hold an error such as #N/A, and count as blank: lines {some_of(lines)}.")
+
+
+def _check_groups(cells: Cells, dataset: Dataset) -> None:
+    if rounded := next((one.group for one in dataset.samples if _ROUNDED_ID.fullmatch(one.group)), None):
+        raise LookalikeError(
+            f"{cells.path}: a spreadsheet has rounded the group {rounded}. Export that column as text."
+        )
+    if placeholders := sum(sample.group.casefold() in _NO_VALUE for sample in dataset.samples):
+        dataset.warn(
+            f"{placeholders} rows have a group such as NA, and count as one group. If it is unknown, leave it blank."
+        )
 
 
 def _column(cells: Cells, role: str, name: str | None, optional: bool = False) -> int | None:
@@ -97,21 +133,12 @@ def _with_second_table(cells: Cells, settings: DataSettings, locator: ImageLocat
     assert settings.join
     expected = expected_columns(settings)
     second, wanted = read_cells(absolute(settings.join), [*expected, *cells.header]), expected[1:]
-    image_column = _image_column(cells, settings.image_column, locator, [cells.find(settings.label or "label")])
-    cells, unmatched = joined(cells, second, wanted, key_columns(cells, second, image_column, settings.join_on, wanted))
+    image_column = ImageColumn(cells, settings.image_column, locator, [cells.find(settings.label or "label")]).index
+    keys = key_columns(cells, second, image_column, settings)
+    cells, unmatched = joined(cells, second, wanted, keys, by_images=keys[0] == image_column)
     if unmatched:
         dataset.warn(f"{len(unmatched)} rows have no partner in the joined table: lines {some_of(unmatched)}.")
     return cells
-
-
-def _images_of(cell: str, locator: ImageLocator, where: str) -> tuple[list[Path], Path | None]:
-    """The files that a cell means, and the folder if it names one."""
-    files = locator.files(cell)
-    if len(found := files or locator.folders(cell)) > 1:
-        raise LookalikeError(
-            f"{where}: {cell!r} matches {some_of(found)}. Give full paths, or narrow the search with --images."
-        )
-    return (files, None) if files or not found else (find_images(found[0], quiet=True), found[0])
 
 
 def _split(text: str, where: str) -> str:
@@ -119,32 +146,3 @@ def _split(text: str, where: str) -> str:
     if split is None:
         raise LookalikeError(f"{where}: the split {text!r} is not train, val or test. Correct it.")
     return split
-
-
-def _image_column(cells: Cells, name: str | None, locator: ImageLocator, taken: Sequence[int | None]) -> int:
-    """The column that was named, or `path`, or else the one whose cells name image files or, failing that, folders."""
-    index = cells.require(name, "--image-column") if name else cells.find("path")
-    if index is not None:
-        return index
-    candidates = [index for index, title in enumerate(cells.header) if title and index not in taken]
-    for matches in (lambda cell: list(filter(is_image, locator.files(cell))), locator.folders):
-        if (index := _naming_column(cells, candidates, matches)) is not None:
-            return index
-    raise LookalikeError(
-        f"No column of {cells.path} names an image under {locator.root}. "
-        f"Its columns are: {', '.join(cells.header)}. Give the images' folder with --images."
-    )
-
-
-def _naming_column(cells: Cells, candidates: list[int], matches: Callable[[str], list[Path]]) -> int | None:
-    rows = cells.rows[:: max(1, len(cells.rows) // _ROWS_TO_TRY)]
-    found = {index: [tuple(matches(row[index])) for row in rows] for index in candidates}
-    distinct = {index: len(set(filter(None, files))) for index, files in found.items()}
-    best = max(distinct, key=distinct.__getitem__, default=None)
-    if best is None or not distinct[best]:
-        return None
-    rivals = [index for index in found if distinct[index] >= 0.8 * distinct[best] and found[index] != found[best]]
-    if rivals:
-        titles = some_of(cells.header[index] for index in [best, *rivals])
-        raise LookalikeError(f"Several columns of {cells.path} name images: {titles}. Choose with --image-column.")
-    return best

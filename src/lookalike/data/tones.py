@@ -33,6 +33,11 @@ def as_floats(values: np.ndarray) -> np.ndarray:
     return values.astype(np.result_type(values.dtype, np.float32), copy=False)
 
 
+def top_of(values: np.ndarray) -> int:
+    """The largest number of the depth that they use, which may be less than their file declares."""
+    return 2 ** max(1, int(values.max()).bit_length()) - 1
+
+
 def between(values: np.ndarray, low: float, high: float) -> np.ndarray:
     """uint8, black up to `low` and white from `high`. NaN is black."""
     values = as_floats(values)

@@ -50,7 +50,8 @@ def summary_lines(facts: dict[str, Any]) -> list[str]:
     return [f"{title}: {text}" for title, text in lines.items() if text]
 
 
-def write_inspection(inspection: Inspection, source: Path, target: Path, hide_names: bool) -> None:
+def write_inspection(inspection: Inspection, source: Path, target: Path, hide_names: bool) -> dict[str, Any]:
+    """Returns the facts that it shows."""
     dataset, facts = inspection.dataset, inspection.facts()
     root = source if source.is_dir() else source.parent
 
@@ -86,6 +87,7 @@ def write_inspection(inspection: Inspection, source: Path, target: Path, hide_na
         sections=sections,
     )
     write_text(target, text)
+    return facts
 
 
 def _pairs_by_kind(inspection: Inspection) -> dict[str, list[Pair]]:

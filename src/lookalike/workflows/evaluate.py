@@ -95,6 +95,9 @@ def unseen_rows(run: RunFolder, config: Config, dataset: Dataset, on: Split | No
         warn(
             f"{validated:,} of these images chose the model as its validation split. To leave them out, pass --on test."
         )
+    groups = {one.group for one in own if one.split in trained_splits} - {""}
+    if shared := sum(dataset.samples[row].group in groups for row in rows):
+        warn(f"{shared:,} of these images have the group of a training image. If it is the same patient, they leak.")
     return rows, left_out
 
 
@@ -134,7 +137,7 @@ class _Evaluation:
         figures, summary = evaluate_protocols(queries, training, names.tolist())
         figures |= {"split": split, "subspaces": subspace_figures(queries.model, rest.sizes, rest.weights)}
         leaked = np.zeros(len(rows), bool) if split == "other" else leaked_queries(dataset, split)
-        figures["leaked_queries"] = int(leaked.sum())
+        figures |= {} if split == "other" else {"leaked_queries": int(leaked.sum())}
         if leaked.any():
             warn(
                 f"THE SPLIT LEAKS. {leaked.sum():,} of the {len(rows):,} {split} images share a group or a duplicate "

@@ -41,5 +41,4 @@ def inspect(data: str | Path, out: str | Path | None, options: InspectOptions) -
         assign_splits(dataset, settings)
     warn_of_leaks(dataset)
     warn_of_unscored(dataset)
-    write_inspection(inspection, source, page, settings.hide_names)
-    return inspection.facts() | {"page": str(page)}
+    return write_inspection(inspection, source, page, settings.hide_names) | {"page": str(page)}

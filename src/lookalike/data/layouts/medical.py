@@ -21,7 +21,7 @@ _MURA_PATH = re.compile(r"(?P<split>train|valid)/(?P<part>XR_\w+)/(?P<patient>pa
 def _isic_truth(file: Path) -> Cells:
     cells = read_cells(file, ["image", *_ISIC_CLASSES])
     classes = [index for index, title in enumerate(cells.header) if title.upper() in _ISIC_CLASSES]
-    return with_columns(cells, path=cells.column("image"), label=read_labels(cells, classes, strict=True))
+    return with_columns(cells, path=cells.column("image"), label=read_labels(cells, classes, warn))
 
 
 def _with_lesions(cells: Cells, file: Path) -> Cells:
@@ -70,7 +70,10 @@ def _is_ham(file: Path) -> bool:
 
 def _ham(found: list[Path]) -> Cells:
     cells = read_cells(found[0], list(_HAM_COLUMNS))
-    return with_columns(cells, path=cells.column("image_id"), label=cells.column("dx"), group=cells.column("lesion_id"))
+    # One mirror has each folder of images twice, the second in lower case.
+    homes = {file.stem: str(file) for file in found[0].parent.glob("HAM10000_images*/*.jpg")}
+    paths = [homes.get(name, name) for name in cells.column("image_id")]
+    return with_columns(cells, path=paths, label=cells.column("dx"), group=cells.column("lesion_id"))
 
 
 def _mura(found: list[Path]) -> Cells:
