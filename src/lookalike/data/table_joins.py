@@ -27,7 +27,7 @@ def joined(
             "Name one with --group, --label or --split."
         )
     by_ending: dict[str, dict[tuple[str, ...], int]] = defaultdict(dict)
-    whole = set()
+    whole: set[str] = set()
     for line, row in zip(second.lines, second.rows, strict=True):
         endings = forms(row[keys[1]])
         whole.update(endings[:1])

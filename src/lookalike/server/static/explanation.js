@@ -48,6 +48,8 @@ function draw() {
   for (const side of ["a", "b"]) {
     const pen = Object.assign(frame(side).querySelector("canvas"), { width: SIDE, height: SIDE }).getContext("2d");
     Object.assign(pen, { strokeStyle: MARK, lineWidth: 4 });
+    // A red map would be lost on red tissue.
+    frame(side).querySelector("img").style.filter = pointed || byId("shown").value === "none" ? "" : "grayscale(1)";
     if (pointed?.side === side) pen.strokeRect(...rectangle(side, pointed.cell));
     else if (pointed) drawMatches(pen, side, why[`matches_${pointed.side}`][pointed.cell]);
     else if (byId("shown").value !== "none") drawMap(pen, side, reach);
