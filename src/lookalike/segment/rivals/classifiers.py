@@ -46,13 +46,15 @@ class GatedClassifier(Rival):
 
     def __init__(self, trunk: nn.Module, channels: int, classes: int) -> None:
         super().__init__(trunk, channels, classes)
+        # On a ResNet's raw features, all positive, Adam's first steps shut the gate for good.
+        self.centre = nn.BatchNorm2d(channels, affine=False)
         self.head = GateHead(channels, [classes], GateHead.Options())
 
     def loss(self, features: Tensor, labels: Tensor) -> Tensor:
-        positions = features.flatten(2).transpose(1, 2)
+        positions = self.centre(features).flatten(2).transpose(1, 2)
         return cross_entropy(
             self.head(FeatureMap(positions, (features.shape[2], features.shape[3]))).raw.float(), labels
         )
 
     def maps(self, features: Tensor, labels: Tensor) -> Tensor:
-        return self.head.gate(features)[:, 0]
+        return self.head.gate(self.centre(features))[:, 0]
