@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,12 @@ from scipy.ndimage import gaussian_filter
 from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
 
+ROOT = Path(__file__).parents[1]
 DICOM_FILES = Path(pydicom.__file__).parent / "data/test_files"
+
+
+def block(page, language):
+    return re.search(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)[1]
 
 
 def touch(root, *names):

@@ -8,15 +8,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from helpers import ROOT, block
 
 import lookalike
 from lookalike import parts
-
-ROOT = Path(__file__).parents[1]
-
-
-def block(page, language):
-    return re.search(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)[1]
 
 
 def test_a_head_of_ones_own(table, pictures, quick_flags, tmp_path, monkeypatch, command):

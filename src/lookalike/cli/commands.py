@@ -7,7 +7,7 @@ from typing import Annotated
 from cyclopts import App, Parameter
 
 from lookalike.cli import arguments as arg
-from lookalike.cli import cases, segment
+from lookalike.cli import cases, segment, upkeep
 from lookalike.cli.compare import compare
 from lookalike.cli.printing import print_figures, print_json
 from lookalike.console import note
@@ -152,7 +152,17 @@ def score(
     print_figures(score_file(file, data, columns or ColumnOptions(), on), json)
 
 
-for _command in (compare, cases.index, cases.search, cases.explain, cases.cluster, cases.serve, segment.app):
+for _command in (
+    compare,
+    cases.index,
+    cases.search,
+    cases.explain,
+    cases.cluster,
+    cases.serve,
+    segment.app,
+    upkeep.export,
+    upkeep.cache,
+):
     app.command(_command)
 
 

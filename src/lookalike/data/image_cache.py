@@ -52,10 +52,10 @@ class ImageCache:
     def _records(self, paths: list[Path], cache: Cache) -> Iterator[bytes]:
         sizes = [len(self._record(path)) for path in spread_sample(paths, 8)]
         needed = len(paths) * sum(sizes) / len(sizes)
-        if needed > cache.free_bytes():
+        if not cache.make_room(needed):
             raise LookalikeError(
-                f"The decoded images need about {needed / 1e9:.1f} GB, more than is free in {cache.folder}. "
-                "Free some space, or set --cache-dir."
+                f"The decoded images need about {needed / 1e9:.1f} GB, more than fits in {cache.folder}. "
+                "Free some space, or set --cache-dir or LOOKALIKE_CACHE_GB."
             )
         with progress_bar("Reading images", len(paths)) as advance:
             for record in in_parallel(self._record, paths):

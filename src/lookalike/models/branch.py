@@ -39,7 +39,7 @@ class Branch(nn.Module):
             return FeatureMap(self.neck(grid.flatten(2).transpose(1, 2)), (grid.shape[2], grid.shape[3]))
 
         prefix, count = self._tokens.prefix, inputs.shape[1] - self._tokens.prefix
-        images = torch.arange(len(inputs), device=inputs.device)[:, None]
+        images = torch.arange(inputs.shape[0], device=inputs.device)[:, None]
         if patches is not None:
             inputs = torch.cat([inputs[:, :prefix], inputs[images, patches + prefix]], dim=1)
         tokens = self.layers(inputs)

@@ -60,9 +60,12 @@ class Segmenter:
     def probabilities(self, images: Sequence[Image.Image]) -> np.ndarray:
         """(B, h, w), at the U-Net's size."""
         pixels = frames_of(images, (self.views.height, self.views.width)).to(self.unet.logit.weight.device)
-        flips = flips_of(self.description.views, self.description.settings.flips)
-        looks = [self.unet(pixels.flip(axes)).flip(axes).sigmoid() for axes in flips]
-        return torch.stack(looks).mean(dim=0).cpu().numpy()
+        return self.over_flips(pixels).cpu().numpy()
+
+    def over_flips(self, pixels: Tensor) -> Tensor:
+        flips = flips_of(self.description.views, self.description.settings.flips)[1:]
+        looks = [self.unet(pixels), *(self.unet(pixels.flip(axes)).flip(axes) for axes in flips)]
+        return torch.stack(looks).sigmoid().mean(dim=0)
 
     def probability(self, picture: Picture) -> np.ndarray:
         """(H, W), at the image's own size."""

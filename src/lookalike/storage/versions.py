@@ -18,6 +18,7 @@ FORMAT_VERSIONS = {
     "segmenter": 1,
     "mask metrics": 1,
     "mask comparison": 1,
+    "export": 1,
 }
 
 

@@ -12,7 +12,8 @@ from lookalike.console import progress_bar, warn
 from lookalike.data.image_cache import ImageCache
 from lookalike.data.views import Views
 from lookalike.models.front import Front
-from lookalike.storage.cache import Cache, RecordFile
+from lookalike.storage.cache import Cache
+from lookalike.storage.record_file import RecordFile
 from lookalike.training.devices import Runtime
 
 View = tuple[int, int]
@@ -38,16 +39,16 @@ class Inputs:
 
     def missing(self, views: Sequence[View]) -> int:
         """How many of these views `store` would have to compute."""
-        return sum(len(chunk) for chunk in _chunks(views) if not self._path(chunk).exists())
+        return sum(len(chunk) for chunk in _chunks(views) if not self._cache.has(self._path(chunk)))
 
     def store(self, views: Sequence[View], title: str) -> None:
         if self._front.is_empty:
             return
         missing = self.missing(views)
-        if (needed := missing * self.bytes_per_view) and needed > self._cache.free_bytes():
+        if (needed := missing * self.bytes_per_view) and not self._cache.make_room(needed):
             warn(
-                f"Features need {needed / 1e9:.1f} GB, more than is free in {self._cache.folder}, so they are "
-                "computed anew each time, which is much slower. Free some space, or set --cache-dir."
+                f"Features need {needed / 1e9:.1f} GB, more than fits in {self._cache.folder}, so they are "
+                "computed anew each time, which is much slower. Set --cache-dir or LOOKALIKE_CACHE_GB."
             )
             return
         with progress_bar(title, missing) as advance:

@@ -36,7 +36,9 @@ class _Tokens(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         patches = self.patches(pixels)
-        prefix = [part.expand(len(pixels), -1, -1) for part in (self.class_token, self.registers) if part is not None]
+        prefix = [
+            part.expand(pixels.shape[0], -1, -1) for part in (self.class_token, self.registers) if part is not None
+        ]
         positions = 0 if self.positions is None else self.positions
         if self._positions_cover_prefix:
             return self.norm(torch.cat([*prefix, patches], dim=1) + positions)

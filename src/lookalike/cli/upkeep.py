@@ -1,0 +1,57 @@
+"""The commands that take a model elsewhere, and look after the cache."""
+
+from collections import defaultdict
+from typing import Annotated
+
+from cyclopts import App, Parameter
+
+from lookalike.cli import arguments as arg
+from lookalike.cli.printing import print_json, print_table
+from lookalike.console import note
+from lookalike.report.tables import Cell, TextTable
+
+cache = App(name="cache", help="List or clear the cache of decoded images and features.")
+
+
+def export(
+    run: arg.Run,
+    /,
+    *,
+    out: arg.Out,
+    segmenter: Annotated[bool, Parameter(negative="", help="Export the run's segmenter, not its model.")] = False,
+    overwrite: arg.Overwrite = False,
+    plugins: arg.Plugins = None,
+) -> None:
+    """Write one ONNX file, for use without PyTorch."""
+    from lookalike.workflows.export import export
+
+    arg.import_plugins(plugins)
+    note(f"Wrote {out}. It differs from PyTorch by at most {export(run, out, segmenter, overwrite):.0e}.")
+
+
+@cache.command(name="list")
+def list_cache(*, cache_dir: arg.CacheDir = None, json: arg.Json = False) -> None:
+    """Show where the cache is, and what it holds."""
+    from lookalike.storage.cache import Cache
+
+    own, sizes = Cache(cache_dir), defaultdict(list)
+    for entry in own.entries():
+        sizes[entry.kind].append(entry.size)
+    kinds = {kind: {"files": len(sizes[kind]), "bytes": sum(sizes[kind])} for kind in sorted(sizes)}
+    if json:
+        print_json({"folder": str(own.folder), "limit_bytes": own.limit, "kinds": kinds})
+        return
+    rows = [[Cell(kind), Cell(f"{one['files']:,}"), Cell(f"{one['bytes'] / 1e6:,.0f}")] for kind, one in kinds.items()]
+    print_table(TextTable(f"{own.folder}, which may hold {own.limit / 1e9:g} GB", ["Kind", "Files", "MB"], rows))
+
+
+@cache.command
+def clear(*, cache_dir: arg.CacheDir = None) -> None:
+    """Delete all that no running command may be using."""
+    from lookalike.storage.cache import Cache
+
+    own = Cache(cache_dir)
+    freed, left = own.clear(), own.entries()
+    note(
+        f"Freed {freed / 1e6:,.0f} MB.{f' A running command may be using the other {len(left)} files.' if left else ''}"
+    )

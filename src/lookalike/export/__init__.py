@@ -1,0 +1,1 @@
+"""Models and segmenters as ONNX files, for use without PyTorch."""
