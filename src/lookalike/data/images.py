@@ -24,7 +24,7 @@ DICOM_MARK_ENDS = 132
 _FIRST_DICOM_TAG = re.compile(rb"[\x02\x08]\0.\0|\0\x08\0", re.DOTALL)
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP")
 # A JPEG is decoded this much larger than needed, so that resizing still has something to average.
-_DRAFT_MARGIN = 1.5
+_DRAFT_MARGIN = 1.25
 
 # Our own limit is lower than Pillow's, and gives an error in place of this warning.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, module="PIL")

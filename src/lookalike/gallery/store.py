@@ -9,19 +9,15 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import lancedb
 import numpy as np
 import pyarrow as pa
+from lancedb.expr import Expr, col
 
 from lookalike.errors import LookalikeError
 from lookalike.gallery.case import Case, as_unicode
 from lookalike.storage.versions import read_json, write_json
 from lookalike.training.inference import Encoded
-
-# Read when the library is loaded. Its warnings are for its own developers.
-os.environ.setdefault("LANCEDB_LOG", "error")
-
-import lancedb
-from lancedb.expr import Expr, col
 
 _TABLE, _NOTES = "cases", "gallery.json"
 _TEXTS = ("label", "group", "digest", "stamp")
