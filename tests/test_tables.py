@@ -196,3 +196,8 @@ def test_a_damaged_workbook(tmp_path):
     (tmp_path / "cases.xlsx").write_text("path,label")
     with pytest.raises(LookalikeError, match="Save it again"):
         read(tmp_path / "cases.xlsx")
+
+
+def test_spellings_that_look_the_same_are_one_label(tmp_path):
+    dataset = read_text(tmp_path, "path,label\n7,a \xe9\n8,a\xa0e\u0301\n")
+    assert dataset.labels().tolist() == ["a \xe9"] * 2

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from unicodedata import normalize
 
 from lookalike.data.dataset import Dataset, Sample, split_named
 from lookalike.data.image_files import absolute
@@ -60,14 +61,14 @@ def read_table(cells: Cells, settings: DataSettings, labelled: bool) -> Dataset:
         if not files:
             dataset.skipped[cell or f"line {line}"] = "no images in it" if folder else "not found"
             continue
-        values = {role: row[index] for role, index in columns.items() if index is not None}
+        values = {role: _plain(row[index]) for role, index in columns.items() if index is not None}
         if "split" in values:
             values["split"] = _split(values["split"], where)
         if folder and not values.get("group"):
             values["group"] = (
                 folder.relative_to(locator.root) if locator.root in folder.parents else folder
             ).as_posix()
-        for sample in (Sample(file, label, **values) for file in files):
+        for sample in (Sample(file, _plain(label), **values) for file in files):
             if kept:
                 dataset.kept[sample.path] = {title: row[index] for title, index in kept.items()}
             earlier_line, earlier = first_seen.setdefault(sample.path, (line, sample))
@@ -91,6 +92,11 @@ def read_table(cells: Cells, settings: DataSettings, labelled: bool) -> Dataset:
     if unlabelled:
         dataset.warn(f"{len(unlabelled)} rows of the table have no label and are skipped: lines {some_of(unlabelled)}.")
     return dataset
+
+
+def _plain(name: str) -> str:
+    """Accents and spaces each have two spellings that look the same."""
+    return normalize("NFC", name).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _blank_errors(cells: Cells, columns: list[int | None], dataset: Dataset) -> None:
