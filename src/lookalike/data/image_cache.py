@@ -1,25 +1,19 @@
 """Each image decoded once, reduced, and kept on disk."""
 
-import struct
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeVar
 
 from PIL import Image
 
-from lookalike.console import progress_bar
 from lookalike.data.dataset import Dataset
-from lookalike.data.images import UnreadableImage
-from lookalike.data.pictures import in_parallel, read_picture, stamp
+from lookalike.data.file_records import keep_readable, record_of, records_of, stamps_of, unpacked
+from lookalike.data.images import Size
+from lookalike.data.pictures import read_picture
 from lookalike.data.views import Views
 from lookalike.errors import LookalikeError
 from lookalike.storage.cache import Cache
 
-T = TypeVar("T")
-
-# Width, height and the file's digest; then the pixels or, if the width is 0, why there are none.
-_HEADER = struct.Struct("<II16s")
+_IMAGES_TO_SIZE_UP = 8
 
 
 class ImageCache:
@@ -28,47 +22,25 @@ class ImageCache:
     def __init__(self, dataset: Dataset, views: Views, cache: Cache) -> None:
         self.views = views
         paths = [sample.path for sample in dataset.samples]
-        files = [[str(path), *stamp(path)] for path in paths]
-        path = cache.path("images", views.reduced_side, views.settings.window, files)
+        path = cache.path("images", views.reduced_side, views.settings.window, stamps_of(paths))
         self._file = cache.fill(path, self._records(paths, cache))
-        self._record_of_row: list[int] = []
-        readable = []
-        for index, sample in enumerate(dataset.samples):
-            width, _, digest = _HEADER.unpack(self._file.read(index, _HEADER.size))
-            if width:
-                self._record_of_row.append(index)
-                readable.append(replace(sample, digest=digest.hex()))
-            else:
-                dataset.skipped[str(sample.path)] = self._file.read(index)[_HEADER.size :].decode()
-        dataset.samples = readable
+        self._record_of_row = keep_readable(dataset, self._file)
         dataset.check_skipped()
-        self.digests = [sample.digest for sample in readable]
+        self.digests = [sample.digest for sample in dataset.samples]
 
     def __getitem__(self, row: int) -> Image.Image:
-        record = self._file.read(self._record_of_row[row])
-        width, height, _ = _HEADER.unpack_from(record)
-        return Image.frombytes("RGB", (width, height), memoryview(record)[_HEADER.size :])
+        return Image.frombytes("RGB", *unpacked(self._file.read(self._record_of_row[row])))
 
     def _records(self, paths: list[Path], cache: Cache) -> Iterator[bytes]:
-        sizes = [len(self._record(path)) for path in spread_sample(paths, 8)]
+        sizes = [len(record_of(path, self._describe)) for path in paths[:: max(1, len(paths) // _IMAGES_TO_SIZE_UP)]]
         needed = len(paths) * sum(sizes) / len(sizes)
         if not cache.make_room(needed):
             raise LookalikeError(
                 f"The decoded images need about {needed / 1e9:.1f} GB, more than fits in {cache.folder}. "
                 "Free some space, or set --cache-dir or LOOKALIKE_CACHE_GB."
             )
-        with progress_bar("Reading images", len(paths)) as advance:
-            for record in in_parallel(self._record, paths):
-                yield record
-                advance(1)
+        yield from records_of(paths, self._describe, "Reading images")
 
-    def _record(self, path: Path) -> bytes:
-        try:
-            picture = read_picture(path, self.views)
-        except UnreadableImage as error:
-            return _HEADER.pack(0, 0, b"") + error.reason.encode()
-        return _HEADER.pack(*picture.reduced.size, bytes.fromhex(picture.digest)) + picture.reduced.tobytes()
-
-
-def spread_sample(items: Sequence[T], count: int) -> Sequence[T]:
-    return items[:: max(1, len(items) // count)]
+    def _describe(self, path: Path) -> tuple[Size, str, bytes]:
+        picture = read_picture(path, self.views)
+        return picture.reduced.size, picture.digest, picture.reduced.tobytes()

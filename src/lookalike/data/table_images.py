@@ -61,8 +61,8 @@ class ImageColumn:
             )
         # Row numbers match numbered files by chance, and patients match their folders.
         for other in columns:
-            finds = any(locator.files(row[other]) or locator.folders(row[other]) for row in self._rows)
-            if not finds and self._promise(other) > self._promise(best):
+            matches = (locator.files(row[other]) or locator.folders(row[other]) for row in self._rows)
+            if self._promise(other) > self._promise(best) and not any(matches):
                 raise LookalikeError(
                     f"In {cells.path} the column {cells.header[other]} seems to name the images, but only "
                     f"{cells.header[best]} matches any under {locator.root}. Check --images, or set --image-column."

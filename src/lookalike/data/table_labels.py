@@ -65,9 +65,13 @@ def _bare(label: str) -> str:
     return label.strip("[]'\" ").casefold()
 
 
+def _is_mark(value: str) -> bool:
+    return bool(_YES.fullmatch(value) or _NO.fullmatch(value))
+
+
 def _is_marks(values: list[str]) -> bool:
     """A stray NA or -1 leaves it one, to be named later. A 2 makes it a count."""
-    odd = [value for value in values if not (_YES.fullmatch(value) or _NO.fullmatch(value))]
+    odd = [value for value in values if not _is_mark(value)]
     return any(values) and 2 * len(odd) < sum(map(bool, values)) and not any(value[0].isdecimal() for value in odd)
 
 
@@ -76,7 +80,7 @@ def _one_hot(cells: Cells, columns: list[int]) -> list[str]:
     for line, row in zip(cells.lines, cells.rows, strict=True):
         found = [cells.header[index] for index in columns if _YES.fullmatch(row[index])]
         for index in columns:
-            if not (_YES.fullmatch(row[index]) or _NO.fullmatch(row[index])):
+            if not _is_mark(row[index]):
                 raise LookalikeError(
                     f"{cells.path}, line {line}: {cells.header[index]} is {row[index]!r}, not 0 or 1. Correct it."
                 )

@@ -80,15 +80,8 @@ def read_table(cells: Cells, settings: DataSettings, labelled: bool) -> Dataset:
     dataset.samples = [sample for _, sample in first_seen.values()]
     dataset.has_group_column = columns["group"] is not None
     _check_groups(cells, dataset)
-    unused = [
-        title
-        for index, title in enumerate(cells.header)
-        if _TITLE_OF_GROUPS.fullmatch(column_key(title)) and len({row[index] for row in cells.rows}) < len(cells.rows)
-    ]
-    if labelled and unused and not (dataset.has_group_column or settings.group):
-        dataset.warn(
-            f"No groups were given, so a leak would go unseen. To keep each together, pass --group {unused[0]}."
-        )
+    if labelled and not (dataset.has_group_column or settings.group):
+        _suggest_groups(cells, dataset)
     if unlabelled:
         dataset.warn(f"{len(unlabelled)} rows of the table have no label and are skipped: lines {some_of(unlabelled)}.")
     return dataset
@@ -119,6 +112,15 @@ def _check_groups(cells: Cells, dataset: Dataset) -> None:
         dataset.warn(
             f"{placeholders} rows have a group such as NA, and count as one group. If it is unknown, leave it blank."
         )
+
+
+def _suggest_groups(cells: Cells, dataset: Dataset) -> None:
+    for index, title in enumerate(cells.header):
+        if _TITLE_OF_GROUPS.fullmatch(column_key(title)) and len({row[index] for row in cells.rows}) < len(cells.rows):
+            dataset.warn(
+                f"No groups were given, so a leak would go unseen. To keep each together, pass --group {title}."
+            )
+            return
 
 
 def _column(cells: Cells, role: str, name: str | None, optional: bool = False) -> int | None:

@@ -61,7 +61,7 @@ class Cache:
 
     def has(self, path: Path) -> bool:
         """If it does, the file stays for as long as this object lives."""
-        assert self._lease
+        _ = self._lease  # Taken on first use, and before the file is dated.
         with self._turn():
             try:
                 os.utime(path)

@@ -108,6 +108,17 @@ def check_split_is_unseen(config: Config, on: Split) -> None:
         )
 
 
+def _add_leaks(figures: Figures, queries: Paired, leaked: np.ndarray, class_names: list[str]) -> None:
+    figures["leaked_queries"] = int(leaked.sum())
+    if leaked.any():
+        warn(
+            f"THE SPLIT LEAKS. {leaked.sum():,} of the {len(leaked):,} {figures['split']} images share a group or a "
+            "duplicate with images that made the model. Prefer the figures without them."
+        )
+        if clean := figures_without(queries, leaked, class_names):
+            figures["protocols"]["without_leaks"] = clean
+
+
 class _Evaluation:
     def __init__(self, run: RunFolder, config: Config, network: Network, cache: Cache, device: str | None) -> None:
         self._run, self._config, self._cache = run, config, cache
@@ -136,15 +147,8 @@ class _Evaluation:
         training = None if gallery is None else paired(gallery)
         figures, summary = evaluate_protocols(queries, training, names.tolist())
         figures |= {"split": split, "subspaces": subspace_figures(queries.model, rest.sizes, rest.weights)}
-        leaked = np.zeros(len(rows), bool) if split == "other" else leaked_queries(dataset, split)
-        figures |= {} if split == "other" else {"leaked_queries": int(leaked.sum())}
-        if leaked.any():
-            warn(
-                f"THE SPLIT LEAKS. {leaked.sum():,} of the {len(rows):,} {split} images share a group or a duplicate "
-                "with images that made the model. Prefer the figures without them."
-            )
-            if clean := figures_without(queries, leaked, names.tolist()):
-                figures["protocols"]["without_leaks"] = clean
+        if split != "other":
+            _add_leaks(figures, queries, leaked_queries(dataset, split), names.tolist())
         facts = self._run.read_facts()
         return Findings(
             figures=figures,

@@ -39,6 +39,7 @@ def inspect(data: str | Path, out: str | Path | None, options: InspectOptions) -
     if settings.split_from or settings.unseen_classes:
         settings.unseen_classes |= options.unseen_classes is None and has_unseen_classes(settings.source)
         assign_splits(dataset, settings)
-    warn_of_leaks(dataset)
-    warn_of_unscored(dataset)
+    else:
+        warn_of_leaks(dataset)
+        warn_of_unscored(dataset)
     return write_inspection(inspection, source, page, settings.hide_names) | {"page": str(page)}

@@ -63,7 +63,8 @@ def _isic_2018_masks(found: list[Path]) -> Cells:
 
 def _is_ham(file: Path) -> bool:
     try:
-        return all(read_cells(file, list(_HAM_COLUMNS)).find(name) is not None for name in _HAM_COLUMNS)
+        cells = read_cells(file, list(_HAM_COLUMNS))
+        return all(cells.find(name) is not None for name in _HAM_COLUMNS)
     except LookalikeError:
         return False
 
