@@ -7,12 +7,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from helpers import stalled
 
 import lookalike
 from lookalike.cli import main
 from lookalike.data.synthetic import generate
 from lookalike.segment.attention import AttentionMaps
 from lookalike.segment.frames import stretched
+from lookalike.training import loop
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -80,6 +82,11 @@ def segmented_run(finished_run, masks, tmp_path_factory):
         patch.setattr(AttentionMaps, "__call__", darkness)
         lookalike.load(run).segment.train(masks, steps=60, encoder="none", settings={"width": 4, "rate": 0.02})
     return run
+
+
+@pytest.fixture
+def stalling_validation(monkeypatch):
+    monkeypatch.setattr(loop, "validate", stalled(loop.validate))
 
 
 @pytest.fixture

@@ -1,13 +1,17 @@
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pydicom
 from PIL import Image
+from safetensors.torch import load_file
 from scipy.ndimage import gaussian_filter
 
 from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
+from lookalike.storage.run_folder import RunFolder
 
 ROOT = Path(__file__).parents[1]
 DICOM_FILES = Path(pydicom.__file__).parent / "data/test_files"
@@ -46,3 +50,36 @@ def write_dicom(path, pixels, colours="MONOCHROME2", **tags):
     path.parent.mkdir(parents=True, exist_ok=True)
     file.save_as(path, enforce_file_format=True)
     return path
+
+
+SPLITTING = {"budget.rounds": 8, "schedule.patience": 1, "schedule.threshold": 0.3}
+
+
+def as_flags(settings):
+    return [item for key, value in settings.items() for item in ("--set", f"{key}={str(value).lower()}")]
+
+
+def stalled(validate):
+    """Validation NMI never rises, so that the plateau rule must fire."""
+
+    def stalling(*arguments):
+        figures, chosen = validate(*arguments)
+        return figures | {"nmi": 0.5}, chosen
+
+    return stalling
+
+
+def weights(run):
+    return load_file(run / "model/weights.safetensors")
+
+
+def history(run):
+    return RunFolder(run).read_facts()["history"]
+
+
+def torchrun(processes, *arguments):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", processes]
+    address = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    return subprocess.run(
+        list(map(str, [*launcher, *address, *arguments])), capture_output=True, text=True, timeout=300
+    )

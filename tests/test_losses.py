@@ -179,6 +179,13 @@ def test_awkward_batches_give_no_nan(loss, batch):
     assert x.grad.isfinite().all()
 
 
+def test_the_supervised_contrastive_loss_is_the_peers():
+    x, labels = unit(10, 6), torch.tensor([0, 0, 0, 1, 1, 2, 2, 2, 2, 3])
+    ours = MinedLoss({"name": "supcon", "temperature": 0.2}, None, 4, 6)
+    assert ours.is_own
+    torch.testing.assert_close(ours(x, labels), peer_losses.SupConLoss(temperature=0.2)(x, labels))
+
+
 def test_a_peer_loss_takes_its_options_and_either_kind_of_miner():
     x = unit(10, 6)
     expected = peer_losses.MultiSimilarityLoss(alpha=3)(x, LABELS)

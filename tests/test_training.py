@@ -4,7 +4,7 @@ import tomllib
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from helpers import SPLITTING, as_flags, history, weights
 
 import lookalike
 from lookalike.data.dataset import Dataset, Sample
@@ -12,33 +12,10 @@ from lookalike.data.image_cache import ImageCache
 from lookalike.data.split_file import read_split
 from lookalike.models.saving import load_network
 from lookalike.storage.cache import Cache
-from lookalike.storage.run_folder import RunFolder
 from lookalike.training import budget, loop
 from lookalike.training.devices import HardwareSettings, choose_runtime
 from lookalike.training.inputs import Inputs, extra_views, plain_views
 from lookalike.workflows import fitting
-
-SPLITTING = {"budget.rounds": 8, "schedule.patience": 1, "schedule.threshold": 0.3}
-
-
-def weights(run):
-    return load_file(run / "model/weights.safetensors")
-
-
-def history(run):
-    return RunFolder(run).read_facts()["history"]
-
-
-@pytest.fixture
-def stalling_validation(monkeypatch):
-    """Validation NMI never rises, so that the plateau rule must fire."""
-    validate = loop.validate
-
-    def stalled(*arguments):
-        figures, chosen = validate(*arguments)
-        return figures | {"nmi": 0.5}, chosen
-
-    monkeypatch.setattr(loop, "validate", stalled)
 
 
 def interrupt_at(monkeypatch, checkpoints):
@@ -92,7 +69,7 @@ def test_ctrl_c_keeps_a_checkpoint_from_which_the_same_model_follows(
     settings, at, table, quick, quick_flags, tmp_path, monkeypatch, command, stalling_validation
 ):
     lookalike.train(table, tmp_path / "whole", settings=settings, **quick)
-    flags = [item for key, value in settings.items() for item in ("--set", f"{key}={str(value).lower()}")]
+    flags = as_flags(settings)
     interrupt_at(monkeypatch, at)
     stopped = command("train", table, "-o", tmp_path / "cut", *quick_flags, *flags)
     assert stopped.code == 130
@@ -100,8 +77,7 @@ def test_ctrl_c_keeps_a_checkpoint_from_which_the_same_model_follows(
     command("evaluate", tmp_path / "cut").refused("no model yet")
     command("train", "-o", tmp_path / "cut", "--resume", "--seed", 5).refused("other settings", "seed")
     assert (
-        "Continuing after round"
-        in command("train", table, "-o", tmp_path / "cut", *quick_flags, *flags, "--resume").err
+        "Continuing after step" in command("train", table, "-o", tmp_path / "cut", *quick_flags, *flags, "--resume").err
     )
     torch.testing.assert_close(weights(tmp_path / "whole"), weights(tmp_path / "cut"), rtol=0, atol=0)
 
@@ -121,7 +97,7 @@ def test_refit_replays_the_splits_on_train_and_val_and_never_sees_test(
     table, quick, tmp_path, monkeypatch, stalling_validation, command
 ):
     seen, training = [], Inputs.training
-    monkeypatch.setattr(Inputs, "training", lambda self, rows, rng: seen.append(rows) or training(self, rows, rng))
+    monkeypatch.setattr(Inputs, "training", lambda self, rows, *more: seen.append(rows) or training(self, rows, *more))
     model = lookalike.train(table, tmp_path, refit=True, settings=SPLITTING, **quick)
     splits = np.array([sample.split for sample in read_split(tmp_path / "split.csv").samples])
     rounds = history(tmp_path)

@@ -20,6 +20,15 @@ def warn(message: str) -> None:
     _console.print(f"Warning: {message}", style="yellow")
 
 
+@contextmanager
+def muted() -> Iterator[None]:
+    _console.quiet = True
+    try:
+        yield
+    finally:
+        _console.quiet = False
+
+
 def duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     return f"{minutes} min {seconds:02d} s" if minutes else f"{seconds} s"

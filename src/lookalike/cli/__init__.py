@@ -8,6 +8,7 @@ from cyclopts import CycloptsError
 from lookalike.cli.commands import app
 from lookalike.console import note
 from lookalike.errors import LookalikeError
+from lookalike.storage.atomic import FULL_DISK, FULL_DISK_ADVICE
 
 
 def _with_windows_attached(arguments: Sequence[str]) -> list[str]:
@@ -25,6 +26,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(2)
     except LookalikeError as error:
         note(f"Error: {error}")
+        sys.exit(2)
+    except OSError as error:
+        if error.errno not in FULL_DISK:
+            raise
+        note(f"Error: Cannot write {error.filename or 'a file'}: {error.strerror}. {FULL_DISK_ADVICE}")
         sys.exit(2)
     except KeyboardInterrupt:
         advice = " To go on, repeat the command with --resume and without --overwrite."

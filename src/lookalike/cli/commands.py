@@ -35,8 +35,9 @@ def demo(
     started = time.monotonic()
     from lookalike.workflows.run import demo
 
-    print_figures(demo(out, TrainOptions(minutes=minutes, overwrite=overwrite, cache_dir=cache_dir), started), json)
-    if not json:
+    if figures := demo(out, TrainOptions(minutes=minutes, overwrite=overwrite, cache_dir=cache_dir), started):
+        print_figures(figures, json)
+    if figures and not json:
         print(f"Open the report: {out.absolute() / 'report.html'}")
 
 
@@ -79,7 +80,8 @@ def run(
     from lookalike.workflows.run import run
 
     arg.import_plugins(plugins, options)
-    print_figures(run(data, out, options or TrainOptions(), arg.parse_assignments(settings), on, started), json)
+    if figures := run(data, out, options or TrainOptions(), arg.parse_assignments(settings), on, started):
+        print_figures(figures, json)
 
 
 @app.command
@@ -97,9 +99,7 @@ def train(
     from lookalike.workflows.train import train
 
     arg.import_plugins(plugins, options)
-    note(
-        f"The model is in {train(data, out, options or TrainOptions(), arg.parse_assignments(settings), started).model}"
-    )
+    train(data, out, options or TrainOptions(), arg.parse_assignments(settings), started)
 
 
 @app.command

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 from lookalike.data.dataset import Dataset
@@ -30,6 +31,11 @@ class ImageCache:
 
     def __getitem__(self, row: int) -> Image.Image:
         return Image.frombytes("RGB", *unpacked(self._file.read(self._record_of_row[row])))
+
+    def pixels(self, row: int) -> np.ndarray:
+        """uint8 (H, W, 3)."""
+        (width, height), content = unpacked(self._file.read(self._record_of_row[row]))
+        return np.frombuffer(content, np.uint8).reshape(height, width, 3)
 
     def _records(self, paths: list[Path], cache: Cache) -> Iterator[bytes]:
         sizes = [len(record_of(path, self._describe)) for path in paths[:: max(1, len(paths) // _IMAGES_TO_SIZE_UP)]]

@@ -73,12 +73,18 @@ class Views:
 
     def training_view(self, image: Image.Image, rng: np.random.Generator) -> np.ndarray:
         """A random resized crop with random flips: uint8 (H, W, 3)."""
-        view = self._cut(image, self._random_box(*image.size, rng))
+        left, top, right, bottom = self.training_box(*image.size, rng)
+        view = self._cut(image, (min(left, right), min(top, bottom), max(left, right), max(top, bottom)))
+        return view[:: 1 if top < bottom else -1, :: 1 if left < right else -1]
+
+    def training_box(self, width: int, height: int, rng: np.random.Generator) -> Box:
+        """A flip swaps two sides."""
+        left, top, right, bottom = self._random_box(width, height, rng)
         if self.settings.horizontal_flip and rng.random() < 0.5:
-            view = view[:, ::-1]
+            left, right = right, left
         if self.settings.vertical_flip and rng.random() < 0.5:
-            view = view[::-1]
-        return view
+            top, bottom = bottom, top
+        return left, top, right, bottom
 
     def _random_box(self, width: int, height: int, rng: np.random.Generator) -> Box:
         # Crops are shaped like the evaluation box, give or take, so that both views distort alike.

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from lookalike.settings import Table, merge
 
-DEFAULT_LOSS = {"name": "SupConLoss", "temperature": 0.1}
+DEFAULT_LOSS = {"name": "supcon", "temperature": 0.1}
 
 _DEFAULT: Table = {
     "views": {"min_crop_area": 0.5},

@@ -1,5 +1,7 @@
 """The tuned stages of a backbone, and the neck after them."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -25,12 +27,12 @@ class Branch(nn.Module):
                     module.eval()
         return self
 
-    def choose_patches(self, inputs: Tensor) -> Tensor | None:
+    def choose_patches(self, images: int, device: torch.device) -> Tensor | None:
         """A random choice of patches to train on (B, kept), or None for all."""
         if self._tokens is None or self._settings.token_share == 1:
             return None
-        count = inputs.shape[1] - self._tokens.prefix
-        order = torch.rand(len(inputs), count, device=inputs.device).argsort(dim=1)
+        count = math.prod(self._tokens.grid)
+        order = torch.rand(images, count, device=device).argsort(dim=1)
         return order[:, : max(1, round(self._settings.token_share * count))]
 
     def forward(self, inputs: Tensor, patches: Tensor | None = None) -> FeatureMap:

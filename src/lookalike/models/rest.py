@@ -26,6 +26,10 @@ class Output:
     feature: Tensor
     attention: Tensor | None
 
+    @classmethod
+    def of(cls, raw: Tensor, sizes: list[int], feature: Tensor, attention: Tensor | None) -> "Output":
+        return cls(raw, [normalize(part) for part in raw.split(sizes, dim=1)], feature, attention)
+
     def joined(self, weights: list[float] | None = None) -> Tensor:
         """Unit vectors (B, D) whose dot product is the weighted mean of the subspaces' similarities."""
         weights = weights or [1 / len(self.subspaces)] * len(self.subspaces)
@@ -55,16 +59,18 @@ class Rest(nn.Module):
         self.head.sizes = list(sizes)
         self.weights = list(weights or [1 / len(sizes)] * len(sizes))
 
-    def features(self, inputs: Tensor, drop_patches: bool = False) -> FeatureMap:
+    def choose_patches(self, images: int) -> Tensor | None:
         first: Branch = self.branches[0]  # type: ignore[assignment]
-        patches = first.choose_patches(inputs) if drop_patches else None
+        return first.choose_patches(images, next(self.parameters()).device)
+
+    def features(self, inputs: Tensor, patches: Tensor | None = None) -> FeatureMap:
         maps = [branch(inputs, patches) for branch in self.branches]
         if len(maps) == 1:
             return maps[0]
         return FeatureMap(torch.cat([one.positions for one in maps], dim=2), maps[0].shape, maps[0].kept)
 
-    def forward(self, inputs: Tensor, drop_patches: bool = False) -> Output:
-        return self.pool(self.features(inputs, drop_patches))
+    def forward(self, inputs: Tensor, patches: Tensor | None = None) -> Output:
+        return self.pool(self.features(inputs, patches))
 
     def pool(self, features: FeatureMap) -> Output:
         pooled = self.head(features)
@@ -72,9 +78,7 @@ class Rest(nn.Module):
         if self.class_projection is not None:
             raw = PATCH_SCALE_BESIDE_CLASS_TOKEN * raw + self.class_projection(features.whole).float()
         attention = None if pooled.attention is None else pooled.attention.float()
-        return Output(
-            raw, [normalize(part) for part in raw.split(self.sizes, dim=1)], pooled.feature.float(), attention
-        )
+        return Output.of(raw, self.sizes, pooled.feature.float(), attention)
 
     @torch.no_grad()
     def split_remainder(self, kept: Tensor, optimiser: torch.optim.Optimizer) -> None:

@@ -1,4 +1,4 @@
-"""The papers' four metric losses, on unit vectors."""
+"""The papers' four metric losses and the default one, on unit vectors."""
 
 from typing import Any
 
@@ -90,9 +90,28 @@ class BinomialLoss(nn.Module):
         return pull.sum() / same.sum() + push.sum() / (~same).sum().clamp(min=1)
 
 
+class SupervisedContrastiveLoss(nn.Module):
+    """Khosla et al. (2020), eq. 2. The peer's `SupConLoss` has the same value, but makes a GPU wait for the CPU."""
+
+    class Options(Settings):
+        temperature: PositiveFloat = 0.1
+
+    def __init__(self, options: Options, class_count: int) -> None:
+        super().__init__()
+        self.options = options
+
+    def forward(self, embeddings: Tensor, labels: Tensor, triplets: None = None) -> Tensor:
+        itself = torch.eye(len(labels), dtype=torch.bool, device=labels.device)
+        classmates = (labels[:, None] == labels) & ~itself
+        logits = (embeddings @ embeddings.T / self.options.temperature).masked_fill(itself, -1e9)
+        terms = -(logits.log_softmax(dim=1) * classmates).sum(dim=1) / classmates.sum(dim=1).clamp(min=1)
+        return terms.sum() / classmates.any(dim=1).sum().clamp(min=1)
+
+
 LOSSES: dict[str, Any] = {
     "contrastive": ContrastiveLoss,
     "triplet": TripletLoss,
     "margin": MarginLoss,
     "binomial": BinomialLoss,
+    "supcon": SupervisedContrastiveLoss,
 }

@@ -1,6 +1,8 @@
 """Writes that either happen whole or leave the old content in place."""
 
+import errno
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -8,6 +10,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from lookalike.errors import LookalikeError
+
+_UNFINISHED = re.compile(r"\.[0-9a-f]{12}\.partial(\.\w+)?")
+FULL_DISK = errno.ENOSPC, errno.EDQUOT
+FULL_DISK_ADVICE = "What was there before is intact. Free some space and repeat the command, a training with --resume."
 
 
 @contextmanager
@@ -19,7 +25,8 @@ def atomic_path(target: Path) -> Iterator[Path]:
         yield temporary
         temporary.replace(target)
     except OSError as error:
-        raise LookalikeError(f"Cannot write {target}: {error.strerror or error}.") from error
+        advice = f" {FULL_DISK_ADVICE}" if error.errno in FULL_DISK else ""
+        raise LookalikeError(f"Cannot write {target}: {error.strerror or error}.{advice}") from error
     finally:
         if os.path.lexists(temporary):
             remove(temporary)
@@ -54,6 +61,17 @@ def remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def is_unfinished(path: Path) -> bool:
+    """Whether it is a write of ours that has not ended, or was killed."""
+    return bool(_UNFINISHED.fullmatch(path.name))
+
+
+def remove_unfinished(folder: Path) -> None:
+    """Only for the folder's one writer."""
+    for path in filter(is_unfinished, list(folder.iterdir())):
+        remove(path)
 
 
 def refuse_existing(target: Path, overwrite: bool) -> None:

@@ -9,7 +9,7 @@ from filelock import FileLock, Timeout
 
 from lookalike.console import note
 from lookalike.errors import LookalikeError
-from lookalike.storage.atomic import remove
+from lookalike.storage.atomic import is_unfinished, remove
 from lookalike.storage.versions import read_json, write_json
 
 MARKER = "lookalike-run.json"
@@ -54,7 +54,7 @@ class RunFolder:
     def check_can_start(self, overwrite: bool) -> None:
         if self.path.is_file():
             raise LookalikeError(f"{self.path} is a file. Give -o a new folder.")
-        if not self.path.exists() or all(entry.name == LOCK for entry in self.path.iterdir()):
+        if not self.path.exists() or all(entry.name == LOCK or is_unfinished(entry) for entry in self.path.iterdir()):
             return
         if not self.marker.exists():
             raise LookalikeError(f"{self.path} already exists and holds files that are not a run. Choose another -o.")

@@ -1,13 +1,18 @@
 """Which device to use, and at which precision."""
 
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from lookalike.errors import LookalikeError
 from lookalike.settings import Settings
+
+_RESIDENT_SHARE = 0.25
 
 
 class HardwareSettings(Settings):
@@ -26,9 +31,38 @@ class Runtime:
     def exact(self) -> "Runtime":
         return Runtime(self.device, "float32")
 
+    def send(self, values: np.ndarray | Tensor) -> Tensor:
+        """To the device. From pinned memory, a copy to a GPU does not wait for its earlier work."""
+        tensor = torch.as_tensor(values)
+        return tensor.pin_memory().to(self.device, non_blocking=True) if self.is_cuda else tensor.to(self.device)
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.device.type == "cuda"
+
+
+class Resident:
+    """Tensors that stay on a GPU once they are sent, until they fill a share of its free memory."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._kept: dict[Hashable, Tensor] = {}
+        self._room = _RESIDENT_SHARE * torch.cuda.mem_get_info(runtime.device)[0] if runtime.is_cuda else 0
+
+    def get(self, key: Hashable, read: Callable[[Any], np.ndarray | Tensor]) -> Tensor:
+        if (tensor := self._kept.get(key)) is None:
+            tensor = self._runtime.send(read(key))
+            if tensor.nbytes <= self._room:
+                self._kept[key], self._room = tensor, self._room - tensor.nbytes
+        return tensor
+
+
+def best_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+
 
 def choose_runtime(settings: HardwareSettings) -> Runtime:
-    present = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    present = best_device()
     try:
         device = torch.device(settings.device or present)
         torch.zeros(1, device=device).item()
@@ -41,5 +75,5 @@ def _has_real_bfloat16(device: torch.device) -> bool:
     """PyTorch's usual checks also say yes to slow emulation."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    capabilities = torch.cpu.get_capabilities()
-    return device.type == "cpu" and any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    names = "avx512_bf16", "amx_bf16", "bf16"
+    return device.type == "cpu" and any(torch.cpu.get_capabilities().get(name) for name in names)

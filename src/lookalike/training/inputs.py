@@ -14,24 +14,31 @@ from lookalike.data.views import Views
 from lookalike.models.front import Front
 from lookalike.storage.cache import Cache
 from lookalike.storage.record_file import RecordFile
-from lookalike.training.devices import Runtime
+from lookalike.training.devices import Resident, Runtime
+from lookalike.training.pixels import Pixels
+from lookalike.training.team import Team
 
 View = tuple[int, int]
 """A row and a number. Number 0 is the evaluation view, and the others are augmented."""
 
+_Place = tuple[RecordFile, int]
+
 _VIEWS_IN_A_FILE = 512
-_PIXELS_IN_A_BATCH = 700_000
+_PIXELS_IN_A_BATCH, _PIXELS_IN_A_GPU_BATCH = 700_000, 6_000_000
 
 
 class Inputs:
-    def __init__(self, images: ImageCache, front: Front, runtime: Runtime, cache: Cache) -> None:
-        self.images, self.runtime = images, runtime
-        self.batch_size = batch_size_for(images.views)
+    def __init__(
+        self, images: ImageCache, front: Front, runtime: Runtime, cache: Cache, team: Team | None = None
+    ) -> None:
+        self.images, self.runtime, self.team = images, runtime, team or Team()
+        self.batch_size = batch_size_for(images.views, runtime.device)
         self.fingerprint = front.fingerprint()
         self._front, self._cache = front, cache
+        self._pixels, self._resident = Pixels(images, runtime), Resident(runtime)
         self._dtype = getattr(torch, runtime.precision)
-        self._stored: dict[int, dict[int, tuple[RecordFile, int]]] = {}
-        self._shape = self._as_stored(self._compute([self._pixels((0, 0))])).shape[1:]
+        self._stored: dict[int, dict[int, _Place]] = {}
+        self._shape = self._as_stored(self._compute(self._pixels.plain([0]))).shape[1:]
 
     @property
     def bytes_per_view(self) -> int:
@@ -42,25 +49,31 @@ class Inputs:
         return sum(len(chunk) for chunk in _chunks(views) if not self._cache.has(self._path(chunk)))
 
     def store(self, views: Sequence[View], title: str) -> None:
+        """The views are all plain, or all augmented."""
         if self._front.is_empty:
             return
-        missing = self.missing(views)
-        if (needed := missing * self.bytes_per_view) and not self._cache.make_room(needed):
+        missing, chunks = self.missing(views), list(_chunks(views))
+        needed = missing * self.bytes_per_view
+        if self.team.anyone(needed > 0 and not self._cache.make_room(needed)):
             warn(
                 f"Features need {needed / 1e9:.1f} GB, more than fits in {self._cache.folder}, so they are "
                 "computed anew each time, which is much slower. Set --cache-dir or LOOKALIKE_CACHE_GB."
             )
             return
-        with progress_bar(title, missing) as advance:
-            for chunk in _chunks(views):
+        with progress_bar(title, missing / self.team.size) as advance:
+            # Members that share a cache thus share the work.
+            for chunk in chunks[self.team.rank :: self.team.size]:
+                self._cache.fill(self._path(chunk), self._records(chunk, advance))
+            self.team.anyone(False)
+            for chunk in chunks:
                 file = self._cache.fill(self._path(chunk), self._records(chunk, advance))
                 for index, (row, number) in enumerate(chunk):
                     self._stored.setdefault(row, {})[number] = file, index
 
     def evaluation(self, rows: np.ndarray) -> Tensor:
-        if all(row in self._stored for row in rows.tolist()):
+        if all(0 in self._stored.get(row, ()) for row in rows.tolist()):
             return self._read([self._stored[row][0] for row in rows.tolist()])
-        return self._compute([self._pixels((row, 0)) for row in rows.tolist()])
+        return self._compute(self._pixels.plain(rows.tolist()))
 
     def batches(self, rows: np.ndarray) -> Iterator[Tensor]:
         """The evaluation views of many rows."""
@@ -68,11 +81,13 @@ class Inputs:
             self.evaluation(rows[start : start + self.batch_size]) for start in range(0, len(rows), self.batch_size)
         )
 
-    def training(self, rows: np.ndarray, rng: np.random.Generator) -> Tensor:
+    def training(self, rows: np.ndarray, rng: np.random.Generator, share: slice = slice(None)) -> Tensor:
+        """A random view of each of `rows[share]`, which is the same whatever the share."""
+        own, draws = rows[share].tolist(), rng.integers(2**62, size=len(rows))[share].tolist()
         if all(row in self._stored for row in rows.tolist()):
-            choices = [list(self._stored[row].values()) for row in rows.tolist()]
-            return self._read([places[rng.integers(len(places))] for places in choices])
-        return self._compute([self.images.views.training_view(self.images[row], rng) for row in rows.tolist()])
+            choices = (list(self._stored[row].values()) for row in own)
+            return self._read([places[draw % len(places)] for places, draw in zip(choices, draws, strict=True)])
+        return self._compute(self._pixels.augmented(own, [np.random.default_rng(draw) for draw in draws]))
 
     def _path(self, chunk: Sequence[View]) -> Path:
         views = self.images.views.settings.model_dump()
@@ -81,36 +96,39 @@ class Inputs:
 
     def _records(self, chunk: Sequence[View], advance: Callable[[float], None]) -> Iterator[bytes]:
         for start in range(0, len(chunk), self.batch_size):
-            features = self._as_stored(self._compute([self._pixels(view) for view in chunk[start:][: self.batch_size]]))
+            features = self._as_stored(self._compute(self._pixels_of(chunk[start:][: self.batch_size])))
             yield from (record.tobytes() for record in features.cpu().flatten(1).view(torch.uint8).numpy())
             advance(len(features))
 
-    def _pixels(self, view: View) -> np.ndarray:
-        row, number = view
-        if number == 0:
-            return self.images.views.evaluation_view(self.images[row])
+    def _pixels_of(self, views: Sequence[View]) -> Tensor:
+        rows = [row for row, _ in views]
+        if views[0][1] == 0:
+            return self._pixels.plain(rows)
         # Seeded by the image and not by the run, so that runs with different seeds share the cache.
-        rng = np.random.default_rng([int(self.images.digests[row], 16), number])
-        return self.images.views.training_view(self.images[row], rng)
+        rngs = [np.random.default_rng([int(self.images.digests[row], 16), number]) for row, number in views]
+        return self._pixels.augmented(rows, rngs)
 
     @torch.no_grad()
-    def _compute(self, pixels: list[np.ndarray]) -> Tensor:
+    def _compute(self, pixels: Tensor) -> Tensor:
         with self.runtime.autocast():
-            return self._front(torch.from_numpy(np.stack(pixels)).to(self.runtime.device))
+            return self._front(pixels)
 
     def _as_stored(self, features: Tensor) -> Tensor:
         """With the channels last."""
         return (features.permute(0, 2, 3, 1) if features.ndim == 4 else features).to(self._dtype).contiguous()
 
-    def _read(self, places: list[tuple[RecordFile, int]]) -> Tensor:
-        records = [torch.frombuffer(file.read(index), dtype=self._dtype) for file, index in places]
-        features = torch.stack(records).unflatten(1, self._shape).to(self.runtime.device)
+    def _read(self, places: list[_Place]) -> Tensor:
+        features = torch.stack([self._resident.get(place, self._record) for place in places]).unflatten(1, self._shape)
         return features.permute(0, 3, 1, 2) if features.ndim == 4 else features
 
+    def _record(self, place: _Place) -> Tensor:
+        return torch.frombuffer(place[0].read(place[1]), dtype=self._dtype)
 
-def batch_size_for(views: Views) -> int:
+
+def batch_size_for(views: Views, device: torch.device | None = None) -> int:
     """How many images to pass through a network at once, outside a training step."""
-    return max(4, _PIXELS_IN_A_BATCH // (views.height * views.width))
+    pixels = _PIXELS_IN_A_GPU_BATCH if device and device.type == "cuda" else _PIXELS_IN_A_BATCH
+    return max(4, pixels // (views.height * views.width))
 
 
 def plain_views(rows: np.ndarray) -> list[View]:

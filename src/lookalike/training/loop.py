@@ -12,15 +12,16 @@ from torch.nn.functional import normalize
 
 from lookalike.errors import LookalikeError
 from lookalike.models.rest import Output, Rest
-from lookalike.objectives import Batch, Objective
+from lookalike.objectives import Objective
 from lookalike.training.budget import Deadline, steps_of_next_round
 from lookalike.training.config import Config
 from lookalike.training.history import Round, best_round
 from lookalike.training.inference import outputs
 from lookalike.training.inputs import Inputs
-from lookalike.training.optimiser import build_optimiser, set_rates
+from lookalike.training.optimiser import build_optimiser, restore_layout, set_rates
 from lookalike.training.randomness import reseed
-from lookalike.training.schedules import SCHEDULES, Course, Lesson
+from lookalike.training.schedules import SCHEDULES, Course
+from lookalike.training.stepping import Stepper
 from lookalike.training.validation import merit, validate
 
 _STEPS_BETWEEN_CHECKS = 20
@@ -36,6 +37,16 @@ class Examples:
     """Numbers, by row. The training classes come first."""
 
 
+@dataclass
+class _OpenRound:
+    steps: int
+    phase: str
+    other_seconds: float
+    done: int = 0
+    total_loss: float = 0
+    step_seconds: float = 0
+
+
 class Trainer:
     def __init__(
         self,
@@ -49,7 +60,7 @@ class Trainer:
         """With `replay`, nothing is validated: an earlier training's figures decide again, up to its best round."""
         assert config.budget.rounds
         self.config, self.rest, self.objective = config, rest, objective
-        self.inputs, self.examples, self.replay = inputs, examples, replay
+        self.inputs, self.examples, self.replay, self.team = inputs, examples, replay, inputs.team
         self.rounds = config.budget.rounds
         self.last_round = best_round(replay) + 1 if replay else self.rounds
         self.optimiser = build_optimiser(config.optimiser, rest, objective)
@@ -57,40 +68,39 @@ class Trainer:
             rest, self.optimiser, examples.train, examples.labels, config.batch, self.rounds, self._features
         )
         self.schedule = SCHEDULES[config.schedule["name"]](SCHEDULES.options(config.schedule), course)
+        self.stepper = Stepper(rest, objective, inputs, examples.labels)
         self.history: list[Round] = []
         self._best: dict[str, Tensor] = {}
+        self._open: _OpenRound | None = None
 
-    def train_round(self, deadline: Deadline | None, advance: Callable[[float], None]) -> Round:
-        index, started = len(self.history), time.monotonic()
-        count = (
-            self.replay[index].steps if self.replay else steps_of_next_round(self.config.budget, self.history, deadline)
-        )
-        rng = reseed(self.config.seed, "round start", index)
-        self.schedule.start_round(index, rng)
-        if index == 0:
-            self.objective.start(lambda network: self._embed(network, self.schedule.lesson(0, rng).rows, rng))
+    @property
+    def steps_done(self) -> int:
+        return sum(past.steps for past in self.history) + (self._open.done if self._open else 0)
 
+    def train_round(
+        self, deadline: Deadline | None, advance: Callable[[float], None], should_pause: Callable[[], bool]
+    ) -> Round | None:
+        """None if it paused after a step. The state is then whole, and another call goes on from there."""
+        index = len(self.history)
+        current = self._open = self._open or self._start_round(index, deadline)
         self.rest.train()
         self.objective.train()
-        steps_started, first_step = time.monotonic(), sum(past.steps for past in self.history)
-        total = torch.zeros((), device=self.inputs.runtime.device)
-        for step in range(count):
-            set_rates(self.optimiser, self.config.optimiser, (index + (step + 0.5) / count) / self.rounds)
-            total += self._step(first_step + step)
-            if step % _STEPS_BETWEEN_CHECKS == 0 or step == count - 1:
+        started, first_step, paused = time.monotonic(), self.steps_done - current.done, False
+        total = torch.tensor(float(current.total_loss), device=self.inputs.runtime.device)
+        while current.done < current.steps and not paused:
+            set_rates(
+                self.optimiser, self.config.optimiser, (index + (current.done + 0.5) / current.steps) / self.rounds
+            )
+            total += self._step(first_step + current.done)
+            current.done += 1
+            if current.done % _STEPS_BETWEEN_CHECKS == 0:
                 self._check_finite(total, "The loss")
-            advance(1 / count)
-        step_seconds = time.monotonic() - steps_started
-
-        figures, weights = (self.replay[index].figures, self.replay[index].weights) if self.replay else self._validate()
-        sizes, phase = list(self.rest.sizes), self.schedule.phase
-        weights = weights if len(weights) == len(sizes) else self.rest.weights
-        kept = self._keep_if_best(index, figures)
-        self.schedule.end_round(index, figures, reseed(self.config.seed, "round end", index))
-        split = len(self.rest.sizes) > len(sizes)
-        seconds = step_seconds, time.monotonic() - started - step_seconds
-        self.history.append(Round(count, total.item() / count, figures, sizes, weights, phase, split, kept, *seconds))
-        return self.history[-1]
+            advance(1 / current.steps)
+            paused = self.team.anyone(should_pause())
+        self._check_finite(total, "The loss")
+        current.total_loss = total.item()
+        current.step_seconds += time.monotonic() - started
+        return None if paused else self._end_round(index, current)
 
     def restore_best(self) -> None:
         best = self.history[best_round(self.history)]
@@ -100,58 +110,78 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Any]:
         parts = {name: part.state_dict() for name, part in self._parts().items()}
-        history = [asdict(past) for past in self.history]
-        return parts | {"sizes": self.rest.sizes, "best": self._best, "history": history}
+        rounds = {"history": [asdict(past) for past in self.history], "open": self._open and asdict(self._open)}
+        return parts | rounds | {"sizes": self.rest.sizes, "best": self._best}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.rest.set_layout(state["sizes"])
         for name, part in self._parts().items():
             part.load_state_dict(state[name])
+        restore_layout(self.optimiser)
         self._best, self.history = state["best"], [Round(**past) for past in state["history"]]
+        self._open = state["open"] and _OpenRound(**state["open"])
+        if self._open:
+            self.schedule.phase = self._open.phase
 
     def _parts(self) -> dict[str, Any]:
         return {"rest": self.rest, "objective": self.objective, "optimiser": self.optimiser, "schedule": self.schedule}
 
+    def _start_round(self, index: int, deadline: Deadline | None) -> _OpenRound:
+        started, budget = time.monotonic(), self.config.budget
+        steps = self.replay[index].steps if self.replay else steps_of_next_round(budget, self.history, deadline)
+        rng = reseed(self.config.seed, "round start", index)
+        self.schedule.start_round(index, rng)
+        self._agree_on_schedule()
+        if index == 0:
+            self.objective.start(lambda network: self.stepper.embed(network, self.schedule.lesson(0, rng).rows, rng))
+        return _OpenRound(self.team.agreed(steps), self.schedule.phase, time.monotonic() - started)
+
     def _step(self, step: int) -> Tensor:
         rng = reseed(self.config.seed, "step", step)
-        lesson = self.schedule.lesson(step, rng)
-        with self.inputs.runtime.autocast():
-            output = self.rest(self.inputs.training(lesson.rows, rng), drop_patches=True)
-        output.raw.retain_grad()
-        batch = self._batch(output, lesson, rng)
-        loss = self.objective(batch)
         self.optimiser.zero_grad()
-        loss.backward()
+        loss, batch = self.stepper.backward(self.schedule.lesson(step, rng), rng)
         self.schedule.after_backward(batch)
         self.optimiser.step()
         self.objective.after_step(self.rest)
-        return loss.detach()
+        return loss
 
-    def _batch(self, output: Output, lesson: Lesson, rng: np.random.Generator) -> Batch:
-        labels, images = (
-            torch.from_numpy(a).to(output.raw.device) for a in (self.examples.labels[lesson.rows], lesson.rows)
-        )
-        return Batch(
-            output, labels, images, lesson.learner, lesson.joined, lambda net: self._embed(net, lesson.rows, rng)
-        )
+    def _end_round(self, index: int, current: _OpenRound) -> Round:
+        started = time.monotonic()
+        self.team.copy_from_leader(list(self.rest.buffers()))
+        figures, weights = (self.replay[index].figures, self.replay[index].weights) if self.replay else self._validate()
+        sizes = list(self.rest.sizes)
+        weights = weights if len(weights) == len(sizes) else self.rest.weights
+        kept = self._keep_if_best(index, figures)
+        self._agree_on_schedule()
+        self.schedule.end_round(index, figures, reseed(self.config.seed, "round end", index))
+        split, loss = len(self.rest.sizes) > len(sizes), current.total_loss / current.steps
+        seconds = current.step_seconds, current.other_seconds + time.monotonic() - started
+        self.history.append(Round(current.steps, loss, figures, sizes, weights, current.phase, split, kept, *seconds))
+        self._open = None
+        return self.history[-1]
 
-    @torch.no_grad()
-    def _embed(self, network: Rest, rows: np.ndarray, rng: np.random.Generator) -> Output:
-        with self.inputs.runtime.autocast():
-            return network(self.inputs.training(rows, rng), drop_patches=True)
+    def _agree_on_schedule(self) -> None:
+        """Rounding can differ between machines, and would then change a cluster or a split."""
+        state = self.team.agreed(self.schedule.state_dict()) if self.team.connected else None
+        if state is not None and not self.team.leads:
+            self.schedule.load_state_dict(state)
+
+    def _gathered(self, rows: np.ndarray, pick: Callable[[Output], Tensor], what: str) -> Tensor:
+        self.team.check_can_share(len(rows), "a split")
+        own = torch.cat([pick(output) for output in outputs(self.rest, self.inputs, rows[self.team.share(len(rows))])])
+        values = self.team.gathered(own, len(rows))
+        self._check_finite(values, what)
+        return values.cpu()
 
     def _features(self) -> np.ndarray:
-        features = torch.cat([normalize(out.feature) for out in outputs(self.rest, self.inputs, self.examples.train)])
-        self._check_finite(features, "A feature")
-        return features.cpu().numpy()
+        return self._gathered(self.examples.train, lambda output: normalize(output.feature), "A feature").numpy()
 
     def _validate(self) -> tuple[dict[str, float], list[float]]:
-        rows = self.examples.val
-        vectors = torch.cat([torch.cat(out.subspaces, dim=1) for out in outputs(self.rest, self.inputs, rows)])
-        self._check_finite(vectors, "An embedding")
-        subspaces = [part.cpu().numpy() for part in vectors.split(self.rest.sizes, dim=1)]
+        rows, labels, groups = self.examples.val, self.examples.labels, self.examples.groups
+        vectors = self._gathered(rows, lambda output: torch.cat(output.subspaces, dim=1), "An embedding")
+        subspaces = [part.numpy() for part in vectors.split(self.rest.sizes, dim=1)]
         weightings = self.objective.weightings() or [self.rest.weights]
-        return validate(subspaces, self.examples.labels[rows], self.examples.groups[rows], weightings)
+        return self.team.agreed(validate(subspaces, labels[rows], groups[rows], weightings))
 
     def _keep_if_best(self, index: int, figures: dict[str, float]) -> bool:
         if self.replay:

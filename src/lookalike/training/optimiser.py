@@ -33,10 +33,18 @@ def build_optimiser(settings: OptimiserSettings, rest: Rest, objective: Objectiv
         {"params": [parameter for parameter in others if parameter.requires_grad and parameter not in placed]}
     )
     kind = torch.optim.AdamW if settings.kind == "adamw" else torch.optim.Adam
-    optimiser = kind(groups, lr=settings.rate, weight_decay=settings.weight_decay, foreach=True)
+    optimiser = kind(groups, lr=settings.rate, weight_decay=settings.weight_decay, fused=True)
     for group in optimiser.param_groups:
         group["initial_lr"] = group["lr"]
     return optimiser
+
+
+def restore_layout(optimiser: torch.optim.Optimizer) -> None:
+    """A checkpoint stores no strides, and the fused kernel pairs a parameter with its moments by place in memory."""
+    for parameter, state in optimiser.state.items():
+        for key, value in state.items():
+            if value.ndim and value.shape == parameter.shape:
+                state[key] = torch.empty_like(parameter).copy_(value)
 
 
 def set_rates(optimiser: torch.optim.Optimizer, settings: OptimiserSettings, progress: float) -> None:

@@ -38,7 +38,7 @@ def measure_speeds(network: Network, runtime: Runtime, training: bool = False) -
 
     def learn() -> Tensor:
         with runtime.autocast():
-            total = trained(inputs, drop_patches=True).raw.sum()
+            total = trained(inputs, trained.choose_patches(count)).raw.sum()
         total.backward()
         return total
 

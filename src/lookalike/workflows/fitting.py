@@ -1,5 +1,6 @@
 """Running a training to its end, with a checkpoint after each round, and then the refit if one was asked for."""
 
+import signal
 import time
 from dataclasses import asdict, replace
 from typing import Any
@@ -17,14 +18,18 @@ from lookalike.training.config import Config
 from lookalike.training.history import Round, best_round, write_history
 from lookalike.training.inputs import Inputs
 from lookalike.training.loop import Trainer
+from lookalike.training.stopping import termination_request
 from lookalike.workflows.networks import build_network, build_objective
 from lookalike.workflows.planning import Costs
 from lookalike.workflows.preparing import Materials
+
+_MOST_SECONDS_BETWEEN_CHECKPOINTS = 600
 
 
 class Fitting:
     def __init__(self, config: Config, run: RunFolder, materials: Materials, inputs: Inputs, started: float) -> None:
         self._config, self._run, self._materials, self._inputs, self._started = config, run, materials, inputs, started
+        self._saved = time.monotonic()
 
     def fit(
         self, network: Network, objective: Objective, costs: Costs | None, checkpoint: dict[str, Any] | None
@@ -52,22 +57,42 @@ class Fitting:
     ) -> list[Round]:
         if checkpoint:
             trainer.load_state_dict(checkpoint["trainer"])
-            note(f"Continuing after round {len(trainer.history)}.")
-        with progress_bar(title, trainer.last_round, len(trainer.history)) as advance:
+            note(f"Continuing after step {trainer.steps_done:,}, in round {len(trainer.history) + 1}.")
+        with (
+            termination_request() as terminated,
+            progress_bar(title, trainer.last_round, len(trainer.history)) as advance,
+        ):
+
+            def should_pause() -> bool:
+                return terminated.is_set() or time.monotonic() - self._saved > _MOST_SECONDS_BETWEEN_CHECKPOINTS
+
             while len(trainer.history) < trainer.last_round:
-                result = trainer.train_round(deadline, advance)
-                state = {
-                    "trainer": trainer.state_dict(),
-                    "replay": [asdict(past) for past in trainer.replay or []],
-                    "front": self._inputs.fingerprint,
-                    "seconds": time.monotonic() - self._started,
-                }
-                write_checkpoint(self._run.checkpoint, state)
-                if not trainer.replay:
-                    write_history(self._run.history, trainer.history)
+                result = trainer.train_round(deadline, advance, should_pause)
+                self._save(trainer)
+                if result and not trainer.replay:
                     note(_describe(result, trainer))
+                if trainer.team.anyone(terminated.is_set()):
+                    terminated.set()
+                    note(f"Terminated, with a checkpoint after step {trainer.steps_done:,}. Go on with --resume.")
+                    break
+        if terminated.is_set():
+            raise SystemExit(128 + signal.SIGTERM)  # The caller's own handler has let the process live.
         trainer.restore_best()
         return trainer.history
+
+    def _save(self, trainer: Trainer) -> None:
+        if trainer.team.leads:
+            state = {
+                "trainer": trainer.state_dict(),
+                "replay": [asdict(past) for past in trainer.replay or []],
+                "front": self._inputs.fingerprint,
+                "seconds": time.monotonic() - self._started,
+            }
+            # The history first, so that no checkpoint is ever ahead of it.
+            if trainer.history and not trainer.replay:
+                write_history(self._run.history, trainer.history)
+            write_checkpoint(self._run.checkpoint, state)
+        self._saved = time.monotonic()
 
     def _deadline(self, costs: Costs | None) -> Deadline | None:
         if costs is None or self._config.budget.minutes is None:

@@ -100,7 +100,7 @@ class SharedOptions(_DataOptions):
     schedule: str | None = _sets("schedule.name")
     """fixed, clustered, dynamic, or your own module:Class."""
     loss: str | None = _sets("objective.loss.name")
-    """margin, triplet, contrastive, binomial, or any loss of pytorch-metric-learning."""
+    """supcon, margin, triplet, contrastive, binomial, or any loss of pytorch-metric-learning."""
     miner: str | None = _sets("objective.miner.name")
     """distance-weighted, semi-hard, random, or any miner of pytorch-metric-learning."""
     learning_rate: float | None = _sets("optimiser.rate")

@@ -9,6 +9,7 @@ from lookalike.errors import LookalikeError
 from lookalike.metrics.summary import Figures
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
+from lookalike.training.team import is_follower
 from lookalike.workflows.configuring import flags_of, wishes_of
 from lookalike.workflows.evaluate import evaluate
 from lookalike.workflows.index import index_training_split
@@ -37,17 +38,20 @@ def run(
     settings: Mapping[str, Any] | None = None,
     on: Split = "test",
     started: float | None = None,
-) -> Figures:
+) -> Figures | None:
+    """Under `torchrun` only the first process goes on after the training, and the others return None."""
     if on == "val" and wishes_of(flags_of(data, options, settings), options.config).get("budget", {}).get("refit"):
         raise LookalikeError("--refit trains on the validation split, so it cannot be scored --on val. Choose one.")
     folder = train(data, out, options, settings, started, will_evaluate=True)
+    if is_follower():
+        return None
     cache = Cache(options.cache_dir)
     figures = evaluate(folder, on, cache, options.device)
     index_training_split(folder, open_network(folder.path, options.device), cache)
     return figures
 
 
-def demo(out: str | Path, options: TrainOptions, started: float | None = None) -> Figures:
+def demo(out: str | Path, options: TrainOptions, started: float | None = None) -> Figures | None:
     RunFolder(out).check_can_start(options.overwrite)
     table = generate(Cache(options.cache_dir).path("demo"))
     return run(table, out, options, _DEMO, started=started)

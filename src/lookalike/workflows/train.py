@@ -15,12 +15,14 @@ from lookalike.errors import LookalikeError, some_of
 from lookalike.models.saving import save_network
 from lookalike.report.inspection import write_inspection
 from lookalike.settings import Table, flatten
-from lookalike.storage.atomic import remove
+from lookalike.storage.atomic import remove, remove_unfinished
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder, locked
 from lookalike.training.checkpoint import read_checkpoint
 from lookalike.training.config import Config, read_config, write_config
 from lookalike.training.inputs import Inputs
+from lookalike.training.team import Team, assembled
+from lookalike.workflows.assisting import Briefing, assist
 from lookalike.workflows.configuring import configure, flags_of, layered, wishes_of
 from lookalike.workflows.fitting import Fitting
 from lookalike.workflows.networks import build_network, build_objective, build_untrained
@@ -41,17 +43,32 @@ def train(
     wishes = wishes_of(flags_of(data, options, settings), options.config)
     if options.resume and options.overwrite:
         raise LookalikeError("--resume continues a run and --overwrite replaces it. Choose one.")
-    job = Job(RunFolder(out), Cache(options.cache_dir), started or time.monotonic(), will_evaluate)
-    job.train(wishes, options.resume, options.overwrite)
-    return job.run
+    run, cache = RunFolder(out), Cache(options.cache_dir)
+    with assembled(wishes.get("hardware", {}).get("device") or _stored_device(run, options.resume)) as team:
+        if team.leads:
+            job = Job(run, cache, started or time.monotonic(), will_evaluate, team=team)
+            job.train(wishes, options.resume, options.overwrite)
+        else:
+            assist(run, cache, team)
+    return run
+
+
+def _stored_device(run: RunFolder, resume: bool) -> str | None:
+    return read_config(run.config).hardware.device if resume and run.config.exists() else None
 
 
 class Job:
     def __init__(
-        self, run: RunFolder, cache: Cache, started: float, will_evaluate: bool, stands_alone: bool = True
+        self,
+        run: RunFolder,
+        cache: Cache,
+        started: float,
+        will_evaluate: bool,
+        stands_alone: bool = True,
+        team: Team | None = None,
     ) -> None:
         """A run that is one of a comparison's does not stand alone, and has no baseline or inspection of its own."""
-        self.run, self._cache, self._started = run, cache, started
+        self.run, self._cache, self._started, self._team = run, cache, started, team or Team()
         self._will_evaluate, self._stands_alone = will_evaluate, stands_alone
 
     def train(self, wishes: Table, resume: bool, overwrite: bool) -> None:
@@ -60,6 +77,7 @@ class Job:
         config = _resumed_config(run, wishes) if resuming else configure(wishes)
         if resuming and run.model.exists():
             note(f"{run.path} is already trained.")
+            self._team.agreed(None)
             return
         may_replace = overwrite or (resume and not run.model.exists())
         run.check_can_start(may_replace)
@@ -85,6 +103,7 @@ class Job:
 
         with locked(run.path):
             run.check_can_start(may_replace)
+            remove_unfinished(run.path)
             if not resuming:
                 run.set_old_run_aside()
                 run.write_facts({"asked": asked, "warnings": dataset.warnings, "skipped": dataset.skipped})
@@ -97,7 +116,8 @@ class Job:
             if untrained and not run.untrained.exists():
                 save_network(untrained, run.untrained)
             del untrained
-            inputs = Inputs(materials.images, network.front, runtime, self._cache)
+            self._team.agreed(Briefing(config, materials.examples, materials.images.digests, checkpoint))
+            inputs = Inputs(materials.images, network.front, runtime, self._cache, self._team)
             store_features(config, inputs, materials.examples)
             network, history = Fitting(config, run, materials, inputs, started).fit(
                 network, objective, costs, checkpoint
@@ -110,6 +130,8 @@ class Job:
             run.write_facts(run.read_facts() | results)
             save_network(network, run.model)
             remove(run.replaced)
+        if self._stands_alone:
+            note(f"The model is in {run.model}")
 
 
 def _resumed_config(run: RunFolder, wishes: Table) -> Config:

@@ -69,7 +69,7 @@ class Schedule:
         return True
 
     def state_dict(self) -> dict[str, Any]:
-        """All that must survive from one round to the next: numbers, text, lists, dicts, arrays and tensors."""
+        """All that must survive from one step to the next: numbers, text, lists, dicts, arrays and tensors."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -43,7 +43,7 @@ class ClusteredSchedule(Schedule):
             clusters = kmeans(self.course.features(), count, seed=int(rng.integers(2**31)), most_restarts=1)
             self._learners = match_clusters(clusters, self._learners, count)
             self._clustered_at, self._cluster_count = index, count
-        self._samplers = [self._sampler_of(learner) for learner in range(count)]
+        self._build_samplers()
 
     def lesson(self, step: int, rng: np.random.Generator) -> Lesson:
         if self.phase == "fine-tuning":
@@ -63,6 +63,10 @@ class ClusteredSchedule(Schedule):
             state["clustered_at"],
             state["clusters"],
         )
+        self._build_samplers()
+
+    def _build_samplers(self) -> None:
+        self._samplers = [self._sampler_of(learner) for learner in range(len(self.course.rest.sizes))]
 
     def _sampler_of(self, learner: int) -> BalancedSampler:
         rows = self.course.rows[self._learners == learner]

@@ -58,11 +58,12 @@ class DynamicSchedule(ClusteredSchedule):
             self._plateau.disarm()
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"plateau": vars(self._plateau)}
+        return super().state_dict() | {"plateau": vars(self._plateau), "sums": self._sums.cpu()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._plateau = Plateau(**state["plateau"])
+        self._sums = state["sums"].to(next(self.course.rest.parameters()).device)
 
 
 def useful_neurons(scores: torch.Tensor, threshold: float) -> torch.Tensor | None:

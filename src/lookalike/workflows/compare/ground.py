@@ -10,7 +10,7 @@ import numpy as np
 from lookalike.errors import LookalikeError, some_of
 from lookalike.metrics.retrieval import Embedded
 from lookalike.settings import Table, flatten
-from lookalike.storage.atomic import remove
+from lookalike.storage.atomic import is_unfinished, remove
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import LOCK
 from lookalike.storage.versions import read_json, write_json
@@ -44,7 +44,11 @@ class Ground:
 
 
 def check_folder(out: Path) -> None:
-    if out.is_file() or (out.exists() and not (out / MARKER).exists() and any(e.name != LOCK for e in out.iterdir())):
+    if out.is_file() or (
+        out.exists()
+        and not (out / MARKER).exists()
+        and any(e.name != LOCK and not is_unfinished(e) for e in out.iterdir())
+    ):
         raise LookalikeError(f"{out} already exists and is not a comparison. Choose another -o.")
 
 

@@ -1,0 +1,29 @@
+"""lookalike and pytorch-metric-learning in turns on the same work: `python benchmarks/speed [PART ...]`."""
+
+import argparse
+import importlib
+import os
+import tempfile
+from pathlib import Path
+
+PARTS = ("training", "scoring", "commands", "overhead", "quality")
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default all, which takes about an hour")
+parser.add_argument("--data", type=Path, default=os.environ.get("LOOKALIKE_DATA"), help="holds ham10000 and busi")
+parser.add_argument("--repeats", type=int, default=3)
+parser.add_argument("--run", type=Path, help="for `commands`, a run to use in place of a briefly trained one")
+parser.add_argument("--peer-map", type=float, help="for `quality`, the peer's MAP@R if it is known already")
+options = parser.parse_args()
+parts = options.parts or PARTS
+if set(parts) - set(PARTS):
+    parser.error(f"The parts are {', '.join(PARTS)}.")
+if options.data is None and set(parts) - {"training", "scoring"}:
+    parser.error("Only `training` and `scoring` work without --data.")
+
+for part in parts:
+    module = importlib.import_module(part)
+    print(f"\n{part}: {module.__doc__}", flush=True)
+    with tempfile.TemporaryDirectory() as work:
+        os.environ["LOOKALIKE_CACHE"] = str(Path(work) / "cache")
+        module.measure(options, Path(work))

@@ -1,0 +1,65 @@
+"""One step of training. Nothing in it waits for a GPU."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from lookalike.models.rest import Output, Rest
+from lookalike.objectives import Batch, Objective
+from lookalike.training.inputs import Inputs
+from lookalike.training.randomness import reseed_torch
+from lookalike.training.schedules import Lesson
+
+
+class Stepper:
+    def __init__(self, rest: Rest, objective: Objective, inputs: Inputs, labels: np.ndarray) -> None:
+        self._rest, self._objective, self._inputs, self._labels = rest, objective, inputs, labels
+        self._team = inputs.team
+        # A static graph may leave parameters unused, as a cut backbone does, and needs no search for them at each step.
+        self._shared: nn.Module = _Tensors(rest)
+        if self._team.connected:
+            self._shared = DistributedDataParallel(self._shared, static_graph=True)
+
+    def backward(self, lesson: Lesson, rng: np.random.Generator) -> tuple[Tensor, Batch]:
+        """Leave the gradients of the lesson's loss in the parameters. Returns that loss, and the batch."""
+        output, send = self._pass(self._shared, lesson.rows, rng), self._inputs.runtime.send
+        output.raw.retain_grad()
+        labels, images = send(self._labels[lesson.rows]), send(lesson.rows)
+        batch = Batch(
+            output, labels, images, lesson.learner, lesson.joined, lambda net: self.embed(net, lesson.rows, rng)
+        )
+        loss = self._objective(batch)
+        loss.backward()
+        # Equal already, but for the order in which a GPU adds.
+        self._team.average([own.grad for own in self._objective.parameters() if own.grad is not None])
+        return loss.detach(), batch
+
+    @torch.no_grad()
+    def embed(self, network: Rest, rows: np.ndarray, rng: np.random.Generator) -> Output:
+        return self._pass(_Tensors(network), rows, rng)
+
+    def _pass(self, network: nn.Module, rows: np.ndarray, rng: np.random.Generator) -> Output:
+        """All chance is drawn for the whole batch, so that the size of the team changes nothing but dropout."""
+        team, runtime = self._team, self._inputs.runtime
+        team.check_can_share(len(rows), "a batch")
+        share, patches = team.share(len(rows)), self._rest.choose_patches(len(rows))
+        inputs, seed = self._inputs.training(rows, rng, share), int(rng.integers(2**62))
+        reseed_torch(seed + 1 + team.rank)
+        with runtime.autocast():
+            own = network(inputs, None if patches is None else patches[share])
+        reseed_torch(seed)
+        raw, feature, *attention = (team.gathered(part, len(rows)) for part in own)
+        return Output.of(raw, self._rest.sizes, feature, attention[0] if attention else None)
+
+
+class _Tensors(nn.Module):
+    """DDP does not look inside a dataclass, and would silently leave the first step's gradients unshared."""
+
+    def __init__(self, rest: Rest) -> None:
+        super().__init__()
+        self.rest = rest
+
+    def forward(self, inputs: Tensor, patches: Tensor | None) -> list[Tensor]:
+        output = self.rest(inputs, patches)
+        return [part for part in (output.raw, output.feature, output.attention) if part is not None]

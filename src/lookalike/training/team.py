@@ -1,0 +1,117 @@
+"""The processes that `torchrun` starts, as one team. A process on its own is a team of one.
+
+All members draw the same batch and compute the same loss. Each passes only its share of the images through the network.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+from lookalike.errors import LookalikeError
+from lookalike.training.devices import best_device
+
+T = TypeVar("T")
+
+# The others wait while the leader reads all images.
+_LONGEST_WAIT = timedelta(hours=24)
+
+
+@dataclass(frozen=True)
+class Team:
+    rank: int = 0
+    size: int = 1
+    connected: bool = False
+
+    @property
+    def leads(self) -> bool:
+        """The leader alone measures, decides and writes."""
+        return self.rank == 0
+
+    def agreed(self, value: T) -> T:
+        """The leader's value, for every member."""
+        box = [value]
+        if self.connected:
+            distributed.broadcast_object_list(box)
+        return box[0]
+
+    def anyone(self, flag: bool) -> bool:
+        """Also a meeting point. It goes through the CPU, so a GPU works on."""
+        return bool(self._summed(torch.tensor(int(flag))))
+
+    def share(self, count: int) -> slice:
+        return slice(-(-count * self.rank // self.size), -(-count * (self.rank + 1) // self.size))
+
+    def gathered(self, own: Tensor, count: int) -> Tensor:
+        """All `count` rows from each member's share of them, with the gradient."""
+        return _Gather.apply(own, count, self) if self.connected else own
+
+    def average(self, tensors: list[Tensor]) -> None:
+        """In place."""
+        for tensor in tensors if self.connected else []:
+            self._summed(tensor).div_(self.size)
+
+    def copy_from_leader(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors if self.connected else []:
+            distributed.broadcast(tensor, 0)
+
+    def check_can_share(self, count: int, what: str) -> None:
+        if count < self.size:
+            raise LookalikeError(f"{self.size} processes cannot share {what} of {count} images. Start fewer of them.")
+
+    def _summed(self, tensor: Tensor) -> Tensor:
+        if self.connected:
+            distributed.all_reduce(tensor)
+        return tensor
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, own: Tensor, count: int, team: Team) -> Tensor:
+        # A sum of zeros and shares, since an all-gather needs shares of one size.
+        whole = own.new_zeros(count, *own.shape[1:])
+        context.share, context.size = team.share(count), team.size
+        whole[context.share] = own
+        return team._summed(whole)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        # Every member has the whole loss, and so its rows' whole gradient. DDP averages where we need a sum.
+        return gradient[context.share] * context.size, None, None
+
+
+def is_follower() -> bool:
+    return distributed.is_torchelastic_launched() and os.environ["RANK"] != "0"
+
+
+@contextmanager
+def assembled(device: str | None) -> Iterator[Team]:
+    """Join the other processes, if `torchrun` started this one. An existing process group is used as it is."""
+    if not distributed.is_torchelastic_launched():
+        yield Team()
+        return
+    ours = not distributed.is_initialized()
+    if ours:
+        on_gpus = (device or best_device()).startswith("cuda")
+        if on_gpus:
+            _take_own_gpu(device)
+        distributed.init_process_group("cpu:gloo,cuda:nccl" if on_gpus else "gloo", timeout=_LONGEST_WAIT)
+    team = Team(distributed.get_rank(), distributed.get_world_size(), connected=True)
+    yield team
+    team.anyone(False)
+    if ours:
+        distributed.destroy_process_group()
+
+
+def _take_own_gpu(device: str | None) -> None:
+    processes, gpus = int(os.environ["LOCAL_WORLD_SIZE"]), torch.cuda.device_count()
+    if device not in (None, "cuda"):
+        raise LookalikeError("Under torchrun each process takes its own GPU. Pass --device cuda, with no number.")
+    if processes > gpus:
+        raise LookalikeError(f"{processes} processes need a GPU each, and there are {gpus}. Lower --nproc-per-node.")
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))

@@ -1,0 +1,52 @@
+"""Started by torchrun. Runs each command of a JSON file, and stores what this process saw of it."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+from helpers import stalled
+
+from lookalike.cli import main
+from lookalike.training import loop
+from lookalike.training.stepping import Stepper
+from lookalike.workflows import fitting
+
+
+def watch(patch):
+    """Returns a dict that will hold the first step's gradients, the last state, and the number of writes."""
+    seen = {"writes": 0}
+    backward, restore, write = Stepper.backward, loop.Trainer.restore_best, fitting.write_checkpoint
+
+    def watched_backward(self, *arguments):
+        result = backward(self, *arguments)
+        parameters = [*self._rest.parameters(), *self._objective.parameters()]
+        seen.setdefault("gradients", [own.grad.cpu().clone() for own in parameters if own.grad is not None])
+        return result
+
+    def watched_restore(self):
+        restore(self)
+        seen["state"] = {key: self.state_dict()[key] for key in ("rest", "objective", "schedule", "sizes")}
+
+    def counted_write(*arguments):
+        seen["writes"] += 1
+        write(*arguments)
+
+    patch(Stepper, "backward", watched_backward)
+    patch(loop.Trainer, "restore_best", watched_restore)
+    patch(fitting, "write_checkpoint", counted_write)
+    patch(loop, "validate", stalled(loop.validate))
+    return seen
+
+
+if __name__ == "__main__":
+    plan = Path(sys.argv[1])
+    torch.distributed.init_process_group("gloo")
+    seen = watch(setattr)
+    for name, arguments in json.loads(plan.read_text()).items():
+        main(arguments)
+        torch.save(seen, plan.with_name(f"{name}-{os.environ['RANK']}.pt"))
+        seen.clear()
+        seen["writes"] = 0
+    torch.distributed.destroy_process_group()
