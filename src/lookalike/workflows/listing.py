@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from unicodedata import normalize
 
 from lookalike.console import note
 from lookalike.data.dataset import Dataset
@@ -81,4 +82,5 @@ def no_longer_listed(stored: Iterable[Case], listed: list[Case], source: Path) -
 
 
 def _folded(text: str) -> str:
-    return " ".join(text.casefold().split())
+    """A folder made on macOS spells an accented letter as two characters, and a table as one."""
+    return " ".join(normalize("NFC", text).casefold().split())
