@@ -7,6 +7,9 @@ from functools import cached_property
 from pathlib import Path
 
 from lookalike.data.image_files import absolute, find_images, without_suffix
+from lookalike.data.path_endings import endings_of, names_in
+
+_INDEXED_NAMES = 4
 
 
 class ImageLocator:
@@ -23,13 +26,11 @@ class ImageLocator:
 
     def _matches(self, cell: str, folders: bool) -> list[Path]:
         text = cell.replace("\\", "/")
-        parts = [part for part in text.split("/") if part not in ("", ".", "..")]
-        if not parts:
+        parts = [name for name in names_in(cell) if name != ".."]
+        if not parts or (not folders and text.endswith("/")):
             return []
         # Unlike Path's, these do not raise on a long cell of free text.
         exists = os.path.isdir if folders else os.path.isfile
-        if not folders and text.endswith("/"):
-            return []
         if exists(self.root / text):
             return [absolute(self.root / text)]
         index = self._folders_by_ending if folders else self._files_by_ending
@@ -75,14 +76,14 @@ def _by_ending(paths: list[Path]) -> dict[str, list[Path]]:
     index = defaultdict(list)
     for path in paths:
         for name in {path.name, without_suffix(path.name)}:
-            for count in range(min(4, len(path.parts))):
-                index[_folded("/".join([*path.parts[-1 - count : -1], name]))].append(path)
+            for ending in endings_of([*path.parts[-_INDEXED_NAMES:-1], name]):
+                index[_folded(ending)].append(path)
     return index
 
 
 def _ending_with(parts: list[str], index: dict[str, list[Path]]) -> list[Path]:
-    """In this very case, if any do."""
-    ending, candidates = "/" + "/".join(parts), index.get(_folded("/".join(parts[-4:])), [])
+    """Upper and lower case count as one only if no path matches exactly."""
+    ending, candidates = "/" + "/".join(parts), index.get(_folded("/".join(parts[-_INDEXED_NAMES:])), [])
     for fold in (str, _folded):
         found = [
             path

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from lookalike.console import note
 from lookalike.data.image_files import without_suffix
+from lookalike.data.path_endings import endings_of, names_in
 from lookalike.data.settings import DataSettings
 from lookalike.data.table_cells import Cells
 from lookalike.errors import LookalikeError, some_of
@@ -88,5 +89,4 @@ def _names(cells: Cells, column: int) -> set[str]:
 
 def _endings(cell: str) -> list[str]:
     """`a\\b.png` gives `a/b` and `b`."""
-    parts = [part for part in without_suffix(cell.casefold()).replace("\\", "/").split("/") if part not in ("", ".")]
-    return ["/".join(parts[start:]) for start in range(len(parts))]
+    return endings_of(names_in(without_suffix(cell.casefold())))

@@ -9,6 +9,7 @@ import numpy as np
 from lookalike.console import note
 from lookalike.data.dataset import SPLITS, Sample
 from lookalike.data.image_files import absolute, without_suffix
+from lookalike.data.path_endings import endings_of
 from lookalike.data.reading import read_dataset
 from lookalike.errors import LookalikeError, some_of
 from lookalike.metrics.scoring import score
@@ -47,11 +48,11 @@ def _read_embeddings(file: Path) -> tuple[list[str], np.ndarray]:
 def _matching(paths: list[str], samples: list[Sample], file: Path, data: Path) -> list[Sample]:
     """The sample for each path. The file may come from another machine, so the longest common ending decides."""
     by_path = {sample.path: sample for sample in samples}
-    by_ending: dict[tuple[str, ...], list[Sample]] = defaultdict(list)
+    by_ending: dict[str, list[Sample]] = defaultdict(list)
     for sample in samples:
         for parts in {sample.path.parts, (*sample.path.parent.parts, without_suffix(sample.path.name))}:
-            for start in range(len(parts)):
-                by_ending[parts[start:]].append(sample)
+            for ending in endings_of(parts):
+                by_ending[ending].append(sample)
 
     # Numbered files recur in every folder, so a name alone must not carry an image into another class or split.
     folders = {sample.label for sample in samples if sample.label in sample.path.parts}
@@ -59,15 +60,13 @@ def _matching(paths: list[str], samples: list[Sample], file: Path, data: Path) -
     matched, unknown = [], []
     for path in paths:
         parts = PurePosixPath(path.replace("\\", "/")).parts
-        endings = (by_ending[parts[start:]] for start in range(len(parts)) if parts[start:] in by_ending)
-        found = [by_path[absolute(path)]] if absolute(path) in by_path else next(endings, [])
+        if exact := by_path.get(absolute(path)):
+            matched.append(exact)
+            continue
+        found = next((by_ending[ending] for ending in endings_of(parts) if ending in by_ending), [])
         if len(found) > 1:
             raise LookalikeError(f"{path!r} in {file} matches {some_of(s.path for s in found)}. Store longer paths.")
-        if (
-            found
-            and absolute(path) not in by_path
-            and (strays := folders.intersection(parts[-3:-1]) - set(found[0].path.parts))
-        ):
+        if found and (strays := folders.intersection(parts[-3:-1]) - set(found[0].path.parts)):
             raise LookalikeError(f"{path!r} in {file} lies under {min(strays)}, unlike {found[0].path}. Check DATA.")
         matched += found
         unknown += [] if found else [path]
