@@ -16,10 +16,14 @@ from lookalike.storage.spreadsheet import write_csv
 from lookalike.storage.versions import write_json
 
 
+def without_examples(result: dict[str, Any]) -> dict[str, Any]:
+    """The examples are only there to be drawn."""
+    return result | {"rows": [{key: row[key] for key in row if key != "examples"} for row in result["rows"]]}
+
+
 def write_mask_comparison(result: dict[str, Any], examples: Sequence[tuple[Image.Image, Any]], out: Path) -> None:
     table, remarks, rows = mask_comparison_table(result), mask_comparison_remarks(result), result["rows"]
-    plain = [{key: value for key, value in row.items() if key != "examples"} for row in rows]
-    write_json(out / "comparison.json", "mask comparison", result | {"rows": plain})
+    write_json(out / "comparison.json", "mask comparison", without_examples(result))
     records = [
         {"source": row["name"], "threshold": row.get("threshold")}
         | {f"{kind}_{name}": row.get(kind, {}).get(name) for kind in ("raw", "refined") for name in ("dice", "iou")}

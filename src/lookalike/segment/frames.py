@@ -10,11 +10,11 @@ from torch.nn.functional import affine_grid, grid_sample, interpolate
 
 from lookalike.data.views import ViewSettings
 
-Size = tuple[int, int]
-"""Height and width."""
+Shape = tuple[int, int]
+"""Height and width, as in an array. A file's `Size` has them the other way round."""
 
 
-def frames_of(images: Sequence[Image.Image], size: Size) -> Tensor:
+def frames_of(images: Sequence[Image.Image], size: Shape) -> Tensor:
     """Never cropped, since a mask must cover its whole image."""
     return torch.from_numpy(np.array([image.resize(size[::-1], Image.Resampling.BICUBIC) for image in images]))
 

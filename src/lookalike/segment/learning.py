@@ -17,7 +17,7 @@ from lookalike.data.views import ViewSettings
 from lookalike.errors import LookalikeError
 from lookalike.metrics.overlap import THRESHOLDS, dice_by_threshold
 from lookalike.models.backbones.stages import Architecture
-from lookalike.segment.frames import Size, augmented, frames_of, resized
+from lookalike.segment.frames import Shape, augmented, frames_of, resized
 from lookalike.segment.proxies import Known, MapSource, choose_threshold, dice_curve, maps_until, proxy_masks
 from lookalike.segment.segmenter import Description, Record, Segmenter
 from lookalike.segment.settings import SegmentSettings
@@ -47,7 +47,7 @@ class Learner:
     runtime: Runtime
 
     @property
-    def size(self) -> Size:
+    def size(self) -> Shape:
         assert self.views.image_size
         return self.views.image_size
 

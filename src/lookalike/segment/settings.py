@@ -1,5 +1,6 @@
 """How a segmenter is made."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -9,8 +10,8 @@ from lookalike.data.views import ImageSize
 from lookalike.settings import Settings, parse_settings
 
 NO_ENCODER, DEFAULT_ENCODER = "none", "resnet18"
+LENGTHS = ("minutes", "epochs", "steps")
 
-_LENGTHS = ("minutes", "epochs", "steps")
 _RECIPES: dict[str, dict[str, Any]] = {
     "default": {"minutes": 6},
     "paper": {
@@ -49,10 +50,14 @@ class SegmentSettings(Settings):
     epochs: PositiveInt | None = None
     steps: PositiveInt | None = None
 
+    @property
+    def seconds(self) -> float:
+        return 60 * (self.minutes or math.inf)
+
 
 def segment_settings(wishes: Mapping[str, Any]) -> SegmentSettings:
     """The recipe, overruled by the wishes. A length in any unit replaces the recipe's."""
     recipe = _RECIPES.get(str(wishes.get("recipe", "default")), {})
-    if any(key in wishes for key in _LENGTHS):
-        recipe = {key: value for key, value in recipe.items() if key not in _LENGTHS}
+    if any(key in wishes for key in LENGTHS):
+        recipe = {key: value for key, value in recipe.items() if key not in LENGTHS}
     return parse_settings(SegmentSettings, {**recipe, **wishes})

@@ -44,13 +44,11 @@ def train_in_rounds(
 ) -> Iterator[int]:
     """After each round, yield the steps so far, with the module in evaluation mode."""
     gentle = list(pretrained.parameters()) if pretrained else []
-    known = set(gentle)
+    in_gentle = set(gentle)
+    fresh = [parameter for parameter in module.parameters() if parameter not in in_gentle]
     groups: list[dict[str, Any]] = [
         {"params": gentle, "initial_lr": _PRETRAINED_RATE_SHARE * settings.rate},
-        {
-            "params": [parameter for parameter in module.parameters() if parameter not in known],
-            "initial_lr": settings.rate,
-        },
+        {"params": fresh, "initial_lr": settings.rate},
     ]
     paper = settings.recipe == "paper"
     course = OptimiserSettings(course="constant", warm_up=0, weight_decay=0) if paper else OptimiserSettings()

@@ -11,14 +11,14 @@ from lookalike.errors import LookalikeError
 from lookalike.models.backbones.building import build_stages
 from lookalike.models.backbones.stages import Architecture
 from lookalike.models.front import Front
-from lookalike.segment.frames import Size, resized
+from lookalike.segment.frames import Shape, resized
 
 _DEPTH = 3
 _PLAIN = Architecture(name="U-Net", family="timm", arguments={})
 
 
 class UNet(nn.Module):
-    def __init__(self, encoder: Architecture | None, width: int, size: Size, weights: Path | None = None) -> None:
+    def __init__(self, encoder: Architecture | None, width: int, size: Shape, weights: Path | None = None) -> None:
         super().__init__()
         widths = [width * 2**level for level in range(_DEPTH + 1)]
         self.normalise = Front(encoder or _PLAIN, [])
@@ -51,7 +51,7 @@ class UNet(nn.Module):
         return levels[1:]
 
 
-def _levels_of(encoder: Architecture, size: Size, weights: Path | None) -> list[nn.Module]:
+def _levels_of(encoder: Architecture, size: Shape, weights: Path | None) -> list[nn.Module]:
     stages = build_stages(encoder, size, weights)
     if stages.tokens or not stages.divisible or not isinstance(stages.finish, nn.Identity):
         raise LookalikeError(f"{encoder.name} cannot be a U-Net's encoder. Give --encoder a CNN such as resnet18.")

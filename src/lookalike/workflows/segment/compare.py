@@ -5,36 +5,29 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image
 
 from lookalike.console import note, warn
 from lookalike.errors import LookalikeError
 from lookalike.metrics.summary import Figures
-from lookalike.report.mask_comparison import write_mask_comparison
-from lookalike.report.mask_tables import SIMPLE_RULE_NAMES
-from lookalike.segment.frames import at_size
-from lookalike.segment.proxies import MapSource
-from lookalike.segment.segmenter import Record, Segmenter
-from lookalike.segment.settings import segment_settings
+from lookalike.report.mask_comparison import without_examples, write_mask_comparison
+from lookalike.segment.settings import LENGTHS, segment_settings
 from lookalike.storage.atomic import remove
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import LOCK, RunFolder, locked
 from lookalike.storage.versions import read_json, write_json
 from lookalike.training.config import read_config
-from lookalike.workflows.embedding import identity
 from lookalike.workflows.evaluate import check_split_is_unseen
 from lookalike.workflows.opening import open_segmenter
 from lookalike.workflows.options import SegmentOptions, Split
-from lookalike.workflows.segment.preparing import Ground, prepare, read_known
-from lookalike.workflows.segment.scoring import Predict, Truths, score_masks
-from lookalike.workflows.segment.sources import SOURCES, Row, deadline_of, rows_of
+from lookalike.workflows.segment.measuring import Measurer
+from lookalike.workflows.segment.preparing import prepare
+from lookalike.workflows.segment.sources import SOURCES, rows_of
 
 _MARKER, _KIND = "mask-comparison-settings.json", "mask comparison"
 # So that the rows differ only in their source: one look at the image, and a hard threshold.
 _PLAIN_MAPS = {"flips": False, "spread": False, "uncertain": 0}
-_MINUTES, _EXAMPLES, _EXAMPLE_SIZE = 3, 4, (48, 64)
+_MINUTES = 3
 
 
 def compare_masks(
@@ -55,23 +48,23 @@ def compare_masks(
     if config.data.unseen_classes:
         raise LookalikeError("A classifier has no map for an unseen class. Compare on a run without --unseen-classes.")
     wishes = {**_PLAIN_MAPS, **(more or {}), **options.given()}
-    if wishes.get("recipe") != "paper" and not wishes.keys() & {"minutes", "epochs", "steps"}:
+    if wishes.get("recipe") != "paper" and not wishes.keys() & LENGTHS:
         wishes["minutes"] = _MINUTES
     if out.is_file() or (out.exists() and not (out / _MARKER).exists() and any(p.name != LOCK for p in out.iterdir())):
         raise LookalikeError(f"{out} already exists, and is not a comparison of masks. Choose another -o.")
 
     ground = prepare(run, segment_settings(wishes), masks, Cache(options.cache_dir), options.device)
-    table = _Table(ground, on)
+    measurer = Measurer(ground, on)
     rows = rows_of(list(sources) or SOURCES, list(classifiers) or ["resnet50"], run, ground, out, options)
     with locked(out), torch.random.fork_rng(devices=[]):
-        _claim(out, table.conditions(), options.overwrite)
+        _claim(out, measurer.conditions(), options.overwrite)
         done, failed = [], {}
         for row in rows:
             file = out / "rows" / f"{hashlib.sha256(row.title.encode()).hexdigest()[:12]}.json"
             note(f"{row.title}{' is already done.' if file.exists() else ':'}")
             try:
                 if not file.exists():
-                    write_json(file, _KIND, table.measure(row))
+                    write_json(file, _KIND, measurer.measure(row))
                 done.append(read_json(file, _KIND))
             except (LookalikeError, MemoryError, torch.OutOfMemoryError) as error:
                 warn(f"{row.title} failed. {error}")
@@ -79,11 +72,11 @@ def compare_masks(
         if not done:
             raise LookalikeError(f"Every source failed. {next(iter(failed.values()))}")
         if run.segmenter.exists():
-            done.append(table.stored(open_segmenter(run, options.device)))
-        result: Figures = table.facts() | {"rows": [*table.simple_rows, *done], "failed": failed}
-        write_mask_comparison(result, table.examples, out)
+            done.append(measurer.stored(open_segmenter(run, options.device)))
+        result: Figures = measurer.facts() | {"rows": [*measurer.simple_rows, *done], "failed": failed}
+        write_mask_comparison(result, measurer.examples, out)
     note(f"The comparison is {out / 'comparison.html'}")
-    return result | {"rows": [{key: row[key] for key in row if key != "examples"} for row in result["rows"]]}
+    return without_examples(result)
 
 
 def _claim(out: Path, conditions: dict[str, Any], overwrite: bool) -> None:
@@ -93,91 +86,3 @@ def _claim(out: Path, conditions: dict[str, Any], overwrite: bool) -> None:
     elif (out / _MARKER).exists() and read_json(out / _MARKER, _KIND) != conditions:
         raise LookalikeError(f"{out} began with another model, masks or settings. Choose another -o, or --overwrite.")
     write_json(out / _MARKER, _KIND, conditions)
-
-
-class _Table:
-    def __init__(self, ground: Ground, on: Split) -> None:
-        assert ground.masks
-        self._ground, self._learner, self._on = ground, ground.learner, on
-        self._truths = truths = Truths(ground.dataset, ground.masks, ground.learner.images.views)
-        rules = self._learner.simple_rules
-        listed = truths.listed(ground.dataset.rows(on))
-        scores = score_masks(truths, listed, lambda batch, _: np.zeros((len(batch), 1, 1)), 0.5, rules)
-        truths.tell_unusable(len(scores.rows), f"{on} images")
-        self._scored = scores.rows.tolist()
-        self.simple_rows: list[dict[str, Any]] = [
-            {"name": title, "raw": scores.figures(name, ground.dataset)} for name, title in SIMPLE_RULE_NAMES.items()
-        ]
-        shown = np.random.default_rng(0).permutation(scores.rows[scores.has_object])[:_EXAMPLES].tolist()
-        pictures = [pair for batch in truths.batches(shown) for pair in batch]
-        self.examples = [(picture.reduced, truths.mask(picture)) for _, picture in pictures]
-        self._example_labels = [ground.dataset.samples[row].label for row, _ in pictures]
-
-    def conditions(self) -> dict[str, Any]:
-        """Rows measured under other conditions cannot share a table."""
-        known = self._learner.known
-        assert known
-        digests = [self._learner.images.digests[row] for row in self._scored]
-        simple = [row["raw"]["dice"] for row in self.simple_rows]
-        data = hashlib.sha256(repr((digests, simple)).encode() + np.packbits(known.truths).tobytes()).hexdigest()
-        settings = self._learner.settings.model_dump(mode="json")
-        return {"model": identity(self._ground.network), "split": self._on, "data": data, "settings": settings}
-
-    def facts(self) -> dict[str, Any]:
-        learner = self._learner
-        return {
-            "split": self._on,
-            "images": len(self._scored),
-            "unusable_masks": len(self._truths.unusable),
-            "masks_seen": len(learner.known.rows) if learner.known else 0,
-            "run_method": self._ground.network.description.method,
-            "settings": learner.settings.model_dump(mode="json", exclude={"encoder"}),
-            "simple_rules": learner.simple_rules.model_dump(),
-        }
-
-    def measure(self, row: Row) -> dict[str, Any]:
-        if row.make is None:
-            return self._refined(row.title, self._supervised())
-        source: MapSource = row.make()
-        segmenter = self._learner.from_maps(source, deadline_of(self._learner.settings))
-        record, result = segmenter.description.record, self._refined(row.title, segmenter)
-
-        def maps(images: Sequence[Image.Image], labels: Sequence[str]) -> np.ndarray:
-            return source(images, labels).numpy()
-
-        result["examples"]["maps"] = self._drawn(maps)
-        raw = self._figures(maps, record.threshold)
-        return result | {"raw": raw, "threshold": record.threshold, "curve": record.curve}
-
-    def stored(self, segmenter: Segmenter) -> dict[str, Any]:
-        seen = "" if segmenter.description.record.masks_seen else ", which saw no mask"
-        return self._refined(f"The run's segmenter{seen}", segmenter, exact=True)
-
-    def _supervised(self) -> Segmenter:
-        """The only reader of training masks. Its U-Net is scored and thrown away."""
-        learner, ground = self._learner, self._ground
-        assert ground.masks and learner.known
-        truths = Truths(ground.dataset, ground.masks, learner.images.views)
-        own = read_known(truths, learner.train, learner.size, "training", most=None)
-        targets, seen = torch.from_numpy(np.stack(own.truths)), len(own.rows) + len(learner.known.rows)
-        record = Record(masks_seen=seen, proxies=0, steps=0, threshold=0.5, chosen_by="setting")
-        return learner.from_targets(np.array(own.rows), targets.__getitem__, record, deadline_of(learner.settings))
-
-    def _refined(self, title: str, segmenter: Segmenter, exact: bool = False) -> dict[str, Any]:
-        runtime = self._learner.runtime.exact() if exact else self._learner.runtime
-
-        def probabilities(images: Sequence[Image.Image], labels: Sequence[str]) -> np.ndarray:
-            with runtime.autocast():
-                return segmenter.probabilities([segmenter.views.reduce(image) for image in images])
-
-        drawn = self._drawn(lambda images, labels: probabilities(images, labels) > segmenter.threshold)
-        figures, record = self._figures(probabilities, segmenter.threshold), segmenter.description.record
-        return {"name": title, "refined": figures, "steps": record.steps, "examples": {"predictions": drawn}}
-
-    def _figures(self, predict: Predict, threshold: float) -> Figures:
-        return score_masks(self._truths, self._scored, predict, threshold).figures("model", self._ground.dataset)
-
-    def _drawn(self, predict: Predict) -> list[list[list[int]]]:
-        """The examples' values in percent, small enough to keep as JSON."""
-        values = list(predict([image for image, _ in self.examples], self._example_labels)) if self.examples else []
-        return [np.rint(100 * at_size(one, _EXAMPLE_SIZE)).astype(int).tolist() for one in values]

@@ -13,7 +13,7 @@ from lookalike.errors import LookalikeError, some_of
 from lookalike.models.backbones.sources import Source, locate
 from lookalike.models.network import Network
 from lookalike.models.saving import load_network
-from lookalike.segment.frames import Size, at_size
+from lookalike.segment.frames import Shape, at_size
 from lookalike.segment.learning import Learner
 from lookalike.segment.proxies import Known
 from lookalike.segment.settings import DEFAULT_ENCODER, NO_ENCODER, SegmentSettings
@@ -72,7 +72,7 @@ def prepare(run: RunFolder, settings: SegmentSettings, masks: Path | None, cache
     return Ground(network, dataset, found, learner)
 
 
-def read_known(truths: Truths, rows: np.ndarray, size: Size, split: str, most: int | None = _MOST_KNOWN) -> Known:
+def read_known(truths: Truths, rows: np.ndarray, size: Shape, split: str, most: int | None = _MOST_KNOWN) -> Known:
     """A random choice of those that have masks."""
     chosen, masks = [], []
     for batch in truths.batches(sorted(truths.listed(np.random.default_rng(0).permutation(rows))[:most])):

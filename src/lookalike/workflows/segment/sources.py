@@ -1,6 +1,5 @@
 """The rows of ADSL's table VI, and how each gets its maps."""
 
-import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -72,7 +71,7 @@ def rows_of(
 
 
 def deadline_of(settings: SegmentSettings) -> float:
-    return time.monotonic() + 60 * (settings.minutes or math.inf)
+    return time.monotonic() + settings.seconds
 
 
 def _sibling(method: str, run: RunFolder, out: Path, settings: SegmentSettings, options: SegmentOptions) -> RunFolder:

@@ -21,7 +21,7 @@ from lookalike.storage.atomic import remove
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder, locked
 from lookalike.workflows.options import SegmentOptions
-from lookalike.workflows.segment.evaluate import Assessment
+from lookalike.workflows.segment.assessment import Assessment
 from lookalike.workflows.segment.preparing import prepare
 
 _SECONDS_AFTERWARDS = 20
@@ -43,7 +43,7 @@ def train_segmenter(
         if run.segmenter.exists() and not options.overwrite:
             raise LookalikeError(f"{run.path} already has a segmenter. Pass --overwrite to replace it.")
         ground = prepare(run, settings, masks, Cache(options.cache_dir), options.device)
-        learner, seconds = ground.learner, 60 * (settings.minutes or math.inf)
+        learner, seconds = ground.learner, settings.seconds
         source = AttentionMaps(ground.network, settings, learner.runtime)
         if settings.background_class and settings.spread:
             source.evidence = _evidence(source, learner)
