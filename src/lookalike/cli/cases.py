@@ -126,7 +126,7 @@ def explain(
     /,
     *,
     out: Annotated[
-        Path | None, Parameter(name=["--out", "-o"], help="The picture to write: .png, .pdf or .svg.")
+        Path | None, Parameter(name=["--out", "-o"], help="The picture to write: .png, .jpg, .pdf or .svg.")
     ] = None,
     overwrite: arg.Overwrite = False,
     device: arg.Device = None,

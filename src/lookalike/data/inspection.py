@@ -70,6 +70,7 @@ def inspect_dataset(dataset: Dataset, window: Window | None, cache: Cache) -> In
         dataset.warn(
             "These DICOM files are not grouped by patient. To keep each patient in one split, pass --group PatientID."
         )
+    # A deep image's format has its depth after a comma, as in "PNG, 16 bits".
     if window and not any(kind.startswith("DICOM") or "," in kind for kind in set(found.formats)):
         dataset.warn("--window changes nothing here, since it is for DICOM files and images of more than 8 bits.")
     return Inspection(dataset, window, found.sizes, found.formats, pairs)

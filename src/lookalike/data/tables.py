@@ -28,10 +28,8 @@ def expected_columns(settings: DataSettings) -> list[str]:
 
 
 def read_table(cells: Cells, settings: DataSettings, labelled: bool) -> Dataset:
-    dataset, locator = (
-        Dataset([]),
-        ImageLocator(cells.path.parent, absolute(settings.images) if settings.images else None),
-    )
+    dataset = Dataset([])
+    locator = ImageLocator(cells.path.parent, absolute(settings.images) if settings.images else None)
     if cells.doubt:
         dataset.warn(cells.doubt)
     if settings.join:
@@ -50,9 +48,8 @@ def read_table(cells: Cells, settings: DataSettings, labelled: bool) -> Dataset:
 
     first_seen: dict[Path, tuple[int, Sample]] = {}
     unlabelled = []
-    for line, row, label in zip(
-        cells.lines, cells.rows, read_labels(cells, of_labels, dataset.warn if labelled else None), strict=True
-    ):
+    labels = read_labels(cells, of_labels, dataset.warn if labelled else None)
+    for line, row, label in zip(cells.lines, cells.rows, labels, strict=True):
         where, cell = f"{cells.path}, line {line}", row[images.index]
         if labelled and not label:
             unlabelled.append(line)

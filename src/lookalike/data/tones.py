@@ -1,4 +1,4 @@
-"""From pixel values of any depth to the 256 tones of a screen."""
+"""From pixel values of any depth to the 256 tones of a screen, and what all decoders refuse."""
 
 import re
 from typing import Annotated, Any

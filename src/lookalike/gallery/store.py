@@ -34,7 +34,7 @@ class Gallery:
         if not self.exists(folder):
             raise LookalikeError(f"{folder.parent} has no gallery yet. Fill one with `lookalike index`.")
         self._model = model
-        self.check_model()
+        self._checked_notes()
         with self.plain_errors():
             self.table: Any = _connect(folder).open_table(_TABLE)
 
@@ -64,10 +64,10 @@ class Gallery:
 
     @property
     def notes(self) -> dict[str, Any]:
-        return self.check_model()
+        return self._checked_notes()
 
-    def check_model(self) -> dict[str, Any]:
-        """Return the notes. This is done at every use, since the run may be retrained under a running server."""
+    def _checked_notes(self) -> dict[str, Any]:
+        """Read at every use, since the run may be retrained under a running server."""
         notes = read_json(self._notes_file, "gallery")
         if notes["model"] != self._model:
             raise LookalikeError(

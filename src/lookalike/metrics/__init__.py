@@ -1,1 +1,1 @@
-"""Retrieval and clustering figures, in NumPy."""
+"""The figures of retrieval, clustering and masks, in NumPy."""

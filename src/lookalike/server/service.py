@@ -27,6 +27,7 @@ from lookalike.workflows.options import SearchOptions
 from lookalike.workflows.search import Searcher
 
 _DISPLAY_SIDE, _MATCHES_PER_CELL, _MOST_LISTED_VALUES = 900, 6, 300
+_NO_SUCH_CASE = "The gallery has no such case."
 
 
 class Service:
@@ -101,7 +102,7 @@ class Service:
 
     def preview(self, case_id: str) -> bytes:
         if (preview := self._gallery.preview(case_id)) is None:
-            raise HTTPException(404, "The gallery has no such case.")
+            raise HTTPException(404, _NO_SUCH_CASE)
         return preview
 
     def image(self, case_id: str, outlined: bool) -> bytes:
@@ -130,7 +131,7 @@ class Service:
 
     def _case(self, case_id: str) -> Case:
         if not (found := self._gallery.cases([case_id])):
-            raise HTTPException(404, "The gallery has no such case.")
+            raise HTTPException(404, _NO_SUCH_CASE)
         return found[0]
 
     def _file_of(self, case_id: str) -> tuple[bytes, bool]:

@@ -64,7 +64,7 @@ def index(
         if update.gallery is not None and not dry_run:
             settle(update.gallery, run, network)
     if update.gallery is None and not dry_run:
-        dataset.drop_skipped()
+        dataset.drop_skipped()  # No gallery was made, so no image was readable, and this says why.
         return update.changes
     dataset.count_without_pixels()
     if dataset.skipped:
@@ -83,7 +83,7 @@ def _refuse_another_key(listed: list[Case], stored: Iterable[Case]) -> None:
 
 
 def index_training_split(run: RunFolder, network: Network, cache: Cache) -> None:
-    """The same for the run's own images, whose features are in the cache. It is done once, so later edits stand."""
+    """Fill the gallery with the training images, from the cache. It is done once, so later edits stand."""
     if Gallery.exists(run.gallery) and Gallery(run.gallery, identity(network)).notes["settled"] is not None:
         return
     settings, runtime = read_config(run.config).data, Runtime(network.device, "float32")
@@ -139,10 +139,8 @@ class _Update:
         for batch in read_pictures(self._network.views, touched, self._skipped):
             for picture in batch:
                 if (path := str(picture.path)) not in earlier and (moved := self._take_moved(picture.digest)):
-                    earlier[path], cases[path] = (
-                        moved,
-                        listing.updated(replace(moved, sources=frozenset()), cases[path]),
-                    )
+                    earlier[path] = moved
+                    cases[path] = listing.updated(replace(moved, sources=frozenset()), cases[path])
             fresh = [picture for picture in batch if picture.digest != cases[str(picture.path)].digest]
             new_content += [replace(cases.pop(str(picture.path)), digest=picture.digest) for picture in fresh]
             if fresh and not self._dry_run:

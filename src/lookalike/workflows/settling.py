@@ -21,7 +21,7 @@ _HELD_OUT_ONE_IN, _FEWEST_GROUPS_TO_HOLD_OUT = 7, 200
 
 
 def settle(gallery: Gallery, run: RunFolder, network: Network) -> None:
-    """Does nothing if nothing has changed, and so also finishes the work of a command that was killed."""
+    """The notes say which version was settled, so this also finishes the work of a command that was killed."""
     if gallery.notes["settled"] != gallery.table.version or not (gallery.folder / FILE).exists():
         gallery.compact()
         update_index(gallery)
