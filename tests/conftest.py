@@ -61,7 +61,7 @@ def quick_flags(quick):
 def finished_run(table, quick_flags, tmp_path_factory):
     """Shared, so copy it before changing it."""
     out = tmp_path_factory.mktemp("runs") / "run"
-    main(["run", str(table), "-o", str(out), "--subspaces", "2", *quick_flags])
+    main(["run", str(table), "-o", str(out), "--subspaces", "2", "--set", "fall_back=false", *quick_flags])
     return out
 
 

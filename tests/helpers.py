@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -83,3 +84,20 @@ def torchrun(processes, *arguments):
     return subprocess.run(
         list(map(str, [*launcher, *address, *arguments])), capture_output=True, text=True, timeout=300
     )
+
+
+@contextmanager
+def serving(command, **options):
+    """Yields the address of a server that runs in a process of its own."""
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as server:
+        try:
+            said = []
+            for line in server.stderr:
+                said.append(line)
+                if found := re.search(r"http://127\S+", line):
+                    break
+            else:
+                raise AssertionError("".join(said))
+            yield found[0]
+        finally:
+            server.terminate()

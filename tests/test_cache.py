@@ -1,10 +1,14 @@
+import errno
 import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 import lookalike
 from lookalike.storage.cache import Cache
+from lookalike.training.inputs import Inputs
 
 
 def put(folder, name, age=None):
@@ -55,3 +59,32 @@ def test_images_that_do_not_fit_are_refused(table, quick, tmp_path, monkeypatch)
     monkeypatch.setenv("LOOKALIKE_CACHE_GB", "0.0001")
     with pytest.raises(lookalike.LookalikeError, match="LOOKALIKE_CACHE_GB"):
         lookalike.train(table, tmp_path / "run", cache_dir=tmp_path / "cache", **quick)
+
+
+def test_a_long_command_holds_only_what_it_opened(tmp_path):
+    file = Cache(tmp_path).fill(put(tmp_path, "own"), [])
+    put(tmp_path, "later")
+    Cache(tmp_path).clear()
+    assert [entry.path for entry in Cache(tmp_path).entries()] == [file.path]
+
+
+def test_training_is_the_same_when_the_augmented_views_do_not_fit(table, quick, pictures, tmp_path, monkeypatch):
+    options = quick | {"method": "single", "settings": {"budget.extra_views": 2, "hardware.precision": "float32"}}
+    cached, missing = lookalike.train(table, tmp_path / "cached", **options), Inputs.missing
+    monkeypatch.setattr(Inputs, "missing", lambda self, views: 10**12 if views[0][1] else missing(self, views))
+    live = lookalike.train(table, tmp_path / "live", **options)
+    np.testing.assert_allclose(live.embed(pictures[:8]), cached.embed(pictures[:8]), atol=1e-3)
+
+
+def test_a_passing_fault_of_the_disk_is_not_remembered(table, pictures, tmp_path, monkeypatch):
+    read = Path.read_bytes
+
+    def failing(path):
+        if path == pictures[3]:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return read(path)
+
+    with monkeypatch.context() as patch, pytest.raises(lookalike.LookalikeError, match="try again"):
+        patch.setattr(Path, "read_bytes", failing)
+        lookalike.inspect(table, cache_dir=tmp_path)
+    assert lookalike.inspect(table, cache_dir=tmp_path)["unreadable"] == []

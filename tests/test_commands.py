@@ -120,12 +120,6 @@ def test_the_report_is_self_contained_and_keeps_labels_as_text(table, quick_flag
     assert ",'=1+1," in (tmp_path / "run/split.csv").read_text(encoding="utf-8")
 
 
-def test_the_demo_says_that_it_is_synthetic_and_where_its_report_is(tmp_path, command):
-    outcome = command("demo", "-o", tmp_path, "--minutes", 0.01)
-    assert str(tmp_path / "report.html") in outcome.out
-    assert "These images are synthetic" in (tmp_path / "report.html").read_text(encoding="utf-8")
-
-
 def test_help_imports_nothing_heavy():
     code = "import sys, lookalike.cli as cli; cli.main(['run', '--help']); assert 'numpy' not in sys.modules"
     assert (

@@ -137,3 +137,8 @@ def test_system_folders_and_symlink_loops_do_no_harm(tmp_path):
     for name, target in {"self": "self", "up": "..", "above": "../..", "here": ".", "across": "../b"}.items():
         (tmp_path / "data/a" / name).symlink_to(target)
     assert listing(read(tmp_path / "data")) == [("1.png", "a", ""), ("2.png", "b", "")]
+
+
+def test_a_folder_from_macos_gives_the_label_that_a_table_would(tmp_path):
+    touch(tmp_path, "ne\u0301vus/a.png", "other/b.png")
+    assert [sample.label for sample in read(tmp_path).samples] == ["n\u00e9vus", "other"]

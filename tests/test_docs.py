@@ -1,5 +1,6 @@
 """The examples in the docs, run as they stand."""
 
+import json
 import re
 import shlex
 import shutil
@@ -7,11 +8,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import matplotlib
 import pytest
 from helpers import ROOT, block
 
 import lookalike
 from lookalike import parts
+from lookalike.cli.commands import app
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def test_a_head_of_ones_own(table, pictures, quick_flags, tmp_path, monkeypatch, command):
@@ -68,9 +73,50 @@ def test_the_python_example(table, pictures, quick, tmp_path, monkeypatch):
     assert Path(names["rows"][0]["path"]).name == pictures[0].name
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))], ids=lambda page: page.name
-)
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_the_notebook(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    matplotlib.use("agg")
+    names = {}
+    for cell in json.loads((ROOT / "examples/tour.ipynb").read_text(encoding="utf-8"))["cells"]:
+        if cell["cell_type"] == "code":
+            exec(re.sub(r'(steps(=|": ))\d+', r"\g<1>4", "".join(cell["source"])), names)
+    assert names["rows"][0]["path"] == str(names["query"].absolute())
+    assert names["why"].similarity == pytest.approx(names["rows"][1]["similarity"], abs=1e-3)
+
+
+def commands_in(page):
+    blocks = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)).replace("\\\n", "")
+    lines = re.findall(r"(?:^|-m )lookalike (.*)", re.sub(r"\$(HAM|SWEEP)", "DATA", blocks), re.MULTILINE)
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+def test_every_command_in_the_docs_is_understood():
+    commands = [arguments for page in PAGES for arguments in commands_in(page)]
+    assert len(commands) > 50
+    for arguments in commands:
+        app.parse_args(arguments, exit_on_error=False)
+
+
+def test_the_commands_that_use_a_run(segmented_run, table, pictures, tmp_path, monkeypatch, command):
+    monkeypatch.chdir(shutil.copytree(table.parent, tmp_path / "work"))
+    shutil.copytree(segmented_run, "runs/a")
+    lines = table.read_text(encoding="utf-8").splitlines()
+    Path("cases.csv").write_text("".join(f"{line},{'60,female' if n else 'age,sex'}\n" for n, line in enumerate(lines)))
+    for name, picture in zip(("query.jpg", "match.jpg", "new-scans/a.png", "scans/a.png"), pictures, strict=False):
+        Path(name).parent.mkdir(exist_ok=True)
+        shutil.copy(picture, name)
+    command("index", "runs/a", "cases.csv", "--keep-columns", "age,sex")
+    command("embed", "runs/a", table, "-o", "theirs.npz")
+    stand_ins = {"DATA": table, "OTHER_DATA": table, "true-masks": table.parent / "masks"}
+    for page in ("inspect", "figures", "search", "explanations", "masks"):
+        for arguments in commands_in(ROOT / f"docs/{page}.md"):
+            # These two train for minutes, and have tests of their own.
+            if arguments[:2] not in (["segment", "train"], ["segment", "compare"]):
+                outcome = command(*(stand_ins.get(word, word) for word in arguments))
+                assert outcome.code == 0, (arguments, outcome.err)
+
+
+def test_the_manual_builds_and_every_link_leads_somewhere(tmp_path):
+    subprocess.run([sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path], cwd=ROOT, check=True)
+    targets = re.findall(r"\]\(([^)#]+)", (ROOT / "README.md").read_text(encoding="utf-8"))
+    assert [target for target in targets if not (ROOT / target).exists()] == []

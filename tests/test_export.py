@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 from helpers import block
 
 import lookalike
@@ -39,6 +40,8 @@ def test_every_head_agrees_with_pytorch(case, table, pictures, quick, command, t
         embedding, attention = session.run(["embedding", "attention"], {"pixels": pixels_of(pictures[:count], views)})
         assert embedding == pytest.approx(model.embed(pictures[:count]), abs=1e-4)
         assert (attention.ndim, len(attention)) == (4, count)
+        own = open_network(tmp_path / "run", "cpu")(torch.tensor(pixels_of(pictures[:count], views))).attention
+        assert attention == pytest.approx(np.ones_like(attention) if own is None else own.detach().numpy(), abs=1e-4)
     assert os.fsencode(sys.prefix) not in (tmp_path / "a.onnx").read_bytes()
 
 

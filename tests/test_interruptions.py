@@ -17,7 +17,7 @@ from lookalike.cli import main
 from lookalike.methods import METHODS
 from lookalike.training import loop
 from lookalike.training.checkpoint import read_checkpoint, write_checkpoint
-from lookalike.workflows import fitting
+from lookalike.workflows import fitting, train
 
 pytestmark = pytest.mark.usefixtures("stalling_validation")
 
@@ -71,7 +71,7 @@ def assert_same_weights(first, second):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_after_sigterm_and_kill_9_resuming_gives_the_unbroken_weights(method, arguments, tmp_path):
+def test_after_sigterm_and_kill_9_resuming_gives_the_unbroken_weights(method, arguments, tmp_path, command):
     arguments += settings_for(method)
     main([*arguments, "-o", str(tmp_path / "whole")])
     assert any(past["split"] for past in history(tmp_path / "whole")) == (method in ("adsl", "dsl"))
@@ -82,7 +82,7 @@ def test_after_sigterm_and_kill_9_resuming_gives_the_unbroken_weights(method, ar
         state = read_checkpoint(tmp_path / "cut/checkpoint.safetensors")["trainer"]
         assert sum(past["steps"] for past in state["history"]) + state["open"]["done"] == step + 1
     assert in_own_process(train_until, arguments, 13, signal.SIGKILL) == -signal.SIGKILL
-    main(arguments)
+    assert "Continuing after step 12" in command(*arguments).err
     assert_same_weights(tmp_path / "whole", tmp_path / "cut")
     assert [past["loss"] for past in history(tmp_path / "cut")] == [p["loss"] for p in history(tmp_path / "whole")]
 
@@ -96,6 +96,33 @@ def test_a_kill_during_any_write_can_be_resumed(arguments, tmp_path):
         main([*arguments, "-o", str(copy), "--resume"])
         assert_same_weights(whole, copy)
         assert {path.name for path in copy.iterdir()} == {path.name for path in whole.iterdir()}
+
+
+def test_a_kill_while_overwriting_loses_no_part_of_the_old_run(arguments, own_run, tmp_path, monkeypatch):
+    arguments += ["--method", "single", *as_flags({"budget.steps": 2}), "--overwrite", "-o"]
+    before, copies = {path.name for path in own_run.iterdir()}, tmp_path / "copies"
+    assert in_own_process(train_and_copy_before_each_rename, [*arguments, str(own_run)], own_run, copies) == 0
+    monkeypatch.setattr(fitting.Fitting, "fit", lambda *arguments: sys.exit(9))
+    for copy in sorted(copies.iterdir(), key=lambda path: int(path.name))[: len(before) + 2 : 2]:
+        with pytest.raises(SystemExit, match="9"):
+            main([*arguments, str(copy)])
+        assert {path.name for path in (copy / "replaced").iterdir()} >= before - {".lock"}
+
+
+def test_a_refit_resumes(arguments, tmp_path):
+    arguments += [*settings_for("single"), "--refit", "-o"]
+    whole, copies = tmp_path / "whole", tmp_path / "copies"
+    assert in_own_process(train_and_copy_before_each_rename, [*arguments, str(whole)], whole, copies) == 0
+    refitting = [path for path in copies.glob("*/checkpoint.safetensors") if read_checkpoint(path)["replay"]]
+    earliest = min((path.parent for path in refitting), key=lambda path: int(path.name))
+    main([*arguments, str(earliest), "--resume"])
+    assert_same_weights(whole, earliest)
+
+
+def test_a_run_that_changed_while_this_command_started_is_refused(arguments, own_run, monkeypatch, command):
+    gather = train.gather
+    monkeypatch.setattr(train, "gather", lambda *given: (os.utime(own_run / "config.toml"), gather(*given))[1])
+    command(*arguments, "-o", own_run, "--overwrite").refused("Another command wrote")
 
 
 def test_convolutions_resume_exactly(table, tmp_path):
@@ -120,10 +147,12 @@ def test_resuming_uses_the_minutes_that_were_left(arguments, tmp_path):
     arguments += ["--minutes", "60", "--method", "single", *as_flags({"budget.rounds": 4})]
     in_own_process(train_until, [*arguments, "-o", str(tmp_path / "early")], 5, signal.SIGKILL)
     late = shutil.copytree(tmp_path / "early", tmp_path / "late") / "checkpoint.safetensors"
+    spent = read_checkpoint(late)["seconds"]
     write_checkpoint(late, read_checkpoint(late) | {"seconds": 3600})
     for name, steps in (("early", [4, 4, 4, 4]), ("late", [4, 2, 2, 2])):
         main([*arguments, "-o", str(tmp_path / name), "--resume"])
         assert [past["steps"] for past in history(tmp_path / name)] == steps
+    assert spent > 0 and read_checkpoint(late)["seconds"] > 3600
 
 
 def test_a_long_round_has_checkpoints_of_its_own(arguments, tmp_path, monkeypatch):
@@ -160,3 +189,7 @@ def test_a_damaged_checkpoint_is_refused(arguments, tmp_path):
     os.truncate(tmp_path / "checkpoint.safetensors", 1000)
     with pytest.raises(lookalike.LookalikeError, match="damaged"):
         lookalike.train(out=tmp_path, resume=True)
+    (tmp_path / "config.toml").unlink()
+    with pytest.raises(lookalike.LookalikeError, match="has lost"):
+        lookalike.train(arguments[1], tmp_path, resume=True)
+    assert (tmp_path / "checkpoint.safetensors").exists()

@@ -12,6 +12,7 @@ from scipy import stats
 from sklearn.metrics import normalized_mutual_info_score
 
 import lookalike
+from lookalike.metrics import clustering
 from lookalike.metrics.clustering import Agreement
 from lookalike.metrics.differences import Repeats, difference
 from lookalike.metrics.evaluation import Paired, evaluate_protocols, subspace_figures
@@ -159,3 +160,12 @@ def test_differences_are_paired_and_count_the_spread_over_seeds():
     erratic = difference(repeats(0.1, 1.9), weak)["recall_at_1"]
     assert erratic["mean"] > 0.15
     assert erratic["verdict"] == "within noise"
+
+
+def test_seeding_in_rounds_finds_many_separate_clusters(monkeypatch):
+    monkeypatch.setattr(clustering, "_WORK_FOR_SEEDS_ONE_BY_ONE", 0)
+    monkeypatch.setattr(clustering, "_WORK_FOR_RESTARTS", 0)
+    rng, labels = np.random.default_rng(0), np.arange(200).repeat(5)
+    vectors = rng.normal(size=(200, 32))[labels] + 0.01 * rng.normal(size=(1000, 32))
+    # Random seeds would miss a third of the clusters, for an F1 near 0.7.
+    assert lookalike.score(vectors, labels)["f1"] > 0.95

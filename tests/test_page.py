@@ -2,10 +2,10 @@
 
 import re
 import shutil
-import subprocess
 import sys
 
 import pytest
+from helpers import serving
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
@@ -30,13 +30,8 @@ def address(browser, segmented_run, pictures, tmp_path_factory):
     Image.open(pictures[0]).rotate(180).save(folder / "<b>.png")
     (folder / "more.csv").write_text(f"path,label,site\n<b>.png,{MARKUP},back\n")
     lookalike.load(run).index(folder / "more.csv", keep_columns=["site"])
-    with subprocess.Popen(
-        [sys.executable, "-m", "lookalike", "serve", run, "--port", "0"], stderr=subprocess.PIPE, text=True
-    ) as server:
-        try:
-            yield next(found[0] for line in server.stderr if (found := re.search(r"http://127\S+", line)))
-        finally:
-            server.terminate()
+    with serving([sys.executable, "-m", "lookalike", "serve", run, "--port", "0"]) as address:
+        yield address
 
 
 @pytest.fixture

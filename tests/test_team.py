@@ -46,7 +46,7 @@ def seen_by(folder, name):
 def test_the_gradients_are_those_of_one_process_on_the_joined_batch(name, commands, folder, tmp_path, monkeypatch):
     alone = watch(monkeypatch.setattr)
     main([*commands[name], "-o", str(tmp_path)])
-    assert max(gradient.abs().max() for gradient in alone["gradients"]) > 1e-3
+    assert max(gradient.abs().max() for gradient in alone["gradients"][1]) > 1e-3
     for seen in seen_by(folder, name):
         torch.testing.assert_close(seen["gradients"], alone["gradients"], rtol=1e-3, atol=2e-5)
 

@@ -10,20 +10,26 @@ from helpers import stalled
 
 from lookalike.cli import main
 from lookalike.training import loop
+from lookalike.training.optimiser import set_rates
 from lookalike.training.stepping import Stepper
 from lookalike.workflows import fitting
 
 
 def watch(patch):
-    """Returns a dict that will hold the first step's gradients, the last state, and the number of writes."""
+    """Returns a dict that will hold two steps' gradients, the last state, and the number of writes."""
     seen = {"writes": 0}
     backward, restore, write = Stepper.backward, loop.Trainer.restore_best, fitting.write_checkpoint
 
     def watched_backward(self, *arguments):
         result = backward(self, *arguments)
+        # DDP treats its first step apart. With the weights held still, the second can be compared too.
         parameters = [*self._rest.parameters(), *self._objective.parameters()]
-        seen.setdefault("gradients", [own.grad.cpu().clone() for own in parameters if own.grad is not None])
+        if len(steps := seen.setdefault("gradients", [])) < 2:
+            steps.append([own.grad.cpu().clone() for own in parameters if own.grad is not None])
         return result
+
+    def held_rates(optimiser, settings, progress):
+        set_rates(optimiser, settings, progress if seen.get("gradients") else 0)
 
     def watched_restore(self):
         restore(self)
@@ -33,6 +39,7 @@ def watch(patch):
         seen["writes"] += 1
         write(*arguments)
 
+    patch(loop, "set_rates", held_rates)
     patch(Stepper, "backward", watched_backward)
     patch(loop.Trainer, "restore_best", watched_restore)
     patch(fitting, "write_checkpoint", counted_write)

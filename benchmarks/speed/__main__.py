@@ -6,7 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
-PARTS = ("training", "scoring", "commands", "overhead", "quality")
+PARTS = ("training", "scoring", "commands", "front", "overhead", "quality")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default all, which takes about an hour")

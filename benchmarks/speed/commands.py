@@ -8,7 +8,7 @@ import time
 
 from measuring import Measured, report
 
-_COUNTS = (500, 5000)
+_COUNTS = (300, 3000)
 
 
 def timed(*arguments):

@@ -19,7 +19,7 @@ def _runtime():
 
 def _steps():
     """To warm up, and to measure."""
-    return (60, 150) if _runtime().is_cuda else (2, 5)
+    return (60, 150) if _runtime().is_cuda else (2, 2)
 
 
 def _images_per_second(step):
@@ -62,8 +62,10 @@ def theirs(table, tuned):
 
 
 def bare():
-    """Forward and backward alone, on one batch, in our precision and layout."""
+    """Forward and backward alone, on one batch, with our precision, layout and reuse of memory."""
     import torch
+
+    from lookalike.training.memory import reusing_memory
 
     runtime, layout = _runtime(), {"memory_format": torch.channels_last}
     model, pixels = _resnet().to(runtime.device, **layout), torch.rand(_BATCH, 3, *_SIZE).to(runtime.device, **layout)
@@ -75,7 +77,8 @@ def bare():
         total.backward()
         return total.detach()
 
-    return _images_per_second(step)
+    with reusing_memory():
+        return _images_per_second(step)
 
 
 def _photographs(folder):

@@ -161,6 +161,7 @@ for _command in (
     cases.serve,
     segment.app,
     upkeep.export,
+    upkeep.fetch,
     upkeep.cache,
 ):
     app.command(_command)

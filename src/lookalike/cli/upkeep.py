@@ -1,6 +1,7 @@
-"""The commands that take a model elsewhere, and look after the cache."""
+"""The commands that take a model or a backbone elsewhere, and look after the cache."""
 
 from collections import defaultdict
+from pathlib import Path
 from typing import Annotated
 
 from cyclopts import App, Parameter
@@ -27,6 +28,25 @@ def export(
 
     arg.import_plugins(plugins)
     note(f"Wrote {out}. It differs from PyTorch by at most {export(run, out, segmenter, overwrite):.0e}.")
+
+
+def fetch(
+    backbone: Annotated[str | None, Parameter(help="A timm or hub name; by default the default backbone.")] = None,
+    /,
+    *,
+    out: Annotated[Path | None, Parameter(name=["--out", "-o"], help="A folder to carry elsewhere.")] = None,
+    overwrite: arg.Overwrite = False,
+    json: arg.Json = False,
+) -> None:
+    """Download a backbone's weights, for a machine with no network."""
+    from lookalike.workflows.fetch import fetch
+
+    found = fetch(backbone, out, overwrite)
+    if json:
+        print_json(found)
+        return
+    print(f"{found['name']} (licence: {found['licence'] or 'not stated'}) is in {found['path']}")
+    print("Give that folder to --backbone." if out else "Commands here now find it offline. To carry it away, pass -o.")
 
 
 @cache.command(name="list")

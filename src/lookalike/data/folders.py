@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from unicodedata import normalize
 
 from lookalike.data.dataset import NO_PIXELS, Dataset, Sample, Unlabelled, split_named
 from lookalike.data.image_files import find_images
@@ -19,7 +20,7 @@ def read_folder(root: Path, labelled: bool) -> Dataset:
             [
                 Sample(
                     file,
-                    next((p for p in parts if not split_named(p)), ""),
+                    next((normalize("NFC", p) for p in parts if not split_named(p)), ""),
                     split=split_named("".join(parts[:1])) or "",
                 )
                 for file, parts in folders.items()
@@ -39,7 +40,7 @@ def read_folder(root: Path, labelled: bool) -> Dataset:
     depth = 1 if has_splits else 0
     dataset = Dataset(
         [
-            Sample(file, label=parts[depth], split=splits[parts[0]] or "")
+            Sample(file, label=normalize("NFC", parts[depth]), split=splits[parts[0]] or "")
             for file, parts in folders.items()
             if len(parts) > depth
         ]

@@ -1,5 +1,6 @@
 """The one image reader."""
 
+import errno
 import io
 import logging
 import math
@@ -69,6 +70,9 @@ def read_file(path: Path) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:
+        # A skipped image is remembered in the cache, so a fault that may pass must not skip it.
+        if error.errno in (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EMFILE, errno.ENFILE, errno.ENOTCONN):
+            raise LookalikeError(f"Cannot read {path}: {error.strerror}. Check the disk, and try again.") from error
         raise UnreadableImage(path, str(error.strerror).lower()) from error
 
 

@@ -69,4 +69,8 @@ def raw_parts(rest: Rest, inputs: Tensor) -> tuple[Tensor, Tensor]:
         placed = rest.class_projection(patches_in_class_token(rest.branches[0], inputs, parts.shape[1]))
         parts = PATCH_SCALE_BESIDE_CLASS_TOKEN * parts + placed
         whole = rest.class_projection(features.whole) - placed.sum(dim=1)
+    if rest.emphasis is not None:
+        shares = torch.cat([whole[:, None], parts], dim=1).float()
+        shares = rest.emphasis(shares, shares.sum(dim=1))
+        whole, parts = shares[:, 0], shares[:, 1:]
     return parts.unflatten(1, features.shape), whole

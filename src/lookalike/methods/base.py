@@ -9,7 +9,7 @@ DEFAULT_LOSS = {"name": "supcon", "temperature": 0.1}
 _DEFAULT: Table = {
     "views": {"min_crop_area": 0.5},
     "backbone": {"neck": 384, "token_share": 0.5},
-    "budget": {"minutes": 12},
+    "budget": {"minutes": 14},
 }
 
 # What is learned on the training classes soon costs more on new ones than it brings, so the steps are small.
@@ -34,8 +34,12 @@ class Method:
     """What makes it this method, in either recipe."""
     paper: Table
     default: Table = field(default_factory=dict)
+    unseen: Table = field(default_factory=dict)
+    """What changes in the default recipe when the test classes are new."""
 
     def settings(self, recipe: str, unseen_classes: bool) -> Table:
         if recipe == "paper":
             return merge(_PAPER, self.parts, self.paper)
-        return merge(_DEFAULT, _DEFAULT_FOR_UNSEEN_CLASSES if unseen_classes else {}, self.parts, self.default)
+        if unseen_classes:
+            return merge(_DEFAULT, _DEFAULT_FOR_UNSEEN_CLASSES, self.parts, self.default, self.unseen)
+        return merge(_DEFAULT, self.parts, self.default)

@@ -6,18 +6,35 @@ import numpy as np
 from scipy.stats import entropy
 from sklearn.cluster import KMeans
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.metrics import pairwise_distances_argmin_min
 
 # Restarts steady the result, but cost too much once there are thousands of clusters.
 _WORK_FOR_RESTARTS = 2_000_000
+# k-means++ passes over all vectors once for each cluster, which takes far longer than the clustering beyond this.
+_WORK_FOR_SEEDS_ONE_BY_ONE = 50_000_000
+_SEEDING_ROUNDS, _MOST_ITERATIONS_WHEN_LARGE = 64, 25
 
 
 def kmeans(vectors: np.ndarray, clusters: int, seed: int = 0, most_restarts: int = 10) -> np.ndarray:
     """The cluster of each vector."""
     restarts = int(np.clip(_WORK_FOR_RESTARTS // (len(vectors) * clusters), 1, most_restarts))
+    clusters = min(clusters, len(vectors))
+    model = KMeans(clusters, n_init=restarts, random_state=seed)
+    if len(vectors) * clusters > _WORK_FOR_SEEDS_ONE_BY_ONE:
+        model.set_params(init=_seeds_in_rounds(vectors, clusters, seed), max_iter=_MOST_ITERATIONS_WHEN_LARGE)
     with warnings.catch_warnings():
         # Identical vectors give fewer clusters than asked for, which the figures then show.
         warnings.simplefilter("ignore", ConvergenceWarning)
-        return KMeans(min(clusters, len(vectors)), n_init=restarts, random_state=seed).fit_predict(vectors)
+        return model.fit_predict(vectors)
+
+
+def _seeds_in_rounds(vectors: np.ndarray, clusters: int, seed: int) -> np.ndarray:
+    """As k-means++, by the squared distance to the nearest seed, but many at a time."""
+    rng, squares, seeds = np.random.default_rng(seed), np.full(len(vectors), 1e6), []
+    for places in np.array_split(np.arange(clusters), min(clusters, _SEEDING_ROUNDS)):
+        seeds.append(vectors[rng.choice(len(vectors), len(places), replace=False, p=squares / squares.sum())])
+        squares = np.minimum(squares, pairwise_distances_argmin_min(vectors, seeds[-1])[1] ** 2 + 1e-12)
+    return np.concatenate(seeds)
 
 
 class Agreement:

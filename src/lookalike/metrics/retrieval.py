@@ -1,11 +1,14 @@
 """Exact retrieval figures for each query."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
 RECALL_RANKS = (1, 2, 4, 10)
 _SIMILARITIES_AT_ONCE = 4_000_000
+_THREADS = min(4, os.cpu_count() or 1)
 _OUT_OF_REACH = np.float32(4)
 
 
@@ -40,28 +43,36 @@ def retrieve(queries: Embedded, gallery: Embedded) -> Retrieval:
     count = len(queries)
     result = Retrieval(np.zeros(count, bool), {name: np.zeros(count) for name in names}, np.zeros(count, np.int64))
     chunk = max(1, _SIMILARITIES_AT_ONCE // len(gallery))
-    for start in range(0, count, chunk):
+    found = np.arange(1, len(gallery) + 1)
+
+    def rank(start: int) -> None:
         rows = slice(start, start + chunk)
         hits, classmates, result.answers[rows] = _ranked_hits(queries[rows], gallery)
         result.scored[rows] = classmates > 0
         for k in RECALL_RANKS:
             result.values[f"recall_at_{k}"][rows] = hits[:, :k].any(axis=1)
-        ranks = np.arange(1, hits.shape[1] + 1, dtype=np.float32)
-        precision_at_hits = hits.cumsum(axis=1, dtype=np.int32).astype(np.float32) / ranks * hits
-        # The papers count the query among its class, so their perfect score is (n - 1) / n.
-        for name, depth in (("map_at_r", np.maximum(classmates, 1)), ("paper_map", classmates + 1)):
-            within = ranks <= depth[:, None].astype(np.float32)
-            result.values[name][rows] = (precision_at_hits * within).sum(axis=1) / depth
+        # Row by row, since only the hits within each query's own depth need any arithmetic.
+        for row, (own, depth) in enumerate(zip(hits, classmates.tolist(), strict=True), start):
+            ranks = own[:depth].nonzero()[0] + 1
+            precisions = (found[: len(ranks)] / ranks).sum()
+            result.values["map_at_r"][row] = precisions / max(depth, 1)
+            # The papers count the query among its class, so their perfect score is (n - 1) / n.
+            further = own[depth : depth + 1].sum() * (len(ranks) + 1) / (depth + 1)
+            result.values["paper_map"][row] = (precisions + further) / (depth + 1)
+
+    with ThreadPoolExecutor(_THREADS) as threads:
+        list(threads.map(rank, range(0, count, chunk)))
     return result
 
 
 def _ranked_hits(queries: Embedded, gallery: Embedded) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Whether each rank holds a classmate (Q, depth), the number of classmates (Q,), and the nearest class (Q,)."""
-    distances = np.maximum(1 - queries.vectors @ gallery.vectors.T, 0, dtype=np.float32)
+    distances = (queries.vectors @ gallery.vectors.T).astype(np.float32, copy=False)
+    np.maximum(np.subtract(1, distances, out=distances), 0, out=distances)
     own = queries.groups[:, None] == gallery.groups
     distances[own] = _OUT_OF_REACH
     is_classmate = (queries.labels[:, None] == gallery.labels) & ~own
-    classmates = np.count_nonzero(is_classmate, axis=1)
+    classmates = np.array([np.count_nonzero(row) for row in is_classmate])
 
     # Non-negative floats sort like their bits. With the hit in the last bit, a plain sort replaces a slow argsort.
     keys = distances.view(np.uint32)

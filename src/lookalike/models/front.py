@@ -31,7 +31,9 @@ class Front(nn.Module):
 
     def fingerprint(self) -> str:
         """Equal for two fronts that compute the same."""
-        return fingerprint(self.layers, self.architecture.model_dump_json(exclude={"name"}), len(self.layers))
+        return fingerprint(
+            self.layers, self.architecture.model_dump_json(exclude={"name", "licence"}), len(self.layers)
+        )
 
 
 def fingerprint(module: nn.Module, *facts: object) -> str:

@@ -14,6 +14,7 @@ from lookalike.errors import LookalikeError
 from lookalike.models.backbones.building import BackboneSettings, unusable
 from lookalike.models.backbones.stages import Architecture, Stages
 from lookalike.models.branch import Branch
+from lookalike.models.emphasis import Emphasis
 from lookalike.models.feature_map import FeatureMap
 from lookalike.models.front import Front
 from lookalike.models.heads import HEADS, Head, Pooled
@@ -30,6 +31,7 @@ class Description(Settings):
     first_sizes: list[int]
     """The subspaces before any split."""
     grows: bool = False
+    emphasises: bool = False
     classes: list[str]
     method: str
 
@@ -52,7 +54,8 @@ class Network(nn.Module):
             for index in range(settings.copies)
         ]
         head = _build_head(description, (settings.neck or channels) * settings.copies)
-        self.rest = Rest(branches, head, channels if settings.class_token else 0)
+        emphasis = Emphasis(len(description.classes), sum(head.sizes)) if description.emphasises else None
+        self.rest = Rest(branches, head, channels if settings.class_token else 0, emphasis)
         self.to(memory_format=torch.channels_last).eval()
 
     @property

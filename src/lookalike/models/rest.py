@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from lookalike.models.branch import Branch
+from lookalike.models.emphasis import Emphasis
 from lookalike.models.feature_map import FeatureMap
 from lookalike.models.heads import Head
 
@@ -37,9 +38,11 @@ class Output:
 
 
 class Rest(nn.Module):
-    def __init__(self, branches: list[Branch], head: Head, class_token_channels: int = 0) -> None:
+    def __init__(
+        self, branches: list[Branch], head: Head, class_token_channels: int = 0, emphasis: Emphasis | None = None
+    ) -> None:
         super().__init__()
-        self.branches, self.head = nn.ModuleList(branches), head
+        self.branches, self.head, self.emphasis = nn.ModuleList(branches), head, emphasis
         self.weights = [1 / len(head.sizes)] * len(head.sizes)
         """Each subspace's share of the similarity."""
         self.class_projection = None
@@ -77,6 +80,8 @@ class Rest(nn.Module):
         raw = pooled.raw.float()
         if self.class_projection is not None:
             raw = PATCH_SCALE_BESIDE_CLASS_TOKEN * raw + self.class_projection(features.whole).float()
+        if self.emphasis is not None and not self.training:
+            raw = self.emphasis(raw[:, None], raw)[:, 0]
         attention = None if pooled.attention is None else pooled.attention.float()
         return Output.of(raw, self.sizes, pooled.feature.float(), attention)
 

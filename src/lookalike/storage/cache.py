@@ -1,7 +1,6 @@
 """Files that are computed once, named by a hash of all that went into them.
 
-A command takes a lease before it opens any, and opening a file dates it. So a file older than every lease is in
-nobody's use, and may go.
+A command takes a lease, and lists in it each file that it opens. A file that no living lease lists may go.
 """
 
 import hashlib
@@ -61,8 +60,10 @@ class Cache:
 
     def has(self, path: Path) -> bool:
         """If it does, the file stays for as long as this object lives."""
-        _ = self._lease  # Taken on first use, and before the file is dated.
+        held = Path(self._lease.lock_file).with_suffix(".held")
         with self._turn():
+            with held.open("a", encoding="utf-8") as names:
+                print(path.name, file=names)
             try:
                 os.utime(path)
             except FileNotFoundError:
@@ -74,7 +75,10 @@ class Cache:
     def fill(self, path: Path, records: Iterable[bytes]) -> RecordFile:
         """Open `path`. Only if it is missing is `records` consumed, so pass a generator."""
         if not self.has(path):
-            write_records(path, records)
+            # Others that want the same file wait for it, and do not each write a copy.
+            with FileLock(self._leases / path.name[:-30]):
+                if not path.exists():
+                    write_records(path, records)
             self.make_room(0)
         return RecordFile(path, self._lease)
 
@@ -116,20 +120,25 @@ class Cache:
         with self._turn():
             lease = FileLock(self._leases / f"{uuid.uuid4().hex}.lease", thread_local=False)
             lease.acquire()
-            Path(lease.lock_file).with_suffix(".since").touch()
+            for suffix in (".held", ".since"):
+                Path(lease.lock_file).with_suffix(suffix).touch()
         return lease
 
     def _unused(self, entries: list[Entry]) -> list[Entry]:
-        oldest = math.inf
+        oldest, held = math.inf, set()
         for since in self._leases.glob("*.since"):
             try:
                 FileLock(since.with_suffix(".lease"), timeout=0).acquire().lock.release()
             except Timeout:
                 oldest = min(oldest, since.stat().st_mtime_ns)
+                held.update(since.with_suffix(".held").read_text(encoding="utf-8").split())
             else:
-                since.with_suffix(".lease").unlink(missing_ok=True)
-                since.unlink()
-        return [entry for entry in entries if entry.used < oldest]
+                for suffix in (".lease", ".held", ".since"):
+                    since.with_suffix(suffix).unlink(missing_ok=True)
+        # An unfinished file has no name yet. It is dead if it was last written before every living lease began.
+        return [
+            one for one in entries if (one.used < oldest if one.kind == "unfinished" else one.path.name not in held)
+        ]
 
 
 def _deleted(entry: Entry) -> int:

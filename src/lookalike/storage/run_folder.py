@@ -9,7 +9,7 @@ from filelock import FileLock, Timeout
 
 from lookalike.console import note
 from lookalike.errors import LookalikeError
-from lookalike.storage.atomic import is_unfinished, remove
+from lookalike.storage.atomic import is_unfinished, remove, write_bytes
 from lookalike.storage.versions import read_json, write_json
 
 MARKER = "lookalike-run.json"
@@ -23,6 +23,8 @@ class RunFolder:
         self.config = self.path / "config.toml"
         self.split = self.path / "split.csv"
         self.history = self.path / "history.csv"
+        self.board = self.path / "tensorboard"
+        self.card = self.path / "model-card.md"
         self.checkpoint = self.path / "checkpoint.safetensors"
         self.model = self.path / "model"
         self.untrained = self.path / "untrained"
@@ -66,24 +68,23 @@ class RunFolder:
         """Clear our own files, and no others. A finished run waits in `replaced/` until the new one has a model."""
         finished = self.model.exists()
         if finished:
-            remove(self.replaced)
-            self.replaced.mkdir()
-        records = self.config, self.split, self.history, self.checkpoint, self.metrics, self.report, self.figures
+            if (self.replaced / self.model.name).exists():
+                remove(self.replaced)
+            write_bytes(self.replaced / MARKER, self.marker.read_bytes())
+        records = self.split, self.history, self.board, self.card, self.inspection, self.metrics, self.report
         masks = self.segmenter, self.mask_metrics, self.mask_comparison
-        for entry in (
-            self.model,
-            self.untrained,
-            self.gallery,
-            self.clusters,
-            self.inspection,
-            *records,
-            *masks,
-            self.marker,
-        ):
+        others = self.figures, self.untrained, self.gallery, self.clusters
+        # In this order, and with the marker left in place, the same command can go on after a kill at any point.
+        for entry in (self.checkpoint, self.config, *records, *masks, *others, self.model):
             if finished and entry.exists():
+                remove(self.replaced / entry.name)
                 entry.rename(self.replaced / entry.name)
             else:
                 remove(entry)
+
+    def stamp(self) -> list[int | None]:
+        """It changes whenever a training writes."""
+        return [one.stat().st_mtime_ns if one.exists() else None for one in (self.config, self.checkpoint, self.model)]
 
 
 @contextmanager

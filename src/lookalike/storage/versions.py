@@ -19,6 +19,7 @@ FORMAT_VERSIONS = {
     "mask metrics": 1,
     "mask comparison": 1,
     "export": 1,
+    "backbone": 1,
 }
 
 

@@ -21,7 +21,7 @@ from lookalike.training.optimiser import OptimiserSettings
 
 
 class EmbeddingSettings(Settings):
-    dim: int = Field(128, ge=2, le=16384)
+    dim: int | None = Field(None, ge=2, le=16384)
     subspaces: PositiveInt | None = None
     """How many there are at the start. Left out, as many as the objective needs, or one."""
 
@@ -30,6 +30,9 @@ class Config(Settings):
     method: str
     recipe: Literal["default", "paper"]
     seed: int = Field(0, ge=0, lt=2**32)
+    fall_back: bool = False
+    """Keep the untrained backbone if training does not beat it on validation."""
+    tensorboard: bool = False
     data: DataSettings
     views: ViewSettings = Field(default_factory=ViewSettings)
     backbone: BackboneSettings = Field(default_factory=BackboneSettings)

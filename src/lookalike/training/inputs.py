@@ -37,7 +37,8 @@ class Inputs:
         self._front, self._cache = front, cache
         self._pixels, self._resident = Pixels(images, runtime), Resident(runtime)
         self._dtype = getattr(torch, runtime.precision)
-        self._stored: dict[int, dict[int, _Place]] = {}
+        self._numbers: dict[int, list[int]] = {}
+        self._places: dict[View, _Place] = {}
         self._shape = self._as_stored(self._compute(self._pixels.plain([0]))).shape[1:]
 
     @property
@@ -49,9 +50,11 @@ class Inputs:
         return sum(len(chunk) for chunk in _chunks(views) if not self._cache.has(self._path(chunk)))
 
     def store(self, views: Sequence[View], title: str) -> None:
-        """The views are all plain, or all augmented."""
+        """The views are all plain, or all augmented. Training draws from them, whether or not the cache has room."""
         if self._front.is_empty:
             return
+        for row, number in views:
+            self._numbers.setdefault(row, []).append(number)
         missing, chunks = self.missing(views), list(_chunks(views))
         needed = missing * self.bytes_per_view
         if self.team.anyone(needed > 0 and not self._cache.make_room(needed)):
@@ -67,12 +70,11 @@ class Inputs:
             self.team.anyone(False)
             for chunk in chunks:
                 file = self._cache.fill(self._path(chunk), self._records(chunk, advance))
-                for index, (row, number) in enumerate(chunk):
-                    self._stored.setdefault(row, {})[number] = file, index
+                self._places |= {view: (file, index) for index, view in enumerate(chunk)}
 
     def evaluation(self, rows: np.ndarray) -> Tensor:
-        if all(0 in self._stored.get(row, ()) for row in rows.tolist()):
-            return self._read([self._stored[row][0] for row in rows.tolist()])
+        if all(view in self._places for view in plain_views(rows)):
+            return self._read(plain_views(rows))
         return self._compute(self._pixels.plain(rows.tolist()))
 
     def batches(self, rows: np.ndarray) -> Iterator[Tensor]:
@@ -84,9 +86,9 @@ class Inputs:
     def training(self, rows: np.ndarray, rng: np.random.Generator, share: slice = slice(None)) -> Tensor:
         """A random view of each of `rows[share]`, which is the same whatever the share."""
         own, draws = rows[share].tolist(), rng.integers(2**62, size=len(rows))[share].tolist()
-        if all(row in self._stored for row in rows.tolist()):
-            choices = (list(self._stored[row].values()) for row in own)
-            return self._read([places[draw % len(places)] for places, draw in zip(choices, draws, strict=True)])
+        if all(row in self._numbers for row in rows.tolist()):
+            pairs = zip(own, draws, strict=True)
+            return self._read([(row, self._numbers[row][draw % len(self._numbers[row])]) for row, draw in pairs])
         return self._compute(self._pixels.augmented(own, [np.random.default_rng(draw) for draw in draws]))
 
     def _path(self, chunk: Sequence[View]) -> Path:
@@ -96,9 +98,12 @@ class Inputs:
 
     def _records(self, chunk: Sequence[View], advance: Callable[[float], None]) -> Iterator[bytes]:
         for start in range(0, len(chunk), self.batch_size):
-            features = self._as_stored(self._compute(self._pixels_of(chunk[start:][: self.batch_size])))
-            yield from (record.tobytes() for record in features.cpu().flatten(1).view(torch.uint8).numpy())
+            features = self._fresh(chunk[start:][: self.batch_size])
+            yield from (record.tobytes() for record in features.cpu().view(torch.uint8).numpy())
             advance(len(features))
+
+    def _fresh(self, views: Sequence[View]) -> Tensor:
+        return self._as_stored(self._compute(self._pixels_of(views))).flatten(1)
 
     def _pixels_of(self, views: Sequence[View]) -> Tensor:
         rows = [row for row, _ in views]
@@ -117,12 +122,17 @@ class Inputs:
         """With the channels last."""
         return (features.permute(0, 2, 3, 1) if features.ndim == 4 else features).to(self._dtype).contiguous()
 
-    def _read(self, places: list[_Place]) -> Tensor:
-        features = torch.stack([self._resident.get(place, self._record) for place in places]).unflatten(1, self._shape)
+    def _read(self, views: list[View]) -> Tensor:
+        found = {view: self._resident.get(view, self._record) for view in views if view in self._places}
+        for plain in (True, False):
+            if lacking := [view for view in views if view not in found and (view[1] == 0) == plain]:
+                found |= zip(lacking, self._fresh(lacking), strict=True)
+        features = torch.stack([found[view] for view in views]).unflatten(1, self._shape)
         return features.permute(0, 3, 1, 2) if features.ndim == 4 else features
 
-    def _record(self, place: _Place) -> Tensor:
-        return torch.frombuffer(place[0].read(place[1]), dtype=self._dtype)
+    def _record(self, view: View) -> Tensor:
+        file, index = self._places[view]
+        return torch.frombuffer(file.read(index), dtype=self._dtype)
 
 
 def batch_size_for(views: Views, device: torch.device | None = None) -> int:

@@ -25,6 +25,7 @@ from lookalike.training.stepping import Stepper
 from lookalike.training.validation import merit, validate
 
 _STEPS_BETWEEN_CHECKS = 20
+_SECONDS_OF_GRACE = 15
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,9 @@ class Trainer:
             if current.done % _STEPS_BETWEEN_CHECKS == 0:
                 self._check_finite(total, "The loss")
             advance(1 / current.steps)
-            paused = self.team.anyone(should_pause())
+            # A job gets only seconds between SIGTERM and SIGKILL, so a slow validation needs a checkpoint before it.
+            slow = any(past.other_seconds > _SECONDS_OF_GRACE for past in self.history[-1:])
+            paused = self.team.anyone(should_pause() or (slow and current.done == current.steps))
         self._check_finite(total, "The loss")
         current.total_loss = total.item()
         current.step_seconds += time.monotonic() - started

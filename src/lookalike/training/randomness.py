@@ -17,6 +17,6 @@ def reseed_torch(seed: int) -> None:
     """Only the generators in use. `torch.manual_seed` records a stack trace for each kind of device that is not."""
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(seed)
+        torch.cuda.manual_seed_all(seed)
     elif torch.backends.mps.is_available():
         torch.mps.manual_seed(seed)

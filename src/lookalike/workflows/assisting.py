@@ -13,6 +13,7 @@ from lookalike.storage.run_folder import RunFolder
 from lookalike.training.config import Config
 from lookalike.training.inputs import Inputs
 from lookalike.training.loop import Examples
+from lookalike.training.memory import reusing_memory
 from lookalike.training.team import Team
 from lookalike.workflows.fitting import Fitting
 from lookalike.workflows.networks import build_network, build_objective
@@ -34,7 +35,7 @@ def assist(run: RunFolder, cache: Cache, team: Team) -> None:
     if briefing is None:
         return
     config = briefing.config
-    with muted(), torch.random.fork_rng(devices=[]):
+    with muted(), torch.random.fork_rng(devices=[]), reusing_memory():
         materials = replace(gather(config, cache), examples=briefing.examples)
         if materials.images.digests != briefing.digests:
             raise LookalikeError(f"Process {team.rank} finds other images in {config.data.source} than the first one.")

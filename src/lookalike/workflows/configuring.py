@@ -8,7 +8,7 @@ from lookalike.data.image_files import absolute
 from lookalike.data.reading import has_unseen_classes
 from lookalike.data.settings import PATH_SETTINGS
 from lookalike.errors import LookalikeError
-from lookalike.methods import DEFAULT_METHOD, METHODS
+from lookalike.methods import DEFAULT_METHODS, METHODS
 from lookalike.models.heads import HEADS
 from lookalike.objectives import OBJECTIVES
 from lookalike.settings import Table, merge, nest, parse_settings
@@ -17,6 +17,7 @@ from lookalike.training.schedules import SCHEDULES
 from lookalike.workflows.options import SharedOptions
 
 _LENGTHS = ("minutes", "epochs", "steps", "round_steps")
+_PLAIN_KEYS = ("method", "recipe", "seed", "fall_back", "tensorboard")
 
 
 def flags_of(data: str | Path | None, options: SharedOptions, settings: Mapping[str, Any] | None) -> Table:
@@ -48,7 +49,8 @@ def layered(earlier: Table, later: Table) -> Table:
 
 
 def configure(wishes: Table) -> Config:
-    wishes = merge({"method": DEFAULT_METHOD, "recipe": "default"}, wishes)
+    method = DEFAULT_METHODS["paper" if wishes.get("recipe") == "paper" else "default"]
+    wishes = merge({"method": method, "recipe": "default"}, wishes)
     if str(wishes["method"]) not in METHODS:
         raise LookalikeError(f"Unknown method {wishes['method']!r}. Choose from: {', '.join(METHODS)}.")
     if "source" not in wishes["data"]:
@@ -67,7 +69,7 @@ def configure(wishes: Table) -> Config:
             f"The {config.objective['name']} objective teaches all subspaces at each step, but the "
             f"{config.schedule['name']} schedule trains one at a time. Use the fixed schedule, or the metric objective."
         )
-    if config.batch.classes < 2 and config.objective["name"] in ("metric", "diva"):
+    if config.batch.classes < 2 and config.objective["name"] in ("metric", "proxy", "diva"):
         raise LookalikeError("A metric loss needs two classes in a batch. Raise batch.classes.")
     for key in PATH_SETTINGS:
         if path := getattr(config.data, key):
@@ -87,6 +89,6 @@ def _giving_way(recipe: Table, wishes: Table) -> Table:
 
 def _check_sections(table: Table) -> None:
     for key, value in table.items():
-        if key in Config.model_fields and key not in ("method", "recipe", "seed") and not isinstance(value, dict):
+        if key in Config.model_fields and key not in _PLAIN_KEYS and not isinstance(value, dict):
             example = f"{key}.name = {value!r}" if key in ("backbone", "head", "objective", "schedule") else f"[{key}]"
             raise LookalikeError(f"The setting {key} is a table, not {value!r}. Write it as {example}.")

@@ -19,6 +19,7 @@ from lookalike.metrics.retrieval import Embedded
 from lookalike.metrics.summary import Figures
 from lookalike.models.network import Network
 from lookalike.models.saving import load_network
+from lookalike.report.card import write_card
 from lookalike.report.findings import Findings
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder, locked
@@ -58,6 +59,7 @@ def evaluate(
     if report:
         with locked(run.path):
             write_json(run.metrics, "metrics", findings.figures)
+            write_card(run, config, network, findings.figures)
             inputs = Inputs(images, network.front, choose_runtime(HardwareSettings(device=device)).exact(), cache)
             inputs.store(plain_views(findings.rows), "Features")
             write_report(findings, strongest_images(network, inputs, findings.rows), run)

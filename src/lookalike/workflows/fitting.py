@@ -2,6 +2,7 @@
 
 import signal
 import time
+from contextlib import closing, nullcontext
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from lookalike.errors import LookalikeError
 from lookalike.models.network import Network
 from lookalike.objectives import Objective
 from lookalike.storage.run_folder import RunFolder
+from lookalike.training.board import Board
 from lookalike.training.budget import Deadline
 from lookalike.training.checkpoint import write_checkpoint
 from lookalike.training.config import Config
@@ -43,7 +45,7 @@ class Fitting:
         else:
             trainer = Trainer(config, network.rest, objective, self._inputs, examples)
             config.schedule |= trainer.schedule.options.model_dump(mode="json")
-            history, checkpoint = self._finish(trainer, "Training", self._deadline(costs), checkpoint), None
+            history, checkpoint = self._finish(trainer, "Training", self._deadline(costs, checkpoint), checkpoint), None
             note(f"Keeping round {best_round(history) + 1}, the best on validation of those that may be kept.")
         if config.budget.refit:
             network = build_network(config, self._materials.source, self._refit_classes()).to(network.device)
@@ -58,8 +60,10 @@ class Fitting:
         if checkpoint:
             trainer.load_state_dict(checkpoint["trainer"])
             note(f"Continuing after step {trainer.steps_done:,}, in round {len(trainer.history) + 1}.")
+        logs = self._config.tensorboard and trainer.team.leads and not trainer.replay
         with (
             termination_request() as terminated,
+            closing(Board(self._run.board)) if logs else nullcontext() as board,
             progress_bar(title, trainer.last_round, len(trainer.history)) as advance,
         ):
 
@@ -68,6 +72,8 @@ class Fitting:
 
             while len(trainer.history) < trainer.last_round:
                 result = trainer.train_round(deadline, advance, should_pause)
+                if board:
+                    board.catch_up(trainer.history)
                 self._save(trainer)
                 if result and not trainer.replay:
                     note(_describe(result, trainer))
@@ -94,11 +100,15 @@ class Fitting:
             write_checkpoint(self._run.checkpoint, state)
         self._saved = time.monotonic()
 
-    def _deadline(self, costs: Costs | None) -> Deadline | None:
+    def _deadline(self, costs: Costs | None, checkpoint: dict[str, Any] | None) -> Deadline | None:
         if costs is None or self._config.budget.minutes is None:
             return None
         end = self._started + 60 * self._config.budget.minutes - costs.afterwards
-        return Deadline((time.monotonic() + end) / 2 if self._config.budget.refit else end, costs.step, costs.round)
+        if self._config.budget.refit:
+            # The refit also repeats the rounds before the checkpoint.
+            spent = sum(past["step_seconds"] for past in checkpoint["trainer"]["history"]) if checkpoint else 0
+            end = (time.monotonic() + end - spent) / 2
+        return Deadline(end, costs.step, costs.round)
 
     def _refit_classes(self) -> list[str]:
         return sorted({sample.label for sample in self._materials.dataset.samples if sample.split != "test"})

@@ -1,5 +1,7 @@
 """From a config to its networks, filling in the backbone's and the embedding's open settings on the way."""
 
+import torch
+
 from lookalike.console import warn
 from lookalike.errors import LookalikeError
 from lookalike.models.backbones.building import BackboneSettings, build_stages
@@ -14,6 +16,7 @@ from lookalike.training.schedules import SCHEDULES
 
 _PAPER_BACKBONE, _PAPER_BACKBONE_RETRAINED = "resnet50.tv_in1k", "resnet50.a1_in1k"
 _BACKBONE_RATE_SHARE = 0.2
+_DIMS, _DIMS_PER_CLASS = (128, 256, 512), 4
 
 
 def find_backbone(config: Config) -> Source:
@@ -40,6 +43,7 @@ def build_network(config: Config, source: Source, classes: list[str]) -> Network
         head=config.head,
         first_sizes=sizes,
         grows=SCHEDULES[config.schedule["name"]].adds_subspaces,
+        emphasises=bool(config.objective.get("emphasis")),
         classes=classes,
         method=config.method,
     )
@@ -73,6 +77,34 @@ def build_untrained(config: Config, source: Source) -> Network:
     return network
 
 
+def build_unchanged(config: Config, source: Source, classes: list[str]) -> Network:
+    """The untrained backbone in a form that explains its matches: its class token, or else its last map's mean."""
+    stages = _stages(config, source, own_pooling=False)
+    count, token = len(stages.stages), bool(stages.tokens and stages.tokens.has_class_token)
+    backbone = BackboneSettings(
+        name=config.backbone.name,
+        stage=count,
+        # The class token is traced through the last block, so that one cannot be part of the front.
+        frozen=min(config.backbone.frozen or 0, count - token),
+        class_token=token,
+        copies=1,
+    )
+    description = Description(
+        architecture=source.architecture,
+        backbone=backbone,
+        views=config.views,
+        head=HEADS.complete({"name": "average", "bias": False}),
+        first_sizes=[stages.channels[-1]],
+        classes=classes,
+        method="untrained",
+    )
+    network = Network(description, stages)
+    (projection,) = network.rest.head.row_layers()
+    torch.nn.init.zeros_(projection.weight)
+    torch.nn.init.eye_((network.rest.class_projection or projection).weight)
+    return network
+
+
 def build_objective(config: Config, network: Network) -> Objective:
     reseed(config.seed, "objective")
     description = network.description
@@ -98,6 +130,10 @@ def _first_sizes(config: Config, class_count: int) -> list[int]:
             f"The {name} objective needs {needed} subspaces, not {settings.subspaces}. Omit --subspaces."
         )
     count = settings.subspaces = settings.subspaces or needed or 1
+    if settings.dim is None:
+        # Room for a direction to each class, and for the differences within it.
+        wanted = _DIMS_PER_CLASS * class_count if config.recipe == "default" else 0
+        settings.dim = next((dim for dim in _DIMS if dim >= wanted), _DIMS[-1])
     size, spare = divmod(settings.dim, count)
     if size < 2:
         raise LookalikeError(f"{settings.dim} dimensions are too few for {count} subspaces. Raise --dim.")

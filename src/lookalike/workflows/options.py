@@ -96,7 +96,7 @@ class SharedOptions(_DataOptions):
     head: str | None = _sets("head.name")
     """average, gate, query, mask, channel, separate, or your own module:Class."""
     objective: str | None = _sets("objective.name")
-    """metric, classifier, diva, or your own module:Class."""
+    """metric, proxy, classifier, diva, or your own module:Class."""
     schedule: str | None = _sets("schedule.name")
     """fixed, clustered, dynamic, or your own module:Class."""
     loss: str | None = _sets("objective.loss.name")
@@ -106,7 +106,7 @@ class SharedOptions(_DataOptions):
     learning_rate: float | None = _sets("optimiser.rate")
     """Adam's rate for the new layers."""
     minutes: float | None = _sets("budget.minutes")
-    """The time for the whole command; 12 by default."""
+    """The time for the whole command; 14 by default."""
     epochs: int | None = _sets("budget.epochs")
     """Train for this many passes over the data."""
     steps: int | None = _sets("budget.steps")
@@ -118,7 +118,7 @@ class SharedOptions(_DataOptions):
 @dataclass(kw_only=True)
 class TrainOptions(SharedOptions):
     method: str | None = _sets("method")
-    """adsl (the default), dsl, dcml, a-grouping, diva, single or classifier."""
+    """auto (the default), adsl, dsl, dcml, a-grouping, diva, single or classifier."""
     keep_columns: list[str] | None = _sets("data.keep_columns")
     """Further columns of the table for the gallery to keep, to show and filter by."""
     hide_names: bool | None = _sets("data.hide_names")
@@ -129,6 +129,8 @@ class TrainOptions(SharedOptions):
     """Whether adsl and dsl may add subspaces."""
     refit: bool | None = _sets("budget.refit")
     """Afterwards train again on train plus val, replaying the choices that validation made."""
+    tensorboard: bool | None = _sets("tensorboard")
+    """Also log the history to the run's tensorboard/ folder."""
     resume: bool = False
     """Continue an interrupted run from its last checkpoint."""
 

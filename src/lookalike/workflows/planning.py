@@ -8,7 +8,7 @@ import numpy as np
 from lookalike.console import duration, note
 from lookalike.data.dataset import Dataset
 from lookalike.data.views import fitting_size, round_size
-from lookalike.models.backbones.sources import Source
+from lookalike.models.backbones.portable import Source
 from lookalike.models.network import Network
 from lookalike.training.config import Config
 from lookalike.training.devices import Runtime
@@ -16,7 +16,9 @@ from lookalike.training.speed import Speeds, measure_speeds
 from lookalike.workflows.networks import build_untrained
 
 # The side of a square of equal area → the share of the time that one pass over all images may take at that size.
-_SIDES_ON_A_CPU, _SIDES_ON_A_GPU = {144: 0.35, 112: 0.6, 84: math.inf}, {224: 0.35, 144: math.inf}
+_SIDES_ON_A_CPU, _SIDES_ON_A_GPU = {144: 0.5, 128: 0.5, 112: 0.6, 84: math.inf}, {224: 0.5, 144: math.inf}
+# On new classes pixels bring more than steps do.
+_SIDES_FOR_UNSEEN_CLASSES = {224: 0.7, 196: 0.7, 168: 0.7, 144: 0.7, 112: 0.7, 84: math.inf}
 _SHARE_FOR_EXTRA_VIEWS, _SHARE_FOR_VALIDATION = 0.18, 0.4
 # Coarse, so that noise in the measured speed seldom changes the choice.
 _EXTRA_VIEWS = (0, 0.25, 0.5, 1, 2, 4, 8, 16)
@@ -24,6 +26,7 @@ _EXTRA_VIEWS_WITHOUT_MINUTES = 2
 _DRAWS_PER_EXTRA_VIEW = 4
 _MOST_EPOCHS = 100
 _FEWEST_ROUNDS, _MOST_ROUNDS, _STEPS_WORTH_A_ROUND = 12, 40, 10
+_ROUNDS_WITH_NOTHING_TO_STEER = 8
 _FLOAT32_SLOWDOWN, _SECONDS_TO_INDEX_ONE = 2.5, 0.001
 _SECONDS_TO_SAVE, _SECONDS_FOR_A_REPORT, _REPORT_SECONDS_PER_QUERY, _SECONDS_TO_SCORE = 2, 15, 0.008, 0.2
 
@@ -57,7 +60,11 @@ def choose_image_size(config: Config, source: Source, sizes: np.ndarray, runtime
     sides = _SIDES_ON_A_CPU if runtime.device.type == "cpu" else _SIDES_ON_A_GPU
     views.image_size = fitting_size(shapes, max(sides), multiple)
     if is_timed(config) and config.budget.minutes:
-        speeds = measure_speeds(build_untrained(config, source).to(runtime.device), runtime)
+        if config.data.unseen_classes:
+            sides = _SIDES_FOR_UNSEEN_CLASSES
+            views.image_size = fitting_size(shapes, max(sides), multiple)
+        # In float32, as the evaluation's pass will be.
+        speeds = measure_speeds(build_untrained(config, source).to(runtime.device), runtime.exact())
         share = len(shapes) * (speeds.front + speeds.rest) / (60 * config.budget.minutes)
         side = next(side for side, allowed in sides.items() if share * (side / max(sides)) ** 2 <= allowed)
         views.image_size = fitting_size(shapes, side, multiple)
@@ -111,6 +118,8 @@ def _usual_rounds(config: Config, steps: int, train: int, val: int) -> int:
     epochs = max(1, steps // math.ceil(train / config.batch.size))
     if config.recipe == "paper":
         return epochs
+    if config.schedule["name"] == "fixed":
+        return min(_ROUNDS_WITH_NOTHING_TO_STEER, max(steps // _STEPS_WORTH_A_ROUND, epochs))
     # A round trains on three times as many images as it validates, yet a plateau needs several rounds to show.
     affordable = min(max(steps * config.batch.size // (3 * val), _FEWEST_ROUNDS), _MOST_ROUNDS)
     return min(affordable, max(steps // _STEPS_WORTH_A_ROUND, epochs))

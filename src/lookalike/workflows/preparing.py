@@ -14,7 +14,7 @@ from lookalike.data.sampling import BalancedSampler
 from lookalike.data.splits import assign_splits, check_classes
 from lookalike.data.views import Views
 from lookalike.errors import some_of
-from lookalike.models.backbones.sources import Source
+from lookalike.models.backbones.portable import Source
 from lookalike.storage.cache import Cache
 from lookalike.training.config import Config
 from lookalike.training.devices import Runtime, choose_runtime

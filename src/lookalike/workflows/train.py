@@ -13,17 +13,21 @@ from lookalike.data.dataset import Dataset
 from lookalike.data.split_file import read_split, write_split
 from lookalike.errors import LookalikeError, some_of
 from lookalike.models.saving import save_network
+from lookalike.report.card import write_card
 from lookalike.report.inspection import write_inspection
 from lookalike.settings import Table, flatten
 from lookalike.storage.atomic import remove, remove_unfinished
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder, locked
+from lookalike.training.board import check_tensorboard
 from lookalike.training.checkpoint import read_checkpoint
 from lookalike.training.config import Config, read_config, write_config
 from lookalike.training.inputs import Inputs
+from lookalike.training.memory import reusing_memory
 from lookalike.training.team import Team, assembled
 from lookalike.workflows.assisting import Briefing, assist
 from lookalike.workflows.configuring import configure, flags_of, layered, wishes_of
+from lookalike.workflows.falling_back import better_network
 from lookalike.workflows.fitting import Fitting
 from lookalike.workflows.networks import build_network, build_objective, build_untrained
 from lookalike.workflows.options import TrainOptions
@@ -69,20 +73,28 @@ class Job:
     ) -> None:
         """A run that is one of a comparison's does not stand alone, and has no baseline or inspection of its own."""
         self.run, self._cache, self._started, self._team = run, cache, started, team or Team()
-        self._will_evaluate, self._stands_alone = will_evaluate, stands_alone
+        self._will_evaluate, self._stands_alone, self._stamp = will_evaluate, stands_alone, run.stamp()
 
     def train(self, wishes: Table, resume: bool, overwrite: bool) -> None:
         run = self.run
+        if resume and run.checkpoint.exists() and not (run.marker.exists() and run.config.exists()):
+            raise LookalikeError(
+                f"{run.path} is damaged: it has lost {run.config.name} or {run.marker.name}. Restore it from a copy."
+            )
         resuming = resume and run.marker.exists() and run.config.exists()
         config = _resumed_config(run, wishes) if resuming else configure(wishes)
         if resuming and run.model.exists():
+            if self._stands_alone:
+                _refuse_changed_data(read_split(run.split), gather(config, self._cache).dataset, run)
             note(f"{run.path} is already trained.")
             self._team.agreed(None)
             return
+        if config.tensorboard:
+            check_tensorboard()
         may_replace = overwrite or (resume and not run.model.exists())
         run.check_can_start(may_replace)
         # Our seeding must not show in the caller's random numbers.
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), reusing_memory():
             self._train(config, resuming, may_replace)
 
     def _train(self, config: Config, resuming: bool, may_replace: bool) -> None:
@@ -102,6 +114,8 @@ class Job:
         note(f"{config.method} on {config.backbone.name} at {size} pixels, on {runtime.device} in {runtime.precision}.")
 
         with locked(run.path):
+            if run.stamp() != self._stamp:
+                raise LookalikeError(f"Another command wrote {run.path} while this one was starting. Repeat this one.")
             run.check_can_start(may_replace)
             remove_unfinished(run.path)
             if not resuming:
@@ -126,8 +140,12 @@ class Job:
             config.budget.round_steps = [past.steps for past in history]
             config.budget.steps = sum(config.budget.round_steps)
             write_config(run.config, config)
-            results = {"history": [asdict(past) for past in history], "seconds": time.monotonic() - started}
-            run.write_facts(run.read_facts() | results)
+            facts = run.read_facts() | {"history": [asdict(past) for past in history]}
+            if config.fall_back and config.backbone.pretrained and self._stands_alone:
+                network, facts["untrained"] = better_network(network, history, config, materials, self._cache)
+            facts["warnings"] = list(dict.fromkeys([*facts["warnings"], *dataset.warnings]))
+            run.write_facts(facts | {"seconds": time.monotonic() - started})
+            write_card(run, config, network)
             save_network(network, run.model)
             remove(run.replaced)
         if self._stands_alone:

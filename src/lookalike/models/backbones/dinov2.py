@@ -78,6 +78,7 @@ def _published_tensor(published: dict[str, Tensor], key: str, renamed: dict[str,
 
 def _resized_positions(positions: Tensor, grid: tuple[int, int]) -> Tensor:
     side = round((positions.shape[1] - 1) ** 0.5)
-    patches = positions[:, 1:].unflatten(1, (side, side)).permute(0, 3, 1, 2)
+    # In float64, so that every processor rounds to the same weights and a run can resume on another.
+    patches = positions[:, 1:].double().unflatten(1, (side, side)).permute(0, 3, 1, 2)
     resized = nn.functional.interpolate(patches, grid, mode="bicubic", align_corners=False)
-    return torch.cat([positions[:, :1], resized.flatten(2).transpose(1, 2)], dim=1)
+    return torch.cat([positions[:, :1], resized.float().flatten(2).transpose(1, 2)], dim=1)

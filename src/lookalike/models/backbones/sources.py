@@ -2,35 +2,49 @@
 
 import difflib
 import json
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import timm
 import torch
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
+import yaml
+from huggingface_hub import hf_hub_download, metadata_load, try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError, RemoteEntryNotFoundError
 from timm.models import get_pretrained_cfg, list_models
 
 from lookalike.console import note
 from lookalike.errors import LookalikeError
 from lookalike.models.backbones import dinov2, googlenet
+from lookalike.models.backbones.portable import DESCRIPTION_FILE, Source, read_backbone
 from lookalike.models.backbones.stages import Architecture
 
 DEFAULT_BACKBONE = "facebook/dinov2-small"
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_CARD_FILE = "README.md"
 _SECONDS_TO_ANSWER = 10
-
-
-@dataclass(frozen=True)
-class Source:
-    architecture: Architecture
-    weights: Path | None
 
 
 def locate(name: str, pretrained: bool) -> Source:
     """Find a folder, a timm model or a model on the Hugging Face hub. Local files are used before the network."""
     folder = Path(name).expanduser()
+    if (folder / DESCRIPTION_FILE).is_file():
+        return read_backbone(folder, pretrained)
+    source = _published(name, folder, pretrained)
+    if source.weights:
+        source.architecture.licence = _licence_beside(source.weights) or source.architecture.licence
+    return source
+
+
+def _licence_beside(weights: Path) -> str | None:
+    """From the header of a model card, if there is one."""
+    with suppress(OSError, ValueError, yaml.YAMLError):
+        header = metadata_load(weights.with_name(_CARD_FILE)) or {}
+        return str(header.get("license_name") or header.get("license") or "") or None
+    return None
+
+
+def _published(name: str, folder: Path, pretrained: bool) -> Source:
     if (folder / "config.json").is_file():
         return _from_folder(folder, pretrained)
     if name == "googlenet":
@@ -99,7 +113,13 @@ def _timm_architecture(name: str, model: str, settings: dict[str, Any], model_ar
         arguments["native_size"] = list(settings["input_size"][1:])
     colours = {key: settings[key] for key in ("mean", "std") if len(settings.get(key, ())) == 3}
     return Architecture(
-        name=name, family="timm", arguments=arguments, multiple=patch or 16, cuts_patches=bool(patch), **colours
+        name=name,
+        family="timm",
+        arguments=arguments,
+        multiple=patch or 16,
+        cuts_patches=bool(patch),
+        licence=settings.get("license"),
+        **colours,
     )
 
 
@@ -118,11 +138,14 @@ def _hub_file(repository: str, names: tuple[str, ...]) -> Path:
             if name == "config.json" and '"dinov2"' in found.read_text():
                 # It lands beside the config, and holds the colour statistics.
                 hf_hub_download(repository, "preprocessor_config.json", etag_timeout=_SECONDS_TO_ANSWER)
+            if name in _WEIGHT_FILES:
+                with suppress(RemoteEntryNotFoundError, LocalEntryNotFoundError):
+                    hf_hub_download(repository, _CARD_FILE, etag_timeout=_SECONDS_TO_ANSWER)
             return found
     except LocalEntryNotFoundError as error:
         raise LookalikeError(
             f"Cannot download the backbone {repository!r}: the hub is out of reach, or does not serve it. Check the "
-            "name and the network, give --backbone a folder that holds the weights, or pass --no-pretrained."
+            "name and the network, give --backbone a folder from `lookalike fetch`, or pass --no-pretrained."
         ) from error
     except (HFValidationError, OSError) as error:
         raise LookalikeError(

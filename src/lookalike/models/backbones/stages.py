@@ -20,6 +20,8 @@ class Architecture(Settings):
     """An image's sides should be multiples of this."""
     cuts_patches: bool = False
     """Whether its edge is lost otherwise."""
+    licence: str | None = None
+    """That of its published weights."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,37 @@
+"""A metric loss, and beside it cross-entropy on the cosines to one learned proxy for each class."""
+
+import torch
+from pydantic import Field, PositiveFloat
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, normalize
+
+from lookalike.models.rest import Rest
+from lookalike.objectives.base import OBJECTIVES, Batch, Setting
+from lookalike.objectives.metric import MetricObjective
+
+
+@OBJECTIVES.register("proxy")
+class ProxyObjective(MetricObjective):
+    class Options(MetricObjective.Options):
+        weight: PositiveFloat = 1.0
+        scale: PositiveFloat = 10.0
+        emphasis: float = Field(0.0, ge=0)
+        """How far the finished model stretches an embedding along the proxies of its likely classes."""
+
+    needs_every_subspace = True
+
+    def __init__(self, options: Options, setting: Setting) -> None:
+        super().__init__(options, setting)
+        dim = sum(setting.rest.sizes)
+        self.proxies = nn.Parameter(torch.randn(setting.class_count, dim) / dim**0.5)
+
+    def forward(self, batch: Batch) -> Tensor:
+        logits = self.options.scale * normalize(batch.output.raw) @ normalize(self.proxies).T
+        return super().forward(batch) + self.options.weight * cross_entropy(logits, batch.labels)
+
+    @torch.no_grad()
+    def after_step(self, rest: Rest) -> None:
+        if rest.emphasis is not None:
+            rest.emphasis.directions.copy_(normalize(self.proxies))
+            rest.emphasis.strength.fill_(self.options.emphasis)
+            rest.emphasis.sharpness.fill_(self.options.scale)

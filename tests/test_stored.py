@@ -1,0 +1,66 @@
+"""The second promise: what a release stored opens whole in every later one."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+from helpers import ROOT
+
+import lookalike
+from lookalike.storage.versions import FORMAT_VERSIONS, read_json
+
+RELEASES = sorted(path.parent for path in (ROOT / "tests/stored").glob("*/expected.json"))
+
+
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
+def expected(request, tmp_path, monkeypatch):
+    """Works in a copy, whose runs are told where their images now lie."""
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "stored"))
+    expected = json.loads(Path("expected.json").read_text())
+    for path in Path().rglob("*"):
+        if path.suffix in (".toml", ".csv", ".json"):
+            path.write_bytes(path.read_bytes().replace(expected["root"].encode(), bytes(Path.cwd())))
+    return expected
+
+
+def test_every_version_of_every_format_has_an_example():
+    examples = [json.loads((release / "expected.json").read_text())["formats"] for release in RELEASES]
+    for kind, newest in FORMAT_VERSIONS.items():
+        assert {formats[kind] for formats in examples if kind in formats} == set(range(1, newest + 1))
+
+
+def test_models_give_their_recorded_embeddings(expected):
+    assert len(expected["embeddings"]) >= 3
+    for run, vectors in expected["embeddings"].items():
+        np.testing.assert_allclose(lookalike.load(run).embed(expected["images"]), vectors, atol=1e-4)
+
+
+def test_the_gallery_and_the_segmenter_answer_as_they_did(expected):
+    model, image = lookalike.load("auto"), expected["images"][0]
+    assert [row["similarity"] for row in model.search(image, 5)] == pytest.approx(expected["similarities"], abs=1e-4)
+    np.testing.assert_allclose(model.segment.probability(image)[::4, ::4], expected["probability"], atol=1e-2)
+    assert len(model.index("cases/cases.csv")["added"]) > 0
+
+
+def test_a_run_is_scored_as_it_was(expected, command):
+    stored = read_json(Path("auto/metrics.json"), "metrics")
+    now = command("evaluate", "auto", "--json").json()
+    assert now["map_at_r"] == pytest.approx(stored["map_at_r"], abs=0.02)
+    assert "Dice" in Path("auto/report.html").read_text()
+
+
+def test_a_checkpoint_resumes_to_the_recorded_model(expected):
+    vectors = lookalike.train(out="interrupted", resume=True).embed(expected["images"])
+    np.testing.assert_allclose(vectors, expected["embeddings"]["diva"], atol=5e-3)
+
+
+def test_the_other_formats_open(expected):
+    assert read_json(Path("comparison/lookalike-comparison.json"), "comparison")["settled"]
+    for path in Path("auto/mask-comparison").glob("*.json"):
+        assert read_json(path, "mask comparison")
+    pixels = np.stack([lookalike.read_image(image) for image in expected["images"]])
+    (vectors,) = onnxruntime.InferenceSession("model.onnx").run(["embedding"], {"pixels": pixels})
+    np.testing.assert_allclose(vectors, expected["embeddings"]["auto"], atol=1e-4)
