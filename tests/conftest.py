@@ -90,6 +90,12 @@ def stalling_validation(monkeypatch):
 
 
 @pytest.fixture
+def undrawn_plots(monkeypatch):
+    """Drawing a report's plots takes longer than all else in a tiny run."""
+    monkeypatch.setattr("lookalike.report.page.publish", lambda plot, stem: "")
+
+
+@pytest.fixture
 def own_run(finished_run, tmp_path):
     return shutil.copytree(finished_run, tmp_path / "run")
 

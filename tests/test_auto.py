@@ -42,6 +42,7 @@ def with_merits(monkeypatch, trained, untrained):
     monkeypatch.setattr(falling_back, "merit", lambda figures: next(merits))
 
 
+@pytest.mark.usefixtures("undrawn_plots")
 def test_a_backbone_that_training_did_not_beat_is_kept(table, quick_flags, pictures, tmp_path, monkeypatch, command):
     with_merits(monkeypatch, 0.5, 0.5)
     outcome = command("run", table, "-o", tmp_path, "--on", "val", "--json", *quick_flags)
@@ -66,6 +67,15 @@ def test_a_better_training_is_kept_and_a_named_method_always(method, table, quic
 def test_which_method_is_the_default(table):
     wishes = {"data": {"source": str(table)}}
     assert [configure(wishes | more).method for more in ({}, {"recipe": "paper"})] == ["auto", "adsl"]
+
+
+def test_another_objective_keeps_the_recipes_loss():
+    config = configure({"data": {"source": "."}, "objective": {"name": "metric"}, "schedule": {"name": "dynamic"}})
+    assert config.objective["loss"]["name"] == "supcon"
+
+
+def test_an_option_of_adsl_names_that_method(table, tmp_path, command):
+    command("train", table, "-o", tmp_path, "--no-splitting").refused("--method adsl")
 
 
 @pytest.mark.parametrize(("classes", "dim"), [(7, 128), (33, 256), (5000, 512)])

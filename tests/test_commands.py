@@ -31,6 +31,7 @@ def test_a_run_holds_its_records_and_no_pickle(finished_run):
         "json",
         "html",
         "png",
+        "md",
         "pdf",
         "safetensors",
         "lock",
@@ -127,6 +128,7 @@ def test_help_imports_nothing_heavy():
     )
 
 
+@pytest.mark.usefixtures("undrawn_plots")
 def test_evaluate_obeys_or_refuses_its_flags(finished_run, table, command):
     own = command("evaluate", finished_run, "--json", "--no-report").json()
     named = command("evaluate", finished_run, table, "--on", "test", "--json").json()

@@ -97,6 +97,7 @@ def test_every_command_in_the_docs_is_understood():
         app.parse_args(arguments, exit_on_error=False)
 
 
+@pytest.mark.usefixtures("undrawn_plots")
 def test_the_commands_that_use_a_run(segmented_run, table, pictures, tmp_path, monkeypatch, command):
     monkeypatch.chdir(shutil.copytree(table.parent, tmp_path / "work"))
     shutil.copytree(segmented_run, "runs/a")

@@ -21,6 +21,7 @@ from lookalike.workflows.networks import build_network, find_backbone
 def network_of(backbone, head, seed=0, size=(42, 56), schedule="fixed", evaluation="whole", subspaces=3):
     wishes = {
         "data": {"source": "."},
+        "method": "adsl" if schedule == "dynamic" else "auto",
         "seed": seed,
         "backbone": backbone,
         "head": {"name": head},

@@ -99,6 +99,7 @@ def test_the_trees_find_copies_among_many_leaves():
     assert [(pair.first, pair.second) for pair in pairs] == [(row, 2900 + row) for row in range(100)]
 
 
+@pytest.mark.usefixtures("undrawn_plots")
 def test_a_given_split_that_leaks_is_loud_and_scored_without_the_leaks(quick_flags, command, tmp_path):
     root = fill(tmp_path / "data", range(48))
     COPIES["mirrored.png"](scene(0)).save(root / "a/46.png")

@@ -74,9 +74,9 @@ def test_from_an_image_to_its_neighbours_and_why(page, pictures, finished_run):
     expected = lookalike.load(finished_run).search(pictures[30], 3)[2]
     expect(page.locator("#vote")).to_contain_text("vote")
     card = page.locator("#neighbours button", has_text=expected["path"].rpartition("/")[2])
-    expect(card).to_contain_text(f"{expected['label']} {expected['similarity']:.3f}")
+    expect(card).to_contain_text(f"{expected['label']} {expected['similarity']:.4f}")
     card.click()
-    expect(page.locator("#sum")).to_contain_text(f"Similarity {expected['similarity']:.3f}")
+    expect(page.locator("#sum")).to_contain_text(f"Similarity {expected['similarity']:.4f}")
     expect(page.locator("#side-b img")).to_have_js_property("naturalWidth", 96)
     assert share_dimmed(page, "b") < 0.1
     page.locator("#side-a").hover(position={"x": 5, "y": 5})

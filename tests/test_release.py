@@ -14,7 +14,7 @@ from importlib.metadata import packages_distributions
 import httpx
 import numpy as np
 import pytest
-from helpers import ROOT, serving
+from helpers import ROOT, serving, touch
 
 import lookalike
 from lookalike.models.backbones import sources
@@ -106,6 +106,8 @@ def test_fetched_weights_train_offline_and_keep_their_licence(table, quick, pict
     assert "cc-by-nc-4.0" in command("fetch", "maker/tiny", "-o", tmp_path / "carried").out
     command("fetch", "maker/tiny", "-o", tmp_path / "carried").refused("--overwrite")
     command("fetch", "maker/tiny", "-o", hub, "--overwrite").refused("more than a fetched backbone")
+    touch(tmp_path, "own/weights.pt")
+    command("fetch", "maker/tiny", "-o", tmp_path / "own", "--overwrite").refused("more than a fetched backbone")
 
     shutil.rmtree(hub)
     offline = lookalike.train(table, tmp_path / "offline", **quick | {"backbone": str(tmp_path / "carried")})

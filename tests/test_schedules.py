@@ -21,7 +21,7 @@ FEATURES = np.repeat(np.eye(2), 30, axis=0) + RNG.normal(0, 0.01, (60, 2))
 @pytest.fixture
 def scheduled(tiny_dinov2):
     def make(name, subspaces=1, head="gate", class_token=False, **options):
-        wishes = {"data": {"source": "."}, "views": {"image_size": 28}, "head": {"name": head}}
+        wishes = {"method": "adsl", "data": {"source": "."}, "views": {"image_size": 28}, "head": {"name": head}}
         wishes |= {"backbone": {"name": str(tiny_dinov2), "class_token": class_token}}
         config = configure(wishes | {"embedding": {"dim": 40, "subspaces": subspaces}})
         rest = build_network(config, find_backbone(config), list("abc")).rest

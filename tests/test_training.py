@@ -17,6 +17,8 @@ from lookalike.training.devices import HardwareSettings, choose_runtime
 from lookalike.training.inputs import Inputs, extra_views, plain_views
 from lookalike.workflows import fitting
 
+ADSL = SPLITTING | {"method": "adsl"}
+
 
 def interrupt_at(monkeypatch, checkpoints):
     """Ctrl-C just before that checkpoint would be written."""
@@ -45,7 +47,7 @@ def test_training_learns(table, tmp_path):
 
 @pytest.mark.parametrize("head", ["gate", "query"])
 def test_the_config_repeats_a_timed_run_across_a_split(head, table, quick, tmp_path, stalling_validation):
-    first = lookalike.train(table, tmp_path / "a", head=head, settings=SPLITTING, **quick | {"steps": 24, "minutes": 1})
+    first = lookalike.train(table, tmp_path / "a", head=head, settings=ADSL, **quick | {"steps": 24, "minutes": 1})
     assert len(first.subspace_sizes) == 2
     assert [past["split"] for past in history(tmp_path / "a")] == [False, True] + [False] * 6
     lookalike.train(out=tmp_path / "b", config=tmp_path / "a/config.toml")
@@ -59,10 +61,10 @@ def test_the_config_repeats_a_timed_run_across_a_split(head, table, quick, tmp_p
 @pytest.mark.parametrize(
     ("settings", "at"),
     [
-        (SPLITTING, 3),
-        (SPLITTING, 4),
+        (ADSL, 3),
+        (ADSL, 4),
         ({"method": "diva", "budget.rounds": 4}, 3),
-        (SPLITTING | {"budget.refit": True}, 11),
+        (ADSL | {"budget.refit": True}, 11),
     ],
 )
 def test_ctrl_c_keeps_a_checkpoint_from_which_the_same_model_follows(
@@ -98,7 +100,7 @@ def test_refit_replays_the_splits_on_train_and_val_and_never_sees_test(
 ):
     seen, training = [], Inputs.training
     monkeypatch.setattr(Inputs, "training", lambda self, rows, *more: seen.append(rows) or training(self, rows, *more))
-    model = lookalike.train(table, tmp_path, refit=True, settings=SPLITTING, **quick)
+    model = lookalike.train(table, tmp_path, refit=True, settings=ADSL, **quick)
     splits = np.array([sample.split for sample in read_split(tmp_path / "split.csv").samples])
     rounds = history(tmp_path)
     best = max(index for index, past in enumerate(rounds) if past["kept"])

@@ -112,7 +112,7 @@ def search(
         vote = f": {first['vote_share']:.0%} of the labelled neighbours are {first['vote']}" if first["vote"] else ""
         title = f"{query}{vote}{' (unlike the gallery)' if first['unfamiliar'] else ''}"
         lines = [
-            [row["path"], f"{row['similarity']:.3f}", row["label"], row["group"], *row["columns"].values()]
+            [row["path"], f"{row['similarity']:.4f}", row["label"], row["group"], *row["columns"].values()]
             for row in own
         ]
         header = ["Case", "Similarity", "Label", "Group", *first["columns"]]
@@ -139,8 +139,8 @@ def explain(
     if json:
         print_json(why.as_json())
     else:
-        shares = ", ".join(f"{share:.3f}" for share in why.subspaces)
-        print(f"Similarity {why.similarity:.3f}. The subspaces add {shares}.")
+        shares = ", ".join(f"{share:.4f}" for share in why.subspaces)
+        print(f"Similarity {why.similarity:.4f}." + (f" The subspaces add {shares}." if len(why.subspaces) > 1 else ""))
         print(f"The maps are in {out}" if out else "To see the maps, add -o why.png.")
 
 

@@ -5,10 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 RECALL_RANKS = (1, 2, 4, 10)
 _SIMILARITIES_AT_ONCE = 4_000_000
 _THREADS = min(4, os.cpu_count() or 1)
+_POOLS = ThreadpoolController()
 _OUT_OF_REACH = np.float32(4)
 
 
@@ -60,7 +62,8 @@ def retrieve(queries: Embedded, gallery: Embedded) -> Retrieval:
             further = own[depth : depth + 1].sum() * (len(ranks) + 1) / (depth + 1)
             result.values["paper_map"][row] = (precisions + further) / (depth + 1)
 
-    with ThreadPoolExecutor(_THREADS) as threads:
+    # Idle threads of the matrix product would spin, and take the cores from the sorting.
+    with _POOLS.limit(limits=1, user_api="blas"), ThreadPoolExecutor(_THREADS) as threads:
         list(threads.map(rank, range(0, count, chunk)))
     return result
 

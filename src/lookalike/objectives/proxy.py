@@ -17,6 +17,8 @@ class ProxyObjective(MetricObjective):
         scale: PositiveFloat = 10.0
         emphasis: float = Field(0.0, ge=0)
         """How far the finished model stretches an embedding along the proxies of its likely classes."""
+        sharpness: PositiveFloat = 20.0
+        """The scale of the cosines when emphasis judges how likely a class is."""
 
     needs_every_subspace = True
 
@@ -34,4 +36,4 @@ class ProxyObjective(MetricObjective):
         if rest.emphasis is not None:
             rest.emphasis.directions.copy_(normalize(self.proxies))
             rest.emphasis.strength.fill_(self.options.emphasis)
-            rest.emphasis.sharpness.fill_(self.options.scale)
+            rest.emphasis.sharpness.fill_(self.options.sharpness)

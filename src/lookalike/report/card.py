@@ -23,6 +23,10 @@ _LIMITS = [
     "It always returns the nearest cases, even for an image of a class that it has never seen.",
     "An explanation shows where the network reads its evidence, which need not be where that lies.",
 ]
+_EMPHASIS = (
+    "It puts the likely class first, so similarities close to 1 are usual, and neighbours tend to agree with each "
+    "other even when they are wrong."
+)
 
 
 def write_card(run: RunFolder, config: Config, network: Network, figures: dict[str, Any] | None = None) -> None:
@@ -32,13 +36,14 @@ def write_card(run: RunFolder, config: Config, network: Network, figures: dict[s
     tables = [*protocol_tables(figures), class_table(figures)] if figures else [_validation_table(history, facts)]
     warnings = [without_names(warning) for warning in facts["warnings"]]
     if figures and figures["leaked_queries"]:
-        warnings.append(f"The split leaks: {figures['leaked_queries']:,} queries share a group or a duplicate with it.")
+        count = figures["leaked_queries"]
+        warnings.append(f"The split leaks: {count:,} queries share a group or a duplicate with the model's own data.")
     sections = {
         "Model": _points(_model(config, network, history)),
         "Data": markdown(_data_table(config, dataset)),
-        "Protocol": _points(_protocol(config, dataset)),
+        "Protocol": _points(_protocol(config, dataset, trained=network.description.method != "untrained")),
         "Figures": "\n".join(map(markdown, tables)),
-        "Limits": _points([*_LIMITS, *warnings]),
+        "Limits": _points([*_LIMITS, *([_EMPHASIS] if network.description.emphasises else []), *warnings]),
         "Licence": _points(_licence(config, network)),
     }
     body = "".join(f"\n## {title}\n\n{text}" for title, text in sections.items())
@@ -72,16 +77,16 @@ def _data_table(config: Config, dataset: Dataset) -> TextTable:
     return TextTable(f"Images in {'a synthetic data set' if config.data.synthetic else name}", ["Class", *SPLITS], rows)
 
 
-def _protocol(config: Config, dataset: Dataset) -> list[str]:
+def _protocol(config: Config, dataset: Dataset, trained: bool) -> list[str]:
     grouped = any(sample.group for sample in dataset.samples)
     return [
-        "Each image is a query, and the others are ranked by cosine similarity. Brackets hold 95% intervals.",
+        "Each image is a query, and the others are ranked by cosine similarity. Any brackets hold 95% intervals.",
         "A query never retrieves its own group."
         if grouped
         else "No groups were given. If a patient has several images, they find each other and inflate the figures.",
-        "No test class was trained on." if config.data.unseen_classes else "The test classes were also trained on.",
+        f"The test classes {'do not occur' if config.data.unseen_classes else 'also occur'} in the training split.",
         "The validation split chose the model, and the test split took no part in any choice.",
-        *(["The model was then trained again, on train and val together."] if config.budget.refit else []),
+        *(["The model was then trained again, on train and val together."] if trained and config.budget.refit else []),
     ]
 
 

@@ -37,7 +37,7 @@ def neighbours_figure(findings: Findings, queries: np.ndarray) -> Figure:
         draw_image(line[0], findings, query).set_title(f"Query\n{name}", fontsize=9, fontweight="bold")
         for axes, (row, similarity) in zip(line[1:], found, strict=False):
             right = embedded.labels[row] == embedded.labels[query]
-            title = f"{'✓' if right else '✗'} {similarity:.2f}\n{shortened(findings.class_names[embedded.labels[row]])}"
+            title = f"{'✓' if right else '✗'} {similarity:.4f}\n{shortened(findings.class_names[embedded.labels[row]])}"
             draw_image(axes, findings, row).set_title(title, fontsize=9, color=RIGHT if right else WRONG)
     return figure
 
@@ -49,7 +49,8 @@ def attention_figure(findings: Findings, attended: list[list[Attended]]) -> Figu
     for number, (panel, images) in enumerate(
         zip(figure.subfigures(len(shown), squeeze=False)[:, 0], shown, strict=True), 1
     ):
-        panel.suptitle(f"Subspace {number} of {len(attended)}", fontweight="bold")
+        if len(attended) > 1:
+            panel.suptitle(f"Subspace {number} of {len(attended)}", fontweight="bold")
         grid = panel.subplots(2, STRONGEST // 2).ravel()
         for axes in grid:
             axes.set_axis_off()

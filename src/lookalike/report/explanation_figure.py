@@ -16,9 +16,14 @@ _LARGEST_SIDE = 800
 
 
 def explanation_figure(why: Explanation, images: list[Image.Image], names: list[str]) -> Figure:
-    figure = Figure(figsize=(11.5, 6.4))
-    figure.suptitle(f"Similarity {why.similarity:.3f}", fontsize=14, fontweight="bold")
-    panels = figure.subplot_mosaic([["a", "b", "shares"], ["map a", "map b", "shares"]], width_ratios=[3, 3, 1.6])
+    several = len(why.subspaces) > 1
+    figure = Figure(figsize=(11.5 if several else 9, 6.4))
+    figure.suptitle(f"Similarity {why.similarity:.4f}", fontsize=14, fontweight="bold")
+    if several:
+        panels = figure.subplot_mosaic([["a", "b", "shares"], ["map a", "map b", "shares"]], width_ratios=[3, 3, 1.6])
+        _draw_shares(panels["shares"], why.subspaces)
+    else:
+        panels = figure.subplot_mosaic([["a", "b"], ["map a", "map b"]])
     maps = why.map_a.sum(axis=0), why.map_b.sum(axis=0)
     reach = max(float(np.abs(maps).max()), 1e-9)
     sides = zip("ab", images, names, maps, (why.box_a, why.box_b), (why.whole_a, why.whole_b), strict=True)
@@ -39,27 +44,27 @@ def explanation_figure(why: Explanation, images: list[Image.Image], names: list[
             interpolation="bilinear",
             zorder=1,
         )
-        title = f"Regions add {shares.sum():.3f}" + (f", the image as a whole {whole:.3f}" if whole else "")
+        title = f"Regions add {shares.sum():.4f}" + (f", the image as a whole {whole:.4f}" if whole else "")
         _show(axes, small.convert("L").convert("RGB"), title)
     label = "A region's share of the similarity: red speaks for the match, and blue against it"
     figure.colorbar(
         overlay, ax=[panels["map a"], panels["map b"]], location="bottom", shrink=0.7, aspect=40, label=label
     )
-
-    bars, count = panels["shares"], len(why.subspaces)
-    drawn = bars.barh(
-        range(count), why.subspaces, color=[_FOR if share > 0 else _AGAINST for share in why.subspaces], height=0.5
-    )
-    bars.bar_label(drawn, fmt="%.3f", padding=3)
-    bars.set_yticks(range(count), [f"Subspace {number + 1}" for number in range(count)])
-    bars.set(title="Each subspace's share", ylim=(max(count, 8) - 0.5, -0.5))
-    bars.margins(x=0.35)
     figure.supxlabel(
         "Equal numbers mark the strongest pairs of matching regions. A research tool, not a medical device.",
         color=QUIET,
         fontsize=9,
     )
     return figure
+
+
+def _draw_shares(bars: Axes, shares: np.ndarray) -> None:
+    count = len(shares)
+    drawn = bars.barh(range(count), shares, color=[_FOR if share > 0 else _AGAINST for share in shares], height=0.5)
+    bars.bar_label(drawn, fmt="%.4f", padding=3)
+    bars.set_yticks(range(count), [f"Subspace {number + 1}" for number in range(count)])
+    bars.set(title="Each subspace's share", ylim=(max(count, 8) - 0.5, -0.5))
+    bars.margins(x=0.45)
 
 
 def _show(axes: Axes, image: Image.Image, title: str) -> None:

@@ -22,11 +22,12 @@ def write_report(findings: Findings, attended: list[list[Attended]], run: RunFol
     with style():
         plots = {
             "training": training_plots.training_curves(findings.history),
-            "subspaces": training_plots.subspace_sizes(findings.history),
             "confusion": embedding_plots.confusion_matrix(findings),
             "tsne": embedding_plots.tsne_map(findings),
             "spectrum": embedding_plots.singular_values(findings),
         }
+        if len(findings.network.rest.sizes) > 1:
+            plots["subspaces"] = training_plots.subspace_sizes(findings.history)
         if attended:
             plots["attention"] = attention_figure(findings, attended)
         for name, right in (("successes", True), ("failures", False)):
@@ -58,6 +59,7 @@ def write_report(findings: Findings, attended: list[list[Attended]], run: RunFol
         has_groups=any(sample.group for sample in findings.dataset.samples),
         warnings=warnings,
         skipped=skipped,
+        model=findings.network.description,
         has_inspection=run.inspection.exists(),
         protocols=protocol_tables(figures),
         classes=class_table(figures),

@@ -11,6 +11,7 @@ from lookalike.errors import LookalikeError
 from lookalike.methods import DEFAULT_METHODS, METHODS
 from lookalike.models.heads import HEADS
 from lookalike.objectives import OBJECTIVES
+from lookalike.objectives.metric import LossOptions
 from lookalike.settings import Table, merge, nest, parse_settings
 from lookalike.training.config import Config, read_settings_file
 from lookalike.training.schedules import SCHEDULES
@@ -58,6 +59,8 @@ def configure(wishes: Table) -> Config:
     if "unseen_classes" not in wishes["data"] and has_unseen_classes(str(wishes["data"]["source"])):
         wishes["data"]["unseen_classes"] = True
     recipe = METHODS[wishes["method"]].settings(wishes["recipe"], bool(wishes["data"].get("unseen_classes")))
+    if wishes["method"] == "auto" and "splitting" in wishes.get("schedule", {}) and "name" not in wishes["schedule"]:
+        raise LookalikeError("The default method never splits its embedding. For one that does, add --method adsl.")
     config = parse_settings(Config, layered(_giving_way(recipe, wishes), wishes))
     config.head, config.objective = HEADS.complete(config.head), OBJECTIVES.complete(config.objective)
     config.schedule = SCHEDULES.complete(config.schedule)
@@ -69,7 +72,7 @@ def configure(wishes: Table) -> Config:
             f"The {config.objective['name']} objective teaches all subspaces at each step, but the "
             f"{config.schedule['name']} schedule trains one at a time. Use the fixed schedule, or the metric objective."
         )
-    if config.batch.classes < 2 and config.objective["name"] in ("metric", "proxy", "diva"):
+    if config.batch.classes < 2 and _has_a_loss(config.objective["name"]):
         raise LookalikeError("A metric loss needs two classes in a batch. Raise batch.classes.")
     for key in PATH_SETTINGS:
         if path := getattr(config.data, key):
@@ -84,7 +87,13 @@ def _giving_way(recipe: Table, wishes: Table) -> Table:
         recipe["objective"].pop("diversity", None)
     if SCHEDULES[str(schedule)].adds_subspaces or objective != recipe["objective"]["name"]:
         recipe.get("embedding", {}).pop("subspaces", None)
+    if objective != recipe["objective"]["name"] and "loss" in recipe["objective"] and _has_a_loss(str(objective)):
+        recipe["objective"] = {"name": objective, "loss": recipe["objective"]["loss"]}
     return recipe
+
+
+def _has_a_loss(objective: str) -> bool:
+    return issubclass(OBJECTIVES[objective].Options, LossOptions)
 
 
 def _check_sections(table: Table) -> None:

@@ -10,7 +10,7 @@ from lookalike.training.history import Round, best_round
 from lookalike.training.inference import outputs
 from lookalike.training.inputs import Inputs, plain_views
 from lookalike.training.validation import merit, validate
-from lookalike.workflows.networks import build_unchanged
+from lookalike.workflows.networks import build_fallback
 from lookalike.workflows.preparing import Materials
 
 
@@ -19,7 +19,7 @@ def better_network(
 ) -> tuple[Network, dict[str, float]]:
     """Also returns the untrained backbone's figures on validation."""
     examples, rows = materials.examples, materials.examples.val
-    unchanged = build_unchanged(config, materials.source, materials.classes).to(trained.device)
+    unchanged = build_fallback(config, materials.source, materials.classes).to(trained.device)
     inputs = Inputs(materials.images, unchanged.front, materials.runtime, cache)
     inputs.store(plain_views(rows), "Features of the validation images")
     vectors = torch.cat([output.joined() for output in outputs(unchanged.rest, inputs, rows)]).cpu().numpy()

@@ -11,7 +11,8 @@ def fetch(name: str | None, out: Path | None, overwrite: bool) -> dict[str, str 
     """Without `out`, the weights stay in the download cache, where any later command finds them."""
     out = out and out.expanduser()
     if out and out.exists() and (out.is_file() or any(out.iterdir())):
-        if out.is_file() or any(entry.name != DESCRIPTION_FILE and entry.stem != "weights" for entry in out.iterdir()):
+        ours = (out / DESCRIPTION_FILE).exists()
+        if not ours or any(entry.name != DESCRIPTION_FILE and entry.stem != "weights" for entry in out.iterdir()):
             raise LookalikeError(f"{out} already exists and holds more than a fetched backbone. Choose another -o.")
         if not overwrite:
             raise LookalikeError(f"{out} already exists. Choose another -o, or pass --overwrite.")

@@ -5,7 +5,8 @@ import torch
 from lookalike.console import warn
 from lookalike.errors import LookalikeError
 from lookalike.models.backbones.building import BackboneSettings, build_stages
-from lookalike.models.backbones.sources import DEFAULT_BACKBONE, Source, locate
+from lookalike.models.backbones.portable import Source
+from lookalike.models.backbones.sources import DEFAULT_BACKBONE, locate
 from lookalike.models.backbones.stages import Stages
 from lookalike.models.heads import HEADS
 from lookalike.models.network import Description, Network
@@ -77,7 +78,7 @@ def build_untrained(config: Config, source: Source) -> Network:
     return network
 
 
-def build_unchanged(config: Config, source: Source, classes: list[str]) -> Network:
+def build_fallback(config: Config, source: Source, classes: list[str]) -> Network:
     """The untrained backbone in a form that explains its matches: its class token, or else its last map's mean."""
     stages = _stages(config, source, own_pooling=False)
     count, token = len(stages.stages), bool(stages.tokens and stages.tokens.has_class_token)

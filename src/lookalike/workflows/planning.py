@@ -58,11 +58,10 @@ def choose_image_size(config: Config, source: Source, sizes: np.ndarray, runtime
         return
     shapes = sizes.tolist()
     sides = _SIDES_ON_A_CPU if runtime.device.type == "cpu" else _SIDES_ON_A_GPU
+    if is_timed(config) and config.data.unseen_classes:
+        sides = _SIDES_FOR_UNSEEN_CLASSES
     views.image_size = fitting_size(shapes, max(sides), multiple)
     if is_timed(config) and config.budget.minutes:
-        if config.data.unseen_classes:
-            sides = _SIDES_FOR_UNSEEN_CLASSES
-            views.image_size = fitting_size(shapes, max(sides), multiple)
         # In float32, as the evaluation's pass will be.
         speeds = measure_speeds(build_untrained(config, source).to(runtime.device), runtime.exact())
         share = len(shapes) * (speeds.front + speeds.rest) / (60 * config.budget.minutes)
@@ -133,4 +132,4 @@ def _evaluation_seconds(dataset: Dataset, speeds: Speeds, baseline: Network | No
     uncached = test if runtime.precision == "float32" else train + test
     untrained = measure_speeds(baseline, runtime).rest
     report = _SECONDS_FOR_A_REPORT + _REPORT_SECONDS_PER_QUERY * test + _SECONDS_TO_INDEX_ONE * train
-    return slowdown * (uncached * speeds.front + (train + test) * speeds.rest) + (train + test) * untrained + report
+    return slowdown * (uncached * speeds.front + (train + test) * speeds.rest) + len(dataset) * untrained + report

@@ -122,11 +122,12 @@ class Job:
                 run.set_old_run_aside()
                 run.write_facts({"asked": asked, "warnings": dataset.warnings, "skipped": dataset.skipped})
                 write_split(run.split, dataset)
-                write_config(run.config, config)
                 if self._stands_alone:
                     write_inspection(
                         materials.inspection, Path(config.data.source), run.inspection, config.data.hide_names
                     )
+                # Last, since a run with a config is resumed and not begun again.
+                write_config(run.config, config)
             if untrained and not run.untrained.exists():
                 save_network(untrained, run.untrained)
             del untrained

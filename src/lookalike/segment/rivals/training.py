@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lookalike.data.sampling import BalancedSampler, BatchSettings
 from lookalike.errors import LookalikeError
 from lookalike.models.backbones.building import build_stages
-from lookalike.models.backbones.sources import Source
+from lookalike.models.backbones.portable import Source
 from lookalike.models.front import Front
 from lookalike.segment.frames import augmented, frames_of, stretched
 from lookalike.segment.learning import Learner

@@ -101,7 +101,7 @@ function card(neighbour) {
     "button",
     { type: "button", value: neighbour.id, ariaPressed: "false", onclick: () => explain(neighbour, true) },
     element("img", { src: pictureOf(neighbour.id), alt: "" }),
-    element("span", {}, element("b", {}, neighbour.label ?? "No label"), ` ${neighbour.similarity.toFixed(3)}`),
+    element("span", {}, element("b", {}, neighbour.label ?? "No label"), ` ${neighbour.similarity.toFixed(4)}`),
     ...details,
   );
   return element("li", {}, button);

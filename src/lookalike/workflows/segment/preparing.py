@@ -10,7 +10,8 @@ from lookalike.data.dataset import Dataset
 from lookalike.data.masks import Masks
 from lookalike.data.views import Views, fitting_size
 from lookalike.errors import LookalikeError, some_of
-from lookalike.models.backbones.sources import Source, locate
+from lookalike.models.backbones.portable import Source
+from lookalike.models.backbones.sources import locate
 from lookalike.models.network import Network
 from lookalike.models.saving import load_network
 from lookalike.segment.frames import Shape, at_size
