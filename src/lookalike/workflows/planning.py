@@ -12,7 +12,7 @@ from lookalike.models.backbones.portable import Source
 from lookalike.models.network import Network
 from lookalike.training.config import Config
 from lookalike.training.devices import Runtime
-from lookalike.training.speed import Speeds, measure_speeds
+from lookalike.training.speed import measure_speeds
 from lookalike.workflows.networks import build_untrained
 
 # The side of a square of equal area → the share of the time that one pass over all images may take at that size.
@@ -27,7 +27,7 @@ _DRAWS_PER_EXTRA_VIEW = 4
 _MOST_EPOCHS = 100
 _FEWEST_ROUNDS, _MOST_ROUNDS, _STEPS_WORTH_A_ROUND = 12, 40, 10
 _ROUNDS_WITH_NOTHING_TO_STEER = 8
-_FLOAT32_SLOWDOWN, _SECONDS_TO_INDEX_ONE = 2.5, 0.001
+_SECONDS_TO_INDEX_ONE = 0.001
 _SECONDS_TO_SAVE, _SECONDS_FOR_A_REPORT, _REPORT_SECONDS_PER_QUERY, _SECONDS_TO_SCORE = 2, 15, 0.008, 0.2
 
 
@@ -89,7 +89,8 @@ def plan_budget(
         live = speeds.front if network.front.is_empty else 0
         views = min(views, _SHARE_FOR_EXTRA_VIEWS * 60 * budget.minutes / speeds.front / train)
         step, validation = config.batch.size * (speeds.training + live), val * (speeds.rest + live) + _SECONDS_TO_SCORE
-        costs = Costs(step, validation, _SECONDS_TO_SAVE + _evaluation_seconds(dataset, speeds, baseline, runtime))
+        evaluation = _evaluation_seconds(dataset, network, baseline, runtime) if baseline else 0
+        costs = Costs(step, validation, _SECONDS_TO_SAVE + evaluation)
         fixed = costs.afterwards + (train + val) * (speeds.front - live)
         if fixed + 2 * validation > seconds_left:
             views = 0
@@ -124,12 +125,10 @@ def _usual_rounds(config: Config, steps: int, train: int, val: int) -> int:
     return min(affordable, max(steps // _STEPS_WORTH_A_ROUND, epochs))
 
 
-def _evaluation_seconds(dataset: Dataset, speeds: Speeds, baseline: Network | None, runtime: Runtime) -> float:
-    if baseline is None:
-        return 0
+def _evaluation_seconds(dataset: Dataset, network: Network, baseline: Network, runtime: Runtime) -> float:
     train, test = len(dataset.rows("train")), len(dataset.rows("test"))
-    slowdown = _FLOAT32_SLOWDOWN if runtime.precision == "bfloat16" else 1
-    uncached = test if runtime.precision == "float32" else train + test
+    speeds = measure_speeds(network, runtime.exact())
+    uncached = test if runtime.precision == "float32" else len(dataset)
     untrained = measure_speeds(baseline, runtime).rest
     report = _SECONDS_FOR_A_REPORT + _REPORT_SECONDS_PER_QUERY * test + _SECONDS_TO_INDEX_ONE * train
-    return slowdown * (uncached * speeds.front + (train + test) * speeds.rest) + len(dataset) * untrained + report
+    return uncached * speeds.front + (train + test) * speeds.rest + len(dataset) * untrained + report
