@@ -119,5 +119,5 @@ def test_the_commands_that_use_a_run(segmented_run, table, pictures, tmp_path, m
 
 def test_the_manual_builds_and_every_link_leads_somewhere(tmp_path):
     subprocess.run([sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path], cwd=ROOT, check=True)
-    targets = re.findall(r"\]\(([^)#]+)", (ROOT / "README.md").read_text(encoding="utf-8"))
+    targets = re.findall(r"\]\((?!https:)([^)#]+)", (ROOT / "README.md").read_text(encoding="utf-8"))
     assert [target for target in targets if not (ROOT / target).exists()] == []

@@ -35,7 +35,9 @@ USE_AND_SERVE = """
 import lookalike.cli
 
 model = lookalike.load(sys.argv[1])
-assert len(model.search(sys.argv[2])) == 10 and model.segment.mask(sys.argv[2]).ndim == 2
+assert len(model.search(sys.argv[2])) == 10
+assert "sklearn" not in sys.modules, "It would slow every search from the command line."
+assert model.segment.mask(sys.argv[2]).ndim == 2
 lookalike.cli.main(["serve", sys.argv[1], "--port", "0"])
 """
 

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
-from sklearn.covariance import ledoit_wolf
 
 from lookalike.errors import LookalikeError
 from lookalike.storage.atomic import write_bytes
@@ -26,6 +25,8 @@ class Familiarity:
     @classmethod
     def fit(cls, appearances: np.ndarray, ordinary: np.ndarray) -> "Familiarity":
         """`ordinary` are appearances that are not among the others, of which one in twenty is to be flagged."""
+        from sklearn.covariance import ledoit_wolf
+
         variances, directions = np.linalg.eigh(ledoit_wolf(appearances.astype(np.float64))[0])
         whitening = np.ascontiguousarray(directions / np.sqrt(variances.clip(1e-12)), np.float32)
         unlimited = cls(appearances.mean(axis=0), whitening, np.array([np.inf]))

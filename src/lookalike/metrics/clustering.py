@@ -3,10 +3,7 @@
 import warnings
 
 import numpy as np
-from scipy.stats import entropy
-from sklearn.cluster import KMeans
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.metrics import pairwise_distances_argmin_min
+from scipy.special import entr
 
 # Restarts steady the result, but cost too much once there are thousands of clusters.
 _WORK_FOR_RESTARTS = 2_000_000
@@ -17,6 +14,10 @@ _SEEDING_ROUNDS, _MOST_ITERATIONS_WHEN_LARGE = 64, 25
 
 def kmeans(vectors: np.ndarray, clusters: int, seed: int = 0, most_restarts: int = 10) -> np.ndarray:
     """The cluster of each vector."""
+    # scikit-learn takes a second or two to import, and a search needs none of it.
+    from sklearn.cluster import KMeans
+    from sklearn.exceptions import ConvergenceWarning
+
     restarts = int(np.clip(_WORK_FOR_RESTARTS // (len(vectors) * clusters), 1, most_restarts))
     clusters = min(clusters, len(vectors))
     model = KMeans(clusters, n_init=restarts, random_state=seed)
@@ -30,6 +31,8 @@ def kmeans(vectors: np.ndarray, clusters: int, seed: int = 0, most_restarts: int
 
 def _seeds_in_rounds(vectors: np.ndarray, clusters: int, seed: int) -> np.ndarray:
     """As k-means++, by the squared distance to the nearest seed, but many at a time."""
+    from sklearn.metrics import pairwise_distances_argmin_min
+
     rng, squares, seeds = np.random.default_rng(seed), np.full(len(vectors), 1e6), []
     for places in np.array_split(np.arange(clusters), min(clusters, _SEEDING_ROUNDS)):
         seeds.append(vectors[rng.choice(len(vectors), len(places), replace=False, p=squares / squares.sum())])
@@ -46,7 +49,7 @@ class Agreement:
 
     def __call__(self, weights: np.ndarray) -> dict[str, float]:
         counts = [np.bincount(partition, weights) for partition in self._partitions]
-        of_classes, of_clusters, joint = (float(entropy(count)) for count in counts)
+        of_classes, of_clusters, joint = (float(entr(count / count.sum()).sum()) for count in counts)
         same_class, same_cluster, both = (float(count @ (count - 1)) for count in counts)
         mean_entropy = (of_classes + of_clusters) / 2
         return {

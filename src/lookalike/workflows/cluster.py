@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from sklearn.metrics import silhouette_score
 
 from lookalike.console import note
 from lookalike.data.image_files import absolute
@@ -60,6 +59,8 @@ def cluster(
 
 def suggest_k(vectors: np.ndarray) -> int:
     """The number of clusters with the best silhouette."""
+    from sklearn.metrics import silhouette_score
+
     sample = vectors[np.random.default_rng(0).permutation(len(vectors))[:_IMAGES_TO_SUGGEST_FROM]]
     distinct = len(np.unique(sample.round(5), axis=0))
     if distinct < 3:
