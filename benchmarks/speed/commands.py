@@ -34,6 +34,6 @@ def measure(options, work):
         for image in images[:count]:
             (folder / image.name).symlink_to(image.resolve())
         shutil.copytree(run, copy, ignore=shutil.ignore_patterns("gallery"))
-        for name, *flags in (("embed", "-o", copy / "vectors.npz"), ("index", "--cache-dir", work / f"cache-{count}")):
+        for name, *flags in (("embed", "-o", copy / "vectors.npz"), ("index",)):
             result = timed(name, copy, folder, *flags)
             print(f"{name}, {count:,} images: {result.value:.1f} s, {result.gigabytes:.2f} GB", flush=True)
