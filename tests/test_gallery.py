@@ -15,7 +15,7 @@ from lookalike.gallery.familiarity import Familiarity
 from lookalike.gallery.store import Gallery
 from lookalike.storage.spreadsheet import read_csv
 from lookalike.training.inference import Encoded
-from lookalike.workflows import index as indexing
+from lookalike.workflows import updating
 
 ODD = 'it\'s "x" OR 1=1 --'
 
@@ -86,9 +86,9 @@ def test_a_wrong_search_is_refused(flags, words, finished_run, pictures, command
 def test_index_embeds_only_what_is_new_or_changed_and_prunes_on_request(
     own_run, new_images, pictures, monkeypatch, command
 ):
-    embedded, encode = [], indexing.encode_pictures
+    embedded, encode = [], updating.encode_pictures
     monkeypatch.setattr(
-        indexing, "encode_pictures", lambda network, batch: embedded.extend(batch) or encode(network, batch)
+        updating, "encode_pictures", lambda network, batch: embedded.extend(batch) or encode(network, batch)
     )
 
     def changes(*flags):
@@ -176,8 +176,8 @@ def test_killed_and_concurrent_indexing_lose_and_duplicate_nothing(own_run, new_
     script = f"""
 import os, sys, lookalike
 from lookalike.gallery.store import Gallery
-from lookalike.workflows import index
-index._CASES_IN_A_TRANSACTION = 4
+from lookalike.workflows import updating
+updating.CASES_IN_A_TRANSACTION = 4
 if sys.argv[1] == "die":
     put = Gallery.put
     Gallery.put = lambda *arguments: put(*arguments) or os.kill(os.getpid(), 9)

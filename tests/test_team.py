@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, SPLITTING, as_flags, history, torchrun
+from helpers import ROOT, SPLITTING, as_flags, history, torchrun, weights
 from torchrun_worker import watch
 
 from lookalike.cli import main
@@ -66,6 +66,40 @@ def test_adsl_splits(folder):
     assert len(first["state"]["sizes"]) == 2
     assert first["state"]["sizes"] == second["state"]["sizes"] == history(folder / "adsl")[-1]["sizes"]
     assert set(second["state"]["schedule"]["learners"]) == {0, 1}
+
+
+PREEMPTED = """
+import os, signal, sys
+import torch
+from helpers import stalled
+from lookalike.cli import main
+from lookalike.training import loop
+
+def fatal(self, number, step=loop.Trainer._step):
+    if number == 2 and os.environ["RANK"] == "1":
+        os.kill(os.getpid(), signal.SIGTERM)
+    return step(self, number)
+
+torch.distributed.init_process_group("gloo")
+loop.validate = stalled(loop.validate)
+*arguments, folder = sys.argv[1:]
+if not os.path.exists(f"{folder}/whole"):
+    main([*arguments, "-o", f"{folder}/whole"])
+    loop.Trainer._step = fatal
+main([*arguments, "-o", f"{folder}/cut", "--resume"])
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_sigterm_to_one_process_checkpoints_the_team_which_resumes_exactly(commands, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    (tmp_path / "preempted.py").write_text(PREEMPTED)
+    first = torchrun(2, tmp_path / "preempted.py", *commands["adsl"], tmp_path)
+    assert first.returncode != 0 and "checkpoint after step 3" in first.stderr, first.stderr
+    second = torchrun(2, tmp_path / "preempted.py", *commands["adsl"], tmp_path)
+    assert second.returncode == 0 and "Continuing after step 3" in second.stderr, second.stderr
+    assert any(past["split"] for past in history(tmp_path / "cut"))
+    torch.testing.assert_close(weights(tmp_path / "whole"), weights(tmp_path / "cut"), rtol=0, atol=0)
 
 
 def test_the_command_prints_one_result(table, quick_flags, tmp_path):

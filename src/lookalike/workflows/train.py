@@ -12,6 +12,7 @@ from lookalike.console import note
 from lookalike.data.dataset import Dataset
 from lookalike.data.split_file import read_split, write_split
 from lookalike.errors import LookalikeError, some_of
+from lookalike.models.network import Network
 from lookalike.models.saving import save_network
 from lookalike.report.card import write_card
 from lookalike.report.inspection import write_inspection
@@ -22,6 +23,7 @@ from lookalike.storage.run_folder import RunFolder, locked
 from lookalike.training.board import check_tensorboard
 from lookalike.training.checkpoint import read_checkpoint
 from lookalike.training.config import Config, read_config, write_config
+from lookalike.training.history import Round
 from lookalike.training.inputs import Inputs
 from lookalike.training.memory import reusing_memory
 from lookalike.training.team import Team, assembled
@@ -32,7 +34,7 @@ from lookalike.workflows.fitting import Fitting
 from lookalike.workflows.networks import build_network, build_objective, build_untrained
 from lookalike.workflows.options import TrainOptions
 from lookalike.workflows.planning import plan_budget
-from lookalike.workflows.preparing import gather, store_features
+from lookalike.workflows.preparing import Materials, gather, store_features
 
 
 def train(
@@ -119,15 +121,7 @@ class Job:
             run.check_can_start(may_replace)
             remove_unfinished(run.path)
             if not resuming:
-                run.set_old_run_aside()
-                run.write_facts({"asked": asked, "warnings": dataset.warnings, "skipped": dataset.skipped})
-                write_split(run.split, dataset)
-                if self._stands_alone:
-                    write_inspection(
-                        materials.inspection, Path(config.data.source), run.inspection, config.data.hide_names
-                    )
-                # Last, since a run with a config is resumed and not begun again.
-                write_config(run.config, config)
+                self._begin(config, asked, materials)
             if untrained and not run.untrained.exists():
                 save_network(untrained, run.untrained)
             del untrained
@@ -137,20 +131,35 @@ class Job:
             network, history = Fitting(config, run, materials, inputs, started).fit(
                 network, objective, costs, checkpoint
             )
-
-            config.budget.round_steps = [past.steps for past in history]
-            config.budget.steps = sum(config.budget.round_steps)
-            write_config(run.config, config)
-            facts = run.read_facts() | {"history": [asdict(past) for past in history]}
-            if config.fall_back and config.backbone.pretrained and self._stands_alone:
-                network, facts["untrained"] = better_network(network, history, config, materials, self._cache)
-            facts["warnings"] = list(dict.fromkeys([*facts["warnings"], *dataset.warnings]))
-            run.write_facts(facts | {"seconds": time.monotonic() - started})
-            write_card(run, config, network)
-            save_network(network, run.model)
-            remove(run.replaced)
+            self._conclude(config, materials, network, history, started)
         if self._stands_alone:
             note(f"The model is in {run.model}")
+
+    def _begin(self, config: Config, asked: Table, materials: Materials) -> None:
+        run, dataset = self.run, materials.dataset
+        run.set_old_run_aside()
+        run.write_facts({"asked": asked, "warnings": dataset.warnings, "skipped": dataset.skipped})
+        write_split(run.split, dataset)
+        if self._stands_alone:
+            write_inspection(materials.inspection, Path(config.data.source), run.inspection, config.data.hide_names)
+        # Last, since a run with a config is resumed and not begun again.
+        write_config(run.config, config)
+
+    def _conclude(
+        self, config: Config, materials: Materials, network: Network, history: list[Round], started: float
+    ) -> None:
+        run = self.run
+        config.budget.round_steps = [past.steps for past in history]
+        config.budget.steps = sum(config.budget.round_steps)
+        write_config(run.config, config)
+        facts = run.read_facts() | {"history": [asdict(past) for past in history]}
+        if config.fall_back and config.backbone.pretrained and self._stands_alone:
+            network, facts["untrained"] = better_network(network, history, config, materials, self._cache)
+        facts["warnings"] = list(dict.fromkeys([*facts["warnings"], *materials.dataset.warnings]))
+        run.write_facts(facts | {"seconds": time.monotonic() - started})
+        write_card(run, config, network)
+        save_network(network, run.model)
+        remove(run.replaced)
 
 
 def _resumed_config(run: RunFolder, wishes: Table) -> Config:
