@@ -5,6 +5,7 @@ use_directory_urls: false
 theme:
   name: readthedocs
   highlightjs: false # It would load from a CDN.
+extra_css: [manual.css]
 validation:
   omitted_files: warn
   anchors: warn
