@@ -1,12 +1,14 @@
 """The default method: its emphasis, its rules, and its falling back."""
 
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 import lookalike
+from lookalike.data.dataset import Dataset, Sample
 from lookalike.models.emphasis import Emphasis
 from lookalike.models.saving import load_network
 from lookalike.storage.run_folder import RunFolder
@@ -99,3 +101,17 @@ def test_the_image_size_follows_the_data_and_the_time(images, minutes, unseen, s
     planning.choose_image_size(config, find_backbone(config), np.full((images, 2), 300), runtime)
     assert config.views.image_size == (side, side)
     assert config.objective["name"] == ("metric" if unseen else "proxy")
+
+
+@pytest.mark.parametrize(
+    ("method", "validation_seconds", "rounds"), [("adsl", 1, 40), ("adsl", 2.4, 25), ("adsl", 10, 12), ("auto", 10, 8)]
+)
+def test_a_slow_validation_gets_fewer_rounds(method, validation_seconds, rounds, tiny_dinov2, monkeypatch):
+    speeds = Speeds(0.001, (validation_seconds - 0.2) / 1000, 0.002)
+    monkeypatch.setattr(planning, "measure_speeds", lambda *_, **__: speeds)
+    settings = {"data": {"source": "."}, "views": {"image_size": 28}, "backbone": {"name": str(tiny_dinov2)}}
+    config = configure(settings | {"method": method, "budget": {"minutes": 17}})
+    dataset = Dataset([Sample(Path(), split="train")] * 7000 + [Sample(Path(), split="val")] * 1000)
+    network = build_network(config, find_backbone(config), ["a", "b"])
+    planning.plan_budget(config, dataset, network, None, Runtime(torch.device("cpu"), "float32"), 17 * 60)
+    assert config.budget.rounds == rounds

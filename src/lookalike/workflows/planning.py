@@ -19,7 +19,9 @@ from lookalike.workflows.networks import build_untrained
 _SIDES_ON_A_CPU, _SIDES_ON_A_GPU = {144: 0.5, 128: 0.5, 112: 0.6, 84: math.inf}, {224: 0.5, 144: math.inf}
 # On new classes pixels bring more than steps do.
 _SIDES_FOR_UNSEEN_CLASSES = {224: 0.7, 196: 0.7, 168: 0.7, 144: 0.7, 112: 0.7, 84: math.inf}
-_SHARE_FOR_EXTRA_VIEWS, _SHARE_FOR_VALIDATION = 0.18, 0.4
+_SHARE_FOR_EXTRA_VIEWS = 0.18
+# The usual share is of the whole run, and leaves room for clustering. The largest is of the training alone.
+_USUAL_SHARE_FOR_VALIDATION, _LARGEST_SHARE_FOR_VALIDATION = 0.06, 0.4
 # Coarse, so that noise in the measured speed seldom changes the choice.
 _EXTRA_VIEWS = (0, 0.25, 0.5, 1, 2, 4, 8, 16)
 _EXTRA_VIEWS_WITHOUT_MINUTES = 2
@@ -101,8 +103,9 @@ def plan_budget(
             )
         seconds = (seconds_left - fixed) / (2 if budget.refit else 1)
         if config.recipe == "default":
-            rounds = min(rounds, _usual_rounds(config, max(1, int(seconds / step)), train, val))
-        rounds = min(rounds, max(2, int(_SHARE_FOR_VALIDATION * seconds / validation)))
+            affordable = max(_FEWEST_ROUNDS, int(_USUAL_SHARE_FOR_VALIDATION * 60 * budget.minutes / validation))
+            rounds = min(rounds, affordable, _usual_rounds(config, max(1, int(seconds / step)), train, val))
+        rounds = min(rounds, max(2, int(_LARGEST_SHARE_FOR_VALIDATION * seconds / validation)))
         if config.recipe == "paper":
             rounds = min(rounds, max(_FEWEST_ROUNDS, int(seconds / step * config.batch.size / train)))
     else:
