@@ -10,21 +10,21 @@ import numpy as np
 import torch
 
 import lookalike
-from lookalike.data.pictures import read_picture
+from lookalike.commands.opening import open_network
+from lookalike.data.images.pictures import read_picture
 from lookalike.data.split_file import read_split
 from lookalike.storage.run_folder import RunFolder
-from lookalike.workflows.opening import open_network
 
 HIDDEN_SHARE = 0.2
 
 
 def grad_cam(network, pixels, target):
     """Of the similarity, on the feature map that the head pools."""
-    rest = network.rest
+    trainable = network.trainable
     with torch.no_grad():
-        features = rest.features(network.front(pixels))
+        features = trainable.features(network.frozen(pixels))
     positions = features.positions.clone().requires_grad_()
-    (rest.pool(replace(features, positions=positions)).joined(rest.weights)[0] @ target).backward()
+    (trainable.pool(replace(features, positions=positions)).joined(trainable.weights)[0] @ target).backward()
     return (positions[0] @ positions.grad[0].mean(dim=0)).relu().detach().reshape(features.shape).numpy()
 
 
@@ -62,7 +62,7 @@ def main():
         }
         with torch.no_grad():
             output = network(torch.stack([with_top_hidden(pixels, one) for one in scores.values()]))
-        drops.append(why.similarity - (output.joined(network.rest.weights) @ target).numpy())
+        drops.append(why.similarity - (output.joined(network.trainable.weights) @ target).numpy())
 
     drops = np.array(drops)
     print(f"{len(drops)} test images, each with its nearest gallery case. ± gives 95% intervals.")

@@ -13,7 +13,7 @@ import numpy as np
 from lookalike.gallery.case import Case
 from lookalike.gallery.nearest import nearest_cases, update_index
 from lookalike.gallery.store import Gallery
-from lookalike.training.inference import Encoded
+from lookalike.models.encoder import Encoded
 
 DIM, QUERIES, BATCH = 128, 100, 100_000
 

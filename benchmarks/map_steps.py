@@ -6,13 +6,13 @@ python benchmarks/map_steps.py RUN MASKS
 import argparse
 from pathlib import Path
 
+from lookalike.commands.opening import open_segmenter
 from lookalike.segment.attention import AttentionMaps
-from lookalike.segment.proxies import Known, dice_curve
+from lookalike.segment.proxies import ValidationMasks, dice_curve
 from lookalike.segment.settings import SegmentSettings
+from lookalike.segment.setup import prepare
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
-from lookalike.workflows.opening import open_segmenter
-from lookalike.workflows.segment.preparing import prepare
 
 STEPS = {
     "the raw attention": SegmentSettings(scale_maps=False, flips=False, spread=False),
@@ -26,13 +26,13 @@ def main():
     parser.add_argument("run", type=RunFolder)
     parser.add_argument("masks", type=Path)
     arguments = parser.parse_args()
-    ground = prepare(arguments.run, SegmentSettings(encoder="none"), arguments.masks, Cache(), None)
-    learner = ground.learner
+    setup = prepare(arguments.run, SegmentSettings(encoder="none"), arguments.masks, Cache(), None)
+    learner = setup.learner
     pairs = [pair for pair in zip(learner.known.rows, learner.known.truths, strict=True) if pair[1].any()]
-    known = Known(*map(list, zip(*pairs, strict=True)))
-    sources = {name: AttentionMaps(ground.network, settings, learner.runtime) for name, settings in STEPS.items()}
+    known = ValidationMasks(*map(list, zip(*pairs, strict=True)))
+    sources = {name: AttentionMaps(setup.network, settings, learner.runtime) for name, settings in STEPS.items()}
     if (evidence := open_segmenter(arguments.run, None).evidence) is not None:
-        sources["with the background class"] = AttentionMaps(ground.network, STEPS["spread"], learner.runtime, evidence)
+        sources["with the background class"] = AttentionMaps(setup.network, STEPS["spread"], learner.runtime, evidence)
     print(f"{len(pairs)} validation images with an object")
     for name, source in sources.items():
         print(f"{name}: {100 * dice_curve(source, known, learner.images, learner.labels).max():.1f}")

@@ -16,10 +16,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from lookalike.data.cache.images import ImageCache
 from lookalike.data.dataset import Dataset, Sample
-from lookalike.data.image_cache import ImageCache
-from lookalike.data.image_files import find_images
-from lookalike.data.pictures import in_parallel
+from lookalike.data.images.files import find_images
+from lookalike.data.images.pictures import in_parallel
 from lookalike.data.views import Views, ViewSettings
 from lookalike.storage.cache import Cache
 

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from lookalike.data.image_files import find_images
+from lookalike.commands.opening import open_network
+from lookalike.data.images.files import find_images
 from lookalike.data.split_file import read_split
 from lookalike.gallery.familiarity import Familiarity
+from lookalike.models.embedding import encode_pictures, read_pictures
 from lookalike.storage.run_folder import RunFolder
-from lookalike.workflows.embedding import encode_pictures, read_pictures
-from lookalike.workflows.opening import open_network
 
 
 def main():

@@ -92,7 +92,7 @@ def stalling_validation(monkeypatch):
 @pytest.fixture
 def undrawn_plots(monkeypatch):
     """Drawing a report's plots takes longer than all else in a tiny run."""
-    monkeypatch.setattr("lookalike.report.page.publish", lambda plot, stem: "")
+    monkeypatch.setattr("lookalike.report.run.page.publish", lambda plot, stem: "")
 
 
 @pytest.fixture

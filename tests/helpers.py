@@ -64,8 +64,8 @@ def stalled(validate):
     """Validation NMI never rises, so that the plateau rule must fire."""
 
     def stalling(*arguments):
-        figures, chosen = validate(*arguments)
-        return figures | {"nmi": 0.5}, chosen
+        metrics, chosen = validate(*arguments)
+        return metrics | {"nmi": 0.5}, chosen
 
     return stalling
 

@@ -11,12 +11,12 @@ from lookalike import parts
 from lookalike.api.segmentation import Segmentation
 from lookalike.cli.commands import app
 from lookalike.data.synthetic import CLASS_SHARES
-from lookalike.methods import METHODS
 from lookalike.objectives.losses import LOSSES
+from lookalike.planning.config import Config
+from lookalike.planning.methods import METHODS
+from lookalike.planning.options import ColumnOptions, InspectOptions, SegmentOptions, TrainOptions
 from lookalike.segment.settings import SegmentSettings
 from lookalike.server.app import create_app
-from lookalike.training.config import Config
-from lookalike.workflows.options import ColumnOptions, InspectOptions, SegmentOptions, TrainOptions
 
 _KEYWORDS = {"train": TrainOptions, "inspect": InspectOptions, "segment": SegmentOptions, "columns": ColumnOptions}
 

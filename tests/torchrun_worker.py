@@ -9,10 +9,9 @@ import torch
 from helpers import stalled
 
 from lookalike.cli import main
-from lookalike.training import loop
+from lookalike.training import fitting, loop
 from lookalike.training.optimiser import set_rates
 from lookalike.training.stepping import Stepper
-from lookalike.workflows import fitting
 
 
 def watch(patch):
@@ -23,7 +22,7 @@ def watch(patch):
     def watched_backward(self, *arguments):
         result = backward(self, *arguments)
         # DDP treats its first step apart. With the weights held still, the second can be compared too.
-        parameters = [*self._rest.parameters(), *self._objective.parameters()]
+        parameters = [*self._trainable.parameters(), *self._objective.parameters()]
         if len(steps := seen.setdefault("gradients", [])) < 2:
             steps.append([own.grad.cpu().clone() for own in parameters if own.grad is not None])
         return result

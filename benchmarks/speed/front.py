@@ -7,38 +7,38 @@ import warnings
 from measuring import report
 
 
-def _ways(front, pixels, work):
+def _ways(frozen, pixels, work):
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
     import torch
 
     def exported():
-        torch.onnx.export(front, (pixels,), work / "front.onnx", input_names=["pixels"], verbose=False)
+        torch.onnx.export(frozen, (pixels,), work / "front.onnx", input_names=["pixels"], verbose=False)
         session = onnxruntime.InferenceSession(work / "front.onnx")
         return lambda pixels: torch.from_numpy(session.run(None, {"pixels": pixels.numpy()})[0])
 
     return {
-        "as it is": lambda: front,
-        "int8": lambda: torch.ao.quantization.quantize_dynamic(front, {torch.nn.Linear}),
+        "as it is": lambda: frozen,
+        "int8": lambda: torch.ao.quantization.quantize_dynamic(frozen, {torch.nn.Linear}),
         "ONNX Runtime": exported,
-        "torch.compile": lambda: torch.compile(front),
+        "torch.compile": lambda: torch.compile(frozen),
     }
 
 
 def measure(options, work):
     import torch
 
-    from lookalike.data.pictures import read_picture
-    from lookalike.workflows.configuring import configure
-    from lookalike.workflows.networks import build_network, find_backbone
+    from lookalike.data.images.pictures import read_picture
+    from lookalike.models.building import build_network, find_backbone
+    from lookalike.planning.request import configure
 
     warnings.simplefilter("ignore")
     config = configure({"data": {"source": str(work)}, "views": {"image_size": "112x154"}})
     network = build_network(config, find_backbone(config), ["a", "b"])
     views, paths = network.views, sorted((options.data / "ham10000/images").iterdir())[:32]
     pixels = torch.stack([torch.tensor(views.evaluation_view(read_picture(path, views).reduced)) for path in paths])
-    expected = network.front(pixels)
-    for name, prepare in _ways(network.front, pixels, work).items():
+    expected = network.frozen(pixels)
+    for name, prepare in _ways(network.frozen, pixels, work).items():
         started, rates = time.perf_counter(), []
         way = prepare()
         error = (way(pixels) - expected).norm() / expected.norm()

@@ -8,10 +8,10 @@ from measuring import apart
 def seconds(data, out, options):
     """Of the overhead, of the training, and of the whole `run`."""
     started = time.monotonic()
+    from lookalike.commands.run import run
+    from lookalike.planning.options import TrainOptions
+    from lookalike.schedules.dynamic import DynamicSchedule
     from lookalike.storage.run_folder import RunFolder
-    from lookalike.training.schedules.dynamic import DynamicSchedule
-    from lookalike.workflows.options import TrainOptions
-    from lookalike.workflows.run import run
 
     score_neurons, scoring = DynamicSchedule.after_backward, []
 

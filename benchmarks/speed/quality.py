@@ -18,16 +18,16 @@ def peer_curve(table, minutes):
     import lookalike
     from lookalike.data.reading import read_dataset
     from lookalike.data.settings import DataSettings
-    from lookalike.training.devices import HardwareSettings, choose_runtime
+    from lookalike.models.devices import HardwareSettings, choose_runtime
 
     samples = read_dataset(DataSettings(source=str(table), label="dx", group="lesion_id")).samples
     train, val = ([sample for sample in samples if sample.split == split] for split in ("train", "val"))
     peer, curve = Peer(ClassToken(_BACKBONE), train, _SIZE, 32, 8, choose_runtime(HardwareSettings())), []
     for check in range(1, _CHECKS + 1):
         peer.train_for(60 * minutes / _CHECKS)
-        figures = lookalike.score(peer.embed(val), [one.label for one in val], [one.group for one in val])
-        curve.append(figures["map_at_r"])
-        scores = {name: round(100 * figures[name], 1) for name in ("map_at_r", "recall_at_1", "nmi")}
+        metrics = lookalike.score(peer.embed(val), [one.label for one in val], [one.group for one in val])
+        curve.append(metrics["map_at_r"])
+        scores = {name: round(100 * metrics[name], 1) for name in ("map_at_r", "recall_at_1", "nmi")}
         print(f"  peer after {minutes * check / _CHECKS:g} min: {scores}", flush=True)
     return curve
 

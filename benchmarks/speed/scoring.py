@@ -30,9 +30,9 @@ def ours(make):
     import lookalike
 
     embeddings, score, started = make(), lookalike.score, time.perf_counter()
-    figures = score(*embeddings)
+    metrics = score(*embeddings)
     seconds = time.perf_counter() - started
-    print(f"  ours: MAP@R {figures['map_at_r']:.5f}", flush=True)
+    print(f"  ours: MAP@R {metrics['map_at_r']:.5f}", flush=True)
     return seconds
 
 
@@ -45,9 +45,9 @@ def theirs(make):
     name, search = "mean_average_precision_at_r", CustomKNN(CosineSimilarity())
     calculator = AccuracyCalculator((name,), k="max_bin_count", knn_func=search, device=torch.device("cpu"))
     embeddings, started = make(), time.perf_counter()
-    figures = calculator.get_accuracy(*embeddings)
+    metrics = calculator.get_accuracy(*embeddings)
     seconds = time.perf_counter() - started
-    print(f"  the peer: MAP@R {figures[name]:.5f}", flush=True)
+    print(f"  the peer: MAP@R {metrics[name]:.5f}", flush=True)
     return seconds
 
 

@@ -12,7 +12,7 @@ _BATCH = _CLASSES_IN_A_BATCH * _PER_CLASS
 
 
 def _runtime():
-    from lookalike.training.devices import HardwareSettings, choose_runtime
+    from lookalike.models.devices import HardwareSettings, choose_runtime
 
     return choose_runtime(HardwareSettings())
 

@@ -8,7 +8,7 @@ from lookalike.errors import LookalikeError
 if TYPE_CHECKING:
     from lookalike.api.inspection import inspect
     from lookalike.api.model import Model, load, train
-    from lookalike.data.images import read_image
+    from lookalike.data.images.reader import read_image
     from lookalike.explain.explanation import Explanation
     from lookalike.metrics.scoring import score
 
@@ -21,7 +21,7 @@ _HOMES = {
     "inspect": "api.inspection",
     "load": "api.model",
     "train": "api.model",
-    "read_image": "data.images",
+    "read_image": "data.images.reader",
     "score": "metrics.scoring",
 }
 

@@ -1,4 +1,4 @@
-"""The error that a user can fix."""
+"""The error that a user can fix, and messages that list names."""
 
 from collections.abc import Iterable
 
@@ -12,3 +12,15 @@ def some_of(items: Iterable[object], limit: int = 8) -> str:
     texts = [str(item) for item in items]
     rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
     return ", ".join(texts[:limit]) + rest
+
+
+class Message(str):
+    """A sentence that may end in a list of files or groups. `without_names` is the sentence alone."""
+
+    without_names: str
+
+    def __new__(cls, text: str, names: Iterable[object] = (), limit: int = 8) -> "Message":
+        listing = some_of(names, limit)
+        message = super().__new__(cls, f"{text.removesuffix('.')}: {listing}." if listing else text)
+        message.without_names = text
+        return message

@@ -3,8 +3,8 @@
 from lookalike.models.feature_map import FeatureMap
 from lookalike.models.heads import HEADS, Head, Pooled
 from lookalike.objectives import OBJECTIVES, Batch, Objective, Setting
+from lookalike.schedules import SCHEDULES, Course, Lesson, Schedule
 from lookalike.settings import Settings
-from lookalike.training.schedules import SCHEDULES, Course, Lesson, Schedule
 
 __all__ = [
     "Batch",

@@ -18,7 +18,7 @@ import lookalike
 from lookalike.cli import main
 from lookalike.data.synthetic import generate
 from lookalike.storage.versions import FORMAT_VERSIONS
-from lookalike.workflows import fitting
+from lookalike.training import fitting
 
 _DERIVED = ("*.html", "*.pdf", "*.tex", "figures", "masks", ".lock", "published")
 

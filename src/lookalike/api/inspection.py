@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from lookalike.workflows import inspect as workflow
-from lookalike.workflows.options import InspectOptions
+from lookalike.commands import inspect as workflow
+from lookalike.planning.options import InspectOptions
 
 
 def inspect(data: str | Path, out: str | Path | None = None, **options: Any) -> dict[str, Any]:

@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lookalike.api.segmentation import AnyPath, Segmentation
+from lookalike.commands import train as training
+from lookalike.commands.cluster import cluster
+from lookalike.commands.explain import explain_files
+from lookalike.commands.opening import open_network
 from lookalike.explain.explanation import Explanation
+from lookalike.models.embedding import embed_files
 from lookalike.models.network import Network
+from lookalike.planning.options import ColumnOptions, SearchOptions, TrainOptions
 from lookalike.storage.run_folder import RunFolder
-from lookalike.workflows import train as training
-from lookalike.workflows.cluster import cluster
-from lookalike.workflows.embedding import embed_files
-from lookalike.workflows.explain import explain_files
-from lookalike.workflows.opening import open_network
-from lookalike.workflows.options import ColumnOptions, SearchOptions, TrainOptions
 
 if TYPE_CHECKING:
-    from lookalike.workflows.search import Searcher
+    from lookalike.gallery.search import Searcher
 
 
 class Model:
@@ -37,7 +37,7 @@ class Model:
     @property
     def subspace_sizes(self) -> list[int]:
         """The subspaces lie side by side in an embedding, in this order."""
-        return list(self._network.rest.sizes)
+        return list(self._network.trainable.sizes)
 
     def embed(self, paths: Iterable[AnyPath] | AnyPath) -> np.ndarray:
         """One row for each image: float32 (N, D) of unit length, so that a dot product is a similarity."""
@@ -59,7 +59,7 @@ class Model:
         **columns: Any,
     ) -> dict[str, Any]:
         """Add new and changed images to the run's gallery. `columns` are `label`, `group`, `image_column`, `images`."""
-        from lookalike.workflows.index import index
+        from lookalike.commands.index import index
 
         settings = ColumnOptions(**columns).data_settings(data, keep_columns=keep_columns)
         return asdict(index(self._run, self._network, settings, prune, dry_run, folder_labels))
@@ -77,7 +77,7 @@ class Model:
         exact: bool = False,
     ) -> list[dict[str, Any]]:
         """The gallery's nearest cases to images or folders, as the rows that `lookalike search --json` prints."""
-        from lookalike.workflows.search import search
+        from lookalike.gallery.search import search
 
         options = SearchOptions(
             k=k,
@@ -111,7 +111,7 @@ class Model:
     @cached_property
     def _searcher(self) -> "Searcher":
         # Imported late, since LanceDB is slow to load and is not safe in a process that forks.
-        from lookalike.workflows.search import Searcher
+        from lookalike.gallery.search import Searcher
 
         return Searcher(self._run, self._network)
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from lookalike.data.pictures import read_picture
+from lookalike.commands.opening import open_segmenter
+from lookalike.data.images.pictures import read_picture
+from lookalike.planning.options import ColumnOptions, SegmentOptions, Split
 from lookalike.segment.segmenter import Segmenter
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
-from lookalike.workflows.opening import open_segmenter
-from lookalike.workflows.options import ColumnOptions, SegmentOptions, Split
 
 AnyPath = str | Path
 
@@ -27,7 +27,7 @@ class Segmentation:
         self, masks: AnyPath | None = None, *, settings: Mapping[str, Any] | None = None, **options: Any
     ) -> dict[str, Any]:
         """Learn masks from the class labels. Of `masks`, only those of the validation split are read."""
-        from lookalike.workflows.segment.train import train_segmenter
+        from lookalike.commands.segment.train import train_segmenter
 
         return train_segmenter(self._run, _path(masks) if masks else None, self._options(options), settings)
 
@@ -51,7 +51,7 @@ class Segmentation:
         **columns: Any,
     ) -> list[dict[str, Any]]:
         """Write a mask for each image to the folder `out`."""
-        from lookalike.workflows.segment.predict import predict_masks
+        from lookalike.commands.segment.predict import predict_masks
 
         where = _path(data), _path(out), ColumnOptions(**columns)
         return predict_masks(self._segmenter(), *where, overlays, probabilities, overwrite)
@@ -66,7 +66,7 @@ class Segmentation:
         **columns: Any,
     ) -> dict[str, Any]:
         """Dice and IoU on the run's test split, or on other data."""
-        from lookalike.workflows.segment.evaluate import evaluate_masks
+        from lookalike.commands.segment.evaluate import evaluate_masks
 
         where = _path(masks), _path(data) if data else None, ColumnOptions(**columns)
         return evaluate_masks(self._run, *where, on, Cache(cache_dir), self._device)
@@ -83,7 +83,7 @@ class Segmentation:
         **options: Any,
     ) -> dict[str, Any]:
         """ADSL's table VI."""
-        from lookalike.workflows.segment.compare import compare_masks
+        from lookalike.commands.segment.compare import compare_masks
 
         names = [[given] if isinstance(given, str) else given for given in (sources, classifiers)]
         folder = _path(out) if out else None

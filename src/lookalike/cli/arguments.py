@@ -9,8 +9,8 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from lookalike.errors import LookalikeError
+from lookalike.planning.options import ColumnOptions, SharedOptions, Split, TrainOptions
 from lookalike.plugins import import_plugin
-from lookalike.workflows.options import ColumnOptions, SharedOptions, Split, TrainOptions
 
 Data = Annotated[Path, Parameter(help="A folder of images, or a table.")]
 DataOrConfig = Annotated[Path | None, Parameter(help="A folder per class, or a table. --config and --resume know it.")]

@@ -11,9 +11,9 @@ import lookalike
 from lookalike.cli import arguments as arg
 from lookalike.cli.printing import print_json, print_table
 from lookalike.errors import LookalikeError
+from lookalike.planning.options import ColumnOptions
 from lookalike.report.tables import Cell, TextTable
 from lookalike.storage.run_folder import RunFolder
-from lookalike.workflows.options import ColumnOptions
 
 Flag = Annotated[bool, Parameter(negative="")]
 Texts = Annotated[list[str] | None, Parameter(negative="")]

@@ -9,10 +9,10 @@ from cyclopts import App, Parameter
 from lookalike.cli import arguments as arg
 from lookalike.cli import cases, segment, upkeep
 from lookalike.cli.compare import compare
-from lookalike.cli.printing import print_figures, print_json
+from lookalike.cli.printing import print_json, print_metrics
 from lookalike.console import note
 from lookalike.errors import LookalikeError
-from lookalike.workflows.options import ColumnOptions, InspectOptions, Split, TrainOptions
+from lookalike.planning.options import ColumnOptions, InspectOptions, Split, TrainOptions
 
 app = App(
     name="lookalike",
@@ -33,11 +33,11 @@ def demo(
 ) -> None:
     """Try the main job on a small generated data set, with no download."""
     started = time.monotonic()
-    from lookalike.workflows.run import demo
+    from lookalike.commands.run import demo
 
-    if figures := demo(out, TrainOptions(minutes=minutes, overwrite=overwrite, cache_dir=cache_dir), started):
-        print_figures(figures, json)
-    if figures and not json:
+    if metrics := demo(out, TrainOptions(minutes=minutes, overwrite=overwrite, cache_dir=cache_dir), started):
+        print_metrics(metrics, json)
+    if metrics and not json:
         print(f"Open the report: {out.absolute() / 'report.html'}")
 
 
@@ -53,8 +53,8 @@ def inspect(
     json: arg.Json = False,
 ) -> None:
     """Show what the data hold, and what is wrong with them."""
-    from lookalike.report.inspection import summary_lines
-    from lookalike.workflows.inspect import inspect
+    from lookalike.commands.inspect import inspect
+    from lookalike.report.inspection.page import summary_lines
 
     facts = inspect(data, out, options or InspectOptions())
     if json:
@@ -77,11 +77,11 @@ def run(
 ) -> None:
     """Inspect the data, train a model, score it, write a report and fill its gallery."""
     started = time.monotonic()
-    from lookalike.workflows.run import run
+    from lookalike.commands.run import run
 
     arg.import_plugins(plugins, options)
-    if figures := run(data, out, options or TrainOptions(), arg.parse_assignments(settings), on, started):
-        print_figures(figures, json)
+    if metrics := run(data, out, options or TrainOptions(), arg.parse_assignments(settings), on, started):
+        print_metrics(metrics, json)
 
 
 @app.command
@@ -96,7 +96,7 @@ def train(
 ) -> None:
     """Train a model, without touching the test split."""
     started = time.monotonic()
-    from lookalike.workflows.train import train
+    from lookalike.commands.train import train
 
     arg.import_plugins(plugins, options)
     train(data, out, options or TrainOptions(), arg.parse_assignments(settings), started)
@@ -120,9 +120,9 @@ def evaluate(
     json: arg.Json = False,
 ) -> None:
     """Score a run on its test split, or on other data."""
+    from lookalike.commands.evaluate import evaluate, evaluate_other
     from lookalike.storage.cache import Cache
     from lookalike.storage.run_folder import RunFolder
-    from lookalike.workflows.evaluate import evaluate, evaluate_other
 
     arg.import_plugins(plugins)
     if data and report:
@@ -130,10 +130,10 @@ def evaluate(
     if columns and columns.given() and not data:
         raise LookalikeError("A run's own columns were fixed by its training. To name others, give the table as DATA.")
     if data:
-        figures = evaluate_other(RunFolder(run), data, columns or ColumnOptions(), on, Cache(cache_dir), device)
+        metrics = evaluate_other(RunFolder(run), data, columns or ColumnOptions(), on, Cache(cache_dir), device)
     else:
-        figures = evaluate(RunFolder(run), on or "test", Cache(cache_dir), device, report, hide_names)
-    print_figures(figures, json)
+        metrics = evaluate(RunFolder(run), on or "test", Cache(cache_dir), device, report, hide_names)
+    print_metrics(metrics, json)
 
 
 @app.command
@@ -147,9 +147,9 @@ def score(
     json: arg.Json = False,
 ) -> None:
     """Score embeddings made elsewhere."""
-    from lookalike.workflows.score import score_file
+    from lookalike.commands.score import score_file
 
-    print_figures(score_file(file, data, columns or ColumnOptions(), on), json)
+    print_metrics(score_file(file, data, columns or ColumnOptions(), on), json)
 
 
 for _command in (
@@ -180,7 +180,7 @@ def embed(
     plugins: arg.Plugins = None,
 ) -> None:
     """Write the embeddings of images, labelled or not, to an .npz file."""
-    from lookalike.workflows.embed import embed
+    from lookalike.commands.embed import embed
 
     arg.import_plugins(plugins)
     note(f"Wrote {embed(run, data, out, columns or ColumnOptions(), overwrite, device):,} embeddings to {out}")

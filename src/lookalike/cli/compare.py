@@ -8,8 +8,8 @@ from cyclopts import Parameter
 from lookalike.cli import arguments as arg
 from lookalike.cli.printing import print_json, print_table
 from lookalike.errors import LookalikeError
-from lookalike.report.comparison_tables import comparison_remarks, comparison_tables
-from lookalike.workflows.options import SharedOptions
+from lookalike.planning.options import SharedOptions
+from lookalike.report.comparison.tables import comparison_remarks, comparison_tables
 
 
 def compare(
@@ -48,8 +48,8 @@ def compare(
     """
     if resume and options and options.overwrite:
         raise LookalikeError("--resume continues a comparison and --overwrite replaces it. Choose one.")
-    from lookalike.workflows.compare.command import Grid, compare
-    from lookalike.workflows.compare.variants import Sweep
+    from lookalike.evaluation.compare.grid import Grid, compare
+    from lookalike.evaluation.compare.variants import Sweep
 
     imported = arg.import_plugins(plugins, options)
     grid = Grid(arg.listed(methods), _seeds(seeds), variants, [Sweep(*_sweep(text)) for text in vary or []], baseline)

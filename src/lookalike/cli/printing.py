@@ -31,12 +31,12 @@ def print_table(table: TextTable) -> None:
     console.print(shown)
 
 
-def print_figures(figures: dict[str, Any], as_json: bool) -> None:
+def print_metrics(metrics: dict[str, Any], as_json: bool) -> None:
     if as_json:
-        print_json(figures)
+        print_json(metrics)
         return
-    for table in protocol_tables(figures):
+    for table in protocol_tables(metrics):
         print_table(table)
-    print(f"Brackets hold 95% intervals. Spectral decay: {figures['spectral_decay']:.2f}.")
-    if subspaces := figures.get("subspaces"):
+    print(f"Brackets hold 95% intervals. Spectral decay: {metrics['spectral_decay']:.2f}.")
+    if subspaces := metrics.get("subspaces"):
         print(f"Subspaces: K = {len(subspaces)}, of {' + '.join(str(own['size']) for own in subspaces)} dimensions.")

@@ -9,9 +9,9 @@ from cyclopts import App, Parameter
 from lookalike.cli import arguments as arg
 from lookalike.cli.printing import print_json, print_table
 from lookalike.console import note
-from lookalike.report.mask_tables import mask_comparison_remarks, mask_comparison_table, mask_tables
+from lookalike.planning.options import ColumnOptions, SegmentOptions, Split
+from lookalike.report.masks.tables import mask_comparison_remarks, mask_comparison_table, mask_tables
 from lookalike.storage.run_folder import RunFolder
-from lookalike.workflows.options import ColumnOptions, SegmentOptions, Split
 
 app = App(name="segment", help="Learn segmentation masks from class labels alone.")
 
@@ -34,7 +34,7 @@ def train(
 ) -> None:
     """Turn a run's maps into proxy masks, and train a U-Net on those. It takes 6 minutes by default."""
     started = time.monotonic()
-    from lookalike.workflows.segment.train import train_segmenter
+    from lookalike.commands.segment.train import train_segmenter
 
     arg.import_plugins(plugins)
     record = train_segmenter(
@@ -61,8 +61,8 @@ def predict(
     json: arg.Json = False,
 ) -> None:
     """Write a mask for each image, at its own size."""
-    from lookalike.workflows.opening import open_segmenter
-    from lookalike.workflows.segment.predict import predict_masks
+    from lookalike.commands.opening import open_segmenter
+    from lookalike.commands.segment.predict import predict_masks
 
     segmenter = open_segmenter(RunFolder(run), device)
     rows = predict_masks(segmenter, data, out, columns or ColumnOptions(), overlays, probabilities, overwrite)
@@ -86,15 +86,15 @@ def evaluate(
     json: arg.Json = False,
 ) -> None:
     """Score a run's masks against true ones, and add them to its report."""
+    from lookalike.commands.segment.evaluate import evaluate_masks
     from lookalike.storage.cache import Cache
-    from lookalike.workflows.segment.evaluate import evaluate_masks
 
     arg.import_plugins(plugins)
-    figures = evaluate_masks(RunFolder(run), masks, data, columns or ColumnOptions(), on, Cache(cache_dir), device)
+    metrics = evaluate_masks(RunFolder(run), masks, data, columns or ColumnOptions(), on, Cache(cache_dir), device)
     if json:
-        print_json(figures)
+        print_json(metrics)
         return
-    for table in mask_tables(figures):
+    for table in mask_tables(metrics):
         print_table(table)
     print("Brackets hold 95% intervals. Two empty masks score 100.")
 
@@ -125,7 +125,7 @@ def compare(
     classifiers
         The classifiers' backbones, such as resnet50,resnet101; by default resnet50. ARL and EDAM take the first.
     """
-    from lookalike.workflows.segment.compare import compare_masks
+    from lookalike.commands.segment.compare import compare_masks
 
     arg.import_plugins(plugins)
     result = compare_masks(

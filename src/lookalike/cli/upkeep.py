@@ -24,7 +24,7 @@ def export(
     plugins: arg.Plugins = None,
 ) -> None:
     """Write one ONNX file, for use without PyTorch."""
-    from lookalike.workflows.export import export
+    from lookalike.commands.export import export
 
     arg.import_plugins(plugins)
     note(f"Wrote {out}. It differs from PyTorch by at most {export(run, out, segmenter, overwrite):.0e}.")
@@ -39,7 +39,7 @@ def fetch(
     json: arg.Json = False,
 ) -> None:
     """Download a backbone's weights, for a machine with no network."""
-    from lookalike.workflows.fetch import fetch
+    from lookalike.commands.fetch import fetch
 
     found = fetch(backbone, out, overwrite)
     if json:

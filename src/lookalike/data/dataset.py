@@ -9,7 +9,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from lookalike.console import note, warn
-from lookalike.errors import LookalikeError, some_of
+from lookalike.errors import LookalikeError, Message, some_of
 
 SPLITS = ("train", "val", "test")
 NO_PIXELS = "a DICOM file without pixels"
@@ -48,9 +48,9 @@ class Dataset:
     def __len__(self) -> int:
         return len(self.samples)
 
-    def warn(self, message: str) -> None:
-        """Say it now, and keep it for the report. File names and groups go after a colon, where they can be cut."""
-        if message not in self.warnings:
+    def warn(self, text: str, names: Iterable[object] = (), limit: int = 8) -> None:
+        """Say it now, and keep it for the report. Files, groups and the user's cells go in `names`, never in `text`."""
+        if (message := Message(text, names, limit)) not in self.warnings:
             self.warnings.append(message)
             warn(message)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from lookalike.console import note
 from lookalike.data.dataset import SPLITS, Dataset, Sample
-from lookalike.data.image_files import without_suffix
+from lookalike.data.images.files import without_suffix
 from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError, some_of
 from lookalike.storage.run_folder import RunFolder

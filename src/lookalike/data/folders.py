@@ -5,8 +5,8 @@ from pathlib import Path
 from unicodedata import normalize
 
 from lookalike.data.dataset import NO_PIXELS, Dataset, Sample, Unlabelled, split_named
-from lookalike.data.image_files import find_images
-from lookalike.data.images import PICTURE_SUFFIXES, UnreadableImage, read_whole
+from lookalike.data.images.files import find_images
+from lookalike.data.images.reader import PICTURE_SUFFIXES, UnreadableImage, read_whole
 from lookalike.errors import LookalikeError, some_of
 
 

@@ -11,8 +11,8 @@ from platformdirs import user_config_path
 
 from lookalike.console import note, progress_bar
 from lookalike.data.dataset import Dataset
-from lookalike.data.images import PICTURE_SUFFIXES
-from lookalike.data.table_cells import column_key
+from lookalike.data.images.reader import PICTURE_SUFFIXES
+from lookalike.data.tables.cells import column_key
 from lookalike.errors import LookalikeError, some_of
 from lookalike.storage.atomic import write_text
 from lookalike.storage.run_folder import locked
@@ -26,7 +26,7 @@ def is_patient_tag(name: str | None) -> bool:
 
 def group_by_patient(dataset: Dataset) -> bool:
     """Whether any file had an id. The others keep their groups."""
-    from lookalike.data.dicom import patient_id
+    from lookalike.data.images.dicom import patient_id
 
     ids = []
     with progress_bar("Reading patient ids", len(dataset)) as advance:

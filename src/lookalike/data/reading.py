@@ -9,12 +9,12 @@ from unicodedata import normalize
 from lookalike.console import note
 from lookalike.data.dataset import Dataset
 from lookalike.data.folders import read_folder
-from lookalike.data.image_files import absolute
+from lookalike.data.images.files import absolute
 from lookalike.data.layouts import recognise
 from lookalike.data.patients import group_by_patient, is_patient_tag
 from lookalike.data.settings import DataSettings
-from lookalike.data.table_cells import TABLE_SUFFIXES, Cells, read_cells
-from lookalike.data.tables import expected_columns, read_table
+from lookalike.data.tables.cells import TABLE_SUFFIXES, Cells, read_cells
+from lookalike.data.tables.reader import expected_columns, read_table
 from lookalike.errors import LookalikeError
 
 

@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 import numpy as np
 
 from lookalike.console import note
+from lookalike.data.checks.leaks import warn_of_leaks
 from lookalike.data.dataset import SPLITS, Dataset
 from lookalike.data.earlier_split import inherited_splits
-from lookalike.data.leaks import warn_of_leaks
 from lookalike.data.settings import DataSettings
 from lookalike.errors import LookalikeError, some_of
 from lookalike.storage.run_folder import RunFolder

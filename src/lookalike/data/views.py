@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 from pydantic import BeforeValidator, Field
 
-from lookalike.data.tones import Window
+from lookalike.data.images.tones import Window
 from lookalike.settings import Settings
 
 Box = tuple[float, float, float, float]

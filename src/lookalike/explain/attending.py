@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from lookalike.explain.spread import raw_parts
+from lookalike.models.feature_cache import FeatureCache
 from lookalike.models.heads import Head
 from lookalike.models.network import Network
-from lookalike.models.rest import Rest
-from lookalike.training.inputs import Inputs
+from lookalike.models.trainable_stages import TrainableStages
 
 STRONGEST = 12
 _MOST_CANDIDATES = 600
@@ -22,21 +22,21 @@ class Attended:
     map: np.ndarray
 
 
-def strongest_images(network: Network, inputs: Inputs, rows: np.ndarray) -> list[list[Attended]]:
+def strongest_images(network: Network, inputs: FeatureCache, rows: np.ndarray) -> list[list[Attended]]:
     """For each subspace, ranked by the map's peak. Empty if the head can give no map."""
-    if type(network.rest.head).spread is Head.spread:
+    if type(network.trainable.head).spread is Head.spread:
         return []
     rows = np.sort(np.random.default_rng(0).permutation(rows)[:_MOST_CANDIDATES])
-    maps = torch.cat([own_shares(network.rest, batch) for batch in inputs.batches(rows)]).cpu().numpy()
+    maps = torch.cat([own_shares(network.trainable, batch) for batch in inputs.batches(rows)]).cpu().numpy()
     order = np.argsort(-maps.max(axis=(2, 3)), axis=0, kind="stable")[:STRONGEST]
     return [[Attended(int(rows[i]), maps[i, subspace]) for i in best] for subspace, best in enumerate(order.T)]
 
 
-def own_shares(rest: Rest, inputs: Tensor) -> Tensor:
+def own_shares(trainable: TrainableStages, inputs: Tensor) -> Tensor:
     """(B, K, h, w): each position's share in its own image's unit subspace."""
-    parts, whole = raw_parts(rest, inputs)
-    raws = (parts.sum(dim=(1, 2)) + whole).split(rest.sizes, dim=1)
-    pairs = zip(parts.split(rest.sizes, dim=3), raws, strict=True)
+    parts, whole = raw_parts(trainable, inputs)
+    raws = (parts.sum(dim=(1, 2)) + whole).split(trainable.sizes, dim=1)
+    pairs = zip(parts.split(trainable.sizes, dim=3), raws, strict=True)
     return torch.stack(
         [torch.einsum("bhwd,bd->bhw", own, raw / raw.square().sum(1, keepdim=True)) for own, raw in pairs], dim=1
     )

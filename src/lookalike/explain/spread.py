@@ -11,7 +11,7 @@ from lookalike.data.views import Box
 from lookalike.errors import LookalikeError
 from lookalike.explain.class_token import patches_in_class_token
 from lookalike.models.network import Network
-from lookalike.models.rest import PATCH_SCALE_BESIDE_CLASS_TOKEN, Rest
+from lookalike.models.trainable_stages import PATCH_SCALE_BESIDE_CLASS_TOKEN, TrainableStages
 
 
 @dataclass(frozen=True)
@@ -50,27 +50,29 @@ class Spread:
         return replace(self, parts=self.parts * cover[:, :, None], whole=0 * self.whole)
 
 
-def spread_of(network: Network, reduced: Image.Image, front_output: Tensor | None = None) -> Spread:
-    parts, whole = raw_parts(network.rest, network.front_output([reduced]) if front_output is None else front_output)
+def spread_of(network: Network, reduced: Image.Image, frozen_features: Tensor | None = None) -> Spread:
+    parts, whole = raw_parts(
+        network.trainable, network.frozen_features([reduced]) if frozen_features is None else frozen_features
+    )
     left, top, right, bottom = network.views.evaluation_box(*reduced.size)
     box = left / reduced.width, top / reduced.height, right / reduced.width, bottom / reduced.height
-    return Spread(parts[0].cpu().numpy(), whole[0].cpu().numpy(), network.rest.sizes, box).weighted(
-        network.rest.weights
+    return Spread(parts[0].cpu().numpy(), whole[0].cpu().numpy(), network.trainable.sizes, box).weighted(
+        network.trainable.weights
     )
 
 
 @torch.no_grad()
-def raw_parts(rest: Rest, inputs: Tensor) -> tuple[Tensor, Tensor]:
+def raw_parts(trainable: TrainableStages, inputs: Tensor) -> tuple[Tensor, Tensor]:
     """(B, h, w, D) and (B, D), which sum to the embedding before its normalisation."""
-    features = rest.features(inputs)
-    parts = rest.head.spread(features)
+    features = trainable.features(inputs)
+    parts = trainable.head.spread(features)
     whole = torch.zeros_like(parts[:, 0])
-    if rest.class_projection is not None:
-        placed = rest.class_projection(patches_in_class_token(rest.branches[0], inputs, parts.shape[1]))
+    if trainable.class_projection is not None:
+        placed = trainable.class_projection(patches_in_class_token(trainable.branches[0], inputs, parts.shape[1]))
         parts = PATCH_SCALE_BESIDE_CLASS_TOKEN * parts + placed
-        whole = rest.class_projection(features.whole) - placed.sum(dim=1)
-    if rest.emphasis is not None:
+        whole = trainable.class_projection(features.whole) - placed.sum(dim=1)
+    if trainable.emphasis is not None:
         shares = torch.cat([whole[:, None], parts], dim=1).float()
-        shares = rest.emphasis(shares, shares.sum(dim=1))
+        shares = trainable.emphasis(shares, shares.sum(dim=1))
         whole, parts = shares[:, 0], shares[:, 1:]
     return parts.unflatten(1, features.shape), whole

@@ -21,7 +21,7 @@ class Graph:
 
 
 def graph_of_network(network: Network) -> Graph:
-    subspaces = {"sizes": network.rest.sizes, "weights": network.rest.weights}
+    subspaces = {"sizes": network.trainable.sizes, "weights": network.trainable.weights}
     facts = {"subspaces": subspaces, "classes": network.description.classes}
     return Graph(_Embedding(network), network.views, ["embedding", "attention"], facts)
 
@@ -36,12 +36,12 @@ class _Embedding(nn.Module):
         self.network = network
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        rest = self.network.rest
-        features = rest.features(self.network.front(pixels))
-        output = rest.pool(features)
+        trainable = self.network.trainable
+        features = trainable.features(self.network.frozen(pixels))
+        output = trainable.pool(features)
         # A head without attention weighs all positions alike.
         attention = torch.ones_like(features.grid[:, :1]) if output.attention is None else output.attention
-        return output.joined(rest.weights), attention
+        return output.joined(trainable.weights), attention
 
 
 class _Probability(nn.Module):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import pyarrow.compute as pc
 from lancedb.expr import Expr, col, lit
 
-from lookalike.data.table_cells import column_key
+from lookalike.data.tables.cells import column_key
 from lookalike.errors import LookalikeError, some_of
 from lookalike.gallery.store import Gallery
 

@@ -16,8 +16,8 @@ from lancedb.expr import Expr, col
 
 from lookalike.errors import LookalikeError
 from lookalike.gallery.case import Case, as_unicode
+from lookalike.models.encoder import Encoded
 from lookalike.storage.versions import read_json, write_json
-from lookalike.training.inference import Encoded
 
 _TABLE, _NOTES = "cases", "gallery.json"
 _TEXTS = ("label", "group", "digest", "stamp")

@@ -1,1 +1,1 @@
-"""The figures of retrieval, clustering and masks, in NumPy."""
+"""The metrics of retrieval, clustering and masks, in NumPy."""

@@ -24,7 +24,7 @@ def kmeans(vectors: np.ndarray, clusters: int, seed: int = 0, most_restarts: int
     if len(vectors) * clusters > _WORK_FOR_SEEDS_ONE_BY_ONE:
         model.set_params(init=_seeds_in_rounds(vectors, clusters, seed), max_iter=_MOST_ITERATIONS_WHEN_LARGE)
     with warnings.catch_warnings():
-        # Identical vectors give fewer clusters than asked for, which the figures then show.
+        # Identical vectors give fewer clusters than asked for, which the metrics then show.
         warnings.simplefilter("ignore", ConvergenceWarning)
         return model.fit_predict(vectors)
 

@@ -12,14 +12,14 @@ class Repeats:
     def __init__(self, summaries: list[Summary]) -> None:
         means = [summary.means() for summary in summaries]
         self.values = {name: [one[name] for one in means] for name in means[0]}
-        """Figure → its value for each seed."""
+        """Metric → its value for each seed."""
         draws = [[summary.means(weights) for weights in summary.resampled_weights()] for summary in summaries]
         self.draws = {name: np.mean([[one[name] for one in own] for own in draws], axis=0) for name in self.values}
-        """Figure → its mean over the seeds in each resample, which all systems on these queries share."""
+        """Metric → its mean over the seeds in each resample, which all systems on these queries share."""
 
 
 def difference(system: Repeats, baseline: Repeats) -> dict[str, dict[str, Any]]:
-    """For each figure the difference of the means, its 95% interval, and a verdict.
+    """For each metric the difference of the means, its 95% interval, and a verdict.
 
     The variance is that of the paired bootstrap plus that of each side's mean over seeds. The degrees of freedom
     are Welch and Satterthwaite's, so that few seeds widen the interval.

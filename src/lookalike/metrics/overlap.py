@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lookalike.metrics.summary import Figures, resampled_weights
+from lookalike.metrics.summary import Metrics, resampled_weights
 
 Count = np.ndarray | np.integer | int
 THRESHOLDS = np.arange(1, 50) / 50
@@ -27,7 +27,7 @@ def _dice(both: Count, found: Count, true: Count) -> np.ndarray:
     return np.where(found + true > 0, 2 * both / np.maximum(found + true, 1), 1.0)
 
 
-def overlap_figures(dices: Sequence[float] | np.ndarray, groups: np.ndarray) -> Figures:
+def overlap_metrics(dices: Sequence[float] | np.ndarray, groups: np.ndarray) -> Metrics:
     """Means over images, with 95% intervals by bootstrap over groups."""
     values = np.asarray(dices)
     scores = np.stack([values, values / (2 - values)])

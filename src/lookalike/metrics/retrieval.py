@@ -1,4 +1,4 @@
-"""Exact retrieval figures for each query."""
+"""Exact retrieval metrics for each query."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -32,9 +32,9 @@ class Embedded:
 @dataclass(frozen=True)
 class Retrieval:
     scored: np.ndarray
-    """(N,) whether the query had a classmate to find. The others count in no figure."""
+    """(N,) whether the query had a classmate to find. The others count in no metric."""
     values: dict[str, np.ndarray]
-    """Figure → (N,) its value for each query."""
+    """Metric → (N,) its value for each query."""
     answers: np.ndarray
     """(N,) the class of the nearest image."""
 
@@ -91,7 +91,7 @@ def _ranked_hits(queries: Embedded, gallery: Embedded) -> tuple[np.ndarray, np.n
 
 
 def always_commonest(queries: Embedded, gallery: Embedded, real: Retrieval) -> Retrieval:
-    """The figures of a system that only ever returns the gallery's commonest class, on the same queries as `real`."""
+    """The metrics of a system that only ever returns the gallery's commonest class, on the same queries as `real`."""
     commonest = np.bincount(gallery.labels).argmax()
     right = (queries.labels == commonest).astype(float)
     classmates = (

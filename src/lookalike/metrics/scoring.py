@@ -10,20 +10,20 @@ from lookalike.errors import LookalikeError
 from lookalike.metrics.clustering import kmeans
 from lookalike.metrics.retrieval import Embedded, retrieve
 from lookalike.metrics.spectrum import spectral_decay
-from lookalike.metrics.summary import Figures, Summary
+from lookalike.metrics.summary import Metrics, Summary
 
 
-def score(vectors: Any, labels: Iterable[Any], groups: Iterable[Any] | None = None) -> Figures:
-    """Search every vector against the others by cosine similarity, and return the figures.
+def score(vectors: Any, labels: Iterable[Any], groups: Iterable[Any] | None = None) -> Metrics:
+    """Search every vector against the others by cosine similarity, and return the metrics.
 
     A query never retrieves its own group. Without `groups`, every image is a group of its own.
     """
     embedded, class_names = checked_embeddings(vectors, labels, groups)
-    return figures_of(summarise(embedded), embedded, class_names)
+    return metrics_of(summarise(embedded), embedded, class_names)
 
 
-def figures_of(summary: Summary, embedded: Embedded, class_names: Sequence[str]) -> Figures:
-    return summary.figures(class_names) | {"spectral_decay": spectral_decay(embedded.vectors)}
+def metrics_of(summary: Summary, embedded: Embedded, class_names: Sequence[str]) -> Metrics:
+    return summary.metrics(class_names) | {"spectral_decay": spectral_decay(embedded.vectors)}
 
 
 def summarise(embedded: Embedded) -> Summary:

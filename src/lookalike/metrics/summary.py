@@ -9,7 +9,7 @@ import numpy as np
 from lookalike.metrics.clustering import Agreement
 from lookalike.metrics.retrieval import Embedded, Retrieval
 
-Figures = dict[str, Any]
+Metrics = dict[str, Any]
 
 RESAMPLES = 1000
 _PER_CLASS_INTERVALS = ("recall_at_1", "map_at_r")
@@ -25,7 +25,7 @@ def resampled_weights(groups: np.ndarray) -> Iterator[np.ndarray]:
 
 
 class Summary:
-    """The figures of one system on one set of queries, under any weighting of the queries."""
+    """The metrics of one system on one set of queries, under any weighting of the queries."""
 
     def __init__(self, queries: Embedded, retrieval: Retrieval, clusters: np.ndarray | None = None) -> None:
         self.labels, self.groups = queries.labels, queries.groups
@@ -42,8 +42,8 @@ class Summary:
     def resampled_weights(self) -> Iterator[np.ndarray]:
         return (weights for weights in resampled_weights(self.groups) if weights @ self.retrieval.scored)
 
-    def figures(self, class_names: Sequence[str]) -> Figures:
-        """Means, counts, 95% intervals and per-class figures, ready for JSON."""
+    def metrics(self, class_names: Sequence[str]) -> Metrics:
+        """Means, counts, 95% intervals and per-class metrics, ready for JSON."""
         means = self.means()
         draws = []
         class_draws: dict[str, list[np.ndarray]] = {name: [] for name in _PER_CLASS_INTERVALS}
@@ -64,7 +64,7 @@ class Summary:
         counts = {"queries": scored, "queries_left_out": len(self.labels) - scored}
         return means | counts | {"intervals": intervals, "per_class": self._per_class(class_names, class_draws)}
 
-    def _per_class(self, class_names: Sequence[str], draws: dict[str, list[np.ndarray]]) -> Figures:
+    def _per_class(self, class_names: Sequence[str], draws: dict[str, list[np.ndarray]]) -> Metrics:
         means = {name: self._class_means(name, np.ones(len(self.labels))) for name in self.retrieval.values}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", RuntimeWarning)  # A class with no scored query is all NaN.

@@ -16,9 +16,9 @@ from lookalike.models.backbones.stages import Architecture, Stages
 from lookalike.models.branch import Branch
 from lookalike.models.emphasis import Emphasis
 from lookalike.models.feature_map import FeatureMap
-from lookalike.models.front import Front
+from lookalike.models.frozen_stages import FrozenStages
 from lookalike.models.heads import HEADS, Head, Pooled
-from lookalike.models.rest import Output, Rest
+from lookalike.models.trainable_stages import Output, TrainableStages
 from lookalike.settings import Settings
 
 
@@ -46,7 +46,7 @@ class Network(nn.Module):
         cut = settings.frozen + 1 if settings.frozen else 0
         if cut and not stages.divisible:
             cut = len(layers)
-        self.front = Front(description.architecture, layers[:cut])
+        self.frozen = FrozenStages(description.architecture, layers[:cut])
 
         channels = stages.channels[settings.stage - 1]
         branches = [
@@ -55,29 +55,29 @@ class Network(nn.Module):
         ]
         head = _build_head(description, (settings.neck or channels) * settings.copies)
         emphasis = Emphasis(len(description.classes), sum(head.sizes)) if description.emphasises else None
-        self.rest = Rest(branches, head, channels if settings.class_token else 0, emphasis)
+        self.trainable = TrainableStages(branches, head, channels if settings.class_token else 0, emphasis)
         self.to(memory_format=torch.channels_last).eval()
 
     @property
     def device(self) -> torch.device:
-        return self.front.mean.device
+        return self.frozen.mean.device
 
     def forward(self, pixels: Tensor) -> Output:
         """From uint8 (B, H, W, 3)."""
-        return self.rest(self.front(pixels.to(self.device)))
+        return self.trainable(self.frozen(pixels.to(self.device)))
 
     @torch.no_grad()
-    def front_output(self, reduced: Sequence[Image.Image]) -> Tensor:
+    def frozen_features(self, reduced: Sequence[Image.Image]) -> Tensor:
         """For the evaluation views of images that `Views.reduce` has shrunk."""
         pixels = np.stack([self.views.evaluation_view(image) for image in reduced])
-        return self.front(torch.from_numpy(pixels).to(self.device))
+        return self.frozen(torch.from_numpy(pixels).to(self.device))
 
     @torch.no_grad()
     def check_runs(self) -> None:
         size = self.views.height, self.views.width
         try:
-            inputs = self.front(torch.zeros(1, *size, 3, dtype=torch.uint8, device=self.device))
-            self.rest.features(inputs)
+            inputs = self.frozen(torch.zeros(1, *size, 3, dtype=torch.uint8, device=self.device))
+            self.trainable.features(inputs)
         except (AssertionError, RuntimeError, ValueError) as error:
             raise unusable(self.description.architecture, size, error) from error
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save
+from torch import nn
 
 from lookalike.errors import LookalikeError
 from lookalike.models.backbones.building import build_stages
@@ -15,13 +16,17 @@ from lookalike.storage.versions import read_json, write_json
 
 DESCRIPTION_FILE = "model.json"
 _WEIGHTS_FILE = "weights.safetensors"
+# A part of the network → its prefix in the file.
+_STORED_NAMES = {"frozen": "front", "trainable": "rest"}
 
 
 def save_network(network: Network, folder: Path) -> None:
     description = network.description.model_dump(mode="json")
     description["backbone"]["name"] = description["architecture"]["name"]  # A folder's path stays on its machine.
-    layout = {"sizes": network.rest.sizes, "weights": network.rest.weights}
-    tensors = {key: tensor.detach().cpu().contiguous().clone() for key, tensor in network.state_dict().items()}
+    layout = {"sizes": network.trainable.sizes, "weights": network.trainable.weights}
+    tensors = {
+        key: tensor.detach().cpu().contiguous().clone() for key, tensor in _as_stored(network).state_dict().items()
+    }
     with atomic_path(folder) as temporary:
         write_json(temporary / DESCRIPTION_FILE, "model", description | {"subspaces": layout})
         write_bytes(temporary / _WEIGHTS_FILE, save(tensors))
@@ -40,8 +45,12 @@ def load_network(folder: Path) -> Network:
         stages = build_stages(description.architecture, description.views.image_size, None, description.head is None)
         network = Network(description, stages)
     try:
-        network.load_state_dict(read_weights(folder / _WEIGHTS_FILE))
-        network.rest.set_layout(layout["sizes"], layout["weights"])
+        _as_stored(network).load_state_dict(read_weights(folder / _WEIGHTS_FILE))
+        network.trainable.set_layout(layout["sizes"], layout["weights"])
     except (KeyError, RuntimeError) as error:
         raise LookalikeError(f"The weights in {folder} do not fit its description. Restore it from a copy.") from error
     return network
+
+
+def _as_stored(network: Network) -> nn.Module:
+    return nn.ModuleDict({stored: network.get_submodule(name) for name, stored in _STORED_NAMES.items()})

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lookalike.data.sampling import BatchSettings
-from lookalike.models.rest import Output, Rest
+from lookalike.models.trainable_stages import Output, TrainableStages
 from lookalike.registry import Registry
 from lookalike.settings import Settings
 
@@ -16,7 +16,8 @@ from lookalike.settings import Settings
 class Setting:
     """What an objective is built for."""
 
-    rest: Rest
+    rest: TrainableStages
+    """The stages after the frozen ones, with the head."""
     class_count: int
     batch: BatchSettings
     grows: bool = False
@@ -34,7 +35,7 @@ class Batch:
     """The one subspace that this step trains, if the schedule chose one."""
     joined: bool = False
     """Whether this step trains the subspaces as one embedding."""
-    embed_other_view: Callable[[Rest], Output] | None = None
+    embed_other_view: Callable[[TrainableStages], Output] | None = None
     """Passes another view of the same images through the given network, with no gradient."""
 
     def embeddings(self) -> list[Tensor]:
@@ -63,10 +64,10 @@ class Objective(nn.Module):
     def forward(self, batch: Batch) -> Tensor:
         raise NotImplementedError
 
-    def start(self, embed_a_batch: Callable[[Rest], Output]) -> None:
+    def start(self, embed_a_batch: Callable[[TrainableStages], Output]) -> None:
         """Called before the first step, and not on resuming."""
 
-    def after_step(self, rest: Rest) -> None:
+    def after_step(self, rest: TrainableStages) -> None:
         """Called after the optimiser's step."""
 
     def parameter_groups(self) -> list[dict[str, Any]]:

@@ -5,7 +5,7 @@ import copy
 import torch
 from torch import Tensor, nn
 
-from lookalike.models.rest import Rest
+from lookalike.models.trainable_stages import TrainableStages
 from lookalike.objectives.sphere import distances, log_inverse_density
 
 _FARTHEST = 1.4
@@ -27,9 +27,9 @@ def contrastive_estimation(anchors: Tensor, keys: Tensor, queue: Tensor, tempera
 class Memory(nn.Module):
     """A running average of the network, and a queue of its latest embeddings."""
 
-    def __init__(self, rest: Rest, dim: int, length: int, momentum: float) -> None:
+    def __init__(self, trainable: TrainableStages, dim: int, length: int, momentum: float) -> None:
         super().__init__()
-        self.network = copy.deepcopy(rest).requires_grad_(False).eval()
+        self.network = copy.deepcopy(trainable).requires_grad_(False).eval()
         self._momentum = momentum
         self.queue: Tensor
         self.register_buffer("queue", torch.zeros(length, dim))
@@ -41,9 +41,9 @@ class Memory(nn.Module):
         self.queue = torch.cat([self.queue, keys])[-len(self.queue) :]
 
     @torch.no_grad()
-    def follow(self, rest: Rest) -> None:
-        for own, trained in zip(self.network.parameters(), rest.parameters(), strict=True):
+    def follow(self, trainable: TrainableStages) -> None:
+        for own, trained in zip(self.network.parameters(), trainable.parameters(), strict=True):
             own.lerp_(trained, 1 - self._momentum)
         # BatchNorm's statistics are copied: where they train, stale ones would not fit the averaged weights.
-        for buffer, current in zip(self.network.buffers(), rest.buffers(), strict=True):
+        for buffer, current in zip(self.network.buffers(), trainable.buffers(), strict=True):
             buffer.copy_(current)

@@ -8,7 +8,7 @@ from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
 
 from lookalike.errors import LookalikeError
-from lookalike.models.rest import Output, Rest
+from lookalike.models.trainable_stages import Output, TrainableStages
 from lookalike.objectives import mining
 from lookalike.objectives.base import OBJECTIVES, Batch, Objective, Setting
 from lookalike.objectives.dance import Memory, contrastive_estimation
@@ -65,7 +65,7 @@ class DivaObjective(Objective):
         others = [index for index in range(len(sizes)) if index != self._reference and options.decorrelation]
         self.correlations = nn.ModuleDict({str(i): Correlation(sizes[self._reference], sizes[i]) for i in others})
 
-    def start(self, embed_a_batch: Callable[[Rest], Output]) -> None:
+    def start(self, embed_a_batch: Callable[[TrainableStages], Output]) -> None:
         if self.memory:
             for _ in range(self.options.queue_batches):
                 self.memory.push(embed_a_batch(self.memory.network).subspaces[self._remembered])
@@ -96,7 +96,7 @@ class DivaObjective(Objective):
         temperature = self.options.temperature
         return contrastive_estimation(embeddings, self._keys, self.memory.queue, temperature, weighted=task == "dance")
 
-    def after_step(self, rest: Rest) -> None:
+    def after_step(self, rest: TrainableStages) -> None:
         if self.memory and self._keys is not None:
             self.memory.follow(rest)
             self.memory.push(self._keys)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lookalike.errors import LookalikeError
-from lookalike.objectives import peer
+from lookalike.objectives import pml
 from lookalike.objectives.losses import LOSSES, TripletBasedLoss
 from lookalike.objectives.mining import MINERS, Triplets
 from lookalike.settings import Table, parse_settings
@@ -27,8 +27,8 @@ class MinedLoss(nn.Module):
             self.loss = build_own_loss(loss, class_count)
             loss = loss | self.loss.options.model_dump()
         else:
-            kind = peer.find("loss", name, LOSSES)
-            self.loss, self.depends_on_size = peer.build(kind, loss, class_count, dim), peer.depends_on_size(kind)
+            kind = pml.find("loss", name, LOSSES)
+            self.loss, self.depends_on_size = pml.build(kind, loss, class_count, dim), pml.depends_on_size(kind)
 
         if isinstance(self.loss, TripletBasedLoss):
             miner = miner or {"name": "distance-weighted"}
@@ -58,7 +58,7 @@ class MinedLoss(nn.Module):
 
     def _loss(self, embeddings: Tensor, *arguments: Any) -> Tensor:
         try:
-            # With nothing to learn from, some of the peer's losses return a plain 0.
+            # With nothing to learn from, some of pytorch-metric-learning's losses return a plain 0.
             return self.loss(embeddings, *arguments) + 0 * embeddings.sum()
         except (NotImplementedError, TypeError, ValueError) as error:
             raise LookalikeError(
@@ -70,7 +70,7 @@ class MinedLoss(nn.Module):
 def _build_miner(table: Table, class_count: int, dim: int) -> Any:
     name = str(table.get("name"))
     if name not in MINERS:
-        return peer.build(peer.find("miner", name, MINERS), table, class_count, dim)
+        return pml.build(pml.find("miner", name, MINERS), table, class_count, dim)
     if len(table) > 1:
         raise LookalikeError(f"The {name} miner has no options. Remove them from objective.miner.")
     return MINERS[name]

@@ -5,7 +5,7 @@ from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize
 
-from lookalike.models.rest import Rest
+from lookalike.models.trainable_stages import TrainableStages
 from lookalike.objectives.base import OBJECTIVES, Batch, Setting
 from lookalike.objectives.metric import MetricObjective
 
@@ -32,7 +32,7 @@ class ProxyObjective(MetricObjective):
         return super().forward(batch) + self.options.weight * cross_entropy(logits, batch.labels)
 
     @torch.no_grad()
-    def after_step(self, rest: Rest) -> None:
+    def after_step(self, rest: TrainableStages) -> None:
         if rest.emphasis is not None:
             rest.emphasis.directions.copy_(normalize(self.proxies))
             rest.emphasis.strength.fill_(self.options.emphasis)

@@ -1,9 +1,9 @@
-"""Figures as tables of text, for the terminal and the page alike."""
+"""Metrics as tables of text, for the terminal and the page alike."""
 
 from dataclasses import dataclass
 from typing import Any
 
-FIGURE_NAMES = {
+METRIC_NAMES = {
     "recall_at_1": "R@1",
     "balanced_recall_at_1": "Balanced R@1",
     "recall_at_2": "R@2",
@@ -40,26 +40,26 @@ def percent(value: float) -> str:
     return f"{100 * value:.1f}"
 
 
-def figure_cell(figures: dict[str, Any], name: str) -> Cell:
-    if name not in figures:
+def metric_cell(metrics: dict[str, Any], name: str) -> Cell:
+    if name not in metrics:
         return Cell("–")
-    interval = figures.get("intervals", {}).get(name)
-    return Cell(percent(figures[name]), "–".join(map(percent, interval or ())))
+    interval = metrics.get("intervals", {}).get(name)
+    return Cell(percent(metrics[name]), "–".join(map(percent, interval or ())))
 
 
-def protocol_tables(figures: dict[str, Any]) -> list[TextTable]:
-    """One for each protocol. Figures with no baselines, as `score` gives them, make a single column."""
-    split = SPLIT_NAMES[figures.get("split", "other")].capitalize()
+def protocol_tables(metrics: dict[str, Any]) -> list[TextTable]:
+    """One for each protocol. Metrics with no baselines, as `score` gives them, make a single column."""
+    split = SPLIT_NAMES[metrics.get("split", "other")].capitalize()
     titles = {
         "against_each_other": f"{split} images against each other",
         "against_training": f"{split} images against the training gallery",
         "without_leaks": f"{split} images against each other, without those that leak",
     }
     tables = []
-    for protocol, systems in figures.get("protocols", {"against_each_other": {"model": figures}}).items():
+    for protocol, systems in metrics.get("protocols", {"against_each_other": {"model": metrics}}).items():
         rows = [
-            [Cell(title), *(figure_cell(system, name) for system in systems.values())]
-            for name, title in FIGURE_NAMES.items()
+            [Cell(title), *(metric_cell(system, name) for system in systems.values())]
+            for name, title in METRIC_NAMES.items()
             if name in systems["model"]
         ]
         counts = f"{systems['model']['queries']:,} queries"
@@ -69,28 +69,28 @@ def protocol_tables(figures: dict[str, Any]) -> list[TextTable]:
     return tables
 
 
-def class_table(figures: dict[str, Any]) -> TextTable:
-    protocols = figures["protocols"]
+def class_table(metrics: dict[str, Any]) -> TextTable:
+    protocols = metrics["protocols"]
     columns = {
-        "R@1": (figures, "recall_at_1"),
+        "R@1": (metrics, "recall_at_1"),
         "R@1 untrained": (protocols["against_each_other"]["untrained"], "recall_at_1"),
-        "R@4": (figures, "recall_at_4"),
-        "MAP@R": (figures, "map_at_r"),
+        "R@4": (metrics, "recall_at_4"),
+        "MAP@R": (metrics, "map_at_r"),
     }
     if "against_training" in protocols:
         columns["R@1 against the training gallery"] = protocols["against_training"]["model"], "recall_at_1"
     rows = [
         [Cell(label), Cell(f"{own['queries']:,}")]
-        + [figure_cell(system["per_class"].get(label, {}), name) for system, name in columns.values()]
-        for label, own in figures["per_class"].items()
+        + [metric_cell(system["per_class"].get(label, {}), name) for system, name in columns.values()]
+        for label, own in metrics["per_class"].items()
     ]
     return TextTable("Each class", ["Class", "Queries", *columns], rows)
 
 
-def subspace_table(figures: dict[str, Any]) -> TextTable:
+def subspace_table(metrics: dict[str, Any]) -> TextTable:
     rows = [
         [Cell(str(number)), Cell(str(own["size"]))]
-        + [figure_cell(own, name) for name in ("weight", "recall_at_1", "balanced_recall_at_1")]
-        for number, own in enumerate(figures["subspaces"], 1)
+        + [metric_cell(own, name) for name in ("weight", "recall_at_1", "balanced_recall_at_1")]
+        for number, own in enumerate(metrics["subspaces"], 1)
     ]
     return TextTable("Each subspace alone", ["Subspace", "Dimensions", "Weight, %", "R@1", "Balanced R@1"], rows)

@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d, layer_norm
 
 from lookalike.explain.attending import own_shares
+from lookalike.models.devices import Runtime
 from lookalike.models.network import Network
 from lookalike.segment.frames import flips_of, frames_of, stretched
 from lookalike.segment.settings import SegmentSettings
 from lookalike.segment.spreading import along_colours, along_features
-from lookalike.training.devices import Runtime
 
 
 class AttentionMaps:
@@ -47,15 +47,17 @@ class AttentionMaps:
     @torch.no_grad()
     def _look(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """The attention (B, h, w), and features (B, h, w, C) on the same grid."""
-        front, rest = self._network.front, self._network.rest
+        frozen, trainable = self._network.frozen, self._network.trainable
         with self._runtime.autocast():
-            inputs = front(pixels)
-            tuned = rest.features(inputs)
-            attention = rest.pool(tuned).attention
+            inputs = frozen(pixels)
+            tuned = trainable.features(inputs)
+            attention = trainable.pool(tuned).attention
             if attention is None:
-                attention = stretched(own_shares(rest, inputs).float().mean(dim=1, keepdim=True).clamp(min=0).sqrt())
+                attention = stretched(
+                    own_shares(trainable, inputs).float().mean(dim=1, keepdim=True).clamp(min=0).sqrt()
+                )
         # Frozen features are preferred, since training discards what does not tell the classes apart.
-        if front.is_empty:
+        if frozen.is_empty:
             features = tuned.grid.permute(0, 2, 3, 1)
         elif inputs.ndim == 3:
             features = inputs[:, -tuned.positions.shape[1] :].unflatten(1, tuned.shape)

@@ -12,27 +12,27 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from lookalike.console import note, warn
-from lookalike.data.image_cache import ImageCache
+from lookalike.data.cache.images import ImageCache
 from lookalike.data.views import ViewSettings
 from lookalike.errors import LookalikeError
 from lookalike.metrics.overlap import THRESHOLDS, dice_by_threshold
 from lookalike.models.backbones.stages import Architecture
+from lookalike.models.devices import Runtime
+from lookalike.models.randomness import reseed
 from lookalike.segment.frames import Shape, augmented, frames_of, resized
-from lookalike.segment.proxies import Known, MapSource, choose_threshold, dice_curve, maps_until, proxy_masks
+from lookalike.segment.proxies import MapSource, ValidationMasks, choose_threshold, dice_curve, maps_until, proxy_masks
 from lookalike.segment.segmenter import Description, Record, Segmenter
 from lookalike.segment.settings import SegmentSettings
 from lookalike.segment.simple import SimpleRules
 from lookalike.segment.stepping import length_of, train_in_rounds
 from lookalike.segment.unet import UNet
-from lookalike.training.devices import Runtime
-from lookalike.training.randomness import reseed
 
 _SHARE_FOR_MAPS, _ROUNDS, _FEW_STEPS = 0.35, 4, 150
 _ZOOMS, _SHIFT = (0.7, 1.3), 0.3
 
 
 @dataclass(frozen=True)
-class Learner:
+class SegmenterTrainer:
     settings: SegmentSettings
     views: ViewSettings
     encoder: Architecture | None
@@ -41,7 +41,7 @@ class Learner:
     labels: np.ndarray
     """The class name of each row."""
     train: np.ndarray
-    known: Known | None
+    known: ValidationMasks | None
     """The only masks that learning sees."""
     simple_rules: SimpleRules
     runtime: Runtime
@@ -143,8 +143,8 @@ class Learner:
             note(f"Step {steps:,}: validation Dice {100 * curve[index]:.1f} at a threshold of {THRESHOLDS[index]:.2f}.")
         return Segmenter(description, copy.deepcopy(segmenter.unet))
 
-    def _known_objects(self) -> Known | None:
+    def _known_objects(self) -> ValidationMasks | None:
         """The background class is never given a map, so it has no say in the maps' threshold."""
         pairs = zip(self.known.rows, self.known.truths, strict=True) if self.known else ()
         kept = [(row, truth) for row, truth in pairs if self.labels[row] != self.settings.background_class]
-        return Known([row for row, _ in kept], [truth for _, truth in kept]) if kept else None
+        return ValidationMasks([row for row, _ in kept], [truth for _, truth in kept]) if kept else None

@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from lookalike.console import progress_bar
-from lookalike.data.image_cache import ImageCache
+from lookalike.data.cache.images import ImageCache
 from lookalike.metrics.overlap import THRESHOLDS, dice_by_threshold
 from lookalike.segment.frames import resized
 from lookalike.segment.settings import SegmentSettings
@@ -24,7 +24,7 @@ BATCH = 16
 
 
 @dataclass(frozen=True)
-class Known:
+class ValidationMasks:
     """Validation images, with their masks at the U-Net's size."""
 
     rows: list[int]
@@ -36,7 +36,7 @@ class Known:
             yield rows, [cache[row] for row in rows], self.truths[start : start + BATCH]
 
 
-def dice_curve(source: MapSource, known: Known, images: ImageCache, labels: np.ndarray) -> np.ndarray:
+def dice_curve(source: MapSource, known: ValidationMasks, images: ImageCache, labels: np.ndarray) -> np.ndarray:
     """The mean Dice at each of `THRESHOLDS`."""
     curves: list[np.ndarray] = []
     with progress_bar("Choosing the threshold", len(known.rows)) as advance:

@@ -10,7 +10,7 @@ from PIL import Image
 from safetensors.torch import save
 from torch import Tensor
 
-from lookalike.data.pictures import Picture
+from lookalike.data.images.pictures import Picture
 from lookalike.data.views import Views, ViewSettings
 from lookalike.errors import LookalikeError
 from lookalike.models.backbones.stages import Architecture

@@ -55,9 +55,9 @@ class SegmentSettings(Settings):
         return 60 * (self.minutes or math.inf)
 
 
-def segment_settings(wishes: Mapping[str, Any]) -> SegmentSettings:
-    """The recipe, overruled by the wishes. A length in any unit replaces the recipe's."""
-    recipe = _RECIPES.get(str(wishes.get("recipe", "default")), {})
-    if any(key in wishes for key in LENGTHS):
+def segment_settings(overrides: Mapping[str, Any]) -> SegmentSettings:
+    """The recipe, overruled by the overrides. A length in any unit replaces the recipe's."""
+    recipe = _RECIPES.get(str(overrides.get("recipe", "default")), {})
+    if any(key in overrides for key in LENGTHS):
         recipe = {key: value for key, value in recipe.items() if key not in LENGTHS}
-    return parse_settings(SegmentSettings, {**recipe, **wishes})
+    return parse_settings(SegmentSettings, {**recipe, **overrides})

@@ -29,7 +29,7 @@ class SimpleRules(Settings):
 
 
 def best_rules(images: Sequence[Image.Image], truths: Sequence[np.ndarray]) -> SimpleRules:
-    """Tuned like the threshold, so that they are fair rivals. Each mask has its image's size."""
+    """Tuned like the threshold, so that they are fair baselines. Each mask has its image's size."""
     pairs = list(zip(images, truths, strict=True))
     ellipse = max(_ELLIPSES, key=lambda axes: sum(dice(_ellipse(truth.shape, axes), truth) for truth in truths))
     channel, dark = max(

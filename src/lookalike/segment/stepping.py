@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from lookalike.console import progress_bar
 from lookalike.errors import LookalikeError
+from lookalike.models.randomness import reseed
 from lookalike.segment.settings import SegmentSettings
 from lookalike.training.optimiser import OptimiserSettings, set_rates
-from lookalike.training.randomness import reseed
 
 _MOST_EPOCHS, _FEWEST_STEPS = 40, 300
 _PRETRAINED_RATE_SHARE = 0.3

@@ -10,7 +10,7 @@ from torch.nn.functional import interpolate
 from lookalike.errors import LookalikeError
 from lookalike.models.backbones.building import build_stages
 from lookalike.models.backbones.stages import Architecture
-from lookalike.models.front import Front
+from lookalike.models.frozen_stages import FrozenStages
 from lookalike.segment.frames import Shape, resized
 
 _DEPTH = 3
@@ -21,7 +21,7 @@ class UNet(nn.Module):
     def __init__(self, encoder: Architecture | None, width: int, size: Shape, weights: Path | None = None) -> None:
         super().__init__()
         widths = [width * 2**level for level in range(_DEPTH + 1)]
-        self.normalise = Front(encoder or _PLAIN, [])
+        self.normalise = FrozenStages(encoder or _PLAIN, [])
         if encoder:
             self.down = nn.ModuleList(_levels_of(encoder, size, weights))
         else:

@@ -10,21 +10,21 @@ import numpy as np
 from fastapi import HTTPException
 from PIL import Image
 
-from lookalike.data.images import UnreadableImage, decode, read_file
-from lookalike.data.pictures import Picture, as_jpeg, digest_of, picture_of
+from lookalike.data.images.pictures import Picture, as_jpeg, digest_of, picture_of
+from lookalike.data.images.reader import UnreadableImage, decode, read_file
 from lookalike.data.views import Views
 from lookalike.errors import LookalikeError
 from lookalike.explain.explanation import explain, pair_shares
 from lookalike.explain.spread import spread_of
 from lookalike.gallery.case import Case, as_unicode
+from lookalike.gallery.search import Searcher
 from lookalike.gallery.store import matrix
-from lookalike.metrics.layout import MOST_POINTS, plane_layout
+from lookalike.metrics.projection import MOST_POINTS, plane_layout
+from lookalike.planning.options import SearchOptions
 from lookalike.segment.overlay import with_outline
 from lookalike.segment.segmenter import Segmenter
 from lookalike.server import schemas
 from lookalike.server.guard import MOST_UPLOAD_BYTES
-from lookalike.workflows.options import SearchOptions
-from lookalike.workflows.search import Searcher
 
 _DISPLAY_SIDE, _MATCHES_PER_CELL, _MOST_LISTED_VALUES = 900, 6, 300
 _NO_SUCH_CASE = "The gallery has no such case."
@@ -37,7 +37,7 @@ class Service:
         self._layout: tuple[int, list[schemas.Point]] = (-1, [])
 
     def info(self) -> schemas.Info:
-        rest, hidden = self._network.rest, self._hidden_columns()
+        trainable, hidden = self._network.trainable, self._hidden_columns()
         values = {
             name: self._searcher.filters.values(name) for name in self._searcher.filters.columns() if name not in hidden
         }
@@ -45,7 +45,7 @@ class Service:
             cases=len(self._gallery),
             subspaces=[
                 schemas.Subspace(size=size, weight=weight)
-                for size, weight in zip(rest.sizes, rest.weights, strict=True)
+                for size, weight in zip(trainable.sizes, trainable.weights, strict=True)
             ],
             filters={
                 name: own if len(own) <= _MOST_LISTED_VALUES else None for name, own in values.items() if any(own)

@@ -7,16 +7,16 @@ from pathlib import Path
 import uvicorn
 from PIL import Image
 
+from lookalike.commands.opening import open_network, open_segmenter
 from lookalike.console import note, warn
 from lookalike.errors import LookalikeError
+from lookalike.gallery.search import Searcher
+from lookalike.planning.config import read_config
+from lookalike.planning.options import SearchOptions
 from lookalike.server.app import create_app
 from lookalike.server.guard import is_loopback
 from lookalike.server.service import Service
 from lookalike.storage.run_folder import RunFolder
-from lookalike.training.config import read_config
-from lookalike.workflows.opening import open_network, open_segmenter
-from lookalike.workflows.options import SearchOptions
-from lookalike.workflows.search import Searcher
 
 _MOST_CONNECTIONS = 128
 

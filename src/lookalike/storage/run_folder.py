@@ -23,7 +23,7 @@ class RunFolder:
         self.config = self.path / "config.toml"
         self.split = self.path / "split.csv"
         self.history = self.path / "history.csv"
-        self.board = self.path / "tensorboard"
+        self.tensorboard_log = self.path / "tensorboard"
         self.card = self.path / "model-card.md"
         self.checkpoint = self.path / "checkpoint.safetensors"
         self.model = self.path / "model"
@@ -31,7 +31,7 @@ class RunFolder:
         self.metrics = self.path / "metrics.json"
         self.report = self.path / "report.html"
         self.inspection = self.path / "inspection.html"
-        self.figures = self.path / "figures"
+        self.plots = self.path / "figures"
         self.gallery = self.path / "gallery"
         self.clusters = self.path / "clusters"
         self.segmenter = self.path / "segmenter"
@@ -71,9 +71,9 @@ class RunFolder:
             if (self.replaced / self.model.name).exists():
                 remove(self.replaced)
             write_bytes(self.replaced / MARKER, self.marker.read_bytes())
-        records = self.split, self.history, self.board, self.card, self.inspection, self.metrics, self.report
+        records = self.split, self.history, self.tensorboard_log, self.card, self.inspection, self.metrics, self.report
         masks = self.segmenter, self.mask_metrics, self.mask_comparison
-        others = self.figures, self.untrained, self.gallery, self.clusters
+        others = self.plots, self.untrained, self.gallery, self.clusters
         # In this order, and with the marker left in place, the same command can go on after a kill at any point.
         for entry in (self.checkpoint, self.config, *records, *masks, *others, self.model):
             if finished and entry.exists():

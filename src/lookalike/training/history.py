@@ -1,16 +1,19 @@
 """What happened in each round of a training."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from lookalike.storage.spreadsheet import write_csv
+
+_STORED_METRICS = "figures"
 
 
 @dataclass(frozen=True)
 class Round:
     steps: int
     loss: float
-    figures: dict[str, float]
+    metrics: dict[str, float]
     """On the validation split."""
     sizes: list[int]
     weights: list[float]
@@ -22,6 +25,13 @@ class Round:
     step_seconds: float
     other_seconds: float
 
+    def as_json(self) -> dict[str, Any]:
+        return {_STORED_METRICS if key == "metrics" else key: value for key, value in asdict(self).items()}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Round":
+        return cls(**{"metrics" if key == _STORED_METRICS else key: value for key, value in stored.items()})
+
 
 def best_round(history: list[Round]) -> int:
     return max(index for index, past in enumerate(history) if past.kept)
@@ -32,7 +42,7 @@ def write_history(path: Path, history: list[Round]) -> None:
     for number, past in enumerate(history, 1):
         steps += past.steps
         row = {"round": number, "step": steps, "phase": past.phase, "loss": past.loss}
-        row |= {f"val_{name}": value for name, value in past.figures.items()}
+        row |= {f"val_{name}": value for name, value in past.metrics.items()}
         row |= {"subspaces": " ".join(map(str, past.sizes)), "split": past.split}
         rows.append(row | {"seconds": round(past.step_seconds + past.other_seconds, 2)})
     write_csv(path, rows)

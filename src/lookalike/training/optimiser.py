@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from pydantic import Field, PositiveFloat
 
-from lookalike.models.rest import Rest
+from lookalike.models.trainable_stages import TrainableStages
 from lookalike.objectives import Objective
 from lookalike.settings import Settings
 
@@ -24,11 +24,13 @@ class OptimiserSettings(Settings):
     drop_factor: PositiveFloat = 1.0
 
 
-def build_optimiser(settings: OptimiserSettings, rest: Rest, objective: Objective) -> torch.optim.Optimizer:
-    groups: list[dict[str, Any]] = [*rest.head.parameter_groups(), *objective.parameter_groups()]
-    groups.append({"params": rest.backbone_parameters(), "lr": settings.backbone_rate or settings.rate})
+def build_optimiser(
+    settings: OptimiserSettings, trainable: TrainableStages, objective: Objective
+) -> torch.optim.Optimizer:
+    groups: list[dict[str, Any]] = [*trainable.head.parameter_groups(), *objective.parameter_groups()]
+    groups.append({"params": trainable.backbone_parameters(), "lr": settings.backbone_rate or settings.rate})
     placed = {parameter for group in groups for parameter in group["params"]}
-    others = [*rest.parameters(), *objective.parameters()]
+    others = [*trainable.parameters(), *objective.parameters()]
     groups.append(
         {"params": [parameter for parameter in others if parameter.requires_grad and parameter not in placed]}
     )

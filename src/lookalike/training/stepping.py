@@ -5,20 +5,22 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lookalike.models.rest import Output, Rest
+from lookalike.models.feature_cache import FeatureCache
+from lookalike.models.randomness import reseed_torch
+from lookalike.models.trainable_stages import Output, TrainableStages
 from lookalike.objectives import Batch, Objective
-from lookalike.training.inputs import Inputs
-from lookalike.training.randomness import reseed_torch
-from lookalike.training.schedules import Lesson
+from lookalike.schedules import Lesson
 
 
 class Stepper:
-    def __init__(self, rest: Rest, objective: Objective, inputs: Inputs, labels: np.ndarray) -> None:
-        self._rest, self._objective, self._inputs, self._labels = rest, objective, inputs, labels
-        self._team = inputs.team
+    def __init__(
+        self, trainable: TrainableStages, objective: Objective, inputs: FeatureCache, labels: np.ndarray
+    ) -> None:
+        self._trainable, self._objective, self._inputs, self._labels = trainable, objective, inputs, labels
+        self._process_group = inputs.process_group
         # A static graph may leave parameters unused, as a cut backbone does, and needs no search for them at each step.
-        self._shared: nn.Module = _Tensors(rest)
-        if self._team.connected:
+        self._shared: nn.Module = _Tensors(trainable)
+        if self._process_group.connected:
             self._shared = DistributedDataParallel(self._shared, static_graph=True)
 
     def backward(self, lesson: Lesson, rng: np.random.Generator) -> tuple[Tensor, Batch]:
@@ -32,34 +34,34 @@ class Stepper:
         loss = self._objective(batch)
         loss.backward()
         # Equal already, but for the order in which a GPU adds.
-        self._team.average([own.grad for own in self._objective.parameters() if own.grad is not None])
+        self._process_group.all_reduce_mean([own.grad for own in self._objective.parameters() if own.grad is not None])
         return loss.detach(), batch
 
     @torch.no_grad()
-    def embed(self, network: Rest, rows: np.ndarray, rng: np.random.Generator) -> Output:
+    def embed(self, network: TrainableStages, rows: np.ndarray, rng: np.random.Generator) -> Output:
         return self._pass(_Tensors(network), rows, rng)
 
     def _pass(self, network: nn.Module, rows: np.ndarray, rng: np.random.Generator) -> Output:
         """All chance is drawn for the whole batch, so that the size of the team changes nothing but dropout."""
-        team, runtime = self._team, self._inputs.runtime
-        team.check_can_share(len(rows), "a batch")
-        share, patches = team.share(len(rows)), self._rest.choose_patches(len(rows))
+        process_group, runtime = self._process_group, self._inputs.runtime
+        process_group.check_can_shard(len(rows), "a batch")
+        share, patches = process_group.shard(len(rows)), self._trainable.choose_patches(len(rows))
         inputs, seed = self._inputs.training(rows, rng, share), int(rng.integers(2**62))
-        reseed_torch(seed + 1 + team.rank)
+        reseed_torch(seed + 1 + process_group.rank)
         with runtime.autocast():
             own = network(inputs, None if patches is None else patches[share])
         reseed_torch(seed)
-        raw, feature, *attention = (team.gathered(part, len(rows)) for part in own)
-        return Output.of(raw, self._rest.sizes, feature, attention[0] if attention else None)
+        raw, feature, *attention = (process_group.all_gather(part, len(rows)) for part in own)
+        return Output.of(raw, self._trainable.sizes, feature, attention[0] if attention else None)
 
 
 class _Tensors(nn.Module):
     """DDP does not look inside a dataclass, and would silently leave the first step's gradients unshared."""
 
-    def __init__(self, rest: Rest) -> None:
+    def __init__(self, trainable: TrainableStages) -> None:
         super().__init__()
-        self.rest = rest
+        self.trainable = trainable
 
     def forward(self, inputs: Tensor, patches: Tensor | None) -> list[Tensor]:
-        output = self.rest(inputs, patches)
+        output = self.trainable(inputs, patches)
         return [part for part in (output.raw, output.feature, output.attention) if part is not None]

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from scipy.io.matlab import MatReadError
 
-from lookalike.data.image_files import is_hidden
+from lookalike.data.images.files import is_hidden
 from lookalike.data.layouts import medical, objects
 from lookalike.data.layouts.layout import Layout
-from lookalike.data.table_cells import Cells
+from lookalike.data.tables.cells import Cells
 from lookalike.errors import LookalikeError
 
 _LAYOUTS = [*medical.LAYOUTS, *objects.LAYOUTS]

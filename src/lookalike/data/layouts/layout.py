@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from lookalike.data.table_cells import Cells
+from lookalike.data.tables.cells import Cells
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from lookalike.console import warn
 from lookalike.data.dataset import split_named
-from lookalike.data.image_files import find_images
+from lookalike.data.images.files import find_images
 from lookalike.data.layouts.layout import Layout, table_of, with_columns, words_of
-from lookalike.data.table_cells import Cells, read_cells
-from lookalike.data.table_joins import joined
-from lookalike.data.table_labels import read_labels
+from lookalike.data.tables.cells import Cells, read_cells
+from lookalike.data.tables.joins import joined
+from lookalike.data.tables.labels import read_labels
 from lookalike.errors import LookalikeError
 
 _ISIC_2019_TRAINING_IMAGES = 20_000

@@ -5,7 +5,7 @@ from pathlib import Path
 from scipy.io import loadmat
 
 from lookalike.data.layouts.layout import Layout, table_of, words_of
-from lookalike.data.table_cells import Cells
+from lookalike.data.tables.cells import Cells
 
 _HEADER = ["path", "label", "split"]
 _TRAINING_BIRDS, _TRAINING_CARS = 100, 98

@@ -1,0 +1,41 @@
+"""The `explain` command."""
+
+from pathlib import Path
+
+from PIL import Image
+
+from lookalike.data.images.pictures import read_picture
+from lookalike.data.images.reader import read_whole
+from lookalike.errors import LookalikeError
+from lookalike.explain.explanation import Explanation, explain
+from lookalike.explain.spread import spread_of
+from lookalike.models.network import Network
+from lookalike.storage.atomic import atomic_path, refuse_existing
+
+_PICTURE_SUFFIXES = (".png", ".pdf", ".svg", ".jpg")
+
+
+def explain_files(network: Network, a: Path, b: Path, out: Path | None = None, overwrite: bool = False) -> Explanation:
+    """With `out`, also draw it there."""
+    if out:
+        _check_target(out, (a, b), overwrite)
+    why = explain(*(spread_of(network, read_picture(path, network.views).reduced) for path in (a, b)))
+    if out:
+        _draw(why, [read_whole(path, network.views.settings.window) for path in (a, b)], [a.name, b.name], out)
+    return why
+
+
+def _check_target(out: Path, inputs: tuple[Path, Path], overwrite: bool) -> None:
+    if out.suffix.lower() not in _PICTURE_SUFFIXES:
+        raise LookalikeError(f"{out} must end in one of {', '.join(_PICTURE_SUFFIXES)}.")
+    if out.resolve() in [path.resolve() for path in inputs]:
+        raise LookalikeError(f"{out} is one of the two images. Give -o another name.")
+    refuse_existing(out, overwrite)
+
+
+def _draw(why: Explanation, images: list[Image.Image], names: list[str], out: Path) -> None:
+    from lookalike.report.drawing import style
+    from lookalike.report.explanation_plot import explanation_plot
+
+    with style(), atomic_path(out) as temporary:
+        explanation_plot(why, images, names).savefig(temporary, dpi=120)

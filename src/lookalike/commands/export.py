@@ -1,0 +1,20 @@
+"""The `export` command."""
+
+from pathlib import Path
+
+from lookalike.commands.opening import open_network, open_segmenter
+from lookalike.errors import LookalikeError
+from lookalike.export.graphs import graph_of_network, graph_of_segmenter
+from lookalike.export.onnx_file import write_onnx
+from lookalike.storage.atomic import refuse_existing
+from lookalike.storage.run_folder import RunFolder
+
+
+def export(run: Path, out: Path, segmenter: bool, overwrite: bool) -> float:
+    """Returns the file's largest difference from PyTorch."""
+    if out.suffix.lower() != ".onnx":
+        raise LookalikeError(f"{out} must end in .onnx.")
+    refuse_existing(out, overwrite)
+    if segmenter:
+        return write_onnx(graph_of_segmenter(open_segmenter(RunFolder(run), "cpu")), out)
+    return write_onnx(graph_of_network(open_network(run, "cpu")), out)

@@ -1,0 +1,45 @@
+"""The `inspect` command."""
+
+from pathlib import Path
+from typing import Any
+
+from lookalike.data.checks.inspection import inspect_dataset
+from lookalike.data.checks.leaks import warn_of_leaks
+from lookalike.data.dataset import Unlabelled
+from lookalike.data.images.files import absolute
+from lookalike.data.reading import has_unseen_classes, read_dataset
+from lookalike.data.splits import assign_splits, warn_of_unscored
+from lookalike.data.views import ViewSettings
+from lookalike.errors import LookalikeError, some_of
+from lookalike.planning.options import InspectOptions
+from lookalike.report.inspection.page import write_inspection
+from lookalike.settings import parse_settings
+from lookalike.storage.atomic import refuse_existing
+from lookalike.storage.cache import Cache
+
+
+def inspect(data: str | Path, out: str | Path | None, options: InspectOptions) -> dict[str, Any]:
+    """Without `out`, the page goes into the cache, where it neither replaces a user's file nor lies among the data."""
+    source, cache = absolute(data), Cache(options.cache_dir)
+    page = absolute(out or cache.path("inspection", str(source)).with_suffix(".html"))
+    if page.suffix.lower() != ".html":
+        raise LookalikeError(f"{out} must end in .html.")
+    refuse_existing(page, options.overwrite or not out)
+    settings, window = options.data_settings(source), parse_settings(ViewSettings, {"window": options.window}).window
+    try:
+        dataset = read_dataset(settings)
+    except Unlabelled as error:
+        dataset = read_dataset(settings, labelled=False)
+        dataset.warn(f"Training needs labels: {str(error).replace(str(source), source.name)}")
+
+    inspection = inspect_dataset(dataset, window, cache)
+    if dataset.skipped:
+        listing = some_of(f"{Path(name).name} ({reason})" for name, reason in dataset.skipped.items())
+        dataset.warn(f"{len(dataset.skipped):,} images could not be read: {listing}.")
+    if settings.split_from or settings.unseen_classes:
+        settings.unseen_classes |= options.unseen_classes is None and has_unseen_classes(settings.source)
+        assign_splits(dataset, settings)
+    else:
+        warn_of_leaks(dataset)
+        warn_of_unscored(dataset)
+    return write_inspection(inspection, source, page, settings.hide_names) | {"page": str(page)}

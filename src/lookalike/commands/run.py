@@ -1,0 +1,57 @@
+"""The `run` and `demo` commands."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lookalike.commands.evaluate import evaluate
+from lookalike.commands.index import index_training_split
+from lookalike.commands.opening import open_network
+from lookalike.commands.train import train
+from lookalike.data.synthetic import generate
+from lookalike.errors import LookalikeError
+from lookalike.metrics.summary import Metrics
+from lookalike.models.process_group import is_follower
+from lookalike.planning.options import Split, TrainOptions
+from lookalike.planning.request import flags_of, overrides_of
+from lookalike.storage.cache import Cache
+from lookalike.storage.run_folder import RunFolder
+
+# A small network that learns from scratch, so that nothing is downloaded.
+_DEMO = {
+    "data.synthetic": True,
+    "backbone.name": "resnet10t",
+    "backbone.pretrained": False,
+    "backbone.stage": 2,
+    "backbone.neck": 0,
+    "views.image_size": "64x80",
+    "views.min_crop_area": 0.7,
+    "batch.classes": 8,
+    "optimiser.rate": 3e-3,
+}
+
+
+def run(
+    data: str | Path | None,
+    out: str | Path,
+    options: TrainOptions,
+    settings: Mapping[str, Any] | None = None,
+    on: Split = "test",
+    started: float | None = None,
+) -> Metrics | None:
+    """Under `torchrun` only the first process goes on after the training, and the others return None."""
+    if on == "val" and overrides_of(flags_of(data, options, settings), options.config).get("budget", {}).get("refit"):
+        raise LookalikeError("--refit trains on the validation split, so it cannot be scored --on val. Choose one.")
+    folder = train(data, out, options, settings, started, will_evaluate=True)
+    if is_follower():
+        return None
+    cache = Cache(options.cache_dir)
+    metrics = evaluate(folder, on, cache, options.device)
+    index_training_split(folder, open_network(folder.path, options.device), cache)
+    return metrics
+
+
+def demo(out: str | Path, options: TrainOptions, started: float | None = None) -> Metrics | None:
+    RunFolder(out).check_can_start(options.overwrite)
+    table = generate(Cache(options.cache_dir).path("demo"))
+    return run(table, out, options, _DEMO, started=started)

@@ -1,0 +1,59 @@
+"""The `segment evaluate` command."""
+
+from pathlib import Path
+
+from lookalike.commands.evaluate import check_split_is_unseen, unseen_rows
+from lookalike.commands.opening import open_own_data, open_segmenter
+from lookalike.console import warn
+from lookalike.data.cache.images import ImageCache
+from lookalike.data.images.masks import Masks
+from lookalike.data.reading import read_dataset
+from lookalike.errors import LookalikeError
+from lookalike.evaluation.masks.assessment import Assessment
+from lookalike.metrics.summary import Metrics
+from lookalike.models.devices import HardwareSettings, choose_runtime
+from lookalike.models.saving import load_network
+from lookalike.planning.config import read_config
+from lookalike.planning.options import ColumnOptions, Split
+from lookalike.segment.attention import AttentionMaps
+from lookalike.storage.cache import Cache
+from lookalike.storage.run_folder import RunFolder, locked
+from lookalike.storage.versions import read_json
+
+
+def evaluate_masks(
+    run: RunFolder,
+    masks: Path,
+    data: Path | None,
+    columns: ColumnOptions,
+    on: Split | None,
+    cache: Cache,
+    device: str | None,
+) -> Metrics:
+    """Score a split of the run's own data and report it, or other data less the images that the run trained on."""
+    if columns.given() and not data:
+        raise LookalikeError("A run's own columns were fixed by its training. To name others, give the table as DATA.")
+    segmenter, config = open_segmenter(run, device), read_config(run.config)
+    if on == "val" and segmenter.description.record.masks_seen:
+        warn("Validation masks chose the thresholds and the checkpoint, so these figures are a little optimistic.")
+    if data:
+        dataset = read_dataset(columns.data_settings(data), labelled=False, like=config.data)
+        ImageCache(dataset, segmenter.views, cache)  # For the digests, by which trained images are known.
+        rows, left_out = unseen_rows(run, config, dataset, on)
+        if not len(rows):
+            raise LookalikeError(f"Apart from images that the run trained on, {data} has none to score.")
+        assessment = Assessment(segmenter, dataset, Masks(masks, [one.path for one in dataset.samples]), rows, "other")
+        return assessment.metrics | {"trained_images_left_out": left_out}
+
+    on = on or "test"
+    check_split_is_unseen(config, on)
+    runtime, network = choose_runtime(HardwareSettings(device=device)), load_network(run.model)
+    dataset, _ = open_own_data(run, network.views, cache)
+    assessment = Assessment(
+        segmenter, dataset, Masks(masks, [one.path for one in dataset.samples]), dataset.rows(on), on
+    )
+    if on == "test" or not run.mask_metrics.exists() or read_json(run.mask_metrics, "mask metrics")["split"] != "test":
+        with locked(run.path):
+            source = AttentionMaps(network, segmenter.description.settings, runtime, segmenter.evidence)
+            assessment.report(run, source, network.views)
+    return assessment.metrics

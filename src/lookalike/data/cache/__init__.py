@@ -1,0 +1,1 @@
+"""What is made of each image file once, and kept on disk."""

@@ -1,0 +1,73 @@
+"""Sets of images that show one picture."""
+
+from collections import Counter, defaultdict
+from dataclasses import replace
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from lookalike.data.checks.near_duplicates import Pair, Thumbnails, near_duplicates
+from lookalike.data.dataset import Dataset
+from lookalike.errors import some_of
+
+_MOST_COPIES_OF_A_CLASS = 4
+
+
+def mark_duplicates(dataset: Dataset, thumbnails: Thumbnails) -> list[Pair]:
+    """Set each sample's `duplicate_of`, and return the pairs that link the sets."""
+    digests, firsts, files = np.unique([one.digest for one in dataset.samples], return_index=True, return_inverse=True)
+    near = near_duplicates(thumbnails, firsts)
+    sets = _linked(near, files)
+    if crowded := _crowded_classes(dataset, sets, files):
+        dataset.warn(
+            "Most images of these classes are too alike to tell copies among them, so only identical files count as "
+            f"duplicates there: {some_of(sorted(set(crowded.values())))}."
+        )
+        near = [pair for pair in near if sets[pair.first] not in crowded]
+        sets = _linked(near, files)
+
+    sizes, names = np.bincount(sets), digests[files[np.unique(sets, return_index=True)[1]]]
+    dataset.samples = [
+        replace(sample, duplicate_of=str(names[own])) if sizes[own] > 1 else sample
+        for sample, own in zip(dataset.samples, sets.tolist(), strict=True)
+    ]
+    exact = [Pair(first, row, 1.0, False) for row, first in enumerate(firsts[files].tolist()) if first != row]
+    return exact + near
+
+
+def duplicate_sets(dataset: Dataset) -> list[list[int]]:
+    return rows_sharing(dataset, "duplicate_of")
+
+
+def rows_sharing(dataset: Dataset, field: str) -> list[list[int]]:
+    rows = defaultdict(list)
+    for row, sample in enumerate(dataset.samples):
+        if key := getattr(sample, field):
+            rows[key].append(row)
+    return [own for own in rows.values() if len(own) > 1]
+
+
+def differing(dataset: Dataset, sets: list[list[int]], field: str) -> list[list[int]]:
+    """Those sets whose images do not all have the same label, or split."""
+    return [rows for rows in sets if len({getattr(dataset.samples[row], field) for row in rows} - {""}) > 1]
+
+
+def _linked(pairs: list[Pair], files: np.ndarray) -> np.ndarray:
+    """(N,) a number for each set of rows. `files` numbers the distinct files."""
+    ends = files[np.array([(pair.first, pair.second) for pair in pairs], int).reshape(-1, 2)]
+    links = coo_array((np.ones(len(ends)), ends.T), shape=(files.max() + 1,) * 2)
+    return connected_components(links, directed=False)[1][files]
+
+
+def _crowded_classes(dataset: Dataset, sets: np.ndarray, files: np.ndarray) -> dict[int, str]:
+    """Sets that swallow most of a class, as images from one template do. Kept whole, they would allow no split."""
+    distinct = set(zip(sets.tolist(), dataset.labels().tolist(), files.tolist(), strict=True))
+    in_class = Counter(label for _, label, _ in distinct)
+    crowded = {
+        (own, label): count
+        for (own, label), count in Counter((own, label) for own, label, _ in distinct).items()
+        if label and count > max(_MOST_COPIES_OF_A_CLASS, in_class[label] / 2)
+    }
+    # One rare class may really be copies of a single image.
+    return dict(crowded.keys()) if sum(crowded.values()) > len(distinct) / 4 else {}

@@ -1,0 +1,76 @@
+"""What a data set holds, and what is wrong with it."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lookalike.data.cache.survey import survey
+from lookalike.data.checks.duplicates import differing, duplicate_sets, mark_duplicates
+from lookalike.data.checks.leaks import leaking_duplicates, leaking_groups
+from lookalike.data.checks.near_duplicates import Pair
+from lookalike.data.dataset import SPLITS, Dataset, group_codes
+from lookalike.data.images.tones import Window
+from lookalike.data.patients import key_mark
+from lookalike.data.splits import unscored_classes
+from lookalike.errors import some_of
+from lookalike.storage.cache import Cache
+
+
+@dataclass(frozen=True)
+class Inspection:
+    dataset: Dataset
+    window: Window | None
+    sizes: np.ndarray
+    """(N, 2) width and height."""
+    formats: list[str]
+    pairs: list[Pair]
+
+    def facts(self) -> dict[str, Any]:
+        """What `inspect --json` prints."""
+        dataset, samples, sets = self.dataset, self.dataset.samples, duplicate_sets(self.dataset)
+
+        def paths(sets: list[list[int]]) -> list[list[str]]:
+            return [[str(samples[row].path) for row in rows] for rows in sets]
+
+        splits, by_area = Counter(one.split for one in samples), self.sizes[np.argsort(self.sizes.prod(axis=1))]
+        leaks = dict.fromkeys(map(tuple, leaking_duplicates(dataset) + leaking_groups(dataset)))
+        return {
+            "images": len(samples),
+            "classes": dict(sorted(Counter(one.label for one in samples if one.label).items())),
+            "groups": int(group_codes(one.group for one in samples).max()) + 1,
+            "splits": {split: splits[split] for split in SPLITS if splits[split]},
+            "formats": dict(Counter(self.formats).most_common()),
+            "sizes": dict(
+                zip(("smallest", "median", "largest"), by_area[[0, len(samples) // 2, -1]].tolist(), strict=True)
+            ),
+            "unreadable": list(dataset.skipped),
+            "reasons": dataset.skipped,
+            "without_pixels": dataset.without_pixels,
+            "duplicates": paths(sets),
+            "label_conflicts": paths(differing(dataset, sets, "label")),
+            "leaks": paths(list(map(list, leaks))),
+            "small_classes": unscored_classes(dataset),
+            "warnings": dataset.warnings,
+        }
+
+
+def inspect_dataset(dataset: Dataset, window: Window | None, cache: Cache) -> Inspection:
+    """Reads every file. Unreadable ones move to `dataset.skipped`, and the others get their digests and duplicates."""
+    found = survey(dataset, window, cache)
+    if not dataset.samples:
+        dataset.check_skipped()
+    pairs = mark_duplicates(dataset, found.thumbnails)
+    if conflicts := differing(dataset, duplicate_sets(dataset), "label"):
+        names = (" = ".join(dataset.samples[row].path.name for row in rows[:3]) for rows in conflicts)
+        dataset.warn(f"{len(conflicts):,} sets of duplicates have more than one label: {some_of(names, 4)}.")
+    by_patient = dataset.has_group_column or any(key_mark(one.group) for one in dataset.samples)
+    if any(kind.startswith("DICOM") for kind in set(found.formats)) and not by_patient:
+        dataset.warn(
+            "These DICOM files are not grouped by patient. To keep each patient in one split, pass --group PatientID."
+        )
+    # A deep image's format has its depth after a comma, as in "PNG, 16 bits".
+    if window and not any(kind.startswith("DICOM") or "," in kind for kind in set(found.formats)):
+        dataset.warn("--window changes nothing here, since it is for DICOM files and images of more than 8 bits.")
+    return Inspection(dataset, window, found.sizes, found.formats, pairs)

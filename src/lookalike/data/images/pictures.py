@@ -1,0 +1,70 @@
+"""Image files reduced for a model. All readers come this way, so that an image always gives the same pixels."""
+
+import hashlib
+import io
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import TypeVar
+
+from PIL import Image
+
+from lookalike.data.images.reader import Size, decode, read_file
+from lookalike.data.views import Views
+
+T = TypeVar("T")
+_FILES_IN_A_TASK, _PREVIEW_SIDE = 8, 320
+
+
+@dataclass(frozen=True)
+class Picture:
+    path: Path
+    digest: str
+    size: Size
+    """The file's own."""
+    reduced: Image.Image
+
+
+def read_picture(path: Path, views: Views) -> Picture:
+    return picture_of(read_file(path), path, views)
+
+
+def picture_of(content: bytes, path: Path, views: Views) -> Picture:
+    decoded = decode(content, path, views.settings.window, views.scale)
+    return Picture(path, digest_of(content), decoded.size, views.reduce(decoded.image, decoded.size))
+
+
+def as_jpeg(image: Image.Image, side: int = _PREVIEW_SIDE) -> bytes:
+    """No larger than `side`, and with none of the file's tags."""
+    small = image.copy()
+    small.thumbnail((side, side))
+    small.info = {}
+    content = io.BytesIO()
+    small.save(content, "JPEG", quality=90)
+    return content.getvalue()
+
+
+def digest_of(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+def in_parallel(read: Callable[[Path], T], paths: Sequence[Path]) -> Iterator[T]:
+    """Map over threads, a chunk at a time so that memory stays flat."""
+    threads = min(8, os.cpu_count() or 1)
+    with ThreadPoolExecutor(threads) as pool:
+        for start in range(0, len(paths), chunk := 4 * threads * _FILES_IN_A_TASK):
+            own = paths[start : start + chunk]
+            tasks = (own[first : first + _FILES_IN_A_TASK] for first in range(0, len(own), _FILES_IN_A_TASK))
+            yield from chain.from_iterable(pool.map(lambda task: list(map(read, task)), tasks))
+
+
+def stamp(path: Path) -> list[int]:
+    """Changes whenever the file may have."""
+    try:
+        status = path.stat()
+    except OSError:
+        return []
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]

@@ -1,0 +1,92 @@
+"""Columns from a second table."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from lookalike.console import note
+from lookalike.data.images.files import without_suffix
+from lookalike.data.path_endings import endings_of, names_in
+from lookalike.data.settings import DataSettings
+from lookalike.data.tables.cells import Cells
+from lookalike.errors import LookalikeError, some_of
+
+
+def joined(
+    first: Cells, second: Cells, wanted: Sequence[str], keys: tuple[int, int], by_images: bool = True
+) -> tuple[Cells, list[int]]:
+    """The first table with those `wanted` columns that only the second has, and its lines that found no row there."""
+    empty = {index for name in wanted if (index := first.find(name)) is not None and second.find(name) is not None}
+    empty = {index for index in empty if not any(row[index] for row in first.rows)}
+    first = replace(first, header=["" if index in empty else title for index, title in enumerate(first.header)])
+    forms = _endings if by_images else lambda cell: [cell.casefold()] * bool(cell)
+    indices = [second.find(name) for name in wanted if first.find(name) is None]
+    taken = [index for index in dict.fromkeys(indices) if index is not None]
+    if not taken:
+        raise LookalikeError(
+            f"{second.path} adds no column that is used. Its columns are: {', '.join(filter(None, second.header))}. "
+            "Name one with --group, --label or --split."
+        )
+    by_ending: dict[str, dict[tuple[str, ...], int]] = defaultdict(dict)
+    whole: set[str] = set()
+    for line, row in zip(second.lines, second.rows, strict=True):
+        endings = forms(row[keys[1]])
+        whole.update(endings[:1])
+        for ending in endings:
+            by_ending[ending].setdefault(tuple(row[index] for index in taken), line)
+
+    rows, unmatched = [], []
+    for line, row in zip(first.lines, first.rows, strict=True):
+        # Either table may have the longer path, but one must be all of the other's end.
+        endings = forms(row[keys[0]])
+        key = next((one for one in endings if one in whole or (one == endings[0] and one in by_ending)), None)
+        found = by_ending[key] if key else {}
+        if len(found) > 1:
+            raise LookalikeError(
+                f"{second.path}: lines {some_of(found.values())} disagree about {row[keys[0]]!r}. "
+                "Keep one, or choose the column to join by with --join-on."
+            )
+        unmatched += [] if found else [line]
+        rows.append([*row, *next(iter(found), [""] * len(taken))])
+    if len(unmatched) == len(rows):
+        raise LookalikeError(
+            f"No {first.header[keys[0]]} of {first.path} is a {second.header[keys[1]]} of {second.path}. "
+            "Choose the column to join by with --join-on."
+        )
+    return Cells(first.path, [*first.header, *(second.header[i] for i in taken)], first.lines, rows), unmatched
+
+
+def key_columns(first: Cells, second: Cells, image_column: int, settings: DataSettings) -> tuple[int, int]:
+    if settings.join_on:
+        ours, _, theirs = settings.join_on.partition("=")
+        return first.require(ours, "--join-on"), second.require(theirs or ours, "--join-on")
+    if (index := second.find(first.header[image_column])) is not None:
+        return image_column, index
+    never = second.find(settings.label or "label"), second.find(settings.split or "split")
+    others = {index: first.find(title) for index, title in enumerate(second.header) if title and index not in never}
+    ids = _names(first, image_column)
+    by_name = [(own, index) for index, own in others.items() if own is not None and any(row[own] for row in first.rows)]
+    by_content = [
+        (image_column, index)
+        for index, own in others.items()
+        if own is None and len((names := _names(second, index)) & ids) > min(len(ids), len(names)) / 2
+    ]
+    # Any two columns of small numbers overlap, so those cannot settle a doubt.
+    if by_content and not all(row[index].isdecimal() for _, index in by_content for row in second.rows):
+        by_name = []
+    if len(pairs := by_name + by_content) != 1:
+        raise LookalikeError(
+            f"It is not clear which columns link {first.path} ({', '.join(first.header)}) and {second.path} "
+            f"({', '.join(second.header)}). Name them with --join-on NAME, or --join-on FIRST=SECOND."
+        )
+    note(f"Joining {second.path.name} by its column {second.header[pairs[0][1]]}.")
+    return pairs[0]
+
+
+def _names(cells: Cells, column: int) -> set[str]:
+    return {ending for row in cells.rows for ending in _endings(row[column])[-1:]}
+
+
+def _endings(cell: str) -> list[str]:
+    """`a\\b.png` gives `a/b` and `b`."""
+    return endings_of(names_in(without_suffix(cell.casefold())))

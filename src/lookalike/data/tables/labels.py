@@ -1,0 +1,95 @@
+"""Each row's label, from one column or from a column for each class."""
+
+import re
+from collections.abc import Callable, Collection
+
+from lookalike.console import note
+from lookalike.data.dataset import Unlabelled
+from lookalike.data.images.files import without_suffix
+from lookalike.data.tables.cells import Cells, column_key
+from lookalike.errors import LookalikeError, some_of
+
+_YES = re.compile(r"1([.,]0*)?|true|yes|x", re.IGNORECASE)
+_NO = re.compile(r"(0([.,]0*)?|false|no)?", re.IGNORECASE)
+_TITLE_OF_LABELS = re.compile(r"(dx|diagnosis|class|category|target|findings?|labels?)(name|labels?)?")
+_JOINER = re.compile(r"\s*(?:[|;,+&/\n]|\band\b)\s*")
+
+
+def label_columns(cells: Cells, name: str | None, taken: Collection[int | None], required: bool) -> list[int]:
+    """One, or several that are one-hot. `name` may list those with commas."""
+    if (index := cells.find(name or "label")) is not None:
+        return [index]
+    if name:
+        names = [one.strip() for one in name.split(",") if one.strip()]
+        return list(dict.fromkeys(cells.require(one, "--label") for one in names or [name]))
+    marked = [
+        index
+        for index, title in enumerate(cells.header)
+        if title and index not in taken and _is_marks([row[index] for row in cells.rows])
+    ]
+    counts = [sum(bool(_YES.fullmatch(row[index])) for index in marked) for row in cells.rows]
+    # Sex or a biopsy may be marked too. A table without a header has a file's name in its place.
+    doubtful = any(_TITLE_OF_LABELS.fullmatch(column_key(one)) or without_suffix(one) != one for one in cells.header)
+    if len(marked) > 1 and not doubtful and (2 * counts.count(0) < len(counts) if required else set(counts) == {1}):
+        note(f"Taking the classes from the one-hot columns {some_of(cells.header[index] for index in marked)}.")
+        return marked
+    if required:
+        raise Unlabelled(cells.lacks("label", "--label"))
+    return []
+
+
+def read_labels(cells: Cells, columns: list[int], warn: Callable[[str], None] | None) -> list[str]:
+    """Empty for a row without one. Given `warn`, text that lists several findings is refused, or named if in doubt."""
+    if len(columns) > 1:
+        return _one_hot(cells, columns)
+    labels = [row[columns[0]] if columns else "" for row in cells.rows]
+    if not warn:
+        return labels
+    known = {_bare(label) for label in labels if label}
+    # A name such as "head and neck" is one finding, unless its parts are classes too.
+    parts = {label: _JOINER.split(label) for label in set(labels)}
+    classes = {label: sum(_bare(part) in known for part in own) for label, own in parts.items() if all(own) and own[1:]}
+    several = {label for label, count in classes.items() if "|" in label or count >= (1 if ";" in label else 2)}
+    if several:
+        rows = [f"line {line} ({label})" for line, label in zip(cells.lines, labels, strict=True) if label in several]
+        raise LookalikeError(
+            f"{cells.path} has rows with several findings: {some_of(rows)}. An image has one class: "
+            "remove them, or give each mixture a name of its own, such as a_with_b."
+        )
+    if doubtful := sorted(label for label, count in classes.items() if count):
+        warn(f"These labels may list several findings, yet count as one class each: {some_of(map(repr, doubtful))}.")
+    return labels
+
+
+def _bare(label: str) -> str:
+    return label.strip("[]'\" ").casefold()
+
+
+def _is_mark(value: str) -> bool:
+    return bool(_YES.fullmatch(value) or _NO.fullmatch(value))
+
+
+def _is_marks(values: list[str]) -> bool:
+    """A stray NA or -1 leaves it one, to be named later. A 2 makes it a count."""
+    odd = [value for value in values if not _is_mark(value)]
+    return any(values) and 2 * len(odd) < sum(map(bool, values)) and not any(value[0].isdecimal() for value in odd)
+
+
+def _one_hot(cells: Cells, columns: list[int]) -> list[str]:
+    labels, several = [], []
+    for line, row in zip(cells.lines, cells.rows, strict=True):
+        found = [cells.header[index] for index in columns if _YES.fullmatch(row[index])]
+        for index in columns:
+            if not _is_mark(row[index]):
+                raise LookalikeError(
+                    f"{cells.path}, line {line}: {cells.header[index]} is {row[index]!r}, not 0 or 1. Correct it."
+                )
+        several += [f"line {line} ({' and '.join(found)})"] if len(found) > 1 else []
+        labels.append(found[0] if found else "")
+    if several:
+        raise LookalikeError(
+            f"{cells.path} has rows with several findings: {some_of(several)}. An image has one class: remove them. "
+            f"If the classes are in other columns, name those, as in --label A or --label A,B,C. "
+            f"The columns are: {', '.join(filter(None, cells.header))}."
+        )
+    return labels

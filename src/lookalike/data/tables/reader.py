@@ -1,0 +1,153 @@
+"""A table with one row per image, or per folder of images."""
+
+import re
+from pathlib import Path
+from unicodedata import normalize
+
+from lookalike.data.dataset import Dataset, Sample, split_named
+from lookalike.data.images.files import absolute
+from lookalike.data.patients import is_patient_tag
+from lookalike.data.settings import DataSettings
+from lookalike.data.tables.cells import Cells, column_key, read_cells
+from lookalike.data.tables.image_column import ImageColumn
+from lookalike.data.tables.image_locator import ImageLocator
+from lookalike.data.tables.joins import joined, key_columns
+from lookalike.data.tables.labels import label_columns, read_labels
+from lookalike.errors import LookalikeError, some_of
+
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|REF!|VALUE!|NAME\?|DIV/0!|NULL!|NUM!)")
+_ROUNDED_ID = re.compile(r"\d[.,]\d+E\+\d\d")
+_TITLE_OF_GROUPS = re.compile(r"(patient|lesion|subject|study|case)(id|no|nr|number)?")
+_NO_VALUE = ("na", "n/a", "nan", "none", "null", "unknown", "-", "?")
+
+
+def expected_columns(settings: DataSettings) -> list[str]:
+    labels = (settings.label or "label").split(",")
+    roles = [settings.group or "group", settings.split or "split", settings.label or "label", *labels]
+    return [settings.image_column or "path", *roles, *settings.keep_columns]
+
+
+def read_table(cells: Cells, settings: DataSettings, labelled: bool) -> Dataset:
+    dataset = Dataset([])
+    locator = ImageLocator(cells.path.parent, absolute(settings.images) if settings.images else None)
+    if cells.doubt:
+        dataset.warn(cells.doubt)
+    if settings.join:
+        cells = _with_second_table(cells, settings, locator, dataset)
+    columns = {
+        "group": _column(cells, "group", settings.group, optional=is_patient_tag(settings.group)),
+        "split": None if settings.ignores_given_split else _column(cells, "split", settings.split),
+    }
+    of_labels = label_columns(cells, settings.label, columns.values(), required=labelled)
+    kept = _kept_columns(cells, settings, columns | {"label": of_labels[0] if len(of_labels) == 1 else None})
+    images = ImageColumn(cells, settings.image_column, locator, of_labels)
+    _blank_errors(cells, [*of_labels, columns["group"]], dataset)
+    splits = {row[columns["split"]] for row in cells.rows} if columns["split"] is not None else set()
+    if not any(splits) or not (labelled or all(map(split_named, splits))):
+        columns["split"] = None
+
+    first_seen: dict[Path, tuple[int, Sample]] = {}
+    unlabelled = []
+    labels = read_labels(cells, of_labels, dataset.warn if labelled else None)
+    for line, row, label in zip(cells.lines, cells.rows, labels, strict=True):
+        where, cell = f"{cells.path}, line {line}", row[images.index]
+        if labelled and not label:
+            unlabelled.append(line)
+            continue
+        files, folder = images.images_of(cell, where)
+        if not files:
+            dataset.skipped[cell or f"line {line}"] = "no images in it" if folder else "not found"
+            continue
+        values = {role: _plain(row[index]) for role, index in columns.items() if index is not None}
+        if "split" in values:
+            values["split"] = _split(values["split"], where)
+        if folder and not values.get("group"):
+            values["group"] = (
+                folder.relative_to(locator.root) if locator.root in folder.parents else folder
+            ).as_posix()
+        for sample in (Sample(file, _plain(label), **values) for file in files):
+            if kept:
+                dataset.kept[sample.path] = {title: row[index] for title, index in kept.items()}
+            earlier_line, earlier = first_seen.setdefault(sample.path, (line, sample))
+            if earlier != sample:
+                raise LookalikeError(
+                    f"{cells.path}: lines {earlier_line} and {line} disagree about {sample.path}. Keep one."
+                )
+
+    dataset.samples = [sample for _, sample in first_seen.values()]
+    dataset.has_group_column = columns["group"] is not None
+    _check_groups(cells, dataset)
+    if labelled and not (dataset.has_group_column or settings.group):
+        _suggest_groups(cells, dataset)
+    if unlabelled:
+        dataset.warn(f"{len(unlabelled)} rows of the table have no label and are skipped: lines {some_of(unlabelled)}.")
+    return dataset
+
+
+def _plain(name: str) -> str:
+    """Accents and spaces each have two spellings that look the same."""
+    return normalize("NFC", name).replace("\N{NO-BREAK SPACE}", " ")
+
+
+def _blank_errors(cells: Cells, columns: list[int | None], dataset: Dataset) -> None:
+    lines = []
+    for line, row in zip(cells.lines, cells.rows, strict=True):
+        for index in columns:
+            if index is not None and _SPREADSHEET_ERROR.fullmatch(row[index]):
+                row[index] = ""
+                lines.append(line)
+    if lines:
+        dataset.warn(f"{len(lines)} cells hold an error such as #N/A, and count as blank: lines {some_of(lines)}.")
+
+
+def _check_groups(cells: Cells, dataset: Dataset) -> None:
+    if rounded := next((one.group for one in dataset.samples if _ROUNDED_ID.fullmatch(one.group)), None):
+        raise LookalikeError(
+            f"{cells.path}: a spreadsheet has rounded the group {rounded}. Export that column as text."
+        )
+    if placeholders := sum(sample.group.casefold() in _NO_VALUE for sample in dataset.samples):
+        dataset.warn(
+            f"{placeholders} rows have a group such as NA, and count as one group. If it is unknown, leave it blank."
+        )
+
+
+def _suggest_groups(cells: Cells, dataset: Dataset) -> None:
+    for index, title in enumerate(cells.header):
+        if _TITLE_OF_GROUPS.fullmatch(column_key(title)) and len({row[index] for row in cells.rows}) < len(cells.rows):
+            dataset.warn(
+                f"No groups were given, so a leak would go unseen. To keep each together, pass --group {title}."
+            )
+            return
+
+
+def _column(cells: Cells, role: str, name: str | None, optional: bool = False) -> int | None:
+    return cells.require(name, f"--{role}") if name and not optional else cells.find(name or role)
+
+
+def _kept_columns(cells: Cells, settings: DataSettings, roles: dict[str, int | None]) -> dict[str, int]:
+    indices = (cells.require(name, "--keep-columns") for name in settings.keep_columns)
+    kept = {cells.header[index]: index for index in indices if index != roles.get(column_key(cells.header[index]))}
+    if clashing := [title for title in kept if column_key(title) in ("label", "group")]:
+        raise LookalikeError(
+            f"A gallery has its own {clashing[0]!r}, so that column of {cells.path} cannot be kept. Rename it."
+        )
+    return kept
+
+
+def _with_second_table(cells: Cells, settings: DataSettings, locator: ImageLocator, dataset: Dataset) -> Cells:
+    assert settings.join
+    expected = expected_columns(settings)
+    second, wanted = read_cells(absolute(settings.join), [*expected, *cells.header]), expected[1:]
+    image_column = ImageColumn(cells, settings.image_column, locator, [cells.find(settings.label or "label")]).index
+    keys = key_columns(cells, second, image_column, settings)
+    cells, unmatched = joined(cells, second, wanted, keys, by_images=keys[0] == image_column)
+    if unmatched:
+        dataset.warn(f"{len(unmatched)} rows have no partner in the joined table: lines {some_of(unmatched)}.")
+    return cells
+
+
+def _split(text: str, where: str) -> str:
+    split = split_named(text)
+    if split is None:
+        raise LookalikeError(f"{where}: the split {text!r} is not train, val or test. Correct it.")
+    return split

@@ -1,0 +1,1 @@
+"""Scoring masks, and comparing their sources."""

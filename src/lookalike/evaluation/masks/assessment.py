@@ -1,0 +1,82 @@
+"""A segmenter's metrics, examples and report, as training and evaluation both give them."""
+
+import numpy as np
+
+from lookalike.console import note
+from lookalike.data.dataset import Dataset
+from lookalike.data.images.masks import Masks
+from lookalike.data.views import Views
+from lookalike.evaluation.masks.scoring import GroundTruth, score_masks
+from lookalike.metrics.overlap import dice_by_threshold
+from lookalike.metrics.summary import Metrics
+from lookalike.models.embedding import read_pictures
+from lookalike.report.masks.page import write_mask_report
+from lookalike.report.masks.plots import Example
+from lookalike.segment.frames import at_size, resized
+from lookalike.segment.proxies import MapSource, proxy_masks
+from lookalike.segment.segmenter import Segmenter
+from lookalike.storage.run_folder import RunFolder
+
+_RANDOM_EXAMPLES, _WORST_EXAMPLES, _IMAGES_FOR_A_CURVE = 6, 4, 200
+
+
+class Assessment:
+    """A segmenter's metrics on some images or, without masks, only its record and examples."""
+
+    def __init__(
+        self, segmenter: Segmenter, dataset: Dataset, masks: Masks | None, rows: np.ndarray, split: str
+    ) -> None:
+        self._segmenter, self._dataset, self._masks, self._rows = segmenter, dataset, masks, rows
+        self._dices: dict[int, float] = {}
+        description = segmenter.description
+        self.metrics: Metrics = {"split": split, "training": description.record.model_dump(exclude={"curve"})}
+        if masks:
+            truths, rules = GroundTruth(dataset, masks, segmenter.views), description.simple_rules
+            scores = score_masks(
+                truths, truths.listed(rows), lambda batch, _: segmenter.probabilities(batch), segmenter.threshold, rules
+            )
+            truths.tell_unusable(len(scores.rows), "images")
+            self._rows = scores.rows
+            self._dices = dict(zip(scores.rows.tolist(), scores.dices["model"].tolist(), strict=True))
+            simple = {name: scores.metrics(name, dataset) for name in scores.dices if name != "model"}
+            self.metrics |= scores.metrics("model", dataset)
+            self.metrics |= {"simple": simple, "simple_rules": rules.model_dump(), "unusable_masks": truths.unusable}
+
+    def report(self, run: RunFolder, source: MapSource, views: Views) -> None:
+        """`views` is that of the run's model, which makes the maps."""
+        shuffled = np.random.default_rng(0).permutation(self._rows)
+        labels = self._dataset.labels()[shuffled]
+        firsts = shuffled[np.sort(np.unique(labels, return_index=True)[1])]
+        drawn = list(dict.fromkeys([*firsts.tolist(), *shuffled[:_RANDOM_EXAMPLES].tolist()]))[:_RANDOM_EXAMPLES]
+        worst = sorted(self._dices, key=self._dices.__getitem__)[:_WORST_EXAMPLES]
+        examples = {"drawn": self._examples(drawn, source, views), "worst": self._examples(worst, source, views)}
+
+        curve = self._segmenter.description.record.curve
+        if curve is None and self._masks:
+            rows = shuffled[labels != self._segmenter.description.settings.background_class][:_IMAGES_FOR_A_CURVE]
+            seen = self._examples(rows.tolist(), source, views)
+            curves = [dice_by_threshold(one.map, one.truth) for one in seen if one.truth is not None]
+            curve = np.mean(curves, axis=0).tolist() if curves else None
+        write_mask_report(run, self.metrics, examples, curve)
+        note(f"The report is {run.report}")
+
+    def _examples(self, rows: list[int], source: MapSource, views: Views) -> list[Example]:
+        segmenter, examples = self._segmenter, []
+        settings, record = segmenter.description.settings, segmenter.description.record
+        samples = {self._dataset.samples[row].path: (row, self._dataset.samples[row].label) for row in rows}
+        for batch in read_pictures(views, list(samples), None):
+            images, labels = [one.reduced for one in batch], [samples[one.path][1] for one in batch]
+            found = zip(batch, labels, source(images, labels), segmenter.probabilities(images), strict=True)
+            for picture, label, small_map, probability in found:
+                size = picture.reduced.size[::-1]
+                own_map = resized(small_map[None], size)[0]
+                proxy = proxy_masks(own_map, record.threshold, settings.uncertain) * (
+                    label != settings.background_class
+                )
+                truth = at_size(self._masks.read(picture.path, picture.size), size) > 0.5 if self._masks else None
+                prediction = at_size(probability, size) > segmenter.threshold
+                own_dice = self._dices.get(samples[picture.path][0])
+                examples.append(
+                    Example(label, picture.reduced, own_map.numpy(), proxy.numpy(), prediction, truth, own_dice)
+                )
+        return examples

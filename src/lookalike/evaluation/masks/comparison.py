@@ -1,0 +1,110 @@
+"""Measuring the rows of a comparison of masks, all on the same images."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from lookalike.evaluation.masks.scoring import GroundTruth, Predict, score_masks
+from lookalike.evaluation.masks.sources import Row, deadline_of
+from lookalike.metrics.summary import Metrics
+from lookalike.models.embedding import identity
+from lookalike.planning.options import Split
+from lookalike.report.masks.tables import SIMPLE_RULE_NAMES
+from lookalike.segment.frames import at_size
+from lookalike.segment.proxies import MapSource
+from lookalike.segment.segmenter import Record, Segmenter
+from lookalike.segment.setup import SharedSetup, read_known
+
+_EXAMPLES, _EXAMPLE_SIZE = 4, (48, 64)
+
+
+class Measurer:
+    def __init__(self, setup: SharedSetup, on: Split) -> None:
+        assert setup.masks
+        self._setup, self._learner, self._on = setup, setup.learner, on
+        self._truths = truths = GroundTruth(setup.dataset, setup.masks, setup.learner.images.views)
+        rules = self._learner.simple_rules
+        listed = truths.listed(setup.dataset.rows(on))
+        scores = score_masks(truths, listed, lambda batch, _: np.zeros((len(batch), 1, 1)), 0.5, rules)
+        truths.tell_unusable(len(scores.rows), f"{on} images")
+        self._scored = scores.rows.tolist()
+        self.simple_rows: list[dict[str, Any]] = [
+            {"name": title, "raw": scores.metrics(name, setup.dataset)} for name, title in SIMPLE_RULE_NAMES.items()
+        ]
+        shown = np.random.default_rng(0).permutation(scores.rows[scores.has_object])[:_EXAMPLES].tolist()
+        pictures = [pair for batch in truths.batches(shown) for pair in batch]
+        self.examples = [(picture.reduced, truths.mask(picture)) for _, picture in pictures]
+        self._example_labels = [setup.dataset.samples[row].label for row, _ in pictures]
+
+    def conditions(self) -> dict[str, Any]:
+        """Rows measured under other conditions cannot share a table."""
+        known = self._learner.known
+        assert known
+        digests = [self._learner.images.digests[row] for row in self._scored]
+        simple = [row["raw"]["dice"] for row in self.simple_rows]
+        data = hashlib.sha256(repr((digests, simple)).encode() + np.packbits(known.truths).tobytes()).hexdigest()
+        settings = self._learner.settings.model_dump(mode="json")
+        return {"model": identity(self._setup.network), "split": self._on, "data": data, "settings": settings}
+
+    def facts(self) -> dict[str, Any]:
+        learner = self._learner
+        return {
+            "split": self._on,
+            "images": len(self._scored),
+            "unusable_masks": len(self._truths.unusable),
+            "masks_seen": len(learner.known.rows) if learner.known else 0,
+            "run_method": self._setup.network.description.method,
+            "settings": learner.settings.model_dump(mode="json", exclude={"encoder"}),
+            "simple_rules": learner.simple_rules.model_dump(),
+        }
+
+    def measure(self, row: Row) -> dict[str, Any]:
+        if row.make is None:
+            return self._refined(row.title, self._supervised())
+        source: MapSource = row.make()
+        segmenter = self._learner.from_maps(source, deadline_of(self._learner.settings))
+        record, result = segmenter.description.record, self._refined(row.title, segmenter)
+
+        def maps(images: Sequence[Image.Image], labels: Sequence[str]) -> np.ndarray:
+            return source(images, labels).numpy()
+
+        result["examples"]["maps"] = self._drawn(maps)
+        raw = self._metrics(maps, record.threshold)
+        return result | {"raw": raw, "threshold": record.threshold, "curve": record.curve}
+
+    def stored(self, segmenter: Segmenter) -> dict[str, Any]:
+        seen = "" if segmenter.description.record.masks_seen else ", which saw no mask"
+        return self._refined(f"The run's segmenter{seen}", segmenter, exact=True)
+
+    def _supervised(self) -> Segmenter:
+        """The only reader of training masks. Its U-Net is scored and thrown away."""
+        learner, setup = self._learner, self._setup
+        assert setup.masks and learner.known
+        truths = GroundTruth(setup.dataset, setup.masks, learner.images.views)
+        own = read_known(truths, learner.train, learner.size, "training", most=None)
+        targets, seen = torch.from_numpy(np.stack(own.truths)), len(own.rows) + len(learner.known.rows)
+        record = Record(masks_seen=seen, proxies=0, steps=0, threshold=0.5, chosen_by="setting")
+        return learner.from_targets(np.array(own.rows), targets.__getitem__, record, deadline_of(learner.settings))
+
+    def _refined(self, title: str, segmenter: Segmenter, exact: bool = False) -> dict[str, Any]:
+        runtime = self._learner.runtime.exact() if exact else self._learner.runtime
+
+        def probabilities(images: Sequence[Image.Image], labels: Sequence[str]) -> np.ndarray:
+            with runtime.autocast():
+                return segmenter.probabilities([segmenter.views.reduce(image) for image in images])
+
+        drawn = self._drawn(lambda images, labels: probabilities(images, labels) > segmenter.threshold)
+        metrics, record = self._metrics(probabilities, segmenter.threshold), segmenter.description.record
+        return {"name": title, "refined": metrics, "steps": record.steps, "examples": {"predictions": drawn}}
+
+    def _metrics(self, predict: Predict, threshold: float) -> Metrics:
+        return score_masks(self._truths, self._scored, predict, threshold).metrics("model", self._setup.dataset)
+
+    def _drawn(self, predict: Predict) -> list[list[list[int]]]:
+        """The examples' values in percent, small enough to keep as JSON."""
+        values = list(predict([image for image, _ in self.examples], self._example_labels)) if self.examples else []
+        return [np.rint(100 * at_size(one, _EXAMPLE_SIZE)).astype(int).tolist() for one in values]

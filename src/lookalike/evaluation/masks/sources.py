@@ -1,0 +1,95 @@
+"""The rows of ADSL's table VI, and how each gets its maps."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from lookalike.commands.train import train
+from lookalike.data.split_file import read_split
+from lookalike.errors import LookalikeError
+from lookalike.models.backbones.sources import locate
+from lookalike.models.saving import load_network
+from lookalike.planning.config import read_config
+from lookalike.planning.options import SegmentOptions, TrainOptions
+from lookalike.segment.attention import AttentionMaps
+from lookalike.segment.baselines.arl import Arl
+from lookalike.segment.baselines.classifiers import Baseline, GatedClassifier, GradCam
+from lookalike.segment.baselines.edam import Edam
+from lookalike.segment.baselines.training import train_baseline
+from lookalike.segment.proxies import MapSource
+from lookalike.segment.settings import SegmentSettings
+from lookalike.segment.setup import SharedSetup
+from lookalike.settings import flatten
+from lookalike.storage.run_folder import RunFolder
+
+_BASELINES: dict[str, tuple[str, type[Baseline]]] = {
+    "attention": ("Attention", GatedClassifier),
+    "grad-cam": ("Grad-CAM", GradCam),
+    "arl": ("ARL", Arl),
+    "edam": ("EDAM", Edam),
+}
+_METHODS = {"adsl": "ADSL", "a-grouping": "A-grouping"}
+SOURCES = [*_BASELINES, *_METHODS, "supervised"]
+
+
+@dataclass(frozen=True)
+class Row:
+    title: str
+    make: Callable[[], MapSource] | None
+    """None for the upper bound, which has true masks in place of maps."""
+
+
+def rows_of(
+    names: list[str], classifiers: list[str], run: RunFolder, setup: SharedSetup, out: Path, options: SegmentOptions
+) -> list[Row]:
+    learner, rows = setup.learner, []
+    backbone = setup.network.description.architecture.name.rpartition("/")[2]
+    pretrained = setup.network.description.backbone.pretrained
+
+    def baseline(kind: type[Baseline], classifier: str) -> MapSource:
+        return train_baseline(kind, locate(classifier, pretrained), learner, deadline_of(learner.settings))
+
+    def method(name: str) -> MapSource:
+        own = name == setup.network.description.method
+        network = setup.network if own else load_network(_sibling(name, run, out, learner.settings, options).model)
+        return AttentionMaps(network, learner.settings, learner.runtime)
+
+    if len({Path(classifier).name for classifier in classifiers}) < len(classifiers):
+        raise LookalikeError("Two of --classifiers have the same name, and would share a row. Rename one folder.")
+    for name in names:
+        if name in _BASELINES:
+            title, kind = _BASELINES[name]
+            for classifier in classifiers[: 1 if kind in (Arl, Edam) else None]:
+                rows.append(Row(f"{title}, {Path(classifier).name}", partial(baseline, kind, classifier)))
+        elif name in _METHODS:
+            rows.append(Row(f"{_METHODS[name]}, {backbone}", partial(method, name)))
+        else:
+            rows.append(Row("True masks (upper bound)", None))
+    return rows
+
+
+def deadline_of(settings: SegmentSettings) -> float:
+    return time.monotonic() + settings.seconds
+
+
+def _sibling(method: str, run: RunFolder, out: Path, settings: SegmentSettings, options: SegmentOptions) -> RunFolder:
+    """A run of another method on the same split, backbone and views, so that it shares their caches."""
+    table = read_config(run.config).table()
+    backbone = {key: table["backbone"][key] for key in ("name", "pretrained", "stage", "frozen")}
+    shared = flatten({"recipe": table["recipe"], "data": table["data"], "views": table["views"], "backbone": backbone})
+    own = TrainOptions(
+        method=method,
+        seed=settings.seed,
+        minutes=settings.minutes,
+        epochs=settings.epochs,
+        steps=settings.steps,
+        device=options.device,
+        cache_dir=options.cache_dir,
+        resume=True,
+    )
+    sibling = train(None, out / "runs" / method, own, shared)
+    if read_split(sibling.split).samples != read_split(run.split).samples:
+        raise LookalikeError(f"The data have changed since {run.path} was trained. Restore them, or train it again.")
+    return sibling

@@ -1,0 +1,86 @@
+"""The cases that a folder or table lists, reconciled with those that a gallery has."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from unicodedata import normalize
+
+from lookalike.console import note
+from lookalike.data.dataset import Dataset
+from lookalike.data.images.pictures import stamp
+from lookalike.data.tables.cells import column_key
+from lookalike.errors import some_of
+from lookalike.gallery.case import Case
+
+
+def cases_of(dataset: Dataset, source: Path) -> list[Case]:
+    sources = frozenset([str(source)])
+    return [
+        Case(
+            str(one.path),
+            one.label,
+            one.group,
+            one.digest,
+            str(stamp(one.path)),
+            sources,
+            dataset.kept.get(one.path, {}),
+        )
+        for one in dataset.samples
+    ]
+
+
+def in_known_spelling(cases: list[Case], stored: Iterable[Case], classes: Iterable[str]) -> list[Case]:
+    """So that `Age` in one table and `age` in another are one column, and likewise for labels and groups."""
+    stored = list(stored)
+    labels = {_folded(label): label for label in [*(case.label for case in stored), *classes]}
+    groups = {_folded(case.group): case.group for case in stored}
+    columns = {column_key(name): name for case in stored[:1] for name in case.columns}
+    return [
+        replace(
+            case,
+            label=labels.setdefault(_folded(case.label), case.label),
+            group=groups.setdefault(_folded(case.group), case.group),
+            columns={columns.get(column_key(name), name): value for name, value in case.columns.items()},
+        )
+        for case in cases
+    ]
+
+
+def without_doubtful_labels(cases: list[Case], known: set[str], wanted: bool | None) -> list[Case]:
+    """A folder may be named after a patient, so unless the user says otherwise only known classes become labels."""
+    doubtful = {case.label for case in cases} - {""} - (known if wanted is None else set())
+    if wanted or not doubtful:
+        return cases
+    if wanted is None:
+        note(f"No known class, so no label without --folder-labels: {some_of(sorted(doubtful))}.")
+    return [replace(case, label="") if case.label in doubtful else case for case in cases]
+
+
+def updated(old: Case | None, new: Case) -> Case:
+    """What the data do not say about an image stays as it was."""
+    if old is None:
+        return new
+    label, group = new.label or old.label, new.group or old.group
+    return replace(
+        new,
+        label=label,
+        group=group,
+        digest=old.digest,
+        sources=old.sources | new.sources,
+        columns=old.columns | new.columns,
+    )
+
+
+def no_longer_listed(stored: Iterable[Case], listed: list[Case], source: Path) -> list[Case]:
+    """The cases that have left this source, each with the sources that still hold it. A deleted file has none."""
+    present, left = {case.path for case in listed}, []
+    for case in stored:
+        if case.path not in present and (str(source) in case.sources or Path(case.path).is_relative_to(source)):
+            others = case.sources - {str(source)} if Path(case.path).exists() else frozenset()
+            left.append(replace(case, sources=others))
+    return left
+
+
+def _folded(text: str) -> str:
+    """A folder made on macOS spells an accented letter as two characters, and a table as one."""
+    return " ".join(normalize("NFC", text).casefold().split())

@@ -1,0 +1,164 @@
+"""The `search` command, and the searches of the web page."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from lancedb.expr import col
+from PIL import Image
+
+from lookalike.console import progress_bar, warn
+from lookalike.data.dataset import Dataset, Sample
+from lookalike.data.images.files import absolute
+from lookalike.data.patients import key_mark, pseudonym
+from lookalike.data.reading import read_dataset
+from lookalike.data.settings import DataSettings
+from lookalike.data.views import Box
+from lookalike.errors import LookalikeError, some_of
+from lookalike.explain.spread import Spread, spread_of
+from lookalike.gallery.case import Case
+from lookalike.gallery.familiarity import Familiarity
+from lookalike.gallery.filters import Filters
+from lookalike.gallery.nearest import nearest_cases
+from lookalike.gallery.store import Gallery
+from lookalike.models.embedding import identity, read_pictures
+from lookalike.models.encoder import encode
+from lookalike.models.network import Network
+from lookalike.planning.options import SearchOptions
+from lookalike.storage.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Result:
+    neighbours: list[tuple[Case, float]]
+    votes: list[tuple[str, float]]
+    """Each label's share of the labelled neighbours, the winner first. A tie goes to the nearest case's label."""
+    unfamiliar: bool
+
+
+class Searcher:
+    def __init__(self, run: RunFolder, network: Network) -> None:
+        run.require_model()
+        self.network, self.gallery = network, Gallery(run.gallery, identity(network))
+        self.filters = Filters(self.gallery)
+
+    def search(
+        self, reduced: Image.Image, size: tuple[int, int], options: SearchOptions, without: Case | None = None
+    ) -> Result:
+        """`size` is the query's own width and height. `without` is a case to leave out, with its group."""
+        if options.k < 1:
+            raise LookalikeError(f"k must be 1 or more, not {options.k}.")
+        frozen_features = self.network.frozen_features([reduced])
+        encoded, weights, trainable = (
+            encode(self.network, frozen_features),
+            self.weights(options),
+            self.network.trainable,
+        )
+        if options.box:
+            spread = spread_of(self.network, reduced, frozen_features).within(_as_fractions(options.box, size))
+            vector = spread.weighted(trainable.weights).vector
+        else:
+            vector = encoded.vectors[0]
+        # The stored vectors keep the model's weights, so the query makes the whole change.
+        vector = vector * np.repeat(np.divide(weights, trainable.weights), trainable.sizes).astype(np.float32)
+
+        neighbours = self._neighbours(vector, options, without)
+        labels = Counter(case.label for case, _ in neighbours if case.label)
+        familiarity = Familiarity.read(self.gallery.folder)
+        unfamiliar = bool(familiarity and familiarity.is_unfamiliar(encoded.appearances)[0])
+        return Result(
+            neighbours, [(label, count / labels.total()) for label, count in labels.most_common()], unfamiliar
+        )
+
+    def query_spread(self, reduced: Image.Image, size: tuple[int, int], options: SearchOptions) -> Spread:
+        """The query as `search` used it, so that an explanation adds up to the similarity that was shown."""
+        spread = spread_of(self.network, reduced)
+        return (spread.within(_as_fractions(options.box, size)) if options.box else spread).weighted(
+            self.weights(options)
+        )
+
+    def weights(self, options: SearchOptions) -> list[float]:
+        count, weights = len(self.network.trainable.sizes), options.weights or self.network.trainable.weights
+        if len(weights) != count or min(weights) < 0 or not 0 < sum(weights) < math.inf:
+            raise LookalikeError(
+                f"The weights must be {count} numbers, one for each subspace, none negative and not all 0."
+            )
+        return [weight / sum(weights) for weight in weights]
+
+    def groups_named(self, name: str | None) -> list[str]:
+        """A patient's own id finds its hashed form."""
+        if not name:
+            return []
+        found = self.filters.matching("group", "=", name.strip())
+        if not found and any(map(key_mark, self.filters.values("group"))):
+            return self.filters.matching("group", "=", pseudonym(name.strip()))
+        return found
+
+    def _neighbours(self, vector: np.ndarray, options: SearchOptions, without: Case | None) -> list[tuple[Case, float]]:
+        where = self.filters.expression(options.where)
+        # These change the query or thin out the gallery, and the index's recall was not measured for that.
+        exact = options.exact or bool(options.where or options.box or options.weights)
+        excluded = [("group", group) for group in self.groups_named(options.exclude_group)]
+        for name, value in excluded + ([("id", without.id), ("group", without.group)] if without else []):
+            if value:
+                where = col(name) != value if where is None else where & (col(name) != value)
+        wanted = count = min(options.k, len(self.gallery))
+        while count:
+            found = nearest_cases(self.gallery, vector, count, where, exact)
+            if not options.one_per_group:
+                return found
+            firsts: dict[object, tuple[Case, float]] = {}
+            for case, similarity in found:
+                firsts.setdefault(case.group or (case.id,), (case, similarity))
+            if len(firsts) >= wanted or len(found) < count:
+                return list(firsts.values())[:wanted]
+            count *= 4
+        return []
+
+
+def search(searcher: Searcher, queries: Iterable[str | Path], options: SearchOptions) -> list[dict[str, Any]]:
+    """One flat list, best first within each query. A folder stands for all its images."""
+    if options.exclude_group and not searcher.groups_named(options.exclude_group):
+        warn(f"The gallery has no group {options.exclude_group!r}, so nothing is left out.")
+    rows, unfamiliar = [], []
+    for query in map(absolute, queries):
+        is_folder = query.is_dir()
+        dataset = (
+            read_dataset(DataSettings(source=str(query)), labelled=False) if is_folder else Dataset([Sample(query)])
+        )
+        with progress_bar("Searching", len(dataset)) as advance:
+            paths = [sample.path for sample in dataset.samples]
+            for batch in read_pictures(searcher.network.views, paths, dataset.skipped if is_folder else None):
+                for picture in batch:
+                    result = searcher.search(picture.reduced, picture.size, options)
+                    rows += _rows(picture.path, result)
+                    unfamiliar += [picture.path.name] * result.unfamiliar
+                    advance(1)
+        dataset.drop_skipped()
+    if unfamiliar:
+        warn(f"Unlike the gallery's images, so that the matches may mean little: {some_of(unfamiliar)}.")
+    if not rows:
+        warn("No case of the gallery passes the filters.")
+    return rows
+
+
+def _rows(query: Path, result: Result) -> list[dict[str, Any]]:
+    vote, share = result.votes[0] if result.votes else (None, None)
+    shared = {"vote": vote, "vote_share": share, "unfamiliar": result.unfamiliar}
+    return [
+        {"query": str(query), "path": case.path, "label": case.label or None, "similarity": similarity}
+        | shared
+        | {"group": case.group or None, "columns": case.columns}
+        for case, similarity in result.neighbours
+    ]
+
+
+def _as_fractions(box: Sequence[float], size: tuple[int, int]) -> Box:
+    if len(box) != 4 or not (0 <= box[0] < box[2] and 0 <= box[1] < box[3]):
+        raise LookalikeError("A box is left, top, right, bottom: in pixels from the top left, or as fractions up to 1.")
+    width, height = size if max(box) > 1 else (1, 1)
+    return box[0] / width, box[1] / height, box[2] / width, box[3] / height

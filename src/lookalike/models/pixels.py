@@ -1,0 +1,39 @@
+"""Batches of views on the device. A CPU cuts them with Pillow; a GPU keeps the images and cuts them itself."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lookalike.data.cache.images import ImageCache
+from lookalike.models.devices import Resident, Runtime
+from lookalike.models.resampling import cut_views
+
+
+class Pixels:
+    """Both methods return uint8 (B, H, W, 3)."""
+
+    def __init__(self, images: ImageCache, runtime: Runtime) -> None:
+        self._images, self._views, self._runtime = images, images.views, runtime
+        self._resident = Resident(runtime)
+
+    def plain(self, rows: Sequence[int]) -> Tensor:
+        """Always by Pillow, as a query's will be."""
+        return self._runtime.send(np.stack([self._views.evaluation_view(self._images[row]) for row in rows]))
+
+    def augmented(self, rows: Sequence[int], rngs: Sequence[np.random.Generator]) -> Tensor:
+        views, send = self._views, self._runtime.send
+        if not self._runtime.is_cuda:
+            pairs = zip(rows, rngs, strict=True)
+            return send(np.stack([views.training_view(self._images[row], rng) for row, rng in pairs]))
+        images = [self._resident.get(row, self._images.pixels) for row in rows]
+        sizes = np.array([(image.shape[1], image.shape[0]) for image in images])
+        boxes = [views.training_box(w, h, rng) for (w, h), rng in zip(sizes.tolist(), rngs, strict=True)]
+        if (sizes == sizes[0]).all():
+            canvas = torch.stack(images)
+        else:
+            canvas = images[0].new_zeros(len(images), *sizes.max(axis=0)[::-1].tolist(), 3)
+            for place, image in zip(canvas, images, strict=True):
+                place[: image.shape[0], : image.shape[1]] = image
+        return cut_views(canvas, send(sizes), send(np.array(boxes, np.float32)), views.height, views.width)

@@ -1,0 +1,10 @@
+"""Each method is a head, an objective and a schedule, with a default recipe and its paper's."""
+
+from lookalike.planning.methods import a_grouping, adsl, auto, classifier, dcml, diva, dsl, single
+from lookalike.planning.methods.base import Method
+
+METHODS: dict[str, Method] = {
+    module.METHOD.name: module.METHOD for module in (single, classifier, dcml, dsl, adsl, a_grouping, diva, auto)
+}
+DEFAULT_METHODS = {"default": "auto", "paper": "adsl"}
+"""By recipe."""

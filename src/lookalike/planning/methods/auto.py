@@ -1,0 +1,18 @@
+"""The default: the mixture that did best on validation."""
+
+from lookalike.planning.methods import adsl, single
+from lookalike.planning.methods.base import DEFAULT_LOSS, Method
+
+METHOD = Method(
+    name="auto",
+    parts={
+        "fall_back": True,
+        "head": {"name": "gate"},
+        "objective": {"name": "proxy", "loss": DEFAULT_LOSS, "emphasis": 3},
+        "schedule": {"name": "fixed"},
+    },
+    default={"head": adsl.METHOD.default["head"]},
+    # Proxies of the training classes say nothing about new ones.
+    unseen={"objective": {"name": "metric", "loss": DEFAULT_LOSS}},
+    paper=single.METHOD.paper,
+)

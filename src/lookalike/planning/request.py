@@ -1,0 +1,107 @@
+"""From a recipe, a file and flags, in rising order of precedence, to one checked config."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lookalike.data.images.files import absolute
+from lookalike.data.reading import has_unseen_classes
+from lookalike.data.settings import PATH_SETTINGS
+from lookalike.errors import LookalikeError
+from lookalike.models.heads import HEADS
+from lookalike.objectives import OBJECTIVES
+from lookalike.objectives.metric import LossOptions
+from lookalike.planning.config import Config, read_settings_file
+from lookalike.planning.methods import DEFAULT_METHODS, METHODS
+from lookalike.planning.options import SharedOptions
+from lookalike.schedules import SCHEDULES
+from lookalike.settings import Table, merge, nest, parse_settings
+
+_LENGTHS = ("minutes", "epochs", "steps", "round_steps")
+_PLAIN_KEYS = ("method", "recipe", "seed", "fall_back", "tensorboard")
+
+
+def flags_of(data: str | Path | None, options: SharedOptions, settings: Mapping[str, Any] | None) -> Table:
+    return merge(nest(settings or {}), nest(options.given()), {"data": {"source": None if data is None else str(data)}})
+
+
+def overrides_of(flags: Table, file: str | Path | None) -> Table:
+    """All that the user asked for."""
+    from_file = read_settings_file(Path(file)) if file else {}
+    for key in ("method", "recipe"):
+        if key in flags and from_file.get(key, flags[key]) != flags[key]:
+            raise LookalikeError(f"{file} is for the {key} {from_file[key]}, not {flags[key]}. Leave out --{key}.")
+    return layered(from_file, flags)
+
+
+def layered(earlier: Table, later: Table) -> Table:
+    """Merge. A new length of training replaces the old one in any unit, and the backbone's rate follows a new rate."""
+    for layer in (earlier, later):
+        _check_sections(layer)
+    earlier = merge(earlier)
+    if any(key in later.get("budget", {}) for key in _LENGTHS):
+        stale = (*_LENGTHS, "rounds") if "round_steps" in earlier.get("budget", {}) else _LENGTHS
+        earlier["budget"] = {key: value for key, value in earlier.get("budget", {}).items() if key not in stale}
+    old_rates = [earlier.get("optimiser", {}).get(key) for key in ("rate", "backbone_rate")]
+    rate = later.get("optimiser", {}).get("rate")
+    if all(isinstance(one, int | float) and one > 0 for one in (rate, *old_rates)) and rate != old_rates[0]:
+        earlier["optimiser"]["backbone_rate"] *= rate / old_rates[0]
+    return merge(earlier, later)
+
+
+def configure(overrides: Table) -> Config:
+    method = DEFAULT_METHODS["paper" if overrides.get("recipe") == "paper" else "default"]
+    overrides = merge({"method": method, "recipe": "default"}, overrides)
+    if str(overrides["method"]) not in METHODS:
+        raise LookalikeError(f"Unknown method {overrides['method']!r}. Choose from: {', '.join(METHODS)}.")
+    if "source" not in overrides["data"]:
+        raise LookalikeError("No data were given. Name a folder of images or a table, or a run's --config.")
+    if "unseen_classes" not in overrides["data"] and has_unseen_classes(str(overrides["data"]["source"])):
+        overrides["data"]["unseen_classes"] = True
+    recipe = METHODS[overrides["method"]].settings(overrides["recipe"], bool(overrides["data"].get("unseen_classes")))
+    if (
+        overrides["method"] == "auto"
+        and "splitting" in overrides.get("schedule", {})
+        and "name" not in overrides["schedule"]
+    ):
+        raise LookalikeError("The default method never splits its embedding. For one that does, add --method adsl.")
+    config = parse_settings(Config, layered(_drop_conflicts(recipe, overrides), overrides))
+    config.head, config.objective = HEADS.complete(config.head), OBJECTIVES.complete(config.objective)
+    config.schedule = SCHEDULES.complete(config.schedule)
+    if (
+        OBJECTIVES[config.objective["name"]].needs_every_subspace
+        and SCHEDULES[config.schedule["name"]].trains_one_at_a_time
+    ):
+        raise LookalikeError(
+            f"The {config.objective['name']} objective teaches all subspaces at each step, but the "
+            f"{config.schedule['name']} schedule trains one at a time. Use the fixed schedule, or the metric objective."
+        )
+    if config.batch.classes < 2 and _has_a_loss(config.objective["name"]):
+        raise LookalikeError("A metric loss needs two classes in a batch. Raise batch.classes.")
+    for key in PATH_SETTINGS:
+        if path := getattr(config.data, key):
+            setattr(config.data, key, str(absolute(path)))
+    return config
+
+
+def _drop_conflicts(recipe: Table, overrides: Table) -> Table:
+    """The recipe without those of its settings that a part from another method rules out."""
+    schedule, objective = (merge(recipe, overrides)[part]["name"] for part in ("schedule", "objective"))
+    if SCHEDULES[str(schedule)].adds_subspaces:
+        recipe["objective"].pop("diversity", None)
+    if SCHEDULES[str(schedule)].adds_subspaces or objective != recipe["objective"]["name"]:
+        recipe.get("embedding", {}).pop("subspaces", None)
+    if objective != recipe["objective"]["name"] and "loss" in recipe["objective"] and _has_a_loss(str(objective)):
+        recipe["objective"] = {"name": objective, "loss": recipe["objective"]["loss"]}
+    return recipe
+
+
+def _has_a_loss(objective: str) -> bool:
+    return issubclass(OBJECTIVES[objective].Options, LossOptions)
+
+
+def _check_sections(table: Table) -> None:
+    for key, value in table.items():
+        if key in Config.model_fields and key not in _PLAIN_KEYS and not isinstance(value, dict):
+            example = f"{key}.name = {value!r}" if key in ("backbone", "head", "objective", "schedule") else f"[{key}]"
+            raise LookalikeError(f"The setting {key} is a table, not {value!r}. Write it as {example}.")

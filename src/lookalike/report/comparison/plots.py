@@ -1,0 +1,66 @@
+"""A comparison as plots: an overview, and each sweep as in ADSL's figs. 2 and 3."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from lookalike.report.comparison.tables import JUDGED
+from lookalike.report.drawing import COLOURS, QUIET
+from lookalike.report.tables import METRIC_NAMES
+
+Row = dict[str, Any]
+
+
+def overview(rows: list[Row]) -> Figure:
+    figure = Figure(figsize=(9.5, 1.0 + 0.32 * len(rows)))
+    for axes, name in zip(figure.subplots(1, len(JUDGED), sharey=True), JUDGED, strict=True):
+        for index, row in enumerate(rows):
+            values = 100 * np.array(row["values"][name])
+            axes.plot(values, [index] * len(values), "|", color=QUIET, markersize=9)
+            axes.plot(values.mean(), index, "o", color=COLOURS[0] if row["seeds"] else QUIET)
+        axes.set_yticks(range(len(rows)), [row["name"] for row in rows])
+        axes.set(xlabel=f"{METRIC_NAMES[name]}, %", ylim=(len(rows) - 0.5, -0.5))
+        axes.grid(axis="y", color="#eeeeee")
+    return figure
+
+
+def sweep(rows: list[Row], key: str) -> Figure:
+    """Rows that vary `key` form lines, or bars where it is the dimension or no number. The others are dotted lines."""
+    series: dict[str, list[Row]] = defaultdict(list)
+    for row in rows:
+        if key in row["varied"]:
+            others = (f"{other}={value}" for other, value in row["varied"].items() if other != key)
+            series[" ".join([row["family"], *others])].append(row)
+    values = [row["varied"][key] for row in rows if key in row["varied"]]
+    numeric = all(type(value) in (int, float) for value in values)
+    ticks = list(dict.fromkeys(map(str, sorted(values) if numeric else values)))
+    levels = [row for row in rows if row["seeds"] and not row["varied"]]
+
+    figure = Figure(figsize=(8, 6.5))
+    for axes, name in zip(figure.subplots(len(JUDGED), sharex=True), reversed(JUDGED), strict=True):
+        handles: list[Any] = []
+        for index, members in enumerate(series.values()):
+            members = sorted(members, key=lambda row: ticks.index(str(row["varied"][key])))
+            x = np.array([ticks.index(str(row["varied"][key])) for row in members])
+            scores = [100 * np.array(row["values"][name]) for row in members]
+            means, spread = (
+                [own.mean() for own in scores],
+                [own.std(ddof=1) if len(own) > 1 else np.nan for own in scores],
+            )
+            colour, width = COLOURS[index % len(COLOURS)], 0.8 / len(series)
+            if numeric and key not in ("dim", "embedding.dim"):
+                handles.append(axes.errorbar(x, means, spread, marker="o", capsize=3, color=colour))
+            else:
+                handles.append(axes.bar(x - 0.4 + (index + 0.5) * width, means, width, yerr=spread, color=colour))
+                axes.bar_label(handles[-1], fmt="%.1f", fontsize=8, label_type="center", color="white")
+        for index, row in enumerate(levels, len(series)):
+            handles.append(
+                axes.axhline(100 * np.mean(row["values"][name]), linestyle=":", color=COLOURS[index % len(COLOURS)])
+            )
+        axes.set_ylabel(f"{METRIC_NAMES[name]}, %")
+    axes.set_xticks(range(len(ticks)), ticks)
+    axes.set_xlabel(key)
+    figure.legend(handles, [*series, *(row["name"] for row in levels)], loc="outside right upper")
+    return figure

@@ -1,0 +1,135 @@
+"""The page that shows what a data set holds, with suspect pairs side by side."""
+
+import base64
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from lookalike.data.checks.duplicates import rows_sharing
+from lookalike.data.checks.inspection import Inspection
+from lookalike.data.checks.leaks import leaking_groups
+from lookalike.data.checks.near_duplicates import Pair
+from lookalike.data.dataset import Sample
+from lookalike.data.images.pictures import as_jpeg
+from lookalike.data.images.reader import UnreadableImage, decode, read_file
+from lookalike.report.rendering import render, without_names
+from lookalike.report.tables import Cell, TextTable
+from lookalike.storage.atomic import write_text
+
+_MOST_PAIRS, _MOST_LISTED, _SIDE = 60, 200, 220
+
+
+@dataclass(frozen=True)
+class _Shown:
+    picture: str
+    name: str
+    sample: Sample
+
+
+def summary_lines(facts: dict[str, Any]) -> list[str]:
+    def counted(counts: dict[str, int], most: int = 10) -> str:
+        listing = [f"{name} {count:,}" for name, count in Counter(counts).most_common(most)]
+        return ", ".join(listing) + (f" and {len(counts) - most:,} more" if len(counts) > most else "")
+
+    sizes = dict.fromkeys("×".join(map(str, facts["sizes"][end])) for end in ("smallest", "largest"))
+    sets = facts["duplicates"]
+    lines = {
+        "Images": f"{facts['images']:,} of {' to '.join(sizes)} pixels ({counted(facts['formats'])})",
+        "Classes": counted(facts["classes"]) or "none given",
+        "Groups": f"{facts['groups']:,}" if facts["groups"] < facts["images"] else "each image is its own",
+        "Splits": counted(facts["splits"]) or "none given",
+        "Unreadable": f"{len(facts['unreadable']):,}",
+        "DICOM files without pixels": facts["without_pixels"] and f"{facts['without_pixels']:,}",
+        "Duplicates": f"{sum(map(len, sets)):,} images in {len(sets):,} sets" if sets else "0",
+        "Sets with several labels": sets and f"{len(facts['label_conflicts']):,}",
+        "Groups and sets that cross splits": facts["splits"] and f"{len(facts['leaks']):,}",
+        "Classes too small to evaluate": facts["classes"] and f"{len(facts['small_classes']):,}",
+    }
+    return [f"{title}: {text}" for title, text in lines.items() if text]
+
+
+def write_inspection(inspection: Inspection, source: Path, target: Path, hide_names: bool) -> dict[str, Any]:
+    """Returns the facts that it shows."""
+    dataset, facts = inspection.dataset, inspection.facts()
+    root = source if source.is_dir() else source.parent
+
+    def name_of(path: Path) -> str:
+        """A page gets passed on, so it does not say where the data lie."""
+        return "" if hide_names else str(path.relative_to(root) if path.is_relative_to(root) else path.name)
+
+    @cache
+    def shown(row: int) -> _Shown:
+        sample = dataset.samples[row]
+        try:
+            image = decode(read_file(sample.path), sample.path, inspection.window, lambda size: _SIDE / max(size)).image
+            picture = "data:image/jpeg;base64," + base64.b64encode(as_jpeg(image, _SIDE)).decode()
+        except UnreadableImage:
+            picture = ""
+        return _Shown(picture, name_of(sample.path), sample)
+
+    sections = [
+        (title, len(pairs), [(pair, shown(pair.first), shown(pair.second)) for pair in _spread(pairs)])
+        for title, pairs in _pairs_by_kind(inspection).items()
+        if pairs
+    ]
+    text = render(
+        "inspection.html",
+        source="these data" if hide_names else source.name,
+        summary=summary_lines(facts),
+        warnings=list(map(without_names, dataset.warnings)) if hide_names else dataset.warnings,
+        classes=_class_table(inspection, facts) if facts["classes"] else None,
+        groups=_group_table(inspection, hide_names),
+        group_sizes=Counter(map(len, rows_sharing(dataset, "group"))),
+        unreadable=[(name_of(Path(path)), why) for path, why in list(dataset.skipped.items())[:_MOST_LISTED]],
+        unreadable_count=len(dataset.skipped),
+        sections=sections,
+    )
+    write_text(target, text)
+    return facts
+
+
+def _pairs_by_kind(inspection: Inspection) -> dict[str, list[Pair]]:
+    kinds: dict[str, list[Pair]] = {"with different labels": [], "across splits": [], "of other kinds": []}
+    conflicts, leaks, others = kinds.values()
+    for pair in sorted(inspection.pairs, key=lambda pair: -pair.likeness):
+        a, b = (inspection.dataset.samples[row] for row in (pair.first, pair.second))
+        (conflicts if a.label != b.label else leaks if a.split != b.split else others).append(pair)
+    return kinds if conflicts or leaks else {"": others}
+
+
+def _spread(pairs: list[Pair]) -> list[Pair]:
+    """From the surest to the most doubtful."""
+    count = min(len(pairs), _MOST_PAIRS)
+    return [pairs[index * (len(pairs) - 1) // max(1, count - 1)] for index in range(count)]
+
+
+def _class_table(inspection: Inspection, facts: dict[str, Any]) -> TextTable:
+    samples, small = inspection.dataset.samples, set(facts["small_classes"])
+    counts, groups = Counter((one.label, one.split) for one in samples), defaultdict(set)
+    for one, group in zip(samples, inspection.dataset.groups().tolist(), strict=True):
+        groups[one.label].add(group)
+    rows = [
+        [
+            Cell(label),
+            Cell(f"{count:,}"),
+            Cell(f"{len(groups[label]):,}", "too few to evaluate" if label in small else ""),
+            *(Cell(f"{counts[label, split]:,}") for split in facts["splits"]),
+        ]
+        for label, count in facts["classes"].items()
+    ]
+    return TextTable("Each class", ["Class", "Images", "Groups, with duplicates joined", *facts["splits"]], rows)
+
+
+def _group_table(inspection: Inspection, hide_names: bool) -> TextTable | None:
+    samples, leaking = inspection.dataset.samples, leaking_groups(inspection.dataset)
+    rows = [
+        [
+            Cell(str(number) if hide_names else samples[own[0]].group),
+            Cell(", ".join(f"{count} {split}" for split, count in Counter(samples[row].split for row in own).items())),
+        ]
+        for number, own in enumerate(leaking[:_MOST_LISTED], 1)
+    ]
+    part = f", of which these are the first {len(rows)}" if len(rows) < len(leaking) else ""
+    return TextTable(f"{len(leaking):,} groups cross splits{part}", ["Group", "Images"], rows) if rows else None

@@ -1,0 +1,48 @@
+"""The report's section on masks. It is kept apart, so that either part of the page can be renewed alone."""
+
+from collections.abc import Mapping, Sequence
+
+from lookalike.metrics.summary import Metrics
+from lookalike.report.drawing import data_url, publish, style
+from lookalike.report.masks.plots import Example, examples_plot, threshold_curves
+from lookalike.report.masks.tables import mask_tables
+from lookalike.report.rendering import render
+from lookalike.report.tables import SPLIT_NAMES
+from lookalike.storage.atomic import remove, write_text
+from lookalike.storage.run_folder import RunFolder
+from lookalike.storage.versions import read_json, write_json
+
+_START, _END = "<!-- masks -->", "<!-- end of masks -->"
+_PLOTS = ("threshold", "drawn", "worst")
+
+
+def write_mask_report(
+    run: RunFolder, metrics: Metrics, examples: Mapping[str, Sequence[Example]], curve: Sequence[float] | None
+) -> None:
+    with style():
+        plots = {name: examples_plot(own) for name, own in examples.items() if own}
+        if curve:
+            plots["threshold"] = threshold_curves({"": (curve, metrics["training"]["threshold"])})
+        for name in _PLOTS:
+            for suffix in ("png", "pdf"):
+                remove(run.plots / f"masks-{name}.{suffix}")
+            if name in plots:
+                publish(plots[name], run.plots / f"masks-{name}")
+    write_json(run.mask_metrics, "mask metrics", metrics)
+    page = run.report.read_text("utf-8", "surrogateescape") if run.report.exists() else ""
+    write_text(run.report, with_mask_section(page if _END in page else render("masks_alone.html"), run))
+
+
+def with_mask_section(page: str, run: RunFolder) -> str:
+    """Users' text is escaped, so it cannot hold the marks."""
+    if not run.mask_metrics.exists():
+        return page
+    metrics, files = read_json(run.mask_metrics, "mask metrics"), {n: run.plots / f"masks-{n}.png" for n in _PLOTS}
+    section = render(
+        "masks.html",
+        metrics=metrics,
+        split=SPLIT_NAMES[metrics["split"]],
+        tables=mask_tables(metrics) if "dice" in metrics else [],
+        pictures={name: data_url(file.read_bytes()) for name, file in files.items() if file.exists()},
+    )
+    return page.partition(_START)[0] + _START + section + _END + page.partition(_END)[2]

@@ -1,0 +1,63 @@
+"""The metrics of masks as tables of text."""
+
+from typing import Any
+
+from lookalike.report.tables import SPLIT_NAMES, Cell, TextTable, metric_cell
+
+SIMPLE_RULE_NAMES = {"all_foreground": "All foreground", "ellipse": "Centred ellipse", "otsu": "Otsu"}
+
+
+def mask_tables(metrics: dict[str, Any]) -> list[TextTable]:
+    systems = {"Model": metrics} | {title: metrics["simple"][name] for name, title in SIMPLE_RULE_NAMES.items()}
+    header, counts = ["%", "Dice", "IoU"], f"{metrics['images']:,} images"
+    rows = [[Cell(name), metric_cell(own, "dice"), metric_cell(own, "iou")] for name, own in systems.items()]
+    if some_are_empty(metrics):
+        header.append(f"Dice of the {metrics['with_object']['images']:,} with an object")
+        for row, own in zip(rows, systems.values(), strict=True):
+            row.append(metric_cell(own["with_object"], "dice"))
+    if unusable := len(metrics["unusable_masks"]):
+        counts += f"; {unusable:,} more have no usable mask"
+    tables = [TextTable(f"Masks of the {SPLIT_NAMES[metrics['split']]} images ({counts})", header, rows)]
+    classes = [
+        [Cell(label), Cell(f"{own['images']:,}"), metric_cell(own, "dice"), metric_cell(own, "iou")]
+        for label, own in metrics["per_class"].items()
+    ]
+    return (
+        [*tables, TextTable("Masks of each class", ["Class", "Images", "Dice", "IoU"], classes)] if classes else tables
+    )
+
+
+def some_are_empty(metrics: dict[str, Any]) -> bool:
+    return bool(metrics["with_object"]) and metrics["with_object"]["images"] < metrics["images"]
+
+
+def mask_comparison_table(result: dict[str, Any]) -> TextTable:
+    columns = {"Raw": ("raw", False), "Refined": ("refined", False)}
+    if some_are_empty(result["rows"][0]["raw"]):
+        columns |= {"Raw, with an object": ("raw", True), "Refined, with an object": ("refined", True)}
+
+    def cell(metrics: dict[str, Any], with_object: bool) -> Cell:
+        return metric_cell(metrics.get("with_object", {}) if with_object else metrics, "dice")
+
+    rows = [
+        [Cell(row["name"]), Cell(f"{row['threshold']:.2f}" if "threshold" in row else "–")]
+        + [cell(row.get(kind, {}), with_object) for kind, with_object in columns.values()]
+        for row in result["rows"]
+    ]
+    title = f"Mean Dice, %, of {result['images']:,} {SPLIT_NAMES[result['split']]} images"
+    return TextTable(title, ["Source", "Threshold", *columns], rows)
+
+
+def mask_comparison_remarks(result: dict[str, Any]) -> list[str]:
+    rules = result["simple_rules"]
+    remarks = [
+        "Raw is the thresholded map, and refined a U-Net trained on such maps. Brackets hold 95% intervals.",
+        f"{result['masks_seen']:,} validation masks chose the thresholds, the checkpoints and the simple rules: an "
+        f"ellipse of {rules['ellipse']:.0%} of the sides, and the {'dark' if rules['dark'] else 'bright'} side of the "
+        f"{rules['channel']} channel.",
+        f"A row of the run's own method, {result['run_method']}, uses the run's model, however long that trained.",
+        "The maps of Grad-CAM, ARL and EDAM are those of each image's true class.",
+    ]
+    if result["unusable_masks"]:
+        remarks.append(f"{result['unusable_masks']:,} images have no usable mask, and are left out.")
+    return [*remarks, *(f"{name} failed. {cause}" for name, cause in result["failed"].items())]

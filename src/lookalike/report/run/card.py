@@ -1,0 +1,112 @@
+"""The model card: what someone who is handed the model should know. It names no image and no group."""
+
+from collections import Counter
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from lookalike.data.dataset import SPLITS, Dataset
+from lookalike.data.split_file import read_split
+from lookalike.models.network import Network
+from lookalike.planning.config import Config
+from lookalike.report.markup import markdown, markdown_text
+from lookalike.report.rendering import without_names
+from lookalike.report.tables import METRIC_NAMES, Cell, TextTable, class_table, metric_cell, protocol_tables
+from lookalike.storage.atomic import write_text
+from lookalike.storage.run_folder import RunFolder
+from lookalike.training.history import Round, best_round
+
+_LIMITS = [
+    "It is a research tool, not a medical device. Do not base a diagnosis or a treatment on it.",
+    "The figures hold for images like these. Another scanner, site or population can lower them, unnoticed.",
+    "It was not checked for differences between groups of people, such as by age, sex or skin type.",
+    "It always returns the nearest cases, even for an image of a class that it has never seen.",
+    "An explanation shows where the network reads its evidence, which need not be where that lies.",
+]
+_EMPHASIS = (
+    "It puts the likely class first, so similarities close to 1 are usual, and neighbours tend to agree with each "
+    "other even when they are wrong."
+)
+
+
+def write_card(run: RunFolder, config: Config, network: Network, metrics: dict[str, Any] | None = None) -> None:
+    """`metrics` are an evaluation's. Without them the card gives those of the validation during training."""
+    dataset, facts = read_split(run.split), run.read_facts()
+    history = [Round.from_json(past) for past in facts["history"]]
+    tables = [*protocol_tables(metrics), class_table(metrics)] if metrics else [_validation_table(history, facts)]
+    warnings = [without_names(warning) for warning in facts["warnings"]]
+    if metrics and metrics["leaked_queries"]:
+        count = metrics["leaked_queries"]
+        warnings.append(f"The split leaks: {count:,} queries share a group or a duplicate with the model's own data.")
+    sections = {
+        "Model": _points(_model(config, network, history)),
+        "Data": markdown(_data_table(config, dataset)),
+        "Protocol": _points(_protocol(config, dataset, trained=network.description.method != "untrained")),
+        "Figures": "\n".join(map(markdown, tables)),
+        "Limits": _points([*_LIMITS, *([_EMPHASIS] if network.description.emphasises else []), *warnings]),
+        "Licence": _points(_licence(config, network)),
+    }
+    body = "".join(f"\n## {title}\n\n{text}" for title, text in sections.items())
+    write_text(
+        run.card, f"# Model card\n\nAn image similarity model, made by lookalike {version('lookalike')}.\n{body}"
+    )
+
+
+def _points(texts: list[str]) -> str:
+    return "".join(f"- {markdown_text(text)}\n" for text in texts)
+
+
+def _model(config: Config, network: Network, history: list[Round]) -> list[str]:
+    description, sizes = network.description, network.trainable.sizes
+    steps = sum(past.steps for past in history[: best_round(history) + 1])
+    training = f"Method {config.method}, with the {config.recipe} recipe and seed {config.seed}, for {steps:,} steps."
+    return [
+        "It is the backbone as it was, which training did not beat." if description.method == "untrained" else training,
+        f"The backbone is {description.architecture.name}, up to stage {description.backbone.stage}.",
+        f"It sees {network.views.height}×{network.views.width} pixels, and gives {sum(sizes)} numbers.",
+    ]
+
+
+def _data_table(config: Config, dataset: Dataset) -> TextTable:
+    counts = Counter((sample.label, sample.split) for sample in dataset.samples)
+    rows = [
+        [Cell(label), *(Cell(f"{counts[label, split]:,}") for split in SPLITS)]
+        for label in sorted({label for label, _ in counts})
+    ]
+    name = "these data" if config.data.hide_names else Path(config.data.source).name
+    return TextTable(f"Images in {'a synthetic data set' if config.data.synthetic else name}", ["Class", *SPLITS], rows)
+
+
+def _protocol(config: Config, dataset: Dataset, trained: bool) -> list[str]:
+    grouped = any(sample.group for sample in dataset.samples)
+    return [
+        "Each image is a query, and the others are ranked by cosine similarity. Any brackets hold 95% intervals.",
+        "A query never retrieves its own group."
+        if grouped
+        else "No groups were given. If a patient has several images, they find each other and inflate the figures.",
+        f"The test classes {'do not occur' if config.data.unseen_classes else 'also occur'} in the training split.",
+        "The validation split chose the model, and the test split took no part in any choice.",
+        *(["The model was then trained again, on train and val together."] if trained and config.budget.refit else []),
+    ]
+
+
+def _validation_table(history: list[Round], facts: dict[str, Any]) -> TextTable:
+    systems = {"Trained": history[best_round(history)].metrics}
+    if "untrained" in facts:
+        systems["Untrained backbone"] = facts["untrained"]
+    rows = [
+        [Cell(METRIC_NAMES[name]), *(metric_cell(metrics, name) for metrics in systems.values())]
+        for name in history[0].metrics
+    ]
+    return TextTable("Validation images, which flatter the model that they chose", ["%", *systems], rows)
+
+
+def _licence(config: Config, network: Network) -> list[str]:
+    architecture = network.description.architecture
+    if not config.backbone.pretrained:
+        weights = "Training started from random weights."
+    elif architecture.licence:
+        weights = f"The starting weights, {architecture.name}, are published under the licence {architecture.licence}."
+    else:
+        weights = f"The starting weights, {architecture.name}, came with no licence. Ask their publisher before use."
+    return [weights, "The terms of the training data, and of the backbone's own training data, may restrict it too."]

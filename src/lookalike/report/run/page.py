@@ -1,0 +1,69 @@
+"""The report: one HTML file that needs no other."""
+
+from collections import Counter
+from pathlib import Path
+
+import tomli_w
+
+from lookalike.data.settings import PATH_SETTINGS
+from lookalike.evaluation.findings import Findings
+from lookalike.explain.attending import Attended
+from lookalike.report.drawing import publish, style
+from lookalike.report.masks.page import with_mask_section
+from lookalike.report.rendering import render, without_names
+from lookalike.report.run import embedding_plots, training_plots
+from lookalike.report.run.examples import attention_plot, choose_queries, neighbours_plot
+from lookalike.report.tables import SPLIT_NAMES, class_table, protocol_tables, subspace_table
+from lookalike.storage.atomic import remove, write_text
+from lookalike.storage.run_folder import RunFolder
+
+
+def write_report(findings: Findings, attended: list[list[Attended]], run: RunFolder) -> None:
+    with style():
+        plots = {
+            "training": training_plots.training_curves(findings.history),
+            "confusion": embedding_plots.confusion_matrix(findings),
+            "tsne": embedding_plots.tsne_map(findings),
+            "spectrum": embedding_plots.singular_values(findings),
+        }
+        if len(findings.network.trainable.sizes) > 1:
+            plots["subspaces"] = training_plots.subspace_sizes(findings.history)
+        if attended:
+            plots["attention"] = attention_plot(findings, attended)
+        for name, right in (("successes", True), ("failures", False)):
+            if len(queries := choose_queries(findings, right)):
+                plots[name] = neighbours_plot(findings, queries)
+            else:
+                for suffix in ("png", "pdf"):
+                    remove(run.plots / f"{name}.{suffix}")
+        pictures = {name: publish(plot, run.plots / name) for name, plot in plots.items()}
+
+    metrics, config = findings.metrics, findings.config
+    # A report gets passed on, so it names the data but not where they lie.
+    settings = config.table()
+    settings["data"] |= {key: Path(settings["data"][key]).name for key in PATH_SETTINGS if key in settings["data"]}
+    settings["backbone"]["name"] = findings.network.description.architecture.name
+    warnings, skipped = findings.warnings, {Path(path).name: reason for path, reason in findings.skipped.items()}
+    if config.data.hide_names:
+        warnings, skipped = list(map(without_names, warnings)), {}
+        settings["data"] |= {key: "these data" for key in PATH_SETTINGS if key in settings["data"]}
+    text = render(
+        "report.html",
+        metrics=metrics,
+        systems=metrics["protocols"]["against_each_other"],
+        split=SPLIT_NAMES[metrics["split"]],
+        settings=settings,
+        settings_text=tomli_w.dumps(settings),
+        counts=Counter(sample.split for sample in findings.dataset.samples),
+        class_count=len(findings.class_names),
+        has_groups=any(sample.group for sample in findings.dataset.samples),
+        warnings=warnings,
+        skipped=skipped,
+        model=findings.network.description,
+        has_inspection=run.inspection.exists(),
+        protocols=protocol_tables(metrics),
+        classes=class_table(metrics),
+        subspaces=subspace_table(metrics),
+        pictures=pictures,
+    )
+    write_text(run.report, with_mask_section(text, run))

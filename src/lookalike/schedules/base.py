@@ -1,0 +1,81 @@
+"""What every schedule provides. Left as it is, this is the fixed schedule."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from lookalike.data.sampling import BalancedSampler, BatchSettings
+from lookalike.models.trainable_stages import TrainableStages
+from lookalike.objectives import Batch
+from lookalike.registry import Registry
+from lookalike.settings import Settings
+
+
+@dataclass(frozen=True)
+class Course:
+    """The training that a schedule steers."""
+
+    rest: TrainableStages
+    """The stages after the frozen ones, with the head."""
+    optimiser: torch.optim.Optimizer
+    rows: np.ndarray
+    """The training images."""
+    labels: np.ndarray
+    """Class numbers, by row."""
+    batch: BatchSettings
+    rounds: int
+    features: Callable[[], np.ndarray]
+    """Computes the unit pooled feature of each of `rows`."""
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """One step: its images, and what they teach. By default that is every subspace on its own."""
+
+    rows: np.ndarray
+    learner: int | None = None
+    joined: bool = False
+
+
+class Schedule:
+    class Options(Settings):
+        pass
+
+    adds_subspaces = False
+    trains_one_at_a_time = False
+
+    def __init__(self, options: Any, course: Course) -> None:
+        self.options, self.course = options, course
+        self.sampler = BalancedSampler(course.rows, course.labels, course.batch)
+        self.phase = "training"
+        """Names the current round in the history."""
+
+    def start_round(self, index: int, rng: np.random.Generator) -> None:
+        pass
+
+    def lesson(self, step: int, rng: np.random.Generator) -> Lesson:
+        return Lesson(self.sampler.draw(rng))
+
+    def after_backward(self, batch: Batch) -> None:
+        """Here `batch.output.raw.grad` holds the gradient of the loss."""
+
+    def end_round(self, index: int, figures: dict[str, float], rng: np.random.Generator) -> None:
+        """`figures` are the metrics of the validation split."""
+
+    def may_be_kept(self, index: int) -> bool:
+        """Whether this round's weights can become the final model."""
+        return True
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that must survive from one step to the next: numbers, text, lists, dicts, arrays and tensors."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+
+SCHEDULES: Registry[Schedule] = Registry("schedule", Schedule)
+SCHEDULES.register("fixed")(Schedule)

@@ -1,0 +1,82 @@
+"""Divide and conquer: each subspace learns on one cluster of the images, and at the end all learn together."""
+
+import math
+from typing import Any
+
+import numpy as np
+from pydantic import Field, PositiveInt
+from scipy.optimize import linear_sum_assignment
+
+from lookalike.data.sampling import BalancedSampler
+from lookalike.metrics.clustering import kmeans
+from lookalike.schedules.base import SCHEDULES, Course, Lesson, Schedule
+from lookalike.settings import Settings
+
+_CLUSTERINGS_BY_DEFAULT = 3
+
+
+@SCHEDULES.register("clustered")
+class ClusteredSchedule(Schedule):
+    class Options(Settings):
+        recluster_rounds: PositiveInt | None = None
+        fine_tune: float = Field(0.35, ge=0, le=1)
+        """The last share of the training, which teaches the joined embedding on all images."""
+
+    trains_one_at_a_time = True
+
+    def __init__(self, options: Options, course: Course) -> None:
+        super().__init__(options, course)
+        self.joined_from = math.floor(course.rounds * (1 - options.fine_tune) + 1e-9)
+        options.recluster_rounds = options.recluster_rounds or max(
+            2, math.ceil(self.joined_from / _CLUSTERINGS_BY_DEFAULT)
+        )
+        self._learners = np.zeros(len(course.rows), dtype=np.int64)
+        self._clustered_at, self._cluster_count = 0, 1
+        self._samplers: list[BalancedSampler] = []
+
+    def start_round(self, index: int, rng: np.random.Generator) -> None:
+        self.phase = "fine-tuning" if index >= self.joined_from else "learners"
+        if self.phase == "fine-tuning":
+            return
+        count = len(self.course.rest.sizes)
+        if count > 1 and (count != self._cluster_count or index - self._clustered_at >= self.options.recluster_rounds):
+            clusters = kmeans(self.course.features(), count, seed=int(rng.integers(2**31)), most_restarts=1)
+            self._learners = match_clusters(clusters, self._learners, count)
+            self._clustered_at, self._cluster_count = index, count
+        self._build_samplers()
+
+    def lesson(self, step: int, rng: np.random.Generator) -> Lesson:
+        if self.phase == "fine-tuning":
+            return Lesson(self.sampler.draw(rng), joined=True)
+        learner = step % len(self._samplers)
+        return Lesson(self._samplers[learner].draw(rng), learner)
+
+    def may_be_kept(self, index: int) -> bool:
+        return index >= self.joined_from or not self.options.fine_tune
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"learners": self._learners, "clustered_at": self._clustered_at, "clusters": self._cluster_count}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._learners, self._clustered_at, self._cluster_count = (
+            state["learners"],
+            state["clustered_at"],
+            state["clusters"],
+        )
+        self._build_samplers()
+
+    def _build_samplers(self) -> None:
+        self._samplers = [self._sampler_of(learner) for learner in range(len(self.course.rest.sizes))]
+
+    def _sampler_of(self, learner: int) -> BalancedSampler:
+        rows = self.course.rows[self._learners == learner]
+        # A cluster of one class has no negatives to learn from, so its learner draws from all images.
+        if np.count_nonzero(np.bincount(self.course.labels[rows]) > 1) < 2:
+            return self.sampler
+        return BalancedSampler(rows, self.course.labels, self.course.batch)
+
+
+def match_clusters(clusters: np.ndarray, learners: np.ndarray, count: int) -> np.ndarray:
+    """Each image's new learner, such that learners keep most of their images. A new learner gets what is left."""
+    overlap = np.bincount(clusters * count + learners, minlength=count**2).reshape(count, count)
+    return linear_sum_assignment(overlap, maximize=True)[1][clusters]

@@ -1,0 +1,136 @@
+"""The CUDA path, with generated images and random weights. All but the first test need a GPU."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, SPLITTING, as_flags, history, scene, torchrun
+from torchrun_worker import watch
+
+import lookalike
+from lookalike.cli import main
+from lookalike.data.cache.images import ImageCache
+from lookalike.data.dataset import Dataset, Sample
+from lookalike.data.split_file import read_split
+from lookalike.data.views import Views, ViewSettings
+from lookalike.models.devices import Runtime
+from lookalike.models.pixels import Pixels
+from lookalike.models.resampling import cut_views
+from lookalike.planning.methods import METHODS
+from lookalike.storage.cache import Cache
+from lookalike.training import fitting, loop
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+RESNET = {"backbone": "test_resnet", "pretrained": False, "stage": 2, "image_size": "48x64"}
+
+
+@pytest.mark.parametrize("size", [(20, 30), (100, 120)])
+def test_views_cut_by_matrices_are_pillows(size):
+    views, image = Views(ViewSettings(image_size=size)), scene(0)
+    canvas = torch.full((8, 90, 110, 3), 255, dtype=torch.uint8)
+    canvas[:, :72, :96] = torch.tensor(np.array(image))
+    boxes = torch.tensor([views.training_box(96, 72, np.random.default_rng(seed)) for seed in range(8)])
+    expected = np.stack([views.training_view(image, np.random.default_rng(seed)) for seed in range(8)])
+    assert (
+        np.abs(cut_views(canvas, torch.tensor([[96, 72]] * 8), boxes, *size).numpy() - expected.astype(int)).max() <= 1
+    )
+
+
+@needs_gpu
+def test_the_gpu_augments_images_of_mixed_sizes_as_the_cpu_does(tmp_path):
+    for seed, size in enumerate([(96, 72), (50, 80), (64, 64)]):
+        scene(seed, size).save(tmp_path / f"{seed}.png")
+    dataset = Dataset([Sample(path) for path in sorted(tmp_path.glob("*.png"))])
+    images = ImageCache(dataset, Views(ViewSettings(image_size=48)), Cache(tmp_path / "cache"))
+    on_cpu, on_gpu = (
+        Pixels(images, Runtime(torch.device(name), "float32")).augmented([0, 1, 2], np.random.default_rng(0).spawn(3))
+        for name in ("cpu", "cuda")
+    )
+    assert on_gpu.is_cuda
+    assert (on_gpu.cpu().int() - on_cpu).abs().max() <= 1
+
+
+@needs_gpu
+@pytest.mark.usefixtures("stalling_validation")
+@pytest.mark.parametrize("recipe", ["default", "paper"])
+@pytest.mark.parametrize("method", METHODS)
+def test_no_step_waits_for_the_gpu(method, recipe, table, quick, tmp_path, monkeypatch):
+    step = loop.Trainer._step
+
+    def strict(self, number):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return step(self, number)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(loop.Trainer, "_step", strict)
+    options = quick | (RESNET if recipe == "paper" else {})
+    settings = SPLITTING if method in ("adsl", "dsl") else {"budget.rounds": 3}
+    lookalike.train(table, tmp_path, method=method, recipe=recipe, settings=settings, **options)
+    assert 'device = "cuda"' in (tmp_path / "config.toml").read_text()
+    assert np.isfinite([past["loss"] for past in history(tmp_path)]).all()
+
+
+@needs_gpu
+def test_it_learns_in_bfloat16_and_the_model_embeds_alike_on_a_cpu(table, tmp_path):
+    settings = {"backbone.neck": 0, "optimiser.rate": 3e-3, "budget.rounds": 1, "hardware.precision": "bfloat16"}
+    scores = []
+    for steps in (1, 150):
+        run = tmp_path / str(steps)
+        model = lookalike.train(table, run, steps=steps, settings=settings, method="single", **RESNET)
+        samples = [sample for sample in read_split(run / "split.csv").samples if sample.split == "train"]
+        vectors = model.embed(sample.path for sample in samples)
+        scores.append(lookalike.score(vectors, [sample.label for sample in samples])["map_at_r"])
+    assert scores[1] > scores[0] + 0.15
+    np.testing.assert_allclose(lookalike.load(run, device="cpu").embed(s.path for s in samples), vectors, atol=5e-3)
+
+
+@needs_gpu
+def test_evaluating_explaining_and_segmenting(table, quick, pictures, masks, tmp_path, command):
+    model = lookalike.train(table, tmp_path, **quick)
+    assert 0 < command("evaluate", tmp_path, "--json").json()["recall_at_4"] <= 1
+    first, second = model.embed(pictures[:2])
+    assert model.explain(*pictures[:2]).similarity == pytest.approx(first @ second, abs=1e-3)
+    model.segment.train(masks, steps=20, encoder="none", settings={"width": 4})
+    assert model.segment.mask(pictures[0]).shape == (72, 96)
+
+
+@needs_gpu
+@pytest.mark.usefixtures("stalling_validation")
+def test_resuming_across_a_split(table, quick, tmp_path, monkeypatch):
+    write = fitting.write_checkpoint
+
+    def copying(path, state):
+        write(path, state)
+        if len(state["trainer"]["history"]) == 3:
+            shutil.copytree(path.parent, tmp_path / "cut")
+
+    monkeypatch.setattr(fitting, "write_checkpoint", copying)
+    lookalike.train(table, tmp_path / "whole", method="adsl", settings=SPLITTING, **quick)
+    assert len(lookalike.train(out=tmp_path / "cut", resume=True).subspace_sizes) == 2
+    losses = [[past["loss"] for past in history(tmp_path / name)] for name in ("whole", "cut")]
+    np.testing.assert_allclose(*losses, rtol=0.02)
+
+
+@needs_gpu
+def test_torchrun_on_nccl(table, quick_flags, tmp_path):
+    result = torchrun("gpu", "-m", "lookalike", "train", table, "-o", tmp_path, "--method", "diva", *quick_flags)
+    assert result.returncode == 0, result.stderr
+    assert sum(past["steps"] for past in history(tmp_path)) == 12
+
+
+@needs_gpu
+def test_two_processes_on_one_gpu_give_the_gradients_of_one(table, quick_flags, tmp_path, monkeypatch):
+    settings = as_flags(SPLITTING | {"hardware.precision": "float32"})
+    arguments = ["train", str(table), "--method", "adsl", *quick_flags, *settings, "-o"]
+    (tmp_path / "plan.json").write_text(json.dumps({"adsl": [*arguments, str(tmp_path / "team")]}))
+    result = torchrun(2, ROOT / "tests/torchrun_worker.py", tmp_path / "plan.json")
+    assert result.returncode == 0, result.stderr
+    alone = watch(monkeypatch.setattr)
+    main([*arguments, str(tmp_path / "alone")])
+    seen = torch.load(tmp_path / "adsl-1.pt", weights_only=False)
+    torch.testing.assert_close(seen["gradients"], alone["gradients"], rtol=1e-2, atol=1e-3)
+    assert len(seen["state"]["sizes"]) == 2

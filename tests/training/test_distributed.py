@@ -1,0 +1,116 @@
+"""Two processes under torchrun, on gloo."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, SPLITTING, as_flags, history, torchrun, weights
+from torchrun_worker import watch
+
+from lookalike.cli import main
+from lookalike.models.process_group import ProcessGroup
+from lookalike.planning.methods import METHODS
+
+RESNET = ["--backbone", "test_resnet", "--no-pretrained", "--image-size", "32x48", "--steps", "4", "--dim", "32"]
+# Fifteen images, which two processes cannot share evenly.
+FROZEN_NORM = {"backbone.freeze_batch_norm": True, "batch.classes": 5, "batch.per_class": 3, "budget.rounds": 1}
+ON_A_CPU = ["--device", "cpu", *as_flags({"hardware.precision": "float32"})]
+CASES = [*METHODS, "resnet"]
+
+
+@pytest.fixture(scope="module")
+def commands(table, quick_flags):
+    flags = {name: ["--method", name, *quick_flags, *as_flags({"budget.rounds": 3})] for name in METHODS}
+    flags["adsl"] = ["--method", "adsl", *quick_flags, *as_flags(SPLITTING)]
+    flags["resnet"] = ["--method", "single", "--loss", "margin", *RESNET, *as_flags(FROZEN_NORM)]
+    flags["batch-norm"] = ["--method", "diva", *RESNET, "--refit", *as_flags({"budget.rounds": 2})]
+    return {name: ["train", str(table), *ON_A_CPU, *own] for name, own in flags.items()}
+
+
+@pytest.fixture(scope="module")
+def folder(commands, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("team")
+    plan = {name: [*arguments, "-o", str(folder / name)] for name, arguments in commands.items()}
+    (folder / "plan.json").write_text(json.dumps(plan))
+    result = torchrun(2, ROOT / "tests/torchrun_worker.py", folder / "plan.json")
+    assert result.returncode == 0, result.stderr
+    return folder
+
+
+def seen_by(folder, name):
+    return [torch.load(folder / f"{name}-{rank}.pt", weights_only=False) for rank in (0, 1)]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_gradients_are_those_of_one_process_on_the_joined_batch(name, commands, folder, tmp_path, monkeypatch):
+    alone = watch(monkeypatch.setattr)
+    main([*commands[name], "-o", str(tmp_path)])
+    assert max(gradient.abs().max() for gradient in alone["gradients"][1]) > 1e-3
+    for seen in seen_by(folder, name):
+        torch.testing.assert_close(seen["gradients"], alone["gradients"], rtol=1e-3, atol=2e-5)
+
+
+@pytest.mark.parametrize("name", [*CASES, "batch-norm"])
+def test_weights_clusters_and_queue_agree_and_one_process_writes(name, folder):
+    first, second = seen_by(folder, name)
+    torch.testing.assert_close(first["state"]["rest"], second["state"]["rest"], rtol=0, atol=0)
+    for key, value in first["state"]["objective"].items():
+        assert "running_" in key or torch.equal(value, second["state"]["objective"][key])
+    np.testing.assert_equal(*(seen["state"]["schedule"].get("learners") for seen in (first, second)))
+    assert first["writes"] > 0 == second["writes"]
+
+
+def test_adsl_splits(folder):
+    first, second = seen_by(folder, "adsl")
+    assert len(first["state"]["sizes"]) == 2
+    assert first["state"]["sizes"] == second["state"]["sizes"] == history(folder / "adsl")[-1]["sizes"]
+    assert set(second["state"]["schedule"]["learners"]) == {0, 1}
+
+
+PREEMPTED = """
+import os, signal, sys
+import torch
+from helpers import stalled
+from lookalike.cli import main
+from lookalike.training import loop
+
+def fatal(self, number, step=loop.Trainer._step):
+    if number == 2 and os.environ["RANK"] == "1":
+        os.kill(os.getpid(), signal.SIGTERM)
+    return step(self, number)
+
+torch.distributed.init_process_group("gloo")
+loop.validate = stalled(loop.validate)
+*arguments, folder = sys.argv[1:]
+if not os.path.exists(f"{folder}/whole"):
+    main([*arguments, "-o", f"{folder}/whole"])
+    loop.Trainer._step = fatal
+main([*arguments, "-o", f"{folder}/cut", "--resume"])
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_sigterm_to_one_process_checkpoints_the_team_which_resumes_exactly(commands, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    (tmp_path / "preempted.py").write_text(PREEMPTED)
+    first = torchrun(2, tmp_path / "preempted.py", *commands["adsl"], tmp_path)
+    assert first.returncode != 0 and "checkpoint after step 3" in first.stderr, first.stderr
+    second = torchrun(2, tmp_path / "preempted.py", *commands["adsl"], tmp_path)
+    assert second.returncode == 0 and "Continuing after step 3" in second.stderr, second.stderr
+    assert any(past["split"] for past in history(tmp_path / "cut"))
+    torch.testing.assert_close(weights(tmp_path / "whole"), weights(tmp_path / "cut"), rtol=0, atol=0)
+
+
+def test_the_command_prints_one_result(table, quick_flags, tmp_path):
+    result = torchrun(2, "-m", "lookalike", "run", table, "-o", tmp_path, "--device", "cpu", "--json", *quick_flags)
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout)["nmi"] == json.loads((tmp_path / "metrics.json").read_text())["nmi"]
+    assert result.stderr.count("Round 1/") == 1
+
+
+@pytest.mark.parametrize(("count", "size"), [(15, 2), (64, 8), (7, 7), (10, 4)])
+def test_shares_cover_a_batch_once(count, size):
+    shares = [range(count)[ProcessGroup(rank, size).share(count)] for rank in range(size)]
+    assert [row for share in shares for row in share] == list(range(count))
+    assert max(map(len, shares)) - min(map(len, shares)) <= 1
