@@ -13,6 +13,8 @@ from lookalike.errors import LookalikeError, Message, some_of
 
 SPLITS = ("train", "val", "test")
 NO_PIXELS = "a DICOM file without pixels"
+NOT_AN_IMAGE = "not an image: "
+"""Opens the reason for a file that is sound, but holds something else, such as a segmentation."""
 _SPLIT_SPELLINGS = {"training": "train", "valid": "val", "validation": "val", "dev": "val", "testing": "test"}
 
 
