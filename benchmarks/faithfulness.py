@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 import lookalike
-from lookalike.commands.opening import open_network
 from lookalike.data.images.pictures import read_picture
 from lookalike.data.split_file import read_split
+from lookalike.models.saving import open_encoder
 from lookalike.storage.run_folder import RunFolder
 
 HIDDEN_SHARE = 0.2
@@ -42,7 +42,11 @@ def main():
     parser.add_argument("run")
     parser.add_argument("--pairs", type=int, default=200)
     arguments = parser.parse_args()
-    model, network, rng = lookalike.load(arguments.run), open_network(arguments.run, "cpu"), np.random.default_rng(0)
+    model, network, rng = (
+        lookalike.load(arguments.run),
+        open_encoder(arguments.run, "cpu").network,
+        np.random.default_rng(0),
+    )
     test = [sample for sample in read_split(RunFolder(arguments.run).split).samples if sample.split == "test"]
 
     drops = []

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from lookalike.commands.opening import open_network
 from lookalike.data.images.files import find_images
 from lookalike.data.split_file import read_split
 from lookalike.gallery.familiarity import Familiarity
 from lookalike.models.embedding import encode_pictures, read_pictures
+from lookalike.models.saving import open_encoder
 from lookalike.storage.run_folder import RunFolder
 
 
@@ -22,7 +22,7 @@ def main():
     parser.add_argument("folders", nargs="+", type=Path)
     parser.add_argument("--images", type=int, default=600)
     arguments = parser.parse_args()
-    run, network = RunFolder(arguments.run), open_network(arguments.run, None)
+    run, network = RunFolder(arguments.run), open_encoder(arguments.run, None).network
     familiarity = Familiarity.read(run.gallery)
     sets = {"test split": [sample.path for sample in read_split(run.split).samples if sample.split == "test"]}
     for name, paths in (sets | {folder.name: find_images(folder) for folder in arguments.folders}).items():

@@ -14,7 +14,7 @@ from lookalike.cli import main
 from lookalike.data.synthetic import generate
 from lookalike.segment.attention import AttentionMaps
 from lookalike.segment.frames import stretched
-from lookalike.training import loop
+from lookalike.training import trainer
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -86,7 +86,7 @@ def segmented_run(finished_run, masks, tmp_path_factory):
 
 @pytest.fixture
 def stalling_validation(monkeypatch):
-    monkeypatch.setattr(loop, "validate", stalled(loop.validate))
+    monkeypatch.setattr(trainer, "validate", stalled(trainer.validate))
 
 
 @pytest.fixture

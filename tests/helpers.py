@@ -6,12 +6,18 @@ from pathlib import Path
 
 import numpy as np
 import pydicom
+import torch
 from PIL import Image
 from safetensors.torch import load_file
 from scipy.ndimage import gaussian_filter
 
 from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
+from lookalike.models.building import build_network
+from lookalike.models.devices import Runtime
+from lookalike.planning.data_summary import DataSummary
+from lookalike.planning.plan import resolve
+from lookalike.planning.request import make_request
 from lookalike.storage.run_folder import RunFolder
 
 ROOT = Path(__file__).parents[1]
@@ -101,3 +107,18 @@ def serving(command, **options):
             yield found[0]
         finally:
             server.terminate()
+
+
+def summary(classes="ab", train=100, val=10, side=300):
+    return DataSummary(train, val, 0, list(classes), np.full((train + val, 2), side))
+
+
+def planned(overrides, data=None):
+    """The plan for a CPU."""
+    request = make_request({"data": {"source": "."}, "budget": {"steps": 1}} | overrides)
+    return resolve(request, data or summary(), Runtime(torch.device("cpu"), "float32"))
+
+
+def network_for(overrides, classes="ab"):
+    plan = planned(overrides, summary(classes))
+    return build_network(plan.network, plan.find_backbone().weights)

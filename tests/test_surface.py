@@ -15,7 +15,7 @@ from lookalike.objectives.losses import LOSSES
 from lookalike.planning.config import Config
 from lookalike.planning.methods import METHODS
 from lookalike.planning.options import ColumnOptions, InspectOptions, SegmentOptions, TrainOptions
-from lookalike.segment.settings import SegmentSettings
+from lookalike.planning.segmenter import SegmentSettings
 from lookalike.server.app import create_app
 
 _KEYWORDS = {"train": TrainOptions, "inspect": InspectOptions, "segment": SegmentOptions, "columns": ColumnOptions}

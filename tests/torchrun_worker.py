@@ -9,15 +9,15 @@ import torch
 from helpers import stalled
 
 from lookalike.cli import main
-from lookalike.training import fitting, loop
-from lookalike.training.optimiser import set_rates
+from lookalike.training import checkpoint, loop, trainer
+from lookalike.training.optimiser import set_learning_rates
 from lookalike.training.stepping import Stepper
 
 
 def watch(patch):
     """Returns a dict that will hold two steps' gradients, the last state, and the number of writes."""
     seen = {"writes": 0}
-    backward, restore, write = Stepper.backward, loop.Trainer.restore_best, fitting.write_checkpoint
+    backward, restore, write = Stepper.backward, trainer.Trainer.restore_best, checkpoint.write_checkpoint
 
     def watched_backward(self, *arguments):
         result = backward(self, *arguments)
@@ -28,7 +28,7 @@ def watch(patch):
         return result
 
     def held_rates(optimiser, settings, progress):
-        set_rates(optimiser, settings, progress if seen.get("gradients") else 0)
+        set_learning_rates(optimiser, settings, progress if seen.get("gradients") else 0)
 
     def watched_restore(self):
         restore(self)
@@ -38,11 +38,11 @@ def watch(patch):
         seen["writes"] += 1
         write(*arguments)
 
-    patch(loop, "set_rates", held_rates)
+    patch(loop, "set_learning_rates", held_rates)
     patch(Stepper, "backward", watched_backward)
-    patch(loop.Trainer, "restore_best", watched_restore)
-    patch(fitting, "write_checkpoint", counted_write)
-    patch(loop, "validate", stalled(loop.validate))
+    patch(trainer.Trainer, "restore_best", watched_restore)
+    patch(checkpoint, "write_checkpoint", counted_write)
+    patch(trainer, "validate", stalled(trainer.validate))
     return seen
 
 

@@ -30,10 +30,10 @@ def measure(options, work):
 
     from lookalike.data.images.pictures import read_picture
     from lookalike.models.building import build_network, find_backbone
-    from lookalike.planning.request import configure
+    from lookalike.planning.request import make_request
 
     warnings.simplefilter("ignore")
-    config = configure({"data": {"source": str(work)}, "views": {"image_size": "112x154"}})
+    config = make_request({"data": {"source": str(work)}, "views": {"image_size": "112x154"}})
     network = build_network(config, find_backbone(config), ["a", "b"])
     views, paths = network.views, sorted((options.data / "ham10000/images").iterdir())[:32]
     pixels = torch.stack([torch.tensor(views.evaluation_view(read_picture(path, views).reduced)) for path in paths])

@@ -4,7 +4,7 @@ from lookalike.models.feature_map import FeatureMap
 from lookalike.models.heads import HEADS, Head, Pooled
 from lookalike.objectives import OBJECTIVES, Batch, Objective, Setting
 from lookalike.schedules import SCHEDULES, Course, Lesson, Schedule
-from lookalike.settings import Settings
+from lookalike.settings import PartSettings as Settings
 
 __all__ = [
     "Batch",

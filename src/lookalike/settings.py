@@ -1,9 +1,9 @@
 """Strict settings, and how layers of them combine."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 
 from lookalike.errors import LookalikeError
 
@@ -11,12 +11,38 @@ Table = dict[str, Any]
 
 
 class Settings(BaseModel):
-    """Base of every settings class. An unknown key is an error; `None` means "work it out"."""
+    """Base of every settings class. They are frozen, an unknown key is an error, and `None` is left to the plan."""
 
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
 
 
+class PartSettings(Settings):
+    """Base of a part's `Options`. An unknown key is an error. Each part gets a copy of its own."""
+
+    model_config = ConfigDict(frozen=False)
+
+
+class _FrozenDict(dict[str, Any]):
+    def _refuse(self, *arguments: Any, **keywords: Any) -> Any:
+        raise TypeError("Settings are frozen. Make a changed copy with `updated`.")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[type, tuple[Table]]:
+        return _FrozenDict, (dict(self),)
+
+
+def _frozen(table: Table) -> Table:
+    return _FrozenDict({key: _frozen(value) if isinstance(value, dict) else value for key, value in table.items()})
+
+
+FrozenTable = Annotated[Table, AfterValidator(_frozen)]
 S = TypeVar("S", bound=Settings)
+
+
+def updated(settings: S, **changes: Any) -> S:
+    """A checked copy with other values."""
+    return parse_settings(type(settings), dict(settings) | changes)
 
 
 def parse_settings(kind: type[S], values: Mapping[str, Any], section: str = "") -> S:

@@ -10,7 +10,7 @@ import pytest
 import lookalike
 from lookalike.cli.arguments import parse_value
 from lookalike.data.split_file import read_split
-from lookalike.planning.request import configure, overrides_of
+from lookalike.planning.request import make_request, overrides_of
 from lookalike.storage.spreadsheet import read_csv
 
 KEYS = ["recall_at_1", "recall_at_2", "recall_at_4", "recall_at_10", "balanced_recall_at_1", "map_at_r", "nmi", "f1"]
@@ -138,7 +138,7 @@ def test_evaluate_obeys_or_refuses_its_flags(finished_run, table, command):
 
 def test_flags_over_a_runs_config_change_what_they_name(finished_run):
     flags = {"backbone": {"name": "a/copy"}, "optimiser": {"rate": 1e-5}}
-    config = configure(overrides_of(flags, finished_run / "config.toml"))
+    config = make_request(overrides_of(flags, finished_run / "config.toml"))
     assert (config.backbone.stage, config.optimiser.backbone_rate) == (2, pytest.approx(2e-6))
     assert list(map(parse_value, ["False", "true", ".05", "1e-3", "gate", "42x56"])) == [
         False,

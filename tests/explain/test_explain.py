@@ -3,6 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from helpers import network_for
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -11,10 +12,8 @@ from PIL import Image
 import lookalike
 from lookalike.explain.explanation import Explanation, explain, pair_shares
 from lookalike.explain.spread import spread_of
-from lookalike.models.building import build_network, find_backbone
-from lookalike.models.encoder import encode
+from lookalike.models.encoder import Encoder
 from lookalike.models.heads import HEADS
-from lookalike.planning.request import configure
 from lookalike.report.explanation_plot import explanation_plot
 
 
@@ -27,11 +26,10 @@ def network_of(backbone, head, seed=0, size=(42, 56), schedule="fixed", evaluati
         "head": {"name": head},
         "schedule": {"name": schedule},
     }
-    config = configure(
+    return network_for(
         overrides
         | {"views": {"image_size": size, "evaluation": evaluation}, "embedding": {"dim": 20, "subspaces": subspaces}}
     )
-    return build_network(config, find_backbone(config), ["a", "b"])
 
 
 @pytest.mark.parametrize("kind", ["convolutional", "transformer", "class token"])
@@ -53,8 +51,8 @@ def test_shares_and_maps_each_sum_to_the_similarity(kind, head, schedule, tiny_d
     images = [
         Image.fromarray(rng.integers(256, size=(5, 5, 3), dtype=np.uint8)).resize(size) for size in (shape, shape[::-1])
     ]
-    first, second = encode(network, network.frozen_features(images)).vectors
-    a, b = (spread_of(network, image) for image in images)
+    first, second = Encoder(network).encode_images(images).vectors
+    a, b = (spread_of(Encoder(network), image) for image in images)
     why = explain(a, b)
 
     shares = [part.sum() for part in np.split(first * second, np.cumsum(network.trainable.sizes)[:-1])]
@@ -73,9 +71,9 @@ def test_a_class_token_that_only_reads_patches_is_placed_wholly_on_them(tiny_din
     for name, parameter in network.trainable.named_parameters():
         parameter.data = 0 * parameter if name.endswith("bias") else torch.randn_like(parameter)
     tokens = torch.randn(1, 13, 32)
-    assert np.linalg.norm(spread_of(network, Image.new("RGB", (56, 42)), 30 * tokens).whole) > 0.1
+    assert np.linalg.norm(spread_of(Encoder(network), Image.new("RGB", (56, 42)), 30 * tokens).whole) > 0.1
     tokens[:, 0] = 0
-    assert np.linalg.norm(spread_of(network, Image.new("RGB", (56, 42)), tokens).whole) < 1e-4
+    assert np.linalg.norm(spread_of(Encoder(network), Image.new("RGB", (56, 42)), tokens).whole) < 1e-4
 
 
 @pytest.mark.parametrize("evaluation", ["whole", "centre-crop"])
@@ -108,7 +106,7 @@ def test_the_map_lines_up_with_a_marker_near_a_corner(kind, shape, corner, evalu
     )
 
     # With what the blank image gives taken away, only the marker is left to match.
-    spread, plain = spread_of(network, marked), spread_of(network, blank)
+    spread, plain = spread_of(Encoder(network), marked), spread_of(Encoder(network), blank)
     directions = [one.parts / np.linalg.norm(one.parts, axis=2, keepdims=True) for one in (spread, plain)]
     marker = replace(spread, parts=directions[0] - directions[1])
     why = explain(marker, marker)
@@ -136,7 +134,7 @@ def test_the_picture_draws_the_map_where_it_lies():
 
 
 def test_a_box_takes_each_cell_by_its_overlap(finished_run, pictures):
-    spread = spread_of(lookalike.load(finished_run)._network, Image.open(pictures[0]))
+    spread = spread_of(lookalike.load(finished_run)._encoder, Image.open(pictures[0]))
     expected = spread.parts[0, 2] / 2 + spread.parts[0, 3]
     np.testing.assert_allclose(spread.within((5 / 8, 0, 1, 1 / 3)).vector, expected, atol=1e-6)
 

@@ -9,9 +9,10 @@ import torch
 from helpers import block
 
 import lookalike
-from lookalike.commands.opening import open_network, open_segmenter
 from lookalike.data.images.pictures import read_picture
 from lookalike.models.heads import HEADS
+from lookalike.models.saving import open_encoder
+from lookalike.segment.segmenter import open_segmenter
 from lookalike.storage.run_folder import RunFolder
 
 CASES = {head: {"head.name": head} for head in HEADS}
@@ -35,12 +36,12 @@ def test_every_head_agrees_with_pytorch(case, table, pictures, quick, command, t
     options = quick | {"steps": 2, "subspaces": 2} | ({"backbone": None} if case == "CNN" else {})
     model = lookalike.train(table, tmp_path / "run", method="single", settings=CASES[case], **options)
     assert command("export", tmp_path / "run", "-o", tmp_path / "a.onnx").code == 0
-    session, views = session_of(tmp_path / "a.onnx"), open_network(tmp_path / "run", "cpu").views
+    session, views = session_of(tmp_path / "a.onnx"), open_encoder(tmp_path / "run", "cpu").network.views
     for count in (1, 7):
         embedding, attention = session.run(["embedding", "attention"], {"pixels": pixels_of(pictures[:count], views)})
         assert embedding == pytest.approx(model.embed(pictures[:count]), abs=1e-4)
         assert (attention.ndim, len(attention)) == (4, count)
-        own = open_network(tmp_path / "run", "cpu")(torch.tensor(pixels_of(pictures[:count], views))).attention
+        own = open_encoder(tmp_path / "run", "cpu").network(torch.tensor(pixels_of(pictures[:count], views))).attention
         assert attention == pytest.approx(np.ones_like(attention) if own is None else own.detach().numpy(), abs=1e-4)
     assert os.fsencode(sys.prefix) not in (tmp_path / "a.onnx").read_bytes()
 

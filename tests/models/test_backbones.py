@@ -2,19 +2,17 @@ import numpy as np
 import pytest
 import timm
 import torch
+from helpers import network_for, planned
 from transformers import Dinov2Config, Dinov2Model
 
 import lookalike
-from lookalike.models.building import build_network, build_untrained, find_backbone
-from lookalike.planning.request import configure
+from lookalike.models.building import build_network, build_untrained
 
 
 def networks(name, size, **backbone):
-    config = configure(
-        {"data": {"source": "."}, "views": {"image_size": size}, "backbone": {"name": str(name), **backbone}}
-    )
-    source = find_backbone(config)
-    return build_network(config, source, ["a", "b"]), build_untrained(config, source)
+    plan = planned({"views": {"image_size": size}, "backbone": {"name": str(name), **backbone}})
+    source, config = plan.find_backbone(), plan.config
+    return build_network(plan.network, source.weights), build_untrained(source, config.backbone, config.views)
 
 
 def pixels(height, width):
@@ -77,8 +75,7 @@ def test_other_families_give_a_feature_map(name):
 
 
 def test_the_papers_resnet_gives_their_map():
-    config = configure({"data": {"source": "."}, "recipe": "paper", "backbone": {"pretrained": False}})
-    network = build_network(config, find_backbone(config), ["a", "b"])
+    network = network_for({"recipe": "paper", "backbone": {"pretrained": False}})
     assert network.frozen.is_empty
     assert network.trainable.features(network.frozen(pixels(224, 224))).grid.shape == (2, 1024, 14, 14)
     norms = [m for m in network.trainable.train().modules() if isinstance(m, torch.nn.BatchNorm2d)]

@@ -9,13 +9,12 @@ import torch
 
 import lookalike
 from lookalike.data.dataset import Dataset, Sample
-from lookalike.models.building import build_network, find_backbone
+from lookalike.models.building import build_network
 from lookalike.models.devices import Runtime
-from lookalike.models.embedding import embed_files
 from lookalike.models.emphasis import Emphasis
+from lookalike.models.encoder import Encoder
 from lookalike.models.saving import load_network
-from lookalike.planning import budget as planning
-from lookalike.planning.request import configure
+from lookalike.planning.request import make_request
 from lookalike.planning.speed import Speeds
 from lookalike.storage.run_folder import RunFolder
 from lookalike.training import fallback
@@ -37,22 +36,22 @@ def test_the_emphasis_is_stored_acts_and_is_explained_exactly(finished_run, pict
     why = model.explain(*pictures[::60])
     assert [why.map_a.sum(), why.map_b.sum()] == pytest.approx([first @ second] * 2, abs=1e-4)
     network.trainable.emphasis = None
-    assert np.abs(embed_files(network, pictures[:1])[0] - first).max() > 1e-3
+    assert np.abs(Encoder(network).embed_files(pictures[:1])[0] - first).max() > 1e-3
 
 
-def with_merits(monkeypatch, trained, untrained):
-    merits = iter([trained, untrained])
-    monkeypatch.setattr(fallback, "merit", lambda metrics: next(merits))
+def with_scores(monkeypatch, trained, untrained):
+    scores = iter([trained, untrained])
+    monkeypatch.setattr(fallback, "validation_score", lambda metrics: next(scores))
 
 
 @pytest.mark.usefixtures("undrawn_plots")
 def test_a_backbone_that_training_did_not_beat_is_kept(table, quick_flags, pictures, tmp_path, monkeypatch, command):
-    with_merits(monkeypatch, 0.5, 0.5)
+    with_scores(monkeypatch, 0.5, 0.5)
     outcome = command("run", table, "-o", tmp_path, "--on", "val", "--json", *quick_flags)
     metrics, model = outcome.json(), lookalike.load(tmp_path)
     for text in (outcome.err, *((tmp_path / name).read_text() for name in ("report.html", "model-card.md"))):
         assert "did not beat the untrained backbone" in text
-    untrained = embed_files(load_network(tmp_path / "untrained"), pictures[:2])
+    untrained = Encoder(load_network(tmp_path / "untrained")).embed_files(pictures[:2])
     np.testing.assert_allclose(model.embed(pictures[:2]), untrained, atol=1e-5)
     assert RunFolder(tmp_path).read_facts()["untrained"]["map_at_r"] == pytest.approx(metrics["map_at_r"], abs=0.05)
     why = model.explain(*pictures[:2])
@@ -63,17 +62,17 @@ def test_a_backbone_that_training_did_not_beat_is_kept(table, quick_flags, pictu
 
 @pytest.mark.parametrize("method", ["auto", "adsl"])
 def test_a_better_training_is_kept_and_a_named_method_always(method, table, quick, tmp_path, monkeypatch):
-    with_merits(monkeypatch, *((0.6, 0.5) if method == "auto" else (0.1, 0.9)))
+    with_scores(monkeypatch, *((0.6, 0.5) if method == "auto" else (0.1, 0.9)))
     assert f"{method} on" in repr(lookalike.train(table, tmp_path, method=method, **quick))
 
 
 def test_which_method_is_the_default(table):
     overrides = {"data": {"source": str(table)}}
-    assert [configure(overrides | more).method for more in ({}, {"recipe": "paper"})] == ["auto", "adsl"]
+    assert [make_request(overrides | more).method for more in ({}, {"recipe": "paper"})] == ["auto", "adsl"]
 
 
 def test_another_objective_keeps_the_recipes_loss():
-    config = configure({"data": {"source": "."}, "objective": {"name": "metric"}, "schedule": {"name": "dynamic"}})
+    config = make_request({"data": {"source": "."}, "objective": {"name": "metric"}, "schedule": {"name": "dynamic"}})
     assert config.objective["loss"]["name"] == "supcon"
 
 
@@ -83,7 +82,9 @@ def test_an_option_of_adsl_names_that_method(table, tmp_path, command):
 
 @pytest.mark.parametrize(("classes", "dim"), [(7, 128), (33, 256), (5000, 512)])
 def test_the_embedding_grows_with_the_classes(classes, dim, tiny_dinov2):
-    config = configure({"data": {"source": "."}, "views": {"image_size": 28}, "backbone": {"name": str(tiny_dinov2)}})
+    config = make_request(
+        {"data": {"source": "."}, "views": {"image_size": 28}, "backbone": {"name": str(tiny_dinov2)}}
+    )
     assert build_network(config, find_backbone(config), list(map(str, range(classes)))).trainable.sizes == [dim]
 
 
@@ -97,7 +98,7 @@ def test_the_image_size_follows_the_data_and_the_time(images, minutes, unseen, s
 
     monkeypatch.setattr(planning, "measure_speeds", speeds)
     data = {"source": ".", "unseen_classes": unseen}
-    config = configure({"data": data, "budget": {"minutes": minutes}, "backbone": {"name": str(tiny_dinov2)}})
+    config = make_request({"data": data, "budget": {"minutes": minutes}, "backbone": {"name": str(tiny_dinov2)}})
     runtime = Runtime(torch.device("cpu"), "float32")
     planning.choose_image_size(config, find_backbone(config), np.full((images, 2), 300), runtime)
     assert config.views.image_size == (side, side)
@@ -111,7 +112,7 @@ def test_a_slow_validation_gets_fewer_rounds(method, validation_seconds, rounds,
     speeds = Speeds(0.001, (validation_seconds - 0.2) / 1000, 0.002)
     monkeypatch.setattr(planning, "measure_speeds", lambda *_, **__: speeds)
     settings = {"data": {"source": "."}, "views": {"image_size": 28}, "backbone": {"name": str(tiny_dinov2)}}
-    config = configure(settings | {"method": method, "budget": {"minutes": 17}})
+    config = make_request(settings | {"method": method, "budget": {"minutes": 17}})
     dataset = Dataset([Sample(Path(), split="train")] * 7000 + [Sample(Path(), split="val")] * 1000)
     network = build_network(config, find_backbone(config), ["a", "b"])
     planning.plan_budget(config, dataset, network, None, Runtime(torch.device("cpu"), "float32"), 17 * 60)

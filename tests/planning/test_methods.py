@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import lookalike
-from lookalike.models.embedding import embed_files
+from lookalike.models.encoder import Encoder
 from lookalike.models.heads import HEADS
 from lookalike.planning.methods import METHODS
-from lookalike.planning.request import configure, overrides_of
+from lookalike.planning.request import make_request, overrides_of
 from lookalike.training.fitting import Fitting
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -62,7 +62,7 @@ def test_it_trains_saves_loads_and_embeds(case, table, quick, tmp_path, trained_
     vectors = lookalike.load(tmp_path / "model").embed(paths)
     assert vectors.dtype == np.float32
     np.testing.assert_allclose(np.linalg.norm(vectors, axis=1), 1, atol=1e-5)
-    np.testing.assert_allclose(vectors, embed_files(network, paths), atol=1e-6)
+    np.testing.assert_allclose(vectors, Encoder(network).embed_files(paths), atol=1e-6)
     assert lookalike.load(tmp_path).explain(*paths[1:3]).similarity == pytest.approx(vectors[1] @ vectors[2], abs=1e-4)
 
 
@@ -120,6 +120,6 @@ def test_a_mixture_that_cannot_work_is_refused(settings, reason, table, quick, t
 
 @pytest.mark.parametrize("file", sorted(CONFIGS.glob("*.toml")), ids=lambda file: file.stem)
 def test_the_papers_configs_are_valid(file):
-    config = configure(overrides_of({"data": {"source": "."}}, file))
+    config = make_request(overrides_of({"data": {"source": "."}}, file))
     assert config.recipe == "paper"
     assert file.stem.startswith(config.method)

@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
 import torch
+from helpers import network_for
 from torch.nn.functional import normalize
 
 from lookalike.data.sampling import BatchSettings
-from lookalike.models.building import build_network, find_backbone
 from lookalike.objectives import Batch
-from lookalike.planning.request import configure
+from lookalike.planning.request import make_request
+from lookalike.planning.rules.parts import choose_schedule_options
 from lookalike.schedules import SCHEDULES, Course
 from lookalike.schedules.clustered import match_clusters
 from lookalike.schedules.dynamic import useful_neurons
@@ -23,8 +24,7 @@ def scheduled(tiny_dinov2):
     def make(name, subspaces=1, head="gate", class_token=False, **options):
         overrides = {"method": "adsl", "data": {"source": "."}, "views": {"image_size": 28}, "head": {"name": head}}
         overrides |= {"backbone": {"name": str(tiny_dinov2), "class_token": class_token}}
-        config = configure(overrides | {"embedding": {"dim": 40, "subspaces": subspaces}})
-        trainable = build_network(config, find_backbone(config), list("abc")).trainable
+        trainable = network_for(overrides | {"embedding": {"dim": 40, "subspaces": subspaces}}, "abc").trainable
         course = Course(
             trainable,
             torch.optim.Adam(trainable.parameters()),
@@ -34,7 +34,8 @@ def scheduled(tiny_dinov2):
             20,
             lambda: FEATURES,
         )
-        return SCHEDULES[name](SCHEDULES.options({"name": name, **options}), course)
+        request = make_request(overrides | {"schedule": {"name": name, **options}})
+        return SCHEDULES[name](choose_schedule_options(request, course.rounds), course)
 
     return make
 

@@ -11,14 +11,15 @@ from PIL import ExifTags, Image
 from safetensors.torch import save_file
 
 import lookalike
-from lookalike.commands.opening import open_network, open_segmenter
 from lookalike.data.images import masks as mask_files
 from lookalike.data.split_file import read_split
 from lookalike.models.devices import Runtime
+from lookalike.models.saving import open_encoder
 from lookalike.planning.methods import METHODS
+from lookalike.planning.segmenter import SegmentSettings
 from lookalike.segment.attention import AttentionMaps
-from lookalike.segment.learning import SegmenterTrainer
-from lookalike.segment.settings import SegmentSettings
+from lookalike.segment.segmenter import open_segmenter
+from lookalike.segment.trainer import SegmenterTrainer
 from lookalike.storage.run_folder import RunFolder
 
 SHORT = ("--steps", 4, "--encoder", "none", "--set", "width=4")
@@ -82,7 +83,7 @@ def test_every_method_gives_maps(method, table, pictures, quick, tmp_path):
 
 
 def test_maps_follow_a_mirrored_image_and_the_evidence(finished_run, pictures):
-    network, image = open_network(finished_run, "cpu"), Image.open(pictures[0]).resize((56, 42))
+    network, image = open_encoder(finished_run, "cpu").network, Image.open(pictures[0]).resize((56, 42))
 
     def map_of(image, evidence=None, **settings):
         source = AttentionMaps(network, SegmentSettings(**settings), Runtime(network.device, "float32"), evidence)

@@ -18,7 +18,7 @@ import lookalike
 from lookalike.cli import main
 from lookalike.data.synthetic import generate
 from lookalike.storage.versions import FORMAT_VERSIONS
-from lookalike.training import fitting
+from lookalike.training import checkpoint
 
 _DERIVED = ("*.html", "*.pdf", "*.tex", "figures", "masks", ".lock", "published")
 
@@ -35,14 +35,14 @@ def make_runs():
     shape = Dinov2Config(hidden_size=8, num_hidden_layers=3, num_attention_heads=2, image_size=28, patch_size=7)
     Dinov2Model(shape).save_pretrained("published")
     command("fetch published -o backbone")
-    write = fitting.write_checkpoint
+    write = checkpoint.write_checkpoint
 
     def write_and_copy(path, state):
         write(path, state)
         if len(state["trainer"]["history"]) == 2 and path.parent.name == "diva":
             shutil.copytree(path.parent, "interrupted")
 
-    fitting.write_checkpoint = write_and_copy
+    checkpoint.write_checkpoint = write_and_copy
     tiny = "cases/cases.csv --backbone backbone --image-size 28 --dim 8 --steps 8 --device cpu"
     tiny += " --set backbone.neck=8 --set budget.rounds=4 --set hardware.precision=float32"
     command(f"run {tiny} -o auto --set fall_back=false")

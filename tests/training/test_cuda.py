@@ -20,7 +20,7 @@ from lookalike.models.pixels import Pixels
 from lookalike.models.resampling import cut_views
 from lookalike.planning.methods import METHODS
 from lookalike.storage.cache import Cache
-from lookalike.training import fitting, loop
+from lookalike.training import checkpoint, trainer
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 RESNET = {"backbone": "test_resnet", "pretrained": False, "stage": 2, "image_size": "48x64"}
@@ -57,7 +57,7 @@ def test_the_gpu_augments_images_of_mixed_sizes_as_the_cpu_does(tmp_path):
 @pytest.mark.parametrize("recipe", ["default", "paper"])
 @pytest.mark.parametrize("method", METHODS)
 def test_no_step_waits_for_the_gpu(method, recipe, table, quick, tmp_path, monkeypatch):
-    step = loop.Trainer._step
+    step = trainer.Trainer._step
 
     def strict(self, number):
         torch.cuda.set_sync_debug_mode("error")
@@ -66,7 +66,7 @@ def test_no_step_waits_for_the_gpu(method, recipe, table, quick, tmp_path, monke
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(loop.Trainer, "_step", strict)
+    monkeypatch.setattr(trainer.Trainer, "_step", strict)
     options = quick | (RESNET if recipe == "paper" else {})
     settings = SPLITTING if method in ("adsl", "dsl") else {"budget.rounds": 3}
     lookalike.train(table, tmp_path, method=method, recipe=recipe, settings=settings, **options)
@@ -101,14 +101,14 @@ def test_evaluating_explaining_and_segmenting(table, quick, pictures, masks, tmp
 @needs_gpu
 @pytest.mark.usefixtures("stalling_validation")
 def test_resuming_across_a_split(table, quick, tmp_path, monkeypatch):
-    write = fitting.write_checkpoint
+    write = checkpoint.write_checkpoint
 
     def copying(path, state):
         write(path, state)
         if len(state["trainer"]["history"]) == 3:
             shutil.copytree(path.parent, tmp_path / "cut")
 
-    monkeypatch.setattr(fitting, "write_checkpoint", copying)
+    monkeypatch.setattr(checkpoint, "write_checkpoint", copying)
     lookalike.train(table, tmp_path / "whole", method="adsl", settings=SPLITTING, **quick)
     assert len(lookalike.train(out=tmp_path / "cut", resume=True).subspace_sizes) == 2
     losses = [[past["loss"] for past in history(tmp_path / name)] for name in ("whole", "cut")]

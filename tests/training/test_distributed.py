@@ -73,19 +73,19 @@ import os, signal, sys
 import torch
 from helpers import stalled
 from lookalike.cli import main
-from lookalike.training import loop
+from lookalike.training import loop, checkpoint, trainer
 
-def fatal(self, number, step=loop.Trainer._step):
+def fatal(self, number, step=trainer.Trainer._step):
     if number == 2 and os.environ["RANK"] == "1":
         os.kill(os.getpid(), signal.SIGTERM)
     return step(self, number)
 
 torch.distributed.init_process_group("gloo")
-loop.validate = stalled(loop.validate)
+trainer.validate = stalled(trainer.validate)
 *arguments, folder = sys.argv[1:]
 if not os.path.exists(f"{folder}/whole"):
     main([*arguments, "-o", f"{folder}/whole"])
-    loop.Trainer._step = fatal
+    trainer.Trainer._step = fatal
 main([*arguments, "-o", f"{folder}/cut", "--resume"])
 torch.distributed.destroy_process_group()
 """

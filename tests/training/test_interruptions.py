@@ -16,7 +16,7 @@ import lookalike
 from lookalike.cli import main
 from lookalike.commands import train
 from lookalike.planning.methods import METHODS
-from lookalike.training import fitting, loop
+from lookalike.training import checkpoint, fitting, trainer
 from lookalike.training.checkpoint import read_checkpoint, write_checkpoint
 
 pytestmark = pytest.mark.usefixtures("stalling_validation")
@@ -32,20 +32,20 @@ def in_own_process(function, *arguments):
 
 
 def train_until(arguments, last_step, signal_number):
-    loop.validate, step = stalled(loop.validate), loop.Trainer._step
+    trainer.validate, step = stalled(trainer.validate), trainer.Trainer._step
 
     def fatal(self, number):
         if number == last_step:
             os.kill(os.getpid(), signal_number)
         return step(self, number)
 
-    loop.Trainer._step = fatal
+    trainer.Trainer._step = fatal
     main(arguments)
 
 
 def train_and_copy_before_each_rename(arguments, run, copies):
     """Each copy is what a kill at that moment would leave."""
-    loop.validate, numbers = stalled(loop.validate), itertools.count()
+    trainer.validate, numbers = stalled(trainer.validate), itertools.count()
 
     def copy(event, details):
         if event == "os.rename" and str(details[1]).startswith(str(run)):
@@ -159,8 +159,8 @@ def test_a_long_round_has_checkpoints_of_its_own(arguments, tmp_path, monkeypatc
     arguments += settings_for("adsl")
     main([*arguments, "-o", str(tmp_path / "whole")])
     written = []
-    monkeypatch.setattr(fitting, "_MOST_SECONDS_BETWEEN_CHECKPOINTS", 0)
-    monkeypatch.setattr(fitting, "write_checkpoint", lambda path, state: written.append(path))
+    monkeypatch.setattr(checkpoint, "_MOST_SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr(checkpoint, "write_checkpoint", lambda path, state: written.append(path))
     main([*arguments, "-o", str(tmp_path / "paused")])
     assert len(written) == 16 + 8
     assert_same_weights(tmp_path / "whole", tmp_path / "paused")

@@ -14,14 +14,14 @@ from lookalike.models.devices import HardwareSettings, choose_runtime
 from lookalike.models.feature_cache import FeatureCache, extra_views, plain_views
 from lookalike.models.saving import load_network
 from lookalike.storage.cache import Cache
-from lookalike.training import budget, fitting, loop
+from lookalike.training import budget, checkpoint, trainer
 
 ADSL = SPLITTING | {"method": "adsl"}
 
 
 def interrupt_at(monkeypatch, checkpoints):
     """Ctrl-C just before that checkpoint would be written."""
-    write, calls = fitting.write_checkpoint, []
+    write, calls = checkpoint.write_checkpoint, []
 
     def interrupted(*arguments):
         calls.append(1)
@@ -29,7 +29,7 @@ def interrupt_at(monkeypatch, checkpoints):
             raise KeyboardInterrupt
         write(*arguments)
 
-    monkeypatch.setattr(fitting, "write_checkpoint", interrupted)
+    monkeypatch.setattr(checkpoint, "write_checkpoint", interrupted)
 
 
 def test_training_learns(table, tmp_path):
@@ -119,7 +119,7 @@ def test_the_best_round_is_kept_and_not_the_last(table, quick, tmp_path, monkeyp
         seen.append(subspaces[0])
         return dict.fromkeys(["recall_at_1", "balanced_recall_at_1", "nmi"], next(scores)), [1.0]
 
-    monkeypatch.setattr(loop, "validate", scripted)
+    monkeypatch.setattr(trainer, "validate", scripted)
     model = lookalike.train(table, tmp_path, method="single", settings={"budget.rounds": 4}, **quick)
     vectors = model.embed(s.path for s in read_split(tmp_path / "split.csv").samples if s.split == "val")
     assert np.argmin([np.abs(vectors - validated).max() for validated in seen]) == 1

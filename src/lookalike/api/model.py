@@ -9,14 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lookalike.api.segmentation import AnyPath, Segmentation
-from lookalike.commands import train as training
 from lookalike.commands.cluster import cluster
 from lookalike.commands.explain import explain_files
-from lookalike.commands.opening import open_network
 from lookalike.explain.explanation import Explanation
-from lookalike.models.embedding import embed_files
-from lookalike.models.network import Network
-from lookalike.planning.options import ColumnOptions, SearchOptions, TrainOptions
+from lookalike.models.encoder import Encoder
+from lookalike.models.saving import open_encoder
+from lookalike.planning.options import ColumnOptions, TrainOptions
 from lookalike.storage.run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -26,8 +24,8 @@ if TYPE_CHECKING:
 class Model:
     """A trained model. Get one from `lookalike.train` or `lookalike.load`."""
 
-    def __init__(self, network: Network, run: RunFolder) -> None:
-        self._network, self._run = network, run
+    def __init__(self, encoder: Encoder, run: RunFolder) -> None:
+        self._encoder, self._network, self._run = encoder, encoder.network, run
 
     @property
     def classes(self) -> list[str]:
@@ -41,12 +39,12 @@ class Model:
 
     def embed(self, paths: Iterable[AnyPath] | AnyPath) -> np.ndarray:
         """One row for each image: float32 (N, D) of unit length, so that a dot product is a similarity."""
-        return embed_files(self._network, _paths(paths))
+        return self._encoder.embed_files(_paths(paths))
 
     def explain(self, a: AnyPath, b: AnyPath, *, out: AnyPath | None = None, overwrite: bool = False) -> Explanation:
         """Why the two images are alike, in shares that sum to their similarity. With `out`, also as a picture."""
         first, second = _paths([a, b])
-        return explain_files(self._network, first, second, _paths(out)[0] if out else None, overwrite)
+        return explain_files(self._encoder, first, second, _paths(out)[0] if out else None, overwrite)
 
     def index(
         self,
@@ -62,7 +60,7 @@ class Model:
         from lookalike.commands.index import index
 
         settings = ColumnOptions(**columns).data_settings(data, keep_columns=keep_columns)
-        return asdict(index(self._run, self._network, settings, prune, dry_run, folder_labels))
+        return asdict(index(self._run, self._encoder, settings, prune, dry_run, folder_labels))
 
     def search(
         self,
@@ -77,7 +75,8 @@ class Model:
         exact: bool = False,
     ) -> list[dict[str, Any]]:
         """The gallery's nearest cases to images or folders, as the rows that `lookalike search --json` prints."""
-        from lookalike.gallery.search import search
+        from lookalike.commands.search import search
+        from lookalike.gallery.search import SearchOptions
 
         options = SearchOptions(
             k=k,
@@ -101,7 +100,7 @@ class Model:
     ) -> list[dict[str, Any]]:
         """Each image's `path`, `cluster` and `similarity` to its centre. With `out`, also a CSV file and sheets."""
         settings = ColumnOptions(**columns).data_settings(data)
-        return cluster(self._network, settings, k, _paths(out)[0] if out else None, overwrite)
+        return cluster(self._encoder, settings, k, _paths(out)[0] if out else None, overwrite)
 
     @cached_property
     def segment(self) -> Segmentation:
@@ -113,7 +112,7 @@ class Model:
         # Imported late, since LanceDB is slow to load and is not safe in a process that forks.
         from lookalike.gallery.search import Searcher
 
-        return Searcher(self._run, self._network)
+        return Searcher(self._run, self._encoder)
 
     def __repr__(self) -> str:
         method, backbone = self._network.description.method, self._network.description.architecture.name
@@ -132,6 +131,8 @@ def train(
     `options` are those of `lookalike train`, with underscores: `method="adsl"`, `label="dx"`, `minutes=5`.
     `settings` reaches any key of `config.toml`: `{"optimiser.weight_decay": 0.01}`.
     """
+    from lookalike.commands import train as training
+
     if out is None:
         raise TypeError("train() needs `out`, the folder to write the run to")
     parsed = TrainOptions(**options)
@@ -140,7 +141,7 @@ def train(
 
 def load(path: AnyPath, *, device: str | None = None) -> Model:
     """Open a run, or its `model/` folder alone, which has no gallery. This needs no network."""
-    return Model(open_network(path, device), RunFolder(Path(path).expanduser().absolute()))
+    return Model(open_encoder(path, device), RunFolder(Path(path).expanduser().absolute()))
 
 
 def _paths(paths: Iterable[AnyPath] | AnyPath) -> list[Path]:

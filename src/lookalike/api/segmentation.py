@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from lookalike.commands.opening import open_segmenter
 from lookalike.data.images.pictures import read_picture
 from lookalike.planning.options import ColumnOptions, SegmentOptions, Split
-from lookalike.segment.segmenter import Segmenter
+from lookalike.segment.segmenter import Segmenter, open_segmenter
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
 

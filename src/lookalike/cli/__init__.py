@@ -20,8 +20,9 @@ def _with_windows_attached(arguments: Sequence[str]) -> list[str]:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    given = _with_windows_attached(sys.argv[1:] if arguments is None else arguments)
     try:
-        app(_with_windows_attached(sys.argv[1:] if arguments is None else arguments), exit_on_error=False)
+        app(given, exit_on_error=False)
     except CycloptsError:
         sys.exit(2)
     except LookalikeError as error:
@@ -34,6 +35,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(2)
     except KeyboardInterrupt:
         advice = " To go on, repeat the command with --resume and without --overwrite."
-        resumable = next(iter(sys.argv[1:] if arguments is None else arguments), "") in ("run", "train", "compare")
+        resumable = given[:1] in (["run"], ["train"], ["compare"]) or given[:2] == ["segment", "train"]
         note(f"Stopped.{advice if resumable else ''}")
         sys.exit(130)

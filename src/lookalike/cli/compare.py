@@ -48,7 +48,8 @@ def compare(
     """
     if resume and options and options.overwrite:
         raise LookalikeError("--resume continues a comparison and --overwrite replaces it. Choose one.")
-    from lookalike.evaluation.compare.grid import Grid, compare
+    from lookalike.commands.compare import compare
+    from lookalike.evaluation.compare.grid import Grid
     from lookalike.evaluation.compare.variants import Sweep
 
     imported = arg.import_plugins(plugins, options)

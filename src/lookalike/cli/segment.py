@@ -10,7 +10,6 @@ from lookalike.cli import arguments as arg
 from lookalike.cli.printing import print_json, print_table
 from lookalike.console import note
 from lookalike.planning.options import ColumnOptions, SegmentOptions, Split
-from lookalike.report.masks.tables import mask_comparison_remarks, mask_comparison_table, mask_tables
 from lookalike.storage.run_folder import RunFolder
 
 app = App(name="segment", help="Learn segmentation masks from class labels alone.")
@@ -28,6 +27,9 @@ def train(
     *,
     masks: Annotated[Path | None, Parameter(help="True masks. Only those of the validation split are read.")] = None,
     options: Options = None,
+    resume: Annotated[
+        bool, Parameter(negative="", help="Continue an interrupted training from its checkpoint.")
+    ] = False,
     settings: Set = None,
     plugins: arg.Plugins = None,
     json: arg.Json = False,
@@ -38,7 +40,7 @@ def train(
 
     arg.import_plugins(plugins)
     record = train_segmenter(
-        RunFolder(run), masks, options or SegmentOptions(), arg.parse_assignments(settings), started
+        RunFolder(run), masks, options or SegmentOptions(), arg.parse_assignments(settings), started, resume
     )
     if json:
         print_json(record)
@@ -61,8 +63,8 @@ def predict(
     json: arg.Json = False,
 ) -> None:
     """Write a mask for each image, at its own size."""
-    from lookalike.commands.opening import open_segmenter
     from lookalike.commands.segment.predict import predict_masks
+    from lookalike.segment.segmenter import open_segmenter
 
     segmenter = open_segmenter(RunFolder(run), device)
     rows = predict_masks(segmenter, data, out, columns or ColumnOptions(), overlays, probabilities, overwrite)
@@ -87,6 +89,7 @@ def evaluate(
 ) -> None:
     """Score a run's masks against true ones, and add them to its report."""
     from lookalike.commands.segment.evaluate import evaluate_masks
+    from lookalike.report.masks.tables import mask_tables
     from lookalike.storage.cache import Cache
 
     arg.import_plugins(plugins)
@@ -126,6 +129,7 @@ def compare(
         The classifiers' backbones, such as resnet50,resnet101; by default resnet50. ARL and EDAM take the first.
     """
     from lookalike.commands.segment.compare import compare_masks
+    from lookalike.report.masks.tables import mask_comparison_remarks, mask_comparison_table
 
     arg.import_plugins(plugins)
     result = compare_masks(

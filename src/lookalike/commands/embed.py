@@ -4,12 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from lookalike.commands.opening import open_network
-from lookalike.data.dataset import Dataset
 from lookalike.data.reading import read_dataset
 from lookalike.errors import LookalikeError
-from lookalike.models.embedding import embed_files
-from lookalike.models.network import Network
+from lookalike.models.saving import open_encoder
 from lookalike.planning.options import ColumnOptions
 from lookalike.storage.atomic import atomic_path, refuse_existing
 
@@ -20,14 +17,7 @@ def embed(run: Path, data: Path, out: Path, columns: ColumnOptions, overwrite: b
         raise LookalikeError(f"{out} must end in .npz.")
     refuse_existing(out, overwrite)
     dataset = read_dataset(columns.data_settings(data), labelled=False)
-    vectors = embed_dataset(open_network(run, device), dataset)
+    vectors = open_encoder(run, device).embed_dataset(dataset)
     with atomic_path(out) as temporary, temporary.open("wb") as file:
         np.savez(file, paths=np.array([str(sample.path) for sample in dataset.samples]), embeddings=vectors)
     return len(vectors)
-
-
-def embed_dataset(network: Network, dataset: Dataset) -> np.ndarray:
-    """A row for each sample. Unreadable ones move to `dataset.skipped`."""
-    vectors = embed_files(network, [sample.path for sample in dataset.samples], dataset.skipped)
-    dataset.drop_skipped()
-    return vectors

@@ -9,19 +9,19 @@ from lookalike.data.images.reader import read_whole
 from lookalike.errors import LookalikeError
 from lookalike.explain.explanation import Explanation, explain
 from lookalike.explain.spread import spread_of
-from lookalike.models.network import Network
+from lookalike.models.encoder import Encoder
 from lookalike.storage.atomic import atomic_path, refuse_existing
 
 _PICTURE_SUFFIXES = (".png", ".pdf", ".svg", ".jpg")
 
 
-def explain_files(network: Network, a: Path, b: Path, out: Path | None = None, overwrite: bool = False) -> Explanation:
+def explain_files(encoder: Encoder, a: Path, b: Path, out: Path | None = None, overwrite: bool = False) -> Explanation:
     """With `out`, also draw it there."""
     if out:
         _check_target(out, (a, b), overwrite)
-    why = explain(*(spread_of(network, read_picture(path, network.views).reduced) for path in (a, b)))
+    why = explain(*(spread_of(encoder, read_picture(path, encoder.views).reduced) for path in (a, b)))
     if out:
-        _draw(why, [read_whole(path, network.views.settings.window) for path in (a, b)], [a.name, b.name], out)
+        _draw(why, [read_whole(path, encoder.views.settings.window) for path in (a, b)], [a.name, b.name], out)
     return why
 
 

@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
-from lookalike.commands.opening import open_network, open_segmenter
 from lookalike.errors import LookalikeError
 from lookalike.export.graphs import graph_of_network, graph_of_segmenter
 from lookalike.export.onnx_file import write_onnx
+from lookalike.models.saving import open_encoder
+from lookalike.segment.segmenter import open_segmenter
 from lookalike.storage.atomic import refuse_existing
 from lookalike.storage.run_folder import RunFolder
 
@@ -17,4 +18,4 @@ def export(run: Path, out: Path, segmenter: bool, overwrite: bool) -> float:
     refuse_existing(out, overwrite)
     if segmenter:
         return write_onnx(graph_of_segmenter(open_segmenter(RunFolder(run), "cpu")), out)
-    return write_onnx(graph_of_network(open_network(run, "cpu")), out)
+    return write_onnx(graph_of_network(open_encoder(run, "cpu").network), out)

@@ -1,85 +1,18 @@
-"""The `index` command, and the gallery that `run` fills."""
+"""The `index` command."""
 
-from collections.abc import Iterable
-
-from lookalike.commands.opening import open_own_data
-from lookalike.console import warn
 from lookalike.data.images.files import absolute
-from lookalike.data.images.pictures import as_jpeg
-from lookalike.data.layouts import recognise
-from lookalike.data.patients import key_mark
 from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
-from lookalike.data.split_file import read_split
-from lookalike.errors import LookalikeError, some_of
-from lookalike.gallery import listing
-from lookalike.gallery.case import Case
-from lookalike.gallery.store import Gallery
-from lookalike.gallery.updating import CASES_IN_A_TRANSACTION, Changes, Update
-from lookalike.gallery.upkeep import keep_validation, settle
-from lookalike.models.devices import Runtime
-from lookalike.models.embedding import encode_rows, identity
-from lookalike.models.network import Network
+from lookalike.gallery.indexing import index_dataset
+from lookalike.gallery.updating import Changes
+from lookalike.models.encoder import Encoder
 from lookalike.planning.config import read_config
-from lookalike.storage.cache import Cache
-from lookalike.storage.run_folder import RunFolder, locked
+from lookalike.storage.run_folder import RunFolder
 
 
 def index(
-    run: RunFolder, network: Network, data: DataSettings, prune: bool, dry_run: bool, folder_labels: bool | None
+    run: RunFolder, encoder: Encoder, data: DataSettings, prune: bool, dry_run: bool, folder_labels: bool | None
 ) -> Changes:
     run.require_model()
-    source, dataset = absolute(data.source), read_dataset(data, labelled=False, like=read_config(run.config).data)
-    # With most files out of reach, a drive is more likely unmounted than emptied.
-    if len(dataset.skipped) > len(dataset):
-        dataset.check_skipped()
-    classes = {sample.label for sample in read_split(run.split).samples}
-    with locked(run.path, wait=True):
-        update = Update(run, network, dataset.skipped, dry_run)
-        stored = update.stored
-        listed = listing.in_known_spelling(listing.cases_of(dataset, source), stored.values(), classes)
-        _refuse_another_key(listed, stored.values())
-        if source.is_dir() and not recognise(source, labelled=False):
-            listed = listing.without_doubtful_labels(
-                listed, classes | {case.label for case in stored.values()}, folder_labels
-            )
-        update.apply([listing.updated(stored.get(case.path), case) for case in listed])
-        if prune:
-            update.prune(listing.no_longer_listed(stored.values(), listed, source))
-        if update.gallery is not None and not dry_run:
-            settle(update.gallery, run, network)
-    if update.gallery is None and not dry_run:
-        dataset.drop_skipped()  # No gallery was made, so no image was readable, and this says why.
-        return update.changes
-    dataset.count_without_pixels()
-    if dataset.skipped:
-        reasons = some_of(f"{name} ({reason})" for name, reason in dataset.skipped.items())
-        warn(f"{len(dataset.skipped)} images could not be read: {reasons}.")
-    return update.changes
-
-
-def _refuse_another_key(listed: list[Case], stored: Iterable[Case]) -> None:
-    ours, theirs = ({key_mark(case.group) for case in cases} - {None} for cases in (listed, stored))
-    if ours and theirs and ours != theirs:
-        raise LookalikeError(
-            "The gallery's patient ids were hashed with another key, so one patient would become two. "
-            "Set LOOKALIKE_PATIENT_KEY to the text of the patient-key file on the machine that filled it."
-        )
-
-
-def index_training_split(run: RunFolder, network: Network, cache: Cache) -> None:
-    """Fill the gallery with the training images, from the cache. It is done once, so later edits stand."""
-    if Gallery.exists(run.gallery) and Gallery(run.gallery, identity(network)).notes["settled"] is not None:
-        return
-    settings, runtime = read_config(run.config).data, Runtime(network.device, "float32")
-    dataset, images = open_own_data(run, network.views, cache)
-    dataset.kept = read_dataset(settings).kept if settings.keep_columns else {}
-    rows, cases = dataset.rows("train"), listing.cases_of(dataset, absolute(settings.source))
-    encoded = encode_rows(network, images, rows, runtime, cache)
-    with locked(run.path, wait=True):
-        gallery = Gallery.open_or_create(run.gallery, identity(network), encoded)
-        for start in range(0, len(rows), 4 * CASES_IN_A_TRANSACTION):
-            part = slice(start, start + 4 * CASES_IN_A_TRANSACTION)
-            gallery.put([cases[row] for row in rows[part]], encoded[part], [as_jpeg(images[row]) for row in rows[part]])
-        keep_validation(gallery, encode_rows(network, images, dataset.rows("val"), runtime, cache).appearances)
-        settle(gallery, run, network)
+    dataset = read_dataset(data, labelled=False, like=read_config(run.config).data)
+    return index_dataset(run, encoder, dataset, absolute(data.source), prune, dry_run, folder_labels)

@@ -13,7 +13,7 @@ from lookalike.data.views import ViewSettings
 from lookalike.errors import LookalikeError, some_of
 from lookalike.planning.options import InspectOptions
 from lookalike.report.inspection.page import write_inspection
-from lookalike.settings import parse_settings
+from lookalike.settings import parse_settings, updated
 from lookalike.storage.atomic import refuse_existing
 from lookalike.storage.cache import Cache
 
@@ -37,8 +37,8 @@ def inspect(data: str | Path, out: str | Path | None, options: InspectOptions) -
         listing = some_of(f"{Path(name).name} ({reason})" for name, reason in dataset.skipped.items())
         dataset.warn(f"{len(dataset.skipped):,} images could not be read: {listing}.")
     if settings.split_from or settings.unseen_classes:
-        settings.unseen_classes |= options.unseen_classes is None and has_unseen_classes(settings.source)
-        assign_splits(dataset, settings)
+        usual = options.unseen_classes is None and has_unseen_classes(settings.source)
+        assign_splits(dataset, updated(settings, unseen_classes=settings.unseen_classes or usual))
     else:
         warn_of_leaks(dataset)
         warn_of_unscored(dataset)

@@ -5,17 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from lookalike.commands.evaluate import evaluate
-from lookalike.commands.index import index_training_split
-from lookalike.commands.opening import open_network
 from lookalike.commands.train import train
 from lookalike.data.synthetic import generate
 from lookalike.errors import LookalikeError
+from lookalike.gallery.indexing import index_training_split
 from lookalike.metrics.summary import Metrics
-from lookalike.models.process_group import is_follower
+from lookalike.models.saving import open_encoder
+from lookalike.planning.config import read_config
 from lookalike.planning.options import Split, TrainOptions
 from lookalike.planning.request import flags_of, overrides_of
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
+from lookalike.training.distributed import is_worker
 
 # A small network that learns from scratch, so that nothing is downloaded.
 _DEMO = {
@@ -39,15 +40,15 @@ def run(
     on: Split = "test",
     started: float | None = None,
 ) -> Metrics | None:
-    """Under `torchrun` only the first process goes on after the training, and the others return None."""
+    """Under `torchrun` only rank 0 goes on after the training, and the others return None."""
     if on == "val" and overrides_of(flags_of(data, options, settings), options.config).get("budget", {}).get("refit"):
         raise LookalikeError("--refit trains on the validation split, so it cannot be scored --on val. Choose one.")
-    folder = train(data, out, options, settings, started, will_evaluate=True)
-    if is_follower():
+    folder = train(data, out, options, settings, started, evaluates=True)
+    if is_worker():
         return None
     cache = Cache(options.cache_dir)
     metrics = evaluate(folder, on, cache, options.device)
-    index_training_split(folder, open_network(folder.path, options.device), cache)
+    index_training_split(folder, open_encoder(folder.path, options.device), read_config(folder.config).data, cache)
     return metrics
 
 

@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lookalike.data.cache.images import ImageCache
 from lookalike.explain.spread import raw_parts
-from lookalike.models.feature_cache import FeatureCache
+from lookalike.models.encoder import Encoder
 from lookalike.models.heads import Head
-from lookalike.models.network import Network
 from lookalike.models.trainable_stages import TrainableStages
+from lookalike.storage.cache import Cache
 
 STRONGEST = 12
 _MOST_CANDIDATES = 600
@@ -22,12 +23,14 @@ class Attended:
     map: np.ndarray
 
 
-def strongest_images(network: Network, inputs: FeatureCache, rows: np.ndarray) -> list[list[Attended]]:
+def strongest_images(encoder: Encoder, images: ImageCache, rows: np.ndarray, cache: Cache) -> list[list[Attended]]:
     """For each subspace, ranked by the map's peak. Empty if the head can give no map."""
-    if type(network.trainable.head).spread is Head.spread:
+    trainable = encoder.network.trainable
+    if type(trainable.head).spread is Head.spread:
         return []
+    features = encoder.cached_features(images, rows, cache)
     rows = np.sort(np.random.default_rng(0).permutation(rows)[:_MOST_CANDIDATES])
-    maps = torch.cat([own_shares(network.trainable, batch) for batch in inputs.batches(rows)]).cpu().numpy()
+    maps = torch.cat([own_shares(trainable, batch) for batch in features.batches(rows)]).cpu().numpy()
     order = np.argsort(-maps.max(axis=(2, 3)), axis=0, kind="stable")[:STRONGEST]
     return [[Attended(int(rows[i]), maps[i, subspace]) for i in best] for subspace, best in enumerate(order.T)]
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from lookalike.data.views import Box
 from lookalike.errors import LookalikeError
 from lookalike.explain.class_token import patches_in_class_token
-from lookalike.models.network import Network
+from lookalike.models.encoder import Encoder
 from lookalike.models.trainable_stages import PATCH_SCALE_BESIDE_CLASS_TOKEN, TrainableStages
 
 
@@ -50,15 +50,14 @@ class Spread:
         return replace(self, parts=self.parts * cover[:, :, None], whole=0 * self.whole)
 
 
-def spread_of(network: Network, reduced: Image.Image, frozen_features: Tensor | None = None) -> Spread:
-    parts, whole = raw_parts(
-        network.trainable, network.frozen_features([reduced]) if frozen_features is None else frozen_features
-    )
-    left, top, right, bottom = network.views.evaluation_box(*reduced.size)
+def spread_of(encoder: Encoder, reduced: Image.Image, frozen_features: Tensor | None = None) -> Spread:
+    trainable = encoder.network.trainable
+    features = encoder.frozen_features([reduced]) if frozen_features is None else frozen_features
+    with encoder.runtime.autocast():
+        parts, whole = raw_parts(trainable, features)
+    left, top, right, bottom = encoder.views.evaluation_box(*reduced.size)
     box = left / reduced.width, top / reduced.height, right / reduced.width, bottom / reduced.height
-    return Spread(parts[0].cpu().numpy(), whole[0].cpu().numpy(), network.trainable.sizes, box).weighted(
-        network.trainable.weights
-    )
+    return Spread(parts[0].cpu().numpy(), whole[0].cpu().numpy(), trainable.sizes, box).weighted(trainable.weights)
 
 
 @torch.no_grad()

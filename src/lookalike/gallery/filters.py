@@ -26,7 +26,7 @@ class Filters:
 
     def values(self, column: str) -> list[str]:
         """Those that occur in the column."""
-        version, stored = self._gallery.table.version, self.columns()[column]
+        version, stored = self._gallery.version, self.columns()[column]
         if self._distinct.get(stored, (None,))[0] != version:
             self._distinct[stored] = version, sorted(pc.unique(self._gallery.select([stored])[stored]).to_pylist())
         return self._distinct[stored][1]

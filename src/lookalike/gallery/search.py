@@ -1,35 +1,36 @@
-"""The `search` command, and the searches of the web page."""
+"""Searching a gallery by an image, or a region of one."""
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 from lancedb.expr import col
 from PIL import Image
 
-from lookalike.console import progress_bar, warn
-from lookalike.data.dataset import Dataset, Sample
-from lookalike.data.images.files import absolute
 from lookalike.data.patients import key_mark, pseudonym
-from lookalike.data.reading import read_dataset
-from lookalike.data.settings import DataSettings
 from lookalike.data.views import Box
-from lookalike.errors import LookalikeError, some_of
+from lookalike.errors import LookalikeError
 from lookalike.explain.spread import Spread, spread_of
 from lookalike.gallery.case import Case
 from lookalike.gallery.familiarity import Familiarity
 from lookalike.gallery.filters import Filters
 from lookalike.gallery.nearest import nearest_cases
 from lookalike.gallery.store import Gallery
-from lookalike.models.embedding import identity, read_pictures
-from lookalike.models.encoder import encode
-from lookalike.models.network import Network
-from lookalike.planning.options import SearchOptions
+from lookalike.models.encoder import Encoder
 from lookalike.storage.run_folder import RunFolder
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchOptions:
+    k: int = 10
+    where: Sequence[str] = ()
+    exclude_group: str | None = None
+    one_per_group: bool = False
+    weights: Sequence[float] | None = None
+    box: Sequence[float] | None = None
+    exact: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,9 @@ class Result:
 
 
 class Searcher:
-    def __init__(self, run: RunFolder, network: Network) -> None:
+    def __init__(self, run: RunFolder, encoder: Encoder) -> None:
         run.require_model()
-        self.network, self.gallery = network, Gallery(run.gallery, identity(network))
+        self.encoder, self.gallery = encoder, Gallery(run.gallery, encoder.identity)
         self.filters = Filters(self.gallery)
 
     def search(
@@ -52,14 +53,10 @@ class Searcher:
         """`size` is the query's own width and height. `without` is a case to leave out, with its group."""
         if options.k < 1:
             raise LookalikeError(f"k must be 1 or more, not {options.k}.")
-        frozen_features = self.network.frozen_features([reduced])
-        encoded, weights, trainable = (
-            encode(self.network, frozen_features),
-            self.weights(options),
-            self.network.trainable,
-        )
+        features, weights = self.encoder.frozen_features([reduced]), self.weights(options)
+        encoded, trainable = self.encoder.encode(features), self.encoder.network.trainable
         if options.box:
-            spread = spread_of(self.network, reduced, frozen_features).within(_as_fractions(options.box, size))
+            spread = spread_of(self.encoder, reduced, features).within(_as_fractions(options.box, size))
             vector = spread.weighted(trainable.weights).vector
         else:
             vector = encoded.vectors[0]
@@ -76,13 +73,14 @@ class Searcher:
 
     def query_spread(self, reduced: Image.Image, size: tuple[int, int], options: SearchOptions) -> Spread:
         """The query as `search` used it, so that an explanation adds up to the similarity that was shown."""
-        spread = spread_of(self.network, reduced)
+        spread = spread_of(self.encoder, reduced)
         return (spread.within(_as_fractions(options.box, size)) if options.box else spread).weighted(
             self.weights(options)
         )
 
     def weights(self, options: SearchOptions) -> list[float]:
-        count, weights = len(self.network.trainable.sizes), options.weights or self.network.trainable.weights
+        own = self.encoder.network.trainable.weights
+        count, weights = len(own), options.weights or own
         if len(weights) != count or min(weights) < 0 or not 0 < sum(weights) < math.inf:
             raise LookalikeError(
                 f"The weights must be {count} numbers, one for each subspace, none negative and not all 0."
@@ -118,43 +116,6 @@ class Searcher:
                 return list(firsts.values())[:wanted]
             count *= 4
         return []
-
-
-def search(searcher: Searcher, queries: Iterable[str | Path], options: SearchOptions) -> list[dict[str, Any]]:
-    """One flat list, best first within each query. A folder stands for all its images."""
-    if options.exclude_group and not searcher.groups_named(options.exclude_group):
-        warn(f"The gallery has no group {options.exclude_group!r}, so nothing is left out.")
-    rows, unfamiliar = [], []
-    for query in map(absolute, queries):
-        is_folder = query.is_dir()
-        dataset = (
-            read_dataset(DataSettings(source=str(query)), labelled=False) if is_folder else Dataset([Sample(query)])
-        )
-        with progress_bar("Searching", len(dataset)) as advance:
-            paths = [sample.path for sample in dataset.samples]
-            for batch in read_pictures(searcher.network.views, paths, dataset.skipped if is_folder else None):
-                for picture in batch:
-                    result = searcher.search(picture.reduced, picture.size, options)
-                    rows += _rows(picture.path, result)
-                    unfamiliar += [picture.path.name] * result.unfamiliar
-                    advance(1)
-        dataset.drop_skipped()
-    if unfamiliar:
-        warn(f"Unlike the gallery's images, so that the matches may mean little: {some_of(unfamiliar)}.")
-    if not rows:
-        warn("No case of the gallery passes the filters.")
-    return rows
-
-
-def _rows(query: Path, result: Result) -> list[dict[str, Any]]:
-    vote, share = result.votes[0] if result.votes else (None, None)
-    shared = {"vote": vote, "vote_share": share, "unfamiliar": result.unfamiliar}
-    return [
-        {"query": str(query), "path": case.path, "label": case.label or None, "similarity": similarity}
-        | shared
-        | {"group": case.group or None, "columns": case.columns}
-        for case, similarity in result.neighbours
-    ]
 
 
 def _as_fractions(box: Sequence[float], size: tuple[int, int]) -> Box:

@@ -63,6 +63,11 @@ class Gallery:
         return self.table.count_rows()
 
     @property
+    def version(self) -> int:
+        """It rises with every change."""
+        return self.table.version
+
+    @property
     def notes(self) -> dict[str, Any]:
         return self._checked_notes()
 

@@ -6,13 +6,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from lookalike.console import progress_bar
+from lookalike.data.batches import read_pictures
 from lookalike.data.images.pictures import as_jpeg
 from lookalike.gallery import listing
 from lookalike.gallery.case import Case
 from lookalike.gallery.store import Gallery
-from lookalike.models.embedding import encode_pictures, identity, read_pictures
-from lookalike.models.encoder import Encoded
-from lookalike.models.network import Network
+from lookalike.models.encoder import Encoded, Encoder
 from lookalike.storage.run_folder import RunFolder
 
 CASES_IN_A_TRANSACTION = 512
@@ -29,9 +28,9 @@ class Changes:
 
 
 class Update:
-    def __init__(self, run: RunFolder, network: Network, skipped: dict[str, str], dry_run: bool) -> None:
-        self._run, self._network, self._skipped, self._dry_run = run, network, skipped, dry_run
-        self._model, self.changes = identity(network), Changes()
+    def __init__(self, run: RunFolder, encoder: Encoder, skipped: dict[str, str], dry_run: bool) -> None:
+        self._run, self._encoder, self._skipped, self._dry_run = run, encoder, skipped, dry_run
+        self._model, self.changes = encoder.identity, Changes()
         self.gallery = Gallery(run.gallery, self._model) if Gallery.exists(run.gallery) else None
         self.stored = {} if self.gallery is None else {case.path: case for case in self.gallery.cases()}
         self._paths_by_digest: dict[str, list[str]] = defaultdict(list)
@@ -62,7 +61,7 @@ class Update:
             Path(path) for path, case in cases.items() if path not in earlier or case.stamp != earlier[path].stamp
         ]
         new_content, encoded, previews = [], [], []
-        for batch in read_pictures(self._network.views, touched, self._skipped):
+        for batch in read_pictures(self._encoder.views, touched, self._skipped):
             for picture in batch:
                 if (path := str(picture.path)) not in earlier and (moved := self._take_moved(picture.digest)):
                     earlier[path] = moved
@@ -70,7 +69,7 @@ class Update:
             fresh = [picture for picture in batch if picture.digest != cases[str(picture.path)].digest]
             new_content += [replace(cases.pop(str(picture.path)), digest=picture.digest) for picture in fresh]
             if fresh and not self._dry_run:
-                encoded.append(encode_pictures(self._network, fresh))
+                encoded.append(self._encoder.encode_images([picture.reduced for picture in fresh]))
                 previews += [as_jpeg(picture.reduced) for picture in fresh]
             advance(len(batch))
         old_content = [case for path, case in cases.items() if path not in self._skipped]

@@ -10,8 +10,7 @@ from lookalike.data.split_file import read_split
 from lookalike.gallery.familiarity import FEWEST_IMAGES, FILE, Familiarity
 from lookalike.gallery.nearest import update_index
 from lookalike.gallery.store import Gallery, matrix
-from lookalike.models.embedding import encode_pictures, read_pictures
-from lookalike.models.network import Network
+from lookalike.models.encoder import Encoder
 from lookalike.storage.atomic import remove, write_bytes
 from lookalike.storage.run_folder import RunFolder
 
@@ -20,13 +19,13 @@ _MOST_FITTED, _MOST_ORDINARY = 20_000, 2000
 _HELD_OUT_ONE_IN, _FEWEST_GROUPS_TO_HOLD_OUT = 7, 200
 
 
-def settle(gallery: Gallery, run: RunFolder, network: Network) -> None:
-    """The notes say which version was settled, so this also finishes the work of a command that was killed."""
-    if gallery.notes["settled"] != gallery.table.version or not (gallery.folder / FILE).exists():
+def build_index(gallery: Gallery, run: RunFolder, encoder: Encoder) -> None:
+    """The notes say for which version it was done, so this also finishes the work of a command that was killed."""
+    if gallery.notes["settled"] != gallery.version or not (gallery.folder / FILE).exists():
         gallery.compact()
         update_index(gallery)
-        _calibrate(gallery, run, network)
-        gallery.write_notes(settled=gallery.table.version)
+        _calibrate(gallery, run, encoder)
+        gallery.write_notes(settled=gallery.version)
 
 
 def keep_validation(gallery: Gallery, appearances: np.ndarray) -> None:
@@ -35,13 +34,13 @@ def keep_validation(gallery: Gallery, appearances: np.ndarray) -> None:
     write_bytes(gallery.folder / _VALIDATION_FILE, save({"appearances": appearances[chosen]}))
 
 
-def _calibrate(gallery: Gallery, run: RunFolder, network: Network) -> None:
+def _calibrate(gallery: Gallery, run: RunFolder, encoder: Encoder) -> None:
     """Validation images stand for new ones like the training images. For other cases, some of their groups do."""
     split_of = {sample.digest: sample.split for sample in read_split(run.split).samples}
     rows = gallery.sample(["id", "digest", "group", "appearance"], _MOST_FITTED)
     appearances = matrix(rows["appearance"])
     splits = np.array([split_of.get(digest, "other") for digest in rows["digest"].to_pylist()])
-    validation = _validation(gallery, run, network) if (splits == "train").any() else appearances[:0]
+    validation = _validation(gallery, run, encoder) if (splits == "train").any() else appearances[:0]
     has_validation = len(validation) >= FEWEST_IMAGES
 
     keys = [group or one for group, one in zip(rows["group"].to_pylist(), rows["id"].to_pylist(), strict=True)]
@@ -59,12 +58,10 @@ def _calibrate(gallery: Gallery, run: RunFolder, network: Network) -> None:
         warn("The gallery is too small to tell which queries are unlike it, so none will be flagged.")
 
 
-def _validation(gallery: Gallery, run: RunFolder, network: Network) -> np.ndarray:
+def _validation(gallery: Gallery, run: RunFolder, encoder: Encoder) -> np.ndarray:
     if not (gallery.folder / _VALIDATION_FILE).exists():
         paths = [sample.path for sample in read_split(run.split).samples if sample.split == "val"]
-        found = [
-            encode_pictures(network, batch).appearances for batch in read_pictures(network.views, paths, skipped={})
-        ]
+        found = [batch.appearances for batch in encoder.encode_files(paths, skipped={})]
         if not found:
             return np.empty((0, 0))
         keep_validation(gallery, np.concatenate(found))

@@ -10,20 +10,15 @@ import torch
 from torch import Tensor
 
 from lookalike.errors import LookalikeError
-from lookalike.settings import Settings
 
+Precision = Literal["float32", "bfloat16"]
 _RESIDENT_SHARE = 0.25
-
-
-class HardwareSettings(Settings):
-    device: str | None = None
-    precision: Literal["float32", "bfloat16"] | None = None
 
 
 @dataclass(frozen=True)
 class Runtime:
     device: torch.device
-    precision: Literal["float32", "bfloat16"]
+    precision: Precision
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bfloat16")
@@ -61,14 +56,15 @@ def best_device() -> str:
     return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
 
 
-def choose_runtime(settings: HardwareSettings) -> Runtime:
+def choose_runtime(name: str | None = None, precision: Precision | None = None) -> Runtime:
+    """By default the best device, at the lowest precision that it runs natively."""
     present = best_device()
     try:
-        device = torch.device(settings.device or present)
+        device = torch.device(name or present)
         torch.zeros(1, device=device).item()
     except (AssertionError, ImportError, RuntimeError) as error:
-        raise LookalikeError(f"The device {settings.device!r} cannot be used here. Pass --device {present}.") from error
-    return Runtime(device, settings.precision or ("bfloat16" if _has_real_bfloat16(device) else "float32"))
+        raise LookalikeError(f"The device {name!r} cannot be used here. Pass --device {present}.") from error
+    return Runtime(device, precision or ("bfloat16" if _has_real_bfloat16(device) else "float32"))
 
 
 def _has_real_bfloat16(device: torch.device) -> bool:

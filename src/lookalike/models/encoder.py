@@ -1,15 +1,25 @@
-"""Passing many images through the trained part of a network."""
+"""The one way from images to vectors, for validation, evaluation, the gallery, explanations and the server alike."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
-from lookalike.models.feature_cache import FeatureCache
+from lookalike.console import progress_bar
+from lookalike.data.batches import read_pictures
+from lookalike.data.cache.images import ImageCache
+from lookalike.data.dataset import Dataset
+from lookalike.models.devices import Precision, Runtime
+from lookalike.models.feature_cache import FeatureCache, plain_views
+from lookalike.models.frozen_stages import fingerprint
 from lookalike.models.network import Network
-from lookalike.models.trainable_stages import Output, TrainableStages
+from lookalike.models.trainable_stages import Output
+from lookalike.storage.cache import Cache
 
 
 @dataclass(frozen=True)
@@ -30,20 +40,79 @@ class Encoded:
         )
 
 
-def outputs(trainable: TrainableStages, inputs: FeatureCache, rows: np.ndarray) -> Iterator[Output]:
-    """The output for the evaluation views, a batch at a time."""
-    trainable.eval()
-    for batch in inputs.batches(rows):
-        with torch.no_grad(), inputs.runtime.autocast():
-            output = trainable(batch)
-        yield output
+class Encoder:
+    """A network in evaluation mode. All its methods end in `output`."""
 
+    def __init__(self, network: Network, precision: Precision = "float32") -> None:
+        """`precision` is that of the trainable stages. The frozen ones always run in float32 here."""
+        self.network, self.views = network, network.views
+        self.runtime = Runtime(network.device, precision)
 
-@torch.no_grad()
-def encode(network: Network, frozen_features: Tensor) -> Encoded:
-    output = network.trainable(frozen_features)
-    if network.frozen.is_empty:
-        appearances = output.feature
-    else:
-        appearances = frozen_features.float().mean(dim=(2, 3) if frozen_features.ndim == 4 else 1)
-    return Encoded(output.joined(network.trainable.weights).cpu().numpy(), appearances.cpu().numpy())
+    @cached_property
+    def identity(self) -> str:
+        """Equal for two networks that embed alike."""
+        views, trainable = self.views.settings, self.network.trainable
+        facts = views.image_size, views.evaluation, trainable.sizes, trainable.weights, *(views.window or ())
+        return fingerprint(self.network, *facts)
+
+    @torch.no_grad()
+    def frozen_features(self, images: Sequence[Image.Image]) -> Tensor:
+        """(B, C, h, w) or (B, tokens, C), for the evaluation views of images that `Views.reduce` has shrunk."""
+        pixels = np.stack([self.views.evaluation_view(image) for image in images])
+        with self.runtime.exact().autocast():
+            return self.network.frozen(self.runtime.send(pixels))
+
+    @torch.no_grad()
+    def output(self, frozen_features: Tensor) -> Output:
+        with self.runtime.autocast():
+            return self.network.trainable.eval()(frozen_features)
+
+    def encode(self, frozen_features: Tensor) -> Encoded:
+        output = self.output(frozen_features)
+        if self.network.frozen.is_empty:
+            appearances = output.feature
+        else:
+            appearances = frozen_features.float().mean(dim=(2, 3) if frozen_features.ndim == 4 else 1)
+        return Encoded(output.joined(self.network.trainable.weights).cpu().numpy(), appearances.cpu().numpy())
+
+    def encode_images(self, images: Sequence[Image.Image]) -> Encoded:
+        return self.encode(self.frozen_features(images))
+
+    def encode_files(self, paths: Sequence[Path], skipped: dict[str, str] | None = None) -> Iterator[Encoded]:
+        """A batch at a time. An unreadable file is an error, unless `skipped` is there to note it in."""
+        with progress_bar("Embedding", len(paths)) as advance:
+            for batch in read_pictures(self.views, paths, skipped):
+                yield self.encode_images([picture.reduced for picture in batch])
+                advance(len(batch))
+
+    def embed_files(self, paths: Sequence[Path], skipped: dict[str, str] | None = None) -> np.ndarray:
+        """The vectors alone: (N, D)."""
+        none = np.empty((0, sum(self.network.trainable.sizes)), np.float32)
+        return np.concatenate([none, *(batch.vectors for batch in self.encode_files(paths, skipped))])
+
+    def embed_dataset(self, dataset: Dataset) -> np.ndarray:
+        """A row for each sample. Unreadable ones move to `dataset.skipped`."""
+        vectors = self.embed_files([sample.path for sample in dataset.samples], dataset.skipped)
+        dataset.drop_skipped()
+        return vectors
+
+    def cached_features(self, images: ImageCache, rows: np.ndarray, cache: Cache) -> FeatureCache:
+        features = FeatureCache(images, self.network.frozen, self.runtime.exact(), cache)
+        features.store(plain_views(rows), "Features")
+        return features
+
+    def encode_rows(self, images: ImageCache, rows: np.ndarray, cache: Cache) -> Encoded:
+        """Some of a data set's images, through the caches."""
+
+        def records() -> Iterator[bytes]:
+            features = self.cached_features(images, rows, cache)
+            title = "Embedding" if self.network.description.head else "The untrained backbone"
+            with progress_bar(title, len(rows)) as advance:
+                for encoded in map(self.encode, features.batches(rows)):
+                    yield from (row.tobytes() for row in np.hstack([encoded.vectors, encoded.appearances]))
+                    advance(len(encoded.vectors))
+
+        key = self.identity, self.runtime.precision, [images.digests[row] for row in rows]
+        file = cache.fill(cache.path("embeddings", *key), records())
+        table = np.stack([np.frombuffer(file.read(index), np.float32) for index in range(len(rows))])
+        return Encoded(*(part.copy() for part in np.hsplit(table, [sum(self.network.trainable.sizes)])))

@@ -1,4 +1,4 @@
-"""The front's output for views of the images: read from the cache where it is there, else computed."""
+"""The frozen stages' output for views of the images: read from the cache where it is there, else computed."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from lookalike.console import progress_bar, warn
+from lookalike.data.batches import batch_size_for
 from lookalike.data.cache.images import ImageCache
-from lookalike.data.views import Views
 from lookalike.models.devices import Resident, Runtime
 from lookalike.models.frozen_stages import FrozenStages
 from lookalike.models.pixels import Pixels
@@ -24,7 +24,6 @@ View = tuple[int, int]
 _Place = tuple[RecordFile, int]
 
 _VIEWS_IN_A_FILE = 512
-_PIXELS_IN_A_BATCH, _PIXELS_IN_A_GPU_BATCH = 700_000, 6_000_000
 
 
 class FeatureCache:
@@ -37,7 +36,7 @@ class FeatureCache:
         process_group: ProcessGroup | None = None,
     ) -> None:
         self.images, self.runtime, self.process_group = images, runtime, process_group or ProcessGroup()
-        self.batch_size = batch_size_for(images.views, runtime.device)
+        self.batch_size = batch_size_for(images.views, runtime.is_cuda)
         self.fingerprint = frozen.fingerprint()
         self._frozen, self._cache = frozen, cache
         self._pixels, self._resident = Pixels(images, runtime), Resident(runtime)
@@ -69,7 +68,7 @@ class FeatureCache:
             )
             return
         with progress_bar(title, missing / self.process_group.world_size) as advance:
-            # Members that share a cache thus share the work.
+            # Ranks that share a cache thus share the work.
             for chunk in chunks[self.process_group.rank :: self.process_group.world_size]:
                 self._cache.fill(self._path(chunk), self._records(chunk, advance))
             self.process_group.any_rank(False)
@@ -88,9 +87,9 @@ class FeatureCache:
             self.evaluation(rows[start : start + self.batch_size]) for start in range(0, len(rows), self.batch_size)
         )
 
-    def training(self, rows: np.ndarray, rng: np.random.Generator, share: slice = slice(None)) -> Tensor:
-        """A random view of each of `rows[share]`, which is the same whatever the share."""
-        own, draws = rows[share].tolist(), rng.integers(2**62, size=len(rows))[share].tolist()
+    def training(self, rows: np.ndarray, rng: np.random.Generator, shard: slice = slice(None)) -> Tensor:
+        """A random view of each of `rows[shard]`, which is the same whatever the shard."""
+        own, draws = rows[shard].tolist(), rng.integers(2**62, size=len(rows))[shard].tolist()
         if all(row in self._numbers for row in rows.tolist()):
             pairs = zip(own, draws, strict=True)
             return self._read([(row, self._numbers[row][draw % len(self._numbers[row])]) for row, draw in pairs])
@@ -138,12 +137,6 @@ class FeatureCache:
     def _record(self, view: View) -> Tensor:
         file, index = self._places[view]
         return torch.frombuffer(file.read(index), dtype=self._dtype)
-
-
-def batch_size_for(views: Views, device: torch.device | None = None) -> int:
-    """How many images to pass through a network at once, outside a training step."""
-    pixels = _PIXELS_IN_A_GPU_BATCH if device and device.type == "cuda" else _PIXELS_IN_A_BATCH
-    return max(4, pixels // (views.height * views.width))
 
 
 def plain_views(rows: np.ndarray) -> list[View]:

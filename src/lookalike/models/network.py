@@ -1,12 +1,8 @@
 """A whole network, and the description from which it is built."""
 
 import copy
-from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
 from lookalike.data.views import Views, ViewSettings
@@ -19,14 +15,14 @@ from lookalike.models.feature_map import FeatureMap
 from lookalike.models.frozen_stages import FrozenStages
 from lookalike.models.heads import HEADS, Head, Pooled
 from lookalike.models.trainable_stages import Output, TrainableStages
-from lookalike.settings import Settings
+from lookalike.settings import FrozenTable, Settings
 
 
 class Description(Settings):
     architecture: Architecture
     backbone: BackboneSettings
     views: ViewSettings
-    head: dict[str, Any] | None
+    head: FrozenTable | None
     """None for the backbone with its own pooling."""
     first_sizes: list[int]
     """The subspaces before any split."""
@@ -65,12 +61,6 @@ class Network(nn.Module):
     def forward(self, pixels: Tensor) -> Output:
         """From uint8 (B, H, W, 3)."""
         return self.trainable(self.frozen(pixels.to(self.device)))
-
-    @torch.no_grad()
-    def frozen_features(self, reduced: Sequence[Image.Image]) -> Tensor:
-        """For the evaluation views of images that `Views.reduce` has shrunk."""
-        pixels = np.stack([self.views.evaluation_view(image) for image in reduced])
-        return self.frozen(torch.from_numpy(pixels).to(self.device))
 
     @torch.no_grad()
     def check_runs(self) -> None:

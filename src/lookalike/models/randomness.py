@@ -1,22 +1,34 @@
-"""All chance in training derives from the seed and a position, so that a run can be repeated and resumed."""
+"""Every random draw derives from the seed and a position, so that a run can be repeated and resumed."""
 
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 
 
-def reseed(seed: int, purpose: str, position: int = 0) -> np.random.Generator:
-    """Seed PyTorch's generators, and return a NumPy generator to match."""
+@contextmanager
+def seeded(seed: int, purpose: str, position: int = 0) -> Iterator[np.random.Generator]:
+    """Seed PyTorch's generators for the block, and yield a NumPy generator to match. The caller's draws are unmoved."""
     rng = np.random.default_rng([seed, zlib.crc32(purpose.encode()), position])
-    reseed_torch(int(rng.integers(2**63)))
-    return rng
+    states = [(generator, generator.get_state()) for generator in _generators()]
+    try:
+        reseed_torch(int(rng.integers(2**63)))
+        yield rng
+    finally:
+        for generator, state in states:
+            generator.set_state(state)
 
 
 def reseed_torch(seed: int) -> None:
-    """Only the generators in use. `torch.manual_seed` records a stack trace for each kind of device that is not."""
-    torch.default_generator.manual_seed(seed)
+    """For use within `seeded`."""
+    for generator in _generators():
+        generator.manual_seed(seed)
+
+
+def _generators() -> list[torch.Generator]:
+    """Only those in use. `torch.manual_seed` records a stack trace for each kind of device that is not."""
     if torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(seed)
-    elif torch.backends.mps.is_available():
-        torch.mps.manual_seed(seed)
+        return [torch.default_generator, *torch.cuda.default_generators]
+    return [torch.default_generator, *([torch.mps._get_default_mps_generator()] if torch.mps.is_available() else [])]

@@ -2,16 +2,19 @@
 
 from pathlib import Path
 
-import torch
 from safetensors.torch import save
 from torch import nn
 
 from lookalike.errors import LookalikeError
 from lookalike.models.backbones.building import build_stages
 from lookalike.models.backbones.weights import read_weights
+from lookalike.models.devices import choose_runtime
+from lookalike.models.encoder import Encoder
 from lookalike.models.network import Description, Network
+from lookalike.models.randomness import seeded
 from lookalike.settings import parse_settings
 from lookalike.storage.atomic import atomic_path, write_bytes
+from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.versions import read_json, write_json
 
 DESCRIPTION_FILE = "model.json"
@@ -40,8 +43,7 @@ def load_network(folder: Path) -> Network:
     except LookalikeError as error:
         raise LookalikeError(f"{folder / DESCRIPTION_FILE} is damaged. {error} Restore it from a copy.") from error
     assert description.views.image_size is not None
-    # Building draws random weights, which must not move the caller's generator.
-    with torch.random.fork_rng(devices=[]):
+    with seeded(0, "weights to replace"):
         stages = build_stages(description.architecture, description.views.image_size, None, description.head is None)
         network = Network(description, stages)
     try:
@@ -54,3 +56,12 @@ def load_network(folder: Path) -> Network:
 
 def _as_stored(network: Network) -> nn.Module:
     return nn.ModuleDict({stored: network.get_submodule(name) for name, stored in _STORED_NAMES.items()})
+
+
+def open_encoder(path: str | Path, device: str | None) -> Encoder:
+    """From a run, or from its `model/` folder alone."""
+    folder = Path(path).expanduser()
+    if not (folder / DESCRIPTION_FILE).exists():
+        RunFolder(folder).require_model()
+        folder = RunFolder(folder).model
+    return Encoder(load_network(folder).to(choose_runtime(device).device))

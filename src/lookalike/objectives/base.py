@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lookalike.data.sampling import BatchSettings
 from lookalike.models.trainable_stages import Output, TrainableStages
 from lookalike.registry import Registry
-from lookalike.settings import Settings
+from lookalike.settings import PartSettings
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Batch:
 
 
 class Objective(nn.Module):
-    class Options(Settings):
+    class Options(PartSettings):
         pass
 
     needs_every_subspace = False
@@ -73,6 +73,10 @@ class Objective(nn.Module):
     def parameter_groups(self) -> list[dict[str, Any]]:
         """Optimiser groups for any parameters that need a rate or a decay of their own."""
         return []
+
+    def emphasis(self) -> dict[str, Tensor]:
+        """The state of the model's `Emphasis`, which the trainer loads after each round if the plan has one."""
+        return {}
 
     def weightings(self) -> list[list[float]]:
         """Shares of the subspaces in the similarity, for validation to choose from. With none, they are equal."""

@@ -38,11 +38,12 @@ class DivaObjective(Objective):
 
     @classmethod
     def subspace_count(cls, options: Options, class_count: int) -> int:
-        return len(_tasks(options, class_count))
+        return len(options.tasks or ())
 
     def __init__(self, options: Options, setting: Setting) -> None:
         super().__init__(options, setting)
-        self.tasks = options.tasks = _tasks(options, setting.class_count)
+        assert options.tasks
+        self.tasks = options.tasks
         _check(self.tasks, setting)
         sizes = setting.rest.sizes
         self.memory: Memory | None = None
@@ -50,10 +51,7 @@ class DivaObjective(Objective):
         self.losses = nn.ModuleDict()
         for index, task in enumerate(self.tasks):
             if task == "discriminative":
-                loss = self.losses[str(index)] = MinedLoss(
-                    options.loss, options.miner, setting.class_count, sizes[index]
-                )
-                options.loss, options.miner = loss.tables
+                self.losses[str(index)] = MinedLoss(options.loss, options.miner, setting.class_count, sizes[index])
             elif task in _SELF_SUPERVISED:
                 self._remembered = index
                 length = options.queue_batches * setting.batch.size
@@ -113,11 +111,6 @@ class DivaObjective(Objective):
             for scale in self.options.auxiliary_scales
         ]
         return [[value / sum(row) for value in row] for row in squares]
-
-
-def _tasks(options: DivaObjective.Options, class_count: int) -> list[Task]:
-    shared: list[Task] = ["shared"] if class_count >= 3 else []
-    return options.tasks or ["discriminative", *shared, "intra", "dance"]
 
 
 def _check(tasks: list[Task], setting: Setting) -> None:

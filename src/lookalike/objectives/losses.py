@@ -91,7 +91,7 @@ class BinomialLoss(nn.Module):
 
 
 class SupervisedContrastiveLoss(nn.Module):
-    """Khosla et al. (2020), eq. 2. pytorch-metric-learning's `SupConLoss` has the same value, but makes a GPU wait for the CPU."""
+    """Khosla et al. (2020), eq. 2. pytorch-metric-learning's has the same value, but makes a GPU wait."""
 
     class Options(Settings):
         temperature: PositiveFloat = 0.1

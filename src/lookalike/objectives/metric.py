@@ -54,7 +54,6 @@ class MetricObjective(Objective):
                 f"The loss {options.loss['name']} has parameters as wide as a subspace, and this schedule changes "
                 "that width. Use a loss without them, or a fixed number of subspaces."
             )
-        options.loss, options.miner = losses[0].tables
         self.losses = nn.ModuleList(losses)
 
     def forward(self, batch: Batch) -> Tensor:

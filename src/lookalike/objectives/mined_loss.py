@@ -25,18 +25,13 @@ class MinedLoss(nn.Module):
         self.is_own, self.depends_on_size = name in LOSSES, False
         if self.is_own:
             self.loss = build_own_loss(loss, class_count)
-            loss = loss | self.loss.options.model_dump()
         else:
             kind = pml.find("loss", name, LOSSES)
             self.loss, self.depends_on_size = pml.build(kind, loss, class_count, dim), pml.depends_on_size(kind)
 
-        if isinstance(self.loss, TripletBasedLoss):
-            miner = miner or {"name": "distance-weighted"}
-        elif miner and self.is_own:
+        if miner and self.is_own and not isinstance(self.loss, TripletBasedLoss):
             raise LookalikeError(f"The {name} loss uses every pair of a batch, so it takes no miner. Leave that out.")
         self.miner: Any = miner and _build_miner(miner, class_count, dim)
-        self.tables = loss, miner
-        """As given, with the defaults written out."""
 
     def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
         if not self.miner:

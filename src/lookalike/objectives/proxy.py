@@ -5,7 +5,6 @@ from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize
 
-from lookalike.models.trainable_stages import TrainableStages
 from lookalike.objectives.base import OBJECTIVES, Batch, Setting
 from lookalike.objectives.metric import MetricObjective
 
@@ -31,9 +30,6 @@ class ProxyObjective(MetricObjective):
         logits = self.options.scale * normalize(batch.output.raw) @ normalize(self.proxies).T
         return super().forward(batch) + self.options.weight * cross_entropy(logits, batch.labels)
 
-    @torch.no_grad()
-    def after_step(self, rest: TrainableStages) -> None:
-        if rest.emphasis is not None:
-            rest.emphasis.directions.copy_(normalize(self.proxies))
-            rest.emphasis.strength.fill_(self.options.emphasis)
-            rest.emphasis.sharpness.fill_(self.options.sharpness)
+    def emphasis(self) -> dict[str, Tensor]:
+        strength, sharpness = torch.tensor([self.options.emphasis, self.options.sharpness])
+        return {"directions": normalize(self.proxies.detach()), "strength": strength, "sharpness": sharpness}

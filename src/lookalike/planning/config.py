@@ -2,22 +2,20 @@
 
 import tomllib
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import tomli_w
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from lookalike.data.sampling import BatchSettings
 from lookalike.data.settings import DataSettings
 from lookalike.data.views import ViewSettings
 from lookalike.errors import LookalikeError
 from lookalike.models.backbones.building import BackboneSettings
-from lookalike.models.devices import HardwareSettings
-from lookalike.settings import Settings, Table, merge, parse_settings
+from lookalike.models.devices import Precision
+from lookalike.settings import FrozenTable, Settings, Table, merge, parse_settings
 from lookalike.storage.atomic import write_text
 from lookalike.storage.versions import FORMAT_VERSIONS, check_version
-from lookalike.training.budget import BudgetSettings
-from lookalike.training.optimiser import OptimiserSettings
 
 
 class EmbeddingSettings(Settings):
@@ -26,7 +24,44 @@ class EmbeddingSettings(Settings):
     """How many there are at the start. Left out, as many as the objective needs, or one."""
 
 
+class OptimiserSettings(Settings):
+    kind: Literal["adam", "adamw"] = "adamw"
+    rate: PositiveFloat = 1e-3
+    backbone_rate: PositiveFloat | None = None
+    """The rate of the backbone's own tuned layers."""
+    weight_decay: float = Field(0.05, ge=0)
+    course: Literal["constant", "cosine"] = "cosine"
+    warm_up: float = Field(0.05, ge=0, lt=1)
+    """As a share of the training, like `drop_at`."""
+    drop_at: float = Field(1.0, gt=0, le=1)
+    drop_factor: PositiveFloat = 1.0
+
+
+class BudgetSettings(Settings):
+    minutes: PositiveFloat | None = None
+    """For the whole command. Given with `epochs` or `steps`, whichever ends first counts."""
+    epochs: PositiveInt | None = None
+    steps: PositiveInt | None = None
+    rounds: PositiveInt | None = None
+    round_steps: tuple[PositiveInt, ...] | None = Field(None, min_length=1)
+    """The steps of each round. A finished run records them, so that it can be repeated; they overrule all else."""
+    extra_views: float | None = Field(None, ge=0, le=64)
+    """Augmented views to cache, per training image."""
+    refit: bool = False
+
+    @property
+    def is_timed(self) -> bool:
+        return self.minutes is not None and not self.round_steps
+
+
+class HardwareSettings(Settings):
+    device: str | None = None
+    precision: Precision | None = None
+
+
 class Config(Settings):
+    """A request leaves some values open. In a plan they are all filled in."""
+
     method: str
     recipe: Literal["default", "paper"]
     seed: int = Field(0, ge=0, lt=2**32)
@@ -37,9 +72,9 @@ class Config(Settings):
     views: ViewSettings = Field(default_factory=ViewSettings)
     backbone: BackboneSettings = Field(default_factory=BackboneSettings)
     embedding: EmbeddingSettings = Field(default_factory=EmbeddingSettings)
-    head: dict[str, Any]
-    objective: dict[str, Any]
-    schedule: dict[str, Any]
+    head: FrozenTable
+    objective: FrozenTable
+    schedule: FrozenTable
     batch: BatchSettings = Field(default_factory=BatchSettings)
     optimiser: OptimiserSettings = Field(default_factory=OptimiserSettings)
     budget: BudgetSettings = Field(default_factory=BudgetSettings)

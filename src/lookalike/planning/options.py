@@ -1,6 +1,5 @@
 """The options that the command line and the Python API share. Light to import, so that `--help` is quick."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -161,14 +160,3 @@ class SegmentOptions(_Options):
     """Where decoded images are kept; also LOOKALIKE_CACHE."""
     overwrite: bool = False
     """Replace an existing output."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class SearchOptions:
-    k: int = 10
-    where: Sequence[str] = ()
-    exclude_group: str | None = None
-    one_per_group: bool = False
-    weights: Sequence[float] | None = None
-    box: Sequence[float] | None = None
-    exact: bool = False

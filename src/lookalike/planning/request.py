@@ -1,4 +1,4 @@
-"""From a recipe, a file and flags, in rising order of precedence, to one checked config."""
+"""From a recipe, a file and flags, in rising order of precedence, to one checked request."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Any
 from lookalike.data.images.files import absolute
 from lookalike.data.reading import has_unseen_classes
 from lookalike.data.settings import PATH_SETTINGS
-from lookalike.errors import LookalikeError
+from lookalike.errors import LookalikeError, some_of
 from lookalike.models.heads import HEADS
 from lookalike.objectives import OBJECTIVES
 from lookalike.objectives.metric import LossOptions
@@ -15,9 +15,9 @@ from lookalike.planning.config import Config, read_settings_file
 from lookalike.planning.methods import DEFAULT_METHODS, METHODS
 from lookalike.planning.options import SharedOptions
 from lookalike.schedules import SCHEDULES
-from lookalike.settings import Table, merge, nest, parse_settings
+from lookalike.settings import Table, flatten, merge, nest, parse_settings, updated
 
-_LENGTHS = ("minutes", "epochs", "steps", "round_steps")
+LENGTHS = ("minutes", "epochs", "steps", "round_steps")
 _PLAIN_KEYS = ("method", "recipe", "seed", "fall_back", "tensorboard")
 
 
@@ -39,8 +39,8 @@ def layered(earlier: Table, later: Table) -> Table:
     for layer in (earlier, later):
         _check_sections(layer)
     earlier = merge(earlier)
-    if any(key in later.get("budget", {}) for key in _LENGTHS):
-        stale = (*_LENGTHS, "rounds") if "round_steps" in earlier.get("budget", {}) else _LENGTHS
+    if any(key in later.get("budget", {}) for key in LENGTHS):
+        stale = (*LENGTHS, "rounds") if "round_steps" in earlier.get("budget", {}) else LENGTHS
         earlier["budget"] = {key: value for key, value in earlier.get("budget", {}).items() if key not in stale}
     old_rates = [earlier.get("optimiser", {}).get(key) for key in ("rate", "backbone_rate")]
     rate = later.get("optimiser", {}).get("rate")
@@ -49,7 +49,8 @@ def layered(earlier: Table, later: Table) -> Table:
     return merge(earlier, later)
 
 
-def configure(overrides: Table) -> Config:
+def make_request(overrides: Table) -> Config:
+    """The method's recipe under the overrides. What depends on the data or the hardware is still open."""
     method = DEFAULT_METHODS["paper" if overrides.get("recipe") == "paper" else "default"]
     overrides = merge({"method": method, "recipe": "default"}, overrides)
     if str(overrides["method"]) not in METHODS:
@@ -66,22 +67,30 @@ def configure(overrides: Table) -> Config:
     ):
         raise LookalikeError("The default method never splits its embedding. For one that does, add --method adsl.")
     config = parse_settings(Config, layered(_drop_conflicts(recipe, overrides), overrides))
-    config.head, config.objective = HEADS.complete(config.head), OBJECTIVES.complete(config.objective)
-    config.schedule = SCHEDULES.complete(config.schedule)
-    if (
-        OBJECTIVES[config.objective["name"]].needs_every_subspace
-        and SCHEDULES[config.schedule["name"]].trains_one_at_a_time
-    ):
+    paths = {key: str(absolute(path)) for key in PATH_SETTINGS if (path := getattr(config.data, key))}
+    parts = {part.kind: part.complete(getattr(config, part.kind)) for part in (HEADS, OBJECTIVES, SCHEDULES)}
+    _check_mixture(config)
+    return updated(config, data=updated(config.data, **paths), **parts)
+
+
+def refuse_other_settings(now: Table, asked: Table, resolved: Table, run: Path) -> None:
+    """A resumed command may repeat what the first one asked for, or what that was resolved to."""
+    earlier = flatten(asked), flatten(resolved)
+    if changed := [key for key, value in flatten(now).items() if all(value != one.get(key) for one in earlier)]:
         raise LookalikeError(
-            f"The {config.objective['name']} objective teaches all subspaces at each step, but the "
-            f"{config.schedule['name']} schedule trains one at a time. Use the fixed schedule, or the metric objective."
+            f"{run} began with other settings: {some_of(changed)}. Omit them, or start anew with --overwrite."
         )
-    if config.batch.classes < 2 and _has_a_loss(config.objective["name"]):
+
+
+def _check_mixture(config: Config) -> None:
+    objective, schedule = config.objective["name"], config.schedule["name"]
+    if OBJECTIVES[objective].needs_every_subspace and SCHEDULES[schedule].trains_one_at_a_time:
+        raise LookalikeError(
+            f"The {objective} objective teaches all subspaces at each step, but the {schedule} schedule trains one "
+            "at a time. Use the fixed schedule, or the metric objective."
+        )
+    if config.batch.classes < 2 and _has_a_loss(objective):
         raise LookalikeError("A metric loss needs two classes in a batch. Raise batch.classes.")
-    for key in PATH_SETTINGS:
-        if path := getattr(config.data, key):
-            setattr(config.data, key, str(absolute(path)))
-    return config
 
 
 def _drop_conflicts(recipe: Table, overrides: Table) -> Table:

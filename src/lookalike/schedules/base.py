@@ -11,7 +11,7 @@ from lookalike.data.sampling import BalancedSampler, BatchSettings
 from lookalike.models.trainable_stages import TrainableStages
 from lookalike.objectives import Batch
 from lookalike.registry import Registry
-from lookalike.settings import Settings
+from lookalike.settings import PartSettings
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Lesson:
 
 
 class Schedule:
-    class Options(Settings):
+    class Options(PartSettings):
         pass
 
     adds_subspaces = False

@@ -12,8 +12,6 @@ from lookalike.metrics.clustering import kmeans
 from lookalike.schedules.base import SCHEDULES, Course, Lesson, Schedule
 from lookalike.settings import Settings
 
-_CLUSTERINGS_BY_DEFAULT = 3
-
 
 @SCHEDULES.register("clustered")
 class ClusteredSchedule(Schedule):
@@ -22,14 +20,14 @@ class ClusteredSchedule(Schedule):
         fine_tune: float = Field(0.35, ge=0, le=1)
         """The last share of the training, which teaches the joined embedding on all images."""
 
+        def learner_rounds(self, rounds: int) -> int:
+            return math.floor(rounds * (1 - self.fine_tune) + 1e-9)
+
     trains_one_at_a_time = True
 
     def __init__(self, options: Options, course: Course) -> None:
         super().__init__(options, course)
-        self.joined_from = math.floor(course.rounds * (1 - options.fine_tune) + 1e-9)
-        options.recluster_rounds = options.recluster_rounds or max(
-            2, math.ceil(self.joined_from / _CLUSTERINGS_BY_DEFAULT)
-        )
+        self.joined_from = options.learner_rounds(course.rounds)
         self._learners = np.zeros(len(course.rows), dtype=np.int64)
         self._clustered_at, self._cluster_count = 0, 1
         self._samplers: list[BalancedSampler] = []

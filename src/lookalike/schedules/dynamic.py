@@ -12,8 +12,6 @@ from lookalike.schedules.clustered import ClusteredSchedule
 from lookalike.schedules.plateau import Plateau
 
 _FEWEST_NEURONS = 5
-# The paper waits for 10 of its 300 epochs.
-_PATIENCE_SHARE = 10 / 300
 
 
 @SCHEDULES.register("dynamic")
@@ -29,7 +27,7 @@ class DynamicSchedule(ClusteredSchedule):
 
     def __init__(self, options: Options, course: Course) -> None:
         super().__init__(options, course)
-        options.patience = options.patience or max(2, round(course.rounds * _PATIENCE_SHARE))
+        assert options.patience
         self._plateau = Plateau(options.patience)
         self._sums = torch.zeros(0)
 

@@ -10,8 +10,8 @@ from torch.nn.functional import adaptive_avg_pool2d, layer_norm
 from lookalike.explain.attending import own_shares
 from lookalike.models.devices import Runtime
 from lookalike.models.network import Network
+from lookalike.planning.segmenter import SegmentSettings
 from lookalike.segment.frames import flips_of, frames_of, stretched
-from lookalike.segment.settings import SegmentSettings
 from lookalike.segment.spreading import along_colours, along_features
 
 

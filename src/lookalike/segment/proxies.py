@@ -13,8 +13,8 @@ from torch import Tensor
 from lookalike.console import progress_bar
 from lookalike.data.cache.images import ImageCache
 from lookalike.metrics.overlap import THRESHOLDS, dice_by_threshold
+from lookalike.planning.segmenter import SegmentSettings
 from lookalike.segment.frames import resized
-from lookalike.segment.settings import SegmentSettings
 from lookalike.segment.simple import otsu
 
 MapSource = Callable[[Sequence[Image.Image], Sequence[str]], Tensor]
@@ -24,8 +24,8 @@ BATCH = 16
 
 
 @dataclass(frozen=True)
-class ValidationMasks:
-    """Validation images, with their masks at the U-Net's size."""
+class TrueMasks:
+    """Images with their true masks at the U-Net's size."""
 
     rows: list[int]
     truths: list[np.ndarray]
@@ -36,11 +36,11 @@ class ValidationMasks:
             yield rows, [cache[row] for row in rows], self.truths[start : start + BATCH]
 
 
-def dice_curve(source: MapSource, known: ValidationMasks, images: ImageCache, labels: np.ndarray) -> np.ndarray:
+def dice_curve(source: MapSource, true_masks: TrueMasks, images: ImageCache, labels: np.ndarray) -> np.ndarray:
     """The mean Dice at each of `THRESHOLDS`."""
     curves: list[np.ndarray] = []
-    with progress_bar("Choosing the threshold", len(known.rows)) as advance:
-        for rows, batch, truths in known.images(images):
+    with progress_bar("Choosing the threshold", len(true_masks.rows)) as advance:
+        for rows, batch, truths in true_masks.images(images):
             maps = resized(source(batch, labels[rows].tolist()), truths[0].shape).numpy()
             curves += map(dice_by_threshold, maps, truths)
             advance(len(rows))

@@ -15,12 +15,15 @@ from lookalike.data.views import Views, ViewSettings
 from lookalike.errors import LookalikeError
 from lookalike.models.backbones.stages import Architecture
 from lookalike.models.backbones.weights import read_weights
+from lookalike.models.devices import choose_runtime
+from lookalike.models.randomness import seeded
+from lookalike.planning.segmenter import SegmentSettings
 from lookalike.segment.frames import at_size, flips_of, frames_of
-from lookalike.segment.settings import SegmentSettings
 from lookalike.segment.simple import SimpleRules
 from lookalike.segment.unet import UNet
 from lookalike.settings import Settings, parse_settings
 from lookalike.storage.atomic import replacing_folder, write_bytes
+from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.versions import read_json, write_json
 
 _DESCRIPTION_FILE, _WEIGHTS_FILE, _EVIDENCE = "segmenter.json", "weights.safetensors", "evidence"
@@ -87,9 +90,16 @@ def load_segmenter(folder: Path, device: torch.device) -> Segmenter:
     try:
         description, evidence = parse_settings(Description, content), tensors.pop(_EVIDENCE, None)
         assert description.views.image_size
-        with torch.random.fork_rng(devices=[]):
+        with seeded(0, "weights to replace"):
             unet = UNet(description.encoder, description.settings.width, description.views.image_size)
         unet.load_state_dict(tensors)
     except (AssertionError, LookalikeError, RuntimeError) as error:
         raise LookalikeError(f"{folder} is damaged. Restore it, or run `segment train` with --overwrite.") from error
     return Segmenter(description, unet.to(device), evidence)
+
+
+def open_segmenter(run: RunFolder, device: str | None) -> Segmenter:
+    run.require_model()
+    if not run.segmenter.exists():
+        raise LookalikeError(f"{run.path} has no segmenter yet. Make one with `lookalike segment train`.")
+    return load_segmenter(run.segmenter, choose_runtime(device).device)

@@ -10,6 +10,7 @@ from lookalike.metrics.overlap import dice
 from lookalike.segment.frames import at_size
 from lookalike.settings import Settings
 
+SIMPLE_RULE_NAMES = {"all_foreground": "All foreground", "ellipse": "Centred ellipse", "otsu": "Otsu"}
 CHANNELS = ("grey", "red", "green", "blue")
 _ELLIPSES = [step / 20 for step in range(2, 21)]
 

@@ -17,10 +17,9 @@ from lookalike.errors import LookalikeError
 from lookalike.explain.explanation import explain, pair_shares
 from lookalike.explain.spread import spread_of
 from lookalike.gallery.case import Case, as_unicode
-from lookalike.gallery.search import Searcher
+from lookalike.gallery.search import Searcher, SearchOptions
 from lookalike.gallery.store import matrix
 from lookalike.metrics.projection import MOST_POINTS, plane_layout
-from lookalike.planning.options import SearchOptions
 from lookalike.segment.overlay import with_outline
 from lookalike.segment.segmenter import Segmenter
 from lookalike.server import schemas
@@ -32,12 +31,12 @@ _NO_SUCH_CASE = "The gallery has no such case."
 
 class Service:
     def __init__(self, searcher: Searcher, segmenter: Segmenter | None, hide_names: bool) -> None:
-        self._searcher, self._gallery, self._network = searcher, searcher.gallery, searcher.network
+        self._searcher, self._gallery, self._encoder = searcher, searcher.gallery, searcher.encoder
         self._segmenter, self._hide_names = segmenter, hide_names
         self._layout: tuple[int, list[schemas.Point]] = (-1, [])
 
     def info(self) -> schemas.Info:
-        trainable, hidden = self._network.trainable, self._hidden_columns()
+        trainable, hidden = self._encoder.network.trainable, self._hidden_columns()
         values = {
             name: self._searcher.filters.values(name) for name in self._searcher.filters.columns() if name not in hidden
         }
@@ -55,7 +54,7 @@ class Service:
         )
 
     def search(self, content: bytes, query: schemas.Search) -> schemas.Found:
-        picture, hidden = _picture(content, self._network.views), self._hidden_columns()
+        picture, hidden = _picture(content, self._encoder.views), self._hidden_columns()
         if hidden & {self._searcher.filters.parsed(condition)[0] for condition in query.where}:
             raise LookalikeError("Names are hidden, so that column cannot be filtered.")
         if query.exclude_group and "group" in hidden:
@@ -75,10 +74,10 @@ class Service:
 
     def explain(self, content: bytes, case_id: str, focus: schemas.Focus) -> schemas.Explained:
         other, from_preview = self._file_of(case_id)
-        query, match = (_picture(one, self._network.views) for one in (content, other))
+        query, match = (_picture(one, self._encoder.views) for one in (content, other))
         options = SearchOptions(**focus.model_dump())
         a = self._searcher.query_spread(query.reduced, query.size, options)
-        b = spread_of(self._network, match.reduced).weighted(self._searcher.weights(options))
+        b = spread_of(self._encoder, match.reduced).weighted(self._searcher.weights(options))
         shares = pair_shares(a, b)
         return schemas.Explained(
             **explain(a, b).as_json(), matches_a=_best(shares), matches_b=_best(shares.T), from_preview=from_preview
@@ -87,7 +86,7 @@ class Service:
     def view(self, content: bytes, outlined: bool) -> bytes:
         with _nameless():
             image = decode(
-                content, Path(), self._network.views.settings.window, lambda size: _DISPLAY_SIDE / max(size)
+                content, Path(), self._encoder.views.settings.window, lambda size: _DISPLAY_SIDE / max(size)
             ).image
         image.thumbnail((_DISPLAY_SIDE, _DISPLAY_SIDE))
         return as_jpeg(with_outline(image, self._mask_of(content, image.size)) if outlined else image, _DISPLAY_SIDE)
@@ -109,7 +108,7 @@ class Service:
         return self.view(self._file_of(case_id)[0], outlined)
 
     def layout(self) -> list[schemas.Point]:
-        if (version := self._gallery.table.version) != self._layout[0]:
+        if (version := self._gallery.version) != self._layout[0]:
             rows = self._gallery.sample(["id", "label", "vector"], MOST_POINTS)
             places = zip(
                 rows["id"].to_pylist(),

@@ -7,12 +7,12 @@ from pathlib import Path
 import uvicorn
 from PIL import Image
 
-from lookalike.commands.opening import open_network, open_segmenter
 from lookalike.console import note, warn
 from lookalike.errors import LookalikeError
-from lookalike.gallery.search import Searcher
+from lookalike.gallery.search import Searcher, SearchOptions
+from lookalike.models.saving import open_encoder
 from lookalike.planning.config import read_config
-from lookalike.planning.options import SearchOptions
+from lookalike.segment.segmenter import open_segmenter
 from lookalike.server.app import create_app
 from lookalike.server.guard import is_loopback
 from lookalike.server.service import Service
@@ -23,7 +23,7 @@ _MOST_CONNECTIONS = 128
 
 def open_service(path: Path, hide_names: bool = False, device: str | None = None) -> Service:
     run = RunFolder(path)
-    searcher = Searcher(run, open_network(path, device))
+    searcher = Searcher(run, open_encoder(path, device))
     # The first search is slow, and should not be a user's.
     searcher.search(Image.new("RGB", (64, 64)), (64, 64), SearchOptions())
     segmenter = open_segmenter(run, device) if run.segmenter.exists() else None

@@ -35,6 +35,7 @@ class RunFolder:
         self.gallery = self.path / "gallery"
         self.clusters = self.path / "clusters"
         self.segmenter = self.path / "segmenter"
+        self.segmenter_checkpoint = self.path / "segmenter-checkpoint.safetensors"
         self.mask_metrics = self.path / "mask-metrics.json"
         self.mask_comparison = self.path / "mask-comparison"
         self.replaced = self.path / "replaced"
@@ -72,7 +73,7 @@ class RunFolder:
                 remove(self.replaced)
             write_bytes(self.replaced / MARKER, self.marker.read_bytes())
         records = self.split, self.history, self.tensorboard_log, self.card, self.inspection, self.metrics, self.report
-        masks = self.segmenter, self.mask_metrics, self.mask_comparison
+        masks = self.segmenter_checkpoint, self.segmenter, self.mask_metrics, self.mask_comparison
         others = self.plots, self.untrained, self.gallery, self.clusters
         # In this order, and with the marker left in place, the same command can go on after a kill at any point.
         for entry in (self.checkpoint, self.config, *records, *masks, *others, self.model):

@@ -3,25 +3,10 @@
 import time
 from dataclasses import dataclass
 
-from pydantic import Field, PositiveFloat, PositiveInt
-
-from lookalike.settings import Settings
+from lookalike.planning.config import BudgetSettings
 from lookalike.training.history import Round
 
 _FEWEST_STEPS_IN_A_ROUND = 2
-
-
-class BudgetSettings(Settings):
-    minutes: PositiveFloat | None = None
-    """For the whole command. Given with `epochs` or `steps`, whichever ends first counts."""
-    epochs: PositiveInt | None = None
-    steps: PositiveInt | None = None
-    rounds: PositiveInt | None = None
-    round_steps: list[PositiveInt] | None = Field(None, min_length=1)
-    """The steps of each round. A finished run records them, so that it can be repeated; they overrule all else."""
-    extra_views: float | None = Field(None, ge=0, le=64)
-    """Augmented views to cache, per training image."""
-    refit: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Nested training state as one safetensors file, with no pickle."""
 
 import json
+import time
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from safetensors.torch import save
 from lookalike.errors import LookalikeError
 from lookalike.storage.atomic import write_bytes
 from lookalike.storage.versions import FORMAT_VERSIONS, check_version
+
+_MOST_SECONDS_BETWEEN_CHECKPOINTS = 600
 
 
 def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
@@ -48,3 +51,21 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
             return filled(json.loads(file.metadata()["state"]))
     except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
         raise LookalikeError(f"The checkpoint {path} is damaged. Delete it, and --resume starts anew.") from error
+
+
+class Checkpoints:
+    """Where a training saves its state, with the `facts` that its caller needs to go on."""
+
+    def __init__(self, path: Path, started: float, facts: dict[str, Any]) -> None:
+        """`started` is on the clock of `time.monotonic`, less the seconds of any earlier attempts."""
+        self._path, self._started, self._facts, self._saved = path, started, facts, time.monotonic()
+
+    @property
+    def are_due(self) -> bool:
+        return time.monotonic() - self._saved > _MOST_SECONDS_BETWEEN_CHECKPOINTS
+
+    def save(self, loop_state: dict[str, Any]) -> None:
+        write_checkpoint(
+            self._path, {"trainer": loop_state, **self._facts, "seconds": time.monotonic() - self._started}
+        )
+        self._saved = time.monotonic()

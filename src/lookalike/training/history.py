@@ -1,6 +1,6 @@
 """What happened in each round of a training."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +9,17 @@ from lookalike.storage.spreadsheet import write_csv
 _STORED_METRICS = "figures"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Round:
     steps: int
     loss: float
     metrics: dict[str, float]
     """On the validation split."""
-    sizes: list[int]
-    weights: list[float]
+    sizes: list[int] = field(default_factory=list)
+    weights: list[float] = field(default_factory=list)
     """The subspaces as they were validated, before any split that the round led to."""
-    phase: str
-    split: bool
+    phase: str = "training"
+    split: bool = False
     kept: bool
     """Whether it became the best so far among the rounds that may be kept."""
     step_seconds: float
@@ -46,3 +46,7 @@ def write_history(path: Path, history: list[Round]) -> None:
         row |= {"subspaces": " ".join(map(str, past.sizes)), "split": past.split}
         rows.append(row | {"seconds": round(past.step_seconds + past.other_seconds, 2)})
     write_csv(path, rows)
+
+
+def steps_of_best(history: list[Round]) -> int:
+    return sum(past.steps for past in history[: best_round(history) + 1])

@@ -1,30 +1,16 @@
 """Adam, its parameter groups, and the course of the learning rate."""
 
 import math
-from typing import Any, Literal
+from typing import Any
 
 import torch
-from pydantic import Field, PositiveFloat
 
 from lookalike.models.trainable_stages import TrainableStages
 from lookalike.objectives import Objective
-from lookalike.settings import Settings
+from lookalike.planning.config import OptimiserSettings
 
 
-class OptimiserSettings(Settings):
-    kind: Literal["adam", "adamw"] = "adamw"
-    rate: PositiveFloat = 1e-3
-    backbone_rate: PositiveFloat | None = None
-    """The rate of the backbone's own tuned layers."""
-    weight_decay: float = Field(0.05, ge=0)
-    course: Literal["constant", "cosine"] = "cosine"
-    warm_up: float = Field(0.05, ge=0, lt=1)
-    """As a share of the training, like `drop_at`."""
-    drop_at: float = Field(1.0, gt=0, le=1)
-    drop_factor: PositiveFloat = 1.0
-
-
-def build_optimiser(
+def metric_learning_optimiser(
     settings: OptimiserSettings, trainable: TrainableStages, objective: Objective
 ) -> torch.optim.Optimizer:
     groups: list[dict[str, Any]] = [*trainable.head.parameter_groups(), *objective.parameter_groups()]
@@ -34,6 +20,10 @@ def build_optimiser(
     groups.append(
         {"params": [parameter for parameter in others if parameter.requires_grad and parameter not in placed]}
     )
+    return build_optimiser(settings, groups)
+
+
+def build_optimiser(settings: OptimiserSettings, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
     kind = torch.optim.AdamW if settings.kind == "adamw" else torch.optim.Adam
     optimiser = kind(groups, lr=settings.rate, weight_decay=settings.weight_decay, fused=True)
     for group in optimiser.param_groups:
@@ -41,7 +31,7 @@ def build_optimiser(
     return optimiser
 
 
-def restore_layout(optimiser: torch.optim.Optimizer) -> None:
+def restore_strides(optimiser: torch.optim.Optimizer) -> None:
     """A checkpoint stores no strides, and the fused kernel pairs a parameter with its moments by place in memory."""
     for parameter, state in optimiser.state.items():
         for key, value in state.items():
@@ -49,7 +39,7 @@ def restore_layout(optimiser: torch.optim.Optimizer) -> None:
                 state[key] = torch.empty_like(parameter).copy_(value)
 
 
-def set_rates(optimiser: torch.optim.Optimizer, settings: OptimiserSettings, progress: float) -> None:
+def set_learning_rates(optimiser: torch.optim.Optimizer, settings: OptimiserSettings, progress: float) -> None:
     factor = min(1, progress / settings.warm_up) if settings.warm_up else 1
     if settings.course == "cosine":
         factor *= (1 + math.cos(math.pi * progress)) / 2

@@ -1,4 +1,4 @@
-"""One step of training. Nothing in it waits for a GPU."""
+"""One step of metric learning. Nothing in it waits for a GPU."""
 
 import numpy as np
 import torch
@@ -14,10 +14,10 @@ from lookalike.schedules import Lesson
 
 class Stepper:
     def __init__(
-        self, trainable: TrainableStages, objective: Objective, inputs: FeatureCache, labels: np.ndarray
+        self, trainable: TrainableStages, objective: Objective, features: FeatureCache, labels: np.ndarray
     ) -> None:
-        self._trainable, self._objective, self._inputs, self._labels = trainable, objective, inputs, labels
-        self._process_group = inputs.process_group
+        self._trainable, self._objective, self._features, self._labels = trainable, objective, features, labels
+        self._process_group = features.process_group
         # A static graph may leave parameters unused, as a cut backbone does, and needs no search for them at each step.
         self._shared: nn.Module = _Tensors(trainable)
         if self._process_group.connected:
@@ -25,7 +25,7 @@ class Stepper:
 
     def backward(self, lesson: Lesson, rng: np.random.Generator) -> tuple[Tensor, Batch]:
         """Leave the gradients of the lesson's loss in the parameters. Returns that loss, and the batch."""
-        output, send = self._pass(self._shared, lesson.rows, rng), self._inputs.runtime.send
+        output, send = self._pass(self._shared, lesson.rows, rng), self._features.runtime.send
         output.raw.retain_grad()
         labels, images = send(self._labels[lesson.rows]), send(lesson.rows)
         batch = Batch(
@@ -42,14 +42,14 @@ class Stepper:
         return self._pass(_Tensors(network), rows, rng)
 
     def _pass(self, network: nn.Module, rows: np.ndarray, rng: np.random.Generator) -> Output:
-        """All chance is drawn for the whole batch, so that the size of the team changes nothing but dropout."""
-        process_group, runtime = self._process_group, self._inputs.runtime
+        """Random draws cover the global batch, so results don't depend on the world size, except through dropout."""
+        process_group, runtime = self._process_group, self._features.runtime
         process_group.check_can_shard(len(rows), "a batch")
-        share, patches = process_group.shard(len(rows)), self._trainable.choose_patches(len(rows))
-        inputs, seed = self._inputs.training(rows, rng, share), int(rng.integers(2**62))
+        shard, patches = process_group.shard(len(rows)), self._trainable.choose_patches(len(rows))
+        inputs, seed = self._features.training(rows, rng, shard), int(rng.integers(2**62))
         reseed_torch(seed + 1 + process_group.rank)
         with runtime.autocast():
-            own = network(inputs, None if patches is None else patches[share])
+            own = network(inputs, None if patches is None else patches[shard])
         reseed_torch(seed)
         raw, feature, *attention = (process_group.all_gather(part, len(rows)) for part in own)
         return Output.of(raw, self._trainable.sizes, feature, attention[0] if attention else None)

@@ -11,7 +11,7 @@ import lookalike
 from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
 from lookalike.data.splits import assign_splits
-from lookalike.planning.request import configure
+from lookalike.planning.request import make_request
 
 
 def counts(dataset):
@@ -88,7 +88,7 @@ def test_cub(real_data, tmp_path):
 def test_cars(real_data, tmp_path):
     touch(tmp_path, *(f"car_ims/{number:06d}.jpg" for number in range(1, 16_186)))
     shutil.copy(real_data / "layouts/cars196/cars_annos.mat", tmp_path)
-    dataset, settings = read(tmp_path), configure({"data": {"source": str(tmp_path)}}).data
+    dataset, settings = read(tmp_path), make_request({"data": {"source": str(tmp_path)}}).data
     assert counts(dataset) == ({"train": 8_054, "test": 8_131}, 196)
     assign_splits(dataset, settings)
     assert [len(classes_of(dataset, split)) for split in ("train", "val", "test")] == [83, 15, 98]
@@ -102,7 +102,7 @@ def test_online_products_keep_their_own_uneven_halves(tmp_path):
         text = "".join(f"1 {product} 1 {path}\n" for product, path in rows)
         (tmp_path / f"Ebay_{split}.txt").write_text(f"image_id class_id super_class_id path\n{text}")
     dataset = read(tmp_path)
-    assign_splits(dataset, configure({"data": {"source": str(tmp_path)}}).data)
+    assign_splits(dataset, make_request({"data": {"source": str(tmp_path)}}).data)
     assert classes_of(dataset, "test") == {"9", "10", "11", "12"}
     assert len(classes_of(dataset, "val") - classes_of(dataset, "train")) == 2
     (tmp_path / "Ebay_test.txt").write_text("not a list")

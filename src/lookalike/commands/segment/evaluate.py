@@ -2,20 +2,22 @@
 
 from pathlib import Path
 
-from lookalike.commands.evaluate import check_split_is_unseen, unseen_rows
-from lookalike.commands.opening import open_own_data, open_segmenter
 from lookalike.console import warn
-from lookalike.data.cache.images import ImageCache
+from lookalike.data.cache.survey import survey
 from lookalike.data.images.masks import Masks
 from lookalike.data.reading import read_dataset
+from lookalike.data.run_data import open_run_data
 from lookalike.errors import LookalikeError
 from lookalike.evaluation.masks.assessment import Assessment
+from lookalike.evaluation.unseen import check_split_is_unseen, unseen_rows
 from lookalike.metrics.summary import Metrics
-from lookalike.models.devices import HardwareSettings, choose_runtime
+from lookalike.models.devices import choose_runtime
 from lookalike.models.saving import load_network
 from lookalike.planning.config import read_config
 from lookalike.planning.options import ColumnOptions, Split
+from lookalike.report.masks.page import write_mask_report
 from lookalike.segment.attention import AttentionMaps
+from lookalike.segment.segmenter import open_segmenter
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder, locked
 from lookalike.storage.versions import read_json
@@ -38,7 +40,8 @@ def evaluate_masks(
         warn("Validation masks chose the thresholds and the checkpoint, so these figures are a little optimistic.")
     if data:
         dataset = read_dataset(columns.data_settings(data), labelled=False, like=config.data)
-        ImageCache(dataset, segmenter.views, cache)  # For the digests, by which trained images are known.
+        survey(dataset, config.views.window, cache)
+        dataset.check_skipped()
         rows, left_out = unseen_rows(run, config, dataset, on)
         if not len(rows):
             raise LookalikeError(f"Apart from images that the run trained on, {data} has none to score.")
@@ -47,13 +50,13 @@ def evaluate_masks(
 
     on = on or "test"
     check_split_is_unseen(config, on)
-    runtime, network = choose_runtime(HardwareSettings(device=device)), load_network(run.model)
-    dataset, _ = open_own_data(run, network.views, cache)
+    runtime, network = choose_runtime(device), load_network(run.model)
+    dataset, _ = open_run_data(run, network.views, cache)
     assessment = Assessment(
         segmenter, dataset, Masks(masks, [one.path for one in dataset.samples]), dataset.rows(on), on
     )
     if on == "test" or not run.mask_metrics.exists() or read_json(run.mask_metrics, "mask metrics")["split"] != "test":
         with locked(run.path):
             source = AttentionMaps(network, segmenter.description.settings, runtime, segmenter.evidence)
-            assessment.report(run, source, network.views)
+            write_mask_report(run, assessment.metrics, *assessment.illustrations(source, network.views))
     return assessment.metrics

@@ -1,26 +1,13 @@
 """The `segment predict` command."""
 
-import os
-from collections import defaultdict
 from pathlib import Path
 
-import numpy as np
-from PIL import Image
-
-from lookalike.console import progress_bar
 from lookalike.data.dataset import Dataset, Sample
-from lookalike.data.images.files import MASK_ENDING, absolute, is_image, without_suffix
-from lookalike.data.images.reader import read_whole
+from lookalike.data.images.files import absolute, is_image
 from lookalike.data.reading import read_dataset
-from lookalike.errors import LookalikeError, some_of
-from lookalike.models.embedding import read_pictures
 from lookalike.planning.options import ColumnOptions
-from lookalike.segment.frames import at_size
-from lookalike.segment.overlay import with_outline
+from lookalike.segment.mask_files import write_masks
 from lookalike.segment.segmenter import Segmenter
-from lookalike.storage.atomic import atomic_path
-
-_MASK, _OVERLAY, _PROBABILITY = ".png", "_overlay.png", "_probability.png"
 
 
 def predict_masks(
@@ -28,67 +15,13 @@ def predict_masks(
     data: Path,
     out: Path,
     columns: ColumnOptions,
-    overlays: bool = False,
-    probabilities: bool = False,
-    overwrite: bool = False,
+    overlays: bool,
+    probabilities: bool,
+    overwrite: bool,
 ) -> list[dict[str, str | float]]:
-    """Write each image's mask, and return its `path`, its `mask` and the share of it that is `foreground`."""
     data, out = absolute(data), absolute(out)
     if data.is_file() and is_image(data):
         dataset = Dataset([Sample(data)])
     else:
         dataset = read_dataset(columns.data_settings(data), labelled=False)
-    paths = [sample.path for sample in dataset.samples]
-    root = data if data.is_dir() else Path(os.path.commonpath([path.parent for path in paths]))
-
-    def target(path: Path, ending: str) -> Path:
-        return out / path.parent.relative_to(root) / f"{without_suffix(path.name)}{ending}"
-
-    endings = [_MASK, *[_OVERLAY] * overlays, *[_PROBABILITY] * probabilities]
-    _check_targets([(path, target(path, ending)) for path in paths for ending in endings], data, out, overwrite)
-    rows: list[dict[str, str | float]] = []
-    with progress_bar("Segmenting", len(paths)) as advance:
-        for batch in read_pictures(segmenter.views, paths, dataset.skipped):
-            for picture, small in zip(batch, segmenter.probabilities([one.reduced for one in batch]), strict=True):
-                path, probability = picture.path, at_size(small, picture.size[::-1])
-                mask = probability > segmenter.threshold
-                _save(Image.fromarray(mask * np.uint8(255)), target(path, _MASK))
-                if overlays:
-                    _save(with_outline(read_whole(path, segmenter.views.settings.window), mask), target(path, _OVERLAY))
-                if probabilities:
-                    _save(Image.fromarray(np.rint(255 * probability).astype(np.uint8)), target(path, _PROBABILITY))
-                rows.append({"path": str(path), "mask": str(target(path, _MASK)), "foreground": float(mask.mean())})
-            advance(len(batch))
-    dataset.drop_skipped()
-    return rows
-
-
-def _check_targets(targets: list[tuple[Path, Path]], data: Path, out: Path, overwrite: bool) -> None:
-    if out.is_file():
-        raise LookalikeError(f"{out} is a file. Give -o a folder.")
-    # Named as their images, masks among those would replace them, or be read as images from then on.
-    folders = {folder.resolve() for folder in {path.parent for path, _ in targets}}
-    trees = {data.resolve()} if is_image(data) else {data.resolve(), *folders}
-    originals, homes = {path.resolve() for path, _ in targets}, {target.parent for _, target in targets}
-    if (
-        trees & {out.resolve(), *out.resolve().parents}
-        or folders & {home.resolve() for home in homes}
-        or any(target.resolve() in originals for _, target in targets)
-    ):
-        raise LookalikeError(f"Masks in {out} would lie among the images. Give -o a folder outside of the data.")
-    stems = {(target.parent, without_suffix(path.name)) for path, target in targets}
-    for file in (file for home in homes if home.is_dir() for file in home.iterdir()):
-        if (file.parent, file.stem) not in stems and (file.parent, MASK_ENDING.sub("", file.stem)) in stems:
-            raise LookalikeError(f"{out} holds true masks, such as {file.name}. Give -o a folder of its own.")
-    owners = defaultdict(list)
-    for path, target in targets:
-        owners[str(target).casefold()].append(path)
-    if clash := next((paths for paths in owners.values() if len(paths) > 1), None):
-        raise LookalikeError(f"{clash[0]} and {clash[1]} would both be written to one file. Rename one of them.")
-    if not overwrite and (existing := [target.name for _, target in targets if target.exists()]):
-        raise LookalikeError(f"{out} already holds {some_of(existing, 3)}. Choose another -o, or pass --overwrite.")
-
-
-def _save(image: Image.Image, target: Path) -> None:
-    with atomic_path(target) as temporary:
-        image.save(temporary, "PNG")
+    return write_masks(segmenter, dataset, data, out, overlays, probabilities, overwrite)

@@ -1,31 +1,21 @@
 """The `segment train` command."""
 
-import math
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from lookalike.console import note
 from lookalike.errors import LookalikeError
 from lookalike.evaluation.masks.assessment import Assessment
 from lookalike.planning.options import SegmentOptions
-from lookalike.segment.attention import AttentionMaps
-from lookalike.segment.evidence import fit_evidence
-from lookalike.segment.learning import SegmenterTrainer
-from lookalike.segment.proxies import BATCH
-from lookalike.segment.segmenter import save_segmenter
-from lookalike.segment.settings import segment_settings
-from lookalike.segment.setup import prepare
-from lookalike.storage.atomic import remove
-from lookalike.storage.cache import Cache
+from lookalike.report.masks.page import write_mask_report
+from lookalike.segment.job import train_unet
+from lookalike.segment.segmenter import open_segmenter, save_segmenter
+from lookalike.storage.atomic import remove, remove_unfinished
 from lookalike.storage.run_folder import RunFolder, locked
-
-_SECONDS_AFTERWARDS = 20
-_MOST_IMAGES_PER_SIDE, _MOST_VALUES_PER_SIDE = 500, 100_000_000
 
 
 def train_segmenter(
@@ -34,38 +24,28 @@ def train_segmenter(
     options: SegmentOptions,
     more: Mapping[str, Any] | None = None,
     started: float | None = None,
+    resume: bool = False,
 ) -> dict[str, Any]:
     """Store the segmenter in the run, and return its record."""
-    started, settings = started or time.monotonic(), segment_settings({**(more or {}), **options.given()})
+    started, overrides = started or time.monotonic(), {**(more or {}), **options.given()}
+    if resume and options.overwrite:
+        raise LookalikeError("--resume continues a training and --overwrite replaces it. Choose one.")
     run.require_model()
-    # Our seeding must not show in the caller's random numbers.
-    with locked(run.path), torch.random.fork_rng(devices=[]):
-        if run.segmenter.exists() and not options.overwrite:
-            raise LookalikeError(f"{run.path} already has a segmenter. Pass --overwrite to replace it.")
-        setup = prepare(run, settings, masks, Cache(options.cache_dir), options.device)
-        learner, seconds = setup.learner, settings.seconds
-        source = AttentionMaps(setup.network, settings, learner.runtime)
-        if settings.background_class and settings.spread:
-            source.evidence = _evidence(source, learner)
-        segmenter = learner.from_maps(source, started + seconds - min(_SECONDS_AFTERWARDS, seconds / 10))
-        segmenter.evidence = source.evidence
+    with locked(run.path):
+        if run.segmenter.exists() and not options.overwrite and not (resume and run.segmenter_checkpoint.exists()):
+            if not resume:
+                raise LookalikeError(f"{run.path} already has a segmenter. Pass --overwrite to replace it.")
+            note(f"{run.segmenter} is already trained.")
+            return open_segmenter(run, "cpu").description.record.model_dump(exclude={"curve"})
+        remove_unfinished(run.path)
+        trained = train_unet(run, masks, overrides, options, resume, started)
         remove(run.mask_metrics)
-        save_segmenter(segmenter, run.segmenter)
+        save_segmenter(trained.segmenter, run.segmenter)
         note(f"The segmenter is in {run.segmenter}")
 
-        rows = np.array(learner.known.rows) if learner.known else setup.dataset.rows("val")
-        assessment = Assessment(segmenter, setup.dataset, setup.masks, rows, "val")
-        assessment.report(run, source, setup.network.views)
-    return segmenter.description.record.model_dump(exclude={"curve"})
-
-
-def _evidence(source: AttentionMaps, learner: SegmenterTrainer) -> torch.Tensor:
-    rows = np.random.default_rng(learner.settings.seed).permutation(learner.train)
-    empty = learner.labels[rows] == learner.settings.background_class
-    most = min(_MOST_IMAGES_PER_SIDE, _MOST_VALUES_PER_SIDE // source.features([learner.images[rows[0]]]).numel() + 1)
-
-    def features(rows: np.ndarray) -> torch.Tensor:
-        batches = np.array_split(rows, math.ceil(len(rows) / BATCH))
-        return torch.cat([source.features([learner.images[row] for row in batch]) for batch in batches])
-
-    return fit_evidence(features(rows[~empty][:most]), features(rows[empty][:most]))
+        setup, seen = trained.setup, trained.setup.trainer.true_masks
+        rows = np.array(seen.rows) if seen else setup.dataset.rows("val")
+        assessment = Assessment(trained.segmenter, setup.dataset, setup.masks, rows, "val")
+        write_mask_report(run, assessment.metrics, *assessment.illustrations(trained.source, setup.network.views))
+        remove(run.segmenter_checkpoint)
+    return trained.segmenter.description.record.model_dump(exclude={"curve"})

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from lookalike.data.cache.records import keep_readable, record_of, records_of, stamps_of, unpacked
+from lookalike.data.cache.records import FileRecords, record_of, records_of, stamps_of
 from lookalike.data.dataset import Dataset
 from lookalike.data.images.pictures import read_picture
 from lookalike.data.images.reader import Size
@@ -17,24 +17,18 @@ from lookalike.storage.cache import Cache
 _IMAGES_TO_SIZE_UP = 8
 
 
-class ImageCache:
-    """The images of a data set by row. Opening it moves unreadable samples to `dataset.skipped`."""
-
-    def __init__(self, dataset: Dataset, views: Views, cache: Cache) -> None:
+class ImageCache(FileRecords):
+    def __init__(self, paths: list[Path], views: Views, cache: Cache) -> None:
         self.views = views
-        paths = [sample.path for sample in dataset.samples]
         path = cache.path("images", views.reduced_side, views.settings.window, stamps_of(paths))
-        self._file = cache.fill(path, self._records(paths, cache))
-        self._record_of_row = keep_readable(dataset, self._file)
-        dataset.check_skipped()
-        self.digests = [sample.digest for sample in dataset.samples]
+        super().__init__(paths, cache.fill(path, self._records(paths, cache)))
 
     def __getitem__(self, row: int) -> Image.Image:
-        return Image.frombytes("RGB", *unpacked(self._file.read(self._record_of_row[row])))
+        return Image.frombytes("RGB", *self.read(row))
 
     def pixels(self, row: int) -> np.ndarray:
         """uint8 (H, W, 3)."""
-        (width, height), content = unpacked(self._file.read(self._record_of_row[row]))
+        (width, height), content = self.read(row)
         return np.frombuffer(content, np.uint8).reshape(height, width, 3)
 
     def _records(self, paths: list[Path], cache: Cache) -> Iterator[bytes]:
@@ -50,3 +44,11 @@ class ImageCache:
     def _describe(self, path: Path) -> tuple[Size, str, bytes]:
         picture = read_picture(path, self.views)
         return picture.reduced.size, picture.digest, picture.reduced.tobytes()
+
+
+def decode_dataset(dataset: Dataset, views: Views, cache: Cache) -> ImageCache:
+    """Its images by row. Unreadable samples move to `dataset.skipped`, and too many are an error."""
+    images = ImageCache([sample.path for sample in dataset.samples], views, cache)
+    images.keep_readable(dataset)
+    dataset.check_skipped()
+    return images

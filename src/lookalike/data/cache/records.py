@@ -37,20 +37,28 @@ def records_of(paths: Sequence[Path], describe: Describe, title: str) -> Iterato
             advance(1)
 
 
-def unpacked(record: bytearray) -> tuple[Size, memoryview]:
-    width, height, _ = _HEADER.unpack_from(record)
-    return (width, height), memoryview(record)[_HEADER.size :]
+class FileRecords:
+    """The records of the readable files among `paths`, by row."""
 
+    def __init__(self, paths: Sequence[Path], file: RecordFile) -> None:
+        self.digests: list[str] = []
+        self.unreadable: dict[str, str] = {}
+        """Path → reason."""
+        self._file, self._indices = file, []
+        for index, path in enumerate(paths):
+            width, _, digest = _HEADER.unpack(file.read(index, _HEADER.size))
+            if width:
+                self._indices.append(index)
+                self.digests.append(digest.hex())
+            else:
+                self.unreadable[str(path)] = file.read(index)[_HEADER.size :].decode()
 
-def keep_readable(dataset: Dataset, file: RecordFile) -> list[int]:
-    """Give the samples their digests, move the unreadable ones to `skipped`, and return the others' records."""
-    indices, readable = [], []
-    for index, sample in enumerate(dataset.samples):
-        width, _, digest = _HEADER.unpack(file.read(index, _HEADER.size))
-        if width:
-            indices.append(index)
-            readable.append(replace(sample, digest=digest.hex()))
-        else:
-            dataset.skipped[str(sample.path)] = file.read(index)[_HEADER.size :].decode()
-    dataset.samples = readable
-    return indices
+    def read(self, row: int) -> tuple[Size, memoryview]:
+        record = self._file.read(self._indices[row])
+        return _HEADER.unpack_from(record)[:2], memoryview(record)[_HEADER.size :]
+
+    def keep_readable(self, dataset: Dataset) -> None:
+        """Give the samples their digests, and move the unreadable ones to `skipped`, so that its rows are ours."""
+        readable = (sample for sample in dataset.samples if str(sample.path) not in self.unreadable)
+        dataset.samples = [replace(one, digest=digest) for one, digest in zip(readable, self.digests, strict=True)]
+        dataset.skipped |= self.unreadable

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from lookalike.data.cache.records import keep_readable, records_of, stamps_of, unpacked
+from lookalike.data.cache.records import FileRecords, records_of, stamps_of
 from lookalike.data.checks.near_duplicates import COLOUR_SIDE, SIDE, Thumbnails
 from lookalike.data.dataset import Dataset
 from lookalike.data.images.pictures import digest_of
@@ -32,13 +32,13 @@ def survey(dataset: Dataset, window: Window | None, cache: Cache) -> Survey:
     """Gives the samples their digests, and moves the unreadable ones to `dataset.skipped`."""
     paths = [sample.path for sample in dataset.samples]
     records = records_of(paths, lambda path: _describe(path, window), "Inspecting images")
-    file = cache.fill(cache.path("survey", window, stamps_of(paths)), records)
-    indices = keep_readable(dataset, file)
+    found = FileRecords(paths, cache.fill(cache.path("survey", window, stamps_of(paths)), records))
+    found.keep_readable(dataset)
     dataset.count_without_pixels()
-    pixels = np.empty((len(indices), _GREY_BYTES + _COLOUR_BYTES), np.uint8)
+    pixels = np.empty((len(dataset), _GREY_BYTES + _COLOUR_BYTES), np.uint8)
     sizes, formats = [], []
-    for row, index in enumerate(indices):
-        size, content = unpacked(file.read(index))
+    for row in range(len(dataset)):
+        size, content = found.read(row)
         pixels[row] = content[: pixels.shape[1]]
         sizes.append(size)
         formats.append(bytes(content[pixels.shape[1] :]).decode())

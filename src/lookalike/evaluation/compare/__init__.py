@@ -1,1 +1,1 @@
-"""The `compare` command: methods × settings × seeds on one split, one backbone and one budget of steps."""
+"""Comparisons that can be continued: of methods × settings × seeds, and of sources of masks."""

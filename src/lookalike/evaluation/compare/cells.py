@@ -7,25 +7,22 @@ import multiprocessing
 import re
 import resource
 import sys
-import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 import numpy as np
 
-from lookalike.commands.evaluate import check_split_is_unseen
-from lookalike.commands.opening import open_own_data
-from lookalike.commands.train import Job
+from lookalike.data.run_data import open_run_data
 from lookalike.errors import LookalikeError
-from lookalike.models.devices import choose_runtime
-from lookalike.models.embedding import encode_rows
+from lookalike.evaluation.unseen import check_split_is_unseen
 from lookalike.models.heads import HEADS
-from lookalike.models.saving import load_network
+from lookalike.models.saving import load_network, open_encoder
 from lookalike.objectives import OBJECTIVES
 from lookalike.planning.config import read_config
 from lookalike.planning.options import Split
-from lookalike.planning.request import configure
+from lookalike.planning.request import make_request
 from lookalike.plugins import import_plugin
 from lookalike.schedules import SCHEDULES
 from lookalike.settings import Table
@@ -34,6 +31,7 @@ from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.versions import read_json, write_json
 
+Train = Callable[[RunFolder, Table, Cache], None]
 # macOS counts a process's peak memory in bytes, and Linux in kilobytes.
 _BYTES_PER_UNIT = 1 if sys.platform == "darwin" else 1024
 
@@ -60,28 +58,31 @@ class Cell:
     def costs(self) -> dict[str, float]:
         return read_json(self.run.path / "costs.json", "comparison")
 
-    def complete(self, cache: Cache, plugins: list[str]) -> str | None:
-        """Train and embed what is still missing. Returns why that failed, if it did."""
+    def complete(self, train: Train, cache: Cache, plugins: list[str]) -> None:
+        """Train and embed what is still missing."""
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([__name__])
+        context.set_forkserver_preload([__name__, train.__module__])
         receiver, sender = context.Pipe(duplex=False)
-        process = context.Process(target=self._in_own_process, args=(cache, plugins, sender))
+        process = context.Process(target=self._in_own_process, args=(train, cache, plugins, sender))
         process.start()
         sender.close()
         try:
-            return receiver.recv()
+            failure = receiver.recv()
         except EOFError:
             process.join()
-            return f"Its process ended with code {process.exitcode}, perhaps for lack of memory."
+            failure = f"Its process ended with code {process.exitcode}, perhaps for lack of memory."
         finally:
             process.terminate()
             process.join()
+        if failure is not None:
+            raise LookalikeError(failure)
 
-    def _in_own_process(self, cache: Cache, plugins: list[str], sender: Connection) -> None:
+    def _in_own_process(self, train: Train, cache: Cache, plugins: list[str], sender: Connection) -> None:
         try:
             for plugin in plugins:
                 import_plugin(plugin)
-            self._train(cache)
+            train(self.run, self.overrides, cache)
+            self._record_costs()
             self._embed(cache)
             sender.send(None)
         except KeyboardInterrupt:
@@ -89,10 +90,7 @@ class Cell:
         except Exception as error:
             sender.send(str(error) if isinstance(error, LookalikeError) else repr(error))
 
-    def _train(self, cache: Cache) -> None:
-        Job(self.run, cache, time.monotonic(), will_evaluate=False, stands_alone=False).train(
-            self.overrides, True, False
-        )
+    def _record_costs(self) -> None:
         if not (self.run.path / "costs.json").exists():
             seconds = sum(past["step_seconds"] + past["other_seconds"] for past in self.run.read_facts()["history"])
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _BYTES_PER_UNIT
@@ -104,17 +102,16 @@ class Cell:
     def _embed(self, cache: Cache) -> None:
         config = read_config(self.run.config)
         check_split_is_unseen(config, self.on)
-        runtime = choose_runtime(config.hardware)
-        network = load_network(self.run.model).to(runtime.device)
-        dataset, images = open_own_data(self.run, network.views, cache)
-        vectors = encode_rows(network, images, dataset.rows(self.on), runtime.exact(), cache).vectors
+        encoder = open_encoder(self.run.path, config.hardware.device)
+        dataset, images = open_run_data(self.run, encoder.views, cache)
+        vectors = encoder.encode_rows(images, dataset.rows(self.on), cache).vectors
         with atomic_path(self.vectors_file) as temporary:
             np.save(temporary, vectors)
 
 
 def _own_code(overrides: Table) -> bytes:
     """The files of any parts of the user's, so that editing one makes new cells."""
-    config = configure(overrides)
+    config = make_request(overrides)
     parts = HEADS[config.head["name"]], OBJECTIVES[config.objective["name"]], SCHEDULES[config.schedule["name"]]
     return b"".join(
         Path(inspect.getfile(part)).read_bytes() for part in parts if not part.__module__.startswith("lookalike.")

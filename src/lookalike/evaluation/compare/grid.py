@@ -1,28 +1,26 @@
 """Running the cells, and gathering their metrics."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import torch
 
-from lookalike.console import note, warn
 from lookalike.errors import LookalikeError
-from lookalike.evaluation.compare.cells import Cell
-from lookalike.evaluation.compare.shared_setup import check_folder, settle
+from lookalike.evaluation.compare.cells import Cell, Train
+from lookalike.evaluation.compare.folder import ComparisonFolder, Work, complete, refuse_if_all_failed
+from lookalike.evaluation.compare.shared_setup import shared_setup
 from lookalike.evaluation.compare.variants import UNTRAINED, Sweep, Variant, list_variants
 from lookalike.metrics.differences import Repeats, difference
 from lookalike.metrics.retrieval import Embedded
 from lookalike.metrics.scoring import summarise
 from lookalike.metrics.spectrum import spectral_decay
-from lookalike.planning.options import SharedOptions, Split
-from lookalike.planning.request import configure, flags_of, layered, overrides_of
-from lookalike.report.comparison.page import write_comparison
+from lookalike.planning.options import Split
+from lookalike.planning.request import layered, make_request
 from lookalike.settings import Table
 from lookalike.storage.cache import Cache
-from lookalike.storage.run_folder import locked
 
 
 @dataclass(frozen=True)
@@ -34,30 +32,24 @@ class Grid:
     baseline: str | None = None
 
 
-def compare(
-    data: Path | None,
-    out: Path,
-    grid: Grid,
-    options: SharedOptions,
-    settings: Mapping[str, Any],
-    on: Split,
-    plugins: list[str],
-) -> Table:
-    overrides = overrides_of(flags_of(data, options, settings), options.config)
+@contextmanager
+def compare_variants(
+    overrides: Table, out: Path, grid: Grid, on: Split, overwrite: bool, cache: Cache, plugins: list[str], train: Train
+) -> Iterator[Table]:
+    """Yields the result while the folder is still locked."""
     variants = list_variants(grid.methods, grid.variants_file, grid.sweeps, overrides.get("method"))
     baseline = grid.baseline or variants[0].name
     if baseline not in (names := [UNTRAINED, *(variant.name for variant in variants)]):
         raise LookalikeError(f"The baseline {baseline!r} is not compared. Choose from: {', '.join(map(repr, names))}.")
     for variant in variants:
         try:
-            configure(layered(overrides, variant.overrides))
+            make_request(layered(overrides, variant.overrides))
         except LookalikeError as error:
             raise LookalikeError(f"{variant.name}: {error}") from error
-    check_folder(out)
-
-    cache = Cache(options.cache_dir)
-    with locked(out), torch.random.fork_rng(devices=[]):
-        setup = settle(out, overrides, variants[0].overrides, len(variants) * len(grid.seeds), cache, options.overwrite)
+    folder = ComparisonFolder(out, "lookalike-comparison.json", "comparison")
+    folder.check()
+    with folder.opened(overwrite) as stored:
+        setup = shared_setup(folder, stored, overrides, variants[0].overrides, len(variants) * len(grid.seeds), cache)
         queries = setup.untrained_queries(on, cache)
         cells = {
             (variant.name, seed): Cell.under(
@@ -66,35 +58,25 @@ def compare(
             for seed in grid.seeds
             for variant in variants
         }
-        failures = _complete(cells, cache, plugins)
-        rows = _rows(variants, {key: cell for key, cell in cells.items() if key not in failures}, queries, baseline)
-        result = {
-            "data": Path(setup.config.data.source).name,
+        titles = {(name, seed): f"{name}, seed {seed}" for name, seed in cells}
+        work = [
+            Work(titles[key], one.vectors_file, partial(one.complete, train, cache, plugins))
+            for key, one in cells.items()
+        ]
+        failures = complete(work)
+        failed = {key: failures[title] for key, title in titles.items() if title in failures}
+        yield {
+            "data": Path(setup.plan.config.data.source).name,
             "split": on,
             "queries": len(queries),
-            "backbone": setup.data.source.architecture.name,
+            "backbone": setup.plan.network.architecture.name,
             "steps": setup.overrides["budget"]["steps"],
             "baseline": baseline,
-            "rows": rows,
-            "failures": [{"name": name, "seed": seed, "reason": reason} for (name, seed), reason in failures.items()],
-            "warnings": setup.data.dataset.warnings,
+            "rows": _rows(variants, {key: cell for key, cell in cells.items() if key not in failed}, queries, baseline),
+            "failures": [{"name": name, "seed": seed, "reason": reason} for (name, seed), reason in failed.items()],
+            "warnings": setup.dataset.warnings,
         }
-        write_comparison(result, out)
-    if len(failures) == len(cells):
-        raise LookalikeError(f"Every cell failed. The first: {next(iter(failures.values()))}")
-    note(f"The comparison is {out / 'comparison.html'}")
-    return result
-
-
-def _complete(cells: dict[tuple[str, int], Cell], cache: Cache, plugins: list[str]) -> dict[tuple[str, int], str]:
-    failures = {}
-    for number, ((name, seed), cell) in enumerate(cells.items(), 1):
-        done = cell.vectors_file.exists()
-        note(f"Cell {number}/{len(cells)}: {name}, seed {seed}{', is already done' if done else ''}.")
-        if not done and (reason := cell.complete(cache, plugins)):
-            warn(f"{name}, seed {seed}, failed: {reason}")
-            failures[name, seed] = reason
-    return failures
+    refuse_if_all_failed(work, failures)
 
 
 def _rows(

@@ -1,23 +1,36 @@
-"""A segmenter's metrics, examples and report, as training and evaluation both give them."""
+"""A segmenter's metrics and examples, as training and evaluation both give them."""
+
+from dataclasses import dataclass
 
 import numpy as np
+from PIL import Image
 
-from lookalike.console import note
+from lookalike.data.batches import read_pictures
 from lookalike.data.dataset import Dataset
 from lookalike.data.images.masks import Masks
 from lookalike.data.views import Views
-from lookalike.evaluation.masks.scoring import GroundTruth, score_masks
+from lookalike.evaluation.masks.scoring import score_masks
 from lookalike.metrics.overlap import dice_by_threshold
 from lookalike.metrics.summary import Metrics
-from lookalike.models.embedding import read_pictures
-from lookalike.report.masks.page import write_mask_report
-from lookalike.report.masks.plots import Example
 from lookalike.segment.frames import at_size, resized
+from lookalike.segment.ground_truth import GroundTruth
 from lookalike.segment.proxies import MapSource, proxy_masks
 from lookalike.segment.segmenter import Segmenter
-from lookalike.storage.run_folder import RunFolder
 
 _RANDOM_EXAMPLES, _WORST_EXAMPLES, _IMAGES_FOR_A_CURVE = 6, 4, 200
+
+
+@dataclass(frozen=True)
+class Example:
+    """The arrays have the image's size."""
+
+    label: str
+    image: Image.Image
+    map: np.ndarray
+    proxy: np.ndarray
+    prediction: np.ndarray
+    truth: np.ndarray | None
+    dice: float | None
 
 
 class Assessment:
@@ -42,8 +55,8 @@ class Assessment:
             self.metrics |= scores.metrics("model", dataset)
             self.metrics |= {"simple": simple, "simple_rules": rules.model_dump(), "unusable_masks": truths.unusable}
 
-    def report(self, run: RunFolder, source: MapSource, views: Views) -> None:
-        """`views` is that of the run's model, which makes the maps."""
+    def illustrations(self, source: MapSource, views: Views) -> tuple[dict[str, list[Example]], list[float] | None]:
+        """Examples, and the maps' Dice at each threshold. `views` is that of the run's model, which makes the maps."""
         shuffled = np.random.default_rng(0).permutation(self._rows)
         labels = self._dataset.labels()[shuffled]
         firsts = shuffled[np.sort(np.unique(labels, return_index=True)[1])]
@@ -57,8 +70,7 @@ class Assessment:
             seen = self._examples(rows.tolist(), source, views)
             curves = [dice_by_threshold(one.map, one.truth) for one in seen if one.truth is not None]
             curve = np.mean(curves, axis=0).tolist() if curves else None
-        write_mask_report(run, self.metrics, examples, curve)
-        note(f"The report is {run.report}")
+        return examples, curve
 
     def _examples(self, rows: list[int], source: MapSource, views: Views) -> list[Example]:
         segmenter, examples = self._segmenter, []

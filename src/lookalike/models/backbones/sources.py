@@ -18,6 +18,7 @@ from lookalike.errors import LookalikeError
 from lookalike.models.backbones import dinov2, googlenet
 from lookalike.models.backbones.portable import DESCRIPTION_FILE, Source, read_backbone
 from lookalike.models.backbones.stages import Architecture
+from lookalike.settings import updated
 
 DEFAULT_BACKBONE = "facebook/dinov2-small"
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -31,8 +32,8 @@ def locate(name: str, pretrained: bool) -> Source:
     if (folder / DESCRIPTION_FILE).is_file():
         return read_backbone(folder, pretrained)
     source = _published(name, folder, pretrained)
-    if source.weights:
-        source.architecture.licence = _licence_beside(source.weights) or source.architecture.licence
+    if source.weights and (licence := _licence_beside(source.weights)):
+        return Source(updated(source.architecture, licence=licence), source.weights)
     return source
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from lookalike.errors import LookalikeError
 from lookalike.models.feature_map import FeatureMap
 from lookalike.registry import Registry
-from lookalike.settings import Settings
+from lookalike.settings import PartSettings
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Pooled:
 
 
 class Head(nn.Module):
-    class Options(Settings):
+    class Options(PartSettings):
         pass
 
     equal_sizes = False

@@ -5,23 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from lookalike.report.comparison import plots
+from lookalike.report.comparison.files import write_tables
 from lookalike.report.comparison.tables import comparison_records, comparison_remarks, comparison_tables
 from lookalike.report.drawing import publish, style
-from lookalike.report.markup import latex, markdown, markdown_text
 from lookalike.report.rendering import render
 from lookalike.storage.atomic import write_text
-from lookalike.storage.spreadsheet import write_csv
 from lookalike.storage.versions import write_json
 
 
 def write_comparison(result: dict[str, Any], out: Path) -> None:
     tables, remarks, rows = comparison_tables(result), comparison_remarks(result), result["rows"]
     write_json(out / "comparison.json", "comparison", result)
-    write_csv(out / "comparison.csv", comparison_records(result))
-    write_text(out / "comparison.tex", "\n".join(map(latex, tables)))
-    write_text(
-        out / "comparison.md", "\n".join([*map(markdown, tables), *(f"- {markdown_text(r)}" for r in remarks), ""])
-    )
+    write_tables(out, tables, remarks, comparison_records(result))
     with style():
         overview = publish(plots.overview(rows), out / "figures" / "overview")
         sweeps = {

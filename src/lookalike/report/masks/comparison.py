@@ -6,13 +6,12 @@ from typing import Any
 
 from PIL import Image
 
+from lookalike.report.comparison.files import write_tables
 from lookalike.report.drawing import publish, style
-from lookalike.report.markup import latex, markdown, markdown_text
 from lookalike.report.masks.plots import sources_plot, threshold_curves
 from lookalike.report.masks.tables import mask_comparison_remarks, mask_comparison_table
 from lookalike.report.rendering import render
 from lookalike.storage.atomic import write_text
-from lookalike.storage.spreadsheet import write_csv
 from lookalike.storage.versions import write_json
 
 
@@ -29,9 +28,7 @@ def write_mask_comparison(result: dict[str, Any], examples: Sequence[tuple[Image
         | {f"{kind}_{name}": row.get(kind, {}).get(name) for kind in ("raw", "refined") for name in ("dice", "iou")}
         for row in rows
     ]
-    write_csv(out / "comparison.csv", records)
-    write_text(out / "comparison.tex", latex(table))
-    write_text(out / "comparison.md", "\n".join([markdown(table), *(f"- {markdown_text(r)}" for r in remarks), ""]))
+    write_tables(out, [table], remarks, records)
     pictures = {}
     with style():
         if curves := {row["name"]: (row["curve"], row["threshold"]) for row in rows if row.get("curve")}:

@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
+from lookalike.console import note
+from lookalike.evaluation.masks.assessment import Example
 from lookalike.metrics.summary import Metrics
 from lookalike.report.drawing import data_url, publish, style
-from lookalike.report.masks.plots import Example, examples_plot, threshold_curves
+from lookalike.report.masks.plots import examples_plot, threshold_curves
 from lookalike.report.masks.tables import mask_tables
 from lookalike.report.rendering import render
 from lookalike.report.tables import SPLIT_NAMES
@@ -31,6 +33,7 @@ def write_mask_report(
     write_json(run.mask_metrics, "mask metrics", metrics)
     page = run.report.read_text("utf-8", "surrogateescape") if run.report.exists() else ""
     write_text(run.report, with_mask_section(page if _END in page else render("masks_alone.html"), run))
+    note(f"The report is {run.report}")
 
 
 def with_mask_section(page: str, run: RunFolder) -> str:

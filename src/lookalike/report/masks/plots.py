@@ -1,7 +1,6 @@
 """Masks as plots: ADSL's figs. 6 and 7."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,23 +8,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image
 
+from lookalike.evaluation.masks.assessment import Example
 from lookalike.metrics.overlap import THRESHOLDS
 from lookalike.report.drawing import shortened
 from lookalike.segment.frames import at_size
 from lookalike.segment.overlay import with_outline
-
-
-@dataclass(frozen=True)
-class Example:
-    """The arrays have the image's size."""
-
-    label: str
-    image: Image.Image
-    map: np.ndarray
-    proxy: np.ndarray
-    prediction: np.ndarray
-    truth: np.ndarray | None
-    dice: float | None
 
 
 def threshold_curves(curves: Mapping[str, tuple[Sequence[float], float]]) -> Figure:

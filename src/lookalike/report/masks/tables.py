@@ -3,8 +3,7 @@
 from typing import Any
 
 from lookalike.report.tables import SPLIT_NAMES, Cell, TextTable, metric_cell
-
-SIMPLE_RULE_NAMES = {"all_foreground": "All foreground", "ellipse": "Centred ellipse", "otsu": "Otsu"}
+from lookalike.segment.simple import SIMPLE_RULE_NAMES
 
 
 def mask_tables(metrics: dict[str, Any]) -> list[TextTable]:

@@ -14,7 +14,7 @@ from lookalike.report.rendering import without_names
 from lookalike.report.tables import METRIC_NAMES, Cell, TextTable, class_table, metric_cell, protocol_tables
 from lookalike.storage.atomic import write_text
 from lookalike.storage.run_folder import RunFolder
-from lookalike.training.history import Round, best_round
+from lookalike.training.history import Round, best_round, steps_of_best
 
 _LIMITS = [
     "It is a research tool, not a medical device. Do not base a diagnosis or a treatment on it.",
@@ -58,7 +58,7 @@ def _points(texts: list[str]) -> str:
 
 def _model(config: Config, network: Network, history: list[Round]) -> list[str]:
     description, sizes = network.description, network.trainable.sizes
-    steps = sum(past.steps for past in history[: best_round(history) + 1])
+    steps = steps_of_best(history)
     training = f"Method {config.method}, with the {config.recipe} recipe and seed {config.seed}, for {steps:,} steps."
     return [
         "It is the backbone as it was, which training did not beat." if description.method == "untrained" else training,

@@ -1,7 +1,6 @@
 """Queries with their nearest images and where the model attends, as in ADSL's figs. 4 and 5."""
 
 import numpy as np
-import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image
@@ -26,7 +25,7 @@ def choose_queries(findings: Findings, right: bool) -> np.ndarray:
 
 
 def neighbours_plot(findings: Findings, queries: np.ndarray) -> Figure:
-    embedded, views = findings.queries.model, findings.network.views
+    embedded, views = findings.queries.model, findings.encoder.views
     row_height = 1.5 * min(views.height / views.width, 1.3) + 0.4
     figure = Figure(figsize=(9.5, row_height * len(queries)))
     grid = figure.subplots(len(queries), 1 + _NEIGHBOURS, squeeze=False)
@@ -44,7 +43,7 @@ def neighbours_plot(findings: Findings, queries: np.ndarray) -> Figure:
 
 def attention_plot(findings: Findings, attended: list[list[Attended]]) -> Figure:
     """As in A-grouping's figs. 3 to 5."""
-    views, shown = findings.network.views, attended[:_MOST_SUBSPACES]
+    views, shown = findings.encoder.views, attended[:_MOST_SUBSPACES]
     figure = Figure(figsize=(9.5, len(shown) * (3 * min(views.height / views.width, 1.3) + 0.85)))
     for number, (panel, images) in enumerate(
         zip(figure.subfigures(len(shown), squeeze=False)[:, 0], shown, strict=True), 1
@@ -66,14 +65,13 @@ def attention_plot(findings: Findings, attended: list[list[Attended]]) -> Figure
 
 
 def draw_image(axes: Axes, findings: Findings, query: int) -> Axes:
-    image, network = findings.images[findings.rows[query]], findings.network
+    image, encoder = findings.images[findings.rows[query]], findings.encoder
     axes.imshow(np.asarray(image), extent=(0, image.width, image.height, 0))
-    with torch.no_grad():
-        attention = network.trainable(network.frozen_features([image])).attention
+    attention = encoder.output(encoder.frozen_features([image])).attention
     if attention is not None:
         small = attention[0].mean(dim=0).cpu().numpy()
         smooth = np.asarray(Image.fromarray(small).resize((_OUTLINE_SIDE,) * 2, Image.Resampling.BILINEAR))
-        left, top, right, bottom = network.views.evaluation_box(*image.size)
+        left, top, right, bottom = encoder.views.evaluation_box(*image.size)
         centres = (np.arange(_OUTLINE_SIDE) + 0.5) / _OUTLINE_SIDE
         x, y, halfway = (
             left + centres * (right - left),

@@ -26,7 +26,7 @@ def write_report(findings: Findings, attended: list[list[Attended]], run: RunFol
             "tsne": embedding_plots.tsne_map(findings),
             "spectrum": embedding_plots.singular_values(findings),
         }
-        if len(findings.network.trainable.sizes) > 1:
+        if len(findings.encoder.network.trainable.sizes) > 1:
             plots["subspaces"] = training_plots.subspace_sizes(findings.history)
         if attended:
             plots["attention"] = attention_plot(findings, attended)
@@ -42,7 +42,7 @@ def write_report(findings: Findings, attended: list[list[Attended]], run: RunFol
     # A report gets passed on, so it names the data but not where they lie.
     settings = config.table()
     settings["data"] |= {key: Path(settings["data"][key]).name for key in PATH_SETTINGS if key in settings["data"]}
-    settings["backbone"]["name"] = findings.network.description.architecture.name
+    settings["backbone"]["name"] = findings.encoder.network.description.architecture.name
     warnings, skipped = findings.warnings, {Path(path).name: reason for path, reason in findings.skipped.items()}
     if config.data.hide_names:
         warnings, skipped = list(map(without_names, warnings)), {}
@@ -59,7 +59,7 @@ def write_report(findings: Findings, attended: list[list[Attended]], run: RunFol
         has_groups=any(sample.group for sample in findings.dataset.samples),
         warnings=warnings,
         skipped=skipped,
-        model=findings.network.description,
+        model=findings.encoder.network.description,
         has_inspection=run.inspection.exists(),
         protocols=protocol_tables(metrics),
         classes=class_table(metrics),

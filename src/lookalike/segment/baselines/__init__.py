@@ -1,1 +1,1 @@
-"""The sources of maps that the ADSL paper compares itself with."""
+"""The baselines: sources of maps that the ADSL paper compares itself with."""

@@ -6,22 +6,21 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from lookalike.commands.train import train
 from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError
 from lookalike.models.backbones.sources import locate
 from lookalike.models.saving import load_network
 from lookalike.planning.config import read_config
 from lookalike.planning.options import SegmentOptions, TrainOptions
+from lookalike.planning.segmenter import SegmentSettings
 from lookalike.segment.attention import AttentionMaps
 from lookalike.segment.baselines.arl import Arl
 from lookalike.segment.baselines.classifiers import Baseline, GatedClassifier, GradCam
 from lookalike.segment.baselines.edam import Edam
 from lookalike.segment.baselines.training import train_baseline
 from lookalike.segment.proxies import MapSource
-from lookalike.segment.settings import SegmentSettings
-from lookalike.segment.setup import SharedSetup
-from lookalike.settings import flatten
+from lookalike.segment.setup import SegmenterSetup
+from lookalike.settings import Table, flatten
 from lookalike.storage.run_folder import RunFolder
 
 _BASELINES: dict[str, tuple[str, type[Baseline]]] = {
@@ -31,6 +30,8 @@ _BASELINES: dict[str, tuple[str, type[Baseline]]] = {
     "edam": ("EDAM", Edam),
 }
 _METHODS = {"adsl": "ADSL", "a-grouping": "A-grouping"}
+Train = Callable[[None, Path, TrainOptions, Table], RunFolder]
+"""The `train` command."""
 SOURCES = [*_BASELINES, *_METHODS, "supervised"]
 
 
@@ -42,19 +43,28 @@ class Row:
 
 
 def rows_of(
-    names: list[str], classifiers: list[str], run: RunFolder, setup: SharedSetup, out: Path, options: SegmentOptions
+    names: list[str],
+    classifiers: list[str],
+    run: RunFolder,
+    setup: SegmenterSetup,
+    out: Path,
+    options: SegmentOptions,
+    train: Train,
 ) -> list[Row]:
-    learner, rows = setup.learner, []
+    if unknown := [name for name in names if name not in SOURCES]:
+        raise LookalikeError(f"Unknown source {unknown[0]!r}. Choose from: {', '.join(SOURCES)}.")
+    trainer, rows = setup.trainer, []
     backbone = setup.network.description.architecture.name.rpartition("/")[2]
     pretrained = setup.network.description.backbone.pretrained
 
     def baseline(kind: type[Baseline], classifier: str) -> MapSource:
-        return train_baseline(kind, locate(classifier, pretrained), learner, deadline_of(learner.settings))
+        return train_baseline(kind, locate(classifier, pretrained), trainer, deadline_of(trainer.settings))
 
     def method(name: str) -> MapSource:
-        own = name == setup.network.description.method
-        network = setup.network if own else load_network(_sibling(name, run, out, learner.settings, options).model)
-        return AttentionMaps(network, learner.settings, learner.runtime)
+        network = setup.network
+        if name != network.description.method:
+            network = load_network(_sibling(name, run, out, trainer.settings, options, train).model)
+        return AttentionMaps(network, trainer.settings, trainer.runtime)
 
     if len({Path(classifier).name for classifier in classifiers}) < len(classifiers):
         raise LookalikeError("Two of --classifiers have the same name, and would share a row. Rename one folder.")
@@ -74,7 +84,9 @@ def deadline_of(settings: SegmentSettings) -> float:
     return time.monotonic() + settings.seconds
 
 
-def _sibling(method: str, run: RunFolder, out: Path, settings: SegmentSettings, options: SegmentOptions) -> RunFolder:
+def _sibling(
+    method: str, run: RunFolder, out: Path, settings: SegmentSettings, options: SegmentOptions, train: Train
+) -> RunFolder:
     """A run of another method on the same split, backbone and views, so that it shares their caches."""
     table = read_config(run.config).table()
     backbone = {key: table["backbone"][key] for key in ("name", "pretrained", "stage", "frozen")}

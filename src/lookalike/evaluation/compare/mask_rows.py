@@ -1,4 +1,4 @@
-"""Measuring the rows of a comparison of masks, all on the same images."""
+"""Scoring the rows of a comparison of masks, all on the same images."""
 
 import hashlib
 from collections.abc import Sequence
@@ -8,26 +8,27 @@ import numpy as np
 import torch
 from PIL import Image
 
-from lookalike.evaluation.masks.scoring import GroundTruth, Predict, score_masks
-from lookalike.evaluation.masks.sources import Row, deadline_of
+from lookalike.evaluation.compare.mask_sources import Row, deadline_of
+from lookalike.evaluation.masks.scoring import Predict, score_masks
 from lookalike.metrics.summary import Metrics
-from lookalike.models.embedding import identity
+from lookalike.models.encoder import Encoder
 from lookalike.planning.options import Split
-from lookalike.report.masks.tables import SIMPLE_RULE_NAMES
 from lookalike.segment.frames import at_size
+from lookalike.segment.ground_truth import GroundTruth, read_masks
 from lookalike.segment.proxies import MapSource
 from lookalike.segment.segmenter import Record, Segmenter
-from lookalike.segment.setup import SharedSetup, read_known
+from lookalike.segment.setup import SegmenterSetup
+from lookalike.segment.simple import SIMPLE_RULE_NAMES
 
 _EXAMPLES, _EXAMPLE_SIZE = 4, (48, 64)
 
 
-class Measurer:
-    def __init__(self, setup: SharedSetup, on: Split) -> None:
+class RowScorer:
+    def __init__(self, setup: SegmenterSetup, on: Split) -> None:
         assert setup.masks
-        self._setup, self._learner, self._on = setup, setup.learner, on
-        self._truths = truths = GroundTruth(setup.dataset, setup.masks, setup.learner.images.views)
-        rules = self._learner.simple_rules
+        self._setup, self._trainer, self._on = setup, setup.trainer, on
+        self._truths = truths = GroundTruth(setup.dataset, setup.masks, setup.trainer.images.views)
+        rules = self._trainer.simple_rules
         listed = truths.listed(setup.dataset.rows(on))
         scores = score_masks(truths, listed, lambda batch, _: np.zeros((len(batch), 1, 1)), 0.5, rules)
         truths.tell_unusable(len(scores.rows), f"{on} images")
@@ -42,31 +43,32 @@ class Measurer:
 
     def conditions(self) -> dict[str, Any]:
         """Rows measured under other conditions cannot share a table."""
-        known = self._learner.known
-        assert known
-        digests = [self._learner.images.digests[row] for row in self._scored]
+        true_masks = self._trainer.true_masks
+        assert true_masks
+        digests = [self._trainer.images.digests[row] for row in self._scored]
         simple = [row["raw"]["dice"] for row in self.simple_rows]
-        data = hashlib.sha256(repr((digests, simple)).encode() + np.packbits(known.truths).tobytes()).hexdigest()
-        settings = self._learner.settings.model_dump(mode="json")
-        return {"model": identity(self._setup.network), "split": self._on, "data": data, "settings": settings}
+        data = hashlib.sha256(repr((digests, simple)).encode() + np.packbits(true_masks.truths).tobytes()).hexdigest()
+        settings = self._trainer.settings.model_dump(mode="json")
+        return {"model": Encoder(self._setup.network).identity, "split": self._on, "data": data, "settings": settings}
 
     def facts(self) -> dict[str, Any]:
-        learner = self._learner
+        trainer = self._trainer
         return {
             "split": self._on,
             "images": len(self._scored),
             "unusable_masks": len(self._truths.unusable),
-            "masks_seen": len(learner.known.rows) if learner.known else 0,
+            "masks_seen": len(trainer.true_masks.rows) if trainer.true_masks else 0,
             "run_method": self._setup.network.description.method,
-            "settings": learner.settings.model_dump(mode="json", exclude={"encoder"}),
-            "simple_rules": learner.simple_rules.model_dump(),
+            "settings": trainer.settings.model_dump(mode="json", exclude={"encoder"}),
+            "simple_rules": trainer.simple_rules.model_dump(),
         }
 
     def measure(self, row: Row) -> dict[str, Any]:
         if row.make is None:
             return self._refined(row.title, self._supervised())
         source: MapSource = row.make()
-        segmenter = self._learner.from_maps(source, deadline_of(self._learner.settings))
+        deadline = deadline_of(self._trainer.settings)
+        segmenter = self._trainer.from_proxies(self._trainer.proxies(source, deadline), deadline)
         record, result = segmenter.description.record, self._refined(row.title, segmenter)
 
         def maps(images: Sequence[Image.Image], labels: Sequence[str]) -> np.ndarray:
@@ -82,16 +84,16 @@ class Measurer:
 
     def _supervised(self) -> Segmenter:
         """The only reader of training masks. Its U-Net is scored and thrown away."""
-        learner, setup = self._learner, self._setup
-        assert setup.masks and learner.known
-        truths = GroundTruth(setup.dataset, setup.masks, learner.images.views)
-        own = read_known(truths, learner.train, learner.size, "training", most=None)
-        targets, seen = torch.from_numpy(np.stack(own.truths)), len(own.rows) + len(learner.known.rows)
+        trainer, setup = self._trainer, self._setup
+        assert setup.masks and trainer.true_masks
+        truths = GroundTruth(setup.dataset, setup.masks, trainer.images.views)
+        own = read_masks(truths, trainer.train, trainer.size, "training")
+        targets, seen = torch.from_numpy(np.stack(own.truths)), len(own.rows) + len(trainer.true_masks.rows)
         record = Record(masks_seen=seen, proxies=0, steps=0, threshold=0.5, chosen_by="setting")
-        return learner.from_targets(np.array(own.rows), targets.__getitem__, record, deadline_of(learner.settings))
+        return trainer.from_targets(np.array(own.rows), targets.__getitem__, record, deadline_of(trainer.settings))
 
     def _refined(self, title: str, segmenter: Segmenter, exact: bool = False) -> dict[str, Any]:
-        runtime = self._learner.runtime.exact() if exact else self._learner.runtime
+        runtime = self._trainer.runtime.exact() if exact else self._trainer.runtime
 
         def probabilities(images: Sequence[Image.Image], labels: Sequence[str]) -> np.ndarray:
             with runtime.autocast():

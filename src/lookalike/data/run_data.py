@@ -1,0 +1,23 @@
+"""The images that a run was made from."""
+
+from lookalike.data.cache.images import ImageCache, decode_dataset
+from lookalike.data.dataset import Dataset
+from lookalike.data.split_file import read_split
+from lookalike.data.views import Views
+from lookalike.errors import LookalikeError
+from lookalike.storage.cache import Cache
+from lookalike.storage.run_folder import RunFolder
+
+
+def open_run_data(run: RunFolder, views: Views, cache: Cache) -> tuple[Dataset, ImageCache]:
+    dataset = read_split(run.split)
+    if not any(sample.path.exists() for sample in dataset.samples):
+        raise LookalikeError(
+            f"The images of {run.path}, such as {dataset.samples[0].path}, are no longer there. "
+            "Put them back, or evaluate their new place as DATA with --on test."
+        )
+    recorded = {sample.path: sample.digest for sample in dataset.samples}
+    images = decode_dataset(dataset, views, cache)
+    if changed := [sample.path.name for sample in dataset.samples if sample.digest != recorded[sample.path]]:
+        dataset.warn(f"{len(changed)} images have changed since the training.", changed)
+    return dataset, images

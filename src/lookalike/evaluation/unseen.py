@@ -1,0 +1,37 @@
+"""Keeping what a model has seen out of its evaluation."""
+
+import numpy as np
+
+from lookalike.console import note, warn
+from lookalike.data.dataset import Dataset
+from lookalike.data.split_file import read_split
+from lookalike.errors import LookalikeError
+from lookalike.planning.config import Config
+from lookalike.planning.options import Split
+from lookalike.storage.run_folder import RunFolder
+
+
+def unseen_rows(run: RunFolder, config: Config, dataset: Dataset, on: Split | None) -> tuple[np.ndarray, int]:
+    """The rows of other data that the run did not train on, and how many it did."""
+    own, trained_splits = read_split(run.split).samples, ("train", "val") if config.budget.refit else ("train",)
+    trained = {one.digest for one in own if one.split in trained_splits}
+    split_of, digests = {one.digest: one.split for one in own}, [one.digest for one in dataset.samples]
+    chosen = [row for row, one in enumerate(dataset.samples) if on in (None, one.split or split_of.get(one.digest))]
+    rows = np.array([row for row in chosen if digests[row] not in trained], dtype=int)
+    if left_out := len(chosen) - len(rows):
+        note(f"Leaving out {left_out:,} images that the run trained on.")
+    if on is None and (validated := sum(split_of.get(digests[row]) == "val" for row in rows)):
+        warn(
+            f"{validated:,} of these images chose the model as its validation split. To leave them out, pass --on test."
+        )
+    groups = {one.group for one in own if one.split in trained_splits} - {""}
+    if shared := sum(dataset.samples[row].group in groups for row in rows):
+        warn(f"{shared:,} of these images have the group of a training image. If it is the same patient, they leak.")
+    return rows, left_out
+
+
+def check_split_is_unseen(config: Config, on: Split) -> None:
+    if on == "val" and config.budget.refit:
+        raise LookalikeError(
+            "A refitted model has trained on the validation split, so it can only be scored --on test."
+        )

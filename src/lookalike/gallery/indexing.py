@@ -1,0 +1,87 @@
+"""Filling a gallery: with a run's training images, and with any others."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from lookalike.console import warn
+from lookalike.data.dataset import Dataset
+from lookalike.data.images.files import absolute
+from lookalike.data.images.pictures import as_jpeg
+from lookalike.data.layouts import recognise
+from lookalike.data.patients import key_mark
+from lookalike.data.reading import read_dataset
+from lookalike.data.run_data import open_run_data
+from lookalike.data.settings import DataSettings
+from lookalike.data.split_file import read_split
+from lookalike.errors import LookalikeError, some_of
+from lookalike.gallery import listing
+from lookalike.gallery.case import Case
+from lookalike.gallery.store import Gallery
+from lookalike.gallery.updating import CASES_IN_A_TRANSACTION, Changes, Update
+from lookalike.gallery.upkeep import build_index, keep_validation
+from lookalike.models.encoder import Encoder
+from lookalike.storage.cache import Cache
+from lookalike.storage.run_folder import RunFolder, locked
+
+
+def index_dataset(
+    run: RunFolder,
+    encoder: Encoder,
+    dataset: Dataset,
+    source: Path,
+    prune: bool,
+    dry_run: bool,
+    folder_labels: bool | None,
+) -> Changes:
+    # With most files out of reach, a drive is more likely unmounted than emptied.
+    if len(dataset.skipped) > len(dataset):
+        dataset.check_skipped()
+    classes = {sample.label for sample in read_split(run.split).samples}
+    with locked(run.path, wait=True):
+        update = Update(run, encoder, dataset.skipped, dry_run)
+        stored = update.stored
+        listed = listing.in_known_spelling(listing.cases_of(dataset, source), stored.values(), classes)
+        _refuse_another_key(listed, stored.values())
+        if source.is_dir() and not recognise(source, labelled=False):
+            listed = listing.without_doubtful_labels(
+                listed, classes | {case.label for case in stored.values()}, folder_labels
+            )
+        update.apply([listing.updated(stored.get(case.path), case) for case in listed])
+        if prune:
+            update.prune(listing.no_longer_listed(stored.values(), listed, source))
+        if update.gallery is not None and not dry_run:
+            build_index(update.gallery, run, encoder)
+    if update.gallery is None and not dry_run:
+        dataset.drop_skipped()  # No gallery was made, so no image was readable, and this says why.
+        return update.changes
+    dataset.count_without_pixels()
+    if dataset.skipped:
+        reasons = some_of(f"{name} ({reason})" for name, reason in dataset.skipped.items())
+        warn(f"{len(dataset.skipped)} images could not be read: {reasons}.")
+    return update.changes
+
+
+def _refuse_another_key(listed: list[Case], stored: Iterable[Case]) -> None:
+    ours, theirs = ({key_mark(case.group) for case in cases} - {None} for cases in (listed, stored))
+    if ours and theirs and ours != theirs:
+        raise LookalikeError(
+            "The gallery's patient ids were hashed with another key, so one patient would become two. "
+            "Set LOOKALIKE_PATIENT_KEY to the text of the patient-key file on the machine that filled it."
+        )
+
+
+def index_training_split(run: RunFolder, encoder: Encoder, settings: DataSettings, cache: Cache) -> None:
+    """Fill the gallery with the training images, from the cache. It is done once, so later edits stand."""
+    if Gallery.exists(run.gallery) and Gallery(run.gallery, encoder.identity).notes["settled"] is not None:
+        return
+    dataset, images = open_run_data(run, encoder.views, cache)
+    dataset.kept = read_dataset(settings).kept if settings.keep_columns else {}
+    rows, cases = dataset.rows("train"), listing.cases_of(dataset, absolute(settings.source))
+    encoded = encoder.encode_rows(images, rows, cache)
+    with locked(run.path, wait=True):
+        gallery = Gallery.open_or_create(run.gallery, encoder.identity, encoded)
+        for start in range(0, len(rows), 4 * CASES_IN_A_TRANSACTION):
+            part = slice(start, start + 4 * CASES_IN_A_TRANSACTION)
+            gallery.put([cases[row] for row in rows[part]], encoded[part], [as_jpeg(images[row]) for row in rows[part]])
+        keep_validation(gallery, encoder.encode_rows(images, dataset.rows("val"), cache).appearances)
+        build_index(gallery, run, encoder)

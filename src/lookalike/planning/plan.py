@@ -1,0 +1,84 @@
+"""Resolving a request, a summary of the data and the hardware into one plan, which nothing later edits."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lookalike.models.backbones.portable import Source
+from lookalike.models.backbones.sources import locate
+from lookalike.models.devices import Runtime, choose_runtime
+from lookalike.models.network import Description
+from lookalike.objectives.proxy import ProxyObjective
+from lookalike.planning.config import Config, HardwareSettings
+from lookalike.planning.data_summary import DataSummary
+from lookalike.planning.rules.backbone import choose_backbone, choose_learning_rates, choose_stages
+from lookalike.planning.rules.budget import Costs, choose_budget
+from lookalike.planning.rules.embedding import choose_embedding
+from lookalike.planning.rules.image_size import choose_views
+from lookalike.planning.rules.parts import choose_objective_options, choose_schedule_options
+from lookalike.schedules import SCHEDULES
+from lookalike.settings import Table, updated
+
+
+@dataclass(frozen=True)
+class Plan:
+    """It holds no file or device, so that every rank can follow the same one."""
+
+    config: Config
+    """What `config.toml` records. Resolved again, it gives the same plan."""
+    network: Description
+    costs: Costs | None = None
+    """Those of a timed run."""
+    warnings: tuple[str, ...] = ()
+
+    def find_backbone(self) -> Source:
+        assert self.config.backbone.name
+        return locate(self.config.backbone.name, self.config.backbone.pretrained)
+
+    def runtime(self) -> Runtime:
+        return choose_runtime(self.config.hardware.device, self.config.hardware.precision)
+
+
+def resolve(
+    request: Config, data: DataSummary, runtime: Runtime, seconds_spent: float = 0, evaluates: bool = False
+) -> Plan:
+    """`seconds_spent` of the command's minutes are gone, and if it `evaluates`, time is left for that."""
+    plan = resolve_model(request, data, runtime)
+    budget, costs, warnings = choose_budget(request, plan.network, data, runtime, seconds_spent, evaluates)
+    assert budget.rounds
+    schedule = _with_options(request.schedule, choose_schedule_options(request, budget.rounds))
+    config = updated(plan.config, budget=budget, schedule=schedule)
+    return replace(plan, config=config, costs=costs, warnings=tuple(warnings))
+
+
+def resolve_model(request: Config, data: DataSummary, runtime: Runtime) -> Plan:
+    """All but the budget and the schedule, which a comparison leaves to its cells."""
+    name, source = choose_backbone(request)
+    views = choose_views(request, source.architecture, data.sizes, runtime)
+    objective = choose_objective_options(request, len(data.classes))
+    embedding, sizes = choose_embedding(request, objective, len(data.classes))
+    backbone = choose_stages(request, name, source.architecture, views, len(sizes))
+    config = updated(
+        request,
+        views=views,
+        backbone=backbone,
+        embedding=embedding,
+        objective=_with_options(request.objective, objective),
+        optimiser=choose_learning_rates(request),
+        hardware=HardwareSettings(device=str(runtime.device), precision=runtime.precision),
+    )
+    network = Description(
+        architecture=source.architecture,
+        backbone=backbone,
+        views=views,
+        head=request.head,
+        first_sizes=sizes,
+        grows=SCHEDULES[request.schedule["name"]].adds_subspaces,
+        emphasises=isinstance(objective, ProxyObjective.Options) and objective.emphasis > 0,
+        classes=data.classes,
+        method=request.method,
+    )
+    return Plan(config, network)
+
+
+def _with_options(part: Table, options: Any) -> Table:
+    return {"name": part["name"]} | options.model_dump(mode="json")

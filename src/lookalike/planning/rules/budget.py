@@ -1,0 +1,124 @@
+"""How long to train: the steps, the rounds and the cached views."""
+
+import math
+from dataclasses import dataclass
+
+from lookalike.console import duration
+from lookalike.models.backbones.portable import Source
+from lookalike.models.building import build_network, build_untrained
+from lookalike.models.devices import Runtime
+from lookalike.models.network import Description, Network
+from lookalike.planning.config import BudgetSettings, Config
+from lookalike.planning.data_summary import DataSummary
+from lookalike.planning.speed import measure_speeds
+from lookalike.settings import updated
+
+_SHARE_FOR_EXTRA_VIEWS = 0.18
+# The usual share is of the whole run, and leaves room for clustering. The largest is of the training alone.
+_USUAL_SHARE_FOR_VALIDATION, _LARGEST_SHARE_FOR_VALIDATION = 0.06, 0.4
+# Coarse, so that noise in the measured speed seldom changes the choice.
+_EXTRA_VIEWS = (0, 0.25, 0.5, 1, 2, 4, 8, 16)
+_EXTRA_VIEWS_WITHOUT_MINUTES = 2
+_DRAWS_PER_EXTRA_VIEW = 4
+_MOST_EPOCHS = 100
+_FEWEST_ROUNDS, _MOST_ROUNDS, _STEPS_WORTH_A_ROUND = 12, 40, 10
+_ROUNDS_WITH_NOTHING_TO_STEER = 8
+DEFAULT_STEPS_OF_A_CELL, _FEWEST_STEPS_OF_A_CELL, _SHARE_OF_A_CELL_FOR_STEPS = 500, 10, 0.5
+_SECONDS_TO_INDEX_ONE = 0.001
+_SECONDS_TO_SAVE, _SECONDS_FOR_A_REPORT, _REPORT_SECONDS_PER_QUERY, _SECONDS_TO_SCORE = 2, 15, 0.008, 0.2
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Estimated seconds."""
+
+    step: float
+    round: float
+    """What a round takes besides its steps."""
+    afterwards: float
+    """All that the command does after the training."""
+
+
+def choose_budget(
+    request: Config, network: Description, data: DataSummary, runtime: Runtime, seconds_spent: float, evaluates: bool
+) -> tuple[BudgetSettings, Costs | None, list[str]]:
+    """Also returns the costs of a timed run, and any warning. `evaluates` says whether the command goes on to that."""
+    asked, train, val, batch = request.budget, data.train, data.val, request.batch.size
+    steps = sum(asked.round_steps or ()) or _asked_steps(request, data) or _MOST_EPOCHS * math.ceil(train / batch)
+    views, rounds = steps * batch / train / _DRAWS_PER_EXTRA_VIEW, _usual_rounds(request, steps, train, val)
+    caches_features, costs, warnings = bool(network.backbone.frozen), None, []
+
+    if asked.is_timed and asked.minutes:
+        total, probe = 60 * asked.minutes, build_network(network, None)
+        speeds = measure_speeds(probe, runtime, training=True)
+        live = 0 if caches_features else speeds.frozen
+        views = min(views, _SHARE_FOR_EXTRA_VIEWS * total / speeds.frozen / train)
+        step, validation = batch * (speeds.training + live), val * (speeds.trainable + live) + _SECONDS_TO_SCORE
+        evaluation = _evaluation_seconds(data, probe, runtime) if evaluates else 0
+        costs = Costs(step, validation, _SECONDS_TO_SAVE + evaluation)
+        fixed = costs.afterwards + (train + val) * (speeds.frozen - live)
+        if fixed + 2 * validation > total - seconds_spent:
+            views = 0
+            warnings.append(
+                f"{asked.minutes:g} minutes are too few for {data.images:,} images: with a cold cache, passing them "
+                f"through the backbone alone takes about {duration(fixed + 2 * validation)}. The run will overrun, "
+                "and hardly train. Raise --minutes."
+            )
+        seconds = (total - seconds_spent - fixed) / (2 if asked.refit else 1)
+        if request.recipe == "default":
+            affordable = max(_FEWEST_ROUNDS, int(_USUAL_SHARE_FOR_VALIDATION * total / validation))
+            rounds = min(rounds, affordable, _usual_rounds(request, max(1, int(seconds / step)), train, val))
+        rounds = min(rounds, max(2, int(_LARGEST_SHARE_FOR_VALIDATION * seconds / validation)))
+        if request.recipe == "paper":
+            rounds = min(rounds, max(_FEWEST_ROUNDS, int(seconds / step * batch / train)))
+    else:
+        views = min(views, _EXTRA_VIEWS_WITHOUT_MINUTES)
+
+    extra_views = max(count for count in _EXTRA_VIEWS if count <= views) if caches_features else 0
+    budget = updated(
+        asked,
+        steps=steps,
+        rounds=min(len(asked.round_steps or ()) or asked.rounds or rounds, steps),
+        extra_views=extra_views if asked.extra_views is None else asked.extra_views,
+    )
+    return budget, costs, warnings
+
+
+def choose_comparison_steps(
+    request: Config, network: Description, data: DataSummary, runtime: Runtime, cells: int
+) -> tuple[int, list[str]]:
+    """The steps that every cell of a comparison gets, and any warning."""
+    budget, steps = request.budget, _asked_steps(request, data)
+    if not (budget.is_timed and budget.minutes):
+        return steps or sum(budget.round_steps or ()), []
+    speeds = measure_speeds(build_network(network, None), runtime, training=True)
+    seconds = (60 * budget.minutes - 2 * data.images * speeds.frozen) / cells * _SHARE_OF_A_CELL_FOR_STEPS
+    affordable = int(seconds / (speeds.training * request.batch.size))
+    warning = f"{budget.minutes:g} minutes are too few for {cells} cells on these data. Raise --minutes."
+    limit = max(affordable, _FEWEST_STEPS_OF_A_CELL)
+    return min(steps or limit, limit), [warning] * (affordable < _FEWEST_STEPS_OF_A_CELL)
+
+
+def _asked_steps(request: Config, data: DataSummary) -> int | None:
+    by_epochs = (request.budget.epochs or 0) * math.ceil(data.train / request.batch.size)
+    return min(filter(None, (request.budget.steps, by_epochs)), default=None)
+
+
+def _usual_rounds(request: Config, steps: int, train: int, val: int) -> int:
+    epochs = max(1, steps // math.ceil(train / request.batch.size))
+    if request.recipe == "paper":
+        return epochs
+    if request.schedule["name"] == "fixed":
+        return min(_ROUNDS_WITH_NOTHING_TO_STEER, max(steps // _STEPS_WORTH_A_ROUND, epochs))
+    # A round trains on three times as many images as it validates, yet a plateau needs several rounds to show.
+    affordable = min(max(steps * request.batch.size // (3 * val), _FEWEST_ROUNDS), _MOST_ROUNDS)
+    return min(affordable, max(steps // _STEPS_WORTH_A_ROUND, epochs))
+
+
+def _evaluation_seconds(data: DataSummary, network: Network, runtime: Runtime) -> float:
+    own = network.description
+    speeds = measure_speeds(network, runtime.exact())
+    untrained = measure_speeds(build_untrained(Source(own.architecture, None), own.backbone, own.views), runtime)
+    uncached = data.test if runtime.precision == "float32" else data.images
+    passes = uncached * speeds.frozen + (data.train + data.test) * speeds.trainable + data.images * untrained.trainable
+    return passes + _SECONDS_FOR_A_REPORT + _REPORT_SECONDS_PER_QUERY * data.test + _SECONDS_TO_INDEX_ONE * data.train

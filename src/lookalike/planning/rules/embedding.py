@@ -1,0 +1,29 @@
+"""The size of the embedding, and its subspaces at the start."""
+
+from typing import Any
+
+from lookalike.errors import LookalikeError
+from lookalike.models.heads import HEADS
+from lookalike.objectives import OBJECTIVES
+from lookalike.objectives.metric import MetricObjective
+from lookalike.planning.config import Config, EmbeddingSettings
+
+_DIMS, _DIMS_PER_CLASS = (128, 256, 512), 4
+
+
+def choose_embedding(request: Config, objective_options: Any, class_count: int) -> tuple[EmbeddingSettings, list[int]]:
+    """Also returns the size of each subspace."""
+    asked, name = request.embedding, request.objective["name"]
+    needed = OBJECTIVES[name].subspace_count(objective_options, class_count)
+    if needed and asked.subspaces not in (None, needed):
+        raise LookalikeError(f"The {name} objective needs {needed} subspaces, not {asked.subspaces}. Omit --subspaces.")
+    # Room for a direction to each class, and for the differences within it.
+    wanted = _DIMS_PER_CLASS * class_count if request.recipe == "default" else 0
+    dim, count = asked.dim or next((dim for dim in _DIMS if dim >= wanted), _DIMS[-1]), asked.subspaces or needed or 1
+    size, spare = divmod(dim, count)
+    if size < 2:
+        raise LookalikeError(f"{dim} dimensions are too few for {count} subspaces. Raise --dim.")
+    compares_subspaces = isinstance(objective_options, MetricObjective.Options) and objective_options.diversity
+    if HEADS[request.head["name"]].equal_sizes or compares_subspaces:
+        spare = 0
+    return EmbeddingSettings(dim=dim, subspaces=count), [size + (index < spare) for index in range(count)]

@@ -1,0 +1,50 @@
+"""The files of `cluster`: a table, and a contact sheet for each cluster."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lookalike.console import note
+from lookalike.data.images.files import absolute
+from lookalike.data.images.pictures import read_picture
+from lookalike.data.views import Views
+from lookalike.errors import LookalikeError
+from lookalike.report.contact_sheet import COLUMNS, contact_sheet
+from lookalike.storage.atomic import write_bytes
+from lookalike.storage.run_folder import MARKER
+from lookalike.storage.spreadsheet import write_csv
+
+_TABLE, _SHEETS = "clusters.csv", "cluster-[0-9]*.png"
+_IMAGES_ON_A_SHEET = 4 * COLUMNS
+
+
+def check_target(out: Path, source: str, overwrite: bool) -> None:
+    if out.is_file():
+        raise LookalikeError(f"{out} is a file. Give -o a folder.")
+    if not (out / _TABLE).exists() and any(out.glob(_SHEETS)):
+        raise LookalikeError(f"{out} holds images named like contact sheets, which would be lost. Choose another -o.")
+    if (out / _TABLE).exists() and not overwrite:
+        raise LookalikeError(f"{out / _TABLE} already exists. Choose another -o, or pass --overwrite.")
+    if absolute(out).is_relative_to(absolute(source)) and not any(
+        (one / MARKER).exists() for one in absolute(out).parents
+    ):
+        raise LookalikeError(
+            f"{out} lies among the images, where its sheets would be taken for some. Choose another -o."
+        )
+
+
+def write_clusters(views: Views, assignments: list[dict[str, Any]], out: Path) -> None:
+    write_csv(out / _TABLE, assignments)
+    for stale in out.glob(_SHEETS):
+        stale.unlink()
+    for number in range(1, assignments[-1]["cluster"] + 1):
+        paths = [Path(row["path"]) for row in assignments if row["cluster"] == number]
+        # Evenly from the most typical to the least, so that the sheet does not look purer than the cluster is.
+        shown = [
+            paths[index] for index in np.unique(np.linspace(0, len(paths) - 1, _IMAGES_ON_A_SHEET).round().astype(int))
+        ]
+        images = [read_picture(path, views).reduced for path in shown]
+        title = f"Cluster {number}: {len(shown)} of {len(paths):,} images, from the most typical to the least"
+        write_bytes(out / f"cluster-{number:02d}.png", contact_sheet(images, title))
+    note(f"The clusters are in {out}")

@@ -1,0 +1,93 @@
+"""Training a run's segmenter, begun anew or resumed from its checkpoint."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from lookalike.data.images.files import absolute
+from lookalike.errors import LookalikeError
+from lookalike.planning.options import SegmentOptions
+from lookalike.planning.request import refuse_other_settings
+from lookalike.planning.segmenter import SegmentSettings, segment_settings
+from lookalike.segment.attention import AttentionMaps
+from lookalike.segment.evidence import fit_evidence
+from lookalike.segment.proxies import BATCH
+from lookalike.segment.segmenter import Record, Segmenter
+from lookalike.segment.setup import SegmenterSetup, prepare
+from lookalike.segment.trainer import Proxies, SegmenterTrainer
+from lookalike.settings import Table, parse_settings
+from lookalike.storage.cache import Cache
+from lookalike.storage.run_folder import RunFolder
+from lookalike.training.checkpoint import Checkpoints, read_checkpoint
+
+_SECONDS_AFTERWARDS = 20
+_MOST_IMAGES_PER_SIDE, _MOST_VALUES_PER_SIDE = 500, 100_000_000
+
+
+@dataclass(frozen=True)
+class Trained:
+    segmenter: Segmenter
+    setup: SegmenterSetup
+    source: AttentionMaps
+
+
+def train_unet(
+    run: RunFolder, masks: Path | None, overrides: Table, options: SegmentOptions, resume: bool, started: float
+) -> Trained:
+    """The caller holds the run's lock, and removes the checkpoint when it has stored the result."""
+    request, facts = segment_settings(overrides), None
+    if resume and run.segmenter_checkpoint.exists():
+        facts = read_checkpoint(run.segmenter_checkpoint)
+        repeated = request.model_dump(mode="json", include=set(overrides))
+        refuse_other_settings(repeated, facts["asked"], facts["settings"], run.segmenter)
+        request, started = parse_settings(SegmentSettings, facts["settings"]), started - facts["seconds"]
+        masks = masks or (Path(facts["masks"]) if facts["masks"] else None)
+
+    setup = prepare(run, request, masks, Cache(options.cache_dir), options.device)
+    trainer, seconds = setup.trainer, request.seconds
+    deadline = started + seconds - min(_SECONDS_AFTERWARDS, seconds / 10)
+    if facts is None:
+        facts = {"asked": request.model_dump(mode="json"), "masks": masks and str(absolute(masks))}
+        facts |= _before_the_first_step(setup, deadline)
+    elif facts["fingerprint"] != setup.fingerprint():
+        raise LookalikeError(
+            f"The model, images or masks have changed since {run.segmenter} began. Start anew with --overwrite."
+        )
+    state = facts.pop("trainer", None)
+    proxies = Proxies(facts["rows"], facts["maps"], parse_settings(Record, facts["record"]))
+    segmenter = trainer.from_proxies(proxies, deadline, Checkpoints(run.segmenter_checkpoint, started, facts), state)
+    segmenter.evidence = facts["evidence"]
+    return Trained(segmenter, setup, AttentionMaps(setup.network, trainer.settings, trainer.runtime, facts["evidence"]))
+
+
+def _before_the_first_step(setup: SegmenterSetup, deadline: float) -> dict[str, Any]:
+    """A checkpoint keeps it all, since how many maps there are depends on the clock."""
+    trainer, settings = setup.trainer, setup.trainer.settings
+    source = AttentionMaps(setup.network, settings, trainer.runtime)
+    if settings.background_class and settings.spread:
+        source.evidence = _evidence(source, trainer)
+    proxies = trainer.proxies(source, deadline)
+    return {
+        "settings": settings.model_dump(mode="json"),
+        "fingerprint": setup.fingerprint(),
+        "evidence": source.evidence,
+        "rows": proxies.rows,
+        "maps": proxies.maps,
+        "record": proxies.record.model_dump(mode="json"),
+    }
+
+
+def _evidence(source: AttentionMaps, trainer: SegmenterTrainer) -> torch.Tensor:
+    rows = np.random.default_rng(trainer.settings.seed).permutation(trainer.train)
+    empty = trainer.labels[rows] == trainer.settings.background_class
+    most = min(_MOST_IMAGES_PER_SIDE, _MOST_VALUES_PER_SIDE // source.features([trainer.images[rows[0]]]).numel() + 1)
+
+    def features(rows: np.ndarray) -> torch.Tensor:
+        batches = np.array_split(rows, math.ceil(len(rows) / BATCH))
+        return torch.cat([source.features([trainer.images[row] for row in batch]) for batch in batches])
+
+    return fit_evidence(features(rows[~empty][:most]), features(rows[empty][:most]))

@@ -1,0 +1,173 @@
+"""From any source of maps to a trained U-Net."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from lookalike.console import note, warn
+from lookalike.data.cache.images import ImageCache
+from lookalike.data.views import ViewSettings
+from lookalike.errors import LookalikeError
+from lookalike.metrics.overlap import THRESHOLDS, dice_by_threshold
+from lookalike.models.backbones.stages import Architecture
+from lookalike.models.devices import Runtime
+from lookalike.models.randomness import seeded
+from lookalike.planning.segmenter import SegmentSettings
+from lookalike.segment.frames import Shape, augmented, frames_of, resized
+from lookalike.segment.proxies import MapSource, TrueMasks, choose_threshold, dice_curve, maps_until, proxy_masks
+from lookalike.segment.segmenter import Description, Record, Segmenter
+from lookalike.segment.simple import SimpleRules
+from lookalike.segment.unet import UNet
+from lookalike.settings import updated
+from lookalike.training.checkpoint import Checkpoints
+from lookalike.training.history import best_round, steps_of_best
+from lookalike.training.supervised import SupervisedLoop
+
+_SHARE_FOR_MAPS, _FEW_STEPS = 0.35, 150
+_ZOOMS, _SHIFT = (0.7, 1.3), 0.3
+
+
+@dataclass(frozen=True)
+class Proxies:
+    rows: np.ndarray
+    maps: Tensor
+    """float16 (N, h, w), one for each row."""
+    record: Record
+
+
+@dataclass(frozen=True)
+class SegmenterTrainer:
+    settings: SegmentSettings
+    views: ViewSettings
+    encoder: Architecture | None
+    encoder_weights: Path | None
+    images: ImageCache
+    labels: np.ndarray
+    """The class name of each row."""
+    train: np.ndarray
+    true_masks: TrueMasks | None
+    """Those of validation images: the only ones that training sees."""
+    simple_rules: SimpleRules
+    runtime: Runtime
+
+    @property
+    def size(self) -> Shape:
+        assert self.views.image_size
+        return self.views.image_size
+
+    def proxies(self, source: MapSource, deadline: float) -> Proxies:
+        """Maps and their threshold, in a share of the time until the deadline."""
+        settings, curve = self.settings, None
+        if (with_object := self._masks_with_objects()) is not None:
+            curve = dice_curve(source, with_object, self.images, self.labels)
+        if time.monotonic() >= deadline:
+            raise LookalikeError(f"{settings.minutes:g} minutes were over before the training began. Raise --minutes.")
+        with seeded(settings.seed, "proxies") as rng:
+            rows = rng.permutation(self.train)
+        empty = self.labels[rows] == settings.background_class
+        maps_deadline = time.monotonic() + _SHARE_FOR_MAPS * (deadline - time.monotonic())
+        maps = maps_until(maps_deadline, source, rows[~empty], self.images, self.labels)
+        threshold, chosen_by = choose_threshold(settings, curve, maps)
+        if not (maps > threshold).any():
+            raise LookalikeError(
+                f"No map passes the threshold {threshold:.2f}, so there is nothing to learn. Lower --threshold, or "
+                "train the run on larger images."
+            )
+        # The background class keeps its share, however many maps there was time for.
+        blank = rows[empty][: int(np.ceil(empty.sum() * len(maps) / (~empty).sum()))]
+        rows = np.concatenate([rows[~empty][: len(maps)], blank])
+        maps = torch.cat([maps, maps.new_zeros(len(blank), *maps.shape[1:])])
+        note(
+            f"Proxy masks for {len(rows):,} of {len(self.train):,} training images, at a threshold of {threshold:.2f}."
+        )
+
+        record = Record(
+            masks_seen=len(self.true_masks.rows) if self.true_masks else 0,
+            proxies=len(rows),
+            steps=0,
+            threshold=threshold,
+            chosen_by=chosen_by,
+            curve=None if curve is None else curve.tolist(),
+        )
+        return Proxies(rows, maps, record)
+
+    def from_proxies(
+        self,
+        proxies: Proxies,
+        deadline: float,
+        checkpoints: Checkpoints | None = None,
+        state: dict[str, Any] | None = None,
+    ) -> Segmenter:
+        def targets_of(picks: np.ndarray) -> Tensor:
+            maps = resized(proxies.maps[picks], self.size)
+            return proxy_masks(maps, proxies.record.threshold, self.settings.uncertain)
+
+        return self.from_targets(proxies.rows, targets_of, proxies.record, deadline, checkpoints, state)
+
+    def from_targets(
+        self,
+        rows: np.ndarray,
+        targets_of: Callable[[np.ndarray], Tensor],
+        record: Record,
+        deadline: float,
+        checkpoints: Checkpoints | None = None,
+        state: dict[str, Any] | None = None,
+    ) -> Segmenter:
+        """`targets_of` takes positions in `rows`, and gives masks (B, H, W) from 0 to 1. `state` is a checkpoint's."""
+        settings, device = self.settings, self.runtime.device
+        with seeded(settings.seed, "U-Net"):
+            unet = UNet(self.encoder, settings.width, self.size, self.encoder_weights).to(device)
+        description = Description(
+            settings=settings, encoder=self.encoder, views=self.views, record=record, simple_rules=self.simple_rules
+        )
+
+        def loss_of(model: UNet, rng: np.random.Generator) -> Tensor:
+            picks = rng.choice(len(rows), settings.batch, replace=len(rows) < settings.batch)
+            pixels = frames_of([self.images[row] for row in rows[picks]], self.size).to(device)
+            zooms = torch.empty(len(picks)).uniform_(*_ZOOMS)
+            pixels, targets = augmented(pixels, targets_of(picks).to(device), zooms, _SHIFT, self.views)
+            with self.runtime.autocast():
+                logits = model(pixels)
+            return binary_cross_entropy_with_logits(logits, targets)  # ADSL's eq. 5
+
+        validate = partial(self._validate, Segmenter(description, unet)) if self.true_masks else None
+        pretrained = unet.down if self.encoder_weights else None
+        loop = SupervisedLoop("U-Net", unet, pretrained, loss_of, settings, len(rows), validate)
+        if state:
+            loop.load_state_dict(state)
+        loop.run("U-Net", loop.deadline(deadline), checkpoints)
+        if loop.steps_done < min(loop.budget.steps or 0, _FEW_STEPS):
+            warn(f"There was time for only {loop.steps_done} steps, so the masks may be poor. Raise --minutes.")
+        record = updated(record, steps=steps_of_best(loop.history))
+        if best := loop.history[best_round(loop.history)].metrics:
+            record = updated(record, validation_dice=best["score"], output_threshold=best["threshold"])
+        return Segmenter(updated(description, record=record), unet)
+
+    def _validate(self, segmenter: Segmenter, steps: int) -> dict[str, float]:
+        """The Dice, and the threshold on the U-Net's output that gives it."""
+        assert self.true_masks
+        segmenter.unet.eval()
+        with self.runtime.autocast():
+            curves = [
+                curve
+                for _, batch, truths in self.true_masks.images(self.images)
+                for curve in map(dice_by_threshold, segmenter.probabilities(batch), truths)
+            ]
+        curve = np.mean(curves, axis=0)
+        index = np.searchsorted(THRESHOLDS, 0.5) if self.settings.recipe == "paper" else curve.argmax()
+        note(f"Step {steps:,}: validation Dice {100 * curve[index]:.1f} at a threshold of {THRESHOLDS[index]:.2f}.")
+        return {"score": float(curve[index]), "threshold": float(THRESHOLDS[index])}
+
+    def _masks_with_objects(self) -> TrueMasks | None:
+        """The background class is never given a map, so it has no say in the maps' threshold."""
+        pairs = zip(self.true_masks.rows, self.true_masks.truths, strict=True) if self.true_masks else ()
+        kept = [(row, truth) for row, truth in pairs if self.labels[row] != self.settings.background_class]
+        return TrueMasks([row for row, _ in kept], [truth for _, truth in kept]) if kept else None

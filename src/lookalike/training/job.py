@@ -1,0 +1,146 @@
+"""Rank 0's part of a training: from a request to a run folder with a model, begun anew or resumed."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from lookalike.console import note
+from lookalike.data.cache.images import decode_dataset
+from lookalike.data.checks.inspection import Inspection
+from lookalike.data.dataset import Dataset
+from lookalike.data.split_file import read_split, write_split
+from lookalike.data.views import Views
+from lookalike.errors import LookalikeError, some_of
+from lookalike.models.building import build_untrained
+from lookalike.models.devices import choose_runtime
+from lookalike.models.network import Network
+from lookalike.models.process_group import ProcessGroup
+from lookalike.models.saving import save_network
+from lookalike.planning.config import Config, read_config, write_config
+from lookalike.planning.data_summary import DataSummary
+from lookalike.planning.plan import resolve
+from lookalike.planning.request import layered, make_request, refuse_other_settings
+from lookalike.settings import Table, updated
+from lookalike.storage.atomic import remove, remove_unfinished
+from lookalike.storage.cache import Cache
+from lookalike.storage.run_folder import RunFolder, locked
+from lookalike.training.checkpoint import read_checkpoint
+from lookalike.training.data import read_and_split
+from lookalike.training.fallback import better_network
+from lookalike.training.fitting import Fitting
+from lookalike.training.history import Round
+from lookalike.training.memory import reusing_memory
+from lookalike.training.tensorboard_log import check_tensorboard
+from lookalike.training.worker import Assignment
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    run: RunFolder
+    cache: Cache
+    write_inspection: Callable[[RunFolder, Config, Inspection], None] | None
+    write_card: Callable[[RunFolder, Config, Network], None]
+    started: float = field(default_factory=time.monotonic)
+    evaluates: bool = False
+    """Whether the command goes on to evaluate, within the same minutes."""
+    stands_alone: bool = True
+    """A cell of a comparison does not, and has no untrained baseline of its own."""
+    process_group: ProcessGroup = field(default_factory=ProcessGroup)
+
+    def train(self, overrides: Table, resume: bool, overwrite: bool) -> None:
+        run, stamp = self.run, self.run.stamp()
+        resuming = resume and run.marker.exists() and run.config.exists()
+        if resume and run.checkpoint.exists() and not resuming:
+            raise LookalikeError(
+                f"{run.path} is damaged: it has lost {run.config.name} or {run.marker.name}. Restore it from a copy."
+            )
+        request = _stored_request(run, overrides) if resuming else make_request(overrides)
+        if resuming and run.model.exists():
+            if self.stands_alone:
+                _refuse_changed_data(read_split(run.split), read_and_split(request, self.cache).dataset, run)
+            note(f"{run.path} is already trained.")
+            self.process_group.broadcast(None)
+            return
+        if request.tensorboard:
+            check_tensorboard()
+        may_replace = overwrite or (resume and not run.model.exists())
+        run.check_can_start(may_replace)
+        checkpoint = read_checkpoint(run.checkpoint) if resuming and run.checkpoint.exists() else None
+        started = self.started - (checkpoint["seconds"] if checkpoint else 0)
+
+        with reusing_memory():
+            inspection, fitting = self._prepare(request, resuming)
+            with locked(run.path):
+                if run.stamp() != stamp:
+                    raise LookalikeError(
+                        f"Another command wrote {run.path} while this one was starting. Repeat this one."
+                    )
+                run.check_can_start(may_replace)
+                remove_unfinished(run.path)
+                self._begin(request, fitting, None if resuming else inspection)
+                self.process_group.broadcast(Assignment(fitting.plan, fitting.dataset, checkpoint))
+                self._conclude(fitting, *fitting.fit(run, started, checkpoint), started)
+        if self.stands_alone:
+            note(f"The model is in {run.model}")
+
+    def _prepare(self, request: Config, resuming: bool) -> tuple[Inspection, Fitting]:
+        runtime = choose_runtime(request.hardware.device, request.hardware.precision)
+        inspection = read_and_split(request, self.cache)
+        dataset = inspection.dataset
+        if resuming:
+            _refuse_changed_data(read_split(self.run.split), dataset, self.run)
+        summary = DataSummary.of(dataset, inspection.sizes)
+        plan = resolve(request, summary, runtime, time.monotonic() - self.started, self.evaluates)
+        for warning in plan.warnings:
+            dataset.warn(warning)
+        images = decode_dataset(dataset, Views(plan.config.views), self.cache)
+        fitting = Fitting(plan, dataset, images, self.cache, self.process_group)
+        size, backbone = f"{images.views.height}×{images.views.width}", plan.config.backbone.name
+        note(f"{request.method} on {backbone} at {size} pixels, on {runtime.device} in {runtime.precision}.")
+        return inspection, fitting
+
+    def _begin(self, request: Config, fitting: Fitting, inspection: Inspection | None) -> None:
+        """Without `inspection` the run was begun before."""
+        run, config, dataset = self.run, fitting.plan.config, fitting.dataset
+        untrained = None
+        if self.stands_alone and (inspection or not run.untrained.exists()):
+            untrained = build_untrained(fitting.source, config.backbone, config.views, config.seed)
+        if inspection:
+            run.set_old_run_aside()
+            run.write_facts({"asked": request.table(), "warnings": dataset.warnings, "skipped": dataset.skipped})
+            write_split(run.split, dataset)
+            if self.write_inspection:
+                self.write_inspection(run, config, inspection)
+            # Last, since a run with a config is resumed and not begun again.
+            write_config(run.config, config)
+        if untrained:
+            save_network(untrained, run.untrained)
+
+    def _conclude(self, fitting: Fitting, network: Network, history: list[Round], started: float) -> None:
+        run, config, steps = self.run, fitting.plan.config, [past.steps for past in history]
+        # With the steps that the clock allowed, so that the file repeats the run.
+        config = updated(config, budget=updated(config.budget, round_steps=steps, steps=sum(steps)))
+        write_config(run.config, config)
+        facts = run.read_facts() | {"history": [past.as_json() for past in history]}
+        if config.fall_back and config.backbone.pretrained and self.stands_alone:
+            network, facts["untrained"] = better_network(network, history, fitting, self.cache)
+        facts["warnings"] = list(dict.fromkeys([*facts["warnings"], *fitting.dataset.warnings]))
+        run.write_facts(facts | {"seconds": time.monotonic() - started})
+        self.write_card(run, config, network)
+        save_network(network, run.model)
+        remove(run.replaced)
+
+
+def _stored_request(run: RunFolder, overrides: Table) -> Config:
+    asked, config = run.read_facts()["asked"], read_config(run.config)
+    refuse_other_settings(make_request(layered(asked, overrides)).table(), asked, config.table(), run.path)
+    return config
+
+
+def _refuse_changed_data(before: Dataset, now: Dataset, run: RunFolder) -> None:
+    if before.samples != now.samples:
+        changed = sorted({sample.path.name for sample in set(before.samples) ^ set(now.samples)})
+        raise LookalikeError(
+            f"The data have changed since {run.path} began: {some_of(changed) or 'their order'}. "
+            "Restore them, or start anew with --overwrite."
+        )

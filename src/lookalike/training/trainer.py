@@ -1,0 +1,129 @@
+"""Metric learning on the loop. It serves every method, and never asks which one it runs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from lookalike.models.encoder import Encoder
+from lookalike.models.feature_cache import FeatureCache
+from lookalike.models.network import Network
+from lookalike.models.randomness import seeded
+from lookalike.models.trainable_stages import Output
+from lookalike.objectives import Objective
+from lookalike.planning.config import Config
+from lookalike.schedules import SCHEDULES, Course
+from lookalike.settings import updated
+from lookalike.training.data import Examples
+from lookalike.training.history import Round, best_round
+from lookalike.training.loop import Loop
+from lookalike.training.optimiser import metric_learning_optimiser
+from lookalike.training.stepping import Stepper
+from lookalike.training.validation import validate, validation_score
+
+
+class Trainer(Loop):
+    def __init__(
+        self,
+        config: Config,
+        network: Network,
+        objective: Objective,
+        features: FeatureCache,
+        examples: Examples,
+        replay: list[Round] | None = None,
+    ) -> None:
+        """With `replay`, nothing is validated: an earlier training's metrics decide again, up to its best round."""
+        budget = updated(config.budget, round_steps=[past.steps for past in replay]) if replay else config.budget
+        super().__init__(budget, config.optimiser, config.seed, features.process_group)
+        self.model = self.trainable = trainable = network.trainable
+        self.objective, self.features, self.examples, self.replay = objective, features, examples, replay
+        self.last_round = best_round(replay) + 1 if replay else self.rounds
+        self.optimiser = metric_learning_optimiser(config.optimiser, trainable, objective)
+        self.advice = f"Start again with a lower --learning-rate than {config.optimiser.rate:g}, or another loss."
+        course = Course(
+            trainable, self.optimiser, examples.train, examples.labels, config.batch, self.rounds, self._pooled_features
+        )
+        with seeded(self.seed, "schedule"):
+            self.schedule = SCHEDULES[config.schedule["name"]](SCHEDULES.options(config.schedule), course)
+        self.stepper = Stepper(trainable, objective, features, examples.labels)
+        self._encoder = Encoder(network, features.runtime.precision)
+
+    def restore_best(self) -> None:
+        super().restore_best()
+        best = self.history[best_round(self.history)]
+        self.trainable.set_layout(best.sizes, best.weights)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"sizes": self.trainable.sizes}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.trainable.set_layout(state["sizes"])
+        super().load_state_dict(state)
+        if self._open:
+            self.schedule.phase = self._open.phase
+
+    def _parts(self) -> dict[str, Any]:
+        return {"rest": self.model, "objective": self.objective, "optimiser": self.optimiser, "schedule": self.schedule}
+
+    def _start_round(self, index: int) -> str:
+        with seeded(self.seed, "round start", index) as rng:
+            self.schedule.start_round(index, rng)
+            self._broadcast_schedule()
+            if index == 0:
+                self.objective.start(lambda stages: self.stepper.embed(stages, self.schedule.lesson(0, rng).rows, rng))
+        return self.schedule.phase
+
+    def _step(self, number: int, rng: np.random.Generator) -> Tensor:
+        loss, batch = self.stepper.backward(self.schedule.lesson(number, rng), rng)
+        self.schedule.after_backward(batch)
+        self.optimiser.step()
+        self.objective.after_step(self.trainable)
+        return loss
+
+    def _end_round(self, index: int) -> dict[str, Any]:
+        trainable, sizes = self.trainable, list(self.trainable.sizes)
+        if trainable.emphasis is not None:
+            trainable.emphasis.load_state_dict(self.objective.emphasis())
+        self.process_group.broadcast_tensors(list(trainable.buffers()))
+        if self.replay:
+            metrics, weights, kept = self.replay[index].metrics, self.replay[index].weights, self.replay[index].kept
+        else:
+            metrics, weights = self._validate()
+            eligible, score = self.schedule.may_be_kept(index) or index == self.rounds - 1, validation_score(metrics)
+            kept = eligible and all(score >= validation_score(past.metrics) for past in self.history if past.kept)
+        weights = weights if len(weights) == len(sizes) else trainable.weights
+        if kept:
+            self._keep_weights()
+        self._broadcast_schedule()
+        with seeded(self.seed, "round end", index) as rng:
+            self.schedule.end_round(index, metrics, rng)
+        split = len(trainable.sizes) > len(sizes)
+        return {"metrics": metrics, "sizes": sizes, "weights": weights, "split": split, "kept": kept}
+
+    def _broadcast_schedule(self) -> None:
+        """Rounding can differ between machines, and would then change a cluster or a split."""
+        state = self.process_group.broadcast(self.schedule.state_dict()) if self.process_group.connected else None
+        if state is not None and not self.process_group.is_rank_zero:
+            self.schedule.load_state_dict(state)
+
+    def _gathered(self, rows: np.ndarray, pick: Callable[[Output], Tensor], what: str) -> Tensor:
+        self.process_group.check_can_shard(len(rows), "a split")
+        batches = self.features.batches(rows[self.process_group.shard(len(rows))])
+        values = self.process_group.all_gather(
+            torch.cat([pick(self._encoder.output(one)) for one in batches]), len(rows)
+        )
+        self._check_finite(values, what)
+        return values.cpu()
+
+    def _pooled_features(self) -> np.ndarray:
+        return self._gathered(self.examples.train, lambda output: normalize(output.feature), "A feature").numpy()
+
+    def _validate(self) -> tuple[dict[str, float], list[float]]:
+        rows, labels, groups = self.examples.val, self.examples.labels, self.examples.groups
+        vectors = self._gathered(rows, lambda output: torch.cat(output.subspaces, dim=1), "An embedding")
+        subspaces = [part.numpy() for part in vectors.split(self.trainable.sizes, dim=1)]
+        weightings = self.objective.weightings() or [self.trainable.weights]
+        return self.process_group.broadcast(validate(subspaces, labels[rows], groups[rows], weightings))
