@@ -17,7 +17,6 @@ import numpy as np
 from PIL import Image
 
 from lookalike.data.cache.images import ImageCache
-from lookalike.data.dataset import Dataset, Sample
 from lookalike.data.images.files import find_images
 from lookalike.data.images.pictures import in_parallel
 from lookalike.data.views import Views, ViewSettings
@@ -40,7 +39,7 @@ def photographs(source, folder):
         views, started = Views(ViewSettings(image_size=size)), time.perf_counter()
         list(in_parallel(lambda path, views=views: views.reduce(Image.open(path).convert("RGB")), paths))
         whole, started = time.perf_counter() - started, time.perf_counter()
-        ImageCache(Dataset([Sample(path) for path in paths]), views, Cache(folder / "cache"))
+        ImageCache(paths, views, Cache(folder / "cache"))
         ours = time.perf_counter() - started
         print(f"For {size} pixels: cached in {ours:.2f} s; decoded whole in {whole:.2f} s: {whole / ours:.1f} times")
 

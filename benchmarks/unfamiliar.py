@@ -11,7 +11,6 @@ import numpy as np
 from lookalike.data.images.files import find_images
 from lookalike.data.split_file import read_split
 from lookalike.gallery.familiarity import Familiarity
-from lookalike.models.embedding import encode_pictures, read_pictures
 from lookalike.models.saving import open_encoder
 from lookalike.storage.run_folder import RunFolder
 
@@ -22,14 +21,12 @@ def main():
     parser.add_argument("folders", nargs="+", type=Path)
     parser.add_argument("--images", type=int, default=600)
     arguments = parser.parse_args()
-    run, network = RunFolder(arguments.run), open_encoder(arguments.run, None).network
+    run, encoder = RunFolder(arguments.run), open_encoder(arguments.run, None)
     familiarity = Familiarity.read(run.gallery)
     sets = {"test split": [sample.path for sample in read_split(run.split).samples if sample.split == "test"]}
     for name, paths in (sets | {folder.name: find_images(folder) for folder in arguments.folders}).items():
         chosen = [paths[index] for index in np.random.default_rng(0).permutation(len(paths))[: arguments.images]]
-        appearances = [
-            encode_pictures(network, batch).appearances for batch in read_pictures(network.views, chosen, None)
-        ]
+        appearances = [batch.appearances for batch in encoder.encode_files(chosen)]
         print(f"{name}: {familiarity.is_unfamiliar(np.concatenate(appearances)).mean():.1%} of {len(chosen)} flagged")
 
 

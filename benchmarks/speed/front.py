@@ -1,4 +1,4 @@
-"""Other ways to run the default backbone's frozen front, and how far each moves its features."""
+"""Other ways to run the default backbone's frozen stages, and how far each moves its features."""
 
 import os
 import time
@@ -13,8 +13,8 @@ def _ways(frozen, pixels, work):
     import torch
 
     def exported():
-        torch.onnx.export(frozen, (pixels,), work / "front.onnx", input_names=["pixels"], verbose=False)
-        session = onnxruntime.InferenceSession(work / "front.onnx")
+        torch.onnx.export(frozen, (pixels,), work / "frozen.onnx", input_names=["pixels"], verbose=False)
+        session = onnxruntime.InferenceSession(work / "frozen.onnx")
         return lambda pixels: torch.from_numpy(session.run(None, {"pixels": pixels.numpy()})[0])
 
     return {
@@ -29,12 +29,16 @@ def measure(options, work):
     import torch
 
     from lookalike.data.images.pictures import read_picture
-    from lookalike.models.building import build_network, find_backbone
+    from lookalike.models.building import build_network
+    from lookalike.models.devices import choose_runtime
+    from lookalike.planning.data_summary import DataSummary
+    from lookalike.planning.plan import resolve_model
     from lookalike.planning.request import make_request
 
     warnings.simplefilter("ignore")
     config = make_request({"data": {"source": str(work)}, "views": {"image_size": "112x154"}})
-    network = build_network(config, find_backbone(config), ["a", "b"])
+    plan = resolve_model(config, DataSummary(1, 1, 1, ["a", "b"], None), choose_runtime("cpu"))
+    network = build_network(plan.network, plan.find_backbone().weights)
     views, paths = network.views, sorted((options.data / "ham10000/images").iterdir())[:32]
     pixels = torch.stack([torch.tensor(views.evaluation_view(read_picture(path, views).reduced)) for path in paths])
     expected = network.frozen(pixels)

@@ -18,11 +18,11 @@ def peer_curve(table, minutes):
     import lookalike
     from lookalike.data.reading import read_dataset
     from lookalike.data.settings import DataSettings
-    from lookalike.models.devices import HardwareSettings, choose_runtime
+    from lookalike.models.devices import choose_runtime
 
     samples = read_dataset(DataSettings(source=str(table), label="dx", group="lesion_id")).samples
     train, val = ([sample for sample in samples if sample.split == split] for split in ("train", "val"))
-    peer, curve = Peer(ClassToken(_BACKBONE), train, _SIZE, 32, 8, choose_runtime(HardwareSettings())), []
+    peer, curve = Peer(ClassToken(_BACKBONE), train, _SIZE, 32, 8, choose_runtime()), []
     for check in range(1, _CHECKS + 1):
         peer.train_for(60 * minutes / _CHECKS)
         metrics = lookalike.score(peer.embed(val), [one.label for one in val], [one.group for one in val])

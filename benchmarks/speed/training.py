@@ -12,9 +12,9 @@ _BATCH = _CLASSES_IN_A_BATCH * _PER_CLASS
 
 
 def _runtime():
-    from lookalike.models.devices import HardwareSettings, choose_runtime
+    from lookalike.models.devices import choose_runtime
 
-    return choose_runtime(HardwareSettings())
+    return choose_runtime()
 
 
 def _steps():

@@ -9,11 +9,11 @@ from PIL import Image
 
 import lookalike
 from lookalike.data.split_file import read_split
-from lookalike.gallery import nearest, updating
+from lookalike.gallery import nearest
 from lookalike.gallery.case import Case
 from lookalike.gallery.familiarity import Familiarity
 from lookalike.gallery.store import Gallery
-from lookalike.models.encoder import Encoded
+from lookalike.models.encoder import Encoded, Encoder
 from lookalike.storage.spreadsheet import read_csv
 
 ODD = 'it\'s "x" OR 1=1 --'
@@ -85,10 +85,8 @@ def test_a_wrong_search_is_refused(flags, words, finished_run, pictures, command
 def test_index_embeds_only_what_is_new_or_changed_and_prunes_on_request(
     own_run, new_images, pictures, monkeypatch, command
 ):
-    embedded, encode = [], updating.encode_pictures
-    monkeypatch.setattr(
-        updating, "encode_pictures", lambda network, batch: embedded.extend(batch) or encode(network, batch)
-    )
+    embedded, encode = [], Encoder.encode_images
+    monkeypatch.setattr(Encoder, "encode_images", lambda self, batch: embedded.extend(batch) or encode(self, batch))
 
     def changes(*flags):
         embedded.clear()

@@ -173,7 +173,8 @@ def test_awkward_batches_give_no_nan(loss, batch):
     if loss == "dance":
         value = contrastive_estimation(x, x.detach(), torch.cat([x, -x]).detach(), 0.01, weighted=True)
     else:
-        value = MinedLoss({"name": loss}, None, 4, 8)(x, torch.tensor(labels))
+        miner = None if loss in ("binomial", "supcon") else {"name": "distance-weighted"}
+        value = MinedLoss({"name": loss}, miner, 4, 8)(x, torch.tensor(labels))
     value.backward()
     assert value.isfinite()
     assert x.grad.isfinite().all()

@@ -1,20 +1,18 @@
 """The default method: its emphasis, its rules, and its falling back."""
 
 import math
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from helpers import network_for, planned, summary
 
 import lookalike
-from lookalike.data.dataset import Dataset, Sample
-from lookalike.models.building import build_network
-from lookalike.models.devices import Runtime
 from lookalike.models.emphasis import Emphasis
 from lookalike.models.encoder import Encoder
 from lookalike.models.saving import load_network
 from lookalike.planning.request import make_request
+from lookalike.planning.rules import budget, image_size
 from lookalike.planning.speed import Speeds
 from lookalike.storage.run_folder import RunFolder
 from lookalike.training import fallback
@@ -82,10 +80,8 @@ def test_an_option_of_adsl_names_that_method(table, tmp_path, command):
 
 @pytest.mark.parametrize(("classes", "dim"), [(7, 128), (33, 256), (5000, 512)])
 def test_the_embedding_grows_with_the_classes(classes, dim, tiny_dinov2):
-    config = make_request(
-        {"data": {"source": "."}, "views": {"image_size": 28}, "backbone": {"name": str(tiny_dinov2)}}
-    )
-    assert build_network(config, find_backbone(config), list(map(str, range(classes)))).trainable.sizes == [dim]
+    overrides = {"views": {"image_size": 28}, "backbone": {"name": str(tiny_dinov2)}}
+    assert network_for(overrides, map(str, range(classes))).trainable.sizes == [dim]
 
 
 @pytest.mark.parametrize(
@@ -96,11 +92,10 @@ def test_the_image_size_follows_the_data_and_the_time(images, minutes, unseen, s
     def speeds(network, runtime):
         return Speeds(0.035 * network.views.height * network.views.width / 140**2, 0, 0)
 
-    monkeypatch.setattr(planning, "measure_speeds", speeds)
+    monkeypatch.setattr(image_size, "measure_speeds", speeds)
     data = {"source": ".", "unseen_classes": unseen}
-    config = make_request({"data": data, "budget": {"minutes": minutes}, "backbone": {"name": str(tiny_dinov2)}})
-    runtime = Runtime(torch.device("cpu"), "float32")
-    planning.choose_image_size(config, find_backbone(config), np.full((images, 2), 300), runtime)
+    overrides = {"data": data, "budget": {"minutes": minutes}, "backbone": {"name": str(tiny_dinov2)}}
+    config = planned(overrides, summary(train=images - 10)).config
     assert config.views.image_size == (side, side)
     assert config.objective["name"] == ("metric" if unseen else "proxy")
 
@@ -110,10 +105,7 @@ def test_the_image_size_follows_the_data_and_the_time(images, minutes, unseen, s
 )
 def test_a_slow_validation_gets_fewer_rounds(method, validation_seconds, rounds, tiny_dinov2, monkeypatch):
     speeds = Speeds(0.001, (validation_seconds - 0.2) / 1000, 0.002)
-    monkeypatch.setattr(planning, "measure_speeds", lambda *_, **__: speeds)
+    monkeypatch.setattr(budget, "measure_speeds", lambda *_, **__: speeds)
     settings = {"data": {"source": "."}, "views": {"image_size": 28}, "backbone": {"name": str(tiny_dinov2)}}
-    config = make_request(settings | {"method": method, "budget": {"minutes": 17}})
-    dataset = Dataset([Sample(Path(), split="train")] * 7000 + [Sample(Path(), split="val")] * 1000)
-    network = build_network(config, find_backbone(config), ["a", "b"])
-    planning.plan_budget(config, dataset, network, None, Runtime(torch.device("cpu"), "float32"), 17 * 60)
+    config = planned(settings | {"method": method, "budget": {"minutes": 17}}, summary(train=7000, val=1000)).config
     assert config.budget.rounds == rounds

@@ -43,9 +43,9 @@ def trained_networks(monkeypatch):
     """The networks as training left them, before they were saved."""
     networks, fit = [], Fitting.fit
 
-    def recording(self, network, *arguments):
-        start = {name: parameter.detach().clone() for name, parameter in network.trainable.named_parameters()}
-        result = fit(self, network, *arguments)
+    def recording(self, *arguments):
+        start = {name: parameter.detach().clone() for name, parameter in self.network.trainable.named_parameters()}
+        result = fit(self, *arguments)
         networks.append((result[0], start))
         return result
 

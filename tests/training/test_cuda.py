@@ -12,12 +12,10 @@ from torchrun_worker import watch
 import lookalike
 from lookalike.cli import main
 from lookalike.data.cache.images import ImageCache
-from lookalike.data.dataset import Dataset, Sample
 from lookalike.data.split_file import read_split
 from lookalike.data.views import Views, ViewSettings
 from lookalike.models.devices import Runtime
-from lookalike.models.pixels import Pixels
-from lookalike.models.resampling import cut_views
+from lookalike.models.pixels import Pixels, cut_view
 from lookalike.planning.methods import METHODS
 from lookalike.storage.cache import Cache
 from lookalike.training import checkpoint, trainer
@@ -27,27 +25,25 @@ RESNET = {"backbone": "test_resnet", "pretrained": False, "stage": 2, "image_siz
 
 
 @pytest.mark.parametrize("size", [(20, 30), (100, 120)])
-def test_views_cut_by_matrices_are_pillows(size):
+def test_views_cut_by_pytorch_are_pillows_of_a_whole_pixel_box(size):
     views, image = Views(ViewSettings(image_size=size)), scene(0)
-    canvas = torch.full((8, 90, 110, 3), 255, dtype=torch.uint8)
-    canvas[:, :72, :96] = torch.tensor(np.array(image))
-    boxes = torch.tensor([views.training_box(96, 72, np.random.default_rng(seed)) for seed in range(8)])
-    expected = np.stack([views.training_view(image, np.random.default_rng(seed)) for seed in range(8)])
-    assert (
-        np.abs(cut_views(canvas, torch.tensor([[96, 72]] * 8), boxes, *size).numpy() - expected.astype(int)).max() <= 1
-    )
+    for seed in range(8):
+        left, top, right, bottom = views.training_box(96, 72, np.random.default_rng(seed))
+        box = *np.floor([min(left, right), min(top, bottom)]), *np.ceil([max(left, right), max(top, bottom)])
+        expected = np.array(image.crop(box).resize(size[::-1]), int)
+        expected = expected[:: 1 if top < bottom else -1, :: 1 if left < right else -1]
+        view = cut_view(torch.tensor(np.array(image)), views, np.random.default_rng(seed))
+        assert np.abs(view.numpy() - expected).max() <= 1
 
 
 @needs_gpu
 def test_the_gpu_augments_images_of_mixed_sizes_as_the_cpu_does(tmp_path):
     for seed, size in enumerate([(96, 72), (50, 80), (64, 64)]):
         scene(seed, size).save(tmp_path / f"{seed}.png")
-    dataset = Dataset([Sample(path) for path in sorted(tmp_path.glob("*.png"))])
-    images = ImageCache(dataset, Views(ViewSettings(image_size=48)), Cache(tmp_path / "cache"))
-    on_cpu, on_gpu = (
-        Pixels(images, Runtime(torch.device(name), "float32")).augmented([0, 1, 2], np.random.default_rng(0).spawn(3))
-        for name in ("cpu", "cuda")
-    )
+    images = ImageCache(sorted(tmp_path.glob("*.png")), Views(ViewSettings(image_size=48)), Cache(tmp_path / "cache"))
+    rngs, same_rngs = (np.random.default_rng(0).spawn(3) for _ in range(2))
+    on_gpu = Pixels(images, Runtime(torch.device("cuda"), "float32")).augmented([0, 1, 2], rngs)
+    on_cpu = torch.stack([cut_view(torch.tensor(images.pixels(row)), images.views, same_rngs[row]) for row in range(3)])
     assert on_gpu.is_cuda
     assert (on_gpu.cpu().int() - on_cpu).abs().max() <= 1
 
@@ -59,10 +55,10 @@ def test_the_gpu_augments_images_of_mixed_sizes_as_the_cpu_does(tmp_path):
 def test_no_step_waits_for_the_gpu(method, recipe, table, quick, tmp_path, monkeypatch):
     step = trainer.Trainer._step
 
-    def strict(self, number):
+    def strict(self, *arguments):
         torch.cuda.set_sync_debug_mode("error")
         try:
-            return step(self, number)
+            return step(self, *arguments)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
@@ -126,7 +122,7 @@ def test_torchrun_on_nccl(table, quick_flags, tmp_path):
 def test_two_processes_on_one_gpu_give_the_gradients_of_one(table, quick_flags, tmp_path, monkeypatch):
     settings = as_flags(SPLITTING | {"hardware.precision": "float32"})
     arguments = ["train", str(table), "--method", "adsl", *quick_flags, *settings, "-o"]
-    (tmp_path / "plan.json").write_text(json.dumps({"adsl": [*arguments, str(tmp_path / "team")]}))
+    (tmp_path / "plan.json").write_text(json.dumps({"adsl": [*arguments, str(tmp_path / "ranks")]}))
     result = torchrun(2, ROOT / "tests/torchrun_worker.py", tmp_path / "plan.json")
     assert result.returncode == 0, result.stderr
     alone = watch(monkeypatch.setattr)
@@ -134,3 +130,10 @@ def test_two_processes_on_one_gpu_give_the_gradients_of_one(table, quick_flags, 
     seen = torch.load(tmp_path / "adsl-1.pt", weights_only=False)
     torch.testing.assert_close(seen["gradients"], alone["gradients"], rtol=1e-2, atol=1e-3)
     assert len(seen["state"]["sizes"]) == 2
+
+
+@needs_gpu
+def test_training_leaves_the_callers_generator_alone(table, quick, tmp_path):
+    state = torch.cuda.get_rng_state()
+    lookalike.train(table, tmp_path, **quick)
+    assert torch.equal(state, torch.cuda.get_rng_state())

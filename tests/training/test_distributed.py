@@ -30,7 +30,7 @@ def commands(table, quick_flags):
 
 @pytest.fixture(scope="module")
 def folder(commands, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("team")
+    folder = tmp_path_factory.mktemp("ranks")
     plan = {name: [*arguments, "-o", str(folder / name)] for name, arguments in commands.items()}
     (folder / "plan.json").write_text(json.dumps(plan))
     result = torchrun(2, ROOT / "tests/torchrun_worker.py", folder / "plan.json")
@@ -75,10 +75,10 @@ from helpers import stalled
 from lookalike.cli import main
 from lookalike.training import loop, checkpoint, trainer
 
-def fatal(self, number, step=trainer.Trainer._step):
+def fatal(self, number, rng, step=trainer.Trainer._step):
     if number == 2 and os.environ["RANK"] == "1":
         os.kill(os.getpid(), signal.SIGTERM)
-    return step(self, number)
+    return step(self, number, rng)
 
 torch.distributed.init_process_group("gloo")
 trainer.validate = stalled(trainer.validate)
@@ -91,7 +91,7 @@ torch.distributed.destroy_process_group()
 """
 
 
-def test_sigterm_to_one_process_checkpoints_the_team_which_resumes_exactly(commands, tmp_path, monkeypatch):
+def test_sigterm_to_one_process_checkpoints_all_ranks_and_it_resumes_exactly(commands, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
     (tmp_path / "preempted.py").write_text(PREEMPTED)
     first = torchrun(2, tmp_path / "preempted.py", *commands["adsl"], tmp_path)

@@ -14,9 +14,8 @@ from helpers import SPLITTING, as_flags, history, stalled, weights
 
 import lookalike
 from lookalike.cli import main
-from lookalike.commands import train
 from lookalike.planning.methods import METHODS
-from lookalike.training import checkpoint, fitting, trainer
+from lookalike.training import checkpoint, fitting, job, trainer
 from lookalike.training.checkpoint import read_checkpoint, write_checkpoint
 
 pytestmark = pytest.mark.usefixtures("stalling_validation")
@@ -24,7 +23,7 @@ pytestmark = pytest.mark.usefixtures("stalling_validation")
 
 def in_own_process(function, *arguments):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["lookalike.evaluation.compare.cells"])
+    context.set_forkserver_preload(["lookalike.commands.compare"])
     process = context.Process(target=function, args=arguments)
     process.start()
     process.join()
@@ -34,10 +33,10 @@ def in_own_process(function, *arguments):
 def train_until(arguments, last_step, signal_number):
     trainer.validate, step = stalled(trainer.validate), trainer.Trainer._step
 
-    def fatal(self, number):
+    def fatal(self, number, rng):
         if number == last_step:
             os.kill(os.getpid(), signal_number)
-        return step(self, number)
+        return step(self, number, rng)
 
     trainer.Trainer._step = fatal
     main(arguments)
@@ -120,8 +119,8 @@ def test_a_refit_resumes(arguments, tmp_path):
 
 
 def test_a_run_that_changed_while_this_command_started_is_refused(arguments, own_run, monkeypatch, command):
-    gather = train.gather
-    monkeypatch.setattr(train, "gather", lambda *given: (os.utime(own_run / "config.toml"), gather(*given))[1])
+    read = job.read_and_split
+    monkeypatch.setattr(job, "read_and_split", lambda *given: (os.utime(own_run / "config.toml"), read(*given))[1])
     command(*arguments, "-o", own_run, "--overwrite").refused("Another command wrote")
 
 

@@ -8,9 +8,8 @@ from helpers import SPLITTING, as_flags, history, weights
 
 import lookalike
 from lookalike.data.cache.images import ImageCache
-from lookalike.data.dataset import Dataset, Sample
 from lookalike.data.split_file import read_split
-from lookalike.models.devices import HardwareSettings, choose_runtime
+from lookalike.models.devices import choose_runtime
 from lookalike.models.feature_cache import FeatureCache, extra_views, plain_views
 from lookalike.models.saving import load_network
 from lookalike.storage.cache import Cache
@@ -141,10 +140,8 @@ def test_a_budget_too_small_for_the_data_is_named_before_training(table, tiny_di
 
 def test_cached_features_are_those_computed_live_and_are_computed_once(finished_run, table, tmp_path):
     network, cache, rows = load_network(finished_run / "model"), Cache(tmp_path), np.arange(6)
-    dataset = Dataset([Sample(path) for path in sorted((table.parent / "images").iterdir())[:6]])
-    inputs = FeatureCache(
-        ImageCache(dataset, network.views, cache), network.frozen, choose_runtime(HardwareSettings()).exact(), cache
-    )
+    paths = sorted((table.parent / "images").iterdir())[:6]
+    inputs = FeatureCache(ImageCache(paths, network.views, cache), network.frozen, choose_runtime().exact(), cache)
     live = inputs.evaluation(rows)
     assert inputs.missing(plain_views(rows)) == 6
     inputs.store(plain_views(rows), "")
@@ -162,5 +159,6 @@ def test_extra_views_go_to_the_most_drawn_images_and_extend_each_other():
 
 def test_training_and_loading_leave_the_callers_random_numbers_alone(table, quick, tmp_path):
     state = torch.get_rng_state()
-    lookalike.train(table, tmp_path, **quick)
+    model = lookalike.train(table, tmp_path, minutes=1, **quick)
+    model.segment.train(steps=2, encoder="none", settings={"width": 2})
     assert torch.equal(state, torch.get_rng_state())
