@@ -2,15 +2,50 @@ site_name: lookalike
 site_description: Interpretable image similarity, medical images first.
 strict: true
 use_directory_urls: false
+# Nothing may load from another host. So there is no `repo_url`, for which the theme fetches statistics,
+# and no `offline` plugin, which takes a script from a CDN.
 theme:
-  name: readthedocs
-  highlightjs: false # It would load from a CDN.
+  name: material
+  font: false
+  palette:
+    primary: blue grey
+  features: [content.code.copy, navigation.footer, navigation.sections]
 extra_css: [manual.css]
+markdown_extensions:
+  - pymdownx.highlight:
+      pygments_lang_class: true
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            docstring_section_style: list
+            filters: ["!^_"]
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_if_no_docstring: true
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
 validation:
   omitted_files: warn
   anchors: warn
 nav:
-  - index.md
+  - Overview: index.md
+  - Getting started:
+      - install.md
+      - first-run.md
+      - folder.md
+      - table.md
+      - dicom.md
   - Your data:
       - data.md
       - images.md
@@ -31,14 +66,16 @@ nav:
       - compare.md
       - scaling.md
   - Using a model:
-      - figures.md
-      - search.md
+      - metrics.md
+      - searching.md
       - explanations.md
       - masks.md
       - server.md
       - export.md
       - python.md
   - Reference:
+      - reference.md
+      - glossary.md
       - results.md
       - extending.md
       - architecture.md

@@ -1,4 +1,4 @@
-"""The examples in the docs, run as they stand."""
+"""The examples in the docs, run as they stand, and the built manual in Chromium."""
 
 import json
 import re
@@ -6,11 +6,15 @@ import shlex
 import shutil
 import subprocess
 import sys
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import matplotlib
 import pytest
 from helpers import ROOT, block
+from playwright.sync_api import expect, sync_playwright
 
 import lookalike
 from lookalike import parts
@@ -109,7 +113,7 @@ def test_the_commands_that_use_a_run(segmented_run, table, pictures, tmp_path, m
     command("index", "runs/a", "cases.csv", "--keep-columns", "age,sex")
     command("embed", "runs/a", table, "-o", "theirs.npz")
     stand_ins = {"DATA": table, "OTHER_DATA": table, "true-masks": table.parent / "masks"}
-    for page in ("inspect", "figures", "search", "explanations", "masks"):
+    for page in ("inspect", "metrics", "searching", "explanations", "masks"):
         for arguments in commands_in(ROOT / f"docs/{page}.md"):
             # These two train for minutes, and have tests of their own.
             if arguments[:2] not in (["segment", "train"], ["segment", "compare"]):
@@ -117,7 +121,108 @@ def test_the_commands_that_use_a_run(segmented_run, table, pictures, tmp_path, m
                 assert outcome.code == 0, (arguments, outcome.err)
 
 
-def test_the_manual_builds_and_every_link_leads_somewhere(tmp_path):
-    subprocess.run([sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path], cwd=ROOT, check=True)
+def shortened(words, quick):
+    """The same command with a tiny network and a few steps."""
+    if "--steps" not in words:
+        return words
+    words[words.index("--steps") + 1] = "4"
+    return [*words, "--encoder", "none"] if words[0] == "segment" else [*words, "--backbone", quick["backbone"]]
+
+
+def follow(commands, quick, command):
+    """Run a block of a worked page, and return the lines that lookalike printed."""
+    printed = []
+    for program, *words in map(shlex.split, commands.replace("\\\n", "").splitlines()):
+        if program == "python":
+            subprocess.run([sys.executable, ROOT / words[0], *words[1:]], check=True)
+        elif program != "lookalike":
+            subprocess.run([program, *words], check=True)
+        elif words[0] != "serve":
+            outcome = command(*shortened(words, quick))
+            assert outcome.code == 0, (words, outcome.err)
+            printed += (outcome.err + outcome.out).splitlines()
+    return printed
+
+
+@pytest.mark.usefixtures("undrawn_plots")
+@pytest.mark.parametrize("page", ["first-run.md", "folder.md", "table.md", "dicom.md"])
+def test_a_worked_page_prints_what_it_shows(page, quick, tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    text, printed, compared = (ROOT / "docs" / page).read_text(encoding="utf-8"), [], 0
+    for language, content in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
+        if language == "sh":
+            printed = follow(content, quick, command)
+        elif language == "python":
+            exec(content, {})
+        elif language == "csv":
+            assert any(table.read_text().startswith(content) for table in tmp_path.glob("*/*.csv"))
+        else:
+            # Tables, scores and the choice of model depend on the training, which is shortened here.
+            shown = [line for line in content.splitlines() if not re.search(r"^ |…|\d\.\d|dinov2|^Keeping", line)]
+            assert [line for line in shown if line not in printed] == [], printed
+            compared += len(shown)
+    assert compared >= 5
+
+
+def test_every_link_of_the_readme_leads_somewhere():
     targets = re.findall(r"\]\((?!https:)([^)#]+)", (ROOT / "README.md").read_text(encoding="utf-8"))
     assert [target for target in targets if not (ROOT / target).exists()] == []
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """The build is strict, so a broken link or anchor fails it."""
+    folder = tmp_path_factory.mktemp("site")
+    subprocess.run([sys.executable, "-m", "mkdocs", "build", "--site-dir", folder], cwd=ROOT, check=True)
+    return folder
+
+
+def test_the_reference_has_every_public_name(site):
+    page = (site / "reference.html").read_text(encoding="utf-8")
+    names = [f"lookalike.{name}" for name in lookalike.__all__]
+    names += [f"lookalike.parts.{name}" for name in parts.__all__ if not name.startswith("register_")]
+    assert [name for name in names if f'id="{name}"' not in page] == []
+    assert [name for name in [*parts.__all__, "Segmentation.mask"] if name not in page] == []
+
+
+@pytest.fixture
+def reader(site):
+    """A phone's browser on the served manual. No script or request may fail, and none may leave the site."""
+    if not shutil.which("chromium"):
+        pytest.skip("Chromium is not installed")
+    handler = partial(SimpleHTTPRequestHandler, directory=site)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server, sync_playwright() as playwright:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        address, faults = f"http://127.0.0.1:{server.server_port}/", []
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        context = browser.new_context(base_url=address, viewport={"width": 390, "height": 844})
+        # Such a request is stopped before it leaves, and noted.
+        context.route(lambda url: not url.startswith(address), lambda route: route.abort())
+        context.on("request", lambda request: request.url.startswith(address) or faults.append(request.url))
+        context.on("response", lambda response: response.status < 400 or faults.append(response.url))
+        context.on("console", lambda message: message.type != "error" or faults.append(message.text))
+        context.on("weberror", lambda error: faults.append(error.error))
+        yield context.new_page()
+        browser.close()
+        server.shutdown()
+    assert faults == []
+
+
+def test_a_search_of_the_manual_finds_a_page(reader):
+    reader.goto("index.html")
+    reader.locator(".md-header__button[for=__search]").click()
+    reader.get_by_role("textbox", name="Search").press_sequentially("Mahalanobis")
+    reader.locator(".md-search-result__link").first.click()
+    expect(reader.locator("article h1")).to_contain_text("Searching and clustering")
+
+
+def test_the_manual_fits_a_phone_and_shows_its_pictures(reader, site):
+    illustrated = [page for page in site.rglob("*.html") if "<img" in page.read_text(encoding="utf-8")]
+    shown = set()
+    for page in [*illustrated, site / "reference.html", site / "results.html"]:
+        reader.goto(page.relative_to(site).as_posix())
+        assert reader.evaluate("document.documentElement.scrollWidth") <= 390, page.name
+        pictures = reader.evaluate("[...document.images].map(image => [image.src, image.naturalWidth])")
+        assert all(width > 0 for _, width in pictures), pictures
+        shown |= {source.rpartition("/")[2] for source, _ in pictures}
+    assert shown == {picture.name for picture in (ROOT / "docs/pictures").iterdir()}
