@@ -9,7 +9,7 @@ theme:
   font: false
   palette:
     primary: blue grey
-  features: [content.code.copy, navigation.footer, navigation.sections]
+  features: [content.code.copy, navigation.footer, navigation.sections, toc.integrate]
 extra_css: [manual.css]
 markdown_extensions:
   - pymdownx.highlight:
@@ -32,6 +32,7 @@ plugins:
             separate_signature: true
             show_bases: false
             show_if_no_docstring: true
+            show_labels: false
             show_root_heading: true
             show_signature_annotations: true
             show_source: false
