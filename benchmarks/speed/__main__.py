@@ -6,14 +6,16 @@ import os
 import tempfile
 from pathlib import Path
 
-PARTS = ("training", "scoring", "commands", "front", "overhead", "quality")
+PARTS = ("training", "scoring", "commands", "frozen", "overhead", "quality")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default all, which takes about an hour")
 parser.add_argument("--data", type=Path, default=os.environ.get("LOOKALIKE_DATA"), help="holds ham10000 and busi")
 parser.add_argument("--repeats", type=int, default=3)
 parser.add_argument("--run", type=Path, help="for `commands`, a run to use in place of a briefly trained one")
-parser.add_argument("--peer-map", type=float, help="for `quality`, the peer's MAP@R if it is known already")
+parser.add_argument(
+    "--pml-map", type=float, help="for `quality`, pytorch-metric-learning's MAP@R if it is known already"
+)
 options = parser.parse_args()
 parts = options.parts or PARTS
 if set(parts) - set(PARTS):

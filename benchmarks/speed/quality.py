@@ -1,4 +1,4 @@
-"""How soon the default recipe reaches the validation MAP@R that the plain peer reaches in 15 minutes."""
+"""How soon the default recipe reaches the validation MAP@R that plain pytorch-metric-learning reaches in 15 minutes."""
 
 import os
 import subprocess
@@ -11,9 +11,9 @@ _BACKBONE, _SIZE, _CHECKS = "facebook/dinov2-small", (98, 126), 5
 _OUR_MINUTES = (0.5, 1, 1.5, 2, 3, 4, 5, 7.5, 10, 15)
 
 
-def peer_curve(table, minutes):
-    """The peer's clock stops while it is validated."""
-    from peer import ClassToken, Peer
+def pml_curve(table, minutes):
+    """pytorch-metric-learning's clock stops while it is validated."""
+    from pml import ClassToken, PmlTraining
 
     import lookalike
     from lookalike.data.reading import read_dataset
@@ -22,13 +22,13 @@ def peer_curve(table, minutes):
 
     samples = read_dataset(DataSettings(source=str(table), label="dx", group="lesion_id")).samples
     train, val = ([sample for sample in samples if sample.split == split] for split in ("train", "val"))
-    peer, curve = Peer(ClassToken(_BACKBONE), train, _SIZE, 32, 8, choose_runtime()), []
+    pml, curve = PmlTraining(ClassToken(_BACKBONE), train, _SIZE, 32, 8, choose_runtime()), []
     for check in range(1, _CHECKS + 1):
-        peer.train_for(60 * minutes / _CHECKS)
-        metrics = lookalike.score(peer.embed(val), [one.label for one in val], [one.group for one in val])
+        pml.train_for(60 * minutes / _CHECKS)
+        metrics = lookalike.score(pml.embed(val), [one.label for one in val], [one.group for one in val])
         curve.append(metrics["map_at_r"])
         scores = {name: round(100 * metrics[name], 1) for name in ("map_at_r", "recall_at_1", "nmi")}
-        print(f"  peer after {minutes * check / _CHECKS:g} min: {scores}", flush=True)
+        print(f"  pml after {minutes * check / _CHECKS:g} min: {scores}", flush=True)
     return curve
 
 
@@ -58,7 +58,10 @@ def _train(table, minutes, out, cache):
 
 def measure(options, work):
     table = options.data / "ham10000/metadata.csv"
-    goal = options.peer_map or max(apart(peer_curve, table, 15).value)
+    goal = options.pml_map or max(apart(pml_curve, table, 15).value)
     for cache in ("cold", "warm"):
         seconds = our_seconds(table, goal, work, cache == "cold")
-        report(f"to MAP@R {100 * goal:.1f} from a {cache} cache, times sooner than the peer", [15 * 60 / seconds])
+        report(
+            f"to MAP@R {100 * goal:.1f} from a {cache} cache, times sooner than pytorch-metric-learning",
+            [15 * 60 / seconds],
+        )

@@ -47,15 +47,17 @@ def theirs(make):
     embeddings, started = make(), time.perf_counter()
     metrics = calculator.get_accuracy(*embeddings)
     seconds = time.perf_counter() - started
-    print(f"  the peer: MAP@R {metrics[name]:.5f}", flush=True)
+    print(f"  pytorch-metric-learning: MAP@R {metrics[name]:.5f}", flush=True)
     return seconds
 
 
 def measure(options, work):
-    results = in_turns({"lookalike": (ours, _few_classes), "the peer": (theirs, _few_classes)}, options.repeats)
+    results = in_turns(
+        {"lookalike": (ours, _few_classes), "pytorch-metric-learning": (theirs, _few_classes)}, options.repeats
+    )
     for name, own in results.items():
         report(f"20,000 × 128, {name}, seconds", [one.value for one in own])
         report(f"20,000 × 128, {name}, GB", [one.gigabytes for one in own])
-    report("times as fast as the peer", ratios(results["the peer"], results["lookalike"]))
+    report("times as fast as pytorch-metric-learning", ratios(results["pytorch-metric-learning"], results["lookalike"]))
     large = apart(ours, _many_classes)
     print(f"60,502 × 512 in 11,316 classes: {large.value:.0f} s, {large.gigabytes:.2f} GB", flush=True)

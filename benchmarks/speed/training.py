@@ -52,13 +52,15 @@ def ours(table, out):
 
 
 def theirs(table, tuned):
-    from peer import Peer
+    from pml import PmlTraining
 
     from lookalike.data.reading import read_dataset
     from lookalike.data.settings import DataSettings
 
     samples, workers = read_dataset(DataSettings(source=str(table))).samples, min(8, os.cpu_count())
-    return _images_per_second(Peer(_resnet(), samples, _SIZE, _BATCH, _PER_CLASS, _runtime(), tuned, workers).step)
+    return _images_per_second(
+        PmlTraining(_resnet(), samples, _SIZE, _BATCH, _PER_CLASS, _runtime(), tuned, workers).step
+    )
 
 
 def bare():
@@ -97,8 +99,8 @@ def measure(options, work):
     table = _photographs(work / "images")
     contestants = {
         "lookalike": (ours, table, work / "run"),
-        "the plain peer": (theirs, table, False),
-        "the peer with bf16 and channels-last": (theirs, table, True),
+        "plain pytorch-metric-learning": (theirs, table, False),
+        "pytorch-metric-learning with bf16 and channels-last": (theirs, table, True),
         "the bare model": (bare,),
     }
     results = in_turns(contestants, options.repeats)

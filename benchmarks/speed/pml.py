@@ -39,7 +39,7 @@ class ClassToken(nn.Module):
         return self.model(pixels).pooler_output
 
 
-class Peer:
+class PmlTraining:
     """`tuned` switches on channels-last and, where the hardware has it, bfloat16."""
 
     def __init__(self, trunk, samples, size, batch, per_class, runtime, tuned=False, workers=2):
