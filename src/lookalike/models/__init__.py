@@ -1,1 +1,1 @@
-"""Networks: a frozen front, and a trained rest that ends in a head."""
+"""Networks, of frozen stages and trainable ones that end in a head, and the encoder that runs them."""

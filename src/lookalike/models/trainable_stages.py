@@ -1,4 +1,4 @@
-"""The trained part of a network: from the front's output to unit subspaces."""
+"""The trainable stages of a network, with its head: from the frozen stages' output to unit subspaces."""
 
 import math
 from dataclasses import dataclass
