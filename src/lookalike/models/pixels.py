@@ -35,7 +35,9 @@ def cut_view(image: Tensor, views: Views, rng: np.random.Generator) -> Tensor:
     """`Views.training_view` of uint8 (H, W, 3) on its device, with the box rounded to whole pixels."""
     left, top, right, bottom = views.training_box(image.shape[1], image.shape[0], rng)
     rows, columns = (slice(math.floor(min(ends)), math.ceil(max(ends))) for ends in ((top, bottom), (left, right)))
-    crop = image[rows, columns].permute(2, 0, 1)[None].float()
-    view = interpolate(crop, (views.height, views.width), mode="bicubic", antialias=True)[0].permute(1, 2, 0)
+    view = image[rows, columns].permute(2, 0, 1)[None].float()
+    # Across and then down, clipped in between, as Pillow does it.
+    for size in ((view.shape[2], views.width), (views.height, views.width)):
+        view = interpolate(view, size, mode="bicubic", antialias=True).clamp(0, 255)
     flips = [axis for axis, flipped in enumerate((top > bottom, left > right)) if flipped]
-    return view.flip(flips).round().clamp(0, 255).to(torch.uint8)
+    return view[0].permute(1, 2, 0).flip(flips).round().to(torch.uint8)
