@@ -45,6 +45,7 @@ def _converted(graph: Graph, pixels: torch.Tensor) -> bytes:
                 input_names=["pixels"],
                 output_names=graph.outputs,
                 dynamic_shapes=({0: "batch"},),
+                dynamo=True,
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
