@@ -16,7 +16,14 @@ from lookalike.metrics.summary import Metrics, Summary
 def score(vectors: Any, labels: Iterable[Any], groups: Iterable[Any] | None = None) -> Metrics:
     """Search every vector against the others by cosine similarity, and return the metrics.
 
-    A query never retrieves its own group. Without `groups`, every image is a group of its own.
+    Args:
+        vectors: (N, D) embeddings from any model, of any length: whatever NumPy can turn into an array.
+        labels: Each row's class, as a name or a number.
+        groups: Each row's patient or lesion. A query never retrieves its own group. By default every row is a group
+            of its own.
+
+    Returns:
+        Fractions such as `recall_at_1`, `map_at_r` and `nmi`, with their 95% `intervals` and `per_class` values.
     """
     embedded, class_names = checked_embeddings(vectors, labels, groups)
     return metrics_of(summarise(embedded), embedded, class_names)
