@@ -13,22 +13,36 @@ _PAIRS = 5
 
 @dataclass(frozen=True)
 class Explanation:
+    """The similarity of two images, `a` and `b`, in shares that add up to it. Get one from `Model.explain`.
+
+    Attributes:
+        similarity: The dot product of the two embeddings.
+        subspaces: (K,): each subspace's share. They sum to the similarity.
+        map_a: (K, h, w): the signed share of each region of `a`. `map_a.sum() + whole_a` is the similarity.
+        map_b: The same for `b`.
+        whole_a: The share of a class token of `a`, which belongs to no region; 0 without one.
+        whole_b: The same for `b`.
+        box_a: The part of `a` that its map covers, as fractions: left, top, right, bottom.
+        box_b: The same for `b`.
+        pairs: The strongest matching regions, best first, none used twice: boxes `a` and `b`, and their `share`.
+    """
+
     similarity: float
     subspaces: np.ndarray
-    """(K,): each subspace's share. They sum to the similarity."""
     map_a: np.ndarray
     map_b: np.ndarray
-    """(K, h, w): each region's signed share. `map_a.sum() + whole_a` is the similarity, and likewise for b."""
     whole_a: float
     whole_b: float
-    """The share of a class token that belongs to no region; else 0."""
     box_a: Box
     box_b: Box
-    """The part of each image that its map covers, as fractions: left, top, right, bottom."""
     pairs: list[dict[str, Any]]
-    """The strongest matching regions, best first, none used twice: boxes `a` and `b`, and their `share`."""
 
     def as_json(self) -> dict[str, Any]:
+        """The explanation as `lookalike explain --json` prints it.
+
+        Returns:
+            The attributes by name, with arrays as nested lists.
+        """
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         return {name: value.tolist() if isinstance(value, np.ndarray) else value for name, value in values.items()}
 

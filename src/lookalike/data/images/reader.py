@@ -55,9 +55,15 @@ class _Arguments(Settings):
 
 
 def read_image(path: str | Path, *, window: tuple[float, float] | None = None) -> np.ndarray:
-    """Return the image as a viewer would show it: uint8, shape (H, W, 3).
+    """Read an image as a viewer would show it.
 
-    `window`, a centre and a width, replaces the own window of a grey DICOM file or the range of a deep grey image.
+    Args:
+        path: A JPEG, PNG, TIFF, BMP, WebP or DICOM file.
+        window: A centre and a width, such as `(40, 400)`. They replace the own window of a grey DICOM file, or the
+            range of a deep grey image.
+
+    Returns:
+        uint8 (H, W, 3), upright and RGB.
     """
     return np.array(read_whole(Path(path), parse_settings(_Arguments, {"window": window}).window))
 
