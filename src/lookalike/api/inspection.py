@@ -1,15 +1,52 @@
 """`lookalike.inspect`."""
 
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
+from lookalike.api.arguments import AnyPath, options_from
 from lookalike.commands import inspect as workflow
 from lookalike.planning.options import InspectOptions
 
 
-def inspect(data: str | Path, out: str | Path | None = None, **options: Any) -> dict[str, Any]:
-    """What a folder or table holds and what is wrong with it, as `lookalike inspect --json` prints it.
+def inspect(
+    data: AnyPath,
+    out: AnyPath | None = None,
+    *,
+    label: str | None = None,
+    group: str | None = None,
+    split: str | None = None,
+    image_column: str | None = None,
+    images: AnyPath | None = None,
+    join: AnyPath | None = None,
+    join_on: str | None = None,
+    hide_names: bool | None = None,
+    unseen_classes: bool | None = None,
+    split_from: AnyPath | None = None,
+    window: Sequence[float] | str | None = None,
+    cache_dir: AnyPath | None = None,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Find out what a folder or table holds and what is wrong with it, and write that as a page.
 
-    `options` are the command's, with underscores. `out` is where to write the page.
+    Args:
+        data: A folder of images, or a table.
+        out: The `.html` file to write; by default one in the cache.
+        label: The table's column of classes, or its one-hot columns with commas between them.
+        group: The column of patients, lesions or studies. `"PatientID"` takes it from DICOM files.
+        split: The column that says train, val or test. `"none"` ignores any given split.
+        image_column: The column of paths or ids, if several could be meant.
+        images: The folder of the table's images, if they do not lie beside it.
+        join: A second table, for columns that the first lacks.
+        join_on: The column that links the two tables, or `"FIRST=SECOND"` if its names differ.
+        hide_names: Keep file names and group ids out of the page.
+        unseen_classes: Check the split that trains on the first half of the classes, and tests on the second.
+        split_from: Check the split that keeps this run's for the images that it had.
+        window: The centre and width of the values to show, such as `(40, 400)`, for DICOM and deep grey images.
+        cache_dir: Where decoded images are kept; by default `LOOKALIKE_CACHE`, or the user's cache folder.
+        overwrite: Replace an existing `out`.
+
+    Returns:
+        What `lookalike inspect --json` prints, such as `classes`, `splits`, `duplicates`, `leaks`, `warnings` and the
+            path of the `page`.
     """
-    return workflow.inspect(data, out, InspectOptions(**options))
+    return workflow.inspect(data, out, options_from(InspectOptions, locals()))

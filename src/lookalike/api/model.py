@@ -4,11 +4,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from lookalike.api.segmentation import AnyPath, Segmentation
+from lookalike.api.arguments import AnyPath, options_from
+from lookalike.api.segmentation import Segmentation
 from lookalike.commands import train as training
 from lookalike.commands.cluster import cluster
 from lookalike.commands.explain import explain_files
@@ -40,11 +41,28 @@ class Model:
         return list(self._network.trainable.sizes)
 
     def embed(self, paths: Iterable[AnyPath] | AnyPath) -> np.ndarray:
-        """One row for each image: float32 (N, D) of unit length, so that a dot product is a similarity."""
+        """Turn images into vectors of unit length, so that a dot product is a similarity.
+
+        Args:
+            paths: One image file, or several.
+
+        Returns:
+            float32 (N, D), one row for each image, in their order.
+        """
         return embed_files(self._network, _paths(paths))
 
     def explain(self, a: AnyPath, b: AnyPath, *, out: AnyPath | None = None, overwrite: bool = False) -> Explanation:
-        """Why the two images are alike, in shares that sum to their similarity. With `out`, also as a picture."""
+        """Show why two images are alike.
+
+        Args:
+            a: An image file.
+            b: The one to compare it with.
+            out: Also draw the maps, to this `.png`, `.jpg`, `.pdf` or `.svg` file.
+            overwrite: Replace an existing `out`.
+
+        Returns:
+            The similarity, and the shares of it that each subspace and each region has.
+        """
         first, second = _paths([a, b])
         return explain_files(self._network, first, second, _paths(out)[0] if out else None, overwrite)
 
@@ -52,16 +70,43 @@ class Model:
         self,
         data: AnyPath,
         *,
-        keep_columns: Sequence[str] = (),
+        label: str | None = None,
+        group: str | None = None,
+        split: str | None = None,
+        image_column: str | None = None,
+        images: AnyPath | None = None,
+        join: AnyPath | None = None,
+        join_on: str | None = None,
+        keep_columns: Sequence[str] | str = (),
         folder_labels: bool | None = None,
         prune: bool = False,
         dry_run: bool = False,
-        **columns: Any,
     ) -> dict[str, Any]:
-        """Add new and changed images to the run's gallery. `columns` are `label`, `group`, `image_column`, `images`."""
+        """Add new and changed images to the run's gallery. They need no labels.
+
+        The run's own label, group and kept columns apply wherever `data` has them too.
+
+        Args:
+            data: A folder of images, or a table.
+            label: The table's column of classes, or its one-hot columns with commas between them.
+            group: The column of patients, lesions or studies. `"PatientID"` takes it from DICOM files.
+            split: The column that says train, val or test. `"none"` ignores any given split.
+            image_column: The column of paths or ids, if several could be meant.
+            images: The folder of the table's images, if they do not lie beside it.
+            join: A second table, for columns that the first lacks.
+            join_on: The column that links the two tables, or `"FIRST=SECOND"` if its names differ.
+            keep_columns: Further columns for the gallery to keep, to show and filter by: `["age", "sex"]` or
+                `"age,sex"`.
+            folder_labels: Whether the folders' names are labels; by default only those that are known classes.
+            prune: Also remove the cases that have vanished from `data`.
+            dry_run: Only say what would change.
+
+        Returns:
+            The paths that were `added`, `updated` and `removed`, and how many are `unchanged`.
+        """
         from lookalike.commands.index import index
 
-        settings = ColumnOptions(**columns).data_settings(data, keep_columns=keep_columns)
+        settings = options_from(ColumnOptions, locals()).data_settings(data, keep_columns=keep_columns)
         return asdict(index(self._run, self._network, settings, prune, dry_run, folder_labels))
 
     def search(
@@ -70,13 +115,30 @@ class Model:
         k: int = 10,
         *,
         where: Sequence[str] | str = (),
-        exclude_group: str | None = None,
+        exclude_group: str | int | None = None,
         one_per_group: bool = False,
-        weights: Sequence[float] | None = None,
-        box: Sequence[float] | None = None,
+        weights: Iterable[float] | None = None,
+        box: Iterable[float] | None = None,
         exact: bool = False,
     ) -> list[dict[str, Any]]:
-        """The gallery's nearest cases to images or folders, as the rows that `lookalike search --json` prints."""
+        """Find the most similar cases in the run's gallery.
+
+        Args:
+            queries: One image file or folder of images, or several.
+            k: How many cases to find for each image.
+            where: Filters on the label, the group or a kept column, such as `"sex=female"`, `"label!=nv"` or
+                `"age>=50"`.
+            exclude_group: Leave out this patient or lesion.
+            one_per_group: Give only the nearest image of each group.
+            weights: How much each subspace counts, such as `[1, 0, 2]`.
+            box: Search by this part of the query: left, top, right and bottom, in pixels or as fractions up to 1.
+            exact: Do not use the approximate index of a large gallery.
+
+        Returns:
+            One row for each match, best first within each query: its `query`, `path`, `similarity`, `label`, `group`
+                and kept `columns`. Each row also has the neighbours' `vote` and its `vote_share`, and whether the query
+                is `unfamiliar`.
+        """
         from lookalike.gallery.search import search
 
         options = SearchOptions(
@@ -96,11 +158,34 @@ class Model:
         k: int | None = None,
         *,
         out: AnyPath | None = None,
+        label: str | None = None,
+        group: str | None = None,
+        split: str | None = None,
+        image_column: str | None = None,
+        images: AnyPath | None = None,
+        join: AnyPath | None = None,
+        join_on: str | None = None,
         overwrite: bool = False,
-        **columns: Any,
     ) -> list[dict[str, Any]]:
-        """Each image's `path`, `cluster` and `similarity` to its centre. With `out`, also a CSV file and sheets."""
-        settings = ColumnOptions(**columns).data_settings(data)
+        """Sort images into clusters of similar ones. They need no labels.
+
+        Args:
+            data: A folder of images, or a table.
+            k: How many clusters; by default the number with the best silhouette.
+            out: Also write `clusters.csv` and a contact sheet for each cluster to this folder.
+            label: The table's column of classes, or its one-hot columns with commas between them.
+            group: The column of patients, lesions or studies. `"PatientID"` takes it from DICOM files.
+            split: The column that says train, val or test. `"none"` ignores any given split.
+            image_column: The column of paths or ids, if several could be meant.
+            images: The folder of the table's images, if they do not lie beside it.
+            join: A second table, for columns that the first lacks.
+            join_on: The column that links the two tables, or `"FIRST=SECOND"` if its names differ.
+            overwrite: Replace the clusters in `out`.
+
+        Returns:
+            Each image's `path`, its `cluster`, from 1 for the largest, and its `similarity` to that cluster's centre.
+        """
+        settings = options_from(ColumnOptions, locals()).data_settings(data)
         return cluster(self._network, settings, k, _paths(out)[0] if out else None, overwrite)
 
     @cached_property
@@ -124,22 +209,116 @@ def train(
     data: AnyPath | None = None,
     out: AnyPath | None = None,
     *,
+    label: str | None = None,
+    group: str | None = None,
+    split: str | None = None,
+    image_column: str | None = None,
+    images: AnyPath | None = None,
+    join: AnyPath | None = None,
+    join_on: str | None = None,
+    keep_columns: Sequence[str] | str | None = None,
+    hide_names: bool | None = None,
+    unseen_classes: bool | None = None,
+    split_from: AnyPath | None = None,
+    window: Sequence[float] | str | None = None,
+    method: str | None = None,
+    recipe: Literal["default", "paper"] | None = None,
+    backbone: AnyPath | None = None,
+    pretrained: bool | None = None,
+    stage: int | None = None,
+    frozen: int | None = None,
+    image_size: int | Sequence[int] | str | None = None,
+    dim: int | None = None,
+    subspaces: int | None = None,
+    splitting: bool | None = None,
+    head: str | None = None,
+    objective: str | None = None,
+    schedule: str | None = None,
+    loss: str | None = None,
+    miner: str | None = None,
+    learning_rate: float | None = None,
+    minutes: float | None = None,
+    epochs: int | None = None,
+    steps: int | None = None,
+    refit: bool | None = None,
+    seed: int | None = None,
+    device: str | None = None,
+    tensorboard: bool | None = None,
+    config: AnyPath | None = None,
     settings: Mapping[str, Any] | None = None,
-    **options: Any,
+    cache_dir: AnyPath | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
 ) -> Model:
-    """Train on a folder or a table, write the run to the folder `out`, and return the model.
+    """Train a model on labelled images, as `lookalike train` does.
 
-    `options` are those of `lookalike train`, with underscores: `method="adsl"`, `label="dx"`, `minutes=5`.
-    `settings` reaches any key of `config.toml`: `{"optimiser.weight_decay": 0.01}`.
+    An argument overrules `settings`, which overrule `config`, which overrules the recipe. What is left at `None`
+    everywhere is worked out from the data, the hardware and the time, and recorded in the run's `config.toml`.
+
+    Args:
+        data: A folder with a subfolder for each class, or a table. It may be left out with `config` or `resume`.
+        out: The folder to write the run to. Required.
+        label: The table's column of classes, or its one-hot columns with commas between them.
+        group: The column of patients, lesions or studies. A group is never split, and never retrieves itself.
+            `"PatientID"` takes it from DICOM files.
+        split: The column that says train, val or test. `"none"` ignores any given split.
+        image_column: The column of paths or ids, if several could be meant.
+        images: The folder of the table's images, if they do not lie beside it.
+        join: A second table, for columns that the first lacks.
+        join_on: The column that links the two tables, or `"FIRST=SECOND"` if its names differ.
+        keep_columns: Further columns for the gallery to keep, to show and filter by: `["age", "sex"]` or `"age,sex"`.
+        hide_names: Keep file names and group ids out of the report and the web page.
+        unseen_classes: Train on the first half of the classes, and test on the second.
+        split_from: A run whose split to keep for the images that it had.
+        window: The centre and width of the values to show, such as `(40, 400)`, for DICOM and deep grey images.
+        method: auto (the default), adsl, dsl, dcml, a-grouping, diva, single or classifier.
+        recipe: `"default"` fits the hardware and the time; `"paper"` is the published setting.
+        backbone: A timm name, a hub name such as `"facebook/dinov2-small"`, or a folder of weights.
+        pretrained: Start from published weights (the default), not random ones.
+        stage: Cut the backbone after this stage or block; 0 keeps all.
+        frozen: How many stages to freeze and cache.
+        image_size: What the network sees: `224`, or height and width as `(168, 224)` or `"168x224"`.
+        dim: The size of the embedding.
+        subspaces: How many subspaces there are at the start.
+        splitting: Whether adsl and dsl may add subspaces.
+        head: average, gate, query, mask, channel, separate, or your own `"module:Class"`.
+        objective: metric, proxy, classifier, diva, or your own `"module:Class"`.
+        schedule: fixed, clustered, dynamic, or your own `"module:Class"`.
+        loss: supcon, margin, triplet, contrastive, binomial, or any loss of pytorch-metric-learning.
+        miner: distance-weighted, semi-hard, random, or any miner of pytorch-metric-learning.
+        learning_rate: Adam's rate for the new layers.
+        minutes: The time for the whole call; 14 by default.
+        epochs: Train for this many passes over the data, in place of a time.
+        steps: Train for this many batches, in place of a time.
+        refit: Afterwards train again on train plus val, replaying the choices that validation made.
+        seed: Seeds the training. The split stays the same.
+        device: `"cpu"`, `"cuda"` or `"mps"`; by default the best that is present.
+        tensorboard: Also log the history to the run's `tensorboard/` folder.
+        config: A TOML file of settings, such as a run's `config.toml`.
+        settings: Any keys of `config.toml`, such as `{"optimiser.weight_decay": 0.01}`.
+        cache_dir: Where decoded images and features are kept; by default `LOOKALIKE_CACHE`, or the user's cache folder.
+        resume: Continue an interrupted run from its last checkpoint.
+        overwrite: Replace an existing run.
+
+    Returns:
+        The trained model. Fill its gallery with `Model.index` before you search.
     """
     if out is None:
         raise TypeError("train() needs `out`, the folder to write the run to")
-    parsed = TrainOptions(**options)
+    parsed = options_from(TrainOptions, locals())
     return load(training.train(data, out, parsed, settings).path, device=parsed.device)
 
 
 def load(path: AnyPath, *, device: str | None = None) -> Model:
-    """Open a run, or its `model/` folder alone, which has no gallery. This needs no network."""
+    """Open a trained model. This makes no connection.
+
+    Args:
+        path: A run, or its `model/` folder alone, which has no gallery to search.
+        device: `"cpu"`, `"cuda"` or `"mps"`; by default the best that is present.
+
+    Returns:
+        The model, on that device.
+    """
     return Model(open_network(path, device), RunFolder(Path(path).expanduser().absolute()))
 
 
