@@ -1,24 +1,46 @@
 PYTHON ?= python3
+FLOORS ?= build/floors
 BIN := .venv/bin
+PYTEST := pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo test lint docs
+# Checked first, since an environment that was begun with the wrong Python would keep it.
+VENV = $(PYTHON) -c 'import sys, importlib.util; \
+	sys.exit(0 if sys.version_info >= (3, 11) and importlib.util.find_spec("ensurepip") else \
+	"This needs Python 3.11 or later, with venv (on Debian: python3-venv). Name one as in: make PYTHON=python3.12")' \
+	&& $(PYTHON) -m venv
+
+.PHONY: demo test lint docs floors
 
 demo: .venv/.installed
 	$(BIN)/lookalike demo -o runs/demo --overwrite
 
-test: .venv/.installed
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+test: .venv/.installed-dev
+	$(BIN)/$(PYTEST)
 
-lint: .venv/.installed
+lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-docs: .venv/.installed
+docs: .venv/.installed-dev
 	$(BIN)/mkdocs build
 
+# The tests on the oldest version of each dependency that pyproject.toml admits.
+# Those have wheels for Python 3.11 and 3.12 only.
+floors:
+	@$(VENV) $(FLOORS)
+	$(FLOORS)/bin/python -m pip install --quiet uv
+	$(FLOORS)/bin/python -m uv pip compile pyproject.toml --extra export --extra tensorboard \
+		--resolution lowest-direct --no-deps --only-binary :all: > $(FLOORS)/floors.txt
+	$(FLOORS)/bin/python -m uv pip install --constraint $(FLOORS)/floors.txt --editable '.[dev]'
+	$(FLOORS)/bin/$(PYTEST)
+
 .venv/.installed: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	@$(VENV) .venv
+	$(BIN)/python -m pip install --editable .
+	touch $@
+
+.venv/.installed-dev: .venv/.installed
+	$(BIN)/python -m pip install --editable '.[dev]'
 	touch $@
