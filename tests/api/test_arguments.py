@@ -11,7 +11,7 @@ from docstring_parser import DocstringStyle, parse
 
 import lookalike
 from lookalike.api.segmentation import Segmentation
-from lookalike.planning.options import ColumnOptions, InspectOptions, SearchOptions, SegmentOptions, TrainOptions
+from lookalike.planning.options import ColumnOptions, InspectOptions, SegmentOptions, TrainOptions
 
 MEMBERS = {
     f"{owner.__name__}.{name}": member
@@ -27,7 +27,6 @@ OPTIONS = {
     "train": (TrainOptions, "data out settings", ""),
     "inspect": (InspectOptions, "data out", ""),
     "Model.index": (ColumnOptions, "data keep_columns folder_labels prune dry_run", ""),
-    "Model.search": (SearchOptions, "queries", ""),
     "Model.cluster": (ColumnOptions, "data k out overwrite", ""),
     "Segmentation.train": (SegmentOptions, "masks settings", ""),
     "Segmentation.compare": (SegmentOptions, "masks out sources classifiers on settings", "resume"),
