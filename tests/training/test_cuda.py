@@ -12,6 +12,7 @@ from torchrun_worker import watch
 import lookalike
 from lookalike.cli import main
 from lookalike.data.cache.images import ImageCache
+from lookalike.data.images.pictures import read_picture
 from lookalike.data.split_file import read_split
 from lookalike.data.views import Views, ViewSettings
 from lookalike.models.devices import Runtime
@@ -81,7 +82,7 @@ def test_it_learns_in_bfloat16_and_the_model_embeds_alike_on_a_cpu(table, tmp_pa
         vectors = model.embed(sample.path for sample in samples)
         scores.append(lookalike.score(vectors, [sample.label for sample in samples])["map_at_r"])
     assert scores[1] > scores[0] + 0.15
-    np.testing.assert_allclose(lookalike.load(run, device="cpu").embed(s.path for s in samples), vectors, atol=5e-3)
+    np.testing.assert_allclose(lookalike.load(run, device="cpu").embed(s.path for s in samples), vectors, atol=2e-5)
 
 
 @needs_gpu
@@ -137,3 +138,15 @@ def test_training_leaves_the_callers_generator_alone(table, quick, tmp_path):
     state = torch.cuda.get_rng_state()
     lookalike.train(table, tmp_path, **quick)
     assert torch.equal(state, torch.cuda.get_rng_state())
+
+
+@needs_gpu
+def test_float32_is_not_tf32_even_if_the_caller_allows_that(table, pictures, tmp_path, monkeypatch):
+    lookalike.train(table, tmp_path, backbone="resnet18", pretrained=False, image_size=96, steps=20, method="single")
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    on_cpu, on_gpu = (lookalike.load(tmp_path, device=device) for device in ("cpu", "cuda"))
+    expected, encoder = on_cpu.embed(pictures), on_gpu._encoder
+    np.testing.assert_allclose(on_gpu.embed(pictures), expected, atol=3e-6)
+    assert torch.backends.cuda.matmul.allow_tf32
+    pixels = np.stack([encoder.views.evaluation_view(read_picture(one, encoder.views).reduced) for one in pictures])
+    assert np.abs(encoder.network(torch.tensor(pixels)).joined().detach().cpu().numpy() - expected).max() > 1e-5

@@ -10,6 +10,7 @@ from torch import Tensor
 from lookalike.data.views import Box
 from lookalike.errors import LookalikeError
 from lookalike.explain.class_token import patches_in_class_token
+from lookalike.models.devices import without_tf32
 from lookalike.models.encoder import Encoder
 from lookalike.models.trainable_stages import PATCH_SCALE_BESIDE_CLASS_TOKEN, TrainableStages
 
@@ -61,6 +62,7 @@ def spread_of(encoder: Encoder, reduced: Image.Image, frozen_features: Tensor | 
 
 
 @torch.no_grad()
+@without_tf32()
 def raw_parts(trainable: TrainableStages, inputs: Tensor) -> tuple[Tensor, Tensor]:
     """(B, h, w, D) and (B, D), which sum to the embedding before its normalisation."""
     features = trainable.features(inputs)

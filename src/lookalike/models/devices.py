@@ -1,7 +1,7 @@
 """Which device to use, and at which precision."""
 
-from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -20,8 +20,10 @@ class Runtime:
     device: torch.device
     precision: Precision
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bfloat16")
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        with without_tf32(), torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bfloat16"):
+            yield
 
     def exact(self) -> "Runtime":
         return Runtime(self.device, "float32")
@@ -52,18 +54,38 @@ class Resident:
         return tensor
 
 
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """By default a GPU rounds float32 convolutions to 10 bits, and its vectors would not match a CPU's."""
+    backends: Any = torch.backends
+    if hasattr(backends.cudnn, "conv"):
+        switches, name, off = (backends.cudnn.conv, backends.cuda.matmul), "fp32_precision", "ieee"
+    else:  # Before PyTorch 2.9.
+        switches, name, off = (backends.cudnn, backends.cuda.matmul), "allow_tf32", False  # type: ignore[assignment]
+    before = [getattr(switch, name) for switch in switches]
+    for switch in switches:
+        setattr(switch, name, off)
+    try:
+        yield
+    finally:
+        for switch, value in zip(switches, before, strict=True):
+            setattr(switch, name, value)
+
+
 def best_device() -> str:
     return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
 
 
 def choose_runtime(name: str | None = None, precision: Precision | None = None) -> Runtime:
     """By default the best device, at the lowest precision that it runs natively."""
-    present = best_device()
+    name = name or best_device()
     try:
-        device = torch.device(name or present)
-        torch.zeros(1, device=device).item()
-    except (AssertionError, ImportError, RuntimeError) as error:
-        raise LookalikeError(f"The device {name!r} cannot be used here. Pass --device {present}.") from error
+        device = torch.device(name)
+        torch.ones(1, device=device).add(1).item()
+    except (AssertionError, ImportError, RuntimeError, torch.cuda.DeferredCudaCallError) as error:
+        raise LookalikeError(
+            f"The device {name!r} cannot be used here: {_cause(name, error)}. To go on without it, pass --device cpu."
+        ) from error
     return Runtime(device, precision or ("bfloat16" if _has_real_bfloat16(device) else "float32"))
 
 
@@ -73,3 +95,14 @@ def _has_real_bfloat16(device: torch.device) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
     names = "avx512_bf16", "amx_bf16", "bf16"
     return device.type == "cpu" and any(torch.cpu.get_capabilities().get(name) for name in names)
+
+
+def _cause(name: str, error: Exception) -> str:
+    cause = str(error).strip().partition("\n")[0].rstrip(".")
+    if name.startswith("cuda") and "no kernel image" in cause:
+        (major, minor), built = torch.cuda.get_device_capability(name), ", ".join(torch.cuda.get_arch_list())
+        return (
+            f"the GPU is sm_{major}{minor}, and PyTorch {torch.__version__} was built for {built}. "
+            "Install a build that covers it"
+        )
+    return cause

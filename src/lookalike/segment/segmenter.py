@@ -15,7 +15,7 @@ from lookalike.data.views import Views, ViewSettings
 from lookalike.errors import LookalikeError
 from lookalike.models.backbones.stages import Architecture
 from lookalike.models.backbones.weights import read_weights
-from lookalike.models.devices import choose_runtime
+from lookalike.models.devices import choose_runtime, without_tf32
 from lookalike.models.randomness import seeded
 from lookalike.planning.segmenter import SegmentSettings
 from lookalike.segment.frames import at_size, flips_of, frames_of
@@ -60,6 +60,7 @@ class Segmenter:
         self.views, self.threshold = Views(description.views), description.record.output_threshold
 
     @torch.no_grad()
+    @without_tf32()
     def probabilities(self, images: Sequence[Image.Image]) -> np.ndarray:
         """(B, h, w), at the U-Net's size."""
         pixels = frames_of(images, (self.views.height, self.views.width)).to(self.unet.logit.weight.device)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from lookalike.console import note, progress_bar
 from lookalike.errors import LookalikeError
+from lookalike.models.devices import without_tf32
 from lookalike.models.process_group import ProcessGroup
 from lookalike.models.randomness import seeded
 from lookalike.planning.config import BudgetSettings, OptimiserSettings
@@ -59,6 +60,7 @@ class Loop:
     def steps_done(self) -> int:
         return sum(past.steps for past in self.history) + (self._open.done if self._open else 0)
 
+    @without_tf32()
     def run(
         self,
         title: str,

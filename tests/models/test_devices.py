@@ -1,0 +1,48 @@
+import pytest
+import torch
+
+import lookalike
+from lookalike.models.devices import choose_runtime
+
+
+def test_a_gpu_that_this_pytorch_was_not_built_for_is_named(monkeypatch):
+    def no_kernel(*arguments, **keywords):
+        raise RuntimeError("CUDA error: no kernel image is available for execution on the device\nFor debugging, …")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 0))
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90"])
+    monkeypatch.setattr(torch, "ones", no_kernel)
+    for name in (None, "cuda"):
+        with pytest.raises(lookalike.LookalikeError, match=r"GPU is sm_70.*built for sm_75, sm_90.*--device cpu"):
+            choose_runtime(name)
+
+
+@pytest.mark.parametrize("name", ["cuda:99", "gpu"])
+def test_any_other_device_that_fails_gives_pytorchs_reason(name):
+    with pytest.raises(lookalike.LookalikeError, match=r"cannot be used here: \w.*--device cpu") as refusal:
+        choose_runtime(name)
+    assert str(refusal.value.__cause__)[:20] in str(refusal.value)
+
+
+def tf32_is_allowed():
+    cudnn = torch.backends.cudnn
+    return cudnn.conv.fp32_precision == "tf32" if hasattr(cudnn, "conv") else cudnn.allow_tf32
+
+
+def test_no_pass_allows_tf32_and_the_callers_choice_stays(table, pictures, tmp_path):
+    seen = set()
+
+    def watch(module, inputs, output):
+        if isinstance(module, torch.nn.Conv2d) and len(output) > 1 and not output.is_meta:
+            seen.add(tf32_is_allowed())
+            if output.requires_grad:
+                output.register_hook(lambda gradient: seen.add(tf32_is_allowed()))
+
+    with torch.nn.modules.module.register_module_forward_hook(watch):
+        options = {"backbone": "test_resnet", "pretrained": False, "image_size": 32, "steps": 2}
+        model = lookalike.train(table, tmp_path, settings={"hardware.precision": "float32"}, **options)
+        model.embed(pictures[:2])
+        model.segment.train(steps=2, settings={"width": 2})
+    assert seen == {False}
+    assert tf32_is_allowed()
