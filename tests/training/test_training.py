@@ -12,6 +12,7 @@ from lookalike.data.split_file import read_split
 from lookalike.models.devices import choose_runtime
 from lookalike.models.feature_cache import FeatureCache, extra_views, plain_views
 from lookalike.models.saving import load_network
+from lookalike.objectives.proxy import ProxyObjective
 from lookalike.storage.cache import Cache
 from lookalike.training import budget, checkpoint, trainer
 
@@ -162,3 +163,24 @@ def test_training_and_loading_leave_the_callers_random_numbers_alone(table, quic
     model = lookalike.train(table, tmp_path, minutes=1, **quick)
     model.segment.train(steps=2, encoder="none", settings={"width": 2})
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_the_proxies_learn_at_the_loss_rate(table, quick, tmp_path):
+    def proxies(name, **settings):
+        lookalike.train(table, tmp_path / name, settings=settings, **quick)
+        return checkpoint.read_checkpoint(tmp_path / name / "checkpoint.safetensors")["trainer"]["objective"]["proxies"]
+
+    held, usual, fast = (proxies(str(rate), **{"objective.loss_rate": rate}) for rate in (1e-12, 1e-3, 1e-2))
+    assert torch.equal(usual, proxies("default"))
+    assert (fast - held).norm() > 4 * (usual - held).norm() > 0
+
+
+def test_a_checkpoint_from_when_the_proxies_had_no_group_resumes(table, quick, tmp_path, monkeypatch):
+    settings = {"objective.loss_rate": 1e-3, "budget.rounds": 3, "fall_back": False}
+    lookalike.train(table, tmp_path / "whole", settings=settings, **quick)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.delattr(ProxyObjective, "parameter_groups")
+        interrupt_at(patch, 2)
+        lookalike.train(table, tmp_path / "cut", settings=settings, **quick)
+    lookalike.train(out=tmp_path / "cut", resume=True)
+    torch.testing.assert_close(weights(tmp_path / "whole"), weights(tmp_path / "cut"), rtol=0, atol=0)

@@ -1,5 +1,7 @@
 """A metric loss, and beside it cross-entropy on the cosines to one learned proxy for each class."""
 
+from typing import Any
+
 import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
@@ -29,6 +31,10 @@ class ProxyObjective(MetricObjective):
     def forward(self, batch: Batch) -> Tensor:
         logits = self.options.scale * normalize(batch.output.raw) @ normalize(self.proxies).T
         return super().forward(batch) + self.options.weight * cross_entropy(logits, batch.labels)
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        rate = self.options.loss_rate
+        return super().parameter_groups() + ([{"params": [self.proxies], "lr": rate}] if rate else [])
 
     def emphasis(self) -> dict[str, Tensor]:
         strength, sharpness = torch.tensor([self.options.emphasis, self.options.sharpness])

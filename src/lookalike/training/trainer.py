@@ -20,7 +20,7 @@ from lookalike.settings import updated
 from lookalike.training.data import Examples
 from lookalike.training.history import Round, best_round
 from lookalike.training.loop import Loop
-from lookalike.training.optimiser import metric_learning_optimiser
+from lookalike.training.optimiser import metric_learning_optimiser, with_current_groups
 from lookalike.training.stepping import Stepper
 from lookalike.training.validation import validate, validation_score
 
@@ -61,7 +61,7 @@ class Trainer(Loop):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.trainable.set_layout(state["sizes"])
-        super().load_state_dict(state)
+        super().load_state_dict(state | {"optimiser": with_current_groups(state["optimiser"], self.optimiser)})
         if self._open:
             self.schedule.phase = self._open.phase
 
