@@ -1,8 +1,15 @@
 import csv
+import json
+import os
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
+import lookalike
+from lookalike.evaluation.compare import cells
 from lookalike.report.markup import latex, markdown
 from lookalike.report.tables import Cell, TextTable
 from lookalike.storage.run_folder import RunFolder
@@ -30,10 +37,10 @@ def test_a_grid_survives_a_failed_cell_and_continues(table, quick_flags, tmp_pat
     assert rows["dcml subspaces=3"]["values"]["subspaces"] == [3, 3]
     assert min(rows["single"]["values"]["peak_gigabytes"]) > 0.1
     assert len(set(rows["single"]["values"]["map_at_r"])) == 2
-    cells = sorted((out / "cells").iterdir())
-    assert len({(cell / "split.csv").read_text() for cell in cells}) == 1
-    assert {sum(past["steps"] for past in RunFolder(cell).read_facts()["history"]) for cell in cells} == {12}
-    alone = command("evaluate", cells[-1], "--json", "--no-report").json()
+    folders = sorted((out / "cells").iterdir())
+    assert len({(cell / "split.csv").read_text() for cell in folders}) == 1
+    assert {sum(past["steps"] for past in RunFolder(cell).read_facts()["history"]) for cell in folders} == {12}
+    alone = command("evaluate", folders[-1], "--json", "--no-report").json()
     assert alone["map_at_r"] == pytest.approx(rows["single"]["values"]["map_at_r"][1])
     assert alone["protocols"]["against_each_other"]["untrained"]["map_at_r"] == pytest.approx(
         rows["untrained"]["values"]["map_at_r"][0]
@@ -47,7 +54,7 @@ def test_a_grid_survives_a_failed_cell_and_continues(table, quick_flags, tmp_pat
         assert "within noise" in (out / f"comparison.{suffix}").read_text(encoding="utf-8")
     assert (out / "figures/sweep-subspaces.pdf").exists()
 
-    shutil.rmtree(cells[0])
+    shutil.rmtree(folders[0])
     again = command(*arguments, "--baseline", "untrained")
     assert again.err.count("is already done") == 5
     assert "Points against untrained" in again.out
@@ -77,3 +84,28 @@ def test_names_stay_text_in_markdown_and_latex():
     assert r"| a\|b \<i\> \\input{x}\_ | 1.0 ± 0.1 |" in markdown(table)
     assert r"a\textbar{}b \textless{}i\textgreater{} \textbackslash{}input\{x\}\_ & 1.0 $\pm$ 0.1 \\" in latex(table)
     assert r"\caption{50\% of \$x}" in latex(table)
+
+
+def test_cells_of_other_code_are_not_returned(table, quick, tmp_path):
+    """In a copy of the package that can be edited, and with neither of two things that Windows lacks."""
+    site, weights = tmp_path / "site", quick["backbone"]
+    shutil.copytree(Path(lookalike.__file__).parent, site / "lookalike")
+    (site / "resource.py").write_text("raise ImportError('not on Windows')")
+    start = "import multiprocessing as m, lookalike.cli as c; m.get_all_start_methods = lambda: ['spawn']; c.main()"
+    flags = ["--methods", "single", "--seeds", "1", "--steps", "2", "--image-size", "28", "--backbone", weights]
+
+    def values():
+        command = [sys.executable, "-c", start, "compare", table, "-o", tmp_path / "out", *flags, "--json"]
+        printed = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(site)})
+        return json.loads(printed)["rows"][1]["values"]
+
+    before, rule = values(), site / "lookalike/planning/rules/embedding.py"
+    assert "peak_gigabytes" not in before
+    rule.write_text(rule.read_text().replace("(128, 256, 512)", "(8,)"))
+    assert values()["spectral_decay"] != before["spectral_decay"]
+
+
+def test_a_cell_is_named_after_its_starting_weights(tmp_path):
+    overrides = {"data": {"source": "."}, "seed": 0}
+    first, again, other = (cells.Cell.under(tmp_path, "a", overrides, "test", one).run.path for one in "xxy")
+    assert first == again != other

@@ -5,17 +5,19 @@ import inspect
 import json
 import multiprocessing
 import re
-import resource
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from lookalike.data.run_data import open_run_data
 from lookalike.errors import LookalikeError
+from lookalike.evaluation.compare.code import code_digest
 from lookalike.evaluation.unseen import check_split_is_unseen
 from lookalike.models.heads import HEADS
 from lookalike.models.saving import load_network, open_encoder
@@ -43,8 +45,10 @@ class Cell:
     on: Split
 
     @classmethod
-    def under(cls, folder: Path, name: str, overrides: Table, on: Split) -> "Cell":
-        key = hashlib.sha256(json.dumps(overrides, sort_keys=True).encode() + _own_code(overrides)).hexdigest()[:8]
+    def under(cls, folder: Path, name: str, overrides: Table, on: Split, backbone: str) -> "Cell":
+        """Its folder is named after all that makes its result. `backbone` tells the starting weights apart."""
+        inputs = json.dumps([overrides, backbone], sort_keys=True).encode()
+        key = hashlib.sha256(inputs + code_digest() + _own_code(overrides)).hexdigest()[:8]
         return cls(
             RunFolder(folder / f"{re.sub(r'[^A-Za-z0-9]+', '-', name)[:60]}-seed{overrides['seed']}-{key}"),
             overrides,
@@ -60,8 +64,10 @@ class Cell:
 
     def complete(self, train: Train, cache: Cache, plugins: list[str]) -> None:
         """Train and embed what is still missing."""
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([__name__, train.__module__])
+        forks = "forkserver" in multiprocessing.get_all_start_methods()
+        context: Any = multiprocessing.get_context("forkserver" if forks else "spawn")
+        if forks:
+            context.set_forkserver_preload([__name__, train.__module__])
         receiver, sender = context.Pipe(duplex=False)
         process = context.Process(target=self._in_own_process, args=(train, cache, plugins, sender))
         process.start()
@@ -93,9 +99,8 @@ class Cell:
     def _record_costs(self) -> None:
         if not (self.run.path / "costs.json").exists():
             seconds = sum(past["step_seconds"] + past["other_seconds"] for past in self.run.read_facts()["history"])
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _BYTES_PER_UNIT
             subspaces = len(load_network(self.run.model).trainable.sizes)
-            costs = {"seconds": seconds, "peak_gigabytes": peak / 1e9, "subspaces": subspaces}
+            costs = {"seconds": seconds, **_peak_memory(), "subspaces": subspaces}
             write_json(self.run.path / "costs.json", "comparison", costs)
         remove(self.run.checkpoint)
 
@@ -107,6 +112,15 @@ class Cell:
         vectors = encoder.encode_rows(images, dataset.rows(self.on), cache).vectors
         with atomic_path(self.vectors_file) as temporary:
             np.save(temporary, vectors)
+
+
+def _peak_memory() -> dict[str, float]:
+    """Not measured on Windows, which lacks the module."""
+    with suppress(ImportError):
+        import resource
+
+        return {"peak_gigabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _BYTES_PER_UNIT / 1e9}
+    return {}
 
 
 def _own_code(overrides: Table) -> bytes:

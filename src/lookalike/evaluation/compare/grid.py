@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from lookalike.console import note
 from lookalike.errors import LookalikeError
 from lookalike.evaluation.compare.cells import Cell, Train
 from lookalike.evaluation.compare.folder import ComparisonFolder, Work, complete, refuse_if_all_failed
@@ -50,10 +51,12 @@ def compare_variants(
     folder.check()
     with folder.opened(overwrite) as stored:
         setup = shared_setup(folder, stored, overrides, variants[0].overrides, len(variants) * len(grid.seeds), cache)
-        queries = setup.untrained_queries(on, cache)
+        untrained = setup.untrained()
+        queries, backbone = setup.queries(untrained, on, cache), untrained.identity
+        del untrained
         cells = {
             (variant.name, seed): Cell.under(
-                out / "cells", variant.name, layered(setup.overrides, variant.overrides | {"seed": seed}), on
+                out / "cells", variant.name, layered(setup.overrides, variant.overrides | {"seed": seed}), on, backbone
             )
             for seed in grid.seeds
             for variant in variants
@@ -63,6 +66,8 @@ def compare_variants(
             Work(titles[key], one.vectors_file, partial(one.complete, train, cache, plugins))
             for key, one in cells.items()
         ]
+        if stored and not any(cell.run.path.exists() for cell in cells.values()) and any(out.glob("cells/*")):
+            note(f"The cells in {out} were made by other code, weights or variants, so new ones are made beside them.")
         failures = complete(work)
         failed = {key: failures[title] for key, title in titles.items() if title in failures}
         yield {

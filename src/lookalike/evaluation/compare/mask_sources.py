@@ -8,6 +8,7 @@ from pathlib import Path
 
 from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError
+from lookalike.evaluation.compare.code import code_digest
 from lookalike.models.backbones.sources import locate
 from lookalike.models.saving import load_network
 from lookalike.planning.config import read_config
@@ -101,7 +102,7 @@ def _sibling(
         cache_dir=options.cache_dir,
         resume=True,
     )
-    sibling = train(None, out / "runs" / method, own, shared)
+    sibling = train(None, out / "runs" / f"{method}-{code_digest().hex()[:8]}", own, shared)
     if read_split(sibling.split).samples != read_split(run.split).samples:
         raise LookalikeError(f"The data have changed since {run.path} was trained. Restore them, or train it again.")
     return sibling

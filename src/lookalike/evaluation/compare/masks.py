@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from lookalike.errors import LookalikeError
+from lookalike.evaluation.compare.code import code_digest
 from lookalike.evaluation.compare.folder import ComparisonFolder, Work, complete, refuse_if_all_failed
 from lookalike.evaluation.compare.mask_rows import RowScorer
 from lookalike.evaluation.compare.mask_sources import Row
@@ -37,7 +38,8 @@ def compare_rows(
             raise LookalikeError(
                 f"{folder.path} began with another model, masks or settings. Choose another -o, or --overwrite."
             )
-        files = [folder.path / "rows" / f"{hashlib.sha256(row.title.encode()).hexdigest()[:12]}.json" for row in rows]
+        keys = (hashlib.sha256(row.title.encode() + code_digest()).hexdigest()[:12] for row in rows)
+        files = [folder.path / "rows" / f"{key}.json" for key in keys]
         work = [Work(row.title, file, partial(score, row, file)) for row, file in zip(rows, files, strict=True)]
         failures = complete(work)
         refuse_if_all_failed(work, failures)

@@ -7,7 +7,6 @@ import numpy as np
 
 from lookalike.data.cache.images import decode_dataset
 from lookalike.data.dataset import Dataset
-from lookalike.data.views import Views
 from lookalike.errors import LookalikeError, some_of
 from lookalike.evaluation.compare.folder import ComparisonFolder
 from lookalike.metrics.retrieval import Embedded
@@ -32,11 +31,15 @@ class SharedSetup:
     """That of the first variant."""
     dataset: Dataset
 
-    def untrained_queries(self, on: Split, cache: Cache) -> Embedded:
-        config, dataset, runtime = self.plan.config, self.dataset, self.plan.runtime()
-        images, rows = decode_dataset(dataset, Views(config.views), cache), dataset.rows(on)
+    def untrained(self) -> Encoder:
+        config, runtime = self.plan.config, self.plan.runtime()
         network = build_untrained(self.plan.find_backbone(), config.backbone, config.views, config.seed)
-        vectors = Encoder(network.to(runtime.device), runtime.precision).encode_rows(images, rows, cache).vectors
+        return Encoder(network.to(runtime.device), runtime.precision)
+
+    def queries(self, encoder: Encoder, on: Split, cache: Cache) -> Embedded:
+        dataset = self.dataset
+        images, rows = decode_dataset(dataset, encoder.views, cache), dataset.rows(on)
+        vectors = encoder.encode_rows(images, rows, cache).vectors
         return Embedded(vectors, np.unique(dataset.labels(), return_inverse=True)[1][rows], dataset.groups()[rows])
 
 
