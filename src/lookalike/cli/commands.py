@@ -162,6 +162,7 @@ for _command in (
     segment.app,
     upkeep.export,
     upkeep.fetch,
+    upkeep.relocate,
     upkeep.cache,
 ):
     app.command(_command)

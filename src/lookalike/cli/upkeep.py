@@ -1,4 +1,4 @@
-"""The commands that take a model or a backbone elsewhere, and look after the cache."""
+"""The commands that take a model, a backbone or a run's images elsewhere, and look after the cache."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -47,6 +47,21 @@ def fetch(
         return
     print(f"{found['name']} (licence: {found['licence'] or 'not stated'}) is in {found['path']}")
     print("Give that folder to --backbone." if out else "Commands here now find it offline. To carry it away, pass -o.")
+
+
+def relocate(
+    run: arg.Run,
+    folder: Annotated[Path, Parameter(help="The folder that they lie in now, or one above it.")],
+    /,
+    *,
+    plugins: arg.Plugins = None,
+) -> None:
+    """Point a run at its images after they have moved, for every later command."""
+    from lookalike.commands.relocate import relocate
+    from lookalike.storage.run_folder import RunFolder
+
+    arg.import_plugins(plugins)
+    relocate(RunFolder(run), folder)
 
 
 @cache.command(name="list")

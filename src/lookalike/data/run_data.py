@@ -9,13 +9,16 @@ from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
 
 
-def open_run_data(run: RunFolder, views: Views, cache: Cache) -> tuple[Dataset, ImageCache]:
-    dataset = read_split(run.split)
+def require_images(run: RunFolder, dataset: Dataset) -> None:
     if not any(sample.path.exists() for sample in dataset.samples):
         raise LookalikeError(
             f"The images of {run.path}, such as {dataset.samples[0].path}, are no longer there. "
-            "Put them back, or evaluate their new place as DATA with --on test."
+            "Put them back, or point the run at their new folder with `lookalike relocate RUN FOLDER`."
         )
+
+
+def open_run_data(run: RunFolder, views: Views, cache: Cache) -> tuple[Dataset, ImageCache]:
+    require_images(run, dataset := read_split(run.split))
     recorded = {sample.path: sample.digest for sample in dataset.samples}
     images = decode_dataset(dataset, views, cache)
     if changed := [sample.path.name for sample in dataset.samples if sample.digest != recorded[sample.path]]:

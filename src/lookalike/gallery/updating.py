@@ -40,7 +40,7 @@ class Update:
     def apply(self, listed: list[Case]) -> None:
         pending = [case for case in listed if case != self.stored.get(case.path)]
         with progress_bar("Indexing", len(pending)) as advance:
-            for chunk in _transactions(pending):
+            for chunk in transactions(pending):
                 self._store({case.path: case for case in chunk}, advance)
         readable = sum(case.path not in self._skipped for case in listed)
         self.changes.unchanged = readable - len(self.changes.added) - len(self.changes.updated)
@@ -49,7 +49,7 @@ class Update:
         self.changes.removed = [case.path for case in left if not case.sources]
         if self.gallery is None or self._dry_run:
             return
-        for chunk in _transactions([case for case in left if case.sources and case != self.stored[case.path]]):
+        for chunk in transactions([case for case in left if case.sources and case != self.stored[case.path]]):
             self.gallery.put(chunk, *self.gallery.contents([case.id for case in chunk]))
         if self.changes.removed:
             self.gallery.remove([case.id for case in left if not case.sources])
@@ -97,5 +97,5 @@ class Update:
         return self.stored.pop(next(gone, ""), None)
 
 
-def _transactions(cases: list[Case]) -> Iterator[list[Case]]:
+def transactions(cases: list[Case]) -> Iterator[list[Case]]:
     return (cases[start : start + CASES_IN_A_TRANSACTION] for start in range(0, len(cases), CASES_IN_A_TRANSACTION))

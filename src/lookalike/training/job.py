@@ -8,6 +8,7 @@ from lookalike.console import note
 from lookalike.data.cache.images import decode_dataset
 from lookalike.data.checks.inspection import Inspection
 from lookalike.data.dataset import Dataset
+from lookalike.data.run_data import require_images
 from lookalike.data.split_file import read_split, write_split
 from lookalike.data.views import Views
 from lookalike.errors import LookalikeError, some_of
@@ -132,6 +133,7 @@ class Job:
 
 
 def _stored_request(run: RunFolder, overrides: Table) -> Config:
+    require_images(run, read_split(run.split))
     asked, config = run.read_facts()["asked"], read_config(run.config)
     refuse_other_settings(make_request(layered(asked, overrides)).table(), asked, config.table(), run.path)
     return config

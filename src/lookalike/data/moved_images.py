@@ -1,0 +1,50 @@
+"""Finding where a run's images have moved to."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from lookalike.data.dataset import Sample
+from lookalike.data.images.files import walk
+from lookalike.data.images.pictures import digest_of
+from lookalike.data.images.reader import read_file
+from lookalike.errors import LookalikeError
+
+_PROBES = 20
+
+
+@dataclass(frozen=True)
+class Move:
+    """What lay under `old` now lies under `new`."""
+
+    old: Path
+    new: Path
+
+    def __call__(self, path: str | Path) -> Path:
+        """Its new place if something lies there, and else its old one."""
+        if Path(path).is_relative_to(self.old) and (moved := self.new / Path(path).relative_to(self.old)).exists():
+            return moved
+        return Path(path)
+
+
+def find_move(samples: list[Sample], folder: Path) -> Move:
+    """A few images are looked for by name and content. Of the moves that they suggest, the one that finds most wins."""
+    probes, moves = defaultdict(list), set()
+    missing = [sample for sample in samples if not sample.path.exists()] or samples
+    for sample in missing[:: max(1, len(missing) // _PROBES)]:
+        probes[sample.path.name].append(sample)
+    for file in (file for file in walk(folder) if file.name in probes):
+        digest = digest_of(read_file(file))
+        moves |= {_between(sample.path, file) for sample in probes[file.name] if sample.digest == digest}
+    if not moves:
+        raise LookalikeError(
+            f"{folder} holds none of the run's images, such as {missing[0].path.name}, under the same name and with "
+            "the same content. Give the folder that they lie in now, or one above it."
+        )
+    return max(sorted(moves, key=str), key=lambda move: sum(move(one.path) != one.path for one in missing))
+
+
+def _between(old: Path, new: Path) -> Move:
+    while old.name and old.name == new.name:
+        old, new = old.parent, new.parent
+    return Move(old, new)
