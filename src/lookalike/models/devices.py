@@ -94,7 +94,7 @@ def _has_real_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     names = "avx512_bf16", "amx_bf16", "bf16"
-    return device.type == "cpu" and any(torch.cpu.get_capabilities().get(name) for name in names)
+    return device.type == "cpu" and any(map(cpu_has, names))
 
 
 def _cause(name: str, error: Exception) -> str:
@@ -106,3 +106,10 @@ def _cause(name: str, error: Exception) -> str:
             "Install a build that covers it"
         )
     return cause
+
+
+def cpu_has(feature: str) -> bool:
+    if hasattr(torch.cpu, "get_capabilities"):
+        return bool(torch.cpu.get_capabilities().get(feature))
+    # Older PyTorch can tell only this one, which every CPU with AMX has too.
+    return feature == "avx512_bf16" and torch.cpu._is_avx512_bf16_supported()

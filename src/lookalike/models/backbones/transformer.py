@@ -7,12 +7,13 @@ from timm.models import VisionTransformer
 from torch import Tensor, nn
 
 from lookalike.models.backbones.stages import AsMap, Stages, TokenLayout
+from lookalike.models.devices import cpu_has
 
 
 def transformer_stages(model: VisionTransformer, own_pooling: bool) -> Stages:
     blocks: list[Any] = list(model.blocks)
     # In bfloat16 on a CPU the fused kernel is slower at these few tokens, by a third in training.
-    if not torch.cuda.is_available() and torch.cpu.get_capabilities().get("avx512_bf16"):
+    if not torch.cuda.is_available() and cpu_has("avx512_bf16"):
         for block in blocks:
             block.attn.fused_attn = False
     del model.blocks
