@@ -1,13 +1,27 @@
 """Paths as another machine wrote them, of which only the ends can be compared with ours."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
+from typing import Generic, TypeVar
+
+Item = TypeVar("Item")
+Names = tuple[str, ...]
 
 
-def names_in(path: str) -> list[str]:
+def names_in(path: str) -> Names:
     """Its folders and its file, with either kind of slash between them."""
-    return [name for name in path.replace("\\", "/").split("/") if name not in ("", ".")]
+    return tuple(name for name in path.replace("\\", "/").split("/") if name not in ("", "."))
 
 
-def endings_of(names: Sequence[str]) -> list[str]:
-    """The longest first: `a` and `b` give `a/b` and `b`."""
-    return ["/".join(names[start:]) for start in range(len(names))]
+class PathEndings(Generic[Item]):
+    def __init__(self, entries: Iterable[tuple[Names, Item]]) -> None:
+        self._items: dict[Names, list[Item]] = {}
+        for names, item in entries:
+            for start in range(len(names)):
+                self._items.setdefault(names[start:], []).append(item)
+
+    def ending_with(self, names: Names) -> list[Item]:
+        return self._items.get(names, [])
+
+    def matches(self, names: Names) -> Iterator[tuple[Names, list[Item]]]:
+        """Each ending of `names` that some paths share, the longest first, with their items."""
+        return ((names[start:], found) for start in range(len(names)) if (found := self.ending_with(names[start:])))

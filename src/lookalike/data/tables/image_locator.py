@@ -2,12 +2,11 @@
 
 import os
 import unicodedata
-from collections import defaultdict
 from functools import cached_property
 from pathlib import Path
 
 from lookalike.data.images.files import absolute, find_images, without_suffix
-from lookalike.data.path_endings import endings_of, names_in
+from lookalike.data.path_endings import Names, PathEndings, names_in
 
 _INDEXED_NAMES = 4
 
@@ -26,7 +25,7 @@ class ImageLocator:
 
     def _matches(self, cell: str, folders: bool) -> list[Path]:
         text = cell.replace("\\", "/")
-        parts = [name for name in names_in(cell) if name != ".."]
+        parts = tuple(name for name in names_in(cell) if name != "..")
         if not parts or (not folders and text.endswith("/")):
             return []
         # Unlike Path's, these do not raise on a long cell of free text.
@@ -57,11 +56,11 @@ class ImageLocator:
         return find_images(self.root)
 
     @cached_property
-    def _files_by_ending(self) -> dict[str, list[Path]]:
+    def _files_by_ending(self) -> PathEndings[Path]:
         return _by_ending(self._images)
 
     @cached_property
-    def _folders_by_ending(self) -> dict[str, list[Path]]:
+    def _folders_by_ending(self) -> PathEndings[Path]:
         folders = {above for home in {file.parent for file in self._images} for above in (home, *home.parents)}
         return _by_ending(sorted(folders - {self.root, *self.root.parents}))
 
@@ -71,25 +70,17 @@ def _folded(text: str) -> str:
     return unicodedata.normalize("NFC", text).casefold()
 
 
-def _by_ending(paths: list[Path]) -> dict[str, list[Path]]:
+def _by_ending(paths: list[Path]) -> PathEndings[Path]:
     """By the last name and the last few, so that a name shared by thousands of files does not cost their square."""
-    index = defaultdict(list)
-    for path in paths:
-        for name in {path.name, without_suffix(path.name)}:
-            for ending in endings_of([*path.parts[-_INDEXED_NAMES:-1], name]):
-                index[_folded(ending)].append(path)
-    return index
+    forms = ((path, name) for path in paths for name in {path.name, without_suffix(path.name)})
+    return PathEndings((tuple(map(_folded, (*path.parts[-_INDEXED_NAMES:-1], name))), path) for path, name in forms)
 
 
-def _ending_with(parts: list[str], index: dict[str, list[Path]]) -> list[Path]:
+def _ending_with(parts: Names, index: PathEndings[Path]) -> list[Path]:
     """Upper and lower case count as one only if no path matches exactly."""
-    ending, candidates = "/" + "/".join(parts), index.get(_folded("/".join(parts[-_INDEXED_NAMES:])), [])
+    ending, candidates = "/" + "/".join(parts), index.ending_with(tuple(map(_folded, parts[-_INDEXED_NAMES:])))
     for fold in (str, _folded):
-        found = [
-            path
-            for path in candidates
-            if any(fold(form).endswith(fold(ending)) for form in (path.as_posix(), without_suffix(path.as_posix())))
-        ]
-        if found:
+        forms = ((path, form) for path in candidates for form in (path.as_posix(), without_suffix(path.as_posix())))
+        if found := list(dict.fromkeys(path for path, form in forms if fold(form).endswith(fold(ending)))):
             return found
     return []

@@ -1,12 +1,11 @@
 """Columns from a second table."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
 from lookalike.console import note
 from lookalike.data.images.files import without_suffix
-from lookalike.data.path_endings import endings_of, names_in
+from lookalike.data.path_endings import Names, PathEndings, names_in
 from lookalike.data.settings import DataSettings
 from lookalike.data.tables.cells import Cells
 from lookalike.errors import LookalikeError, some_of
@@ -19,7 +18,7 @@ def joined(
     empty = {index for name in wanted if (index := first.find(name)) is not None and second.find(name) is not None}
     empty = {index for index in empty if not any(row[index] for row in first.rows)}
     first = replace(first, header=["" if index in empty else title for index, title in enumerate(first.header)])
-    forms = _endings if by_images else lambda cell: [cell.casefold()] * bool(cell)
+    names_of = _path_names if by_images else lambda cell: (cell.casefold(),) * bool(cell)
     indices = [second.find(name) for name in wanted if first.find(name) is None]
     taken = [index for index in dict.fromkeys(indices) if index is not None]
     if not taken:
@@ -27,23 +26,19 @@ def joined(
             f"{second.path} adds no column that is used. Its columns are: {', '.join(filter(None, second.header))}. "
             "Name one with --group, --label or --split."
         )
-    by_ending: dict[str, dict[tuple[str, ...], int]] = defaultdict(dict)
-    whole: set[str] = set()
+    offers: dict[Names, dict[tuple[str, ...], int]] = {}
     for line, row in zip(second.lines, second.rows, strict=True):
-        endings = forms(row[keys[1]])
-        whole.update(endings[:1])
-        for ending in endings:
-            by_ending[ending].setdefault(tuple(row[index] for index in taken), line)
+        offers.setdefault(names_of(row[keys[1]]), {}).setdefault(tuple(row[index] for index in taken), line)
 
-    rows, unmatched = [], []
+    endings, rows, unmatched = PathEndings(offers.items()), [], []
     for line, row in zip(first.lines, first.rows, strict=True):
         # Either table may have the longer path, but one must be all of the other's end.
-        endings = forms(row[keys[0]])
-        key = next((one for one in endings if one in whole or (one == endings[0] and one in by_ending)), None)
-        found = by_ending[key] if key else {}
+        names = names_of(row[keys[0]])
+        partners = next((own for ending, own in endings.matches(names) if ending == names or ending in offers), [])
+        found = {values: number for offer in reversed(partners) for values, number in offer.items()}
         if len(found) > 1:
             raise LookalikeError(
-                f"{second.path}: lines {some_of(found.values())} disagree about {row[keys[0]]!r}. "
+                f"{second.path}: lines {some_of(sorted(found.values()))} disagree about {row[keys[0]]!r}. "
                 "Keep one, or choose the column to join by with --join-on."
             )
         unmatched += [] if found else [line]
@@ -84,9 +79,8 @@ def key_columns(first: Cells, second: Cells, image_column: int, settings: DataSe
 
 
 def _names(cells: Cells, column: int) -> set[str]:
-    return {ending for row in cells.rows for ending in _endings(row[column])[-1:]}
+    return {name for row in cells.rows for name in _path_names(row[column])[-1:]}
 
 
-def _endings(cell: str) -> list[str]:
-    """`a\\b.png` gives `a/b` and `b`."""
-    return endings_of(names_in(without_suffix(cell.casefold())))
+def _path_names(cell: str) -> Names:
+    return names_in(without_suffix(cell.casefold()))

@@ -1,0 +1,55 @@
+"""An .npz file of embeddings made elsewhere, and the images that its paths mean."""
+
+import zipfile
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+
+from lookalike.data.dataset import SPLITS, Sample
+from lookalike.data.images.files import absolute, without_suffix
+from lookalike.data.path_endings import PathEndings
+from lookalike.errors import LookalikeError, some_of
+
+
+def read_embeddings(file: Path) -> tuple[list[str], np.ndarray]:
+    try:
+        with np.load(file, allow_pickle=False) as arrays:
+            paths, vectors = arrays["paths"].astype(str), arrays["embeddings"]
+    except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        raise LookalikeError(
+            f"Cannot read {file} ({error}). It must be an .npz file with `paths`, an array of text, and `embeddings`."
+        ) from error
+    if paths.ndim != 1 or vectors.ndim != 2 or len(paths) != len(vectors):
+        raise LookalikeError(
+            f"{file} has paths of shape {paths.shape} and embeddings of {vectors.shape}. Give a row per path."
+        )
+    return paths.tolist(), vectors
+
+
+def matching_samples(paths: list[str], samples: list[Sample], file: Path, data: Path) -> list[Sample]:
+    """The sample for each path. The file may come from another machine, so the longest common ending decides."""
+    by_path = {sample.path: sample for sample in samples}
+    forms = ((one, name) for one in samples for name in {one.path.name, without_suffix(one.path.name)})
+    endings = PathEndings(((*one.path.parent.parts, name), one) for one, name in forms)
+
+    # Numbered files recur in every folder, so a name alone must not carry an image into another class or split.
+    folders = {sample.label for sample in samples if sample.label in sample.path.parts}
+    folders |= set(SPLITS) if any(set(SPLITS) & set(sample.path.parts[-3:]) for sample in samples) else set()
+    matched, unknown = [], []
+    for path in paths:
+        parts = PurePosixPath(path.replace("\\", "/")).parts
+        if exact := by_path.get(absolute(path)):
+            matched.append(exact)
+            continue
+        found = next((own for _, own in endings.matches(parts)), [])
+        if len(found) > 1:
+            raise LookalikeError(f"{path!r} in {file} matches {some_of(s.path for s in found)}. Store longer paths.")
+        if found and (strays := folders.intersection(parts[-3:-1]) - set(found[0].path.parts)):
+            raise LookalikeError(f"{path!r} in {file} lies under {min(strays)}, unlike {found[0].path}. Check DATA.")
+        matched += found
+        unknown += [] if found else [path]
+    if unknown:
+        raise LookalikeError(f"{len(unknown)} paths of {file} have no label in {data}: {some_of(unknown)}. Check DATA.")
+    if len(set(matched)) < len(matched):
+        raise LookalikeError(f"Several paths of {file} mean the same image of {data}. Give each image once.")
+    return matched
