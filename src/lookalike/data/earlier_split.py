@@ -7,15 +7,22 @@ import numpy as np
 from lookalike.console import note
 from lookalike.data.dataset import SPLITS, Dataset, Sample
 from lookalike.data.images.files import without_suffix
+from lookalike.data.patients import key_mark, with_known_groups
 from lookalike.data.split_file import read_split
-from lookalike.errors import LookalikeError, some_of
+from lookalike.errors import LookalikeError
 from lookalike.storage.run_folder import RunFolder
 
 
 def inherited_splits(dataset: Dataset, run: RunFolder, by_class: bool) -> np.ndarray:
     """Each image's earlier split, or that of its group, its duplicates or, `by_class`, its class. Else empty."""
     run.read_facts()
-    earlier = read_split(run.split).samples
+    earlier = with_known_groups(read_split(run.split).samples, dataset.samples)
+    ours, theirs = ({key_mark(one.group) for one in samples} - {None} for samples in (dataset.samples, earlier))
+    if ours and theirs and ours != theirs:
+        dataset.warn(
+            "The earlier run's patient ids were hashed with another key, so a patient may now lie in another split. "
+            "Set LOOKALIKE_PATIENT_KEY to the text of the patient-key file on the machine that made it."
+        )
 
     def looked_up(field: str) -> list[str]:
         homes = _homes([getattr(one, field) for one in earlier], [one.split for one in earlier])
@@ -40,7 +47,8 @@ def inherited_splits(dataset: Dataset, run: RunFolder, by_class: bool) -> np.nda
     if lost := [one.path.name for one in earlier if not present & {one.digest, _name(one)}]:
         dataset.warn(
             f"{len(lost):,} images of the earlier run are gone. If they were both changed and renamed, "
-            f"they may now lie in another split: {some_of(lost)}."
+            "they may now lie in another split.",
+            lost,
         )
     # Validation is often carved from a given training split, which is no disagreement.
     moved = sum(

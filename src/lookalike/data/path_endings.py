@@ -5,11 +5,12 @@ from typing import Generic, TypeVar
 
 Item = TypeVar("Item")
 Names = tuple[str, ...]
+_MOST_NAMES = 64  # A long cell of free text must not cost the square of its slashes.
 
 
 def names_in(path: str) -> Names:
     """Its folders and its file, with either kind of slash between them."""
-    return tuple(name for name in path.replace("\\", "/").split("/") if name not in ("", "."))
+    return tuple(name for name in path.replace("\\", "/").split("/") if name not in ("", "."))[-_MOST_NAMES:]
 
 
 class PathEndings(Generic[Item]):

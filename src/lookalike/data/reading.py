@@ -11,7 +11,7 @@ from lookalike.data.dataset import Dataset
 from lookalike.data.folders import read_folder
 from lookalike.data.images.files import absolute
 from lookalike.data.layouts import recognise
-from lookalike.data.patients import group_by_patient, is_patient_tag
+from lookalike.data.patients import asks_for_hash, group_by_patient, hash_groups, is_patient_tag, key_mark
 from lookalike.data.settings import DataSettings
 from lookalike.data.tables.cells import TABLE_SUFFIXES, Cells, read_cells
 from lookalike.data.tables.reader import expected_columns, read_table
@@ -50,7 +50,19 @@ def read_dataset(settings: DataSettings, labelled: bool = True, like: DataSettin
     if labelled:
         _refuse_near_spellings({sample.label for sample in dataset.samples}, "", f"{source}: the labels")
         _refuse_near_spellings({sample.group for sample in dataset.samples}, " ", f"{source}: the groups")
+    if cells and dataset.has_group_column:
+        column = settings.group or "group"
+        if asks_for_hash(settings.group):
+            hash_groups(dataset)
+        elif settings.group or (cells.path == source and not settings.synthetic):
+            _say_ids_are_stored(dataset, column)
     return dataset
+
+
+def _say_ids_are_stored(dataset: Dataset, column: str) -> None:
+    if any(sample.group and not key_mark(sample.group) for sample in dataset.samples):
+        fix = "pass" if is_patient_tag(column) else "call the column PatientID and pass"
+        note(f"The ids in the column {column} are stored as they are. For keyed hashes, {fix} --group PatientID.")
 
 
 def has_unseen_classes(source: str) -> bool:

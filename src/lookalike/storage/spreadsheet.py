@@ -2,13 +2,28 @@
 
 import csv
 import io
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from lookalike.storage.atomic import write_text
 
 # A spreadsheet runs a cell that starts with one of these as a formula. The quote is escaped so that reading is exact.
 _NEEDS_QUOTE = ("=", "+", "-", "@", "\t", "\r", "'")
+_LONGEST_CELL = 2**31 - 1  # A C long, which has 32 bits on Windows.
+_limit_lock = threading.RLock()
+
+
+@contextmanager
+def cells_of_any_length() -> Iterator[None]:
+    """The csv module has one limit for the whole process, so the caller's is put back."""
+    with _limit_lock:
+        before = csv.field_size_limit(_LONGEST_CELL)
+        try:
+            yield
+        finally:
+            csv.field_size_limit(before)
 
 
 def write_csv(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
@@ -23,5 +38,5 @@ def write_csv(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
 
 def read_csv(path: Path) -> list[dict[str, str]]:
     """Read a file that `write_csv` wrote."""
-    with path.open(newline="", encoding="utf-8", errors="surrogateescape") as file:
+    with cells_of_any_length(), path.open(newline="", encoding="utf-8", errors="surrogateescape") as file:
         return [{key: cell.removeprefix("'") for key, cell in row.items()} for row in csv.DictReader(file)]

@@ -1,10 +1,13 @@
 """What a public data set's layout is."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from lookalike.console import warn
 from lookalike.data.tables.cells import Cells
+from lookalike.data.tables.text_encoding import decoded
+from lookalike.errors import LookalikeError, Message
 
 
 @dataclass(frozen=True)
@@ -29,9 +32,20 @@ def with_columns(cells: Cells, **columns: Sequence[str]) -> Cells:
     """A column that the user has added to the table stands."""
     new = {name: values for name, values in columns.items() if cells.find(name) is None}
     rows = [[*row, *(values[number] for values in new.values())] for number, row in enumerate(cells.rows)]
-    return Cells(cells.path, [*cells.header, *new], cells.lines, rows)
+    return replace(cells, header=[*cells.header, *new], rows=rows)
 
 
 def words_of(file: Path) -> list[list[str]]:
     """A file whose columns are separated by spaces."""
-    return [line.split() for line in file.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
+    text, doubt = decoded(file)
+    if doubt:
+        warn(Message(*doubt))
+    return [line.split() for line in text.splitlines() if line.strip()]
+
+
+def mentions(file: Path, word: str) -> bool:
+    """Whether it is text that holds the word."""
+    try:
+        return word in decoded(file)[0]
+    except LookalikeError:
+        return False

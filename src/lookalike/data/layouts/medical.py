@@ -1,12 +1,13 @@
 """The data sets of the ADSL paper, and HAM10000."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from lookalike.console import warn
 from lookalike.data.dataset import split_named
 from lookalike.data.images.files import find_images
-from lookalike.data.layouts.layout import Layout, table_of, with_columns, words_of
+from lookalike.data.layouts.layout import Layout, mentions, table_of, with_columns, words_of
 from lookalike.data.tables.cells import Cells, read_cells
 from lookalike.data.tables.joins import joined
 from lookalike.data.tables.labels import read_labels
@@ -52,6 +53,7 @@ def _isic_2018_classes(found: list[Path]) -> Cells:
     folder = found[0].parent
     home = folder.parent if folder.name == found[0].stem else folder
     cells = table_of(home / found[0].name, ["path", "label", "split"], rows)
+    cells.doubts = [doubt for own, _ in tables for doubt in own.doubts]
     has_training = any(part == "train" for _, part in tables)
     return _with_lesions(cells, home / "ISIC2018_Task3_Training_LesionGroupings.csv") if has_training else cells
 
@@ -61,10 +63,10 @@ def _isic_2018_masks(found: list[Path]) -> Cells:
     return table_of(found[0], ["path", "split"], rows)
 
 
-def _is_ham(file: Path) -> bool:
+def _has_columns(file: Path, names: Sequence[str]) -> bool:
     try:
-        cells = read_cells(file, list(_HAM_COLUMNS))
-        return all(cells.find(name) is not None for name in _HAM_COLUMNS)
+        cells = read_cells(file, list(names))
+        return all(cells.find(name) is not None for name in names)
     except LookalikeError:
         return False
 
@@ -110,7 +112,7 @@ def _hyperkvasir(found: list[Path]) -> Cells:
 
 
 def _is_hyperkvasir(path: Path) -> bool:
-    return path.is_dir() or path.read_bytes()[:100].lower().count(b"split-index") == 1
+    return path.is_dir() or _has_columns(path, ["split-index"])
 
 
 _TRUTH_2018 = "ISIC2018_Task3_*_GroundTruth"
@@ -118,12 +120,14 @@ LAYOUTS = [
     Layout("ISIC 2019", ("ISIC_2019_Training_GroundTruth.csv",), _isic_2019),
     Layout("ISIC 2018, task 3", (f"{_TRUTH_2018}.csv", f"{_TRUTH_2018}/{_TRUTH_2018}.csv"), _isic_2018_classes),
     Layout("ISIC 2018, task 1", ("ISIC2018_Task1-2_*_Input",), _isic_2018_masks, labelled=False, confirms=Path.is_dir),
-    Layout("HAM10000", ("HAM10000_metadata*", "metadata.csv"), _ham, confirms=_is_ham),
+    Layout(
+        "HAM10000", ("HAM10000_metadata*", "metadata.csv"), _ham, confirms=lambda file: _has_columns(file, _HAM_COLUMNS)
+    ),
     Layout(
         "MURA",
         ("train_image_paths.csv", "valid_image_paths.csv"),
         _mura,
-        confirms=lambda file: b"XR_" in file.read_bytes(),
+        confirms=lambda file: mentions(file, "XR_"),
     ),
     Layout("HyperKvasir", ("5_fold_split.csv", "*-gi-tract"), _hyperkvasir, confirms=_is_hyperkvasir),
 ]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from scipy.io import loadmat
 
-from lookalike.data.layouts.layout import Layout, table_of, words_of
+from lookalike.data.layouts.layout import Layout, mentions, table_of, words_of
 from lookalike.data.tables.cells import Cells
 
 _HEADER = ["path", "label", "split"]
@@ -26,7 +26,7 @@ def _cub(found: list[Path]) -> Cells:
 
 def _is_cub(file: Path) -> bool:
     names = file.with_name("classes.txt")
-    return names.exists() and file.with_name("image_class_labels.txt").exists() and b"Albatross" in names.read_bytes()
+    return names.exists() and file.with_name("image_class_labels.txt").exists() and mentions(names, "Albatross")
 
 
 def _cars(found: list[Path]) -> Cells:

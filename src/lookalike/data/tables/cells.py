@@ -1,14 +1,17 @@
 """A table file as a header and rows of text."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from lookalike.data.tables.files import Line, read_sheets, read_text
+from lookalike.data.tables.files import UNSAVED, Line, read_text
+from lookalike.data.tables.text_encoding import Doubt
 from lookalike.errors import LookalikeError, some_of
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".xlsx")
 _ROWS_FOR_A_HEADER = 20
+_HOW_TO_SAVE = "Open the workbook in Excel or LibreOffice, calculate it and save it, or write the values themselves."
 
 
 @dataclass
@@ -17,8 +20,10 @@ class Cells:
     header: list[str]
     lines: list[int]
     rows: list[list[str]]
-    doubt: str | None = None
-    """A warning about how the file was read."""
+    doubts: list[Doubt] = field(default_factory=list)
+    """Warnings about how the file was read."""
+    unsaved: dict[int, list[int]] = field(default_factory=dict)
+    """Column → the lines whose cell is blank only because its formula has no saved value."""
 
     def find(self, name: str) -> int | None:
         """The column of that name, whatever its case and spacing."""
@@ -37,9 +42,22 @@ class Cells:
         columns = ", ".join(filter(None, self.header))
         return f"{self.path} has no column {name!r}. Its columns are: {columns}. Name one with {flag}."
 
+    def check_saved(self, columns: Iterable[int | None]) -> None:
+        if problem := self.unsaved_among(columns):
+            raise LookalikeError(f"{self.path}: {problem}")
+
+    def unsaved_among(self, columns: Iterable[int | None]) -> str:
+        """A sentence on the first of these columns with unsaved formulas. Else empty."""
+        for index in columns:
+            if index is not None and index in self.unsaved:
+                where = f"the column {self.header[index]} have no saved values: lines {some_of(self.unsaved[index])}"
+                return f"The formulas in {where}. {_HOW_TO_SAVE}"
+        return ""
+
     def column(self, name: str) -> list[str]:
         if (index := self.find(name)) is None:
             raise KeyError(name)
+        self.check_saved([index])
         return [row[index] for row in self.rows]
 
 
@@ -62,26 +80,51 @@ def read_cells(path: Path, expected: list[str]) -> Cells:
     def header_of(lines: list[Line]) -> Line:
         return max(lines[:_ROWS_FOR_A_HEADER], key=likeness_to_header, default=(0, []))
 
-    sheets = read_sheets(path) if path.suffix.lower() == ".xlsx" else {"": read_text(path, known_titles)}
+    if is_workbook := path.suffix.lower() == ".xlsx":
+        from lookalike.data.tables.workbook import read_sheets
+
+        sheets, doubt = read_sheets(path), None
+    else:
+        lines, doubt = read_text(path, known_titles)
+        sheets = {"": lines}
     name = max(sheets, key=lambda name: (known_titles(header_of(sheets[name])[1]), len(sheets[name])), default="")
     lines = sheets.pop(name, [])
     start, header = header_of(lines)
+    if UNSAVED in header:
+        raise LookalikeError(f"{path}: The formulas in the header, line {start}, have no saved values. {_HOW_TO_SAVE}")
     body = [(number, cells) for number, cells in lines if number > start and cells != header]
     if not body:
         raise LookalikeError(f"{path} has no rows under a header. It needs a header, then one row per image.")
     # R's write.table leaves out even the separator before the first title.
     if all(len(cells) == len(header) + 1 and cells[0] == str(row) for row, (_, cells) in enumerate(body, 1)):
         header = ["", *header]
+    width = len(header)
     for number, cells in body:
-        if any(cells[len(header) :]):
-            raise LookalikeError(
-                f"{path}, line {number}, has more cells than the header. Put quotes round cells that hold a separator."
-            )
-    rows = [cells[: len(header)] + [""] * (len(header) - len(cells)) for _, cells in body]
+        if len(cells) != width:
+            if any(cells[width:]):
+                raise LookalikeError(
+                    f"{path}, line {number}, has more cells than the header. "
+                    "Put quotes round cells that hold a separator."
+                )
+            cells[:] = cells[:width] + [""] * (width - len(cells))
+    unsaved = _blank_unsaved(body) if is_workbook else {}
+    if unsaved:  # Formulas are often filled down beyond the last row.
+        body = [line for line in body if any(line[1])] or body
     others = [
         other
         for other, own in sheets.items()
         if len(own) > 1 and known_titles(header_of(own)[1]) == known_titles(header)
     ]
-    doubt = f"Only one sheet of the workbook is read: {name}, and not {some_of(others)}." if others else None
-    return Cells(path, header, [number for number, _ in body], rows, doubt)
+    if others:
+        doubt = "Only one sheet of the workbook is read.", [f"{name}, and not {some_of(others)}"]
+    numbers, rows = [number for number, _ in body], [cells for _, cells in body]
+    return Cells(path, header, numbers, rows, [doubt] if doubt else [], unsaved)
+
+
+def _blank_unsaved(body: list[Line]) -> dict[int, list[int]]:
+    unsaved: dict[int, list[int]] = {}
+    for number, cells in body:
+        for index in (index for index, cell in enumerate(cells) if cell == UNSAVED):
+            cells[index] = ""
+            unsaved.setdefault(index, []).append(number)
+    return unsaved

@@ -1,16 +1,19 @@
 """Which column of a table names the images, and which files each of its cells means."""
 
+import random
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from lookalike.console import note
 from lookalike.data.images.files import find_images, is_image, without_suffix
+from lookalike.data.path_endings import names_in
 from lookalike.data.tables.cells import Cells, column_key
 from lookalike.data.tables.image_locator import ImageLocator
 from lookalike.errors import LookalikeError, some_of
 
 _ROWS_TO_TRY = 50
+_CELLS_TO_PROBE, _MOST_MISSING = 2_000, 50_000
 _TITLE_OF_IMAGES = re.compile(r"(image|img|file)(name|id|path|file)?|id")
 
 
@@ -21,6 +24,7 @@ class ImageColumn:
         self._rows = cells.rows[:: max(1, len(cells.rows) // _ROWS_TO_TRY)]
         index = cells.require(name, "--image-column") if name else cells.find("path")
         self.index = self._guess(taken) if index is None else index
+        cells.check_saved([self.index])
         self._folders_first = self._names_folders()
 
     def images_of(self, cell: str, where: str) -> tuple[list[Path], Path | None]:
@@ -33,6 +37,24 @@ class ImageColumn:
             )
         return (files, None) if files or not found else (find_images(found[0], quiet=True), found[0])
 
+    def refuse_if_mostly_missing(self, rows: Iterable[list[str]]) -> None:
+        """From a sample, so that a huge table for images that are elsewhere is not looked up row by row."""
+        cells = list(dict.fromkeys(row[self.index] for row in rows))
+        if len(cells) <= _MOST_MISSING:
+            return
+        probed = [cells[index] for index in sorted(random.Random(0).sample(range(len(cells)), _CELLS_TO_PROBE))]
+        counts = [len(self.images_of(cell, str(self._cells.path))[0]) for cell in probed]
+        missing, found = (round(count * len(cells) / len(probed)) for count in (counts.count(0), sum(counts)))
+        if missing > max(found, _MOST_MISSING):
+            # The first rows are those that the user will look at.
+            first = [cell for cell in cells[:10] if not self.images_of(cell, str(self._cells.path))[0]]
+            examples = first or [cell for cell, count in zip(probed, counts, strict=True) if not count][:10]
+            raise LookalikeError(
+                f"About {missing} of {missing + found} images could not be read, too many to go on: "
+                f"{', '.join(f'{cell} (not found)' for cell in examples)} and more. "
+                "Repair or remove them, or check --images."
+            )
+
     def _names_folders(self) -> bool:
         """Study 7 is a folder even if another has a slice 7.png, and image 1 a file even if a class is called 1."""
         cells = [row[self.index] for row in self._rows if without_suffix(row[self.index]) == row[self.index]]
@@ -40,7 +62,7 @@ class ImageColumn:
         files = {cell: found[0] for cell in (cells if folders else ()) if (found := self._locator.files(cell))}
         if not folders or len(files) > len(folders):
             return False
-        names = {Path(row[self.index].replace("\\", "/")).name for row in self._cells.rows}
+        names = {name for row in self._cells.rows for name in names_in(row[self.index])[-1:]}
         for cell in files.keys() & folders.keys():
             if not names & {above.name for above in files[cell].parents}:
                 raise LookalikeError(
@@ -52,12 +74,14 @@ class ImageColumn:
     def _guess(self, taken: Collection[int | None]) -> int:
         cells, locator = self._cells, self._locator
         columns = [index for index, title in enumerate(cells.header) if title and index not in taken]
+        cells.check_saved(index for index in columns if index in cells.unsaved and self._promise(index))
         best = self._naming_column(columns, lambda cell: list(filter(is_image, locator.files(cell))))
         best = self._naming_column(columns, locator.folders) if best is None else best
         if best is None:
             raise LookalikeError(
                 f"No column of {cells.path} names an image under {locator.root}. "
-                f"Its columns are: {', '.join(cells.header)}. Give the images' folder with --images."
+                f"Its columns are: {', '.join(cells.header)}. Give the images' folder with --images. "
+                f"{cells.unsaved_among(columns)}".rstrip()
             )
         # Row numbers match numbered files by chance, and patients match their folders.
         for other in columns:

@@ -8,13 +8,12 @@ from pathlib import Path
 from lookalike.data.images.files import absolute, find_images, without_suffix
 from lookalike.data.path_endings import Names, PathEndings, names_in
 
-_INDEXED_NAMES = 4
-
 
 class ImageLocator:
     def __init__(self, table_folder: Path, images_folder: Path | None) -> None:
         self.root = images_folder or table_folder
         self._table_folder = table_folder
+        self._whole_matches: dict[tuple[Names, bool], list[Path]] = {}
 
     def files(self, cell: str) -> list[Path]:
         """The file at that path or, failing that, every image whose path ends with it, with or without a suffix."""
@@ -30,22 +29,43 @@ class ImageLocator:
             return []
         # Unlike Path's, these do not raise on a long cell of free text.
         exists = os.path.isdir if folders else os.path.isfile
-        if exists(self.root / text):
-            return [absolute(self.root / text)]
-        index = self._folders_by_ending if folders else self._files_by_ending
-        if found := _ending_with(parts, index):
+        own, beside_table = (os.path.join(folder, text) for folder in (self.root, self._table_folder))  # noqa: PTH118
+        if exists(own):
+            return [absolute(own)]
+        if found := self._ending_with(parts, folders):
             return found
-        if exists(self._table_folder / text):
-            return [absolute(self._table_folder / text)]
-        if os.path.isdir(self.root / text.rstrip("/").rpartition("/")[0]):  # noqa: PTH112
-            return []
-        # A path of another machine counts from where it meets ours. Numbered files recur in every folder, so what is
-        # left of it must name all folders that tell the images apart.
-        for start in range(1, len(parts)):
-            found = _ending_with(parts[start:], index)
-            if found := [path for path in found if len(path.parts) - self._shared_depth <= len(parts) - start]:
+        if beside_table != own and exists(beside_table):
+            return [absolute(beside_table)]
+        # A path of another machine counts from where it meets ours.
+        found = next(filter(None, (self._whole(parts[start:], folders) for start in range(1, len(parts)))), [])
+        return [] if found and os.path.isdir(self.root / text.rstrip("/").rpartition("/")[0]) else found  # noqa: PTH112
+
+    def _whole(self, parts: Names, folders: bool) -> list[Path]:
+        """Numbered files recur in every folder, so the ending must name all folders that tell the images apart."""
+        if (parts, folders) not in self._whole_matches and (found := self._ending_with(parts, folders)):
+            self._whole_matches[parts, folders] = [p for p in found if len(p.parts) - self._shared_depth <= len(parts)]
+        return self._whole_matches.get((parts, folders), [])
+
+    def _ending_with(self, parts: Names, folders: bool) -> list[Path]:
+        """Upper and lower case count as one only if no path matches exactly."""
+        index = self._folders_by_ending if folders else self._files_by_ending
+        candidates = index.ending_with(tuple(map(_folded, parts[-self._indexed_names :])))
+        for fold in (str, _folded) if candidates else ():
+            ending = fold("/" + "/".join(parts))
+            forms = ((path, form) for path in candidates for form in (path.as_posix(), without_suffix(path.as_posix())))
+            if found := list(dict.fromkeys(path for path, form in forms if fold(form).endswith(ending))):
                 return found
         return []
+
+    def _by_ending(self, paths: list[Path]) -> PathEndings[Path]:
+        forms = ((path, name) for path in paths for name in {path.name, without_suffix(path.name)})
+        start = -self._indexed_names
+        return PathEndings((tuple(map(_folded, (*path.parts[start:-1], name))), path) for path, name in forms)
+
+    @cached_property
+    def _indexed_names(self) -> int:
+        """Enough to tell all images apart, so that a name shared by thousands of files does not cost their square."""
+        return max((len(file.parts) - self._shared_depth for file in self._images), default=1)
 
     @cached_property
     def _shared_depth(self) -> int:
@@ -57,30 +77,14 @@ class ImageLocator:
 
     @cached_property
     def _files_by_ending(self) -> PathEndings[Path]:
-        return _by_ending(self._images)
+        return self._by_ending(self._images)
 
     @cached_property
     def _folders_by_ending(self) -> PathEndings[Path]:
         folders = {above for home in {file.parent for file in self._images} for above in (home, *home.parents)}
-        return _by_ending(sorted(folders - {self.root, *self.root.parents}))
+        return self._by_ending(sorted(folders - {self.root, *self.root.parents}))
 
 
 def _folded(text: str) -> str:
     """macOS spells an accented letter as two characters."""
     return unicodedata.normalize("NFC", text).casefold()
-
-
-def _by_ending(paths: list[Path]) -> PathEndings[Path]:
-    """By the last name and the last few, so that a name shared by thousands of files does not cost their square."""
-    forms = ((path, name) for path in paths for name in {path.name, without_suffix(path.name)})
-    return PathEndings((tuple(map(_folded, (*path.parts[-_INDEXED_NAMES:-1], name))), path) for path, name in forms)
-
-
-def _ending_with(parts: Names, index: PathEndings[Path]) -> list[Path]:
-    """Upper and lower case count as one only if no path matches exactly."""
-    ending, candidates = "/" + "/".join(parts), index.ending_with(tuple(map(_folded, parts[-_INDEXED_NAMES:])))
-    for fold in (str, _folded):
-        forms = ((path, form) for path in candidates for form in (path.as_posix(), without_suffix(path.as_posix())))
-        if found := list(dict.fromkeys(path for path, form in forms if fold(form).endswith(fold(ending)))):
-            return found
-    return []

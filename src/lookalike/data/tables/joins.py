@@ -26,6 +26,8 @@ def joined(
             f"{second.path} adds no column that is used. Its columns are: {', '.join(filter(None, second.header))}. "
             "Name one with --group, --label or --split."
         )
+    first.check_saved(keys[:1])
+    second.check_saved([keys[1], *taken])
     offers: dict[Names, dict[tuple[str, ...], int]] = {}
     for line, row in zip(second.lines, second.rows, strict=True):
         offers.setdefault(names_of(row[keys[1]]), {}).setdefault(tuple(row[index] for index in taken), line)
@@ -48,7 +50,8 @@ def joined(
             f"No {first.header[keys[0]]} of {first.path} is a {second.header[keys[1]]} of {second.path}. "
             "Choose the column to join by with --join-on."
         )
-    return Cells(first.path, [*first.header, *(second.header[i] for i in taken)], first.lines, rows), unmatched
+    header = [*first.header, *(second.header[index] for index in taken)]
+    return replace(first, header=header, rows=rows, doubts=first.doubts + second.doubts), unmatched
 
 
 def key_columns(first: Cells, second: Cells, image_column: int, settings: DataSettings) -> tuple[int, int]:
@@ -70,6 +73,8 @@ def key_columns(first: Cells, second: Cells, image_column: int, settings: DataSe
     if by_content and not all(row[index].isdecimal() for _, index in by_content for row in second.rows):
         by_name = []
     if len(pairs := by_name + by_content) != 1:
+        first.check_saved(others.values())
+        second.check_saved(others)
         raise LookalikeError(
             f"It is not clear which columns link {first.path} ({', '.join(first.header)}) and {second.path} "
             f"({', '.join(second.header)}). Name them with --join-on NAME, or --join-on FIRST=SECOND."

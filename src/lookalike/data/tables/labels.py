@@ -7,12 +7,12 @@ from lookalike.console import note
 from lookalike.data.dataset import Unlabelled
 from lookalike.data.images.files import without_suffix
 from lookalike.data.tables.cells import Cells, column_key
+from lookalike.data.tables.findings import perhaps_several, surely_several
 from lookalike.errors import LookalikeError, some_of
 
 _YES = re.compile(r"1([.,]0*)?|true|yes|x", re.IGNORECASE)
 _NO = re.compile(r"(0([.,]0*)?|false|no)?", re.IGNORECASE)
 _TITLE_OF_LABELS = re.compile(r"(dx|diagnosis|class|category|target|findings?|labels?)(name|labels?)?")
-_JOINER = re.compile(r"\s*(?:[|;,+&/\n]|\band\b)\s*")
 
 
 def label_columns(cells: Cells, name: str | None, taken: Collection[int | None], required: bool) -> list[int]:
@@ -30,6 +30,8 @@ def label_columns(cells: Cells, name: str | None, taken: Collection[int | None],
     counts = [sum(bool(_YES.fullmatch(row[index])) for index in marked) for row in cells.rows]
     # Sex or a biopsy may be marked too. A table without a header has a file's name in its place.
     doubtful = any(_TITLE_OF_LABELS.fullmatch(column_key(one)) or without_suffix(one) != one for one in cells.header)
+    if required and 0 in counts:  # Any column may hold the missing classes.
+        cells.check_saved(index for index, title in enumerate(cells.header) if title and index not in taken)
     if len(marked) > 1 and not doubtful and (2 * counts.count(0) < len(counts) if required else set(counts) == {1}):
         note(f"Taking the classes from the one-hot columns {some_of(cells.header[index] for index in marked)}.")
         return marked
@@ -40,29 +42,22 @@ def label_columns(cells: Cells, name: str | None, taken: Collection[int | None],
 
 def read_labels(cells: Cells, columns: list[int], warn: Callable[[str], None] | None) -> list[str]:
     """Empty for a row without one. Given `warn`, text that lists several findings is refused, or named if in doubt."""
+    cells.check_saved(columns)
     if len(columns) > 1:
         return _one_hot(cells, columns)
     labels = [row[columns[0]] if columns else "" for row in cells.rows]
     if not warn:
         return labels
-    known = {_bare(label) for label in labels if label}
-    # A name such as "head and neck" is one finding, unless its parts are classes too.
-    parts = {label: _JOINER.split(label) for label in set(labels)}
-    classes = {label: sum(_bare(part) in known for part in own) for label, own in parts.items() if all(own) and own[1:]}
-    several = {label for label, count in classes.items() if "|" in label or count >= (1 if ";" in label else 2)}
-    if several:
+    classes = set(labels) - {""}
+    if several := surely_several(classes):
         rows = [f"line {line} ({label})" for line, label in zip(cells.lines, labels, strict=True) if label in several]
         raise LookalikeError(
             f"{cells.path} has rows with several findings: {some_of(rows)}. An image has one class: "
             "remove them, or give each mixture a name of its own, such as a_with_b."
         )
-    if doubtful := sorted(label for label, count in classes.items() if count):
+    if doubtful := sorted(perhaps_several(classes)):
         warn(f"These labels may list several findings, yet count as one class each: {some_of(map(repr, doubtful))}.")
     return labels
-
-
-def _bare(label: str) -> str:
-    return label.strip("[]'\" ").casefold()
 
 
 def _is_mark(value: str) -> bool:

@@ -1,12 +1,13 @@
 """A table with one row per image, or per folder of images."""
 
 import re
+from itertools import compress
 from pathlib import Path
 from unicodedata import normalize
 
 from lookalike.data.dataset import Dataset, Sample, split_named
 from lookalike.data.images.files import absolute
-from lookalike.data.patients import is_patient_tag
+from lookalike.data.patients import asks_for_hash, is_patient_tag
 from lookalike.data.settings import DataSettings
 from lookalike.data.tables.cells import Cells, column_key, read_cells
 from lookalike.data.tables.image_column import ImageColumn
@@ -30,16 +31,17 @@ def expected_columns(settings: DataSettings) -> list[str]:
 def read_table(cells: Cells, settings: DataSettings, labelled: bool) -> Dataset:
     dataset = Dataset([])
     locator = ImageLocator(cells.path.parent, absolute(settings.images) if settings.images else None)
-    if cells.doubt:
-        dataset.warn(cells.doubt)
     if settings.join:
-        cells = _with_second_table(cells, settings, locator, dataset)
+        cells = _with_second_table(cells, settings, locator, dataset, labelled)
+    for doubt in cells.doubts:
+        dataset.warn(*doubt)
     columns = {
         "group": _column(cells, "group", settings.group, optional=is_patient_tag(settings.group)),
         "split": None if settings.ignores_given_split else _column(cells, "split", settings.split),
     }
     of_labels = label_columns(cells, settings.label, columns.values(), required=labelled)
     kept = _kept_columns(cells, settings, columns | {"label": of_labels[0] if len(of_labels) == 1 else None})
+    cells.check_saved([*columns.values(), *of_labels, *kept.values()])
     images = ImageColumn(cells, settings.image_column, locator, of_labels)
     _blank_errors(cells, [*of_labels, columns["group"]], dataset)
     splits = {row[columns["split"]] for row in cells.rows} if columns["split"] is not None else set()
@@ -49,6 +51,8 @@ def read_table(cells: Cells, settings: DataSettings, labelled: bool) -> Dataset:
     first_seen: dict[Path, tuple[int, Sample]] = {}
     unlabelled = []
     labels = read_labels(cells, of_labels, dataset.warn if labelled else None)
+    images.refuse_if_mostly_missing(compress(cells.rows, labels) if labelled else cells.rows)
+    names_patients = images.index == columns["group"] and asks_for_hash(settings.group)
     for line, row, label in zip(cells.lines, cells.rows, labels, strict=True):
         where, cell = f"{cells.path}, line {line}", row[images.index]
         if labelled and not label:
@@ -56,7 +60,8 @@ def read_table(cells: Cells, settings: DataSettings, labelled: bool) -> Dataset:
             continue
         files, folder = images.images_of(cell, where)
         if not files:
-            dataset.skipped[cell or f"line {line}"] = "no images in it" if folder else "not found"
+            name = cell if cell and not names_patients else f"line {line}"
+            dataset.skipped[name] = "no images in it" if folder else "not found"
             continue
         values = {role: _plain(row[index]) for role, index in columns.items() if index is not None}
         if "split" in values:
@@ -93,7 +98,7 @@ def _blank_errors(cells: Cells, columns: list[int | None], dataset: Dataset) -> 
     lines = []
     for line, row in zip(cells.lines, cells.rows, strict=True):
         for index in columns:
-            if index is not None and _SPREADSHEET_ERROR.fullmatch(row[index]):
+            if index is not None and row[index].startswith("#") and _SPREADSHEET_ERROR.fullmatch(row[index]):
                 row[index] = ""
                 lines.append(line)
     if lines:
@@ -114,8 +119,13 @@ def _check_groups(cells: Cells, dataset: Dataset) -> None:
 def _suggest_groups(cells: Cells, dataset: Dataset) -> None:
     for index, title in enumerate(cells.header):
         if _TITLE_OF_GROUPS.fullmatch(column_key(title)) and len({row[index] for row in cells.rows}) < len(cells.rows):
+            hashed = (
+                " or, to store only hashes, --group PatientID"
+                if is_patient_tag(title) and not asks_for_hash(title)
+                else ""
+            )
             dataset.warn(
-                f"No groups were given, so a leak would go unseen. To keep each together, pass --group {title}."
+                f"No groups were given, so a leak would go unseen. To keep each together, pass --group {title}{hashed}."
             )
             return
 
@@ -134,13 +144,16 @@ def _kept_columns(cells: Cells, settings: DataSettings, roles: dict[str, int | N
     return kept
 
 
-def _with_second_table(cells: Cells, settings: DataSettings, locator: ImageLocator, dataset: Dataset) -> Cells:
+def _with_second_table(
+    cells: Cells, settings: DataSettings, locator: ImageLocator, dataset: Dataset, labelled: bool
+) -> Cells:
     assert settings.join
-    expected = expected_columns(settings)
+    expected, label = expected_columns(settings), cells.find(settings.label or "label")
+    images = ImageColumn(cells, settings.image_column, locator, [label])
+    images.refuse_if_mostly_missing(row for row in cells.rows if not labelled or (label is not None and row[label]))
     second, wanted = read_cells(absolute(settings.join), [*expected, *cells.header]), expected[1:]
-    image_column = ImageColumn(cells, settings.image_column, locator, [cells.find(settings.label or "label")]).index
-    keys = key_columns(cells, second, image_column, settings)
-    cells, unmatched = joined(cells, second, wanted, keys, by_images=keys[0] == image_column)
+    keys = key_columns(cells, second, images.index, settings)
+    cells, unmatched = joined(cells, second, wanted, keys, by_images=keys[0] == images.index)
     if unmatched:
         dataset.warn(f"{len(unmatched)} rows have no partner in the joined table: lines {some_of(unmatched)}.")
     return cells
