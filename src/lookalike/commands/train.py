@@ -9,6 +9,7 @@ import torch
 
 from lookalike.console import note
 from lookalike.data.dataset import Dataset
+from lookalike.data.patients import with_known_groups
 from lookalike.data.split_file import read_split, write_split
 from lookalike.errors import LookalikeError, some_of
 from lookalike.models.building import build_network, build_objective, build_untrained
@@ -173,8 +174,8 @@ def _resumed_config(run: RunFolder, overrides: Table) -> Config:
 
 
 def _refuse_changed_data(before: Dataset, now: Dataset, run: RunFolder) -> None:
-    if before.samples != now.samples:
-        changed = sorted({sample.path.name for sample in set(before.samples) ^ set(now.samples)})
+    if before.samples != (samples := with_known_groups(now.samples, before.samples)):
+        changed = sorted({sample.path.name for sample in set(before.samples) ^ set(samples)})
         raise LookalikeError(
             f"The data have changed since {run.path} began: {some_of(changed) or 'their order'}. "
             "Restore them, or start anew with --overwrite."
