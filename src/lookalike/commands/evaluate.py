@@ -11,6 +11,7 @@ from lookalike.data.cache.images import ImageCache
 from lookalike.data.checks.inspection import inspect_dataset
 from lookalike.data.checks.leaks import leaked_queries
 from lookalike.data.dataset import Dataset
+from lookalike.data.patients import with_known_groups
 from lookalike.data.reading import read_dataset
 from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError
@@ -88,7 +89,8 @@ def evaluate_other(
 
 def unseen_rows(run: RunFolder, config: Config, dataset: Dataset, on: Split | None) -> tuple[np.ndarray, int]:
     """The rows of other data that the run did not train on, and how many it did."""
-    own, trained_splits = read_split(run.split).samples, ("train", "val") if config.budget.refit else ("train",)
+    own = with_known_groups(read_split(run.split).samples, dataset.samples)
+    trained_splits = ("train", "val") if config.budget.refit else ("train",)
     trained = {one.digest for one in own if one.split in trained_splits}
     split_of, digests = {one.digest: one.split for one in own}, [one.digest for one in dataset.samples]
     chosen = [row for row, one in enumerate(dataset.samples) if on in (None, one.split or split_of.get(one.digest))]
