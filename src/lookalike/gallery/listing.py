@@ -8,6 +8,7 @@ from unicodedata import normalize
 from lookalike.console import note
 from lookalike.data.dataset import Dataset
 from lookalike.data.images.pictures import stamp
+from lookalike.data.patients import known_forms
 from lookalike.data.tables.cells import column_key
 from lookalike.errors import some_of
 from lookalike.gallery.case import Case
@@ -34,6 +35,8 @@ def in_known_spelling(cases: list[Case], stored: Iterable[Case], classes: Iterab
     stored = list(stored)
     labels = {_folded(label): label for label in [*(case.label for case in stored), *classes]}
     groups = {_folded(case.group): case.group for case in stored}
+    forms = known_forms((case.group for case in cases), (case.group for case in stored))
+    groups |= {_folded(group): form for group, form in forms.items()}
     columns = {column_key(name): name for case in stored[:1] for name in case.columns}
     return [
         replace(
