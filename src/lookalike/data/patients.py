@@ -80,9 +80,12 @@ def known_forms(groups: Iterable[str], known: Iterable[str]) -> dict[str, str]:
     0.1.0 stored a column's ids as they were, also for `--group PatientID`.
     """
     known = set(known) - {""}
-    new, forms = set(groups) - known - {""}, {}
+    new = set(groups) - known - {""}
+    forms: dict[str, str] = {}
     if any(map(key_mark, new)):
         forms |= {hashed: one for hashed, one in _by_hash(known).items() if hashed in new}
+    if forms:
+        note(f"{len(forms):,} patients are known by their own ids here, which stay as they are and are not hashed.")
     if any(map(key_mark, known)):
         forms |= {one: hashed for hashed, one in _by_hash(new).items() if hashed in known}
     return forms

@@ -17,6 +17,8 @@ from lookalike.data.tables.cells import TABLE_SUFFIXES, Cells, read_cells
 from lookalike.data.tables.reader import expected_columns, read_table
 from lookalike.errors import LookalikeError
 
+_INVISIBLE = re.compile(r"[\x00-\x08\xad\u200b-\u200f\u2060\ufeff]")
+
 
 def read_dataset(settings: DataSettings, labelled: bool = True, like: DataSettings | None = None) -> Dataset:
     """If not `labelled`, labels are read where there are some, and an image needs none.
@@ -110,7 +112,8 @@ def _refuse_near_spellings(names: set[str], gap: str, what: str) -> None:
     """`gap` stands for any run of spaces: the groups `1 11` and `11 1` are two."""
     spellings = defaultdict(list)
     for name in sorted(names):
-        spellings[re.sub(r"(?<=\d)\.0+$", "", gap.join(normalize("NFC", name).casefold().split()))].append(name)
+        words = _INVISIBLE.sub("", normalize("NFC", name)).casefold().split()
+        spellings[re.sub(r"(?<=\d)\.0+$", "", gap.join(words))].append(name)
     for variants in spellings.values():
         if len(variants) > 1:
             listing = " and ".join(map(repr, variants))

@@ -153,6 +153,10 @@ def _with_second_table(
     images.refuse_if_mostly_missing(row for row in cells.rows if not labelled or (label is not None and row[label]))
     second, wanted = read_cells(absolute(settings.join), [*expected, *cells.header]), expected[1:]
     keys = key_columns(cells, second, images.index, settings)
+    if label is None and (their_label := second.find(settings.label or "label")) is not None:
+        # Rows that are sure to get a label can be tried before the join, which takes far longer.
+        sure = {row[keys[1]] for row in second.rows if row[their_label]}
+        images.refuse_if_mostly_missing(row for row in cells.rows if row[keys[0]] in sure)
     cells, unmatched = joined(cells, second, wanted, keys, by_images=keys[0] == images.index)
     if unmatched:
         dataset.warn(f"{len(unmatched)} rows have no partner in the joined table: lines {some_of(unmatched)}.")
@@ -160,7 +164,7 @@ def _with_second_table(
 
 
 def _split(text: str, where: str) -> str:
-    split = split_named(text)
+    split = split_named(normalize("NFKC", text))
     if split is None:
         raise LookalikeError(f"{where}: the split {text!r} is not train, val or test. Correct it.")
     return split
