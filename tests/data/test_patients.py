@@ -91,15 +91,17 @@ def test_no_file_of_a_run_holds_an_id(cases, quick_flags, command, tmp_path, und
 
 def test_a_run_that_stored_the_ids_themselves_goes_on(cases, quick_flags, command, tmp_path, monkeypatch, pictures):
     run, first, later = tmp_path / "run", cases("first.csv", slice(0, None, 2)), cases("later.csv", slice(1, None, 2))
+    flags = ["--group", "PatientID", "--keep-columns", "patient_id", *quick_flags]
     with monkeypatch.context() as patch:
         patch.setattr(reading, "hash_groups", lambda dataset: None)  # As 0.1.0 did.
-        assert command("train", first, "-o", run, "--group", "PatientID", *quick_flags).code == 0
+        assert command("train", first, "-o", run, *flags).code == 0
         command("index", run, first, "--json").json()
     homes = {one.group: one.split for one in read_split(run / "split.csv").samples}
     assert "SECRET0" in homes
 
     assert command("train", first, "-o", run, "--resume").code == 0
     assert "have the group of a training image" in command("evaluate", run, later).err
+    assert not command("index", run, first, "--json").json()["updated"]
     command("index", run, later, "--json").json()
     assert {row["group"] for row in command("search", run, pictures[0], "-k", 120, "--json").json()} == set(homes)
 

@@ -8,7 +8,7 @@ from unicodedata import normalize
 from lookalike.console import note
 from lookalike.data.dataset import Dataset
 from lookalike.data.images.pictures import stamp
-from lookalike.data.patients import known_forms
+from lookalike.data.patients import key_mark, known_forms
 from lookalike.data.tables.cells import column_key
 from lookalike.errors import some_of
 from lookalike.gallery.case import Case
@@ -43,7 +43,10 @@ def in_known_spelling(cases: list[Case], stored: Iterable[Case], classes: Iterab
             case,
             label=labels.setdefault(_folded(case.label), case.label),
             group=groups.setdefault(_folded(case.group), case.group),
-            columns={columns.get(column_key(name), name): value for name, value in case.columns.items()},
+            columns={
+                columns.get(column_key(name), name): forms.get(value, value) if key_mark(value) else value
+                for name, value in case.columns.items()
+            },
         )
         for case in cases
     ]
