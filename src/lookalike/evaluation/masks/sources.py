@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from lookalike.commands.train import train
+from lookalike.data.patients import with_known_groups
 from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError
 from lookalike.models.backbones.sources import locate
@@ -90,6 +91,7 @@ def _sibling(method: str, run: RunFolder, out: Path, settings: SegmentSettings, 
         resume=True,
     )
     sibling = train(None, out / "runs" / method, own, shared)
-    if read_split(sibling.split).samples != read_split(run.split).samples:
+    own_samples = read_split(run.split).samples
+    if with_known_groups(read_split(sibling.split).samples, own_samples) != own_samples:
         raise LookalikeError(f"The data have changed since {run.path} was trained. Restore them, or train it again.")
     return sibling
