@@ -11,11 +11,13 @@ from lookalike.data.dataset import Dataset
 from lookalike.data.folders import read_folder
 from lookalike.data.images.files import absolute
 from lookalike.data.layouts import recognise
-from lookalike.data.patients import group_by_patient, is_patient_tag
+from lookalike.data.patients import asks_for_hash, group_by_patient, hash_groups, is_patient_tag, key_mark
 from lookalike.data.settings import DataSettings
 from lookalike.data.tables.cells import TABLE_SUFFIXES, Cells, read_cells
 from lookalike.data.tables.reader import expected_columns, read_table
 from lookalike.errors import LookalikeError
+
+_INVISIBLE = re.compile(r"[\x00-\x08\xad\u200b-\u200f\u2060\ufeff]")
 
 
 def read_dataset(settings: DataSettings, labelled: bool = True, like: DataSettings | None = None) -> Dataset:
@@ -50,7 +52,19 @@ def read_dataset(settings: DataSettings, labelled: bool = True, like: DataSettin
     if labelled:
         _refuse_near_spellings({sample.label for sample in dataset.samples}, "", f"{source}: the labels")
         _refuse_near_spellings({sample.group for sample in dataset.samples}, " ", f"{source}: the groups")
+    if cells and dataset.has_group_column:
+        column = settings.group or "group"
+        if asks_for_hash(settings.group):
+            hash_groups(dataset)
+        elif settings.group or (cells.path == source and not settings.synthetic):
+            _say_ids_are_stored(dataset, column)
     return dataset
+
+
+def _say_ids_are_stored(dataset: Dataset, column: str) -> None:
+    if any(sample.group and not key_mark(sample.group) for sample in dataset.samples):
+        fix = "pass" if is_patient_tag(column) else "call the column PatientID and pass"
+        note(f"The ids in the column {column} are stored as they are. For keyed hashes, {fix} --group PatientID.")
 
 
 def has_unseen_classes(source: str) -> bool:
@@ -98,7 +112,8 @@ def _refuse_near_spellings(names: set[str], gap: str, what: str) -> None:
     """`gap` stands for any run of spaces: the groups `1 11` and `11 1` are two."""
     spellings = defaultdict(list)
     for name in sorted(names):
-        spellings[re.sub(r"(?<=\d)\.0+$", "", gap.join(normalize("NFC", name).casefold().split()))].append(name)
+        words = _INVISIBLE.sub("", normalize("NFC", name)).casefold().split()
+        spellings[re.sub(r"(?<=\d)\.0+$", "", gap.join(words))].append(name)
     for variants in spellings.values():
         if len(variants) > 1:
             listing = " and ".join(map(repr, variants))
