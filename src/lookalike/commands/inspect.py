@@ -10,7 +10,7 @@ from lookalike.data.images.files import absolute
 from lookalike.data.reading import has_unseen_classes, read_dataset
 from lookalike.data.splits import assign_splits, warn_of_unscored
 from lookalike.data.views import ViewSettings
-from lookalike.errors import LookalikeError, some_of
+from lookalike.errors import LookalikeError
 from lookalike.planning.options import InspectOptions
 from lookalike.report.inspection.page import write_inspection
 from lookalike.settings import parse_settings
@@ -30,12 +30,12 @@ def inspect(data: str | Path, out: str | Path | None, options: InspectOptions) -
         dataset = read_dataset(settings)
     except Unlabelled as error:
         dataset = read_dataset(settings, labelled=False)
-        dataset.warn(f"Training needs labels: {str(error).replace(str(source), source.name)}")
+        dataset.warn("Training needs labels.", [str(error).replace(str(source), source.name).removesuffix(".")])
 
     inspection = inspect_dataset(dataset, window, cache)
     if dataset.skipped:
-        listing = some_of(f"{Path(name).name} ({reason})" for name, reason in dataset.skipped.items())
-        dataset.warn(f"{len(dataset.skipped):,} images could not be read: {listing}.")
+        names = (f"{Path(name).name} ({reason})" for name, reason in dataset.skipped.items())
+        dataset.warn(f"{len(dataset.skipped):,} images could not be read.", names)
     if settings.split_from or settings.unseen_classes:
         settings.unseen_classes |= options.unseen_classes is None and has_unseen_classes(settings.source)
         assign_splits(dataset, settings)

@@ -1,5 +1,7 @@
 """A list of images with their labels, groups and splits."""
 
+import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -44,8 +46,15 @@ class Dataset:
     kept: dict[Path, dict[str, str]] = field(default_factory=dict)
     """Each image's cells in the columns that were asked for."""
     has_group_column: bool = False
-    without_pixels: int = 0
-    """How many DICOM files were directories, reports and the like."""
+    passed_over: Counter[str] = field(default_factory=Counter)
+    """How many files of each kind, such as masks, are no images. Unlike those in `skipped`, they are no fault."""
+    inner_folder: Path | None = None
+    """The folder that was probably meant, if the one given only wraps it."""
+
+    @property
+    def without_pixels(self) -> int:
+        """How many DICOM files were directories, reports and the like."""
+        return self.passed_over[_kind(NO_PIXELS)]
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -77,27 +86,45 @@ class Dataset:
         self.samples = [sample for sample in self.samples if str(sample.path) not in self.skipped]
         self.check_skipped()
 
+    def pass_over(self, kinds: dict[str, str]) -> None:
+        """Count files, given by name with their kinds."""
+        if kinds:
+            self.passed_over.update(kinds.values())
+            note(f"Passing over {len(kinds):,} files ({_counted(Counter(kinds.values()))}), such as {min(kinds)}.")
+
     def count_without_pixels(self) -> None:
-        """They are no fault, and so leave `skipped`."""
-        if names := [name for name, reason in self.skipped.items() if reason == NO_PIXELS]:
-            self.without_pixels += len(names)
-            note(f"Passing over {len(names):,} DICOM files without pixels, such as directories and reports.")
-        for name in names:
-            del self.skipped[name]
+        """Sound files that hold no image, with pixels or without, move from `skipped` to `passed_over`."""
+        names = [name for name, reason in self.skipped.items() if is_no_fault(reason)]
+        self.pass_over({name: _kind(self.skipped.pop(name)) for name in names})
 
     def check_skipped(self) -> None:
         """List what was skipped, and stop if it is so much that the cause is probably systematic."""
         self.count_without_pixels()
         if not self.skipped:
-            if self.without_pixels and not self.samples:
-                raise LookalikeError("None of the DICOM files has pixels. Check the path.")
+            if self.passed_over and not self.samples:
+                raise LookalikeError(f"None of the files is an image ({_counted(self.passed_over)}). Check the path.")
             return
         total = len(self) + len(self.skipped)
-        listing = some_of((f"{name} ({reason})" for name, reason in self.skipped.items()), limit=10)
+        names = (f"{name} ({reason})" for name, reason in self.skipped.items())
         summary = f"{len(self.skipped)} of {total} images could not be read"
         if len(self.skipped) > max(3, 0.1 * total) or not self.samples:
-            raise LookalikeError(f"{summary}, too many to go on: {listing}. Repair or remove them, or check --images.")
-        self.warn(f"{summary} and are skipped: {listing}.")
+            raise LookalikeError(
+                f"{summary}, too many to go on: {some_of(names, 10)}. Repair or remove them, or check --images."
+            )
+        self.warn(f"{summary} and are skipped.", names, limit=10)
+
+
+def is_no_fault(reason: str) -> bool:
+    """Whether a file that was not read for this reason is sound, and only holds something else."""
+    return reason == NO_PIXELS or reason.startswith(NOT_AN_IMAGE)
+
+
+def _kind(reason: str) -> str:
+    return re.sub(r"^an? ", "", reason.removeprefix(NOT_AN_IMAGE))
+
+
+def _counted(kinds: Counter[str]) -> str:
+    return ", ".join(f"{kind} {count:,}" for kind, count in kinds.most_common())
 
 
 def group_codes(groups: Iterable[object]) -> np.ndarray:

@@ -4,63 +4,130 @@ import re
 from pathlib import Path
 from unicodedata import normalize
 
-from lookalike.data.dataset import NO_PIXELS, Dataset, Sample, Unlabelled, split_named
-from lookalike.data.images.files import find_images
+from lookalike.data.dataset import Dataset, Sample, Unlabelled, is_no_fault, split_named
+from lookalike.data.images.files import UNREAD_ADVICE, Found, is_hidden, search
 from lookalike.data.images.reader import PICTURE_SUFFIXES, UnreadableImage, read_whole
+from lookalike.data.images.side_files import is_side_folder
+from lookalike.data.passing_over import each_type_first, pass_over
 from lookalike.errors import LookalikeError, some_of
+from lookalike.storage.run_folder import MARKER
+
+_PAPERWORK_FOLDER = re.compile(r"docs?|documentation|licen[cs]es?|meta(data)?|lists|splits|scripts|code", re.IGNORECASE)
+
+Folders = dict[Path, tuple[str, ...]]
+"""Each image, with the names of the folders that lead to it."""
 
 
 def read_folder(root: Path, labelled: bool) -> Dataset:
-    files = find_images(root)
-    if not files:
-        raise LookalikeError(f"{root} holds no images (JPEG, PNG, TIFF, BMP, WebP or DICOM). Check the path.")
-    folders = {file: file.relative_to(root).parts[:-1] for file in files}
-    if not labelled:
-        return Dataset(
-            [
-                Sample(
-                    file,
-                    next((normalize("NFC", p) for p in parts if not split_named(p)), ""),
-                    split=split_named("".join(parts[:1])) or "",
-                )
-                for file, parts in folders.items()
-            ]
-        )
-
-    top = {parts[0] for parts in folders.values() if parts}
-    splits = _splits_of(top)
-    others = sorted(name for name in top if not splits[name])
-    has_splits = len(others) < len(top)
-    if has_splits and others:
+    found, dataset = search(root), Dataset([])
+    if not found.images:
+        unread = some_of(file.relative_to(root) for file in each_type_first(found.unread))
         raise LookalikeError(
-            f"{root} mixes split folders with other folders of images: {some_of(others)}. "
+            f"{root} holds no images of a type that can be read, only {unread}. {UNREAD_ADVICE}"
+            if unread
+            else f"{root} holds no images, such as JPEG, PNG, TIFF or DICOM files. Check the path."
+        )
+    unlabelled = Unlabelled(f"The images in {root} have no labels. Put them in a folder per class, or give a table.")
+    if labelled and all(file.parent == root for file in (*found.images, *found.unread)):
+        raise unlabelled  # Before anything is said, since the caller may read them again without labels.
+    masks = pass_over(dataset, [found], root)
+    folders = {file: file.relative_to(root).parts[:-1] for file in found.images if file not in masks}
+    if not labelled:
+        for file, parts in folders.items():
+            label = next((normalize("NFC", part) for part in parts if not split_named(part)), "")
+            dataset.samples.append(Sample(file, label, split=split_named("".join(parts[:1])) or ""))
+        return dataset
+
+    splits = _splits_of({parts[0] for parts in folders.values() if parts})
+    depth = 1 if any(splits.values()) else 0
+    others: set[str] = set()
+    loose = []
+    for file, parts in folders.items():
+        if len(parts) > depth and (splits[parts[0]] or not depth):
+            dataset.samples.append(Sample(file, label=normalize("NFC", parts[depth]), split=splits[parts[0]] or ""))
+        elif parts and parts[0] in others:
+            continue
+        elif reason := _why_no_image(file):
+            dataset.skipped[str(file)] = reason
+        elif parts and not splits[parts[0]]:
+            others.add(parts[0])
+        else:
+            loose.append(file.relative_to(root))
+    if others:
+        raise LookalikeError(
+            f"{root} mixes split folders with other folders of images: {some_of(sorted(others))}. "
             "Move those under train/, val/ or test/, or out of the data."
         )
-
-    depth = 1 if has_splits else 0
-    dataset = Dataset(
-        [
-            Sample(file, label=normalize("NFC", parts[depth]), split=splits[parts[0]] or "")
-            for file, parts in folders.items()
-            if len(parts) > depth
-        ]
-    )
     if not dataset.samples:
-        raise Unlabelled(f"The images in {root} have no labels. Put them in a folder per class, or give a table.")
-    loose = [file for file, parts in folders.items() if len(parts) <= depth]
-    dataset.skipped = {str(file): NO_PIXELS for file in loose if _has_no_pixels(file)}
-    if names := [file.relative_to(root) for file in loose if str(file) not in dataset.skipped]:
-        dataset.warn(f"{len(names)} images lie in no class folder and are skipped: {some_of(names)}.")
+        raise unlabelled
+    if loose:
+        dataset.warn(f"{len(loose)} images lie in no class folder and are skipped.", loose)
+    _warn_of_empty_classes(dataset, root, folders, found, [name for name, split in splits.items() if split])
+    _warn_of_wrapping(dataset, root, {folders[sample.path] for sample in dataset.samples}, depth)
     return dataset
 
 
-def _has_no_pixels(file: Path) -> bool:
+def _why_no_image(file: Path) -> str | None:
     try:
         if file.suffix.lower() not in PICTURE_SUFFIXES:
             read_whole(file, None)
     except UnreadableImage as error:
-        return error.reason == NO_PIXELS
-    return False
+        return error.reason if is_no_fault(error.reason) else None
+    return None
+
+
+def _warn_of_empty_classes(dataset: Dataset, root: Path, folders: Folders, found: Found, splits: list[str]) -> None:
+    """Of folders that lie where a class or a split would, and give no image."""
+    filled = {root.joinpath(*parts[:length]) for parts in set(folders.values()) for length in (1, 2)}
+    with_unread = {above for home in {file.parent for file in found.unread} for above in (home, *home.parents)}
+    empty = [
+        folder
+        for parent in (root, *(root / name for name in sorted(splits)))
+        for folder in sorted(parent.iterdir())
+        if folder not in filled and folder.is_dir() and not is_hidden(folder.name) and not _holds_runs(folder)
+        if not is_side_folder(folder.name) and (folder in with_unread or not _PAPERWORK_FOLDER.fullmatch(folder.name))
+    ]
+    if empty:
+        dataset.warn(
+            f"{len(empty):,} folders hold no image that can be read, so a whole class may be missing. "
+            "Fill them, convert their files, or remove them.",
+            (f"{folder.relative_to(root).as_posix()}/" for folder in empty),
+            limit=20,
+        )
+
+
+def _holds_runs(folder: Path) -> bool:
+    return (folder / MARKER).exists() or any(folder.glob(f"*/{MARKER}"))
+
+
+def _warn_of_wrapping(dataset: Dataset, root: Path, homes: set[tuple[str, ...]], depth: int) -> None:
+    """Unpacking an archive often leaves one folder around the classes, which then passes for the only class."""
+    inner = [_wrapping(start, homes) for start in sorted({parts[:depth] for parts in homes})]
+    if not all(parts and len(parts) > depth for parts in inner):
+        return
+    names = ["/".join([root.name, *parts, ""]) for parts in inner]
+    if len(inner) == 1:
+        dataset.inner_folder = root.joinpath(*inner[0])
+        dataset.warn(
+            "All images lie under one folder, which counts as their only class. "
+            "If the classes or splits lie further down, give the folder that holds them as DATA.",
+            names,
+        )
+    else:
+        dataset.warn(
+            "In each split all images lie under one folder, which counts as their only class. "
+            "If the classes lie further down, move them up, out of the folders that hold them.",
+            names,
+        )
+
+
+def _wrapping(start: tuple[str, ...], homes: set[tuple[str, ...]]) -> tuple[str, ...]:
+    """The first folder from `start` down that holds several folders of images. Empty if there is none."""
+    while True:
+        below = {parts[len(start)] for parts in homes if parts[: len(start)] == start and len(parts) > len(start)}
+        if len(below) != 1:
+            return start if below else ()
+        start = (*start, *below)
 
 
 def _splits_of(names: set[str]) -> dict[str, str | None]:

@@ -22,7 +22,7 @@ def mark_duplicates(dataset: Dataset, thumbnails: Thumbnails) -> list[Pair]:
     if crowded := _crowded_classes(dataset, sets, files):
         dataset.warn(
             "Most images of these classes are too alike to tell copies among them, so only identical files count as "
-            f"duplicates there: {some_of(sorted(set(crowded.values())))}."
+            f"duplicates there ({some_of(sorted(set(crowded.values())))})."
         )
         near = [pair for pair in near if sets[pair.first] not in crowded]
         sets = _linked(near, files)

@@ -8,13 +8,13 @@ import numpy as np
 
 from lookalike.data.cache.survey import survey
 from lookalike.data.checks.duplicates import differing, duplicate_sets, mark_duplicates
+from lookalike.data.checks.flat_images import takes_window, warn_of_flat_images
 from lookalike.data.checks.leaks import leaking_duplicates, leaking_groups
 from lookalike.data.checks.near_duplicates import Pair
 from lookalike.data.dataset import SPLITS, Dataset, group_codes
 from lookalike.data.images.tones import Window
 from lookalike.data.patients import key_mark
 from lookalike.data.splits import unscored_classes
-from lookalike.errors import some_of
 from lookalike.storage.cache import Cache
 
 
@@ -48,6 +48,7 @@ class Inspection:
             "unreadable": list(dataset.skipped),
             "reasons": dataset.skipped,
             "without_pixels": dataset.without_pixels,
+            "passed_over": dict(dataset.passed_over.most_common()),
             "duplicates": paths(sets),
             "label_conflicts": paths(differing(dataset, sets, "label")),
             "leaks": paths(list(map(list, leaks))),
@@ -58,19 +59,24 @@ class Inspection:
 
 def inspect_dataset(dataset: Dataset, window: Window | None, cache: Cache) -> Inspection:
     """Reads every file. Unreadable ones move to `dataset.skipped`, and the others get their digests and duplicates."""
+    classes = {sample.label for sample in dataset.samples} - {""}
     found = survey(dataset, window, cache)
     if not dataset.samples:
         dataset.check_skipped()
+    if lost := sorted(classes - {sample.label for sample in dataset.samples}):
+        dataset.warn(
+            f"{len(lost):,} classes are left out, since none of their files is an image that can be read.", lost
+        )
+    warn_of_flat_images(dataset, found.thumbnails.grey, found.formats, window)
     pairs = mark_duplicates(dataset, found.thumbnails)
     if conflicts := differing(dataset, duplicate_sets(dataset), "label"):
         names = (" = ".join(dataset.samples[row].path.name for row in rows[:3]) for rows in conflicts)
-        dataset.warn(f"{len(conflicts):,} sets of duplicates have more than one label: {some_of(names, 4)}.")
+        dataset.warn(f"{len(conflicts):,} sets of duplicates have more than one label.", names, limit=4)
     by_patient = dataset.has_group_column or any(key_mark(one.group) for one in dataset.samples)
     if any(kind.startswith("DICOM") for kind in set(found.formats)) and not by_patient:
         dataset.warn(
             "These DICOM files are not grouped by patient. To keep each patient in one split, pass --group PatientID."
         )
-    # A deep image's format has its depth after a comma, as in "PNG, 16 bits".
-    if window and not any(kind.startswith("DICOM") or "," in kind for kind in set(found.formats)):
+    if window and not any(map(takes_window, set(found.formats))):
         dataset.warn("--window changes nothing here, since it is for DICOM files and images of more than 8 bits.")
     return Inspection(dataset, window, found.sizes, found.formats, pairs)

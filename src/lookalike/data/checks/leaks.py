@@ -4,7 +4,6 @@ import numpy as np
 
 from lookalike.data.checks.duplicates import differing, duplicate_sets, rows_sharing
 from lookalike.data.dataset import Dataset
-from lookalike.errors import some_of
 
 _SEEN_BEFORE = {"val": ("train",), "test": ("train", "val")}
 
@@ -34,5 +33,6 @@ def warn_of_leaks(dataset: Dataset) -> None:
         if names:
             dataset.warn(
                 f"THE SPLIT LEAKS. {len(names):,} {what} lie in more than one split, which flatters the figures. "
-                f"For a new one, pass --split none. They are: {some_of(names)}."
+                "For a new one, pass --split none.",
+                names,
             )

@@ -1,32 +1,48 @@
-"""Finding the image files under a folder, without their masks."""
+"""Finding the image files under a folder, and what else lies there."""
 
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
-from lookalike.console import note, warn
+from lookalike.console import warn
 from lookalike.data.images.reader import DICOM_MARK_ENDS, IMAGE_SUFFIXES, is_dicom
-from lookalike.errors import LookalikeError, some_of
+from lookalike.data.images.side_files import MASK_ENDING as MASK_ENDING
+from lookalike.data.images.side_files import known_by_name
+from lookalike.data.images.side_files import without_suffix as without_suffix
+from lookalike.errors import LookalikeError, Message
 from lookalike.storage.run_folder import MARKER
 
-MASK_ENDING = re.compile(r"[_\-. ](mask|segmentation|seg|gt)([_\- ]?\d+)?$", re.IGNORECASE)
-_MASK_FOLDER = re.compile(
-    r"(.*[_\- ])?(masks?|gt|labels|annotations|segmentations?|ground[_\- ]?truths?)", re.IGNORECASE
+UNREAD_ADVICE = "If they are images, convert them to PNG, TIFF or DICOM."
+# These are no images anywhere. Every other file is named if it is not read.
+_PAPERWORK = re.compile(
+    r"(read_?me|licen[cs]e|copying|copyright|notice|citation|attribution|changelog|authors)([\W_].*)?|"
+    r"version|lockfile|makefile|icon\r|(md5|sha\d+)sums?|"
+    r".*\.(txt|md|rst|csv|tsv|xlsx?|xlsm|ods|parquet|jsonl?|geojson|xml|xmp|ya?ml|toml|ini|cfg|log|html?|css|js|"
+    r"bib|cff|md5|sha\d+|db|url|lnk|py|ipynb|sh|r|m)",
+    re.IGNORECASE,
 )
-_UNSUPPORTED_SUFFIXES = (".gif", ".heic", ".avif", ".nii", ".nii.gz", ".jp2", ".svs", ".mha", ".nrrd")
+# A paper or the download itself may lie at the top. Further down, or in numbers, these may hold the images.
+_ENCLOSURE = re.compile(r".*\.(pdf|docx?|odt|rtf|pptx?|zip|tar|tar\.gz|tgz|7z|rar)", re.IGNORECASE)
+_MOST_ENCLOSURES = 5
 _SYSTEM_FOLDERS = frozenset({"__MACOSX", "$RECYCLE.BIN", "System Volume Information", "@eaDir"})
+
+
+@dataclass(frozen=True)
+class Found:
+    """The files under a folder, in a stable order."""
+
+    images: list[Path]
+    side_files: dict[Path, str]
+    """Masks and the like, each with its kind."""
+    unread: list[Path]
+    """Files of other types, without licences, tables and the like."""
 
 
 def absolute(path: str | Path) -> Path:
     """Unlike `Path.resolve`, this keeps a symlink's own name."""
     return Path(os.path.normpath(Path(path).expanduser().absolute()))
-
-
-def without_suffix(name: str) -> str:
-    """Only an image's suffix goes, since a DICOM file may be called 1.2.840.17."""
-    stem, dot, suffix = name.rpartition(".")
-    return stem if stem and (dot + suffix).lower() in IMAGE_SUFFIXES else name
 
 
 def is_image(file: Path) -> bool:
@@ -42,16 +58,26 @@ def is_image(file: Path) -> bool:
         return not file.suffix  # So that it is reported as unreadable.
 
 
+def search(root: Path) -> Found:
+    pictures: list[Path] = []
+    others: list[Path] = []
+    for file in walk(root):
+        (pictures if is_image(file) else others).append(file)
+    enclosures = [file for file in others if file.parent == root and _ENCLOSURE.fullmatch(file.name)]
+    expected = enclosures if pictures and len(enclosures) <= _MOST_ENCLOSURES else []
+    unread = [file for file in others if file not in expected and not _PAPERWORK.fullmatch(file.name)]
+    side_files = known_by_name(pictures, root)
+    return Found([file for file in pictures if file not in side_files], side_files, unread)
+
+
 def find_images(root: Path, quiet: bool = False) -> list[Path]:
-    """All images under `root`, in a stable order."""
-    files = list(walk(root))
-    if not quiet and (others := [file.name for file in files if file.name.lower().endswith(_UNSUPPORTED_SUFFIXES)]):
-        warn(f"Passing over files in a format that cannot be read: {some_of(others)}. Convert them to PNG.")
-    files = list(filter(is_image, files))
-    masks = _masks_among(files, root)
-    if masks and not quiet:
-        note(f"Passing over {len(masks):,} masks, such as {min(masks).relative_to(root)}.")
-    return [file for file in files if file not in masks]
+    """For looking images up. Where a folder's files are the data, `search` it, so that none goes unmentioned."""
+    found = search(root)
+    # Anything may lie around a table, whose rows are missed one by one. This only tells why many may be.
+    if not quiet and 10 * len(found.unread) > len(found.images):
+        names = (file.name for file in found.unread)
+        warn(Message(f"Passing over {len(found.unread):,} files of a type that cannot be read. {UNREAD_ADVICE}", names))
+    return found.images
 
 
 def is_hidden(name: str) -> bool:
@@ -75,17 +101,3 @@ def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
             yield path
         elif not (path / MARKER).exists():
             yield from walk(path, (*above, real))
-
-
-def _masks_among(files: list[Path], root: Path) -> set[Path]:
-    """A name alone is no proof (`with_mask.jpg` may be a portrait): some file of its folder must pair with an image."""
-    mask_folders = {
-        folder
-        for folder in {file.parent for file in files}
-        if any(_MASK_FOLDER.fullmatch(part) for part in folder.relative_to(root).parts)
-    }
-    suspects = {file for file in files if file.parent in mask_folders or MASK_ENDING.search(file.stem)}
-    image_stems = {without_suffix(file.name).casefold() for file in files if file not in suspects}
-    proven = {file.parent for file in suspects if MASK_ENDING.sub("", file.stem).casefold() in image_stems}
-    plain = {file for file in files if file.stem.casefold() in ("mask", "segmentation") and len(files) > 1}
-    return plain | {file for file in suspects if file.parent in proven}

@@ -35,13 +35,14 @@ def summary_lines(facts: dict[str, Any]) -> list[str]:
 
     sizes = dict.fromkeys("×".join(map(str, facts["sizes"][end])) for end in ("smallest", "largest"))
     sets = facts["duplicates"]
+    passed = facts["passed_over"]
     lines = {
         "Images": f"{facts['images']:,} of {' to '.join(sizes)} pixels ({counted(facts['formats'])})",
         "Classes": counted(facts["classes"]) or "none given",
         "Groups": f"{facts['groups']:,}" if facts["groups"] < facts["images"] else "each image is its own",
         "Splits": counted(facts["splits"]) or "none given",
         "Unreadable": f"{len(facts['unreadable']):,}",
-        "DICOM files without pixels": facts["without_pixels"] and f"{facts['without_pixels']:,}",
+        "Passed over": passed and f"{sum(passed.values()):,} files ({counted(passed)})",
         "Duplicates": f"{sum(map(len, sets)):,} images in {len(sets):,} sets" if sets else "0",
         "Sets with several labels": sets and f"{len(facts['label_conflicts']):,}",
         "Groups and sets that cross splits": facts["splits"] and f"{len(facts['leaks']):,}",

@@ -1,0 +1,160 @@
+"""Masks and other files that lie beside the images, and are named after them."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from lookalike.data.images.reader import IMAGE_SUFFIXES, PICTURE_SUFFIXES, UnreadableImage, read_whole
+
+MASK, SIDE_FILE = "mask", "side file"
+MASK_ENDING = re.compile(r"[_\-. ](mask|segmentation|seg|gt)([_\- ]?\d+)?$", re.IGNORECASE)
+_MASK_FOLDER = re.compile(
+    r"(.*[_\- ])?(masks?|gt|labels|annotations|segmentations?|ground[_\- ]?truths?)", re.IGNORECASE
+)
+# Words such as "lesion", "label" and "roi" are missing on purpose: they also name close-ups.
+_MASK_WORD = re.compile(r"masks?|segmentations?|ground ?truths?")
+_SIDE_WORD = re.compile(r"superpixels?|overlays?|thumb(nail)?s?")
+_IMAGE_FOLDER = re.compile(r"(.*[_\- ]|jpeg|png)?(images?|imgs?)(tr|ts)?", re.IGNORECASE)
+_IMAGE_WORD = re.compile(r"^(image|img)[_\-. ]?|[_\-. ](image|img)$")
+_VIEW_WORD = re.compile(
+    r"[a-z]|left|right|od|os|ap|pa|cc|mlo|lat(eral)?|front(al)?|back|side|top|oblique|axial|coronal|sagittal|view|"
+    r"pre|post|before|after|copy|aug\w*|[hv]?flip\w*|rot\w*|mirror\w*|crop\w*|zoom\w*|shift\w*|blur\w*|nois[ey]|"
+    r"bright\w*|contrast|horizontal|vertical|lr|ud|frame|slice|tile|patch"
+)
+_WORD_BREAK = re.compile(r"[_\-. ]+|(?<=\d)(?=[a-z])|(?<=[a-z])(?=\d)")
+_MOST_MASK_COLOURS, _FILES_TO_OPEN = 8, 5
+
+Family = dict[Path, Path]
+"""Files that are named after images in one way, each with its image."""
+
+
+def without_suffix(name: str) -> str:
+    """Only an image's suffix goes, since a DICOM file may be called 1.2.840.17."""
+    stem, dot, suffix = name.rpartition(".")
+    return stem if stem and (dot + suffix).lower() in IMAGE_SUFFIXES else name
+
+
+def is_side_folder(name: str) -> bool:
+    return bool(_MASK_FOLDER.fullmatch(name) or _SIDE_WORD.fullmatch(name.casefold()))
+
+
+def known_by_name(files: list[Path], root: Path) -> dict[Path, str]:
+    """Each mask or side file whose name says so, with its kind. No file is opened."""
+    known = dict.fromkeys(_masks_among(files, root), MASK)
+    files = [file for file in files if file not in known]
+    # Pairing is slow, and most sets have none of these words.
+    if any(word.search(file.stem.casefold()) for file in files for word in (_MASK_WORD, _SIDE_WORD)):
+        for words, family in families(files).items():
+            if _MASK_WORD.fullmatch(words) or _SIDE_WORD.fullmatch(words):
+                known |= dict.fromkeys(family, MASK if _MASK_WORD.fullmatch(words) else SIDE_FILE)
+    if folders := _folders_named(_SIDE_WORD, files, root):
+        stems = {_stem(file) for file in files if file.parent not in folders}
+        known |= {file: SIDE_FILE for file in files if file.parent in folders and _stem(file) in stems}
+    return known
+
+
+def families(files: list[Path]) -> dict[str, Family]:
+    """By what sets them apart from their images: the words added to the name, or else the folder, or the suffix."""
+    stems = {file: _stem(file) for file in files}
+    named: dict[str, dict[Path, Path]] = defaultdict(dict)
+    for file, stem in stems.items():
+        for form in (stem, _IMAGE_WORD.sub("", stem)):
+            named[form].setdefault(file.parent, file)
+    homes: dict[Path, list[Path]] = defaultdict(list)
+    for folder in sorted({file.parent for file in files}):
+        if place := _place_beside(folder):
+            homes[place].append(folder)
+
+    found: dict[str, Family] = defaultdict(dict)
+    for folder, own in _by_folder(files).items():
+        beside = [] if _place_beside(folder) else [(home, name) for at, name in _places(folder) for home in homes[at]]
+        for file in own:
+            for words, image in _namesakes(file, stems[file], named, beside):
+                if image and image != file:
+                    found[words][file] = image
+                    break
+    return found
+
+
+def is_another_view(words: str) -> bool:
+    """Whether these words, added to an image's name, are the usual ones for a view or an augmented copy."""
+    return all(map(_VIEW_WORD.fullmatch, words.split()))
+
+
+def masks_in(family: Family) -> list[Path]:
+    """The files much smaller than their images, if a sample of them has a few colours where the images have many."""
+    try:
+        small = [
+            file
+            for file, image in family.items()
+            if file.suffix.lower() in PICTURE_SUFFIXES and 2 * file.stat().st_size < image.stat().st_size
+        ]
+        sample = small[:: max(1, len(small) // _FILES_TO_OPEN)]
+        return small if all(_is_mask_of(file, family[file]) for file in sample) else []
+    except (OSError, UnreadableImage):
+        return []
+
+
+def _is_mask_of(file: Path, image: Path) -> bool:
+    mask = read_whole(file, None)
+    if mask.getcolors(_MOST_MASK_COLOURS) is None:
+        return False
+    picture = read_whole(image, None)
+    return picture.size == mask.size and picture.getcolors(_MOST_MASK_COLOURS) is None
+
+
+def _namesakes(
+    file: Path, stem: str, named: dict[str, dict[Path, Path]], beside: list[tuple[Path, str]]
+) -> Iterator[tuple[str, Path | None]]:
+    """The images that a file may be named after, the likeliest first. A number alone marks another image."""
+    cuts = [(stem[: gap.start()], stem[gap.end() :]) for gap in _WORD_BREAK.finditer(stem)]
+    for base, added in [*reversed(cuts), *((end, start) for start, end in cuts)]:
+        if base in named and (words := " ".join(re.findall(r"[^\W\d_]+", added))):
+            for folder in (file.parent, *(home for home, _ in beside)):
+                yield words, named[base].get(folder)
+    for home, name in beside:
+        yield f"{name.casefold()}/", named[stem].get(home)
+    if (twin := named[stem][file.parent]).suffix != file.suffix and _stem(twin) == stem:
+        yield file.suffix.lower(), twin
+
+
+def _places(folder: Path) -> Iterator[tuple[Path, str]]:
+    """Its path with each of the last names blanked in turn, and that name. Folders side by side share a place."""
+    parts = folder.parts
+    for index in range(len(parts) - 1, max(0, len(parts) - 4), -1):
+        yield Path(*parts[:index], "*", *parts[index + 1 :]), parts[index]
+
+
+def _place_beside(folder: Path) -> Path | None:
+    """Only beside a folder such as `images` does the same name mean a pair: any two classes may each have a 1.png."""
+    return next((place for place, name in _places(folder) if _IMAGE_FOLDER.fullmatch(name)), None)
+
+
+def _by_folder(files: list[Path]) -> dict[Path, list[Path]]:
+    folders = defaultdict(list)
+    for file in files:
+        folders[file.parent].append(file)
+    return folders
+
+
+def _stem(file: Path) -> str:
+    return without_suffix(file.name).casefold()
+
+
+def _folders_named(pattern: re.Pattern[str], files: list[Path], root: Path) -> set[Path]:
+    return {
+        folder
+        for folder in {file.parent for file in files}
+        if any(pattern.fullmatch(part.casefold()) for part in folder.relative_to(root).parts)
+    }
+
+
+def _masks_among(files: list[Path], root: Path) -> set[Path]:
+    """A name alone is no proof (`with_mask.jpg` may be a portrait): some file of its folder must pair with an image."""
+    mask_folders = _folders_named(_MASK_FOLDER, files, root)
+    suspects = {file for file in files if file.parent in mask_folders or MASK_ENDING.search(file.stem)}
+    image_stems = {_stem(file) for file in files if file not in suspects}
+    proven = {file.parent for file in suspects if MASK_ENDING.sub("", file.stem).casefold() in image_stems}
+    plain = {file for file in files if file.stem.casefold() in ("mask", "segmentation") and len(files) > 1}
+    return plain | {file for file in suspects if file.parent in proven}
