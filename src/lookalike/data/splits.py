@@ -18,6 +18,11 @@ _HELD_OUT_CLASS_SHARE, _ENOUGH_CLASSES = 0.15, 30
 
 def check_classes(dataset: Dataset, source: str) -> None:
     counts = Counter(sample.label for sample in dataset.samples)
+    if len(counts) < 2 and dataset.inner_folder:
+        raise LookalikeError(
+            f"{source} has only one class, {next(iter(counts))!r}. Training needs at least two: "
+            f"if they lie further down, give {dataset.inner_folder} as DATA."
+        )
     if len(counts) < 2:
         raise LookalikeError(
             f"{source} has only one class, {next(iter(counts))!r}. Training needs at least two: "

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from lookalike.console import note
-from lookalike.data.images.files import find_images, is_image, without_suffix
+from lookalike.data.images.files import Found, is_image, search, without_suffix
 from lookalike.data.tables.cells import Cells, column_key
 from lookalike.data.tables.image_locator import ImageLocator
 from lookalike.errors import LookalikeError, some_of
@@ -21,6 +21,8 @@ class ImageColumn:
         self._rows = cells.rows[:: max(1, len(cells.rows) // _ROWS_TO_TRY)]
         index = cells.require(name, "--image-column") if name else cells.find("path")
         self.index = self._guess(taken) if index is None else index
+        self.searched: dict[Path, Found] = {}
+        """What lies in each folder that a cell has named."""
         self._folders_first = self._names_folders()
 
     def images_of(self, cell: str, where: str) -> tuple[list[Path], Path | None]:
@@ -31,7 +33,10 @@ class ImageColumn:
             raise LookalikeError(
                 f"{where}: {cell!r} matches {some_of(found)}. Give full paths, or narrow the search with --images."
             )
-        return (files, None) if files or not found else (find_images(found[0], quiet=True), found[0])
+        if files or not found:
+            return files, None
+        self.searched[found[0]] = search(found[0])
+        return self.searched[found[0]].images, found[0]
 
     def _names_folders(self) -> bool:
         """Study 7 is a folder even if another has a slice 7.png, and image 1 a file even if a class is called 1."""

@@ -6,6 +6,7 @@ from unicodedata import normalize
 
 from lookalike.data.dataset import Dataset, Sample, split_named
 from lookalike.data.images.files import absolute
+from lookalike.data.passing_over import pass_over
 from lookalike.data.patients import is_patient_tag
 from lookalike.data.settings import DataSettings
 from lookalike.data.tables.cells import Cells, column_key, read_cells
@@ -74,7 +75,8 @@ def read_table(cells: Cells, settings: DataSettings, labelled: bool) -> Dataset:
                     f"{cells.path}: lines {earlier_line} and {line} disagree about {sample.path}. Keep one."
                 )
 
-    dataset.samples = [sample for _, sample in first_seen.values()]
+    masks = pass_over(dataset, images.searched.values(), locator.root)
+    dataset.samples = [sample for _, sample in first_seen.values() if sample.path not in masks]
     dataset.has_group_column = columns["group"] is not None
     _check_groups(cells, dataset)
     if labelled and not (dataset.has_group_column or settings.group):
