@@ -5,18 +5,25 @@ from typing import Any
 
 import numpy as np
 
+from lookalike.console import warn
 from lookalike.data.dataset import group_codes
-from lookalike.errors import LookalikeError
+from lookalike.errors import LookalikeError, some_of
+from lookalike.metrics.arguments import as_column, as_vectors
 from lookalike.metrics.clustering import kmeans
 from lookalike.metrics.retrieval import Embedded, retrieve
 from lookalike.metrics.spectrum import spectral_decay
 from lookalike.metrics.summary import Metrics, Summary
 
+# What a missing label becomes in an array of text.
+_MISSING_AS_TEXT = ("nan", "<NA>", "NaT")
+
 
 def score(vectors: Any, labels: Iterable[Any], groups: Iterable[Any] | None = None) -> Metrics:
     """Search every vector against the others by cosine similarity, and return the metrics.
 
-    A query never retrieves its own group. Without `groups`, every image is a group of its own.
+    A query never retrieves its own group. Without `groups`, every image is a group of its own, as is one whose
+    group is missing. An image whose label is missing is left out, with a warning. Each argument may be an array, a
+    tensor, a list of either, or a pandas object. Rows are matched by position, never by an index.
     """
     embedded, class_names = checked_embeddings(vectors, labels, groups)
     return metrics_of(summarise(embedded), embedded, class_names)
@@ -35,25 +42,28 @@ def summarise(embedded: Embedded) -> Summary:
 
 def checked_embeddings(vectors: Any, labels: Iterable[Any], groups: Iterable[Any] | None) -> tuple[Embedded, list[str]]:
     """Unit vectors with numbered classes and groups, and the class names."""
-    try:
-        vectors = np.asarray(vectors, dtype=np.float32)
-    except (TypeError, ValueError) as error:
-        raise LookalikeError(f"The embeddings are not an array of numbers: {error}.") from error
-    names, codes = np.unique(_as_list(labels), return_inverse=True)
-    group_numbers = np.arange(len(codes)) if groups is None else group_codes(_as_list(groups))
-    if vectors.ndim != 2 or codes.ndim != 1 or not len(vectors) == len(codes) == len(group_numbers):
+    vectors, classes = as_vectors(vectors), as_column(labels, "labels")
+    group_numbers = np.arange(len(classes)) if groups is None else group_codes(as_column(groups, "groups"))
+    if vectors.ndim != 2 or not len(vectors) == len(classes) == len(group_numbers):
         raise LookalikeError(
-            f"Embeddings of shape {vectors.shape} do not fit {len(codes)} labels and {len(group_numbers)} groups. "
+            f"Embeddings of shape {vectors.shape} do not fit {len(classes)} labels and {len(group_numbers)} groups. "
             "Give one row, one label and one group per image."
         )
+    known = np.array([label is not None and label not in _MISSING_AS_TEXT for label in classes], dtype=bool)
+    rows = np.flatnonzero(known)
+    if len(rows) < len(classes):
+        missing = np.flatnonzero(~known)
+        warn(
+            f"{len(missing):,} of {len(classes):,} labels are missing, so these rows are left out: {some_of(missing)}."
+        )
+        vectors = vectors[rows]
+    try:
+        names, codes = np.unique([classes[row] for row in rows], return_inverse=True)
+    except TypeError as error:
+        raise LookalikeError(f"The labels cannot be sorted ({error}). Give them as text or as numbers.") from error
     if len(names) < 2:
         raise LookalikeError("Scoring needs at least two classes: with only one class, every answer is right.")
     lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
-    if len(broken := np.flatnonzero(~np.isfinite(lengths) | (lengths == 0))):
+    if len(broken := rows[~np.isfinite(lengths[:, 0]) | (lengths[:, 0] == 0)]):
         raise LookalikeError(f"{len(broken)} embeddings are zero, NaN or infinite, first in row {broken[0]}.")
-    return Embedded(vectors / lengths, codes, group_numbers), [str(name) for name in names]
-
-
-def _as_list(values: Any) -> list[Any]:
-    # The elements of a tensor hash by identity, so that equal groups would not match.
-    return values.tolist() if hasattr(values, "tolist") else list(values)
+    return Embedded(vectors / lengths, codes, group_numbers[rows]), [str(name) for name in names]
