@@ -14,7 +14,7 @@ def transformer_stages(model: VisionTransformer, own_pooling: bool) -> Stages:
     # In bfloat16 on a CPU the fused kernel is slower at these few tokens, by a third in training.
     if not torch.cuda.is_available() and torch.cpu.get_capabilities().get("avx512_bf16"):
         for block in blocks:
-            block.attn.fused_attn = False
+            block.apply(_unfuse_attention)
     del model.blocks
     channels = [model.embed_dim] * len(blocks)
     stem = _Tokens(model)
@@ -23,6 +23,12 @@ def transformer_stages(model: VisionTransformer, own_pooling: bool) -> Stages:
         return Stages(stem, blocks, channels, nn.Sequential(model.norm, pooling, model.fc_norm, AsMap()))
     layout = TokenLayout(model.num_prefix_tokens, model.has_class_token, tuple(model.patch_embed.grid_size))
     return Stages(stem, blocks, channels, model.norm, layout)
+
+
+def _unfuse_attention(module: Any) -> None:
+    """A parallel block has several attention layers, or is one itself."""
+    if hasattr(module, "fused_attn"):
+        module.fused_attn = False
 
 
 class _Tokens(nn.Module):

@@ -1,0 +1,39 @@
+import json
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from timm.layers import RmsNorm
+from timm.models.vision_transformer import Block, ParallelScalingBlock, ParallelThingsBlock
+from torch import nn
+
+import lookalike
+from lookalike.explain.class_token import patches_in_class_token
+
+
+@pytest.mark.parametrize("norm", [nn.LayerNorm, RmsNorm])
+@pytest.mark.parametrize(
+    "kind", [Block, ParallelThingsBlock, ParallelScalingBlock, partial(ParallelScalingBlock, fuse_out_proj=True)]
+)
+@torch.no_grad()
+def test_the_patches_give_all_of_a_class_token_that_brings_nothing(kind, norm):
+    torch.manual_seed(0)
+    layers = nn.Sequential(kind(16, 2, init_values=1.0, norm_layer=norm, qk_norm=True), norm(16)).eval()
+    for name, parameter in layers.named_parameters():
+        # The query's own bias stays, so that the attention is not even.
+        parameter.normal_(0, 0.5).mul_("bias" not in name or "q_norm" in name)
+    tokens = torch.randn(2, 7, 16)
+    tokens[:, 0] = 0
+    parts = patches_in_class_token(SimpleNamespace(layers=layers), tokens, 6)
+    torch.testing.assert_close(parts.sum(dim=1), layers(tokens)[:, 0], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["vit_small_patch16_18x2_224", "vit_base_patch16_xp_224"])
+def test_parallel_blocks_train_and_explain(name, table, pictures, tmp_path):
+    shape = {"embed_dim": 16, "depth": 2, "num_heads": 2, "img_size": 32}
+    (tmp_path / "config.json").write_text(json.dumps({"architecture": name, "model_args": shape}))
+    options = {"backbone": str(tmp_path), "pretrained": False, "image_size": 32, "steps": 2, "dim": 16}
+    model = lookalike.train(table, tmp_path / "run", settings={"backbone.class_token": True}, **options)
+    assert model.explain(*pictures[:2]).similarity == pytest.approx(np.dot(*model.embed(pictures[:2])), abs=1e-4)
