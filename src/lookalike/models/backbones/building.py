@@ -1,12 +1,15 @@
 """Building a backbone of any family, and the settings that say how much of it to use."""
 
+import pickle
 from pathlib import Path
 
 from pydantic import Field
+from safetensors import SafetensorError
 
 from lookalike.errors import LookalikeError
 from lookalike.models.backbones import dinov2, googlenet, timm_models
 from lookalike.models.backbones.stages import Architecture, Stages
+from lookalike.models.backbones.weights import damaged
 from lookalike.settings import Settings
 
 _BUILDERS = {"timm": timm_models.build, "dinov2": dinov2.build, "googlenet": googlenet.build}
@@ -35,6 +38,8 @@ def build_stages(
 ) -> Stages:
     try:
         return _BUILDERS[architecture.family](architecture, size, weights, own_pooling)
+    except (EOFError, SafetensorError, pickle.UnpicklingError) as error:  # timm reads its weights itself.
+        raise damaged(weights) from error
     except (AssertionError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise unusable(architecture, size, error) from error
 

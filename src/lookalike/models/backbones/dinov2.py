@@ -6,6 +6,7 @@ The names in the published files never change, while those of transformers' modu
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from timm.layers import SwiGLUPacked
 from timm.models import VisionTransformer
@@ -35,10 +36,22 @@ def architecture(name: str, config: dict[str, Any], preprocessor: dict[str, Any]
         "mlp_ratio": config.get("mlp_ratio", 4),
         "swiglu": config.get("use_swiglu_ffn", False),
     }
-    colours = {key: preprocessor[f"image_{key}"] for key in ("mean", "std") if f"image_{key}" in preprocessor}
     return Architecture(
-        name=name, family="dinov2", arguments=arguments, multiple=config["patch_size"], cuts_patches=True, **colours
+        name=name,
+        family="dinov2",
+        arguments=arguments,
+        multiple=config["patch_size"],
+        cuts_patches=True,
+        **colours(preprocessor),
     )
+
+
+def colours(preprocessor: dict[str, Any]) -> dict[str, Any]:
+    """The mean and deviation that it states, which may be one number for all channels."""
+    if preprocessor.get("do_normalize") is False:
+        return {"mean": (0, 0, 0), "std": (1, 1, 1)}
+    stated = {key: preprocessor.get(f"image_{key}") for key in ("mean", "std")}
+    return {key: np.broadcast_to(value, 3).tolist() for key, value in stated.items() if value is not None}
 
 
 def build(architecture: Architecture, size: tuple[int, int], weights: Path | None, own_pooling: bool) -> Stages:

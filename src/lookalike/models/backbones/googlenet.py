@@ -1,5 +1,6 @@
 """torchvision's GoogLeNet, which timm lacks."""
 
+from http.client import HTTPException
 from pathlib import Path
 
 import torch
@@ -25,9 +26,9 @@ def download() -> Path:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             torch.hub.download_url_to_file(url, str(path), hash_prefix=path.stem.rpartition("-")[2])
-        except (OSError, RuntimeError) as error:
+        except (HTTPException, OSError, RuntimeError) as error:
             raise LookalikeError(
-                f"Cannot download GoogLeNet's weights. Save {url} as {path}, or pass --no-pretrained."
+                f"Cannot download GoogLeNet's weights. Try again, save {url} as {path}, or pass --no-pretrained."
             ) from error
     return path
 

@@ -10,17 +10,19 @@ import timm
 import torch
 import yaml
 from huggingface_hub import hf_hub_download, metadata_load, try_to_load_from_cache
-from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError, RemoteEntryNotFoundError
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError, RemoteEntryNotFoundError
 from timm.models import get_pretrained_cfg, list_models
 
-from lookalike.console import note
+from lookalike.console import note, warn
 from lookalike.errors import LookalikeError
 from lookalike.models.backbones import dinov2, googlenet
 from lookalike.models.backbones.portable import DESCRIPTION_FILE, Source, read_backbone
 from lookalike.models.backbones.stages import Architecture
 
 DEFAULT_BACKBONE = "facebook/dinov2-small"
+_ORIGINAL_DINOV2 = "facebook/dinov2-"
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_CONFIG_FILE, _PREPROCESSOR_FILE = "config.json", "preprocessor_config.json"
 _CARD_FILE = "README.md"
 _SECONDS_TO_ANSWER = 10
 
@@ -45,7 +47,7 @@ def _licence_beside(weights: Path) -> str | None:
 
 
 def _published(name: str, folder: Path, pretrained: bool) -> Source:
-    if (folder / "config.json").is_file():
+    if (folder / _CONFIG_FILE).is_file():
         return _from_folder(folder, pretrained)
     if name == "googlenet":
         return Source(googlenet.ARCHITECTURE, googlenet.download() if pretrained else None)
@@ -61,15 +63,53 @@ def _published(name: str, folder: Path, pretrained: bool) -> Source:
             f"Unknown backbone {name!r}. {'Did you mean ' + ' or '.join(close) + '? ' if close else ''}"
             f"Give a timm name such as resnet18, a hub name such as {DEFAULT_BACKBONE}, or a folder of weights."
         )
-    architecture = _described_by(_hub_file(name, ("config.json",)), name)
-    return Source(architecture, _hub_file(name, _WEIGHT_FILES) if pretrained else None)
+    return _from_hub(name, pretrained)
+
+
+def _from_hub(repository: str, pretrained: bool) -> Source:
+    # A download moves the cache on to the newest revision, which the files found before it may not belong to.
+    for _ in range(2):
+        config_file = _needed_file(repository, (_CONFIG_FILE,))
+        is_dinov2 = _read_json(config_file).get("model_type") == "dinov2"
+        preprocessor = _preprocessor_of(repository, pretrained) if is_dinov2 else None
+        architecture = _described_by(config_file, preprocessor, repository)
+        weights = _needed_file(repository, _WEIGHT_FILES) if pretrained else None
+        if all(file.parent == config_file.parent for file in (preprocessor, weights) if file):
+            break
+    if pretrained:
+        _warn_of_assumed_colours(architecture, preprocessor)
+    return Source(architecture, weights)
+
+
+def _preprocessor_of(repository: str, pretrained: bool) -> Path | None:
+    """The file with a DINOv2's colour statistics, if the repository has one."""
+    try:
+        return _hub_file(repository, (_PREPROCESSOR_FILE,))
+    except LookalikeError:
+        # Random weights expect no statistics, and the original ones expect ImageNet's.
+        if not pretrained or repository.startswith(_ORIGINAL_DINOV2):
+            return None
+        raise
+
+
+def _warn_of_assumed_colours(architecture: Architecture, preprocessor: Path | None) -> None:
+    if architecture.family != "dinov2" or architecture.name.startswith(_ORIGINAL_DINOV2):
+        return
+    if not preprocessor or not dinov2.colours(_read_json(preprocessor)):
+        warn(
+            f"The backbone {architecture.name} has no {_PREPROCESSOR_FILE} with colour statistics, so ImageNet's are "
+            "used. If it was trained with others, give a folder that holds that file beside its weights."
+        )
 
 
 def _from_folder(folder: Path, pretrained: bool) -> Source:
-    architecture = _described_by(folder / "config.json", folder.resolve().name)
+    preprocessor = folder / _PREPROCESSOR_FILE if (folder / _PREPROCESSOR_FILE).is_file() else None
+    architecture = _described_by(folder / _CONFIG_FILE, preprocessor, folder.resolve().name)
     weights = next((folder / file for file in _WEIGHT_FILES if (folder / file).is_file()), None)
     if pretrained and weights is None:
         raise LookalikeError(f"{folder} holds no {_WEIGHT_FILES[0]}. Copy the weights there.")
+    if pretrained:
+        _warn_of_assumed_colours(architecture, preprocessor)
     return Source(architecture, weights if pretrained else None)
 
 
@@ -82,23 +122,27 @@ def _from_timm(name: str, pretrained: bool) -> Source:
     settings = found.to_dict() if found else {}
     if pretrained and not settings.get("hf_hub_id"):
         raise LookalikeError(f"timm has no weights for {name!r}. Choose another backbone, or pass --no-pretrained.")
-    weights = _hub_file(settings["hf_hub_id"], _WEIGHT_FILES) if pretrained else None
+    weights = _needed_file(settings["hf_hub_id"], _WEIGHT_FILES) if pretrained else None
     full_name = f"{name}.{settings['tag']}" if settings.get("tag") and "." not in name and pretrained else name
     return Source(_timm_architecture(full_name, name.partition(".")[0], settings, {}), weights)
 
 
-def _described_by(config_file: Path, name: str) -> Architecture:
+def _read_json(file: Path) -> dict[str, Any]:
     try:
-        config = json.loads(config_file.read_bytes())
+        return dict(json.loads(file.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise LookalikeError(f"Cannot read the backbone's description {file}: {error!r}.") from error
+
+
+def _described_by(config_file: Path, preprocessor: Path | None, name: str) -> Architecture:
+    config = _read_json(config_file)
+    try:
         if config.get("model_type") == "dinov2":
-            preprocessor = config_file.with_name("preprocessor_config.json")
-            return dinov2.architecture(
-                name, config, json.loads(preprocessor.read_bytes()) if preprocessor.exists() else {}
-            )
+            return dinov2.architecture(name, config, _read_json(preprocessor) if preprocessor else {})
         if timm.is_model(config.get("architecture", "")):
             settings = config.get("pretrained_cfg", config)
             return _timm_architecture(name, config["architecture"], settings, config.get("model_args", {}))
-    except (OSError, ValueError, KeyError, AttributeError) as error:
+    except (ValueError, KeyError, AttributeError, TypeError) as error:
         raise LookalikeError(f"Cannot read the backbone's description {config_file}: {error!r}.") from error
     raise LookalikeError(f"The backbone {name!r} is neither a timm model nor a DINOv2. Choose one of those.")
 
@@ -123,32 +167,45 @@ def _timm_architecture(name: str, model: str, settings: dict[str, Any], model_ar
     )
 
 
-def _hub_file(repository: str, names: tuple[str, ...]) -> Path:
-    """The first of these files that the repository has."""
+def _needed_file(repository: str, names: tuple[str, ...]) -> Path:
+    if found := _hub_file(repository, names):
+        return found
+    raise LookalikeError(f"The backbone {repository!r} has no {names[0]}. Choose a timm model or a DINOv2.")
+
+
+def _hub_file(repository: str, names: tuple[str, ...]) -> Path | None:
+    """The first of these files that the repository has. The cache also remembers those that it lacks."""
     try:
-        for name in names:
-            if isinstance(cached := try_to_load_from_cache(repository, name), str):
-                return Path(cached)
-        for name in names:
-            note(f"Downloading {name} of {repository}.")
-            try:
-                found = Path(hf_hub_download(repository, name, etag_timeout=_SECONDS_TO_ANSWER))
-            except RemoteEntryNotFoundError:
-                continue
-            if name == "config.json" and '"dinov2"' in found.read_text():
-                # It lands beside the config, and holds the colour statistics.
-                hf_hub_download(repository, "preprocessor_config.json", etag_timeout=_SECONDS_TO_ANSWER)
+        cached = {name: try_to_load_from_cache(repository, name) for name in names}
+    except (HFValidationError, OSError) as error:
+        raise LookalikeError(f"Cannot look up the backbone {repository!r}: {error}. Check --backbone.") from error
+    if found := next((path for path in cached.values() if isinstance(path, str)), None):
+        return Path(found)
+    for name in (name for name in names if cached[name] is None):
+        note(f"Downloading {name} of {repository}.")
+        if file := _download(repository, name):
             if name in _WEIGHT_FILES:
-                with suppress(RemoteEntryNotFoundError, LocalEntryNotFoundError):
-                    hf_hub_download(repository, _CARD_FILE, etag_timeout=_SECONDS_TO_ANSWER)
-            return found
+                with suppress(LookalikeError):  # It only names the licence.
+                    _download(repository, _CARD_FILE)
+            return file
+    return None
+
+
+def _download(repository: str, name: str) -> Path | None:
+    failure = f"Cannot download {name} of the backbone {repository!r}"
+    try:
+        return Path(hf_hub_download(repository, name, etag_timeout=_SECONDS_TO_ANSWER))
+    except RemoteEntryNotFoundError:
+        return None
     except LocalEntryNotFoundError as error:
         raise LookalikeError(
-            f"Cannot download the backbone {repository!r}: the hub is out of reach, or does not serve it. Check the "
-            "name and the network, give --backbone a folder from `lookalike fetch`, or pass --no-pretrained."
+            f"{failure}: the hub is out of reach, or does not serve it. Check the name and the network, "
+            "give --backbone a folder from `lookalike fetch`, or pass --no-pretrained."
         ) from error
-    except (HFValidationError, OSError) as error:
+    except (HFValidationError, HfHubHTTPError) as error:
+        raise LookalikeError(f"{failure} ({type(error).__name__}). Check its name and your access.") from error
+    except Exception as error:  # The hub passes on the errors of its HTTP clients, which differ between its versions.
+        cause = ": ".join([type(error).__name__, *str(error).splitlines()[:1]])
         raise LookalikeError(
-            f"Cannot download the backbone {repository!r} ({type(error).__name__}). Check its name and your access."
+            f"{failure}: the download broke off ({cause}). Check the network and the free disk space, and try again."
         ) from error
-    raise LookalikeError(f"The backbone {repository!r} has no {names[0]}. Choose a timm model or a DINOv2.")

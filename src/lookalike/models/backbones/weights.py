@@ -15,5 +15,9 @@ def read_weights(path: Path) -> dict[str, torch.Tensor]:
         if path.suffix == ".safetensors":
             return load_file(path)
         return torch.load(path, map_location="cpu", weights_only=True)
-    except (OSError, SafetensorError, pickle.UnpicklingError, RuntimeError) as error:
-        raise LookalikeError(f"The weights {path} are missing or damaged. Restore or download them again.") from error
+    except (EOFError, OSError, SafetensorError, pickle.UnpicklingError, RuntimeError) as error:
+        raise damaged(path) from error
+
+
+def damaged(path: Path | None) -> LookalikeError:
+    return LookalikeError(f"The weights {path} are missing or damaged. Restore or download them again.")
