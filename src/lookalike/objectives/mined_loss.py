@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lookalike.data.sampling import BatchSettings
 from lookalike.errors import LookalikeError
 from lookalike.objectives import pml
 from lookalike.objectives.losses import LOSSES, TripletBasedLoss
@@ -38,7 +39,12 @@ class MinedLoss(nn.Module):
         self.tables = loss, miner
         """As given, with the defaults written out."""
 
+    def check_batches(self, batch: BatchSettings, class_count: int) -> None:
+        """Refuse now what the first step would."""
+        pml.check_batches(self.loss, batch, class_count)
+
     def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
+        pml.check_batch(self.loss, labels)
         if not self.miner:
             return self._loss(embeddings, labels)
         try:
