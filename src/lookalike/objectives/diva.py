@@ -54,6 +54,7 @@ class DivaObjective(Objective):
                     options.loss, options.miner, setting.class_count, sizes[index]
                 )
                 options.loss, options.miner = loss.tables
+                loss.check_batches(setting.batch, setting.class_count)
             elif task in _SELF_SUPERVISED:
                 self._remembered = index
                 length = options.queue_batches * setting.batch.size

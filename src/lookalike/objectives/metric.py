@@ -49,6 +49,7 @@ class MetricObjective(Objective):
         # One for each subspace, and the last for the joined embedding. Growing subspaces all share one.
         dims = [sum(sizes)] if setting.grows or len(sizes) == 1 else [*sizes, sum(sizes)]
         losses = [MinedLoss(options.loss, options.miner, setting.class_count, dim) for dim in dims]
+        losses[0].check_batches(setting.batch, setting.class_count)
         if setting.grows and losses[0].depends_on_size:
             raise LookalikeError(
                 f"The loss {options.loss['name']} has parameters as wide as a subspace, and this schedule changes "
