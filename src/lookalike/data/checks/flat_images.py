@@ -12,6 +12,7 @@ _SAME_TONE = 3
 _NEARLY_ALL = 0.98
 # A series may well end in a few empty slices.
 _LEAST_BLANK, _LEAST_MASKS, _LEAST_PHOTOGRAPHS = 0.05, 0.02, 0.2
+_LEAST_WINDOWED_MASKS = 0.2
 _AT_ONCE = 4096
 
 
@@ -25,10 +26,13 @@ def warn_of_flat_images(dataset: Dataset, grey: np.ndarray, formats: list[str], 
     parts = [_judged(grey[start : start + _AT_ONCE]) for start in range(0, len(grey), _AT_ONCE)]
     blank, mask_like, clipped = np.concatenate(parts, axis=1)
     windowed = np.array([takes_window(kind) for kind in formats])
-    # A window that misses the tissue leaves a white body in black air.
+    # A window that misses the tissue leaves a white body on a flat ground.
     if (clipped & windowed).mean() > 0.5:
         blank |= clipped & windowed
     mask_like &= ~blank
+    # A window also flattens the last slices of a series, which show little but bone.
+    if (mask_like & windowed).mean() < _LEAST_WINDOWED_MASKS:
+        mask_like &= ~windowed
 
     def names(chosen: np.ndarray) -> list[str]:
         return [dataset.samples[row].path.name for row in np.flatnonzero(chosen)]
@@ -62,7 +66,7 @@ def _remedy(windowed: bool, window: Window | None) -> str:
 
 
 def _judged(grey: np.ndarray) -> np.ndarray:
-    """bool (3, N): of one tone; of a few flat tones; of those, in black and white."""
+    """bool (3, N): of one tone; of a few flat tones; of those, with a part burnt out to white."""
     values = np.sort(grey.reshape(len(grey), -1), axis=1).astype(np.int16)
     blank = (np.abs(values - values[:, [values.shape[1] // 2]]) <= _SAME_TONE).mean(axis=1) >= _NEARLY_ALL
     flat = maximum_filter(grey, (1, 3, 3)) - minimum_filter(grey, (1, 3, 3)) <= 1
@@ -73,5 +77,5 @@ def _judged(grey: np.ndarray) -> np.ndarray:
     exactly_two = (np.diff(values, axis=1) > 0).sum(axis=1) == 1
     apart = plateaus[:, -1] - np.where(plateaus < 0, 32, plateaus).min(axis=1) >= 4
     mask_like = exactly_two | (only_edges & apart & (levels <= 5) & (flat.mean(axis=(1, 2)) >= 0.4))
-    clipped = mask_like & (((values == 0) | (values == 255)).mean(axis=1) >= 0.7)
+    clipped = mask_like & ((values == 255).mean(axis=1) >= 0.05)
     return np.stack([blank, mask_like, clipped])

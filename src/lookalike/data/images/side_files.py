@@ -59,8 +59,12 @@ def families(files: list[Path]) -> dict[str, Family]:
     stems = {file: _stem(file) for file in files}
     named: dict[str, dict[Path, Path]] = defaultdict(dict)
     for file, stem in stems.items():
-        for form in (stem, _IMAGE_WORD.sub("", stem)):
-            named[form].setdefault(file.parent, file)
+        # Of two files that differ only in their suffix, the larger is the image.
+        twin = named[stem].get(file.parent)
+        if twin is None or _bytes(file) > _bytes(twin):
+            named[stem][file.parent] = file
+    for file, stem in stems.items():
+        named[_IMAGE_WORD.sub("", stem)].setdefault(file.parent, named[stem][file.parent])
     homes: dict[Path, list[Path]] = defaultdict(list)
     for folder in sorted({file.parent for file in files}):
         if place := _place_beside(folder):
@@ -84,15 +88,12 @@ def is_another_view(words: str) -> bool:
 
 def masks_in(family: Family) -> list[Path]:
     """The files much smaller than their images, if a sample of them has a few colours where the images have many."""
+    pictures = (file for file in family if file.suffix.lower() in PICTURE_SUFFIXES)
+    small = [file for file in pictures if 2 * _bytes(file) < _bytes(family[file])]
+    sample = small[:: max(1, len(small) // _FILES_TO_OPEN)]
     try:
-        small = [
-            file
-            for file, image in family.items()
-            if file.suffix.lower() in PICTURE_SUFFIXES and 2 * file.stat().st_size < image.stat().st_size
-        ]
-        sample = small[:: max(1, len(small) // _FILES_TO_OPEN)]
         return small if all(_is_mask_of(file, family[file]) for file in sample) else []
-    except (OSError, UnreadableImage):
+    except UnreadableImage:
         return []
 
 
@@ -115,7 +116,7 @@ def _namesakes(
                 yield words, named[base].get(folder)
     for home, name in beside:
         yield f"{name.casefold()}/", named[stem].get(home)
-    if (twin := named[stem][file.parent]).suffix != file.suffix and _stem(twin) == stem:
+    if (twin := named[stem][file.parent]).suffix != file.suffix:
         yield file.suffix.lower(), twin
 
 
@@ -136,6 +137,13 @@ def _by_folder(files: list[Path]) -> dict[Path, list[Path]]:
     for file in files:
         folders[file.parent].append(file)
     return folders
+
+
+def _bytes(file: Path) -> int:
+    try:
+        return file.stat().st_size
+    except OSError:
+        return 0  # It is reported when it is read.
 
 
 def _stem(file: Path) -> str:
