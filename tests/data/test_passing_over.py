@@ -69,6 +69,8 @@ def test_side_files_are_passed_over_and_counted(images, others, draw, kind, tmp_
         ("{c}/{n}.png", "{c}/{n}_rot90_flipped.png", False),
         ("{c}/frontal/{n}.png", "{c}/lateral/{n}.png", False),
         ("a/{n}.png", "b/{n}.jpg", False),
+        ("finger/{n}.png", "thumb/{n}.png", False),
+        ("{c}/{n}.png", "{c}/{n}_thumb.png", True),
         ("{c}/{n}.png", "{c}/{n}_lesion.jpg", True),
         ("{c}/{n}.png", "{c}/{n}_heatmap.png", True),
         ("{c}/images/{n}.png", "{c}/depth/{n}.png", True),
@@ -89,7 +91,7 @@ def test_unpaired_masks_among_photographs_are_named(tmp_path):
     save(tmp_path, "{c}/y{n}.png", lambda seed: outline(seed, 128))
     facts = lookalike.inspect(tmp_path)
     assert facts["images"] == 24
-    assert said(facts["warnings"], "two kinds of file, since 16 of 24")
+    assert said(facts["warnings"], "two kinds of file, since at least 16 of 24")
 
 
 def test_a_row_that_names_a_folder_is_accounted_for(tmp_path):

@@ -36,7 +36,7 @@ def _as_array(values: Any) -> np.ndarray:
     if hasattr(values, "detach"):  # NumPy takes no tensor that needs gradients, is bfloat16 or lies on a GPU.
         return values.detach().cpu().float().numpy()
     if np.ma.isMaskedArray(values):
-        return values.astype(np.float32).filled(np.nan)
+        return np.ma.filled(values.astype(np.float32), np.nan)
     holds_rows = getattr(values, "ndim", None) == 1 and getattr(values, "dtype", None) == np.dtype(object)
     if holds_rows or (isinstance(values, Iterable) and not hasattr(values, "shape") and not isinstance(values, str)):
         values = [_as_array(row) if hasattr(row, "detach") or np.ma.isMaskedArray(row) else row for row in values]

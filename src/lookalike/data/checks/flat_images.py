@@ -47,8 +47,8 @@ def warn_of_flat_images(dataset: Dataset, grey: np.ndarray, formats: list[str], 
         )
     if mask_like.sum() >= max(2, _LEAST_MASKS * len(blank)) and (~blank & ~mask_like).mean() >= _LEAST_PHOTOGRAPHS:
         dataset.warn(
-            f"These data seem to hold two kinds of file, since {mask_like.sum():,} of {len(blank):,} images have only "
-            "a few flat tones. If they are masks, move them away, or list only the images in a table.",
+            f"These data seem to hold two kinds of file, since at least {mask_like.sum():,} of {len(blank):,} images "
+            "have only a few flat tones. If they are masks, move them away, or list only the images in a table.",
             names(mask_like),
             limit=4,
         )

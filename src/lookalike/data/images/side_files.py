@@ -15,6 +15,7 @@ _MASK_FOLDER = re.compile(
 # Words such as "lesion", "label" and "roi" are missing on purpose: they also name close-ups.
 _MASK_WORD = re.compile(r"masks?|segmentations?|ground ?truths?")
 _SIDE_WORD = re.compile(r"superpixels?|overlays?|thumb(nail)?s?")
+_SIDE_FOLDER = re.compile(r"superpixels|overlays|thumbs|thumbnails?")
 _IMAGE_FOLDER = re.compile(r"(.*[_\- ]|jpeg|png)?(images?|imgs?)(tr|ts)?", re.IGNORECASE)
 _IMAGE_WORD = re.compile(r"^(image|img)[_\-. ]?|[_\-. ](image|img)$")
 _VIEW_WORD = re.compile(
@@ -36,7 +37,7 @@ def without_suffix(name: str) -> str:
 
 
 def is_side_folder(name: str) -> bool:
-    return bool(_MASK_FOLDER.fullmatch(name) or _SIDE_WORD.fullmatch(name.casefold()))
+    return bool(_MASK_FOLDER.fullmatch(name) or _SIDE_FOLDER.fullmatch(name.casefold()))
 
 
 def known_by_name(files: list[Path], root: Path) -> dict[Path, str]:
@@ -46,9 +47,11 @@ def known_by_name(files: list[Path], root: Path) -> dict[Path, str]:
     # Pairing is slow, and most sets have none of these words.
     if any(word.search(file.stem.casefold()) for file in files for word in (_MASK_WORD, _SIDE_WORD)):
         for words, family in families(files).items():
-            if _MASK_WORD.fullmatch(words) or _SIDE_WORD.fullmatch(words):
+            if words == "thumb":  # It may also be a radiograph of one.
+                known |= {file: SIDE_FILE for file in family if _is_much_smaller(file, family[file])}
+            elif _MASK_WORD.fullmatch(words) or _SIDE_WORD.fullmatch(words):
                 known |= dict.fromkeys(family, MASK if _MASK_WORD.fullmatch(words) else SIDE_FILE)
-    if folders := _folders_named(_SIDE_WORD, files, root):
+    if folders := _folders_named(_SIDE_FOLDER, files, root):
         stems = {_stem(file) for file in files if file.parent not in folders}
         known |= {file: SIDE_FILE for file in files if file.parent in folders and _stem(file) in stems}
     return known
@@ -89,7 +92,7 @@ def is_another_view(words: str) -> bool:
 def masks_in(family: Family) -> list[Path]:
     """The files much smaller than their images, if a sample of them has a few colours where the images have many."""
     pictures = (file for file in family if file.suffix.lower() in PICTURE_SUFFIXES)
-    small = [file for file in pictures if 2 * _bytes(file) < _bytes(family[file])]
+    small = [file for file in pictures if _is_much_smaller(file, family[file])]
     sample = small[:: max(1, len(small) // _FILES_TO_OPEN)]
     try:
         return small if all(_is_mask_of(file, family[file]) for file in sample) else []
@@ -137,6 +140,10 @@ def _by_folder(files: list[Path]) -> dict[Path, list[Path]]:
     for file in files:
         folders[file.parent].append(file)
     return folders
+
+
+def _is_much_smaller(file: Path, image: Path) -> bool:
+    return 2 * _bytes(file) < _bytes(image)
 
 
 def _bytes(file: Path) -> int:
