@@ -32,7 +32,7 @@ def inspect(
         data: A folder of images, or a table.
         out: The `.html` file to write; by default one in the cache.
         label: The table's column of classes, or its one-hot columns with commas between them.
-        group: The column of patients, lesions or studies. `"PatientID"` takes it from DICOM files.
+        group: The column of patients, lesions or studies. `"PatientID"` is hashed, and may be DICOM's.
         split: The column that says train, val or test. `"none"` ignores any given split.
         image_column: The column of paths or ids, if several could be meant.
         images: The folder of the table's images, if they do not lie beside it.

@@ -87,7 +87,7 @@ class Model:
         Args:
             data: A folder of images, or a table.
             label: The table's column of classes, or its one-hot columns with commas between them.
-            group: The column of patients, lesions or studies. `"PatientID"` takes it from DICOM files.
+            group: The column of patients, lesions or studies. `"PatientID"` is hashed, and may be DICOM's.
             split: The column that says train, val or test. `"none"` ignores any given split.
             image_column: The column of paths or ids, if several could be meant.
             images: The folder of the table's images, if they do not lie beside it.
@@ -173,7 +173,7 @@ class Model:
             k: How many clusters; by default the number with the best silhouette.
             out: Also write `clusters.csv` and a contact sheet for each cluster to this folder.
             label: The table's column of classes, or its one-hot columns with commas between them.
-            group: The column of patients, lesions or studies. `"PatientID"` takes it from DICOM files.
+            group: The column of patients, lesions or studies. `"PatientID"` is hashed, and may be DICOM's.
             split: The column that says train, val or test. `"none"` ignores any given split.
             image_column: The column of paths or ids, if several could be meant.
             images: The folder of the table's images, if they do not lie beside it.
@@ -259,7 +259,7 @@ def train(
         out: The folder to write the run to. Required.
         label: The table's column of classes, or its one-hot columns with commas between them.
         group: The column of patients, lesions or studies. A group is never split, and never retrieves itself.
-            `"PatientID"` takes it from DICOM files.
+            `"PatientID"` is hashed, and may be DICOM's.
         split: The column that says train, val or test. `"none"` ignores any given split.
         image_column: The column of paths or ids, if several could be meant.
         images: The folder of the table's images, if they do not lie beside it.

@@ -115,7 +115,7 @@ class Segmentation:
             overlays: Also write each image with its mask outlined.
             probabilities: Also write probability maps, as 0 to 255.
             label: The table's column of classes, or its one-hot columns with commas between them.
-            group: The column of patients, lesions or studies. `"PatientID"` takes it from DICOM files.
+            group: The column of patients, lesions or studies. `"PatientID"` is hashed, and may be DICOM's.
             split: The column that says train, val or test. `"none"` ignores any given split.
             image_column: The column of paths or ids, if several could be meant.
             images: The folder of the table's images, if they do not lie beside it.
@@ -155,7 +155,7 @@ class Segmentation:
             masks: The folder of true masks.
             on: The split to score: `"val"` or `"test"`; by default the run's test split, or all of `data`.
             label: The table's column of classes, or its one-hot columns with commas between them.
-            group: The column of patients, lesions or studies. `"PatientID"` takes it from DICOM files.
+            group: The column of patients, lesions or studies. `"PatientID"` is hashed, and may be DICOM's.
             split: The column that says train, val or test. `"none"` ignores any given split.
             image_column: The column of paths or ids, if several could be meant.
             images: The folder of the table's images, if they do not lie beside it.

@@ -30,13 +30,13 @@ def relocate(run: RunFolder, folder: Path) -> None:
         write_config(run.config, updated(config, data=updated(config.data, **paths)))
         facts["asked"]["data"] |= paths
         run.write_facts(facts | {"skipped": {str(move(name)): why for name, why in facts["skipped"].items()}})
-        encoder = open_encoder(run.path, "cpu") if Gallery.exists(run.gallery) else None
-        gallery = encoder and Gallery(run.gallery, encoder.identity)
-        cases = 0 if gallery is None else move_cases(gallery, move)
-        # After all that needs the move, so that the same command finishes the work after a kill.
-        write_split(run.split, Dataset(moved))
-        if encoder and gallery is not None:
+        cases = 0
+        if Gallery.exists(run.gallery):
+            encoder = open_encoder(run.path, "cpu")
+            cases = move_cases(gallery := Gallery(run.gallery, encoder.identity), move)
             build_index(gallery, run, encoder)
+        # Last, so that the same command finishes the work after a kill.
+        write_split(run.split, Dataset(moved))
     count = sum(old != new for old, new in zip(samples, moved, strict=True))
     note(
         f"{count:,} of the run's images and {cases:,} of its gallery's cases have moved from {move.old} to {move.new}."

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from lookalike.console import note
-from lookalike.data.images.files import find_images, is_image, without_suffix
+from lookalike.data.images.files import Found, is_image, search, without_suffix
 from lookalike.data.path_endings import names_in
 from lookalike.data.tables.cells import Cells, column_key
 from lookalike.data.tables.image_locator import ImageLocator
@@ -25,6 +25,8 @@ class ImageColumn:
         index = cells.require(name, "--image-column") if name else cells.find("path")
         self.index = self._guess(taken) if index is None else index
         cells.check_saved([self.index])
+        self.searched: dict[Path, Found] = {}
+        """What lies in each folder that a cell has named."""
         self._folders_first = self._names_folders()
 
     def images_of(self, cell: str, where: str) -> tuple[list[Path], Path | None]:
@@ -35,7 +37,10 @@ class ImageColumn:
             raise LookalikeError(
                 f"{where}: {cell!r} matches {some_of(found)}. Give full paths, or narrow the search with --images."
             )
-        return (files, None) if files or not found else (find_images(found[0], quiet=True), found[0])
+        if files or not found:
+            return files, None
+        self.searched[found[0]] = search(found[0])
+        return self.searched[found[0]].images, found[0]
 
     def refuse_if_mostly_missing(self, rows: Iterable[list[str]]) -> None:
         """From a sample, so that a huge table for images that are elsewhere is not looked up row by row."""
