@@ -20,14 +20,14 @@ def test_every_command_finds_them(table, masks, quick_flags, tmp_path, command):
     new = old.rename(tmp_path / "disk/new")
     command("evaluate", run).refused("lookalike relocate")
     command("relocate", run, masks).refused("none of the run's images")
-    assert "120 of the run's images and 84 of its gallery's" in command("relocate", run, tmp_path / "disk").err
+    assert "120 of the run's images and 80 of its gallery's" in command("relocate", run, tmp_path / "disk").err
 
     assert command("evaluate", run, "--json").json() == before
     trained = next(one.path for one in read_split(run / "split.csv").samples if one.split == "train")
     assert trained.parent == new / "images"
     assert command("search", run, trained, "--json").json()[0]["path"] == str(trained)
     changes = command("index", run, new / table.name, "--prune", "--json").json()
-    assert (len(changes["added"]), changes["updated"], changes["removed"], changes["unchanged"]) == (36, [], [], 84)
+    assert (len(changes["added"]), changes["updated"], changes["removed"], changes["unchanged"]) == (40, [], [], 80)
     assert command("segment", "train", run, "--steps", 2, "--encoder", "none", "--set", "width=2").code == 0
     assert "already trained" in command("train", new / table.name, "-o", run, "--resume").err
     assert command("relocate", run, new).code == 0
