@@ -7,7 +7,7 @@ from torch.nn.functional import normalize
 from lookalike.data.sampling import BatchSettings
 from lookalike.objectives import Batch
 from lookalike.planning.request import make_request
-from lookalike.planning.rules.parts import choose_schedule_options
+from lookalike.planning.rules.part_options import choose_schedule_options
 from lookalike.schedules import SCHEDULES, Course
 from lookalike.schedules.clustered import match_clusters
 from lookalike.schedules.dynamic import useful_neurons

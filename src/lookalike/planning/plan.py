@@ -14,7 +14,7 @@ from lookalike.planning.rules.backbone import choose_backbone, choose_learning_r
 from lookalike.planning.rules.budget import Costs, choose_budget
 from lookalike.planning.rules.embedding import choose_embedding
 from lookalike.planning.rules.image_size import choose_views
-from lookalike.planning.rules.parts import choose_objective_options, choose_schedule_options
+from lookalike.planning.rules.part_options import choose_objective_options, choose_schedule_options
 from lookalike.schedules import SCHEDULES
 from lookalike.settings import Table, updated
 
