@@ -1,0 +1,32 @@
+"""Fitting the linear probes from which a prediction is made."""
+
+import warnings
+
+import numpy as np
+from scipy.special import log_softmax
+
+# Inverse penalties, on standardised features. The first serves without validation.
+_PENALTIES = (0.01, 0.001, 0.1)
+
+
+def fit_probe(train: np.ndarray, labels: np.ndarray, val: np.ndarray, val_labels: np.ndarray) -> np.ndarray:
+    """Logistic regression with the penalty that validates best: weights (F + 1, C), whose last row is the bias."""
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.preprocessing import StandardScaler
+
+    scaler, probes = StandardScaler().fit(train.astype(np.float64)), []
+    for penalty in _PENALTIES if len(val) else _PENALTIES[:1]:
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            model = LogisticRegression(C=penalty, max_iter=200).fit(scaler.transform(train), labels)
+        weights = model.coef_ / scaler.scale_
+        probe = np.vstack([weights.T, model.intercept_ - weights @ scaler.mean_])
+        # Two classes come as one logit.
+        probes.append(probe if probe.shape[1] > 1 else np.hstack([-probe, probe]) / 2)
+    if not len(val):
+        return probes[0]
+    return max(probes, key=lambda one: log_softmax(logits_of(one, val), axis=1)[np.arange(len(val)), val_labels].sum())
+
+
+def logits_of(probe: np.ndarray, features: np.ndarray) -> np.ndarray:
+    return features @ probe[:-1] + probe[-1]
