@@ -6,13 +6,17 @@ import numpy as np
 from PIL import Image, ImageOps
 from scipy.ndimage import maximum_filter, minimum_filter
 
-from lookalike.data.images.deep import read_deep
-from lookalike.data.images.reader import UnreadableImage, open_plain, read_file, reading
+from lookalike.data.images.formats import open_picture
+from lookalike.data.images.limits import budget
+from lookalike.data.images.raster import Raster
+from lookalike.data.images.reader import UnreadableImage, opened, reading
+from lookalike.data.images.tones import between, top_of
 from lookalike.errors import LookalikeError
 
 # Resizing and JPEG blur a mask's edge. More grey than this share of the image is not an edge.
 _MOST_GREY = 0.1
 _JPEG_NOISE = 0.1
+_LOSSY_FORMATS = ("JPEG", "WEBP", "AVIF")
 
 
 class UnusableMask(LookalikeError):
@@ -22,20 +26,31 @@ class UnusableMask(LookalikeError):
 def read_mask(file: Path) -> np.ndarray:
     """bool (H, W), upright. The background is black or transparent, and the object has one other value."""
     try:
-        with reading(file):
-            image = open_plain(content := read_file(file))
-            if getattr(image, "n_frames", 1) > 1:
+        with opened(file) as stream, reading(file):
+            image = open_picture(stream)
+            budget.reserve(*image.size)
+            if image.has_more_pages if isinstance(image, Raster) else getattr(image, "n_frames", 1) > 1:
                 raise UnusableMask(f"{file.name} has several pages")
-            lossy, deep = image.format in ("JPEG", "WEBP"), read_deep(content)
-            if deep and deep.values.shape[2] == 3:  # Pillow would keep only the high byte, and lose a 1.
-                values: np.ndarray | None = deep.values.max(axis=2)
-            else:
-                values = _values(ImageOps.exif_transpose(image))
+            lossy = str(image.format).startswith(_LOSSY_FORMATS)
+            values = _raster_values(image) if isinstance(image, Raster) else _values(ImageOps.exif_transpose(image))
     except UnreadableImage as error:
         raise UnusableMask(f"{file.name}: {error.reason}") from error
     if values is None or not _has_two_levels(values, lossy):
         raise UnusableMask(f"{file.name} is not a mask of two values, such as 0 and 255")
     return values > values.max() / 2
+
+
+def _raster_values(raster: Raster) -> np.ndarray | None:
+    values = raster.values()
+    if raster.white is None and values.shape[2] % 2:
+        return values.max(axis=2)
+    # Deep values go by the depth that they use, since their high byte alone would lose a 1.
+    count = 1 if values.shape[2] < 3 else 3
+    parts = (part for part in np.dsplit(values, [count]) if part.size)
+    tones = np.dstack([between(part, 0, raster.white or top_of(part)) for part in parts])
+    if raster.white and raster.white_is_zero:
+        tones[..., :count] = 255 - tones[..., :count]
+    return _values(Image.fromarray(tones[..., 0] if tones.shape[2] == 1 else tones))
 
 
 def _values(image: Image.Image) -> np.ndarray | None:

@@ -8,15 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
 from PIL import Image
 
-from lookalike.data.images.reader import Size, decode, read_file
+from lookalike.data.images.limits import budget
+from lookalike.data.images.reader import Size, Source, decode_stream, opened
 from lookalike.data.views import Views
 
 T = TypeVar("T")
-_FILES_IN_A_TASK, _PREVIEW_SIDE = 8, 320
+_FILES_IN_A_TASK, _PREVIEW_SIDE, _PIECE = 8, 320, 2**18
 
 
 @dataclass(frozen=True)
@@ -29,12 +30,16 @@ class Picture:
 
 
 def read_picture(path: Path, views: Views) -> Picture:
-    return picture_of(read_file(path), path, views)
+    return picture_of(path, path, views)
 
 
-def picture_of(content: bytes, path: Path, views: Views) -> Picture:
-    decoded = decode(content, path, views.settings.window, views.scale)
-    return Picture(path, digest_of(content), decoded.size, views.reduce(decoded.image, decoded.size))
+def picture_of(source: Source, path: Path, views: Views) -> Picture:
+    with opened(source) as stream:
+        with budget.decoding():
+            decoded = decode_stream(stream, path, views.settings.window, views.scale)
+            size, reduced = decoded.size, views.reduce(decoded.image, decoded.size)
+            del decoded  # The whole image goes before the next large one may come.
+        return Picture(path, _digest(stream), size, reduced)
 
 
 def as_jpeg(image: Image.Image, side: int = _PREVIEW_SIDE) -> bytes:
@@ -47,8 +52,17 @@ def as_jpeg(image: Image.Image, side: int = _PREVIEW_SIDE) -> bytes:
     return content.getvalue()
 
 
-def digest_of(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:32]
+def digest_of(source: Source) -> str:
+    with opened(source) as stream:
+        return _digest(stream)
+
+
+def _digest(stream: BinaryIO) -> str:
+    stream.seek(0)
+    digest = hashlib.sha256()
+    while piece := stream.read(_PIECE):
+        digest.update(piece)
+    return digest.hexdigest()[:32]
 
 
 def in_parallel(read: Callable[[Path], T], paths: Sequence[Path]) -> Iterator[T]:

@@ -10,29 +10,35 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from lookalike.data.images.deep import read_deep, upright
-from lookalike.data.images.tones import MAX_PIXELS, Refused, Window, check_size
+from lookalike.data.images.formats import FORMATS, jpeg, open_picture
+from lookalike.data.images.limits import TOO_LARGE, budget
+from lookalike.data.images.raster import Raster, Size, joined, on_white, rows_in_a_band
+from lookalike.data.images.tones import Refused, Window
 from lookalike.errors import LookalikeError
 from lookalike.settings import Settings, parse_settings
 
-PICTURE_SUFFIXES = frozenset({".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".webp"})
+PICTURE_SUFFIXES = frozenset(suffix for one in FORMATS for suffix in one.suffixes.split())
 IMAGE_SUFFIXES = PICTURE_SUFFIXES | {".dcm", ".dicom", ".dic", ".ima"}
 DICOM_MARK_ENDS = 132
-_FIRST_DICOM_TAG = re.compile(rb"[\x02\x08]\0.\0|\0\x08\0", re.DOTALL)
-_FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP")
+# A TGA file with an id of 2 or 8 bytes starts alike, but with zeros where a tag has its length.
+_FIRST_DICOM_TAG = re.compile(rb"[\x02\x08]\0(?![\x02\x03\x0a\x0b]\0{5}).\0|\0\x08\0", re.DOTALL)
 # A JPEG is decoded this much larger than needed, so that resizing still has something to average.
 _DRAFT_MARGIN = 1.25
+# A skipped image is remembered in the cache, so a fault that may pass must not skip it.
+_PASSING_FAULTS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EMFILE, errno.ENFILE, errno.ENOTCONN)
+_UNKNOWN_FORMAT = "unsupported format: not a JPEG, PNG, TIFF, DICOM or other known kind of image"
 
 # Our own limit is lower than Pillow's, and gives an error in place of this warning.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, module="PIL")
 logging.getLogger("tifffile").addHandler(logging.NullHandler())
 
-Size = tuple[int, int]
-"""Width and height."""
+Source = bytes | Path
+"""A file's content; or its path, and then no more of it is held in memory than is needed."""
 
 
 class UnreadableImage(LookalikeError):
@@ -63,17 +69,25 @@ def read_image(path: str | Path, *, window: tuple[float, float] | None = None) -
 
 
 def read_whole(path: Path, window: Window | None) -> Image.Image:
-    return decode(read_file(path), path, window).image
+    return decode(path, path, window).image
 
 
 def read_file(path: Path) -> bytes:
+    with opened(path) as stream:
+        return stream.read()
+
+
+@contextmanager
+def opened(source: Source) -> Iterator[BinaryIO]:
+    if isinstance(source, bytes):
+        yield io.BytesIO(source)
+        return
     try:
-        return path.read_bytes()
+        with source.open("rb") as stream:
+            yield stream if stream.seekable() else io.BytesIO(stream.read())
     except OSError as error:
-        # A skipped image is remembered in the cache, so a fault that may pass must not skip it.
-        if error.errno in (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EMFILE, errno.ENFILE, errno.ENOTCONN):
-            raise LookalikeError(f"Cannot read {path}: {error.strerror}. Check the disk, and try again.") from error
-        raise UnreadableImage(path, str(error.strerror).lower()) from error
+        _raise_if_passing(error, source)
+        raise UnreadableImage(source, str(error.strerror).lower()) from error
 
 
 def is_dicom(start: bytes) -> bool:
@@ -81,61 +95,75 @@ def is_dicom(start: bytes) -> bool:
     return start[128:DICOM_MARK_ENDS] == b"DICM" or bool(_FIRST_DICOM_TAG.match(start))
 
 
-def decode(content: bytes, path: Path, window: Window | None, scale: Callable[[Size], float] | None = None) -> Decoded:
+def decode(source: Source, path: Path, window: Window | None, scale: Callable[[Size], float] | None = None) -> Decoded:
     """`scale` says how far the caller will shrink an image of that size. A JPEG is then not decoded in full."""
+    with opened(source) as stream:
+        return decode_stream(stream, path, window, scale)
+
+
+def decode_stream(
+    stream: BinaryIO, path: Path, window: Window | None, scale: Callable[[Size], float] | None
+) -> Decoded:
     with reading(path):
-        if is_dicom(content):
+        stream.seek(0)
+        if is_dicom(stream.read(DICOM_MARK_ENDS)):
             from lookalike.data.images.dicom import read_dicom
 
-            image, kind = read_dicom(content, window)
-        elif deep := read_deep(content):
-            image, kind = deep.shown(window), deep.format
+            found: Raster | Image.Image = read_dicom(stream, window)
         else:
-            return _decode_plain(content, scale)
-        return Decoded(_to_rgb(image), image.size, kind)
-
-
-def open_plain(content: bytes) -> Image.Image:
-    """Only the header is read so far."""
-    image = Image.open(io.BytesIO(content), formats=_FORMATS)
-    check_size(*image.size)
-    return image
+            found = open_picture(stream)
+        if not isinstance(found, Raster):
+            return _decode_plain(found, stream, scale)
+        image, kind = found.shown(window), found.format
+        del found  # Its values go before a grey image grows to four times its size.
+        return Decoded(on_white(image), image.size, kind)
 
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Damage shows only as a file is used, and each decoder has its own kinds of error for it."""
     try:
-        yield
+        with budget.decoding():
+            yield
     except (LookalikeError, MemoryError, ImportError):
         raise
     except Refused as error:
         raise UnreadableImage(path, str(error)) from error
     except Image.DecompressionBombError as error:
-        raise UnreadableImage(path, f"more than {MAX_PIXELS // 10**6} megapixels") from error
+        raise UnreadableImage(path, TOO_LARGE) from error
     except UnidentifiedImageError as error:
-        raise UnreadableImage(path, "not a JPEG, PNG, TIFF, BMP, WebP or DICOM image") from error
+        raise UnreadableImage(path, _UNKNOWN_FORMAT) from error
     except Exception as error:
-        raise UnreadableImage(path, f"damaged or truncated: {' '.join(str(error).split())[:200]}") from error
+        _raise_if_passing(error, path)
+        cause = " ".join(str(error).split())[:200]
+        is_sound = isinstance(error, NotImplementedError) or cause.lower().startswith("unsupported")
+        raise UnreadableImage(path, f"{'unsupported' if is_sound else 'damaged or truncated'}: {cause}") from error
 
 
-def _decode_plain(content: bytes, scale: Callable[[Size], float] | None) -> Decoded:
-    image = open_plain(content)
+def _raise_if_passing(error: Exception, path: Path) -> None:
+    if isinstance(error, OSError) and error.errno in _PASSING_FAULTS:
+        raise LookalikeError(f"Cannot read {path}: {error.strerror}. Check the disk, and try again.") from error
+
+
+def _decode_plain(image: Image.Image, stream: BinaryIO, scale: Callable[[Size], float] | None) -> Decoded:
     size, kind = image.size, "JPEG" if image.format == "MPO" else str(image.format)
     if scale:
         share = min(1, _DRAFT_MARGIN * scale(size))
         image.draft(None, (math.ceil(share * image.width), math.ceil(share * image.height)))
-    drafted = image.size
+    budget.reserve(*(drafted := image.size))
     image.load()  # This turns a TIFF. Pillow's `exif_transpose` would fail on any mistyped tag.
-    orientation, image = image.getexif().get(ExifTags.Base.Orientation, 1), _to_rgb(image)
-    if orientation != 1:
-        image = Image.fromarray(upright(np.asarray(image), orientation))
+    if kind == "JPEG":
+        jpeg.check_not_filled(image, stream)
+    image = _upright_rgb(image)
     return Decoded(image, size if image.size == drafted else size[::-1], kind)
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("RGB")
-    image.info = {}  # None of the file's tags may travel with a preview.
-    return image
+def _upright_rgb(image: Image.Image) -> Image.Image:
+    """A new image, so that none of the file's tags travels with a preview."""
+    orientation, rows = image.getexif().get(ExifTags.Base.Orientation, 1), rows_in_a_band(image.width)
+    if orientation == 1 and not image.has_transparency_data:
+        image = image.convert("RGB")
+        image.info = {}
+        return image
+    boxes = ((0, top, image.width, min(top + rows, image.height)) for top in range(0, image.height, rows))
+    return joined((on_white(image.crop(box)) for box in boxes), image.size, orientation)

@@ -1,16 +1,25 @@
 """From pixel values of any depth to the 256 tones of a screen, and what all decoders refuse."""
 
 import re
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any
 
 import numpy as np
 from pydantic import BeforeValidator, Field
 
-MAX_PIXELS = 80_000_000
+Curve = Callable[[np.ndarray], np.ndarray]
+"""From values to uint8, each by itself, so that an image can go through it a band at a time."""
 
 
 class Refused(Exception):
     """A file that will not be shown. Its message is the reason."""
+
+
+class Unsupported(Refused):
+    """A sound file of a kind that is not read."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"unsupported {what}")
 
 
 def _accept_text(window: Any) -> Any:
@@ -21,11 +30,6 @@ def _accept_text(window: Any) -> Any:
 
 Window = Annotated[tuple[float, Annotated[float, Field(gt=0)]], BeforeValidator(_accept_text)]
 """Centre and width."""
-
-
-def check_size(width: int, height: int) -> None:
-    if width * height > MAX_PIXELS:
-        raise Refused(f"more than {MAX_PIXELS // 10**6} megapixels")
 
 
 def as_floats(values: np.ndarray) -> np.ndarray:
@@ -45,20 +49,28 @@ def between(values: np.ndarray, low: float, high: float) -> np.ndarray:
     return np.rint(255 * np.nan_to_num(shares).clip(0, 1)).astype(np.uint8)
 
 
-def in_used_range(values: np.ndarray, counted: np.ndarray | None = None) -> np.ndarray:
-    """`counted` marks the pixels that set the range."""
-    finite = np.isfinite(values)
-    if not finite.any():
+def used_range(parts: Iterable[np.ndarray]) -> tuple[float, float] | None:
+    """The lowest and the highest number, if there is any."""
+    numbers = (part[np.isfinite(part)] if part.dtype.kind == "f" else part for part in parts)
+    ends = [float(end) for part in numbers if part.size for end in (part.min(), part.max())]
+    return (min(ends), max(ends)) if ends else None
+
+
+def range_curve(used: tuple[float, float] | None) -> Curve:
+    if used is None:
         raise Refused("none of its values is a number")
-    used = values[finite & counted if counted is not None and (finite & counted).any() else finite]
-    return between(values, float(used.min()), float(used.max()))
+    return lambda values: between(values, *used)
 
 
-def in_window(values: np.ndarray, window: Window, function: str = "LINEAR") -> np.ndarray:
-    """The three functions of DICOM PS3.3 C.11.2.1."""
+def window_curve(parts: Iterable[np.ndarray], window: Window, function: str = "LINEAR") -> Curve:
+    """The three functions of DICOM PS3.3 C.11.2.1, for the image that `parts` make up."""
     centre, width = window
     if function == "SIGMOID":
-        return between(np.tanh(2 * (as_floats(values) - centre) / width), -1, 1)
+        return lambda values: between(np.tanh(2 * (as_floats(values) - centre) / width), -1, 1)
     # LINEAR counts whole values, so that its window ends one earlier.
-    whole = function == "LINEAR" and width > 1 and np.array_equal(values, np.rint(values))
-    return between(values, centre - width / 2, centre + width / 2 - whole)
+    whole = function == "LINEAR" and width > 1 and all(map(_is_whole, parts))
+    return lambda values: between(values, centre - width / 2, centre + width / 2 - whole)
+
+
+def _is_whole(values: np.ndarray) -> bool:
+    return values.dtype.kind != "f" or np.array_equal(values, np.rint(values))

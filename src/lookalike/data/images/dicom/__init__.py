@@ -1,0 +1,40 @@
+"""A DICOM file as a viewer shows it."""
+
+import warnings
+from pathlib import Path
+from typing import BinaryIO
+
+from pydicom import dcmread
+
+from lookalike.data.images.dicom.file import read_tags
+from lookalike.data.images.dicom.frame import read_frame
+from lookalike.data.images.dicom.grey import grey_curve
+from lookalike.data.images.dicom.tables import palette_curve
+from lookalike.data.images.raster import Raster, bands_of, size_of, ycbcr_to_rgb
+from lookalike.data.images.tones import Window
+
+# Few real files follow the standard to the letter, and these warnings quote their tags.
+warnings.filterwarnings("ignore", category=UserWarning, module="pydicom")
+
+
+def read_dicom(stream: BinaryIO, window: Window | None) -> Raster:
+    """Of several frames it is the middle one, and only that is read."""
+    file = read_tags(stream)
+    frame = read_frame(file, index := file.frames // 2)
+    stored, kind = frame.stored, "DICOM, several frames" if file.frames > 1 else "DICOM"
+    if stored.ndim == 3:
+        if frame.is_ycbcr:
+            ycbcr_to_rgb(stored, frame.bits)
+        white = 2**frame.bits - 1 if frame.bits <= 8 and not frame.is_signed else None
+        return Raster(kind, size_of(stored), bands_of(stored), white)
+    is_palette = file.tags.PhotometricInterpretation == "PALETTE COLOR"
+    curve = palette_curve(frame, file) if is_palette else grey_curve(frame, file, index, window)
+    return Raster(kind, size_of(stored), lambda: map(curve, bands_of(stored)()), white=255)
+
+
+def patient_id(path: Path) -> str:
+    """Empty if the file has none."""
+    try:
+        return str(dcmread(path, force=True, stop_before_pixels=True).get("PatientID") or "").strip()
+    except Exception:
+        return ""  # The damage is reported when its pixels are read.

@@ -1,0 +1,99 @@
+"""The tags of a DICOM file that holds an image, with its pixels left on the disk."""
+
+import io
+from dataclasses import dataclass
+from typing import Any, BinaryIO, cast
+
+from pydicom import Dataset, dcmread, uid
+from pydicom.dataelem import RawDataElement
+from pydicom.filereader import read_dataset, read_preamble
+
+from lookalike.data.dataset import NO_PIXELS, NOT_AN_IMAGE
+from lookalike.data.images.dicom.inflated import Inflated
+from lookalike.data.images.tones import Refused
+
+UNDEFINED_LENGTH = 0xFFFFFFFF
+_PIXEL_TAGS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
+_SYNTAX_OF_ENCODING: dict[Any, uid.UID] = {
+    (True, True): uid.ImplicitVRLittleEndian,
+    (False, True): uid.ExplicitVRLittleEndian,
+    (False, False): uid.ExplicitVRBigEndian,
+}
+# Their pixels are results that were worked out for another image. Reformats and secondary captures are images.
+_DERIVED_CLASSES = {
+    uid.SegmentationStorage: "segmentation",
+    "1.2.840.10008.5.1.4.1.1.66.7": "label map segmentation",
+    "1.2.840.10008.5.1.4.1.1.66.8": "height map segmentation",
+    uid.RTDoseStorage: "radiotherapy dose",
+    uid.ParametricMapStorage: "parametric map",
+}
+_CLASS_OF_MODALITY = {
+    "SEG": uid.SegmentationStorage,
+    "RTDOSE": uid.RTDoseStorage,
+    "XA": uid.XRayAngiographicImageStorage,
+    "RF": uid.XRayRadiofluoroscopicImageStorage,
+}
+_STANDARD_ROOT = "1.2.840.10008."
+_READ_WHEN_USED = 2**20
+
+
+@dataclass(frozen=True)
+class DicomFile:
+    tags: Dataset
+    sop_class: str
+    syntax: uid.UID
+    stream: BinaryIO
+    pixels: RawDataElement
+    """Where in `stream` they are."""
+
+    @property
+    def frames(self) -> int:
+        return int(self.tags.get("NumberOfFrames") or 1)
+
+    @property
+    def is_little_endian(self) -> bool:
+        return self.pixels.is_little_endian
+
+
+def read_tags(stream: BinaryIO) -> DicomFile:
+    stream.seek(0)
+    read_preamble(stream, force=True)
+    meta = read_dataset(stream, False, True, stop_when=lambda tag, *_: tag >> 16 != 2)
+    if (syntax := meta.get("TransferSyntaxUID")) == uid.DeflatedExplicitVRLittleEndian:
+        stream, syntax = cast(BinaryIO, Inflated(stream)), uid.ExplicitVRLittleEndian
+    stream.seek(0)
+    tags = dcmread(cast(BinaryIO, _Nameless(stream)), force=True, defer_size=_READ_WHEN_USED)
+    size, names = stream.seek(0, io.SEEK_END), [name for name in _PIXEL_TAGS if name in tags]
+    if not names:
+        raise Refused("truncated" if _is_cut_short(tags, size) else NO_PIXELS)
+    kind = str(tags.get("SOPClassUID") or meta.get("MediaStorageSOPClassUID") or "")
+    # The modality decides only where the class is missing or a maker's own.
+    if not kind.startswith(_STANDARD_ROOT):
+        kind = _CLASS_OF_MODALITY.get(str(tags.get("Modality")), kind)
+    if kind in _DERIVED_CLASSES:
+        raise Refused(f"{NOT_AN_IMAGE}a DICOM {_DERIVED_CLASSES[kind]}")
+    pixels = tags.get_item(names[0], keep_deferred=True)
+    if not isinstance(pixels, RawDataElement) or _end_of(pixels) > size:
+        raise Refused("truncated")
+    return DicomFile(tags, kind, syntax or _SYNTAX_OF_ENCODING[tags.original_encoding], stream, pixels)
+
+
+class _Nameless:
+    """pydicom fetches a large value when it is used: by the file's name, which may have moved on, if it sees one."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self.read, self.seek, self.tell = stream.read, stream.seek, stream.tell
+
+
+def _end_of(element: RawDataElement) -> int:
+    return element.value_tell + (0 if element.length == UNDEFINED_LENGTH else element.length)
+
+
+def _is_cut_short(tags: Dataset, size: int) -> bool:
+    """pydicom stops without a word where a file ends early."""
+    if not len(tags):
+        return True
+    last = tags.get_item(max(tags.keys()), keep_deferred=True)
+    if isinstance(last, RawDataElement) and last.length != UNDEFINED_LENGTH:
+        return _end_of(last) != size
+    return "Rows" in tags
