@@ -48,7 +48,7 @@ def frames(folder):
             packed = imagecodecs.jpeg8_encode(frame, lossless=True, bitspersample=16)
             file.PixelData = encapsulate([packed] * FRAMES, has_bot=False)
         else:
-            file.PixelData = (frame if name == "native" else np.sort(frame)).tobytes() * FRAMES
+            file.PixelData = (frame if name == "native" else np.zeros_like(frame)).tobytes() * FRAMES
         file.file_meta.TransferSyntaxUID = syntax
         file.save_as(path := folder / "a.dcm", enforce_file_format=True)
         yield f"{name}, read_image", path, read_image

@@ -12,6 +12,7 @@ from pydicom.pixels import apply_modality_lut, apply_windowing
 
 import lookalike
 from lookalike import LookalikeError, read_image
+from lookalike.data.dataset import NOT_AN_IMAGE
 
 VALUES = np.array([[0, 1000, 1040, 1100, 4000]], "u2")
 HOUNSFIELD = {"RescaleSlope": 1, "RescaleIntercept": -1000}
@@ -93,11 +94,12 @@ def test_all_of_pydicoms_files():
             assert image.min() < image.max()
             outcomes[path.stem] = "read"
         except LookalikeError as error:
-            outcomes[path.stem] = "no pixels" if "without pixels" in str(error) else "damaged"
+            outcomes[path.stem] = next(
+                (one for one in ("without pixels", NOT_AN_IMAGE) if one in str(error)), "damaged"
+            )
     malformed = {
         "JPEG2000-embedded-sequence-delimiter",
         "MR_truncated",
-        "badVR",
         "meta_missing_tsyntax",
         "nested_priv_SQ",
     }
@@ -105,7 +107,9 @@ def test_all_of_pydicoms_files():
         "rtplan_truncated",
         "no_meta",
     }
-    assert Counter(outcomes.values())["read"] == 59
+    assert Counter(outcomes.values())["read"] == 51
+    derived = {name for name, outcome in outcomes.items() if outcome == NOT_AN_IMAGE}
+    assert derived == {name for name in outcomes if name.startswith(("rtdose", "liver", "badVR"))}
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,8 @@ class Format:
     read: Callable[[BinaryIO], Raster | Image.Image] | None = None
 
 
-# Left out: EPS starts Ghostscript; BUFR, GRIB, HDF5, MPEG and WMF are stubs; IPTC opens a nested file of any format.
+# Left out: EPS starts Ghostscript; BUFR, GRIB, HDF5, MPEG and WMF are stubs; IPTC opens a nested file of any format;
+# IM is deprecated; and FLI, PCD and a few more have no suffix of their own.
 FORMATS = (
     Format("JPEG", ".jpg .jpeg .jpe .jfif .mpo", rb"\xff\xd8", jpeg.read),
     Format("PNG", ".png .apng", rb"\x89PNG", png.read),
@@ -54,8 +55,7 @@ FORMATS = (
     Format("PIXAR", ".pxr"),
     Format("XBM", ".xbm"),
     Format("XPM", ".xpm"),
-    # These have no signature, so they are tried last.
-    Format("IM", ".im"),
+    # It has no signature, so it is tried last.
     Format("TGA", ".tga"),
 )
 _SIGNATURE_ENDS = 132

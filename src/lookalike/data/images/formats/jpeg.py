@@ -79,7 +79,7 @@ def read(stream: BinaryIO) -> Raster | Image.Image:
 
 
 def read_header(content: bytes) -> Header:
-    at, frame, notes = 2, None, {}
+    at, frame, notes = 2, None, dict[tuple[int, bytes], bytes]()
     while (found := _MARKER.search(content, at)) and (marker := found[1][0]) != _SCAN:
         at = found.end() + int.from_bytes(content[found.end() : found.end() + 2])
         data = content[found.end() + 2 : at]
@@ -117,9 +117,10 @@ def decode(content: bytes, header: Header, to_rgb: bool = False) -> np.ndarray:
         raise Unsupported(f"compression: lossy JPEG of {header.bits} bits")
     budget.reserve(*header.size)
     end = content.find(_END, header.scan_at)
-    data = (content[:end] if end > 0 else content.rstrip(b"\0")).removesuffix(b"\xff")
     if header.is_ls:
-        return jpegls_decode(data + _END)
+        return jpegls_decode((content[:end] if end > 0 else content.rstrip(b"\0")) + _END)
+    # Without an end marker, zeros are taken for padding, but for one that may belong to the last code.
+    data = content[: end if end > 0 else len(content.rstrip(b"\0")) + 1].removesuffix(b"\xff")
     space = "RGB" if len(header.components) == 3 else None
     decode_jpeg = partial(jpeg8_decode, colorspace="YCbCr" if to_rgb else space, outcolorspace=space)
     values = decode_jpeg(data + _END)

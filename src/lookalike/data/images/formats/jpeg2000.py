@@ -31,7 +31,8 @@ class Header:
     """Whether the coder turned RGB into YCbCr, which the decoder undoes."""
     colour_space: int | None
     """By its number in the JP2 boxes."""
-    has_end: bool
+    end: int
+    """Where its end marker is, or belongs."""
 
     @property
     def decodes_to_rgb(self) -> bool:
@@ -76,14 +77,14 @@ def read_header(content: bytes) -> Header:
         is_subsampled=len(set(components[1::3])) > 1 or len(set(components[2::3])) > 1,
         has_transform=has_transform,
         colour_space=int.from_bytes(content[colr + 3 : colr + 7]) if colr and content[colr] == 1 else None,
-        has_end=content.startswith(_END, _end_of_tiles(content, at, tiles)),
+        end=_end_of_tiles(content, at, tiles),
     )
 
 
 def decode(content: bytes, header: Header) -> np.ndarray:
     """(H, W) or (H, W, C)."""
     budget.reserve(*header.size)
-    content = content if header.has_end else content + _END
+    content = content if content.startswith(_END, header.end) else content[: header.end] + _END
     if header.is_subsampled:
         import openjpeg
 
@@ -112,8 +113,8 @@ def _end_of_tiles(content: bytes, at: int, tiles: int) -> int:
         tile, length, _, parts = struct.unpack_from(">HIBB", content, at + 4)
         found[tile] += 1
         announced[tile] = max(parts, announced[tile])
-        # A last part may leave its length open.
-        at = at + length if length else content.find(_END, at) % (len(content) + 2)
+        # A last part may leave its length open, and then runs up to the end marker.
+        at = at + length if length else content.index(_END, at)
     ends = content.startswith(_END, at) or 0 <= len(content) - at < len(_END)
     if not ends or len(found) < tiles or announced - found:
         raise Refused("damaged or truncated: its JPEG 2000 data end before the image does")
