@@ -108,10 +108,12 @@ def test_an_orientation_in_a_pngs_xmp_counts(tmp_path):
     assert np.array_equal(read_image(tmp_path / "a.png"), PIXELS[::-1, ::-1, :3])
 
 
-@pytest.mark.parametrize("mode", ["L", "RGB"])
+@pytest.mark.parametrize("mode", ["L", "RGB", "CMYK"])
 def test_a_lossless_jpeg_is_read_for_training_too(mode, tmp_path):
     image, views = scene(0).resize((400, 300)).convert(mode), Views(ViewSettings(image_size=16))
-    (path := tmp_path / "a.jpg").write_bytes(imagecodecs.jpeg8_encode(np.array(image), lossless=True))
+    values, space = (255 - np.array(image), mode) if mode == "CMYK" else (np.array(image), None)
+    content = imagecodecs.jpeg8_encode(values, lossless=True, colorspace=space, outcolorspace=space)
+    (path := tmp_path / "a.jpg").write_bytes(content)
     assert np.array_equal(read_image(path), image.convert("RGB"))
     assert np.array_equal(read_picture(path, views).reduced, views.reduce(image.convert("RGB")))
 

@@ -64,7 +64,9 @@ def test_bands_give_the_pixels_of_the_whole(channels, tmp_path, monkeypatch):
         read_image(path)
 
 
-@pytest.mark.parametrize("syntax", [uid.ExplicitVRLittleEndian, uid.DeflatedExplicitVRLittleEndian, uid.JPEGLosslessSV1])
+@pytest.mark.parametrize(
+    "syntax", [uid.ExplicitVRLittleEndian, uid.DeflatedExplicitVRLittleEndian, uid.JPEGLosslessSV1]
+)
 def test_one_frame_is_read_without_the_others(syntax, tmp_path):
     frames = np.random.default_rng(0).integers(256, size=(41, 256, 256), dtype="u1")
     # A sequence so long that it is only read when it is used.

@@ -12,7 +12,7 @@ MAX_PIXELS = 80_000_000
 TOO_LARGE = f"more than {MAX_PIXELS // 10**6} megapixels"
 _SMALL = 2_000_000
 
-# glibc keeps freed blocks of up to 32 MB for the thread that used them, so each thread would keep a large image's worth.
+# glibc keeps freed blocks of up to 32 MB for the thread that used them: a large image for each thread.
 if Image.core.get_block_size() < 2**26:
     Image.core.set_block_size(2**26)
 

@@ -63,11 +63,14 @@ class Header:
 
 def read(stream: BinaryIO) -> Raster | Image.Image:
     header = read_header(content := stream.read())
-    if header.is_lossy and header.bits == 8:
-        return open_header(stream, "JPEG")
-    # Pillow reads 8 lossless bits too, but fails when it is asked for a smaller size.
-    values = decode(content, header)
-    if header.is_ycbcr():
+    if header.bits == 8 and (header.is_lossy or len(header.components) == 4):
+        image = open_header(stream, "JPEG")
+        if not header.is_lossy:
+            budget.reserve(*image.size)
+            image.load()  # Before anyone asks for a smaller size, on which Pillow fails without a cosine transform.
+        return image
+    values = decode(content, header, to_rgb=header.is_lossy and header.is_ycbcr())
+    if not header.is_lossy and header.is_ycbcr():
         ycbcr_to_rgb(values, header.bits)
     return Raster(
         f"JPEG, {header.bits} bits" if header.bits > 8 else "JPEG",
