@@ -224,6 +224,17 @@ def test_a_frame_that_is_cut_between_its_parts_is_refused(tmp_path):
             read_image(with_frames(tmp_path / "a", [whole[: whole.rindex(mark)] + END], syntax, RGB))
 
 
+def test_a_jpeg_with_a_scan_for_each_component_needs_them_all(tmp_path):
+    head, scan = lossless(RGB[..., 0].copy()).removesuffix(END).split(b"\xff\xda\0\x08\1\1")
+    frame = struct.pack(">BHH", 8, 32, 48)
+    head = head.replace(b"\x0b" + frame + b"\1\1\x11\0", b"\x11" + frame + b"\3\1\x11\0\2\x11\0\3\x11\0")
+    scans = [b"\xff\xda\0\x08\1" + bytes([component]) + scan for component in (1, 2, 3)]
+    path = with_frames(tmp_path / "a", [b"".join([head, *scans, END])], uid.JPEGLosslessSV1, RGB)
+    assert distance(path, RGB[..., 0]) == 0
+    with pytest.raises(LookalikeError, match="truncated"):
+        read_image(with_frames(path, [b"".join([head, *scans[:2], END])], uid.JPEGLosslessSV1, RGB))
+
+
 @pytest.mark.parametrize("codec", [name for name in CODECS if name != "rle"])
 def test_a_frame_that_lacks_only_its_end_marker_is_read(codec, tmp_path):
     syntax, encode = CODECS[codec]

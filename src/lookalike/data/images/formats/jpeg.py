@@ -19,6 +19,7 @@ _LOSSY, _LOSSLESS, _LS = (0xC0, 0xC1, 0xC2, 0xC9, 0xCA), 0xC3, 0xF7
 _ARITHMETIC = (0xC9, 0xCA)
 _UNREAD_PROCESSES = (0xC5, 0xC6, 0xC7, 0xCB, 0xCD, 0xCE, 0xCF, 0xDE)
 _MARKER, _END = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])"), b"\xff\xd9"
+_SCAN_START = re.compile(rb"\xff\xda\0.[\x01-\x04]", re.DOTALL)
 # Arbitrary data, for whichever restart interval comes next. A decoder that already has all it needs ignores them.
 _FILLER = b"".join(bytes([*range(254, 0, -5), 0xFF, 0xD0 + number]) for number in range(8)) + bytes(range(1, 255, 7))
 
@@ -133,9 +134,15 @@ def decode(content: bytes, header: Header, to_rgb: bool = False) -> np.ndarray:
         is_whole = end > 0
     else:
         is_whole = all(map(np.array_equal, split(values), split(decode_jpeg(data + _FILLER + _END))))
-    if not is_whole:
+    if not is_whole or len(_scanned_components(data, header)) < len(set(header.components)):
         raise Refused("damaged or truncated: its JPEG data end before the image does")
     return values
+
+
+def _scanned_components(data: bytes, header: Header) -> set[int]:
+    """Each may have a scan of its own, and a cut between two scans leaves no other trace."""
+    scans = (found.end() for found in _SCAN_START.finditer(data, header.scan_at))
+    return {component for at in scans for component in data[at : at + 2 * data[at - 1] : 2]}
 
 
 def check_not_filled(image: Image.Image, stream: BinaryIO) -> None:
