@@ -7,7 +7,6 @@ from pathlib import Path
 from lookalike.data.dataset import Sample
 from lookalike.data.images.files import walk
 from lookalike.data.images.pictures import digest_of
-from lookalike.data.images.reader import read_file
 from lookalike.errors import LookalikeError
 
 _PROBES = 20
@@ -34,7 +33,7 @@ def find_move(samples: list[Sample], folder: Path) -> Move:
     for sample in missing[:: max(1, len(missing) // _PROBES)]:
         probes[sample.path.name].append(sample)
     for file in (file for file in walk(folder) if file.name in probes):
-        digest = digest_of(read_file(file))
+        digest = digest_of(file)
         moves |= {_between(sample.path, file) for sample in probes[file.name] if sample.digest == digest}
     if not moves:
         raise LookalikeError(
