@@ -16,7 +16,8 @@ from lookalike.data.images.pictures import read_picture
 from lookalike.data.split_file import read_split
 from lookalike.data.views import Views, ViewSettings
 from lookalike.models.devices import Runtime
-from lookalike.models.pixels import Pixels, cut_view
+from lookalike.models.pixels import Pixels
+from lookalike.models.resampling import cut_views
 from lookalike.planning.methods import METHODS
 from lookalike.storage.cache import Cache
 from lookalike.training import checkpoint, trainer
@@ -26,15 +27,15 @@ RESNET = {"backbone": "test_resnet", "pretrained": False, "stage": 2, "image_siz
 
 
 @pytest.mark.parametrize("size", [(20, 30), (100, 120)])
-def test_views_cut_by_pytorch_are_pillows_of_a_whole_pixel_box(size):
+def test_views_cut_by_matrices_are_pillows(size):
     views, image = Views(ViewSettings(image_size=size)), scene(0)
-    for seed in range(8):
-        left, top, right, bottom = views.training_box(96, 72, np.random.default_rng(seed))
-        box = *np.floor([min(left, right), min(top, bottom)]), *np.ceil([max(left, right), max(top, bottom)])
-        expected = np.array(image.crop(box).resize(size[::-1]), int)
-        expected = expected[:: 1 if top < bottom else -1, :: 1 if left < right else -1]
-        view = cut_view(torch.tensor(np.array(image)), views, np.random.default_rng(seed))
-        assert np.abs(view.numpy() - expected).max() <= 1
+    canvas = torch.full((8, 90, 110, 3), 255, dtype=torch.uint8)
+    canvas[:, :72, :96] = torch.tensor(np.array(image))
+    boxes = torch.tensor([views.training_box(96, 72, np.random.default_rng(seed)) for seed in range(8)])
+    expected = np.stack([views.training_view(image, np.random.default_rng(seed)) for seed in range(8)])
+    assert (
+        np.abs(cut_views(canvas, torch.tensor([[96, 72]] * 8), boxes, *size).numpy() - expected.astype(int)).max() <= 1
+    )
 
 
 @needs_gpu
@@ -42,9 +43,10 @@ def test_the_gpu_augments_images_of_mixed_sizes_as_the_cpu_does(tmp_path):
     for seed, size in enumerate([(96, 72), (50, 80), (64, 64)]):
         scene(seed, size).save(tmp_path / f"{seed}.png")
     images = ImageCache(sorted(tmp_path.glob("*.png")), Views(ViewSettings(image_size=48)), Cache(tmp_path / "cache"))
-    rngs, same_rngs = (np.random.default_rng(0).spawn(3) for _ in range(2))
-    on_gpu = Pixels(images, Runtime(torch.device("cuda"), "float32")).augmented([0, 1, 2], rngs)
-    on_cpu = torch.stack([cut_view(torch.tensor(images.pixels(row)), images.views, same_rngs[row]) for row in range(3)])
+    on_cpu, on_gpu = (
+        Pixels(images, Runtime(torch.device(name), "float32")).augmented([0, 1, 2], np.random.default_rng(0).spawn(3))
+        for name in ("cpu", "cuda")
+    )
     assert on_gpu.is_cuda
     assert (on_gpu.cpu().int() - on_cpu).abs().max() <= 1
 

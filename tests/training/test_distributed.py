@@ -111,6 +111,6 @@ def test_the_command_prints_one_result(table, quick_flags, tmp_path):
 
 @pytest.mark.parametrize(("count", "size"), [(15, 2), (64, 8), (7, 7), (10, 4)])
 def test_shares_cover_a_batch_once(count, size):
-    shares = [range(count)[ProcessGroup(rank, size).share(count)] for rank in range(size)]
+    shares = [range(count)[ProcessGroup(rank, size).shard(count)] for rank in range(size)]
     assert [row for share in shares for row in share] == list(range(count))
     assert max(map(len, shares)) - min(map(len, shares)) <= 1
