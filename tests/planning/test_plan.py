@@ -57,3 +57,14 @@ def test_a_users_part_may_still_write_to_its_own_options(table, quick, tmp_path)
     lookalike.train(table, tmp_path, method="single", schedule="self-editing", settings={"budget.rounds": 2}, **quick)
     assert seen == [(2, [32])]
     assert read_config(tmp_path / "config.toml").schedule == {"name": "self-editing"}
+
+
+def test_a_users_objective_with_a_diversity_option_gets_equal_subspaces(tiny):
+    @parts.register_objective("diverse")
+    class Diverse(parts.Objective):
+        class Options(parts.Settings):
+            diversity: float = 0.1
+
+    overrides = tiny | {"method": "single", "embedding": {"dim": 32, "subspaces": 3}}
+    assert planned(overrides).network.first_sizes == [11, 11, 10]
+    assert planned(overrides | {"objective": {"name": "diverse"}}).network.first_sizes == [10, 10, 10]

@@ -74,10 +74,6 @@ class Objective(nn.Module):
         """Optimiser groups for any parameters that need a rate or a decay of their own."""
         return []
 
-    def emphasis(self) -> dict[str, Tensor]:
-        """The state of the model's `Emphasis`, which the trainer loads after each round if the plan has one."""
-        return {}
-
     def weightings(self) -> list[list[float]]:
         """Shares of the subspaces in the similarity, for validation to choose from. With none, they are equal."""
         return []

@@ -36,6 +36,6 @@ class ProxyObjective(MetricObjective):
         rate = self.options.loss_rate
         return super().parameter_groups() + ([{"params": [self.proxies], "lr": rate}] if rate else [])
 
-    def emphasis(self) -> dict[str, Tensor]:
+    def emphasis_state(self) -> dict[str, Tensor]:
         strength, sharpness = torch.tensor([self.options.emphasis, self.options.sharpness])
         return {"directions": normalize(self.proxies.detach()), "strength": strength, "sharpness": sharpness}

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from lookalike.models.emphasis import KnowsClassDirections
 from lookalike.models.encoder import Encoder
 from lookalike.models.feature_cache import FeatureCache
 from lookalike.models.network import Network
@@ -85,8 +86,8 @@ class Trainer(Loop):
 
     def _end_round(self, index: int) -> dict[str, Any]:
         trainable, sizes = self.trainable, list(self.trainable.sizes)
-        if trainable.emphasis is not None:
-            trainable.emphasis.load_state_dict(self.objective.emphasis())
+        if trainable.emphasis is not None and isinstance(self.objective, KnowsClassDirections):
+            trainable.emphasis.load_state_dict(self.objective.emphasis_state())
         self.process_group.broadcast_tensors(list(trainable.buffers()))
         if self.replay:
             metrics, weights, kept = self.replay[index].metrics, self.replay[index].weights, self.replay[index].kept

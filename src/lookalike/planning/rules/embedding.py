@@ -5,7 +5,6 @@ from typing import Any
 from lookalike.errors import LookalikeError
 from lookalike.models.heads import HEADS
 from lookalike.objectives import OBJECTIVES
-from lookalike.objectives.metric import MetricObjective
 from lookalike.planning.config import Config, EmbeddingSettings
 
 _DIMS, _DIMS_PER_CLASS = (128, 256, 512), 4
@@ -23,7 +22,7 @@ def choose_embedding(request: Config, objective_options: Any, class_count: int) 
     size, spare = divmod(dim, count)
     if size < 2:
         raise LookalikeError(f"{dim} dimensions are too few for {count} subspaces. Raise --dim.")
-    compares_subspaces = isinstance(objective_options, MetricObjective.Options) and objective_options.diversity
-    if HEADS[request.head["name"]].equal_sizes or compares_subspaces:
+    # A diversity loss compares subspaces, in a user's objective too.
+    if HEADS[request.head["name"]].equal_sizes or getattr(objective_options, "diversity", 0):
         spare = 0
     return EmbeddingSettings(dim=dim, subspaces=count), [size + (index < spare) for index in range(count)]
