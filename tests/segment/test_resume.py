@@ -62,3 +62,16 @@ def test_a_timed_training_resumes_with_the_minutes_that_were_left(own_run, comma
     late = command("segment", "train", own_run, "--resume", "--json")
     assert late.json()["steps"] == 5 + 11 * 2
     assert "time for only 27 steps" in late.err
+
+
+def test_resuming_means_the_latest_training_even_before_its_first_step(own_run, command):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    assert command("segment", "train", own_run, *SMALL, "--steps", 2).code == 0
+    command("segment", "train", own_run, "--steps", 4, "--resume").refused("other settings", "steps")
+    terminated_in(1, command, own_run, *SMALL, "--steps", 3, "--overwrite")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("lookalike.segment.trainer.maps_until", interrupt)
+        assert "--resume" in command("segment", "train", own_run, *SMALL, "--steps", 4, "--overwrite").err
+    assert command("segment", "train", own_run, "--resume", "--json").json()["steps"] == 4

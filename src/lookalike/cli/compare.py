@@ -8,7 +8,7 @@ from cyclopts import Parameter
 from lookalike.cli import arguments as arg
 from lookalike.cli.printing import print_json, print_table
 from lookalike.errors import LookalikeError
-from lookalike.planning.options import SharedOptions
+from lookalike.planning.options import SharedOptions, refuse_resume_with_overwrite
 from lookalike.report.comparison.tables import comparison_remarks, comparison_tables
 
 
@@ -46,8 +46,7 @@ def compare(
     resume
         Continue, as it also does without this flag.
     """
-    if resume and options and options.overwrite:
-        raise LookalikeError("--resume continues a comparison and --overwrite replaces it. Choose one.")
+    refuse_resume_with_overwrite(resume, bool(options and options.overwrite), "a comparison")
     from lookalike.commands.compare import compare
     from lookalike.evaluation.compare.grid import Grid
     from lookalike.evaluation.compare.variants import Sweep

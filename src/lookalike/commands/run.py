@@ -12,24 +12,12 @@ from lookalike.gallery.indexing import index_training_split
 from lookalike.metrics.summary import Metrics
 from lookalike.models.saving import open_encoder
 from lookalike.planning.config import read_config
+from lookalike.planning.methods.demo import DEMO_SETTINGS
 from lookalike.planning.options import Split, TrainOptions
 from lookalike.planning.request import flags_of, overrides_of
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
 from lookalike.training.distributed import is_worker
-
-# A small network that learns from scratch, so that nothing is downloaded.
-_DEMO = {
-    "data.synthetic": True,
-    "backbone.name": "resnet10t",
-    "backbone.pretrained": False,
-    "backbone.stage": 2,
-    "backbone.neck": 0,
-    "views.image_size": "64x80",
-    "views.min_crop_area": 0.7,
-    "batch.classes": 8,
-    "optimiser.rate": 3e-3,
-}
 
 
 def run(
@@ -55,4 +43,4 @@ def run(
 def demo(out: str | Path, options: TrainOptions, started: float | None = None) -> Metrics | None:
     RunFolder(out).check_can_start(options.overwrite)
     table = generate(Cache(options.cache_dir).path("demo"))
-    return run(table, out, options, _DEMO, started=started)
+    return run(table, out, options, DEMO_SETTINGS, started=started)

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from lookalike.data.checks.inspection import Inspection
-from lookalike.errors import LookalikeError
 from lookalike.planning.config import Config, read_config
-from lookalike.planning.options import TrainOptions
+from lookalike.planning.options import TrainOptions, refuse_resume_with_overwrite
 from lookalike.planning.request import flags_of, overrides_of
 from lookalike.report.inspection.page import write_inspection
 from lookalike.report.run.card import write_card
@@ -30,8 +29,7 @@ def train(
 ) -> RunFolder:
     """`started` is when the command began, by `time.monotonic`."""
     overrides = overrides_of(flags_of(data, options, settings), options.config)
-    if options.resume and options.overwrite:
-        raise LookalikeError("--resume continues a run and --overwrite replaces it. Choose one.")
+    refuse_resume_with_overwrite(options.resume, options.overwrite, "a run")
     run, cache = RunFolder(out), Cache(options.cache_dir)
     stored_device = read_config(run.config).hardware.device if options.resume and run.config.exists() else None
     with init_process_group(overrides.get("hardware", {}).get("device") or stored_device) as process_group:

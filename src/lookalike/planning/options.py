@@ -4,6 +4,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from lookalike.errors import LookalikeError
+
 if TYPE_CHECKING:
     from lookalike.data.settings import DataSettings
 
@@ -160,3 +162,8 @@ class SegmentOptions(_Options):
     """Where decoded images are kept; also LOOKALIKE_CACHE."""
     overwrite: bool = False
     """Replace an existing output."""
+
+
+def refuse_resume_with_overwrite(resume: bool, overwrite: bool, what: str) -> None:
+    if resume and overwrite:
+        raise LookalikeError(f"--resume continues {what} and --overwrite replaces it. Choose one.")

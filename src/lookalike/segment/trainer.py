@@ -20,6 +20,7 @@ from lookalike.metrics.overlap import THRESHOLDS, dice_by_threshold
 from lookalike.models.backbones.stages import Architecture
 from lookalike.models.devices import Runtime
 from lookalike.models.randomness import seeded
+from lookalike.planning.rules.segmenter import SHARE_OF_THE_TIME_FOR_MAPS
 from lookalike.planning.segmenter import SegmentSettings
 from lookalike.segment.frames import Shape, augmented, frames_of, resized
 from lookalike.segment.proxies import MapSource, TrueMasks, choose_threshold, dice_curve, maps_until, proxy_masks
@@ -31,7 +32,7 @@ from lookalike.training.checkpoint import Checkpoints
 from lookalike.training.history import best_round, steps_of_best
 from lookalike.training.supervised import SupervisedLoop
 
-_SHARE_FOR_MAPS, _FEW_STEPS = 0.35, 150
+_FEW_STEPS = 150
 _ZOOMS, _SHIFT = (0.7, 1.3), 0.3
 
 
@@ -73,7 +74,7 @@ class SegmenterTrainer:
         with seeded(settings.seed, "proxies") as rng:
             rows = rng.permutation(self.train)
         empty = self.labels[rows] == settings.background_class
-        maps_deadline = time.monotonic() + _SHARE_FOR_MAPS * (deadline - time.monotonic())
+        maps_deadline = time.monotonic() + SHARE_OF_THE_TIME_FOR_MAPS * (deadline - time.monotonic())
         maps = maps_until(maps_deadline, source, rows[~empty], self.images, self.labels)
         threshold, chosen_by = choose_threshold(settings, curve, maps)
         if not (maps > threshold).any():

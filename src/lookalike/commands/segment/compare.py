@@ -8,12 +8,13 @@ from lookalike.commands.train import train
 from lookalike.console import note
 from lookalike.errors import LookalikeError
 from lookalike.evaluation.compare.mask_rows import RowScorer
-from lookalike.evaluation.compare.mask_sources import SOURCES, rows_of
+from lookalike.evaluation.compare.mask_sources import checked_sources, rows_of
 from lookalike.evaluation.compare.masks import compare_rows, mask_comparison_folder
 from lookalike.evaluation.unseen import check_split_is_unseen
 from lookalike.metrics.summary import Metrics
 from lookalike.planning.config import read_config
 from lookalike.planning.options import SegmentOptions, Split
+from lookalike.planning.rules.segmenter import DEFAULT_CLASSIFIER
 from lookalike.planning.segmenter import comparison_settings
 from lookalike.report.masks.comparison import without_examples, write_mask_comparison
 from lookalike.segment.segmenter import open_segmenter
@@ -39,9 +40,10 @@ def compare_masks(
         raise LookalikeError("A classifier has no map for an unseen class. Compare on a run without --unseen-classes.")
     folder, request = mask_comparison_folder(out), comparison_settings({**(more or {}), **options.given()})
     folder.check()
+    sources = checked_sources(sources)
 
     setup = prepare(run, request, masks, Cache(options.cache_dir), options.device)
-    rows = rows_of(list(sources) or SOURCES, list(classifiers) or ["resnet50"], run, setup, out, options, train)
+    rows = rows_of(sources, list(classifiers) or [DEFAULT_CLASSIFIER], run, setup, out, options, train)
     scorer, own = RowScorer(setup, on), open_segmenter(run, options.device) if run.segmenter.exists() else None
     with compare_rows(folder, rows, scorer, own, options.overwrite) as result:
         write_mask_comparison(result, scorer.examples, out)

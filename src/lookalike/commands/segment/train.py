@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from lookalike.console import note
-from lookalike.errors import LookalikeError
 from lookalike.evaluation.masks.assessment import Assessment
-from lookalike.planning.options import SegmentOptions
+from lookalike.planning.options import SegmentOptions, refuse_resume_with_overwrite
 from lookalike.report.masks.page import write_mask_report
-from lookalike.segment.job import train_unet
-from lookalike.segment.segmenter import open_segmenter, save_segmenter
-from lookalike.storage.atomic import remove, remove_unfinished
+from lookalike.segment.job import finished_segmenter, train_unet
+from lookalike.segment.segmenter import save_segmenter
+from lookalike.storage.atomic import remove
 from lookalike.storage.run_folder import RunFolder, locked
 
 
@@ -28,16 +27,11 @@ def train_segmenter(
 ) -> dict[str, Any]:
     """Store the segmenter in the run, and return its record."""
     started, overrides = started or time.monotonic(), {**(more or {}), **options.given()}
-    if resume and options.overwrite:
-        raise LookalikeError("--resume continues a training and --overwrite replaces it. Choose one.")
+    refuse_resume_with_overwrite(resume, options.overwrite, "a training")
     run.require_model()
     with locked(run.path):
-        if run.segmenter.exists() and not options.overwrite and not (resume and run.segmenter_checkpoint.exists()):
-            if not resume:
-                raise LookalikeError(f"{run.path} already has a segmenter. Pass --overwrite to replace it.")
-            note(f"{run.segmenter} is already trained.")
-            return open_segmenter(run, "cpu").description.record.model_dump(exclude={"curve"})
-        remove_unfinished(run.path)
+        if resume and (finished := finished_segmenter(run, overrides)):
+            return finished.description.record.model_dump(exclude={"curve"})
         trained = train_unet(run, masks, overrides, options, resume, started)
         remove(run.mask_metrics)
         save_segmenter(trained.segmenter, run.segmenter)

@@ -1,7 +1,7 @@
 """The rows of ADSL's table VI, and how each gets its maps."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -44,6 +44,12 @@ class Row:
     """None for the upper bound, which has true masks in place of maps."""
 
 
+def checked_sources(names: Sequence[str]) -> list[str]:
+    if unknown := [name for name in names if name not in SOURCES]:
+        raise LookalikeError(f"Unknown source {unknown[0]!r}. Choose from: {', '.join(SOURCES)}.")
+    return list(names) or SOURCES
+
+
 def rows_of(
     names: list[str],
     classifiers: list[str],
@@ -53,8 +59,6 @@ def rows_of(
     options: SegmentOptions,
     train: Train,
 ) -> list[Row]:
-    if unknown := [name for name in names if name not in SOURCES]:
-        raise LookalikeError(f"Unknown source {unknown[0]!r}. Choose from: {', '.join(SOURCES)}.")
     trainer, rows = setup.trainer, []
     backbone = setup.network.description.architecture.name.rpartition("/")[2]
     pretrained = setup.network.description.backbone.pretrained

@@ -13,7 +13,8 @@ from lookalike.planning.config import BudgetSettings, OptimiserSettings
 from lookalike.planning.segmenter import DEFAULT_ENCODER, NO_ENCODER, SegmentSettings
 from lookalike.settings import updated
 
-VALIDATIONS = 4
+VALIDATIONS, SHARE_OF_THE_TIME_FOR_MAPS, DEFAULT_CLASSIFIER = 4, 0.35, "resnet50"
+_SECONDS_AFTERWARDS = 20
 # A timed training looks at the clock after each round, so it has more rounds than validations.
 _TIMED_ROUNDS = 3 * VALIDATIONS
 _SIDE_ON_A_CPU, _SIDE_ON_A_GPU, _MULTIPLE = 112, 224, 16
@@ -69,3 +70,8 @@ def _known_class(name: str | None, classes: list[str]) -> str | None:
         if known.casefold() == name.strip().casefold():
             return known
     raise LookalikeError(f"The run has no class {name!r}. Give --background-class one of: {some_of(classes, 20)}.")
+
+
+def seconds_for_training(settings: SegmentSettings) -> float:
+    """The others are for the report."""
+    return settings.seconds - min(_SECONDS_AFTERWARDS, settings.seconds / 10)
