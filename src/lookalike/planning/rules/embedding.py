@@ -23,6 +23,6 @@ def choose_embedding(request: Config, objective_options: Any, class_count: int) 
     if size < 2:
         raise LookalikeError(f"{dim} dimensions are too few for {count} subspaces. Raise --dim.")
     # A diversity loss compares subspaces, in a user's objective too.
-    if HEADS[request.head["name"]].equal_sizes or getattr(objective_options, "diversity", 0):
+    if HEADS[request.head["name"]].equal_sizes or getattr(objective_options, "diversity", None):
         spare = 0
     return EmbeddingSettings(dim=dim, subspaces=count), [size + (index < spare) for index in range(count)]
