@@ -1,7 +1,5 @@
 """Conditions such as `sex=female` or `age>=50`. They are matched here, so no user's text is ever parsed as a query."""
 
-import math
-import operator
 import re
 from collections.abc import Sequence
 
@@ -10,9 +8,9 @@ from lancedb.expr import Expr, col, lit
 
 from lookalike.data.tables.cells import column_key
 from lookalike.errors import LookalikeError, some_of
+from lookalike.gallery.quantities import ORDERINGS, in_order, is_same_age
 from lookalike.gallery.store import Gallery
 
-_ORDERINGS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
 _SIGN = re.compile(r"!=|<=|>=|==?|<|>")
 
 
@@ -32,7 +30,11 @@ class Filters:
         return self._distinct[stored][1]
 
     def matching(self, column: str, sign: str, value: str) -> list[str]:
-        return [one for one in self.values(column) if _holds(one, sign, value)]
+        cells = self.values(column)
+        if sign in ORDERINGS:
+            return in_order(cells, sign, value, column)
+        same = {one for one in cells if is_same(one, value) or (column != "group" and is_same_age(one, value))}
+        return [one for one in cells if (one in same) == (sign == "=")]
 
     def expression(self, conditions: Sequence[str]) -> Expr | None:
         """Several `=` on one column allow any of their values. All else must hold together."""
@@ -56,26 +58,13 @@ class Filters:
         # A column's own name may hold a sign, so each one is tried.
         for sign in reversed(list(_SIGN.finditer(condition))):
             if column := columns.get(column_key(condition[: sign.start()])):
-                value = condition[sign.end() :].strip()
-                if sign[0] in _ORDERINGS and math.isnan(_number(value)):
-                    raise LookalikeError(f"The filter {condition!r} needs a number after {sign[0]}.")
-                return column, "=" if sign[0] == "==" else sign[0], value
+                return column, "=" if sign[0] == "==" else sign[0], condition[sign.end() :].strip()
         raise LookalikeError(
             f"The filter {condition!r} is not column=value with one of the columns {some_of(columns.values(), 20)}. "
             "Keep more with --keep-columns."
         )
 
 
-def _holds(cell: str, sign: str, value: str) -> bool:
-    if sign in _ORDERINGS:
-        return _ORDERINGS[sign](_number(cell), _number(value))
-    # Tables often store 45 as 45.0, but an id such as 007 is not 7.
-    same = re.sub(r"\.0+$", "", cell.casefold()) == re.sub(r"\.0+$", "", value.casefold())
-    return same == (sign == "=")
-
-
-def _number(text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        return math.nan
+def is_same(cell: str, value: str) -> bool:
+    """Tables often store 45 as 45.0, but an id such as 007 is not 7."""
+    return re.sub(r"\.0+$", "", cell.casefold()) == re.sub(r"\.0+$", "", value.casefold())
