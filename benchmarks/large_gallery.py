@@ -39,7 +39,6 @@ def main():
         for start in range(0, len(vectors), BATCH):
             cases = [Case(str(number)) for number in range(start, min(start + BATCH, len(vectors)))]
             gallery.put(cases, stored[start : start + BATCH], [b""] * len(cases))
-        gallery.compact()
         update_index(gallery)
         print(f"{len(gallery):,} cases indexed in {time.perf_counter() - started:.0f} s: {gallery.notes['index']}")
 

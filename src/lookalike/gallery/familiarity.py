@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 from safetensors import SafetensorError
-from safetensors.numpy import load_file, save
+from safetensors.numpy import load, save
 
 from lookalike.errors import LookalikeError
 from lookalike.storage.atomic import write_bytes
@@ -46,6 +46,8 @@ class Familiarity:
     @classmethod
     def read(cls, folder: Path) -> "Familiarity | None":
         try:
-            return cls(**load_file(folder / FILE)) if (folder / FILE).exists() else None
+            return cls(**load((folder / FILE).read_bytes()))
+        except FileNotFoundError:
+            return None
         except (OSError, SafetensorError, TypeError) as error:
             raise LookalikeError(f"{folder / FILE} is damaged. Delete it, and run `lookalike index` again.") from error

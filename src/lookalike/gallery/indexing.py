@@ -14,11 +14,13 @@ from lookalike.data.run_data import open_run_data
 from lookalike.data.settings import DataSettings
 from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError, some_of
-from lookalike.gallery import listing
+from lookalike.gallery import listing, validation
 from lookalike.gallery.case import Case
+from lookalike.gallery.erasure import erase
+from lookalike.gallery.hard_links import require_hard_links
 from lookalike.gallery.store import Gallery
-from lookalike.gallery.updating import CASES_IN_A_TRANSACTION, Changes, Update
-from lookalike.gallery.upkeep import build_index, keep_validation
+from lookalike.gallery.updating import Changes, Update, transactions
+from lookalike.gallery.upkeep import build_index
 from lookalike.models.encoder import Encoder
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder, locked
@@ -32,23 +34,27 @@ def index_dataset(
     prune: bool,
     dry_run: bool,
     folder_labels: bool | None,
+    cache_dir: str | Path | None = None,
 ) -> Changes:
     # With most files out of reach, a drive is more likely unmounted than emptied.
     if len(dataset.skipped) > len(dataset):
         dataset.check_skipped()
     classes = {sample.label for sample in read_split(run.split).samples}
     with locked(run.path, wait=True):
+        if not dry_run:
+            require_hard_links(run.path)
         update = Update(run, encoder, dataset.skipped, dry_run)
-        stored = update.stored
-        listed = listing.in_known_spelling(listing.cases_of(dataset, source), stored.values(), classes)
-        _refuse_another_key(listed, stored.values())
+        stored = [] if update.gallery is None else update.gallery.spellings()
+        listed = listing.in_known_spelling(listing.cases_of(dataset, source), stored, classes)
+        _refuse_another_key(listed, stored)
         if source.is_dir() and not recognise(source, labelled=False):
-            listed = listing.without_doubtful_labels(
-                listed, classes | {case.label for case in stored.values()}, folder_labels
-            )
-        update.apply([listing.updated(stored.get(case.path), case) for case in listed])
-        if prune:
-            update.prune(listing.no_longer_listed(stored.values(), listed, source))
+            listed = listing.without_doubtful_labels(listed, classes | {case.label for case in stored}, folder_labels)
+        update.apply(listed)
+        pruned = update.prune(listed, source) if prune else []
+        if prune and update.gallery is not None and not dry_run:
+            paths, digests = {case.path for case in pruned}, {case.digest for case in pruned}
+            erase(run, encoder, paths, digests, Cache(cache_dir))
+            _warn_of_what_stays(update.gallery, run, paths, digests)
         if update.gallery is not None and not dry_run:
             build_index(update.gallery, run, encoder)
     if update.gallery is None and not dry_run:
@@ -59,6 +65,15 @@ def index_dataset(
         reasons = some_of(f"{name} ({reason})" for name, reason in dataset.skipped.items())
         warn(f"{len(dataset.skipped)} images could not be read: {reasons}.")
     return update.changes
+
+
+def _warn_of_what_stays(gallery: Gallery, run: RunFolder, paths: set[str], digests: set[str]) -> None:
+    """Pruning follows the data. It takes neither a copy that is still listed, nor anything from the run's record."""
+    advice = "To withdraw an image altogether, use `lookalike remove --case`"
+    if copies := gallery.cases_with("digest", sorted(digests)):
+        warn(f"Copies of pruned images stay in the gallery. {advice}: {some_of(case.path for case in copies)}.")
+    if recorded := [one.path for one in read_split(run.split).samples if str(one.path) in paths]:
+        warn(f"Pruned images stay in the run's split, and perhaps in its report. {advice}: {some_of(recorded)}.")
 
 
 def _refuse_another_key(listed: list[Case], stored: Iterable[Case]) -> None:
@@ -74,14 +89,17 @@ def index_training_split(run: RunFolder, encoder: Encoder, settings: DataSetting
     """Fill the gallery with the training images, from the cache. It is done once, so later edits stand."""
     if Gallery.exists(run.gallery) and Gallery(run.gallery, encoder.identity).notes["settled"] is not None:
         return
+    require_hard_links(run.path)
     dataset, images = open_run_data(run, encoder.views, cache)
     dataset.kept = read_dataset(settings).kept if settings.keep_columns else {}
     rows, cases = dataset.rows("train"), listing.cases_of(dataset, absolute(settings.source))
     encoded = encoder.encode_rows(images, rows, cache)
     with locked(run.path, wait=True):
         gallery = Gallery.open_or_create(run.gallery, encoder.identity, encoded)
-        for start in range(0, len(rows), 4 * CASES_IN_A_TRANSACTION):
-            part = slice(start, start + 4 * CASES_IN_A_TRANSACTION)
+        for part in transactions(len(rows), len(rows)):
             gallery.put([cases[row] for row in rows[part]], encoded[part], [as_jpeg(images[row]) for row in rows[part]])
-        keep_validation(gallery, encoder.encode_rows(images, dataset.rows("val"), cache).appearances)
+        if len(val := dataset.rows("val")):
+            validation.keep(
+                run, encoder.encode_rows(images, val, cache).appearances, [cases[row].digest for row in val]
+            )
         build_index(gallery, run, encoder)

@@ -10,7 +10,7 @@ from lancedb.index import IvfSq
 
 from lookalike.console import note
 from lookalike.gallery.case import Case
-from lookalike.gallery.store import Gallery, matrix
+from lookalike.gallery.store import Gallery, matrix, plain_errors
 
 FEWEST_CASES_FOR_AN_INDEX = 50_000
 _WANTED_RECALL, _TEST_QUERIES, _TEST_NEIGHBOURS = 0.995, 100, 10
@@ -32,21 +32,28 @@ def nearest_cases(
 def update_index(gallery: Gallery) -> None:
     count, index = len(gallery), gallery.notes["index"]
     if count < FEWEST_CASES_FOR_AN_INDEX:
-        gallery.write_notes(index=None)
+        drop_index(gallery)
         return
     if not index or count > _GROWTH_BEFORE_A_NEW_INDEX * index["built_for"]:
         note(f"Building an index of {count:,} cases.")
         gallery.write_notes(index=None)
         index = {"built_for": count, "partitions": round(math.sqrt(count))}
-        gallery.table.create_index(
-            "vector", config=IvfSq("dot", index["partitions"], max_iterations=20, sample_rate=64)
-        )
+        config = IvfSq("dot", index["partitions"], max_iterations=20, sample_rate=64)
+        with plain_errors(gallery.folder):
+            gallery.table.create_index("vector", config=config)
     probes, recall = _enough_probes(gallery, index["partitions"])
     gallery.write_notes(index=index | {"probes": probes, "recall": recall})
     if probes:
         note(f"The index finds {recall:.1%} of the ten nearest cases for about {_TEST_QUERIES} of its own.")
     else:
         note(f"The index finds only {recall:.1%} of the ten nearest cases in time, so search stays exact.")
+
+
+def drop_index(gallery: Gallery) -> None:
+    gallery.write_notes(index=None)
+    with plain_errors(gallery.folder):
+        for index in gallery.table.list_indices():
+            gallery.table.drop_index(index.name)
 
 
 def _enough_probes(gallery: Gallery, partitions: int) -> tuple[int | None, float]:
@@ -72,9 +79,11 @@ def _enough_probes(gallery: Gallery, partitions: int) -> tuple[int | None, float
 def _search(
     gallery: Gallery, vector: np.ndarray, count: int, fields: list[str], probes: int | None, where: Expr | None
 ) -> pa.Table:
-    query: Any = gallery.table.search(vector, vector_column_name="vector").distance_type("dot")
-    query = query.nprobes(probes).refine_factor(_REFINE_FACTOR) if probes else query.bypass_vector_index()
-    if where is not None:
-        query = query.where(where, prefilter=True)
-    with gallery.plain_errors():
+    def rows() -> pa.Table:
+        query: Any = gallery.table.search(vector, vector_column_name="vector").distance_type("dot")
+        query = query.nprobes(probes).refine_factor(_REFINE_FACTOR) if probes else query.bypass_vector_index()
+        if where is not None:
+            query = query.where(where, prefilter=True)
         return query.select([*fields, "_distance"]).limit(count).to_arrow()
+
+    return gallery.read(rows)

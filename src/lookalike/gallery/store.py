@@ -3,11 +3,11 @@
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import lancedb
 import numpy as np
@@ -15,16 +15,17 @@ import pyarrow as pa
 from lancedb.expr import Expr, col
 
 from lookalike.errors import LookalikeError
+from lookalike.gallery import compaction
 from lookalike.gallery.case import Case, as_unicode
 from lookalike.models.encoder import Encoded
 from lookalike.storage.versions import read_json, write_json
 
+T = TypeVar("T")
 _TABLE, _NOTES = "cases", "gallery.json"
+_LANCE_ERRORS = OSError, RuntimeError, ValueError
 _TEXTS = ("label", "group", "digest", "stamp")
 # Kept as bytes, since a file's name need not be valid Unicode.
 _PATHS = ("path", "sources")
-# Long enough for a search that began on an older version to finish.
-_OLD_VERSIONS_KEPT_FOR = timedelta(minutes=5)
 
 
 class Gallery:
@@ -35,8 +36,8 @@ class Gallery:
             raise LookalikeError(f"{folder.parent} has no gallery yet. Fill one with `lookalike index`.")
         self._model = model
         self._checked_notes()
-        with self.plain_errors():
-            self.table: Any = _connect(folder).open_table(_TABLE)
+        self._files = folder / f"{_TABLE}.lance"
+        self.table: Any = self.read(lambda: _connect(folder).open_table(_TABLE))
 
     @staticmethod
     def exists(folder: Path) -> bool:
@@ -51,7 +52,8 @@ class Gallery:
             arrays = {"vector": example.vectors, "appearance": example.appearances}
             fields = {name: pa.string() for name in ("id", *_TEXTS)} | dict.fromkeys((*_PATHS, "preview"), pa.binary())
             fields |= {name: pa.list_(pa.float32(), array.shape[1]) for name, array in arrays.items()}
-            _connect(folder).create_table(_TABLE, schema=pa.schema(fields), exist_ok=True)
+            with plain_errors(folder):
+                _connect(folder).create_table(_TABLE, schema=pa.schema(fields), exist_ok=True)
             write_json(
                 folder / _NOTES,
                 "gallery",
@@ -60,12 +62,12 @@ class Gallery:
         return cls(folder, model)
 
     def __len__(self) -> int:
-        return self.table.count_rows()
+        return self.read(self.table.count_rows)
 
     @property
     def version(self) -> int:
         """It rises with every change."""
-        return self.table.version
+        return self.read(lambda: self.table.version)
 
     @property
     def notes(self) -> dict[str, Any]:
@@ -88,10 +90,23 @@ class Gallery:
         """The user's name → the stored one. LanceDB refuses many names that a table's header may have."""
         return {name: _stored_name(name) for name in self.notes["columns"]}
 
+    def read(self, query: Callable[[], T]) -> T:
+        """A writer may delete the version that is being read. So only an error that outlasts its version counts."""
+        failed_at = None
+        with plain_errors(self.folder):
+            while True:
+                try:
+                    return query()
+                except _LANCE_ERRORS:
+                    if failed_at == (failed_at := sorted(self._files.glob("_versions/*.manifest"))):
+                        raise
+
     def select(self, fields: list[str], where: Expr | None = None) -> pa.Table:
-        query = self.table.search().select(fields).limit(None)
-        with self.plain_errors():
+        def rows() -> pa.Table:
+            query = self.table.search().select(fields).limit(None)
             return (query if where is None else query.where(where)).to_arrow()
+
+        return self.read(rows)
 
     def case_fields(self) -> list[str]:
         return [*_PATHS, *_TEXTS, *self.kept_columns().values()]
@@ -109,7 +124,16 @@ class Gallery:
         ]
 
     def cases(self, ids: Sequence[str] | None = None) -> list[Case]:
-        return self.as_cases(self.select(self.case_fields(), None if ids is None else col("id").isin(ids)))
+        return self.as_cases(self.select(self.case_fields())) if ids is None else self.cases_with("id", ids)
+
+    def cases_with(self, field: str, values: Sequence[str]) -> list[Case]:
+        return self.as_cases(self.select(self.case_fields(), col(field).isin(values))) if values else []
+
+    def spellings(self) -> list[Case]:
+        """A stand-in for each pair of label and group that occurs, with the kept columns' names."""
+        pairs = self.select(["label", "group"]).group_by(["label", "group"], use_threads=False).aggregate([])
+        columns = dict.fromkeys(self.notes["columns"], "")
+        return [Case("", **pair, columns=columns) for pair in pairs.to_pylist()]
 
     def contents(self, ids: Sequence[str]) -> tuple[Encoded, list[bytes]]:
         """The stored vectors and previews, in the order of `ids`."""
@@ -130,6 +154,7 @@ class Gallery:
         self, cases: Sequence[Case], encoded: Encoded, previews: Sequence[bytes], replaced: Sequence[str] = ()
     ) -> None:
         """In one transaction add the cases, or replace those with the same path, and remove the ids `replaced`."""
+        self.write_notes(changed=self.notes.get("changed", len(self)) + len(cases))
         self._add_columns([name for case in cases for name in case.columns])
         repeats = Counter(name for case in cases for name in case.naming_columns())
         naming = sorted(
@@ -147,19 +172,23 @@ class Gallery:
             values[name] = pa.FixedSizeListArray.from_arrays(pa.array(array.ravel()), array.shape[1])
         schema = self.table.schema
         rows = pa.table(dict.fromkeys(schema.names, [""] * len(cases)) | values | {"preview": previews}, schema=schema)
-        with self.plain_errors():
+        with plain_errors(self.folder):
             merge = self.table.merge_insert("id").when_matched_update_all().when_not_matched_insert_all()
             if replaced:
                 merge = merge.when_not_matched_by_source_delete(col("id").isin(replaced).to_sql())
             merge.execute(rows)
+        self.compact()
 
-    def remove(self, ids: Sequence[str]) -> None:
-        with self.plain_errors():
-            self.table.delete(col("id").isin(ids))
+    def erase(self, ids: Sequence[str]) -> None:
+        """Remove the cases, and all that the table's files still hold of them or of earlier ones."""
+        with plain_errors(self.folder):
+            if ids:
+                self.table.delete(col("id").isin(ids))
+            compaction.purge(self.table, self._files)
 
     def compact(self) -> None:
-        with self.plain_errors():
-            self.table.optimize(cleanup_older_than=_OLD_VERSIONS_KEPT_FOR)
+        with plain_errors(self.folder):
+            compaction.compact_if_due(self.table, self._files)
 
     def _add_columns(self, names: list[str]) -> None:
         known = self.notes["columns"]
@@ -167,18 +196,18 @@ class Gallery:
             if missing := {
                 _stored_name(name): "''" for name in new if _stored_name(name) not in self.table.schema.names
             }:
-                self.table.add_columns(missing)
+                with plain_errors(self.folder):
+                    self.table.add_columns(missing)
             self.write_notes(columns=known + new)
 
-    @contextmanager
-    def plain_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, RuntimeError, ValueError) as error:
-            cause = str(error).partition("\n")[0]
-            raise LookalikeError(
-                f"Cannot use the gallery {self.folder}: {cause}. Check the disk, or restore it."
-            ) from error
+
+@contextmanager
+def plain_errors(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except _LANCE_ERRORS as error:
+        cause = str(error).partition("\n")[0]
+        raise LookalikeError(f"Cannot use the gallery {folder}: {cause}. Check the disk, or restore it.") from error
 
 
 def matrix(column: pa.ChunkedArray) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Bringing a gallery up to date with a list of cases, a transaction at a time."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,6 +9,7 @@ from lookalike.data.batches import read_pictures
 from lookalike.data.images.pictures import as_jpeg
 from lookalike.gallery import listing
 from lookalike.gallery.case import Case
+from lookalike.gallery.compaction import fragment_rows
 from lookalike.gallery.store import Gallery
 from lookalike.models.encoder import Encoded, Encoder
 from lookalike.storage.run_folder import RunFolder
@@ -32,39 +32,50 @@ class Update:
         self._run, self._encoder, self._skipped, self._dry_run = run, encoder, skipped, dry_run
         self._model, self.changes = encoder.identity, Changes()
         self.gallery = Gallery(run.gallery, self._model) if Gallery.exists(run.gallery) else None
-        self.stored = {} if self.gallery is None else {case.path: case for case in self.gallery.cases()}
-        self._paths_by_digest: dict[str, list[str]] = defaultdict(list)
-        for case in self.stored.values():
-            self._paths_by_digest[case.digest].append(case.path)
+        self._moved: set[str] = set()
 
     def apply(self, listed: list[Case]) -> None:
-        pending = [case for case in listed if case != self.stored.get(case.path)]
+        known = [] if self.gallery is None else self.gallery.cases([case.id for case in listed])
+        stored = {case.path: case for case in known}
+        pending = [
+            merged
+            for case in listed
+            if (merged := listing.updated(stored.get(case.path), case)) != stored.get(case.path)
+        ]
         with progress_bar("Indexing", len(pending)) as advance:
-            for chunk in _transactions(pending):
-                self._store({case.path: case for case in chunk}, advance)
+            for part in transactions(len(pending), self._count() + len(pending) - len(stored)):
+                self._store({case.path: case for case in pending[part]}, stored, advance)
         readable = sum(case.path not in self._skipped for case in listed)
         self.changes.unchanged = readable - len(self.changes.added) - len(self.changes.updated)
 
-    def prune(self, left: list[Case]) -> None:
+    def prune(self, listed: list[Case], source: Path) -> list[Case]:
+        """Take `source` from the cases that have left it, and return those that are then to be erased."""
+        if self.gallery is None:
+            return []
+        stored = {case.path: case for case in self.gallery.cases() if case.path not in self._moved}
+        left = listing.no_longer_listed(stored.values(), listed, source)
+        staying = [] if self._dry_run else [case for case in left if case.sources and case != stored[case.path]]
+        for part in transactions(len(staying), len(stored)):
+            self.gallery.put(staying[part], *self.gallery.contents([case.id for case in staying[part]]))
         self.changes.removed = [case.path for case in left if not case.sources]
-        if self.gallery is None or self._dry_run:
-            return
-        for chunk in _transactions([case for case in left if case.sources and case != self.stored[case.path]]):
-            self.gallery.put(chunk, *self.gallery.contents([case.id for case in chunk]))
-        if self.changes.removed:
-            self.gallery.remove([case.id for case in left if not case.sources])
+        return [case for case in left if not case.sources]
 
-    def _store(self, cases: dict[str, Case], advance: Callable[[float], None]) -> None:
+    def _count(self) -> int:
+        return 0 if self.gallery is None else len(self.gallery)
+
+    def _store(self, cases: dict[str, Case], stored: dict[str, Case], advance: Callable[[float], None]) -> None:
         """Only a touched file is read, and only new content is embedded."""
-        earlier = {path: self.stored[path] for path in cases if path in self.stored}
+        earlier = {path: stored[path] for path in cases if path in stored}
         touched = [
             Path(path) for path, case in cases.items() if path not in earlier or case.stamp != earlier[path].stamp
         ]
         new_content, encoded, previews = [], [], []
         for batch in read_pictures(self._encoder.views, touched, self._skipped):
+            gone = self._gone([picture.digest for picture in batch if str(picture.path) not in earlier])
             for picture in batch:
-                if (path := str(picture.path)) not in earlier and (moved := self._take_moved(picture.digest)):
-                    earlier[path] = moved
+                if (path := str(picture.path)) not in earlier and gone[picture.digest]:
+                    earlier[path] = moved = gone[picture.digest].pop(0)
+                    self._moved.add(moved.path)
                     cases[path] = listing.updated(replace(moved, sources=frozenset()), cases[path])
             fresh = [picture for picture in batch if picture.digest != cases[str(picture.path)].digest]
             new_content += [replace(cases.pop(str(picture.path)), digest=picture.digest) for picture in fresh]
@@ -89,13 +100,16 @@ class Update:
         replaced = [old.id for path, old in earlier.items() if old.path != path]
         self.gallery.put(new_content + old_content, Encoded.joining(encoded), previews, replaced)
 
-    def _take_moved(self, digest: str) -> Case | None:
-        """A stored case with this content whose file is gone."""
-        gone = (
-            path for path in self._paths_by_digest.get(digest, []) if path in self.stored and not Path(path).exists()
-        )
-        return self.stored.pop(next(gone, ""), None)
+    def _gone(self, digests: list[str]) -> dict[str, list[Case]]:
+        """For each content, the stored cases whose file is gone, and that no other file has taken over."""
+        gone: dict[str, list[Case]] = {digest: [] for digest in digests}
+        for case in [] if self.gallery is None else self.gallery.cases_with("digest", digests):
+            if case.path not in self._moved and not Path(case.path).exists():
+                gone[case.digest].append(case)
+        return gone
 
 
-def _transactions(cases: list[Case]) -> Iterator[list[Case]]:
-    return (cases[start : start + CASES_IN_A_TRANSACTION] for start in range(0, len(cases), CASES_IN_A_TRANSACTION))
+def transactions(count: int, gallery_size: int) -> Iterator[slice]:
+    """Each becomes a fragment, and so is no larger than those of a gallery of that size."""
+    size = min(CASES_IN_A_TRANSACTION, fragment_rows(gallery_size))
+    return (slice(start, start + size) for start in range(0, count, size))

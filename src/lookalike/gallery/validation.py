@@ -1,0 +1,48 @@
+"""The validation images' appearances, kept so that the warning can be calibrated when the images are out of reach."""
+
+from collections.abc import Sequence, Set
+
+import numpy as np
+from safetensors.numpy import load, save
+
+from lookalike.data.split_file import read_split
+from lookalike.models.encoder import Encoder
+from lookalike.storage.atomic import remove, write_bytes
+from lookalike.storage.run_folder import RunFolder
+
+_FILE, _MOST_KEPT = "validation.safetensors", 2000
+
+
+def keep(run: RunFolder, appearances: np.ndarray, digests: Sequence[str]) -> None:
+    """With each file's digest, by which its row can be found again."""
+    chosen = np.random.default_rng(0).permutation(len(appearances))[:_MOST_KEPT]
+    keys = np.array([list(bytes.fromhex(digest)) for digest in digests], np.uint8)
+    write_bytes(run.gallery / _FILE, save({"appearances": appearances[chosen], "digests": keys[chosen]}))
+
+
+def appearances(run: RunFolder, encoder: Encoder) -> np.ndarray:
+    if not (run.gallery / _FILE).exists():
+        _embed(run, encoder, without=set())
+    return _stored(run).get("appearances", np.empty((0, 0)))
+
+
+def forget(run: RunFolder, encoder: Encoder, digests: Set[str]) -> None:
+    stored = _stored(run)
+    if "digests" in stored:
+        staying = np.array([key.tobytes().hex() not in digests for key in stored["digests"]], bool)
+        write_bytes(run.gallery / _FILE, save({name: rows[staying] for name, rows in stored.items()}))
+    elif any(one.split == "val" and one.digest in digests for one in read_split(run.split).samples):
+        # 0.1.0 did not note whose the rows are.
+        remove(run.gallery / _FILE)
+        _embed(run, encoder, without=digests)
+
+
+def _stored(run: RunFolder) -> dict[str, np.ndarray]:
+    return load((run.gallery / _FILE).read_bytes()) if (run.gallery / _FILE).exists() else {}
+
+
+def _embed(run: RunFolder, encoder: Encoder, without: Set[str]) -> None:
+    samples = [one for one in read_split(run.split).samples if one.split == "val" and one.digest not in without]
+    skipped: dict[str, str] = {}
+    if found := [batch.appearances for batch in encoder.encode_files([one.path for one in samples], skipped)]:
+        keep(run, np.concatenate(found), [one.digest for one in samples if str(one.path) not in skipped])

@@ -1,0 +1,109 @@
+"""Which images of a run some groups and paths stand for, in its gallery and its split."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from unicodedata import normalize
+
+from lookalike.data.dataset import Sample
+from lookalike.data.images.files import absolute
+from lookalike.data.patients import key_mark, pseudonym
+from lookalike.errors import LookalikeError, some_of
+from lookalike.gallery.case import Case
+from lookalike.gallery.filters import is_same
+
+
+@dataclass(frozen=True)
+class Withdrawal:
+    """Plain JSON, since the run keeps it until it has been carried out."""
+
+    paths: list[str] = field(default_factory=list)
+    digests: list[str] = field(default_factory=list)
+    groups: list[str] = field(default_factory=list)
+    copies: list[str] = field(default_factory=list)
+    """Those of the paths that were not named, but show the same picture as one that was."""
+    splits: dict[str, str] = field(default_factory=dict)
+    """Path → split, for those that the run's split lists."""
+
+
+def find_withdrawal(
+    groups: Sequence[str],
+    paths: Sequence[str | Path],
+    cases: Sequence[Case],
+    samples: Sequence[Sample],
+    skipped: Iterable[str],
+    begun: Withdrawal,
+) -> Withdrawal:
+    """`skipped` are files that the run knows by name only. What a killed command had `begun` is included."""
+    images = [*samples, *(Sample(Path(case.path), group=case.group, digest=case.digest) for case in cases)]
+    known_groups = {one.group for one in images}.union(begun.groups) - {""}
+    known_paths = {str(one.path) for one in images}.union(skipped, begun.paths)
+    found_groups = {name: _groups_named(name, known_groups) for name in groups}
+    found_paths = _paths_named(paths, known_paths)
+    _refuse_unknown(found_groups, found_paths, known_groups, known_paths)
+
+    chosen = set(begun.groups).union(*found_groups.values())
+    named = {str(one.path) for one in images if one.group in chosen}.union(*found_paths.values())
+    going = _with_copies(named.union(begun.paths), set(begun.digests), images)
+    return Withdrawal(
+        paths=sorted(named.union(begun.paths, (str(one.path) for one in going))),
+        digests=sorted({one.digest for one in going}.union(begun.digests) - {""}),
+        groups=sorted(chosen),
+        copies=sorted({str(one.path) for one in going}.difference(named, begun.paths).union(begun.copies)),
+        splits=begun.splits | {str(one.path): one.split for one in going if one.split},
+    )
+
+
+def _groups_named(name: str, known: set[str]) -> set[str]:
+    """A run may hold one patient both by the id and by its hash."""
+    found = {group for group in known if is_same(_composed(group), _composed(name))}
+    if name.strip() and any(map(key_mark, known)):
+        found |= known & {pseudonym(spelt(name.strip())) for spelt in (str, str.upper, str.lower)}
+    return found
+
+
+def _paths_named(paths: Sequence[str | Path], known: set[str]) -> dict[str, set[str]]:
+    """The file need not exist, and may be named by way of another link to its folder."""
+    by_name = defaultdict(list)
+    for path in known:
+        by_name[Path(path).name].append(path)
+    return {
+        str(path): {one for one in by_name[path.name] if os.path.realpath(one) == os.path.realpath(path)}
+        for path in map(absolute, paths)
+    }
+
+
+def _refuse_unknown(
+    groups: dict[str, set[str]], paths: dict[str, set[str]], known_groups: set[str], known_paths: set[str]
+) -> None:
+    ending = "Nothing was removed."
+    if unknown := [repr(name) for name, found in groups.items() if not found]:
+        marks = set(map(key_mark, known_groups)) - {None}
+        if marks and key_mark(pseudonym("")) not in marks:
+            fix = "Its patient ids were hashed with another key. Set LOOKALIKE_PATIENT_KEY to that key."
+        else:
+            fix = "Check the spelling." if known_groups else "It has no groups, so name the images with --case."
+        raise LookalikeError(f"The run has no group {some_of(unknown)}, or no longer. {fix} {ending}")
+    if unknown := [path for path, found in paths.items() if not found]:
+        names = {Path(path).name for path in unknown}
+        alike = sorted(path for path in known_paths if Path(path).name in names)
+        fix = f"Give the path at which it was read, such as {some_of(alike, 3)}." if alike else "Check the path."
+        raise LookalikeError(f"The run has no case {some_of(unknown)}, or no longer. {fix} {ending}")
+
+
+def _with_copies(paths: set[str], digests: set[str], images: Sequence[Sample]) -> list[Sample]:
+    """A path leads to all contents that it has had, and a content to all files that show that picture."""
+    going: list[Sample] = []
+    while True:
+        found = [one for one in images if str(one.path) in paths or {one.digest, one.duplicate_of} & digests]
+        if len(found) == len(going):
+            return going
+        going = found
+        paths = paths | {str(one.path) for one in found}
+        digests = digests | {key for one in found for key in (one.digest, one.duplicate_of) if key}
+
+
+def _composed(name: str) -> str:
+    return normalize("NFC", " ".join(name.split()))

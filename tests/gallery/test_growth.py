@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+from helpers import scene
+
+import lookalike
+from lookalike.gallery import compaction, upkeep
+from lookalike.gallery.case import Case
+from lookalike.gallery.store import Gallery
+from lookalike.models.encoder import Encoded
+
+PREVIEW_BYTES = 8000
+
+
+def size(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def put(gallery, numbers, rng):
+    vectors = rng.normal(size=(len(numbers), 8)).astype(np.float32)
+    previews = [rng.bytes(PREVIEW_BYTES) for _ in numbers]
+    gallery.put([Case(str(number)) for number in numbers], Encoded(vectors, vectors), previews)
+
+
+@pytest.fixture
+def gallery(tmp_path):
+    example = np.zeros((1, 8), np.float32)
+    gallery = Gallery.open_or_create(tmp_path, "model", Encoded(example, example))
+    for start in range(0, 256, 32):
+        put(gallery, range(start, start + 32), np.random.default_rng(start))
+    return gallery
+
+
+def test_small_changes_neither_swell_nor_rewrite_the_gallery(gallery):
+    rng, written = np.random.default_rng(1), {}
+    for number in [*range(256, 286), *rng.permutation(256)[:30]]:
+        put(gallery, [number], rng)
+        assert size(gallery.folder) <= 1.3 * PREVIEW_BYTES * len(gallery)
+        written |= {file: file.stat().st_size for file in gallery.folder.rglob("data/*")}
+    assert sum(written.values()) < 4 * PREVIEW_BYTES * len(gallery)
+    assert gallery.table.stats()["fragment_stats"]["num_fragments"] <= 24
+    for number in range(5, 256, 64):
+        gallery.erase([Case(str(number)).id])
+        assert size(gallery.folder) <= 1.1 * PREVIEW_BYTES * len(gallery)
+    assert len(gallery) == 282
+
+
+def test_a_reader_whose_version_is_deleted_reads_the_new_one(gallery):
+    reader, attempts = Gallery(gallery.folder, "model"), []
+
+    def overtaken():
+        attempts.append(reader.version)
+        reader.table.checkout(reader.version)
+        try:
+            if len(attempts) < 3:
+                gallery.erase([Case(str(len(attempts))).id])
+            return reader.table.search().select(["preview"]).limit(None).to_arrow()
+        finally:
+            reader.table.checkout_latest()
+
+    assert len(reader.read(overtaken)) == 254
+    assert len(attempts) == 3
+
+    next(gallery.folder.rglob("data/*")).unlink()
+    with pytest.raises(lookalike.LookalikeError, match="Cannot use the gallery"):
+        Gallery(gallery.folder, "model").cases()
+
+
+def test_files_that_outlast_an_erasure_are_reported(gallery, monkeypatch):
+    monkeypatch.setattr(compaction, "_COARSEST_FILE_TIME", 0)
+    (gallery.folder / "cases.lance/data/copy.bak").write_bytes(b"a preview")
+    with pytest.raises(lookalike.LookalikeError, match="may hold removed cases"):
+        gallery.erase([])
+
+
+def test_the_warning_is_calibrated_again_once_enough_has_changed(own_run, tmp_path, monkeypatch):
+    model, calibrations = lookalike.load(own_run), []
+    monkeypatch.setattr(upkeep, "_CHANGED_SHARE", 0.03)
+    monkeypatch.setattr(upkeep, "_calibrate", lambda *_: calibrations.append(len(list(folder.iterdir()))))
+    (folder := tmp_path / "new").mkdir()
+    for number in range(4):
+        scene(number).save(folder / f"{number}.png")
+        model.index(folder)
+    assert calibrations == [3]
