@@ -6,8 +6,10 @@ from typing import Any
 
 from lookalike.commands.evaluate import evaluate
 from lookalike.commands.train import train
+from lookalike.console import warn
 from lookalike.data.synthetic import generate
 from lookalike.errors import LookalikeError
+from lookalike.gallery.hard_links import NoHardLinks
 from lookalike.gallery.indexing import index_training_split
 from lookalike.metrics.summary import Metrics
 from lookalike.models.saving import open_encoder
@@ -48,7 +50,10 @@ def run(
         return None
     cache = Cache(options.cache_dir)
     metrics = evaluate(folder, on, cache, options.device)
-    index_training_split(folder, open_encoder(folder.path, options.device), read_config(folder.config).data, cache)
+    try:
+        index_training_split(folder, open_encoder(folder.path, options.device), read_config(folder.config).data, cache)
+    except NoHardLinks as error:
+        warn(f"The run has its model and its report, but no gallery. {error} `run --resume` fills it.")
     return metrics
 
 
