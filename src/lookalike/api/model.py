@@ -54,13 +54,46 @@ class Model:
         folder_labels: bool | None = None,
         prune: bool = False,
         dry_run: bool = False,
+        cache_dir: AnyPath | None = None,
         **columns: Any,
     ) -> dict[str, Any]:
         """Add new and changed images to the run's gallery. `columns` are `label`, `group`, `image_column`, `images`."""
         from lookalike.commands.index import index
 
         settings = ColumnOptions(**columns).data_settings(data, keep_columns=keep_columns)
-        return asdict(index(self._run, self._encoder, settings, prune, dry_run, folder_labels))
+        return asdict(index(self._run, self._encoder, settings, prune, dry_run, folder_labels, cache_dir))
+
+    def remove(
+        self,
+        *,
+        groups: Iterable[str | int] | str | int = (),
+        cases: Iterable[AnyPath] | AnyPath = (),
+        dry_run: bool = False,
+        cache_dir: AnyPath | None = None,
+    ) -> dict[str, Any]:
+        """Erase patients or images from the run and from the cache, along with any copies of their pictures.
+
+        The run's pages and plots that may show them are deleted. The weights, and your own files, stay as they are.
+
+        Args:
+            groups: Patients or lesions. A patient's own id finds its hashed form.
+            cases: Paths of images. The files need no longer exist.
+            dry_run: Only say what would go.
+            cache_dir: The cache to erase them from, if the run did not use the usual one.
+
+        Returns:
+            The paths that were `removed`, the `copies` among them, the run's files that were `deleted`, and how many
+            of the images the weights were `trained_on` and `validated_on`.
+
+        Raises:
+            LookalikeError: If the run does not know one of the names. Nothing is removed then.
+        """
+        from lookalike.commands.remove import remove
+
+        names = [
+            str(name) for name in (groups if isinstance(groups, Iterable) and not isinstance(groups, str) else [groups])
+        ]
+        return asdict(remove(self._run, self._encoder, names, _paths(cases), dry_run, cache_dir))
 
     def search(
         self,
