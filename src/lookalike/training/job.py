@@ -56,7 +56,8 @@ class Job:
             )
         request = _stored_request(run, overrides) if resuming else make_request(overrides)
         if resuming and run.model.exists():
-            if self.stands_alone:
+            # The data may still list withdrawn images, which must not be read again.
+            if self.stands_alone and not run.read_facts().get("withdrawn"):
                 _refuse_changed_data(read_split(run.split), read_and_split(request, self.cache).dataset, run)
             note(f"{run.path} is already trained.")
             self.process_group.broadcast(None)
