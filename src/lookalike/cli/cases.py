@@ -31,6 +31,7 @@ def index(
     prune: Flag = False,
     dry_run: Flag = False,
     device: arg.Device = None,
+    cache_dir: arg.CacheDir = None,
     plugins: arg.Plugins = None,
     json: arg.Json = False,
 ) -> None:
@@ -43,12 +44,12 @@ def index(
     folder_labels
         Take the folders' names as labels; by default only those that are known classes.
     prune
-        Also remove the cases that have vanished from DATA.
+        Also erase the cases that have vanished from DATA, from the cache too.
     dry_run
         Only show what would change.
     """
     arg.import_plugins(plugins)
-    options = vars(columns or ColumnOptions())
+    options = vars(columns or ColumnOptions()) | {"cache_dir": cache_dir}
     changes = lookalike.load(run, device=device).index(
         data, keep_columns=keep_columns or (), folder_labels=folder_labels, prune=prune, dry_run=dry_run, **options
     )
@@ -86,7 +87,7 @@ def search(
     k
         How many.
     where
-        A filter on label, group or a kept column: sex=female, label!=nv or 'age>=50'. Repeatable.
+        A filter on label, group or a kept column: sex=female, label!=nv, 'age>=50' or 'day<2021-03-04'. Repeatable.
     exclude_group
         Leave out this patient or lesion.
     one_per_group

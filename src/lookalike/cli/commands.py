@@ -10,6 +10,7 @@ from lookalike.cli import arguments as arg
 from lookalike.cli import cases, segment, upkeep
 from lookalike.cli.compare import compare
 from lookalike.cli.printing import print_json, print_metrics
+from lookalike.cli.remove import remove
 from lookalike.console import note
 from lookalike.errors import LookalikeError
 from lookalike.planning.options import ColumnOptions, InspectOptions, Split, TrainOptions
@@ -155,6 +156,7 @@ def score(
 for _command in (
     compare,
     cases.index,
+    remove,
     cases.search,
     cases.explain,
     cases.cluster,

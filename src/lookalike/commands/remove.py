@@ -1,0 +1,137 @@
+"""The `remove` command."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from lookalike.data.dataset import Dataset, Sample
+from lookalike.data.split_file import read_split, write_split
+from lookalike.errors import LookalikeError
+from lookalike.gallery.erasure import erase
+from lookalike.gallery.hard_links import require_hard_links
+from lookalike.gallery.store import Gallery
+from lookalike.gallery.upkeep import build_index
+from lookalike.gallery.withdrawal import Withdrawal, find_withdrawal
+from lookalike.models.encoder import Encoder
+from lookalike.planning.config import read_config
+from lookalike.report.rendering import without_names
+from lookalike.storage import atomic
+from lookalike.storage.cache import Cache
+from lookalike.storage.run_folder import RunFolder, locked
+
+
+@dataclass(frozen=True)
+class Removal:
+    removed: list[str]
+    """The images' paths."""
+    copies: list[str]
+    """Those of them that were not named, but show the same picture."""
+    deleted: list[str]
+    """The run's files and folders that may have shown or named them."""
+    trained_on: int
+    validated_on: int
+
+
+def remove(
+    run: RunFolder,
+    encoder: Encoder | None,
+    groups: Sequence[str],
+    paths: Sequence[str | Path],
+    dry_run: bool,
+    cache_dir: str | Path | None,
+) -> Removal:
+    """Withdraw images from a run and from the cache. A run whose training has not ended has no `encoder`."""
+    run.read_facts()
+    with locked(run.path, wait=True):
+        facts, gallery = run.read_facts(), _open_gallery(run, encoder)
+        if not (groups or paths or "withdrawing" in facts):
+            raise LookalikeError("Say what to remove, with --group NAME or --case PATH.")
+        samples, begun = read_split(run.split).samples, Withdrawal(**facts.get("withdrawing", {}))
+        cases = [] if gallery is None else gallery.cases()
+        found = find_withdrawal(groups, paths, cases, samples, facts["skipped"], begun)
+        is_recorded = bool(found.splits) or _is_mentioned(found, facts)
+        stale = _stale_outputs(run, is_recorded)
+        removal = Removal(found.paths, found.copies, [one.name for one in stale], *_use_of(found, run, encoder))
+        if dry_run:
+            return removal
+        if gallery is not None:
+            require_hard_links(run.path)
+        cache = Cache(cache_dir)
+
+        # Noted first and struck out last, so that a repeated command still knows the names.
+        run.write_facts(facts | {"withdrawing": asdict(found)})
+        if is_recorded:
+            # The run does not know the groups of the files that it skipped.
+            cache.forget([], [Path(name) for name in facts["skipped"]])
+        erase(run, encoder, set(found.paths), set(found.digests), cache)
+        for output in stale:
+            atomic.remove(output)
+        if found.splits:
+            write_split(run.split, _without(samples, found))
+        if gallery is not None and encoder is not None:
+            build_index(gallery, run, encoder)
+        facts.pop("withdrawing", None)
+        run.write_facts(_after(facts, found, removal) if is_recorded else facts)
+    return removal
+
+
+def _open_gallery(run: RunFolder, encoder: Encoder | None) -> Gallery | None:
+    if encoder is not None and Gallery.exists(run.gallery):
+        return Gallery(run.gallery, encoder.identity)
+    if any(run.gallery.glob("*/data/*")):
+        raise LookalikeError(f"{run.gallery} has lost its notes or its model. Restore them, or delete the gallery.")
+    return None
+
+
+def _is_mentioned(found: Withdrawal, facts: dict[str, Any]) -> bool:
+    texts = [*facts["warnings"], *facts["skipped"]]
+    names = [*found.groups, *(Path(path).stem for path in found.paths)]
+    return any(name in text for text in texts for name in names)
+
+
+def _stale_outputs(run: RunFolder, is_recorded: bool) -> list[Path]:
+    """A picture cannot be searched for a patient, so all that may show one goes."""
+    # These may hold any images: clusters, an earlier run, and what killed commands left.
+    outputs = [
+        run.clusters,
+        run.replaced,
+        *run.path.glob("*.replaced"),
+        *filter(atomic.is_unfinished, run.path.iterdir()),
+    ]
+    if is_recorded:
+        # A checkpoint may hold images' embeddings or maps.
+        outputs += [
+            run.report,
+            run.plots,
+            run.inspection,
+            run.mask_comparison,
+            run.checkpoint,
+            run.segmenter_checkpoint,
+        ]
+    return sorted(output for output in outputs if output.exists())
+
+
+def _use_of(found: Withdrawal, run: RunFolder, encoder: Encoder | None) -> tuple[int, int]:
+    """How many of the images the run's weights were trained on, and how many only helped to choose them."""
+    if encoder is None:
+        return 0, 0
+    train, val = (list(found.splits.values()).count(split) for split in ("train", "val"))
+    if encoder.network.description.method == "untrained":
+        return train if run.segmenter.exists() else 0, val
+    return (train + val, 0) if read_config(run.config).budget.refit else (train, val)
+
+
+def _without(samples: Sequence[Sample], found: Withdrawal) -> Dataset:
+    return Dataset([one for one in samples if str(one.path) not in found.splits])
+
+
+def _after(facts: dict[str, Any], found: Withdrawal, removal: Removal) -> dict[str, Any]:
+    """All names go, since one of a skipped file or in a warning cannot be traced to its patient."""
+    warnings = [without_names(warning) for warning in facts["warnings"]]
+    if count := len(found.splits):
+        warnings.append(
+            f"{count:,} images were withdrawn after the training, and are left out of later counts and metrics. "
+            f"The weights were trained on {removal.trained_on:,} of them."
+        )
+    return facts | {"warnings": warnings, "skipped": {}, "withdrawn": facts.get("withdrawn", 0) + count}
