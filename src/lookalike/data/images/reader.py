@@ -49,6 +49,11 @@ class Decoded:
     """The whole image's, which `image` may fall short of."""
     format: str
 
+    def serves(self, scale: Callable[[Size], float]) -> bool:
+        """Whether `decode` gives these very pixels for `scale`, which is no smaller than the one it was given."""
+        share, sides = _DRAFT_MARGIN * scale(self.size), zip(self.size, self.image.size, strict=True)
+        return self.image.size == self.size or all(share * whole <= drafted - 1 for whole, drafted in sides)
+
 
 class _Arguments(Settings):
     window: Window | None
