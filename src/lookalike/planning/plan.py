@@ -10,10 +10,10 @@ from lookalike.models.network import Description
 from lookalike.objectives.proxy import ProxyObjective
 from lookalike.planning.config import Config, HardwareSettings
 from lookalike.planning.data_summary import DataSummary
-from lookalike.planning.rules.backbone import choose_backbone, choose_learning_rates, choose_stages
+from lookalike.planning.rules.backbone import choose_learning_rates, choose_stages
 from lookalike.planning.rules.budget import Costs, choose_budget
 from lookalike.planning.rules.embedding import choose_embedding
-from lookalike.planning.rules.image_size import choose_views
+from lookalike.planning.rules.image_size import ImageSizeRule
 from lookalike.planning.rules.parts import choose_objective_options, choose_schedule_options
 from lookalike.schedules import SCHEDULES
 from lookalike.settings import Table, updated
@@ -39,10 +39,15 @@ class Plan:
 
 
 def resolve(
-    request: Config, data: DataSummary, runtime: Runtime, seconds_spent: float = 0, evaluates: bool = False
+    request: Config,
+    data: DataSummary,
+    runtime: Runtime,
+    seconds_spent: float = 0,
+    evaluates: bool = False,
+    size_rule: ImageSizeRule | None = None,
 ) -> Plan:
     """`seconds_spent` of the command's minutes are gone, and if it `evaluates`, time is left for that."""
-    plan = resolve_model(request, data, runtime)
+    plan = resolve_model(request, data, runtime, size_rule)
     budget, costs, warnings = choose_budget(request, plan.network, data, runtime, seconds_spent, evaluates)
     assert budget.rounds
     schedule = _with_options(request.schedule, choose_schedule_options(request, budget.rounds))
@@ -50,10 +55,10 @@ def resolve(
     return replace(plan, config=config, costs=costs, warnings=tuple(warnings))
 
 
-def resolve_model(request: Config, data: DataSummary, runtime: Runtime) -> Plan:
-    """All but the budget and the schedule, which a comparison leaves to its cells."""
-    name, source = choose_backbone(request)
-    views = choose_views(request, source.architecture, data.sizes, runtime)
+def resolve_model(request: Config, data: DataSummary, runtime: Runtime, size_rule: ImageSizeRule | None = None) -> Plan:
+    """All but the budget and the schedule, which a comparison leaves to its cells. Pass a `size_rule` once asked."""
+    size_rule = size_rule or ImageSizeRule(request, runtime)
+    (name, source), views = size_rule.backbone, size_rule.choose(data.sizes).settings
     objective = choose_objective_options(request, len(data.classes))
     embedding, sizes = choose_embedding(request, objective, len(data.classes))
     backbone = choose_stages(request, name, source.architecture, views, len(sizes))
