@@ -61,7 +61,7 @@ def evaluate_other(
     run.require_model()
     config, encoder = read_config(run.config), open_encoder(run.path, device)
     dataset = read_dataset(columns.data_settings(data), like=config.data)
-    inspect_dataset(dataset, config.views.window, cache)
+    inspect_dataset(dataset, config.views.window, cache, encoder.views)
     images = decode_dataset(dataset, encoder.views, cache)
     rows, left_out = unseen_rows(run, config, dataset, on)
     if len(np.unique(dataset.labels()[rows])) < 2:

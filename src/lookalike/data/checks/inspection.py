@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lookalike.data.cache.survey import survey
+from lookalike.data.cache.survey import ViewsFor, survey
 from lookalike.data.checks.duplicates import differing, duplicate_sets, mark_duplicates
 from lookalike.data.checks.leaks import leaking_duplicates, leaking_groups
 from lookalike.data.checks.near_duplicates import Pair
@@ -56,9 +56,9 @@ class Inspection:
         }
 
 
-def inspect_dataset(dataset: Dataset, window: Window | None, cache: Cache) -> Inspection:
+def inspect_dataset(dataset: Dataset, window: Window | None, cache: Cache, views: ViewsFor | None = None) -> Inspection:
     """Reads every file. Unreadable ones move to `dataset.skipped`, and the others get their digests and duplicates."""
-    found = survey(dataset, window, cache)
+    found = survey(dataset, window, cache, views)
     if not dataset.samples:
         dataset.check_skipped()
     pairs = mark_duplicates(dataset, found.thumbnails)

@@ -19,6 +19,7 @@ from lookalike.planning.options import Split
 from lookalike.planning.plan import Plan, resolve_model
 from lookalike.planning.request import LENGTHS, layered, make_request
 from lookalike.planning.rules.budget import DEFAULT_STEPS_OF_A_CELL, choose_comparison_steps
+from lookalike.planning.rules.image_size import ImageSizeRule
 from lookalike.settings import Table, flatten
 from lookalike.storage.cache import Cache
 from lookalike.training.data import read_and_split
@@ -54,7 +55,8 @@ def shared_setup(
     length = {} if has_length else {"budget": {"steps": DEFAULT_STEPS_OF_A_CELL}}
     request = make_request(layered(stored["settled"] if stored else layered(overrides, length), first))
     runtime = choose_runtime(request.hardware.device, request.hardware.precision)
-    inspection = read_and_split(request, cache)
+    size_rule = ImageSizeRule(request, runtime)
+    inspection = read_and_split(request, cache, size_rule)
     dataset, summary = inspection.dataset, DataSummary.of(inspection.dataset, inspection.sizes)
     samples = [(sample.digest, sample.label, sample.group, sample.split) for sample in dataset.samples]
     digest = hashlib.sha256(repr(samples).encode()).hexdigest()
@@ -63,7 +65,7 @@ def shared_setup(
             f"The data have changed since {folder.path} began. Choose another -o, or pass --overwrite."
         )
 
-    plan = resolve_model(request, summary, runtime)
+    plan = resolve_model(request, summary, runtime, size_rule)
     if stored:
         return SharedSetup(stored["settled"], plan, dataset)
     steps, warnings = choose_comparison_steps(request, plan.network, summary, runtime, cells)
