@@ -154,7 +154,7 @@ def test_extra_views_go_to_the_most_drawn_images_and_extend_each_other():
     rows, rates = np.array([10, 11, 12]), np.array([0.7, 0.2, 0.1])
     views = extra_views(rows, rates, 17)
     assert np.bincount([row for row, _ in views])[10:].tolist() == [13, 3, 1]
-    assert extra_views(rows, rates, 40)[:17] == views
+    assert extra_views(rows, rates, 40)[:17].tolist() == views.tolist()
 
 
 def test_training_and_loading_leave_the_callers_random_numbers_alone(table, quick, tmp_path):

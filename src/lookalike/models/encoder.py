@@ -19,7 +19,10 @@ from lookalike.models.feature_cache import FeatureCache, plain_views
 from lookalike.models.frozen_stages import fingerprint
 from lookalike.models.network import Network
 from lookalike.models.trainable_stages import Output
-from lookalike.storage.cache import Cache
+from lookalike.storage.cache import Cache, key_of
+from lookalike.storage.records import Records
+
+_BATCHES_IN_A_FILE = 128
 
 
 @dataclass(frozen=True)
@@ -103,16 +106,20 @@ class Encoder:
 
     def encode_rows(self, images: ImageCache, rows: np.ndarray, cache: Cache) -> Encoded:
         """Some of a data set's images, through the caches."""
+        keys = (key_of(images.digests[row]) for row in rows)
+        records = Records(cache, "embeddings", [self.identity, self.runtime.precision], keys)
 
-        def records() -> Iterator[bytes]:
-            features = self.cached_features(images, rows, cache)
+        def make(places: np.ndarray) -> Iterator[tuple[bytes, str]]:
+            digests = (images.digests[row] for row in rows[places])
+            for encoded in map(self.encode, features.batches(rows[places])):
+                yield from ((row.tobytes(), next(digests)) for row in np.hstack([encoded.vectors, encoded.appearances]))
+                advance(len(encoded.vectors))
+
+        if len(missing := records.missing()):
+            features = self.cached_features(images, rows[missing], cache)
             title = "Embedding" if self.network.description.head else "The untrained backbone"
-            with progress_bar(title, len(rows)) as advance:
-                for encoded in map(self.encode, features.batches(rows)):
-                    yield from (row.tobytes() for row in np.hstack([encoded.vectors, encoded.appearances]))
-                    advance(len(encoded.vectors))
-
-        key = self.identity, self.runtime.precision, [images.digests[row] for row in rows]
-        file = cache.fill(cache.path("embeddings", *key), records())
-        table = np.stack([np.frombuffer(file.read(index), np.float32) for index in range(len(rows))])
+            with progress_bar(title, len(missing)) as advance:
+                records.fill(records.gaps(_BATCHES_IN_A_FILE * features.batch_size), make)
+            cache.make_room(0)
+        table = np.stack([np.frombuffer(records.read(place), np.float32) for place in range(len(rows))])
         return Encoded(*(part.copy() for part in np.hsplit(table, [sum(self.network.trainable.sizes)])))

@@ -1,8 +1,7 @@
 """The frozen stages' output for views of the images: read from the cache where it is there, else computed."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -15,18 +14,15 @@ from lookalike.models.devices import Resident, Runtime
 from lookalike.models.frozen_stages import FrozenStages
 from lookalike.models.pixels import Pixels
 from lookalike.models.process_group import ProcessGroup
-from lookalike.storage.cache import Cache
-from lookalike.storage.record_file import RecordFile
-
-View = tuple[int, int]
-"""A row and a number. Number 0 is the evaluation view, and the others are augmented."""
-
-_Place = tuple[RecordFile, int]
+from lookalike.storage.cache import Cache, key_of
+from lookalike.storage.records import Records
 
 _VIEWS_IN_A_FILE = 512
 
 
 class FeatureCache:
+    """`views` are (N, 2): a row and a number each. Number 0 is the evaluation view, and the others are augmented."""
+
     def __init__(
         self,
         images: ImageCache,
@@ -41,44 +37,37 @@ class FeatureCache:
         self._frozen, self._cache = frozen, cache
         self._pixels, self._resident = Pixels(images, runtime), Resident(runtime)
         self._dtype = getattr(torch, runtime.precision)
-        self._numbers: dict[int, list[int]] = {}
-        self._places: dict[View, _Place] = {}
+        self._parts: list[Records | None] = []
+        """One for each call of `store`. None if the cache had no room."""
+        self._stored = np.empty((0, 4), np.int32)
+        """A view's row and number, its part, and its place in that; sorted."""
+        self._starts = np.zeros(len(images.digests) + 1, int)
+        """Where each row's views begin in `_stored`."""
         self._shape = self._as_stored(self._compute(self._pixels.plain([0]))).shape[1:]
 
     @property
     def bytes_per_view(self) -> int:
         return math.prod(self._shape) * self._dtype.itemsize
 
-    def missing(self, views: Sequence[View]) -> int:
+    def missing(self, views: np.ndarray) -> int:
         """How many of these views `store` would have to compute."""
-        return sum(len(chunk) for chunk in _chunks(views) if not self._cache.has(self._path(chunk)))
+        return len(self._records(views).missing())
 
-    def store(self, views: Sequence[View], title: str) -> None:
+    def store(self, views: np.ndarray, title: str) -> None:
         """The views are all plain, or all augmented. Training draws from them, whether or not the cache has room."""
         if self._frozen.is_empty:
             return
-        for row, number in views:
-            self._numbers.setdefault(row, []).append(number)
-        missing, chunks = self.missing(views), list(_chunks(views))
-        needed = missing * self.bytes_per_view
-        if self.process_group.any_rank(needed > 0 and not self._cache.make_room(needed)):
-            warn(
-                f"Features need {needed / 1e9:.1f} GB, more than fits in {self._cache.folder}, so they are "
-                "computed anew each time, which is much slower. Set --cache-dir or LOOKALIKE_CACHE_GB."
-            )
-            return
-        with progress_bar(title, missing / self.process_group.world_size) as advance:
-            # Ranks that share a cache thus share the work.
-            for chunk in chunks[self.process_group.rank :: self.process_group.world_size]:
-                self._cache.fill(self._path(chunk), self._records(chunk, advance))
-            self.process_group.any_rank(False)
-            for chunk in chunks:
-                file = self._cache.fill(self._path(chunk), self._records(chunk, advance))
-                self._places |= {view: (file, index) for index, view in enumerate(chunk)}
+        added = np.column_stack([views, np.full(len(views), len(self._parts)), np.arange(len(views))])
+        self._parts.append(self._filled(views, title))
+        stored = np.concatenate([self._stored, added], dtype=np.int32)
+        self._stored = stored[np.lexsort((stored[:, 1], stored[:, 0]))]
+        self._starts = np.searchsorted(self._stored[:, 0], np.arange(len(self._starts)))
 
     def evaluation(self, rows: np.ndarray) -> Tensor:
-        if all(view in self._places for view in plain_views(rows)):
-            return self._read(plain_views(rows))
+        if self._counts(rows).all():
+            firsts = self._stored[self._starts[rows]].tolist()
+            if all(number == 0 and self._parts[part] for _, number, part, _ in firsts):
+                return self._read(self._starts[rows])
         return self._compute(self._pixels.plain(rows.tolist()))
 
     def batches(self, rows: np.ndarray) -> Iterator[Tensor]:
@@ -89,27 +78,48 @@ class FeatureCache:
 
     def training(self, rows: np.ndarray, rng: np.random.Generator, shard: slice = slice(None)) -> Tensor:
         """A random view of each of `rows[shard]`, which is the same whatever the shard."""
-        own, draws = rows[shard].tolist(), rng.integers(2**62, size=len(rows))[shard].tolist()
-        if all(row in self._numbers for row in rows.tolist()):
-            pairs = zip(own, draws, strict=True)
-            return self._read([(row, self._numbers[row][draw % len(self._numbers[row])]) for row, draw in pairs])
-        return self._compute(self._pixels.augmented(own, [np.random.default_rng(draw) for draw in draws]))
+        own, draws = rows[shard], rng.integers(2**62, size=len(rows))[shard]
+        if self._counts(rows).all():
+            return self._read(self._starts[own] + draws % self._counts(own))
+        return self._compute(self._pixels.augmented(own.tolist(), list(map(np.random.default_rng, draws.tolist()))))
 
-    def _path(self, chunk: Sequence[View]) -> Path:
-        views = self.images.views.settings.model_dump()
-        contents = [(self.images.digests[row], number) for row, number in chunk]
-        return self._cache.path("features", self.fingerprint, views, str(self._dtype), contents)
+    def _counts(self, rows: np.ndarray) -> np.ndarray:
+        return self._starts[rows + 1] - self._starts[rows]
 
-    def _records(self, chunk: Sequence[View], advance: Callable[[float], None]) -> Iterator[bytes]:
-        for start in range(0, len(chunk), self.batch_size):
-            features = self._fresh(chunk[start:][: self.batch_size])
-            yield from (record.tobytes() for record in features.cpu().view(torch.uint8).numpy())
-            advance(len(features))
+    def _records(self, views: np.ndarray) -> Records:
+        settings = self.fingerprint, self.images.views.settings.model_dump(), str(self._dtype)
+        keys = (key_of(self.images.digests[row], int(number)) for row, number in zip(*views.T, strict=True))
+        return Records(self._cache, "features", settings, keys)
 
-    def _fresh(self, views: Sequence[View]) -> Tensor:
+    def _filled(self, views: np.ndarray, title: str) -> Records | None:
+        records, ranks = self._records(views), self.process_group
+        missing, gaps = len(records.missing()), records.gaps(_VIEWS_IN_A_FILE)
+        needed = missing * self.bytes_per_view
+        if ranks.any_rank(needed > 0 and not self._cache.make_room(needed)):
+            warn(
+                f"Features need {needed / 1e9:.1f} GB, more than fits in {self._cache.folder}, so they are "
+                "computed anew each time, which is much slower. Set --cache-dir or LOOKALIKE_CACHE_GB."
+            )
+            return None
+
+        def make(places: np.ndarray) -> Iterator[tuple[bytes, str]]:
+            for start in range(0, len(places), self.batch_size):
+                batch = views[places[start : start + self.batch_size]].tolist()
+                for (row, _), record in zip(batch, self._fresh(batch).cpu().view(torch.uint8).numpy(), strict=True):
+                    yield record.tobytes(), self.images.digests[row]
+                advance(len(batch))
+
+        with progress_bar(title, missing / ranks.world_size) as advance:
+            # Ranks that share a cache thus share the work.
+            records.fill(gaps[ranks.rank :: ranks.world_size], make)
+            ranks.any_rank(False)
+            records.fill(records.gaps(_VIEWS_IN_A_FILE), make)
+        return records
+
+    def _fresh(self, views: Sequence[Sequence[int]]) -> Tensor:
         return self._as_stored(self._compute(self._pixels_of(views))).flatten(1)
 
-    def _pixels_of(self, views: Sequence[View]) -> Tensor:
+    def _pixels_of(self, views: Sequence[Sequence[int]]) -> Tensor:
         rows = [row for row, _ in views]
         if views[0][1] == 0:
             return self._pixels.plain(rows)
@@ -126,24 +136,30 @@ class FeatureCache:
         """With the channels last."""
         return (features.permute(0, 2, 3, 1) if features.ndim == 4 else features).to(self._dtype).contiguous()
 
-    def _read(self, views: list[View]) -> Tensor:
-        found = {view: self._resident.get(view, self._record) for view in views if view in self._places}
+    def _read(self, indices: np.ndarray) -> Tensor:
+        """Those of `_stored`."""
+        views, found = [], {}
+        for row, number, part, place in self._stored[indices].tolist():
+            views.append((row, number))
+            if self._parts[part]:
+                found[row, number] = self._resident.get((part, place), self._record)
         for plain in (True, False):
             if lacking := [view for view in views if view not in found and (view[1] == 0) == plain]:
                 found |= zip(lacking, self._fresh(lacking), strict=True)
         features = torch.stack([found[view] for view in views]).unflatten(1, self._shape)
         return features.permute(0, 3, 1, 2) if features.ndim == 4 else features
 
-    def _record(self, view: View) -> Tensor:
-        file, index = self._places[view]
-        return torch.frombuffer(file.read(index), dtype=self._dtype)
+    def _record(self, where: tuple[int, int]) -> Tensor:
+        records = self._parts[where[0]]
+        assert records
+        return torch.frombuffer(bytearray(records.read(where[1])), dtype=self._dtype)
 
 
-def plain_views(rows: np.ndarray) -> list[View]:
-    return [(row, 0) for row in rows.tolist()]
+def plain_views(rows: np.ndarray) -> np.ndarray:
+    return np.column_stack([rows, np.zeros_like(rows)])
 
 
-def extra_views(rows: np.ndarray, draw_rates: np.ndarray, count: int) -> list[View]:
+def extra_views(rows: np.ndarray, draw_rates: np.ndarray, count: int) -> np.ndarray:
     """Share `count` augmented views among the rows by how often each is drawn, so that rare classes get most.
 
     This is Webster's apportionment. A larger count only extends the list, and so reuses the cache.
@@ -152,8 +168,4 @@ def extra_views(rows: np.ndarray, draw_rates: np.ndarray, count: int) -> list[Vi
     owners = np.repeat(np.arange(len(rows)), most)
     numbers = np.arange(len(owners)) - np.repeat(np.cumsum(most) - most, most) + 1
     order = np.argsort(-draw_rates[owners] / (numbers + 0.5), kind="stable")[:count]
-    return list(zip(rows[owners[order]].tolist(), numbers[order].tolist(), strict=True))
-
-
-def _chunks(views: Sequence[View]) -> Iterator[Sequence[View]]:
-    return (views[start : start + _VIEWS_IN_A_FILE] for start in range(0, len(views), _VIEWS_IN_A_FILE))
+    return np.column_stack([rows[owners[order]], numbers[order]])

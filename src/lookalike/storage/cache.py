@@ -1,17 +1,20 @@
-"""Files that are computed once, named by a hash of all that went into them.
+"""The cache folder: its files, who is using them, and which go when it is full.
 
 A command takes a lease, and lists in it each file that it opens. A file that no living lease lists may go.
 """
 
+import gc
 import hashlib
 import json
 import math
 import os
 import re
 import shutil
+import sqlite3
+import time
 import uuid
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -21,13 +24,18 @@ from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
 from lookalike.errors import LookalikeError
-from lookalike.storage.record_file import RecordFile, write_records
+from lookalike.storage.atomic import atomic_path
+from lookalike.storage.record_file import Label, RecordFile, writing_records
 
 # Part of every name: raise it when the same inputs would give other records.
 _CACHE_VERSION = 1
 _SPARE_BYTES, _DEFAULT_GIGABYTES = 500_000_000, 50
 # The folder may be one of the user's, so no other name is ever deleted. The second kind is a killed command's.
-_ENTRY = re.compile(r"(images|survey|features|embeddings|inspection)-[0-9a-f]{32}(\.html)?|\.[0-9a-f]{12}\.partial")
+_ENTRY = re.compile(
+    r"(images|survey|features|embeddings|inspection)-[0-9a-f]{32}(\.html|-[0-9a-f]{24}\.sqlite)?"
+    r"|\.[0-9a-f]{12}\.partial(\.html|\.sqlite)?"
+)
+_RECORDS, KEY_BYTES = ".sqlite", 16
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,15 @@ class Entry:
     size: int
     used: int
     """When it was last opened, in nanoseconds."""
+
+
+def key_of(*facts: object) -> bytes:
+    return hashlib.sha256(repr(facts).encode()).digest()[:KEY_BYTES]
+
+
+def source_of(path: Path) -> bytes:
+    """What a record keeps of its image's path, so that `forget` finds it."""
+    return key_of(os.path.normpath(path.absolute()))
 
 
 class Cache:
@@ -72,15 +89,23 @@ class Cache:
                 raise LookalikeError(f"The cache {self.folder} is another user's. Set --cache-dir.") from error
         return True
 
-    def fill(self, path: Path, records: Iterable[bytes]) -> RecordFile:
-        """Open `path`. Only if it is missing is `records` consumed, so pass a generator."""
-        if not self.has(path):
-            # Others that want the same file wait for it, and do not each write a copy.
-            with FileLock(self._leases / path.name[:-30]):
-                if not path.exists():
-                    write_records(path, records)
-            self.make_room(0)
-        return RecordFile(path, self._lease)
+    def record_files(self, stem: Path, known: Collection[str]) -> list[str]:
+        """The names of the others that `writing` has made for this `path`, oldest first."""
+        start, names = f"{stem.name}-", os.listdir(self.folder)  # noqa: PTH208 (paths take ten times as long)
+        return sorted(name for name in names if name.startswith(start) and name not in known and _ENTRY.fullmatch(name))
+
+    def writers_turn(self, stem: Path, key: bytes) -> FileLock:
+        return FileLock(self._leases / f"{stem.name.partition('-')[0]}-{key[:1].hex()}")
+
+    @contextmanager
+    def writing(self, stem: Path) -> Iterator[Callable[[Label, bytes], None]]:
+        """A new file of records, which stays for as long as this object lives."""
+        path = stem.with_name(f"{stem.name}-{time.time_ns():016x}{uuid.uuid4().hex[:8]}{_RECORDS}")
+        with atomic_path(path) as temporary:
+            self.has(path)
+            self.has(temporary)
+            with writing_records(temporary) as add:
+                yield add
 
     def make_room(self, needed: float) -> bool:
         """Whether that many more bytes fit the limit and the disk, after deleting what has lain unused longest."""
@@ -100,6 +125,35 @@ class Cache:
         """Returns the bytes that it freed."""
         with self._turn():
             return sum(map(_deleted, self._unused(self.entries())))
+
+    def forget(self, digests: Collection[str], paths: Collection[Path]) -> None:
+        """Delete all that was made of these images, and of any other content that these paths have had.
+
+        Files that cannot be searched go whole: pages, unfinished and damaged files, and those of version 0.1.
+        If a running command holds one that must go, this refuses and deletes nothing.
+        """
+        if not digests and not paths:
+            return
+        gc.collect()  # An object of this process that is no longer used must not count as a running command.
+        with self._turn():
+            entries, sources, contents = self.entries(), set(map(source_of, paths)), set(digests)
+            for entry in (one for one in entries if one.kind in ("images", "survey")):
+                contents.update(label.digest for label in _labels(entry) if label.source in sources)
+            contents.discard("")  # The digest of every unreadable file.
+
+            def goes(label: Label) -> bool:
+                return label.digest in contents or label.source in sources
+
+            affected = [one for one in entries if not (labels := _labels(one)) or any(map(goes, labels))]
+            if len(self._unused(affected)) < len(affected):
+                raise LookalikeError(
+                    f"A running command may be using these images in the cache {self.folder}. "
+                    "Wait for it to end, or stop it, and repeat this one."
+                )
+            # The records that lead from a path to its digests go last, so that a killed call can be repeated.
+            for entry in sorted(affected, key=lambda one: (one.kind != "unfinished", one.kind in ("images", "survey"))):
+                _copy_without(entry, goes)
+                _deleted(entry)
 
     def entries(self) -> list[Entry]:
         """Oldest first."""
@@ -135,14 +189,39 @@ class Cache:
             else:
                 for suffix in (".lease", ".held", ".since"):
                     since.with_suffix(suffix).unlink(missing_ok=True)
-        # An unfinished file has no name yet. It is dead if it was last written before every living lease began.
+        # No lease lists an unfinished page, or one of 0.1's. It is dead if it was last written before they all began.
         return [
-            one for one in entries if (one.used < oldest if one.kind == "unfinished" else one.path.name not in held)
+            one
+            for one in entries
+            if one.path.name not in held
+            and (one.kind != "unfinished" or one.path.suffix == _RECORDS or one.used < oldest)
         ]
 
 
+def _labels(entry: Entry) -> list[Label]:
+    """Empty if the file cannot be searched."""
+    if entry.kind != "unfinished" and entry.path.suffix == _RECORDS:
+        with suppress(sqlite3.Error), closing(RecordFile(entry.path)) as file:
+            return file.labels()
+    return []
+
+
+def _copy_without(entry: Entry, goes: Callable[[Label], bool]) -> None:
+    """Into a fresh file, since SQLite leaves traces of deleted rows. A new name keeps their numbers from misleading."""
+    if kept := [(number, label) for number, label in enumerate(_labels(entry), 1) if not goes(label)]:
+        path = entry.path.with_stem(entry.path.stem[:-8] + uuid.uuid4().hex[:8])
+        with suppress(sqlite3.DatabaseError), closing(RecordFile(entry.path)) as file, atomic_path(path) as temporary:
+            with writing_records(temporary) as add:
+                for number, label in kept:
+                    add(label, file.read(number))
+            os.utime(temporary, ns=(entry.used, entry.used))
+
+
 def _deleted(entry: Entry) -> int:
-    entry.path.unlink(missing_ok=True)
+    try:
+        entry.path.unlink(missing_ok=True)
+    except OSError as error:
+        raise LookalikeError(f"Cannot delete {entry.path}: {error.strerror}. Delete it yourself.") from error
     return entry.size
 
 

@@ -1,47 +1,67 @@
-"""Byte strings in one file, each of which can be read alone."""
+"""Records in an SQLite file. It is written once and never changed, so it needs no lock or journal, even on NFS."""
 
+import errno
 import os
-import struct
-from collections.abc import Iterable
+import sqlite3
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote
 
-import numpy as np
+# Two tables, so that listing the labels reads none of the contents.
+_TABLES = """
+    PRAGMA page_size = 16384; PRAGMA journal_mode = OFF; BEGIN;
+    CREATE TABLE labels (key BLOB, digest TEXT, source BLOB); CREATE TABLE contents (content BLOB);
+"""
 
-from lookalike.errors import LookalikeError
-from lookalike.storage.atomic import atomic_path
 
-_COUNT = struct.Struct("<q")
+class Label(NamedTuple):
+    key: bytes
+    digest: str
+    """That of the image which the record was made from."""
+    source: bytes = b""
+    """A hash of the image's path, if the key depends on it."""
 
 
 class RecordFile:
-    """Byte strings, then their offsets, then their count. Read without mapping, so that memory stays flat."""
+    """Records are numbered from 1. A damaged file raises `sqlite3.Error`."""
 
-    def __init__(self, path: Path, lease: object = None) -> None:
-        """`lease` is whatever must live for the file to stay."""
-        self.path, self._lease = path, lease
-        try:
-            with path.open("rb") as file:
-                file.seek(-_COUNT.size, os.SEEK_END)
-                (count,) = _COUNT.unpack(file.read())
-                index_start = file.seek(-_COUNT.size - 8 * (count + 1), os.SEEK_END)
-                self._offsets = np.frombuffer(file.read(8 * (count + 1)), "<i8")
-            if self._offsets[-1] != index_start:
-                raise ValueError("the index does not match the size")
-        except (OSError, ValueError, IndexError, OverflowError) as error:
-            raise LookalikeError(f"The cache file {path} is damaged. Delete it, and it will be rebuilt.") from error
+    def __init__(self, path: Path) -> None:
+        self._database = _connect(path, "immutable=1&mode=ro")
+        self.close = self._database.close
 
-    def read(self, index: int, limit: int | None = None) -> bytearray:
-        start, end = self._offsets[index : index + 2]
-        record = bytearray(min(end - start, limit or end))
-        with self.path.open("rb", buffering=0) as file:
-            file.seek(start)
-            file.readinto(record)
-        return record
+    def labels(self) -> list[Label]:
+        return list(map(Label._make, self._database.execute("SELECT * FROM labels ORDER BY rowid")))
+
+    def read(self, number: int, limit: int | None = None) -> bytes:
+        if limit is None:  # Python keeps a trace of every blob that was opened, which a long training would pile up.
+            return self._database.execute("SELECT content FROM contents WHERE rowid = ?", (number,)).fetchone()[0]
+        with self._database.blobopen("contents", "content", number, readonly=True) as blob:
+            return blob.read(limit)
 
 
-def write_records(path: Path, records: Iterable[bytes]) -> None:
-    with atomic_path(path) as temporary, temporary.open("wb") as file:
-        offsets = np.cumsum([0, *map(file.write, records)], dtype="<i8")
-        file.write(offsets.tobytes() + _COUNT.pack(len(offsets) - 1))
-        file.flush()
-        os.fsync(file.fileno())
+@contextmanager
+def writing_records(path: Path) -> Iterator[Callable[[Label, bytes], None]]:
+    def add(label: Label, content: bytes) -> None:
+        database.execute("INSERT INTO labels VALUES (?, ?, ?)", label)
+        database.execute("INSERT INTO contents VALUES (?)", (content,))
+
+    try:
+        with closing(_connect(path, "nolock=1")) as database:
+            database.executescript(_TABLES)
+            yield add
+            database.commit()
+    except sqlite3.OperationalError as error:
+        raise OSError(errno.ENOSPC if error.sqlite_errorname == "SQLITE_FULL" else errno.EIO, str(error)) from error
+
+
+def _connect(path: Path, options: str) -> sqlite3.Connection:
+    database = sqlite3.connect(f"file:{quote(os.fsencode(path), '')}?{options}", uri=True, check_same_thread=False)
+    try:
+        # Hundreds may be open, and the system caches their pages already.
+        database.execute("PRAGMA cache_size = 4")
+    except sqlite3.Error:
+        database.close()
+        raise
+    return database

@@ -12,6 +12,7 @@ from lookalike.data.reading import read_dataset
 from lookalike.data.splits import assign_splits, check_classes
 from lookalike.errors import some_of
 from lookalike.planning.config import Config
+from lookalike.planning.rules.image_size import ImageSizeRule
 from lookalike.storage.cache import Cache
 
 
@@ -32,10 +33,14 @@ class Examples:
         return cls(dataset.rows("train"), dataset.rows("val"), numbered, dataset.groups())
 
 
-def read_and_split(request: Config, cache: Cache) -> Inspection:
-    """It writes nothing into the run, so a mistake found here costs nothing."""
+def read_and_split(request: Config, cache: Cache, size_rule: ImageSizeRule | None = None) -> Inspection:
+    """It writes nothing into the run, so a mistake found here costs nothing.
+
+    With `size_rule`, the images that it decodes are also cached at the size which the model will probably have.
+    """
     dataset = read_dataset(request.data)
-    inspection = inspect_dataset(dataset, request.views.window, cache)
+    views = (size_rule.asked or size_rule.choose) if size_rule else None
+    inspection = inspect_dataset(dataset, request.views.window, cache, views)
     dataset.check_skipped()
     check_classes(dataset, request.data.source)
     assign_splits(dataset, request.data)

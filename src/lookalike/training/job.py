@@ -9,7 +9,6 @@ from lookalike.data.cache.images import decode_dataset
 from lookalike.data.checks.inspection import Inspection
 from lookalike.data.dataset import Dataset
 from lookalike.data.split_file import read_split, write_split
-from lookalike.data.views import Views
 from lookalike.errors import LookalikeError, some_of
 from lookalike.models.building import build_untrained
 from lookalike.models.devices import choose_runtime
@@ -20,6 +19,7 @@ from lookalike.planning.config import Config, read_config, write_config
 from lookalike.planning.data_summary import DataSummary
 from lookalike.planning.plan import resolve
 from lookalike.planning.request import layered, make_request, refuse_other_settings
+from lookalike.planning.rules.image_size import ImageSizeRule
 from lookalike.settings import Table, updated
 from lookalike.storage.atomic import remove, remove_unfinished
 from lookalike.storage.cache import Cache
@@ -85,15 +85,16 @@ class Job:
 
     def _prepare(self, request: Config, resuming: bool) -> tuple[Inspection, Fitting]:
         runtime = choose_runtime(request.hardware.device, request.hardware.precision)
-        inspection = read_and_split(request, self.cache)
+        size_rule = ImageSizeRule(request, runtime)
+        inspection = read_and_split(request, self.cache, size_rule)
         dataset = inspection.dataset
         if resuming:
             _refuse_changed_data(read_split(self.run.split), dataset, self.run)
+        images = decode_dataset(dataset, size_rule.choose(inspection.sizes), self.cache)
         summary = DataSummary.of(dataset, inspection.sizes)
-        plan = resolve(request, summary, runtime, time.monotonic() - self.started, self.evaluates)
+        plan = resolve(request, summary, runtime, time.monotonic() - self.started, self.evaluates, size_rule)
         for warning in plan.warnings:
             dataset.warn(warning)
-        images = decode_dataset(dataset, Views(plan.config.views), self.cache)
         fitting = Fitting(plan, dataset, images, self.cache, self.process_group)
         size, backbone = f"{images.views.height}×{images.views.width}", plan.config.backbone.name
         note(f"{request.method} on {backbone} at {size} pixels, on {runtime.device} in {runtime.precision}.")

@@ -1,15 +1,15 @@
 """Each image decoded once, reduced, and kept on disk."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from lookalike.data.cache.records import FileRecords, record_of, records_of, stamps_of
+from lookalike.data.cache.records import FileRecords, Product, ReadableRecords, read_files, spread
 from lookalike.data.dataset import Dataset
-from lookalike.data.images.pictures import read_picture
-from lookalike.data.images.reader import Size
+from lookalike.data.images.reader import Decoded, Size
 from lookalike.data.views import Views
 from lookalike.errors import LookalikeError
 from lookalike.storage.cache import Cache
@@ -17,11 +17,11 @@ from lookalike.storage.cache import Cache
 _IMAGES_TO_SIZE_UP = 8
 
 
-class ImageCache(FileRecords):
+class ImageCache(ReadableRecords):
     def __init__(self, paths: list[Path], views: Views, cache: Cache) -> None:
-        self.views = views
-        path = cache.path("images", views.reduced_side, views.settings.window, stamps_of(paths))
-        super().__init__(paths, cache.fill(path, self._records(paths, cache)))
+        self.views, files = views, reduced_images(paths, views, cache)
+        read_images([files], files.missing())
+        super().__init__(files)
 
     def __getitem__(self, row: int) -> Image.Image:
         return Image.frombytes("RGB", *self.read(row))
@@ -31,19 +31,28 @@ class ImageCache(FileRecords):
         (width, height), content = self.read(row)
         return np.frombuffer(content, np.uint8).reshape(height, width, 3)
 
-    def _records(self, paths: list[Path], cache: Cache) -> Iterator[bytes]:
-        sizes = [len(record_of(path, self._describe)) for path in paths[:: max(1, len(paths) // _IMAGES_TO_SIZE_UP)]]
-        needed = len(paths) * sum(sizes) / len(sizes)
+
+def reduced_images(paths: Sequence[Path], views: Views, cache: Cache) -> FileRecords:
+    def make(decoded: Decoded) -> tuple[Size, bytes]:
+        reduced = views.reduce(decoded.image, decoded.size)
+        return reduced.size, reduced.tobytes()
+
+    return FileRecords(paths, Product("images", views.reduced_side, views.settings.window, views.scale, make), cache)
+
+
+def read_images(wanted: Sequence[FileRecords], rows: np.ndarray) -> None:
+    """`read_files`, where the last of `wanted` is `reduced_images`. A few go first, to show whether all will fit."""
+    images, first = wanted[-1], spread(rows, _IMAGES_TO_SIZE_UP)
+    read_files(wanted, first, "Reading images")
+    rest, cache = np.setdiff1d(rows, first), images.records.cache
+    if count := len(np.intersect1d(rest, images.missing())):
+        needed = count * sum(3 * math.prod(images.header(row)[0]) for row in first) / len(first)
         if not cache.make_room(needed):
             raise LookalikeError(
                 f"The decoded images need about {needed / 1e9:.1f} GB, more than fits in {cache.folder}. "
                 "Free some space, or set --cache-dir or LOOKALIKE_CACHE_GB."
             )
-        yield from records_of(paths, self._describe, "Reading images")
-
-    def _describe(self, path: Path) -> tuple[Size, str, bytes]:
-        picture = read_picture(path, self.views)
-        return picture.reduced.size, picture.digest, picture.reduced.tobytes()
+    read_files(wanted, rest, "Reading images")
 
 
 def decode_dataset(dataset: Dataset, views: Views, cache: Cache) -> ImageCache:

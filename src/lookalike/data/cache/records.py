@@ -1,64 +1,141 @@
 """A cached record for each file of a data set: what was made of it, or why it cannot be read."""
 
 import struct
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+import numpy as np
 
 from lookalike.console import progress_bar
 from lookalike.data.dataset import Dataset
-from lookalike.data.images.pictures import in_parallel, stamp
-from lookalike.data.images.reader import Size, UnreadableImage
-from lookalike.storage.record_file import RecordFile
+from lookalike.data.images.pictures import digest_of, in_parallel, stamp
+from lookalike.data.images.reader import Decoded, Size, UnreadableImage, decode, read_file
+from lookalike.data.images.tones import Window
+from lookalike.storage.cache import Cache, key_of, source_of
+from lookalike.storage.records import Records
 
 # Width, height and the file's digest; then the content or, if the width is 0, why there is none.
 _HEADER = struct.Struct("<II16s")
-
-Describe = Callable[[Path], tuple[Size, str, bytes]]
-"""From a file to a size, its digest and the content to keep."""
+_IMAGES_IN_A_FILE = 1024
 
 
-def stamps_of(paths: Sequence[Path]) -> list[list[object]]:
-    return [[str(path), *stamp(path)] for path in paths]
+@dataclass(frozen=True)
+class Product:
+    """Something that is made of a decoded image."""
 
-
-def record_of(path: Path, describe: Describe) -> bytes:
-    try:
-        size, digest, content = describe(path)
-    except UnreadableImage as error:
-        return _HEADER.pack(0, 0, b"") + error.reason.encode()
-    return _HEADER.pack(*size, bytes.fromhex(digest)) + content
-
-
-def records_of(paths: Sequence[Path], describe: Describe, title: str) -> Iterator[bytes]:
-    with progress_bar(title, len(paths)) as advance:
-        for record in in_parallel(lambda path: record_of(path, describe), paths):
-            yield record
-            advance(1)
+    kind: str
+    side: int
+    window: Window | None
+    """Besides the file, it depends on these two only."""
+    scale: Callable[[Size], float]
+    """As for `decode`."""
+    make: Callable[[Decoded], tuple[Size, bytes]]
 
 
 class FileRecords:
-    """The records of the readable files among `paths`, by row."""
+    """One product of each of `paths`, by row."""
 
-    def __init__(self, paths: Sequence[Path], file: RecordFile) -> None:
+    def __init__(self, paths: Sequence[Path], product: Product, cache: Cache) -> None:
+        self.paths, self.product = paths, product
+        # A file that gives no stamp could change unnoticed, so its key is never used again.
+        keys = (key_of(str(path), stamp(path) or uuid.uuid4()) for path in paths)
+        self.records = Records(cache, product.kind, [product.side, product.window], keys)
+        self.faults: dict[Path, str] = {}
+        """Why the system would not give a file. That may pass, so it is not kept in the cache."""
+
+    def missing(self) -> np.ndarray:
+        return np.array([row for row in self.records.missing() if self.paths[row] not in self.faults], int)
+
+    def header(self, row: int) -> tuple[Size, str]:
+        """The size and the digest, which is empty if the file is unreadable or not yet read."""
+        if self.records.lacks(row):
+            return (0, 0), ""
+        width, height, digest = _HEADER.unpack(self.records.read(row, _HEADER.size))
+        return (width, height), digest.hex() if width else ""
+
+    def read(self, row: int) -> tuple[Size, memoryview]:
+        record = self.records.read(row)
+        return _HEADER.unpack_from(record)[:2], memoryview(record)[_HEADER.size :]
+
+
+class ReadableRecords:
+    """Those of the readable files, in rows of their own. None may be missing."""
+
+    def __init__(self, files: FileRecords) -> None:
         self.digests: list[str] = []
         self.unreadable: dict[str, str] = {}
         """Path → reason."""
-        self._file, self._indices = file, []
-        for index, path in enumerate(paths):
-            width, _, digest = _HEADER.unpack(file.read(index, _HEADER.size))
-            if width:
+        self._files, self._indices = files, []
+        for index, path in enumerate(files.paths):
+            if digest := files.header(index)[1]:
                 self._indices.append(index)
-                self.digests.append(digest.hex())
+                self.digests.append(digest)
             else:
-                self.unreadable[str(path)] = file.read(index)[_HEADER.size :].decode()
+                self.unreadable[str(path)] = files.faults.get(path) or str(files.read(index)[1], "utf-8")
 
     def read(self, row: int) -> tuple[Size, memoryview]:
-        record = self._file.read(self._indices[row])
-        return _HEADER.unpack_from(record)[:2], memoryview(record)[_HEADER.size :]
+        return self._files.read(self._indices[row])
 
     def keep_readable(self, dataset: Dataset) -> None:
         """Give the samples their digests, and move the unreadable ones to `skipped`, so that its rows are ours."""
         readable = (sample for sample in dataset.samples if str(sample.path) not in self.unreadable)
         dataset.samples = [replace(one, digest=digest) for one, digest in zip(readable, self.digests, strict=True)]
         dataset.skipped |= self.unreadable
+
+
+def read_files(wanted: Sequence[FileRecords], rows: np.ndarray, title: str) -> None:
+    """Make each record that is missing for these rows. All of `wanted` have the same paths and window."""
+    if len(rows):
+        with progress_bar(title, len(rows)) as advance:
+            for start in range(0, len(rows), _IMAGES_IN_A_FILE):
+                _write_files(wanted, rows[start : start + _IMAGES_IN_A_FILE], advance)
+        wanted[0].records.cache.make_room(0)
+
+
+def spread(rows: np.ndarray, count: int) -> np.ndarray:
+    """Up to `count` of them, from all over the list."""
+    return rows[:: max(1, -(-len(rows) // count))]
+
+
+def _write_files(wanted: Sequence[FileRecords], rows: np.ndarray, advance: Callable[[float], None]) -> None:
+    with ExitStack() as stack:
+        adders = {one: stack.enter_context(one.records.adding(rows)) for one in wanted}
+        # Backwards, so that a path which is listed twice has its first row.
+        row_of = {wanted[0].paths[row]: row for row in rows[::-1].tolist()}
+        lacking = {path: [one for one in wanted if one.records.lacks(row)] for path, row in row_of.items()}
+        paths = [path for path in reversed(row_of) if lacking[path]]
+        results = in_parallel(lambda path: _records_of(path, [one.product for one in lacking[path]]), paths)
+        for path, result in zip(paths, results, strict=True):
+            for index, one in enumerate(lacking[path]):
+                if isinstance(result, str):
+                    one.faults[path] = result
+                else:
+                    adders[one](row_of[path], result[1][index], result[0], source_of(path))
+            advance(1)
+
+
+def _records_of(path: Path, products: Sequence[Product]) -> tuple[str, list[bytes]] | str:
+    """The digest and a record for each product, or the system's reason for not giving the file."""
+    try:
+        digest, made = _decode_for(path, products)
+    except UnreadableImage as error:
+        if getattr(error.__cause__, "errno", None):
+            return error.reason
+        return "", [_HEADER.pack(0, 0, b"") + error.reason.encode()] * len(products)
+    return digest, [_HEADER.pack(*size, bytes.fromhex(digest)) + content for size, content in made]
+
+
+def _decode_for(path: Path, products: Sequence[Product]) -> tuple[str, list[tuple[Size, bytes]]]:
+    """Once, unless the products need a JPEG at different ones of its four scales: each must get its own pixels."""
+    content, made, left = read_file(path), {}, list(products)
+    while left:
+        decoded = decode(content, path, left[0].window, lambda size: min(one.scale(size) for one in left))
+        least = min(one.scale(decoded.size) for one in left)
+        for one in left:
+            if one.scale(decoded.size) == least or decoded.serves(one.scale):
+                made[one] = one.make(decoded)
+        left[:] = [one for one in left if one not in made]
+    return digest_of(content), [made[one] for one in products]

@@ -1,21 +1,26 @@
 """A first look at every file. It does not depend on a model's image size, so neither do duplicates and splits."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from lookalike.data.cache.records import FileRecords, records_of, stamps_of
+from lookalike.data.cache.images import read_images, reduced_images
+from lookalike.data.cache.records import FileRecords, Product, ReadableRecords, read_files, spread
 from lookalike.data.checks.near_duplicates import COLOUR_SIDE, SIDE, Thumbnails
 from lookalike.data.dataset import Dataset
-from lookalike.data.images.pictures import digest_of
-from lookalike.data.images.reader import Size, decode, read_file
+from lookalike.data.images.reader import Decoded, Size
 from lookalike.data.images.tones import Window
+from lookalike.data.views import Views
 from lookalike.storage.cache import Cache
 
 _GREY_BYTES, _COLOUR_BYTES = SIDE**2, 3 * COLOUR_SIDE**2
 _DECODED_SIDE = 4 * SIDE
+_IMAGES_TO_PROBE = 64
+
+ViewsFor = Views | Callable[[np.ndarray], Views]
+"""A model's views; or, while they depend on the images, a function from their (N, 2) widths and heights."""
 
 
 @dataclass(frozen=True)
@@ -28,11 +33,18 @@ class Survey:
     thumbnails: Thumbnails
 
 
-def survey(dataset: Dataset, window: Window | None, cache: Cache) -> Survey:
-    """Gives the samples their digests, and moves the unreadable ones to `dataset.skipped`."""
+def survey(dataset: Dataset, window: Window | None, cache: Cache, views: ViewsFor | None = None) -> Survey:
+    """Gives the samples their digests, and moves the unreadable ones to `dataset.skipped`.
+
+    With `views`, an image that has to be decoded also goes into the image cache. That changes nothing in the result.
+    """
     paths = [sample.path for sample in dataset.samples]
-    records = records_of(paths, lambda path: _describe(path, window), "Inspecting images")
-    found = FileRecords(paths, cache.fill(cache.path("survey", window, stamps_of(paths)), records))
+    product = Product("survey", SIDE, window, lambda size: _DECODED_SIDE / min(size), _describe)
+    files = FileRecords(paths, product, cache)
+    if views and len(files.missing()) and (likely := views if isinstance(views, Views) else _guess(files, views)):
+        read_images([files, reduced_images(paths, likely, cache)], files.missing())
+    read_files([files], files.missing(), "Inspecting images")
+    found = ReadableRecords(files)
     found.keep_readable(dataset)
     dataset.count_without_pixels()
     pixels = np.empty((len(dataset), _GREY_BYTES + _COLOUR_BYTES), np.uint8)
@@ -47,10 +59,18 @@ def survey(dataset: Dataset, window: Window | None, cache: Cache) -> Survey:
     return Survey(np.array(sizes, int).reshape(-1, 2), formats, thumbnails)
 
 
-def _describe(path: Path, window: Window | None) -> tuple[Size, str, bytes]:
+def _guess(files: FileRecords, views_for: Callable[[np.ndarray], Views]) -> Views | None:
+    """From the images that were surveyed before or, if those are the fewer, from some that are probed now."""
+    rows = np.arange(len(files.paths))
+    if 2 * len(files.missing()) > len(rows):
+        rows = spread(rows, _IMAGES_TO_PROBE)
+        read_files([files], rows, "Inspecting images")
+    sizes = [size for size, digest in map(files.header, rows.tolist()) if digest]
+    return views_for(np.resize(sizes, (len(files.paths), 2))) if sizes else None
+
+
+def _describe(decoded: Decoded) -> tuple[Size, bytes]:
     """The content is the thumbnail, then the format's name."""
-    content = read_file(path)
-    decoded = decode(content, path, window, lambda size: _DECODED_SIDE / min(size))
     small = decoded.image.resize((SIDE, SIDE), Image.Resampling.BICUBIC)
     thumbnail = small.convert("L").tobytes() + small.reduce(SIDE // COLOUR_SIDE).tobytes()
-    return decoded.size, digest_of(content), thumbnail + decoded.format.encode()
+    return decoded.size, thumbnail + decoded.format.encode()

@@ -1,0 +1,109 @@
+"""Cached records by key. A record is found in whichever file holds it, and only the missing ones go into new files."""
+
+import os
+import sqlite3
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import cache as once
+from pathlib import Path
+
+import numpy as np
+
+from lookalike.errors import LookalikeError
+from lookalike.storage.cache import KEY_BYTES, Cache
+from lookalike.storage.record_file import Label, RecordFile
+
+Add = Callable[[int, bytes, str, bytes], None]
+"""Takes a row, its content, the image's digest, and `Label.source`."""
+
+_KEY = np.dtype(f"S{KEY_BYTES}")
+# Several sets of records are read at a time, and the process needs files of its own.
+_MOST_OPEN_FILES = int(np.clip(os.sysconf("SC_OPEN_MAX") // 8, 16, 512)) if hasattr(os, "sysconf") else 512
+
+
+class Records:
+    """A row for each key. The files that hold them stay for as long as this object lives."""
+
+    def __init__(self, cache: Cache, kind: str, settings: object, keys: Iterable[bytes]) -> None:
+        """`settings` is all that goes into a record besides its key. The keys come from `key_of`."""
+        self.cache, self._stem = cache, cache.path(kind, settings)
+        self._keys, self._first_rows, self._slots = np.unique(
+            np.fromiter(keys, _KEY), return_index=True, return_inverse=True
+        )
+        # For each distinct key, its file in `_paths` and its number there, which is 0 while it is missing.
+        self._places = np.zeros((len(self._keys), 2), np.int32)
+        self._paths: list[Path] = []
+        self._seen: set[str] = set()
+        self._open: dict[int, RecordFile] = {}
+        weakref.finalize(self, _close, self._open)
+        self.look_again()
+
+    def missing(self) -> np.ndarray:
+        """The rows."""
+        return np.flatnonzero(self._places[self._slots, 1] == 0)
+
+    def lacks(self, row: int) -> bool:
+        return not self._places[self._slots[row], 1]
+
+    def read(self, row: int, limit: int | None = None) -> bytes:
+        file, number = self._places[self._slots[row]].tolist()
+        try:
+            if file not in self._open:
+                if len(self._open) >= _MOST_OPEN_FILES:
+                    self._open.popitem()[1].close()
+                self._open[file] = RecordFile(self._paths[file])
+            return self._open[file].read(number, limit)
+        except sqlite3.Error as error:
+            raise LookalikeError(
+                f"Cannot read the cache file {self._paths[file]}: {error}. Delete it, and it will be rebuilt."
+            ) from error
+
+    def look_again(self) -> None:
+        """In the files that are new. The oldest record of a key wins, so that a resumed run reads what it read."""
+        for name in self.cache.record_files(self._stem, self._seen) if len(self._keys) else []:
+            self._seen.add(name)
+            path = self._stem.with_name(name)
+            # A file that has gone or is damaged counts as empty. Unused, a damaged one is deleted in its turn.
+            with suppress(sqlite3.Error), closing(RecordFile(path)) as file:
+                keys = np.array([label.key for label in file.labels()], _KEY)
+                slots = np.searchsorted(self._keys, keys).clip(max=len(self._keys) - 1)
+                wanted = np.flatnonzero((self._keys[slots] == keys) & (self._places[slots, 1] == 0))
+                if len(wanted) and self.cache.has(path):
+                    self._places[slots[wanted], 0], self._places[slots[wanted], 1] = len(self._paths), wanted + 1
+                    self._paths.append(path)
+
+    def gaps(self, size: int) -> list[np.ndarray]:
+        """The missing ones among each `size` rows."""
+        missing = self.missing()
+        return np.split(missing, np.flatnonzero(np.diff(missing // size)) + 1) if len(missing) else []
+
+    def fill(self, gaps: Iterable[np.ndarray], make: Callable[[np.ndarray], Iterable[tuple[bytes, str]]]) -> None:
+        """A file for each gap. `make` gives the content and the image's digest for each of some rows."""
+        for rows in gaps:
+            with self.adding(rows) as add:
+                if any(map(self.lacks, rows)):
+                    for row, (content, digest) in zip(rows, make(rows), strict=True):
+                        add(row, content, digest, b"")
+
+    @contextmanager
+    def adding(self, rows: np.ndarray) -> Iterator[Add]:
+        """Write one file. Another command that wants the same rows waits here, and then no longer lacks them."""
+
+        def add(row: int, content: bytes, digest: str, source: bytes) -> None:
+            if self.lacks(row) and self._first_rows[self._slots[row]] == row:
+                writer()(Label(self._key(row), digest, source), content)
+
+        with self.cache.writers_turn(self._stem, self._key(rows[0])), ExitStack() as stack:
+            self.look_again()
+            writer = once(lambda: stack.enter_context(self.cache.writing(self._stem)))
+            yield add
+        self.look_again()
+
+    def _key(self, row: int) -> bytes:
+        return self._keys[self._slots[row]].ljust(KEY_BYTES, b"\0")
+
+
+def _close(files: dict[int, RecordFile]) -> None:
+    for file in files.values():
+        file.close()
