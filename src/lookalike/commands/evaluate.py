@@ -40,7 +40,7 @@ def evaluate(
     check_split_is_unseen(config, on)
     config = updated(config, data=updated(config.data, hide_names=config.data.hide_names or hide_names))
     encoder = open_encoder(run.path, device)
-    dataset, images = open_run_data(run, encoder.views, cache)
+    dataset, images = open_run_data(run, encoder.views, cache, on)
     findings = score_rows(run, config, encoder, dataset, images, dataset.rows(on), on, cache)
 
     if report is None:

@@ -9,8 +9,11 @@ from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
 
 
-def open_run_data(run: RunFolder, views: Views, cache: Cache) -> tuple[Dataset, ImageCache]:
+def open_run_data(run: RunFolder, views: Views, cache: Cache, on: str = "train") -> tuple[Dataset, ImageCache]:
+    """The caller needs the training split, and that `on`."""
     dataset = read_split(run.split)
+    if (empty := [one for one in (on, "train") if not len(dataset.rows(one))]) and run.read_facts().get("withdrawn"):
+        raise LookalikeError(f"All {empty[0]} images of {run.path} were withdrawn. Train a new run.")
     if not any(sample.path.exists() for sample in dataset.samples):
         raise LookalikeError(
             f"The images of {run.path}, such as {dataset.samples[0].path}, are no longer there. "

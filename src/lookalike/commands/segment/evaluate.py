@@ -51,7 +51,7 @@ def evaluate_masks(
     on = on or "test"
     check_split_is_unseen(config, on)
     runtime, network = choose_runtime(device), load_network(run.model)
-    dataset, _ = open_run_data(run, network.views, cache)
+    dataset, _ = open_run_data(run, network.views, cache, on)
     assessment = Assessment(
         segmenter, dataset, Masks(masks, [one.path for one in dataset.samples]), dataset.rows(on), on
     )
