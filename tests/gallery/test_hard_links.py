@@ -20,7 +20,10 @@ int linkat(int a, const char *b, int c, const char *d, int e) { errno = EPERM; r
 def test_lance_can_read_but_not_write_without_them(own_run, tmp_path):
     """If it learns to write, the refusal can go."""
     subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "shim.so"], input=SHIM.encode(), check=True)
-    script = "import lancedb, sys; t = lancedb.connect(sys.argv[1]).open_table('cases'); print(len(t.head())); t.delete('true')"
+    script = """import lancedb, sys
+table = lancedb.connect(sys.argv[1]).open_table("cases")
+print(len(table.head()))
+table.delete("true")"""
     environment = os.environ | {"LD_PRELOAD": str(tmp_path / "shim.so")}
     done = subprocess.run(
         [sys.executable, "-c", script, own_run / "gallery"], env=environment, capture_output=True, text=True

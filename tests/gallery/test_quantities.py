@@ -33,26 +33,25 @@ def test_cells_are_put_in_order(cells, sign, value, expected):
 @pytest.mark.parametrize(
     ("cells", "value", "words"),
     [
-        (["60", "sixty"], "50", "not clearly numbers: 'sixty'"),
-        (["1,234", "5"], "50", "not clearly numbers: '1,234'"),
-        (["1.234", "1,5"], "50", "not clearly numbers: '1.234'"),
-        (["050Y", "5 kg"], "50", "not clearly numbers: '5 kg'"),
+        (["60", "sixty"], "50", "not clearly numbers.*: 'sixty'"),
+        (["1,234", "5"], "50", "not clearly numbers.*: '1,234'"),
+        (["1.234", "1,5"], "50", "not clearly numbers.*: '1.234'"),
+        (["050Y", "5 kg"], "50", "not clearly numbers.*: '5 kg'"),
         (["120/80"], "50", "not clearly numbers"),
         (["2021-03"], "50", "not clearly numbers"),
         (["9 mm", "2 cm"], "10", "different units"),
         (["9 mm"], "1cm", "different units"),
-        (["90+"], "95", "cuts through a range: '90+'"),
+        (["90+"], "95", "cuts through a range.*: '90[+]'"),
         (["50-59"], "55", "cuts through a range"),
-        (["2021-03-04"], "2021", "Give a date"),
+        (["2021-03-04"], "2021", "Give it a date"),
         (["03/04/2021"], "2021-01-01", "not clearly year-month-day"),
         (["2021-03-04"], "2021-03-04 12:00", "needs a number"),
         (["5"], "", "needs a number"),
     ],
 )
 def test_what_cannot_be_put_in_order_is_refused(cells, value, words):
-    with pytest.raises(lookalike.LookalikeError) as refusal:
+    with pytest.raises(lookalike.LookalikeError, match=words):
         in_order(cells, ">=", value, "x")
-    assert words in str(refusal.value)
 
 
 def test_a_search_filters_by_dicom_ages(own_run, pictures, tmp_path, command):

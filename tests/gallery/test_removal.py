@@ -18,6 +18,7 @@ from lookalike.data.split_file import read_split
 from lookalike.gallery import compaction, nearest
 from lookalike.gallery.store import Gallery
 from lookalike.models.saving import open_encoder
+from lookalike.server.serving import open_service
 from lookalike.storage.run_folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("undrawn_plots")
@@ -33,7 +34,7 @@ def cache(tmp_path, monkeypatch):
 
 
 def gallery_of(run):
-    return Gallery(run / "gallery", open_encoder(run).identity)
+    return Gallery(run / "gallery", open_encoder(run, "cpu").identity)
 
 
 def first_of(run, split):
@@ -44,7 +45,7 @@ def first_of(run, split):
 
 def traces(run, paths):
     """Kind → the byte strings that stand for these images."""
-    encoder, gallery, paths = open_encoder(run), gallery_of(run), [str(path) for path in paths]
+    encoder, gallery, paths = open_encoder(run, "cpu"), gallery_of(run), [str(path) for path in paths]
     cases = [case for case in gallery.cases() if case.path in paths]
     known = [*cases, *(one for one in read_split(run / "split.csv").samples if str(one.path) in paths)]
     pictures = [read_picture(Path(path), encoder.views) for path in paths]
@@ -120,16 +121,18 @@ def test_patients_of_every_split_go_whole_and_stay_gone(segmented_run, masks, ta
     assert all(path.exists() for path in paths)
 
     assert len(model.search(paths[0], 1000)) == count - 3
+    service = open_service(run)
+    assert len(service.layout()) == service.info().cases == count - 3
     assert command("run", "-o", run, "--resume").code == 0
     assert command("segment", "evaluate", run, "--masks", masks).code == 0
-    command("segment", "compare", run, "--masks", masks, "--sources", "dsl").refused("withdrawn")
+    command("segment", "compare", run, "--masks", masks, "--sources", "adsl").refused("withdrawn")
     assert "6 images were withdrawn" in (run / "report.html").read_text(encoding="utf-8")
     assert holders(wanted, run, cache) == {}
 
 
 def test_pruning_erases_from_the_gallery_its_index_and_the_cache(own_run, cache, tmp_path, monkeypatch, command):
     monkeypatch.setattr(nearest, "FEWEST_CASES_FOR_AN_INDEX", 50)
-    monkeypatch.setattr(nearest, "_TEST_QUERIES", 3)
+    monkeypatch.setattr(nearest, "_TEST_QUERIES", 20)
     (folder := tmp_path / "new").mkdir()
     for number in range(3):
         scene(number).save(folder / f"scan-{number}.png")
@@ -207,10 +210,10 @@ def test_what_the_first_release_stored_takes_removal(cache, tmp_path, command):
 
     unfinished = stored / "interrupted"
     assert command("remove", unfinished, "--group", patients[0][0].group).code == 0
-    assert holders({"group": wanted["group"][:1]}, unfinished) == {}
+    assert holders({"group": [patients[0][0].group.encode()]}, unfinished) == {}
 
 
-def test_a_run_that_has_lost_a_whole_split_or_everything_says_so(own_run, masks, cache, pictures, command):
+def test_a_run_that_has_lost_a_whole_split_or_everything_says_so(own_run, cache, pictures, command):
     model, samples = lookalike.load(own_run), read_split(own_run / "split.csv").samples
     model.remove(groups={one.group for one in samples if one.split == "test"})
     command("evaluate", own_run).refused("withdrawn")

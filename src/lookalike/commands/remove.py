@@ -7,7 +7,7 @@ from typing import Any
 
 from lookalike.data.dataset import Dataset, Sample
 from lookalike.data.split_file import read_split, write_split
-from lookalike.errors import LookalikeError
+from lookalike.errors import LookalikeError, Message
 from lookalike.gallery.erasure import erase
 from lookalike.gallery.hard_links import require_hard_links
 from lookalike.gallery.store import Gallery
@@ -130,8 +130,6 @@ def _after(facts: dict[str, Any], found: Withdrawal, removal: Removal) -> dict[s
     """All names go, since one of a skipped file or in a warning cannot be traced to its patient."""
     warnings = [without_names(warning) for warning in facts["warnings"]]
     if count := len(found.splits):
-        warnings.append(
-            f"{count:,} images were withdrawn after the training, and are left out of later counts and metrics. "
-            f"The weights were trained on {removal.trained_on:,} of them."
-        )
+        withdrawn = f"{count:,} images were withdrawn after the training, and are left out of later counts and metrics."
+        warnings.append(Message(f"{withdrawn} The weights were trained on {removal.trained_on:,} of them."))
     return facts | {"warnings": warnings, "skipped": {}, "withdrawn": facts.get("withdrawn", 0) + count}

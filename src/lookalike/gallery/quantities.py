@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 
-from lookalike.errors import LookalikeError, some_of
+from lookalike.errors import LookalikeError, Message
 
 ORDERINGS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
 _MISSING = {"", "-", "?", "na", "n/a", "nan", "nat", "none", "null", "unknown", "<na>"}
@@ -41,25 +41,24 @@ def in_order(cells: Sequence[str], sign: str, value: str, column: str) -> list[s
         return _in_years(span) if span and ages else span
 
     def refusal(cause: str, examples: Sequence[str], fix: str) -> LookalikeError:
-        listing = some_of(map(repr, examples), 4)
-        return LookalikeError(f"The filter {column + sign + value!r} {cause}: {listing}. {fix}")
+        return LookalikeError(Message(f"The filter on {column} {cause}. {fix}", map(repr, examples), 4))
 
     bound, spans = read(value), {cell: span for cell in cells if (span := read(cell))}
     if bound is None or bound.low != bound.high or (dates and ":" in value):
-        raise LookalikeError(
-            f"The filter {column + sign + value!r} needs a number after {sign}, or a date such as 2021-03-04."
-        )
-    mend = "Correct them in the table and index it again, or list the wanted values with =."
+        raise refusal(f"needs a number after {sign}, or a date such as 2021-03-04", [value], "Correct its value.")
+    mend = "List the wanted values with =, or correct the table and index it again, where it has such cells."
     if unread := [cell for cell in cells if cell not in spans]:
         if not dates and all(map(_day, unread)):
-            raise refusal("compares a number with dates", unread, "Give a date, such as 2021-03-04.")
+            raise refusal("compares a number with dates", unread, "Give it a date, for cells like these.")
         raise refusal(f"meets cells that are not clearly {'year-month-day' if dates else 'numbers'}", unread, mend)
     units = {span.unit: cell for cell, span in spans.items()} | ({bound.unit: value} if bound.unit else {})
     if len(units) > 1:
         raise refusal("meets different units", list(units.values()), mend)
     ends = {cell: {ORDERINGS[sign](end, bound.low) for end in (one.low, one.high)} for cell, one in spans.items()}
     if undecided := [cell for cell, holds in ends.items() if len(holds) > 1]:
-        raise refusal("cuts through a range", undecided, "Choose a bound outside it, or list the wanted values with =.")
+        raise refusal(
+            "cuts through a range", undecided, "List the wanted values with =, or choose a bound outside these."
+        )
     return [cell for cell, holds in ends.items() if True in holds]
 
 
