@@ -46,7 +46,7 @@ def in_order(cells: Sequence[str], sign: str, value: str, column: str) -> list[s
     bound, spans = read(value), {cell: span for cell in cells if (span := read(cell))}
     if bound is None or bound.low != bound.high or (dates and ":" in value):
         raise refusal(f"needs a number after {sign}, or a date such as 2021-03-04", [value], "Correct its value.")
-    mend = "List the wanted values with =, or correct the table and index it again, where it has such cells."
+    mend = "List the wanted values with =, or correct these in the table and index it again."
     if unread := [cell for cell in cells if cell not in spans]:
         if not dates and all(map(_day, unread)):
             raise refusal("compares a number with dates", unread, "Give it a date, for cells like these.")
