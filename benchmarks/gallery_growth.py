@@ -19,6 +19,7 @@ from PIL import Image
 
 import lookalike
 from lookalike.console import muted
+from lookalike.gallery.nearest import nearest_cases
 from lookalike.gallery.store import Gallery
 from lookalike.models.saving import open_encoder
 
@@ -49,13 +50,16 @@ def fresh_size(run, folder):
     return size(folder) + sum(file.stat().st_size for file in (run / "gallery").glob("*.safetensors"))
 
 
-def search_ms(model, query):
-    times = []
-    for _ in range(20):
+def search_ms(run, *folders):
+    """The ten nearest cases in each gallery, in turns so that a busy machine slows all alike."""
+    galleries = [Gallery(folder, open_encoder(run, "cpu").identity) for folder in folders]
+    times = np.zeros((50, len(galleries)))
+    vector = galleries[0].contents([galleries[0].cases()[0].id])[0].vectors[0]
+    for turn, index in np.ndindex(times.shape):
         started = time.perf_counter()
-        model.search(query)
-        times.append(1000 * (time.perf_counter() - started))
-    return np.median(times)
+        nearest_cases(galleries[index], vector, 10, None, exact=False)
+        times[turn, index] = 1000 * (time.perf_counter() - started)
+    return np.median(times, axis=0)
 
 
 def measure(title, change, calls, run, query):
@@ -88,10 +92,11 @@ def measure(title, change, calls, run, query):
         for thread in threads:
             thread.join()
     live = np.linspace(first, fresh_size(run, run.parent / "fresh"), calls + 1)[1:]
+    own_ms, fresh_ms = search_ms(run, run / "gallery", run.parent / "fresh")
     print(
         f"{calls} {title}: {after[-1] / 1e6:.1f} MB, {after[-1] / live[-1]:.2f} times the live data; at most "
         f"{(after / live).max():.2f} between calls and {(peaks / live).max():.2f} within one. A call takes "
-        f"{np.median(seconds):.2f} s and then a search {search_ms(reader, query):.0f} ms. "
+        f"{np.median(seconds):.2f} s, and then a search {own_ms:.0f} ms ({fresh_ms:.0f} ms if fresh). "
         f"{len(failures)} of {len(searches) + len(failures)} searches failed meanwhile.",
         flush=True,
     )
@@ -110,7 +115,7 @@ def main():
         model = lookalike.load(run, device="cpu")
         files = [draw(folder / "first" / f"{number}.png", rng) for number in range(arguments.cases)]
         model.index(folder / "first")
-        print(f"At first {size(run / 'gallery') / 1e6:.1f} MB, and a search takes {search_ms(model, files[0]):.0f} ms.")
+        print(f"At first {size(run / 'gallery') / 1e6:.1f} MB.")
         order = rng.permutation(len(files))
 
         def index(file):
