@@ -40,7 +40,7 @@ def evaluate(
     check_split_is_unseen(config, on)
     config = updated(config, data=updated(config.data, hide_names=config.data.hide_names or hide_names))
     encoder = open_encoder(run.path, device)
-    dataset, images = open_run_data(run, encoder.views, cache)
+    dataset, images = open_run_data(run, encoder.views, cache, on)
     findings = score_rows(run, config, encoder, dataset, images, dataset.rows(on), on, cache)
 
     if report is None:
@@ -61,7 +61,7 @@ def evaluate_other(
     run.require_model()
     config, encoder = read_config(run.config), open_encoder(run.path, device)
     dataset = read_dataset(columns.data_settings(data), like=config.data)
-    inspect_dataset(dataset, config.views.window, cache)
+    inspect_dataset(dataset, config.views.window, cache, encoder.views)
     images = decode_dataset(dataset, encoder.views, cache)
     rows, left_out = unseen_rows(run, config, dataset, on)
     if len(np.unique(dataset.labels()[rows])) < 2:

@@ -10,15 +10,19 @@ from lookalike.storage.run_folder import RunFolder
 
 
 def require_images(run: RunFolder, dataset: Dataset) -> None:
-    if not any(sample.path.exists() for sample in dataset.samples):
+    if dataset.samples and not any(sample.path.exists() for sample in dataset.samples):
         raise LookalikeError(
             f"The images of {run.path}, such as {dataset.samples[0].path}, are no longer there. "
             "Put them back, or point the run at their new folder with `lookalike relocate RUN FOLDER`."
         )
 
 
-def open_run_data(run: RunFolder, views: Views, cache: Cache) -> tuple[Dataset, ImageCache]:
-    require_images(run, dataset := read_split(run.split))
+def open_run_data(run: RunFolder, views: Views, cache: Cache, on: str = "train") -> tuple[Dataset, ImageCache]:
+    """The caller needs the training split, and that `on`."""
+    dataset = read_split(run.split)
+    if (empty := [one for one in (on, "train") if not len(dataset.rows(one))]) and run.read_facts().get("withdrawn"):
+        raise LookalikeError(f"All {empty[0]} images of {run.path} were withdrawn. Train a new run.")
+    require_images(run, dataset)
     recorded = {sample.path: sample.digest for sample in dataset.samples}
     images = decode_dataset(dataset, views, cache)
     if changed := [sample.path.name for sample in dataset.samples if sample.digest != recorded[sample.path]]:

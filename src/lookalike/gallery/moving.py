@@ -10,7 +10,7 @@ from lookalike.gallery.updating import transactions
 def move_cases(gallery: Gallery, move: Move) -> int:
     """Returns how many moved. They lose their stamps, so that the next `index` checks their content."""
     moving = [case for case in gallery.cases() if str(move(case.path)) != case.path]
-    for cases in transactions(moving):
+    for cases in (moving[part] for part in transactions(len(moving), len(gallery))):
         ids = [case.id for case in cases]
         moved = [
             replace(

@@ -11,7 +11,6 @@ from lookalike.data.dataset import Dataset
 from lookalike.data.patients import with_known_groups
 from lookalike.data.run_data import require_images
 from lookalike.data.split_file import read_split, write_split
-from lookalike.data.views import Views
 from lookalike.errors import LookalikeError, some_of
 from lookalike.models.building import build_untrained
 from lookalike.models.devices import choose_runtime
@@ -22,6 +21,7 @@ from lookalike.planning.config import Config, read_config, write_config
 from lookalike.planning.data_summary import DataSummary
 from lookalike.planning.plan import resolve
 from lookalike.planning.request import layered, make_request, refuse_other_settings
+from lookalike.planning.rules.image_size import ImageSizeRule
 from lookalike.settings import Table, updated
 from lookalike.storage.atomic import remove, remove_unfinished
 from lookalike.storage.cache import Cache
@@ -58,7 +58,8 @@ class Job:
             )
         request = _stored_request(run, overrides) if resuming else make_request(overrides)
         if resuming and run.model.exists():
-            if self.stands_alone:
+            # The data may still list withdrawn images, which must not be read again.
+            if self.stands_alone and not run.read_facts().get("withdrawn"):
                 _refuse_changed_data(read_split(run.split), read_and_split(request, self.cache).dataset, run)
             note(f"{run.path} is already trained.")
             self.process_group.broadcast(None)
@@ -87,15 +88,16 @@ class Job:
 
     def _prepare(self, request: Config, resuming: bool) -> tuple[Inspection, Fitting]:
         runtime = choose_runtime(request.hardware.device, request.hardware.precision)
-        inspection = read_and_split(request, self.cache)
+        size_rule = ImageSizeRule(request, runtime)
+        inspection = read_and_split(request, self.cache, size_rule)
         dataset = inspection.dataset
         if resuming:
             _refuse_changed_data(read_split(self.run.split), dataset, self.run)
+        images = decode_dataset(dataset, size_rule.choose(inspection.sizes), self.cache)
         summary = DataSummary.of(dataset, inspection.sizes)
-        plan = resolve(request, summary, runtime, time.monotonic() - self.started, self.evaluates)
+        plan = resolve(request, summary, runtime, time.monotonic() - self.started, self.evaluates, size_rule)
         for warning in plan.warnings:
             dataset.warn(warning)
-        images = decode_dataset(dataset, Views(plan.config.views), self.cache)
         fitting = Fitting(plan, dataset, images, self.cache, self.process_group)
         size, backbone = f"{images.views.height}×{images.views.width}", plan.config.backbone.name
         note(f"{request.method} on {backbone} at {size} pixels, on {runtime.device} in {runtime.precision}.")
