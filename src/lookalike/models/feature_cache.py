@@ -138,21 +138,29 @@ class FeatureCache:
 
     def _read(self, indices: np.ndarray) -> Tensor:
         """Those of `_stored`."""
-        views, found = [], {}
-        for row, number, part, place in self._stored[indices].tolist():
-            views.append((row, number))
-            if self._parts[part]:
-                found[row, number] = self._resident.get((part, place), self._record)
-        for plain in (True, False):
-            if lacking := [view for view in views if view not in found and (view[1] == 0) == plain]:
-                found |= zip(lacking, self._fresh(lacking), strict=True)
-        features = torch.stack([found[view] for view in views]).unflatten(1, self._shape)
+        stored = self._stored[indices].tolist()
+        views, places = [(row, number) for row, number, _, _ in stored], [(part, place) for *_, part, place in stored]
+        cached = {view: where for view, where in zip(views, places, strict=True) if self._parts[where[0]]}
+        if self.runtime.device.type == "cpu" and cached.keys() == set(views):
+            flat = self._batch(places)
+        else:
+            found = {
+                view: self._resident.get(where, lambda one: self._batch([one])[0]) for view, where in cached.items()
+            }
+            for plain in (True, False):
+                if lacking := [view for view in views if view not in found and (view[1] == 0) == plain]:
+                    found |= zip(lacking, self._fresh(lacking), strict=True)
+            flat = torch.stack([found[view] for view in views])
+        features = flat.unflatten(1, self._shape)
         return features.permute(0, 3, 1, 2) if features.ndim == 4 else features
 
-    def _record(self, where: tuple[int, int]) -> Tensor:
-        records = self._parts[where[0]]
-        assert records
-        return torch.frombuffer(bytearray(records.read(where[1])), dtype=self._dtype)
+    def _batch(self, places: Sequence[tuple[int, int]]) -> Tensor:
+        batch = torch.empty(len(places), self.bytes_per_view, dtype=torch.uint8)
+        for target, (part, place) in zip(batch.numpy(), places, strict=True):
+            records = self._parts[part]
+            assert records
+            target.data[:] = records.read(place)
+        return batch.view(self._dtype)
 
 
 def plain_views(rows: np.ndarray) -> np.ndarray:
