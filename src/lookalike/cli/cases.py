@@ -3,7 +3,7 @@
 from collections import Counter
 from itertools import groupby
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
@@ -49,7 +49,7 @@ def index(
         Only show what would change.
     """
     arg.import_plugins(plugins)
-    options = vars(columns or ColumnOptions()) | {"cache_dir": cache_dir}
+    options: dict[str, Any] = vars(columns or ColumnOptions()) | {"cache_dir": cache_dir}
     changes = lookalike.load(run, device=device).index(
         data, keep_columns=keep_columns or (), folder_labels=folder_labels, prune=prune, dry_run=dry_run, **options
     )

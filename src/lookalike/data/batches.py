@@ -17,13 +17,14 @@ def batch_size_for(views: Views, on_gpu: bool = False) -> int:
 
 
 def read_pictures(views: Views, paths: Sequence[Path], skipped: dict[str, str] | None) -> Iterator[list[Picture]]:
-    """An unreadable file is an error, unless `skipped` is there to note it in."""
+    """An unreadable file is an error, unless `skipped` is there to note it in, and derived objects too."""
 
     def read(path: Path) -> Picture | UnreadableImage:
         try:
-            return read_picture(path, views)
+            picture = read_picture(path, views)
         except UnreadableImage as error:
             return error
+        return UnreadableImage(path, picture.derived) if picture.derived and skipped is not None else picture
 
     def readable() -> Iterator[Picture]:
         for path, result in zip(paths, in_parallel(read, paths), strict=True):

@@ -92,14 +92,14 @@ class Dataset:
             self.passed_over.update(kinds.values())
             note(f"Passing over {len(kinds):,} files ({_counted(Counter(kinds.values()))}), such as {min(kinds)}.")
 
-    def count_without_pixels(self) -> None:
+    def count_passed_over(self) -> None:
         """Sound files that hold no image, with pixels or without, move from `skipped` to `passed_over`."""
         names = [name for name, reason in self.skipped.items() if is_no_fault(reason)]
         self.pass_over({name: _kind(self.skipped.pop(name)) for name in names})
 
     def check_skipped(self) -> None:
         """List what was skipped, and stop if it is so much that the cause is probably systematic."""
-        self.count_without_pixels()
+        self.count_passed_over()
         if not self.skipped:
             if self.passed_over and not self.samples:
                 raise LookalikeError(f"None of the files is an image ({_counted(self.passed_over)}). Check the path.")

@@ -6,7 +6,7 @@ from unicodedata import normalize
 
 from lookalike.data.dataset import Dataset, Sample, Unlabelled, is_no_fault, split_named
 from lookalike.data.images.files import UNREAD_ADVICE, Found, is_hidden, search
-from lookalike.data.images.reader import PICTURE_SUFFIXES, UnreadableImage, read_whole
+from lookalike.data.images.reader import PICTURE_SUFFIXES, UnreadableImage, decode
 from lookalike.data.images.side_files import is_side_folder
 from lookalike.data.passing_over import each_type_first, pass_over
 from lookalike.errors import LookalikeError, some_of
@@ -70,7 +70,7 @@ def read_folder(root: Path, labelled: bool) -> Dataset:
 def _why_no_image(file: Path) -> str | None:
     try:
         if file.suffix.lower() not in PICTURE_SUFFIXES:
-            read_whole(file, None)
+            return decode(file, file, None).derived or None
     except UnreadableImage as error:
         return error.reason if is_no_fault(error.reason) else None
     return None

@@ -60,7 +60,7 @@ def index_dataset(
     if update.gallery is None and not dry_run:
         dataset.drop_skipped()  # No gallery was made, so no image was readable, and this says why.
         return update.changes
-    dataset.count_without_pixels()
+    dataset.count_passed_over()
     if dataset.skipped:
         reasons = some_of(f"{name} ({reason})" for name, reason in dataset.skipped.items())
         warn(f"{len(dataset.skipped)} images could not be read: {reasons}.")

@@ -13,6 +13,7 @@ from pydicom.pixels import apply_modality_lut, apply_windowing
 import lookalike
 from lookalike import LookalikeError, read_image
 from lookalike.data.dataset import NOT_AN_IMAGE
+from lookalike.data.images.reader import decode
 
 VALUES = np.array([[0, 1000, 1040, 1100, 4000]], "u2")
 HOUNSFIELD = {"RescaleSlope": 1, "RescaleIntercept": -1000}
@@ -107,8 +108,12 @@ def test_all_of_pydicoms_files():
         "rtplan_truncated",
         "no_meta",
     }
-    assert Counter(outcomes.values())["read"] == 51
-    derived = {name for name, outcome in outcomes.items() if outcome == NOT_AN_IMAGE}
+    assert Counter(outcomes.values())["read"] == 59
+    derived = {
+        name
+        for name in outcomes
+        if outcomes[name] == "read" and decode(*[DICOM_FILES / f"{name}.dcm"] * 2, None).derived
+    }
     assert derived == {name for name in outcomes if name.startswith(("rtdose", "liver", "badVR"))}
 
 

@@ -6,9 +6,13 @@ from helpers import DICOM_FILES, write_dicom
 from pydicom import uid
 from pydicom.pixels import apply_color_lut
 
+import lookalike
 from lookalike import read_image
+from lookalike.data.batches import read_pictures
+from lookalike.data.cache.images import ImageCache
 from lookalike.data.dataset import NOT_AN_IMAGE
-from lookalike.data.images.reader import UnreadableImage
+from lookalike.data.views import Views, ViewSettings
+from lookalike.storage.cache import Cache
 
 every_encoding = pytest.mark.parametrize("encoding", SYNTAXES)
 either_vr = pytest.mark.parametrize("vr", ["US", "SS"])
@@ -178,10 +182,19 @@ def test_padding_stays_black_when_the_image_is_inverted(inverse, padding, window
         ({"SOPClassUID": "1.2.3", "Modality": "SEG"}, "segmentation"),
     ],
 )
-def test_a_derived_object_is_no_image(tags, what, tmp_path):
-    with pytest.raises(UnreadableImage) as caught:
-        read_image(write_dicom(tmp_path / "a", np.eye(2, dtype="u1"), **tags))
-    assert caught.value.reason == f"{NOT_AN_IMAGE}a DICOM {what}"
+def test_a_derived_object_is_passed_over_in_a_set_and_read_by_its_name(tags, what, tmp_path):
+    path = write_dicom(tmp_path / "data/x/a", np.array([[3, 9]], "u1"), **tags)
+    undecodable = write_dicom(tmp_path / "data/x/b", np.array([[3, 9]], "u1"), **tags, Rows=900)
+    image = write_dicom(tmp_path / "data/x/c", np.array([[3, 9]], "u1"))
+    assert row(path) == [3, 9]
+    facts = lookalike.inspect(tmp_path / "data")
+    assert (facts["images"], facts["passed_over"], facts["unreadable"]) == (1, {f"DICOM {what}": 2}, [])
+    views, skipped = Views(ViewSettings(image_size=16)), {}
+    assert [one.path for one in next(read_pictures(views, [path, undecodable, image], skipped))] == [image]
+    assert set(skipped.values()) == {f"{NOT_AN_IMAGE}a DICOM {what}"}
+    assert len(next(read_pictures(views, [path], None))) == 1
+    # A stored run may have trained on it.
+    assert len(ImageCache([path], views, Cache()).digests) == 1
 
 
 @pytest.mark.parametrize("kind", [uid.CTImageStorage, uid.SecondaryCaptureImageStorage, uid.RTImageStorage, "1.2.3"])

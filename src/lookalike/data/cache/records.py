@@ -11,8 +11,9 @@ import numpy as np
 
 from lookalike.console import progress_bar
 from lookalike.data.dataset import Dataset
+from lookalike.data.images.limits import budget
 from lookalike.data.images.pictures import digest_of, in_parallel, stamp
-from lookalike.data.images.reader import Decoded, Size, UnreadableImage, decode, read_file
+from lookalike.data.images.reader import Decoded, Size, UnreadableImage, decode
 from lookalike.data.images.tones import Window
 from lookalike.storage.cache import Cache, key_of, source_of
 from lookalike.storage.records import Records
@@ -130,12 +131,14 @@ def _records_of(path: Path, products: Sequence[Product]) -> tuple[str, list[byte
 
 def _decode_for(path: Path, products: Sequence[Product]) -> tuple[str, list[tuple[Size, bytes]]]:
     """Once, unless the products need a JPEG at different ones of its four scales: each must get its own pixels."""
-    content, made, left = read_file(path), {}, list(products)
+    made, left = {}, list(products)
     while left:
-        decoded = decode(content, path, left[0].window, lambda size: min(one.scale(size) for one in left))
-        least = min(one.scale(decoded.size) for one in left)
-        for one in left:
-            if one.scale(decoded.size) == least or decoded.serves(one.scale):
-                made[one] = one.make(decoded)
+        with budget.decoding():
+            decoded = decode(path, path, left[0].window, lambda size: min(one.scale(size) for one in left))
+            least = min(one.scale(decoded.size) for one in left)
+            for one in left:
+                if one.scale(decoded.size) == least or decoded.serves(one.scale):
+                    made[one] = one.make(decoded)
+            del decoded  # The whole image goes before the next large one may come.
         left[:] = [one for one in left if one not in made]
-    return digest_of(content), [made[one] for one in products]
+    return digest_of(path), [made[one] for one in products]

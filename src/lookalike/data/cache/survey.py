@@ -46,7 +46,7 @@ def survey(dataset: Dataset, window: Window | None, cache: Cache, views: ViewsFo
     read_files([files], files.missing(), "Inspecting images")
     found = ReadableRecords(files)
     found.keep_readable(dataset)
-    dataset.count_without_pixels()
+    dataset.count_passed_over()
     pixels = np.empty((len(dataset), _GREY_BYTES + _COLOUR_BYTES), np.uint8)
     sizes, formats = [], []
     for row in range(len(dataset)):
@@ -71,6 +71,8 @@ def _guess(files: FileRecords, views_for: Callable[[np.ndarray], Views]) -> View
 
 def _describe(decoded: Decoded) -> tuple[Size, bytes]:
     """The content is the thumbnail, then the format's name."""
+    if decoded.derived:
+        return (0, 0), decoded.derived.encode()
     small = decoded.image.resize((SIDE, SIDE), Image.Resampling.BICUBIC)
     thumbnail = small.convert("L").tobytes() + small.reduce(SIDE // COLOUR_SIDE).tobytes()
     return decoded.size, thumbnail + decoded.format.encode()

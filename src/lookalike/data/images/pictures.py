@@ -27,6 +27,7 @@ class Picture:
     size: Size
     """The file's own."""
     reduced: Image.Image
+    derived: str = ""
 
 
 def read_picture(path: Path, views: Views) -> Picture:
@@ -37,9 +38,9 @@ def picture_of(source: Source, path: Path, views: Views) -> Picture:
     with opened(source) as stream:
         with budget.decoding():
             decoded = decode_stream(stream, path, views.settings.window, views.scale)
-            size, reduced = decoded.size, views.reduce(decoded.image, decoded.size)
+            size, reduced, derived = decoded.size, views.reduce(decoded.image, decoded.size), decoded.derived
             del decoded  # The whole image goes before the next large one may come.
-        return Picture(path, _digest(stream), size, reduced)
+        return Picture(path, _digest(stream), size, reduced, derived)
 
 
 def as_jpeg(image: Image.Image, side: int = _PREVIEW_SIDE) -> bytes:

@@ -30,6 +30,7 @@ class Raster:
     white_is_zero: bool = False
     orientation: int = 1
     has_more_pages: bool = False
+    derived: str = ""
 
     def values(self) -> np.ndarray:
         """Upright, (H, W, C)."""

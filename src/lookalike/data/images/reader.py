@@ -54,6 +54,8 @@ class Decoded:
     size: Size
     """The whole image's, which `image` may fall short of."""
     format: str
+    derived: str = ""
+    """For a segmentation or the like, why a data set passes it over. Asked for by its name, it is still read."""
 
     def serves(self, scale: Callable[[Size], float]) -> bool:
         """Whether `decode` gives these very pixels for `scale`, which is no smaller than the one it was given."""
@@ -69,7 +71,7 @@ def read_image(path: str | Path, *, window: tuple[float, float] | None = None) -
     """Read an image as a viewer would show it.
 
     Args:
-        path: A JPEG, PNG, TIFF, BMP, WebP or DICOM file.
+        path: A DICOM file, or a picture such as a JPEG, PNG or TIFF.
         window: A centre and a width, such as `(40, 400)`. They replace the own window of a grey DICOM file, or the
             range of a deep grey image.
 
@@ -125,9 +127,9 @@ def decode_stream(
             found = open_picture(stream)
         if not isinstance(found, Raster):
             return _decode_plain(found, stream, scale)
-        image, kind = found.shown(window), found.format
+        image, kind, derived = found.shown(window), found.format, found.derived
         del found  # Its values go before a grey image grows to four times its size.
-        return Decoded(on_white(image), image.size, kind)
+        return Decoded(on_white(image), image.size, kind, derived)
 
 
 @contextmanager

@@ -1,17 +1,18 @@
 """A DICOM file as a viewer shows it."""
 
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
 from pydicom import dcmread
 
-from lookalike.data.images.dicom.file import read_tags
+from lookalike.data.images.dicom.file import DicomFile, read_tags
 from lookalike.data.images.dicom.frame import read_frame
 from lookalike.data.images.dicom.grey import grey_curve
 from lookalike.data.images.dicom.tables import palette_curve
 from lookalike.data.images.raster import Raster, bands_of, size_of, ycbcr_to_rgb
-from lookalike.data.images.tones import Window
+from lookalike.data.images.tones import Refused, Window
 
 # Few real files follow the standard to the letter, and these warnings quote their tags.
 warnings.filterwarnings("ignore", category=UserWarning, module="pydicom")
@@ -20,6 +21,15 @@ warnings.filterwarnings("ignore", category=UserWarning, module="pydicom")
 def read_dicom(stream: BinaryIO, window: Window | None) -> Raster:
     """Of several frames it is the middle one, and only that is read."""
     file = read_tags(stream)
+    try:
+        return replace(_middle_frame(file, window), derived=file.derived)
+    except Exception as error:
+        if file.derived:
+            raise Refused(file.derived) from error
+        raise
+
+
+def _middle_frame(file: DicomFile, window: Window | None) -> Raster:
     frame = read_frame(file, index := file.frames // 2)
     stored, kind = frame.stored, "DICOM, several frames" if file.frames > 1 else "DICOM"
     if stored.ndim == 3:

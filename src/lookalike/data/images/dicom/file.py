@@ -47,6 +47,11 @@ class DicomFile:
     """Where in `stream` they are."""
 
     @property
+    def derived(self) -> str:
+        """Why a data set passes it over, or nothing."""
+        return f"{NOT_AN_IMAGE}a DICOM {_DERIVED_CLASSES[self.sop_class]}" if self.sop_class in _DERIVED_CLASSES else ""
+
+    @property
     def frames(self) -> int:
         return int(self.tags.get("NumberOfFrames") or 1)
 
@@ -70,8 +75,6 @@ def read_tags(stream: BinaryIO) -> DicomFile:
     # The modality decides only where the class is missing or a maker's own.
     if not kind.startswith(_STANDARD_ROOT):
         kind = _CLASS_OF_MODALITY.get(str(tags.get("Modality")), kind)
-    if kind in _DERIVED_CLASSES:
-        raise Refused(f"{NOT_AN_IMAGE}a DICOM {_DERIVED_CLASSES[kind]}")
     pixels = tags.get_item(names[0], keep_deferred=True)
     if not isinstance(pixels, RawDataElement) or _end_of(pixels) > size:
         raise Refused("truncated")
