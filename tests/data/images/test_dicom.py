@@ -114,7 +114,7 @@ def test_all_of_pydicoms_files():
         for name in outcomes
         if outcomes[name] == "read" and decode(*[DICOM_FILES / f"{name}.dcm"] * 2, None).derived
     }
-    assert derived == {name for name in outcomes if name.startswith(("rtdose", "liver", "badVR"))}
+    assert derived == {name for name in outcomes if name.startswith(("rtdose", "liver"))}
 
 
 @pytest.mark.parametrize(
