@@ -158,7 +158,7 @@ def test_run_keeps_columns_and_can_hide_names(table, quick_flags, tmp_path, comm
     assert "jane_doe" not in page
     from lookalike.server.serving import open_service
 
-    assert list(open_service(tmp_path / "run").info().filters) == ["label", "site"]
+    assert list(open_service(tmp_path / "run").info(0).filters) == ["label", "site"]
 
 
 def test_a_gallery_refuses_another_model(own_run, table, quick, pictures, tmp_path, command):

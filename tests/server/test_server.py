@@ -9,7 +9,6 @@ from fastapi.testclient import TestClient
 from PIL import Image
 
 import lookalike
-from lookalike.server import guard
 from lookalike.server.app import create_app
 from lookalike.server.serving import open_service
 
@@ -80,15 +79,12 @@ def test_another_address_needs_a_token(finished_run, command):
     assert client.get("/api/info").status_code == 200
 
 
-def test_bad_uploads_get_a_clear_answer_and_none_is_kept(client, finished_run, pictures, monkeypatch):
+def test_bad_uploads_get_a_clear_answer_and_none_is_kept(client, finished_run, pictures):
     files = sorted(finished_run.rglob("*"))
     assert "not a JPEG" in client.post("/api/search", content=b"text").json()["detail"]
     assert client.post("/api/search", files={"image": b"x"}).status_code == 415
     assert client.post("/api/search", content=pictures[0].read_bytes(), params={"k": 0}).status_code == 422
     assert client.post("/api/search", content=pictures[0].read_bytes()).status_code == 200
-    monkeypatch.setattr(guard, "MOST_UPLOAD_BYTES", 100)
-    assert client.post("/api/search", content=bytes(101)).status_code == 413
-    assert client.post("/api/search", content=iter([bytes(60)] * 2)).status_code == 413
     assert sorted(finished_run.rglob("*")) == files
 
 

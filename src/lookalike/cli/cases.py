@@ -11,7 +11,7 @@ import lookalike
 from lookalike.cli import arguments as arg
 from lookalike.cli.printing import print_json, print_table
 from lookalike.errors import LookalikeError
-from lookalike.planning.options import ColumnOptions
+from lookalike.planning.options import DEFAULT_UPLOAD_MB, ColumnOptions
 from lookalike.report.tables import Cell, TextTable
 from lookalike.storage.run_folder import RunFolder
 
@@ -182,6 +182,7 @@ def serve(
     port: int = 8000,
     token: Annotated[str | None, Parameter(env_var="LOOKALIKE_TOKEN")] = None,
     hide_names: Flag = False,
+    max_upload_mb: float = DEFAULT_UPLOAD_MB,
     device: arg.Device = None,
     plugins: arg.Plugins = None,
 ) -> None:
@@ -197,11 +198,13 @@ def serve(
         A secret that every client must show.
     hide_names
         Keep file names and group ids out of the page and the API.
+    max_upload_mb
+        The largest image to accept. Uploads take at most twice this much memory together.
     """
     from lookalike.server.serving import serve
 
     arg.import_plugins(plugins)
-    serve(run, host, port, token, hide_names, device)
+    serve(run, host, port, token, hide_names, device, max_upload_mb)
 
 
 def _numbers(text: str | None, flag: str) -> list[float] | None:

@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from lookalike.data.settings import DataSettings
 
 Split = Literal["val", "test"]
+DEFAULT_UPLOAD_MB = 100
+"""Room for a mammogram of nearly 50 megapixels in 16 bits, uncompressed."""
 
 
 def _sets(key: str) -> Any:

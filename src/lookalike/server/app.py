@@ -3,20 +3,20 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, FastAPI, Query, Request, Response
 from fastapi.responses import JSONResponse
-from fastapi.staticfiles import StaticFiles
 
 from lookalike.errors import LookalikeError
+from lookalike.planning.options import DEFAULT_UPLOAD_MB
 from lookalike.server import schemas
-from lookalike.server.guard import Guard, upload
+from lookalike.server.guard import Guard
 from lookalike.server.service import Service
+from lookalike.server.static_files import PageFiles
+from lookalike.server.uploads import Uploads
 
 T = TypeVar("T")
-Upload = Annotated[bytes, Depends(upload)]
 Outlined = Annotated[bool, Query(description="Draw the predicted mask on the image.")]
 
 _FILE = {"schema": {"type": "string", "format": "binary"}}
@@ -31,10 +31,12 @@ class Png(Response):
     media_type = "image/png"
 
 
-def create_app(service: Service, token: str | None) -> FastAPI:
+def create_app(service: Service, token: str | None, max_upload_mb: float = DEFAULT_UPLOAD_MB) -> FastAPI:
     # FastAPI's own pages of documentation load from a CDN, so they are off.
     app = FastAPI(title="lookalike", summary="A research tool, not a medical device.", docs_url=None, redoc_url=None)
     app.add_middleware(Guard, token=token)
+    uploads = Uploads(round(max_upload_mb * 1e6))
+    body = Depends(uploads.body)
     # One image at a time bounds the memory, and the model uses every core anyway.
     model_thread, gallery_thread, map_thread = (ThreadPoolExecutor(1) for _ in range(3))
 
@@ -48,25 +50,27 @@ def create_app(service: Service, token: str | None) -> FastAPI:
     @app.get("/api/info")
     async def info() -> schemas.Info:
         """The size of the gallery, the subspaces, and what can be filtered."""
-        return await on(gallery_thread, service.info)
+        return await on(gallery_thread, service.info, uploads.most_bytes)
 
     @app.post("/api/search", **_TAKES_AN_IMAGE)
-    async def search(image: Upload, query: Annotated[schemas.Search, Query()]) -> schemas.Found:
+    async def search(image: Annotated[bytes, body], query: Annotated[schemas.Search, Query()]) -> schemas.Found:
         """The nearest cases to the image in the body, their vote, and whether it is unlike the gallery."""
         return await on(model_thread, service.search, image, query)
 
     @app.post("/api/explain/{case_id}", **_TAKES_AN_IMAGE)
-    async def explain(image: Upload, case_id: str, focus: Annotated[schemas.Focus, Query()]) -> schemas.Explained:
+    async def explain(
+        image: Annotated[bytes, body], case_id: str, focus: Annotated[schemas.Focus, Query()]
+    ) -> schemas.Explained:
         """Why the image in the body, a, is like the case, b."""
         return await on(model_thread, service.explain, image, case_id, focus)
 
     @app.post("/api/view", response_class=Jpeg, **_TAKES_AN_IMAGE)
-    async def view(image: Upload, mask: Outlined = False) -> Response:
+    async def view(image: Annotated[bytes, body], mask: Outlined = False) -> Response:
         """The image in the body as lookalike reads it, since a browser cannot show every format."""
         return Jpeg(await on(model_thread, service.view, image, mask))
 
     @app.post("/api/mask", response_class=Png, **_TAKES_AN_IMAGE)
-    async def mask(image: Upload) -> Response:
+    async def mask(image: Annotated[bytes, body]) -> Response:
         """The predicted mask of the image in the body, at its own size, as 0 and 255."""
         return Png(await on(model_thread, service.mask, image))
 
@@ -90,5 +94,5 @@ def create_app(service: Service, token: str | None) -> FastAPI:
         """A sample of the gallery on a plane from 0 to 1, with similar cases close together."""
         return await on(map_thread, service.layout)
 
-    app.mount("/", StaticFiles(directory=Path(__file__).with_name("static"), html=True))
+    app.mount("/", PageFiles())
     return app

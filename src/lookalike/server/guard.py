@@ -1,15 +1,14 @@
-"""Who may talk to the server, and how much they may send."""
+"""Who may talk to the server."""
 
 import ipaddress
 import secrets
 from urllib.parse import quote, urlsplit
 
-from fastapi import HTTPException, Request
+from fastapi import Request
 from starlette.datastructures import MutableHeaders
 from starlette.responses import JSONResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-MOST_UPLOAD_BYTES = 32_000_000
 _COOKIE = "lookalike_token"
 _HEADERS = {
     "content-security-policy": "default-src 'self'; img-src 'self' blob: data:; frame-ancestors 'none'",
@@ -59,21 +58,6 @@ class Guard:
         if by_header or _same(request.cookies.get(_COOKIE, ""), quote(self._token, safe="")):
             return None
         return _refusal(401, "A token is needed: open /?token=…, or send the header Authorization: Bearer ….")
-
-
-async def upload(request: Request) -> bytes:
-    """The request's body, which is held in memory and never written to disk."""
-    too_large = HTTPException(413, f"The image is larger than {MOST_UPLOAD_BYTES // 10**6} MB. Send a smaller one.")
-    if int(request.headers.get("content-length", 0)) > MOST_UPLOAD_BYTES:
-        raise too_large
-    if request.headers.get("content-type", "").startswith("multipart/"):
-        raise HTTPException(415, "Send the image itself as the request's body, not a form: curl --data-binary @image.")
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MOST_UPLOAD_BYTES:
-            raise too_large
-    return bytes(body)
 
 
 def _name_in(host: str) -> str:

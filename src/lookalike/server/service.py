@@ -23,7 +23,6 @@ from lookalike.metrics.projection import MOST_POINTS, plane_layout
 from lookalike.segment.overlay import with_outline
 from lookalike.segment.segmenter import Segmenter
 from lookalike.server import schemas
-from lookalike.server.guard import MOST_UPLOAD_BYTES
 
 _DISPLAY_SIDE, _MATCHES_PER_CELL, _MOST_LISTED_VALUES = 900, 6, 300
 _NO_SUCH_CASE = "The gallery has no such case."
@@ -35,7 +34,7 @@ class Service:
         self._segmenter, self._hide_names = segmenter, hide_names
         self._layout: tuple[int, list[schemas.Point]] = (-1, [])
 
-    def info(self) -> schemas.Info:
+    def info(self, most_upload_bytes: int) -> schemas.Info:
         trainable, hidden = self._encoder.network.trainable, self._hidden_columns()
         values = {
             name: self._searcher.filters.values(name) for name in self._searcher.filters.columns() if name not in hidden
@@ -49,7 +48,7 @@ class Service:
             filters={
                 name: own if len(own) <= _MOST_LISTED_VALUES else None for name, own in values.items() if any(own)
             },
-            most_upload_bytes=MOST_UPLOAD_BYTES,
+            most_upload_bytes=most_upload_bytes,
             has_masks=self._segmenter is not None,
         )
 

@@ -1,6 +1,7 @@
 """The `serve` command."""
 
 import contextlib
+import math
 import socket
 from pathlib import Path
 
@@ -30,12 +31,16 @@ def open_service(path: Path, hide_names: bool = False, device: str | None = None
     return Service(searcher, segmenter, hide_names or read_config(run.config).data.hide_names)
 
 
-def serve(path: Path, host: str, port: int, token: str | None, hide_names: bool, device: str | None) -> None:
+def serve(
+    path: Path, host: str, port: int, token: str | None, hide_names: bool, device: str | None, max_upload_mb: float
+) -> None:
+    if not 0 < max_upload_mb < math.inf:
+        raise LookalikeError(f"--max-upload-mb must be a number above 0, not {max_upload_mb:g}.")
     if not is_loopback(host) and not token:
         raise LookalikeError(
             f"On {host} other machines could see the gallery. Set a secret with --token or LOOKALIKE_TOKEN."
         )
-    app = create_app(open_service(path, hide_names, device), token)
+    app = create_app(open_service(path, hide_names, device), token, max_upload_mb)
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError) as error:

@@ -9,10 +9,14 @@ let info = null, query = null, explained = null;
 // An answer is dropped if a later request was made while it was under way.
 const latest = { query: 0, search: 0, explanation: 0 };
 
+const uploadLimit = () => `${info.most_upload_bytes / 1e6} MB`;
+
 async function useImage(image, caseId = null) {
   const turn = ++latest.query;
   try {
-    if (image.size > info.most_upload_bytes) throw new Error(`The image is larger than ${info.most_upload_bytes / 1e6} MB. Choose a smaller one.`);
+    if (image.size > info.most_upload_bytes) {
+      throw new Error(`The image is larger than this server's limit of ${uploadLimit()}. Choose a smaller one, or serve with a higher --max-upload-mb.`);
+    }
     const view = await (await request("view", {}, image)).blob();
     if (turn !== latest.query) return;
     for (const url of [query?.url, query?.outlined]) if (url) URL.revokeObjectURL(url);
@@ -130,6 +134,7 @@ function buildControls() {
     const slider = element("input", { type: "range", min: 0, max: 100, defaultValue: Math.round(50 * weight / strongest) });
     return element("label", {}, `Subspace ${index + 1}`, slider);
   }));
+  byId("upload-limit").textContent = `, up to ${uploadLimit()}`;
   byId("masks-row").hidden = !info.has_masks;
   byId("exclude-row").hidden = !("group" in info.filters);
   for (const [name, values] of Object.entries(info.filters)) {
