@@ -1,6 +1,8 @@
-"""The error that a user can fix, and messages that list names."""
+"""The error that a user can fix, and messages whose names are marked, so that --hide-names can leave them out."""
 
 from collections.abc import Iterable
+
+_WITHHELD = "The cause may name files, and names are hidden, so it is shown only in the terminal."
 
 
 class LookalikeError(Exception):
@@ -24,3 +26,20 @@ class Message(str):
         message = super().__new__(cls, f"{text.removesuffix('.')}: {listing}." if listing else text)
         message.without_names = text
         return message
+
+    @classmethod
+    def worded(cls, whole: str, without_names: str) -> "Message":
+        """From both wordings, for one that was stored, or whose names do not come last."""
+        message = cls(whole)
+        message.without_names = without_names
+        return message
+
+
+def message_of(error: Exception) -> str:
+    """As `str`, which would drop the mark of an error raised with a `Message`."""
+    return error.args[0] if error.args and isinstance(error.args[0], Message) else str(error)
+
+
+def without_names(text: str) -> Message:
+    """Text with no mark may hold a name anywhere, so none of it is kept."""
+    return Message(text.without_names if isinstance(text, Message) else _WITHHELD)

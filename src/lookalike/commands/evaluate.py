@@ -4,7 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from lookalike.console import note
+from lookalike.commands.hiding import hide_earlier_names
+from lookalike.console import note, warn
 from lookalike.data.cache.images import decode_dataset
 from lookalike.data.checks.inspection import inspect_dataset
 from lookalike.data.reading import read_dataset
@@ -18,7 +19,6 @@ from lookalike.models.saving import open_encoder
 from lookalike.planning.config import read_config
 from lookalike.planning.options import ColumnOptions, Split
 from lookalike.report.run.card import write_card
-from lookalike.settings import updated
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder, locked
 from lookalike.storage.versions import read_json, write_json
@@ -38,7 +38,6 @@ def evaluate(
     run.require_model()
     config = read_config(run.config)
     check_split_is_unseen(config, on)
-    config = updated(config, data=updated(config.data, hide_names=config.data.hide_names or hide_names))
     encoder = open_encoder(run.path, device)
     dataset, images = open_run_data(run, encoder.views, cache)
     findings = score_rows(run, config, encoder, dataset, images, dataset.rows(on), on, cache)
@@ -47,10 +46,14 @@ def evaluate(
         report = on == "test" or not run.metrics.exists() or read_json(run.metrics, "metrics")["split"] != "test"
     if report:
         with locked(run.path):
+            if hide_names or run.hides_names:
+                hide_earlier_names(run, findings, cache)
             write_json(run.metrics, "metrics", findings.metrics)
             write_card(run, config, encoder.network, findings.metrics)
             write_report(findings, strongest_images(encoder, images, findings.rows, cache), run)
         note(f"The report is {run.report}")
+    elif hide_names and not run.hides_names:
+        warn("No report was written, so the run's pages still show names. To hide them, add --report.")
     return findings.metrics
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from dataclasses import dataclass, field
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -21,11 +21,6 @@ class Case:
     @property
     def id(self) -> str:
         return case_id(self.path)
-
-    def naming_columns(self) -> list[str]:
-        """Those that repeat its group or its file's name, and so are hidden along with them."""
-        names = {self.group, Path(self.path).stem} - {""}
-        return [name for name, value in self.columns.items() if {value, PureWindowsPath(value).stem} & names]
 
 
 def case_id(path: str | Path) -> str:

@@ -69,7 +69,7 @@ class _DataOptions(ColumnOptions):
 @dataclass(kw_only=True)
 class InspectOptions(_DataOptions):
     hide_names: bool | None = _sets("data.hide_names")
-    """Keep file names and group ids out of the page."""
+    """Keep file names and group ids out of the page and the result."""
 
 
 @dataclass(kw_only=True)
@@ -114,6 +114,8 @@ class SharedOptions(_DataOptions):
     """Train for this many batches."""
     device: str | None = _sets("hardware.device")
     """cpu, cuda or mps; by default the best that is present."""
+    hide_names: bool | None = _sets("data.hide_names")
+    """Keep file names and group ids out of all pages, tables and results, now and later."""
 
 
 @dataclass(kw_only=True)
@@ -122,8 +124,6 @@ class TrainOptions(SharedOptions):
     """auto (the default), adsl, dsl, dcml, a-grouping, diva, single or classifier."""
     keep_columns: list[str] | None = _sets("data.keep_columns")
     """Further columns of the table for the gallery to keep, to show and filter by."""
-    hide_names: bool | None = _sets("data.hide_names")
-    """Keep file names and group ids out of the report and the web page."""
     seed: int | None = _sets("seed")
     """Seeds the training. The split stays the same."""
     splitting: bool | None = _sets("schedule.splitting")

@@ -45,7 +45,7 @@ def create_app(service: Service, token: str | None, max_upload_mb: float = DEFAU
 
     @app.exception_handler(LookalikeError)
     async def refuse(request: Request, error: LookalikeError) -> Response:
-        return JSONResponse({"detail": str(error)}, 400)
+        return JSONResponse({"detail": service.names.refusal(error)}, 400)
 
     @app.get("/api/info")
     async def info() -> schemas.Info:

@@ -1,8 +1,6 @@
 """The answers of the HTTP API."""
 
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,16 +11,17 @@ from PIL import Image
 from lookalike.data.images.pictures import Picture, as_jpeg, digest_of, picture_of
 from lookalike.data.images.reader import UnreadableImage, decode, read_file
 from lookalike.data.views import Views
-from lookalike.errors import LookalikeError
+from lookalike.errors import LookalikeError, Message
 from lookalike.explain.explanation import explain, pair_shares
 from lookalike.explain.spread import spread_of
-from lookalike.gallery.case import Case, as_unicode
+from lookalike.gallery.case import Case
 from lookalike.gallery.search import Searcher, SearchOptions
 from lookalike.gallery.store import matrix
 from lookalike.metrics.projection import MOST_POINTS, plane_layout
 from lookalike.segment.overlay import with_outline
 from lookalike.segment.segmenter import Segmenter
 from lookalike.server import schemas
+from lookalike.server.names import HiddenNames, ShownNames
 
 _DISPLAY_SIDE, _MATCHES_PER_CELL, _MOST_LISTED_VALUES = 900, 6, 300
 _NO_SUCH_CASE = "The gallery has no such case."
@@ -31,14 +30,14 @@ _NO_SUCH_CASE = "The gallery has no such case."
 class Service:
     def __init__(self, searcher: Searcher, segmenter: Segmenter | None, hide_names: bool) -> None:
         self._searcher, self._gallery, self._encoder = searcher, searcher.gallery, searcher.encoder
-        self._segmenter, self._hide_names = segmenter, hide_names
+        self._segmenter, self.names = segmenter, HiddenNames(self._gallery) if hide_names else ShownNames()
         self._layout: tuple[int, list[schemas.Point]] = (-1, [])
 
     def info(self, most_upload_bytes: int) -> schemas.Info:
-        trainable, hidden = self._encoder.network.trainable, self._hidden_columns()
-        values = {
-            name: self._searcher.filters.values(name) for name in self._searcher.filters.columns() if name not in hidden
-        }
+        trainable, filters = self._encoder.network.trainable, self._searcher.filters
+        values = {name: filters.values(name) for name in filters.columns()}
+        hidden = self.names.hidden_columns()
+        values = {name: own for name, own in values.items() if name not in hidden}
         return schemas.Info(
             cases=len(self._gallery),
             subspaces=[
@@ -53,18 +52,19 @@ class Service:
         )
 
     def search(self, content: bytes, query: schemas.Search) -> schemas.Found:
-        picture, hidden = _picture(content, self._encoder.views), self._hidden_columns()
+        picture, hidden = _picture(content, self._encoder.views), self.names.hidden_columns()
         if hidden & {self._searcher.filters.parsed(condition)[0] for condition in query.where}:
-            raise LookalikeError("Names are hidden, so that column cannot be filtered.")
+            raise LookalikeError(Message("Names are hidden, so that column cannot be filtered."))
         if query.exclude_group and "group" in hidden:
-            raise LookalikeError("Names are hidden, so a group cannot be named. Use exclude_case.")
+            raise LookalikeError(Message("Names are hidden, so a group cannot be named. Use exclude_case."))
         without = self._case(query.exclude_case) if query.exclude_case else None
         options = SearchOptions(**query.model_dump(exclude={"exclude_case"}))
         result = self._searcher.search(picture.reduced, picture.size, options, without)
+        facts = self.names.facts([case for case, _ in result.neighbours])
         return schemas.Found(
             neighbours=[
-                schemas.Neighbour(**vars(self._facts(case, hidden)), similarity=value)
-                for case, value in result.neighbours
+                schemas.Neighbour(**vars(own), similarity=value)
+                for own, (_, value) in zip(facts, result.neighbours, strict=True)
             ],
             votes=[schemas.Vote(label=label, share=share) for label, share in result.votes],
             unfamiliar=result.unfamiliar,
@@ -83,10 +83,8 @@ class Service:
         )
 
     def view(self, content: bytes, outlined: bool) -> bytes:
-        with _nameless():
-            image = decode(
-                content, Path(), self._encoder.views.settings.window, lambda size: _DISPLAY_SIDE / max(size)
-            ).image
+        window = self._encoder.views.settings.window
+        image = decode(content, Path(), window, lambda size: _DISPLAY_SIDE / max(size)).image
         image.thumbnail((_DISPLAY_SIDE, _DISPLAY_SIDE))
         return as_jpeg(with_outline(image, self._mask_of(content, image.size)) if outlined else image, _DISPLAY_SIDE)
 
@@ -96,10 +94,10 @@ class Service:
         return png.getvalue()
 
     def case(self, case_id: str) -> schemas.CaseFacts:
-        return self._facts(self._case(case_id), self._hidden_columns())
+        return self.names.facts([self._case(case_id)])[0]
 
     def preview(self, case_id: str) -> bytes:
-        if (preview := self._gallery.preview(case_id)) is None:
+        if (preview := self._gallery.preview(self.names.stored_id(case_id))) is None:
             raise HTTPException(404, _NO_SUCH_CASE)
         return preview
 
@@ -110,7 +108,7 @@ class Service:
         if (version := self._gallery.version) != self._layout[0]:
             rows = self._gallery.sample(["id", "label", "vector"], MOST_POINTS)
             places = zip(
-                rows["id"].to_pylist(),
+                map(self.names.public_id, rows["id"].to_pylist()),
                 rows["label"].to_pylist(),
                 plane_layout(matrix(rows["vector"])).tolist(),
                 strict=True,
@@ -123,12 +121,14 @@ class Service:
 
     def _mask_of(self, content: bytes, size: tuple[int, int] | None = None) -> np.ndarray:
         if self._segmenter is None:
-            raise LookalikeError("The run has no segmenter. Make one with `lookalike segment train`, and serve again.")
+            raise LookalikeError(
+                Message("The run has no segmenter. Make one with `lookalike segment train`, and serve again.")
+            )
         picture = _picture(content, self._segmenter.views)
         return self._segmenter.probability(replace(picture, size=size or picture.size)) > self._segmenter.threshold
 
     def _case(self, case_id: str) -> Case:
-        if not (found := self._gallery.cases([case_id])):
+        if not (found := self._gallery.cases([self.names.stored_id(case_id)])):
             raise HTTPException(404, _NO_SUCH_CASE)
         return found[0]
 
@@ -142,30 +142,9 @@ class Service:
         from_preview = digest_of(content) != case.digest
         return self.preview(case_id) if from_preview else content, from_preview
 
-    def _facts(self, case: Case, hidden: set[str]) -> schemas.CaseFacts:
-        return schemas.CaseFacts(
-            id=case.id,
-            label=case.label or None,
-            name=None if self._hide_names else as_unicode(Path(case.path).name),
-            group=None if self._hide_names else case.group or None,
-            columns={name: value for name, value in case.columns.items() if name not in hidden},
-        )
-
-    def _hidden_columns(self) -> set[str]:
-        return {"group", *self._gallery.notes["naming_columns"]} if self._hide_names else set()
-
 
 def _picture(content: bytes, views: Views) -> Picture:
-    with _nameless():
-        return picture_of(content, Path(), views)
-
-
-@contextmanager
-def _nameless() -> Iterator[None]:
-    try:
-        yield
-    except UnreadableImage as error:
-        raise LookalikeError(f"Cannot read the image: {error.reason}.") from error
+    return picture_of(content, Path(), views)
 
 
 def _best(shares: np.ndarray) -> list[list[tuple[int, float]]]:

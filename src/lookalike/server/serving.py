@@ -12,7 +12,6 @@ from lookalike.console import note, warn
 from lookalike.errors import LookalikeError
 from lookalike.gallery.search import Searcher, SearchOptions
 from lookalike.models.saving import open_encoder
-from lookalike.planning.config import read_config
 from lookalike.segment.segmenter import open_segmenter
 from lookalike.server.app import create_app
 from lookalike.server.guard import is_loopback
@@ -28,7 +27,9 @@ def open_service(path: Path, hide_names: bool = False, device: str | None = None
     # The first search is slow, and should not be a user's.
     searcher.search(Image.new("RGB", (64, 64)), (64, 64), SearchOptions())
     segmenter = open_segmenter(run, device) if run.segmenter.exists() else None
-    return Service(searcher, segmenter, hide_names or read_config(run.config).data.hide_names)
+    service = Service(searcher, segmenter, hide_names or run.hides_names)
+    service.names.hidden_columns()  # Slow too, in a large gallery.
+    return service
 
 
 def serve(

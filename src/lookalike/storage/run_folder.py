@@ -8,8 +8,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from lookalike.console import note
-from lookalike.errors import LookalikeError
+from lookalike.errors import LookalikeError, Message, without_names
 from lookalike.storage.atomic import is_unfinished, remove, write_bytes
+from lookalike.storage.reasons import numbered
 from lookalike.storage.versions import read_json, write_json
 
 MARKER = "lookalike-run.json"
@@ -44,10 +45,25 @@ class RunFolder:
         """What the run noted about itself: warnings, skipped files and, once trained, its history."""
         if not self.marker.exists():
             raise LookalikeError(f"{self.path} is not a run. Give a folder that `lookalike run` or `train` wrote.")
-        return read_json(self.marker, "run")
+        facts = read_json(self.marker, "run")
+        marks = facts.pop("without_names", {})
+        warnings = [Message.worded(one, marks.get(one) or _before_names(one)) for one in facts.get("warnings", [])]
+        return facts | {"warnings": warnings}
 
     def write_facts(self, facts: dict[str, Any]) -> None:
-        write_json(self.marker, "run", facts)
+        """Where names are hidden it keeps none. The settings of the data are then in `config.toml` alone."""
+        warnings = facts.get("warnings", [])
+        if _hides_names(facts):
+            warnings = list(dict.fromkeys(map(without_names, warnings)))
+            asked = {key: value for key, value in facts["asked"].items() if key != "data"}
+            facts = facts | {"hide_names": True, "asked": asked, "skipped": numbered(facts["skipped"])}
+        marks = {one: without_names(one) for one in warnings}
+        write_json(self.marker, "run", facts | {"warnings": warnings, "without_names": marks})
+
+    @property
+    def hides_names(self) -> bool:
+        """Whether it was trained, or ever evaluated, with --hide-names. A model alone does not."""
+        return self.marker.exists() and _hides_names(self.read_facts())
 
     def require_model(self) -> None:
         self.read_facts()
@@ -86,6 +102,15 @@ class RunFolder:
     def stamp(self) -> list[int | None]:
         """It changes whenever a training writes."""
         return [one.stat().st_mtime_ns if one.exists() else None for one in (self.config, self.checkpoint, self.model)]
+
+
+def _hides_names(facts: dict[str, Any]) -> bool:
+    return bool(facts.get("hide_names") or facts.get("asked", {}).get("data", {}).get("hide_names"))
+
+
+def _before_names(warning: str) -> str:
+    """Only 0.1.0 stored warnings without a mark. Each of its sentences has its names after the first colon."""
+    return warning.partition(":")[0].removesuffix(" They are").rstrip(".") + "."
 
 
 @contextmanager

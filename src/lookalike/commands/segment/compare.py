@@ -6,7 +6,7 @@ from typing import Any
 
 from lookalike.commands.train import train
 from lookalike.console import note
-from lookalike.errors import LookalikeError
+from lookalike.errors import LookalikeError, without_names
 from lookalike.evaluation.compare.mask_rows import RowScorer
 from lookalike.evaluation.compare.mask_sources import SOURCES, rows_of
 from lookalike.evaluation.compare.masks import compare_rows, mask_comparison_folder
@@ -18,6 +18,7 @@ from lookalike.planning.segmenter import comparison_settings
 from lookalike.report.masks.comparison import without_examples, write_mask_comparison
 from lookalike.segment.segmenter import open_segmenter
 from lookalike.segment.setup import prepare
+from lookalike.storage.atomic import remove
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
 
@@ -44,6 +45,9 @@ def compare_masks(
     rows = rows_of(list(sources) or SOURCES, list(classifiers) or ["resnet50"], run, setup, out, options, train)
     scorer, own = RowScorer(setup, on), open_segmenter(run, options.device) if run.segmenter.exists() else None
     with compare_rows(folder, rows, scorer, own, options.overwrite) as result:
+        if run.hides_names:
+            result["failed"] = {title: without_names(cause) for title, cause in result["failed"].items()}
+            remove(out / "runs")  # Their records hold paths, and their rows are scored.
         write_mask_comparison(result, scorer.examples, out)
     note(f"The comparison is {out / 'comparison.html'}")
     return without_examples(result)

@@ -15,7 +15,7 @@ from lookalike.models.devices import choose_runtime
 from lookalike.models.saving import load_network
 from lookalike.planning.config import read_config
 from lookalike.planning.options import ColumnOptions, Split
-from lookalike.report.masks.page import write_mask_report
+from lookalike.report.masks.page import without_mask_names, write_mask_report
 from lookalike.segment.attention import AttentionMaps
 from lookalike.segment.segmenter import open_segmenter
 from lookalike.storage.cache import Cache
@@ -46,7 +46,7 @@ def evaluate_masks(
         if not len(rows):
             raise LookalikeError(f"Apart from images that the run trained on, {data} has none to score.")
         assessment = Assessment(segmenter, dataset, Masks(masks, [one.path for one in dataset.samples]), rows, "other")
-        return assessment.metrics | {"trained_images_left_out": left_out}
+        return _shown(assessment.metrics, run) | {"trained_images_left_out": left_out}
 
     on = on or "test"
     check_split_is_unseen(config, on)
@@ -59,4 +59,8 @@ def evaluate_masks(
         with locked(run.path):
             source = AttentionMaps(network, segmenter.description.settings, runtime, segmenter.evidence)
             write_mask_report(run, assessment.metrics, *assessment.illustrations(source, network.views))
-    return assessment.metrics
+    return _shown(assessment.metrics, run)
+
+
+def _shown(metrics: Metrics, run: RunFolder) -> Metrics:
+    return without_mask_names(metrics) if run.hides_names else metrics

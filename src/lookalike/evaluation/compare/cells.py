@@ -14,13 +14,13 @@ from pathlib import Path
 
 import numpy as np
 
-from lookalike.data.run_data import open_run_data
-from lookalike.errors import LookalikeError
+from lookalike.data.cache.images import decode_dataset
+from lookalike.data.dataset import Dataset
+from lookalike.errors import LookalikeError, Message, message_of
 from lookalike.evaluation.unseen import check_split_is_unseen
 from lookalike.models.heads import HEADS
 from lookalike.models.saving import load_network, open_encoder
 from lookalike.objectives import OBJECTIVES
-from lookalike.planning.config import read_config
 from lookalike.planning.options import Split
 from lookalike.planning.request import make_request
 from lookalike.plugins import import_plugin
@@ -58,37 +58,40 @@ class Cell:
     def costs(self) -> dict[str, float]:
         return read_json(self.run.path / "costs.json", "comparison")
 
-    def complete(self, train: Train, cache: Cache, plugins: list[str]) -> None:
+    def complete(self, train: Train, dataset: Dataset, cache: Cache, plugins: list[str]) -> None:
         """Train and embed what is still missing."""
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload([__name__, train.__module__])
         receiver, sender = context.Pipe(duplex=False)
-        process = context.Process(target=self._in_own_process, args=(train, cache, plugins, sender))
+        process = context.Process(target=self._in_own_process, args=(train, dataset, cache, plugins, sender))
         process.start()
         sender.close()
         try:
             failure = receiver.recv()
         except EOFError:
             process.join()
-            failure = f"Its process ended with code {process.exitcode}, perhaps for lack of memory."
+            failure = Message(f"Its process ended with code {process.exitcode}, perhaps for lack of memory.")
         finally:
             process.terminate()
             process.join()
         if failure is not None:
             raise LookalikeError(failure)
 
-    def _in_own_process(self, train: Train, cache: Cache, plugins: list[str], sender: Connection) -> None:
+    def _in_own_process(
+        self, train: Train, dataset: Dataset, cache: Cache, plugins: list[str], sender: Connection
+    ) -> None:
         try:
             for plugin in plugins:
                 import_plugin(plugin)
-            train(self.run, self.overrides, cache)
+            if not (self.run.path / "costs.json").exists():
+                train(self.run, self.overrides, cache)
             self._record_costs()
-            self._embed(cache)
+            self._embed(dataset, cache)
             sender.send(None)
         except KeyboardInterrupt:
             pass
         except Exception as error:
-            sender.send(str(error) if isinstance(error, LookalikeError) else repr(error))
+            sender.send(message_of(error) if isinstance(error, LookalikeError) else repr(error))
 
     def _record_costs(self) -> None:
         if not (self.run.path / "costs.json").exists():
@@ -99,11 +102,12 @@ class Cell:
             write_json(self.run.path / "costs.json", "comparison", costs)
         remove(self.run.checkpoint)
 
-    def _embed(self, cache: Cache) -> None:
-        config = read_config(self.run.config)
+    def _embed(self, dataset: Dataset, cache: Cache) -> None:
+        """From the model alone, since a cell whose names are hidden has no other record."""
+        config = make_request(self.overrides)
         check_split_is_unseen(config, self.on)
-        encoder = open_encoder(self.run.path, config.hardware.device)
-        dataset, images = open_run_data(self.run, encoder.views, cache)
+        encoder = open_encoder(self.run.model, config.hardware.device)
+        images = decode_dataset(dataset, encoder.views, cache)
         vectors = encoder.encode_rows(images, dataset.rows(self.on), cache).vectors
         with atomic_path(self.vectors_file) as temporary:
             np.save(temporary, vectors)

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from lookalike.console import note, warn
-from lookalike.errors import LookalikeError
+from lookalike.errors import LookalikeError, message_of
 from lookalike.settings import Table
 from lookalike.storage.atomic import is_unfinished, remove
 from lookalike.storage.run_folder import LOCK, locked
@@ -62,7 +62,7 @@ def complete(cells: Sequence[Work]) -> dict[str, str]:
                 cell.do()
         except (LookalikeError, MemoryError, torch.OutOfMemoryError) as error:
             warn(f"{cell.title}, failed: {error}")
-            failures[cell.title] = str(error)
+            failures[cell.title] = message_of(error)
     return failures
 
 

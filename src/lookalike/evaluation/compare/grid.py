@@ -11,6 +11,7 @@ import numpy as np
 from lookalike.errors import LookalikeError
 from lookalike.evaluation.compare.cells import Cell, Train
 from lookalike.evaluation.compare.folder import ComparisonFolder, Work, complete, refuse_if_all_failed
+from lookalike.evaluation.compare.hiding import hide_cells, without_data_names
 from lookalike.evaluation.compare.shared_setup import shared_setup
 from lookalike.evaluation.compare.variants import UNTRAINED, Sweep, Variant, list_variants
 from lookalike.metrics.differences import Repeats, difference
@@ -60,12 +61,12 @@ def compare_variants(
         }
         titles = {(name, seed): f"{name}, seed {seed}" for name, seed in cells}
         work = [
-            Work(titles[key], one.vectors_file, partial(one.complete, train, cache, plugins))
+            Work(titles[key], one.vectors_file, partial(one.complete, train, setup.dataset, cache, plugins))
             for key, one in cells.items()
         ]
         failures = complete(work)
         failed = {key: failures[title] for key, title in titles.items() if title in failures}
-        yield {
+        result = {
             "data": Path(setup.plan.config.data.source).name,
             "split": on,
             "queries": len(queries),
@@ -76,6 +77,9 @@ def compare_variants(
             "failures": [{"name": name, "seed": seed, "reason": reason} for (name, seed), reason in failed.items()],
             "warnings": setup.dataset.warnings,
         }
+        if setup.hides_names:
+            hide_cells(out / "cells")
+        yield without_data_names(result) if setup.hides_names else result
     refuse_if_all_failed(work, failures)
 
 

@@ -10,6 +10,7 @@ from lookalike.data.dataset import Dataset
 from lookalike.data.views import Views
 from lookalike.errors import LookalikeError, some_of
 from lookalike.evaluation.compare.folder import ComparisonFolder
+from lookalike.evaluation.compare.hiding import split_off_flag, split_off_paths
 from lookalike.metrics.retrieval import Embedded
 from lookalike.models.building import build_untrained
 from lookalike.models.devices import choose_runtime
@@ -31,6 +32,7 @@ class SharedSetup:
     plan: Plan
     """That of the first variant."""
     dataset: Dataset
+    hides_names: bool
 
     def untrained_queries(self, on: Split, cache: Cache) -> Embedded:
         config, dataset, runtime = self.plan.config, self.dataset, self.plan.runtime()
@@ -44,15 +46,24 @@ def shared_setup(
     folder: ComparisonFolder, stored: Table | None, overrides: Table, first: Table, cells: int, cache: Cache
 ) -> SharedSetup:
     """`first` is the first variant, by which epochs and minutes are turned into steps."""
-    if stored and stored["asked"] != overrides:
-        before, now = flatten(stored["asked"]), flatten(overrides)
+    overrides, hides = split_off_flag(overrides)
+    hides = hides or bool(stored and (stored.get("hide_names") or split_off_flag(stored["asked"])[1]))
+
+    def recorded(table: Table) -> Table:
+        """Without its paths, the digest of the data still tells whether they are the same."""
+        plain = split_off_flag(table)[0]
+        return split_off_paths(plain)[0] if hides else plain
+
+    if stored and recorded(stored["asked"]) != recorded(overrides):
+        before, now = flatten(recorded(stored["asked"])), flatten(recorded(overrides))
         changed = sorted(key for key in before | now if before.get(key) != now.get(key))
         raise LookalikeError(
             f"{folder.path} was made with other settings: {some_of(changed)}. Choose another -o, or pass --overwrite."
         )
     has_length = overrides.get("recipe") == "paper" or any(key in overrides.get("budget", {}) for key in LENGTHS)
     length = {} if has_length else {"budget": {"steps": DEFAULT_STEPS_OF_A_CELL}}
-    request = make_request(layered(stored["settled"] if stored else layered(overrides, length), first))
+    settled = layered(recorded(stored["settled"]), split_off_paths(overrides)[1]) if stored else None
+    request = make_request(layered(settled or layered(overrides, length), first))
     runtime = choose_runtime(request.hardware.device, request.hardware.precision)
     inspection = read_and_split(request, cache)
     dataset, summary = inspection.dataset, DataSummary.of(inspection.dataset, inspection.sizes)
@@ -64,12 +75,12 @@ def shared_setup(
         )
 
     plan = resolve_model(request, summary, runtime)
-    if stored:
-        return SharedSetup(stored["settled"], plan, dataset)
-    steps, warnings = choose_comparison_steps(request, plan.network, summary, runtime, cells)
-    for warning in warnings:
-        dataset.warn(warning)
-    backbone, views = {"name": plan.config.backbone.name}, {"image_size": list(plan.config.views.image_size or ())}
-    shared = layered(overrides, {"backbone": backbone, "views": views, "budget": {"steps": steps}})
-    folder.begin({"asked": overrides, "settled": shared, "data": digest}, "cells")
-    return SharedSetup(shared, plan, dataset)
+    if not settled:
+        steps, warnings = choose_comparison_steps(request, plan.network, summary, runtime, cells)
+        for warning in warnings:
+            dataset.warn(warning)
+        backbone, views = {"name": plan.config.backbone.name}, {"image_size": list(plan.config.views.image_size or ())}
+        settled = layered(overrides, {"backbone": backbone, "views": views, "budget": {"steps": steps}})
+    conditions = {"asked": recorded(overrides), "settled": recorded(settled), "data": digest, "hide_names": hides}
+    folder.begin(conditions, *(() if stored else ("cells",)))
+    return SharedSetup(settled, plan, dataset, hides)

@@ -11,6 +11,7 @@ from lookalike.report.masks.tables import mask_tables
 from lookalike.report.rendering import render
 from lookalike.report.tables import SPLIT_NAMES
 from lookalike.storage.atomic import remove, write_text
+from lookalike.storage.reasons import numbered
 from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.versions import read_json, write_json
 
@@ -30,10 +31,15 @@ def write_mask_report(
                 remove(run.plots / f"masks-{name}.{suffix}")
             if name in plots:
                 publish(plots[name], run.plots / f"masks-{name}")
-    write_json(run.mask_metrics, "mask metrics", metrics)
+    write_json(run.mask_metrics, "mask metrics", without_mask_names(metrics) if run.hides_names else metrics)
     page = run.report.read_text("utf-8", "surrogateescape") if run.report.exists() else ""
     write_text(run.report, with_mask_section(page if _END in page else render("masks_alone.html"), run))
     note(f"The report is {run.report}")
+
+
+def without_mask_names(metrics: Metrics) -> Metrics:
+    unusable = metrics.get("unusable_masks")
+    return metrics | {"unusable_masks": numbered(unusable, "no usable mask")} if unusable else metrics
 
 
 def with_mask_section(page: str, run: RunFolder) -> str:

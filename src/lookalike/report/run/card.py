@@ -7,10 +7,10 @@ from typing import Any
 
 from lookalike.data.dataset import SPLITS, Dataset
 from lookalike.data.split_file import read_split
+from lookalike.errors import without_names
 from lookalike.models.network import Network
 from lookalike.planning.config import Config
 from lookalike.report.markup import markdown, markdown_text
-from lookalike.report.rendering import without_names
 from lookalike.report.tables import METRIC_NAMES, Cell, TextTable, class_table, metric_cell, protocol_tables
 from lookalike.storage.atomic import write_text
 from lookalike.storage.run_folder import RunFolder
@@ -34,13 +34,13 @@ def write_card(run: RunFolder, config: Config, network: Network, metrics: dict[s
     dataset, facts = read_split(run.split), run.read_facts()
     history = [Round.from_json(past) for past in facts["history"]]
     tables = [*protocol_tables(metrics), class_table(metrics)] if metrics else [_validation_table(history, facts)]
-    warnings = [without_names(warning) for warning in facts["warnings"]]
+    warnings: list[str] = list(dict.fromkeys(map(without_names, facts["warnings"])))
     if metrics and metrics["leaked_queries"]:
         count = metrics["leaked_queries"]
         warnings.append(f"The split leaks: {count:,} queries share a group or a duplicate with the model's own data.")
     sections = {
         "Model": _points(_model(config, network, history)),
-        "Data": markdown(_data_table(config, dataset)),
+        "Data": markdown(_data_table(config, dataset, run.hides_names)),
         "Protocol": _points(_protocol(config, dataset, trained=network.description.method != "untrained")),
         "Figures": "\n".join(map(markdown, tables)),
         "Limits": _points([*_LIMITS, *([_EMPHASIS] if network.description.emphasises else []), *warnings]),
@@ -67,13 +67,13 @@ def _model(config: Config, network: Network, history: list[Round]) -> list[str]:
     ]
 
 
-def _data_table(config: Config, dataset: Dataset) -> TextTable:
+def _data_table(config: Config, dataset: Dataset, hide_names: bool) -> TextTable:
     counts = Counter((sample.label, sample.split) for sample in dataset.samples)
     rows = [
         [Cell(label), *(Cell(f"{counts[label, split]:,}") for split in SPLITS)]
         for label in sorted({label for label, _ in counts})
     ]
-    name = "these data" if config.data.hide_names else Path(config.data.source).name
+    name = "these data" if hide_names else Path(config.data.source).name
     return TextTable(f"Images in {'a synthetic data set' if config.data.synthetic else name}", ["Class", *SPLITS], rows)
 
 

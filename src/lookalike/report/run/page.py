@@ -6,11 +6,12 @@ from pathlib import Path
 import tomli_w
 
 from lookalike.data.settings import PATH_SETTINGS
+from lookalike.errors import without_names
 from lookalike.evaluation.findings import Findings
 from lookalike.explain.attending import Attended
 from lookalike.report.drawing import publish, style
 from lookalike.report.masks.page import with_mask_section
-from lookalike.report.rendering import render, without_names
+from lookalike.report.rendering import render
 from lookalike.report.run import embedding_plots, training_plots
 from lookalike.report.run.examples import attention_plot, choose_queries, neighbours_plot
 from lookalike.report.tables import SPLIT_NAMES, class_table, protocol_tables, subspace_table
@@ -44,9 +45,10 @@ def write_report(findings: Findings, attended: list[list[Attended]], run: RunFol
     settings["data"] |= {key: Path(settings["data"][key]).name for key in PATH_SETTINGS if key in settings["data"]}
     settings["backbone"]["name"] = findings.encoder.network.description.architecture.name
     warnings, skipped = findings.warnings, {Path(path).name: reason for path, reason in findings.skipped.items()}
-    if config.data.hide_names:
-        warnings, skipped = list(map(without_names, warnings)), {}
+    if run.hides_names:
+        warnings, skipped = list(dict.fromkeys(map(without_names, warnings))), {}
         settings["data"] |= {key: "these data" for key in PATH_SETTINGS if key in settings["data"]}
+        settings["data"]["hide_names"] = True
     text = render(
         "report.html",
         metrics=metrics,

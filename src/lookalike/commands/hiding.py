@@ -1,0 +1,44 @@
+"""Hiding the names of a run that was made with them."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from lookalike.console import muted, note
+from lookalike.data.checks.inspection import inspect_dataset
+from lookalike.data.dataset import Dataset
+from lookalike.evaluation.findings import Findings
+from lookalike.report.inspection.page import write_inspection
+from lookalike.report.masks.page import without_mask_names
+from lookalike.storage.atomic import remove
+from lookalike.storage.cache import Cache
+from lookalike.storage.run_folder import RunFolder
+from lookalike.storage.versions import read_json, write_json
+
+
+def hide_earlier_names(run: RunFolder, findings: Findings, cache: Cache) -> None:
+    """Once, and for good. The caller holds the run's lock, and then writes the report and the card anew."""
+    facts = run.read_facts()
+    if facts.get("hide_names"):
+        return
+    remove(run.report)
+    remove(run.card)
+    if run.inspection.exists():
+        with muted():
+            inspection = inspect_dataset(Dataset(list(findings.dataset.samples)), findings.config.views.window, cache)
+        dataset = replace(inspection.dataset, warnings=findings.warnings, skipped=findings.skipped)
+        write_inspection(replace(inspection, dataset=dataset), Path(), run.inspection, hide_names=True)
+    if run.mask_metrics.exists():
+        write_json(run.mask_metrics, "mask metrics", without_mask_names(read_json(run.mask_metrics, "mask metrics")))
+    _clear_mask_comparison(run.mask_comparison)
+    # Last, so that the same command goes on after a kill.
+    run.write_facts(facts | {"hide_names": True})
+    note(f"From now on, the pages of {run.path} hide names.")
+
+
+def _clear_mask_comparison(folder: Path) -> None:
+    """Its rows stay, and name nothing."""
+    remove(folder / "runs")
+    if (result := folder / "comparison.json").exists() and read_json(result, "mask comparison")["failed"]:
+        for file in (folder / "comparison.html", folder / "comparison.md", result):
+            remove(file)
+        note(f"The pages in {folder} quoted errors, and are removed. Repeat `segment compare` to write them again.")
