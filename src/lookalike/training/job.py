@@ -133,6 +133,7 @@ class Job:
 
 def _stored_request(run: RunFolder, overrides: Table) -> Config:
     asked, config = run.read_facts()["asked"], read_config(run.config)
+    asked = {"data": config.table()["data"]} | asked  # A run that hides names has these only in its config.
     refuse_other_settings(make_request(layered(asked, overrides)).table(), asked, config.table(), run.path)
     return config
 
