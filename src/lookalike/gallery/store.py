@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -55,7 +54,7 @@ class Gallery:
             write_json(
                 folder / _NOTES,
                 "gallery",
-                {"model": model, "columns": [], "naming_columns": [], "index": None, "settled": None},
+                {"model": model, "columns": [], "index": None, "settled": None},
             )
         return cls(folder, model)
 
@@ -131,12 +130,6 @@ class Gallery:
     ) -> None:
         """In one transaction add the cases, or replace those with the same path, and remove the ids `replaced`."""
         self._add_columns([name for case in cases for name in case.columns])
-        repeats = Counter(name for case in cases for name in case.naming_columns())
-        naming = sorted(
-            {name for name in repeats if 2 * repeats[name] > len(cases)}.union(self.notes["naming_columns"])
-        )
-        if naming != self.notes["naming_columns"]:
-            self.write_notes(naming_columns=naming)
         values: dict[str, Any] = {name: [as_unicode(getattr(case, name)) for case in cases] for name in ("id", *_TEXTS)}
         values["path"] = [os.fsencode(case.path) for case in cases]
         values["sources"] = [os.fsencode("\0".join(sorted(case.sources))) for case in cases]
