@@ -8,7 +8,7 @@ from PIL import Image
 from torch import Tensor
 
 from lookalike.data.views import Box
-from lookalike.errors import LookalikeError
+from lookalike.errors import LookalikeError, Message
 from lookalike.explain.class_token import patches_in_class_token
 from lookalike.models.encoder import Encoder
 from lookalike.models.trainable_stages import PATCH_SCALE_BESIDE_CLASS_TOKEN, TrainableStages
@@ -46,7 +46,9 @@ class Spread:
             overlaps.append(np.diff(edges.clip(region[axis], region[axis + 2])) / np.diff(edges))
         cover = np.outer(*overlaps).astype(np.float32)
         if not cover.any():
-            raise LookalikeError("The box lies outside the part of the image that the model sees. Move it inwards.")
+            raise LookalikeError(
+                Message("The box lies outside the part of the image that the model sees. Move it inwards.")
+            )
         return replace(self, parts=self.parts * cover[:, :, None], whole=0 * self.whole)
 
 

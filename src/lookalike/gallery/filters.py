@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from lancedb.expr import Expr, col, lit
 
 from lookalike.data.tables.cells import column_key
-from lookalike.errors import LookalikeError, some_of
+from lookalike.errors import LookalikeError, Message, some_of
 from lookalike.gallery.store import Gallery
 
 _ORDERINGS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
@@ -58,12 +58,12 @@ class Filters:
             if column := columns.get(column_key(condition[: sign.start()])):
                 value = condition[sign.end() :].strip()
                 if sign[0] in _ORDERINGS and math.isnan(_number(value)):
-                    raise LookalikeError(f"The filter {condition!r} needs a number after {sign[0]}.")
+                    raise LookalikeError(
+                        Message(f"The filter needs a number after {sign[0]}, not text.", [repr(condition)])
+                    )
                 return column, "=" if sign[0] == "==" else sign[0], value
-        raise LookalikeError(
-            f"The filter {condition!r} is not column=value with one of the columns {some_of(columns.values(), 20)}. "
-            "Keep more with --keep-columns."
-        )
+        fix = f"column=value with one of the columns {some_of(columns.values(), 20)}. Keep more with --keep-columns."
+        raise LookalikeError(Message.worded(f"The filter {condition!r} is not {fix}", f"A filter is not {fix}"))
 
 
 def _holds(cell: str, sign: str, value: str) -> bool:

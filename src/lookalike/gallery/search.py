@@ -11,7 +11,7 @@ from PIL import Image
 
 from lookalike.data.patients import key_mark, pseudonym
 from lookalike.data.views import Box
-from lookalike.errors import LookalikeError
+from lookalike.errors import LookalikeError, Message
 from lookalike.explain.spread import Spread, spread_of
 from lookalike.gallery.case import Case
 from lookalike.gallery.familiarity import Familiarity
@@ -83,7 +83,7 @@ class Searcher:
         count, weights = len(own), options.weights or own
         if len(weights) != count or min(weights) < 0 or not 0 < sum(weights) < math.inf:
             raise LookalikeError(
-                f"The weights must be {count} numbers, one for each subspace, none negative and not all 0."
+                Message(f"The weights must be {count} numbers, one for each subspace, none negative and not all 0.")
             )
         return [weight / sum(weights) for weight in weights]
 
@@ -120,6 +120,8 @@ class Searcher:
 
 def _as_fractions(box: Sequence[float], size: tuple[int, int]) -> Box:
     if len(box) != 4 or not (0 <= box[0] < box[2] and 0 <= box[1] < box[3]):
-        raise LookalikeError("A box is left, top, right, bottom: in pixels from the top left, or as fractions up to 1.")
+        raise LookalikeError(
+            Message("A box is left, top, right, bottom: in pixels from the top left, or as fractions up to 1.")
+        )
     width, height = size if max(box) > 1 else (1, 1)
     return box[0] / width, box[1] / height, box[2] / width, box[3] / height
