@@ -44,7 +44,9 @@ class Model:
     def explain(self, a: AnyPath, b: AnyPath, *, out: AnyPath | None = None, overwrite: bool = False) -> Explanation:
         """Why the two images are alike, in shares that sum to their similarity. With `out`, also as a picture."""
         first, second = _paths([a, b])
-        return explain_files(self._encoder, first, second, _paths(out)[0] if out else None, overwrite)
+        return explain_files(
+            self._encoder, first, second, _paths(out)[0] if out else None, overwrite, self._run.hides_names
+        )
 
     def index(
         self,

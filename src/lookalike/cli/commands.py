@@ -113,7 +113,7 @@ def evaluate(
     report: Annotated[
         bool | None, Parameter(help="Write the report; by default unless val would replace test.")
     ] = None,
-    hide_names: Annotated[bool, Parameter(negative="", help="Keep file names and groups out of the report.")] = False,
+    hide_names: Annotated[bool, Parameter(negative="", help="Keep names out of the run's pages, for good.")] = False,
     device: arg.Device = None,
     cache_dir: arg.CacheDir = None,
     plugins: arg.Plugins = None,

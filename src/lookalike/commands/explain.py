@@ -15,13 +15,16 @@ from lookalike.storage.atomic import atomic_path, refuse_existing
 _PICTURE_SUFFIXES = (".png", ".pdf", ".svg", ".jpg")
 
 
-def explain_files(encoder: Encoder, a: Path, b: Path, out: Path | None = None, overwrite: bool = False) -> Explanation:
+def explain_files(
+    encoder: Encoder, a: Path, b: Path, out: Path | None = None, overwrite: bool = False, hide_names: bool = False
+) -> Explanation:
     """With `out`, also draw it there."""
     if out:
         _check_target(out, (a, b), overwrite)
     why = explain(*(spread_of(encoder, read_picture(path, encoder.views).reduced) for path in (a, b)))
     if out:
-        _draw(why, [read_whole(path, encoder.views.settings.window) for path in (a, b)], [a.name, b.name], out)
+        names = ["First image", "Second image"] if hide_names else [a.name, b.name]
+        _draw(why, [read_whole(path, encoder.views.settings.window) for path in (a, b)], names, out)
     return why
 
 
