@@ -51,6 +51,14 @@ def page(browser, address):
     assert faults == []
 
 
+def test_the_page_names_the_limit_on_uploads(page, tmp_path):
+    expect(page.locator("#drop")).to_contain_text("up to 100 MB")
+    with (tmp_path / "large.dcm").open("wb") as file:
+        file.truncate(100_000_001)
+    page.set_input_files("#file", tmp_path / "large.dcm")
+    expect(page.locator("#error")).to_contain_text(re.compile("100 MB.*--max-upload-mb"))
+
+
 def searching(page):
     return page.expect_response(lambda response: "/api/search" in response.url)
 

@@ -12,6 +12,7 @@ from lookalike.gallery.case import Case
 
 _WORD = re.compile(r"[^\W\d_]+|\d+")
 _MEASUREMENT = re.compile(r"[-+]?\d*[.,]\d*[1-9]\d*")
+_LEADING_ZEROS = re.compile(r"(?<!\d)0+(?=\d)")
 _PLACEHOLDERS = {"unknown", "missing"}
 # A shorter name turns up in other text by chance, and a number does so more easily than a word.
 _TELLING_LENGTH, _TELLING_DIGITS = 5, 7
@@ -50,7 +51,7 @@ def _names_of(case: Case, common_folders: set[str]) -> set[str]:
     folders = [name for name in path.parent.parts[-_FOLDERS_UP:] if name not in common_folders]
     wholes = [case.group, path.stem, *(name for name in folders if not split_named(name))]
     parts = (part for whole in wholes for part in re.split(r"[\W_]+", whole) if _is_like_an_id(part))
-    return {_squeezed(name) for name in (*wholes, *parts)}
+    return _spellings([*wholes, *parts])
 
 
 def _holds_any_name(cells: Iterable[str], telling: dict[int, set[str]]) -> bool:
@@ -67,8 +68,8 @@ def _follows_own_names(cells: dict[str, list[set[str]]]) -> bool:
     """`cells` has the names of the cases with each value. An age may equal a file's number, but most ages do not."""
     following = 0
     for cell, owners in cells.items():
-        text, spans = _squeezed(cell), {_plain(span) for span in _spans(cell)}
-        found = [{name for name in names if _plain(name) in spans} for names in owners]
+        text, spans = _squeezed(cell), _spellings(_spans(cell))
+        found = [names & spans for names in owners]
         if not _MEASUREMENT.fullmatch(cell) and any(_is_like_an_id(name) for names in found for name in names):
             return True
         # A file may be named after its side or site, of which there are few, or after a surname.
@@ -102,6 +103,7 @@ def _squeezed(text: str) -> str:
     return "".join(_WORD.findall(normalize("NFKD", text).casefold()))
 
 
-def _plain(text: str) -> str:
-    """A spreadsheet drops the zeros before a number."""
-    return re.sub(r"(?<!\d)0+(?=\d)", "", _squeezed(text))
+def _spellings(texts: Iterable[str]) -> set[str]:
+    """Squeezed, and also without the zeros before a number, which a spreadsheet drops."""
+    squeezed = set(map(_squeezed, texts))
+    return squeezed | {_LEADING_ZEROS.sub("", text) for text in squeezed}
