@@ -1,7 +1,6 @@
 """The answers of the HTTP API."""
 
 import io
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,12 +17,14 @@ from lookalike.gallery.case import Case
 from lookalike.gallery.search import Searcher, SearchOptions
 from lookalike.gallery.store import matrix
 from lookalike.metrics.projection import MOST_POINTS, plane_layout
+from lookalike.segment.frames import at_size
 from lookalike.segment.overlay import with_outline
 from lookalike.segment.segmenter import Segmenter
 from lookalike.server import schemas
 from lookalike.server.names import HiddenNames, ShownNames
 
 _DISPLAY_SIDE, _MATCHES_PER_CELL, _MOST_LISTED_VALUES = 900, 6, 300
+_COLUMNS_AT_ONCE = 64
 _NO_SUCH_CASE = "The gallery has no such case."
 
 
@@ -125,7 +126,8 @@ class Service:
                 Message("The run has no segmenter. Make one with `lookalike segment train`, and serve again.")
             )
         picture = _picture(content, self._segmenter.views)
-        return self._segmenter.probability(replace(picture, size=size or picture.size)) > self._segmenter.threshold
+        probability = self._segmenter.probabilities([picture.reduced])[0]
+        return _above(self._segmenter.threshold, probability, size or picture.size)
 
     def _case(self, case_id: str) -> Case:
         if not (found := self._gallery.cases([self.names.stored_id(case_id)])):
@@ -145,6 +147,16 @@ class Service:
 
 def _picture(content: bytes, views: Views) -> Picture:
     return picture_of(content, Path(), views)
+
+
+def _above(threshold: float, probability: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """As `at_size(...) > threshold`, without floats for a whole large image. Pillow too resizes rows, then columns."""
+    width, height = size
+    wide, mask = at_size(probability, (len(probability), width)), np.empty((height, width), bool)
+    for left in range(0, width, _COLUMNS_AT_ONCE):
+        strip = wide[:, left : left + _COLUMNS_AT_ONCE]
+        mask[:, left : left + _COLUMNS_AT_ONCE] = at_size(strip, (height, strip.shape[1])) > threshold
+    return mask
 
 
 def _best(shares: np.ndarray) -> list[list[tuple[int, float]]]:
