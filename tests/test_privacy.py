@@ -4,6 +4,7 @@ import base64
 import copy
 import io
 import json
+import os
 import pickle
 import re
 import shutil
@@ -14,7 +15,7 @@ from fnmatch import fnmatch
 import numpy as np
 import pytest
 from fastapi.testclient import TestClient
-from helpers import write_dicom
+from helpers import scene, write_dicom
 from PIL import ExifTags, Image
 from PIL.PngImagePlugin import PngInfo
 
@@ -107,12 +108,12 @@ class Planted:
                 "remark": f"twin of {SECRET}-004" if number == 0 else "none",
                 "age": 20 + number % 50,
             }
+        joined, groups = root / f"{SECRET}-patients.csv", sorted({row.pop("group") for row in rows})
+        del groups[-2]
         write_csv(self.table, rows)
-        joined, groups = root / f"{SECRET}-patients.csv", sorted({row["group"] for row in rows})
-        write_csv(
-            joined, [{"group": one, "joined": f"{one}/b", "sex": "fm"[n % 2]} for n, one in enumerate(groups[1:])]
-        )
-        self.data = [self.table, "--join", joined, "--join-on", "group", "--images", root]
+        patients = [{"lower": one.lower(), "group": one, "joined": f"{one}/b", "sex": "f"} for one in groups]
+        write_csv(joined, patients)
+        self.data = [self.table, "--join", joined, "--join-on", "lower", "--images", root]
         self.kept = ["--keep-columns", ",".join(ID_COLUMNS + OTHER_COLUMNS)]
 
 
@@ -137,6 +138,7 @@ def named_run(planted, quick_flags, tmp_path_factory):
         for arguments in (
             ["run", *planted.data, *planted.kept, "-o", run, *quick_flags],
             ["segment", "train", run, "--masks", planted.masks, *SEGMENTER],
+            ["segment", "evaluate", run, "--masks", planted.masks],
             compare_masks(planted, run),
         ):
             main(list(map(str, arguments)))
@@ -196,8 +198,8 @@ def test_evaluate_hides_the_names_of_earlier_pages_for_good(marked, named_run, t
             f"Only one sheet of the workbook is read: {SECRET}, and not {SECRET} 2.",
         ]
         (run / "lookalike-run.json").write_text(json.dumps(facts))
-    assert "still show names" in command("evaluate", run, "--on", "val", "--hide-names").err
-    for flags in (["--hide-names"], []):
+        assert "still show names" in command("evaluate", run, "--on", "val", "--hide-names").err
+    for flags in (["--hide-names"], []) if marked else (["--hide-names"],):
         assert command("evaluate", run, *flags).code == 0
         assert naming_files(run, but=WORKING_RECORDS) == set()
     before, after = ((one / "inspection.html").read_text(encoding="utf-8") for one in (named_run, run))
@@ -207,7 +209,11 @@ def test_evaluate_hides_the_names_of_earlier_pages_for_good(marked, named_run, t
 
 def test_inspect_hides_names_in_its_page_and_its_result(planted, tmp_path, command):
     (tmp_path / f"{SECRET}.csv").write_text(f"path,{SECRET}\n{planted.image},1\n")
-    sources = planted.data, [planted.root / "images" / planted.image.parent.name], [tmp_path / f"{SECRET}.csv"]
+    folder = tmp_path / SECRET
+    for number, name in enumerate(("a/X1.png", "a/X1_mask.png", "b/X/X2.png", "X3.png", "a/X4.xyz", "X/X.xyz")):
+        tagged(scene(number), image := tmp_path / "image.png")
+        os.renames(image, folder / name.replace("X", SECRET))
+    sources = planted.data, [folder], [planted.image.parent], [tmp_path / f"{SECRET}.csv"]
     for source in sources:
         found = {}
         for flags in ([], ["--hide-names"]):
@@ -218,8 +224,9 @@ def test_inspect_hides_names_in_its_page_and_its_result(planted, tmp_path, comma
             assert len(found[True][key]) == len(found[False][key])
 
 
-def test_a_finished_comparison_holds_no_name_at_all(planted, quick_flags, tmp_path, command):
+def test_a_finished_comparison_holds_no_name_at_all(planted, quick_flags, tmp_path, command, monkeypatch):
     out = tmp_path / "out"
+    monkeypatch.setattr("lookalike.report.comparison.page.publish", lambda plot, stem: "")
     (tmp_path / "rows.toml").write_text(f'[broken]\nmethod = "single"\nobjective.loss.name = "{SECRET}"\n')
     grid = ["--methods", "single", "--variants", tmp_path / "rows.toml", "--seeds", 1]
     arguments = ["compare", *planted.data, "-o", out, *grid, *quick_flags]
@@ -230,6 +237,8 @@ def test_a_finished_comparison_holds_no_name_at_all(planted, quick_flags, tmp_pa
 
     # Hidden later; still hidden, and scored on another split without training again; hidden from the start.
     for flags in (["--hide-names"], ["--on", "val", "--json"], ["--overwrite", "--hide-names", "--json"]):
+        if "--overwrite" in flags:
+            monkeypatch.undo()
         outcome = command(*arguments, *flags)
         assert (outcome.code, has_name(outcome.out), naming_files(out)) == (0, False, set())
         assert "broken" in outcome.out and "single, seed 0, failed" not in outcome.err

@@ -8,10 +8,5 @@ _TEMPLATES = Environment(loader=PackageLoader("lookalike.report"), autoescape=Tr
 _TEMPLATES.filters["percent"] = lambda value: f"{100 * value:.0f}%"
 
 
-def without_names(warning: str) -> str:
-    """A warning has its file names and groups after a colon."""
-    return warning.partition(":")[0].removesuffix(" They are").rstrip(".") + "."
-
-
 def render(template: str, **values: Any) -> str:
     return _TEMPLATES.get_template(template).render(**values)

@@ -14,9 +14,11 @@ from lookalike.data.checks.near_duplicates import Pair
 from lookalike.data.dataset import Sample
 from lookalike.data.images.pictures import as_jpeg
 from lookalike.data.images.reader import UnreadableImage, decode, read_file
-from lookalike.report.rendering import render, without_names
+from lookalike.errors import without_names
+from lookalike.report.rendering import render
 from lookalike.report.tables import Cell, TextTable
 from lookalike.storage.atomic import write_text
+from lookalike.storage.reasons import kind_of
 
 _MOST_PAIRS, _MOST_LISTED, _SIDE = 60, 200, 220
 
@@ -54,6 +56,7 @@ def summary_lines(facts: dict[str, Any]) -> list[str]:
 def write_inspection(inspection: Inspection, source: Path, target: Path, hide_names: bool) -> dict[str, Any]:
     """Returns the facts that it shows."""
     dataset, facts = inspection.dataset, inspection.facts()
+    facts = _without_paths(facts) if hide_names else facts
     root = source if source.is_dir() else source.parent
 
     def name_of(path: Path) -> str:
@@ -79,16 +82,31 @@ def write_inspection(inspection: Inspection, source: Path, target: Path, hide_na
         "inspection.html",
         source="these data" if hide_names else source.name,
         summary=summary_lines(facts),
-        warnings=list(map(without_names, dataset.warnings)) if hide_names else dataset.warnings,
+        warnings=facts["warnings"],
         classes=_class_table(inspection, facts) if facts["classes"] else None,
         groups=_group_table(inspection, hide_names),
         group_sizes=Counter(map(len, rows_sharing(dataset, "group"))),
-        unreadable=[(name_of(Path(path)), why) for path, why in list(dataset.skipped.items())[:_MOST_LISTED]],
+        unreadable=[(name_of(Path(path)), why) for path, why in list(facts["reasons"].items())[:_MOST_LISTED]],
         unreadable_count=len(dataset.skipped),
         sections=sections,
     )
     write_text(target, text)
     return facts
+
+
+def _without_paths(facts: dict[str, Any]) -> dict[str, Any]:
+    """Each file gets a number, the same wherever it is listed."""
+    numbers: dict[str, str] = {}
+
+    def number(path: str) -> str:
+        return numbers.setdefault(path, f"file {len(numbers) + 1}")
+
+    reasons = {number(path): kind_of(reason) for path, reason in facts["reasons"].items()}
+    sets = {
+        key: [list(map(number, paths)) for paths in facts[key]] for key in ("duplicates", "label_conflicts", "leaks")
+    }
+    warnings = list(dict.fromkeys(map(without_names, facts["warnings"])))
+    return facts | sets | {"unreadable": list(reasons), "reasons": reasons, "warnings": warnings}
 
 
 def _pairs_by_kind(inspection: Inspection) -> dict[str, list[Pair]]:
