@@ -61,6 +61,11 @@ def test_short_ids_and_surnames_count_where_they_follow_their_cases():
     assert hidden(lambda n: f"{SURNAMES[n % 20]}_left_{n}", str, who=lambda n: SURNAMES[n % 20].upper()) == {"who"}
 
 
+def test_zeros_after_the_point_are_no_part_of_a_number():
+    columns = {"record": lambda n: f"{10_000 + 100 * n}.0", "volume": lambda n: "10010.000"}
+    assert hidden(lambda n: f"{10_000 + 100 * n:07d}", lambda n: "", **columns) == {"record"}
+
+
 def test_the_id_behind_a_hashed_group_is_found():
     def record(n):
         return f"{patient(n).lower()}_left" if n == 3 else ""

@@ -12,6 +12,7 @@ from lookalike.gallery.case import Case
 
 _WORD = re.compile(r"[^\W\d_]+|\d+")
 _MEASUREMENT = re.compile(r"[-+]?\d*[.,]\d*[1-9]\d*")
+_WHOLE_NUMBER = re.compile(r"^(\d+)[.,]0+$")
 _LEADING_ZEROS = re.compile(r"(?<!\d)0+(?=\d)")
 _PLACEHOLDERS = {"unknown", "missing"}
 # A shorter name turns up in other text by chance, and a number does so more easily than a word.
@@ -37,7 +38,7 @@ def naming_columns(cases: Sequence[Case]) -> set[str]:
     for case, names in zip(cases, own, strict=True):
         for title, cell in case.columns.items():
             if _squeezed(cell) not in ("", *_PLACEHOLDERS):
-                columns[title][cell].append(names)
+                columns[title][_WHOLE_NUMBER.sub(r"\1", cell)].append(names)
     return {
         title
         for title, cells in columns.items()
