@@ -21,9 +21,16 @@ _MISSING_AS_TEXT = ("nan", "<NA>", "NaT")
 def score(vectors: Any, labels: Iterable[Any], groups: Iterable[Any] | None = None) -> Metrics:
     """Search every vector against the others by cosine similarity, and return the metrics.
 
-    A query never retrieves its own group. Without `groups`, every image is a group of its own, as is one whose
-    group is missing. An image whose label is missing is left out, with a warning. Each argument may be an array, a
-    tensor, a list of either, or a pandas object. Rows are matched by position, never by an index.
+    Each argument may be an array, a tensor, a list of either, or a pandas object. Rows are matched by position.
+
+    Args:
+        vectors: (N, D) embeddings from any model, of any length.
+        labels: Each row's class, as a name or a number. A row without one is left out, with a warning.
+        groups: Each row's patient or lesion. A query never retrieves its own group. A row without one is a group of
+            its own.
+
+    Returns:
+        Fractions such as `recall_at_1`, `map_at_r` and `nmi`, with their 95% `intervals` and `per_class` values.
     """
     embedded, class_names = checked_embeddings(vectors, labels, groups)
     return metrics_of(summarise(embedded), embedded, class_names)

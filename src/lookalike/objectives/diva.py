@@ -51,9 +51,10 @@ class DivaObjective(Objective):
         self.losses = nn.ModuleDict()
         for index, task in enumerate(self.tasks):
             if task == "discriminative":
-                loss = MinedLoss(options.loss, options.miner, setting.class_count, sizes[index])
+                loss = self.losses[str(index)] = MinedLoss(
+                    options.loss, options.miner, setting.class_count, sizes[index]
+                )
                 loss.check_batches(setting.batch, setting.class_count)
-                self.losses[str(index)] = loss
             elif task in _SELF_SUPERVISED:
                 self._remembered = index
                 length = options.queue_batches * setting.batch.size

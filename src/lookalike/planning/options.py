@@ -33,7 +33,7 @@ class ColumnOptions(_Options):
     """The table's column of classes, or its one-hot columns with commas between them."""
     group: str | None = _sets("data.group")
     """The column of patients, lesions or studies. A group is never split, and never retrieves itself.
-    PatientID takes it from DICOM files."""
+    PatientID stores only a hash of the ids, from a column of that name or else from DICOM files."""
     split: str | None = _sets("data.split")
     """The column that says train, val or test; none ignores any given split."""
     image_column: str | None = _sets("data.image_column")

@@ -8,6 +8,8 @@ from lookalike.console import note
 from lookalike.data.cache.images import decode_dataset
 from lookalike.data.checks.inspection import Inspection
 from lookalike.data.dataset import Dataset
+from lookalike.data.patients import with_known_groups
+from lookalike.data.run_data import require_images
 from lookalike.data.split_file import read_split, write_split
 from lookalike.data.views import Views
 from lookalike.errors import LookalikeError, some_of
@@ -132,6 +134,7 @@ class Job:
 
 
 def _stored_request(run: RunFolder, overrides: Table) -> Config:
+    require_images(run, read_split(run.split))
     asked, config = run.read_facts()["asked"], read_config(run.config)
     asked = {"data": config.table()["data"]} | asked  # A run that hides names has these only in its config.
     refuse_other_settings(make_request(layered(asked, overrides)).table(), asked, config.table(), run.path)
@@ -139,8 +142,8 @@ def _stored_request(run: RunFolder, overrides: Table) -> Config:
 
 
 def _refuse_changed_data(before: Dataset, now: Dataset, run: RunFolder) -> None:
-    if before.samples != now.samples:
-        changed = sorted({sample.path.name for sample in set(before.samples) ^ set(now.samples)})
+    if before.samples != (samples := with_known_groups(now.samples, before.samples)):
+        changed = sorted({sample.path.name for sample in set(before.samples) ^ set(samples)})
         raise LookalikeError(
             f"The data have changed since {run.path} began: {some_of(changed) or 'their order'}. "
             "Restore them, or start anew with --overwrite."
