@@ -7,7 +7,7 @@ from pathlib import PurePath
 from unicodedata import normalize
 
 from lookalike.data.dataset import split_named
-from lookalike.data.patients import key_mark, pseudonym
+from lookalike.data.patients import key_mark, known_forms
 from lookalike.gallery.case import Case
 
 _WORD = re.compile(r"[^\W\d_]+|\d+")
@@ -85,7 +85,7 @@ def _follows_own_names(cells: dict[str, list[set[str]]]) -> bool:
 def _holds_a_patient(cells: Iterable[str], hashed: set[str]) -> bool:
     """Whether some stretch of a cell is the id behind a hashed group."""
     spans = {span for cell in cells for span in _spans(cell) if _is_like_an_id(span) or len(span) >= _TELLING_LENGTH}
-    return any(pseudonym(spelling) in hashed for span in spans for spelling in {span, span.lower(), span.upper()})
+    return bool(known_forms(spans, hashed))
 
 
 def _spans(text: str) -> Iterator[str]:
