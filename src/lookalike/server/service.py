@@ -1,6 +1,7 @@
 """The answers of the HTTP API."""
 
 import io
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ from fastapi import HTTPException
 from PIL import Image
 
 from lookalike.data.images.pictures import Picture, as_jpeg, digest_of, picture_of
-from lookalike.data.images.reader import UnreadableImage, decode, read_file
+from lookalike.data.images.reader import Source, UnreadableImage, decode
 from lookalike.data.views import Views
 from lookalike.errors import LookalikeError, Message
 from lookalike.explain.explanation import explain, pair_shares
@@ -83,7 +84,7 @@ class Service:
             **explain(a, b).as_json(), matches_a=_best(shares), matches_b=_best(shares.T), from_preview=from_preview
         )
 
-    def view(self, content: bytes, outlined: bool) -> bytes:
+    def view(self, content: Source, outlined: bool) -> bytes:
         window = self._encoder.views.settings.window
         image = decode(content, Path(), window, lambda size: _DISPLAY_SIDE / max(size)).image
         image.thumbnail((_DISPLAY_SIDE, _DISPLAY_SIDE))
@@ -120,7 +121,7 @@ class Service:
             )
         return self._layout[1]
 
-    def _mask_of(self, content: bytes, size: tuple[int, int] | None = None) -> np.ndarray:
+    def _mask_of(self, content: Source, size: tuple[int, int] | None = None) -> np.ndarray:
         if self._segmenter is None:
             raise LookalikeError(
                 Message("The run has no segmenter. Make one with `lookalike segment train`, and serve again.")
@@ -134,18 +135,16 @@ class Service:
             raise HTTPException(404, _NO_SUCH_CASE)
         return found[0]
 
-    def _file_of(self, case_id: str) -> tuple[bytes, bool]:
+    def _file_of(self, case_id: str) -> tuple[Source, bool]:
         """The case's file if it is still the one that was indexed, else its preview; and whether it is the latter."""
         case = self._case(case_id)
-        try:
-            content = read_file(Path(case.path)) if Path(case.path).is_file() else b""
-        except UnreadableImage:
-            content = b""
-        from_preview = digest_of(content) != case.digest
-        return self.preview(case_id) if from_preview else content, from_preview
+        with suppress(UnreadableImage):
+            if (file := Path(case.path)).is_file() and digest_of(file) == case.digest:
+                return file, False
+        return self.preview(case_id), True
 
 
-def _picture(content: bytes, views: Views) -> Picture:
+def _picture(content: Source, views: Views) -> Picture:
     return picture_of(content, Path(), views)
 
 

@@ -13,7 +13,7 @@ from lookalike.data.checks.leaks import leaking_groups
 from lookalike.data.checks.near_duplicates import Pair
 from lookalike.data.dataset import Sample
 from lookalike.data.images.pictures import as_jpeg
-from lookalike.data.images.reader import UnreadableImage, decode, read_file
+from lookalike.data.images.reader import UnreadableImage, decode
 from lookalike.errors import without_names
 from lookalike.report.rendering import render
 from lookalike.report.tables import Cell, TextTable
@@ -67,7 +67,7 @@ def write_inspection(inspection: Inspection, source: Path, target: Path, hide_na
     def shown(row: int) -> _Shown:
         sample = dataset.samples[row]
         try:
-            image = decode(read_file(sample.path), sample.path, inspection.window, lambda size: _SIDE / max(size)).image
+            image = decode(sample.path, sample.path, inspection.window, lambda size: _SIDE / max(size)).image
             picture = "data:image/jpeg;base64," + base64.b64encode(as_jpeg(image, _SIDE)).decode()
         except UnreadableImage:
             picture = ""
