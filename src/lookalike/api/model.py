@@ -62,7 +62,9 @@ class Model:
             The similarity, and the shares of it that each subspace and each region has.
         """
         first, second = _paths([a, b])
-        return explain_files(self._encoder, first, second, _paths(out)[0] if out else None, overwrite)
+        return explain_files(
+            self._encoder, first, second, _paths(out)[0] if out else None, overwrite, self._run.hides_names
+        )
 
     def index(
         self,

@@ -7,7 +7,7 @@ from typing import Any
 
 from lookalike.data.dataset import Dataset, Sample
 from lookalike.data.split_file import read_split, write_split
-from lookalike.errors import LookalikeError, Message
+from lookalike.errors import LookalikeError, Message, without_names
 from lookalike.gallery.erasure import erase
 from lookalike.gallery.hard_links import require_hard_links
 from lookalike.gallery.store import Gallery
@@ -15,7 +15,6 @@ from lookalike.gallery.upkeep import build_index
 from lookalike.gallery.withdrawal import Withdrawal, find_withdrawal
 from lookalike.models.encoder import Encoder
 from lookalike.planning.config import read_config
-from lookalike.report.rendering import without_names
 from lookalike.storage import atomic
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder, locked

@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 from lancedb.expr import Expr, col, lit
 
 from lookalike.data.tables.cells import column_key
-from lookalike.errors import LookalikeError, some_of
+from lookalike.errors import LookalikeError, Message, some_of
 from lookalike.gallery.quantities import ORDERINGS, in_order, is_same_age
 from lookalike.gallery.store import Gallery
 
@@ -59,10 +59,8 @@ class Filters:
         for sign in reversed(list(_SIGN.finditer(condition))):
             if column := columns.get(column_key(condition[: sign.start()])):
                 return column, "=" if sign[0] == "==" else sign[0], condition[sign.end() :].strip()
-        raise LookalikeError(
-            f"The filter {condition!r} is not column=value with one of the columns {some_of(columns.values(), 20)}. "
-            "Keep more with --keep-columns."
-        )
+        fix = f"column=value with one of the columns {some_of(columns.values(), 20)}. Keep more with --keep-columns."
+        raise LookalikeError(Message.worded(f"The filter {condition!r} is not {fix}", f"A filter is not {fix}"))
 
 
 def is_same(cell: str, value: str) -> bool:

@@ -138,6 +138,7 @@ class Job:
 def _stored_request(run: RunFolder, overrides: Table) -> Config:
     require_images(run, read_split(run.split))
     asked, config = run.read_facts()["asked"], read_config(run.config)
+    asked = {"data": config.table()["data"]} | asked  # A run that hides names has these only in its config.
     refuse_other_settings(make_request(layered(asked, overrides)).table(), asked, config.table(), run.path)
     return config
 
