@@ -123,7 +123,7 @@ def test_many_small_classes_keep_the_shares_and_those_left_unscored_are_named():
     dataset = grouped([5] * 400)
     assign_splits(dataset, DataSettings(source="."))
     assert [len(dataset.rows(split)) / len(dataset) for split in ("val", "test")] == pytest.approx([0.1, 0.2], abs=0.02)
-    assert "in no test figure" in dataset.warnings[0]
+    assert "in no test metric" in dataset.warnings[0]
 
 
 def test_numbered_classes_are_halved_by_number():

@@ -97,7 +97,7 @@ def _add_leaks(metrics: Metrics, queries: Paired, leaked: np.ndarray, class_name
     if leaked.any():
         warn(
             f"THE SPLIT LEAKS. {leaked.sum():,} of the {len(leaked):,} {metrics['split']} images share a group or a "
-            "duplicate with images that made the model. Prefer the figures without them."
+            "duplicate with images that made the model. Prefer the metrics without them."
         )
         if clean := metrics_without(queries, leaked, class_names):
             metrics["protocols"]["without_leaks"] = clean

@@ -37,7 +37,7 @@ def evaluate_masks(
         raise LookalikeError("A run's own columns were fixed by its training. To name others, give the table as DATA.")
     segmenter, config = open_segmenter(run, device), read_config(run.config)
     if on == "val" and segmenter.description.record.masks_seen:
-        warn("Validation masks chose the thresholds and the checkpoint, so these figures are a little optimistic.")
+        warn("Validation masks chose the thresholds and the checkpoint, so these metrics are a little optimistic.")
     if data:
         dataset = read_dataset(columns.data_settings(data), labelled=False, like=config.data)
         survey(dataset, config.views.window, cache)

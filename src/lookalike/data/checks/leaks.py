@@ -32,7 +32,7 @@ def warn_of_leaks(dataset: Dataset) -> None:
     for what, names in found.items():
         if names:
             dataset.warn(
-                f"THE SPLIT LEAKS. {len(names):,} {what} lie in more than one split, which flatters the figures. "
+                f"THE SPLIT LEAKS. {len(names):,} {what} lie in more than one split, which flatters the metrics. "
                 "For a new one, pass --split none.",
                 names,
             )

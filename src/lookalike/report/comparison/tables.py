@@ -40,7 +40,7 @@ def comparison_remarks(result: dict[str, Any]) -> list[str]:
     if same := [
         row["name"] for row in compared if all(row["differences"][n]["verdict"] == "within noise" for n in JUDGED)
     ]:
-        remarks.append(f"Within noise of {result['baseline']} on all three figures: {'; '.join(same)}.")
+        remarks.append(f"Within noise of {result['baseline']} on all three metrics: {'; '.join(same)}.")
     if not compared:
         remarks.append(f"The baseline {result['baseline']} has no result, so no differences are given.")
     if any(len(row["seeds"]) == 1 for row in result["rows"]):

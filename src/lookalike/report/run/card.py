@@ -18,7 +18,7 @@ from lookalike.training.history import Round, best_round, steps_of_best
 
 _LIMITS = [
     "It is a research tool, not a medical device. Do not base a diagnosis or a treatment on it.",
-    "The figures hold for images like these. Another scanner, site or population can lower them, unnoticed.",
+    "The metrics hold for images like these. Another scanner, site or population can lower them, unnoticed.",
     "It was not checked for differences between groups of people, such as by age, sex or skin type.",
     "It always returns the nearest cases, even for an image of a class that it has never seen.",
     "An explanation shows where the network reads its evidence, which need not be where that lies.",
@@ -42,7 +42,7 @@ def write_card(run: RunFolder, config: Config, network: Network, metrics: dict[s
         "Model": _points(_model(config, network, history)),
         "Data": markdown(_data_table(config, dataset, run.hides_names)),
         "Protocol": _points(_protocol(config, dataset, trained=network.description.method != "untrained")),
-        "Figures": "\n".join(map(markdown, tables)),
+        "Metrics": "\n".join(map(markdown, tables)),
         "Limits": _points([*_LIMITS, *([_EMPHASIS] if network.description.emphasises else []), *warnings]),
         "Licence": _points(_licence(config, network)),
     }
@@ -83,7 +83,7 @@ def _protocol(config: Config, dataset: Dataset, trained: bool) -> list[str]:
         "Each image is a query, and the others are ranked by cosine similarity. Any brackets hold 95% intervals.",
         "A query never retrieves its own group."
         if grouped
-        else "No groups were given. If a patient has several images, they find each other and inflate the figures.",
+        else "No groups were given. If a patient has several images, they find each other and inflate the metrics.",
         f"The test classes {'do not occur' if config.data.unseen_classes else 'also occur'} in the training split.",
         "The validation split chose the model, and the test split took no part in any choice.",
         *(["The model was then trained again, on train and val together."] if trained and config.budget.refit else []),
