@@ -62,7 +62,9 @@ class Model:
             The similarity, and the shares of it that each subspace and each region has.
         """
         first, second = _paths([a, b])
-        return explain_files(self._encoder, first, second, _paths(out)[0] if out else None, overwrite)
+        return explain_files(
+            self._encoder, first, second, _paths(out)[0] if out else None, overwrite, self._run.hides_names
+        )
 
     def index(
         self,
@@ -79,6 +81,7 @@ class Model:
         folder_labels: bool | None = None,
         prune: bool = False,
         dry_run: bool = False,
+        cache_dir: AnyPath | None = None,
     ) -> dict[str, Any]:
         """Add new and changed images to the run's gallery. They need no labels.
 
@@ -96,8 +99,9 @@ class Model:
             keep_columns: Further columns for the gallery to keep, to show and filter by: `["age", "sex"]` or
                 `"age,sex"`.
             folder_labels: Whether the folders' names are labels; by default only those that are known classes.
-            prune: Also remove the cases that have vanished from `data`.
+            prune: Also erase the cases that have vanished from `data`, from the cache too.
             dry_run: Only say what would change.
+            cache_dir: The cache to erase pruned cases from, if the run did not use the usual one.
 
         Returns:
             The paths that were `added`, `updated` and `removed`, and how many are `unchanged`.
@@ -105,7 +109,37 @@ class Model:
         from lookalike.commands.index import index
 
         settings = options_from(ColumnOptions, locals()).data_settings(data, keep_columns=keep_columns)
-        return asdict(index(self._run, self._encoder, settings, prune, dry_run, folder_labels))
+        return asdict(index(self._run, self._encoder, settings, prune, dry_run, folder_labels, cache_dir))
+
+    def remove(
+        self,
+        *,
+        groups: Iterable[str | int] | str | int = (),
+        cases: Iterable[AnyPath] | AnyPath = (),
+        dry_run: bool = False,
+        cache_dir: AnyPath | None = None,
+    ) -> dict[str, Any]:
+        """Erase patients or images from the run and from the cache, along with any copies of their pictures.
+
+        The run's pages and plots that may show them are deleted. The weights, and your own files, stay as they are.
+
+        Args:
+            groups: Patients or lesions. A patient's own id finds its hashed form.
+            cases: Paths of images. The files need no longer exist.
+            dry_run: Only say what would go.
+            cache_dir: The cache to erase them from, if the run did not use the usual one.
+
+        Returns:
+            The paths that were `removed`, the `copies` among them, the run's files that were `deleted`, and how many
+            of the images the weights were `trained_on` and `validated_on`.
+
+        Raises:
+            LookalikeError: If the run does not know one of the names. Nothing is removed then.
+        """
+        from lookalike.commands.remove import remove
+
+        names = groups if isinstance(groups, Iterable) and not isinstance(groups, str) else [groups]
+        return asdict(remove(self._run, self._encoder, list(map(str, names)), _paths(cases), dry_run, cache_dir))
 
     def search(
         self,

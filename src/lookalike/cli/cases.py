@@ -3,7 +3,7 @@
 from collections import Counter
 from itertools import groupby
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
@@ -11,7 +11,7 @@ import lookalike
 from lookalike.cli import arguments as arg
 from lookalike.cli.printing import print_json, print_table
 from lookalike.errors import LookalikeError
-from lookalike.planning.options import ColumnOptions
+from lookalike.planning.options import DEFAULT_UPLOAD_MB, ColumnOptions
 from lookalike.report.tables import Cell, TextTable
 from lookalike.storage.run_folder import RunFolder
 
@@ -31,6 +31,7 @@ def index(
     prune: Flag = False,
     dry_run: Flag = False,
     device: arg.Device = None,
+    cache_dir: arg.CacheDir = None,
     plugins: arg.Plugins = None,
     json: arg.Json = False,
 ) -> None:
@@ -43,12 +44,12 @@ def index(
     folder_labels
         Take the folders' names as labels; by default only those that are known classes.
     prune
-        Also remove the cases that have vanished from DATA.
+        Also erase the cases that have vanished from DATA, from the cache too.
     dry_run
         Only show what would change.
     """
     arg.import_plugins(plugins)
-    options = vars(columns or ColumnOptions())
+    options: dict[str, Any] = vars(columns or ColumnOptions()) | {"cache_dir": cache_dir}
     changes = lookalike.load(run, device=device).index(
         data, keep_columns=keep_columns or (), folder_labels=folder_labels, prune=prune, dry_run=dry_run, **options
     )
@@ -86,7 +87,7 @@ def search(
     k
         How many.
     where
-        A filter on label, group or a kept column: sex=female, label!=nv or 'age>=50'. Repeatable.
+        A filter on label, group or a kept column: sex=female, label!=nv, 'age>=50' or 'day<2021-03-04'. Repeatable.
     exclude_group
         Leave out this patient or lesion.
     one_per_group
@@ -182,6 +183,7 @@ def serve(
     port: int = 8000,
     token: Annotated[str | None, Parameter(env_var="LOOKALIKE_TOKEN")] = None,
     hide_names: Flag = False,
+    max_upload_mb: float = DEFAULT_UPLOAD_MB,
     device: arg.Device = None,
     plugins: arg.Plugins = None,
 ) -> None:
@@ -197,11 +199,13 @@ def serve(
         A secret that every client must show.
     hide_names
         Keep file names and group ids out of the page and the API.
+    max_upload_mb
+        The largest image to accept. Uploads take at most twice this much memory together.
     """
     from lookalike.server.serving import serve
 
     arg.import_plugins(plugins)
-    serve(run, host, port, token, hide_names, device)
+    serve(run, host, port, token, hide_names, device, max_upload_mb)
 
 
 def _numbers(text: str | None, flag: str) -> list[float] | None:

@@ -10,6 +10,7 @@ from lookalike.cli import arguments as arg
 from lookalike.cli import cases, segment, upkeep
 from lookalike.cli.compare import compare
 from lookalike.cli.printing import print_json, print_metrics
+from lookalike.cli.remove import remove
 from lookalike.console import note
 from lookalike.errors import LookalikeError
 from lookalike.planning.options import ColumnOptions, InspectOptions, Split, TrainOptions
@@ -113,7 +114,7 @@ def evaluate(
     report: Annotated[
         bool | None, Parameter(help="Write the report; by default unless val would replace test.")
     ] = None,
-    hide_names: Annotated[bool, Parameter(negative="", help="Keep file names and groups out of the report.")] = False,
+    hide_names: Annotated[bool, Parameter(negative="", help="Keep names out of the run's pages, for good.")] = False,
     device: arg.Device = None,
     cache_dir: arg.CacheDir = None,
     plugins: arg.Plugins = None,
@@ -155,6 +156,7 @@ def score(
 for _command in (
     compare,
     cases.index,
+    remove,
     cases.search,
     cases.explain,
     cases.cluster,

@@ -12,6 +12,8 @@ from pydicom.pixels import apply_modality_lut, apply_windowing
 
 import lookalike
 from lookalike import LookalikeError, read_image
+from lookalike.data.dataset import NOT_AN_IMAGE
+from lookalike.data.images.reader import decode
 
 VALUES = np.array([[0, 1000, 1040, 1100, 4000]], "u2")
 HOUNSFIELD = {"RescaleSlope": 1, "RescaleIntercept": -1000}
@@ -93,11 +95,12 @@ def test_all_of_pydicoms_files():
             assert image.min() < image.max()
             outcomes[path.stem] = "read"
         except LookalikeError as error:
-            outcomes[path.stem] = "no pixels" if "without pixels" in str(error) else "damaged"
+            outcomes[path.stem] = next(
+                (one for one in ("without pixels", NOT_AN_IMAGE) if one in str(error)), "damaged"
+            )
     malformed = {
         "JPEG2000-embedded-sequence-delimiter",
         "MR_truncated",
-        "badVR",
         "meta_missing_tsyntax",
         "nested_priv_SQ",
     }
@@ -106,6 +109,12 @@ def test_all_of_pydicoms_files():
         "no_meta",
     }
     assert Counter(outcomes.values())["read"] == 59
+    derived = {
+        name
+        for name in outcomes
+        if outcomes[name] == "read" and decode(*[DICOM_FILES / f"{name}.dcm"] * 2, None).derived
+    }
+    assert derived == {name for name in outcomes if name.startswith(("rtdose", "liver"))}
 
 
 @pytest.mark.parametrize(

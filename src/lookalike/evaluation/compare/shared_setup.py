@@ -9,6 +9,7 @@ from lookalike.data.cache.images import decode_dataset
 from lookalike.data.dataset import Dataset
 from lookalike.errors import LookalikeError, some_of
 from lookalike.evaluation.compare.folder import ComparisonFolder
+from lookalike.evaluation.compare.hiding import split_off_flag, split_off_paths
 from lookalike.metrics.retrieval import Embedded
 from lookalike.models.building import build_untrained
 from lookalike.models.devices import choose_runtime
@@ -18,6 +19,7 @@ from lookalike.planning.options import Split
 from lookalike.planning.plan import Plan, resolve_model
 from lookalike.planning.request import LENGTHS, layered, make_request
 from lookalike.planning.rules.budget import DEFAULT_STEPS_OF_A_CELL, choose_comparison_steps
+from lookalike.planning.rules.image_size import ImageSizeRule
 from lookalike.settings import Table, flatten
 from lookalike.storage.cache import Cache
 from lookalike.training.data import read_and_split
@@ -30,6 +32,7 @@ class SharedSetup:
     plan: Plan
     """That of the first variant."""
     dataset: Dataset
+    hides_names: bool
 
     def untrained(self) -> Encoder:
         config, runtime = self.plan.config, self.plan.runtime()
@@ -47,17 +50,27 @@ def shared_setup(
     folder: ComparisonFolder, stored: Table | None, overrides: Table, first: Table, cells: int, cache: Cache
 ) -> SharedSetup:
     """`first` is the first variant, by which epochs and minutes are turned into steps."""
-    if stored and stored["asked"] != overrides:
-        before, now = flatten(stored["asked"]), flatten(overrides)
+    overrides, hides = split_off_flag(overrides)
+    hides = hides or bool(stored and (stored.get("hide_names") or split_off_flag(stored["asked"])[1]))
+
+    def recorded(table: Table) -> Table:
+        """Without its paths, the digest of the data still tells whether they are the same."""
+        plain = split_off_flag(table)[0]
+        return split_off_paths(plain)[0] if hides else plain
+
+    if stored and recorded(stored["asked"]) != recorded(overrides):
+        before, now = flatten(recorded(stored["asked"])), flatten(recorded(overrides))
         changed = sorted(key for key in before | now if before.get(key) != now.get(key))
         raise LookalikeError(
             f"{folder.path} was made with other settings: {some_of(changed)}. Choose another -o, or pass --overwrite."
         )
     has_length = overrides.get("recipe") == "paper" or any(key in overrides.get("budget", {}) for key in LENGTHS)
     length = {} if has_length else {"budget": {"steps": DEFAULT_STEPS_OF_A_CELL}}
-    request = make_request(layered(stored["settled"] if stored else layered(overrides, length), first))
+    settled = layered(recorded(stored["settled"]), split_off_paths(overrides)[1]) if stored else None
+    request = make_request(layered(settled or layered(overrides, length), first))
     runtime = choose_runtime(request.hardware.device, request.hardware.precision)
-    inspection = read_and_split(request, cache)
+    size_rule = ImageSizeRule(request, runtime)
+    inspection = read_and_split(request, cache, size_rule)
     dataset, summary = inspection.dataset, DataSummary.of(inspection.dataset, inspection.sizes)
     samples = [(sample.digest, sample.label, sample.group, sample.split) for sample in dataset.samples]
     digest = hashlib.sha256(repr(samples).encode()).hexdigest()
@@ -66,13 +79,13 @@ def shared_setup(
             f"The data have changed since {folder.path} began. Choose another -o, or pass --overwrite."
         )
 
-    plan = resolve_model(request, summary, runtime)
-    if stored:
-        return SharedSetup(stored["settled"], plan, dataset)
-    steps, warnings = choose_comparison_steps(request, plan.network, summary, runtime, cells)
-    for warning in warnings:
-        dataset.warn(warning)
-    backbone, views = {"name": plan.config.backbone.name}, {"image_size": list(plan.config.views.image_size or ())}
-    shared = layered(overrides, {"backbone": backbone, "views": views, "budget": {"steps": steps}})
-    folder.begin({"asked": overrides, "settled": shared, "data": digest}, "cells")
-    return SharedSetup(shared, plan, dataset)
+    plan = resolve_model(request, summary, runtime, size_rule)
+    if not settled:
+        steps, warnings = choose_comparison_steps(request, plan.network, summary, runtime, cells)
+        for warning in warnings:
+            dataset.warn(warning)
+        backbone, views = {"name": plan.config.backbone.name}, {"image_size": list(plan.config.views.image_size or ())}
+        settled = layered(overrides, {"backbone": backbone, "views": views, "budget": {"steps": steps}})
+    conditions = {"asked": recorded(overrides), "settled": recorded(settled), "data": digest, "hide_names": hides}
+    folder.begin(conditions, *(() if stored else ("cells",)))
+    return SharedSetup(settled, plan, dataset, hides)

@@ -7,10 +7,10 @@ from typing import Any
 
 from lookalike.data.dataset import SPLITS, Dataset
 from lookalike.data.split_file import read_split
+from lookalike.errors import without_names
 from lookalike.models.network import Network
 from lookalike.planning.config import Config
 from lookalike.report.markup import markdown, markdown_text
-from lookalike.report.rendering import without_names
 from lookalike.report.tables import METRIC_NAMES, Cell, TextTable, class_table, metric_cell, protocol_tables
 from lookalike.storage.atomic import write_text
 from lookalike.storage.run_folder import RunFolder
@@ -18,7 +18,7 @@ from lookalike.training.history import Round, best_round, steps_of_best
 
 _LIMITS = [
     "It is a research tool, not a medical device. Do not base a diagnosis or a treatment on it.",
-    "The figures hold for images like these. Another scanner, site or population can lower them, unnoticed.",
+    "The metrics hold for images like these. Another scanner, site or population can lower them, unnoticed.",
     "It was not checked for differences between groups of people, such as by age, sex or skin type.",
     "It always returns the nearest cases, even for an image of a class that it has never seen.",
     "An explanation shows where the network reads its evidence, which need not be where that lies.",
@@ -34,15 +34,15 @@ def write_card(run: RunFolder, config: Config, network: Network, metrics: dict[s
     dataset, facts = read_split(run.split), run.read_facts()
     history = [Round.from_json(past) for past in facts["history"]]
     tables = [*protocol_tables(metrics), class_table(metrics)] if metrics else [_validation_table(history, facts)]
-    warnings = [without_names(warning) for warning in facts["warnings"]]
+    warnings: list[str] = list(dict.fromkeys(map(without_names, facts["warnings"])))
     if metrics and metrics["leaked_queries"]:
         count = metrics["leaked_queries"]
         warnings.append(f"The split leaks: {count:,} queries share a group or a duplicate with the model's own data.")
     sections = {
         "Model": _points(_model(config, network, history)),
-        "Data": markdown(_data_table(config, dataset)),
+        "Data": markdown(_data_table(config, dataset, run.hides_names)),
         "Protocol": _points(_protocol(config, dataset, trained=network.description.method != "untrained")),
-        "Figures": "\n".join(map(markdown, tables)),
+        "Metrics": "\n".join(map(markdown, tables)),
         "Limits": _points([*_LIMITS, *([_EMPHASIS] if network.description.emphasises else []), *warnings]),
         "Licence": _points(_licence(config, network)),
     }
@@ -67,13 +67,13 @@ def _model(config: Config, network: Network, history: list[Round]) -> list[str]:
     ]
 
 
-def _data_table(config: Config, dataset: Dataset) -> TextTable:
+def _data_table(config: Config, dataset: Dataset, hide_names: bool) -> TextTable:
     counts = Counter((sample.label, sample.split) for sample in dataset.samples)
     rows = [
         [Cell(label), *(Cell(f"{counts[label, split]:,}") for split in SPLITS)]
         for label in sorted({label for label, _ in counts})
     ]
-    name = "these data" if config.data.hide_names else Path(config.data.source).name
+    name = "these data" if hide_names else Path(config.data.source).name
     return TextTable(f"Images in {'a synthetic data set' if config.data.synthetic else name}", ["Class", *SPLITS], rows)
 
 
@@ -83,7 +83,7 @@ def _protocol(config: Config, dataset: Dataset, trained: bool) -> list[str]:
         "Each image is a query, and the others are ranked by cosine similarity. Any brackets hold 95% intervals.",
         "A query never retrieves its own group."
         if grouped
-        else "No groups were given. If a patient has several images, they find each other and inflate the figures.",
+        else "No groups were given. If a patient has several images, they find each other and inflate the metrics.",
         f"The test classes {'do not occur' if config.data.unseen_classes else 'also occur'} in the training split.",
         "The validation split chose the model, and the test split took no part in any choice.",
         *(["The model was then trained again, on train and val together."] if trained and config.budget.refit else []),
