@@ -169,3 +169,20 @@ def test_seeding_in_rounds_finds_many_separate_clusters(monkeypatch):
     vectors = rng.normal(size=(200, 32))[labels] + 0.01 * rng.normal(size=(1000, 32))
     # Random seeds would miss a third of the clusters, for an F1 near 0.7.
     assert lookalike.score(vectors, labels)["f1"] > 0.95
+
+
+def test_how_often_the_own_group_comes_first():
+    rng = np.random.default_rng(0)
+    groups = rng.integers(40, size=80)
+    vectors = rng.normal(size=(40, 6))[groups] + 0.6 * rng.normal(size=(80, 6))
+    unit, firsts = vectors / np.linalg.norm(vectors, axis=1, keepdims=True), []
+    for query in range(80):
+        others = [row for row in range(80) if row != query]
+        if groups[query] in groups[others]:
+            firsts.append(groups[max(others, key=lambda row: unit[row] @ unit[query])] == groups[query])
+    metrics = lookalike.score(vectors, groups % 3, groups)
+    assert 0.2 < metrics["same_group_recall_at_1"] == pytest.approx(np.mean(firsts))
+    low, high = metrics["intervals"]["same_group_recall_at_1"]
+    assert 0 < low < np.mean(firsts) < high < 1
+    assert "same_group_recall_at_1" not in lookalike.score(vectors, groups % 3)
+    assert lookalike.score(np.ones((80, 2)), groups % 3, groups)["same_group_recall_at_1"] == 0

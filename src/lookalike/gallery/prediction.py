@@ -77,7 +77,9 @@ class Predictor:
         thresholds = conformal_thresholds(self.scores, self.score_labels, len(classes), level)
         possible = (probabilities >= thresholds) | (probabilities == probabilities.max(axis=1, keepdims=True))
         orders = np.argsort(-probabilities, axis=1, kind="stable")
-        differential = [[classes[one] for one in order[own[order]]] for order, own in zip(orders, possible, strict=True)]
+        differential = [
+            [classes[one] for one in order[own[order]]] for order, own in zip(orders, possible, strict=True)
+        ]
         predicted = [None if odd else names[0] for names, odd in zip(differential, unfamiliar, strict=True)]
         return Answer(probabilities, predicted, differential, unfamiliar, self._notes(classes, level))
 
@@ -114,7 +116,11 @@ class Predictor:
                 facts, arrays = file.metadata(), {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             check_version("model", int(facts["format_version"]), path)
             own = [arrays.pop(name) for name in ("probe", "scores", "score_labels")]
-            predictor = cls(own[0], own[1], own[2], int(facts["training_images"]), Familiarity(**arrays) if arrays else None)
+            predictor = cls(
+                own[0], own[1], own[2], int(facts["training_images"]), Familiarity(**arrays) if arrays else None
+            )
         except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
-            raise LookalikeError(f"{path} is damaged. Delete it, and it is made again from the run's images.") from error
+            raise LookalikeError(
+                f"{path} is damaged. Delete it, and it is made again from the run's images."
+            ) from error
         return predictor if facts["model"] == model else None

@@ -90,6 +90,18 @@ def _ranked_hits(queries: Embedded, gallery: Embedded) -> tuple[np.ndarray, np.n
     return (keys[:, :depth] & 1).astype(bool), classmates, answers
 
 
+def own_group_first(embedded: Embedded) -> np.ndarray:
+    """(N,) 1 where the nearest other image is of the query's own group, else 0; NaN where its group has no other."""
+    rows, firsts = np.flatnonzero(np.bincount(embedded.groups)[embedded.groups] > 1), np.full(len(embedded), np.nan)
+    chunk = max(1, _SIMILARITIES_AT_ONCE // len(embedded))
+    for part in (rows[start : start + chunk] for start in range(0, len(rows), chunk)):
+        similarities, own = embedded.vectors[part] @ embedded.vectors.T, embedded.groups[part, None] == embedded.groups
+        similarities[np.arange(len(part)), part] = -np.inf
+        nearest_own, nearest_other = (similarities.max(axis=1, where=side, initial=-np.inf) for side in (own, ~own))
+        firsts[part] = nearest_own > nearest_other
+    return firsts
+
+
 def always_commonest(queries: Embedded, gallery: Embedded, real: Retrieval) -> Retrieval:
     """The metrics of a system that only ever returns the gallery's commonest class, on the same queries as `real`."""
     commonest = np.bincount(gallery.labels).argmax()

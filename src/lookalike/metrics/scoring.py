@@ -10,7 +10,7 @@ from lookalike.data.dataset import group_codes
 from lookalike.errors import LookalikeError, some_of
 from lookalike.metrics.arguments import as_column, as_vectors
 from lookalike.metrics.clustering import kmeans
-from lookalike.metrics.retrieval import Embedded, retrieve
+from lookalike.metrics.retrieval import Embedded, own_group_first, retrieve
 from lookalike.metrics.spectrum import spectral_decay
 from lookalike.metrics.summary import Metrics, Summary
 
@@ -44,7 +44,8 @@ def summarise(embedded: Embedded) -> Summary:
     retrieval = retrieve(embedded, embedded)
     if not retrieval.scored.any():
         raise LookalikeError("No image has a classmate outside its own group, so there is nothing to score.")
-    return Summary(embedded, retrieval, kmeans(embedded.vectors, len(np.unique(embedded.labels))))
+    clusters = kmeans(embedded.vectors, len(np.unique(embedded.labels)))
+    return Summary(embedded, retrieval, clusters, own_group_first(embedded))
 
 
 def checked_embeddings(vectors: Any, labels: Iterable[Any], groups: Iterable[Any] | None) -> tuple[Embedded, list[str]]:

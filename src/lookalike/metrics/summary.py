@@ -27,9 +27,15 @@ def resampled_weights(groups: np.ndarray) -> Iterator[np.ndarray]:
 class Summary:
     """The metrics of one system on one set of queries, under any weighting of the queries."""
 
-    def __init__(self, queries: Embedded, retrieval: Retrieval, clusters: np.ndarray | None = None) -> None:
+    def __init__(
+        self,
+        queries: Embedded,
+        retrieval: Retrieval,
+        clusters: np.ndarray | None = None,
+        own_group_first: np.ndarray | None = None,
+    ) -> None:
         self.labels, self.groups = queries.labels, queries.groups
-        self.retrieval = retrieval
+        self.retrieval, self._own_group_first = retrieval, own_group_first
         self._agreement = None if clusters is None else Agreement(queries.labels, clusters)
 
     def means(self, weights: np.ndarray | None = None) -> dict[str, float]:
@@ -37,6 +43,10 @@ class Summary:
         counted = weights * self.retrieval.scored
         means = {name: float(counted @ values / counted.sum()) for name, values in self.retrieval.values.items()}
         means["balanced_recall_at_1"] = float(np.nanmean(self._class_means("recall_at_1", weights)))
+        if self._own_group_first is not None and (grouped := ~np.isnan(self._own_group_first)).any():
+            # A resample may hold none of a few groups.
+            own_weights = weights[grouped] if weights[grouped].any() else None
+            means["same_group_recall_at_1"] = float(np.average(self._own_group_first[grouped], weights=own_weights))
         return means | (self._agreement(weights) if self._agreement else {})
 
     def resampled_weights(self) -> Iterator[np.ndarray]:

@@ -11,6 +11,7 @@ METRIC_NAMES = {
     "recall_at_10": "R@10",
     "map_at_r": "MAP@R",
     "paper_map": "Papers' mAP",
+    "same_group_recall_at_1": "Own group first",
     "nmi": "NMI",
     "f1": "F1",
 }
