@@ -64,3 +64,11 @@ def test_the_other_formats_open(expected):
     pixels = np.stack([lookalike.read_image(image) for image in expected["images"]])
     (vectors,) = onnxruntime.InferenceSession("model.onnx").run(["embedding"], {"pixels": pixels})
     np.testing.assert_allclose(vectors, expected["embeddings"]["auto"], atol=1e-4)
+
+
+def test_every_stored_run_predicts(expected):
+    for run in expected["embeddings"]:
+        model = lookalike.load(run)
+        answer = model.predict(expected["images"])
+        assert answer.probabilities.shape == (len(expected["images"]), len(model.classes))
+        np.testing.assert_allclose(answer.probabilities.sum(axis=1), 1)

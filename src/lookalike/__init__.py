@@ -10,12 +10,14 @@ if TYPE_CHECKING:
     from lookalike.api.model import Model, load, train
     from lookalike.data.images.reader import read_image
     from lookalike.explain.explanation import Explanation
+    from lookalike.gallery.prediction import Answer
     from lookalike.metrics.scoring import score
 
-__all__ = ["Explanation", "LookalikeError", "Model", "inspect", "load", "read_image", "score", "train"]
+__all__ = ["Answer", "Explanation", "LookalikeError", "Model", "inspect", "load", "read_image", "score", "train"]
 
 # Imported on first use: PyTorch takes seconds, and neither `--help` nor `score` needs it.
 _HOMES = {
+    "Answer": "gallery.prediction",
     "Explanation": "explain.explanation",
     "Model": "api.model",
     "inspect": "api.inspection",

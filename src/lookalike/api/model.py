@@ -12,10 +12,12 @@ from lookalike.api.arguments import AnyPath, options_from
 from lookalike.api.segmentation import Segmentation
 from lookalike.commands.cluster import cluster
 from lookalike.commands.explain import explain_files
+from lookalike.evaluation.run_predictor import RunPredictor
 from lookalike.explain.explanation import Explanation
+from lookalike.gallery.prediction import Answer
 from lookalike.models.encoder import Encoder
 from lookalike.models.saving import open_encoder
-from lookalike.planning.options import ColumnOptions, TrainOptions
+from lookalike.planning.options import DEFAULT_LEVEL, ColumnOptions, TrainOptions
 from lookalike.storage.run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -48,6 +50,18 @@ class Model:
             float32 (N, D), one row for each image, in their order.
         """
         return self._encoder.embed_files(_paths(paths))
+
+    def predict(self, images: Iterable[AnyPath] | AnyPath, *, level: float = DEFAULT_LEVEL) -> Answer:
+        """Give each class a probability that is calibrated on validation, and name those that cannot be ruled out.
+
+        Args:
+            images: One image file, or several.
+            level: How often the differential holds the true class, for each class.
+
+        Returns:
+            The probabilities and the differential of each image, in their order, and what they rest on.
+        """
+        return self._predictor.answer(self._encoder.encode_all(_paths(images)), level)
 
     def explain(self, a: AnyPath, b: AnyPath, *, out: AnyPath | None = None, overwrite: bool = False) -> Explanation:
         """Show why two images are alike.
@@ -152,6 +166,11 @@ class Model:
         weights: Iterable[float] | None = None,
         box: Iterable[float] | None = None,
         exact: bool = False,
+        exclude_own_group: bool = False,
+        each_class: bool = False,
+        level: float = DEFAULT_LEVEL,
+        out: AnyPath | None = None,
+        overwrite: bool = False,
     ) -> list[dict[str, Any]]:
         """Find the most similar cases in the run's gallery.
 
@@ -165,6 +184,12 @@ class Model:
             weights: How much each subspace counts, such as `[1, 0, 2]`.
             box: Search by this part of the query: left, top, right and bottom, in pixels or as fractions up to 1.
             exact: Do not use the approximate index of a large gallery.
+            exclude_own_group: Where a query is one of the gallery's images, leave it out together with its group.
+            each_class: Give the `k` nearest cases of each class in the query's differential, the likeliest class
+                first. Each row then has its class's `probability`.
+            level: That of the differential, as in `predict`.
+            out: Also draw the queries beside their cases, to this `.png`, `.jpg`, `.pdf` or `.svg` file.
+            overwrite: Replace an existing `out`.
 
         Returns:
             One row for each match, best first within each query: its `query`, `path`, `similarity`, `label`, `group`
@@ -182,8 +207,11 @@ class Model:
             weights=None if weights is None else list(weights),
             box=None if box is None else list(box),
             exact=exact,
+            exclude_own_group=exclude_own_group,
+            each_class=each_class,
+            level=level,
         )
-        return search(self._searcher, _paths(queries), options)
+        return search(self._searcher, _paths(queries), options, _paths(out)[0] if out else None, overwrite)
 
     def cluster(
         self,
@@ -227,11 +255,15 @@ class Model:
         return Segmentation(self._run, str(self._network.device))
 
     @cached_property
+    def _predictor(self) -> RunPredictor:
+        return RunPredictor(self._run, self._encoder)
+
+    @cached_property
     def _searcher(self) -> "Searcher":
         # Imported late, since LanceDB is slow to load and is not safe in a process that forks.
         from lookalike.gallery.search import Searcher
 
-        return Searcher(self._run, self._encoder)
+        return Searcher(self._run, self._encoder, self._predictor.answer)
 
     def __repr__(self) -> str:
         method, backbone = self._network.description.method, self._network.description.architecture.name

@@ -11,7 +11,7 @@ import lookalike
 from lookalike.cli import arguments as arg
 from lookalike.cli.printing import print_json, print_table
 from lookalike.errors import LookalikeError
-from lookalike.planning.options import DEFAULT_UPLOAD_MB, ColumnOptions
+from lookalike.planning.options import DEFAULT_LEVEL, DEFAULT_UPLOAD_MB, ColumnOptions
 from lookalike.report.tables import Cell, TextTable
 from lookalike.storage.run_folder import RunFolder
 
@@ -66,7 +66,7 @@ def index(
 
 def search(
     run: arg.Run,
-    image: Annotated[Path, Parameter(help="An image, or a folder of them.")],
+    image: Annotated[list[Path], Parameter(help="Images, or folders of them.", negative="")],
     /,
     *,
     k: Annotated[int, Parameter(name="-k")] = 10,
@@ -76,6 +76,13 @@ def search(
     weights: str | None = None,
     box: str | None = None,
     exact: Flag = False,
+    exclude_own_group: Flag = False,
+    each_class: Flag = False,
+    level: arg.Level = DEFAULT_LEVEL,
+    out: Annotated[
+        Path | None, Parameter(name=["--out", "-o"], help="A picture to draw: .png, .jpg, .pdf or .svg.")
+    ] = None,
+    overwrite: arg.Overwrite = False,
     device: arg.Device = None,
     plugins: arg.Plugins = None,
     json: arg.Json = False,
@@ -98,12 +105,27 @@ def search(
         Search by this part of the query: left,top,right,bottom in pixels, or as fractions up to 1.
     exact
         Do not use the index of a large gallery.
+    exclude_own_group
+        Where a query is one of the gallery's images, leave it out together with its group.
+    each_class
+        Give the nearest cases of each class that `predict` cannot rule out.
     """
     arg.import_plugins(plugins)
-    numbers = {"weights": _numbers(weights, "--weights"), "box": _numbers(box, "--box")}
+    numbers: dict[str, Any] = {"weights": _numbers(weights, "--weights"), "box": _numbers(box, "--box")}
     model = lookalike.load(run, device=device)
     rows = model.search(
-        image, k, where=where or (), exclude_group=exclude_group, one_per_group=one_per_group, exact=exact, **numbers
+        image,
+        k,
+        where=where or (),
+        exclude_group=exclude_group,
+        one_per_group=one_per_group,
+        exact=exact,
+        exclude_own_group=exclude_own_group,
+        each_class=each_class,
+        level=level,
+        out=out,
+        overwrite=overwrite,
+        **numbers,
     )
     if json:
         print_json(rows)
@@ -113,7 +135,7 @@ def search(
         vote = f": {first['vote_share']:.0%} of the labelled neighbours are {first['vote']}" if first["vote"] else ""
         title = f"{query}{vote}{' (unlike the gallery)' if first['unfamiliar'] else ''}"
         lines = [
-            [row["path"], f"{row['similarity']:.4f}", row["label"], row["group"], *row["columns"].values()]
+            [row["path"], f"{row['similarity']:.4f}", _label(row), row["group"], *row["columns"].values()]
             for row in own
         ]
         header = ["Case", "Similarity", "Label", "Group", *first["columns"]]
@@ -206,6 +228,10 @@ def serve(
 
     arg.import_plugins(plugins)
     serve(run, host, port, token, hide_names, device, max_upload_mb)
+
+
+def _label(row: dict[str, Any]) -> str | None:
+    return f"{row['label']} ({row['probability']:.1%} likely)" if "probability" in row else row["label"]
 
 
 def _numbers(text: str | None, flag: str) -> list[float] | None:

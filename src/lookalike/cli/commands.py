@@ -9,6 +9,7 @@ from cyclopts import App, Parameter
 from lookalike.cli import arguments as arg
 from lookalike.cli import cases, segment, upkeep
 from lookalike.cli.compare import compare
+from lookalike.cli.predict import predict
 from lookalike.cli.printing import print_json, print_metrics
 from lookalike.cli.remove import remove
 from lookalike.console import note
@@ -158,6 +159,7 @@ for _command in (
     cases.index,
     remove,
     cases.search,
+    predict,
     cases.explain,
     cases.cluster,
     cases.serve,

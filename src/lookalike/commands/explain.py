@@ -6,13 +6,11 @@ from PIL import Image
 
 from lookalike.data.images.pictures import read_picture
 from lookalike.data.images.reader import read_whole
-from lookalike.errors import LookalikeError
 from lookalike.explain.explanation import Explanation, explain
 from lookalike.explain.spread import spread_of
 from lookalike.models.encoder import Encoder
-from lookalike.storage.atomic import atomic_path, refuse_existing
-
-_PICTURE_SUFFIXES = (".png", ".pdf", ".svg", ".jpg")
+from lookalike.report.picture_file import check_picture_target
+from lookalike.storage.atomic import atomic_path
 
 
 def explain_files(
@@ -20,20 +18,12 @@ def explain_files(
 ) -> Explanation:
     """With `out`, also draw it there."""
     if out:
-        _check_target(out, (a, b), overwrite)
+        check_picture_target(out, (a, b), overwrite)
     why = explain(*(spread_of(encoder, read_picture(path, encoder.views).reduced) for path in (a, b)))
     if out:
         names = ["First image", "Second image"] if hide_names else [a.name, b.name]
         _draw(why, [read_whole(path, encoder.views.settings.window) for path in (a, b)], names, out)
     return why
-
-
-def _check_target(out: Path, inputs: tuple[Path, Path], overwrite: bool) -> None:
-    if out.suffix.lower() not in _PICTURE_SUFFIXES:
-        raise LookalikeError(f"{out} must end in one of {', '.join(_PICTURE_SUFFIXES)}.")
-    if out.resolve() in [path.resolve() for path in inputs]:
-        raise LookalikeError(f"{out} is one of the two images. Give -o another name.")
-    refuse_existing(out, overwrite)
 
 
 def _draw(why: Explanation, images: list[Image.Image], names: list[str], out: Path) -> None:

@@ -107,6 +107,7 @@ def _stale_outputs(run: RunFolder, is_recorded: bool) -> list[Path]:
             run.mask_comparison,
             run.checkpoint,
             run.segmenter_checkpoint,
+            run.predictor,
         ]
     return sorted(output for output in outputs if output.exists())
 

@@ -9,6 +9,7 @@ from lookalike.commands.train import train
 from lookalike.console import warn
 from lookalike.data.synthetic import generate
 from lookalike.errors import LookalikeError
+from lookalike.evaluation.run_predictor import MOST_CLASSES, RunPredictor
 from lookalike.gallery.hard_links import NoHardLinks
 from lookalike.gallery.indexing import index_training_split
 from lookalike.metrics.summary import Metrics
@@ -38,8 +39,12 @@ def run(
         return None
     cache = Cache(options.cache_dir)
     metrics = evaluate(folder, on, cache, options.device)
+    encoder, config = open_encoder(folder.path, options.device), read_config(folder.config)
+    if not config.data.unseen_classes and len(encoder.network.description.classes) <= MOST_CLASSES:
+        # Now, while the images are at hand.
+        RunPredictor(folder, encoder, options.cache_dir).load_or_fit()
     try:
-        index_training_split(folder, open_encoder(folder.path, options.device), read_config(folder.config).data, cache)
+        index_training_split(folder, encoder, config.data, cache)
     except NoHardLinks as error:
         warn(f"The run has its model and its report, but no gallery. {error} `run --resume` fills it.")
     return metrics

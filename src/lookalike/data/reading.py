@@ -7,9 +7,9 @@ from pathlib import Path
 from unicodedata import normalize
 
 from lookalike.console import note
-from lookalike.data.dataset import Dataset
+from lookalike.data.dataset import Dataset, Sample
 from lookalike.data.folders import read_folder
-from lookalike.data.images.files import absolute
+from lookalike.data.images.files import absolute, is_image
 from lookalike.data.layouts import recognise
 from lookalike.data.patients import asks_for_hash, group_by_patient, hash_groups, is_patient_tag, key_mark
 from lookalike.data.settings import DataSettings
@@ -65,6 +65,14 @@ def _say_ids_are_stored(dataset: Dataset, column: str) -> None:
     if any(sample.group and not key_mark(sample.group) for sample in dataset.samples):
         fix = "pass" if is_patient_tag(column) else "call the column PatientID and pass"
         note(f"The ids in the column {column} are stored as they are. For keyed hashes, {fix} --group PatientID.")
+
+
+def read_image_or_dataset(settings: DataSettings) -> Dataset:
+    """One image, or a folder or table whose images need no labels."""
+    source = absolute(settings.source)
+    if source.is_file() and is_image(source):
+        return Dataset([Sample(source)])
+    return read_dataset(settings, labelled=False)
 
 
 def has_unseen_classes(source: str) -> bool:

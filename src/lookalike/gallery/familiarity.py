@@ -23,15 +23,15 @@ class Familiarity:
     limit: np.ndarray
 
     @classmethod
-    def fit(cls, appearances: np.ndarray, ordinary: np.ndarray) -> "Familiarity":
-        """`ordinary` are appearances that are not among the others, of which one in twenty is to be flagged."""
+    def fit(cls, appearances: np.ndarray, ordinary: np.ndarray, share: float = _SHARE_FLAGGED) -> "Familiarity":
+        """`ordinary` are appearances that are not among the others, of which that `share` is to be flagged."""
         from sklearn.covariance import ledoit_wolf
 
         variances, directions = np.linalg.eigh(ledoit_wolf(appearances.astype(np.float64))[0])
         whitening = np.ascontiguousarray(directions / np.sqrt(variances.clip(1e-12)), np.float32)
         unlimited = cls(appearances.mean(axis=0), whitening, np.array([np.inf]))
         # This rank gives a new image the wanted chance of lying beyond it.
-        rank = min(len(ordinary), math.ceil((1 - _SHARE_FLAGGED) * (len(ordinary) + 1)))
+        rank = min(len(ordinary), math.ceil((1 - share) * (len(ordinary) + 1)))
         return cls(unlimited.mean, whitening, np.sort(unlimited.distances(ordinary))[rank - 1 : rank])
 
     def distances(self, appearances: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 from scipy.special import softmax
 
-from lookalike.errors import LookalikeError, some_of
+from lookalike.errors import LookalikeError, Message, some_of
 from lookalike.gallery.familiarity import FEWEST_IMAGES, Familiarity
 from lookalike.gallery.probes import fit_probe, logits_of
 from lookalike.metrics.calibration import conformal_thresholds, fewest_cases, fit_scales, held_out_probabilities
@@ -68,7 +68,7 @@ class Predictor:
 
     def answer(self, encoded: Encoded, classes: list[str], level: float) -> Answer:
         if not 0.5 <= level < 1:
-            raise LookalikeError(f"The level must be at least 0.5 and below 1, such as 0.9, not {level:g}.")
+            raise LookalikeError(Message(f"The level must be at least 0.5 and below 1, such as 0.9, not {level:g}."))
         probabilities = softmax(logits_of(self.probe, np.hstack([encoded.vectors, encoded.appearances])), axis=1)
         unfamiliar = np.zeros(len(probabilities), bool)
         if self.familiarity:

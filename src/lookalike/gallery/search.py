@@ -2,13 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from lancedb.expr import col
 from PIL import Image
 
+from lookalike.data.images.pictures import Picture
 from lookalike.data.patients import key_mark, pseudonym
 from lookalike.data.views import Box
 from lookalike.errors import LookalikeError, Message
@@ -17,9 +18,12 @@ from lookalike.gallery.case import Case
 from lookalike.gallery.familiarity import Familiarity
 from lookalike.gallery.filters import Filters
 from lookalike.gallery.nearest import nearest_cases
+from lookalike.gallery.prediction import Answer
 from lookalike.gallery.store import Gallery
-from lookalike.models.encoder import Encoder
+from lookalike.models.encoder import Encoded, Encoder
 from lookalike.storage.run_folder import RunFolder
+
+_MOST_CLASSES = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +35,10 @@ class SearchOptions:
     weights: Sequence[float] | None = None
     box: Sequence[float] | None = None
     exact: bool = False
+    exclude_own_group: bool = False
+    each_class: bool = False
+    level: float | None = None
+    """That of the differential, which `each_class` needs."""
 
 
 @dataclass(frozen=True)
@@ -39,18 +47,22 @@ class Result:
     votes: list[tuple[str, float]]
     """Each label's share of the labelled neighbours, the winner first. A tie goes to the nearest case's label."""
     unfamiliar: bool
+    probabilities: dict[str, float]
+    """With `each_class`, those of the differential's classes."""
+    is_in_gallery: bool
+    """With `exclude_own_group`, whether there was a case to leave out."""
 
 
 class Searcher:
-    def __init__(self, run: RunFolder, encoder: Encoder) -> None:
+    def __init__(self, run: RunFolder, encoder: Encoder, answer: Callable[[Encoded, float], Answer]) -> None:
         run.require_model()
+        self.run, self.answer = run, answer
         self.encoder, self.gallery = encoder, Gallery(run.gallery, encoder.identity)
         self.filters = Filters(self.gallery)
 
-    def search(
-        self, reduced: Image.Image, size: tuple[int, int], options: SearchOptions, without: Case | None = None
-    ) -> Result:
-        """`size` is the query's own width and height. `without` is a case to leave out, with its group."""
+    def search(self, query: Picture, options: SearchOptions, without: Sequence[Case] = ()) -> Result:
+        """`without` are cases to leave out, with their groups."""
+        reduced, size = query.reduced, query.size
         if options.k < 1:
             raise LookalikeError(f"k must be 1 or more, not {options.k}.")
         features, weights = self.encoder.frozen_features([reduced]), self.weights(options)
@@ -63,13 +75,20 @@ class Searcher:
         # The stored vectors keep the model's weights, so the query makes the whole change.
         vector = vector * np.repeat(np.divide(weights, trainable.weights), trainable.sizes).astype(np.float32)
 
-        neighbours = self._neighbours(vector, options, without)
+        own = self.gallery.cases_with("digest", [query.digest]) if options.exclude_own_group else []
+        excluded = [("group", group) for group in self.groups_named(options.exclude_group)]
+        excluded += [pair for case in (*without, *own) for pair in (("id", case.id), ("group", case.group))]
+        neighbours, probabilities = self._neighbours(vector, options, excluded), {}
         labels = Counter(case.label for case, _ in neighbours if case.label)
+        if options.each_class and options.level is not None:
+            answer, classes = self.answer(encoded, options.level), self.encoder.network.description.classes
+            shown = answer.differential[0][:_MOST_CLASSES]
+            probabilities = {name: float(answer.probabilities[0, classes.index(name)]) for name in shown}
+            neighbours = [found for name in shown for found in self._neighbours(vector, options, excluded, name)]
         familiarity = Familiarity.read(self.gallery.folder)
         unfamiliar = bool(familiarity and familiarity.is_unfamiliar(encoded.appearances)[0])
-        return Result(
-            neighbours, [(label, count / labels.total()) for label, count in labels.most_common()], unfamiliar
-        )
+        votes = [(label, count / labels.total()) for label, count in labels.most_common()]
+        return Result(neighbours, votes, unfamiliar, probabilities, bool(own))
 
     def query_spread(self, reduced: Image.Image, size: tuple[int, int], options: SearchOptions) -> Spread:
         """The query as `search` used it, so that an explanation adds up to the similarity that was shown."""
@@ -96,14 +115,15 @@ class Searcher:
             return self.filters.matching("group", "=", pseudonym(name.strip()))
         return found
 
-    def _neighbours(self, vector: np.ndarray, options: SearchOptions, without: Case | None) -> list[tuple[Case, float]]:
-        where = self.filters.expression(options.where)
+    def _neighbours(
+        self, vector: np.ndarray, options: SearchOptions, excluded: list[tuple[str, str]], label: str | None = None
+    ) -> list[tuple[Case, float]]:
         # These change the query or thin out the gallery, and the index's recall was not measured for that.
-        exact = options.exact or bool(options.where or options.box or options.weights)
-        excluded = [("group", group) for group in self.groups_named(options.exclude_group)]
-        for name, value in excluded + ([("id", without.id), ("group", without.group)] if without else []):
-            if value:
-                where = col(name) != value if where is None else where & (col(name) != value)
+        exact = options.exact or bool(options.where or options.box or options.weights or label)
+        where = self.filters.expression(options.where)
+        terms = [col(name) != value for name, value in excluded if value] + ([col("label") == label] if label else [])
+        for term in terms:
+            where = term if where is None else where & term
         wanted = count = min(options.k, len(self.gallery))
         while count:
             found = nearest_cases(self.gallery, vector, count, where, exact)

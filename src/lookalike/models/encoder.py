@@ -93,6 +93,11 @@ class Encoder:
         none = np.empty((0, sum(self.network.trainable.sizes)), np.float32)
         return np.concatenate([none, *(batch.vectors for batch in self.encode_files(paths, skipped))])
 
+    def encode_all(self, paths: Sequence[Path], skipped: dict[str, str] | None = None) -> Encoded:
+        if batches := list(self.encode_files(paths, skipped)):
+            return Encoded.joining(batches)
+        return self.encode_images([Image.new("RGB", (1, 1))])[:0]  # No rows, of the right widths.
+
     def embed_dataset(self, dataset: Dataset) -> np.ndarray:
         """A row for each sample. Unreadable ones move to `dataset.skipped`."""
         vectors = self.embed_files([sample.path for sample in dataset.samples], dataset.skipped)

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from lookalike.data.settings import DataSettings
 
 Split = Literal["val", "test"]
+DEFAULT_LEVEL = 0.9
 DEFAULT_UPLOAD_MB = 100
 """Room for a mammogram of nearly 50 megapixels in 16 bits, uncompressed."""
 

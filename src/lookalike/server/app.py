@@ -57,6 +57,11 @@ def create_app(service: Service, token: str | None, max_upload_mb: float = DEFAU
         """The nearest cases to the image in the body, their vote, and whether it is unlike the gallery."""
         return await on(model_thread, service.search, image, query)
 
+    @app.post("/api/predict", **_TAKES_AN_IMAGE)
+    async def predict(image: Annotated[bytes, body], query: Annotated[schemas.Level, Query()]) -> schemas.Predicted:
+        """A calibrated probability for each class, and the classes that cannot be ruled out."""
+        return await on(model_thread, service.predict, image, query.level)
+
     @app.post("/api/explain/{case_id}", **_TAKES_AN_IMAGE)
     async def explain(
         image: Annotated[bytes, body], case_id: str, focus: Annotated[schemas.Focus, Query()]

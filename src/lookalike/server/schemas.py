@@ -3,6 +3,7 @@
 from pydantic import BaseModel, ConfigDict, Field
 
 from lookalike.data.views import Box
+from lookalike.planning.options import DEFAULT_LEVEL
 
 MOST_NEIGHBOURS = 200
 
@@ -14,12 +15,20 @@ class Focus(BaseModel):
     box: list[float] | None = Field(None, description="Left, top, right, bottom, in pixels or as fractions up to 1.")
 
 
-class Search(Focus):
+class Level(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    level: float = Field(DEFAULT_LEVEL, description="How often the differential holds the true class, for each class.")
+
+
+class Search(Focus, Level):
     k: int = Field(10, ge=1, le=MOST_NEIGHBOURS)
     where: list[str] = Field([], max_length=50, description="Filters such as sex=female or age>=50.")
     exclude_group: str | None = None
     exclude_case: str | None = Field(None, description="A case to leave out, together with its group.")
+    exclude_own_group: bool = Field(False, description="If the image is in the gallery, leave it out with its group.")
     one_per_group: bool = False
+    each_class: bool = Field(False, description="Give the k nearest cases of each class in the differential.")
 
 
 class CaseFacts(BaseModel):
@@ -44,6 +53,14 @@ class Found(BaseModel):
     votes: list[Vote] = Field(description="The winner first.")
     unfamiliar: bool
     unknown_group: bool = Field(description="The gallery has no group `exclude_group`, so nothing was left out.")
+
+
+class Predicted(BaseModel):
+    predicted: str | None = Field(description="The likeliest class; null for an unfamiliar image.")
+    probabilities: dict[str, float]
+    differential: list[str] = Field(description="The classes that cannot be ruled out, the likeliest first.")
+    unfamiliar: bool
+    notes: list[str] = Field(description="What the answer rests on.")
 
 
 class Pair(BaseModel):

@@ -59,9 +59,9 @@ class Service:
             raise LookalikeError(Message("Names are hidden, so that column cannot be filtered."))
         if query.exclude_group and "group" in hidden:
             raise LookalikeError(Message("Names are hidden, so a group cannot be named. Use exclude_case."))
-        without = self._case(query.exclude_case) if query.exclude_case else None
+        without = [self._case(query.exclude_case)] if query.exclude_case else []
         options = SearchOptions(**query.model_dump(exclude={"exclude_case"}))
-        result = self._searcher.search(picture.reduced, picture.size, options, without)
+        result = self._searcher.search(picture, options, without)
         facts = self.names.facts([case for case, _ in result.neighbours])
         return schemas.Found(
             neighbours=[
@@ -71,6 +71,17 @@ class Service:
             votes=[schemas.Vote(label=label, share=share) for label, share in result.votes],
             unfamiliar=result.unfamiliar,
             unknown_group=bool(query.exclude_group and not self._searcher.groups_named(query.exclude_group)),
+        )
+
+    def predict(self, content: bytes, level: float) -> schemas.Predicted:
+        encoded = self._encoder.encode_images([_picture(content, self._encoder.views).reduced])
+        answer, classes = self._searcher.answer(encoded, level), self._encoder.network.description.classes
+        return schemas.Predicted(
+            predicted=answer.predicted[0],
+            probabilities=dict(zip(classes, answer.probabilities[0].tolist(), strict=True)),
+            differential=answer.differential[0],
+            unfamiliar=bool(answer.unfamiliar[0]),
+            notes=answer.notes,
         )
 
     def explain(self, content: bytes, case_id: str, focus: schemas.Focus) -> schemas.Explained:

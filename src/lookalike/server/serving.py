@@ -9,7 +9,9 @@ import uvicorn
 from PIL import Image
 
 from lookalike.console import note, warn
+from lookalike.data.images.pictures import Picture
 from lookalike.errors import LookalikeError
+from lookalike.evaluation.run_predictor import RunPredictor
 from lookalike.gallery.search import Searcher, SearchOptions
 from lookalike.models.saving import open_encoder
 from lookalike.segment.segmenter import open_segmenter
@@ -23,9 +25,10 @@ _MOST_CONNECTIONS = 128
 
 def open_service(path: Path, hide_names: bool = False, device: str | None = None) -> Service:
     run = RunFolder(path)
-    searcher = Searcher(run, open_encoder(path, device))
+    encoder = open_encoder(path, device)
+    searcher = Searcher(run, encoder, RunPredictor(run, encoder).answer)
     # The first search is slow, and should not be a user's.
-    searcher.search(Image.new("RGB", (64, 64)), (64, 64), SearchOptions())
+    searcher.search(Picture(Path(), "", (64, 64), Image.new("RGB", (64, 64))), SearchOptions())
     segmenter = open_segmenter(run, device) if run.segmenter.exists() else None
     service = Service(searcher, segmenter, hide_names or run.hides_names)
     service.names.hidden_columns()  # Slow too, in a large gallery.

@@ -28,6 +28,7 @@ class RunFolder:
         self.card = self.path / "model-card.md"
         self.checkpoint = self.path / "checkpoint.safetensors"
         self.model = self.path / "model"
+        self.predictor = self.model / "predictor.safetensors"
         self.untrained = self.path / "untrained"
         self.metrics = self.path / "metrics.json"
         self.report = self.path / "report.html"

@@ -1,0 +1,93 @@
+"""A run's predictor: read from its model's folder, or fitted to its images and stored there."""
+
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from lookalike.console import note
+from lookalike.data.run_data import open_run_data
+from lookalike.errors import LookalikeError, Message, some_of
+from lookalike.gallery.prediction import Answer, Predictor
+from lookalike.models.encoder import Encoded, Encoder
+from lookalike.planning.config import read_config
+from lookalike.storage.cache import Cache
+from lookalike.storage.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from lookalike.gallery.filters import Filters
+
+MOST_CLASSES, _MOST_TRAINING_IMAGES = 500, 30_000
+
+
+class RunPredictor:
+    def __init__(self, run: RunFolder, encoder: Encoder, cache_dir: str | Path | None = None) -> None:
+        """`run` may be a `model/` folder alone, which must then hold its predictor."""
+        self._run, self._encoder, self._cache_dir = run, encoder, cache_dir
+        self.classes = encoder.network.description.classes
+
+    def answer(self, encoded: Encoded, level: float) -> Answer:
+        answer = self._predictor.answer(encoded, self.classes, level)
+        labels = self._gallery_filters.values("label") if self._gallery_filters else []
+        if unknown := sorted(set(labels) - {"", *self.classes}):
+            also = f"The gallery also has classes that the model never learned, and cannot name: {some_of(unknown)}."
+            return replace(answer, notes=[*answer.notes, also])
+        return answer
+
+    @cached_property
+    def _predictor(self) -> Predictor:
+        return self.load_or_fit()
+
+    def load_or_fit(self) -> Predictor:
+        is_run = self._run.marker.exists()
+        file = self._run.predictor if is_run else self._run.path / self._run.predictor.name
+        if stored := Predictor.read(file, self._encoder.identity):
+            return stored
+        if not is_run:
+            raise LookalikeError(
+                "This model has no predictor yet. Run `lookalike predict` once with its run, and copy `model/` again."
+            )
+        fitted = self._fit()
+        with suppress(LookalikeError):  # The run may be read-only.
+            fitted.write(file, self._encoder.identity)
+        return fitted
+
+    @cached_property
+    def _gallery_filters(self) -> "Filters | None":
+        if not self._run.gallery.exists():
+            return None
+        # Imported late, since LanceDB is slow to load.
+        from lookalike.gallery.filters import Filters
+        from lookalike.gallery.store import Gallery
+
+        return (
+            Filters(Gallery(self._run.gallery, self._encoder.identity)) if Gallery.exists(self._run.gallery) else None
+        )
+
+    def _fit(self) -> Predictor:
+        if len(self.classes) > MOST_CLASSES:
+            limit = f"Predicting takes up to {MOST_CLASSES} classes, and the model has {len(self.classes):,}."
+            raise LookalikeError(Message(f"{limit} Use the vote of `search`."))
+        note("Fitting the predictor, which is done once.")
+        cache = Cache(self._cache_dir)
+        dataset, images = open_run_data(self._run, self._encoder.views, cache)
+        names, train, val = dataset.labels(), dataset.rows("train"), dataset.rows("val")
+        if read_config(self._run.config).budget.refit:
+            train, val = np.union1d(train, val), val[:0]
+        train, val = (rows[np.isin(names[rows], self.classes)] for rows in (train, val))
+        labels = np.searchsorted(self.classes, names)
+        if lost := sorted(set(self.classes) - set(names[train])):
+            raise LookalikeError(Message(f"No training image of {some_of(lost)} is left to learn from. Train anew."))
+        train = _at_most(_MOST_TRAINING_IMAGES, train, labels)
+        encoded = self._encoder.encode_rows(images, np.concatenate([train, val]), cache)
+        fitted, held_out = encoded[: len(train)], encoded[len(train) :]
+        return Predictor.fit(fitted, labels[train], held_out, labels[val], dataset.groups()[val])
+
+
+def _at_most(count: int, rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """A random choice that leaves no class out."""
+    shuffled = np.random.default_rng(0).permutation(rows)
+    return np.union1d(shuffled[:count], shuffled[np.unique(labels[shuffled], return_index=True)[1]])
