@@ -68,7 +68,8 @@ def test_the_command_python_and_the_server_agree(own_run, table, pictures, tmp_p
         == [row["differential"] for row in rows]
         == answer.differential
     )
-    assert min(map(len, answer.differential)) < 4 and "calibrated on" in outcome.err
+    # At the default level every class would be too rare to be ruled out.
+    assert len(answer.notes) == 1 and "calibrated on 16" in outcome.err and "Ruling" not in outcome.err
     client = TestClient(create_app(open_service(own_run), None), base_url="http://localhost")
     served = client.post("/api/predict?level=0.6", content=pictures[0].read_bytes()).json()
     assert list(served["probabilities"].values()) == pytest.approx(answer.probabilities[0], abs=1e-4)
