@@ -47,10 +47,12 @@ nav:
       - folder.md
       - table.md
       - dicom.md
+      - upgrading.md
   - Your data:
       - data.md
       - images.md
       - inspect.md
+      - privacy.md
       - public-data.md
   - Training:
       - training.md
@@ -65,6 +67,7 @@ nav:
           - methods/single.md
           - methods/classifier.md
       - compare.md
+      - cache.md
       - scaling.md
   - Using a model:
       - metrics.md

@@ -19,6 +19,7 @@ from playwright.sync_api import expect, sync_playwright
 import lookalike
 from lookalike import parts
 from lookalike.cli.commands import app
+from lookalike.storage.run_folder import RunFolder
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
@@ -162,6 +163,12 @@ def test_a_worked_page_prints_what_it_shows(page, quick, tmp_path, monkeypatch, 
             assert [line for line in shown if line not in printed] == [], printed
             compared += len(shown)
     assert compared >= 5
+
+
+def test_the_privacy_page_says_of_every_file_of_a_run_whether_it_may_be_passed_on():
+    rows = re.findall(r"^\| \*\*may.*", (ROOT / "docs/privacy.md").read_text(encoding="utf-8"), re.MULTILINE)
+    listed = set(re.findall(r"`([^`/]+)", "".join(rows)))
+    assert {entry.name for entry in vars(RunFolder("run")).values()} - listed == {"run"}
 
 
 def test_every_link_of_the_readme_leads_somewhere():
