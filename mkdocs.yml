@@ -72,6 +72,7 @@ nav:
   - Using a model:
       - metrics.md
       - searching.md
+      - predicting.md
       - explanations.md
       - masks.md
       - server.md
