@@ -84,7 +84,7 @@ def keys_of(name, value):
     """Two levels deep. Deeper ones repeat them, or are named by the data."""
     for item in value if isinstance(value, list) else [value]:
         for key, own in item.items() if isinstance(item, dict) else ():
-            if key not in CLASS_SHARES:
+            if key.removeprefix("p_") not in CLASS_SHARES:
                 yield f"json {name} {key}"
                 yield from keys_of(f"{name} {key}", own) if name.count(" ") == 0 and key != "kinds" else ()
 
@@ -98,6 +98,8 @@ def json_keys(command, run, table, masks, pictures, backbone, out):
         "compare": [table, "-o", out / "grid", "--methods", "single", "--seeds", 1, "--steps", 2, *backbone],
         "index": [run, table, "--dry-run"],
         "search": [run, pictures[0]],
+        "remove": [run, "--case", pictures[0], "--dry-run"],
+        "predict": [run, pictures[0]],
         "explain": [run, *pictures[:2]],
         "cluster": [run, table, "-k", 2],
         "fetch": backbone[1:],
