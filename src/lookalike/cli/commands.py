@@ -12,7 +12,7 @@ from lookalike.cli.compare import compare
 from lookalike.cli.predict import predict
 from lookalike.cli.printing import print_json, print_metrics
 from lookalike.cli.remove import remove
-from lookalike.console import note
+from lookalike.console import note, warn
 from lookalike.errors import LookalikeError
 from lookalike.planning.options import ColumnOptions, InspectOptions, Split, TrainOptions
 
@@ -131,6 +131,8 @@ def evaluate(
         raise LookalikeError("The report is of the run's own data. Leave out --report, or DATA.")
     if columns and columns.given() and not data:
         raise LookalikeError("A run's own columns were fixed by its training. To name others, give the table as DATA.")
+    if data and hide_names and not RunFolder(run).hides_names:
+        warn("With DATA no page is written, so the run's pages still show names. To hide them, leave out DATA.")
     if data:
         metrics = evaluate_other(RunFolder(run), data, columns or ColumnOptions(), on, Cache(cache_dir), device)
     else:
