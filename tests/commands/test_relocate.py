@@ -13,9 +13,10 @@ from lookalike.training import checkpoint
 pytestmark = pytest.mark.usefixtures("undrawn_plots")
 
 
-def test_every_command_finds_them(table, masks, quick_flags, tmp_path, command):
+@pytest.mark.parametrize("flags", [[], ["--hide-names"]], ids=["names shown", "names hidden"])
+def test_every_command_finds_them(flags, table, masks, quick_flags, tmp_path, command):
     old, run = shutil.copytree(table.parent, tmp_path / "old"), tmp_path / "run"
-    before = command("run", old / table.name, "-o", run, *quick_flags, "--json").json()
+    before = command("run", old / table.name, "-o", run, *quick_flags, *flags, "--json").json()
     (tmp_path / "disk").mkdir()
     new = old.rename(tmp_path / "disk/new")
     command("evaluate", run).refused("lookalike relocate")

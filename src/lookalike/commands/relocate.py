@@ -28,7 +28,7 @@ def relocate(run: RunFolder, folder: Path) -> None:
         moved = [replace(sample, path=move(sample.path)) for sample in samples]
         paths = _moved_settings(config.table()["data"], move, [one.path for one in moved if one.path.exists()])
         write_config(run.config, updated(config, data=updated(config.data, **paths)))
-        facts["asked"]["data"] |= paths
+        facts["asked"].get("data", {}).update(paths)  # A run that hides names has these only in its config.
         run.write_facts(facts | {"skipped": {str(move(name)): why for name, why in facts["skipped"].items()}})
         cases = 0
         if Gallery.exists(run.gallery):
