@@ -8,11 +8,11 @@ from lookalike.data.checks.inspection import inspect_dataset
 from lookalike.data.dataset import Dataset
 from lookalike.evaluation.findings import Findings
 from lookalike.report.inspection.page import write_inspection
-from lookalike.report.masks.page import without_mask_names
+from lookalike.report.masks.page import drop_stored_mask_names
 from lookalike.storage.atomic import remove
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
-from lookalike.storage.versions import read_json, write_json
+from lookalike.storage.versions import read_json
 
 
 def hide_earlier_names(run: RunFolder, findings: Findings, cache: Cache) -> None:
@@ -27,8 +27,7 @@ def hide_earlier_names(run: RunFolder, findings: Findings, cache: Cache) -> None
             inspection = inspect_dataset(Dataset(list(findings.dataset.samples)), findings.config.views.window, cache)
         dataset = replace(inspection.dataset, warnings=findings.warnings, skipped=findings.skipped)
         write_inspection(replace(inspection, dataset=dataset), Path(), run.inspection, hide_names=True)
-    if run.mask_metrics.exists():
-        write_json(run.mask_metrics, "mask metrics", without_mask_names(read_json(run.mask_metrics, "mask metrics")))
+    drop_stored_mask_names(run)
     _clear_mask_comparison(run.mask_comparison)
     # Last, so that the same command goes on after a kill.
     run.write_facts(facts | {"hide_names": True})

@@ -15,6 +15,7 @@ from lookalike.gallery.upkeep import build_index
 from lookalike.gallery.withdrawal import Withdrawal, find_withdrawal
 from lookalike.models.encoder import Encoder
 from lookalike.planning.config import read_config
+from lookalike.report.masks.page import drop_stored_mask_names
 from lookalike.storage import atomic
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder, locked
@@ -67,6 +68,7 @@ def remove(
         for output in stale:
             atomic.remove(output)
         if found.splits:
+            drop_stored_mask_names(run)
             write_split(run.split, _without(samples, found))
         if gallery is not None and encoder is not None:
             build_index(gallery, run, encoder)

@@ -42,6 +42,11 @@ def without_mask_names(metrics: Metrics) -> Metrics:
     return metrics | {"unusable_masks": numbered(unusable, "no usable mask")} if unusable else metrics
 
 
+def drop_stored_mask_names(run: RunFolder) -> None:
+    if run.mask_metrics.exists():
+        write_json(run.mask_metrics, "mask metrics", without_mask_names(read_json(run.mask_metrics, "mask metrics")))
+
+
 def with_mask_section(page: str, run: RunFolder) -> str:
     """Users' text is escaped, so it cannot hold the marks."""
     if not run.mask_metrics.exists():
