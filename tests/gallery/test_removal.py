@@ -93,6 +93,7 @@ def test_patients_of_every_split_go_whole_and_stay_gone(segmented_run, masks, ta
     model.index(tmp_path / "new")
     model.cluster(table, 2, out=run / "clusters")
     shutil.copytree(segmented_run, run / "replaced")
+    shutil.copytree(run / "segmenter", run / "segmenter.replaced")
     (run / "gallery/cases.lance/data/.tmpKilled").write_bytes(paths[0].name.encode())
     facts = RunFolder(run).read_facts()
     facts["warnings"].append(f"THE SPLIT LEAKS. 1 groups lie in more than one split: {patients[0][0].group}.")

@@ -94,12 +94,7 @@ def _is_mentioned(found: Withdrawal, facts: dict[str, Any]) -> bool:
 def _stale_outputs(run: RunFolder, is_recorded: bool) -> list[Path]:
     """A picture cannot be searched for a patient, so all that may show one goes."""
     # These may hold any images: clusters, an earlier run, and what killed commands left.
-    outputs = [
-        run.clusters,
-        run.replaced,
-        *run.path.glob("*.replaced"),
-        *filter(atomic.is_unfinished, run.path.iterdir()),
-    ]
+    outputs = [run.clusters, run.replaced, *filter(atomic.is_unfinished, run.path.iterdir())]
     if is_recorded:
         # A checkpoint may hold images' embeddings or maps.
         outputs += [
