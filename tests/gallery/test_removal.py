@@ -15,6 +15,7 @@ import lookalike
 from lookalike.commands import remove as removing
 from lookalike.data.images.pictures import read_picture
 from lookalike.data.split_file import read_split
+from lookalike.errors import Message
 from lookalike.gallery import compaction, nearest
 from lookalike.gallery.store import Gallery
 from lookalike.models.saving import open_encoder
@@ -173,6 +174,17 @@ def test_a_patients_own_id_and_a_lost_file_can_be_named(own_run, cache, tmp_path
     assert (removal["removed"], removal["deleted"], removal["trained_on"]) == (list(map(str, files[:3])), [], 0)
     assert holders(wanted, own_run, cache) == {}
     assert model.search(files[3], 1)[0]["path"] == str(files[3])
+
+
+def test_a_case_that_the_run_never_named_leaves_its_report_and_checkpoint(own_run, cache, tmp_path):
+    (folder := tmp_path / "new").mkdir()
+    for number, name in enumerate(["1", "images", "P7", "P70"]):
+        scene(number).save(folder / f"{name}.png")
+    run, model = RunFolder(own_run), lookalike.load(own_run)
+    run.write_facts(run.read_facts() | {"warnings": [Message("1 of 121 images could not be read.", ["P70_left.png"])]})
+    model.index(folder)
+    assert model.remove(cases=[folder / f"{name}.png" for name in ("1", "images", "P7")])["deleted"] == []
+    assert "report.html" in model.remove(cases=folder / "P70.png")["deleted"]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The `remove` command."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -86,9 +87,15 @@ def _open_gallery(run: RunFolder, encoder: Encoder | None) -> Gallery | None:
 
 
 def _is_mentioned(found: Withdrawal, facts: dict[str, Any]) -> bool:
-    texts = [*facts["warnings"], *facts["skipped"]]
-    names = [*found.groups, *(Path(path).stem for path in found.paths)]
-    return any(name in text for text in texts for name in names)
+    """Only among names, and only as whole words and numbers, so that `1.png` is not found in every count."""
+    listings = (one.removeprefix(without_names(one).removesuffix(".")) for one in facts["warnings"])
+    skipped = [] if facts.get("hide_names") else facts["skipped"]
+    text = "".join(map(_spaced, [*listings, *skipped]))
+    return any(_spaced(name) in text for name in [*found.groups, *(Path(path).stem for path in found.paths)])
+
+
+def _spaced(text: str) -> str:
+    return " ".join(["", *re.findall(r"\d+|[^\W\d_]+|\S", text), ""])
 
 
 def _stale_outputs(run: RunFolder, is_recorded: bool) -> list[Path]:
