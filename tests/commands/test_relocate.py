@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import weights
+from helpers import scene, weights
 
 import lookalike
 from lookalike.data.split_file import read_split
@@ -32,6 +32,25 @@ def test_every_command_finds_them(flags, table, masks, quick_flags, tmp_path, co
     assert command("segment", "train", run, "--steps", 2, "--encoder", "none", "--set", "width=2").code == 0
     assert "already trained" in command("train", new / table.name, "-o", run, "--resume").err
     assert command("relocate", run, new).code == 0
+
+
+def test_cases_from_elsewhere_are_not_given_up_for_namesakes(table, quick_flags, tmp_path, command):
+    old, run = shutil.copytree(table.parent, tmp_path / "old/data"), tmp_path / "run"
+    assert command("run", old / table.name, "-o", run, *quick_flags).code == 0
+    names = ["old/more/stays", "new/more/stays", "old/more/gone", "new/more/gone", "old/more/copied"]
+    files = [tmp_path / f"{name}.png" for name in names]
+    for number, file in enumerate(files):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        scene(number).save(file)
+    copy = shutil.copy(files[4], tmp_path / "new/more")
+    (tmp_path / "more.csv").write_text(f"path,label\n{files[3]},newer\n{copy},corrected\n")
+    assert command("index", run, files[0].parent).code == command("index", run, tmp_path / "more.csv").code == 0
+    files[2].unlink()
+    old.rename(tmp_path / "new/data")
+    assert "81 of its gallery's" in command("relocate", run, tmp_path / "new").err
+    nearest = [lookalike.load(run).search(file, 1)[0] for file in (files[0], files[3], copy)]
+    expected = [(str(files[0]), None), (str(files[3]), "newer"), (copy, "corrected")]
+    assert [(one["path"], one["label"]) for one in nearest] == expected
 
 
 @pytest.mark.parametrize("moved", ["a folder per class", "the images but not their table"])

@@ -25,7 +25,7 @@ def relocate(run: RunFolder, folder: Path) -> None:
     with locked(run.path):
         facts, samples, config = run.read_facts(), read_split(run.split).samples, read_config(run.config)
         move = find_move(samples, absolute(folder))
-        moved = [replace(sample, path=move(sample.path)) for sample in samples]
+        moved = [replace(sample, path=move.image(sample.path, sample.digest)) for sample in samples]
         paths = _moved_settings(config.table()["data"], move, [one.path for one in moved if one.path.exists()])
         write_config(run.config, updated(config, data=updated(config.data, **paths)))
         facts["asked"].get("data", {}).update(paths)  # A run that hides names has these only in its config.

@@ -25,6 +25,11 @@ class Move:
             return moved
         return Path(path)
 
+    def image(self, path: str | Path, digest: str) -> Path:
+        """One that still lies at its old place is not given up for another of the same name."""
+        moved = self(path)
+        return Path(path) if moved != Path(path) and Path(path).exists() and digest_of(moved) != digest else moved
+
 
 def find_move(samples: list[Sample], folder: Path) -> Move:
     """A few images are looked for by name and content. Of the moves that they suggest, the one that finds most wins."""
