@@ -4,10 +4,14 @@ import shutil
 import sqlite3
 from contextlib import closing
 
+import numpy as np
 import pytest
+from helpers import scene, write_dicom
 
 import lookalike
 from lookalike.data.cache.images import ImageCache
+from lookalike.data.cache.survey import survey
+from lookalike.data.dataset import Dataset, Sample
 from lookalike.data.views import Views, ViewSettings
 from lookalike.storage.cache import Cache, key_of, source_of
 from lookalike.storage.record_file import Label
@@ -119,3 +123,11 @@ def test_forgetting_nothing_deletes_nothing(tmp_path):
     (old := tmp_path / f"images-{'0' * 32}").touch()
     Cache(tmp_path).forget([], [])
     assert old.exists()
+
+
+def test_no_pixels_are_kept_of_a_file_that_is_passed_over(tmp_path):
+    pixels, cache = np.array(scene(0).convert("L")), Cache(tmp_path / "cache")
+    image, mask = (write_dicom(tmp_path / f"{kind}.dcm", pixels, Modality=kind) for kind in ("CT", "SEG"))
+    survey(Dataset([Sample(image), Sample(mask)]), None, cache, VIEWS)
+    assert {record[2] for record in records_in(cache.folder) if record[0] == "images"} == {digest_of(image)}
+    assert ImageCache([mask], VIEWS, cache).digests == [digest_of(mask)]

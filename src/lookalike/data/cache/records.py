@@ -113,8 +113,8 @@ def _write_files(wanted: Sequence[FileRecords], rows: np.ndarray, advance: Calla
             for index, one in enumerate(lacking[path]):
                 if isinstance(result, str):
                     one.faults[path] = result
-                else:
-                    adders[one](row_of[path], result[1][index], result[0], source_of(path))
+                elif record := result[1][index]:
+                    adders[one](row_of[path], record, result[0], source_of(path))
             advance(1)
 
 
@@ -126,7 +126,12 @@ def _records_of(path: Path, products: Sequence[Product]) -> tuple[str, list[byte
         if getattr(error.__cause__, "errno", None):
             return error.reason
         return "", [_HEADER.pack(0, 0, b"") + error.reason.encode()] * len(products)
-    return digest, [_HEADER.pack(*size, bytes.fromhex(digest)) + content for size, content in made]
+    # No run knows a file that was passed over, so its pixels could not be removed with its patient. They are not kept.
+    is_passed_over = not all(width for (width, _), _ in made)
+    return digest, [
+        b"" if is_passed_over and size[0] else _HEADER.pack(*size, bytes.fromhex(digest)) + content
+        for size, content in made
+    ]
 
 
 def _decode_for(path: Path, products: Sequence[Product]) -> tuple[str, list[tuple[Size, bytes]]]:
