@@ -127,7 +127,7 @@ def test_patients_of_every_split_go_whole_and_stay_gone(segmented_run, masks, ta
 
     assert len(model.search(paths[0], 1000)) == count - 3
     service = open_service(run)
-    assert len(service.layout()) == service.info().cases == count - 3
+    assert len(service.layout()) == service.info(1).cases == count - 3
     assert command("run", "-o", run, "--resume").code == 0
     assert command("segment", "evaluate", run, "--masks", masks).code == 0
     command("segment", "compare", run, "--masks", masks, "--sources", "adsl").refused("withdrawn")
