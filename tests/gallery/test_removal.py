@@ -235,5 +235,6 @@ def test_a_run_that_has_lost_a_whole_split_or_everything_says_so(own_run, cache,
     command("evaluate", own_run).refused("withdrawn")
     model.remove(groups={one.group for one in samples if one.split != "test"})
     command("evaluate", own_run).refused("withdrawn")
+    command("relocate", own_run, pictures[0].parent).refused("withdrawn")
     assert model.search(pictures[0]) == []
     assert len(model.index(pictures[0].parent)["added"]) == 120

@@ -10,7 +10,7 @@ from lookalike.data.images.files import absolute
 from lookalike.data.moved_images import Move, find_move
 from lookalike.data.settings import PATH_SETTINGS
 from lookalike.data.split_file import read_split, write_split
-from lookalike.errors import some_of
+from lookalike.errors import LookalikeError, some_of
 from lookalike.gallery.moving import move_cases
 from lookalike.gallery.store import Gallery
 from lookalike.gallery.upkeep import build_index
@@ -24,6 +24,8 @@ def relocate(run: RunFolder, folder: Path) -> None:
     run.read_facts()
     with locked(run.path):
         facts, samples, config = run.read_facts(), read_split(run.split).samples, read_config(run.config)
+        if not samples:
+            raise LookalikeError(f"All images of {run.path} were withdrawn. `lookalike index` finds moved cases.")
         move = find_move(samples, absolute(folder))
         moved = [replace(sample, path=move.image(sample.path, sample.digest)) for sample in samples]
         paths = _moved_settings(config.table()["data"], move, [one.path for one in moved if one.path.exists()])
