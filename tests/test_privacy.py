@@ -171,6 +171,7 @@ def test_no_command_writes_or_prints_a_name_for_a_run_that_hides_them(planted, q
         ["segment", "evaluate", run, *planted.data, "--masks", planted.masks, "--json"],
         [*compare_masks(planted, run), "--json"],
         ["index", run, *planted.data],
+        ["inspect", *planted.data, "-o", run / "inspection.html", "--overwrite"],
         ["cluster", run, planted.table, "-k", 2],
         ["explain", run, planted.image, planted.image, "-o", run / "why.pdf", "--json"],
     ):

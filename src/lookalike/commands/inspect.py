@@ -16,6 +16,7 @@ from lookalike.report.inspection.page import write_inspection
 from lookalike.settings import parse_settings, updated
 from lookalike.storage.atomic import refuse_existing
 from lookalike.storage.cache import Cache
+from lookalike.storage.run_folder import RunFolder
 
 
 def inspect(data: str | Path, out: str | Path | None, options: InspectOptions) -> dict[str, Any]:
@@ -42,4 +43,5 @@ def inspect(data: str | Path, out: str | Path | None, options: InspectOptions) -
     else:
         warn_of_leaks(dataset)
         warn_of_unscored(dataset)
-    return write_inspection(inspection, source, page, settings.hide_names) | {"page": str(page)}
+    hide_names = settings.hide_names or RunFolder(page.parent).hides_names
+    return write_inspection(inspection, source, page, hide_names) | {"page": str(page)}
