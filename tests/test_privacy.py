@@ -208,6 +208,18 @@ def test_evaluate_hides_the_names_of_earlier_pages_for_good(marked, named_run, t
     assert "3 of 124 images could not be read" in after and "damaged or truncated" in after
 
 
+@pytest.mark.usefixtures("undrawn_plots")
+def test_what_the_first_release_left_unhidden_goes_also_after_another_command(named_run, planted, tmp_path, command):
+    run = shutil.copytree(named_run, tmp_path / "run")
+    facts = json.loads((run / "lookalike-run.json").read_text())
+    del facts["without_names"]
+    facts["asked"]["data"]["hide_names"] = True
+    (run / "lookalike-run.json").write_text(json.dumps(facts))
+    assert command("relocate", run, planted.root).code == command("evaluate", run).code == 0
+    assert naming_files(run, but=WORKING_RECORDS) == set()
+    assert "From now on" not in command("evaluate", run).err
+
+
 def test_inspect_hides_names_in_its_page_and_its_result(planted, tmp_path, command):
     (tmp_path / f"{SECRET}.csv").write_text(f"path,{SECRET}\n{planted.image},1\n")
     folder = tmp_path / SECRET

@@ -18,7 +18,7 @@ from lookalike.storage.versions import read_json
 def hide_earlier_names(run: RunFolder, findings: Findings, cache: Cache) -> None:
     """Once, and for good. The caller holds the run's lock, and then writes the report and the card anew."""
     facts = run.read_facts()
-    if facts.get("hide_names"):
+    if not facts.pop("partly_hidden", False) and facts.get("hide_names"):
         return
     remove(run.report)
     remove(run.card)
