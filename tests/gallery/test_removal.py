@@ -15,6 +15,7 @@ import lookalike
 from lookalike.commands import remove as removing
 from lookalike.data.images.pictures import read_picture
 from lookalike.data.split_file import read_split
+from lookalike.errors import Message
 from lookalike.gallery import compaction, nearest
 from lookalike.gallery.store import Gallery
 from lookalike.models.saving import open_encoder
@@ -84,12 +85,16 @@ def test_patients_of_every_split_go_whole_and_stay_gone(segmented_run, masks, ta
     run = shutil.copytree(segmented_run, tmp_path / "run")
     patients = [first_of(run, split) for split in ("train", "val", "test")]
     paths = [one.path for patient in patients for one in patient]
+    shutil.copytree(masks, tmp_path / "masks", ignore=shutil.ignore_patterns(f"{paths[-1].stem}*"))
+    assert command("segment", "evaluate", run, "--masks", tmp_path / "masks").code == 0
+    assert paths[-1].name in (run / "mask-metrics.json").read_text()
     (tmp_path / "new").mkdir()
     paths.append(shutil.copy(paths[0], tmp_path / "new/a-copy.png"))
     model = lookalike.load(run)
     model.index(tmp_path / "new")
     model.cluster(table, 2, out=run / "clusters")
     shutil.copytree(segmented_run, run / "replaced")
+    shutil.copytree(run / "segmenter", run / "segmenter.replaced")
     (run / "gallery/cases.lance/data/.tmpKilled").write_bytes(paths[0].name.encode())
     facts = RunFolder(run).read_facts()
     facts["warnings"].append(f"THE SPLIT LEAKS. 1 groups lie in more than one split: {patients[0][0].group}.")
@@ -122,7 +127,7 @@ def test_patients_of_every_split_go_whole_and_stay_gone(segmented_run, masks, ta
 
     assert len(model.search(paths[0], 1000)) == count - 3
     service = open_service(run)
-    assert len(service.layout()) == service.info().cases == count - 3
+    assert len(service.layout()) == service.info(1).cases == count - 3
     assert command("run", "-o", run, "--resume").code == 0
     assert command("segment", "evaluate", run, "--masks", masks).code == 0
     command("segment", "compare", run, "--masks", masks, "--sources", "adsl").refused("withdrawn")
@@ -169,6 +174,17 @@ def test_a_patients_own_id_and_a_lost_file_can_be_named(own_run, cache, tmp_path
     assert (removal["removed"], removal["deleted"], removal["trained_on"]) == (list(map(str, files[:3])), [], 0)
     assert holders(wanted, own_run, cache) == {}
     assert model.search(files[3], 1)[0]["path"] == str(files[3])
+
+
+def test_a_case_that_the_run_never_named_leaves_its_report_and_checkpoint(own_run, cache, tmp_path):
+    (folder := tmp_path / "new").mkdir()
+    for number, name in enumerate(["1", "images", "P7", "P70"]):
+        scene(number).save(folder / f"{name}.png")
+    run, model = RunFolder(own_run), lookalike.load(own_run)
+    run.write_facts(run.read_facts() | {"warnings": [Message("1 of 121 images could not be read.", ["P70_left.png"])]})
+    model.index(folder)
+    assert model.remove(cases=[folder / f"{name}.png" for name in ("1", "images", "P7")])["deleted"] == []
+    assert "report.html" in model.remove(cases=folder / "P70.png")["deleted"]
 
 
 @pytest.mark.parametrize(
@@ -219,5 +235,6 @@ def test_a_run_that_has_lost_a_whole_split_or_everything_says_so(own_run, cache,
     command("evaluate", own_run).refused("withdrawn")
     model.remove(groups={one.group for one in samples if one.split != "test"})
     command("evaluate", own_run).refused("withdrawn")
+    command("relocate", own_run, pictures[0].parent).refused("withdrawn")
     assert model.search(pictures[0]) == []
     assert len(model.index(pictures[0].parent)["added"]) == 120

@@ -1,5 +1,6 @@
 """The `remove` command."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from lookalike.gallery.upkeep import build_index
 from lookalike.gallery.withdrawal import Withdrawal, find_withdrawal
 from lookalike.models.encoder import Encoder
 from lookalike.planning.config import read_config
+from lookalike.report.masks.page import drop_stored_mask_names
 from lookalike.storage import atomic
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder, locked
@@ -67,6 +69,7 @@ def remove(
         for output in stale:
             atomic.remove(output)
         if found.splits:
+            drop_stored_mask_names(run)
             write_split(run.split, _without(samples, found))
         if gallery is not None and encoder is not None:
             build_index(gallery, run, encoder)
@@ -84,20 +87,21 @@ def _open_gallery(run: RunFolder, encoder: Encoder | None) -> Gallery | None:
 
 
 def _is_mentioned(found: Withdrawal, facts: dict[str, Any]) -> bool:
-    texts = [*facts["warnings"], *facts["skipped"]]
-    names = [*found.groups, *(Path(path).stem for path in found.paths)]
-    return any(name in text for text in texts for name in names)
+    """Only among names, and only as whole words and numbers, so that `1.png` is not found in every count."""
+    listings = (one.removeprefix(without_names(one).removesuffix(".")) for one in facts["warnings"])
+    skipped = [] if facts.get("hide_names") else facts["skipped"]
+    text = "".join(map(_spaced, [*listings, *skipped]))
+    return any(_spaced(name) in text for name in [*found.groups, *(Path(path).stem for path in found.paths)])
+
+
+def _spaced(text: str) -> str:
+    return " ".join(["", *re.findall(r"\d+|[^\W\d_]+|\S", text), ""])
 
 
 def _stale_outputs(run: RunFolder, is_recorded: bool) -> list[Path]:
     """A picture cannot be searched for a patient, so all that may show one goes."""
     # These may hold any images: clusters, an earlier run, and what killed commands left.
-    outputs = [
-        run.clusters,
-        run.replaced,
-        *run.path.glob("*.replaced"),
-        *filter(atomic.is_unfinished, run.path.iterdir()),
-    ]
+    outputs = [run.clusters, run.replaced, *filter(atomic.is_unfinished, run.path.iterdir())]
     if is_recorded:
         # A checkpoint may hold images' embeddings or maps.
         outputs += [
