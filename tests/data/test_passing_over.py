@@ -182,3 +182,17 @@ def test_images_of_one_tone_are_named_with_the_remedy(tmp_path, command):
             "train", tmp_path / "own", "-o", tmp_path / "run", "--backbone", "test_resnet", "--no-pretrained"
         ).err
     )
+
+
+@pytest.mark.parametrize("other", ["mask/{}.png", "labels/{}.png", "thumbs/{}.png", "overlays/{}.jpg", "a/mask_{}.png"])
+def test_numbered_photographs_are_no_side_files_of_each_other(other, tmp_path):
+    for folder in (tmp_path / "a", (tmp_path / other).parent):
+        folder.mkdir(exist_ok=True)
+    for number in range(6):
+        scene(number).save(tmp_path / f"a/{number}.png")
+        scene(number + 100).save(tmp_path / other.format(number))
+    assert len(read(tmp_path)) == 12
+    for number in range(6):
+        side_file = outline(number) if "mask" in other or "labels" in other else scene(number).reduce(2)
+        side_file.save(tmp_path / other.format(number))
+    assert len(read(tmp_path)) == 6

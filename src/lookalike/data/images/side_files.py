@@ -5,6 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+from PIL import Image
+
 from lookalike.data.images.reader import IMAGE_SUFFIXES, PICTURE_SUFFIXES, UnreadableImage, read_whole
 
 MASK, SIDE_FILE = "mask", "side file"
@@ -24,7 +27,9 @@ _VIEW_WORD = re.compile(
     r"bright\w*|contrast|horizontal|vertical|lr|ud|frame|slice|tile|patch"
 )
 _WORD_BREAK = re.compile(r"[_\-. ]+|(?<=\d)(?=[a-z])|(?<=[a-z])(?=\d)")
+_NUMBERED = re.compile(r"((images?|img|im|pic|photo|frame)[_\-. ]?)?\(?\d+\)?")
 _MOST_MASK_COLOURS, _FILES_TO_OPEN = 8, 5
+_MOSTLY, _ALIKE = 0.7, 0.5
 
 Family = dict[Path, Path]
 """Files that are named after images in one way, each with its image."""
@@ -41,7 +46,7 @@ def is_side_folder(name: str) -> bool:
 
 
 def known_by_name(files: list[Path], root: Path) -> dict[Path, str]:
-    """Each mask or side file whose name says so, with its kind. No file is opened."""
+    """Each mask or side file whose name says so, with its kind. Where the name may be chance, a sample is opened."""
     known = dict.fromkeys(_masks_among(files, root), MASK)
     files = [file for file in files if file not in known]
     # Pairing is slow, and most sets have none of these words.
@@ -49,11 +54,13 @@ def known_by_name(files: list[Path], root: Path) -> dict[Path, str]:
         for words, family in families(files).items():
             if words == "thumb":  # It may also be a radiograph of one.
                 known |= {file: SIDE_FILE for file in family if _is_much_smaller(file, family[file])}
-            elif _MASK_WORD.fullmatch(words) or _SIDE_WORD.fullmatch(words):
-                known |= dict.fromkeys(family, MASK if _MASK_WORD.fullmatch(words) else SIDE_FILE)
+            elif _SIDE_WORD.fullmatch(words):
+                known |= dict.fromkeys(family, SIDE_FILE)
+            elif _MASK_WORD.fullmatch(words) and not _are_other_photographs(family):
+                known |= dict.fromkeys(family, MASK)
     if folders := _folders_named(_SIDE_FOLDER, files, root):
-        stems = {_stem(file) for file in files if file.parent not in folders}
-        known |= {file: SIDE_FILE for file in files if file.parent in folders and _stem(file) in stems}
+        for family in _paired_by_name(folders, [file for file in files if file.parent not in folders], files):
+            known |= dict.fromkeys(family, SIDE_FILE)
     return known
 
 
@@ -93,9 +100,8 @@ def masks_in(family: Family) -> list[Path]:
     """The files much smaller than their images, if a sample of them has a few colours where the images have many."""
     pictures = (file for file in family if file.suffix.lower() in PICTURE_SUFFIXES)
     small = [file for file in pictures if _is_much_smaller(file, family[file])]
-    sample = small[:: max(1, len(small) // _FILES_TO_OPEN)]
     try:
-        return small if all(_is_mask_of(file, family[file]) for file in sample) else []
+        return small if all(_is_mask_of(file, family[file]) for file in _sample_of(small)) else []
     except UnreadableImage:
         return []
 
@@ -106,6 +112,49 @@ def _is_mask_of(file: Path, image: Path) -> bool:
         return False
     picture = read_whole(image, None)
     return picture.size == mask.size and picture.getcolors(_MOST_MASK_COLOURS) is None
+
+
+def _paired_by_name(folders: set[Path], images: list[Path], files: list[Path]) -> Iterator[Family]:
+    """For each of these folders that holds side files: those of `files` in it that have an image's very name."""
+    named = {_stem(file): file for file in images}
+    for own in _by_folder([file for file in files if file.parent in folders]).values():
+        family = {file: named[stem] for file in own if (stem := _stem(file)) in named}
+        if family and not _are_other_photographs(family):
+            yield family
+
+
+def _are_other_photographs(family: Family) -> bool:
+    """Numbered files pair by chance, and a class may be called `mask` or `thumbs`."""
+
+    def is_other(file: Path) -> bool:
+        if not _NUMBERED.fullmatch(_stem(family[file])):
+            return False
+        try:
+            picture = read_whole(file, None)
+            return not _is_drawn(picture) and not _are_alike(picture, read_whole(family[file], None))
+        except UnreadableImage:
+            return False
+
+    sample = _sample_of(list(family))
+    return 2 * sum(map(is_other, sample)) > len(sample)
+
+
+def _is_drawn(picture: Image.Image) -> bool:
+    """Whether a few tones cover most of it, as they do in a mask even after JPEG."""
+    counts = sorted(picture.convert("L").histogram())
+    return sum(counts[-_MOST_MASK_COLOURS:]) >= _MOSTLY * sum(counts)
+
+
+def _are_alike(first: Image.Image, second: Image.Image) -> bool:
+    """As an image and its thumbnail or overlay are."""
+    a, b = (np.asarray(one.convert("L").resize((32, 32)), float) for one in (first, second))
+    # Slopes, since any two photographs may be bright at the top.
+    a, b = np.diff(a).ravel(), np.diff(b).ravel()
+    return bool(a @ b >= _ALIKE * np.linalg.norm(a) * np.linalg.norm(b))
+
+
+def _sample_of(files: list[Path]) -> list[Path]:
+    return files[:: max(1, len(files) // _FILES_TO_OPEN)]
 
 
 def _namesakes(
@@ -169,7 +218,9 @@ def _masks_among(files: list[Path], root: Path) -> set[Path]:
     """A name alone is no proof (`with_mask.jpg` may be a portrait): some file of its folder must pair with an image."""
     mask_folders = _folders_named(_MASK_FOLDER, files, root)
     suspects = {file for file in files if file.parent in mask_folders or MASK_ENDING.search(file.stem)}
-    image_stems = {_stem(file) for file in files if file not in suspects}
-    proven = {file.parent for file in suspects if MASK_ENDING.sub("", file.stem).casefold() in image_stems}
+    images = [file for file in files if file not in suspects]
+    image_stems, marked = set(map(_stem, images)), (file for file in suspects if MASK_ENDING.search(file.stem))
+    proven = {file.parent for file in marked if MASK_ENDING.sub("", file.stem).casefold() in image_stems}
+    proven |= {file.parent for family in _paired_by_name(mask_folders - proven, images, files) for file in family}
     plain = {file for file in files if file.stem.casefold() in ("mask", "segmentation") and len(files) > 1}
     return plain | {file for file in suspects if file.parent in proven}
