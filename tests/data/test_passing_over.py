@@ -196,3 +196,11 @@ def test_numbered_photographs_are_no_side_files_of_each_other(other, tmp_path):
         side_file = outline(number) if "mask" in other or "labels" in other else scene(number).reduce(2)
         side_file.save(tmp_path / other.format(number))
     assert len(read(tmp_path)) == 6
+
+
+@pytest.mark.parametrize("split", ["", "train/"])
+def test_icons_and_animations_that_lie_around_are_no_images(split, tmp_path):
+    touch(tmp_path, *(f"{split}{c}/{n}" for c in "ab" for n in ("1.png", "2.gif", "3.ico")), f"{split}c/1.gif")
+    touch(tmp_path, "favicon.ico", "demo.gif", "docs/img/demo.gif", f"{split}a/folder.ico")
+    dataset = read(tmp_path)
+    assert ("".join(dataset.labels()), dataset.passed_over, dataset.warnings) == ("aaabbbc", {"side file": 4}, [])

@@ -5,14 +5,12 @@ from pathlib import Path
 from unicodedata import normalize
 
 from lookalike.data.dataset import Dataset, Sample, Unlabelled, is_no_fault, split_named
-from lookalike.data.images.files import UNREAD_ADVICE, Found, is_hidden, search
+from lookalike.data.images.files import UNREAD_ADVICE, Found, is_hidden, is_paperwork_folder, search
 from lookalike.data.images.reader import PICTURE_SUFFIXES, UnreadableImage, decode
 from lookalike.data.images.side_files import is_side_folder
 from lookalike.data.passing_over import each_type_first, pass_over
 from lookalike.errors import LookalikeError, some_of
 from lookalike.storage.run_folder import MARKER
-
-_PAPERWORK_FOLDER = re.compile(r"docs?|documentation|licen[cs]es?|meta(data)?|lists|splits|scripts|code", re.IGNORECASE)
 
 Folders = dict[Path, tuple[str, ...]]
 """Each image, with the names of the folders that lead to it."""
@@ -85,7 +83,7 @@ def _warn_of_empty_classes(dataset: Dataset, root: Path, folders: Folders, found
         for parent in (root, *(root / name for name in sorted(splits)))
         for folder in sorted(parent.iterdir())
         if folder not in filled and folder.is_dir() and not is_hidden(folder.name) and not _holds_runs(folder)
-        if not is_side_folder(folder.name) and (folder in with_unread or not _PAPERWORK_FOLDER.fullmatch(folder.name))
+        if not is_side_folder(folder.name) and (folder in with_unread or not is_paperwork_folder(folder.name))
     ]
     if empty:
         dataset.warn(

@@ -9,7 +9,7 @@ from pathlib import Path
 from lookalike.console import warn
 from lookalike.data.images.reader import DICOM_MARK_ENDS, IMAGE_SUFFIXES, is_dicom
 from lookalike.data.images.side_files import MASK_ENDING as MASK_ENDING
-from lookalike.data.images.side_files import known_by_name
+from lookalike.data.images.side_files import SIDE_FILE, known_by_name
 from lookalike.data.images.side_files import without_suffix as without_suffix
 from lookalike.errors import LookalikeError, Message
 from lookalike.storage.run_folder import MARKER
@@ -26,6 +26,11 @@ _PAPERWORK = re.compile(
 # A paper or the download itself may lie at the top. Further down, or in numbers, these may hold the images.
 _ENCLOSURE = re.compile(r".*\.(pdf|docx?|odt|rtf|pptx?|zip|tar|tar\.gz|tgz|7z|rar)", re.IGNORECASE)
 _MOST_ENCLOSURES = 5
+_PAPERWORK_FOLDER = re.compile(
+    r"docs?|documentation|licen[cs]es?|meta(data)?|lists|splits|scripts|code|assets", re.IGNORECASE
+)
+_ORNAMENT_SUFFIXES = (".gif", ".ico", ".icns")
+_FOLDER_ICON = re.compile(r"(favicon|folder|desktop|icon)\.ic(o|ns)", re.IGNORECASE)
 _SYSTEM_FOLDERS = frozenset({"__MACOSX", "$RECYCLE.BIN", "System Volume Information", "@eaDir"})
 
 
@@ -66,8 +71,24 @@ def search(root: Path) -> Found:
     enclosures = [file for file in others if file.parent == root and _ENCLOSURE.fullmatch(file.name)]
     expected = enclosures if pictures and len(enclosures) <= _MOST_ENCLOSURES else []
     unread = [file for file in others if file not in expected and not _PAPERWORK.fullmatch(file.name)]
-    side_files = known_by_name(pictures, root)
+    side_files = known_by_name(pictures, root) | dict.fromkeys(_ornaments(pictures, root), SIDE_FILE)
     return Found([file for file in pictures if file not in side_files], side_files, unread)
+
+
+def _ornaments(pictures: list[Path], root: Path) -> list[Path]:
+    """A folder's icon; and icons and animations that lie among the paperwork, with the images elsewhere."""
+    homes = {file.parent for file in pictures if file.suffix.lower() not in _ORNAMENT_SUFFIXES}
+
+    def is_among_paperwork(folder: Path) -> bool:
+        return folder not in homes and (folder == root or is_paperwork_folder(folder.relative_to(root).parts[0]))
+
+    suspects = [file for file in pictures if file.suffix.lower() in _ORNAMENT_SUFFIXES]
+    found = [file for file in suspects if _FOLDER_ICON.fullmatch(file.name) or is_among_paperwork(file.parent)]
+    return found if 2 * len(found) < len(pictures) else []
+
+
+def is_paperwork_folder(name: str) -> bool:
+    return bool(_PAPERWORK_FOLDER.fullmatch(name))
 
 
 def find_images(root: Path, quiet: bool = False) -> list[Path]:
