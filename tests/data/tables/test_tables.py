@@ -203,3 +203,9 @@ def test_a_damaged_workbook(tmp_path):
 def test_spellings_that_look_the_same_are_one_label(tmp_path):
     dataset = read_text(tmp_path, "path,label\n7,a \xe9\n8,a\xa0e\u0301\n")
     assert dataset.labels().tolist() == ["a \xe9"] * 2
+
+
+def test_an_id_means_the_file_of_the_usual_type(tmp_path):
+    touch(tmp_path, "x/1.jpg", "x/1.gif", "x/2.pgm")
+    (tmp_path / "t.csv").write_text("path,label\n1,a\n2,b\n")
+    assert [sample.path.name for sample in read(tmp_path / "t.csv").samples] == ["1.jpg", "2.pgm"]

@@ -6,7 +6,10 @@ from functools import cached_property
 from pathlib import Path
 
 from lookalike.data.images.files import absolute, find_images, without_suffix
+from lookalike.data.images.reader import PICTURE_SUFFIXES
 from lookalike.data.path_endings import Names, PathEndings, names_in
+
+_RARE_SUFFIXES = PICTURE_SUFFIXES - {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".webp"}
 
 
 class ImageLocator:
@@ -54,7 +57,7 @@ class ImageLocator:
             ending = fold("/" + "/".join(parts))
             forms = ((path, form) for path in candidates for form in (path.as_posix(), without_suffix(path.as_posix())))
             if found := list(dict.fromkeys(path for path, form in forms if fold(form).endswith(ending))):
-                return found
+                return _without_rare_twins(found)
         return []
 
     def _by_ending(self, paths: list[Path]) -> PathEndings[Path]:
@@ -83,6 +86,12 @@ class ImageLocator:
     def _folders_by_ending(self) -> PathEndings[Path]:
         folders = {above for home in {file.parent for file in self._images} for above in (home, *home.parents)}
         return self._by_ending(sorted(folders - {self.root, *self.root.parents}))
+
+
+def _without_rare_twins(found: list[Path]) -> list[Path]:
+    """An id means `7.jpg`, and not the `7.gif` or `7.psd` beside it."""
+    homes = {path.parent for path in found if path.suffix.lower() not in _RARE_SUFFIXES}
+    return [path for path in found if path.suffix.lower() not in _RARE_SUFFIXES or path.parent not in homes]
 
 
 def _folded(text: str) -> str:
