@@ -33,7 +33,9 @@ def test_excels_encodings_are_read_and_named(word, encoding, name, tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
-@pytest.mark.parametrize("word", ["é", "невус", "母斑", "a+AGE-b", "<meta charset=cp1252>é"])
+@pytest.mark.parametrize(
+    "word", ["é", "невус", "母斑", "a+AGE-b", "<meta charset=cp1252>é", "a\x0b\x0cb", "a\x1ab", "é\x1b[0m"]
+)
 def test_utf_8_is_never_taken_for_another_encoding(word, encoding, tmp_path):
     dataset = read(saved(tmp_path / "t.tsv", f"path\tlabel\n1\t{word}\n", encoding))
     assert (listing(dataset), dataset.warnings) == ([("1.png", word, "")], [])

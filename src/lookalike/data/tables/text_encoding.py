@@ -30,14 +30,13 @@ def decoded(path: Path) -> tuple[str, Doubt | None]:
         data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, no_match_encoding=None, compat_names=False
     )["encoding"]
     try:
-        if encoding is None:
-            raise UnicodeError
-        text = data.decode(encoding)
+        # chardet names none for a short text with a control character, such as the Ctrl-Z that ends a DOS file.
+        text = data.decode(encoding := encoding or "utf-8")
     except UnicodeError as error:
         raise LookalikeError(
             f"{path} is not UTF-8, UTF-16 or Windows-1252 text. Save it as 'CSV UTF-8' or as .xlsx."
         ) from error
-    if not (name := _ENCODINGS[encoding]):
+    if not (name := _ENCODINGS[encoding]) or (encoding == "cp1252" and text.isascii()):
         return text, None
     doubt = f"This file is not UTF-8, and is read as {name}."
     if encoding == "cp1252":
