@@ -92,3 +92,10 @@ def test_scoring_does_not_import_torch():
     code = "import sys, lookalike; lookalike.score([[1, 0], [1, 0.1], [0, 1], [0.1, 1]], list('aabb')); "
     code += "assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_class_may_be_called_nan(capfd):
+    names = [("nan", "None", "NA")[label] for label in LABELS]
+    for labels in (names, pd.Series(names)):
+        assert set(score(VECTORS, labels)["per_class"]) == {"nan", "None", "NA"}
+    assert not capfd.readouterr().err

@@ -14,7 +14,7 @@ from lookalike.metrics.retrieval import Embedded, retrieve
 from lookalike.metrics.spectrum import spectral_decay
 from lookalike.metrics.summary import Metrics, Summary
 
-# What a missing label becomes in an array of text.
+# What a missing label becomes in a NumPy array of text. Anything else can hold NaN itself, so there they are names.
 _MISSING_AS_TEXT = ("nan", "<NA>", "NaT")
 
 
@@ -56,7 +56,8 @@ def checked_embeddings(vectors: Any, labels: Iterable[Any], groups: Iterable[Any
             f"Embeddings of shape {vectors.shape} do not fit {len(classes)} labels and {len(group_numbers)} groups. "
             "Give one row, one label and one group per image."
         )
-    known = np.array([label is not None and label not in _MISSING_AS_TEXT for label in classes], dtype=bool)
+    as_text = _MISSING_AS_TEXT if isinstance(labels, np.ndarray) and labels.dtype.kind in "US" else ()
+    known = np.array([label is not None and label not in as_text for label in classes], dtype=bool)
     rows = np.flatnonzero(known)
     if len(rows) < len(classes):
         missing = np.flatnonzero(~known)
