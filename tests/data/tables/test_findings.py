@@ -12,6 +12,7 @@ from lookalike.data.tables.findings import perhaps_several, surely_several
         (["normal"], ["Mass Effusion", "Effusion Mass"]),
         (["normal"], ["mass, edema", "edema and mass"]),
         (["normal"], ["mass;edema"]),
+        (["normal", "(7,)", "0,5"], ["mass,edema", "(1, 2)", "3, 4", "5,6,12"]),
         (["pleural effusion", "mass"], ["pleural effusion mass"]),
         (["cat", "dog"], ["cat_dog"]),
         (["['a']"], ["['b', 'c']", "('d' 'e')"]),

@@ -7,7 +7,8 @@ from collections.abc import Collection
 _JOINER = re.compile(r"[|;,+&/\n]|\band\b")
 _GAP = re.compile(r"[|;,+&/\s_\-\[\](){}'\"]+")
 _LIST = re.compile(r"""[\[({]\s*['"][^'"]*['"][,\s]+['"]|\[[^,\]]+,[^\]]+\]$|\[ *\d+( +\d+)+\]$""")
-_NUMBERS = re.compile(r"\d+( +\d+)+")
+# A name has a space after its comma. 1,5 may be a decimal and 1,000 a thousand.
+_BARE_LIST = re.compile(r"\d+( +\d+)+|\d+(, \d+)+|\d+(,\d\d?){2,}|\(\d+(, ?\d+)+\)|[^,]*[^\W\d],[^\W\d].*")
 # The order of their parts is part of the name: Gleason 3+4, ages 10-19, a shunt from left to right.
 _ORDERED = re.compile(r"\d ?[+\-/_] ?\d|(?<![a-z])(to|on|in|of|over|than|vs)(?![a-z])")
 _MOST_WORDS = 32
@@ -23,7 +24,7 @@ def surely_several(labels: Collection[str]) -> set[str]:
 
 def perhaps_several(labels: Collection[str]) -> set[str]:
     found = {label for label, count in _classes_among_parts(labels).items() if count or ";" in label}
-    found |= {label for label in labels if _LIST.match(label) or _NUMBERS.fullmatch(label)}
+    found |= {label for label in labels if _LIST.match(label) or _BARE_LIST.fullmatch(label)}
     words = {label: _words(label) for label in labels if not _ORDERED.search(label.casefold())}
     words = {label: own for label, own in words.items() if 0 < len(own) <= _MOST_WORDS}
     classes = set(words.values())
