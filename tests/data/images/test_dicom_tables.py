@@ -180,6 +180,7 @@ def test_padding_stays_black_when_the_image_is_inverted(inverse, padding, window
         ({"SOPClassUID": uid.RTDoseStorage}, "radiotherapy dose"),
         ({"SOPClassUID": uid.ParametricMapStorage, "Modality": "MR"}, "parametric map"),
         ({"SOPClassUID": "1.2.3", "Modality": "SEG"}, "segmentation"),
+        ({"SOPClassUID": uid.SecondaryCaptureImageStorage, "Modality": "SEG"}, "segmentation"),
     ],
 )
 def test_a_derived_object_is_passed_over_in_a_set_and_read_by_its_name(tags, what, tmp_path):

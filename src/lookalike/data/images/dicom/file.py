@@ -72,9 +72,10 @@ def read_tags(stream: BinaryIO) -> DicomFile:
     if not names:
         raise Refused("truncated" if _is_cut_short(tags, size) else NO_PIXELS)
     kind = str(tags.get("SOPClassUID") or meta.get("MediaStorageSOPClassUID") or "")
-    # The modality decides only where the class is missing or a maker's own.
-    if not kind.startswith(_STANDARD_ROOT):
-        kind = _CLASS_OF_MODALITY.get(str(tags.get("Modality")), kind)
+    # The modality decides where the class is missing or a maker's own. A result may also keep any image's class.
+    by_modality = _CLASS_OF_MODALITY.get(str(tags.get("Modality")), kind)
+    if not kind.startswith(_STANDARD_ROOT) or (by_modality in _DERIVED_CLASSES and kind not in _DERIVED_CLASSES):
+        kind = by_modality
     pixels = tags.get_item(names[0], keep_deferred=True)
     if not isinstance(pixels, RawDataElement) or _end_of(pixels) > size:
         raise Refused("truncated")
