@@ -204,3 +204,12 @@ def test_icons_and_animations_that_lie_around_are_no_images(split, tmp_path):
     touch(tmp_path, "favicon.ico", "demo.gif", "docs/img/demo.gif", f"{split}a/folder.ico")
     dataset = read(tmp_path)
     assert ("".join(dataset.labels()), dataset.passed_over, dataset.warnings) == ("aaabbbc", {"side file": 4}, [])
+
+
+def test_saved_screens_among_scans_are_named(tmp_path):
+    def write(name, seed, **tags):
+        write_dicom(tmp_path / f"{seed % 2}/{name}.dcm", np.array(scene(seed).convert("L")), **tags)
+        return said(lookalike.inspect(tmp_path)["warnings"], "two kinds")
+
+    assert not write("report", 0, ImageType=["DERIVED", "SECONDARY", "SCREEN SAVE"])
+    assert write("scan", 1, ImageType=["ORIGINAL", "PRIMARY"])[0].endswith(": report.dcm.")

@@ -17,6 +17,8 @@ SPLITS = ("train", "val", "test")
 NO_PIXELS = "a DICOM file without pixels"
 NOT_AN_IMAGE = "not an image: "
 """Opens the reason for a file that is sound, but holds something else, such as a segmentation."""
+DERIVED_CAPTURE = "DICOM, derived capture"
+"""The format of files that may be images, or pages of text."""
 _SPLIT_SPELLINGS = {"training": "train", "valid": "val", "validation": "val", "dev": "val", "testing": "test"}
 
 

@@ -11,7 +11,7 @@ from lookalike.data.checks.duplicates import differing, duplicate_sets, mark_dup
 from lookalike.data.checks.flat_images import takes_window, warn_of_flat_images
 from lookalike.data.checks.leaks import leaking_duplicates, leaking_groups
 from lookalike.data.checks.near_duplicates import Pair
-from lookalike.data.dataset import SPLITS, Dataset, group_codes
+from lookalike.data.dataset import DERIVED_CAPTURE, SPLITS, Dataset, group_codes
 from lookalike.data.images.tones import Window
 from lookalike.data.patients import key_mark
 from lookalike.data.splits import unscored_classes
@@ -68,6 +68,16 @@ def inspect_dataset(dataset: Dataset, window: Window | None, cache: Cache, views
             f"{len(lost):,} classes are left out, since none of their files is an image that can be read.", lost
         )
     warn_of_flat_images(dataset, found.thumbnails.grey, found.formats, window)
+    captures = [
+        one.path.name for one, kind in zip(dataset.samples, found.formats, strict=True) if kind == DERIVED_CAPTURE
+    ]
+    if 0 < len(captures) < sum(kind.startswith("DICOM") for kind in found.formats):
+        dataset.warn(
+            f"These data seem to hold two kinds of file, since {len(captures):,} DICOM files are derived secondary "
+            "captures. If they are dose reports or saved screens, move them away, or list only the images in a table.",
+            captures,
+            limit=4,
+        )
     pairs = mark_duplicates(dataset, found.thumbnails)
     if conflicts := differing(dataset, duplicate_sets(dataset), "label"):
         names = (" = ".join(dataset.samples[row].path.name for row in rows[:3]) for rows in conflicts)

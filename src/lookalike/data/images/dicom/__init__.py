@@ -7,6 +7,7 @@ from typing import BinaryIO
 
 from pydicom import dcmread
 
+from lookalike.data.dataset import DERIVED_CAPTURE
 from lookalike.data.images.dicom.file import DicomFile, read_tags
 from lookalike.data.images.dicom.frame import read_frame
 from lookalike.data.images.dicom.grey import grey_curve
@@ -32,6 +33,7 @@ def read_dicom(stream: BinaryIO, window: Window | None) -> Raster:
 def _middle_frame(file: DicomFile, window: Window | None) -> Raster:
     frame = read_frame(file, index := file.frames // 2)
     stored, kind = frame.stored, "DICOM, several frames" if file.frames > 1 else "DICOM"
+    kind = DERIVED_CAPTURE if file.is_derived_capture else kind
     if stored.ndim == 3:
         if frame.is_ycbcr:
             ycbcr_to_rgb(stored, frame.bits)

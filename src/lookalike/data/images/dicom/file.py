@@ -52,6 +52,11 @@ class DicomFile:
         return f"{NOT_AN_IMAGE}a DICOM {_DERIVED_CLASSES[self.sop_class]}" if self.sop_class in _DERIVED_CLASSES else ""
 
     @property
+    def is_derived_capture(self) -> bool:
+        """As a dose report or a saved screen is, but so is many an exported radiograph."""
+        return self.sop_class == uid.SecondaryCaptureImageStorage and "DERIVED" in (self.tags.get("ImageType") or ())
+
+    @property
     def frames(self) -> int:
         return int(self.tags.get("NumberOfFrames") or 1)
 
