@@ -85,11 +85,6 @@ def read_whole(path: Path, window: Window | None) -> Image.Image:
     return decode(path, path, window).image
 
 
-def read_file(path: Path) -> bytes:
-    with opened(path) as stream:
-        return stream.read()
-
-
 @contextmanager
 def opened(source: Source) -> Iterator[BinaryIO]:
     if isinstance(source, bytes):
