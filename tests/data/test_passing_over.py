@@ -213,3 +213,11 @@ def test_saved_screens_among_scans_are_named(tmp_path):
 
     assert not write("report", 0, ImageType=["DERIVED", "SECONDARY", "SCREEN SAVE"])
     assert write("scan", 1, ImageType=["ORIGINAL", "PRIMARY"])[0].endswith(": report.dcm.")
+
+
+@pytest.mark.parametrize(("images", "others"), [("{c}", "thumbnails/{c}"), ("{c}/images", "{c}/overlays")])
+def test_numbered_side_files_where_no_class_would_lie(images, others, tmp_path):
+    for seed, name in enumerate(f"{home.format(c=c)}/{n}.png" for home in (images, others) for c in "ab" for n in "12"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        scene(seed).save(tmp_path / name)
+    assert read(tmp_path).passed_over == {"side file": 4}

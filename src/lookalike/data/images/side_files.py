@@ -59,8 +59,8 @@ def known_by_name(files: list[Path], root: Path) -> dict[Path, str]:
             elif _MASK_WORD.fullmatch(words) and not _are_other_photographs(family):
                 known |= dict.fromkeys(family, MASK)
     if folders := _folders_named(_SIDE_FOLDER, files, root):
-        for family in _paired_by_name(folders, [file for file in files if file.parent not in folders], files):
-            known |= dict.fromkeys(family, SIDE_FILE)
+        images = [file for file in files if file.parent not in folders]
+        known |= dict.fromkeys(_paired_by_name(folders, images, files), SIDE_FILE)
     return known
 
 
@@ -114,24 +114,30 @@ def _is_mask_of(file: Path, image: Path) -> bool:
     return picture.size == mask.size and picture.getcolors(_MOST_MASK_COLOURS) is None
 
 
-def _paired_by_name(folders: set[Path], images: list[Path], files: list[Path]) -> Iterator[Family]:
-    """For each of these folders that holds side files: those of `files` in it that have an image's very name."""
+def _paired_by_name(folders: set[Path], images: list[Path], files: list[Path]) -> list[Path]:
+    """Those of `files` in these folders that have an image's very name, and are no class of photographs."""
+    if not folders:
+        return []
     named = {_stem(file): file for file in images}
-    for own in _by_folder([file for file in files if file.parent in folders]).values():
-        family = {file: named[stem] for file in own if (stem := _stem(file)) in named}
-        if family and not _are_other_photographs(family):
-            yield family
+    beside = {(file.parent.parent, _stem(file)): file for file in images}
+    by_folder_name: dict[str, Family] = defaultdict(dict)
+    for file in files:
+        if file.parent in folders and (stem := _stem(file)) in named:
+            by_folder_name[file.parent.name][file] = beside.get((file.parent.parent, stem), named[stem])
+    return [file for family in by_folder_name.values() if not _are_other_photographs(family) for file in family]
 
 
 def _are_other_photographs(family: Family) -> bool:
     """Numbered files pair by chance, and a class may be called `mask` or `thumbs`."""
 
     def is_other(file: Path) -> bool:
-        if not _NUMBERED.fullmatch(_stem(family[file])):
+        image = family[file]
+        in_classes = file.parent.parent == image.parent.parent and not _IMAGE_FOLDER.fullmatch(image.parent.name)
+        if not (in_classes and _NUMBERED.fullmatch(_stem(image))):
             return False
         try:
             picture = read_whole(file, None)
-            return not _is_drawn(picture) and not _are_alike(picture, read_whole(family[file], None))
+            return not _is_drawn(picture) and not _are_alike(picture, read_whole(image, None))
         except UnreadableImage:
             return False
 
@@ -221,6 +227,6 @@ def _masks_among(files: list[Path], root: Path) -> set[Path]:
     images = [file for file in files if file not in suspects]
     image_stems, marked = set(map(_stem, images)), (file for file in suspects if MASK_ENDING.search(file.stem))
     proven = {file.parent for file in marked if MASK_ENDING.sub("", file.stem).casefold() in image_stems}
-    proven |= {file.parent for family in _paired_by_name(mask_folders - proven, images, files) for file in family}
+    proven |= {file.parent for file in _paired_by_name(mask_folders - proven, images, files)}
     plain = {file for file in files if file.stem.casefold() in ("mask", "segmentation") and len(files) > 1}
     return plain | {file for file in suspects if file.parent in proven}
