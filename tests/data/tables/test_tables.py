@@ -209,3 +209,12 @@ def test_an_id_means_the_file_of_the_usual_type(tmp_path):
     touch(tmp_path, "x/1.jpg", "x/1.gif", "x/2.pgm")
     (tmp_path / "t.csv").write_text("path,label\n1,a\n2,b\n")
     assert [sample.path.name for sample in read(tmp_path / "t.csv").samples] == ["1.jpg", "2.pgm"]
+
+
+def test_a_row_may_name_what_looks_like_a_side_file(tmp_path):
+    touch(tmp_path, "x/1.jpg", "x/1_overlay.jpg", "thumbnails/x/1.jpg")
+    (tmp_path / "t.csv").write_text("path,label\n1,a\n1_overlay.jpg,b\n")
+    assert [one.path for one in read(tmp_path / "t.csv").samples] == [
+        tmp_path / "x/1.jpg",
+        tmp_path / "x/1_overlay.jpg",
+    ]

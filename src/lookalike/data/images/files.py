@@ -91,14 +91,18 @@ def is_paperwork_folder(name: str) -> bool:
     return bool(_PAPERWORK_FOLDER.fullmatch(name))
 
 
-def find_images(root: Path, quiet: bool = False) -> list[Path]:
+def find_images(root: Path) -> list[Path]:
+    return look_through(root).images
+
+
+def look_through(root: Path) -> Found:
     """For looking images up. Where a folder's files are the data, `search` it, so that none goes unmentioned."""
     found = search(root)
     # Anything may lie around a table, whose rows are missed one by one. This only tells why many may be.
-    if not quiet and 10 * len(found.unread) > len(found.images):
+    if 10 * len(found.unread) > len(found.images):
         names = (file.name for file in found.unread)
         warn(Message(f"Passing over {len(found.unread):,} files of a type that cannot be read. {UNREAD_ADVICE}", names))
-    return found.images
+    return found
 
 
 def is_hidden(name: str) -> bool:

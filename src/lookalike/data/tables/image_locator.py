@@ -5,8 +5,9 @@ import unicodedata
 from functools import cached_property
 from pathlib import Path
 
-from lookalike.data.images.files import absolute, find_images, without_suffix
+from lookalike.data.images.files import Found, absolute, look_through, without_suffix
 from lookalike.data.images.reader import PICTURE_SUFFIXES
+from lookalike.data.images.side_files import SIDE_FILE
 from lookalike.data.path_endings import Names, PathEndings, names_in
 
 _RARE_SUFFIXES = PICTURE_SUFFIXES - {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".webp"}
@@ -57,7 +58,7 @@ class ImageLocator:
             ending = fold("/" + "/".join(parts))
             forms = ((path, form) for path in candidates for form in (path.as_posix(), without_suffix(path.as_posix())))
             if found := list(dict.fromkeys(path for path, form in forms if fold(form).endswith(ending))):
-                return _without_rare_twins(found)
+                return _without_rare_twins([path for path in found if path not in self._found.side_files] or found)
         return []
 
     def _by_ending(self, paths: list[Path]) -> PathEndings[Path]:
@@ -76,7 +77,12 @@ class ImageLocator:
 
     @cached_property
     def _images(self) -> list[Path]:
-        return find_images(self.root)
+        """A row may name `7_overlay` on purpose, but a column of masks is no column of images."""
+        return self._found.images + [file for file, kind in self._found.side_files.items() if kind == SIDE_FILE]
+
+    @cached_property
+    def _found(self) -> Found:
+        return look_through(self.root)
 
     @cached_property
     def _files_by_ending(self) -> PathEndings[Path]:
