@@ -182,3 +182,42 @@ def test_images_of_one_tone_are_named_with_the_remedy(tmp_path, command):
             "train", tmp_path / "own", "-o", tmp_path / "run", "--backbone", "test_resnet", "--no-pretrained"
         ).err
     )
+
+
+@pytest.mark.parametrize("other", ["mask/{}.png", "labels/{}.png", "thumbs/{}.png", "overlays/{}.jpg", "a/mask_{}.png"])
+def test_numbered_photographs_are_no_side_files_of_each_other(other, tmp_path):
+    for folder in (tmp_path / "a", (tmp_path / other).parent):
+        folder.mkdir(exist_ok=True)
+    for number in range(6):
+        scene(number).save(tmp_path / f"a/{number}.png")
+        scene(number + 100).save(tmp_path / other.format(number))
+    assert len(read(tmp_path)) == 12
+    for number in range(6):
+        side_file = outline(number) if "mask" in other or "labels" in other else scene(number).reduce(2)
+        side_file.save(tmp_path / other.format(number))
+    assert len(read(tmp_path)) == 6
+
+
+@pytest.mark.parametrize("split", ["", "train/"])
+def test_icons_and_animations_that_lie_around_are_no_images(split, tmp_path):
+    touch(tmp_path, *(f"{split}{c}/{n}" for c in "ab" for n in ("1.png", "2.gif", "3.ico")), f"{split}c/1.gif")
+    touch(tmp_path, "favicon.ico", "demo.gif", "docs/img/demo.gif", f"{split}a/folder.ico")
+    dataset = read(tmp_path)
+    assert ("".join(dataset.labels()), dataset.passed_over, dataset.warnings) == ("aaabbbc", {"side file": 4}, [])
+
+
+def test_saved_screens_among_scans_are_named(tmp_path):
+    def write(name, seed, **tags):
+        write_dicom(tmp_path / f"{seed % 2}/{name}.dcm", np.array(scene(seed).convert("L")), **tags)
+        return said(lookalike.inspect(tmp_path)["warnings"], "two kinds")
+
+    assert not write("report", 0, ImageType=["DERIVED", "SECONDARY", "SCREEN SAVE"])
+    assert write("scan", 1, ImageType=["ORIGINAL", "PRIMARY"])[0].endswith(": report.dcm.")
+
+
+@pytest.mark.parametrize(("images", "others"), [("{c}", "thumbnails/{c}"), ("{c}/images", "{c}/overlays")])
+def test_numbered_side_files_where_no_class_would_lie(images, others, tmp_path):
+    for seed, name in enumerate(f"{home.format(c=c)}/{n}.png" for home in (images, others) for c in "ab" for n in "12"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        scene(seed).save(tmp_path / name)
+    assert read(tmp_path).passed_over == {"side file": 4}
