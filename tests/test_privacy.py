@@ -189,7 +189,7 @@ def test_no_command_writes_or_prints_a_name_for_a_run_that_hides_them(planted, q
 
 @pytest.mark.usefixtures("undrawn_plots")
 @pytest.mark.parametrize("marked", [True, False], ids=["marked", "as 0.1.0 stored them"])
-def test_evaluate_hides_the_names_of_earlier_pages_for_good(marked, named_run, tmp_path, command):
+def test_evaluate_hides_the_names_of_earlier_pages_for_good(marked, named_run, planted, tmp_path, command):
     run = shutil.copytree(named_run, tmp_path / "run")
     if not marked:
         facts = json.loads((run / "lookalike-run.json").read_text())
@@ -200,6 +200,7 @@ def test_evaluate_hides_the_names_of_earlier_pages_for_good(marked, named_run, t
         ]
         (run / "lookalike-run.json").write_text(json.dumps(facts))
         assert "still show names" in command("evaluate", run, "--on", "val", "--hide-names").err
+        assert "still show names" in command("evaluate", run, planted.table, "--hide-names").err
     for flags in (["--hide-names"], []) if marked else (["--hide-names"],):
         assert command("evaluate", run, *flags).code == 0
         assert naming_files(run, but=WORKING_RECORDS) == set()
