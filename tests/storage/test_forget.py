@@ -7,6 +7,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 from helpers import scene, write_dicom
+from pydicom.uid import SegmentationStorage
 
 import lookalike
 from lookalike.data.cache.images import ImageCache
@@ -127,7 +128,8 @@ def test_forgetting_nothing_deletes_nothing(tmp_path):
 
 def test_no_pixels_are_kept_of_a_file_that_is_passed_over(tmp_path):
     pixels, cache = np.array(scene(0).convert("L")), Cache(tmp_path / "cache")
-    image, mask = (write_dicom(tmp_path / f"{kind}.dcm", pixels, Modality=kind) for kind in ("CT", "SEG"))
+    image = write_dicom(tmp_path / "image.dcm", pixels)
+    mask = write_dicom(tmp_path / "mask.dcm", pixels, SOPClassUID=SegmentationStorage)
     survey(Dataset([Sample(image), Sample(mask)]), None, cache, VIEWS)
     assert {record[2] for record in records_in(cache.folder) if record[0] == "images"} == {digest_of(image)}
     assert ImageCache([mask], VIEWS, cache).digests == [digest_of(mask)]
