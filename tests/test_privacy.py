@@ -200,10 +200,11 @@ def test_evaluate_hides_the_names_of_earlier_pages_for_good(marked, named_run, p
         ]
         (run / "lookalike-run.json").write_text(json.dumps(facts))
         assert "still show names" in command("evaluate", run, "--on", "val", "--hide-names").err
-        assert "still show names" in command("evaluate", run, planted.table, "--hide-names").err
+        assert "still show names" in command("evaluate", run, *planted.data, "--hide-names").err
     for flags in (["--hide-names"], []) if marked else (["--hide-names"],):
         assert command("evaluate", run, *flags).code == 0
         assert naming_files(run, but=WORKING_RECORDS) == set()
+    assert command("train", "-o", run, "--resume", "--hide-names").code == 0
     before, after = ((one / "inspection.html").read_text(encoding="utf-8") for one in (named_run, run))
     assert after.count("<figure>") == before.count("<figure>") > 0
     assert "3 of 124 images could not be read" in after and "damaged or truncated" in after

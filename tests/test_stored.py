@@ -8,6 +8,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from helpers import ROOT
+from PIL import Image
 
 import lookalike
 from lookalike.storage.versions import FORMAT_VERSIONS, read_json
@@ -55,6 +56,15 @@ def test_a_run_is_scored_as_it_was(expected, command):
 def test_a_checkpoint_resumes_to_the_recorded_model(expected):
     vectors = lookalike.train(out="interrupted", resume=True).embed(expected["images"])
     np.testing.assert_allclose(vectors, expected["embeddings"]["diva"], atol=5e-3)
+
+
+def test_a_checkpoint_resumes_on_its_own_images_where_more_are_read_now(expected, capsys):
+    Image.open(expected["images"][0]).rotate(90).save("cases/images/more.gif")
+    with Path("cases/cases.csv").open("a") as table:
+        table.write("images/more.gif,plain,more\n")
+    vectors = lookalike.train(out="interrupted", resume=True).embed(expected["images"])
+    np.testing.assert_allclose(vectors, expected["embeddings"]["diva"], atol=5e-3)
+    assert "Going on with those in" in capsys.readouterr().err
 
 
 def test_the_other_formats_open(expected):

@@ -26,7 +26,7 @@ FUNCTIONS = {name: thing for name, thing in PUBLIC.items() if inspect.isfunction
 OPTIONS = {
     "train": (TrainOptions, "data out settings"),
     "inspect": (InspectOptions, "data out"),
-    "Model.index": (ColumnOptions, "data keep_columns folder_labels prune dry_run"),
+    "Model.index": (ColumnOptions, "data keep_columns folder_labels prune dry_run cache_dir"),
     "Model.cluster": (ColumnOptions, "data k out overwrite"),
     "Segmentation.train": (SegmentOptions, "masks settings resume"),
     "Segmentation.compare": (SegmentOptions, "masks out sources classifiers on settings"),
@@ -53,8 +53,8 @@ def test_every_parameter_is_named_and_documented(name):
 
 
 def test_every_attribute_is_documented():
-    documented = [one.arg_name for one in docstring_of(lookalike.Explanation).params]
-    assert documented == [field.name for field in fields(lookalike.Explanation)]
+    for kind in (lookalike.Answer, lookalike.Explanation):
+        assert [one.arg_name for one in docstring_of(kind).params] == [field.name for field in fields(kind)]
     assert all(member.__doc__ for member in MEMBERS.values() if isinstance(member, property | cached_property))
 
 

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Sequence
+from unicodedata import normalize
 
 import pyarrow.compute as pc
 from lancedb.expr import Expr, col, lit
 
+from lookalike.data.patients import key_mark, pseudonym
 from lookalike.data.tables.cells import column_key
 from lookalike.errors import LookalikeError, Message, some_of
 from lookalike.gallery.quantities import ORDERINGS, in_order, is_same_age
@@ -66,3 +68,15 @@ class Filters:
 def is_same(cell: str, value: str) -> bool:
     """Tables often store 45 as 45.0, but an id such as 007 is not 7."""
     return re.sub(r"\.0+$", "", cell.casefold()) == re.sub(r"\.0+$", "", value.casefold())
+
+
+def groups_named(name: str, known: set[str]) -> set[str]:
+    """A run may hold one patient both by the id and by its hash."""
+    found = {group for group in known if is_same(_composed(group), _composed(name))}
+    if name.strip() and any(map(key_mark, known)):
+        found |= known & {pseudonym(spelt(name.strip())) for spelt in (str, str.upper, str.lower)}
+    return found
+
+
+def _composed(name: str) -> str:
+    return normalize("NFC", " ".join(name.split()))

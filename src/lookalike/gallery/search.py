@@ -10,13 +10,12 @@ from lancedb.expr import col
 from PIL import Image
 
 from lookalike.data.images.pictures import Picture
-from lookalike.data.patients import key_mark, pseudonym
 from lookalike.data.views import Box
 from lookalike.errors import LookalikeError, Message
 from lookalike.explain.spread import Spread, spread_of
 from lookalike.gallery.case import Case
 from lookalike.gallery.familiarity import Familiarity
-from lookalike.gallery.filters import Filters
+from lookalike.gallery.filters import Filters, groups_named
 from lookalike.gallery.nearest import nearest_cases
 from lookalike.gallery.prediction import Answer
 from lookalike.gallery.store import Gallery
@@ -107,13 +106,7 @@ class Searcher:
         return [weight / sum(weights) for weight in weights]
 
     def groups_named(self, name: str | None) -> list[str]:
-        """A patient's own id finds its hashed form."""
-        if not name:
-            return []
-        found = self.filters.matching("group", "=", name.strip())
-        if not found and any(map(key_mark, self.filters.values("group"))):
-            return self.filters.matching("group", "=", pseudonym(name.strip()))
-        return found
+        return sorted(groups_named(name, set(self.filters.values("group")))) if name else []
 
     def _neighbours(
         self, vector: np.ndarray, options: SearchOptions, excluded: list[tuple[str, str]], label: str | None = None

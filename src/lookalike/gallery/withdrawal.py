@@ -5,14 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from unicodedata import normalize
 
 from lookalike.data.dataset import Sample
 from lookalike.data.images.files import absolute
 from lookalike.data.patients import key_mark, pseudonym
 from lookalike.errors import LookalikeError, some_of
 from lookalike.gallery.case import Case
-from lookalike.gallery.filters import is_same
+from lookalike.gallery.filters import groups_named
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ def find_withdrawal(
     images = [*samples, *(Sample(Path(case.path), group=case.group, digest=case.digest) for case in cases)]
     known_groups = {one.group for one in images}.union(begun.groups) - {""}
     known_paths = {str(one.path) for one in images}.union(skipped, begun.paths)
-    found_groups = {name: _groups_named(name, known_groups) for name in groups}
+    found_groups = {name: groups_named(name, known_groups) for name in groups}
     found_paths = _paths_named(paths, known_paths)
     _refuse_unknown(found_groups, found_paths, known_groups, known_paths)
 
@@ -54,14 +53,6 @@ def find_withdrawal(
         copies=sorted({str(one.path) for one in going}.difference(named, begun.paths).union(begun.copies)),
         splits=begun.splits | {str(one.path): one.split for one in going if one.split},
     )
-
-
-def _groups_named(name: str, known: set[str]) -> set[str]:
-    """A run may hold one patient both by the id and by its hash."""
-    found = {group for group in known if is_same(_composed(group), _composed(name))}
-    if name.strip() and any(map(key_mark, known)):
-        found |= known & {pseudonym(spelt(name.strip())) for spelt in (str, str.upper, str.lower)}
-    return found
 
 
 def _paths_named(paths: Sequence[str | Path], known: set[str]) -> dict[str, set[str]]:
@@ -103,7 +94,3 @@ def _with_copies(paths: set[str], digests: set[str], images: Sequence[Sample]) -
         going = found
         paths = paths | {str(one.path) for one in found}
         digests = digests | {key for one in found for key in (one.digest, one.duplicate_of) if key}
-
-
-def _composed(name: str) -> str:
-    return normalize("NFC", " ".join(name.split()))

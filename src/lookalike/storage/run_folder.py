@@ -47,8 +47,10 @@ class RunFolder:
         if not self.marker.exists():
             raise LookalikeError(f"{self.path} is not a run. Give a folder that `lookalike run` or `train` wrote.")
         facts = read_json(self.marker, "run")
-        if "without_names" not in facts and _hides_names(facts):
-            facts["partly_hidden"] = True  # By 0.1.0, which left names in some files.
+        if "without_names" not in facts:
+            facts["begun_by"] = "0.1.0"
+            if _hides_names(facts):
+                facts["partly_hidden"] = True  # That left names in some files.
         marks = facts.pop("without_names", {})
         warnings = [Message.worded(one, marks.get(one) or _before_names(one)) for one in facts.get("warnings", [])]
         return facts | {"warnings": warnings}

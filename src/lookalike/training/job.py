@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from lookalike.console import note
+from lookalike.console import note, warn
 from lookalike.data.cache.images import decode_dataset
-from lookalike.data.checks.inspection import Inspection
+from lookalike.data.checks.inspection import Inspection, inspect_dataset
 from lookalike.data.dataset import Dataset
 from lookalike.data.patients import with_known_groups
 from lookalike.data.run_data import require_images
@@ -60,7 +60,7 @@ class Job:
         if resuming and run.model.exists():
             # The data may still list withdrawn images, which must not be read again.
             if self.stands_alone and not run.read_facts().get("withdrawn"):
-                _refuse_changed_data(read_split(run.split), read_and_split(request, self.cache).dataset, run)
+                _data_as_begun(run, read_and_split(request, self.cache), self.cache)
             note(f"{run.path} is already trained.")
             self.process_group.broadcast(None)
             return
@@ -90,9 +90,9 @@ class Job:
         runtime = choose_runtime(request.hardware.device, request.hardware.precision)
         size_rule = ImageSizeRule(request, runtime)
         inspection = read_and_split(request, self.cache, size_rule)
-        dataset = inspection.dataset
         if resuming:
-            _refuse_changed_data(read_split(self.run.split), dataset, self.run)
+            inspection = _data_as_begun(self.run, inspection, self.cache)
+        dataset = inspection.dataset
         images = decode_dataset(dataset, size_rule.choose(inspection.sizes), self.cache)
         summary = DataSummary.of(dataset, inspection.sizes)
         plan = resolve(request, summary, runtime, time.monotonic() - self.started, self.evaluates, size_rule)
@@ -139,14 +139,23 @@ def _stored_request(run: RunFolder, overrides: Table) -> Config:
     require_images(run, read_split(run.split))
     asked, config = run.read_facts()["asked"], read_config(run.config)
     asked = {"data": config.table()["data"]} | asked  # A run that hides names has these only in its config.
+    if run.hides_names:  # It may have begun without the flag.
+        asked = layered(asked, {"data": {"hide_names": True}})
     refuse_other_settings(make_request(layered(asked, overrides)).table(), asked, config.table(), run.path)
     return config
 
 
-def _refuse_changed_data(before: Dataset, now: Dataset, run: RunFolder) -> None:
-    if before.samples != (samples := with_known_groups(now.samples, before.samples)):
-        changed = sorted({sample.path.name for sample in set(before.samples) ^ set(samples)})
+def _data_as_begun(run: RunFolder, now: Inspection, cache: Cache) -> Inspection:
+    """Refuses data that have changed."""
+    before = read_split(run.split).samples
+    has_other_files = {one.path for one in before} != {one.path for one in now.dataset.samples}
+    if has_other_files and run.read_facts().get("begun_by") == "0.1.0":
+        warn(f"0.1.0 took other files for images, or they have changed. Going on with those in {run.split}.")
+        now = inspect_dataset(Dataset(list(before)), now.window, cache)
+    if before != (samples := with_known_groups(now.dataset.samples, before)):
+        changed = sorted({sample.path.name for sample in set(before) ^ set(samples)})
         raise LookalikeError(
             f"The data have changed since {run.path} began: {some_of(changed) or 'their order'}. "
             "Restore them, or start anew with --overwrite."
         )
+    return now

@@ -222,7 +222,7 @@ def test_a_run_keeps_its_window_and_no_tag(archive, quick_flags, command, tmp_pa
     model = lookalike.load(run)
     model.index(archive)
     assert model.search(query, 1)[0]["similarity"] == pytest.approx(1, abs=1e-4)
-    assert len(model.search(query, 32, exclude_group="SECRET0")) == 30
+    assert [len(model.search(query, 32, exclude_group=one)) for one in ("SECRET0", "secret0")] == [30, 30]
     model.segment.train(steps=2, encoder="none", settings={"width": 4})
     masks = model.segment.predict(archive / "b", tmp_path / "masks")
     assert len({row["mask"] for row in masks}) == 16

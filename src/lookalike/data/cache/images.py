@@ -49,7 +49,7 @@ def read_images(wanted: Sequence[FileRecords], rows: np.ndarray) -> None:
         needed = count * sum(3 * math.prod(images.header(row)[0]) for row in first) / len(first)
         if not cache.make_room(needed):
             raise LookalikeError(
-                f"The decoded images need about {needed / 1e9:.1f} GB, more than fits in {cache.folder}. "
+                f"The decoded images need about {needed / 1e6:,.0f} MB, more than fits in {cache.folder}. "
                 "Free some space, or set --cache-dir or LOOKALIKE_CACHE_GB."
             )
     read_files(wanted, rest, "Reading images")
