@@ -57,7 +57,7 @@ def search_ms(run, *folders):
     vector = galleries[0].contents([galleries[0].cases()[0].id])[0].vectors[0]
     for turn, index in np.ndindex(times.shape):
         started = time.perf_counter()
-        nearest_cases(galleries[index], vector, 10, None, exact=False)
+        nearest_cases(galleries[index], vector, 10, None, None)
         times[turn, index] = 1000 * (time.perf_counter() - started)
     return np.median(times, axis=0)
 

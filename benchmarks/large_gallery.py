@@ -11,18 +11,24 @@ from pathlib import Path
 import numpy as np
 
 from lookalike.gallery.case import Case
-from lookalike.gallery.nearest import nearest_cases, update_index
+from lookalike.gallery.nearest import nearest_cases, probes_for, update_index
 from lookalike.gallery.store import Gallery
 from lookalike.models.encoder import Encoded
+from lookalike.models.subspaces import Subspaces
 
 DIM, QUERIES, BATCH = 128, 100, 100_000
+LOOKS = 1000
+SUBSPACES = Subspaces([DIM, DIM], [0.75, 0.25], has_appearance=True)
 
 
 def generated(count, clusters, rng):
-    """Unit vectors round random centres. Two of one cluster have a similarity of about 0.67."""
-    centres = rng.standard_normal((clusters, DIM), np.float32)
-    vectors = centres[rng.integers(clusters, size=count)] + 0.7 * rng.standard_normal((count, DIM), np.float32)
-    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+    """Each subspace lies round random centres of its own. Two of one cluster have a similarity of about 0.67 in it."""
+    parts = []
+    for weight, own in zip(SUBSPACES.weights, (clusters, LOOKS), strict=True):
+        centres = rng.standard_normal((own, DIM), np.float32)
+        vectors = centres[rng.integers(own, size=count)] + 0.7 * rng.standard_normal((count, DIM), np.float32)
+        parts.append(weight**0.5 * vectors / np.linalg.norm(vectors, axis=1, keepdims=True))
+    return np.hstack(parts)
 
 
 def main():
@@ -39,20 +45,21 @@ def main():
         for start in range(0, len(vectors), BATCH):
             cases = [Case(str(number)) for number in range(start, min(start + BATCH, len(vectors)))]
             gallery.put(cases, stored[start : start + BATCH], [b""] * len(cases))
-        update_index(gallery)
+        update_index(gallery, SUBSPACES)
         print(f"{len(gallery):,} cases indexed in {time.perf_counter() - started:.0f} s: {gallery.notes['index']}")
 
-        times, found = [], []
-        for query in queries:
-            started = time.perf_counter()
-            found.append([int(case.path) for case, _ in nearest_cases(gallery, query, 10, None, exact=False)])
-            times.append(1000 * (time.perf_counter() - started))
-    truths = [np.argpartition(-(vectors @ query), 10)[:10] for query in queries]
-    recall = np.mean([np.isin(truth, own).mean() for truth, own in zip(truths, found, strict=True)])
-    print(
-        f"{QUERIES} new queries: median {np.median(times):.1f} ms, "
-        f"95th percentile {np.percentile(times, 95):.1f} ms, recall {recall:.3f}"
-    )
+        for share in (None, 0, 0.5, 1):
+            times, recalls, probes = [], [], probes_for(gallery, share)
+            for query in queries * SUBSPACES.scales(SUBSPACES.shares(None, share)):
+                started = time.perf_counter()
+                found = [int(case.path) for case, _ in nearest_cases(gallery, query, 10, None, probes)]
+                times.append(1000 * (time.perf_counter() - started))
+                recalls.append(np.isin(np.argpartition(-(vectors @ query), 10)[:10], found).mean())
+            print(
+                f"{QUERIES} new queries at appearance {'default' if share is None else share}: median "
+                f"{np.median(times):.1f} ms, 95th percentile {np.percentile(times, 95):.1f} ms, "
+                f"recall {np.mean(recalls):.3f}"
+            )
 
 
 if __name__ == "__main__":

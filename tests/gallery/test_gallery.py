@@ -14,6 +14,7 @@ from lookalike.gallery.case import Case
 from lookalike.gallery.familiarity import Familiarity
 from lookalike.gallery.store import Gallery
 from lookalike.models.encoder import Encoded, Encoder
+from lookalike.models.subspaces import Subspaces
 from lookalike.storage.spreadsheet import read_csv
 
 ODD = 'it\'s "x" OR 1=1 --'
@@ -206,23 +207,28 @@ def test_one_in_twenty_ordinary_images_is_flagged():
     assert Familiarity.fit(fitted, ordinary).is_unfamiliar(new).mean() == pytest.approx(0.05, abs=0.012)
 
 
-def test_a_large_gallery_gets_an_index_whose_recall_is_true(tmp_path, monkeypatch):
+def test_a_large_gallery_gets_an_index_whose_recall_is_true_at_any_appearance(tmp_path, monkeypatch):
     monkeypatch.setattr(nearest, "FEWEST_CASES_FOR_AN_INDEX", 3000)
     monkeypatch.setattr(nearest, "_TEST_QUERIES", 20)
-    rng = np.random.default_rng(0)
-    vectors = rng.normal(size=(30, 16))[rng.integers(30, size=4020)] + 0.2 * rng.normal(size=(4020, 16))
-    vectors = (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float32)
+    rng, subspaces = np.random.default_rng(0), Subspaces([16, 8], [0.75, 0.25], has_appearance=True)
+    diagnoses = rng.normal(size=(30, 16))[rng.integers(30, size=4020)] + 0.2 * rng.normal(size=(4020, 16))
+    parts = zip((diagnoses, rng.normal(size=(4020, 8))), subspaces.weights, strict=True)
+    vectors = np.hstack([share**0.5 * own / np.linalg.norm(own, axis=1)[:, None] for own, share in parts])
+    vectors = vectors.astype(np.float32)
     stored = Encoded(vectors[:4000], vectors[:4000, :2].copy())
     gallery = Gallery.open_or_create(tmp_path, "model", stored)
     gallery.put([Case(str(n)) for n in range(4000)], stored, [b""] * 4000)
-    nearest.update_index(gallery)
-    assert gallery.notes["index"]["probes"]
-    hits = [
-        int(case.path) in np.argsort(-stored.vectors @ query)[:10]
-        for query in vectors[4000:]
-        for case, _ in nearest.nearest_cases(gallery, query, 10, None, exact=False)
-    ]
-    assert sum(hits) >= 0.98 * 200
+    nearest.update_index(gallery, subspaces)
+    assert nearest.probes_for(gallery, None) < nearest.probes_for(gallery, 1)
+    for share in (None, 0, 0.6, 1):
+        hits, probes = 0, nearest.probes_for(gallery, share)
+        assert probes
+        for query in vectors[4000:] * subspaces.scales(subspaces.shares(None, share)):
+            truth = stored.vectors @ query
+            for case, similarity in nearest.nearest_cases(gallery, query, 10, None, probes):
+                assert similarity == pytest.approx(truth[int(case.path)], abs=1e-5)
+                hits += int(case.path) in np.argsort(-truth)[:10]
+        assert hits >= 0.98 * 200
 
 
 def test_cluster_suggests_k_and_writes_a_sheet_for_each(own_run, tmp_path, command):

@@ -1,6 +1,7 @@
-"""The default method: its emphasis, its rules, and its falling back."""
+"""The default method: its emphasis and its rules."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,14 +9,17 @@ import torch
 from helpers import network_for, planned, summary
 
 import lookalike
+from lookalike.models.backbones import dinov2
+from lookalike.models.backbones.portable import Source
+from lookalike.models.devices import Runtime
 from lookalike.models.emphasis import Emphasis
 from lookalike.models.encoder import Encoder
 from lookalike.models.saving import load_network
+from lookalike.planning.plan import resolve_model
 from lookalike.planning.request import make_request
 from lookalike.planning.rules import budget, image_size
 from lookalike.planning.speed import Speeds
 from lookalike.storage.run_folder import RunFolder
-from lookalike.training import fallback
 
 
 def test_the_emphasis_in_a_worked_case():
@@ -35,33 +39,6 @@ def test_the_emphasis_is_stored_acts_and_is_explained_exactly(finished_run, pict
     assert [why.map_a.sum(), why.map_b.sum()] == pytest.approx([first @ second] * 2, abs=1e-4)
     network.trainable.emphasis = None
     assert np.abs(Encoder(network).embed_files(pictures[:1])[0] - first).max() > 1e-3
-
-
-def with_scores(monkeypatch, trained, untrained):
-    scores = iter([trained, untrained])
-    monkeypatch.setattr(fallback, "validation_score", lambda metrics: next(scores))
-
-
-@pytest.mark.usefixtures("undrawn_plots")
-def test_a_backbone_that_training_did_not_beat_is_kept(table, quick_flags, pictures, tmp_path, monkeypatch, command):
-    with_scores(monkeypatch, 0.5, 0.5)
-    outcome = command("run", table, "-o", tmp_path, "--on", "val", "--json", *quick_flags)
-    metrics, model = outcome.json(), lookalike.load(tmp_path)
-    for text in (outcome.err, *((tmp_path / name).read_text() for name in ("report.html", "model-card.md"))):
-        assert "did not beat the untrained backbone" in text
-    untrained = Encoder(load_network(tmp_path / "untrained")).embed_files(pictures[:2])
-    np.testing.assert_allclose(model.embed(pictures[:2]), untrained, atol=1e-5)
-    assert RunFolder(tmp_path).read_facts()["untrained"]["map_at_r"] == pytest.approx(metrics["map_at_r"], abs=0.05)
-    why = model.explain(*pictures[:2])
-    assert why.map_a.sum() + why.whole_a == pytest.approx(untrained[0] @ untrained[1], abs=1e-4)
-    assert why.map_a.std() > 0
-    model.segment.train(steps=2, encoder="none", settings={"width": 2})
-
-
-@pytest.mark.parametrize("method", ["auto", "adsl"])
-def test_a_better_training_is_kept_and_a_named_method_always(method, table, quick, tmp_path, monkeypatch):
-    with_scores(monkeypatch, *((0.6, 0.5) if method == "auto" else (0.1, 0.9)))
-    assert f"{method} on" in repr(lookalike.train(table, tmp_path, method=method, **quick))
 
 
 def test_which_method_is_the_default(table):
@@ -84,24 +61,68 @@ def test_the_embedding_grows_with_the_classes(classes, dim, tiny_dinov2):
     assert network_for(overrides, map(str, range(classes))).trainable.sizes == [dim]
 
 
+@pytest.fixture
+def small_vit(monkeypatch):
+    """DINOv2-S by its shape alone, on two cores with AVX2."""
+    config = {"hidden_size": 384, "num_hidden_layers": 12, "num_attention_heads": 6, "patch_size": 14}
+    source = Source(dinov2.architecture("small", config, {}), None)
+    monkeypatch.setattr(image_size, "choose_backbone", lambda request: ("small", source))
+    monkeypatch.setattr(image_size, "usual_speed", lambda runtime: 100e9)
+
+    def resolved(images, minutes, unseen=False, **more):
+        overrides = {"data": {"source": ".", "unseen_classes": unseen}, "budget": {"minutes": minutes}} | more
+        runtime = Runtime(torch.device("cpu"), "float32")
+        return resolve_model(make_request(overrides), summary(train=images - 10), runtime).config
+
+    return resolved
+
+
+def test_more_time_buys_pixels_depth_and_live_views_up_to_the_whole_backbone(small_vit):
+    configs = [small_vit(10_000, minutes) for minutes in (5, 14, 60, 1200)]
+    assert [config.views.image_size[0] for config in configs] == [84, 126, 140, 224]
+    assert [config.backbone.frozen for config in configs] == [7, 7, 4, 0]
+    assert [config.budget.live_views for config in configs] == [False, False, True, True]
+    assert [config.views.max_turn for config in configs] == [0, 0, 180, 180]
+    assert [config.optimiser.layer_decay for config in configs] == [1, 1, 0.8, 0.8]
+
+
+def test_what_is_asked_for_does_not_grow_and_new_classes_get_pixels(small_vit):
+    asked = small_vit(10_000, 1200, backbone={"frozen": 6}, views={"image_size": 56, "max_turn": 0})
+    assert (asked.backbone.frozen, asked.views.image_size, asked.views.max_turn) == (6, (56, 56), 0)
+    unseen = small_vit(1000, 14, unseen=True)
+    assert (unseen.views.image_size, unseen.backbone.frozen, unseen.objective["name"]) == ((224, 224), 11, "metric")
+
+
+def test_a_busy_machine_chooses_the_same_model(tiny_dinov2, monkeypatch):
+    plans = []
+    for seconds in (1e-5, 1):
+        monkeypatch.setattr("lookalike.planning.speed.seconds_of", lambda work, seconds=seconds: seconds)
+        plans.append(planned({"budget": {"minutes": 1}, "backbone": {"name": str(tiny_dinov2)}}, summary(train=5000)))
+    assert plans[0].costs != plans[1].costs
+    assert plans[0].network == plans[1].network
+
+
+def test_a_warm_cache_is_planned_as_one(table, tiny_dinov2, tmp_path, monkeypatch):
+    monkeypatch.setattr(budget, "measure_speeds", lambda *_, **__: Speeds(10, 0, 1e-6))
+    options = {"backbone": str(tiny_dinov2), "image_size": 28, "steps": 2, "minutes": 5, "method": "single"}
+    warned = []
+    for name in ("cold", "warm"):
+        lookalike.train(table, tmp_path / name, cache_dir=tmp_path / "cache", **options)
+        warned.append(any("minutes are too few" in one for one in RunFolder(tmp_path / name).read_facts()["warnings"]))
+    assert warned == [True, False]
+
+
+def test_flips_and_turns_follow_the_data(tiny_dinov2):
+    overrides = {"budget": {"minutes": 60}, "backbone": {"name": str(tiny_dinov2)}}
+    upright = replace(summary(), flips=(True, False))
+    views = planned(overrides, upright).config.views
+    assert (views.horizontal_flip, views.vertical_flip, views.max_turn) == (True, False, 10)
+    assert planned(overrides | {"views": {"vertical_flip": True}}, upright).config.views.vertical_flip
+
+
 @pytest.mark.parametrize(
-    ("images", "minutes", "unseen", "side"),
-    [(1000, 14, False, 140), (18_000, 14, False, 112), (20_000, 60, False, 140), (1000, 14, True, 224)],
-)
-def test_the_image_size_follows_the_data_and_the_time(images, minutes, unseen, side, tiny_dinov2, monkeypatch):
-    def speeds(network, runtime):
-        return Speeds(0.035 * network.views.height * network.views.width / 140**2, 0, 0)
-
-    monkeypatch.setattr(image_size, "measure_speeds", speeds)
-    data = {"source": ".", "unseen_classes": unseen}
-    overrides = {"data": data, "budget": {"minutes": minutes}, "backbone": {"name": str(tiny_dinov2)}}
-    config = planned(overrides, summary(train=images - 10)).config
-    assert config.views.image_size == (side, side)
-    assert config.objective["name"] == ("metric" if unseen else "proxy")
-
-
-@pytest.mark.parametrize(
-    ("method", "validation_seconds", "rounds"), [("adsl", 1, 40), ("adsl", 2.4, 25), ("adsl", 10, 12), ("auto", 10, 8)]
+    ("method", "validation_seconds", "rounds"),
+    [("adsl", 1, 40), ("adsl", 2.4, 25), ("adsl", 10, 12), ("auto", 1, 8), ("auto", 10, 4)],
 )
 def test_a_slow_validation_gets_fewer_rounds(method, validation_seconds, rounds, tiny_dinov2, monkeypatch):
     speeds = Speeds(0.001, (validation_seconds - 0.2) / 1000, 0.002)

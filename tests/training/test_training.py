@@ -10,7 +10,7 @@ import lookalike
 from lookalike.data.cache.images import ImageCache
 from lookalike.data.split_file import read_split
 from lookalike.models.devices import choose_runtime
-from lookalike.models.feature_cache import FeatureCache, extra_views, plain_views
+from lookalike.models.feature_cache import FeatureCache, plain_views
 from lookalike.models.saving import load_network
 from lookalike.objectives.proxy import ProxyObjective
 from lookalike.storage.cache import Cache
@@ -149,13 +149,6 @@ def test_cached_features_are_those_computed_live_and_are_computed_once(finished_
     assert inputs.missing(plain_views(rows)) == 0
     network.frozen.forward = None
     torch.testing.assert_close(inputs.evaluation(rows[::-1]), live.flip(0))
-
-
-def test_extra_views_go_to_the_most_drawn_images_and_extend_each_other():
-    rows, rates = np.array([10, 11, 12]), np.array([0.7, 0.2, 0.1])
-    views = extra_views(rows, rates, 17)
-    assert np.bincount([row for row, _ in views])[10:].tolist() == [13, 3, 1]
-    assert extra_views(rows, rates, 40)[:17].tolist() == views.tolist()
 
 
 def test_training_and_loading_leave_the_callers_random_numbers_alone(table, quick, tmp_path):

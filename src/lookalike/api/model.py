@@ -38,18 +38,26 @@ class Model:
     @property
     def subspace_sizes(self) -> list[int]:
         """The subspaces lie side by side in an embedding, in this order."""
-        return list(self._network.trainable.sizes)
+        return self._network.subspaces.sizes
 
-    def embed(self, paths: Iterable[AnyPath] | AnyPath) -> np.ndarray:
+    @property
+    def subspace_names(self) -> list[str]:
+        """In the same order. By default `diagnosis`, which tells the classes apart, and `appearance`."""
+        return self._network.subspaces.names
+
+    def embed(self, paths: Iterable[AnyPath] | AnyPath, appearance: float | None = None) -> np.ndarray:
         """Turn images into vectors of unit length, so that a dot product is a similarity.
 
         Args:
             paths: One image file, or several.
+            appearance: The share of the similarity, 0 to 1, that is looks and not diagnosis; by default the model's.
 
         Returns:
             float32 (N, D), one row for each image, in their order.
         """
-        return self._encoder.embed_files(_paths(paths))
+        subspaces = self._network.subspaces
+        scales = np.sqrt(subspaces.scales(subspaces.shares(appearance=appearance)))
+        return self._encoder.embed_files(_paths(paths)) * scales
 
     def predict(self, images: Iterable[AnyPath] | AnyPath, *, level: float = DEFAULT_LEVEL) -> Answer:
         """Give each class a probability that is calibrated on validation, and name those that cannot be ruled out.
@@ -63,7 +71,15 @@ class Model:
         """
         return self._predictor.answer(self._encoder.encode_all(_paths(images)), level)
 
-    def explain(self, a: AnyPath, b: AnyPath, *, out: AnyPath | None = None, overwrite: bool = False) -> Explanation:
+    def explain(
+        self,
+        a: AnyPath,
+        b: AnyPath,
+        *,
+        out: AnyPath | None = None,
+        overwrite: bool = False,
+        appearance: float | None = None,
+    ) -> Explanation:
         """Show why two images are alike.
 
         Args:
@@ -71,13 +87,14 @@ class Model:
             b: The one to compare it with.
             out: Also draw the maps, to this `.png`, `.jpg`, `.pdf` or `.svg` file.
             overwrite: Replace an existing `out`.
+            appearance: The share of the similarity that is looks, as in `search`.
 
         Returns:
             The similarity, and the shares of it that each subspace and each region has.
         """
         first, second = _paths([a, b])
         return explain_files(
-            self._encoder, first, second, _paths(out)[0] if out else None, overwrite, self._run.hides_names
+            self._encoder, first, second, _paths(out)[0] if out else None, overwrite, self._run.hides_names, appearance
         )
 
     def index(
@@ -164,6 +181,7 @@ class Model:
         exclude_group: str | int | None = None,
         one_per_group: bool = False,
         weights: Iterable[float] | None = None,
+        appearance: float | None = None,
         box: Iterable[float] | None = None,
         exact: bool = False,
         exclude_own_group: bool = False,
@@ -181,7 +199,8 @@ class Model:
                 `"age>=50"`.
             exclude_group: Leave out this patient or lesion.
             one_per_group: Give only the nearest image of each group.
-            weights: How much each subspace counts, such as `[1, 0, 2]`.
+            weights: How much each subspace counts, such as `[1, 0, 2]`. Appearance's weight may be left out.
+            appearance: The share of the similarity, 0 to 1, that is looks and not diagnosis; by default the model's.
             box: Search by this part of the query: left, top, right and bottom, in pixels or as fractions up to 1.
             exact: Do not use the approximate index of a large gallery.
             exclude_own_group: Where a query is one of the gallery's images, leave it out together with its group.
@@ -205,6 +224,7 @@ class Model:
             exclude_group=None if exclude_group is None else str(exclude_group),
             one_per_group=one_per_group,
             weights=None if weights is None else list(weights),
+            appearance=appearance,
             box=None if box is None else list(box),
             exact=exact,
             exclude_own_group=exclude_own_group,

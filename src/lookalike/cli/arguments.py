@@ -18,6 +18,9 @@ Run = Annotated[Path, Parameter(help="A run's folder.")]
 Out = Annotated[Path, Parameter(name=["--out", "-o"], help="Where to write.")]
 On = Annotated[Split, Parameter(help="The split to score. Choose settings on val, and score test once.")]
 Level = Annotated[float, Parameter(help="How often the differential holds the true class, for each class.")]
+Appearance = Annotated[
+    float | None, Parameter(help="The share of the similarity, 0 to 1, that is looks and not diagnosis.")
+]
 Json = Annotated[bool, Parameter(name="--json", negative="", help="Print the result as JSON.")]
 Overwrite = Annotated[bool, Parameter(negative="", help="Replace an existing output.")]
 Device = Annotated[str | None, Parameter(help="cpu, cuda or mps; by default the best that is present.")]

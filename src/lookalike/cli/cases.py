@@ -73,6 +73,7 @@ def search(
     where: Texts = None,
     exclude_group: str | None = None,
     one_per_group: Flag = False,
+    appearance: arg.Appearance = None,
     weights: str | None = None,
     box: str | None = None,
     exact: Flag = False,
@@ -119,6 +120,7 @@ def search(
         where=where or (),
         exclude_group=exclude_group,
         one_per_group=one_per_group,
+        appearance=appearance,
         exact=exact,
         exclude_own_group=exclude_own_group,
         each_class=each_class,
@@ -151,6 +153,7 @@ def explain(
     out: Annotated[
         Path | None, Parameter(name=["--out", "-o"], help="The picture to write: .png, .jpg, .pdf or .svg.")
     ] = None,
+    appearance: arg.Appearance = None,
     overwrite: arg.Overwrite = False,
     device: arg.Device = None,
     plugins: arg.Plugins = None,
@@ -158,12 +161,14 @@ def explain(
 ) -> None:
     """Show why two images are alike, in shares that add up to their similarity."""
     arg.import_plugins(plugins)
-    why = lookalike.load(run, device=device).explain(a, b, out=out, overwrite=overwrite)
+    why = lookalike.load(run, device=device).explain(a, b, out=out, overwrite=overwrite, appearance=appearance)
     if json:
         print_json(why.as_json())
     else:
-        shares = ", ".join(f"{share:.4f}" for share in why.subspaces)
-        print(f"Similarity {why.similarity:.4f}." + (f" The subspaces add {shares}." if len(why.subspaces) > 1 else ""))
+        shares = ", ".join(
+            f"{share:.4f} from {name}" for name, share in zip(why.subspace_names, why.subspaces, strict=True)
+        )
+        print(f"Similarity {why.similarity:.4f}" + (f": {shares}." if len(why.subspaces) > 1 else "."))
         print(f"The maps are in {out}" if out else "To see the maps, add -o why.png.")
 
 

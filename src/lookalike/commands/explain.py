@@ -14,12 +14,19 @@ from lookalike.storage.atomic import atomic_path
 
 
 def explain_files(
-    encoder: Encoder, a: Path, b: Path, out: Path | None = None, overwrite: bool = False, hide_names: bool = False
+    encoder: Encoder,
+    a: Path,
+    b: Path,
+    out: Path | None = None,
+    overwrite: bool = False,
+    hide_names: bool = False,
+    appearance: float | None = None,
 ) -> Explanation:
     """With `out`, also draw it there."""
     if out:
         check_picture_target(out, (a, b), overwrite)
-    why = explain(*(spread_of(encoder, read_picture(path, encoder.views).reduced) for path in (a, b)))
+    shares = encoder.network.subspaces.shares(appearance=appearance)
+    why = explain(*(spread_of(encoder, read_picture(path, encoder.views).reduced).weighted(shares) for path in (a, b)))
     if out:
         names = ["First image", "Second image"] if hide_names else [a.name, b.name]
         _draw(why, [read_whole(path, encoder.views.settings.window) for path in (a, b)], names, out)

@@ -9,7 +9,6 @@ from lookalike.commands.train import train
 from lookalike.console import warn
 from lookalike.data.synthetic import generate
 from lookalike.errors import LookalikeError
-from lookalike.evaluation.run_predictor import MOST_CLASSES, RunPredictor
 from lookalike.gallery.hard_links import NoHardLinks
 from lookalike.gallery.indexing import index_training_split
 from lookalike.metrics.summary import Metrics
@@ -34,15 +33,12 @@ def run(
     """Under `torchrun` only rank 0 goes on after the training, and the others return None."""
     if on == "val" and overrides_of(flags_of(data, options, settings), options.config).get("budget", {}).get("refit"):
         raise LookalikeError("--refit trains on the validation split, so it cannot be scored --on val. Choose one.")
-    folder = train(data, out, options, settings, started, evaluates=True)
+    folder = train(data, out, options, settings, started, evaluates_on=on)
     if is_worker():
         return None
     cache = Cache(options.cache_dir)
     metrics = evaluate(folder, on, cache, options.device)
     encoder, config = open_encoder(folder.path, options.device), read_config(folder.config)
-    if not config.data.unseen_classes and len(encoder.network.description.classes) <= MOST_CLASSES:
-        # Now, while the images are at hand.
-        RunPredictor(folder, encoder, options.cache_dir).load_or_fit()
     try:
         index_training_split(folder, encoder, config.data, cache)
     except NoHardLinks as error:

@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lookalike.data.checks.inspection import Inspection
+from lookalike.evaluation.findings import prepare_scoring
 from lookalike.planning.config import Config, read_config
-from lookalike.planning.options import TrainOptions, refuse_resume_with_overwrite
+from lookalike.planning.options import Split, TrainOptions, refuse_resume_with_overwrite
 from lookalike.planning.request import flags_of, overrides_of
 from lookalike.report.inspection.page import write_inspection
 from lookalike.report.run.card import write_card
@@ -25,7 +27,7 @@ def train(
     options: TrainOptions,
     settings: Mapping[str, Any] | None = None,
     started: float | None = None,
-    evaluates: bool = False,
+    evaluates_on: Split | None = None,
 ) -> RunFolder:
     """`started` is when the command began, by `time.monotonic`."""
     overrides = overrides_of(flags_of(data, options, settings), options.config)
@@ -40,7 +42,7 @@ def train(
                 write_inspection=_write_inspection,
                 write_card=write_card,
                 started=started or time.monotonic(),
-                evaluates=evaluates,
+                prepare_evaluation=partial(prepare_scoring, evaluates_on) if evaluates_on else None,
                 process_group=process_group,
             ).train(overrides, options.resume, options.overwrite)
         else:

@@ -35,8 +35,12 @@ class ViewSettings(Settings):
     window: Window | None = None
     evaluation: Literal["whole", "centre-crop"] = "whole"
     min_crop_area: float = Field(0.08, gt=0, le=1)
-    horizontal_flip: bool = True
-    vertical_flip: bool = True
+    horizontal_flip: bool | None = None
+    vertical_flip: bool | None = None
+    max_turn: float | None = Field(None, ge=0, le=180)
+    """In degrees, either way."""
+    colour_jitter: float | None = Field(None, ge=0, lt=1)
+    """The largest relative change of brightness, contrast and saturation."""
 
 
 class Views:
@@ -80,9 +84,9 @@ class Views:
     def training_box(self, width: int, height: int, rng: np.random.Generator) -> Box:
         """A flip swaps two sides."""
         left, top, right, bottom = self._random_box(width, height, rng)
-        if self.settings.horizontal_flip and rng.random() < 0.5:
+        if self.settings.horizontal_flip is not False and rng.random() < 0.5:
             left, right = right, left
-        if self.settings.vertical_flip and rng.random() < 0.5:
+        if self.settings.vertical_flip is not False and rng.random() < 0.5:
             top, bottom = bottom, top
         return left, top, right, bottom
 

@@ -3,19 +3,30 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from lookalike.console import warn
 from lookalike.data.cache.images import ImageCache
 from lookalike.data.checks.leaks import leaked_queries
 from lookalike.data.dataset import Dataset
-from lookalike.evaluation.protocols import Paired, evaluate_protocols, metrics_without, subspace_metrics
+from lookalike.errors import LookalikeError
+from lookalike.evaluation.protocols import (
+    Paired,
+    TrainingGallery,
+    evaluate_protocols,
+    metrics_without,
+    subspace_metrics,
+)
+from lookalike.evaluation.run_predictor import MOST_CLASSES, RunPredictor
+from lookalike.metrics.answers import answer_metrics
 from lookalike.metrics.retrieval import Embedded, Retrieval
 from lookalike.metrics.summary import Metrics
 from lookalike.models.building import build_untrained
 from lookalike.models.devices import choose_runtime
-from lookalike.models.encoder import Encoder
+from lookalike.models.encoder import Encoded, Encoder
 from lookalike.models.saving import load_network
 from lookalike.planning.config import Config
+from lookalike.planning.options import DEFAULT_LEVEL
 from lookalike.planning.rules.backbone import choose_backbone
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
@@ -51,20 +62,19 @@ def score_rows(
 ) -> Findings:
     """`split` is val or test for the run's own data, and otherwise "other"."""
     names, labels = np.unique(dataset.labels(), return_inverse=True)
-    groups, trainable, encoders = (
-        dataset.groups(),
-        encoder.network.trainable,
-        (encoder, _untrained(run, config, encoder)),
-    )
+    groups, untrained = dataset.groups(), _untrained(run, config, encoder.runtime.device)
 
-    def paired(rows: np.ndarray) -> Paired:
-        vectors = (one.encode_rows(images, rows, cache).vectors for one in encoders)
-        return Paired(*(Embedded(own, labels[rows], groups[rows]) for own in vectors))
+    def embedded(one: Encoder, rows: np.ndarray) -> Embedded:
+        return Embedded(one.encode_rows(images, rows, cache).vectors, labels[rows], groups[rows])
 
-    queries = paired(rows)
-    training = None if split == "other" or config.data.unseen_classes else paired(dataset.rows("train"))
+    queries, training = Paired(embedded(encoder, rows), embedded(untrained, rows)), None
+    if split != "other" and not config.data.unseen_classes:
+        train, some = dataset.rows("train"), _baseline_gallery(config, dataset)
+        training = TrainingGallery(embedded(encoder, train), embedded(untrained, some), np.isin(train, some))
     metrics, summary = evaluate_protocols(queries, training, names.tolist())
-    metrics |= {"split": split, "subspaces": subspace_metrics(queries.model, trainable.sizes, trainable.weights)}
+    metrics |= {"split": split, "subspaces": subspace_metrics(queries.model, encoder.network.subspaces)}
+    if training and len(encoder.network.description.classes) <= MOST_CLASSES:
+        metrics |= _score_answers(run, encoder, encoder.encode_rows(images, rows, cache), dataset.labels()[rows], cache)
     if split != "other":
         _add_leaks(metrics, queries, leaked_queries(dataset, split), names.tolist())
     facts = run.read_facts()
@@ -84,12 +94,44 @@ def score_rows(
     )
 
 
-def _untrained(run: RunFolder, config: Config, beside: Encoder) -> Encoder:
+def prepare_scoring(
+    on: str, run: RunFolder, config: Config, dataset: Dataset, images: ImageCache, cache: Cache
+) -> None:
+    """Put into the cache all that scoring a split and filling the gallery need, but for the trained stages' part."""
+    untrained, rows = _untrained(run, config, choose_runtime(config.hardware.device).device), dataset.rows(on)
+    untrained.cached_features(images, np.arange(len(dataset)) if on == "test" else _without_test(dataset), cache)
+    if not config.data.unseen_classes:
+        rows = np.union1d(rows, _baseline_gallery(config, dataset))
+    untrained.encode_rows(images, rows, cache)
+
+
+def _without_test(dataset: Dataset) -> np.ndarray:
+    return np.union1d(dataset.rows("train"), dataset.rows("val"))
+
+
+def _baseline_gallery(config: Config, dataset: Dataset) -> np.ndarray:
+    """Rows of the training split. Chosen by content, so that a new image changes at most one of them."""
+    rows = dataset.rows("train")
+    order = np.argsort([dataset.samples[row].digest for row in rows], kind="stable")
+    return np.sort(rows[order[: config.budget.baseline_gallery or None]])
+
+
+def _score_answers(run: RunFolder, encoder: Encoder, encoded: Encoded, labels: np.ndarray, cache: Cache) -> Metrics:
+    classes = encoder.network.description.classes
+    try:
+        answer = RunPredictor(run, encoder, cache.folder).load_or_fit().answer(encoded, classes, DEFAULT_LEVEL)
+    except LookalikeError as error:
+        warn(f"The answers of `predict` are not scored. {error}")
+        return {}
+    return answer_metrics(answer.probabilities, answer.predicted, answer.differential, labels, classes)
+
+
+def _untrained(run: RunFolder, config: Config, device: torch.device) -> Encoder:
     if run.untrained.exists():
         network = load_network(run.untrained)
     else:
         network = build_untrained(choose_backbone(config)[1], config.backbone, config.views, config.seed)
-    return Encoder(network.to(beside.runtime.device), choose_runtime(str(beside.runtime.device)).precision)
+    return Encoder(network.to(device), choose_runtime(str(device)).precision)
 
 
 def _add_leaks(metrics: Metrics, queries: Paired, leaked: np.ndarray, class_names: list[str]) -> None:

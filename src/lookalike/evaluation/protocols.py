@@ -8,6 +8,9 @@ import numpy as np
 from lookalike.metrics.retrieval import Embedded, always_commonest, retrieve
 from lookalike.metrics.scoring import metrics_of, summarise
 from lookalike.metrics.summary import Metrics, Summary
+from lookalike.models.subspaces import Subspaces
+
+_OF_A_SUBSPACE = ("recall_at_1", "balanced_recall_at_1", "same_group_recall_at_1", "nmi")
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,17 @@ class Paired:
     untrained: Embedded
 
 
-def evaluate_protocols(queries: Paired, gallery: Paired | None, class_names: Sequence[str]) -> tuple[Metrics, Summary]:
+@dataclass(frozen=True)
+class TrainingGallery:
+    model: Embedded
+    untrained: Embedded
+    in_baseline: np.ndarray
+    """Which of the model's images the untrained backbone has embedded too."""
+
+
+def evaluate_protocols(
+    queries: Paired, gallery: TrainingGallery | None, class_names: Sequence[str]
+) -> tuple[Metrics, Summary]:
     """The metrics, and the model's summary under the first protocol."""
     own = summarise(queries.model)
     ungrouped = replace(queries.model, groups=np.arange(len(queries.model)))
@@ -38,8 +51,14 @@ def evaluate_protocols(queries: Paired, gallery: Paired | None, class_names: Seq
             "untrained": retrieve(queries.untrained, gallery.untrained),
             "commonest_class": always_commonest(queries.model, gallery.model, found),
         }
+        sizes = {"untrained": len(gallery.untrained), "model_on_same_gallery": len(gallery.untrained)}
+        if not gallery.in_baseline.all():
+            systems["model_on_same_gallery"] = retrieve(queries.model, gallery.model[gallery.in_baseline])
         protocols["against_training"] = {
-            name: Summary(queries.model, retrieval).metrics(class_names) for name, retrieval in systems.items()
+            name: Summary(queries.model, retrieval).metrics(class_names)
+            | {"gallery": sizes.get(name, len(gallery.model))}
+            for name, retrieval in systems.items()
+            if retrieval.scored.any()
         }
     return within["model"] | {"protocols": protocols}, own
 
@@ -52,13 +71,11 @@ def metrics_without(queries: Paired, leaked: np.ndarray, class_names: Sequence[s
     return evaluate_protocols(rest, None, class_names)[0]["protocols"]["against_each_other"]
 
 
-def subspace_metrics(queries: Embedded, sizes: list[int], weights: list[float]) -> list[Metrics]:
-    """How well each subspace retrieves alone."""
-    metrics = []
-    for part, weight in zip(np.split(queries.vectors, np.cumsum(sizes)[:-1], axis=1), weights, strict=True):
-        alone = replace(queries, vectors=part / weight**0.5)
-        means = Summary(alone, retrieve(alone, alone)).means()
-        metrics.append(
-            {"size": part.shape[1], "weight": weight} | {k: means[k] for k in ("recall_at_1", "balanced_recall_at_1")}
-        )
+def subspace_metrics(queries: Embedded, subspaces: Subspaces) -> list[Metrics]:
+    """How well each subspace does alone."""
+    metrics, parts = [], np.split(queries.vectors, np.cumsum(subspaces.sizes)[:-1], axis=1)
+    for part, name, weight in zip(parts, subspaces.names, subspaces.weights, strict=True):
+        means = summarise(replace(queries, vectors=part / weight**0.5)).means()
+        own = {key: means[key] for key in _OF_A_SUBSPACE if key in means}
+        metrics.append({"name": name, "size": part.shape[1], "weight": weight} | own)
     return metrics

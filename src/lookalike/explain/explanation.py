@@ -1,6 +1,6 @@
 """The similarity of two images, taken apart."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ class Explanation:
         box_a: The part of `a` that its map covers, as fractions: left, top, right, bottom.
         box_b: The same for `b`.
         pairs: The strongest matching regions, best first, none used twice: boxes `a` and `b`, and their `share`.
+        subspace_names: What each subspace stands for, such as `diagnosis` and `appearance`.
     """
 
     similarity: float
@@ -36,6 +37,7 @@ class Explanation:
     box_a: Box
     box_b: Box
     pairs: list[dict[str, Any]]
+    subspace_names: list[str] = field(default_factory=list)
 
     def as_json(self) -> dict[str, Any]:
         """The explanation as `lookalike explain --json` prints it.
@@ -43,7 +45,7 @@ class Explanation:
         Returns:
             The attributes by name, with arrays as nested lists.
         """
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        values = {one.name: getattr(self, one.name) for one in fields(self)}
         return {name: value.tolist() if isinstance(value, np.ndarray) else value for name, value in values.items()}
 
 
@@ -59,6 +61,7 @@ def explain(a: Spread, b: Spread) -> Explanation:
         box_a=a.box,
         box_b=b.box,
         pairs=_strongest_pairs(a, b),
+        subspace_names=a.subspaces.names,
     )
 
 

@@ -12,7 +12,9 @@ from lookalike.errors import LookalikeError, Message
 from lookalike.explain.class_token import patches_in_class_token
 from lookalike.models.devices import without_tf32
 from lookalike.models.encoder import Encoder
-from lookalike.models.trainable_stages import PATCH_SCALE_BESIDE_CLASS_TOKEN, TrainableStages
+from lookalike.models.network import Network
+from lookalike.models.subspaces import Subspaces
+from lookalike.models.trainable_stages import PATCH_SCALE_BESIDE_CLASS_TOKEN
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Spread:
     """(h, w, D): what each position adds to the embedding."""
     whole: np.ndarray
     """(D,): what a class token adds that has no place in the image."""
-    sizes: list[int]
+    subspaces: Subspaces
     box: Box
     """The part of the image that the positions cover, as fractions: left, top, right, bottom."""
 
@@ -31,12 +33,12 @@ class Spread:
 
     def by_subspace(self, values: np.ndarray) -> np.ndarray:
         """Sum the last axis from D to K."""
-        return np.add.reduceat(values, np.cumsum([0, *self.sizes[:-1]]), axis=-1)
+        return np.add.reduceat(values, np.cumsum([0, *self.subspaces.sizes[:-1]]), axis=-1)
 
     def weighted(self, weights: list[float]) -> "Spread":
         """Scaled so that each subspace has that share of the vector's squared length."""
         squares = np.maximum(self.by_subspace(self.vector**2), 1e-24)
-        scales = np.repeat(np.sqrt(np.array(weights) / squares), self.sizes).astype(np.float32)
+        scales = np.repeat(np.sqrt(np.array(weights) / squares), self.subspaces.sizes).astype(np.float32)
         return replace(self, parts=self.parts * scales, whole=self.whole * scales)
 
     def within(self, region: Box) -> "Spread":
@@ -54,19 +56,20 @@ class Spread:
 
 
 def spread_of(encoder: Encoder, reduced: Image.Image, frozen_features: Tensor | None = None) -> Spread:
-    trainable = encoder.network.trainable
+    subspaces = encoder.network.subspaces
     features = encoder.frozen_features([reduced]) if frozen_features is None else frozen_features
     with encoder.runtime.autocast():
-        parts, whole = raw_parts(trainable, features)
+        parts, whole = raw_parts(encoder.network, features)
     left, top, right, bottom = encoder.views.evaluation_box(*reduced.size)
     box = left / reduced.width, top / reduced.height, right / reduced.width, bottom / reduced.height
-    return Spread(parts[0].cpu().numpy(), whole[0].cpu().numpy(), trainable.sizes, box).weighted(trainable.weights)
+    return Spread(parts[0].cpu().numpy(), whole[0].cpu().numpy(), subspaces, box).weighted(subspaces.weights)
 
 
 @torch.no_grad()
 @without_tf32()
-def raw_parts(trainable: TrainableStages, inputs: Tensor) -> tuple[Tensor, Tensor]:
+def raw_parts(network: Network, inputs: Tensor) -> tuple[Tensor, Tensor]:
     """(B, h, w, D) and (B, D), which sum to the embedding before its normalisation."""
+    trainable = network.trainable
     features = trainable.features(inputs)
     parts = trainable.head.spread(features)
     whole = torch.zeros_like(parts[:, 0])
@@ -78,4 +81,9 @@ def raw_parts(trainable: TrainableStages, inputs: Tensor) -> tuple[Tensor, Tenso
         shares = torch.cat([whole[:, None], parts], dim=1).float()
         shares = trainable.emphasis(shares, shares.sum(dim=1))
         whole, parts = shares[:, 0], shares[:, 1:]
+    if network.appearance is not None:
+        looks = network.appearance.spread(
+            network.middle_positions(inputs, features), trainable.head(features).attention
+        )
+        parts, whole = torch.cat([parts, looks], dim=2), torch.cat([whole, torch.zeros_like(looks[:, 0])], dim=1)
     return parts.unflatten(1, features.shape), whole

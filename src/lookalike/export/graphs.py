@@ -21,7 +21,8 @@ class Graph:
 
 
 def graph_of_network(network: Network) -> Graph:
-    subspaces = {"sizes": network.trainable.sizes, "weights": network.trainable.weights}
+    own = network.subspaces
+    subspaces = {"sizes": own.sizes, "weights": own.weights, "names": own.names}
     facts = {"subspaces": subspaces, "classes": network.description.classes}
     return Graph(_Embedding(network), network.views, ["embedding", "attention"], facts)
 
@@ -36,12 +37,12 @@ class _Embedding(nn.Module):
         self.network = network
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        trainable = self.network.trainable
-        features = trainable.features(self.network.frozen(pixels))
-        output = trainable.pool(features)
+        inputs = self.network.frozen(pixels)
+        features = self.network.trainable.features(inputs)
+        output = self.network.pool(inputs, features)
         # A head without attention weighs all positions alike.
         attention = torch.ones_like(features.grid[:, :1]) if output.attention is None else output.attention
-        return output.joined(trainable.weights), attention
+        return output.joined(self.network.subspaces.weights), attention
 
 
 class _Probability(nn.Module):

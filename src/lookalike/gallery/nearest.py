@@ -11,25 +11,38 @@ from lancedb.index import IvfSq
 from lookalike.console import note
 from lookalike.gallery.case import Case
 from lookalike.gallery.store import Gallery, matrix, plain_errors
+from lookalike.models.subspaces import Subspaces
 
 FEWEST_CASES_FOR_AN_INDEX = 50_000
 _WANTED_RECALL, _TEST_QUERIES, _TEST_NEIGHBOURS = 0.995, 100, 10
 _FEWEST_PROBES, _REFINE_FACTOR = 8, 3
 _GROWTH_BEFORE_A_NEW_INDEX = 2
+_MEASURED_APPEARANCES = (0, 0.5, 0.75, 1)
 
 
 def nearest_cases(
-    gallery: Gallery, vector: np.ndarray, count: int, where: Expr | None, exact: bool
+    gallery: Gallery, vector: np.ndarray, count: int, where: Expr | None, probes: int | None
 ) -> list[tuple[Case, float]]:
-    index = None if exact else gallery.notes["index"]
-    rows = _search(gallery, vector, count, gallery.case_fields(), index and index["probes"], where)
+    """Exact without `probes`."""
+    rows, length = _search(gallery, vector, count, gallery.case_fields(), probes, where), float(np.linalg.norm(vector))
     return [
-        (case, 1 - distance)
+        (case, length * (1 - distance))
         for case, distance in zip(gallery.as_cases(rows), rows["_distance"].to_pylist(), strict=True)
     ]
 
 
-def update_index(gallery: Gallery) -> None:
+def probes_for(gallery: Gallery, appearance: float | None) -> int | None:
+    """How many partitions to search. A share between two measured ones gets the larger of their numbers."""
+    if not (index := gallery.notes["index"]):
+        return None
+    if appearance is None or not (measured := index.get("probes_by_appearance")):
+        return index["probes"]
+    below = [probes for share, probes in measured if share <= appearance][-1]
+    above = next(probes for share, probes in measured if share >= appearance)
+    return max(below, above) if below and above else None
+
+
+def update_index(gallery: Gallery, subspaces: Subspaces) -> None:
     count, index = len(gallery), gallery.notes["index"]
     if count < FEWEST_CASES_FOR_AN_INDEX:
         drop_index(gallery)
@@ -41,7 +54,13 @@ def update_index(gallery: Gallery) -> None:
         config = IvfSq("dot", index["partitions"], max_iterations=20, sample_rate=64)
         with plain_errors(gallery.folder):
             gallery.table.create_index("vector", config=config)
-    probes, recall = _enough_probes(gallery, index["partitions"])
+    queries, partitions = matrix(gallery.sample(["vector"], _TEST_QUERIES)["vector"]), index["partitions"]
+    probes, recall = _enough_probes(gallery, queries, partitions // 4)
+    if subspaces.has_appearance:
+        # The partitions follow the stored weights, so other shares need more. Even all are a quarter of the bytes.
+        moved = {share: queries * subspaces.scales(subspaces.shares(None, share)) for share in _MEASURED_APPEARANCES}
+        by_share = {share: _enough_probes(gallery, own, partitions)[0] for share, own in moved.items()}
+        index = index | {"probes_by_appearance": sorted((by_share | {subspaces.weights[-1]: probes}).items())}
     gallery.write_notes(index=index | {"probes": probes, "recall": recall})
     if probes:
         note(f"The index finds {recall:.1%} of the ten nearest cases for about {_TEST_QUERIES} of its own.")
@@ -56,9 +75,8 @@ def drop_index(gallery: Gallery) -> None:
             gallery.table.drop_index(index.name)
 
 
-def _enough_probes(gallery: Gallery, partitions: int) -> tuple[int | None, float]:
-    """The fewest probes that reach the wanted recall; None if so many are needed that the index does not pay."""
-    queries = matrix(gallery.sample(["vector"], _TEST_QUERIES)["vector"])
+def _enough_probes(gallery: Gallery, queries: np.ndarray, most: int) -> tuple[int | None, float]:
+    """The fewest probes that reach the wanted recall, and that recall. None if the `most` that pay are too few."""
 
     def distances(probes: int | None) -> np.ndarray:
         # The first is the query itself, which is too easy to find. Distances are compared, since ids may tie.
@@ -70,17 +88,20 @@ def _enough_probes(gallery: Gallery, partitions: int) -> tuple[int | None, float
 
     farthest, probes = distances(None)[:, -1:], _FEWEST_PROBES
     while (recall := float((distances(probes) <= farthest + 1e-6).mean())) < _WANTED_RECALL:
-        probes *= 2
-        if probes > partitions / 4:
+        if probes >= most:
             return None, recall
+        probes = min(2 * probes, most)
     return probes, recall
 
 
 def _search(
     gallery: Gallery, vector: np.ndarray, count: int, fields: list[str], probes: int | None, where: Expr | None
 ) -> pa.Table:
+    """By the vector's direction, since the index quantises a query within the range of the stored values."""
+    direction = vector / (np.linalg.norm(vector) or 1)
+
     def rows() -> pa.Table:
-        query: Any = gallery.table.search(vector, vector_column_name="vector").distance_type("dot")
+        query: Any = gallery.table.search(direction, vector_column_name="vector").distance_type("dot")
         query = query.nprobes(probes).refine_factor(_REFINE_FACTOR) if probes else query.bypass_vector_index()
         if where is not None:
             query = query.where(where, prefilter=True)

@@ -1,6 +1,5 @@
 """Searching a gallery by an image, or a region of one."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from lookalike.explain.spread import Spread, spread_of
 from lookalike.gallery.case import Case
 from lookalike.gallery.familiarity import Familiarity
 from lookalike.gallery.filters import Filters, groups_named
-from lookalike.gallery.nearest import nearest_cases
+from lookalike.gallery.nearest import nearest_cases, probes_for
 from lookalike.gallery.prediction import Answer
 from lookalike.gallery.store import Gallery
 from lookalike.models.encoder import Encoded, Encoder
@@ -32,6 +31,7 @@ class SearchOptions:
     exclude_group: str | None = None
     one_per_group: bool = False
     weights: Sequence[float] | None = None
+    appearance: float | None = None
     box: Sequence[float] | None = None
     exact: bool = False
     exclude_own_group: bool = False
@@ -65,14 +65,14 @@ class Searcher:
         if options.k < 1:
             raise LookalikeError(f"k must be 1 or more, not {options.k}.")
         features, weights = self.encoder.frozen_features([reduced]), self.weights(options)
-        encoded, trainable = self.encoder.encode(features), self.encoder.network.trainable
+        encoded, subspaces = self.encoder.encode(features), self.encoder.network.subspaces
         if options.box:
             spread = spread_of(self.encoder, reduced, features).within(_as_fractions(options.box, size))
-            vector = spread.weighted(trainable.weights).vector
+            vector = spread.weighted(subspaces.weights).vector
         else:
             vector = encoded.vectors[0]
         # The stored vectors keep the model's weights, so the query makes the whole change.
-        vector = vector * np.repeat(np.divide(weights, trainable.weights), trainable.sizes).astype(np.float32)
+        vector = vector * subspaces.scales(weights)
 
         own = self.gallery.cases_with("digest", [query.digest]) if options.exclude_own_group else []
         excluded = [("group", group) for group in self.groups_named(options.exclude_group)]
@@ -97,13 +97,7 @@ class Searcher:
         )
 
     def weights(self, options: SearchOptions) -> list[float]:
-        own = self.encoder.network.trainable.weights
-        count, weights = len(own), options.weights or own
-        if len(weights) != count or min(weights) < 0 or not 0 < sum(weights) < math.inf:
-            raise LookalikeError(
-                Message(f"The weights must be {count} numbers, one for each subspace, none negative and not all 0.")
-            )
-        return [weight / sum(weights) for weight in weights]
+        return self.encoder.network.subspaces.shares(options.weights, options.appearance)
 
     def groups_named(self, name: str | None) -> list[str]:
         return sorted(groups_named(name, set(self.filters.values("group")))) if name else []
@@ -117,9 +111,10 @@ class Searcher:
         terms = [col(name) != value for name, value in excluded if value] + ([col("label") == label] if label else [])
         for term in terms:
             where = term if where is None else where & term
+        probes = None if exact else probes_for(self.gallery, options.appearance)
         wanted = count = min(options.k, len(self.gallery))
         while count:
-            found = nearest_cases(self.gallery, vector, count, where, exact)
+            found = nearest_cases(self.gallery, vector, count, where, probes)
             if not options.one_per_group:
                 return found
             firsts: dict[object, tuple[Case, float]] = {}

@@ -23,7 +23,7 @@ def build_index(gallery: Gallery, run: RunFolder, encoder: Encoder) -> None:
     notes, count = gallery.notes, len(gallery)
     is_due = notes["settled"] is None or notes.get("changed", count) > _CHANGED_SHARE * count
     if is_due or not (gallery.folder / FILE).exists():
-        update_index(gallery)
+        update_index(gallery, encoder.network.subspaces)
         gallery.compact()
         _calibrate(gallery, run, encoder)
         gallery.write_notes(settled=gallery.version, changed=0)

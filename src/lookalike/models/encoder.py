@@ -30,7 +30,7 @@ class Encoded:
     vectors: np.ndarray
     """(N, D), of unit length."""
     appearances: np.ndarray
-    """(N, C): the mean frozen feature. Training discards what does not tell the classes apart, and this keeps it."""
+    """(N, C): the plain mean of the frozen features, by which a probe predicts and unfamiliar images are told."""
 
     def __getitem__(self, rows: slice) -> "Encoded":
         return Encoded(self.vectors[rows], self.appearances[rows])
@@ -54,8 +54,8 @@ class Encoder:
     @cached_property
     def identity(self) -> str:
         """Equal for two networks that embed alike."""
-        views, trainable = self.views.settings, self.network.trainable
-        facts = views.image_size, views.evaluation, trainable.sizes, trainable.weights, *(views.window or ())
+        views, subspaces = self.views.settings, self.network.subspaces
+        facts = views.image_size, views.evaluation, subspaces.sizes, subspaces.weights, *(views.window or ())
         return fingerprint(self.network, *facts)
 
     @torch.no_grad()
@@ -68,7 +68,7 @@ class Encoder:
     @torch.no_grad()
     def output(self, frozen_features: Tensor) -> Output:
         with self.runtime.autocast():
-            return self.network.trainable.eval()(frozen_features)
+            return self.network.eval().output(frozen_features)
 
     def encode(self, frozen_features: Tensor) -> Encoded:
         output = self.output(frozen_features)
@@ -76,7 +76,7 @@ class Encoder:
             appearances = output.feature
         else:
             appearances = frozen_features.float().mean(dim=(2, 3) if frozen_features.ndim == 4 else 1)
-        return Encoded(output.joined(self.network.trainable.weights).cpu().numpy(), appearances.cpu().numpy())
+        return Encoded(output.joined(self.network.subspaces.weights).cpu().numpy(), appearances.cpu().numpy())
 
     def encode_images(self, images: Sequence[Image.Image]) -> Encoded:
         return self.encode(self.frozen_features(images))
@@ -90,7 +90,7 @@ class Encoder:
 
     def embed_files(self, paths: Sequence[Path], skipped: dict[str, str] | None = None) -> np.ndarray:
         """The vectors alone: (N, D)."""
-        none = np.empty((0, sum(self.network.trainable.sizes)), np.float32)
+        none = np.empty((0, sum(self.network.subspaces.sizes)), np.float32)
         return np.concatenate([none, *(batch.vectors for batch in self.encode_files(paths, skipped))])
 
     def encode_all(self, paths: Sequence[Path], skipped: dict[str, str] | None = None) -> Encoded:
@@ -127,4 +127,4 @@ class Encoder:
                 records.fill(records.gaps(_BATCHES_IN_A_FILE * features.batch_size), make)
             cache.make_room(0)
         table = np.stack([np.frombuffer(records.read(place), np.float32) for place in range(len(rows))])
-        return Encoded(*(part.copy() for part in np.hsplit(table, [sum(self.network.trainable.sizes)])))
+        return Encoded(*(part.copy() for part in np.hsplit(table, [sum(self.network.subspaces.sizes)])))

@@ -43,6 +43,8 @@ class FeatureCache:
         """A view's row and number, its part, and its place in that; sorted."""
         self._starts = np.zeros(len(images.digests) + 1, int)
         """Where each row's views begin in `_stored`."""
+        self._chances: np.ndarray | None = None
+        self._live = False
         self._shape = self._as_stored(self._compute(self._pixels.plain([0]))).shape[1:]
 
     @property
@@ -63,6 +65,11 @@ class FeatureCache:
         self._stored = stored[np.lexsort((stored[:, 1], stored[:, 0]))]
         self._starts = np.searchsorted(self._stored[:, 0], np.arange(len(self._starts)))
 
+    def draw_augmented(self, chances: np.ndarray | None, live: bool) -> None:
+        """`chances`, by row, are that `training` draws a stored augmented view; without them all a row's views are
+        alike. `live` makes every view anew."""
+        self._chances, self._live = chances, live
+
     def evaluation(self, rows: np.ndarray) -> Tensor:
         if self._counts(rows).all():
             firsts = self._stored[self._starts[rows]].tolist()
@@ -79,15 +86,21 @@ class FeatureCache:
     def training(self, rows: np.ndarray, rng: np.random.Generator, shard: slice = slice(None)) -> Tensor:
         """A random view of each of `rows[shard]`, which is the same whatever the shard."""
         own, draws = rows[shard], rng.integers(2**62, size=len(rows))[shard]
-        if self._counts(rows).all():
-            return self._read(self._starts[own] + draws % self._counts(own))
+        if self._counts(rows).all() and not self._live:
+            counts = self._counts(own)
+            places = draws % counts
+            if self._chances is not None:
+                places = np.where(draws < self._chances[own] * 2**62, 1 + draws % np.maximum(counts - 1, 1), 0)
+            return self._read(self._starts[own] + places)
         return self._compute(self._pixels.augmented(own.tolist(), list(map(np.random.default_rng, draws.tolist()))))
 
     def _counts(self, rows: np.ndarray) -> np.ndarray:
         return self._starts[rows + 1] - self._starts[rows]
 
     def _records(self, views: np.ndarray) -> Records:
-        settings = self.fingerprint, self.images.views.settings.model_dump(), str(self._dtype)
+        # Evaluation views are shared by runs that augment differently.
+        matter = None if views[:, 1].any() else {"image_size", "window", "evaluation"}
+        settings = self.fingerprint, self.images.views.settings.model_dump(include=matter), str(self._dtype)
         keys = (key_of(self.images.digests[row], int(number)) for row, number in zip(*views.T, strict=True))
         return Records(self._cache, "features", settings, keys)
 
@@ -165,15 +178,3 @@ class FeatureCache:
 
 def plain_views(rows: np.ndarray) -> np.ndarray:
     return np.column_stack([rows, np.zeros_like(rows)])
-
-
-def extra_views(rows: np.ndarray, draw_rates: np.ndarray, count: int) -> np.ndarray:
-    """Share `count` augmented views among the rows by how often each is drawn, so that rare classes get most.
-
-    This is Webster's apportionment. A larger count only extends the list, and so reuses the cache.
-    """
-    most = np.ceil(draw_rates * (count + 2 * len(rows))).astype(int) + 1
-    owners = np.repeat(np.arange(len(rows)), most)
-    numbers = np.arange(len(owners)) - np.repeat(np.cumsum(most) - most, most) + 1
-    order = np.argsort(-draw_rates[owners] / (numbers + 0.5), kind="stable")[:count]
-    return np.column_stack([rows[owners[order]], numbers[order]])

@@ -4,18 +4,21 @@ import copy
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import adaptive_avg_pool2d
 
 from lookalike.data.views import Views, ViewSettings
 from lookalike.errors import LookalikeError
+from lookalike.models.appearance import Appearance, AppearanceSettings
 from lookalike.models.backbones.building import BackboneSettings, unusable
-from lookalike.models.backbones.stages import Architecture, Stages
+from lookalike.models.backbones.stages import Architecture, ChannelsFirst, Stages
 from lookalike.models.branch import Branch
 from lookalike.models.emphasis import Emphasis
 from lookalike.models.feature_map import FeatureMap
 from lookalike.models.frozen_stages import FrozenStages
 from lookalike.models.heads import HEADS, Head, Pooled
+from lookalike.models.subspaces import Subspaces
 from lookalike.models.trainable_stages import Output, TrainableStages
-from lookalike.settings import FrozenTable, Settings
+from lookalike.settings import FrozenTable, Settings, updated
 
 
 class Description(Settings):
@@ -28,6 +31,8 @@ class Description(Settings):
     """The subspaces before any split."""
     grows: bool = False
     emphasises: bool = False
+    appearance: AppearanceSettings | None = None
+    """It is fitted once the training has ended."""
     classes: list[str]
     method: str
 
@@ -43,6 +48,7 @@ class Network(nn.Module):
         if cut and not stages.divisible:
             cut = len(layers)
         self.frozen = FrozenStages(description.architecture, layers[:cut])
+        self.is_divisible, self._has_channels_last = stages.divisible, isinstance(stages.finish, ChannelsFirst)
 
         channels = stages.channels[settings.stage - 1]
         branches = [
@@ -52,15 +58,59 @@ class Network(nn.Module):
         head = _build_head(description, (settings.neck or channels) * settings.copies)
         emphasis = Emphasis(len(description.classes), sum(head.sizes)) if description.emphasises else None
         self.trainable = TrainableStages(branches, head, channels if settings.class_token else 0, emphasis)
+        self.appearance = Appearance(description.appearance) if description.appearance else None
         self.to(memory_format=torch.channels_last).eval()
 
     @property
     def device(self) -> torch.device:
         return self.frozen.mean.device
 
+    @property
+    def subspaces(self) -> Subspaces:
+        sizes, weights = self.trainable.sizes, self.trainable.weights
+        if (appearance := self.description.appearance) is None:
+            return Subspaces(list(sizes), list(weights))
+        rest = [(1 - appearance.share) * weight for weight in weights]
+        return Subspaces([*sizes, appearance.dim], [*rest, appearance.share], has_appearance=True)
+
     def forward(self, pixels: Tensor) -> Output:
         """From uint8 (B, H, W, 3)."""
-        return self.trainable(self.frozen(pixels.to(self.device)))
+        return self.output(self.frozen(pixels.to(self.device)))
+
+    def output(self, frozen_features: Tensor) -> Output:
+        return self.pool(frozen_features, self.trainable.features(frozen_features))
+
+    def pool(self, frozen_features: Tensor, features: FeatureMap) -> Output:
+        trained = self.trainable.pool(features)
+        if self.appearance is None:
+            return trained
+        looks = self.appearance(self.middle_positions(frozen_features, features), trained.attention)
+        raw = torch.cat([trained.raw, looks], dim=1)
+        return Output.of(raw, self.subspaces.sizes, trained.feature, trained.attention)
+
+    def middle_positions(
+        self, frozen_features: Tensor, features: FeatureMap, tuned_layers: int | None = None
+    ) -> Tensor:
+        """(B, N, C), on the grid of `features`. They keep what training discards, since it tells no classes apart.
+
+        They are the frozen features after `tuned_layers` more, by default the appearance's. With neither, `features`.
+        """
+        if tuned_layers is None:
+            tuned_layers = self.appearance.settings.tuned_layers if self.appearance else 0
+        if self.frozen.is_empty and not tuned_layers:
+            return features.positions
+        middle = frozen_features
+        for layer in list(self.trainable.branches[0].get_submodule("layers").children())[:tuned_layers]:
+            middle = layer(middle)
+        if middle.ndim == 3:
+            return middle[:, -features.positions.shape[1] :]
+        if self._has_channels_last:
+            middle = middle.permute(0, 3, 1, 2)
+        return adaptive_avg_pool2d(middle.float(), features.shape).flatten(2).transpose(1, 2)
+
+    def add_appearance(self, appearance: Appearance) -> None:
+        self.appearance = appearance.to(self.device)
+        self.description = updated(self.description, appearance=appearance.settings)
 
     @torch.no_grad()
     def check_runs(self) -> None:

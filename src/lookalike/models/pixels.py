@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lookalike.data.cache.images import ImageCache
 from lookalike.models.devices import Resident, Runtime
+from lookalike.models.jitter import DRAWS, jittered
 from lookalike.models.resampling import cut_views
 
 
@@ -23,6 +24,13 @@ class Pixels:
         return self._runtime.send(np.stack([self._views.evaluation_view(self._images[row]) for row in rows]))
 
     def augmented(self, rows: Sequence[int], rngs: Sequence[np.random.Generator]) -> Tensor:
+        pixels, settings = self._cropped(rows, rngs), self._views.settings
+        if not (settings.max_turn or settings.colour_jitter):
+            return pixels
+        draws = np.array([rng.uniform(-1, 1, DRAWS) for rng in rngs], np.float32)
+        return jittered(pixels, self._runtime.send(draws), settings)
+
+    def _cropped(self, rows: Sequence[int], rngs: Sequence[np.random.Generator]) -> Tensor:
         views, send = self._views, self._runtime.send
         if not self._runtime.is_cuda:
             pairs = zip(rows, rngs, strict=True)

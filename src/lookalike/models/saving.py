@@ -20,7 +20,7 @@ from lookalike.storage.versions import read_json, write_json
 DESCRIPTION_FILE = "model.json"
 _WEIGHTS_FILE = "weights.safetensors"
 # A part of the network → its prefix in the file.
-_STORED_NAMES = {"frozen": "front", "trainable": "rest"}
+_STORED_NAMES = {"frozen": "front", "trainable": "rest", "appearance": "appearance"}
 
 
 def save_network(network: Network, folder: Path) -> None:
@@ -55,7 +55,7 @@ def load_network(folder: Path) -> Network:
 
 
 def _as_stored(network: Network) -> nn.Module:
-    return nn.ModuleDict({stored: network.get_submodule(name) for name, stored in _STORED_NAMES.items()})
+    return nn.ModuleDict({stored: getattr(network, name) for name, stored in _STORED_NAMES.items()})
 
 
 def open_encoder(path: str | Path, device: str | None) -> Encoder:

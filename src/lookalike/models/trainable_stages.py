@@ -58,6 +58,12 @@ class TrainableStages(nn.Module):
         """Those that were there before any training of ours."""
         return [p for branch in self.branches for p in branch.get_submodule("layers").parameters()]
 
+    def tuned_stages(self) -> list[list[nn.Parameter]]:
+        """The same by stage, from the first. A final norm counts as part of the last."""
+        copies = [list(branch.get_submodule("layers").children()) for branch in self.branches]
+        *stages, final = ([p for layer in own for p in layer.parameters()] for own in zip(*copies, strict=True))
+        return [*stages[:-1], [*(stages[-1] if stages else ()), *final]]
+
     def set_layout(self, sizes: list[int], weights: list[float] | None = None) -> None:
         self.head.sizes = list(sizes)
         self.weights = list(weights or [1 / len(sizes)] * len(sizes))

@@ -17,11 +17,21 @@ from lookalike.settings import FrozenTable, Settings, Table, merge, parse_settin
 from lookalike.storage.atomic import write_text
 from lookalike.storage.versions import FORMAT_VERSIONS, check_version
 
+# The settings that version 2 of the file added, at the values with which version 1 ran.
+SINCE_VERSION_2: Table = {
+    "views": {"max_turn": 0, "colour_jitter": 0},
+    "embedding": {"appearance": 0},
+    "optimiser": {"layer_decay": 1, "decay_norms_and_biases": True},
+    "budget": {"equal_chances": False, "live_views": False, "baseline_gallery": 0},
+}
+
 
 class EmbeddingSettings(Settings):
     dim: int | None = Field(None, ge=2, le=16384)
     subspaces: PositiveInt | None = None
-    """How many there are at the start. Left out, as many as the objective needs, or one."""
+    """How many trained ones there are at the start. Left out, as many as the objective needs, or one."""
+    appearance: float = Field(0.0, ge=0, lt=1)
+    """The share of the similarity that a further subspace for looks has. It takes half of `dim`, up to 128."""
 
 
 class OptimiserSettings(Settings):
@@ -29,7 +39,10 @@ class OptimiserSettings(Settings):
     rate: PositiveFloat = 1e-3
     backbone_rate: PositiveFloat | None = None
     """The rate of the backbone's own tuned layers."""
+    layer_decay: float | None = Field(None, gt=0, le=1)
+    """Each tuned stage learns at this share of the next one's rate."""
     weight_decay: float = Field(0.05, ge=0)
+    decay_norms_and_biases: bool = True
     course: Literal["constant", "cosine"] = "cosine"
     warm_up: float = Field(0.05, ge=0, lt=1)
     """As a share of the training, like `drop_at`."""
@@ -47,6 +60,12 @@ class BudgetSettings(Settings):
     """The steps of each round. A finished run records them, so that it can be repeated; they overrule all else."""
     extra_views: float | None = Field(None, ge=0, le=64)
     """Augmented views to cache, per training image."""
+    equal_chances: bool = False
+    """Give every class the same chance that a draw is one of those, so that being cropped gives no label away."""
+    live_views: bool | None = None
+    """Augment every draw anew, and pass it through the frozen stages."""
+    baseline_gallery: int = Field(0, ge=0)
+    """How many training images the untrained baseline is searched against; 0 for all."""
     refit: bool = False
 
     @property
@@ -101,5 +120,6 @@ def read_settings_file(path: Path) -> Table:
         raise LookalikeError(f"Cannot read the settings {path}: {error.strerror}. Check the path.") from error
     except ValueError as error:
         raise LookalikeError(f"{path} is not valid TOML: {error}.") from error
-    check_version("config", table.pop("format_version", 1), path)
-    return table
+    version = table.pop("format_version", None)  # A user's own file has none.
+    check_version("config", 1 if version is None else version, path)
+    return merge(SINCE_VERSION_2, table) if version == 1 else table

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lookalike.data.dataset import SPLITS, Dataset
+from lookalike.data.checks.inspection import Inspection
+from lookalike.data.dataset import SPLITS
+from lookalike.data.orientation import suitable_flips
 
 
 @dataclass(frozen=True)
@@ -17,11 +19,16 @@ class DataSummary:
     """Those of the training split."""
     sizes: np.ndarray
     """(N, 2): the images' widths and heights."""
+    flips: tuple[bool, bool] = True, True
+    """Whether horizontal and vertical flips suit the training images."""
 
     @classmethod
-    def of(cls, dataset: Dataset, sizes: np.ndarray) -> "DataSummary":
+    def of(cls, inspection: Inspection) -> "DataSummary":
+        dataset = inspection.dataset
         train, val, test = (dataset.rows(split) for split in SPLITS)
-        return cls(len(train), len(val), len(test), sorted(set(dataset.labels()[train].tolist())), sizes)
+        flips = suitable_flips(inspection.thumbnails[train], dataset.groups()[train])
+        classes = sorted(set(dataset.labels()[train].tolist()))
+        return cls(len(train), len(val), len(test), classes, inspection.sizes, flips)
 
     @property
     def images(self) -> int:

@@ -1,5 +1,6 @@
 """Resolving a request, a summary of the data and the hardware into one plan, which nothing later edits."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from lookalike.models.network import Description
 from lookalike.objectives.proxy import ProxyObjective
 from lookalike.planning.config import Config, HardwareSettings
 from lookalike.planning.data_summary import DataSummary
+from lookalike.planning.rules.augmentation import choose_augmentation
 from lookalike.planning.rules.backbone import choose_learning_rates, choose_stages
 from lookalike.planning.rules.budget import Costs, choose_budget
 from lookalike.planning.rules.embedding import choose_embedding
@@ -45,10 +47,15 @@ def resolve(
     seconds_spent: float = 0,
     evaluates: bool = False,
     size_rule: ImageSizeRule | None = None,
+    uncached_share: Callable[[Plan], float] = lambda plan: 1,
 ) -> Plan:
-    """`seconds_spent` of the command's minutes are gone, and if it `evaluates`, time is left for that."""
+    """`seconds_spent` of the command's minutes are gone, and if it `evaluates`, time is left for that.
+
+    `uncached_share` says what part of the images' frozen features is still to be computed.
+    """
     plan = resolve_model(request, data, runtime, size_rule)
-    budget, costs, warnings = choose_budget(request, plan.network, data, runtime, seconds_spent, evaluates)
+    cold = uncached_share(plan) if request.budget.is_timed else 1
+    budget, costs, warnings = choose_budget(plan.config, plan.network, data, runtime, seconds_spent, evaluates, cold)
     assert budget.rounds
     schedule = _with_options(request.schedule, choose_schedule_options(request, budget.rounds))
     config = updated(plan.config, budget=budget, schedule=schedule)
@@ -56,19 +63,22 @@ def resolve(
 
 
 def resolve_model(request: Config, data: DataSummary, runtime: Runtime, size_rule: ImageSizeRule | None = None) -> Plan:
-    """All but the budget and the schedule, which a comparison leaves to its cells. Pass a `size_rule` once asked."""
+    """All but the length and the schedule, which a comparison leaves to its cells. Pass a `size_rule` once asked."""
     size_rule = size_rule or ImageSizeRule(request, runtime)
-    (name, source), views = size_rule.backbone, size_rule.choose(data.sizes).settings
+    (name, source), effort = size_rule.backbone, size_rule.effort(len(data.sizes))
+    views = choose_augmentation(request, size_rule.choose(data.sizes).settings, data, effort)
+    live_views = effort.live_views if request.budget.live_views is None else request.budget.live_views
     objective = choose_objective_options(request, len(data.classes))
     embedding, sizes = choose_embedding(request, objective, len(data.classes))
-    backbone = choose_stages(request, name, source.architecture, views, len(sizes))
+    backbone = choose_stages(request, name, source.architecture, views, len(sizes), effort.tuned_share)
     config = updated(
         request,
         views=views,
         backbone=backbone,
         embedding=embedding,
         objective=_with_options(request.objective, objective),
-        optimiser=choose_learning_rates(request),
+        optimiser=choose_learning_rates(request, backbone),
+        budget=updated(request.budget, live_views=live_views),
         hardware=HardwareSettings(device=str(runtime.device), precision=runtime.precision),
     )
     network = Description(

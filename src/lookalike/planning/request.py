@@ -100,6 +100,8 @@ def _drop_conflicts(recipe: Table, overrides: Table) -> Table:
         recipe["objective"].pop("diversity", None)
     if SCHEDULES[str(schedule)].adds_subspaces or objective != recipe["objective"]["name"]:
         recipe.get("embedding", {}).pop("subspaces", None)
+    if "subspaces" in overrides.get("embedding", {}):
+        recipe.get("embedding", {}).pop("appearance", None)
     if objective != recipe["objective"]["name"] and "loss" in recipe["objective"] and _has_a_loss(str(objective)):
         recipe["objective"] = {"name": objective, "loss": recipe["objective"]["loss"]}
     return recipe

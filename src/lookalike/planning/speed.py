@@ -1,17 +1,24 @@
-"""Measuring how fast this machine runs a network, to fit a run into its minutes."""
+"""How fast this machine runs a network, as a rule and right now, to fit a run into its minutes."""
 
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from joblib import cpu_count
 from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
 
 from lookalike.models.devices import Runtime
 from lookalike.models.network import Network
 from lookalike.models.randomness import seeded
 
 _IMAGES, _MOST_CALLS, _SECONDS_TO_MEASURE = 16, 5, 0.6
+# Operations a second. A core with AVX2 was measured; the others are cautious guesses.
+_SPEED_OF_A_CORE, _SPEED_OF_ANOTHER_CORE = {"AVX2": 50e9, "AVX512": 60e9}, 30e9
+_SPEED_OF_A_GPU = {"bfloat16": 8e12, "float32": 2e12}
+# Small batches keep many cores only partly busy.
+_GAIN_FROM_CORES = 0.75
 
 
 @dataclass(frozen=True)
@@ -22,6 +29,28 @@ class Speeds:
     trainable: float
     training: float
     """Forward and backward through the trainable stages."""
+
+
+def usual_speed(runtime: Runtime) -> float:
+    """Floating-point operations a second, by the kind of hardware alone."""
+    if runtime.device.type != "cpu":
+        return _SPEED_OF_A_GPU[runtime.precision]
+    # joblib knows a container's quota, which PyTorch's number of threads ignores.
+    cores = min(torch.get_num_threads(), cpu_count())
+    speed = _SPEED_OF_A_CORE.get(torch.backends.cpu.get_cpu_capability(), _SPEED_OF_ANOTHER_CORE)
+    return speed * min(cores, 2 * (cores / 2) ** _GAIN_FROM_CORES)
+
+
+@torch.no_grad()
+def operations_by_layer(network: Network) -> list[int]:
+    """For one image, through a network with nothing frozen: the stem, each stage, and what follows them."""
+    views, counts = network.views, []
+    values = network.frozen(torch.zeros(1, views.height, views.width, 3, dtype=torch.uint8))
+    for layer in network.trainable.requires_grad_(False).branches[0].get_submodule("layers").children():
+        with FlopCounterMode(display=False) as counter:
+            values = layer(values)
+        counts.append(counter.get_total_flops())
+    return counts
 
 
 @seeded(0, "measuring")

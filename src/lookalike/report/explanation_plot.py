@@ -21,7 +21,7 @@ def explanation_plot(why: Explanation, images: list[Image.Image], names: list[st
     figure.suptitle(f"Similarity {why.similarity:.4f}", fontsize=14, fontweight="bold")
     if several:
         panels = figure.subplot_mosaic([["a", "b", "shares"], ["map a", "map b", "shares"]], width_ratios=[3, 3, 1.6])
-        _draw_shares(panels["shares"], why.subspaces)
+        _draw_shares(panels["shares"], why.subspaces, why.subspace_names)
     else:
         panels = figure.subplot_mosaic([["a", "b"], ["map a", "map b"]])
     maps = why.map_a.sum(axis=0), why.map_b.sum(axis=0)
@@ -58,11 +58,11 @@ def explanation_plot(why: Explanation, images: list[Image.Image], names: list[st
     return figure
 
 
-def _draw_shares(bars: Axes, shares: np.ndarray) -> None:
+def _draw_shares(bars: Axes, shares: np.ndarray, names: list[str]) -> None:
     count = len(shares)
     drawn = bars.barh(range(count), shares, color=[_FOR if share > 0 else _AGAINST for share in shares], height=0.5)
     bars.bar_label(drawn, fmt="%.4f", padding=3)
-    bars.set_yticks(range(count), [f"Subspace {number + 1}" for number in range(count)])
+    bars.set_yticks(range(count), [name.capitalize() for name in names])
     bars.set(title="Each subspace's share", ylim=(max(count, 8) - 0.5, -0.5))
     bars.margins(x=0.45)
 

@@ -15,11 +15,19 @@ METRIC_NAMES = {
     "nmi": "NMI",
     "f1": "F1",
 }
+_ANSWER_NAMES = {
+    "accuracy": "Accuracy, %",
+    "balanced_accuracy": "Balanced accuracy, %",
+    "auroc": "Macro AUROC, %",
+    "calibration_error": "Calibration error, %",
+    "differential_coverage": "True class in the differential, %",
+}
 SPLIT_NAMES = {"test": "test", "val": "validation", "other": "given"}
 _SYSTEMS = {
     "model": "Model",
     "untrained": "Untrained backbone",
     "commonest_class": "Always the commonest class",
+    "model_on_same_gallery": "Model",
     "own_group_allowed": "Model, own group allowed (inflated)",
 }
 
@@ -66,8 +74,24 @@ def protocol_tables(metrics: dict[str, Any]) -> list[TextTable]:
         counts = f"{systems['model']['queries']:,} queries"
         if left_out := systems["model"]["queries_left_out"]:
             counts += f"; {left_out:,} more had no classmate to find"
-        tables.append(TextTable(f"{titles[protocol]} ({counts})", ["%", *(_SYSTEMS[name] for name in systems)], rows))
-    return tables
+        tables.append(TextTable(f"{titles[protocol]} ({counts})", ["%", *_system_titles(systems)], rows))
+    return tables + _answer_tables(metrics, split)
+
+
+def _system_titles(systems: dict[str, Any]) -> list[str]:
+    whole = systems["model"].get("gallery")
+    return [
+        _SYSTEMS[name] + (f", in {own['gallery']:,} of its {whole:,} images" if own.get("gallery") != whole else "")
+        for name, own in systems.items()
+    ]
+
+
+def _answer_tables(metrics: dict[str, Any], split: str) -> list[TextTable]:
+    if "accuracy" not in metrics:
+        return []
+    rows = [[Cell(title), metric_cell(metrics, name)] for name, title in _ANSWER_NAMES.items()]
+    rows.append([Cell("Classes in the differential, on average"), Cell(f"{metrics['differential_size']:.2f}")])
+    return [TextTable(f"{split} images as `predict` answers them", ["", "Model"], rows)]
 
 
 def class_table(metrics: dict[str, Any]) -> TextTable:
@@ -80,6 +104,9 @@ def class_table(metrics: dict[str, Any]) -> TextTable:
     }
     if "against_training" in protocols:
         columns["R@1 against the training gallery"] = protocols["against_training"]["model"], "recall_at_1"
+    if "answers_per_class" in metrics:
+        answers = {"per_class": metrics["answers_per_class"]}
+        columns |= {"AUROC": (answers, "auroc"), "In the differential": (answers, "coverage")}
     rows = [
         [Cell(label), Cell(f"{own['queries']:,}")]
         + [metric_cell(system["per_class"].get(label, {}), name) for system, name in columns.values()]
@@ -89,9 +116,10 @@ def class_table(metrics: dict[str, Any]) -> TextTable:
 
 
 def subspace_table(metrics: dict[str, Any]) -> TextTable:
+    names = [name for name in METRIC_NAMES if name in metrics["subspaces"][0]]
     rows = [
-        [Cell(str(number)), Cell(str(own["size"]))]
-        + [metric_cell(own, name) for name in ("weight", "recall_at_1", "balanced_recall_at_1")]
-        for number, own in enumerate(metrics["subspaces"], 1)
+        [Cell(own["name"]), Cell(str(own["size"])), *(metric_cell(own, name) for name in ("weight", *names))]
+        for own in metrics["subspaces"]
     ]
-    return TextTable("Each subspace alone", ["Subspace", "Dimensions", "Weight, %", "R@1", "Balanced R@1"], rows)
+    header = ["Subspace", "Dimensions", "Weight, %", *(METRIC_NAMES[name] for name in names)]
+    return TextTable("Each subspace alone", header, rows)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.nn.functional import adaptive_avg_pool2d, layer_norm
+from torch.nn.functional import layer_norm
 
 from lookalike.explain.attending import own_shares
 from lookalike.models.devices import Runtime
@@ -53,15 +53,8 @@ class AttentionMaps:
             tuned = trainable.features(inputs)
             attention = trainable.pool(tuned).attention
             if attention is None:
-                attention = stretched(
-                    own_shares(trainable, inputs).float().mean(dim=1, keepdim=True).clamp(min=0).sqrt()
-                )
-        # Frozen features are preferred, since training discards what does not tell the classes apart.
-        if frozen.is_empty:
-            features = tuned.grid.permute(0, 2, 3, 1)
-        elif inputs.ndim == 3:
-            features = inputs[:, -tuned.positions.shape[1] :].unflatten(1, tuned.shape)
-        else:
-            features = adaptive_avg_pool2d(inputs.float(), tuned.shape).permute(0, 2, 3, 1)
+                shares = own_shares(self._network, inputs)[:, : len(trainable.sizes)]
+                attention = stretched(shares.float().mean(dim=1, keepdim=True).clamp(min=0).sqrt())
+        features = self._network.middle_positions(inputs, tuned).unflatten(1, tuned.shape)
         attention = stretched(attention) if self._settings.scale_maps else attention
         return attention.mean(dim=1), layer_norm(features.float(), features.shape[3:])

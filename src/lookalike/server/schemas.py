@@ -12,6 +12,7 @@ class Focus(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     weights: list[float] | None = Field(None, description="How much each subspace counts; repeat it for each.")
+    appearance: float | None = Field(None, description="The share of the similarity, 0 to 1, that is looks.")
     box: list[float] | None = Field(None, description="Left, top, right, bottom, in pixels or as fractions up to 1.")
 
 
@@ -72,6 +73,7 @@ class Pair(BaseModel):
 class Explained(BaseModel):
     similarity: float
     subspaces: list[float]
+    subspace_names: list[str]
     map_a: list[list[list[float]]]
     map_b: list[list[list[float]]]
     whole_a: float
@@ -85,6 +87,7 @@ class Explained(BaseModel):
 
 
 class Subspace(BaseModel):
+    name: str
     size: int
     weight: float
 

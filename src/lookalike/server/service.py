@@ -36,15 +36,15 @@ class Service:
         self._layout: tuple[int, list[schemas.Point]] = (-1, [])
 
     def info(self, most_upload_bytes: int) -> schemas.Info:
-        trainable, filters = self._encoder.network.trainable, self._searcher.filters
+        subspaces, filters = self._encoder.network.subspaces, self._searcher.filters
         values = {name: filters.values(name) for name in filters.columns()}
         hidden = self.names.hidden_columns()
         values = {name: own for name, own in values.items() if name not in hidden}
         return schemas.Info(
             cases=len(self._gallery),
             subspaces=[
-                schemas.Subspace(size=size, weight=weight)
-                for size, weight in zip(trainable.sizes, trainable.weights, strict=True)
+                schemas.Subspace(name=name, size=size, weight=weight)
+                for name, size, weight in zip(subspaces.names, subspaces.sizes, subspaces.weights, strict=True)
             ],
             filters={
                 name: own if len(own) <= _MOST_LISTED_VALUES else None for name, own in values.items() if any(own)

@@ -9,8 +9,8 @@ from lookalike.storage.atomic import write_text
 
 FORMAT_VERSIONS = {
     "run": 1,
-    "config": 1,
-    "model": 1,
+    "config": 2,
+    "model": 2,
     "checkpoint": 1,
     "metrics": 1,
     "comparison": 1,

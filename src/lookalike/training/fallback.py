@@ -1,33 +1,72 @@
-"""Keeping the backbone as it was, when training did not beat it on validation."""
+"""Keeping the backbone as it was, when validation shows beyond noise that training made it worse."""
 
 import numpy as np
 
 from lookalike.console import note
+from lookalike.metrics.retrieval import Embedded
+from lookalike.metrics.scoring import summarise
+from lookalike.metrics.summary import Summary
 from lookalike.models.building import build_fallback
 from lookalike.models.encoder import Encoder
-from lookalike.models.feature_cache import FeatureCache, plain_views
 from lookalike.models.network import Network
 from lookalike.storage.cache import Cache
 from lookalike.training.fitting import Fitting
 from lookalike.training.history import Round, best_round
-from lookalike.training.validation import validate, validation_score
+from lookalike.training.validation import RECORDED, validation_score
+
+# With fewer, resampling them understates the noise.
+_FEWEST_GROUPS = 20
+_STANDARD_ERRORS = 1.96
 
 
-def better_network(
-    trained: Network, history: list[Round], fitting: Fitting, cache: Cache
-) -> tuple[Network, dict[str, float]]:
-    """Also returns the untrained backbone's metrics on validation."""
-    examples, rows, runtime = fitting.examples, fitting.examples.val, fitting.runtime
-    unchanged = build_fallback(fitting.source, fitting.plan.network).to(runtime.device)
-    features = FeatureCache(fitting.features.images, unchanged.frozen, runtime, cache)
-    features.store(plain_views(rows), "Features of the validation images")
-    encoder = Encoder(unchanged, runtime.precision)
-    vectors = np.concatenate([encoder.encode(batch).vectors for batch in features.batches(rows)])
-    metrics, _ = validate([vectors], examples.labels[rows], examples.groups[rows], [[1.0]])
-    after, before = validation_score(history[best_round(history)].metrics), validation_score(metrics)
-    scores = f"on validation ({100 * after:.1f} against {100 * before:.1f}, as the mean of R@1, balanced R@1 and NMI)"
-    if after > before:
-        note(f"Training beat the untrained backbone {scores}.")
-        return trained, metrics
-    fitting.dataset.warn(f"Training did not beat the untrained backbone {scores}, so the model is that backbone.")
-    return unchanged, metrics
+class Fallback:
+    def __init__(self, fitting: Fitting, cache: Cache) -> None:
+        """This validates the untrained backbone, which can be done before the training."""
+        self._fitting, runtime = fitting, fitting.runtime
+        self._network = build_fallback(fitting.source, fitting.plan.network).to(runtime.device)
+        encoder = Encoder(self._network, runtime.precision)
+        self._summary = self._summarise(
+            encoder.encode_rows(fitting.features.images, fitting.examples.val, cache).vectors
+        )
+        self._network.cpu()
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return {name: value for name, value in self._summary.means().items() if name in RECORDED}
+
+    def better_network(self, trained: Network, history: list[Round]) -> Network:
+        fitting, rows = self._fitting, self._fitting.examples.val
+        after, before = validation_score(history[best_round(history)].metrics), validation_score(self.metrics)
+        # Not `trained`, which a refit has shown the validation images.
+        encoder = Encoder(fitting.network, fitting.runtime.precision)
+        vectors = np.concatenate([encoder.encode(batch).vectors for batch in fitting.features.batches(rows)])
+        reach = _noise(self._summarise(vectors), self._summary)
+        scores = f"({100 * after:.1f} against {100 * before:.1f}, as the mean of R@1, balanced R@1 and NMI)"
+        if after - before > reach:
+            note(f"Training beat the untrained backbone on validation {scores}.")
+        elif before - after > reach:
+            fitting.dataset.warn(
+                f"Training did not beat the untrained backbone on validation {scores}, so the model is that backbone."
+            )
+            return self._network.to(fitting.runtime.device)
+        else:
+            fitting.dataset.warn(
+                f"Whether training beat the untrained backbone cannot be told from {len(rows):,} validation images "
+                f"{scores}. The trained model is kept."
+            )
+        return trained
+
+    def _summarise(self, vectors: np.ndarray) -> Summary:
+        examples = self._fitting.examples
+        return summarise(Embedded(vectors, examples.labels[examples.val], examples.groups[examples.val]))
+
+
+def _noise(first: Summary, second: Summary) -> float:
+    """Half the 95% interval of the difference of their scores, from a paired bootstrap over groups."""
+    if len(np.unique(first.groups)) < _FEWEST_GROUPS:
+        return np.inf
+    gaps = [
+        validation_score(first.means(weights)) - validation_score(second.means(weights))
+        for weights in first.resampled_weights()
+    ]
+    return _STANDARD_ERRORS * float(np.std(gaps, ddof=1))

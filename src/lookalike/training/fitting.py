@@ -13,7 +13,7 @@ from lookalike.data.dataset import Dataset
 from lookalike.data.sampling import BalancedSampler
 from lookalike.errors import LookalikeError
 from lookalike.models.building import build_network
-from lookalike.models.feature_cache import FeatureCache, extra_views, plain_views
+from lookalike.models.feature_cache import FeatureCache, plain_views
 from lookalike.models.network import Description, Network
 from lookalike.models.process_group import ProcessGroup
 from lookalike.models.randomness import seeded
@@ -25,6 +25,7 @@ from lookalike.storage.run_folder import RunFolder
 from lookalike.training.budget import Deadline
 from lookalike.training.checkpoint import Checkpoints
 from lookalike.training.data import Examples
+from lookalike.training.extra_views import equal_chances, views_by_class, views_by_image
 from lookalike.training.history import Round, best_round, write_history
 from lookalike.training.tensorboard_log import TensorBoardLog
 from lookalike.training.trainer import Trainer
@@ -76,7 +77,15 @@ class Fitting:
         self.features.store(plain_views(examples.val), "Features of the validation images")
         rows, rates = BalancedSampler(examples.train, examples.labels, config.batch).draw_rates()
         count = round((config.budget.extra_views or 0) * len(examples.train))
-        self.features.store(extra_views(rows, rates, count), "Features of augmented views")
+        views, chances = views_by_image(rows, rates, count), None
+        if config.budget.equal_chances:
+            # By content, since the files' own order may follow a site or a date.
+            order = np.argsort([self.features.images.digests[row] for row in rows], kind="stable")
+            rows, labels, chances = rows[order], examples.labels[rows[order]], np.zeros(len(examples.labels))
+            views = views_by_class(rows, labels, rates[order], count)
+            chances[rows] = equal_chances(rows, labels, views)
+        self.features.store(views, "Features of augmented views")
+        self.features.draw_augmented(chances, bool(config.budget.live_views))
 
     def _run(self, trainer: Trainer, run: RunFolder, started: float, checkpoint: dict[str, Any] | None) -> None:
         if checkpoint:

@@ -4,31 +4,36 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from lookalike.console import note, warn
-from lookalike.data.cache.images import decode_dataset
+from lookalike.data.cache.images import ImageCache, decode_dataset
 from lookalike.data.checks.inspection import Inspection, inspect_dataset
 from lookalike.data.dataset import Dataset
 from lookalike.data.patients import with_known_groups
 from lookalike.data.run_data import require_images
 from lookalike.data.split_file import read_split, write_split
+from lookalike.data.views import Views
 from lookalike.errors import LookalikeError, some_of
-from lookalike.models.building import build_untrained
+from lookalike.models.building import build_network, build_untrained
 from lookalike.models.devices import choose_runtime
+from lookalike.models.feature_cache import FeatureCache, plain_views
 from lookalike.models.network import Network
 from lookalike.models.process_group import ProcessGroup
 from lookalike.models.saving import save_network
-from lookalike.planning.config import Config, read_config, write_config
+from lookalike.planning.config import SINCE_VERSION_2, Config, read_config, write_config
 from lookalike.planning.data_summary import DataSummary
-from lookalike.planning.plan import resolve
+from lookalike.planning.plan import Plan, resolve
 from lookalike.planning.request import layered, make_request, refuse_other_settings
 from lookalike.planning.rules.image_size import ImageSizeRule
-from lookalike.settings import Table, updated
+from lookalike.settings import Table, flatten, merge, nest, updated
 from lookalike.storage.atomic import remove, remove_unfinished
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder, locked
+from lookalike.training.appearance import add_appearance
 from lookalike.training.checkpoint import read_checkpoint
 from lookalike.training.data import read_and_split
-from lookalike.training.fallback import better_network
+from lookalike.training.fallback import Fallback
 from lookalike.training.fitting import Fitting
 from lookalike.training.history import Round
 from lookalike.training.memory import reusing_memory
@@ -43,8 +48,9 @@ class Job:
     write_inspection: Callable[[RunFolder, Config, Inspection], None] | None
     write_card: Callable[[RunFolder, Config, Network], None]
     started: float = field(default_factory=time.monotonic)
-    evaluates: bool = False
-    """Whether the command goes on to evaluate, within the same minutes."""
+    prepare_evaluation: Callable[[RunFolder, Config, Dataset, ImageCache, Cache], None] | None = None
+    """Given if the command goes on to evaluate within the same minutes. It does what needs no trained model, so that
+    the training gets just the time that is left."""
     stands_alone: bool = True
     """A cell of a comparison does not, and has no untrained baseline of its own."""
     process_group: ProcessGroup = field(default_factory=ProcessGroup)
@@ -81,8 +87,13 @@ class Job:
                 run.check_can_start(may_replace)
                 remove_unfinished(run.path)
                 self._begin(request, fitting, None if resuming else inspection)
+                config = fitting.plan.config
+                if self.prepare_evaluation and config.budget.is_timed:
+                    self.prepare_evaluation(run, config, fitting.dataset, fitting.features.images, self.cache)
+                may_fall_back = config.fall_back and config.backbone.pretrained and self.stands_alone
+                fallback = Fallback(fitting, self.cache) if may_fall_back else None
                 self.process_group.broadcast(Assignment(fitting.plan, fitting.dataset, checkpoint))
-                self._conclude(fitting, *fitting.fit(run, started, checkpoint), started)
+                self._conclude(fitting, fallback, *fitting.fit(run, started, checkpoint), started)
         if self.stands_alone:
             note(f"The model is in {run.model}")
 
@@ -94,8 +105,15 @@ class Job:
             inspection = _data_as_begun(self.run, inspection, self.cache)
         dataset = inspection.dataset
         images = decode_dataset(dataset, size_rule.choose(inspection.sizes), self.cache)
-        summary = DataSummary.of(dataset, inspection.sizes)
-        plan = resolve(request, summary, runtime, time.monotonic() - self.started, self.evaluates, size_rule)
+
+        def uncached_share(plan: Plan) -> float:
+            frozen = build_network(plan.network, plan.find_backbone().weights).to(runtime.device).frozen
+            rows = np.union1d(dataset.rows("train"), dataset.rows("val"))
+            return FeatureCache(images, frozen, runtime, self.cache).missing(plain_views(rows)) / len(rows)
+
+        spent, evaluates = time.monotonic() - self.started, bool(self.prepare_evaluation)
+        plan = resolve(request, DataSummary.of(inspection), runtime, spent, evaluates, size_rule, uncached_share)
+        images = images.seen_through(Views(plan.config.views))
         for warning in plan.warnings:
             dataset.warn(warning)
         fitting = Fitting(plan, dataset, images, self.cache, self.process_group)
@@ -120,14 +138,21 @@ class Job:
         if untrained:
             save_network(untrained, run.untrained)
 
-    def _conclude(self, fitting: Fitting, network: Network, history: list[Round], started: float) -> None:
+    def _conclude(
+        self, fitting: Fitting, fallback: Fallback | None, network: Network, history: list[Round], started: float
+    ) -> None:
         run, config, steps = self.run, fitting.plan.config, [past.steps for past in history]
         # With the steps that the clock allowed, so that the file repeats the run.
         config = updated(config, budget=updated(config.budget, round_steps=steps, steps=sum(steps)))
         write_config(run.config, config)
         facts = run.read_facts() | {"history": [past.as_json() for past in history]}
-        if config.fall_back and config.backbone.pretrained and self.stands_alone:
-            network, facts["untrained"] = better_network(network, history, fitting, self.cache)
+        if fallback:
+            network, facts["untrained"] = fallback.better_network(network, history), fallback.metrics
+        if config.embedding.appearance:
+            features = fitting.features
+            if network.frozen.fingerprint() != features.fingerprint:
+                features = FeatureCache(features.images, network.frozen, fitting.runtime, self.cache)
+            add_appearance(network, config.embedding, features, fitting.examples.train)
         facts["warnings"] = list(dict.fromkeys([*facts["warnings"], *fitting.dataset.warnings]))
         run.write_facts(facts | {"seconds": time.monotonic() - started})
         self.write_card(run, config, network)
@@ -139,6 +164,8 @@ def _stored_request(run: RunFolder, overrides: Table) -> Config:
     require_images(run, read_split(run.split))
     asked, config = run.read_facts()["asked"], read_config(run.config)
     asked = {"data": config.table()["data"]} | asked  # A run that hides names has these only in its config.
+    # An older run could not ask for the later settings.
+    asked = merge(nest({key: flatten(config.table()).get(key) for key in flatten(SINCE_VERSION_2)}), asked)
     if run.hides_names:  # It may have begun without the flag.
         asked = layered(asked, {"data": {"hide_names": True}})
     refuse_other_settings(make_request(layered(asked, overrides)).table(), asked, config.table(), run.path)

@@ -14,13 +14,31 @@ def metric_learning_optimiser(
     settings: OptimiserSettings, trainable: TrainableStages, objective: Objective
 ) -> torch.optim.Optimizer:
     groups: list[dict[str, Any]] = [*trainable.head.parameter_groups(), *objective.parameter_groups()]
-    groups.append({"params": trainable.backbone_parameters(), "lr": settings.backbone_rate or settings.rate})
+    rate, decay = settings.backbone_rate or settings.rate, settings.layer_decay or 1
+    if decay == 1 or not trainable.backbone_parameters():
+        groups.append({"params": trainable.backbone_parameters(), "lr": rate})
+    else:
+        stages = trainable.tuned_stages()
+        groups += [{"params": own, "lr": rate * decay**depth} for depth, own in enumerate(reversed(stages))]
     placed = {parameter for group in groups for parameter in group["params"]}
     others = [*trainable.parameters(), *objective.parameters()]
     groups.append(
         {"params": [parameter for parameter in others if parameter.requires_grad and parameter not in placed]}
     )
+    if not settings.decay_norms_and_biases:
+        groups = [part for group in groups for part in _sparing_vectors(group)]
     return build_optimiser(settings, groups)
+
+
+def _sparing_vectors(group: dict[str, Any]) -> list[dict[str, Any]]:
+    """Norms, biases and layer scales have one axis. A group with a decay of its own keeps it."""
+    if "weight_decay" in group:
+        return [group]
+    parameters = list(group["params"])
+    return [
+        group | {"params": [one for one in parameters if one.ndim > 1]},
+        group | {"params": [one for one in parameters if one.ndim <= 1], "weight_decay": 0.0},
+    ]
 
 
 def build_optimiser(settings: OptimiserSettings, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:

@@ -5,7 +5,7 @@ import numpy as np
 from lookalike.metrics.retrieval import Embedded
 from lookalike.metrics.scoring import summarise
 
-_RECORDED = ("recall_at_1", "balanced_recall_at_1", "map_at_r", "nmi")
+RECORDED = ("recall_at_1", "balanced_recall_at_1", "map_at_r", "nmi")
 _DECIDING = ("recall_at_1", "balanced_recall_at_1", "nmi")
 
 
@@ -22,5 +22,5 @@ def validate(
     for weights in weightings:
         vectors = np.hstack([weight**0.5 * part for weight, part in zip(weights, subspaces, strict=True)])
         means = summarise(Embedded(vectors, labels, groups)).means()
-        results.append(({name: means[name] for name in _RECORDED}, weights))
+        results.append(({name: means[name] for name in RECORDED}, weights))
     return max(results, key=lambda result: validation_score(result[0]))

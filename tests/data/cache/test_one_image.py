@@ -129,8 +129,8 @@ def test_changed_renamed_and_removed_images(listing, pictures, work, quick, tmp_
 
 
 def test_a_size_that_is_not_given_is_guessed(listing, pictures, work, tiny_dinov2, tmp_path, monkeypatch):
-    measured, measure = [], image_size.measure_speeds
-    monkeypatch.setattr(image_size, "measure_speeds", lambda *given: measured.append(1) or measure(*given))
+    measured, measure = [], image_size.operations_by_layer
+    monkeypatch.setattr(image_size, "operations_by_layer", lambda *given: measured.append(1) or measure(*given))
     monkeypatch.setattr("lookalike.data.cache.survey._IMAGES_TO_PROBE", 4)
     options = {"backbone": str(tiny_dinov2), "steps": 2, "minutes": 60, "dim": 32}
     lookalike.train(listing.written(), tmp_path / "first", **options)

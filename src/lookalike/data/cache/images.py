@@ -1,5 +1,6 @@
 """Each image decoded once, reduced, and kept on disk."""
 
+import copy
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,6 +26,12 @@ class ImageCache(ReadableRecords):
 
     def __getitem__(self, row: int) -> Image.Image:
         return Image.frombytes("RGB", *self.read(row))
+
+    def seen_through(self, views: Views) -> "ImageCache":
+        """With views of the same size that augment differently."""
+        other = copy.copy(self)
+        other.views = views
+        return other
 
     def pixels(self, row: int) -> np.ndarray:
         """uint8 (H, W, 3)."""

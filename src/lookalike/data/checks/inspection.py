@@ -26,6 +26,8 @@ class Inspection:
     """(N, 2) width and height."""
     formats: list[str]
     pairs: list[Pair]
+    thumbnails: np.ndarray
+    """(N, H, W), grey."""
 
     def facts(self) -> dict[str, Any]:
         """What `inspect --json` prints."""
@@ -89,4 +91,4 @@ def inspect_dataset(dataset: Dataset, window: Window | None, cache: Cache, views
         )
     if window and not any(map(takes_window, set(found.formats))):
         dataset.warn("--window changes nothing here, since it is for DICOM files and images of more than 8 bits.")
-    return Inspection(dataset, window, found.sizes, found.formats, pairs)
+    return Inspection(dataset, window, found.sizes, found.formats, pairs, found.thumbnails.grey)

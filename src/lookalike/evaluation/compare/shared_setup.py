@@ -69,9 +69,9 @@ def shared_setup(
     settled = layered(recorded(stored["settled"]), split_off_paths(overrides)[1]) if stored else None
     request = make_request(layered(settled or layered(overrides, length), first))
     runtime = choose_runtime(request.hardware.device, request.hardware.precision)
-    size_rule = ImageSizeRule(request, runtime)
+    size_rule = ImageSizeRule(request, runtime, grows=False)
     inspection = read_and_split(request, cache, size_rule)
-    dataset, summary = inspection.dataset, DataSummary.of(inspection.dataset, inspection.sizes)
+    dataset, summary = inspection.dataset, DataSummary.of(inspection)
     samples = [(sample.digest, sample.label, sample.group, sample.split) for sample in dataset.samples]
     digest = hashlib.sha256(repr(samples).encode()).hexdigest()
     if stored and stored["data"] != digest:

@@ -8,11 +8,11 @@ METHOD = Method(
     parts={
         "fall_back": True,
         "head": {"name": "gate"},
-        "objective": {"name": "proxy", "loss": DEFAULT_LOSS, "emphasis": 3},
+        "objective": {"name": "proxy", "loss": DEFAULT_LOSS, "emphasis": 1},
         "schedule": {"name": "fixed"},
     },
-    default={"head": adsl.METHOD.default["head"]},
+    default={"head": adsl.METHOD.default["head"], "embedding": {"appearance": 0.25}},
     # Proxies of the training classes say nothing about new ones.
-    unseen={"objective": {"name": "metric", "loss": DEFAULT_LOSS}},
+    unseen={"objective": {"name": "metric", "loss": DEFAULT_LOSS}, "embedding": {"dim": 640, "appearance": 0.1}},
     paper=single.METHOD.paper,
 )

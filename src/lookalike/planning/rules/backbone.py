@@ -14,7 +14,7 @@ from lookalike.planning.config import Config, OptimiserSettings
 from lookalike.settings import updated
 
 _PAPER_BACKBONE, _PAPER_BACKBONE_RETRAINED = "resnet50.tv_in1k", "resnet50.a1_in1k"
-_BACKBONE_RATE_SHARE = 0.2
+_BACKBONE_RATE_SHARE, _LAYER_DECAY = 0.2, 0.8
 
 
 def choose_backbone(request: Config) -> tuple[str, Source]:
@@ -29,20 +29,14 @@ def choose_backbone(request: Config) -> tuple[str, Source]:
 
 
 def choose_stages(
-    request: Config, name: str, architecture: Architecture, views: ViewSettings, subspaces: int
+    request: Config, name: str, architecture: Architecture, views: ViewSettings, subspaces: int, tuned_share: float
 ) -> BackboneSettings:
     assert views.image_size
     with torch.device("meta"):
         stages = build_stages(architecture, views.image_size, None)
-    asked, count, unseen_classes = request.backbone, len(stages.stages), request.data.unseen_classes
-
-    if asked.stage is None:
-        # A backbone's last layers are fitted to its own task. They help on new classes, and hinder on trained ones.
-        stage = count if unseen_classes else max(1, round(count * (2 / 3 if count > 5 else 3 / 4)))
-    elif not 1 <= (stage := asked.stage if asked.stage > 0 else count + asked.stage) <= count:
-        raise LookalikeError(f"{name} has {count} stages, so --stage cannot be {asked.stage}.")
-
-    frozen = (stage - 1 if asked.pretrained else 0) if asked.frozen is None else asked.frozen
+    asked, unseen_classes = request.backbone, request.data.unseen_classes
+    stage = used_stages(request, name, len(stages.stages))
+    frozen = frozen_stages(request, stage, tuned_share)
     if frozen > stage:
         raise LookalikeError(f"Only {stage} stages of {name} are used, so --frozen cannot be {frozen}.")
 
@@ -61,6 +55,26 @@ def choose_stages(
     )
 
 
-def choose_learning_rates(request: Config) -> OptimiserSettings:
+def used_stages(request: Config, name: str, count: int) -> int:
+    if (asked := request.backbone.stage) is None:
+        # A backbone's last layers are fitted to its own task. They help on new classes, and hinder on trained ones.
+        return count if request.data.unseen_classes else max(1, round(count * (2 / 3 if count > 5 else 3 / 4)))
+    if not 1 <= (stage := asked if asked > 0 else count + asked) <= count:
+        raise LookalikeError(f"{name} has {count} stages, so --stage cannot be {asked}.")
+    return stage
+
+
+def frozen_stages(request: Config, used: int, tuned_share: float) -> int:
+    if request.backbone.frozen is not None:
+        return request.backbone.frozen
+    return used - max(1, round(tuned_share * used)) if request.backbone.pretrained else 0
+
+
+def choose_learning_rates(request: Config, backbone: BackboneSettings) -> OptimiserSettings:
     asked, gentle = request.optimiser, request.backbone.pretrained and request.recipe == "default"
-    return updated(asked, backbone_rate=asked.backbone_rate or asked.rate * (_BACKBONE_RATE_SHARE if gentle else 1))
+    is_deep = (backbone.stage or 0) - (backbone.frozen or 0) > 1
+    return updated(
+        asked,
+        backbone_rate=asked.backbone_rate or asked.rate * (_BACKBONE_RATE_SHARE if gentle else 1),
+        layer_decay=asked.layer_decay or (_LAYER_DECAY if gentle and is_deep else 1),
+    )

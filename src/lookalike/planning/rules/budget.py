@@ -13,7 +13,8 @@ from lookalike.planning.data_summary import DataSummary
 from lookalike.planning.speed import measure_speeds
 from lookalike.settings import updated
 
-_SHARE_FOR_EXTRA_VIEWS = 0.18
+IMAGES_FOR_APPEARANCE = 2000
+_SHARE_FOR_EXTRA_VIEWS, _SHARE_FOR_STEPS = 0.18, 0.52
 # The usual share is of the whole run, and leaves room for clustering. The largest is of the training alone.
 _USUAL_SHARE_FOR_VALIDATION, _LARGEST_SHARE_FOR_VALIDATION = 0.06, 0.4
 # Coarse, so that noise in the measured speed seldom changes the choice.
@@ -22,9 +23,9 @@ _EXTRA_VIEWS_WITHOUT_MINUTES = 2
 _DRAWS_PER_EXTRA_VIEW = 4
 _MOST_EPOCHS = 100
 _FEWEST_ROUNDS, _MOST_ROUNDS, _STEPS_WORTH_A_ROUND = 12, 40, 10
-_ROUNDS_WITH_NOTHING_TO_STEER = 8
+_ROUNDS_WITH_NOTHING_TO_STEER, _FEWEST_WITH_NOTHING_TO_STEER, _SHARE_WITH_NOTHING_TO_STEER = 8, 4, 0.02
 DEFAULT_STEPS_OF_A_CELL, _FEWEST_STEPS_OF_A_CELL, _SHARE_OF_A_CELL_FOR_STEPS = 500, 10, 0.5
-_SECONDS_TO_INDEX_ONE = 0.001
+_SECONDS_TO_PROBE_AND_INDEX_ONE = 0.003
 _SECONDS_TO_SAVE, _SECONDS_FOR_A_REPORT, _REPORT_SECONDS_PER_QUERY, _SECONDS_TO_SCORE = 2, 15, 0.008, 0.2
 
 
@@ -40,7 +41,13 @@ class Costs:
 
 
 def choose_budget(
-    request: Config, network: Description, data: DataSummary, runtime: Runtime, seconds_spent: float, evaluates: bool
+    request: Config,
+    network: Description,
+    data: DataSummary,
+    runtime: Runtime,
+    seconds_spent: float,
+    evaluates: bool,
+    uncached_share: float,
 ) -> tuple[BudgetSettings, Costs | None, list[str]]:
     """Also returns the costs of a timed run, and any warning. `evaluates` says whether the command goes on to that."""
     asked, train, val, batch = request.budget, data.train, data.val, request.batch.size
@@ -52,15 +59,18 @@ def choose_budget(
         total, probe = 60 * asked.minutes, build_network(network, None)
         speeds = measure_speeds(probe, runtime, training=True)
         live = 0 if caches_features else speeds.frozen
-        views = min(views, _SHARE_FOR_EXTRA_VIEWS * total / speeds.frozen / train)
-        step, validation = batch * (speeds.training + live), val * (speeds.trainable + live) + _SECONDS_TO_SCORE
-        evaluation = _evaluation_seconds(data, probe, runtime) if evaluates else 0
-        costs = Costs(step, validation, _SECONDS_TO_SAVE + evaluation)
-        fixed = costs.afterwards + (train + val) * (speeds.frozen - live)
+        step = batch * (speeds.training + (speeds.frozen if asked.live_views else live))
+        validation = val * (speeds.trainable + live) + _SECONDS_TO_SCORE
+        finishing = min(train, IMAGES_FOR_APPEARANCE) * bool(request.embedding.appearance) + val * request.fall_back
+        before, afterwards = _evaluation_seconds(request, data, probe, runtime, evaluates)
+        costs = Costs(step, validation, _SECONDS_TO_SAVE + finishing * (speeds.trainable + live) + afterwards)
+        fixed = costs.afterwards + uncached_share * (before + (train + val) * (speeds.frozen - live))
+        spare = min(_SHARE_FOR_EXTRA_VIEWS * total, (1 - _SHARE_FOR_STEPS) * total - seconds_spent - fixed)
+        views = min(views, max(spare, 0) / speeds.frozen / train)
         if fixed + 2 * validation > total - seconds_spent:
             views = 0
             warnings.append(
-                f"{asked.minutes:g} minutes are too few for {data.images:,} images: with a cold cache, passing them "
+                f"{asked.minutes:g} minutes are too few for {data.images:,} images: passing them "
                 f"through the backbone alone takes about {duration(fixed + 2 * validation)}. The run will overrun, "
                 "and hardly train. Raise --minutes."
             )
@@ -68,6 +78,9 @@ def choose_budget(
         if request.recipe == "default":
             affordable = max(_FEWEST_ROUNDS, int(_USUAL_SHARE_FOR_VALIDATION * total / validation))
             rounds = min(rounds, affordable, _usual_rounds(request, max(1, int(seconds / step)), train, val))
+            if request.schedule["name"] == "fixed":
+                affordable = int(_SHARE_WITH_NOTHING_TO_STEER * total / validation)
+                rounds = min(rounds, max(_FEWEST_WITH_NOTHING_TO_STEER, affordable))
         rounds = min(rounds, max(2, int(_LARGEST_SHARE_FOR_VALIDATION * seconds / validation)))
         if request.recipe == "paper":
             rounds = min(rounds, max(_FEWEST_ROUNDS, int(seconds / step * batch / train)))
@@ -75,6 +88,7 @@ def choose_budget(
         views = min(views, _EXTRA_VIEWS_WITHOUT_MINUTES)
 
     extra_views = max(count for count in _EXTRA_VIEWS if count <= views) if caches_features else 0
+    extra_views *= not asked.live_views
     budget = updated(
         asked,
         steps=steps,
@@ -115,10 +129,22 @@ def _usual_rounds(request: Config, steps: int, train: int, val: int) -> int:
     return min(affordable, max(steps // _STEPS_WORTH_A_ROUND, epochs))
 
 
-def _evaluation_seconds(data: DataSummary, network: Network, runtime: Runtime) -> float:
+def _evaluation_seconds(
+    request: Config, data: DataSummary, network: Network, runtime: Runtime, evaluates: bool
+) -> tuple[float, float]:
+    """What can be done before the training, if the cache is cold; and what needs the trained model."""
+    if not (evaluates or request.fall_back):
+        return 0, 0
     own = network.description
     speeds = measure_speeds(network, runtime.exact())
     untrained = measure_speeds(build_untrained(Source(own.architecture, None), own.backbone, own.views), runtime)
+    before = request.fall_back * data.val * untrained.trainable
+    if not evaluates:
+        return before, 0
+    gallery = 0 if request.data.unseen_classes else min(data.train, request.budget.baseline_gallery or data.train)
     uncached = data.test if runtime.precision == "float32" else data.images
-    passes = uncached * speeds.frozen + (data.train + data.test) * speeds.trainable + data.images * untrained.trainable
-    return passes + _SECONDS_FOR_A_REPORT + _REPORT_SECONDS_PER_QUERY * data.test + _SECONDS_TO_INDEX_ONE * data.train
+    report = _SECONDS_FOR_A_REPORT + _REPORT_SECONDS_PER_QUERY * data.test
+    return (
+        before + uncached * speeds.frozen + (data.test + gallery) * untrained.trainable,
+        data.images * speeds.trainable + report + _SECONDS_TO_PROBE_AND_INDEX_ONE * data.train,
+    )

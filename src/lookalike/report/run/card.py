@@ -24,8 +24,8 @@ _LIMITS = [
     "An explanation shows where the network reads its evidence, which need not be where that lies.",
 ]
 _EMPHASIS = (
-    "It puts the likely class first, so similarities close to 1 are usual, and neighbours tend to agree with each "
-    "other even when they are wrong."
+    "It puts the likely class first, so neighbours tend to agree with each other even when they are wrong. "
+    "For how sure it is, ask `predict`."
 )
 
 
@@ -57,7 +57,7 @@ def _points(texts: list[str]) -> str:
 
 
 def _model(config: Config, network: Network, history: list[Round]) -> list[str]:
-    description, sizes = network.description, network.trainable.sizes
+    description, sizes = network.description, network.subspaces.sizes
     steps = steps_of_best(history)
     training = f"Method {config.method}, with the {config.recipe} recipe and seed {config.seed}, for {steps:,} steps."
     return [

@@ -45,11 +45,10 @@ def attention_plot(findings: Findings, attended: list[list[Attended]]) -> Figure
     """As in A-grouping's figs. 3 to 5."""
     views, shown = findings.encoder.views, attended[:_MOST_SUBSPACES]
     figure = Figure(figsize=(9.5, len(shown) * (3 * min(views.height / views.width, 1.3) + 0.85)))
-    for number, (panel, images) in enumerate(
-        zip(figure.subfigures(len(shown), squeeze=False)[:, 0], shown, strict=True), 1
-    ):
+    panels, names = figure.subfigures(len(shown), squeeze=False)[:, 0], findings.encoder.network.subspaces.names
+    for panel, images, name in zip(panels, shown, names, strict=False):
         if len(attended) > 1:
-            panel.suptitle(f"Subspace {number} of {len(attended)}", fontweight="bold")
+            panel.suptitle(name.capitalize() + f" of {len(attended)}" * (len(shown) < len(names)), fontweight="bold")
         grid = panel.subplots(2, STRONGEST // 2).ravel()
         for axes in grid:
             axes.set_axis_off()

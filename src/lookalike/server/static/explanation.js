@@ -16,10 +16,10 @@ export function hideExplanation() {
 
 export function showExplanation(explained, queryUrl, neighbour) {
   [why, pointed] = [explained, null];
-  const shares = why.subspaces.map((share, index) => `${share.toFixed(4)} from subspace ${index + 1}`);
+  const shares = why.subspaces.map((share, index) => `${share.toFixed(4)} from ${why.subspace_names[index]}`);
   byId("sum").textContent = `Similarity ${why.similarity.toFixed(4)}${shares.length > 1 ? `: ${shares.join(", ")}` : ""}.`
     + (why.from_preview ? " The case's file is gone or changed, so this is worked out from its preview, and is approximate." : "");
-  const subspaces = shares.length > 1 ? shares.map((_, index) => element("option", { value: index }, `subspace ${index + 1} only`)) : [];
+  const subspaces = shares.length > 1 ? shares.map((_, index) => element("option", { value: index }, `${why.subspace_names[index]} only`)) : [];
   if (!byId("shown").length) byId("shown").append(element("option", { value: "all" }, "the whole map"), ...subspaces, element("option", { value: "none" }, "no map"));
   for (const [side, source, title] of [["a", queryUrl, "Query"], ["b", `api/cases/${neighbour.id}/image`, neighbour.label ?? "No label"]]) {
     const whole = why[`whole_${side}`];

@@ -130,9 +130,9 @@ async function explain(neighbour, scroll = false) {
 function buildControls() {
   const strongest = Math.max(...info.subspaces.map(({ weight }) => weight));
   byId("weights").hidden = info.subspaces.length < 2;
-  byId("weights").append(...info.subspaces.map(({ weight }, index) => {
+  byId("weights").append(...info.subspaces.map(({ name, weight }) => {
     const slider = element("input", { type: "range", min: 0, max: 100, defaultValue: Math.round(50 * weight / strongest) });
-    return element("label", {}, `Subspace ${index + 1}`, slider);
+    return element("label", {}, name[0].toUpperCase() + name.slice(1), slider);
   }));
   byId("upload-limit").textContent = `, up to ${uploadLimit()}`;
   byId("masks-row").hidden = !info.has_masks;

@@ -1,0 +1,60 @@
+"""The subspace of what a finding looks like: middle features, pooled under the head's attention and whitened."""
+
+import numpy as np
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor, nn
+
+from lookalike.settings import Settings
+
+
+class AppearanceSettings(Settings):
+    dim: PositiveInt
+    share: float = Field(gt=0, lt=1)
+    """Of the similarity."""
+    channels: PositiveInt
+    tuned_layers: int = Field(0, ge=0)
+    """How many trainable layers its features have passed through."""
+
+
+class Appearance(nn.Module):
+    def __init__(self, settings: AppearanceSettings) -> None:
+        super().__init__()
+        self.settings = settings
+        self.mean: Tensor
+        self.whitening: Tensor
+        self.register_buffer("mean", torch.zeros(settings.channels))
+        self.register_buffer("whitening", torch.zeros(settings.channels, settings.dim))
+
+    def forward(self, positions: Tensor, attention: Tensor | None) -> Tensor:
+        """From (B, N, C) and the head's (B, 1 or K, h, w) to (B, dim), not yet of unit length."""
+        with torch.autocast(positions.device.type, enabled=False):
+            return (pooled(positions, attention) - self.mean) @ self.whitening
+
+    def spread(self, positions: Tensor, attention: Tensor | None) -> Tensor:
+        """(B, N, dim): what each position adds."""
+        with torch.autocast(positions.device.type, enabled=False):
+            return _weights(positions, attention) * (positions.float() - self.mean) @ self.whitening
+
+    def fit(self, features: np.ndarray) -> None:
+        """To the training images' `pooled` features (N, C). Dimensions beyond their rank stay zero."""
+        from sklearn.covariance import ledoit_wolf
+
+        variances, directions = np.linalg.eigh(ledoit_wolf(features.astype(np.float64))[0])
+        count = min(self.settings.dim, len(variances), max(1, len(features) - 1))
+        whitening = (directions / np.sqrt(variances.clip(1e-12)))[:, ::-1][:, :count]
+        self.mean[:] = torch.from_numpy(features.mean(axis=0))
+        self.whitening[:, :count] = torch.from_numpy(whitening.copy())
+
+
+def pooled(positions: Tensor, attention: Tensor | None) -> Tensor:
+    """(B, C), in float32."""
+    return (_weights(positions, attention) * positions.float()).sum(dim=1)
+
+
+def _weights(positions: Tensor, attention: Tensor | None) -> Tensor:
+    """(B, N, 1), which sum to 1 over the positions."""
+    if attention is None:
+        return torch.ones_like(positions[:, :, :1]).float() / positions.shape[1]
+    weights = attention.float().mean(dim=1).flatten(1)[:, :, None] + 1e-6
+    return weights / weights.sum(dim=1, keepdim=True)

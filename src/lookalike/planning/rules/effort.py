@@ -1,0 +1,64 @@
+"""How much a time budget buys: pixels, tuned stages and live augmentation.
+
+It counts operations and reads no clock, so that a machine which is busy for a moment chooses the same.
+"""
+
+from dataclasses import dataclass
+
+from lookalike.planning.config import Config
+from lookalike.planning.rules.backbone import frozen_stages
+
+
+@dataclass(frozen=True)
+class Effort:
+    side: int
+    """That of a square of the image's area."""
+    tuned_share: float = 0
+    """Of the stages used. One is always tuned."""
+    live_views: bool = False
+
+
+UNTIMED_ON_A_CPU, UNTIMED_ON_A_GPU = Effort(144), Effort(224)
+# From the richest.
+_DEEP = (Effort(224, 1, True), Effort(168, 1, True), Effort(168, 0.5, True), Effort(144, 0.5, True), Effort(144, 0.25))
+_SHALLOW = tuple(map(Effort, (144, 128, 112, 84)))
+# On new classes pixels bring more than steps do, and tuning costs more than it brings.
+_FOR_UNSEEN_CLASSES = tuple(map(Effort, (224, 196, 168, 144, 112, 84)))
+_SHARE_FOR_PASSES, _SHARE_FOR_PASSES_ON_UNSEEN_CLASSES = 0.4, 0.7
+_FEWEST_DEEP_EPOCHS, _FEWEST_DEEP_STEPS = 10, 250
+_PASSES_OF_A_STEP = 3.3
+# The untrained baseline passes the test and validation splits, and part of the training split.
+_SHARE_IN_TRAINING, _SHARE_IN_THE_BASELINE = 0.7, 0.4
+
+
+@dataclass(frozen=True)
+class Operations:
+    """Of one image of one pixel."""
+
+    by_layer: list[float]
+    """The stem, and then each stage."""
+    used: int
+    drops_patches: bool
+
+
+def choose_effort(request: Config, operations: Operations, images: int, affordable: float, grows: bool) -> Effort:
+    """The richest that leaves enough of the `affordable` operations for training."""
+    unseen, layers, used = request.data.unseen_classes, operations.by_layer, operations.used
+    grows = grows and not unseen and request.backbone.pretrained and request.recipe == "default"
+    efforts = _FOR_UNSEEN_CLASSES if unseen else (*(_DEEP if grows else ()), *_SHALLOW)
+    wanted = max(_FEWEST_DEEP_EPOCHS * _SHARE_IN_TRAINING * images, _FEWEST_DEEP_STEPS * request.batch.size)
+
+    def fits(effort: Effort) -> bool:
+        height, width = request.views.image_size or (effort.side, effort.side)
+        count, budget = frozen_stages(request, used, effort.tuned_share), affordable / (height * width)
+        cut = count + 1 if count else 0
+        frozen, tuned = sum(layers[:cut]), sum(layers[cut : used + 1])
+        passes = images * (frozen + tuned + _SHARE_IN_THE_BASELINE * sum(layers[cut:]))
+        if effort not in _DEEP:
+            return passes <= budget * (_SHARE_FOR_PASSES_ON_UNSEEN_CLASSES if unseen else _SHARE_FOR_PASSES)
+        share = request.backbone.token_share if cut and operations.drops_patches else 1
+        draws = wanted * (2 if request.budget.refit else 1)
+        training = draws * (_PASSES_OF_A_STEP * share * tuned + frozen * effort.live_views)
+        return passes <= budget * _SHARE_FOR_PASSES and passes + training <= budget
+
+    return next(filter(fits, efforts), efforts[-1])

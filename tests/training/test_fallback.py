@@ -1,0 +1,69 @@
+"""Training is undone only when validation shows beyond noise that it did harm."""
+
+import numpy as np
+import pytest
+
+import lookalike
+from lookalike.data.synthetic import generate
+from lookalike.metrics.retrieval import Embedded
+from lookalike.metrics.scoring import summarise
+from lookalike.models.encoder import Encoder
+from lookalike.models.saving import load_network
+from lookalike.storage.run_folder import RunFolder
+from lookalike.training import fallback
+from lookalike.training.validation import validation_score
+
+
+def with_scores(monkeypatch, trained, untrained, noise=0.05):
+    scores = iter([trained, untrained])
+    monkeypatch.setattr(fallback, "validation_score", lambda metrics: next(scores))
+    if noise:
+        monkeypatch.setattr(fallback, "_noise", lambda first, second: noise)
+
+
+@pytest.mark.usefixtures("undrawn_plots")
+def test_a_backbone_that_training_made_worse_is_kept(table, quick_flags, pictures, tmp_path, monkeypatch, command):
+    with_scores(monkeypatch, 0.4, 0.5)
+    outcome = command("run", table, "-o", tmp_path, "--on", "val", "--json", *quick_flags)
+    model, plain = lookalike.load(tmp_path), outcome.json()["protocols"]["against_each_other"]["untrained"]
+    for text in (outcome.err, *((tmp_path / name).read_text() for name in ("report.html", "model-card.md"))):
+        assert "did not beat the untrained backbone" in text
+    untrained = Encoder(load_network(tmp_path / "untrained")).embed_files(pictures[:2])
+    np.testing.assert_allclose(model.embed(pictures[:2], 0)[:, : untrained.shape[1]], untrained, atol=1e-5)
+    assert RunFolder(tmp_path).read_facts()["untrained"]["map_at_r"] == pytest.approx(plain["map_at_r"], abs=0.05)
+    why = model.explain(*pictures[:2], appearance=0)
+    assert why.map_a.sum() + why.whole_a == pytest.approx(untrained[0] @ untrained[1], abs=1e-4)
+    assert why.map_a.std() > 0
+    model.segment.train(steps=2, encoder="none", settings={"width": 2})
+
+
+@pytest.mark.parametrize(
+    ("method", "trained", "said"),
+    [
+        ("auto", 0.6, "Training beat"),
+        ("auto", 0.5, "cannot be told"),
+        ("auto", 0.46, "cannot be told"),
+        ("adsl", 0, ""),
+    ],
+)
+def test_otherwise_the_training_is_kept(method, trained, said, table, quick, tmp_path, monkeypatch, capsys):
+    with_scores(monkeypatch, trained, 0.5)
+    assert f"{method} on" in repr(lookalike.train(table, tmp_path, method=method, **quick))
+    assert said in capsys.readouterr().err
+
+
+def test_a_few_images_decide_nothing(quick, tmp_path, monkeypatch, capsys):
+    with_scores(monkeypatch, 0, 1, noise=None)
+    assert "auto on" in repr(lookalike.train(generate(tmp_path / "cases", cases=30), tmp_path / "run", **quick))
+    assert "cannot be told" in capsys.readouterr().err
+
+
+def test_two_equally_good_systems_seldom_differ_beyond_the_noise():
+    rng, labels, gaps = np.random.default_rng(0), np.arange(60) % 3, []
+    for _ in range(40):
+        vectors = np.eye(4)[labels] + 0.5 * rng.normal(size=(2, 60, 4))
+        pair = [
+            summarise(Embedded(own / np.linalg.norm(own, axis=1)[:, None], labels, np.arange(60))) for own in vectors
+        ]
+        gaps.append(validation_score(pair[0].means()) - validation_score(pair[1].means()))
+    assert fallback._noise(*pair) == pytest.approx(1.96 * np.std(gaps), rel=0.4)
