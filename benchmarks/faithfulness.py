@@ -1,4 +1,4 @@
-"""Does hiding what a map points at lower the similarity more than hiding something else?
+"""In each subspace, does hiding what a map points at lower the similarity more than hiding something else?
 
 python benchmarks/faithfulness.py RUN
 """
@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch.nn.functional import normalize
 
 import lookalike
 from lookalike.data.images.pictures import read_picture
@@ -16,16 +17,23 @@ from lookalike.models.saving import open_encoder
 from lookalike.storage.run_folder import RunFolder
 
 HIDDEN_SHARE = 0.2
+CHOICES = "the map's top fifth", "Grad-CAM's top fifth", "a centred region", "a random region"
 
 
-def grad_cam(network, pixels, target):
-    """Of the similarity, on the feature map that the head pools."""
-    trainable = network.trainable
+def grad_cams(network, pixels, targets):
+    """Of each subspace's similarity, on the feature map that it pools."""
     with torch.no_grad():
-        features = trainable.features(network.frozen(pixels))
+        frozen = network.frozen(pixels)
+        features = network.trainable.features(frozen)
     positions = features.positions.clone().requires_grad_()
-    (trainable.pool(replace(features, positions=positions)).joined(trainable.weights)[0] @ target).backward()
-    return (positions[0] @ positions.grad[0].mean(dim=0)).relu().detach().reshape(features.shape).numpy()
+    output = network.trainable.pool(replace(features, positions=positions))
+    pooled = [(positions, vector) for vector in output.subspaces]
+    if network.appearance:
+        middle = network.middle_positions(frozen, features).detach().clone().requires_grad_()
+        pooled.append((middle, normalize(network.appearance(middle, output.attention))))
+    for (source, vector), target in zip(pooled, targets, strict=True):
+        (gradient,) = torch.autograd.grad(vector[0] @ target, source, retain_graph=True)
+        yield (source[0] @ gradient[0].mean(dim=0)).relu().detach().reshape(features.shape).numpy()
 
 
 def with_top_hidden(pixels, scores):
@@ -37,45 +45,42 @@ def with_top_hidden(pixels, scores):
     return torch.where(mask, pixels.float().mean(dim=(0, 1)).byte(), pixels)
 
 
+def falls(model, network, query, match, rng):
+    """(K, choices): by how much each subspace's own cosine falls."""
+    why, subspaces = model.explain(query, match), network.subspaces
+    targets = [normalize(part, dim=0) for part in torch.from_numpy(model.embed(match)[0]).split(subspaces.sizes)]
+    pixels = torch.tensor(network.views.evaluation_view(read_picture(query, network.views).reduced))
+    cells, last = np.indices(why.map_a.shape[1:]).transpose(1, 2, 0), np.array(why.map_a.shape[1:]) - 1
+    regions = [-np.linalg.norm(cells - centre, axis=2) for centre in (last / 2, rng.uniform(0, last))]
+    scores, count = [*why.map_a, *grad_cams(network, pixels[None], targets), *regions], len(targets)
+    with torch.no_grad():
+        hidden = network(torch.stack([with_top_hidden(pixels, one) for one in scores])).subspaces
+    after = np.array([(hidden[own] @ targets[own]).numpy()[[own, count + own, -2, -1]] for own in range(count)])
+    return (why.subspaces / subspaces.weights)[:, None] - after
+
+
+def with_interval(values):
+    return f"{values.mean():.3f} ± {1.96 * values.std(ddof=1) / len(values) ** 0.5:.3f}"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run")
-    parser.add_argument("--pairs", type=int, default=200)
+    parser.add_argument("--pairs", type=int, default=150)
     arguments = parser.parse_args()
-    model, network, rng = (
-        lookalike.load(arguments.run),
-        open_encoder(arguments.run, "cpu").network,
-        np.random.default_rng(0),
-    )
-    test = [sample for sample in read_split(RunFolder(arguments.run).split).samples if sample.split == "test"]
+    model, network = lookalike.load(arguments.run), open_encoder(arguments.run, "cpu").network
+    test = [sample.path for sample in read_split(RunFolder(arguments.run).split).samples if sample.split == "test"]
+    rng = np.random.default_rng(0)
+    pairs = model.search([test[index] for index in rng.permutation(len(test))[: arguments.pairs]], 1)
+    drops = np.array([falls(model, network, pair["query"], pair["path"], rng) for pair in pairs])
 
-    drops = []
-    for index in rng.permutation(len(test))[: arguments.pairs]:
-        query = test[index].path
-        match = model.search(query, 1)[0]["path"]
-        why, target = model.explain(query, match), torch.from_numpy(model.embed([match])[0])
-        pixels = torch.tensor(network.views.evaluation_view(read_picture(query, network.views).reduced))
-        ours = why.map_a.sum(axis=0)
-        cells, last = np.indices(ours.shape).transpose(1, 2, 0), np.array(ours.shape) - 1
-        scores = {
-            "the map's top fifth": ours,
-            "Grad-CAM's top fifth": grad_cam(network, pixels[None], target),
-            "a centred region": -np.linalg.norm(cells - last / 2, axis=2),
-            "a random region": -np.linalg.norm(cells - rng.uniform(0, last), axis=2),
-            "random cells": rng.random(ours.shape),
-        }
-        with torch.no_grad():
-            output = network(torch.stack([with_top_hidden(pixels, one) for one in scores.values()]))
-        drops.append(why.similarity - (output.joined(network.trainable.weights) @ target).numpy())
-
-    drops = np.array(drops)
     print(f"{len(drops)} test images, each with its nearest gallery case. ± gives 95% intervals.")
-    for name, own in zip(scores, drops.T, strict=True):
-        lead = drops[:, 0] - own
-        fall, gap = (f"{one.mean():.3f} ± {1.96 * one.std(ddof=1) / len(one) ** 0.5:.3f}" for one in (own, lead))
-        print(
-            f"Hiding {name}: the similarity falls by {fall}. The map's lead is {gap}, ahead in {(lead > 0).mean():.0%}."
-        )
+    for subspace, own in zip(model.subspace_names, drops.transpose(1, 2, 0), strict=True):
+        for choice, fall in zip(CHOICES, own, strict=True):
+            print(
+                f"{subspace}, hiding {choice}: the similarity falls by {with_interval(fall)}. "
+                f"The map's lead is {with_interval(own[0] - fall)}, ahead in {(own[0] > fall).mean():.0%}."
+            )
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ def _ways(frozen, pixels, work):
 
 
 def measure(options, work):
+    import numpy as np
     import torch
 
     from lookalike.data.images.pictures import read_picture
@@ -37,7 +38,7 @@ def measure(options, work):
 
     warnings.simplefilter("ignore")
     config = make_request({"data": {"source": str(work)}, "views": {"image_size": "112x154"}})
-    plan = resolve_model(config, DataSummary(1, 1, 1, ["a", "b"], None), choose_runtime("cpu"))
+    plan = resolve_model(config, DataSummary(1, 1, 1, ["a", "b"], np.ones((3, 2), int)), choose_runtime("cpu"))
     network = build_network(plan.network, plan.find_backbone().weights)
     views, paths = network.views, sorted((options.data / "ham10000/images").iterdir())[:32]
     pixels = torch.stack([torch.tensor(views.evaluation_view(read_picture(path, views).reduced)) for path in paths])
