@@ -168,7 +168,7 @@ def test_a_worked_page_prints_what_it_shows(page, quick, tmp_path, monkeypatch, 
 def test_the_privacy_page_says_of_every_file_of_a_run_whether_it_may_be_passed_on():
     rows = re.findall(r"^\| \*\*may.*", (ROOT / "docs/privacy.md").read_text(encoding="utf-8"), re.MULTILINE)
     listed = set(re.findall(r"`([^`/]+)", "".join(rows)))
-    assert {entry.name for entry in vars(RunFolder("run")).values()} - listed == {"run"}
+    assert {entry.parts[1] for entry in vars(RunFolder("run")).values() if entry.parts[1:]} <= listed
 
 
 def test_every_link_of_the_readme_leads_somewhere():

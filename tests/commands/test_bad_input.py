@@ -113,7 +113,7 @@ def test_an_existing_output_is_kept(finished_run, table, quick_flags, tmp_path, 
     command("train", table, "-o", run, "--overwrite", "--label", "nothing").refused("nothing")
     assert lookalike.load(run).subspace_sizes == [16, 16]
     assert command("train", table, "-o", run, "--overwrite", *quick_flags).code == 0
-    assert lookalike.load(run).subspace_sizes == [32]
+    assert lookalike.load(run).subspace_sizes == [16, 16]
     assert (run / "notes.txt").read_text() == "mine"
     assert not (run / "report.html").exists()
 

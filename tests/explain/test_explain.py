@@ -149,6 +149,6 @@ def test_the_command_draws_and_prints_the_explanation(finished_run, pictures, tm
     assert Image.open(tmp_path / "why.png").width > 1000
     command("explain", finished_run, pictures[0], pictures[1], "-o", tmp_path / "why.png").refused("already exists")
     command("explain", finished_run, pictures[0], pictures[1], "-o", pictures[1], "--overwrite").refused(
-        "one of the two"
+        "one of the images"
     )
     command("explain", finished_run, pictures[0], tmp_path / "gone.png").refused("gone.png")

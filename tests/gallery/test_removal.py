@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
@@ -20,16 +20,22 @@ from lookalike.gallery import compaction, nearest
 from lookalike.gallery.store import Gallery
 from lookalike.models.saving import open_encoder
 from lookalike.server.serving import open_service
+from lookalike.storage.record_file import RecordFile
 from lookalike.storage.run_folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("undrawn_plots")
 
 
 @pytest.fixture
-def cache(tmp_path, monkeypatch):
-    folder = tmp_path / "cache"
-    if Path(os.environ["LOOKALIKE_CACHE"]).exists():
-        shutil.copytree(os.environ["LOOKALIKE_CACHE"], folder)
+def cache(finished_run, tmp_path, monkeypatch):
+    """The shared cache, less what other tests made of other files, which may show the same pixels."""
+    folder = shutil.copytree(os.environ["LOOKALIKE_CACHE"], tmp_path / "cache")
+    own = {one.digest for one in read_split(finished_run / "split.csv").samples}
+    for file in folder.glob("*.sqlite"):
+        with closing(RecordFile(file)) as records:
+            digests = {label.digest for label in records.labels()}
+        if digests - own:
+            file.unlink()
     monkeypatch.setenv("LOOKALIKE_CACHE", str(folder))
     return folder
 
@@ -113,7 +119,10 @@ def test_patients_of_every_split_go_whole_and_stay_gone(segmented_run, masks, ta
     assert foreseen == {
         "removed": sorted(map(str, paths)),
         "copies": [str(paths[-1])],
-        "deleted": ["checkpoint.safetensors", "clusters", "figures", "inspection.html", "replaced", "report.html"],
+        "deleted": [
+            *("checkpoint.safetensors", "clusters", "figures", "inspection.html"),
+            *("model/predictor.safetensors", "replaced", "report.html"),
+        ],
         "trained_on": 2,
         "validated_on": 2,
     }

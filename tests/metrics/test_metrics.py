@@ -12,10 +12,11 @@ from scipy import stats
 from sklearn.metrics import normalized_mutual_info_score
 
 import lookalike
-from lookalike.evaluation.protocols import Paired, evaluate_protocols, subspace_metrics
+from lookalike.evaluation.protocols import Paired, TrainingGallery, evaluate_protocols, subspace_metrics
 from lookalike.metrics import clustering
 from lookalike.metrics.clustering import Agreement
 from lookalike.metrics.differences import Repeats, difference
+from lookalike.models.subspaces import Subspaces
 from lookalike.metrics.retrieval import Embedded, retrieve
 from lookalike.metrics.spectrum import spectral_decay
 from lookalike.metrics.summary import Summary
@@ -110,7 +111,7 @@ def test_protocols_keep_the_inflated_figure_apart():
     data = blobs(3, 60, spread=3)
     twins = Embedded(np.tile(data.vectors, (2, 1)), np.tile(data.labels, 2), np.tile(np.arange(60), 2))
     gallery = Embedded(data.vectors, data.labels, np.arange(60, 120))
-    metrics, _ = evaluate_protocols(Paired(twins, twins), Paired(gallery, gallery), list("abcd"))
+    metrics, _ = evaluate_protocols(Paired(twins, twins), TrainingGallery(gallery, gallery, np.ones(60, bool)), list("abcd"))
     within = metrics["protocols"]["against_each_other"]
     assert metrics["recall_at_1"] == pytest.approx(by_plain_loops(twins, twins)["recall_at_1"])
     assert metrics["recall_at_1"] < within["own_group_allowed"]["recall_at_1"] == 1
@@ -123,7 +124,7 @@ def test_each_subspace_is_scored_alone():
     good, bad = blobs(4, spread=0.1), blobs(5, spread=9)
     joined = Embedded(np.hstack([0.1**0.5 * good.vectors, 0.9**0.5 * bad.vectors]), good.labels, good.groups)
     noise = Embedded(bad.vectors, good.labels, good.groups)
-    found = [own["recall_at_1"] for own in subspace_metrics(joined, [8, 8], [0.1, 0.9])]
+    found = [own["recall_at_1"] for own in subspace_metrics(joined, Subspaces([8, 8], [0.1, 0.9]))]
     assert found == pytest.approx([1, by_plain_loops(noise, noise)["recall_at_1"]])
 
 

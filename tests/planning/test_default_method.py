@@ -11,6 +11,7 @@ from helpers import network_for, planned, summary
 import lookalike
 from lookalike.models.backbones import dinov2
 from lookalike.models.backbones.portable import Source
+from lookalike.models.backbones.sources import locate
 from lookalike.models.devices import Runtime
 from lookalike.models.emphasis import Emphasis
 from lookalike.models.encoder import Encoder
@@ -86,6 +87,15 @@ def test_more_time_buys_pixels_depth_and_live_views_up_to_the_whole_backbone(sma
     assert [config.optimiser.layer_decay for config in configs] == [1, 1, 0.8, 0.8]
 
 
+@pytest.mark.parametrize(("minutes", "frozen"), [(0.02, 2), (1000, 0)])
+def test_a_convolutional_backbone_is_tuned_deeper_too(minutes, frozen, monkeypatch):
+    source = locate("resnet18", pretrained=False)
+    monkeypatch.setattr(image_size, "choose_backbone", lambda request: ("resnet18", source))
+    request = make_request({"data": {"source": "."}, "budget": {"minutes": minutes}})
+    chosen = resolve_model(request, summary(), Runtime(torch.device("cpu"), "float32")).config.backbone
+    assert (chosen.stage, chosen.frozen) == (3, frozen)
+
+
 def test_what_is_asked_for_does_not_grow_and_new_classes_get_pixels(small_vit):
     asked = small_vit(10_000, 1200, backbone={"frozen": 6}, views={"image_size": 56, "max_turn": 0})
     assert (asked.backbone.frozen, asked.views.image_size, asked.views.max_turn) == (6, (56, 56), 0)
@@ -104,7 +114,7 @@ def test_a_busy_machine_chooses_the_same_model(tiny_dinov2, monkeypatch):
 
 def test_a_warm_cache_is_planned_as_one(table, tiny_dinov2, tmp_path, monkeypatch):
     monkeypatch.setattr(budget, "measure_speeds", lambda *_, **__: Speeds(10, 0, 1e-6))
-    options = {"backbone": str(tiny_dinov2), "image_size": 28, "steps": 2, "minutes": 5, "method": "single"}
+    options = {"backbone": str(tiny_dinov2), "image_size": 28, "steps": 2, "minutes": 5, "frozen": 1, "method": "single"}
     warned = []
     for name in ("cold", "warm"):
         lookalike.train(table, tmp_path / name, cache_dir=tmp_path / "cache", **options)
@@ -128,5 +138,6 @@ def test_a_slow_validation_gets_fewer_rounds(method, validation_seconds, rounds,
     speeds = Speeds(0.001, (validation_seconds - 0.2) / 1000, 0.002)
     monkeypatch.setattr(budget, "measure_speeds", lambda *_, **__: speeds)
     settings = {"data": {"source": "."}, "views": {"image_size": 28}, "backbone": {"name": str(tiny_dinov2)}}
-    config = planned(settings | {"method": method, "budget": {"minutes": 17}}, summary(train=7000, val=1000)).config
+    settings |= {"method": method, "budget": {"minutes": 17, "live_views": False}}
+    config = planned(settings, summary(train=7000, val=1000)).config
     assert config.budget.rounds == rounds

@@ -170,6 +170,7 @@ def test_the_proxies_learn_at_the_loss_rate(table, quick, tmp_path):
 
 def test_a_checkpoint_from_when_the_proxies_had_no_group_resumes(table, quick, tmp_path, monkeypatch):
     settings = {"objective.loss_rate": 1e-3, "budget.rounds": 3, "fall_back": False}
+    settings["optimiser.decay_norms_and_biases"] = True  # As in every run of 0.1.0.
     lookalike.train(table, tmp_path / "whole", settings=settings, **quick)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.delattr(ProxyObjective, "parameter_groups")

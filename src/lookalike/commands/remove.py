@@ -53,7 +53,7 @@ def remove(
         found = find_withdrawal(groups, paths, cases, samples, facts["skipped"], begun)
         is_recorded = bool(found.splits) or _is_mentioned(found, facts)
         stale = _stale_outputs(run, is_recorded)
-        removal = Removal(found.paths, found.copies, [one.name for one in stale], *_use_of(found, run, encoder))
+        removal = Removal(found.paths, found.copies, [one.relative_to(run.path).as_posix() for one in stale], *_use_of(found, run, encoder))
         if dry_run:
             return removal
         if gallery is not None:
@@ -122,7 +122,7 @@ def _use_of(found: Withdrawal, run: RunFolder, encoder: Encoder | None) -> tuple
         return 0, 0
     train, val = (list(found.splits.values()).count(split) for split in ("train", "val"))
     if encoder.network.description.method == "untrained":
-        return train if run.segmenter.exists() else 0, val
+        return train if run.segmenter.exists() or encoder.network.appearance else 0, val
     return (train + val, 0) if read_config(run.config).budget.refit else (train, val)
 
 

@@ -42,6 +42,11 @@ class ViewSettings(Settings):
     colour_jitter: float | None = Field(None, ge=0, lt=1)
     """The largest relative change of brightness, contrast and saturation."""
 
+    @property
+    def flips(self) -> tuple[bool, bool]:
+        """Horizontal and vertical. One that is still open is allowed."""
+        return self.horizontal_flip is not False, self.vertical_flip is not False
+
 
 class Views:
     """Every view is cut from the reduced image, so that a cached image and a freshly read one give the same pixels."""
@@ -84,9 +89,10 @@ class Views:
     def training_box(self, width: int, height: int, rng: np.random.Generator) -> Box:
         """A flip swaps two sides."""
         left, top, right, bottom = self._random_box(width, height, rng)
-        if self.settings.horizontal_flip is not False and rng.random() < 0.5:
+        horizontal, vertical = self.settings.flips
+        if horizontal and rng.random() < 0.5:
             left, right = right, left
-        if self.settings.vertical_flip is not False and rng.random() < 0.5:
+        if vertical and rng.random() < 0.5:
             top, bottom = bottom, top
         return left, top, right, bottom
 

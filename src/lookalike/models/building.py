@@ -36,19 +36,19 @@ def build_untrained(source: Source, like: BackboneSettings, views: ViewSettings,
     return _checked(description, stages, seed)
 
 
-def build_fallback(source: Source, like: Description) -> Network:
+def build_fallback(source: Source, like: BackboneSettings, views: ViewSettings, classes: list[str]) -> Network:
     """The untrained backbone in a form that explains its matches: its class token, or else its last map's mean."""
-    stages = _stages(source, like.views, 0, own_pooling=False)
+    stages = _stages(source, views, 0, own_pooling=False)
     count, token = len(stages.stages), bool(stages.tokens and stages.tokens.has_class_token)
     # The class token is traced through the last block, so that one cannot be frozen.
-    frozen = min(like.backbone.frozen or 0, count - token)
+    frozen = min(like.frozen or 0, count - token)
     description = Description(
         architecture=source.architecture,
-        backbone=BackboneSettings(name=like.backbone.name, stage=count, frozen=frozen, class_token=token, copies=1),
-        views=like.views,
+        backbone=BackboneSettings(name=like.name, stage=count, frozen=frozen, class_token=token, copies=1),
+        views=views,
         head=HEADS.complete({"name": "average", "bias": False}),
         first_sizes=[stages.channels[-1]],
-        classes=like.classes,
+        classes=classes,
         method="untrained",
     )
     network = _checked(description, stages, 0)

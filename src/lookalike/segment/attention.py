@@ -55,6 +55,6 @@ class AttentionMaps:
             if attention is None:
                 shares = own_shares(self._network, inputs)[:, : len(trainable.sizes)]
                 attention = stretched(shares.float().mean(dim=1, keepdim=True).clamp(min=0).sqrt())
-        features = self._network.middle_positions(inputs, tuned).unflatten(1, tuned.shape)
+            features = self._network.middle_positions(inputs, tuned).unflatten(1, tuned.shape)
         attention = stretched(attention) if self._settings.scale_maps else attention
         return attention.mean(dim=1), layer_norm(features.float(), features.shape[3:])

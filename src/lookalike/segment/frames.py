@@ -38,7 +38,7 @@ def stretched(maps: Tensor) -> Tensor:
 def flips_of(views: ViewSettings, wanted: bool = True) -> list[list[int]]:
     """The axes of each flip that the images allow, starting with none."""
     flips: list[list[int]] = [[]]
-    for axis, allowed in ((2, views.horizontal_flip), (1, views.vertical_flip)):
+    for axis, allowed in zip((2, 1), views.flips, strict=True):
         if allowed and wanted:
             flips += [[*axes, axis] for axes in flips]
     return flips
@@ -47,7 +47,7 @@ def flips_of(views: ViewSettings, wanted: bool = True) -> list[list[int]]:
 def augmented(pixels: Tensor, maps: Tensor, zooms: Tensor, shift: float, views: ViewSettings) -> tuple[Tensor, Tensor]:
     """Move, flip and tint each image at random, and move its map with it. A zoom is the share of each side shown."""
     count = len(pixels)
-    may_flip = torch.tensor([views.horizontal_flip, views.vertical_flip])
+    may_flip = torch.tensor(views.flips)
     scales = zooms[:, None] * torch.where(may_flip & (torch.rand(count, 2) < 0.5), -1, 1)
     theta = torch.cat([scales.diag_embed(), torch.empty(count, 2, 1).uniform_(-shift, shift)], dim=2)
     both = torch.cat([pixels.permute(0, 3, 1, 2).float(), maps[:, None].float()], dim=1)

@@ -22,8 +22,8 @@ _STANDARD_ERRORS = 1.96
 class Fallback:
     def __init__(self, fitting: Fitting, cache: Cache) -> None:
         """This validates the untrained backbone, which can be done before the training."""
-        self._fitting, runtime = fitting, fitting.runtime
-        self._network = build_fallback(fitting.source, fitting.plan.network).to(runtime.device)
+        self._fitting, runtime, like = fitting, fitting.runtime, fitting.plan.network
+        self._network = build_fallback(fitting.source, like.backbone, like.views, like.classes).to(runtime.device)
         encoder = Encoder(self._network, runtime.precision)
         self._summary = self._summarise(
             encoder.encode_rows(fitting.features.images, fitting.examples.val, cache).vectors

@@ -8,7 +8,7 @@ from lookalike.console import note
 from lookalike.data.views import Views, fitting_size, round_size
 from lookalike.models.backbones.building import BackboneSettings
 from lookalike.models.backbones.portable import Source
-from lookalike.models.building import build_untrained
+from lookalike.models.building import build_fallback
 from lookalike.models.devices import Runtime
 from lookalike.planning.config import Config
 from lookalike.planning.rules.backbone import choose_backbone, used_stages
@@ -59,7 +59,7 @@ class ImageSizeRule:
     def _operations(self) -> Operations:
         """Counted at one size, since they grow about as the area does."""
         (name, source), views = self.backbone, self.asked or self._views([(1, 1)], self._untimed.side)
-        network = build_untrained(Source(source.architecture, None), BackboneSettings(), views.settings)
+        network = build_fallback(Source(source.architecture, None), BackboneSettings(), views.settings, [])
         *layers, _ = (count / (views.height * views.width) for count in operations_by_layer(network))
         used = used_stages(self._request, name, len(layers) - 1)
         return Operations(layers, used, source.architecture.cuts_patches)
