@@ -23,13 +23,12 @@ CHOICES = "the map's top fifth", "Grad-CAM's top fifth", "a centred region", "a 
 def grad_cams(network, pixels, targets):
     """Of each subspace's similarity, on the feature map that it pools."""
     with torch.no_grad():
-        frozen = network.frozen(pixels)
-        features = network.trainable.features(frozen)
+        features, middle = network.features(network.frozen(pixels))
     positions = features.positions.clone().requires_grad_()
     output = network.trainable.pool(replace(features, positions=positions))
     pooled = [(positions, vector) for vector in output.subspaces]
     if network.appearance:
-        middle = network.middle_positions(frozen, features).detach().clone().requires_grad_()
+        middle = middle.clone().requires_grad_()
         pooled.append((middle, normalize(network.appearance(middle, output.attention))))
     for (source, vector), target in zip(pooled, targets, strict=True):
         (gradient,) = torch.autograd.grad(vector[0] @ target, source, retain_graph=True)

@@ -48,7 +48,7 @@ def main():
         update_index(gallery, SUBSPACES)
         print(f"{len(gallery):,} cases indexed in {time.perf_counter() - started:.0f} s: {gallery.notes['index']}")
 
-        for share in (None, 0, 0.5, 1):
+        for share in (0, SUBSPACES.weights[-1], 0.5, 1):
             times, recalls, probes = [], [], probes_for(gallery, share)
             for query in queries * SUBSPACES.scales(SUBSPACES.shares(None, share)):
                 started = time.perf_counter()
@@ -56,7 +56,7 @@ def main():
                 times.append(1000 * (time.perf_counter() - started))
                 recalls.append(np.isin(np.argpartition(-(vectors @ query), 10)[:10], found).mean())
             print(
-                f"{QUERIES} new queries at appearance {'default' if share is None else share}: median "
+                f"{QUERIES} new queries at appearance {share}: median "
                 f"{np.median(times):.1f} ms, 95th percentile {np.percentile(times, 95):.1f} ms, "
                 f"recall {np.mean(recalls):.3f}"
             )

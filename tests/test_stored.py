@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
+import tomli_w
 from helpers import ROOT
 from PIL import Image
 
@@ -82,3 +83,11 @@ def test_every_stored_run_predicts(expected):
         answer = model.predict(expected["images"])
         assert answer.probabilities.shape == (len(expected["images"]), len(model.classes))
         np.testing.assert_allclose(answer.probabilities.sum(axis=1), 1)
+
+
+def test_a_comparison_that_took_its_settings_from_a_run_goes_on(expected, command):
+    stored = json.loads((marker := Path("comparison/lookalike-comparison.json")).read_text())
+    version = {"format_version": expected["formats"]["config"]}
+    Path("settings.toml").write_text(tomli_w.dumps(version | stored["asked"]))
+    rows = command("compare", "--config", "settings.toml", "-o", marker.parent, "--methods", "single", "--seeds", 1)
+    assert rows.code == 0, rows.err

@@ -219,8 +219,8 @@ def test_a_large_gallery_gets_an_index_whose_recall_is_true_at_any_appearance(tm
     gallery = Gallery.open_or_create(tmp_path, "model", stored)
     gallery.put([Case(str(n)) for n in range(4000)], stored, [b""] * 4000)
     nearest.update_index(gallery, subspaces)
-    assert nearest.probes_for(gallery, None) < nearest.probes_for(gallery, 1)
-    for share in (None, 0, 0.6, 1):
+    assert nearest.probes_for(gallery, subspaces.weights[-1]) < nearest.probes_for(gallery, 1)
+    for share in (subspaces.weights[-1], 0, 0.6, 1):
         hits, probes = 0, nearest.probes_for(gallery, share)
         assert probes
         for query in vectors[4000:] * subspaces.scales(subspaces.shares(None, share)):

@@ -108,6 +108,8 @@ def test_without_unseen_validation_images_it_says_that_it_is_not_calibrated(opti
     answer = model.predict(pictures[0], level=0.5)
     assert "not calibrated" in answer.notes[0] and len(answer.differential[0]) == len(model.classes)
     assert ("never learned, and cannot name: dotted" in answer.notes[-1]) == ("unseen_classes" in options)
+    Image.fromarray(np.zeros((72, 96, 3), np.uint8)).save(tmp_path / "black.png")
+    assert model.predict(tmp_path / "black.png").predicted == [None]
 
 
 def test_search_gives_the_nearest_of_each_class_and_keeps_its_vote(finished_run, pictures, command):

@@ -5,12 +5,13 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, planned
+from helpers import ROOT, network_for, planned, scene
 
 import lookalike
 from lookalike.cli import main
 from lookalike.data.split_file import read_split
 from lookalike.models.appearance import Appearance, AppearanceSettings
+from lookalike.models.encoder import Encoder
 from lookalike.planning.config import read_settings_file
 from lookalike.storage.versions import read_json
 
@@ -107,6 +108,15 @@ def test_it_adds_up_on_other_backbones_and_depths(options, table, quick, picture
     model = lookalike.train(table, tmp_path, **quick | {"steps": 2} | options)
     first, second = model.embed(pictures[:2], appearance=1)
     assert model.explain(*pictures[:2], appearance=1).map_b[1].sum() == pytest.approx(first @ second, abs=1e-4)
+
+
+def test_unfamiliar_images_are_told_by_the_channels_of_a_map_that_has_them_last():
+    network = network_for({"views": {"image_size": 64}, "backbone": {"name": "swin_tiny_patch4_window7_224", "pretrained": False, "frozen": 2}})
+    network.add_appearance(Appearance(AppearanceSettings(dim=4, share=0.5, channels=192)))
+    encoder = Encoder(network)
+    features = encoder.frozen_features([scene(0)])
+    assert features.shape == (1, 8, 8, 192)
+    np.testing.assert_allclose(encoder.encode(features).appearances, features.mean(dim=(1, 2)), atol=1e-5)
 
 
 def test_it_is_exported(run, tmp_path, command):

@@ -68,7 +68,7 @@ def small_vit(monkeypatch):
     config = {"hidden_size": 384, "num_hidden_layers": 12, "num_attention_heads": 6, "patch_size": 14}
     source = Source(dinov2.architecture("small", config, {}), None)
     monkeypatch.setattr(image_size, "choose_backbone", lambda request: ("small", source))
-    monkeypatch.setattr(image_size, "usual_speed", lambda runtime: 100e9)
+    monkeypatch.setattr("lookalike.planning.rules.effort.usual_speed", lambda runtime: 100e9)
 
     def resolved(images, minutes, unseen=False, **more):
         overrides = {"data": {"source": ".", "unseen_classes": unseen}, "budget": {"minutes": minutes}} | more
@@ -128,6 +128,19 @@ def test_flips_and_turns_follow_the_data(tiny_dinov2):
     views = planned(overrides, upright).config.views
     assert (views.horizontal_flip, views.vertical_flip, views.max_turn) == (True, False, 10)
     assert planned(overrides | {"views": {"vertical_flip": True}}, upright).config.views.vertical_flip
+    assert planned(overrides, replace(summary(), flips=(False, True))).config.views.max_turn == 10
+
+
+@pytest.mark.parametrize(("length", "live"), [({"steps": 5}, True), ({"minutes": 60}, False)])
+def test_turns_and_colour_come_with_the_live_views_that_were_asked_for(length, live, tiny_dinov2):
+    config = planned({"budget": length | {"live_views": live}, "backbone": {"name": str(tiny_dinov2)}}).config
+    assert (config.budget.live_views, config.views.max_turn > 0, config.views.colour_jitter > 0) == (live,) * 3
+
+
+@pytest.mark.parametrize(("asked", "dim"), [({}, 640), ({"subspaces": 2}, 512), ({"appearance": 0}, 512)])
+def test_new_classes_get_512_trained_dimensions(asked, dim):
+    request = make_request({"data": {"source": ".", "unseen_classes": True}, "embedding": asked})
+    assert request.embedding.dim == dim
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ from lookalike.metrics.summary import Metrics
 from lookalike.models.building import build_untrained
 from lookalike.models.devices import choose_runtime
 from lookalike.models.encoder import Encoded, Encoder
+from lookalike.models.network import Network
 from lookalike.models.saving import load_network
 from lookalike.planning.config import Config
 from lookalike.planning.options import DEFAULT_LEVEL
@@ -95,11 +96,11 @@ def score_rows(
 
 
 def prepare_scoring(
-    on: str, run: RunFolder, config: Config, dataset: Dataset, images: ImageCache, cache: Cache
+    on: str, run: RunFolder, config: Config, network: Network, dataset: Dataset, images: ImageCache, cache: Cache
 ) -> None:
     """Put into the cache all that scoring a split and filling the gallery need, but for the trained stages' part."""
-    untrained, rows = _untrained(run, config, choose_runtime(config.hardware.device).device), dataset.rows(on)
-    untrained.cached_features(images, np.arange(len(dataset)) if on == "test" else _without_test(dataset), cache)
+    untrained, rows = _untrained(run, config, network.device), dataset.rows(on)
+    Encoder(network).cached_features(images, np.arange(len(dataset)) if on == "test" else _without_test(dataset), cache)
     if not config.data.unseen_classes:
         rows = np.union1d(rows, _baseline_gallery(config, dataset))
     untrained.encode_rows(images, rows, cache)

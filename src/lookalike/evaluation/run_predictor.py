@@ -75,16 +75,20 @@ class RunPredictor:
         cache = Cache(self._cache_dir)
         dataset, images = open_run_data(self._run, self._encoder.views, cache)
         names, train, val = dataset.labels(), dataset.rows("train"), dataset.rows("val")
-        if read_config(self._run.config).budget.refit:
-            train, val = np.union1d(train, val), val[:0]
-        train, val = (rows[np.isin(names[rows], self.classes)] for rows in (train, val))
-        labels = np.searchsorted(self.classes, names)
-        if lost := sorted(set(self.classes) - set(names[train])):
-            raise LookalikeError(Message(f"No training image of {some_of(lost)} is left to learn from. Train anew."))
+        labels, is_known = np.searchsorted(self.classes, names), np.isin(names, self.classes)
         train = _at_most(_MOST_TRAINING_IMAGES, train, labels)
-        encoded = self._encoder.encode_rows(images, np.concatenate([train, val]), cache)
-        fitted, held_out = encoded[: len(train)], encoded[len(train) :]
-        return Predictor.fit(fitted, labels[train], held_out, labels[val], dataset.groups()[val])
+        fitted, held_out = (np.union1d(train, val), val[:0]) if read_config(self._run.config).budget.refit else (train, val)
+        fitted, held_out = fitted[is_known[fitted]], held_out[is_known[held_out]]
+        if lost := sorted(set(self.classes) - set(names[fitted])):
+            raise LookalikeError(Message(f"No training image of {some_of(lost)} is left to learn from. Train anew."))
+        rows = np.union1d(train, val)
+        encoded = self._encoder.encode_rows(images, rows, cache)
+
+        def of(some: np.ndarray) -> Encoded:
+            return encoded[np.searchsorted(rows, some)]
+
+        groups = dataset.groups()[held_out]
+        return Predictor.fit(of(fitted), labels[fitted], of(held_out), labels[held_out], groups, (of(train), of(val)))
 
 
 def _at_most(count: int, rows: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -70,7 +70,7 @@ def spread_of(encoder: Encoder, reduced: Image.Image, frozen_features: Tensor | 
 def raw_parts(network: Network, inputs: Tensor) -> tuple[Tensor, Tensor]:
     """(B, h, w, D) and (B, D), which sum to the embedding before its normalisation."""
     trainable = network.trainable
-    features = trainable.features(inputs)
+    features, middle = network.features(inputs)
     parts = trainable.head.spread(features)
     whole = torch.zeros_like(parts[:, 0])
     if trainable.class_projection is not None:
@@ -82,8 +82,6 @@ def raw_parts(network: Network, inputs: Tensor) -> tuple[Tensor, Tensor]:
         shares = trainable.emphasis(shares, shares.sum(dim=1))
         whole, parts = shares[:, 0], shares[:, 1:]
     if network.appearance is not None:
-        looks = network.appearance.spread(
-            network.middle_positions(inputs, features), trainable.head(features).attention
-        )
+        looks = network.appearance.spread(middle, trainable.head(features).attention)
         parts, whole = torch.cat([parts, looks], dim=2), torch.cat([whole, torch.zeros_like(looks[:, 0])], dim=1)
     return parts.unflatten(1, features.shape), whole

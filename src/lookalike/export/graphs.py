@@ -37,9 +37,8 @@ class _Embedding(nn.Module):
         self.network = network
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        inputs = self.network.frozen(pixels)
-        features = self.network.trainable.features(inputs)
-        output = self.network.pool(inputs, features)
+        features, middle = self.network.features(self.network.frozen(pixels))
+        output = self.network.pool(features, middle)
         # A head without attention weighs all positions alike.
         attention = torch.ones_like(features.grid[:, :1]) if output.attention is None else output.attention
         return output.joined(self.network.subspaces.weights), attention

@@ -31,11 +31,11 @@ def nearest_cases(
     ]
 
 
-def probes_for(gallery: Gallery, appearance: float | None) -> int | None:
+def probes_for(gallery: Gallery, appearance: float) -> int | None:
     """How many partitions to search. A share between two measured ones gets the larger of their numbers."""
     if not (index := gallery.notes["index"]):
         return None
-    if appearance is None or not (measured := index.get("probes_by_appearance")):
+    if not (measured := index.get("probes_by_appearance")):
         return index["probes"]
     below = [probes for share, probes in measured if share <= appearance][-1]
     above = next(probes for share, probes in measured if share >= appearance)

@@ -51,18 +51,28 @@ class Predictor:
 
     @classmethod
     def fit(
-        cls, train: Encoded, labels: np.ndarray, val: Encoded, val_labels: np.ndarray, val_groups: np.ndarray
+        cls,
+        train: Encoded,
+        labels: np.ndarray,
+        val: Encoded,
+        val_labels: np.ndarray,
+        val_groups: np.ndarray,
+        ordinary: tuple[Encoded, Encoded] | None = None,
     ) -> "Predictor":
         """The model has fitted its training images, so a probe on its vectors alone is too sure, and knows only
-        what training kept. Validation weighs it against a probe on the frozen features."""
+        what training kept. Validation weighs it against a probe on the frozen features.
+
+        `ordinary` are two sets of images that tell what is familiar, if not `train` and `val`.
+        """
         pairs = (train.vectors, val.vectors), (train.appearances, val.appearances)
         probes = [fit_probe(fitted, labels, held_out, val_labels) for fitted, held_out in pairs]
         logits = np.stack([logits_of(probe, held_out) for probe, (_, held_out) in zip(probes, pairs, strict=True)])
         scales, bias = fit_scales(logits, val_labels)
         first, second = (scale * probe for scale, probe in zip(scales, probes, strict=True))
         scores = held_out_probabilities(logits, val_labels, val_groups)[np.arange(len(val_labels)), val_labels]
-        can_tell = min(len(labels), len(val_labels)) >= FEWEST_IMAGES
-        familiarity = Familiarity.fit(train.appearances, val.appearances, _SHARE_UNFAMILIAR) if can_tell else None
+        known, new = (part.appearances for part in ordinary or (train, val))
+        can_tell = min(len(known), len(new)) >= FEWEST_IMAGES
+        familiarity = Familiarity.fit(known, new, _SHARE_UNFAMILIAR) if can_tell else None
         probe = np.vstack([first[:-1], second[:-1], first[-1] + second[-1] + bias])
         return cls(probe, scores, val_labels, len(labels), familiarity)
 
@@ -85,10 +95,12 @@ class Predictor:
 
     def _notes(self, classes: list[str], level: float) -> list[str]:
         basis = f"The answer rests on {self.training_images:,} training images of the model's {len(classes):,} classes"
+        blind = ["There are too few images to tell which are unfamiliar."] * (self.familiarity is None)
         if not len(self.scores):
             return [
                 f"{basis}. No validation image of those classes was kept from the training, so the probabilities are "
-                "not calibrated, no class is ruled out, and unfamiliar images go unnoticed."
+                "not calibrated, and no class is ruled out.",
+                *blind,
             ]
         notes = [f"{basis}, and is calibrated on {len(self.scores):,} validation images."]
         counts, needed = np.bincount(self.score_labels, minlength=len(classes)), fewest_cases(level)
@@ -97,7 +109,7 @@ class Predictor:
                 f"Ruling a class out at {100 * level:g}% takes {needed} validation images of it, so these are in "
                 f"every differential: {some_of(rare)}."
             )
-        return notes + ["There are too few images to tell which are unfamiliar."] * (self.familiarity is None)
+        return notes + blind
 
     def write(self, path: Path, model: str) -> None:
         """`model` is the identity of the encoder."""

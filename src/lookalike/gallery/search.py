@@ -106,12 +106,14 @@ class Searcher:
         self, vector: np.ndarray, options: SearchOptions, excluded: list[tuple[str, str]], label: str | None = None
     ) -> list[tuple[Case, float]]:
         # These change the query or thin out the gallery, and the index's recall was not measured for that.
-        exact = options.exact or bool(options.where or options.box or options.weights or label)
+        subspaces = self.encoder.network.subspaces
+        reweighs = options.weights and subspaces.trained > 1
+        exact = options.exact or bool(options.where or options.box or reweighs or label)
         where = self.filters.expression(options.where)
         terms = [col(name) != value for name, value in excluded if value] + ([col("label") == label] if label else [])
         for term in terms:
             where = term if where is None else where & term
-        probes = None if exact else probes_for(self.gallery, options.appearance)
+        probes = None if exact else probes_for(self.gallery, self.weights(options)[-1])
         wanted = count = min(options.k, len(self.gallery))
         while count:
             found = nearest_cases(self.gallery, vector, count, where, probes)

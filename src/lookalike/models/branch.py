@@ -35,16 +35,17 @@ class Branch(nn.Module):
         order = torch.rand(images, count, device=device).argsort(dim=1)
         return order[:, : max(1, round(self._settings.token_share * count))]
 
-    def forward(self, inputs: Tensor, patches: Tensor | None = None) -> FeatureMap:
+    def forward(self, inputs: Tensor, patches: Tensor | None = None, start: int = 0) -> FeatureMap:
+        """`inputs` have passed the first `start` layers already."""
         if self._tokens is None:
-            grid = self.layers(inputs)
+            grid = self.layers[start:](inputs)
             return FeatureMap(self.neck(grid.flatten(2).transpose(1, 2)), (grid.shape[2], grid.shape[3]))
 
         prefix, count = self._tokens.prefix, inputs.shape[1] - self._tokens.prefix
         images = torch.arange(inputs.shape[0], device=inputs.device)[:, None]
         if patches is not None:
             inputs = torch.cat([inputs[:, :prefix], inputs[images, patches + prefix]], dim=1)
-        tokens = self.layers(inputs)
+        tokens = self.layers[start:](inputs)
         positions, kept = self.neck(tokens[:, prefix:]), None
         if patches is not None:
             scaled = positions * (count / patches.shape[1])

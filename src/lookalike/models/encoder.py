@@ -30,9 +30,9 @@ class Encoded:
     vectors: np.ndarray
     """(N, D), of unit length."""
     appearances: np.ndarray
-    """(N, C): the plain mean of the frozen features, by which a probe predicts and unfamiliar images are told."""
+    """(N, C): the mean of the frozen or else middle features, by which a probe predicts and unfamiliar images are told."""
 
-    def __getitem__(self, rows: slice) -> "Encoded":
+    def __getitem__(self, rows: slice | np.ndarray) -> "Encoded":
         return Encoded(self.vectors[rows], self.appearances[rows])
 
     @classmethod
@@ -72,7 +72,9 @@ class Encoder:
 
     def encode(self, frozen_features: Tensor) -> Encoded:
         output = self.output(frozen_features)
-        if self.network.frozen.is_empty:
+        if output.middle_mean is not None and (self.network.frozen.is_empty or self.network.has_channels_last):
+            appearances = output.middle_mean
+        elif self.network.frozen.is_empty:
             appearances = output.feature
         else:
             appearances = frozen_features.float().mean(dim=(2, 3) if frozen_features.ndim == 4 else 1)

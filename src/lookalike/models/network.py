@@ -1,6 +1,7 @@
 """A whole network, and the description from which it is built."""
 
 import copy
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -48,7 +49,7 @@ class Network(nn.Module):
         if cut and not stages.divisible:
             cut = len(layers)
         self.frozen = FrozenStages(description.architecture, layers[:cut])
-        self.is_divisible, self._has_channels_last = stages.divisible, isinstance(stages.finish, ChannelsFirst)
+        self.is_divisible, self.has_channels_last = stages.divisible, isinstance(stages.finish, ChannelsFirst)
 
         channels = stages.channels[settings.stage - 1]
         branches = [
@@ -78,35 +79,33 @@ class Network(nn.Module):
         return self.output(self.frozen(pixels.to(self.device)))
 
     def output(self, frozen_features: Tensor) -> Output:
-        return self.pool(frozen_features, self.trainable.features(frozen_features))
-
-    def pool(self, frozen_features: Tensor, features: FeatureMap) -> Output:
-        trained = self.trainable.pool(features)
         if self.appearance is None:
-            return trained
-        looks = self.appearance(self.middle_positions(frozen_features, features), trained.attention)
-        raw = torch.cat([trained.raw, looks], dim=1)
-        return Output.of(raw, self.subspaces.sizes, trained.feature, trained.attention)
+            return self.trainable(frozen_features)
+        return self.pool(*self.features(frozen_features))
 
-    def middle_positions(
-        self, frozen_features: Tensor, features: FeatureMap, tuned_layers: int | None = None
-    ) -> Tensor:
-        """(B, N, C), on the grid of `features`. They keep what training discards, since it tells no classes apart.
+    def features(self, frozen_features: Tensor, tuned_layers: int | None = None) -> tuple[FeatureMap, Tensor]:
+        """The map that the head pools, and middle features (B, N, C) on its grid, which keep what training discards.
 
-        They are the frozen features after `tuned_layers` more, by default the appearance's. With neither, `features`.
+        Those are the frozen features after `tuned_layers` more, by default the appearance's. With neither, the map.
         """
         if tuned_layers is None:
             tuned_layers = self.appearance.settings.tuned_layers if self.appearance else 0
+        last, middle = self.trainable.tapped_features(frozen_features, tuned_layers)
         if self.frozen.is_empty and not tuned_layers:
-            return features.positions
-        middle = frozen_features
-        for layer in list(self.trainable.branches[0].get_submodule("layers").children())[:tuned_layers]:
-            middle = layer(middle)
+            return last, last.positions
         if middle.ndim == 3:
-            return middle[:, -features.positions.shape[1] :]
-        if self._has_channels_last:
+            return last, middle[:, -last.positions.shape[1] :]
+        if self.has_channels_last:
             middle = middle.permute(0, 3, 1, 2)
-        return adaptive_avg_pool2d(middle.float(), features.shape).flatten(2).transpose(1, 2)
+        return last, adaptive_avg_pool2d(middle.float(), last.shape).flatten(2).transpose(1, 2)
+
+    def pool(self, last: FeatureMap, middle: Tensor) -> Output:
+        trained = self.trainable.pool(last)
+        if self.appearance is None:
+            return trained
+        raw = torch.cat([trained.raw, self.appearance(middle, trained.attention)], dim=1)
+        output = Output.of(raw, self.subspaces.sizes, trained.feature, trained.attention)
+        return replace(output, middle_mean=middle.float().mean(dim=1))
 
     def add_appearance(self, appearance: Appearance) -> None:
         self.appearance = appearance.to(self.device)

@@ -42,7 +42,8 @@ class Subspaces:
 
     def scales(self, shares: Sequence[float]) -> np.ndarray:
         """(D,): multiplying the terms of a dot product by these gives the subspaces those shares."""
-        return np.repeat(np.divide(shares, self.weights), self.sizes).astype(np.float32)
+        ratios = [share / weight if weight else 0 for share, weight in zip(shares, self.weights, strict=True)]
+        return np.repeat(ratios, self.sizes).astype(np.float32)
 
     def _check_appearance(self, appearance: float, weights: int) -> None:
         if not 0 <= appearance <= 1:

@@ -26,6 +26,8 @@ class Output:
     """K tensors (B, size), each row of unit length."""
     feature: Tensor
     attention: Tensor | None
+    middle_mean: Tensor | None = None
+    """(B, C): the plain mean of the features that an appearance subspace reads."""
 
     @classmethod
     def of(cls, raw: Tensor, sizes: list[int], feature: Tensor, attention: Tensor | None) -> "Output":
@@ -73,10 +75,13 @@ class TrainableStages(nn.Module):
         return first.choose_patches(images, next(self.parameters()).device)
 
     def features(self, inputs: Tensor, patches: Tensor | None = None) -> FeatureMap:
-        maps = [branch(inputs, patches) for branch in self.branches]
-        if len(maps) == 1:
-            return maps[0]
-        return FeatureMap(torch.cat([one.positions for one in maps], dim=2), maps[0].shape, maps[0].kept)
+        return _side_by_side([branch(inputs, patches) for branch in self.branches])
+
+    def tapped_features(self, inputs: Tensor, layers: int) -> tuple[FeatureMap, Tensor]:
+        """Also returns the first branch's output after that many layers."""
+        first: Branch = self.branches[0]  # type: ignore[assignment]
+        middle, others = first.layers[:layers](inputs), list(self.branches)[1:]
+        return _side_by_side([first(middle, start=layers), *(branch(inputs) for branch in others)]), middle
 
     def forward(self, inputs: Tensor, patches: Tensor | None = None) -> Output:
         return self.pool(self.features(inputs, patches))
@@ -108,3 +113,9 @@ class TrainableStages(nn.Module):
             if layer.bias is not None:
                 layer.bias[fresh].uniform_(-(layer.in_features**-0.5), layer.in_features**-0.5)
         self.set_layout([*self.sizes[:-1], len(kept), fresh_count])
+
+
+def _side_by_side(maps: list[FeatureMap]) -> FeatureMap:
+    if len(maps) == 1:
+        return maps[0]
+    return FeatureMap(torch.cat([one.positions for one in maps], dim=2), maps[0].shape, maps[0].kept)

@@ -114,12 +114,18 @@ def read_config(path: Path) -> Config:
 
 def read_settings_file(path: Path) -> Table:
     """A run's `config.toml`, or a user's file with any part of one."""
+    table, version = read_toml(path)
+    return merge(SINCE_VERSION_2, table) if version == 1 else table
+
+
+def read_toml(path: Path) -> tuple[Table, int | None]:
+    """Its tables and its format's version. A user's own file has none."""
     try:
         table = tomllib.loads(path.expanduser().read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise LookalikeError(f"Cannot read the settings {path}: {error.strerror}. Check the path.") from error
     except ValueError as error:
         raise LookalikeError(f"{path} is not valid TOML: {error}.") from error
-    version = table.pop("format_version", None)  # A user's own file has none.
+    version = table.pop("format_version", None)
     check_version("config", 1 if version is None else version, path)
-    return merge(SINCE_VERSION_2, table) if version == 1 else table
+    return table, version

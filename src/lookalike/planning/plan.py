@@ -67,7 +67,6 @@ def resolve_model(request: Config, data: DataSummary, runtime: Runtime, size_rul
     size_rule = size_rule or ImageSizeRule(request, runtime)
     (name, source), effort = size_rule.backbone, size_rule.effort(len(data.sizes))
     views = choose_augmentation(request, size_rule.choose(data.sizes).settings, data, effort)
-    live_views = effort.live_views if request.budget.live_views is None else request.budget.live_views
     objective = choose_objective_options(request, len(data.classes))
     embedding, sizes = choose_embedding(request, objective, len(data.classes))
     backbone = choose_stages(request, name, source.architecture, views, len(sizes), effort.tuned_share)
@@ -78,7 +77,7 @@ def resolve_model(request: Config, data: DataSummary, runtime: Runtime, size_rul
         embedding=embedding,
         objective=_with_options(request.objective, objective),
         optimiser=choose_learning_rates(request, backbone),
-        budget=updated(request.budget, live_views=live_views),
+        budget=updated(request.budget, live_views=effort.live_views),
         hardware=HardwareSettings(device=str(runtime.device), precision=runtime.precision),
     )
     network = Description(

@@ -14,6 +14,7 @@ from lookalike.objectives.metric import LossOptions
 from lookalike.planning.config import Config, read_settings_file
 from lookalike.planning.methods import DEFAULT_METHODS, METHODS
 from lookalike.planning.options import SharedOptions
+from lookalike.planning.rules.embedding import MOST_APPEARANCE_DIMS
 from lookalike.schedules import SCHEDULES
 from lookalike.settings import Table, flatten, merge, nest, parse_settings, updated
 
@@ -102,6 +103,8 @@ def _drop_conflicts(recipe: Table, overrides: Table) -> Table:
         recipe.get("embedding", {}).pop("subspaces", None)
     if "subspaces" in overrides.get("embedding", {}):
         recipe.get("embedding", {}).pop("appearance", None)
+    if "dim" in recipe.get("embedding", {}) and merge(recipe, overrides)["embedding"].get("appearance"):
+        recipe["embedding"]["dim"] += MOST_APPEARANCE_DIMS  # A recipe counts the trained ones alone.
     if objective != recipe["objective"]["name"] and "loss" in recipe["objective"] and _has_a_loss(str(objective)):
         recipe["objective"] = {"name": objective, "loss": recipe["objective"]["loss"]}
     return recipe

@@ -32,7 +32,8 @@ class AttentionMaps:
             return (stretched(maps) if self._settings.scale_maps else maps).cpu()
         features = looks[0][1].flatten(1, 2)
         maps = along_features(maps, features)
-        if self.evidence is not None:
+        # 0.1.0 took the rows of a Swin's map for channels, and such evidence cannot be used.
+        if self.evidence is not None and len(self.evidence) == features.shape[2] + 1:
             scores = torch.stack([own @ self.evidence[:-1] for _, own in looks]).mean(dim=0) + self.evidence[-1]
             maps = along_features(maps * scores.clamp(min=0), features)
         return along_colours(maps, pixels).cpu()
@@ -50,11 +51,11 @@ class AttentionMaps:
         frozen, trainable = self._network.frozen, self._network.trainable
         with self._runtime.autocast():
             inputs = frozen(pixels)
-            tuned = trainable.features(inputs)
+            tuned, middle = self._network.features(inputs)
             attention = trainable.pool(tuned).attention
             if attention is None:
                 shares = own_shares(self._network, inputs)[:, : len(trainable.sizes)]
                 attention = stretched(shares.float().mean(dim=1, keepdim=True).clamp(min=0).sqrt())
-            features = self._network.middle_positions(inputs, tuned).unflatten(1, tuned.shape)
+        features = middle.unflatten(1, tuned.shape)
         attention = stretched(attention) if self._settings.scale_maps else attention
         return attention.mean(dim=1), layer_norm(features.float(), features.shape[3:])

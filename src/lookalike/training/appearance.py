@@ -22,9 +22,9 @@ def add_appearance(network: Network, settings: EmbeddingSettings, features: Feat
     trainable, layers, means = network.eval().trainable, _tuned_layers(network), []
     for inputs in features.batches(np.sort(np.random.default_rng(0).permutation(rows)[:IMAGES_FOR_APPEARANCE])):
         with features.runtime.autocast():
-            tuned = trainable.features(inputs)
-            positions, attention = network.middle_positions(inputs, tuned, layers), trainable.head(tuned).attention
-        means.append(pooled(positions, attention).cpu().numpy())
+            last, middle = network.features(inputs, layers)
+            attention = trainable.head(last).attention
+        means.append(pooled(middle, attention).cpu().numpy())
     dim, channels = appearance_dim(settings), means[0].shape[1]
     appearance = Appearance(
         AppearanceSettings(dim=dim, share=settings.appearance, channels=channels, tuned_layers=layers)

@@ -37,8 +37,8 @@ class Fallback:
     def better_network(self, trained: Network, history: list[Round]) -> Network:
         fitting, rows = self._fitting, self._fitting.examples.val
         after, before = validation_score(history[best_round(history)].metrics), validation_score(self.metrics)
-        # Not `trained`, which a refit has shown the validation images.
-        encoder = Encoder(fitting.network, fitting.runtime.precision)
+        # A refitted network has seen these images, so it gives only the noise, and the history gives the gain.
+        encoder = Encoder(trained, fitting.runtime.precision)
         vectors = np.concatenate([encoder.encode(batch).vectors for batch in fitting.features.batches(rows)])
         reach = _noise(self._summarise(vectors), self._summary)
         scores = f"({100 * after:.1f} against {100 * before:.1f}, as the mean of R@1, balanced R@1 and NMI)"

@@ -59,6 +59,9 @@ class Fitting:
             classes = sorted({sample.label for sample in self.dataset.samples if sample.split != "test"})
             examples = Examples.of(self.dataset, classes)
             examples = replace(examples, train=np.union1d(examples.train, examples.val))
+            if config.budget.equal_chances and classes != self.plan.network.classes:
+                # The new classes have no cached views.
+                self.features.draw_augmented(np.zeros(len(examples.labels)), bool(config.budget.live_views))
             network, objective = self._build(updated(self.plan.network, classes=classes))
             self._run(Trainer(config, network, objective, self.features, examples, history), run, started, checkpoint)
         return network, history

@@ -48,7 +48,7 @@ class Job:
     write_inspection: Callable[[RunFolder, Config, Inspection], None] | None
     write_card: Callable[[RunFolder, Config, Network], None]
     started: float = field(default_factory=time.monotonic)
-    prepare_evaluation: Callable[[RunFolder, Config, Dataset, ImageCache, Cache], None] | None = None
+    prepare_evaluation: Callable[[RunFolder, Config, Network, Dataset, ImageCache, Cache], None] | None = None
     """Given if the command goes on to evaluate within the same minutes. It does what needs no trained model, so that
     the training gets just the time that is left."""
     stands_alone: bool = True
@@ -89,7 +89,8 @@ class Job:
                 self._begin(request, fitting, None if resuming else inspection)
                 config = fitting.plan.config
                 if self.prepare_evaluation and config.budget.is_timed:
-                    self.prepare_evaluation(run, config, fitting.dataset, fitting.features.images, self.cache)
+                    images = fitting.features.images
+                    self.prepare_evaluation(run, config, fitting.network, fitting.dataset, images, self.cache)
                 may_fall_back = config.fall_back and config.backbone.pretrained and self.stands_alone
                 fallback = Fallback(fitting, self.cache) if may_fall_back else None
                 self.process_group.broadcast(Assignment(fitting.plan, fitting.dataset, checkpoint))

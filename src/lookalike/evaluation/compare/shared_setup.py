@@ -14,13 +14,14 @@ from lookalike.metrics.retrieval import Embedded
 from lookalike.models.building import build_untrained
 from lookalike.models.devices import choose_runtime
 from lookalike.models.encoder import Encoder
+from lookalike.planning.config import SINCE_VERSION_2
 from lookalike.planning.data_summary import DataSummary
 from lookalike.planning.options import Split
 from lookalike.planning.plan import Plan, resolve_model
 from lookalike.planning.request import LENGTHS, layered, make_request
 from lookalike.planning.rules.budget import DEFAULT_STEPS_OF_A_CELL, choose_comparison_steps
 from lookalike.planning.rules.image_size import ImageSizeRule
-from lookalike.settings import Table, flatten
+from lookalike.settings import Table, flatten, merge, nest
 from lookalike.storage.cache import Cache
 from lookalike.training.data import read_and_split
 
@@ -51,6 +52,10 @@ def shared_setup(
 ) -> SharedSetup:
     """`first` is the first variant, by which epochs and minutes are turned into steps."""
     overrides, hides = split_off_flag(overrides)
+    if stored and "hide_names" not in stored:
+        # Begun by 0.1.0, whose config files now also state the later settings.
+        later = nest({key: one for key, one in flatten(SINCE_VERSION_2).items() if flatten(overrides).get(key) == one})
+        stored = stored | {key: merge(later, stored[key]) for key in ("asked", "settled")}
     hides = hides or bool(stored and (stored.get("hide_names") or split_off_flag(stored["asked"])[1]))
 
     def recorded(table: Table) -> Table:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lookalike.errors import LookalikeError
-from lookalike.planning.config import read_settings_file
+from lookalike.planning.config import read_toml
 from lookalike.planning.methods import METHODS
 from lookalike.planning.options import TrainOptions
 from lookalike.settings import Table, flatten, merge, nest
@@ -52,7 +52,7 @@ def list_variants(
     if not methods and not file:
         methods = [shared_method] if shared_method else list(METHODS)
     families: dict[str, Any] = {method: {"method": method} for method in methods}
-    for name, overrides in (read_settings_file(file) if file else {}).items():
+    for name, overrides in (read_toml(file)[0] if file else {}).items():
         if not isinstance(overrides, dict) or name in (*families, UNTRAINED):
             raise LookalikeError(f"{file}: {name!r} must be a [table] of settings, with a name that no other row has.")
         families[name] = overrides

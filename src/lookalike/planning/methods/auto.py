@@ -13,6 +13,6 @@ METHOD = Method(
     },
     default={"head": adsl.METHOD.default["head"], "embedding": {"appearance": 0.25}},
     # Proxies of the training classes say nothing about new ones.
-    unseen={"objective": {"name": "metric", "loss": DEFAULT_LOSS}, "embedding": {"dim": 640, "appearance": 0.1}},
+    unseen={"objective": {"name": "metric", "loss": DEFAULT_LOSS}, "embedding": {"appearance": 0.1}},
     paper=single.METHOD.paper,
 )

@@ -3,10 +3,12 @@
 It counts operations and reads no clock, so that a machine which is busy for a moment chooses the same.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from lookalike.models.devices import Runtime
 from lookalike.planning.config import Config
 from lookalike.planning.rules.backbone import frozen_stages
+from lookalike.planning.speed import usual_speed
 
 
 @dataclass(frozen=True)
@@ -17,11 +19,15 @@ class Effort:
     """Of the stages used. One is always tuned."""
     live_views: bool = False
 
+    def as_asked(self, request: Config) -> "Effort":
+        return self if request.budget.live_views is None else replace(self, live_views=request.budget.live_views)
+
 
 UNTIMED_ON_A_CPU, UNTIMED_ON_A_GPU = Effort(144), Effort(224)
 # From the richest.
 _DEEP = (Effort(224, 1, True), Effort(168, 1, True), Effort(168, 0.5, True), Effort(144, 0.5, True), Effort(144, 0.25))
 _SHALLOW = tuple(map(Effort, (144, 128, 112, 84)))
+_SHALLOW_ON_A_GPU = (Effort(224), Effort(168), *_SHALLOW)
 # On new classes pixels bring more than steps do, and tuning costs more than it brings.
 _FOR_UNSEEN_CLASSES = tuple(map(Effort, (224, 196, 168, 144, 112, 84)))
 _SHARE_FOR_PASSES, _SHARE_FOR_PASSES_ON_UNSEEN_CLASSES = 0.4, 0.7
@@ -41,11 +47,13 @@ class Operations:
     drops_patches: bool
 
 
-def choose_effort(request: Config, operations: Operations, images: int, affordable: float, grows: bool) -> Effort:
-    """The richest that leaves enough of the `affordable` operations for training."""
+def choose_effort(request: Config, operations: Operations, images: int, runtime: Runtime, grows: bool) -> Effort:
+    """The richest that leaves enough of the request's minutes for training."""
+    affordable = 60 * (request.budget.minutes or 0) * usual_speed(runtime)
     unseen, layers, used = request.data.unseen_classes, operations.by_layer, operations.used
     grows = grows and not unseen and request.backbone.pretrained and request.recipe == "default"
-    efforts = _FOR_UNSEEN_CLASSES if unseen else (*(_DEEP if grows else ()), *_SHALLOW)
+    shallow = _SHALLOW if runtime.device.type == "cpu" else _SHALLOW_ON_A_GPU
+    efforts = _FOR_UNSEEN_CLASSES if unseen else (*(_DEEP if grows else ()), *shallow)
     wanted = max(_FEWEST_DEEP_EPOCHS * _SHARE_IN_TRAINING * images, _FEWEST_DEEP_STEPS * request.batch.size)
 
     def fits(effort: Effort) -> bool:
@@ -58,7 +66,7 @@ def choose_effort(request: Config, operations: Operations, images: int, affordab
             return passes <= budget * (_SHARE_FOR_PASSES_ON_UNSEEN_CLASSES if unseen else _SHARE_FOR_PASSES)
         share = request.backbone.token_share if cut and operations.drops_patches else 1
         draws = wanted * (2 if request.budget.refit else 1)
-        training = draws * (_PASSES_OF_A_STEP * share * tuned + frozen * effort.live_views)
+        training = draws * (_PASSES_OF_A_STEP * share * tuned + frozen * effort.as_asked(request).live_views)
         return passes <= budget * _SHARE_FOR_PASSES and passes + training <= budget
 
     return next(filter(fits, efforts), efforts[-1])

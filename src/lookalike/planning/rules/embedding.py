@@ -8,7 +8,7 @@ from lookalike.objectives import OBJECTIVES
 from lookalike.planning.config import Config, EmbeddingSettings
 
 _DIMS, _DIMS_PER_CLASS = (128, 256, 512), 4
-_MOST_APPEARANCE_DIMS = 128
+MOST_APPEARANCE_DIMS = 128
 
 
 def choose_embedding(request: Config, objective_options: Any, class_count: int) -> tuple[EmbeddingSettings, list[int]]:
@@ -19,7 +19,7 @@ def choose_embedding(request: Config, objective_options: Any, class_count: int) 
         raise LookalikeError(f"The {name} objective needs {needed} subspaces, not {asked.subspaces}. Omit --subspaces.")
     # Room for a direction to each class, and for the differences within it.
     wanted = _DIMS_PER_CLASS * class_count if request.recipe == "default" else 0
-    usual = next((dim for dim in _DIMS if dim >= wanted), _DIMS[-1]) + _MOST_APPEARANCE_DIMS * bool(asked.appearance)
+    usual = next((dim for dim in _DIMS if dim >= wanted), _DIMS[-1]) + MOST_APPEARANCE_DIMS * bool(asked.appearance)
     dim, count = asked.dim or usual, asked.subspaces or needed or 1
     chosen = EmbeddingSettings(dim=dim, subspaces=count, appearance=asked.appearance if dim >= 4 * count else 0)
     size, spare = divmod(dim - appearance_dim(chosen), count)
@@ -32,4 +32,4 @@ def choose_embedding(request: Config, objective_options: Any, class_count: int) 
 
 
 def appearance_dim(settings: EmbeddingSettings) -> int:
-    return min(_MOST_APPEARANCE_DIMS, (settings.dim or 0) // 2) if settings.appearance else 0
+    return min(MOST_APPEARANCE_DIMS, (settings.dim or 0) // 2) if settings.appearance else 0

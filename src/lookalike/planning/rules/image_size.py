@@ -13,7 +13,7 @@ from lookalike.models.devices import Runtime
 from lookalike.planning.config import Config
 from lookalike.planning.rules.backbone import choose_backbone, used_stages
 from lookalike.planning.rules.effort import UNTIMED_ON_A_CPU, UNTIMED_ON_A_GPU, Effort, Operations, choose_effort
-from lookalike.planning.speed import operations_by_layer, usual_speed
+from lookalike.planning.speed import operations_by_layer
 from lookalike.settings import updated
 
 
@@ -41,11 +41,10 @@ class ImageSizeRule:
         return Views(updated(views, image_size=size))
 
     def effort(self, images: int) -> Effort:
-        budget, runtime = self._request.budget, self._runtime
-        if not (budget.is_timed and budget.minutes):
-            return self._untimed
-        affordable = 60 * budget.minutes * usual_speed(runtime)
-        return choose_effort(self._request, self._operations, images, affordable, self._grows)
+        request = self._request
+        if not request.budget.is_timed:
+            return self._untimed.as_asked(request)
+        return choose_effort(request, self._operations, images, self._runtime, self._grows).as_asked(request)
 
     def choose(self, sizes: np.ndarray) -> Views:
         """For images of these widths and heights (N, 2)."""
