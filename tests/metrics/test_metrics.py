@@ -16,10 +16,10 @@ from lookalike.evaluation.protocols import Paired, TrainingGallery, evaluate_pro
 from lookalike.metrics import clustering
 from lookalike.metrics.clustering import Agreement
 from lookalike.metrics.differences import Repeats, difference
-from lookalike.models.subspaces import Subspaces
 from lookalike.metrics.retrieval import Embedded, retrieve
 from lookalike.metrics.spectrum import spectral_decay
 from lookalike.metrics.summary import Summary
+from lookalike.models.subspaces import Subspaces
 
 
 def blobs(seed, count=90, classes=4, spread=1.0, dim=8):
@@ -111,7 +111,9 @@ def test_protocols_keep_the_inflated_figure_apart():
     data = blobs(3, 60, spread=3)
     twins = Embedded(np.tile(data.vectors, (2, 1)), np.tile(data.labels, 2), np.tile(np.arange(60), 2))
     gallery = Embedded(data.vectors, data.labels, np.arange(60, 120))
-    metrics, _ = evaluate_protocols(Paired(twins, twins), TrainingGallery(gallery, gallery, np.ones(60, bool)), list("abcd"))
+    metrics, _ = evaluate_protocols(
+        Paired(twins, twins), TrainingGallery(gallery, gallery, np.ones(60, bool)), list("abcd")
+    )
     within = metrics["protocols"]["against_each_other"]
     assert metrics["recall_at_1"] == pytest.approx(by_plain_loops(twins, twins)["recall_at_1"])
     assert metrics["recall_at_1"] < within["own_group_allowed"]["recall_at_1"] == 1

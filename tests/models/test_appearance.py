@@ -111,7 +111,12 @@ def test_it_adds_up_on_other_backbones_and_depths(options, table, quick, picture
 
 
 def test_unfamiliar_images_are_told_by_the_channels_of_a_map_that_has_them_last():
-    network = network_for({"views": {"image_size": 64}, "backbone": {"name": "swin_tiny_patch4_window7_224", "pretrained": False, "frozen": 2}})
+    network = network_for(
+        {
+            "views": {"image_size": 64},
+            "backbone": {"name": "swin_tiny_patch4_window7_224", "pretrained": False, "frozen": 2},
+        }
+    )
     network.add_appearance(Appearance(AppearanceSettings(dim=4, share=0.5, channels=192)))
     encoder = Encoder(network)
     features = encoder.frozen_features([scene(0)])

@@ -114,7 +114,14 @@ def test_a_busy_machine_chooses_the_same_model(tiny_dinov2, monkeypatch):
 
 def test_a_warm_cache_is_planned_as_one(table, tiny_dinov2, tmp_path, monkeypatch):
     monkeypatch.setattr(budget, "measure_speeds", lambda *_, **__: Speeds(10, 0, 1e-6))
-    options = {"backbone": str(tiny_dinov2), "image_size": 28, "steps": 2, "minutes": 5, "frozen": 1, "method": "single"}
+    options = {
+        "backbone": str(tiny_dinov2),
+        "image_size": 28,
+        "steps": 2,
+        "minutes": 5,
+        "frozen": 1,
+        "method": "single",
+    }
     warned = []
     for name in ("cold", "warm"):
         lookalike.train(table, tmp_path / name, cache_dir=tmp_path / "cache", **options)
@@ -151,6 +158,7 @@ def test_a_slow_validation_gets_fewer_rounds(method, validation_seconds, rounds,
     speeds = Speeds(0.001, (validation_seconds - 0.2) / 1000, 0.002)
     monkeypatch.setattr(budget, "measure_speeds", lambda *_, **__: speeds)
     settings = {"data": {"source": "."}, "views": {"image_size": 28}, "backbone": {"name": str(tiny_dinov2)}}
+    settings["backbone"]["frozen"] = 1
     settings |= {"method": method, "budget": {"minutes": 17, "live_views": False}}
     config = planned(settings, summary(train=7000, val=1000)).config
     assert config.budget.rounds == rounds

@@ -53,7 +53,12 @@ def remove(
         found = find_withdrawal(groups, paths, cases, samples, facts["skipped"], begun)
         is_recorded = bool(found.splits) or _is_mentioned(found, facts)
         stale = _stale_outputs(run, is_recorded)
-        removal = Removal(found.paths, found.copies, [one.relative_to(run.path).as_posix() for one in stale], *_use_of(found, run, encoder))
+        removal = Removal(
+            found.paths,
+            found.copies,
+            [one.relative_to(run.path).as_posix() for one in stale],
+            *_use_of(found, run, encoder),
+        )
         if dry_run:
             return removal
         if gallery is not None:

@@ -77,7 +77,9 @@ class RunPredictor:
         names, train, val = dataset.labels(), dataset.rows("train"), dataset.rows("val")
         labels, is_known = np.searchsorted(self.classes, names), np.isin(names, self.classes)
         train = _at_most(_MOST_TRAINING_IMAGES, train, labels)
-        fitted, held_out = (np.union1d(train, val), val[:0]) if read_config(self._run.config).budget.refit else (train, val)
+        fitted, held_out = (
+            (np.union1d(train, val), val[:0]) if read_config(self._run.config).budget.refit else (train, val)
+        )
         fitted, held_out = fitted[is_known[fitted]], held_out[is_known[held_out]]
         if lost := sorted(set(self.classes) - set(names[fitted])):
             raise LookalikeError(Message(f"No training image of {some_of(lost)} is left to learn from. Train anew."))

@@ -30,7 +30,7 @@ class Encoded:
     vectors: np.ndarray
     """(N, D), of unit length."""
     appearances: np.ndarray
-    """(N, C): the mean of the frozen or else middle features, by which a probe predicts and unfamiliar images are told."""
+    """(N, C): the mean of the frozen or middle features, by which a probe predicts and odd images are told."""
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Encoded":
         return Encoded(self.vectors[rows], self.appearances[rows])
