@@ -16,6 +16,7 @@ from lookalike.models.devices import Runtime
 from lookalike.models.emphasis import Emphasis
 from lookalike.models.encoder import Encoder
 from lookalike.models.saving import load_network
+from lookalike.planning import speed
 from lookalike.planning.plan import resolve_model
 from lookalike.planning.request import make_request
 from lookalike.planning.rules import budget, image_size
@@ -70,9 +71,9 @@ def small_vit(monkeypatch):
     monkeypatch.setattr(image_size, "choose_backbone", lambda request: ("small", source))
     monkeypatch.setattr("lookalike.planning.rules.effort.usual_speed", lambda runtime: 100e9)
 
-    def resolved(images, minutes, unseen=False, **more):
+    def resolved(images, minutes, unseen=False, precision="float32", **more):
         overrides = {"data": {"source": ".", "unseen_classes": unseen}, "budget": {"minutes": minutes}} | more
-        runtime = Runtime(torch.device("cpu"), "float32")
+        runtime = Runtime(torch.device("cpu"), precision)
         return resolve_model(make_request(overrides), summary(train=images - 10), runtime).config
 
     return resolved
@@ -81,10 +82,27 @@ def small_vit(monkeypatch):
 def test_more_time_buys_pixels_depth_and_live_views_up_to_the_whole_backbone(small_vit):
     configs = [small_vit(10_000, minutes) for minutes in (5, 14, 60, 1200)]
     assert [config.views.image_size[0] for config in configs] == [84, 126, 140, 224]
-    assert [config.backbone.frozen for config in configs] == [7, 7, 4, 0]
+    assert [config.backbone.frozen for config in configs] == [7, 7, 5, 0]
     assert [config.budget.live_views for config in configs] == [False, False, True, True]
     assert [config.views.max_turn for config in configs] == [0, 0, 180, 180]
     assert [config.optimiser.layer_decay for config in configs] == [1, 1, 0.8, 0.8]
+
+
+@pytest.mark.parametrize(
+    ("units", "precision", "frozen", "live"),
+    [
+        (["amx_bf16", "avx512_bf16"], "bfloat16", 5, True),
+        (["amx_bf16"], "float32", 7, False),
+        ([], "float32", 7, False),
+    ],
+)
+def test_matrix_units_buy_what_more_time_would(small_vit, monkeypatch, units, precision, frozen, live):
+    monkeypatch.setattr("lookalike.planning.rules.effort.usual_speed", speed.usual_speed)
+    monkeypatch.setattr(speed, "cpu_has", units.__contains__)
+    monkeypatch.setattr(speed, "cpu_count", lambda: 2)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    config = small_vit(10_000, 14, precision=precision)
+    assert (config.backbone.frozen, config.budget.live_views) == (frozen, live)
 
 
 @pytest.mark.parametrize(("minutes", "frozen"), [(0.02, 2), (1000, 0)])

@@ -9,13 +9,17 @@ from joblib import cpu_count
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
-from lookalike.models.devices import Runtime
+from lookalike.models.devices import Runtime, cpu_has
 from lookalike.models.network import Network
 from lookalike.models.randomness import seeded
 
 _IMAGES, _MOST_CALLS, _SECONDS_TO_MEASURE = 16, 5, 0.6
-# Operations a second. A core with AVX2 was measured; the others are cautious guesses.
+# Operations a second. Cores with AVX2 and with AMX were measured; the others are cautious guesses.
 _SPEED_OF_A_CORE, _SPEED_OF_ANOTHER_CORE = {"AVX2": 50e9, "AVX512": 60e9}, 30e9
+_SPEED_OF_A_CORE_WITH = {
+    "amx_bf16": {"bfloat16": 280e9, "float32": 90e9},
+    "avx512_bf16": {"bfloat16": 100e9, "float32": 60e9},
+}
 _SPEED_OF_A_GPU = {"bfloat16": 8e12, "float32": 2e12}
 # Small batches keep many cores only partly busy.
 _GAIN_FROM_CORES = 0.75
@@ -38,6 +42,7 @@ def usual_speed(runtime: Runtime) -> float:
     # joblib knows a container's quota, which PyTorch's number of threads ignores.
     cores = min(torch.get_num_threads(), cpu_count())
     speed = _SPEED_OF_A_CORE.get(torch.backends.cpu.get_cpu_capability(), _SPEED_OF_ANOTHER_CORE)
+    speed = next((own[runtime.precision] for name, own in _SPEED_OF_A_CORE_WITH.items() if cpu_has(name)), speed)
     return speed * min(cores, 2 * (cores / 2) ** _GAIN_FROM_CORES)
 
 

@@ -24,14 +24,14 @@ class Effort:
 
 
 UNTIMED_ON_A_CPU, UNTIMED_ON_A_GPU = Effort(144), Effort(224)
-# From the richest.
-_DEEP = (Effort(224, 1, True), Effort(168, 1, True), Effort(168, 0.5, True), Effort(144, 0.5, True), Effort(144, 0.25))
+# From the richest. Tuning two fifths leaves the features frozen that the appearance subspace reads.
+_DEEP = (Effort(224, 1, True), *(Effort(side, 0.4, True) for side in (224, 168, 144)), Effort(144, 0.25))
 _SHALLOW = tuple(map(Effort, (144, 128, 112, 84)))
 _SHALLOW_ON_A_GPU = (Effort(224), Effort(168), *_SHALLOW)
 # On new classes pixels bring more than steps do, and tuning costs more than it brings.
 _FOR_UNSEEN_CLASSES = tuple(map(Effort, (224, 196, 168, 144, 112, 84)))
 _SHARE_FOR_PASSES, _SHARE_FOR_PASSES_ON_UNSEEN_CLASSES = 0.4, 0.7
-_FEWEST_DEEP_EPOCHS, _FEWEST_DEEP_STEPS = 10, 250
+_FEWEST_DEEP_EPOCHS, _FEWEST_DEEP_STEPS, _LONGER_FOR_THE_WHOLE_BACKBONE = 10, 250, 3
 _PASSES_OF_A_STEP = 3.3
 # The untrained baseline passes the test and validation splits, and part of the training split.
 _SHARE_IN_TRAINING, _SHARE_IN_THE_BASELINE = 0.7, 0.4
@@ -50,6 +50,8 @@ class Operations:
 def choose_effort(request: Config, operations: Operations, images: int, runtime: Runtime, grows: bool) -> Effort:
     """The richest that leaves enough of the request's minutes for training."""
     affordable = 60 * (request.budget.minutes or 0) * usual_speed(runtime)
+    # The gallery's vectors take a pass in float32, which a training in bfloat16 cannot share.
+    exact_pass, is_shared = usual_speed(runtime) / usual_speed(runtime.exact()), runtime.precision == "float32"
     unseen, layers, used = request.data.unseen_classes, operations.by_layer, operations.used
     grows = grows and not unseen and request.backbone.pretrained and request.recipe == "default"
     shallow = _SHALLOW if runtime.device.type == "cpu" else _SHALLOW_ON_A_GPU
@@ -61,11 +63,12 @@ def choose_effort(request: Config, operations: Operations, images: int, runtime:
         count, budget = frozen_stages(request, used, effort.tuned_share), affordable / (height * width)
         cut = count + 1 if count else 0
         frozen, tuned = sum(layers[:cut]), sum(layers[cut : used + 1])
-        passes = images * (frozen + tuned + _SHARE_IN_THE_BASELINE * sum(layers[cut:]))
+        baseline = _SHARE_IN_THE_BASELINE * sum(layers[cut:])
+        passes = images * (exact_pass * (frozen + tuned) + (0 if is_shared else frozen) + baseline)
         if effort not in _DEEP:
             return passes <= budget * (_SHARE_FOR_PASSES_ON_UNSEEN_CLASSES if unseen else _SHARE_FOR_PASSES)
         share = request.backbone.token_share if cut and operations.drops_patches else 1
-        draws = wanted * (2 if request.budget.refit else 1)
+        draws = wanted * (2 if request.budget.refit else 1) * (1 if count else _LONGER_FOR_THE_WHOLE_BACKBONE)
         training = draws * (_PASSES_OF_A_STEP * share * tuned + frozen * effort.as_asked(request).live_views)
         return passes <= budget * _SHARE_FOR_PASSES and passes + training <= budget
 
