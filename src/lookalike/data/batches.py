@@ -8,7 +8,8 @@ from lookalike.data.images.pictures import Picture, in_parallel, read_picture
 from lookalike.data.images.reader import UnreadableImage
 from lookalike.data.views import Views
 
-_PIXELS_IN_A_BATCH, _PIXELS_IN_A_GPU_BATCH = 700_000, 6_000_000
+# A CPU is quickest with batches that stay in its caches.
+_PIXELS_IN_A_BATCH, _PIXELS_IN_A_GPU_BATCH = 300_000, 6_000_000
 
 
 def batch_size_for(views: Views, on_gpu: bool = False) -> int:

@@ -1,7 +1,7 @@
 """Which device to use, and at which precision."""
 
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lookalike.errors import LookalikeError
+from lookalike.models.matrix_products import OneDnnLinear, gains_from_onednn
 
 Precision = Literal["float32", "bfloat16"]
 _RESIDENT_SHARE = 0.25
@@ -22,7 +23,10 @@ class Runtime:
 
     @contextmanager
     def autocast(self) -> Iterator[None]:
-        with without_tf32(), torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bfloat16"):
+        is_exact = self.precision == "float32"
+        quicker = is_exact and self.device.type == "cpu" and not torch.is_grad_enabled() and gains_from_onednn()
+        precision = torch.autocast(self.device.type, torch.bfloat16, enabled=not is_exact)
+        with without_tf32(), precision, OneDnnLinear() if quicker else nullcontext():
             yield
 
     def exact(self) -> "Runtime":

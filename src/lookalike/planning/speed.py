@@ -14,11 +14,11 @@ from lookalike.models.network import Network
 from lookalike.models.randomness import seeded
 
 _IMAGES, _MOST_CALLS, _SECONDS_TO_MEASURE = 16, 5, 0.6
-# Operations a second. Cores with AVX2 and with AMX were measured; the others are cautious guesses.
+# Operations a second. Measured on Zen 3, Zen 5 and Emerald Rapids; the others are cautious guesses.
 _SPEED_OF_A_CORE, _SPEED_OF_ANOTHER_CORE = {"AVX2": 50e9, "AVX512": 60e9}, 30e9
 _SPEED_OF_A_CORE_WITH = {
     "amx_bf16": {"bfloat16": 280e9, "float32": 90e9},
-    "avx512_bf16": {"bfloat16": 100e9, "float32": 60e9},
+    "avx512_bf16": {"bfloat16": 145e9, "float32": 105e9},
 }
 _SPEED_OF_A_GPU = {"bfloat16": 8e12, "float32": 2e12}
 # Small batches keep many cores only partly busy.

@@ -25,13 +25,13 @@ class Effort:
 
 UNTIMED_ON_A_CPU, UNTIMED_ON_A_GPU = Effort(144), Effort(224)
 # From the richest. Tuning two fifths leaves the features frozen that the appearance subspace reads.
-_DEEP = (Effort(224, 1, True), *(Effort(side, 0.4, True) for side in (224, 168, 144)), Effort(144, 0.25))
+_DEEP = (Effort(224, 1, True), *(Effort(side, 0.4, True) for side in (224, 168, 144, 128)), Effort(144, 0.25))
 _SHALLOW = tuple(map(Effort, (144, 128, 112, 84)))
 _SHALLOW_ON_A_GPU = (Effort(224), Effort(168), *_SHALLOW)
 # On new classes pixels bring more than steps do, and tuning costs more than it brings.
 _FOR_UNSEEN_CLASSES = tuple(map(Effort, (224, 196, 168, 144, 112, 84)))
 _SHARE_FOR_PASSES, _SHARE_FOR_PASSES_ON_UNSEEN_CLASSES = 0.4, 0.7
-_FEWEST_DEEP_EPOCHS, _FEWEST_DEEP_STEPS, _LONGER_FOR_THE_WHOLE_BACKBONE = 10, 250, 3
+_FEWEST_DEEP_EPOCHS, _FEWEST_DEEP_STEPS, _LONGER_FOR_THE_WHOLE_BACKBONE = 6, 250, 5
 _PASSES_OF_A_STEP = 3.3
 # The untrained baseline passes the test and validation splits, and part of the training split.
 _SHARE_IN_TRAINING, _SHARE_IN_THE_BASELINE = 0.7, 0.4
