@@ -1,5 +1,7 @@
-"""All that is needed to write a head, an objective or a schedule of your own."""
+"""All that is needed to write a head, an objective, a schedule or a backbone family of your own."""
 
+from lookalike.models.backbones import FAMILIES, BackboneFamily
+from lookalike.models.backbones.stages import Stages, TokenLayout
 from lookalike.models.feature_map import FeatureMap
 from lookalike.models.heads import HEADS, Head, Pooled
 from lookalike.objectives import OBJECTIVES, Batch, Objective, Setting
@@ -7,6 +9,7 @@ from lookalike.schedules import SCHEDULES, Course, Lesson, Schedule
 from lookalike.settings import PartSettings as Settings
 
 __all__ = [
+    "BackboneFamily",
     "Batch",
     "Course",
     "FeatureMap",
@@ -17,9 +20,13 @@ __all__ = [
     "Schedule",
     "Setting",
     "Settings",
+    "Stages",
+    "TokenLayout",
+    "register_backbone",
     "register_head",
     "register_objective",
     "register_schedule",
 ]
 
 register_head, register_objective, register_schedule = HEADS.register, OBJECTIVES.register, SCHEDULES.register
+register_backbone = FAMILIES.register

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Registry(Generic[T]):
-    """The known heads, objectives or schedules. Each is a class with a nested `Options` settings class."""
+    """The known parts of one kind. Each is a class; a head, objective or schedule has a nested `Options` class."""
 
     def __init__(self, kind: str, base: type[T]) -> None:
         self.kind, self._base = kind, base

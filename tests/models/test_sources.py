@@ -13,7 +13,8 @@ import torch
 from huggingface_hub import constants, file_download
 
 from lookalike.errors import LookalikeError
-from lookalike.models.backbones import googlenet, sources
+from lookalike.models.backbones import googlenet
+from lookalike.models.backbones import hub as hub_files
 from lookalike.models.backbones.building import build_stages
 from lookalike.models.backbones.sources import locate
 
@@ -25,14 +26,14 @@ PREPROCESSOR = "preprocessor_config.json"
 def hub(tiny_dinov2, tmp_path, monkeypatch):
     files = {file.name: file.read_bytes() for file in tiny_dinov2.iterdir()}
     files[PREPROCESSOR] = json.dumps({"image_mean": OWN, "image_std": 0.25}).encode()
-    state = SimpleNamespace(files=files, asked=[], breaking=None, commit="a" * 40)
+    state = SimpleNamespace(files=files, asked=[], breaking=None, gated=False, commit="a" * 40)
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
             state.asked.append(name := self.path.rpartition("/")[2])
-            self.send_response(200 if name in files else 404)
+            self.send_response(401 if state.gated else 200 if name in files else 404)
             self.send_header("X-Repo-Commit", state.commit)
-            self.send_header("X-Error-Code", "" if name in files else "EntryNotFound")
+            self.send_header("X-Error-Code", "GatedRepo" if state.gated else "" if name in files else "EntryNotFound")
             self.send_header("ETag", hashlib.sha1(files.get(name, b"")).hexdigest())
             self.send_header("Content-Length", str(len(files.get(name, b""))))
             self.end_headers()
@@ -48,9 +49,9 @@ def hub(tiny_dinov2, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         state.address = f"http://127.0.0.1:{server.server_port}"
-        download = sources.hf_hub_download
+        download = hub_files.hf_hub_download
         state.download = lambda *names, **options: download(*names, **options, endpoint=state.address, token=False)
-        monkeypatch.setattr(sources, "hf_hub_download", state.download)
+        monkeypatch.setattr(hub_files, "hf_hub_download", state.download)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
@@ -101,6 +102,22 @@ def test_a_download_that_breaks_off_can_be_repeated(name, hub, command):
     command("fetch", "maker/tiny").refused(name, "broke off", "try again")
     hub.breaking = None
     assert locate("maker/tiny", True).weights.read_bytes() == hub.files["model.safetensors"]
+
+
+def test_a_gated_model_says_how_to_get_access(hub, command):
+    hub.gated = True
+    command("fetch", "maker/tiny").refused("gated", "hf auth login")
+
+
+def test_timms_prefix_names_the_hub(hub):
+    assert locate("hf-hub:maker/tiny", True) == locate("maker/tiny", True)
+
+
+def test_a_repositorys_own_code_is_never_fetched(hub, command):
+    hub.files["config.json"] = json.dumps({"model_type": "own", "auto_map": {"AutoModel": "net.Net"}}).encode()
+    hub.files["net.py"] = b"raise SystemExit"
+    command("fetch", "maker/tiny").refused("'own'", "never run", "siglip")
+    assert set(hub.asked) == {"config.json"}
 
 
 @pytest.mark.parametrize("chunked", [False, True])

@@ -9,9 +9,8 @@ import torch
 from helpers import network_for, planned, summary
 
 import lookalike
-from lookalike.models.backbones import dinov2
 from lookalike.models.backbones.portable import Source
-from lookalike.models.backbones.sources import locate
+from lookalike.models.backbones.sources import described, locate
 from lookalike.models.devices import Runtime
 from lookalike.models.emphasis import Emphasis
 from lookalike.models.encoder import Encoder
@@ -67,7 +66,7 @@ def test_the_embedding_grows_with_the_classes(classes, dim, tiny_dinov2):
 def small_vit(monkeypatch):
     """DINOv2-S by its shape alone, on two cores with AVX2."""
     config = {"hidden_size": 384, "num_hidden_layers": 12, "num_attention_heads": 6, "patch_size": 14}
-    source = Source(dinov2.architecture("small", config, {}), None)
+    source = Source(described("small", "dinov2", config | {"model_type": "dinov2"}, {}), None)
     monkeypatch.setattr(image_size, "choose_backbone", lambda request: ("small", source))
     monkeypatch.setattr("lookalike.planning.rules.effort.usual_speed", lambda runtime: 100e9)
 

@@ -17,6 +17,8 @@ def fetch(name: str | None, out: Path | None, overwrite: bool) -> dict[str, str 
         if not overwrite:
             raise LookalikeError(f"{out} already exists. Choose another -o, or pass --overwrite.")
     source = locate(name or DEFAULT_BACKBONE, pretrained=True)
+    if source.weights is None:
+        raise LookalikeError(f"{name} is your own module, and has nothing to fetch.")
     if out:
         write_backbone(source, out.resolve())
     architecture = source.architecture

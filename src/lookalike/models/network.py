@@ -51,6 +51,8 @@ class Network(nn.Module):
         self.frozen = FrozenStages(description.architecture, layers[:cut])
         self.is_divisible, self.has_channels_last = stages.divisible, isinstance(stages.finish, ChannelsFirst)
 
+        self.can_drop_patches = bool(stages.tokens and stages.tokens.can_drop)
+
         channels = stages.channels[settings.stage - 1]
         branches = [
             Branch(copy.deepcopy(layers[cut:]) if index else layers[cut:], channels, stages.tokens, settings)

@@ -33,8 +33,9 @@ class Plan:
     warnings: tuple[str, ...] = ()
 
     def find_backbone(self) -> Source:
-        assert self.config.backbone.name
-        return locate(self.config.backbone.name, self.config.backbone.pretrained)
+        backbone = self.config.backbone
+        assert backbone.name
+        return locate(backbone.name, backbone.pretrained, backbone.by_blocks)
 
     def runtime(self) -> Runtime:
         return choose_runtime(self.config.hardware.device, self.config.hardware.precision)

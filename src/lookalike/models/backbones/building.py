@@ -7,17 +7,18 @@ from pydantic import Field
 from safetensors import SafetensorError
 
 from lookalike.errors import LookalikeError
-from lookalike.models.backbones import dinov2, googlenet, timm_models
+from lookalike.models.backbones import FAMILIES
 from lookalike.models.backbones.stages import Architecture, Stages
 from lookalike.models.backbones.weights import damaged
 from lookalike.settings import Settings
 
-_BUILDERS = {"timm": timm_models.build, "dinov2": dinov2.build, "googlenet": googlenet.build}
 
 
 class BackboneSettings(Settings):
     name: str | None = None
     pretrained: bool = True
+    by_blocks: bool = True
+    """Take timm's EVA, DINOv3, BEiT and the like apart into their blocks. Otherwise they are frozen or tuned whole."""
     stage: int | None = None
     """The last stage or transformer block used, from 1. 0 means all, and -1 all but one."""
     frozen: int | None = Field(None, ge=0)
@@ -37,7 +38,7 @@ def build_stages(
     architecture: Architecture, size: tuple[int, int], weights: Path | None, own_pooling: bool = False
 ) -> Stages:
     try:
-        return _BUILDERS[architecture.family](architecture, size, weights, own_pooling)
+        return FAMILIES[architecture.family]().build(architecture, size, weights, own_pooling)
     except (EOFError, SafetensorError, pickle.UnpicklingError) as error:  # timm reads its weights itself.
         raise damaged(weights) from error
     except (AssertionError, KeyError, RuntimeError, TypeError, ValueError) as error:

@@ -8,6 +8,7 @@ from torch import nn
 from torchvision.models import GoogLeNet, GoogLeNet_Weights
 
 from lookalike.errors import LookalikeError
+from lookalike.models.backbones.family import FAMILIES, BackboneFamily
 from lookalike.models.backbones.stages import Architecture, Stages
 from lookalike.models.backbones.weights import read_weights
 
@@ -33,14 +34,19 @@ def download() -> Path:
     return path
 
 
-def build(architecture: Architecture, size: tuple[int, int], weights: Path | None, own_pooling: bool) -> Stages:
-    model = GoogLeNet(aux_logits=False, init_weights=weights is None)
-    if weights:
-        model.load_state_dict({key: value for key, value in read_weights(weights).items() if not key.startswith("aux")})
-    parts, layers = [], []
-    for name, layer in model.named_children():
-        layers.append(layer)
-        if name in _LAST_LAYERS:
-            parts.append(nn.Sequential(*layers))
-            layers = []
-    return Stages(parts[0], list(parts[1:]), _CHANNELS, model.avgpool if own_pooling else nn.Identity())
+@FAMILIES.register("googlenet")
+class Googlenet(BackboneFamily):
+    def build(
+        self, architecture: Architecture, size: tuple[int, int], weights: Path | None, own_pooling: bool
+    ) -> Stages:
+        model = GoogLeNet(aux_logits=False, init_weights=weights is None)
+        if weights:
+            state = read_weights(weights)
+            model.load_state_dict({key: value for key, value in state.items() if not key.startswith("aux")})
+        parts, layers = [], []
+        for name, layer in model.named_children():
+            layers.append(layer)
+            if name in _LAST_LAYERS:
+                parts.append(nn.Sequential(*layers))
+                layers = []
+        return Stages(parts[0], list(parts[1:]), _CHANNELS, model.avgpool if own_pooling else nn.Identity())

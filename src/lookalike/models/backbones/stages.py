@@ -1,7 +1,7 @@
 """The form that every family of backbones is brought into."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -12,7 +12,7 @@ class Architecture(Settings):
     """Enough to build a backbone again with no network."""
 
     name: str
-    family: Literal["timm", "dinov2", "googlenet"]
+    family: str
     arguments: dict[str, Any]
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
     std: tuple[float, float, float] = (0.229, 0.224, 0.225)
@@ -30,10 +30,14 @@ class TokenLayout:
     """Tokens before the patches: the class token and registers."""
     has_class_token: bool
     grid: tuple[int, int]
+    can_drop: bool = True
+    """Whether the stages also work on a part of the patches."""
 
 
 @dataclass
 class Stages:
+    """A backbone as a chain: the stem, and then the stages, which give these numbers of `channels`."""
+
     stem: nn.Module
     stages: list[nn.Module]
     channels: list[int]

@@ -4,35 +4,74 @@ from pathlib import Path
 from typing import Any
 
 import timm
-from timm.models import FeatureListNet, VisionTransformer
+import torch
+from timm.models import Beit, Eva, FeatureListNet, VisionTransformer
 from torch import Tensor, nn
 
 from lookalike.errors import LookalikeError
+from lookalike.models.backbones.blocks import block_stages
+from lookalike.models.backbones.family import FAMILIES, BackboneFamily
 from lookalike.models.backbones.stages import Architecture, AsMap, ChannelsFirst, Stages
 from lookalike.models.backbones.transformer import transformer_stages
 
 _STEM_REDUCTION = 2
 
 
-def build(architecture: Architecture, size: tuple[int, int], weights: Path | None, own_pooling: bool) -> Stages:
-    name = architecture.arguments["model"]
-    # timm would fetch a name such as "hf-hub:…", and the name may come from a stored model.
-    if ":" in name or not timm.is_model(name):
-        raise LookalikeError(f"This version of timm has no model {name!r}. Upgrade timm.")
+def architecture_of(
+    name: str, model: str, settings: dict[str, Any], model_args: dict[str, Any], by_blocks: bool
+) -> Architecture:
+    """`settings` are timm's `pretrained_cfg`."""
+    with torch.device("meta"):
+        empty = timm.create_model(model, **model_args)
+    patch_size = getattr(patches := getattr(empty, "patch_embed", None), "patch_size", None)
+    patch = patch_size[0] if isinstance(patch_size, tuple) and patch_size[0] >= 8 else 0
+    arguments = {"model": model, "model_args": model_args}
+    if settings.get("fixed_input_size"):
+        arguments["native_size"] = list(settings["input_size"][1:])
+    is_row = isinstance(empty, VisionTransformer | Eva | Beit) and hasattr(patches, "grid_size")
+    if by_blocks and is_row and not _is_plain(empty):
+        arguments["blocks"] = {"dynamic_img_size": False} if getattr(empty, "dynamic_img_size", False) else {}
+    colours = {key: settings[key] for key in ("mean", "std") if len(settings.get(key, ())) == 3}
+    return Architecture(
+        name=name,
+        family="timm",
+        arguments=arguments,
+        multiple=patch or 16,
+        cuts_patches=bool(patch),
+        licence=settings.get("license"),
+        **colours,
+    )
 
-    def create(weights: Path | None, **options: Any) -> Any:
-        if "native_size" in architecture.arguments and tuple(architecture.arguments["native_size"]) != size:
-            options["img_size"] = size
-        if weights:
-            options["pretrained_cfg_overlay"] = {"file": str(weights), "custom_load": False}
-        return timm.create_model(name, pretrained=bool(weights), **architecture.arguments["model_args"] | options)
 
-    whole = create(weights, num_classes=0)
-    if type(whole) is VisionTransformer and hasattr(whole.patch_embed, "grid_size") and not whole.dynamic_img_size:
-        return transformer_stages(whole, own_pooling)
-    if own_pooling:
-        return Stages(nn.Identity(), [whole], [getattr(whole, "head_hidden_size", whole.num_features)], AsMap())
-    return _feature_stages(create(weights, features_only=True))
+@FAMILIES.register("timm")
+class Timm(BackboneFamily):
+    def build(
+        self, architecture: Architecture, size: tuple[int, int], weights: Path | None, own_pooling: bool
+    ) -> Stages:
+        arguments = architecture.arguments
+        # timm would fetch a name such as "hf-hub:…", and the name may come from a stored model.
+        if ":" in (name := arguments["model"]) or not timm.is_model(name):
+            raise LookalikeError(f"This version of timm has no model {name!r}. Upgrade timm.")
+
+        def create(**options: Any) -> Any:
+            if "native_size" in arguments and tuple(arguments["native_size"]) != size:
+                options["img_size"] = size
+            if weights:
+                options["pretrained_cfg_overlay"] = {"file": str(weights), "custom_load": False}
+            return timm.create_model(name, pretrained=bool(weights), **arguments["model_args"] | options)
+
+        if "blocks" in arguments:
+            whole = create(num_classes=0, img_size=size, **arguments["blocks"])
+            return transformer_stages(whole, own_pooling) if _is_plain(whole) else block_stages(whole, size, own_pooling)
+        if _is_plain(whole := create(num_classes=0)):
+            return transformer_stages(whole, own_pooling)
+        if own_pooling:
+            return Stages(nn.Identity(), [whole], [getattr(whole, "head_hidden_size", whole.num_features)], AsMap())
+        return _feature_stages(create(features_only=True))
+
+
+def _is_plain(model: Any) -> bool:
+    return type(model) is VisionTransformer and hasattr(model.patch_embed, "grid_size") and not model.dynamic_img_size
 
 
 def _feature_stages(features: Any) -> Stages:

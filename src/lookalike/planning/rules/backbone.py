@@ -25,7 +25,7 @@ def choose_backbone(request: Config) -> tuple[str, Source]:
         except LookalikeError:
             warn(f"The papers' weights, {_PAPER_BACKBONE}, cannot be had. Trying {_PAPER_BACKBONE_RETRAINED} instead.")
             name = _PAPER_BACKBONE_RETRAINED
-    return name or DEFAULT_BACKBONE, locate(name or DEFAULT_BACKBONE, pretrained)
+    return name or DEFAULT_BACKBONE, locate(name or DEFAULT_BACKBONE, pretrained, request.backbone.by_blocks)
 
 
 def choose_stages(
@@ -49,7 +49,7 @@ def choose_stages(
         name=name,
         stage=stage,
         frozen=stage if frozen and not stages.divisible else frozen,
-        token_share=asked.token_share if stages.tokens and frozen else 1,
+        token_share=asked.token_share if stages.tokens and stages.tokens.can_drop and frozen else 1,
         copies=copies,
         class_token=can_use_token and unseen_classes if asked.class_token is None else asked.class_token,
     )

@@ -61,7 +61,7 @@ class ImageSizeRule:
         network = build_fallback(Source(source.architecture, None), BackboneSettings(), views.settings, [])
         *layers, _ = (count / (views.height * views.width) for count in operations_by_layer(network))
         used = used_stages(self._request, name, len(layers) - 1)
-        return Operations(layers, used, source.architecture.cuts_patches)
+        return Operations(layers, used, network.can_drop_patches)
 
     def _views(self, shapes: list[tuple[int, int]], side: int) -> Views:
         size = fitting_size(shapes, side, self.backbone[1].architecture.multiple)
