@@ -56,6 +56,7 @@ nav:
       - public-data.md
   - Training:
       - training.md
+      - backbones.md
       - methods/index.md
       - Methods:
           - methods/auto.md

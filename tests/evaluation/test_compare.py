@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import timm
 
 import lookalike
 from lookalike.evaluation.compare import cells
@@ -109,3 +110,15 @@ def test_a_cell_is_named_after_its_starting_weights(tmp_path):
     overrides = {"data": {"source": "."}, "seed": 0}
     first, again, other = (cells.Cell.under(tmp_path, "a", overrides, "test", one).run.path for one in "xxy")
     assert first == again != other
+
+
+def test_each_backbone_has_its_own_rows_and_its_own_untrained_one(table, tiny_dinov2, tmp_path, command):
+    timm.models._hub.save_for_hf(timm.create_model("test_resnet"), tmp_path / "resnet", safe_serialization=True)
+    backbones = [str(tiny_dinov2), str(tmp_path / "resnet")]
+    flags = ["--methods", "single", "--seeds", 1, "--steps", 2, "--image-size", 56, "--json"]
+    result = command("compare", table, "-o", tmp_path / "out", "--vary", f"backbone={','.join(backbones)}", *flags).json()
+    rows = {row["name"]: row for row in result["rows"]}
+    assert list(rows) == [f"{family} backbone={name}" for family in ("untrained", "single") for name in backbones]
+    assert len({row["values"]["map_at_r"][0] for row in rows.values()}) == 4
+    assert rows[f"single backbone={backbones[1]}"]["differences"]["recall_at_1"]["interval"]
+    assert result["backbone"] == "tiny-dinov2, resnet"

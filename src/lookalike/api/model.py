@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
+from torch import nn
 
 from lookalike.api.arguments import AnyPath, options_from
 from lookalike.api.segmentation import Segmentation
@@ -15,6 +16,7 @@ from lookalike.commands.explain import explain_files
 from lookalike.evaluation.run_predictor import RunPredictor
 from lookalike.explain.explanation import Explanation
 from lookalike.gallery.prediction import Answer
+from lookalike.models.backbones.own_module import remember
 from lookalike.models.encoder import Encoder
 from lookalike.models.saving import open_encoder
 from lookalike.planning.options import DEFAULT_LEVEL, ColumnOptions, TrainOptions
@@ -308,7 +310,7 @@ def train(
     window: Sequence[float] | str | None = None,
     method: str | None = None,
     recipe: Literal["default", "paper"] | None = None,
-    backbone: AnyPath | None = None,
+    backbone: AnyPath | nn.Module | None = None,
     pretrained: bool | None = None,
     stage: int | None = None,
     frozen: int | None = None,
@@ -358,7 +360,8 @@ def train(
         window: The centre and width of the values to show, such as `(40, 400)`, for DICOM and deep grey images.
         method: auto (the default), adsl, dsl, dcml, a-grouping, diva, single or classifier.
         recipe: `"default"` fits the hardware and the time; `"paper"` is the published setting.
-        backbone: A timm name, a hub name such as `"facebook/dinov2-small"`, or a folder of weights.
+        backbone: A timm name, a hub name such as `"facebook/dinov2-small"`, a folder of weights, or your own module
+            from (B, 3, H, W) to a feature map. The module itself is left as it is.
         pretrained: Start from published weights (the default), not random ones.
         stage: Cut the backbone after this stage or block; 0 keeps all.
         frozen: How many stages to freeze and cache.
@@ -393,20 +396,24 @@ def train(
 
     if out is None:
         raise TypeError("train() needs `out`, the folder to write the run to")
+    backbone = remember(backbone) if isinstance(backbone, nn.Module) else backbone
     parsed = options_from(TrainOptions, locals())
     return load(training.train(data, out, parsed, settings).path, device=parsed.device)
 
 
-def load(path: AnyPath, *, device: str | None = None) -> Model:
+def load(path: AnyPath, *, device: str | None = None, backbone: nn.Module | None = None) -> Model:
     """Open a trained model. This makes no connection.
 
     Args:
         path: A run, or its `model/` folder alone, which has no gallery to search.
         device: `"cpu"`, `"cuda"` or `"mps"`; by default the best that is present.
+        backbone: If the model was trained on a module of your own, one like it. Its weights do not matter.
 
     Returns:
         The model, on that device.
     """
+    if backbone is not None:
+        remember(backbone)
     return Model(open_encoder(path, device), RunFolder(Path(path).expanduser().absolute()))
 
 

@@ -1,6 +1,7 @@
 """Arguments that several commands take."""
 
 import ast
+import re
 import tomllib
 from contextlib import suppress
 from pathlib import Path
@@ -65,7 +66,9 @@ def parse_assignments(assignments: list[str] | None) -> dict[str, Any]:
 def import_plugins(plugins: list[str] | None, options: SharedOptions | None = None) -> list[str]:
     """Import the modules named with --plugin or as module:Class, and return their names."""
     parts = (options.head, options.objective, options.schedule) if options else ()
-    names = [*(plugins or []), *(part.partition(":")[0] for part in parts if part and ":" in part)]
+    # A backbone's colon may also be that of hf-hub: or of a drive.
+    backbones = [options.backbone] if options and re.fullmatch(r"[\w.]+:\w+", options.backbone or "") else []
+    names = [*(plugins or []), *(part.partition(":")[0] for part in (*parts, *backbones) if part and ":" in part)]
     for name in names:
         import_plugin(name)
     return names

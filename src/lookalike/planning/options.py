@@ -84,7 +84,7 @@ class SharedOptions(_DataOptions):
     config: Path | None = None
     """A TOML file of settings, such as a run's config.toml. Flags overrule it."""
     backbone: str | None = _sets("backbone.name")
-    """A timm name, a hub name such as facebook/dinov2-small, or a folder of weights."""
+    """A timm name, a hub name such as facebook/dinov2-small, a folder of weights, or your own module:Class."""
     pretrained: bool | None = _sets("backbone.pretrained")
     """Start from published weights, not random ones."""
     stage: int | None = _sets("backbone.stage")

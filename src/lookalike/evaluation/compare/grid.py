@@ -14,7 +14,7 @@ from lookalike.evaluation.compare.cells import Cell, Train
 from lookalike.evaluation.compare.folder import ComparisonFolder, Work, complete, refuse_if_all_failed
 from lookalike.evaluation.compare.hiding import hide_cells, without_data_names
 from lookalike.evaluation.compare.shared_setup import shared_setup
-from lookalike.evaluation.compare.variants import UNTRAINED, Sweep, Variant, list_variants
+from lookalike.evaluation.compare.variants import Sweep, Variant, list_variants
 from lookalike.metrics.differences import Repeats, difference
 from lookalike.metrics.retrieval import Embedded
 from lookalike.metrics.scoring import summarise
@@ -41,7 +41,10 @@ def compare_variants(
     """Yields the result while the folder is still locked."""
     variants = list_variants(grid.methods, grid.variants_file, grid.sweeps, overrides.get("method"))
     baseline = grid.baseline or variants[0].name
-    if baseline not in (names := [UNTRAINED, *(variant.name for variant in variants)]):
+    starts: dict[str, Variant] = {}
+    for variant in variants:
+        starts.setdefault(variant.untrained.name, variant)
+    if baseline not in (names := [*starts, *(variant.name for variant in variants)]):
         raise LookalikeError(f"The baseline {baseline!r} is not compared. Choose from: {', '.join(map(repr, names))}.")
     for variant in variants:
         try:
@@ -52,12 +55,15 @@ def compare_variants(
     folder.check()
     with folder.opened(overwrite) as stored:
         setup = shared_setup(folder, stored, overrides, variants[0].overrides, len(variants) * len(grid.seeds), cache)
-        untrained = setup.untrained()
-        queries, backbone = setup.queries(untrained, on, cache), untrained.identity
-        del untrained
+        untrained, identities, backbones = {}, {}, []
+        for name, variant in starts.items():
+            encoder = setup.untrained(variant.overrides)
+            untrained[name], identities[name] = setup.queries(encoder, on, cache), encoder.identity
+            backbones.append(encoder.network.description.architecture.name)
+            del encoder
         cells = {
             (variant.name, seed): Cell.under(
-                out / "cells", variant.name, layered(setup.overrides, variant.overrides | {"seed": seed}), on, backbone
+                out / "cells", variant.name, layered(setup.overrides, variant.overrides | {"seed": seed}), on, identities[variant.untrained.name]
             )
             for seed in grid.seeds
             for variant in variants
@@ -74,11 +80,11 @@ def compare_variants(
         result = {
             "data": Path(setup.plan.config.data.source).name,
             "split": on,
-            "queries": len(queries),
-            "backbone": setup.plan.network.architecture.name,
+            "queries": len(setup.dataset.rows(on)),
+            "backbone": ", ".join(backbones),
             "steps": setup.overrides["budget"]["steps"],
             "baseline": baseline,
-            "rows": _rows(variants, {key: cell for key, cell in cells.items() if key not in failed}, queries, baseline),
+            "rows": _rows(variants, {key: cell for key, cell in cells.items() if key not in failed}, untrained, baseline),
             "failures": [{"name": name, "seed": seed, "reason": reason} for (name, seed), reason in failed.items()],
             "warnings": setup.dataset.warnings,
         }
@@ -89,15 +95,16 @@ def compare_variants(
 
 
 def _rows(
-    variants: list[Variant], cells: dict[tuple[str, int], Cell], untrained: Embedded, baseline: str
+    variants: list[Variant], cells: dict[tuple[str, int], Cell], untrained: dict[str, Embedded], baseline: str
 ) -> list[Table]:
     rows: list[Table] = []
     repeats = {}
-    for variant in [Variant(UNTRAINED, {}, {}), *variants]:
+    like = next(iter(untrained.values()))
+    for variant in [*{one.untrained.name: one.untrained for one in variants}.values(), *variants]:
         own = {seed: cell for (name, seed), cell in cells.items() if name == variant.name}
-        embedded = [replace(untrained, vectors=np.load(cell.vectors_file)) for cell in own.values()]
-        if variant.name == UNTRAINED:
-            embedded = [untrained]
+        embedded = [replace(like, vectors=np.load(cell.vectors_file)) for cell in own.values()]
+        if variant.name in untrained:
+            embedded = [untrained[variant.name]]
         if not embedded:
             continue
         repeats[variant.name] = Repeats([summarise(one) for one in embedded])

@@ -33,11 +33,14 @@ class SharedSetup:
     plan: Plan
     """That of the first variant."""
     dataset: Dataset
+    summary: DataSummary
     hides_names: bool
 
-    def untrained(self) -> Encoder:
-        config, runtime = self.plan.config, self.plan.runtime()
-        network = build_untrained(self.plan.find_backbone(), config.backbone, config.views, config.seed)
+    def untrained(self, variant: Table) -> Encoder:
+        """The backbone that this variant starts from."""
+        runtime = self.plan.runtime()
+        plan = resolve_model(make_request(layered(self.overrides, variant)), self.summary, runtime)
+        network = build_untrained(plan.find_backbone(), plan.config.backbone, plan.config.views, plan.config.seed)
         return Encoder(network.to(runtime.device), runtime.precision)
 
     def queries(self, encoder: Encoder, on: Split, cache: Cache) -> Embedded:
@@ -89,8 +92,9 @@ def shared_setup(
         steps, warnings = choose_comparison_steps(request, plan.network, summary, runtime, cells)
         for warning in warnings:
             dataset.warn(warning)
-        backbone, views = {"name": plan.config.backbone.name}, {"image_size": list(plan.config.views.image_size or ())}
+        backbone = {} if "backbone.name" in flatten(first) else {"name": plan.config.backbone.name}
+        views = {"image_size": list(plan.config.views.image_size or ())}
         settled = layered(overrides, {"backbone": backbone, "views": views, "budget": {"steps": steps}})
     conditions = {"asked": recorded(overrides), "settled": recorded(settled), "data": digest, "hide_names": hides}
     folder.begin(conditions, *(() if stored else ("cells",)))
-    return SharedSetup(settled, plan, dataset, hides)
+    return SharedSetup(settled, plan, dataset, summary, hides)

@@ -16,7 +16,6 @@ _SHORT_NAMES = {option.name: option.metadata["key"] for option in fields(TrainOp
 _SHARED = (
     "data.",
     "seed",
-    "backbone.name",
     "backbone.pretrained",
     "views.image_size",
     "budget.minutes",
@@ -44,6 +43,16 @@ class Variant:
     @property
     def name(self) -> str:
         return " ".join([self.family, *(f"{key}={value}" for key, value in self.varied.items())])
+
+    @property
+    def backbone(self) -> str | None:
+        """Its own, if it does not use the shared one."""
+        return flatten(self.overrides).get("backbone.name")
+
+    @property
+    def untrained(self) -> "Variant":
+        """The row of its backbone as it was."""
+        return Variant(UNTRAINED, {"backbone": self.backbone} if self.backbone else {}, {})
 
 
 def list_variants(
@@ -75,7 +84,7 @@ def list_variants(
 def _check(variant: Variant, shared_method: str | None) -> None:
     if shared := [key for key in flatten(variant.overrides) if key.startswith(_SHARED)]:
         raise LookalikeError(
-            f"{variant.name} sets {shared[0]}, but all rows share their data, backbone, image size, budget and seeds. "
+            f"{variant.name} sets {shared[0]}, but all rows share their data, image size, budget and seeds. "
             "Give it as a flag, or make two comparisons."
         )
     if shared_method and variant.overrides.get("method", shared_method) != shared_method:

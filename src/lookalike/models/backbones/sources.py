@@ -148,7 +148,7 @@ def _described_by(config_file: Path, preprocessor: Path | None, name: str, by_bl
             return described(name, family, config, _read_json(preprocessor) if preprocessor else {})
         if timm.is_model(config.get("architecture", "")):
             settings, model_args = config.get("pretrained_cfg", config), config.get("model_args", {})
-            # UNI's weights have layer scales, which its file states beside the architecture's name.
+            # Without this, weights that have layer scales, as UNI's do, would not fit the plain architecture.
             model_args = {key: config[key] for key in ["init_values"] if key in config and by_blocks} | model_args
             return timm_models.architecture_of(name, config["architecture"], settings, model_args, by_blocks)
     except (ValueError, KeyError, AttributeError, TypeError) as error:
