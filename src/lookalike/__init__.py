@@ -6,14 +6,34 @@ from typing import TYPE_CHECKING, Any
 from lookalike.errors import LookalikeError
 
 if TYPE_CHECKING:
+    from lookalike.api.embedder import Embedder
     from lookalike.api.inspection import inspect
-    from lookalike.api.model import Model, load, train
+    from lookalike.api.model import Model
+    from lookalike.api.opening import from_backbone, load
+    from lookalike.api.scoring import compare, evaluate, predict
+    from lookalike.api.training import run, train
     from lookalike.data.images.reader import read_image
     from lookalike.explain.explanation import Explanation
     from lookalike.gallery.prediction import Answer
     from lookalike.metrics.scoring import score
 
-__all__ = ["Answer", "Explanation", "LookalikeError", "Model", "inspect", "load", "read_image", "score", "train"]
+__all__ = [
+    "Answer",
+    "Embedder",
+    "Explanation",
+    "LookalikeError",
+    "Model",
+    "compare",
+    "evaluate",
+    "from_backbone",
+    "inspect",
+    "load",
+    "predict",
+    "read_image",
+    "run",
+    "score",
+    "train",
+]
 
 # Imported on first use: PyTorch takes seconds, and neither `--help` nor `score` needs it.
 _HOMES = {
@@ -21,8 +41,14 @@ _HOMES = {
     "Explanation": "explain.explanation",
     "Model": "api.model",
     "inspect": "api.inspection",
-    "load": "api.model",
-    "train": "api.model",
+    "Embedder": "api.embedder",
+    "load": "api.opening",
+    "from_backbone": "api.opening",
+    "train": "api.training",
+    "run": "api.training",
+    "evaluate": "api.scoring",
+    "predict": "api.scoring",
+    "compare": "api.scoring",
     "read_image": "data.images.reader",
     "score": "metrics.scoring",
 }

@@ -22,11 +22,11 @@ def warn(message: str) -> None:
 
 @contextmanager
 def muted() -> Iterator[None]:
-    _console.quiet = True
+    before, _console.quiet = _console.quiet, True
     try:
         yield
     finally:
-        _console.quiet = False
+        _console.quiet = before
 
 
 def duration(seconds: float) -> str:

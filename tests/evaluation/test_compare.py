@@ -116,7 +116,9 @@ def test_each_backbone_has_its_own_rows_and_its_own_untrained_one(table, tiny_di
     timm.models._hub.save_for_hf(timm.create_model("test_resnet"), tmp_path / "resnet", safe_serialization=True)
     backbones = [str(tiny_dinov2), str(tmp_path / "resnet")]
     flags = ["--methods", "single", "--seeds", 1, "--steps", 2, "--image-size", 56, "--json"]
-    result = command("compare", table, "-o", tmp_path / "out", "--vary", f"backbone={','.join(backbones)}", *flags).json()
+    result = command(
+        "compare", table, "-o", tmp_path / "out", "--vary", f"backbone={','.join(backbones)}", *flags
+    ).json()
     rows = {row["name"]: row for row in result["rows"]}
     assert list(rows) == [f"{family} backbone={name}" for family in ("untrained", "single") for name in backbones]
     assert len({row["values"]["map_at_r"][0] for row in rows.values()}) == 4

@@ -36,7 +36,11 @@ PUBLISHED = {
     "resnet": ("ResNetForImageClassification", PYRAMID, "resnet"),
     "basic resnet": ("ResNetModel", PYRAMID | {"layer_type": "basic"}, ""),
     "convnext": ("ConvNextForImageClassification", PYRAMID, "convnext"),
-    "swin": ("SwinForImageClassification", {"embed_dim": 8, "depths": [2, 2, 1], "num_heads": [1, 2, 2], "window_size": 2}, "swin"),
+    "swin": (
+        "SwinForImageClassification",
+        {"embed_dim": 8, "depths": [2, 2, 1], "num_heads": [1, 2, 2], "window_size": 2},
+        "swin",
+    ),
 }
 SMALL = {"embed_dim": 32, "depth": 3, "num_heads": 2}
 TIMM = [
@@ -74,9 +78,14 @@ def from_timm(name, folder):
 
 def outputs(folder, size):
     """The pixels as the library takes them; the last map (B, N, C), in part frozen; and the pooled vector."""
-    plan = planned({"views": {"image_size": size}, "backbone": {"name": str(folder), "stage": 0, "frozen": 2, "neck": 0}})
+    plan = planned(
+        {"views": {"image_size": size}, "backbone": {"name": str(folder), "stage": 0, "frozen": 2, "neck": 0}}
+    )
     source, config = plan.find_backbone(), plan.config
-    model, untrained = build_network(plan.network, source.weights), build_untrained(source, config.backbone, config.views)
+    model, untrained = (
+        build_network(plan.network, source.weights),
+        build_untrained(source, config.backbone, config.views),
+    )
     assert model.trainable.backbone_parameters() and model.frozen.fingerprint() == untrained.frozen.fingerprint()
     pixels = torch.from_numpy(np.random.default_rng(0).integers(256, size=(2, *size, 3), dtype=np.uint8))
     mean, std = torch.tensor(source.architecture.mean), torch.tensor(source.architecture.std)
@@ -149,7 +158,9 @@ def test_a_module_of_ones_own_is_left_as_it_was_and_is_needed_again(table, pictu
     monkeypatch.setattr(own_module, "_GIVEN", {})
     with pytest.raises(lookalike.LookalikeError, match="backbone="):
         lookalike.load(tmp_path)
-    np.testing.assert_array_equal(lookalike.load(tmp_path, backbone=small_network()).embed(pictures[0]), model.embed(pictures[0]))
+    np.testing.assert_array_equal(
+        lookalike.load(tmp_path, backbone=small_network()).embed(pictures[0]), model.embed(pictures[0])
+    )
     with pytest.raises(lookalike.LookalikeError, match="Flatten"):
         lookalike.train(table, tmp_path / "flat", backbone=module.append(nn.Flatten()), steps=1)
 

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lookalike.api.arguments import AnyPath, options_from
+from lookalike.api.arguments import AnyPath, Data, data_path, options_from
 from lookalike.commands import inspect as workflow
 from lookalike.planning.options import InspectOptions
 
 
 def inspect(
-    data: AnyPath,
+    data: Data,
     out: AnyPath | None = None,
     *,
     label: str | None = None,
@@ -17,7 +17,7 @@ def inspect(
     split: str | None = None,
     image_column: str | None = None,
     images: AnyPath | None = None,
-    join: AnyPath | None = None,
+    join: Data = None,
     join_on: str | None = None,
     hide_names: bool | None = None,
     unseen_classes: bool | None = None,
@@ -29,7 +29,7 @@ def inspect(
     """Find out what a folder or table holds and what is wrong with it, and write that as a page.
 
     Args:
-        data: A folder of images, or a table.
+        data: A folder of images, a table's file or a DataFrame.
         out: The `.html` file to write; by default one in the cache.
         label: The table's column of classes, or its one-hot columns with commas between them.
         group: The column of patients, lesions or studies. `"PatientID"` is hashed, and may be DICOM's.
@@ -49,4 +49,5 @@ def inspect(
         What `lookalike inspect --json` prints, such as `classes`, `splits`, `duplicates`, `leaks`, `warnings` and the
             path of the `page`.
     """
-    return workflow.inspect(data, out, options_from(InspectOptions, locals()))
+    with data_path(data, options := options_from(InspectOptions, locals())) as source:
+        return workflow.inspect(source, out, options)

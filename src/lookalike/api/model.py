@@ -1,36 +1,63 @@
-"""The model object, and the two ways to get one."""
+"""The model object."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import copy
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import nn
 
-from lookalike.api.arguments import AnyPath, options_from
+from lookalike.api.arguments import AnyPath, Data, data_path, options_from
+from lookalike.api.images import Images, as_image, as_images
+from lookalike.api.results import DrawnExplanation, Matches, Rows, Scores
 from lookalike.api.segmentation import Segmentation
 from lookalike.commands.cluster import cluster
-from lookalike.commands.explain import explain_files
+from lookalike.commands.explain import explain_images
+from lookalike.data.tables.frames import is_frame
+from lookalike.errors import LookalikeError
 from lookalike.evaluation.run_predictor import RunPredictor
 from lookalike.explain.explanation import Explanation
 from lookalike.gallery.prediction import Answer
-from lookalike.models.backbones.own_module import remember
+from lookalike.models.embedding_module import EmbeddingModule
 from lookalike.models.encoder import Encoder
-from lookalike.models.saving import open_encoder
-from lookalike.planning.options import DEFAULT_LEVEL, ColumnOptions, TrainOptions
+from lookalike.planning.options import DEFAULT_LEVEL, ColumnOptions
 from lookalike.storage.run_folder import RunFolder
+from lookalike.storage.versions import read_json
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
     from lookalike.gallery.search import Searcher
 
 
 class Model:
-    """A trained model. Get one from `lookalike.train` or `lookalike.load`."""
+    """Get one from `lookalike.run`, `train`, `load` or `from_backbone`.
 
-    def __init__(self, encoder: Encoder, run: RunFolder) -> None:
-        self._encoder, self._network, self._run = encoder, encoder.network, run
+    An image is a path, a file's bytes, a PIL image, an array or a tensor. Several are a list, or a batch of four axes.
+    """
+
+    def __init__(self, encoder: Encoder, run: RunFolder | None) -> None:
+        self._encoder, self._network, self._folder = encoder, encoder.network, run
+
+    @property
+    def path(self) -> Path:
+        """The run or the `model/` folder that it was loaded from."""
+        return self._run.path
+
+    @property
+    def metrics(self) -> Scores:
+        """Those of the run's report, as `evaluate` returns them."""
+        if not self._run.metrics.exists():
+            raise LookalikeError(f"{self.path} has not been scored. Call `lookalike.evaluate`.")
+        return Scores(read_json(self._run.metrics, "metrics"))
+
+    @cached_property
+    def module(self) -> nn.Module:
+        """A copy of the network, from uint8 (B, H, W, 3) to embeddings (B, D). Its `image_size` needs no resampling."""
+        return EmbeddingModule(copy.deepcopy(self._network))
 
     @property
     def classes(self) -> list[str]:
@@ -47,11 +74,11 @@ class Model:
         """In the same order. By default `diagnosis`, which tells the classes apart, and `appearance`."""
         return self._network.subspaces.names
 
-    def embed(self, paths: Iterable[AnyPath] | AnyPath, appearance: float | None = None) -> np.ndarray:
+    def embed(self, paths: Images, appearance: float | None = None) -> np.ndarray:
         """Turn images into vectors of unit length, so that a dot product is a similarity.
 
         Args:
-            paths: One image file, or several.
+            paths: One image, or several.
             appearance: The share of the similarity, 0 to 1, that is looks and not diagnosis; by default the model's.
 
         Returns:
@@ -59,24 +86,24 @@ class Model:
         """
         subspaces = self._network.subspaces
         scales = np.sqrt(subspaces.scales(subspaces.shares(appearance=appearance)))
-        return self._encoder.embed_files(_paths(paths)) * scales
+        return self._encoder.embed_files(as_images(paths)) * scales
 
-    def predict(self, images: Iterable[AnyPath] | AnyPath, *, level: float = DEFAULT_LEVEL) -> Answer:
+    def predict(self, images: Images, *, level: float = DEFAULT_LEVEL) -> Answer:
         """Give each class a probability that is calibrated on validation, and name those that cannot be ruled out.
 
         Args:
-            images: One image file, or several.
+            images: One image, or several.
             level: How often the differential holds the true class, for each class.
 
         Returns:
             The probabilities and the differential of each image, in their order, and what they rest on.
         """
-        return self._predictor.answer(self._encoder.encode_all(_paths(images)), level)
+        return self._predictor.answer(self._encoder.encode_all(as_images(images)), level)
 
     def explain(
         self,
-        a: AnyPath,
-        b: AnyPath,
+        a: Images,
+        b: Images,
         *,
         out: AnyPath | None = None,
         overwrite: bool = False,
@@ -85,43 +112,45 @@ class Model:
         """Show why two images are alike.
 
         Args:
-            a: An image file.
+            a: An image.
             b: The one to compare it with.
             out: Also draw the maps, to this `.png`, `.jpg`, `.pdf` or `.svg` file.
             overwrite: Replace an existing `out`.
             appearance: The share of the similarity that is looks, as in `search`.
 
         Returns:
-            The similarity, and the shares of it that each subspace and each region has.
+            The similarity, and the shares of it that each subspace and each region has. A notebook draws it.
         """
-        first, second = _paths([a, b])
-        return explain_files(
-            self._encoder, first, second, _paths(out)[0] if out else None, overwrite, self._run.hides_names, appearance
-        )
+        first, second = as_image(a, "first image"), as_image(b, "second image")
+        target, hides_names = _paths(out)[0] if out else None, bool(self._folder and self._folder.hides_names)
+        why, plot = explain_images(self._encoder, first, second, target, overwrite, hides_names, appearance)
+        return DrawnExplanation.of(why, partial(_as_png, plot))
 
     def index(
         self,
-        data: AnyPath,
+        data: Data,
         *,
         label: str | None = None,
         group: str | None = None,
         split: str | None = None,
         image_column: str | None = None,
         images: AnyPath | None = None,
-        join: AnyPath | None = None,
+        join: Data = None,
         join_on: str | None = None,
         keep_columns: Sequence[str] | str = (),
         folder_labels: bool | None = None,
         prune: bool = False,
         dry_run: bool = False,
         cache_dir: AnyPath | None = None,
+        out: AnyPath | None = None,
+        overwrite: bool = False,
     ) -> dict[str, Any]:
         """Add new and changed images to the run's gallery. They need no labels.
 
         The run's own label, group and kept columns apply wherever `data` has them too.
 
         Args:
-            data: A folder of images, or a table.
+            data: A folder of images, a table's file or a DataFrame.
             label: The table's column of classes, or its one-hot columns with commas between them.
             group: The column of patients, lesions or studies. `"PatientID"` is hashed, and may be DICOM's.
             split: The column that says train, val or test. `"none"` ignores any given split.
@@ -135,14 +164,24 @@ class Model:
             prune: Also erase the cases that have vanished from `data`, from the cache too.
             dry_run: Only say what would change.
             cache_dir: The cache to erase pruned cases from, if the run did not use the usual one.
+            out: Make a new run there instead, from a copy of this model and these images alone. `load` opens it.
+            overwrite: Replace an existing `out`.
 
         Returns:
             The paths that were `added`, `updated` and `removed`, and how many are `unchanged`.
         """
-        from lookalike.commands.index import index
+        from lookalike.commands.index import index, index_anew
 
-        settings = options_from(ColumnOptions, locals()).data_settings(data, keep_columns=keep_columns)
-        return asdict(index(self._run, self._encoder, settings, prune, dry_run, folder_labels, cache_dir))
+        if prune and is_frame(data):
+            raise LookalikeError("One DataFrame cannot be told from another, so prune needs a file. Or use `remove`.")
+        if out and (prune or dry_run):
+            raise LookalikeError("A new run has nothing to prune or to compare with. Leave out --prune and --dry-run.")
+        with data_path(data, options := options_from(ColumnOptions, locals())) as source:
+            settings = options.data_settings(source, keep_columns=keep_columns)
+            if out:
+                new = RunFolder(out)
+                return asdict(index_anew(self._folder, self._encoder, settings, new, overwrite, folder_labels))
+            return asdict(index(self._run, self._encoder, settings, prune, dry_run, folder_labels, cache_dir))
 
     def remove(
         self,
@@ -176,7 +215,7 @@ class Model:
 
     def search(
         self,
-        queries: Iterable[AnyPath] | AnyPath,
+        queries: Images,
         k: int = 10,
         *,
         where: Sequence[str] | str = (),
@@ -191,11 +230,11 @@ class Model:
         level: float = DEFAULT_LEVEL,
         out: AnyPath | None = None,
         overwrite: bool = False,
-    ) -> list[dict[str, Any]]:
+    ) -> Matches:
         """Find the most similar cases in the run's gallery.
 
         Args:
-            queries: One image file or folder of images, or several.
+            queries: One image or folder of images, or several.
             k: How many cases to find for each image.
             where: Filters on the label, the group or a kept column, such as `"sex=female"`, `"label!=nv"` or
                 `"age>=50"`.
@@ -215,7 +254,7 @@ class Model:
         Returns:
             One row for each match, best first within each query: its `query`, `path`, `similarity`, `label`, `group`
                 and kept `columns`. Each row also has the neighbours' `vote` and its `vote_share`, and whether the query
-                is `unfamiliar`.
+                is `unfamiliar`. The list has `to_frame()`, and a notebook draws it.
         """
         from lookalike.commands.search import search
         from lookalike.gallery.search import SearchOptions
@@ -233,11 +272,12 @@ class Model:
             each_class=each_class,
             level=level,
         )
-        return search(self._searcher, _paths(queries), options, _paths(out)[0] if out else None, overwrite)
+        rows, plot = search(self._searcher, as_images(queries), options, _paths(out)[0] if out else None, overwrite)
+        return Matches(rows, lambda: _as_png(plot) if rows else None)
 
     def cluster(
         self,
-        data: AnyPath,
+        data: Data,
         k: int | None = None,
         *,
         out: AnyPath | None = None,
@@ -246,14 +286,14 @@ class Model:
         split: str | None = None,
         image_column: str | None = None,
         images: AnyPath | None = None,
-        join: AnyPath | None = None,
+        join: Data = None,
         join_on: str | None = None,
         overwrite: bool = False,
-    ) -> list[dict[str, Any]]:
+    ) -> Rows:
         """Sort images into clusters of similar ones. They need no labels.
 
         Args:
-            data: A folder of images, or a table.
+            data: A folder of images, a table's file or a DataFrame.
             k: How many clusters; by default the number with the best silhouette.
             out: Also write `clusters.csv` and a contact sheet for each cluster to this folder.
             label: The table's column of classes, or its one-hot columns with commas between them.
@@ -268,13 +308,22 @@ class Model:
         Returns:
             Each image's `path`, its `cluster`, from 1 for the largest, and its `similarity` to that cluster's centre.
         """
-        settings = options_from(ColumnOptions, locals()).data_settings(data)
-        return cluster(self._encoder, settings, k, _paths(out)[0] if out else None, overwrite)
+        with data_path(data, options := options_from(ColumnOptions, locals())) as source:
+            settings = options.data_settings(source)
+            return Rows(cluster(self._encoder, settings, k, _paths(out)[0] if out else None, overwrite))
 
     @cached_property
     def segment(self) -> Segmentation:
         """Masks from class labels: `.train`, `.mask`, `.probability`, `.predict`, `.evaluate` and `.compare`."""
         return Segmentation(self._run, str(self._network.device))
+
+    @property
+    def _run(self) -> RunFolder:
+        if self._folder is None:
+            raise LookalikeError(
+                "A backbone alone has no run, and so no gallery and no classes. Make one with `lookalike.run`."
+            )
+        return self._folder
 
     @cached_property
     def _predictor(self) -> RunPredictor:
@@ -287,135 +336,24 @@ class Model:
 
         return Searcher(self._run, self._encoder, self._predictor.answer)
 
+    def __sklearn_clone__(self) -> "Model":
+        """No fitting changes it, so that clones can share it."""
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """An open gallery cannot go to another process."""
+        return {name: vars(self)[name] for name in ("_encoder", "_network", "_folder")}
+
     def __repr__(self) -> str:
         method, backbone = self._network.description.method, self._network.description.architecture.name
         return f"<lookalike.Model: {method} on {backbone}, subspaces {self.subspace_sizes}>"
 
 
-def train(
-    data: AnyPath | None = None,
-    out: AnyPath | None = None,
-    *,
-    label: str | None = None,
-    group: str | None = None,
-    split: str | None = None,
-    image_column: str | None = None,
-    images: AnyPath | None = None,
-    join: AnyPath | None = None,
-    join_on: str | None = None,
-    keep_columns: Sequence[str] | str | None = None,
-    hide_names: bool | None = None,
-    unseen_classes: bool | None = None,
-    split_from: AnyPath | None = None,
-    window: Sequence[float] | str | None = None,
-    method: str | None = None,
-    recipe: Literal["default", "paper"] | None = None,
-    backbone: AnyPath | nn.Module | None = None,
-    pretrained: bool | None = None,
-    stage: int | None = None,
-    frozen: int | None = None,
-    image_size: int | Sequence[int] | str | None = None,
-    dim: int | None = None,
-    subspaces: int | None = None,
-    splitting: bool | None = None,
-    head: str | None = None,
-    objective: str | None = None,
-    schedule: str | None = None,
-    loss: str | None = None,
-    miner: str | None = None,
-    learning_rate: float | None = None,
-    minutes: float | None = None,
-    epochs: int | None = None,
-    steps: int | None = None,
-    refit: bool | None = None,
-    seed: int | None = None,
-    device: str | None = None,
-    tensorboard: bool | None = None,
-    config: AnyPath | None = None,
-    settings: Mapping[str, Any] | None = None,
-    cache_dir: AnyPath | None = None,
-    resume: bool = False,
-    overwrite: bool = False,
-) -> Model:
-    """Train a model on labelled images, as `lookalike train` does.
-
-    An argument overrules `settings`, which overrule `config`, which overrules the recipe. What is left at `None`
-    everywhere is worked out from the data, the hardware and the time, and recorded in the run's `config.toml`.
-
-    Args:
-        data: A folder with a subfolder for each class, or a table. It may be left out with `config` or `resume`.
-        out: The folder to write the run to. Required.
-        label: The table's column of classes, or its one-hot columns with commas between them.
-        group: The column of patients, lesions or studies. A group is never split, and never retrieves itself.
-            `"PatientID"` is hashed, and may be DICOM's.
-        split: The column that says train, val or test. `"none"` ignores any given split.
-        image_column: The column of paths or ids, if several could be meant.
-        images: The folder of the table's images, if they do not lie beside it.
-        join: A second table, for columns that the first lacks.
-        join_on: The column that links the two tables, or `"FIRST=SECOND"` if its names differ.
-        keep_columns: Further columns for the gallery to keep, to show and filter by: `["age", "sex"]` or `"age,sex"`.
-        hide_names: Keep file names and group ids out of the report and the web page.
-        unseen_classes: Train on the first half of the classes, and test on the second.
-        split_from: A run whose split to keep for the images that it had.
-        window: The centre and width of the values to show, such as `(40, 400)`, for DICOM and deep grey images.
-        method: auto (the default), adsl, dsl, dcml, a-grouping, diva, single or classifier.
-        recipe: `"default"` fits the hardware and the time; `"paper"` is the published setting.
-        backbone: A timm name, a hub name such as `"facebook/dinov2-small"`, a folder of weights, or your own module
-            from (B, 3, H, W) to a feature map. The module itself is left as it is.
-        pretrained: Start from published weights (the default), not random ones.
-        stage: Cut the backbone after this stage or block; 0 keeps all.
-        frozen: How many stages to freeze and cache.
-        image_size: What the network sees: `224`, or height and width as `(168, 224)` or `"168x224"`.
-        dim: The size of the embedding.
-        subspaces: How many subspaces there are at the start.
-        splitting: Whether adsl and dsl may add subspaces.
-        head: average, gate, query, mask, channel, separate, or your own `"module:Class"`.
-        objective: metric, proxy, classifier, diva, or your own `"module:Class"`.
-        schedule: fixed, clustered, dynamic, or your own `"module:Class"`.
-        loss: supcon, margin, triplet, contrastive, binomial, or any loss of pytorch-metric-learning.
-        miner: distance-weighted, semi-hard, random, or any miner of pytorch-metric-learning.
-        learning_rate: Adam's rate for the new layers.
-        minutes: The time for the whole call; 14 by default.
-        epochs: Train for this many passes over the data, in place of a time.
-        steps: Train for this many batches, in place of a time.
-        refit: Afterwards train again on train plus val, replaying the choices that validation made.
-        seed: Seeds the training. The split stays the same.
-        device: `"cpu"`, `"cuda"` or `"mps"`; by default the best that is present.
-        tensorboard: Also log the history to the run's `tensorboard/` folder.
-        config: A TOML file of settings, such as a run's `config.toml`.
-        settings: Any keys of `config.toml`, such as `{"optimiser.weight_decay": 0.01}`.
-        cache_dir: Where decoded images and features are kept; by default `LOOKALIKE_CACHE`, or the user's cache folder.
-        resume: Continue an interrupted run from its last checkpoint.
-        overwrite: Replace an existing run.
-
-    Returns:
-        The trained model. Fill its gallery with `Model.index` before you search.
-    """
-
-    from lookalike.commands import train as training
-
-    if out is None:
-        raise TypeError("train() needs `out`, the folder to write the run to")
-    backbone = remember(backbone) if isinstance(backbone, nn.Module) else backbone
-    parsed = options_from(TrainOptions, locals())
-    return load(training.train(data, out, parsed, settings).path, device=parsed.device)
-
-
-def load(path: AnyPath, *, device: str | None = None, backbone: nn.Module | None = None) -> Model:
-    """Open a trained model. This makes no connection.
-
-    Args:
-        path: A run, or its `model/` folder alone, which has no gallery to search.
-        device: `"cpu"`, `"cuda"` or `"mps"`; by default the best that is present.
-        backbone: If the model was trained on a module of your own, one like it. Its weights do not matter.
-
-    Returns:
-        The model, on that device.
-    """
-    if backbone is not None:
-        remember(backbone)
-    return Model(open_encoder(path, device), RunFolder(Path(path).expanduser().absolute()))
-
-
 def _paths(paths: Iterable[AnyPath] | AnyPath) -> list[Path]:
     return [Path(path).expanduser() for path in ([paths] if isinstance(paths, str | Path) else paths)]
+
+
+def _as_png(plot: Callable[[], "Figure"]) -> bytes:
+    from lookalike.report.drawing import as_png
+
+    return as_png(plot)

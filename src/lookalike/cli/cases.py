@@ -11,7 +11,7 @@ import lookalike
 from lookalike.cli import arguments as arg
 from lookalike.cli.printing import print_json, print_table
 from lookalike.errors import LookalikeError
-from lookalike.planning.options import DEFAULT_LEVEL, DEFAULT_UPLOAD_MB, ColumnOptions
+from lookalike.planning.options import DEFAULT_LEVEL, DEFAULT_UPLOAD_MB, BrowseOptions, ColumnOptions
 from lookalike.report.tables import Cell, TextTable
 from lookalike.storage.run_folder import RunFolder
 
@@ -21,10 +21,14 @@ Picture = Annotated[Path, Parameter(help="An image.")]
 
 
 def index(
-    run: arg.Run,
+    run: Annotated[Path, Parameter(help="A run's folder or, with -o, a model/ folder.")],
     data: arg.Data,
     /,
     *,
+    out: Annotated[
+        Path | None, Parameter(name=["--out", "-o"], help="Make a new run, from the model and these images alone.")
+    ] = None,
+    overwrite: arg.Overwrite = False,
     columns: arg.Columns = None,
     keep_columns: Texts = None,
     folder_labels: bool | None = None,
@@ -49,7 +53,11 @@ def index(
         Only show what would change.
     """
     arg.import_plugins(plugins)
-    options: dict[str, Any] = vars(columns or ColumnOptions()) | {"cache_dir": cache_dir}
+    options: dict[str, Any] = vars(columns or ColumnOptions()) | {
+        "cache_dir": cache_dir,
+        "out": out,
+        "overwrite": overwrite,
+    }
     changes = lookalike.load(run, device=device).index(
         data, keep_columns=keep_columns or (), folder_labels=folder_labels, prune=prune, dry_run=dry_run, **options
     )
@@ -203,7 +211,7 @@ def cluster(
 
 
 def serve(
-    run: arg.Run,
+    run: Annotated[Path, Parameter(help="A run's folder; or a folder of images or a table, which need no labels.")],
     /,
     *,
     host: str = "127.0.0.1",
@@ -211,6 +219,7 @@ def serve(
     token: Annotated[str | None, Parameter(env_var="LOOKALIKE_TOKEN")] = None,
     hide_names: Flag = False,
     max_upload_mb: float = DEFAULT_UPLOAD_MB,
+    options: Annotated[BrowseOptions | None, Parameter(name="*")] = None,
     device: arg.Device = None,
     plugins: arg.Plugins = None,
 ) -> None:
@@ -229,10 +238,19 @@ def serve(
     max_upload_mb
         The largest image to accept. Uploads take at most twice this much memory together.
     """
+    from lookalike.models.saving import holds_model
     from lookalike.server.serving import serve
 
+    def browse() -> tuple[RunFolder, Any]:
+        from lookalike.commands.browse import Browsing
+
+        browsing = Browsing(run, options or BrowseOptions(), hide_names, device)
+        return browsing.run, browsing.fill
+
     arg.import_plugins(plugins)
-    serve(run, host, port, token, hide_names, device, max_upload_mb)
+    if (is_run := holds_model(run)) and options and options != BrowseOptions(cache_dir=options.cache_dir):
+        raise LookalikeError(f"{run} has its model and its gallery. Leave out the options that are for DATA.")
+    serve(run, host, port, token, hide_names, device, max_upload_mb, None if is_run else browse)
 
 
 def _label(row: dict[str, Any]) -> str | None:

@@ -12,8 +12,7 @@ from lookalike.cli.compare import compare
 from lookalike.cli.predict import predict
 from lookalike.cli.printing import print_json, print_metrics
 from lookalike.cli.remove import remove
-from lookalike.console import note, warn
-from lookalike.errors import LookalikeError
+from lookalike.console import note
 from lookalike.planning.options import ColumnOptions, InspectOptions, Split, TrainOptions
 
 app = App(
@@ -77,7 +76,7 @@ def run(
     on: arg.On = "test",
     json: arg.Json = False,
 ) -> None:
-    """Inspect the data, train a model, score it, write a report and fill its gallery."""
+    """Inspect the data, train a model, score it, write a report and fill its gallery. It needs no labels."""
     started = time.monotonic()
     from lookalike.commands.run import run
 
@@ -122,21 +121,14 @@ def evaluate(
     json: arg.Json = False,
 ) -> None:
     """Score a run on its test split, or on other data."""
-    from lookalike.commands.evaluate import evaluate, evaluate_other
+    from lookalike.commands.evaluate import evaluate
     from lookalike.storage.cache import Cache
     from lookalike.storage.run_folder import RunFolder
 
     arg.import_plugins(plugins)
-    if data and report:
-        raise LookalikeError("The report is of the run's own data. Leave out --report, or DATA.")
-    if columns and columns.given() and not data:
-        raise LookalikeError("A run's own columns were fixed by its training. To name others, give the table as DATA.")
-    if data and hide_names and not RunFolder(run).hides_names:
-        warn("With DATA no page is written, so the run's pages still show names. To hide them, leave out DATA.")
-    if data:
-        metrics = evaluate_other(RunFolder(run), data, columns or ColumnOptions(), on, Cache(cache_dir), device)
-    else:
-        metrics = evaluate(RunFolder(run), on or "test", Cache(cache_dir), device, report, hide_names)
+    metrics = evaluate(
+        RunFolder(run), data, columns or ColumnOptions(), on, Cache(cache_dir), device, report, hide_names
+    )
     print_metrics(metrics, json)
 
 

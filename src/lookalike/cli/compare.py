@@ -52,7 +52,9 @@ def compare(
     from lookalike.evaluation.compare.variants import Sweep
 
     imported = arg.import_plugins(plugins, options)
-    grid = Grid(arg.listed(methods), _seeds(seeds), variants, [Sweep(*_sweep(text)) for text in vary or []], baseline)
+    grid = Grid(
+        arg.listed(methods), _seeds(seeds), variants, [Sweep.of(*_sweep(text)) for text in vary or []], baseline
+    )
     result = compare(data, out, grid, options or SharedOptions(), arg.parse_assignments(settings), on, imported)
     if json:
         print_json(result)
@@ -70,12 +72,9 @@ def _seeds(texts: list[str] | None) -> list[int]:
     return list(range(int(items[0]))) if is_count else [int(item) for item in items]
 
 
-def _sweep(text: str) -> tuple[str, list[Any], str | None]:
+def _sweep(text: str) -> tuple[str, list[Any]]:
     target, _, listing = text.partition("=")
-    only, _, key = target.rpartition(":")
     values = arg.parse_value(f"[{listing}]")
     if not isinstance(values, list):
         values = [arg.parse_value(item) for item in arg.listed([listing])]
-    if not key or not values:
-        raise LookalikeError(f"--vary needs key=value,value such as dim=64,128, not {text!r}.")
-    return key.strip(), values, only or None
+    return target, values

@@ -37,6 +37,9 @@ def print_metrics(metrics: dict[str, Any], as_json: bool) -> None:
         return
     for table in protocol_tables(metrics):
         print_table(table)
+    if "spectral_decay" not in metrics:
+        print("Without labels, no class can be scored. The report shows the images by likeness.")
+        return
     print(f"Brackets hold 95% intervals. Spectral decay: {metrics['spectral_decay']:.2f}.")
     if subspaces := metrics.get("subspaces"):
         print(f"Subspaces: K = {len(subspaces)}, of {' + '.join(str(own['size']) for own in subspaces)} dimensions.")

@@ -1,41 +1,41 @@
 """The `explain` command."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from PIL import Image
-
+from lookalike.data.images.held import AnyImage, whole_image
 from lookalike.data.images.pictures import read_picture
-from lookalike.data.images.reader import read_whole
 from lookalike.explain.explanation import Explanation, explain
 from lookalike.explain.spread import spread_of
 from lookalike.models.encoder import Encoder
-from lookalike.report.picture_file import check_picture_target
-from lookalike.storage.atomic import atomic_path
+from lookalike.report.picture_file import check_picture_target, write_picture
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
-def explain_files(
+def explain_images(
     encoder: Encoder,
-    a: Path,
-    b: Path,
-    out: Path | None = None,
-    overwrite: bool = False,
-    hide_names: bool = False,
-    appearance: float | None = None,
-) -> Explanation:
-    """With `out`, also draw it there."""
+    a: AnyImage,
+    b: AnyImage,
+    out: Path | None,
+    overwrite: bool,
+    hide_names: bool,
+    appearance: float | None,
+) -> tuple[Explanation, Callable[[], "Figure"]]:
+    """Also returns a way to plot it. With `out`, it is drawn there."""
     if out:
         check_picture_target(out, (a, b), overwrite)
-    shares = encoder.network.subspaces.shares(appearance=appearance)
-    why = explain(*(spread_of(encoder, read_picture(path, encoder.views).reduced).weighted(shares) for path in (a, b)))
-    if out:
+    shares, window = encoder.network.subspaces.shares(appearance=appearance), encoder.views.settings.window
+    why = explain(*(spread_of(encoder, read_picture(one, encoder.views).reduced).weighted(shares) for one in (a, b)))
+
+    def plot() -> "Figure":
+        from lookalike.report.explanation_plot import explanation_plot
+
         names = ["First image", "Second image"] if hide_names else [a.name, b.name]
-        _draw(why, [read_whole(path, encoder.views.settings.window) for path in (a, b)], names, out)
-    return why
+        return explanation_plot(why, [whole_image(one, window) for one in (a, b)], names)
 
-
-def _draw(why: Explanation, images: list[Image.Image], names: list[str], out: Path) -> None:
-    from lookalike.report.drawing import style
-    from lookalike.report.explanation_plot import explanation_plot
-
-    with style(), atomic_path(out) as temporary:
-        explanation_plot(why, images, names).savefig(temporary, dpi=120)
+    if out:
+        write_picture(plot, out)
+    return why, plot

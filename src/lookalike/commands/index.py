@@ -2,13 +2,17 @@
 
 from pathlib import Path
 
+from lookalike.commands.gallery_run import begin_gallery_run
 from lookalike.data.images.files import absolute
 from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
+from lookalike.errors import LookalikeError
 from lookalike.gallery.indexing import index_dataset
 from lookalike.gallery.updating import Changes
 from lookalike.models.encoder import Encoder
+from lookalike.models.saving import holds_model, model_folder
 from lookalike.planning.config import read_config
+from lookalike.planning.request import request_for_model
 from lookalike.storage.run_folder import RunFolder
 
 
@@ -21,6 +25,27 @@ def index(
     folder_labels: bool | None,
     cache_dir: str | Path | None = None,
 ) -> Changes:
+    if holds_model(run.path) and not run.marker.exists():
+        raise LookalikeError(f"{run.path} is a model alone, which must not hold images. Give a new run with -o.")
     run.require_model()
     dataset = read_dataset(data, labelled=False, like=read_config(run.config).data)
     return index_dataset(run, encoder, dataset, absolute(data.source), prune, dry_run, folder_labels, cache_dir)
+
+
+def index_anew(
+    home: RunFolder | None,
+    encoder: Encoder,
+    data: DataSettings,
+    run: RunFolder,
+    overwrite: bool,
+    folder_labels: bool | None,
+) -> Changes:
+    """A new `run` with the model alone of `home`, and these images."""
+    if home and home.path.resolve().is_relative_to(run.path.resolve()):
+        raise LookalikeError(f"The model lies in {run.path}, which would be replaced. Choose another -o.")
+    run.check_can_start(overwrite)
+    dataset, predictor = read_dataset(data, labelled=False), home and model_folder(home.path) / run.predictor.name
+    config = request_for_model(encoder.network.description, data)
+    stored = predictor.read_bytes() if predictor and predictor.exists() else None
+    begin_gallery_run(run, encoder.network, config, stored, overwrite)
+    return index_dataset(run, encoder, dataset, absolute(data.source), False, False, folder_labels)

@@ -31,7 +31,10 @@ def inspect(data: str | Path, out: str | Path | None, options: InspectOptions) -
         dataset = read_dataset(settings)
     except Unlabelled as error:
         dataset = read_dataset(settings, labelled=False)
-        dataset.warn("Training needs labels.", [str(error).replace(str(source), source.name).removesuffix(".")])
+        dataset.warn(
+            "Training needs labels, though searching does not.",
+            [str(error).replace(str(source), source.name).removesuffix(".")],
+        )
 
     inspection = inspect_dataset(dataset, window, cache)
     if dataset.skipped:

@@ -8,6 +8,7 @@ from lookalike.data.images.files import absolute
 from lookalike.data.reading import read_image_or_dataset
 from lookalike.errors import LookalikeError, some_of
 from lookalike.evaluation.run_predictor import RunPredictor
+from lookalike.gallery.prediction import rows_of
 from lookalike.models.saving import open_encoder
 from lookalike.planning.options import ColumnOptions
 from lookalike.storage.atomic import refuse_existing
@@ -22,7 +23,7 @@ def predict(
     columns: ColumnOptions,
     level: float,
     overwrite: bool,
-    cache_dir: Path | None,
+    cache_dir: str | Path | None,
     device: str | None,
 ) -> list[dict[str, Any]]:
     """A row for each readable image. With `out` they are also written there, the differential joined by bars."""
@@ -41,10 +42,7 @@ def predict(
     dataset.drop_skipped()
     answer = predictor.answer(encoded, level)
     rows: list[dict[str, Any]] = [
-        {"path": str(sample.path), "predicted": answer.predicted[row]}
-        | {f"p_{name}": float(value) for name, value in zip(predictor.classes, answer.probabilities[row], strict=True)}
-        | {"differential": answer.differential[row], "unfamiliar": bool(answer.unfamiliar[row])}
-        for row, sample in enumerate(dataset.samples)
+        {"path": str(sample.path)} | row for sample, row in zip(dataset.samples, rows_of(answer), strict=True)
     ]
     if unfamiliar := [Path(row["path"]).name for row in rows if row["unfamiliar"]]:
         warn(f"{len(unfamiliar):,} images are unlike the training images, and get no answer: {some_of(unfamiliar)}.")

@@ -25,7 +25,9 @@ def relocate(run: RunFolder, folder: Path) -> None:
     with locked(run.path):
         facts, samples, config = run.read_facts(), read_split(run.split).samples, read_config(run.config)
         if not samples:
-            raise LookalikeError(f"All images of {run.path} were withdrawn. `lookalike index` finds moved cases.")
+            raise LookalikeError(
+                f"{run.path} has no split, or all its images were withdrawn. `lookalike index` finds moved cases."
+            )
         move = find_move(samples, absolute(folder))
         moved = [replace(sample, path=move.image(sample.path, sample.digest)) for sample in samples]
         paths = _moved_settings(config.table()["data"], move, [one.path for one in moved if one.path.exists()])

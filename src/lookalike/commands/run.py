@@ -1,12 +1,16 @@
 """The `run` and `demo` commands."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lookalike.commands.evaluate import evaluate
+from torch.distributed import is_torchelastic_launched
+
+from lookalike.commands.evaluate import evaluate_own
 from lookalike.commands.train import train
 from lookalike.console import warn
+from lookalike.data.dataset import Unlabelled, UnnamedLabels
 from lookalike.data.synthetic import generate
 from lookalike.errors import LookalikeError
 from lookalike.gallery.hard_links import NoHardLinks
@@ -15,7 +19,7 @@ from lookalike.metrics.summary import Metrics
 from lookalike.models.saving import open_encoder
 from lookalike.planning.config import read_config
 from lookalike.planning.methods.demo import DEMO_SETTINGS
-from lookalike.planning.options import Split, TrainOptions
+from lookalike.planning.options import UNTRAINED, Split, TrainOptions
 from lookalike.planning.request import flags_of, overrides_of
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
@@ -31,13 +35,21 @@ def run(
     started: float | None = None,
 ) -> Metrics | None:
     """Under `torchrun` only rank 0 goes on after the training, and the others return None."""
-    if on == "val" and overrides_of(flags_of(data, options, settings), options.config).get("budget", {}).get("refit"):
+    overrides = overrides_of(flags_of(data, options, settings), options.config)
+    if on == "val" and overrides.get("budget", {}).get("refit"):
         raise LookalikeError("--refit trains on the validation split, so it cannot be scored --on val. Choose one.")
-    folder = train(data, out, options, settings, started, evaluates_on=on)
+    try:
+        folder = train(data, out, options, settings, started, evaluates_on=on)
+    except Unlabelled as error:
+        asks_for_training = "method" in overrides or "label" in overrides["data"] or is_torchelastic_launched()
+        if isinstance(error, UnnamedLabels) or asks_for_training:
+            raise LookalikeError(f"{error} To search without labels, pass --method untrained.") from error
+        warn(f"{error} Going on without labels, so nothing is trained.")
+        folder = train(data, out, replace(options, method=UNTRAINED), settings, started, evaluates_on=on)
     if is_worker():
         return None
     cache = Cache(options.cache_dir)
-    metrics = evaluate(folder, on, cache, options.device)
+    metrics = evaluate_own(folder, on, cache, options.device)
     encoder, config = open_encoder(folder.path, options.device), read_config(folder.config)
     try:
         index_training_split(folder, encoder, config.data, cache)

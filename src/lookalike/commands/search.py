@@ -1,30 +1,35 @@
 """The `search` command."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lookalike.console import note, progress_bar, warn
 from lookalike.data.batches import read_pictures
-from lookalike.data.dataset import Dataset, Sample
+from lookalike.data.dataset import Dataset
 from lookalike.data.images.files import absolute
+from lookalike.data.images.held import AnyImage
+from lookalike.data.images.pictures import Picture
 from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
 from lookalike.errors import LookalikeError, some_of
 from lookalike.gallery.case import case_id
 from lookalike.gallery.search import Result, Searcher, SearchOptions
-from lookalike.report.picture_file import check_picture_target
+from lookalike.report.picture_file import check_picture_target, write_picture
 
-_MOST_DRAWN = 40
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_DRAWN, _MOST_IN_A_NOTEBOOK = 40, 8
 
 
 def search(
-    searcher: Searcher, queries: Iterable[str | Path], options: SearchOptions, out: Path | None, overwrite: bool
-) -> list[dict[str, Any]]:
-    """One flat list, best first within each query. A folder stands for all its images."""
-    sets = [(_images_of(query), query.is_dir()) for query in map(absolute, queries)]
-    paths = [sample.path for dataset, _ in sets for sample in dataset.samples]
+    searcher: Searcher, queries: Iterable[AnyImage], options: SearchOptions, out: Path | None, overwrite: bool
+) -> tuple[list[dict[str, Any]], Callable[[], "Figure"]]:
+    """One flat list, best first within each query, and a way to plot the first. A folder stands for its images."""
+    sets = list(map(_images_of, queries))
+    paths = [image for own, _ in sets for image in own]
     if out:
         check_picture_target(
             out, [*paths, *(Path(case.path) for case in searcher.gallery.cases([case_id(absolute(out))]))], overwrite
@@ -33,34 +38,46 @@ def search(
             raise LookalikeError(f"A picture holds 1 to {_MOST_DRAWN} queries, not {len(paths):,}. Leave out -o.")
     if options.exclude_group and not searcher.groups_named(options.exclude_group):
         warn(f"The gallery has no group {options.exclude_group!r}, so nothing is left out.")
-    rows, drawn, unfamiliar, strangers = [], [], [], []
+    rows, unfamiliar, strangers = [], [], []
+    drawn: list[tuple[Picture, Result]] = []
     with progress_bar("Searching", len(paths)) as advance:
-        for dataset, is_folder in sets:
-            own, skipped = [sample.path for sample in dataset.samples], dataset.skipped if is_folder else None
+        for own, folder in sets:
+            skipped = folder.skipped if folder else None
             for picture in chain.from_iterable(read_pictures(searcher.encoder.views, own, skipped)):
                 result = searcher.search(picture, options)
                 rows += _rows(picture.path, result)
-                drawn += [(picture, result)] if out else []
+                drawn += [(picture, result)] if out or len(drawn) < _MOST_IN_A_NOTEBOOK else []
                 unfamiliar += [picture.path.name] * result.unfamiliar
                 strangers += [picture.path.name] * (options.exclude_own_group and not result.is_in_gallery)
                 advance(1)
-            dataset.drop_skipped()
+            if folder:
+                folder.drop_skipped()
     if unfamiliar:
         warn(f"Unlike the gallery's images, so that the matches may mean little: {some_of(unfamiliar)}.")
     if strangers:
         warn(f"Not in the gallery, so no group of theirs is left out: {some_of(strangers)}.")
     if not rows:
         warn("No case of the gallery passes the filters.")
+
+    def plot() -> "Figure":
+        from lookalike.report.search_sheet import search_sheet
+
+        return search_sheet(drawn, searcher.gallery, searcher.run.hides_names)
+
     if out:
-        from lookalike.report.search_sheet import write_search_sheet
-
-        write_search_sheet(drawn, searcher.gallery, searcher.run.hides_names, out)
+        write_picture(plot, out)
         note(f"The picture is {out}")
-    return rows
+    return rows, plot
 
 
-def _images_of(query: Path) -> Dataset:
-    return read_dataset(DataSettings(source=str(query)), labelled=False) if query.is_dir() else Dataset([Sample(query)])
+def _images_of(query: AnyImage) -> tuple[list[AnyImage], Dataset | None]:
+    """Of a folder, also its data set, in which unreadable files are noted."""
+    if not isinstance(query, Path):
+        return [query], None
+    if not (path := absolute(query)).is_dir():
+        return [path], None
+    dataset = read_dataset(DataSettings(source=str(path)), labelled=False)
+    return [sample.path for sample in dataset.samples], dataset
 
 
 def _rows(query: Path, result: Result) -> list[dict[str, Any]]:

@@ -13,7 +13,7 @@ from lookalike.planning.options import Split, TrainOptions, refuse_resume_with_o
 from lookalike.planning.request import flags_of, overrides_of
 from lookalike.report.inspection.page import write_inspection
 from lookalike.report.run.card import write_card
-from lookalike.settings import Table
+from lookalike.settings import Table, merge
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
 from lookalike.training.distributed import init_process_group
@@ -53,7 +53,7 @@ def train(
 def train_cell(run: RunFolder, overrides: Table, cache: Cache) -> None:
     """One run of a comparison, continued if it was begun."""
     job = Job(run=run, cache=cache, write_inspection=None, write_card=write_card, stands_alone=False)
-    job.train(overrides, resume=True, overwrite=False)
+    job.train(merge(overrides, {"data": {"validation_folds": 0}}), resume=True, overwrite=False)
 
 
 def _write_inspection(run: RunFolder, config: Config, inspection: Inspection) -> None:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from pathlib import Path
 
+from lookalike.data.images.held import AnyImage
 from lookalike.data.images.pictures import Picture, in_parallel, read_picture
 from lookalike.data.images.reader import UnreadableImage
 from lookalike.data.views import Views
@@ -17,15 +17,15 @@ def batch_size_for(views: Views, on_gpu: bool = False) -> int:
     return max(4, (_PIXELS_IN_A_GPU_BATCH if on_gpu else _PIXELS_IN_A_BATCH) // (views.height * views.width))
 
 
-def read_pictures(views: Views, paths: Sequence[Path], skipped: dict[str, str] | None) -> Iterator[list[Picture]]:
+def read_pictures(views: Views, paths: Sequence[AnyImage], skipped: dict[str, str] | None) -> Iterator[list[Picture]]:
     """An unreadable file is an error, unless `skipped` is there to note it in, and derived objects too."""
 
-    def read(path: Path) -> Picture | UnreadableImage:
+    def read(path: AnyImage) -> Picture | UnreadableImage:
         try:
             picture = read_picture(path, views)
         except UnreadableImage as error:
             return error
-        return UnreadableImage(path, picture.derived) if picture.derived and skipped is not None else picture
+        return UnreadableImage(picture.path, picture.derived) if picture.derived and skipped is not None else picture
 
     def readable() -> Iterator[Picture]:
         for path, result in zip(paths, in_parallel(read, paths), strict=True):

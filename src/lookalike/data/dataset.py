@@ -26,6 +26,10 @@ class Unlabelled(LookalikeError):
     """Labels were asked for, and the data have none."""
 
 
+class UnnamedLabels(Unlabelled):
+    """A column seems to hold them, but was not named."""
+
+
 @dataclass(frozen=True)
 class Sample:
     """One image. An empty text means "not known"; `digest` is a hash of the file, set once it has been read."""
@@ -52,6 +56,10 @@ class Dataset:
     """How many files of each kind, such as masks, are no images. Unlike those in `skipped`, they are no fault."""
     inner_folder: Path | None = None
     """The folder that was probably meant, if the one given only wraps it."""
+    without_label: int = 0
+    """How many rows or files were left out for having none."""
+    unlabelled: list[Sample] = field(default_factory=list)
+    """Their images, for a run's gallery. They are not among the samples."""
 
     @property
     def without_pixels(self) -> int:
@@ -72,6 +80,9 @@ class Dataset:
 
     def labels(self) -> np.ndarray:
         return np.array([sample.label for sample in self.samples])
+
+    def classes(self, split: str | None = None) -> list[str]:
+        return sorted({sample.label for sample in self.samples if split in (None, sample.split)} - {""})
 
     def groups(self) -> np.ndarray:
         """Number the sets of images that are joined by a shared group or by being duplicates."""

@@ -33,13 +33,15 @@ def read_folder(root: Path, labelled: bool) -> Dataset:
     if not labelled:
         for file, parts in folders.items():
             label = next((normalize("NFC", part) for part in parts if not split_named(part)), "")
+            label = "" if _is_unlabelled(label) else label
             dataset.samples.append(Sample(file, label, split=split_named("".join(parts[:1])) or ""))
         return dataset
 
+    loose = [file.relative_to(root) for file, parts in folders.items() if any(map(_is_unlabelled, parts[:2]))]
+    filled, folders = folders, {file: own for file, own in folders.items() if not any(map(_is_unlabelled, own[:2]))}
     splits = _splits_of({parts[0] for parts in folders.values() if parts})
     depth = 1 if any(splits.values()) else 0
     others: set[str] = set()
-    loose = []
     for file, parts in folders.items():
         if len(parts) > depth and (splits[parts[0]] or not depth):
             dataset.samples.append(Sample(file, label=normalize("NFC", parts[depth]), split=splits[parts[0]] or ""))
@@ -59,10 +61,15 @@ def read_folder(root: Path, labelled: bool) -> Dataset:
     if not dataset.samples:
         raise unlabelled
     if loose:
-        dataset.warn(f"{len(loose)} images lie in no class folder and are skipped.", loose)
-    _warn_of_empty_classes(dataset, root, folders, found, [name for name, split in splits.items() if split])
+        dataset.without_label = len(loose)
+        dataset.warn(f"{len(loose)} images lie in no class folder, and are neither trained on nor scored.", loose)
+    _warn_of_empty_classes(dataset, root, filled, found, [name for name, split in splits.items() if split])
     _warn_of_wrapping(dataset, root, {folders[sample.path] for sample in dataset.samples}, depth)
     return dataset
+
+
+def _is_unlabelled(name: str) -> bool:
+    return name.casefold() in ("unlabelled", "unlabeled")
 
 
 def _why_no_image(file: Path) -> str | None:

@@ -6,14 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from unicodedata import normalize
 
-from lookalike.console import note
-from lookalike.data.dataset import Dataset, Sample
+from lookalike.console import muted, note
+from lookalike.data.dataset import Dataset, Sample, Unlabelled
 from lookalike.data.folders import read_folder
 from lookalike.data.images.files import absolute, is_image
 from lookalike.data.layouts import recognise
 from lookalike.data.patients import asks_for_hash, group_by_patient, hash_groups, is_patient_tag, key_mark
 from lookalike.data.settings import DataSettings
 from lookalike.data.tables.cells import TABLE_SUFFIXES, Cells, read_cells
+from lookalike.data.tables.frames import DATA, JOINED, held_tables
 from lookalike.data.tables.reader import expected_columns, read_table
 from lookalike.errors import LookalikeError
 
@@ -26,7 +27,11 @@ def read_dataset(settings: DataSettings, labelled: bool = True, like: DataSettin
     `like` is how a run read its own data. Its label, group and kept columns apply where these data have them too.
     """
     source = absolute(settings.source)
-    if not source.exists():
+    if any(
+        Path(one).name in (DATA, JOINED) and Path(one) not in held_tables() for one in (source, settings.join or "")
+    ):
+        raise LookalikeError("These data were a DataFrame, which a run does not store. Give it again, from Python.")
+    if not source.exists() and source not in held_tables():
         raise LookalikeError(f"{source} does not exist. Give a folder of images or a table.")
     if settings.images and not absolute(settings.images).is_dir():
         raise LookalikeError(f"The folder {settings.images} does not exist. Check --images.")
@@ -41,7 +46,7 @@ def read_dataset(settings: DataSettings, labelled: bool = True, like: DataSettin
         dataset = _read_folder(source, settings, labelled)
     if not dataset.samples:
         dataset.check_skipped()
-        raise LookalikeError(f"{source} lists no labelled image. Check --label.")
+        raise Unlabelled(f"{source} lists no labelled image. Check --label.")
 
     group = settings.group or (like.group if like else None)
     if is_patient_tag(group) and not dataset.has_group_column and not group_by_patient(dataset) and settings.group:
@@ -59,6 +64,20 @@ def read_dataset(settings: DataSettings, labelled: bool = True, like: DataSettin
         elif settings.group or (cells.path == source and not settings.synthetic):
             _say_ids_are_stored(dataset, column)
     return dataset
+
+
+def read_unlabelled(settings: DataSettings, labelled: Dataset) -> list[Sample]:
+    """The images that reading `labelled` left out for having no label."""
+    if not labelled.without_label:
+        return []
+    try:
+        with muted():
+            whole = read_dataset(settings, labelled=False)
+    except LookalikeError as error:
+        labelled.warn("The images without a label cannot be listed, and stay out of the gallery.", [error])
+        return []
+    known = {sample.path for sample in labelled.samples}
+    return [sample for sample in whole.samples if not sample.label and sample.path not in known]
 
 
 def _say_ids_are_stored(dataset: Dataset, column: str) -> None:
@@ -82,6 +101,8 @@ def has_unseen_classes(source: str) -> bool:
 
 
 def _cells_of(source: Path, expected: list[str], labelled: bool) -> Cells | None:
+    if source in held_tables():
+        return read_cells(source, expected)
     if known := recognise(source, labelled):
         note(f"Reading {source.name} as {known.layout.name}.")
         return known.cells()

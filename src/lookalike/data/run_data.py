@@ -22,6 +22,8 @@ def open_run_data(run: RunFolder, views: Views, cache: Cache, on: str = "train")
     dataset = read_split(run.split)
     if (empty := [one for one in (on, "train") if not len(dataset.rows(one))]) and run.read_facts().get("withdrawn"):
         raise LookalikeError(f"All {empty[0]} images of {run.path} were withdrawn. Train a new run.")
+    if not dataset.samples:
+        raise LookalikeError(f"The model of {run.path} was not trained there, so the run has no split of its own.")
     require_images(run, dataset)
     recorded = {sample.path: sample.digest for sample in dataset.samples}
     images = decode_dataset(dataset, views, cache)

@@ -24,6 +24,8 @@ class DataSettings(Settings):
     unseen_classes: bool = False
     split_seed: NonNegativeInt = 0
     """Apart from the training seed, so that runs with different seeds share one split."""
+    validation_folds: int = Field(5, ge=0, le=20)
+    """For data with too few labels for a validation split. With fewer than 2, those are refused."""
     synthetic: bool = False
 
     @property

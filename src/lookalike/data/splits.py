@@ -1,6 +1,7 @@
 """Dividing images into train, val and test, with each group kept whole."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from lookalike.storage.run_folder import RunFolder
 
 SHARES = {"train": 0.7, "val": 0.1, "test": 0.2}
 _HELD_OUT_CLASS_SHARE, _ENOUGH_CLASSES = 0.15, 30
+_MOST_GROUPS_FOR_FOLDS = 300
 
 
 def check_classes(dataset: Dataset, source: str) -> None:
@@ -26,7 +28,8 @@ def check_classes(dataset: Dataset, source: str) -> None:
     if len(counts) < 2:
         raise LookalikeError(
             f"{source} has only one class, {next(iter(counts))!r}. Training needs at least two: "
-            "give a folder with one subfolder per class, or a table and its --label column."
+            "give a folder with one subfolder per class, or a table and its --label column. "
+            "To search without classes, pass --method untrained."
         )
     if single := sorted(label for label, count in counts.items() if count == 1):
         if len(counts) - len(single) < 2:
@@ -38,7 +41,10 @@ def check_classes(dataset: Dataset, source: str) -> None:
 
 
 def assign_splits(dataset: Dataset, settings: DataSettings) -> None:
-    """Keep the given splits, and carve any missing one from the training images."""
+    """Keep the given splits, and carve any missing one from the training images.
+
+    With too few labels for that there is no validation split, and folds of the training split take its place.
+    """
     rng = np.random.default_rng(settings.split_seed)
     labels = dataset.labels()
     splits = np.array([sample.split or "train" for sample in dataset.samples], dtype="U5")
@@ -48,14 +54,43 @@ def assign_splits(dataset: Dataset, settings: DataSettings) -> None:
         splits = _grown(dataset, splits, settings, rng)
     if "train" not in splits:
         raise LookalikeError(f"The split in {settings.source} has no training images. Mark some as train.")
+    given = {sample.split for sample in dataset.samples}
     if missing := [split for split in SPLITS if split not in splits]:
-        note(f"Making a {' and a '.join(missing)} split, stratified by class, with each group kept whole.")
         rows = np.flatnonzero(splits == "train")
         splits[rows] = _deal(labels[rows], dataset.groups()[rows], ["train", *reversed(missing)], rng)
     dataset.set_splits(splits)
-    _check_usable(dataset, settings.source)
+    may_fold = settings.validation_folds > 1 and "val" not in given and not settings.unseen_classes
+    if may_fold and (_has_few_labels(dataset) or not all(_is_usable(dataset, split) for split in SPLITS)):
+        keeps_test = "test" in given or bool(
+            settings.split_from and "test" not in missing and _is_usable(dataset, "test")
+        )
+        dataset.set_splits(np.where((splits == "test") & keeps_test, "test", "train"))
+        _check_can_fold(dataset, settings.source)
+        _check_usable(dataset, settings.source, ["test"] * keeps_test)
+        note("The labels are too few for a validation split, so folds of the training images take its place.")
+    else:
+        if missing:
+            note(f"Making a {' and a '.join(missing)} split, stratified by class, with each group kept whole.")
+        _check_usable(dataset, settings.source, SPLITS)
     warn_of_leaks(dataset)
-    warn_of_unscored(dataset)
+    if len(dataset.rows("test")):
+        warn_of_unscored(dataset)
+
+
+def _has_few_labels(dataset: Dataset) -> bool:
+    """Among mostly unlabelled images every label is wanted for training."""
+    rows = np.union1d(dataset.rows("train"), dataset.rows("val"))
+    return dataset.without_label >= len(rows) and len(np.unique(dataset.groups()[rows])) < _MOST_GROUPS_FOR_FOLDS
+
+
+def _check_can_fold(dataset: Dataset, source: str) -> None:
+    rows = dataset.rows("train")
+    groups_of = Counter(label for label, _ in set(zip(dataset.labels()[rows], dataset.groups()[rows], strict=True)))
+    if sum(count > 1 for count in groups_of.values()) < 2:
+        raise LookalikeError(
+            f"The training split of {source} is too small ({len(rows)} images): it needs two classes with images from "
+            "two groups each. Duplicates count as one group. Add labels, or pass --method untrained."
+        )
 
 
 def _grown(dataset: Dataset, given: np.ndarray, settings: DataSettings, rng: np.random.Generator) -> np.ndarray:
@@ -128,13 +163,17 @@ def _deal(labels: np.ndarray, groups: np.ndarray, splits: list[str], rng: np.ran
     return [home[group] for group in groups.tolist()]
 
 
-def _check_usable(dataset: Dataset, source: str) -> None:
-    labels, groups = dataset.labels(), dataset.groups()
-    for split in SPLITS:
-        rows = dataset.rows(split)
-        units = rows if split == "train" else groups[rows]
-        per_class = Counter(label for label, _ in set(zip(labels[rows], units, strict=True)))
-        if len(per_class) < 2 or max(per_class.values()) < 2:
+def _is_usable(dataset: Dataset, split: str) -> bool:
+    rows = dataset.rows(split)
+    units = rows if split == "train" else dataset.groups()[rows]
+    per_class = Counter(label for label, _ in set(zip(dataset.labels()[rows], units, strict=True)))
+    return len(per_class) > 1 and max(per_class.values()) > 1
+
+
+def _check_usable(dataset: Dataset, source: str, splits: Sequence[str]) -> None:
+    for split in splits:
+        if not _is_usable(dataset, split):
+            rows = dataset.rows(split)
             raise LookalikeError(
                 f"The {split} split of {source} is too small ({len(rows)} images): it needs two classes, and a class "
                 "with images from two groups. Duplicates count as one group. "

@@ -15,6 +15,7 @@ from lookalike.evaluation.protocols import (
     TrainingGallery,
     evaluate_protocols,
     metrics_without,
+    metrics_without_labels,
     subspace_metrics,
 )
 from lookalike.evaluation.run_predictor import MOST_CLASSES, RunPredictor
@@ -33,6 +34,8 @@ from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
 from lookalike.training.history import Round
 
+_MOST_DESCRIBED = 20_000
+
 
 @dataclass(frozen=True)
 class Findings:
@@ -47,7 +50,8 @@ class Findings:
     """The data set's row of each query."""
     class_names: list[str]
     queries: Paired
-    retrieval: Retrieval
+    retrieval: Retrieval | None
+    """None if these vectors were not scored: they have no labels, or the folds' models stood in."""
     encoder: Encoder
 
 
@@ -68,8 +72,8 @@ def score_rows(
     def embedded(one: Encoder, rows: np.ndarray) -> Embedded:
         return Embedded(one.encode_rows(images, rows, cache).vectors, labels[rows], groups[rows])
 
-    queries, training = Paired(embedded(encoder, rows), embedded(untrained, rows)), None
-    if split != "other" and not config.data.unseen_classes:
+    queries, training = Paired(embedded(encoder, rows), untrained and embedded(untrained, rows)), None
+    if untrained and split != "other" and not config.data.unseen_classes:
         train, some = dataset.rows("train"), _baseline_gallery(config, dataset)
         training = TrainingGallery(embedded(encoder, train), embedded(untrained, some), np.isin(train, some))
     metrics, summary = evaluate_protocols(queries, training, names.tolist())
@@ -78,7 +82,46 @@ def score_rows(
         metrics |= _score_answers(run, encoder, encoder.encode_rows(images, rows, cache), dataset.labels()[rows], cache)
     if split != "other":
         _add_leaks(metrics, queries, leaked_queries(dataset, split), names.tolist())
-    facts = run.read_facts()
+    return _findings(run, config, encoder, dataset, images, rows, metrics, queries, summary.retrieval)
+
+
+def describe_rows(
+    run: RunFolder, config: Config, encoder: Encoder, dataset: Dataset, images: ImageCache, on: str, cache: Cache
+) -> Findings:
+    """For a run with no labelled split to score. It has the metrics of its folds, or those that need no labels."""
+    is_given = bool(len(dataset.rows(on)))
+    groups, folds = dataset.groups(), run.read_facts().get("folds")
+    rows = dataset.rows(on) if is_given else dataset.rows("train") if folds else np.arange(len(dataset))
+    shuffled = np.random.default_rng(0).permutation(groups.max() + 1)[groups[rows]]
+    rows = np.sort(rows[np.argsort(shuffled, kind="stable")[:_MOST_DESCRIBED]])
+    labels = np.unique(dataset.labels(), return_inverse=True)[1]
+    queries, subspaces = (
+        Embedded(encoder.encode_rows(images, rows, cache).vectors, labels[rows], groups[rows]),
+        encoder.network.subspaces,
+    )
+    metrics = (folds or metrics_without_labels(queries, any(sample.group for sample in dataset.samples))) | {
+        "split": "folds" if folds else on if is_given else "all",
+        "leaked_queries": 0,
+        "subspaces": [
+            {"name": name, "size": size, "weight": weight}
+            for name, size, weight in zip(subspaces.names, subspaces.sizes, subspaces.weights, strict=True)
+        ],
+    }
+    return _findings(run, config, encoder, dataset, images, rows, metrics, Paired(queries, None), None)
+
+
+def _findings(
+    run: RunFolder,
+    config: Config,
+    encoder: Encoder,
+    dataset: Dataset,
+    images: ImageCache,
+    rows: np.ndarray,
+    metrics: Metrics,
+    queries: Paired,
+    retrieval: Retrieval | None,
+) -> Findings:
+    facts = run.read_facts() if run.marker.exists() else {"history": [], "warnings": [], "skipped": {}}
     return Findings(
         metrics=metrics,
         config=config,
@@ -88,9 +131,9 @@ def score_rows(
         dataset=dataset,
         images=images,
         rows=rows,
-        class_names=names.tolist(),
+        class_names=np.unique(dataset.labels()).tolist(),
         queries=queries,
-        retrieval=summary.retrieval,
+        retrieval=retrieval,
         encoder=encoder,
     )
 
@@ -103,7 +146,8 @@ def prepare_scoring(
     Encoder(network).cached_features(images, np.arange(len(dataset)) if on == "test" else _without_test(dataset), cache)
     if not config.data.unseen_classes:
         rows = np.union1d(rows, _baseline_gallery(config, dataset))
-    untrained.encode_rows(images, rows, cache)
+    if untrained:
+        untrained.encode_rows(images, rows, cache)
 
 
 def _without_test(dataset: Dataset) -> np.ndarray:
@@ -127,9 +171,11 @@ def _score_answers(run: RunFolder, encoder: Encoder, encoded: Encoded, labels: n
     return answer_metrics(answer.probabilities, answer.predicted, answer.differential, labels, classes)
 
 
-def _untrained(run: RunFolder, config: Config, device: torch.device) -> Encoder:
+def _untrained(run: RunFolder, config: Config, device: torch.device) -> Encoder | None:
     if run.untrained.exists():
         network = load_network(run.untrained)
+    elif not (run.marker.exists() and run.read_facts()["history"]):
+        return None
     else:
         network = build_untrained(choose_backbone(config)[1], config.backbone, config.views, config.seed)
     return Encoder(network.to(device), choose_runtime(str(device)).precision)

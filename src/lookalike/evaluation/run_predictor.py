@@ -42,6 +42,8 @@ class RunPredictor:
         return self.load_or_fit()
 
     def load_or_fit(self) -> Predictor:
+        if not self.classes:
+            raise LookalikeError(Message("This model has no classes, so it cannot predict. Train one on labels."))
         is_run = self._run.marker.exists()
         file = self._run.predictor if is_run else self._run.path / self._run.predictor.name
         if stored := Predictor.read(file, self._encoder.identity):

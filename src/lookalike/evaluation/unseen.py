@@ -14,7 +14,9 @@ from lookalike.storage.run_folder import RunFolder
 
 def unseen_rows(run: RunFolder, config: Config, dataset: Dataset, on: Split | None) -> tuple[np.ndarray, int]:
     """The rows of other data that the run did not train on, and how many it did."""
-    own = with_known_groups(read_split(run.split).samples, dataset.samples)
+    own = with_known_groups(read_split(run.split).samples, dataset.samples) if run.marker.exists() else []
+    if not own:
+        warn("This model came without the list of its training images. If some are among these, they leak.")
     trained_splits = ("train", "val") if config.budget.refit else ("train",)
     trained = {one.digest for one in own if one.split in trained_splits}
     split_of, digests = {one.digest: one.split for one in own}, [one.digest for one in dataset.samples]

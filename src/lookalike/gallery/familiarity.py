@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from lookalike.errors import LookalikeError
+from lookalike.models.whitening import whitening_of
 from lookalike.storage.atomic import write_bytes
 
 FILE = "familiarity.safetensors"
@@ -25,10 +26,7 @@ class Familiarity:
     @classmethod
     def fit(cls, appearances: np.ndarray, ordinary: np.ndarray, share: float = _SHARE_FLAGGED) -> "Familiarity":
         """`ordinary` are appearances that are not among the others, of which that `share` is to be flagged."""
-        from sklearn.covariance import ledoit_wolf
-
-        variances, directions = np.linalg.eigh(ledoit_wolf(appearances.astype(np.float64))[0])
-        whitening = np.ascontiguousarray(directions / np.sqrt(variances.clip(1e-12)), np.float32)
+        whitening = whitening_of(appearances)
         unlimited = cls(appearances.mean(axis=0), whitening, np.array([np.inf]))
         # This rank gives a new image the wanted chance of lying beyond it.
         rank = min(len(ordinary), math.ceil((1 - share) * (len(ordinary) + 1)))

@@ -1,15 +1,19 @@
 """Filling a gallery: with a run's training images, and with any others."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
-from lookalike.console import warn
+import numpy as np
+
+from lookalike.console import muted, warn
+from lookalike.data.cache.images import ImageCache
 from lookalike.data.dataset import Dataset
 from lookalike.data.images.files import absolute
 from lookalike.data.images.pictures import as_jpeg
 from lookalike.data.layouts import recognise
 from lookalike.data.patients import key_mark
-from lookalike.data.reading import read_dataset
+from lookalike.data.reading import read_dataset, read_unlabelled
 from lookalike.data.run_data import open_run_data
 from lookalike.data.settings import DataSettings
 from lookalike.data.split_file import read_split
@@ -19,7 +23,7 @@ from lookalike.gallery.case import Case
 from lookalike.gallery.erasure import erase
 from lookalike.gallery.hard_links import require_hard_links
 from lookalike.gallery.store import Gallery
-from lookalike.gallery.updating import Changes, Update, transactions
+from lookalike.gallery.updating import Changes, Update, Watch, transactions
 from lookalike.gallery.upkeep import build_index
 from lookalike.models.encoder import Encoder
 from lookalike.storage.cache import Cache
@@ -35,11 +39,12 @@ def index_dataset(
     dry_run: bool,
     folder_labels: bool | None,
     cache_dir: str | Path | None = None,
+    watch: Watch | None = None,
 ) -> Changes:
     # With most files out of reach, a drive is more likely unmounted than emptied.
     if len(dataset.skipped) > len(dataset):
         dataset.check_skipped()
-    classes = {sample.label for sample in read_split(run.split).samples}
+    classes = {sample.label for sample in read_split(run.split).samples} | {*encoder.network.description.classes}
     with locked(run.path, wait=True):
         if not dry_run:
             require_hard_links(run.path)
@@ -49,7 +54,7 @@ def index_dataset(
         _refuse_another_key(listed, stored)
         if source.is_dir() and not recognise(source, labelled=False):
             listed = listing.without_doubtful_labels(listed, classes | {case.label for case in stored}, folder_labels)
-        update.apply(listed)
+        update.apply(listed, watch)
         pruned = update.prune(listed, source) if prune else []
         if prune and update.gallery is not None and not dry_run:
             paths, digests = {case.path for case in pruned}, {case.digest for case in pruned}
@@ -60,11 +65,15 @@ def index_dataset(
     if update.gallery is None and not dry_run:
         dataset.drop_skipped()  # No gallery was made, so no image was readable, and this says why.
         return update.changes
+    _warn_of_skipped(dataset)
+    return update.changes
+
+
+def _warn_of_skipped(dataset: Dataset) -> None:
     dataset.count_passed_over()
     if dataset.skipped:
         reasons = some_of(f"{name} ({reason})" for name, reason in dataset.skipped.items())
         warn(f"{len(dataset.skipped)} images could not be read: {reasons}.")
-    return update.changes
 
 
 def _warn_of_what_stays(gallery: Gallery, run: RunFolder, paths: set[str], digests: set[str]) -> None:
@@ -86,13 +95,26 @@ def _refuse_another_key(listed: list[Case], stored: Iterable[Case]) -> None:
 
 
 def index_training_split(run: RunFolder, encoder: Encoder, settings: DataSettings, cache: Cache) -> None:
-    """Fill the gallery with the training images, from the cache. It is done once, so later edits stand."""
+    """Fill the gallery with the training images, or with all if some have no label. Once, so later edits stand."""
     if Gallery.exists(run.gallery) and Gallery(run.gallery, encoder.identity).notes["settled"] is not None:
         return
     require_hard_links(run.path)
     dataset, images = open_run_data(run, encoder.views, cache)
-    dataset.kept = read_dataset(settings).kept if settings.keep_columns else {}
-    rows, cases = dataset.rows("train"), listing.cases_of(dataset, absolute(settings.source))
+    rows, facts = dataset.rows("train"), run.read_facts()
+    # The data may still list withdrawn images, which must not be read again.
+    adds_unlabelled = facts.get("without_label") and not facts.get("withdrawn")
+    if settings.keep_columns or adds_unlabelled:
+        with muted():
+            dataset.kept = read_dataset(settings, labelled=bool(dataset.classes()) and not adds_unlabelled).kept
+    if adds_unlabelled:
+        dataset.without_label = facts["without_label"]
+        dataset.samples += [replace(one, split="") for one in read_unlabelled(settings, dataset)]
+        images = ImageCache([sample.path for sample in dataset.samples], encoder.views, cache)
+        images.keep_readable(dataset)
+        _warn_of_skipped(dataset)
+    if adds_unlabelled or not dataset.classes():
+        rows = np.arange(len(dataset))
+    cases = listing.cases_of(dataset, absolute(settings.source))
     encoded = encoder.encode_rows(images, rows, cache)
     with locked(run.path, wait=True):
         gallery = Gallery.open_or_create(run.gallery, encoder.identity, encoded)

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -30,6 +31,7 @@ class Answer:
         differential: For each image the classes that cannot be ruled out, the likeliest first.
         unfamiliar: (N,) whether the image is unlike those that the model learned from.
         notes: What the answers rest on, and their limits.
+        classes: The model's.
     """
 
     probabilities: np.ndarray
@@ -37,6 +39,26 @@ class Answer:
     differential: list[list[str]]
     unfamiliar: np.ndarray
     notes: list[str]
+    classes: list[str]
+
+    def to_frame(self) -> Any:
+        """The answers as `lookalike predict` writes them.
+
+        Returns:
+            A pandas DataFrame with the columns `predicted`, `p_<class>`, `differential` and `unfamiliar`.
+        """
+        import pandas
+
+        return pandas.DataFrame(rows_of(self))
+
+
+def rows_of(answer: Answer) -> list[dict[str, Any]]:
+    return [
+        {"predicted": answer.predicted[row]}
+        | {f"p_{name}": float(value) for name, value in zip(answer.classes, own, strict=True)}
+        | {"differential": answer.differential[row], "unfamiliar": bool(answer.unfamiliar[row])}
+        for row, own in enumerate(answer.probabilities)
+    ]
 
 
 @dataclass(frozen=True)
@@ -64,17 +86,50 @@ class Predictor:
 
         `ordinary` are two sets of images that tell what is familiar, if not `train` and `val`.
         """
-        pairs = (train.vectors, val.vectors), (train.appearances, val.appearances)
-        probes = [fit_probe(fitted, labels, held_out, val_labels) for fitted, held_out in pairs]
-        logits = np.stack([logits_of(probe, held_out) for probe, (_, held_out) in zip(probes, pairs, strict=True)])
+        probes = _fit_probes(train, labels, val, val_labels)
+        return cls._calibrated(
+            probes, len(labels), _logits(probes, val), val_labels, val_groups, ordinary or (train, val)
+        )
+
+    @classmethod
+    def fit_by_folds(
+        cls,
+        train: Encoded,
+        labels: np.ndarray,
+        groups: np.ndarray,
+        folds: np.ndarray,
+        by_fold: list[Encoded],
+        ordinary: tuple[Encoded, Encoded],
+    ) -> tuple["Predictor", np.ndarray]:
+        """`by_fold` are the same images under each fold's model. Also returns the held-out images' probabilities."""
+        logits, held_out = np.empty((2, len(labels), labels.max() + 1)), folds >= 0
+        for fold, encoded in enumerate(by_fold):
+            probes = _fit_probes(encoded[folds != fold], labels[folds != fold], encoded[:0], labels[:0])
+            logits[:, folds == fold] = _logits(probes, encoded[folds == fold])
+        probes, val = (
+            _fit_probes(train, labels, train[:0], labels[:0]),
+            (logits[:, held_out], labels[held_out], groups[held_out]),
+        )
+        return cls._calibrated(probes, len(labels), *val, ordinary), held_out_probabilities(*val)
+
+    @classmethod
+    def _calibrated(
+        cls,
+        probes: list[np.ndarray],
+        training_images: int,
+        logits: np.ndarray,
+        val_labels: np.ndarray,
+        val_groups: np.ndarray,
+        ordinary: tuple[Encoded, Encoded],
+    ) -> "Predictor":
         scales, bias = fit_scales(logits, val_labels)
         first, second = (scale * probe for scale, probe in zip(scales, probes, strict=True))
         scores = held_out_probabilities(logits, val_labels, val_groups)[np.arange(len(val_labels)), val_labels]
-        known, new = (part.appearances for part in ordinary or (train, val))
+        known, new = (part.appearances for part in ordinary)
         can_tell = min(len(known), len(new)) >= FEWEST_IMAGES
         familiarity = Familiarity.fit(known, new, _SHARE_UNFAMILIAR) if can_tell else None
         probe = np.vstack([first[:-1], second[:-1], first[-1] + second[-1] + bias])
-        return cls(probe, scores, val_labels, len(labels), familiarity)
+        return cls(probe, scores, val_labels, training_images, familiarity)
 
     def answer(self, encoded: Encoded, classes: list[str], level: float) -> Answer:
         if not 0.5 <= level < 1:
@@ -91,7 +146,7 @@ class Predictor:
             [classes[one] for one in order[own[order]]] for order, own in zip(orders, possible, strict=True)
         ]
         predicted = [None if odd else names[0] for names, odd in zip(differential, unfamiliar, strict=True)]
-        return Answer(probabilities, predicted, differential, unfamiliar, self._notes(classes, level))
+        return Answer(probabilities, predicted, differential, unfamiliar, self._notes(classes, level), list(classes))
 
     def _notes(self, classes: list[str], level: float) -> list[str]:
         basis = f"The answer rests on {self.training_images:,} training images of the model's {len(classes):,} classes"
@@ -136,3 +191,13 @@ class Predictor:
                 f"{path} is damaged. Delete it, and it is made again from the run's images."
             ) from error
         return predictor if facts["model"] == model else None
+
+
+def _fit_probes(train: Encoded, labels: np.ndarray, val: Encoded, val_labels: np.ndarray) -> list[np.ndarray]:
+    pairs = (train.vectors, val.vectors), (train.appearances, val.appearances)
+    return [fit_probe(fitted, labels, held_out, val_labels) for fitted, held_out in pairs]
+
+
+def _logits(probes: list[np.ndarray], encoded: Encoded) -> np.ndarray:
+    """(2, N, C)."""
+    return np.stack(list(map(logits_of, probes, (encoded.vectors, encoded.appearances))))

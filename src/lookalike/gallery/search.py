@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from lancedb.expr import col
+from lancedb.expr import Expr, col
 from PIL import Image
 
 from lookalike.data.images.pictures import Picture
@@ -44,7 +44,10 @@ class SearchOptions:
 class Result:
     neighbours: list[tuple[Case, float]]
     votes: list[tuple[str, float]]
-    """Each label's share of the labelled neighbours, the winner first. A tie goes to the nearest case's label."""
+    """Each label's share of the labelled neighbours or, if there is none, of the nearest labelled cases.
+
+    The winner comes first, and a tie goes to the nearest case's label.
+    """
     unfamiliar: bool
     probabilities: dict[str, float]
     """With `each_class`, those of the differential's classes."""
@@ -79,11 +82,16 @@ class Searcher:
         excluded += [pair for case in (*without, *own) for pair in (("id", case.id), ("group", case.group))]
         neighbours, probabilities = self._neighbours(vector, options, excluded), {}
         labels = Counter(case.label for case, _ in neighbours if case.label)
+        if neighbours and not labels and any(self.filters.values("label")):
+            labelled = self._neighbours(vector, options, excluded, col("label") != "")
+            labels = Counter(case.label for case, _ in labelled)
         if options.each_class and options.level is not None:
             answer, classes = self.answer(encoded, options.level), self.encoder.network.description.classes
             shown = answer.differential[0][:_MOST_CLASSES]
             probabilities = {name: float(answer.probabilities[0, classes.index(name)]) for name in shown}
-            neighbours = [found for name in shown for found in self._neighbours(vector, options, excluded, name)]
+            neighbours = [
+                found for name in shown for found in self._neighbours(vector, options, excluded, col("label") == name)
+            ]
         familiarity = Familiarity.read(self.gallery.folder)
         unfamiliar = bool(familiarity and familiarity.is_unfamiliar(encoded.appearances)[0])
         votes = [(label, count / labels.total()) for label, count in labels.most_common()]
@@ -103,14 +111,14 @@ class Searcher:
         return sorted(groups_named(name, set(self.filters.values("group")))) if name else []
 
     def _neighbours(
-        self, vector: np.ndarray, options: SearchOptions, excluded: list[tuple[str, str]], label: str | None = None
+        self, vector: np.ndarray, options: SearchOptions, excluded: list[tuple[str, str]], only: Expr | None = None
     ) -> list[tuple[Case, float]]:
         # These change the query or thin out the gallery, and the index's recall was not measured for that.
         subspaces = self.encoder.network.subspaces
         reweighs = options.weights and subspaces.trained > 1
-        exact = options.exact or bool(options.where or options.box or reweighs or label)
+        exact = options.exact or bool(options.where or options.box or reweighs or only is not None)
         where = self.filters.expression(options.where)
-        terms = [col(name) != value for name, value in excluded if value] + ([col("label") == label] if label else [])
+        terms = [col(name) != value for name, value in excluded if value] + ([] if only is None else [only])
         for term in terms:
             where = term if where is None else where & term
         probes = None if exact else probes_for(self.gallery, self.weights(options)[-1])

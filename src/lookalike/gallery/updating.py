@@ -14,7 +14,9 @@ from lookalike.gallery.store import Gallery
 from lookalike.models.encoder import Encoded, Encoder
 from lookalike.storage.run_folder import RunFolder
 
-CASES_IN_A_TRANSACTION = 512
+CASES_IN_A_TRANSACTION, _CASES_IN_A_WATCHED_START = 512, 32
+Watch = Callable[[int, int], None]
+"""Is told how many of how many cases are done."""
 
 
 @dataclass
@@ -33,8 +35,9 @@ class Update:
         self._model, self.changes = encoder.identity, Changes()
         self.gallery = Gallery(run.gallery, self._model) if Gallery.exists(run.gallery) else None
         self._moved: set[str] = set()
+        self._was_empty = not self._count()
 
-    def apply(self, listed: list[Case]) -> None:
+    def apply(self, listed: list[Case], watch: Watch | None = None) -> None:
         known = [] if self.gallery is None else self.gallery.cases([case.id for case in listed])
         stored = {case.path: case for case in known}
         pending = [
@@ -42,8 +45,17 @@ class Update:
             for case in listed
             if (merged := listing.updated(stored.get(case.path), case)) != stored.get(case.path)
         ]
-        with progress_bar("Indexing", len(pending)) as advance:
-            for part in transactions(len(pending), self._count() + len(pending) - len(stored)):
+        done = len(listed) - len(pending)
+        with progress_bar("Indexing", len(pending)) as bar:
+
+            def advance(count: int) -> None:
+                nonlocal done
+                bar(count)
+                if watch:
+                    watch(done := done + count, len(listed))
+
+            first = _CASES_IN_A_WATCHED_START if watch else CASES_IN_A_TRANSACTION
+            for part in transactions(len(pending), self._count() + len(pending) - len(stored), first):
                 self._store({case.path: case for case in pending[part]}, stored, advance)
         readable = sum(case.path not in self._skipped for case in listed)
         self.changes.unchanged = readable - len(self.changes.added) - len(self.changes.updated)
@@ -63,7 +75,7 @@ class Update:
     def _count(self) -> int:
         return 0 if self.gallery is None else len(self.gallery)
 
-    def _store(self, cases: dict[str, Case], stored: dict[str, Case], advance: Callable[[float], None]) -> None:
+    def _store(self, cases: dict[str, Case], stored: dict[str, Case], advance: Callable[[int], None]) -> None:
         """Only a touched file is read, and only new content is embedded."""
         earlier = {path: stored[path] for path in cases if path in stored}
         touched = [
@@ -103,13 +115,14 @@ class Update:
     def _gone(self, digests: list[str]) -> dict[str, list[Case]]:
         """For each content, the stored cases whose file is gone, and that no other file has taken over."""
         gone: dict[str, list[Case]] = {digest: [] for digest in digests}
-        for case in [] if self.gallery is None else self.gallery.cases_with("digest", digests):
+        for case in [] if self.gallery is None or self._was_empty else self.gallery.cases_with("digest", digests):
             if case.path not in self._moved and not Path(case.path).exists():
                 gone[case.digest].append(case)
         return gone
 
 
-def transactions(count: int, gallery_size: int) -> Iterator[slice]:
-    """Each becomes a fragment, and so is no larger than those of a gallery of that size."""
-    size = min(CASES_IN_A_TRANSACTION, fragment_rows(gallery_size))
-    return (slice(start, start + size) for start in range(0, count, size))
+def transactions(count: int, gallery_size: int, first: int = CASES_IN_A_TRANSACTION) -> Iterator[slice]:
+    """They double from the `first`. Each becomes a fragment, and so is no larger than those of such a gallery."""
+    largest, start = min(CASES_IN_A_TRANSACTION, fragment_rows(gallery_size)), 0
+    while start < count:
+        yield slice(start, start := start + min(largest, max(first, start)))

@@ -12,7 +12,7 @@ _BINS = 10
 def answer_metrics(
     probabilities: np.ndarray,
     predicted: Sequence[str | None],
-    differential: Sequence[Sequence[str]],
+    differential: Sequence[Sequence[str]] | None,
     labels: np.ndarray,
     classes: list[str],
 ) -> Metrics:
@@ -20,23 +20,26 @@ def answer_metrics(
     from sklearn.metrics import roc_auc_score
 
     right = np.array([own == label for own, label in zip(predicted, labels, strict=True)])
-    covered = np.array([label in own for own, label in zip(differential, labels, strict=True)])
     per_class: dict[str, Metrics] = {}
     for name in np.unique(labels).tolist():
         own = labels == name
-        per_class[name] = {"sensitivity": float(right[own].mean()), "coverage": float(covered[own].mean())}
+        per_class[name] = {"sensitivity": float(right[own].mean())}
         if name in classes and not own.all():
             per_class[name]["auroc"] = float(roc_auc_score(own, probabilities[:, classes.index(name)]))
     areas = [own["auroc"] for own in per_class.values() if "auroc" in own]
-    return {
+    metrics: Metrics = {
         "accuracy": float(right.mean()),
         "balanced_accuracy": float(np.mean([own["sensitivity"] for own in per_class.values()])),
         **({"auroc": float(np.mean(areas))} if areas else {}),
         "calibration_error": calibration_error(probabilities.max(axis=1), right),
-        "differential_size": float(np.mean([len(own) for own in differential])),
-        "differential_coverage": float(covered.mean()),
-        "answers_per_class": per_class,
     }
+    if differential is not None:
+        covered = np.array([label in own for own, label in zip(differential, labels, strict=True)])
+        metrics["differential_size"] = float(np.mean([len(own) for own in differential]))
+        metrics["differential_coverage"] = float(covered.mean())
+        for name, of_class in per_class.items():
+            of_class["coverage"] = float(covered[labels == name].mean())
+    return metrics | {"answers_per_class": per_class}
 
 
 def calibration_error(confidence: np.ndarray, right: np.ndarray) -> float:

@@ -5,6 +5,7 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
+from lookalike.models.whitening import whitening_of
 from lookalike.settings import Settings
 
 
@@ -38,13 +39,9 @@ class Appearance(nn.Module):
 
     def fit(self, features: np.ndarray) -> None:
         """To the training images' `pooled` features (N, C). Dimensions beyond their rank stay zero."""
-        from sklearn.covariance import ledoit_wolf
-
-        variances, directions = np.linalg.eigh(ledoit_wolf(features.astype(np.float64))[0])
-        count = min(self.settings.dim, len(variances), max(1, len(features) - 1))
-        whitening = (directions / np.sqrt(variances.clip(1e-12)))[:, ::-1][:, :count]
+        count = min(self.settings.dim, features.shape[1], max(1, len(features) - 1))
         self.mean[:] = torch.from_numpy(features.mean(axis=0))
-        self.whitening[:, :count] = torch.from_numpy(whitening.copy())
+        self.whitening[:, :count] = torch.from_numpy(whitening_of(features)[:, :count])
 
 
 def pooled(positions: Tensor, attention: Tensor | None) -> Tensor:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from lookalike.data.views import ViewSettings
 from lookalike.models.backbones.building import BackboneSettings, build_stages
@@ -52,10 +53,17 @@ def build_fallback(source: Source, like: BackboneSettings, views: ViewSettings, 
         method="untrained",
     )
     network = _checked(description, stages, 0)
-    (projection,) = network.trainable.head.row_layers()
-    torch.nn.init.zeros_(projection.weight)
-    torch.nn.init.eye_((network.trainable.class_projection or projection).weight)
+    project_content(network, torch.eye(stages.channels[-1]))
     return network
+
+
+@torch.no_grad()
+def project_content(network: Network, matrix: Tensor) -> None:
+    """Make the head of an untrained network this map (C, C) of its class token, or else of its last map's mean."""
+    (projection,) = network.trainable.head.row_layers()
+    target = (network.trainable.class_projection or projection).weight
+    projection.weight.zero_()
+    target.zero_()[: len(matrix)] = matrix.T[: len(target)]
 
 
 def _stages(source: Source, views: ViewSettings, seed: int, own_pooling: bool) -> Stages:

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -14,6 +13,7 @@ from lookalike.console import progress_bar
 from lookalike.data.batches import read_pictures
 from lookalike.data.cache.images import ImageCache
 from lookalike.data.dataset import Dataset
+from lookalike.data.images.held import AnyImage
 from lookalike.models.devices import Precision, Runtime
 from lookalike.models.feature_cache import FeatureCache, plain_views
 from lookalike.models.frozen_stages import fingerprint
@@ -83,19 +83,19 @@ class Encoder:
     def encode_images(self, images: Sequence[Image.Image]) -> Encoded:
         return self.encode(self.frozen_features(images))
 
-    def encode_files(self, paths: Sequence[Path], skipped: dict[str, str] | None = None) -> Iterator[Encoded]:
+    def encode_files(self, paths: Sequence[AnyImage], skipped: dict[str, str] | None = None) -> Iterator[Encoded]:
         """A batch at a time. An unreadable file is an error, unless `skipped` is there to note it in."""
         with progress_bar("Embedding", len(paths)) as advance:
             for batch in read_pictures(self.views, paths, skipped):
                 yield self.encode_images([picture.reduced for picture in batch])
                 advance(len(batch))
 
-    def embed_files(self, paths: Sequence[Path], skipped: dict[str, str] | None = None) -> np.ndarray:
+    def embed_files(self, paths: Sequence[AnyImage], skipped: dict[str, str] | None = None) -> np.ndarray:
         """The vectors alone: (N, D)."""
         none = np.empty((0, sum(self.network.subspaces.sizes)), np.float32)
         return np.concatenate([none, *(batch.vectors for batch in self.encode_files(paths, skipped))])
 
-    def encode_all(self, paths: Sequence[Path], skipped: dict[str, str] | None = None) -> Encoded:
+    def encode_all(self, paths: Sequence[AnyImage], skipped: dict[str, str] | None = None) -> Encoded:
         if batches := list(self.encode_files(paths, skipped)):
             return Encoded.joining(batches)
         return self.encode_images([Image.new("RGB", (1, 1))])[:0]  # No rows, of the right widths.

@@ -71,10 +71,11 @@ class Network(nn.Module):
     @property
     def subspaces(self) -> Subspaces:
         sizes, weights = self.trainable.sizes, self.trainable.weights
+        knows_classes = self.description.method != "untrained"
         if (appearance := self.description.appearance) is None:
-            return Subspaces(list(sizes), list(weights))
+            return Subspaces(list(sizes), list(weights), False, knows_classes)
         rest = [(1 - appearance.share) * weight for weight in weights]
-        return Subspaces([*sizes, appearance.dim], [*rest, appearance.share], has_appearance=True)
+        return Subspaces([*sizes, appearance.dim], [*rest, appearance.share], True, knows_classes)
 
     def forward(self, pixels: Tensor) -> Output:
         """From uint8 (B, H, W, 3)."""

@@ -12,7 +12,7 @@ from lookalike.models.devices import choose_runtime
 from lookalike.models.encoder import Encoder
 from lookalike.models.network import Description, Network
 from lookalike.models.randomness import seeded
-from lookalike.settings import parse_settings
+from lookalike.settings import Table, parse_settings
 from lookalike.storage.atomic import atomic_path, write_bytes
 from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.versions import read_json, write_json
@@ -35,13 +35,18 @@ def save_network(network: Network, folder: Path) -> None:
         write_bytes(temporary / _WEIGHTS_FILE, save(tensors))
 
 
-def load_network(folder: Path) -> Network:
+def read_description(folder: Path) -> tuple[Description, Table]:
+    """With the subspaces' `sizes` and `weights`."""
     content = read_json(folder / DESCRIPTION_FILE, "model")
     layout = content.pop("subspaces", {})
     try:
-        description = parse_settings(Description, content)
+        return parse_settings(Description, content), layout
     except LookalikeError as error:
         raise LookalikeError(f"{folder / DESCRIPTION_FILE} is damaged. {error} Restore it from a copy.") from error
+
+
+def load_network(folder: Path) -> Network:
+    description, layout = read_description(folder)
     assert description.views.image_size is not None
     with seeded(0, "weights to replace"):
         stages = build_stages(description.architecture, description.views.image_size, None, description.head is None)
@@ -58,10 +63,18 @@ def _as_stored(network: Network) -> nn.Module:
     return nn.ModuleDict({stored: getattr(network, name) for name, stored in _STORED_NAMES.items()})
 
 
+def holds_model(path: Path) -> bool:
+    """Whether it is a run, or a `model/` folder alone."""
+    return RunFolder(path).marker.exists() or (path.expanduser() / DESCRIPTION_FILE).exists()
+
+
+def model_folder(path: Path) -> Path:
+    """Of a run, or that folder itself."""
+    if (path.expanduser() / DESCRIPTION_FILE).exists():
+        return path.expanduser()
+    RunFolder(path).require_model()
+    return RunFolder(path).model
+
+
 def open_encoder(path: str | Path, device: str | None) -> Encoder:
-    """From a run, or from its `model/` folder alone."""
-    folder = Path(path).expanduser()
-    if not (folder / DESCRIPTION_FILE).exists():
-        RunFolder(folder).require_model()
-        folder = RunFolder(folder).model
-    return Encoder(load_network(folder).to(choose_runtime(device).device))
+    return Encoder(load_network(model_folder(Path(path))).to(choose_runtime(device).device))

@@ -16,6 +16,7 @@ class Subspaces:
     """Each one's share of the similarity."""
     has_appearance: bool = False
     """If so, that is the last, and the others are trained."""
+    knows_classes: bool = True
 
     @property
     def trained(self) -> int:
@@ -24,7 +25,8 @@ class Subspaces:
     @property
     def names(self) -> list[str]:
         numbered = [f"subspace {number + 1}" for number in range(self.trained)]
-        return (["diagnosis"] if self.trained == 1 else numbered) + ["appearance"] * self.has_appearance
+        only = "diagnosis" if self.knows_classes else "content"
+        return ([only] if self.trained == 1 else numbered) + ["appearance"] * self.has_appearance
 
     def shares(self, weights: Sequence[float] | None = None, appearance: float | None = None) -> list[float]:
         """The weights that a user asked for, with a sum of 1. `weights` may leave out appearance's."""

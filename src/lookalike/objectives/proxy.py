@@ -36,6 +36,13 @@ class ProxyObjective(MetricObjective):
         rate = self.options.loss_rate
         return super().parameter_groups() + ([{"params": [self.proxies], "lr": rate}] if rate else [])
 
+    @torch.no_grad()
+    def start_from(self, directions: list[Tensor | None]) -> None:
+        """Those of an earlier model, for each class that it knew."""
+        for proxy, direction in zip(self.proxies, directions, strict=True):
+            if direction is not None and direction.shape == proxy.shape:
+                proxy.copy_(direction)
+
     def emphasis_state(self) -> dict[str, Tensor]:
         strength, sharpness = torch.tensor([self.options.emphasis, self.options.sharpness])
         return {"directions": normalize(self.proxies.detach()), "strength": strength, "sharpness": sharpness}

@@ -13,12 +13,14 @@ from lookalike.data.views import ViewSettings
 from lookalike.errors import LookalikeError
 from lookalike.models.backbones.building import BackboneSettings
 from lookalike.models.devices import Precision
+from lookalike.planning.options import UNTRAINED
 from lookalike.settings import FrozenTable, Settings, Table, merge, parse_settings
 from lookalike.storage.atomic import write_text
 from lookalike.storage.versions import FORMAT_VERSIONS, check_version
 
 # The settings that version 2 of the file added, at the values with which version 1 ran.
 SINCE_VERSION_2: Table = {
+    "data": {"validation_folds": 0},
     "views": {"max_turn": 0, "colour_jitter": 0},
     "backbone": {"by_blocks": False},
     "embedding": {"appearance": 0},
@@ -88,6 +90,8 @@ class Config(Settings):
     fall_back: bool = False
     """Keep the untrained backbone if training does not beat it on validation."""
     tensorboard: bool = False
+    start_from: str | None = None
+    """A run or a model's folder, whose weights take the place of the backbone's."""
     data: DataSettings
     views: ViewSettings = Field(default_factory=ViewSettings)
     backbone: BackboneSettings = Field(default_factory=BackboneSettings)
@@ -99,6 +103,10 @@ class Config(Settings):
     optimiser: OptimiserSettings = Field(default_factory=OptimiserSettings)
     budget: BudgetSettings = Field(default_factory=BudgetSettings)
     hardware: HardwareSettings = Field(default_factory=HardwareSettings)
+
+    @property
+    def trains(self) -> bool:
+        return self.method != UNTRAINED
 
     def table(self) -> Table:
         """Without the values that are still open."""

@@ -21,15 +21,17 @@ class DataSummary:
     """(N, 2): the images' widths and heights."""
     flips: tuple[bool, bool] = True, True
     """Whether horizontal and vertical flips suit the training images."""
+    unlabelled: int = 0
+    """Further images, which only the gallery gets."""
 
     @classmethod
     def of(cls, inspection: Inspection) -> "DataSummary":
         dataset = inspection.dataset
         train, val, test = (dataset.rows(split) for split in SPLITS)
         flips = suitable_flips(inspection.thumbnails[train], dataset.groups()[train])
-        classes = sorted(set(dataset.labels()[train].tolist()))
-        return cls(len(train), len(val), len(test), classes, inspection.sizes, flips)
+        counts = len(train), len(val), len(test)
+        return cls(*counts, dataset.classes("train"), inspection.sizes, flips, len(dataset.unlabelled))
 
     @property
     def images(self) -> int:
-        return self.train + self.val + self.test
+        return self.train + self.val + self.test + self.unlabelled

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 Split = Literal["val", "test"]
 DEFAULT_LEVEL = 0.9
+UNTRAINED = "untrained"
 DEFAULT_UPLOAD_MB = 100
 """Room for a mammogram of nearly 50 megapixels in 16 bits, uncompressed."""
 
@@ -76,6 +77,24 @@ class InspectOptions(_DataOptions):
 
 
 @dataclass(kw_only=True)
+class BrowseOptions(ColumnOptions):
+    """For serving a folder or table that is not a run."""
+
+    keep_columns: list[str] | None = _sets("data.keep_columns")
+    """Further columns of the table to show and filter by."""
+    backbone: str | None = _sets("backbone.name")
+    """A timm name, a hub name such as facebook/dinov2-small, or a folder of weights."""
+    image_size: str | None = _sets("views.image_size")
+    """What the network sees: 224, or height x width such as 168x224."""
+    window: str | None = _sets("views.window")
+    """The centre and width of the values to show, such as 40,400, for DICOM and deep grey images."""
+    folder_labels: bool | None = None
+    """Take the folders' names as labels; by default unless names are hidden."""
+    cache_dir: Path | None = None
+    """Where the gallery is kept; also LOOKALIKE_CACHE."""
+
+
+@dataclass(kw_only=True)
 class SharedOptions(_DataOptions):
     """What the cells of a comparison have in common."""
 
@@ -124,7 +143,9 @@ class SharedOptions(_DataOptions):
 @dataclass(kw_only=True)
 class TrainOptions(SharedOptions):
     method: str | None = _sets("method")
-    """auto (the default), adsl, dsl, dcml, a-grouping, diva, single or classifier."""
+    """auto (the default), adsl, dsl, dcml, a-grouping, diva, single, classifier, or untrained, which needs no labels."""
+    start_from: Path | None = _sets("start_from")
+    """A run or a model/ folder whose weights to go on from, with other images or classes."""
     keep_columns: list[str] | None = _sets("data.keep_columns")
     """Further columns of the table for the gallery to keep, to show and filter by."""
     seed: int | None = _sets("seed")

@@ -2,12 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from lookalike.models.backbones.portable import Source
 from lookalike.models.backbones.sources import locate
+from lookalike.models.building import build_network, build_untrained
+from lookalike.models.carrying import carry_weights
 from lookalike.models.devices import Runtime, choose_runtime
-from lookalike.models.network import Description
+from lookalike.models.network import Description, Network
+from lookalike.models.saving import load_network, model_folder, read_description
 from lookalike.objectives.proxy import ProxyObjective
 from lookalike.planning.config import Config, HardwareSettings
 from lookalike.planning.data_summary import DataSummary
@@ -35,7 +39,25 @@ class Plan:
     def find_backbone(self) -> Source:
         backbone = self.config.backbone
         assert backbone.name
+        if self.config.start_from:
+            return Source(self.network.architecture, None)
         return locate(backbone.name, backbone.pretrained, backbone.by_blocks)
+
+    def find_start(self) -> Network | None:
+        """The model that the training goes on from."""
+        return load_network(model_folder(Path(self.config.start_from))) if self.config.start_from else None
+
+    def build(self, description: Description | None = None) -> Network:
+        """With the weights that the training starts from."""
+        network = build_network(description or self.network, self.find_backbone().weights, self.config.seed)
+        if start := self.find_start():
+            carry_weights(start, network)
+        return network
+
+    def build_baseline(self) -> Network:
+        """What the training starts from, as a model of its own."""
+        config = self.config
+        return self.find_start() or build_untrained(self.find_backbone(), config.backbone, config.views, config.seed)
 
     def runtime(self) -> Runtime:
         return choose_runtime(self.config.hardware.device, self.config.hardware.precision)
@@ -55,6 +77,8 @@ def resolve(
     `uncached_share` says what part of the images' frozen features is still to be computed.
     """
     plan = resolve_model(request, data, runtime, size_rule)
+    if not request.trains:
+        return plan
     cold = uncached_share(plan) if request.budget.is_timed else 1
     budget, costs, warnings = choose_budget(plan.config, plan.network, data, runtime, seconds_spent, evaluates, cold)
     assert budget.rounds
@@ -70,6 +94,9 @@ def resolve_model(request: Config, data: DataSummary, runtime: Runtime, size_rul
     views = choose_augmentation(request, size_rule.choose(data.sizes).settings, data, effort)
     objective = choose_objective_options(request, len(data.classes))
     embedding, sizes = choose_embedding(request, objective, len(data.classes))
+    if request.start_from:
+        earlier = read_description(model_folder(Path(request.start_from)))[1]["sizes"]
+        sizes = earlier if (len(earlier), sum(earlier)) == (len(sizes), sum(sizes)) else sizes
     backbone = choose_stages(request, name, source.architecture, views, len(sizes), effort.tuned_share)
     config = updated(
         request,

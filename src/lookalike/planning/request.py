@@ -6,20 +6,22 @@ from typing import Any
 
 from lookalike.data.images.files import absolute
 from lookalike.data.reading import has_unseen_classes
-from lookalike.data.settings import PATH_SETTINGS
+from lookalike.data.settings import PATH_SETTINGS, DataSettings
 from lookalike.errors import LookalikeError, some_of
 from lookalike.models.heads import HEADS
+from lookalike.models.network import Description
 from lookalike.objectives import OBJECTIVES
 from lookalike.objectives.metric import LossOptions
 from lookalike.planning.config import Config, read_settings_file
-from lookalike.planning.methods import DEFAULT_METHODS, METHODS
+from lookalike.planning.methods import ALL_METHODS, DEFAULT_METHODS
 from lookalike.planning.options import SharedOptions
 from lookalike.planning.rules.embedding import MOST_APPEARANCE_DIMS
+from lookalike.planning.start_from import inherited_settings, method_of
 from lookalike.schedules import SCHEDULES
 from lookalike.settings import Table, flatten, merge, nest, parse_settings, updated
 
 LENGTHS = ("minutes", "epochs", "steps", "round_steps")
-_PLAIN_KEYS = ("method", "recipe", "seed", "fall_back", "tensorboard")
+_PLAIN_KEYS = ("method", "recipe", "seed", "fall_back", "tensorboard", "start_from")
 
 
 def flags_of(data: str | Path | None, options: SharedOptions, settings: Mapping[str, Any] | None) -> Table:
@@ -53,25 +55,39 @@ def layered(earlier: Table, later: Table) -> Table:
 def make_request(overrides: Table) -> Config:
     """The method's recipe under the overrides. What depends on the data or the hardware is still open."""
     method = DEFAULT_METHODS["paper" if overrides.get("recipe") == "paper" else "default"]
+    if start := overrides.get("start_from"):
+        overrides = overrides | {"start_from": str(absolute(start))}
+        method = method_of(overrides["start_from"]) or method
     overrides = merge({"method": method, "recipe": "default"}, overrides)
-    if str(overrides["method"]) not in METHODS:
-        raise LookalikeError(f"Unknown method {overrides['method']!r}. Choose from: {', '.join(METHODS)}.")
+    if str(overrides["method"]) not in ALL_METHODS:
+        raise LookalikeError(f"Unknown method {overrides['method']!r}. Choose from: {', '.join(ALL_METHODS)}.")
     if "source" not in overrides["data"]:
         raise LookalikeError("No data were given. Name a folder of images or a table, or a run's --config.")
     if "unseen_classes" not in overrides["data"] and has_unseen_classes(str(overrides["data"]["source"])):
         overrides["data"]["unseen_classes"] = True
-    recipe = METHODS[overrides["method"]].settings(overrides["recipe"], bool(overrides["data"].get("unseen_classes")))
+    recipe = ALL_METHODS[overrides["method"]].settings(
+        overrides["recipe"], bool(overrides["data"].get("unseen_classes"))
+    )
     if (
         overrides["method"] == "auto"
         and "splitting" in overrides.get("schedule", {})
         and "name" not in overrides["schedule"]
     ):
         raise LookalikeError("The default method never splits its embedding. For one that does, add --method adsl.")
-    config = parse_settings(Config, layered(_drop_conflicts(recipe, overrides), overrides))
+    recipe = merge(_drop_conflicts(recipe, overrides), inherited_settings(overrides) if start else {})
+    config = parse_settings(Config, layered(recipe, overrides))
     paths = {key: str(absolute(path)) for key in PATH_SETTINGS if (path := getattr(config.data, key))}
     parts = {part.kind: part.complete(getattr(config, part.kind)) for part in (HEADS, OBJECTIVES, SCHEDULES)}
     _check_mixture(config)
     return updated(config, data=updated(config.data, **paths), **parts)
+
+
+def request_for_model(model: Description, data: DataSettings) -> Config:
+    """What stands in for the settings of a model that came without its run."""
+    backbone = {"name": model.architecture.name}
+    return make_request(
+        {"method": model.method, "data": data.model_dump(), "views": model.views.model_dump(), "backbone": backbone}
+    )
 
 
 def refuse_other_settings(now: Table, asked: Table, resolved: Table, run: Path) -> None:

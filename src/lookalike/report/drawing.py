@@ -3,7 +3,7 @@
 import base64
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -49,6 +49,13 @@ def publish(figure: Figure, stem: Path) -> str:
         figure.savefig(content, format=suffix, dpi=130)
         write_bytes(stem.with_name(f"{stem.name}.{suffix}"), content.getvalue())
     return data_url(content.getvalue())
+
+
+def as_png(plot: Callable[[], Figure]) -> bytes:
+    content = io.BytesIO()
+    with style():
+        plot().savefig(content, format="png", dpi=100)
+    return content.getvalue()
 
 
 def data_url(png: bytes) -> str:

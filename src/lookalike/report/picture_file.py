@@ -1,17 +1,29 @@
 """A picture that a command writes where the user says."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from lookalike.errors import LookalikeError
-from lookalike.storage.atomic import refuse_existing
+from lookalike.storage.atomic import atomic_path, refuse_existing
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _SUFFIXES = (".png", ".pdf", ".svg", ".jpg")
 
 
-def check_picture_target(out: Path, images: Iterable[Path], overwrite: bool) -> None:
+def check_picture_target(out: Path, images: Iterable[object], overwrite: bool) -> None:
     if out.suffix.lower() not in _SUFFIXES:
         raise LookalikeError(f"{out} must end in one of {', '.join(_SUFFIXES)}.")
-    if out.exists() and any(image.exists() and out.samefile(image) for image in images):
+    if out.exists() and any(isinstance(image, Path) and image.exists() and out.samefile(image) for image in images):
         raise LookalikeError(f"{out} is one of the images. Give -o another name.")
     refuse_existing(out, overwrite)
+
+
+def write_picture(plot: Callable[[], "Figure"], out: Path) -> None:
+    # Matplotlib is slow to import, and most searches draw nothing.
+    from lookalike.report.drawing import style
+
+    with style(), atomic_path(out) as temporary:
+        plot().savefig(temporary, dpi=120)

@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -13,13 +12,12 @@ from lookalike.data.images.pictures import Picture
 from lookalike.gallery.case import as_unicode
 from lookalike.gallery.search import Result
 from lookalike.gallery.store import Gallery
-from lookalike.report.drawing import QUIET, shortened, style
-from lookalike.storage.atomic import atomic_path
+from lookalike.report.drawing import QUIET, shortened
 
 _MOST_COLUMNS, _INCHES = 10, 1.5
 
 
-def write_search_sheet(found: Sequence[tuple[Picture, Result]], gallery: Gallery, hide_names: bool, out: Path) -> None:
+def search_sheet(found: Sequence[tuple[Picture, Result]], gallery: Gallery, hide_names: bool) -> Figure:
     """A line for each query, and for each class of its differential if that was asked for."""
     lines = []
     for number, (query, result) in enumerate(found, 1):
@@ -33,17 +31,16 @@ def write_search_sheet(found: Sequence[tuple[Picture, Result]], gallery: Gallery
             lines += [(query.reduced, f"{name}\n{remark}", cases[start : start + _MOST_COLUMNS]) for start in starts]
     columns = 1 + max(len(cases) for _, _, cases in lines)
     aspect = min(float(np.median([image.height / image.width for image, _, _ in lines])), 1.3)
-    with style(), atomic_path(out) as temporary:
-        figure = Figure(figsize=(max(_INCHES * columns, 5), (_INCHES * aspect + 0.4) * len(lines) + 0.3))
-        for line, (image, title, cases) in zip(figure.subplots(len(lines), columns, squeeze=False), lines, strict=True):
-            for axes in line:
-                axes.set_axis_off()
-            _show(line[0], image, title, "bold")
-            for axes, (case, similarity) in zip(line[1:], cases, strict=False):
-                if preview := gallery.preview(case.id):
-                    _show(axes, Image.open(io.BytesIO(preview)), f"{similarity:.4f}\n{shortened(case.label)}")
-        figure.supxlabel("Above each case: its similarity and label. Not a medical device.", color=QUIET, fontsize=9)
-        figure.savefig(temporary, dpi=110)
+    figure = Figure(figsize=(max(_INCHES * columns, 5), (_INCHES * aspect + 0.4) * len(lines) + 0.3))
+    for line, (image, title, cases) in zip(figure.subplots(len(lines), columns, squeeze=False), lines, strict=True):
+        for axes in line:
+            axes.set_axis_off()
+        _show(line[0], image, title, "bold")
+        for axes, (case, similarity) in zip(line[1:], cases, strict=False):
+            if preview := gallery.preview(case.id):
+                _show(axes, Image.open(io.BytesIO(preview)), f"{similarity:.4f}\n{shortened(case.label)}")
+    figure.supxlabel("Above each case: its similarity and label. Not a medical device.", color=QUIET, fontsize=9)
+    return figure
 
 
 def _show(axes: Axes, image: Image.Image, title: str, weight: str = "normal") -> None:

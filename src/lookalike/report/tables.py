@@ -22,7 +22,7 @@ _ANSWER_NAMES = {
     "calibration_error": "Calibration error, %",
     "differential_coverage": "True class in the differential, %",
 }
-SPLIT_NAMES = {"test": "test", "val": "validation", "other": "given"}
+SPLIT_NAMES = {"test": "test", "val": "validation", "other": "given", "all": "all", "folds": "held-out"}
 _SYSTEMS = {
     "model": "Model",
     "untrained": "Untrained backbone",
@@ -74,7 +74,9 @@ def protocol_tables(metrics: dict[str, Any]) -> list[TextTable]:
         counts = f"{systems['model']['queries']:,} queries"
         if left_out := systems["model"]["queries_left_out"]:
             counts += f"; {left_out:,} more had no classmate to find"
-        tables.append(TextTable(f"{titles[protocol]} ({counts})", ["%", *_system_titles(systems)], rows))
+        counts += f", in {metrics['folds']} folds" if "folds" in metrics else ""
+        if rows:
+            tables.append(TextTable(f"{titles[protocol]} ({counts})", ["%", *_system_titles(systems)], rows))
     return tables + _answer_tables(metrics, split)
 
 
@@ -89,8 +91,9 @@ def _system_titles(systems: dict[str, Any]) -> list[str]:
 def _answer_tables(metrics: dict[str, Any], split: str) -> list[TextTable]:
     if "accuracy" not in metrics:
         return []
-    rows = [[Cell(title), metric_cell(metrics, name)] for name, title in _ANSWER_NAMES.items()]
-    rows.append([Cell("Classes in the differential, on average"), Cell(f"{metrics['differential_size']:.2f}")])
+    rows = [[Cell(title), metric_cell(metrics, name)] for name, title in _ANSWER_NAMES.items() if name in metrics]
+    if "differential_size" in metrics:
+        rows.append([Cell("Classes in the differential, on average"), Cell(f"{metrics['differential_size']:.2f}")])
     return [TextTable(f"{split} images as `predict` answers them", ["", "Model"], rows)]
 
 

@@ -105,3 +105,10 @@ class Point(BaseModel):
     label: str | None
     x: float
     y: float
+
+
+class Progress(BaseModel):
+    indexed: int
+    total: int
+    is_filling: bool = Field(description="Until the first cases are in, all other routes wait.")
+    has_failed: bool = Field(description="The filling stopped early. The terminal says why.")

@@ -35,6 +35,9 @@ class Service:
         self._segmenter, self.names = segmenter, HiddenNames(self._gallery) if hide_names else ShownNames()
         self._layout: tuple[int, list[schemas.Point]] = (-1, [])
 
+    def count(self) -> int:
+        return len(self._gallery)
+
     def info(self, most_upload_bytes: int) -> schemas.Info:
         subspaces, filters = self._encoder.network.subspaces, self._searcher.filters
         values = {name: filters.values(name) for name in filters.columns()}

@@ -3,6 +3,9 @@
 import contextlib
 import math
 import socket
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 
 import uvicorn
@@ -13,9 +16,11 @@ from lookalike.data.images.pictures import Picture
 from lookalike.errors import LookalikeError
 from lookalike.evaluation.run_predictor import RunPredictor
 from lookalike.gallery.search import Searcher, SearchOptions
+from lookalike.gallery.updating import Watch
 from lookalike.models.saving import open_encoder
 from lookalike.segment.segmenter import open_segmenter
 from lookalike.server.app import create_app
+from lookalike.server.filling import Filling
 from lookalike.server.guard import is_loopback
 from lookalike.server.service import Service
 from lookalike.storage.run_folder import RunFolder
@@ -36,15 +41,28 @@ def open_service(path: Path, hide_names: bool = False, device: str | None = None
 
 
 def serve(
-    path: Path, host: str, port: int, token: str | None, hide_names: bool, device: str | None, max_upload_mb: float
+    path: Path,
+    host: str,
+    port: int,
+    token: str | None,
+    hide_names: bool,
+    device: str | None,
+    max_upload_mb: float,
+    browse: Callable[[], tuple[RunFolder, Callable[[Watch], None]]] | None = None,
 ) -> None:
+    """Unless `path` is a run, `browse` gives the run that is to hold its gallery, and the work that fills it."""
     if not 0 < max_upload_mb < math.inf:
         raise LookalikeError(f"--max-upload-mb must be a number above 0, not {max_upload_mb:g}.")
     if not is_loopback(host) and not token:
         raise LookalikeError(
             f"On {host} other machines could see the gallery. Set a secret with --token or LOOKALIKE_TOKEN."
         )
-    app = create_app(open_service(path, hide_names, device), token, max_upload_mb)
+    filling = None
+    if browse:
+        run, fill = browse()
+        filling = Filling(run, fill, partial(open_service, run.path, hide_names, device))
+        note(f"The gallery is kept in {run.path}")
+    app = create_app(filling or open_service(path, hide_names, device), token, max_upload_mb)
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError) as error:
@@ -61,5 +79,16 @@ def serve(
     note(f"Serving {path} at {address}{'?token=YOUR_TOKEN' if token else ''} (Ctrl-C stops it)")
     # No access log, since an address can hold the token or a group's id.
     config = uvicorn.Config(app, log_level="warning", access_log=False, limit_concurrency=_MOST_CONNECTIONS, ws="none")
-    with listener, contextlib.suppress(KeyboardInterrupt):
-        uvicorn.Server(config).run([listener])
+    server = uvicorn.Server(config)
+
+    def end_if_failed(service: Future[Service]) -> None:
+        server.should_exit = server.should_exit or service.cancelled() or bool(service.exception())
+
+    with listener, contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
+        if filling:
+            filling.service.add_done_callback(end_if_failed)
+            filling.start()
+            stack.callback(filling.stop)
+        server.run([listener])
+    if filling and not filling.service.cancelled():
+        filling.service.result()

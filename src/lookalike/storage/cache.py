@@ -32,10 +32,12 @@ _CACHE_VERSION = 1
 _SPARE_BYTES, _DEFAULT_GIGABYTES = 500_000_000, 50
 # The folder may be one of the user's, so no other name is ever deleted. The second kind is a killed command's.
 _ENTRY = re.compile(
-    r"(images|survey|features|embeddings|inspection)-[0-9a-f]{32}(\.html|-[0-9a-f]{24}\.sqlite)?"
+    r"(images|survey|features|embeddings|inspection|gallery)-[0-9a-f]{32}(\.html|-[0-9a-f]{24}\.sqlite)?"
     r"|\.[0-9a-f]{12}\.partial(\.html|\.sqlite)?"
 )
 _RECORDS, KEY_BYTES = ".sqlite", 16
+_GALLERY = "gallery"
+"""The one kind of entry that is a folder."""
 
 
 @dataclass(frozen=True)
@@ -130,13 +132,18 @@ class Cache:
         """Delete all that was made of these images, and of any other content that these paths have had.
 
         Files that cannot be searched go whole: pages, unfinished and damaged files, and those of version 0.1.
-        If a running command holds one that must go, this refuses and deletes nothing.
+        The galleries of `serve DATA` are runs of their own, and stay.
+        If a running command holds a file that must go, this refuses and deletes nothing.
         """
         if not digests and not paths:
             return
         gc.collect()  # An object of this process that is no longer used must not count as a running command.
         with self._turn():
-            entries, sources, contents = self.entries(), set(map(source_of, paths)), set(digests)
+            entries, sources, contents = (
+                [one for one in self.entries() if one.kind != _GALLERY],
+                set(map(source_of, paths)),
+                set(digests),
+            )
             for entry in (one for one in entries if one.kind in ("images", "survey")):
                 contents.update(label.digest for label in _labels(entry) if label.source in sources)
             contents.discard("")  # The digest of every unreadable file.
@@ -160,9 +167,9 @@ class Cache:
         found = []
         for path in self.folder.iterdir():
             with suppress(FileNotFoundError):
-                if (name := _ENTRY.fullmatch(path.name)) and path.is_file():
-                    status = path.stat()
-                    found.append(Entry(path, name[1] or "unfinished", status.st_size, status.st_mtime_ns))
+                if (name := _ENTRY.fullmatch(path.name)) and path.is_dir() == (name[1] == _GALLERY):
+                    size = sum(file.stat().st_size for file in (path.rglob("*") if path.is_dir() else [path]))
+                    found.append(Entry(path, name[1] or "unfinished", size, path.stat().st_mtime_ns))
         return sorted(found, key=lambda entry: entry.used)
 
     def _turn(self) -> FileLock:
@@ -219,7 +226,7 @@ def _copy_without(entry: Entry, goes: Callable[[Label], bool]) -> None:
 
 def _deleted(entry: Entry) -> int:
     try:
-        entry.path.unlink(missing_ok=True)
+        shutil.rmtree(entry.path) if entry.kind == _GALLERY else entry.path.unlink(missing_ok=True)
     except OSError as error:
         raise LookalikeError(f"Cannot delete {entry.path}: {error.strerror}. Delete it yourself.") from error
     return entry.size

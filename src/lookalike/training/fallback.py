@@ -24,10 +24,13 @@ class Fallback:
         """This validates the untrained backbone, which can be done before the training."""
         self._fitting, runtime, like = fitting, fitting.runtime, fitting.plan.network
         self._network = build_fallback(fitting.source, like.backbone, like.views, like.classes).to(runtime.device)
-        encoder = Encoder(self._network, runtime.precision)
-        self._summary = self._summarise(
-            encoder.encode_rows(fitting.features.images, fitting.examples.val, cache).vectors
-        )
+        if fitting.folds:
+            self._summary = fitting.folds.summarise([self._network] * len(fitting.folds))
+        else:
+            encoder = Encoder(self._network, runtime.precision)
+            self._summary = self._summarise(
+                encoder.encode_rows(fitting.features.images, fitting.examples.val, cache).vectors
+            )
         self._network.cpu()
 
     @property
@@ -37,10 +40,16 @@ class Fallback:
     def better_network(self, trained: Network, history: list[Round]) -> Network:
         fitting, rows = self._fitting, self._fitting.examples.val
         after, before = validation_score(history[best_round(history)].metrics), validation_score(self.metrics)
-        # A refitted network has seen these images, so it gives only the noise, and the history gives the gain.
-        encoder = Encoder(trained, fitting.runtime.precision)
-        vectors = np.concatenate([encoder.encode(batch).vectors for batch in fitting.features.batches(rows)])
-        reach = _noise(self._summarise(vectors), self._summary)
+        if fitting.folds:
+            summary = fitting.folds.summarise(fitting.networks_of_folds)
+            after = validation_score(summary.means())
+        else:
+            # A refitted network has seen these images, so it gives only the noise, and the history gives the gain.
+            encoder = Encoder(trained, fitting.runtime.precision)
+            summary = self._summarise(
+                np.concatenate([encoder.encode(batch).vectors for batch in fitting.features.batches(rows)])
+            )
+        reach = _noise(summary, self._summary)
         scores = f"({100 * after:.1f} against {100 * before:.1f}, as the mean of R@1, balanced R@1 and NMI)"
         if after - before > reach:
             note(f"Training beat the untrained backbone on validation {scores}.")
@@ -51,7 +60,7 @@ class Fallback:
             return self._network.to(fitting.runtime.device)
         else:
             fitting.dataset.warn(
-                f"Whether training beat the untrained backbone cannot be told from {len(rows):,} validation images "
+                f"Whether training beat the untrained backbone cannot be told from {len(summary.labels):,} validation images "
                 f"{scores}. The trained model is kept."
             )
         return trained

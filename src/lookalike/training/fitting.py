@@ -10,14 +10,15 @@ import numpy as np
 from lookalike.console import note
 from lookalike.data.cache.images import ImageCache
 from lookalike.data.dataset import Dataset
+from lookalike.data.folds import deal_folds
 from lookalike.data.sampling import BalancedSampler
 from lookalike.errors import LookalikeError
-from lookalike.models.building import build_network
 from lookalike.models.feature_cache import FeatureCache, plain_views
 from lookalike.models.network import Description, Network
 from lookalike.models.process_group import ProcessGroup
 from lookalike.models.randomness import seeded
 from lookalike.objectives import OBJECTIVES, Objective, Setting
+from lookalike.objectives.proxy import ProxyObjective
 from lookalike.planning.plan import Plan
 from lookalike.settings import updated
 from lookalike.storage.cache import Cache
@@ -26,6 +27,7 @@ from lookalike.training.budget import Deadline
 from lookalike.training.checkpoint import Checkpoints
 from lookalike.training.data import Examples
 from lookalike.training.extra_views import equal_chances, views_by_class, views_by_image
+from lookalike.training.folds import Folds, mean_history
 from lookalike.training.history import Round, best_round, write_history
 from lookalike.training.tensorboard_log import TensorBoardLog
 from lookalike.training.trainer import Trainer
@@ -39,14 +41,28 @@ class Fitting:
         self.plan, self.dataset, self.source, self.runtime = plan, dataset, plan.find_backbone(), plan.runtime()
         self.network, self._objective = self._build(plan.network)
         self.features = FeatureCache(images, self.network.frozen, self.runtime, cache, process_group)
-        self.examples = Examples.of(dataset, plan.network.classes)
+        self.examples = examples = Examples.of(dataset, plan.network.classes)
+        self.folds, data = None, plan.config.data
+        self.networks_of_folds: list[Network] = []
+        if plan.network.classes and not len(examples.val):
+            labels, groups = examples.labels[examples.train], examples.groups[examples.train]
+            numbers = deal_folds(labels, groups, data.validation_folds, data.split_seed)
+            self.folds = Folds(examples, numbers, images, cache)
 
     def fit(self, run: RunFolder, started: float, checkpoint: dict[str, Any] | None) -> tuple[Network, list[Round]]:
         """The final network, and the history of the validated training. Only rank 0 writes."""
         config, network = self.plan.config, self.network
+        if not config.trains:
+            return network, []
         if checkpoint and checkpoint["front"] != self.features.fingerprint:
             raise LookalikeError(f"The weights of {config.backbone.name} have changed since {run.path} began.")
         self._store_features()
+        if self.folds:
+            trainer = Trainer(config, network, self._objective, self.features, self.examples, self._train(self.folds))
+            self._run(trainer, run, started, checkpoint)
+            if trainer.process_group.is_rank_zero:
+                write_history(run.history, trainer.history)
+            return network, trainer.history
         if checkpoint and checkpoint["replay"]:
             history = [Round.from_json(past) for past in checkpoint["replay"]]
         else:
@@ -66,18 +82,35 @@ class Fitting:
             self._run(Trainer(config, network, objective, self.features, examples, history), run, started, checkpoint)
         return network, history
 
+    def _train(self, folds: Folds) -> list[Round]:
+        """Their mean history. They are short, so an interrupted run repeats them."""
+        histories = []
+        for fold in range(len(folds)):
+            network, objective = self._build(self.plan.network)
+            network.frozen = self.network.frozen
+            trainer = Trainer(self.plan.config, network, objective, self.features, folds.examples_of(fold))
+            trainer.run(f"Fold {fold + 1} of {len(folds)}", None, None)
+            histories.append(trainer.history)
+            self.networks_of_folds.append(network)
+        return mean_history(histories)
+
     def _build(self, description: Description) -> tuple[Network, Objective]:
         config = self.plan.config
-        network = build_network(description, self.source.weights, config.seed).to(self.runtime.device)
+        network = self.plan.build(description).to(self.runtime.device)
         setting = Setting(network.trainable, len(description.classes), config.batch, description.grows)
         with seeded(config.seed, "objective"):
             objective = OBJECTIVES[config.objective["name"]](OBJECTIVES.options(config.objective), setting)
+        start = self.plan.find_start()
+        if start and start.trainable.emphasis and isinstance(objective, ProxyObjective):
+            known = dict(zip(start.description.classes, start.trainable.emphasis.directions, strict=True))
+            objective.start_from([known.get(name) for name in description.classes])
         return network, objective.to(self.runtime.device)
 
     def _store_features(self) -> None:
         config, examples = self.plan.config, self.examples
         self.features.store(plain_views(examples.train), "Features of the training images")
-        self.features.store(plain_views(examples.val), "Features of the validation images")
+        if len(examples.val):
+            self.features.store(plain_views(examples.val), "Features of the validation images")
         rows, rates = BalancedSampler(examples.train, examples.labels, config.batch).draw_rates()
         count = round((config.budget.extra_views or 0) * len(examples.train))
         views, chances = views_by_image(rows, rates, count), None
@@ -97,7 +130,9 @@ class Fitting:
         facts = {"replay": [past.as_json() for past in trainer.replay or []], "front": self.features.fingerprint}
         checkpoints = Checkpoints(run.checkpoint, started, facts) if writes else None
         if trainer.replay or not writes:
-            trainer.run("Training again on train and val", None, checkpoints)
+            trainer.run(
+                "Training on all labels" if self.folds else "Training again on train and val", None, checkpoints
+            )
             return
         with closing(TensorBoardLog(run.tensorboard_log)) if self.plan.config.tensorboard else nullcontext() as log:
 

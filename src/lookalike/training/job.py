@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
@@ -15,8 +16,8 @@ from lookalike.data.run_data import require_images
 from lookalike.data.split_file import read_split, write_split
 from lookalike.data.views import Views
 from lookalike.errors import LookalikeError, some_of
-from lookalike.models.building import build_network, build_untrained
 from lookalike.models.devices import choose_runtime
+from lookalike.models.encoder import Encoder
 from lookalike.models.feature_cache import FeatureCache, plain_views
 from lookalike.models.network import Network
 from lookalike.models.process_group import ProcessGroup
@@ -30,10 +31,10 @@ from lookalike.settings import Table, flatten, merge, nest, updated
 from lookalike.storage.atomic import remove, remove_unfinished
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder, locked
-from lookalike.training.appearance import add_appearance
 from lookalike.training.checkpoint import read_checkpoint
 from lookalike.training.data import read_and_split
 from lookalike.training.fallback import Fallback
+from lookalike.training.finishing import finish
 from lookalike.training.fitting import Fitting
 from lookalike.training.history import Round
 from lookalike.training.memory import reusing_memory
@@ -70,6 +71,8 @@ class Job:
             note(f"{run.path} is already trained.")
             self.process_group.broadcast(None)
             return
+        if request.start_from and Path(request.start_from).resolve().is_relative_to(run.path.resolve()):
+            raise LookalikeError(f"The model to start from lies in {run.path}, and would be lost. Choose another -o.")
         if request.tensorboard:
             check_tensorboard()
         may_replace = overwrite or (resume and not run.model.exists())
@@ -88,10 +91,16 @@ class Job:
                 remove_unfinished(run.path)
                 self._begin(request, fitting, None if resuming else inspection)
                 config = fitting.plan.config
-                if self.prepare_evaluation and config.budget.is_timed:
+                if self.prepare_evaluation and fitting.plan.costs:
                     images = fitting.features.images
                     self.prepare_evaluation(run, config, fitting.network, fitting.dataset, images, self.cache)
-                may_fall_back = config.fall_back and config.backbone.pretrained and self.stands_alone
+                may_fall_back = (
+                    config.fall_back
+                    and config.backbone.pretrained
+                    and self.stands_alone
+                    and config.trains
+                    and not config.start_from
+                )
                 fallback = Fallback(fitting, self.cache) if may_fall_back else None
                 self.process_group.broadcast(Assignment(fitting.plan, fitting.dataset, checkpoint))
                 self._conclude(fitting, fallback, *fitting.fit(run, started, checkpoint), started)
@@ -108,7 +117,7 @@ class Job:
         images = decode_dataset(dataset, size_rule.choose(inspection.sizes), self.cache)
 
         def uncached_share(plan: Plan) -> float:
-            frozen = build_network(plan.network, plan.find_backbone().weights).to(runtime.device).frozen
+            frozen = plan.build().to(runtime.device).frozen
             rows = np.union1d(dataset.rows("train"), dataset.rows("val"))
             return FeatureCache(images, frozen, runtime, self.cache).missing(plain_views(rows)) / len(rows)
 
@@ -127,10 +136,11 @@ class Job:
         run, config, dataset = self.run, fitting.plan.config, fitting.dataset
         untrained = None
         if self.stands_alone and (inspection or not run.untrained.exists()):
-            untrained = build_untrained(fitting.source, config.backbone, config.views, config.seed)
+            untrained = fitting.plan.build_baseline()
         if inspection:
             run.set_old_run_aside()
-            run.write_facts({"asked": request.table(), "warnings": dataset.warnings, "skipped": dataset.skipped})
+            facts = {"asked": request.table(), "warnings": dataset.warnings, "skipped": dataset.skipped}
+            run.write_facts(facts | {"without_label": len(dataset.unlabelled)})
             write_split(run.split, dataset)
             if self.write_inspection:
                 self.write_inspection(run, config, inspection)
@@ -142,22 +152,19 @@ class Job:
     def _conclude(
         self, fitting: Fitting, fallback: Fallback | None, network: Network, history: list[Round], started: float
     ) -> None:
-        run, config, steps = self.run, fitting.plan.config, [past.steps for past in history]
-        # With the steps that the clock allowed, so that the file repeats the run.
-        config = updated(config, budget=updated(config.budget, round_steps=steps, steps=sum(steps)))
-        write_config(run.config, config)
-        facts = run.read_facts() | {"history": [past.as_json() for past in history]}
-        if fallback:
-            network, facts["untrained"] = fallback.better_network(network, history), fallback.metrics
-        if config.embedding.appearance:
-            features = fitting.features
-            if network.frozen.fingerprint() != features.fingerprint:
-                features = FeatureCache(features.images, network.frozen, fitting.runtime, self.cache)
-            add_appearance(network, config.embedding, features, fitting.examples.train)
+        run, config = self.run, fitting.plan.config
+        if steps := [past.steps for past in history]:
+            # With the steps that the clock allowed, so that the file repeats the run.
+            config = updated(config, budget=updated(config.budget, round_steps=steps, steps=sum(steps)))
+            write_config(run.config, config)
+        network, predictor, found = finish(fitting, fallback, network, history, self.cache)
+        facts = run.read_facts() | {"history": [past.as_json() for past in history]} | found
         facts["warnings"] = list(dict.fromkeys([*facts["warnings"], *fitting.dataset.warnings]))
         run.write_facts(facts | {"seconds": time.monotonic() - started})
         self.write_card(run, config, network)
         save_network(network, run.model)
+        if predictor:
+            predictor.write(run.predictor, Encoder(network).identity)
         remove(run.replaced)
 
 

@@ -94,7 +94,9 @@ class Trainer(Loop):
         else:
             metrics, weights = self._validate()
             eligible, score = self.schedule.may_be_kept(index) or index == self.rounds - 1, validation_score(metrics)
-            kept = eligible and all(score >= validation_score(past.metrics) for past in self.history if past.kept)
+            is_best = all(score >= validation_score(past.metrics) for past in self.history if past.kept)
+            # A fold's images are too few to choose by, and are to score the model afterwards.
+            kept = eligible and (is_best or self.examples.is_fold)
         weights = weights if len(weights) == len(sizes) else trainable.weights
         if kept:
             self._keep_weights()
@@ -124,7 +126,11 @@ class Trainer(Loop):
 
     def _validate(self) -> tuple[dict[str, float], list[float]]:
         rows, labels, groups = self.examples.val, self.examples.labels, self.examples.groups
+        counted = None
+        if self.examples.is_fold:
+            rows = np.union1d(rows, self.examples.train)
+            counted = np.isin(rows, self.examples.val).astype(float)
         vectors = self._gathered(rows, lambda output: torch.cat(output.subspaces, dim=1), "An embedding")
         subspaces = [part.numpy() for part in vectors.split(self.trainable.sizes, dim=1)]
         weightings = self.objective.weightings() or [self.trainable.weights]
-        return self.process_group.broadcast(validate(subspaces, labels[rows], groups[rows], weightings))
+        return self.process_group.broadcast(validate(subspaces, labels[rows], groups[rows], weightings, counted))

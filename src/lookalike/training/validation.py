@@ -15,12 +15,16 @@ def validation_score(metrics: dict[str, float]) -> float:
 
 
 def validate(
-    subspaces: list[np.ndarray], labels: np.ndarray, groups: np.ndarray, weightings: list[list[float]]
+    subspaces: list[np.ndarray],
+    labels: np.ndarray,
+    groups: np.ndarray,
+    weightings: list[list[float]],
+    counted: np.ndarray | None = None,
 ) -> tuple[dict[str, float], list[float]]:
-    """The metrics under the best of the weightings, and that weighting."""
+    """The metrics of the `counted` queries, by default all, under the best of the weightings; and that weighting."""
     results = []
     for weights in weightings:
         vectors = np.hstack([weight**0.5 * part for weight, part in zip(weights, subspaces, strict=True)])
-        means = summarise(Embedded(vectors, labels, groups)).means()
+        means = summarise(Embedded(vectors, labels, groups)).means(counted)
         results.append(({name: means[name] for name in RECORDED}, weights))
     return max(results, key=lambda result: validation_score(result[0]))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from lookalike.console import note
+from lookalike.errors import LookalikeError
 from lookalike.evaluation.masks.assessment import Assessment
 from lookalike.planning.options import SegmentOptions, refuse_resume_with_overwrite
 from lookalike.report.masks.page import write_mask_report
@@ -29,6 +30,8 @@ def train_segmenter(
     started, overrides = started or time.monotonic(), {**(more or {}), **options.given()}
     refuse_resume_with_overwrite(resume, options.overwrite, "a training")
     run.require_model()
+    if "folds" in (facts := run.read_facts()) or not facts["history"]:
+        raise LookalikeError(f"Masks need a run that was trained with a validation split, and {run.path} was not.")
     with locked(run.path):
         if resume and (finished := finished_segmenter(run, overrides)):
             return finished.description.record.model_dump(exclude={"curve"})

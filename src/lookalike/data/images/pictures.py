@@ -12,10 +12,12 @@ from typing import BinaryIO, TypeVar
 
 from PIL import Image
 
+from lookalike.data.images.held import AnyImage, whole_image
 from lookalike.data.images.limits import budget
 from lookalike.data.images.reader import Size, Source, decode_stream, opened
 from lookalike.data.views import Views
 
+S = TypeVar("S")
 T = TypeVar("T")
 _FILES_IN_A_TASK, _PREVIEW_SIDE, _PIECE = 8, 320, 2**18
 
@@ -30,8 +32,13 @@ class Picture:
     derived: str = ""
 
 
-def read_picture(path: Path, views: Views) -> Picture:
-    return picture_of(path, path, views)
+def read_picture(image: AnyImage, views: Views) -> Picture:
+    if isinstance(image, Path):
+        return picture_of(image, image, views)
+    if isinstance(image.content, bytes):
+        return picture_of(image.content, Path(image.name), views)
+    whole = whole_image(image, views.settings.window)
+    return Picture(Path(image.name), "", whole.size, views.reduce(whole))
 
 
 def picture_of(source: Source, path: Path, views: Views) -> Picture:
@@ -66,7 +73,7 @@ def _digest(stream: BinaryIO) -> str:
     return digest.hexdigest()[:32]
 
 
-def in_parallel(read: Callable[[Path], T], paths: Sequence[Path]) -> Iterator[T]:
+def in_parallel(read: Callable[[S], T], paths: Sequence[S]) -> Iterator[T]:
     """Map over threads, a chunk at a time so that memory stays flat."""
     threads = min(8, os.cpu_count() or 1)
     with ThreadPoolExecutor(threads) as pool:

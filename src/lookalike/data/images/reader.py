@@ -162,11 +162,11 @@ def _decode_plain(image: Image.Image, stream: BinaryIO, scale: Callable[[Size], 
     image.load()  # This turns a TIFF. Pillow's `exif_transpose` would fail on any mistyped tag.
     if kind == "JPEG":
         jpeg.check_not_filled(image, stream)
-    image = _upright_rgb(image)
+    image = upright_rgb(image)
     return Decoded(image, size if image.size == drafted else size[::-1], kind)
 
 
-def _upright_rgb(image: Image.Image) -> Image.Image:
+def upright_rgb(image: Image.Image) -> Image.Image:
     """A new image, so that none of the file's tags travels with a preview."""
     orientation, rows = image.getexif().get(ExifTags.Base.Orientation, 1), rows_in_a_band(image.width)
     if orientation == 1 and not image.has_transparency_data:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from lookalike.data.tables.files import UNSAVED, Line, read_text
+from lookalike.data.tables.frames import held_tables
 from lookalike.data.tables.text_encoding import Doubt
 from lookalike.errors import LookalikeError, some_of
 
@@ -67,6 +68,11 @@ def column_key(title: str) -> str:
 
 def read_cells(path: Path, expected: list[str]) -> Cells:
     """Read the table. Its header is the row with most of the `expected` names, or else the first full row."""
+    if path in held_tables():
+        titles, *held = map(list, held_tables()[path])
+        if not held:
+            raise LookalikeError(f"{path.name} has no rows. It needs one row per image.")
+        return Cells(path, titles, list(range(1, len(held) + 1)), held)
     keys = {column_key(name) for name in expected if name}
 
     def known_titles(cells: list[str]) -> int:

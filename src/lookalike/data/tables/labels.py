@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection
 
 from lookalike.console import note
-from lookalike.data.dataset import Unlabelled
+from lookalike.data.dataset import Unlabelled, UnnamedLabels
 from lookalike.data.images.files import without_suffix
 from lookalike.data.tables.cells import Cells, column_key
 from lookalike.data.tables.findings import perhaps_several, surely_several
@@ -36,7 +36,7 @@ def label_columns(cells: Cells, name: str | None, taken: Collection[int | None],
         note(f"Taking the classes from the one-hot columns {some_of(cells.header[index] for index in marked)}.")
         return marked
     if required:
-        raise Unlabelled(cells.lacks("label", "--label"))
+        raise (UnnamedLabels if doubtful else Unlabelled)(cells.lacks("label", "--label"))
     return []
 
 

@@ -87,7 +87,11 @@ def read_table(cells: Cells, settings: DataSettings, labelled: bool) -> Dataset:
     if labelled and not (dataset.has_group_column or settings.group):
         _suggest_groups(cells, dataset)
     if unlabelled:
-        dataset.warn(f"{len(unlabelled)} rows of the table have no label and are skipped: lines {some_of(unlabelled)}.")
+        dataset.without_label = len(unlabelled)
+        dataset.warn(
+            f"{len(unlabelled)} rows of the table have no label, and are neither trained on nor scored: "
+            f"lines {some_of(unlabelled)}."
+        )
     return dataset
 
 

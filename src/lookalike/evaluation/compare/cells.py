@@ -6,17 +6,19 @@ import json
 import multiprocessing
 import re
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from lookalike.data.cache.images import decode_dataset
 from lookalike.data.dataset import Dataset
+from lookalike.data.tables.frames import Held, held_tables, holding
 from lookalike.errors import LookalikeError, Message, message_of
 from lookalike.evaluation.compare.code import code_digest
 from lookalike.evaluation.unseen import check_split_is_unseen
@@ -69,8 +71,11 @@ class Cell:
         if forks:
             context.set_forkserver_preload([__name__, train.__module__])
         receiver, sender = context.Pipe(duplex=False)
-        process = context.Process(target=self._in_own_process, args=(train, dataset, cache, plugins, sender))
-        process.start()
+        process = context.Process(
+            target=self._in_own_process, args=(train, dataset, cache, plugins, held_tables(), sender)
+        )
+        with _without_main_module():
+            process.start()
         sender.close()
         try:
             failure = receiver.recv()
@@ -84,13 +89,14 @@ class Cell:
             raise LookalikeError(failure)
 
     def _in_own_process(
-        self, train: Train, dataset: Dataset, cache: Cache, plugins: list[str], sender: Connection
+        self, train: Train, dataset: Dataset, cache: Cache, plugins: list[str], tables: Held, sender: Connection
     ) -> None:
         try:
             for plugin in plugins:
                 import_plugin(plugin)
             if not (self.run.path / "costs.json").exists():
-                train(self.run, self.overrides, cache)
+                with holding(tables):
+                    train(self.run, self.overrides, cache)
             self._record_costs()
             self._embed(dataset, cache)
             sender.send(None)
@@ -116,6 +122,16 @@ class Cell:
         vectors = encoder.encode_rows(images, dataset.rows(self.on), cache).vectors
         with atomic_path(self.vectors_file) as temporary:
             np.save(temporary, vectors)
+
+
+@contextmanager
+def _without_main_module() -> Iterator[None]:
+    """A new process imports the caller's script, and one without a guard would then start the comparison again."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
 
 
 def _peak_memory() -> dict[str, float]:

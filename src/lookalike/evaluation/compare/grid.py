@@ -63,7 +63,11 @@ def compare_variants(
             del encoder
         cells = {
             (variant.name, seed): Cell.under(
-                out / "cells", variant.name, layered(setup.overrides, variant.overrides | {"seed": seed}), on, identities[variant.untrained.name]
+                out / "cells",
+                variant.name,
+                layered(setup.overrides, variant.overrides | {"seed": seed}),
+                on,
+                identities[variant.untrained.name],
             )
             for seed in grid.seeds
             for variant in variants
@@ -84,7 +88,9 @@ def compare_variants(
             "backbone": ", ".join(backbones),
             "steps": setup.overrides["budget"]["steps"],
             "baseline": baseline,
-            "rows": _rows(variants, {key: cell for key, cell in cells.items() if key not in failed}, untrained, baseline),
+            "rows": _rows(
+                variants, {key: cell for key, cell in cells.items() if key not in failed}, untrained, baseline
+            ),
             "failures": [{"name": name, "seed": seed, "reason": reason} for (name, seed), reason in failed.items()],
             "warnings": setup.dataset.warnings,
         }

@@ -21,7 +21,7 @@ from lookalike.planning.plan import Plan, resolve_model
 from lookalike.planning.request import LENGTHS, layered, make_request
 from lookalike.planning.rules.budget import DEFAULT_STEPS_OF_A_CELL, choose_comparison_steps
 from lookalike.planning.rules.image_size import ImageSizeRule
-from lookalike.settings import Table, flatten, merge, nest
+from lookalike.settings import Table, flatten, merge, nest, updated
 from lookalike.storage.cache import Cache
 from lookalike.training.data import read_and_split
 
@@ -78,7 +78,8 @@ def shared_setup(
     request = make_request(layered(settled or layered(overrides, length), first))
     runtime = choose_runtime(request.hardware.device, request.hardware.precision)
     size_rule = ImageSizeRule(request, runtime, grows=False)
-    inspection = read_and_split(request, cache, size_rule)
+    # The rows are scored on a split, which folds would not leave.
+    inspection = read_and_split(updated(request, data=updated(request.data, validation_folds=0)), cache, size_rule)
     dataset, summary = inspection.dataset, DataSummary.of(inspection)
     samples = [(sample.digest, sample.label, sample.group, sample.split) for sample in dataset.samples]
     digest = hashlib.sha256(repr(samples).encode()).hexdigest()

@@ -1,6 +1,7 @@
 """The rows of a comparison."""
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,9 @@ from typing import Any
 from lookalike.errors import LookalikeError
 from lookalike.planning.config import read_toml
 from lookalike.planning.methods import METHODS
-from lookalike.planning.options import TrainOptions
+from lookalike.planning.options import UNTRAINED, TrainOptions
 from lookalike.settings import Table, flatten, merge, nest
 
-UNTRAINED = "untrained"
 _SHORT_NAMES = {option.name: option.metadata["key"] for option in fields(TrainOptions) if option.metadata}
 _SHARED = (
     "data.",
@@ -31,6 +31,15 @@ class Sweep:
     values: list[Any]
     only: str | None = None
     """The one method or variant that it applies to."""
+
+    @classmethod
+    def of(cls, target: str, values: Iterable[Any]) -> "Sweep":
+        """`target` is a setting, such as `dim` or `dcml:subspaces`."""
+        only, _, key = target.rpartition(":")
+        listed = [str(one) if isinstance(one, Path) else one for one in values]
+        if not key.strip() or not listed or isinstance(values, str):
+            raise LookalikeError(f"--vary needs key=value,value such as dim=64,128, not {target!r} alone.")
+        return cls(key.strip(), listed, only or None)
 
 
 @dataclass(frozen=True)
@@ -87,5 +96,7 @@ def _check(variant: Variant, shared_method: str | None) -> None:
             f"{variant.name} sets {shared[0]}, but all rows share their data, image size, budget and seeds. "
             "Give it as a flag, or make two comparisons."
         )
+    if variant.overrides.get("method", shared_method) == UNTRAINED:
+        raise LookalikeError("The untrained backbone is a row of every comparison. Name methods that train.")
     if shared_method and variant.overrides.get("method", shared_method) != shared_method:
         raise LookalikeError(f"The config is for the method {shared_method}, so it cannot serve {variant.name}.")

@@ -3,4 +3,14 @@
 from lookalike.models.backbones import dinov2, dinov3, googlenet, own_module, pyramids, timm_models, vits
 from lookalike.models.backbones.family import FAMILIES, BackboneFamily
 
-__all__ = ["FAMILIES", "BackboneFamily", "dinov2", "dinov3", "googlenet", "own_module", "pyramids", "timm_models", "vits"]
+__all__ = [
+    "FAMILIES",
+    "BackboneFamily",
+    "dinov2",
+    "dinov3",
+    "googlenet",
+    "own_module",
+    "pyramids",
+    "timm_models",
+    "vits",
+]

@@ -17,11 +17,15 @@ def block_stages(model: Any, size: tuple[int, int], own_pooling: bool) -> Stages
     model.blocks, model.norm = type(model.blocks)(), nn.Identity()
     stem = _Method(model, "forward_features")
     if own_pooling:
-        return Stages(stem, blocks, channels, nn.Sequential(norm, _Method(copy.deepcopy(model), "forward_head"), AsMap()))
+        return Stages(
+            stem, blocks, channels, nn.Sequential(norm, _Method(copy.deepcopy(model), "forward_head"), AsMap())
+        )
     grid = tuple(model.patch_embed.grid_size)
     layout = TokenLayout(model.num_prefix_tokens, model.cls_token is not None, grid, can_drop=not any(handed))
     # Some normalise only after they have pooled.
-    return Stages(stem, blocks, channels, copy.deepcopy(model.fc_norm) if isinstance(norm, nn.Identity) else norm, layout)
+    return Stages(
+        stem, blocks, channels, copy.deepcopy(model.fc_norm) if isinstance(norm, nn.Identity) else norm, layout
+    )
 
 
 @torch.no_grad()

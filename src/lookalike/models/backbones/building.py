@@ -13,7 +13,6 @@ from lookalike.models.backbones.weights import damaged
 from lookalike.settings import Settings
 
 
-
 class BackboneSettings(Settings):
     name: str | None = None
     pretrained: bool = True

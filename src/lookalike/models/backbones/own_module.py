@@ -23,7 +23,9 @@ def remember(module: nn.Module) -> str:
 
 def architecture_of(name: str) -> Architecture:
     module = _instance(name)
-    colours = {key: tuple(getattr(module, f"image_{key}")) for key in ("mean", "std") if hasattr(module, f"image_{key}")}
+    colours = {
+        key: tuple(getattr(module, f"image_{key}")) for key in ("mean", "std") if hasattr(module, f"image_{key}")
+    }
     return Architecture(name=name, family="module", arguments={"class": name}, **colours)
 
 

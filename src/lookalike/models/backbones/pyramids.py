@@ -101,7 +101,9 @@ class Swin(BackboneFamily):
     def describe(self, config: dict[str, Any]) -> tuple[dict[str, Any], None]:
         defaults = {"embed_dim": 96, "depths": [2, 2, 6, 2], "num_heads": [3, 6, 12, 24], "window_size": 7}
         defaults |= {"patch_size": 4, "mlp_ratio": 4.0, "qkv_bias": True}
-        return settings_in(config, defaults, hidden_act="gelu", use_absolute_embeddings=False, layer_norm_eps=1e-5), None
+        return settings_in(
+            config, defaults, hidden_act="gelu", use_absolute_embeddings=False, layer_norm_eps=1e-5
+        ), None
 
     def build(
         self, architecture: Architecture, size: tuple[int, int], weights: Path | None, own_pooling: bool

@@ -62,7 +62,9 @@ class Timm(BackboneFamily):
 
         if "blocks" in arguments:
             whole = create(num_classes=0, img_size=size, **arguments["blocks"])
-            return transformer_stages(whole, own_pooling) if _is_plain(whole) else block_stages(whole, size, own_pooling)
+            return (
+                transformer_stages(whole, own_pooling) if _is_plain(whole) else block_stages(whole, size, own_pooling)
+            )
         if _is_plain(whole := create(num_classes=0)):
             return transformer_stages(whole, own_pooling)
         if own_pooling:

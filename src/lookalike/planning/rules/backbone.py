@@ -1,5 +1,7 @@
 """Which backbone, where it is cut and frozen, and how fast it learns."""
 
+from pathlib import Path
+
 import torch
 
 from lookalike.console import warn
@@ -10,15 +12,21 @@ from lookalike.models.backbones.portable import Source
 from lookalike.models.backbones.sources import DEFAULT_BACKBONE, locate
 from lookalike.models.backbones.stages import Architecture
 from lookalike.models.heads import HEADS
+from lookalike.models.saving import model_folder, read_description
 from lookalike.planning.config import Config, OptimiserSettings
 from lookalike.settings import updated
 
 _PAPER_BACKBONE, _PAPER_BACKBONE_RETRAINED = "resnet50.tv_in1k", "resnet50.a1_in1k"
 _BACKBONE_RATE_SHARE, _LAYER_DECAY = 0.2, 0.8
+# Without training, the frozen stages end where the appearance subspace reads its features.
+_DEPTH_OF_APPEARANCE = 0.6
 
 
 def choose_backbone(request: Config) -> tuple[str, Source]:
     name, pretrained = request.backbone.name, request.backbone.pretrained
+    if request.start_from:
+        architecture = read_description(model_folder(Path(request.start_from)))[0].architecture
+        return architecture.name, Source(architecture, None)
     if name is None and request.recipe == "paper":
         try:
             return _PAPER_BACKBONE, locate(_PAPER_BACKBONE, pretrained)
@@ -51,7 +59,9 @@ def choose_stages(
         frozen=stage if frozen and not stages.divisible else frozen,
         token_share=asked.token_share if stages.tokens and stages.tokens.can_drop and frozen else 1,
         copies=copies,
-        class_token=can_use_token and unseen_classes if asked.class_token is None else asked.class_token,
+        class_token=can_use_token and (unseen_classes or not request.trains)
+        if asked.class_token is None
+        else asked.class_token,
     )
 
 
@@ -67,6 +77,8 @@ def used_stages(request: Config, name: str, count: int) -> int:
 def frozen_stages(request: Config, used: int, tuned_share: float) -> int:
     if request.backbone.frozen is not None:
         return request.backbone.frozen
+    if not request.trains:
+        return min(round(_DEPTH_OF_APPEARANCE * used), used - 1)
     return used - max(1, round(tuned_share * used)) if request.backbone.pretrained else 0
 
 

@@ -50,7 +50,9 @@ def choose_budget(
     uncached_share: float,
 ) -> tuple[BudgetSettings, Costs | None, list[str]]:
     """Also returns the costs of a timed run, and any warning. `evaluates` says whether the command goes on to that."""
-    asked, train, val, batch = request.budget, data.train, data.val, request.batch.size
+    asked, train, batch = request.budget, data.train, request.batch.size
+    # Without a validation split each fold is a training of its own, which embeds all training images to validate.
+    val, trainings = (data.val, 1 + asked.refit) if data.val else (train, 1 + request.data.validation_folds)
     steps = sum(asked.round_steps or ()) or _asked_steps(request, data) or _MOST_EPOCHS * math.ceil(train / batch)
     views, rounds = steps * batch / train / _DRAWS_PER_EXTRA_VIEW, _usual_rounds(request, steps, train, val)
     caches_features, costs, warnings = bool(network.backbone.frozen), None, []
@@ -74,7 +76,7 @@ def choose_budget(
                 f"through the backbone alone takes about {duration(fixed + 2 * validation)}. The run will overrun, "
                 "and hardly train. Raise --minutes."
             )
-        seconds = (total - seconds_spent - fixed) / (2 if asked.refit else 1)
+        seconds = (total - seconds_spent - fixed) / trainings
         if request.recipe == "default":
             affordable = max(_FEWEST_ROUNDS, int(_USUAL_SHARE_FOR_VALIDATION * total / validation))
             rounds = min(rounds, affordable, _usual_rounds(request, max(1, int(seconds / step)), train, val))
@@ -84,6 +86,8 @@ def choose_budget(
         rounds = min(rounds, max(2, int(_LARGEST_SHARE_FOR_VALIDATION * seconds / validation)))
         if request.recipe == "paper":
             rounds = min(rounds, max(_FEWEST_ROUNDS, int(seconds / step * batch / train)))
+        if not data.val:  # The folds must train alike, so no clock steers them.
+            steps, costs = min(steps, max(rounds, int((seconds - rounds * validation) / step))), None
     else:
         views = min(views, _EXTRA_VIEWS_WITHOUT_MINUTES)
 
@@ -142,9 +146,9 @@ def _evaluation_seconds(
     if not evaluates:
         return before, 0
     gallery = 0 if request.data.unseen_classes else min(data.train, request.budget.baseline_gallery or data.train)
-    uncached = data.test if runtime.precision == "float32" else data.images
+    uncached = data.test + data.unlabelled if runtime.precision == "float32" else data.images
     report = _SECONDS_FOR_A_REPORT + _REPORT_SECONDS_PER_QUERY * data.test
     return (
         before + uncached * speeds.frozen + (data.test + gallery) * untrained.trainable,
-        data.images * speeds.trainable + report + _SECONDS_TO_PROBE_AND_INDEX_ONE * data.train,
+        data.images * speeds.trainable + report + _SECONDS_TO_PROBE_AND_INDEX_ONE * (data.train + data.unlabelled),
     )

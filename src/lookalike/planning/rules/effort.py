@@ -32,6 +32,7 @@ _SHALLOW_ON_A_GPU = (Effort(224), Effort(168), *_SHALLOW)
 _FOR_UNSEEN_CLASSES = tuple(map(Effort, (224, 196, 168, 144, 112, 84)))
 _SHARE_FOR_PASSES, _SHARE_FOR_PASSES_ON_UNSEEN_CLASSES = 0.4, 0.7
 _FEWEST_DEEP_EPOCHS, _FEWEST_DEEP_STEPS, _LONGER_FOR_THE_WHOLE_BACKBONE = 6, 250, 5
+_UNTRAINED_SIDE = 168
 _PASSES_OF_A_STEP = 3.3
 # The untrained baseline passes the test and validation splits, and part of the training split.
 _SHARE_IN_TRAINING, _SHARE_IN_THE_BASELINE = 0.7, 0.4
@@ -56,6 +57,8 @@ def choose_effort(request: Config, operations: Operations, images: int, runtime:
     grows = grows and not unseen and request.backbone.pretrained and request.recipe == "default"
     shallow = _SHALLOW if runtime.device.type == "cpu" else _SHALLOW_ON_A_GPU
     efforts = _FOR_UNSEEN_CLASSES if unseen else (*(_DEEP if grows else ()), *shallow)
+    if not request.trains:
+        efforts = tuple(effort for effort in _FOR_UNSEEN_CLASSES if runtime.is_cuda or effort.side <= _UNTRAINED_SIDE)
     wanted = max(_FEWEST_DEEP_EPOCHS * _SHARE_IN_TRAINING * images, _FEWEST_DEEP_STEPS * request.batch.size)
 
     def fits(effort: Effort) -> bool:
@@ -66,7 +69,9 @@ def choose_effort(request: Config, operations: Operations, images: int, runtime:
         baseline = _SHARE_IN_THE_BASELINE * sum(layers[cut:])
         passes = images * (exact_pass * (frozen + tuned) + (0 if is_shared else frozen) + baseline)
         if effort not in _DEEP:
-            return passes <= budget * (_SHARE_FOR_PASSES_ON_UNSEEN_CLASSES if unseen else _SHARE_FOR_PASSES)
+            return passes <= budget * (
+                _SHARE_FOR_PASSES_ON_UNSEEN_CLASSES if unseen or not request.trains else _SHARE_FOR_PASSES
+            )
         share = request.backbone.token_share if cut and operations.drops_patches else 1
         draws = wanted * (2 if request.budget.refit else 1) * (1 if count else _LONGER_FOR_THE_WHOLE_BACKBONE)
         training = draws * (_PASSES_OF_A_STEP * share * tuned + frozen * effort.as_asked(request).live_views)

@@ -23,6 +23,11 @@ class ImageSizeRule:
     def __init__(self, request: Config, runtime: Runtime, grows: bool = True) -> None:
         """Unless it `grows`, more time never tunes more than one stage."""
         self._request, self._runtime, self._grows = request, runtime, grows
+        self._unlabelled = 0
+
+    def expect(self, unlabelled: int, has_few_labels: bool) -> None:
+        """Images that only the gallery gets cost time too, and a few labels cannot tune much."""
+        self._unlabelled, self._grows = unlabelled, self._grows and not has_few_labels
 
     @cached_property
     def backbone(self) -> tuple[str, Source]:
@@ -44,7 +49,9 @@ class ImageSizeRule:
         request = self._request
         if not request.budget.is_timed:
             return self._untimed.as_asked(request)
-        return choose_effort(request, self._operations, images, self._runtime, self._grows).as_asked(request)
+        return choose_effort(request, self._operations, images + self._unlabelled, self._runtime, self._grows).as_asked(
+            request
+        )
 
     def choose(self, sizes: np.ndarray) -> Views:
         """For images of these widths and heights (N, 2)."""

@@ -33,7 +33,10 @@ def write_card(run: RunFolder, config: Config, network: Network, metrics: dict[s
     """`metrics` are an evaluation's. Without them the card gives those of the validation during training."""
     dataset, facts = read_split(run.split), run.read_facts()
     history = [Round.from_json(past) for past in facts["history"]]
-    tables = [*protocol_tables(metrics), class_table(metrics)] if metrics else [_validation_table(history, facts)]
+    if metrics:
+        tables = protocol_tables(metrics) + ([class_table(metrics)] if "per_class" in metrics else [])
+    else:
+        tables = [_validation_table(history, facts)] if history else []
     warnings: list[str] = list(dict.fromkeys(map(without_names, facts["warnings"])))
     if metrics and metrics["leaked_queries"]:
         count = metrics["leaked_queries"]
@@ -42,7 +45,7 @@ def write_card(run: RunFolder, config: Config, network: Network, metrics: dict[s
         "Model": _points(_model(config, network, history)),
         "Data": markdown(_data_table(config, dataset, run.hides_names)),
         "Protocol": _points(_protocol(config, dataset, trained=network.description.method != "untrained")),
-        "Metrics": "\n".join(map(markdown, tables)),
+        "Metrics": "\n".join(map(markdown, tables)) or "None were measured.\n",
         "Limits": _points([*_LIMITS, *([_EMPHASIS] if network.description.emphasises else []), *warnings]),
         "Licence": _points(_licence(config, network)),
     }
@@ -58,10 +61,18 @@ def _points(texts: list[str]) -> str:
 
 def _model(config: Config, network: Network, history: list[Round]) -> list[str]:
     description, sizes = network.description, network.subspaces.sizes
-    steps = steps_of_best(history)
-    training = f"Method {config.method}, with the {config.recipe} recipe and seed {config.seed}, for {steps:,} steps."
+    if not history:
+        training = "It is the backbone as it was, whitened for these images. No label had a part in it."
+    elif description.method == "untrained":
+        training = "It is the backbone as it was, which training did not beat."
+    else:
+        steps = steps_of_best(history)
+        training = (
+            f"Method {config.method}, with the {config.recipe} recipe and seed {config.seed}, for {steps:,} steps."
+        )
     return [
-        "It is the backbone as it was, which training did not beat." if description.method == "untrained" else training,
+        training,
+        *(["It went on from an earlier model, whose data and limits count too."] if config.start_from else []),
         f"The backbone is {description.architecture.name}, up to stage {description.backbone.stage}.",
         f"It sees {network.views.height}×{network.views.width} pixels, and gives {sum(sizes)} numbers.",
     ]
@@ -70,7 +81,7 @@ def _model(config: Config, network: Network, history: list[Round]) -> list[str]:
 def _data_table(config: Config, dataset: Dataset, hide_names: bool) -> TextTable:
     counts = Counter((sample.label, sample.split) for sample in dataset.samples)
     rows = [
-        [Cell(label), *(Cell(f"{counts[label, split]:,}") for split in SPLITS)]
+        [Cell(label or "no label"), *(Cell(f"{counts[label, split]:,}") for split in SPLITS)]
         for label in sorted({label for label, _ in counts})
     ]
     name = "these data" if hide_names else Path(config.data.source).name
@@ -84,8 +95,18 @@ def _protocol(config: Config, dataset: Dataset, trained: bool) -> list[str]:
         "A query never retrieves its own group."
         if grouped
         else "No groups were given. If a patient has several images, they find each other and inflate the metrics.",
+        *(_use_of_splits(config, dataset, trained) if dataset.classes() else []),
+    ]
+
+
+def _use_of_splits(config: Config, dataset: Dataset, trained: bool) -> list[str]:
+    if not len(dataset.rows("val")):
+        return ["The labels were too few for a validation split. Each fold was scored by a model that had not seen it."]
+    return [
         f"The test classes {'do not occur' if config.data.unseen_classes else 'also occur'} in the training split.",
-        "The validation split chose the model, and the test split took no part in any choice.",
+        "The validation split chose the model, and the test split took no part in any choice."
+        if config.trains
+        else "The validation split only calibrated the answers.",
         *(["The model was then trained again, on train and val together."] if trained and config.budget.refit else []),
     ]
 

@@ -5,6 +5,7 @@ from matplotlib.figure import Figure
 
 from lookalike.evaluation.findings import Findings
 from lookalike.metrics.projection import MOST_POINTS, plane_layout
+from lookalike.metrics.retrieval import Retrieval
 from lookalike.metrics.spectrum import spectrum
 from lookalike.report.drawing import COLOURS, QUIET, shortened
 
@@ -12,9 +13,9 @@ _MOST_CLASSES_IN_MATRIX = 24
 _MARKERS = "o^s"
 
 
-def confusion_matrix(findings: Findings) -> Figure:
-    scored = findings.retrieval.scored
-    truths, answers = findings.queries.model.labels[scored], findings.retrieval.answers[scored]
+def confusion_matrix(findings: Findings, retrieval: Retrieval) -> Figure:
+    scored = retrieval.scored
+    truths, answers = findings.queries.model.labels[scored], retrieval.answers[scored]
     shown = np.sort(_commonest(np.concatenate([truths, answers]), _MOST_CLASSES_IN_MATRIX))
     names = [shortened(findings.class_names[label]) for label in shown]
     counts = np.array([np.bincount(answers[truths == label], minlength=shown[-1] + 1)[shown] for label in shown])

@@ -7,16 +7,20 @@ from PIL import Image
 
 from lookalike.evaluation.findings import Findings
 from lookalike.explain.attending import STRONGEST, Attended
-from lookalike.metrics.retrieval import nearest
+from lookalike.metrics.retrieval import Retrieval, nearest
 from lookalike.report.drawing import RIGHT, WRONG, shortened
 
 _NEIGHBOURS, _MOST_QUERIES = 5, 7
 _OUTLINE_SIDE, _MOST_SUBSPACES = 96, 8
 
 
-def choose_queries(findings: Findings, right: bool) -> np.ndarray:
+def random_queries(findings: Findings) -> np.ndarray:
+    return np.random.default_rng(0).permutation(len(findings.rows))[:_MOST_QUERIES]
+
+
+def choose_queries(findings: Findings, retrieval: Retrieval, right: bool) -> np.ndarray:
     """At random among those whose nearest image is right, or wrong, taking the classes in turn."""
-    retrieval, labels = findings.retrieval, findings.queries.model.labels
+    labels = findings.queries.model.labels
     rows = np.flatnonzero(retrieval.scored & ((retrieval.values["recall_at_1"] > 0) == right))
     rows = np.random.default_rng(0).permutation(rows)
     firsts = rows[np.sort(np.unique(labels[rows], return_index=True)[1])]
@@ -33,11 +37,12 @@ def neighbours_plot(findings: Findings, queries: np.ndarray) -> Figure:
         for axes in line:
             axes.set_axis_off()
         name = shortened(findings.class_names[embedded.labels[query]])
-        draw_image(line[0], findings, query).set_title(f"Query\n{name}", fontsize=9, fontweight="bold")
+        draw_image(line[0], findings, query).set_title(f"Query\n{name}".strip(), fontsize=9, fontweight="bold")
         for axes, (row, similarity) in zip(line[1:], found, strict=False):
             right = embedded.labels[row] == embedded.labels[query]
-            title = f"{'✓' if right else '✗'} {similarity:.4f}\n{shortened(findings.class_names[embedded.labels[row]])}"
-            draw_image(axes, findings, row).set_title(title, fontsize=9, color=RIGHT if right else WRONG)
+            mark, colour = ("", "black") if not name else ("✓ ", RIGHT) if right else ("✗ ", WRONG)
+            title = f"{mark}{similarity:.4f}\n{shortened(findings.class_names[embedded.labels[row]])}"
+            draw_image(axes, findings, row).set_title(title.strip(), fontsize=9, color=colour)
     return figure
 
 

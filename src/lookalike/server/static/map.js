@@ -8,7 +8,10 @@ const canvas = byId("map"), colours = new Map();
 let points = [], current = null;
 
 export function watchMap(chosen) {
-  byId("gallery-map").ontoggle = () => points.length || load().catch((error) => { byId("map-status").textContent = error.message; });
+  // Anew at each opening, since the gallery may have grown.
+  const show = () => byId("gallery-map").open && load().catch((error) => { byId("map-status").textContent = error.message; });
+  byId("gallery-map").ontoggle = show;
+  show();
   canvas.onpointermove = canvas.onpointerdown = (event) => pointAt(nearest(points, ...place(event, canvas)));
   canvas.onclick = () => current && chosen(current.id);
   canvas.onkeydown = (event) => {
@@ -27,6 +30,7 @@ async function load() {
   points = (await (await request("map")).json()).map((point) => ({ ...point, x: inset(point.x), y: inset(point.y) }));
   for (const { label } of points) if (label !== null) counts.set(label, (counts.get(label) ?? 0) + 1);
   const commonest = [...counts.keys()].sort((a, b) => counts.get(b) - counts.get(a)).slice(0, COLOURS.length);
+  colours.clear();
   commonest.forEach((label, index) => colours.set(label, COLOURS[index]));
   const entries = [...colours, ...(points.every(({ label }) => colours.has(label)) ? [] : [["others", OTHERS]])];
   byId("legend").replaceChildren(...entries.map(([label, colour]) => {

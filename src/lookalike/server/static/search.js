@@ -4,6 +4,7 @@ import { box, setBox, watchBox } from "./box.js";
 import { hideExplanation, showExplanation } from "./explanation.js";
 import { watchMap } from "./map.js";
 import { byId, element, request, showError } from "./page.js";
+import { watchProgress } from "./progress.js";
 
 let info = null, query = null, explained = null;
 // An answer is dropped if a later request was made while it was under way.
@@ -136,13 +137,20 @@ function buildControls() {
   }));
   byId("upload-limit").textContent = `, up to ${uploadLimit()}`;
   byId("masks-row").hidden = !info.has_masks;
+}
+
+/** What depends on the cases. A choice that was made stays. */
+function showCases() {
+  const chosen = new Set(conditions());
+  byId("columns").replaceChildren();
   byId("exclude-row").hidden = !("group" in info.filters);
   for (const [name, values] of Object.entries(info.filters)) {
     if (!values || name === "group") continue;
-    const options = values.map((value) => element("option", { value }, value || "(blank)"));
+    const options = values.map((value) => element("option", { value, selected: chosen.has(`${name}=${value}`) }, value || "(blank)"));
     byId("columns").append(element("label", {}, name, element("select", { name }, element("option", {}, "any"), ...options)));
   }
-  byId("vote").textContent = `Give an image to search ${info.cases.toLocaleString()} cases, or browse the map.`;
+  const cases = byId("filling").hidden ? `${info.cases.toLocaleString()} cases` : "the gallery";
+  if (!query) byId("vote").textContent = `Give an image to search ${cases}, or browse the map.`;
 }
 
 function firstFile(event, files) {
@@ -152,8 +160,13 @@ function firstFile(event, files) {
 }
 
 try {
+  document.ondragover = document.ondrop = (event) => event.preventDefault();
+  byId("file").disabled = true;
+  const filled = watchProgress().catch((error) => showError(error.message));
   info = await (await request("info")).json();
+  byId("file").disabled = false;
   buildControls();
+  showCases();
   byId("weights").onchange = byId("filters").onchange = search;
   byId("masks").onchange = switchMasks;
   byId("file").onchange = (event) => {
@@ -162,12 +175,15 @@ try {
   };
   document.onpaste = (event) => firstFile(event, event.clipboardData.files);
   document.ondrop = (event) => firstFile(event, event.dataTransfer.files);
-  document.ondragover = (event) => event.preventDefault();
   watchBox(search);
   watchMap(async (id) => {
     await request(`cases/${id}/image`).then(async (response) => useImage(await response.blob(), id), (error) => showError(error.message));
     byId("results-title").scrollIntoView({ block: "nearest" });
   });
+  if (await filled) {
+    info = await (await request("info")).json();
+    showCases();
+  }
 } catch (error) {
   showError(error.message);
 }

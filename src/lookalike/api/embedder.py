@@ -1,0 +1,74 @@
+"""A model as a step of a scikit-learn pipeline."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.utils.validation import check_is_fitted
+
+from lookalike.api.arguments import AnyPath
+from lookalike.api.images import Images
+from lookalike.api.model import Model
+from lookalike.api.opening import from_backbone, load
+from lookalike.data.tables.frames import is_frame
+from lookalike.models.saving import holds_model
+
+
+class Embedder(TransformerMixin, BaseEstimator):
+    """Turns images into embeddings. Fitting learns nothing, so cross-validate on images that the model never saw.
+
+    Args:
+        model: A `Model`, the path of a run or of a `model/` folder, or a backbone's name; by default that backbone
+            which training starts from.
+        appearance: The share of the similarity that is looks, as in `Model.embed`.
+        device: `"cpu"`, `"cuda"` or `"mps"`, for a model that is not yet loaded.
+    """
+
+    def __init__(
+        self, model: Model | AnyPath | None = None, *, appearance: float | None = None, device: str | None = None
+    ) -> None:
+        self.model, self.appearance, self.device = model, appearance, device
+
+    def fit(self, X: Images, y: Any = None) -> "Embedder":
+        """Open the model.
+
+        Args:
+            X: Not used.
+            y: Not used.
+
+        Returns:
+            This transformer.
+        """
+        if isinstance(self.model, Model):
+            self.model_ = self.model
+        elif self.model and holds_model(Path(self.model)):
+            self.model_ = load(self.model, device=self.device)
+        else:
+            self.model_ = from_backbone(self.model, device=self.device)
+        return self
+
+    def transform(self, X: Images) -> np.ndarray:
+        """Embed the images.
+
+        Args:
+            X: One image to a row, in any form that `Model.embed` takes, or a DataFrame with one column of them.
+
+        Returns:
+            float32 (N, D).
+        """
+        check_is_fitted(self)
+        rows = X.to_numpy() if is_frame(X) and X.shape[1] == 1 else X
+        return self.model_.embed(list(rows) if getattr(rows, "ndim", 0) > 2 else rows, self.appearance)
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """Name the embedding's columns.
+
+        Args:
+            input_features: Not used.
+
+        Returns:
+            Each subspace's name, with a number for each of its dimensions.
+        """
+        subspaces = zip(self.model_.subspace_names, self.model_.subspace_sizes, strict=True)
+        return np.array([f"{name}_{index}" for name, size in subspaces for index in range(size)], object)

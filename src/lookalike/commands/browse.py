@@ -1,0 +1,75 @@
+"""The gallery behind `serve DATA`. It lies in the cache, and is brought up to date at each start."""
+
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from lookalike.commands.gallery_run import begin_gallery_run
+from lookalike.data.batches import read_pictures
+from lookalike.data.dataset import Dataset
+from lookalike.data.images.files import absolute
+from lookalike.data.images.pictures import Picture
+from lookalike.data.reading import read_dataset
+from lookalike.data.views import Views
+from lookalike.gallery.indexing import index_dataset
+from lookalike.gallery.updating import Watch
+from lookalike.models.devices import choose_runtime
+from lookalike.models.encoder import Encoder
+from lookalike.models.saving import open_encoder
+from lookalike.planning.data_summary import DataSummary
+from lookalike.planning.options import UNTRAINED, BrowseOptions
+from lookalike.planning.plan import resolve_model
+from lookalike.planning.request import make_request
+from lookalike.settings import merge, nest, updated
+from lookalike.storage.cache import Cache
+from lookalike.storage.run_folder import RunFolder
+from lookalike.training.label_free import fit_whitening
+
+# The page has no results until the whitening is fitted.
+_IMAGES_FOR_WHITENING, _IMAGES_FOR_THE_SHAPE = 400, 24
+
+
+class Browsing:
+    def __init__(self, data: Path, options: BrowseOptions, hide_names: bool, device: str | None) -> None:
+        """This lists the images, so that a mistake shows before the server starts."""
+        # With a length in steps, no time limit decides the image size.
+        fixed = {"method": UNTRAINED, "budget": {"steps": 1}, "data": {"source": str(data)}}
+        self._request, self._device = make_request(merge(nest(options.given()), fixed)), device
+        self._folder_labels = not hide_names if options.folder_labels is None else options.folder_labels
+        self._dataset, self._cache = read_dataset(self._request.data, labelled=False), Cache(options.cache_dir)
+        # In random order, so that a gallery which is still filling is a fair sample.
+        samples = self._dataset.samples
+        self._dataset.samples = [samples[row] for row in np.random.default_rng(0).permutation(len(samples))]
+        self.run = RunFolder(self._cache.path("gallery", self._request.table(), self._folder_labels))
+        self._cache.has(self.run.path)
+
+    def fill(self, watch: Watch) -> None:
+        watch(0, len(self._dataset))
+        encoder = open_encoder(self.run.path, self._device) if self.run.model.exists() else self._fit(watch)
+        source = absolute(self._request.data.source)
+        index_dataset(
+            self.run, encoder, self._dataset, source, True, False, self._folder_labels, self._cache.folder, watch
+        )
+
+    def _fit(self, watch: Watch) -> Encoder:
+        request, runtime = self._request, choose_runtime(self._device, "float32")
+        sample = Dataset(self._dataset.samples[:_IMAGES_FOR_WHITENING])
+        pictures = partial(read_pictures, paths=[one.path for one in sample.samples], skipped=sample.skipped)
+        first = islice(
+            chain.from_iterable(pictures(Views(updated(request.views, image_size=64)))), _IMAGES_FOR_THE_SHAPE
+        )
+        if not (sizes := [picture.size for picture in first]):
+            sample.drop_skipped()
+        plan = resolve_model(request, DataSummary(len(self._dataset), 0, 0, [], np.array(sizes)), runtime)
+        encoder = Encoder(plan.build().to(runtime.device))
+
+        def frozen_features(batch: list[Picture]) -> Tensor:
+            watch(0, len(self._dataset))
+            return encoder.frozen_features([picture.reduced for picture in batch])
+
+        fit_whitening(encoder.network, plan.config, map(frozen_features, pictures(encoder.views)), runtime)
+        begin_gallery_run(self.run, encoder.network, plan.config, None, overwrite=True)
+        return encoder

@@ -1,0 +1,59 @@
+"""Images that a program holds in memory: a file's bytes, a PIL image, or an array."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from lookalike.data.images.raster import Raster, bands_of, on_white, size_of
+from lookalike.data.images.reader import decode, read_whole, reading, upright_rgb
+from lookalike.data.images.tones import Refused, Window
+
+_DEEP_MODES = ("I", "F")
+# Resampling can take a tone a little beyond black or white.
+_OVERSHOOT = 0.02
+
+
+@dataclass(frozen=True, repr=False)
+class HeldImage:
+    name: str
+    content: bytes | Image.Image | np.ndarray
+    """An array is (H, W, C)."""
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+AnyImage = Path | HeldImage
+
+
+def whole_image(image: AnyImage, window: Window | None) -> Image.Image:
+    """Upright and RGB."""
+    if isinstance(image, Path):
+        return read_whole(image, window)
+    content, path = image.content, Path(image.name)
+    if isinstance(content, bytes):
+        return decode(content, path, window).image
+    with reading(path):
+        if isinstance(content, Image.Image) and not content.mode.startswith(_DEEP_MODES):
+            return upright_rgb(content)
+        values = np.atleast_3d(np.asarray(content))
+        values = values.astype(np.uint8) * 255 if values.dtype == bool else values
+        white = None if isinstance(content, Image.Image) else _white_of(values)
+        return on_white(Raster("array", size_of(values), bands_of(values), white).shown(window))
+
+
+def _white_of(values: np.ndarray) -> int | None:
+    """None for deep values, which are shown as those of a 16-bit file are."""
+    if values.dtype == np.uint8:
+        return 255
+    if not np.isfinite(values).all():
+        raise Refused("it holds NaN or infinite values")
+    low, high, is_colour, is_float = values.min(), values.max(), values.shape[2] > 2, values.dtype.kind == "f"
+    if is_float and low >= -_OVERSHOOT and high <= 1 + _OVERSHOOT:
+        return 1
+    if low < 0 and is_colour:
+        raise Refused("its colours are negative, as if normalised. Give values from 0 to 1, or from 0 to 255")
+    has_deep_type = not is_float and values.dtype.itemsize == 2
+    return 255 if low >= 0 and high <= 255 and not has_deep_type and (is_colour or not (values % 1).any()) else None

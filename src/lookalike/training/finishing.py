@@ -1,0 +1,69 @@
+"""What follows the last step: the choice of the network, its whitening, and with folds its metrics and predictor."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from torch import Tensor
+
+from lookalike.data.cache.images import ImageCache
+from lookalike.data.dataset import Dataset
+from lookalike.gallery.prediction import Predictor
+from lookalike.models.encoder import Encoder
+from lookalike.models.feature_cache import FeatureCache
+from lookalike.models.network import Network
+from lookalike.planning.rules.budget import IMAGES_FOR_APPEARANCE
+from lookalike.settings import Table
+from lookalike.storage.cache import Cache
+from lookalike.training.fallback import Fallback
+from lookalike.training.fitting import Fitting
+from lookalike.training.history import Round
+from lookalike.training.label_free import fit_whitening
+
+
+def finish(
+    fitting: Fitting, fallback: Fallback | None, trained: Network, history: list[Round], cache: Cache
+) -> tuple[Network, Predictor | None, Table]:
+    """Also returns facts for the run's record."""
+    config, network, facts = fitting.plan.config, trained, {}
+    if fallback:
+        network, facts["untrained"] = fallback.better_network(trained, history), fallback.metrics
+    others = _unlabelled_images(fitting, cache)
+    if config.embedding.appearance or not config.trains:
+        fit_whitening(network, config, _frozen_features(fitting, network, others, cache), fitting.runtime)
+    if not (folds := fitting.folds):
+        return network, None, facts
+
+    networks = fitting.networks_of_folds if network is trained and config.trains else [network] * len(folds)
+    for one in networks if network.appearance else ():
+        one.add_appearance(network.appearance)  # type: ignore[arg-type]
+    ordinary = Encoder(network).encode_rows(others, np.arange(len(others.digests)), cache) if others else None
+    metrics, predictor = folds.assess(network, networks, fitting.plan.build_baseline().to(network.device), ordinary)
+    return network, predictor, facts | {"folds": metrics}
+
+
+def _unlabelled_images(fitting: Fitting, cache: Cache) -> ImageCache | None:
+    """As many as the training images fall short of a good whitening, and none of a held-out group."""
+    dataset, rng = fitting.dataset, np.random.default_rng(0)
+    held_out = {sample.group for sample in dataset.samples if sample.split != "train"} - {""}
+    allowed = [one for one in dataset.unlabelled if one.group not in held_out and one.split in ("", "train")]
+    wanted = max(0, IMAGES_FOR_APPEARANCE - len(fitting.examples.train))
+    chosen = Dataset([allowed[row] for row in np.sort(rng.permutation(len(allowed))[:wanted])])
+    if not chosen.samples:
+        return None
+    images = ImageCache([sample.path for sample in chosen.samples], fitting.features.images.views, cache)
+    images.keep_readable(chosen)
+    return images if chosen.samples else None
+
+
+def _frozen_features(fitting: Fitting, network: Network, others: ImageCache | None, cache: Cache) -> Iterator[Tensor]:
+    rows = np.sort(np.random.default_rng(0).permutation(fitting.examples.train)[:IMAGES_FOR_APPEARANCE])
+    features, encoder = fitting.features, Encoder(network)
+    # Cached, since the gallery needs the same.
+    if not fitting.plan.config.trains:
+        features = encoder.cached_features(features.images, rows, cache)
+    elif network.frozen.fingerprint() != features.fingerprint:
+        features = FeatureCache(features.images, network.frozen, fitting.runtime, cache)
+    yield from features.batches(rows)
+    if others:
+        rows = np.arange(len(others.digests))
+        yield from encoder.cached_features(others, rows, cache).batches(rows)

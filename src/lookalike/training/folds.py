@@ -1,0 +1,82 @@
+"""What the folds of a training with few labels show: its history, its metrics and its calibration."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lookalike.data.cache.images import ImageCache
+from lookalike.gallery.prediction import Predictor
+from lookalike.metrics.answers import answer_metrics
+from lookalike.metrics.folds import summarise_folds
+from lookalike.metrics.retrieval import Embedded, always_commonest
+from lookalike.metrics.scoring import metrics_of
+from lookalike.metrics.summary import Metrics, Summary
+from lookalike.models.encoder import Encoded, Encoder
+from lookalike.models.network import Network
+from lookalike.storage.cache import Cache
+from lookalike.training.data import Examples
+from lookalike.training.history import Round
+
+
+@dataclass(frozen=True)
+class Folds:
+    examples: Examples
+    numbers: np.ndarray
+    """The fold of each of `examples.train`."""
+    images: ImageCache
+    cache: Cache
+
+    def __len__(self) -> int:
+        return int(self.numbers.max()) + 1
+
+    def examples_of(self, fold: int) -> Examples:
+        rows, labels = self.examples.train, self.examples.labels
+        train = rows[self.numbers != fold]
+        # An image that is left alone in its class is paired with other views of itself.
+        alone = train[np.bincount(labels[train])[labels[train]] == 1]
+        return replace(self.examples, train=np.r_[train, alone], val=rows[self.numbers == fold], is_fold=True)
+
+    def summarise(self, networks: list[Network]) -> Summary:
+        """`networks` are those of the folds."""
+        return summarise_folds([self._embedded(self._encode(one)) for one in networks], self.numbers)
+
+    def assess(
+        self, final: Network, networks: list[Network], baseline: Network, others: Encoded | None
+    ) -> tuple[Metrics, Predictor]:
+        """`others` are further images, by which to tell what is familiar."""
+        rows, classes, whole = self.examples.train, final.description.classes, self._encode(final)
+        labels, groups, held_out = self.examples.labels[rows], self.examples.groups[rows], self.numbers >= 0
+        own, embedded = self.summarise(networks), self._embedded(whole)
+        commonest = always_commonest(embedded[held_out], embedded, own.retrieval)
+        systems = {
+            "model": metrics_of(own, embedded, classes),
+            "untrained": self.summarise([baseline] * len(self)).metrics(classes),
+            "commonest_class": Summary(embedded[held_out], commonest, 0 * labels[held_out]).metrics(classes),
+        }
+        by_fold, ordinary = list(map(self._encode, networks)), others or whole
+        is_new = np.arange(len(ordinary.vectors)) % 4 == 0
+        predictor, probabilities = Predictor.fit_by_folds(
+            whole, labels, groups, self.numbers, by_fold, (ordinary[~is_new], ordinary[is_new])
+        )
+        names = np.array(classes)
+        answers = answer_metrics(
+            probabilities, names[probabilities.argmax(axis=1)].tolist(), None, names[labels[held_out]], classes
+        )
+        return systems["model"] | answers | {
+            "folds": len(self),
+            "protocols": {"against_each_other": systems},
+        }, predictor
+
+    def _encode(self, network: Network) -> Encoded:
+        return Encoder(network).encode_rows(self.images, self.examples.train, self.cache)
+
+    def _embedded(self, encoded: Encoded) -> Embedded:
+        rows = self.examples.train
+        return Embedded(encoded.vectors, self.examples.labels[rows], self.examples.groups[rows])
+
+
+def mean_history(histories: list[list[Round]]) -> list[Round]:
+    return [
+        replace(own[0], metrics={name: float(np.mean([one.metrics[name] for one in own])) for name in own[0].metrics})
+        for own in zip(*histories, strict=True)
+    ]
