@@ -47,6 +47,7 @@ nav:
       - folder.md
       - table.md
       - dicom.md
+      - few-labels.md
       - upgrading.md
   - Your data:
       - data.md

@@ -13,7 +13,7 @@ from lookalike.cli.commands import app
 from lookalike.data.synthetic import CLASS_SHARES
 from lookalike.objectives.losses import LOSSES
 from lookalike.planning.config import Config
-from lookalike.planning.methods import METHODS
+from lookalike.planning.methods import ALL_METHODS
 from lookalike.planning.options import ColumnOptions, InspectOptions, SegmentOptions, TrainOptions
 from lookalike.planning.segmenter import SegmentSettings
 from lookalike.server.app import create_app
@@ -62,7 +62,7 @@ def settings_of(name, kind):
 
 def settings():
     yield from (*settings_of("", Config), *settings_of("segment ", SegmentSettings))
-    yield from (f"method {name}" for name in METHODS)
+    yield from (f"method {name}" for name in ALL_METHODS)
     registries = {"head": parts.HEADS, "objective": parts.OBJECTIVES, "schedule": parts.SCHEDULES, "loss": LOSSES}
     for kind, registry in registries.items():
         for name in registry:

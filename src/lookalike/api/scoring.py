@@ -106,7 +106,7 @@ def compare(
         baseline: The row that the others are measured against; by default the first.
         on: The split to score.
         settings: Any keys of `config.toml`, for all rows.
-        plugins: Modules or `.py` files with your own parts. Each row trains in a process of its own, which imports them.
+        plugins: Modules or `.py` files with your own parts. Each row's own process imports them.
         **options: Those of `train` that all rows can share.
 
     Returns:

@@ -65,7 +65,7 @@ def train(
     everywhere is worked out from the data, the hardware and the time, and recorded in the run's `config.toml`.
 
     Args:
-        data: A folder with a subfolder for each class, a table's file or a DataFrame. `config` and `resume` know a path.
+        data: A folder with a subfolder for each class, a table's file or a DataFrame; optional with `config`.
         out: The folder to write the run to. Required.
         label: The table's column of classes, or its one-hot columns with commas between them.
         group: The column of patients, lesions or studies. A group is never split, and never retrieves itself.

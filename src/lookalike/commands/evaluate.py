@@ -43,7 +43,7 @@ def evaluate(
         warn("With DATA no page is written, so the run's pages still show names. To hide them, leave out DATA.")
     if data:
         return _evaluate_other(run, data, columns, on, cache, device)
-    if holds_model(run.path) and not ((run.marker.exists() and run.untrained.exists()) or run.history.exists()):
+    if holds_model(run.path) and not (run.untrained.exists() or run.history.exists()):
         model_folder(run.path)
         raise LookalikeError(f"The model in {run.path} came without its own images. Give labelled ones as DATA.")
     return evaluate_own(run, on or "test", cache, device, report, hide_names)

@@ -143,7 +143,7 @@ class SharedOptions(_DataOptions):
 @dataclass(kw_only=True)
 class TrainOptions(SharedOptions):
     method: str | None = _sets("method")
-    """auto (the default), adsl, dsl, dcml, a-grouping, diva, single, classifier, or untrained, which needs no labels."""
+    """auto (the default), adsl, dsl, dcml, a-grouping, diva, single, classifier or untrained."""
     start_from: Path | None = _sets("start_from")
     """A run or a model/ folder whose weights to go on from, with other images or classes."""
     keep_columns: list[str] | None = _sets("data.keep_columns")

@@ -60,8 +60,8 @@ class Fallback:
             return self._network.to(fitting.runtime.device)
         else:
             fitting.dataset.warn(
-                f"Whether training beat the untrained backbone cannot be told from {len(summary.labels):,} validation images "
-                f"{scores}. The trained model is kept."
+                f"Whether training beat the untrained backbone cannot be told from {len(summary.labels):,} validation "
+                f"images {scores}. The trained model is kept."
             )
         return trained
 

@@ -1,0 +1,60 @@
+"""How soon `serve FOLDER` answers, and how long it takes to index all, beside a plain script that only embeds.
+
+python benchmarks/first_search.py FOLDER
+"""
+
+import argparse
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import plain_script
+import psutil
+
+import lookalike
+
+
+def serve(folder, query, cache):
+    """Returns the run that holds the gallery."""
+    started, peak = time.monotonic(), 0
+    command = [sys.executable, "-m", "lookalike", "serve", folder, "--port", "0", "--cache-dir", cache]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            said = ""
+            while "http://" not in said and (line := server.stderr.readline()):
+                said += line
+            client = httpx.Client(base_url=re.search(r"http://\S+", said)[0], timeout=600, trust_env=False)
+            client.get("/").raise_for_status()
+            print(f"The page: {time.monotonic() - started:.1f} s")
+            assert client.post("/api/search", content=query.read_bytes()).json()["neighbours"]
+            print(f"The first results: {time.monotonic() - started:.1f} s")
+            while client.get("/api/progress").json()["is_filling"]:
+                peak = max(peak, psutil.Process(server.pid).memory_info().rss)
+                time.sleep(0.5)
+            cases = client.get("/api/info").json()["cases"]
+            print(f"All {cases:,} images: {time.monotonic() - started:.1f} s, at up to {peak / 1e9:.2f} GB")
+        finally:
+            server.terminate()
+    return re.search(r"kept in (.*)", said)[1]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    folder = parser.parse_args().folder
+    paths = sorted(path for path in folder.rglob("*") if path.suffix in (".jpg", ".png"))
+    with tempfile.TemporaryDirectory() as cache:
+        size = lookalike.load(serve(folder, paths[0], cache)).module.image_size
+        print("A second start.")
+        serve(folder, paths[0], cache)
+    started = time.monotonic()
+    plain_script.embed(paths, size)
+    print(f"The script, at {size[0]} × {size[1]} and without its imports: {time.monotonic() - started:.1f} s")
+
+
+if __name__ == "__main__":
+    main()

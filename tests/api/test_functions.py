@@ -1,0 +1,82 @@
+"""The commands as functions, with DataFrames in and out."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import lookalike
+from lookalike import LookalikeError
+from lookalike.data.split_file import read_split
+
+pytestmark = pytest.mark.usefixtures("undrawn_plots")
+
+
+@pytest.fixture
+def frame(table, monkeypatch):
+    monkeypatch.chdir(table.parent)
+    return pd.read_csv(table).assign(age=61.0, remark="Confidential")
+
+
+def test_a_run_from_a_frame_is_that_of_its_file_and_stores_no_other_column(frame, table, quick, tmp_path):
+    renamed = frame.rename(columns={"label": "dx"}).set_index("path")
+    model = lookalike.run(renamed, tmp_path / "frame", label="dx", keep_columns="age", **quick)
+    other = lookalike.run(table, out=tmp_path / "file", **quick)
+    assert read_split(model.path / "split.csv") == read_split(other.path / "split.csv")
+    assert model.metrics["recall_at_1"] == other.metrics["recall_at_1"] == lookalike.evaluate(model)["recall_at_1"]
+    assert not [file for file in model.path.rglob("*") if file.is_file() and b"Confidential" in file.read_bytes()]
+
+    found = model.search(frame["path"][:2], 3).to_frame()
+    assert found["age"].tolist() == ["61"] * 6
+    scores = model.metrics.to_frame().set_index(["protocol", "system", "metric"])
+    own = scores.loc["against_each_other", "model", "recall_at_1"]
+    assert [own["value"], own["low"], own["high"]] == [
+        model.metrics["recall_at_1"],
+        *model.metrics["intervals"]["recall_at_1"],
+    ]
+    assert scores.loc["predict", "model", "auroc"]["value"] == model.metrics["auroc"]
+    answers = lookalike.predict(model, frame[:5]).to_frame()
+    pd.testing.assert_frame_equal(answers.drop(columns="path"), model.predict(frame["path"][:5]).to_frame())
+    assert len(model.index(frame)["added"]) == sum(
+        one.split != "train" for one in read_split(model.path / "split.csv").samples
+    )
+    with pytest.raises(LookalikeError, match="Give it again"):
+        lookalike.run(out=model.path, resume=True)
+
+
+def test_a_missing_value_leaves_whole_numbers_whole(frame, tmp_path):
+    grades = pd.DataFrame({"path": frame["path"], "label": np.r_[np.nan, np.arange(len(frame) - 1) % 2]})
+    facts = lookalike.inspect(frame[["path"]], tmp_path / "page.html", join=grades)
+    assert facts["classes"] == {"0": 60, "1": 59}
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda frame, out: lookalike.train(frame, out, label="missing"),
+        lambda frame, out: lookalike.train(frame, out, label=frame["remark"]),
+        lambda frame, out: lookalike.run(frame.to_dict("records"), out),
+        lambda frame, out: lookalike.run(frame["remark"], out),
+        lambda frame, out: lookalike.inspect(frame[:0]),
+        lambda frame, out: lookalike.compare(frame.to_numpy(), out),
+    ],
+)
+def test_no_error_shows_a_row(frame, tmp_path, call):
+    with pytest.raises(LookalikeError) as refusal:
+        call(frame, tmp_path / "out")
+    assert "Confidential" not in str(refusal.value)
+
+
+def test_a_script_without_a_guard_compares_a_frame(table, quick, tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import lookalike, pandas\n"
+        f"result = lookalike.compare(pandas.read_csv({str(table)!r}), {str(tmp_path / 'out')!r}, methods='single',"
+        f" seeds=1, vary={{'loss': ['supcon', 'margin']}}, **{quick!r})\n"
+        f"result.to_frame().to_csv({str(tmp_path / 'rows.csv')!r})\n"
+    )
+    subprocess.run([sys.executable, tmp_path / "script.py"], check=True, cwd=table.parent)
+    rows = pd.read_csv(tmp_path / "rows.csv")
+    assert rows["name"].tolist() == ["untrained", "single loss=supcon", "single loss=margin"]
+    assert rows["recall_at_1"].between(0, 1).all()

@@ -1,0 +1,102 @@
+"""`serve DATA`: a gallery that fills while it is served."""
+
+import shutil
+import sys
+import threading
+import time
+
+import httpx
+import pytest
+from fastapi.testclient import TestClient
+from helpers import serving
+from playwright.sync_api import expect, sync_playwright
+
+from lookalike.commands.browse import Browsing
+from lookalike.models.encoder import Encoder
+from lookalike.planning.options import BrowseOptions
+from lookalike.server.app import create_app
+from lookalike.server.filling import Filling
+from lookalike.server.serving import open_service
+from lookalike.storage.cache import Cache
+
+
+@pytest.fixture
+def folder(pictures, tmp_path):
+    return shutil.copytree(pictures[0].parent, tmp_path / "data/scans").parent
+
+
+@pytest.fixture
+def browse(folder, tiny_dinov2, tmp_path):
+    options = BrowseOptions(backbone=str(tiny_dinov2), image_size="42x56", cache_dir=tmp_path / "cache")
+    return lambda hide_names=False: Browsing(folder, options, hide_names, "cpu")
+
+
+def test_a_search_works_midway_and_a_second_start_embeds_only_what_is_new(browse, folder, pictures, monkeypatch):
+    before, first = sorted(folder.rglob("*")), browse()
+    paused, go_on = threading.Event(), threading.Event()
+
+    def fill(watch):
+        def pausing(done, total):
+            watch(done, total)
+            if done > 32:
+                paused.set()
+                go_on.wait(60)
+
+        first.fill(pausing)
+
+    filling = Filling(first.run, fill, lambda: open_service(first.run.path))
+    client = TestClient(create_app(filling, None), base_url="http://127.0.0.1")
+    assert client.get("/api/progress").json()["is_filling"]
+    filling.start()
+    assert paused.wait(60)
+    found = client.post("/api/search?k=200", content=pictures[0].read_bytes()).json()
+    assert 0 < len(found["neighbours"]) < client.get("/api/progress").json()["total"] == len(pictures)
+    assert found["votes"] == [{"label": "scans", "share": 1}]
+    threading.Timer(0.1, go_on.set).start()
+    filling.stop()
+    stored = client.get("/api/info").json()["cases"]
+    assert 0 < stored < len(pictures)
+    assert sorted(folder.rglob("*")) == before
+
+    embedded, encode = [], Encoder.encode_images
+    monkeypatch.setattr(Encoder, "encode_images", lambda own, images: embedded.extend(images) or encode(own, images))
+    browse().fill(lambda done, total: None)
+    assert len(embedded) == len(pictures) - stored
+    (folder / "scans" / pictures[0].name).unlink()
+    browse().fill(lambda done, total: None)
+    assert client.get("/api/info").json()["cases"] == len(pictures) - 1
+
+
+def test_hidden_names_make_no_labels_of_folders_and_clearing_the_cache_deletes_the_gallery(browse, tmp_path):
+    browsing = browse(hide_names=True)
+    browsing.fill(lambda done, total: None)
+    path = browsing.run.path
+    assert open_service(path, hide_names=True).info(1).filters == {}
+    Cache(tmp_path / "cache").clear()
+    assert path.exists()
+    del browsing
+    Cache(tmp_path / "cache").clear()
+    assert not path.exists()
+
+
+def test_a_failure_before_the_first_cases_ends_the_server(command, folder):
+    command("serve", folder, "--port", 0, "--backbone", folder).refused(str(folder))
+
+
+def test_the_page_of_a_folder(folder, pictures, tiny_dinov2):
+    if not shutil.which("chromium"):
+        pytest.skip("Chromium is not installed")
+    arguments = ["serve", folder, "--port", "0", "--backbone", tiny_dinov2, "--image-size", "42x56"]
+    with serving([sys.executable, "-m", "lookalike", *arguments]) as address, sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        midway = {"indexed": 1200, "total": 5000, "is_filling": True, "has_failed": False}
+        page.route(lambda url: "/api/progress" in url, lambda route: route.fulfill(json=midway))
+        page.goto(address)
+        expect(page.locator("#filling")).to_contain_text("1,200 of 5,000", timeout=30_000)
+        while httpx.get(f"{address}api/progress", trust_env=False, timeout=30).json()["is_filling"]:
+            time.sleep(0.1)
+        page.unroute_all()
+        expect(page.locator("#vote")).to_contain_text("search 120 cases", timeout=30_000)
+        expect(page.locator("#filling")).to_be_hidden()
+        page.set_input_files("#file", pictures[0])
+        expect(page.locator("#neighbours button").first).to_contain_text(pictures[0].name, timeout=30_000)
