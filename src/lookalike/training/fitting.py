@@ -76,7 +76,9 @@ class Fitting:
 
     def _store_features(self) -> None:
         config, examples = self.plan.config, self.examples
-        self.features.store(plain_views(examples.train), "Features of the training images")
+        # With live views, only a schedule that clusters would read them more than once.
+        if not config.budget.live_views or config.schedule["name"] != "fixed":
+            self.features.store(plain_views(examples.train), "Features of the training images")
         self.features.store(plain_views(examples.val), "Features of the validation images")
         rows, rates = BalancedSampler(examples.train, examples.labels, config.batch).draw_rates()
         count = round((config.budget.extra_views or 0) * len(examples.train))

@@ -26,7 +26,7 @@ _FEWEST_ROUNDS, _MOST_ROUNDS, _STEPS_WORTH_A_ROUND = 12, 40, 10
 _ROUNDS_WITH_NOTHING_TO_STEER, _FEWEST_WITH_NOTHING_TO_STEER, _SHARE_WITH_NOTHING_TO_STEER = 8, 4, 0.02
 DEFAULT_STEPS_OF_A_CELL, _FEWEST_STEPS_OF_A_CELL, _SHARE_OF_A_CELL_FOR_STEPS = 500, 10, 0.5
 _SECONDS_TO_PROBE_AND_INDEX_ONE = 0.003
-_SECONDS_TO_SAVE, _SECONDS_FOR_A_REPORT, _REPORT_SECONDS_PER_QUERY, _SECONDS_TO_SCORE = 2, 15, 0.008, 0.2
+_SECONDS_TO_SAVE, _SECONDS_FOR_A_REPORT, _REPORT_SECONDS_PER_QUERY, _SECONDS_TO_SCORE = 2, 20, 0.008, 0.2
 
 
 @dataclass(frozen=True)
@@ -61,10 +61,13 @@ def choose_budget(
         live = 0 if caches_features else speeds.frozen
         step = batch * (speeds.training + (speeds.frozen if asked.live_views else live))
         validation = val * (speeds.trainable + live) + _SECONDS_TO_SCORE
-        finishing = min(train, IMAGES_FOR_APPEARANCE) * bool(request.embedding.appearance) + val * request.fall_back
+        stored = 0 if asked.live_views and request.schedule["name"] == "fixed" else train
+        whitened = min(train, IMAGES_FOR_APPEARANCE) * bool(request.embedding.appearance)
+        finishing = whitened * (speeds.trainable + (live if stored else speeds.frozen))
+        finishing += val * request.fall_back * (speeds.trainable + live)
         before, afterwards = _evaluation_seconds(request, data, probe, runtime, evaluates)
-        costs = Costs(step, validation, _SECONDS_TO_SAVE + finishing * (speeds.trainable + live) + afterwards)
-        fixed = costs.afterwards + uncached_share * (before + (train + val) * (speeds.frozen - live))
+        costs = Costs(step, validation, _SECONDS_TO_SAVE + finishing + afterwards)
+        fixed = costs.afterwards + uncached_share * (before + (stored + val) * (speeds.frozen - live))
         spare = min(_SHARE_FOR_EXTRA_VIEWS * total, (1 - _SHARE_FOR_STEPS) * total - seconds_spent - fixed)
         views = min(views, max(spare, 0) / speeds.frozen / train)
         if fixed + 2 * validation > total - seconds_spent:

@@ -18,6 +18,8 @@ class Effort:
     tuned_share: float = 0
     """Of the stages used. One is always tuned."""
     live_views: bool = False
+    epochs: int = 8
+    """That the time must allow. With fewer, more steps of a smaller effort validate better."""
 
     def as_asked(self, request: Config) -> "Effort":
         return self if request.budget.live_views is None else replace(self, live_views=request.budget.live_views)
@@ -25,13 +27,19 @@ class Effort:
 
 UNTIMED_ON_A_CPU, UNTIMED_ON_A_GPU = Effort(144), Effort(224)
 # From the richest. Tuning two fifths leaves the features frozen that the appearance subspace reads.
-_DEEP = (Effort(224, 1, True), *(Effort(side, 0.4, True) for side in (224, 168, 144, 128)), Effort(144, 0.25))
+_DEEP = (
+    Effort(224, 1, True, 40),
+    Effort(224, 0.4, True, 20),
+    Effort(168, 0.4, True, 14),
+    Effort(144, 0.4, True),
+    Effort(144, 0.25),
+)
 _SHALLOW = tuple(map(Effort, (144, 128, 112, 84)))
 _SHALLOW_ON_A_GPU = (Effort(224), Effort(168), *_SHALLOW)
 # On new classes pixels bring more than steps do, and tuning costs more than it brings.
 _FOR_UNSEEN_CLASSES = tuple(map(Effort, (224, 196, 168, 144, 112, 84)))
 _SHARE_FOR_PASSES, _SHARE_FOR_PASSES_ON_UNSEEN_CLASSES = 0.4, 0.7
-_FEWEST_DEEP_EPOCHS, _FEWEST_DEEP_STEPS, _LONGER_FOR_THE_WHOLE_BACKBONE = 6, 250, 5
+_FEWEST_STEPS_OF_AN_EPOCH = 30
 _PASSES_OF_A_STEP = 3.3
 # The untrained baseline passes the test and validation splits, and part of the training split.
 _SHARE_IN_TRAINING, _SHARE_IN_THE_BASELINE = 0.7, 0.4
@@ -56,7 +64,7 @@ def choose_effort(request: Config, operations: Operations, images: int, runtime:
     grows = grows and not unseen and request.backbone.pretrained and request.recipe == "default"
     shallow = _SHALLOW if runtime.device.type == "cpu" else _SHALLOW_ON_A_GPU
     efforts = _FOR_UNSEEN_CLASSES if unseen else (*(_DEEP if grows else ()), *shallow)
-    wanted = max(_FEWEST_DEEP_EPOCHS * _SHARE_IN_TRAINING * images, _FEWEST_DEEP_STEPS * request.batch.size)
+    wanted = max(_SHARE_IN_TRAINING * images, _FEWEST_STEPS_OF_AN_EPOCH * request.batch.size)
 
     def fits(effort: Effort) -> bool:
         height, width = request.views.image_size or (effort.side, effort.side)
@@ -68,7 +76,7 @@ def choose_effort(request: Config, operations: Operations, images: int, runtime:
         if effort not in _DEEP:
             return passes <= budget * (_SHARE_FOR_PASSES_ON_UNSEEN_CLASSES if unseen else _SHARE_FOR_PASSES)
         share = request.backbone.token_share if cut and operations.drops_patches else 1
-        draws = wanted * (2 if request.budget.refit else 1) * (1 if count else _LONGER_FOR_THE_WHOLE_BACKBONE)
+        draws = wanted * effort.epochs * (2 if request.budget.refit else 1)
         training = draws * (_PASSES_OF_A_STEP * share * tuned + frozen * effort.as_asked(request).live_views)
         return passes <= budget * _SHARE_FOR_PASSES and passes + training <= budget
 
