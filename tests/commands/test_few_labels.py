@@ -43,7 +43,8 @@ def test_a_folder_without_labels_gives_a_whole_run(command, pictures, quick_flag
     assert "nothing is trained" in outcome.err
     model = lookalike.load(run)
     assert model.subspace_names == ["content", "appearance"]
-    assert len(rows := model.search(pictures[0], 200)) == len(pictures)
+    rows = model.search(pictures[0], 200)
+    assert len(rows) == len(pictures)
     assert (rows[0]["path"], rows[0]["vote"]) == (str(pictures[0]), None)
     why = model.explain(pictures[0], rows[1]["path"])
     assert why.map_a.sum() + why.whole_a == pytest.approx(rows[1]["similarity"], abs=1e-4)
