@@ -72,7 +72,7 @@ def score_rows(
     def embedded(one: Encoder, rows: np.ndarray) -> Embedded:
         return Embedded(one.encode_rows(images, rows, cache).vectors, labels[rows], groups[rows])
 
-    queries, training = Paired(embedded(encoder, rows), untrained and embedded(untrained, rows)), None
+    queries, training = Paired(embedded(encoder, rows), embedded(untrained, rows) if untrained else None), None
     if untrained and split != "other" and not config.data.unseen_classes:
         train, some = dataset.rows("train"), _baseline_gallery(config, dataset)
         training = TrainingGallery(embedded(encoder, train), embedded(untrained, some), np.isin(train, some))

@@ -26,7 +26,7 @@ def inherited_settings(overrides: Table) -> Table:
         settings = merge(settings, {"backbone": model.backbone.model_dump(include={"stage", "neck"})})
     if model.method == overrides["method"] != UNTRAINED:
         looks, sizes = model.appearance, layout["sizes"]
-        embedding = {"dim": sum(sizes) + (looks.dim if looks else 0), "subspaces": len(sizes)}
+        embedding: Table = {"dim": sum(sizes) + (looks.dim if looks else 0), "subspaces": len(sizes)}
         embedding["appearance"] = looks.share if looks else 0
         backbone = {"class_token": model.backbone.class_token}
         settings = merge(settings, {"head": model.head, "embedding": embedding, "backbone": backbone})

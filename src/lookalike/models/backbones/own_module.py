@@ -35,7 +35,8 @@ class OwnModule(BackboneFamily):
         self, architecture: Architecture, size: tuple[int, int], weights: Path | None, own_pooling: bool
     ) -> Stages:
         module = _instance(architecture.arguments["class"]).eval()
-        values, channels = torch.zeros(1, 3, *size, device="cpu"), []
+        values = torch.zeros(1, 3, *size, device="cpu")
+        channels: list[int] = []
         stages: list[nn.Sequential] = []
         for layer in module if type(module) is nn.Sequential else [module]:
             if stages and not any(True for _ in layer.parameters()):

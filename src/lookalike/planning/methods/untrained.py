@@ -14,5 +14,5 @@ METHOD = Method(
         "hardware": {"precision": "float32"},
     },
     default=single.METHOD.default,
-    paper={"views": single.METHOD.paper["views"]},
+    paper={},
 )
