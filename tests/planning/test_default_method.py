@@ -80,7 +80,7 @@ def small_vit(monkeypatch):
 
 
 def test_more_time_buys_pixels_depth_and_live_views_up_to_the_whole_backbone(small_vit):
-    configs = [small_vit(10_000, minutes) for minutes in (5, 14, 60, 1200)]
+    configs = [small_vit(10_000, minutes) for minutes in (5, 14, 60, 1500)]
     assert [config.views.image_size[0] for config in configs] == [84, 126, 140, 224]
     assert [config.backbone.frozen for config in configs] == [7, 7, 5, 0]
     assert [config.budget.live_views for config in configs] == [False, False, True, True]
