@@ -66,9 +66,9 @@ class Browsing:
         plan = resolve_model(request, DataSummary(len(self._dataset), 0, 0, [], np.array(sizes)), runtime)
         encoder = Encoder(plan.build().to(runtime.device))
 
-        def frozen_features(batch: list[Picture]) -> Tensor:
+        def frozen_features(batch: list[Picture]) -> tuple[Tensor, None]:
             watch(0, len(self._dataset))
-            return encoder.frozen_features([picture.reduced for picture in batch])
+            return encoder.frozen_features([picture.reduced for picture in batch]), None
 
         fit_whitening(encoder.network, plan.config, map(frozen_features, pictures(encoder.views)), runtime)
         begin_gallery_run(self.run, encoder.network, plan.config, None, overwrite=True)

@@ -5,7 +5,7 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from lookalike.models.whitening import whitening_of
+from lookalike.models.whitening import whitening_against
 from lookalike.settings import Settings
 
 
@@ -37,11 +37,11 @@ class Appearance(nn.Module):
         with torch.autocast(positions.device.type, enabled=False):
             return _weights(positions, attention) * (positions.float() - self.mean) @ self.whitening
 
-    def fit(self, features: np.ndarray) -> None:
+    def fit(self, features: np.ndarray, noise: np.ndarray | None = None) -> None:
         """To the training images' `pooled` features (N, C). Dimensions beyond their rank stay zero."""
         count = min(self.settings.dim, features.shape[1], max(1, len(features) - 1))
         self.mean[:] = torch.from_numpy(features.mean(axis=0))
-        self.whitening[:, :count] = torch.from_numpy(whitening_of(features)[:, :count])
+        self.whitening[:, :count] = torch.from_numpy(whitening_against(features, noise)[:, :count])
 
 
 def pooled(positions: Tensor, attention: Tensor | None) -> Tensor:

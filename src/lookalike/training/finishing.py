@@ -1,9 +1,6 @@
 """What follows the last step: the choice of the network, its whitening, and with folds its metrics and predictor."""
 
-from collections.abc import Iterator
-
 import numpy as np
-from torch import Tensor
 
 from lookalike.data.cache.images import ImageCache
 from lookalike.data.dataset import Dataset
@@ -17,7 +14,9 @@ from lookalike.storage.cache import Cache
 from lookalike.training.fallback import Fallback
 from lookalike.training.fitting import Fitting
 from lookalike.training.history import Round
-from lookalike.training.label_free import fit_whitening
+from lookalike.training.label_free import Batches, fit_whitening
+
+_PAIRS_OF_VIEWS = 1000
 
 
 def finish(
@@ -55,15 +54,21 @@ def _unlabelled_images(fitting: Fitting, cache: Cache) -> ImageCache | None:
     return images if chosen.samples else None
 
 
-def _frozen_features(fitting: Fitting, network: Network, others: ImageCache | None, cache: Cache) -> Iterator[Tensor]:
-    rows = np.sort(np.random.default_rng(0).permutation(fitting.examples.train)[:IMAGES_FOR_APPEARANCE])
-    features, encoder = fitting.features, Encoder(network)
-    # Cached, since the gallery needs the same.
-    if not fitting.plan.config.trains:
-        features = encoder.cached_features(features.images, rows, cache)
+def _frozen_features(fitting: Fitting, network: Network, others: ImageCache | None, cache: Cache) -> Batches:
+    config, features, rng = fitting.plan.config, fitting.features, np.random.default_rng(0)
+    rows, encoder = rng.permutation(fitting.examples.train)[:IMAGES_FOR_APPEARANCE], Encoder(network)
+    if not config.trains:
+        features = encoder.cached_features(features.images, rows, cache)  # The gallery needs the same.
     elif network.frozen.fingerprint() != features.fingerprint:
         features = FeatureCache(features.images, network.frozen, fitting.runtime, cache)
-    yield from features.batches(rows)
+    sets = [(features, rows)]
     if others:
-        rows = np.arange(len(others.digests))
-        yield from encoder.cached_features(others, rows, cache).batches(rows)
+        more = rng.permutation(len(others.digests))
+        sets.append((encoder.cached_features(others, more, cache), more))
+    pairs_left = _PAIRS_OF_VIEWS if not config.trains and config.budget.extra_views != 0 else 0
+    for own, chosen in sets:
+        own.draw_augmented(None, live=True)
+        for start in range(0, len(chosen), own.batch_size):
+            batch = chosen[start : start + own.batch_size]
+            yield own.evaluation(batch), own.training(batch, rng) if pairs_left > 0 else None
+            pairs_left -= len(batch)

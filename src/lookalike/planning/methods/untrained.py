@@ -10,7 +10,8 @@ METHOD = Method(
     | {
         "head": {"name": "average", "bias": False},
         "backbone": {"stage": 0, "neck": 0, "token_share": 1},
-        "embedding": {"dim": 384, "appearance": 0.4},
+        "embedding": {"dim": 384, "appearance": 0.65},
+        "views": {"colour_jitter": 0.1},
         "hardware": {"precision": "float32"},
     },
     default=single.METHOD.default,
