@@ -83,16 +83,14 @@ class Network(nn.Module):
             return self.trainable(frozen_features)
         return self.pool(*self.features(frozen_features))
 
-    def features(
-        self, frozen_features: Tensor, tuned_layers: int | None = None, patches: Tensor | None = None
-    ) -> tuple[FeatureMap, Tensor]:
+    def features(self, frozen_features: Tensor, tuned_layers: int | None = None) -> tuple[FeatureMap, Tensor]:
         """The map that the head pools, and middle features (B, N, C) on its grid, which keep what training discards.
 
         Those are the frozen features after `tuned_layers` more, by default the appearance's. With neither, the map.
         """
         if tuned_layers is None:
             tuned_layers = self.appearance.settings.tuned_layers if self.appearance else 0
-        last, middle = self.trainable.tapped_features(frozen_features, tuned_layers, patches)
+        last, middle = self.trainable.tapped_features(frozen_features, tuned_layers)
         if self.frozen.is_empty and not tuned_layers:
             return last, last.positions
         if middle.ndim == 3:
@@ -100,18 +98,6 @@ class Network(nn.Module):
         if self.has_channels_last:
             middle = middle.permute(0, 3, 1, 2)
         return last, adaptive_avg_pool2d(middle.float(), last.shape).flatten(2).transpose(1, 2)
-
-    def early_features(self, frozen_features: Tensor, patches: Tensor | None = None) -> tuple[FeatureMap, Tensor]:
-        """As `features`, with those that still tell of their own place: the frozen ones, or else the first half's."""
-        is_tuned_whole = self.frozen.is_empty and self.is_divisible
-        return self.features(
-            frozen_features, is_tuned_whole * (1 + (self.description.backbone.stage or 0) // 2), patches
-        )
-
-    @torch.no_grad()
-    def early_channels(self) -> int:
-        pixels = torch.zeros(1, self.views.height, self.views.width, 3, dtype=torch.uint8, device=self.device)
-        return self.early_features(self.frozen(pixels))[1].shape[2]
 
     def pool(self, last: FeatureMap, middle: Tensor) -> Output:
         trained = self.trainable.pool(last)

@@ -28,8 +28,6 @@ class Output:
     attention: Tensor | None
     middle_mean: Tensor | None = None
     """(B, C): the plain mean of the features that an appearance subspace reads."""
-    under_attention: Tensor | None = None
-    """(B, C): the mean of early features under the attention, for an objective that asks for it."""
 
     @classmethod
     def of(cls, raw: Tensor, sizes: list[int], feature: Tensor, attention: Tensor | None) -> "Output":
@@ -79,11 +77,11 @@ class TrainableStages(nn.Module):
     def features(self, inputs: Tensor, patches: Tensor | None = None) -> FeatureMap:
         return _side_by_side([branch(inputs, patches) for branch in self.branches])
 
-    def tapped_features(self, inputs: Tensor, layers: int, patches: Tensor | None = None) -> tuple[FeatureMap, Tensor]:
+    def tapped_features(self, inputs: Tensor, layers: int) -> tuple[FeatureMap, Tensor]:
         """Also returns the first branch's output after that many layers."""
         first: Branch = self.branches[0]  # type: ignore[assignment]
         middle, others = first.layers[:layers](inputs), list(self.branches)[1:]
-        return _side_by_side([first(middle, patches, layers), *(branch(inputs, patches) for branch in others)]), middle
+        return _side_by_side([first(middle, start=layers), *(branch(inputs) for branch in others)]), middle
 
     def forward(self, inputs: Tensor, patches: Tensor | None = None) -> Output:
         return self.pool(self.features(inputs, patches))

@@ -22,8 +22,6 @@ class Setting:
     batch: BatchSettings
     grows: bool = False
     """Whether subspaces will be added and change their size."""
-    early_channels: int = 0
-    """The width of `Output.under_attention`."""
 
 
 @dataclass(frozen=True)
@@ -53,8 +51,6 @@ class Objective(nn.Module):
 
     needs_every_subspace = False
     """True if it cannot work with a schedule that trains one subspace at a time."""
-    _anchors = False
-    """True if its batches must have `Output.under_attention`."""
 
     def __init__(self, options: Any, setting: Setting) -> None:
         super().__init__()

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
-from torch.nn.functional import batch_norm, cross_entropy, normalize
+from torch.nn.functional import cross_entropy, normalize
 
 from lookalike.objectives.base import OBJECTIVES, Batch, Setting
 from lookalike.objectives.metric import MetricObjective
@@ -20,11 +20,6 @@ class ProxyObjective(MetricObjective):
         """How far the finished model stretches an embedding along the proxies of its likely classes."""
         sharpness: PositiveFloat = 20.0
         """The scale of the cosines when emphasis judges how likely a class is."""
-        anchor: float = Field(0.0, ge=0)
-        """The weight of a linear classifier on early features under the attention.
-
-        Tuned blocks can move the evidence to any position, and the attention would follow it off the finding.
-        """
 
     needs_every_subspace = True
 
@@ -32,16 +27,10 @@ class ProxyObjective(MetricObjective):
         super().__init__(options, setting)
         dim = sum(setting.rest.sizes)
         self.proxies = nn.Parameter(torch.randn(setting.class_count, dim) / dim**0.5)
-        self._anchors = options.anchor > 0
-        self.probe = nn.Linear(setting.early_channels, setting.class_count) if self._anchors else None
 
     def forward(self, batch: Batch) -> Tensor:
         logits = self.options.scale * normalize(batch.output.raw) @ normalize(self.proxies).T
-        loss = super().forward(batch) + self.options.weight * cross_entropy(logits, batch.labels)
-        if self.probe and (early := batch.output.under_attention) is not None:
-            standardised = batch_norm(early, None, None, training=True)
-            loss = loss + self.options.anchor * cross_entropy(self.probe(standardised), batch.labels)
-        return loss
+        return super().forward(batch) + self.options.weight * cross_entropy(logits, batch.labels)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         rate = self.options.loss_rate

@@ -69,9 +69,7 @@ class Fitting:
     def _build(self, description: Description) -> tuple[Network, Objective]:
         config = self.plan.config
         network = build_network(description, self.source.weights, config.seed).to(self.runtime.device)
-        setting = Setting(
-            network.trainable, len(description.classes), config.batch, description.grows, network.early_channels()
-        )
+        setting = Setting(network.trainable, len(description.classes), config.batch, description.grows)
         with seeded(config.seed, "objective"):
             objective = OBJECTIVES[config.objective["name"]](OBJECTIVES.options(config.objective), setting)
         return network, objective.to(self.runtime.device)

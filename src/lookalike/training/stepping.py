@@ -1,32 +1,25 @@
 """One step of metric learning. Nothing in it waits for a GPU."""
 
-from collections.abc import Callable
-from dataclasses import replace
-
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lookalike.models.appearance import pooled
 from lookalike.models.feature_cache import FeatureCache
-from lookalike.models.feature_map import FeatureMap
-from lookalike.models.network import Network
 from lookalike.models.randomness import reseed_torch
 from lookalike.models.trainable_stages import Output, TrainableStages
 from lookalike.objectives import Batch, Objective
 from lookalike.schedules import Lesson
 
-_EarlyFeatures = Callable[[Tensor, Tensor | None], tuple[FeatureMap, Tensor]]
-
 
 class Stepper:
-    def __init__(self, network: Network, objective: Objective, features: FeatureCache, labels: np.ndarray) -> None:
-        trainable = network.trainable
+    def __init__(
+        self, trainable: TrainableStages, objective: Objective, features: FeatureCache, labels: np.ndarray
+    ) -> None:
         self._trainable, self._objective, self._features, self._labels = trainable, objective, features, labels
         self._process_group = features.process_group
         # A static graph may leave parameters unused, as a cut backbone does, and needs no search for them at each step.
-        self._shared: nn.Module = _Tensors(trainable, network.early_features if objective._anchors else None)
+        self._shared: nn.Module = _Tensors(trainable)
         if self._process_group.connected:
             self._shared = DistributedDataParallel(self._shared, static_graph=True)
 
@@ -58,28 +51,17 @@ class Stepper:
         with runtime.autocast():
             own = network(inputs, None if patches is None else patches[shard])
         reseed_torch(seed)
-        raw, feature, *more = (process_group.all_gather(part, len(rows)) for part in own)
-        attention, under_attention, *_ = *more, None, None
-        return replace(Output.of(raw, self._trainable.sizes, feature, attention), under_attention=under_attention)
+        raw, feature, *attention = (process_group.all_gather(part, len(rows)) for part in own)
+        return Output.of(raw, self._trainable.sizes, feature, attention[0] if attention else None)
 
 
 class _Tensors(nn.Module):
     """DDP does not look inside a dataclass, and would silently leave the first step's gradients unshared."""
 
-    def __init__(self, trainable: TrainableStages, early_features: _EarlyFeatures | None = None) -> None:
+    def __init__(self, trainable: TrainableStages) -> None:
         super().__init__()
-        self.trainable, self._early_features = trainable, early_features
+        self.trainable = trainable
 
     def forward(self, inputs: Tensor, patches: Tensor | None) -> list[Tensor]:
-        last, early = (
-            self._early_features(inputs, patches)
-            if self._early_features
-            else (self.trainable.features(inputs, patches), None)
-        )
-        output = self.trainable.pool(last)
-        if output.attention is None:
-            return [output.raw, output.feature]
-        if early is None:
-            return [output.raw, output.feature, output.attention]
-        seen = output.attention if last.kept is None else output.attention * last.kept.unflatten(1, (1, *last.shape))
-        return [output.raw, output.feature, output.attention, pooled(early.detach(), seen)]
+        output = self.trainable(inputs, patches)
+        return [part for part in (output.raw, output.feature, output.attention) if part is not None]

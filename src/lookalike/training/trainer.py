@@ -49,7 +49,7 @@ class Trainer(Loop):
         )
         with seeded(self.seed, "schedule"):
             self.schedule = SCHEDULES[config.schedule["name"]](SCHEDULES.options(config.schedule), course)
-        self.stepper = Stepper(network, objective, features, examples.labels)
+        self.stepper = Stepper(trainable, objective, features, examples.labels)
         self._encoder = Encoder(network, features.runtime.precision)
 
     def restore_best(self) -> None:
