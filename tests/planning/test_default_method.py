@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import network_for, planned, summary
+from PIL import Image
 
 import lookalike
 from lookalike.models.backbones import dinov2
@@ -180,3 +181,17 @@ def test_a_slow_validation_gets_fewer_rounds(method, validation_seconds, rounds,
     settings |= {"method": method, "budget": {"minutes": 17, "live_views": False}}
     config = planned(settings, summary(train=7000, val=1000)).config
     assert config.budget.rounds == rounds
+
+
+def test_the_gate_settles_while_the_blocks_go_on_learning(table, quick, pictures, tmp_path):
+    def trained(steps):
+        settings = {"head.settles_after": 3, "optimiser.course": "constant", "optimiser.warm_up": 0, "budget.rounds": 1}
+        settings |= {"fall_back": False, "budget.extra_views": 0}
+        lookalike.train(table, tmp_path / str(steps), settings=settings, **quick | {"steps": steps})
+        encoder = Encoder(load_network(tmp_path / f"{steps}/model"))
+        return encoder.output(encoder.frozen_features([Image.open(pictures[0]).convert("RGB")]))
+
+    early, settled, later = map(trained, (1, 3, 9))
+    torch.testing.assert_close(later.attention, settled.attention)
+    assert not torch.allclose(early.attention, settled.attention)
+    assert not torch.allclose(later.raw, settled.raw, atol=1e-3)

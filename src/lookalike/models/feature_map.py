@@ -15,6 +15,8 @@ class FeatureMap:
     """(B, N), false where a position was dropped."""
     whole: Tensor | None = None
     """(B, C), a transformer's class token."""
+    _frozen: Tensor | None = None
+    """(B, N, C'), the frozen features of the same positions, for a head that reads them."""
 
     @property
     def grid(self) -> Tensor:

@@ -57,6 +57,8 @@ class Network(nn.Module):
             for index in range(settings.copies)
         ]
         head = _build_head(description, (settings.neck or channels) * settings.copies)
+        if stages.tokens and cut:
+            head._offer_frozen(channels)
         emphasis = Emphasis(len(description.classes), sum(head.sizes)) if description.emphasises else None
         self.trainable = TrainableStages(branches, head, channels if settings.class_token else 0, emphasis)
         self.appearance = Appearance(description.appearance) if description.appearance else None

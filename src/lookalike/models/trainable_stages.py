@@ -1,7 +1,7 @@
 """The trainable stages of a network, with its head: from the frozen stages' output to unit subspaces."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -75,13 +75,17 @@ class TrainableStages(nn.Module):
         return first.choose_patches(images, next(self.parameters()).device)
 
     def features(self, inputs: Tensor, patches: Tensor | None = None) -> FeatureMap:
-        return _side_by_side([branch(inputs, patches) for branch in self.branches])
+        return self._with_frozen(_side_by_side([branch(inputs, patches) for branch in self.branches]), inputs)
 
     def tapped_features(self, inputs: Tensor, layers: int) -> tuple[FeatureMap, Tensor]:
         """Also returns the first branch's output after that many layers."""
         first: Branch = self.branches[0]  # type: ignore[assignment]
         middle, others = first.layers[:layers](inputs), list(self.branches)[1:]
-        return _side_by_side([first(middle, start=layers), *(branch(inputs) for branch in others)]), middle
+        last = _side_by_side([first(middle, start=layers), *(branch(inputs) for branch in others)])
+        return self._with_frozen(last, inputs), middle
+
+    def _with_frozen(self, last: FeatureMap, inputs: Tensor) -> FeatureMap:
+        return replace(last, _frozen=inputs[:, -last.positions.shape[1] :]) if self.head._reads_frozen else last
 
     def forward(self, inputs: Tensor, patches: Tensor | None = None) -> Output:
         return self.pool(self.features(inputs, patches))

@@ -143,7 +143,7 @@ class Loop:
         first_step, device = self.steps_done - current.done, next(self.model.parameters()).device
         total = torch.tensor(float(current.total_loss), device=device)
         while current.done < current.steps and not paused:
-            set_learning_rates(self.optimiser, self.rates, self._progress(index, current))
+            set_learning_rates(self.optimiser, self.rates, self._progress(index, current), first_step + current.done)
             with seeded(self.seed, self.step_purpose, first_step + current.done) as rng:
                 self.optimiser.zero_grad()
                 total += self._step(first_step + current.done, rng)

@@ -67,11 +67,17 @@ def restore_strides(optimiser: torch.optim.Optimizer) -> None:
                 state[key] = torch.empty_like(parameter).copy_(value)
 
 
-def set_learning_rates(optimiser: torch.optim.Optimizer, settings: OptimiserSettings, progress: float) -> None:
+def set_learning_rates(
+    optimiser: torch.optim.Optimizer, settings: OptimiserSettings, progress: float, step: int = 0
+) -> None:
+    """A group with `steps` goes through the whole course within that many, and then stays as it is."""
+    for group in optimiser.param_groups:
+        own = max(progress, (step + 0.5) / group["steps"]) if "steps" in group else progress
+        group["lr"] = group["initial_lr"] * _factor(settings, own) if own <= 1 or "steps" not in group else 0.0
+
+
+def _factor(settings: OptimiserSettings, progress: float) -> float:
     factor = min(1, progress / settings.warm_up) if settings.warm_up else 1
     if settings.course == "cosine":
         factor *= (1 + math.cos(math.pi * progress)) / 2
-    if progress >= settings.drop_at:
-        factor *= settings.drop_factor
-    for group in optimiser.param_groups:
-        group["lr"] = group["initial_lr"] * factor
+    return factor * settings.drop_factor if progress >= settings.drop_at else factor

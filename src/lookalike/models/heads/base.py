@@ -29,6 +29,7 @@ class Head(nn.Module):
     """True if the subspaces share weights, so that each must have ⌊D / K⌋ dimensions."""
     owns_branches = False
     """True if each subspace has its own copy of the tuned stages, whose channels then arrive side by side."""
+    _reads_frozen = False
 
     def __init__(self, channels: int, sizes: list[int], options: Any) -> None:
         super().__init__()
@@ -52,6 +53,9 @@ class Head(nn.Module):
                 "This head cannot be split, since its subspaces share their last layer. "
                 "Use the average, gate or query head, or another schedule."
             )
+
+    def _offer_frozen(self, channels: int) -> None:
+        """Called once, if a transformer's frozen features lie on the same grid."""
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         """Optimiser groups for any parameters that need a rate or a decay of their own."""

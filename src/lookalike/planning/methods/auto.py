@@ -11,8 +11,12 @@ METHOD = Method(
         "objective": {"name": "proxy", "loss": DEFAULT_LOSS, "emphasis": 1},
         "schedule": {"name": "fixed"},
     },
-    default={"head": adsl.METHOD.default["head"], "embedding": {"appearance": 0.25}},
+    default={"head": adsl.METHOD.default["head"] | {"settles_after": 200}, "embedding": {"appearance": 0.25}},
     # Proxies of the training classes say nothing about new ones.
-    unseen={"objective": {"name": "metric", "loss": DEFAULT_LOSS}, "embedding": {"appearance": 0.1}},
+    unseen={
+        "head": {"settles_after": 0},
+        "objective": {"name": "metric", "loss": DEFAULT_LOSS},
+        "embedding": {"appearance": 0.1},
+    },
     paper=single.METHOD.paper,
 )
