@@ -115,10 +115,18 @@ class FeatureCache:
             )
             return None
 
+        exact = None
+        if ranks.any_rank(missing > 0) and self.runtime.precision != "float32" and not views[:, 1].any():
+            # The gallery needs these in float32, so they are computed so once, and rounded.
+            exact = FeatureCache(self.images, self._frozen, self.runtime.exact(), self._cache, ranks)
+            exact.store(views, title)
+
         def make(places: np.ndarray) -> Iterator[tuple[bytes, str]]:
             for start in range(0, len(places), self.batch_size):
                 batch = views[places[start : start + self.batch_size]].tolist()
-                for (row, _), record in zip(batch, self._fresh(batch).cpu().view(torch.uint8).numpy(), strict=True):
+                rows = np.array([row for row, _ in batch])
+                fresh = self._as_stored(exact.evaluation(rows)).flatten(1) if exact else self._fresh(batch)
+                for row, record in zip(rows, fresh.cpu().view(torch.uint8).numpy(), strict=True):
                     yield record.tobytes(), self.images.digests[row]
                 advance(len(batch))
 

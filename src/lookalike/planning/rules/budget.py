@@ -10,11 +10,13 @@ from lookalike.models.devices import Runtime
 from lookalike.models.network import Description, Network
 from lookalike.planning.config import BudgetSettings, Config
 from lookalike.planning.data_summary import DataSummary
-from lookalike.planning.speed import measure_speeds
+from lookalike.planning.speed import Speeds, measure_speeds
 from lookalike.settings import updated
 
 IMAGES_FOR_APPEARANCE = 2000
 _SHARE_FOR_EXTRA_VIEWS, _SHARE_FOR_STEPS = 0.18, 0.52
+# With none, a model soon knows its rare classes' images by heart.
+_LEAST_SHARE_FOR_EXTRA_VIEWS = 0.05
 # The usual share is of the whole run, and leaves room for clustering. The largest is of the training alone.
 _USUAL_SHARE_FOR_VALIDATION, _LARGEST_SHARE_FOR_VALIDATION = 0.06, 0.4
 # Coarse, so that noise in the measured speed seldom changes the choice.
@@ -67,11 +69,13 @@ def choose_budget(
         whitened = min(train, IMAGES_FOR_APPEARANCE) * bool(request.embedding.appearance)
         finishing = whitened * (speeds.trainable + (live if stored else speeds.frozen))
         finishing += val * request.fall_back * (speeds.trainable + live)
-        before, afterwards = _evaluation_seconds(request, data, probe, runtime, evaluates)
+        exact = speeds if runtime == runtime.exact() else measure_speeds(probe, runtime.exact())
+        before, afterwards = _evaluation_seconds(request, data, probe, runtime, exact, evaluates)
+        passed = (data.images if evaluates else stored + data.val) * caches_features
         costs = Costs(step, validation, _SECONDS_TO_SAVE + finishing + afterwards)
-        fixed = costs.afterwards + uncached_share * (before + (stored + val) * (speeds.frozen - live))
+        fixed = costs.afterwards + uncached_share * (before + passed * exact.frozen)
         spare = min(_SHARE_FOR_EXTRA_VIEWS * total, (1 - _SHARE_FOR_STEPS) * total - seconds_spent - fixed)
-        views = min(views, max(spare, 0) / speeds.frozen / train)
+        views = min(views, max(spare, _LEAST_SHARE_FOR_EXTRA_VIEWS * total) / speeds.frozen / train)
         if fixed + 2 * validation > total - seconds_spent:
             views = 0
             warnings.append(
@@ -137,21 +141,21 @@ def _usual_rounds(request: Config, steps: int, train: int, val: int) -> int:
 
 
 def _evaluation_seconds(
-    request: Config, data: DataSummary, network: Network, runtime: Runtime, evaluates: bool
+    request: Config, data: DataSummary, network: Network, runtime: Runtime, speeds: Speeds, evaluates: bool
 ) -> tuple[float, float]:
-    """What can be done before the training, if the cache is cold; and what needs the trained model."""
+    """What the baseline takes before the training, if the cache is cold; and what needs the trained model."""
     if not (evaluates or request.fall_back):
         return 0, 0
     own = network.description
-    speeds = measure_speeds(network, runtime.exact())
     untrained = measure_speeds(build_untrained(Source(own.architecture, None), own.backbone, own.views), runtime)
     before = request.fall_back * data.val * untrained.trainable
     if not evaluates:
         return before, 0
     gallery = 0 if request.data.unseen_classes else min(data.train, request.budget.baseline_gallery or data.train)
-    uncached = data.test + data.unlabelled if runtime.precision == "float32" else data.images
     report = _SECONDS_FOR_A_REPORT + _REPORT_SECONDS_PER_QUERY * data.test
     return (
-        before + uncached * speeds.frozen + (data.test + gallery) * untrained.trainable,
-        data.images * speeds.trainable + report + _SECONDS_TO_PROBE_AND_INDEX_ONE * (data.train + data.unlabelled),
+        before + (data.test + gallery) * untrained.trainable,
+        data.images * (speeds.trainable + speeds.frozen * network.frozen.is_empty)
+        + report
+        + _SECONDS_TO_PROBE_AND_INDEX_ONE * (data.train + data.unlabelled),
     )

@@ -59,8 +59,8 @@ class Operations:
 def choose_effort(request: Config, operations: Operations, images: int, runtime: Runtime, grows: bool) -> Effort:
     """The richest that leaves enough of the request's minutes for training."""
     affordable = 60 * (request.budget.minutes or 0) * usual_speed(runtime)
-    # The gallery's vectors take a pass in float32, which a training in bfloat16 cannot share.
-    exact_pass, is_shared = usual_speed(runtime) / usual_speed(runtime.exact()), runtime.precision == "float32"
+    # The plain views, and so the gallery's vectors, are computed in float32.
+    exact_pass = usual_speed(runtime) / usual_speed(runtime.exact())
     unseen, layers, used = request.data.unseen_classes, operations.by_layer, operations.used
     grows = grows and not unseen and request.backbone.pretrained and request.recipe == "default"
     shallow = _SHALLOW if runtime.device.type == "cpu" else _SHALLOW_ON_A_GPU
@@ -75,7 +75,7 @@ def choose_effort(request: Config, operations: Operations, images: int, runtime:
         cut = count + 1 if count else 0
         frozen, tuned = sum(layers[:cut]), sum(layers[cut : used + 1])
         baseline = _SHARE_IN_THE_BASELINE * sum(layers[cut:])
-        passes = images * (exact_pass * (frozen + tuned) + (0 if is_shared else frozen) + baseline)
+        passes = images * (exact_pass * (frozen + tuned) + baseline)
         if effort not in _DEEP:
             return passes <= budget * (
                 _SHARE_FOR_PASSES_ON_UNSEEN_CLASSES if unseen or not request.trains else _SHARE_FOR_PASSES
