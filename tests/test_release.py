@@ -17,7 +17,7 @@ import pytest
 from helpers import ROOT, serving, touch
 
 import lookalike
-from lookalike.models.backbones import sources
+from lookalike.models.backbones import hub as hub_files
 
 # Python reports its own sockets to the hook. Compiled libraries do not, but they obey the proxy variables.
 WATCHED = """
@@ -102,8 +102,8 @@ def test_fetched_weights_train_offline_and_keep_their_licence(table, quick, pict
     hub = shutil.copytree(quick["backbone"], tmp_path / "hub")
     (hub / "README.md").write_text("---\nlicense: cc-by-nc-4.0\n---\n")
     (hub / "preprocessor_config.json").write_text(json.dumps({"image_mean": [0.1, 0.2, 0.3]}))
-    monkeypatch.setattr(sources, "try_to_load_from_cache", lambda *arguments: None)
-    monkeypatch.setattr(sources, "hf_hub_download", lambda repository, name, **options: hub / name)
+    monkeypatch.setattr(hub_files, "try_to_load_from_cache", lambda *arguments: None)
+    monkeypatch.setattr(hub_files, "hf_hub_download", lambda repository, name, **options: hub / name)
     online = lookalike.train(table, tmp_path / "online", **quick | {"backbone": "maker/tiny"})
     assert "cc-by-nc-4.0" in command("fetch", "maker/tiny", "-o", tmp_path / "carried").out
     command("fetch", "maker/tiny", "-o", tmp_path / "carried").refused("--overwrite")

@@ -27,8 +27,8 @@ def watch(patch):
             steps.append([own.grad.cpu().clone() for own in parameters if own.grad is not None])
         return result
 
-    def held_rates(optimiser, settings, progress):
-        set_learning_rates(optimiser, settings, progress if seen.get("gradients") else 0)
+    def held_rates(optimiser, settings, progress, step):
+        set_learning_rates(optimiser, settings, progress if seen.get("gradients") else 0, step)
 
     def watched_restore(self):
         restore(self)

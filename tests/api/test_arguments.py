@@ -11,7 +11,7 @@ from docstring_parser import DocstringStyle, parse
 
 import lookalike
 from lookalike.api.segmentation import Segmentation
-from lookalike.planning.options import ColumnOptions, InspectOptions, SegmentOptions, TrainOptions
+from lookalike.planning.options import ColumnOptions, InspectOptions, SegmentOptions, SharedOptions, TrainOptions
 
 MEMBERS = {
     f"{owner.__name__}.{name}": member
@@ -26,7 +26,11 @@ FUNCTIONS = {name: thing for name, thing in PUBLIC.items() if inspect.isfunction
 OPTIONS = {
     "train": (TrainOptions, "data out settings"),
     "inspect": (InspectOptions, "data out"),
-    "Model.index": (ColumnOptions, "data keep_columns folder_labels prune dry_run cache_dir"),
+    "Model.index": (ColumnOptions, "data keep_columns folder_labels prune dry_run cache_dir out overwrite"),
+    "run": (TrainOptions, "data out on settings"),
+    "compare": (SharedOptions, "data out methods seeds vary variants baseline on settings plugins"),
+    "evaluate": (ColumnOptions, "run data on report hide_names device cache_dir"),
+    "predict": (ColumnOptions, "run data out level overwrite device cache_dir"),
     "Model.cluster": (ColumnOptions, "data k out overwrite"),
     "Segmentation.train": (SegmentOptions, "masks settings resume"),
     "Segmentation.compare": (SegmentOptions, "masks out sources classifiers on settings"),

@@ -5,7 +5,7 @@ import pytest
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 import lookalike
-from lookalike.models.backbones import sources
+from lookalike.models.backbones import hub as hub_files
 from lookalike.objectives.metric import MetricObjective
 from lookalike.storage.run_folder import locked
 from lookalike.training.checkpoint import read_checkpoint
@@ -68,8 +68,8 @@ def test_no_network(table, tmp_path, monkeypatch, command):
     def offline(*arguments, **options):
         raise LocalEntryNotFoundError("offline")
 
-    monkeypatch.setattr(sources, "try_to_load_from_cache", lambda *arguments: None)
-    monkeypatch.setattr(sources, "hf_hub_download", offline)
+    monkeypatch.setattr(hub_files, "try_to_load_from_cache", lambda *arguments: None)
+    monkeypatch.setattr(hub_files, "hf_hub_download", offline)
     command("run", table, "-o", tmp_path / "run").refused("Cannot download", "--no-pretrained")
 
 

@@ -179,7 +179,15 @@ def test_images_of_one_tone_are_named_with_the_remedy(tmp_path, command):
     assert (
         "one tone"
         in command(
-            "train", tmp_path / "own", "-o", tmp_path / "run", "--backbone", "test_resnet", "--no-pretrained"
+            "train",
+            tmp_path / "own",
+            "-o",
+            tmp_path / "run",
+            "--backbone",
+            "test_resnet",
+            "--no-pretrained",
+            "--steps",
+            1,
         ).err
     )
 

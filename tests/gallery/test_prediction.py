@@ -138,7 +138,7 @@ def test_a_gallery_image_leaves_out_its_own_group_under_any_name(finished_run, t
 def test_a_picture_of_a_search_never_replaces_an_image(finished_run, pictures, tmp_path, command):
     search = "search", finished_run, *pictures[:2], "-k", 3, "-o"
     assert command(*search, tmp_path / "a.png").code == 0
-    assert Image.open(tmp_path / "a.png").width == 4 * 165
+    assert Image.open(tmp_path / "a.png").width == 4 * 180
     command(*search, tmp_path / "a.png").refused("--overwrite")
     trained = [one.path for one in read_split(finished_run / "split.csv").samples if one.split == "train"]
     for image in (pictures[0], trained[-1]):

@@ -92,7 +92,7 @@ def test_more_time_buys_pixels_depth_and_live_views_up_to_the_whole_backbone(sma
     ("units", "precision", "frozen", "live"),
     [
         (["amx_bf16", "avx512_bf16"], "bfloat16", 5, True),
-        (["amx_bf16"], "float32", 7, False),
+        (["amx_bf16"], "float32", 6, False),
         ([], "float32", 7, False),
     ],
 )
@@ -139,6 +139,7 @@ def test_a_warm_cache_is_planned_as_one(table, tiny_dinov2, tmp_path, monkeypatc
         "minutes": 5,
         "frozen": 1,
         "method": "single",
+        "settings": {"budget.live_views": False},
     }
     warned = []
     for name in ("cold", "warm"):

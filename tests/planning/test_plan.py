@@ -13,7 +13,15 @@ from lookalike.planning.methods import METHODS
 from lookalike.settings import flatten
 
 # They stay open by meaning: no window, no limit in that unit, or the usual rate and decay.
-OPTIONAL = ("data.", "views.window", "budget.", "objective.miner", "objective.loss_rate", "head.query_decay")
+OPTIONAL = (
+    "start_from",
+    "data.",
+    "views.window",
+    "budget.",
+    "objective.miner",
+    "objective.loss_rate",
+    "head.query_decay",
+)
 
 
 @pytest.fixture

@@ -115,7 +115,7 @@ def test_refit_replays_the_splits_on_train_and_val_and_never_sees_test(
 def test_the_best_round_is_kept_and_not_the_last(table, quick, tmp_path, monkeypatch):
     scores, seen = iter([0.2, 0.9, 0.5, 0.1]), []
 
-    def scripted(subspaces, labels, groups, weightings):
+    def scripted(subspaces, labels, groups, weightings, counted):
         seen.append(subspaces[0])
         return dict.fromkeys(["recall_at_1", "balanced_recall_at_1", "nmi"], next(scores)), [1.0]
 

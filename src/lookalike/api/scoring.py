@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from lookalike.api.arguments import AnyPath, Data, data_path
+from lookalike.api.arguments import AnyPath, Data, data_path, options_from
 from lookalike.api.model import Model
 from lookalike.api.results import Comparison, Rows, Scores
 from lookalike.errors import LookalikeError
@@ -23,7 +23,13 @@ def evaluate(
     hide_names: bool = False,
     device: str | None = None,
     cache_dir: AnyPath | None = None,
-    **columns: Any,
+    label: str | None = None,
+    group: str | None = None,
+    split: str | None = None,
+    image_column: str | None = None,
+    images: AnyPath | None = None,
+    join: Data = None,
+    join_on: str | None = None,
 ) -> Scores:
     """Score a run on its test split, or on other data, as `lookalike evaluate` does.
 
@@ -35,14 +41,20 @@ def evaluate(
         hide_names: Keep names out of the run's pages, for good.
         device: `"cpu"`, `"cuda"` or `"mps"`; by default the best that is present.
         cache_dir: Where decoded images and features are kept.
-        **columns: How to read `data`: `label`, `group`, `split`, `image_column`, `images`, `join` and `join_on`.
+        label: As in `train`.
+        group: As in `train`.
+        split: As in `train`.
+        image_column: As in `train`.
+        images: As in `train`.
+        join: As in `train`.
+        join_on: As in `train`.
 
     Returns:
         What `--json` prints, as a dictionary with `to_frame()`.
     """
     from lookalike.commands.evaluate import evaluate
 
-    with data_path(data, options := ColumnOptions(**columns)) as source:
+    with data_path(data, options := options_from(ColumnOptions, locals())) as source:
         folder = RunFolder(_path_of(run))
         return Scores(evaluate(folder, source, options, on, Cache(cache_dir), device, report, hide_names))
 
@@ -56,7 +68,13 @@ def predict(
     overwrite: bool = False,
     device: str | None = None,
     cache_dir: AnyPath | None = None,
-    **columns: Any,
+    label: str | None = None,
+    group: str | None = None,
+    split: str | None = None,
+    image_column: str | None = None,
+    images: AnyPath | None = None,
+    join: Data = None,
+    join_on: str | None = None,
 ) -> Rows:
     """Answer for each image of a data set, as `lookalike predict` does. `Model.predict` takes images themselves.
 
@@ -68,14 +86,20 @@ def predict(
         overwrite: Replace an existing `out`.
         device: `"cpu"`, `"cuda"` or `"mps"`; by default the best that is present.
         cache_dir: Where decoded images and features are kept.
-        **columns: How to read `data`, as in `evaluate`.
+        label: As in `train`.
+        group: As in `train`.
+        split: As in `train`.
+        image_column: As in `train`.
+        images: As in `train`.
+        join: As in `train`.
+        join_on: As in `train`.
 
     Returns:
         What `--json` prints, as a list with `to_frame()`.
     """
     from lookalike.commands.predict import predict
 
-    with data_path(data, options := ColumnOptions(**columns)) as source:
+    with data_path(data, options := options_from(ColumnOptions, locals())) as source:
         target = Path(out).expanduser() if out else None
         return Rows(predict(_path_of(run), source, target, options, level, overwrite, cache_dir, device))
 
@@ -92,7 +116,38 @@ def compare(
     on: Split = "test",
     settings: Mapping[str, Any] | None = None,
     plugins: Sequence[str] = (),
-    **options: Any,
+    label: str | None = None,
+    group: str | None = None,
+    split: str | None = None,
+    image_column: str | None = None,
+    images: AnyPath | None = None,
+    join: Data = None,
+    join_on: str | None = None,
+    hide_names: bool | None = None,
+    unseen_classes: bool | None = None,
+    split_from: AnyPath | None = None,
+    window: Sequence[float] | str | None = None,
+    recipe: Literal["default", "paper"] | None = None,
+    backbone: AnyPath | None = None,
+    pretrained: bool | None = None,
+    stage: int | None = None,
+    frozen: int | None = None,
+    image_size: int | Sequence[int] | str | None = None,
+    dim: int | None = None,
+    subspaces: int | None = None,
+    head: str | None = None,
+    objective: str | None = None,
+    schedule: str | None = None,
+    loss: str | None = None,
+    miner: str | None = None,
+    learning_rate: float | None = None,
+    minutes: float | None = None,
+    epochs: int | None = None,
+    steps: int | None = None,
+    device: str | None = None,
+    config: AnyPath | None = None,
+    cache_dir: AnyPath | None = None,
+    overwrite: bool = False,
 ) -> Comparison:
     """Compare methods and settings over seeds, as `lookalike compare` does. The same call continues one.
 
@@ -107,7 +162,38 @@ def compare(
         on: The split to score.
         settings: Any keys of `config.toml`, for all rows.
         plugins: Modules or `.py` files with your own parts. Each row's own process imports them.
-        **options: Those of `train` that all rows can share.
+        label: As in `train`.
+        group: As in `train`.
+        split: As in `train`.
+        image_column: As in `train`.
+        images: As in `train`.
+        join: As in `train`.
+        join_on: As in `train`.
+        hide_names: As in `train`.
+        unseen_classes: As in `train`.
+        split_from: As in `train`.
+        window: As in `train`.
+        recipe: As in `train`.
+        backbone: As in `train`.
+        pretrained: As in `train`.
+        stage: As in `train`.
+        frozen: As in `train`.
+        image_size: As in `train`.
+        dim: As in `train`.
+        subspaces: As in `train`.
+        head: As in `train`.
+        objective: As in `train`.
+        schedule: As in `train`.
+        loss: As in `train`.
+        miner: As in `train`.
+        learning_rate: As in `train`.
+        minutes: As in `train`.
+        epochs: As in `train`.
+        steps: As in `train`.
+        device: As in `train`.
+        config: As in `train`.
+        cache_dir: As in `train`.
+        overwrite: As in `train`.
 
     Returns:
         What `--json` prints, as a dictionary with `to_frame()`.
@@ -125,7 +211,7 @@ def compare(
     sweeps = [Sweep.of(target, values) for target, values in (vary or {}).items()]
     names = [name.strip() for name in methods.split(",")] if isinstance(methods, str) else list(methods)
     grid = Grid(names, numbers, Path(variants) if variants else None, sweeps, baseline)
-    with data_path(data, shared := SharedOptions(**options)) as source:
+    with data_path(data, shared := options_from(SharedOptions, locals())) as source:
         return Comparison(compare(source, Path(out).expanduser(), grid, shared, settings or {}, on, list(plugins)))
 
 

@@ -130,8 +130,47 @@ def run(
     out: AnyPath | None = None,
     *,
     on: Split = "test",
+    label: str | None = None,
+    group: str | None = None,
+    split: str | None = None,
+    image_column: str | None = None,
+    images: AnyPath | None = None,
+    join: Data = None,
+    join_on: str | None = None,
+    keep_columns: Sequence[str] | str | None = None,
+    hide_names: bool | None = None,
+    unseen_classes: bool | None = None,
+    split_from: AnyPath | None = None,
+    window: Sequence[float] | str | None = None,
+    method: str | None = None,
+    recipe: Literal["default", "paper"] | None = None,
+    backbone: AnyPath | nn.Module | None = None,
+    start_from: AnyPath | None = None,
+    pretrained: bool | None = None,
+    stage: int | None = None,
+    frozen: int | None = None,
+    image_size: int | Sequence[int] | str | None = None,
+    dim: int | None = None,
+    subspaces: int | None = None,
+    splitting: bool | None = None,
+    head: str | None = None,
+    objective: str | None = None,
+    schedule: str | None = None,
+    loss: str | None = None,
+    miner: str | None = None,
+    learning_rate: float | None = None,
+    minutes: float | None = None,
+    epochs: int | None = None,
+    steps: int | None = None,
+    refit: bool | None = None,
+    seed: int | None = None,
+    device: str | None = None,
+    tensorboard: bool | None = None,
+    config: AnyPath | None = None,
     settings: Mapping[str, Any] | None = None,
-    **options: Any,
+    cache_dir: AnyPath | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
 ) -> Model:
     """Train, score, write the report and fill the gallery, as `lookalike run` does. It needs no labels.
 
@@ -139,8 +178,47 @@ def run(
         data: A folder of images, a table's file or a DataFrame.
         out: The folder to write the run to. Required.
         on: The split to score. Choose settings on `"val"`, and score `"test"` once.
-        settings: Any keys of `config.toml`, as in `train`.
-        **options: Those of `train`.
+        label: As in `train`.
+        group: As in `train`.
+        split: As in `train`.
+        image_column: As in `train`.
+        images: As in `train`.
+        join: As in `train`.
+        join_on: As in `train`.
+        keep_columns: As in `train`.
+        hide_names: As in `train`.
+        unseen_classes: As in `train`.
+        split_from: As in `train`.
+        window: As in `train`.
+        method: As in `train`.
+        recipe: As in `train`.
+        backbone: As in `train`.
+        start_from: As in `train`.
+        pretrained: As in `train`.
+        stage: As in `train`.
+        frozen: As in `train`.
+        image_size: As in `train`.
+        dim: As in `train`.
+        subspaces: As in `train`.
+        splitting: As in `train`.
+        head: As in `train`.
+        objective: As in `train`.
+        schedule: As in `train`.
+        loss: As in `train`.
+        miner: As in `train`.
+        learning_rate: As in `train`.
+        minutes: As in `train`.
+        epochs: As in `train`.
+        steps: As in `train`.
+        refit: As in `train`.
+        seed: As in `train`.
+        device: As in `train`.
+        tensorboard: As in `train`.
+        config: As in `train`.
+        settings: As in `train`.
+        cache_dir: As in `train`.
+        resume: As in `train`.
+        overwrite: As in `train`.
 
     Returns:
         The model, ready to search. Its `metrics` are the run's.
@@ -149,8 +227,7 @@ def run(
 
     if out is None:
         raise TypeError("run() needs `out`, the folder to write the run to")
-    if isinstance(options.get("backbone"), nn.Module):
-        options["backbone"] = remember(options["backbone"])
-    with data_path(data, parsed := TrainOptions(**options)) as source:
+    backbone = remember(backbone) if isinstance(backbone, nn.Module) else backbone
+    with data_path(data, parsed := options_from(TrainOptions, locals())) as source:
         run(source, Path(out), parsed, settings, on)
     return load(out, device=parsed.device)

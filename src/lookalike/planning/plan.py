@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from lookalike.console import muted
 from lookalike.models.backbones.portable import Source
 from lookalike.models.backbones.sources import locate
 from lookalike.models.building import build_network, build_untrained
@@ -41,7 +42,8 @@ class Plan:
         assert backbone.name
         if self.config.start_from:
             return Source(self.network.architecture, None)
-        return locate(backbone.name, backbone.pretrained, backbone.by_blocks)
+        with muted():  # What there is to say was said when it was chosen.
+            return locate(backbone.name, backbone.pretrained, backbone.by_blocks)
 
     def find_start(self) -> Network | None:
         """The model that the training goes on from."""

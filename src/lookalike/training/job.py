@@ -119,7 +119,7 @@ class Job:
         def uncached_share(plan: Plan) -> float:
             frozen = plan.build().to(runtime.device).frozen
             rows = np.union1d(dataset.rows("train"), dataset.rows("val"))
-            return FeatureCache(images, frozen, runtime, self.cache).missing(plain_views(rows)) / len(rows)
+            return FeatureCache(images, frozen, runtime.exact(), self.cache).missing(plain_views(rows)) / len(rows)
 
         spent, evaluates = time.monotonic() - self.started, bool(self.prepare_evaluation)
         plan = resolve(request, DataSummary.of(inspection), runtime, spent, evaluates, size_rule, uncached_share)
