@@ -39,7 +39,7 @@ def make_runs():
 
     def write_and_copy(path, state):
         write(path, state)
-        if len(state["trainer"]["history"]) == 2 and path.parent.name == "diva":
+        if path.parent.name == "diva" and len(state["trainer"]["history"]) == 2:
             shutil.copytree(path.parent, "interrupted")
 
     checkpoint.write_checkpoint = write_and_copy
