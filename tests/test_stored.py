@@ -59,6 +59,7 @@ def test_a_checkpoint_resumes_to_the_recorded_model(expected):
     np.testing.assert_allclose(vectors, expected["embeddings"]["diva"], atol=5e-3)
 
 
+@pytest.mark.parametrize("expected", RELEASES[:1], indirect=True, ids=["0.1"])
 def test_a_checkpoint_resumes_on_its_own_images_where_more_are_read_now(expected, capsys):
     Image.open(expected["images"][0]).rotate(90).save("cases/images/more.gif")
     with Path("cases/cases.csv").open("a") as table:

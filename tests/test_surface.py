@@ -37,7 +37,8 @@ def python_names():
             continue
         yield f"python {name}"
         members = {key: value for key, value in vars(thing).items() if not key.startswith(("_", "model_"))}
-        for key, value in (members | dict.fromkeys(getattr(thing, "__dataclass_fields__", ()))).items():
+        fields = [key for key in getattr(thing, "__dataclass_fields__", ()) if not key.startswith("_")]
+        for key, value in (members | dict.fromkeys(fields)).items():
             yield from arguments_of(f"{name}.{key}", value) if inspect.isfunction(value) else [f"python {name}.{key}"]
     yield from (f"keyword {name} {own.name}" for name, kind in _KEYWORDS.items() for own in dataclasses.fields(kind))
 
