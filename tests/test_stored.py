@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from helpers import ROOT
 from PIL import Image
 
 import lookalike
+from lookalike.planning.request import make_request, overrides_of
 from lookalike.storage.versions import FORMAT_VERSIONS, read_json
 
 RELEASES = sorted(path.parent for path in (ROOT / "tests/stored").glob("*/expected.json"))
@@ -67,6 +69,12 @@ def test_a_checkpoint_resumes_on_its_own_images_where_more_are_read_now(expected
     vectors = lookalike.train(out="interrupted", resume=True).embed(expected["images"])
     np.testing.assert_allclose(vectors, expected["embeddings"]["diva"], atol=5e-3)
     assert "Going on with those in" in capsys.readouterr().err
+
+
+def test_a_finished_run_resumes_and_its_config_keeps_its_gate(expected, command):
+    assert "already trained" in command("train", "-o", "auto", "--resume").err
+    stored = tomllib.loads(Path("auto/config.toml").read_text())["head"]
+    assert make_request(overrides_of({}, "auto/config.toml")).head == {"settles_after": 0} | stored
 
 
 def test_the_other_formats_open(expected):

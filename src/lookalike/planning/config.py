@@ -124,7 +124,10 @@ def read_config(path: Path) -> Config:
 def read_settings_file(path: Path) -> Table:
     """A run's `config.toml`, or a user's file with any part of one."""
     table, version = read_toml(path)
-    return merge(SINCE_VERSION_2, table) if version == 1 else table
+    if version != 1:
+        return table
+    has_gate = isinstance(head := table.get("head"), dict) and head.get("name") == "gate"
+    return merge(SINCE_VERSION_2, {"head": {"settles_after": 0} if has_gate else None}, table)
 
 
 def read_toml(path: Path) -> tuple[Table, int | None]:
