@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import timm
 import torch
 from timm.layers import RmsNorm
 from timm.models.vision_transformer import Block, ParallelScalingBlock, ParallelThingsBlock
@@ -11,6 +12,7 @@ from torch import nn
 
 import lookalike
 from lookalike.explain.class_token import patches_in_class_token
+from lookalike.models.backbones.blocks import block_stages
 
 
 @pytest.mark.parametrize("norm", [nn.LayerNorm, RmsNorm])
@@ -27,6 +29,21 @@ def test_the_patches_give_all_of_a_class_token_that_brings_nothing(kind, norm):
     tokens = torch.randn(2, 7, 16)
     tokens[:, 0] = 0
     parts = patches_in_class_token(SimpleNamespace(layers=layers), tokens, 6)
+    torch.testing.assert_close(parts.sum(dim=1), layers(tokens)[:, 0], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["vit_small_patch16_dinov3", "vit_small_patch16_rope_224", "beit_base_patch16_224"])
+@torch.no_grad()
+def test_so_they_do_in_blocks_that_are_handed_positions(name):
+    torch.manual_seed(0)
+    model = timm.create_model(name, embed_dim=16, depth=1, num_heads=2, img_size=48, num_classes=0)
+    stages = block_stages(model, (48, 48), own_pooling=False)
+    layers, count = nn.Sequential(*stages.stages, stages.finish), stages.tokens.prefix + 9
+    for key, parameter in layers.named_parameters():
+        parameter.normal_(0, 0.5).mul_(not key.endswith("bias"))
+    tokens = torch.randn(2, count, 16)
+    tokens[:, : stages.tokens.prefix] = 0
+    parts = patches_in_class_token(SimpleNamespace(layers=layers), tokens, 9)
     torch.testing.assert_close(parts.sum(dim=1), layers(tokens)[:, 0], atol=1e-4, rtol=1e-4)
 
 

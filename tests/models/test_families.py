@@ -16,6 +16,7 @@ import lookalike
 from lookalike import parts
 from lookalike.models.backbones import own_module
 from lookalike.models.building import build_network, build_untrained
+from lookalike.models.encoder import Encoder
 from lookalike.planning.config import SINCE_VERSION_2
 
 MEAN, STD = [0.3, 0.5, 0.6], [0.2, 0.3, 0.4]
@@ -139,6 +140,33 @@ def test_it_trains_explains_exports_and_loads_alone(name, table, pictures, tmp_p
     assert command("export", tmp_path / "run", "-o", tmp_path / "model.onnx").code == 0
 
 
+@pytest.mark.parametrize("name", TIMM)
+def test_it_explains_untrained(name, pictures, tmp_path):
+    from_timm(name, tmp_path)
+    model = lookalike.from_backbone(tmp_path, image_size=112)
+    why = model.explain(*pictures[:2])
+    assert why.map_a.sum() + why.whole_a == pytest.approx(np.dot(*model.embed(pictures[:2])), abs=1e-4)
+    assert np.abs(why.map_a).sum() > 1e-3
+
+
+def test_a_transformer_takes_any_size_though_its_file_calls_it_free(tmp_path):
+    """As UNI's does."""
+    from_timm("vit_small_patch16_224", tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["pretrained_cfg"]["fixed_input_size"] = False
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert outputs(tmp_path, [32, 48])[1].shape == (2, 6, 32)
+
+
+def test_the_mean_features_of_swin_are_those_of_its_channels(tmp_path):
+    shape = {"embed_dim": 8, "depths": [1, 1, 1, 1], "num_heads": [1, 1, 1, 1]}
+    config = {"architecture": "swin_tiny_patch4_window7_224", "model_args": shape}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    backbone = {"name": str(tmp_path), "pretrained": False, "stage": 4, "frozen": 3}
+    encoder = Encoder(build_network(planned({"views": {"image_size": 224}, "backbone": backbone}).network, None))
+    assert encoder.encode_all([]).appearances.shape == (0, 32)
+
+
 def test_a_variant_that_would_be_misread_is_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "resnet", "downsample_in_bottleneck": True}))
     with pytest.raises(lookalike.LookalikeError, match="downsample_in_bottleneck"):
@@ -155,6 +183,8 @@ def test_a_module_of_ones_own_is_left_as_it_was_and_is_needed_again(table, pictu
     model = lookalike.train(table, tmp_path, backbone=module, image_size=64, steps=4, method="single")
     torch.testing.assert_close(module.state_dict(), before, atol=0, rtol=0)
     assert "stage = 3\nfrozen = 2" in (tmp_path / "config.toml").read_text()
+    lookalike.from_backbone(nn.Sequential(*(nn.Tanh() if type(one) is nn.ReLU else one for one in module)))
+    np.testing.assert_array_equal(lookalike.load(tmp_path).embed(pictures[0]), model.embed(pictures[0]))
     monkeypatch.setattr(own_module, "_GIVEN", {})
     with pytest.raises(lookalike.LookalikeError, match="backbone="):
         lookalike.load(tmp_path)

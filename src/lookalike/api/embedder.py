@@ -19,8 +19,8 @@ class Embedder(TransformerMixin, BaseEstimator):
     """Turns images into embeddings. Fitting learns nothing, so cross-validate on images that the model never saw.
 
     Args:
-        model: A `Model`, the path of a run or of a `model/` folder, or a backbone's name; by default that backbone
-            which training starts from.
+        model: A `Model`, the path of a run or of a `model/` folder, or a backbone as in `from_backbone`; by default
+            that backbone which training starts from.
         appearance: The share of the similarity that is looks, as in `Model.embed`.
         device: `"cpu"`, `"cuda"` or `"mps"`, for a model that is not yet loaded.
     """
@@ -42,7 +42,7 @@ class Embedder(TransformerMixin, BaseEstimator):
         """
         if isinstance(self.model, Model):
             self.model_ = self.model
-        elif self.model and holds_model(Path(self.model)):
+        elif isinstance(self.model, str | Path) and holds_model(Path(self.model)):
             self.model_ = load(self.model, device=self.device)
         else:
             self.model_ = from_backbone(self.model, device=self.device)

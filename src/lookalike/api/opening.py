@@ -31,7 +31,7 @@ def load(path: AnyPath, *, device: str | None = None, backbone: nn.Module | None
         The model, on that device.
     """
     if backbone is not None:
-        remember(backbone)
+        remember(backbone, for_its_class=True)
     return Model(open_encoder(path, device), RunFolder(Path(path).expanduser().absolute()))
 
 

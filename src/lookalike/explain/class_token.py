@@ -4,36 +4,80 @@ With the attention, the norms' scales and the activation's gates held fixed, tha
 reads from each patch. What the token brought into the block, and the biases, have no place and are left over.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from timm.layers import Attention, Mlp, RmsNorm
+from timm.layers import Mlp, RmsNorm
+from timm.models.beit import Block as BeitBlock
+from timm.models.eva import EvaBlock
 from timm.models.vision_transformer import Block, ParallelScalingBlock, ParallelThingsBlock
 from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+from torch.overrides import TorchFunctionMode
+
+from lookalike.models.backbones.blocks import WithPositions
 
 Arm = tuple[Any, Any, Any]
 """One of a block's residual branches: its norm, its attention or MLP, and its layer scale."""
 
 
-def patches_in_class_token(branch: Any, inputs: Tensor, patches: int) -> Tensor:
-    """(B, patches, C). All zero if the last block is frozen or of an unknown kind."""
+def patches_in_class_token(branch: Any, inputs: Tensor, patches: int) -> Tensor | None:
+    """(B, patches, C). None if the last block is frozen or of an unknown kind."""
     *earlier, norm = branch.layers
-    block: Any = earlier.pop() if earlier else None
-    attentions, mlps = _arms(block)
-    is_fused = type(block) is ParallelScalingBlock
-    is_known = is_fused or (attentions and all(type(attention) is Attention for _, attention, _ in attentions))
-    norms = [norm, *(arm[0] for arm in mlps)]
-    if not is_known or not all(isinstance(one, nn.LayerNorm | RmsNorm | nn.Identity) for one in norms):
-        return torch.zeros_like(inputs[:, -patches:])
+    last: Any = earlier.pop() if earlier else None
+    block: Any = last.block if isinstance(last, WithPositions) else last
+    (attentions, mlps), is_fused = _arms(block), type(block) is ParallelScalingBlock
+    inner_norms = [getattr(attention, "norm", nn.Identity()) for _, attention, _ in attentions]
+    norms = [norm, *inner_norms, *(arm[0] for arm in mlps)]
+    if not (is_fused or attentions) or not all(isinstance(one, nn.LayerNorm | RmsNorm | nn.Identity) for one in norms):
+        return None
+
     tokens = nn.Sequential(*earlier)(inputs)
-    parts, total = _through_fused(block, tokens) if is_fused else _through_arms(attentions, mlps, tokens)
+    with _ClassTokenReads() as recorded:
+        total = last(tokens)[:, :1]
+    if len(recorded.reads) != (len(attentions) or 1):  # timm was told not to use PyTorch's attention.
+        return None
+
+    if is_fused:  # Its MLP runs beside its attention, and so sees nothing of the patches.
+        projection = block.attn_out_proj or block.out_proj
+        parts = block.ls(recorded.reads[0] @ projection.weight[:, : tokens.shape[2]].T)
+    else:
+        read, middle = torch.zeros_like(tokens), tokens[:, :1]
+        for (_, attention, scale), inner, own in zip(attentions, inner_norms, recorded.reads, strict=True):
+            summed = own.sum(dim=1, keepdim=True)
+            read = read + scale(_through_norm(inner, own, summed) @ attention.proj.weight.T)
+            middle = middle + scale(attention.proj(inner(summed)))
+        parts = read + sum(_through_mlp(arm, read, middle) for arm in mlps if type(arm[1]) is Mlp)
     return _through_norm(norm, parts[:, -patches:], total)
+
+
+class _ClassTokenReads(TorchFunctionMode):
+    """Listens where every kind of block has applied its own positions and biases."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.reads: list[Tensor] = []
+        """For each attention, every token's values weighted by the class token's attention: (B, T, C)."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is scaled_dot_product_attention:
+            queries, keys, values = args
+            logits = queries[:, :, :1] @ keys.mT * queries.shape[3] ** -0.5
+            if (bias := kwargs.get("attn_mask")) is not None:
+                logits = logits + bias[..., :1, :]
+            self.reads.append((logits.softmax(dim=3).mT * values).transpose(1, 2).flatten(2))
+        return func(*args, **kwargs)
 
 
 def _arms(block: Any) -> tuple[list[Arm], list[Arm]]:
     """Those with attention, which run side by side, and then those with an MLP."""
     if type(block) is Block:
         return [(block.norm1, block.attn, block.ls1)], [(block.norm2, block.mlp, block.ls2)]
+    if type(block) in (EvaBlock, BeitBlock):
+        first, second = _scaling(block.gamma_1), _scaling(block.gamma_2)
+        return [(block.norm1, block.attn, first)], [(block.norm2, block.mlp, second)]
     if type(block) is ParallelThingsBlock:
         attentions: Any = block.attns
         mlps: Any = block.ffns
@@ -41,36 +85,16 @@ def _arms(block: Any) -> tuple[list[Arm], list[Arm]]:
     return [], []
 
 
-def _through_arms(attentions: list[Arm], mlps: list[Arm], tokens: Tensor) -> tuple[Tensor, Tensor]:
-    """What each token adds to the class token (B, T, C), and the class token after the block (B, 1, C)."""
-    read, middle = torch.zeros_like(tokens), tokens[:, :1]
-    for norm, attention, scale in attentions:
-        normed = norm(tokens)
-        read = read + scale(_read(attention, attention.qkv(normed)) @ attention.proj.weight.T)
-        middle = middle + scale(attention(normed))[:, :1]
-    parts, total = read, middle
-    for norm, mlp, scale in mlps:
-        total = total + scale(mlp(norm(middle)))
-        if type(mlp) is Mlp:
-            hidden = mlp.fc1(norm(middle))
-            gates = (mlp.act(hidden) / hidden).nan_to_num(0, 0, 0)
-            parts = parts + scale((gates * (_through_norm(norm, read, middle) @ mlp.fc1.weight.T)) @ mlp.fc2.weight.T)
-    return parts, total
+def _scaling(gamma: Tensor | None) -> Callable[[Tensor], Tensor]:
+    return lambda values: values if gamma is None else gamma * values
 
 
-def _through_fused(block: Any, tokens: Tensor) -> tuple[Tensor, Tensor]:
-    """The same for a block whose MLP runs beside its attention, and so sees nothing of the patches."""
-    width = tokens.shape[2]
-    projection = block.attn_out_proj or block.out_proj
-    read = _read(block, block.in_proj(block.in_norm(tokens))[..., -3 * width :])
-    return block.ls(read @ projection.weight[:, :width].T), block(tokens)[:, :1]
-
-
-def _read(attention: Any, projected: Tensor) -> Tensor:
-    """Each token's values, weighted by the class token's attention: from (B, T, 3C) to (B, T, C)."""
-    queries, keys, values = projected.unflatten(2, (3, attention.num_heads, -1)).unbind(2)
-    logits = (attention.q_norm(queries[:, :1]) * attention.k_norm(keys)).sum(dim=3, keepdim=True) * attention.scale
-    return (logits.softmax(dim=1) * values).flatten(2)
+def _through_mlp(arm: Arm, read: Tensor, middle: Tensor) -> Tensor:
+    """`middle` (B, 1, C) is the class token as the arm gets it."""
+    norm, mlp, scale = arm
+    hidden = mlp.fc1(norm(middle))
+    gates = (mlp.act(hidden) / hidden).nan_to_num(0, 0, 0)
+    return scale((gates * (_through_norm(norm, read, middle) @ mlp.fc1.weight.T)) @ mlp.fc2.weight.T)
 
 
 def _through_norm(norm: Any, parts: Tensor, total: Tensor) -> Tensor:

@@ -74,7 +74,8 @@ def raw_parts(network: Network, inputs: Tensor) -> tuple[Tensor, Tensor]:
     parts = trainable.head.spread(features)
     whole = torch.zeros_like(parts[:, 0])
     if trainable.class_projection is not None:
-        placed = trainable.class_projection(patches_in_class_token(trainable.branches[0], inputs, parts.shape[1]))
+        traced = patches_in_class_token(trainable.branches[0], inputs, parts.shape[1])
+        placed = torch.zeros_like(parts) if traced is None else trainable.class_projection(traced)
         parts = PATCH_SCALE_BESIDE_CLASS_TOKEN * parts + placed
         whole = trainable.class_projection(features.whole) - placed.sum(dim=1)
     if trainable.emphasis is not None:

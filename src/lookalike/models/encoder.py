@@ -76,6 +76,9 @@ class Encoder:
             appearances = output.middle_mean
         elif self.network.frozen.is_empty:
             appearances = output.feature
+        elif self.network.has_channels_last and self.network.description.backbone.by_blocks:
+            # The galleries of a model of 0.1.0, which is never `by_blocks`, hold the mean over the other axes.
+            appearances = frozen_features.float().mean(dim=(1, 2))
         else:
             appearances = frozen_features.float().mean(dim=(2, 3) if frozen_features.ndim == 4 else 1)
         return Encoded(output.joined(self.network.subspaces.weights).cpu().numpy(), appearances.cpu().numpy())

@@ -11,7 +11,7 @@ from lookalike.models.backbones.stages import AsMap, Stages, TokenLayout
 
 def block_stages(model: Any, size: tuple[int, int], own_pooling: bool) -> Stages:
     handed = _handed_to_blocks(model.eval(), size)
-    blocks = [_WithPositions(block, own) if own else block for block, own in zip(model.blocks, handed, strict=True)]
+    blocks = [WithPositions(block, own) if own else block for block, own in zip(model.blocks, handed, strict=True)]
     norm, channels = model.norm, [model.embed_dim] * len(blocks)
     # Without them, the model's own code is the stem.
     model.blocks, model.norm = type(model.blocks)(), nn.Identity()
@@ -43,7 +43,7 @@ def _handed_to_blocks(model: Any, size: tuple[int, int]) -> list[dict[str, Tenso
     return handed
 
 
-class _WithPositions(nn.Module):
+class WithPositions(nn.Module):
     def __init__(self, block: nn.Module, positions: dict[str, Tensor]) -> None:
         super().__init__()
         self.block, self._names = block, list(positions)

@@ -8,7 +8,7 @@ from timm.models import VisionTransformer
 from torch import nn
 
 from lookalike.models.backbones.family import FAMILIES, BackboneFamily
-from lookalike.models.backbones.published import Published, ratio_for, resized_positions
+from lookalike.models.backbones.published import Published, ratio_for, resized_positions, settings_in
 from lookalike.models.backbones.stages import Architecture, Stages
 from lookalike.models.backbones.transformer import transformer_stages
 
@@ -31,6 +31,7 @@ class Dinov2(BackboneFamily):
     model_types = ("dinov2", "dinov2_with_registers")
 
     def describe(self, config: dict[str, Any]) -> tuple[dict[str, Any], int]:
+        settings_in(config, {}, hidden_act="gelu", layer_norm_eps=1e-6)
         arguments = {
             "width": config["hidden_size"],
             "depth": config["num_hidden_layers"],

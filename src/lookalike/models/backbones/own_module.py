@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import zlib
 from pathlib import Path
 
 import torch
@@ -14,10 +15,14 @@ from lookalike.models.backbones.stages import Architecture, Stages
 _GIVEN: dict[str, nn.Module] = {}
 
 
-def remember(module: nn.Module) -> str:
-    """Returns the name under which this process now knows a copy of it."""
-    name = f"{type(module).__module__}:{type(module).__qualname__}"
-    _GIVEN[name] = copy.deepcopy(module).cpu().float().requires_grad_()
+def remember(module: nn.Module, for_its_class: bool = False) -> str:
+    """Returns the name under which this process now knows a copy of it. That tells two `Sequential`s apart.
+
+    `for_its_class` lets it also stand in for an unknown module of its class, since PyTorch may change a `repr`.
+    """
+    kind = f"{type(module).__module__}:{type(module).__qualname__}"
+    name, own = f"{kind}#{zlib.crc32(repr(module).encode()):08x}", copy.deepcopy(module).cpu().float().requires_grad_()
+    _GIVEN.update(dict.fromkeys([name, kind] if for_its_class else [name], own))
     return name
 
 
@@ -56,8 +61,9 @@ class OwnModule(BackboneFamily):
 
 
 def _instance(name: str) -> nn.Module:
-    if name in _GIVEN:
-        return copy.deepcopy(_GIVEN[name])
+    for known in (name, name := name.partition("#")[0]):
+        if known in _GIVEN:
+            return copy.deepcopy(_GIVEN[known])
     # The name may come from a stored run, so nothing is imported, and only a module's class is called.
     home, _, attribute = name.partition(":")
     kind = vars(sys.modules[home]).get(attribute) if home in sys.modules else None

@@ -50,7 +50,7 @@ def _published(name: str, folder: Path, pretrained: bool, by_blocks: bool) -> So
         return _from_folder(folder, pretrained, by_blocks)
     if name.startswith(("hf-hub:", "hf_hub:")):
         return _from_hub(name.partition(":")[2], pretrained, by_blocks)
-    if re.fullmatch(r"[\w.]+:[\w.<>]+", name):
+    if re.fullmatch(r"[\w.]+:[\w.<>]+(#\w+)?", name):
         return Source(own_module.architecture_of(name), None)
     if name == "googlenet":
         return Source(googlenet.ARCHITECTURE, googlenet.download() if pretrained else None)

@@ -29,7 +29,7 @@ def architecture_of(
     if settings.get("fixed_input_size"):
         arguments["native_size"] = list(settings["input_size"][1:])
     is_row = isinstance(empty, VisionTransformer | Eva | Beit) and hasattr(patches, "grid_size")
-    if by_blocks and is_row and not _is_plain(empty):
+    if by_blocks and is_row:
         arguments["blocks"] = {"dynamic_img_size": False} if getattr(empty, "dynamic_img_size", False) else {}
     colours = {key: settings[key] for key in ("mean", "std") if len(settings.get(key, ())) == 3}
     return Architecture(
