@@ -80,3 +80,9 @@ def test_a_script_without_a_guard_compares_a_frame(table, quick, tmp_path):
     rows = pd.read_csv(tmp_path / "rows.csv")
     assert rows["name"].tolist() == ["untrained", "single loss=supcon", "single loss=margin"]
     assert rows["recall_at_1"].between(0, 1).all()
+
+
+def test_a_columns_cells_in_place_of_its_name_are_not_printed(table, tmp_path):
+    with pytest.raises(lookalike.LookalikeError, match="by its name") as refusal:
+        lookalike.train(table, tmp_path, group=["MRN-1", "MRN-2"])
+    assert "MRN" not in str(refusal.value)

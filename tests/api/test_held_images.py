@@ -82,10 +82,16 @@ def test_a_turned_photograph_is_set_upright(model, tmp_path):
     )
 
 
+def test_colours_that_resampling_took_beyond_white_are_clipped(model):
+    bright = np.random.default_rng(0).uniform(0.2, 1.1, (20, 20, 3))
+    np.testing.assert_allclose(model.embed(bright), model.embed(bright.clip(0, 1)), atol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("image", "cause"),
     [
         (np.random.default_rng(0).normal(size=(3, 20, 20)), "normalised"),
+        (np.random.default_rng(0).uniform(0, 2.6, (3, 20, 20)), "normalised"),
         (np.full((20, 20), np.nan), "NaN"),
         (np.zeros((7, 20, 20), np.uint8), "as a list"),
         (np.zeros(20, np.uint8), "shape"),

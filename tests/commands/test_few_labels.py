@@ -54,7 +54,7 @@ def test_a_folder_without_labels_gives_a_whole_run(command, pictures, quick_flag
     assert "120 images without labels" in (run / "report.html").read_text()
     assert {"map.png", "clusters.png", "neighbours.png"} <= {path.name for path in (run / "figures").iterdir()}
     command("predict", run, pictures[0]).refused("no classes")
-    command("segment", "train", run).refused("validation split")
+    command("segment", "train", run).refused("trained on labels")
     assert command("run", "-o", run, "--resume").code == 0
     assert command("remove", run, "--case", pictures[0]).code == 0
     assert command("evaluate", run, "--no-report", "--json").json()["queries"] == len(pictures) - 1
@@ -111,6 +111,29 @@ class TestWithoutPlots:
         model = lookalike.run(tmp_path / "data", tmp_path / "run", **quick)
         assert set(model.classes) <= {row["label"] for row in cases}
         assert len(model.search(cases[0]["path"], 200)) == 80
+
+    def test_folders_that_name_patients_stay_out_of_the_model(self, command, cases, quick_flags, tmp_path):
+        for number, row in enumerate(cases[:24]):
+            (folder := tmp_path / "data" / f"MRN{number % 3}").mkdir(parents=True, exist_ok=True)
+            shutil.copy(row["path"], folder)
+        found = command("run", folder.parent, "-o", tmp_path / "run", "--no-folder-labels", "--json", *quick_flags)
+        assert found.json()["queries"] == 24
+        for name in ("model/model.json", "model-card.md"):
+            assert "MRN" not in (tmp_path / "run" / name).read_text()
+
+    def test_duplicates_alone_are_no_groups(self, cases, quick, tmp_path):
+        rows = [*cases, *(row | {"path": shutil.copy(row["path"], tmp_path)} for row in cases[::2])]
+        table = write_table(tmp_path / "t.csv", rows, ("path", "label"))
+        assert "same_group_recall_at_1" not in lookalike.run(table, tmp_path / "run", **quick).metrics
+
+    def test_a_run_with_folds_learns_masks_and_is_no_fair_start(self, command, cases, quick, masks, tmp_path):
+        table = write_table(tmp_path / "t.csv", with_labels(cases, 3))
+        first = lookalike.train(table, tmp_path / "a", settings={"fall_back": False}, **quick | {"steps": 2}).path
+        segment = "segment", "train", first, "--steps", 1, "--encoder", "none", "--set", "width=2", "--threshold", 0.5
+        command(*segment, "--masks", masks).refused("validation_folds=0")
+        assert command(*segment).code == 0
+        outcome = command("train", table, "--start-from", first, "--steps", 2, "-o", tmp_path / "b")
+        assert "has learned 12 of the images that are held out" in outcome.err
 
     def test_one_label_a_class_is_refused(self, command, cases, quick_flags, tmp_path):
         table = write_table(tmp_path / "t.csv", with_labels(cases, 1))

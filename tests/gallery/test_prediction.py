@@ -123,6 +123,10 @@ def test_search_gives_the_nearest_of_each_class_and_keeps_its_vote(finished_run,
     assert [row["path"] for row in rows] == expected
     assert {(row["vote"], row["vote_share"]) for row in rows} == {(plain[0]["vote"], plain[0]["vote_share"])}
     assert rows[0]["probability"] == pytest.approx(answer.probabilities.max(), abs=1e-5)
+    client = TestClient(create_app(open_service(finished_run), None), base_url="http://127.0.0.1")
+    served = client.post("/api/search?k=2&each_class=true", content=query.read_bytes()).json()
+    assert [one["probability"] for one in served["neighbours"]] == pytest.approx([row["probability"] for row in rows])
+    assert served["notes"] == answer.notes
 
 
 def test_a_gallery_image_leaves_out_its_own_group_under_any_name(finished_run, tmp_path, command):

@@ -11,6 +11,7 @@ from fastapi.testclient import TestClient
 from helpers import serving
 from playwright.sync_api import expect, sync_playwright
 
+import lookalike
 from lookalike.commands.browse import Browsing
 from lookalike.models.encoder import Encoder
 from lookalike.planning.options import BrowseOptions
@@ -65,6 +66,22 @@ def test_a_search_works_midway_and_a_second_start_embeds_only_what_is_new(browse
     (folder / "scans" / pictures[0].name).unlink()
     browse().fill(lambda done, total: None)
     assert client.get("/api/info").json()["cases"] == len(pictures) - 1
+
+
+def test_a_later_start_follows_a_folder_that_grows_and_is_sorted_anew(browse, folder, pictures, tmp_path):
+    def filled():
+        (browsing := browse()).fill(lambda done, total: None)
+        return lookalike.load(browsing.run.path)
+
+    later = [shutil.move(folder / "scans" / one.name, tmp_path) for one in pictures[4:40]]
+    for one in pictures[40:]:
+        (folder / "scans" / one.name).unlink()
+    assert filled().subspace_names == ["content"]
+    for path in later:
+        shutil.move(path, folder / "scans")
+    assert filled().subspace_names == ["content", "appearance"]
+    moved = shutil.move(folder / "scans" / pictures[0].name, folder)
+    assert [(row["path"], row["label"]) for row in filled().search(moved, 1)] == [(moved, None)]
 
 
 def test_hidden_names_make_no_labels_of_folders_and_clearing_the_cache_deletes_the_gallery(browse, tmp_path):

@@ -174,7 +174,7 @@ def compare(
         split_from: As in `train`.
         window: As in `train`.
         recipe: As in `train`.
-        backbone: As in `train`.
+        backbone: As in `train`, but a module of your own must be named as `"module:Class"`, with its plugin.
         pretrained: As in `train`.
         stage: As in `train`.
         frozen: As in `train`.

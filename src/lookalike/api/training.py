@@ -25,6 +25,7 @@ def train(
     join: Data = None,
     join_on: str | None = None,
     keep_columns: Sequence[str] | str | None = None,
+    folder_labels: bool | None = None,
     hide_names: bool | None = None,
     unseen_classes: bool | None = None,
     split_from: AnyPath | None = None,
@@ -76,6 +77,7 @@ def train(
         join: A second table, for columns that the first lacks.
         join_on: The column that links the two tables, or `"FIRST=SECOND"` if its names differ.
         keep_columns: Further columns for the gallery to keep, to show and filter by: `["age", "sex"]` or `"age,sex"`.
+        folder_labels: False if the folders' names are no labels, as where they name patients.
         hide_names: Keep file names and group ids out of the report and the web page.
         unseen_classes: Train on the first half of the classes, and test on the second.
         split_from: A run whose split to keep for the images that it had.
@@ -138,6 +140,7 @@ def run(
     join: Data = None,
     join_on: str | None = None,
     keep_columns: Sequence[str] | str | None = None,
+    folder_labels: bool | None = None,
     hide_names: bool | None = None,
     unseen_classes: bool | None = None,
     split_from: AnyPath | None = None,
@@ -186,6 +189,7 @@ def run(
         join: As in `train`.
         join_on: As in `train`.
         keep_columns: As in `train`.
+        folder_labels: As in `train`.
         hide_names: As in `train`.
         unseen_classes: As in `train`.
         split_from: As in `train`.

@@ -24,8 +24,9 @@ from lookalike.planning.options import UNTRAINED, BrowseOptions
 from lookalike.planning.plan import resolve_model
 from lookalike.planning.request import make_request
 from lookalike.settings import merge, nest, updated
+from lookalike.storage.atomic import remove
 from lookalike.storage.cache import Cache
-from lookalike.storage.run_folder import RunFolder
+from lookalike.storage.run_folder import RunFolder, locked
 from lookalike.training.label_free import fit_whitening
 
 # The page has no results until the whitening is fitted.
@@ -44,6 +45,12 @@ class Browsing:
         samples = self._dataset.samples
         self._dataset.samples = [samples[row] for row in np.random.default_rng(0).permutation(len(samples))]
         self.run = RunFolder(self._cache.path("gallery", self._request.table(), self._folder_labels))
+        if self.run.marker.exists():
+            whitened_on = self.run.read_facts().get("whitened_on", _IMAGES_FOR_WHITENING)
+            if 2 * whitened_on <= min(len(samples), _IMAGES_FOR_WHITENING):  # The data have outgrown the model.
+                with locked(self.run.path):
+                    remove(self.run.gallery)
+                    remove(self.run.model)
         self._cache.has(self.run.path)
 
     def fill(self, watch: Watch) -> None:
@@ -51,7 +58,16 @@ class Browsing:
         encoder = open_encoder(self.run.path, self._device) if self.run.model.exists() else self._fit(watch)
         source = absolute(self._request.data.source)
         index_dataset(
-            self.run, encoder, self._dataset, source, True, False, self._folder_labels, self._cache.folder, watch
+            self.run,
+            encoder,
+            self._dataset,
+            source,
+            True,
+            False,
+            self._folder_labels,
+            self._cache.folder,
+            watch,
+            mirrors=True,
         )
 
     def _fit(self, watch: Watch) -> Encoder:
@@ -72,4 +88,5 @@ class Browsing:
 
         fit_whitening(encoder.network, plan.config, map(frozen_features, pictures(encoder.views)), runtime)
         begin_gallery_run(self.run, encoder.network, plan.config, None, overwrite=True)
+        self.run.write_facts(self.run.read_facts() | {"whitened_on": len(sample)})
         return encoder

@@ -38,7 +38,7 @@ def search(
             raise LookalikeError(f"A picture holds 1 to {_MOST_DRAWN} queries, not {len(paths):,}. Leave out -o.")
     if options.exclude_group and not searcher.groups_named(options.exclude_group):
         warn(f"The gallery has no group {options.exclude_group!r}, so nothing is left out.")
-    rows, unfamiliar, strangers = [], [], []
+    rows, unfamiliar, strangers, notes = [], [], [], []
     drawn: list[tuple[Picture, Result]] = []
     with progress_bar("Searching", len(paths)) as advance:
         for own, folder in sets:
@@ -49,14 +49,17 @@ def search(
                 drawn += [(picture, result)] if out or len(drawn) < _MOST_IN_A_NOTEBOOK else []
                 unfamiliar += [picture.path.name] * result.unfamiliar
                 strangers += [picture.path.name] * (options.exclude_own_group and not result.is_in_gallery)
+                notes += result.notes
                 advance(1)
             if folder:
                 folder.drop_skipped()
+    for text in dict.fromkeys(notes):
+        note(text)
     if unfamiliar:
         warn(f"Unlike the gallery's images, so that the matches may mean little: {some_of(unfamiliar)}.")
     if strangers:
         warn(f"Not in the gallery, so no group of theirs is left out: {some_of(strangers)}.")
-    if not rows:
+    if not rows and (options.where or not notes):
         warn("No case of the gallery passes the filters.")
 
     def plot() -> "Figure":

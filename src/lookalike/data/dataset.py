@@ -66,6 +66,10 @@ class Dataset:
         """How many DICOM files were directories, reports and the like."""
         return self.passed_over[_kind(NO_PIXELS)]
 
+    @property
+    def has_groups(self) -> bool:
+        return any(sample.group for sample in self.samples)
+
     def __len__(self) -> int:
         return len(self.samples)
 

@@ -94,6 +94,11 @@ def read_image_or_dataset(settings: DataSettings) -> Dataset:
     return read_dataset(settings, labelled=False)
 
 
+def is_plain_folder(source: Path) -> bool:
+    """Whether any labels of these data are the names of folders."""
+    return source.is_dir() and not recognise(source, labelled=False)
+
+
 def has_unseen_classes(source: str) -> bool:
     """Whether this is a public data set whose usual split tests on other classes than it trains on."""
     known = recognise(absolute(source))

@@ -24,6 +24,10 @@ def open_run_data(run: RunFolder, views: Views, cache: Cache, on: str = "train")
         raise LookalikeError(f"All {empty[0]} images of {run.path} were withdrawn. Train a new run.")
     if not dataset.samples:
         raise LookalikeError(f"The model of {run.path} was not trained there, so the run has no split of its own.")
+    if on in empty and "folds" in run.read_facts():
+        raise LookalikeError(
+            f"{run.path} has folds, and no {on} split. For one, train with --set data.validation_folds=0."
+        )
     require_images(run, dataset)
     recorded = {sample.path: sample.digest for sample in dataset.samples}
     images = decode_dataset(dataset, views, cache)

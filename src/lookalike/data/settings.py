@@ -20,6 +20,7 @@ class DataSettings(Settings):
     join_on: str | None = None
     split_from: str | None = None
     keep_columns: list[str] = Field(default_factory=list)
+    folder_labels: bool | None = None
     hide_names: bool = False
     unseen_classes: bool = False
     split_seed: NonNegativeInt = 0

@@ -83,10 +83,14 @@ def _has_few_labels(dataset: Dataset) -> bool:
     return dataset.without_label >= len(rows) and len(np.unique(dataset.groups()[rows])) < _MOST_GROUPS_FOR_FOLDS
 
 
-def _check_can_fold(dataset: Dataset, source: str) -> None:
-    rows = dataset.rows("train")
+def can_hold_out(dataset: Dataset, rows: np.ndarray) -> bool:
+    """Whether two classes have two groups each."""
     groups_of = Counter(label for label, _ in set(zip(dataset.labels()[rows], dataset.groups()[rows], strict=True)))
-    if sum(count > 1 for count in groups_of.values()) < 2:
+    return sum(count > 1 for count in groups_of.values()) > 1
+
+
+def _check_can_fold(dataset: Dataset, source: str) -> None:
+    if not can_hold_out(dataset, rows := dataset.rows("train")):
         raise LookalikeError(
             f"The training split of {source} is too small ({len(rows)} images): it needs two classes with images from "
             "two groups each. Duplicates count as one group. Add labels, or pass --method untrained."

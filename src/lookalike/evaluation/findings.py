@@ -18,7 +18,7 @@ from lookalike.evaluation.protocols import (
     metrics_without_labels,
     subspace_metrics,
 )
-from lookalike.evaluation.run_predictor import MOST_CLASSES, RunPredictor
+from lookalike.evaluation.run_predictor import RunPredictor
 from lookalike.metrics.answers import answer_metrics
 from lookalike.metrics.retrieval import Embedded, Retrieval
 from lookalike.metrics.summary import Metrics
@@ -30,6 +30,7 @@ from lookalike.models.saving import load_network
 from lookalike.planning.config import Config
 from lookalike.planning.options import DEFAULT_LEVEL
 from lookalike.planning.rules.backbone import choose_backbone
+from lookalike.planning.rules.budget import MOST_CLASSES_TO_PREDICT
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
 from lookalike.training.history import Round
@@ -70,7 +71,7 @@ def score_rows(
     groups, untrained = dataset.groups(), _untrained(run, config, encoder.runtime.device)
 
     def embedded(one: Encoder, rows: np.ndarray) -> Embedded:
-        return Embedded(one.encode_rows(images, rows, cache).vectors, labels[rows], groups[rows])
+        return Embedded(one.encode_rows(images, rows, cache).vectors, labels[rows], groups[rows], dataset.has_groups)
 
     queries, training = Paired(embedded(encoder, rows), embedded(untrained, rows) if untrained else None), None
     if untrained and split != "other" and not config.data.unseen_classes:
@@ -78,7 +79,7 @@ def score_rows(
         training = TrainingGallery(embedded(encoder, train), embedded(untrained, some), np.isin(train, some))
     metrics, summary = evaluate_protocols(queries, training, names.tolist())
     metrics |= {"split": split, "subspaces": subspace_metrics(queries.model, encoder.network.subspaces)}
-    if training and len(encoder.network.description.classes) <= MOST_CLASSES:
+    if training and len(encoder.network.description.classes) <= MOST_CLASSES_TO_PREDICT:
         metrics |= _score_answers(run, encoder, encoder.encode_rows(images, rows, cache), dataset.labels()[rows], cache)
     if split != "other":
         _add_leaks(metrics, queries, leaked_queries(dataset, split), names.tolist())
@@ -96,10 +97,10 @@ def describe_rows(
     rows = np.sort(rows[np.argsort(shuffled, kind="stable")[:_MOST_DESCRIBED]])
     labels = np.unique(dataset.labels(), return_inverse=True)[1]
     queries, subspaces = (
-        Embedded(encoder.encode_rows(images, rows, cache).vectors, labels[rows], groups[rows]),
+        Embedded(encoder.encode_rows(images, rows, cache).vectors, labels[rows], groups[rows], dataset.has_groups),
         encoder.network.subspaces,
     )
-    metrics = (folds or metrics_without_labels(queries, any(sample.group for sample in dataset.samples))) | {
+    metrics = (folds or metrics_without_labels(queries)) | {
         "split": "folds" if folds else on if is_given else "all",
         "leaked_queries": 0,
         "subspaces": [

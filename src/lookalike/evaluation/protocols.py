@@ -73,11 +73,11 @@ def metrics_without(queries: Paired, leaked: np.ndarray, class_names: Sequence[s
     return evaluate_protocols(rest, None, class_names)[0]["protocols"]["against_each_other"]
 
 
-def metrics_without_labels(queries: Embedded, has_groups: bool) -> Metrics:
+def metrics_without_labels(queries: Embedded) -> Metrics:
     """Groups alone can tell whether neighbours look alike."""
     metrics: Metrics = {"queries": len(queries), "queries_left_out": 0, "intervals": {}}
     firsts = own_group_first(queries)
-    if has_groups and (grouped := ~np.isnan(firsts)).any():
+    if (grouped := ~np.isnan(firsts)).any():
         draws = [np.average(firsts[grouped], weights=own) for own in resampled_weights(queries.groups[grouped])]
         metrics["same_group_recall_at_1"] = float(firsts[grouped].mean())
         metrics["intervals"]["same_group_recall_at_1"] = np.percentile(draws, [2.5, 97.5]).tolist()

@@ -10,17 +10,17 @@ import numpy as np
 
 from lookalike.console import note
 from lookalike.data.run_data import open_run_data
+from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError, Message, some_of
 from lookalike.gallery.prediction import Answer, Predictor
 from lookalike.models.encoder import Encoded, Encoder
 from lookalike.planning.config import read_config
+from lookalike.planning.rules.budget import MOST_CLASSES_TO_PREDICT, MOST_IMAGES_FOR_A_PREDICTOR
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from lookalike.gallery.filters import Filters
-
-MOST_CLASSES, _MOST_TRAINING_IMAGES = 500, 30_000
 
 
 class RunPredictor:
@@ -48,7 +48,7 @@ class RunPredictor:
         file = self._run.predictor if is_run else self._run.path / self._run.predictor.name
         if stored := Predictor.read(file, self._encoder.identity):
             return stored
-        if not is_run:
+        if not (is_run and read_split(self._run.split).samples):
             raise LookalikeError(
                 "This model has no predictor yet. Run `lookalike predict` once with its run, and copy `model/` again."
             )
@@ -70,15 +70,17 @@ class RunPredictor:
         )
 
     def _fit(self) -> Predictor:
-        if len(self.classes) > MOST_CLASSES:
-            limit = f"Predicting takes up to {MOST_CLASSES} classes, and the model has {len(self.classes):,}."
+        if len(self.classes) > MOST_CLASSES_TO_PREDICT:
+            limit = (
+                f"Predicting takes up to {MOST_CLASSES_TO_PREDICT} classes, and the model has {len(self.classes):,}."
+            )
             raise LookalikeError(Message(f"{limit} Use the vote of `search`."))
         note("Fitting the predictor, which is done once.")
         cache = Cache(self._cache_dir)
         dataset, images = open_run_data(self._run, self._encoder.views, cache)
         names, train, val = dataset.labels(), dataset.rows("train"), dataset.rows("val")
         labels, is_known = np.searchsorted(self.classes, names), np.isin(names, self.classes)
-        train = _at_most(_MOST_TRAINING_IMAGES, train, labels)
+        train = _at_most(MOST_IMAGES_FOR_A_PREDICTOR, train, labels)
         fitted, held_out = (
             (np.union1d(train, val), val[:0]) if read_config(self._run.config).budget.refit else (train, val)
         )

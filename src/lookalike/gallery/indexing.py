@@ -11,9 +11,8 @@ from lookalike.data.cache.images import ImageCache
 from lookalike.data.dataset import Dataset
 from lookalike.data.images.files import absolute
 from lookalike.data.images.pictures import as_jpeg
-from lookalike.data.layouts import recognise
 from lookalike.data.patients import key_mark
-from lookalike.data.reading import read_dataset, read_unlabelled
+from lookalike.data.reading import is_plain_folder, read_dataset, read_unlabelled
 from lookalike.data.run_data import open_run_data
 from lookalike.data.settings import DataSettings
 from lookalike.data.split_file import read_split
@@ -40,7 +39,9 @@ def index_dataset(
     folder_labels: bool | None,
     cache_dir: str | Path | None = None,
     watch: Watch | None = None,
+    mirrors: bool = False,
 ) -> Changes:
+    """If the gallery `mirrors` these data, it forgets a label or a group that they no longer give."""
     # With most files out of reach, a drive is more likely unmounted than emptied.
     if len(dataset.skipped) > len(dataset):
         dataset.check_skipped()
@@ -48,11 +49,11 @@ def index_dataset(
     with locked(run.path, wait=True):
         if not dry_run:
             require_hard_links(run.path)
-        update = Update(run, encoder, dataset.skipped, dry_run)
+        update = Update(run, encoder, dataset.skipped, dry_run, mirrors)
         stored = [] if update.gallery is None else update.gallery.spellings()
         listed = listing.in_known_spelling(listing.cases_of(dataset, source), stored, classes)
         _refuse_another_key(listed, stored)
-        if source.is_dir() and not recognise(source, labelled=False):
+        if is_plain_folder(source):
             listed = listing.without_doubtful_labels(listed, classes | {case.label for case in stored}, folder_labels)
         update.apply(listed, watch)
         pruned = update.prune(listed, source) if prune else []

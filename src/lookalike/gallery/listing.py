@@ -62,11 +62,11 @@ def without_doubtful_labels(cases: list[Case], known: set[str], wanted: bool | N
     return [replace(case, label="") if case.label in doubtful else case for case in cases]
 
 
-def updated(old: Case | None, new: Case) -> Case:
-    """What the data do not say about an image stays as it was."""
+def updated(old: Case | None, new: Case, mirrors: bool = False) -> Case:
+    """What the data do not say about an image stays as it was, unless the gallery `mirrors` them."""
     if old is None:
         return new
-    label, group = new.label or old.label, new.group or old.group
+    label, group = (new.label, new.group) if mirrors else (new.label or old.label, new.group or old.group)
     return replace(
         new,
         label=label,

@@ -10,7 +10,7 @@ from PIL import Image
 
 from lookalike.data.images.pictures import Picture
 from lookalike.data.views import Box
-from lookalike.errors import LookalikeError, Message
+from lookalike.errors import LookalikeError, Message, some_of
 from lookalike.explain.spread import Spread, spread_of
 from lookalike.gallery.case import Case
 from lookalike.gallery.familiarity import Familiarity
@@ -53,6 +53,8 @@ class Result:
     """With `each_class`, those of the differential's classes."""
     is_in_gallery: bool
     """With `exclude_own_group`, whether there was a case to leave out."""
+    notes: list[str]
+    """With `each_class`, what the probabilities rest on."""
 
 
 class Searcher:
@@ -81,6 +83,7 @@ class Searcher:
         excluded = [("group", group) for group in self.groups_named(options.exclude_group)]
         excluded += [pair for case in (*without, *own) for pair in (("id", case.id), ("group", case.group))]
         neighbours, probabilities = self._neighbours(vector, options, excluded), {}
+        notes: list[str] = []
         labels = Counter(case.label for case, _ in neighbours if case.label)
         if neighbours and not labels and any(self.filters.values("label")):
             labelled = self._neighbours(vector, options, excluded, col("label") != "")
@@ -92,10 +95,13 @@ class Searcher:
             neighbours = [
                 found for name in shown for found in self._neighbours(vector, options, excluded, col("label") == name)
             ]
+            notes = list(answer.notes)
+            if lacking := [name for name in shown if all(case.label != name for case, _ in neighbours)]:
+                notes.append(f"These classes cannot be ruled out, but no case of theirs was found: {some_of(lacking)}.")
         familiarity = Familiarity.read(self.gallery.folder)
         unfamiliar = bool(familiarity and familiarity.is_unfamiliar(encoded.appearances)[0])
         votes = [(label, count / labels.total()) for label, count in labels.most_common()]
-        return Result(neighbours, votes, unfamiliar, probabilities, bool(own))
+        return Result(neighbours, votes, unfamiliar, probabilities, bool(own), notes)
 
     def query_spread(self, reduced: Image.Image, size: tuple[int, int], options: SearchOptions) -> Spread:
         """The query as `search` used it, so that an explanation adds up to the similarity that was shown."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from lookalike.console import progress_bar
@@ -30,7 +31,10 @@ class Changes:
 
 
 class Update:
-    def __init__(self, run: RunFolder, encoder: Encoder, skipped: dict[str, str], dry_run: bool) -> None:
+    def __init__(
+        self, run: RunFolder, encoder: Encoder, skipped: dict[str, str], dry_run: bool, mirrors: bool = False
+    ) -> None:
+        self._updated = partial(listing.updated, mirrors=mirrors)
         self._run, self._encoder, self._skipped, self._dry_run = run, encoder, skipped, dry_run
         self._model, self.changes = encoder.identity, Changes()
         self.gallery = Gallery(run.gallery, self._model) if Gallery.exists(run.gallery) else None
@@ -41,9 +45,7 @@ class Update:
         known = [] if self.gallery is None else self.gallery.cases([case.id for case in listed])
         stored = {case.path: case for case in known}
         pending = [
-            merged
-            for case in listed
-            if (merged := listing.updated(stored.get(case.path), case)) != stored.get(case.path)
+            merged for case in listed if (merged := self._updated(stored.get(case.path), case)) != stored.get(case.path)
         ]
         done = len(listed) - len(pending)
         with progress_bar("Indexing", len(pending)) as bar:
@@ -88,7 +90,7 @@ class Update:
                 if (path := str(picture.path)) not in earlier and gone[picture.digest]:
                     earlier[path] = moved = gone[picture.digest].pop(0)
                     self._moved.add(moved.path)
-                    cases[path] = listing.updated(replace(moved, sources=frozenset()), cases[path])
+                    cases[path] = self._updated(replace(moved, sources=frozenset()), cases[path])
             fresh = [picture for picture in batch if picture.digest != cases[str(picture.path)].digest]
             new_content += [replace(cases.pop(str(picture.path)), digest=picture.digest) for picture in fresh]
             if fresh and not self._dry_run:

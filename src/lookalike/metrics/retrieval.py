@@ -21,9 +21,11 @@ class Embedded:
     vectors: np.ndarray
     labels: np.ndarray
     groups: np.ndarray
+    has_groups: bool = True
+    """If not, those numbers join duplicates only."""
 
     def __getitem__(self, rows: np.ndarray | slice) -> "Embedded":
-        return Embedded(self.vectors[rows], self.labels[rows], self.groups[rows])
+        return Embedded(self.vectors[rows], self.labels[rows], self.groups[rows], self.has_groups)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -93,6 +95,8 @@ def _ranked_hits(queries: Embedded, gallery: Embedded) -> tuple[np.ndarray, np.n
 def own_group_first(embedded: Embedded) -> np.ndarray:
     """(N,) 1 where the nearest other image is of the query's own group, else 0; NaN where its group has no other."""
     rows, firsts = np.flatnonzero(np.bincount(embedded.groups)[embedded.groups] > 1), np.full(len(embedded), np.nan)
+    if not embedded.has_groups:
+        return firsts
     chunk = max(1, _SIMILARITIES_AT_ONCE // len(embedded))
     for part in (rows[start : start + chunk] for start in range(0, len(rows), chunk)):
         similarities, own = embedded.vectors[part] @ embedded.vectors.T, embedded.groups[part, None] == embedded.groups

@@ -148,6 +148,8 @@ class TrainOptions(SharedOptions):
     """A run or a model/ folder whose weights to go on from, with other images or classes."""
     keep_columns: list[str] | None = _sets("data.keep_columns")
     """Further columns of the table for the gallery to keep, to show and filter by."""
+    folder_labels: bool | None = _sets("data.folder_labels")
+    """Take the folders' names as labels, as by default. Turn it off where they name patients."""
     seed: int | None = _sets("seed")
     """Seeds the training. The split stays the same."""
     splitting: bool | None = _sets("schedule.splitting")

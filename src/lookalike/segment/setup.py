@@ -53,7 +53,8 @@ def prepare(
     views = updated(network.description.views, image_size=settings.image_size, evaluation="whole")
     encoder = find_encoder(settings)
 
-    dataset, images = open_run_data(run, max(network.views, Views(views), key=lambda one: one.reduced_side), cache)
+    larger = max(network.views, Views(views), key=lambda one: one.reduced_side)
+    dataset, images = open_run_data(run, larger, cache, "val" if masks else "train")
     found = Masks(masks, [sample.path for sample in dataset.samples]) if masks else None
     true_masks, rules = None, SimpleRules()
     if found:

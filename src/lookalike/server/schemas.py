@@ -42,6 +42,7 @@ class CaseFacts(BaseModel):
 
 class Neighbour(CaseFacts):
     similarity: float
+    probability: float | None = Field(None, description="With `each_class`, that of the case's class for the query.")
 
 
 class Vote(BaseModel):
@@ -54,6 +55,7 @@ class Found(BaseModel):
     votes: list[Vote] = Field(description="The winner first.")
     unfamiliar: bool
     unknown_group: bool = Field(description="The gallery has no group `exclude_group`, so nothing was left out.")
+    notes: list[str] = Field([], description="What `each_class` rests on, or that `exclude_own_group` found no group.")
 
 
 class Predicted(BaseModel):

@@ -66,14 +66,16 @@ class Service:
         options = SearchOptions(**query.model_dump(exclude={"exclude_case"}))
         result = self._searcher.search(picture, options, without)
         facts = self.names.facts([case for case, _ in result.neighbours])
+        is_stranger = query.exclude_own_group and not result.is_in_gallery
         return schemas.Found(
             neighbours=[
-                schemas.Neighbour(**vars(own), similarity=value)
-                for own, (_, value) in zip(facts, result.neighbours, strict=True)
+                schemas.Neighbour(**vars(own), similarity=value, probability=result.probabilities.get(case.label))
+                for own, (case, value) in zip(facts, result.neighbours, strict=True)
             ],
             votes=[schemas.Vote(label=label, share=share) for label, share in result.votes],
             unfamiliar=result.unfamiliar,
             unknown_group=bool(query.exclude_group and not self._searcher.groups_named(query.exclude_group)),
+            notes=result.notes + ["The image is not in the gallery, so no group is left out."] * is_stranger,
         )
 
     def predict(self, content: bytes, level: float) -> schemas.Predicted:

@@ -1,8 +1,8 @@
 """The data of a training: read, inspected and split, and then numbered."""
 
-from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -10,12 +10,14 @@ from lookalike.console import muted, note
 from lookalike.data.checks.duplicates import duplicate_sets
 from lookalike.data.checks.inspection import Inspection, inspect_dataset
 from lookalike.data.dataset import SPLITS, Dataset, Unlabelled
-from lookalike.data.reading import read_dataset, read_unlabelled
+from lookalike.data.reading import is_plain_folder, read_dataset, read_unlabelled
+from lookalike.data.settings import DataSettings
 from lookalike.data.split_file import read_split
-from lookalike.data.splits import assign_splits, check_classes
+from lookalike.data.splits import assign_splits, can_hold_out, check_classes
 from lookalike.errors import some_of
 from lookalike.planning.config import Config
 from lookalike.planning.rules.image_size import ImageSizeRule
+from lookalike.planning.start_from import method_of
 from lookalike.settings import updated
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
@@ -68,14 +70,20 @@ def read_and_split(request: Config, cache: Cache, size_rule: ImageSizeRule | Non
 
 def _read(request: Config) -> Dataset:
     """Without training, labels that are too few to be scored count as none."""
+    settings = request.data
+    ignores_labels = settings.folder_labels is False and is_plain_folder(Path(settings.source))
     if request.trains:
-        return read_dataset(request.data)
+        if ignores_labels:
+            raise Unlabelled(f"With --no-folder-labels, {settings.source} has no labels.")
+        return read_dataset(settings)
     with suppress(Unlabelled):
         with muted():
-            sizes = Counter(read_dataset(request.data).labels().tolist())
-        if sum(count > 1 for count in sizes.values()) > 1:
-            return read_dataset(request.data)
-    dataset = read_dataset(request.data, labelled=False)
+            dataset = Dataset([]) if ignores_labels else read_dataset(settings)
+        if dataset.samples and can_hold_out(dataset, np.arange(len(dataset))):
+            if settings.folder_labels is None and is_plain_folder(Path(settings.source)):
+                note("The folders' names count as labels. If they name patients, pass --no-folder-labels.")
+            return read_dataset(settings)
+    dataset = read_dataset(settings, labelled=False)
     dataset.samples = [replace(sample, label="") for sample in dataset.samples]
     return dataset
 
@@ -87,12 +95,23 @@ def _split(dataset: Dataset, request: Config) -> None:
         dataset.set_splits([sample.split if has_train else "train" for sample in dataset.samples])
         return
     check_classes(dataset, settings.source)
-    start = RunFolder(request.start_from or "")
-    if request.start_from and start.split.exists() and not settings.split_from:
-        # So that no image which the model has learned comes to test it.
-        seen = {sample.digest for sample in read_split(start.split).samples}
-        if any(sample.digest in seen for sample in dataset.samples):
-            settings = updated(settings, split_from=request.start_from)
-    elif request.start_from and not settings.split_from:
+    if request.start_from and method_of(request.start_from):
+        _split_after(RunFolder(request.start_from), dataset, settings)
+    else:
+        assign_splits(dataset, settings)
+
+
+def _split_after(start: RunFolder, dataset: Dataset, settings: DataSettings) -> None:
+    """So that no image which that run's model has learned comes to test it, or else with a warning."""
+    earlier = read_split(start.split).samples if start.split.exists() else []
+    if not earlier and not settings.split_from:
         dataset.warn("A model alone does not say which images it learned. If some are among these, they leak.")
+    if not settings.split_from and {one.digest for one in earlier} & {one.digest for one in dataset.samples}:
+        settings = updated(settings, split_from=str(start.path))
     assign_splits(dataset, settings)
+    learned, has_folds = {one.digest for one in earlier if one.split == "train"}, not len(dataset.rows("val"))
+    if count := sum(one.digest in learned and (has_folds or one.split != "train") for one in dataset.samples):
+        dataset.warn(
+            f"The model to start from has learned {count:,} of the images that are held out, so the metrics and the "
+            "probabilities of `predict` are too confident. For honest ones, train without --start-from."
+        )

@@ -26,7 +26,7 @@ def finish(
     config, network, facts = fitting.plan.config, trained, {}
     if fallback:
         network, facts["untrained"] = fallback.better_network(trained, history), fallback.metrics
-    others = _unlabelled_images(fitting, cache)
+    others, their_groups = _unlabelled_images(fitting, cache) or (None, np.empty(0))
     if config.embedding.appearance or not config.trains:
         fit_whitening(network, config, _frozen_features(fitting, network, others, cache), fitting.runtime)
     if not (folds := fitting.folds):
@@ -35,13 +35,14 @@ def finish(
     networks = fitting.networks_of_folds if network is trained and config.trains else [network] * len(folds)
     for one in networks if network.appearance else ():
         one.add_appearance(network.appearance)  # type: ignore[arg-type]
-    ordinary = Encoder(network).encode_rows(others, np.arange(len(others.digests)), cache) if others else None
+    rows = np.arange(len(their_groups))
+    ordinary = (Encoder(network).encode_rows(others, rows, cache), their_groups) if others else None
     metrics, predictor = folds.assess(network, networks, fitting.plan.build_baseline().to(network.device), ordinary)
     return network, predictor, facts | {"folds": metrics}
 
 
-def _unlabelled_images(fitting: Fitting, cache: Cache) -> ImageCache | None:
-    """As many as the training images fall short of a good whitening, and none of a held-out group."""
+def _unlabelled_images(fitting: Fitting, cache: Cache) -> tuple[ImageCache, np.ndarray] | None:
+    """With their groups. As many as the training images fall short of a good whitening, none of a held-out group."""
     dataset, rng = fitting.dataset, np.random.default_rng(0)
     held_out = {sample.group for sample in dataset.samples if sample.split != "train"} - {""}
     allowed = [one for one in dataset.unlabelled if one.group not in held_out and one.split in ("", "train")]
@@ -51,7 +52,7 @@ def _unlabelled_images(fitting: Fitting, cache: Cache) -> ImageCache | None:
         return None
     images = ImageCache([sample.path for sample in chosen.samples], fitting.features.images.views, cache)
     images.keep_readable(chosen)
-    return images if chosen.samples else None
+    return (images, chosen.groups()) if chosen.samples else None
 
 
 def _frozen_features(fitting: Fitting, network: Network, others: ImageCache | None, cache: Cache) -> Batches:

@@ -47,7 +47,7 @@ class Fitting:
         if plan.network.classes and not len(examples.val):
             labels, groups = examples.labels[examples.train], examples.groups[examples.train]
             numbers = deal_folds(labels, groups, data.validation_folds, data.split_seed)
-            self.folds = Folds(examples, numbers, images, cache)
+            self.folds = Folds(examples, numbers, images, cache, dataset.has_groups)
 
     def fit(self, run: RunFolder, started: float, checkpoint: dict[str, Any] | None) -> tuple[Network, list[Round]]:
         """The final network, and the history of the validated training. Only rank 0 writes."""

@@ -25,6 +25,7 @@ class Folds:
     """The fold of each of `examples.train`."""
     images: ImageCache
     cache: Cache
+    has_groups: bool
 
     def __len__(self) -> int:
         return int(self.numbers.max()) + 1
@@ -41,9 +42,9 @@ class Folds:
         return summarise_folds([self._embedded(self._encode(one)) for one in networks], self.numbers)
 
     def assess(
-        self, final: Network, networks: list[Network], baseline: Network, others: Encoded | None
+        self, final: Network, networks: list[Network], baseline: Network, others: tuple[Encoded, np.ndarray] | None
     ) -> tuple[Metrics, Predictor]:
-        """`others` are further images, by which to tell what is familiar."""
+        """`others` are further images with their groups, by which to tell what is familiar."""
         rows, classes, whole = self.examples.train, final.description.classes, self._encode(final)
         labels, groups, held_out = self.examples.labels[rows], self.examples.groups[rows], self.numbers >= 0
         own, embedded = self.summarise(networks), self._embedded(whole)
@@ -53,8 +54,9 @@ class Folds:
             "untrained": self.summarise([baseline] * len(self)).metrics(classes),
             "commonest_class": Summary(embedded[held_out], commonest, 0 * labels[held_out]).metrics(classes),
         }
-        by_fold, ordinary = list(map(self._encode, networks)), others or whole
-        is_new = np.arange(len(ordinary.vectors)) % 4 == 0
+        by_fold = list(map(self._encode, networks))
+        ordinary, units = max((whole, groups), others or (whole, groups), key=lambda one: len(np.unique(one[1])))
+        is_new = np.unique(units, return_inverse=True)[1] % 4 == 0
         predictor, probabilities = Predictor.fit_by_folds(
             whole, labels, groups, self.numbers, by_fold, (ordinary[~is_new], ordinary[is_new])
         )
@@ -72,7 +74,7 @@ class Folds:
 
     def _embedded(self, encoded: Encoded) -> Embedded:
         rows = self.examples.train
-        return Embedded(encoded.vectors, self.examples.labels[rows], self.examples.groups[rows])
+        return Embedded(encoded.vectors, self.examples.labels[rows], self.examples.groups[rows], self.has_groups)
 
 
 def mean_history(histories: list[list[Round]]) -> list[Round]:

@@ -30,8 +30,8 @@ def train_segmenter(
     started, overrides = started or time.monotonic(), {**(more or {}), **options.given()}
     refuse_resume_with_overwrite(resume, options.overwrite, "a training")
     run.require_model()
-    if "folds" in (facts := run.read_facts()) or not facts["history"]:
-        raise LookalikeError(f"Masks need a run that was trained with a validation split, and {run.path} was not.")
+    if not run.read_facts()["history"]:
+        raise LookalikeError(f"Masks are learned from a run that was trained on labels, and {run.path} was not.")
     with locked(run.path):
         if resume and (finished := finished_segmenter(run, overrides)):
             return finished.description.record.model_dump(exclude={"curve"})

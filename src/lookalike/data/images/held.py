@@ -11,8 +11,8 @@ from lookalike.data.images.reader import decode, read_whole, reading, upright_rg
 from lookalike.data.images.tones import Refused, Window
 
 _DEEP_MODES = ("I", "F")
-# Resampling can take a tone a little beyond black or white.
-_OVERSHOOT = 0.02
+# Resampling can take a tone beyond black or white. Grey values beyond that may be measurements, but colours are not.
+_GREY_TONES, _COLOUR_TONES, _DARKEST_WHITE = (-0.02, 1.02), (-0.1, 1.3), 8
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,9 +51,12 @@ def _white_of(values: np.ndarray) -> int | None:
     if not np.isfinite(values).all():
         raise Refused("it holds NaN or infinite values")
     low, high, is_colour, is_float = values.min(), values.max(), values.shape[2] > 2, values.dtype.kind == "f"
-    if is_float and low >= -_OVERSHOOT and high <= 1 + _OVERSHOOT:
+    darkest, brightest = _COLOUR_TONES if is_colour else _GREY_TONES
+    if is_float and low >= darkest and high <= brightest:
         return 1
-    if low < 0 and is_colour:
-        raise Refused("its colours are negative, as if normalised. Give values from 0 to 1, or from 0 to 255")
+    if is_colour and (low < 0 or (is_float and high < _DARKEST_WHITE and (values % 1).any())):
+        raise Refused(
+            f"its colours run from {low:.2f} to {high:.2f}, as if normalised. Give values from 0 to 1, or from 0 to 255"
+        )
     has_deep_type = not is_float and values.dtype.itemsize == 2
     return 255 if low >= 0 and high <= 255 and not has_deep_type and (is_colour or not (values % 1).any()) else None

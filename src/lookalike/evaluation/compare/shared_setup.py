@@ -47,7 +47,8 @@ class SharedSetup:
         dataset = self.dataset
         images, rows = decode_dataset(dataset, encoder.views, cache), dataset.rows(on)
         vectors = encoder.encode_rows(images, rows, cache).vectors
-        return Embedded(vectors, np.unique(dataset.labels(), return_inverse=True)[1][rows], dataset.groups()[rows])
+        labels = np.unique(dataset.labels(), return_inverse=True)[1]
+        return Embedded(vectors, labels[rows], dataset.groups()[rows], dataset.has_groups)
 
 
 def shared_setup(

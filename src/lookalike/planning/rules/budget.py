@@ -14,6 +14,7 @@ from lookalike.planning.speed import Speeds, measure_speeds
 from lookalike.settings import updated
 
 IMAGES_FOR_APPEARANCE = 2000
+MOST_CLASSES_TO_PREDICT, MOST_IMAGES_FOR_A_PREDICTOR = 500, 30_000
 _SHARE_FOR_EXTRA_VIEWS, _SHARE_FOR_STEPS = 0.18, 0.52
 # With none, a model soon knows its rare classes' images by heart.
 _LEAST_SHARE_FOR_EXTRA_VIEWS = 0.05
@@ -27,7 +28,7 @@ _MOST_EPOCHS = 100
 _FEWEST_ROUNDS, _MOST_ROUNDS, _STEPS_WORTH_A_ROUND = 12, 40, 10
 _ROUNDS_WITH_NOTHING_TO_STEER, _FEWEST_WITH_NOTHING_TO_STEER, _SHARE_WITH_NOTHING_TO_STEER = 8, 4, 0.02
 DEFAULT_STEPS_OF_A_CELL, _FEWEST_STEPS_OF_A_CELL, _SHARE_OF_A_CELL_FOR_STEPS = 500, 10, 0.5
-_SECONDS_TO_PROBE_AND_INDEX_ONE = 0.003
+_SECONDS_TO_PROBE_AND_INDEX_ONE, _SECONDS_TO_PROBE_ONE_FOR_A_CLASS = 0.003, 4e-5
 _SECONDS_TO_SAVE, _SECONDS_FOR_A_REPORT, _REPORT_SECONDS_PER_QUERY, _SECONDS_TO_SCORE = 2, 20, 0.008, 0.2
 
 
@@ -152,10 +153,13 @@ def _evaluation_seconds(
     if not evaluates:
         return before, 0
     gallery = 0 if request.data.unseen_classes else min(data.train, request.budget.baseline_gallery or data.train)
+    has_predictor = not request.data.unseen_classes and len(data.classes) <= MOST_CLASSES_TO_PREDICT
+    probed = has_predictor * len(data.classes) * min(data.train, MOST_IMAGES_FOR_A_PREDICTOR)
     report = _SECONDS_FOR_A_REPORT + _REPORT_SECONDS_PER_QUERY * data.test
     return (
         before + (data.test + gallery) * untrained.trainable,
         data.images * (speeds.trainable + speeds.frozen * network.frozen.is_empty)
         + report
-        + _SECONDS_TO_PROBE_AND_INDEX_ONE * (data.train + data.unlabelled),
+        + _SECONDS_TO_PROBE_AND_INDEX_ONE * (data.train + data.unlabelled)
+        + _SECONDS_TO_PROBE_ONE_FOR_A_CLASS * probed,
     )

@@ -7,15 +7,19 @@ from lookalike.report.tables import METRIC_NAMES, SPLIT_NAMES, Cell, TextTable
 
 JUDGED = ("recall_at_1", "balanced_recall_at_1", "nmi")
 # Key → its title, its scale and its decimals.
-_COLUMNS = {name: (METRIC_NAMES[name], 100, 1) for name in ("recall_at_1", "balanced_recall_at_1", "map_at_r", "nmi")}
+_COLUMNS = {
+    name: (METRIC_NAMES[name], 100, 1)
+    for name in ("recall_at_1", "balanced_recall_at_1", "map_at_r", "nmi", "same_group_recall_at_1")
+}
 _COLUMNS |= {"spectral_decay": ("Decay", 1, 2)}
 _COSTS = {"subspaces": ("K", ".3g"), "seconds": ("Time, s", ".0f"), "peak_gigabytes": ("Peak, GB", ".1f")}
 
 
 def comparison_tables(result: dict[str, Any]) -> list[TextTable]:
+    columns = {key: column for key, column in _COLUMNS.items() if all(key in row["values"] for row in result["rows"])}
     rows = [
         [Cell(row["name"]), Cell(str(len(row["seeds"]) or "–"))]
-        + [Cell(_spread(row["values"][key], scale, decimals)) for key, (_, scale, decimals) in _COLUMNS.items()]
+        + [Cell(_spread(row["values"][key], scale, decimals)) for key, (_, scale, decimals) in columns.items()]
         + [
             Cell(format(mean(row["values"][key]), form) if key in row["values"] else "–")
             for key, (_, form) in _COSTS.items()
@@ -26,7 +30,7 @@ def comparison_tables(result: dict[str, Any]) -> list[TextTable]:
         f"{result['queries']:,} {SPLIT_NAMES[result['split']]} images of {result['data']} against each other, "
         f"after {result['steps']:,} steps on {result['backbone']}: mean ± deviation over seeds"
     )
-    tables = [TextTable(title, ["", "Seeds", *(column[0] for column in (_COLUMNS | _COSTS).values())], rows)]
+    tables = [TextTable(title, ["", "Seeds", *(column[0] for column in (columns | _COSTS).values())], rows)]
     if compared := [row for row in result["rows"] if row["differences"]]:
         rows = [[Cell(row["name"]), *(_difference(row["differences"][name]) for name in JUDGED)] for row in compared]
         title = f"Points against {result['baseline']}, with paired 95% intervals"

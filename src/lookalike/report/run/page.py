@@ -49,7 +49,7 @@ def write_report(findings: Findings, attended: list[list[Attended]], run: RunFol
         settings_text=tomli_w.dumps(settings),
         counts=Counter(sample.split for sample in findings.dataset.samples),
         class_count=len(findings.dataset.classes()),
-        has_groups=any(sample.group for sample in findings.dataset.samples),
+        has_groups=findings.dataset.has_groups,
         warnings=warnings,
         skipped=skipped,
         model=findings.encoder.network.description,
