@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -25,6 +26,8 @@ def private_cache(tmp_path_factory):
         # The networks here are so small that a second thread only costs time.
         patch.setenv("OMP_NUM_THREADS", "1")
         torch.set_num_threads(1)
+        # Otherwise each full collection walks through all that PyTorch and transformers have defined.
+        gc.freeze()
         yield
 
 

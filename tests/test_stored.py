@@ -49,6 +49,7 @@ def test_the_gallery_and_the_segmenter_answer_as_they_did(expected):
     assert len(model.index("cases/cases.csv")["added"]) > 0
 
 
+@pytest.mark.usefixtures("undrawn_plots")
 def test_a_run_is_scored_as_it_was(expected, command):
     stored = read_json(Path("auto/metrics.json"), "metrics")
     now = command("evaluate", "auto", "--json").json()

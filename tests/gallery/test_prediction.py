@@ -112,6 +112,15 @@ def test_without_unseen_validation_images_it_says_that_it_is_not_calibrated(opti
     assert model.predict(tmp_path / "black.png").predicted == [None]
 
 
+def test_validation_images_that_leak_calibrate_nothing(finished_run, quick, pictures, tmp_path):
+    samples = read_split(finished_run / "split.csv").samples
+    leaking = next(one for one in samples if one.split == "train")
+    with (table := tmp_path / "leaky.csv").open("w", newline="") as file:
+        rows = [(one.path, one.label, one.group, "val" if one is leaking else one.split) for one in samples]
+        csv.writer(file).writerows([("path", "label", "group", "split"), *rows])
+    assert "calibrated on 16 " in lookalike.train(table, tmp_path / "run", **quick).predict(pictures[0]).notes[0]
+
+
 def test_search_gives_the_nearest_of_each_class_and_keeps_its_vote(finished_run, pictures, command):
     model, query = lookalike.load(finished_run), pictures[7]
     plain, rows = (

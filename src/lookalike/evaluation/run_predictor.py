@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lookalike.console import note
+from lookalike.data.checks.leaks import leaked_queries
 from lookalike.data.run_data import open_run_data
 from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError, Message, some_of
@@ -79,6 +80,8 @@ class RunPredictor:
         cache = Cache(self._cache_dir)
         dataset, images = open_run_data(self._run, self._encoder.views, cache)
         names, train, val = dataset.labels(), dataset.rows("train"), dataset.rows("val")
+        # The model knows these as well as its training images, so they would make it too sure.
+        val = val[~leaked_queries(dataset, "val")]
         labels, is_known = np.searchsorted(self.classes, names), np.isin(names, self.classes)
         train = _at_most(MOST_IMAGES_FOR_A_PREDICTOR, train, labels)
         fitted, held_out = (
