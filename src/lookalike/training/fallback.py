@@ -59,9 +59,11 @@ class Fallback:
             )
             return self._network.to(fitting.runtime.device)
         else:
+            images, groups = len(summary.groups), len(np.unique(summary.groups))
+            cases = f"{images:,} validation images" + f" in {groups:,} groups" * (groups < images)
             fitting.dataset.warn(
-                f"Whether training beat the untrained backbone cannot be told from {len(summary.labels):,} validation "
-                f"images {scores}. The trained model is kept."
+                f"Whether training beat the untrained backbone cannot be told from {cases} {scores}. "
+                "The trained model is kept."
             )
         return trained
 
