@@ -5,6 +5,7 @@ python benchmarks/faithfulness.py RUN
 
 import argparse
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -48,7 +49,7 @@ def falls(model, network, query, match, rng):
     """(K, choices): by how much each subspace's own cosine falls."""
     why, subspaces = model.explain(query, match), network.subspaces
     targets = [normalize(part, dim=0) for part in torch.from_numpy(model.embed(match)[0]).split(subspaces.sizes)]
-    pixels = torch.tensor(network.views.evaluation_view(read_picture(query, network.views).reduced))
+    pixels = torch.tensor(network.views.evaluation_view(read_picture(Path(query), network.views).reduced))
     cells, last = np.indices(why.map_a.shape[1:]).transpose(1, 2, 0), np.array(why.map_a.shape[1:]) - 1
     regions = [-np.linalg.norm(cells - centre, axis=2) for centre in (last / 2, rng.uniform(0, last))]
     scores, count = [*why.map_a, *grad_cams(network, pixels[None], targets), *regions], len(targets)

@@ -60,11 +60,12 @@ def explanation_plot(why: Explanation, images: list[Image.Image], names: list[st
 
 def _draw_shares(bars: Axes, shares: np.ndarray, names: list[str]) -> None:
     count = len(shares)
-    drawn = bars.barh(range(count), shares, color=[_FOR if share > 0 else _AGAINST for share in shares], height=0.5)
-    bars.bar_label(drawn, fmt="%.4f", padding=3)
+    bars.barh(range(count), shares, color=[_FOR if share > 0 else _AGAINST for share in shares], height=0.5)
+    for row, share in enumerate(shares):  # Right of zero also for a negative bar, where it meets no name.
+        bars.annotate(f"{share:.4f}", (max(share, 0), row), (3, 0), textcoords="offset points", va="center")
     bars.set_yticks(range(count), [name.capitalize() for name in names])
     bars.set(title="Each subspace's share", ylim=(max(count, 8) - 0.5, -0.5))
-    bars.margins(x=0.45)
+    bars.set_xlim(min(0, shares.min()), max(shares.max(), 0) + 0.45 * np.abs(shares).max() + 1e-6)
 
 
 def _show(axes: Axes, image: Image.Image, title: str) -> None:
