@@ -53,6 +53,7 @@ nav:
       - data.md
       - images.md
       - inspect.md
+      - audit.md
       - privacy.md
       - public-data.md
   - Training:
@@ -73,6 +74,7 @@ nav:
       - scaling.md
   - Using a model:
       - metrics.md
+      - validation.md
       - searching.md
       - predicting.md
       - explanations.md

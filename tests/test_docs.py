@@ -114,7 +114,7 @@ def test_the_commands_that_use_a_run(segmented_run, table, pictures, tmp_path, m
     command("index", "runs/a", "cases.csv", "--keep-columns", "age,sex")
     command("embed", "runs/a", table, "-o", "theirs.npz")
     stand_ins = {"DATA": table, "OTHER_DATA": table, "true-masks": table.parent / "masks"}
-    for page in ("inspect", "metrics", "searching", "explanations", "masks"):
+    for page in ("inspect", "audit", "metrics", "searching", "explanations", "masks"):
         for arguments in commands_in(ROOT / f"docs/{page}.md"):
             # These two train for minutes, and have tests of their own.
             if arguments[:2] not in (["segment", "train"], ["segment", "compare"]):

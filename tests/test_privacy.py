@@ -29,7 +29,7 @@ from lookalike.storage.spreadsheet import read_csv, write_csv
 
 SECRET = "zqxjk"
 """Part of every planted name."""
-WORKING_RECORDS = ["config.toml", "split.csv", "gallery/cases.lance/*", "clusters/clusters.csv"]
+WORKING_RECORDS = ["config.toml", "split.csv", "gallery/cases.lance/*", "clusters/clusters.csv", "audit/*.csv"]
 """All that still holds names in a run that hides them. The manual has this list."""
 ID_COLUMNS, OTHER_COLUMNS = ["lower", "suffixed", "prefixed", "remark", "joined"], ["age", "sex"]
 SEGMENTER = ["--steps", 1, "--encoder", "none", "--image-size", 32, "--set", "width=4"]
@@ -140,13 +140,15 @@ def named_run(planted, quick_flags, tmp_path_factory):
             ["segment", "train", run, "--masks", planted.masks, *SEGMENTER],
             ["segment", "evaluate", run, "--masks", planted.masks],
             compare_masks(planted, run),
+            ["audit", run],
         ):
             main(list(map(str, arguments)))
     return run
 
 
 def test_the_search_finds_names_where_they_are_not_hidden(named_run, planted, tmp_path, command):
-    pages = {"report.html", "inspection.html", "model-card.md", "mask-metrics.json", "lookalike-run.json"}
+    pages = {"predictions.csv", "inspection-findings.csv", "audit/audit.html"}
+    pages |= {"report.html", "inspection.html", "model-card.md", "mask-metrics.json", "lookalike-run.json"}
     pages |= {f"mask-comparison/comparison.{suffix}" for suffix in ("json", "md", "html")}
     assert pages | {"config.toml", "split.csv"} <= naming_files(named_run)
     warnings = RunFolder(named_run).read_facts()["warnings"]
@@ -165,7 +167,8 @@ def test_no_command_writes_or_prints_a_name_for_a_run_that_hides_them(planted, q
     for arguments in (
         ["run", *training, "-o", run, "--hide-names", "--json"],
         ["train", *training, "-o", run, "--resume"],
-        ["evaluate", run, *planted.data, "--json"],
+        ["evaluate", run, "--by", "age,sex", "--json"],
+        ["evaluate", run, *planted.data, "--by", "age", "-o", run / "other", "--json"],
         ["segment", "train", run, "--masks", planted.masks, *SEGMENTER, "--json"],
         ["segment", "evaluate", run, "--masks", planted.masks, "--json"],
         ["segment", "evaluate", run, *planted.data, "--masks", planted.masks, "--json"],
@@ -178,6 +181,7 @@ def test_no_command_writes_or_prints_a_name_for_a_run_that_hides_them(planted, q
         outcome = command(*arguments)
         assert outcome.code == 0, outcome.err
         assert not has_name(outcome.out), arguments
+    assert command("audit", run).code == 0
     assert naming_files(run, but=WORKING_RECORDS) == set()
     assert all(any(fnmatch(name, pattern) for name in naming_files(run)) for pattern in WORKING_RECORDS)
     assert len(list(run.glob("figures/*.pdf"))) > 5
@@ -206,7 +210,7 @@ def test_evaluate_hides_the_names_of_earlier_pages_for_good(marked, named_run, p
         assert naming_files(run, but=WORKING_RECORDS) == set()
     assert command("train", "-o", run, "--resume", "--hide-names").code == 0
     before, after = ((one / "inspection.html").read_text(encoding="utf-8") for one in (named_run, run))
-    assert after.count("<figure>") == before.count("<figure>") > 0
+    assert after.count("<figure") == before.count("<figure") > 0
     assert "3 of 124 images could not be read" in after and "damaged or truncated" in after
 
 

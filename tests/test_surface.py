@@ -95,6 +95,7 @@ def json_keys(command, run, table, masks, pictures, backbone, out):
     calls = {
         "inspect": [table],
         "evaluate": [run, "--no-report"],
+        "audit": [run],
         "score": [out / "own.npz", table],
         "compare": [table, "-o", out / "grid", "--methods", "single", "--seeds", 1, "--steps", 2, *backbone],
         "index": [run, table, "--dry-run"],

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from lookalike.api.inspection import inspect
     from lookalike.api.model import Model
     from lookalike.api.opening import from_backbone, load
-    from lookalike.api.scoring import compare, evaluate, predict
+    from lookalike.api.scoring import audit, compare, evaluate, predict
     from lookalike.api.training import run, train
     from lookalike.data.images.reader import read_image
     from lookalike.explain.explanation import Explanation
@@ -23,6 +23,7 @@ __all__ = [
     "Explanation",
     "LookalikeError",
     "Model",
+    "audit",
     "compare",
     "evaluate",
     "from_backbone",
@@ -47,6 +48,7 @@ _HOMES = {
     "train": "api.training",
     "run": "api.training",
     "evaluate": "api.scoring",
+    "audit": "api.scoring",
     "predict": "api.scoring",
     "compare": "api.scoring",
     "read_image": "data.images.reader",

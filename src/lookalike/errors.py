@@ -27,6 +27,9 @@ class Message(str):
         message.without_names = text
         return message
 
+    def after(self, opening: str) -> "Message":
+        return self.worded(opening + self, opening + self.without_names)
+
     @classmethod
     def worded(cls, whole: str, without_names: str) -> "Message":
         """From both wordings, for one that was stored, or whose names do not come last."""

@@ -13,7 +13,7 @@ from sklearn.preprocessing import StandardScaler
 import lookalike
 from lookalike.data.split_file import read_split
 from lookalike.gallery.prediction import Predictor
-from lookalike.gallery.probes import fit_probe, logits_of
+from lookalike.metrics.probes import fit_probe, logits_of
 from lookalike.models.encoder import Encoded
 from lookalike.server.app import create_app
 from lookalike.server.serving import open_service

@@ -111,7 +111,7 @@ def test_protocols_keep_the_inflated_figure_apart():
     data = blobs(3, 60, spread=3)
     twins = Embedded(np.tile(data.vectors, (2, 1)), np.tile(data.labels, 2), np.tile(np.arange(60), 2))
     gallery = Embedded(data.vectors, data.labels, np.arange(60, 120))
-    metrics, _ = evaluate_protocols(
+    metrics = evaluate_protocols(
         Paired(twins, twins), TrainingGallery(gallery, gallery, np.ones(60, bool)), list("abcd")
     )
     within = metrics["protocols"]["against_each_other"]

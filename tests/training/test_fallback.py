@@ -21,10 +21,12 @@ def with_scores(monkeypatch, trained, untrained, noise=0.05):
         monkeypatch.setattr(fallback, "_noise", lambda first, second: noise)
 
 
-@pytest.mark.usefixtures("undrawn_plots")
 def test_a_backbone_that_training_made_worse_is_kept(table, quick_flags, pictures, tmp_path, monkeypatch, command):
     with_scores(monkeypatch, 0.4, 0.5)
+    plots = {}
+    monkeypatch.setattr("lookalike.report.run.page.publish", lambda plot, stem: plots.update({stem.name: plot}) or "")
     outcome = command("run", table, "-o", tmp_path, "--on", "val", "--json", *quick_flags)
+    assert [text.get_text() for text in plots["training"].legends[0].texts] == ["R@1", "Balanced R@1", "NMI"]
     model, plain = lookalike.load(tmp_path), outcome.json()["protocols"]["against_each_other"]["untrained"]
     for text in (outcome.err, *((tmp_path / name).read_text() for name in ("report.html", "model-card.md"))):
         assert "did not beat the untrained backbone" in text

@@ -1,6 +1,6 @@
 """`lookalike.inspect`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lookalike.api.arguments import AnyPath, Data, data_path, options_from
@@ -14,12 +14,14 @@ def inspect(
     *,
     label: str | None = None,
     group: str | None = None,
+    group_pattern: str | None = None,
     split: str | None = None,
     image_column: str | None = None,
     images: AnyPath | None = None,
     join: Data = None,
     join_on: str | None = None,
     hide_names: bool | None = None,
+    class_names: Mapping[str, str] | AnyPath | None = None,
     unseen_classes: bool | None = None,
     split_from: AnyPath | None = None,
     window: Sequence[float] | str | None = None,
@@ -33,12 +35,14 @@ def inspect(
         out: The `.html` file to write; by default one in the cache.
         label: The table's column of classes, or its one-hot columns with commas between them.
         group: The column of patients, lesions or studies. `"PatientID"` is hashed, and may be DICOM's.
+        group_pattern: A regular expression whose first brackets find the group in a file's path.
         split: The column that says train, val or test. `"none"` ignores any given split.
         image_column: The column of paths or ids, if several could be meant.
         images: The folder of the table's images, if they do not lie beside it.
         join: A second table, for columns that the first lacks.
         join_on: The column that links the two tables, or `"FIRST=SECOND"` if its names differ.
         hide_names: Keep file names and group ids out of the page.
+        class_names: Full names for the page, as in `train`.
         unseen_classes: Check the split that trains on the first half of the classes, and tests on the second.
         split_from: Check the split that keeps this run's for the images that it had.
         window: The centre and width of the values to show, such as `(40, 400)`, for DICOM and deep grey images.

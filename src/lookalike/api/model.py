@@ -132,6 +132,7 @@ class Model:
         *,
         label: str | None = None,
         group: str | None = None,
+        group_pattern: str | None = None,
         split: str | None = None,
         image_column: str | None = None,
         images: AnyPath | None = None,
@@ -153,6 +154,7 @@ class Model:
             data: A folder of images, a table's file or a DataFrame.
             label: The table's column of classes, or its one-hot columns with commas between them.
             group: The column of patients, lesions or studies. `"PatientID"` is hashed, and may be DICOM's.
+            group_pattern: A regular expression whose first brackets find the group in a file's path.
             split: The column that says train, val or test. `"none"` ignores any given split.
             image_column: The column of paths or ids, if several could be meant.
             images: The folder of the table's images, if they do not lie beside it.
@@ -283,6 +285,7 @@ class Model:
         out: AnyPath | None = None,
         label: str | None = None,
         group: str | None = None,
+        group_pattern: str | None = None,
         split: str | None = None,
         image_column: str | None = None,
         images: AnyPath | None = None,
@@ -298,6 +301,7 @@ class Model:
             out: Also write `clusters.csv` and a contact sheet for each cluster to this folder.
             label: The table's column of classes, or its one-hot columns with commas between them.
             group: The column of patients, lesions or studies. `"PatientID"` is hashed, and may be DICOM's.
+            group_pattern: A regular expression whose first brackets find the group in a file's path.
             split: The column that says train, val or test. `"none"` ignores any given split.
             image_column: The column of paths or ids, if several could be meant.
             images: The folder of the table's images, if they do not lie beside it.

@@ -49,7 +49,7 @@ class Scores(dict[str, Any]):
         """A pandas DataFrame with a row for each `protocol`, `system` and `metric`: its `value`, `low` and `high`."""
         protocols = self["protocols"]
         scored = protocols["against_each_other"]["model"]
-        answers = {name: value for name, value in self.items() if isinstance(value, float) and name not in scored}
+        answers = {name: value for name, value in self.items() if name not in scored or name == "intervals"}
         return _frame(
             [
                 {"protocol": protocol, "system": system, "metric": name, "value": value}
@@ -66,14 +66,16 @@ class Comparison(dict[str, Any]):
     """The result of `compare`."""
 
     def to_frame(self) -> Any:
-        """A pandas DataFrame with a row for each variant's `name` and `seed`, and a column for each metric."""
+        """A pandas DataFrame with a row for each `name`, `seed` and any `fold`, and a column for each metric."""
+        folds = self.get("folds")
         return _frame(
             [
                 {"name": row["name"], "seed": seed}
+                | ({"fold": place % folds + 1} if folds else {})
                 | row["varied"]
                 | {metric: values[place] for metric, values in row["values"].items()}
                 for row in self["rows"]
-                for place, seed in enumerate(row["seeds"] or [None])
+                for place, seed in enumerate(row["seeds"] or [None] * (folds or 1))
             ]
         )
 

@@ -1,4 +1,4 @@
-"""`lookalike.evaluate`, `lookalike.predict` and `lookalike.compare`."""
+"""`lookalike.evaluate`, `lookalike.audit`, `lookalike.predict` and `lookalike.compare`."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -19,12 +19,17 @@ def evaluate(
     data: Data = None,
     *,
     on: Split | None = None,
+    by: Sequence[str] | str = (),
+    out: AnyPath | None = None,
+    overwrite: bool = False,
+    class_names: Mapping[str, str] | AnyPath | None = None,
     report: bool | None = None,
     hide_names: bool = False,
     device: str | None = None,
     cache_dir: AnyPath | None = None,
     label: str | None = None,
     group: str | None = None,
+    group_pattern: str | None = None,
     split: str | None = None,
     image_column: str | None = None,
     images: AnyPath | None = None,
@@ -37,12 +42,17 @@ def evaluate(
         run: A model, the path of a run, or with `data` that of a `model/` folder.
         data: Another data set to score: a folder, a table's file or a DataFrame.
         on: The split to score; by default `"test"`, or all of `data`.
+        by: Columns of the table whose subgroups to score, such as `["sex", "age:40:60"]`.
+        out: A folder for the report, in place of the run's. Other data get a report only there.
+        overwrite: Replace an earlier report in `out`.
+        class_names: As in `train`.
         report: Write the report; by default unless `"val"` would replace `"test"`.
         hide_names: Keep names out of the run's pages, for good.
         device: `"cpu"`, `"cuda"` or `"mps"`; by default the best that is present.
         cache_dir: Where decoded images and features are kept.
         label: As in `train`.
         group: As in `train`.
+        group_pattern: As in `train`.
         split: As in `train`.
         image_column: As in `train`.
         images: As in `train`.
@@ -52,11 +62,32 @@ def evaluate(
     Returns:
         What `--json` prints, as a dictionary with `to_frame()`.
     """
-    from lookalike.commands.evaluate import evaluate
+    from lookalike.commands.evaluate import ReportOptions, evaluate
 
     with data_path(data, options := options_from(ColumnOptions, locals())) as source:
-        folder = RunFolder(_path_of(run))
-        return Scores(evaluate(folder, source, options, on, Cache(cache_dir), device, report, hide_names))
+        columns = by.split(",") if isinstance(by, str) else by
+        asked = ReportOptions(
+            columns, Path(out).expanduser() if out else None, overwrite, class_names, report, hide_names
+        )
+        return Scores(evaluate(RunFolder(_path_of(run)), source, options, on, Cache(cache_dir), device, asked))
+
+
+def audit(run: Model | AnyPath, *, device: str | None = None, cache_dir: AnyPath | None = None) -> Rows:
+    """Rank the labels of a run's gallery by how doubtful they are, as `lookalike audit` does.
+
+    It also writes a page and tables, with each case's neighbours and the outliers, to the run's `audit/` folder.
+
+    Args:
+        run: A model, or the path of a run.
+        device: `"cpu"`, `"cuda"` or `"mps"`; by default the best that is present.
+        cache_dir: Where decoded images and features are kept.
+
+    Returns:
+        Each labelled case's `path`, `label`, `suggested` class and `score`, the most doubtful first.
+    """
+    from lookalike.commands.audit import audit
+
+    return Rows(audit(RunFolder(_path_of(run)), Cache(cache_dir), device))
 
 
 def predict(
@@ -70,6 +101,7 @@ def predict(
     cache_dir: AnyPath | None = None,
     label: str | None = None,
     group: str | None = None,
+    group_pattern: str | None = None,
     split: str | None = None,
     image_column: str | None = None,
     images: AnyPath | None = None,
@@ -88,6 +120,7 @@ def predict(
         cache_dir: Where decoded images and features are kept.
         label: As in `train`.
         group: As in `train`.
+        group_pattern: As in `train`.
         split: As in `train`.
         image_column: As in `train`.
         images: As in `train`.
@@ -109,7 +142,8 @@ def compare(
     out: AnyPath | None = None,
     *,
     methods: Sequence[str] | str = (),
-    seeds: Iterable[int] | int = 3,
+    seeds: Iterable[int] | int | None = None,
+    folds: int | None = None,
     vary: Mapping[str, Iterable[Any]] | None = None,
     variants: AnyPath | None = None,
     baseline: str | None = None,
@@ -118,6 +152,7 @@ def compare(
     plugins: Sequence[str] = (),
     label: str | None = None,
     group: str | None = None,
+    group_pattern: str | None = None,
     split: str | None = None,
     image_column: str | None = None,
     images: AnyPath | None = None,
@@ -155,7 +190,8 @@ def compare(
         data: A folder with a subfolder for each class, a table's file or a DataFrame.
         out: The folder to write the comparison to. Required.
         methods: Such as `["single", "adsl"]`; by default all.
-        seeds: How many, or which.
+        seeds: How many, or which; by default 3, or 1 with `folds`.
+        folds: Cross-validate in so many folds of all images, stratified by class and with each group kept whole.
         vary: Settings and their values, such as `{"dim": [64, 128]}` or, for one method, `{"dcml:subspaces": [2, 4]}`.
         variants: A TOML file with a table of settings for each further row.
         baseline: The row that the others are measured against; by default the first.
@@ -164,6 +200,7 @@ def compare(
         plugins: Modules or `.py` files with your own parts. Each row's own process imports them.
         label: As in `train`.
         group: As in `train`.
+        group_pattern: As in `train`.
         split: As in `train`.
         image_column: As in `train`.
         images: As in `train`.
@@ -204,13 +241,14 @@ def compare(
 
     if out is None:
         raise TypeError("compare() needs `out`, the folder to write the comparison to")
+    seeds = (1 if folds else 3) if seeds is None else seeds
     if not (numbers := list(range(seeds) if isinstance(seeds, int) else seeds)):
         raise LookalikeError("A comparison needs at least one seed.")
     for plugin in plugins:
         import_plugin(plugin)
     sweeps = [Sweep.of(target, values) for target, values in (vary or {}).items()]
     names = [name.strip() for name in methods.split(",")] if isinstance(methods, str) else list(methods)
-    grid = Grid(names, numbers, Path(variants) if variants else None, sweeps, baseline)
+    grid = Grid(names, numbers, Path(variants) if variants else None, sweeps, baseline, folds)
     with data_path(data, shared := options_from(SharedOptions, locals())) as source:
         return Comparison(compare(source, Path(out).expanduser(), grid, shared, settings or {}, on, list(plugins)))
 

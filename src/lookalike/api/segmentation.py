@@ -100,6 +100,7 @@ class Segmentation:
         probabilities: bool = False,
         label: str | None = None,
         group: str | None = None,
+        group_pattern: str | None = None,
         split: str | None = None,
         image_column: str | None = None,
         images: AnyPath | None = None,
@@ -116,6 +117,7 @@ class Segmentation:
             probabilities: Also write probability maps, as 0 to 255.
             label: The table's column of classes, or its one-hot columns with commas between them.
             group: The column of patients, lesions or studies. `"PatientID"` is hashed, and may be DICOM's.
+            group_pattern: A regular expression whose first brackets find the group in a file's path.
             split: The column that says train, val or test. `"none"` ignores any given split.
             image_column: The column of paths or ids, if several could be meant.
             images: The folder of the table's images, if they do not lie beside it.
@@ -139,6 +141,7 @@ class Segmentation:
         on: Split | None = None,
         label: str | None = None,
         group: str | None = None,
+        group_pattern: str | None = None,
         split: str | None = None,
         image_column: str | None = None,
         images: AnyPath | None = None,
@@ -156,6 +159,7 @@ class Segmentation:
             on: The split to score: `"val"` or `"test"`; by default the run's test split, or all of `data`.
             label: The table's column of classes, or its one-hot columns with commas between them.
             group: The column of patients, lesions or studies. `"PatientID"` is hashed, and may be DICOM's.
+            group_pattern: A regular expression whose first brackets find the group in a file's path.
             split: The column that says train, val or test. `"none"` ignores any given split.
             image_column: The column of paths or ids, if several could be meant.
             images: The folder of the table's images, if they do not lie beside it.

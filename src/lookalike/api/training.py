@@ -19,12 +19,14 @@ def train(
     *,
     label: str | None = None,
     group: str | None = None,
+    group_pattern: str | None = None,
     split: str | None = None,
     image_column: str | None = None,
     images: AnyPath | None = None,
     join: Data = None,
     join_on: str | None = None,
     keep_columns: Sequence[str] | str | None = None,
+    class_names: Mapping[str, str] | AnyPath | None = None,
     folder_labels: bool | None = None,
     hide_names: bool | None = None,
     unseen_classes: bool | None = None,
@@ -71,12 +73,14 @@ def train(
         label: The table's column of classes, or its one-hot columns with commas between them.
         group: The column of patients, lesions or studies. A group is never split, and never retrieves itself.
             `"PatientID"` is hashed, and may be DICOM's.
+        group_pattern: A regular expression whose first brackets find the group in a file's path.
         split: The column that says train, val or test. `"none"` ignores any given split.
         image_column: The column of paths or ids, if several could be meant.
         images: The folder of the table's images, if they do not lie beside it.
         join: A second table, for columns that the first lacks.
         join_on: The column that links the two tables, or `"FIRST=SECOND"` if its names differ.
         keep_columns: Further columns for the gallery to keep, to show and filter by: `["age", "sex"]` or `"age,sex"`.
+        class_names: Full names for pages and plots: `{"mel": "Melanoma"}`, or a table with `label` and `name`.
         folder_labels: False if the folders' names are no labels, as where they name patients.
         hide_names: Keep file names and group ids out of the report and the web page.
         unseen_classes: Train on the first half of the classes, and test on the second.
@@ -134,12 +138,14 @@ def run(
     on: Split = "test",
     label: str | None = None,
     group: str | None = None,
+    group_pattern: str | None = None,
     split: str | None = None,
     image_column: str | None = None,
     images: AnyPath | None = None,
     join: Data = None,
     join_on: str | None = None,
     keep_columns: Sequence[str] | str | None = None,
+    class_names: Mapping[str, str] | AnyPath | None = None,
     folder_labels: bool | None = None,
     hide_names: bool | None = None,
     unseen_classes: bool | None = None,
@@ -183,12 +189,14 @@ def run(
         on: The split to score. Choose settings on `"val"`, and score `"test"` once.
         label: As in `train`.
         group: As in `train`.
+        group_pattern: As in `train`.
         split: As in `train`.
         image_column: As in `train`.
         images: As in `train`.
         join: As in `train`.
         join_on: As in `train`.
         keep_columns: As in `train`.
+        class_names: As in `train`.
         folder_labels: As in `train`.
         hide_names: As in `train`.
         unseen_classes: As in `train`.

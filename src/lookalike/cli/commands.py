@@ -8,6 +8,7 @@ from cyclopts import App, Parameter
 
 from lookalike.cli import arguments as arg
 from lookalike.cli import cases, segment, upkeep
+from lookalike.cli.audit import audit
 from lookalike.cli.compare import compare
 from lookalike.cli.predict import predict
 from lookalike.cli.printing import print_json, print_metrics
@@ -110,6 +111,15 @@ def evaluate(
     /,
     *,
     on: Annotated[Split | None, Parameter(help="The split to score; by default test, or all of DATA.")] = None,
+    by: Annotated[
+        list[str] | None,
+        Parameter(negative="", help="Columns whose subgroups to score: sex,age. For your own bands, age:40:60."),
+    ] = None,
+    out: Annotated[
+        Path | None, Parameter(name=["--out", "-o"], help="A folder for the report, which DATA gets only there.")
+    ] = None,
+    overwrite: arg.Overwrite = False,
+    class_names: Annotated[str | None, Parameter(help="Full names for pages and plots, as in `run`.")] = None,
     columns: arg.Columns = None,
     report: Annotated[
         bool | None, Parameter(help="Write the report; by default unless val would replace test.")
@@ -121,15 +131,13 @@ def evaluate(
     json: arg.Json = False,
 ) -> None:
     """Score a run on its test split, or on other data."""
-    from lookalike.commands.evaluate import evaluate
+    from lookalike.commands.evaluate import ReportOptions, evaluate
     from lookalike.storage.cache import Cache
     from lookalike.storage.run_folder import RunFolder
 
     arg.import_plugins(plugins)
-    metrics = evaluate(
-        RunFolder(run), data, columns or ColumnOptions(), on, Cache(cache_dir), device, report, hide_names
-    )
-    print_metrics(metrics, json)
+    asked = ReportOptions(arg.listed(by), out, overwrite, class_names, report, hide_names)
+    print_metrics(evaluate(RunFolder(run), data, columns or ColumnOptions(), on, Cache(cache_dir), device, asked), json)
 
 
 @app.command
@@ -150,6 +158,7 @@ def score(
 
 for _command in (
     compare,
+    audit,
     cases.index,
     remove,
     cases.search,

@@ -9,7 +9,7 @@ from lookalike.cli import arguments as arg
 from lookalike.cli.printing import print_json, print_table
 from lookalike.errors import LookalikeError
 from lookalike.planning.options import SharedOptions, refuse_resume_with_overwrite
-from lookalike.report.comparison.tables import comparison_remarks, comparison_tables
+from lookalike.report.comparison.tables import comparison_remarks, comparison_tables, comparison_warnings
 
 
 def compare(
@@ -19,6 +19,7 @@ def compare(
     out: arg.Out,
     methods: Annotated[list[str] | None, Parameter(negative="", consume_multiple=True)] = None,
     seeds: Annotated[list[str] | None, Parameter(negative="", consume_multiple=True)] = None,
+    folds: int | None = None,
     vary: Annotated[list[str] | None, Parameter(negative="")] = None,
     variants: Path | None = None,
     baseline: str | None = None,
@@ -36,7 +37,9 @@ def compare(
     methods
         Such as single,adsl; by default all.
     seeds
-        How many, 3 by default, or a list such as 1,2,7.
+        How many, or a list such as 1,2,7; by default 3, or 1 with --folds.
+    folds
+        Cross-validate in so many folds of all images, stratified by class and with each group kept whole.
     vary
         A setting and its values, such as dim=64,128 or, for one method, dcml:subspaces=2,4. Repeatable.
     variants
@@ -52,23 +55,22 @@ def compare(
     from lookalike.evaluation.compare.variants import Sweep
 
     imported = arg.import_plugins(plugins, options)
-    grid = Grid(
-        arg.listed(methods), _seeds(seeds), variants, [Sweep.of(*_sweep(text)) for text in vary or []], baseline
-    )
+    sweeps = [Sweep.of(*_sweep(text)) for text in vary or []]
+    grid = Grid(arg.listed(methods), _seeds(seeds or ["1" if folds else "3"]), variants, sweeps, baseline, folds)
     result = compare(data, out, grid, options or SharedOptions(), arg.parse_assignments(settings), on, imported)
     if json:
         print_json(result)
         return
-    for table in comparison_tables(result):
+    for table in (tables := comparison_tables(result)):
         print_table(table)
-    print("\n".join(comparison_remarks(result)))
+    print("\n".join([tables[0].notes[0], *comparison_warnings(result), *comparison_remarks(result)]))
 
 
-def _seeds(texts: list[str] | None) -> list[int]:
-    items = arg.listed(texts or ["3"])
+def _seeds(texts: list[str]) -> list[int]:
+    items = arg.listed(texts)
     if not items or not all(item.isdecimal() for item in items):
-        raise LookalikeError(f"--seeds needs a count or a list of whole numbers, not {' '.join(texts or [])!r}.")
-    is_count = len(items) == 1 and "," not in "".join(texts or []) and int(items[0]) > 0
+        raise LookalikeError(f"--seeds needs a count or a list of whole numbers, not {' '.join(texts)!r}.")
+    is_count = len(items) == 1 and "," not in "".join(texts) and int(items[0]) > 0
     return list(range(int(items[0]))) if is_count else [int(item) for item in items]
 
 

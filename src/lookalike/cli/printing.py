@@ -8,9 +8,11 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from lookalike.report.run.answer_tables import answer_tables
+from lookalike.report.run.subgroup_tables import subgroup_remarks, subgroup_tables
 from lookalike.report.tables import TextTable, protocol_tables
 
-_WIDTH_OF_A_LOG = 160
+_WIDTH_OF_A_LOG, _MOST_ROWS = 160, 60
 
 
 def print_json(content: Any) -> None:
@@ -37,8 +39,18 @@ def print_metrics(metrics: dict[str, Any], as_json: bool) -> None:
         return
     for table in protocol_tables(metrics):
         print_table(table)
+    for table in (*answer_tables(metrics).values(), *subgroup_tables(metrics)):
+        if len(table.rows) <= _MOST_ROWS:
+            print_table(table)
+    if subgroups := metrics.get("subgroups"):
+        print(f"▲ and ▼ mark gaps beyond noise, by {', '.join(subgroups)}.", *subgroup_remarks(metrics), sep="\n")
     if "spectral_decay" not in metrics:
-        print("Without labels, no class can be scored. The report shows the images by likeness.")
+        is_scored = metrics["split"] == "other"
+        print(
+            "Brackets hold 95% intervals."
+            if is_scored
+            else "Without labels, no class can be scored. The report shows the images by likeness."
+        )
         return
     print(f"Brackets hold 95% intervals. Spectral decay: {metrics['spectral_decay']:.2f}.")
     if subspaces := metrics.get("subspaces"):

@@ -129,7 +129,7 @@ def compare(
         The classifiers' backbones, such as resnet50,resnet101; by default resnet50. ARL and EDAM take the first.
     """
     from lookalike.commands.segment.compare import compare_masks
-    from lookalike.report.masks.tables import mask_comparison_remarks, mask_comparison_table
+    from lookalike.report.masks.tables import mask_comparison_remarks, mask_comparison_table, mask_comparison_warnings
 
     arg.import_plugins(plugins)
     result = compare_masks(
@@ -146,4 +146,4 @@ def compare(
         print_json(result)
         return
     print_table(mask_comparison_table(result))
-    print("\n".join(mask_comparison_remarks(result)))
+    print("\n".join([*mask_comparison_warnings(result), *mask_comparison_remarks(result)]))

@@ -1,28 +1,40 @@
 """The `evaluate` command."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
-from lookalike.commands.hiding import hide_earlier_names
+from lookalike.commands.renewing import hide_earlier_names, renew_inspection
 from lookalike.console import note, warn
-from lookalike.data.cache.images import decode_dataset
-from lookalike.data.checks.inspection import inspect_dataset
+from lookalike.data.class_names import ClassNames
 from lookalike.data.reading import read_dataset
 from lookalike.data.run_data import open_run_data
 from lookalike.errors import LookalikeError
-from lookalike.evaluation.findings import describe_rows, score_rows
-from lookalike.evaluation.unseen import check_split_is_unseen, unseen_rows
-from lookalike.explain.attending import strongest_images
-from lookalike.metrics.summary import Metrics
+from lookalike.evaluation.findings import Findings, describe_rows, score_rows
+from lookalike.evaluation.other_data import score_other_data
+from lookalike.evaluation.subgroup_columns import read_columns
+from lookalike.evaluation.subgroups import with_subgroups
+from lookalike.evaluation.unseen import check_split_is_unseen
+from lookalike.metrics.intervals import Metrics
 from lookalike.models.saving import holds_model, model_folder, open_encoder
 from lookalike.planning.config import read_config
 from lookalike.planning.options import ColumnOptions, Split
 from lookalike.planning.request import request_for_model
-from lookalike.report.run.card import write_card
+from lookalike.report.run.cautions import warnings_of
+from lookalike.report.run.files import check_report_folder, write_evaluation
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder, locked
-from lookalike.storage.versions import read_json, write_json
+from lookalike.storage.versions import read_json
+
+
+@dataclass(frozen=True)
+class ReportOptions:
+    by: Sequence[str] = ()
+    out: Path | None = None
+    overwrite: bool = False
+    class_names: Mapping[str, str] | str | Path | None = None
+    report: bool | None = None
+    hide_names: bool = False
 
 
 def evaluate(
@@ -32,37 +44,29 @@ def evaluate(
     on: Split | None,
     cache: Cache,
     device: str | None,
-    report: bool | None,
-    hide_names: bool,
+    asked: ReportOptions,
 ) -> Metrics:
-    if data and report:
-        raise LookalikeError("The report is of the run's own data. Leave out --report, or DATA.")
+    if data and asked.report and not asked.out:
+        raise LookalikeError("The run's report is of its own data. Leave out --report, or name a folder with -o.")
+    if asked.out and asked.report is False:
+        raise LookalikeError("-o is the folder for a report. Leave it out, or --no-report.")
     if columns.given() and not data:
         raise LookalikeError("A run's own columns were fixed by its training. To name others, give the table as DATA.")
-    if data and hide_names and not run.hides_names:
-        warn("With DATA no page is written, so the run's pages still show names. To hide them, leave out DATA.")
     if data:
-        return _evaluate_other(run, data, columns, on, cache, device)
+        return _evaluate_other(run, data, columns, on, cache, device, asked)
     if holds_model(run.path) and not (run.untrained.exists() or run.history.exists()):
         model_folder(run.path)
         raise LookalikeError(f"The model in {run.path} came without its own images. Give labelled ones as DATA.")
-    return evaluate_own(run, on or "test", cache, device, report, hide_names)
+    return evaluate_own(run, on or "test", cache, device, asked)
 
 
-def evaluate_own(
-    run: RunFolder,
-    on: Split,
-    cache: Cache,
-    device: str | None = None,
-    report: bool | None = None,
-    hide_names: bool = False,
-) -> Metrics:
+def evaluate_own(run: RunFolder, on: Split, cache: Cache, device: str | None, asked: ReportOptions) -> Metrics:
     """Score a split of the run's own data. By default the run keeps the metrics, unless they would replace test's."""
-    from lookalike.report.run.page import write_report
-
     run.require_model()
-    config = read_config(run.config)
+    config, names, hides = read_config(run.config), ClassNames.given(asked.class_names), asked.hide_names
     check_split_is_unseen(config, on)
+    check_report_folder(asked.out, config.data.source, asked.overwrite)
+    by = read_columns(asked.by, config.data, None, hides or run.hides_names)
     encoder = open_encoder(run.path, device)
     has_classes, has_folds = bool(encoder.network.description.classes), "folds" in run.read_facts()
     dataset, images = open_run_data(run, encoder.views, cache, on if has_classes and not has_folds else "train")
@@ -70,37 +74,60 @@ def evaluate_own(
         findings = score_rows(run, config, encoder, dataset, images, dataset.rows(on), on, cache)
     else:
         findings = describe_rows(run, config, encoder, dataset, images, on, cache)
+    findings = _completed(with_subgroups(findings, by), run, names)
 
-    if report is None:
+    report = asked.report
+    if report is None and not asked.out:
         report = on == "test" or not run.metrics.exists() or read_json(run.metrics, "metrics")["split"] != "test"
-    if report:
-        with locked(run.path):
-            if hide_names or run.hides_names:
-                hide_earlier_names(run, findings, cache)
-            write_json(run.metrics, "metrics", findings.metrics)
-            write_card(run, config, encoder.network, findings.metrics)
-            attended = strongest_images(encoder, images, findings.rows, cache) if findings.history else []
-            write_report(findings, attended, run)
-        note(f"The report is {run.report}")
-    elif hide_names and not run.hides_names:
-        warn("No report was written, so the run's pages still show names. To hide them, add --report.")
+    if asked.out or not report:
+        return _reported_apart(findings, run, config.data.source, asked, cache)
+    with locked(run.path):
+        if names:
+            names.write(run.model)
+            renew_inspection(run, findings, cache, run.hides_names)
+        if hides or run.hides_names:
+            hide_earlier_names(run, findings, cache)
+        write_evaluation(findings, run, run, config.data.source, run.hides_names, cache)
+    note(f"The report is {run.report}")
     return findings.metrics
 
 
 def _evaluate_other(
-    run: RunFolder, data: str | Path, columns: ColumnOptions, on: Split | None, cache: Cache, device: str | None = None
+    run: RunFolder,
+    data: Path,
+    columns: ColumnOptions,
+    on: Split | None,
+    cache: Cache,
+    device: str | None,
+    asked: ReportOptions,
 ) -> Metrics:
-    """Score another data set, less any image that the run trained on. `on` takes its split, or else the run's."""
-    encoder, settings = open_encoder(run.path, device), columns.data_settings(data)
+    names, settings = ClassNames.given(asked.class_names), columns.data_settings(data)
+    check_report_folder(asked.out, settings.source, asked.overwrite)
+    encoder = open_encoder(run.path, device)
     config = (
         read_config(run.config) if run.marker.exists() else request_for_model(encoder.network.description, settings)
     )
     dataset = read_dataset(settings, like=config.data)
-    inspect_dataset(dataset, config.views.window, cache, encoder.views)
-    images = decode_dataset(dataset, encoder.views, cache)
-    rows, left_out = unseen_rows(run, config, dataset, on)
-    if len(np.unique(dataset.labels()[rows])) < 2:
-        part = f"the {on} split of {data}" if on else data
-        raise LookalikeError(f"Apart from images that the run trained on, {part} has fewer than two classes to score.")
-    findings = score_rows(run, config, encoder, dataset, images, rows, "other", cache)
-    return findings.metrics | {"trained_images_left_out": left_out}
+    by = read_columns(asked.by, settings, config.data, asked.hide_names or run.hides_names)
+    findings = with_subgroups(score_other_data(run, config, encoder, dataset, on, cache), by)
+    return _reported_apart(_completed(findings, run, names), run, settings.source, asked, cache)
+
+
+def _completed(findings: Findings, run: RunFolder, given: ClassNames) -> Findings:
+    """With what every output needs beside the figures: the classes' full names, and the warnings."""
+    labels = list(dict.fromkeys([*findings.class_names, *findings.encoder.network.description.classes]))
+    given.warn_of_misfits(labels)
+    names = (given or ClassNames.read(model_folder(run.path))).of(labels)
+    return replace(findings, metrics=findings.metrics | {"class_names": names, "warnings": warnings_of(findings)})
+
+
+def _reported_apart(findings: Findings, run: RunFolder, source: str, asked: ReportOptions, cache: Cache) -> Metrics:
+    """The run's own pages stay as they are."""
+    if asked.out:
+        target = RunFolder(asked.out)
+        with locked(target.path):
+            write_evaluation(findings, run, target, source, asked.hide_names or run.hides_names, cache)
+        note(f"The report is {target.report}")
+    if asked.hide_names and not run.hides_names:
+        warn("The run's own pages still show names. To hide them, use `lookalike evaluate RUN --hide-names --report`.")
+    return findings.metrics

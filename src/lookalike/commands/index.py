@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from lookalike.commands.gallery_run import begin_gallery_run
+from lookalike.data.class_names import ClassNames
 from lookalike.data.images.files import absolute
 from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
@@ -48,4 +49,6 @@ def index_anew(
     config = request_for_model(encoder.network.description, data)
     stored = predictor.read_bytes() if predictor and predictor.exists() else None
     begin_gallery_run(run, encoder.network, config, stored, overwrite)
+    if home and (names := ClassNames.read(model_folder(home.path))):
+        names.write(run.model)
     return index_dataset(run, encoder, dataset, absolute(data.source), False, False, folder_labels)

@@ -5,6 +5,7 @@ from typing import Any
 
 from lookalike.data.checks.inspection import inspect_dataset
 from lookalike.data.checks.leaks import warn_of_leaks
+from lookalike.data.class_names import ClassNames
 from lookalike.data.dataset import Unlabelled
 from lookalike.data.images.files import absolute
 from lookalike.data.reading import has_unseen_classes, read_dataset
@@ -12,11 +13,12 @@ from lookalike.data.splits import assign_splits, warn_of_unscored
 from lookalike.data.views import ViewSettings
 from lookalike.errors import LookalikeError
 from lookalike.planning.options import InspectOptions
+from lookalike.report.inspection.findings import check_findings_file
 from lookalike.report.inspection.page import write_inspection
 from lookalike.settings import parse_settings, updated
 from lookalike.storage.atomic import refuse_existing
 from lookalike.storage.cache import Cache
-from lookalike.storage.run_folder import RunFolder
+from lookalike.storage.run_folder import RunFolder, findings_beside
 
 
 def inspect(data: str | Path, out: str | Path | None, options: InspectOptions) -> dict[str, Any]:
@@ -26,6 +28,8 @@ def inspect(data: str | Path, out: str | Path | None, options: InspectOptions) -
     if page.suffix.lower() != ".html":
         raise LookalikeError(f"{out} must end in .html.")
     refuse_existing(page, options.overwrite or not out)
+    check_findings_file(page, options.overwrite)
+    names = ClassNames.given(options.class_names)
     settings, window = options.data_settings(source), parse_settings(ViewSettings, {"window": options.window}).window
     try:
         dataset = read_dataset(settings)
@@ -38,8 +42,8 @@ def inspect(data: str | Path, out: str | Path | None, options: InspectOptions) -
 
     inspection = inspect_dataset(dataset, window, cache)
     if dataset.skipped:
-        names = (f"{Path(name).name} ({reason})" for name, reason in dataset.skipped.items())
-        dataset.warn(f"{len(dataset.skipped):,} images could not be read.", names)
+        files = (f"{Path(name).name} ({reason})" for name, reason in dataset.skipped.items())
+        dataset.warn(f"{len(dataset.skipped):,} images could not be read.", files)
     if settings.split_from or settings.unseen_classes:
         usual = options.unseen_classes is None and has_unseen_classes(settings.source)
         assign_splits(dataset, updated(settings, unseen_classes=settings.unseen_classes or usual))
@@ -47,4 +51,6 @@ def inspect(data: str | Path, out: str | Path | None, options: InspectOptions) -
         warn_of_leaks(dataset)
         warn_of_unscored(dataset)
     hide_names = settings.hide_names or RunFolder(page.parent).hides_names
-    return write_inspection(inspection, source, page, hide_names) | {"page": str(page)}
+    names.warn_of_misfits(dataset.classes())
+    facts = write_inspection(inspection, source, page, hide_names, names)
+    return facts | {"page": str(page), "findings": str(findings_beside(page))}

@@ -105,14 +105,16 @@ def _spaced(text: str) -> str:
 
 def _stale_outputs(run: RunFolder, is_recorded: bool) -> list[Path]:
     """A picture cannot be searched for a patient, so all that may show one goes."""
-    # These may hold any images: clusters, an earlier run, and what killed commands left.
-    outputs = [run.clusters, run.replaced, *filter(atomic.is_unfinished, run.path.iterdir())]
+    # These may hold any images: clusters, an audit, an earlier run, and what killed commands left.
+    outputs = [run.clusters, run.audit, run.replaced, *filter(atomic.is_unfinished, run.path.iterdir())]
     if is_recorded:
         # A checkpoint may hold images' embeddings or maps.
         outputs += [
             run.report,
             run.plots,
+            run.predictions,
             run.inspection,
+            run.inspection_findings,
             run.mask_comparison,
             run.checkpoint,
             run.segmenter_checkpoint,

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.distributed import is_torchelastic_launched
 
-from lookalike.commands.evaluate import evaluate_own
+from lookalike.commands.evaluate import ReportOptions, evaluate_own
 from lookalike.commands.train import train
 from lookalike.console import warn
 from lookalike.data.dataset import Unlabelled, UnnamedLabels
@@ -15,7 +15,7 @@ from lookalike.data.synthetic import generate
 from lookalike.errors import LookalikeError
 from lookalike.gallery.hard_links import NoHardLinks
 from lookalike.gallery.indexing import index_training_split
-from lookalike.metrics.summary import Metrics
+from lookalike.metrics.intervals import Metrics
 from lookalike.models.saving import open_encoder
 from lookalike.planning.config import read_config
 from lookalike.planning.methods.demo import DEMO_SETTINGS
@@ -49,7 +49,7 @@ def run(
     if is_worker():
         return None
     cache = Cache(options.cache_dir)
-    metrics = evaluate_own(folder, on, cache, options.device)
+    metrics = evaluate_own(folder, on, cache, options.device, ReportOptions())
     encoder, config = open_encoder(folder.path, options.device), read_config(folder.config)
     try:
         index_training_split(folder, encoder, config.data, cache)

@@ -6,8 +6,8 @@ from lookalike.console import note
 from lookalike.data.reading import read_dataset
 from lookalike.errors import LookalikeError, some_of
 from lookalike.evaluation.embedding_file import matching_samples, read_embeddings
+from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.scoring import score
-from lookalike.metrics.summary import Metrics
 from lookalike.planning.options import ColumnOptions, Split
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from lookalike.console import note, progress_bar, warn
 from lookalike.data.batches import read_pictures
+from lookalike.data.class_names import ClassNames
 from lookalike.data.dataset import Dataset
 from lookalike.data.images.files import absolute
 from lookalike.data.images.held import AnyImage
@@ -65,7 +66,7 @@ def search(
     def plot() -> "Figure":
         from lookalike.report.search_sheet import search_sheet
 
-        return search_sheet(drawn, searcher.gallery, searcher.run.hides_names)
+        return search_sheet(drawn, searcher.gallery, searcher.run.hides_names, ClassNames.read(searcher.run.model))
 
     if out:
         write_picture(plot, out)

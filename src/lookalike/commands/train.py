@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lookalike.data.checks.inspection import Inspection
+from lookalike.data.class_names import ClassNames
 from lookalike.evaluation.findings import prepare_scoring
 from lookalike.planning.config import Config, read_config
 from lookalike.planning.options import Split, TrainOptions, refuse_resume_with_overwrite
@@ -32,19 +33,21 @@ def train(
     """`started` is when the command began, by `time.monotonic`."""
     overrides = overrides_of(flags_of(data, options, settings), options.config)
     refuse_resume_with_overwrite(options.resume, options.overwrite, "a run")
-    run, cache = RunFolder(out), Cache(options.cache_dir)
+    run, cache, names = RunFolder(out), Cache(options.cache_dir), ClassNames.given(options.class_names)
     stored_device = read_config(run.config).hardware.device if options.resume and run.config.exists() else None
     with init_process_group(overrides.get("hardware", {}).get("device") or stored_device) as process_group:
         if process_group.is_rank_zero:
             Job(
                 run=run,
                 cache=cache,
-                write_inspection=_write_inspection,
-                write_card=write_card,
+                write_inspection=partial(_write_inspection, names),
+                write_card=partial(write_card, names=names),
                 started=started or time.monotonic(),
                 prepare_evaluation=partial(prepare_scoring, evaluates_on) if evaluates_on else None,
                 process_group=process_group,
             ).train(overrides, options.resume, options.overwrite)
+            if names:
+                names.write(run.model)
         else:
             work(run, cache, process_group)
     return run
@@ -56,5 +59,6 @@ def train_cell(run: RunFolder, overrides: Table, cache: Cache) -> None:
     job.train(merge(overrides, {"data": {"validation_folds": 0}}), resume=True, overwrite=False)
 
 
-def _write_inspection(run: RunFolder, config: Config, inspection: Inspection) -> None:
-    write_inspection(inspection, Path(config.data.source), run.inspection, config.data.hide_names)
+def _write_inspection(names: ClassNames, run: RunFolder, config: Config, inspection: Inspection) -> None:
+    names.warn_of_misfits(inspection.dataset.classes())
+    write_inspection(inspection, Path(config.data.source), run.inspection, config.data.hide_names, names)

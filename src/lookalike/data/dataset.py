@@ -2,9 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 from scipy.sparse import coo_array
@@ -149,6 +151,18 @@ def group_codes(groups: Iterable[object]) -> np.ndarray:
     codes: dict[object, int] = {}
     keys = (object() if group is None or group != group or group == "" else group for group in groups)
     return np.array([codes.setdefault(key, len(codes)) for key in keys], dtype=np.int64)
+
+
+def rows_by(keys: np.ndarray) -> Iterator[tuple[Any, np.ndarray]]:
+    """Each distinct key, in order, with its rows."""
+    order = np.argsort(keys, kind="stable")
+    values, starts = np.unique(keys[order], return_index=True)
+    return zip(values.tolist(), np.split(order, starts[1:]), strict=False)
+
+
+def folded(text: str) -> str:
+    """Equal for two spellings of a name. A folder made on macOS spells an accented letter as two characters."""
+    return " ".join(normalize("NFC", text).casefold().split())
 
 
 def split_named(text: str) -> str | None:

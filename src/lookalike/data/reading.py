@@ -9,6 +9,7 @@ from unicodedata import normalize
 from lookalike.console import muted, note
 from lookalike.data.dataset import Dataset, Sample, Unlabelled
 from lookalike.data.folders import read_folder
+from lookalike.data.group_pattern import group_by_pattern, matches_all, suggest_pattern
 from lookalike.data.images.files import absolute, is_image
 from lookalike.data.layouts import recognise
 from lookalike.data.patients import asks_for_hash, group_by_patient, hash_groups, is_patient_tag, key_mark
@@ -37,6 +38,8 @@ def read_dataset(settings: DataSettings, labelled: bool = True, like: DataSettin
         raise LookalikeError(f"The folder {settings.images} does not exist. Check --images.")
     if settings.join_on and not settings.join:
         raise LookalikeError("--join-on needs a second table. Give it with --join.")
+    if settings.group and settings.group_pattern:
+        raise LookalikeError("--group and --group-pattern both say where the groups are. Keep one.")
 
     expected = expected_columns(settings) + (expected_columns(like) if like else [])
     if cells := _cells_of(source, expected, labelled):
@@ -54,16 +57,31 @@ def read_dataset(settings: DataSettings, labelled: bool = True, like: DataSettin
         raise LookalikeError(
             f"{source} has no column {group!r}, and no DICOM file with a patient id.{columns} Check --group."
         )
+    has_group_column = dataset.has_group_column and not settings.group_pattern
+    _group_by_names(dataset, settings, like, labelled)
     if labelled:
         _refuse_near_spellings({sample.label for sample in dataset.samples}, "", f"{source}: the labels")
         _refuse_near_spellings({sample.group for sample in dataset.samples}, " ", f"{source}: the groups")
-    if cells and dataset.has_group_column:
+    if cells and has_group_column:
         column = settings.group or "group"
         if asks_for_hash(settings.group):
             hash_groups(dataset)
         elif settings.group or (cells.path == source and not settings.synthetic):
             _say_ids_are_stored(dataset, column)
     return dataset
+
+
+def _group_by_names(dataset: Dataset, settings: DataSettings, like: DataSettings | None, labelled: bool) -> None:
+    source = absolute(settings.source)
+    root = source if source.is_dir() else absolute(settings.images or source.parent)
+    if settings.group_pattern:
+        group_by_pattern(dataset, settings.group_pattern, root)
+    elif dataset.has_groups:
+        return
+    elif like and like.group_pattern and matches_all(dataset, like.group_pattern, root):
+        group_by_pattern(dataset, like.group_pattern, root)
+    elif labelled:
+        suggest_pattern(dataset, root)
 
 
 def read_unlabelled(settings: DataSettings, labelled: Dataset) -> list[Sample]:
@@ -135,6 +153,8 @@ def _with_columns_of(earlier: DataSettings, settings: DataSettings, cells: Cells
         return cells.find(name) is not None or all(cells.find(one) is not None for one in name.split(","))
 
     roles = {role: getattr(earlier, role) for role in ("label", "group") if not getattr(settings, role)}
+    if settings.group_pattern:
+        roles.pop("group", None)
     taken = {
         role: name for role, name in roles.items() if name and (present(name) or (settings.join and role == "group"))
     }

@@ -45,3 +45,9 @@ class BalancedSampler:
         """The rows that can be drawn, and the share of all draws that each gets."""
         sizes = [len(rows) for rows in self._members]
         return np.concatenate(self._members), np.repeat(self._shares / sizes, sizes)
+
+
+def at_most(count: int, rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """A random choice of the rows that leaves no class out."""
+    shuffled = np.random.default_rng(0).permutation(rows)
+    return np.union1d(shuffled[:count], shuffled[np.unique(labels[shuffled], return_index=True)[1]])

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import Field, NonNegativeInt, field_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
 from lookalike.settings import Settings
 
@@ -13,6 +13,7 @@ class DataSettings(Settings):
     source: str
     label: str | None = None
     group: str | None = None
+    group_pattern: str | None = None
     split: str | None = None
     image_column: str | None = None
     images: str | None = None
@@ -27,6 +28,8 @@ class DataSettings(Settings):
     """Apart from the training seed, so that runs with different seeds share one split."""
     validation_folds: int = Field(5, ge=0, le=20)
     """For data with too few labels for a validation split. With fewer than 2, those are refused."""
+    test_fold: tuple[PositiveInt, PositiveInt] | None = None
+    """Such as (2, 5): test on the second of five folds of all images, whatever split was given."""
     synthetic: bool = False
 
     @property

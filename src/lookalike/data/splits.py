@@ -9,6 +9,7 @@ from lookalike.console import note
 from lookalike.data.checks.leaks import warn_of_leaks
 from lookalike.data.dataset import SPLITS, Dataset
 from lookalike.data.earlier_split import inherited_splits
+from lookalike.data.folds import deal_folds
 from lookalike.data.settings import DataSettings
 from lookalike.errors import LookalikeError, some_of
 from lookalike.storage.run_folder import RunFolder
@@ -52,9 +53,11 @@ def assign_splits(dataset: Dataset, settings: DataSettings) -> None:
         splits = _split_by_class(dataset, rng)
     if settings.split_from:
         splits = _grown(dataset, splits, settings, rng)
+    if settings.test_fold:
+        splits = _with_test_fold(dataset, settings, *settings.test_fold)
     if "train" not in splits:
         raise LookalikeError(f"The split in {settings.source} has no training images. Mark some as train.")
-    given = {sample.split for sample in dataset.samples}
+    given = {"test"} if settings.test_fold else {sample.split for sample in dataset.samples}
     if missing := [split for split in SPLITS if split not in splits]:
         rows = np.flatnonzero(splits == "train")
         splits[rows] = _deal(labels[rows], dataset.groups()[rows], ["train", *reversed(missing)], rng)
@@ -95,6 +98,17 @@ def _check_can_fold(dataset: Dataset, source: str) -> None:
             f"The training split of {source} is too small ({len(rows)} images): it needs two classes with images from "
             "two groups each. Duplicates count as one group. Add labels, or pass --method untrained."
         )
+
+
+def _with_test_fold(dataset: Dataset, settings: DataSettings, fold: int, count: int) -> np.ndarray:
+    if settings.unseen_classes or settings.split_from:
+        raise LookalikeError("Folds make a split of their own. Leave out --unseen-classes and --split-from.")
+    if any(sample.split for sample in dataset.samples):
+        note("The folds are made of all images, so the given split is not used.")
+    folds = deal_folds(dataset.labels(), dataset.groups(), count, settings.split_seed)
+    if fold - 1 not in folds:
+        raise LookalikeError(f"{settings.source} has no fold {fold} of {count}. Ask for fewer folds.")
+    return np.where(folds == fold - 1, "test", "train")
 
 
 def _grown(dataset: Dataset, given: np.ndarray, settings: DataSettings, rng: np.random.Generator) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Scoring a run's model on some images, beside its untrained backbone. A report is made from the findings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -18,13 +18,13 @@ from lookalike.evaluation.protocols import (
     metrics_without_labels,
     subspace_metrics,
 )
-from lookalike.evaluation.run_predictor import RunPredictor
-from lookalike.metrics.answers import answer_metrics
-from lookalike.metrics.retrieval import Embedded, Retrieval
-from lookalike.metrics.summary import Metrics
+from lookalike.evaluation.run_predictor import RunPredictor, beside_truth
+from lookalike.metrics.answers import Answers, joined
+from lookalike.metrics.intervals import Metrics
+from lookalike.metrics.retrieval import Embedded, Retrieval, retrieve
 from lookalike.models.building import build_untrained
 from lookalike.models.devices import choose_runtime
-from lookalike.models.encoder import Encoded, Encoder
+from lookalike.models.encoder import Encoder
 from lookalike.models.network import Network
 from lookalike.models.saving import load_network
 from lookalike.planning.config import Config
@@ -35,6 +35,8 @@ from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
 from lookalike.training.history import Round
 
+OTHER = "other"
+"""The split of images that are not the run's own."""
 _MOST_DESCRIBED = 20_000
 
 
@@ -51,9 +53,15 @@ class Findings:
     """The data set's row of each query."""
     class_names: list[str]
     queries: Paired
-    retrieval: Retrieval | None
-    """None if these vectors were not scored: they have no labels, or the folds' models stood in."""
+    searched: Embedded
+    searched_rows: np.ndarray
+    """Where the examples find their neighbours: among the queries, or for other data among the training images."""
     encoder: Encoder
+    retrieval: Retrieval | None = None
+    """Of that search. None if it was not scored: there are no labels, or the folds' models stood in."""
+    answers: Answers | None = None
+    subgroups: dict[str, list[str]] = field(default_factory=dict)
+    """Column → each query's subgroup."""
 
 
 def score_rows(
@@ -66,24 +74,33 @@ def score_rows(
     split: str,
     cache: Cache,
 ) -> Findings:
-    """`split` is val or test for the run's own data, and otherwise "other"."""
+    """`split` is val or test for the run's own data, or else `OTHER`."""
     names, labels = np.unique(dataset.labels(), return_inverse=True)
-    groups, untrained = dataset.groups(), _untrained(run, config, encoder.runtime.device)
+    groups, untrained = dataset.groups(), untrained_encoder(run, config, encoder.runtime.device)
 
     def embedded(one: Encoder, rows: np.ndarray) -> Embedded:
-        return Embedded(one.encode_rows(images, rows, cache).vectors, labels[rows], groups[rows], dataset.has_groups)
+        return Embedded(one.encode_rows(images, rows, cache).vectors, labels[rows], groups[rows], has_groups)
 
-    queries, training = Paired(embedded(encoder, rows), embedded(untrained, rows) if untrained else None), None
-    if untrained and split != "other" and not config.data.unseen_classes:
-        train, some = dataset.rows("train"), _baseline_gallery(config, dataset)
+    has_groups, train, training = any(dataset.samples[row].group for row in rows), dataset.rows("train"), None
+    queries = Paired(embedded(encoder, rows), embedded(untrained, rows) if untrained else None)
+    has_known_classes = np.isin(labels[rows], labels[train]).any() if split == OTHER else not config.data.unseen_classes
+    if untrained and has_known_classes:
+        some = _baseline_gallery(config, dataset)
         training = TrainingGallery(embedded(encoder, train), embedded(untrained, some), np.isin(train, some))
-    metrics, summary = evaluate_protocols(queries, training, names.tolist())
-    metrics |= {"split": split, "subspaces": subspace_metrics(queries.model, encoder.network.subspaces)}
-    if training and len(encoder.network.description.classes) <= MOST_CLASSES_TO_PREDICT:
-        metrics |= _score_answers(run, encoder, encoder.encode_rows(images, rows, cache), dataset.labels()[rows], cache)
-    if split != "other":
-        _add_leaks(metrics, queries, leaked_queries(dataset, split), names.tolist())
-    return _findings(run, config, encoder, dataset, images, rows, metrics, queries, summary.retrieval)
+    metrics = evaluate_protocols(queries, training, names.tolist())
+    metrics["subspaces"] = subspace_metrics(queries.model, encoder.network.subspaces, "recall_at_1" in metrics)
+    answers = None
+    if (training or split == OTHER) and 0 < len(encoder.network.description.classes) <= MOST_CLASSES_TO_PREDICT:
+        answers = _answers(run, encoder, dataset, images, rows, cache)
+        metrics = joined(metrics, answers.metrics()) if answers else metrics
+    if split != OTHER:
+        _add_leaks(metrics, queries, leaked_queries(dataset, split), split, names.tolist())
+    findings = _findings(run, config, encoder, dataset, images, rows, metrics | {"split": split}, queries)
+    if split == OTHER and training and "against_training" in metrics["protocols"]:
+        findings = replace(findings, searched=training.model, searched_rows=train)
+    elif "recall_at_1" not in metrics:
+        return replace(findings, answers=answers)
+    return replace(findings, retrieval=retrieve(queries.model, findings.searched), answers=answers)
 
 
 def describe_rows(
@@ -96,19 +113,14 @@ def describe_rows(
     shuffled = np.random.default_rng(0).permutation(groups.max() + 1)[groups[rows]]
     rows = np.sort(rows[np.argsort(shuffled, kind="stable")[:_MOST_DESCRIBED]])
     labels = np.unique(dataset.labels(), return_inverse=True)[1]
-    queries, subspaces = (
-        Embedded(encoder.encode_rows(images, rows, cache).vectors, labels[rows], groups[rows], dataset.has_groups),
-        encoder.network.subspaces,
-    )
-    metrics = (folds or metrics_without_labels(queries)) | {
+    queries = Embedded(encoder.encode_rows(images, rows, cache).vectors, labels[rows], groups[rows], dataset.has_groups)
+    unlabelled = metrics_without_labels(queries)
+    metrics = (folds or unlabelled | {"protocols": {"against_each_other": {"model": unlabelled}}}) | {
         "split": "folds" if folds else on if is_given else "all",
         "leaked_queries": 0,
-        "subspaces": [
-            {"name": name, "size": size, "weight": weight}
-            for name, size, weight in zip(subspaces.names, subspaces.sizes, subspaces.weights, strict=True)
-        ],
+        "subspaces": subspace_metrics(queries, encoder.network.subspaces, is_scored=False),
     }
-    return _findings(run, config, encoder, dataset, images, rows, metrics, Paired(queries, None), None)
+    return _findings(run, config, encoder, dataset, images, rows, metrics, Paired(queries, None))
 
 
 def _findings(
@@ -120,11 +132,12 @@ def _findings(
     rows: np.ndarray,
     metrics: Metrics,
     queries: Paired,
-    retrieval: Retrieval | None,
 ) -> Findings:
     facts = run.read_facts() if run.marker.exists() else {"history": [], "warnings": [], "skipped": {}}
+    if metrics["split"] == OTHER:
+        facts |= {"warnings": [one.after("From the run's own data: ") for one in facts["warnings"]], "skipped": {}}
     return Findings(
-        metrics=metrics,
+        metrics=metrics | {"has_groups": queries.model.has_groups},
         config=config,
         history=[Round.from_json(past) for past in facts["history"]],
         warnings=[*facts["warnings"], *dataset.warnings],
@@ -134,7 +147,8 @@ def _findings(
         rows=rows,
         class_names=np.unique(dataset.labels()).tolist(),
         queries=queries,
-        retrieval=retrieval,
+        searched=queries.model,
+        searched_rows=rows,
         encoder=encoder,
     )
 
@@ -143,7 +157,7 @@ def prepare_scoring(
     on: str, run: RunFolder, config: Config, network: Network, dataset: Dataset, images: ImageCache, cache: Cache
 ) -> None:
     """Put into the cache all that scoring a split and filling the gallery need, but for the trained stages' part."""
-    untrained, rows = _untrained(run, config, network.device), dataset.rows(on)
+    untrained, rows = untrained_encoder(run, config, network.device), dataset.rows(on)
     Encoder(network).cached_features(images, np.arange(len(dataset)) if on == "test" else _without_test(dataset), cache)
     if not config.data.unseen_classes:
         rows = np.union1d(rows, _baseline_gallery(config, dataset))
@@ -162,17 +176,20 @@ def _baseline_gallery(config: Config, dataset: Dataset) -> np.ndarray:
     return np.sort(rows[order[: config.budget.baseline_gallery or None]])
 
 
-def _score_answers(run: RunFolder, encoder: Encoder, encoded: Encoded, labels: np.ndarray, cache: Cache) -> Metrics:
-    classes = encoder.network.description.classes
+def _answers(
+    run: RunFolder, encoder: Encoder, dataset: Dataset, images: ImageCache, rows: np.ndarray, cache: Cache
+) -> Answers | None:
     try:
-        answer = RunPredictor(run, encoder, cache.folder).load_or_fit().answer(encoded, classes, DEFAULT_LEVEL)
+        predictor = RunPredictor(run, encoder, cache.folder).load_or_fit()
     except LookalikeError as error:
         warn(f"The answers of `predict` are not scored. {error}")
-        return {}
-    return answer_metrics(answer.probabilities, answer.predicted, answer.differential, labels, classes)
+        return None
+    encoded = encoder.encode_rows(images, rows, cache)
+    return beside_truth(predictor.answer(encoded, encoder.network.description.classes, DEFAULT_LEVEL), dataset, rows)
 
 
-def _untrained(run: RunFolder, config: Config, device: torch.device) -> Encoder | None:
+def untrained_encoder(run: RunFolder, config: Config, device: torch.device) -> Encoder | None:
+    """The network that the run's training started from. None if the model was trained elsewhere."""
     if run.untrained.exists():
         network = load_network(run.untrained)
     elif not (run.marker.exists() and run.read_facts()["history"]):
@@ -182,11 +199,11 @@ def _untrained(run: RunFolder, config: Config, device: torch.device) -> Encoder 
     return Encoder(network.to(device), choose_runtime(str(device)).precision)
 
 
-def _add_leaks(metrics: Metrics, queries: Paired, leaked: np.ndarray, class_names: list[str]) -> None:
+def _add_leaks(metrics: Metrics, queries: Paired, leaked: np.ndarray, split: str, class_names: list[str]) -> None:
     metrics["leaked_queries"] = int(leaked.sum())
     if leaked.any():
         warn(
-            f"THE SPLIT LEAKS. {leaked.sum():,} of the {len(leaked):,} {metrics['split']} images share a group or a "
+            f"THE SPLIT LEAKS. {leaked.sum():,} of the {len(leaked):,} {split} images share a group or a "
             "duplicate with images that made the model. Prefer the metrics without them."
         )
         if clean := metrics_without(queries, leaked, class_names):

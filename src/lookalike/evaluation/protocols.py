@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lookalike.metrics.retrieval import Embedded, always_commonest, own_group_first, retrieve
+from lookalike.metrics.intervals import Metrics, as_metrics
+from lookalike.metrics.retrieval import Embedded, always_commonest, can_search_each_other, own_group_first, retrieve
 from lookalike.metrics.scoring import metrics_of, summarise
-from lookalike.metrics.summary import Metrics, Summary, resampled_weights
+from lookalike.metrics.summary import Summary, own_group_estimate
 from lookalike.models.subspaces import Subspaces
 
 _OF_A_SUBSPACE = ("recall_at_1", "balanced_recall_at_1", "same_group_recall_at_1", "nmi")
@@ -30,65 +31,67 @@ class TrainingGallery:
     """Which of the model's images the untrained backbone has embedded too."""
 
 
-def evaluate_protocols(
-    queries: Paired, gallery: TrainingGallery | None, class_names: Sequence[str]
-) -> tuple[Metrics, Summary]:
-    """The metrics, and the model's summary under the first protocol."""
-    own = summarise(queries.model)
-    ungrouped = replace(queries.model, groups=np.arange(len(queries.model)))
-    commonest = always_commonest(queries.model, queries.model, own.retrieval)
-    within = {"model": metrics_of(own, queries.model, class_names)}
-    if queries.untrained:
-        within["untrained"] = metrics_of(summarise(queries.untrained), queries.untrained, class_names)
-    within["commonest_class"] = Summary(queries.model, commonest, np.zeros(len(queries.model), int)).metrics(
-        class_names
-    )
-    if len(np.unique(queries.model.groups)) < len(queries.model):
-        within["own_group_allowed"] = Summary(ungrouped, retrieve(ungrouped, ungrouped)).metrics(class_names)
-    protocols = {"against_each_other": within}
-
-    if gallery and queries.untrained and (found := retrieve(queries.model, gallery.model)).scored.any():
-        systems = {
-            "model": found,
-            "untrained": retrieve(queries.untrained, gallery.untrained),
-            "commonest_class": always_commonest(queries.model, gallery.model, found),
-        }
-        sizes = {"untrained": len(gallery.untrained), "model_on_same_gallery": len(gallery.untrained)}
+def evaluate_protocols(queries: Paired, gallery: TrainingGallery | None, class_names: Sequence[str]) -> Metrics:
+    """Those of the model under the first protocol, with all others under `protocols`."""
+    protocols = {"against_each_other": _against_each_other(queries, class_names)}
+    if gallery and queries.untrained and (found := against_gallery(queries.model, gallery.model, class_names)):
+        systems = {"model": found["model"], "untrained": _searching(queries.untrained, gallery.untrained, class_names)}
+        systems["commonest_class"] = found["commonest_class"]
         if not gallery.in_baseline.all():
-            systems["model_on_same_gallery"] = retrieve(queries.model, gallery.model[gallery.in_baseline])
-        protocols["against_training"] = {
-            name: Summary(queries.model, retrieval).metrics(class_names)
-            | {"gallery": sizes.get(name, len(gallery.model))}
-            for name, retrieval in systems.items()
-            if retrieval.scored.any()
-        }
-    return within["model"] | {"protocols": protocols}, own
+            systems["model_on_same_gallery"] = _searching(
+                queries.model, gallery.model[gallery.in_baseline], class_names
+            )
+        protocols["against_training"] = {name: own for name, own in systems.items() if own}
+    return protocols["against_each_other"]["model"] | {"protocols": protocols}
+
+
+def against_gallery(queries: Embedded, gallery: Embedded, class_names: Sequence[str]) -> Metrics:
+    """The model and the commonest class. Empty if no query has a classmate there."""
+    if not (found := retrieve(queries, gallery)).scored.any():
+        return {}
+    systems = {"model": found, "commonest_class": always_commonest(queries, gallery, found)}
+    return {
+        name: Summary(queries, own).metrics(class_names) | {"gallery": len(gallery)} for name, own in systems.items()
+    }
+
+
+def _searching(queries: Embedded, gallery: Embedded, class_names: Sequence[str]) -> Metrics:
+    return against_gallery(queries, gallery, class_names).get("model", {})
+
+
+def _against_each_other(queries: Paired, class_names: Sequence[str]) -> Metrics:
+    model = queries.model
+    if not can_search_each_other(model):
+        return {"model": metrics_without_labels(model)}
+    own = summarise(model)
+    systems = {"model": metrics_of(own, model, class_names)}
+    if queries.untrained:
+        systems["untrained"] = metrics_of(summarise(queries.untrained), queries.untrained, class_names)
+    commonest = Summary(model, always_commonest(model, model, own.retrieval), np.zeros(len(model), int))
+    systems["commonest_class"] = commonest.metrics(class_names)
+    if len(np.unique(model.groups)) < len(model):
+        ungrouped = replace(model, groups=np.arange(len(model)))
+        systems["own_group_allowed"] = Summary(model, retrieve(ungrouped, ungrouped)).metrics(class_names)
+    return systems
 
 
 def metrics_without(queries: Paired, leaked: np.ndarray, class_names: Sequence[str]) -> Metrics | None:
     """The first protocol among the other queries. None if they are too few."""
     rest = Paired(queries.model[~leaked], queries.untrained and queries.untrained[~leaked])
-    if len(np.unique(rest.model.labels)) < 2 or not retrieve(rest.model, rest.model).scored.any():
-        return None
-    return evaluate_protocols(rest, None, class_names)[0]["protocols"]["against_each_other"]
+    return _against_each_other(rest, class_names) if can_search_each_other(rest.model) else None
 
 
 def metrics_without_labels(queries: Embedded) -> Metrics:
     """Groups alone can tell whether neighbours look alike."""
-    metrics: Metrics = {"queries": len(queries), "queries_left_out": 0, "intervals": {}}
-    firsts = own_group_first(queries)
-    if (grouped := ~np.isnan(firsts)).any():
-        draws = [np.average(firsts[grouped], weights=own) for own in resampled_weights(queries.groups[grouped])]
-        metrics["same_group_recall_at_1"] = float(firsts[grouped].mean())
-        metrics["intervals"]["same_group_recall_at_1"] = np.percentile(draws, [2.5, 97.5]).tolist()
-    return metrics | {"protocols": {"against_each_other": {"model": metrics}}}
+    estimates = own_group_estimate(own_group_first(queries), queries.groups)
+    return {"queries": len(queries), "queries_left_out": 0} | as_metrics(estimates)
 
 
-def subspace_metrics(queries: Embedded, subspaces: Subspaces) -> list[Metrics]:
-    """How well each subspace does alone."""
+def subspace_metrics(queries: Embedded, subspaces: Subspaces, is_scored: bool = True) -> list[Metrics]:
+    """Each subspace's size and weight and, if the queries are scored, how well it does alone."""
     metrics, parts = [], np.split(queries.vectors, np.cumsum(subspaces.sizes)[:-1], axis=1)
     for part, name, weight in zip(parts, subspaces.names, subspaces.weights, strict=True):
-        means = summarise(replace(queries, vectors=part / weight**0.5)).means()
+        means = summarise(replace(queries, vectors=part / weight**0.5)).means() if is_scored else {}
         own = {key: means[key] for key in _OF_A_SUBSPACE if key in means}
         metrics.append({"name": name, "size": part.shape[1], "weight": weight} | own)
     return metrics

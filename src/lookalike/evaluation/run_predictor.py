@@ -9,11 +9,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lookalike.console import note
+from lookalike.data.cache.images import ImageCache
 from lookalike.data.checks.leaks import leaked_queries
+from lookalike.data.dataset import Dataset, folded
 from lookalike.data.run_data import open_run_data
+from lookalike.data.sampling import at_most
 from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError, Message, some_of
 from lookalike.gallery.prediction import Answer, Predictor
+from lookalike.metrics.answers import NO_ANSWER, Answers
 from lookalike.models.encoder import Encoded, Encoder
 from lookalike.planning.config import read_config
 from lookalike.planning.rules.budget import MOST_CLASSES_TO_PREDICT, MOST_IMAGES_FOR_A_PREDICTOR
@@ -79,28 +83,42 @@ class RunPredictor:
         note("Fitting the predictor, which is done once.")
         cache = Cache(self._cache_dir)
         dataset, images = open_run_data(self._run, self._encoder.views, cache)
-        names, train, val = dataset.labels(), dataset.rows("train"), dataset.rows("val")
-        # The model knows these as well as its training images, so they would make it too sure.
-        val = val[~leaked_queries(dataset, "val")]
-        labels, is_known = np.searchsorted(self.classes, names), np.isin(names, self.classes)
-        train = _at_most(MOST_IMAGES_FOR_A_PREDICTOR, train, labels)
-        fitted, held_out = (
-            (np.union1d(train, val), val[:0]) if read_config(self._run.config).budget.refit else (train, val)
+        return fit_predictor(
+            self._encoder, self.classes, dataset, images, read_config(self._run.config).budget.refit, cache
         )
-        fitted, held_out = fitted[is_known[fitted]], held_out[is_known[held_out]]
-        if lost := sorted(set(self.classes) - set(names[fitted])):
-            raise LookalikeError(Message(f"No training image of {some_of(lost)} is left to learn from. Train anew."))
-        rows = np.union1d(train, val)
-        encoded = self._encoder.encode_rows(images, rows, cache)
-
-        def of(some: np.ndarray) -> Encoded:
-            return encoded[np.searchsorted(rows, some)]
-
-        groups = dataset.groups()[held_out]
-        return Predictor.fit(of(fitted), labels[fitted], of(held_out), labels[held_out], groups, (of(train), of(val)))
 
 
-def _at_most(count: int, rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """A random choice that leaves no class out."""
-    shuffled = np.random.default_rng(0).permutation(rows)
-    return np.union1d(shuffled[:count], shuffled[np.unique(labels[shuffled], return_index=True)[1]])
+def fit_predictor(
+    encoder: Encoder, classes: list[str], dataset: Dataset, images: ImageCache, is_refitted: bool, cache: Cache
+) -> Predictor:
+    names, train, val = dataset.labels(), dataset.rows("train"), dataset.rows("val")
+    # The model knows these as well as its training images, so they would make it too sure.
+    val = val[~leaked_queries(dataset, "val")]
+    labels, is_known = np.searchsorted(classes, names), np.isin(names, classes)
+    train = at_most(MOST_IMAGES_FOR_A_PREDICTOR, train, labels)
+    fitted, held_out = (np.union1d(train, val), val[:0]) if is_refitted else (train, val)
+    fitted, held_out = fitted[is_known[fitted]], held_out[is_known[held_out]]
+    if lost := sorted(set(classes) - set(names[fitted])):
+        raise LookalikeError(Message(f"No training image of {some_of(lost)} is left to learn from. Train anew."))
+    rows = np.union1d(train, val)
+    encoded = encoder.encode_rows(images, rows, cache)
+
+    def of(some: np.ndarray) -> Encoded:
+        return encoded[np.searchsorted(rows, some)]
+
+    groups = dataset.groups()[held_out]
+    return Predictor.fit(of(fitted), labels[fitted], of(held_out), labels[held_out], groups, (of(train), of(val)))
+
+
+def beside_truth(answer: Answer, dataset: Dataset, rows: np.ndarray) -> Answers:
+    """`answer` is for these rows. A class that the data spell differently takes their spelling."""
+    truths = dataset.labels()[rows].tolist()
+    spellings, places = {folded(label): label for label in truths}, {name: n for n, name in enumerate(answer.classes)}
+    known = [spellings.get(folded(name), name) for name in answer.classes]
+    numbers = {name: number for number, name in enumerate([*known, *sorted(set(truths) - set(known))])}
+    differential = np.zeros(answer.probabilities.shape, bool)
+    for own, names in zip(differential, answer.differential, strict=True):
+        own[[places[name] for name in names]] = True
+    predicted = np.array([NO_ANSWER if name is None else places[name] for name in answer.predicted])
+    labels = np.array([numbers[name] for name in truths])
+    return Answers(answer.probabilities, predicted, differential, labels, dataset.groups()[rows], list(numbers))

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from lookalike.console import note, warn
-from lookalike.data.dataset import Dataset
+from lookalike.console import muted, note
+from lookalike.data.dataset import Dataset, Sample
 from lookalike.data.patients import with_known_groups
 from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError
@@ -14,24 +14,40 @@ from lookalike.storage.run_folder import RunFolder
 
 def unseen_rows(run: RunFolder, config: Config, dataset: Dataset, on: Split | None) -> tuple[np.ndarray, int]:
     """The rows of other data that the run did not train on, and how many it did."""
-    own = with_known_groups(read_split(run.split).samples, dataset.samples) if run.marker.exists() else []
+    own = _own_samples(run, dataset)
     if not own:
-        warn("This model came without the list of its training images. If some are among these, they leak.")
-    trained_splits = ("train", "val") if config.budget.refit else ("train",)
-    trained = {one.digest for one in own if one.split in trained_splits}
+        dataset.warn("This model came without the list of its training images. If some are among these, they leak.")
+    trained = _trained(own, config)
     split_of, digests = {one.digest: one.split for one in own}, [one.digest for one in dataset.samples]
     chosen = [row for row, one in enumerate(dataset.samples) if on in (None, one.split or split_of.get(one.digest))]
-    rows = np.array([row for row in chosen if digests[row] not in trained], dtype=int)
+    learned = {one.digest for one in trained}
+    rows = np.array([row for row in chosen if digests[row] not in learned], dtype=int)
     if left_out := len(chosen) - len(rows):
         note(f"Leaving out {left_out:,} images that the run trained on.")
     if on is None and (validated := sum(split_of.get(digests[row]) == "val" for row in rows)):
-        warn(
+        dataset.warn(
             f"{validated:,} of these images chose the model as its validation split. To leave them out, pass --on test."
         )
-    groups = {one.group for one in own if one.split in trained_splits} - {""}
+    groups = {one.group for one in trained} - {""}
     if shared := sum(dataset.samples[row].group in groups for row in rows):
-        warn(f"{shared:,} of these images have the group of a training image. If it is the same patient, they leak.")
+        dataset.warn(
+            f"{shared:,} of these images have the group of a training image. If it is the same patient, they leak."
+        )
     return rows, left_out
+
+
+def trained_samples(run: RunFolder, config: Config, other: Dataset) -> list[Sample]:
+    """With their groups in the form that the `other` data give them."""
+    with muted():
+        return _trained(_own_samples(run, other), config)
+
+
+def _own_samples(run: RunFolder, other: Dataset) -> list[Sample]:
+    return with_known_groups(read_split(run.split).samples, other.samples) if run.marker.exists() else []
+
+
+def _trained(samples: list[Sample], config: Config) -> list[Sample]:
+    return [one for one in samples if one.split == "train" or (one.split == "val" and config.budget.refit)]
 
 
 def check_split_is_unseen(config: Config, on: Split) -> None:

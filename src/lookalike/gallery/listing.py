@@ -3,10 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from unicodedata import normalize
 
 from lookalike.console import note
-from lookalike.data.dataset import Dataset
+from lookalike.data.dataset import Dataset, folded
 from lookalike.data.images.pictures import stamp
 from lookalike.data.patients import key_mark, known_forms
 from lookalike.data.tables.cells import column_key
@@ -33,16 +32,16 @@ def cases_of(dataset: Dataset, source: Path) -> list[Case]:
 def in_known_spelling(cases: list[Case], stored: Iterable[Case], classes: Iterable[str]) -> list[Case]:
     """So that `Age` in one table and `age` in another are one column, and likewise for labels and groups."""
     stored = list(stored)
-    labels = {_folded(label): label for label in [*(case.label for case in stored), *classes]}
-    groups = {_folded(case.group): case.group for case in stored}
+    labels = {folded(label): label for label in [*(case.label for case in stored), *classes]}
+    groups = {folded(case.group): case.group for case in stored}
     forms = known_forms((case.group for case in cases), (case.group for case in stored))
-    groups |= {_folded(group): form for group, form in forms.items()}
+    groups |= {folded(group): form for group, form in forms.items()}
     columns = {column_key(name): name for case in stored[:1] for name in case.columns}
     return [
         replace(
             case,
-            label=labels.setdefault(_folded(case.label), case.label),
-            group=groups.setdefault(_folded(case.group), case.group),
+            label=labels.setdefault(folded(case.label), case.label),
+            group=groups.setdefault(folded(case.group), case.group),
             columns={
                 columns.get(column_key(name), name): forms.get(value, value) if key_mark(value) else value
                 for name, value in case.columns.items()
@@ -85,8 +84,3 @@ def no_longer_listed(stored: Iterable[Case], listed: list[Case], source: Path) -
             others = case.sources - {str(source)} if Path(case.path).exists() else frozenset()
             left.append(replace(case, sources=others))
     return left
-
-
-def _folded(text: str) -> str:
-    """A folder made on macOS spells an accented letter as two characters, and a table as one."""
-    return " ".join(normalize("NFC", text).casefold().split())

@@ -11,8 +11,8 @@ from scipy.special import softmax
 
 from lookalike.errors import LookalikeError, Message, some_of
 from lookalike.gallery.familiarity import FEWEST_IMAGES, Familiarity
-from lookalike.gallery.probes import fit_probe, logits_of
 from lookalike.metrics.calibration import conformal_thresholds, fewest_cases, fit_scales, held_out_probabilities
+from lookalike.metrics.probes import fit_probe, logits_of
 from lookalike.models.encoder import Encoded
 from lookalike.storage.atomic import write_bytes
 from lookalike.storage.versions import FORMAT_VERSIONS, check_version

@@ -3,6 +3,7 @@
 import math
 import operator
 import re
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -32,7 +33,7 @@ class _Span:
 
 def in_order(cells: Sequence[str], sign: str, value: str, column: str) -> list[str]:
     """Those for which `cell sign value` holds. A missing value never does."""
-    cells = [cell for cell in cells if _plain(cell) not in _MISSING]
+    cells = [cell for cell in cells if not is_missing(cell)]
     ages, commas = any(map(_AGE.fullmatch, [*cells, value])), any("," in cell for cell in cells)
     dates = "-" in value and _day(value) is not None
 
@@ -60,6 +61,19 @@ def in_order(cells: Sequence[str], sign: str, value: str, column: str) -> list[s
             "cuts through a range", undecided, "List the wanted values with =, or choose a bound outside these."
         )
     return [cell for cell, holds in ends.items() if True in holds]
+
+
+def is_missing(cell: str) -> bool:
+    return _plain(cell) in _MISSING
+
+
+def as_ranges(cells: Sequence[str]) -> dict[str, tuple[float, float]]:
+    """The least and the most that each cell can mean. Those that are unclear or of another unit are left out."""
+    ages, commas = any(map(_AGE.fullmatch, cells)), any("," in cell for cell in cells)
+    spans = {cell: _in_years(span) if ages else span for cell in cells if (span := _span(cell, commas))}
+    units = Counter(span.unit for span in spans.values() if span)
+    usual = max(units, key=units.__getitem__, default="")
+    return {cell: (span.low, span.high) for cell, span in spans.items() if span and span.unit == usual}
 
 
 def is_same_age(cell: str, value: str) -> bool:

@@ -1,4 +1,4 @@
-"""Whether two systems, each trained with one or more seeds, really differ on the same queries."""
+"""Whether two systems, each trained with one or more seeds and folds, really differ on the same queries."""
 
 from typing import Any
 
@@ -9,29 +9,47 @@ from lookalike.metrics.summary import Summary
 
 
 class Repeats:
-    def __init__(self, summaries: list[Summary]) -> None:
-        means = [summary.means() for summary in summaries]
-        self.values = {name: [one[name] for one in means] for name in means[0]}
-        """Metric → its value for each seed."""
-        draws = [[summary.means(weights) for weights in summary.resampled_weights()] for summary in summaries]
-        self.draws = {name: np.mean([[one[name] for one in own] for own in draws], axis=0) for name in self.values}
-        """Metric → its mean over the seeds in each resample, which all systems on these queries share."""
+    def __init__(self, summaries: list[Summary], folds: int = 1) -> None:
+        """The folds of the first seed come first."""
+        means, self.folds = [summary.means() for summary in summaries], folds
+        names = [name for name in means[0] if all(name in one for one in means)]
+        self.values = {name: [one[name] for one in means] for name in names}
+        """Metric → its value for each seed and fold."""
+        draws = [list(map(one.means, one.resampled_weights(place % folds))) for place, one in enumerate(summaries)]
+        self.draws = {
+            name: np.array([[one[name] for one in own] for own in zip(*draws, strict=False)]).mean(axis=1)
+            for name in names
+        }
+        """Metric → its mean over those in each resample, which all systems on these queries share."""
+
+    def by_seed_and_fold(self, name: str) -> np.ndarray:
+        return np.reshape(self.values[name], (-1, self.folds))
 
 
-def difference(system: Repeats, baseline: Repeats) -> dict[str, dict[str, Any]]:
-    """For each metric the difference of the means, its 95% interval, and a verdict.
+def difference(system: Repeats, baseline: Repeats, comparisons: int = 1) -> dict[str, dict[str, Any]]:
+    """For each metric the difference of the means, its 95% interval and a verdict: alone, and among `comparisons`."""
+    result: dict[str, dict[str, Any]] = {}
+    for name in system.values:
+        mean = float(np.mean(system.values[name]) - np.mean(baseline.values[name]))
+        result[name] = {"mean": mean}
+        for prefix, count in (("", 1), ("corrected_", comparisons)):
+            reach = _reach(system, baseline, name, 1 - 0.025 / count)
+            verdict = "within noise" if abs(mean) <= reach else "better" if mean > 0 else "worse"
+            result[name] |= {f"{prefix}interval": [mean - reach, mean + reach], f"{prefix}verdict": verdict}
+    return result
 
-    The variance is that of the paired bootstrap plus that of each side's mean over seeds. The degrees of freedom
+
+def _reach(system: Repeats, baseline: Repeats, name: str, quantile: float) -> float:
+    """The variance is that of the paired bootstrap plus that of each side's mean over seeds. The degrees of freedom
     are Welch and Satterthwaite's, so that few seeds widen the interval.
     """
-    result = {}
-    for name in system.values:
-        sides = system.values[name], baseline.values[name]
-        of_seeds = [(np.var(side, ddof=1) / len(side), len(side) - 1) for side in sides if len(side) > 1]
-        variance = np.var(system.draws[name] - baseline.draws[name], ddof=1) + sum(part for part, _ in of_seeds)
-        doubt = sum(part**2 / freedom for part, freedom in of_seeds)
-        reach = stats.t.ppf(0.975, variance**2 / doubt if doubt else np.inf) * np.sqrt(variance)
-        mean = float(np.mean(sides[0]) - np.mean(sides[1]))
-        verdict = "within noise" if abs(mean) <= reach else "better" if mean > 0 else "worse"
-        result[name] = {"mean": mean, "interval": [float(mean - reach), float(mean + reach)], "verdict": verdict}
-    return result
+    sides = system.by_seed_and_fold(name), baseline.by_seed_and_fold(name)
+    of_seeds = [(np.var(side.mean(axis=1), ddof=1) / len(side), len(side) - 1) for side in sides if len(side) > 1]
+    variance = np.var(system.draws[name] - baseline.draws[name], ddof=1) + sum(part for part, _ in of_seeds)
+    doubt = sum(part**2 / freedom for part, freedom in of_seeds)
+    reach = stats.t.ppf(quantile, variance**2 / doubt if doubt else np.inf) * np.sqrt(variance)
+    if (folds := system.folds) == 1:
+        return float(reach)
+    # The folds also show the luck of the training images. They share most of those, hence Nadeau and Bengio's factor.
+    of_folds = np.var(sides[0].mean(axis=0) - sides[1].mean(axis=0), ddof=1) * (1 / folds + 1 / (folds - 1))
+    return float(max(reach, stats.t.ppf(quantile, folds - 1) * np.sqrt(of_folds)))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lookalike.metrics.summary import Metrics, resampled_weights
+from lookalike.metrics.intervals import Metrics, as_metrics, share
 
 Count = np.ndarray | np.integer | int
 THRESHOLDS = np.arange(1, 50) / 50
@@ -28,13 +28,7 @@ def _dice(both: Count, found: Count, true: Count) -> np.ndarray:
 
 
 def overlap_metrics(dices: Sequence[float] | np.ndarray, groups: np.ndarray) -> Metrics:
-    """Means over images, with 95% intervals by bootstrap over groups."""
+    """Means over images, with 95% intervals."""
     values = np.asarray(dices)
-    scores = np.stack([values, values / (2 - values)])
-    bounds = np.percentile([scores @ weights / weights.sum() for weights in resampled_weights(groups)], [2.5, 97.5], 0)
-    return {
-        "dice": float(scores[0].mean()),
-        "iou": float(scores[1].mean()),
-        "images": len(values),
-        "intervals": {"dice": bounds[:, 0].tolist(), "iou": bounds[:, 1].tolist()},
-    }
+    estimates = {"dice": share(values, groups), "iou": share(values / (2 - values), groups)}
+    return as_metrics(estimates) | {"images": len(values)}

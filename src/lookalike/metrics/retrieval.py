@@ -39,6 +39,8 @@ class Retrieval:
     """Metric → (N,) its value for each query."""
     answers: np.ndarray
     """(N,) the class of the nearest image."""
+    ignores_images: bool = False
+    """If so, a class's metrics are the same for any of its images, and certain."""
 
 
 def retrieve(queries: Embedded, gallery: Embedded) -> Retrieval:
@@ -115,14 +117,21 @@ def always_commonest(queries: Embedded, gallery: Embedded, real: Retrieval) -> R
         - np.bincount(gallery.groups[gallery.labels == commonest], minlength=queries.groups.max() + 1)[queries.groups]
     )
     values = dict.fromkeys(real.values, right) | {"paper_map": right * classmates / (classmates + 1)}
-    return Retrieval(real.scored, values, np.full(len(queries), commonest))
+    return Retrieval(real.scored, values, np.full(len(queries), commonest), ignores_images=True)
 
 
 def nearest(queries: Embedded, gallery: Embedded, count: int) -> list[list[tuple[int, float]]]:
-    """For a few queries, the gallery rows and similarities of their nearest images outside their own group."""
-    found = []
-    for vector, group in zip(queries.vectors, queries.groups, strict=True):
-        similarities = gallery.vectors @ vector
-        order = np.argsort(-similarities, kind="stable")
-        found.append([(int(row), float(similarities[row])) for row in order[gallery.groups[order] != group][:count]])
+    """For each query, the gallery rows and similarities of its nearest images outside its own group."""
+    found, chunk, count = [], max(1, _SIMILARITIES_AT_ONCE // len(gallery)), min(count, len(gallery))
+    for part in (queries[start : start + chunk] for start in range(0, len(queries), chunk)):
+        similarities = np.where(part.groups[:, None] == gallery.groups, -np.inf, part.vectors @ gallery.vectors.T)
+        for own, rows in zip(similarities, np.argpartition(-similarities, count - 1)[:, :count], strict=True):
+            ranked = sorted(rows[own[rows] > -np.inf].tolist(), key=lambda row: (-own[row], row))
+            found.append([(row, float(own[row])) for row in ranked])
     return found
+
+
+def can_search_each_other(embedded: Embedded) -> bool:
+    """Whether there are two classes, and some image has a classmate outside its group."""
+    classes = len(np.unique(embedded.labels))
+    return 1 < classes < len(np.unique(np.c_[embedded.labels, embedded.groups], axis=0))

@@ -8,11 +8,13 @@ import numpy as np
 from lookalike.console import warn
 from lookalike.data.dataset import group_codes
 from lookalike.errors import LookalikeError, some_of
+from lookalike.metrics.answers import Answers
 from lookalike.metrics.arguments import as_column, as_vectors
 from lookalike.metrics.clustering import kmeans
+from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.retrieval import Embedded, own_group_first, retrieve
 from lookalike.metrics.spectrum import spectral_decay
-from lookalike.metrics.summary import Metrics, Summary
+from lookalike.metrics.summary import Summary
 
 # What a missing label becomes in a NumPy array of text. Anything else can hold NaN itself, so there they are names.
 _MISSING_AS_TEXT = ("nan", "<NA>", "NaT")
@@ -40,12 +42,12 @@ def metrics_of(summary: Summary, embedded: Embedded, class_names: Sequence[str])
     return summary.metrics(class_names) | {"spectral_decay": spectral_decay(embedded.vectors)}
 
 
-def summarise(embedded: Embedded) -> Summary:
+def summarise(embedded: Embedded, answers: Answers | None = None) -> Summary:
     retrieval = retrieve(embedded, embedded)
     if not retrieval.scored.any():
         raise LookalikeError("No image has a classmate outside its own group, so there is nothing to score.")
     clusters = kmeans(embedded.vectors, len(np.unique(embedded.labels)))
-    return Summary(embedded, retrieval, clusters, own_group_first(embedded))
+    return Summary(embedded, retrieval, clusters, own_group_first(embedded), answers)
 
 
 def checked_embeddings(vectors: Any, labels: Iterable[Any], groups: Iterable[Any] | None) -> tuple[Embedded, list[str]]:

@@ -38,6 +38,8 @@ class ColumnOptions(_Options):
     group: str | None = _sets("data.group")
     """The column of patients, lesions or studies. A group is never split, and never retrieves itself.
     PatientID stores only a hash of the ids, from a column of that name or else from DICOM files."""
+    group_pattern: str | None = _sets("data.group_pattern")
+    """A regular expression whose first brackets find the group in a file's path below DATA, such as '([0-9]+)[LR]'."""
     split: str | None = _sets("data.split")
     """The column that says train, val or test; none ignores any given split."""
     image_column: str | None = _sets("data.image_column")
@@ -74,6 +76,8 @@ class _DataOptions(ColumnOptions):
 class InspectOptions(_DataOptions):
     hide_names: bool | None = _sets("data.hide_names")
     """Keep file names and group ids out of the page and the result."""
+    class_names: str | None = None
+    """Full names for the page, as mel=Melanoma,nv=Naevus or as a table with the columns label and name."""
 
 
 @dataclass(kw_only=True)
@@ -148,6 +152,8 @@ class TrainOptions(SharedOptions):
     """A run or a model/ folder whose weights to go on from, with other images or classes."""
     keep_columns: list[str] | None = _sets("data.keep_columns")
     """Further columns of the table for the gallery to keep, to show and filter by."""
+    class_names: str | None = None
+    """Full names for pages and plots, as mel=Melanoma,nv=Naevus or as a table with the columns label and name."""
     folder_labels: bool | None = _sets("data.folder_labels")
     """Take the folders' names as labels, as by default. Turn it off where they name patients."""
     seed: int | None = _sets("seed")

@@ -1,8 +1,6 @@
 """The look that all plots share, and their way into files and pages."""
 
-import base64
 import io
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,12 +9,12 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
+from lookalike.report.rendering import PLOT_DPI, png_url
 from lookalike.storage.atomic import write_bytes
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#000000", "#999999", "#f0e442"]
 RIGHT, WRONG, QUIET = "#0072b2", "#d55e00", "#777777"
-_LONGEST_LABEL = 22
 
 
 @contextmanager
@@ -27,28 +25,22 @@ def style() -> Iterator[None]:
         "axes.spines.right": False,
         "axes.prop_cycle": cycler(color=COLOURS),
         "figure.constrained_layout.use": True,
+        "font.family": ["DejaVu Sans"],
         "font.size": 10,
         "legend.frameon": False,
         "pdf.fonttype": 42,
     }
-    with matplotlib.rc_context(settings), warnings.catch_warnings():  # type: ignore[arg-type]
-        # The page's tables still show a label that the plots' font lacks.
-        warnings.filterwarnings("ignore", "Glyph .* missing")
+    with matplotlib.rc_context(settings):  # type: ignore[arg-type]
         yield
-
-
-def shortened(label: str) -> str:
-    half = _LONGEST_LABEL // 2
-    return label if len(label) <= _LONGEST_LABEL else f"{label[:half]}…{label[1 - half :]}"
 
 
 def publish(figure: Figure, stem: Path) -> str:
     """Save the figure as PNG and PDF, and return it as a data URL."""
     for suffix in ("pdf", "png"):
         content = io.BytesIO()
-        figure.savefig(content, format=suffix, dpi=130)
+        figure.savefig(content, format=suffix, dpi=PLOT_DPI)
         write_bytes(stem.with_name(f"{stem.name}.{suffix}"), content.getvalue())
-    return data_url(content.getvalue())
+    return png_url(content.getvalue())
 
 
 def as_png(plot: Callable[[], Figure]) -> bytes:
@@ -56,7 +48,3 @@ def as_png(plot: Callable[[], Figure]) -> bytes:
     with style():
         plot().savefig(content, format="png", dpi=100)
     return content.getvalue()
-
-
-def data_url(png: bytes) -> str:
-    return "data:image/png;base64," + base64.b64encode(png).decode()

@@ -8,7 +8,8 @@ from PIL import Image
 
 from lookalike.data.views import Box
 from lookalike.explain.explanation import Explanation
-from lookalike.report.drawing import QUIET, shortened
+from lookalike.report.drawing import QUIET
+from lookalike.report.plot_labels import PlotLabels
 
 # Red speaks for the match, and blue against it.
 _COLOURS, _FOR, _AGAINST = "RdBu_r", "#b2182b", "#2166ac"
@@ -16,7 +17,7 @@ _LARGEST_SIDE = 800
 
 
 def explanation_plot(why: Explanation, images: list[Image.Image], names: list[str]) -> Figure:
-    several = len(why.subspaces) > 1
+    several, labels = len(why.subspaces) > 1, PlotLabels(names, "image")
     figure = Figure(figsize=(11.5 if several else 9, 6.4))
     figure.suptitle(f"Similarity {why.similarity:.4f}", fontsize=14, fontweight="bold")
     if several:
@@ -30,7 +31,7 @@ def explanation_plot(why: Explanation, images: list[Image.Image], names: list[st
     for side, image, name, shares, (left, top, right, bottom), whole in sides:
         small = image.copy()
         small.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
-        _show(panels[side], small, shortened(name))
+        _show(panels[side], small, labels(name, 40))
         for rank, pair in enumerate(why.pairs, 1):
             _mark(panels[side], pair[side], rank)
         axes = panels[f"map {side}"]

@@ -1,6 +1,7 @@
 """A table as Markdown and as LaTeX, with every name kept as text."""
 
 import re
+from collections.abc import Sequence
 
 from lookalike.report.tables import TextTable
 
@@ -26,11 +27,12 @@ def markdown_text(text: str) -> str:
 def markdown(table: TextTable) -> str:
     header, *rows = ([markdown_text(text) for text in row] for row in _texts(table))
     lines = [header, ["---", *["---:"] * (len(header) - 1)], *rows]
-    return f"**{markdown_text(table.title)}**\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    body, notes = "".join(f"| {' | '.join(line)} |\n" for line in lines), markdown_text(" ".join(table.notes))
+    return f"**{markdown_text(table.title)}**\n\n{body}" + f"\n{notes}\n" * bool(notes)
 
 
-def latex(table: TextTable) -> str:
-    """It needs the booktabs package."""
+def latex(table: TextTable, warnings: Sequence[str] = ()) -> str:
+    """It needs the booktabs package. The warnings are inside, so that they go where the table is pasted."""
     header, *rows = (" & ".join(map(_latex_text, row)) + r" \\" for row in _texts(table))
     columns = "l" + "r" * (len(table.header) - 1)
     opening = [
@@ -39,9 +41,13 @@ def latex(table: TextTable) -> str:
         rf"\caption{{{_latex_text(table.title)}}}",
         rf"\begin{{tabular}}{{{columns}}}",
     ]
-    return "\n".join(
-        [*opening, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""]
-    )
+    notes = [
+        rf"\par\smallskip{{\footnotesize\raggedright {_latex_text(text)}\par}}"
+        for text in (" ".join(table.notes), *warnings)
+        if text
+    ]
+    body = [r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}"]
+    return "\n".join([*opening, *body, *notes, r"\end{table}", ""])
 
 
 def _latex_text(text: str) -> str:

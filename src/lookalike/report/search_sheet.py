@@ -8,22 +8,28 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image
 
+from lookalike.data.class_names import ClassNames
 from lookalike.data.images.pictures import Picture
 from lookalike.gallery.case import as_unicode
 from lookalike.gallery.search import Result
 from lookalike.gallery.store import Gallery
-from lookalike.report.drawing import QUIET, shortened
+from lookalike.report.drawing import QUIET
+from lookalike.report.plot_labels import PlotLabels
 
 _MOST_COLUMNS, _INCHES = 10, 1.5
 
 
-def search_sheet(found: Sequence[tuple[Picture, Result]], gallery: Gallery, hide_names: bool) -> Figure:
+def search_sheet(
+    found: Sequence[tuple[Picture, Result]], gallery: Gallery, hide_names: bool, class_names: ClassNames
+) -> Figure:
     """A line for each query, and for each class of its differential if that was asked for."""
-    lines = []
+    classes = {case.label for _, result in found for case, _ in result.neighbours}
+    labels = PlotLabels(map(class_names, classes.union(*(result.probabilities for _, result in found))))
+    files, lines = PlotLabels((as_unicode(query.path.name) for query, _ in found if not hide_names), "image"), []
     for number, (query, result) in enumerate(found, 1):
-        name = f"Query {number}" if hide_names else shortened(as_unicode(query.path.name))
+        name = f"Query {number}" if hide_names else files(as_unicode(query.path.name))
         parts = [
-            (f"{shortened(label)} {share:.1%}", [one for one in result.neighbours if one[0].label == label])
+            (f"{labels(class_names(label))} {share:.1%}", [one for one in result.neighbours if one[0].label == label])
             for label, share in result.probabilities.items()
         ] or [("unlike the gallery" * result.unfamiliar, result.neighbours)]
         for remark, cases in parts:
@@ -31,14 +37,16 @@ def search_sheet(found: Sequence[tuple[Picture, Result]], gallery: Gallery, hide
             lines += [(query.reduced, f"{name}\n{remark}", cases[start : start + _MOST_COLUMNS]) for start in starts]
     columns = 1 + max(len(cases) for _, _, cases in lines)
     aspect = min(float(np.median([image.height / image.width for image, _, _ in lines])), 1.3)
-    figure = Figure(figsize=(max(_INCHES * columns, 5), (_INCHES * aspect + 0.4) * len(lines) + 0.3))
+    titles = [title for _, title, _ in lines] + [f"\n{labels(class_names(label))}" for label in classes]
+    height = _INCHES * aspect + 0.25 + 0.15 * max(title.count("\n") for title in titles)
+    figure = Figure(figsize=(max(_INCHES * columns, 5), height * len(lines) + 0.3))
     for line, (image, title, cases) in zip(figure.subplots(len(lines), columns, squeeze=False), lines, strict=True):
         for axes in line:
             axes.set_axis_off()
         _show(line[0], image, title, "bold")
         for axes, (case, similarity) in zip(line[1:], cases, strict=False):
             if preview := gallery.preview(case.id):
-                _show(axes, Image.open(io.BytesIO(preview)), f"{similarity:.4f}\n{shortened(case.label)}")
+                _show(axes, Image.open(io.BytesIO(preview)), f"{similarity:.4f}\n{labels(class_names(case.label))}")
     figure.supxlabel("Above each case: its similarity and label. Not a medical device.", color=QUIET, fontsize=9)
     return figure
 

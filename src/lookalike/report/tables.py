@@ -1,7 +1,10 @@
 """Metrics as tables of text, for the terminal and the page alike."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from lookalike.report.terms import TERMS
 
 METRIC_NAMES = {
     "recall_at_1": "R@1",
@@ -14,14 +17,18 @@ METRIC_NAMES = {
     "same_group_recall_at_1": "Own group first",
     "nmi": "NMI",
     "f1": "F1",
+    "accuracy": "Accuracy",
+    "balanced_accuracy": "Balanced accuracy",
+    "auroc": "Macro AUROC",
+    "calibration_error": "Calibration error",
+    "differential_coverage": "True class in the differential",
+    "unfamiliar_share": "Unfamiliar",
 }
-_ANSWER_NAMES = {
-    "accuracy": "Accuracy, %",
-    "balanced_accuracy": "Balanced accuracy, %",
-    "auroc": "Macro AUROC, %",
-    "calibration_error": "Calibration error, %",
-    "differential_coverage": "True class in the differential, %",
-}
+SYNTHETIC = "These images are synthetic. The metrics show that the software works, and say nothing about real data."
+NO_GROUPS = (
+    "No groups were given. If a patient or lesion has several different images, they find each other, and all "
+    "metrics are too high."
+)
 SPLIT_NAMES = {"test": "test", "val": "validation", "other": "given", "all": "all", "folds": "held-out"}
 _SYSTEMS = {
     "model": "Model",
@@ -36,6 +43,7 @@ _SYSTEMS = {
 class Cell:
     value: str
     detail: str = ""
+    is_text: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,10 +51,24 @@ class TextTable:
     title: str
     header: list[str]
     rows: list[list[Cell]]
+    notes: Sequence[str] = ()
+    """Sentences that stand under it."""
 
 
 def percent(value: float) -> str:
     return f"{100 * value:.1f}"
+
+
+def signed(points: float) -> str:
+    return f"{100 * points:+.1f}".replace("-", "−")
+
+
+def explained(names: Iterable[str]) -> list[str]:
+    return [TERMS[name] for name in names if name in TERMS]
+
+
+def class_name(metrics: dict[str, Any], label: str) -> str:
+    return metrics.get("class_names", {}).get(label, label)
 
 
 def metric_cell(metrics: dict[str, Any], name: str) -> Cell:
@@ -62,9 +84,10 @@ def protocol_tables(metrics: dict[str, Any]) -> list[TextTable]:
     titles = {
         "against_each_other": f"{split} images against each other",
         "against_training": f"{split} images against the training gallery",
+        "against_gallery": f"{split} images against the run's gallery as it is now",
         "without_leaks": f"{split} images against each other, without those that leak",
     }
-    tables = []
+    tables: list[TextTable] = []
     for protocol, systems in metrics.get("protocols", {"against_each_other": {"model": metrics}}).items():
         rows = [
             [Cell(title), *(metric_cell(system, name) for system in systems.values())]
@@ -76,46 +99,40 @@ def protocol_tables(metrics: dict[str, Any]) -> list[TextTable]:
             counts += f"; {left_out:,} more had no classmate to find"
         counts += f", in {metrics['folds']} folds" if "folds" in metrics else ""
         if rows:
-            tables.append(TextTable(f"{titles[protocol]} ({counts})", ["%", *_system_titles(systems)], rows))
-    return tables + _answer_tables(metrics, split)
+            header = ["%", *_system_titles(systems, metrics.get("has_groups", True))]
+            notes = (
+                [] if tables else explained([*(name for name in METRIC_NAMES if name in systems["model"]), *systems])
+            )
+            tables.append(TextTable(f"{titles[protocol]} ({counts})", header, rows, notes))
+    return tables
 
 
-def _system_titles(systems: dict[str, Any]) -> list[str]:
+def _system_titles(systems: dict[str, Any], has_groups: bool) -> list[str]:
     whole = systems["model"].get("gallery")
+    titles = _SYSTEMS | ({} if has_groups else {"own_group_allowed": "Model, duplicates allowed (inflated)"})
     return [
-        _SYSTEMS[name] + (f", in {own['gallery']:,} of its {whole:,} images" if own.get("gallery") != whole else "")
+        titles[name] + (f", in {own['gallery']:,} of its {whole:,} images" if own.get("gallery") != whole else "")
         for name, own in systems.items()
     ]
-
-
-def _answer_tables(metrics: dict[str, Any], split: str) -> list[TextTable]:
-    if "accuracy" not in metrics:
-        return []
-    rows = [[Cell(title), metric_cell(metrics, name)] for name, title in _ANSWER_NAMES.items() if name in metrics]
-    if "differential_size" in metrics:
-        rows.append([Cell("Classes in the differential, on average"), Cell(f"{metrics['differential_size']:.2f}")])
-    return [TextTable(f"{split} images as `predict` answers them", ["", "Model"], rows)]
 
 
 def class_table(metrics: dict[str, Any]) -> TextTable:
     protocols = metrics["protocols"]
     columns = {
         "R@1": (metrics, "recall_at_1"),
-        "R@1 untrained": (protocols["against_each_other"]["untrained"], "recall_at_1"),
+        "R@1 untrained": (protocols["against_each_other"].get("untrained"), "recall_at_1"),
         "R@4": (metrics, "recall_at_4"),
         "MAP@R": (metrics, "map_at_r"),
     }
     if "against_training" in protocols:
         columns["R@1 against the training gallery"] = protocols["against_training"]["model"], "recall_at_1"
-    if "answers_per_class" in metrics:
-        answers = {"per_class": metrics["answers_per_class"]}
-        columns |= {"AUROC": (answers, "auroc"), "In the differential": (answers, "coverage")}
+    columns = {title: own for title, own in columns.items() if own[0]}
     rows = [
-        [Cell(label), Cell(f"{own['queries']:,}")]
+        [Cell(class_name(metrics, label)), Cell(f"{own['queries']:,}")]
         + [metric_cell(system["per_class"].get(label, {}), name) for system, name in columns.values()]
         for label, own in metrics["per_class"].items()
     ]
-    return TextTable("Each class", ["Class", "Queries", *columns], rows)
+    return TextTable("The search for each class, %", ["Class", "Queries", *columns], rows)
 
 
 def subspace_table(metrics: dict[str, Any]) -> TextTable:

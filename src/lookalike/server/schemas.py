@@ -98,6 +98,7 @@ class Info(BaseModel):
     cases: int
     subspaces: list[Subspace]
     filters: dict[str, list[str] | None] = Field(description="Each column's values; null if there are very many.")
+    class_names: dict[str, str] = Field({}, description="The full name of each label that has one.")
     most_upload_bytes: int
     has_masks: bool = Field(description="Whether the run has a segmenter.")
 

@@ -8,6 +8,7 @@ import numpy as np
 from fastapi import HTTPException
 from PIL import Image
 
+from lookalike.data.class_names import ClassNames
 from lookalike.data.images.pictures import Picture, as_jpeg, digest_of, picture_of
 from lookalike.data.images.reader import Source, UnreadableImage, decode
 from lookalike.data.views import Views
@@ -41,6 +42,7 @@ class Service:
     def info(self, most_upload_bytes: int) -> schemas.Info:
         subspaces, filters = self._encoder.network.subspaces, self._searcher.filters
         values = {name: filters.values(name) for name in filters.columns()}
+        labels = [*values["label"], *self._encoder.network.description.classes]
         hidden = self.names.hidden_columns()
         values = {name: own for name, own in values.items() if name not in hidden}
         return schemas.Info(
@@ -52,6 +54,7 @@ class Service:
             filters={
                 name: own if len(own) <= _MOST_LISTED_VALUES else None for name, own in values.items() if any(own)
             },
+            class_names=ClassNames.read(self._searcher.run.model).of(labels),
             most_upload_bytes=most_upload_bytes,
             has_masks=self._segmenter is not None,
         )

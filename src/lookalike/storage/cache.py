@@ -32,8 +32,8 @@ _CACHE_VERSION = 1
 _SPARE_BYTES, _DEFAULT_GIGABYTES = 500_000_000, 50
 # The folder may be one of the user's, so no other name is ever deleted. The second kind is a killed command's.
 _ENTRY = re.compile(
-    r"(images|survey|features|embeddings|inspection|gallery)-[0-9a-f]{32}(\.html|-[0-9a-f]{24}\.sqlite)?"
-    r"|\.[0-9a-f]{12}\.partial(\.html|\.sqlite)?"
+    r"(images|survey|features|embeddings|inspection|gallery)-[0-9a-f]{32}(\.html|-findings\.csv|-[0-9a-f]{24}\.sqlite)?"
+    r"|\.[0-9a-f]{12}\.partial(\.html|\.csv|\.sqlite)?"
 )
 _RECORDS, KEY_BYTES = ".sqlite", 16
 _GALLERY = "gallery"

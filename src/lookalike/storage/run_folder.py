@@ -15,6 +15,7 @@ from lookalike.storage.versions import read_json, write_json
 
 MARKER = "lookalike-run.json"
 LOCK = ".lock"
+CLASS_NAMES = "class-names.json"
 
 
 class RunFolder:
@@ -31,8 +32,11 @@ class RunFolder:
         self.predictor = self.model / "predictor.safetensors"
         self.untrained = self.path / "untrained"
         self.metrics = self.path / "metrics.json"
+        self.predictions = self.path / "predictions.csv"
         self.report = self.path / "report.html"
         self.inspection = self.path / "inspection.html"
+        self.inspection_findings = findings_beside(self.inspection)
+        self.audit = self.path / "audit"
         self.plots = self.path / "figures"
         self.gallery = self.path / "gallery"
         self.clusters = self.path / "clusters"
@@ -93,11 +97,12 @@ class RunFolder:
             if (self.replaced / self.model.name).exists():
                 remove(self.replaced)
             write_bytes(self.replaced / MARKER, self.marker.read_bytes())
-        records = self.split, self.history, self.tensorboard_log, self.card, self.inspection, self.metrics, self.report
+        records = self.split, self.history, self.tensorboard_log, self.card, self.metrics, self.predictions
+        pages = self.report, self.inspection, self.inspection_findings, self.audit
         masks = self.segmenter_checkpoint, self.segmenter, self.mask_metrics, self.mask_comparison
         others = self.plots, self.untrained, self.gallery, self.clusters
         # In this order, and with the marker left in place, the same command can go on after a kill at any point.
-        for entry in (self.checkpoint, self.config, *records, *masks, *others, self.model):
+        for entry in (self.checkpoint, self.config, *records, *pages, *masks, *others, self.model):
             if finished and entry.exists():
                 remove(self.replaced / entry.name)
                 entry.rename(self.replaced / entry.name)
@@ -107,6 +112,10 @@ class RunFolder:
     def stamp(self) -> list[int | None]:
         """It changes whenever a training writes."""
         return [one.stat().st_mtime_ns if one.exists() else None for one in (self.config, self.checkpoint, self.model)]
+
+
+def findings_beside(inspection: Path) -> Path:
+    return inspection.with_name(f"{inspection.stem}-findings.csv")
 
 
 def _hides_names(facts: dict[str, Any]) -> bool:

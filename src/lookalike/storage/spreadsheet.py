@@ -26,10 +26,10 @@ def cells_of_any_length() -> Iterator[None]:
             csv.field_size_limit(before)
 
 
-def write_csv(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
+def write_csv(path: Path, rows: Sequence[Mapping[str, object]], first_columns: Sequence[str] = ()) -> None:
     text = io.StringIO()
     writer = csv.writer(text)
-    columns = list(dict.fromkeys(key for row in rows for key in row))
+    columns = list(dict.fromkeys(key for row in (first_columns, *rows) for key in row))
     lines: list[Sequence[object]] = [columns, *([row.get(column) for column in columns] for row in rows)]
     for cells in lines:
         writer.writerow(f"'{c}" if isinstance(c, str) and c.startswith(_NEEDS_QUOTE) else c for c in cells)

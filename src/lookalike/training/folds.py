@@ -6,11 +6,12 @@ import numpy as np
 
 from lookalike.data.cache.images import ImageCache
 from lookalike.gallery.prediction import Predictor
-from lookalike.metrics.answers import answer_metrics
+from lookalike.metrics.answers import Answers, joined
 from lookalike.metrics.folds import summarise_folds
+from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.retrieval import Embedded, always_commonest
 from lookalike.metrics.scoring import metrics_of
-from lookalike.metrics.summary import Metrics, Summary
+from lookalike.metrics.summary import Summary
 from lookalike.models.encoder import Encoded, Encoder
 from lookalike.models.network import Network
 from lookalike.storage.cache import Cache
@@ -60,14 +61,11 @@ class Folds:
         predictor, probabilities = Predictor.fit_by_folds(
             whole, labels, groups, self.numbers, by_fold, (ordinary[~is_new], ordinary[is_new])
         )
-        names = np.array(classes)
-        answers = answer_metrics(
-            probabilities, names[probabilities.argmax(axis=1)].tolist(), None, names[labels[held_out]], classes
+        answers = Answers(
+            probabilities, probabilities.argmax(axis=1), None, labels[held_out], groups[held_out], classes
         )
-        return systems["model"] | answers | {
-            "folds": len(self),
-            "protocols": {"against_each_other": systems},
-        }, predictor
+        metrics = joined(systems["model"], answers.metrics())
+        return metrics | {"folds": len(self), "protocols": {"against_each_other": systems}}, predictor
 
     def _encode(self, network: Network) -> Encoded:
         return Encoder(network).encode_rows(self.images, self.examples.train, self.cache)

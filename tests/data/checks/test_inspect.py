@@ -10,6 +10,7 @@ from PIL import Image, ImageDraw
 import lookalike
 from lookalike.data.checks import near_duplicates as search
 from lookalike.data.split_file import read_split
+from lookalike.storage.spreadsheet import read_csv
 
 COPIES = {
     "resized.png": lambda image: image.resize((60, 45)),
@@ -57,12 +58,32 @@ def test_everything_that_is_wrong_is_found(messy, command, tmp_path):
     assert names(facts["label_conflicts"]) == [["20.png", "<b>copy.png"]]
     assert (facts["leaks"], facts["small_classes"]) == ([], ["rare"])
     page = (tmp_path / "page.html").read_text()
-    assert (page.count("<figure>"), "<b>copy" in page, str(tmp_path) in page) == (6, False, False)
+    assert (page.count("<figure"), "<b>copy" in page, str(tmp_path) in page) == (6, False, False)
 
     command("inspect", messy, "-o", tmp_path / "page.html").refused("--overwrite")
     outcome = command("inspect", messy, "--hide-names")
     assert "12 images in 6 sets" in outcome.out
     assert ".png" not in Path(outcome.out.split()[-1]).read_text()
+
+
+def test_every_finding_is_in_a_table_and_a_csv_file_with_its_remedy(tmp_path, command):
+    root = fill(tmp_path / "data", range(140))
+    lines = [f"{'ab'[n % 2]}/{n}.png,{'ab'[n % 2]},P{n // 2},{('train', 'test')[n % 2]}\n" for n in range(140)]
+    (root / "cases.csv").write_text("path,label,PatientID,split\n" + "".join(lines) + "gone.png,a,Q,train\n")
+    arguments = ["inspect", root / "cases.csv", "--group", "PatientID", "-o", tmp_path / "page.html"]
+    found, page = read_csv(Path(command(*arguments, "--json").json()["findings"])), (tmp_path / "page.html").read_text()
+    leaks = [row for row in found if row["kind"] == "Groups across splits"]
+    assert sorted(row["path"] for row in leaks) == sorted(map(str, root.glob("*/*.png")))
+    assert len({(row["finding"], row["group"]) for row in leaks}) == 70
+    assert all(f">{Path(row['path']).relative_to(root).as_posix()}<" in page for row in leaks)
+    assert (found[0]["path"], found[0]["reason"]) == ("gone.png", "not found")
+    assert "--split none" in leaks[0]["remedy"] and page.count("Remedy.") == len({row["kind"] for row in found})
+
+    (tmp_path / "page.html").unlink()
+    assert command(*arguments).code == 0
+    (tmp_path / "page.html").unlink()
+    (tmp_path / "page-findings.csv").write_text("my own notes")
+    command(*arguments).refused("no list of findings")
 
 
 def test_a_made_split_keeps_duplicates_together(messy, quick, tmp_path):

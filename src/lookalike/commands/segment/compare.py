@@ -11,7 +11,7 @@ from lookalike.evaluation.compare.mask_rows import RowScorer
 from lookalike.evaluation.compare.mask_sources import checked_sources, rows_of
 from lookalike.evaluation.compare.masks import compare_rows, mask_comparison_folder
 from lookalike.evaluation.unseen import check_split_is_unseen
-from lookalike.metrics.summary import Metrics
+from lookalike.metrics.intervals import Metrics
 from lookalike.planning.config import read_config
 from lookalike.planning.options import SegmentOptions, Split
 from lookalike.planning.rules.segmenter import DEFAULT_CLASSIFIER
@@ -50,6 +50,7 @@ def compare_masks(
         if run.hides_names:
             result["failed"] = {title: without_names(cause) for title, cause in result["failed"].items()}
             remove(out / "runs")  # Their records hold paths, and their rows are scored.
+        result["warnings"] = list(dict.fromkeys(map(without_names, run.read_facts()["warnings"])))
         write_mask_comparison(result, scorer.examples, out)
     note(f"The comparison is {out / 'comparison.html'}")
     return without_examples(result)

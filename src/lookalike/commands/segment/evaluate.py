@@ -10,7 +10,7 @@ from lookalike.data.run_data import open_run_data
 from lookalike.errors import LookalikeError
 from lookalike.evaluation.masks.assessment import Assessment
 from lookalike.evaluation.unseen import check_split_is_unseen, unseen_rows
-from lookalike.metrics.summary import Metrics
+from lookalike.metrics.intervals import Metrics
 from lookalike.models.devices import choose_runtime
 from lookalike.models.saving import load_network
 from lookalike.planning.config import read_config

@@ -21,8 +21,10 @@ def takes_window(kind: str) -> bool:
     return kind.startswith("DICOM") or "," in kind
 
 
-def warn_of_flat_images(dataset: Dataset, grey: np.ndarray, formats: list[str], window: Window | None) -> None:
-    """`grey` holds the samples' thumbnails: uint8 (N, side, side)."""
+def warn_of_flat_images(
+    dataset: Dataset, grey: np.ndarray, formats: list[str], window: Window | None
+) -> dict[str, list[int]]:
+    """`grey` holds the samples' thumbnails: uint8 (N, side, side). Returns the rows of each warning."""
     parts = [_judged(grey[start : start + _AT_ONCE]) for start in range(0, len(grey), _AT_ONCE)]
     blank, mask_like, clipped = np.concatenate(parts, axis=1)
     windowed = np.array([takes_window(kind) for kind in formats])
@@ -37,21 +39,24 @@ def warn_of_flat_images(dataset: Dataset, grey: np.ndarray, formats: list[str], 
     def names(chosen: np.ndarray) -> list[str]:
         return [dataset.samples[row].path.name for row in np.flatnonzero(chosen)]
 
-    labels = dataset.labels()
+    labels, suspects = dataset.labels(), {}
     sizes = Counter(labels.tolist())
     fills_a_class = any(2 * count > sizes[label] for label, count in Counter(labels[blank].tolist()).items())
     if blank.mean() >= _LEAST_BLANK or fills_a_class:
+        suspects["blank"] = np.flatnonzero(blank).tolist()
         remedy = _remedy(windowed[blank].mean() >= 0.5, window)
         dataset.warn(
             f"{blank.sum():,} of {len(blank):,} images come out in one tone, or nearly. {remedy}", names(blank), limit=4
         )
     if mask_like.sum() >= max(2, _LEAST_MASKS * len(blank)) and (~blank & ~mask_like).mean() >= _LEAST_PHOTOGRAPHS:
+        suspects["mask"] = np.flatnonzero(mask_like).tolist()
         dataset.warn(
             f"These data seem to hold two kinds of file, since at least {mask_like.sum():,} of {len(blank):,} images "
             "have only a few flat tones. If they are masks, move them away, or list only the images in a table.",
             names(mask_like),
             limit=4,
         )
+    return suspects
 
 
 def _remedy(windowed: bool, window: Window | None) -> str:

@@ -28,6 +28,8 @@ class Inspection:
     pairs: list[Pair]
     thumbnails: np.ndarray
     """(N, H, W), grey."""
+    suspects: dict[str, list[int]]
+    """The rows that may be no proper images, by what they seem to be."""
 
     def facts(self) -> dict[str, Any]:
         """What `inspect --json` prints."""
@@ -69,15 +71,14 @@ def inspect_dataset(dataset: Dataset, window: Window | None, cache: Cache, views
         dataset.warn(
             f"{len(lost):,} classes are left out, since none of their files is an image that can be read.", lost
         )
-    warn_of_flat_images(dataset, found.thumbnails.grey, found.formats, window)
-    captures = [
-        one.path.name for one, kind in zip(dataset.samples, found.formats, strict=True) if kind == DERIVED_CAPTURE
-    ]
+    suspects = warn_of_flat_images(dataset, found.thumbnails.grey, found.formats, window)
+    captures = [row for row, kind in enumerate(found.formats) if kind == DERIVED_CAPTURE]
     if 0 < len(captures) < sum(kind.startswith("DICOM") for kind in found.formats):
+        suspects["capture"] = captures
         dataset.warn(
             f"These data seem to hold two kinds of file, since {len(captures):,} DICOM files are derived secondary "
             "captures. If they are dose reports or saved screens, move them away, or list only the images in a table.",
-            captures,
+            (dataset.samples[row].path.name for row in captures),
             limit=4,
         )
     pairs = mark_duplicates(dataset, found.thumbnails)
@@ -91,4 +92,4 @@ def inspect_dataset(dataset: Dataset, window: Window | None, cache: Cache, views
         )
     if window and not any(map(takes_window, set(found.formats))):
         dataset.warn("--window changes nothing here, since it is for DICOM files and images of more than 8 bits.")
-    return Inspection(dataset, window, found.sizes, found.formats, pairs, found.thumbnails.grey)
+    return Inspection(dataset, window, found.sizes, found.formats, pairs, found.thumbnails.grey, suspects)

@@ -84,7 +84,7 @@ def read_table(cells: Cells, settings: DataSettings, labelled: bool) -> Dataset:
     dataset.samples = [sample for _, sample in first_seen.values() if sample.path not in masks]
     dataset.has_group_column = columns["group"] is not None
     _check_groups(cells, dataset)
-    if labelled and not (dataset.has_group_column or settings.group):
+    if labelled and not (dataset.has_group_column or settings.group or settings.group_pattern):
         _suggest_groups(cells, dataset)
     if unlabelled:
         dataset.without_label = len(unlabelled)

@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from types import ModuleType
@@ -16,11 +16,11 @@ from typing import Any
 
 import numpy as np
 
-from lookalike.data.cache.images import decode_dataset
 from lookalike.data.dataset import Dataset
 from lookalike.data.tables.frames import Held, held_tables, holding
-from lookalike.errors import LookalikeError, Message, message_of
+from lookalike.errors import LookalikeError, Message, message_of, without_names
 from lookalike.evaluation.compare.code import code_digest
+from lookalike.evaluation.compare.outcome import Outcome, outcome_of
 from lookalike.evaluation.unseen import check_split_is_unseen
 from lookalike.models.heads import HEADS
 from lookalike.models.saving import load_network, open_encoder
@@ -51,18 +51,32 @@ class Cell:
         """Its folder is named after all that makes its result. `backbone` tells the starting weights apart."""
         inputs = json.dumps([overrides, backbone], sort_keys=True).encode()
         key = hashlib.sha256(inputs + code_digest() + _own_code(overrides)).hexdigest()[:8]
-        return cls(
-            RunFolder(folder / f"{re.sub(r'[^A-Za-z0-9]+', '-', name)[:60]}-seed{overrides['seed']}-{key}"),
-            overrides,
-            on,
-        )
+        fold = "".join(f"-fold{number}" for number in overrides["data"].get("test_fold", ())[:1])
+        title = f"{re.sub(r'[^A-Za-z0-9]+', '-', name)[:60]}-seed{overrides['seed']}{fold}-{key}"
+        return cls(RunFolder(folder / title), overrides, on)
 
     @property
     def vectors_file(self) -> Path:
         return self.run.path / f"{self.on}-embeddings.npy"
 
-    def costs(self) -> dict[str, float]:
-        return read_json(self.run.path / "costs.json", "comparison")
+    @property
+    def _answers_file(self) -> Path:
+        return self.run.path / f"{self.on}-answers.npz"
+
+    def outcome(self, like: Outcome) -> Outcome:
+        """`like` is another system's, on the same queries."""
+        costs, answers = read_json(self.run.path / "costs.json", "comparison"), like.answers
+        costs.pop("warnings")
+        if answers:
+            with np.load(self._answers_file) as stored:
+                answers = replace(answers, **stored)
+        return Outcome(
+            replace(like.embedded, vectors=np.load(self.vectors_file)), answers, self.overrides["seed"], costs
+        )
+
+    def warnings(self) -> list[str]:
+        """Those of its training, without names."""
+        return read_json(self.run.path / "costs.json", "comparison")["warnings"]
 
     def complete(self, train: Train, dataset: Dataset, cache: Cache, plugins: list[str]) -> None:
         """Train and embed what is still missing."""
@@ -107,10 +121,12 @@ class Cell:
 
     def _record_costs(self) -> None:
         if not (self.run.path / "costs.json").exists():
-            seconds = sum(past["step_seconds"] + past["other_seconds"] for past in self.run.read_facts()["history"])
+            facts = self.run.read_facts()
+            seconds = sum(past["step_seconds"] + past["other_seconds"] for past in facts["history"])
             subspaces = len(load_network(self.run.model).trainable.sizes)
+            warnings = list(map(without_names, facts["warnings"]))
             costs = {"seconds": seconds, **_peak_memory(), "subspaces": subspaces}
-            write_json(self.run.path / "costs.json", "comparison", costs)
+            write_json(self.run.path / "costs.json", "comparison", costs | {"warnings": warnings})
         remove(self.run.checkpoint)
 
     def _embed(self, dataset: Dataset, cache: Cache) -> None:
@@ -118,10 +134,12 @@ class Cell:
         config = make_request(self.overrides)
         check_split_is_unseen(config, self.on)
         encoder = open_encoder(self.run.model, config.hardware.device)
-        images = decode_dataset(dataset, encoder.views, cache)
-        vectors = encoder.encode_rows(images, dataset.rows(self.on), cache).vectors
+        outcome = outcome_of(encoder, config, dataset, self.on, cache)
+        if answers := outcome.answers:
+            with atomic_path(self._answers_file) as temporary:
+                np.savez(temporary, probabilities=answers.probabilities, predicted=answers.predicted)
         with atomic_path(self.vectors_file) as temporary:
-            np.save(temporary, vectors)
+            np.save(temporary, outcome.embedded.vectors)
 
 
 @contextmanager

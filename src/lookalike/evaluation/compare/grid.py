@@ -2,23 +2,24 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 
 from lookalike.console import note
-from lookalike.errors import LookalikeError
+from lookalike.data.checks.leaks import leaked_queries
+from lookalike.errors import LookalikeError, Message, without_names
 from lookalike.evaluation.compare.cells import Cell, Train
 from lookalike.evaluation.compare.folder import ComparisonFolder, Work, complete, refuse_if_all_failed
 from lookalike.evaluation.compare.hiding import hide_cells, without_data_names
+from lookalike.evaluation.compare.outcome import Outcome, outcome_of
+from lookalike.evaluation.compare.rows import compared
 from lookalike.evaluation.compare.shared_setup import shared_setup
 from lookalike.evaluation.compare.variants import Sweep, Variant, list_variants
-from lookalike.metrics.differences import Repeats, difference
-from lookalike.metrics.retrieval import Embedded
-from lookalike.metrics.scoring import summarise
-from lookalike.metrics.spectrum import spectral_decay
+from lookalike.metrics.retrieval import can_search_each_other
 from lookalike.planning.options import Split
 from lookalike.planning.request import layered, make_request
 from lookalike.settings import Table
@@ -32,6 +33,7 @@ class Grid:
     variants_file: Path | None = None
     sweeps: list[Sweep] = field(default_factory=list)
     baseline: str | None = None
+    folds: int | None = None
 
 
 @contextmanager
@@ -39,6 +41,10 @@ def compare_variants(
     overrides: Table, out: Path, grid: Grid, on: Split, overwrite: bool, cache: Cache, plugins: list[str], train: Train
 ) -> Iterator[Table]:
     """Yields the result while the folder is still locked."""
+    if grid.folds is not None:
+        if grid.folds < 2 or on != "test":
+            raise LookalikeError("--folds needs 2 or more. Each fold has a validation split of its own, so omit --on.")
+        overrides = layered(overrides, {"data": {"test_fold": [1, grid.folds]}})
     variants = list_variants(grid.methods, grid.variants_file, grid.sweeps, overrides.get("method"))
     baseline = grid.baseline or variants[0].name
     starts: dict[str, Variant] = {}
@@ -54,79 +60,73 @@ def compare_variants(
     folder = ComparisonFolder(out, "lookalike-comparison.json", "comparison")
     folder.check()
     with folder.opened(overwrite) as stored:
-        setup = shared_setup(folder, stored, overrides, variants[0].overrides, len(variants) * len(grid.seeds), cache)
-        untrained, identities, backbones = {}, {}, []
+        count = len(variants) * len(grid.seeds) * (grid.folds or 1)
+        setup = shared_setup(folder, stored, overrides, variants[0].overrides, count, cache)
+        splits, untrained, identities, backbones = setup.splits(grid.folds), {}, {}, []
         for name, variant in starts.items():
             encoder = setup.untrained(variant.overrides)
-            untrained[name], identities[name] = setup.queries(encoder, on, cache), encoder.identity
+            untrained[name] = [outcome_of(encoder, setup.plan.config, dataset, on, cache) for _, dataset in splits]
+            identities[name] = encoder.identity
             backbones.append(encoder.network.description.architecture.name)
             del encoder
-        cells = {
-            (variant.name, seed): Cell.under(
-                out / "cells",
-                variant.name,
-                layered(setup.overrides, variant.overrides | {"seed": seed}),
-                on,
-                identities[variant.untrained.name],
+        cells, work = {}, {}
+        for seed, (fold, (of_fold, dataset)), variant in product(grid.seeds, enumerate(splits), variants):
+            own = layered(layered(setup.overrides, of_fold), variant.overrides | {"seed": seed})
+            cell = Cell.under(out / "cells", variant.name, own, on, identities[variant.untrained.name])
+            title = f"{variant.name}, seed {seed}" + f", fold {fold + 1}" * bool(grid.folds)
+            cells[variant.name, seed, fold] = cell
+            work[variant.name, seed, fold] = Work(
+                title, cell.vectors_file, partial(cell.complete, train, dataset, cache, plugins)
             )
-            for seed in grid.seeds
-            for variant in variants
-        }
-        titles = {(name, seed): f"{name}, seed {seed}" for name, seed in cells}
-        work = [
-            Work(titles[key], one.vectors_file, partial(one.complete, train, setup.dataset, cache, plugins))
-            for key, one in cells.items()
-        ]
         if stored and not any(cell.run.path.exists() for cell in cells.values()) and any(out.glob("cells/*")):
             note(f"The cells in {out} were made by other code, weights or variants, so new ones are made beside them.")
-        failures = complete(work)
-        failed = {key: failures[title] for key, title in titles.items() if title in failures}
+        failures = complete(list(work.values()))
+        # One failed fold spoils its seed.
+        failed = {key[:2]: failures[one.title] for key, one in work.items() if one.title in failures}
+        cells = {key: cell for key, cell in cells.items() if key[:2] not in failed}
+        like = next(iter(untrained.values()))
+        outcomes = untrained | {
+            variant.name: [cell.outcome(like[fold]) for (name, _, fold), cell in cells.items() if name == variant.name]
+            for variant in variants
+        }
+        rows = [*(variant.untrained for variant in starts.values()), *variants]
         result = {
             "data": Path(setup.plan.config.data.source).name,
             "split": on,
-            "queries": len(setup.dataset.rows(on)),
+            "folds": grid.folds,
+            "has_groups": setup.dataset.has_groups,
+            "synthetic": setup.plan.config.data.synthetic,
             "backbone": ", ".join(backbones),
             "steps": setup.overrides["budget"]["steps"],
             "baseline": baseline,
-            "rows": _rows(
-                variants, {key: cell for key, cell in cells.items() if key not in failed}, untrained, baseline
-            ),
+            **compared(rows, outcomes, baseline, len(splits)),
+            "without_leaks": _without_leaks(rows, outcomes, baseline, leaked_queries(setup.dataset, on)),
             "failures": [{"name": name, "seed": seed, "reason": reason} for (name, seed), reason in failed.items()],
-            "warnings": setup.dataset.warnings,
+            "warnings": _warnings(setup.dataset.warnings, cells),
         }
         if setup.hides_names:
             hide_cells(out / "cells")
         yield without_data_names(result) if setup.hides_names else result
-    refuse_if_all_failed(work, failures)
+    refuse_if_all_failed(list(work.values()), failures)
 
 
-def _rows(
-    variants: list[Variant], cells: dict[tuple[str, int], Cell], untrained: dict[str, Embedded], baseline: str
-) -> list[Table]:
-    rows: list[Table] = []
-    repeats = {}
-    like = next(iter(untrained.values()))
-    for variant in [*{one.untrained.name: one.untrained for one in variants}.values(), *variants]:
-        own = {seed: cell for (name, seed), cell in cells.items() if name == variant.name}
-        embedded = [replace(like, vectors=np.load(cell.vectors_file)) for cell in own.values()]
-        if variant.name in untrained:
-            embedded = [untrained[variant.name]]
-        if not embedded:
-            continue
-        repeats[variant.name] = Repeats([summarise(one) for one in embedded])
-        values = repeats[variant.name].values | {"spectral_decay": [spectral_decay(one.vectors) for one in embedded]}
-        costs = [cell.costs() for cell in own.values()]
-        values |= {key: [cost[key] for cost in costs] for key in (costs[0] if costs else ())}
-        rows.append(
-            {
-                "name": variant.name,
-                "family": variant.family,
-                "varied": variant.varied,
-                "seeds": list(own),
-                "values": values,
-            }
-        )
-    for row in rows:
-        comparable = row["name"] != baseline and baseline in repeats
-        row["differences"] = difference(repeats[row["name"]], repeats[baseline]) if comparable else {}
-    return rows
+def _without_leaks(
+    variants: list[Variant], outcomes: dict[str, list[Outcome]], baseline: str, leaked: np.ndarray
+) -> Table | None:
+    """None if no query leaks, as in any fold, or if too few do not."""
+    if not (leaked.any() and can_search_each_other(outcomes[variants[0].name][0].embedded[~leaked])):
+        return None
+    return compared(
+        variants, {name: [one.among(~leaked) for one in own] for name, own in outcomes.items()}, baseline, 1
+    )
+
+
+def _warnings(shared: list[str], cells: dict[tuple[str, int, int], Cell]) -> list[str]:
+    known = set(map(without_names, shared))
+    own = (
+        Message(f"{name}: {text}")
+        for (name, _, _), cell in cells.items()
+        for text in cell.warnings()
+        if text not in known
+    )
+    return [*shared, *dict.fromkeys(own)]

@@ -10,7 +10,7 @@ from PIL import Image
 
 from lookalike.evaluation.compare.mask_sources import Row, deadline_of
 from lookalike.evaluation.masks.scoring import Predict, score_masks
-from lookalike.metrics.summary import Metrics
+from lookalike.metrics.intervals import Metrics
 from lookalike.models.encoder import Encoder
 from lookalike.planning.options import Split
 from lookalike.segment.frames import at_size

@@ -11,7 +11,7 @@ from lookalike.evaluation.compare.code import code_digest
 from lookalike.evaluation.compare.folder import ComparisonFolder, Work, complete, refuse_if_all_failed
 from lookalike.evaluation.compare.mask_rows import RowScorer
 from lookalike.evaluation.compare.mask_sources import Row
-from lookalike.metrics.summary import Metrics
+from lookalike.metrics.intervals import Metrics
 from lookalike.segment.segmenter import Segmenter
 from lookalike.storage.versions import read_json, write_json
 

@@ -1,22 +1,19 @@
 """What all cells share. It is resolved once and stored, so that a continued comparison stays comparable."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import numpy as np
-
-from lookalike.data.cache.images import decode_dataset
+from lookalike.console import muted
 from lookalike.data.dataset import Dataset
+from lookalike.data.splits import assign_splits
 from lookalike.errors import LookalikeError, some_of
 from lookalike.evaluation.compare.folder import ComparisonFolder
 from lookalike.evaluation.compare.hiding import split_off_flag, split_off_paths
-from lookalike.metrics.retrieval import Embedded
 from lookalike.models.building import build_untrained
 from lookalike.models.devices import choose_runtime
 from lookalike.models.encoder import Encoder
 from lookalike.planning.config import SINCE_VERSION_2
 from lookalike.planning.data_summary import DataSummary
-from lookalike.planning.options import Split
 from lookalike.planning.plan import Plan, resolve_model
 from lookalike.planning.request import LENGTHS, layered, make_request
 from lookalike.planning.rules.budget import DEFAULT_STEPS_OF_A_CELL, choose_comparison_steps
@@ -43,12 +40,16 @@ class SharedSetup:
         network = build_untrained(plan.find_backbone(), plan.config.backbone, plan.config.views, plan.config.seed)
         return Encoder(network.to(runtime.device), runtime.precision)
 
-    def queries(self, encoder: Encoder, on: Split, cache: Cache) -> Embedded:
-        dataset = self.dataset
-        images, rows = decode_dataset(dataset, encoder.views, cache), dataset.rows(on)
-        vectors = encoder.encode_rows(images, rows, cache).vectors
-        labels = np.unique(dataset.labels(), return_inverse=True)[1]
-        return Embedded(vectors, labels[rows], dataset.groups()[rows], dataset.has_groups)
+    def splits(self, folds: int | None) -> list[tuple[Table, Dataset]]:
+        """The one split, or that of each fold, with the settings that make it."""
+        splits: list[tuple[Table, Dataset]] = [({}, self.dataset)]
+        for fold in range(2, (folds or 1) + 1):
+            # It shares the list of warnings.
+            dataset, own = replace(self.dataset), {"test_fold": [fold, folds]}
+            with muted():
+                assign_splits(dataset, updated(self.plan.config.data, validation_folds=0, **own))
+            splits.append(({"data": own}, dataset))
+        return splits
 
 
 def shared_setup(

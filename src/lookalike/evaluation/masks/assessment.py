@@ -10,8 +10,8 @@ from lookalike.data.dataset import Dataset
 from lookalike.data.images.masks import Masks
 from lookalike.data.views import Views
 from lookalike.evaluation.masks.scoring import score_masks
+from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.overlap import dice_by_threshold
-from lookalike.metrics.summary import Metrics
 from lookalike.segment.frames import at_size, resized
 from lookalike.segment.ground_truth import GroundTruth
 from lookalike.segment.proxies import MapSource, proxy_masks

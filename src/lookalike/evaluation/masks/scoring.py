@@ -8,8 +8,8 @@ from PIL import Image
 
 from lookalike.console import progress_bar
 from lookalike.data.dataset import Dataset
+from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.overlap import dice, overlap_metrics
-from lookalike.metrics.summary import Metrics
 from lookalike.segment.frames import at_size
 from lookalike.segment.ground_truth import GroundTruth
 from lookalike.segment.simple import SimpleRules

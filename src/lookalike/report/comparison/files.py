@@ -10,8 +10,10 @@ from lookalike.storage.atomic import write_text
 from lookalike.storage.spreadsheet import write_csv
 
 
-def write_tables(out: Path, tables: list[TextTable], remarks: list[str], records: Sequence[Mapping[str, Any]]) -> None:
-    write_csv(out / "comparison.csv", records)
-    write_text(out / "comparison.tex", "\n".join(map(latex, tables)))
-    points = (f"- {markdown_text(remark)}" for remark in remarks)
+def write_tables(
+    out: Path, tables: list[TextTable], warnings: list[str], remarks: list[str], records: Sequence[Mapping[str, Any]]
+) -> None:
+    write_csv(out / "comparison.csv", [{**record, "warnings": " ".join(warnings)} for record in records])
+    write_text(out / "comparison.tex", "\n".join(latex(table, warnings) for table in tables))
+    points = (f"- {markdown_text(remark)}" for remark in (*warnings, *remarks))
     write_text(out / "comparison.md", "\n".join([*map(markdown, tables), *points, ""]))

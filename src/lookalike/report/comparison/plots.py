@@ -6,27 +6,28 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from lookalike.report.comparison.tables import JUDGED
+from lookalike.report.comparison.tables import Row
 from lookalike.report.drawing import COLOURS, QUIET
+from lookalike.report.plot_labels import PlotLabels
 from lookalike.report.tables import METRIC_NAMES
 
-Row = dict[str, Any]
 
-
-def overview(rows: list[Row]) -> Figure:
-    figure = Figure(figsize=(9.5, 1.0 + 0.32 * len(rows)))
-    for axes, name in zip(figure.subplots(1, len(JUDGED), sharey=True), JUDGED, strict=True):
+def overview(rows: list[Row], judged: list[str]) -> Figure:
+    labels = PlotLabels((row["name"] for row in rows), "row")
+    names = [labels(row["name"], 32) for row in rows]
+    figure = Figure(figsize=(9.5, 1.0 + len(rows) * (0.16 + 0.16 * max(name.count("\n") + 1 for name in names))))
+    for axes, name in zip(figure.subplots(1, len(judged), sharey=True), judged, strict=True):
         for index, row in enumerate(rows):
             values = 100 * np.array(row["values"][name])
             axes.plot(values, [index] * len(values), "|", color=QUIET, markersize=9)
             axes.plot(values.mean(), index, "o", color=COLOURS[0] if row["seeds"] else QUIET)
-        axes.set_yticks(range(len(rows)), [row["name"] for row in rows])
+        axes.set_yticks(range(len(rows)), names)
         axes.set(xlabel=f"{METRIC_NAMES[name]}, %", ylim=(len(rows) - 0.5, -0.5))
         axes.grid(axis="y", color="#eeeeee")
     return figure
 
 
-def sweep(rows: list[Row], key: str) -> Figure:
+def sweep(rows: list[Row], key: str, judged: list[str]) -> Figure:
     """Rows that vary `key` form lines, or bars where it is the dimension or no number. The others are dotted lines."""
     series: dict[str, list[Row]] = defaultdict(list)
     for row in rows:
@@ -37,9 +38,11 @@ def sweep(rows: list[Row], key: str) -> Figure:
     numeric = all(type(value) in (int, float) for value in values)
     ticks = list(dict.fromkeys(map(str, sorted(values) if numeric else values)))
     levels = [row for row in rows if row["seeds"] and not row["varied"]]
+    names = [*series, *(row["name"] for row in levels)]
+    labels = PlotLabels([*names, *ticks], "row")
 
     figure = Figure(figsize=(8, 6.5))
-    for axes, name in zip(figure.subplots(len(JUDGED), sharex=True), reversed(JUDGED), strict=True):
+    for axes, name in zip(figure.subplots(len(judged), sharex=True), judged, strict=True):
         handles: list[Any] = []
         for index, members in enumerate(series.values()):
             members = sorted(members, key=lambda row: ticks.index(str(row["varied"][key])))
@@ -60,7 +63,7 @@ def sweep(rows: list[Row], key: str) -> Figure:
                 axes.axhline(100 * np.mean(row["values"][name]), linestyle=":", color=COLOURS[index % len(COLOURS)])
             )
         axes.set_ylabel(f"{METRIC_NAMES[name]}, %")
-    axes.set_xticks(range(len(ticks)), ticks)
+    axes.set_xticks(range(len(ticks)), list(map(labels, ticks)))
     axes.set_xlabel(key)
-    figure.legend(handles, [*series, *(row["name"] for row in levels)], loc="outside right upper")
+    figure.legend(handles, [labels(name, 28) for name in names], loc="outside right upper")
     return figure

@@ -1,76 +1,129 @@
 """A comparison as tables and plain sentences."""
 
+from collections import Counter
 from statistics import mean, stdev
 from typing import Any
 
-from lookalike.report.tables import METRIC_NAMES, SPLIT_NAMES, Cell, TextTable
+from lookalike.report.tables import METRIC_NAMES, NO_GROUPS, SPLIT_NAMES, SYNTHETIC, Cell, TextTable, explained, signed
 
-JUDGED = ("recall_at_1", "balanced_recall_at_1", "nmi")
-# Key → its title, its scale and its decimals.
-_COLUMNS = {
-    name: (METRIC_NAMES[name], 100, 1)
-    for name in ("recall_at_1", "balanced_recall_at_1", "map_at_r", "nmi", "same_group_recall_at_1")
-}
-_COLUMNS |= {"spectral_decay": ("Decay", 1, 2)}
+Row = dict[str, Any]
+_OF_SEARCHES = ("recall_at_1", "balanced_recall_at_1", "map_at_r", "nmi", "same_group_recall_at_1")
+_WITH_ANSWERS = ("accuracy", "balanced_accuracy", "auroc", "recall_at_1", "balanced_recall_at_1", "nmi")
 _COSTS = {"subspaces": ("K", ".3g"), "seconds": ("Time, s", ".0f"), "peak_gigabytes": ("Peak, GB", ".1f")}
 
 
 def comparison_tables(result: dict[str, Any]) -> list[TextTable]:
-    columns = {key: column for key, column in _COLUMNS.items() if all(key in row["values"] for row in result["rows"])}
-    rows = [
-        [Cell(row["name"]), Cell(str(len(row["seeds"]) or "–"))]
-        + [Cell(_spread(row["values"][key], scale, decimals)) for key, (_, scale, decimals) in columns.items()]
-        + [
-            Cell(format(mean(row["values"][key]), form) if key in row["values"] else "–")
-            for key, (_, form) in _COSTS.items()
-        ]
-        for row in result["rows"]
-    ]
+    images = f"images of {result['data']} in {result['folds']} folds"
+    if not result["folds"]:
+        images = f"{SPLIT_NAMES[result['split']]} images of {result['data']} against each other"
     title = (
-        f"{result['queries']:,} {SPLIT_NAMES[result['split']]} images of {result['data']} against each other, "
-        f"after {result['steps']:,} steps on {result['backbone']}: mean ± deviation over seeds"
+        f"{result['queries']:,} {images}, after {result['steps']:,} steps on {result['backbone']}: "
+        f"mean ± deviation over {'folds and seeds' if result['folds'] else 'seeds'}"
     )
-    tables = [TextTable(title, ["", "Seeds", *(column[0] for column in (columns | _COSTS).values())], rows)]
-    if compared := [row for row in result["rows"] if row["differences"]]:
-        rows = [[Cell(row["name"]), *(_difference(row["differences"][name]) for name in JUDGED)] for row in compared]
-        title = f"Points against {result['baseline']}, with paired 95% intervals"
-        tables.append(TextTable(title, ["", *(METRIC_NAMES[name] for name in JUDGED)], rows))
+    tables = [_ranking(result, title, with_costs=True), *_differences(result, result["baseline"], "")]
+    if clean := result["without_leaks"]:
+        tables.append(_ranking(clean, f"The {clean['queries']:,} images that do not leak", with_costs=False))
+        tables += _differences(clean, result["baseline"], " without leaks")
     return tables
 
 
-def comparison_remarks(result: dict[str, Any]) -> list[str]:
-    remarks = []
-    compared = [row for row in result["rows"] if row["differences"]]
-    if same := [
-        row["name"] for row in compared if all(row["differences"][n]["verdict"] == "within noise" for n in JUDGED)
-    ]:
-        remarks.append(f"Within noise of {result['baseline']} on all three metrics: {'; '.join(same)}.")
-    if not compared:
-        remarks.append(f"The baseline {result['baseline']} has no result, so no differences are given.")
-    if any(len(row["seeds"]) == 1 for row in result["rows"]):
-        remarks.append(
+def comparison_warnings(result: dict[str, Any]) -> list[str]:
+    """What must stand beside its figures, wherever they go."""
+    warnings = [f"{one['name']}, seed {one['seed']}, failed: {one['reason']}" for one in result["failures"]]
+    warnings += [SYNTHETIC] * result["synthetic"] + [NO_GROUPS] * (not result["has_groups"]) + result["warnings"]
+    if not result["folds"] and any(len(row["seeds"]) == 1 for row in result["rows"]):
+        warnings.append(
             "With one seed an interval covers the choice of images but not the luck of training, so it is too narrow."
         )
-    if len(compared) > 2:
-        remarks.append("Of twenty differences that are only noise, about one is called better or worse.")
-    if result["split"] == "test":
+    return warnings
+
+
+def comparison_remarks(result: dict[str, Any]) -> list[str]:
+    compared, remarks = [row for row in result["rows"] if row["differences"]], []
+    if same := [
+        row["name"]
+        for row in compared
+        if all(row["differences"][name]["corrected_verdict"] == "within noise" for name in result["judged"])
+    ]:
+        remarks.append(f"Within noise of {result['baseline']} on each of these metrics: {'; '.join(same)}.")
+    if not compared:
+        remarks.append(f"The baseline {result['baseline']} has no result, so no differences are given.")
+    if result["folds"]:
+        remarks.append(
+            "Each fold made its choices on a validation split of its own. The best row is a little optimistic."
+        )
+    elif result["split"] == "test":
         remarks.append("To choose among these rows, compare --on val; the best row of a test table is optimistic.")
-    failures = [f"{one['name']}, seed {one['seed']}, failed: {one['reason']}" for one in result["failures"]]
-    return [*failures, *remarks, *result["warnings"]]
+    return remarks
 
 
 def comparison_records(result: dict[str, Any]) -> list[dict[str, Any]]:
     """For a spreadsheet: every metric, unrounded and as a fraction."""
-    records = []
-    for row in result["rows"]:
-        record = {"name": row["name"], "seeds": len(row["seeds"])}
-        for key, values in row["values"].items():
-            record |= {key: mean(values), f"{key}_deviation": stdev(values) if len(values) > 1 else None}
-        for key, found in row["differences"].items():
-            record |= {f"{key}_difference": found["mean"], f"{key}_verdict": found["verdict"]}
-            record |= dict(zip((f"{key}_difference_low", f"{key}_difference_high"), found["interval"], strict=True))
-        records.append(record)
+    records = list(map(_record, result["rows"]))
+    for record, clean in zip(records, (result["without_leaks"] or {}).get("rows", ()), strict=False):
+        repeated = ("name", "seeds", "dimensions", *_COSTS)
+        record |= {f"{key}_without_leaks": one for key, one in _record(clean).items() if not key.startswith(repeated)}
     return records
+
+
+def ranked(rows: list[Row]) -> list[Row]:
+    return sorted(rows, key=lambda row: row["rank"])
+
+
+def _record(row: Row) -> dict[str, Any]:
+    record = {"name": row["name"], "seeds": len(set(row["seeds"]))}
+    for key, values in row["values"].items():
+        record |= {key: mean(values), f"{key}_deviation": stdev(values) if len(values) > 1 else None}
+    for key, found in row["differences"].items():
+        record[f"{key}_difference"] = found["mean"]
+        for kind in ("", "corrected_"):
+            record[f"{key}_{kind}verdict"] = found[f"{kind}verdict"]
+            record[f"{key}_{kind}difference_low"], record[f"{key}_{kind}difference_high"] = found[f"{kind}interval"]
+    return record | {key: row[key] for key in ("rank", "tied_with_best", "dimensions")}
+
+
+def _ranking(result: dict[str, Any], title: str, with_costs: bool) -> TextTable:
+    rows, offered = ranked(result["rows"]), _WITH_ANSWERS if "auroc" in result["judged"] else _OF_SEARCHES
+    names = [name for name in offered if all(name in row["values"] for row in rows)]
+    columns = {
+        "": [row["name"] for row in rows],
+        "Rank": [f"{row['rank']}{'*' * row['tied_with_best']}" for row in rows],
+    } | {METRIC_NAMES[name]: [_spread(row["values"][name], 100, 1) for row in rows] for name in names}
+    notes = [
+        f"Metrics are percentages. Rank is by {METRIC_NAMES[result['judged'][0]]}, and * marks the best row and those "
+        "that cannot be told from it, allowing for all pairs of rows."
+    ]
+    if with_costs:
+        ((dimensions, count),) = Counter(row["dimensions"] for row in rows if row["seeds"]).most_common(1) or [(0, 0)]
+        if count > 1:
+            columns["Decay"] = [
+                _spread(row["values"]["spectral_decay"], 1, 2) if row["dimensions"] == dimensions else "–"
+                for row in rows
+            ]
+            notes.append(
+                f"Decay: the spectral decay, of the rows with {dimensions} dimensions, since no others compare."
+            )
+        columns["Seeds"] = [str(len(set(row["seeds"])) or "–") for row in rows]
+        for key, (heading, form) in _COSTS.items():
+            columns[heading] = [format(mean(row["values"][key]), form) if key in row["values"] else "–" for row in rows]
+        notes += ["K: the trained subspaces. Time: that of training and validation, without filling the caches."]
+        notes += explained(names)
+    return TextTable(
+        title, list(columns), [list(map(Cell, line)) for line in zip(*columns.values(), strict=True)], notes
+    )
+
+
+def _differences(result: dict[str, Any], baseline: str, which: str) -> list[TextTable]:
+    judged = result["judged"]
+    rows = [
+        [Cell(row["name"]), *(_difference(row["differences"][name]) for name in judged)]
+        for row in ranked(result["rows"])
+        if row["differences"]
+    ]
+    title = (
+        f"Points against {baseline}{which}, with paired 95% intervals for {result['comparisons']} comparisons at once"
+    )
+    return [TextTable(title, ["", *(METRIC_NAMES[name] for name in judged)], rows)] if rows else []
 
 
 def _spread(values: list[float], scale: float, decimals: int) -> str:
@@ -79,5 +132,5 @@ def _spread(values: list[float], scale: float, decimals: int) -> str:
 
 
 def _difference(found: dict[str, Any]) -> Cell:
-    middle, low, high = (f"{100 * value:+.1f}".replace("-", "−") for value in (found["mean"], *found["interval"]))
-    return Cell(f"{middle} {found['verdict']}", f"{low} to {high}")
+    low, high = map(signed, found["corrected_interval"])
+    return Cell(f"{signed(found['mean'])} {found['corrected_verdict']}", f"{low} to {high}")

@@ -1,7 +1,7 @@
 """The page that shows what a data set holds, with suspect pairs side by side."""
 
-import base64
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -9,18 +9,19 @@ from typing import Any
 
 from lookalike.data.checks.duplicates import rows_sharing
 from lookalike.data.checks.inspection import Inspection
-from lookalike.data.checks.leaks import leaking_groups
 from lookalike.data.checks.near_duplicates import Pair
+from lookalike.data.class_names import ClassNames
 from lookalike.data.dataset import Sample
-from lookalike.data.images.pictures import as_jpeg
 from lookalike.data.images.reader import UnreadableImage, decode
 from lookalike.errors import without_names
-from lookalike.report.rendering import render
+from lookalike.report.inspection.findings import listings_of, write_findings
+from lookalike.report.rendering import jpeg_url, render
 from lookalike.report.tables import Cell, TextTable
 from lookalike.storage.atomic import write_text
 from lookalike.storage.reasons import kind_of
+from lookalike.storage.run_folder import findings_beside
 
-_MOST_PAIRS, _MOST_LISTED, _SIDE = 60, 200, 220
+_MOST_PAIRS, _SIDE = 60, 220
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class _Shown:
     sample: Sample
 
 
-def summary_lines(facts: dict[str, Any]) -> list[str]:
+def summary_lines(facts: dict[str, Any], class_name: Callable[[str], str] = str) -> list[str]:
     def counted(counts: dict[str, int], most: int = 10) -> str:
         listing = [f"{name} {count:,}" for name, count in Counter(counts).most_common(most)]
         return ", ".join(listing) + (f" and {len(counts) - most:,} more" if len(counts) > most else "")
@@ -40,7 +41,7 @@ def summary_lines(facts: dict[str, Any]) -> list[str]:
     passed = facts["passed_over"]
     lines = {
         "Images": f"{facts['images']:,} of {' to '.join(sizes)} pixels ({counted(facts['formats'])})",
-        "Classes": counted(facts["classes"]) or "none given",
+        "Classes": counted({class_name(label): count for label, count in facts["classes"].items()}) or "none given",
         "Groups": f"{facts['groups']:,}" if facts["groups"] < facts["images"] else "each image is its own",
         "Splits": counted(facts["splits"]) or "none given",
         "Unreadable": f"{len(facts['unreadable']):,}",
@@ -53,26 +54,34 @@ def summary_lines(facts: dict[str, Any]) -> list[str]:
     return [f"{title}: {text}" for title, text in lines.items() if text]
 
 
-def write_inspection(inspection: Inspection, source: Path, target: Path, hide_names: bool) -> dict[str, Any]:
-    """Returns the facts that it shows."""
-    dataset, facts = inspection.dataset, inspection.facts()
-    facts = _without_paths(facts) if hide_names else facts
-    root = source if source.is_dir() else source.parent
+def write_inspection(
+    inspection: Inspection, source: Path, target: Path, hide_names: bool, class_names: ClassNames
+) -> dict[str, Any]:
+    """With the list of its findings beside it. Returns the facts that it shows."""
+    dataset, facts, root = inspection.dataset, inspection.facts(), source if source.is_dir() else source.parent
+    numbers: dict[str, str] = {}
 
-    def name_of(path: Path) -> str:
+    def number(path: str) -> str:
+        """The same wherever a file is listed."""
+        return numbers.setdefault(path, f"file {len(numbers) + 1}")
+
+    def name_of(path: str) -> str:
         """A page gets passed on, so it does not say where the data lie."""
-        return "" if hide_names else str(path.relative_to(root) if path.is_relative_to(root) else path.name)
+        return str(Path(path).relative_to(root) if Path(path).is_relative_to(root) else Path(path).name)
 
     @cache
     def shown(row: int) -> _Shown:
         sample = dataset.samples[row]
         try:
             image = decode(sample.path, sample.path, inspection.window, lambda size: _SIDE / max(size)).image
-            picture = "data:image/jpeg;base64," + base64.b64encode(as_jpeg(image, _SIDE)).decode()
+            picture = jpeg_url(image, _SIDE)
         except UnreadableImage:
             picture = ""
-        return _Shown(picture, name_of(sample.path), sample)
+        return _Shown(picture, (number if hide_names else name_of)(str(sample.path)), sample)
 
+    facts = _without_paths(facts, number) if hide_names else facts
+    listings = listings_of(inspection, number if hide_names else None)
+    write_findings(listings, target)
     sections = [
         (title, len(pairs), [(pair, shown(pair.first), shown(pair.second)) for pair in _spread(pairs)])
         for title, pairs in _pairs_by_kind(inspection).items()
@@ -81,26 +90,21 @@ def write_inspection(inspection: Inspection, source: Path, target: Path, hide_na
     text = render(
         "inspection.html",
         source="these data" if hide_names else source.name,
-        summary=summary_lines(facts),
+        summary=summary_lines(facts, class_names),
         warnings=facts["warnings"],
-        classes=_class_table(inspection, facts) if facts["classes"] else None,
-        groups=_group_table(inspection, hide_names),
+        classes=_class_table(inspection, facts, class_names) if facts["classes"] else None,
+        class_names=class_names,
+        shows_groups=not hide_names,
         group_sizes=Counter(map(len, rows_sharing(dataset, "group"))),
-        unreadable=[(name_of(Path(path)), why) for path, why in list(facts["reasons"].items())[:_MOST_LISTED]],
-        unreadable_count=len(dataset.skipped),
+        listings=[(one, one.table(name_of, class_names)) for one in listings],
+        findings_file=findings_beside(target).name,
         sections=sections,
     )
     write_text(target, text)
     return facts
 
 
-def _without_paths(facts: dict[str, Any]) -> dict[str, Any]:
-    """Each file gets a number, the same wherever it is listed."""
-    numbers: dict[str, str] = {}
-
-    def number(path: str) -> str:
-        return numbers.setdefault(path, f"file {len(numbers) + 1}")
-
+def _without_paths(facts: dict[str, Any], number: Callable[[str], str]) -> dict[str, Any]:
     reasons = {number(path): kind_of(reason) for path, reason in facts["reasons"].items()}
     sets = {
         key: [list(map(number, paths)) for paths in facts[key]] for key in ("duplicates", "label_conflicts", "leaks")
@@ -124,14 +128,14 @@ def _spread(pairs: list[Pair]) -> list[Pair]:
     return [pairs[index * (len(pairs) - 1) // max(1, count - 1)] for index in range(count)]
 
 
-def _class_table(inspection: Inspection, facts: dict[str, Any]) -> TextTable:
+def _class_table(inspection: Inspection, facts: dict[str, Any], class_names: ClassNames) -> TextTable:
     samples, small = inspection.dataset.samples, set(facts["small_classes"])
     counts, groups = Counter((one.label, one.split) for one in samples), defaultdict(set)
     for one, group in zip(samples, inspection.dataset.groups().tolist(), strict=True):
         groups[one.label].add(group)
     rows = [
         [
-            Cell(label),
+            Cell(class_names(label)),
             Cell(f"{count:,}"),
             Cell(f"{len(groups[label]):,}", "too few to evaluate" if label in small else ""),
             *(Cell(f"{counts[label, split]:,}") for split in facts["splits"]),
@@ -139,16 +143,3 @@ def _class_table(inspection: Inspection, facts: dict[str, Any]) -> TextTable:
         for label, count in facts["classes"].items()
     ]
     return TextTable("Each class", ["Class", "Images", "Groups, with duplicates joined", *facts["splits"]], rows)
-
-
-def _group_table(inspection: Inspection, hide_names: bool) -> TextTable | None:
-    samples, leaking = inspection.dataset.samples, leaking_groups(inspection.dataset)
-    rows = [
-        [
-            Cell(str(number) if hide_names else samples[own[0]].group),
-            Cell(", ".join(f"{count} {split}" for split, count in Counter(samples[row].split for row in own).items())),
-        ]
-        for number, own in enumerate(leaking[:_MOST_LISTED], 1)
-    ]
-    part = f", of which these are the first {len(rows)}" if len(rows) < len(leaking) else ""
-    return TextTable(f"{len(leaking):,} groups cross splits{part}", ["Group", "Images"], rows) if rows else None

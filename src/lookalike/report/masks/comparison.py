@@ -9,7 +9,7 @@ from PIL import Image
 from lookalike.report.comparison.files import write_tables
 from lookalike.report.drawing import publish, style
 from lookalike.report.masks.plots import sources_plot, threshold_curves
-from lookalike.report.masks.tables import mask_comparison_remarks, mask_comparison_table
+from lookalike.report.masks.tables import mask_comparison_remarks, mask_comparison_table, mask_comparison_warnings
 from lookalike.report.rendering import render
 from lookalike.storage.atomic import write_text
 from lookalike.storage.versions import write_json
@@ -28,7 +28,8 @@ def write_mask_comparison(result: dict[str, Any], examples: Sequence[tuple[Image
         | {f"{kind}_{name}": row.get(kind, {}).get(name) for kind in ("raw", "refined") for name in ("dice", "iou")}
         for row in rows
     ]
-    write_tables(out, [table], remarks, records)
+    warnings = mask_comparison_warnings(result)
+    write_tables(out, [table], warnings, remarks, records)
     pictures = {}
     with style():
         if curves := {row["name"]: (row["curve"], row["threshold"]) for row in rows if row.get("curve")}:
@@ -36,4 +37,7 @@ def write_mask_comparison(result: dict[str, Any], examples: Sequence[tuple[Image
         if examples:
             drawn = sources_plot([row for row in rows if "examples" in row], examples)
             pictures["examples"] = publish(drawn, out / "figures" / "examples")
-    write_text(out / "comparison.html", render("mask_comparison.html", table=table, remarks=remarks, pictures=pictures))
+    write_text(
+        out / "comparison.html",
+        render("mask_comparison.html", table=table, warnings=warnings, remarks=remarks, pictures=pictures),
+    )

@@ -3,12 +3,14 @@
 from collections.abc import Mapping, Sequence
 
 from lookalike.console import note
+from lookalike.data.class_names import ClassNames
+from lookalike.errors import without_names
 from lookalike.evaluation.masks.assessment import Example
-from lookalike.metrics.summary import Metrics
-from lookalike.report.drawing import data_url, publish, style
+from lookalike.metrics.intervals import Metrics
+from lookalike.report.drawing import publish, style
 from lookalike.report.masks.plots import examples_plot, threshold_curves
 from lookalike.report.masks.tables import mask_tables
-from lookalike.report.rendering import render
+from lookalike.report.rendering import png_url, render
 from lookalike.report.tables import SPLIT_NAMES
 from lookalike.storage.atomic import remove, write_text
 from lookalike.storage.reasons import numbered
@@ -23,7 +25,7 @@ def write_mask_report(
     run: RunFolder, metrics: Metrics, examples: Mapping[str, Sequence[Example]], curve: Sequence[float] | None
 ) -> None:
     with style():
-        plots = {name: examples_plot(own) for name, own in examples.items() if own}
+        plots = {name: examples_plot(own, ClassNames.read(run.model)) for name, own in examples.items() if own}
         if curve:
             plots["threshold"] = threshold_curves({"": (curve, metrics["training"]["threshold"])})
         for name in _PLOTS:
@@ -33,7 +35,9 @@ def write_mask_report(
                 publish(plots[name], run.plots / f"masks-{name}")
     write_json(run.mask_metrics, "mask metrics", without_mask_names(metrics) if run.hides_names else metrics)
     page = run.report.read_text("utf-8", "surrogateescape") if run.report.exists() else ""
-    write_text(run.report, with_mask_section(page if _END in page else render("masks_alone.html"), run))
+    if _END not in page:
+        page = render("masks_alone.html", warnings=dict.fromkeys(map(without_names, run.read_facts()["warnings"])))
+    write_text(run.report, with_mask_section(page, run))
     note(f"The report is {run.report}")
 
 
@@ -56,7 +60,7 @@ def with_mask_section(page: str, run: RunFolder) -> str:
         "masks.html",
         metrics=metrics,
         split=SPLIT_NAMES[metrics["split"]],
-        tables=mask_tables(metrics) if "dice" in metrics else [],
-        pictures={name: data_url(file.read_bytes()) for name, file in files.items() if file.exists()},
+        tables=mask_tables(metrics, ClassNames.read(run.model)) if "dice" in metrics else [],
+        pictures={name: png_url(file.read_bytes()) for name, file in files.items() if file.exists()},
     )
     return page.partition(_START)[0] + _START + section + _END + page.partition(_END)[2]

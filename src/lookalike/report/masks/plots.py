@@ -8,9 +8,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image
 
+from lookalike.data.class_names import ClassNames
 from lookalike.evaluation.masks.assessment import Example
 from lookalike.metrics.overlap import THRESHOLDS
-from lookalike.report.drawing import shortened
+from lookalike.report.plot_labels import PlotLabels
 from lookalike.segment.frames import at_size
 from lookalike.segment.overlay import with_outline
 
@@ -28,19 +29,23 @@ def threshold_curves(curves: Mapping[str, tuple[Sequence[float], float]]) -> Fig
     return figure
 
 
-def examples_plot(examples: Sequence[Example]) -> Figure:
+def examples_plot(examples: Sequence[Example], class_names: ClassNames) -> Figure:
+    labels = PlotLabels(class_names(one.label) for one in examples)
     titles = ["Image", "Map", "Proxy mask", "Prediction", *(["Truth"] if examples[0].truth is not None else [])]
     figure, grid = _grid(len(examples), len(titles), examples[0].image)
     for line, one in zip(grid, examples, strict=True):
         line[0].imshow(one.image)
-        line[0].set_ylabel(shortened(one.label) + ("" if one.dice is None else f"\nDice {100 * one.dice:.0f}"))
-        line[1].imshow(one.map, cmap="magma", vmin=0, vmax=1)
+        line[0].set_ylabel(
+            labels(class_names(one.label), 16) + ("" if one.dice is None else f"\nDice {100 * one.dice:.0f}")
+        )
+        drawn = line[1].imshow(one.map, cmap="magma", vmin=0, vmax=1)
         line[2].imshow(one.proxy, cmap="gray", vmin=0, vmax=1)
         line[3].imshow(with_outline(one.image, one.prediction))
         if one.truth is not None:
             line[4].imshow(with_outline(one.image, one.truth))
     for axes, title in zip(grid[0], titles, strict=True):
         axes.set_title(title, fontsize=10)
+    figure.colorbar(drawn, cax=grid[-1, 1].inset_axes((0.1, -0.2, 0.8, 0.08)), orientation="horizontal", label="Map")
     return figure
 
 
@@ -57,7 +62,7 @@ def sources_plot(rows: Sequence[Mapping[str, Any]], examples: Sequence[tuple[Ima
                 left[line].imshow(own["maps"], cmap="magma", vmin=0, vmax=100)
             right[line].imshow(with_outline(image, own["predictions"] > 50))
     for axes, name in zip(grid[:, 0], ["Image and truth", *(row["name"] for row in rows)], strict=True):
-        axes.set_ylabel(name.replace(", ", ",\n").replace(" (", "\n("), rotation=0, ha="right", va="center", fontsize=8)
+        axes.set_ylabel(name.replace(", ", ",\n").replace(" (", "\n("), rotation=0, ha="right", va="center", fontsize=9)
     return figure
 
 

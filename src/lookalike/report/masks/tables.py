@@ -1,12 +1,13 @@
 """The metrics of masks as tables of text."""
 
+from collections.abc import Callable
 from typing import Any
 
 from lookalike.report.tables import SPLIT_NAMES, Cell, TextTable, metric_cell
 from lookalike.segment.simple import SIMPLE_RULE_NAMES
 
 
-def mask_tables(metrics: dict[str, Any]) -> list[TextTable]:
+def mask_tables(metrics: dict[str, Any], class_name: Callable[[str], str] = str) -> list[TextTable]:
     systems = {"Model": metrics} | {title: metrics["simple"][name] for name, title in SIMPLE_RULE_NAMES.items()}
     header, counts = ["%", "Dice", "IoU"], f"{metrics['images']:,} images"
     rows = [[Cell(name), metric_cell(own, "dice"), metric_cell(own, "iou")] for name, own in systems.items()]
@@ -18,7 +19,7 @@ def mask_tables(metrics: dict[str, Any]) -> list[TextTable]:
         counts += f"; {unusable:,} more have no usable mask"
     tables = [TextTable(f"Masks of the {SPLIT_NAMES[metrics['split']]} images ({counts})", header, rows)]
     classes = [
-        [Cell(label), Cell(f"{own['images']:,}"), metric_cell(own, "dice"), metric_cell(own, "iou")]
+        [Cell(class_name(label)), Cell(f"{own['images']:,}"), metric_cell(own, "dice"), metric_cell(own, "iou")]
         for label, own in metrics["per_class"].items()
     ]
     return (
@@ -49,7 +50,7 @@ def mask_comparison_table(result: dict[str, Any]) -> TextTable:
 
 def mask_comparison_remarks(result: dict[str, Any]) -> list[str]:
     rules = result["simple_rules"]
-    remarks = [
+    return [
         "Raw is the thresholded map, and refined a U-Net trained on such maps. Brackets hold 95% intervals.",
         f"{result['masks_seen']:,} validation masks chose the thresholds, the checkpoints and the simple rules: an "
         f"ellipse of {rules['ellipse']:.0%} of the sides, and the {'dark' if rules['dark'] else 'bright'} side of the "
@@ -57,6 +58,10 @@ def mask_comparison_remarks(result: dict[str, Any]) -> list[str]:
         f"A row of the run's own method, {result['run_method']}, uses the run's model, however long that trained.",
         "The maps of Grad-CAM, ARL and EDAM are those of each image's true class.",
     ]
-    if result["unusable_masks"]:
-        remarks.append(f"{result['unusable_masks']:,} images have no usable mask, and are left out.")
-    return [*remarks, *(f"{name} failed. {cause}" for name, cause in result["failed"].items())]
+
+
+def mask_comparison_warnings(result: dict[str, Any]) -> list[str]:
+    unusable = [
+        f"{count:,} images have no usable mask, and are left out." for count in [result["unusable_masks"]] if count
+    ]
+    return [*unusable, *(f"{name} failed. {cause}" for name, cause in result["failed"].items()), *result["warnings"]]

@@ -5,13 +5,25 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from lookalike.data.class_names import ClassNames
 from lookalike.data.dataset import SPLITS, Dataset
 from lookalike.data.split_file import read_split
 from lookalike.errors import without_names
 from lookalike.models.network import Network
 from lookalike.planning.config import Config
 from lookalike.report.markup import markdown, markdown_text
-from lookalike.report.tables import METRIC_NAMES, Cell, TextTable, class_table, metric_cell, protocol_tables
+from lookalike.report.run.answer_tables import answer_tables
+from lookalike.report.run.subgroup_tables import subgroup_remarks, subgroup_tables
+from lookalike.report.tables import (
+    METRIC_NAMES,
+    NO_GROUPS,
+    SYNTHETIC,
+    Cell,
+    TextTable,
+    class_table,
+    metric_cell,
+    protocol_tables,
+)
 from lookalike.storage.atomic import write_text
 from lookalike.storage.run_folder import RunFolder
 from lookalike.training.history import Round, best_round, steps_of_best
@@ -19,7 +31,6 @@ from lookalike.training.history import Round, best_round, steps_of_best
 _LIMITS = [
     "It is a research tool, not a medical device. Do not base a diagnosis or a treatment on it.",
     "The metrics hold for images like these. Another scanner, site or population can lower them, unnoticed.",
-    "It was not checked for differences between groups of people, such as by age, sex or skin type.",
     "It always returns the nearest cases, even for an image of a class that it has never seen.",
     "An explanation shows where the network reads its evidence, which need not be where that lies.",
 ]
@@ -29,29 +40,41 @@ _EMPHASIS = (
 )
 
 
-def write_card(run: RunFolder, config: Config, network: Network, metrics: dict[str, Any] | None = None) -> None:
+def write_card(
+    run: RunFolder,
+    config: Config,
+    network: Network,
+    metrics: dict[str, Any] | None = None,
+    names: ClassNames | None = None,
+    file: Path | None = None,
+    hide_names: bool = False,
+) -> None:
     """`metrics` are an evaluation's. Without them the card gives those of the validation during training."""
     dataset, facts = read_split(run.split), run.read_facts()
     history = [Round.from_json(past) for past in facts["history"]]
     if metrics:
-        tables = protocol_tables(metrics) + ([class_table(metrics)] if "per_class" in metrics else [])
+        tables = [*answer_tables(metrics).values(), *subgroup_tables(metrics), *protocol_tables(metrics)]
+        tables += [class_table(metrics)] if "per_class" in metrics else []
+        warnings = metrics["warnings"] + subgroup_remarks(metrics)
     else:
         tables = [_validation_table(history, facts)] if history else []
-    warnings: list[str] = list(dict.fromkeys(map(without_names, facts["warnings"])))
-    if metrics and metrics["leaked_queries"]:
-        count = metrics["leaked_queries"]
-        warnings.append(f"The split leaks: {count:,} queries share a group or a duplicate with the model's own data.")
+        warnings = [SYNTHETIC] * config.data.synthetic + list(dict.fromkeys(map(without_names, facts["warnings"])))
+    checked = "It was not checked for differences between groups of people, such as by age, sex or skin type."
+    if metrics and "subgroups" in metrics:
+        checked = f"It was checked for differences by {', '.join(metrics['subgroups'])}, and by nothing else."
     sections = {
         "Model": _points(_model(config, network, history)),
-        "Data": markdown(_data_table(config, dataset, run.hides_names)),
+        "Data": markdown(_data_table(config, dataset, names or ClassNames(), hide_names or run.hides_names)),
         "Protocol": _points(_protocol(config, dataset, trained=network.description.method != "untrained")),
-        "Metrics": "\n".join(map(markdown, tables)) or "None were measured.\n",
-        "Limits": _points([*_LIMITS, *([_EMPHASIS] if network.description.emphasises else []), *warnings]),
+        "Metrics": "\n".join(filter(None, [_points(warnings), *map(markdown, tables)]))
+        + "None were measured.\n" * (not tables),
+        "Limits": _points([*_LIMITS, checked, *([_EMPHASIS] if network.description.emphasises else [])]),
         "Licence": _points(_licence(config, network)),
     }
     body = "".join(f"\n## {title}\n\n{text}" for title, text in sections.items())
     write_text(
-        run.card, f"# Model card\n\nAn image similarity model, made by lookalike {version('lookalike')}.\n{body}"
+        file or run.card,
+        f"# Model card\n\nAn image similarity model, made by lookalike {version('lookalike')}.\n{body}",
     )
 
 
@@ -78,10 +101,10 @@ def _model(config: Config, network: Network, history: list[Round]) -> list[str]:
     ]
 
 
-def _data_table(config: Config, dataset: Dataset, hide_names: bool) -> TextTable:
+def _data_table(config: Config, dataset: Dataset, names: ClassNames, hide_names: bool) -> TextTable:
     counts = Counter((sample.label, sample.split) for sample in dataset.samples)
     rows = [
-        [Cell(label or "no label"), *(Cell(f"{counts[label, split]:,}") for split in SPLITS)]
+        [Cell(names(label) or "no label"), *(Cell(f"{counts[label, split]:,}") for split in SPLITS)]
         for label in sorted({label for label, _ in counts})
     ]
     name = "these data" if hide_names else Path(config.data.source).name
@@ -92,9 +115,7 @@ def _protocol(config: Config, dataset: Dataset, trained: bool) -> list[str]:
     grouped = any(sample.group for sample in dataset.samples)
     return [
         "Each image is a query, and the others are ranked by cosine similarity. Any brackets hold 95% intervals.",
-        "A query never retrieves its own group."
-        if grouped
-        else "No groups were given. If a patient has several images, they find each other and inflate the metrics.",
+        "A query never retrieves its own group." if grouped else NO_GROUPS,
         *(_use_of_splits(config, dataset, trained) if dataset.classes() else []),
     ]
 

@@ -1,16 +1,23 @@
 """Queries with their nearest images and where the model attends, as in ADSL's figs. 4 and 5."""
 
+from collections.abc import Callable, Iterable
+
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import LinearSegmentedColormap, Normalize
 from matplotlib.figure import Figure
 from PIL import Image
 
 from lookalike.evaluation.findings import Findings
 from lookalike.explain.attending import STRONGEST, Attended
 from lookalike.metrics.retrieval import Retrieval, nearest
-from lookalike.report.drawing import RIGHT, WRONG, shortened
+from lookalike.report.drawing import RIGHT, WRONG
 
-_NEIGHBOURS, _MOST_QUERIES = 5, 7
+LabelOf = Callable[[str, int], str]
+"""From a class's label and a width in letters to its name in a plot."""
+_NEIGHBOURS, _MOST_QUERIES, _TITLE_WIDTH = 5, 7, 20
+_ATTENTION = LinearSegmentedColormap.from_list("attention", ["#ffe10000", "#ffc40070", "#ff6a0098", "#e0003cb0"])
 _OUTLINE_SIDE, _MOST_SUBSPACES = 96, 8
 
 
@@ -28,29 +35,35 @@ def choose_queries(findings: Findings, retrieval: Retrieval, right: bool) -> np.
     return chosen[np.argsort(labels[chosen], kind="stable")]
 
 
-def neighbours_plot(findings: Findings, queries: np.ndarray) -> Figure:
-    embedded, views = findings.queries.model, findings.encoder.views
-    row_height = 1.5 * min(views.height / views.width, 1.3) + 0.4
+def neighbours_plot(findings: Findings, queries: np.ndarray, label_of: LabelOf) -> Figure:
+    embedded, searched, views = findings.queries.model, findings.searched, findings.encoder.views
+    names = [label_of(label, _TITLE_WIDTH) for label in findings.class_names]
+    row_height = 1.5 * min(views.height / views.width, 1.3) + 0.25 + _title_height(names)
     figure = Figure(figsize=(9.5, row_height * len(queries)))
     grid = figure.subplots(len(queries), 1 + _NEIGHBOURS, squeeze=False)
-    for line, query, found in zip(grid, queries, nearest(embedded[queries], embedded, _NEIGHBOURS), strict=True):
+    for line, query, found in zip(grid, queries, nearest(embedded[queries], searched, _NEIGHBOURS), strict=True):
         for axes in line:
             axes.set_axis_off()
-        name = shortened(findings.class_names[embedded.labels[query]])
-        draw_image(line[0], findings, query).set_title(f"Query\n{name}".strip(), fontsize=9, fontweight="bold")
-        for axes, (row, similarity) in zip(line[1:], found, strict=False):
-            right = embedded.labels[row] == embedded.labels[query]
+        name = names[embedded.labels[query]]
+        draw_image(line[0], findings, findings.rows[query])
+        line[0].set_title(f"Query\n{name}".strip(), fontsize=9, fontweight="bold")
+        for axes, (place, similarity) in zip(line[1:], found, strict=False):
+            right = searched.labels[place] == embedded.labels[query]
             mark, colour = ("", "black") if not name else ("✓ ", RIGHT) if right else ("✗ ", WRONG)
-            title = f"{mark}{similarity:.4f}\n{shortened(findings.class_names[embedded.labels[row]])}"
-            draw_image(axes, findings, row).set_title(title.strip(), fontsize=9, color=colour)
+            draw_image(axes, findings, findings.searched_rows[place])
+            axes.set_title(f"{mark}{similarity:.4f}\n{names[searched.labels[place]]}".strip(), fontsize=9, color=colour)
     return figure
 
 
-def attention_plot(findings: Findings, attended: list[list[Attended]]) -> Figure:
-    """As in A-grouping's figs. 3 to 5."""
+def attention_plot(findings: Findings, attended: list[list[Attended]], label_of: LabelOf) -> Figure:
+    """As in A-grouping's figs. 3 to 5. In colour on grey, since shading would read as a radiograph's density."""
     views, shown = findings.encoder.views, attended[:_MOST_SUBSPACES]
-    figure = Figure(figsize=(9.5, len(shown) * (3 * min(views.height / views.width, 1.3) + 0.85)))
-    panels, names = figure.subfigures(len(shown), squeeze=False)[:, 0], findings.encoder.network.subspaces.names
+    titles = {label: label_of(label, _TITLE_WIDTH) for label in findings.class_names}
+    height = 3 * min(views.height / views.width, 1.3) + 0.55 + 2 * _title_height(titles.values())
+    figure, names = Figure(figsize=(9.5, len(shown) * height + 0.7)), findings.encoder.network.subspaces.names
+    *panels, legend = figure.subfigures(len(shown) + 1, squeeze=False, height_ratios=[height] * len(shown) + [0.7])[
+        :, 0
+    ]
     for panel, images, name in zip(panels, shown, names, strict=False):
         if len(attended) > 1:
             panel.suptitle(name.capitalize() + f" of {len(attended)}" * (len(shown) < len(names)), fontweight="bold")
@@ -60,16 +73,25 @@ def attention_plot(findings: Findings, attended: list[list[Attended]]) -> Figure
         for axes, one in zip(grid, images, strict=False):
             image = findings.images[one.row]
             left, top, right, bottom = views.evaluation_box(*image.size)
-            shade = np.zeros((*one.map.shape, 4))
-            shade[..., 3] = 0.8 * (1 - np.sqrt(one.map.clip(0) / max(one.map.max(), 1e-12)))
-            axes.imshow(shade, extent=(left, right, bottom, top), interpolation="bilinear", zorder=1)
-            axes.imshow(np.asarray(image), extent=(0, image.width, image.height, 0))
-            axes.set_title(shortened(findings.dataset.samples[one.row].label), fontsize=9)
+            shares = 100 * one.map.clip(0) / max(one.map.max(), 1e-12)
+            extent = left, right, bottom, top
+            axes.imshow(shares, _ATTENTION, vmin=0, vmax=100, extent=extent, interpolation="bilinear", zorder=1)
+            axes.imshow(np.asarray(image.convert("L").convert("RGB")), extent=(0, image.width, image.height, 0))
+            axes.set_title(titles[findings.dataset.samples[one.row].label], fontsize=9)
+    bar = legend.subplots(1, 3)
+    for unused in bar[::2]:
+        unused.set_axis_off()
+    scale = ScalarMappable(Normalize(0, 100), _ATTENTION)
+    legend.colorbar(scale, cax=bar[1], orientation="horizontal", label="Attention, % of the image's strongest")
     return figure
 
 
-def draw_image(axes: Axes, findings: Findings, query: int) -> Axes:
-    image, encoder = findings.images[findings.rows[query]], findings.encoder
+def _title_height(names: Iterable[str]) -> float:
+    return 0.15 * max(name.count("\n") + 1 for name in names)
+
+
+def draw_image(axes: Axes, findings: Findings, row: int) -> None:
+    image, encoder = findings.images[row], findings.encoder
     axes.imshow(np.asarray(image), extent=(0, image.width, image.height, 0))
     attention = encoder.output(encoder.frozen_features([image])).attention
     if attention is not None:
@@ -83,4 +105,3 @@ def draw_image(axes: Axes, findings: Findings, query: int) -> Axes:
             (smooth.min() + smooth.max()) / 2,
         )
         axes.contour(x, y, smooth, [halfway], colors="#00e676", linewidths=1.2)
-    return axes

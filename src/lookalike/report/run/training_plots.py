@@ -8,7 +8,7 @@ from lookalike.report.tables import METRIC_NAMES
 from lookalike.training.history import Round, best_round
 
 
-def training_curves(history: list[Round]) -> Figure:
+def training_curves(history: list[Round], marks_kept: bool) -> Figure:
     figure = Figure(figsize=(9, 3.6))
     loss, validation = figure.subplots(1, 2, sharex=True)
     steps = np.cumsum([past.steps for past in history])
@@ -21,7 +21,8 @@ def training_curves(history: list[Round]) -> Figure:
             axes.axvline(step, color=COLOURS[4], linestyle="--", linewidth=1, label="Split")
         if tuning:
             axes.axvspan(tuning[0], steps[-1], color=QUIET, alpha=0.12, linewidth=0, label="Fine-tuning")
-        axes.axvline(steps[best_round(history)], color=QUIET, linestyle=":", label="Kept")
+        if marks_kept:
+            axes.axvline(steps[best_round(history)], color=QUIET, linestyle=":", label="Kept")
     loss.set(xlabel="Step", ylabel="Training loss")
     validation.set(xlabel="Step", ylabel="Validation, %")
     marks = dict(zip(*reversed(validation.get_legend_handles_labels()), strict=True))

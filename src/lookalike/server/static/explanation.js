@@ -1,6 +1,6 @@
 // The two maps of an explanation, and the matches of the region that is pointed at.
 
-import { ARROWS, byId, clamp, element, place } from "./page.js";
+import { ARROWS, byId, className, clamp, element, place } from "./page.js";
 
 const SIDE = 600, FOR = [214, 39, 40], AGAINST = [33, 102, 222], MARK = "#00e676";
 const HELP = "Red speaks for the match and blue against it. Point at a region, or use the arrow keys, to light up its matches.";
@@ -21,7 +21,7 @@ export function showExplanation(explained, queryUrl, neighbour) {
     + (why.from_preview ? " The case's file is gone or changed, so this is worked out from its preview, and is approximate." : "");
   const subspaces = shares.length > 1 ? shares.map((_, index) => element("option", { value: index }, `${why.subspace_names[index]} only`)) : [];
   if (!byId("shown").length) byId("shown").append(element("option", { value: "all" }, "the whole map"), ...subspaces, element("option", { value: "none" }, "no map"));
-  for (const [side, source, title] of [["a", queryUrl, "Query"], ["b", `api/cases/${neighbour.id}/image`, neighbour.label ?? "No label"]]) {
+  for (const [side, source, title] of [["a", queryUrl, "Query"], ["b", `api/cases/${neighbour.id}/image`, className(neighbour.label) ?? "No label"]]) {
     const whole = why[`whole_${side}`];
     frame(side).querySelector("img").src = source;
     frame(side).nextElementSibling.textContent = title + (whole ? `. The image as a whole adds ${whole.toFixed(4)}, which has no place on the map.` : "");

@@ -1,6 +1,6 @@
 // The map of the gallery.
 
-import { ARROWS, byId, element, place, request } from "./page.js";
+import { ARROWS, byId, className, element, place, request } from "./page.js";
 
 const COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#000000", "#8c6d31"], OTHERS = "#bbbbbb";
 const MARGIN = 0.03;
@@ -36,7 +36,7 @@ async function load() {
   byId("legend").replaceChildren(...entries.map(([label, colour]) => {
     const dot = element("span");
     dot.style.background = colour;
-    return element("li", {}, dot, label);
+    return element("li", {}, dot, className(label));
   }));
   pointAt(null);
 }
@@ -50,7 +50,7 @@ function pointAt(point) {
   if (!points.length || (point && point === current)) return;
   current = point;
   byId("map-status").textContent = `${points.length.toLocaleString()} cases, similar ones close together. `
-    + (point ? `This one: ${point.label ?? "no label"}. Click it, or press Enter, to search by it.` : "Point at one, or use the arrow keys.");
+    + (point ? `This one: ${className(point.label) ?? "no label"}. Click it, or press Enter, to search by it.` : "Point at one, or use the arrow keys.");
   if (point) Object.assign(byId("map-preview"), { src: `api/cases/${point.id}/preview`, hidden: false });
   const pen = canvas.getContext("2d");
   pen.clearRect(0, 0, canvas.width, canvas.height);

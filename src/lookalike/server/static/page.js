@@ -4,6 +4,10 @@ export const byId = (id) => document.getElementById(id);
 export const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 export const clamp = (value, low, high) => Math.min(high, Math.max(low, value));
 
+const classNames = new Map();
+export const setClassNames = (names) => Object.entries(names).forEach(([label, name]) => classNames.set(label, name));
+export const className = (label) => classNames.get(label) ?? label;
+
 export function element(tag, properties = {}, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
   made.append(...children);

@@ -3,7 +3,7 @@
 import { box, setBox, watchBox } from "./box.js";
 import { hideExplanation, showExplanation } from "./explanation.js";
 import { watchMap } from "./map.js";
-import { byId, element, request, showError } from "./page.js";
+import { byId, className, element, request, setClassNames, showError } from "./page.js";
 import { watchProgress } from "./progress.js";
 
 let info = null, query = null, explained = null;
@@ -89,7 +89,7 @@ async function search() {
 }
 
 function showNeighbours({ neighbours, votes, unfamiliar }) {
-  const shares = votes.map(({ label, share }) => `${label} ${Math.round(100 * share)}%`).join(", ");
+  const shares = votes.map(({ label, share }) => `${className(label)} ${Math.round(100 * share)}%`).join(", ");
   byId("unfamiliar").hidden = !unfamiliar;
   byId("vote").textContent = !neighbours.length ? "No case passes the filters."
     : `${shares ? `The neighbours' vote: ${shares}` : "The neighbours have no labels"}. Choose one to see why it matches.`;
@@ -106,7 +106,7 @@ function card(neighbour) {
     "button",
     { type: "button", value: neighbour.id, ariaPressed: "false", onclick: () => explain(neighbour, true) },
     element("img", { src: pictureOf(neighbour.id), alt: "" }),
-    element("span", {}, element("b", {}, neighbour.label ?? "No label"), ` ${neighbour.similarity.toFixed(4)}`),
+    element("span", {}, element("b", {}, className(neighbour.label) ?? "No label"), ` ${neighbour.similarity.toFixed(4)}`),
     ...details,
   );
   return element("li", {}, button);
@@ -141,12 +141,13 @@ function buildControls() {
 
 /** What depends on the cases. A choice that was made stays. */
 function showCases() {
+  setClassNames(info.class_names);
   const chosen = new Set(conditions());
   byId("columns").replaceChildren();
   byId("exclude-row").hidden = !("group" in info.filters);
   for (const [name, values] of Object.entries(info.filters)) {
     if (!values || name === "group") continue;
-    const options = values.map((value) => element("option", { value, selected: chosen.has(`${name}=${value}`) }, value || "(blank)"));
+    const options = values.map((value) => element("option", { value, selected: chosen.has(`${name}=${value}`) }, (name === "label" ? className(value) : value) || "(blank)"));
     byId("columns").append(element("label", {}, name, element("select", { name }, element("option", {}, "any"), ...options)));
   }
   const cases = byId("filling").hidden ? `${info.cases.toLocaleString()} cases` : "the gallery";

@@ -1,4 +1,4 @@
-"""Fitting the linear probes from which a prediction is made."""
+"""Linear probes: logistic regression on fixed features."""
 
 import warnings
 
@@ -7,6 +7,7 @@ from scipy.special import log_softmax
 
 # Inverse penalties, on standardised features. The first serves without validation.
 _PENALTIES = (0.01, 0.001, 0.1)
+_LANDMARKS = 2000
 
 
 def fit_probe(train: np.ndarray, labels: np.ndarray, val: np.ndarray, val_labels: np.ndarray) -> np.ndarray:
@@ -26,6 +27,13 @@ def fit_probe(train: np.ndarray, labels: np.ndarray, val: np.ndarray, val_labels
     if not len(val):
         return probes[0]
     return max(probes, key=lambda one: log_softmax(logits_of(one, val), axis=1)[np.arange(len(val)), val_labels].sum())
+
+
+def kernel_features(features: np.ndarray) -> np.ndarray:
+    """Those on which a linear probe acts as one with a Gaussian kernel on standardised `features` (Nyström)."""
+    from sklearn.kernel_approximation import Nystroem
+
+    return Nystroem(n_components=min(len(features), _LANDMARKS), random_state=0).fit_transform(features)
 
 
 def logits_of(probe: np.ndarray, features: np.ndarray) -> np.ndarray:

@@ -1,10 +1,11 @@
-"""Hiding the names of a run that was made with them."""
+"""Renewing a run's earlier pages, once it hides names or has full names for its classes."""
 
 from dataclasses import replace
 from pathlib import Path
 
 from lookalike.console import muted, note
 from lookalike.data.checks.inspection import inspect_dataset
+from lookalike.data.class_names import ClassNames
 from lookalike.data.dataset import Dataset
 from lookalike.evaluation.findings import Findings
 from lookalike.report.inspection.page import write_inspection
@@ -20,18 +21,25 @@ def hide_earlier_names(run: RunFolder, findings: Findings, cache: Cache) -> None
     facts = run.read_facts()
     if not facts.pop("partly_hidden", False) and facts.get("hide_names"):
         return
-    remove(run.report)
-    remove(run.card)
-    if run.inspection.exists():
-        with muted():
-            inspection = inspect_dataset(Dataset(list(findings.dataset.samples)), findings.config.views.window, cache)
-        dataset = replace(inspection.dataset, warnings=findings.warnings, skipped=findings.skipped)
-        write_inspection(replace(inspection, dataset=dataset), Path(), run.inspection, hide_names=True)
+    for output in (run.report, run.card, run.predictions, run.audit, run.inspection_findings):
+        remove(output)
+    renew_inspection(run, findings, cache, hide_names=True)
     drop_stored_mask_names(run)
     _clear_mask_comparison(run.mask_comparison)
     # Last, so that the same command goes on after a kill.
     run.write_facts(facts | {"hide_names": True})
     note(f"From now on, the pages of {run.path} hide names.")
+
+
+def renew_inspection(run: RunFolder, findings: Findings, cache: Cache, hide_names: bool) -> None:
+    if run.inspection.exists():
+        with muted():
+            inspection = inspect_dataset(Dataset(list(findings.dataset.samples)), findings.config.views.window, cache)
+        inspection = replace(
+            inspection, dataset=replace(inspection.dataset, warnings=findings.warnings, skipped=findings.skipped)
+        )
+        source = Path(findings.config.data.source)
+        write_inspection(inspection, source, run.inspection, hide_names, ClassNames.read(run.model))
 
 
 def _clear_mask_comparison(folder: Path) -> None:

@@ -1,0 +1,83 @@
+"""Full names for classes, which pages and plots show in place of the labels."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from lookalike.console import warn
+from lookalike.data.dataset import folded
+from lookalike.data.images.files import absolute
+from lookalike.data.tables.cells import TABLE_SUFFIXES, Cells, read_cells
+from lookalike.errors import LookalikeError, some_of
+from lookalike.storage.run_folder import CLASS_NAMES
+from lookalike.storage.versions import read_json, write_json
+
+_COMMA_BEFORE_A_PAIR = re.compile(r",(?=[^,=]*=)")
+_OF_LABELS, _OF_NAMES = ("label", "class", "code"), ("name", "full name", "description")
+
+
+class ClassNames:
+    def __init__(self, pairs: Iterable[tuple[str, str]] = ()) -> None:
+        self._names: dict[str, str] = {}
+        for label, name in ((label, " ".join(name.split())) for label, name in pairs):
+            if self._names.setdefault(folded(label), name) != name:
+                raise LookalikeError(f"--class-names gives the class {label!r} two names. Keep one.")
+        if shared := [name for name, count in Counter(self._names.values()).items() if count > 1]:
+            raise LookalikeError(f"--class-names gives several classes the name {shared[0]!r}. Tell them apart.")
+
+    def __call__(self, label: str) -> str:
+        return self._names.get(folded(label), label)
+
+    def __bool__(self) -> bool:
+        return bool(self._names)
+
+    def of(self, labels: Iterable[str]) -> dict[str, str]:
+        """Those that have a full name → that name."""
+        return {label: self(label) for label in labels if folded(label) in self._names}
+
+    def warn_of_misfits(self, labels: Sequence[str]) -> None:
+        if strays := sorted(set(self._names) - set(map(folded, labels))):
+            warn(f"--class-names has names for {some_of(strays)}, but the classes are {some_of(labels)}.")
+        if shared := [name for name, count in Counter(map(self, labels)).items() if count > 1]:
+            warn(f"With --class-names, several classes are called {some_of(shared)}. Name them all.")
+
+    def write(self, model: Path) -> None:
+        write_json(model / CLASS_NAMES, "model", {"names": self._names})
+
+    @classmethod
+    def read(cls, model: Path) -> "ClassNames":
+        """Those stored in a `model/` folder, if any."""
+        file = model / CLASS_NAMES
+        return cls(read_json(file, "model").get("names", {}).items() if file.exists() else ())
+
+    @classmethod
+    def given(cls, names: Mapping[str, str] | str | Path | None) -> "ClassNames":
+        """From a mapping, from text such as `mel=Melanoma,nv=Naevus`, or from a table."""
+        if not isinstance(names, str | Path):
+            return cls((str(label), str(name)) for label, name in dict(names or {}).items())
+        if Path(names).suffix.lower() in TABLE_SUFFIXES:
+            if not absolute(names).is_file():
+                raise LookalikeError(f"{names} does not exist. Check --class-names.")
+            return cls(_pairs_in(read_cells(absolute(names), [*_OF_LABELS, *_OF_NAMES])))
+        parts = [text.partition("=") for text in _COMMA_BEFORE_A_PAIR.split(str(names).rstrip(", "))]
+        if not all(label.strip() and name.strip() for label, _, name in parts):
+            raise LookalikeError(
+                f"--class-names needs a table, or pairs such as mel=Melanoma,nv=Naevus, not {names!r}."
+            )
+        return cls((label, name) for label, _, name in parts)
+
+
+def _pairs_in(cells: Cells) -> list[tuple[str, str]]:
+    label, name = (
+        next((index for index in map(cells.find, titles) if index is not None), None)
+        for titles in (_OF_LABELS, _OF_NAMES)
+    )
+    if label is None or name is None:
+        raise LookalikeError(
+            f"{cells.path} needs the columns label and name, for --class-names. It has: {', '.join(cells.header)}."
+        )
+    cells.check_saved([label, name])
+    for text, names in cells.doubts:
+        warn(f"{text} {some_of(names)}")
+    return [(row[label], row[name]) for row in cells.rows if row[label] and row[name]]

@@ -1,0 +1,126 @@
+"""Doubtful labels and outliers among a gallery's cases, judged by features that never learned those labels."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import softmax
+
+from lookalike.console import muted, progress_bar, warn
+from lookalike.data.cache.images import ImageCache, decode_dataset
+from lookalike.data.checks.inspection import inspect_dataset
+from lookalike.data.dataset import Dataset, Sample
+from lookalike.data.folds import deal_folds
+from lookalike.data.sampling import at_most
+from lookalike.errors import LookalikeError
+from lookalike.metrics.calibration import fit_scales
+from lookalike.metrics.probes import fit_probe, kernel_features, logits_of
+from lookalike.metrics.retrieval import Embedded, nearest
+from lookalike.models.encoder import Encoder
+from lookalike.planning.rules.budget import MOST_CLASSES_TO_PREDICT, MOST_IMAGES_FOR_A_PREDICTOR
+from lookalike.storage.cache import Cache
+
+NEIGHBOURS = 5
+_FOLDS = 5
+# Tukey's fence, in interquartile ranges above the upper quartile.
+_FENCE = 1.5
+
+
+@dataclass(frozen=True)
+class Audit:
+    samples: list[Sample]
+    images: ImageCache
+    doubts: list["Doubt"]
+    """One for each labelled case, the most doubtful first."""
+    neighbours: list[list[tuple[int, float]]]
+    """For each case, the rows and similarities of the nearest outside its group."""
+    outliers: list[tuple[int, float]]
+    """Rows, with their mean distance to those neighbours, the farthest first."""
+    has_groups: bool
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Doubt:
+    row: int
+    suggested: str
+    probability: float
+    """That of the suggested class."""
+    score: float
+    """That of all classes but the case's own."""
+
+
+def audit_cases(dataset: Dataset, encoder: Encoder, cache: Cache) -> Audit:
+    with muted():
+        inspect_dataset(dataset, encoder.views.settings.window, cache, encoder.views)
+    dataset.warnings = []  # They are the inspection's.
+    images = decode_dataset(dataset, encoder.views, cache)
+    encoded, labels, groups = (
+        encoder.encode_rows(images, np.arange(len(dataset)), cache),
+        dataset.labels(),
+        dataset.groups(),
+    )
+    features, doubts = _standardised(np.hstack([encoded.vectors, encoded.appearances])), []
+    names, numbers = np.unique(labels[rows := np.flatnonzero(labels != "")], return_inverse=True)
+    if len(names) > MOST_CLASSES_TO_PREDICT:
+        raise LookalikeError(f"An audit takes up to {MOST_CLASSES_TO_PREDICT} classes, and there are {len(names):,}.")
+    if len(np.unique(np.c_[numbers, groups[rows]], axis=0)) > len(names) > 1:
+        probabilities = held_out_probabilities(features[rows], numbers, groups[rows])
+        doubts = [
+            Doubt(row, str(names[own.argmax()]), float(own.max()), float(np.delete(own, label).sum()))
+            for row, label, own in zip(rows.tolist(), numbers, probabilities, strict=True)
+        ]
+    else:
+        warn("Judging labels takes two classes, and a class with two groups. Only outliers are listed.")
+
+    embedded = Embedded(features / np.maximum(np.linalg.norm(features, axis=1, keepdims=True), 1e-9), labels, groups)
+    searched = at_most(MOST_IMAGES_FOR_A_PREDICTOR, np.arange(len(dataset)), labels)
+    found = nearest(embedded, embedded[searched], NEIGHBOURS)
+    neighbours = [[(int(searched[place]), similarity) for place, similarity in own] for own in found]
+    doubts.sort(key=lambda one: -one.score)
+    return Audit(
+        dataset.samples,
+        images,
+        doubts,
+        neighbours,
+        _outliers(features, neighbours),
+        dataset.has_groups,
+        dataset.warnings,
+    )
+
+
+def held_out_probabilities(features: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """(N, C), each row from probes that saw no label of its group: a linear one and a kernel one, weighed by both."""
+    # A class of one group is held out too, since a mistyped label is such a class.
+    folds, kinds = deal_folds(labels, groups, _FOLDS, 0).clip(0), (features, kernel_features(features))
+    logits = np.zeros((len(kinds), len(labels), labels.max() + 1), np.float32)
+    is_learned = np.zeros(logits.shape[1:], bool)
+    with progress_bar("Predicting held-out labels", folds.max() + 1) as advance:
+        for fold in range(folds.max() + 1):
+            held_out, rest = np.flatnonzero(folds == fold), np.flatnonzero(folds != fold)
+            rest = at_most(MOST_IMAGES_FOR_A_PREDICTOR, rest, labels)
+            classes, own = np.unique(labels[rest], return_inverse=True)
+            is_learned[np.ix_(held_out, classes if len(classes) > 1 else np.arange(logits.shape[2]))] = True
+            for found, kind in zip(logits, kinds, strict=True) if len(classes) > 1 else ():
+                found[np.ix_(held_out, classes)] = logits_of(
+                    fit_probe(kind[rest], own, kind[:0], own[:0]), kind[held_out]
+                )
+            advance(1)
+    could_be_right = is_learned[np.arange(len(labels)), labels]
+    scales, bias = fit_scales(logits[:, could_be_right], labels[could_be_right])
+    return softmax(np.where(is_learned, np.tensordot(scales, logits, 1) + bias, -np.inf), axis=1)
+
+
+def _standardised(features: np.ndarray) -> np.ndarray:
+    return (features - features.mean(axis=0)) / np.maximum(features.std(axis=0), 1e-6)
+
+
+def _outliers(features: np.ndarray, neighbours: list[list[tuple[int, float]]]) -> list[tuple[int, float]]:
+    """In standard deviations. An angle would miss the case that is like some others, only far more so."""
+    distances = {
+        row: float(np.sqrt(np.mean(np.square(features[[other for other, _ in own]] - features[row]))))
+        for row, own in enumerate(neighbours)
+        if own
+    }
+    low, high = np.percentile(list(distances.values()) or [0], [25, 75])
+    beyond = [(row, distance) for row, distance in distances.items() if distance > high + _FENCE * (high - low)]
+    return sorted(beyond, key=lambda one: -one[1])

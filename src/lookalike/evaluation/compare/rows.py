@@ -1,0 +1,50 @@
+"""From the cells' embeddings to rows of metrics, with their ranks and differences."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from lookalike.evaluation.compare.outcome import Outcome
+from lookalike.evaluation.compare.variants import Variant
+from lookalike.metrics.differences import Repeats, difference
+from lookalike.metrics.scoring import summarise
+from lookalike.metrics.spectrum import spectral_decay
+from lookalike.settings import Table
+
+_OF_SEARCHES, _OF_ANSWERS = ["balanced_recall_at_1", "recall_at_1", "nmi"], ["balanced_accuracy", "auroc"]
+
+
+def compared(variants: Sequence[Variant], outcomes: Mapping[str, list[Outcome]], baseline: str, folds: int) -> Table:
+    """A variant's outcomes are the folds of its first seed, then those of the next. One with none has no row."""
+    variants = [variant for variant in variants if outcomes[variant.name]]
+    repeats = {
+        variant.name: Repeats([summarise(one.embedded, one.answers) for one in outcomes[variant.name]], folds)
+        for variant in variants
+    }
+    judged = _OF_ANSWERS + _OF_SEARCHES[:2] if all("auroc" in one.values for one in repeats.values()) else _OF_SEARCHES
+    means = {name: np.mean(one.values[judged[0]]) for name, one in repeats.items()}
+    best = max(means, key=means.__getitem__)
+    # The best is only known afterwards, so any pair of rows might have been the one to be tested.
+    comparisons, pairs = max(1, (len(variants) - 1) * len(judged)), max(1, len(variants) * (len(variants) - 1) // 2)
+    rows = []
+    for variant in variants:
+        name, own = variant.name, outcomes[variant.name]
+        to_best = difference(repeats[name], repeats[best], pairs)[judged[0]]
+        is_compared = name != baseline and baseline in repeats
+        rows.append(
+            {
+                "name": name,
+                "family": variant.family,
+                "varied": variant.varied,
+                "seeds": [one.seed for one in own if one.seed is not None],
+                "values": repeats[name].values
+                | {"spectral_decay": [spectral_decay(one.embedded.vectors) for one in own]}
+                | {key: [one.costs[key] for one in own] for key in own[0].costs},
+                "dimensions": own[0].embedded.vectors.shape[1],
+                "rank": 1 + sum(bool(mean > means[name]) for mean in means.values()),
+                "tied_with_best": to_best["corrected_verdict"] == "within noise",
+                "differences": difference(repeats[name], repeats[baseline], comparisons) if is_compared else {},
+            }
+        )
+    queries = sum(len(one.embedded) for one in outcomes[variants[0].name][:folds])
+    return {"queries": queries, "judged": judged, "comparisons": comparisons, "rows": rows}

@@ -1,0 +1,133 @@
+"""External validation: a run's model on images from elsewhere, searched against the run's own cases."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from lookalike.console import muted, note
+from lookalike.data.cache.images import decode_dataset
+from lookalike.data.cache.survey import survey
+from lookalike.data.checks.duplicates import mark_duplicates
+from lookalike.data.checks.inspection import inspect_dataset
+from lookalike.data.dataset import Dataset, Sample, folded
+from lookalike.errors import LookalikeError, some_of
+from lookalike.evaluation.change import change_from_test
+from lookalike.evaluation.findings import OTHER, Findings, score_rows
+from lookalike.evaluation.protocols import against_gallery, metrics_without
+from lookalike.evaluation.unseen import trained_samples, unseen_rows
+from lookalike.metrics.intervals import Metrics
+from lookalike.metrics.retrieval import Embedded
+from lookalike.models.encoder import Encoder
+from lookalike.planning.config import Config
+from lookalike.planning.options import Split
+from lookalike.storage.cache import Cache
+from lookalike.storage.run_folder import RunFolder
+
+
+def score_other_data(
+    run: RunFolder, config: Config, encoder: Encoder, given: Dataset, on: Split | None, cache: Cache
+) -> Findings:
+    """Without what the run trained on, and near copies of that. `on` takes their split, or else the run's."""
+    inspect_dataset(given, config.views.window, cache, encoder.views)
+    given.check_skipped()
+    rows, identical = unseen_rows(run, config, given, on)
+    trained = trained_samples(run, config, given)
+    new = [replace(given.samples[row], split=OTHER) for row in rows]
+    dataset, near_copies = _beside_training(given, new, trained, config, cache)
+    if not len(dataset.rows(OTHER)):
+        part = f"their {on} split has" if on else "these data have"
+        raise LookalikeError(f"Apart from images that the run trained on, {part} none to score.")
+    _warn_of_classes(dataset, encoder.network.description.classes)
+    images = decode_dataset(dataset, encoder.views, cache)
+    findings = score_rows(run, config, encoder, dataset, images, dataset.rows(OTHER), OTHER, cache)
+
+    metrics: Metrics = findings.metrics | {"trained_images_left_out": identical, "near_copies_left_out": near_copies}
+    metrics["protocols"] |= _against_stored_gallery(run, findings)
+    if not ({"recall_at_1", "accuracy"} & set(metrics) or len(metrics["protocols"]) > 1):
+        raise LookalikeError(
+            "Apart from images that the run trained on, these data have fewer than two classes to score, or no "
+            "image has a classmate outside its group. The model knows none of their classes either. Check --label."
+        )
+    groups = {one.group for one in trained} - {""}
+    leaked = np.array([dataset.samples[row].group in groups for row in findings.rows])
+    metrics["leaked_queries"] = int(leaked.sum())
+    if leaked.any() and (clean := metrics_without(findings.queries, leaked, findings.class_names)):
+        metrics["protocols"]["without_leaks"] = clean
+    return replace(findings, metrics=metrics | change_from_test(run, metrics))
+
+
+def _beside_training(
+    given: Dataset, new: list[Sample], trained: list[Sample], config: Config, cache: Cache
+) -> tuple[Dataset, int]:
+    """The training split and then the new images, without their near copies of it; and how many those were."""
+    present = _in_spelling_of(new, [one for one in trained if one.path.exists()])
+    both = Dataset([replace(one, duplicate_of="") for one in (*present, *new)])
+    if present and new:
+        with muted():
+            mark_duplicates(both, survey(both, config.views.window, cache).thumbnails)
+    own = [one for one in both.samples if one.split != OTHER]
+    if new and len(own) < len(trained):
+        given.warn(
+            f"{len(trained) - len(own):,} of the run's {len(trained):,} training images can no longer be read, so "
+            "near copies of them go unseen. If they have moved, use `lookalike relocate`."
+        )
+    pictures = {one.duplicate_of for one in own} - {""}
+    kept = [
+        one for one in (both.samples if present else new) if one.split == OTHER and one.duplicate_of not in pictures
+    ]
+    if copies := len(new) - len(kept):
+        note(f"Leaving out {copies:,} near copies of images that the run trained on.")
+    return replace(given, samples=[*(one for one in own if one.split == "train"), *kept]), copies
+
+
+def _in_spelling_of(new: list[Sample], samples: list[Sample]) -> list[Sample]:
+    """`MEL` and `mel` are one class."""
+    spellings = {folded(label): label for label in {one.label for one in new}}
+    return [replace(one, label=spellings.get(folded(one.label), one.label)) for one in samples]
+
+
+def _warn_of_classes(dataset: Dataset, classes: list[str]) -> None:
+    ours, theirs = dataset.classes(OTHER), set(map(folded, classes))
+    if classes and (unknown := [label for label in ours if folded(label) not in theirs]):
+        dataset.warn(
+            f"The model does not know {some_of(unknown)}, so those images are in no metric of its answers. "
+            f"If they are its classes under other names, relabel them as {some_of(classes)}."
+        )
+    present = set(map(folded, ours))
+    if present & theirs and (absent := [label for label in classes if folded(label) not in present]):
+        dataset.warn(f"These data have no {some_of(absent)}, so means over the classes are of the others alone.")
+
+
+def _against_stored_gallery(run: RunFolder, findings: Findings) -> Metrics:
+    """Empty unless the gallery has labelled cases, and they are not just the training images."""
+    if not run.gallery.exists():
+        return {}
+    # Imported late, since LanceDB is slow to load.
+    from lookalike.gallery.store import Gallery, matrix
+
+    if not Gallery.exists(run.gallery):
+        return {}
+    stored = Gallery(run.gallery, findings.encoder.identity).select(["label", "group", "digest", "vector"])
+    samples, count = findings.dataset.samples, len(findings.rows)
+    queries, pictures = [samples[row] for row in findings.rows], {one.digest: one.duplicate_of for one in samples}
+    cases = [
+        Sample(Path(), **own, duplicate_of=pictures.get(own["digest"], ""))
+        for own in stored.drop_columns("vector").to_pylist()
+    ]
+    cases, is_labelled = _in_spelling_of(queries, cases), np.array([bool(one.label) for one in cases], bool)
+    labelled = [one for one in cases if one.label]
+    training = [samples[row] for row in findings.dataset.rows("train")]
+    if not labelled or _contents(labelled) == _contents(training):
+        return {}
+    both = Dataset([*queries, *labelled])
+    (names, labels), groups = np.unique(both.labels(), return_inverse=True), both.groups()
+    embedded = Embedded(
+        np.vstack([findings.queries.model.vectors, matrix(stored["vector"])[is_labelled]]), labels, groups
+    )
+    systems = against_gallery(embedded[:count], embedded[count:], names.tolist())
+    return {"against_gallery": systems} if systems else {}
+
+
+def _contents(samples: list[Sample]) -> set[tuple[str, str]]:
+    return {(one.digest, one.label) for one in samples}

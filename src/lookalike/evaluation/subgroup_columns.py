@@ -1,0 +1,114 @@
+"""Which subgroup each image is in, by the columns that `--by` names."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from lookalike.console import muted
+from lookalike.data.dataset import Dataset, Sample, folded
+from lookalike.data.reading import read_dataset
+from lookalike.data.settings import DataSettings
+from lookalike.data.tables.cells import column_key
+from lookalike.errors import LookalikeError, some_of
+from lookalike.gallery.listing import cases_of
+from lookalike.gallery.naming import naming_columns
+from lookalike.gallery.quantities import as_ranges, is_missing
+from lookalike.settings import updated
+
+NOT_GIVEN = "not given"
+_REQUEST = re.compile(r"(?P<name>.+?)(?P<bands>(?::-?\d+(?:\.\d+)?)+|:each)?")
+_MOST_NUMBERS_APART, _MOST_SUBGROUPS = 6, 50
+
+
+@dataclass(frozen=True)
+class Partition:
+    names: list[str]
+    members: np.ndarray
+    """(N,) each image's place in `names`."""
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    cells: dict[Path, str]
+    bands: str
+    """As the user wrote them: `:40:60`, `:each` or nothing."""
+
+    def partition(self, samples: Sequence[Sample]) -> Partition:
+        cells = [self.cells.get(one.path, "") for one in samples]
+        given = Counter(cell for cell in cells if not is_missing(cell))
+        if not given:
+            raise LookalikeError(f"The column {self.title} is blank for all of these images. Check --by.")
+        ranges = as_ranges(list(given))
+        has_edges = self.bands not in ("", ":each")
+        if has_edges or (not self.bands and len(ranges) > max(_MOST_NUMBERS_APART, len(given) / 2)):
+            names, places = self._banded(given, ranges)
+        else:
+            names, places = _categories(given, ranges)
+        if len(names) > _MOST_SUBGROUPS:
+            raise LookalikeError(
+                f"--by takes up to {_MOST_SUBGROUPS} subgroups, and the column {self.title} has {len(names):,} "
+                "values. Give a column that sorts them into fewer."
+            )
+        present, members = np.unique([places.get(cell, len(names)) for cell in cells], return_inverse=True)
+        return Partition([[*names, NOT_GIVEN][place] for place in present], members)
+
+    def _banded(self, given: Counter[str], ranges: dict[str, tuple[float, float]]) -> tuple[list[str], dict[str, int]]:
+        if unread := [repr(cell) for cell in given if cell not in ranges]:
+            raise LookalikeError(
+                f"The column {self.title} has cells that are not clearly numbers of one unit: {some_of(unread, 4)}. "
+                f"Correct them or leave them blank, or pass --by {self.title}:each."
+            )
+
+        def cut_by(edge: float) -> list[str]:
+            return [cell for cell, (low, high) in ranges.items() if low < edge <= high]
+
+        if self.bands:
+            edges = sorted({float(text) for text in self.bands.split(":")[1:]})
+            if cut := [repr(cell) for edge in edges for cell in cut_by(edge)]:
+                raise LookalikeError(f"--by {self.title}{self.bands} cuts through {some_of(cut, 4)}. Move the bound.")
+        else:
+            lows = np.repeat([ranges[cell][0] for cell in given], list(given.values()))
+            quartiles = np.quantile(lows, [0.25, 0.5, 0.75], method="higher").tolist()
+            edges = sorted({edge for edge in quartiles if edge > lows.min() and not cut_by(edge)})
+        bounds = [np.format_float_positional(edge, trim="-") for edge in edges]
+        inner = (f"{low} to under {high}" for low, high in pairwise(bounds))
+        names = [f"under {bounds[0]}", *inner, f"{bounds[-1]} and over"] if bounds else ["given"]
+        return names, {cell: int(np.searchsorted(edges, low, "right")) for cell, (low, _) in ranges.items()}
+
+
+def read_columns(
+    requests: Sequence[str], settings: DataSettings, like: DataSettings | None, hide_names: bool
+) -> list[Column]:
+    """A request is a column's name, perhaps with its bands."""
+    asked = [found for request in requests if (found := _REQUEST.fullmatch(request.strip()))]
+    if not asked:
+        return []
+    try:
+        with muted():
+            dataset = read_dataset(updated(settings, keep_columns=[one["name"] for one in asked]), like=like)
+    except LookalikeError as error:
+        raise LookalikeError(str(error).replace("--keep-columns", "--by")) from error
+    if hide_names and (naming := naming_columns(cases_of(dataset, Path()))):
+        raise LookalikeError(f"Names are hidden, and the column {min(naming)} gives some away. Leave it out of --by.")
+    return [_column(dataset, one["name"], one["bands"] or "") for one in asked]
+
+
+def _column(dataset: Dataset, name: str, bands: str) -> Column:
+    titles = next(iter(dataset.kept.values()), {})
+    if not (title := next((one for one in titles if column_key(one) == column_key(name)), None)):
+        raise LookalikeError(f"The column {name} holds the classes, groups or splits. Give --by another, such as sex.")
+    return Column(title, {path: cells[title] for path, cells in dataset.kept.items()}, bands)
+
+
+def _categories(given: Counter[str], ranges: dict[str, tuple[float, float]]) -> tuple[list[str], dict[str, int]]:
+    """`Male` and `male` are one, as are `1` and `1.0`. Each is shown in its commonest spelling, numbers in order."""
+    keys = {cell: (0, *ranges[cell], "") if cell in ranges else (1, 0, 0, folded(cell)) for cell in given}
+    spellings = {keys[cell]: cell for cell, _ in reversed(given.most_common())}
+    places = {key: place for place, key in enumerate(sorted(spellings))}
+    return [spellings[key] for key in places], {cell: places[key] for cell, key in keys.items()}

@@ -1,0 +1,95 @@
+"""The answers of `predict` as tables: overall, for each class, and beside those on the run's own test split."""
+
+from typing import Any
+
+from lookalike.report.tables import (
+    METRIC_NAMES,
+    SPLIT_NAMES,
+    Cell,
+    TextTable,
+    class_name,
+    explained,
+    metric_cell,
+    percent,
+    signed,
+)
+
+_OVERALL = ("accuracy", "balanced_accuracy", "auroc", "calibration_error", "differential_coverage", "unfamiliar_share")
+_OF_A_CLASS = {
+    "sensitivity": "Sensitivity",
+    "specificity": "Specificity",
+    "positive_predictive_value": "PPV",
+    "negative_predictive_value": "NPV",
+    "auroc": "AUROC",
+    "coverage": "In the differential",
+}
+_MOST_MISTAKES = 3
+
+
+def answer_tables(metrics: dict[str, Any]) -> dict[str, TextTable]:
+    """Those that these metrics have."""
+    makers = {
+        "unfamiliar_share": _overall,
+        "answers_per_class": _of_classes,
+        "unknown_classes": _of_unknown_classes,
+        "change_from_test": _change,
+    }
+    return {key: make(metrics) for key, make in makers.items() if metrics.get(key, {}) != {}}
+
+
+def mistakes(metrics: dict[str, Any], of_class: dict[str, Any]) -> str:
+    """What a class's images are taken for."""
+    shares = [(class_name(metrics, label), share) for label, share in of_class["taken_for"].items()][:_MOST_MISTAKES]
+    shares += [("no answer", share) for share in [of_class.get("unfamiliar_share")] if share]
+    return ", ".join(f"{name} ({share:.0%})" if share >= 0.005 else f"{name} (<1%)" for name, share in shares)
+
+
+def gap_cell(gap: dict[str, Any]) -> Cell:
+    low, high = map(signed, gap["interval"])
+    return Cell(f"{signed(gap['value'] - gap['against'])} {gap['verdict']}", f"{low} to {high}")
+
+
+def _overall(metrics: dict[str, Any]) -> TextTable:
+    rows = [[Cell(f"{METRIC_NAMES[name]}, %"), metric_cell(metrics, name)] for name in _OVERALL if name in metrics]
+    if "differential_size" in metrics:
+        rows.append([Cell("Classes in the differential, on average"), Cell(f"{metrics['differential_size']:.2f}")])
+    title = f"The answers for the {SPLIT_NAMES[metrics['split']]} images"
+    return TextTable(title, ["", "Model"], rows, explained(name for name in _OVERALL if name in metrics))
+
+
+def _of_classes(metrics: dict[str, Any]) -> TextTable:
+    each = metrics["answers_per_class"]
+    names = [name for name in _OF_A_CLASS if any(name in own for own in each.values())]
+    rows = [
+        [Cell(class_name(metrics, label)), Cell(f"{own['images']:,}"), *(metric_cell(own, name) for name in names)]
+        for label, own in each.items()
+    ]
+    notes = explained("class_auroc" if name == "auroc" else name for name in names)
+    return TextTable(
+        "The answers for each class, %", ["Class", "Images", *map(_OF_A_CLASS.__getitem__, names)], rows, notes
+    )
+
+
+def _of_unknown_classes(metrics: dict[str, Any]) -> TextTable:
+    rows = [
+        [Cell(class_name(metrics, label)), Cell(f"{own['images']:,}"), Cell(mistakes(metrics, own), is_text=True)]
+        for label, own in metrics["unknown_classes"].items()
+    ]
+    note = "No answer can be right for these, so they count only in the share of unfamiliar images."
+    return TextTable("Classes that the model does not know", ["Class", "Images", "Taken for"], rows, [note])
+
+
+def _change(metrics: dict[str, Any]) -> TextTable:
+    change = metrics["change_from_test"]
+    order = [name for name in (*_OVERALL, "recall_at_1", "balanced_recall_at_1") if name in change]
+    gaps = {METRIC_NAMES[name]: change[name] for name in order}
+    gaps |= {f"Sensitivity: {class_name(metrics, label)}": gap for label, gap in change["sensitivity"].items()}
+    rows = [
+        [Cell(title), Cell(percent(gap["against"])), Cell(percent(gap["value"])), gap_cell(gap)]
+        for title, gap in gaps.items()
+    ]
+    notes = [
+        "The balanced metrics are means over the classes that both have. The others also change with the mix of "
+        "classes. R@1 is against the training images. Each interval holds 95% on its own."
+    ]
+    return TextTable("Change from the run's own test split", ["%", "Own test", "These data", "Change"], rows, notes)

@@ -1,0 +1,44 @@
+"""What must be said wherever a run's figures are shown."""
+
+from lookalike.errors import Message, without_names
+from lookalike.evaluation.findings import OTHER, Findings
+from lookalike.report.tables import NO_GROUPS, SPLIT_NAMES, SYNTHETIC
+
+
+def warnings_of(findings: Findings, with_names: bool = False) -> list[str]:
+    warnings = [*map(Message, _of_the_figures(findings)), *findings.warnings]
+    return list(dict.fromkeys(warnings if with_names else map(without_names, warnings)))
+
+
+def _of_the_figures(findings: Findings) -> list[str]:
+    metrics, protocols, found = findings.metrics, findings.metrics["protocols"], []
+    if findings.config.data.synthetic and metrics["split"] != OTHER:
+        found.append(SYNTHETIC)
+    if metrics.get("leaked_queries") and metrics["split"] != OTHER:
+        clean = protocols.get("without_leaks", {}).get("model")
+        found.append(
+            f"The split leaks. {metrics['leaked_queries']:,} of the {SPLIT_NAMES[metrics['split']]} images share a "
+            "group or a duplicate with images that made the model, which flatters every figure. "
+            + (
+                f"Without them R@1 is {clean['recall_at_1']:.0%}, and balanced {clean['balanced_recall_at_1']:.0%}."
+                if clean
+                else "Too few others are left to be scored alone."
+            )
+        )
+    if metrics["split"] == "folds":
+        found.append(
+            f"The labels were too few for a split. Each image was scored by one of {metrics['folds']} models that had "
+            "not learned it. The final model, which the pictures show, has learned them all."
+        )
+    if metrics["split"] == "val" and findings.history:
+        found.append(
+            "The validation images chose this model, so these metrics are a little optimistic. "
+            "Report those of the test split."
+        )
+    untrained = protocols["against_each_other"].get("untrained")
+    is_trained = findings.encoder.network.description.method != "untrained"
+    if untrained and is_trained and metrics["intervals"]["balanced_recall_at_1"][1] < untrained["balanced_recall_at_1"]:
+        found.append("The untrained backbone's balanced R@1 lies above this model's whole interval.")
+    if "recall_at_1" in metrics and not metrics["has_groups"]:
+        found.append(NO_GROUPS)
+    return found

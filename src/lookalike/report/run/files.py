@@ -1,0 +1,86 @@
+"""The files of an evaluation, in the run's folder or in one of their own."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lookalike.data.class_names import ClassNames
+from lookalike.data.images.files import absolute
+from lookalike.data.split_file import read_split
+from lookalike.errors import LookalikeError
+from lookalike.evaluation.findings import OTHER, Findings
+from lookalike.explain.attending import strongest_images
+from lookalike.metrics.answers import NO_ANSWER, Answers
+from lookalike.report.run.card import write_card
+from lookalike.storage.atomic import is_unfinished, remove
+from lookalike.storage.cache import Cache
+from lookalike.storage.run_folder import LOCK, MARKER, RunFolder
+from lookalike.storage.spreadsheet import write_csv
+from lookalike.storage.versions import read_json, write_json
+
+
+def check_report_folder(out: Path | None, source: str, overwrite: bool) -> None:
+    if out is None:
+        return
+    target, among = RunFolder(out), absolute(out).resolve().is_relative_to(absolute(source).resolve())
+    if target.path.is_file() or target.marker.exists():
+        raise LookalikeError(f"{out} is a {'file' if target.path.is_file() else 'run'}. Give -o a new folder.")
+    if among and not any((one / MARKER).exists() for one in absolute(out).parents):
+        raise LookalikeError(
+            f"{out} lies among the images, where its plots would be taken for some. Choose another -o."
+        )
+    if target.path.exists() and any(one.name != LOCK and not is_unfinished(one) for one in target.path.iterdir()):
+        if not (target.metrics.exists() and "protocols" in read_json(target.metrics, "metrics")):
+            raise LookalikeError(f"{out} already exists and holds files that are not a report. Choose another -o.")
+        if not overwrite:
+            raise LookalikeError(f"{out} already holds a report. Choose another -o, or pass --overwrite.")
+
+
+def write_evaluation(
+    findings: Findings, run: RunFolder, target: RunFolder, source: str, hide_names: bool, cache: Cache
+) -> None:
+    """The caller holds the target's lock."""
+    # Matplotlib is slow to import.
+    from lookalike.report.run.page import write_report
+
+    metrics, encoder = findings.metrics, findings.encoder
+    write_json(target.metrics, "metrics", metrics)
+    if findings.answers:
+        write_csv(target.predictions, _predictions(findings, findings.answers, hide_names))
+    else:
+        remove(target.predictions)
+    if run.untrained.exists() or run.history.exists():
+        names = ClassNames(metrics["class_names"].items())
+        write_card(run, findings.config, encoder.network, metrics, names, target.card, hide_names)
+    else:
+        remove(target.card)
+    attends = findings.history or (metrics["split"] == OTHER and encoder.network.description.method != "untrained")
+    attended = strongest_images(encoder, findings.images, findings.rows, cache) if attends else []
+    counts = Counter(one.split for one in read_split(run.split).samples) if run.split.exists() else Counter()
+    write_report(findings, attended, target, source, counts, hide_names)
+
+
+def _predictions(findings: Findings, answers: Answers, hide_names: bool) -> list[dict[str, Any]]:
+    """The columns of `predict`, with each image's truth, group and subgroups."""
+    rows, groups = [], np.unique(answers.groups, return_inverse=True)[1] + 1
+    for place, sample in enumerate(findings.dataset.samples[row] for row in findings.rows):
+        own, predicted = answers.probabilities[place], answers.predicted[place]
+        likeliest = np.argsort(-own, kind="stable")
+        possible = likeliest[:0] if answers.differential is None else likeliest[answers.differential[place, likeliest]]
+        rows.append(
+            {
+                "path": f"image {place + 1}" if hide_names else str(sample.path),
+                "group": f"group {groups[place]}" if hide_names and sample.group else sample.group,
+                "label": sample.label,
+                "predicted": None if predicted == NO_ANSWER else answers.names[predicted],
+            }
+            | {f"p_{name}": float(value) for name, value in zip(answers.names, own, strict=False)}
+            | {
+                "differential": "|".join(answers.names[one] for one in possible),
+                "unfamiliar": bool(predicted == NO_ANSWER),
+            }
+            | {f"by_{title}": members[place] for title, members in findings.subgroups.items()}
+        )
+    return rows

@@ -1,0 +1,67 @@
+import pytest
+from helpers import read, touch
+
+from lookalike.data.reading import read_dataset
+from lookalike.data.settings import DataSettings
+from lookalike.errors import LookalikeError
+
+
+def folder(root, name, count=24):
+    """`name` has the fields of a patient `p`, a `side` and a running number `n`."""
+    touch(root, *(f"{'ab'[n % 3 == 0]}/{name.format(p=n // 2, side='LR'[n % 2], n=n)}" for n in range(count)))
+    return root
+
+
+@pytest.mark.parametrize(
+    "name", ["90031{p:02d}{side}.jpg", "{p}_{side}.jpg", "P{p:04d}_scan{n}.png", "x{p}y/{side}.png"]
+)
+def test_names_that_suggest_patients_get_the_pattern_that_finds_them(name, tmp_path):
+    (warning,) = read(folder(tmp_path, name, 90)).warnings
+    grouped = read(tmp_path, group_pattern=warning.split("'")[2])
+    assert grouped.warnings == []
+    # A patient's folders under two classes are two folders.
+    assert len({one.group for one in grouped.samples}) == (75 if "/" in name else 45)
+
+
+@pytest.mark.parametrize("name", ["ISIC_00243{n:02d}.jpg", "benign ({n}).png", "{n}.png", "scan2021_{n}.png"])
+def test_running_numbers_suggest_nothing(name, tmp_path):
+    assert read(folder(tmp_path, name, 90)).warnings == []
+
+
+def test_the_same_name_in_two_classes_is_no_patient(tmp_path):
+    touch(tmp_path, *(f"{label}/{n:03d}.png" for label in "ab" for n in range(30)))
+    assert read(tmp_path).warnings == []
+
+
+def test_the_path_counts_from_the_data_in_a_folder_and_in_a_table(tmp_path):
+    root = folder(tmp_path / "ward77", "{p}{side}.png")
+    (root / "t.csv").write_text("path,label\n" + "".join(f"{one.relative_to(root)},x\n" for one in root.rglob("*.png")))
+    for source in (root, root / "t.csv"):
+        assert all(one.group == one.path.stem[:-1] for one in read(source, group_pattern=r"(\d+)").samples)
+
+
+def test_other_data_take_a_runs_pattern_only_if_it_fits_them_all(tmp_path):
+    like, source = DataSettings(source=".", group_pattern=r"(\d+)[LR]"), str(folder(tmp_path, "{p}{side}.png"))
+    assert read_dataset(DataSettings(source=source), like=like).has_groups
+    touch(tmp_path, "a/other.png")
+    assert not read_dataset(DataSettings(source=source), like=like).has_groups
+    assert "1 files do not match" in read(tmp_path, group_pattern=like.group_pattern).warnings[0]
+
+
+@pytest.mark.parametrize(("pattern", "words"), [(r"(\d+[LR])", "a group of its own"), ("(.)", "a folder's name")])
+def test_a_pattern_that_catches_the_wrong_part_is_warned_of(pattern, words, tmp_path):
+    assert words in read(folder(tmp_path, "{p}{side}.png"), group_pattern=pattern).warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"group_pattern": r"\d+"}, "needs brackets"),
+        ({"group_pattern": r"(\d+"}, "no regular expression"),
+        ({"group_pattern": r"(Q\d+)"}, "none of the paths, such as a/"),
+        ({"group_pattern": r"(\d+)", "group": "PatientID"}, "Keep one"),
+    ],
+)
+def test_a_wrong_pattern_is_refused(options, words, tmp_path):
+    with pytest.raises(LookalikeError, match=words):
+        read(folder(tmp_path, "{p}{side}.png"), **options)

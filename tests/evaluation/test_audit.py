@@ -1,0 +1,48 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from sklearn.metrics import roc_auc_score
+
+import lookalike
+from lookalike.evaluation.audit import held_out_probabilities
+from lookalike.storage.spreadsheet import read_csv, write_csv
+
+
+def test_changed_labels_rank_first_although_a_probe_could_learn_them_by_heart():
+    rng = np.random.default_rng(0)
+    truth, groups = np.repeat(rng.integers(3, size=100), 2), np.repeat(np.arange(100), 2)
+    features = np.repeat(rng.normal(size=(100, 300)), 2, axis=0) + 0.5 * rng.normal(size=(3, 300))[truth]
+    # Both images of a group are wrong, so that only leaving out the whole group shows it.
+    labels = np.where(groups < 8, (truth + 1) % 3, truth)
+    labels[groups == 8] = 3
+    probabilities = held_out_probabilities(features, labels, groups)
+    assert roc_auc_score(groups <= 8, -probabilities[np.arange(200), labels]) > 0.99
+    assert np.array_equal(probabilities.argmax(axis=1)[groups <= 8], truth[groups <= 8])
+
+
+def test_an_audit_lists_a_mistyped_label_and_an_odd_image_with_their_neighbours(own_run, tmp_path, command):
+    learned = [row for row in read_csv(own_run / "split.csv") if row["split"] == "train"]
+    Image.fromarray(np.uint8(np.indices((96, 128, 3)).sum(axis=0) % 3 * 127)).save(tmp_path / "odd.png")
+    rows = [{"path": learned[0]["path"], "label": "=<b>plian"}, {"path": str(tmp_path / "odd.png"), "label": ""}]
+    write_csv(tmp_path / "more.csv", rows[1:])
+    (tmp_path / "typo.csv").write_text(f"path,label\n{rows[0]['path']},{rows[0]['label']}\n")
+    for name in ("more.csv", "typo.csv"):
+        lookalike.load(own_run).index(tmp_path / name)
+
+    found = command("audit", own_run, "--json").json()
+    assert found == lookalike.audit(own_run)
+    assert sorted(row["path"] for row in found) == sorted(row["path"] for row in learned)
+    assert [row["score"] for row in found] == sorted((row["score"] for row in found), reverse=True)
+    assert (found[0]["path"], found[0]["score"]) == (learned[0]["path"], pytest.approx(1))
+    listed, groups = read_csv(own_run / "audit/labels.csv"), {row["path"]: row["group"] for row in learned}
+    assert [row["path"] for row in listed] == [row["path"] for row in found]
+    assert all(groups.get(row[f"neighbour_{n}"]) != row["group"] for row in listed for n in range(1, 6))
+    assert ",'=<b>plian," in (own_run / "audit/labels.csv").read_text()
+    assert read_csv(own_run / "audit/outliers.csv")[0]["path"] == str(tmp_path / "odd.png")
+    page = (own_run / "audit/audit.html").read_text(encoding="utf-8")
+    assert "1. Labelled =&lt;b&gt;plian, but looks like" in page and Path(listed[0]["neighbour_1"]).name in page
+
+    assert "audit" in lookalike.load(own_run).remove(cases=[tmp_path / "odd.png"])["deleted"]
+    assert not (own_run / "audit").exists()

@@ -1,0 +1,93 @@
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pandas
+import pytest
+
+import lookalike
+from lookalike.data.dataset import Sample
+from lookalike.evaluation.subgroup_columns import Column, Partition
+from lookalike.evaluation.subgroups import _of_column
+from lookalike.metrics.answers import Answers
+from lookalike.metrics.retrieval import Embedded
+from lookalike.report.run.subgroup_tables import subgroup_remarks
+
+
+def sorted_into(cells, bands=""):
+    paths = [Path(str(row)) for row in range(len(cells))]
+    found = Column("age", dict(zip(paths, cells, strict=True)), bands).partition(list(map(Sample, paths)))
+    return {name: [cells[row] for row in np.flatnonzero(found.members == n)] for n, name in enumerate(found.names)}
+
+
+@pytest.mark.parametrize("form", ["{}", "{}.0", "{},0", "{:03d}Y", "{} years"])
+def test_numbers_fall_into_quartiles_however_they_are_written(form):
+    ages = [form.format(age) for age in range(10, 90, 10)]
+    assert sorted_into([*ages, "", "NA"]) == {
+        "under 30": ages[:2],
+        "30 to under 50": ages[2:4],
+        "50 to under 70": ages[4:6],
+        "70 and over": ages[6:],
+        "not given": ["", "NA"],
+    }
+
+
+def test_bands_of_ones_own_and_categories():
+    assert sorted_into(["59", "60", "90+"], ":60") == {"under 60": ["59"], "60 and over": ["60", "90+"]}
+    assert sorted_into(["male", "F", "Male ", "male"]) == {"F": ["F"], "male": ["male", "Male ", "male"]}
+    assert list(sorted_into(["10", "2", "1", "1.0", "1"])) == ["1", "2", "10"]
+    assert len(sorted_into(list(map(str, range(12))), ":each")) == 12
+
+
+@pytest.mark.parametrize(
+    ("cells", "bands", "words"),
+    [
+        ([*map(str, range(20)), "about 40"], "", "not clearly numbers.*about 40"),
+        ([*(f"{n} mm" for n in range(20)), "3 cm"], "", "one unit.*3 cm"),
+        (["50-69", "70-79"], ":60", "cuts through '50-69'"),
+        ([f"site {n}" for n in range(60)], "", "up to 50"),
+        (["", "n/a"], "", "blank"),
+    ],
+)
+def test_a_column_in_doubt_is_refused(cells, bands, words):
+    with pytest.raises(lookalike.LookalikeError, match=words):
+        sorted_into(cells, bands)
+
+
+def scored(seed, accuracies, count=600):
+    rng = np.random.default_rng(seed)
+    labels, members, groups = rng.integers(2, size=count), np.arange(count) % len(accuracies), np.arange(count)
+    predicted = np.where(rng.random(count) < np.array(accuracies)[members], labels, 1 - labels)
+    answers = Answers(np.eye(2)[predicted], predicted, None, labels, groups, ["a", "b"])
+    queries = SimpleNamespace(model=Embedded(rng.normal(size=(count, 2)), labels, groups))
+    partition = Partition(list("uvwxyz"[: len(accuracies)]), members)
+    return _of_column(SimpleNamespace(queries=queries, answers=answers, retrieval=None), "site", partition)
+
+
+def test_a_real_gap_is_flagged_and_noise_among_many_subgroups_is_not():
+    (remark,) = subgroup_remarks({"subgroups": {"site": scored(0, [0.87, 0.87, 0.65])}})
+    assert remark.startswith("Where site is w, it does worse") and "Balanced accuracy" in remark
+    alarms = ["does worse" in str(subgroup_remarks({"subgroups": {"": scored(n, [0.8] * 6)}})) for n in range(15)]
+    assert sum(alarms) <= 1
+
+
+@pytest.mark.usefixtures("undrawn_plots")
+def test_subgroups_of_a_run_agree_with_its_table_of_predictions(table, quick, tmp_path, command):
+    frame = pandas.read_csv(table).assign(Sex=["f", "f", "m", "m"] * 30, age=np.arange(120) // 2 + 20)
+    frame.assign(twin=frame["group"]).to_csv(data := tmp_path / "cases.csv", index=False)
+    run = lookalike.train(data, tmp_path / "run", images=table.parent, **quick).path
+    metrics = lookalike.evaluate(run, by="sex,age:50")
+    said = pandas.read_csv(run / "predictions.csv").assign(right=lambda one: one["label"] == one["predicted"])
+    truth = frame.set_index(frame["path"].map(lambda path: str(table.parent / path))).loc[said["path"]]
+    assert list(said["by_Sex"]) == list(truth["Sex"])
+    assert list(said["by_age:50"] == "under 50") == list(truth["age"] < 50)
+    for title, column in metrics["subgroups"].items():
+        found = {name: own["accuracy"] for name, own in column["values"].items()}
+        assert found == pytest.approx(said.groupby(f"by_{title}")["right"].mean().to_dict())
+    assert metrics["accuracy"] == pytest.approx(said["right"].mean())
+    assert "Sensitivity by Sex" in (run / "report.html").read_text(encoding="utf-8")
+    assert "checked for differences by Sex, age:50" in (run / "model-card.md").read_text(encoding="utf-8")
+    command("evaluate", run, "--by", "height").refused("no column 'height'", "--by")
+    command("evaluate", run, "--by", "label").refused("holds the classes")
+    command("evaluate", run, "--by", "twin:each").refused("single patient")
+    command("evaluate", run, "--by", "twin", "--hide-names").refused("Names are hidden")

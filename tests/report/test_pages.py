@@ -1,0 +1,85 @@
+"""The written pages in Chromium: on a phone, and printed on A4."""
+
+import io
+import re
+import shutil
+
+import pytest
+from playwright.sync_api import sync_playwright
+from pypdf import PdfReader
+
+import lookalike
+
+NAMES = {label: f"Adenocarcinoma of the {label} kind, left lower lobe" for label in ("plain", "ringed", "dotted")}
+SMALLEST_LABEL_IN_POINTS = 9
+
+
+@pytest.fixture(scope="module")
+def run(segmented_run, tmp_path_factory):
+    run = shutil.copytree(segmented_run, tmp_path_factory.mktemp("pages") / "run")
+    lookalike.evaluate(run, class_names=NAMES)
+    lookalike.audit(run)
+    return run
+
+
+@pytest.fixture(scope="module")
+def page():
+    if not shutil.which("chromium"):
+        pytest.skip("Chromium is not installed")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        yield browser.new_page(viewport={"width": 390, "height": 844})
+
+
+@pytest.mark.parametrize("name", ["report.html", "inspection.html", "audit/audit.html"])
+def test_a_page_fits_a_phone_and_its_links_lead_somewhere(name, run, page):
+    page.goto((run / name).as_uri())
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    links = page.eval_on_selector_all("a:not([href^='#'])", "links => links.map(link => link.getAttribute('href'))")
+    assert [link for link in links if not ((run / name).parent / link).exists()] == []
+
+
+def test_on_a_phone_labels_can_be_read_and_class_names_stay_in_view(run, page):
+    page.goto((run / "report.html").as_uri())
+    scales = page.eval_on_selector_all(".plot", "plots => plots.map(plot => plot.width / plot.naturalWidth)")
+    assert len(scales) > 10 and min(scales) * SMALLEST_LABEL_IN_POINTS * 130 / 72 > 8.9
+    table = page.locator(".scroll", has_text="The answers for each class")
+    assert table.evaluate("box => (box.scrollLeft = 9999, box.scrollLeft)") > 100
+    name, last = (table.locator(part).last.bounding_box() for part in ("tbody th", "td"))
+    assert name["x"] >= 0 and name["x"] + name["width"] < last["x"] < last["x"] + last["width"] <= 390
+
+
+def test_in_print_tables_keep_their_columns_and_headings_their_pictures(run, page):
+    page.goto((run / "report.html").as_uri())
+    sheets = PdfReader(io.BytesIO(page.pdf(prefer_css_page_size=True))).pages
+    assert [round(float(side) / 72 * 25.4) for side in sheets[0].mediabox[2:]] == [210, 297]
+
+    def squeezed(text):
+        return re.sub(r"\s", "", text).replace("ﬁ", "fi").replace("ﬂ", "fl").replace("ﬀ", "ff")
+
+    texts = [squeezed(sheet.extract_text()) for sheet in sheets]
+    rows = page.eval_on_selector_all("tr", "rows => rows.map(row => row.textContent)")
+    assert len(rows) > 40 and [row for row in rows if not any(squeezed(row) in text for text in texts)] == []
+    figures = page.eval_on_selector_all(
+        "figure:has(figcaption)",
+        """figures => figures.map(figure => [
+            figure.previousElementSibling?.tagName === "H2" ? figure.previousElementSibling.textContent : "",
+            figure.querySelector("figcaption").textContent,
+            figure.querySelector("img").naturalHeight,
+        ])""",
+    )
+    assert len(figures) > 10
+    for heading, caption, height in figures:
+        (sheet,) = (one for one, text in zip(sheets, texts, strict=True) if squeezed(heading + caption) in text)
+        assert height in [picture.get_object()["/Height"] for picture in sheet["/Resources"]["/XObject"].values()]
+
+
+def test_the_report_opens_with_the_answers_and_offers_its_methods(run, page):
+    metrics = lookalike.load(run).metrics
+    page.goto((run / "report.html").as_uri())
+    assert f"names the right class for {metrics['accuracy']:.0%}" in page.locator(".result").first.inner_text()
+    worst = min(metrics["answers_per_class"].items(), key=lambda one: one[1]["sensitivity"])[0]
+    assert page.locator("li").first.inner_text().startswith(NAMES.get(worst, worst))
+    methods = page.locator("h2:text('Methods, for a paper') + p").inner_text()
+    assert "42×56 pixels" in methods and "No evaluated image shared a group" in methods
+    assert len(set(re.findall(r"\[\d+\]", methods))) == page.locator("ol li").count() > 3
