@@ -251,6 +251,8 @@ def test_a_finished_comparison_holds_no_name_at_all(planted, quick_flags, tmp_pa
     arguments = ["compare", *planted.data, "-o", out, *grid, *quick_flags]
     control = command(*arguments, "--json").json()
     assert has_name(control["failures"][0]["reason"])
+    monkeypatch.setattr("lookalike.report.run.page.publish", lambda plot, stem: "")
+    assert command("evaluate", next(out.glob("cells/single-*"))).code == 0
     pages = {f"comparison.{suffix}" for suffix in ("json", "md", "tex", "html")}
     assert pages | {"lookalike-comparison.json"} <= naming_files(out)
 

@@ -36,7 +36,11 @@ def test_the_same_name_in_two_classes_is_no_patient(tmp_path):
 def test_the_path_counts_from_the_data_in_a_folder_and_in_a_table(tmp_path):
     root = folder(tmp_path / "ward77", "{p}{side}.png")
     (root / "t.csv").write_text("path,label\n" + "".join(f"{one.relative_to(root)},x\n" for one in root.rglob("*.png")))
-    for source in (root, root / "t.csv"):
+    touch(root, "tables/t.csv")
+    (root / "tables/t.csv").write_text(
+        (root / "t.csv").read_text().replace("\na/", "\n../a/").replace("\nb/", "\n../b/")
+    )
+    for source in (root, root / "t.csv", root / "tables/t.csv"):
         assert all(one.group == one.path.stem[:-1] for one in read(source, group_pattern=r"(\d+)").samples)
 
 

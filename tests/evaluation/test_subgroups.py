@@ -36,6 +36,9 @@ def test_bands_of_ones_own_and_categories():
     assert sorted_into(["59", "60", "90+"], ":60") == {"under 60": ["59"], "60 and over": ["60", "90+"]}
     assert sorted_into(["male", "F", "Male ", "male"]) == {"F": ["F"], "male": ["male", "Male ", "male"]}
     assert list(sorted_into(["10", "2", "1", "1.0", "1"])) == ["1", "2", "10"]
+    assert sorted_into(["+", "-", "", "Not given"]) == {"+": ["+"], "-": ["-"], "not given": ["", "Not given"]}
+    assert list(sorted_into(["None", "Mild"])) == ["Mild", "None"]
+    assert sorted_into(["3", "-"], ":2") == {"2 and over": ["3"], "not given": ["-"]}
     assert len(sorted_into(list(map(str, range(12))), ":each")) == 12
 
 
@@ -91,3 +94,4 @@ def test_subgroups_of_a_run_agree_with_its_table_of_predictions(table, quick, tm
     command("evaluate", run, "--by", "label").refused("holds the classes")
     command("evaluate", run, "--by", "twin:each").refused("single patient")
     command("evaluate", run, "--by", "twin", "--hide-names").refused("Names are hidden")
+    assert {"metrics.json", "model-card.md"} < set(lookalike.load(run).remove(cases=said["path"][0])["deleted"])

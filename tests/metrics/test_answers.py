@@ -81,6 +81,12 @@ def test_the_curves_agree_with_scikit_learn():
     assert answered == pytest.approx([np.mean(answers.confidence >= one) for one in thresholds[::-1]])
 
 
+def test_no_share_of_unfamiliar_images_is_claimed_where_none_could_be_told():
+    assert "unfamiliar_share" not in str(
+        Answers(**vars(guesses(0)[np.arange(9, 99)]) | {"tells_unfamiliar": False}).metrics()
+    )
+
+
 def test_classes_that_either_side_lacks():
     whole = guesses(1)
     labels = np.where(whole.labels == 3, 4, whole.labels)

@@ -54,7 +54,9 @@ def _lines(removal: "Removal", run: RunFolder, dry_run: bool) -> list[str]:
     removed, deleted = ("Would remove", "Would delete") if dry_run else ("Removed", "Deleted")
     copies = set(removal.copies)
     lines = [f"{removed} {path}{' (the same picture)' if path in copies else ''}" for path in removal.removed]
-    ways_back = dict.fromkeys((run.report, run.plots, run.predictions), f"lookalike evaluate {run.path}") | {
+    ways_back = dict.fromkeys(
+        (run.report, run.plots, run.predictions, run.metrics, run.card), f"lookalike evaluate {run.path}"
+    ) | {
         run.inspection: f"lookalike inspect DATA -o {run.inspection}",
         run.audit: f"lookalike audit {run.path}",
         run.clusters: f"lookalike cluster {run.path} DATA",

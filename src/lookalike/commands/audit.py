@@ -6,6 +6,7 @@ from typing import Any
 from lookalike.console import note
 from lookalike.data.class_names import ClassNames
 from lookalike.data.dataset import Dataset, Sample
+from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError
 from lookalike.evaluation.audit import audit_cases
 from lookalike.evaluation.findings import untrained_encoder
@@ -26,7 +27,8 @@ def audit(run: RunFolder, cache: Cache, device: str | None) -> list[dict[str, An
         cases = sorted(Gallery(run.gallery, encoder.identity).cases(), key=lambda case: case.path)
         if not cases:
             raise LookalikeError(f"The gallery of {run.path} is empty. Fill it with `lookalike index`.")
-        dataset = Dataset([Sample(Path(case.path), case.label, case.group) for case in cases])
+        splits = {str(one.path): one.split for one in read_split(run.split).samples}
+        dataset = Dataset([Sample(Path(one.path), one.label, one.group, splits.get(one.path, "")) for one in cases])
         found = audit_cases(dataset, untrained or encoder, cache)
         if config.start_from or not untrained:
             dataset.warn(

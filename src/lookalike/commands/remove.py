@@ -20,6 +20,7 @@ from lookalike.report.masks.page import drop_stored_mask_names
 from lookalike.storage import atomic
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder, locked
+from lookalike.storage.versions import read_json
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,9 @@ def _stale_outputs(run: RunFolder, is_recorded: bool) -> list[Path]:
             run.segmenter_checkpoint,
             run.predictor,
         ]
+        # A subgroup may be named after a patient or a day.
+        if run.metrics.exists() and "subgroups" in read_json(run.metrics, "metrics"):
+            outputs += [run.metrics, run.card]
     return sorted(output for output in outputs if output.exists())
 
 

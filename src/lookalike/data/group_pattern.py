@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from dataclasses import replace
+from os.path import commonprefix
 from pathlib import Path
 
 from lookalike.console import note
@@ -70,4 +71,6 @@ def _captures(dataset: Dataset, pattern: str, root: Path) -> list[str]:
 
 
 def _below(path: Path, root: Path) -> str:
-    return path.as_posix().removeprefix(f"{root.as_posix()}/")
+    """A table may list images beside its own folder. The folders that both share never count."""
+    shared = len(commonprefix([path.parent.parts, root.parts]))
+    return "/".join(path.parts[shared:])

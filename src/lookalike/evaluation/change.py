@@ -14,6 +14,8 @@ def change_from_test(run: RunFolder, other: Metrics) -> Metrics:
         if run.history.exists():
             note("For the change from the run's own test split, score that first with `lookalike evaluate RUN`.")
         return {}
+    if "accuracy" in other and "accuracy" not in own["intervals"]:
+        note("The run's stored metrics lack its answers. For their change too, repeat `lookalike evaluate RUN` first.")
     change = _gaps(other, own, "accuracy", "differential_coverage", "unfamiliar_share")
     if shared := _shared(other.get("answers_per_class", {}), own.get("answers_per_class", {}), "sensitivity"):
         # Of the classes that both have, or the change would be that of the classes.
@@ -26,7 +28,10 @@ def change_from_test(run: RunFolder, other: Metrics) -> Metrics:
         change["balanced_recall_at_1"] = as_gap(*map(mean_of, zip(*recalls.values(), strict=True)))
     if not change:
         return {}
-    return {"change_from_test": change | {"sensitivity": {label: as_gap(*pair) for label, pair in shared.items()}}}
+    return {
+        "change_from_test": change
+        | {"split": own["split"], "sensitivity": {label: as_gap(*pair) for label, pair in shared.items()}}
+    }
 
 
 def _gaps(other: Metrics, own: Metrics, *names: str) -> Metrics:

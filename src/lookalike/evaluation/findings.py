@@ -184,8 +184,10 @@ def _answers(
     except LookalikeError as error:
         warn(f"The answers of `predict` are not scored. {error}")
         return None
-    encoded = encoder.encode_rows(images, rows, cache)
-    return beside_truth(predictor.answer(encoded, encoder.network.description.classes, DEFAULT_LEVEL), dataset, rows)
+    answer = predictor.answer(
+        encoder.encode_rows(images, rows, cache), encoder.network.description.classes, DEFAULT_LEVEL
+    )
+    return replace(beside_truth(answer, dataset, rows), tells_unfamiliar=predictor.familiarity is not None)
 
 
 def untrained_encoder(run: RunFolder, config: Config, device: torch.device) -> Encoder | None:

@@ -23,6 +23,8 @@ from lookalike.settings import updated
 NOT_GIVEN = "not given"
 _REQUEST = re.compile(r"(?P<name>.+?)(?P<bands>(?::-?\d+(?:\.\d+)?)+|:each)?")
 _MOST_NUMBERS_APART, _MOST_SUBGROUPS = 6, 50
+# Among measurements these are missing values, but beside "+" or "mild" they are findings.
+_NEGATIVE = ("-", "none")
 
 
 @dataclass(frozen=True)
@@ -41,15 +43,15 @@ class Column:
 
     def partition(self, samples: Sequence[Sample]) -> Partition:
         cells = [self.cells.get(one.path, "") for one in samples]
-        given = Counter(cell for cell in cells if not is_missing(cell))
-        if not given:
+        given = Counter(cell for cell in cells if not (is_missing(cell) or folded(cell) == NOT_GIVEN))
+        ranges, findings = as_ranges(list(given)), Counter(cell for cell in cells if folded(cell) in _NEGATIVE)
+        if not given and not findings:
             raise LookalikeError(f"The column {self.title} is blank for all of these images. Check --by.")
-        ranges = as_ranges(list(given))
         has_edges = self.bands not in ("", ":each")
         if has_edges or (not self.bands and len(ranges) > max(_MOST_NUMBERS_APART, len(given) / 2)):
             names, places = self._banded(given, ranges)
         else:
-            names, places = _categories(given, ranges)
+            names, places = _categories(given + findings, ranges)
         if len(names) > _MOST_SUBGROUPS:
             raise LookalikeError(
                 f"--by takes up to {_MOST_SUBGROUPS} subgroups, and the column {self.title} has {len(names):,} "

@@ -52,7 +52,11 @@ def with_subgroups(findings: Findings, columns: Sequence[Column]) -> Findings:
         raise LookalikeError("--by needs scored images. This run has no labelled split to score, so give some as DATA.")
     samples = [findings.dataset.samples[row] for row in findings.rows]
     partitions = {column.title + column.bands.removesuffix(":each"): column.partition(samples) for column in columns}
-    subgroups = {title: _of_column(findings, title, partition) for title, partition in partitions.items()}
+    protocol = "against_each_other" if findings.searched is findings.queries.model else "against_training"
+    subgroups = {
+        title: _of_column(findings, title, partition) | {"protocol": protocol}
+        for title, partition in partitions.items()
+    }
     members = {title: [own.names[place] for place in own.members] for title, own in partitions.items()}
     return replace(findings, metrics=findings.metrics | {"subgroups": subgroups}, subgroups=members)
 

@@ -27,6 +27,8 @@ class Answers:
     groups: np.ndarray
     names: list[str]
     """The model's C classes, and then those of the images that it does not know."""
+    tells_unfamiliar: bool = True
+    """If not, every image got an answer, however odd."""
 
     def __getitem__(self, rows: np.ndarray) -> "Answers":
         arrays = {name: own[rows] for name, own in vars(self).items() if isinstance(own, np.ndarray)}
@@ -72,7 +74,7 @@ class Answers:
         }
         metrics = self[self.is_known]._of_known_classes() if self.is_known.any() else {"intervals": {}}
         unfamiliar = as_metrics({"unfamiliar_share": share(self.predicted == NO_ANSWER, self.groups)})
-        return joined(metrics, unfamiliar) | {"unknown_classes": strangers}
+        return (joined(metrics, unfamiliar) if self.tells_unfamiliar else metrics) | {"unknown_classes": strangers}
 
     def reliability(self) -> list[tuple[float, Estimate]]:
         """The mean confidence and the accuracy, in each of ten equal bins of the confidence that holds an image."""
@@ -136,7 +138,7 @@ class Answers:
         order = np.argsort(-counts, kind="stable")
         return {
             "taken_for": {self.names[wrong[place]]: float(counts[place] / len(said)) for place in order},
-            **({"unfamiliar_share": float((said == NO_ANSWER).mean())} if len(said) else {}),
+            **({"unfamiliar_share": float((said == NO_ANSWER).mean())} if len(said) and self.tells_unfamiliar else {}),
         }
 
     def _bins(self) -> np.ndarray:

@@ -11,7 +11,7 @@ TERMS = {
     "differential_coverage": "Differential: the classes that cannot be ruled out. It is meant to hold the true one "
     "90% of the time, for each class.",
     "unfamiliar_share": "Unfamiliar: unlike the training images, as about 1% of ordinary ones are. Such an image gets "
-    "no answer, which counts as wrong.",
+    "no answer. That counts as wrong and as negative for every class, and rules no class out.",
     "sensitivity": "Sensitivity: of the class's images, those that were given it.",
     "specificity": "Specificity: of all other images, those that were not.",
     "positive_predictive_value": "PPV: of the images that were given the class, those that have it.",

@@ -62,7 +62,13 @@ class Folds:
             whole, labels, groups, self.numbers, by_fold, (ordinary[~is_new], ordinary[is_new])
         )
         answers = Answers(
-            probabilities, probabilities.argmax(axis=1), None, labels[held_out], groups[held_out], classes
+            probabilities,
+            probabilities.argmax(axis=1),
+            None,
+            labels[held_out],
+            groups[held_out],
+            classes,
+            tells_unfamiliar=False,
         )
         metrics = joined(systems["model"], answers.metrics())
         return metrics | {"folds": len(self), "protocols": {"against_each_other": systems}}, predictor

@@ -44,5 +44,14 @@ def hide_cells(folder: Path) -> None:
             remove(run.path)
         elif run.marker.exists():
             write_text(run.config, tomli_w.dumps(split_off_paths(read_settings_file(run.config))[0]))
-            for record in (run.split, run.card, run.report, run.clusters, run.marker):
+            for record in (
+                run.split,
+                run.card,
+                run.report,
+                run.predictions,
+                run.inspection,
+                run.inspection_findings,
+                run.clusters,
+                run.marker,
+            ):
                 remove(record)

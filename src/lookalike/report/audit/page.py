@@ -21,6 +21,7 @@ class _Shown:
     picture: str
     name: str
     label: str
+    split: str
 
 
 def write_audit(audit: Audit, run: RunFolder, names: ClassNames) -> None:
@@ -29,14 +30,16 @@ def write_audit(audit: Audit, run: RunFolder, names: ClassNames) -> None:
         _record(audit, one.row, suggested=one.suggested, probability=one.probability, score=one.score)
         for one in audit.doubts
     ]
-    write_csv(run.audit / "labels.csv", labels, ["path", "label", "group", "suggested", "probability", "score"])
+    write_csv(
+        run.audit / "labels.csv", labels, ["path", "label", "group", "split", "suggested", "probability", "score"]
+    )
     outliers = [_record(audit, row, distance=distance) for row, distance in audit.outliers]
-    write_csv(run.audit / "outliers.csv", outliers, ["path", "label", "group", "distance"])
+    write_csv(run.audit / "outliers.csv", outliers, ["path", "label", "group", "split", "distance"])
 
     @cache
     def shown(row: int) -> _Shown:
         name = "" if hide_names else samples[row].path.name
-        return _Shown(jpeg_url(audit.images[row], _SIDE), name, names(samples[row].label))
+        return _Shown(jpeg_url(audit.images[row], _SIDE), name, names(samples[row].label), samples[row].split)
 
     def with_neighbours(row: int) -> list[_Shown]:
         return [shown(row), *(shown(other) for other, _ in audit.neighbours[row])]
@@ -57,7 +60,7 @@ def write_audit(audit: Audit, run: RunFolder, names: ClassNames) -> None:
 
 def _record(audit: Audit, row: int, **found: Any) -> dict[str, Any]:
     sample = audit.samples[row]
-    record = {"path": str(sample.path), "label": sample.label, "group": sample.group} | found
+    record = {"path": str(sample.path), "label": sample.label, "group": sample.group, "split": sample.split} | found
     for rank, (other, _) in enumerate(audit.neighbours[row], 1):
         neighbour = audit.samples[other]
         record |= {f"neighbour_{rank}": str(neighbour.path), f"neighbour_{rank}_label": neighbour.label}

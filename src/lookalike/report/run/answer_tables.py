@@ -29,7 +29,7 @@ _MOST_MISTAKES = 3
 def answer_tables(metrics: dict[str, Any]) -> dict[str, TextTable]:
     """Those that these metrics have."""
     makers = {
-        "unfamiliar_share": _overall,
+        "accuracy" if "accuracy" in metrics else "unfamiliar_share": _overall,
         "answers_per_class": _of_classes,
         "unknown_classes": _of_unknown_classes,
         "change_from_test": _change,
@@ -90,6 +90,8 @@ def _change(metrics: dict[str, Any]) -> TextTable:
     ]
     notes = [
         "The balanced metrics are means over the classes that both have. The others also change with the mix of "
-        "classes. R@1 is against the training images. Each interval holds 95% on its own."
+        "classes. R@1 is against the training images. "
+        "Unfamiliar images raise the differential's coverage. Each interval holds 95% on its own."
     ]
-    return TextTable("Change from the run's own test split", ["%", "Own test", "These data", "Change"], rows, notes)
+    own = "folds" if change["split"] == "folds" else "test split"
+    return TextTable(f"Change from the run's own {own}", ["%", f"Own {own}", "These data", "Change"], rows, notes)

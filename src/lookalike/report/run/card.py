@@ -65,7 +65,9 @@ def write_card(
     sections = {
         "Model": _points(_model(config, network, history)),
         "Data": markdown(_data_table(config, dataset, names or ClassNames(), hide_names or run.hides_names)),
-        "Protocol": _points(_protocol(config, dataset, trained=network.description.method != "untrained")),
+        "Protocol": _points(
+            _protocol(config, dataset, metrics or {}, trained=network.description.method != "untrained")
+        ),
         "Metrics": "\n".join(filter(None, [_points(warnings), *map(markdown, tables)]))
         + "None were measured.\n" * (not tables),
         "Limits": _points([*_LIMITS, checked, *([_EMPHASIS] if network.description.emphasises else [])]),
@@ -111,9 +113,11 @@ def _data_table(config: Config, dataset: Dataset, names: ClassNames, hide_names:
     return TextTable(f"Images in {'a synthetic data set' if config.data.synthetic else name}", ["Class", *SPLITS], rows)
 
 
-def _protocol(config: Config, dataset: Dataset, trained: bool) -> list[str]:
-    grouped = any(sample.group for sample in dataset.samples)
+def _protocol(config: Config, dataset: Dataset, metrics: dict[str, Any], trained: bool) -> list[str]:
+    grouped, is_other = metrics.get("has_groups", dataset.has_groups), metrics.get("split") == "other"
     return [
+        *["The metrics below are not of those data, but of other ones, which the report beside this card describes."]
+        * is_other,
         "Each image is a query, and the others are ranked by cosine similarity. Any brackets hold 95% intervals.",
         "A query never retrieves its own group." if grouped else NO_GROUPS,
         *(_use_of_splits(config, dataset, trained) if dataset.classes() else []),

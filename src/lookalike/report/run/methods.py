@@ -115,11 +115,20 @@ class Methods:
                 f"class-conditional conformal prediction at 90%{self._cite('conformal')}."
             )
         if metrics.get("unfamiliar_share"):
-            said.append("Images unlike the training images got no answer, and counted as errors.")
+            said.append(
+                "Images unlike the training images got equal probabilities and no answer, which counted as wrong, "
+                "as negative for every class, and as ruling none out."
+            )
         if "recall_at_1" in metrics:
             without = "its own group and duplicates" if metrics["has_groups"] else "its duplicates"
             split = SPLIT_NAMES[metrics["split"]]
             said.append(f"For retrieval, each {split} image ranked the others by cosine similarity, without {without}.")
+        if {"against_training", "against_gallery"} & set(metrics["protocols"]):
+            said.append(
+                "They also searched the run's gallery."
+                if "recall_at_1" in metrics
+                else "For retrieval, the images searched the run's gallery."
+            )
         if metrics["intervals"]:
             unit = "groups" if metrics["has_groups"] else "sets of duplicates"
             areas = (

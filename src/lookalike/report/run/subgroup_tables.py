@@ -55,6 +55,7 @@ def _tables(metrics: dict[str, Any], title: str, column: dict[str, Any]) -> Iter
         if told.detail
         else f"There are too few cases to say whether the embedding tells {title} among images of one class.",
     ]
+    notes += ["R@1 is against the training gallery."] * (column["protocol"] == "against_training")
     yield TextTable(f"By {title}, %", [title, "Images", *map(METRIC_NAMES.__getitem__, names)], rows, notes)
 
     labels = [label for label, own in metrics.get("answers_per_class", {}).items() if own["images"]]
