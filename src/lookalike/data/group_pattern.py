@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from dataclasses import replace
-from os.path import commonprefix
 from pathlib import Path
 
 from lookalike.console import note
@@ -72,5 +71,5 @@ def _captures(dataset: Dataset, pattern: str, root: Path) -> list[str]:
 
 def _below(path: Path, root: Path) -> str:
     """A table may list images beside its own folder. The folders that both share never count."""
-    shared = len(commonprefix([path.parent.parts, root.parts]))
-    return "/".join(path.parts[shared:])
+    shared = next((one for one in (root, *root.parents) if path.is_relative_to(one)), None)
+    return (path.relative_to(shared) if shared else path).as_posix()
