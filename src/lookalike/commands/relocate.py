@@ -6,6 +6,7 @@ from pathlib import Path
 
 from lookalike.console import note, warn
 from lookalike.data.dataset import Dataset
+from lookalike.data.images.archives import file_of
 from lookalike.data.images.files import absolute
 from lookalike.data.moved_images import Move, find_move
 from lookalike.data.settings import PATH_SETTINGS
@@ -30,7 +31,7 @@ def relocate(run: RunFolder, folder: Path) -> None:
             )
         move = find_move(samples, absolute(folder))
         moved = [replace(sample, path=move.image(sample.path, sample.digest)) for sample in samples]
-        paths = _moved_settings(config.table()["data"], move, [one.path for one in moved if one.path.exists()])
+        paths = _moved_settings(config.table()["data"], move, [one.path for one in moved if file_of(one.path).exists()])
         write_config(run.config, updated(config, data=updated(config.data, **paths)))
         facts["asked"].get("data", {}).update(paths)  # A run that hides names has these only in its config.
         run.write_facts(facts | {"skipped": {str(move(name)): why for name, why in facts["skipped"].items()}})
@@ -45,7 +46,7 @@ def relocate(run: RunFolder, folder: Path) -> None:
     note(
         f"{count:,} of the run's images and {cases:,} of its gallery's cases have moved from {move.old} to {move.new}."
     )
-    if missing := [sample.path for sample in moved if not sample.path.exists()]:
+    if missing := [sample.path for sample in moved if not file_of(sample.path).exists()]:
         warn(f"{len(missing):,} images are still missing: {some_of(missing, 3)}. Repeat this with their folder.")
 
 

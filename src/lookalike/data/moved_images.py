@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lookalike.data.dataset import Sample
+from lookalike.data.images.archives import file_of, is_archive
 from lookalike.data.images.files import walk
 from lookalike.data.images.pictures import digest_of
 from lookalike.errors import LookalikeError
@@ -21,23 +22,33 @@ class Move:
 
     def __call__(self, path: str | Path) -> Path:
         """Its new place if something lies there, and else its old one."""
-        if Path(path).is_relative_to(self.old) and (moved := self.new / Path(path).relative_to(self.old)).exists():
+        if (
+            Path(path).is_relative_to(self.old)
+            and file_of(moved := self.new / Path(path).relative_to(self.old)).exists()
+        ):
             return moved
         return Path(path)
 
     def image(self, path: str | Path, digest: str) -> Path:
         """One that still lies at its old place is not given up for another of the same name."""
         moved = self(path)
-        return Path(path) if moved != Path(path) and Path(path).exists() and digest_of(moved) != digest else moved
+        return (
+            Path(path) if moved != Path(path) and file_of(Path(path)).exists() and digest_of(moved) != digest else moved
+        )
 
 
 def find_move(samples: list[Sample], folder: Path) -> Move:
     """A few images are looked for by name and content. Of the moves that they suggest, the one that finds most wins."""
     probes, moves = defaultdict(list), set()
-    missing = [sample for sample in samples if not sample.path.exists()] or samples
+    missing = [sample for sample in samples if not file_of(sample.path).exists()] or samples
     for sample in missing[:: max(1, len(missing) // _PROBES)]:
         probes[sample.path.name].append(sample)
-    for file in (file for file in walk(folder) if file.name in probes):
+    homes = {sample.path.parent.name for own in probes.values() for sample in own}
+
+    def images_in(file: Path) -> list[Path]:
+        return [file / name for name in probes] if file.name in homes and is_archive(file) else [file]
+
+    for file in (image for one in walk(folder) for image in images_in(one) if image.name in probes):
         digest = digest_of(file)
         moves |= {_between(sample.path, file) for sample in probes[file.name] if sample.digest == digest}
     if not moves:

@@ -10,8 +10,10 @@ from lookalike.console import muted, note
 from lookalike.data.dataset import Dataset, Sample, Unlabelled
 from lookalike.data.folders import read_folder
 from lookalike.data.group_pattern import group_by_pattern, matches_all, suggest_pattern
+from lookalike.data.images.archives import is_archive, is_member
 from lookalike.data.images.files import absolute, is_image
 from lookalike.data.layouts import recognise
+from lookalike.data.layouts.medmnist import read_archive
 from lookalike.data.patients import asks_for_hash, group_by_patient, hash_groups, is_patient_tag, key_mark
 from lookalike.data.settings import DataSettings
 from lookalike.data.tables.cells import TABLE_SUFFIXES, Cells, read_cells
@@ -46,7 +48,7 @@ def read_dataset(settings: DataSettings, labelled: bool = True, like: DataSettin
         settings = _with_columns_of(like, settings, cells) if like else settings
         dataset = read_table(cells, settings, labelled)
     else:
-        dataset = _read_folder(source, settings, labelled)
+        dataset = _read_without_table(source, settings, labelled)
     if not dataset.samples:
         dataset.check_skipped()
         raise Unlabelled(f"{source} lists no labelled image. Check --label.")
@@ -107,7 +109,7 @@ def _say_ids_are_stored(dataset: Dataset, column: str) -> None:
 def read_image_or_dataset(settings: DataSettings) -> Dataset:
     """One image, or a folder or table whose images need no labels."""
     source = absolute(settings.source)
-    if source.is_file() and is_image(source):
+    if is_member(source) or (source.is_file() and is_image(source)):
         return Dataset([Sample(source)])
     return read_dataset(settings, labelled=False)
 
@@ -129,20 +131,22 @@ def _cells_of(source: Path, expected: list[str], labelled: bool) -> Cells | None
     if known := recognise(source, labelled):
         note(f"Reading {source.name} as {known.layout.name}.")
         return known.cells()
-    if source.is_dir():
+    if source.is_dir() or is_archive(source):
         return None
     if source.suffix.lower() not in TABLE_SUFFIXES:
-        raise LookalikeError(f"{source} is neither a folder nor a table ({', '.join(TABLE_SUFFIXES)}).")
+        raise LookalikeError(
+            f"{source} is neither a folder nor a table ({', '.join(TABLE_SUFFIXES)}), nor MedMNIST's .npz."
+        )
     return read_cells(source, expected)
 
 
-def _read_folder(source: Path, settings: DataSettings, labelled: bool) -> Dataset:
+def _read_without_table(source: Path, settings: DataSettings, labelled: bool) -> Dataset:
     allowed = {"group": is_patient_tag(settings.group), "split": settings.ignores_given_split}
     for option in ("label", "group", "split", "image_column", "images", "join", "keep_columns"):
         if getattr(settings, option) and not allowed.get(option):
-            flag = option.replace("_", "-")
-            raise LookalikeError(f"--{flag} is for a table, but {source} is a folder. Give the table as DATA.")
-    dataset = read_folder(source, labelled)
+            flag, kind = option.replace("_", "-"), "a folder" if source.is_dir() else "an archive"
+            raise LookalikeError(f"--{flag} is for a table, but {source} is {kind}. Give the table as DATA.")
+    dataset = (read_folder if source.is_dir() else read_archive)(source, labelled)
     if settings.ignores_given_split:
         dataset.samples = [replace(sample, split="") for sample in dataset.samples]
     return dataset

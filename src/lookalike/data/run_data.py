@@ -2,6 +2,7 @@
 
 from lookalike.data.cache.images import ImageCache, decode_dataset
 from lookalike.data.dataset import Dataset
+from lookalike.data.images.archives import file_of
 from lookalike.data.split_file import read_split
 from lookalike.data.views import Views
 from lookalike.errors import LookalikeError
@@ -10,7 +11,7 @@ from lookalike.storage.run_folder import RunFolder
 
 
 def require_images(run: RunFolder, dataset: Dataset) -> None:
-    if dataset.samples and not any(sample.path.exists() for sample in dataset.samples):
+    if dataset.samples and not any(file_of(sample.path).exists() for sample in dataset.samples):
         raise LookalikeError(
             f"The images of {run.path}, such as {dataset.samples[0].path}, are no longer there. "
             "Put them back, or point the run at their new folder with `lookalike relocate RUN FOLDER`."

@@ -11,6 +11,7 @@ from lookalike.data.cache.survey import survey
 from lookalike.data.checks.duplicates import mark_duplicates
 from lookalike.data.checks.inspection import inspect_dataset
 from lookalike.data.dataset import Dataset, Sample, folded
+from lookalike.data.images.archives import file_of
 from lookalike.errors import LookalikeError, some_of
 from lookalike.evaluation.change import change_from_test
 from lookalike.evaluation.findings import OTHER, Findings, score_rows
@@ -61,7 +62,7 @@ def _beside_training(
     given: Dataset, new: list[Sample], trained: list[Sample], config: Config, cache: Cache
 ) -> tuple[Dataset, int]:
     """The training split and then the new images, without their near copies of it; and how many those were."""
-    present = _in_spelling_of(new, [one for one in trained if one.path.exists()])
+    present = _in_spelling_of(new, [one for one in trained if file_of(one.path).exists()])
     both = Dataset([replace(one, duplicate_of="") for one in (*present, *new)])
     if present and new:
         with muted():

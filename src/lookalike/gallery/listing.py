@@ -6,6 +6,7 @@ from pathlib import Path
 
 from lookalike.console import note
 from lookalike.data.dataset import Dataset, folded
+from lookalike.data.images.archives import file_of
 from lookalike.data.images.pictures import stamp
 from lookalike.data.patients import key_mark, known_forms
 from lookalike.data.tables.cells import column_key
@@ -81,6 +82,6 @@ def no_longer_listed(stored: Iterable[Case], listed: list[Case], source: Path) -
     present, left = {case.path for case in listed}, []
     for case in stored:
         if case.path not in present and (str(source) in case.sources or Path(case.path).is_relative_to(source)):
-            others = case.sources - {str(source)} if Path(case.path).exists() else frozenset()
+            others = case.sources - {str(source)} if file_of(Path(case.path)).exists() else frozenset()
             left.append(replace(case, sources=others))
     return left

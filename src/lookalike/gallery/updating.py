@@ -7,6 +7,7 @@ from pathlib import Path
 
 from lookalike.console import progress_bar
 from lookalike.data.batches import read_pictures
+from lookalike.data.images.archives import file_of
 from lookalike.data.images.pictures import as_jpeg
 from lookalike.gallery import listing
 from lookalike.gallery.case import Case
@@ -118,7 +119,7 @@ class Update:
         """For each content, the stored cases whose file is gone, and that no other file has taken over."""
         gone: dict[str, list[Case]] = {digest: [] for digest in digests}
         for case in [] if self.gallery is None or self._was_empty else self.gallery.cases_with("digest", digests):
-            if case.path not in self._moved and not Path(case.path).exists():
+            if case.path not in self._moved and not file_of(Path(case.path)).exists():
                 gone[case.digest].append(case)
         return gone
 

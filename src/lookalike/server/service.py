@@ -9,6 +9,7 @@ from fastapi import HTTPException
 from PIL import Image
 
 from lookalike.data.class_names import ClassNames
+from lookalike.data.images.archives import file_of
 from lookalike.data.images.pictures import Picture, as_jpeg, digest_of, picture_of
 from lookalike.data.images.reader import Source, UnreadableImage, decode
 from lookalike.data.views import Views
@@ -158,7 +159,7 @@ class Service:
         """The case's file if it is still the one that was indexed, else its preview; and whether it is the latter."""
         case = self._case(case_id)
         with suppress(UnreadableImage):
-            if (file := Path(case.path)).is_file() and digest_of(file) == case.digest:
+            if file_of(file := Path(case.path)).is_file() and digest_of(file) == case.digest:
                 return file, False
         return self.preview(case_id), True
 

@@ -12,6 +12,7 @@ from typing import BinaryIO, TypeVar
 
 from PIL import Image
 
+from lookalike.data.images.archives import file_of
 from lookalike.data.images.held import AnyImage, whole_image
 from lookalike.data.images.limits import budget
 from lookalike.data.images.reader import Size, Source, decode_stream, opened
@@ -86,7 +87,7 @@ def in_parallel(read: Callable[[S], T], paths: Sequence[S]) -> Iterator[T]:
 def stamp(path: Path) -> list[int]:
     """Changes whenever the file may have."""
     try:
-        status = path.stat()
+        status = file_of(path).stat()
     except OSError:
         return []
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]

@@ -8,13 +8,14 @@ import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from lookalike.data.images.archives import is_member, member_content
 from lookalike.data.images.formats import FORMATS, jpeg, open_picture
 from lookalike.data.images.limits import TOO_LARGE, budget
 from lookalike.data.images.raster import Raster, Size, joined, on_white, rows_in_a_band
@@ -90,6 +91,11 @@ def opened(source: Source) -> Iterator[BinaryIO]:
     if isinstance(source, bytes):
         yield io.BytesIO(source)
         return
+    if is_member(source):
+        if (content := member_content(source)) is None:
+            raise UnreadableImage(source, "its archive has no such image")
+        yield io.BytesIO(content)
+        return
     try:
         with source.open("rb") as stream:
             yield stream if stream.seekable() else io.BytesIO(stream.read())
@@ -106,7 +112,8 @@ def is_dicom(start: bytes) -> bool:
 def decode(source: Source, path: Path, window: Window | None, scale: Callable[[Size], float] | None = None) -> Decoded:
     """`scale` says how far the caller will shrink an image of that size. A JPEG is then not decoded in full."""
     with opened(source) as stream:
-        return decode_stream(stream, path, window, scale)
+        decoded = decode_stream(stream, path, window, scale)
+    return replace(decoded, format="NumPy array") if is_member(path) else decoded
 
 
 def decode_stream(

@@ -1,0 +1,107 @@
+"""Images inside a NumPy archive, as MedMNIST has them. Each gets a path below the file, such as `a.npz/train_00017`."""
+
+import math
+import re
+import shutil
+import tempfile
+import threading
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from lookalike.errors import LookalikeError
+
+_MEMBER = re.compile(r"(train|val|test)_(\d+)")
+_OPEN_ARRAYS, _LONGEST_SIDE = 6, 4096
+_reading = threading.Lock()
+
+
+def is_archive(path: Path) -> bool:
+    return path.suffix.lower() == ".npz" and path.is_file()
+
+
+def is_member(path: Path) -> bool:
+    return bool(_MEMBER.fullmatch(path.name)) and is_archive(path.parent)
+
+
+def member_path(archive: Path, split: str, row: int) -> Path:
+    return archive / f"{split}_{row:05d}"
+
+
+def file_of(image: Path) -> Path:
+    """The file that holds an image: its own, or its archive."""
+    return image.parent if is_member(image) else image
+
+
+def member_content(path: Path) -> bytes | None:
+    """As a Netpbm file, whose bytes depend on the pixels alone. None if the archive has no such image."""
+    (split, row), status = path.name.split("_"), path.parent.stat()
+    with _reading:
+        images = _inflated(path.parent, split, (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        if images is None or int(row) >= images.shape[0]:
+            return None
+        height, width, channels = images.shape[1:]
+        images.file.seek(int(row) * height * width * channels)
+        return b"P%d %d %d 255\n" % (5 if channels == 1 else 6, width, height) + images.file.read(
+            height * width * channels
+        )
+
+
+@dataclass(frozen=True)
+class _Images:
+    shape: tuple[int, ...]
+    file: IO[bytes]
+
+    def __del__(self) -> None:
+        self.file.close()
+
+
+@lru_cache(_OPEN_ARRAYS)
+def _inflated(archive: Path, split: str, stamp: tuple[int, ...]) -> _Images | None:
+    """A compressed array can be read only from its start, and may not fit in memory. So it goes to a nameless file."""
+    with opened_archive(archive) as opened:
+        if f"{split}_images.npy" not in opened.namelist():
+            return None
+        with opened.open(f"{split}_images.npy") as array:
+            shape = images_shape(array, archive)
+            if (size := math.prod(shape)) > shutil.disk_usage(folder := tempfile.gettempdir()).free:
+                raise LookalikeError(
+                    f"Reading {archive} takes {size / 1e9:.1f} GB in {folder}. Free some, or set TMPDIR."
+                )
+            images = _Images(shape, tempfile.TemporaryFile())  # noqa: SIM115 (it lives as long as its entry here)
+            shutil.copyfileobj(array, images.file)
+            if images.file.tell() != size:
+                raise ValueError(f"{split}_images is not as long as its shape says")
+            return images
+
+
+@contextmanager
+def opened_archive(archive: Path) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(archive) as opened:
+            yield opened
+    except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        raise LookalikeError(f"Cannot read the archive {archive} ({error}). Download or save it again.") from error
+
+
+def images_shape(array: IO[bytes], archive: Path) -> tuple[int, ...]:
+    """(N, H, W, C), from the header of an `.npy` file. The pixels come next."""
+    formats = np.lib.format
+    read = formats.read_array_header_1_0 if formats.read_magic(array) == (1, 0) else formats.read_array_header_2_0
+    shape, is_transposed, dtype = read(array)
+    full = (*shape, 1) if len(shape) == 3 else shape
+    if len(full) != 4 or full[3] not in (1, 3) or 0 in full[1:] or full[1] in (1, 3) or max(full[1:3]) > _LONGEST_SIDE:
+        raise LookalikeError(
+            f"{archive} has images of shape {shape}. Only 2-D images can be read, as (N, H, W) or (N, H, W, 3), "
+            f"of up to {_LONGEST_SIDE:,} pixels a side."
+        )
+    if dtype != np.uint8 or is_transposed:
+        raise LookalikeError(f"{archive} must hold its images as uint8 in C order, as MedMNIST does. Save them so.")
+    return full
