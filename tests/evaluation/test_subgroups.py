@@ -83,13 +83,13 @@ def test_subgroups_of_a_run_agree_with_its_table_of_predictions(table, quick, tm
     said = pandas.read_csv(run / "predictions.csv").assign(right=lambda one: one["label"] == one["predicted"])
     truth = frame.set_index(frame["path"].map(lambda path: str(table.parent / path))).loc[said["path"]]
     assert list(said["by_Sex"]) == list(truth["Sex"])
-    assert list(said["by_age:50"] == "under 50") == list(truth["age"] < 50)
+    assert list(said["by_age"] == "under 50") == list(truth["age"] < 50)
     for title, column in metrics["subgroups"].items():
         found = {name: own["accuracy"] for name, own in column["values"].items()}
         assert found == pytest.approx(said.groupby(f"by_{title}")["right"].mean().to_dict())
     assert metrics["accuracy"] == pytest.approx(said["right"].mean())
     assert "Sensitivity by Sex" in (run / "report.html").read_text(encoding="utf-8")
-    assert "checked for differences by Sex, age:50" in (run / "model-card.md").read_text(encoding="utf-8")
+    assert "checked for differences by Sex, age," in (run / "model-card.md").read_text(encoding="utf-8")
     command("evaluate", run, "--by", "height").refused("no column 'height'", "--by")
     command("evaluate", run, "--by", "label").refused("holds the classes")
     command("evaluate", run, "--by", "twin:each").refused("single patient")

@@ -8,12 +8,12 @@ from scipy.special import softmax
 from lookalike.console import muted, progress_bar, warn
 from lookalike.data.cache.images import ImageCache, decode_dataset
 from lookalike.data.checks.inspection import inspect_dataset
-from lookalike.data.dataset import Dataset, Sample
+from lookalike.data.dataset import Dataset, Sample, rows_by
 from lookalike.data.folds import deal_folds
 from lookalike.data.sampling import at_most
 from lookalike.errors import LookalikeError
 from lookalike.metrics.calibration import fit_scales
-from lookalike.metrics.probes import fit_probe, kernel_features, logits_of
+from lookalike.metrics.probes import kernel_features, logits_of, probe_with
 from lookalike.metrics.retrieval import Embedded, nearest
 from lookalike.models.encoder import Encoder
 from lookalike.planning.rules.budget import MOST_CLASSES_TO_PREDICT, MOST_IMAGES_FOR_A_PREDICTOR
@@ -21,6 +21,9 @@ from lookalike.storage.cache import Cache
 
 NEIGHBOURS = 5
 _FOLDS = 5
+# Inverse penalties of the probes. A stiff one cannot bend to single labels.
+_LOOSE, _STIFF = 0.01, 0.001
+_LEAST_ODDS_TO_LEARN_FROM = 0.04
 # Tukey's fence, in interquartile ranges above the upper quartile.
 _FENCE = 1.5
 
@@ -100,14 +103,23 @@ def held_out_probabilities(features: np.ndarray, labels: np.ndarray, groups: np.
             rest = at_most(MOST_IMAGES_FOR_A_PREDICTOR, rest, labels)
             classes, own = np.unique(labels[rest], return_inverse=True)
             is_learned[np.ix_(held_out, classes if len(classes) > 1 else np.arange(logits.shape[2]))] = True
-            for found, kind in zip(logits, kinds, strict=True) if len(classes) > 1 else ():
-                found[np.ix_(held_out, classes)] = logits_of(
-                    fit_probe(kind[rest], own, kind[:0], own[:0]), kind[held_out]
-                )
+            if len(classes) > 1:
+                trusted = _plausible(features[rest], own)
+                for found, kind, penalty in zip(logits, kinds, (_LOOSE, _STIFF), strict=True):
+                    probe = probe_with(penalty, kind[rest[trusted]], own[trusted])
+                    found[np.ix_(held_out, classes)] = logits_of(probe, kind[held_out])
             advance(1)
     could_be_right = is_learned[np.arange(len(labels)), labels]
     scales, bias = fit_scales(logits[:, could_be_right], labels[could_be_right])
     return softmax(np.where(is_learned, np.tensordot(scales, logits, 1) + bias, -np.inf), axis=1)
+
+
+def _plausible(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """(N,) whether to learn from each label. The better half of a class always stays, however rare it is."""
+    logits = logits_of(probe_with(_STIFF, features, labels), features)
+    log_odds = logits[np.arange(len(labels)), labels] - logits.max(axis=1)
+    medians = np.array([np.median(log_odds[rows]) for _, rows in rows_by(labels)])
+    return log_odds >= np.minimum(np.log(_LEAST_ODDS_TO_LEARN_FROM), medians[labels])
 
 
 def _standardised(features: np.ndarray) -> np.ndarray:

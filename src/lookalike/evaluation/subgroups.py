@@ -1,5 +1,6 @@
 """The metrics of each subgroup of patients, and their gaps to all the others."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -51,7 +52,8 @@ def with_subgroups(findings: Findings, columns: Sequence[Column]) -> Findings:
     if not (findings.answers or findings.retrieval):
         raise LookalikeError("--by needs scored images. This run has no labelled split to score, so give some as DATA.")
     samples = [findings.dataset.samples[row] for row in findings.rows]
-    partitions = {column.title + column.bands.removesuffix(":each"): column.partition(samples) for column in columns}
+    repeats = Counter(column.title for column in columns)
+    partitions = {one.title + one.bands * (repeats[one.title] > 1): one.partition(samples) for one in columns}
     protocol = "against_each_other" if findings.searched is findings.queries.model else "against_training"
     subgroups = {
         title: _of_column(findings, title, partition) | {"protocol": protocol}

@@ -11,22 +11,26 @@ _LANDMARKS = 2000
 
 
 def fit_probe(train: np.ndarray, labels: np.ndarray, val: np.ndarray, val_labels: np.ndarray) -> np.ndarray:
-    """Logistic regression with the penalty that validates best: weights (F + 1, C), whose last row is the bias."""
+    """The one whose penalty validates best."""
+    if not len(val):
+        return probe_with(_PENALTIES[0], train, labels)
+    probes = (probe_with(penalty, train, labels) for penalty in _PENALTIES)
+    return max(probes, key=lambda one: log_softmax(logits_of(one, val), axis=1)[np.arange(len(val)), val_labels].sum())
+
+
+def probe_with(inverse_penalty: float, train: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Logistic regression on standardised features: weights (F + 1, C), whose last row is the bias."""
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression
     from sklearn.preprocessing import StandardScaler
 
-    scaler, probes = StandardScaler().fit(train.astype(np.float64)), []
-    for penalty in _PENALTIES if len(val) else _PENALTIES[:1]:
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            model = LogisticRegression(C=penalty, max_iter=200).fit(scaler.transform(train), labels)
-        weights = model.coef_ / scaler.scale_
-        probe = np.vstack([weights.T, model.intercept_ - weights @ scaler.mean_])
-        # Two classes come as one logit.
-        probes.append(probe if probe.shape[1] > 1 else np.hstack([-probe, probe]) / 2)
-    if not len(val):
-        return probes[0]
-    return max(probes, key=lambda one: log_softmax(logits_of(one, val), axis=1)[np.arange(len(val)), val_labels].sum())
+    scaler = StandardScaler().fit(train.astype(np.float64))
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        model = LogisticRegression(C=inverse_penalty, max_iter=200).fit(scaler.transform(train), labels)
+    weights = model.coef_ / scaler.scale_
+    probe = np.vstack([weights.T, model.intercept_ - weights @ scaler.mean_])
+    # Two classes come as one logit.
+    return probe if probe.shape[1] > 1 else np.hstack([-probe, probe]) / 2
 
 
 def kernel_features(features: np.ndarray) -> np.ndarray:

@@ -84,8 +84,8 @@ class Methods:
             ]
             parts += [f"the loss {self._part(loss['name'])}" for loss in [config.objective.get("loss")] if loss]
             said.append(
-                f"It was trained from {start}{'' if config.start_from else ' weights'}, with {model.backbone.frozen} "
-                f"of its {model.backbone.stage} stages frozen, by the method “{config.method}”: {', '.join(parts)} "
+                f"It was trained from {start}{'' if config.start_from else ' weights'}, cut after stage {model.backbone.stage} "
+                f"and with {model.backbone.frozen} stages frozen, by the method “{config.method}”: {', '.join(parts)} "
                 f"and the schedule {self._part(config.schedule['name'])}. The optimiser was "
                 f"{config.optimiser.kind.replace('adam', 'Adam').replace('w', 'W')} at a rate of "
                 f"{config.optimiser.rate:g}, on batches of {config.batch.size}, with seed {config.seed}."
@@ -131,12 +131,9 @@ class Methods:
             )
         if metrics["intervals"]:
             unit = "groups" if metrics["has_groups"] else "sets of duplicates"
-            areas = (
-                f", with the variance of an AUROC from placements{self._cite('clustered roc')}"
-                if "auroc" in metrics
-                else ""
-            )
-            said.append(f"Intervals are 95% score intervals{self._cite('wilson')}, allowing for {unit}{areas}.")
+            said.append(f"Intervals are 95% score intervals{self._cite('wilson')}, allowing for {unit}.")
+        if "auroc" in metrics:
+            said.append(f"The variance of an AUROC came from the cases' placements{self._cite('clustered roc')}.")
         if subgroups := metrics.get("subgroups"):
             said.append(
                 f"Subgroups by {', '.join(subgroups)} were compared with the rest, with Bonferroni's correction."
