@@ -78,20 +78,33 @@ def drop_index(gallery: Gallery) -> None:
 def _enough_probes(gallery: Gallery, queries: np.ndarray, most: int) -> tuple[int | None, float]:
     """The fewest probes that reach the wanted recall, and that recall. None if the `most` that pay are too few."""
 
-    def distances(probes: int | None) -> np.ndarray:
-        # The first is the query itself, which is too easy to find. Distances are compared, since ids may tie.
-        found = (
-            _search(gallery, query, _TEST_NEIGHBOURS + 1, ["id"], probes, None)["_distance"].to_pylist()
-            for query in queries
-        )
-        return np.array([[*own, *[math.inf] * _TEST_NEIGHBOURS][1 : _TEST_NEIGHBOURS + 1] for own in found])
-
-    farthest, probes = distances(None)[:, -1:], _FEWEST_PROBES
-    while (recall := float((distances(probes) <= farthest + 1e-6).mean())) < _WANTED_RECALL:
-        if probes >= most:
-            return None, recall
+    farthest, probes = _exact_distances(gallery, queries)[:, -1], _FEWEST_PROBES
+    allowed = (1 - _WANTED_RECALL) * len(queries) * _TEST_NEIGHBOURS + 1e-9
+    while True:
+        missed = 0
+        for query, limit in zip(queries, farthest, strict=True):
+            # The first is the query itself, which is too easy to find. Distances are compared, since ids may tie.
+            found = _search(gallery, query, _TEST_NEIGHBOURS + 1, ["id"], probes, None)["_distance"].to_numpy()[1:]
+            missed += _TEST_NEIGHBOURS - int((found <= limit + 1e-5).sum())
+            if missed > allowed and probes < most:
+                break
+        if missed <= allowed or probes >= most:
+            return probes if missed <= allowed else None, 1 - missed / (len(queries) * _TEST_NEIGHBOURS)
         probes = min(2 * probes, most)
-    return probes, recall
+
+
+def _exact_distances(gallery: Gallery, queries: np.ndarray) -> np.ndarray:
+    """(Q, neighbours + 1), the farthest last. One pass serves all queries, where exact searches would make one each."""
+    directions = queries / np.linalg.norm(queries, axis=1, keepdims=True)
+
+    def nearest() -> np.ndarray:
+        best = np.full((len(queries), _TEST_NEIGHBOURS + 1), np.inf, np.float32)
+        for batch in gallery.table.search().select(["vector"]).limit(None).to_batches():
+            distances = 1 - directions @ matrix(pa.chunked_array([batch["vector"]])).T
+            best = np.partition(np.hstack([best, distances]), _TEST_NEIGHBOURS)[:, : _TEST_NEIGHBOURS + 1]
+        return best
+
+    return gallery.read(nearest)
 
 
 def _search(
