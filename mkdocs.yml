@@ -51,6 +51,7 @@ nav:
       - upgrading.md
   - Your data:
       - data.md
+      - findings.md
       - images.md
       - inspect.md
       - audit.md

@@ -1,7 +1,7 @@
 """`lookalike.inspect`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from lookalike.api.arguments import AnyPath, Data, data_path, options_from
 from lookalike.commands import inspect as workflow
@@ -13,6 +13,10 @@ def inspect(
     out: AnyPath | None = None,
     *,
     label: str | None = None,
+    label_separator: str | None = None,
+    uncertain: Literal["unknown", "absent", "present"] | None = None,
+    blank: Literal["unknown", "absent"] | None = None,
+    grades: Sequence[str | int] | str | None = None,
     group: str | None = None,
     group_pattern: str | None = None,
     split: str | None = None,
@@ -33,7 +37,11 @@ def inspect(
     Args:
         data: A folder of images, a table's file or a DataFrame.
         out: The `.html` file to write; by default one in the cache.
-        label: The table's column of classes, or its one-hot columns with commas between them.
+        label: The table's column of classes or findings, or its 0/1 columns with commas between them.
+        label_separator: As in `train`.
+        uncertain: As in `train`.
+        blank: As in `train`.
+        grades: As in `train`.
         group: The column of patients, lesions or studies. `"PatientID"` is hashed, and may be DICOM's.
         group_pattern: A regular expression whose first brackets find the group in a file's path.
         split: The column that says train, val or test. `"none"` ignores any given split.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from torch import nn
@@ -20,7 +20,7 @@ from lookalike.data.tables.frames import is_frame
 from lookalike.errors import LookalikeError
 from lookalike.evaluation.run_predictor import RunPredictor
 from lookalike.explain.explanation import Explanation
-from lookalike.gallery.prediction import Answer
+from lookalike.gallery.answer import Answer
 from lookalike.models.embedding_module import EmbeddingModule
 from lookalike.models.encoder import Encoder
 from lookalike.planning.options import DEFAULT_LEVEL, ColumnOptions
@@ -61,7 +61,7 @@ class Model:
 
     @property
     def classes(self) -> list[str]:
-        """The classes that it was trained on."""
+        """The classes or findings that it was trained on. Grades are in their order."""
         return list(self._network.description.classes)
 
     @property
@@ -123,7 +123,8 @@ class Model:
         """
         first, second = as_image(a, "first image"), as_image(b, "second image")
         target, hides_names = _paths(out)[0] if out else None, bool(self._folder and self._folder.hides_names)
-        why, plot = explain_images(self._encoder, first, second, target, overwrite, hides_names, appearance)
+        predictor = self._predictor if self._folder else None
+        why, plot = explain_images(self._encoder, predictor, first, second, target, overwrite, hides_names, appearance)
         return DrawnExplanation.of(why, partial(_as_png, plot))
 
     def index(
@@ -131,6 +132,10 @@ class Model:
         data: Data,
         *,
         label: str | None = None,
+        label_separator: str | None = None,
+        uncertain: Literal["unknown", "absent", "present"] | None = None,
+        blank: Literal["unknown", "absent"] | None = None,
+        grades: Sequence[str | int] | str | None = None,
         group: str | None = None,
         group_pattern: str | None = None,
         split: str | None = None,
@@ -152,7 +157,11 @@ class Model:
 
         Args:
             data: A folder of images, a table's file or a DataFrame.
-            label: The table's column of classes, or its one-hot columns with commas between them.
+            label: The table's column of classes or findings, or its 0/1 columns with commas between them.
+            label_separator: As in `train`.
+            uncertain: As in `train`.
+            blank: As in `train`.
+            grades: As in `train`.
             group: The column of patients, lesions or studies. `"PatientID"` is hashed, and may be DICOM's.
             group_pattern: A regular expression whose first brackets find the group in a file's path.
             split: The column that says train, val or test. `"none"` ignores any given split.
@@ -226,6 +235,7 @@ class Model:
         weights: Iterable[float] | None = None,
         appearance: float | None = None,
         box: Iterable[float] | None = None,
+        finding: str | None = None,
         exact: bool = False,
         exclude_own_group: bool = False,
         each_class: bool = False,
@@ -245,6 +255,8 @@ class Model:
             weights: How much each subspace counts, such as `[1, 0, 2]`. Appearance's weight may be left out.
             appearance: The share of the similarity, 0 to 1, that is looks and not diagnosis; by default the model's.
             box: Search by this part of the query: left, top, right and bottom, in pixels or as fractions up to 1.
+            finding: Search by the regions of the query that speak for this finding. To allow only cases that have it,
+                add `where="label=NAME"`.
             exact: Do not use the approximate index of a large gallery.
             exclude_own_group: Where a query is one of the gallery's images, leave it out together with its group.
             each_class: Give the `k` nearest cases of each class in the query's differential, the likeliest class
@@ -269,6 +281,7 @@ class Model:
             weights=None if weights is None else list(weights),
             appearance=appearance,
             box=None if box is None else list(box),
+            finding=finding,
             exact=exact,
             exclude_own_group=exclude_own_group,
             each_class=each_class,
@@ -284,6 +297,10 @@ class Model:
         *,
         out: AnyPath | None = None,
         label: str | None = None,
+        label_separator: str | None = None,
+        uncertain: Literal["unknown", "absent", "present"] | None = None,
+        blank: Literal["unknown", "absent"] | None = None,
+        grades: Sequence[str | int] | str | None = None,
         group: str | None = None,
         group_pattern: str | None = None,
         split: str | None = None,
@@ -299,7 +316,11 @@ class Model:
             data: A folder of images, a table's file or a DataFrame.
             k: How many clusters; by default the number with the best silhouette.
             out: Also write `clusters.csv` and a contact sheet for each cluster to this folder.
-            label: The table's column of classes, or its one-hot columns with commas between them.
+            label: The table's column of classes or findings, or its 0/1 columns with commas between them.
+            label_separator: As in `train`.
+            uncertain: As in `train`.
+            blank: As in `train`.
+            grades: As in `train`.
             group: The column of patients, lesions or studies. `"PatientID"` is hashed, and may be DICOM's.
             group_pattern: A regular expression whose first brackets find the group in a file's path.
             split: The column that says train, val or test. `"none"` ignores any given split.
@@ -338,7 +359,7 @@ class Model:
         # Imported late, since LanceDB is slow to load and is not safe in a process that forks.
         from lookalike.gallery.search import Searcher
 
-        return Searcher(self._run, self._encoder, self._predictor.answer)
+        return Searcher(self._run, self._encoder, self._predictor)
 
     def __sklearn_clone__(self) -> "Model":
         """No fitting changes it, so that clones can share it."""

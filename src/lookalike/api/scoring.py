@@ -28,6 +28,10 @@ def evaluate(
     device: str | None = None,
     cache_dir: AnyPath | None = None,
     label: str | None = None,
+    label_separator: str | None = None,
+    uncertain: Literal["unknown", "absent", "present"] | None = None,
+    blank: Literal["unknown", "absent"] | None = None,
+    grades: Sequence[str | int] | str | None = None,
     group: str | None = None,
     group_pattern: str | None = None,
     split: str | None = None,
@@ -51,6 +55,10 @@ def evaluate(
         device: `"cpu"`, `"cuda"` or `"mps"`; by default the best that is present.
         cache_dir: Where decoded images and features are kept.
         label: As in `train`.
+        label_separator: As in `train`.
+        uncertain: As in `train`.
+        blank: As in `train`.
+        grades: As in `train`.
         group: As in `train`.
         group_pattern: As in `train`.
         split: As in `train`.
@@ -100,6 +108,10 @@ def predict(
     device: str | None = None,
     cache_dir: AnyPath | None = None,
     label: str | None = None,
+    label_separator: str | None = None,
+    uncertain: Literal["unknown", "absent", "present"] | None = None,
+    blank: Literal["unknown", "absent"] | None = None,
+    grades: Sequence[str | int] | str | None = None,
     group: str | None = None,
     group_pattern: str | None = None,
     split: str | None = None,
@@ -119,6 +131,10 @@ def predict(
         device: `"cpu"`, `"cuda"` or `"mps"`; by default the best that is present.
         cache_dir: Where decoded images and features are kept.
         label: As in `train`.
+        label_separator: As in `train`.
+        uncertain: As in `train`.
+        blank: As in `train`.
+        grades: As in `train`.
         group: As in `train`.
         group_pattern: As in `train`.
         split: As in `train`.
@@ -151,6 +167,10 @@ def compare(
     settings: Mapping[str, Any] | None = None,
     plugins: Sequence[str] = (),
     label: str | None = None,
+    label_separator: str | None = None,
+    uncertain: Literal["unknown", "absent", "present"] | None = None,
+    blank: Literal["unknown", "absent"] | None = None,
+    grades: Sequence[str | int] | str | None = None,
     group: str | None = None,
     group_pattern: str | None = None,
     split: str | None = None,
@@ -199,6 +219,10 @@ def compare(
         settings: Any keys of `config.toml`, for all rows.
         plugins: Modules or `.py` files with your own parts. Each row's own process imports them.
         label: As in `train`.
+        label_separator: As in `train`.
+        uncertain: As in `train`.
+        blank: As in `train`.
+        grades: As in `train`.
         group: As in `train`.
         group_pattern: As in `train`.
         split: As in `train`.

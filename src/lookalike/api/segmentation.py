@@ -26,6 +26,7 @@ class Segmentation:
         masks: AnyPath | None = None,
         *,
         background_class: str | None = None,
+        finding: str | None = None,
         recipe: Literal["default", "paper"] | None = None,
         encoder: AnyPath | None = None,
         image_size: int | Sequence[int] | str | None = None,
@@ -45,6 +46,7 @@ class Segmentation:
         Args:
             masks: A folder of true masks, if there are any. Only those of the validation split are read.
             background_class: A class with nothing to segment, such as `"normal"`.
+            finding: The one to segment, if the images have several.
             recipe: `"default"` fits the hardware and the time; `"paper"` is the published pipeline.
             encoder: The U-Net's pretrained encoder: a timm name, a folder of weights, or `"none"`.
             image_size: What the U-Net sees: `224`, or height and width as `(168, 224)` or `"168x224"`.
@@ -99,6 +101,10 @@ class Segmentation:
         overlays: bool = False,
         probabilities: bool = False,
         label: str | None = None,
+        label_separator: str | None = None,
+        uncertain: Literal["unknown", "absent", "present"] | None = None,
+        blank: Literal["unknown", "absent"] | None = None,
+        grades: Sequence[str | int] | str | None = None,
         group: str | None = None,
         group_pattern: str | None = None,
         split: str | None = None,
@@ -115,7 +121,11 @@ class Segmentation:
             out: The folder to write to, outside of the data.
             overlays: Also write each image with its mask outlined.
             probabilities: Also write probability maps, as 0 to 255.
-            label: The table's column of classes, or its one-hot columns with commas between them.
+            label: The table's column of classes or findings, or its 0/1 columns with commas between them.
+            label_separator: As in `train`.
+            uncertain: As in `train`.
+            blank: As in `train`.
+            grades: As in `train`.
             group: The column of patients, lesions or studies. `"PatientID"` is hashed, and may be DICOM's.
             group_pattern: A regular expression whose first brackets find the group in a file's path.
             split: The column that says train, val or test. `"none"` ignores any given split.
@@ -140,6 +150,10 @@ class Segmentation:
         masks: AnyPath,
         on: Split | None = None,
         label: str | None = None,
+        label_separator: str | None = None,
+        uncertain: Literal["unknown", "absent", "present"] | None = None,
+        blank: Literal["unknown", "absent"] | None = None,
+        grades: Sequence[str | int] | str | None = None,
         group: str | None = None,
         group_pattern: str | None = None,
         split: str | None = None,
@@ -157,7 +171,11 @@ class Segmentation:
             data: A folder or a table; by default the run's own data. Images that the run trained on are left out.
             masks: The folder of true masks.
             on: The split to score: `"val"` or `"test"`; by default the run's test split, or all of `data`.
-            label: The table's column of classes, or its one-hot columns with commas between them.
+            label: The table's column of classes or findings, or its 0/1 columns with commas between them.
+            label_separator: As in `train`.
+            uncertain: As in `train`.
+            blank: As in `train`.
+            grades: As in `train`.
             group: The column of patients, lesions or studies. `"PatientID"` is hashed, and may be DICOM's.
             group_pattern: A regular expression whose first brackets find the group in a file's path.
             split: The column that says train, val or test. `"none"` ignores any given split.
@@ -184,6 +202,7 @@ class Segmentation:
         classifiers: Sequence[str] | str = (),
         on: Split = "test",
         background_class: str | None = None,
+        finding: str | None = None,
         recipe: Literal["default", "paper"] | None = None,
         encoder: AnyPath | None = None,
         image_size: int | Sequence[int] | str | None = None,
@@ -208,6 +227,7 @@ class Segmentation:
             classifiers: The classifiers' backbones; by default resnet50. ARL and EDAM take the first.
             on: The split to score: `"val"` or `"test"`.
             background_class: A class with nothing to segment, such as `"normal"`.
+            finding: The one to segment, if the images have several.
             recipe: `"default"` fits the hardware and the time; `"paper"` is the published pipeline.
             encoder: The U-Net's pretrained encoder: a timm name, a folder of weights, or `"none"`.
             image_size: What the U-Net sees: `224`, or height and width as `(168, 224)` or `"168x224"`.

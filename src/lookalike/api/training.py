@@ -18,6 +18,10 @@ def train(
     out: AnyPath | None = None,
     *,
     label: str | None = None,
+    label_separator: str | None = None,
+    uncertain: Literal["unknown", "absent", "present"] | None = None,
+    blank: Literal["unknown", "absent"] | None = None,
+    grades: Sequence[str | int] | str | None = None,
     group: str | None = None,
     group_pattern: str | None = None,
     split: str | None = None,
@@ -70,7 +74,11 @@ def train(
     Args:
         data: A folder with a subfolder for each class, a table's file or a DataFrame; optional with `config`.
         out: The folder to write the run to. Required.
-        label: The table's column of classes, or its one-hot columns with commas between them.
+        label: The table's column of classes or findings, or its 0/1 columns with commas between them.
+        label_separator: What stands between several findings in one cell. A bar needs no option.
+        uncertain: How to count a finding that is marked -1; by default as unknown.
+        blank: How to count a blank cell of findings; by default as unknown.
+        grades: The classes in their order, from the lowest, such as `[0, 1, 2, 3, 4]`.
         group: The column of patients, lesions or studies. A group is never split, and never retrieves itself.
             `"PatientID"` is hashed, and may be DICOM's.
         group_pattern: A regular expression whose first brackets find the group in a file's path.
@@ -137,6 +145,10 @@ def run(
     *,
     on: Split = "test",
     label: str | None = None,
+    label_separator: str | None = None,
+    uncertain: Literal["unknown", "absent", "present"] | None = None,
+    blank: Literal["unknown", "absent"] | None = None,
+    grades: Sequence[str | int] | str | None = None,
     group: str | None = None,
     group_pattern: str | None = None,
     split: str | None = None,
@@ -188,6 +200,10 @@ def run(
         out: The folder to write the run to. Required.
         on: The split to score. Choose settings on `"val"`, and score `"test"` once.
         label: As in `train`.
+        label_separator: As in `train`.
+        uncertain: As in `train`.
+        blank: As in `train`.
+        grades: As in `train`.
         group: As in `train`.
         group_pattern: As in `train`.
         split: As in `train`.

@@ -27,7 +27,7 @@ def audit(
         print_json(rows)
         return
     doubtful = [row for row in rows if row["suggested"] != row["label"]]
-    print(f"For {len(doubtful):,} of {len(rows):,} labelled cases, another class is likelier than their own.")
+    print(f"For {len(doubtful):,} of {len(rows):,} labelled cases, another label is likelier than their own.")
     if lines := [
         [Cell(row["path"]), Cell(row["label"]), Cell(row["suggested"]), Cell(percent(row["score"]))]
         for row in doubtful[:_MOST_PRINTED]

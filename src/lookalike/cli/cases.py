@@ -84,6 +84,7 @@ def search(
     appearance: arg.Appearance = None,
     weights: str | None = None,
     box: str | None = None,
+    finding: str | None = None,
     exact: Flag = False,
     exclude_own_group: Flag = False,
     each_class: Flag = False,
@@ -112,6 +113,8 @@ def search(
         How much each subspace counts, such as 1,0,2.
     box
         Search by this part of the query: left,top,right,bottom in pixels, or as fractions up to 1.
+    finding
+        Search by the regions of the query that speak for this finding. To allow only its cases, add --where label=NAME.
     exact
         Do not use the index of a large gallery.
     exclude_own_group
@@ -129,6 +132,7 @@ def search(
         exclude_group=exclude_group,
         one_per_group=one_per_group,
         appearance=appearance,
+        finding=finding,
         exact=exact,
         exclude_own_group=exclude_own_group,
         each_class=each_class,
@@ -254,7 +258,10 @@ def serve(
 
 
 def _label(row: dict[str, Any]) -> str | None:
-    return f"{row['label']} ({row['probability']:.1%} likely)" if "probability" in row else row["label"]
+    if "probability" not in row:
+        return row["label"]
+    which = f"{row['found_for']} is " * (row["found_for"] != row["label"])
+    return f"{row['label']} ({which}{row['probability']:.1%} likely)"
 
 
 def _numbers(text: str | None, flag: str) -> list[float] | None:

@@ -28,7 +28,7 @@ def predict(
     plugins: arg.Plugins = None,
     json: arg.Json = False,
 ) -> None:
-    """Give each class a probability, and name the classes that cannot be ruled out."""
+    """Give each class or finding a probability, and name those that cannot be ruled out."""
     from lookalike.commands.predict import predict
 
     arg.import_plugins(plugins)
@@ -42,6 +42,8 @@ def predict(
             answer = (
                 "no answer: unlike the training images" if row["unfamiliar"] else some_of(shown, _MOST_CLASSES_SHOWN)
             )
+            answer = answer or "every finding is ruled out"
+            answer += "" if row.get("grade") is None else f"; expected grade {row['grade']:.1f}"
             lines.append([Cell(row["path"]), Cell(answer)])
         print_table(
             TextTable(f"The classes that cannot be ruled out at {100 * level:g}%", ["Image", "Differential"], lines)

@@ -79,7 +79,9 @@ class Browsing:
         )
         if not (sizes := [picture.size for picture in first]):
             sample.drop_skipped()
-        plan = resolve_model(request, DataSummary(len(self._dataset), 0, 0, [], np.array(sizes)), runtime)
+        plan = resolve_model(
+            request, DataSummary(len(self._dataset), 0, 0, [], np.array(sizes), label_kind=self._dataset.kind), runtime
+        )
         encoder = Encoder(plan.build().to(runtime.device))
 
         def frozen_features(batch: list[Picture]) -> tuple[Tensor, None]:

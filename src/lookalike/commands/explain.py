@@ -1,13 +1,17 @@
 """The `explain` command."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lookalike.console import warn
 from lookalike.data.images.held import AnyImage, whole_image
 from lookalike.data.images.pictures import read_picture
+from lookalike.errors import LookalikeError
 from lookalike.explain.explanation import Explanation, explain
 from lookalike.explain.spread import spread_of
+from lookalike.gallery.evidence import Answering, evidence_in
 from lookalike.models.encoder import Encoder
 from lookalike.report.picture_file import check_picture_target, write_picture
 
@@ -17,6 +21,7 @@ if TYPE_CHECKING:
 
 def explain_images(
     encoder: Encoder,
+    predictor: Answering | None,
     a: AnyImage,
     b: AnyImage,
     out: Path | None,
@@ -28,7 +33,12 @@ def explain_images(
     if out:
         check_picture_target(out, (a, b), overwrite)
     shares, window = encoder.network.subspaces.shares(appearance=appearance), encoder.views.settings.window
-    why = explain(*(spread_of(encoder, read_picture(one, encoder.views).reduced).weighted(shares) for one in (a, b)))
+    pair = [read_picture(one, encoder.views).reduced for one in (a, b)]
+    why = explain(*(spread_of(encoder, one).weighted(shares) for one in pair))
+    try:
+        why = replace(why, findings=evidence_in(pair, encoder, predictor))
+    except LookalikeError as error:
+        warn(f"The findings' evidence is left out. {error}")
 
     def plot() -> "Figure":
         from lookalike.report.explanation_plot import explanation_plot

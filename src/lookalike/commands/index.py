@@ -45,8 +45,11 @@ def index_anew(
     if home and home.path.resolve().is_relative_to(run.path.resolve()):
         raise LookalikeError(f"The model lies in {run.path}, which would be replaced. Choose another -o.")
     run.check_can_start(overwrite)
-    dataset, predictor = read_dataset(data, labelled=False), home and model_folder(home.path) / run.predictor.name
     config = request_for_model(encoder.network.description, data)
+    dataset, predictor = (
+        read_dataset(config.data, labelled=False),
+        home and model_folder(home.path) / run.predictor.name,
+    )
     stored = predictor.read_bytes() if predictor and predictor.exists() else None
     begin_gallery_run(run, encoder.network, config, stored, overwrite)
     if home and (names := ClassNames.read(model_folder(home.path))):

@@ -8,6 +8,7 @@ from lookalike.data.checks.leaks import warn_of_leaks
 from lookalike.data.class_names import ClassNames
 from lookalike.data.dataset import Unlabelled
 from lookalike.data.images.files import absolute
+from lookalike.data.label_checks import suggest_grades
 from lookalike.data.reading import has_unseen_classes, read_dataset
 from lookalike.data.splits import assign_splits, warn_of_unscored
 from lookalike.data.views import ViewSettings
@@ -40,6 +41,7 @@ def inspect(data: str | Path, out: str | Path | None, options: InspectOptions) -
             [str(error).replace(str(source), source.name).removesuffix(".")],
         )
 
+    suggest_grades(dataset)
     inspection = inspect_dataset(dataset, window, cache)
     if dataset.skipped:
         files = (f"{Path(name).name} ({reason})" for name, reason in dataset.skipped.items())

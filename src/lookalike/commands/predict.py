@@ -8,7 +8,7 @@ from lookalike.data.images.files import absolute
 from lookalike.data.reading import read_image_or_dataset
 from lookalike.errors import LookalikeError, some_of
 from lookalike.evaluation.run_predictor import RunPredictor
-from lookalike.gallery.prediction import rows_of
+from lookalike.gallery.answer import rows_of
 from lookalike.models.saving import open_encoder
 from lookalike.planning.options import ColumnOptions
 from lookalike.storage.atomic import refuse_existing

@@ -34,7 +34,8 @@ def hide_earlier_names(run: RunFolder, findings: Findings, cache: Cache) -> None
 def renew_inspection(run: RunFolder, findings: Findings, cache: Cache, hide_names: bool) -> None:
     if run.inspection.exists():
         with muted():
-            inspection = inspect_dataset(Dataset(list(findings.dataset.samples)), findings.config.views.window, cache)
+            dataset = Dataset(list(findings.dataset.samples), kind=findings.dataset.kind)
+            inspection = inspect_dataset(dataset, findings.config.views.window, cache)
         inspection = replace(
             inspection, dataset=replace(inspection.dataset, warnings=findings.warnings, skipped=findings.skipped)
         )

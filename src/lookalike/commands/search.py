@@ -1,6 +1,7 @@
 """The `search` command."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -66,7 +67,8 @@ def search(
     def plot() -> "Figure":
         from lookalike.report.search_sheet import search_sheet
 
-        return search_sheet(drawn, searcher.gallery, searcher.run.hides_names, ClassNames.read(searcher.run.model))
+        shown = partial(searcher.kind.shown, name_of=ClassNames.read(searcher.run.model))
+        return search_sheet(drawn, searcher.gallery, searcher.run.hides_names, shown)
 
     if out:
         write_picture(plot, out)
@@ -91,6 +93,6 @@ def _rows(query: Path, result: Result) -> list[dict[str, Any]]:
         {"query": str(query), "path": case.path, "label": case.label or None, "similarity": similarity}
         | shared
         | {"group": case.group or None, "columns": case.columns}
-        | ({"probability": result.probabilities[case.label]} if result.probabilities else {})
-        for case, similarity in result.neighbours
+        | ({"found_for": result.found_for[place], "probability": result.probability(place)} if result.found_for else {})
+        for place, (case, similarity) in enumerate(result.neighbours)
     ]

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
-from unicodedata import normalize
 
 import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from lookalike.console import note, warn
+from lookalike.data.labels import LabelKind, Labels
 from lookalike.errors import LookalikeError, Message, some_of
 
 SPLITS = ("train", "val", "test")
@@ -62,6 +62,7 @@ class Dataset:
     """How many rows or files were left out for having none."""
     unlabelled: list[Sample] = field(default_factory=list)
     """Their images, for a run's gallery. They are not among the samples."""
+    kind: LabelKind = field(default_factory=LabelKind)
 
     @property
     def without_pixels(self) -> int:
@@ -88,7 +89,22 @@ class Dataset:
         return np.array([sample.label for sample in self.samples])
 
     def classes(self, split: str | None = None) -> list[str]:
-        return sorted({sample.label for sample in self.samples if split in (None, sample.split)} - {""})
+        return self.kind.classes(sample.label for sample in self.samples if split in (None, sample.split))
+
+    def numbered(self, classes: Sequence[str] = ()) -> Labels:
+        """`classes` are a model's, and come first."""
+        return self.kind.numbered([sample.label for sample in self.samples], classes)
+
+    def memberships(self, rows: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """A row and a class for each class that an image is a case of. One with several findings has several."""
+        chosen = range(len(self)) if rows is None else rows.tolist()
+        pairs = [(row, part) for row in chosen for part in self.kind.parts(self.samples[row].label)]
+        return np.array([row for row, _ in pairs], np.int64), np.array([part for _, part in pairs], str)
+
+    def groups_of_classes(self, rows: np.ndarray | None = None) -> Counter[str]:
+        """In how many groups each class occurs."""
+        members, classes = self.memberships(rows)
+        return Counter(label for label, _ in set(zip(classes.tolist(), self.groups()[members].tolist(), strict=True)))
 
     def groups(self) -> np.ndarray:
         """Number the sets of images that are joined by a shared group or by being duplicates."""
@@ -133,6 +149,11 @@ class Dataset:
         self.warn(f"{summary} and are skipped.", names, limit=10)
 
 
+def class_counts(dataset: Dataset) -> Counter[tuple[str, str]]:
+    """By class and split."""
+    return Counter((part, one.split) for one in dataset.samples for part in dataset.kind.parts(one.label))
+
+
 def is_no_fault(reason: str) -> bool:
     """Whether a file that was not read for this reason is sound, and only holds something else."""
     return reason == NO_PIXELS or reason.startswith(NOT_AN_IMAGE)
@@ -158,11 +179,6 @@ def rows_by(keys: np.ndarray) -> Iterator[tuple[Any, np.ndarray]]:
     order = np.argsort(keys, kind="stable")
     values, starts = np.unique(keys[order], return_index=True)
     return zip(values.tolist(), np.split(order, starts[1:]), strict=False)
-
-
-def folded(text: str) -> str:
-    """Equal for two spellings of a name. A folder made on macOS spells an accented letter as two characters."""
-    return " ".join(normalize("NFC", text).casefold().split())
 
 
 def split_named(text: str) -> str | None:

@@ -12,6 +12,7 @@ from lookalike.data.folders import read_folder
 from lookalike.data.group_pattern import group_by_pattern, matches_all, suggest_pattern
 from lookalike.data.images.archives import is_archive, is_member
 from lookalike.data.images.files import absolute, is_image
+from lookalike.data.label_checks import order_as_grades
 from lookalike.data.layouts import recognise
 from lookalike.data.layouts.medmnist import read_archive
 from lookalike.data.patients import asks_for_hash, group_by_patient, hash_groups, is_patient_tag, key_mark
@@ -45,10 +46,12 @@ def read_dataset(settings: DataSettings, labelled: bool = True, like: DataSettin
 
     expected = expected_columns(settings) + (expected_columns(like) if like else [])
     if cells := _cells_of(source, expected, labelled):
+        settings = _with_findings_of(like, settings) if like else settings
         settings = _with_columns_of(like, settings, cells) if like else settings
         dataset = read_table(cells, settings, labelled)
     else:
         dataset = _read_without_table(source, settings, labelled)
+    order_as_grades(dataset, settings)
     if not dataset.samples:
         dataset.check_skipped()
         raise Unlabelled(f"{source} lists no labelled image. Check --label.")
@@ -62,7 +65,9 @@ def read_dataset(settings: DataSettings, labelled: bool = True, like: DataSettin
     has_group_column = dataset.has_group_column and not settings.group_pattern
     _group_by_names(dataset, settings, like, labelled)
     if labelled:
-        _refuse_near_spellings({sample.label for sample in dataset.samples}, "", f"{source}: the labels")
+        _refuse_near_spellings(
+            dataset.kind.named(sample.label for sample in dataset.samples), "", f"{source}: the labels"
+        )
         _refuse_near_spellings({sample.group for sample in dataset.samples}, " ", f"{source}: the groups")
     if cells and has_group_column:
         column = settings.group or "group"
@@ -142,7 +147,8 @@ def _cells_of(source: Path, expected: list[str], labelled: bool) -> Cells | None
 
 def _read_without_table(source: Path, settings: DataSettings, labelled: bool) -> Dataset:
     allowed = {"group": is_patient_tag(settings.group), "split": settings.ignores_given_split}
-    for option in ("label", "group", "split", "image_column", "images", "join", "keep_columns"):
+    of_findings = "label_separator", "uncertain", "blank"
+    for option in ("label", *of_findings, "group", "split", "image_column", "images", "join", "keep_columns"):
         if getattr(settings, option) and not allowed.get(option):
             flag, kind = option.replace("_", "-"), "a folder" if source.is_dir() else "an archive"
             raise LookalikeError(f"--{flag} is for a table, but {source} is {kind}. Give the table as DATA.")
@@ -150,6 +156,11 @@ def _read_without_table(source: Path, settings: DataSettings, labelled: bool) ->
     if settings.ignores_given_split:
         dataset.samples = [replace(sample, split="") for sample in dataset.samples]
     return dataset
+
+
+def _with_findings_of(earlier: DataSettings, settings: DataSettings) -> DataSettings:
+    names = "findings", "label_separator", "uncertain", "blank"
+    return settings.model_copy(update={one: getattr(earlier, one) for one in names if getattr(settings, one) is None})
 
 
 def _with_columns_of(earlier: DataSettings, settings: DataSettings, cells: Cells) -> DataSettings:

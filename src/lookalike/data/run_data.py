@@ -1,8 +1,11 @@
 """The images that a run was made from."""
 
+from dataclasses import replace
+
 from lookalike.data.cache.images import ImageCache, decode_dataset
 from lookalike.data.dataset import Dataset
 from lookalike.data.images.archives import file_of
+from lookalike.data.labels import LabelKind
 from lookalike.data.split_file import read_split
 from lookalike.data.views import Views
 from lookalike.errors import LookalikeError
@@ -18,9 +21,14 @@ def require_images(run: RunFolder, dataset: Dataset) -> None:
         )
 
 
+def read_run_split(run: RunFolder) -> Dataset:
+    """With the kind of its labels."""
+    return replace(read_split(run.split), kind=LabelKind(**run.read_facts().get("label_kind", {})))
+
+
 def open_run_data(run: RunFolder, views: Views, cache: Cache, on: str = "train") -> tuple[Dataset, ImageCache]:
     """The caller needs the training split, and that `on`."""
-    dataset = read_split(run.split)
+    dataset = read_run_split(run)
     if (empty := [one for one in (on, "train") if not len(dataset.rows(one))]) and run.read_facts().get("withdrawn"):
         raise LookalikeError(f"All {empty[0]} images of {run.path} were withdrawn. Train a new run.")
     if not dataset.samples:

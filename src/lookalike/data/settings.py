@@ -1,9 +1,11 @@
 """Where the data are and how to read them."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
+from lookalike.data.labels.kind import LabelKind, checked_grades
 from lookalike.settings import Settings
 
 PATH_SETTINGS = ("source", "images", "join", "split_from")
@@ -12,6 +14,12 @@ PATH_SETTINGS = ("source", "images", "join", "split_from")
 class DataSettings(Settings):
     source: str
     label: str | None = None
+    findings: bool | None = None
+    """Whether a label is a set of findings. Left out, the table shows it."""
+    label_separator: str | None = Field(None, min_length=1)
+    uncertain: Literal["unknown", "absent", "present"] | None = None
+    blank: Literal["unknown", "absent"] | None = None
+    grades: tuple[str, ...] | None = None
     group: str | None = None
     group_pattern: str | None = None
     split: str | None = None
@@ -35,6 +43,19 @@ class DataSettings(Settings):
     @property
     def ignores_given_split(self) -> bool:
         return (self.split or "").casefold() == "none"
+
+    @property
+    def asks_for_findings(self) -> bool:
+        return bool(self.findings or self.label_separator or self.uncertain or self.blank)
+
+    def for_model(self, kind: LabelKind) -> "DataSettings":
+        """So that a table's labels are read as a model's findings, even where each row has only one."""
+        return self.model_copy(update={"findings": True}) if kind.findings else self
+
+    @field_validator("grades", mode="before")
+    @classmethod
+    def _check_grades(cls, grades: Any) -> Any:
+        return None if grades is None else checked_grades(grades if isinstance(grades, Iterable) else [grades])
 
     @field_validator("keep_columns", mode="before")
     @classmethod

@@ -10,6 +10,7 @@ from lookalike.data.checks.leaks import warn_of_leaks
 from lookalike.data.dataset import SPLITS, Dataset
 from lookalike.data.earlier_split import inherited_splits
 from lookalike.data.folds import deal_folds
+from lookalike.data.label_checks import check_findings, suggest_grades
 from lookalike.data.settings import DataSettings
 from lookalike.errors import LookalikeError, some_of
 from lookalike.storage.run_folder import RunFolder
@@ -20,7 +21,10 @@ _MOST_GROUPS_FOR_FOLDS = 300
 
 
 def check_classes(dataset: Dataset, source: str) -> None:
-    counts = Counter(sample.label for sample in dataset.samples)
+    counts = Counter(dataset.memberships()[1].tolist())
+    suggest_grades(dataset)
+    if dataset.kind.findings:
+        check_findings(dataset, source)
     if len(counts) < 2 and dataset.inner_folder:
         raise LookalikeError(
             f"{source} has only one class, {next(iter(counts))!r}. Training needs at least two: "
@@ -47,7 +51,6 @@ def assign_splits(dataset: Dataset, settings: DataSettings) -> None:
     With too few labels for that there is no validation split, and folds of the training split take its place.
     """
     rng = np.random.default_rng(settings.split_seed)
-    labels = dataset.labels()
     splits = np.array([sample.split or "train" for sample in dataset.samples], dtype="U5")
     if settings.unseen_classes:
         splits = _split_by_class(dataset, rng)
@@ -60,7 +63,7 @@ def assign_splits(dataset: Dataset, settings: DataSettings) -> None:
     given = {"test"} if settings.test_fold else {sample.split for sample in dataset.samples}
     if missing := [split for split in SPLITS if split not in splits]:
         rows = np.flatnonzero(splits == "train")
-        splits[rows] = _deal(labels[rows], dataset.groups()[rows], ["train", *reversed(missing)], rng)
+        splits[rows] = _deal(dataset, rows, ["train", *reversed(missing)], rng)
     dataset.set_splits(splits)
     may_fold = settings.validation_folds > 1 and "val" not in given and not settings.unseen_classes
     if may_fold and (_has_few_labels(dataset) or not all(_is_usable(dataset, split) for split in SPLITS)):
@@ -88,8 +91,7 @@ def _has_few_labels(dataset: Dataset) -> bool:
 
 def can_hold_out(dataset: Dataset, rows: np.ndarray) -> bool:
     """Whether two classes have two groups each."""
-    groups_of = Counter(label for label, _ in set(zip(dataset.labels()[rows], dataset.groups()[rows], strict=True)))
-    return sum(count > 1 for count in groups_of.values()) > 1
+    return sum(count > 1 for count in dataset.groups_of_classes(rows).values()) > 1
 
 
 def _check_can_fold(dataset: Dataset, source: str) -> None:
@@ -105,10 +107,16 @@ def _with_test_fold(dataset: Dataset, settings: DataSettings, fold: int, count: 
         raise LookalikeError("Folds make a split of their own. Leave out --unseen-classes and --split-from.")
     if any(sample.split for sample in dataset.samples):
         note("The folds are made of all images, so the given split is not used.")
-    folds = deal_folds(dataset.labels(), dataset.groups(), count, settings.split_seed)
+    folds = deal_folds(_strata(dataset), dataset.groups(), count, settings.split_seed)
     if fold - 1 not in folds:
         raise LookalikeError(f"{settings.source} has no fold {fold} of {count}. Ask for fewer folds.")
     return np.where(folds == fold - 1, "test", "train")
+
+
+def _strata(dataset: Dataset) -> np.ndarray:
+    """Each image's class, or its rarest finding."""
+    labels = dataset.numbered()
+    return np.array(labels.names)[labels.numbers]
 
 
 def _grown(dataset: Dataset, given: np.ndarray, settings: DataSettings, rng: np.random.Generator) -> np.ndarray:
@@ -118,11 +126,13 @@ def _grown(dataset: Dataset, given: np.ndarray, settings: DataSettings, rng: np.
     splits[new] = given[new]
     missing = [split for split in SPLITS[1:] if split not in given]
     if len(rows := np.flatnonzero(new & (given == "train"))) and not settings.unseen_classes:
-        splits[rows] = _deal(dataset.labels()[rows], dataset.groups()[rows], ["train", *reversed(missing)], rng)
+        splits[rows] = _deal(dataset, rows, ["train", *reversed(missing)], rng)
     return splits
 
 
 def _split_by_class(dataset: Dataset, rng: np.random.Generator) -> np.ndarray:
+    if dataset.numbered().is_graded:
+        raise LookalikeError(f"--unseen-classes needs unrelated classes, and these are {dataset.kind.name}. Omit it.")
     labels = dataset.labels()
     classes = np.unique(labels)
     if all(name.isdecimal() for name in classes):
@@ -145,10 +155,11 @@ def _split_by_class(dataset: Dataset, rng: np.random.Generator) -> np.ndarray:
     return splits
 
 
-def _deal(labels: np.ndarray, groups: np.ndarray, splits: list[str], rng: np.random.Generator) -> list[str]:
+def _deal(dataset: Dataset, rows: np.ndarray, splits: list[str], rng: np.random.Generator) -> list[str]:
     """Class by class, rarest first, give each group to the split that most lacks that class."""
     members: dict[str, Counter[int]] = defaultdict(Counter)
-    for label, group in zip(labels.tolist(), groups.tolist(), strict=True):
+    groups, (cases, labels) = dataset.groups(), dataset.memberships(rows)
+    for label, group in zip(labels.tolist(), groups[cases].tolist(), strict=True):
         members[label][group] += 1
     home: dict[int, str] = {}
     dealt: Counter[str] = Counter()
@@ -178,13 +189,12 @@ def _deal(labels: np.ndarray, groups: np.ndarray, splits: list[str], rng: np.ran
             held[home[group]] += 1
             dealt[home[group]] += sizes[group]
         classes_in.update(held.keys())
-    return [home[group] for group in groups.tolist()]
+    return [home[group] for group in groups[rows].tolist()]
 
 
 def _is_usable(dataset: Dataset, split: str) -> bool:
     rows = dataset.rows(split)
-    units = rows if split == "train" else dataset.groups()[rows]
-    per_class = Counter(label for label, _ in set(zip(dataset.labels()[rows], units, strict=True)))
+    per_class = Counter(dataset.memberships(rows)[1].tolist()) if split == "train" else dataset.groups_of_classes(rows)
     return len(per_class) > 1 and max(per_class.values()) > 1
 
 
@@ -201,10 +211,10 @@ def _check_usable(dataset: Dataset, source: str, splits: Sequence[str]) -> None:
 
 def unscored_classes(dataset: Dataset) -> list[str]:
     """Those with fewer than two test groups or, where no test split is given, too few groups to be sure of two."""
-    labels, groups, rows = dataset.labels(), dataset.groups(), dataset.rows("test")
+    rows = dataset.rows("test")
     counted, needed = (rows, 2) if len(rows) else (np.arange(len(dataset)), 2 * len(SPLITS))
-    groups_of = Counter(label for label, _ in set(zip(labels[counted].tolist(), groups[counted].tolist(), strict=True)))
-    classes = groups_of if _tests_other_classes(dataset) else set(labels.tolist())
+    groups_of = dataset.groups_of_classes(counted)
+    classes = groups_of if _tests_other_classes(dataset) else dataset.classes()
     return sorted(label for label in classes if label and groups_of[label] < needed)
 
 
@@ -215,5 +225,5 @@ def warn_of_unscored(dataset: Dataset) -> None:
 
 
 def _tests_other_classes(dataset: Dataset) -> bool:
-    train, test = (set(dataset.labels()[dataset.rows(split)].tolist()) for split in ("train", "test"))
+    train, test = (set(dataset.memberships(dataset.rows(split))[1].tolist()) for split in ("train", "test"))
     return bool(train and test) and not train & test

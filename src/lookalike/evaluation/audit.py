@@ -10,6 +10,7 @@ from lookalike.data.cache.images import ImageCache, decode_dataset
 from lookalike.data.checks.inspection import inspect_dataset
 from lookalike.data.dataset import Dataset, Sample, rows_by
 from lookalike.data.folds import deal_folds
+from lookalike.data.labels import UNKNOWN, LabelKind, questions
 from lookalike.data.sampling import at_most
 from lookalike.errors import LookalikeError
 from lookalike.metrics.calibration import fit_scales
@@ -40,6 +41,7 @@ class Audit:
     """Rows, with their mean distance to those neighbours, the farthest first."""
     has_groups: bool
     warnings: list[str]
+    kind: LabelKind
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Doubt:
     probability: float
     """That of the suggested class."""
     score: float
-    """That of all classes but the case's own."""
+    """That of all other classes, a grade by its distance. With findings, that of the likeliest error in one."""
 
 
 def audit_cases(dataset: Dataset, encoder: Encoder, cache: Cache) -> Audit:
@@ -57,22 +59,9 @@ def audit_cases(dataset: Dataset, encoder: Encoder, cache: Cache) -> Audit:
         inspect_dataset(dataset, encoder.views.settings.window, cache, encoder.views)
     dataset.warnings = []  # They are the inspection's.
     images = decode_dataset(dataset, encoder.views, cache)
-    encoded, labels, groups = (
-        encoder.encode_rows(images, np.arange(len(dataset)), cache),
-        dataset.labels(),
-        dataset.groups(),
-    )
-    features, doubts = _standardised(np.hstack([encoded.vectors, encoded.appearances])), []
-    names, numbers = np.unique(labels[rows := np.flatnonzero(labels != "")], return_inverse=True)
-    if len(names) > MOST_CLASSES_TO_PREDICT:
-        raise LookalikeError(f"An audit takes up to {MOST_CLASSES_TO_PREDICT} classes, and there are {len(names):,}.")
-    if len(np.unique(np.c_[numbers, groups[rows]], axis=0)) > len(names) > 1:
-        probabilities = held_out_probabilities(features[rows], numbers, groups[rows])
-        doubts = [
-            Doubt(row, str(names[own.argmax()]), float(own.max()), float(np.delete(own, label).sum()))
-            for row, label, own in zip(rows.tolist(), numbers, probabilities, strict=True)
-        ]
-    else:
+    encoded, groups = encoder.encode_rows(images, np.arange(len(dataset)), cache), dataset.groups()
+    features, labels = _standardised(np.hstack([encoded.vectors, encoded.appearances])), dataset.numbered().numbers
+    if not (doubts := _doubts(dataset, features)):
         warn("Judging labels takes two classes, and a class with two groups. Only outliers are listed.")
 
     embedded = Embedded(features / np.maximum(np.linalg.norm(features, axis=1, keepdims=True), 1e-9), labels, groups)
@@ -88,7 +77,37 @@ def audit_cases(dataset: Dataset, encoder: Encoder, cache: Cache) -> Audit:
         _outliers(features, neighbours),
         dataset.has_groups,
         dataset.warnings,
+        dataset.kind,
     )
+
+
+def _doubts(dataset: Dataset, features: np.ndarray) -> list[Doubt]:
+    kind = dataset.kind
+    rows = np.flatnonzero([kind.can_score(sample.label) for sample in dataset.samples])
+    texts, groups = dataset.labels()[rows].tolist(), dataset.groups()[rows]
+    if len(classes := kind.classes(texts)) > MOST_CLASSES_TO_PREDICT:
+        raise LookalikeError(f"An audit takes up to {MOST_CLASSES_TO_PREDICT} classes, and there are {len(classes):,}.")
+    labels = kind.numbered(texts, classes)
+    if not len(np.unique(np.c_[labels.numbers, groups], axis=0)) > len(np.unique(labels.numbers)) > 1:
+        return []
+    if (truths := labels.truths(len(classes))).ndim == 1:
+        probabilities = held_out_probabilities(features[rows], truths, groups)
+        scores = (probabilities * (1 - labels.relevance(kind.numbered(classes, classes)))).sum(axis=1)
+        return [
+            Doubt(row, classes[own.argmax()], float(own.max()), score)
+            for row, own, score in zip(rows.tolist(), probabilities, scores.tolist(), strict=True)
+        ]
+
+    wrong = np.zeros(truths.shape)
+    for column, marks in zip(wrong.T, questions(truths), strict=True):
+        if len(np.unique(marks[known := marks != UNKNOWN])) > 1 and len(np.unique(groups[known])) > 1:
+            found = held_out_probabilities(features[rows[known]], marks[known], groups[known])
+            column[known] = found[np.arange(len(found)), 1 - marks[known]]
+    doubts = []
+    for row, text, own in zip(rows.tolist(), texts, wrong, strict=True):
+        suggested = kind.toggled(text, classes[own.argmax()]) if own.max() > 0.5 else text
+        doubts.append(Doubt(row, suggested, float(max(own.max(), 1 - own.max())), float(own.max())))
+    return doubts
 
 
 def held_out_probabilities(features: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """How the metrics on other data differ from those of the run's own test split."""
 
 from lookalike.console import note
-from lookalike.data.dataset import folded
+from lookalike.data.labels.text import folded
 from lookalike.metrics.intervals import Estimate, Metrics, as_gap, mean_of
 from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.versions import read_json
@@ -16,14 +16,15 @@ def change_from_test(run: RunFolder, other: Metrics) -> Metrics:
         return {}
     if "accuracy" in other and "accuracy" not in own["intervals"]:
         note("The run's stored metrics lack its answers. For their change too, repeat `lookalike evaluate RUN` first.")
-    change = _gaps(other, own, "accuracy", "differential_coverage", "unfamiliar_share")
+    change = _gaps(other, own, "accuracy", "kappa", "differential_coverage", "unfamiliar_share")
     if shared := _shared(other.get("answers_per_class", {}), own.get("answers_per_class", {}), "sensitivity"):
         # Of the classes that both have, or the change would be that of the classes.
-        change["balanced_accuracy"] = as_gap(*map(mean_of, zip(*shared.values(), strict=True)))
+        if other["label_kind"] != "findings":
+            change["balanced_accuracy"] = as_gap(*map(mean_of, zip(*shared.values(), strict=True)))
         if len(shared) == len(other["answers_per_class"]):
             change |= _gaps(other, own, "auroc")
     searches = [one["protocols"].get("against_training", {}).get("model", {}) for one in (other, own)]
-    change |= _gaps(searches[0], searches[1], "recall_at_1")
+    change |= _gaps(searches[0], searches[1], "recall_at_1", "ndcg_at_10")
     if recalls := _shared(searches[0].get("per_class", {}), searches[1].get("per_class", {}), "recall_at_1"):
         change["balanced_recall_at_1"] = as_gap(*map(mean_of, zip(*recalls.values(), strict=True)))
     if not change:

@@ -19,6 +19,7 @@ from lookalike.evaluation.protocols import (
     subspace_metrics,
 )
 from lookalike.evaluation.run_predictor import RunPredictor, beside_truth
+from lookalike.gallery.answer import Answer
 from lookalike.metrics.answers import Answers, joined
 from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.retrieval import Embedded, Retrieval, retrieve
@@ -59,7 +60,9 @@ class Findings:
     encoder: Encoder
     retrieval: Retrieval | None = None
     """Of that search. None if it was not scored: there are no labels, or the folds' models stood in."""
+    answer: Answer | None = None
     answers: Answers | None = None
+    """That beside the truth."""
     subgroups: dict[str, list[str]] = field(default_factory=dict)
     """Column → each query's subgroup."""
 
@@ -75,32 +78,34 @@ def score_rows(
     cache: Cache,
 ) -> Findings:
     """`split` is val or test for the run's own data, or else `OTHER`."""
-    names, labels = np.unique(dataset.labels(), return_inverse=True)
-    groups, untrained = dataset.groups(), untrained_encoder(run, config, encoder.runtime.device)
+    labels, groups = dataset.numbered(), dataset.groups()
+    untrained = untrained_encoder(run, config, encoder.runtime.device)
 
     def embedded(one: Encoder, rows: np.ndarray) -> Embedded:
-        return Embedded(one.encode_rows(images, rows, cache).vectors, labels[rows], groups[rows], has_groups)
+        return Embedded.of(one.encode_rows(images, rows, cache).vectors, labels[rows], groups[rows], has_groups)
 
     has_groups, train, training = any(dataset.samples[row].group for row in rows), dataset.rows("train"), None
     queries = Paired(embedded(encoder, rows), embedded(untrained, rows) if untrained else None)
-    has_known_classes = np.isin(labels[rows], labels[train]).any() if split == OTHER else not config.data.unseen_classes
+    has_known_classes = not config.data.unseen_classes
+    if split == OTHER:
+        has_known_classes = bool(np.isin(dataset.memberships(rows)[1], dataset.memberships(train)[1]).any())
     if untrained and has_known_classes:
         some = _baseline_gallery(config, dataset)
         training = TrainingGallery(embedded(encoder, train), embedded(untrained, some), np.isin(train, some))
-    metrics = evaluate_protocols(queries, training, names.tolist())
+    metrics = evaluate_protocols(queries, training, labels.names)
     metrics["subspaces"] = subspace_metrics(queries.model, encoder.network.subspaces, "recall_at_1" in metrics)
-    answers = None
+    answer = answers = None
     if (training or split == OTHER) and 0 < len(encoder.network.description.classes) <= MOST_CLASSES_TO_PREDICT:
-        answers = _answers(run, encoder, dataset, images, rows, cache)
+        answer, answers = _answers(run, encoder, dataset, images, rows, cache)
         metrics = joined(metrics, answers.metrics()) if answers else metrics
     if split != OTHER:
-        _add_leaks(metrics, queries, leaked_queries(dataset, split), split, names.tolist())
+        _add_leaks(metrics, queries, leaked_queries(dataset, split), split, labels.names)
     findings = _findings(run, config, encoder, dataset, images, rows, metrics | {"split": split}, queries)
     if split == OTHER and training and "against_training" in metrics["protocols"]:
         findings = replace(findings, searched=training.model, searched_rows=train)
     elif "recall_at_1" not in metrics:
-        return replace(findings, answers=answers)
-    return replace(findings, retrieval=retrieve(queries.model, findings.searched), answers=answers)
+        return replace(findings, answer=answer, answers=answers)
+    return replace(findings, retrieval=retrieve(queries.model, findings.searched), answer=answer, answers=answers)
 
 
 def describe_rows(
@@ -112,8 +117,10 @@ def describe_rows(
     rows = dataset.rows(on) if is_given else dataset.rows("train") if folds else np.arange(len(dataset))
     shuffled = np.random.default_rng(0).permutation(groups.max() + 1)[groups[rows]]
     rows = np.sort(rows[np.argsort(shuffled, kind="stable")[:_MOST_DESCRIBED]])
-    labels = np.unique(dataset.labels(), return_inverse=True)[1]
-    queries = Embedded(encoder.encode_rows(images, rows, cache).vectors, labels[rows], groups[rows], dataset.has_groups)
+    labels = dataset.numbered()
+    queries = Embedded.of(
+        encoder.encode_rows(images, rows, cache).vectors, labels[rows], groups[rows], dataset.has_groups
+    )
     unlabelled = metrics_without_labels(queries)
     metrics = (folds or unlabelled | {"protocols": {"against_each_other": {"model": unlabelled}}}) | {
         "split": "folds" if folds else on if is_given else "all",
@@ -137,7 +144,7 @@ def _findings(
     if metrics["split"] == OTHER:
         facts |= {"warnings": [one.after("From the run's own data: ") for one in facts["warnings"]], "skipped": {}}
     return Findings(
-        metrics=metrics | {"has_groups": queries.model.has_groups},
+        metrics=metrics | {"has_groups": queries.model.has_groups, "label_kind": dataset.kind.name},
         config=config,
         history=[Round.from_json(past) for past in facts["history"]],
         warnings=[*facts["warnings"], *dataset.warnings],
@@ -145,7 +152,7 @@ def _findings(
         dataset=dataset,
         images=images,
         rows=rows,
-        class_names=np.unique(dataset.labels()).tolist(),
+        class_names=dataset.numbered().names,
         queries=queries,
         searched=queries.model,
         searched_rows=rows,
@@ -178,16 +185,16 @@ def _baseline_gallery(config: Config, dataset: Dataset) -> np.ndarray:
 
 def _answers(
     run: RunFolder, encoder: Encoder, dataset: Dataset, images: ImageCache, rows: np.ndarray, cache: Cache
-) -> Answers | None:
+) -> tuple[Answer | None, Answers | None]:
     try:
         predictor = RunPredictor(run, encoder, cache.folder).load_or_fit()
     except LookalikeError as error:
         warn(f"The answers of `predict` are not scored. {error}")
-        return None
+        return None, None
     answer = predictor.answer(
-        encoder.encode_rows(images, rows, cache), encoder.network.description.classes, DEFAULT_LEVEL
+        encoder.encode_rows(images, rows, cache), encoder.network.description.classes, DEFAULT_LEVEL, dataset.kind
     )
-    return replace(beside_truth(answer, dataset, rows), tells_unfamiliar=predictor.familiarity is not None)
+    return answer, replace(beside_truth(answer, dataset, rows), tells_unfamiliar=predictor.familiarity is not None)
 
 
 def untrained_encoder(run: RunFolder, config: Config, device: torch.device) -> Encoder | None:

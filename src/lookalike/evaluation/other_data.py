@@ -1,6 +1,7 @@
 """External validation: a run's model on images from elsewhere, searched against the run's own cases."""
 
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +11,10 @@ from lookalike.data.cache.images import decode_dataset
 from lookalike.data.cache.survey import survey
 from lookalike.data.checks.duplicates import mark_duplicates
 from lookalike.data.checks.inspection import inspect_dataset
-from lookalike.data.dataset import Dataset, Sample, folded
+from lookalike.data.dataset import Dataset, Sample
 from lookalike.data.images.archives import file_of
+from lookalike.data.label_checks import as_the_models
+from lookalike.data.labels.text import folded
 from lookalike.errors import LookalikeError, some_of
 from lookalike.evaluation.change import change_from_test
 from lookalike.evaluation.findings import OTHER, Findings, score_rows
@@ -30,6 +33,8 @@ def score_other_data(
     run: RunFolder, config: Config, encoder: Encoder, given: Dataset, on: Split | None, cache: Cache
 ) -> Findings:
     """Without what the run trained on, and near copies of that. `on` takes their split, or else the run's."""
+    model = encoder.network.description
+    as_the_models(given, model.label_kind, model.classes)
     inspect_dataset(given, config.views.window, cache, encoder.views)
     given.check_skipped()
     rows, identical = unseen_rows(run, config, given, on)
@@ -116,17 +121,18 @@ def _against_stored_gallery(run: RunFolder, findings: Findings) -> Metrics:
         Sample(Path(), **own, duplicate_of=pictures.get(own["digest"], ""))
         for own in stored.drop_columns("vector").to_pylist()
     ]
-    cases, is_labelled = _in_spelling_of(queries, cases), np.array([bool(one.label) for one in cases], bool)
-    labelled = [one for one in cases if one.label]
+    cases = _in_spelling_of(queries, cases)
+    is_labelled = np.array([findings.dataset.kind.can_score(one.label) for one in cases], bool)
+    labelled = list(compress(cases, is_labelled))
     training = [samples[row] for row in findings.dataset.rows("train")]
     if not labelled or _contents(labelled) == _contents(training):
         return {}
-    both = Dataset([*queries, *labelled])
-    (names, labels), groups = np.unique(both.labels(), return_inverse=True), both.groups()
-    embedded = Embedded(
+    both = Dataset([*queries, *labelled], kind=findings.dataset.kind)
+    labels, groups = both.numbered(), both.groups()
+    embedded = Embedded.of(
         np.vstack([findings.queries.model.vectors, matrix(stored["vector"])[is_labelled]]), labels, groups
     )
-    systems = against_gallery(embedded[:count], embedded[count:], names.tolist())
+    systems = against_gallery(embedded[:count], embedded[count:], labels.names)
     return {"against_gallery": systems} if systems else {}
 
 

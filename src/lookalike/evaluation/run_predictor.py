@@ -11,13 +11,17 @@ import numpy as np
 from lookalike.console import note
 from lookalike.data.cache.images import ImageCache
 from lookalike.data.checks.leaks import leaked_queries
-from lookalike.data.dataset import Dataset, folded
+from lookalike.data.dataset import Dataset
+from lookalike.data.labels import questions
+from lookalike.data.labels.text import folded
 from lookalike.data.run_data import open_run_data
 from lookalike.data.sampling import at_most
 from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError, Message, some_of
-from lookalike.gallery.prediction import Answer, Predictor
-from lookalike.metrics.answers import NO_ANSWER, Answers
+from lookalike.gallery.answer import Answer
+from lookalike.gallery.prediction import Predictor
+from lookalike.metrics.answer_kinds import answers_of
+from lookalike.metrics.answers import Answers
 from lookalike.models.encoder import Encoded, Encoder
 from lookalike.planning.config import read_config
 from lookalike.planning.rules.budget import MOST_CLASSES_TO_PREDICT, MOST_IMAGES_FOR_A_PREDICTOR
@@ -32,15 +36,19 @@ class RunPredictor:
     def __init__(self, run: RunFolder, encoder: Encoder, cache_dir: str | Path | None = None) -> None:
         """`run` may be a `model/` folder alone, which must then hold its predictor."""
         self._run, self._encoder, self._cache_dir = run, encoder, cache_dir
-        self.classes = encoder.network.description.classes
+        self.classes, self._kind = encoder.network.description.classes, encoder.network.description.label_kind
 
     def answer(self, encoded: Encoded, level: float) -> Answer:
-        answer = self._predictor.answer(encoded, self.classes, level)
+        answer = self._predictor.answer(encoded, self.classes, level, self._kind)
         labels = self._gallery_filters.values("label") if self._gallery_filters else []
-        if unknown := sorted(set(labels) - {"", *self.classes}):
+        if unknown := sorted(set(self._kind.classes(labels)) - set(self.classes)):
             also = f"The gallery also has classes that the model never learned, and cannot name: {some_of(unknown)}."
             return replace(answer, notes=[*answer.notes, also])
         return answer
+
+    def directions(self) -> np.ndarray:
+        """(D, C): what each number of an embedding adds to each class's logit."""
+        return self._predictor.probe[: sum(self._encoder.network.subspaces.sizes)]
 
     @cached_property
     def _predictor(self) -> Predictor:
@@ -91,14 +99,15 @@ class RunPredictor:
 def fit_predictor(
     encoder: Encoder, classes: list[str], dataset: Dataset, images: ImageCache, is_refitted: bool, cache: Cache
 ) -> Predictor:
-    names, train, val = dataset.labels(), dataset.rows("train"), dataset.rows("val")
+    truth, train, val = dataset.numbered(classes), dataset.rows("train"), dataset.rows("val")
     # The model knows these as well as its training images, so they would make it too sure.
     val = val[~leaked_queries(dataset, "val")]
-    labels, is_known = np.searchsorted(classes, names), np.isin(names, classes)
-    train = at_most(MOST_IMAGES_FOR_A_PREDICTOR, train, labels)
+    labels = truth.truths(len(classes))
+    is_known = np.all([own < max(2, len(classes)) for own in questions(labels)], axis=0)
+    train = at_most(MOST_IMAGES_FOR_A_PREDICTOR, train, truth.numbers)
     fitted, held_out = (np.union1d(train, val), val[:0]) if is_refitted else (train, val)
     fitted, held_out = fitted[is_known[fitted]], held_out[is_known[held_out]]
-    if lost := sorted(set(classes) - set(names[fitted])):
+    if lost := [name for number, name in enumerate(classes) if not truth[fitted].have(number).any()]:
         raise LookalikeError(Message(f"No training image of {some_of(lost)} is left to learn from. Train anew."))
     rows = np.union1d(train, val)
     encoded = encoder.encode_rows(images, rows, cache)
@@ -112,13 +121,14 @@ def fit_predictor(
 
 def beside_truth(answer: Answer, dataset: Dataset, rows: np.ndarray) -> Answers:
     """`answer` is for these rows. A class that the data spell differently takes their spelling."""
-    truths = dataset.labels()[rows].tolist()
-    spellings, places = {folded(label): label for label in truths}, {name: n for n, name in enumerate(answer.classes)}
-    known = [spellings.get(folded(name), name) for name in answer.classes]
-    numbers = {name: number for number, name in enumerate([*known, *sorted(set(truths) - set(known))])}
-    differential = np.zeros(answer.probabilities.shape, bool)
+    labels = dataset.labels()[rows].tolist()
+    spellings = {folded(name): name for name in dataset.kind.named(labels)}
+    truth = dataset.kind.numbered(labels, [spellings.get(folded(name), name) for name in answer.classes])
+    differential, places = (
+        np.zeros(answer.probabilities.shape, bool),
+        {name: n for n, name in enumerate(answer.classes)},
+    )
     for own, names in zip(differential, answer.differential, strict=True):
         own[[places[name] for name in names]] = True
-    predicted = np.array([NO_ANSWER if name is None else places[name] for name in answer.predicted])
-    labels = np.array([numbers[name] for name in truths])
-    return Answers(answer.probabilities, predicted, differential, labels, dataset.groups()[rows], list(numbers))
+    groups = dataset.groups()[rows]
+    return answers_of(dataset.kind, answer.probabilities, answer.unfamiliar, differential, truth, groups)

@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from lookalike.console import muted
-from lookalike.data.dataset import Dataset, Sample, folded
+from lookalike.data.dataset import Dataset, Sample
+from lookalike.data.labels.text import folded
 from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
 from lookalike.data.tables.cells import column_key

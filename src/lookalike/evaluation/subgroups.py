@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,40 +10,48 @@ from lookalike.data.dataset import rows_by
 from lookalike.errors import LookalikeError
 from lookalike.evaluation.findings import Findings
 from lookalike.evaluation.subgroup_columns import NOT_GIVEN, Column, Partition
-from lookalike.metrics.answers import joined
-from lookalike.metrics.intervals import Metrics, as_gap, as_metrics, class_shares, critical_value, mean_of, share
+from lookalike.metrics.answers import Answers, joined
+from lookalike.metrics.intervals import (
+    Estimate,
+    Metrics,
+    Z,
+    as_gap,
+    as_metrics,
+    class_shares,
+    critical_value,
+    mean_of,
+    share,
+)
 from lookalike.metrics.predictability import predictability
+from lookalike.metrics.retrieval import Embedded, Retrieval
+
+Estimates = tuple[dict[str, Estimate], dict[int, Estimate]]
+"""Overall by name, and for each class."""
 
 
-@dataclass(frozen=True)
-class _Hits:
-    """Whether each image got a right answer of one kind, and the metrics that follow from that."""
+def _of_retrieval(queries: Embedded, retrieval: Retrieval, among: np.ndarray, z: float = Z) -> Estimates:
+    if not (rows := among & retrieval.scored).any():
+        return {}, {}
+    names = ("recall_at_1", "ndcg_at_10") if queries.truth.is_graded else ("recall_at_1",)
+    each = class_shares(retrieval.values["recall_at_1"][rows], queries.labels[rows], queries.groups[rows], z)
+    overall = {name: share(retrieval.values[name][rows], queries.groups[rows], z) for name in names}
+    return overall | {"balanced_recall_at_1": mean_of(list(each.values()))}, each
 
-    name: str
-    right: np.ndarray
-    counts: np.ndarray
-    """(N,) whether the image is scored."""
-    labels: np.ndarray
-    groups: np.ndarray
 
-    def metrics(self, among: np.ndarray) -> Metrics:
-        if not (rows := among & self.counts).any():
-            return {"intervals": {}}
-        each = class_shares(self.right[rows], self.labels[rows], self.groups[rows])
-        overall = share(self.right[rows], self.groups[rows])
-        return as_metrics({self.name: overall, f"balanced_{self.name}": mean_of(list(each.values()))})
+def _of_answers(answers: Answers, among: np.ndarray, z: float = Z) -> Estimates:
+    own = answers[among & answers.is_known]
+    return (own.headlines(z), own.sensitivities(z)) if len(own) else ({}, {})
 
-    def gaps(self, among: np.ndarray, z: float) -> tuple[Metrics, dict[int, Metrics]]:
-        """To the other images: overall, in the mean of the classes that both sides have, and in each of those."""
-        sides = among & self.counts, ~among & self.counts
-        if not all(side.any() for side in sides):
-            return {}, {}
-        gaps = {self.name: as_gap(*(share(self.right[side], self.groups[side], z) for side in sides))}
-        ours, theirs = (class_shares(self.right[side], self.labels[side], self.groups[side], z) for side in sides)
-        if shared := [label for label in ours if label in theirs]:
-            means = (mean_of([side[label] for label in shared]) for side in (ours, theirs))
-            gaps[f"balanced_{self.name}"] = as_gap(*means)
-        return gaps, {label: as_gap(ours[label], theirs[label]) for label in shared}
+
+def _gaps(ours: Estimates, theirs: Estimates, balanced: str | None) -> tuple[Metrics, dict[int, Metrics]]:
+    """Overall, and in each class that both sides have. The `balanced` metric is the mean of those classes alone."""
+    gaps = {
+        name: as_gap(own, theirs[0][name]) for name, own in ours[0].items() if name in theirs[0] and name != balanced
+    }
+    shared = [label for label in ours[1] if label in theirs[1]]
+    if balanced and shared:
+        gaps[balanced] = as_gap(*(mean_of([side[label] for label in shared]) for _, side in (ours, theirs)))
+    return gaps, {label: as_gap(ours[1][label], theirs[1][label]) for label in shared}
 
 
 def with_subgroups(findings: Findings, columns: Sequence[Column]) -> Findings:
@@ -72,25 +80,24 @@ def _of_column(findings: Findings, title: str, partition: Partition) -> Metrics:
     )
     if len(partition.names) > 1 and all(len(np.unique(queries.groups[rows])) == 1 for _, rows in rows_by(members)):
         raise LookalikeError(f"Each value of {title} is a single patient's. Give --by a column such as sex or site.")
-    kinds, classes = [], 0
-    if retrieval:
-        hits = retrieval.values["recall_at_1"]
-        kinds.append(_Hits("recall_at_1", hits, retrieval.scored, queries.labels, queries.groups))
-    if answers:
-        kinds.append(_Hits("accuracy", answers.right, answers.is_known, answers.labels, answers.groups))
-        classes = len(np.unique(answers.labels[answers.is_known]))
+    everyone = np.ones(len(members), bool)
+    count = len(_of_retrieval(queries, retrieval, everyone)[0]) if retrieval else 0
+    count += sum(len(own) for own in _of_answers(answers, everyone)) if answers else 0
     # Of two subgroups, each one's gap is the other's.
-    comparisons = (len(partition.names) if len(partition.names) > 2 else 1) * (2 * len(kinds) + classes)
-    values = {}
+    comparisons = (len(partition.names) if len(partition.names) > 2 else 1) * count
+    values, z = {}, critical_value(max(1, comparisons))
     for place, name in enumerate(partition.names):
         among = members == place
         own: Metrics = {"images": int(among.sum()), "intervals": {}, "gaps": {}}
-        for kind in kinds:
-            gaps, of_classes = kind.gaps(among, critical_value(comparisons))
-            own = joined(own, kind.metrics(among)) | {"gaps": own["gaps"] | gaps}
+        if retrieval:
+            own = joined(own, as_metrics(_of_retrieval(queries, retrieval, among)[0]))
+            ours, theirs = (_of_retrieval(queries, retrieval, side, z) for side in (among, ~among))
+            own["gaps"] |= _gaps(ours, theirs, "balanced_recall_at_1")[0]
         if answers:
             own = joined(own, answers[among].metrics())
-            own["gaps"]["sensitivity"] = {answers.names[label]: gap for label, gap in of_classes.items()}
+            ours, theirs = (_of_answers(answers, side, z) for side in (among, ~among))
+            gaps, of_classes = _gaps(ours, theirs, "balanced_accuracy" if answers.names_one_class else None)
+            own["gaps"] |= gaps | {"sensitivity": {answers.names[label]: gap for label, gap in of_classes.items()}}
         values[name] = own
     is_given = np.array(partition.names)[members] != NOT_GIVEN
     told = predictability(queries[is_given], members[is_given])

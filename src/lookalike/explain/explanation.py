@@ -26,6 +26,8 @@ class Explanation:
         box_b: The same for `b`.
         pairs: The strongest matching regions, best first, none used twice: boxes `a` and `b`, and their `share`.
         subspace_names: What each subspace stands for, such as `diagnosis` and `appearance`.
+        findings: For a model of several findings, each by name, from the likeliest: its `probability_a` and
+            `probability_b`, and `map_a` and `map_b` (h, w), which are what each region adds to its log-odds.
     """
 
     similarity: float
@@ -38,6 +40,7 @@ class Explanation:
     box_b: Box
     pairs: list[dict[str, Any]]
     subspace_names: list[str] = field(default_factory=list)
+    findings: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def as_json(self) -> dict[str, Any]:
         """The explanation as `lookalike explain --json` prints it.
@@ -45,8 +48,13 @@ class Explanation:
         Returns:
             The attributes by name, with arrays as nested lists.
         """
-        values = {one.name: getattr(self, one.name) for one in fields(self)}
-        return {name: value.tolist() if isinstance(value, np.ndarray) else value for name, value in values.items()}
+        return _listed({one.name: getattr(self, one.name) for one in fields(self)})
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _listed(own) for name, own in value.items()}
+    return value.tolist() if isinstance(value, np.ndarray) else value
 
 
 def explain(a: Spread, b: Spread) -> Explanation:

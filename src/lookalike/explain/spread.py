@@ -52,6 +52,15 @@ class Spread:
             raise LookalikeError(
                 Message("The box lies outside the part of the image that the model sees. Move it inwards.")
             )
+        return self._covered(cover)
+
+    def speaking_for(self, direction: np.ndarray) -> "Spread":
+        """Each position counts by how far its evidence along `direction` (D,) exceeds the image's mean."""
+        evidence = self.parts @ direction
+        cover = (evidence - evidence.mean()).clip(0).astype(np.float32)
+        return self._covered(cover / cover.max()) if cover.any() else self
+
+    def _covered(self, cover: np.ndarray) -> "Spread":
         return replace(self, parts=self.parts * cover[:, :, None], whole=0 * self.whole)
 
 

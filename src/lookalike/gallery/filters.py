@@ -7,6 +7,7 @@ from unicodedata import normalize
 import pyarrow.compute as pc
 from lancedb.expr import Expr, col, lit
 
+from lookalike.data.labels import LabelKind
 from lookalike.data.patients import key_mark, pseudonym
 from lookalike.data.tables.cells import column_key
 from lookalike.errors import LookalikeError, Message, some_of
@@ -17,8 +18,8 @@ _SIGN = re.compile(r"!=|<=|>=|==?|<|>")
 
 
 class Filters:
-    def __init__(self, gallery: Gallery) -> None:
-        self._gallery = gallery
+    def __init__(self, gallery: Gallery, kind: LabelKind | None = None) -> None:
+        self._gallery, self._kind = gallery, kind or LabelKind()
         self._distinct: dict[str, tuple[int, list[str]]] = {}
 
     def columns(self) -> dict[str, str]:
@@ -31,8 +32,19 @@ class Filters:
             self._distinct[stored] = version, sorted(pc.unique(self._gallery.select([stored])[stored]).to_pylist())
         return self._distinct[stored][1]
 
+    def choices(self, column: str) -> list[str]:
+        """What one can ask the column for. Those of `label` are single findings, where a case has several."""
+        cells = self.values(column)
+        return (
+            self._kind.in_order({part for one in cells for part in self._kind.parts(one)})
+            if column == "label"
+            else cells
+        )
+
     def matching(self, column: str, sign: str, value: str) -> list[str]:
         cells = self.values(column)
+        if column == "label" and (chosen := self._kind.passing(cells, sign, value)) is not None:
+            return chosen
         if sign in ORDERINGS:
             return in_order(cells, sign, value, column)
         same = {one for one in cells if is_same(one, value) or (column != "group" and is_same_age(one, value))}

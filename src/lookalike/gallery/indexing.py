@@ -45,13 +45,14 @@ def index_dataset(
     # With most files out of reach, a drive is more likely unmounted than emptied.
     if len(dataset.skipped) > len(dataset):
         dataset.check_skipped()
-    classes = {sample.label for sample in read_split(run.split).samples} | {*encoder.network.description.classes}
+    kind, own = encoder.network.description.label_kind, read_split(run.split).samples
+    classes = {part for sample in own for part in kind.parts(sample.label)} | {*encoder.network.description.classes}
     with locked(run.path, wait=True):
         if not dry_run:
             require_hard_links(run.path)
         update = Update(run, encoder, dataset.skipped, dry_run, mirrors)
         stored = [] if update.gallery is None else update.gallery.spellings()
-        listed = listing.in_known_spelling(listing.cases_of(dataset, source), stored, classes)
+        listed = listing.in_known_spelling(listing.cases_of(dataset, source), stored, classes, kind)
         _refuse_another_key(listed, stored)
         if is_plain_folder(source):
             listed = listing.without_doubtful_labels(listed, classes | {case.label for case in stored}, folder_labels)

@@ -1,7 +1,7 @@
 """Searching a gallery by an image, or a region of one."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,12 +13,12 @@ from lookalike.data.views import Box
 from lookalike.errors import LookalikeError, Message, some_of
 from lookalike.explain.spread import Spread, spread_of
 from lookalike.gallery.case import Case
+from lookalike.gallery.evidence import Answering, direction_of
 from lookalike.gallery.familiarity import Familiarity
 from lookalike.gallery.filters import Filters, groups_named
 from lookalike.gallery.nearest import nearest_cases, probes_for
-from lookalike.gallery.prediction import Answer
 from lookalike.gallery.store import Gallery
-from lookalike.models.encoder import Encoded, Encoder
+from lookalike.models.encoder import Encoder
 from lookalike.storage.run_folder import RunFolder
 
 _MOST_CLASSES = 10
@@ -33,6 +33,7 @@ class SearchOptions:
     weights: Sequence[float] | None = None
     appearance: float | None = None
     box: Sequence[float] | None = None
+    finding: str | None = None
     exact: bool = False
     exclude_own_group: bool = False
     each_class: bool = False
@@ -46,7 +47,7 @@ class Result:
     votes: list[tuple[str, float]]
     """Each label's share of the labelled neighbours or, if there is none, of the nearest labelled cases.
 
-    The winner comes first, and a tie goes to the nearest case's label.
+    A case votes for each of its findings. The winner comes first, and a tie goes to the nearest case's label.
     """
     unfamiliar: bool
     probabilities: dict[str, float]
@@ -55,14 +56,19 @@ class Result:
     """With `exclude_own_group`, whether there was a case to leave out."""
     notes: list[str]
     """With `each_class`, what the probabilities rest on."""
+    found_for: list[str]
+    """With `each_class`, the class for which each neighbour was found."""
+
+    def probability(self, place: int) -> float | None:
+        return self.probabilities[self.found_for[place]] if self.found_for else None
 
 
 class Searcher:
-    def __init__(self, run: RunFolder, encoder: Encoder, answer: Callable[[Encoded, float], Answer]) -> None:
+    def __init__(self, run: RunFolder, encoder: Encoder, predictor: Answering) -> None:
         run.require_model()
-        self.run, self.answer = run, answer
+        self.run, self.predictor, self.kind = run, predictor, encoder.network.description.label_kind
         self.encoder, self.gallery = encoder, Gallery(run.gallery, encoder.identity)
-        self.filters = Filters(self.gallery)
+        self.filters = Filters(self.gallery, self.kind)
 
     def search(self, query: Picture, options: SearchOptions, without: Sequence[Case] = ()) -> Result:
         """`without` are cases to leave out, with their groups."""
@@ -71,8 +77,8 @@ class Searcher:
             raise LookalikeError(f"k must be 1 or more, not {options.k}.")
         features, weights = self.encoder.frozen_features([reduced]), self.weights(options)
         encoded, subspaces = self.encoder.encode(features), self.encoder.network.subspaces
-        if options.box:
-            spread = spread_of(self.encoder, reduced, features).within(_as_fractions(options.box, size))
+        if options.box or options.finding:
+            spread = self._focused(spread_of(self.encoder, reduced, features), size, options)
             vector = spread.weighted(subspaces.weights).vector
         else:
             vector = encoded.vectors[0]
@@ -84,31 +90,27 @@ class Searcher:
         excluded += [pair for case in (*without, *own) for pair in (("id", case.id), ("group", case.group))]
         neighbours, probabilities = self._neighbours(vector, options, excluded), {}
         notes: list[str] = []
-        labels = Counter(case.label for case, _ in neighbours if case.label)
-        if neighbours and not labels and any(self.filters.values("label")):
-            labelled = self._neighbours(vector, options, excluded, col("label") != "")
-            labels = Counter(case.label for case, _ in labelled)
+        voters, found_for = [case for case, _ in neighbours if case.label], []
+        if neighbours and not voters and any(self.filters.values("label")):
+            voters = [case for case, _ in self._neighbours(vector, options, excluded, col("label") != "")]
         if options.each_class and options.level is not None:
-            answer, classes = self.answer(encoded, options.level), self.encoder.network.description.classes
+            answer, classes = self.predictor.answer(encoded, options.level), self.encoder.network.description.classes
             shown = answer.differential[0][:_MOST_CLASSES]
             probabilities = {name: float(answer.probabilities[0, classes.index(name)]) for name in shown}
-            neighbours = [
-                found for name in shown for found in self._neighbours(vector, options, excluded, col("label") == name)
-            ]
+            each = {name: self._neighbours(vector, options, excluded, self._cases_of(name)) for name in shown}
+            neighbours, found_for = [one for own in each.values() for one in own], [n for n in each for _ in each[n]]
             notes = list(answer.notes)
-            if lacking := [name for name in shown if all(case.label != name for case, _ in neighbours)]:
+            if lacking := [name for name in shown if not each[name]]:
                 notes.append(f"These classes cannot be ruled out, but no case of theirs was found: {some_of(lacking)}.")
         familiarity = Familiarity.read(self.gallery.folder)
         unfamiliar = bool(familiarity and familiarity.is_unfamiliar(encoded.appearances)[0])
-        votes = [(label, count / labels.total()) for label, count in labels.most_common()]
-        return Result(neighbours, votes, unfamiliar, probabilities, bool(own), notes)
+        counts = Counter(part for case in voters for part in self.kind.parts(case.label))
+        votes = [(label, count / len(voters)) for label, count in counts.most_common()]
+        return Result(neighbours, votes, unfamiliar, probabilities, bool(own), notes, found_for)
 
     def query_spread(self, reduced: Image.Image, size: tuple[int, int], options: SearchOptions) -> Spread:
         """The query as `search` used it, so that an explanation adds up to the similarity that was shown."""
-        spread = spread_of(self.encoder, reduced)
-        return (spread.within(_as_fractions(options.box, size)) if options.box else spread).weighted(
-            self.weights(options)
-        )
+        return self._focused(spread_of(self.encoder, reduced), size, options).weighted(self.weights(options))
 
     def weights(self, options: SearchOptions) -> list[float]:
         return self.encoder.network.subspaces.shares(options.weights, options.appearance)
@@ -116,13 +118,22 @@ class Searcher:
     def groups_named(self, name: str | None) -> list[str]:
         return sorted(groups_named(name, set(self.filters.values("group")))) if name else []
 
+    def _focused(self, spread: Spread, size: tuple[int, int], options: SearchOptions) -> Spread:
+        if options.finding:
+            spread = spread.speaking_for(direction_of(options.finding, self.encoder, self.predictor))
+        return spread.within(_as_fractions(options.box, size)) if options.box else spread
+
+    def _cases_of(self, name: str) -> Expr:
+        labels = [label for label in self.filters.values("label") if name in self.kind.parts(label)]
+        return col("label").isin(labels or [name])
+
     def _neighbours(
         self, vector: np.ndarray, options: SearchOptions, excluded: list[tuple[str, str]], only: Expr | None = None
     ) -> list[tuple[Case, float]]:
         # These change the query or thin out the gallery, and the index's recall was not measured for that.
         subspaces = self.encoder.network.subspaces
         reweighs = options.weights and subspaces.trained > 1
-        exact = options.exact or bool(options.where or options.box or reweighs or only is not None)
+        exact = options.exact or bool(options.where or options.box or options.finding or reweighs or only is not None)
         where = self.filters.expression(options.where)
         terms = [col(name) != value for name, value in excluded if value] + ([] if only is None else [only])
         for term in terms:

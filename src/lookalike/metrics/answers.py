@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import ClassVar, Self
 
 import numpy as np
 
 from lookalike.data.dataset import rows_by
-from lookalike.metrics.intervals import Estimate, Metrics, as_metrics, from_influence, mean_of, share
+from lookalike.metrics.intervals import Estimate, Metrics, Z, as_metrics, from_influence, mean_of, share
 from lookalike.metrics.roc import Ranking
 
 NO_ANSWER = -1
@@ -20,7 +21,7 @@ class Answers:
     probabilities: np.ndarray
     """(N, C), for the model's classes."""
     predicted: np.ndarray
-    """(N,) a class's number, or `NO_ANSWER`."""
+    """(N,) the likeliest class's number, or `NO_ANSWER`."""
     differential: np.ndarray | None
     """(N, C) whether each class is in it."""
     labels: np.ndarray
@@ -29,8 +30,9 @@ class Answers:
     """The model's C classes, and then those of the images that it does not know."""
     tells_unfamiliar: bool = True
     """If not, every image got an answer, however odd."""
+    names_one_class: ClassVar[bool] = True
 
-    def __getitem__(self, rows: np.ndarray) -> "Answers":
+    def __getitem__(self, rows: np.ndarray) -> Self:
         arrays = {name: own[rows] for name, own in vars(self).items() if isinstance(own, np.ndarray)}
         return replace(self, **arrays)
 
@@ -49,38 +51,55 @@ class Answers:
     def confidence(self) -> np.ndarray:
         return self.probabilities.max(axis=1)
 
+    def sides(self, label: int) -> tuple[np.ndarray, np.ndarray]:
+        """(N,) each: whether an image is known to have the class, and whether it is known to lack it."""
+        return self.labels == label, self.labels != label
+
+    def said(self, label: int) -> np.ndarray:
+        return self.predicted == label
+
     @cached_property
     def rankings(self) -> dict[int, Ranking]:
         """Each class that occurs, against the rest."""
-        present = np.unique(self.labels[self.is_known]).tolist()
-        return {one: Ranking(self.probabilities[:, one], self.labels == one) for one in present if len(present) > 1}
+        sides = {label: self.sides(label) for label in range(self.probabilities.shape[1])}
+        return {
+            label: Ranking(self.probabilities[:, label], has, lacks)
+            for label, (has, lacks) in sides.items()
+            if has.any() and (lacks & self.is_known).any()
+        }
+
+    def headlines(self, z: float = Z) -> dict[str, Estimate]:
+        """The metrics by which two sets of images are compared."""
+        each = self.sensitivities(z)
+        overall = {"accuracy": share(self.right, self.groups, z), "balanced_accuracy": mean_of(list(each.values()))}
+        return overall | self._of_the_kind(z)
+
+    def sensitivities(self, z: float = Z) -> dict[int, Estimate]:
+        cases = {label: self.sides(label)[0] for label in range(self.probabilities.shape[1])}
+        return {label: share(self.said(label)[has], self.groups[has], z) for label, has in cases.items() if has.any()}
 
     def means(self, weights: np.ndarray) -> dict[str, float]:
         """Those by which systems are compared, under any weighting of the images."""
-        right, counts = np.bincount(self.labels, weights * self.right), np.bincount(self.labels, weights)
         areas = [area for one in self.rankings.values() if not np.isnan(area := one.area(weights))]
         return {
-            "accuracy": float(right.sum() / counts.sum()),
-            "balanced_accuracy": float(np.mean(right[counts > 0] / counts[counts > 0])),
+            "accuracy": float(weights @ self.right / weights.sum()),
+            "balanced_accuracy": self._balanced_accuracy(weights),
             "auroc": float(np.mean(areas)) if areas else 0.5,
         }
 
     def metrics(self) -> Metrics:
         """Ready for JSON. No answer can be right for a class that the model does not know, so those stand apart."""
-        strangers = {
-            self.names[label]: {"images": len(rows)} | self[rows]._taken_for()
-            for label, rows in rows_by(self.labels)
-            if label >= self.probabilities.shape[1]
-        }
+        strangers = self._of_unknown_classes()
         metrics = self[self.is_known]._of_known_classes() if self.is_known.any() else {"intervals": {}}
         unfamiliar = as_metrics({"unfamiliar_share": share(self.predicted == NO_ANSWER, self.groups)})
         return (joined(metrics, unfamiliar) if self.tells_unfamiliar else metrics) | {"unknown_classes": strangers}
 
     def reliability(self) -> list[tuple[float, Estimate]]:
         """The mean confidence and the accuracy, in each of ten equal bins of the confidence that holds an image."""
+        confidence, came_true, groups = self._claims()
         return [
-            (float(self.confidence[rows].mean()), share(self.right[rows], self.groups[rows]))
-            for _, rows in rows_by(self._bins())
+            (float(confidence[rows].mean()), share(came_true[rows], groups[rows]))
+            for _, rows in rows_by(bins_of(confidence))
         ]
 
     def accuracy_by_share_answered(self) -> tuple[np.ndarray, np.ndarray]:
@@ -89,47 +108,63 @@ class Answers:
         counts = np.bincount(levels).cumsum()
         return counts / len(self), np.bincount(levels, self.right).cumsum() / counts
 
+    def _claims(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The probabilities whose calibration is judged, whether each came true, and its group."""
+        return self.confidence, self.right, self.groups
+
+    def _calibration_error(self) -> float:
+        return calibration_error(self.confidence, self.right)
+
+    def _balanced_accuracy(self, weights: np.ndarray) -> float:
+        right, counts = np.bincount(self.labels, weights * self.right), np.bincount(self.labels, weights)
+        return float(np.mean(right[counts > 0] / counts[counts > 0]))
+
+    def _of_the_kind(self, z: float) -> dict[str, Estimate]:
+        return {}
+
+    def _of_unknown_classes(self) -> Metrics:
+        return {
+            self.names[label]: {"images": len(rows)} | self[rows]._taken_for()
+            for label, rows in rows_by(self.labels)
+            if label >= self.probabilities.shape[1]
+        }
+
     def _of_known_classes(self) -> Metrics:
         each = [self._of_class(label) for label in range(self.probabilities.shape[1])]
-        estimates = {
-            "accuracy": share(self.right, self.groups),
-            "balanced_accuracy": mean_of([own["sensitivity"] for own in each if "sensitivity" in own]),
-        }
-        if self.rankings:
-            estimates["auroc"] = self._macro_area([own["auroc"] for own in each if "auroc" in own])
-        gaps = np.bincount(self._bins(), self.confidence - self.right)
-        plain: Metrics = {"calibration_error": float(np.abs(gaps).sum() / len(self))}
+        estimates = self.headlines() | ({"auroc": self._macro_area()} if self.rankings else {})
+        plain: Metrics = {"calibration_error": self._calibration_error()}
         if self.differential is not None:
-            estimates["differential_coverage"] = share(
-                self.differential[np.arange(len(self)), self.labels], self.groups
-            )
+            rows, labels = np.nonzero(np.column_stack([self.sides(label)[0] for label in range(len(each))]))
+            if len(rows):
+                estimates["differential_coverage"] = share(self.differential[rows, labels], self.groups[rows])
             plain["differential_size"] = float(self.differential.sum(axis=1).mean())
         plain["answers_per_class"] = {
-            name: {"images": int((self.labels == label).sum())} | as_metrics(own) | self._taken_for(label)
+            name: {"images": int(self.sides(label)[0].sum())} | as_metrics(own) | self._taken_for(label)
             for label, (name, own) in enumerate(zip(self.names, each, strict=False))
         }
         return as_metrics(estimates) | plain
 
     def _of_class(self, label: int) -> dict[str, Estimate]:
-        has, said = self.labels == label, self.predicted == label
+        (has, lacks), said = self.sides(label), self.said(label)
         # Name → what counts as a hit, and among which images.
         shares = {
             "sensitivity": (said, has),
-            "specificity": (~said, ~has),
-            "positive_predictive_value": (has, said),
-            "negative_predictive_value": (~has, ~said),
+            "specificity": (~said, lacks),
+            "positive_predictive_value": (has, said & (has | lacks)),
+            "negative_predictive_value": (lacks, ~said & (has | lacks)),
         }
         if self.differential is not None:
             shares["coverage"] = self.differential[:, label], has
         found = {name: share(hits[among], self.groups[among]) for name, (hits, among) in shares.items() if among.any()}
         return found | ({"auroc": self.rankings[label].estimate(self.groups)} if label in self.rankings else {})
 
-    def _macro_area(self, each: list[Estimate]) -> Estimate:
+    def _macro_area(self, z: float = Z) -> Estimate:
         """The classes' areas are of the same images, so their errors are added image by image."""
-        if self.probabilities.shape[1] == 2:
+        each = [one.estimate(self.groups, z) for one in self.rankings.values()]
+        if self.probabilities.shape[1] == 2 and self.names_one_class:
             return each[0]
         mean, influence = mean_of(each), sum(one.influence() for one in self.rankings.values()) / np.float64(len(each))
-        return mean.widened_to(from_influence(mean.value, np.asarray(influence), self.groups, np.inf))
+        return mean.widened_to(from_influence(mean.value, np.asarray(influence), self.groups, np.inf, z))
 
     def _taken_for(self, label: int | None = None) -> Metrics:
         """Of one class's images or of all: the share with each wrong answer, the commonest first, and with none."""
@@ -141,8 +176,13 @@ class Answers:
             **({"unfamiliar_share": float((said == NO_ANSWER).mean())} if len(said) and self.tells_unfamiliar else {}),
         }
 
-    def _bins(self) -> np.ndarray:
-        return np.minimum((self.confidence * _BINS).astype(int), _BINS - 1)
+
+def bins_of(probabilities: np.ndarray) -> np.ndarray:
+    return np.minimum((probabilities * _BINS).astype(int), _BINS - 1)
+
+
+def calibration_error(probabilities: np.ndarray, came_true: np.ndarray) -> float:
+    return float(np.abs(np.bincount(bins_of(probabilities), probabilities - came_true)).sum() / len(probabilities))
 
 
 def joined(first: Metrics, second: Metrics) -> Metrics:

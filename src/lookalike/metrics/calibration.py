@@ -6,6 +6,8 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import log_softmax, softmax
 
+from lookalike.data.labels import UNKNOWN
+
 _FOLDS = 5
 # Scales and biases keep within about this of the plain mean of the logits, unless the data insist.
 _PRIOR_DEVIATION = 0.5
@@ -13,6 +15,7 @@ _PRIOR_DEVIATION = 0.5
 
 def fit_scales(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For logits (P, N, C) of P probes: an inverse temperature for each probe (P,), and a bias for each class (C,)."""
+    logits, labels = logits[:, labels != UNKNOWN], labels[labels != UNKNOWN]
     probes, count, classes = logits.shape
     prior, rows = np.r_[np.full(probes, 1 / probes), np.zeros(classes)], np.arange(count)
 

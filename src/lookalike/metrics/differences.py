@@ -34,7 +34,8 @@ def difference(system: Repeats, baseline: Repeats, comparisons: int = 1) -> dict
         result[name] = {"mean": mean}
         for prefix, count in (("", 1), ("corrected_", comparisons)):
             reach = _reach(system, baseline, name, 1 - 0.025 / count)
-            verdict = "within noise" if abs(mean) <= reach else "better" if mean > 0 else "worse"
+            is_better = (mean > 0) != (name == "mean_error")
+            verdict = "within noise" if abs(mean) <= reach else "better" if is_better else "worse"
             result[name] |= {f"{prefix}interval": [mean - reach, mean + reach], f"{prefix}verdict": verdict}
     return result
 

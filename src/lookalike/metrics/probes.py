@@ -20,6 +20,9 @@ def fit_probe(train: np.ndarray, labels: np.ndarray, val: np.ndarray, val_labels
 
 def probe_with(inverse_penalty: float, train: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Logistic regression on standardised features: weights (F + 1, C), whose last row is the bias."""
+    if len(np.unique(labels)) < 2:
+        # A finding that no image has, or lacks. The rule of succession keeps the other answer possible.
+        return np.vstack([np.zeros((train.shape[1], 2)), np.log(np.bincount(labels, minlength=2) + 1)])
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression
     from sklearn.preprocessing import StandardScaler

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from lookalike.data.labels import Labels
+
+NDCG_DEPTH = 10
 RECALL_RANKS = (1, 2, 4, 10)
 _SIMILARITIES_AT_ONCE = 4_000_000
 _THREADS = min(4, os.cpu_count() or 1)
@@ -23,9 +26,19 @@ class Embedded:
     groups: np.ndarray
     has_groups: bool = True
     """If not, those numbers join duplicates only."""
+    graded: Labels | None = None
+    """Those behind the class numbers, if they are findings or grades."""
+
+    @classmethod
+    def of(cls, vectors: np.ndarray, labels: Labels, groups: np.ndarray, has_groups: bool = True) -> "Embedded":
+        return cls(vectors, labels.numbers, groups, has_groups, labels if labels.is_graded else None)
+
+    @property
+    def truth(self) -> Labels:
+        return self.graded or Labels(self.labels, [])
 
     def __getitem__(self, rows: np.ndarray | slice) -> "Embedded":
-        return Embedded(self.vectors[rows], self.labels[rows], self.groups[rows], self.has_groups)
+        return Embedded.of(self.vectors[rows], self.truth[rows], self.groups[rows], self.has_groups)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -45,7 +58,7 @@ class Retrieval:
 
 def retrieve(queries: Embedded, gallery: Embedded) -> Retrieval:
     """Rank the gallery for each query, leaving out the query's own group. Ties count against the query."""
-    names = [*(f"recall_at_{k}" for k in RECALL_RANKS), "map_at_r", "paper_map"]
+    names = [*(f"recall_at_{k}" for k in RECALL_RANKS), "map_at_r", "paper_map", "ndcg_at_10"]
     count = len(queries)
     result = Retrieval(np.zeros(count, bool), {name: np.zeros(count) for name in names}, np.zeros(count, np.int64))
     chunk = max(1, _SIMILARITIES_AT_ONCE // len(gallery))
@@ -53,7 +66,12 @@ def retrieve(queries: Embedded, gallery: Embedded) -> Retrieval:
 
     def rank(start: int) -> None:
         rows = slice(start, start + chunk)
-        hits, classmates, result.answers[rows] = _ranked_hits(queries[rows], gallery)
+        distances, own_group = _distances(part := queries[rows], gallery)
+        graded = _ranked_relevance(distances, own_group, part.graded.relevance(gallery.truth)) if part.graded else None
+        hits, classmates, nearest = _ranked_hits(distances, part.truth.matches(gallery.truth) & ~own_group)
+        result.answers[rows] = gallery.labels[nearest]
+        gains, ideal = graded or (hits[:, :NDCG_DEPTH], np.arange(NDCG_DEPTH) < classmates[:, None])
+        result.values["ndcg_at_10"][rows] = _discounted(gains) / np.maximum(_discounted(ideal), 1e-12)
         result.scored[rows] = classmates > 0
         for k in RECALL_RANKS:
             result.values[f"recall_at_{k}"][rows] = hits[:, :k].any(axis=1)
@@ -72,26 +90,44 @@ def retrieve(queries: Embedded, gallery: Embedded) -> Retrieval:
     return result
 
 
-def _ranked_hits(queries: Embedded, gallery: Embedded) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Whether each rank holds a classmate (Q, depth), the number of classmates (Q,), and the nearest class (Q,)."""
+def _distances(queries: Embedded, gallery: Embedded) -> tuple[np.ndarray, np.ndarray]:
+    """(Q, G), and whether the two are of one group, which puts them out of reach."""
     distances = (queries.vectors @ gallery.vectors.T).astype(np.float32, copy=False)
     np.maximum(np.subtract(1, distances, out=distances), 0, out=distances)
-    own = queries.groups[:, None] == gallery.groups
-    distances[own] = _OUT_OF_REACH
-    is_classmate = (queries.labels[:, None] == gallery.labels) & ~own
+    own_group = queries.groups[:, None] == gallery.groups
+    distances[own_group] = _OUT_OF_REACH
+    return distances, own_group
+
+
+def _ranked_relevance(distances: np.ndarray, own_group: np.ndarray, relevance: np.ndarray) -> tuple[np.ndarray, ...]:
+    """That of the nearest images, and the best that there could be. An image whose relevance is unknown has no rank."""
+    ignored, depth = own_group | np.isnan(relevance), min(NDCG_DEPTH, relevance.shape[1])
+    relevance = np.where(ignored, np.float32(0), relevance)
+    keys = np.where(ignored, _OUT_OF_REACH, distances).view(np.uint32).astype(np.uint64) << np.uint64(32)
+    keys |= relevance.view(np.uint32)
+    found, best = (np.sort(np.partition(one, depth - 1)[:, :depth]) for one in (keys, -relevance))
+    return found.astype(np.uint32).view(np.float32), -best
+
+
+def _discounted(gains: np.ndarray) -> np.ndarray:
+    return (gains / np.log2(np.arange(gains.shape[1]) + 2)).sum(axis=1)
+
+
+def _ranked_hits(distances: np.ndarray, is_classmate: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Whether each rank holds a classmate (Q, depth), the number of classmates (Q,), and the nearest row (Q,)."""
     classmates = np.array([np.count_nonzero(row) for row in is_classmate])
 
     # Non-negative floats sort like their bits. With the hit in the last bit, a plain sort replaces a slow argsort.
     keys = distances.view(np.uint32)
     keys &= ~np.uint32(1)
     keys |= is_classmate
-    answers = gallery.labels[keys.argmin(axis=1)]
+    nearest = keys.argmin(axis=1)
     depth = max(classmates.max() + 1, *RECALL_RANKS)
-    if depth < len(gallery) // 2:
+    if depth < keys.shape[1] // 2:
         keys.partition(depth, axis=1)
         keys = keys[:, :depth]
     keys.sort(axis=1)
-    return (keys[:, :depth] & 1).astype(bool), classmates, answers
+    return (keys[:, :depth] & 1).astype(bool), classmates, nearest
 
 
 def own_group_first(embedded: Embedded) -> np.ndarray:
@@ -110,13 +146,12 @@ def own_group_first(embedded: Embedded) -> np.ndarray:
 
 def always_commonest(queries: Embedded, gallery: Embedded, real: Retrieval) -> Retrieval:
     """The metrics of a system that only ever returns the gallery's commonest class, on the same queries as `real`."""
-    commonest = np.bincount(gallery.labels).argmax()
-    right = (queries.labels == commonest).astype(float)
-    classmates = (
-        np.bincount(gallery.labels)[commonest]
-        - np.bincount(gallery.groups[gallery.labels == commonest], minlength=queries.groups.max() + 1)[queries.groups]
-    )
+    commonest = int(np.bincount(gallery.labels).argmax())
+    right, members = queries.truth.have(commonest).astype(float), gallery.groups[gallery.truth.have(commonest)]
+    classmates = len(members) - np.bincount(members, minlength=queries.groups.max() + 1)[queries.groups]
     values = dict.fromkeys(real.values, right) | {"paper_map": right * classmates / (classmates + 1)}
+    if queries.graded:
+        del values["ndcg_at_10"]  # It would depend on which of the class's images were returned.
     return Retrieval(real.scored, values, np.full(len(queries), commonest), ignores_images=True)
 
 

@@ -7,9 +7,10 @@ import numpy as np
 
 from lookalike.console import warn
 from lookalike.data.dataset import group_codes
+from lookalike.data.labels import LabelKind, Labels
 from lookalike.errors import LookalikeError, some_of
 from lookalike.metrics.answers import Answers
-from lookalike.metrics.arguments import as_column, as_vectors
+from lookalike.metrics.arguments import as_column, as_labels, as_vectors
 from lookalike.metrics.clustering import kmeans
 from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.retrieval import Embedded, own_group_first, retrieve
@@ -20,21 +21,36 @@ from lookalike.metrics.summary import Summary
 _MISSING_AS_TEXT = ("nan", "<NA>", "NaT")
 
 
-def score(vectors: Any, labels: Iterable[Any], groups: Iterable[Any] | None = None) -> Metrics:
+def score(
+    vectors: Any,
+    labels: Iterable[Any],
+    groups: Iterable[Any] | None = None,
+    *,
+    grades: Sequence[Any] | str | None = None,
+    label_separator: str | None = None,
+) -> Metrics:
     """Search every vector against the others by cosine similarity, and return the metrics.
 
     Each argument may be an array, a tensor, a list of either, or a pandas object. Rows are matched by position.
 
     Args:
         vectors: (N, D) embeddings from any model, of any length.
-        labels: Each row's class, as a name or a number. A row without one is left out, with a warning.
+        labels: Each row's class, as a name or a number. A row without one is left out, with a warning. Several
+            findings are a list or set of names for each row, or a column of 1, 0 and -1 (unknown) for each finding.
         groups: Each row's patient or lesion. A query never retrieves its own group. A row without one is a group of
             its own.
+        grades: The classes in their order, from the lowest.
+        label_separator: What stands between several findings, if each row's are one text.
 
     Returns:
         Fractions such as `recall_at_1`, `map_at_r` and `nmi`, with their 95% `intervals` and `per_class` values.
     """
-    embedded, class_names = checked_embeddings(vectors, labels, groups)
+    labels, kind = as_labels(labels, grades, label_separator)
+    return score_as(kind, vectors, labels, groups)
+
+
+def score_as(kind: LabelKind, vectors: Any, labels: Iterable[Any], groups: Iterable[Any] | None) -> Metrics:
+    embedded, class_names = checked_embeddings(vectors, labels, groups, kind)
     return metrics_of(summarise(embedded), embedded, class_names)
 
 
@@ -50,7 +66,9 @@ def summarise(embedded: Embedded, answers: Answers | None = None) -> Summary:
     return Summary(embedded, retrieval, clusters, own_group_first(embedded), answers)
 
 
-def checked_embeddings(vectors: Any, labels: Iterable[Any], groups: Iterable[Any] | None) -> tuple[Embedded, list[str]]:
+def checked_embeddings(
+    vectors: Any, labels: Iterable[Any], groups: Iterable[Any] | None, kind: LabelKind | None = None
+) -> tuple[Embedded, list[str]]:
     """Unit vectors with numbered classes and groups, and the class names."""
     vectors, classes = as_vectors(vectors), as_column(labels, "labels")
     group_numbers = np.arange(len(classes)) if groups is None else group_codes(as_column(groups, "groups"))
@@ -77,4 +95,8 @@ def checked_embeddings(vectors: Any, labels: Iterable[Any], groups: Iterable[Any
     lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
     if len(broken := rows[~np.isfinite(lengths[:, 0]) | (lengths[:, 0] == 0)]):
         raise LookalikeError(f"{len(broken)} embeddings are zero, NaN or infinite, first in row {broken[0]}.")
-    return Embedded(vectors / lengths, codes, group_numbers[rows]), [str(name) for name in names]
+    numbered = Labels(codes, [str(name) for name in names])
+    if kind and kind != LabelKind():
+        spelling = kind.as_grades(numbered.names) if kind.grades else {}
+        numbered = kind.numbered([spelling.get(numbered.names[code], numbered.names[code]) for code in codes])
+    return Embedded.of(vectors / lengths, numbered, group_numbers[rows]), numbered.names

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d
 
+from lookalike.data.labels import LabelKind
 from lookalike.data.views import Views, ViewSettings
 from lookalike.errors import LookalikeError
 from lookalike.models.appearance import Appearance, AppearanceSettings
@@ -35,6 +36,7 @@ class Description(Settings):
     appearance: AppearanceSettings | None = None
     """It is fitted once the training has ended."""
     classes: list[str]
+    label_kind: LabelKind = LabelKind()
     method: str
 
 

@@ -1,13 +1,15 @@
 """What every objective provides."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
 
+from lookalike.data.labels import LabelKind
 from lookalike.data.sampling import BatchSettings
 from lookalike.models.trainable_stages import Output, TrainableStages
+from lookalike.objectives.relations import Relations
 from lookalike.registry import Registry
 from lookalike.settings import PartSettings
 
@@ -22,6 +24,7 @@ class Setting:
     batch: BatchSettings
     grows: bool = False
     """Whether subspaces will be added and change their size."""
+    _kind: LabelKind = field(default_factory=LabelKind)
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,12 @@ class Batch:
     """Whether this step trains the subspaces as one embedding."""
     embed_other_view: Callable[[TrainableStages], Output] | None = None
     """Passes another view of the same images through the given network, with no gradient."""
+    _graded: Relations | None = None
+
+    @property
+    def relations(self) -> Relations:
+        """How alike each two images should be, for any kind of label."""
+        return self._graded or Relations.of(self.labels)
 
     def embeddings(self) -> list[Tensor]:
         """The unit vectors that this step should teach: one subspace, each of them, or all joined."""
@@ -51,6 +60,8 @@ class Objective(nn.Module):
 
     needs_every_subspace = False
     """True if it cannot work with a schedule that trains one subspace at a time."""
+    takes_findings = False
+    """True if it learns from `batch.relations`. With several findings, `batch.labels` names only the rarest."""
 
     def __init__(self, options: Any, setting: Setting) -> None:
         super().__init__()

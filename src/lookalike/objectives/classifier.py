@@ -12,12 +12,11 @@ class ClassifierObjective(Objective):
     class Options(Settings):
         label_smoothing: float = Field(0.0, ge=0, lt=1)
 
-    needs_every_subspace = True
+    needs_every_subspace = takes_findings = True
 
     def __init__(self, options: Options, setting: Setting) -> None:
         super().__init__(options, setting)
         self.logits = nn.Linear(sum(setting.rest.sizes), setting.class_count)
 
     def forward(self, batch: Batch) -> Tensor:
-        logits = self.logits(batch.output.raw)
-        return nn.functional.cross_entropy(logits, batch.labels, label_smoothing=self.options.label_smoothing)
+        return batch.relations.loss_of(self.logits(batch.output.raw), self.options.label_smoothing)

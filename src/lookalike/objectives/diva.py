@@ -14,7 +14,7 @@ from lookalike.objectives.base import OBJECTIVES, Batch, Objective, Setting
 from lookalike.objectives.dance import Memory, contrastive_estimation
 from lookalike.objectives.decorrelation import Correlation
 from lookalike.objectives.metric import LossOptions, own_group
-from lookalike.objectives.mined_loss import MinedLoss, build_own_loss
+from lookalike.objectives.mined_loss import MinedLoss, batch_classes, build_own_loss
 
 Task = Literal["discriminative", "shared", "intra", "dance", "nce"]
 _SELF_SUPERVISED = ("dance", "nce")
@@ -34,7 +34,7 @@ class DivaObjective(Objective):
         auxiliary_scales: list[PositiveFloat] = Field(default=[0.25, 0.5, 2 / 3, 1, 5 / 3, 2, 3], min_length=1)
         """Lengths of an auxiliary subspace against a discriminative one, for validation to choose from."""
 
-    needs_every_subspace = True
+    needs_every_subspace = takes_findings = True
 
     @classmethod
     def subspace_count(cls, options: Options, class_count: int) -> int:
@@ -51,9 +51,7 @@ class DivaObjective(Objective):
         self.losses = nn.ModuleDict()
         for index, task in enumerate(self.tasks):
             if task == "discriminative":
-                loss = self.losses[str(index)] = MinedLoss(
-                    options.loss, options.miner, setting.class_count, sizes[index]
-                )
+                loss = self.losses[str(index)] = MinedLoss.built_for(setting, options.loss, options.miner, sizes[index])
                 loss.check_batches(setting.batch, setting.class_count)
             elif task in _SELF_SUPERVISED:
                 self._remembered = index
@@ -61,7 +59,7 @@ class DivaObjective(Objective):
                 self.memory = Memory(setting.rest, sizes[index], length, options.momentum)
             else:
                 ranking = options.loss if options.loss.get("name") in _TRIPLET_BASED else {"name": "margin"}
-                self.losses[str(index)] = build_own_loss(ranking, setting.class_count)
+                self.losses[str(index)] = build_own_loss(ranking, batch_classes(setting))
         self._reference = self.tasks.index("discriminative") if "discriminative" in self.tasks else 0
         others = [index for index in range(len(sizes)) if index != self._reference and options.decorrelation]
         self.correlations = nn.ModuleDict({str(i): Correlation(sizes[self._reference], sizes[i]) for i in others})
@@ -85,7 +83,7 @@ class DivaObjective(Objective):
         return torch.stack(terms).sum()
 
     def _task_loss(self, index: int, batch: Batch) -> Tensor:
-        task, embeddings, labels = self.tasks[index], batch.output.subspaces[index], batch.labels
+        task, embeddings, labels = self.tasks[index], batch.output.subspaces[index], batch.relations
         if task == "discriminative":
             return self.losses[str(index)](embeddings, labels)
         if task == "shared":

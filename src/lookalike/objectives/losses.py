@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import relu, softplus
 
 from lookalike.objectives.mining import Triplets
+from lookalike.objectives.relations import Relations
 from lookalike.objectives.sphere import distances
 from lookalike.settings import Settings
 
@@ -17,10 +18,10 @@ class TripletBasedLoss(nn.Module):
         super().__init__()
         self.options = options
 
-    def forward(self, embeddings: Tensor, labels: Tensor, triplets: Triplets) -> Tensor:
+    def forward(self, embeddings: Tensor, labels: Tensor | Relations, triplets: Triplets) -> Tensor:
         distance = distances(embeddings, embeddings)
         near, far = distance[triplets.anchors, triplets.positives], distance[triplets.anchors, triplets.negatives]
-        terms = self.terms(near, far, labels[triplets.anchors]) * triplets.valid
+        terms = self.terms(near, far, Relations.of(labels).classes[triplets.anchors]) * triplets.valid
         return terms.sum() / self.counted(terms, triplets.valid).sum().clamp(min=1)
 
     def terms(self, near: Tensor, far: Tensor, classes: Tensor) -> Tensor:
@@ -83,15 +84,20 @@ class BinomialLoss(nn.Module):
         super().__init__()
         self.options = options
 
-    def forward(self, embeddings: Tensor, labels: Tensor, triplets: None = None) -> Tensor:
+    def forward(self, embeddings: Tensor, labels: Tensor | Relations, triplets: None = None) -> Tensor:
         excess = self.options.scale * (embeddings @ embeddings.T - self.options.margin)
-        same = labels[:, None] == labels
-        pull, push = softplus(-excess) * same, softplus(self.options.negative_cost * excess) * ~same
-        return pull.sum() / same.sum() + push.sum() / (~same).sum().clamp(min=1)
+        relations = Relations.of(labels)
+        alike, unlike = relations.relevance, (1 - relations.relevance) * relations.known
+        pull, push = softplus(-excess) * alike, softplus(self.options.negative_cost * excess) * unlike
+        return pull.sum() / alike.sum() + push.sum() / unlike.sum().clamp(min=1)
 
 
 class SupervisedContrastiveLoss(nn.Module):
-    """Khosla et al. (2020), eq. 2. pytorch-metric-learning's has the same value, but makes a GPU wait."""
+    """Khosla et al. (2020), eq. 2. pytorch-metric-learning's has the same value, but makes a GPU wait.
+
+    A partner counts by its relevance, and competes only with images that are no more relevant, as in Zha et al.'s
+    Rank-N-Contrast (2023). For unrelated classes that is the same loss.
+    """
 
     class Options(Settings):
         temperature: PositiveFloat = 0.1
@@ -100,12 +106,20 @@ class SupervisedContrastiveLoss(nn.Module):
         super().__init__()
         self.options = options
 
-    def forward(self, embeddings: Tensor, labels: Tensor, triplets: None = None) -> Tensor:
-        itself = torch.eye(len(labels), dtype=torch.bool, device=labels.device)
-        classmates = (labels[:, None] == labels) & ~itself
-        logits = (embeddings @ embeddings.T / self.options.temperature).masked_fill(itself, -1e9)
-        terms = -(logits.log_softmax(dim=1) * classmates).sum(dim=1) / classmates.sum(dim=1).clamp(min=1)
-        return terms.sum() / classmates.any(dim=1).sum().clamp(min=1)
+    def forward(self, embeddings: Tensor, labels: Tensor | Relations, triplets: None = None) -> Tensor:
+        relations = Relations.of(labels)
+        weights, ignored = relations.to_others, (~relations.known).fill_diagonal_(True)
+        logits = (embeddings @ embeddings.T / self.options.temperature).masked_fill(ignored, -1e9)
+        logs = _among_no_more_relevant(logits, weights) if relations.is_graded else logits.log_softmax(dim=1)
+        terms = -(logs * weights).sum(dim=1) / weights.sum(dim=1).clamp(min=1)
+        return terms.sum() / weights.any(dim=1).sum().clamp(min=1)
+
+
+def _among_no_more_relevant(logits: Tensor, relevance: Tensor) -> Tensor:
+    """(B, B): the log-softmax of each entry, over those of its row whose relevance is at most its own."""
+    levels, order = relevance.sort(dim=1)
+    last_of_level = torch.searchsorted(levels, relevance, right=True) - 1
+    return logits - logits.float().gather(1, order).logcumsumexp(dim=1).gather(1, last_of_level)
 
 
 LOSSES: dict[str, Any] = {

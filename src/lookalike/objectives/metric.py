@@ -38,6 +38,8 @@ class MetricObjective(Objective):
     class Options(LossOptions):
         diversity: float = Field(0.0, ge=0)
 
+    takes_findings = True
+
     def __init__(self, options: Options, setting: Setting) -> None:
         super().__init__(options, setting)
         sizes = setting.rest.sizes
@@ -48,7 +50,7 @@ class MetricObjective(Objective):
             )
         # One for each subspace, and the last for the joined embedding. Growing subspaces all share one.
         dims = [sum(sizes)] if setting.grows or len(sizes) == 1 else [*sizes, sum(sizes)]
-        losses = [MinedLoss(options.loss, options.miner, setting.class_count, dim) for dim in dims]
+        losses = [MinedLoss.built_for(setting, options.loss, options.miner, dim) for dim in dims]
         losses[0].check_batches(setting.batch, setting.class_count)
         if setting.grows and losses[0].depends_on_size:
             raise LookalikeError(
@@ -60,7 +62,7 @@ class MetricObjective(Objective):
     def forward(self, batch: Batch) -> Tensor:
         first = len(self.losses) - 1 if batch.joined or len(self.losses) == 1 else batch.learner or 0
         terms = [
-            self.losses[min(first + index, len(self.losses) - 1)](embeddings, batch.labels)
+            self.losses[min(first + index, len(self.losses) - 1)](embeddings, batch.relations)
             for index, embeddings in enumerate(batch.embeddings())
         ]
         loss = torch.stack(terms).mean()

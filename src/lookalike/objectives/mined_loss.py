@@ -5,11 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lookalike.data.labels import LabelKind
 from lookalike.data.sampling import BatchSettings
 from lookalike.errors import LookalikeError
 from lookalike.objectives import pml
+from lookalike.objectives.base import Setting
 from lookalike.objectives.losses import LOSSES, TripletBasedLoss
 from lookalike.objectives.mining import MINERS, Triplets
+from lookalike.objectives.relations import Relations
 from lookalike.settings import Table, parse_settings
 
 
@@ -17,6 +20,11 @@ def build_own_loss(table: Table, class_count: int) -> Any:
     kind = LOSSES[table["name"]]
     options = parse_settings(kind.Options, {key: table[key] for key in table if key != "name"}, "objective.loss")
     return kind(options, class_count)
+
+
+def batch_classes(setting: Setting) -> int:
+    """How many class numbers a batch can hold. Having no finding has one of its own."""
+    return setting.class_count + setting._kind.findings
 
 
 class MinedLoss(nn.Module):
@@ -34,16 +42,28 @@ class MinedLoss(nn.Module):
             raise LookalikeError(f"The {name} loss uses every pair of a batch, so it takes no miner. Leave that out.")
         self.miner: Any = miner and _build_miner(miner, class_count, dim)
 
+    @classmethod
+    def built_for(cls, setting: Setting, loss: Table, miner: Table | None, dim: int) -> "MinedLoss":
+        built, kind = cls(loss, miner, batch_classes(setting), dim), setting._kind
+        if kind != LabelKind() and (not built.is_own or isinstance(built.miner, nn.Module)):
+            raise LookalikeError(
+                f"pytorch-metric-learning's losses and miners know only whether two classes are equal, so they cannot "
+                f"learn {kind.name}. Choose a loss from {', '.join(LOSSES)}, and a miner from {', '.join(MINERS)}."
+            )
+        return built
+
     def check_batches(self, batch: BatchSettings, class_count: int) -> None:
         """Refuse now what the first step would."""
         pml.check_batches(self.loss, batch, class_count)
 
-    def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
+    def forward(self, embeddings: Tensor, labels: Tensor | Relations) -> Tensor:
+        relations = Relations.of(labels)
+        labels, of_loss = relations.classes, relations if self.is_own else relations.classes
         pml.check_batch(self.loss, labels)
         if not self.miner:
-            return self._loss(embeddings, labels)
+            return self._loss(embeddings, of_loss)
         try:
-            mined = self.miner(embeddings, labels)
+            mined = self.miner(embeddings, labels if isinstance(self.miner, nn.Module) else relations)
         except (AssertionError, NotImplementedError) as error:
             raise LookalikeError(
                 f"{type(self.miner).__name__} cannot mine these batches. Choose another miner."
@@ -55,7 +75,7 @@ class MinedLoss(nn.Module):
 
             anchors, positives, negatives = convert_to_triplets(mined, labels, t_per_anchor="all")
             mined = Triplets(anchors, positives, negatives, torch.ones_like(anchors, dtype=torch.bool))
-        return self._loss(embeddings, labels, mined)
+        return self._loss(embeddings, of_loss, mined)
 
     def _loss(self, embeddings: Tensor, *arguments: Any) -> Tensor:
         try:

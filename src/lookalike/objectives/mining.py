@@ -1,10 +1,14 @@
-"""Choosing triplets. Every shape is fixed, so that a GPU never has to wait for the CPU."""
+"""Choosing triplets. Every shape is fixed, so that a GPU never has to wait for the CPU.
+
+With findings or grades, an anchor's classmates are the most relevant images of its batch.
+"""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from lookalike.objectives.relations import Relations
 from lookalike.objectives.sphere import distances, log_inverse_density
 
 
@@ -25,16 +29,16 @@ def draw(log_weights: Tensor, allowed: Tensor) -> Tensor:
     return (log_weights + noise).masked_fill(~allowed, -torch.inf).argmax(dim=1)
 
 
-def distance_weighted(embeddings: Tensor, labels: Tensor) -> Triplets:
+def distance_weighted(embeddings: Tensor, labels: Tensor | Relations) -> Triplets:
     """A random classmate, and a negative drawn so that all distances are equally likely."""
-    classmates, others = _relations(labels)
-    weights = _inverse_density(embeddings)
+    classmates, others = Relations.of(labels).partners()
+    weights = _inverse_density(embeddings) + Relations.of(labels).log_unlikeness()
     return _triplets(draw(torch.zeros_like(weights), classmates), draw(weights, others), classmates, others)
 
 
-def semi_hard(embeddings: Tensor, labels: Tensor) -> Triplets:
+def semi_hard(embeddings: Tensor, labels: Tensor | Relations) -> Triplets:
     """A random classmate, and the nearest negative beyond it, or else the farthest one."""
-    classmates, others = _relations(labels)
+    classmates, others = Relations.of(labels).partners()
     distance = distances(embeddings, embeddings).detach()
     positives = draw(torch.zeros_like(distance), classmates)
     beyond = distance > distance.gather(1, positives[:, None])
@@ -42,25 +46,25 @@ def semi_hard(embeddings: Tensor, labels: Tensor) -> Triplets:
     return _triplets(positives, preference.argmax(dim=1), classmates, others)
 
 
-def uniform(embeddings: Tensor, labels: Tensor) -> Triplets:
-    classmates, others = _relations(labels)
+def uniform(embeddings: Tensor, labels: Tensor | Relations) -> Triplets:
+    classmates, others = Relations.of(labels).partners()
     even = embeddings.new_zeros(classmates.shape)
-    return _triplets(draw(even, classmates), draw(even, others), classmates, others)
+    return _triplets(draw(even, classmates), draw(Relations.of(labels).log_unlikeness(), others), classmates, others)
 
 
-def class_shared(embeddings: Tensor, labels: Tensor) -> Triplets:
+def class_shared(embeddings: Tensor, labels: Tensor | Relations) -> Triplets:
     """Three different classes, both partners drawn by distance (DiVA eq. 3)."""
-    _, others = _relations(labels)
+    _, others = Relations.of(labels).partners()
     weights = _inverse_density(embeddings)
     negatives = draw(weights, others)
     third_class = others & others[negatives]
     return _triplets(draw(weights, third_class), negatives, third_class, others)
 
 
-def intra_class(embeddings: Tensor, labels: Tensor, images: Tensor) -> Triplets:
+def intra_class(embeddings: Tensor, labels: Tensor | Relations, images: Tensor) -> Triplets:
     """Three different images of one class, at random (DiVA eq. 4)."""
     different = images[:, None] != images
-    classmates = _relations(labels)[0] & different
+    classmates = Relations.of(labels).partners()[0] & different
     even = embeddings.new_zeros(classmates.shape)
     positives = draw(even, classmates)
     third_image = classmates & different[positives]
@@ -68,11 +72,6 @@ def intra_class(embeddings: Tensor, labels: Tensor, images: Tensor) -> Triplets:
 
 
 MINERS = {"distance-weighted": distance_weighted, "semi-hard": semi_hard, "random": uniform}
-
-
-def _relations(labels: Tensor) -> tuple[Tensor, Tensor]:
-    same = labels[:, None] == labels
-    return same & ~torch.eye(len(labels), dtype=torch.bool, device=labels.device), ~same
 
 
 def _inverse_density(embeddings: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, normalize
+from torch.nn.functional import normalize
 
 from lookalike.objectives.base import OBJECTIVES, Batch, Setting
 from lookalike.objectives.metric import MetricObjective
@@ -30,7 +30,7 @@ class ProxyObjective(MetricObjective):
 
     def forward(self, batch: Batch) -> Tensor:
         logits = self.options.scale * normalize(batch.output.raw) @ normalize(self.proxies).T
-        return super().forward(batch) + self.options.weight * cross_entropy(logits, batch.labels)
+        return super().forward(batch) + self.options.weight * batch.relations.loss_of(logits)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         rate = self.options.loss_rate

@@ -20,7 +20,7 @@ from lookalike.storage.versions import FORMAT_VERSIONS, check_version
 
 # The settings that version 2 of the file added, at the values with which version 1 ran.
 SINCE_VERSION_2: Table = {
-    "data": {"validation_folds": 0},
+    "data": {"validation_folds": 0, "findings": False},
     "views": {"max_turn": 0, "colour_jitter": 0},
     "backbone": {"by_blocks": False},
     "embedding": {"appearance": 0},

@@ -1,11 +1,12 @@
 """All that the default rules know of the data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from lookalike.data.checks.inspection import Inspection
 from lookalike.data.dataset import SPLITS
+from lookalike.data.labels import LabelKind
 from lookalike.data.orientation import suitable_flips
 
 
@@ -23,6 +24,7 @@ class DataSummary:
     """Whether horizontal and vertical flips suit the training images."""
     unlabelled: int = 0
     """Further images, which only the gallery gets."""
+    label_kind: LabelKind = field(default_factory=LabelKind)
 
     @classmethod
     def of(cls, inspection: Inspection) -> "DataSummary":
@@ -30,7 +32,7 @@ class DataSummary:
         train, val, test = (dataset.rows(split) for split in SPLITS)
         flips = suitable_flips(inspection.thumbnails[train], dataset.groups()[train])
         counts = len(train), len(val), len(test)
-        return cls(*counts, dataset.classes("train"), inspection.sizes, flips, len(dataset.unlabelled))
+        return cls(*counts, dataset.classes("train"), inspection.sizes, flips, len(dataset.unlabelled), dataset.kind)
 
     @property
     def images(self) -> int:

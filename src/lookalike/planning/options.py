@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 Split = Literal["val", "test"]
 DEFAULT_LEVEL = 0.9
 UNTRAINED = "untrained"
+WITHOUT = "no "
+"""Before a finding's name, the class of the images that lack it."""
 DEFAULT_UPLOAD_MB = 100
 """Room for a mammogram of nearly 50 megapixels in 16 bits, uncompressed."""
 
@@ -34,7 +36,15 @@ class _Options:
 @dataclass(kw_only=True)
 class ColumnOptions(_Options):
     label: str | None = _sets("data.label")
-    """The table's column of classes, or its one-hot columns with commas between them."""
+    """The table's column of classes or findings, or its 0/1 columns with commas between them."""
+    label_separator: str | None = _sets("data.label_separator")
+    """What stands between several findings in one cell. A bar needs no option."""
+    uncertain: Literal["unknown", "absent", "present"] | None = _sets("data.uncertain")
+    """How to count a finding that is marked -1; by default as unknown, so that it enters no loss and no metric."""
+    blank: Literal["unknown", "absent"] | None = _sets("data.blank")
+    """How to count a blank cell of findings; by default as unknown."""
+    grades: str | None = _sets("data.grades")
+    """The classes in their order, from the lowest, such as 0,1,2,3,4."""
     group: str | None = _sets("data.group")
     """The column of patients, lesions or studies. A group is never split, and never retrieves itself.
     PatientID stores only a hash of the ids, from a column of that name or else from DICOM files."""
@@ -172,6 +182,8 @@ class TrainOptions(SharedOptions):
 class SegmentOptions(_Options):
     background_class: str | None = _sets("background_class")
     """A class with nothing to segment, such as normal."""
+    finding: str | None = None
+    """The one to segment, if the images have several."""
     recipe: Literal["default", "paper"] | None = _sets("recipe")
     """`default` fits the hardware and the time; `paper` is the published pipeline."""
     encoder: str | None = _sets("encoder")
@@ -194,6 +206,11 @@ class SegmentOptions(_Options):
     """Where decoded images are kept; also LOOKALIKE_CACHE."""
     overwrite: bool = False
     """Replace an existing output."""
+
+    def given(self) -> dict[str, Any]:
+        if self.finding and self.background_class:
+            raise LookalikeError("With --finding, the images without it are the background. Omit --background-class.")
+        return super().given() | ({"background_class": WITHOUT + self.finding} if self.finding else {})
 
 
 def refuse_resume_with_overwrite(resume: bool, overwrite: bool, what: str) -> None:

@@ -94,7 +94,7 @@ def resolve_model(request: Config, data: DataSummary, runtime: Runtime, size_rul
     size_rule = size_rule or ImageSizeRule(request, runtime)
     (name, source), effort = size_rule.backbone, size_rule.effort(len(data.sizes))
     views = choose_augmentation(request, size_rule.choose(data.sizes).settings, data, effort)
-    objective = choose_objective_options(request, len(data.classes))
+    objective = choose_objective_options(request, len(data.classes), data.label_kind)
     embedding, sizes = choose_embedding(request, objective, len(data.classes))
     if request.start_from:
         earlier = read_description(model_folder(Path(request.start_from)))[1]["sizes"]
@@ -102,6 +102,7 @@ def resolve_model(request: Config, data: DataSummary, runtime: Runtime, size_rul
     backbone = choose_stages(request, name, source.architecture, views, len(sizes), effort.tuned_share)
     config = updated(
         request,
+        data=updated(request.data, findings=data.label_kind.findings or request.data.findings),
         views=views,
         backbone=backbone,
         embedding=embedding,
@@ -119,6 +120,7 @@ def resolve_model(request: Config, data: DataSummary, runtime: Runtime, size_rul
         grows=SCHEDULES[request.schedule["name"]].adds_subspaces,
         emphasises=isinstance(objective, ProxyObjective.Options) and objective.emphasis > 0,
         classes=data.classes,
+        label_kind=data.label_kind,
         method=request.method,
     )
     return Plan(config, network)

@@ -1,8 +1,11 @@
 """An explanation as one picture."""
 
+from itertools import islice, product
+
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
+from matplotlib.image import AxesImage
 from matplotlib.patches import Rectangle
 from PIL import Image
 
@@ -13,12 +16,16 @@ from lookalike.report.plot_labels import PlotLabels
 
 # Red speaks for the match, and blue against it.
 _COLOURS, _FOR, _AGAINST = "RdBu_r", "#b2182b", "#2166ac"
-_LARGEST_SIDE = 800
+_LARGEST_SIDE, _MOST_FINDINGS = 800, 3
 
 
 def explanation_plot(why: Explanation, images: list[Image.Image], names: list[str]) -> Figure:
     several, labels = len(why.subspaces) > 1, PlotLabels(names, "image")
-    figure = Figure(figsize=(11.5 if several else 9, 6.4))
+    whole_figure = Figure(figsize=(11.5 if several else 9, 9.4 if why.findings else 6.4))
+    figure: Figure | SubFigure = whole_figure
+    if why.findings:
+        figure, below = whole_figure.subfigures(2, squeeze=False, height_ratios=[6.4, 3])[:, 0]
+        _draw_evidence(below, why, images)
     figure.suptitle(f"Similarity {why.similarity:.4f}", fontsize=14, fontweight="bold")
     if several:
         panels = figure.subplot_mosaic([["a", "b", "shares"], ["map a", "map b", "shares"]], width_ratios=[3, 3, 1.6])
@@ -28,23 +35,14 @@ def explanation_plot(why: Explanation, images: list[Image.Image], names: list[st
     maps = why.map_a.sum(axis=0), why.map_b.sum(axis=0)
     reach = max(float(np.abs(maps).max()), 1e-9)
     sides = zip("ab", images, names, maps, (why.box_a, why.box_b), (why.whole_a, why.whole_b), strict=True)
-    for side, image, name, shares, (left, top, right, bottom), whole in sides:
+    for side, image, name, shares, box, whole in sides:
         small = image.copy()
         small.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
         _show(panels[side], small, labels(name, 40))
         for rank, pair in enumerate(why.pairs, 1):
             _mark(panels[side], pair[side], rank)
         axes = panels[f"map {side}"]
-        overlay = axes.imshow(
-            shares,
-            _COLOURS,
-            vmin=-reach,
-            vmax=reach,
-            alpha=0.6,
-            extent=(left, right, bottom, top),
-            interpolation="bilinear",
-            zorder=1,
-        )
+        overlay = _overlay(axes, shares, box, reach)
         title = f"Regions add {shares.sum():.4f}" + (f", the image as a whole {whole:.4f}" if whole else "")
         _show(axes, small.convert("L").convert("RGB"), title)
     label = "A region's share of the similarity: red speaks for the match, and blue against it"
@@ -56,7 +54,31 @@ def explanation_plot(why: Explanation, images: list[Image.Image], names: list[st
         color=QUIET,
         fontsize=9,
     )
-    return figure
+    return whole_figure
+
+
+def _draw_evidence(figure: SubFigure, why: Explanation, images: list[Image.Image]) -> None:
+    shown = dict(islice(why.findings.items(), _MOST_FINDINGS))
+    panels, labels = figure.subplots(1, 2 * _MOST_FINDINGS), PlotLabels(shown)
+    reach = max(float(np.abs([own[f"map_{side}"] for own in shown.values() for side in "ab"]).max()), 1e-9)
+    for axes in panels:
+        axes.set_axis_off()
+    sides = list(zip("ab", ("first", "second"), images, (why.box_a, why.box_b), strict=True))
+    for axes, ((name, own), (side, which, image, box)) in zip(panels, product(shown.items(), sides), strict=False):
+        chance, small = own[f"probability_{side}"], image.convert("L").convert("RGB")
+        small.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
+        overlay = _overlay(axes, own[f"map_{side}"], box, reach)
+        _show(axes, small, f"{labels(name, 20)}\n{which}: {'no answer' if chance is None else f'{chance:.0%}'}")
+    label = "What a region adds to the log-odds of the likeliest findings"
+    figure.colorbar(overlay, ax=panels, location="bottom", shrink=0.55, aspect=40, label=label)
+
+
+def _overlay(axes: Axes, shares: np.ndarray, box: Box, reach: float) -> AxesImage:
+    left, top, right, bottom = box
+    extent = left, right, bottom, top
+    return axes.imshow(
+        shares, _COLOURS, vmin=-reach, vmax=reach, alpha=0.6, extent=extent, interpolation="bilinear", zorder=1
+    )
 
 
 def _draw_shares(bars: Axes, shares: np.ndarray, names: list[str]) -> None:

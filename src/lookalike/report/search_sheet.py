@@ -1,14 +1,14 @@
 """Queries beside the cases that were found for them."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import compress
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image
 
-from lookalike.data.class_names import ClassNames
 from lookalike.data.images.pictures import Picture
 from lookalike.gallery.case import as_unicode
 from lookalike.gallery.search import Result
@@ -20,7 +20,7 @@ _MOST_COLUMNS, _INCHES = 10, 1.5
 
 
 def search_sheet(
-    found: Sequence[tuple[Picture, Result]], gallery: Gallery, hide_names: bool, class_names: ClassNames
+    found: Sequence[tuple[Picture, Result]], gallery: Gallery, hide_names: bool, class_names: Callable[[str], str]
 ) -> Figure:
     """A line for each query, and for each class of its differential if that was asked for."""
     classes = {case.label for _, result in found for case, _ in result.neighbours}
@@ -29,7 +29,10 @@ def search_sheet(
     for number, (query, result) in enumerate(found, 1):
         name = f"Query {number}" if hide_names else files(as_unicode(query.path.name))
         parts = [
-            (f"{labels(class_names(label))} {share:.1%}", [one for one in result.neighbours if one[0].label == label])
+            (
+                f"{labels(class_names(label))} {share:.1%}",
+                list(compress(result.neighbours, (one == label for one in result.found_for))),
+            )
             for label, share in result.probabilities.items()
         ] or [("unlike the gallery" * result.unfamiliar, result.neighbours)]
         for remark, cases in parts:

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lookalike.report.terms import TERMS
+from lookalike.report.terms import TERMS, TERMS_BY_KIND
 
 METRIC_NAMES = {
+    "ndcg_at_10": "nDCG@10",
     "recall_at_1": "R@1",
     "balanced_recall_at_1": "Balanced R@1",
     "recall_at_2": "R@2",
@@ -20,10 +21,13 @@ METRIC_NAMES = {
     "accuracy": "Accuracy",
     "balanced_accuracy": "Balanced accuracy",
     "auroc": "Macro AUROC",
+    "kappa": "Quadratic kappa",
+    "mean_error": "Mean error",
     "calibration_error": "Calibration error",
     "differential_coverage": "True class in the differential",
     "unfamiliar_share": "Unfamiliar",
 }
+NOUNS = {"classes": "class", "grades": "grade", "findings": "finding"}
 SYNTHETIC = "These images are synthetic. The metrics show that the software works, and say nothing about real data."
 NO_GROUPS = (
     "No groups were given. If a patient or lesion has several different images, they find each other, and all "
@@ -63,8 +67,13 @@ def signed(points: float) -> str:
     return f"{100 * points:+.1f}".replace("-", "−")
 
 
-def explained(names: Iterable[str]) -> list[str]:
-    return [TERMS[name] for name in names if name in TERMS]
+def kind_of(metrics: dict[str, Any]) -> str:
+    return metrics.get("label_kind", "classes")
+
+
+def explained(names: Iterable[str], kind: str = "classes") -> list[str]:
+    terms = TERMS | TERMS_BY_KIND.get(kind, {})
+    return [terms[name] for name in names if name in terms]
 
 
 def class_name(metrics: dict[str, Any], label: str) -> str:
@@ -75,7 +84,8 @@ def metric_cell(metrics: dict[str, Any], name: str) -> Cell:
     if name not in metrics:
         return Cell("–")
     interval = metrics.get("intervals", {}).get(name)
-    return Cell(percent(metrics[name]), "–".join(map(percent, interval or ())))
+    form = "{:.2f}".format if name == "mean_error" else percent
+    return Cell(form(metrics[name]), "–".join(map(form, interval or ())))
 
 
 def protocol_tables(metrics: dict[str, Any]) -> list[TextTable]:
@@ -101,7 +111,11 @@ def protocol_tables(metrics: dict[str, Any]) -> list[TextTable]:
         if rows:
             header = ["%", *_system_titles(systems, metrics.get("has_groups", True))]
             notes = (
-                [] if tables else explained([*(name for name in METRIC_NAMES if name in systems["model"]), *systems])
+                []
+                if tables
+                else explained(
+                    [*(name for name in METRIC_NAMES if name in systems["model"]), *systems], kind_of(metrics)
+                )
             )
             tables.append(TextTable(f"{titles[protocol]} ({counts})", header, rows, notes))
     return tables
@@ -118,7 +132,8 @@ def _system_titles(systems: dict[str, Any], has_groups: bool) -> list[str]:
 
 def class_table(metrics: dict[str, Any]) -> TextTable:
     protocols = metrics["protocols"]
-    columns = {
+    columns = {"nDCG@10": (metrics, "ndcg_at_10")} if kind_of(metrics) != "classes" else {}
+    columns |= {
         "R@1": (metrics, "recall_at_1"),
         "R@1 untrained": (protocols["against_each_other"].get("untrained"), "recall_at_1"),
         "R@4": (metrics, "recall_at_4"),
@@ -132,7 +147,9 @@ def class_table(metrics: dict[str, Any]) -> TextTable:
         + [metric_cell(system["per_class"].get(label, {}), name) for system, name in columns.values()]
         for label, own in metrics["per_class"].items()
     ]
-    return TextTable("The search for each class, %", ["Class", "Queries", *columns], rows)
+    noun = NOUNS[kind_of(metrics)]
+    notes = explained(["per_class"], kind_of(metrics))
+    return TextTable(f"The search for each {noun}, %", [noun.capitalize(), "Queries", *columns], rows, notes)
 
 
 def subspace_table(metrics: dict[str, Any]) -> TextTable:

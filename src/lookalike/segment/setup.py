@@ -8,13 +8,15 @@ import numpy as np
 
 from lookalike.data.dataset import Dataset
 from lookalike.data.images.masks import Masks
+from lookalike.data.label_checks import as_one_finding
 from lookalike.data.run_data import open_run_data
 from lookalike.data.views import Views
 from lookalike.errors import LookalikeError
 from lookalike.models.devices import choose_runtime
 from lookalike.models.encoder import Encoder
-from lookalike.models.network import Network
+from lookalike.models.network import Description, Network
 from lookalike.models.saving import load_network
+from lookalike.planning.options import WITHOUT
 from lookalike.planning.rules.segmenter import find_encoder, resolve_segmenter
 from lookalike.planning.segmenter import SegmentSettings
 from lookalike.segment.ground_truth import GroundTruth, read_masks
@@ -43,6 +45,12 @@ class SegmenterSetup:
         ).hexdigest()
 
 
+def label_for_masks(dataset: Dataset, model: Description, settings: SegmentSettings) -> None:
+    """Of several findings, a segmenter knows only its own."""
+    if model.label_kind.findings and (without := settings.background_class):
+        as_one_finding(dataset, without.removeprefix(WITHOUT), without)
+
+
 def prepare(
     run: RunFolder, request: SegmentSettings, masks: Path | None, cache: Cache, device: str | None
 ) -> SegmenterSetup:
@@ -55,6 +63,7 @@ def prepare(
 
     larger = max(network.views, Views(views), key=lambda one: one.reduced_side)
     dataset, images = open_run_data(run, larger, cache, "val" if masks else "train")
+    label_for_masks(dataset, network.description, settings)
     found = Masks(masks, [sample.path for sample in dataset.samples]) if masks else None
     true_masks, rules = None, SimpleRules()
     if found:
@@ -72,7 +81,7 @@ def prepare(
         encoder_weights=encoder.weights if encoder else None,
         images=images,
         labels=dataset.labels(),
-        train=dataset.rows("train"),
+        train=np.intersect1d(dataset.rows("train"), np.flatnonzero(dataset.labels() != "")),
         true_masks=true_masks,
         simple_rules=rules,
         runtime=runtime,

@@ -14,6 +14,7 @@ class Focus(BaseModel):
     weights: list[float] | None = Field(None, description="How much each subspace counts; repeat it for each.")
     appearance: float | None = Field(None, description="The share of the similarity, 0 to 1, that is looks.")
     box: list[float] | None = Field(None, description="Left, top, right, bottom, in pixels or as fractions up to 1.")
+    finding: str | None = Field(None, description="Search by the regions that speak for this finding.")
 
 
 class Level(BaseModel):
@@ -64,12 +65,20 @@ class Predicted(BaseModel):
     differential: list[str] = Field(description="The classes that cannot be ruled out, the likeliest first.")
     unfamiliar: bool
     notes: list[str] = Field(description="What the answer rests on.")
+    grade: float | None = Field(None, description="The expected grade, for a model of grades.")
 
 
 class Pair(BaseModel):
     a: Box
     b: Box
     share: float
+
+
+class Evidence(BaseModel):
+    probability_a: float | None
+    probability_b: float | None
+    map_a: list[list[float]] = Field(description="What each region adds to the finding's log-odds.")
+    map_b: list[list[float]]
 
 
 class Explained(BaseModel):
@@ -83,6 +92,7 @@ class Explained(BaseModel):
     box_a: Box
     box_b: Box
     pairs: list[Pair]
+    findings: dict[str, Evidence] = Field({}, description="For a model of several findings.")
     matches_a: list[list[tuple[int, float]]] = Field(description="For each cell of a, row by row, b's best cells.")
     matches_b: list[list[tuple[int, float]]]
     from_preview: bool = Field(description="The case's file is gone or changed, so the numbers are approximate.")
@@ -99,6 +109,8 @@ class Info(BaseModel):
     subspaces: list[Subspace]
     filters: dict[str, list[str] | None] = Field(description="Each column's values; null if there are very many.")
     class_names: dict[str, str] = Field({}, description="The full name of each label that has one.")
+    label_kind: str = Field("classes", description="classes, grades or findings. Those of a case are joined by bars.")
+    classes: list[str] = Field([], description="Those that the model learned.")
     most_upload_bytes: int
     has_masks: bool = Field(description="Whether the run has a segmenter.")
 

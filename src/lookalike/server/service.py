@@ -2,6 +2,7 @@
 
 import io
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,9 @@ from lookalike.data.views import Views
 from lookalike.errors import LookalikeError, Message
 from lookalike.explain.explanation import explain, pair_shares
 from lookalike.explain.spread import spread_of
+from lookalike.gallery.answer import rows_of
 from lookalike.gallery.case import Case
+from lookalike.gallery.evidence import evidence_in
 from lookalike.gallery.search import Searcher, SearchOptions
 from lookalike.gallery.store import matrix
 from lookalike.metrics.projection import MOST_POINTS, plane_layout
@@ -42,7 +45,7 @@ class Service:
 
     def info(self, most_upload_bytes: int) -> schemas.Info:
         subspaces, filters = self._encoder.network.subspaces, self._searcher.filters
-        values = {name: filters.values(name) for name in filters.columns()}
+        values = {name: filters.choices(name) for name in filters.columns()}
         labels = [*values["label"], *self._encoder.network.description.classes]
         hidden = self.names.hidden_columns()
         values = {name: own for name, own in values.items() if name not in hidden}
@@ -56,6 +59,8 @@ class Service:
                 name: own if len(own) <= _MOST_LISTED_VALUES else None for name, own in values.items() if any(own)
             },
             class_names=ClassNames.read(self._searcher.run.model).of(labels),
+            label_kind=self._searcher.kind.name,
+            classes=self._encoder.network.description.classes,
             most_upload_bytes=most_upload_bytes,
             has_masks=self._segmenter is not None,
         )
@@ -73,8 +78,8 @@ class Service:
         is_stranger = query.exclude_own_group and not result.is_in_gallery
         return schemas.Found(
             neighbours=[
-                schemas.Neighbour(**vars(own), similarity=value, probability=result.probabilities.get(case.label))
-                for own, (case, value) in zip(facts, result.neighbours, strict=True)
+                schemas.Neighbour(**vars(own), similarity=value, probability=result.probability(place))
+                for place, (own, (_, value)) in enumerate(zip(facts, result.neighbours, strict=True))
             ],
             votes=[schemas.Vote(label=label, share=share) for label, share in result.votes],
             unfamiliar=result.unfamiliar,
@@ -84,13 +89,14 @@ class Service:
 
     def predict(self, content: bytes, level: float) -> schemas.Predicted:
         encoded = self._encoder.encode_images([_picture(content, self._encoder.views).reduced])
-        answer, classes = self._searcher.answer(encoded, level), self._encoder.network.description.classes
+        answer, classes = self._searcher.predictor.answer(encoded, level), self._encoder.network.description.classes
         return schemas.Predicted(
             predicted=answer.predicted[0],
             probabilities=dict(zip(classes, answer.probabilities[0].tolist(), strict=True)),
             differential=answer.differential[0],
             unfamiliar=bool(answer.unfamiliar[0]),
             notes=answer.notes,
+            grade=rows_of(answer)[0].get("grade"),
         )
 
     def explain(self, content: bytes, case_id: str, focus: schemas.Focus) -> schemas.Explained:
@@ -99,9 +105,12 @@ class Service:
         options = SearchOptions(**focus.model_dump())
         a = self._searcher.query_spread(query.reduced, query.size, options)
         b = spread_of(self._encoder, match.reduced).weighted(self._searcher.weights(options))
-        shares = pair_shares(a, b)
+        shares, why = pair_shares(a, b), explain(a, b)
+        with suppress(LookalikeError):  # A model that came without its predictor still explains its matches.
+            pair = query.reduced, match.reduced
+            why = replace(why, findings=evidence_in(pair, self._encoder, self._searcher.predictor))
         return schemas.Explained(
-            **explain(a, b).as_json(), matches_a=_best(shares), matches_b=_best(shares.T), from_preview=from_preview
+            **why.as_json(), matches_a=_best(shares), matches_b=_best(shares.T), from_preview=from_preview
         )
 
     def view(self, content: Source, outlined: bool) -> bytes:

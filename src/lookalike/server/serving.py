@@ -31,7 +31,7 @@ _MOST_CONNECTIONS = 128
 def open_service(path: Path, hide_names: bool = False, device: str | None = None) -> Service:
     run = RunFolder(path)
     encoder = open_encoder(path, device)
-    searcher = Searcher(run, encoder, RunPredictor(run, encoder).answer)
+    searcher = Searcher(run, encoder, RunPredictor(run, encoder))
     # The first search is slow, and should not be a user's.
     searcher.search(Picture(Path(), "", (64, 64), Image.new("RGB", (64, 64))), SearchOptions())
     segmenter = open_segmenter(run, device) if run.segmenter.exists() else None

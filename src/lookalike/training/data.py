@@ -10,6 +10,7 @@ from lookalike.console import muted, note
 from lookalike.data.checks.duplicates import duplicate_sets
 from lookalike.data.checks.inspection import Inspection, inspect_dataset
 from lookalike.data.dataset import SPLITS, Dataset, Unlabelled
+from lookalike.data.labels import LabelKind, Labels
 from lookalike.data.reading import is_plain_folder, read_dataset, read_unlabelled
 from lookalike.data.settings import DataSettings
 from lookalike.data.split_file import read_split
@@ -28,18 +29,19 @@ class Examples:
     train: np.ndarray
     val: np.ndarray
     """Rows of the data set."""
-    labels: np.ndarray
+    truth: Labels
     groups: np.ndarray
-    """Numbers, by row. The training classes come first."""
+    """By row. The training classes come first."""
     is_fold: bool = False
     """If so, the validation images may lack classmates among themselves, and are searched among all."""
 
     @classmethod
     def of(cls, dataset: Dataset, classes: list[str]) -> "Examples":
-        labels = dataset.labels().tolist()
-        numbers = {name: number for number, name in enumerate([*classes, *sorted(set(labels) - set(classes))])}
-        numbered = np.array([numbers[name] for name in labels])
-        return cls(dataset.rows("train"), dataset.rows("val"), numbered, dataset.groups())
+        return cls(dataset.rows("train"), dataset.rows("val"), dataset.numbered(classes), dataset.groups())
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.truth.numbers
 
 
 def read_and_split(request: Config, cache: Cache, size_rule: ImageSizeRule | None = None) -> Inspection:
@@ -62,7 +64,9 @@ def read_and_split(request: Config, cache: Cache, size_rule: ImageSizeRule | Non
     if classes := dataset.classes():
         counts = ", ".join(f"{len(dataset.rows(split)):,} {split}" for split in SPLITS)
         more = f" {len(dataset.unlabelled):,} more have no label." * bool(dataset.unlabelled)
-        note(f"{len(dataset):,} images in {len(classes):,} classes ({some_of(classes, 4)}): {counts}.{more}")
+        note(
+            f"{len(dataset):,} images in {len(classes):,} {dataset.kind.name} ({some_of(classes, 4)}): {counts}.{more}"
+        )
     else:
         note(f"{len(dataset):,} images without labels.")
     return inspection
@@ -84,7 +88,7 @@ def _read(request: Config) -> Dataset:
                 note("The folders' names count as labels. If they name patients, pass --no-folder-labels.")
             return read_dataset(settings)
     dataset = read_dataset(settings, labelled=False)
-    dataset.samples = [replace(sample, label="") for sample in dataset.samples]
+    dataset.samples, dataset.kind = [replace(sample, label="") for sample in dataset.samples], LabelKind()
     return dataset
 
 

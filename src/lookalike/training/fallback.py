@@ -9,10 +9,11 @@ from lookalike.metrics.summary import Summary
 from lookalike.models.building import build_fallback
 from lookalike.models.encoder import Encoder
 from lookalike.models.network import Network
+from lookalike.settings import updated
 from lookalike.storage.cache import Cache
 from lookalike.training.fitting import Fitting
 from lookalike.training.history import Round, best_round
-from lookalike.training.validation import RECORDED, validation_score
+from lookalike.training.validation import recorded, score_name, validation_score
 
 # With fewer, resampling them understates the noise.
 _FEWEST_GROUPS = 20
@@ -24,6 +25,7 @@ class Fallback:
         """This validates the untrained backbone, which can be done before the training."""
         self._fitting, runtime, like = fitting, fitting.runtime, fitting.plan.network
         self._network = build_fallback(fitting.source, like.backbone, like.views, like.classes).to(runtime.device)
+        self._network.description = updated(self._network.description, label_kind=like.label_kind)
         if fitting.folds:
             self._summary = fitting.folds.summarise([self._network] * len(fitting.folds))
         else:
@@ -35,14 +37,14 @@ class Fallback:
 
     @property
     def metrics(self) -> dict[str, float]:
-        return {name: value for name, value in self._summary.means().items() if name in RECORDED}
+        return recorded(self._summary)
 
     def better_network(self, trained: Network, history: list[Round]) -> Network:
         fitting, rows = self._fitting, self._fitting.examples.val
         after, before = validation_score(history[best_round(history)].metrics), validation_score(self.metrics)
         if fitting.folds:
             summary = fitting.folds.summarise(fitting.networks_of_folds)
-            after = validation_score(summary.means())
+            after = validation_score(recorded(summary))
         else:
             # A refitted network has seen these images, so it gives only the noise, and the history gives the gain.
             encoder = Encoder(trained, fitting.runtime.precision)
@@ -50,7 +52,7 @@ class Fallback:
                 np.concatenate([encoder.encode(batch).vectors for batch in fitting.features.batches(rows)])
             )
         reach = _noise(summary, self._summary)
-        scores = f"({100 * after:.1f} against {100 * before:.1f}, as the mean of R@1, balanced R@1 and NMI)"
+        scores = f"({100 * after:.1f} against {100 * before:.1f}, as {score_name(self.metrics)})"
         if after - before > reach:
             note(f"Training beat the untrained backbone on validation {scores}.")
         elif before - after > reach:
@@ -69,7 +71,7 @@ class Fallback:
 
     def _summarise(self, vectors: np.ndarray) -> Summary:
         examples = self._fitting.examples
-        return summarise(Embedded(vectors, examples.labels[examples.val], examples.groups[examples.val]))
+        return summarise(Embedded.of(vectors, examples.truth[examples.val], examples.groups[examples.val]))
 
 
 def _noise(first: Summary, second: Summary) -> float:
@@ -77,7 +79,7 @@ def _noise(first: Summary, second: Summary) -> float:
     if len(np.unique(first.groups)) < _FEWEST_GROUPS:
         return np.inf
     gaps = [
-        validation_score(first.means(weights)) - validation_score(second.means(weights))
+        validation_score(recorded(first, weights)) - validation_score(recorded(second, weights))
         for weights in first.resampled_weights()
     ]
     return _STANDARD_ERRORS * float(np.std(gaps, ddof=1))

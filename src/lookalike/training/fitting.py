@@ -72,7 +72,7 @@ class Fitting:
             note(f"Keeping round {best_round(history) + 1}, the best on validation of those that may be kept.")
         if config.budget.refit:
             # Validation may hold classes of its own, which now train too.
-            classes = sorted({sample.label for sample in self.dataset.samples if sample.split != "test"})
+            classes = self.dataset.kind.classes(one.label for one in self.dataset.samples if one.split != "test")
             examples = Examples.of(self.dataset, classes)
             examples = replace(examples, train=np.union1d(examples.train, examples.val))
             if config.budget.equal_chances and classes != self.plan.network.classes:
@@ -97,7 +97,9 @@ class Fitting:
     def _build(self, description: Description) -> tuple[Network, Objective]:
         config = self.plan.config
         network = self.plan.build(description).to(self.runtime.device)
-        setting = Setting(network.trainable, len(description.classes), config.batch, description.grows)
+        setting = Setting(
+            network.trainable, len(description.classes), config.batch, description.grows, description.label_kind
+        )
         with seeded(config.seed, "objective"):
             objective = OBJECTIVES[config.objective["name"]](OBJECTIVES.options(config.objective), setting)
         start = self.plan.find_start()
@@ -160,7 +162,9 @@ class Fitting:
 def _describe(result: Round, trainer: Trainer) -> str:
     percent = {name: f"{100 * value:.1f}" for name, value in result.metrics.items()}
     split = f" Plateau: the subspaces are now {' + '.join(map(str, trainer.trainable.sizes))}." if result.split else ""
+    graded = f" nDCG@10 {percent['ndcg_at_10']}," if "ndcg_at_10" in percent else ""
     return (
-        f"Round {len(trainer.history)}/{trainer.rounds}, {result.steps} steps: loss {result.loss:.3f}; validation R@1 "
-        f"{percent['recall_at_1']}, balanced {percent['balanced_recall_at_1']}, NMI {percent['nmi']}.{split}"
+        f"Round {len(trainer.history)}/{trainer.rounds}, {result.steps} steps: loss {result.loss:.3f}; "
+        f"validation{graded} R@1 {percent['recall_at_1']}, "
+        f"balanced {percent['balanced_recall_at_1']}, NMI {percent['nmi']}.{split}"
     )

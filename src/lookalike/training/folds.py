@@ -6,7 +6,8 @@ import numpy as np
 
 from lookalike.data.cache.images import ImageCache
 from lookalike.gallery.prediction import Predictor
-from lookalike.metrics.answers import Answers, joined
+from lookalike.metrics.answer_kinds import answers_of
+from lookalike.metrics.answers import joined
 from lookalike.metrics.folds import summarise_folds
 from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.retrieval import Embedded, always_commonest
@@ -48,28 +49,22 @@ class Folds:
         """`others` are further images with their groups, by which to tell what is familiar."""
         rows, classes, whole = self.examples.train, final.description.classes, self._encode(final)
         labels, groups, held_out = self.examples.labels[rows], self.examples.groups[rows], self.numbers >= 0
+        names = self.examples.truth.names
         own, embedded = self.summarise(networks), self._embedded(whole)
         commonest = always_commonest(embedded[held_out], embedded, own.retrieval)
         systems = {
-            "model": metrics_of(own, embedded, classes),
-            "untrained": self.summarise([baseline] * len(self)).metrics(classes),
-            "commonest_class": Summary(embedded[held_out], commonest, 0 * labels[held_out]).metrics(classes),
+            "model": metrics_of(own, embedded, names),
+            "untrained": self.summarise([baseline] * len(self)).metrics(names),
+            "commonest_class": Summary(embedded[held_out], commonest, 0 * labels[held_out]).metrics(names),
         }
         by_fold = list(map(self._encode, networks))
         ordinary, units = max((whole, groups), others or (whole, groups), key=lambda one: len(np.unique(one[1])))
         is_new = np.unique(units, return_inverse=True)[1] % 4 == 0
+        truth, kind = self.examples.truth[rows], final.description.label_kind
         predictor, probabilities = Predictor.fit_by_folds(
-            whole, labels, groups, self.numbers, by_fold, (ordinary[~is_new], ordinary[is_new])
+            whole, truth.truths(len(classes)), groups, self.numbers, by_fold, (ordinary[~is_new], ordinary[is_new])
         )
-        answers = Answers(
-            probabilities,
-            probabilities.argmax(axis=1),
-            None,
-            labels[held_out],
-            groups[held_out],
-            classes,
-            tells_unfamiliar=False,
-        )
+        answers = answers_of(kind, probabilities, None, None, truth[held_out], groups[held_out])
         metrics = joined(systems["model"], answers.metrics())
         return metrics | {"folds": len(self), "protocols": {"against_each_other": systems}}, predictor
 
@@ -78,7 +73,7 @@ class Folds:
 
     def _embedded(self, encoded: Encoded) -> Embedded:
         rows = self.examples.train
-        return Embedded(encoded.vectors, self.examples.labels[rows], self.examples.groups[rows], self.has_groups)
+        return Embedded.of(encoded.vectors, self.examples.truth[rows], self.examples.groups[rows], self.has_groups)
 
 
 def mean_history(histories: list[list[Round]]) -> list[Round]:

@@ -139,7 +139,8 @@ class Job:
             untrained = fitting.plan.build_baseline()
         if inspection:
             run.set_old_run_aside()
-            facts = {"asked": request.table(), "warnings": dataset.warnings, "skipped": dataset.skipped}
+            facts: Table = {"asked": request.table(), "warnings": dataset.warnings, "skipped": dataset.skipped}
+            facts["label_kind"] = dataset.kind.model_dump(mode="json")
             run.write_facts(facts | {"without_label": len(dataset.unlabelled)})
             write_split(run.split, dataset)
             if self.write_inspection:

@@ -1,23 +1,27 @@
 """One step of metric learning. Nothing in it waits for a GPU."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from lookalike.data.labels import Labels
 from lookalike.models.feature_cache import FeatureCache
 from lookalike.models.randomness import reseed_torch
 from lookalike.models.trainable_stages import Output, TrainableStages
 from lookalike.objectives import Batch, Objective
+from lookalike.objectives.relations import Relations
 from lookalike.schedules import Lesson
 
 
 class Stepper:
     def __init__(
-        self, trainable: TrainableStages, objective: Objective, features: FeatureCache, labels: np.ndarray
+        self, trainable: TrainableStages, objective: Objective, features: FeatureCache, labels: Labels, class_count: int
     ) -> None:
         self._trainable, self._objective, self._features, self._labels = trainable, objective, features, labels
-        self._process_group = features.process_group
+        self._process_group, self._class_count = features.process_group, class_count
         # A static graph may leave parameters unused, as a cut backbone does, and needs no search for them at each step.
         self._shared: nn.Module = _Tensors(trainable)
         if self._process_group.connected:
@@ -27,9 +31,10 @@ class Stepper:
         """Leave the gradients of the lesson's loss in the parameters. Returns that loss, and the batch."""
         output, send = self._pass(self._shared, lesson.rows, rng), self._features.runtime.send
         output.raw.retain_grad()
-        labels, images = send(self._labels[lesson.rows]), send(lesson.rows)
+        labels, other_view = self._labels[lesson.rows], partial(self.embed, rows=lesson.rows, rng=rng)
+        graded = Relations.among(labels, self._class_count, send) if labels.is_graded else None
         batch = Batch(
-            output, labels, images, lesson.learner, lesson.joined, lambda net: self.embed(net, lesson.rows, rng)
+            output, send(labels.numbers), send(lesson.rows), lesson.learner, lesson.joined, other_view, graded
         )
         loss = self._objective(batch)
         loss.backward()

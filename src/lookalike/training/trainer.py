@@ -49,7 +49,7 @@ class Trainer(Loop):
         )
         with seeded(self.seed, "schedule"):
             self.schedule = SCHEDULES[config.schedule["name"]](SCHEDULES.options(config.schedule), course)
-        self.stepper = Stepper(trainable, objective, features, examples.labels)
+        self.stepper = Stepper(trainable, objective, features, examples.truth, len(network.description.classes))
         self._encoder = Encoder(network, features.runtime.precision)
 
     def restore_best(self) -> None:
@@ -125,7 +125,7 @@ class Trainer(Loop):
         return self._gathered(self.examples.train, lambda output: normalize(output.feature), "A feature").numpy()
 
     def _validate(self) -> tuple[dict[str, float], list[float]]:
-        rows, labels, groups = self.examples.val, self.examples.labels, self.examples.groups
+        rows, labels, groups = self.examples.val, self.examples.truth, self.examples.groups
         counted = None
         if self.examples.is_fold:
             rows = np.union1d(rows, self.examples.train)

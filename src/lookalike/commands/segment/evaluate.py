@@ -12,12 +12,13 @@ from lookalike.evaluation.masks.assessment import Assessment
 from lookalike.evaluation.unseen import check_split_is_unseen, unseen_rows
 from lookalike.metrics.intervals import Metrics
 from lookalike.models.devices import choose_runtime
-from lookalike.models.saving import load_network
+from lookalike.models.saving import load_network, read_description
 from lookalike.planning.config import read_config
 from lookalike.planning.options import ColumnOptions, Split
 from lookalike.report.masks.page import without_mask_names, write_mask_report
 from lookalike.segment.attention import AttentionMaps
 from lookalike.segment.segmenter import open_segmenter
+from lookalike.segment.setup import label_for_masks
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder, locked
 from lookalike.storage.versions import read_json
@@ -38,8 +39,10 @@ def evaluate_masks(
     segmenter, config = open_segmenter(run, device), read_config(run.config)
     if on == "val" and segmenter.description.record.masks_seen:
         warn("Validation masks chose the thresholds and the checkpoint, so these metrics are a little optimistic.")
+    model, settings = read_description(run.model)[0], segmenter.description.settings
     if data:
         dataset = read_dataset(columns.data_settings(data), labelled=False, like=config.data)
+        label_for_masks(dataset, model, settings)
         survey(dataset, config.views.window, cache)
         dataset.check_skipped()
         rows, left_out = unseen_rows(run, config, dataset, on)
@@ -52,12 +55,13 @@ def evaluate_masks(
     check_split_is_unseen(config, on)
     runtime, network = choose_runtime(device), load_network(run.model)
     dataset, _ = open_run_data(run, network.views, cache, on)
+    label_for_masks(dataset, model, settings)
     assessment = Assessment(
         segmenter, dataset, Masks(masks, [one.path for one in dataset.samples]), dataset.rows(on), on
     )
     if on == "test" or not run.mask_metrics.exists() or read_json(run.mask_metrics, "mask metrics")["split"] != "test":
         with locked(run.path):
-            source = AttentionMaps(network, segmenter.description.settings, runtime, segmenter.evidence)
+            source = AttentionMaps(network, settings, runtime, segmenter.evidence)
             write_mask_report(run, assessment.metrics, *assessment.illustrations(source, network.views))
     return _shown(assessment.metrics, run)
 

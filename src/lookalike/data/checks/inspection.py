@@ -39,10 +39,12 @@ class Inspection:
             return [[str(samples[row].path) for row in rows] for rows in sets]
 
         splits, by_area = Counter(one.split for one in samples), self.sizes[np.argsort(self.sizes.prod(axis=1))]
+        counts = Counter(dataset.memberships()[1].tolist())
         leaks = dict.fromkeys(map(tuple, leaking_duplicates(dataset) + leaking_groups(dataset)))
         return {
             "images": len(samples),
-            "classes": dict(sorted(Counter(one.label for one in samples if one.label).items())),
+            "label_kind": dataset.kind.name,
+            "classes": {name: counts[name] for name in dataset.kind.in_order(counts) if name},
             "groups": int(group_codes(one.group for one in samples).max()) + 1,
             "splits": {split: splits[split] for split in SPLITS if splits[split]},
             "formats": dict(Counter(self.formats).most_common()),
@@ -63,11 +65,11 @@ class Inspection:
 
 def inspect_dataset(dataset: Dataset, window: Window | None, cache: Cache, views: ViewsFor | None = None) -> Inspection:
     """Reads every file. Unreadable ones move to `dataset.skipped`, and the others get their digests and duplicates."""
-    classes = {sample.label for sample in dataset.samples} - {""}
+    classes = set(dataset.classes())
     found = survey(dataset, window, cache, views)
     if not dataset.samples:
         dataset.check_skipped()
-    if lost := sorted(classes - {sample.label for sample in dataset.samples}):
+    if lost := sorted(classes - set(dataset.classes())):
         dataset.warn(
             f"{len(lost):,} classes are left out, since none of their files is an image that can be read.", lost
         )

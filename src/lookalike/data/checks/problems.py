@@ -36,7 +36,8 @@ class Problem:
 def problems_of(inspection: Inspection) -> list[Problem]:
     """Those of the images that could be read."""
     dataset, sets = inspection.dataset, duplicate_sets(inspection.dataset)
-    classes = {label: rows.tolist() for label, rows in rows_by(dataset.labels())}
+    members, labels = dataset.memberships()
+    classes = {label: members[places].tolist() for label, places in rows_by(labels)}
     conflicts, leaks = differing(dataset, sets, "label"), leaking_duplicates(dataset)
     listed = {rows[0] for rows in conflicts + leaks}
     found = {

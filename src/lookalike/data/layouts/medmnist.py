@@ -6,11 +6,13 @@ import numpy as np
 
 from lookalike.data.dataset import SPLITS, Dataset, Sample, Unlabelled
 from lookalike.data.images.archives import images_shape, member_path, opened_archive
+from lookalike.data.labels import LabelKind
+from lookalike.data.labels.text import as_text
 from lookalike.errors import LookalikeError, some_of
 
 
 def read_archive(archive: Path, labelled: bool) -> Dataset:
-    samples = []
+    samples, widths = [], set()
     with opened_archive(archive) as opened:
         names = [name.removesuffix(".npy") for name in opened.namelist()]
         if not (splits := [split for split in SPLITS if f"{split}_images" in names]):
@@ -23,7 +25,9 @@ def read_archive(archive: Path, labelled: bool) -> Dataset:
                 count = images_shape(images, archive)[0]
             if f"{split}_labels" in names:
                 with opened.open(f"{split}_labels.npy") as stored:
-                    labels = _classes(np.lib.format.read_array(stored), count, f"{archive}: {split}_labels", labelled)
+                    array = np.lib.format.read_array(stored)
+                labels = _labels(array, count, f"{archive}: {split}_labels")
+                widths |= {array.size // count} if count else set()
             elif labelled:
                 raise Unlabelled(f"{archive} has no {split}_labels.")
             else:
@@ -31,16 +35,19 @@ def read_archive(archive: Path, labelled: bool) -> Dataset:
             samples += [
                 Sample(member_path(archive, split, row), label, split=split) for row, label in enumerate(labels)
             ]
-    return Dataset(samples)
+    if len(widths) > 1:
+        raise LookalikeError(f"The splits of {archive} differ in how many labels an image has. Save it again.")
+    return Dataset(samples, kind=LabelKind(findings=max(widths, default=1) > 1))
 
 
-def _classes(labels: np.ndarray, count: int, where: str, required: bool) -> list[str]:
-    if labels.shape[:1] != (count,):
+def _labels(labels: np.ndarray, count: int, where: str) -> list[str]:
+    """ChestMNIST has a column for each finding. The file has no names, so they are numbered like its classes."""
+    if labels.shape[:1] != (count,) or labels.ndim > 2 or labels.size < count:
         raise LookalikeError(f"{where} has the shape {labels.shape}, but there are {count:,} images. Save it again.")
-    if labels.size != count:
-        if not required:
-            return [""] * count
-        raise Unlabelled(f"{where} has several findings for each image, and training needs one class.")
     if labels.dtype.kind not in "iub":
         raise LookalikeError(f"{where} must hold whole numbers, as MedMNIST's do, and not {labels.dtype}.")
-    return [str(int(label)) for label in labels.ravel()]
+    if labels.size == count:
+        return [str(int(label)) for label in labels.ravel()]
+    if not np.isin(labels, (0, 1)).all():
+        raise LookalikeError(f"{where} has a column for each finding, so it must hold only 0 and 1.")
+    return [as_text(map(str, np.flatnonzero(row))) for row in labels]

@@ -1,4 +1,4 @@
-"""Each row's label, from one column or from a column for each class."""
+"""Each row's label, from one column or from a column for each class or finding."""
 
 import re
 from collections.abc import Callable, Collection
@@ -6,12 +6,16 @@ from collections.abc import Callable, Collection
 from lookalike.console import note
 from lookalike.data.dataset import Unlabelled, UnnamedLabels
 from lookalike.data.images.files import without_suffix
+from lookalike.data.labels import LabelKind
+from lookalike.data.settings import DataSettings
 from lookalike.data.tables.cells import Cells, column_key
+from lookalike.data.tables.finding_cells import listed_findings, lists_findings, marked_findings
 from lookalike.data.tables.findings import perhaps_several, surely_several
 from lookalike.errors import LookalikeError, some_of
 
 _YES = re.compile(r"1([.,]0*)?|true|yes|x", re.IGNORECASE)
 _NO = re.compile(r"(0([.,]0*)?|false|no)?", re.IGNORECASE)
+_UNCERTAIN = re.compile(r"[-−]1([.,]0*)?")
 _TITLE_OF_LABELS = re.compile(r"(dx|diagnosis|class|category|target|findings?|labels?)(name|labels?)?")
 
 
@@ -40,6 +44,34 @@ def label_columns(cells: Cells, name: str | None, taken: Collection[int | None],
     return []
 
 
+def read_any_labels(
+    cells: Cells, columns: list[int], settings: DataSettings, warn: Callable[[str], None] | None
+) -> tuple[list[str], LabelKind]:
+    """As `read_labels`, or else sets of findings."""
+    cells.check_saved(columns)
+    texts = {row[index] for row in cells.rows for index in columns}
+    if len(columns) > 1:
+        # Columns that nobody named may mark anything, such as sex beside the classes.
+        shows_findings = bool(settings.label) and (
+            any(map(_UNCERTAIN.fullmatch, texts))
+            or any(sum(bool(_YES.fullmatch(row[index])) for index in columns) > 1 for row in cells.rows)
+        )
+    else:
+        shows_findings = lists_findings(texts)
+    if not columns or not (settings.asks_for_findings or (shows_findings and settings.findings is None)):
+        return read_labels(cells, columns, warn), LabelKind()
+    kind, is_one_mark = LabelKind(findings=True), all(_is_mark(one) or _UNCERTAIN.fullmatch(one) for one in texts)
+    if len(columns) > 1 or (is_one_mark and not settings.label_separator):
+        if titled := [cells.header[index] for index in columns if re.search(r"\||\?$", cells.header[index])]:
+            raise LookalikeError(f"{cells.path}: a finding's name cannot hold | or end in ?. Rename {titled[0]!r}.")
+        rows = zip(cells.lines, cells.rows, strict=True)
+        return [marked_findings(_marks(cells, columns, line, row), settings) for line, row in rows], kind
+    labels = {text: listed_findings(text, settings) for text in texts}
+    if warn and (joined := sorted(surely_several(kind.named(labels.values())))):
+        warn(f"These findings may each be several: {some_of(map(repr, joined))}. If so, pass --label-separator.")
+    return [labels[row[columns[0]]] for row in cells.rows], kind
+
+
 def read_labels(cells: Cells, columns: list[int], warn: Callable[[str], None] | None) -> list[str]:
     """Empty for a row without one. Given `warn`, text that lists several findings is refused, or named if in doubt."""
     cells.check_saved(columns)
@@ -52,11 +84,14 @@ def read_labels(cells: Cells, columns: list[int], warn: Callable[[str], None] | 
     if several := surely_several(classes):
         rows = [f"line {line} ({label})" for line, label in zip(cells.lines, labels, strict=True) if label in several]
         raise LookalikeError(
-            f"{cells.path} has rows with several findings: {some_of(rows)}. An image has one class: "
-            "remove them, or give each mixture a name of its own, such as a_with_b."
+            f"{cells.path} has rows with several findings: {some_of(rows)}. To learn each finding, say what parts "
+            "them with --label-separator. For one class to an image, give each mixture a name such as a_with_b."
         )
     if doubtful := sorted(perhaps_several(classes)):
-        warn(f"These labels may list several findings, yet count as one class each: {some_of(map(repr, doubtful))}.")
+        warn(
+            f"These labels may list several findings, yet count as one class each: {some_of(map(repr, doubtful))}. "
+            "If they do, pass --label-separator."
+        )
     return labels
 
 
@@ -68,6 +103,15 @@ def _is_marks(values: list[str]) -> bool:
     """A stray NA or -1 leaves it one, to be named later. A 2 makes it a count."""
     odd = [value for value in values if not _is_mark(value)]
     return any(values) and 2 * len(odd) < sum(map(bool, values)) and not any(value[0].isdecimal() for value in odd)
+
+
+def _marks(cells: Cells, columns: list[int], line: int, row: list[str]) -> dict[str, int | None]:
+    marks: dict[str, int | None] = {}
+    for title, value in ((cells.header[index], row[index]) for index in columns):
+        if not (_is_mark(value) or _UNCERTAIN.fullmatch(value)):
+            raise LookalikeError(f"{cells.path}, line {line}: {title} is {value!r}, not 1, 0, -1 or blank. Correct it.")
+        marks[title] = None if not value else 1 if _YES.fullmatch(value) else 0 if _NO.fullmatch(value) else -1
+    return marks
 
 
 def _one_hot(cells: Cells, columns: list[int]) -> list[str]:
@@ -83,8 +127,8 @@ def _one_hot(cells: Cells, columns: list[int]) -> list[str]:
         labels.append(found[0] if found else "")
     if several:
         raise LookalikeError(
-            f"{cells.path} has rows with several findings: {some_of(several)}. An image has one class: remove them. "
-            f"If the classes are in other columns, name those, as in --label A or --label A,B,C. "
+            f"{cells.path} has rows with several findings: {some_of(several)}. "
+            "Name the columns that hold the findings or the classes, as in --label A or --label A,B,C. "
             f"The columns are: {', '.join(filter(None, cells.header))}."
         )
     return labels

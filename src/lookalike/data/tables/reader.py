@@ -14,7 +14,7 @@ from lookalike.data.tables.cells import Cells, column_key, read_cells
 from lookalike.data.tables.image_column import ImageColumn
 from lookalike.data.tables.image_locator import ImageLocator
 from lookalike.data.tables.joins import joined, key_columns
-from lookalike.data.tables.labels import label_columns, read_labels
+from lookalike.data.tables.labels import label_columns, read_any_labels
 from lookalike.errors import LookalikeError, some_of
 
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|REF!|VALUE!|NAME\?|DIV/0!|NULL!|NUM!)")
@@ -44,14 +44,16 @@ def read_table(cells: Cells, settings: DataSettings, labelled: bool) -> Dataset:
     kept = _kept_columns(cells, settings, columns | {"label": of_labels[0] if len(of_labels) == 1 else None})
     cells.check_saved([*columns.values(), *of_labels, *kept.values()])
     images = ImageColumn(cells, settings.image_column, locator, of_labels)
-    _blank_errors(cells, [*of_labels, columns["group"]], dataset)
+    spoilt = _blank_errors(cells, [*of_labels, columns["group"]], dataset)
+    if settings.blank == "absent" and spoilt & set(of_labels):
+        raise LookalikeError(f"{cells.path} has errors such as #N/A among its findings, which --blank would hide.")
     splits = {row[columns["split"]] for row in cells.rows} if columns["split"] is not None else set()
     if not any(splits) or not (labelled or all(map(split_named, splits))):
         columns["split"] = None
 
     first_seen: dict[Path, tuple[int, Sample]] = {}
     unlabelled = []
-    labels = read_labels(cells, of_labels, dataset.warn if labelled else None)
+    labels, dataset.kind = read_any_labels(cells, of_labels, settings, dataset.warn if labelled else None)
     images.refuse_if_mostly_missing(compress(cells.rows, labels) if labelled else cells.rows)
     names_patients = images.index == columns["group"] and asks_for_hash(settings.group)
     for line, row, label in zip(cells.lines, cells.rows, labels, strict=True):
@@ -100,15 +102,18 @@ def _plain(name: str) -> str:
     return normalize("NFC", name).replace("\N{NO-BREAK SPACE}", " ")
 
 
-def _blank_errors(cells: Cells, columns: list[int | None], dataset: Dataset) -> None:
-    lines = []
+def _blank_errors(cells: Cells, columns: list[int | None], dataset: Dataset) -> set[int]:
+    """Returns the columns that had any."""
+    lines, spoilt = [], set()
     for line, row in zip(cells.lines, cells.rows, strict=True):
         for index in columns:
             if index is not None and row[index].startswith("#") and _SPREADSHEET_ERROR.fullmatch(row[index]):
                 row[index] = ""
                 lines.append(line)
+                spoilt.add(index)
     if lines:
         dataset.warn(f"{len(lines)} cells hold an error such as #N/A, and count as blank: lines {some_of(lines)}.")
+    return spoilt
 
 
 def _check_groups(cells: Cells, dataset: Dataset) -> None:

@@ -28,12 +28,12 @@ class Outcome:
 
 
 def outcome_of(encoder: Encoder, config: Config, dataset: Dataset, on: Split, cache: Cache) -> Outcome:
-    """Only a fold has answers. Elsewhere they would take a pass over the training images that a search does not."""
+    """Plain classes have answers only in a fold, since those take a pass over the training images."""
     images, rows, classes = decode_dataset(dataset, encoder.views, cache), dataset.rows(on), dataset.classes("train")
-    encoded, labels = encoder.encode_rows(images, rows, cache), np.unique(dataset.labels(), return_inverse=True)[1]
-    embedded = Embedded(encoded.vectors, labels[rows], dataset.groups()[rows], dataset.has_groups)
-    if not config.data.test_fold or len(dataset.classes()) > MOST_CLASSES_TO_PREDICT:
+    encoded, labels = encoder.encode_rows(images, rows, cache), dataset.numbered()
+    embedded = Embedded.of(encoded.vectors, labels[rows], dataset.groups()[rows], dataset.has_groups)
+    if not (config.data.test_fold or labels.is_graded) or len(dataset.classes()) > MOST_CLASSES_TO_PREDICT:
         return Outcome(embedded, None)
     predictor = fit_predictor(encoder, classes, dataset, images, config.budget.refit, cache)
-    answers = beside_truth(predictor.answer(encoded, classes, DEFAULT_LEVEL), dataset, rows)
+    answers = beside_truth(predictor.answer(encoded, classes, DEFAULT_LEVEL, dataset.kind), dataset, rows)
     return Outcome(embedded, replace(answers, differential=None))

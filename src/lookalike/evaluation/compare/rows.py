@@ -14,6 +14,14 @@ from lookalike.settings import Table
 _OF_SEARCHES, _OF_ANSWERS = ["balanced_recall_at_1", "recall_at_1", "nmi"], ["balanced_accuracy", "auroc"]
 
 
+def _judged(repeats: list[Repeats], is_graded: bool) -> list[str]:
+    """The first ranks the rows."""
+    shared = set.intersection(*(set(one.values) for one in repeats))
+    if is_graded:
+        return [name for name in ("ndcg_at_10", "kappa", "auroc") if name in shared]
+    return _OF_ANSWERS + _OF_SEARCHES[:2] if "auroc" in shared else _OF_SEARCHES
+
+
 def compared(variants: Sequence[Variant], outcomes: Mapping[str, list[Outcome]], baseline: str, folds: int) -> Table:
     """A variant's outcomes are the folds of its first seed, then those of the next. One with none has no row."""
     variants = [variant for variant in variants if outcomes[variant.name]]
@@ -21,7 +29,7 @@ def compared(variants: Sequence[Variant], outcomes: Mapping[str, list[Outcome]],
         variant.name: Repeats([summarise(one.embedded, one.answers) for one in outcomes[variant.name]], folds)
         for variant in variants
     }
-    judged = _OF_ANSWERS + _OF_SEARCHES[:2] if all("auroc" in one.values for one in repeats.values()) else _OF_SEARCHES
+    judged = _judged(list(repeats.values()), outcomes[variants[0].name][0].embedded.truth.is_graded)
     means = {name: np.mean(one.values[judged[0]]) for name, one in repeats.items()}
     best = max(means, key=means.__getitem__)
     # The best is only known afterwards, so any pair of rows might have been the one to be tested.

@@ -3,11 +3,14 @@
 import math
 from typing import Any
 
+from lookalike.data.labels import LabelKind
+from lookalike.errors import LookalikeError
 from lookalike.objectives import OBJECTIVES
 from lookalike.objectives.diva import DivaObjective
 from lookalike.objectives.losses import LOSSES, TripletBasedLoss
 from lookalike.objectives.metric import LossOptions
 from lookalike.objectives.mined_loss import build_own_loss
+from lookalike.objectives.proxy import ProxyObjective
 from lookalike.planning.config import Config
 from lookalike.schedules import SCHEDULES
 from lookalike.schedules.clustered import ClusteredSchedule
@@ -19,8 +22,12 @@ _CLUSTERINGS = 3
 _PATIENCE_SHARE = 10 / 300
 
 
-def choose_objective_options(request: Config, class_count: int) -> Any:
-    options = OBJECTIVES.options(request.objective)
+def choose_objective_options(request: Config, class_count: int, kind: LabelKind) -> Any:
+    options, name = OBJECTIVES.options(request.objective), request.objective["name"]
+    if kind.findings and not OBJECTIVES[name].takes_findings:
+        raise LookalikeError(f"The objective {name} takes one class for each image, and these have several findings.")
+    if kind.findings and isinstance(options, ProxyObjective.Options):
+        options = updated(options, emphasis=0)  # It would put one finding before an image's others.
     if isinstance(options, DivaObjective.Options) and not options.tasks:
         shared = ["shared"] if class_count >= 3 else []
         options = updated(options, tasks=["discriminative", *shared, "intra", "dance"])

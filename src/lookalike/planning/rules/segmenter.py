@@ -3,6 +3,7 @@
 import math
 from itertools import pairwise
 
+from lookalike.data.labels.text import folded
 from lookalike.data.views import fitting_size
 from lookalike.errors import LookalikeError, some_of
 from lookalike.models.backbones.portable import Source
@@ -10,6 +11,7 @@ from lookalike.models.backbones.sources import locate
 from lookalike.models.devices import Runtime
 from lookalike.models.network import Description
 from lookalike.planning.config import BudgetSettings, OptimiserSettings
+from lookalike.planning.options import WITHOUT
 from lookalike.planning.segmenter import DEFAULT_ENCODER, NO_ENCODER, SegmentSettings
 from lookalike.settings import updated
 
@@ -28,11 +30,29 @@ def resolve_segmenter(request: SegmentSettings, network: Description, runtime: R
     side = min(_SIDE_ON_A_CPU if runtime.device.type == "cpu" else _SIDE_ON_A_GPU, math.sqrt(math.prod(shape)))
     return updated(
         request,
-        background_class=_known_class(request.background_class, network.classes),
+        background_class=_background(request.background_class, network),
         image_size=request.image_size or fitting_size([shape], side, _MULTIPLE),
         # A run that downloaded nothing may be on a machine that cannot.
         encoder=request.encoder or (DEFAULT_ENCODER if network.backbone.pretrained else NO_ENCODER),
     )
+
+
+def _background(name: str | None, network: Description) -> str | None:
+    if not network.label_kind.findings:
+        if (
+            name
+            and name.startswith(WITHOUT)
+            and name.removeprefix(WITHOUT) in network.classes
+            and name not in network.classes
+        ):
+            raise LookalikeError(
+                "--finding is for images with several. Name a class without the object with --background-class."
+            )
+        return _known_class(name, network.classes)
+    backgrounds = {folded(WITHOUT + finding): WITHOUT + finding for finding in network.classes}
+    if folded(name or "") not in backgrounds:
+        raise LookalikeError(f"Choose what to segment with --finding, from: {some_of(network.classes, 30)}.")
+    return backgrounds[folded(name or "")]
 
 
 def segmenter_budget(settings: SegmentSettings, images: int) -> BudgetSettings:

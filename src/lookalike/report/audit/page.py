@@ -39,7 +39,9 @@ def write_audit(audit: Audit, run: RunFolder, names: ClassNames) -> None:
     @cache
     def shown(row: int) -> _Shown:
         name = "" if hide_names else samples[row].path.name
-        return _Shown(jpeg_url(audit.images[row], _SIDE), name, names(samples[row].label), samples[row].split)
+        return _Shown(
+            jpeg_url(audit.images[row], _SIDE), name, audit.kind.shown(samples[row].label, names), samples[row].split
+        )
 
     def with_neighbours(row: int) -> list[_Shown]:
         return [shown(row), *(shown(other) for other, _ in audit.neighbours[row])]
@@ -49,7 +51,9 @@ def write_audit(audit: Audit, run: RunFolder, names: ClassNames) -> None:
         "audit.html",
         labelled=len(audit.doubts),
         doubtful=len(doubtful),
-        doubts=[(one, names(one.suggested), with_neighbours(one.row)) for one in doubtful[:_MOST_DOUBTS]],
+        doubts=[
+            (one, audit.kind.shown(one.suggested, names), with_neighbours(one.row)) for one in doubtful[:_MOST_DOUBTS]
+        ],
         outlier_count=len(audit.outliers),
         outliers=[with_neighbours(row) for row, _ in audit.outliers[:_MOST_OUTLIERS]],
         has_groups=audit.has_groups,

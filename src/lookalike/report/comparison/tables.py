@@ -7,6 +7,7 @@ from typing import Any
 from lookalike.report.tables import METRIC_NAMES, NO_GROUPS, SPLIT_NAMES, SYNTHETIC, Cell, TextTable, explained, signed
 
 Row = dict[str, Any]
+_OF_GRADED = ("ndcg_at_10", "kappa", "auroc", "balanced_accuracy", "recall_at_1")
 _OF_SEARCHES = ("recall_at_1", "balanced_recall_at_1", "map_at_r", "nmi", "same_group_recall_at_1")
 _WITH_ANSWERS = ("accuracy", "balanced_accuracy", "auroc", "recall_at_1", "balanced_recall_at_1", "nmi")
 _COSTS = {"subspaces": ("K", ".3g"), "seconds": ("Time, s", ".0f"), "peak_gigabytes": ("Peak, GB", ".1f")}
@@ -83,7 +84,9 @@ def _record(row: Row) -> dict[str, Any]:
 
 
 def _ranking(result: dict[str, Any], title: str, with_costs: bool) -> TextTable:
-    rows, offered = ranked(result["rows"]), _WITH_ANSWERS if "auroc" in result["judged"] else _OF_SEARCHES
+    rows = ranked(result["rows"])
+    offered: tuple[str, ...] = _WITH_ANSWERS if "auroc" in result["judged"] else _OF_SEARCHES
+    offered = _OF_GRADED if "ndcg_at_10" in result["judged"] else offered
     names = [name for name in offered if all(name in row["values"] for row in rows)]
     columns = {
         "": [row["name"] for row in rows],

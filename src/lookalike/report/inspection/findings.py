@@ -6,7 +6,6 @@ from pathlib import Path
 
 from lookalike.data.checks.inspection import Inspection
 from lookalike.data.checks.problems import UNREADABLE, UNREADABLE_REMEDY, problems_of
-from lookalike.data.class_names import ClassNames
 from lookalike.errors import LookalikeError
 from lookalike.report.tables import Cell, TextTable
 from lookalike.storage.reasons import kind_of
@@ -24,7 +23,7 @@ class Listing:
     files: list[dict[str, str]]
     """Those of one finding share its number."""
 
-    def table(self, name_of: Callable[[str], str], class_names: ClassNames) -> TextTable:
+    def table(self, name_of: Callable[[str], str], class_names: Callable[[str], str]) -> TextTable:
         forms: dict[str, Callable[[str], str]] = {"path": name_of, "label": class_names}
         keys = [key for key in _COLUMNS[1:-1] if any(file.get(key) for file in self.files)]
         rows = [[Cell(forms.get(key, str)(file[key]), is_text=True) for key in keys] for file in self.files]

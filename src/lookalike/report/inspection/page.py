@@ -1,9 +1,9 @@
 """The page that shows what a data set holds, with suspect pairs side by side."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,12 @@ from lookalike.data.checks.duplicates import rows_sharing
 from lookalike.data.checks.inspection import Inspection
 from lookalike.data.checks.near_duplicates import Pair
 from lookalike.data.class_names import ClassNames
-from lookalike.data.dataset import Sample
+from lookalike.data.dataset import Sample, class_counts
 from lookalike.data.images.reader import UnreadableImage, decode
 from lookalike.errors import without_names
 from lookalike.report.inspection.findings import listings_of, write_findings
 from lookalike.report.rendering import jpeg_url, render
-from lookalike.report.tables import Cell, TextTable
+from lookalike.report.tables import NOUNS, Cell, TextTable
 from lookalike.storage.atomic import write_text
 from lookalike.storage.reasons import kind_of
 from lookalike.storage.run_folder import findings_beside
@@ -41,7 +41,10 @@ def summary_lines(facts: dict[str, Any], class_name: Callable[[str], str] = str)
     passed = facts["passed_over"]
     lines = {
         "Images": f"{facts['images']:,} of {' to '.join(sizes)} pixels ({counted(facts['formats'])})",
-        "Classes": counted({class_name(label): count for label, count in facts["classes"].items()}) or "none given",
+        facts["label_kind"].capitalize(): counted(
+            {class_name(label): count for label, count in facts["classes"].items()}
+        )
+        or "none given",
         "Groups": f"{facts['groups']:,}" if facts["groups"] < facts["images"] else "each image is its own",
         "Splits": counted(facts["splits"]) or "none given",
         "Unreadable": f"{len(facts['unreadable']):,}",
@@ -79,6 +82,7 @@ def write_inspection(
             picture = ""
         return _Shown(picture, (number if hide_names else name_of)(str(sample.path)), sample)
 
+    shown_label = partial(dataset.kind.shown, name_of=class_names)
     facts = _without_paths(facts, number) if hide_names else facts
     listings = listings_of(inspection, number if hide_names else None)
     write_findings(listings, target)
@@ -93,10 +97,10 @@ def write_inspection(
         summary=summary_lines(facts, class_names),
         warnings=facts["warnings"],
         classes=_class_table(inspection, facts, class_names) if facts["classes"] else None,
-        class_names=class_names,
+        class_names=shown_label,
         shows_groups=not hide_names,
         group_sizes=Counter(map(len, rows_sharing(dataset, "group"))),
-        listings=[(one, one.table(name_of, class_names)) for one in listings],
+        listings=[(one, one.table(name_of, shown_label)) for one in listings],
         findings_file=findings_beside(target).name,
         sections=sections,
     )
@@ -129,17 +133,19 @@ def _spread(pairs: list[Pair]) -> list[Pair]:
 
 
 def _class_table(inspection: Inspection, facts: dict[str, Any], class_names: ClassNames) -> TextTable:
-    samples, small = inspection.dataset.samples, set(facts["small_classes"])
-    counts, groups = Counter((one.label, one.split) for one in samples), defaultdict(set)
-    for one, group in zip(samples, inspection.dataset.groups().tolist(), strict=True):
-        groups[one.label].add(group)
+    dataset, small = inspection.dataset, set(facts["small_classes"])
+    counts, groups = class_counts(dataset), dataset.groups_of_classes()
     rows = [
         [
             Cell(class_names(label)),
             Cell(f"{count:,}"),
-            Cell(f"{len(groups[label]):,}", "too few to evaluate" if label in small else ""),
+            Cell(f"{groups[label]:,}", "too few to evaluate" if label in small else ""),
             *(Cell(f"{counts[label, split]:,}") for split in facts["splits"]),
         ]
         for label, count in facts["classes"].items()
     ]
-    return TextTable("Each class", ["Class", "Images", "Groups, with duplicates joined", *facts["splits"]], rows)
+    noun = NOUNS[dataset.kind.name]
+    header = [noun.capitalize(), "Images", "Groups, with duplicates joined", *facts["splits"]]
+    return TextTable(
+        f"Each {noun}", header, rows, ["An image counts for each of its findings."] * dataset.kind.findings
+    )

@@ -18,22 +18,23 @@ def roc_curves(answers: Answers, label_of: Callable[[str, int], str]) -> Figure:
     """Of the commonest classes. A dot is where the model's own answer lies."""
     from sklearn.metrics import roc_curve
 
-    shown = sorted(answers.rankings, key=lambda label: -np.count_nonzero(answers.labels == label))[:_MOST_CURVES]
+    shown = sorted(answers.rankings, key=lambda label: -np.count_nonzero(answers.sides(label)[0]))[:_MOST_CURVES]
     names = [f"{label_of(answers.names[one], 38)}: {100 * answers.rankings[one].area():.1f}" for one in shown]
     axes = _square("100 − specificity, %", "Sensitivity, %", 0.4 + 0.21 * sum(1 + one.count("\n") for one in names))
     lines = []
     for label, colour in zip(shown, COLOURS, strict=False):
-        has, said = answers.labels == label, answers.predicted == label
-        false, true, _ = roc_curve(has, answers.probabilities[:, label])
+        (has, lacks), said = answers.sides(label), answers.said(label)
+        false, true, _ = roc_curve(has[has | lacks], answers.probabilities[has | lacks, label])
         lines += axes.plot(100 * false, 100 * true, color=colour, linewidth=1.3)
-        axes.plot(100 * said[~has].mean(), 100 * said[has].mean(), "o", color=colour, clip_on=False)
+        axes.plot(100 * said[lacks].mean(), 100 * said[has].mean(), "o", color=colour, clip_on=False)
     figure = _figure_of(axes)
     figure.legend(lines, names, title="AUROC, %", loc="outside lower center", alignment="left")
     return figure
 
 
 def reliability_diagram(answers: Answers) -> Figure:
-    axes = _square("Probability of the likeliest class, %", "Right answers, %")
+    of_classes = "Probability of the likeliest class, %", "Right answers, %"
+    axes = _square(*(of_classes if answers.names_one_class else ("Probability of a finding, %", "Images with it, %")))
     confidence, right, low, high = 100 * np.array([(own, *vars(one).values()) for own, one in answers.reliability()]).T
     axes.errorbar(confidence, right, np.abs([right - low, high - right]), fmt="o-", capsize=3, clip_on=False)
     return _figure_of(axes)

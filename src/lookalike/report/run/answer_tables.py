@@ -4,17 +4,27 @@ from typing import Any
 
 from lookalike.report.tables import (
     METRIC_NAMES,
+    NOUNS,
     SPLIT_NAMES,
     Cell,
     TextTable,
     class_name,
     explained,
+    kind_of,
     metric_cell,
     percent,
     signed,
 )
 
-_OVERALL = ("accuracy", "balanced_accuracy", "auroc", "calibration_error", "differential_coverage", "unfamiliar_share")
+_OVERALL = (
+    "accuracy",
+    "balanced_accuracy",
+    "auroc",
+    "kappa",
+    "calibration_error",
+    "differential_coverage",
+    "unfamiliar_share",
+)
 _OF_A_CLASS = {
     "sensitivity": "Sensitivity",
     "specificity": "Specificity",
@@ -51,10 +61,22 @@ def gap_cell(gap: dict[str, Any]) -> Cell:
 
 def _overall(metrics: dict[str, Any]) -> TextTable:
     rows = [[Cell(f"{METRIC_NAMES[name]}, %"), metric_cell(metrics, name)] for name in _OVERALL if name in metrics]
+    if "mean_error" in metrics:
+        rows.append([Cell("Mean error, in grades"), metric_cell(metrics, "mean_error")])
     if "differential_size" in metrics:
-        rows.append([Cell("Classes in the differential, on average"), Cell(f"{metrics['differential_size']:.2f}")])
+        rows.append(
+            [
+                Cell(f"{kind_of(metrics).capitalize()} in the differential, on average"),
+                Cell(f"{metrics['differential_size']:.2f}"),
+            ]
+        )
     title = f"The answers for the {SPLIT_NAMES[metrics['split']]} images"
-    return TextTable(title, ["", "Model"], rows, explained(name for name in _OVERALL if name in metrics))
+    return TextTable(
+        title,
+        ["", "Model"],
+        rows,
+        explained((name for name in (*_OVERALL, "mean_error") if name in metrics), kind_of(metrics)),
+    )
 
 
 def _of_classes(metrics: dict[str, Any]) -> TextTable:
@@ -64,9 +86,13 @@ def _of_classes(metrics: dict[str, Any]) -> TextTable:
         [Cell(class_name(metrics, label)), Cell(f"{own['images']:,}"), *(metric_cell(own, name) for name in names)]
         for label, own in each.items()
     ]
-    notes = explained("class_auroc" if name == "auroc" else name for name in names)
+    notes = explained(("class_auroc" if name == "auroc" else name for name in names), kind_of(metrics))
+    noun = NOUNS[kind_of(metrics)]
     return TextTable(
-        "The answers for each class, %", ["Class", "Images", *map(_OF_A_CLASS.__getitem__, names)], rows, notes
+        f"The answers for each {noun}, %",
+        [noun.capitalize(), "Images", *map(_OF_A_CLASS.__getitem__, names)],
+        rows,
+        notes,
     )
 
 
@@ -76,12 +102,17 @@ def _of_unknown_classes(metrics: dict[str, Any]) -> TextTable:
         for label, own in metrics["unknown_classes"].items()
     ]
     note = "No answer can be right for these, so they count only in the share of unfamiliar images."
-    return TextTable("Classes that the model does not know", ["Class", "Images", "Taken for"], rows, [note])
+    return TextTable(
+        f"{kind_of(metrics).capitalize()} that the model does not know",
+        [NOUNS[kind_of(metrics)].capitalize(), "Images", "Taken for"],
+        rows,
+        [note],
+    )
 
 
 def _change(metrics: dict[str, Any]) -> TextTable:
     change = metrics["change_from_test"]
-    order = [name for name in (*_OVERALL, "recall_at_1", "balanced_recall_at_1") if name in change]
+    order = [name for name in (*_OVERALL, "ndcg_at_10", "recall_at_1", "balanced_recall_at_1") if name in change]
     gaps = {METRIC_NAMES[name]: change[name] for name in order}
     gaps |= {f"Sensitivity: {class_name(metrics, label)}": gap for label, gap in change["sensitivity"].items()}
     rows = [

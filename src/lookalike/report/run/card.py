@@ -1,13 +1,12 @@
 """The model card: what someone who is handed the model should know. It names no image and no group."""
 
-from collections import Counter
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from lookalike.data.class_names import ClassNames
-from lookalike.data.dataset import SPLITS, Dataset
-from lookalike.data.split_file import read_split
+from lookalike.data.dataset import SPLITS, Dataset, class_counts
+from lookalike.data.run_data import read_run_split
 from lookalike.errors import without_names
 from lookalike.models.network import Network
 from lookalike.planning.config import Config
@@ -17,6 +16,7 @@ from lookalike.report.run.subgroup_tables import subgroup_remarks, subgroup_tabl
 from lookalike.report.tables import (
     METRIC_NAMES,
     NO_GROUPS,
+    NOUNS,
     SYNTHETIC,
     Cell,
     TextTable,
@@ -50,7 +50,7 @@ def write_card(
     hide_names: bool = False,
 ) -> None:
     """`metrics` are an evaluation's. Without them the card gives those of the validation during training."""
-    dataset, facts = read_split(run.split), run.read_facts()
+    dataset, facts = read_run_split(run), run.read_facts()
     history = [Round.from_json(past) for past in facts["history"]]
     if metrics:
         tables = [*answer_tables(metrics).values(), *subgroup_tables(metrics), *protocol_tables(metrics)]
@@ -98,19 +98,26 @@ def _model(config: Config, network: Network, history: list[Round]) -> list[str]:
     return [
         training,
         *(["It went on from an earlier model, whose data and limits count too."] if config.start_from else []),
+        *["An image can have several findings, and each gets a probability of its own."]
+        * description.label_kind.findings,
+        *[f"The grades are ordered: {', '.join(description.label_kind.grades)}."] * bool(description.label_kind.grades),
         f"The backbone is {description.architecture.name}, up to stage {description.backbone.stage}.",
         f"It sees {network.views.height}×{network.views.width} pixels, and gives {sum(sizes)} numbers.",
     ]
 
 
 def _data_table(config: Config, dataset: Dataset, names: ClassNames, hide_names: bool) -> TextTable:
-    counts = Counter((sample.label, sample.split) for sample in dataset.samples)
+    counts = class_counts(dataset)
     rows = [
         [Cell(names(label) or "no label"), *(Cell(f"{counts[label, split]:,}") for split in SPLITS)]
-        for label in sorted({label for label, _ in counts})
+        for label in dataset.kind.in_order({label for label, _ in counts})
     ]
     name = "these data" if hide_names else Path(config.data.source).name
-    return TextTable(f"Images in {'a synthetic data set' if config.data.synthetic else name}", ["Class", *SPLITS], rows)
+    return TextTable(
+        f"Images in {'a synthetic data set' if config.data.synthetic else name}",
+        [NOUNS[dataset.kind.name].capitalize(), *SPLITS],
+        rows,
+    )
 
 
 def _protocol(config: Config, dataset: Dataset, metrics: dict[str, Any], trained: bool) -> list[str]:

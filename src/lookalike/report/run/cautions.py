@@ -2,7 +2,7 @@
 
 from lookalike.errors import Message, without_names
 from lookalike.evaluation.findings import OTHER, Findings
-from lookalike.report.tables import NO_GROUPS, SPLIT_NAMES, SYNTHETIC
+from lookalike.report.tables import NO_GROUPS, SPLIT_NAMES, SYNTHETIC, kind_of
 
 
 def warnings_of(findings: Findings, with_names: bool = False) -> list[str]:
@@ -37,8 +37,11 @@ def _of_the_figures(findings: Findings) -> list[str]:
         )
     untrained = protocols["against_each_other"].get("untrained")
     is_trained = findings.encoder.network.description.method != "untrained"
-    if untrained and is_trained and metrics["intervals"]["balanced_recall_at_1"][1] < untrained["balanced_recall_at_1"]:
-        found.append("The untrained backbone's balanced R@1 lies above this model's whole interval.")
+    name, title = (
+        ("balanced_recall_at_1", "balanced R@1") if kind_of(metrics) == "classes" else ("ndcg_at_10", "nDCG@10")
+    )
+    if untrained and is_trained and metrics["intervals"][name][1] < untrained[name]:
+        found.append(f"The untrained backbone's {title} lies above this model's whole interval.")
     if "recall_at_1" in metrics and not metrics["has_groups"]:
         found.append(NO_GROUPS)
     return found

@@ -37,28 +37,33 @@ def choose_queries(findings: Findings, retrieval: Retrieval, right: bool) -> np.
 
 def neighbours_plot(findings: Findings, queries: np.ndarray, label_of: LabelOf) -> Figure:
     embedded, searched, views = findings.queries.model, findings.searched, findings.encoder.views
-    names = [label_of(label, _TITLE_WIDTH) for label in findings.class_names]
-    row_height = 1.5 * min(views.height / views.width, 1.3) + 0.25 + _title_height(names)
+    nearby = nearest(embedded[queries], searched, _NEIGHBOURS)
+    shown = [*findings.rows[queries], *(findings.searched_rows[place] for own in nearby for place, _ in own)]
+    names = {row: label_of(findings.dataset.samples[row].label, _TITLE_WIDTH) for row in shown}
+    row_height = 1.5 * min(views.height / views.width, 1.3) + 0.25 + _title_height(names.values())
     figure = Figure(figsize=(9.5, row_height * len(queries)))
     grid = figure.subplots(len(queries), 1 + _NEIGHBOURS, squeeze=False)
-    for line, query, found in zip(grid, queries, nearest(embedded[queries], searched, _NEIGHBOURS), strict=True):
+    for line, query, found in zip(grid, queries, nearby, strict=True):
         for axes in line:
             axes.set_axis_off()
-        name = names[embedded.labels[query]]
+        name = names[findings.rows[query]]
         draw_image(line[0], findings, findings.rows[query])
         line[0].set_title(f"Query\n{name}".strip(), fontsize=9, fontweight="bold")
         for axes, (place, similarity) in zip(line[1:], found, strict=False):
-            right = searched.labels[place] == embedded.labels[query]
+            right = embedded.truth[query : query + 1].matches(searched.truth[place : place + 1]).item()
             mark, colour = ("", "black") if not name else ("✓ ", RIGHT) if right else ("✗ ", WRONG)
             draw_image(axes, findings, findings.searched_rows[place])
-            axes.set_title(f"{mark}{similarity:.4f}\n{names[searched.labels[place]]}".strip(), fontsize=9, color=colour)
+            axes.set_title(
+                f"{mark}{similarity:.4f}\n{names[findings.searched_rows[place]]}".strip(), fontsize=9, color=colour
+            )
     return figure
 
 
 def attention_plot(findings: Findings, attended: list[list[Attended]], label_of: LabelOf) -> Figure:
     """As in A-grouping's figs. 3 to 5. In colour on grey, since shading would read as a radiograph's density."""
     views, shown = findings.encoder.views, attended[:_MOST_SUBSPACES]
-    titles = {label: label_of(label, _TITLE_WIDTH) for label in findings.class_names}
+    labels = {findings.dataset.samples[one.row].label for own in shown for one in own}
+    titles = {label: label_of(label, _TITLE_WIDTH) for label in labels}
     height = 3 * min(views.height / views.width, 1.3) + 0.55 + 2 * _title_height(titles.values())
     figure, names = Figure(figsize=(9.5, len(shown) * height + 0.7)), findings.encoder.network.subspaces.names
     *panels, legend = figure.subfigures(len(shown) + 1, squeeze=False, height_ratios=[height] * len(shown) + [0.7])[
@@ -87,7 +92,7 @@ def attention_plot(findings: Findings, attended: list[list[Attended]], label_of:
 
 
 def _title_height(names: Iterable[str]) -> float:
-    return 0.15 * max(name.count("\n") + 1 for name in names)
+    return 0.15 * max((name.count("\n") + 1 for name in names), default=1)
 
 
 def draw_image(axes: Axes, findings: Findings, row: int) -> None:

@@ -1,6 +1,7 @@
 """The files of an evaluation, in the run's folder or in one of their own."""
 
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError
 from lookalike.evaluation.findings import OTHER, Findings
 from lookalike.explain.attending import strongest_images
-from lookalike.metrics.answers import NO_ANSWER, Answers
+from lookalike.gallery.answer import Answer, rows_of
 from lookalike.report.run.card import write_card
 from lookalike.storage.atomic import is_unfinished, remove
 from lookalike.storage.cache import Cache
@@ -47,8 +48,8 @@ def write_evaluation(
 
     metrics, encoder = findings.metrics, findings.encoder
     write_json(target.metrics, "metrics", metrics)
-    if findings.answers:
-        write_csv(target.predictions, _predictions(findings, findings.answers, hide_names))
+    if findings.answer:
+        write_csv(target.predictions, _predictions(findings, findings.answer, hide_names))
     else:
         remove(target.predictions)
     if run.untrained.exists() or run.history.exists():
@@ -62,25 +63,26 @@ def write_evaluation(
     write_report(findings, attended, target, source, counts, hide_names)
 
 
-def _predictions(findings: Findings, answers: Answers, hide_names: bool) -> list[dict[str, Any]]:
+def _predictions(findings: Findings, answer: Answer, hide_names: bool) -> list[dict[str, Any]]:
     """The columns of `predict`, with each image's truth, group and subgroups."""
-    rows, groups = [], np.unique(answers.groups, return_inverse=True)[1] + 1
-    for place, sample in enumerate(findings.dataset.samples[row] for row in findings.rows):
-        own, predicted = answers.probabilities[place], answers.predicted[place]
-        likeliest = np.argsort(-own, kind="stable")
-        possible = likeliest[:0] if answers.differential is None else likeliest[answers.differential[place, likeliest]]
-        rows.append(
-            {
-                "path": f"image {place + 1}" if hide_names else str(sample.path),
-                "group": f"group {groups[place]}" if hide_names and sample.group else sample.group,
-                "label": sample.label,
-                "predicted": None if predicted == NO_ANSWER else answers.names[predicted],
-            }
-            | {f"p_{name}": float(value) for name, value in zip(answers.names, own, strict=False)}
-            | {
-                "differential": "|".join(answers.names[one] for one in possible),
-                "unfamiliar": bool(predicted == NO_ANSWER),
-            }
-            | {f"by_{title}": members[place] for title, members in findings.subgroups.items()}
-        )
-    return rows
+    samples = [findings.dataset.samples[row] for row in findings.rows]
+    groups = np.unique(findings.queries.model.groups, return_inverse=True)[1] + 1
+    # A class that the data spell differently takes their spelling, so that the columns can be compared.
+    spellings = dict(zip(answer.classes, findings.answers.names if findings.answers else (), strict=False))
+    answer = replace(
+        answer,
+        classes=list(spellings.values()),
+        predicted=[name and spellings.get(name, name) for name in answer.predicted],
+        differential=[[spellings[name] for name in own] for own in answer.differential],
+    )
+    return [
+        {
+            "path": f"image {place + 1}" if hide_names else str(sample.path),
+            "group": f"group {groups[place]}" if hide_names and sample.group else sample.group,
+            "label": sample.label,
+        }
+        | row
+        | {"differential": "|".join(row["differential"])}
+        | {f"by_{title}": members[place] for title, members in findings.subgroups.items()}
+        for place, (sample, row) in enumerate(zip(samples, rows_of(answer), strict=True))
+    ]

@@ -84,8 +84,9 @@ class Methods:
             ]
             parts += [f"the loss {self._part(loss['name'])}" for loss in [config.objective.get("loss")] if loss]
             said.append(
-                f"It was trained from {start}{'' if config.start_from else ' weights'}, cut after stage {model.backbone.stage} "
-                f"and with {model.backbone.frozen} stages frozen, by the method “{config.method}”: {', '.join(parts)} "
+                f"It was trained from {start}{'' if config.start_from else ' weights'}, cut after stage "
+                f"{model.backbone.stage} and with {model.backbone.frozen} stages frozen, "
+                f"by the method “{config.method}”: {', '.join(parts)} "
                 f"and the schedule {self._part(config.schedule['name'])}. The optimiser was "
                 f"{config.optimiser.kind.replace('adam', 'Adam').replace('w', 'W')} at a rate of "
                 f"{config.optimiser.rate:g}, on batches of {config.batch.size}, with seed {config.seed}."
@@ -95,6 +96,10 @@ class Methods:
                 f"{'Validation chose the weights after' if self._counts['val'] else 'It took'} {steps:,} steps."
             )
             said += ["The training was then repeated on the training and validation images."] * config.budget.refit
+        if findings.dataset.kind.findings:
+            said.append("Two images were relevant to each other by the overlap (Jaccard) of their known findings.")
+        if findings.dataset.kind.grades:
+            said.append("The relevance of two images fell linearly with the distance between their grades.")
         if model.appearance:
             said.append(
                 f"Appearance features, fitted without labels, made up {model.appearance.share:.0%} of the similarity."
@@ -114,10 +119,16 @@ class Methods:
                 "They were calibrated on the validation images, from which the differential was also set by "
                 f"class-conditional conformal prediction at 90%{self._cite('conformal')}."
             )
+        if "kappa" in metrics:
+            said.append("Quadratic kappa and the mean error were those of the rounded expected grade.")
         if metrics.get("unfamiliar_share"):
+            got = (
+                "each finding's prevalence and no answer, which counted"
+                if self._findings.dataset.kind.findings
+                else "equal probabilities and no answer, which counted as wrong,"
+            )
             said.append(
-                "Images unlike the training images got equal probabilities and no answer, which counted as wrong, "
-                "as negative for every class, and as ruling none out."
+                f"Images unlike the training images got {got} as negative for every class, and as ruling none out."
             )
         if "recall_at_1" in metrics:
             without = "its own group and duplicates" if metrics["has_groups"] else "its duplicates"

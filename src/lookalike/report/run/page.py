@@ -21,7 +21,7 @@ from lookalike.report.run.cautions import warnings_of
 from lookalike.report.run.examples import LabelOf, attention_plot, choose_queries, neighbours_plot, random_queries
 from lookalike.report.run.methods import Methods
 from lookalike.report.run.subgroup_tables import subgroup_remarks, subgroup_tables
-from lookalike.report.tables import SPLIT_NAMES, class_name, class_table, protocol_tables, subspace_table
+from lookalike.report.tables import NOUNS, SPLIT_NAMES, class_name, class_table, protocol_tables, subspace_table
 from lookalike.storage.atomic import remove, write_text
 from lookalike.storage.run_folder import RunFolder
 
@@ -29,7 +29,7 @@ _PLOTS = (
     *("mistakes", "roc", "reliability", "answered", "confusion", "tsne", "spectrum", "map", "clusters"),
     *("neighbours", "successes", "failures", "attention", "training", "subspaces"),
 )
-_MOST_WEAK_CLASSES = 7
+_MOST_WEAK_CLASSES, _MOST_FINDINGS = 7, 3
 
 
 def write_report(
@@ -45,7 +45,14 @@ def write_report(
     with style():
         classes = [*findings.class_names, *(findings.answers.names if findings.answers else ())]
         labels = PlotLabels(class_name(metrics, label) for label in classes)
-        plots = _plots(findings, attended, lambda label, width: labels(class_name(metrics, label), width))
+
+        def label_of(label: str, width: int) -> str:
+            parts = [labels(class_name(metrics, part), width) for part in findings.dataset.kind.parts(label)]
+            return "\n".join(parts[:_MOST_FINDINGS]) + f" +{len(parts) - _MOST_FINDINGS}" * (
+                len(parts) > _MOST_FINDINGS
+            )
+
+        plots = _plots(findings, attended, label_of)
         for stale in set(_PLOTS) - set(plots):
             for suffix in ("png", "pdf"):
                 remove(target.plots / f"{stale}.{suffix}")
@@ -63,9 +70,10 @@ def write_report(
         settings_text=tomli_w.dumps(settings) if run_counts else "",
         counts=run_counts,
         queries=len(findings.rows),
-        class_count=len({findings.dataset.samples[row].label for row in findings.rows} - {""})
-        if metrics["split"] == OTHER
-        else len(findings.dataset.classes()),
+        class_count=len(findings.dataset.classes(OTHER if metrics["split"] == OTHER else None)),
+        kind=findings.dataset.kind.name,
+        noun=NOUNS[findings.dataset.kind.name],
+        ranked=_findings_by_auroc(metrics),
         warnings=warnings_of(findings, with_names=not hide_names),
         skipped={} if hide_names else {Path(path).name: reason for path, reason in findings.skipped.items()},
         model=model,
@@ -107,16 +115,23 @@ def _weakest_classes(metrics: dict[str, Any]) -> list[tuple[str, dict[str, Any],
     return [(class_name(metrics, label), missed[label], mistakes(metrics, missed[label])) for label in order]
 
 
+def _findings_by_auroc(metrics: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+    """From the lowest."""
+    scored = [(label, own) for label, own in metrics.get("answers_per_class", {}).items() if "auroc" in own]
+    return [(class_name(metrics, label), own) for label, own in sorted(scored, key=lambda one: one[1]["auroc"])]
+
+
 def _plots(findings: Findings, attended: list[list[Attended]], label_of: LabelOf) -> dict[str, Figure]:
     plots, retrieval, is_own = {}, findings.retrieval, findings.metrics["split"] != OTHER
     if answers := findings.answers:
         names = [*(label_of(label, 22) for label in answers.names), "no answer"]
         said = (answers.predicted == NO_ANSWER) * len(names) + answers.predicted
-        plots["mistakes"] = embedding_plots.confusion_matrix(answers.labels, said, names, "The model's answer")
+        if answers.names_one_class:
+            plots["mistakes"] = embedding_plots.confusion_matrix(answers.labels, said, names, "The model's answer")
         if known := answers[answers.is_known]:
             plots |= {"roc": answer_plots.roc_curves(known, label_of)} if known.rankings else {}
             plots["reliability"] = answer_plots.reliability_diagram(known)
-            plots["answered"] = answer_plots.accuracy_by_share_answered(known)
+            plots |= {"answered": answer_plots.accuracy_by_share_answered(known)} if answers.names_one_class else {}
     if findings.history and is_own:
         fell_back = findings.encoder.network.description.method == "untrained"
         plots["training"] = training_plots.training_curves(findings.history, marks_kept=not fell_back)
@@ -132,7 +147,8 @@ def _plots(findings: Findings, attended: list[list[Attended]], label_of: LabelOf
         return plots | {"neighbours": neighbours_plot(findings, random_queries(findings), label_of)}
     truths, nearest = findings.queries.model.labels[retrieval.scored], retrieval.answers[retrieval.scored]
     names = [label_of(label, 22) for label in findings.class_names]
-    plots["confusion"] = embedding_plots.confusion_matrix(truths, nearest, names, "Class of the nearest image")
+    if not findings.dataset.kind.findings:
+        plots["confusion"] = embedding_plots.confusion_matrix(truths, nearest, names, "Class of the nearest image")
     if "spectral_decay" in findings.metrics:
         plots |= {
             "tsne": embedding_plots.tsne_map(findings, names),

@@ -6,6 +6,7 @@ from matplotlib.figure import Figure
 from lookalike.report.drawing import COLOURS, QUIET
 from lookalike.report.tables import METRIC_NAMES
 from lookalike.training.history import Round, best_round
+from lookalike.training.validation import deciding
 
 
 def training_curves(history: list[Round], marks_kept: bool) -> Figure:
@@ -13,7 +14,7 @@ def training_curves(history: list[Round], marks_kept: bool) -> Figure:
     loss, validation = figure.subplots(1, 2, sharex=True)
     steps = np.cumsum([past.steps for past in history])
     loss.plot(steps, [past.loss for past in history], marker=".", color="black")
-    for name in ("recall_at_1", "balanced_recall_at_1", "nmi"):
+    for name in deciding(history[0].metrics):
         validation.plot(steps, [100 * past.metrics[name] for past in history], marker=".", label=METRIC_NAMES[name])
     tuning = [step - past.steps for step, past in zip(steps, history, strict=True) if past.phase == "fine-tuning"]
     for axes in (loss, validation):

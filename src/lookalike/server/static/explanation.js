@@ -4,10 +4,12 @@ import { ARROWS, byId, className, clamp, element, place } from "./page.js";
 
 const SIDE = 600, FOR = [214, 39, 40], AGAINST = [33, 102, 222], MARK = "#00e676";
 const HELP = "Red speaks for the match and blue against it. Point at a region, or use the arrow keys, to light up its matches.";
+const EVIDENCE = "finding:";
 const other = { a: "b", b: "a" };
 let why = null, pointed = null;
 
 const frame = (side) => byId(`side-${side}`);
+const shownFinding = () => (byId("shown").value.startsWith(EVIDENCE) ? byId("shown").value.slice(EVIDENCE.length) : null);
 const grid = () => [why.map_a[0].length, why.map_a[0][0].length];
 
 export function hideExplanation() {
@@ -20,7 +22,8 @@ export function showExplanation(explained, queryUrl, neighbour) {
   byId("sum").textContent = `Similarity ${why.similarity.toFixed(4)}${shares.length > 1 ? `: ${shares.join(", ")}` : ""}.`
     + (why.from_preview ? " The case's file is gone or changed, so this is worked out from its preview, and is approximate." : "");
   const subspaces = shares.length > 1 ? shares.map((_, index) => element("option", { value: index }, `${why.subspace_names[index]} only`)) : [];
-  if (!byId("shown").length) byId("shown").append(element("option", { value: "all" }, "the whole map"), ...subspaces, element("option", { value: "none" }, "no map"));
+  const findings = Object.keys(why.findings).sort().map((name) => element("option", { value: EVIDENCE + name }, `the evidence of ${className(name)}`));
+  if (!byId("shown").length) byId("shown").append(element("option", { value: "all" }, "the whole map"), ...subspaces, ...findings, element("option", { value: "none" }, "no map"));
   for (const [side, source, title] of [["a", queryUrl, "Query"], ["b", `api/cases/${neighbour.id}/image`, className(neighbour.label) ?? "No label"]]) {
     const whole = why[`whole_${side}`];
     frame(side).querySelector("img").src = source;
@@ -33,6 +36,7 @@ export function showExplanation(explained, queryUrl, neighbour) {
 /** Each cell's share, row by row, in the subspaces that are shown. */
 function cellShares(side) {
   const shown = byId("shown").value;
+  if (shownFinding()) return why.findings[shownFinding()][`map_${side}`].flat();
   const maps = why[`map_${side}`].filter((_, index) => ["all", "none", String(index)].includes(shown)).map((map) => map.flat());
   return maps[0].map((_, cell) => maps.reduce((sum, map) => sum + map[cell], 0));
 }
@@ -54,7 +58,12 @@ function draw() {
     else if (pointed) drawMatches(pen, side, why[`matches_${pointed.side}`][pointed.cell]);
     else if (byId("shown").value !== "none") drawMap(pen, side, reach);
   }
-  byId("pointed").textContent = pointed ? describe(pointed) : HELP;
+  byId("pointed").textContent = pointed ? describe(pointed) : shownFinding() ? describeFinding(shownFinding()) : HELP;
+}
+
+function describeFinding(name) {
+  const [a, b] = ["a", "b"].map((side) => why.findings[name][`probability_${side}`]).map((one) => (one === null ? "no answer" : `${Math.round(100 * one)}%`));
+  return `Red speaks for ${className(name)} and blue against it. Its probability: ${a} in the query, and ${b} in the case.`;
 }
 
 function drawMap(pen, side, reach) {
@@ -80,7 +89,7 @@ function describe({ side, cell }) {
   const columns = grid()[1], [best] = why[`matches_${side}`][cell];
   const name = (one) => `row ${Math.floor(one / columns) + 1}, column ${(one % columns) + 1}`;
   const match = best ? `Over all subspaces, its best match is ${name(best[0])} of the ${other[side] === "a" ? "query" : "case"}.` : "Nothing matches it.";
-  return `The region in ${name(cell)} adds ${cellShares(side)[cell].toFixed(4)}. ${match}`;
+  return `The region in ${name(cell)} adds ${cellShares(side)[cell].toFixed(4)}${shownFinding() ? " to the log-odds" : ""}. ${match}`;
 }
 
 function point(side, row, column) {

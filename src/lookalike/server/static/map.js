@@ -1,6 +1,6 @@
 // The map of the gallery.
 
-import { ARROWS, byId, className, element, place, request } from "./page.js";
+import { ARROWS, byId, className, element, partsOf, place, request } from "./page.js";
 
 const COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#000000", "#8c6d31"], OTHERS = "#bbbbbb";
 const MARGIN = 0.03;
@@ -28,11 +28,13 @@ async function load() {
   byId("map-status").textContent = "Laying out the gallery…";
   const inset = (value) => MARGIN + value * (1 - 2 * MARGIN), counts = new Map();
   points = (await (await request("map")).json()).map((point) => ({ ...point, x: inset(point.x), y: inset(point.y) }));
-  for (const { label } of points) if (label !== null) counts.set(label, (counts.get(label) ?? 0) + 1);
+  for (const part of points.flatMap(({ label }) => partsOf(label))) counts.set(part, (counts.get(part) ?? 0) + 1);
   const commonest = [...counts.keys()].sort((a, b) => counts.get(b) - counts.get(a)).slice(0, COLOURS.length);
   colours.clear();
   commonest.forEach((label, index) => colours.set(label, COLOURS[index]));
-  const entries = [...colours, ...(points.every(({ label }) => colours.has(label)) ? [] : [["others", OTHERS]])];
+  // A case with several findings takes the rarest that has a colour.
+  for (const point of points) point.colour = colours.get(commonest.findLast((one) => partsOf(point.label).includes(one)));
+  const entries = [...colours, ...(points.every(({ colour }) => colour) ? [] : [["others", OTHERS]])];
   byId("legend").replaceChildren(...entries.map(([label, colour]) => {
     const dot = element("span");
     dot.style.background = colour;
@@ -54,7 +56,7 @@ function pointAt(point) {
   if (point) Object.assign(byId("map-preview"), { src: `api/cases/${point.id}/preview`, hidden: false });
   const pen = canvas.getContext("2d");
   pen.clearRect(0, 0, canvas.width, canvas.height);
-  for (const one of points) circle(pen, one, 4, colours.get(one.label) ?? OTHERS).fill();
+  for (const one of points) circle(pen, one, 4, one.colour ?? OTHERS).fill();
   if (point) circle(pen, point, 10, "black").stroke();
 }
 

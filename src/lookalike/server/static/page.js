@@ -5,8 +5,20 @@ export const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1]
 export const clamp = (value, low, high) => Math.min(high, Math.max(low, value));
 
 const classNames = new Map();
-export const setClassNames = (names) => Object.entries(names).forEach(([label, name]) => classNames.set(label, name));
-export const className = (label) => classNames.get(label) ?? label;
+let hasFindings = false;
+
+export function setLabels(info) {
+  hasFindings = info.label_kind === "findings";
+  for (const [label, name] of Object.entries(info.class_names)) classNames.set(label, name);
+}
+
+/** The classes that a label makes its image a case of. A finding that ends in "?" is unknown. */
+export const partsOf = (label) => (label === null ? [] : hasFindings ? label.split("|").filter((part) => !part.endsWith("?")) : [label]);
+
+export function className(label) {
+  if (hasFindings && label?.startsWith("No Finding|")) return "No known finding";
+  return label === null ? null : partsOf(label).map((part) => classNames.get(part) ?? part).join(", ");
+}
 
 export function element(tag, properties = {}, ...children) {
   const made = Object.assign(document.createElement(tag), properties);

@@ -3,7 +3,7 @@
 import { box, setBox, watchBox } from "./box.js";
 import { hideExplanation, showExplanation } from "./explanation.js";
 import { watchMap } from "./map.js";
-import { byId, className, element, request, setClassNames, showError } from "./page.js";
+import { byId, className, element, request, setLabels, showError } from "./page.js";
 import { watchProgress } from "./progress.js";
 
 let info = null, query = null, explained = null;
@@ -55,7 +55,7 @@ function switchMasks() {
 function focus() {
   const sliders = [...byId("weights").querySelectorAll("input")];
   const moved = sliders.some((slider) => slider.value !== slider.defaultValue);
-  return { weights: moved ? sliders.map((slider) => slider.value) : null, box };
+  return { weights: moved ? sliders.map((slider) => slider.value) : null, box, finding: byId("finding").value || null };
 }
 
 function conditions() {
@@ -92,7 +92,7 @@ function showNeighbours({ neighbours, votes, unfamiliar }) {
   const shares = votes.map(({ label, share }) => `${className(label)} ${Math.round(100 * share)}%`).join(", ");
   byId("unfamiliar").hidden = !unfamiliar;
   byId("vote").textContent = !neighbours.length ? "No case passes the filters."
-    : `${shares ? `The neighbours' vote: ${shares}` : "The neighbours have no labels"}. Choose one to see why it matches.`;
+    : `${shares ? `${info.label_kind === "findings" ? "Among the neighbours" : "The neighbours' vote"}: ${shares}` : "The neighbours have no labels"}. Choose one to see why it matches.`;
   byId("neighbours").replaceChildren(...neighbours.map(card));
   const kept = neighbours.find(({ id }) => id === explained);
   if (kept) explain(kept);
@@ -135,13 +135,16 @@ function buildControls() {
     const slider = element("input", { type: "range", min: 0, max: 100, defaultValue: Math.round(50 * weight / strongest) });
     return element("label", {}, name[0].toUpperCase() + name.slice(1), slider);
   }));
+  const findings = info.label_kind === "findings" ? info.classes : [];
+  byId("finding").append(...findings.map((value) => element("option", { value }, info.class_names[value] ?? value)));
+  byId("finding-row").hidden = !findings.length;
   byId("upload-limit").textContent = `, up to ${uploadLimit()}`;
   byId("masks-row").hidden = !info.has_masks;
 }
 
 /** What depends on the cases. A choice that was made stays. */
 function showCases() {
-  setClassNames(info.class_names);
+  setLabels(info);
   const chosen = new Set(conditions());
   byId("columns").replaceChildren();
   byId("exclude-row").hidden = !("group" in info.filters);

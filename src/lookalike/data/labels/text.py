@@ -1,0 +1,27 @@
+"""Several findings as one text, which is equal for equal sets: `Edema|Mass|Nodule?`, where `?` marks an unknown one."""
+
+from collections.abc import Iterable
+from unicodedata import normalize
+
+NO_FINDING = "No Finding"
+_NAMES_OF_NONE = ("no finding", "no findings", "nofinding", "no_finding")
+
+
+def folded(text: str) -> str:
+    """Equal for two spellings of a name. A folder made on macOS spells an accented letter as two characters."""
+    return " ".join(normalize("NFC", text).casefold().split())
+
+
+def means_none(name: str) -> bool:
+    return folded(name) in _NAMES_OF_NONE
+
+
+def as_text(present: Iterable[str], unknown: Iterable[str] = ()) -> str:
+    named = sorted({name for name in present if not means_none(name)})
+    return "|".join([*(named or [NO_FINDING]), *(f"{name}?" for name in sorted(set(unknown) - set(named)))])
+
+
+def findings_in(text: str) -> tuple[list[str], list[str]]:
+    """Those that are present, and those that are unknown."""
+    parts = [part for part in map(str.strip, text.split("|")) if part.strip("?") and not means_none(part)]
+    return [one for one in parts if one[-1] != "?"], [one.rstrip("? ") for one in parts if one[-1] == "?"]

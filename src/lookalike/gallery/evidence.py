@@ -1,0 +1,51 @@
+"""Where an image speaks for each finding. The predictor is linear in the embedding, so the shares are exact."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from PIL import Image
+
+from lookalike.data.labels.text import folded
+from lookalike.errors import LookalikeError, Message, some_of
+from lookalike.explain.spread import spread_of
+from lookalike.gallery.answer import Answer
+from lookalike.models.encoder import Encoded, Encoder
+
+# It sets only the differential, which is not used here.
+_ANY_LEVEL = 0.9
+
+
+class Answering(Protocol):
+    def answer(self, encoded: Encoded, level: float) -> Answer: ...
+
+    def directions(self) -> np.ndarray: ...
+
+
+def direction_of(finding: str, encoder: Encoder, predictor: Answering) -> np.ndarray:
+    """(D,)."""
+    model = encoder.network.description
+    if not (model.label_kind.findings and model.classes):
+        raise LookalikeError(Message("This model learned no findings. To allow only one class, filter by label=NAME."))
+    if folded(finding) not in (known := list(map(folded, model.classes))):
+        raise LookalikeError(Message(f"The model knows no such finding. Choose from: {some_of(model.classes, 30)}."))
+    return predictor.directions()[:, known.index(folded(finding))]
+
+
+def evidence_in(
+    pair: Sequence[Image.Image], encoder: Encoder, predictor: Answering | None
+) -> dict[str, dict[str, Any]]:
+    """As `Explanation.findings`, for two reduced images."""
+    model = encoder.network.description
+    if not (predictor and model.label_kind.findings and model.classes):
+        return {}
+    answer = predictor.answer(encoder.encode_images(pair), _ANY_LEVEL)
+    maps = [spread_of(encoder, one).parts @ predictor.directions() for one in pair]
+    return {
+        model.classes[number]: {
+            f"probability_{side}": None if odd else float(own[number])
+            for side, own, odd in zip("ab", answer.probabilities, answer.unfamiliar, strict=True)
+        }
+        | {f"map_{side}": own[:, :, number] for side, own in zip("ab", maps, strict=True)}
+        for number in np.argsort(-answer.probabilities.sum(axis=0), kind="stable")
+    }

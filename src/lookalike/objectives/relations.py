@@ -1,0 +1,60 @@
+"""How alike the images of a batch should be. Losses and miners ask this, and compare no labels."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
+
+from lookalike.data.labels import UNKNOWN, Labels
+
+
+@dataclass(frozen=True)
+class Relations:
+    classes: Tensor
+    """(B,) class numbers."""
+    relevance: Tensor
+    """(B, B) from 0 to 1, and 0 where it is not `known`."""
+    known: Tensor
+    targets: Tensor
+    """Class numbers (B,), probabilities of grades (B, C), or whole-number marks of findings (B, C)."""
+    is_graded: bool = False
+
+    @classmethod
+    def of(cls, labels: "Tensor | Relations") -> "Relations":
+        """A tensor holds the numbers of unrelated classes."""
+        if isinstance(labels, Relations):
+            return labels
+        same = labels[:, None] == labels
+        return cls(labels, same.float(), torch.ones_like(same), labels)
+
+    @classmethod
+    def among(cls, labels: Labels, class_count: int, send: Callable[[np.ndarray], Tensor]) -> "Relations":
+        relevance = labels.relevance(labels)
+        parts = labels.numbers, np.nan_to_num(relevance), ~np.isnan(relevance), labels.targets(class_count)
+        classes, relevance_sent, known, targets = (send(np.ascontiguousarray(part)) for part in parts)
+        return cls(classes, relevance_sent, known, targets, labels.is_graded)
+
+    @property
+    def to_others(self) -> Tensor:
+        """The relevance, but 0 between an image and itself."""
+        return self.relevance.clone().fill_diagonal_(0)
+
+    def partners(self) -> tuple[Tensor, Tensor]:
+        """(B, B) each: an anchor's positives, which are the most relevant others, and its negatives."""
+        best = self.to_others.amax(dim=1, keepdim=True).clamp(min=1e-6)
+        return self.to_others >= best, self.known & (self.relevance < best)
+
+    def log_unlikeness(self) -> Tensor:
+        """The weight of a negative. A near miss is seldom pushed away."""
+        return (1 - self.relevance).log()
+
+    def loss_of(self, logits: Tensor, label_smoothing: float = 0) -> Tensor:
+        """Cross-entropy for logits (B, C): among the classes, or summed over the findings that are known."""
+        if self.targets.ndim == 1 or self.targets.is_floating_point():
+            return cross_entropy(logits, self.targets, label_smoothing=label_smoothing)
+        wanted = self.targets.clamp(min=0) * (1 - label_smoothing) + label_smoothing / 2
+        terms = binary_cross_entropy_with_logits(logits.float(), wanted.float(), reduction="none")
+        return (terms * (self.targets != UNKNOWN)).sum(dim=1).mean()
