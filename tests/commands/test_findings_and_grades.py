@@ -139,7 +139,19 @@ def test_subgroups_and_other_data(runs, cases, kind, metric, tmp_path, undrawn_p
     assert {metric, "ndcg_at_10"} <= set(found["subgroups"]["site"]["values"]["a"]["gaps"])
     if kind == "findings":
         assert list(found["unknown_classes"]) == ["purple"]
-        assert "specificity" not in found["answers_per_class"]["Blue"]
+        assert "specificity" in found["answers_per_class"]["Blue"]
+        marked = lookalike.evaluate(runs / kind, table, images=cases.parent, label="Red,Green")
+        assert "specificity" not in marked["answers_per_class"]["Blue"]
+
+
+def test_indexed_labels_take_the_models_kind(runs, cases, tmp_path):
+    findings, grades = (
+        lookalike.load(shutil.copytree(runs / kind, tmp_path / kind)) for kind in ("findings", "grades")
+    )
+    findings.index(cases, label="Red,Green")
+    assert findings.search(cases.parent / "0.png", where="label!=Blue") == []
+    with pytest.raises(LookalikeError, match="none of the grades"):
+        grades.index(cases, label="site")
 
 
 @pytest.mark.parametrize(

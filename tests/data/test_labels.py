@@ -4,6 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import pandas
 import pytest
 from helpers import read, touch
 
@@ -13,6 +14,8 @@ from lookalike.data.labels.text import as_text
 from lookalike.data.sampling import BalancedSampler, BatchSettings
 from lookalike.data.settings import DataSettings
 from lookalike.data.splits import assign_splits, check_classes
+from lookalike.data.tables import frames
+from lookalike.data.tables.finding_cells import listed_findings, lists_findings
 from lookalike.errors import LookalikeError
 
 FINDINGS, GRADES = LabelKind(findings=True), LabelKind(grades=("none", "mild", "moderate", "severe"))
@@ -57,8 +60,8 @@ def test_columns_of_marks_read_as_a_list_does(labels_of):
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({}, ["a|b?", "b|a?", "No Finding", "No Finding|b?"]),
-        ({"uncertain": "present"}, ["a|b", "b|a?", "No Finding", "No Finding|b?"]),
+        ({}, ["a|b?", "b|a?", "No Finding", "b?"]),
+        ({"uncertain": "present"}, ["a|b", "b|a?", "No Finding", "b?"]),
         ({"uncertain": "absent", "blank": "absent"}, ["a", "b", "No Finding", "No Finding", "No Finding"]),
     ],
 )
@@ -73,6 +76,7 @@ def test_chexperts_marks_are_unknown_unless_counted(labels_of, options, expected
         ("label", ["a|b", "A"], {}, "differ only in case"),
         ("label", ["a|b", "a"], {"grades": "a,b"}, "several findings"),
         ("label", ["a|b", "a"], {"findings": False}, "several findings"),
+        ("label", ["a|b", "None"], {}, "may mean that there is none"),
         ("label", ["a|b", "#N/A"], {"blank": "absent"}, "#N/A"),
         ("a\tb", ["1\t1", "2\t0"], {"label": "a,b"}, "line 3: a is '2'"),
         ("label", ["0", "1", "5"], {"grades": "0,1,2"}, "none of the grades 0, 1, 2: 5"),
@@ -85,7 +89,34 @@ def test_what_is_ambiguous_is_refused(labels_of, title, cells, options, cause):
 
 
 def test_rows_of_marks_in_one_cell_are_not_taken_for_names(labels_of):
-    assert labels_of("label", ["[0, 1, 1]", "[1, 0, 0]"])[1] == "classes"
+    assert labels_of("label", ["[0, 1, 1]", "[1. 0. -1.]"]) == (["1|2", "0|2?"], "findings")
+    assert labels_of("label", ["[0, 1, 0]", "[1, 0, 0]"])[1] == "classes"
+
+
+def test_a_placeholder_is_no_finding_and_no_label(labels_of):
+    assert labels_of("label", ["a|b", "?", "NaN", "a"], blank="absent")[0] == ["a|b", "a"]
+
+
+def test_a_row_without_a_partner_is_not_a_normal_one(labels_of, tmp_path):
+    (tmp_path / "j.csv").write_text("study,a,b\ns0,1,1\ns1,,\n")
+    options = {"join": str(tmp_path / "j.csv"), "join_on": "study", "label": "a,b", "blank": "absent"}
+    assert labels_of("study", ["s0", "s1", "s2"], **options)[0] == ["a|b", "No Finding"]
+
+
+def test_one_column_with_minus_one_gets_a_warning(labels_of, capsys):
+    assert labels_of("Edema", ["1", "0", "-1"], label="Edema")[1] == "classes"
+    assert "--uncertain unknown" in capsys.readouterr().err
+    assert labels_of("Edema", ["1", "0", "-1"], label="Edema", uncertain="unknown")[0] == ["Edema", "No Finding"]
+
+
+def test_a_data_frames_lists_are_findings():
+    cells = [list(np.array(["7", "3"])), np.array([3.0, 7.0]), {3, 7}, [np.int64(7), None, 3]]
+    texts = [row[0] for row in frames.as_text(pandas.DataFrame({"label": cells}))[1:]]
+    assert lists_findings(texts) and set(listed_findings(texts, DataSettings(source="")).values()) == {"3|7", ""}
+
+
+def test_an_unknown_finding_does_not_vote():
+    assert FINDINGS.votes(["a|b", "a|b?", "b?"]) == [("a", 2 / 3), ("b", 1), ("No known finding", 1 / 3)]
 
 
 def test_findings_that_are_never_absent_are_refused():
@@ -113,7 +144,9 @@ def test_relevance_is_the_overlap_of_what_is_known():
     for (a, b), found in np.ndenumerate(labels.relevance(labels)):
         ours, theirs = present[a] - unknown[b], present[b] - unknown[a]
         expected = len(ours & theirs) / len(ours | theirs) if ours | theirs else np.nan
-        np.testing.assert_allclose(found, expected if present[a] | present[b] else 1, rtol=1e-6)
+        np.testing.assert_allclose(
+            found, expected if present[a] | present[b] | unknown[a] | unknown[b] else 1, rtol=1e-6
+        )
 
 
 def test_relevance_falls_with_the_distance_even_if_a_grade_is_missing():

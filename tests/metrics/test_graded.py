@@ -88,6 +88,16 @@ def test_an_unknown_finding_enters_no_metric():
     assert other | {"differential_size": 0} == found | {"differential_size": 0}
 
 
+def test_a_neighbour_of_unknown_relevance_is_no_miss():
+    marks, vectors = [[1, 0, 0], [-1, 0, 0], [1, 0, 0], [0, 1, 1], [0, 1, 1]], [[9, 1], [9, 0], [9, -1], [0, 1], [1, 9]]
+    assert lookalike.score(vectors, marks)["recall_at_1"] == 1
+
+
+def test_a_grade_that_was_never_learned_is_still_missed():
+    truth = GRADES.numbered(list("0132"), list("013"))
+    assert answers_of(GRADES, np.eye(3)[[0, 1, 2, 2]], None, None, truth, np.arange(4)).metrics()["mean_error"] == 0.25
+
+
 def test_score_takes_findings_in_each_form_and_grades():
     rng = np.random.default_rng(0)
     marks = rng.choice([1, 0], (40, 3))
@@ -96,6 +106,8 @@ def test_score_takes_findings_in_each_form_and_grades():
     assert found["ndcg_at_10"] > 0.8 and set(found["per_class"]) <= {*NAMES, "No Finding"}
     assert lookalike.score(vectors, pandas.DataFrame(marks, columns=NAMES)) == found
     assert lookalike.score(vectors, [";".join(own) or "No Finding" for own in lists], label_separator=";") == found
+    assert lookalike.score(vectors, ["|".join(own) or "No Finding" for own in lists]) == found
+    assert lookalike.score(vectors, list(map(str, lists))) == found
     assert lookalike.score(vectors, marks)["ndcg_at_10"] == found["ndcg_at_10"]
     plain, ordered = (lookalike.score(vectors, marks.sum(axis=1), grades=own) for own in (None, [0, 1, 2, 3]))
     assert plain["recall_at_1"] == ordered["recall_at_1"] and plain["ndcg_at_10"] < ordered["ndcg_at_10"]

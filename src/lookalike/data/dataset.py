@@ -63,6 +63,8 @@ class Dataset:
     unlabelled: list[Sample] = field(default_factory=list)
     """Their images, for a run's gallery. They are not among the samples."""
     kind: LabelKind = field(default_factory=LabelKind)
+    finding_columns: list[str] = field(default_factory=list)
+    """If the findings were marked in columns, which say nothing of any other."""
 
     @property
     def without_pixels(self) -> int:

@@ -25,18 +25,18 @@ def order_as_grades(dataset: Dataset, settings: DataSettings) -> None:
 
 
 def as_the_models(dataset: Dataset, kind: LabelKind, classes: list[str]) -> None:
-    """Other data take the kind of label that a model learned. A finding that they never speak of is unknown."""
-    if dataset.kind.findings and not kind.findings and classes:
-        raise LookalikeError(
-            "These data have several findings for each image, but the model learned one class for each."
-        )
+    """Other data take the kind of label that a model learned. A finding for which they have no column is unknown."""
     labels = {sample.label for sample in dataset.samples}
     if kind.grades:
         texts = kind.as_grades(labels)
     elif kind.findings:
         spellings = {folded(name): name for name in classes}
         texts = {label: kind.respelt(label, lambda name: spellings.get(folded(name), name)) for label in labels}
-        unspoken = set(classes) - kind.named(texts.values())
+        unspoken = [
+            name
+            for name in classes
+            if dataset.finding_columns and folded(name) not in map(folded, dataset.finding_columns)
+        ]
         texts = {label: kind.with_unknown(text, unspoken) for label, text in texts.items()}
     else:
         return
@@ -67,11 +67,12 @@ def check_findings(dataset: Dataset, source: str) -> None:
         for tally, names in zip((counts, unknown), findings_in(label), strict=True):
             tally.update(dict.fromkeys(names, count))
     never_absent = sorted(name for name, count in counts.items() if count + unknown[name] == len(dataset))
-    fix = "If a blank cell means that a finding is absent, pass --blank absent."
-    if len(never_absent) == len(counts):
-        raise LookalikeError(f"In {source}, no finding is both present in some images and absent in others. {fix}")
-    if never_absent:
-        dataset.warn(f"No image is known to lack {some_of(never_absent)}, so that cannot be learned or scored. {fix}")
+    if not counts or len(never_absent) == len(counts) or any(unknown[name] for name in never_absent):
+        raise LookalikeError(
+            f"A finding is learned from images with it and images without, but {source} has none "
+            f"{f'without {some_of(never_absent)}' if counts else 'with a finding'}. "
+            "If a blank cell means that a finding is absent, pass --blank absent. Or leave its column out of --label."
+        )
     if unknown:
         note(
             f"{unknown.total():,} findings are uncertain or blank, and enter no loss and no metric. "

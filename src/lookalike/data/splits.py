@@ -221,7 +221,12 @@ def unscored_classes(dataset: Dataset) -> list[str]:
 def warn_of_unscored(dataset: Dataset) -> None:
     if unscored := unscored_classes(dataset):
         fate = "two test groups, and are" if len(dataset.rows("test")) else "six groups, and may be"
-        dataset.warn(f"{len(unscored):,} classes have fewer than {fate} in no test metric: {some_of(unscored)}.")
+        what = (
+            "findings have fewer than {} too rare to score"
+            if dataset.kind.findings
+            else "classes have fewer than {} in no test metric"
+        )
+        dataset.warn(f"{len(unscored):,} {what.format(fate)}: {some_of(unscored)}.")
 
 
 def _tests_other_classes(dataset: Dataset) -> bool:

@@ -34,6 +34,8 @@ def score_other_data(
 ) -> Findings:
     """Without what the run trained on, and near copies of that. `on` takes their split, or else the run's."""
     model = encoder.network.description
+    if given.kind.findings and model.classes and not model.label_kind.findings:
+        raise LookalikeError("These data have several findings for each image, but the model learned one class each.")
     as_the_models(given, model.label_kind, model.classes)
     inspect_dataset(given, config.views.window, cache, encoder.views)
     given.check_skipped()
@@ -97,7 +99,7 @@ def _warn_of_classes(dataset: Dataset, classes: list[str]) -> None:
     ours, theirs = dataset.classes(OTHER), set(map(folded, classes))
     if classes and (unknown := [label for label in ours if folded(label) not in theirs]):
         dataset.warn(
-            f"The model does not know {some_of(unknown)}, so those images are in no metric of its answers. "
+            f"The model does not know {some_of(unknown)}, so its answers are not scored for those. "
             f"If they are its classes under other names, relabel them as {some_of(classes)}."
         )
     present = set(map(folded, ours))

@@ -11,6 +11,7 @@ from lookalike.data.cache.images import ImageCache
 from lookalike.data.dataset import Dataset
 from lookalike.data.images.files import absolute
 from lookalike.data.images.pictures import as_jpeg
+from lookalike.data.label_checks import as_the_models
 from lookalike.data.patients import key_mark
 from lookalike.data.reading import is_plain_folder, read_dataset, read_unlabelled
 from lookalike.data.run_data import open_run_data
@@ -47,6 +48,10 @@ def index_dataset(
         dataset.check_skipped()
     kind, own = encoder.network.description.label_kind, read_split(run.split).samples
     classes = {part for sample in own for part in kind.parts(sample.label)} | {*encoder.network.description.classes}
+    if not is_plain_folder(source):
+        as_the_models(dataset, kind, encoder.network.description.classes)
+    if dataset.kind.findings and classes - {""} and not kind.findings:
+        warn("The model learned one class for each image, so each mixture of findings counts as a class of its own.")
     with locked(run.path, wait=True):
         if not dry_run:
             require_hard_links(run.path)

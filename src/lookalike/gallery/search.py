@@ -1,6 +1,5 @@
 """Searching a gallery by an image, or a region of one."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -104,8 +103,7 @@ class Searcher:
                 notes.append(f"These classes cannot be ruled out, but no case of theirs was found: {some_of(lacking)}.")
         familiarity = Familiarity.read(self.gallery.folder)
         unfamiliar = bool(familiarity and familiarity.is_unfamiliar(encoded.appearances)[0])
-        counts = Counter(part for case in voters for part in self.kind.parts(case.label))
-        votes = [(label, count / len(voters)) for label, count in counts.most_common()]
+        votes = self.kind.votes([case.label for case in voters])
         return Result(neighbours, votes, unfamiliar, probabilities, bool(own), notes, found_for)
 
     def query_spread(self, reduced: Image.Image, size: tuple[int, int], options: SearchOptions) -> Spread:

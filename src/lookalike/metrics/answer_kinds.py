@@ -6,8 +6,17 @@ from typing import ClassVar
 import numpy as np
 
 from lookalike.data.labels import UNKNOWN, LabelKind, Labels
-from lookalike.metrics.answers import NO_ANSWER, Answers, calibration_error
-from lookalike.metrics.intervals import Estimate, Metrics, Z, effective_groups, from_influence, mean_of, share
+from lookalike.metrics.answers import NO_ANSWER, Answers, calibration_error, joined
+from lookalike.metrics.intervals import (
+    Estimate,
+    Metrics,
+    Z,
+    as_metrics,
+    effective_groups,
+    from_influence,
+    mean_of,
+    share,
+)
 
 
 def answers_of(
@@ -107,6 +116,10 @@ class GradeAnswers(Answers):
         said, true = self._graded()
         errors = {"mean_error": float(np.average(np.abs(said - true), weights=weights))}
         return super().means(weights) | {"kappa": _kappa(said, true, weights / weights.sum())[0]} | errors
+
+    def metrics(self) -> Metrics:
+        """Even a grade that the model never learned is missed by a known distance."""
+        return joined(super().metrics(), as_metrics(self._of_the_kind(Z)))
 
     def _graded(self) -> tuple[np.ndarray, np.ndarray]:
         places = np.array(self.places)

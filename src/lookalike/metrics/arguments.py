@@ -1,12 +1,10 @@
 """Embeddings, labels and groups as callers hold them, as plain values. Neither torch nor pandas is imported."""
 
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 import numpy as np
 
-from lookalike.data.labels.kind import LabelKind, checked_grades
-from lookalike.data.labels.text import as_text, findings_in
 from lookalike.errors import LookalikeError
 
 
@@ -32,48 +30,6 @@ def as_column(values: Any, what: str) -> list[Any]:
     column = [_as_value(row, what) for row in rows]
     # As in a table, 7, 7.0 and "7" are then one.
     return list(map(_as_text, column)) if len({_sort_of(one) for one in column if one is not None}) > 1 else column
-
-
-def as_labels(labels: Any, grades: Iterable[Any] | str | None, separator: str | None) -> tuple[Any, LabelKind]:
-    """Several findings become a text for each image. All other labels stay as they are."""
-    if grades is not None:
-        if separator:
-            raise LookalikeError("grades order one class for each image, so leave out label_separator.")
-        return labels, LabelKind(grades=checked_grades(grades))
-    if separator:
-        texts = [one and str(one).replace(separator, "|") for one in map(_as_text, as_column(labels, "labels"))]
-        return [text and as_text(*findings_in(text)) for text in texts], LabelKind(findings=True)
-    labels = list(labels) if isinstance(labels, Iterator) else labels
-    findings = _as_findings(labels)
-    return (labels, LabelKind()) if findings is None else (findings, LabelKind(findings=True))
-
-
-def _as_findings(labels: Any) -> list[str | None] | None:
-    """None unless the rows are collections of names, or marks of which some row has several."""
-    titles = getattr(labels, "columns", None)
-    table = np.asarray(labels, dtype=object) if titles is not None else labels
-    rows = table.tolist() if hasattr(table, "tolist") else table
-    if not isinstance(rows, list | tuple):
-        return None
-    rows = [row.tolist() if hasattr(row, "tolist") else row for row in rows]
-    lists = [row for row in rows if isinstance(row, list | tuple | Set)]
-    if all(len(row) == 1 for row in lists) or not all(
-        isinstance(row, list | tuple | Set) or _is_missing(row) or row is None for row in rows
-    ):
-        return None
-    values = [value for row in lists for value in row]
-    if titles is None and all(isinstance(value, str) for value in values):
-        return [as_text(row) if isinstance(row, list | tuple | Set) else None for row in rows]
-    are_marks = len(lists) == len(rows) and len(set(map(len, rows))) == 1 and not isinstance(rows[0], Set)
-    if not (are_marks and all(value is None or _is_missing(value) or value in (-1, 0, 1) for value in values)):
-        return None
-    marks = np.array([[-1 if one is None or _is_missing(one) else one for one in row] for row in rows], int)
-    if (marks == 1).sum(axis=1).max() < 2:
-        return None
-    names = np.array(list(map(str, range(marks.shape[1]) if titles is None else titles)))
-    return [
-        None if (row == -1).all() else as_text(names[row == 1].tolist(), names[row == -1].tolist()) for row in marks
-    ]
 
 
 def _as_array(values: Any) -> np.ndarray:
@@ -102,12 +58,12 @@ def _as_value(value: Any, what: str) -> Any:
         )
     if isinstance(value, bytes):
         value = value.decode(errors="backslashreplace")
-    return None if _is_missing(value) else value
+    return None if is_missing(value) else value
 
 
-def _is_missing(value: Any) -> bool:
+def is_missing(value: Any) -> bool:
     try:
-        return not value.strip() if isinstance(value, str) else bool(value != value)
+        return not value.strip() if isinstance(value, str) else value is None or bool(value != value)
     except TypeError:  # pandas' NA is neither equal nor unequal to itself.
         return True
 

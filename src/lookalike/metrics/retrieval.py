@@ -57,7 +57,7 @@ class Retrieval:
 
 
 def retrieve(queries: Embedded, gallery: Embedded) -> Retrieval:
-    """Rank the gallery for each query, leaving out the query's own group. Ties count against the query."""
+    """Rank the gallery for each query, without its own group and images of unknown relevance. Ties count against it."""
     names = [*(f"recall_at_{k}" for k in RECALL_RANKS), "map_at_r", "paper_map", "ndcg_at_10"]
     count = len(queries)
     result = Retrieval(np.zeros(count, bool), {name: np.zeros(count) for name in names}, np.zeros(count, np.int64))
@@ -66,9 +66,14 @@ def retrieve(queries: Embedded, gallery: Embedded) -> Retrieval:
 
     def rank(start: int) -> None:
         rows = slice(start, start + chunk)
-        distances, own_group = _distances(part := queries[rows], gallery)
-        graded = _ranked_relevance(distances, own_group, part.graded.relevance(gallery.truth)) if part.graded else None
-        hits, classmates, nearest = _ranked_hits(distances, part.truth.matches(gallery.truth) & ~own_group)
+        part = queries[rows]
+        relevance, ignored = (
+            part.graded and part.graded.relevance(gallery.truth),
+            part.groups[:, None] == gallery.groups,
+        )
+        distances = _distances(part, gallery, ignored if relevance is None else ignored | np.isnan(relevance))
+        graded = None if relevance is None else _ranked_relevance(distances, np.nan_to_num(relevance) * ~ignored)
+        hits, classmates, nearest = _ranked_hits(distances, part.truth.matches(gallery.truth) & ~ignored)
         result.answers[rows] = gallery.labels[nearest]
         gains, ideal = graded or (hits[:, :NDCG_DEPTH], np.arange(NDCG_DEPTH) < classmates[:, None])
         result.values["ndcg_at_10"][rows] = _discounted(gains) / np.maximum(_discounted(ideal), 1e-12)
@@ -90,20 +95,16 @@ def retrieve(queries: Embedded, gallery: Embedded) -> Retrieval:
     return result
 
 
-def _distances(queries: Embedded, gallery: Embedded) -> tuple[np.ndarray, np.ndarray]:
-    """(Q, G), and whether the two are of one group, which puts them out of reach."""
+def _distances(queries: Embedded, gallery: Embedded, ignored: np.ndarray) -> np.ndarray:
     distances = (queries.vectors @ gallery.vectors.T).astype(np.float32, copy=False)
     np.maximum(np.subtract(1, distances, out=distances), 0, out=distances)
-    own_group = queries.groups[:, None] == gallery.groups
-    distances[own_group] = _OUT_OF_REACH
-    return distances, own_group
+    distances[ignored] = _OUT_OF_REACH
+    return distances
 
 
-def _ranked_relevance(distances: np.ndarray, own_group: np.ndarray, relevance: np.ndarray) -> tuple[np.ndarray, ...]:
-    """That of the nearest images, and the best that there could be. An image whose relevance is unknown has no rank."""
-    ignored, depth = own_group | np.isnan(relevance), min(NDCG_DEPTH, relevance.shape[1])
-    relevance = np.where(ignored, np.float32(0), relevance)
-    keys = np.where(ignored, _OUT_OF_REACH, distances).view(np.uint32).astype(np.uint64) << np.uint64(32)
+def _ranked_relevance(distances: np.ndarray, relevance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """That of the nearest images, and the best that there could be."""
+    depth, keys = min(NDCG_DEPTH, relevance.shape[1]), distances.view(np.uint32).astype(np.uint64) << np.uint64(32)
     keys |= relevance.view(np.uint32)
     found, best = (np.sort(np.partition(one, depth - 1)[:, :depth]) for one in (keys, -relevance))
     return found.astype(np.uint32).view(np.float32), -best

@@ -10,9 +10,10 @@ from lookalike.data.dataset import group_codes
 from lookalike.data.labels import LabelKind, Labels
 from lookalike.errors import LookalikeError, some_of
 from lookalike.metrics.answers import Answers
-from lookalike.metrics.arguments import as_column, as_labels, as_vectors
+from lookalike.metrics.arguments import as_column, as_vectors
 from lookalike.metrics.clustering import kmeans
 from lookalike.metrics.intervals import Metrics
+from lookalike.metrics.label_arguments import as_labels
 from lookalike.metrics.retrieval import Embedded, own_group_first, retrieve
 from lookalike.metrics.spectrum import spectral_decay
 from lookalike.metrics.summary import Summary
@@ -51,7 +52,7 @@ def score(
 
 def score_as(kind: LabelKind, vectors: Any, labels: Iterable[Any], groups: Iterable[Any] | None) -> Metrics:
     embedded, class_names = checked_embeddings(vectors, labels, groups, kind)
-    return metrics_of(summarise(embedded), embedded, class_names)
+    return metrics_of(summarise(embedded), embedded, class_names) | {"label_kind": kind.name}
 
 
 def metrics_of(summary: Summary, embedded: Embedded, class_names: Sequence[str]) -> Metrics:

@@ -10,6 +10,8 @@ from torch.nn.functional import normalize
 from lookalike.objectives.base import OBJECTIVES, Batch, Setting
 from lookalike.objectives.metric import MetricObjective
 
+_WEIGHT_OF_THE_SCALE = 4
+
 
 @OBJECTIVES.register("proxy")
 class ProxyObjective(MetricObjective):
@@ -30,7 +32,11 @@ class ProxyObjective(MetricObjective):
 
     def forward(self, batch: Batch) -> Tensor:
         logits = self.options.scale * normalize(batch.output.raw) @ normalize(self.proxies).T
-        return super().forward(batch) + self.options.weight * batch.relations.loss_of(logits)
+        loss = super().forward(batch) + self.options.weight * batch.relations.loss_of(logits)
+        if not batch.relations.is_graded:
+            return loss
+        # A ranking is content with similarities from 0.9 to 1, which the appearance subspace would drown.
+        return loss + _WEIGHT_OF_THE_SCALE * batch.relations.gap_to(batch.output.joined())
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         rate = self.options.loss_rate

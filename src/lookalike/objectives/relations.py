@@ -51,6 +51,11 @@ class Relations:
         """The weight of a negative. A near miss is seldom pushed away."""
         return (1 - self.relevance).log()
 
+    def gap_to(self, embeddings: Tensor) -> Tensor:
+        """The mean squared gap between two images' similarity and their relevance."""
+        counted = self.known.clone().fill_diagonal_(False)
+        return ((embeddings @ embeddings.T - self.relevance).square() * counted).sum() / counted.sum().clamp(min=1)
+
     def loss_of(self, logits: Tensor, label_smoothing: float = 0) -> Tensor:
         """Cross-entropy for logits (B, C): among the classes, or summed over the findings that are known."""
         if self.targets.ndim == 1 or self.targets.is_floating_point():

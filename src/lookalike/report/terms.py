@@ -36,11 +36,14 @@ TERMS = {
 }
 TERMS_BY_KIND = {
     "grades": {
+        "unfamiliar_share": TERMS["unfamiliar_share"] + " For kappa and the mean error it has the middle grade.",
         "ndcg_at_10": TERMS["ndcg_at_10"] + " Relevance falls evenly from the same grade to the farthest.",
         "differential_coverage": "Differential: the run of neighbouring grades that cannot be ruled out. It is meant "
         "to hold the true one at least 90% of the time, for each grade.",
     },
     "findings": {
+        "unfamiliar_share": "Unfamiliar: unlike the training images, as about 1% of ordinary ones are. Such an image "
+        "gets no answer. That counts as negative for every finding, and rules none out.",
         "accuracy": "Accuracy: the share of an image's findings that are rightly called present, above 50%, or absent. "
         "Most are absent, so it is high for any model.",
         "balanced_accuracy": "Balanced accuracy: the mean of each finding's sensitivity and specificity.",

@@ -2,6 +2,7 @@
 
 import operator
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 
@@ -9,7 +10,7 @@ import numpy as np
 from scipy.special import expit, softmax
 
 from lookalike.data.labels.numbered import UNKNOWN, Findings, Grades, Labels
-from lookalike.data.labels.text import NO_FINDING, as_text, findings_in, folded
+from lookalike.data.labels.text import NO_FINDING, NO_KNOWN_FINDING, as_text, findings_in, folded
 from lookalike.errors import LookalikeError, Message, some_of
 from lookalike.settings import Settings
 
@@ -29,8 +30,17 @@ class LabelKind(Settings):
         return "findings" if self.findings else "grades" if self.grades else "classes"
 
     def parts(self, label: str) -> list[str]:
-        """The classes that an image with this label is a case of. Having no finding is one."""
-        return findings_in(label)[0] or [NO_FINDING] if self.findings and label else [label]
+        """The classes that an image with this label is a case of. Having no finding is one, and so is perhaps none."""
+        if not (self.findings and label):
+            return [label]
+        present, unknown = findings_in(label)
+        return present or [NO_KNOWN_FINDING if unknown else NO_FINDING]
+
+    def votes(self, labels: Sequence[str]) -> list[tuple[str, float]]:
+        """Each class's share of the labels that say whether they have it, from the commonest."""
+        counts = Counter(part for label in labels for part in self.parts(label))
+        unknown = Counter(name for label in labels if self.findings for name in findings_in(label)[1])
+        return [(name, count / (len(labels) - unknown[name])) for name, count in counts.most_common()]
 
     def named(self, labels: Iterable[str]) -> set[str]:
         """Every class that these labels speak of."""
@@ -40,7 +50,7 @@ class LabelKind(Settings):
     def classes(self, labels: Iterable[str]) -> list[str]:
         """Those that a model could learn from these labels, in its order."""
         present = {part for label in set(labels) - {""} for part in self.parts(label)}
-        return self.in_order(present - {NO_FINDING} if self.findings else present)
+        return self.in_order(present - {NO_FINDING, NO_KNOWN_FINDING} if self.findings else present)
 
     def in_order(self, names: Iterable[str]) -> list[str]:
         places = self._places()
@@ -51,12 +61,7 @@ class LabelKind(Settings):
         return _key(label) in self._places() if self.grades else bool(label)
 
     def shown(self, label: str, name_of: Callable[[str], str] = str) -> str:
-        present, unknown = findings_in(label)
-        return (
-            "No known finding"
-            if self.findings and unknown and not present
-            else ", ".join(map(name_of, self.parts(label)))
-        )
+        return ", ".join(map(name_of, self.parts(label)))
 
     def respelt(self, label: str, spelling_of: Callable[[str], str]) -> str:
         if not (self.findings and label):
@@ -77,7 +82,8 @@ class LabelKind(Settings):
     def passing(self, labels: Sequence[str], sign: str, value: str) -> list[str] | None:
         """Those that pass a filter such as `!=Edema` or `>=mild`. None if it is one like that of any other column."""
         if self.grades and sign in _ORDERINGS:
-            places, bound = self._places(), self.places_of([self.as_grades([value])[value]])[0]
+            if (bound := (places := self._places()).get(_key(value))) is None:
+                raise LookalikeError(Message(f"Compare the label with one of the grades {', '.join(self.grades)}."))
             return [one for one in labels if _key(one) in places and _ORDERINGS[sign](places[_key(one)], bound)]
         if not (self.findings and value):
             return None
@@ -167,8 +173,9 @@ def _numbered_findings(labels: Sequence[str], classes: Sequence[str], named: set
     marks = np.zeros((len(distinct), len(names)), np.int8)
     for own, label in zip(marks, distinct.tolist(), strict=True):
         present, unknown = findings_in(label)
-        own[[places[name] for name in present or [NO_FINDING]]] = 1
+        own[[places[name] for name in present]] = 1
+        own[len(classes)] = 0 if present else UNKNOWN if unknown else 1
         own[[places[name] for name in unknown] if label else slice(None)] = UNKNOWN
     counts = np.bincount(rows, minlength=len(distinct)) @ (marks == 1)
     rarest = np.where(marks == 1, counts, np.inf).argmin(axis=1)
-    return Findings(np.where(distinct == "", len(classes), rarest)[rows], names, marks[rows], len(classes))
+    return Findings(np.where((marks == 1).any(axis=1), rarest, len(classes))[rows], names, marks[rows], len(classes))

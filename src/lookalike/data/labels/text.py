@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from unicodedata import normalize
 
-NO_FINDING = "No Finding"
+NO_FINDING, NO_KNOWN_FINDING = "No Finding", "No known finding"
 _NAMES_OF_NONE = ("no finding", "no findings", "nofinding", "no_finding")
 
 
@@ -18,7 +18,7 @@ def means_none(name: str) -> bool:
 
 def as_text(present: Iterable[str], unknown: Iterable[str] = ()) -> str:
     named = sorted({name for name in present if not means_none(name)})
-    return "|".join([*(named or [NO_FINDING]), *(f"{name}?" for name in sorted(set(unknown) - set(named)))])
+    return "|".join([*named, *(f"{name}?" for name in sorted(set(unknown) - set(named)))]) or NO_FINDING
 
 
 def findings_in(text: str) -> tuple[list[str], list[str]]:

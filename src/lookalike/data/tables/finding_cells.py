@@ -3,9 +3,12 @@
 import re
 from collections.abc import Collection, Iterable, Mapping
 
-from lookalike.data.labels.text import as_text, findings_in, means_none
+from lookalike.data.labels.text import NO_FINDING, as_text, findings_in, folded, means_none
 from lookalike.data.settings import DataSettings
+from lookalike.errors import LookalikeError
 
+_NOT_GIVEN = ("?", "na", "n/a", "nan", "null", "<na>", "unknown")
+_MARKS = {"1": 1, "0": 0, "-1": -1}
 # As Python, JSON or NumPy print a list or a set: of quoted names, or of numbers.
 _QUOTED = r"""'[^']*'|"[^"]*\""""
 _LIST = re.compile(rf"[\[({{]\s*(({_QUOTED})[,\s]*)*[\])}}]|\[[^\[\]'\"]*\]|set\(\)")
@@ -13,18 +16,38 @@ _LIST = re.compile(rf"[\[({{]\s*(({_QUOTED})[,\s]*)*[\])}}]|\[[^\[\]'\"]*\]|set\
 
 def lists_findings(cells: Collection[str]) -> bool:
     """Whether these cells surely do. Any other separator may be part of a name."""
-    filled = [cell for cell in cells if cell]
-    are_lists = all(map(_LIST.fullmatch, filled)) and any(len(_names(cell, None)) != 1 for cell in filled)
-    # Rows of marks, such as [0, 1, 0], have no names, and bounds, such as [0, 5], are of one length too.
-    has_one_length = len({len(_names(cell, None)) for cell in filled}) == 1 and not re.search("['\"]", filled[0])
-    return any("|" in cell for cell in filled) or (are_lists and not has_one_length)
+    filled = [cell for cell in cells if cell and not means_none(cell) and folded(cell) not in _NOT_GIVEN]
+    if any("|" in cell for cell in filled):
+        return True
+    if not all(map(_LIST.fullmatch, filled)):
+        return False
+    rows = [_names(cell, None) for cell in filled]
+    if _are_marks(rows):
+        return any(sum(_MARKS[mark] != 0 for mark in row) > 1 for row in rows)
+    # Bounds, such as [0, 5], are all of one length.
+    has_one_length = len(set(map(len, rows))) == 1 and not re.search("['\"]", filled[0])
+    return any(len(row) != 1 for row in rows) and not has_one_length
 
 
-def listed_findings(cell: str, settings: DataSettings) -> str:
-    if not cell and settings.blank != "absent":
-        return ""
-    present, uncertain = findings_in("|".join(_names(cell, settings.label_separator)))
-    return _counted(present, uncertain, [], settings)
+def listed_findings(cells: Collection[str], settings: DataSettings) -> dict[str, str]:
+    """Each cell's label."""
+    if doubtful := sorted(cell for cell in cells if folded(cell) in ("none", "-")):
+        raise LookalikeError(
+            f"Among findings, {doubtful[0]!r} may mean that there is none or that they are unknown. "
+            f"Write {NO_FINDING}, or leave the cell blank."
+        )
+    rows = {cell: _names(cell, settings.label_separator) for cell in cells if cell and folded(cell) not in _NOT_GIVEN}
+    if _are_marks(list(rows.values())):
+        marks = {cell: {str(place): _MARKS[mark] for place, mark in enumerate(row)} for cell, row in rows.items()}
+        labels = {cell: marked_findings(own, settings) for cell, own in marks.items()}
+    else:
+        labels = {cell: _counted(*findings_in("|".join(row)), [], settings) for cell, row in rows.items()}
+    return dict.fromkeys(cells, "") | {"": NO_FINDING if settings.blank == "absent" else ""} | labels
+
+
+def _are_marks(rows: list[list[str]]) -> bool:
+    """As [1, 0, 1] are, whose findings have no names but their places."""
+    return len(set(map(len, rows))) == 1 and len(rows[0]) > 1 and all(one in _MARKS for row in rows for one in row)
 
 
 def marked_findings(marks: Mapping[str, int | None], settings: DataSettings) -> str:
@@ -52,5 +75,5 @@ def _names(cell: str, separator: str | None) -> list[str]:
         parts = [name[1:-1] for name in quoted]
     else:
         inner = cell.removeprefix("set")[1:-1]
-        parts = inner.split(separator or ("," if "," in inner or not inner.replace(" ", "").isdecimal() else None))
-    return [name for name in map(str.strip, parts) if name]
+        parts = inner.split(separator or (None if re.fullmatch(r"[-\d.\s]*", inner) else ","))
+    return [re.sub(r"^(-?\d+)\.0*$", r"\1", name) for name in map(str.strip, parts) if name]

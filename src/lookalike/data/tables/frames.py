@@ -35,10 +35,12 @@ def as_text(frame: Any) -> list[list[str]]:
     if named or frame.index.inferred_type == "string":
         frame = frame.reset_index(named or None, allow_duplicates=True)
     rows = zip(frame.itertuples(index=False, name=None), frame.isna().to_numpy().tolist(), strict=True)
-    body = [["" if blank else _text(one) for one, blank in zip(row, blanks, strict=True)] for row, blanks in rows]
+    body = [["" if blank else cell_text(one) for one, blank in zip(row, blanks, strict=True)] for row, blanks in rows]
     return [[str(title).strip() for title in frame.columns], *body]
 
 
-def _text(cell: Any) -> str:
+def cell_text(cell: Any) -> str:
+    if isinstance(cell, list | tuple | set) or getattr(cell, "ndim", 0):
+        return str([cell_text(one) for one in cell if one is not None and one == one])
     # One missing value turns a column of whole numbers into floats.
     return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection
 
 from lookalike.console import note
-from lookalike.data.dataset import Unlabelled, UnnamedLabels
+from lookalike.data.dataset import Dataset, Unlabelled, UnnamedLabels
 from lookalike.data.images.files import without_suffix
 from lookalike.data.labels import LabelKind
 from lookalike.data.settings import DataSettings
@@ -45,11 +45,13 @@ def label_columns(cells: Cells, name: str | None, taken: Collection[int | None],
 
 
 def read_any_labels(
-    cells: Cells, columns: list[int], settings: DataSettings, warn: Callable[[str], None] | None
-) -> tuple[list[str], LabelKind]:
-    """As `read_labels`, or else sets of findings."""
+    cells: Cells, columns: list[int], settings: DataSettings, dataset: Dataset, labelled: bool
+) -> list[str]:
+    """As `read_labels`, or else sets of findings. The data set learns which."""
+    warn = dataset.warn if labelled else None
     cells.check_saved(columns)
     texts = {row[index] for row in cells.rows for index in columns}
+    are_marks = all(_is_mark(one) or _UNCERTAIN.fullmatch(one) for one in texts)
     if len(columns) > 1:
         # Columns that nobody named may mark anything, such as sex beside the classes.
         shows_findings = bool(settings.label) and (
@@ -59,17 +61,20 @@ def read_any_labels(
     else:
         shows_findings = lists_findings(texts)
     if not columns or not (settings.asks_for_findings or (shows_findings and settings.findings is None)):
-        return read_labels(cells, columns, warn), LabelKind()
-    kind, is_one_mark = LabelKind(findings=True), all(_is_mark(one) or _UNCERTAIN.fullmatch(one) for one in texts)
-    if len(columns) > 1 or (is_one_mark and not settings.label_separator):
+        if warn and are_marks and any(map(_UNCERTAIN.fullmatch, texts)) and not settings.grades:
+            warn("The label -1 counts as a class of its own. If it means uncertain, pass --uncertain unknown.")
+        return read_labels(cells, columns, warn)
+    dataset.kind = kind = LabelKind(findings=True)
+    if len(columns) > 1 or (are_marks and not settings.label_separator):
+        dataset.finding_columns = [cells.header[index] for index in columns]
         if titled := [cells.header[index] for index in columns if re.search(r"\||\?$", cells.header[index])]:
             raise LookalikeError(f"{cells.path}: a finding's name cannot hold | or end in ?. Rename {titled[0]!r}.")
         rows = zip(cells.lines, cells.rows, strict=True)
-        return [marked_findings(_marks(cells, columns, line, row), settings) for line, row in rows], kind
-    labels = {text: listed_findings(text, settings) for text in texts}
+        return [marked_findings(_marks(cells, columns, line, row), settings) for line, row in rows]
+    labels = listed_findings(texts, settings)
     if warn and (joined := sorted(surely_several(kind.named(labels.values())))):
         warn(f"These findings may each be several: {some_of(map(repr, joined))}. If so, pass --label-separator.")
-    return [labels[row[columns[0]]] for row in cells.rows], kind
+    return [labels[row[columns[0]]] for row in cells.rows]
 
 
 def read_labels(cells: Cells, columns: list[int], warn: Callable[[str], None] | None) -> list[str]:

@@ -32,8 +32,9 @@ def expected_columns(settings: DataSettings) -> list[str]:
 def read_table(cells: Cells, settings: DataSettings, labelled: bool) -> Dataset:
     dataset = Dataset([])
     locator = ImageLocator(cells.path.parent, absolute(settings.images) if settings.images else None)
+    unmatched: set[int] = set()
     if settings.join:
-        cells = _with_second_table(cells, settings, locator, dataset, labelled)
+        cells, unmatched = _with_second_table(cells, settings, locator, dataset, labelled)
     for doubt in cells.doubts:
         dataset.warn(*doubt)
     columns = {
@@ -53,7 +54,10 @@ def read_table(cells: Cells, settings: DataSettings, labelled: bool) -> Dataset:
 
     first_seen: dict[Path, tuple[int, Sample]] = {}
     unlabelled = []
-    labels, dataset.kind = read_any_labels(cells, of_labels, settings, dataset.warn if labelled else None)
+    labels = read_any_labels(cells, of_labels, settings, dataset, labelled)
+    for place, row in enumerate(cells.rows) if unmatched and settings.blank == "absent" else ():
+        if cells.lines[place] in unmatched and not any(row[index] for index in of_labels):
+            labels[place] = ""  # These are blank for lack of a partner.
     images.refuse_if_mostly_missing(compress(cells.rows, labels) if labelled else cells.rows)
     names_patients = images.index == columns["group"] and asks_for_hash(settings.group)
     for line, row, label in zip(cells.lines, cells.rows, labels, strict=True):
@@ -157,7 +161,8 @@ def _kept_columns(cells: Cells, settings: DataSettings, roles: dict[str, int | N
 
 def _with_second_table(
     cells: Cells, settings: DataSettings, locator: ImageLocator, dataset: Dataset, labelled: bool
-) -> Cells:
+) -> tuple[Cells, set[int]]:
+    """Also returns the lines that have no partner."""
     assert settings.join
     expected, label = expected_columns(settings), cells.find(settings.label or "label")
     images = ImageColumn(cells, settings.image_column, locator, [label])
@@ -171,7 +176,7 @@ def _with_second_table(
     cells, unmatched = joined(cells, second, wanted, keys, by_images=keys[0] == images.index)
     if unmatched:
         dataset.warn(f"{len(unmatched)} rows have no partner in the joined table: lines {some_of(unmatched)}.")
-    return cells
+    return cells, set(unmatched)
 
 
 def _split(text: str, where: str) -> str:

@@ -60,7 +60,8 @@ def gap_cell(gap: dict[str, Any]) -> Cell:
 
 
 def _overall(metrics: dict[str, Any]) -> TextTable:
-    rows = [[Cell(f"{METRIC_NAMES[name]}, %"), metric_cell(metrics, name)] for name in _OVERALL if name in metrics]
+    titles = METRIC_NAMES | {"differential_coverage": f"True {NOUNS[kind_of(metrics)]} in the differential"}
+    rows = [[Cell(f"{titles[name]}, %"), metric_cell(metrics, name)] for name in _OVERALL if name in metrics]
     if "mean_error" in metrics:
         rows.append([Cell("Mean error, in grades"), metric_cell(metrics, "mean_error")])
     if "differential_size" in metrics:
@@ -98,10 +99,17 @@ def _of_classes(metrics: dict[str, Any]) -> TextTable:
 
 def _of_unknown_classes(metrics: dict[str, Any]) -> TextTable:
     rows = [
-        [Cell(class_name(metrics, label)), Cell(f"{own['images']:,}"), Cell(mistakes(metrics, own), is_text=True)]
+        [
+            Cell(class_name(metrics, label)),
+            Cell(f"{own['images']:,}"),
+            Cell(mistakes(metrics, own) or "–", is_text=True),
+        ]
         for label, own in metrics["unknown_classes"].items()
     ]
     note = "No answer can be right for these, so they count only in the share of unfamiliar images."
+    if kind_of(metrics) != "classes":
+        counted = "its other findings" if kind_of(metrics) == "findings" else "kappa and the mean error"
+        note = f"The model cannot name these. Such an image still counts for {counted}."
     return TextTable(
         f"{kind_of(metrics).capitalize()} that the model does not know",
         [NOUNS[kind_of(metrics)].capitalize(), "Images", "Taken for"],

@@ -13,12 +13,13 @@ export function setLabels(info) {
 }
 
 /** The classes that a label makes its image a case of. A finding that ends in "?" is unknown. */
-export const partsOf = (label) => (label === null ? [] : hasFindings ? label.split("|").filter((part) => !part.endsWith("?")) : [label]);
-
-export function className(label) {
-  if (hasFindings && label?.startsWith("No Finding|")) return "No known finding";
-  return label === null ? null : partsOf(label).map((part) => classNames.get(part) ?? part).join(", ");
+export function partsOf(label) {
+  if (label === null || !hasFindings) return label === null ? [] : [label];
+  const present = label.split("|").filter((part) => !part.endsWith("?"));
+  return present.length ? present : ["No known finding"];
 }
+
+export const className = (label) => (label === null ? null : partsOf(label).map((part) => classNames.get(part) ?? part).join(", "));
 
 export function element(tag, properties = {}, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
