@@ -171,7 +171,9 @@ def test_inspect_and_score(runs, cases, command, tmp_path):
     facts, table = lookalike.inspect(cases, label="found"), pandas.read_csv(cases)
     assert facts["classes"] == {name: table.found.str.contains(name).sum() for name in (*COLOURS, "No Finding")}
     command("embed", runs / "findings", cases, "-o", tmp_path / "e.npz")
-    assert command("score", tmp_path / "e.npz", cases, "--label", "found", "--json").json()["ndcg_at_10"] > 0.7
+    found = command("score", tmp_path / "e.npz", cases, "--label", "found", "--json").json()
+    expected = lookalike.score(np.load(tmp_path / "e.npz")["embeddings"], table.found, table.group)
+    assert found["label_kind"] == "findings" and found["ndcg_at_10"] == expected["ndcg_at_10"]
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,8 @@ def test_a_second_photograph_always_stays(first, second, doubtful, tmp_path):
     save(tmp_path, second)
     dataset = read(tmp_path)
     assert (len(dataset), dataset.passed_over) == (16, {})
-    assert len(dataset.warnings) == len(said(dataset.warnings, "two kinds of file")) == doubtful
+    of_files = [one for one in dataset.warnings if "--group-pattern" not in one]
+    assert len(of_files) == len(said(dataset.warnings, "two kinds of file")) == doubtful
 
 
 def test_unpaired_masks_among_photographs_are_named(tmp_path):

@@ -120,8 +120,8 @@ def test_patients_of_every_split_go_whole_and_stay_gone(segmented_run, masks, ta
         "removed": sorted(map(str, paths)),
         "copies": [str(paths[-1])],
         "deleted": [
-            *("checkpoint.safetensors", "clusters", "figures", "inspection.html"),
-            *("model/predictor.safetensors", "replaced", "report.html"),
+            *("checkpoint.safetensors", "clusters", "figures", "inspection-findings.csv", "inspection.html"),
+            *("model/predictor.safetensors", "predictions.csv", "replaced", "report.html"),
         ],
         "trained_on": 2,
         "validated_on": 2,

@@ -40,6 +40,8 @@ def by_plain_loops(queries, gallery):
             row = {f"recall_at_{k}": any(hits[:k]) for k in (1, 2, 4, 10)}
             row["map_at_r"] = sum(precisions[:classmates]) / classmates
             row["paper_map"] = sum(precisions[: classmates + 1]) / (classmates + 1)
+            discounts = 1 / np.log2(np.arange(10) + 2)
+            row["ndcg_at_10"] = sum(discounts[: len(hits)] * hits[:10]) / sum(discounts[:classmates])
             rows.append((label, row))
     means = {name: np.mean([row[name] for _, row in rows]) for name in rows[0][1]}
     by_class = [

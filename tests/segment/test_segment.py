@@ -201,7 +201,7 @@ def test_evaluate_scores_what_predict_writes_and_no_unusable_mask(segmented_run,
     for renew in (("segment", "evaluate", run, "--masks", masks, "--on", "val"), ("evaluate", run)):
         assert command(*renew).code == 0
         page = (run / "report.html").read_text()
-        for text in ("<h2>Metrics</h2>", "Masks of the test images", "The worst masks", "maps by threshold"):
+        for text in ("<h2>Search</h2>", "Masks of the test images", "The worst masks", "maps by threshold"):
             assert page.count(text) == 1
 
 

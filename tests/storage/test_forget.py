@@ -68,7 +68,8 @@ def test_no_byte_of_a_forgotten_image_stays_and_all_others_do(table, quick_flags
     strays = [f"images-{'0' * 32}", f"features-{'0' * 32}-{'0' * 24}.sqlite"]
     for name in strays + [f".{'0' * 12}.partial{suffix}" for suffix in ("", ".sqlite", ".html")]:
         (folder / name).write_bytes(pixels)
-    (page,) = folder.glob("inspection-*")
+    (page,) = folder.glob("inspection-*.html")
+    assert len(list(folder.glob("inspection-*"))) == 2
     others = b"".join(record[4] for record in before - theirs)
     needles = {piece for record in theirs for piece in pieces(record[4]) if piece not in others}
     needles |= {record[1] for record in theirs} | set(map(source_of, paths)) | pieces(page.read_bytes())

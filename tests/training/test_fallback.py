@@ -11,7 +11,7 @@ from lookalike.models.encoder import Encoder
 from lookalike.models.saving import load_network
 from lookalike.storage.run_folder import RunFolder
 from lookalike.training import fallback
-from lookalike.training.validation import validation_score
+from lookalike.training.validation import recorded, validation_score
 
 
 def with_scores(monkeypatch, trained, untrained, noise=0.05):
@@ -67,5 +67,5 @@ def test_two_equally_good_systems_seldom_differ_beyond_the_noise():
         pair = [
             summarise(Embedded(own / np.linalg.norm(own, axis=1)[:, None], labels, np.arange(60))) for own in vectors
         ]
-        gaps.append(validation_score(pair[0].means()) - validation_score(pair[1].means()))
+        gaps.append(validation_score(recorded(pair[0])) - validation_score(recorded(pair[1])))
     assert fallback._noise(*pair) == pytest.approx(1.96 * np.std(gaps), rel=0.4)

@@ -47,6 +47,6 @@ def _clear_mask_comparison(folder: Path) -> None:
     """Its rows stay, and name nothing."""
     remove(folder / "runs")
     if (result := folder / "comparison.json").exists() and read_json(result, "mask comparison")["failed"]:
-        for file in (folder / "comparison.html", folder / "comparison.md", result):
+        for file in (*(result.with_suffix(suffix) for suffix in (".html", ".md", ".tex", ".csv")), result):
             remove(file)
         note(f"The pages in {folder} quoted errors, and are removed. Repeat `segment compare` to write them again.")

@@ -33,6 +33,13 @@ def test_each_image_has_its_own_pixels_label_and_split(mode, save, tmp_path):
     assert lookalike.read_image(samples[0].path).max() == 0
 
 
+def test_a_column_for_each_finding(tmp_path):
+    marks = np.array([[0, 0, 0], [1, 0, 1]] * 4, np.uint8)
+    np.savez(tmp_path / "a.npz", train_images=np.zeros((8, 28, 28), np.uint8), train_labels=marks)
+    dataset = read(tmp_path / "a.npz")
+    assert dataset.kind.findings and dataset.labels()[:2].tolist() == ["No Finding", "0|2"]
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [
@@ -41,7 +48,7 @@ def test_each_image_has_its_own_pixels_label_and_split(mode, save, tmp_path):
         ({"val_images": np.zeros((8, 28, 28))}, "uint8"),
         ({"val_images": np.zeros((8, 28, 28), np.uint8, order="F")}, "C order"),
         ({"val_labels": np.zeros(7, int)}, "there are 8 images"),
-        ({"val_labels": np.zeros((8, 14), int)}, "several findings"),
+        ({"val_labels": np.zeros((8, 14), int)}, "how many labels"),
         ({"val_labels": np.full(8, 0.5)}, "whole numbers"),
         ({"val_labels": np.array([{}] * 8)}, "Cannot read the archive"),
     ],

@@ -125,7 +125,7 @@ def test_a_given_split_can_be_ignored(tmp_path):
         ("path,label\nx/1.png,Mel\ny/1.png,mel\n", None, "case or spacing"),
         ("path,label\nx/1.png,type 1\ny/1.png,type1\n", None, "case or spacing"),
         ("path,label\nx/1.png,mel\ny/1.png,mel\u200b\n", None, "case or spacing"),
-        ("path,label\n7,Mass|Effusion\n8,Mass\n", None, "several findings: line 2"),
+        ("path,label\n7,Mass;Effusion\n8,Mass\n", None, "several findings: line 2"),
         ('path,label\n7,a\n8,b\n007,"a, b"\n', None, "several findings: line 4"),
         ("path,a,b\n7,1,0\n8,1,1\n", None, r"several findings: line 3 \(a and b\)"),
         ("path,label,split\nx/1.png,a,holdout\n", None, "holdout"),

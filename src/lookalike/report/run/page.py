@@ -43,7 +43,11 @@ def write_report(
     """`source` is that of the scored data, and `run_counts` are the images of each of the run's own splits."""
     metrics, model = findings.metrics, findings.encoder.network.description
     with style():
-        classes = [*findings.class_names, *(findings.answers.names if findings.answers else ())]
+        classes = [
+            *findings.class_names,
+            *set(findings.dataset.memberships()[1].tolist()) - set(findings.class_names),
+            *(findings.answers.names if findings.answers else ()),
+        ]
         labels = PlotLabels(class_name(metrics, label) for label in classes)
 
         def label_of(label: str, width: int) -> str:
