@@ -67,10 +67,8 @@ def retrieve(queries: Embedded, gallery: Embedded) -> Retrieval:
     def rank(start: int) -> None:
         rows = slice(start, start + chunk)
         part = queries[rows]
-        relevance, ignored = (
-            part.graded and part.graded.relevance(gallery.truth),
-            part.groups[:, None] == gallery.groups,
-        )
+        relevance = None if part.graded is None else part.graded.relevance(gallery.truth)
+        ignored = part.groups[:, None] == gallery.groups
         distances = _distances(part, gallery, ignored if relevance is None else ignored | np.isnan(relevance))
         graded = None if relevance is None else _ranked_relevance(distances, np.nan_to_num(relevance) * ~ignored)
         hits, classmates, nearest = _ranked_hits(distances, part.truth.matches(gallery.truth) & ~ignored)

@@ -40,7 +40,7 @@ def as_text(frame: Any) -> list[list[str]]:
 
 
 def cell_text(cell: Any) -> str:
-    if isinstance(cell, list | tuple | set) or getattr(cell, "ndim", 0):
+    if isinstance(cell, list | tuple | set) or getattr(cell, "ndim", 0) > 0:
         return str([cell_text(one) for one in cell if one is not None and one == one])
     # One missing value turns a column of whole numbers into floats.
     return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()
