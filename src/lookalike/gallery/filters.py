@@ -8,10 +8,11 @@ import pyarrow.compute as pc
 from lancedb.expr import Expr, col, lit
 
 from lookalike.data.labels import LabelKind
+from lookalike.data.labels.kind import ORDERINGS
 from lookalike.data.patients import key_mark, pseudonym
 from lookalike.data.tables.cells import column_key
 from lookalike.errors import LookalikeError, Message, some_of
-from lookalike.gallery.quantities import ORDERINGS, in_order, is_same_age
+from lookalike.gallery.quantities import in_order, is_same_age
 from lookalike.gallery.store import Gallery
 
 _SIGN = re.compile(r"!=|<=|>=|==?|<|>")

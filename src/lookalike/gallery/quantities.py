@@ -1,7 +1,6 @@
 """Cells such as `050Y`, `1,5 mm`, `90+` or `2021-03-04`, put in order. What is in doubt is refused, never guessed."""
 
 import math
-import operator
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -9,9 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 
+from lookalike.data.labels.kind import ORDERINGS
 from lookalike.errors import LookalikeError, Message
 
-ORDERINGS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
 _MISSING = {"", "-", "?", "na", "n/a", "nan", "nat", "none", "null", "unknown", "<na>"}
 _NUMBER = r"[+-]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:e[+-]?\d+)?"
 _QUANTITY = re.compile(

@@ -14,7 +14,7 @@ from lookalike.data.labels.text import NO_FINDING, NO_KNOWN_FINDING, as_text, fi
 from lookalike.errors import LookalikeError, Message, some_of
 from lookalike.settings import Settings
 
-_ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 
 
@@ -81,13 +81,13 @@ class LabelKind(Settings):
 
     def passing(self, labels: Sequence[str], sign: str, value: str) -> list[str] | None:
         """Those that pass a filter such as `!=Edema` or `>=mild`. None if it is one like that of any other column."""
-        if self.grades and sign in _ORDERINGS:
+        if self.grades and sign in ORDERINGS:
             if (bound := (places := self._places()).get(_key(value))) is None:
                 raise LookalikeError(Message(f"Compare the label with one of the grades {', '.join(self.grades)}."))
-            return [one for one in labels if _key(one) in places and _ORDERINGS[sign](places[_key(one)], bound)]
+            return [one for one in labels if _key(one) in places and ORDERINGS[sign](places[_key(one)], bound)]
         if not (self.findings and value):
             return None
-        if sign in _ORDERINGS:
+        if sign in ORDERINGS:
             raise LookalikeError(Message("Findings have no order. Filter them with label=NAME or label!=NAME."))
         wanted = {folded(name) for name in self.parts(value)}
         if sign == "=":
