@@ -13,7 +13,7 @@ import numpy as np
 from lookalike.gallery.case import Case
 from lookalike.gallery.nearest import nearest_cases, probes_for, update_index
 from lookalike.gallery.store import Gallery
-from lookalike.models.encoder import Encoded
+from lookalike.models.encoded import Encoded
 from lookalike.models.subspaces import Subspaces
 
 DIM, QUERIES, BATCH = 128, 100, 100_000

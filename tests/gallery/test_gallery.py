@@ -13,7 +13,8 @@ from lookalike.gallery import nearest
 from lookalike.gallery.case import Case
 from lookalike.gallery.familiarity import Familiarity
 from lookalike.gallery.store import Gallery
-from lookalike.models.encoder import Encoded, Encoder
+from lookalike.models.encoded import Encoded
+from lookalike.models.encoder import Encoder
 from lookalike.models.subspaces import Subspaces
 from lookalike.storage.spreadsheet import read_csv
 

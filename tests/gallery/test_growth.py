@@ -6,7 +6,7 @@ import lookalike
 from lookalike.gallery import compaction, upkeep
 from lookalike.gallery.case import Case
 from lookalike.gallery.store import Gallery
-from lookalike.models.encoder import Encoded
+from lookalike.models.encoded import Encoded
 
 PREVIEW_BYTES = 8000
 

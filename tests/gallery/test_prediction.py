@@ -14,7 +14,7 @@ import lookalike
 from lookalike.data.split_file import read_split
 from lookalike.gallery.prediction import Predictor
 from lookalike.metrics.probes import fit_probe, logits_of
-from lookalike.models.encoder import Encoded
+from lookalike.models.encoded import Encoded
 from lookalike.server.app import create_app
 from lookalike.server.serving import open_service
 

@@ -34,7 +34,7 @@ def data_path(data: Data, options: ColumnOptions) -> Iterator[Any]:
         held[Path.cwd() / JOINED], options.join = as_text(options.join), Path.cwd() / JOINED
     if not isinstance(data, str | PathLike | None):
         raise LookalikeError(f"The data must be a folder, a table's file or a DataFrame, not a {type(data).__name__}.")
-    columns = {field.name for field in fields(ColumnOptions)} - {"grades"}
+    columns = {field.name for field in fields(ColumnOptions)} - {"grades", "tile_size", "microns_per_pixel"}
     for name, value in vars(options).items():
         is_cells = name in columns and not isinstance(value, str | PathLike | None)
         if is_cells or hasattr(value, "iloc") or is_frame(value):

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from PIL import Image
 
+from lookalike.data.cases.joining import as_item
+from lookalike.data.cases.stack import CaseKind, Item
 from lookalike.data.images.held import AnyImage, HeldImage
 from lookalike.data.images.reader import reading
 from lookalike.data.tables.frames import is_frame
@@ -21,6 +23,21 @@ _CHANNELS = (1, 3, 4)
 
 def as_images(images: Images) -> list[AnyImage]:
     return [_as_image(one, f"image {number}") for number, one in enumerate(_each(images), 1)]
+
+
+def as_items(items: Images, kind: CaseKind) -> list[Item]:
+    """A list within the list is one case."""
+    return [_as_item(one, f"image {number}", kind) for number, one in enumerate(_each(items), 1)]
+
+
+def as_one_item(item: Images, name: str, kind: CaseKind) -> Item:
+    is_case = kind.whole and isinstance(item, list | tuple)
+    return _as_item(item, name, kind) if is_case else as_item(as_image(item, name), kind)
+
+
+def _as_item(item: Any, name: str, kind: CaseKind) -> Item:
+    is_case = isinstance(item, list | tuple) and all(not isinstance(one, list | tuple | int | float) for one in item)
+    return as_item(as_images(item) if is_case else _as_image(item, name), kind)
 
 
 def as_image(image: Images, name: str) -> AnyImage:

@@ -17,6 +17,9 @@ def inspect(
     uncertain: Literal["unknown", "absent", "present"] | None = None,
     blank: Literal["unknown", "absent"] | None = None,
     grades: Sequence[str | int] | str | None = None,
+    case: str | None = None,
+    tile_size: int | None = None,
+    microns_per_pixel: float | None = None,
     group: str | None = None,
     group_pattern: str | None = None,
     split: str | None = None,
@@ -42,6 +45,9 @@ def inspect(
         uncertain: As in `train`.
         blank: As in `train`.
         grades: As in `train`.
+        case: As in `train`.
+        tile_size: As in `train`.
+        microns_per_pixel: As in `train`.
         group: The column of patients, lesions or studies. `"PatientID"` is hashed, and may be DICOM's.
         group_pattern: A regular expression whose first brackets find the group in a file's path.
         split: The column that says train, val or test. `"none"` ignores any given split.

@@ -11,11 +11,12 @@ import numpy as np
 from torch import nn
 
 from lookalike.api.arguments import AnyPath, Data, data_path, options_from
-from lookalike.api.images import Images, as_image, as_images
+from lookalike.api.images import Images, as_items, as_one_item
 from lookalike.api.results import DrawnExplanation, Matches, Rows, Scores
 from lookalike.api.segmentation import Segmentation
 from lookalike.commands.cluster import cluster
 from lookalike.commands.explain import explain_images
+from lookalike.data.cases.stack import CaseKind
 from lookalike.data.tables.frames import is_frame
 from lookalike.errors import LookalikeError
 from lookalike.evaluation.run_predictor import RunPredictor
@@ -37,6 +38,7 @@ class Model:
     """Get one from `lookalike.run`, `train`, `load` or `from_backbone`.
 
     An image is a path, a file's bytes, a PIL image, an array or a tensor. Several are a list, or a batch of four axes.
+    A volume's file, a slide, and a list within the list are each one case. For a model of cases, so is a folder.
     """
 
     def __init__(self, encoder: Encoder, run: RunFolder | None) -> None:
@@ -86,7 +88,7 @@ class Model:
         """
         subspaces = self._network.subspaces
         scales = np.sqrt(subspaces.scales(subspaces.shares(appearance=appearance)))
-        return self._encoder.embed_files(as_images(paths)) * scales
+        return self._encoder.embed_files(as_items(paths, self._cases)) * scales
 
     def predict(self, images: Images, *, level: float = DEFAULT_LEVEL) -> Answer:
         """Give each class a probability that is calibrated on validation, and name those that cannot be ruled out.
@@ -98,7 +100,7 @@ class Model:
         Returns:
             The probabilities and the differential of each image, in their order, and what they rest on.
         """
-        return self._predictor.answer(self._encoder.encode_all(as_images(images)), level)
+        return self._predictor.answer(self._encoder.encode_all(as_items(images, self._cases)), level)
 
     def explain(
         self,
@@ -121,7 +123,7 @@ class Model:
         Returns:
             The similarity, and the shares of it that each subspace and each region has. A notebook draws it.
         """
-        first, second = as_image(a, "first image"), as_image(b, "second image")
+        first, second = as_one_item(a, "first image", self._cases), as_one_item(b, "second image", self._cases)
         target, hides_names = _paths(out)[0] if out else None, bool(self._folder and self._folder.hides_names)
         predictor = self._predictor if self._folder else None
         why, plot = explain_images(self._encoder, predictor, first, second, target, overwrite, hides_names, appearance)
@@ -136,6 +138,9 @@ class Model:
         uncertain: Literal["unknown", "absent", "present"] | None = None,
         blank: Literal["unknown", "absent"] | None = None,
         grades: Sequence[str | int] | str | None = None,
+        case: str | None = None,
+        tile_size: int | None = None,
+        microns_per_pixel: float | None = None,
         group: str | None = None,
         group_pattern: str | None = None,
         split: str | None = None,
@@ -162,6 +167,9 @@ class Model:
             uncertain: As in `train`.
             blank: As in `train`.
             grades: As in `train`.
+            case: As in `train`.
+            tile_size: As in `train`.
+            microns_per_pixel: As in `train`.
             group: The column of patients, lesions or studies. `"PatientID"` is hashed, and may be DICOM's.
             group_pattern: A regular expression whose first brackets find the group in a file's path.
             split: The column that says train, val or test. `"none"` ignores any given split.
@@ -268,7 +276,8 @@ class Model:
         Returns:
             One row for each match, best first within each query: its `query`, `path`, `similarity`, `label`, `group`
                 and kept `columns`. Each row also has the neighbours' `vote` and its `vote_share`, and whether the query
-                is `unfamiliar`. The list has `to_frame()`, and a notebook draws it.
+                is `unfamiliar`. A case of many images has its best `parts`, and a tile its `slide` and `box`.
+                The list has `to_frame()`, and a notebook draws it.
         """
         from lookalike.commands.search import search
         from lookalike.gallery.search import SearchOptions
@@ -287,7 +296,9 @@ class Model:
             each_class=each_class,
             level=level,
         )
-        rows, plot = search(self._searcher, as_images(queries), options, _paths(out)[0] if out else None, overwrite)
+        rows, plot = search(
+            self._searcher, as_items(queries, self._cases), options, _paths(out)[0] if out else None, overwrite
+        )
         return Matches(rows, lambda: _as_png(plot) if rows else None)
 
     def cluster(
@@ -301,6 +312,9 @@ class Model:
         uncertain: Literal["unknown", "absent", "present"] | None = None,
         blank: Literal["unknown", "absent"] | None = None,
         grades: Sequence[str | int] | str | None = None,
+        case: str | None = None,
+        tile_size: int | None = None,
+        microns_per_pixel: float | None = None,
         group: str | None = None,
         group_pattern: str | None = None,
         split: str | None = None,
@@ -321,6 +335,9 @@ class Model:
             uncertain: As in `train`.
             blank: As in `train`.
             grades: As in `train`.
+            case: As in `train`.
+            tile_size: As in `train`.
+            microns_per_pixel: As in `train`.
             group: The column of patients, lesions or studies. `"PatientID"` is hashed, and may be DICOM's.
             group_pattern: A regular expression whose first brackets find the group in a file's path.
             split: The column that says train, val or test. `"none"` ignores any given split.
@@ -341,6 +358,10 @@ class Model:
     def segment(self) -> Segmentation:
         """Masks from class labels: `.train`, `.mask`, `.probability`, `.predict`, `.evaluate` and `.compare`."""
         return Segmentation(self._run, str(self._network.device))
+
+    @property
+    def _cases(self) -> CaseKind:
+        return self._network.description.cases
 
     @property
     def _run(self) -> RunFolder:

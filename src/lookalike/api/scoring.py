@@ -32,6 +32,9 @@ def evaluate(
     uncertain: Literal["unknown", "absent", "present"] | None = None,
     blank: Literal["unknown", "absent"] | None = None,
     grades: Sequence[str | int] | str | None = None,
+    case: str | None = None,
+    tile_size: int | None = None,
+    microns_per_pixel: float | None = None,
     group: str | None = None,
     group_pattern: str | None = None,
     split: str | None = None,
@@ -59,6 +62,9 @@ def evaluate(
         uncertain: As in `train`.
         blank: As in `train`.
         grades: As in `train`.
+        case: As in `train`.
+        tile_size: As in `train`.
+        microns_per_pixel: As in `train`.
         group: As in `train`.
         group_pattern: As in `train`.
         split: As in `train`.
@@ -112,6 +118,9 @@ def predict(
     uncertain: Literal["unknown", "absent", "present"] | None = None,
     blank: Literal["unknown", "absent"] | None = None,
     grades: Sequence[str | int] | str | None = None,
+    case: str | None = None,
+    tile_size: int | None = None,
+    microns_per_pixel: float | None = None,
     group: str | None = None,
     group_pattern: str | None = None,
     split: str | None = None,
@@ -135,6 +144,9 @@ def predict(
         uncertain: As in `train`.
         blank: As in `train`.
         grades: As in `train`.
+        case: As in `train`.
+        tile_size: As in `train`.
+        microns_per_pixel: As in `train`.
         group: As in `train`.
         group_pattern: As in `train`.
         split: As in `train`.
@@ -171,6 +183,9 @@ def compare(
     uncertain: Literal["unknown", "absent", "present"] | None = None,
     blank: Literal["unknown", "absent"] | None = None,
     grades: Sequence[str | int] | str | None = None,
+    case: str | None = None,
+    tile_size: int | None = None,
+    microns_per_pixel: float | None = None,
     group: str | None = None,
     group_pattern: str | None = None,
     split: str | None = None,
@@ -223,6 +238,9 @@ def compare(
         uncertain: As in `train`.
         blank: As in `train`.
         grades: As in `train`.
+        case: As in `train`.
+        tile_size: As in `train`.
+        microns_per_pixel: As in `train`.
         group: As in `train`.
         group_pattern: As in `train`.
         split: As in `train`.

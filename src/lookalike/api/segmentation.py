@@ -105,6 +105,9 @@ class Segmentation:
         uncertain: Literal["unknown", "absent", "present"] | None = None,
         blank: Literal["unknown", "absent"] | None = None,
         grades: Sequence[str | int] | str | None = None,
+        case: str | None = None,
+        tile_size: int | None = None,
+        microns_per_pixel: float | None = None,
         group: str | None = None,
         group_pattern: str | None = None,
         split: str | None = None,
@@ -126,6 +129,9 @@ class Segmentation:
             uncertain: As in `train`.
             blank: As in `train`.
             grades: As in `train`.
+            case: As in `train`.
+            tile_size: As in `train`.
+            microns_per_pixel: As in `train`.
             group: The column of patients, lesions or studies. `"PatientID"` is hashed, and may be DICOM's.
             group_pattern: A regular expression whose first brackets find the group in a file's path.
             split: The column that says train, val or test. `"none"` ignores any given split.
@@ -154,6 +160,9 @@ class Segmentation:
         uncertain: Literal["unknown", "absent", "present"] | None = None,
         blank: Literal["unknown", "absent"] | None = None,
         grades: Sequence[str | int] | str | None = None,
+        case: str | None = None,
+        tile_size: int | None = None,
+        microns_per_pixel: float | None = None,
         group: str | None = None,
         group_pattern: str | None = None,
         split: str | None = None,
@@ -176,6 +185,9 @@ class Segmentation:
             uncertain: As in `train`.
             blank: As in `train`.
             grades: As in `train`.
+            case: As in `train`.
+            tile_size: As in `train`.
+            microns_per_pixel: As in `train`.
             group: The column of patients, lesions or studies. `"PatientID"` is hashed, and may be DICOM's.
             group_pattern: A regular expression whose first brackets find the group in a file's path.
             split: The column that says train, val or test. `"none"` ignores any given split.

@@ -22,6 +22,9 @@ def train(
     uncertain: Literal["unknown", "absent", "present"] | None = None,
     blank: Literal["unknown", "absent"] | None = None,
     grades: Sequence[str | int] | str | None = None,
+    case: str | None = None,
+    tile_size: int | None = None,
+    microns_per_pixel: float | None = None,
     group: str | None = None,
     group_pattern: str | None = None,
     split: str | None = None,
@@ -79,6 +82,9 @@ def train(
         uncertain: How to count a finding that is marked -1; by default as unknown.
         blank: How to count a blank cell of findings; by default as unknown.
         grades: The classes in their order, from the lowest, such as `[0, 1, 2, 3, 4]`.
+        case: What joins several images into one case: a column, `"folder"`, or `"series"` for DICOM's.
+        tile_size: The side of a slide's tiles in pixels; 224 by default.
+        microns_per_pixel: The resolution at which a slide is cut; 0.5 by default.
         group: The column of patients, lesions or studies. A group is never split, and never retrieves itself.
             `"PatientID"` is hashed, and may be DICOM's.
         group_pattern: A regular expression whose first brackets find the group in a file's path.
@@ -149,6 +155,9 @@ def run(
     uncertain: Literal["unknown", "absent", "present"] | None = None,
     blank: Literal["unknown", "absent"] | None = None,
     grades: Sequence[str | int] | str | None = None,
+    case: str | None = None,
+    tile_size: int | None = None,
+    microns_per_pixel: float | None = None,
     group: str | None = None,
     group_pattern: str | None = None,
     split: str | None = None,
@@ -204,6 +213,9 @@ def run(
         uncertain: As in `train`.
         blank: As in `train`.
         grades: As in `train`.
+        case: As in `train`.
+        tile_size: As in `train`.
+        microns_per_pixel: As in `train`.
         group: As in `train`.
         group_pattern: As in `train`.
         split: As in `train`.

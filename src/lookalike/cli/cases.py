@@ -149,7 +149,7 @@ def search(
         vote = f": {first['vote_share']:.0%} of the labelled neighbours are {first['vote']}" if first["vote"] else ""
         title = f"{query}{vote}{' (unlike the gallery)' if first['unfamiliar'] else ''}"
         lines = [
-            [row["path"], f"{row['similarity']:.4f}", _label(row), row["group"], *row["columns"].values()]
+            [_where(row), f"{row['similarity']:.4f}", _label(row), row["group"], *row["columns"].values()]
             for row in own
         ]
         header = ["Case", "Similarity", "Label", "Group", *first["columns"]]
@@ -255,6 +255,14 @@ def serve(
     if (is_run := holds_model(run)) and options and options != BrowseOptions(cache_dir=options.cache_dir):
         raise LookalikeError(f"{run} has its model and its gallery. Leave out the options that are for DATA.")
     serve(run, host, port, token, hide_names, device, max_upload_mb, None if is_run else browse)
+
+
+def _where(row: dict[str, Any]) -> str:
+    if not row.get("parts"):
+        return row["path"]
+    best = row["parts"][0]
+    place = "" if best["slice"] is None else f", slice {best['slice']}"
+    return f"{row['path']} (best: {Path(best['path']).name}{place})"
 
 
 def _label(row: dict[str, Any]) -> str | None:

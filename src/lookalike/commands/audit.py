@@ -28,7 +28,9 @@ def audit(run: RunFolder, cache: Cache, device: str | None) -> list[dict[str, An
         if not cases:
             raise LookalikeError(f"The gallery of {run.path} is empty. Fill it with `lookalike index`.")
         splits = {str(one.path): one.split for one in read_split(run.split).samples}
-        samples = [Sample(Path(one.path), one.label, one.group, splits.get(one.path, "")) for one in cases]
+        samples = [
+            Sample(Path(one.path), one.label, one.group, splits.get(one.path, ""), images=one.images) for one in cases
+        ]
         dataset = Dataset(samples, kind=encoder.network.description.label_kind)
         found = audit_cases(dataset, untrained or encoder, cache)
         if config.start_from or not untrained:

@@ -1,5 +1,6 @@
 """The gallery behind `serve DATA`. It lies in the cache, and is brought up to date at each start."""
 
+from collections.abc import Iterator
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -8,10 +9,13 @@ import numpy as np
 from torch import Tensor
 
 from lookalike.commands.gallery_run import begin_gallery_run
-from lookalike.data.batches import read_pictures
+from lookalike.data.batches import batch_size_for, read_pictures
+from lookalike.data.cases.contents import contents_of
+from lookalike.data.cases.stack import Stack
 from lookalike.data.dataset import Dataset
 from lookalike.data.images.files import absolute
 from lookalike.data.images.pictures import Picture
+from lookalike.data.images.reader import UnreadableImage
 from lookalike.data.reading import read_dataset
 from lookalike.data.views import Views
 from lookalike.gallery.indexing import index_dataset
@@ -73,14 +77,24 @@ class Browsing:
     def _fit(self, watch: Watch) -> Encoder:
         request, runtime = self._request, choose_runtime(self._device, "float32")
         sample = Dataset(self._dataset.samples[:_IMAGES_FOR_WHITENING])
-        pictures = partial(read_pictures, paths=[one.path for one in sample.samples], skipped=sample.skipped)
+        pictures = partial(_pictures, sample)
         first = islice(
             chain.from_iterable(pictures(Views(updated(request.views, image_size=64)))), _IMAGES_FOR_THE_SHAPE
         )
         if not (sizes := [picture.size for picture in first]):
             sample.drop_skipped()
         plan = resolve_model(
-            request, DataSummary(len(self._dataset), 0, 0, [], np.array(sizes), label_kind=self._dataset.kind), runtime
+            request,
+            DataSummary(
+                len(self._dataset),
+                0,
+                0,
+                [],
+                np.array(sizes),
+                label_kind=self._dataset.kind,
+                largest_case=int(self._dataset.has_cases),
+            ),
+            runtime,
         )
         encoder = Encoder(plan.build().to(runtime.device))
 
@@ -92,3 +106,19 @@ class Browsing:
         begin_gallery_run(self.run, encoder.network, plan.config, None, overwrite=True)
         self.run.write_facts(self.run.read_facts() | {"whitened_on": len(sample)})
         return encoder
+
+
+def _pictures(sample: Dataset, views: Views) -> Iterator[list[Picture]]:
+    """In batches. Of each case, as many images as make up the number for the whitening."""
+    if not sample.has_cases:
+        yield from read_pictures(views, [one.path for one in sample.samples], sample.skipped)
+    for stack in (item for item in sample.items() if isinstance(item, Stack)):
+        try:
+            contents = contents_of(stack)
+            contents.parts = contents.parts[:: max(1, len(contents.parts) * len(sample) // _IMAGES_FOR_WHITENING)]
+            found = [Picture(stack.path, "", one.size, one) for one in contents.reduced(views) if one is not None]
+        except UnreadableImage as error:
+            found, sample.skipped[str(stack)] = [], error.reason
+        yield from (
+            found[start : start + batch_size_for(views)] for start in range(0, len(found), batch_size_for(views))
+        )

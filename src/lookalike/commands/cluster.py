@@ -16,10 +16,10 @@ def cluster(
 ) -> list[dict[str, Any]]:
     if out:
         check_target(out, data.source, overwrite)
-    dataset = read_dataset(data, labelled=False)
+    dataset = read_dataset(data, labelled=False, cases=encoder.network.description.cases)
     if k is not None and not 2 <= k <= len(dataset):
         raise LookalikeError(f"-k must lie between 2 and the number of images, {len(dataset)}, not {k}.")
     assignments = assign_clusters(dataset, encoder.embed_dataset(dataset), k)
     if out:
-        write_clusters(encoder.views, assignments, out)
+        write_clusters(encoder.views, assignments, {str(item): item for item in dataset.items()}, out)
     return assignments

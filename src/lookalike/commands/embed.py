@@ -16,8 +16,9 @@ def embed(run: Path, data: Path, out: Path, columns: ColumnOptions, overwrite: b
     if out.suffix.lower() != ".npz":
         raise LookalikeError(f"{out} must end in .npz.")
     refuse_existing(out, overwrite)
-    dataset = read_dataset(columns.data_settings(data), labelled=False)
-    vectors = open_encoder(run, device).embed_dataset(dataset)
+    encoder = open_encoder(run, device)
+    dataset = read_dataset(columns.data_settings(data), labelled=False, cases=encoder.network.description.cases)
+    vectors = encoder.embed_dataset(dataset)
     with atomic_path(out) as temporary, temporary.open("wb") as file:
         np.savez(file, paths=np.array([str(sample.path) for sample in dataset.samples]), embeddings=vectors)
     return len(vectors)

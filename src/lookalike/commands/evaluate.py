@@ -107,7 +107,7 @@ def _evaluate_other(
     config = (
         read_config(run.config) if run.marker.exists() else request_for_model(encoder.network.description, settings)
     )
-    dataset = read_dataset(settings, like=config.data)
+    dataset = read_dataset(settings, like=config.data, cases=encoder.network.description.cases)
     by = read_columns(asked.by, settings, config.data, asked.hide_names or run.hides_names)
     findings = with_subgroups(score_other_data(run, config, encoder, dataset, on, cache), by)
     return _reported_apart(_completed(findings, run, names), run, settings.source, asked, cache)

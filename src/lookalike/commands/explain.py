@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lookalike.console import warn
-from lookalike.data.images.held import AnyImage, whole_image
+from lookalike.data.cases.stack import Item, Stack, as_stack
+from lookalike.data.images.held import whole_image
 from lookalike.data.images.pictures import read_picture
 from lookalike.errors import LookalikeError
+from lookalike.explain.cases import explain_cases, of_best_images
 from lookalike.explain.explanation import Explanation, explain
 from lookalike.explain.spread import spread_of
 from lookalike.gallery.evidence import Answering, evidence_in
@@ -22,8 +24,8 @@ if TYPE_CHECKING:
 def explain_images(
     encoder: Encoder,
     predictor: Answering | None,
-    a: AnyImage,
-    b: AnyImage,
+    a: Item,
+    b: Item,
     out: Path | None,
     overwrite: bool,
     hide_names: bool,
@@ -31,8 +33,10 @@ def explain_images(
 ) -> tuple[Explanation, Callable[[], "Figure"]]:
     """Also returns a way to plot it. With `out`, it is drawn there."""
     if out:
-        check_picture_target(out, (a, b), overwrite)
+        check_picture_target(out, [one for item in (a, b) for one in as_stack(item).members], overwrite)
     shares, window = encoder.network.subspaces.shares(appearance=appearance), encoder.views.settings.window
+    if isinstance(a, Stack) or isinstance(b, Stack):
+        return _explain_cases(encoder, as_stack(a), as_stack(b), shares, out, hide_names)
     pair = [read_picture(one, encoder.views).reduced for one in (a, b)]
     why = explain(*(spread_of(encoder, one).weighted(shares) for one in pair))
     try:
@@ -45,6 +49,28 @@ def explain_images(
 
         names = ["First image", "Second image"] if hide_names else [a.name, b.name]
         return explanation_plot(why, [whole_image(one, window) for one in (a, b)], names)
+
+    if out:
+        write_picture(plot, out)
+    return why, plot
+
+
+def _explain_cases(
+    encoder: Encoder, a: Stack, b: Stack, shares: list[float], out: Path | None, hide_names: bool
+) -> tuple[Explanation, Callable[[], "Figure"]]:
+    cases = encoder.encode_case(a), encoder.encode_case(b)
+    why, *sides = explain_cases(encoder, *cases, shares)
+
+    def plot() -> "Figure":
+        from lookalike.report.explanation_plot import explanation_plot
+
+        pairs = list(zip(cases, sides, strict=True))
+        images = [case.contents.parts[side.number].read(encoder.views.settings.window) for case, side in pairs]
+        names = ["First case", "Second case"] if hide_names else [a.name, b.name]
+        titles = [
+            f"{name}: image {side.number + 1} of {len(side.shares):,}" for name, side in zip(names, sides, strict=True)
+        ]
+        return explanation_plot(of_best_images(why, *sides), images, titles)
 
     if out:
         write_picture(plot, out)

@@ -29,7 +29,9 @@ def index(
     if holds_model(run.path) and not run.marker.exists():
         raise LookalikeError(f"{run.path} is a model alone, which must not hold images. Give a new run with -o.")
     run.require_model()
-    dataset = read_dataset(data, labelled=False, like=read_config(run.config).data)
+    dataset = read_dataset(
+        data, labelled=False, like=read_config(run.config).data, cases=encoder.network.description.cases
+    )
     return index_dataset(run, encoder, dataset, absolute(data.source), prune, dry_run, folder_labels, cache_dir)
 
 
@@ -47,7 +49,7 @@ def index_anew(
     run.check_can_start(overwrite)
     config = request_for_model(encoder.network.description, data)
     dataset, predictor = (
-        read_dataset(config.data, labelled=False),
+        read_dataset(config.data, labelled=False, cases=encoder.network.description.cases),
         home and model_folder(home.path) / run.predictor.name,
     )
     stored = predictor.read_bytes() if predictor and predictor.exists() else None

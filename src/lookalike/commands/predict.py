@@ -33,16 +33,18 @@ def predict(
         ]:
             raise LookalikeError(f"{out} must end in .csv, and be none of the tables that are read.")
         refuse_existing(out, overwrite)
-    dataset, encoder = read_image_or_dataset(columns.data_settings(data)), open_encoder(run, device)
+    encoder = open_encoder(run, device)
+    dataset = read_image_or_dataset(columns.data_settings(data), encoder.network.description.cases)
     predictor = RunPredictor(RunFolder(run), encoder, cache_dir)
     # For no image at first, so that a model which cannot answer says so before the long work.
     for text in predictor.answer(encoder.encode_all([]), level).notes:
         note(text)
-    encoded = encoder.encode_all([sample.path for sample in dataset.samples], dataset.skipped)
+    encoded = encoder.encode_all(dataset.items(), dataset.skipped)
     dataset.drop_skipped()
     answer = predictor.answer(encoded, level)
     rows: list[dict[str, Any]] = [
-        {"path": str(sample.path)} | row for sample, row in zip(dataset.samples, rows_of(answer), strict=True)
+        {"path": str(sample.path)} | ({"case": dataset.case_names.get(sample.path)} if dataset.case_names else {}) | row
+        for sample, row in zip(dataset.samples, rows_of(answer), strict=True)
     ]
     if unfamiliar := [Path(row["path"]).name for row in rows if row["unfamiliar"]]:
         warn(f"{len(unfamiliar):,} images are unlike the training images, and get no answer: {some_of(unfamiliar)}.")

@@ -1,18 +1,17 @@
 """The `search` command."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lookalike.console import note, progress_bar, warn
-from lookalike.data.batches import read_pictures
+from lookalike.data.cases.stack import Item, Stack
 from lookalike.data.class_names import ClassNames
 from lookalike.data.dataset import Dataset
 from lookalike.data.images.files import absolute
-from lookalike.data.images.held import AnyImage
 from lookalike.data.images.pictures import Picture
+from lookalike.data.images.slides import box_of
 from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
 from lookalike.errors import LookalikeError, some_of
@@ -27,14 +26,19 @@ _MOST_DRAWN, _MOST_IN_A_NOTEBOOK = 40, 8
 
 
 def search(
-    searcher: Searcher, queries: Iterable[AnyImage], options: SearchOptions, out: Path | None, overwrite: bool
+    searcher: Searcher, queries: Iterable[Item], options: SearchOptions, out: Path | None, overwrite: bool
 ) -> tuple[list[dict[str, Any]], Callable[[], "Figure"]]:
     """One flat list, best first within each query, and a way to plot the first. A folder stands for its images."""
     sets = list(map(_images_of, queries))
     paths = [image for own, _ in sets for image in own]
     if out:
         check_picture_target(
-            out, [*paths, *(Path(case.path) for case in searcher.gallery.cases([case_id(absolute(out))]))], overwrite
+            out,
+            [
+                *(one for own in paths for one in (own.members if isinstance(own, Stack) else [own])),
+                *(Path(case.path) for case in searcher.gallery.cases([case_id(absolute(out))])),
+            ],
+            overwrite,
         )
         if not 0 < len(paths) <= _MOST_DRAWN:
             raise LookalikeError(f"A picture holds 1 to {_MOST_DRAWN} queries, not {len(paths):,}. Leave out -o.")
@@ -45,8 +49,10 @@ def search(
     with progress_bar("Searching", len(paths)) as advance:
         for own, folder in sets:
             skipped = folder.skipped if folder else None
-            for picture in chain.from_iterable(read_pictures(searcher.encoder.views, own, skipped)):
-                result = searcher.search(picture, options)
+            for picture, of_case in (
+                (one, encoded) for batch, encoded in searcher.encoder.read_items(own, skipped) for one in batch
+            ):
+                result = searcher.search(picture, options, of_case=of_case)
                 rows += _rows(picture.path, result)
                 drawn += [(picture, result)] if out or len(drawn) < _MOST_IN_A_NOTEBOOK else []
                 unfamiliar += [picture.path.name] * result.unfamiliar
@@ -68,7 +74,9 @@ def search(
         from lookalike.report.search_sheet import search_sheet
 
         shown = partial(searcher.kind.shown, name_of=ClassNames.read(searcher.run.model))
-        return search_sheet(drawn, searcher.gallery, searcher.run.hides_names, shown)
+        return search_sheet(
+            drawn, searcher.gallery, searcher.run.hides_names, shown, searcher.encoder.views.settings.window
+        )
 
     if out:
         write_picture(plot, out)
@@ -76,14 +84,14 @@ def search(
     return rows, plot
 
 
-def _images_of(query: AnyImage) -> tuple[list[AnyImage], Dataset | None]:
+def _images_of(query: Item) -> tuple[Sequence[Item], Dataset | None]:
     """Of a folder, also its data set, in which unreadable files are noted."""
     if not isinstance(query, Path):
         return [query], None
     if not (path := absolute(query)).is_dir():
         return [path], None
-    dataset = read_dataset(DataSettings(source=str(path)), labelled=False)
-    return [sample.path for sample in dataset.samples], dataset
+    dataset = read_dataset(DataSettings(source=str(path), whole_slides=True), labelled=False)
+    return dataset.items(), dataset
 
 
 def _rows(query: Path, result: Result) -> list[dict[str, Any]]:
@@ -93,6 +101,8 @@ def _rows(query: Path, result: Result) -> list[dict[str, Any]]:
         {"query": str(query), "path": case.path, "label": case.label or None, "similarity": similarity}
         | shared
         | {"group": case.group or None, "columns": case.columns}
+        | ({"parts": result.best_images[case.id]} if case.id in result.best_images else {})
+        | ({"slide": str(Path(case.path).parent), "box": list(box)} if (box := box_of(Path(case.path))) else {})
         | ({"found_for": result.found_for[place], "probability": result.probability(place)} if result.found_for else {})
         for place, (case, similarity) in enumerate(result.neighbours)
     ]

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy.sparse import coo_array
@@ -14,6 +14,9 @@ from scipy.sparse.csgraph import connected_components
 from lookalike.console import note, warn
 from lookalike.data.labels import LabelKind, Labels
 from lookalike.errors import LookalikeError, Message, some_of
+
+if TYPE_CHECKING:
+    from lookalike.data.cases.stack import Stack
 
 SPLITS = ("train", "val", "test")
 NO_PIXELS = "a DICOM file without pixels"
@@ -34,7 +37,7 @@ class UnnamedLabels(Unlabelled):
 
 @dataclass(frozen=True)
 class Sample:
-    """One image. An empty text means "not known"; `digest` is a hash of the file, set once it has been read."""
+    """One image, or one case of many. An empty text means "not known"; `digest` is a hash of the file, set once it has been read."""
 
     path: Path
     label: str = ""
@@ -43,6 +46,14 @@ class Sample:
     digest: str = ""
     duplicate_of: str = ""
     """Images that show the same picture all have one of their digests here."""
+    images: str = ""
+    """For a case of many images, `Stack.text`."""
+
+    @property
+    def item(self) -> "Path | Stack":
+        from lookalike.data.cases.stack import item_of  # The image readers import this module.
+
+        return item_of(self.path, self.images)
 
 
 @dataclass
@@ -65,6 +76,16 @@ class Dataset:
     kind: LabelKind = field(default_factory=LabelKind)
     finding_columns: list[str] = field(default_factory=list)
     """If the findings were marked in columns, which say nothing of any other."""
+    case_names: dict[Path, str] = field(default_factory=dict)
+    """Each image's cell in the column of cases. A run never stores them, since they may name patients."""
+    has_tiles: bool = False
+
+    @property
+    def has_cases(self) -> bool:
+        return bool(self.samples and self.samples[0].images)
+
+    def items(self) -> list["Path | Stack"]:
+        return [sample.item for sample in self.samples]
 
     @property
     def without_pixels(self) -> int:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
+from lookalike.data.cases.stack import Stack
 from lookalike.data.dataset import Sample
 from lookalike.data.images.archives import file_of, is_archive
 from lookalike.data.images.files import walk
@@ -33,13 +34,15 @@ class Move:
         """One that still lies at its old place is not given up for another of the same name."""
         moved = self(path)
         return (
-            Path(path) if moved != Path(path) and file_of(Path(path)).exists() and digest_of(moved) != digest else moved
+            Path(path)
+            if moved != Path(path) and file_of(Path(path)).exists() and (moved.is_dir() or digest_of(moved) != digest)
+            else moved
         )
 
 
 def find_move(samples: list[Sample], folder: Path) -> Move:
     """A few images are looked for by name and content. Of the moves that they suggest, the one that finds most wins."""
-    probes, moves = defaultdict(list), set()
+    probes, moves, samples = defaultdict(list), set(), list(map(_by_its_first_file, samples))
     missing = [sample for sample in samples if not file_of(sample.path).exists()] or samples
     for sample in missing[:: max(1, len(missing) // _PROBES)]:
         probes[sample.path.name].append(sample)
@@ -50,13 +53,23 @@ def find_move(samples: list[Sample], folder: Path) -> Move:
 
     for file in (image for one in walk(folder) for image in images_in(one) if image.name in probes):
         digest = digest_of(file)
-        moves |= {_between(sample.path, file) for sample in probes[file.name] if sample.digest == digest}
+        moves |= {_between(sample.path, file) for sample in probes[file.name] if sample.digest in (digest, "")}
     if not moves:
         raise LookalikeError(
             f"{folder} holds none of the run's images, such as {missing[0].path.name}, under the same name and with "
             "the same content. Give the folder that they lie in now, or one above it."
         )
     return max(sorted(moves, key=str), key=lambda move: sum(move(one.path) != one.path for one in missing))
+
+
+def _by_its_first_file(sample: Sample) -> Sample:
+    """A case's digest is that of all its files, so one of them is known by its name alone."""
+    item = sample.item
+    return (
+        Sample(Path(str(item.members[0])), digest=sample.digest * (len(item.members) == 1))
+        if isinstance(item, Stack)
+        else sample
+    )
 
 
 def _between(old: Path, new: Path) -> Move:

@@ -7,11 +7,14 @@ from pathlib import Path
 from unicodedata import normalize
 
 from lookalike.console import muted, note
+from lookalike.data.cases.joining import FOLDER, SERIES, as_item, join_cases
+from lookalike.data.cases.stack import CaseKind, Stack
 from lookalike.data.dataset import Dataset, Sample, Unlabelled
 from lookalike.data.folders import read_folder
 from lookalike.data.group_pattern import group_by_pattern, matches_all, suggest_pattern
 from lookalike.data.images.archives import is_archive, is_member
 from lookalike.data.images.files import absolute, is_image
+from lookalike.data.images.slides import is_tile
 from lookalike.data.label_checks import order_as_grades
 from lookalike.data.layouts import recognise
 from lookalike.data.layouts.medmnist import read_archive
@@ -21,14 +24,18 @@ from lookalike.data.tables.cells import TABLE_SUFFIXES, Cells, read_cells
 from lookalike.data.tables.frames import DATA, JOINED, held_tables
 from lookalike.data.tables.reader import expected_columns, read_table
 from lookalike.errors import LookalikeError
+from lookalike.settings import updated
 
 _INVISIBLE = re.compile(r"[\x00-\x08\xad\u200b-\u200f\u2060\ufeff]")
 
 
-def read_dataset(settings: DataSettings, labelled: bool = True, like: DataSettings | None = None) -> Dataset:
+def read_dataset(
+    settings: DataSettings, labelled: bool = True, like: DataSettings | None = None, cases: CaseKind | None = None
+) -> Dataset:
     """If not `labelled`, labels are read where there are some, and an image needs none.
 
     `like` is how a run read its own data. Its label, group and kept columns apply where these data have them too.
+    So do a model's ways of joining and cutting `cases`.
     """
     source = absolute(settings.source)
     if any(
@@ -45,11 +52,14 @@ def read_dataset(settings: DataSettings, labelled: bool = True, like: DataSettin
         raise LookalikeError("--group and --group-pattern both say where the groups are. Keep one.")
 
     expected = expected_columns(settings) + (expected_columns(like) if like else [])
+    cases = cases or (like.case_kind if like else None)
     if cells := _cells_of(source, expected, labelled):
         settings = _with_findings_of(like, settings) if like else settings
         settings = _with_columns_of(like, settings, cells) if like else settings
+        settings = _with_cases_of(cases, settings, cells)
         dataset = read_table(cells, settings, labelled)
     else:
+        settings = _with_cases_of(cases, settings, None)
         dataset = _read_without_table(source, settings, labelled)
     order_as_grades(dataset, settings)
     if not dataset.samples:
@@ -75,7 +85,21 @@ def read_dataset(settings: DataSettings, labelled: bool = True, like: DataSettin
             hash_groups(dataset)
         elif settings.group or (cells.path == source and not settings.synthetic):
             _say_ids_are_stored(dataset, column)
+    join_cases(dataset, settings.case_kind, labelled if settings.whole_slides is None else settings.whole_slides)
+    if not dataset.samples:
+        dataset.check_skipped()
     return dataset
+
+
+def _with_cases_of(model: CaseKind | None, settings: DataSettings, cells: Cells | None) -> DataSettings:
+    if model is None:
+        return settings
+    by = settings.case or model.by
+    if not settings.case and by and by.casefold() not in (FOLDER, SERIES) and (cells is None or cells.find(by) is None):
+        by = FOLDER if cells is None and absolute(settings.source).is_dir() else None
+        note(f"These data have no column {model.by}, so each {'folder' if by else 'file'} is a case. See --case.")
+    sizes = {name: getattr(settings, name) or getattr(model, name) for name in ("tile_size", "microns_per_pixel")}
+    return settings.model_copy(update=sizes | {"case": by} | ({"whole_slides": True} if model.whole else {}))
 
 
 def _group_by_names(dataset: Dataset, settings: DataSettings, like: DataSettings | None, labelled: bool) -> None:
@@ -87,7 +111,7 @@ def _group_by_names(dataset: Dataset, settings: DataSettings, like: DataSettings
         return
     elif like and like.group_pattern and matches_all(dataset, like.group_pattern, root):
         group_by_pattern(dataset, like.group_pattern, root)
-    elif labelled:
+    elif labelled and not settings.case:
         suggest_pattern(dataset, root)
 
 
@@ -97,7 +121,7 @@ def read_unlabelled(settings: DataSettings, labelled: Dataset) -> list[Sample]:
         return []
     try:
         with muted():
-            whole = read_dataset(settings, labelled=False)
+            whole = read_dataset(updated(settings, whole_slides=labelled.has_cases), labelled=False)
     except LookalikeError as error:
         labelled.warn("The images without a label cannot be listed, and stay out of the gallery.", [error])
         return []
@@ -111,12 +135,14 @@ def _say_ids_are_stored(dataset: Dataset, column: str) -> None:
         note(f"The ids in the column {column} are stored as they are. For keyed hashes, {fix} --group PatientID.")
 
 
-def read_image_or_dataset(settings: DataSettings) -> Dataset:
+def read_image_or_dataset(settings: DataSettings, cases: CaseKind | None = None) -> Dataset:
     """One image, or a folder or table whose images need no labels."""
     source = absolute(settings.source)
-    if is_member(source) or (source.is_file() and is_image(source)):
-        return Dataset([Sample(source)])
-    return read_dataset(settings, labelled=False)
+    if is_member(source) or is_tile(source) or (source.is_file() and is_image(source)):
+        kind = _with_cases_of(cases and updated(cases, by=None), settings, None).case_kind
+        item = as_item(source, updated(kind, whole=kind.whole or bool(settings.case)))
+        return Dataset([Sample(source, images=item.text if isinstance(item, Stack) else "")])
+    return read_dataset(settings, labelled=False, cases=cases)
 
 
 def is_plain_folder(source: Path) -> bool:
@@ -152,6 +178,8 @@ def _read_without_table(source: Path, settings: DataSettings, labelled: bool) ->
         if getattr(settings, option) and not allowed.get(option):
             flag, kind = option.replace("_", "-"), "a folder" if source.is_dir() else "an archive"
             raise LookalikeError(f"--{flag} is for a table, but {source} is {kind}. Give the table as DATA.")
+    if settings.case and settings.case.casefold() not in (FOLDER, SERIES):
+        raise LookalikeError(f"{source} has no columns, so --case must be {FOLDER} or {SERIES}.")
     dataset = (read_folder if source.is_dir() else read_archive)(source, labelled)
     if settings.ignores_given_split:
         dataset.samples = [replace(sample, split="") for sample in dataset.samples]

@@ -12,10 +12,16 @@ class BatchSettings(Settings):
     per_class: int = Field(4, ge=1)
     class_power: float = Field(0.5, ge=0, le=1)
     """A class is drawn in proportion to its size to this power: 0 is uniform, 1 follows the data."""
+    images_per_case: int | None = Field(None, ge=1, le=256)
+    """How many images a step draws from a case of many."""
 
     @property
     def size(self) -> int:
         return self.classes * self.per_class
+
+    @property
+    def images(self) -> int:
+        return self.size * (self.images_per_case or 1)
 
 
 class BalancedSampler:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
+from lookalike.data.cases.stack import CaseKind
 from lookalike.data.labels.kind import LabelKind, checked_grades
 from lookalike.settings import Settings
 
@@ -20,6 +21,11 @@ class DataSettings(Settings):
     uncertain: Literal["unknown", "absent", "present"] | None = None
     blank: Literal["unknown", "absent"] | None = None
     grades: tuple[str, ...] | None = None
+    case: str | None = None
+    tile_size: int | None = Field(None, ge=16, le=2048)
+    microns_per_pixel: float | None = Field(None, ge=0.01, le=100)
+    whole_slides: bool | None = None
+    """Whether a slide is one case, and not many tiles. Left out, it is if labels are needed."""
     group: str | None = None
     group_pattern: str | None = None
     split: str | None = None
@@ -48,9 +54,21 @@ class DataSettings(Settings):
     def asks_for_findings(self) -> bool:
         return bool(self.findings or self.label_separator or self.uncertain or self.blank)
 
-    def for_model(self, kind: LabelKind) -> "DataSettings":
-        """So that a table's labels are read as a model's findings, even where each row has only one."""
-        return self.model_copy(update={"findings": True}) if kind.findings else self
+    @property
+    def case_kind(self) -> CaseKind:
+        return CaseKind(
+            by=self.case,
+            tile_size=self.tile_size,
+            microns_per_pixel=self.microns_per_pixel,
+            whole=bool(self.whole_slides),
+        )
+
+    def for_model(self, kind: LabelKind, cases: CaseKind) -> "DataSettings":
+        """So that labels are read as a model's findings, even where each row has only one, and slides are cut alike."""
+        own = {"findings": kind.findings, "whole_slides": cases.whole} | cases.model_dump(exclude={"by", "whole"})
+        return self.model_copy(
+            update={key: value for key, value in own.items() if value and getattr(self, key) is None}
+        )
 
     @field_validator("grades", mode="before")
     @classmethod

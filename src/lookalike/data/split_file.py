@@ -10,7 +10,8 @@ from lookalike.storage.spreadsheet import read_csv, write_csv
 
 
 def write_split(path: Path, dataset: Dataset) -> None:
-    write_csv(path, [asdict(sample) | {"path": str(sample.path)} for sample in dataset.samples])
+    rows = (asdict(sample) | {"path": str(sample.path)} for sample in dataset.samples)
+    write_csv(path, [{key: cell for key, cell in row.items() if cell or key != "images"} for row in rows])
 
 
 def read_split(path: Path) -> Dataset:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from lookalike.console import warn
-from lookalike.data.cache.images import ImageCache
+from lookalike.data.cache.images import Images
 from lookalike.data.checks.leaks import leaked_queries
 from lookalike.data.dataset import Dataset
 from lookalike.errors import LookalikeError
@@ -49,7 +49,7 @@ class Findings:
     warnings: list[str]
     skipped: dict[str, str]
     dataset: Dataset
-    images: ImageCache
+    images: Images
     rows: np.ndarray
     """The data set's row of each query."""
     class_names: list[str]
@@ -72,7 +72,7 @@ def score_rows(
     config: Config,
     encoder: Encoder,
     dataset: Dataset,
-    images: ImageCache,
+    images: Images,
     rows: np.ndarray,
     split: str,
     cache: Cache,
@@ -109,7 +109,7 @@ def score_rows(
 
 
 def describe_rows(
-    run: RunFolder, config: Config, encoder: Encoder, dataset: Dataset, images: ImageCache, on: str, cache: Cache
+    run: RunFolder, config: Config, encoder: Encoder, dataset: Dataset, images: Images, on: str, cache: Cache
 ) -> Findings:
     """For a run with no labelled split to score. It has the metrics of its folds, or those that need no labels."""
     is_given = bool(len(dataset.rows(on)))
@@ -135,7 +135,7 @@ def _findings(
     config: Config,
     encoder: Encoder,
     dataset: Dataset,
-    images: ImageCache,
+    images: Images,
     rows: np.ndarray,
     metrics: Metrics,
     queries: Paired,
@@ -161,7 +161,7 @@ def _findings(
 
 
 def prepare_scoring(
-    on: str, run: RunFolder, config: Config, network: Network, dataset: Dataset, images: ImageCache, cache: Cache
+    on: str, run: RunFolder, config: Config, network: Network, dataset: Dataset, images: Images, cache: Cache
 ) -> None:
     """Put into the cache all that scoring a split and filling the gallery need, but for the trained stages' part."""
     untrained, rows = untrained_encoder(run, config, network.device), dataset.rows(on)
@@ -184,7 +184,7 @@ def _baseline_gallery(config: Config, dataset: Dataset) -> np.ndarray:
 
 
 def _answers(
-    run: RunFolder, encoder: Encoder, dataset: Dataset, images: ImageCache, rows: np.ndarray, cache: Cache
+    run: RunFolder, encoder: Encoder, dataset: Dataset, images: Images, rows: np.ndarray, cache: Cache
 ) -> tuple[Answer | None, Answers | None]:
     try:
         predictor = RunPredictor(run, encoder, cache.folder).load_or_fit()

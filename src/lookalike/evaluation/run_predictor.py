@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lookalike.console import note
-from lookalike.data.cache.images import ImageCache
+from lookalike.data.cache.images import Images
 from lookalike.data.checks.leaks import leaked_queries
 from lookalike.data.dataset import Dataset
 from lookalike.data.labels import questions
@@ -22,7 +22,8 @@ from lookalike.gallery.answer import Answer
 from lookalike.gallery.prediction import Predictor
 from lookalike.metrics.answer_kinds import answers_of
 from lookalike.metrics.answers import Answers
-from lookalike.models.encoder import Encoded, Encoder
+from lookalike.models.encoded import Encoded
+from lookalike.models.encoder import Encoder
 from lookalike.planning.config import read_config
 from lookalike.planning.rules.budget import MOST_CLASSES_TO_PREDICT, MOST_IMAGES_FOR_A_PREDICTOR
 from lookalike.storage.cache import Cache
@@ -97,7 +98,7 @@ class RunPredictor:
 
 
 def fit_predictor(
-    encoder: Encoder, classes: list[str], dataset: Dataset, images: ImageCache, is_refitted: bool, cache: Cache
+    encoder: Encoder, classes: list[str], dataset: Dataset, images: Images, is_refitted: bool, cache: Cache
 ) -> Predictor:
     truth, train, val = dataset.numbered(classes), dataset.rows("train"), dataset.rows("val")
     # The model knows these as well as its training images, so they would make it too sure.

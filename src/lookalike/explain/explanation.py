@@ -28,6 +28,11 @@ class Explanation:
         subspace_names: What each subspace stands for, such as `diagnosis` and `appearance`.
         findings: For a model of several findings, each by name, from the likeliest: its `probability_a` and
             `probability_b`, and `map_a` and `map_b` (h, w), which are what each region adds to its log-odds.
+        parts_a: (P,) for cases of many images: each one's share, in their order. They sum to the similarity. The maps
+            are then (P, K, h, w), and `pairs` are those of the two images with the largest shares.
+        parts_b: The same for `b`.
+        images_a: For each of those its `number`, its `path`, its `slice` in that file, and a tile's `box`.
+        images_b: The same for `b`.
     """
 
     similarity: float
@@ -41,6 +46,10 @@ class Explanation:
     pairs: list[dict[str, Any]]
     subspace_names: list[str] = field(default_factory=list)
     findings: dict[str, dict[str, Any]] = field(default_factory=dict)
+    parts_a: np.ndarray | None = None
+    parts_b: np.ndarray | None = None
+    images_a: list[dict[str, Any]] = field(default_factory=list)
+    images_b: list[dict[str, Any]] = field(default_factory=list)
 
     def as_json(self) -> dict[str, Any]:
         """The explanation as `lookalike explain --json` prints it.
@@ -68,7 +77,7 @@ def explain(a: Spread, b: Spread) -> Explanation:
         whole_b=float(b.whole @ vector_a),
         box_a=a.box,
         box_b=b.box,
-        pairs=_strongest_pairs(a, b),
+        pairs=strongest_pairs(a, b),
         subspace_names=a.subspaces.names,
     )
 
@@ -78,7 +87,7 @@ def pair_shares(a: Spread, b: Spread) -> np.ndarray:
     return a.parts.reshape(-1, a.parts.shape[2]) @ b.parts.reshape(-1, b.parts.shape[2]).T
 
 
-def _strongest_pairs(a: Spread, b: Spread) -> list[dict[str, Any]]:
+def strongest_pairs(a: Spread, b: Spread) -> list[dict[str, Any]]:
     shares, pairs = pair_shares(a, b), []
     for _ in range(_PAIRS):
         first, second = divmod(int(shares.argmax()), shares.shape[1])

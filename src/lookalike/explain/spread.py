@@ -1,5 +1,6 @@
 """An embedding as a sum over the positions of its image."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -65,13 +66,19 @@ class Spread:
 
 
 def spread_of(encoder: Encoder, reduced: Image.Image, frozen_features: Tensor | None = None) -> Spread:
-    subspaces = encoder.network.subspaces
-    features = encoder.frozen_features([reduced]) if frozen_features is None else frozen_features
+    return raw_spreads(encoder, [reduced], frozen_features)[0].weighted(encoder.network.subspaces.weights)
+
+
+def raw_spreads(encoder: Encoder, images: Sequence[Image.Image], frozen_features: Tensor | None = None) -> list[Spread]:
+    """Of reduced images, before any normalisation."""
+    features, spreads = encoder.frozen_features(images) if frozen_features is None else frozen_features, []
     with encoder.runtime.autocast():
-        parts, whole = raw_parts(encoder.network, features)
-    left, top, right, bottom = encoder.views.evaluation_box(*reduced.size)
-    box = left / reduced.width, top / reduced.height, right / reduced.width, bottom / reduced.height
-    return Spread(parts[0].cpu().numpy(), whole[0].cpu().numpy(), subspaces, box).weighted(subspaces.weights)
+        found = raw_parts(encoder.network, features)
+    for image, parts, whole in zip(images, *found, strict=True):
+        left, top, right, bottom = encoder.views.evaluation_box(*image.size)
+        box = left / image.width, top / image.height, right / image.width, bottom / image.height
+        spreads.append(Spread(parts.cpu().numpy(), whole.cpu().numpy(), encoder.network.subspaces, box))
+    return spreads
 
 
 @torch.no_grad()

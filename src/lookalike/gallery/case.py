@@ -1,9 +1,11 @@
-"""One image of a gallery."""
+"""One image of a gallery, or one case of many."""
 
 import hashlib
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from lookalike.data.cases.stack import Stack, item_of
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,12 @@ class Case:
     sources: frozenset[str] = frozenset()
     """The folders and tables that list it."""
     columns: dict[str, str] = field(default_factory=dict)
+    images: str = ""
+    """For a case of many images, `Stack.text`."""
+
+    @property
+    def item(self) -> Path | Stack:
+        return item_of(Path(self.path), self.images)
 
     @property
     def id(self) -> str:

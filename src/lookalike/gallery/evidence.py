@@ -10,7 +10,8 @@ from lookalike.data.labels.text import folded
 from lookalike.errors import LookalikeError, Message, some_of
 from lookalike.explain.spread import spread_of
 from lookalike.gallery.answer import Answer
-from lookalike.models.encoder import Encoded, Encoder
+from lookalike.models.encoded import Encoded
+from lookalike.models.encoder import Encoder
 
 # It sets only the differential, which is not used here.
 _ANY_LEVEL = 0.9

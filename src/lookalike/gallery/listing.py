@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from lookalike.console import note
+from lookalike.data.cases.stack import stamp_of
 from lookalike.data.dataset import Dataset
 from lookalike.data.images.archives import file_of
-from lookalike.data.images.pictures import stamp
 from lookalike.data.labels import LabelKind
 from lookalike.data.labels.text import folded
 from lookalike.data.patients import key_mark, known_forms
@@ -24,9 +24,10 @@ def cases_of(dataset: Dataset, source: Path) -> list[Case]:
             one.label,
             one.group,
             one.digest,
-            str(stamp(one.path)),
+            str(stamp_of(one.item)),
             sources,
             dataset.kept.get(one.path, {}),
+            one.images,
         )
         for one in dataset.samples
     ]

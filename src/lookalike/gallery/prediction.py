@@ -14,7 +14,7 @@ from lookalike.gallery.answer import Answer
 from lookalike.gallery.familiarity import FEWEST_IMAGES, Familiarity
 from lookalike.metrics.calibration import conformal_thresholds, fewest_cases, fit_scales, held_out_probabilities
 from lookalike.metrics.probes import fit_probe, logits_of
-from lookalike.models.encoder import Encoded
+from lookalike.models.encoded import Encoded
 from lookalike.storage.atomic import write_bytes
 from lookalike.storage.versions import FORMAT_VERSIONS, check_version
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from lancedb.expr import Expr, col
@@ -11,12 +13,14 @@ from lookalike.data.images.pictures import Picture
 from lookalike.data.views import Box
 from lookalike.errors import LookalikeError, Message, some_of
 from lookalike.explain.spread import Spread, spread_of
+from lookalike.gallery.best_images import best_images
 from lookalike.gallery.case import Case
 from lookalike.gallery.evidence import Answering, direction_of
 from lookalike.gallery.familiarity import Familiarity
 from lookalike.gallery.filters import Filters, groups_named
 from lookalike.gallery.nearest import nearest_cases, probes_for
 from lookalike.gallery.store import Gallery
+from lookalike.models.encoded import Encoded
 from lookalike.models.encoder import Encoder
 from lookalike.storage.run_folder import RunFolder
 
@@ -57,6 +61,8 @@ class Result:
     """With `each_class`, what the probabilities rest on."""
     found_for: list[str]
     """With `each_class`, the class for which each neighbour was found."""
+    best_images: dict[str, list[dict[str, Any]]]
+    """By id, for each neighbour that has many images."""
 
     def probability(self, place: int) -> float | None:
         return self.probabilities[self.found_for[place]] if self.found_for else None
@@ -69,13 +75,18 @@ class Searcher:
         self.encoder, self.gallery = encoder, Gallery(run.gallery, encoder.identity)
         self.filters = Filters(self.gallery, self.kind)
 
-    def search(self, query: Picture, options: SearchOptions, without: Sequence[Case] = ()) -> Result:
-        """`without` are cases to leave out, with their groups."""
+    def search(
+        self, query: Picture, options: SearchOptions, without: Sequence[Case] = (), of_case: Encoded | None = None
+    ) -> Result:
+        """`without` are cases to leave out, with their groups. A query of many images comes encoded."""
         reduced, size = query.reduced, query.size
         if options.k < 1:
             raise LookalikeError(f"k must be 1 or more, not {options.k}.")
+        is_one_image = of_case is None or (of_case.parts is not None and len(of_case.parts[0].images) == 1)
+        if (options.box or options.finding) and not is_one_image:
+            raise LookalikeError(Message("A box or a finding chooses regions of one image. Search by that image."))
         features, weights = self.encoder.frozen_features([reduced]), self.weights(options)
-        encoded, subspaces = self.encoder.encode(features), self.encoder.network.subspaces
+        encoded, subspaces = of_case or self.encoder.encode(features), self.encoder.network.subspaces
         if options.box or options.finding:
             spread = self._focused(spread_of(self.encoder, reduced, features), size, options)
             vector = spread.weighted(subspaces.weights).vector
@@ -104,7 +115,13 @@ class Searcher:
         familiarity = Familiarity.read(self.gallery.folder)
         unfamiliar = bool(familiarity and familiarity.is_unfamiliar(encoded.appearances)[0])
         votes = self.kind.votes([case.label for case in voters])
-        return Result(neighbours, votes, unfamiliar, probabilities, bool(own), notes, found_for)
+        parts = self.gallery.parts([case.id for case, _ in neighbours if case.images])
+        best = {
+            case.id: best_images(Path(case.path), parts[case.id], vector, subspaces, is_one_image)
+            for case, _ in neighbours
+            if case.id in parts
+        }
+        return Result(neighbours, votes, unfamiliar, probabilities, bool(own), notes, found_for, best)
 
     def query_spread(self, reduced: Image.Image, size: tuple[int, int], options: SearchOptions) -> Spread:
         """The query as `search` used it, so that an explanation adds up to the similarity that was shown."""

@@ -1,7 +1,9 @@
 """The table of cases, and the notes beside it. Writers hold the run's lock; readers need none."""
 
 import hashlib
+import json
 import os
+from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -16,7 +18,7 @@ from lancedb.expr import Expr, col
 from lookalike.errors import LookalikeError
 from lookalike.gallery import compaction
 from lookalike.gallery.case import Case, as_unicode
-from lookalike.models.encoder import Encoded
+from lookalike.models.encoded import Encoded, Parts
 from lookalike.storage.versions import read_json, write_json
 
 T = TypeVar("T")
@@ -25,6 +27,8 @@ _LANCE_ERRORS = OSError, RuntimeError, ValueError
 _TEXTS = ("label", "group", "digest", "stamp")
 # Kept as bytes, since a file's name need not be valid Unicode.
 _PATHS = ("path", "sources")
+# Only a gallery with cases of many images has these.
+_OF_CASES = ("images", "parts")
 
 
 class Gallery:
@@ -108,7 +112,7 @@ class Gallery:
         return self.read(rows)
 
     def case_fields(self) -> list[str]:
-        return [*_PATHS, *_TEXTS, *self.kept_columns().values()]
+        return [*_PATHS, *_TEXTS, *self.kept_columns().values(), *["images"] * self._has_cases()]
 
     def as_cases(self, rows: pa.Table) -> list[Case]:
         kept = {name: stored for name, stored in self.kept_columns().items() if stored in rows.column_names}
@@ -118,6 +122,7 @@ class Gallery:
                 sources=frozenset(os.fsdecode(row["sources"]).split("\0")) - {""},
                 **{name: row[name] for name in _TEXTS},
                 columns={name: row[stored] for name, stored in kept.items()},
+                images=row.get("images", ""),
             )
             for row in rows.to_pylist()
         ]
@@ -139,7 +144,13 @@ class Gallery:
         rows = self.select(["id", "vector", "appearance", "preview"], col("id").isin(ids))
         place = {one: index for index, one in enumerate(rows["id"].to_pylist())}
         rows = rows.take([place[one] for one in ids])
-        return Encoded(matrix(rows["vector"]), matrix(rows["appearance"])), rows["preview"].to_pylist()
+        parts = np.array([found.get(one) for one in ids], object) if (found := self.parts(ids)) else None
+        return Encoded(matrix(rows["vector"]), matrix(rows["appearance"]), parts), rows["preview"].to_pylist()
+
+    def parts(self, ids: Sequence[str]) -> dict[str, Parts]:
+        """Of those that are cases of many images."""
+        rows = self.select(["id", "parts"], col("id").isin(ids)).to_pylist() if ids and self._has_cases() else []
+        return {row["id"]: _as_parts(row["parts"]) for row in rows if row["parts"]}
 
     def preview(self, case_id: str) -> bytes | None:
         return next(iter(self.select(["preview"], col("id") == case_id)["preview"].to_pylist()), None)
@@ -161,6 +172,11 @@ class Gallery:
         values |= {
             stored: [case.columns.get(name, "") for case in cases] for name, stored in self.kept_columns().items()
         }
+        if encoded.parts is not None:
+            if not self._has_cases():
+                self._add_text_columns(_OF_CASES)
+                self.write_notes(has_cases=True)
+            values |= {"images": [case.images for case in cases], "parts": list(map(_as_text, encoded.parts))}
         for name, array in (("vector", encoded.vectors), ("appearance", encoded.appearances)):
             values[name] = pa.FixedSizeListArray.from_arrays(pa.array(array.ravel()), array.shape[1])
         schema = self.table.schema
@@ -183,15 +199,19 @@ class Gallery:
         with plain_errors(self.folder):
             compaction.compact_if_due(self.table, self._files)
 
+    def _has_cases(self) -> bool:
+        return self.notes.get("has_cases", False)
+
     def _add_columns(self, names: list[str]) -> None:
         known = self.notes["columns"]
         if new := [name for name in dict.fromkeys(names) if name not in known]:
-            if missing := {
-                _stored_name(name): "''" for name in new if _stored_name(name) not in self.table.schema.names
-            }:
-                with plain_errors(self.folder):
-                    self.table.add_columns(missing)
+            self._add_text_columns(list(map(_stored_name, new)))
             self.write_notes(columns=known + new)
+
+    def _add_text_columns(self, names: Sequence[str]) -> None:
+        if missing := {name: "''" for name in names if name not in self.table.schema.names}:
+            with plain_errors(self.folder):
+                self.table.add_columns(missing)
 
 
 @contextmanager
@@ -205,6 +225,18 @@ def plain_errors(folder: Path) -> Iterator[None]:
 
 def matrix(column: pa.ChunkedArray) -> np.ndarray:
     return column.combine_chunks().flatten().to_numpy().reshape(len(column), column.type.list_size)
+
+
+def _as_text(parts: Parts | None) -> str:
+    """In half precision, which is enough to rank a case's images."""
+    return json.dumps([parts.images, b64encode(parts.vectors.astype("<f2").tobytes()).decode()]) if parts else ""
+
+
+def _as_parts(text: str) -> Parts:
+    images, vectors = json.loads(text)
+    return Parts(
+        list(map(tuple, images)), np.frombuffer(b64decode(vectors), "<f2").reshape(len(images), -1).astype(np.float32)
+    )
 
 
 def _connect(folder: Path) -> Any:

@@ -6,14 +6,14 @@ from functools import partial
 from pathlib import Path
 
 from lookalike.console import progress_bar
-from lookalike.data.batches import read_pictures
 from lookalike.data.images.archives import file_of
 from lookalike.data.images.pictures import as_jpeg
 from lookalike.gallery import listing
 from lookalike.gallery.case import Case
 from lookalike.gallery.compaction import fragment_rows
 from lookalike.gallery.store import Gallery
-from lookalike.models.encoder import Encoded, Encoder
+from lookalike.models.encoded import Encoded
+from lookalike.models.encoder import Encoder
 from lookalike.storage.run_folder import RunFolder
 
 CASES_IN_A_TRANSACTION, _CASES_IN_A_WATCHED_START = 512, 32
@@ -82,20 +82,20 @@ class Update:
         """Only a touched file is read, and only new content is embedded."""
         earlier = {path: stored[path] for path in cases if path in stored}
         touched = [
-            Path(path) for path, case in cases.items() if path not in earlier or case.stamp != earlier[path].stamp
+            case.item for path, case in cases.items() if path not in earlier or case.stamp != earlier[path].stamp
         ]
         new_content, encoded, previews = [], [], []
-        for batch in read_pictures(self._encoder.views, touched, self._skipped):
+        for batch, of_case in self._encoder.read_items(touched, self._skipped):
             gone = self._gone([picture.digest for picture in batch if str(picture.path) not in earlier])
             for picture in batch:
                 if (path := str(picture.path)) not in earlier and gone[picture.digest]:
                     earlier[path] = moved = gone[picture.digest].pop(0)
                     self._moved.add(moved.path)
                     cases[path] = self._updated(replace(moved, sources=frozenset()), cases[path])
-            fresh = [picture for picture in batch if picture.digest != cases[str(picture.path)].digest]
+            fresh = [picture for picture in batch if of_case or picture.digest != cases[str(picture.path)].digest]
             new_content += [replace(cases.pop(str(picture.path)), digest=picture.digest) for picture in fresh]
             if fresh and not self._dry_run:
-                encoded.append(self._encoder.encode_images([picture.reduced for picture in fresh]))
+                encoded.append(of_case or self._encoder.encode_images([picture.reduced for picture in fresh]))
                 previews += [as_jpeg(picture.reduced) for picture in fresh]
             advance(len(batch))
         old_content = [case for path, case in cases.items() if path not in self._skipped]

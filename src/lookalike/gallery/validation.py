@@ -44,5 +44,5 @@ def _stored(run: RunFolder) -> dict[str, np.ndarray]:
 def _embed(run: RunFolder, encoder: Encoder, without: Set[str]) -> None:
     samples = [one for one in read_split(run.split).samples if one.split == "val" and one.digest not in without]
     skipped: dict[str, str] = {}
-    if found := [batch.appearances for batch in encoder.encode_files([one.path for one in samples], skipped)]:
+    if found := [batch.appearances for batch in encoder.encode_files([one.item for one in samples], skipped)]:
         keep(run, np.concatenate(found), [one.digest for one in samples if str(one.path) not in skipped])

@@ -20,6 +20,8 @@ def carry_weights(old: Network, new: Network) -> None:
         _carry(earlier.get_submodule("neck"), branch.get_submodule("neck"))
     if type(before.head) is type(after.head) and old.description.method != "untrained":
         _carry(before.head, after.head)
+    if before.image_gate and after.image_gate:
+        _carry(before.image_gate, after.image_gate)
     if before.class_projection and after.class_projection:
         _carry(before.class_projection, after.class_projection)
 

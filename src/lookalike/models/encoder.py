@@ -3,18 +3,30 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby, islice, repeat
+from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
 from PIL import Image
+from safetensors.numpy import load, save
 from torch import Tensor
 
-from lookalike.console import progress_bar
-from lookalike.data.batches import read_pictures
-from lookalike.data.cache.images import ImageCache
-from lookalike.data.dataset import Dataset
+from lookalike.console import progress_bar, warn
+from lookalike.data.batches import batch_size_for, read_pictures
+from lookalike.data.cache.cases import CaseCache
+from lookalike.data.cache.images import Images
+from lookalike.data.cases.contents import Contents, contents_of
+from lookalike.data.cases.stack import Item, Stack
+from lookalike.data.dataset import Dataset, is_no_fault
 from lookalike.data.images.held import AnyImage
+from lookalike.data.images.pictures import Picture
+from lookalike.data.images.reader import UnreadableImage
+from lookalike.errors import Message
+from lookalike.models.case_features import CaseFeatures, features_of
 from lookalike.models.devices import Precision, Runtime
+from lookalike.models.encoded import Encoded, Parts
 from lookalike.models.feature_cache import FeatureCache, plain_views
 from lookalike.models.frozen_stages import fingerprint
 from lookalike.models.network import Network
@@ -26,21 +38,18 @@ _BATCHES_IN_A_FILE = 128
 
 
 @dataclass(frozen=True)
-class Encoded:
-    vectors: np.ndarray
-    """(N, D), of unit length."""
-    appearances: np.ndarray
-    """(N, C): the mean of the frozen or middle features, by which a probe predicts and odd images are told."""
+class EncodedCase:
+    picture: Picture
+    """With its middle image."""
+    encoded: Encoded
+    contents: Contents
+    gains: np.ndarray
+    """(P, D): by which each image's raw embedding is multiplied on its way into the case's."""
 
-    def __getitem__(self, rows: slice | np.ndarray) -> "Encoded":
-        return Encoded(self.vectors[rows], self.appearances[rows])
-
-    @classmethod
-    def joining(cls, parts: Iterable["Encoded"]) -> "Encoded":
-        parts = list(parts)
-        return cls(
-            np.concatenate([part.vectors for part in parts]), np.concatenate([part.appearances for part in parts])
-        )
+    @property
+    def parts(self) -> Parts:
+        assert self.encoded.parts is not None
+        return self.encoded.parts[0]
 
 
 class Encoder:
@@ -72,6 +81,58 @@ class Encoder:
 
     def encode(self, frozen_features: Tensor) -> Encoded:
         output = self.output(frozen_features)
+        vectors, appearances = output.joined(self.network.subspaces.weights), self._appearances(output, frozen_features)
+        return Encoded(vectors.cpu().numpy(), appearances.cpu().numpy())
+
+    def outputs(self, features: FeatureCache, rows: np.ndarray) -> Iterator[Output]:
+        """Of images or cases, a few at a time."""
+        if isinstance(features, CaseFeatures):
+            return (self._of_case(features.of_case(row))[0] for row in rows.tolist())
+        return map(self.output, features.batches(rows))
+
+    def encode_case(self, stack: Stack) -> EncodedCase:
+        """Its images stream through, so only a vector of each is held."""
+        contents, used, pictures = contents_of(stack), [], []
+
+        def images() -> Iterator[Image.Image]:
+            for number, image in enumerate(contents.reduced(self.views)):
+                if image is not None:
+                    used.append(number)
+                    pictures[:] = [image] if 2 * number <= len(contents.parts) or not pictures else pictures
+                    yield image
+
+        stream, size = images(), batch_size_for(self.views, self.runtime.is_cuda)
+        vector, appearance, raws, gains = self._summed(
+            map(self.frozen_features, iter(lambda: list(islice(stream, size)), []))
+        )
+        for fault in contents.faults:
+            warn(Message(f"In a case, {fault}.", [stack.name]))
+        if lost := [f"{Path(name).name} ({why})" for name, why in contents.skipped.items() if not is_no_fault(why)]:
+            warn(Message(f"{len(lost):,} images could not be read, and their case goes on without them.", lost))
+        names = [(part.path, part.place) for part in contents.parts]
+        parts, whole = (Parts.of(stack.path, names, used, own) for own in (raws * gains, gains))
+        picture = Picture(stack.path, stack.digest(), pictures[0].size, pictures[0])
+        return EncodedCase(picture, Encoded.of_case(vector, appearance, parts), contents, whole.vectors)
+
+    @torch.no_grad()
+    def _of_case(self, batches: Iterable[Tensor]) -> tuple[Output, Output, Tensor]:
+        """The case's output, that of its images, and their appearances."""
+        found = [(own := self.output(batch), self._appearances(own, batch)) for batch in batches]
+        raw, feature = (torch.cat([getattr(own, name) for own, _ in found]) for name in ("raw", "feature"))
+        images = Output.of(raw, self.network.subspaces.sizes, feature, None)
+        return self.network.trainable.of_cases(images, len(raw)), images, torch.cat([own for _, own in found])
+
+    @torch.no_grad()
+    def _summed(self, batches: Iterable[Tensor]) -> list[np.ndarray]:
+        """A case's vector and appearance; its images' raw embeddings (P, D), and their gains."""
+        (case, images, appearances), subspaces = self._of_case(batches), self.network.subspaces
+        weights = self.network.trainable.image_weights(images.feature[None])[0]
+        lengths = torch.stack([part.norm() for part in case.raw.split(subspaces.sizes, dim=1)]).clamp(min=1e-12).cpu()
+        scales = (torch.tensor(subspaces.weights).sqrt() / lengths).repeat_interleave(torch.tensor(subspaces.sizes))
+        found = case.joined(subspaces.weights)[0], weights @ appearances, images.raw, weights.cpu()[:, None] * scales
+        return [one.cpu().numpy() for one in found]
+
+    def _appearances(self, output: Output, frozen_features: Tensor) -> Tensor:
         if output.middle_mean is not None and (self.network.frozen.is_empty or self.network.has_channels_last):
             appearances = output.middle_mean
         elif self.network.frozen.is_empty:
@@ -81,41 +142,60 @@ class Encoder:
             appearances = frozen_features.float().mean(dim=(1, 2))
         else:
             appearances = frozen_features.float().mean(dim=(2, 3) if frozen_features.ndim == 4 else 1)
-        return Encoded(output.joined(self.network.subspaces.weights).cpu().numpy(), appearances.cpu().numpy())
+        return appearances
 
     def encode_images(self, images: Sequence[Image.Image]) -> Encoded:
         return self.encode(self.frozen_features(images))
 
-    def encode_files(self, paths: Sequence[AnyImage], skipped: dict[str, str] | None = None) -> Iterator[Encoded]:
+    def encode_files(self, paths: Sequence[Item], skipped: dict[str, str] | None = None) -> Iterator[Encoded]:
         """A batch at a time. An unreadable file is an error, unless `skipped` is there to note it in."""
         with progress_bar("Embedding", len(paths)) as advance:
-            for batch in read_pictures(self.views, paths, skipped):
-                yield self.encode_images([picture.reduced for picture in batch])
+            for batch, encoded in self.read_items(paths, skipped):
+                yield encoded or self.encode_images([picture.reduced for picture in batch])
                 advance(len(batch))
 
-    def embed_files(self, paths: Sequence[AnyImage], skipped: dict[str, str] | None = None) -> np.ndarray:
+    def read_items(
+        self, items: Sequence[Item], skipped: dict[str, str] | None
+    ) -> Iterator[tuple[list[Picture], Encoded | None]]:
+        """In their order. A case comes alone and encoded, since its images are not kept."""
+        for are_cases, own in groupby(items, lambda item: isinstance(item, Stack)):
+            if not are_cases:
+                yield from zip(read_pictures(self.views, cast(list[AnyImage], list(own)), skipped), repeat(None))
+            for stack in cast(Iterator[Stack], own):
+                try:
+                    case = self.encode_case(stack)
+                except UnreadableImage as error:
+                    if skipped is None:
+                        raise
+                    skipped[str(stack)] = error.reason
+                else:
+                    yield [case.picture], case.encoded
+
+    def embed_files(self, paths: Sequence[Item], skipped: dict[str, str] | None = None) -> np.ndarray:
         """The vectors alone: (N, D)."""
         none = np.empty((0, sum(self.network.subspaces.sizes)), np.float32)
         return np.concatenate([none, *(batch.vectors for batch in self.encode_files(paths, skipped))])
 
-    def encode_all(self, paths: Sequence[AnyImage], skipped: dict[str, str] | None = None) -> Encoded:
+    def encode_all(self, paths: Sequence[Item], skipped: dict[str, str] | None = None) -> Encoded:
         if batches := list(self.encode_files(paths, skipped)):
             return Encoded.joining(batches)
         return self.encode_images([Image.new("RGB", (1, 1))])[:0]  # No rows, of the right widths.
 
     def embed_dataset(self, dataset: Dataset) -> np.ndarray:
         """A row for each sample. Unreadable ones move to `dataset.skipped`."""
-        vectors = self.embed_files([sample.path for sample in dataset.samples], dataset.skipped)
+        vectors = self.embed_files(dataset.items(), dataset.skipped)
         dataset.drop_skipped()
         return vectors
 
-    def cached_features(self, images: ImageCache, rows: np.ndarray, cache: Cache) -> FeatureCache:
-        features = FeatureCache(images, self.network.frozen, self.runtime.exact(), cache)
+    def cached_features(self, images: Images, rows: np.ndarray, cache: Cache) -> FeatureCache:
+        features = features_of(images, self.network.frozen, self.runtime.exact(), cache)
         features.store(plain_views(rows), "Features")
         return features
 
-    def encode_rows(self, images: ImageCache, rows: np.ndarray, cache: Cache) -> Encoded:
+    def encode_rows(self, images: Images, rows: np.ndarray, cache: Cache) -> Encoded:
         """Some of a data set's images, through the caches."""
+        if isinstance(images, CaseCache):
+            return self._encode_cases(images, rows, cache)
         keys = (key_of(images.digests[row]) for row in rows)
         records = Records(cache, "embeddings", [self.identity, self.runtime.precision], keys)
 
@@ -133,3 +213,27 @@ class Encoder:
             cache.make_room(0)
         table = np.stack([np.frombuffer(records.read(place), np.float32) for place in range(len(rows))])
         return Encoded(*(part.copy() for part in np.hsplit(table, [sum(self.network.subspaces.sizes)])))
+
+    def _encode_cases(self, cases: CaseCache, rows: np.ndarray, cache: Cache) -> Encoded:
+        keys = (key_of(*cases.images.digests[slice(*cases.starts[row : row + 2])]) for row in rows)
+        records = Records(cache, "embeddings", [self.identity, self.runtime.precision, "cases"], keys)
+
+        def make(places: np.ndarray) -> Iterator[tuple[bytes, str]]:
+            for row in rows[places].tolist():
+                vector, appearance, raws, gains = self._summed(cast(CaseFeatures, features).of_case(row))
+                yield save({"vector": vector, "appearance": appearance, "parts": raws * gains}), cases.digests[row]
+                advance(1)
+
+        if len(missing := records.missing()):
+            features = self.cached_features(cases, rows[missing], cache)
+            with progress_bar(
+                "Embedding" if self.network.description.head else "The untrained backbone", len(missing)
+            ) as advance:
+                records.fill(records.gaps(_BATCHES_IN_A_FILE), make)
+            cache.make_room(0)
+        found = []
+        for place, row in enumerate(rows.tolist()):
+            own, listing = load(records.read(place)), cases.listings[row]
+            parts = Parts.of(cases.paths[row], listing.parts, listing.used, own["parts"])
+            found.append(Encoded.of_case(own["vector"], own["appearance"], parts))
+        return Encoded.joining(found)

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from lookalike.console import progress_bar, warn
 from lookalike.data.batches import batch_size_for
-from lookalike.data.cache.images import ImageCache
+from lookalike.data.cache.cases import CaseImages
+from lookalike.data.cache.images import ImageCache, Images
 from lookalike.models.devices import Resident, Runtime
 from lookalike.models.frozen_stages import FrozenStages
 from lookalike.models.pixels import Pixels
@@ -23,15 +24,19 @@ _VIEWS_IN_A_FILE = 512
 class FeatureCache:
     """`views` are (N, 2): a row and a number each. Number 0 is the evaluation view, and the others are augmented."""
 
+    per_case = 1
+    """How many images `training` gives for each row."""
+
     def __init__(
         self,
-        images: ImageCache,
+        images: ImageCache | CaseImages,
         frozen: FrozenStages,
         runtime: Runtime,
         cache: Cache,
         process_group: ProcessGroup | None = None,
     ) -> None:
-        self.images, self.runtime, self.process_group = images, runtime, process_group or ProcessGroup()
+        self.images: Images = images  # type: ignore[assignment]
+        self._images, self.runtime, self.process_group = images, runtime, process_group or ProcessGroup()
         self.batch_size = batch_size_for(images.views, runtime.is_cuda)
         self.fingerprint = frozen.fingerprint()
         self._frozen, self._cache = frozen, cache
@@ -94,14 +99,18 @@ class FeatureCache:
             return self._read(self._starts[own] + places)
         return self._compute(self._pixels.augmented(own.tolist(), list(map(np.random.default_rng, draws.tolist()))))
 
+    def by_image(self, rows: np.ndarray) -> tuple["FeatureCache", np.ndarray]:
+        """The same, with rows that are single images."""
+        return self, rows
+
     def _counts(self, rows: np.ndarray) -> np.ndarray:
         return self._starts[rows + 1] - self._starts[rows]
 
     def _records(self, views: np.ndarray) -> Records:
         # Evaluation views are shared by runs that augment differently.
         matter = None if views[:, 1].any() else {"image_size", "window", "evaluation"}
-        settings = self.fingerprint, self.images.views.settings.model_dump(include=matter), str(self._dtype)
-        keys = (key_of(self.images.digests[row], int(number)) for row, number in zip(*views.T, strict=True))
+        settings = self.fingerprint, self._images.views.settings.model_dump(include=matter), str(self._dtype)
+        keys = (key_of(self._images.digests[row], int(number)) for row, number in zip(*views.T, strict=True))
         return Records(self._cache, "features", settings, keys)
 
     def _filled(self, views: np.ndarray, title: str) -> Records | None:
@@ -118,7 +127,7 @@ class FeatureCache:
         exact = None
         if ranks.any_rank(missing > 0) and self.runtime.precision != "float32" and not views[:, 1].any():
             # The gallery needs these in float32, so they are computed so once, and rounded.
-            exact = FeatureCache(self.images, self._frozen, self.runtime.exact(), self._cache, ranks)
+            exact = FeatureCache(self._images, self._frozen, self.runtime.exact(), self._cache, ranks)
             exact.store(views, title)
 
         def make(places: np.ndarray) -> Iterator[tuple[bytes, str]]:
@@ -127,7 +136,7 @@ class FeatureCache:
                 rows = np.array([row for row, _ in batch])
                 fresh = self._as_stored(exact.evaluation(rows)).flatten(1) if exact else self._fresh(batch)
                 for row, record in zip(rows, fresh.cpu().view(torch.uint8).numpy(), strict=True):
-                    yield record.tobytes(), self.images.digests[row]
+                    yield record.tobytes(), self._images.owners[row]
                 advance(len(batch))
 
         with progress_bar(title, missing / ranks.world_size) as advance:
@@ -145,7 +154,7 @@ class FeatureCache:
         if views[0][1] == 0:
             return self._pixels.plain(rows)
         # Seeded by the image and not by the run, so that runs with different seeds share the cache.
-        rngs = [np.random.default_rng([int(self.images.digests[row], 16), number]) for row, number in views]
+        rngs = [np.random.default_rng([int(self._images.digests[row], 16), number]) for row, number in views]
         return self._pixels.augmented(rows, rngs)
 
     @torch.no_grad()

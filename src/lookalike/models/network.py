@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d
 
+from lookalike.data.cases.stack import CaseKind
 from lookalike.data.labels import LabelKind
 from lookalike.data.views import Views, ViewSettings
 from lookalike.errors import LookalikeError
@@ -18,6 +19,7 @@ from lookalike.models.emphasis import Emphasis
 from lookalike.models.feature_map import FeatureMap
 from lookalike.models.frozen_stages import FrozenStages
 from lookalike.models.heads import HEADS, Head, Pooled
+from lookalike.models.image_gate import ImageGate
 from lookalike.models.subspaces import Subspaces
 from lookalike.models.trainable_stages import Output, TrainableStages
 from lookalike.settings import FrozenTable, Settings, updated
@@ -37,6 +39,7 @@ class Description(Settings):
     """It is fitted once the training has ended."""
     classes: list[str]
     label_kind: LabelKind = LabelKind()
+    cases: CaseKind = CaseKind()
     method: str
 
 
@@ -65,6 +68,8 @@ class Network(nn.Module):
             head._offer_frozen(channels)
         emphasis = Emphasis(len(description.classes), sum(head.sizes)) if description.emphasises else None
         self.trainable = TrainableStages(branches, head, channels if settings.class_token else 0, emphasis)
+        if description.cases.whole and description.method != "untrained":
+            self.trainable.image_gate = ImageGate(head.channels)
         self.appearance = Appearance(description.appearance) if description.appearance else None
         self.to(memory_format=torch.channels_last).eval()
 

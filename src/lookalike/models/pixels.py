@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lookalike.data.cache.cases import CaseImages
 from lookalike.data.cache.images import ImageCache
 from lookalike.models.devices import Resident, Runtime
 from lookalike.models.jitter import DRAWS, jittered
@@ -15,7 +16,7 @@ from lookalike.models.resampling import cut_views
 class Pixels:
     """Both methods return uint8 (B, H, W, 3)."""
 
-    def __init__(self, images: ImageCache, runtime: Runtime) -> None:
+    def __init__(self, images: ImageCache | CaseImages, runtime: Runtime) -> None:
         self._images, self._views, self._runtime = images, images.views, runtime
         self._resident = Resident(runtime)
 

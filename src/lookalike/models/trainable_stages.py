@@ -11,6 +11,7 @@ from lookalike.models.branch import Branch
 from lookalike.models.emphasis import Emphasis
 from lookalike.models.feature_map import FeatureMap
 from lookalike.models.heads import Head
+from lookalike.models.image_gate import ImageGate
 
 # Beside a class token, the patches start as a correction, so that training begins near the pretrained similarity.
 PATCH_SCALE_BESIDE_CLASS_TOKEN = 0.25
@@ -47,6 +48,7 @@ class TrainableStages(nn.Module):
         self.branches, self.head, self.emphasis = nn.ModuleList(branches), head, emphasis
         self.weights = [1 / len(head.sizes)] * len(head.sizes)
         """Each subspace's share of the similarity."""
+        self.image_gate: ImageGate | None = None
         self.class_projection = None
         if class_token_channels:
             self.class_projection = nn.Linear(class_token_channels, sum(head.sizes), bias=False)
@@ -99,6 +101,20 @@ class TrainableStages(nn.Module):
             raw = self.emphasis(raw[:, None], raw)[:, 0]
         attention = None if pooled.attention is None else pooled.attention.float()
         return Output.of(raw, self.sizes, pooled.feature.float(), attention)
+
+    def image_weights(self, features: Tensor) -> Tensor:
+        """(B, M), from the pooled features (B, M, C) of each case's images. Without a gate all count alike."""
+        return (
+            self.image_gate(features)
+            if self.image_gate
+            else features.new_full(features.shape[:2], 1 / features.shape[1])
+        )
+
+    def of_cases(self, images: Output, per_case: int) -> Output:
+        """From that of each case's images in turn."""
+        raw, feature = (part.unflatten(0, (-1, per_case)) for part in (images.raw, images.feature))
+        weights, sizes = self.image_weights(feature)[..., None], [part.shape[1] for part in images.subspaces]
+        return Output.of((weights * raw).sum(dim=1), sizes, (weights * feature).sum(dim=1), None)
 
     @torch.no_grad()
     def split_remainder(self, kept: Tensor, optimiser: torch.optim.Optimizer) -> None:

@@ -25,14 +25,25 @@ class DataSummary:
     unlabelled: int = 0
     """Further images, which only the gallery gets."""
     label_kind: LabelKind = field(default_factory=LabelKind)
+    largest_case: int = 0
+    """The images of the largest case, if there are cases."""
 
     @classmethod
     def of(cls, inspection: Inspection) -> "DataSummary":
         dataset = inspection.dataset
         train, val, test = (dataset.rows(split) for split in SPLITS)
         flips = suitable_flips(inspection.thumbnails[train], dataset.groups()[train])
-        counts = len(train), len(val), len(test)
-        return cls(*counts, dataset.classes("train"), inspection.sizes, flips, len(dataset.unlabelled), dataset.kind)
+        own = np.ones(len(dataset), int) if inspection.counts is None else inspection.counts
+        counts = int(own[train].sum()), int(own[val].sum()), int(own[test].sum())
+        return cls(
+            *counts,
+            dataset.classes("train"),
+            inspection.image_sizes,
+            flips,
+            round(len(dataset.unlabelled) * own.mean()),
+            dataset.kind,
+            int(own.max()) * dataset.has_cases,
+        )
 
     @property
     def images(self) -> int:

@@ -45,6 +45,12 @@ class ColumnOptions(_Options):
     """How to count a blank cell of findings; by default as unknown."""
     grades: str | None = _sets("data.grades")
     """The classes in their order, from the lowest, such as 0,1,2,3,4."""
+    case: str | None = _sets("data.case")
+    """What joins several images into one case: a column, folder, or series for DICOM's."""
+    tile_size: int | None = _sets("data.tile_size")
+    """The side of a slide's tiles in pixels; 224 by default."""
+    microns_per_pixel: float | None = _sets("data.microns_per_pixel")
+    """The resolution at which a slide is cut; 0.5 by default."""
     group: str | None = _sets("data.group")
     """The column of patients, lesions or studies. A group is never split, and never retrieves itself.
     PatientID stores only a hash of the ids, from a column of that name or else from DICOM files."""
@@ -75,7 +81,8 @@ class _DataOptions(ColumnOptions):
     split_from: Path | None = _sets("data.split_from")
     """A run whose split to keep for the images that it had."""
     window: str | None = _sets("views.window")
-    """The centre and width of the values to show, such as 40,400, for DICOM and deep grey images."""
+    """The values to show of DICOM and deep grey images: a centre and width such as 40,400, or a name such as lung.
+    Up to three, such as brain,subdural,bone, become the channels."""
     cache_dir: Path | None = None
     """Where decoded images and features are kept; also LOOKALIKE_CACHE."""
     overwrite: bool = False
@@ -101,7 +108,8 @@ class BrowseOptions(ColumnOptions):
     image_size: str | None = _sets("views.image_size")
     """What the network sees: 224, or height x width such as 168x224."""
     window: str | None = _sets("views.window")
-    """The centre and width of the values to show, such as 40,400, for DICOM and deep grey images."""
+    """The values to show of DICOM and deep grey images: a centre and width such as 40,400, or a name such as lung.
+    Up to three, such as brain,subdural,bone, become the channels."""
     folder_labels: bool | None = None
     """Take the folders' names as labels; by default unless names are hidden."""
     cache_dir: Path | None = None

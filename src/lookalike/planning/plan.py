@@ -18,7 +18,7 @@ from lookalike.planning.config import Config, HardwareSettings
 from lookalike.planning.data_summary import DataSummary
 from lookalike.planning.rules.augmentation import choose_augmentation
 from lookalike.planning.rules.backbone import choose_learning_rates, choose_stages
-from lookalike.planning.rules.budget import Costs, choose_budget
+from lookalike.planning.rules.budget import Costs, choose_batch, choose_budget
 from lookalike.planning.rules.embedding import choose_embedding
 from lookalike.planning.rules.image_size import ImageSizeRule
 from lookalike.planning.rules.part_options import choose_objective_options, choose_schedule_options
@@ -102,7 +102,12 @@ def resolve_model(request: Config, data: DataSummary, runtime: Runtime, size_rul
     backbone = choose_stages(request, name, source.architecture, views, len(sizes), effort.tuned_share)
     config = updated(
         request,
-        data=updated(request.data, findings=data.label_kind.findings or request.data.findings),
+        data=updated(
+            request.data,
+            findings=data.label_kind.findings or request.data.findings,
+            whole_slides=bool(data.largest_case) or request.data.whole_slides,
+        ),
+        batch=choose_batch(request, data),
         views=views,
         backbone=backbone,
         embedding=embedding,
@@ -121,6 +126,7 @@ def resolve_model(request: Config, data: DataSummary, runtime: Runtime, size_rul
         emphasises=isinstance(objective, ProxyObjective.Options) and objective.emphasis > 0,
         classes=data.classes,
         label_kind=data.label_kind,
+        cases=config.data.case_kind,
         method=request.method,
     )
     return Plan(config, network)

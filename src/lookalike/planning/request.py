@@ -85,7 +85,7 @@ def make_request(overrides: Table) -> Config:
 def request_for_model(model: Description, data: DataSettings) -> Config:
     """What stands in for the settings of a model that came without its run."""
     backbone = {"name": model.architecture.name}
-    data = data.for_model(model.label_kind)
+    data = data.for_model(model.label_kind, model.cases)
     return make_request(
         {"method": model.method, "data": data.model_dump(), "views": model.views.model_dump(), "backbone": backbone}
     )

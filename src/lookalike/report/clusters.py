@@ -1,13 +1,15 @@
 """The files of `cluster`: a table, and a contact sheet for each cluster."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lookalike.console import note
+from lookalike.data.cases.contents import cover_of
+from lookalike.data.cases.stack import Item
 from lookalike.data.images.files import absolute
-from lookalike.data.images.pictures import read_picture
 from lookalike.data.views import Views
 from lookalike.errors import LookalikeError
 from lookalike.report.contact_sheet import COLUMNS, contact_sheet
@@ -34,7 +36,7 @@ def check_target(out: Path, source: str, overwrite: bool) -> None:
         )
 
 
-def write_clusters(views: Views, assignments: list[dict[str, Any]], out: Path) -> None:
+def write_clusters(views: Views, assignments: list[dict[str, Any]], items: Mapping[str, Item], out: Path) -> None:
     write_csv(out / _TABLE, assignments)
     for stale in out.glob(_SHEETS):
         stale.unlink()
@@ -44,7 +46,7 @@ def write_clusters(views: Views, assignments: list[dict[str, Any]], out: Path) -
         shown = [
             paths[index] for index in np.unique(np.linspace(0, len(paths) - 1, _IMAGES_ON_A_SHEET).round().astype(int))
         ]
-        images = [read_picture(path, views).reduced for path in shown]
+        images = [views.reduce(cover_of(items[str(path)], views.settings.window, views.reduced_side)) for path in shown]
         title = f"Cluster {number}: {len(shown)} of {len(paths):,} images, from the most typical to the least"
         write_bytes(out / f"cluster-{number:02d}.png", contact_sheet(images, title))
     note(f"The clusters are in {out}")

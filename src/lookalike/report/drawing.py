@@ -13,6 +13,8 @@ from lookalike.report.rendering import PLOT_DPI, png_url
 from lookalike.storage.atomic import write_bytes
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
+# Red speaks for a match, and blue against it.
+SIGNED, FOR, AGAINST = "RdBu_r", "#b2182b", "#2166ac"
 COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#000000", "#999999", "#f0e442"]
 RIGHT, WRONG, QUIET = "#0072b2", "#d55e00", "#777777"
 

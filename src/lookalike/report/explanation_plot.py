@@ -11,21 +11,24 @@ from PIL import Image
 
 from lookalike.data.views import Box
 from lookalike.explain.explanation import Explanation
-from lookalike.report.drawing import QUIET
+from lookalike.report.case_plots import draw_image_shares
+from lookalike.report.drawing import AGAINST, FOR, QUIET, SIGNED
 from lookalike.report.plot_labels import PlotLabels
 
-# Red speaks for the match, and blue against it.
-_COLOURS, _FOR, _AGAINST = "RdBu_r", "#b2182b", "#2166ac"
 _LARGEST_SIDE, _MOST_FINDINGS = 800, 3
 
 
 def explanation_plot(why: Explanation, images: list[Image.Image], names: list[str]) -> Figure:
     several, labels = len(why.subspaces) > 1, PlotLabels(names, "image")
-    whole_figure = Figure(figsize=(11.5 if several else 9, 9.4 if why.findings else 6.4))
+    has_cases = why.parts_a is not None
+    whole_figure = Figure(figsize=(11.5 if several else 9, 9.4 if why.findings or has_cases else 6.4))
     figure: Figure | SubFigure = whole_figure
-    if why.findings:
+    if why.findings or has_cases:
         figure, below = whole_figure.subfigures(2, squeeze=False, height_ratios=[6.4, 3])[:, 0]
-        _draw_evidence(below, why, images)
+        if has_cases:
+            draw_image_shares(below, why)
+        else:
+            _draw_evidence(below, why, images)
     figure.suptitle(f"Similarity {why.similarity:.4f}", fontsize=14, fontweight="bold")
     if several:
         panels = figure.subplot_mosaic([["a", "b", "shares"], ["map a", "map b", "shares"]], width_ratios=[3, 3, 1.6])
@@ -43,7 +46,9 @@ def explanation_plot(why: Explanation, images: list[Image.Image], names: list[st
             _mark(panels[side], pair[side], rank)
         axes = panels[f"map {side}"]
         overlay = _overlay(axes, shares, box, reach)
-        title = f"Regions add {shares.sum():.4f}" + (f", the image as a whole {whole:.4f}" if whole else "")
+        title = f"Regions add {shares.sum():.4f}" + (
+            f", {'the rest of the case' if has_cases else 'the image as a whole'} {whole:.4f}" if whole else ""
+        )
         _show(axes, small.convert("L").convert("RGB"), title)
     label = "A region's share of the similarity: red speaks for the match, and blue against it"
     figure.colorbar(
@@ -77,13 +82,13 @@ def _overlay(axes: Axes, shares: np.ndarray, box: Box, reach: float) -> AxesImag
     left, top, right, bottom = box
     extent = left, right, bottom, top
     return axes.imshow(
-        shares, _COLOURS, vmin=-reach, vmax=reach, alpha=0.6, extent=extent, interpolation="bilinear", zorder=1
+        shares, SIGNED, vmin=-reach, vmax=reach, alpha=0.6, extent=extent, interpolation="bilinear", zorder=1
     )
 
 
 def _draw_shares(bars: Axes, shares: np.ndarray, names: list[str]) -> None:
     count = len(shares)
-    bars.barh(range(count), shares, color=[_FOR if share > 0 else _AGAINST for share in shares], height=0.5)
+    bars.barh(range(count), shares, color=[FOR if share > 0 else AGAINST for share in shares], height=0.5)
     for row, share in enumerate(shares):  # Right of zero also for a negative bar, where it meets no name.
         bars.annotate(f"{share:.4f}", (max(share, 0), row), (3, 0), textcoords="offset points", va="center")
     bars.set_yticks(range(count), [name.capitalize() for name in names])

@@ -2,6 +2,7 @@
 
 import os
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -9,16 +10,19 @@ from PIL import Image
 
 from lookalike.console import progress_bar
 from lookalike.data.batches import read_pictures
+from lookalike.data.cases.stack import as_stack
 from lookalike.data.dataset import Dataset
 from lookalike.data.images.files import MASK_ENDING, is_image, without_suffix
-from lookalike.data.images.reader import read_whole
+from lookalike.data.images.reader import UnreadableImage, read_whole
 from lookalike.errors import LookalikeError, some_of
 from lookalike.segment.frames import at_size
 from lookalike.segment.overlay import with_outline
 from lookalike.segment.segmenter import Segmenter
+from lookalike.segment.volume_masks import write_volume_mask
 from lookalike.storage.atomic import atomic_path
 
 _MASK, _OVERLAY, _PROBABILITY = ".png", "_overlay.png", "_probability.png"
+_VOLUME, _VOLUME_PROBABILITY = ".nii.gz", "_probability.nii.gz"
 
 
 def write_masks(
@@ -35,8 +39,10 @@ def write_masks(
     root = data if data.is_dir() else Path(os.path.commonpath([path.parent for path in paths]))
 
     def target(path: Path, ending: str) -> Path:
-        return out / path.parent.relative_to(root) / f"{without_suffix(path.name)}{ending}"
+        return out / (path if path == root else path.parent).relative_to(root) / f"{without_suffix(path.name)}{ending}"
 
+    if dataset.has_cases:
+        return _write_volumes(segmenter, dataset, data, out, target, overlays, probabilities, overwrite)
     endings = [_MASK, *[_OVERLAY] * overlays, *[_PROBABILITY] * probabilities]
     _check_targets([(path, target(path, ending)) for path in paths for ending in endings], data, out, overwrite)
     rows: list[dict[str, str | float]] = []
@@ -52,6 +58,36 @@ def write_masks(
                     _save(Image.fromarray(np.rint(255 * probability).astype(np.uint8)), target(path, _PROBABILITY))
                 rows.append({"path": str(path), "mask": str(target(path, _MASK)), "foreground": float(mask.mean())})
             advance(len(batch))
+    dataset.drop_skipped()
+    return rows
+
+
+def _write_volumes(
+    segmenter: Segmenter,
+    dataset: Dataset,
+    data: Path,
+    out: Path,
+    target: Callable[[Path, str], Path],
+    overlays: bool,
+    probabilities: bool,
+    overwrite: bool,
+) -> list[dict[str, str | float]]:
+    if overlays:
+        raise LookalikeError("A volume's mask is a NIfTI file, which a viewer lays over it. Leave out --overlays.")
+    stacks, endings = list(map(as_stack, dataset.items())), [_VOLUME, *[_VOLUME_PROBABILITY] * probabilities]
+    _check_targets(
+        [(Path(str(one.members[0])), target(one.path, end)) for one in stacks for end in endings], data, out, overwrite
+    )
+    rows: list[dict[str, str | float]] = []
+    with progress_bar("Segmenting", len(stacks)) as advance:
+        for stack in stacks:
+            mask, probability = target(stack.path, _VOLUME), target(stack.path, _VOLUME_PROBABILITY)
+            try:
+                share = write_volume_mask(segmenter, stack, mask, probability if probabilities else None)
+                rows.append({"path": str(stack), "mask": str(mask), "foreground": share})
+            except UnreadableImage as error:
+                dataset.skipped[str(stack)] = error.reason
+            advance(1)
     dataset.drop_skipped()
     return rows
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from lookalike.data.cache.images import ImageCache
 from lookalike.data.dataset import Dataset
 from lookalike.data.images.masks import Masks
 from lookalike.data.label_checks import as_one_finding
@@ -56,6 +57,10 @@ def prepare(
 ) -> SegmenterSetup:
     runtime = choose_runtime(device)
     network = load_network(run.model).to(runtime.device)
+    if network.description.cases.whole:
+        raise LookalikeError(
+            "A segmenter learns from labelled images. Train a run without --case, on a label for each."
+        )
     settings = resolve_segmenter(request, network.description, runtime)
     assert settings.image_size
     views = updated(network.description.views, image_size=settings.image_size, evaluation="whole")
@@ -63,6 +68,7 @@ def prepare(
 
     larger = max(network.views, Views(views), key=lambda one: one.reduced_side)
     dataset, images = open_run_data(run, larger, cache, "val" if masks else "train")
+    assert isinstance(images, ImageCache)
     label_for_masks(dataset, network.description, settings)
     found = Masks(masks, [sample.path for sample in dataset.samples]) if masks else None
     true_masks, rules = None, SimpleRules()

@@ -105,9 +105,9 @@ def create_app(source: Service | Filling, token: str | None, max_upload_mb: floa
         return Jpeg(await on(gallery_thread, Service.preview, case_id))
 
     @app.get("/api/cases/{case_id}/image", response_class=Jpeg)
-    async def image(case_id: str, mask: Outlined = False) -> Response:
-        """A larger picture, if the case's file is still there."""
-        return Jpeg(await on(model_thread, Service.image, case_id, mask))
+    async def image(case_id: str, mask: Outlined = False, number: int | None = None) -> Response:
+        """A larger picture, if the case's file is still there. Of many images, that with this number, from 0."""
+        return Jpeg(await on(model_thread, Service.image, case_id, mask, number))
 
     @app.get("/api/map")
     async def gallery_map() -> list[schemas.Point]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from lookalike.console import warn
 from lookalike.data.images.reader import UnreadableImage
+from lookalike.data.images.slides import box_of
 from lookalike.errors import LookalikeError, message_of, without_names
 from lookalike.gallery.case import Case, as_unicode
 from lookalike.gallery.naming import naming_columns
@@ -43,7 +44,8 @@ class ShownNames:
         return str(error)
 
     def _name(self, case: Case) -> str | None:
-        return as_unicode(Path(case.path).name)
+        path = Path(case.path)
+        return as_unicode(f"{path.parent.name} at {box[0]}, {box[1]}" if (box := box_of(path)) else path.name)
 
 
 class HiddenNames(ShownNames):

@@ -43,6 +43,9 @@ class CaseFacts(BaseModel):
 
 class Neighbour(CaseFacts):
     similarity: float
+    best_image: int | None = Field(
+        None, description="For a case of many images, the number of the one that matches best."
+    )
     probability: float | None = Field(None, description="With `each_class`, that of the case's class for the query.")
 
 
@@ -95,6 +98,7 @@ class Explained(BaseModel):
     findings: dict[str, Evidence] = Field({}, description="For a model of several findings.")
     matches_a: list[list[tuple[int, float]]] = Field(description="For each cell of a, row by row, b's best cells.")
     matches_b: list[list[tuple[int, float]]]
+    image: int | None = Field(None, description="For a case of many images, the one that `map_b` is of.")
     from_preview: bool = Field(description="The case's file is gone or changed, so the numbers are approximate.")
 
 

@@ -9,12 +9,15 @@ import numpy as np
 from fastapi import HTTPException
 from PIL import Image
 
+from lookalike.data.cases.contents import cover_of, image_of
+from lookalike.data.cases.stack import Stack
 from lookalike.data.class_names import ClassNames
 from lookalike.data.images.archives import file_of
 from lookalike.data.images.pictures import Picture, as_jpeg, digest_of, picture_of
 from lookalike.data.images.reader import Source, UnreadableImage, decode
 from lookalike.data.views import Views
 from lookalike.errors import LookalikeError, Message
+from lookalike.explain.cases import side_of
 from lookalike.explain.explanation import explain, pair_shares
 from lookalike.explain.spread import spread_of
 from lookalike.gallery.answer import rows_of
@@ -78,8 +81,13 @@ class Service:
         is_stranger = query.exclude_own_group and not result.is_in_gallery
         return schemas.Found(
             neighbours=[
-                schemas.Neighbour(**vars(own), similarity=value, probability=result.probability(place))
-                for place, (own, (_, value)) in enumerate(zip(facts, result.neighbours, strict=True))
+                schemas.Neighbour(
+                    **vars(own),
+                    similarity=value,
+                    probability=result.probability(place),
+                    best_image=next((one["number"] for one in result.best_images.get(case.id, ())), None),
+                )
+                for place, (own, (case, value)) in enumerate(zip(facts, result.neighbours, strict=True))
             ],
             votes=[schemas.Vote(label=label, share=share) for label, share in result.votes],
             unfamiliar=result.unfamiliar,
@@ -100,6 +108,8 @@ class Service:
         )
 
     def explain(self, content: bytes, case_id: str, focus: schemas.Focus) -> schemas.Explained:
+        if stack := self._stack_of(case_id):
+            return self._explain_case(content, stack, focus)
         other, from_preview = self._file_of(case_id)
         query, match = (_picture(one, self._encoder.views) for one in (content, other))
         options = SearchOptions(**focus.model_dump())
@@ -112,6 +122,20 @@ class Service:
         return schemas.Explained(
             **why.as_json(), matches_a=_best(shares), matches_b=_best(shares.T), from_preview=from_preview
         )
+
+    def _explain_case(self, content: bytes, stack: Stack, focus: schemas.Focus) -> schemas.Explained:
+        query, options = _picture(content, self._encoder.views), SearchOptions(**focus.model_dump())
+        a = self._searcher.query_spread(query.reduced, query.size, options)
+        case, scales = (
+            self._encoder.encode_case(stack),
+            np.sqrt(self._encoder.network.subspaces.scales(self._searcher.weights(options))),
+        )
+        side = side_of(self._encoder, case, scales, a.vector)
+        # The case's other images add to the match, and have no place in this one's map.
+        b = replace(side.best, whole=case.encoded.vectors[0] * scales - side.best.parts.sum(axis=(0, 1)))
+        shares = pair_shares(a, b)
+        found = {"matches_a": _best(shares), "matches_b": _best(shares.T), "image": side.number, "from_preview": False}
+        return schemas.Explained(**explain(a, b).as_json() | found)
 
     def view(self, content: Source, outlined: bool) -> bytes:
         window = self._encoder.views.settings.window
@@ -132,7 +156,15 @@ class Service:
             raise HTTPException(404, _NO_SUCH_CASE)
         return preview
 
-    def image(self, case_id: str, outlined: bool) -> bytes:
+    def image(self, case_id: str, outlined: bool, number: int | None) -> bytes:
+        if stack := self._stack_of(case_id):
+            window = self._encoder.views.settings.window
+            image = (
+                cover_of(stack, window, _DISPLAY_SIDE)
+                if number is None
+                else image_of(stack, number, window, _DISPLAY_SIDE)
+            )
+            return self.view(as_jpeg(image, _DISPLAY_SIDE), outlined) if outlined else as_jpeg(image, _DISPLAY_SIDE)
         return self.view(self._file_of(case_id)[0], outlined)
 
     def layout(self) -> list[schemas.Point]:
@@ -164,11 +196,20 @@ class Service:
             raise HTTPException(404, _NO_SUCH_CASE)
         return found[0]
 
+    def _stack_of(self, case_id: str) -> Stack | None:
+        """Of a case of many images, if its files are as they were indexed."""
+        item = (case := self._case(case_id)).item
+        return (
+            item
+            if isinstance(item, Stack) and (str(item.stamp()) == case.stamp or item.digest() == case.digest)
+            else None
+        )
+
     def _file_of(self, case_id: str) -> tuple[Source, bool]:
         """The case's file if it is still the one that was indexed, else its preview; and whether it is the latter."""
         case = self._case(case_id)
         with suppress(UnreadableImage):
-            if file_of(file := Path(case.path)).is_file() and digest_of(file) == case.digest:
+            if not case.images and file_of(file := Path(case.path)).is_file() and digest_of(file) == case.digest:
                 return file, False
         return self.preview(case_id), True
 

@@ -52,6 +52,7 @@ def read_and_split(request: Config, cache: Cache, size_rule: ImageSizeRule | Non
     dataset = _read(request)
     dataset.unlabelled = read_unlabelled(request.data, dataset)
     if size_rule:
+        size_rule.has_cases = dataset.has_cases
         size_rule.expect(len(dataset.unlabelled), has_few_labels=False)
     views = (size_rule.asked or size_rule.choose) if size_rule else None
     inspection = inspect_dataset(dataset, request.views.window, cache, views)
@@ -61,14 +62,15 @@ def read_and_split(request: Config, cache: Cache, size_rule: ImageSizeRule | Non
         size_rule.expect(len(dataset.unlabelled), has_few_labels=not len(dataset.rows("val")))
     if sets := duplicate_sets(dataset):
         note(f"{sum(map(len, sets)):,} images are duplicates, in {len(sets):,} sets. Each set counts as one group.")
+    what = f"cases of {inspection.counts.sum():,} images" if inspection.counts is not None else "images"
     if classes := dataset.classes():
         counts = ", ".join(f"{len(dataset.rows(split)):,} {split}" for split in SPLITS)
         more = f" {len(dataset.unlabelled):,} more have no label." * bool(dataset.unlabelled)
         note(
-            f"{len(dataset):,} images in {len(classes):,} {dataset.kind.name} ({some_of(classes, 4)}): {counts}.{more}"
+            f"{len(dataset):,} {what} in {len(classes):,} {dataset.kind.name} ({some_of(classes, 4)}): {counts}.{more}"
         )
     else:
-        note(f"{len(dataset):,} images without labels.")
+        note(f"{len(dataset):,} {what} without labels.")
     return inspection
 
 

@@ -1,6 +1,7 @@
 """Keeping the backbone as it was, when validation shows beyond noise that training made it worse."""
 
 import numpy as np
+import torch
 
 from lookalike.console import note
 from lookalike.metrics.retrieval import Embedded
@@ -25,7 +26,7 @@ class Fallback:
         """This validates the untrained backbone, which can be done before the training."""
         self._fitting, runtime, like = fitting, fitting.runtime, fitting.plan.network
         self._network = build_fallback(fitting.source, like.backbone, like.views, like.classes).to(runtime.device)
-        self._network.description = updated(self._network.description, label_kind=like.label_kind)
+        self._network.description = updated(self._network.description, label_kind=like.label_kind, cases=like.cases)
         if fitting.folds:
             self._summary = fitting.folds.summarise([self._network] * len(fitting.folds))
         else:
@@ -49,7 +50,9 @@ class Fallback:
             # A refitted network has seen these images, so it gives only the noise, and the history gives the gain.
             encoder = Encoder(trained, fitting.runtime.precision)
             summary = self._summarise(
-                np.concatenate([encoder.encode(batch).vectors for batch in fitting.features.batches(rows)])
+                torch.cat([own.joined(trained.subspaces.weights) for own in encoder.outputs(fitting.features, rows)])
+                .cpu()
+                .numpy()
             )
         reach = _noise(summary, self._summary)
         scores = f"({100 * after:.1f} against {100 * before:.1f}, as {score_name(self.metrics)})"

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from lookalike.console import note
-from lookalike.data.cache.images import ImageCache
+from lookalike.data.cache.images import Images
 from lookalike.data.dataset import Dataset
 from lookalike.data.folds import deal_folds
 from lookalike.data.sampling import BalancedSampler
 from lookalike.errors import LookalikeError
-from lookalike.models.feature_cache import FeatureCache, plain_views
+from lookalike.models.case_features import features_of
+from lookalike.models.feature_cache import plain_views
 from lookalike.models.network import Description, Network
 from lookalike.models.process_group import ProcessGroup
 from lookalike.models.randomness import seeded
@@ -34,13 +35,12 @@ from lookalike.training.trainer import Trainer
 
 
 class Fitting:
-    def __init__(
-        self, plan: Plan, dataset: Dataset, images: ImageCache, cache: Cache, process_group: ProcessGroup
-    ) -> None:
+    def __init__(self, plan: Plan, dataset: Dataset, images: Images, cache: Cache, process_group: ProcessGroup) -> None:
         """This builds every part, so that one which cannot work is refused before anything is written."""
         self.plan, self.dataset, self.source, self.runtime = plan, dataset, plan.find_backbone(), plan.runtime()
         self.network, self._objective = self._build(plan.network)
-        self.features = FeatureCache(images, self.network.frozen, self.runtime, cache, process_group)
+        self.features = features_of(images, self.network.frozen, self.runtime, cache, process_group)
+        self.features.per_case = (plan.config.batch.images_per_case or 1) if dataset.has_cases else 1
         self.examples = examples = Examples.of(dataset, plan.network.classes)
         self.folds, data = None, plan.config.data
         self.networks_of_folds: list[Network] = []

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lookalike.data.cache.images import ImageCache
+from lookalike.data.cache.images import Images
 from lookalike.gallery.prediction import Predictor
 from lookalike.metrics.answer_kinds import answers_of
 from lookalike.metrics.answers import joined
@@ -13,7 +13,8 @@ from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.retrieval import Embedded, always_commonest
 from lookalike.metrics.scoring import metrics_of
 from lookalike.metrics.summary import Summary
-from lookalike.models.encoder import Encoded, Encoder
+from lookalike.models.encoded import Encoded
+from lookalike.models.encoder import Encoder
 from lookalike.models.network import Network
 from lookalike.storage.cache import Cache
 from lookalike.training.data import Examples
@@ -25,7 +26,7 @@ class Folds:
     examples: Examples
     numbers: np.ndarray
     """The fold of each of `examples.train`."""
-    images: ImageCache
+    images: Images
     cache: Cache
     has_groups: bool
 

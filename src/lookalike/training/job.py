@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from lookalike.console import note, warn
-from lookalike.data.cache.images import ImageCache, decode_dataset
+from lookalike.data.cache.images import Images, decode_dataset
 from lookalike.data.checks.inspection import Inspection, inspect_dataset
 from lookalike.data.dataset import Dataset
 from lookalike.data.patients import with_known_groups
@@ -16,9 +16,10 @@ from lookalike.data.run_data import require_images
 from lookalike.data.split_file import read_split, write_split
 from lookalike.data.views import Views
 from lookalike.errors import LookalikeError, some_of
+from lookalike.models.case_features import features_of
 from lookalike.models.devices import choose_runtime
 from lookalike.models.encoder import Encoder
-from lookalike.models.feature_cache import FeatureCache, plain_views
+from lookalike.models.feature_cache import plain_views
 from lookalike.models.network import Network
 from lookalike.models.process_group import ProcessGroup
 from lookalike.models.saving import save_network
@@ -49,7 +50,7 @@ class Job:
     write_inspection: Callable[[RunFolder, Config, Inspection], None] | None
     write_card: Callable[[RunFolder, Config, Network], None]
     started: float = field(default_factory=time.monotonic)
-    prepare_evaluation: Callable[[RunFolder, Config, Network, Dataset, ImageCache, Cache], None] | None = None
+    prepare_evaluation: Callable[[RunFolder, Config, Network, Dataset, Images, Cache], None] | None = None
     """Given if the command goes on to evaluate within the same minutes. It does what needs no trained model, so that
     the training gets just the time that is left."""
     stands_alone: bool = True
@@ -114,12 +115,12 @@ class Job:
         if resuming:
             inspection = _data_as_begun(self.run, inspection, self.cache)
         dataset = inspection.dataset
-        images = decode_dataset(dataset, size_rule.choose(inspection.sizes), self.cache)
+        images = decode_dataset(dataset, size_rule.choose(inspection.image_sizes), self.cache)
 
         def uncached_share(plan: Plan) -> float:
             frozen = plan.build().to(runtime.device).frozen
             rows = np.union1d(dataset.rows("train"), dataset.rows("val"))
-            return FeatureCache(images, frozen, runtime.exact(), self.cache).missing(plain_views(rows)) / len(rows)
+            return features_of(images, frozen, runtime.exact(), self.cache).missing(plain_views(rows)) / len(rows)
 
         spent, evaluates = time.monotonic() - self.started, bool(self.prepare_evaluation)
         plan = resolve(request, DataSummary.of(inspection), runtime, spent, evaluates, size_rule, uncached_share)

@@ -23,7 +23,7 @@ class Stepper:
         self._trainable, self._objective, self._features, self._labels = trainable, objective, features, labels
         self._process_group, self._class_count = features.process_group, class_count
         # A static graph may leave parameters unused, as a cut backbone does, and needs no search for them at each step.
-        self._shared: nn.Module = _Tensors(trainable)
+        self._shared: nn.Module = _Tensors(trainable, features.per_case)
         if self._process_group.connected:
             self._shared = DistributedDataParallel(self._shared, static_graph=True)
 
@@ -44,17 +44,20 @@ class Stepper:
 
     @torch.no_grad()
     def embed(self, network: TrainableStages, rows: np.ndarray, rng: np.random.Generator) -> Output:
-        return self._pass(_Tensors(network), rows, rng)
+        return self._pass(_Tensors(network, self._features.per_case), rows, rng)
 
     def _pass(self, network: nn.Module, rows: np.ndarray, rng: np.random.Generator) -> Output:
         """Random draws cover the global batch, so results don't depend on the world size, except through dropout."""
         process_group, runtime = self._process_group, self._features.runtime
         process_group.check_can_shard(len(rows), "a batch")
-        shard, patches = process_group.shard(len(rows)), self._trainable.choose_patches(len(rows))
+        shard, per_case = process_group.shard(len(rows)), self._features.per_case
+        patches = self._trainable.choose_patches(len(rows) * per_case)
         inputs, seed = self._features.training(rows, rng, shard), int(rng.integers(2**62))
         reseed_torch(seed + 1 + process_group.rank)
         with runtime.autocast():
-            own = network(inputs, None if patches is None else patches[shard])
+            own = network(
+                inputs, None if patches is None else patches.unflatten(0, (-1, per_case))[shard].flatten(0, 1)
+            )
         reseed_torch(seed)
         raw, feature, *attention = (process_group.all_gather(part, len(rows)) for part in own)
         return Output.of(raw, self._trainable.sizes, feature, attention[0] if attention else None)
@@ -63,10 +66,11 @@ class Stepper:
 class _Tensors(nn.Module):
     """DDP does not look inside a dataclass, and would silently leave the first step's gradients unshared."""
 
-    def __init__(self, trainable: TrainableStages) -> None:
+    def __init__(self, trainable: TrainableStages, per_case: int) -> None:
         super().__init__()
-        self.trainable = trainable
+        self.trainable, self._per_case = trainable, per_case
 
     def forward(self, inputs: Tensor, patches: Tensor | None) -> list[Tensor]:
         output = self.trainable(inputs, patches)
+        output = self.trainable.of_cases(output, self._per_case) if self._per_case > 1 else output
         return [part for part in (output.raw, output.feature, output.attention) if part is not None]

@@ -114,10 +114,8 @@ class Trainer(Loop):
 
     def _gathered(self, rows: np.ndarray, pick: Callable[[Output], Tensor], what: str) -> Tensor:
         self.process_group.check_can_shard(len(rows), "a split")
-        batches = self.features.batches(rows[self.process_group.shard(len(rows))])
-        values = self.process_group.all_gather(
-            torch.cat([pick(self._encoder.output(one)) for one in batches]), len(rows)
-        )
+        outputs = self._encoder.outputs(self.features, rows[self.process_group.shard(len(rows))])
+        values = self.process_group.all_gather(torch.cat(list(map(pick, outputs))), len(rows))
         self._check_finite(values, what)
         return values.cpu()
 

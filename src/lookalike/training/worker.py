@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lookalike.console import muted
-from lookalike.data.cache.images import ImageCache
+from lookalike.data.cache.images import images_of
 from lookalike.data.dataset import Dataset
 from lookalike.data.views import Views
 from lookalike.errors import LookalikeError
@@ -29,7 +29,7 @@ def work(run: RunFolder, cache: Cache, process_group: ProcessGroup) -> None:
         return
     plan, samples = assignment.plan, assignment.dataset.samples
     with muted(), reusing_memory():
-        images = ImageCache([sample.path for sample in samples], Views(plan.config.views), cache)
+        images = images_of(samples, Views(plan.config.views), cache)
         if images.digests != [sample.digest for sample in samples]:
             source = plan.config.data.source
             raise LookalikeError(f"Process {process_group.rank} finds other images in {source} than the first one.")

@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from lookalike.data.cache.cases import CaseCache
 from lookalike.data.cache.records import FileRecords, Product, ReadableRecords, read_files, spread
-from lookalike.data.dataset import Dataset
+from lookalike.data.cases.stack import Stack, as_stack
+from lookalike.data.dataset import Dataset, Sample
 from lookalike.data.images.reader import Decoded, Size
 from lookalike.data.views import Views
 from lookalike.errors import LookalikeError
@@ -23,6 +25,7 @@ class ImageCache(ReadableRecords):
         self.views, files = views, reduced_images(paths, views, cache)
         read_images([files], files.missing())
         super().__init__(files)
+        self.owners = self.digests
 
     def __getitem__(self, row: int) -> Image.Image:
         return Image.frombytes("RGB", *self.read(row))
@@ -62,9 +65,19 @@ def read_images(wanted: Sequence[FileRecords], rows: np.ndarray) -> None:
     read_files(wanted, rest, "Reading images")
 
 
-def decode_dataset(dataset: Dataset, views: Views, cache: Cache) -> ImageCache:
+Images = ImageCache | CaseCache
+
+
+def images_of(samples: Sequence[Sample], views: Views, cache: Cache) -> Images:
+    items = [sample.item for sample in samples]
+    if not any(isinstance(item, Stack) for item in items):
+        return ImageCache([sample.path for sample in samples], views, cache)
+    return CaseCache(list(map(as_stack, items)), views, cache)
+
+
+def decode_dataset(dataset: Dataset, views: Views, cache: Cache) -> Images:
     """Its images by row. Unreadable samples move to `dataset.skipped`, and too many are an error."""
-    images = ImageCache([sample.path for sample in dataset.samples], views, cache)
+    images = images_of(dataset.samples, views, cache)
     images.keep_readable(dataset)
     dataset.check_skipped()
     return images

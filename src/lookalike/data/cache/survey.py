@@ -1,20 +1,23 @@
 """A first look at every file. It does not depend on a model's image size, so neither do duplicates and splits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from PIL import Image
 
-from lookalike.data.cache.images import read_images, reduced_images
+from lookalike.data.cache.cases import CaseCache
+from lookalike.data.cache.images import images_of, read_images, reduced_images
 from lookalike.data.cache.records import FileRecords, Product, ReadableRecords, read_files, spread
 from lookalike.data.checks.near_duplicates import COLOUR_SIDE, SIDE, Thumbnails
 from lookalike.data.dataset import Dataset
 from lookalike.data.images.reader import Decoded, Size
 from lookalike.data.images.tones import Window
-from lookalike.data.views import Views
+from lookalike.data.views import Views, ViewSettings
 from lookalike.storage.cache import Cache
 
+CASE = "case"
 _GREY_BYTES, _COLOUR_BYTES = SIDE**2, 3 * COLOUR_SIDE**2
 _DECODED_SIDE = 4 * SIDE
 _IMAGES_TO_PROBE = 64
@@ -31,6 +34,10 @@ class Survey:
     """(N, 2) width and height."""
     formats: list[str]
     thumbnails: Thumbnails
+    counts: np.ndarray | None = None
+    """For cases, how many images each has."""
+    faults: Sequence[Sequence[str]] = ()
+    """For cases, those of each, such as missing slices."""
 
 
 def survey(dataset: Dataset, window: Window | None, cache: Cache, views: ViewsFor | None = None) -> Survey:
@@ -38,6 +45,8 @@ def survey(dataset: Dataset, window: Window | None, cache: Cache, views: ViewsFo
 
     With `views`, an image that has to be decoded also goes into the image cache. That changes nothing in the result.
     """
+    if any(sample.images for sample in dataset.samples):
+        return _of_cases(dataset, window, cache)
     paths = [sample.path for sample in dataset.samples]
     product = Product("survey", SIDE, window, lambda size: _DECODED_SIDE / min(size), _describe)
     files = FileRecords(paths, product, cache)
@@ -54,9 +63,37 @@ def survey(dataset: Dataset, window: Window | None, cache: Cache, views: ViewsFo
         pixels[row] = content[: pixels.shape[1]]
         sizes.append(size)
         formats.append(bytes(content[pixels.shape[1] :]).decode())
+    return Survey(np.array(sizes, int).reshape(-1, 2), formats, _thumbnails(pixels))
+
+
+def _of_cases(dataset: Dataset, window: Window | None, cache: Cache) -> Survey:
+    """A case's thumbnail shows four of its images, since two patients are often alike in one."""
+    cases = images_of(dataset.samples, Views(ViewSettings(image_size=(SIDE, SIDE), window=window)), cache)
+    assert isinstance(cases, CaseCache)
+    cases.keep_readable(dataset)
+    dataset.count_passed_over()
+    pixels, half = np.empty((len(dataset), _GREY_BYTES + _COLOUR_BYTES), np.uint8), SIDE // 2
+    for own, (start, end) in zip(pixels, pairwise(cases.starts), strict=True):
+        sheet = Image.new("RGB", (SIDE, SIDE))
+        for place in range(4):
+            image = cases.images[start + (2 * place + 1) * (end - start) // 8]
+            sheet.paste(image.resize((half, half)), (place % 2 * half, place // 2 * half))
+        own[:] = np.frombuffer(_thumbnail(sheet), np.uint8)
+    sizes, faults = (
+        np.array([one.size for one in cases.listings], int).reshape(-1, 2),
+        [one.faults for one in cases.listings],
+    )
+    return Survey(sizes, [CASE] * len(dataset), _thumbnails(pixels), np.diff(cases.starts), faults)
+
+
+def _thumbnails(pixels: np.ndarray) -> Thumbnails:
     grey, colours = np.hsplit(pixels, [_GREY_BYTES])
-    thumbnails = Thumbnails(grey.reshape(-1, SIDE, SIDE), colours.reshape(-1, COLOUR_SIDE, COLOUR_SIDE, 3))
-    return Survey(np.array(sizes, int).reshape(-1, 2), formats, thumbnails)
+    return Thumbnails(grey.reshape(-1, SIDE, SIDE), colours.reshape(-1, COLOUR_SIDE, COLOUR_SIDE, 3))
+
+
+def _thumbnail(image: Image.Image) -> bytes:
+    small = image.resize((SIDE, SIDE), Image.Resampling.BICUBIC)
+    return small.convert("L").tobytes() + small.reduce(SIDE // COLOUR_SIDE).tobytes()
 
 
 def _guess(files: FileRecords, views_for: Callable[[np.ndarray], Views]) -> Views | None:
@@ -73,6 +110,4 @@ def _describe(decoded: Decoded) -> tuple[Size, bytes]:
     """The content is the thumbnail, then the format's name."""
     if decoded.derived:
         return (0, 0), decoded.derived.encode()
-    small = decoded.image.resize((SIDE, SIDE), Image.Resampling.BICUBIC)
-    thumbnail = small.convert("L").tobytes() + small.reduce(SIDE // COLOUR_SIDE).tobytes()
-    return decoded.size, thumbnail + decoded.format.encode()
+    return decoded.size, _thumbnail(decoded.image) + decoded.format.encode()

@@ -1,12 +1,16 @@
 """What a data set holds, and what is wrong with it."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lookalike.data.cache.survey import ViewsFor, survey
+from lookalike.data.cases.contents import is_dicom_file
+from lookalike.data.cases.stack import Stack
 from lookalike.data.checks.duplicates import differing, duplicate_sets, mark_duplicates
 from lookalike.data.checks.flat_images import takes_window, warn_of_flat_images
 from lookalike.data.checks.leaks import leaking_duplicates, leaking_groups
@@ -30,6 +34,14 @@ class Inspection:
     """(N, H, W), grey."""
     suspects: dict[str, list[int]]
     """The rows that may be no proper images, by what they seem to be."""
+    counts: np.ndarray | None = None
+    """For cases, how many images each has."""
+    faults: Sequence[Sequence[str]] = ()
+
+    @property
+    def image_sizes(self) -> np.ndarray:
+        """A row for each image of each case."""
+        return self.sizes if self.counts is None else np.repeat(self.sizes, self.counts, axis=0)
 
     def facts(self) -> dict[str, Any]:
         """What `inspect --json` prints."""
@@ -60,6 +72,8 @@ class Inspection:
             "leaks": paths(list(map(list, leaks))),
             "small_classes": unscored_classes(dataset),
             "warnings": dataset.warnings,
+            "images_in_cases": 0 if self.counts is None else int(self.counts.sum()),
+            "case_faults": {str(one.path): list(own) for one, own in zip(samples, self.faults, strict=False) if own},
         }
 
 
@@ -83,15 +97,27 @@ def inspect_dataset(dataset: Dataset, window: Window | None, cache: Cache, views
             (dataset.samples[row].path.name for row in captures),
             limit=4,
         )
+    if faulty := [row for row, own in enumerate(found.faults) if own]:
+        suspects["case"] = faulty
+        dataset.warn(
+            f"{len(faulty):,} cases have missing slices, uneven spacing or no stated resolution.",
+            (f"{dataset.samples[row].path.name} ({'; '.join(found.faults[row])})" for row in faulty),
+        )
     pairs = mark_duplicates(dataset, found.thumbnails)
     if conflicts := differing(dataset, duplicate_sets(dataset), "label"):
         names = (" = ".join(dataset.samples[row].path.name for row in rows[:3]) for rows in conflicts)
         dataset.warn(f"{len(conflicts):,} sets of duplicates have more than one label.", names, limit=4)
     by_patient = dataset.has_group_column or any(key_mark(one.group) for one in dataset.samples)
-    if any(kind.startswith("DICOM") for kind in set(found.formats)) and not by_patient:
+    firsts = (item.members[0] for item in dataset.items()[:1] if isinstance(item, Stack))
+    is_dicom = any(kind.startswith("DICOM") for kind in set(found.formats)) or any(
+        is_dicom_file(Path(str(one))) for one in firsts
+    )
+    if is_dicom and not by_patient:
         dataset.warn(
             "These DICOM files are not grouped by patient. To keep each patient in one split, pass --group PatientID."
         )
-    if window and not any(map(takes_window, set(found.formats))):
+    if window and not dataset.has_cases and not any(map(takes_window, set(found.formats))):
         dataset.warn("--window changes nothing here, since it is for DICOM files and images of more than 8 bits.")
-    return Inspection(dataset, window, found.sizes, found.formats, pairs, found.thumbnails.grey, suspects)
+    return Inspection(
+        dataset, window, found.sizes, found.formats, pairs, found.thumbnails.grey, suspects, found.counts, found.faults
+    )

@@ -19,8 +19,14 @@ _REMEDIES = {
     "blank": "If they are empty, take them out. If DICOM files lose their content, pass --window CENTRE,WIDTH.",
     "mask": f"If they are masks, {_MOVE}",
     "capture": f"If they are dose reports or saved screens, {_MOVE}",
+    "case": "They are read as they are. Export a series with gaps again. A slide's resolution belongs in its file.",
 }
-_SUSPECTS = {"blank": "Images of one tone", "mask": "Images that look like masks", "capture": "Derived captures"}
+_SUSPECTS = {
+    "blank": "Images of one tone",
+    "mask": "Images that look like masks",
+    "capture": "Derived captures",
+    "case": "Cases with gaps, uneven spacing or no resolution",
+}
 UNREADABLE = "Unreadable or missing"
 UNREADABLE_REMEDY = "Restore or export them again. If they lie in another folder, name it with --images."
 

@@ -16,10 +16,11 @@ from typing import IO
 
 import numpy as np
 
+from lookalike.data.images.slides import is_tile
 from lookalike.errors import LookalikeError
 
 _MEMBER = re.compile(r"(train|val|test)_(\d+)")
-_OPEN_ARRAYS, _LONGEST_SIDE = 6, 4096
+_OPEN_ARRAYS, _LONGEST_SIDE, _MOST_CHANNELS = 6, 4096, 4
 _reading = threading.Lock()
 
 
@@ -36,22 +37,27 @@ def member_path(archive: Path, split: str, row: int) -> Path:
 
 
 def file_of(image: Path) -> Path:
-    """The file that holds an image: its own, or its archive."""
-    return image.parent if is_member(image) else image
+    """The file that holds an image: its own, its archive or its slide."""
+    return image.parent if is_member(image) or is_tile(image) else image
 
 
-def member_content(path: Path) -> bytes | None:
-    """As a Netpbm file, whose bytes depend on the pixels alone. None if the archive has no such image."""
+def member_pixels(path: Path) -> np.ndarray | None:
+    """(H, W, C), or a volume's (D, H, W, 1). None if the archive has no such image."""
     (split, row), status = path.name.split("_"), path.parent.stat()
     with _reading:
         images = _inflated(path.parent, split, (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
         if images is None or int(row) >= images.shape[0]:
             return None
-        height, width, channels = images.shape[1:]
-        images.file.seek(int(row) * height * width * channels)
-        return b"P%d %d %d 255\n" % (5 if channels == 1 else 6, width, height) + images.file.read(
-            height * width * channels
-        )
+        images.file.seek(int(row) * (size := math.prod(images.shape[1:])))
+        return np.frombuffer(images.file.read(size), np.uint8).reshape(images.shape[1:])
+
+
+def member_content(path: Path) -> bytes | None:
+    """As a Netpbm file, whose bytes depend on the pixels alone. A volume's slices lie one below the other."""
+    if (pixels := member_pixels(path)) is None:
+        return None
+    *heights, width, channels = pixels.shape
+    return b"P%d %d %d 255\n" % (5 if channels == 1 else 6, width, math.prod(heights)) + pixels.tobytes()
 
 
 @dataclass(frozen=True)
@@ -92,14 +98,16 @@ def opened_archive(archive: Path) -> Iterator[zipfile.ZipFile]:
 
 
 def images_shape(array: IO[bytes], archive: Path) -> tuple[int, ...]:
-    """(N, H, W, C), from the header of an `.npy` file. The pixels come next."""
+    """(N, H, W, C) or (N, D, H, W, 1), from the header of an `.npy` file. The pixels come next."""
     formats = np.lib.format
     read = formats.read_array_header_1_0 if formats.read_magic(array) == (1, 0) else formats.read_array_header_2_0
     shape, is_transposed, dtype = read(array)
-    full = (*shape, 1) if len(shape) == 3 else shape
-    if len(full) != 4 or full[3] not in (1, 3) or 0 in full[1:] or full[1] in (1, 3) or max(full[1:3]) > _LONGEST_SIDE:
+    is_volume = len(shape) == 4 and min(shape[1:]) > _MOST_CHANNELS
+    full = (*shape, 1) if len(shape) == 3 or is_volume else shape
+    is_image = len(full) == 4 and full[3] in (1, 3) and 0 not in full[1:] and full[1] not in (1, 3)
+    if not (is_image or is_volume) or max(full[1:]) > _LONGEST_SIDE:
         raise LookalikeError(
-            f"{archive} has images of shape {shape}. Only 2-D images can be read, as (N, H, W) or (N, H, W, 3), "
+            f"{archive} has images of shape {shape}. They must be (N, H, W), (N, H, W, 3) or volumes (N, D, H, W), "
             f"of up to {_LONGEST_SIDE:,} pixels a side."
         )
     if dtype != np.uint8 or is_transposed:

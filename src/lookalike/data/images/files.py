@@ -4,17 +4,19 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import filterfalse
 from pathlib import Path
 
 from lookalike.console import warn
-from lookalike.data.images.reader import DICOM_MARK_ENDS, IMAGE_SUFFIXES, is_dicom
+from lookalike.data.images.reader import DICOM_MARK_ENDS, IMAGE_SUFFIXES, VOLUME_SUFFIXES, is_dicom
 from lookalike.data.images.side_files import MASK_ENDING as MASK_ENDING
 from lookalike.data.images.side_files import SIDE_FILE, known_by_name
 from lookalike.data.images.side_files import without_suffix as without_suffix
+from lookalike.data.images.slides import SLIDE_SUFFIXES
 from lookalike.errors import LookalikeError, Message
 from lookalike.storage.run_folder import MARKER
 
-UNREAD_ADVICE = "If they are images, convert them to PNG, TIFF or DICOM."
+UNREAD_ADVICE = "If they are images, convert them to PNG, TIFF or DICOM. Volumes and slides need a folder of their own."
 # These are no images anywhere. Every other file is named if it is not read.
 _PAPERWORK = re.compile(
     r"(read_?me|licen[cs]e|copying|copyright|notice|citation|attribution|changelog|authors)([\W_].*)?|"
@@ -52,7 +54,7 @@ def absolute(path: str | Path) -> Path:
 
 def is_image(file: Path) -> bool:
     """By its suffix or, since DICOM files often have none, by its first bytes."""
-    if file.suffix.lower() in IMAGE_SUFFIXES:
+    if file.suffix.lower() in IMAGE_SUFFIXES or _holds_many(file):
         return True
     if not file.is_file():
         return False
@@ -63,11 +65,18 @@ def is_image(file: Path) -> bool:
         return not file.suffix  # So that it is reported as unreadable.
 
 
+def _holds_many(file: Path) -> bool:
+    return file.name.lower().endswith((*VOLUME_SUFFIXES, *SLIDE_SUFFIXES))
+
+
 def search(root: Path) -> Found:
     pictures: list[Path] = []
     others: list[Path] = []
     for file in walk(root):
         (pictures if is_image(file) else others).append(file)
+    if not all(map(_holds_many, pictures)):
+        # Beside plain images, a volume is more often a mask or a source than a case.
+        pictures, others = list(filterfalse(_holds_many, pictures)), [*others, *filter(_holds_many, pictures)]
     enclosures = [file for file in others if file.parent == root and _ENCLOSURE.fullmatch(file.name)]
     expected = enclosures if pictures and len(enclosures) <= _MOST_ENCLOSURES else []
     unread = [file for file in others if file not in expected and not _PAPERWORK.fullmatch(file.name)]

@@ -8,7 +8,7 @@ from PIL import Image
 
 from lookalike.data.images.raster import Raster, bands_of, on_white, size_of
 from lookalike.data.images.reader import decode, read_whole, reading, upright_rgb
-from lookalike.data.images.tones import Refused, Window
+from lookalike.data.images.tones import Refused, Window, in_each_window
 
 _DEEP_MODES = ("I", "F")
 # Resampling can take a tone beyond black or white. Grey values beyond that may be measurements, but colours are not.
@@ -41,7 +41,7 @@ def whole_image(image: AnyImage, window: Window | None) -> Image.Image:
         values = np.atleast_3d(np.asarray(content))
         values = values.astype(np.uint8) * 255 if values.dtype == bool else values
         white = None if isinstance(content, Image.Image) else _white_of(values)
-        return on_white(Raster("array", size_of(values), bands_of(values), white).shown(window))
+        return on_white(in_each_window(Raster("array", size_of(values), bands_of(values), white).shown, window))
 
 
 def _white_of(values: np.ndarray) -> int | None:

@@ -6,9 +6,10 @@ import logging
 import math
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
@@ -19,12 +20,14 @@ from lookalike.data.images.archives import is_member, member_content
 from lookalike.data.images.formats import FORMATS, jpeg, open_picture
 from lookalike.data.images.limits import TOO_LARGE, budget
 from lookalike.data.images.raster import Raster, Size, joined, on_white, rows_in_a_band
-from lookalike.data.images.tones import Refused, Window
+from lookalike.data.images.slides import is_tile, tile_content
+from lookalike.data.images.tones import Refused, Window, in_each_window
 from lookalike.errors import LookalikeError
 from lookalike.settings import Settings, parse_settings
 
 PICTURE_SUFFIXES = frozenset(suffix for one in FORMATS for suffix in one.suffixes.split())
 IMAGE_SUFFIXES = PICTURE_SUFFIXES | {".dcm", ".dicom", ".dic", ".ima"}
+VOLUME_SUFFIXES = (".nii", ".nii.gz")
 DICOM_MARK_ENDS = 132
 # A TGA file with an id of 2 or 8 bytes starts alike, but with zeros where a tag has its length.
 _FIRST_DICOM_TAG = re.compile(rb"[\x02\x08]\0(?![\x02\x03\x0a\x0b]\0{5}).\0|\0\x08\0", re.DOTALL)
@@ -68,13 +71,13 @@ class _Arguments(Settings):
     window: Window | None
 
 
-def read_image(path: str | Path, *, window: tuple[float, float] | None = None) -> np.ndarray:
+def read_image(path: str | Path, *, window: Sequence[float] | str | None = None) -> np.ndarray:
     """Read an image as a viewer would show it.
 
     Args:
         path: A DICOM file, or a picture such as a JPEG, PNG or TIFF.
-        window: A centre and a width, such as `(40, 400)`. They replace the own window of a grey DICOM file, or the
-            range of a deep grey image.
+        window: A centre and a width, such as `(40, 400)`, or up to three names such as `"brain,bone"`. They
+            replace the own window of a grey DICOM file, or the range of a deep grey image.
 
     Returns:
         uint8 (H, W, 3), upright and RGB.
@@ -90,6 +93,11 @@ def read_whole(path: Path, window: Window | None) -> Image.Image:
 def opened(source: Source) -> Iterator[BinaryIO]:
     if isinstance(source, bytes):
         yield io.BytesIO(source)
+        return
+    if is_tile(source):
+        with reading(source):
+            content = tile_content(source)
+        yield io.BytesIO(content)
         return
     if is_member(source):
         if (content := member_content(source)) is None:
@@ -113,12 +121,15 @@ def decode(source: Source, path: Path, window: Window | None, scale: Callable[[S
     """`scale` says how far the caller will shrink an image of that size. A JPEG is then not decoded in full."""
     with opened(source) as stream:
         decoded = decode_stream(stream, path, window, scale)
-    return replace(decoded, format="NumPy array") if is_member(path) else decoded
+    return replace(decoded, format="NumPy array" if is_member(path) else "tile" if is_tile(path) else decoded.format)
 
 
 def decode_stream(
     stream: BinaryIO, path: Path, window: Window | None, scale: Callable[[Size], float] | None
 ) -> Decoded:
+    if window and len(window) > 2:
+        once = cache(lambda one: decode_stream(stream, path, one, scale))
+        return replace(once(window[:2]), image=in_each_window(lambda one: once(one).image, window))
     with reading(path):
         stream.seek(0)
         if is_dicom(stream.read(DICOM_MARK_ENDS)):

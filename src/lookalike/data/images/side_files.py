@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from lookalike.data.images.reader import IMAGE_SUFFIXES, PICTURE_SUFFIXES, UnreadableImage, read_whole
+from lookalike.data.images.reader import IMAGE_SUFFIXES, PICTURE_SUFFIXES, VOLUME_SUFFIXES, UnreadableImage, read_whole
+from lookalike.data.images.slides import SLIDE_SUFFIXES
 
 MASK, SIDE_FILE = "mask", "side file"
 MASK_ENDING = re.compile(r"[_\-. ](mask|segmentation|seg|gt)([_\- ]?\d+)?$", re.IGNORECASE)
@@ -31,14 +32,16 @@ _NUMBERED = re.compile(r"((images?|img|im|pic|photo|frame)[_\-. ]?)?\(?\d+\)?")
 _MOST_MASK_COLOURS, _FILES_TO_OPEN = 8, 5
 _MOSTLY, _ALIKE = 0.7, 0.5
 
+_SUFFIXES = {*IMAGE_SUFFIXES, *VOLUME_SUFFIXES, *SLIDE_SUFFIXES}
+
 Family = dict[Path, Path]
 """Files that are named after images in one way, each with its image."""
 
 
 def without_suffix(name: str) -> str:
     """Only an image's suffix goes, since a DICOM file may be called 1.2.840.17."""
-    stem, dot, suffix = name.rpartition(".")
-    return stem if stem and (dot + suffix).lower() in IMAGE_SUFFIXES else name
+    stem, dot, suffix = (name[:-3] if name.lower().endswith(".nii.gz") else name).rpartition(".")
+    return stem if stem and (dot + suffix).lower() in _SUFFIXES else name
 
 
 def is_side_folder(name: str) -> bool:

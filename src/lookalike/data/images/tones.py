@@ -1,11 +1,12 @@
 """From pixel values of any depth to the 256 tones of a screen, and what all decoders refuse."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import BeforeValidator, Field
+from PIL import Image
+from pydantic import AfterValidator, BeforeValidator
 
 Curve = Callable[[np.ndarray], np.ndarray]
 """From values to uint8, each by itself, so that an image can go through it a band at a time."""
@@ -22,14 +23,53 @@ class Unsupported(Refused):
         super().__init__(f"unsupported {what}")
 
 
+NAMED_WINDOWS = {
+    "brain": (40, 80),
+    "subdural": (80, 200),
+    "stroke": (35, 30),
+    "soft-tissue": (40, 400),
+    "liver": (60, 160),
+    "mediastinum": (50, 350),
+    "lung": (-600, 1500),
+    "bone": (400, 1800),
+}
+"""CT's usual ones, in Hounsfield units."""
+
+
 def _accept_text(window: Any) -> Any:
-    if isinstance(window, str) and len(window := re.split(r"[,/ ]+", window.strip())) != 2:
-        raise ValueError("give its centre and width, such as 40,400")
+    if not isinstance(window, str | list | tuple):
+        return window
+    parts = re.split(r"[,/ ]+", window.strip()) if isinstance(window, str) else window
+    numbers = [number for part in parts for number in _numbers_of(part)]
+    if len(numbers) not in (2, 4, 6):
+        raise ValueError(f"give its centre and width, such as 40,400, or up to three of {', '.join(NAMED_WINDOWS)}")
+    return numbers
+
+
+def _numbers_of(part: Any) -> Sequence[Any]:
+    if isinstance(part, str) and re.search("[A-Za-z]{3}", part):
+        return NAMED_WINDOWS.get(part.casefold().replace("_", "-"), [part] * 7)
+    return part if isinstance(part, list | tuple) else [part]
+
+
+def _has_widths(window: tuple[float, ...]) -> tuple[float, ...]:
+    if min(window[1::2]) <= 0:
+        raise ValueError("its width must be greater than 0")
     return window
 
 
-Window = Annotated[tuple[float, Annotated[float, Field(gt=0)]], BeforeValidator(_accept_text)]
-"""Centre and width."""
+Window = Annotated[tuple[float, ...], BeforeValidator(_accept_text), AfterValidator(_has_widths)]
+"""Centre and width; or those of two or three windows in turn, which become the channels."""
+
+
+def in_each_window(show: Callable[[Window | None], Image.Image], window: Window | None) -> Image.Image:
+    """Red, green and blue from `show` under each. Of two windows, the second also fills the third channel."""
+    if not window or len(window) == 2:
+        return show(window)
+    shown = [show(window[start : start + 2]) for start in range(0, len(window), 2)]
+    if all(one.tobytes() == shown[0].tobytes() for one in shown[1:]):
+        return shown[0]  # It takes no window, and may have colours of its own.
+    return Image.merge("RGB", [one.convert("L") for one in [*shown, shown[-1]][:3]])
 
 
 def as_floats(values: np.ndarray) -> np.ndarray:

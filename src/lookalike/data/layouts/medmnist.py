@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from lookalike.data.cases.stack import OWN_FILE
 from lookalike.data.dataset import SPLITS, Dataset, Sample, Unlabelled
 from lookalike.data.images.archives import images_shape, member_path, opened_archive
 from lookalike.data.labels import LabelKind
@@ -22,7 +23,7 @@ def read_archive(archive: Path, labelled: bool) -> Dataset:
             )
         for split in splits:
             with opened.open(f"{split}_images.npy") as images:
-                count = images_shape(images, archive)[0]
+                count, *shape = images_shape(images, archive)
             if f"{split}_labels" in names:
                 with opened.open(f"{split}_labels.npy") as stored:
                     array = np.lib.format.read_array(stored)
@@ -33,7 +34,8 @@ def read_archive(archive: Path, labelled: bool) -> Dataset:
             else:
                 labels = [""] * count
             samples += [
-                Sample(member_path(archive, split, row), label, split=split) for row, label in enumerate(labels)
+                Sample(member_path(archive, split, row), label, split=split, images=OWN_FILE * (len(shape) == 4))
+                for row, label in enumerate(labels)
             ]
     if len(widths) > 1:
         raise LookalikeError(f"The splits of {archive} differ in how many labels an image has. Save it again.")

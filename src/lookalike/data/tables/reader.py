@@ -5,6 +5,7 @@ from itertools import compress
 from pathlib import Path
 from unicodedata import normalize
 
+from lookalike.data.cases.joining import FOLDER, SERIES
 from lookalike.data.dataset import Dataset, Sample, split_named
 from lookalike.data.images.files import absolute
 from lookalike.data.passing_over import pass_over
@@ -26,7 +27,7 @@ _NO_VALUE = ("na", "n/a", "nan", "none", "null", "unknown", "-", "?")
 def expected_columns(settings: DataSettings) -> list[str]:
     labels = (settings.label or "label").split(",")
     roles = [settings.group or "group", settings.split or "split", settings.label or "label", *labels]
-    return [settings.image_column or "path", *roles, *settings.keep_columns]
+    return [settings.image_column or "path", *roles, *settings.keep_columns, *filter(None, [settings.case])]
 
 
 def read_table(cells: Cells, settings: DataSettings, labelled: bool) -> Dataset:
@@ -42,8 +43,9 @@ def read_table(cells: Cells, settings: DataSettings, labelled: bool) -> Dataset:
         "split": None if settings.ignores_given_split else _column(cells, "split", settings.split),
     }
     of_labels = label_columns(cells, settings.label, columns.values(), required=labelled)
+    of_cases = _case_column(cells, settings.case)
     kept = _kept_columns(cells, settings, columns | {"label": of_labels[0] if len(of_labels) == 1 else None})
-    cells.check_saved([*columns.values(), *of_labels, *kept.values()])
+    cells.check_saved([*columns.values(), *of_labels, of_cases, *kept.values()])
     images = ImageColumn(cells, settings.image_column, locator, of_labels)
     spoilt = _blank_errors(cells, [*of_labels, columns["group"]], dataset)
     if settings.blank == "absent" and spoilt & set(of_labels):
@@ -78,6 +80,8 @@ def read_table(cells: Cells, settings: DataSettings, labelled: bool) -> Dataset:
                 folder.relative_to(locator.root) if locator.root in folder.parents else folder
             ).as_posix()
         for sample in (Sample(file, _plain(label), **values) for file in files):
+            if of_cases is not None:
+                dataset.case_names[sample.path] = _plain(row[of_cases])
             if kept:
                 dataset.kept[sample.path] = {title: row[index] for title, index in kept.items()}
             earlier_line, earlier = first_seen.setdefault(sample.path, (line, sample))
@@ -147,6 +151,11 @@ def _suggest_groups(cells: Cells, dataset: Dataset) -> None:
 
 def _column(cells: Cells, role: str, name: str | None, optional: bool = False) -> int | None:
     return cells.require(name, f"--{role}") if name and not optional else cells.find(name or role)
+
+
+def _case_column(cells: Cells, name: str | None) -> int | None:
+    """A column that is called folder or series is meant by that name."""
+    return name and (cells.find(name) if name.casefold() in (FOLDER, SERIES) else cells.require(name, "--case"))  # type: ignore[return-value]
 
 
 def _kept_columns(cells: Cells, settings: DataSettings, roles: dict[str, int | None]) -> dict[str, int]:

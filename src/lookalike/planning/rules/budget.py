@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from lookalike.console import duration
+from lookalike.data.sampling import BatchSettings
 from lookalike.models.backbones.portable import Source
 from lookalike.models.building import build_network, build_untrained
 from lookalike.models.devices import Runtime
@@ -13,6 +14,7 @@ from lookalike.planning.data_summary import DataSummary
 from lookalike.planning.speed import Speeds, measure_speeds
 from lookalike.settings import updated
 
+_IMAGES_PER_CASE, _IMAGES_OF_A_BATCH_OF_CASES, _FEWEST_SLOTS = 8, 128, 4
 IMAGES_FOR_APPEARANCE = 2000
 MOST_CLASSES_TO_PREDICT, MOST_IMAGES_FOR_A_PREDICTOR = 500, 30_000
 _SHARE_FOR_EXTRA_VIEWS, _SHARE_FOR_STEPS = 0.18, 0.52
@@ -43,6 +45,18 @@ class Costs:
     """All that the command does after the training."""
 
 
+def choose_batch(request: Config, data: DataSummary) -> BatchSettings:
+    """Cases fill a batch with far more images, so it has fewer of them."""
+    asked = request.batch
+    if not data.largest_case:
+        return asked
+    per_case = asked.images_per_case or min(_IMAGES_PER_CASE, data.largest_case)
+    slots = max(_FEWEST_SLOTS, min(asked.classes, _IMAGES_OF_A_BATCH_OF_CASES // (asked.per_class * per_case)))
+    return updated(
+        asked, images_per_case=per_case, classes=asked.classes if "classes" in asked.model_fields_set else slots
+    )
+
+
 def choose_budget(
     request: Config,
     network: Description,
@@ -53,7 +67,7 @@ def choose_budget(
     uncached_share: float,
 ) -> tuple[BudgetSettings, Costs | None, list[str]]:
     """Also returns the costs of a timed run, and any warning. `evaluates` says whether the command goes on to that."""
-    asked, train, batch = request.budget, data.train, request.batch.size
+    asked, train, batch = request.budget, data.train, request.batch.images
     # Without a validation split each fold is a training of its own, which embeds all training images to validate.
     val, trainings = (data.val, 1 + asked.refit) if data.val else (train, 1 + request.data.validation_folds)
     steps = sum(asked.round_steps or ()) or _asked_steps(request, data) or _MOST_EPOCHS * math.ceil(train / batch)
@@ -119,25 +133,25 @@ def choose_comparison_steps(
         return steps or sum(budget.round_steps or ()), []
     speeds = measure_speeds(build_network(network, None), runtime, training=True)
     seconds = (60 * budget.minutes - 2 * data.images * speeds.frozen) / cells * _SHARE_OF_A_CELL_FOR_STEPS
-    affordable = int(seconds / (speeds.training * request.batch.size))
+    affordable = int(seconds / (speeds.training * request.batch.images))
     warning = f"{budget.minutes:g} minutes are too few for {cells} cells on these data. Raise --minutes."
     limit = max(affordable, _FEWEST_STEPS_OF_A_CELL)
     return min(steps or limit, limit), [warning] * (affordable < _FEWEST_STEPS_OF_A_CELL)
 
 
 def _asked_steps(request: Config, data: DataSummary) -> int | None:
-    by_epochs = (request.budget.epochs or 0) * math.ceil(data.train / request.batch.size)
+    by_epochs = (request.budget.epochs or 0) * math.ceil(data.train / request.batch.images)
     return min(filter(None, (request.budget.steps, by_epochs)), default=None)
 
 
 def _usual_rounds(request: Config, steps: int, train: int, val: int) -> int:
-    epochs = max(1, steps // math.ceil(train / request.batch.size))
+    epochs = max(1, steps // math.ceil(train / request.batch.images))
     if request.recipe == "paper":
         return epochs
     if request.schedule["name"] == "fixed":
         return min(_ROUNDS_WITH_NOTHING_TO_STEER, max(steps // _STEPS_WORTH_A_ROUND, epochs))
     # A round trains on three times as many images as it validates, yet a plateau needs several rounds to show.
-    affordable = min(max(steps * request.batch.size // (3 * val), _FEWEST_ROUNDS), _MOST_ROUNDS)
+    affordable = min(max(steps * request.batch.images // (3 * val), _FEWEST_ROUNDS), _MOST_ROUNDS)
     return min(affordable, max(steps // _STEPS_WORTH_A_ROUND, epochs))
 
 

@@ -67,7 +67,7 @@ def choose_effort(request: Config, operations: Operations, images: int, runtime:
     efforts = _FOR_UNSEEN_CLASSES if unseen else (*(_DEEP if grows else ()), *shallow)
     if not request.trains:
         efforts = tuple(effort for effort in _FOR_UNSEEN_CLASSES if runtime.is_cuda or effort.side <= _UNTRAINED_SIDE)
-    wanted = max(_SHARE_IN_TRAINING * images, _FEWEST_STEPS_OF_AN_EPOCH * request.batch.size)
+    wanted = max(_SHARE_IN_TRAINING * images, _FEWEST_STEPS_OF_AN_EPOCH * request.batch.images)
 
     def fits(effort: Effort) -> bool:
         height, width = request.views.image_size or (effort.side, effort.side)

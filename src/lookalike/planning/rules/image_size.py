@@ -16,6 +16,8 @@ from lookalike.planning.rules.effort import UNTIMED_ON_A_CPU, UNTIMED_ON_A_GPU, 
 from lookalike.planning.speed import operations_by_layer
 from lookalike.settings import updated
 
+_LEAST_SIDE_IN_A_CASE = 56
+
 
 class ImageSizeRule:
     """It can be asked early, with a guess at the images' sizes. It finds the backbone and counts its work once."""
@@ -23,7 +25,7 @@ class ImageSizeRule:
     def __init__(self, request: Config, runtime: Runtime, grows: bool = True) -> None:
         """Unless it `grows`, more time never tunes more than one stage."""
         self._request, self._runtime, self._grows = request, runtime, grows
-        self._unlabelled = 0
+        self._unlabelled, self.has_cases = 0, False
 
     def expect(self, unlabelled: int, has_few_labels: bool) -> None:
         """Images that only the gallery gets cost time too, and a few labels cannot tune much."""
@@ -55,7 +57,12 @@ class ImageSizeRule:
 
     def choose(self, sizes: np.ndarray) -> Views:
         """For images of these widths and heights (N, 2)."""
-        return self.asked or self._views(sizes.tolist(), self.effort(len(sizes)).side)
+        if self.asked:
+            return self.asked
+        side = self.effort(len(sizes)).side
+        if self.has_cases:  # Their many small images would take the whole time if they were enlarged.
+            side = min(side, max(_LEAST_SIDE_IN_A_CASE, int(np.median(np.sqrt(sizes.prod(axis=1))))))
+        return self._views(sizes.tolist(), side)
 
     @property
     def _untimed(self) -> Effort:

@@ -7,12 +7,13 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from lookalike.data.cases.contents import cover_of
 from lookalike.data.checks.duplicates import rows_sharing
 from lookalike.data.checks.inspection import Inspection
 from lookalike.data.checks.near_duplicates import Pair
 from lookalike.data.class_names import ClassNames
 from lookalike.data.dataset import Sample, class_counts
-from lookalike.data.images.reader import UnreadableImage, decode
+from lookalike.data.images.reader import UnreadableImage
 from lookalike.errors import without_names
 from lookalike.report.inspection.findings import listings_of, write_findings
 from lookalike.report.rendering import jpeg_url, render
@@ -38,9 +39,11 @@ def summary_lines(facts: dict[str, Any], class_name: Callable[[str], str] = str)
 
     sizes = dict.fromkeys("×".join(map(str, facts["sizes"][end])) for end in ("smallest", "largest"))
     sets = facts["duplicates"]
-    passed = facts["passed_over"]
+    passed, in_cases = facts["passed_over"], facts["images_in_cases"]
     lines = {
-        "Images": f"{facts['images']:,} of {' to '.join(sizes)} pixels ({counted(facts['formats'])})",
+        "Cases": in_cases and f"{facts['images']:,}",
+        "Images": f"{in_cases or facts['images']:,} of {' to '.join(sizes)} pixels"
+        + f" ({counted(facts['formats'])})" * (not in_cases),
         facts["label_kind"].capitalize(): counted(
             {class_name(label): count for label, count in facts["classes"].items()}
         )
@@ -76,8 +79,7 @@ def write_inspection(
     def shown(row: int) -> _Shown:
         sample = dataset.samples[row]
         try:
-            image = decode(sample.path, sample.path, inspection.window, lambda size: _SIDE / max(size)).image
-            picture = jpeg_url(image, _SIDE)
+            picture = jpeg_url(cover_of(sample.item, inspection.window, _SIDE), _SIDE)
         except UnreadableImage:
             picture = ""
         return _Shown(picture, (number if hide_names else name_of)(str(sample.path)), sample)
@@ -114,7 +116,8 @@ def _without_paths(facts: dict[str, Any], number: Callable[[str], str]) -> dict[
         key: [list(map(number, paths)) for paths in facts[key]] for key in ("duplicates", "label_conflicts", "leaks")
     }
     warnings = list(dict.fromkeys(map(without_names, facts["warnings"])))
-    return facts | sets | {"unreadable": list(reasons), "reasons": reasons, "warnings": warnings}
+    faults = {number(path): own for path, own in facts["case_faults"].items()}
+    return facts | sets | {"case_faults": faults, "unreadable": list(reasons), "reasons": reasons, "warnings": warnings}
 
 
 def _pairs_by_kind(inspection: Inspection) -> dict[str, list[Pair]]:

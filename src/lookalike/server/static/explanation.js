@@ -24,10 +24,11 @@ export function showExplanation(explained, queryUrl, neighbour) {
   const subspaces = shares.length > 1 ? shares.map((_, index) => element("option", { value: index }, `${why.subspace_names[index]} only`)) : [];
   const findings = Object.keys(why.findings).sort().map((name) => element("option", { value: EVIDENCE + name }, `the evidence of ${className(name)}`));
   if (!byId("shown").length) byId("shown").append(element("option", { value: "all" }, "the whole map"), ...subspaces, ...findings, element("option", { value: "none" }, "no map"));
-  for (const [side, source, title] of [["a", queryUrl, "Query"], ["b", `api/cases/${neighbour.id}/image`, className(neighbour.label) ?? "No label"]]) {
+  const [which, named] = why.image === null ? ["", ""] : [`?number=${why.image}`, `, image ${why.image + 1}, which has the largest share`];
+  for (const [side, source, title] of [["a", queryUrl, "Query"], ["b", `api/cases/${neighbour.id}/image${which}`, (className(neighbour.label) ?? "No label") + named]]) {
     const whole = why[`whole_${side}`];
     frame(side).querySelector("img").src = source;
-    frame(side).nextElementSibling.textContent = title + (whole ? `. The image as a whole adds ${whole.toFixed(4)}, which has no place on the map.` : "");
+    frame(side).nextElementSibling.textContent = title + (whole ? `. ${side === "b" && named ? "The rest of the case" : "The image as a whole"} adds ${whole.toFixed(4)}, which has no place on the map.` : "");
   }
   byId("explanation").hidden = false;
   draw();

@@ -45,10 +45,13 @@ async function showQuery() {
   }
 }
 
-const pictureOf = (id) => `api/cases/${id}/${byId("masks").checked ? "image?mask=true" : "preview"}`;
+function pictureOf(id, number) {
+  if (number) return `api/cases/${id}/image?mask=${byId("masks").checked}&number=${number}`;
+  return `api/cases/${id}/${byId("masks").checked ? "image?mask=true" : "preview"}`;
+}
 
 function switchMasks() {
-  for (const button of byId("neighbours").querySelectorAll("button")) button.querySelector("img").src = pictureOf(button.value);
+  for (const button of byId("neighbours").querySelectorAll("button")) button.querySelector("img").src = pictureOf(button.value, button.dataset.number);
   showQuery();
 }
 
@@ -101,14 +104,16 @@ function showNeighbours({ neighbours, votes, unfamiliar }) {
 
 function card(neighbour) {
   const columns = Object.entries(neighbour.columns).filter(([, value]) => value).map(([name, value]) => `${name}: ${value}`);
-  const details = [neighbour.name, neighbour.group, ...columns].filter(Boolean).map((text) => element("small", {}, text));
+  const number = String(neighbour.best_image ?? "");
+  const details = [neighbour.name, number && `best match: image ${neighbour.best_image + 1}`, neighbour.group, ...columns].filter(Boolean).map((text) => element("small", {}, text));
   const button = element(
     "button",
     { type: "button", value: neighbour.id, ariaPressed: "false", onclick: () => explain(neighbour, true) },
-    element("img", { src: pictureOf(neighbour.id), alt: "" }),
+    element("img", { src: pictureOf(neighbour.id, number), alt: "" }),
     element("span", {}, element("b", {}, className(neighbour.label) ?? "No label"), ` ${neighbour.similarity.toFixed(4)}`),
     ...details,
   );
+  button.dataset.number = number;
   return element("li", {}, button);
 }
 

@@ -19,19 +19,19 @@ from lookalike.data.images.tones import Refused, Window
 warnings.filterwarnings("ignore", category=UserWarning, module="pydicom")
 
 
-def read_dicom(stream: BinaryIO, window: Window | None) -> Raster:
-    """Of several frames it is the middle one, and only that is read."""
+def read_dicom(stream: BinaryIO, window: Window | None, index: int | None = None) -> Raster:
+    """Of several frames it is by default the middle one, and only that is read."""
     file = read_tags(stream)
     try:
-        return replace(_middle_frame(file, window), derived=file.derived)
+        return replace(_frame(file, file.frames // 2 if index is None else index, window), derived=file.derived)
     except Exception as error:
         if file.derived:
             raise Refused(file.derived) from error
         raise
 
 
-def _middle_frame(file: DicomFile, window: Window | None) -> Raster:
-    frame = read_frame(file, index := file.frames // 2)
+def _frame(file: DicomFile, index: int, window: Window | None) -> Raster:
+    frame = read_frame(file, index)
     stored, kind = frame.stored, "DICOM, several frames" if file.frames > 1 else "DICOM"
     kind = DERIVED_CAPTURE if file.is_derived_capture else kind
     if stored.ndim == 3:

@@ -35,7 +35,7 @@ def grey_curve(frame: Frame, file: DicomFile, index: int, window: Window | None)
     def unpadded_range() -> Span | None:
         return used_range(modality(band[~is_padding(band)] if padding else band) for band in split(frame.stored))
 
-    view = _tags_of_frame(file.tags, index, "FrameVOILUT")
+    view = tags_of_frame(file.tags, index, "FrameVOILUT")
     if window:
         curve = window_curve(values(), window)
     elif view.get("VOILUTSequence"):
@@ -49,10 +49,7 @@ def grey_curve(frame: Frame, file: DicomFile, index: int, window: Window | None)
         curve = lambda values: between(values.astype(np.float32), 0, 2**frame.bits - 1)  # noqa: E731
     else:
         curve = range_curve(unpadded_range() or used_range(values()))
-    # Either tag asks for it, and both together still mean once.
-    inverted = (
-        file.tags.PhotometricInterpretation == "MONOCHROME1" or file.tags.get("PresentationLUTShape") == "INVERSE"
-    )
+    inverted = is_inverted(file)
     # Padding is no part of the image (C.7.5.1.1.2), so it must not come out as the brightest thing in it.
     hidden = padding and (inverted or _lies_above(modality(np.array(padding)), unpadded_range()))
 
@@ -63,13 +60,23 @@ def grey_curve(frame: Frame, file: DicomFile, index: int, window: Window | None)
     return tones_of
 
 
+def measured_values(frame: Frame, file: DicomFile, index: int) -> np.ndarray:
+    """In the modality's units, such as Hounsfield's."""
+    return _modality(frame, file, index)(frame.stored)
+
+
+def is_inverted(file: DicomFile) -> bool:
+    """Either tag asks for it, and both together still mean once."""
+    return file.tags.PhotometricInterpretation == "MONOCHROME1" or file.tags.get("PresentationLUTShape") == "INVERSE"
+
+
 def _lies_above(values: np.ndarray, image: Span | None) -> bool:
     return image is None or bool(values.min() > image[1])
 
 
 def _modality(frame: Frame, file: DicomFile, index: int) -> Mapping:
     as_stored = file.sop_class in _SHOWN_AS_STORED
-    tags = Dataset() if as_stored else _tags_of_frame(file.tags, index, "PixelValueTransformation")
+    tags = Dataset() if as_stored else tags_of_frame(file.tags, index, "PixelValueTransformation")
     if tags.get("ModalityLUTSequence"):
         return _table(tags.ModalityLUTSequence[0], file, frame.is_signed, used_range(split(frame.stored)))
     slope, intercept = _first(tags, "RescaleSlope") or 1.0, _first(tags, "RescaleIntercept") or 0
@@ -110,7 +117,7 @@ def _signed(value: int, bits: int) -> int:
     return next((value - 2**width for width in (bits, 16) if value >> (width - 1) == 1), value)
 
 
-def _tags_of_frame(file: Dataset, frame: int, name: str) -> Dataset:
+def tags_of_frame(file: Dataset, frame: int, name: str) -> Dataset:
     """An enhanced file keeps them for each frame, or for all frames, in sequences that pydicom does not look into."""
     own = (file.get("PerFrameFunctionalGroupsSequence") or [])[frame : frame + 1]
     for group in [*own, *(file.get("SharedFunctionalGroupsSequence") or [])]:

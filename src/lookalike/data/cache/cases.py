@@ -1,0 +1,149 @@
+"""The images of cases, each decoded once, reduced, and kept on disk."""
+
+import copy
+import json
+import struct
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from lookalike.console import progress_bar
+from lookalike.data.cases.contents import contents_of
+from lookalike.data.cases.stack import Stack
+from lookalike.data.dataset import Dataset, is_no_fault
+from lookalike.data.images.reader import UnreadableImage
+from lookalike.data.views import Views
+from lookalike.errors import LookalikeError
+from lookalike.storage.cache import Cache, key_of, source_of
+from lookalike.storage.record_file import Label
+from lookalike.storage.records import Records
+
+_SIZE = struct.Struct("<II")
+_CASES_IN_A_FILE = 32
+
+
+@dataclass(frozen=True)
+class Listing:
+    """What reading a case showed."""
+
+    digest: str = ""
+    """Empty if it is refused, for `reason`."""
+    reason: str = ""
+    size: Sequence[int] = (0, 0)
+    parts: Sequence[tuple[str, int | None]] = ()
+    """Each image's path and place, as in `Part`."""
+    used: Sequence[int] = ()
+    """The numbers of those that are neither damaged nor blank."""
+    skipped: Sequence[tuple[str, str]] = ()
+    faults: Sequence[str] = ()
+
+
+class CaseCache:
+    """By row of the readable cases. It stands in for an `ImageCache`, with each case's middle image as its picture."""
+
+    def __init__(self, stacks: Sequence[Stack], views: Views, cache: Cache) -> None:
+        settings = "cases", views.reduced_side, views.settings.window
+        keys = [key_of(str(stack), stack.stamp() or uuid.uuid4()) for stack in stacks]
+        listings = Records(cache, "images", settings, keys)
+        found = [None if listings.lacks(row) else _listing(listings, row) for row in range(len(stacks))]
+
+        def images_of(rows: Sequence[int]) -> Records:
+            pairs = ((row, number) for row in rows for number in (found[row] or Listing()).used)
+            return Records(cache, "images", [*settings, "parts"], (key_of(keys[row], number) for row, number in pairs))
+
+        # The cache may have dropped the images of a case whose listing it kept.
+        owners = np.repeat(np.arange(len(stacks)), [len(one.used) if one else 0 for one in found])
+        missing = np.union1d(listings.missing(), owners[images_of(range(len(stacks))).missing()])
+        with progress_bar("Reading cases", len(missing)) as advance:
+            for rows in np.array_split(missing, max(1, -(-len(missing) // _CASES_IN_A_FILE))) if len(missing) else ():
+                if not cache.make_room(0):
+                    raise LookalikeError(
+                        f"The cases do not fit in {cache.folder}. Set --cache-dir or LOOKALIKE_CACHE_GB."
+                    )
+                with listings.adding(rows) as add, cache.writing(cache.path("images", [*settings, "parts"])) as write:
+                    for row in rows.tolist():
+                        found[row] = own = _read(stacks[row], views, keys[row], write)
+                        add(row, json.dumps(vars(own)).encode(), own.digest, source_of(stacks[row].path))
+                        advance(1)
+        readable = [row for row, one in enumerate(found) if one and one.digest]
+        self.views, self.listings = views, [one for one in found if one and one.digest]
+        self.unreadable = {
+            str(stack): one.reason for stack, one in zip(stacks, found, strict=True) if one and one.reason
+        }
+        self.digests, self.paths = [one.digest for one in self.listings], [stacks[row].path for row in readable]
+        self.starts = np.cumsum([0, *(len(one.used) for one in self.listings)])
+        """Where each case's rows of `images` begin."""
+        tilings = [stacks[row].tiling for row in readable]
+        self.images = CaseImages(images_of(readable), self.listings, tilings, views)
+
+    def __getitem__(self, row: int) -> Image.Image:
+        return self.images[int(self.middles(np.array(row)))]
+
+    def middles(self, rows: np.ndarray) -> np.ndarray:
+        return (self.starts[rows] + self.starts[rows + 1]) // 2
+
+    def rows_of(self, rows: np.ndarray) -> np.ndarray:
+        """Those of `images`, for all of these cases in turn."""
+        return np.concatenate([np.empty(0, int), *(np.arange(*self.starts[row : row + 2]) for row in rows)])
+
+    def seen_through(self, views: Views) -> "CaseCache":
+        other = copy.copy(self)
+        other.views, other.images = views, copy.copy(self.images)
+        other.images.views = views
+        return other
+
+    def keep_readable(self, dataset: Dataset) -> None:
+        """As `ImageCache.keep_readable`. What a case lost is said, and it stays."""
+        readable = (sample for sample in dataset.samples if str(sample.path) not in self.unreadable)
+        dataset.samples = [replace(one, digest=digest) for one, digest in zip(readable, self.digests, strict=True)]
+        dataset.skipped |= self.unreadable
+        lost = [
+            f"{Path(name).name} ({why})" for one in self.listings for name, why in one.skipped if not is_no_fault(why)
+        ]
+        if lost:
+            dataset.warn(f"{len(lost):,} images could not be read, and their cases go on without them.", lost)
+
+
+class CaseImages:
+    """All usable images of all cases, as an `ImageCache` has plain ones."""
+
+    def __init__(self, records: Records, listings: list[Listing], tilings: Sequence[object], views: Views) -> None:
+        self._records, self.views = records, views
+        self.owners = [one.digest for one in listings for _ in one.used]
+        """The digest of each one's case, by which the cache forgets all that was made of it."""
+        self.digests = [
+            key_of(one.digest, tiling, Path(one.parts[number][0]).name, number).hex()
+            for one, tiling in zip(listings, tilings, strict=True)
+            for number in one.used
+        ]
+
+    def __getitem__(self, row: int) -> Image.Image:
+        return Image.fromarray(self.pixels(row))
+
+    def pixels(self, row: int) -> np.ndarray:
+        width, height = _SIZE.unpack_from(record := self._records.read(row))
+        return np.frombuffer(record, np.uint8, offset=_SIZE.size).reshape(height, width, 3)
+
+
+def _listing(records: Records, row: int) -> Listing:
+    return Listing(**json.loads(records.read(row)))
+
+
+def _read(stack: Stack, views: Views, key: bytes, write: Callable[[Label, bytes], None]) -> Listing:
+    try:
+        contents, digest, used = contents_of(stack), stack.digest(), []
+        for number, image in enumerate(contents.reduced(views)):
+            if image is not None:
+                write(
+                    Label(key_of(key, number), digest, source_of(stack.path)), _SIZE.pack(*image.size) + image.tobytes()
+                )
+                used.append(number)
+        size = contents.parts[used[len(used) // 2]].read(views.settings.window).size
+    except UnreadableImage as error:
+        return Listing(reason=error.reason)
+    parts = [(str(part.path), part.place) for part in contents.parts]
+    return Listing(digest, "", size, parts, used, list(contents.skipped.items()), contents.faults)

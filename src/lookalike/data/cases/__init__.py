@@ -1,0 +1,1 @@
+"""Cases of many images: joined files, DICOM series, volumes, loops and slides."""

@@ -1,0 +1,190 @@
+"""A case's images in their order, each read only when it is asked for."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from PIL import Image
+
+from lookalike.data.cases.nifti import is_nifti, read_nifti
+from lookalike.data.cases.stack import Item, Stack
+from lookalike.data.cases.volume import Volume
+from lookalike.data.dataset import is_no_fault
+from lookalike.data.images.archives import is_member, member_pixels
+from lookalike.data.images.held import AnyImage, whole_image
+from lookalike.data.images.pictures import in_parallel
+from lookalike.data.images.reader import (
+    DICOM_MARK_ENDS,
+    PICTURE_SUFFIXES,
+    UnreadableImage,
+    decode,
+    is_dicom,
+    opened,
+    reading,
+)
+from lookalike.data.images.slides import Slide, is_slide
+from lookalike.data.images.tones import Refused, Window, in_each_window
+from lookalike.data.views import Views
+
+if TYPE_CHECKING:
+    from lookalike.data.cases.series import Series
+
+_MOST_LOST = 0.2
+
+
+@dataclass(frozen=True)
+class Part:
+    """One image of a case."""
+
+    path: Path
+    """Its file, or its tile."""
+    place: int | None
+    """Its slice or frame in that file as it is stored, from 0, if the file has several."""
+    read: Callable[[Window | None], Image.Image]
+
+    @property
+    def name(self) -> str:
+        return self.path.name + ("" if self.place is None else f", slice {self.place}")
+
+
+@dataclass
+class Contents:
+    stack: Stack
+    parts: list[Part] = field(default_factory=list)
+    volumes: list[tuple[int, Volume]] = field(default_factory=list)
+    """Each with the number of its first part."""
+    skipped: dict[str, str] = field(default_factory=dict)
+    """File or part → why it is left out."""
+    faults: list[str] = field(default_factory=list)
+    """Such as missing slices."""
+
+    def reduced(self, views: Views) -> Iterator[Image.Image | None]:
+        """Each part for a model. None for a damaged one, and for one of a single tone, which holds no evidence.
+
+        At the end, a case that has lost many is refused.
+        """
+
+        def read(part: Part) -> Image.Image | str | None:
+            try:
+                with reading(part.path):
+                    image = views.reduce(part.read(views.settings.window))
+            except UnreadableImage as error:
+                return error.reason
+            return None if all(low == high for low, high in image.getextrema()) else image  # type: ignore[misc]
+
+        lost, shown = sum(not is_no_fault(reason) for reason in self.skipped.values()), 0
+        total = lost + len(self.parts)
+        for part, found in zip(self.parts, in_parallel(read, self.parts), strict=True):
+            if isinstance(found, str):
+                self.skipped[str(part.path.with_name(part.name))], lost = found, lost + (not is_no_fault(found))
+            shown += isinstance(found, Image.Image)
+            yield found if isinstance(found, Image.Image) else None
+        if lost > max(1, _MOST_LOST * total) or not shown:
+            raise self._refusal(lost, total)
+
+    def _refusal(self, lost: int, total: int) -> UnreadableImage:
+        reason = next(iter(sorted(self.skipped.values(), key=is_no_fault)), "it is blank")
+        return UnreadableImage(
+            self.stack.path, f"{lost} of its {total} images are lost, as {reason}" if lost and total > 1 else reason
+        )
+
+
+def contents_of(stack: Stack) -> Contents:
+    """DICOM files are sorted by their tags, and take the place of the first of them. All others keep their order."""
+    found = Contents(stack)
+    dicom = dict.fromkeys(member for member in stack.members if isinstance(member, Path) and is_dicom_file(member))
+    for member in stack.members:
+        if not isinstance(member, Path) or member not in dicom:
+            try:
+                _add_file(found, member)
+            except UnreadableImage as error:
+                found.skipped[str(member)] = error.reason
+        elif member == next(iter(dicom)):
+            from lookalike.data.cases.series import series_in
+
+            for series in series_in(dicom, found.skipped):
+                _add_series(found, series)
+    if not found.parts:
+        raise found._refusal(len(found.skipped), len(found.skipped))
+    return found
+
+
+def cover_of(item: Item, window: Window | None, side: int) -> Image.Image:
+    """One picture that stands for it, of at least `side` pixels if it has them: a case's middle image, or its slide."""
+    if isinstance(item, Path):
+        return decode(item, item, window, lambda size: side / max(size)).image
+    if not isinstance(item, Stack):
+        return whole_image(item, window)
+    with reading(item.path):
+        if item.tiling and isinstance(first := item.members[0], Path) and is_slide(first, asks_for_tiles=True):
+            return Slide(first).thumbnail(side)
+        parts = contents_of(item).parts
+        return parts[len(parts) // 2].read(window)
+
+
+def image_of(stack: Stack, number: int, window: Window | None, side: int) -> Image.Image:
+    """No larger than `side`."""
+    with reading(stack.path):
+        if not 0 <= number < len(parts := contents_of(stack).parts):
+            raise Refused(f"it has only {len(parts):,} images")
+        (image := parts[number].read(window)).thumbnail((side, side))
+    return image
+
+
+def is_dicom_file(path: Path) -> bool:
+    if path.suffix.lower() in PICTURE_SUFFIXES or is_nifti(path) or not path.is_file():
+        return False
+    try:
+        with opened(path) as stream:
+            return is_dicom(stream.read(DICOM_MARK_ENDS))
+    except UnreadableImage:
+        return False
+
+
+def _add_file(found: Contents, member: AnyImage) -> None:
+    path, tiling = member if isinstance(member, Path) else Path(member.name), found.stack.tiling
+    if isinstance(member, Path) and is_nifti(path):
+        for volume in read_nifti(path):
+            _add_volume(found, volume, path)
+    elif (
+        isinstance(member, Path)
+        and is_member(path)
+        and (pixels := member_pixels(path)) is not None
+        and pixels.ndim == 4
+    ):
+        depth, height, width, _ = pixels.shape
+        _add_volume(found, Volume((width, height, depth), lambda index: pixels[index, :, :, 0].T, None), path)
+    elif isinstance(member, Path) and tiling and is_slide(path, asks_for_tiles=True):
+        with reading(path):
+            tiles = (slide := Slide(path)).tiles(tiling)
+        found.parts += [Part(tile, None, partial(whole_image, tile)) for tile in tiles]
+        found.faults += [no_resolution(tiling.microns)] * (slide.microns is None)
+        found.skipped |= {} if tiles else {str(path): "it shows only glass"}
+    else:
+        found.parts.append(Part(path, None, partial(whole_image, member)))
+
+
+def no_resolution(microns: float) -> str:
+    return f"it states no resolution, and is taken to have {microns:g} µm per pixel"
+
+
+def _add_volume(found: Contents, volume: Volume, path: Path) -> None:
+    found.volumes.append((len(found.parts), volume))
+    found.parts += [
+        Part(path, volume.stored_index(index), partial(volume.image, index)) for index in range(len(volume))
+    ]
+
+
+def _add_series(found: Contents, series: "Series") -> None:
+    found.faults += series.faults()
+    if (volume := series.volume) is None:
+        for index, one in enumerate(series.slices):
+            found.parts.append(Part(one.path, one.frame, partial(in_each_window, partial(series.picture, index))))
+    elif volume.axis != 2:
+        _add_volume(found, volume, series.slices[0].path)
+    else:
+        found.volumes.append((len(found.parts), volume))
+        slices = (series.slices[volume.stored_index(index)] for index in range(len(volume)))
+        found.parts += [Part(one.path, one.frame, partial(volume.image, index)) for index, one in enumerate(slices)]

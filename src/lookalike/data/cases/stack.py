@@ -1,0 +1,92 @@
+"""What a case is made of, without reading any of it."""
+
+import hashlib
+import json
+import os
+from dataclasses import astuple, dataclass
+from pathlib import Path
+
+from lookalike.data.images.files import absolute
+from lookalike.data.images.held import AnyImage
+from lookalike.data.images.pictures import digest_of, stamp
+from lookalike.data.images.slides import Tiling
+from lookalike.settings import Settings
+
+OWN_FILE = '{"files": ["."]}'
+"""The `text` of a case that is one file."""
+
+
+class CaseKind(Settings):
+    """How a model's data were joined and cut, so that new images are treated alike."""
+
+    by: str | None = None
+    """A column, `folder` or `series`."""
+    tile_size: int | None = None
+    microns_per_pixel: float | None = None
+    whole: bool = False
+    """Whether it learned cases of many images."""
+
+    @property
+    def tiling(self) -> Tiling:
+        return Tiling(self.tile_size or Tiling.size, self.microns_per_pixel or Tiling.microns)
+
+    @property
+    def asks_for_tiles(self) -> bool:
+        return bool(self.tile_size or self.microns_per_pixel)
+
+
+@dataclass(frozen=True)
+class Stack:
+    path: Path
+    """By which the case is known: its folder, or its first file."""
+    members: tuple[AnyImage, ...]
+    tiling: Tiling | None = None
+    """Given if slides are among the members."""
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def text(self) -> str:
+        """As a split and a gallery store it. The paths are relative, so that they move with the case."""
+        files = [Path(os.path.relpath(str(member), self.path)).as_posix() for member in self.members]
+        return json.dumps({"files": files} | ({"tiling": astuple(self.tiling)} if self.tiling else {}))
+
+    def stamp(self) -> list[int]:
+        """Changes whenever a file may have. Empty if none is there."""
+        stamps = [stamp(member) for member in self.members if isinstance(member, Path)]
+        return list(hashlib.sha256(repr((self.text, stamps)).encode()).digest()[:16]) if any(stamps) else []
+
+    def digest(self) -> str:
+        """Of the files' contents, whatever their names and order. A file that cannot be opened counts for nothing."""
+        files = [member for member in self.members if isinstance(member, Path) and stamp(member)]
+        digests = sorted(map(digest_of, files))
+        return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()[:32]
+
+
+Item = AnyImage | Stack
+"""What gets one embedding."""
+
+
+def item_of(path: Path, text: str) -> Path | Stack:
+    """`text` is that of a stack, or empty for a single image."""
+    if not text:
+        return path
+    stored = json.loads(text)
+    members = tuple(absolute(path / file) for file in stored["files"])
+    return Stack(path, members, Tiling(*stored["tiling"]) if "tiling" in stored else None)
+
+
+def as_stack(item: Item) -> Stack:
+    """An image is a case of one."""
+    if isinstance(item, Stack):
+        return item
+    return Stack(absolute(item), (absolute(item),)) if isinstance(item, Path) else Stack(Path(item.name), (item,))
+
+
+def stamp_of(item: Path | Stack) -> list[int]:
+    return item.stamp() if isinstance(item, Stack) else stamp(item)
