@@ -53,6 +53,7 @@ nav:
       - data.md
       - findings.md
       - images.md
+      - cases.md
       - inspect.md
       - audit.md
       - privacy.md

@@ -37,13 +37,14 @@ class UnnamedLabels(Unlabelled):
 
 @dataclass(frozen=True)
 class Sample:
-    """One image, or one case of many. An empty text means "not known"; `digest` is a hash of the file, set once it has been read."""
+    """One image, or one case of many. An empty text means "not known"."""
 
     path: Path
     label: str = ""
     group: str = ""
     split: str = ""
     digest: str = ""
+    """A hash of the file or files, set once they have been read."""
     duplicate_of: str = ""
     """Images that show the same picture all have one of their digests here."""
     images: str = ""
@@ -78,7 +79,6 @@ class Dataset:
     """If the findings were marked in columns, which say nothing of any other."""
     case_names: dict[Path, str] = field(default_factory=dict)
     """Each image's cell in the column of cases. A run never stores them, since they may name patients."""
-    has_tiles: bool = False
 
     @property
     def has_cases(self) -> bool:

@@ -43,8 +43,8 @@ def test_a_column_for_each_finding(tmp_path):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"val_images": np.zeros((8, 28, 28, 28), np.uint8)}, "Only 2-D"),
-        ({"val_images": np.zeros((8, 3, 28, 28), np.uint8)}, "Only 2-D"),
+        ({"val_images": np.zeros((8, 28, 28, 28, 3), np.uint8)}, "They must be"),
+        ({"val_images": np.zeros((8, 3, 28, 28), np.uint8)}, "They must be"),
         ({"val_images": np.zeros((8, 28, 28))}, "uint8"),
         ({"val_images": np.zeros((8, 28, 28), np.uint8, order="F")}, "C order"),
         ({"val_labels": np.zeros(7, int)}, "there are 8 images"),

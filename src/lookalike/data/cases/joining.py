@@ -148,9 +148,9 @@ def _cut_into_tiles(dataset: Dataset, slides: set[Path], kind: CaseKind) -> None
     if unscaled:
         dataset.warn(f"For each of {len(unscaled):,} slides, {no_resolution(kind.tiling.microns)}.", unscaled)
     note(
-        f"Cutting {len(slides):,} slides into tiles of {kind.tiling.size} pixels, at {kind.tiling.microns:g} µm per pixel."
+        f"Cutting {len(slides):,} slides into tiles of {kind.tiling.size} pixels of {kind.tiling.microns:g} µm."
     )
-    dataset.samples, dataset.has_tiles = samples, True
+    dataset.samples = samples
 
 
 def _naturally(path: Path) -> list[tuple[int, str]]:

@@ -1,0 +1,60 @@
+"""Time and memory of indexing a generated slide or CT series, each in a process of its own.
+
+python benchmarks/large_cases.py MODEL slide 50000 [--tissue 0.05]
+python benchmarks/large_cases.py MODEL series 1000
+"""
+
+import argparse
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pydicom
+import tifffile
+
+TILE, MICRONS = 256, 0.25
+
+
+def write_slide(folder, side, tissue):
+    """A disc of noise on glass, as a pyramid."""
+    noise = np.random.default_rng(0).integers(-40, 40, (TILE // 8, TILE // 8, 3)).repeat(8, 0).repeat(8, 1)
+    stained, glass = (noise + np.array([190, 110, 170])).astype(np.uint8), np.full((TILE, TILE, 3), 245, np.uint8)
+    with tifffile.TiffWriter(folder / "slide.svs", bigtiff=True) as file:
+        for own in (side // 4**level for level in range(4)):
+            centres = (np.arange(0, own, TILE) + TILE / 2) / own - 0.5
+            tiles = (stained if np.pi * (x**2 + y**2) < tissue else glass for y in centres for x in centres)
+            said = f"Aperio Image Library\n|MPP = {MICRONS}"
+            file.write(tiles, shape=(own, own, 3), dtype=np.uint8, tile=(TILE, TILE), compression="jpeg", description=said, metadata=None)
+
+
+def write_series(folder, slices):
+    rng = np.random.default_rng(0)
+    for number in range(slices):
+        file = pydicom.Dataset()
+        file.SOPClassUID, file.SeriesInstanceUID = pydicom.uid.CTImageStorage, "1.2.3"
+        file.set_pixel_data(rng.integers(2000, size=(512, 512), dtype=np.uint16), "MONOCHROME2", 16)
+        file.ImagePositionPatient, file.ImageOrientationPatient = [0, 0, number], [1, 0, 0, 0, 1, 0]
+        file.save_as(folder / f"{number}.dcm", enforce_file_format=True)
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("model", type=Path)
+parser.add_argument("kind", choices=["slide", "series"])
+parser.add_argument("size", type=int)
+parser.add_argument("--tissue", type=float, default=0.05)
+arguments = parser.parse_args()
+with tempfile.TemporaryDirectory() as name:
+    (data := Path(name) / "data").mkdir()
+    if arguments.kind == "slide":
+        write_slide(data, arguments.size, arguments.tissue)
+    else:
+        write_series(data, arguments.size)
+    options, started = ["--case", "series"] * (arguments.kind == "series"), time.monotonic()
+    command = [sys.executable, "-m", "lookalike", "index", arguments.model, data, "-o", Path(name) / "run", *options]
+    subprocess.run(command, check=True)
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e6
+    print(f"Indexed in {time.monotonic() - started:.0f} s and {peak:.2f} GB.")

@@ -1,0 +1,181 @@
+"""Every command on cases of many images, and on slides."""
+
+import shutil
+import sys
+
+import httpx
+import nibabel
+import numpy as np
+import pandas
+import pytest
+import tifffile
+from helpers import scene, serving, weights
+from PIL import Image
+from volumes import as_nifti, body, write_series
+
+import lookalike
+from lookalike.errors import LookalikeError
+from lookalike.planning.methods import METHODS
+from lookalike.storage.cache import Cache
+
+
+@pytest.fixture(scope="module")
+def stacks(tmp_path_factory):
+    """60 folders of three to five images. In every second one, a single image shows a red spot."""
+    root, rng, rows = tmp_path_factory.mktemp("stacks"), np.random.default_rng(0), []
+    for case in range(60):
+        (root / f"s{case}").mkdir()
+        spotted = rng.integers(count := 3 + case % 3) if case % 2 else None
+        for number in range(count):
+            image, (left, top) = scene(10 * case + number, (56, 42)).convert("L").convert("RGB"), rng.integers(20, size=2)
+            if number == spotted:
+                image.paste((250, 0, 0), (left, top, left + 20, top + 20))
+            image.save(root / (path := f"s{case}/{number}.png"))
+            rows.append({"path": path, "stack": f"s{case}", "label": ["clear", "spot"][case % 2], "group": case // 2, "shows": number == spotted})
+    pandas.DataFrame(rows).to_csv(root / "stacks.csv", index=False)
+    return root / "stacks.csv"
+
+
+@pytest.fixture(scope="module")
+def model(stacks, quick, tmp_path_factory):
+    out = tmp_path_factory.mktemp("runs") / "cases"
+    return lookalike.run(stacks, out, case="stack", settings={"fall_back": False}, **quick | {"steps": 60})
+
+
+@pytest.fixture(scope="module")
+def spots(stacks):
+    return [stacks.parent / path for path in pandas.read_csv(stacks).query("shows").path]
+
+
+def test_metrics_and_answers_count_cases(model, stacks, command):
+    split = pandas.read_csv(model.path / "split.csv")
+    assert len(split) == 60 and model.metrics["queries"] == (split.split == "test").sum()
+    assert model.metrics["auroc"] > 0.9
+    rows = command("predict", model.path, stacks, "--json").json()
+    assert [row["case"] for row in rows] == [f"s{case}" for case in range(60)]
+    assert len(command("predict", model.path, stacks.parent, "--json").json()) == 60
+
+
+def test_a_folder_a_list_and_the_gallery_agree(model, stacks):
+    folder = stacks.parent / pandas.read_csv(model.path / "split.csv").query("split == 'train'").path.iloc[0].split("/")[-2]
+    files = sorted(folder.iterdir())
+    vectors = model.embed([folder, files[::-1], [np.array(Image.open(file)) for file in files]])
+    np.testing.assert_allclose(vectors, vectors[[0, 0, 0]], atol=1e-5)
+    best = model.search(folder, 1)[0]
+    assert best["similarity"] == pytest.approx(1, abs=1e-4) and best["path"] == str(files[0])
+    assert sum(part["share"] for part in best["parts"]) == pytest.approx(1, abs=2e-3)
+    by_image = next(row for row in model.search(files[1], 60) if row["path"] == str(files[0]))
+    assert by_image["parts"][0]["path"] == str(files[1]) and by_image["parts"][0]["similarity"] == pytest.approx(1, abs=2e-3)
+
+
+def test_an_explanation_adds_up_and_names_the_image_with_the_spot(model, spots, tmp_path, command):
+    found = [model.explain(spot.parent, spots[0].parent, appearance=0) for spot in spots[1:]]
+    assert np.mean([why.parts_a.argmax() == int(spot.stem) for why, spot in zip(found, spots[1:], strict=True)]) > 0.85
+    why = model.explain(spots[1].parent, spots[2])
+    assert why.similarity == pytest.approx(np.prod(model.embed([spots[1].parent, spots[2]]), axis=0).sum(), abs=1e-5)
+    for total in (why.subspaces, why.parts_a, why.parts_b, why.map_a, why.map_b):
+        assert total.sum() == pytest.approx(why.similarity, abs=1e-4)
+    np.testing.assert_allclose(why.map_a.sum(axis=(1, 2, 3)), why.parts_a, atol=1e-5)
+    printed = command("explain", model.path, spots[0].parent, spots[1].parent, "-o", tmp_path / "w.png", "--json").json()
+    assert printed["images_a"][1]["path"] == str(spots[0].parent / "1.png")
+
+
+def test_dicom_and_nifti_embed_alike(model, tmp_path):
+    write_series(tmp_path / "dicom", body())
+    nibabel.save(as_nifti(body(), "IRA"), tmp_path / "a.nii.gz")
+    np.testing.assert_allclose(*model.embed([tmp_path / "dicom", tmp_path / "a.nii.gz"]), atol=1e-6)
+
+
+def test_the_gallery_follows_a_changed_a_moved_and_a_withdrawn_case(stacks, quick, tmp_path, command, undrawn_plots):
+    data, cache = shutil.copytree(stacks.parent, tmp_path / "data"), tmp_path / "cache"
+    own = lookalike.run(data / stacks.name, tmp_path / "run", case="folder", cache_dir=cache, **quick | {"steps": 2})
+    assert own.index(data / stacks.name)["updated"] == []
+    scene(999).save(data / "s1/2.png")
+    assert own.index(data / stacks.name)["updated"] == [str(data / "s1")]
+    moved = data.rename(tmp_path / "moved")
+    assert command("relocate", own.path, moved).code == 0
+    assert own.search(moved / "s1/2.png", 1, appearance=1)[0]["parts"][0]["path"].startswith(str(moved))
+    assert {row["label"] for row in lookalike.audit(own, cache_dir=cache)} == {"clear", "spot"}
+    assert len(own.cluster(moved / stacks.name, 2, out=tmp_path / "clusters")) == 60
+    row = np.array(Image.open(moved / "s4/0.png"))[20].tobytes()
+    assert any(row in entry.path.read_bytes() for entry in Cache(cache).entries())
+    assert len(own.remove(groups=[2], cache_dir=cache)["removed"]) == 2
+    assert not any(row in entry.path.read_bytes() for entry in Cache(cache).entries())
+
+
+@pytest.mark.parametrize("method", [*METHODS, "untrained"])
+def test_every_method_learns_cases_and_repeats(stacks, quick, method, tmp_path):
+    first = lookalike.train(stacks, tmp_path / "a", case="stack", method=method, **quick | {"steps": 4}).path
+    second = weights(lookalike.train(out=tmp_path / "b", config=first / "config.toml").path)
+    assert all(tensor.equal(second[name]) for name, tensor in weights(first).items())
+
+
+def test_the_server_shows_and_explains_the_image_that_matches(model, spots):
+    with serving([sys.executable, "-m", "lookalike", "serve", model.path, "--port", "0"]) as address:
+        client, query = httpx.Client(base_url=address, timeout=60, trust_env=False), spots[0].read_bytes()
+        best = client.post("api/search", content=query).json()["neighbours"][0]
+        why = client.post(f"api/explain/{best['id']}", content=query).json()
+        assert why["similarity"] == pytest.approx(best["similarity"], abs=1e-4) and why["image"] == best["best_image"]
+        assert client.get(f"api/cases/{best['id']}/image", params={"number": why["image"]}).content[:2] == b"\xff\xd8"
+        assert client.get(f"api/cases/{best['id']}/image", params={"number": 9}).status_code == 400
+
+
+@pytest.mark.parametrize("codes", ["LPS", "SRA"])
+def test_a_volumes_mask_has_its_geometry(segmented_run, pictures, codes, tmp_path):
+    slices = np.stack([np.array(Image.open(path).convert("L")) for path in pictures[:4]])
+    nibabel.save(source := as_nifti(slices, codes), tmp_path / "a.nii.gz")
+    write_series(tmp_path / "data/dicom", slices.astype(np.int16))
+    segment = lookalike.load(segmented_run).segment
+    mask = nibabel.load(segment.predict(tmp_path / "a.nii.gz", tmp_path / "out")[0]["mask"])
+    np.testing.assert_allclose(mask.affine, source.affine)
+    inside, values = mask.get_fdata() > 0, source.get_fdata()
+    assert values[inside].mean() < values[~inside].mean() - 30
+    of_series = nibabel.load(segment.predict(tmp_path / "data", tmp_path / "series", case="series")[0]["mask"])
+    np.testing.assert_array_equal(*(nibabel.as_closest_canonical(one).get_fdata() for one in (mask, of_series)))
+
+
+def test_a_segmenter_is_not_trained_on_cases(model):
+    with pytest.raises(LookalikeError, match="without --case"):
+        model.segment.train()
+
+
+def write_slide(path, seed, microns=0.5, colour=(200, 110, 170)):
+    """Tissue fills 64 × 64 µm, from (32, 32). The file also has a label, which is all green."""
+    tissue = np.array(scene(seed, (128, 128))) / 2 + np.array(colour) - 64
+    whole = np.full((256, 320, 3), 245, np.uint8)
+    whole[64:192, 64:192] = tissue.clip(0, 255)
+    scan = Image.fromarray(whole).resize([round(side * 0.5 / (microns or 0.5)) for side in (320, 256)])
+    said = f"Aperio Image Library\n|MPP = {microns}" if microns else "Aperio Image Library\n"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tifffile.TiffWriter(path) as file:
+        for level in (scan, scan.reduce(4)):
+            file.write(np.array(level), tile=(64, 64), description=said, metadata=None, compression="zlib")
+        green = np.full((40, 40, 3), (0, 255, 0), np.uint8)
+        file.write(green, subfiletype=1, description="Aperio Image Library\nlabel 40x40", metadata=None, compression="lzw")
+    return path
+
+
+def test_tiles_are_searchable_at_one_scale(quick, tmp_path, capsys, undrawn_plots):
+    for seed in range(5):
+        write_slide(tmp_path / f"slides/{seed}.svs", seed, None if seed == 4 else 0.5)
+    write_slide(tmp_path / "slides/fine.svs", 0, 0.25)
+    before = sorted(tmp_path.rglob("*"))
+    own = lookalike.run(tmp_path / "slides", tmp_path / "run", tile_size=32, **quick)
+    assert "states no resolution" in capsys.readouterr().err and sorted(tmp_path.glob("slides/*")) == before[1:]
+    rows = own.search(np.array(lookalike.read_image(tmp_path / "slides/0.svs/tile_96_64_32_32")), 200)
+    assert len(rows) == 6 * 16
+    assert {(row["slide"], *row["box"]) for row in rows[:2]} == {
+        (str(tmp_path / "slides/0.svs"), 96, 64, 128, 96),
+        (str(tmp_path / "slides/fine.svs"), 192, 128, 256, 192),
+    }
+    assert own.index(tmp_path / "slides")["unchanged"] == 96
+
+
+def test_a_labelled_slide_is_a_case(quick, tmp_path, undrawn_plots):
+    for seed in range(24):
+        write_slide(tmp_path / f"slides/{'ab'[seed % 2]}/{seed}.svs", seed, colour=[(200, 110, 170), (120, 90, 190)][seed % 2])
+    own = lookalike.run(tmp_path / "slides", tmp_path / "run", tile_size=32, **quick)
+    assert len(pandas.read_csv(own.path / "split.csv")) == 24
+    why = own.explain(tmp_path / "slides/a/0.svs", tmp_path / "slides/a/2.svs", out=tmp_path / "why.png")
+    assert len(why.parts_a) == 16 and why.images_a[0]["box"] == (64, 64, 96, 96)
+    assert own.search(tmp_path / "slides/b/1.svs", 1)[0]["parts"][0]["box"]

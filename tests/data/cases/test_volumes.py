@@ -1,0 +1,138 @@
+"""Series, volumes and loops: their order, their orientation and their tones."""
+
+import shutil
+from itertools import permutations, product
+
+import nibabel
+import numpy as np
+import pydicom
+import pytest
+from helpers import write_dicom
+from volumes import CORONAL, as_nifti, body, write_series
+
+import lookalike
+from lookalike.data.cases.contents import contents_of
+from lookalike.data.cases.joining import as_item
+from lookalike.data.cases.stack import CaseKind
+from lookalike.data.images.reader import UnreadableImage
+from lookalike.data.reading import read_dataset
+from lookalike.data.settings import DataSettings
+from lookalike.data.views import Views, ViewSettings
+from lookalike.errors import LookalikeError
+
+VIEWS = Views(ViewSettings(image_size=64))
+ORIENTATIONS = ["".join(own) for axes in permutations(["LR", "PA", "SI"]) for own in product(*axes)]
+
+
+def opened(path):
+    return contents_of(as_item(path, CaseKind(whole=True)))
+
+
+def pictures(path, window=None):
+    return np.stack([part.read(window) for part in opened(path).parts])
+
+
+def cases_in(folder, case):
+    return read_dataset(DataSettings(source=str(folder), case=case), labelled=False)
+
+
+def test_slices_go_by_their_position_in_one_window_and_their_true_shape(tmp_path):
+    values, order = body(), [3, 0, 5, 1, 4, 2]
+    for place, name in enumerate(order):
+        write_series(tmp_path, values[[place]], [name], [3.0 * place], InstanceNumber=name, WindowCenter=name, WindowWidth=9)
+    assert [part.path.stem for part in opened(tmp_path).parts] == list(map(str, order))
+    found = pictures(tmp_path)
+    assert found.shape == (6, 40, 32, 3)
+    assert np.corrcoef(found[:, :, :, 0].reshape(6, 20, 2, 32).mean(axis=2).ravel(), values.ravel())[0, 1] > 0.995
+
+
+def test_every_stored_orientation_gives_the_same_slices(tmp_path):
+    write_series(tmp_path / "dicom", body())
+    expected = pictures(tmp_path / "dicom")
+    for codes in ORIENTATIONS:
+        nibabel.save(as_nifti(body(), codes), file := tmp_path / f"{codes}.nii{'.gz' * (codes[0] < 'P')}")
+        np.testing.assert_array_equal(pictures(file), expected, codes)
+
+
+def test_a_folders_series_orientations_echoes_and_times_are_parted(tmp_path):
+    write_series(tmp_path, body(), "abcdef")
+    write_series(tmp_path, body(1), "ghijkl", uid="1.2.4", EchoNumbers=1)
+    write_series(tmp_path, body(2), "mnopqr", uid="1.2.4", EchoNumbers=2)
+    write_series(tmp_path, body(3)[:4], "stuv", [0, 3, 0, 3], uid="1.2.5")
+    for name, depth in (("w", 0), ("x", 4)):
+        write_series(tmp_path, body()[:1], name, ImageOrientationPatient=CORONAL, ImagePositionPatient=[0, depth, 0])
+    write_series(tmp_path, body()[:1], "z", ImageType=["ORIGINAL", "PRIMARY", "LOCALIZER"])
+    dataset = cases_in(tmp_path, "series")
+    names = {"".join(sorted(member.stem for member in item.members)) for item in dataset.items()}
+    assert names == {"abcdef", "ghijkl", "mnopqr", "st", "uv", "wx"}
+    assert dataset.passed_over == {"localiser": 1}
+    assert len(cases_in(tmp_path, None)) == 25 and len(opened(tmp_path).parts) == 24
+
+
+@pytest.mark.parametrize(
+    ("heights", "faults"),
+    [([0, 3, 6, 9, 12, 15], []), ([0, 3, 6, 15, 18, 21], ["2 slices are missing"]), ([0, 2, 4, 6, 9, 12], ["the spacing is uneven, from 2 to 3 mm"])],
+)
+def test_inspect_reports_gaps_and_uneven_spacing(tmp_path, heights, faults):
+    write_series(tmp_path / "a", body(), heights=heights)
+    facts = lookalike.inspect(tmp_path, case="series")
+    assert (facts["images"], facts["images_in_cases"]) == (1, 6)
+    assert facts["case_faults"].get(str(tmp_path / "a"), []) == faults
+
+
+def test_a_damaged_slice_is_skipped_and_many_refuse_the_case(tmp_path):
+    files = write_series(tmp_path / "head", body(slices=10))
+    files[4].write_bytes(files[4].read_bytes()[:-99])
+    contents = opened(tmp_path / "head")
+    assert len(list(contents.reduced(VIEWS))) == 9 and list(contents.skipped) == [str(files[4])]
+    for file in files[:2]:
+        file.write_bytes(file.read_bytes()[:-99])
+    with pytest.raises(UnreadableImage, match="head: 3 of its 10 images are lost"):
+        list(opened(tmp_path / "head").reduced(VIEWS))
+
+
+@pytest.mark.parametrize("name", ["a.nii", "a.nii.gz"])
+def test_a_cut_nifti_file_is_refused(tmp_path, name):
+    nibabel.save(as_nifti(body()), file := tmp_path / name)
+    file.write_bytes(file.read_bytes()[:-400])
+    with pytest.raises(UnreadableImage, match="damaged or truncated"):
+        opened(file)
+
+
+def test_named_windows_become_channels(tmp_path):
+    file = write_series(tmp_path, body())[0]
+    each = [lookalike.read_image(file, window=own)[..., 0] for own in ((40, 80), (-600, 1500), (400, 1800))]
+    np.testing.assert_array_equal(lookalike.read_image(file, window="Brain,lung,bone"), np.dstack(each))
+    np.testing.assert_array_equal(pictures(tmp_path, (40, 80, -600, 1500))[..., 2], pictures(tmp_path, (-600, 1500))[..., 0])
+    with pytest.raises(LookalikeError, match="soft-tissue"):
+        lookalike.read_image(file, window="brian")
+
+
+def test_a_loop_is_one_case_only_when_asked(tmp_path):
+    frames = np.random.default_rng(0).integers(256, size=(5, 20, 30), dtype=np.uint8)
+    file = write_dicom(tmp_path / "loop.dcm", frames)
+    np.testing.assert_array_equal(pictures(file)[..., 0], frames)
+    assert cases_in(tmp_path, "series").has_cases and not cases_in(tmp_path, None).has_cases
+
+
+def test_a_medmnist_volume_is_a_case(tmp_path):
+    volumes = np.random.default_rng(0).integers(256, size=(2, 7, 8, 9), dtype=np.uint8)
+    np.savez(tmp_path / "a.npz", train_images=volumes, train_labels=[[0], [1]])
+    dataset = cases_in(tmp_path / "a.npz", None)
+    assert dataset.has_cases
+    np.testing.assert_array_equal(pictures(dataset.samples[1].path)[..., 0], volumes[1])
+
+
+def test_a_case_has_one_label_and_one_split(tmp_path):
+    write_series(tmp_path, body()[:2])
+    (tmp_path / "t.csv").write_text("path,label,study\n0.dcm,a,s\n1.dcm,b,s\n")
+    with pytest.raises(LookalikeError, match="more than one label: a, b"):
+        cases_in(tmp_path / "t.csv", "study")
+
+
+def test_a_real_series_under_random_names(real_data, tmp_path):
+    files = sorted((real_data / "volumes/ct_head_ge").iterdir())
+    for file, name in zip(files, np.random.default_rng(0).permutation(len(files)), strict=True):
+        shutil.copy(file, tmp_path / f"{name}.dcm")
+    heights = [float(pydicom.dcmread(part.path).ImagePositionPatient[2]) for part in opened(tmp_path).parts]
+    assert len(heights) == 28 and heights == sorted(heights) and "uneven" in opened(tmp_path).faults[0]

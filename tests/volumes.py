@@ -1,0 +1,35 @@
+"""A small volume with no symmetry, as DICOM files and as NIfTI."""
+
+import nibabel
+import numpy as np
+from helpers import write_dicom
+from scipy.ndimage import gaussian_filter
+
+AXIAL, CORONAL = [1, 0, 0, 0, 1, 0], [1, 0, 0, 0, 0, -1]
+SPACING = 0.5, 1.0, 3.0
+"""Between columns, rows and slices."""
+
+
+def body(seed=0, slices=6):
+    """(slices, rows, columns), in Hounsfield units."""
+    smooth = gaussian_filter(np.random.default_rng(seed).normal(size=(slices, 20, 32)), 1.5)
+    return (4000 * smooth).astype(np.int16)
+
+
+def write_series(folder, values, names=None, heights=None, uid="1.2.3", **tags):
+    heights = SPACING[2] * np.arange(len(values)) if heights is None else heights
+    shared = {"SeriesInstanceUID": uid, "ImageOrientationPatient": AXIAL, "PixelSpacing": [SPACING[1], SPACING[0]]}
+    return [
+        write_dicom(
+            folder / f"{name}.dcm",
+            (one + 2000).astype(np.uint16),
+            **shared | {"RescaleIntercept": -2000, "RescaleSlope": 1, "ImagePositionPatient": [0, 0, float(height)]} | tags,
+        )
+        for name, one, height in zip(range(len(values)) if names is None else names, values, heights, strict=True)
+    ]
+
+
+def as_nifti(values, codes="LPS"):
+    image = nibabel.Nifti1Image(values.T, np.diag([-SPACING[0], -SPACING[1], SPACING[2], 1]))
+    turn = nibabel.orientations.ornt_transform(*map(nibabel.orientations.axcodes2ornt, ("LPS", codes)))
+    return image.as_reoriented(turn)
