@@ -28,7 +28,15 @@ def write_slide(folder, side, tissue):
             centres = (np.arange(0, own, TILE) + TILE / 2) / own - 0.5
             tiles = (stained if np.pi * (x**2 + y**2) < tissue else glass for y in centres for x in centres)
             said = f"Aperio Image Library\n|MPP = {MICRONS}"
-            file.write(tiles, shape=(own, own, 3), dtype=np.uint8, tile=(TILE, TILE), compression="jpeg", description=said, metadata=None)
+            file.write(
+                tiles,
+                shape=(own, own, 3),
+                dtype=np.uint8,
+                tile=(TILE, TILE),
+                compression="jpeg",
+                description=said,
+                metadata=None,
+            )
 
 
 def write_series(folder, slices):

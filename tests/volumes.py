@@ -23,7 +23,9 @@ def write_series(folder, values, names=None, heights=None, uid="1.2.3", **tags):
         write_dicom(
             folder / f"{name}.dcm",
             (one + 2000).astype(np.uint16),
-            **shared | {"RescaleIntercept": -2000, "RescaleSlope": 1, "ImagePositionPatient": [0, 0, float(height)]} | tags,
+            **shared
+            | {"RescaleIntercept": -2000, "RescaleSlope": 1, "ImagePositionPatient": [0, 0, float(height)]}
+            | tags,
         )
         for name, one, height in zip(range(len(values)) if names is None else names, values, heights, strict=True)
     ]

@@ -27,11 +27,22 @@ def stacks(tmp_path_factory):
         (root / f"s{case}").mkdir()
         spotted = rng.integers(count := 3 + case % 3) if case % 2 else None
         for number in range(count):
-            image, (left, top) = scene(10 * case + number, (56, 42)).convert("L").convert("RGB"), rng.integers(20, size=2)
+            image, (left, top) = (
+                scene(10 * case + number, (56, 42)).convert("L").convert("RGB"),
+                rng.integers(20, size=2),
+            )
             if number == spotted:
                 image.paste((250, 0, 0), (left, top, left + 20, top + 20))
             image.save(root / (path := f"s{case}/{number}.png"))
-            rows.append({"path": path, "stack": f"s{case}", "label": ["clear", "spot"][case % 2], "group": case // 2, "shows": number == spotted})
+            rows.append(
+                {
+                    "path": path,
+                    "stack": f"s{case}",
+                    "label": ["clear", "spot"][case % 2],
+                    "group": case // 2,
+                    "shows": number == spotted,
+                }
+            )
     pandas.DataFrame(rows).to_csv(root / "stacks.csv", index=False)
     return root / "stacks.csv"
 
@@ -57,7 +68,9 @@ def test_metrics_and_answers_count_cases(model, stacks, command):
 
 
 def test_a_folder_a_list_and_the_gallery_agree(model, stacks):
-    folder = stacks.parent / pandas.read_csv(model.path / "split.csv").query("split == 'train'").path.iloc[0].split("/")[-2]
+    folder = (
+        stacks.parent / pandas.read_csv(model.path / "split.csv").query("split == 'train'").path.iloc[0].split("/")[-2]
+    )
     files = sorted(folder.iterdir())
     vectors = model.embed([folder, files[::-1], [np.array(Image.open(file)) for file in files]])
     np.testing.assert_allclose(vectors, vectors[[0, 0, 0]], atol=1e-5)
@@ -65,7 +78,9 @@ def test_a_folder_a_list_and_the_gallery_agree(model, stacks):
     assert best["similarity"] == pytest.approx(1, abs=1e-4) and best["path"] == str(files[0])
     assert sum(part["share"] for part in best["parts"]) == pytest.approx(1, abs=2e-3)
     by_image = next(row for row in model.search(files[1], 60) if row["path"] == str(files[0]))
-    assert by_image["parts"][0]["path"] == str(files[1]) and by_image["parts"][0]["similarity"] == pytest.approx(1, abs=2e-3)
+    assert by_image["parts"][0]["path"] == str(files[1]) and by_image["parts"][0]["similarity"] == pytest.approx(
+        1, abs=2e-3
+    )
 
 
 def test_an_explanation_adds_up_and_names_the_image_with_the_spot(model, spots, tmp_path, command):
@@ -76,7 +91,9 @@ def test_an_explanation_adds_up_and_names_the_image_with_the_spot(model, spots, 
     for total in (why.subspaces, why.parts_a, why.parts_b, why.map_a, why.map_b):
         assert total.sum() == pytest.approx(why.similarity, abs=1e-4)
     np.testing.assert_allclose(why.map_a.sum(axis=(1, 2, 3)), why.parts_a, atol=1e-5)
-    printed = command("explain", model.path, spots[0].parent, spots[1].parent, "-o", tmp_path / "w.png", "--json").json()
+    printed = command(
+        "explain", model.path, spots[0].parent, spots[1].parent, "-o", tmp_path / "w.png", "--json"
+    ).json()
     assert printed["images_a"][1]["path"] == str(spots[0].parent / "1.png")
 
 
@@ -151,7 +168,9 @@ def write_slide(path, seed, microns=0.5, colour=(200, 110, 170)):
         for level in (scan, scan.reduce(4)):
             file.write(np.array(level), tile=(64, 64), description=said, metadata=None, compression="zlib")
         green = np.full((40, 40, 3), (0, 255, 0), np.uint8)
-        file.write(green, subfiletype=1, description="Aperio Image Library\nlabel 40x40", metadata=None, compression="lzw")
+        file.write(
+            green, subfiletype=1, description="Aperio Image Library\nlabel 40x40", metadata=None, compression="lzw"
+        )
     return path
 
 
@@ -173,7 +192,9 @@ def test_tiles_are_searchable_at_one_scale(quick, tmp_path, capsys, undrawn_plot
 
 def test_a_labelled_slide_is_a_case(quick, tmp_path, undrawn_plots):
     for seed in range(24):
-        write_slide(tmp_path / f"slides/{'ab'[seed % 2]}/{seed}.svs", seed, colour=[(200, 110, 170), (120, 90, 190)][seed % 2])
+        write_slide(
+            tmp_path / f"slides/{'ab'[seed % 2]}/{seed}.svs", seed, colour=[(200, 110, 170), (120, 90, 190)][seed % 2]
+        )
     own = lookalike.run(tmp_path / "slides", tmp_path / "run", tile_size=32, **quick)
     assert len(pandas.read_csv(own.path / "split.csv")) == 24
     why = own.explain(tmp_path / "slides/a/0.svs", tmp_path / "slides/a/2.svs", out=tmp_path / "why.png")

@@ -92,7 +92,7 @@ class Encoder:
 
     def encode_case(self, stack: Stack) -> EncodedCase:
         """Its images stream through, so only a vector of each is held."""
-        contents, used, pictures = contents_of(stack), [], []
+        contents, used, pictures = contents_of(stack), [], list[Image.Image]()
 
         def images() -> Iterator[Image.Image]:
             for number, image in enumerate(contents.reduced(self.views)):

@@ -59,11 +59,11 @@ def search_sheet(
     titles = [title for _, title, _ in lines] + [f"\n{labels(class_names(label))}" for label in classes]
     height = _INCHES * aspect + 0.25 + 0.15 * max(title.count("\n") for title in titles)
     figure = Figure(figsize=(max(_INCHES * columns, 5), height * len(lines) + 0.3))
-    for line, (image, title, cases) in zip(figure.subplots(len(lines), columns, squeeze=False), lines, strict=True):
+    for line, (image, title, own) in zip(figure.subplots(len(lines), columns, squeeze=False), lines, strict=True):
         for axes in line:
             axes.set_axis_off()
         _show(line[0], image, title, "bold")
-        for axes, (case, similarity, best) in zip(line[1:], cases, strict=False):
+        for axes, (case, similarity, best) in zip(line[1:], own, strict=False):
             shown, which = _picture(case, best[0]["number"] if best else None, gallery, window)
             if shown:
                 _show(axes, shown, f"{similarity:.4f}{which}\n{labels(class_names(case.label))}")

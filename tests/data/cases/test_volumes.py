@@ -39,7 +39,9 @@ def cases_in(folder, case):
 def test_slices_go_by_their_position_in_one_window_and_their_true_shape(tmp_path):
     values, order = body(), [3, 0, 5, 1, 4, 2]
     for place, name in enumerate(order):
-        write_series(tmp_path, values[[place]], [name], [3.0 * place], InstanceNumber=name, WindowCenter=name, WindowWidth=9)
+        write_series(
+            tmp_path, values[[place]], [name], [3.0 * place], InstanceNumber=name, WindowCenter=name, WindowWidth=9
+        )
     assert [part.path.stem for part in opened(tmp_path).parts] == list(map(str, order))
     found = pictures(tmp_path)
     assert found.shape == (6, 40, 32, 3)
@@ -71,7 +73,11 @@ def test_a_folders_series_orientations_echoes_and_times_are_parted(tmp_path):
 
 @pytest.mark.parametrize(
     ("heights", "faults"),
-    [([0, 3, 6, 9, 12, 15], []), ([0, 3, 6, 15, 18, 21], ["2 slices are missing"]), ([0, 2, 4, 6, 9, 12], ["the spacing is uneven, from 2 to 3 mm"])],
+    [
+        ([0, 3, 6, 9, 12, 15], []),
+        ([0, 3, 6, 15, 18, 21], ["2 slices are missing"]),
+        ([0, 2, 4, 6, 9, 12], ["the spacing is uneven, from 2 to 3 mm"]),
+    ],
 )
 def test_inspect_reports_gaps_and_uneven_spacing(tmp_path, heights, faults):
     write_series(tmp_path / "a", body(), heights=heights)
@@ -103,7 +109,9 @@ def test_named_windows_become_channels(tmp_path):
     file = write_series(tmp_path, body())[0]
     each = [lookalike.read_image(file, window=own)[..., 0] for own in ((40, 80), (-600, 1500), (400, 1800))]
     np.testing.assert_array_equal(lookalike.read_image(file, window="Brain,lung,bone"), np.dstack(each))
-    np.testing.assert_array_equal(pictures(tmp_path, (40, 80, -600, 1500))[..., 2], pictures(tmp_path, (-600, 1500))[..., 0])
+    np.testing.assert_array_equal(
+        pictures(tmp_path, (40, 80, -600, 1500))[..., 2], pictures(tmp_path, (-600, 1500))[..., 0]
+    )
     with pytest.raises(LookalikeError, match="soft-tissue"):
         lookalike.read_image(file, window="brian")
 

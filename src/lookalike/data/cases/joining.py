@@ -36,7 +36,7 @@ def join_cases(dataset: Dataset, kind: CaseKind, keeps_slides_whole: bool) -> No
         return
     sets, by = _sets(dataset, kind), (kind.by or "").casefold()
     in_folder = Counter(home for own in sets for home in {one.path.parent for one in own})
-    samples, kept = [], {}
+    samples, kept = [], dict[Path, dict[str, str]]()
     for own in sets:
         members = tuple(one.path for one in own)
         fills_folder = (
@@ -147,9 +147,7 @@ def _cut_into_tiles(dataset: Dataset, slides: set[Path], kind: CaseKind) -> None
             advance(1)
     if unscaled:
         dataset.warn(f"For each of {len(unscaled):,} slides, {no_resolution(kind.tiling.microns)}.", unscaled)
-    note(
-        f"Cutting {len(slides):,} slides into tiles of {kind.tiling.size} pixels of {kind.tiling.microns:g} µm."
-    )
+    note(f"Cutting {len(slides):,} slides into tiles of {kind.tiling.size} pixels of {kind.tiling.microns:g} µm.")
     dataset.samples = samples
 
 

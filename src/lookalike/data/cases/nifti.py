@@ -26,12 +26,14 @@ def read_nifti(path: Path) -> list[Volume]:
     """One for each time point or channel."""
     with reading(path):
         file = _Nifti(path)
-        shape = (*file.image.shape, 1, 1)[:3]
-        check_size(*shape[:2])
+        width, height, depth = (*file.image.shape, 1, 1)[:3]
+        check_size(width, height)
         if file.image.get_data_dtype().kind not in "uif":
             raise Unsupported("values: NIfTI with colours or complex numbers")
         later = file.image.shape[3:]
-        return [Volume(shape, partial(file.frame, place), file.image.affine) for place in np.ndindex(later)]
+        return [
+            Volume((width, height, depth), partial(file.frame, place), file.image.affine) for place in np.ndindex(later)
+        ]
 
 
 class _Nifti:

@@ -20,6 +20,8 @@ from lookalike.data.images.reader import UnreadableImage, opened, reading
 from lookalike.data.images.tones import Refused, Window
 
 LOCALISER = "not an image: a localiser"
+# An MR series may hold each slice as magnitude and as phase.
+_COMPONENTS = frozenset(["M", "P", "R", "I", "MAGNITUDE", "PHASE", "REAL", "IMAGINARY"])
 _LPS_TO_RAS = np.diag([-1.0, -1, 1, 1])
 # In millimetres, as a cosine, and as a share of the usual gap.
 _SAME_PLACE, _SAME_DIRECTION, _EVEN = 0.01, 0.01, 0.1
@@ -163,7 +165,15 @@ def _slice(path: Path, file: DicomFile, index: int) -> Slice:
     return Slice(
         path,
         index if file.frames > 1 else None,
-        (*series, alone, echo, time, size, colours, "\\".join(_listed(tags.get("ImageType"))[2:4])),
+        (
+            *series,
+            alone,
+            echo,
+            time,
+            size,
+            colours,
+            tuple(sorted(_COMPONENTS.intersection(_listed(tags.get("ImageType"))))),
+        ),
         (*((one or (0,))[0] for one in moment), index),
         directions if is_placed else None,
         position if is_placed else None,

@@ -96,8 +96,8 @@ def opened(source: Source) -> Iterator[BinaryIO]:
         return
     if is_tile(source):
         with reading(source):
-            content = tile_content(source)
-        yield io.BytesIO(content)
+            tile = tile_content(source)
+        yield io.BytesIO(tile)
         return
     if is_member(source):
         if (content := member_content(source)) is None:
