@@ -25,7 +25,8 @@ def stacks(tmp_path_factory):
     root, rng, rows = tmp_path_factory.mktemp("stacks"), np.random.default_rng(0), []
     for case in range(60):
         (root / f"s{case}").mkdir()
-        spotted = rng.integers(count := 3 + case % 3) if case % 2 else None
+        count = 3 + case % 3
+        spotted = rng.integers(count) if case % 2 else None
         for number in range(count):
             image, (left, top) = (
                 scene(10 * case + number, (56, 42)).convert("L").convert("RGB"),
