@@ -1,0 +1,63 @@
+"""Whether a match between cases rests on the image that shows the finding, and whether late interaction ranks better.
+
+python benchmarks/best_slice.py RUN TABLE --shows slice_label=tumour [--on val]
+
+TABLE has a `path` for each image. The run must never have seen the column of `--shows`.
+"""
+
+import argparse
+import csv
+from pathlib import Path
+
+import numpy as np
+
+from lookalike.data.run_data import open_run_data
+from lookalike.models.saving import open_encoder
+from lookalike.storage.cache import Cache
+from lookalike.storage.run_folder import RunFolder
+
+CANDIDATES = 20
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("run", type=Path)
+parser.add_argument("table", type=Path)
+parser.add_argument("--shows", required=True)
+parser.add_argument("--on", default="test")
+arguments = parser.parse_args()
+
+column, value = arguments.shows.split("=")
+with arguments.table.open(newline="") as file:
+    shows = {str(arguments.table.parent.absolute() / row["path"]): row[column] == value for row in csv.DictReader(file)}
+encoder, cache = open_encoder(arguments.run, None), Cache()
+dataset, images = open_run_data(RunFolder(arguments.run), encoder.views, cache, arguments.on)
+rows = dataset.rows(arguments.on)
+encoded, groups, labels = encoder.encode_rows(images, rows, cache), dataset.groups()[rows], dataset.labels()[rows]
+marks = [
+    np.array([shows[parts.described(dataset.samples[row].path, number)["path"]] for number in range(len(parts.images))])
+    for row, parts in zip(rows, encoded.parts, strict=True)
+]
+positive = [place for place, own in enumerate(marks) if own.any()]
+pairs = [(a, b) for a in positive for b in positive if groups[a] != groups[b]]
+hits = [marks[a][(encoded.parts[a].vectors @ encoded.vectors[b]).argmax()] for a, b in pairs]
+chance = np.mean([marks[a].mean() for a, _ in pairs])
+print(f"In {np.mean(hits):.1%} of {len(pairs):,} pairs the largest share shows it, against {chance:.1%} by chance.")
+
+subspaces = encoder.network.subspaces
+
+
+def unit(vectors):
+    """Each image as it would be embedded alone."""
+    own = np.split(vectors[vectors.any(axis=1)], np.cumsum(subspaces.sizes)[:-1], axis=1)
+    scaled = zip(own, subspaces.weights, strict=True)
+    return np.hstack([weight**0.5 * one / np.linalg.norm(one, axis=1, keepdims=True) for one, weight in scaled])
+
+
+alone = [unit(parts.vectors) for parts in encoded.parts]
+similarities = np.where(groups[:, None] == groups, -np.inf, encoded.vectors @ encoded.vectors.T)
+rankings = {"the gated sum": (found := np.argsort(-similarities)[:, :CANDIDATES])}
+for name, pool in (("the mean of each image's best match", np.mean), ("the best pair of images", np.max)):
+    scores = [[pool((alone[a] @ alone[b].T).max(axis=1)) for b in own] for a, own in enumerate(found)]
+    rankings[f"ranked again by {name}"] = np.take_along_axis(found, np.argsort(-np.array(scores)), axis=1)
+for name, ranked in rankings.items():
+    right = labels[ranked] == labels[:, None]
+    print(f"{name}: R@1 {right[:, 0].mean():.1%}, and {right[:, :5].mean():.1%} of the first five.")
