@@ -68,6 +68,15 @@ def test_metrics_and_answers_count_cases(model, stacks, command):
     assert len(command("predict", model.path, stacks.parent, "--json").json()) == 60
 
 
+def test_cases_are_duplicates_only_if_more_than_one_image_is_alike(tmp_path):
+    seeds = {"a": [0, 1, 2], "copy": [0, 1, 2], "same middle": [3, 1, 4], "other": [5, 6, 7]}
+    for name, own in seeds.items():
+        (tmp_path / name).mkdir()
+        for number, seed in enumerate(own):
+            scene(seed).save(tmp_path / name / f"{number}.{'jpg' if name == 'copy' else 'png'}")
+    assert lookalike.inspect(tmp_path, case="folder")["duplicates"] == [[str(tmp_path / "a"), str(tmp_path / "copy")]]
+
+
 def test_a_folder_a_list_and_the_gallery_agree(model, stacks):
     folder = (
         stacks.parent / pandas.read_csv(model.path / "split.csv").query("split == 'train'").path.iloc[0].split("/")[-2]
@@ -122,7 +131,7 @@ def test_the_gallery_follows_a_changed_a_moved_and_a_withdrawn_case(stacks, quic
 
 
 @pytest.mark.parametrize("method", [*METHODS, "untrained"])
-def test_every_method_learns_cases_and_repeats(stacks, quick, method, tmp_path):
+def test_every_method_trains_on_cases_and_repeats(stacks, quick, method, tmp_path):
     first = lookalike.train(stacks, tmp_path / "a", case="stack", method=method, **quick | {"steps": 4}).path
     second = weights(lookalike.train(out=tmp_path / "b", config=first / "config.toml").path)
     assert all(tensor.equal(second[name]) for name, tensor in weights(first).items())

@@ -1,8 +1,7 @@
 """A first look at every file. It does not depend on a model's image size, so neither do duplicates and splits."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
 
 import numpy as np
 from PIL import Image
@@ -67,23 +66,20 @@ def survey(dataset: Dataset, window: Window | None, cache: Cache, views: ViewsFo
 
 
 def _of_cases(dataset: Dataset, window: Window | None, cache: Cache) -> Survey:
-    """A case's thumbnail shows four of its images, since two patients are often alike in one."""
     cases = images_of(dataset.samples, Views(ViewSettings(image_size=(SIDE, SIDE), window=window)), cache)
     assert isinstance(cases, CaseCache)
     cases.keep_readable(dataset)
     dataset.count_passed_over()
-    pixels, half = np.empty((len(dataset), _GREY_BYTES + _COLOUR_BYTES), np.uint8), SIDE // 2
-    for own, (start, end) in zip(pixels, pairwise(cases.starts), strict=True):
-        sheet = Image.new("RGB", (SIDE, SIDE))
-        for place in range(4):
-            image = cases.images[start + (2 * place + 1) * (end - start) // 8]
-            sheet.paste(image.resize((half, half)), (place % 2 * half, place // 2 * half))
-        own[:] = np.frombuffer(_thumbnail(sheet), np.uint8)
-    sizes, faults = (
-        np.array([one.size for one in cases.listings], int).reshape(-1, 2),
-        [one.faults for one in cases.listings],
-    )
-    return Survey(sizes, [CASE] * len(dataset), _thumbnails(pixels), np.diff(cases.starts), faults)
+    counts = np.diff(cases.starts)
+
+    def at(depth: float) -> Thumbnails:
+        rows = cases.starts[:-1] + (depth * counts).astype(int)
+        pixels = np.frombuffer(b"".join(_thumbnail(cases.images[row]) for row in rows.tolist()), np.uint8)
+        return _thumbnails(pixels.reshape(-1, _GREY_BYTES + _COLOUR_BYTES))
+
+    thumbnails = replace(at(1 / 2), further=(at(1 / 4).grey, at(3 / 4).grey))
+    sizes = np.array([one.size for one in cases.listings], int).reshape(-1, 2)
+    return Survey(sizes, [CASE] * len(dataset), thumbnails, counts, [one.faults for one in cases.listings])
 
 
 def _thumbnails(pixels: np.ndarray) -> Thumbnails:

@@ -31,6 +31,8 @@ class Thumbnails:
     """uint8 (N, SIDE, SIDE)."""
     colours: np.ndarray
     """uint8 (N, COLOUR_SIDE, COLOUR_SIDE, 3)."""
+    further: tuple[np.ndarray, ...] = ()
+    """For cases, more of their images like `grey`, since two patients are often alike in one."""
 
 
 @dataclass(frozen=True)
@@ -97,12 +99,16 @@ def _leaves(keys: np.ndarray, rows: np.ndarray, rng: np.random.Generator) -> Ite
         yield from _leaves(keys, half, rng)
 
 
-def _confirmed(thumbnails: Thumbnails, pairs: np.ndarray) -> Iterator[Pair]:
-    ours, theirs = (_detail(thumbnails.grey[rows]) for rows in pairs.T)
+def _likeness(grey: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """(M, 8): for each pose, by whether it is transposed, flipped down and flipped across."""
+    ours, theirs = (_detail(grey[rows]) for rows in pairs.T)
     signs = np.stack([np.ones_like(_SIGNS), _SIGNS])
-    # (M, transposed, flipped down, flipped across)
     likeness = np.stack([signs @ (ours * one) @ signs.T for one in (theirs, theirs.swapaxes(1, 2))], axis=1)
-    likeness = likeness.reshape(len(pairs), -1)
+    return likeness.reshape(len(pairs), -1)
+
+
+def _confirmed(thumbnails: Thumbnails, pairs: np.ndarray) -> Iterator[Pair]:
+    likeness = np.min([_likeness(grey, pairs) for grey in (thumbnails.grey, *thumbnails.further)], axis=0)
     for index in np.flatnonzero(likeness.max(axis=1) >= _LEAST_LIKENESS):
         (first, second), pose = pairs[index].tolist(), int(likeness[index].argmax())
         colours = thumbnails.colours[second].swapaxes(0, 1) if pose & 4 else thumbnails.colours[second]
