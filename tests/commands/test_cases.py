@@ -14,6 +14,10 @@ from PIL import Image
 from volumes import as_nifti, body, write_series
 
 import lookalike
+from lookalike.data.cases.contents import contents_of
+from lookalike.data.cases.joining import as_item
+from lookalike.data.cases.stack import CaseKind
+from lookalike.data.views import Views, ViewSettings
 from lookalike.errors import LookalikeError
 from lookalike.planning.methods import METHODS
 from lookalike.storage.cache import Cache
@@ -93,6 +97,21 @@ def test_a_folder_a_list_and_the_gallery_agree(model, stacks):
     )
 
 
+def test_a_folder_of_many_cases_is_never_one(model, stacks, tmp_path):
+    for name in ("s0", "s1"):
+        shutil.copytree(stacks.parent / name, tmp_path / name)
+    assert [row["query"] for row in model.search(tmp_path, 1)] == [str(tmp_path / "s0"), str(tmp_path / "s1")]
+    with pytest.raises(LookalikeError, match="holds 2 cases"):
+        model.predict(tmp_path)
+
+
+def test_a_case_is_the_same_by_its_column_and_by_its_folder(model, stacks):
+    changes = model.index(stacks.parent, dry_run=True)
+    assert len(changes["added"]) == (pandas.read_csv(model.path / "split.csv").split != "train").sum()
+    for name in ("s1", "s1/2.png"):
+        assert model.remove(cases=stacks.parent / name, dry_run=True)["removed"] == [str(stacks.parent / "s1/0.png")]
+
+
 def test_an_explanation_adds_up_and_names_the_image_with_the_spot(model, spots, tmp_path, command):
     found = [model.explain(spot.parent, spots[0].parent, appearance=0) for spot in spots[1:]]
     assert np.mean([why.parts_a.argmax() == int(spot.stem) for why, spot in zip(found, spots[1:], strict=True)]) > 0.85
@@ -124,6 +143,7 @@ def test_the_gallery_follows_a_changed_a_moved_and_a_withdrawn_case(stacks, quic
     assert own.search(moved / "s1/2.png", 1, appearance=1)[0]["parts"][0]["path"].startswith(str(moved))
     assert {row["label"] for row in lookalike.audit(own, cache_dir=cache)} == {"clear", "spot"}
     assert len(own.cluster(moved / stacks.name, 2, out=tmp_path / "clusters")) == 60
+    lookalike.train(moved / stacks.name, tmp_path / "by slice", cache_dir=cache, **quick | {"steps": 2})
     row = np.array(Image.open(moved / "s4/0.png"))[20].tobytes()
     assert any(row in entry.path.read_bytes() for entry in Cache(cache).entries())
     assert len(own.remove(groups=[2], cache_dir=cache)["removed"]) == 2
@@ -184,13 +204,13 @@ def write_slide(path, seed, microns=0.5, colour=(200, 110, 170)):
     return path
 
 
-def test_tiles_are_searchable_at_one_scale(quick, tmp_path, capsys, undrawn_plots):
+def test_tiles_are_searchable_at_one_scale(quick, tmp_path, capfd, command, undrawn_plots):
     for seed in range(5):
         write_slide(tmp_path / f"slides/{seed}.svs", seed, None if seed == 4 else 0.5)
     write_slide(tmp_path / "slides/fine.svs", 0, 0.25)
     before = sorted(tmp_path.rglob("*"))
     own = lookalike.run(tmp_path / "slides", tmp_path / "run", tile_size=32, **quick)
-    assert "states no resolution" in capsys.readouterr().err and sorted(tmp_path.glob("slides/*")) == before[1:]
+    assert "states no resolution" in capfd.readouterr().err and sorted(tmp_path.glob("slides/*")) == before[1:]
     rows = own.search(np.array(lookalike.read_image(tmp_path / "slides/0.svs/tile_96_64_32_32")), 200)
     assert len(rows) == 6 * 16
     assert {(row["slide"], *row["box"]) for row in rows[:2]} == {
@@ -198,6 +218,22 @@ def test_tiles_are_searchable_at_one_scale(quick, tmp_path, capsys, undrawn_plot
         (str(tmp_path / "slides/fine.svs"), 192, 128, 256, 192),
     }
     assert own.index(tmp_path / "slides")["unchanged"] == 96
+    assert command("relocate", own.path, (tmp_path / "slides").rename(tmp_path / "moved")).code == 0
+    assert len(own.remove(cases=tmp_path / "moved/1.svs")["removed"]) == 16
+
+
+@pytest.mark.parametrize(("level", "lost"), [(0, 1), (1, 0)])
+def test_a_damaged_tile_is_listed_and_costs_no_other(tmp_path, level, lost):
+    with tifffile.TiffFile(path := write_slide(tmp_path / "a.svs", 0)) as file:
+        offset = file.pages[level].dataoffsets[6 * lost]
+    with path.open("r+b") as file:
+        file.seek(offset)
+        file.write(bytes(40))
+    contents = contents_of(as_item(path, CaseKind(tile_size=64)))
+    images = zip(contents.parts, contents.reduced(Views(ViewSettings(image_size=64))), strict=True)
+    tissue = [f"tile_{left}_{top}_64_64" for top in (64, 128) for left in (64, 128)]
+    assert [part.name for part, image in images if image] == tissue[lost:]
+    assert list(contents.skipped) == [str(path / name) for name in tissue[:lost]]
 
 
 def test_a_labelled_slide_is_a_case(quick, tmp_path, undrawn_plots):

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from lookalike.data.cases.joining import as_item
+from lookalike.data.cases.joining import as_item, cases_in
 from lookalike.data.cases.stack import CaseKind, Item
 from lookalike.data.images.held import AnyImage, HeldImage
 from lookalike.data.images.reader import reading
@@ -28,6 +28,15 @@ def as_images(images: Images) -> list[AnyImage]:
 def as_items(items: Images, kind: CaseKind) -> list[Item]:
     """A list within the list is one case."""
     return [_as_item(one, f"image {number}", kind) for number, one in enumerate(_each(items), 1)]
+
+
+def as_queries(items: Images, kind: CaseKind) -> list[Item]:
+    """As `as_items`, but a folder may hold many cases."""
+    found: list[Item] = []
+    for number, one in enumerate(_each(items), 1):
+        holds_cases = kind.whole and isinstance(one, str | PathLike) and Path(one).expanduser().is_dir()
+        found += cases_in(Path(one), kind) if holds_cases else [_as_item(one, f"image {number}", kind)]
+    return found
 
 
 def as_one_item(item: Images, name: str, kind: CaseKind) -> Item:

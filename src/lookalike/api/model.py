@@ -11,7 +11,7 @@ import numpy as np
 from torch import nn
 
 from lookalike.api.arguments import AnyPath, Data, data_path, options_from
-from lookalike.api.images import Images, as_items, as_one_item
+from lookalike.api.images import Images, as_items, as_one_item, as_queries
 from lookalike.api.results import DrawnExplanation, Matches, Rows, Scores
 from lookalike.api.segmentation import Segmentation
 from lookalike.commands.cluster import cluster
@@ -297,7 +297,7 @@ class Model:
             level=level,
         )
         rows, plot = search(
-            self._searcher, as_items(queries, self._cases), options, _paths(out)[0] if out else None, overwrite
+            self._searcher, as_queries(queries, self._cases), options, _paths(out)[0] if out else None, overwrite
         )
         return Matches(rows, lambda: _as_png(plot) if rows else None)
 

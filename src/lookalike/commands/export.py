@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from lookalike.console import note
 from lookalike.errors import LookalikeError
 from lookalike.export.graphs import graph_of_network, graph_of_segmenter
 from lookalike.export.onnx_file import write_onnx
@@ -18,4 +19,7 @@ def export(run: Path, out: Path, segmenter: bool, overwrite: bool) -> float:
     refuse_existing(out, overwrite)
     if segmenter:
         return write_onnx(graph_of_segmenter(open_segmenter(RunFolder(run), "cpu")), out)
-    return write_onnx(graph_of_network(open_encoder(run, "cpu").network), out)
+    network = open_encoder(run, "cpu").network
+    if network.description.cases.whole:
+        note("The file embeds single images. The sum over a case's images is not part of it.")
+    return write_onnx(graph_of_network(network), out)

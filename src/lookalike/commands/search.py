@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lookalike.console import note, progress_bar, warn
-from lookalike.data.cases.stack import Item, Stack
+from lookalike.data.cases.stack import CaseKind, Item, Stack
 from lookalike.data.class_names import ClassNames
 from lookalike.data.dataset import Dataset
 from lookalike.data.images.files import absolute
@@ -29,7 +29,7 @@ def search(
     searcher: Searcher, queries: Iterable[Item], options: SearchOptions, out: Path | None, overwrite: bool
 ) -> tuple[list[dict[str, Any]], Callable[[], "Figure"]]:
     """One flat list, best first within each query, and a way to plot the first. A folder stands for its images."""
-    sets = list(map(_images_of, queries))
+    sets = [_images_of(query, searcher.encoder.network.description.cases) for query in queries]
     paths = [image for own, _ in sets for image in own]
     if out:
         check_picture_target(
@@ -84,13 +84,13 @@ def search(
     return rows, plot
 
 
-def _images_of(query: Item) -> tuple[Sequence[Item], Dataset | None]:
+def _images_of(query: Item, cases: CaseKind) -> tuple[Sequence[Item], Dataset | None]:
     """Of a folder, also its data set, in which unreadable files are noted."""
     if not isinstance(query, Path):
         return [query], None
     if not (path := absolute(query)).is_dir():
         return [path], None
-    dataset = read_dataset(DataSettings(source=str(path), whole_slides=True), labelled=False)
+    dataset = read_dataset(DataSettings(source=str(path), whole_slides=True), labelled=False, cases=cases)
     return dataset.items(), dataset
 
 

@@ -9,6 +9,7 @@ from lookalike.data.dataset import Sample
 from lookalike.data.images.archives import file_of, is_archive
 from lookalike.data.images.files import walk
 from lookalike.data.images.pictures import digest_of
+from lookalike.data.images.slides import is_slide
 from lookalike.errors import LookalikeError
 
 _PROBES = 20
@@ -49,7 +50,11 @@ def find_move(samples: list[Sample], folder: Path) -> Move:
     homes = {sample.path.parent.name for own in probes.values() for sample in own}
 
     def images_in(file: Path) -> list[Path]:
-        return [file / name for name in probes] if file.name in homes and is_archive(file) else [file]
+        return (
+            [file / name for name in probes]
+            if file.name in homes and (is_archive(file) or is_slide(file, True))
+            else [file]
+        )
 
     for file in (image for one in walk(folder) for image in images_in(one) if image.name in probes):
         digest = digest_of(file)

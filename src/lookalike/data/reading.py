@@ -7,13 +7,14 @@ from pathlib import Path
 from unicodedata import normalize
 
 from lookalike.console import muted, note
-from lookalike.data.cases.joining import FOLDER, SERIES, as_item, join_cases
+from lookalike.data.cases.contents import is_dicom_file
+from lookalike.data.cases.joining import FOLDER, ROW, SERIES, as_item, join_cases
 from lookalike.data.cases.stack import CaseKind, Stack
 from lookalike.data.dataset import Dataset, Sample, Unlabelled
 from lookalike.data.folders import read_folder
 from lookalike.data.group_pattern import group_by_pattern, matches_all, suggest_pattern
 from lookalike.data.images.archives import is_archive, is_member
-from lookalike.data.images.files import absolute, is_image
+from lookalike.data.images.files import absolute, is_image, walk
 from lookalike.data.images.slides import is_tile
 from lookalike.data.label_checks import order_as_grades
 from lookalike.data.layouts import recognise
@@ -79,6 +80,7 @@ def read_dataset(
             dataset.kind.named(sample.label for sample in dataset.samples), "", f"{source}: the labels"
         )
         _refuse_near_spellings({sample.group for sample in dataset.samples}, " ", f"{source}: the groups")
+    _refuse_near_spellings(set(dataset.case_names.values()), " ", f"{source}: the cases")
     if cells and has_group_column:
         column = settings.group or "group"
         if asks_for_hash(settings.group):
@@ -94,10 +96,12 @@ def read_dataset(
 def _with_cases_of(model: CaseKind | None, settings: DataSettings, cells: Cells | None) -> DataSettings:
     if model is None:
         return settings
-    by = settings.case or model.by
+    by, source = settings.case or model.by, absolute(settings.source)
     if not settings.case and by and by.casefold() not in (FOLDER, SERIES) and (cells is None or cells.find(by) is None):
-        by = FOLDER if cells is None and absolute(settings.source).is_dir() else None
-        note(f"These data have no column {model.by}, so each {'folder' if by else 'file'} is a case. See --case.")
+        by = ROW if cells else FOLDER if source.is_dir() else None
+        note(f"These data have no column {model.by}, so each {by or 'file'} is a case. See --case.")
+    elif model.whole and not by and not cells and source.is_dir():
+        by = SERIES if is_dicom_file(next(filter(is_image, walk(source)), source)) else None
     sizes = {name: getattr(settings, name) or getattr(model, name) for name in ("tile_size", "microns_per_pixel")}
     return settings.model_copy(update=sizes | {"case": by} | ({"whole_slides": True} if model.whole else {}))
 

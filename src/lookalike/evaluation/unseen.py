@@ -3,6 +3,7 @@
 import numpy as np
 
 from lookalike.console import muted, note
+from lookalike.data.cases.stack import files_of
 from lookalike.data.dataset import Dataset, Sample
 from lookalike.data.patients import with_known_groups
 from lookalike.data.split_file import read_split
@@ -21,7 +22,11 @@ def unseen_rows(run: RunFolder, config: Config, dataset: Dataset, on: Split | No
     split_of, digests = {one.digest: one.split for one in own}, [one.digest for one in dataset.samples]
     chosen = [row for row, one in enumerate(dataset.samples) if on in (None, one.split or split_of.get(one.digest))]
     learned = {one.digest for one in trained}
+    # A case's images may come alone, or joined in another way.
+    files = {file for one in trained if one.images for file in files_of(one.item)}
     rows = np.array([row for row in chosen if digests[row] not in learned], dtype=int)
+    if files:
+        rows = rows[[files.isdisjoint(files_of(dataset.samples[row].item)) for row in rows]]
     if left_out := len(chosen) - len(rows):
         note(f"Leaving out {left_out:,} images that the run trained on.")
     if on is None and (validated := sum(split_of.get(digests[row]) == "val" for row in rows)):

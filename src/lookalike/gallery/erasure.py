@@ -3,6 +3,7 @@
 from collections.abc import Set
 from pathlib import Path
 
+from lookalike.data.cases.stack import files_of
 from lookalike.data.split_file import read_split
 from lookalike.gallery import familiarity, validation
 from lookalike.gallery.case import case_id
@@ -16,12 +17,16 @@ from lookalike.storage.run_folder import RunFolder
 
 def erase(run: RunFolder, encoder: Encoder | None, paths: Set[str], digests: Set[str], cache: Cache) -> None:
     """The cases go last, so that after a kill they can still be found. Hold the lock, and call `build_index` next."""
+    gallery = Gallery(run.gallery, encoder.identity) if encoder and Gallery.exists(run.gallery) else None
+    samples = [one for one in read_split(run.split).samples if str(one.path) in paths]
     # A file may have had another content when the run was trained.
-    digests = digests | {one.digest for one in read_split(run.split).samples if str(one.path) in paths}
-    cache.forget(digests, [Path(path) for path in paths])
-    if encoder is None or not Gallery.exists(run.gallery):
+    digests = digests | {one.digest for one in samples}
+    # Other runs may have cached a case's images one by one.
+    cases = [] if gallery is None else gallery.cases([case_id(path) for path in paths])
+    files = [file for item in [one.item for one in samples] + [one.item for one in cases] for file in files_of(item)]
+    cache.forget(digests, [*map(Path, paths), *files])
+    if encoder is None or gallery is None:
         return
-    gallery = Gallery(run.gallery, encoder.identity)
     remove_unfinished(run.gallery)
     if paths:
         # Its mean, and the index's centres, were computed from the cases.

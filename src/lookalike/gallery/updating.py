@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from lookalike.console import progress_bar
+from lookalike.data.cases.stack import files_of
 from lookalike.data.images.archives import file_of
 from lookalike.data.images.pictures import as_jpeg
 from lookalike.gallery import listing
@@ -86,7 +87,8 @@ class Update:
         ]
         new_content, encoded, previews = [], [], []
         for batch, of_case in self._encoder.read_items(touched, self._skipped):
-            gone = self._gone([picture.digest for picture in batch if str(picture.path) not in earlier])
+            new = [picture for picture in batch if str(picture.path) not in earlier]
+            gone = self._gone({picture.digest: cases[str(picture.path)] for picture in new})
             for picture in batch:
                 if (path := str(picture.path)) not in earlier and gone[picture.digest]:
                     earlier[path] = moved = gone[picture.digest].pop(0)
@@ -115,11 +117,15 @@ class Update:
         replaced = [old.id for path, old in earlier.items() if old.path != path]
         self.gallery.put(new_content + old_content, Encoded.joining(encoded), previews, replaced)
 
-    def _gone(self, digests: list[str]) -> dict[str, list[Case]]:
-        """For each content, the stored cases whose file is gone, and that no other file has taken over."""
-        gone: dict[str, list[Case]] = {digest: [] for digest in digests}
-        for case in [] if self.gallery is None or self._was_empty else self.gallery.cases_with("digest", digests):
-            if case.path not in self._moved and not file_of(Path(case.path)).exists():
+    def _gone(self, new: dict[str, Case]) -> dict[str, list[Case]]:
+        """For each content, the stored cases whose file is gone, and that no other file has taken over.
+
+        The same files may also be one case under another name: that of their folder, or of the first of them.
+        """
+        gone: dict[str, list[Case]] = {digest: [] for digest in new}
+        for case in [] if self.gallery is None or self._was_empty else self.gallery.cases_with("digest", list(new)):
+            is_renamed = case.images and set(files_of(case.item)) == set(files_of(new[case.digest].item))
+            if case.path not in self._moved and (is_renamed or not file_of(Path(case.path)).exists()):
                 gone[case.digest].append(case)
         return gone
 

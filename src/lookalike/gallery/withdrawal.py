@@ -6,8 +6,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from lookalike.data.cases.stack import files_of
 from lookalike.data.dataset import Sample
 from lookalike.data.images.files import absolute
+from lookalike.data.images.slides import box_of
 from lookalike.data.patients import key_mark, pseudonym
 from lookalike.errors import LookalikeError, some_of
 from lookalike.gallery.case import Case
@@ -36,11 +38,14 @@ def find_withdrawal(
     begun: Withdrawal,
 ) -> Withdrawal:
     """`skipped` are files that the run knows by name only. What a killed command had `begun` is included."""
-    images = [*samples, *(Sample(Path(case.path), group=case.group, digest=case.digest) for case in cases)]
+    images = [
+        *samples,
+        *(Sample(Path(case.path), group=case.group, digest=case.digest, images=case.images) for case in cases),
+    ]
     known_groups = {one.group for one in images}.union(begun.groups) - {""}
     known_paths = {str(one.path) for one in images}.union(skipped, begun.paths)
     found_groups = {name: groups_named(name, known_groups) for name in groups}
-    found_paths = _paths_named(paths, known_paths)
+    found_paths = _paths_named(paths, known_paths, images)
     _refuse_unknown(found_groups, found_paths, known_groups, known_paths)
 
     chosen = set(begun.groups).union(*found_groups.values())
@@ -55,13 +60,21 @@ def find_withdrawal(
     )
 
 
-def _paths_named(paths: Sequence[str | Path], known: set[str]) -> dict[str, set[str]]:
-    """The file need not exist, and may be named by way of another link to its folder."""
+def _paths_named(paths: Sequence[str | Path], known: set[str], images: Sequence[Sample]) -> dict[str, set[str]]:
+    """The file need not exist, and may be named by way of another link to its folder.
+
+    A case of many images is also named by any of its files and by their folder, and a tile by its slide.
+    """
+    names = [(Path(path), path) for path in known]
+    for one in images if paths else ():
+        files = files_of(one.item) if one.images else []
+        wholes = {one.path.parent} if box_of(one.path) else {file.parent for file in files if files[1:]}
+        names += [(name, str(one.path)) for name in (*files, *(wholes if len(wholes) == 1 else ()))]
     by_name = defaultdict(list)
-    for path in known:
-        by_name[Path(path).name].append(path)
+    for name, meant in names:
+        by_name[name.name].append((name, meant))
     return {
-        str(path): {one for one in by_name[path.name] if os.path.realpath(one) == os.path.realpath(path)}
+        str(path): {meant for name, meant in by_name[path.name] if os.path.realpath(name) == os.path.realpath(path)}
         for path in map(absolute, paths)
     }
 

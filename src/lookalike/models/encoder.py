@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby, islice, repeat
-from pathlib import Path
 from typing import cast
 
 import numpy as np
@@ -13,17 +12,16 @@ from PIL import Image
 from safetensors.numpy import load, save
 from torch import Tensor
 
-from lookalike.console import progress_bar, warn
+from lookalike.console import progress_bar
 from lookalike.data.batches import batch_size_for, read_pictures
 from lookalike.data.cache.cases import CaseCache
 from lookalike.data.cache.images import Images
 from lookalike.data.cases.contents import Contents, contents_of
 from lookalike.data.cases.stack import Item, Stack
-from lookalike.data.dataset import Dataset, is_no_fault
+from lookalike.data.dataset import Dataset
 from lookalike.data.images.held import AnyImage
 from lookalike.data.images.pictures import Picture
 from lookalike.data.images.reader import UnreadableImage
-from lookalike.errors import Message
 from lookalike.models.case_features import CaseFeatures, features_of
 from lookalike.models.devices import Precision, Runtime
 from lookalike.models.encoded import Encoded, Parts
@@ -105,10 +103,7 @@ class Encoder:
         vector, appearance, raws, gains = self._summed(
             map(self.frozen_features, iter(lambda: list(islice(stream, size)), []))
         )
-        for fault in contents.faults:
-            warn(Message(f"In a case, {fault}.", [stack.name]))
-        if lost := [f"{Path(name).name} ({why})" for name, why in contents.skipped.items() if not is_no_fault(why)]:
-            warn(Message(f"{len(lost):,} images could not be read, and their case goes on without them.", lost))
+        contents.warn_of_faults()
         names = [(part.path, part.place) for part in contents.parts]
         parts, whole = (Parts.of(stack.path, names, used, own) for own in (raws * gains, gains))
         picture = Picture(stack.path, stack.digest(), pictures[0].size, pictures[0])

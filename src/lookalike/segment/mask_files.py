@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from lookalike.console import progress_bar
+from lookalike.console import note, progress_bar
 from lookalike.data.batches import read_pictures
 from lookalike.data.cases.stack import as_stack
 from lookalike.data.dataset import Dataset
@@ -74,6 +74,8 @@ def _write_volumes(
 ) -> list[dict[str, str | float]]:
     if overlays:
         raise LookalikeError("A volume's mask is a NIfTI file, which a viewer lays over it. Leave out --overlays.")
+    if not segmenter.views.settings.window:
+        note("The run has no --window, so the tones of a volume may differ from those that the segmenter learned.")
     stacks, endings = list(map(as_stack, dataset.items())), [_VOLUME, *[_VOLUME_PROBABILITY] * probabilities]
     _check_targets(
         [(Path(str(one.members[0])), target(one.path, end)) for one in stacks for end in endings], data, out, overwrite

@@ -26,12 +26,6 @@ def write_volume_mask(segmenter: Segmenter, stack: Stack, target: Path, probabil
     grids = {(one.shape, None if one.affine is None else one.affine.round(3).tobytes()) for one in volumes}
     if len(grids) != 1 or sum(map(len, volumes)) != len(contents.parts):
         raise UnreadableImage(stack.path, "it is not one grey volume. Part its series with --case series")
-    for fault in contents.faults:
-        warn(
-            Message(
-                f"In a case, {fault}. Its mask has a plane for each slice, but NIfTI spaces them evenly.", [stack.name]
-            )
-        )
     masks = [np.zeros((*volumes[0].shape, len(volumes)), np.uint8, order="F") for _ in range(1 + bool(probability))]
     images = ((number, one) for number, one in enumerate(contents.reduced(segmenter.views)) if one is not None)
     while batch := list(islice(images, batch_size_for(segmenter.views))):
@@ -44,6 +38,9 @@ def write_volume_mask(segmenter: Segmenter, stack: Stack, target: Path, probabil
             values = at_size(small, planes[0].shape)
             for plane, own in zip(planes, (values > segmenter.threshold, np.rint(255 * values)), strict=False):
                 plane[:] = own
+    contents.warn_of_faults()
+    if contents.faults:
+        warn(Message("Its mask has a plane for each slice, but NIfTI spaces them evenly.", [stack.name]))
     for values, file in zip(masks, (target, probability), strict=False):
         assert file
         image = nibabel.Nifti1Image(values if len(volumes) > 1 else values[..., 0], volumes[0].affine)

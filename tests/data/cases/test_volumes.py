@@ -14,6 +14,7 @@ import lookalike
 from lookalike.data.cases.contents import contents_of
 from lookalike.data.cases.joining import as_item
 from lookalike.data.cases.stack import CaseKind
+from lookalike.data.images.held import HeldImage
 from lookalike.data.images.reader import UnreadableImage
 from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
@@ -25,7 +26,7 @@ ORIENTATIONS = ["".join(own) for axes in permutations(["LR", "PA", "SI"]) for ow
 
 
 def opened(path):
-    return contents_of(as_item(path, CaseKind(whole=True)))
+    return contents_of(as_item(path, CaseKind(by="folder", whole=True)))
 
 
 def pictures(path, window=None):
@@ -136,6 +137,74 @@ def test_a_case_has_one_label_and_one_split(tmp_path):
     (tmp_path / "t.csv").write_text("path,label,study\n0.dcm,a,s\n1.dcm,b,s\n")
     with pytest.raises(LookalikeError, match="more than one label: a, b"):
         cases_in(tmp_path / "t.csv", "study")
+
+
+def names_of(dataset):
+    return {"".join(sorted(member.stem for member in item.members)) for item in dataset.items()}
+
+
+def test_a_time_point_that_lacks_a_slice_takes_none_of_the_next(tmp_path):
+    write_series(tmp_path, body()[:3], "abd", [0, 3, 9], AcquisitionNumber=1)
+    write_series(tmp_path, body()[:4], "efgh", AcquisitionNumber=2)
+    for time, name in enumerate("xyz"):
+        write_series(tmp_path, body()[:1], name, uid="1.2.4", TemporalPositionIdentifier=time)
+    assert names_of(cases_in(tmp_path, "series")) == {"abd", "efgh", "xyz"}
+
+
+def test_copies_and_named_localisers_are_passed_over(tmp_path):
+    shutil.copy(write_series(tmp_path, body()[:3], "abc")[1], tmp_path / "z.dcm")
+    write_series(tmp_path, body()[:2], "lm", uid="1.2.4", Modality="MR", SeriesDescription="AAHead_Scout")
+    dataset = cases_in(tmp_path, "series")
+    assert names_of(dataset) == {"abc"} and dataset.passed_over == {"localiser": 2, "copy of a slice": 1}
+
+
+def test_damaged_slices_count_against_their_own_series(tmp_path):
+    for number in range(6):
+        files = write_series(tmp_path, body(number), [f"{number}-{place}" for place in range(6)], uid=f"1.2.{number}")
+        for file in files[: 1 if number else 3]:
+            file.write_bytes(file.read_bytes()[:-99])
+    facts = lookalike.inspect(tmp_path, case="series")
+    assert (facts["images"], facts["images_in_cases"]) == (5, 25)
+    assert [reason[:28] for reason in facts["reasons"].values()] == ["3 of its 6 images are lost, "]
+
+
+def test_one_slice_of_a_ct_looks_as_it_does_in_its_series(tmp_path):
+    values = body()
+    values[:, :4] = -1000
+    files = write_series(
+        tmp_path, values, ImageOrientationPatient=[-1, 0, 0, 0, -1, 0], WindowCenter=40, WindowWidth=80
+    )
+    for alone in (files[2], HeldImage("upload", files[2].read_bytes())):
+        np.testing.assert_array_equal(pictures(alone)[0], pictures(tmp_path)[2])
+
+
+def test_slices_that_cross_the_files_survive_a_damaged_one(tmp_path, monkeypatch):
+    monkeypatch.setattr("lookalike.data.cases.volume._BYTES_OF_A_SLAB", 8000)
+    values = body(slices=10)
+    for depth in range(10):
+        tags = {"ImageOrientationPatient": CORONAL, "ImagePositionPatient": [0, depth, 0]}
+        write_series(tmp_path, values[[depth]], [depth], **tags)
+    shown = pictures(tmp_path, (0, 2000))[..., 0].reshape(20, 10, 2, 32).mean(axis=2)
+    assert np.corrcoef(shown.ravel(), values.transpose(1, 0, 2)[::-1].ravel())[0, 1] > 0.995
+    file = pydicom.dcmread(tmp_path / "4.dcm")
+    file.PixelData = file.PixelData[:100]
+    file.save_as(tmp_path / "4.dcm")
+    contents = opened(tmp_path)
+    assert all(contents.reduced(VIEWS)) and len(contents.skipped) == 1
+    assert {part.path for part in contents.parts} == {tmp_path}
+
+
+def test_a_loop_in_nifti_keeps_its_brightening(tmp_path):
+    frames = np.abs(body()[0].T)[:, :, None, None] * np.array([1, 2, 3], np.float32)
+    nibabel.save(nibabel.Nifti1Image(frames, None), file := tmp_path / "a.nii")
+    assert (np.diff(pictures(file).mean(axis=(1, 2, 3))) > 10).all()
+    assert [part.place for part in opened(file).parts] == [0, 1, 2] and "orientation" in opened(file).faults[0]
+
+
+def test_masks_beside_volumes_are_no_cases(tmp_path):
+    for name in ("a", "a_seg", "b", "b_seg"):
+        nibabel.save(as_nifti(body()), tmp_path / f"{name}.nii.gz")
+    assert names_of(cases_in(tmp_path, None)) == {"a.nii", "b.nii"}
 
 
 def test_a_real_series_under_random_names(real_data, tmp_path):

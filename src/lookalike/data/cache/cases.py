@@ -15,6 +15,7 @@ from lookalike.console import progress_bar
 from lookalike.data.cases.contents import contents_of
 from lookalike.data.cases.stack import Stack
 from lookalike.data.dataset import Dataset, is_no_fault
+from lookalike.data.images.pictures import digest_of
 from lookalike.data.images.reader import UnreadableImage
 from lookalike.data.views import Views
 from lookalike.errors import LookalikeError
@@ -40,13 +41,15 @@ class Listing:
     """The numbers of those that are neither damaged nor blank."""
     skipped: Sequence[tuple[str, str]] = ()
     faults: Sequence[str] = ()
+    digests: Sequence[str] = ()
+    """Of each used image's reduced pixels, so that a case which gains an image keeps the features of the others."""
 
 
 class CaseCache:
     """By row of the readable cases. It stands in for an `ImageCache`, with each case's middle image as its picture."""
 
     def __init__(self, stacks: Sequence[Stack], views: Views, cache: Cache) -> None:
-        settings = "cases", views.reduced_side, views.settings.window
+        settings = "cases by pixels", views.reduced_side, views.settings.window
         keys = [key_of(str(stack), stack.stamp() or uuid.uuid4()) for stack in stacks]
         listings = Records(cache, "images", settings, keys)
         found = [None if listings.lacks(row) else _listing(listings, row) for row in range(len(stacks))]
@@ -77,8 +80,7 @@ class CaseCache:
         self.digests, self.paths = [one.digest for one in self.listings], [stacks[row].path for row in readable]
         self.starts = np.cumsum([0, *(len(one.used) for one in self.listings)])
         """Where each case's rows of `images` begin."""
-        tilings = [stacks[row].tiling for row in readable]
-        self.images = CaseImages(images_of(readable), self.listings, tilings, views)
+        self.images = CaseImages(images_of(readable), self.listings, views)
 
     def __getitem__(self, row: int) -> Image.Image:
         return self.images[int(self.middles(np.array(row)))]
@@ -111,15 +113,11 @@ class CaseCache:
 class CaseImages:
     """All usable images of all cases, as an `ImageCache` has plain ones."""
 
-    def __init__(self, records: Records, listings: list[Listing], tilings: Sequence[object], views: Views) -> None:
+    def __init__(self, records: Records, listings: list[Listing], views: Views) -> None:
         self._records, self.views = records, views
         self.owners = [one.digest for one in listings for _ in one.used]
         """The digest of each one's case, by which the cache forgets all that was made of it."""
-        self.digests = [
-            key_of(one.digest, tiling, Path(one.parts[number][0]).name, number).hex()
-            for one, tiling in zip(listings, tilings, strict=True)
-            for number in one.used
-        ]
+        self.digests = [digest for one in listings for digest in one.digests]
 
     def __getitem__(self, row: int) -> Image.Image:
         return Image.fromarray(self.pixels(row))
@@ -135,15 +133,16 @@ def _listing(records: Records, row: int) -> Listing:
 
 def _read(stack: Stack, views: Views, key: bytes, write: Callable[[Label, bytes], None]) -> Listing:
     try:
-        contents, digest, used = contents_of(stack), stack.digest(), []
+        contents, digest, used = contents_of(stack), stack.digest(), {}
         for number, image in enumerate(contents.reduced(views)):
             if image is not None:
-                write(
-                    Label(key_of(key, number), digest, source_of(stack.path)), _SIZE.pack(*image.size) + image.tobytes()
-                )
-                used.append(number)
-        size = contents.parts[used[len(used) // 2]].read(views.settings.window).size
+                record = _SIZE.pack(*image.size) + image.tobytes()
+                write(Label(key_of(key, number), digest, source_of(stack.path)), record)
+                used[number] = digest_of(record)
+        size = contents.parts[list(used)[len(used) // 2]].read(views.settings.window).size
     except UnreadableImage as error:
         return Listing(reason=error.reason)
     parts = [(str(part.path), part.place) for part in contents.parts]
-    return Listing(digest, "", size, parts, used, list(contents.skipped.items()), contents.faults)
+    return Listing(
+        digest, "", size, parts, list(used), list(contents.skipped.items()), contents.faults, [*used.values()]
+    )

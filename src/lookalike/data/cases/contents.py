@@ -8,16 +8,18 @@ from typing import TYPE_CHECKING
 
 from PIL import Image
 
+from lookalike.console import warn
 from lookalike.data.cases.nifti import is_nifti, read_nifti
 from lookalike.data.cases.stack import Item, Stack
 from lookalike.data.cases.volume import Volume
 from lookalike.data.dataset import is_no_fault
-from lookalike.data.images.archives import is_member, member_pixels
+from lookalike.data.images.archives import file_of, is_member, member_pixels
 from lookalike.data.images.held import AnyImage, whole_image
 from lookalike.data.images.pictures import in_parallel
 from lookalike.data.images.reader import (
     DICOM_MARK_ENDS,
     PICTURE_SUFFIXES,
+    Source,
     UnreadableImage,
     decode,
     is_dicom,
@@ -27,6 +29,7 @@ from lookalike.data.images.reader import (
 from lookalike.data.images.slides import Slide, is_slide
 from lookalike.data.images.tones import Refused, Window, in_each_window
 from lookalike.data.views import Views
+from lookalike.errors import Message
 
 if TYPE_CHECKING:
     from lookalike.data.cases.series import Series
@@ -39,7 +42,7 @@ class Part:
     """One image of a case."""
 
     path: Path
-    """Its file, or its tile."""
+    """Its file, or its tile; or its folder, if it crosses the files of a series."""
     place: int | None
     """Its slice or frame in that file as it is stored, from 0, if the file has several."""
     read: Callable[[Window | None], Image.Image]
@@ -81,8 +84,19 @@ class Contents:
                 self.skipped[str(part.path.with_name(part.name))], lost = found, lost + (not is_no_fault(found))
             shown += isinstance(found, Image.Image)
             yield found if isinstance(found, Image.Image) else None
+        for start, volume in self.volumes:
+            name = self.parts[start].path
+            self.skipped |= {f"{name}, frame {number}": reason for number, reason in volume.lost_frames.items()}
+            lost += round(len(volume) * len(volume.lost_frames) / volume.shape[2])
         if lost > max(1, _MOST_LOST * total) or not shown:
             raise self._refusal(lost, total)
+
+    def warn_of_faults(self) -> None:
+        """Once it has been read."""
+        for fault in self.faults:
+            warn(Message(f"In a case, {fault}.", [self.stack.name]))
+        if lost := [f"{Path(name).name} ({why})" for name, why in self.skipped.items() if not is_no_fault(why)]:
+            warn(Message(f"{len(lost):,} images could not be read, and their case goes on without them.", lost))
 
     def _refusal(self, lost: int, total: int) -> UnreadableImage:
         reason = next(iter(sorted(self.skipped.values(), key=is_no_fault)), "it is blank")
@@ -94,17 +108,17 @@ class Contents:
 def contents_of(stack: Stack) -> Contents:
     """DICOM files are sorted by their tags, and take the place of the first of them. All others keep their order."""
     found = Contents(stack)
-    dicom = dict.fromkeys(member for member in stack.members if isinstance(member, Path) and is_dicom_file(member))
-    for member in stack.members:
-        if not isinstance(member, Path) or member not in dicom:
+    dicom = {place: own for place, member in enumerate(stack.members) if (own := _as_dicom(member))}
+    for place, member in enumerate(stack.members):
+        if place not in dicom:
             try:
                 _add_file(found, member)
             except UnreadableImage as error:
                 found.skipped[str(member)] = error.reason
-        elif member == next(iter(dicom)):
+        elif place == next(iter(dicom)):
             from lookalike.data.cases.series import series_in
 
-            for series in series_in(dicom, found.skipped):
+            for series in series_in(dicom.values(), found.skipped):
                 _add_series(found, series)
     if not found.parts:
         raise found._refusal(len(found.skipped), len(found.skipped))
@@ -143,11 +157,22 @@ def is_dicom_file(path: Path) -> bool:
         return False
 
 
+def _as_dicom(member: AnyImage) -> tuple[Path, Source] | None:
+    if isinstance(member, Path):
+        return (member, member) if is_dicom_file(member) else None
+    content = member.content
+    return (Path(member.name), content) if isinstance(content, bytes) and is_dicom(content[:DICOM_MARK_ENDS]) else None
+
+
 def _add_file(found: Contents, member: AnyImage) -> None:
     path, tiling = member if isinstance(member, Path) else Path(member.name), found.stack.tiling
-    if isinstance(member, Path) and is_nifti(path):
-        for volume in read_nifti(path):
-            _add_volume(found, volume, path)
+    if isinstance(member, Path) and not file_of(path).exists():
+        found.skipped[str(path)] = "not found"
+    elif isinstance(member, Path) and is_nifti(path):
+        volumes, faults = read_nifti(path)
+        found.faults += faults
+        for turn, volume in enumerate(volumes):
+            _add_volume(found, volume, path, turn * len(volume))
     elif (
         isinstance(member, Path)
         and is_member(path)
@@ -170,10 +195,10 @@ def no_resolution(microns: float) -> str:
     return f"it states no resolution, and is taken to have {microns:g} µm per pixel"
 
 
-def _add_volume(found: Contents, volume: Volume, path: Path) -> None:
+def _add_volume(found: Contents, volume: Volume, path: Path, first: int = 0) -> None:
     found.volumes.append((len(found.parts), volume))
     found.parts += [
-        Part(path, volume.stored_index(index), partial(volume.image, index)) for index in range(len(volume))
+        Part(path, first + volume.stored_index(index), partial(volume.image, index)) for index in range(len(volume))
     ]
 
 
@@ -183,7 +208,7 @@ def _add_series(found: Contents, series: "Series") -> None:
         for index, one in enumerate(series.slices):
             found.parts.append(Part(one.path, one.frame, partial(in_each_window, partial(series.picture, index))))
     elif volume.axis != 2:
-        _add_volume(found, volume, series.slices[0].path)
+        _add_volume(found, volume, series.files[0].parent if series.files[1:] else series.files[0])
     else:
         found.volumes.append((len(found.parts), volume))
         slices = (series.slices[volume.stored_index(index)] for index in range(len(volume)))

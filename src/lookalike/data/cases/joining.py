@@ -1,5 +1,6 @@
 """Joining a data set's images into cases, and cutting its unlabelled slides into tiles."""
 
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -8,24 +9,29 @@ from pathlib import Path
 
 import numpy as np
 
-from lookalike.console import note, progress_bar
+from lookalike.console import muted, note, progress_bar
 from lookalike.data.cases.contents import is_dicom_file, no_resolution
 from lookalike.data.cases.nifti import is_nifti
 from lookalike.data.cases.stack import CaseKind, Item, Stack
-from lookalike.data.dataset import Dataset, Sample
-from lookalike.data.images.archives import is_member, member_pixels
+from lookalike.data.dataset import Dataset, Sample, is_no_fault
+from lookalike.data.images.archives import file_of, is_member, member_pixels
 from lookalike.data.images.files import absolute, search
 from lookalike.data.images.held import AnyImage
-from lookalike.data.images.reader import UnreadableImage, reading
-from lookalike.data.images.slides import Slide, is_slide
+from lookalike.data.images.reader import PICTURE_SUFFIXES, UnreadableImage, reading
+from lookalike.data.images.slides import SLIDE_SUFFIXES, Slide, is_slide
 from lookalike.errors import LookalikeError, Message, some_of
+from lookalike.settings import updated
 
 FOLDER, SERIES = "folder", "series"
+ROW = "row of the table"
+"""For a table that lacks the column by which a model's cases were joined."""
 
 
 def join_cases(dataset: Dataset, kind: CaseKind, keeps_slides_whole: bool) -> None:
     """Afterwards either every sample is a case, or none is."""
     slides = {one.path for one in dataset.samples if is_slide(one.path, kind.asks_for_tiles)}
+    if not kind.asks_for_tiles and 2 * len(slides) < len(dataset):  # Among plain images, a huge TIFF is a stray.
+        slides = {path for path in slides if path.suffix.lower() in SLIDE_SUFFIXES}
     if kind.asks_for_tiles and not slides and dataset.samples:
         dataset.warn("These data hold no slide, so the size and the resolution of tiles change nothing.")
     if slides and not (kind.by or keeps_slides_whole):
@@ -42,7 +48,8 @@ def join_cases(dataset: Dataset, kind: CaseKind, keeps_slides_whole: bool) -> No
         fills_folder = (
             by in (FOLDER, SERIES) and len({one.parent for one in members}) == in_folder[members[0].parent] == 1
         )
-        path = members[0].parent if fills_folder and (by == FOLDER or members[1:]) else members[0]
+        first = next((member for member in members if file_of(member).exists()), members[0])
+        path = first.parent if fills_folder and (by == FOLDER or members[1:]) else first
         stack = Stack(path, members, kind.tiling if slides.intersection(members) else None)
         samples.append(
             Sample(path, **{name: _shared(own, name) for name in ("label", "group", "split")}, images=stack.text)
@@ -59,14 +66,32 @@ def join_cases(dataset: Dataset, kind: CaseKind, keeps_slides_whole: bool) -> No
     dataset.count_passed_over()
 
 
+def cases_in(folder: Path, kind: CaseKind) -> list[Item]:
+    """For a model of cases: the folder's series, volumes or slides, or else each folder of images."""
+    if not (files := search(folder := absolute(folder)).images):
+        raise LookalikeError(Message("A case needs at least one image.", [folder]))
+    by: str | None = FOLDER
+    if (kind.by or SERIES).casefold() == SERIES:
+        are_whole = all(is_nifti(file) or is_slide(file, kind.asks_for_tiles) for file in files)
+        by = None if are_whole else SERIES if any(map(is_dicom_file, files)) else FOLDER
+    dataset = Dataset(list(map(Sample, files)))
+    with muted():
+        join_cases(dataset, updated(kind, by=by), keeps_slides_whole=True)
+    dataset.check_skipped()
+    return list(dataset.items())
+
+
 def as_item(given: AnyImage | list[AnyImage], kind: CaseKind) -> Item:
     """For a model of cases, a folder or a list is one. For any model, so is a volume or a slide."""
     if isinstance(given, Path) and given.is_dir() and kind.whole:
-        path, members = absolute(given), list[AnyImage](sorted(search(absolute(given)).images, key=_naturally))
-    else:
-        members = given if isinstance(given, list) else [given]
-        members = [absolute(one) if isinstance(one, Path) else one for one in members]
-        path = members[0] if members and isinstance(members[0], Path) else Path(members[0].name if members else "list")
+        if len(found := cases_in(given, kind)) > 1:
+            fix = "Give each by its own folder or files, or use a command that takes DATA."
+            raise LookalikeError(Message(f"This folder holds {len(found):,} cases, not one. {fix}", [given]))
+        return found[0]
+    members = [
+        absolute(one) if isinstance(one, Path) else one for one in (given if isinstance(given, list) else [given])
+    ]
+    path = members[0] if members and isinstance(members[0], Path) else Path(members[0].name if members else "list")
     if not members:
         raise LookalikeError(Message("A case needs at least one image.", [path]))
     files = [one for one in members if isinstance(one, Path)]
@@ -91,26 +116,38 @@ def _sets(dataset: Dataset, kind: CaseKind) -> list[list[Sample]]:
         ].append(one)
     if dataset.case_names:
         return list(sets.values())
-    return [sorted(own, key=lambda one: _naturally(one.path)) for own in sets.values()]
+    return [sorted(own, key=lambda one: naturally(one.path)) for own in sets.values()]
 
 
 def _series(dataset: Dataset) -> list[list[Sample]]:
-    """A file is never parted, and so joins all series that have frames in it."""
-    from lookalike.data.cases.series import series_in
+    """A file is never parted, and so joins all series that have frames in it. A damaged one stays with its series."""
+    from lookalike.data.cases.series import series_id, series_in
 
     by_path = {one.path: one for one in dataset.samples}
     if not (dicom := dict.fromkeys(filter(is_dicom_file, by_path))):
         raise LookalikeError("--case series is for DICOM files, and there are none. Give a column, or `folder`.")
     with progress_bar("Sorting series", len(dicom)) as advance:
 
-        def files() -> Iterable[Path]:
+        def files() -> Iterable[tuple[Path, Path]]:
             for file in dicom:
-                yield file
+                yield file, file
                 advance(1)
 
         found = [series.files for series in series_in(files(), dataset.skipped)]
+    others = [path for path in by_path if path not in dicom]
+    damaged = [path for path in dicom if (why := dataset.skipped.get(str(path))) and not is_no_fault(why)]
+    damaged += [path for path in others if path.suffix.lower() not in PICTURE_SUFFIXES and not is_nifti(path)]
+    homes, joined = defaultdict(list), set()
+    for own in found if damaged else ():
+        homes[own[0].parent, ""].append(own)
+        homes[own[0].parent, series_id(own[0]) or None].append(own)
+    for path in damaged:
+        if len(candidates := homes[path.parent, series_id(path)]) == 1:
+            candidates[0].append(path)
+            joined.add(path)
+            dataset.skipped.pop(str(path), None)
     taken, sets = set[Path](), []
-    for own in [*found, *([path] for path in by_path if path not in dicom)]:
+    for own in [*found, *([path] for path in others if path not in joined)]:
         sets += [[by_path[path] for path in new]] if (new := [path for path in own if path not in taken]) else []
         taken.update(own)
     return sets
@@ -128,7 +165,7 @@ def _shared(samples: list[Sample], name: str) -> str:
 
 def _cut_into_tiles(dataset: Dataset, slides: set[Path], kind: CaseKind) -> None:
     """A slide's tiles are one group, so that a search can leave them out."""
-    samples, unscaled = [], []
+    samples, unscaled, root = [], [], os.path.commonpath([path.parent for path in slides])
     with progress_bar("Finding tissue", len(slides)) as advance:
         for sample in dataset.samples:
             if sample.path not in slides:
@@ -142,7 +179,8 @@ def _cut_into_tiles(dataset: Dataset, slides: set[Path], kind: CaseKind) -> None
                 tiles, dataset.skipped[str(sample.path)] = [], error.reason
             if not tiles:
                 dataset.skipped.setdefault(str(sample.path), "it shows only glass")
-            samples += [replace(sample, path=tile, group=sample.group or sample.path.name) for tile in tiles]
+            name = sample.path.relative_to(root).as_posix()
+            samples += [replace(sample, path=tile, group=sample.group or name) for tile in tiles]
             dataset.kept |= dict.fromkeys(tiles, dataset.kept[sample.path]) if sample.path in dataset.kept else {}
             advance(1)
     if unscaled:
@@ -151,6 +189,6 @@ def _cut_into_tiles(dataset: Dataset, slides: set[Path], kind: CaseKind) -> None
     dataset.samples = samples
 
 
-def _naturally(path: Path) -> list[tuple[int, str]]:
+def naturally(path: Path) -> list[tuple[int, str]]:
     """Slice 2 comes before slice 10."""
     return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.split(r"(\d+)", str(path))]

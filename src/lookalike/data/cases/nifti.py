@@ -22,18 +22,22 @@ def is_nifti(path: Path) -> bool:
     return path.name.lower().endswith(VOLUME_SUFFIXES) and not path.is_dir()
 
 
-def read_nifti(path: Path) -> list[Volume]:
-    """One for each time point or channel."""
+def read_nifti(path: Path) -> tuple[list[Volume], list[str]]:
+    """One for each time point or channel, and the file's faults."""
     with reading(path):
         file = _Nifti(path)
-        width, height, depth = (*file.image.shape, 1, 1)[:3]
+        header, (width, height, depth) = file.image.header, (*file.image.shape, 1, 1)[:3]
         check_size(width, height)
         if file.image.get_data_dtype().kind not in "uif":
             raise Unsupported("values: NIfTI with colours or complex numbers")
-        later = file.image.shape[3:]
-        return [
-            Volume((width, height, depth), partial(file.frame, place), file.image.affine) for place in np.ndindex(later)
-        ]
+        places = np.ndindex(file.image.shape[3:])
+        volumes = [Volume((width, height, depth), partial(file.frame, place), file.image.affine) for place in places]
+        # Channels, unlike time points, may each have a scale of their own.
+        if volumes[1:] and (depth == 1 or header.get_xyzt_units()[1] != "unknown"):
+            for volume in volumes:
+                volume.share_tones(volumes)
+        is_oriented = header["qform_code"] or header["sform_code"]
+        return volumes, [] if is_oriented else ["it states no orientation, so left and right may be swapped"]
 
 
 class _Nifti:

@@ -1,25 +1,31 @@
 """DICOM files sorted into series: frames of one orientation, echo and time, in the order of their positions."""
 
+import re
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
+from pydicom import dcmread
 
 from lookalike.data.cases.volume import Volume
+from lookalike.data.dataset import NOT_AN_IMAGE
 from lookalike.data.images.dicom import read_dicom
 from lookalike.data.images.dicom.file import DicomFile, read_tags
 from lookalike.data.images.dicom.frame import read_frame
 from lookalike.data.images.dicom.grey import is_inverted, measured_values, tags_of_frame
 from lookalike.data.images.raster import on_white
-from lookalike.data.images.reader import UnreadableImage, opened, reading
+from lookalike.data.images.reader import Source, UnreadableImage, opened, reading
 from lookalike.data.images.tones import Refused, Window
 
-LOCALISER = "not an image: a localiser"
+_LOCALISER, _COPY = f"{NOT_AN_IMAGE}a localiser", f"{NOT_AN_IMAGE}a copy of a slice"
+# MR scanners seldom mark theirs in the image's type.
+_NAME_OF_A_LOCALISER = re.compile(r"locali[sz]er|scout|topogram|^survey", re.IGNORECASE)
 # An MR series may hold each slice as magnitude and as phase.
 _COMPONENTS = frozenset(["M", "P", "R", "I", "MAGNITUDE", "PHASE", "REAL", "IMAGINARY"])
 _LPS_TO_RAS = np.diag([-1.0, -1, 1, 1])
@@ -30,12 +36,14 @@ _SAME_PLACE, _SAME_DIRECTION, _EVEN = 0.01, 0.01, 0.1
 @dataclass(frozen=True)
 class Slice:
     path: Path
+    source: Source
+    uid: str
     frame: int | None
     """None if its file has no other."""
     kind: tuple[Any, ...]
     """Equal for slices that may belong together."""
     order: tuple[float, ...]
-    """In time, for those that have no place or share one."""
+    """In time, for those that have no place or share one: time point, acquisition, trigger, instance, frame."""
     directions: tuple[float, ...] | None
     """Of a row and of a column."""
     position: tuple[float, ...] | None
@@ -54,8 +62,8 @@ class Series:
         self._open: tuple[Path, DicomFile, Any] | None = None
         self._lock = threading.Lock()
         self.volume = None
-        """None for colours and for a single image, which are shown as any DICOM file is."""
-        if first.is_grey and len(slices) > 1:
+        """None for colours and for a single view, which are shown as any DICOM file is."""
+        if first.is_grey and (len(slices) > 1 or first.position):
             shape, aspect = (*first.size, len(slices)), first.spacing[0] / first.spacing[1]
             self.volume = Volume(shape, self._values, self._affine(), aspect, first.is_inverted)
 
@@ -66,7 +74,7 @@ class Series:
     def picture(self, index: int, window: Window | None) -> Image.Image:
         """One slice by its own tags, in its true shape."""
         one = self.slices[index]
-        with opened(one.path) as stream, reading(one.path):
+        with opened(one.source) as stream, reading(one.path):
             image = on_white(read_dicom(stream, window, one.frame).shown(window))
         stretch = float(np.clip(one.spacing[0] / one.spacing[1], 1 / 8, 8))
         return image.resize((round(image.width * max(1, 1 / stretch)), round(image.height * max(1, stretch))))
@@ -86,11 +94,16 @@ class Series:
 
     def _affine(self) -> np.ndarray | None:
         """With the mean step between slices, which also follows a tilted gantry."""
-        if not self._is_placed:
-            return None
         first, last = self.slices[0], self.slices[-1]
+        if not first.position:
+            return None
         directions, start, affine = np.reshape(first.directions or (), (2, 3)), np.array(first.position), np.eye(4)
-        step = (np.array(last.position) - start) / (len(self.slices) - 1)
+        if self._is_placed:
+            step = (np.array(last.position) - start) / (len(self.slices) - 1)
+        elif len(self.slices) == 1:
+            step = np.cross(*directions)
+        else:
+            return None
         affine[:3] = np.column_stack([directions[0] * first.spacing[1], directions[1] * first.spacing[0], step, start])
         return _LPS_TO_RAS @ affine
 
@@ -100,10 +113,12 @@ class Series:
             # The tags of a file with many frames take long to parse, so it stays open.
             if self._open is None or self._open[0] != one.path:
                 self.close()
-                stream = one.path.open("rb")
+                stream = one.source.open("rb") if isinstance(one.source, Path) else BytesIO(one.source)
                 self._open = one.path, read_tags(stream), stream
             file = self._open[1]
             values = measured_values(read_frame(file, one.frame or 0), file, one.frame or 0).T
+            if one.frame is None:
+                self.close()
             if values.shape != one.size:
                 raise Refused("its size is not that of its tags")
             return values
@@ -116,28 +131,45 @@ class Series:
     __del__ = close
 
 
-def series_in(files: Iterable[Path], skipped: dict[str, str]) -> list[Series]:
-    """In an order that does not depend on the files' names. Localisers and damaged files go to `skipped`."""
-    kinds = defaultdict(list)
-    for path in files:
+def series_in(files: Iterable[tuple[Path, Source]], skipped: dict[str, str]) -> list[Series]:
+    """In an order that does not depend on the files' names. Localisers, copies and damaged files go to `skipped`."""
+    kinds, seen = defaultdict(list), set()
+    for path, source in files:
         try:
-            for one in _slices_of(path):
-                kinds[one.kind].append(one)
+            slices = _slices_of(path, source)
         except UnreadableImage as error:
             skipped[str(path)] = error.reason
+            continue
+        # Some anonymisers give all files one id.
+        if (mark := (slices[0].uid, slices[0].kind, slices[0].order, slices[0].position)) in seen and slices[0].uid:
+            skipped[str(path)] = _COPY
+            continue
+        seen.add(mark)
+        for one in slices:
+            kinds[one.kind].append(one)
     stacks = [own for kind in sorted(kinds) for facing in _by_direction(kinds[kind]) for own in _by_time(facing)]
     return list(map(Series, stacks))
 
 
-def _slices_of(path: Path) -> list[Slice]:
-    with opened(path) as stream, reading(path):
+def series_id(path: Path) -> str:
+    """Also of a damaged file, if that much of it is left."""
+    try:
+        return str(dcmread(path, force=True, stop_before_pixels=True).get("SeriesInstanceUID") or "")
+    except Exception:
+        return ""
+
+
+def _slices_of(path: Path, source: Source) -> list[Slice]:
+    with opened(source) as stream, reading(path):
         file = read_tags(stream)
-        if file.derived or {"LOCALIZER", "SCOUT"} & set(_listed(file.tags.get("ImageType"))):
-            raise Refused(file.derived or LOCALISER)
-        return [_slice(path, file, index) for index in range(file.frames)]
+        is_named_so = _NAME_OF_A_LOCALISER.search(str(file.tags.get("SeriesDescription") or ""))
+        is_localiser = {"LOCALIZER", "SCOUT"} & set(_listed(file.tags.get("ImageType")))
+        if file.derived or is_localiser or (is_named_so and file.tags.get("Modality") in ("MR", "CT")):
+            raise Refused(file.derived or _LOCALISER)
+        return [_slice(path, source, file, index) for index in range(file.frames)]
 
 
-def _slice(path: Path, file: DicomFile, index: int) -> Slice:
+def _slice(path: Path, source: Source, file: DicomFile, index: int) -> Slice:
     tags = file.tags
 
     def numbers(group: str, name: str, count: int) -> tuple[float, ...] | None:
@@ -159,17 +191,19 @@ def _slice(path: Path, file: DicomFile, index: int) -> Slice:
         bool(position and directions),
     )
     # Views and loops of one series are separate pictures.
-    alone = "" if is_placed else str(tags.get("SOPInstanceUID") or path)
+    uid = str(tags.get("SOPInstanceUID") or "")
+    alone = () if is_placed else (uid, str(path))
     series = numbers("", "SeriesNumber", 1) or (), str(tags.get("SeriesInstanceUID") or path.parent)
-    moment = numbers("", "AcquisitionNumber", 1), numbers("", "TriggerTime", 1), numbers("", "InstanceNumber", 1)
+    moment = time, numbers("", "AcquisitionNumber", 1), numbers("", "TriggerTime", 1), numbers("", "InstanceNumber", 1)
     return Slice(
         path,
+        source,
+        uid,
         index if file.frames > 1 else None,
         (
             *series,
             alone,
             echo,
-            time,
             size,
             colours,
             tuple(sorted(_COMPONENTS.intersection(_listed(tags.get("ImageType"))))),
@@ -211,7 +245,14 @@ def _by_time(slices: list[Slice]) -> Iterator[list[Slice]]:
     places = [
         sorted(own.tolist()) for own in np.split(order, np.flatnonzero(np.diff(heights[order]) > _SAME_PLACE) + 1)
     ]
-    for turn in range(max(map(len, places))):
+    turns = max(map(len, places))
+    # A tag that tells them apart also knows which of them lacks a slice.
+    for tag in range(3):
+        marks = [[slices[index].order[tag] for index in own] for own in places]
+        if len(known := sorted(set().union(*marks))) == turns and all(len(set(own)) == len(own) for own in marks):
+            yield from ([slices[index] for index in order if slices[index].order[tag] == mark] for mark in known)
+            return
+    for turn in range(turns):
         yield [slices[own[turn]] for own in places if turn < len(own)]
 
 

@@ -88,5 +88,9 @@ def as_stack(item: Item) -> Stack:
     return Stack(absolute(item), (absolute(item),)) if isinstance(item, Path) else Stack(Path(item.name), (item,))
 
 
+def files_of(item: Item) -> list[Path]:
+    return [member for member in as_stack(item).members if isinstance(member, Path)]
+
+
 def stamp_of(item: Path | Stack) -> list[int]:
     return item.stamp() if isinstance(item, Stack) else stamp(item)

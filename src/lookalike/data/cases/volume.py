@@ -1,15 +1,18 @@
 """A grey volume as slices, which are the same however it is stored. NiBabel works out the orientation."""
 
+import tempfile
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, partial
+from typing import IO
 
 import numpy as np
 from PIL import Image
 
 from lookalike.data.images.reader import UnreadableImage
-from lookalike.data.images.tones import Refused, Window, between, in_each_window, window_curve
+from lookalike.data.images.tones import Curve, Refused, Window, between, in_each_window, window_curve
 
 # By the patient's axis that the slices cross (right, anterior, superior): the one that runs up the picture, and the
 # one that runs to its left. That is how radiologists view them.
@@ -17,6 +20,8 @@ _UP_AND_LEFT = {0: (2, 1), 1: (2, 0), 2: (1, 0)}
 _THICKER_THAN_A_PIXEL, _MOST_STRETCH = 1.25, 8
 _SLICES_FOR_THE_RANGE, _PERCENTILES, _SAMPLES_ALONG_A_SLICE = 32, (0.5, 99.5), 256
 _AIR, _LEAST_WHITE_OF_TONES, _BYTES_OF_A_SLAB = -1024, 64, 128_000_000
+# Hounsfield units and their tones. Soft tissue gets most, yet lung and bone still show.
+_CT_UNITS, _CT_TONES = (-1000, -160, 240, 1400), (0, 40, 215, 255)
 
 
 class Volume:
@@ -48,11 +53,17 @@ class Volume:
         stretch = float(np.clip(spacing[self._up] / spacing[self._left], 1 / _MOST_STRETCH, _MOST_STRETCH))
         self.size = round(shape[self._left] * max(1, 1 / stretch)), round(shape[self._up] * max(1, stretch))
         """Width and height of a slice in its true shape."""
-        self._slab: tuple[int, np.ndarray] = -1, np.empty(0)
+        self._time_points: list[Volume] = []
+        self.lost_frames: dict[int, str] = {}
+        """Damaged ones that the slices cross, and so show as a black line; each with the reason."""
         self._lock = threading.RLock()
 
     def __len__(self) -> int:
         return self.shape[self.axis]
+
+    def share_tones(self, time_points: list["Volume"]) -> None:
+        """So that what brightens over time shows."""
+        self._time_points, self._lock = time_points, time_points[0]._lock
 
     def stored_index(self, index: int) -> int:
         """Slices count from the feet, the back or the left."""
@@ -67,28 +78,31 @@ class Volume:
         return in_each_window(partial(self._show, self._values(index)), window).convert("RGB")
 
     @cached_property
-    def range(self) -> tuple[float, float]:
+    def _curve(self) -> Curve:
         """From black to white, for all slices. A DICOM window would not do, since a NIfTI file of them has none."""
-        samples = []
-        for index in np.unique(np.linspace(0, len(self) - 1, _SLICES_FOR_THE_RANGE).round().astype(int)).tolist():
+        if (volumes := self._time_points or [self])[0] is not self:
+            return volumes[0]._curve
+        samples, last = [], len(volumes) * len(self) - 1
+        for place in np.unique(np.linspace(0, last, _SLICES_FOR_THE_RANGE).round().astype(int)).tolist():
             with suppress(UnreadableImage):
-                step = max(1, max((values := self._values(index)).shape) // _SAMPLES_ALONG_A_SLICE)
+                values = volumes[place // len(self)]._values(place % len(self))
+                step = max(1, max(values.shape) // _SAMPLES_ALONG_A_SLICE)
                 samples.append(values[::step, ::step].ravel())
         values = np.concatenate([np.empty(0, np.float32), *samples])
         if not len(values := values[np.isfinite(values)]):
             raise Refused("none of its values is a number")
+        if np.mean(np.abs(values - _AIR) < 100) > 0.02:
+            return lambda units: between(np.interp(units, _CT_UNITS, _CT_TONES), 0, 255)
+        low, high = np.percentile(values, _PERCENTILES).tolist()
         if values.min() >= 0 and _LEAST_WHITE_OF_TONES <= values.max() <= 255 and not (values % 1).any():
-            return 0, 255
-        # What lies below air in a CT is padding.
-        is_ct = np.mean(np.abs(values - _AIR) < 100) > 0.02
-        low, high = np.percentile(values.clip(_AIR) if is_ct else values, _PERCENTILES).tolist()
-        return (low, high) if high > low else (float(values.min()), float(values.max()))
+            low, high = 0, 255
+        elif high <= low:
+            low, high = values.min(), values.max()
+        return partial(between, low=low, high=high)
 
     def _show(self, values: np.ndarray, window: Window | None) -> Image.Image:
         with self._lock:
-            curve = (
-                window_curve([values], window) if window else partial(between, low=self.range[0], high=self.range[1])
-            )
+            curve = window_curve([values], window) if window else self._curve
         tones = np.ascontiguousarray(255 - curve(values) if self._is_inverted else curve(values))
         return Image.fromarray(tones).resize(self.size, Image.Resampling.BICUBIC)
 
@@ -96,11 +110,26 @@ class Volume:
         place = self.stored_index(index)
         if self.axis == 2:
             return self.as_shown(self._frame(place).astype(np.float32))
-        # Such a slice crosses every frame, so many are gathered in one pass.
-        count = max(1, _BYTES_OF_A_SLAB // (4 * self.shape[1 - self.axis] * self.shape[2]))
+        plane = np.empty((self.shape[2], self.shape[1 - self.axis]), np.float32)
         with self._lock:
-            if self._slab[0] != (first := place // count * count):
-                wanted = np.arange(first, min(first + count, len(self)))
-                parts = [self._frame(k).take(wanted, self.axis).astype(np.float32) for k in range(self.shape[2])]
-                self._slab = first, np.stack(parts, axis=2)
-            return self.as_shown(self._slab[1].take(place - first, self.axis))
+            self._recut.seek(place * plane.nbytes)
+            self._recut.readinto(plane)  # type: ignore[attr-defined]
+        return self.as_shown(plane.T)
+
+    @cached_property
+    def _recut(self) -> IO[bytes]:
+        """Slices that cross every frame, one after the other in a nameless file, so that each frame is read once."""
+        file, depth = tempfile.TemporaryFile(), self.shape[2]  # noqa: SIM115 (it lives as long as the volume)
+        weakref.finalize(self, file.close)
+        count = max(1, _BYTES_OF_A_SLAB // (4 * self.shape[0] * self.shape[1]))
+        for first in range(0, depth, count):
+            slab = np.full((min(count, depth - first), *self.shape[:2]), np.nan, np.float32)
+            for number, frame in enumerate(slab, first):
+                try:
+                    frame[:] = self._frame(number)
+                except UnreadableImage as error:
+                    self.lost_frames[number] = error.reason
+            for place, lines in enumerate(np.moveaxis(slab, 1 + self.axis, 0)):
+                file.seek((place * depth + first) * lines[0].nbytes)
+                file.write(lines.tobytes())
+        return file

@@ -100,7 +100,7 @@ def inspect_dataset(dataset: Dataset, window: Window | None, cache: Cache, views
     if faulty := [row for row, own in enumerate(found.faults) if own]:
         suspects["case"] = faulty
         dataset.warn(
-            f"{len(faulty):,} cases have missing slices, uneven spacing or no stated resolution.",
+            f"{len(faulty):,} cases have faults in their geometry, such as missing slices.",
             (f"{dataset.samples[row].path.name} ({'; '.join(found.faults[row])})" for row in faulty),
         )
     pairs = mark_duplicates(dataset, found.thumbnails)

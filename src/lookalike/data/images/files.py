@@ -12,7 +12,7 @@ from lookalike.data.images.reader import DICOM_MARK_ENDS, IMAGE_SUFFIXES, VOLUME
 from lookalike.data.images.side_files import MASK_ENDING as MASK_ENDING
 from lookalike.data.images.side_files import SIDE_FILE, known_by_name
 from lookalike.data.images.side_files import without_suffix as without_suffix
-from lookalike.data.images.slides import SLIDE_SUFFIXES
+from lookalike.data.images.slides import SLIDE_SUFFIXES, is_slide
 from lookalike.errors import LookalikeError, Message
 from lookalike.storage.run_folder import MARKER
 
@@ -54,7 +54,7 @@ def absolute(path: str | Path) -> Path:
 
 def is_image(file: Path) -> bool:
     """By its suffix or, since DICOM files often have none, by its first bytes."""
-    if file.suffix.lower() in IMAGE_SUFFIXES or _holds_many(file):
+    if file.suffix.lower() in IMAGE_SUFFIXES or holds_many(file):
         return True
     if not file.is_file():
         return False
@@ -65,7 +65,7 @@ def is_image(file: Path) -> bool:
         return not file.suffix  # So that it is reported as unreadable.
 
 
-def _holds_many(file: Path) -> bool:
+def holds_many(file: Path) -> bool:
     return file.name.lower().endswith((*VOLUME_SUFFIXES, *SLIDE_SUFFIXES))
 
 
@@ -74,9 +74,9 @@ def search(root: Path) -> Found:
     others: list[Path] = []
     for file in walk(root):
         (pictures if is_image(file) else others).append(file)
-    if not all(map(_holds_many, pictures)):
+    if any(map(holds_many, pictures)) and not all(holds_many(file) or is_slide(file, True) for file in pictures):
         # Beside plain images, a volume is more often a mask or a source than a case.
-        pictures, others = list(filterfalse(_holds_many, pictures)), [*others, *filter(_holds_many, pictures)]
+        pictures, others = list(filterfalse(holds_many, pictures)), [*others, *filter(holds_many, pictures)]
     enclosures = [file for file in others if file.parent == root and _ENCLOSURE.fullmatch(file.name)]
     expected = enclosures if pictures and len(enclosures) <= _MOST_ENCLOSURES else []
     unread = [file for file in others if file not in expected and not _PAPERWORK.fullmatch(file.name)]

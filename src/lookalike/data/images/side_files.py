@@ -226,10 +226,10 @@ def _folders_named(pattern: re.Pattern[str], files: list[Path], root: Path) -> s
 def _masks_among(files: list[Path], root: Path) -> set[Path]:
     """A name alone is no proof (`with_mask.jpg` may be a portrait): some file of its folder must pair with an image."""
     mask_folders = _folders_named(_MASK_FOLDER, files, root)
-    suspects = {file for file in files if file.parent in mask_folders or MASK_ENDING.search(file.stem)}
+    suspects = {file for file in files if file.parent in mask_folders or MASK_ENDING.search(_stem(file))}
     images = [file for file in files if file not in suspects]
-    image_stems, marked = set(map(_stem, images)), (file for file in suspects if MASK_ENDING.search(file.stem))
-    proven = {file.parent for file in marked if MASK_ENDING.sub("", file.stem).casefold() in image_stems}
+    image_stems, marked = set(map(_stem, images)), (file for file in suspects if MASK_ENDING.search(_stem(file)))
+    proven = {file.parent for file in marked if MASK_ENDING.sub("", _stem(file)) in image_stems}
     proven |= {file.parent for file in _paired_by_name(mask_folders - proven, images, files)}
-    plain = {file for file in files if file.stem.casefold() in ("mask", "segmentation") and len(files) > 1}
+    plain = {file for file in files if _stem(file) in ("mask", "segmentation") and len(files) > 1}
     return plain | {file for file in suspects if file.parent in proven}

@@ -5,7 +5,9 @@ Only the levels of the scan are read. The label and the macro picture, which can
 
 import math
 import re
+from bisect import bisect_right
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -23,7 +25,8 @@ SLIDE_SUFFIXES = (".svs", ".ndpi")
 DEFAULT_TILE_SIZE, DEFAULT_MICRONS = 224, 0.5
 _TIFF_SUFFIXES = (".tif", ".tiff")
 _TILE = re.compile(r"tile_(\d+)_(\d+)_(\d+)_(\d+)")
-_OPEN_SLIDES, _LONGEST_READ, _SAMPLES_ALONG_A_TILE = 4, 2048, 8
+_OPEN_SLIDES, _LONGEST_READ, _SHORTEST_READ, _SAMPLES_ALONG_A_TILE = 4, 2048, 256, 8
+_DAMAGE = 128, 128, 128
 # Glass is bright and grey. Stain has a colour, and unstained or grey tissue is darker.
 _LEAST_COLOUR, _DARKEST_GLASS, _BRIGHTEST_EDGE, _LEAST_TISSUE = 18, 190, 30, 0.25
 _LEAST_BYTES_OF_A_LARGE_TIFF = 1_000_000
@@ -84,12 +87,12 @@ class Slide:
     def __init__(self, path: Path) -> None:
         status = path.stat()
         self.path, self._stamp = path, (status.st_size, status.st_mtime_ns)
-        self.size: tuple[int, int] = self._file.dimensions
+        _, self.size, self._downsamples, self._facts = _opened(path, self._stamp)
 
     @property
     def microns(self) -> float | None:
         """Per full-size pixel, if the file says. A TIFF's 72 or 300 dots per inch are no such statement."""
-        facts = self._file.properties
+        facts = self._facts
         stated = float(facts.get("openslide.mpp-x") or 0) or 10 / float(
             facts.get("openslide.objective-power") or math.inf
         )
@@ -101,7 +104,7 @@ class Slide:
         columns, rows = (length // side for length in self.size)
         if not columns * rows:
             raise Refused(f"it is smaller than one tile of {side} pixels")
-        small = self.region((0, 0, columns * side, rows * side), columns * _SAMPLES_ALONG_A_TILE)
+        small = self.region((0, 0, columns * side, rows * side), columns * _SAMPLES_ALONG_A_TILE, marks_damage=True)
         shares = np.asarray(
             Image.fromarray(_is_tissue(np.asarray(small)) * np.uint8(255)).resize((columns, rows), Image.Resampling.BOX)
         )
@@ -109,36 +112,52 @@ class Slide:
         return [self.path / f"tile_{column * side}_{row * side}_{side}_{tiling.size}" for row, column in found]
 
     def thumbnail(self, side: int) -> Image.Image:
-        return self.region((0, 0, *self.size), max(1, round(side * self.size[0] / max(self.size))))
+        return self.region((0, 0, *self.size), max(1, round(side * self.size[0] / max(self.size))), marks_damage=True)
 
-    def region(self, box: PixelBox, width: int) -> Image.Image:
-        """From the smallest level that is fine enough, a block at a time, so that memory does not grow with the box."""
+    def region(self, box: PixelBox, width: int, marks_damage: bool = False) -> Image.Image:
+        """From the smallest level that is fine enough, a block at a time, so that memory does not grow with the box.
+
+        With `marks_damage`, what cannot be read is grey. That counts as tissue, so its tiles are tried, and listed.
+        """
         scale = width / (box[2] - box[0])
-        level = self._file.get_best_level_for_downsample(1.01 / scale)
-        downsample = self._file.level_downsamples[level]
-        whole = Image.new("RGB", (width, max(1, round(scale * (box[3] - box[1])))), "white")
-        step = max(1, int(_LONGEST_READ * downsample * scale))
-        for left, top, right, bottom in _blocks(whole.size, step):
+        level = max(0, bisect_right(self._downsamples, 1.01 / scale) - 1)
+        downsample = self._downsamples[level]
+        whole = Image.new("RGB", (width, max(1, round(scale * (box[3] - box[1])))), _DAMAGE)
+        steps = [max(1, int(side * downsample * scale)) for side in (_LONGEST_READ, _SHORTEST_READ)]
+
+        def paste(left: int, top: int, right: int, bottom: int) -> None:
             size = [max(1, round(length / scale / downsample)) for length in (right - left, bottom - top)]
-            try:
-                block = self._file.read_region((box[0] + round(left / scale), box[1] + round(top / scale)), level, size)
-            except _library().OpenSlideError as error:
-                _opened.cache_clear()  # After one error OpenSlide refuses every call on that handle.
-                if step >= max(whole.size):
-                    raise Refused(f"damaged or truncated: {error}") from error
-                continue
+            block = self._read((box[0] + round(left / scale), box[1] + round(top / scale)), level, size)
             whole.paste(on_white(block).resize((right - left, bottom - top), reducing_gap=2), (left, top))
+
+        for block in _blocks((0, 0, *whole.size), steps[0]):
+            try:
+                paste(*block)
+            except Refused:
+                if not marks_damage:
+                    raise
+                for piece in _blocks(block, steps[1]):
+                    with suppress(Refused):
+                        paste(*piece)
         return whole
 
-    @property
-    def _file(self) -> Any:
-        return _opened(self.path, self._stamp)
+    def _read(self, corner: tuple[int, int], level: int, size: list[int]) -> Image.Image:
+        library = _library()
+        with suppress(library.OpenSlideError):
+            return _opened(self.path, self._stamp)[0].read_region(corner, level, size)
+        # After one error OpenSlide refuses every call on that handle, and it may have been another thread's.
+        _opened.cache_clear()
+        try:
+            with library.OpenSlide(self.path) as file:
+                return file.read_region(corner, level, size)
+        except library.OpenSlideError as error:
+            raise Refused(f"damaged or truncated: {error}") from error
 
 
-def _blocks(size: tuple[int, int], step: int) -> Iterator[PixelBox]:
-    for top in range(0, size[1], step):
-        for left in range(0, size[0], step):
-            yield left, top, min(left + step, size[0]), min(top + step, size[1])
+def _blocks(box: PixelBox, step: int) -> Iterator[PixelBox]:
+    for top in range(box[1], box[3], step):
+        for left in range(box[0], box[2], step):
+            yield left, top, min(left + step, box[2]), min(top + step, box[3])
 
 
 def _is_tissue(pixels: np.ndarray) -> np.ndarray:
@@ -147,9 +166,12 @@ def _is_tissue(pixels: np.ndarray) -> np.ndarray:
 
 
 @lru_cache(_OPEN_SLIDES)
-def _opened(path: Path, stamp: tuple[int, int]) -> Any:
+def _opened(path: Path, stamp: tuple[int, int]) -> tuple[Any, tuple[int, int], tuple[float, ...], dict[str, str]]:
+    """The handle, and what is asked of it before an error can spoil it: size, levels and resolution."""
     try:
-        return _library().OpenSlide(path)
+        file = _library().OpenSlide(path)
+        facts = {name: file.properties.get(name) for name in ("openslide.mpp-x", "openslide.objective-power")}
+        return file, file.dimensions, file.level_downsamples, facts
     except _library().OpenSlideError as error:
         raise Refused("damaged, or no slide that OpenSlide reads") from error
 

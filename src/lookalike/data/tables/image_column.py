@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from lookalike.console import note
-from lookalike.data.images.files import Found, is_image, search, without_suffix
+from lookalike.data.images.files import Found, holds_many, is_image, search, without_suffix
 from lookalike.data.path_endings import names_in
 from lookalike.data.tables.cells import Cells, column_key
 from lookalike.data.tables.image_locator import ImageLocator
@@ -80,8 +80,12 @@ class ImageColumn:
         cells, locator = self._cells, self._locator
         columns = [index for index, title in enumerate(cells.header) if title and index not in taken]
         cells.check_saved(index for index in columns if index in cells.unsaved and self._promise(index))
-        best = self._naming_column(columns, lambda cell: list(filter(is_image, locator.files(cell))))
-        best = self._naming_column(columns, locator.folders) if best is None else best
+        finders: list[Callable[[str], list[Path]]] = [
+            lambda cell: [file for file in locator.files(cell) if is_image(file) and not holds_many(file)],
+            lambda cell: list(filter(holds_many, locator.files(cell))),
+            locator.folders,
+        ]
+        best = next((found for find in finders if (found := self._naming_column(columns, find)) is not None), None)
         if best is None:
             raise LookalikeError(
                 f"No column of {cells.path} names an image under {locator.root}. "

@@ -5,7 +5,8 @@ from itertools import compress
 from pathlib import Path
 from unicodedata import normalize
 
-from lookalike.data.cases.joining import FOLDER, SERIES
+from lookalike.console import note
+from lookalike.data.cases.joining import FOLDER, ROW, SERIES, naturally
 from lookalike.data.dataset import Dataset, Sample, split_named
 from lookalike.data.images.files import absolute
 from lookalike.data.passing_over import pass_over
@@ -47,7 +48,7 @@ def read_table(cells: Cells, settings: DataSettings, labelled: bool) -> Dataset:
     kept = _kept_columns(cells, settings, columns | {"label": of_labels[0] if len(of_labels) == 1 else None})
     cells.check_saved([*columns.values(), *of_labels, of_cases, *kept.values()])
     images = ImageColumn(cells, settings.image_column, locator, of_labels)
-    spoilt = _blank_errors(cells, [*of_labels, columns["group"]], dataset)
+    spoilt = _blank_errors(cells, [*of_labels, columns["group"], of_cases], dataset)
     if settings.blank == "absent" and spoilt & set(of_labels):
         raise LookalikeError(f"{cells.path} has errors such as #N/A among its findings, which --blank would hide.")
     splits = {row[columns["split"]] for row in cells.rows} if columns["split"] is not None else set()
@@ -62,30 +63,36 @@ def read_table(cells: Cells, settings: DataSettings, labelled: bool) -> Dataset:
             labels[place] = ""  # These are blank for lack of a partner.
     images.refuse_if_mostly_missing(compress(cells.rows, labels) if labelled else cells.rows)
     names_patients = images.index == columns["group"] and asks_for_hash(settings.group)
-    for line, row, label in zip(cells.lines, cells.rows, labels, strict=True):
+    cases = _case_names(cells, of_cases, dataset)
+    # As merged cells are saved, only a case's first row may have its label.
+    labelled_cases = set(compress(cases, labels)) - {""}
+    for line, row, label, case in zip(cells.lines, cells.rows, labels, cases, strict=True):
         where, cell = f"{cells.path}, line {line}", row[images.index]
-        if labelled and not label:
+        if labelled and not label and case not in labelled_cases:
             unlabelled.append(line)
             continue
         files, folder = images.images_of(cell, where)
+        if case and cell and not (files or folder or names_patients):
+            files = [absolute(locator.root / cell)]  # Its case is judged by how many it has lost.
+        if folder and (of_cases is not None or settings.case == ROW):
+            files, case = sorted(files, key=naturally), case or str(folder)
         if not files:
             name = cell if cell and not names_patients else f"line {line}"
             dataset.skipped[name] = "no images in it" if folder else "not found"
             continue
         values = {role: _plain(row[index]) for role, index in columns.items() if index is not None}
-        if "split" in values:
+        if "split" in values and (values["split"] or label or case not in labelled_cases):
             values["split"] = _split(values["split"], where)
         if folder and not values.get("group"):
             values["group"] = (
                 folder.relative_to(locator.root) if locator.root in folder.parents else folder
             ).as_posix()
         for sample in (Sample(file, _plain(label), **values) for file in files):
-            if of_cases is not None:
-                dataset.case_names[sample.path] = _plain(row[of_cases])
+            in_two_cases = (of_cases is not None or case) and dataset.case_names.setdefault(sample.path, case) != case
             if kept:
                 dataset.kept[sample.path] = {title: row[index] for title, index in kept.items()}
             earlier_line, earlier = first_seen.setdefault(sample.path, (line, sample))
-            if earlier != sample:
+            if earlier != sample or in_two_cases:
                 raise LookalikeError(
                     f"{cells.path}: lines {earlier_line} and {line} disagree about {sample.path}. Keep one."
                 )
@@ -155,7 +162,23 @@ def _column(cells: Cells, role: str, name: str | None, optional: bool = False) -
 
 def _case_column(cells: Cells, name: str | None) -> int | None:
     """A column that is called folder or series is meant by that name."""
-    return name and (cells.find(name) if name.casefold() in (FOLDER, SERIES) else cells.require(name, "--case"))  # type: ignore[return-value]
+    if not name or name == ROW:
+        return None
+    if name.casefold() not in (FOLDER, SERIES):
+        return cells.require(name, "--case")
+    if (index := cells.find(name)) is not None:
+        note(f"Joining the rows by the table's column {cells.header[index]}. If that is not meant, rename it.")
+    return index
+
+
+def _case_names(cells: Cells, column: int | None, dataset: Dataset) -> list[str]:
+    """Blank for a row that is a case of its own."""
+    names = ["" if column is None else _plain(row[column]) for row in cells.rows]
+    if rounded := next(filter(_ROUNDED_ID.fullmatch, names), None):
+        raise LookalikeError(f"{cells.path}: a spreadsheet has rounded the case {rounded}. Export that column as text.")
+    if placeholders := sum(name.casefold() in _NO_VALUE for name in names):
+        dataset.warn(f"{placeholders} rows have a case such as NA, and each is a case of its own.")
+    return ["" if name.casefold() in _NO_VALUE else name for name in names]
 
 
 def _kept_columns(cells: Cells, settings: DataSettings, roles: dict[str, int | None]) -> dict[str, int]:
