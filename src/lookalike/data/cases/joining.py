@@ -140,7 +140,8 @@ def _series(dataset: Dataset) -> list[list[Sample]]:
     homes, joined = defaultdict(list), set()
     for own in found if damaged else ():
         homes[own[0].parent, ""].append(own)
-        homes[own[0].parent, series_id(own[0]) or None].append(own)
+        if uid := series_id(own[0]):
+            homes[own[0].parent, uid].append(own)
     for path in damaged:
         if len(candidates := homes[path.parent, series_id(path)]) == 1:
             candidates[0].append(path)
