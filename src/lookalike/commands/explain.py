@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from lookalike.console import warn
 from lookalike.data.cases.stack import Item, Stack, as_stack
+from lookalike.data.images.archives import file_of
 from lookalike.data.images.held import whole_image
 from lookalike.data.images.pictures import read_picture
 from lookalike.errors import LookalikeError
@@ -65,11 +66,10 @@ def _explain_cases(
         from lookalike.report.explanation_plot import explanation_plot
 
         pairs = list(zip(cases, sides, strict=True))
-        images = [case.contents.parts[side.number].read(encoder.views.settings.window) for case, side in pairs]
-        names = ["First case", "Second case"] if hide_names else [a.name, b.name]
-        titles = [
-            f"{name}: image {side.number + 1} of {len(side.shares):,}" for name, side in zip(names, sides, strict=True)
-        ]
+        parts = [case.contents.parts[side.number] for case, side in pairs]
+        images = [part.read(encoder.views.settings.window) for part in parts]
+        names = ["First case", "Second case"] if hide_names else [file_of(part.path).name for part in parts]
+        titles = [f"{name} ({side.number + 1}/{len(side.shares)})" for name, side in zip(names, sides, strict=True)]
         return explanation_plot(of_best_images(why, *sides), images, titles)
 
     if out:

@@ -22,7 +22,9 @@ def draw_image_shares(figure: SubFigure, why: Explanation) -> None:
         figure.subplots(1, 2), (why.parts_a, why.parts_b), (why.images_a, why.images_b), strict=True
     ):
         assert shares is not None
-        if all(one["box"] for one in images) and len({Path(one["path"]).parent for one in images}) == 1:
+        if len(shares) == 1:
+            axes.set_axis_off()
+        elif all(one["box"] for one in images) and len({Path(one["path"]).parent for one in images}) == 1:
             _draw_tiles(figure, axes, shares, images)
         else:
             axes.bar(
@@ -39,7 +41,11 @@ def _draw_tiles(figure: SubFigure, axes: Axes, shares: np.ndarray, images: list[
     slide, reach = Slide(Path(images[0]["path"]).parent), max(float(np.abs(shares).max()), 1e-9)
     axes.imshow(np.asarray(slide.thumbnail(_THUMBNAIL_SIDE).convert("L").convert("RGB")), extent=(0, *slide.size, 0))
     squares = [Rectangle(one["box"][:2], *[one["box"][2] - one["box"][0]] * 2) for one in images]
-    tiles = PatchCollection(squares, cmap=SIGNED, alpha=0.6, array=shares, clim=(-reach, reach), linewidth=0)
+    # Where all tiles speak for the match, they differ little against zero.
+    colours, limits = (
+        ("Reds", (shares[shares > 0].min(initial=reach), reach)) if shares.min() >= 0 else (SIGNED, (-reach, reach))
+    )
+    tiles = PatchCollection(squares, cmap=colours, alpha=0.6, array=shares, clim=limits, linewidth=0)
     axes.add_collection(tiles)
     best = squares[int(shares.argmax())]
     axes.add_patch(

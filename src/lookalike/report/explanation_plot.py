@@ -45,15 +45,18 @@ def explanation_plot(why: Explanation, images: list[Image.Image], names: list[st
         for rank, pair in enumerate(why.pairs, 1):
             _mark(panels[side], pair[side], rank)
         axes = panels[f"map {side}"]
-        overlay = _overlay(axes, shares, box, reach)
+        # An image's share falls with the size of its case, so one scale would leave the larger one's map blank.
+        overlay = _overlay(axes, shares, box, max(float(np.abs(shares).max()), 1e-9) if has_cases else reach)
+        if has_cases:
+            figure.colorbar(overlay, ax=axes, label="A region's share")
         title = f"Regions add {shares.sum():.4f}" + (
-            f", {'the rest of the case' if has_cases else 'the image as a whole'} {whole:.4f}" if whole else ""
+            f", {'the rest' if has_cases else 'the image as a whole'} {whole:.4f}" if whole else ""
         )
         _show(axes, small.convert("L").convert("RGB"), title)
     label = "A region's share of the similarity: red speaks for the match, and blue against it"
-    figure.colorbar(
-        overlay, ax=[panels["map a"], panels["map b"]], location="bottom", shrink=0.7, aspect=40, label=label
-    )
+    if not has_cases:
+        both = [panels["map a"], panels["map b"]]
+        figure.colorbar(overlay, ax=both, location="bottom", shrink=0.7, aspect=40, label=label)
     figure.supxlabel(
         "Equal numbers mark the strongest pairs of matching regions. A research tool, not a medical device.",
         color=QUIET,
