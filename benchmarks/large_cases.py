@@ -64,5 +64,7 @@ with tempfile.TemporaryDirectory() as name:
     options, started = ["--case", "series"] * (arguments.kind == "series"), time.monotonic()
     command = [sys.executable, "-m", "lookalike", "index", arguments.model, data, "-o", Path(name) / "run", *options]
     subprocess.run(command, check=True)
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e6
-    print(f"Indexed in {time.monotonic() - started:.0f} s and {peak:.2f} GB.")
+    seconds, used = time.monotonic() - started, resource.getrusage(resource.RUSAGE_CHILDREN)
+    print(
+        f"Indexed in {seconds:.0f} s, {used.ru_utime + used.ru_stime:.0f} s of CPU and {used.ru_maxrss / 1e6:.2f} GB."
+    )

@@ -218,6 +218,8 @@ def test_tiles_are_searchable_at_one_scale(quick, tmp_path, capfd, command, undr
         (str(tmp_path / "slides/fine.svs"), 192, 128, 256, 192),
     }
     assert own.index(tmp_path / "slides")["unchanged"] == 96
+    pandas.DataFrame({"path": [row["path"] for row in rows], "label": "a"}).to_csv(tmp_path / "tiles.csv")
+    assert lookalike.inspect(tmp_path / "tiles.csv")["images"] == 96
     assert command("relocate", own.path, (tmp_path / "slides").rename(tmp_path / "moved")).code == 0
     assert len(own.remove(cases=tmp_path / "moved/1.svs")["removed"]) == 16
 

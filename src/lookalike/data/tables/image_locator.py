@@ -5,6 +5,7 @@ import unicodedata
 from functools import cached_property
 from pathlib import Path
 
+from lookalike.data.images.archives import file_of
 from lookalike.data.images.files import Found, absolute, look_through, without_suffix
 from lookalike.data.images.reader import PICTURE_SUFFIXES
 from lookalike.data.images.side_files import SIDE_FILE
@@ -34,7 +35,7 @@ class ImageLocator:
         # Unlike Path's, these do not raise on a long cell of free text.
         exists = os.path.isdir if folders else os.path.isfile
         own, beside_table = (os.path.join(folder, text) for folder in (self.root, self._table_folder))  # noqa: PTH118
-        if exists(own):
+        if exists(own) or (not folders and _lies_in_a_file(own)):
             return [absolute(own)]
         if found := self._ending_with(parts, folders):
             return found
@@ -92,6 +93,11 @@ class ImageLocator:
     def _folders_by_ending(self) -> PathEndings[Path]:
         folders = {above for home in {file.parent for file in self._images} for above in (home, *home.parents)}
         return self._by_ending(sorted(folders - {self.root, *self.root.parents}))
+
+
+def _lies_in_a_file(path: str) -> bool:
+    """As a slide's tile or an archive's image does."""
+    return os.path.isfile(os.path.dirname(path)) and file_of(Path(path)) != Path(path)  # noqa: PTH113, PTH120
 
 
 def _without_rare_twins(found: list[Path]) -> list[Path]:
