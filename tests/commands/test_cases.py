@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from pathlib import Path
 
 import httpx
 import nibabel
@@ -9,7 +10,7 @@ import numpy as np
 import pandas
 import pytest
 import tifffile
-from helpers import scene, serving, weights
+from helpers import read, scene, serving, weights
 from PIL import Image
 from volumes import as_nifti, body, write_series
 
@@ -201,3 +202,15 @@ def test_a_labelled_slide_is_a_case(quick, tmp_path, undrawn_plots):
     why = own.explain(tmp_path / "slides/a/0.svs", tmp_path / "slides/a/2.svs", out=tmp_path / "why.png")
     assert len(why.parts_a) == 16 and why.images_a[0]["box"] == (64, 64, 96, 96)
     assert own.search(tmp_path / "slides/b/1.svs", 1)[0]["parts"][0]["box"]
+
+
+def test_a_refined_match_of_cases_adds_up_and_their_labels_stay_whole(model, stacks, tmp_path):
+    folders = [stacks.parent / f"s{case}" for case in range(3)]
+    refined = {"more_like": folders[1], "concepts": {"spot": (folders[1:], 0.5)}, "appearance": 0.5}
+    row = model.search(folders[0], 1, **refined)[0]
+    why = model.explain(folders[0], Path(row["path"]).parent, **refined)
+    sums = why.parts_a.sum() + sum(why.refinements.values()), why.map_a.sum() + why.whole_a, why.parts_b.sum()
+    assert sums == pytest.approx([row["similarity"]] * 3, abs=1e-3)
+    model.labels(out=tmp_path / "labels.csv")
+    ours, theirs = read(tmp_path / "labels.csv", case="case"), read(stacks, case="stack")
+    assert {(one.item, one.label) for one in ours.samples} == {(one.item, one.label) for one in theirs.samples}

@@ -12,6 +12,7 @@ from torch import nn
 
 from lookalike.api.arguments import AnyPath, Data, data_path, options_from
 from lookalike.api.images import Images, as_items, as_one_item
+from lookalike.api.refining import Concepts, refinement_of
 from lookalike.api.results import DrawnExplanation, Matches, Rows, Scores
 from lookalike.api.segmentation import Segmentation
 from lookalike.commands.cluster import cluster
@@ -110,6 +111,9 @@ class Model:
         out: AnyPath | None = None,
         overwrite: bool = False,
         appearance: float | None = None,
+        more_like: Images | None = None,
+        less_like: Images | None = None,
+        concepts: Concepts | None = None,
     ) -> Explanation:
         """Show why two images are alike.
 
@@ -119,6 +123,9 @@ class Model:
             out: Also draw the maps, to this `.png`, `.jpg`, `.pdf` or `.svg` file.
             overwrite: Replace an existing `out`.
             appearance: The share of the similarity that is looks, as in `search`.
+            more_like: As in `search`, with `a` as the query.
+            less_like: As in `search`.
+            concepts: As in `search`.
 
         Returns:
             The similarity, and the shares of it that each subspace and each region has. A notebook draws it.
@@ -126,7 +133,15 @@ class Model:
         first, second = as_one_item(a, "first image", self._cases), as_one_item(b, "second image", self._cases)
         target, hides_names = _paths(out)[0] if out else None, bool(self._folder and self._folder.hides_names)
         predictor = self._predictor if self._folder else None
-        why, plot = explain_images(self._encoder, predictor, first, second, target, overwrite, hides_names, appearance)
+        refine = None
+        if any(given is not None for given in (more_like, less_like, concepts)):
+            from lookalike.gallery.search import SearchOptions
+
+            refinement = refinement_of(self._encoder, more_like, less_like, concepts)
+            refine = self._searcher.refiner(SearchOptions(appearance=appearance, refinement=refinement))
+        why, plot = explain_images(
+            self._encoder, predictor, first, second, target, overwrite, hides_names, appearance, refine
+        )
         return DrawnExplanation.of(why, partial(_as_png, plot))
 
     def index(
@@ -244,6 +259,9 @@ class Model:
         appearance: float | None = None,
         box: Iterable[float] | None = None,
         finding: str | None = None,
+        more_like: Images | None = None,
+        less_like: Images | None = None,
+        concepts: Concepts | None = None,
         exact: bool = False,
         exclude_own_group: bool = False,
         each_class: bool = False,
@@ -265,6 +283,9 @@ class Model:
             box: Search by this part of the query: left, top, right and bottom, in pixels or as fractions up to 1.
             finding: Search by the regions of the query that speak for this finding. To allow only cases that have it,
                 add `where="label=NAME"`.
+            more_like: Images, or folders of them, to move the search towards.
+            less_like: Those to move it away from. They are not found again.
+            concepts: By name, a few examples of a trait and a strength from -1 to 1: `{"hair": ("hairy/", 0.5)}`.
             exact: Do not use the approximate index of a large gallery.
             exclude_own_group: Where a query is one of the gallery's images, leave it out together with its group.
             each_class: Give the `k` nearest cases of each class in the query's differential, the likeliest class
@@ -295,11 +316,27 @@ class Model:
             exclude_own_group=exclude_own_group,
             each_class=each_class,
             level=level,
+            refinement=refinement_of(self._encoder, more_like, less_like, concepts),
         )
         rows, plot = search(
             self._searcher, as_items(queries, self._cases), options, _paths(out)[0] if out else None, overwrite
         )
         return Matches(rows, lambda: _as_png(plot) if rows else None)
+
+    def labels(self, *, out: AnyPath | None = None, overwrite: bool = False) -> Rows:
+        """List the run's images with their labels, after the edits that were made in `serve --edit`.
+
+        Args:
+            out: Also write them to this `.csv` file, which `run` and `train` take.
+            overwrite: Replace an existing `out`.
+
+        Returns:
+            A row for each file of the gallery and of the held-out splits: its `path` and `label`, any `group` and
+                `case`, whether it was `edited`, and the kept columns.
+        """
+        from lookalike.commands.labels import labels
+
+        return Rows(labels(self._run, self._encoder, _paths(out)[0] if out else None, overwrite))
 
     def cluster(
         self,

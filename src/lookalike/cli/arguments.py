@@ -22,6 +22,18 @@ Level = Annotated[float, Parameter(help="How often the differential holds the tr
 Appearance = Annotated[
     float | None, Parameter(help="The share of the similarity, 0 to 1, that is looks and not diagnosis.")
 ]
+MoreLike = Annotated[
+    list[Path] | None, Parameter(negative="", help="An image, or a folder of some, to move towards. Repeatable.")
+]
+LessLike = Annotated[list[Path] | None, Parameter(negative="", help="One to move away from. Repeatable.")]
+Concepts = Annotated[
+    list[tuple[Path, float]] | None,
+    Parameter(
+        name="--concept",
+        negative="",
+        help="A folder with a few examples of a trait, and a strength from -1 to 1, such as hair/ 0.5. Repeatable.",
+    ),
+]
 Json = Annotated[bool, Parameter(name="--json", negative="", help="Print the result as JSON.")]
 Overwrite = Annotated[bool, Parameter(negative="", help="Replace an existing output.")]
 Device = Annotated[str | None, Parameter(help="cpu, cuda or mps; by default the best that is present.")]
@@ -41,6 +53,14 @@ Training = Annotated[TrainOptions | None, Parameter(name="*")]
 
 def listed(texts: list[str] | None) -> list[str]:
     return list(dict.fromkeys(item.strip() for text in texts or [] for item in text.split(",") if item.strip()))
+
+
+def refinement(more_like: MoreLike, less_like: LessLike, concepts: Concepts) -> dict[str, Any]:
+    """As `Model.search` takes it. A concept has its folder's name."""
+    named = {folder.resolve().name: (folder, strength) for folder, strength in concepts or []}
+    if len(named) < len(concepts or []):
+        raise LookalikeError("A concept is known by its folder's name, and two have the same. Rename one.")
+    return {"more_like": more_like, "less_like": less_like, "concepts": named or None}
 
 
 def parse_value(text: str) -> Any:

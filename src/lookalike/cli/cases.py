@@ -85,6 +85,9 @@ def search(
     weights: str | None = None,
     box: str | None = None,
     finding: str | None = None,
+    more_like: arg.MoreLike = None,
+    less_like: arg.LessLike = None,
+    concepts: arg.Concepts = None,
     exact: Flag = False,
     exclude_own_group: Flag = False,
     each_class: Flag = False,
@@ -140,6 +143,7 @@ def search(
         out=out,
         overwrite=overwrite,
         **numbers,
+        **arg.refinement(more_like, less_like, concepts),
     )
     if json:
         print_json(rows)
@@ -166,6 +170,9 @@ def explain(
         Path | None, Parameter(name=["--out", "-o"], help="The picture to write: .png, .jpg, .pdf or .svg.")
     ] = None,
     appearance: arg.Appearance = None,
+    more_like: arg.MoreLike = None,
+    less_like: arg.LessLike = None,
+    concepts: arg.Concepts = None,
     overwrite: arg.Overwrite = False,
     device: arg.Device = None,
     plugins: arg.Plugins = None,
@@ -173,7 +180,8 @@ def explain(
 ) -> None:
     """Show why two images are alike, in shares that add up to their similarity."""
     arg.import_plugins(plugins)
-    why = lookalike.load(run, device=device).explain(a, b, out=out, overwrite=overwrite, appearance=appearance)
+    model, refinement = lookalike.load(run, device=device), arg.refinement(more_like, less_like, concepts)
+    why = model.explain(a, b, out=out, overwrite=overwrite, appearance=appearance, **refinement)
     if json:
         print_json(why.as_json())
     else:
@@ -181,6 +189,8 @@ def explain(
             f"{share:.4f} from {name}" for name, share in zip(why.subspace_names, why.subspaces, strict=True)
         )
         print(f"Similarity {why.similarity:.4f}" + (f": {shares}." if len(why.subspaces) > 1 else "."))
+        if refined := ", ".join(f"{share:.4f} from {name}" for name, share in why.refinements.items()):
+            print(f"Of that, the refinement gives {refined}.")
         print(f"The maps are in {out}" if out else "To see the maps, add -o why.png.")
 
 
@@ -222,6 +232,7 @@ def serve(
     port: int = 8000,
     token: Annotated[str | None, Parameter(env_var="LOOKALIKE_TOKEN")] = None,
     hide_names: Flag = False,
+    edit: Flag = False,
     max_upload_mb: float = DEFAULT_UPLOAD_MB,
     options: Annotated[BrowseOptions | None, Parameter(name="*")] = None,
     device: arg.Device = None,
@@ -239,6 +250,8 @@ def serve(
         A secret that every client must show.
     hide_names
         Keep file names and group ids out of the page and the API.
+    edit
+        Let the page label cases. The edits go to a log in the run, and no file of yours is changed.
     max_upload_mb
         The largest image to accept. Uploads take at most twice this much memory together.
     """
@@ -254,7 +267,7 @@ def serve(
     arg.import_plugins(plugins)
     if (is_run := holds_model(run)) and options and options != BrowseOptions(cache_dir=options.cache_dir):
         raise LookalikeError(f"{run} has its model and its gallery. Leave out the options that are for DATA.")
-    serve(run, host, port, token, hide_names, device, max_upload_mb, None if is_run else browse)
+    serve(run, host, port, token, hide_names, device, max_upload_mb, None if is_run else browse, edit)
 
 
 def _where(row: dict[str, Any]) -> str:

@@ -10,6 +10,7 @@ from lookalike.cli import arguments as arg
 from lookalike.cli import cases, segment, upkeep
 from lookalike.cli.audit import audit
 from lookalike.cli.compare import compare
+from lookalike.cli.labels import labels
 from lookalike.cli.predict import predict
 from lookalike.cli.printing import print_json, print_metrics
 from lookalike.cli.remove import remove
@@ -159,6 +160,7 @@ def score(
 for _command in (
     compare,
     audit,
+    labels,
     cases.index,
     remove,
     cases.search,

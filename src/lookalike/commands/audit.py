@@ -10,7 +10,7 @@ from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError
 from lookalike.evaluation.audit import audit_cases
 from lookalike.evaluation.findings import untrained_encoder
-from lookalike.gallery.store import Gallery
+from lookalike.gallery.edited import EditedGallery
 from lookalike.models.saving import open_encoder
 from lookalike.planning.config import read_config
 from lookalike.report.audit.page import PAGE, write_audit
@@ -24,7 +24,7 @@ def audit(run: RunFolder, cache: Cache, device: str | None) -> list[dict[str, An
     untrained = untrained_encoder(run, config, encoder.runtime.device)
     # Held throughout, so that a patient who is withdrawn meanwhile cannot appear on the page.
     with locked(run.path):
-        cases = sorted(Gallery(run.gallery, encoder.identity).cases(), key=lambda case: case.path)
+        cases = sorted(EditedGallery(run, encoder.identity).cases(), key=lambda case: case.path)
         if not cases:
             raise LookalikeError(f"The gallery of {run.path} is empty. Fill it with `lookalike index`.")
         splits = {str(one.path): one.split for one in read_split(run.split).samples}

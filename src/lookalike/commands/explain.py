@@ -12,7 +12,7 @@ from lookalike.data.images.pictures import read_picture
 from lookalike.errors import LookalikeError
 from lookalike.explain.cases import explain_cases, of_best_images
 from lookalike.explain.explanation import Explanation, explain
-from lookalike.explain.spread import spread_of
+from lookalike.explain.spread import Refiner, spread_of
 from lookalike.gallery.evidence import Answering, evidence_in
 from lookalike.models.encoder import Encoder
 from lookalike.report.picture_file import check_picture_target, write_picture
@@ -30,15 +30,17 @@ def explain_images(
     overwrite: bool,
     hide_names: bool,
     appearance: float | None,
+    refine: Refiner | None = None,
 ) -> tuple[Explanation, Callable[[], "Figure"]]:
     """Also returns a way to plot it. With `out`, it is drawn there."""
     if out:
         check_picture_target(out, [one for item in (a, b) for one in as_stack(item).members], overwrite)
     shares, window = encoder.network.subspaces.shares(appearance=appearance), encoder.views.settings.window
     if isinstance(a, Stack) or isinstance(b, Stack):
-        return _explain_cases(encoder, as_stack(a), as_stack(b), shares, out, hide_names)
+        return _explain_cases(encoder, as_stack(a), as_stack(b), shares, refine, out, hide_names)
     pair = [read_picture(one, encoder.views).reduced for one in (a, b)]
-    why = explain(*(spread_of(encoder, one).weighted(shares) for one in pair))
+    first, second = (spread_of(encoder, one).weighted(shares) for one in pair)
+    why = explain(first.refined(refine), second)
     try:
         why = replace(why, findings=evidence_in(pair, encoder, predictor))
     except LookalikeError as error:
@@ -56,10 +58,16 @@ def explain_images(
 
 
 def _explain_cases(
-    encoder: Encoder, a: Stack, b: Stack, shares: list[float], out: Path | None, hide_names: bool
+    encoder: Encoder,
+    a: Stack,
+    b: Stack,
+    shares: list[float],
+    refine: Refiner | None,
+    out: Path | None,
+    hide_names: bool,
 ) -> tuple[Explanation, Callable[[], "Figure"]]:
     cases = encoder.encode_case(a), encoder.encode_case(b)
-    why, *sides = explain_cases(encoder, *cases, shares)
+    why, *sides = explain_cases(encoder, *cases, shares, refine)
 
     def plot() -> "Figure":
         from lookalike.report.explanation_plot import explanation_plot

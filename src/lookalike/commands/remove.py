@@ -19,6 +19,7 @@ from lookalike.planning.config import read_config
 from lookalike.report.masks.page import drop_stored_mask_names
 from lookalike.storage import atomic
 from lookalike.storage.cache import Cache
+from lookalike.storage.label_log import LabelLog
 from lookalike.storage.run_folder import RunFolder, locked
 from lookalike.storage.versions import read_json
 
@@ -72,6 +73,8 @@ def remove(
             # The run does not know the groups of the files that it skipped.
             cache.forget([], [Path(name) for name in facts["skipped"]])
         erase(run, encoder, set(found.paths), set(found.digests), cache)
+        # After the gallery, so that nobody can label them again in between.
+        LabelLog(run.path).forget(set(found.digests))
         for output in stale:
             atomic.remove(output)
         if found.splits:

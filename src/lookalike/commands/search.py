@@ -16,7 +16,9 @@ from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
 from lookalike.errors import LookalikeError, some_of
 from lookalike.gallery.case import case_id
+from lookalike.gallery.refinement import Marked, check_example_count
 from lookalike.gallery.search import Result, Searcher, SearchOptions
+from lookalike.models.encoder import Encoder
 from lookalike.report.picture_file import check_picture_target, write_picture
 
 if TYPE_CHECKING:
@@ -82,6 +84,19 @@ def search(
         write_picture(plot, out)
         note(f"The picture is {out}")
     return rows, plot
+
+
+def marked(encoder: Encoder, examples: Iterable[Item]) -> list[Marked]:
+    """A folder stands for its images."""
+    items = [image for own, _ in map(_images_of, examples) for image in own]
+    check_example_count(len(items))
+    return [
+        Marked(vector, picture.digest)
+        for batch, of_case in encoder.read_items(items, None)
+        for picture, vector in zip(
+            batch, (of_case or encoder.encode_images([one.reduced for one in batch])).vectors, strict=True
+        )
+    ]
 
 
 def _images_of(query: Item) -> tuple[Sequence[Item], Dataset | None]:

@@ -9,7 +9,7 @@ from PIL import Image
 
 from lookalike.data.batches import batch_size_for
 from lookalike.explain.explanation import Explanation, strongest_pairs
-from lookalike.explain.spread import Spread, raw_spreads
+from lookalike.explain.spread import Refiner, Shift, Spread, raw_spreads
 from lookalike.models.encoder import EncodedCase, Encoder
 
 
@@ -31,11 +31,13 @@ class Side:
 
 
 def explain_cases(
-    encoder: Encoder, a: EncodedCase, b: EncodedCase, weights: list[float]
+    encoder: Encoder, a: EncodedCase, b: EncodedCase, weights: list[float], refine: Refiner | None = None
 ) -> tuple[Explanation, Side, Side]:
     scales = np.sqrt(encoder.network.subspaces.scales(weights))
     ours, theirs = (one.encoded.vectors[0] * scales for one in (a, b))
-    first, second = side_of(encoder, a, scales, theirs), side_of(encoder, b, scales, ours)
+    shift = refine(ours) if refine else Shift()
+    ours = shift(ours)
+    first, second = side_of(encoder, a, scales * shift.scale, theirs), side_of(encoder, b, scales, ours)
     why = Explanation(
         similarity=(similarity := float(ours @ theirs)),
         subspaces=first.best.by_subspace(ours * theirs),
@@ -51,6 +53,7 @@ def explain_cases(
         parts_b=second.shares,
         images_a=_described(a),
         images_b=_described(b),
+        refinements=shift.shares(theirs),
     )
     return why, first, second
 

@@ -20,7 +20,7 @@ class Explanation:
         subspaces: (K,): each subspace's share. They sum to the similarity.
         map_a: (K, h, w): the signed share of each region of `a`. `map_a.sum() + whole_a` is the similarity.
         map_b: The same for `b`.
-        whole_a: The share of a class token of `a`, which belongs to no region; 0 without one.
+        whole_a: The share that belongs to no region of `a`: that of a class token, and the `refinements`.
         whole_b: The same for `b`.
         box_a: The part of `a` that its map covers, as fractions: left, top, right, bottom.
         box_b: The same for `b`.
@@ -33,6 +33,7 @@ class Explanation:
         parts_b: The same for `b`.
         images_a: For each of those its `number`, its `path`, its `slice` in that file, and a tile's `box`.
         images_b: The same for `b`.
+        refinements: For a refined match, the share of the `marks` and of each concept. `parts_a` leave them out.
     """
 
     similarity: float
@@ -50,6 +51,7 @@ class Explanation:
     parts_b: np.ndarray | None = None
     images_a: list[dict[str, Any]] = field(default_factory=list)
     images_b: list[dict[str, Any]] = field(default_factory=list)
+    refinements: dict[str, float] = field(default_factory=dict)
 
     def as_json(self) -> dict[str, Any]:
         """The explanation as `lookalike explain --json` prints it.
@@ -79,6 +81,7 @@ def explain(a: Spread, b: Spread) -> Explanation:
         box_b=b.box,
         pairs=strongest_pairs(a, b),
         subspace_names=a.subspaces.names,
+        refinements=a.shift.shares(vector_b),
     )
 
 

@@ -1,7 +1,7 @@
 """An embedding as a sum over the positions of its image."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -19,14 +19,40 @@ from lookalike.models.trainable_stages import PATCH_SCALE_BESIDE_CLASS_TOKEN
 
 
 @dataclass(frozen=True)
+class Shift:
+    """A refined query is the plain one times `scale`, plus the `terms`."""
+
+    scale: float = 1
+    terms: dict[str, np.ndarray] = field(default_factory=dict)
+    """(D,) each, by name."""
+
+    @classmethod
+    def to_unit_length(cls, query: np.ndarray, terms: dict[str, np.ndarray]) -> "Shift":
+        scale = 1 / max(float(np.linalg.norm(query + sum(terms.values()))), 1e-6)
+        return cls(scale, {name: (scale * term).astype(np.float32) for name, term in terms.items()})
+
+    def __call__(self, query: np.ndarray) -> np.ndarray:
+        return self.scale * query + sum(self.terms.values())
+
+    def shares(self, other: np.ndarray) -> dict[str, float]:
+        return {name: float(term @ other) for name, term in self.terms.items()}
+
+
+Refiner = Callable[[np.ndarray], Shift]
+"""From a query's vector, whose subspaces have their shares."""
+
+
+@dataclass(frozen=True)
 class Spread:
     parts: np.ndarray
     """(h, w, D): what each position adds to the embedding."""
     whole: np.ndarray
-    """(D,): what a class token adds that has no place in the image."""
+    """(D,): what has no place in the image: a class token's rest, and the terms of a refinement."""
     subspaces: Subspaces
     box: Box
     """The part of the image that the positions cover, as fractions: left, top, right, bottom."""
+    shift: Shift = field(default_factory=Shift)
+    """The refinement that is in it."""
 
     @property
     def vector(self) -> np.ndarray:
@@ -41,6 +67,13 @@ class Spread:
         squares = np.maximum(self.by_subspace(self.vector**2), 1e-24)
         scales = np.repeat(np.sqrt(np.array(weights) / squares), self.subspaces.sizes).astype(np.float32)
         return replace(self, parts=self.parts * scales, whole=self.whole * scales)
+
+    def refined(self, refiner: Refiner | None) -> "Spread":
+        """The last step, after any weights and regions."""
+        if refiner is None:
+            return self
+        shift = refiner(self.vector)
+        return replace(self, parts=self.parts * shift.scale, whole=shift(self.whole), shift=shift)
 
     def within(self, region: Box) -> "Spread":
         """Only what lies in the region, given as fractions of the image. A cell counts by its overlap."""

@@ -6,6 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from lookalike.data.cases.stack import Stack, item_of
+from lookalike.errors import LookalikeError, Message
+
+
+class NoSuchCase(LookalikeError):
+    def __init__(self) -> None:
+        super().__init__(Message("The gallery has no such case."))
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,11 @@ class Case:
     @property
     def id(self) -> str:
         return case_id(self.path)
+
+    @property
+    def picture(self) -> str:
+        """By which the log of labels knows it."""
+        return self.digest or self.id
 
 
 def case_id(path: str | Path) -> str:

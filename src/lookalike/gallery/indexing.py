@@ -20,6 +20,7 @@ from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError, some_of
 from lookalike.gallery import listing, validation
 from lookalike.gallery.case import Case
+from lookalike.gallery.edited import watching_edits
 from lookalike.gallery.erasure import erase
 from lookalike.gallery.hard_links import require_hard_links
 from lookalike.gallery.store import Gallery
@@ -52,7 +53,7 @@ def index_dataset(
         as_the_models(dataset, kind, encoder.network.description.classes)
     if dataset.kind.findings and classes - {""} and not kind.findings:
         warn("The model learned one class for each image, so each mixture of findings counts as a class of its own.")
-    with locked(run.path, wait=True):
+    with locked(run.path, wait=True), watching_edits(run, encoder.identity):
         if not dry_run:
             require_hard_links(run.path)
         update = Update(run, encoder, dataset.skipped, dry_run, mirrors)

@@ -1,30 +1,37 @@
-"""Searching a gallery by an image, or a region of one."""
+"""Searching a gallery by an image, a region of one, or one of its own cases."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
-from lancedb.expr import Expr, col
+from lancedb.expr import Expr
 from PIL import Image
 
 from lookalike.data.images.pictures import Picture
+from lookalike.data.split_file import read_split
 from lookalike.data.views import Box
-from lookalike.errors import LookalikeError, Message, some_of
-from lookalike.explain.spread import Spread, spread_of
+from lookalike.errors import LookalikeError, Message, message_of, some_of, without_names
+from lookalike.explain.spread import Refiner, Spread, spread_of
+from lookalike.gallery.answer import Answer
 from lookalike.gallery.best_images import best_images
 from lookalike.gallery.case import Case
+from lookalike.gallery.edited import EditedGallery
 from lookalike.gallery.evidence import Answering, direction_of
 from lookalike.gallery.familiarity import Familiarity
 from lookalike.gallery.filters import Filters, groups_named
-from lookalike.gallery.nearest import nearest_cases, probes_for
-from lookalike.gallery.store import Gallery
+from lookalike.gallery.finder import Finders, Nearest
+from lookalike.gallery.nearest import probes_for
+from lookalike.gallery.refinement import Refinement
 from lookalike.models.encoded import Encoded
 from lookalike.models.encoder import Encoder
 from lookalike.storage.run_folder import RunFolder
 
 _MOST_CLASSES = 10
+_LEARNED = "The model learned from this very image and its label, so the answer is surer than for a new one."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +48,10 @@ class SearchOptions:
     exclude_own_group: bool = False
     each_class: bool = False
     level: float | None = None
-    """That of the differential, which `each_class` needs."""
+    """That of the differential, which `each_class` and `per_class` need."""
+    per_class: int = 0
+    """Also predict, and find that many cases of each class in the differential, whatever the filters."""
+    refinement: Refinement = field(default_factory=Refinement)
 
 
 @dataclass(frozen=True)
@@ -58,11 +68,14 @@ class Result:
     is_in_gallery: bool
     """With `exclude_own_group`, whether there was a case to leave out."""
     notes: list[str]
-    """With `each_class`, what the probabilities rest on."""
+    """With `each_class`, what the probabilities rest on. With `per_class`, why there is no answer."""
     found_for: list[str]
     """With `each_class`, the class for which each neighbour was found."""
     best_images: dict[str, list[dict[str, Any]]]
     """By id, for each neighbour that has many images."""
+    answer: Answer | None = None
+    by_class: dict[str, list[tuple[Case, float]]] = field(default_factory=dict)
+    """With `per_class`, from the likeliest class."""
 
     def probability(self, place: int) -> float | None:
         return self.probabilities[self.found_for[place]] if self.found_for else None
@@ -72,42 +85,50 @@ class Searcher:
     def __init__(self, run: RunFolder, encoder: Encoder, predictor: Answering) -> None:
         run.require_model()
         self.run, self.predictor, self.kind = run, predictor, encoder.network.description.label_kind
-        self.encoder, self.gallery = encoder, Gallery(run.gallery, encoder.identity)
-        self.filters = Filters(self.gallery, self.kind)
+        self.encoder, self.gallery = encoder, EditedGallery(run, encoder.identity)
+        self.filters, self._finder = Filters(self.gallery, self.kind), Finders(self.gallery)
+        self._classes: tuple[Hashable, dict[str, Expr]] = None, {}
+
+    def case(self, case_id: str) -> Case:
+        return self._finder().cases([case_id])[0]
 
     def search(
-        self, query: Picture, options: SearchOptions, without: Sequence[Case] = (), of_case: Encoded | None = None
+        self,
+        query: Picture | Case,
+        options: SearchOptions,
+        without: Sequence[Case] = (),
+        of_case: Encoded | None = None,
     ) -> Result:
-        """`without` are cases to leave out, with their groups. A query of many images comes encoded."""
-        reduced, size = query.reduced, query.size
+        """`without`, and a stored query, are left out with their groups. A query of many images comes encoded."""
         if options.k < 1:
-            raise LookalikeError(f"k must be 1 or more, not {options.k}.")
-        is_one_image = of_case is None or (of_case.parts is not None and len(of_case.parts[0].images) == 1)
-        if (options.box or options.finding) and not is_one_image:
-            raise LookalikeError(Message("A box or a finding chooses regions of one image. Search by that image."))
-        features, weights = self.encoder.frozen_features([reduced]), self.weights(options)
-        encoded, subspaces = of_case or self.encoder.encode(features), self.encoder.network.subspaces
-        if options.box or options.finding:
-            spread = self._focused(spread_of(self.encoder, reduced, features), size, options)
-            vector = spread.weighted(subspaces.weights).vector
-        else:
-            vector = encoded.vectors[0]
+            raise LookalikeError(Message(f"k must be 1 or more, not {options.k}."))
+        finder, subspaces = self._finder(), self.encoder.network.subspaces
+        encoded, vector, is_one_image = self._embedded(query, options, of_case)
         # The stored vectors keep the model's weights, so the query makes the whole change.
-        vector = vector * subspaces.scales(weights)
+        scales = np.sqrt(subspaces.scales(self.weights(options)))
+        vector = vector * scales
+        vector = scales * (refine(vector)(vector) if (refine := self.refiner(options)) else vector)
 
         own = self.gallery.cases_with("digest", [query.digest]) if options.exclude_own_group else []
+        stored = [query] if isinstance(query, Case) else []
         excluded = [("group", group) for group in self.groups_named(options.exclude_group)]
-        excluded += [pair for case in (*without, *own) for pair in (("id", case.id), ("group", case.group))]
-        neighbours, probabilities = self._neighbours(vector, options, excluded), {}
-        notes: list[str] = []
-        voters, found_for = [case for case, _ in neighbours if case.label], []
-        if neighbours and not voters and any(self.filters.values("label")):
-            voters = [case for case, _ in self._neighbours(vector, options, excluded, col("label") != "")]
-        if options.each_class and options.level is not None:
-            answer, classes = self.predictor.answer(encoded, options.level), self.encoder.network.description.classes
-            shown = answer.differential[0][:_MOST_CLASSES]
-            probabilities = {name: float(answer.probabilities[0, classes.index(name)]) for name in shown}
-            each = {name: self._neighbours(vector, options, excluded, self._cases_of(name)) for name in shown}
+        excluded += [pair for case in (*without, *own, *stored) for pair in (("id", case.id), ("group", case.group))]
+        excluded += [("digest", case.digest) for case in stored] + options.refinement.unwanted
+        find = partial(self._neighbours, finder.near(vector, excluded), finder.count)
+
+        neighbours = find(options)
+        voters = [case for case, _ in neighbours if case.label]
+        if neighbours and not voters and any(labels := self.filters.values("label")):
+            voters = [case for case, _ in find(options, self.gallery.among("label", list(filter(None, labels))))]
+        answer, notes = self._answer(encoded, query.digest, options)
+        shown, of_class = answer.differential[0][:_MOST_CLASSES] if answer else [], self._class_filters()
+        by_class, probabilities, found_for = {}, {}, []
+        if options.per_class:
+            unfiltered = replace(options, k=options.per_class, where=())
+            by_class = {name: find(unfiltered, of_class(name)) for name in shown}
+        if answer and options.each_class:
+            probabilities = {name: float(answer.probabilities[0, answer.classes.index(name)]) for name in shown}
+            each = {name: find(options, of_class(name)) for name in shown}
             neighbours, found_for = [one for own in each.values() for one in own], [n for n in each for _ in each[n]]
             notes = list(answer.notes)
             if lacking := [name for name in shown if not each[name]]:
@@ -115,17 +136,26 @@ class Searcher:
         familiarity = Familiarity.read(self.gallery.folder)
         unfamiliar = bool(familiarity and familiarity.is_unfamiliar(encoded.appearances)[0])
         votes = self.kind.votes([case.label for case in voters])
-        parts = self.gallery.parts([case.id for case, _ in neighbours if case.images])
+        stacks = {case.id: case for case, _ in chain(neighbours, *by_class.values()) if case.images}
         best = {
-            case.id: best_images(Path(case.path), parts[case.id], vector, subspaces, is_one_image)
-            for case, _ in neighbours
-            if case.id in parts
+            one: best_images(Path(stacks[one].path), parts, vector, subspaces, is_one_image)
+            for one, parts in self.gallery.parts(list(stacks)).items()
         }
-        return Result(neighbours, votes, unfamiliar, probabilities, bool(own), notes, found_for, best)
+        is_in_gallery = bool(own or stored)
+        return Result(
+            neighbours, votes, unfamiliar, probabilities, is_in_gallery, notes, found_for, best, answer, by_class
+        )
 
     def query_spread(self, reduced: Image.Image, size: tuple[int, int], options: SearchOptions) -> Spread:
         """The query as `search` used it, so that an explanation adds up to the similarity that was shown."""
-        return self._focused(spread_of(self.encoder, reduced), size, options).weighted(self.weights(options))
+        focused = self._focused(spread_of(self.encoder, reduced), size, options)
+        return focused.weighted(self.weights(options)).refined(self.refiner(options))
+
+    def refiner(self, options: SearchOptions) -> Refiner | None:
+        if not options.refinement:
+            return None
+        scales = np.sqrt(self.encoder.network.subspaces.scales(self.weights(options)))
+        return partial(options.refinement.shift, scales=scales, finder=self._finder())
 
     def weights(self, options: SearchOptions) -> list[float]:
         return self.encoder.network.subspaces.shares(options.weights, options.appearance)
@@ -133,30 +163,70 @@ class Searcher:
     def groups_named(self, name: str | None) -> list[str]:
         return sorted(groups_named(name, set(self.filters.values("group")))) if name else []
 
+    def _embedded(
+        self, query: Picture | Case, options: SearchOptions, of_case: Encoded | None
+    ) -> tuple[Encoded, np.ndarray, bool]:
+        """The whole query, the vector of the regions to search by, and whether it is one image."""
+        encoded = self.gallery.contents([query.id])[0] if isinstance(query, Case) else of_case
+        is_one_image = encoded is None or encoded.parts is None or len(encoded.parts[0].images) == 1
+        if not (options.box or options.finding):
+            encoded = encoded or self.encoder.encode_images([cast(Picture, query).reduced])
+            return encoded, encoded.vectors[0], is_one_image
+        if isinstance(query, Case) or not is_one_image:
+            raise LookalikeError(Message("A box or a finding chooses regions of one image. Search by that image."))
+        features = self.encoder.frozen_features([query.reduced])
+        spread = self._focused(spread_of(self.encoder, query.reduced, features), query.size, options)
+        vector = spread.weighted(self.encoder.network.subspaces.weights).vector
+        return encoded or self.encoder.encode(features), vector, True
+
     def _focused(self, spread: Spread, size: tuple[int, int], options: SearchOptions) -> Spread:
         if options.finding:
             spread = spread.speaking_for(direction_of(options.finding, self.encoder, self.predictor))
         return spread.within(_as_fractions(options.box, size)) if options.box else spread
 
-    def _cases_of(self, name: str) -> Expr:
-        labels = [label for label in self.filters.values("label") if name in self.kind.parts(label)]
-        return col("label").isin(labels or [name])
+    def _answer(self, encoded: Encoded, digest: str, options: SearchOptions) -> tuple[Answer | None, list[str]]:
+        """Or why there is none. Only `each_class` cannot do without."""
+        can_answer = options.per_class and self.encoder.network.description.classes
+        if options.level is None or not (options.each_class or can_answer):
+            return None, []
+        try:
+            answer = self.predictor.answer(encoded, options.level)
+        except LookalikeError as error:
+            if options.each_class:
+                raise
+            return None, [without_names(message_of(error))]
+        return replace(answer, notes=[_LEARNED] * (digest in self._learned) + answer.notes), []
+
+    @cached_property
+    def _learned(self) -> set[str]:
+        return {one.digest for one in read_split(self.run.split).samples if one.split == "train"}
+
+    def _class_filters(self) -> Callable[[str], Expr]:
+        def of_class(name: str) -> Expr:
+            if name not in known:
+                labels = [label for label in self.filters.values("label") if name in self.kind.parts(label)]
+                known[name] = self.gallery.among("label", labels)
+            return known[name]
+
+        state, (known_for, known) = self.gallery.state, self._classes
+        if state != known_for:
+            self._classes = state, (known := {})
+        return of_class
 
     def _neighbours(
-        self, vector: np.ndarray, options: SearchOptions, excluded: list[tuple[str, str]], only: Expr | None = None
+        self, nearest: Nearest, cases: int, options: SearchOptions, only: Expr | None = None
     ) -> list[tuple[Case, float]]:
         # These change the query or thin out the gallery, and the index's recall was not measured for that.
-        subspaces = self.encoder.network.subspaces
-        reweighs = options.weights and subspaces.trained > 1
-        exact = options.exact or bool(options.where or options.box or options.finding or reweighs or only is not None)
+        reweighs = options.weights and self.encoder.network.subspaces.trained > 1
+        moves = options.box or options.finding or options.refinement or reweighs
+        exact = options.exact or bool(options.where or moves or only is not None)
         where = self.filters.expression(options.where)
-        terms = [col(name) != value for name, value in excluded if value] + ([] if only is None else [only])
-        for term in terms:
-            where = term if where is None else where & term
+        if only is not None:
+            where = only if where is None else where & only
         probes = None if exact else probes_for(self.gallery, self.weights(options)[-1])
-        wanted = count = min(options.k, len(self.gallery))
+        wanted = count = min(options.k, cases)
         while count:
-            found = nearest_cases(self.gallery, vector, count, where, probes)
+            found = nearest(count, where, probes)
             if not options.one_per_group:
                 return found
             firsts: dict[object, tuple[Case, float]] = {}

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from base64 import b64decode, b64encode
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
@@ -13,11 +13,11 @@ from typing import Any, TypeVar
 import lancedb
 import numpy as np
 import pyarrow as pa
-from lancedb.expr import Expr, col
+from lancedb.expr import Expr, col, lit
 
 from lookalike.errors import LookalikeError
 from lookalike.gallery import compaction
-from lookalike.gallery.case import Case, as_unicode
+from lookalike.gallery.case import Case, NoSuchCase, as_unicode
 from lookalike.models.encoded import Encoded, Parts
 from lookalike.storage.versions import read_json, write_json
 
@@ -73,6 +73,11 @@ class Gallery:
         return self.read(lambda: self.table.version)
 
     @property
+    def state(self) -> Hashable:
+        """It changes with anything that a reader sees."""
+        return self.version
+
+    @property
     def notes(self) -> dict[str, Any]:
         return self._checked_notes()
 
@@ -111,6 +116,10 @@ class Gallery:
 
         return self.read(rows)
 
+    def among(self, field: str, values: Sequence[str]) -> Expr:
+        """The filter for cases with one of these values."""
+        return col(field).isin(values) if values else lit(False)
+
     def case_fields(self) -> list[str]:
         return [*_PATHS, *_TEXTS, *self.kept_columns().values(), *["images"] * self._has_cases()]
 
@@ -143,6 +152,8 @@ class Gallery:
         """The stored vectors and previews, in the order of `ids`."""
         rows = self.select(["id", "vector", "appearance", "preview"], col("id").isin(ids))
         place = {one: index for index, one in enumerate(rows["id"].to_pylist())}
+        if not place.keys() >= set(ids):
+            raise NoSuchCase
         rows = rows.take([place[one] for one in ids])
         parts = np.array([found.get(one) for one in ids], object) if (found := self.parts(ids)) else None
         return Encoded(matrix(rows["vector"]), matrix(rows["appearance"]), parts), rows["preview"].to_pylist()

@@ -7,9 +7,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from lookalike.console import note
+from lookalike.console import note, warn
 from lookalike.errors import LookalikeError, Message, without_names
 from lookalike.storage.atomic import is_unfinished, remove, write_bytes
+from lookalike.storage.label_log import LABEL_EDITS
 from lookalike.storage.reasons import numbered
 from lookalike.storage.versions import read_json, write_json
 
@@ -44,6 +45,7 @@ class RunFolder:
         self.segmenter_checkpoint = self.path / "segmenter-checkpoint.safetensors"
         self.mask_metrics = self.path / "mask-metrics.json"
         self.mask_comparison = self.path / "mask-comparison"
+        self.label_edits = self.path / LABEL_EDITS
         self.replaced = self.path / "replaced"
 
     def read_facts(self) -> dict[str, Any]:
@@ -93,6 +95,11 @@ class RunFolder:
     def set_old_run_aside(self) -> None:
         """Clear our own files, and no others. A finished run waits in `replaced/` until the new one has a model."""
         finished = self.model.exists()
+        if self.label_edits.exists():
+            warn(
+                f"The labels that were edited on the page stay, in {self.label_edits}. The new gallery shows them for "
+                "the same pictures, but a training learns only what its data say. To drop them, delete that file."
+            )
         if finished:
             if (self.replaced / self.model.name).exists():
                 remove(self.replaced)

@@ -27,13 +27,18 @@ def cells_of_any_length() -> Iterator[None]:
 
 
 def write_csv(path: Path, rows: Sequence[Mapping[str, object]], first_columns: Sequence[str] = ()) -> None:
-    text = io.StringIO()
-    writer = csv.writer(text)
+    write_text(path, csv_text(rows, first_columns))
+
+
+def csv_text(rows: Sequence[Mapping[str, object]], first_columns: Sequence[str] = (), is_input: bool = False) -> str:
+    """One that `is_input` to a command is guarded by a space. Tables are read without that, but with a quote."""
+    text, guard = io.StringIO(), " " if is_input else "'"
+    writer = csv.writer(text, quoting=csv.QUOTE_ALL if is_input else csv.QUOTE_MINIMAL)
     columns = list(dict.fromkeys(key for row in (first_columns, *rows) for key in row))
     lines: list[Sequence[object]] = [columns, *([row.get(column) for column in columns] for row in rows)]
     for cells in lines:
-        writer.writerow(f"'{c}" if isinstance(c, str) and c.startswith(_NEEDS_QUOTE) else c for c in cells)
-    write_text(path, text.getvalue())
+        writer.writerow(guard + c if isinstance(c, str) and c.startswith(_NEEDS_QUOTE) else c for c in cells)
+    return text.getvalue()
 
 
 def read_csv(path: Path) -> list[dict[str, str]]:

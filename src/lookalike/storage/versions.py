@@ -20,6 +20,7 @@ FORMAT_VERSIONS = {
     "mask comparison": 1,
     "export": 1,
     "backbone": 1,
+    "label edits": 1,
 }
 
 

@@ -1,0 +1,79 @@
+"""Cases by their id, or by their nearness to a vector: from memory while the gallery is small, else from its table."""
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial, reduce
+from operator import and_
+
+import numpy as np
+from lancedb.expr import Expr, col
+
+from lookalike.gallery import nearest
+from lookalike.gallery.case import Case, NoSuchCase
+from lookalike.gallery.edited import EditedGallery
+from lookalike.gallery.in_memory import Exclusions, InMemory
+from lookalike.gallery.store import matrix
+
+_CASES_FOR_THE_MEAN = 5000
+Nearest = Callable[[int, Expr | None, int | None], list[tuple[Case, float]]]
+"""From a count, a filter and the index's probes to cases and their similarities, best first."""
+
+
+class Finder:
+    """For one version of the gallery."""
+
+    def __init__(self, gallery: EditedGallery) -> None:
+        self._gallery, self.version, self.count = gallery, gallery.version, len(gallery)
+        is_small = self.count < nearest.FEWEST_CASES_FOR_AN_INDEX and not gallery.notes["index"]
+        self._held = InMemory(gallery) if is_small else None
+
+    def cases(self, ids: Sequence[str]) -> list[Case]:
+        """In their order."""
+        found = {case.id: case for case in (self._held or self._gallery).cases(ids)}
+        if not found.keys() >= set(ids):
+            raise NoSuchCase
+        return [found[one] for one in ids]
+
+    def vectors(self, ids: Sequence[str]) -> dict[str, np.ndarray]:
+        if self._held:
+            found = self._held.vectors_of(ids)
+        else:
+            rows = self._gallery.select(["id", "vector"], self._gallery.among("id", ids))
+            found = dict(zip(rows["id"].to_pylist(), matrix(rows["vector"]), strict=True))
+        if not found.keys() >= set(ids):
+            raise NoSuchCase
+        return found
+
+    @cached_property
+    def mean(self) -> np.ndarray:
+        held = self._held
+        vectors = held.vectors if held else matrix(self._gallery.sample(["vector"], _CASES_FOR_THE_MEAN)["vector"])
+        return vectors.sum(axis=0) / max(len(vectors), 1)
+
+    def near(self, vector: np.ndarray, excluded: Exclusions) -> Nearest:
+        excluded = [(field, value) for field, value in excluded if value]
+        if not (held := self._held):
+            return partial(self._in_table, vector, [col(field) != value for field, value in excluded])
+        ranking = held.ranking(vector, excluded)
+        return lambda count, where, _: held.nearest(ranking, count, where)
+
+    def _in_table(
+        self, vector: np.ndarray, terms: list[Expr], count: int, where: Expr | None, probes: int | None
+    ) -> list[tuple[Case, float]]:
+        terms = terms if where is None else [where, *terms]
+        return nearest.nearest_cases(self._gallery, vector, count, reduce(and_, terms) if terms else None, probes)
+
+
+class Finders:
+    """Gives the one for the gallery's present version."""
+
+    def __init__(self, gallery: EditedGallery) -> None:
+        self._gallery, self._lock = gallery, threading.Lock()
+        self._finder: Finder | None = None
+
+    def __call__(self) -> Finder:
+        with self._lock:
+            if self._finder is None or self._finder.version != self._gallery.version:
+                self._finder = None  # So that two versions are not held at once.
+                self._finder = Finder(self._gallery)
+            return self._finder

@@ -1,0 +1,153 @@
+"""Labelling a gallery's cases: edits and their undoing, doubts to review, and what to label next."""
+
+import csv
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from unicodedata import category, normalize
+
+from lancedb.expr import col
+
+from lookalike.data.labels.text import as_text, findings_in, folded, means_none
+from lookalike.errors import LookalikeError, Message
+from lookalike.gallery.case import Case, NoSuchCase, case_id
+from lookalike.gallery.edited import EditedGallery
+from lookalike.gallery.label_table import LabelTable, label_table
+from lookalike.gallery.store import matrix
+from lookalike.gallery.suggestions import most_useful
+from lookalike.models.network import Description
+from lookalike.storage.label_log import Edit
+from lookalike.storage.run_folder import RunFolder
+from lookalike.storage.spreadsheet import read_csv
+
+_LONGEST_NAME, _MOST_SUGGESTED = 200, 100
+_MOST_CANDIDATES, _MOST_LEARNED_FROM = 3000, 2000
+
+
+@dataclass(frozen=True)
+class Doubt:
+    case: Case
+    suggested: str
+    score: float
+
+
+class Labelling:
+    def __init__(self, run: RunFolder, gallery: EditedGallery, model: Description) -> None:
+        self._run, self._gallery, self._log, self._model = run, gallery, gallery.log, model
+        self._kind = model.label_kind
+
+    def choices(self) -> list[str]:
+        if self._kind.grades:
+            return list(self._kind.grades)
+        return self._kind.in_order({*self._model.classes, *self._kind.named(self.counts())})
+
+    def counts(self) -> dict[str, int]:
+        """How many cases have each label. Those without one count under ""."""
+        return dict(Counter(self._gallery.select(["label"])["label"].to_pylist()).most_common())
+
+    def edited(self) -> dict[str, str]:
+        return self._gallery.edited()
+
+    def label(self, ids: Sequence[str], text: str) -> Edit:
+        """An empty text takes the label away."""
+        label = self._checked(text)
+        return self._edit(ids, lambda _: label)
+
+    def mark(self, ids: Sequence[str], finding: str, present: bool) -> Edit:
+        """Each case keeps its other findings. Of one that had no label, they are unknown."""
+        if not self._kind.findings:
+            raise LookalikeError(Message("Each case has one label here, and no findings. Give it a label."))
+        if "|" in finding or finding.strip()[-1:] in ("", "?") or means_none(finding):
+            raise LookalikeError(Message("Name one finding."))
+        name, choices = self._checked(finding), self.choices()
+
+        def marked(label: str) -> str:
+            found, unknown = (set(own) - {name} for own in (findings_in(label) if label else ([], choices)))
+            return as_text(found | {name} if present else found, unknown)
+
+        return self._edit(ids, marked)
+
+    def undo(self, number: int | None = None) -> Edit:
+        return self._log.undo(number)
+
+    def history(self, count: int = 20) -> list[Edit]:
+        """The edits that stand, from the latest."""
+        return self._log.edits()[::-1][:count]
+
+    def doubts(self, count: int = 50) -> list[Doubt] | None:
+        """Those of the last audit that nobody has answered. None if no audit knows the cases as they lie now."""
+        if not (file := self._run.audit / "labels.csv").exists():
+            return None
+        try:
+            rows = [(case_id(r["path"]), r["label"], r["suggested"], float(r["score"])) for r in read_csv(file)]
+        except (OSError, csv.Error, KeyError, ValueError, AttributeError) as error:
+            raise LookalikeError(Message("The audit's table is damaged. Run `lookalike audit` again.")) from error
+        stored = self._gallery.select(["id", "label"]).to_pydict()
+        labels = dict(zip(stored["id"], stored["label"], strict=True))
+        if rows and not any(one in labels for one, *_ in rows):
+            return None
+        edited = self.edited()
+        doubts = {
+            one: (suggested, score)
+            for one, label, suggested, score in rows
+            if suggested != label == labels.get(one) and one not in edited
+        }
+        return [Doubt(case, *doubts[case.id]) for case in self._in_order(list(doubts)[:count])]
+
+    def suggestions(self, count: int = 10, skip: Iterable[str] = ()) -> list[Case]:
+        """Unlabelled cases, the most useful first. A sample of them is weighed, so that the time stays the same."""
+        if not 1 <= count <= _MOST_SUGGESTED:
+            raise LookalikeError(Message(f"Ask for 1 to {_MOST_SUGGESTED} cases to label."))
+        # An id is a hash, so the first are a random sample.
+        cases, passed_over = self._gallery.select(["id", "label"]).sort_by("id").to_pydict(), set(skip)
+        labels = dict(zip(cases["id"], cases["label"], strict=True))
+        candidates = [one for one, label in labels.items() if not label and one not in passed_over][:_MOST_CANDIDATES]
+        if not candidates:
+            return []
+        known = _of_each_label(labels, _MOST_LEARNED_FROM)
+        rows = self._gallery.stored(["id", "vector"], col("id").isin(candidates + known)).sort_by("id")
+        ids = rows["id"].to_pylist()
+        classes = [self._kind.parts(labels[one]) if labels[one] else [] for one in ids]
+        chosen = most_useful(matrix(rows["vector"]), classes, count)
+        return self._in_order([ids[row] for row in chosen])
+
+    def table(self) -> LabelTable:
+        return label_table(self._run, self._gallery, self._model)
+
+    def _edit(self, ids: Sequence[str], label_for: Callable[[str], str]) -> Edit:
+        def labels() -> dict[str, str]:
+            if len(cases := self._gallery.cases(ids)) < len(set(ids)):
+                raise NoSuchCase
+            return {case.picture: label_for(case.label) for case in cases}
+
+        if not ids:
+            raise LookalikeError(Message("Choose at least one case to label."))
+        return self._log.add(labels)
+
+    def _checked(self, text: str) -> str:
+        """In the spelling that the run has for it."""
+        if not (text := " ".join(normalize("NFC", text).split())):
+            return ""
+        if max(map(len, text.split("|"))) > _LONGEST_NAME or any(category(one) in ("Cc", "Cs") for one in text):
+            raise LookalikeError(Message(f"A label is plain text of up to {_LONGEST_NAME} characters."))
+        if self._kind.grades:
+            if not self._kind.can_score(text):
+                raise LookalikeError(Message(f"Choose one of the grades {', '.join(self._kind.grades)}."))
+            return self._kind.as_grades([text])[text]
+        if "|" in text and not self._kind.findings:
+            raise LookalikeError(Message("Each case has one class here, so a label cannot hold a bar."))
+        spellings = {folded(name): name for name in self.choices()}
+        return self._kind.respelt(text, lambda name: spellings.setdefault(folded(name), name))
+
+    def _in_order(self, ids: list[str]) -> list[Case]:
+        cases = {case.id: case for case in self._gallery.cases(ids)}
+        return [cases[one] for one in ids if one in cases]
+
+
+def _of_each_label(labels: dict[str, str], count: int) -> list[str]:
+    """Up to `count` ids of labelled cases, a label at a time in turn, so that the rare ones are all among them."""
+    seen, ranks = Counter[str](), {}
+    for one, label in labels.items():
+        if label:
+            ranks[one], seen[label] = seen[label], seen[label] + 1
+    return sorted(ranks, key=ranks.__getitem__)[:count]

@@ -1,0 +1,95 @@
+"""Steering a search by marked examples. Each kind of mark adds a vector to the query, so a score stays a plain sum."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lookalike.errors import LookalikeError, Message
+from lookalike.explain.spread import Shift
+from lookalike.gallery.finder import Finder
+
+MARKS = "marks"
+_MOST_EXAMPLES, _MOST_CONCEPTS = 200, 20
+# Chosen on validation queries, as benchmarks/feedback.py makes them.
+_TOWARDS, _AWAY, _DOUBT = 4, 2, 3
+
+
+@dataclass(frozen=True)
+class Marked:
+    """An image that need not be in the gallery."""
+
+    vector: np.ndarray
+    digest: str = ""
+
+
+Example = str | Marked
+"""A case's id, or an image."""
+
+
+@dataclass(frozen=True)
+class Concept:
+    name: str
+    examples: Sequence[Example]
+    strength: float = 0.5
+
+
+@dataclass(frozen=True)
+class Refinement:
+    more_like: Sequence[Example] = ()
+    less_like: Sequence[Example] = ()
+    concepts: Sequence[Concept] = ()
+
+    def __post_init__(self) -> None:
+        names = [concept.name for concept in self.concepts]
+        if len(names) > _MOST_CONCEPTS or len({MARKS, *names}) <= len(names):
+            limit = f"A search takes up to {_MOST_CONCEPTS} concepts"
+            raise LookalikeError(Message(f"{limit}, each with a name of its own, and none called {MARKS}."))
+        check_example_count(max(map(len, self._lists)))
+        if empty := [concept.name for concept in self.concepts if not concept.examples]:
+            raise LookalikeError(Message("A concept needs at least one example.", empty))
+        if strays := [concept.name for concept in self.concepts if not -1 <= concept.strength <= 1]:
+            raise LookalikeError(Message("A concept's strength lies between -1 and 1, such as 0.5.", strays))
+
+    def __bool__(self) -> bool:
+        return bool(self.more_like or self.less_like or any(concept.strength for concept in self.concepts))
+
+    @property
+    def unwanted(self) -> list[tuple[str, str]]:
+        """The field and the value of each case that must not come back."""
+        return [("id", one) if isinstance(one, str) else ("digest", one.digest) for one in self.less_like]
+
+    def shift(self, query: np.ndarray, scales: np.ndarray, finder: Finder) -> Shift:
+        """`scales` (D,) bring a stored vector to the subspaces' shares, which `query` already has."""
+        stored = finder.vectors([one for own in self._lists for one in own if isinstance(one, str)])
+
+        def vectors(examples: Sequence[Example]) -> np.ndarray:
+            rows = [stored[one] if isinstance(one, str) else one.vector for one in examples]
+            return (np.reshape(rows, (-1, len(scales))) - finder.mean) * scales
+
+        terms = {}
+        if self.more_like or self.less_like:
+            terms[MARKS] = feedback(vectors(self.more_like), vectors(self.less_like))
+        for concept in self.concepts:
+            terms[concept.name] = concept.strength * direction_of(vectors(concept.examples))
+        return Shift.to_unit_length(query, terms)
+
+    @property
+    def _lists(self) -> list[Sequence[Example]]:
+        return [self.more_like, self.less_like, *(concept.examples for concept in self.concepts)]
+
+
+def check_example_count(count: int) -> None:
+    if count > _MOST_EXAMPLES:
+        raise LookalikeError(Message(f"Mark at most {_MOST_EXAMPLES} examples of each kind. A few are enough."))
+
+
+def feedback(more: np.ndarray, less: np.ndarray) -> np.ndarray:
+    """Rocchio's rule, for examples (N, D) less the gallery's mean. A single mark counts for less than many."""
+    return _TOWARDS * more.sum(axis=0) / (len(more) + _DOUBT) - _AWAY * less.sum(axis=0) / (len(less) + _DOUBT)
+
+
+def direction_of(examples: np.ndarray) -> np.ndarray:
+    """What sets examples (N, D), less the gallery's mean, apart."""
+    direction = examples.mean(axis=0)
+    return direction / max(float(np.linalg.norm(direction)), 1e-6)
