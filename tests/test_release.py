@@ -44,8 +44,8 @@ lookalike.cli.main(["serve", sys.argv[1], "--port", "0"])
 
 def use_server(address, image):
     with httpx.Client(base_url=address, timeout=60, trust_env=False) as client:
-        assert "search.js" in client.get("/").text
-        assert client.get("/search.js").is_success
+        assert "main.js" in client.get("/").text
+        assert client.get("/main.js").is_success
         nearest = client.post("/api/search", content=image.read_bytes()).json()["neighbours"][0]
         why = client.post(f"/api/explain/{nearest['id']}", content=image.read_bytes()).json()
     assert why["similarity"] == pytest.approx(nearest["similarity"], abs=1e-3)

@@ -1,34 +1,39 @@
 """Conditions such as `sex=female` or `age>=50`. They are matched here, so no user's text is ever parsed as a query."""
 
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from unicodedata import normalize
 
 import pyarrow.compute as pc
-from lancedb.expr import Expr, col, lit
+from lancedb.expr import Expr
 
 from lookalike.data.labels import LabelKind
 from lookalike.data.labels.kind import ORDERINGS
 from lookalike.data.patients import key_mark, pseudonym
 from lookalike.data.tables.cells import column_key
 from lookalike.errors import LookalikeError, Message, some_of
-from lookalike.gallery.quantities import in_order, is_same_age
+from lookalike.gallery.quantities import as_ranges, in_order, is_missing, is_same_age
 from lookalike.gallery.store import Gallery
 
 _SIGN = re.compile(r"!=|<=|>=|==?|<|>")
+_MISTYPED_SIGNS = {"=>": ">=", "=<": "<=", "=!": "!=", "<>": "!="}
+_JOINER = re.compile(r"\b(?:and|or)\b|[\s,;&|]", re.IGNORECASE)
+_FEWEST_IN_A_RANGE, _SHARE_OF_PLAIN_NUMBERS = 6, 0.8
 
 
 class Filters:
     def __init__(self, gallery: Gallery, kind: LabelKind | None = None) -> None:
         self._gallery, self._kind = gallery, kind or LabelKind()
-        self._distinct: dict[str, tuple[int, list[str]]] = {}
+        self._distinct: dict[str, tuple[Hashable, list[str]]] = {}
 
     def columns(self) -> dict[str, str]:
         return {"label": "label", "group": "group"} | self._gallery.kept_columns()
 
     def values(self, column: str) -> list[str]:
         """Those that occur in the column."""
-        version, stored = self._gallery.version, self.columns()[column]
+        stored = self.columns()[column]
+        version = self._gallery.state if column == "label" else self._gallery.version
         if self._distinct.get(stored, (None,))[0] != version:
             self._distinct[stored] = version, sorted(pc.unique(self._gallery.select([stored])[stored]).to_pylist())
         return self._distinct[stored][1]
@@ -36,14 +41,22 @@ class Filters:
     def choices(self, column: str) -> list[str]:
         """What one can ask the column for. Those of `label` are single findings, where a case has several."""
         cells = self.values(column)
-        return (
-            self._kind.in_order({part for one in cells for part in self._kind.parts(one)})
-            if column == "label"
-            else cells
-        )
+        if column == "label":
+            cells = self._kind.in_order({part for one in cells for part in self._kind.parts(one)})
+        if column == "group" or (column == "label" and self._kind.grades) or not (spans := _spans_of(cells)):
+            return cells
+        return sorted(cells, key=lambda cell: spans.get(cell, (math.inf,)))
+
+    def range(self, column: str) -> tuple[float, float] | None:
+        """The least and the most of a column of numbers. None for one of a few values, or of ranges like 50-59."""
+        spans = {} if column in ("label", "group") else _spans_of(self.values(column))
+        numbers = [low for low, high in spans.values() if low == high and math.isfinite(low)]
+        is_range = len(numbers) >= max(_FEWEST_IN_A_RANGE, _SHARE_OF_PLAIN_NUMBERS * len(spans))
+        return (min(numbers), max(numbers)) if is_range else None
 
     def matching(self, column: str, sign: str, value: str) -> list[str]:
         cells = self.values(column)
+        self._refuse_misreading(column, sign, value)
         if column == "label" and (chosen := self._kind.passing(cells, sign, value)) is not None:
             return chosen
         if sign in ORDERINGS:
@@ -63,7 +76,7 @@ class Filters:
                 required.append((column, matching))
         result = None
         for column, values in [*wanted.items(), *required]:
-            term = col(self.columns()[column]).isin(sorted(values)) if values else lit(False)
+            term = self._gallery.among(self.columns()[column], sorted(values))
             result = term if result is None else result & term
         return result
 
@@ -76,6 +89,32 @@ class Filters:
                 return column, "=" if sign[0] == "==" else sign[0], condition[sign.end() :].strip()
         fix = f"column=value with one of the columns {some_of(columns.values(), 20)}. Keep more with --keep-columns."
         raise LookalikeError(Message.worded(f"The filter {condition!r} is not {fix}", f"A filter is not {fix}"))
+
+    def _refuse_misreading(self, column: str, sign: str, value: str) -> None:
+        """A second condition, or half a sign, would pass as part of the value. A cell may hold either, though."""
+        signs = list(_SIGN.finditer(value))
+        if not (signs or value.startswith("!")) or any(is_same(cell, value) for cell in self.values(column)):
+            return
+        columns = set(map(column_key, self.columns()))
+        if any(
+            column_key(value[joiner.end() : later.start()]) in columns
+            for later in signs[:3]
+            for joiner in _JOINER.finditer(value, max(0, later.start() - 200), later.start())
+        ):
+            raise LookalikeError(
+                Message("A filter holds one condition. Give each by itself, such as sex=female, and then age>50.")
+            )
+        if value[0] in "<>=!":
+            meant = _MISTYPED_SIGNS.get(sign + value[0], ">=")
+            fix = f"Use =, !=, <, <=, > or >=, as in age{meant}50."
+            raise LookalikeError(Message(f"The filter on {column} has the unknown sign {sign}{value[0]}. {fix}"))
+
+
+def _spans_of(cells: Sequence[str]) -> dict[str, tuple[float, float]]:
+    """Empty unless every cell is a quantity, or missing."""
+    cells = [cell for cell in cells if not is_missing(cell)]
+    spans = as_ranges(cells) if as_ranges(cells[:1]) else {}
+    return spans if len(spans) == len(cells) else {}
 
 
 def is_same(cell: str, value: str) -> bool:

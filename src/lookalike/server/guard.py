@@ -6,7 +6,7 @@ from urllib.parse import quote, urlsplit
 
 from fastapi import Request
 from starlette.datastructures import MutableHeaders
-from starlette.responses import JSONResponse, RedirectResponse, Response
+from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 _COOKIE = "lookalike_token"
@@ -17,6 +17,13 @@ _HEADERS = {
     "referrer-policy": "same-origin",
     "cache-control": "no-store",
 }
+_REFUSED = """<!doctype html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<title>lookalike</title><link rel="icon" href="data:,"><main><h1>lookalike</h1><p>{}</p>{}</main></html>"""
+_ASKS_FOR_A_TOKEN = "This gallery needs its token. Whoever started the server has it."
+_FORM = (
+    '<form><label>Token <input name="token" type="password" required autofocus></label> <button>Open</button></form>'
+)
 
 
 def is_loopback(host: str) -> bool:
@@ -43,8 +50,10 @@ class Guard:
 
     def _own_answer(self, request: Request) -> Response | None:
         host, origin = request.headers.get("host", ""), request.headers.get("origin")
+        is_visit = request.scope["path"] == "/" and "text/html" in request.headers.get("accept", "")
         if not self._token and not is_loopback(_name_in(host)):
-            return _refusal(400, "This server answers only to localhost. To reach it by another name, set a --token.")
+            detail = "This server answers only to localhost. To reach it by another name, set a --token."
+            return HTMLResponse(_REFUSED.format(detail, ""), 400) if is_visit else _refusal(400, detail)
         if origin and origin.partition("://")[2] != host:
             return _refusal(403, "Requests from other web pages are refused.")
         if not self._token:
@@ -57,6 +66,9 @@ class Guard:
         by_header = _same(request.headers.get("authorization", ""), f"Bearer {self._token}")
         if by_header or _same(request.cookies.get(_COOKIE, ""), quote(self._token, safe="")):
             return None
+        if is_visit:
+            wrong = "That token is wrong. " * ("token" in request.query_params)
+            return HTMLResponse(_REFUSED.format(wrong + _ASKS_FOR_A_TOKEN, _FORM), 401)
         return _refusal(401, "A token is needed: open /?token=…, or send the header Authorization: Bearer ….")
 
 

@@ -8,14 +8,16 @@ from lookalike.console import warn
 from lookalike.data.images.reader import UnreadableImage
 from lookalike.data.images.slides import box_of
 from lookalike.errors import LookalikeError, message_of, without_names
-from lookalike.gallery.case import Case, as_unicode
+from lookalike.gallery.case import Case, as_unicode, case_id
 from lookalike.gallery.naming import naming_columns
 from lookalike.gallery.store import Gallery
-from lookalike.server.schemas import CaseFacts
+from lookalike.server.schemas import CaseFacts, Tile
 from lookalike.storage.reasons import kind_of
 
 
 class ShownNames:
+    are_hidden = False
+
     def hidden_columns(self) -> set[str]:
         return set()
 
@@ -34,6 +36,8 @@ class ShownNames:
                 name=self._name(case),
                 group=None if "group" in hidden else case.group or None,
                 columns={title: cell for title, cell in case.columns.items() if title not in hidden},
+                has_many_images=bool(case.images),
+                tile=self._tile(Path(case.path)),
             )
             for case in cases
         ]
@@ -43,6 +47,12 @@ class ShownNames:
             return f"Cannot read the image: {error.reason}."
         return str(error)
 
+    def slide_id(self, slide: Path) -> str:
+        return self.public_id(case_id(slide))
+
+    def _tile(self, path: Path) -> Tile | None:
+        return Tile(slide=self.slide_id(path.parent), box=box) if (box := box_of(path)) else None
+
     def _name(self, case: Case) -> str | None:
         path = Path(case.path)
         return as_unicode(f"{path.parent.name} at {box[0]}, {box[1]}" if (box := box_of(path)) else path.name)
@@ -50,6 +60,8 @@ class ShownNames:
 
 class HiddenNames(ShownNames):
     """A stored id is a plain hash of the path, against which a guessed name could be tried. These ids are keyed."""
+
+    are_hidden = True
 
     def __init__(self, gallery: Gallery) -> None:
         self._gallery, self._key = gallery, secrets.token_bytes(32)

@@ -18,6 +18,7 @@ from lookalike.evaluation.run_predictor import RunPredictor
 from lookalike.gallery.search import Searcher, SearchOptions
 from lookalike.gallery.updating import Watch
 from lookalike.models.saving import open_encoder
+from lookalike.planning.options import DEFAULT_LEVEL
 from lookalike.segment.segmenter import open_segmenter
 from lookalike.server.app import create_app
 from lookalike.server.filling import Filling
@@ -28,15 +29,16 @@ from lookalike.storage.run_folder import RunFolder
 _MOST_CONNECTIONS = 128
 
 
-def open_service(path: Path, hide_names: bool = False, device: str | None = None) -> Service:
+def open_service(path: Path, hide_names: bool = False, device: str | None = None, edit: bool = False) -> Service:
     run = RunFolder(path)
     encoder = open_encoder(path, device)
     searcher = Searcher(run, encoder, RunPredictor(run, encoder))
     # The first search is slow, and should not be a user's.
-    searcher.search(Picture(Path(), "", (64, 64), Image.new("RGB", (64, 64))), SearchOptions())
+    options = SearchOptions(per_class=int(run.predictor.exists()), level=DEFAULT_LEVEL)
+    searcher.search(Picture(Path(), "", (64, 64), Image.new("RGB", (64, 64))), options)
     segmenter = open_segmenter(run, device) if run.segmenter.exists() else None
-    service = Service(searcher, segmenter, hide_names or run.hides_names)
-    service.names.hidden_columns()  # Slow too, in a large gallery.
+    service = Service(searcher, segmenter, hide_names or run.hides_names, edit)
+    service.info(0)  # Slow too, in a large gallery.
     return service
 
 
@@ -49,6 +51,7 @@ def serve(
     device: str | None,
     max_upload_mb: float,
     browse: Callable[[], tuple[RunFolder, Callable[[Watch], None]]] | None = None,
+    edit: bool = False,
 ) -> None:
     """Unless `path` is a run, `browse` gives the run that is to hold its gallery, and the work that fills it."""
     if not 0 < max_upload_mb < math.inf:
@@ -57,12 +60,17 @@ def serve(
         raise LookalikeError(
             f"On {host} other machines could see the gallery. Set a secret with --token or LOOKALIKE_TOKEN."
         )
+    if edit and browse:
+        raise LookalikeError(
+            f"The gallery of {path} would lie in the cache, where labels could be lost. Make a run with "
+            "`lookalike run DATA -o RUN`, and serve that with --edit."
+        )
     filling = None
     if browse:
         run, fill = browse()
         filling = Filling(run, fill, partial(open_service, run.path, hide_names, device))
         note(f"The gallery is kept in {run.path}")
-    app = create_app(filling or open_service(path, hide_names, device), token, max_upload_mb)
+    app = create_app(filling or open_service(path, hide_names, device, edit), token, max_upload_mb)
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError) as error:
@@ -89,6 +97,8 @@ def serve(
             filling.service.add_done_callback(end_if_failed)
             filling.start()
             stack.callback(filling.stop)
+        else:
+            app.state.workers.prepare_map()
         server.run([listener])
     if filling and not filling.service.cancelled():
         filling.service.result()

@@ -1,43 +1,38 @@
 // Drawing a box on the query, by pointer or keyboard. A box is left, top, right and bottom, as fractions.
 
-import { ARROWS, byId, clamp, place } from "./page.js";
+import { go, numbersIn, state } from "./address.js";
+import { ARROWS, byId, clamp, place } from "./dom.js";
 
 const STEP = 0.05, SMALLEST = 0.02, FIRST = [0.3, 0.3, 0.7, 0.7];
-export let box = null;
+const HELP = "Drag a box to search by that region.";
+const KEYS = "Arrows move a box, and with Shift resize it. Enter searches by it, and Escape clears it.";
+const query = byId("query");
+let box = null, start = null;
 
-export function setBox(value) {
+const isAllowed = () => query.classList.contains("can-box");
+const isChoosing = () => byId("draw-box").ariaPressed === "true";
+const asText = (sides) => sides?.map((side) => Number(side.toFixed(3))).join() ?? null;
+
+function setBox(value) {
   box = value;
-  byId("box").hidden = byId("clear-box").hidden = !box;
+  byId("box").hidden = !box;
+  byId("box").classList.toggle("moving", asText(box) !== (state.box ?? null));
   if (!box) return;
   const [left, top, right, bottom] = box.map((side) => 100 * side);
   Object.assign(byId("box").style, { left: `${left}%`, top: `${top}%`, width: `${right - left}%`, height: `${bottom - top}%` });
 }
 
-export function watchBox(changed) {
-  const query = byId("query");
-  let start = null;
-  const change = (value) => { setBox(value); changed(); };
+export function showBox(canBox) {
+  query.classList.toggle("can-box", canBox);
+  byId("draw-box").hidden = byId("box-help").hidden = !canBox;
+  byId("clear-box").hidden = !state.box;
+  if (!start) setBox(numbersIn(state.box));
+}
 
-  query.onpointerdown = (event) => {
-    start = place(event, query);
-    query.setPointerCapture(event.pointerId);
-  };
-  query.onpointermove = (event) => {
-    if (!start) return;
-    const [x, y] = place(event, query);
-    setBox([Math.min(x, start[0]), Math.min(y, start[1]), Math.max(x, start[0]), Math.max(y, start[1])]);
-  };
-  query.onpointerup = query.onpointercancel = () => {
-    start = null;
-    change(box && Math.min(box[2] - box[0], box[3] - box[1]) > SMALLEST ? box : null);
-  };
-  query.onkeydown = (event) => {
-    if (event.key === "Escape") change(null);
-    if (!ARROWS[event.key]) return;
-    event.preventDefault();
-    change(box ? shifted(ARROWS[event.key], event.shiftKey) : FIRST);
-  };
-  byId("clear-box").onclick = () => { change(null); query.focus(); };
+function searchBy(value) {
+  byId("draw-box").ariaPressed = "false";
+  go({ box: asText(value) });
+  setBox(numbersIn(state.box));
 }
 
 function shifted(direction, resizing) {
@@ -49,3 +44,39 @@ function shifted(direction, resizing) {
   });
   return next;
 }
+
+const fractions = (event) => place(event, query).map((value, axis) => clamp(value / [query.clientWidth, query.clientHeight][axis], 0, 1));
+
+// A finger scrolls the page, unless the user has asked to choose a region.
+query.onpointerdown = (event) => {
+  if (!isAllowed() || event.button || (event.pointerType === "touch" && !isChoosing())) return;
+  start = fractions(event);
+  query.setPointerCapture(event.pointerId);
+};
+query.onpointermove = (event) => {
+  if (!start) return;
+  const [x, y] = fractions(event);
+  setBox([Math.min(x, start[0]), Math.min(y, start[1]), Math.max(x, start[0]), Math.max(y, start[1])]);
+};
+query.onpointerup = query.onpointercancel = (event) => {
+  if (!start) return;
+  start = null;
+  if (event.type === "pointerup" && box && Math.min(box[2] - box[0], box[3] - box[1]) > SMALLEST) searchBy(box);
+  else setBox(numbersIn(state.box));
+};
+query.onkeydown = (event) => {
+  if (!isAllowed() || event.altKey) return;
+  if (event.key === "Escape") searchBy(null);
+  if (event.key === "Enter") searchBy(box);
+  if (!ARROWS[event.key]) return;
+  event.preventDefault();
+  setBox(box ? shifted(ARROWS[event.key], event.shiftKey) : FIRST);
+};
+query.onfocus = () => { byId("box-help").textContent = query.matches(":focus-visible") ? KEYS : HELP; };
+query.onblur = () => {
+  byId("box-help").textContent = HELP;
+  if (!start) setBox(numbersIn(state.box));
+};
+byId("box-help").textContent = HELP;
+byId("draw-box").onclick = () => { byId("draw-box").ariaPressed = String(!isChoosing()); };
+byId("clear-box").onclick = () => { searchBy(null); query.focus(); };

@@ -1,67 +1,151 @@
-// The map of the gallery.
+// The gallery as a map.
 
-import { ARROWS, byId, className, element, partsOf, place, request } from "./page.js";
+import { go, numbersIn, state, toQuery } from "./address.js";
+import { getJson, latest, request } from "./api.js";
+import { Camera } from "./camera.js";
+import { card } from "./cards.js";
+import { ARROWS, button, byId, counted, element, place, redraw, whenChanged } from "./dom.js";
+import { drawDots } from "./dots.js";
+import { COLOURS, NO_COLOUR, classColour, dot, hasFindings, revision } from "./info.js";
+import { drawLasso, isDrawingLasso, isInside, showLassoed, watchLasso } from "./lasso.js";
+import { select } from "./selection.js";
+import { shelfName, sorting } from "./sorting.js";
+import { chooseThumbnails, clearThumbnails, drawThumbnails, thumbnailAt } from "./thumbnails.js";
 
-const COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#000000", "#8c6d31"], OTHERS = "#bbbbbb";
-const MARGIN = 0.03;
-const canvas = byId("map"), colours = new Map();
-let points = [], current = null;
+const REACH = 14, NOTHING = { ids: [], x: [], y: [], shelf: [], shelves: [] };
+const canvas = byId("map"), camera = new Camera(canvas, { draw, settled, tap, margin: 30 });
+let points = NOTHING, colours = [NO_COLOUR], isLit = null, pointed = null, layouts = 0;
 
-export function watchMap(chosen) {
-  // Anew at each opening, since the gallery may have grown.
-  const show = () => byId("gallery-map").open && load().catch((error) => { byId("map-status").textContent = error.message; });
-  byId("gallery-map").ontoggle = show;
-  show();
-  canvas.onpointermove = canvas.onpointerdown = (event) => pointAt(nearest(points, ...place(event, canvas)));
-  canvas.onclick = () => current && chosen(current.id);
-  canvas.onkeydown = (event) => {
-    if (event.key === "Enter" && current) chosen(current.id);
-    if (!ARROWS[event.key]) return;
-    event.preventDefault();
-    const [right, down] = ARROWS[event.key], { x, y } = current ?? { x: 0.5, y: 0.5 };
-    const ahead = points.filter((point) => (point.x - x) * right + (point.y - y) * down > 0.01);
-    pointAt(nearest(ahead, x, y) ?? current);
-  };
+const placeOf = (point) => [points.x[point], points.y[point]];
+const hasThumbnails = () => byId("thumbnails").ariaPressed === "true";
+const viewpoint = () => (camera.zoom > 1 ? [...camera.centre, camera.zoom].map((value) => Number(value.toFixed(4))).join() : null);
+
+function draw(pen, ratio) {
+  drawDots(pen, ratio, camera, points, colours, isLit);
+  drawThumbnails(pen, camera, points, colours);
+  drawLasso(pen, camera);
+  if (pointed === null) return;
+  Object.assign(pen, { strokeStyle: "#12293d", lineWidth: 2.5 }).beginPath();
+  pen.arc(...camera.toScreen(placeOf(pointed)), 9, 0, 2 * Math.PI);
+  pen.stroke();
 }
 
-async function load() {
-  byId("map-status").textContent = "Laying out the gallery…";
-  const inset = (value) => MARGIN + value * (1 - 2 * MARGIN), counts = new Map();
-  points = (await (await request("map")).json()).map((point) => ({ ...point, x: inset(point.x), y: inset(point.y) }));
-  for (const part of points.flatMap(({ label }) => partsOf(label))) counts.set(part, (counts.get(part) ?? 0) + 1);
-  const commonest = [...counts.keys()].sort((a, b) => counts.get(b) - counts.get(a)).slice(0, COLOURS.length);
-  colours.clear();
-  commonest.forEach((label, index) => colours.set(label, COLOURS[index]));
-  // A case with several findings takes the rarest that has a colour.
-  for (const point of points) point.colour = colours.get(commonest.findLast((one) => partsOf(point.label).includes(one)));
-  const entries = [...colours, ...(points.every(({ colour }) => colour) ? [] : [["others", OTHERS]])];
-  byId("legend").replaceChildren(...entries.map(([label, colour]) => {
-    const dot = element("span");
-    dot.style.background = colour;
-    return element("li", {}, dot, className(label));
-  }));
-  pointAt(null);
+function settled() {
+  if (state.view !== "map") return;
+  if (hasThumbnails()) chooseThumbnails(camera, points, isLit);
+  camera.redraw();
+  go({ at: viewpoint() }, { replace: true });
 }
 
-function nearest(among, x, y) {
-  const distance = (point) => Math.hypot((point.x - x) * canvas.width, (point.y - y) * canvas.height);
-  return among.reduce((best, point) => (best && distance(best) <= distance(point) ? best : point), null);
+/** Of those that pass `allowed`, which gets the offset from the pixel. */
+function nearest(pixel, reach, allowed = () => true) {
+  const [x, y] = camera.toWorld(pixel), [across, down] = camera.scales;
+  let best = null, least = reach ** 2;
+  for (let point = 0; point < points.x.length; point++) {
+    const right = (points.x[point] - x) * across, below = (points.y[point] - y) * down, square = right * right + below * below;
+    if (square < least && allowed(right, below)) [best, least] = [point, square];
+  }
+  return best;
 }
+
+const pointUnder = (pixel) => thumbnailAt(camera, points, pixel) ?? nearest(pixel, REACH);
+const searchBy = (point) => go(toQuery({ case: points.ids[point] }));
+
+const describe = latest(async (signal, id) => {
+  const facts = id && await (await request(`cases/${id}`, {}, { signal })).json();
+  signal.throwIfAborted();
+  byId("map-pointed").replaceChildren(...(facts ? [card(facts)] : []));
+});
 
 function pointAt(point) {
-  if (!points.length || (point && point === current)) return;
-  current = point;
-  byId("map-status").textContent = `${points.length.toLocaleString()} cases, similar ones close together. `
-    + (point ? `This one: ${className(point.label) ?? "no label"}. Click it, or press Enter, to search by it.` : "Point at one, or use the arrow keys.");
-  if (point) Object.assign(byId("map-preview"), { src: `api/cases/${point.id}/preview`, hidden: false });
-  const pen = canvas.getContext("2d");
-  pen.clearRect(0, 0, canvas.width, canvas.height);
-  for (const one of points) circle(pen, one, 4, one.colour ?? OTHERS).fill();
-  if (point) circle(pen, point, 10, "black").stroke();
+  if (point === pointed) return;
+  pointed = point;
+  describe(points.ids[point]);
+  camera.redraw();
 }
 
-function circle(pen, { x, y }, radius, colour) {
-  Object.assign(pen, { fillStyle: colour, strokeStyle: colour, lineWidth: 2 }).beginPath();
-  pen.arc(x * canvas.width, y * canvas.height, radius, 0, 2 * Math.PI);
-  return pen;
+/** A finger cannot point without touching, so its first tap only shows the case. */
+function tap(pixel, event) {
+  const point = pointUnder(pixel);
+  if (point !== null && (event.pointerType !== "touch" || point === pointed)) searchBy(point);
+  else pointAt(point);
 }
+
+function coloursOf(shelves) {
+  const { by, clusters } = sorting(), bySize = shelves.filter(({ key }) => key).sort((a, b) => b.total - a.total);
+  const colourOf = (shelf) => (by === "label" && classColour(shelf.key)) || COLOURS[clusters ? shelf.key - 1 : bySize.indexOf(shelf)];
+  return [NO_COLOUR, ...shelves.map((shelf) => (by || clusters ? colourOf(shelf) ?? NO_COLOUR : COLOURS[0]))];
+}
+
+const load = latest(async (signal, asked) => {
+  byId("map-status").textContent = "Laying out the gallery…";
+  canvas.ariaBusy = "true";
+  let found = NOTHING;
+  try {
+    found = await getJson("layout", asked, { signal });
+    const sample = found.ids.length < found.total ? `A sample of ${found.ids.length.toLocaleString("en")} of ` : "";
+    const several = asked.by === "label" && hasFindings() ? " One with several findings counts under its rarest." : "";
+    byId("map-status").textContent = found.total ? `${sample}${counted(found.total, "case")}. Choose one to see its neighbours.${several}` : "No case passes the filters.";
+  } finally {
+    if (!signal.aborted) {
+      if (found === NOTHING) byId("map-status").textContent = "";
+      pointAt(null);
+      clearThumbnails();
+      points = { ...found, x: Float32Array.from(found.x), y: Float32Array.from(found.y), shelf: Int8Array.from(found.shelf) };
+      [colours, canvas.ariaBusy] = [coloursOf(points.shelves), "false"];
+      light(state.shelf, state.lasso, ++layouts);
+    }
+  }
+});
+
+function drawLegend(shelves) {
+  const entry = ({ key, total }, index) => element("li", {}, element(
+    "button",
+    { type: "button", key: `legend ${key}`, ariaPressed: String(key === state.shelf), onclick: () => go({ shelf: key === state.shelf ? null : key }) },
+    dot(colours[index + 1]), shelfName(key), element("small", {}, total.toLocaleString("en")),
+  ));
+  redraw(byId("legend"), shelves.length > 1 || state.shelf !== undefined ? shelves.map(entry) : []);
+}
+
+// Only a new lasso selects. After an edit, the same cases would be selected again.
+const selectLassoed = whenChanged((lasso) => lasso && select(points.ids.filter((_, point) => isLit[point])));
+
+/** The legend and the lasso each leave some cases lit. */
+const light = whenChanged((key, lasso) => {
+  const shelf = points.shelves.findIndex((one) => one.key === key), outline = numbersIn(lasso);
+  const passes = (point) => (shelf < 0 || points.shelf[point] === shelf) && (!outline || isInside(outline, ...placeOf(point)));
+  isLit = shelf >= 0 || outline ? Uint8Array.from(points.ids, (_, point) => passes(point)) : null;
+  showLassoed(outline && points.ids.filter((_, point) => isLit[point]));
+  if (layouts) selectLassoed(lasso, key, sorting());
+  drawLegend(points.shelves);
+  camera.moveTo(camera.centre);
+});
+
+const layOut = whenChanged((asked) => load(asked));
+
+export function showMap() {
+  const [x, y, zoom] = numbersIn(state.at)?.filter(Number.isFinite) ?? [];
+  if ((state.at ?? null) !== viewpoint()) camera.moveTo(zoom ? [x, y] : [0.5, 0.5], zoom ?? 1);
+  return layOut(sorting(), revision) || light(state.shelf, state.lasso, layouts);
+}
+
+camera.mostZoom = 200;
+watchLasso(camera);
+byId("lassoed").prepend(button("×", { className: "close", ariaLabel: "Remove the lasso", onclick: () => { select([]); go({ lasso: null }); canvas.focus(); } }));
+byId("thumbnails").onclick = () => {
+  byId("thumbnails").ariaPressed = String(!hasThumbnails());
+  clearThumbnails();
+  settled();
+};
+canvas.onpointermove = (event) => {
+  if (event.pointerType !== "touch" && !camera.isDragging && !isDrawingLasso()) pointAt(pointUnder(place(event, canvas)));
+};
+canvas.onkeydown = (event) => {
+  if (event.key === "Enter" && pointed !== null) searchBy(pointed);
+  if (event.key === "Escape") pointAt(null);
+  if (!ARROWS[event.key] || event.shiftKey || event.altKey) return;
+  event.preventDefault();
+  const [right, down] = ARROWS[event.key], isAhead = (x, y) => x * right + y * down > Math.max(REACH, Math.abs(x * down + y * right));
+  pointAt((pointed === null ? nearest(camera.toScreen(camera.centre), Infinity) : nearest(camera.toScreen(placeOf(pointed)), Infinity, isAhead)) ?? pointed);
+  if (pointed !== null) camera.reveal(placeOf(pointed));
+};

@@ -1,6 +1,8 @@
 // How far the gallery of a folder has filled.
 
-import { byId, request, showError } from "./page.js";
+import { request } from "./api.js";
+import { byId } from "./dom.js";
+import { showError } from "./notices.js";
 
 const MILLISECONDS_BETWEEN_LOOKS = 1000;
 
@@ -14,7 +16,7 @@ export async function watchProgress() {
     if (!is_filling) return wasFilling;
     if (indexed) Object.assign(line.querySelector("progress"), { max: total, value: indexed });
     line.querySelector("span").textContent = indexed
-      ? `${indexed.toLocaleString()} of ${total.toLocaleString()} images are indexed. A search finds those that are in.`
+      ? `${indexed.toLocaleString("en")} of ${total.toLocaleString("en")} images are indexed. A search finds those that are in.`
       : "Reading the first images…";
     await new Promise((resolve) => setTimeout(resolve, MILLISECONDS_BETWEEN_LOOKS));
   }

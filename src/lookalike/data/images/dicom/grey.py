@@ -43,7 +43,7 @@ def grey_curve(frame: Frame, file: DicomFile, index: int, window: Window | None)
         ends = np.array([0, 2.0**frame.bits - 1]) - frame.is_signed * 2.0 ** (frame.bits - 1)
         table = _table(view.VOILUTSequence[0], file, bool(modality(ends).min() < 0), unpadded_range())
         curve = Table(table.first, between(table.entries, 0, top_of(table.entries)))
-    elif own := _own_window(view):
+    elif own := own_window(view):
         curve = window_curve(values(), own, str(view.get("VOILUTFunction") or "LINEAR").upper())
     elif frame.bits <= 8 and not frame.is_signed and all(map(np.array_equal, values(), split(frame.stored))):
         curve = lambda values: between(values.astype(np.float32), 0, 2**frame.bits - 1)  # noqa: E731
@@ -88,7 +88,7 @@ def _table(item: Dataset, file: DicomFile, signed: bool, used: Span | None) -> T
     return read_table(item["LUTDescriptor"], words, file.is_little_endian, signed, used or (0, 0))
 
 
-def _own_window(view: Dataset) -> Window | None:
+def own_window(view: Dataset) -> Window | None:
     centre, width = _first(view, "WindowCenter"), _first(view, "WindowWidth")
     return (centre, width) if centre is not None and width is not None and width > 0 else None
 

@@ -1,0 +1,40 @@
+"""From what a request names to the gallery's cases and columns. What is hidden cannot be asked about."""
+
+from collections.abc import Iterable, Sequence
+
+from lookalike.errors import LookalikeError, Message
+from lookalike.gallery.case import Case
+from lookalike.gallery.refinement import Concept, Refinement
+from lookalike.gallery.search import Searcher, SearchOptions
+from lookalike.server import schemas
+from lookalike.server.names import ShownNames
+
+_NO_OPTIONS = {"exclude_case", "more_like", "less_like", "concept", "number", "query_number"}
+
+
+class Lookup:
+    def __init__(self, searcher: Searcher, names: ShownNames) -> None:
+        self.searcher, self.names = searcher, names
+
+    def case(self, public_id: str) -> Case:
+        return self.searcher.case(self.names.stored_id(public_id))
+
+    def facts(self, public_id: str) -> schemas.CaseFacts:
+        return self.names.facts([self.case(public_id)])[0]
+
+    def stored_ids(self, public_ids: Iterable[str]) -> list[str]:
+        return list(map(self.names.stored_id, public_ids))
+
+    def check_filters(self, conditions: Sequence[str], by: str | None = None) -> None:
+        asked = {by, *(self.searcher.filters.parsed(condition)[0] for condition in conditions)}
+        if asked & self.names.hidden_columns():
+            raise LookalikeError(Message("Names are hidden, so that column cannot be filtered."))
+
+    def options(self, asked: schemas.Focus) -> SearchOptions:
+        if isinstance(asked, schemas.Search):
+            self.check_filters(asked.where)
+            if asked.exclude_group and self.names.are_hidden:
+                raise LookalikeError(Message("Names are hidden, so a group cannot be named. Use exclude_case."))
+        concepts = [Concept(one.name, self.stored_ids(one.examples), one.strength) for one in asked.concept]
+        refinement = Refinement(self.stored_ids(asked.more_like), self.stored_ids(asked.less_like), concepts)
+        return SearchOptions(**asked.model_dump(exclude=_NO_OPTIONS), refinement=refinement)

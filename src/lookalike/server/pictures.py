@@ -1,0 +1,138 @@
+"""Uploads and cases as a browser can show them: in a window, slice by slice, with a mask, or on their slide."""
+
+import io
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from lookalike.data.cases.contents import Contents, cover_of
+from lookalike.data.images.pictures import as_jpeg, picture_of
+from lookalike.data.images.reader import DICOM_MARK_ENDS, Size, Source, decode, is_dicom, opened, reading
+from lookalike.data.images.slides import Slide, box_of
+from lookalike.data.images.tones import NAMED_WINDOWS, Window
+from lookalike.errors import LookalikeError, Message
+from lookalike.gallery.case import Case
+from lookalike.segment.frames import at_size
+from lookalike.segment.overlay import with_outline
+from lookalike.segment.segmenter import Segmenter
+from lookalike.server import schemas
+from lookalike.server.case_files import CaseFiles, part_of
+from lookalike.server.lookup import Lookup
+
+_COLUMNS_AT_ONCE = 64
+# Air is -1000 in Hounsfield units, and other modalities have no such values.
+_BELOW_ALL_BUT_CT, _RANGE_OF_CT = -500, (-1024.0, 3071.0)
+
+
+class Pictures:
+    def __init__(self, lookup: Lookup, files: CaseFiles, segmenter: Segmenter | None) -> None:
+        self._lookup, self._files, self._segmenter = lookup, files, segmenter
+        self._window = lookup.searcher.encoder.views.settings.window
+
+    def view(self, content: Source, shown: schemas.Shown) -> bytes:
+        image = decode(content, Path(), shown.window or self._window, lambda size: shown.side / max(size)).image
+        image.thumbnail((shown.side, shown.side))
+        return as_jpeg(with_outline(image, self._mask_of(content, image.size)) if shown.mask else image, shown.side)
+
+    def mask(self, content: bytes) -> bytes:
+        png = io.BytesIO()
+        Image.fromarray(self._mask_of(content) * np.uint8(255)).save(png, "PNG")
+        return png.getvalue()
+
+    def preview(self, case_id: str) -> bytes:
+        return self._files.preview(self._lookup.names.stored_id(case_id))
+
+    def image(self, case_id: str, shown: schemas.ShownCase) -> bytes:
+        if not (contents := self._files.contents(case := self._lookup.case(case_id))):
+            return self.view(self._files.source(case)[0], shown)
+        if shown.number is None and box_of(contents.parts[0].path):
+            return as_jpeg(cover_of(contents.stack, None, shown.side), shown.side)
+        part = part_of(contents, len(contents.parts) // 2 if shown.number is None else shown.number)
+        with reading(part.path):
+            (image := part.read(shown.window or self._window)).thumbnail((shown.side, shown.side))
+            if shown.mask:
+                views = self._required_segmenter().views
+                image = with_outline(image, self._mask_in(views.reduce(part.read(views.settings.window)), image.size))
+        return as_jpeg(image, shown.side)
+
+    def region(self, case_id: str, asked: schemas.Region) -> bytes:
+        if not (tiles := self._tiles_of(self._lookup.case(case_id))) or asked.number >= len(tiles):
+            raise LookalikeError(Message("The case is no tile of a slide, or its slide is gone or changed."))
+        left, top, right, bottom = asked.box
+        with reading(path := tiles[asked.number].parent):
+            width, height = (slide := Slide(path)).size
+            if not (0 <= left < right <= width and 0 <= top < bottom <= height):
+                raise LookalikeError(Message(f"The box must lie within the slide's {width} × {height} pixels."))
+            scale = min(1, asked.side / max(right - left, bottom - top))
+            return as_jpeg(slide.region((left, top, right, bottom), max(1, round(scale * (right - left)))), asked.side)
+
+    def display_of_image(self, content: bytes) -> schemas.Display:
+        return schemas.Display(tones=self._tones_in(content))
+
+    def display_of_case(self, case_id: str, number: int) -> schemas.Display:
+        contents = self._files.contents(case := self._lookup.case(case_id))
+        count = len(contents.parts) if contents else 1
+        if (tiles := self._tiles_of(case)) and box_of(tile := tiles[min(number, count - 1)]):
+            with reading(tile.parent):
+                width, height = Slide(tile.parent).size
+            boxes = [box_of(one) if one.parent == tile.parent else None for one in tiles]
+            slide = schemas.Slide(id=self._lookup.names.slide_id(tile.parent), width=width, height=height, boxes=boxes)
+            return schemas.Display(images=count, slide=slide)
+        tones = self._tones_of_many(contents) if contents else self._tones_in(self._files.source(case)[0])
+        return schemas.Display(images=count, tones=tones)
+
+    def _tiles_of(self, case: Case) -> list[Path]:
+        """The paths of its images, if any is a tile."""
+        if contents := self._files.contents(case):
+            paths = [part.path for part in contents.parts]
+            return paths if any(map(box_of, paths)) else []
+        return [Path(case.path)] if box_of(Path(case.path)) and not self._files.source(case)[1] else []
+
+    def _tones_of_many(self, contents: Contents) -> schemas.Tones | None:
+        if contents.volumes:
+            with reading(contents.stack.path):
+                return _tones(contents.volumes[0][1].range, self._window)
+        first = contents.parts[0].path
+        return self._tones_in(first) if first.is_file() else None
+
+    def _tones_in(self, source: Source) -> schemas.Tones | None:
+        with opened(source) as stream, reading(Path()):
+            if not is_dicom(stream.read(DICOM_MARK_ENDS)):
+                return None
+            from lookalike.data.images.dicom.values import range_and_window
+
+            found = range_and_window(stream)
+        return _tones(found[0], self._window or found[1]) if found else None
+
+    def _required_segmenter(self) -> Segmenter:
+        if self._segmenter is None:
+            raise LookalikeError(
+                Message("The run has no segmenter. Make one with `lookalike segment train`, and serve again.")
+            )
+        return self._segmenter
+
+    def _mask_of(self, content: Source, size: Size | None = None) -> np.ndarray:
+        picture = picture_of(content, Path(), self._required_segmenter().views)
+        return self._mask_in(picture.reduced, size or picture.size)
+
+    def _mask_in(self, reduced: Image.Image, size: Size) -> np.ndarray:
+        segmenter = self._required_segmenter()
+        return _above(segmenter.threshold, segmenter.probabilities([reduced])[0], size)
+
+
+def _tones(span: tuple[float, float], window: Window | None) -> schemas.Tones:
+    centre, width = window[:2] if window else (sum(span) / 2, (span[1] - span[0]) or 1)
+    is_ct = span[0] < _BELOW_ALL_BUT_CT
+    low, high = _RANGE_OF_CT if is_ct else (min(span[0], centre - width / 2), max(span[1], centre + width / 2))
+    return schemas.Tones(centre=centre, width=width, low=low, high=high, presets=NAMED_WINDOWS if is_ct else {})
+
+
+def _above(threshold: float, probability: np.ndarray, size: Size) -> np.ndarray:
+    """As `at_size(...) > threshold`, without floats for a whole large image. Pillow too resizes rows, then columns."""
+    width, height = size
+    wide, mask = at_size(probability, (len(probability), width)), np.empty((height, width), bool)
+    for left in range(0, width, _COLUMNS_AT_ONCE):
+        strip = wide[:, left : left + _COLUMNS_AT_ONCE]
+        mask[:, left : left + _COLUMNS_AT_ONCE] = at_size(strip, (height, strip.shape[1])) > threshold
+    return mask

@@ -1,0 +1,73 @@
+// What the page shows, kept after the # of its address, which a browser sends to no server.
+// A search by an upload is kept in the history alone: even its results would say something of the image.
+
+import { element, keyed } from "./dom.js";
+
+const LISTS = ["where", "more", "less", "concept"];
+const NO_QUERY = { case: null, upload: null, box: null, more: [], less: [], exclude_group: null, open: null, image: null, query_image: null };
+const NO_BROWSING = { shelf: null, lasso: null, at: null };
+let changed = () => {};
+
+/** Texts, and lists of them. */
+export let state = read();
+
+function read() {
+  const found = new URLSearchParams(history.state?.hidden ?? location.hash.slice(1));
+  return { view: "gallery", ...Object.fromEntries(found), ...Object.fromEntries(LISTS.map((key) => [key, found.getAll(key)])) };
+}
+
+function written(changes) {
+  const pairs = Object.entries({ ...state, ...changes }).flatMap(([key, value]) => [value ?? []].flat().map((item) => [key, item]));
+  return String(new URLSearchParams(pairs)).replaceAll("%2C", ",");
+}
+
+export const toView = (view) => ({ ...NO_QUERY, ...NO_BROWSING, view });
+export const numbersIn = (text) => (text ? text.split(",").map(Number) : null);
+
+/** The filters of a search stay for the next. Those by which the case was found in the gallery do not. */
+export const toQuery = (query) => ({ ...toView("search"), name: null, where: state.view === "search" ? state.where : [], ...query });
+
+export function go(changes, { replace = false } = {}) {
+  const text = written(changes), isUpload = Boolean({ ...state, ...changes }.upload);
+  if (text === written({})) return;
+  const kept = { ...history.state, scroll: scrollY, focus: document.activeElement.dataset.key };
+  if (!replace) history.replaceState(kept, "");
+  history[replace ? "replaceState" : "pushState"]({ hidden: isUpload ? text : null }, "", `#${isUpload ? "view=search" : text}`);
+  moved();
+}
+
+/** `changes` is a function, since the state may have moved on by the time of the click. */
+export function link(changes, properties, ...children) {
+  const made = element("a", properties, ...children), aim = () => { made.href = `#${written(changes())}`; };
+  made.onpointerdown = made.onfocus = aim;
+  made.onclick = (event) => {
+    if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+    event.preventDefault();
+    go(changes());
+  };
+  aim();
+  return made;
+}
+
+/** `show` draws the state. It returns the view's heading, and a promise for the rest. */
+export function watchAddress(show) {
+  changed = show;
+  history.scrollRestoration = "manual";
+  onpopstate = () => moved();
+  show();
+}
+
+async function moved() {
+  const page = () => JSON.stringify([state.view, state.case, state.upload, state.view === "gallery" && state.shelf]);
+  const before = page(), { scroll = 0, focus } = history.state ?? {};
+  state = read();
+  const now = page(), { heading, drawn } = changed();
+  if (now === before) return;
+  scrollTo(0, scroll);
+  heading.focus({ preventScroll: true });
+  if (!scroll && !focus) return;
+  await drawn;
+  if (page() !== now) return;
+  scrollTo(0, scroll);
+  keyed(focus)?.focus({ preventScroll: true });
+}

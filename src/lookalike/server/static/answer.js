@@ -1,0 +1,62 @@
+// What the model takes the query for, and how far to trust that. No filter or refinement changes it.
+
+import { go } from "./address.js";
+import { nameOf, pictureOf } from "./cards.js";
+import { button, byId, counted, element, percent, redraw } from "./dom.js";
+import { COLOURS, classColour, className, hasFindings, info, partsOf } from "./info.js";
+
+export const LEVEL = 0.9;
+const CLASSES_IN_SIGHT = 4, MOST_NAMED = 10;
+
+const hint = (text) => text && element("p", { className: "hint" }, text);
+const heading = (title, text) => element("div", { className: "bar" }, element("h2", { id: "answer-title" }, title), hint(text));
+
+function listed(names, { probabilities }) {
+  const rest = names.length > MOST_NAMED ? `, and ${names.length - MOST_NAMED} more` : "";
+  return names.slice(0, MOST_NAMED).map((name) => `${className(name)} ${percent(probabilities[name])}`).join(", ") + rest;
+}
+
+function tile(name, probability, cases) {
+  const bar = element("span", { style: { width: `${100 * probability}%`, background: classColour(name) ?? COLOURS[0] } });
+  const pictures = cases.map((one) => button(
+    element("img", { src: pictureOf(one), alt: `Compare with ${nameOf(one)}, ${className(name)}` }),
+    { key: `nearest ${name} ${one.id}`, title: nameOf(one), onclick: () => go({ open: one.id }) },
+  ));
+  return element(
+    "li",
+    {},
+    element("div", { className: "likelihood" }, element("span", {}, className(name)), element("b", {}, percent(probability)), element("div", { className: "meter" }, bar)),
+    element("div", { className: "nearest" }, ...pictures, !cases.length && element("small", {}, "The gallery has no other case of it.")),
+  );
+}
+
+function differential({ answer, by_class }) {
+  const { probabilities, differential: possible, grade } = answer, further = possible.slice(CLASSES_IN_SIGHT);
+  const tiles = (names) => element("ul", { className: "classes" }, ...names.filter((name) => by_class[name]).map((name) => tile(name, probabilities[name], by_class[name])));
+  const ruledOut = Object.keys(probabilities).filter((name) => !possible.includes(name)).sort((a, b) => probabilities[b] - probabilities[a]);
+  const meaning = `The calibrated probability and the nearest cases of each. The list is made to hold ${hasFindings() ? "a finding that is there" : "the true class"} ${100 * LEVEL}% of the time.`;
+  const isOvertaken = probabilities[ruledOut[0]] > probabilities[possible.at(-1)];
+  const rest = ruledOut.length && `Not on the list: ${listed(ruledOut, answer)}.${isOvertaken ? " Each class has its own threshold, and a common one needs more." : ""}`;
+  return [
+    heading("Differential", possible.length ? meaning : "No finding is likely."),
+    tiles(possible.slice(0, CLASSES_IN_SIGHT)),
+    further.length > 0 && element("details", {}, element("summary", { key: "further" }, `Also on the list: ${listed(further, answer)}`), tiles(further)),
+    hint([grade !== null && `The expected grade is ${grade.toFixed(1)}.`, rest, ...answer.notes].filter(Boolean).join(" ")),
+  ];
+}
+
+function tally(neighbours) {
+  const counts = Map.groupBy(neighbours.flatMap(({ label }) => partsOf(label)), (part) => part);
+  const words = [...counts].sort(([, a], [, b]) => b.length - a.length).map(([part, own]) => `${className(part)} ${own.length}`);
+  return words.length ? [heading("Labels nearby", `A count, and no probability. ${info.classes.length ? "For those, run “lookalike predict” once with this run, and reload." : "This model learned no classes."}`), element("p", {}, `Among the ${counted(neighbours.length, "nearest case")}: ${words.join(", ")}.`)] : [];
+}
+
+export const answerInWords = ({ answer }) => (answer && !answer.unfamiliar && answer.differential.length ? `Differential: ${listed(answer.differential, answer)}.` : "");
+
+/** Labels are counted only in a plain list. A filtered or steered one holds what was asked for. */
+export function showAnswer(found, isPlain) {
+  const content = !found || found.answer?.unfamiliar ? [] : found.answer ? differential(found) : isPlain ? tally(found.neighbours) : [];
+  byId("unfamiliar").hidden = !(found?.unfamiliar || found?.answer?.unfamiliar);
+  byId("answer").hidden = !content.length;
+  redraw(byId("answer"), content);
+}

@@ -1,0 +1,60 @@
+// Requests to the server. It keeps no upload, so each request carries the image.
+
+import { reported, whileBusy } from "./notices.js";
+
+/** A list becomes a repeated parameter, and what is null is left out. */
+export function routeTo(route, parameters = {}) {
+  const pairs = Object.entries(parameters).flatMap(([key, value]) => [value ?? []].flat().map((item) => [key, item]));
+  return `api/${route}${pairs.length ? `?${new URLSearchParams(pairs)}` : ""}`;
+}
+
+export async function request(route, parameters, { file, ...options } = {}) {
+  if (file) Object.assign(options, { method: "POST", body: file, headers: { ...options.headers, "content-type": "application/octet-stream" } });
+  const response = await fetch(routeTo(route, parameters), options).catch((error) => {
+    throw error.name === "AbortError" ? error : new Error("The server does not answer. Is “lookalike serve” still running?");
+  });
+  if (response.ok) return response;
+  if (response.status === 401) throw new Error("The server wants its token again. Reload the page.");
+  const { detail } = await response.json().catch(() => ({ detail: `The server failed with code ${response.status}.` }));
+  options.signal?.throwIfAborted();
+  // The controls send nothing invalid, so this came with the address.
+  throw new Error(Array.isArray(detail) ? `The address has a value for “${detail[0].loc[1]}” that cannot be used. Correct it, or go to the gallery.` : detail);
+}
+
+async function read(kind, route, parameters, options) {
+  const content = await (await request(route, parameters, options))[kind]();
+  options?.signal?.throwIfAborted();
+  return content;
+}
+
+export const getJson = (...values) => whileBusy(read("json", ...values));
+export const getBlob = (...values) => whileBusy(read("blob", ...values));
+
+/** `work` gets a signal first, which the next call aborts, so that a late answer never replaces a newer one. */
+export function latest(work) {
+  let controller = null;
+  const call = reported((...values) => {
+    controller?.abort();
+    controller = new AbortController();
+    return work(controller.signal, ...values);
+  });
+  return Object.assign(call, { abort: () => controller?.abort() });
+}
+
+/** One run at a time, and one more if it was called meanwhile. A dragged slider then shows steps on its way. */
+export function coalesced(work) {
+  let isRunning = false, isWanted = false;
+  return async () => {
+    isWanted = true;
+    if (isRunning) return;
+    isRunning = true;
+    try {
+      while (isWanted) {
+        isWanted = false;
+        await reported(work)();
+      }
+    } finally {
+      isRunning = false;
+    }
+  };
+}

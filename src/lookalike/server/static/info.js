@@ -1,0 +1,47 @@
+// What is known of the gallery, and how its classes are named and coloured.
+
+import { getJson } from "./api.js";
+import { element } from "./dom.js";
+
+// Okabe and Ito's come first, which readers with a colour deficiency can tell apart.
+export const COLOURS = [
+  "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#332288", "#8c6d31",
+  "#882255", "#999933", "#44aa99", "#ee3377", "#117733", "#aa44dd", "#222222", "#d4c21a",
+];
+export const NO_COLOUR = "#b4bcc6";
+
+export let info = null, labels = null;
+/** It rises whenever the cases may have changed, so that views draw them anew. */
+export let revision = 0;
+let classNames = new Map(), changed = () => {};
+
+export const watchInfo = (show) => { changed = show; };
+export const hasFindings = () => info.label_kind === "findings";
+
+export async function refreshInfo() {
+  const fresh = await getJson("info"), edits = fresh.can_edit ? await getJson("labels") : null;
+  if (JSON.stringify([fresh, edits]) === JSON.stringify([info, labels])) return;
+  [info, labels, classNames] = [fresh, edits, new Map(Object.entries(fresh.class_names))];
+  revision++;
+  changed();
+}
+
+/** The classes that a label makes its image a case of. A finding that ends in "?" is unknown. */
+export function partsOf(label) {
+  if (!label || !hasFindings()) return label ? [label] : [];
+  const present = label.split("|").filter((part) => !part.endsWith("?"));
+  return present.length ? present : ["No known finding"];
+}
+
+const nameOf = (part) => classNames.get(part) ?? (info.label_kind === "grades" && /^[\d.]+$/.test(part) ? `Grade ${part}` : part);
+export const className = (label) => partsOf(label).map(nameOf).join(", ") || "No label";
+export const valueName = (column, value) => (column === "label" ? className(value) : value || "(blank)");
+
+/** Null if there are more classes than colours. */
+export function classColour(name) {
+  const classes = [...new Set([...info.classes, ...(info.filters.label ?? [])])].filter(Boolean);
+  return classes.length > COLOURS.length ? null : COLOURS[classes.indexOf(name)] ?? NO_COLOUR;
+}
+
+export const dot = (colour) => colour && element("span", { className: "dot", style: { background: colour } });
+export const classDots = (label) => partsOf(label).map((part) => dot(classColour(part)));

@@ -1,0 +1,74 @@
+// The query, which is an upload or a case of the gallery: its picture, its facts, and the requests that it goes with.
+
+import { go, state } from "./address.js";
+import { getBlob, getJson, latest } from "./api.js";
+import { showBox } from "./box.js";
+import { columnsOf, nameOf } from "./cards.js";
+import { byId, counted, element, redraw, whenChanged } from "./dom.js";
+import { classDots, className, info, labels, revision } from "./info.js";
+import { labelForm } from "./labelling.js";
+import { uploads } from "./uploads.js";
+
+const picture = byId("query").querySelector("img");
+let facts = null;
+
+/** Either the `file` or the `id`. Null if there is no query. */
+export function currentQuery() {
+  const file = uploads.get(state.upload);
+  return file ? { file, name: file.name } : state.case ? { id: state.case } : null;
+}
+
+export const caseRoute = (id, end = "") => `cases/${encodeURIComponent(id)}${end}`;
+
+/** The route and options for `action`, which is the same for both kinds of query. */
+export function asking(query, action, options = {}) {
+  if (query.file?.size > info.most_upload_bytes) {
+    throw new Error(`The image is larger than this server's limit of ${info.most_upload_bytes / 1e6} MB. Choose a smaller one, or serve with a higher --max-upload-mb.`);
+  }
+  const route = query.file ? (action === "image" ? "view" : action) : caseRoute(query.id, `/${action}`);
+  return (parameters = {}) => [route, parameters, { ...options, file: query.file }];
+}
+
+const loadPicture = latest(async (signal, mask) => {
+  const blob = await getBlob(...asking(currentQuery(), "image", { signal })({ mask }));
+  URL.revokeObjectURL(picture.src);
+  Object.assign(picture, { src: URL.createObjectURL(blob), hidden: false });
+});
+
+const loadFacts = latest(async (signal, id) => {
+  facts = await getJson(caseRoute(id), {}, { signal });
+  byId("query-title").textContent = nameOf(facts);
+  byId("query-facts").replaceChildren(
+    element("p", {}, ...classDots(facts.label), facts.label ? `Labelled ${className(facts.label)}` : "No label"),
+    element("p", { className: "hint" }, [facts.group && `group: ${facts.group}`, ...columnsOf(facts)].filter(Boolean).join(" · ")),
+  );
+  redraw(byId("query-label"), [labels && labelForm("query", () => [id])]);
+  showBox(!facts.has_many_images);
+});
+
+const clear = whenChanged(() => {
+  const query = currentQuery();
+  [facts, picture.hidden] = [null, true];
+  loadPicture.abort();
+  loadFacts.abort();
+  byId("query-title").textContent = query ? query.name ?? "Query" : "No image";
+  const size = query?.file && `Your image, of ${counted(Math.ceil(query.file.size / 1000), "kilobyte")}. The server does not keep it.`;
+  byId("query-facts").replaceChildren(element("p", { className: "hint" }, query ? size : "An uploaded image is not kept. Choose it again, or choose a case in the gallery."));
+  byId("query-label").replaceChildren();
+});
+const drawPicture = whenChanged((mask) => loadPicture(mask));
+const drawFacts = whenChanged((id) => id && loadFacts(id));
+
+export function showQuery() {
+  const query = currentQuery();
+  clear(state.case, state.upload);
+  byId("query").hidden = byId("query-tools").hidden = !query;
+  byId("masks-row").hidden = !info.has_masks;
+  byId("masks").checked = Boolean(state.masks);
+  showBox(Boolean(query?.file || (facts && !facts.has_many_images)));
+  drawFacts(state.case, revision);
+  if (query) drawPicture(state.masks && info.has_masks ? true : null, state.case, state.upload);
+  else drawPicture.forget();
+}
+
+byId("masks").onchange = ({ target }) => go({ masks: target.checked ? 1 : null }, { replace: true });

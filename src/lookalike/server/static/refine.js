@@ -1,0 +1,116 @@
+// The controls that steer a search: subspaces, concepts, marked results, and what to rank by.
+
+import { go, numbersIn, state } from "./address.js";
+import { previewOf } from "./cards.js";
+import { concepts, withConcepts } from "./concepts.js";
+import { button, byId, capitalised, counted, debounced, element, redraw, whenChanged } from "./dom.js";
+import { className, hasFindings, info } from "./info.js";
+import { reported, showError } from "./notices.js";
+
+const MOST_CASES = 200, EXAMPLES_SHOWN = 6;
+const MARKS = { more: "More like", less: "Less like" };
+
+const hasAppearance = () => info.subspaces.length > 1 && info.subspaces.at(-1).name === "appearance";
+const trained = () => info.subspaces.slice(0, info.subspaces.length - hasAppearance());
+const activeConcepts = () => concepts().filter(({ strength }) => strength);
+const signed = (value) => (Number(value) ? `${value > 0 ? "more" : "less"}, ${Math.abs(value)}%` : "off");
+
+/** What changes the similarity itself, and so goes with an explanation too. */
+export const focus = () => ({
+  appearance: state.appearance,
+  weights: numbersIn(state.weights),
+  box: numbersIn(state.box),
+  finding: state.finding,
+  more_like: state.more,
+  less_like: state.less,
+  concept: withConcepts(activeConcepts()).concept,
+});
+
+export const focusInWords = () => [
+  state.box && "a region",
+  state.finding && `the regions that speak for ${className(state.finding)}`,
+  state.appearance && `appearance at ${Math.round(100 * state.appearance)}%`,
+  state.weights && `subspaces weighted ${state.weights.replaceAll(",", ":")}`,
+  ...Object.entries(MARKS).map(([kind, words]) => state[kind].length && `${words.toLowerCase()} ${counted(state[kind].length, "case")}`),
+  ...activeConcepts().map(({ name, strength }) => `${name} (${signed(Math.round(100 * strength))})`),
+].filter(Boolean);
+
+export function toggleMark(kind, id) {
+  const others = (list) => list.filter((one) => one !== id);
+  go({ more: others(state.more), less: others(state.less), [kind]: state[kind].includes(id) ? others(state[kind]) : [...state[kind], id] });
+}
+
+/** It searches once the slider rests, so that held arrow keys make one search. */
+function watchSlider(input, output, inWords, changes) {
+  const settle = debounced((own) => state.view === "search" && go(changes(own)), 250);
+  input.oninput = () => { input.ariaValueText = output.textContent = inWords(input.value); };
+  input.onchange = () => settle(input.value);
+  input.oninput();
+}
+
+function slider(name, properties, inWords, changes, extra = null) {
+  const id = `slider ${name}`.replaceAll(/\s/g, "-"), input = element("input", { type: "range", max: 100, step: 5, id, key: id, ...properties }), output = element("output");
+  input.value = properties.value;
+  watchSlider(input, output, inWords, changes);
+  return element("div", { className: "slider" }, element("div", { className: "top" }, element("label", { htmlFor: id }, name, output), extra), input);
+}
+
+const drawAppearance = whenChanged((chosen) => {
+  const row = byId("appearance-row"), usual = Math.round(100 * info.subspaces.at(-1).weight);
+  row.hidden = !hasAppearance();
+  row.querySelector("span").textContent = trained().length > 1 ? "Subspaces" : capitalised(info.subspaces[0].name);
+  byId("appearance").value = chosen ? 100 * chosen : usual;
+  watchSlider(byId("appearance"), row.querySelector("output"), (value) => `${100 - value} : ${value}`, (value) => ({ appearance: Number(value) === usual ? null : value / 100 }));
+});
+
+const drawWeights = whenChanged((chosen) => {
+  const strongest = Math.max(...trained().map(({ weight }) => weight));
+  const changes = () => ({ weights: [...byId("weights").querySelectorAll("input")].map(({ value }) => value).join() });
+  const sliders = trained().map(({ name, weight }, index) => slider(capitalised(name), { min: 0, value: chosen?.[index] ?? 50 * weight / strongest }, String, changes));
+  redraw(byId("weights"), sliders.length > 1 ? sliders : []);
+});
+
+const drawConcepts = whenChanged((all) => redraw(byId("concepts"), all.map(({ name, examples, strength }) => {
+  const changes = (value) => withConcepts(concepts().map((one) => (one.name === name ? { ...one, strength: value / 100 } : one)));
+  const remove = button("×", { key: `remove ${name}`, ariaLabel: `Remove the concept ${name}`, onclick: () => go(withConcepts(concepts().filter((one) => one.name !== name))) });
+  const made = slider(`“${name}”`, { min: -100, value: 100 * strength }, signed, changes, remove);
+  made.append(element("div", { className: "examples" }, ...examples.slice(0, EXAMPLES_SHOWN).map((id) => element("img", { src: previewOf(id), alt: "" }))));
+  return made;
+}), byId("refine").firstElementChild));
+
+const drawMarks = whenChanged(() => redraw(byId("marks"), Object.entries(MARKS).filter(([kind]) => state[kind].length).flatMap(([kind, words]) => [
+  element("small", {}, `${words} these. Choose one to unmark it.`),
+  element("div", { className: "examples" }, ...state[kind].map((id, index) => button(
+    element("img", { src: previewOf(id), alt: `Unmark “${words.toLowerCase()}” ${index + 1}` }),
+    { key: `unmark ${id}`, onclick: () => toggleMark(kind, id) },
+  ))),
+]), byId("refine").firstElementChild));
+
+const drawFindings = whenChanged((findings) => {
+  byId("finding").replaceChildren(element("option", { value: "" }, "the whole image"), ...findings.map((value) => element("option", { value }, className(value))));
+  byId("finding-row").hidden = !findings.length;
+});
+
+export function showRefine() {
+  drawAppearance(state.appearance);
+  drawWeights(numbersIn(state.weights));
+  drawConcepts(concepts());
+  drawMarks(state.more, state.less);
+  drawFindings(hasFindings() ? info.classes : []);
+  byId("concept-help").hidden = concepts().length > 0;
+  byId("finding").value = state.finding ?? "";
+  byId("count").value = state.k ?? 10;
+  byId("one-per-group").checked = Boolean(state.one_per_group);
+  byId("exclude-row").hidden = !("group" in info.filters) || Boolean(state.case);
+  byId("exclude-group").value = state.exclude_group ?? "";
+}
+
+byId("refine").open = matchMedia("(min-width: 44.01rem)").matches;
+byId("finding").onchange = ({ target }) => go({ finding: target.value || null });
+byId("one-per-group").onchange = ({ target }) => go({ one_per_group: target.checked || null });
+byId("exclude-group").onchange = ({ target }) => go({ exclude_group: target.value.trim() || null });
+byId("count").onchange = reported(({ target }) => {
+  if (!target.value || !target.checkValidity()) throw new Error(`Ask for a whole number of cases from 1 to ${MOST_CASES}.`);
+  showError(null);
+  go({ k: target.valueAsNumber });
+});

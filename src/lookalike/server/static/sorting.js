@@ -1,0 +1,31 @@
+// What the gallery's shelves and the map's colours go by: a column, clusters or nothing.
+
+import { go, state } from "./address.js";
+import { element, whenChanged } from "./dom.js";
+import { info, valueName } from "./info.js";
+
+const CLUSTERS = [4, 8, 16];
+const selects = document.querySelectorAll("select.sort");
+const chosen = () => state.by ?? ("label" in info.filters ? "column:label" : "none");
+
+export function sorting() {
+  const [, kind, value] = chosen().match(/^(\w*):?(.*)$/s);
+  return { by: kind === "column" ? value : null, clusters: kind === "clusters" ? value : null, where: state.where };
+}
+
+export function shelfName(key) {
+  const { by, clusters } = sorting();
+  return clusters ? `Cluster ${key}` : by ? valueName(by, key) : "All cases";
+}
+
+const drawOptions = whenChanged((columns) => {
+  const options = [...columns.map((one) => [`column:${one}`, one]), ...CLUSTERS.map((count) => [`clusters:${count}`, `${count} clusters`]), ["none", "nothing"]];
+  for (const select of selects) select.replaceChildren(...options.map(([value, text]) => element("option", { value }, text)));
+});
+
+export function showSorting() {
+  drawOptions(Object.keys(info.filters).filter((column) => column === "label" || info.filters[column]));
+  for (const select of selects) select.value = chosen();
+}
+
+for (const select of selects) select.onchange = () => go({ by: select.value, shelf: null });

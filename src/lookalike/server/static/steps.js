@@ -1,0 +1,23 @@
+// Stepping through the images of a case, below a bar for each one's share of the match.
+
+export class Steps {
+  constructor(row, chosen) {
+    [this.row, this.slider, this.bars] = [row, row.querySelector("input"), row.querySelector("canvas")];
+    this.slider.oninput = () => chosen(this.slider.valueAsNumber);
+    row.querySelector("button").onclick = () => chosen(this.matched);
+  }
+
+  show({ number, matched, count, noun, shares = [] }) {
+    this.matched = matched;
+    this.row.hidden = count < 2;
+    const words = `${noun} ${number + 1} of ${count}`;
+    Object.assign(this.slider, { max: count - 1, ariaLabel: noun, ariaValueText: words }).value = number;
+    this.row.querySelector("output").textContent = words;
+    const [width, height] = [600, 40], pen = Object.assign(this.bars, { width, height }).getContext("2d");
+    const most = shares.reduce((a, b) => Math.max(a, b), 1e-9), wide = Math.min(14, Math.max(1, 0.8 * width / count));
+    shares.forEach((share, index) => {
+      pen.fillStyle = index === number ? "#ffffff" : index === matched ? "#ffe100" : "#62768c";
+      pen.fillRect((width - wide) * index / (count - 1), height, wide, -Math.max(2, height * share / most));
+    });
+  }
+}
