@@ -56,6 +56,7 @@ nav:
       - cases.md
       - inspect.md
       - audit.md
+      - labelling.md
       - privacy.md
       - public-data.md
   - Training:

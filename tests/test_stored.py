@@ -49,6 +49,11 @@ def test_the_gallery_and_the_segmenter_answer_as_they_did(expected):
     assert len(model.index("cases/cases.csv")["added"]) > 0
 
 
+def test_edited_labels_stand_and_undone_ones_do_not(expected):
+    edited = [row["label"] for row in lookalike.load("auto").labels() if row["edited"]]
+    assert edited == ["edited"] * ("label edits" in expected["formats"])
+
+
 @pytest.mark.usefixtures("undrawn_plots")
 def test_a_run_is_scored_as_it_was(expected, command):
     stored = read_json(Path("auto/metrics.json"), "metrics")

@@ -76,6 +76,8 @@ def test_findings_and_grades(own_run, tmp_path):
     labelling, _ = opened(own_run, findings=True)
     for own, text in ((ids, "no finding"), (ids[:1], "Mass|Edema"), (ids[1:2], ""), (ids[2:3], "mass")):
         labelling.label(own, text)
+    with pytest.raises(LookalikeError, match="Name the findings"):
+        labelling.label(ids, "?")
     labelling.mark(ids[:2], "nodule", True)
     labelling.mark(ids[2:3], "Mass", False)
     expected = ["Edema|Mass|nodule", "nodule|Edema?|Mass?", "No Finding"]

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from sklearn.linear_model import Ridge
 
 import lookalike
 from lookalike.data.images.pictures import read_picture
 from lookalike.errors import LookalikeError
 from lookalike.explain.explanation import explain
 from lookalike.explain.spread import spread_of
-from lookalike.gallery import nearest
+from lookalike.gallery import finder, nearest
 from lookalike.gallery.case import NoSuchCase
 from lookalike.gallery.refinement import Concept, Refinement
 from lookalike.gallery.search import SearchOptions
@@ -23,6 +24,7 @@ from lookalike.models.encoder import Encoder
 def model(request, finished_run, monkeypatch):
     if request.param == "in the table":
         monkeypatch.setattr(nearest, "FEWEST_CASES_FOR_AN_INDEX", 0)
+        monkeypatch.setattr(finder, "MOST_BYTES_HELD", 0)
     return lookalike.load(finished_run)
 
 
@@ -59,7 +61,9 @@ def test_a_refined_score_is_the_sum_that_its_explanation_gives(model, stored):
     refinement = Refinement(ids[2:4], ids[4:5], [Concept("dark", ids[5:8], -0.4)])
     centred = vectors - vectors.mean(axis=0)
     dark = centred[5:8].sum(axis=0) / np.linalg.norm(centred[5:8].sum(axis=0))
-    query = vectors[0] + 4 / 5 * (centred[2] + centred[3]) - 2 / 4 * centred[4] - 0.4 * dark
+    marks = centred[[0, 2, 3, 4]]
+    shift = Ridge(0.3, fit_intercept=False).fit(marks, [2, 2, 2, 0] - marks @ vectors[0]).coef_
+    query = vectors[0] + shift - 0.4 * dark
     expected = dict(zip(ids, vectors @ query / np.linalg.norm(query), strict=True))
     del expected[ids[4]]
     found = searcher.search(picture, SearchOptions(k=1000, refinement=refinement)).neighbours

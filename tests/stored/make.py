@@ -17,10 +17,11 @@ from transformers import Dinov2Config, Dinov2Model
 import lookalike
 from lookalike.cli import main
 from lookalike.data.synthetic import generate
+from lookalike.gallery.labelling import Labelling
 from lookalike.storage.versions import FORMAT_VERSIONS
 from lookalike.training import checkpoint
 
-_DERIVED = ("*.html", "*.pdf", "*.tex", "figures", "masks", ".lock", "published")
+_DERIVED = ("*.html", "*.pdf", "*.tex", "figures", "masks", "*.lock", "published")
 
 
 def command(text):
@@ -52,6 +53,11 @@ def make_runs():
     command(f"segment train {masks} --steps 20 --encoder none --set width=2")
     command(f"segment evaluate {masks}")
     command(f"segment compare {masks} --sources supervised --steps 2 --encoder none --set width=2")
+    searcher = lookalike.load("auto")._searcher
+    labelling = Labelling(searcher.run, searcher.gallery, searcher.encoder.network.description)
+    for case, label in zip(searcher.gallery.cases(), ("edited", "undone"), strict=False):
+        labelling.label([case.id], label)
+    labelling.undo()
     command("export auto -o model.onnx")
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lookalike.console import note, warn
+from lookalike.data.images.archives import file_of
 from lookalike.errors import LookalikeError
 from lookalike.gallery.edited import EditedGallery
 from lookalike.gallery.label_table import label_table
@@ -26,5 +27,9 @@ def labels(run: RunFolder, encoder: Encoder, out: Path | None, overwrite: bool) 
         warn(f"{table.strays:,} edited pictures are no longer in the run, and are left out. `index` brings them back.")
     if out:
         write_text(out, table.text)
-        note(f"To train on it: {shlex.join(['lookalike', 'run', str(out), *table.flags])} -o NEW_RUN")
+        if any(file_of(path) != path for path in (Path(row["path"]) for row in table.rows)):
+            warn("The table lists tiles, or images inside an archive. `run` cannot read those from a table.")
+        else:
+            command = shlex.join(["lookalike", "run", str(out), *table.flags])
+            note(f"To train on it, with any options for the images such as --window: {command} -o NEW_RUN")
     return table.rows

@@ -21,7 +21,7 @@ class EditedGallery(Gallery):
     def __init__(self, run: RunFolder, model: str) -> None:
         super().__init__(run.gallery, model)
         self.log = LabelLog(run.path)
-        self._edited: tuple[Hashable, dict[str, str]] = None, {}
+        self._edited: tuple[Hashable, list[tuple[str, str, str]]] = None, []
 
     @property
     def state(self) -> Hashable:
@@ -29,13 +29,7 @@ class EditedGallery(Gallery):
 
     def edited(self) -> dict[str, str]:
         """By id, the label of each case with an edit."""
-        if not self.log.labels():
-            return {}
-        if (state := self.state) != (known := self._edited)[0]:
-            rows = self.stored(["id", "digest"])
-            found = pa.table([rows["id"], self._edits_of(rows)], ["id", "label"]).drop_null().to_pydict()
-            self._edited = known = state, dict(zip(found["id"], found["label"], strict=True))
-        return known[1]
+        return {one: label for one, _, label in self._changes()}
 
     def stored(self, fields: list[str], where: Expr | None = None) -> pa.Table:
         """As `select`, without the edits."""
@@ -54,13 +48,23 @@ class EditedGallery(Gallery):
 
     def among(self, field: str, values: Sequence[str]) -> Expr:
         term = super().among(field, values)
-        if field == "label" and (edited := self.edited()):
+        if field == "label" and (changes := self._changes()):
             wanted = set(values)
-            if leaving := [one for one, label in edited.items() if label not in wanted]:
+            if leaving := [one for one, old, new in changes if old in wanted and new not in wanted]:
                 term &= ~col("id").isin(leaving)
-            if joining := [one for one, label in edited.items() if label in wanted]:
+            if joining := [one for one, old, new in changes if old not in wanted and new in wanted]:
                 term |= col("id").isin(joining)
         return term
+
+    def _changes(self) -> list[tuple[str, str, str]]:
+        """Each edited case's id, its stored label and its new one."""
+        if not self.log.labels():
+            return []
+        if (state := self.state) != (known := self._edited)[0]:
+            rows = self.stored(["id", "label", "digest"])
+            columns = rows.select(["id", "label"]).append_column("new", self._edits_of(rows)).drop_null().to_pydict()
+            self._edited = known = state, list(zip(*columns.values(), strict=True))
+        return known[1]
 
     def _edits_of(self, rows: pa.Table) -> pa.ChunkedArray:
         """Null for a row without one."""

@@ -14,7 +14,7 @@ from lookalike.gallery.edited import EditedGallery
 from lookalike.gallery.in_memory import Exclusions, InMemory
 from lookalike.gallery.store import matrix
 
-_CASES_FOR_THE_MEAN = 5000
+MOST_BYTES_HELD, _CASES_FOR_THE_MEAN = 2**28, 5000
 Nearest = Callable[[int, Expr | None, int | None], list[tuple[Case, float]]]
 """From a count, a filter and the index's probes to cases and their similarities, best first."""
 
@@ -26,6 +26,13 @@ class Finder:
         self._gallery, self.version, self.count = gallery, gallery.version, len(gallery)
         is_small = self.count < nearest.FEWEST_CASES_FOR_AN_INDEX and not gallery.notes["index"]
         self._held = InMemory(gallery) if is_small else None
+        self._lock = threading.Lock()
+
+    def hold(self, dim: int) -> None:
+        """For a caller with many exact searches to make. A single one is quicker in a large gallery's table."""
+        with self._lock:
+            if self._held is None and 4 * dim * self.count <= MOST_BYTES_HELD:
+                self._held = InMemory(self._gallery)
 
     def cases(self, ids: Sequence[str]) -> list[Case]:
         """In their order."""
@@ -46,8 +53,7 @@ class Finder:
 
     @cached_property
     def mean(self) -> np.ndarray:
-        held = self._held
-        vectors = held.vectors if held else matrix(self._gallery.sample(["vector"], _CASES_FOR_THE_MEAN)["vector"])
+        vectors = matrix(self._gallery.sample(["vector"], _CASES_FOR_THE_MEAN)["vector"])
         return vectors.sum(axis=0) / max(len(vectors), 1)
 
     def near(self, vector: np.ndarray, excluded: Exclusions) -> Nearest:

@@ -11,7 +11,7 @@ from lookalike.gallery.case import Case
 from lookalike.gallery.edited import EditedGallery
 from lookalike.gallery.store import matrix
 
-_MOST_FILTERS = 64
+MOST_FILTERS = 64
 Exclusions = Sequence[tuple[str, str]]
 """Pairs of a field and a value that no case may have."""
 
@@ -21,7 +21,7 @@ class InMemory:
         rows = gallery.stored(["id", "vector", *gallery.case_fields()])
         self._gallery, self.vectors = gallery, matrix(rows["vector"])
         self._rows = rows.drop_columns("vector").combine_chunks()
-        self._passing: dict[str, np.ndarray] = {}
+        self._passing: dict[int, tuple[Expr, np.ndarray]] = {}
 
     def cases(self, ids: Sequence[str]) -> list[Case]:
         return self._cases([self._places[one] for one in ids if one in self._places])
@@ -57,8 +57,9 @@ class InMemory:
 
     def _passes(self, where: Expr) -> np.ndarray:
         """The table decides, so that a filter means the same for a gallery of any size."""
-        if (passing := self._passing.get(text := where.to_sql())) is None:
+        if (known := self._passing.get(id(where))) is None:
             ids = self._gallery.stored(["id"], where)["id"].combine_chunks()
-            passing = pc.is_in(self._rows["id"], ids).to_numpy()
-            self._passing = dict(list(self._passing.items())[-_MOST_FILTERS:]) | {text: passing}
-        return passing
+            # The filter is kept too, so that no other gets its address.
+            known = where, pc.is_in(self._rows["id"], ids).to_numpy()
+            self._passing = dict(list(self._passing.items())[-MOST_FILTERS:]) | {id(where): known}
+        return known[1]

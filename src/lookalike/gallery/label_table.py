@@ -14,7 +14,7 @@ from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.spreadsheet import csv_text
 
 # A table's reader gives these a meaning.
-_OWN_COLUMNS = ("path", "label", "group", "split", "case", "edited", "columns")
+_OWN_COLUMNS = ("path", "label", "group", "split", "case", SERIES, "edited", "columns")
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class LabelTable:
     rows: list[dict[str, Any]]
     """One for each file."""
     flags: list[str]
-    """What `run` needs to read it as this run's data were read."""
+    """What `run` needs for its labels, cases, columns and split."""
     strays: int
     """How many edited pictures the run no longer has."""
 

@@ -8,7 +8,7 @@ from unicodedata import category, normalize
 
 from lancedb.expr import col
 
-from lookalike.data.labels.text import as_text, findings_in, folded, means_none
+from lookalike.data.labels.text import NO_FINDING, as_text, findings_in, folded, means_none
 from lookalike.errors import LookalikeError, Message
 from lookalike.gallery.case import Case, NoSuchCase, case_id
 from lookalike.gallery.edited import EditedGallery
@@ -136,6 +136,8 @@ class Labelling:
             return self._kind.as_grades([text])[text]
         if "|" in text and not self._kind.findings:
             raise LookalikeError(Message("Each case has one class here, so a label cannot hold a bar."))
+        if self._kind.findings and not text.strip("|? "):
+            raise LookalikeError(Message(f"Name the findings, or say {NO_FINDING}."))
         spellings = {folded(name): name for name in self.choices()}
         return self._kind.respelt(text, lambda name: spellings.setdefault(folded(name), name))
 

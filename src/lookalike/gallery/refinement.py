@@ -12,7 +12,7 @@ from lookalike.gallery.finder import Finder
 MARKS = "marks"
 _MOST_EXAMPLES, _MOST_CONCEPTS = 200, 20
 # Chosen on validation queries, as benchmarks/feedback.py makes them.
-_TOWARDS, _AWAY, _DOUBT = 4, 2, 3
+_LIFT, _PENALTY = 2, 0.3
 
 
 @dataclass(frozen=True)
@@ -65,13 +65,13 @@ class Refinement:
 
         def vectors(examples: Sequence[Example]) -> np.ndarray:
             rows = [stored[one] if isinstance(one, str) else one.vector for one in examples]
-            return (np.reshape(rows, (-1, len(scales))) - finder.mean) * scales
+            return np.reshape(rows, (-1, len(scales))) * scales
 
-        terms = {}
+        terms, mean = {}, finder.mean * scales
         if self.more_like or self.less_like:
-            terms[MARKS] = feedback(vectors(self.more_like), vectors(self.less_like))
+            terms[MARKS] = feedback(query, vectors(self.more_like), vectors(self.less_like), mean)
         for concept in self.concepts:
-            terms[concept.name] = concept.strength * direction_of(vectors(concept.examples))
+            terms[concept.name] = concept.strength * direction_of(vectors(concept.examples), mean)
         return Shift.to_unit_length(query, terms)
 
     @property
@@ -84,12 +84,18 @@ def check_example_count(count: int) -> None:
         raise LookalikeError(Message(f"Mark at most {_MOST_EXAMPLES} examples of each kind. A few are enough."))
 
 
-def feedback(more: np.ndarray, less: np.ndarray) -> np.ndarray:
-    """Rocchio's rule, for examples (N, D) less the gallery's mean. A single mark counts for less than many."""
-    return _TOWARDS * more.sum(axis=0) / (len(more) + _DOUBT) - _AWAY * less.sum(axis=0) / (len(less) + _DOUBT)
+def feedback(query: np.ndarray, more: np.ndarray, less: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    """A small shift (ridge regression) that lifts the query and `more` (N, D), and gives `less` an average score.
+
+    Subtracting `less` outright, as Rocchio does, would take most of the query along, since they are its neighbours.
+    """
+    examples = np.vstack([query, more, less]).astype(np.float64) - mean
+    targets = np.repeat([_LIFT, 0], [1 + len(more), len(less)])
+    gram = examples @ examples.T + _PENALTY * np.eye(len(examples))
+    return examples.T @ np.linalg.solve(gram, targets - examples @ query)
 
 
-def direction_of(examples: np.ndarray) -> np.ndarray:
-    """What sets examples (N, D), less the gallery's mean, apart."""
-    direction = examples.mean(axis=0)
+def direction_of(examples: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    """What sets examples (N, D) apart from the gallery."""
+    direction = examples.mean(axis=0) - mean
     return direction / max(float(np.linalg.norm(direction)), 1e-6)

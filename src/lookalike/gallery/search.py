@@ -1,6 +1,6 @@
 """Searching a gallery by an image, a region of one, or one of its own cases."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain
@@ -24,6 +24,7 @@ from lookalike.gallery.evidence import Answering, direction_of
 from lookalike.gallery.familiarity import Familiarity
 from lookalike.gallery.filters import Filters, groups_named
 from lookalike.gallery.finder import Finders, Nearest
+from lookalike.gallery.in_memory import MOST_FILTERS
 from lookalike.gallery.nearest import probes_for
 from lookalike.gallery.refinement import Refinement
 from lookalike.models.encoded import Encoded
@@ -87,7 +88,7 @@ class Searcher:
         self.run, self.predictor, self.kind = run, predictor, encoder.network.description.label_kind
         self.encoder, self.gallery = encoder, EditedGallery(run, encoder.identity)
         self.filters, self._finder = Filters(self.gallery, self.kind), Finders(self.gallery)
-        self._classes: tuple[Hashable, dict[str, Expr]] = None, {}
+        self._known_filters: tuple[Hashable, dict[Hashable, Expr | None]] = None, {}
 
     def case(self, case_id: str) -> Case:
         return self._finder().cases([case_id])[0]
@@ -103,6 +104,8 @@ class Searcher:
         if options.k < 1:
             raise LookalikeError(Message(f"k must be 1 or more, not {options.k}."))
         finder, subspaces = self._finder(), self.encoder.network.subspaces
+        if options.per_class:
+            finder.hold(sum(subspaces.sizes))
         encoded, vector, is_one_image = self._embedded(query, options, of_case)
         # The stored vectors keep the model's weights, so the query makes the whole change.
         scales = np.sqrt(subspaces.scales(self.weights(options)))
@@ -114,21 +117,21 @@ class Searcher:
         excluded = [("group", group) for group in self.groups_named(options.exclude_group)]
         excluded += [pair for case in (*without, *own, *stored) for pair in (("id", case.id), ("group", case.group))]
         excluded += [("digest", case.digest) for case in stored] + options.refinement.unwanted
-        find = partial(self._neighbours, finder.near(vector, excluded), finder.count)
+        find = partial(self._neighbours, finder.near(vector, excluded), finder.count, self.gallery.state)
 
         neighbours = find(options)
         voters = [case for case, _ in neighbours if case.label]
-        if neighbours and not voters and any(labels := self.filters.values("label")):
-            voters = [case for case, _ in find(options, self.gallery.among("label", list(filter(None, labels))))]
+        if neighbours and not voters and any(self.filters.values("label")):
+            voters = [case for case, _ in find(options, of_class="")]
         answer, notes = self._answer(encoded, query.digest, options)
-        shown, of_class = answer.differential[0][:_MOST_CLASSES] if answer else [], self._class_filters()
+        shown = answer.differential[0][:_MOST_CLASSES] if answer else []
         by_class, probabilities, found_for = {}, {}, []
         if options.per_class:
             unfiltered = replace(options, k=options.per_class, where=())
-            by_class = {name: find(unfiltered, of_class(name)) for name in shown}
+            by_class = {name: find(unfiltered, name) for name in shown}
         if answer and options.each_class:
             probabilities = {name: float(answer.probabilities[0, answer.classes.index(name)]) for name in shown}
-            each = {name: find(options, of_class(name)) for name in shown}
+            each = {name: find(options, name) for name in shown}
             neighbours, found_for = [one for own in each.values() for one in own], [n for n in each for _ in each[n]]
             notes = list(answer.notes)
             if lacking := [name for name in shown if not each[name]]:
@@ -201,28 +204,28 @@ class Searcher:
     def _learned(self) -> set[str]:
         return {one.digest for one in read_split(self.run.split).samples if one.split == "train"}
 
-    def _class_filters(self) -> Callable[[str], Expr]:
-        def of_class(name: str) -> Expr:
-            if name not in known:
-                labels = [label for label in self.filters.values("label") if name in self.kind.parts(label)]
-                known[name] = self.gallery.among("label", labels)
-            return known[name]
-
-        state, (known_for, known) = self.gallery.state, self._classes
-        if state != known_for:
-            self._classes = state, (known := {})
-        return of_class
+    def _filter(self, state: Hashable, where: Sequence[str], of_class: str | None) -> Expr | None:
+        """The class "" is any label. Kept, since one that names thousands of edited cases is slow to make and apply."""
+        known_for, known = self._known_filters
+        if state != known_for or len(known) > MOST_FILTERS:
+            self._known_filters = state, (known := {})
+        if (key := (tuple(where), of_class)) not in known:
+            term = self.filters.expression(where)
+            if of_class is not None:
+                labels = [one for one in self.filters.values("label") if one]
+                only = self.gallery.among("label", [one for one in labels if of_class in ("", *self.kind.parts(one))])
+                term = only if term is None else term & only
+            known[key] = term
+        return known[key]
 
     def _neighbours(
-        self, nearest: Nearest, cases: int, options: SearchOptions, only: Expr | None = None
+        self, nearest: Nearest, cases: int, state: Hashable, options: SearchOptions, of_class: str | None = None
     ) -> list[tuple[Case, float]]:
         # These change the query or thin out the gallery, and the index's recall was not measured for that.
         reweighs = options.weights and self.encoder.network.subspaces.trained > 1
         moves = options.box or options.finding or options.refinement or reweighs
-        exact = options.exact or bool(options.where or moves or only is not None)
-        where = self.filters.expression(options.where)
-        if only is not None:
-            where = only if where is None else where & only
+        exact = options.exact or bool(options.where or moves or of_class is not None)
+        where = self._filter(state, options.where, of_class)
         probes = None if exact else probes_for(self.gallery, self.weights(options)[-1])
         wanted = count = min(options.k, cases)
         while count:
