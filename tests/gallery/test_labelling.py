@@ -48,6 +48,7 @@ def test_results_and_filters_follow_edits_and_their_undoing(own_run, monkeypatch
         labelling.label([first.id, "0" * 24], "new")
 
 
+@pytest.mark.usefixtures("undrawn_plots")
 def test_the_table_is_text_to_a_spreadsheet_and_trains_a_run(own_run, tmp_path, quick_flags, command):
     (labelling, cases), out, formula = opened(own_run), tmp_path / "labels.csv", '=HYPERLINK("x")'
     labelling.label([case.id for case in cases if case.label == cases[0].label], formula)
@@ -56,7 +57,7 @@ def test_the_table_is_text_to_a_spreadsheet_and_trains_a_run(own_run, tmp_path, 
     command("labels", own_run, "-o", out).refused("--overwrite")
     assert {row["label"] for row in csv.DictReader(out.open()) if "HYPER" in row["label"]} == {f" {formula}"}
     flags = shlex.split(said[said.index("lookalike run") :])[2:-1]
-    assert command("train", *flags, tmp_path / "next", *quick_flags, "--method", "untrained").code == 0
+    assert command("run", *flags, tmp_path / "next", *quick_flags, "--method", "untrained").code == 0
     old, new = (read_split(run / "split.csv").samples for run in (own_run, tmp_path / "next"))
     assert {(str(one.path), one.label, one.group, one.split) for one in new} == {
         (str(one.path), formula if (one.label, one.split) == (cases[0].label, "train") else one.label, *rest)

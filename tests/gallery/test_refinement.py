@@ -83,11 +83,11 @@ def test_the_commands_refine_alike(finished_run, stored, tmp_path, command):
     (tmp_path / "dark").mkdir()
     for path in paths[5:8]:
         shutil.copy(path, tmp_path / "dark")
-    flags = ["--more-like", paths[2], "--less-like", paths[1], "--concept", tmp_path / "dark", -0.5, "--json"]
+    flags = ["--more-like", paths[2], "--less-like", paths[1], "--concept", tmp_path / "dark", 0.5, "--json"]
     rows = command("search", finished_run, paths[0], "-k", 1000, *flags).json()
-    assert {row["path"] for row in rows} == set(paths) - {paths[1]}
+    assert {row["path"] for row in rows} == set(paths) - {paths[1], *paths[5:8]}
     why = command("explain", finished_run, paths[0], rows[3]["path"], *flags).json()
     assert why["similarity"] == pytest.approx(rows[3]["similarity"], abs=1e-4) and why["refinements"]["dark"]
-    command("search", finished_run, paths[0], "--concept", paths[1], 2).refused("between -1 and 1")
+    command("search", finished_run, paths[0], "--concept", paths[1], -2).refused("between -1 and 1")
     with pytest.raises(LookalikeError, match="its examples and its strength"):
         lookalike.load(finished_run).search(paths[0], concepts={"dark": paths[:2]})

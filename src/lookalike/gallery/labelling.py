@@ -2,7 +2,7 @@
 
 import csv
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from unicodedata import category, normalize
 
@@ -35,6 +35,7 @@ class Labelling:
     def __init__(self, run: RunFolder, gallery: EditedGallery, model: Description) -> None:
         self._run, self._gallery, self._log, self._model = run, gallery, gallery.log, model
         self._kind = model.label_kind
+        self._counts: tuple[Hashable, dict[str, int]] = None, {}
 
     def choices(self) -> list[str]:
         if self._kind.grades:
@@ -43,7 +44,10 @@ class Labelling:
 
     def counts(self) -> dict[str, int]:
         """How many cases have each label. Those without one count under ""."""
-        return dict(Counter(self._gallery.select(["label"])["label"].to_pylist()).most_common())
+        if (state := self._gallery.state) != (known := self._counts)[0]:
+            labels = self._gallery.select(["label"])["label"].to_pylist()
+            self._counts = known = state, dict(Counter(labels).most_common())
+        return known[1]
 
     def edited(self) -> dict[str, str]:
         return self._gallery.edited()

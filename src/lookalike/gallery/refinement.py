@@ -56,8 +56,9 @@ class Refinement:
 
     @property
     def unwanted(self) -> list[tuple[str, str]]:
-        """The field and the value of each case that must not come back."""
-        return [("id", one) if isinstance(one, str) else ("digest", one.digest) for one in self.less_like]
+        """A field and a value for each case that must not come back. A concept's examples would lead every search."""
+        examples = [*self.less_like, *(one for own in self.concepts if own.strength > 0 for one in own.examples)]
+        return [("id", one) if isinstance(one, str) else ("digest", one.digest) for one in examples]
 
     def shift(self, query: np.ndarray, scales: np.ndarray, finder: Finder) -> Shift:
         """`scales` (D,) bring a stored vector to the subspaces' shares, which `query` already has."""
