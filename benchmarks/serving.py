@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import httpx
 import numpy as np
@@ -18,6 +19,8 @@ from lookalike.data.split_file import read_split
 from lookalike.storage.run_folder import RunFolder
 
 CLIENTS, REQUESTS, TIMED = 8, 1000, 100
+# As the page asks: with the differential, and three cases of each class in it.
+ASKED = {"per_class": 3}
 
 
 def milliseconds(call, items):
@@ -31,8 +34,13 @@ def milliseconds(call, items):
 
 def measure(client, images, server):
     def search(image):
-        return client.post("api/search", content=image)
+        return client.post("api/search", content=image, params=ASKED)
 
+    def by_case(case):
+        return client.get(f"api/cases/{case}/search", params=ASKED)
+
+    # This also waits for the map, which a new server lays out first.
+    stored = client.get("api/layout").json()["ids"][:TIMED]
     cases = [
         one["id"] for one in client.post("api/search", content=images[0], params={"k": TIMED}).json()["neighbours"]
     ]
@@ -43,6 +51,7 @@ def measure(client, images, server):
     def mixed(number):
         return (explain(number) if number % 5 == 0 else search(images[number % len(images)])).status_code
 
+    print("A stored case to ten neighbours:", milliseconds(by_case, stored))
     print("Upload to ten neighbours:", milliseconds(search, images[:TIMED]))
     print("One explanation:", milliseconds(explain, range(TIMED)))
     memory, codes = [server.memory_info().rss], []
@@ -54,19 +63,25 @@ def measure(client, images, server):
     print("Memory before, and after each fifth:", ", ".join(f"{one / 1e6:.0f}" for one in memory), "MB")
 
 
+@contextmanager
+def served(run):
+    """Its address and its process."""
+    command = [sys.executable, "-m", "lookalike", "serve", run, "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            address = next(found[0] for line in server.stderr if (found := re.search(r"http://127\S+", line)))
+            yield address, psutil.Process(server.pid)
+        finally:
+            server.terminate()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run")
     run = parser.parse_args().run
     images = [one.path.read_bytes() for one in read_split(RunFolder(run).split).samples if one.split == "test"]
-    command = [sys.executable, "-m", "lookalike", "serve", run, "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            address = next(found[0] for line in server.stderr if (found := re.search(r"http://127\S+", line)))
-            with httpx.Client(base_url=address, timeout=60, trust_env=False) as client:
-                measure(client, images, psutil.Process(server.pid))
-        finally:
-            server.terminate()
+    with served(run) as (address, server), httpx.Client(base_url=address, timeout=300, trust_env=False) as client:
+        measure(client, images, server)
 
 
 if __name__ == "__main__":

@@ -278,6 +278,12 @@ def served(run, planted, hide_names=False):
     found = client.post("/api/search?k=200", content=image)
     case = found.json()["neighbours"][0]["id"]
     routes = ["info", "map", *(f"cases/{case}{end}" for end in ("", "/preview", "/image", "/image?mask=true"))]
+    routes += [
+        "cases?by=label",
+        "layout",
+        "scale",
+        *(f"cases/{case}/{end}" for end in ("search?per_class=2", "display")),
+    ]
     answers = [found, client.get("/"), client.get("/openapi.json"), *(client.get(f"/api/{one}") for one in routes)]
     answers += [client.post(f"/api/{route}", content=image) for route in (f"explain/{case}", "view", "mask")]
     assert {answer.status_code for answer in answers} == {200}

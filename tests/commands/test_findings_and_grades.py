@@ -213,14 +213,15 @@ def test_the_page_filters_ranks_and_explains_by_a_finding(runs, red_alone):
     with serving(command) as address, sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
         page.goto(address)
-        expect(page.locator("select[name=label] option")).to_have_text(
-            ["any", "Blue", "Green", "No Finding", "Red"], timeout=30_000
-        )
-        page.select_option("#finding", "Red")
-        page.select_option("select[name=label]", "Green")
+        labels = page.locator("#columns details[title=label] label")
+        expect(labels).to_have_text(["Blue", "Green", "No Finding", "Red"], timeout=30_000)
         page.set_input_files("#file", red_alone[0][0])
-        expect(page.locator("#vote")).to_contain_text("Green 100%", timeout=30_000)
+        page.select_option("#finding", "Red")
+        page.click("summary:text-is('label')")
+        with page.expect_response(lambda response: "Green" in response.url):
+            labels.nth(1).click()
+        page.keyboard.press("Escape")
         expect(page.locator("#neighbours b").first).to_contain_text("Green, Red")
-        page.locator("#neighbours button").first.click()
+        page.locator("#neighbours .open").first.click()
         page.select_option("#shown", "finding:Red")
-        expect(page.locator("#pointed")).to_contain_text("Red speaks for Red")
+        expect(page.locator("#pointed")).to_contain_text("Yellow speaks for Red")

@@ -113,7 +113,7 @@ def test_the_page_of_a_folder(folder, pictures, tiny_dinov2):
         while httpx.get(f"{address}api/progress", trust_env=False, timeout=30).json()["is_filling"]:
             time.sleep(0.1)
         page.unroute_all()
-        expect(page.locator("#vote")).to_contain_text("search 120 cases", timeout=30_000)
+        expect(page.locator("#gallery-status")).to_contain_text("120 cases", timeout=30_000)
         expect(page.locator("#filling")).to_be_hidden()
         page.set_input_files("#file", pictures[0])
-        expect(page.locator("#neighbours button").first).to_contain_text(pictures[0].name, timeout=30_000)
+        expect(page.locator("#neighbours .open").first).to_contain_text(pictures[0].name, timeout=30_000)

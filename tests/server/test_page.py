@@ -1,172 +1,309 @@
-"""The web page in Chromium, against `lookalike serve` in a process of its own."""
+"""Searching on the page: what it answers, its filters, its address, the keyboard and a phone."""
 
+import csv
+import io
 import re
-import shutil
-import sys
 
 import pytest
-from helpers import serving
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
+from pypdf import PdfReader
+from visiting import (
+    MARKUP,
+    check_accessibility,
+    drag,
+    give,
+    names,
+    needs_chromium,
+    parameters,
+    results,
+    search_by,
+    searches,
+    searching,
+    swipe,
+    type_filter,
+)
 
 import lookalike
 
-MARKUP = "<img src=x onerror=alert(1)>"
-expect.set_options(timeout=30_000)
+
+@pytest.fixture(scope="module")
+def address(browser, serve, clinic):
+    return serve(clinic)
 
 
 @pytest.fixture(scope="module")
-def browser():
-    if not shutil.which("chromium"):
-        pytest.skip("Chromium is not installed")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+def model(clinic):
+    return lookalike.load(clinic)
 
 
-@pytest.fixture(scope="module")
-def address(browser, segmented_run, pictures, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("served")
-    run = shutil.copytree(segmented_run, folder / "run")
-    Image.open(pictures[0]).rotate(180).save(folder / "<b>.png")
-    (folder / "more.csv").write_text(f"path,label,site\n<b>.png,{MARKUP},back\n")
-    lookalike.load(run).index(folder / "more.csv", keep_columns=["site"])
-    with serving([sys.executable, "-m", "lookalike", "serve", run, "--port", "0"]) as address:
-        yield address
-
-
-@pytest.fixture
-def page(browser, address):
-    """As wide as a tablet. No script may fail, and nothing may be fetched from elsewhere."""
-    page, faults = browser.new_page(viewport={"width": 768, "height": 1024}), []
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("dialog", lambda dialog: faults.append(dialog.message))
-    page.on(
-        "request", lambda request: request.url.removeprefix("blob:").startswith(address) or faults.append(request.url)
-    )
-    page.goto(address)
-    expect(page.locator("#vote")).to_contain_text("Give an image")
-    yield page
-    assert page.evaluate("document.documentElement.scrollWidth") <= 768
-    page.close()
-    assert faults == []
-
-
-def test_the_page_names_the_limit_on_uploads(page, tmp_path):
-    expect(page.locator("#drop")).to_contain_text("up to 100 MB")
-    with (tmp_path / "large.dcm").open("wb") as file:
-        file.truncate(100_000_001)
-    page.set_input_files("#file", tmp_path / "large.dcm")
-    expect(page.locator("#error")).to_contain_text(re.compile("100 MB.*--max-upload-mb"))
-
-
-def searching(page):
-    return page.expect_response(lambda response: "/api/search" in response.url)
-
-
-def give(page, picture):
-    page.set_input_files("#file", picture)
-    expect(page.locator("#neighbours button")).to_have_count(10)
-
-
-def share_dimmed(page, side):
-    script = """canvas => {
-        const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
-        return data.filter((value, index) => index % 4 == 3 && value == 153).length / (data.length / 4);
-    }"""
-    return page.locator(f"#side-{side} canvas").evaluate(script)
-
-
-def test_from_an_image_to_its_neighbours_and_why(page, pictures, finished_run):
+def test_the_answer_is_calibrated_and_no_filter_changes_it(visit, address, model, pictures):
+    page, answer = visit(address), model.predict(pictures[30])
     expect(page.locator("header")).to_contain_text("not a medical device")
     give(page, pictures[30])
-    expected = lookalike.load(finished_run).search(pictures[30], 3)[2]
-    expect(page.locator("#vote")).to_contain_text("vote")
-    card = page.locator("#neighbours button", has_text=expected["path"].rpartition("/")[2])
-    expect(card).to_contain_text(f"{expected['label']} {expected['similarity']:.4f}")
-    card.click()
-    expect(page.locator("#sum")).to_contain_text(f"Similarity {expected['similarity']:.4f}")
-    expect(page.locator("#side-b img")).to_have_js_property("naturalWidth", 96)
-    assert share_dimmed(page, "b") < 0.1
-    page.locator("#side-a").hover(position={"x": 5, "y": 5})
-    expect(page.locator("#pointed")).to_contain_text("row 1, column 1")
-    assert 0.4 < share_dimmed(page, "b") < 0.95
+    assert results(page) == names(model.search(pictures[30], 10))
+    tiles = page.locator("#answer .classes > li")
+    expect(tiles.locator(".likelihood > span")).to_have_text([f"Spot, {name}" for name in answer.differential[0]])
+    for tile, name in zip(tiles.all(), answer.differential[0], strict=True):
+        shown = float(tile.locator("b").inner_text().strip("<>%"))
+        assert shown == pytest.approx(100 * answer.probabilities[0, model.classes.index(name)], abs=1) and shown < 100
+        nearest = [one.get_attribute("title") for one in tile.locator("button").all()]
+        assert nearest == names(model.search(pictures[30], 3, where=f"label={name}"))
+    expect(page.locator("#scale")).to_contain_text("no probability. In this gallery")
+    check_accessibility(page)
+
+    before, other = page.inner_text("#answer"), answer.differential[0][-1]
+    page.click("summary:text-is('label')")
+    with searching(page):
+        page.get_by_role("checkbox", name=f"Spot, {other}", exact=True).check()
+    assert results(page) == names(model.search(pictures[30], 10, where=f"label={other}"))
+    assert page.inner_text("#answer") == before and "100%" not in page.inner_text("#found")
 
 
-def test_boxes_sliders_and_filters_change_the_search(page, pictures):
-    give(page, pictures[30])
-    frame = page.locator("#query").bounding_box()
-    with searching(page) as answer:
-        page.mouse.move(frame["x"] + 0.25 * frame["width"], frame["y"] + 0.5 * frame["height"])
-        page.mouse.down()
-        page.mouse.move(frame["x"] + 0.75 * frame["width"], frame["y"] + 0.9 * frame["height"])
-        page.mouse.up()
-    assert list(map(float, re.findall(r"box=([\d.]+)", answer.value.url))) == pytest.approx(
-        [0.25, 0.5, 0.75, 0.9], abs=0.01
-    )
-    with searching(page) as answer:
-        page.get_by_label("Subspace 1").fill("0")
-    assert "weights=0&weights=50" in answer.value.url
-    assert answer.value.ok
-    page.select_option("select[name=site]", "back")
-    expect(page.locator("#neighbours button")).to_have_count(1)
-    expect(page.locator("#neighbours")).to_contain_text(MARKUP)
-    expect(page.locator("#neighbours")).to_contain_text("<b>.png")
-    page.get_by_label("Other filter").fill("height>3")
-    page.keyboard.press("Enter")
-    expect(page.get_by_role("alert")).to_contain_text("height>3")
+def test_a_model_without_a_predictor_counts_labels_but_not_those_of_a_filtered_list(visit, serve, own_run, pictures):
+    (own_run / "model/predictor.safetensors").unlink()
+    give(page := visit(serve(own_run)), pictures[30])
+    expect(page.locator("#answer")).to_contain_text("Among the 10 nearest cases")
+    type_filter(page, "label=plain")
+    expect(page.locator("#answer")).to_be_hidden()
 
 
-@pytest.mark.parametrize(
-    "event", ["new DragEvent('drop', {dataTransfer: data})", "new ClipboardEvent('paste', {clipboardData: data})"]
-)
-def test_dropping_and_pasting(event, page, pictures):
-    script = f"""bytes => {{
+def test_each_condition_is_applied_or_refused_with_an_example(visit, address, model, pictures):
+    page = visit(address + search_by(pictures[30]))
+    page.click("summary:text-is('size')")
+    expect(page.locator("details[open] > fieldset label")).to_have_text(["2", "6", "10", "(blank)"])
+    page.click("summary:text-is('sex')")
+    page.get_by_role("checkbox", name="female").check()
+    for text, words in [
+        ("sex=female and age>50", "such as sex=female, and then age>50"),
+        ("age=>50", "as in age>=50"),
+        ("sex=male", "already asks for sex=female"),
+        ("age=50-60", "as in age=5"),
+        ("height>3", "one of the columns label, group, sex"),
+    ]:
+        type_filter(page, text)
+        expect(page.get_by_role("alert")).to_contain_text(words)
+    type_filter(page, "AGE > 50")
+    expect(page.locator("#chips li")).to_have_count(2)
+    page.click("summary:text-is('age')")
+    page.get_by_label("To", exact=True).fill("100")
+    with searching(page):
+        page.keyboard.press("Enter")
+    where = ["sex=female", "age>50", "age<=100"]
+    assert parameters(page.url)["where"] == where
+    assert results(page) == names(model.search(pictures[30], 10, where=where, exclude_own_group=True))
+
+
+def test_a_second_image_shows_its_name_and_a_busy_sign_and_no_old_answer(visit, address, pictures, tmp_path):
+    give(page := visit(address), pictures[30])
+    first, held = results(page), []
+    page.route(lambda url: "/search?" in url, lambda route: held.append(route))
+    with page.expect_request(lambda request: "/search?" in request.url):
+        give(page, pictures[100])
+    expect(page.locator("#query-title")).to_have_text(pictures[100].name)
+    expect(page.locator("#busy")).to_be_visible()
+    expect(page.locator("#answer")).to_be_hidden()
+    expect(page.locator("#neighbours li")).to_have_count(0)
+    while not held:
+        page.wait_for_timeout(10)
+    held[0].continue_()
+    assert results(page)[0] == pictures[100].name
+    page.unroute_all()
+
+    with (tmp_path / "large.dcm").open("wb") as file:
+        file.truncate(100_000_001)
+    give(page, tmp_path / "large.dcm")
+    expect(page.get_by_role("alert")).to_contain_text(re.compile("100 MB.*--max-upload-mb"))
+    expect(page.locator("#query-title")).to_have_text("large.dcm")
+    expect(page.locator("#answer, #query img, #neighbours li").filter(visible=True)).to_have_count(0)
+    page.go_back()
+    page.go_back()
+    expect(page.locator("#query-title")).to_have_text(pictures[30].name)
+    assert results(page) == first
+
+
+def test_dropping_and_pasting(visit, address, pictures):
+    script = """([kind, bytes]) => {
         const data = new DataTransfer();
-        data.items.add(new File([new Uint8Array(bytes)], "a"));
-        document.dispatchEvent({event});
-    }}"""
-    page.evaluate(script, list(b"no image"))
+        data.items.add(new File([new Uint8Array(bytes)], kind));
+        document.dispatchEvent(Object.assign(new Event(kind), { dataTransfer: data, clipboardData: data }));
+    }"""
+    expect((page := visit(address)).locator("#file")).to_be_enabled()
+    page.evaluate(script, ["drop", list(b"no image")])
     expect(page.get_by_role("alert")).to_contain_text("Cannot read")
-    page.evaluate(script, list(pictures[0].read_bytes()))
-    expect(page.locator("#neighbours button")).to_have_count(10)
+    page.evaluate(script, ["paste", list(pictures[0].read_bytes())])
+    assert results(page)[0] == pictures[0].name
     expect(page.locator("#error")).to_be_hidden()
 
 
-def test_the_keyboard_alone_reaches_the_map_a_box_and_an_explanation(page):
+def test_back_a_reload_and_a_sent_address_give_the_same_view_and_an_upload_has_none(visit, address, model, pictures):
+    page = visit(address)
+    page.get_by_label("Show all of Spot, plain").click()
+    expect(page.locator("#gallery-title")).to_have_text("Spot, plain")
+    expect(page.locator(".shelf")).to_have_count(0)
+    (card := page.locator("#shelves .open").nth(30)).scroll_into_view_if_needed()
+    chosen = pictures[0].with_name(card.inner_text().strip())
+    card.click()
+    assert results(page) == names(model.search(chosen, 10, exclude_own_group=True))
+    with searching(page):
+        page.get_by_label("Subspace 1").fill("0")
+    with searching(page):
+        drag(page, page.locator("#query"), (0.25, 0.5), (0.75, 0.9))
+    box = [float(side) for side in parameters(page.url)["box"][0].split(",")]
+    assert box == pytest.approx([0.25, 0.5, 0.75, 0.9], abs=0.01)
+    assert (found := results(page)) == names(model.search(chosen, 10, exclude_own_group=True, weights=[0, 1], box=box))
+    assert results(visit(sent := page.url)) == found
+
+    give(page, pictures[0])
+    page.locator("#neighbours .open").first.click()
+    expect(page.locator("#sum")).to_contain_text("Similarity 1.000")
+    assert page.url == f"{address}#view=search"
+    page.reload()
+    expect(page.locator("#query-facts")).to_contain_text("not kept")
+    page.evaluate("history.go(-2)")
+    assert results(page) == found and page.url == sent
+    page.evaluate("history.go(-3)")
+    expect(card).to_be_focused()
+    expect(card).to_be_in_viewport()
+
+
+def test_a_phone_shows_the_answer_and_errors_and_a_large_map(visit, address, pictures):
+    page = visit(address + search_by(pictures[30]), 390, has_touch=True)
+    results(page)
+    expect(page.locator("#answer .nearest img").first).to_be_in_viewport(ratio=1)
+    expect(page.locator("#results-title")).to_be_in_viewport()
+    page.locator("#neighbours li").last.scroll_into_view_if_needed()
+    give(page, {"name": "notes.txt", "mimeType": "text/plain", "buffer": b"no image"})
+    expect(page.get_by_role("alert")).to_be_in_viewport(ratio=1)
+    page.get_by_role("link", name="Map").click()
+    frame = page.locator("#map").bounding_box()
+    assert frame["width"] > 340 and frame["height"] > 400
+
+
+def test_touch_scrolls_draws_a_box_when_asked_and_pinches(visit, address, pictures):
+    page = visit(address + search_by(pictures[30]), 390, has_touch=True)
+    results(page)
+    expect(query := page.locator("#query img")).to_be_visible()
+    swipe(page, query, [(0.2, 0.9), (0.4, 0.1)])
+    assert page.evaluate("scrollY") > 20 and len(searches(page)) == 1
+    page.tap("#draw-box")
+    with searching(page) as answer:
+        swipe(page, query, [(0.2, 0.9), (0.6, 0.3)])
+    assert list(map(float, parameters(answer.value.url)["box"])) == pytest.approx([0.2, 0.3, 0.6, 0.9], abs=0.02)
+    page.get_by_role("link", name="Map").tap()
+    expect(page.locator("#map-status")).to_contain_text("127 cases")
+    swipe(page, page.locator("#map"), [(0.4, 0.5), (0.2, 0.5)], [(0.6, 0.5), (0.8, 0.5)])
+    page.wait_for_url(re.compile("at="))
+    assert float(parameters(page.url)["at"][0].split(",")[2]) == pytest.approx(3, abs=0.1)
+
+
+def test_focus_follows_the_keyboard_and_a_moved_box_makes_one_search(visit, address):
+    page = visit(address + "#view=map")
+
     def tab_to(selector, key="Tab"):
         for _ in range(40):
             page.keyboard.press(key)
             if page.evaluate("selector => document.activeElement.matches(selector)", selector):
-                return
+                return page.locator(":focus")
         pytest.fail(f"The keyboard does not reach {selector}")
 
-    tab_to("summary")
+    expect(page.locator("#map-status")).to_contain_text("127 cases")
+    tab_to("#map").press("ArrowLeft")
     page.keyboard.press("Enter")
-    expect(page.locator("#map-status")).to_contain_text("81 cases")
-    tab_to("#map")
-    page.keyboard.press("ArrowLeft")
-    page.keyboard.press("Enter")
-    expect(page.locator("#neighbours button")).to_have_count(10)
+    expect(page.locator("#query-title")).to_be_focused()
+    expect(page.locator("#query img")).to_be_visible()
+    expect(page.locator("#box-help")).to_be_visible()
+    results(page)
     tab_to("#query", "Shift+Tab")
-    with searching(page) as answer:
-        page.keyboard.press("ArrowRight")
-    assert "box=0.3" in answer.value.url
-    tab_to("#neighbours button")
-    page.keyboard.press("Enter")
-    expect(page.locator("#explanation")).to_be_visible()
-    tab_to("#side-a")
-    page.keyboard.press("ArrowDown")
-    expect(page.locator("#pointed")).to_contain_text("best match")
-
-
-def test_masks_can_be_outlined(page, pictures):
+    for key in ["ArrowRight", *["ArrowLeft", "ArrowRight"] * 9, "ArrowDown"]:
+        page.keyboard.press(key)
     with searching(page):
-        page.set_input_files("#file", pictures[0])
-    query, neighbour = page.locator("#query img"), page.locator("#neighbours img").first
+        page.keyboard.press("Enter")
+    assert [parameters(url).get("box") for url in searches(page)] == [None, ["0.3", "0.35", "0.7", "0.75"]]
+    results(page)
+    opener = tab_to("#neighbours .open").get_attribute("data-key")
+    page.keyboard.press("Enter")
+    expect(page.locator("#sum")).to_contain_text("from subspace 2")
+    expect(page.locator("#busy")).to_be_hidden()
+    tab_to("#side-a .stage canvas").press("ArrowDown")
+    expect(page.locator("#pointed")).to_contain_text("The region in row 2, column 3")
+    page.keyboard.press("Escape")
+    expect(page.locator(":focus")).to_have_attribute("data-key", opener)
+    with searching(page):
+        tab_to("[data-key^=less]").press("Enter")
+    expect(page.locator(f"[data-key='{opener}']").filter(visible=True)).to_have_count(0)
+    expect(page.locator("#neighbours [data-key^=less]").first).to_be_focused()
+
+
+def test_a_wrong_count_and_a_missing_token_get_a_sentence(visit, serve, clinic, pictures):
+    page = visit(serve(clinic, token="s3cret") + search_by(pictures[30]))
+    expect(page.locator("main")).to_contain_text("This gallery needs its token.")
+    page.get_by_label("Token").fill("s3cret")
+    page.keyboard.press("Enter")
+    results(page)
+    assert "s3cret" not in page.url
+    page.fill("#count", "0")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("alert")).to_contain_text("Ask for a whole number of cases from 1 to 200.")
+
+
+def test_marks_and_a_concept_steer_the_search_as_in_python(visit, address, model, pictures):
+    page = visit(address + search_by(pictures[30]))
+
+    def listed():
+        return [pictures[0].with_name(name) for name in results(page) if name.startswith("case")]
+
+    for example in (examples := listed()[:2]):
+        page.get_by_role("checkbox", name=f"Select {example.name}").check()
+    page.get_by_label("The concept").fill("hair")
+    with searching(page):
+        page.keyboard.press("Enter")
+    with searching(page):
+        page.get_by_role("slider", name="hair").fill("-20")
+    with searching(page):
+        page.get_by_label(f"More like {(liked := listed()[-1]).name}").click()
+    with searching(page):
+        page.get_by_label(f"Less like {(disliked := next(one for one in listed() if one != liked)).name}").click()
+    steered = {"more_like": liked, "less_like": disliked, "concepts": {"hair": (examples, -0.2)}}
+    expected = model.search(pictures[30], 10, exclude_own_group=True, **steered)
+    assert results(page) == names(expected)
+    page.locator("#neighbours .open").first.click()
+    expect(page.locator("#sum")).to_contain_text(f"Similarity {expected[0]['similarity']:.3f}")
+    expect(page.locator("#side-a .note")).to_contain_text(re.compile("from your marks.*from “hair”"))
+
+
+def test_masks_can_be_outlined(visit, address, pictures):
+    give(page := visit(address), pictures[0])
+    results(page)
+    expect(query := page.locator("#query img")).to_be_visible()
     plain = query.get_attribute("src")
-    with page.expect_response(lambda response: response.url.endswith("image?mask=true") and response.ok):
+    with page.expect_response(lambda response: "/image?mask=true" in response.url and response.ok):
         page.check("#masks")
     expect(query).not_to_have_attribute("src", plain)
+    assert f"{address}api/view?mask=true" in page.asked
     page.uncheck("#masks")
-    expect(query).to_have_attribute("src", plain)
-    expect(neighbour).to_have_attribute("src", re.compile("preview$"))
+    expect(page.locator("#neighbours img").first).to_have_attribute("src", re.compile("preview$"))
+
+
+def test_a_search_is_kept_as_a_table_and_a_picture_and_texts_stay_text(visit, address, clinic):
+    give(page := visit(address), clinic.parent / "<b>.png")
+    found = results(page)
+    expect(page.locator("#neighbours li").first).to_contain_text(f"{MARKUP}<b>.png")
+    saved = []
+    for name in ("#save-csv", "#save-picture"):
+        with page.expect_download() as download:
+            page.click(name)
+        saved.append(download.value.path().read_bytes())
+    rows = list(csv.DictReader(io.StringIO(saved[0].decode("utf-8-sig"))))
+    assert [row["name"] for row in rows] == found and (rows[0]["label"], rows[0]["sex"]) == (MARKUP, "'=1+1")
+    sheet = Image.open(io.BytesIO(saved[1])).convert("RGB")
+    query = Image.open(clinic.parent / "<b>.png").convert("RGB")
+    assert sheet.getpixel((150, 117)) == pytest.approx(query.getpixel((query.width // 2, query.height // 2)), abs=25)
+
+
+def test_a_search_prints_on_one_page(visit, address, pictures):
+    needs_chromium(page := visit(address + search_by(pictures[30]) + "&k=40&where=age>10"))
+    found = results(page, 40)
+    (sheet,) = PdfReader(io.BytesIO(page.pdf(format="Letter"))).pages
+    for words in (pictures[30].name, found[14], "Differential", "age > 10", "the first 15", "not a medical device"):
+        assert words in " ".join(sheet.extract_text().split()).replace("ﬀ", "ff").replace("ﬁ", "fi")

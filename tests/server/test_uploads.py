@@ -64,7 +64,7 @@ def test_many_clients_share_the_room_of_two(service, monkeypatch):
             yield bytes([number]) * 300
             await asyncio.sleep(0.002)
 
-    def view(self, content, outlined):
+    def view(self, content, shown):
         held.remove(content[0])
         return content
 
@@ -73,7 +73,7 @@ def test_many_clients_share_the_room_of_two(service, monkeypatch):
         async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
             return await asyncio.gather(*(client.post("/api/view", content=body(number)) for number in range(20)))
 
-    monkeypatch.setattr(type(service), "view", view)
+    monkeypatch.setattr(type(service.pictures), "view", view)
     assert [answer.content for answer in asyncio.run(upload_all())] == [bytes([number]) * 900 for number in range(20)]
     assert max(most) == 2
 

@@ -1,9 +1,10 @@
 """A gallery as a whole: its cases on shelves and on a plane, and how similar they usually are."""
 
-import re
+import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,6 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from lancedb.expr import Expr
 
+from lookalike.data.images.slides import box_of
+from lookalike.data.labels import LabelKind
+from lookalike.data.labels.text import folded
+from lookalike.gallery.case import as_unicode
 from lookalike.gallery.filters import Filters
 from lookalike.gallery.store import Gallery, matrix
 from lookalike.metrics.clustering import kmeans
@@ -22,8 +27,9 @@ _CASES_FOR_CENTRES, _CASES_FOR_THE_SCALE = 3000, 100
 
 
 class Overview:
-    def __init__(self, gallery: Gallery, filters: Filters, parts_of: Callable[[str], list[str]]) -> None:
-        self._gallery, self._filters, self._parts_of = gallery, filters, parts_of
+    def __init__(self, gallery: Gallery, filters: Filters, kind: LabelKind, shown_id: Callable[[str], str]) -> None:
+        """Cases come in the order of their `shown_id`. That of the stored ones would give away hidden names."""
+        self._gallery, self._filters, self._kind, self._shown_id = gallery, filters, kind, shown_id
         self._kept: dict[str, tuple[Hashable, Any]] = {}
         self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
@@ -37,20 +43,23 @@ class Overview:
         stored, passing = self._filters.columns()[by] if by else "label", self._filters.expression(where)
         if ids:
             passing = _both(passing, self._gallery.among("id", ids))
-        rows = self._gallery.select(["id", stored, *["path"] * bool(name)], passing)
+        rows = self._gallery.select(["id", stored], passing)
         if name:
-            in_its_name = rf"{re.escape(name)}[^/\\]*([/\\]tile_[\d_]+)?$"
-            rows = rows.filter(pc.match_substring_regex(rows["path"], in_its_name, ignore_case=True))
+            names = self._keeping("names", None, self._names)
+            named = names["id"].filter(pc.match_substring(names["name"], folded(name)))
+            rows = rows.filter(pc.is_in(rows["id"], named.combine_chunks()))
         if clusters and len(rows):
             found = self._keeping("clusters", clusters, lambda: self._clusters(clusters))
             found = found.filter(pc.is_in(found["id"], rows["id"].combine_chunks()))
             return found["id"], {str(key): own for key, own in sorted(_places_by(found["cluster"]).items())}
-        rows = rows.sort_by("id")
+        rows = rows.take(
+            pc.index_in(self._keeping("order", None, self._order), rows["id"].combine_chunks()).drop_null()
+        )
         if not by:
             return rows["id"], {"": np.arange(len(rows))} if len(rows) else {}
         shelves = defaultdict(list)
         for cell, own in _places_by(rows[stored]).items():
-            for key in self._parts_of(cell) if by == "label" else [cell]:
+            for key in self._kind.parts(cell) if by == "label" else [cell]:
                 shelves[key].append(own)
         keys = sorted((key for key in self._filters.choices(by) if key in shelves), key=lambda key: not key)
         return rows["id"], {key: np.sort(np.concatenate(shelves[key])) for key in keys}
@@ -103,6 +112,15 @@ class Overview:
 
         return self._keeping("scale", None, measured)
 
+    def _order(self) -> pa.Array:
+        ids = self._gallery.select(["id"])["id"].combine_chunks()
+        return ids.take(pc.sort_indices(pa.array(map(self._shown_id, ids.to_pylist()), pa.string())))
+
+    def _names(self) -> pa.Table:
+        rows = self._gallery.select(["id", "path"])
+        names = (folded(name_of(Path(os.fsdecode(path)))) for path in rows["path"].to_pylist())
+        return pa.table({"id": rows["id"], "name": pa.array(names, pa.string())})
+
     def _clusters(self, count: int) -> pa.Table:
         """Each case's id and cluster, from 1 for the largest. The nearest to their centres come first."""
         sample = matrix(self._gallery.sample(["id", "vector"], _CASES_FOR_CENTRES).sort_by("id")["vector"])
@@ -134,6 +152,11 @@ class Overview:
             if self._kept.get(name, (None,))[0] != (key := (self._gallery.version, key)):
                 self._kept[name] = key, make()
             return self._kept[name][1]
+
+
+def name_of(path: Path) -> str:
+    """As a page shows a case."""
+    return as_unicode(f"{path.parent.name} at {box[0]}, {box[1]}" if (box := box_of(path)) else path.name)
 
 
 def _both(first: Expr | None, second: Expr) -> Expr:

@@ -17,7 +17,7 @@ class Browsing:
     def __init__(self, lookup: Lookup) -> None:
         self._lookup, self._names, searcher = lookup, lookup.names, lookup.searcher
         self._gallery, self._filters = searcher.gallery, searcher.filters
-        self.overview = Overview(self._gallery, self._filters, searcher.kind.parts)
+        self.overview = Overview(self._gallery, self._filters, searcher.kind, self._names.public_id)
 
     def shelves(self, asked: schemas.Listing) -> schemas.Shelves:
         ids, all_shelves = self._sorted(asked, self._lookup.stored_ids(asked.ids))
@@ -58,11 +58,12 @@ class Browsing:
         rows, places = self.overview.landmarks()
         ids = rows["id"].to_pylist()
         labels = {case.id: case.label for case in self._gallery.cases(ids)}
-        return [
+        points = [
             schemas.Point(id=self._names.public_id(one), label=labels[one] or None, x=x, y=y)
             for one, (x, y) in zip(ids, places.tolist(), strict=True)
             if one in labels
         ]
+        return sorted(points, key=lambda point: point.id)
 
     def scale(self) -> schemas.Scale:
         random, nearest = self.overview.scale() or (None, None)

@@ -5,7 +5,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from lookalike.data.cases.contents import Contents, Part, contents_of
-from lookalike.data.cases.stack import Stack
+from lookalike.data.cases.stack import Stack, stamp_of
 from lookalike.data.images.archives import file_of
 from lookalike.data.images.pictures import digest_of
 from lookalike.data.images.reader import Source, UnreadableImage
@@ -29,7 +29,8 @@ class CaseFiles:
     def source(self, case: Case) -> tuple[Source, bool]:
         """The file of a single image, or else the preview; and whether it is the latter."""
         with suppress(UnreadableImage):
-            if not case.images and file_of(file := Path(case.path)).is_file() and digest_of(file) == case.digest:
+            is_there = not case.images and file_of(file := Path(case.path)).is_file()
+            if is_there and (str(stamp_of(file)) == case.stamp or digest_of(file) == case.digest):
                 return file, False
         return self.preview(case.id), True
 

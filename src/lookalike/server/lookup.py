@@ -1,6 +1,7 @@
 """From what a request names to the gallery's cases and columns. What is hidden cannot be asked about."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from lookalike.errors import LookalikeError, Message
 from lookalike.gallery.case import Case
@@ -37,4 +38,6 @@ class Lookup:
                 raise LookalikeError(Message("Names are hidden, so a group cannot be named. Use exclude_case."))
         concepts = [Concept(one.name, self.stored_ids(one.examples), one.strength) for one in asked.concept]
         refinement = Refinement(self.stored_ids(asked.more_like), self.stored_ids(asked.less_like), concepts)
-        return SearchOptions(**asked.model_dump(exclude=_NO_OPTIONS), refinement=refinement)
+        options = SearchOptions(**asked.model_dump(exclude=_NO_OPTIONS), refinement=refinement)
+        # Fitting a missing predictor takes minutes, which no search should wait for.
+        return options if self.searcher.run.predictor.exists() else replace(options, per_class=0)

@@ -8,8 +8,9 @@ from lookalike.console import warn
 from lookalike.data.images.reader import UnreadableImage
 from lookalike.data.images.slides import box_of
 from lookalike.errors import LookalikeError, message_of, without_names
-from lookalike.gallery.case import Case, as_unicode, case_id
+from lookalike.gallery.case import Case, case_id
 from lookalike.gallery.naming import naming_columns
+from lookalike.gallery.overview import name_of
 from lookalike.gallery.store import Gallery
 from lookalike.server.schemas import CaseFacts, Tile
 from lookalike.storage.reasons import kind_of
@@ -54,8 +55,7 @@ class ShownNames:
         return Tile(slide=self.slide_id(path.parent), box=box) if (box := box_of(path)) else None
 
     def _name(self, case: Case) -> str | None:
-        path = Path(case.path)
-        return as_unicode(f"{path.parent.name} at {box[0]}, {box[1]}" if (box := box_of(path)) else path.name)
+        return name_of(Path(case.path))
 
 
 class HiddenNames(ShownNames):
@@ -66,6 +66,7 @@ class HiddenNames(ShownNames):
     def __init__(self, gallery: Gallery) -> None:
         self._gallery, self._key = gallery, secrets.token_bytes(32)
         self._stored_ids: dict[str, str] = {}
+        self._public_ids: dict[str, str] = {}
         self._columns: tuple[int, set[str]] = (-1, set())
 
     def hidden_columns(self) -> set[str]:
@@ -76,9 +77,10 @@ class HiddenNames(ShownNames):
         return self._columns[1]
 
     def public_id(self, stored_id: str) -> str:
-        public_id = hmac.digest(self._key, stored_id.encode(), "sha256").hex()[: len(stored_id)]
-        self._stored_ids[public_id] = stored_id
-        return public_id
+        if stored_id not in self._public_ids:
+            public_id = hmac.digest(self._key, stored_id.encode(), "sha256").hex()[: len(stored_id)]
+            self._stored_ids[public_id], self._public_ids[stored_id] = stored_id, public_id
+        return self._public_ids[stored_id]
 
     def stored_id(self, public_id: str) -> str:
         return self._stored_ids.get(public_id, "")

@@ -181,7 +181,6 @@ class Info(BaseModel):
     most_upload_bytes: int
     has_masks: bool = Field(description="Whether the run has a segmenter.")
     ranges: dict[str, tuple[float, float]] = Field({}, description="The least and the most of each column of numbers.")
-    can_predict: bool = Field(False, description="Whether the model has classes, and its predictor is stored.")
     hides_names: bool = False
     can_edit: bool = Field(False, description="Whether the server was started with --edit.")
 

@@ -15,7 +15,7 @@ from lookalike.storage.spreadsheet import csv_text
 
 _STRANGER = "The image is not in the gallery, so no group is left out."
 _FROM_PREVIEW = "The case's file is gone or changed, so its regions come from its preview."
-_OF_THE_FILTERED = "The votes are those of the filtered cases, and say little about the query."
+_OF_THE_FILTERED = "The votes are those of a filtered or refined list, and say little about the query."
 
 
 class Searches:
@@ -61,12 +61,13 @@ class Searches:
         for place, neighbour in enumerate(neighbours):
             neighbour.probability = result.probability(place)
         by_label = any(self._searcher.filters.parsed(condition)[0] == "label" for condition in query.where)
+        is_steered = bool(by_label or query.more_like or query.less_like or query.concept)
         return schemas.Found(
             neighbours=neighbours,
             votes=[schemas.Vote(label=label, share=share) for label, share in result.votes],
             unfamiliar=result.unfamiliar,
             unknown_group=bool(query.exclude_group and not self._searcher.groups_named(query.exclude_group)),
-            notes=result.notes + notes + [_OF_THE_FILTERED] * (by_label and not query.per_class),
+            notes=result.notes + notes + [_OF_THE_FILTERED] * (is_steered and not query.per_class),
             answer=_predicted(result.answer) if result.answer and query.per_class else None,
             by_class={name: described(own) for name, own in result.by_class.items()},
         )

@@ -53,7 +53,6 @@ class Service:
             classes=classes,
             most_upload_bytes=most_upload_bytes,
             has_masks=self._has_masks,
-            can_predict=bool(classes) and self._searcher.run.predictor.exists(),
             hides_names=self.names.are_hidden,
             can_edit=self._can_edit,
         )

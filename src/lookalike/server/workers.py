@@ -33,6 +33,8 @@ class Workers:
         self.survey = Worker(source)
         """For what reads all vectors."""
         self.map = Worker(source)
+        self.edits = Worker(source)
+        """An edit may have to wait for another process's."""
 
     def prepare_map(self) -> None:
         """It takes seconds, which can pass while the user opens the page."""

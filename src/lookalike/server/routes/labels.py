@@ -34,12 +34,12 @@ def add_routes(app: FastAPI, on: Workers, uploads: Uploads) -> None:
             new = schemas.NewLabel.model_validate_json(content)
         except ValidationError as error:
             raise RequestValidationError(error.errors(include_input=False, include_context=False)) from None
-        return await on.gallery(lambda service: service.labels.give(new))
+        return await on.edits(lambda service: service.labels.give(new))
 
     @app.delete("/api/labels/{number}")
     async def undo(number: int) -> schemas.Edit:
         """Undo an edit, unless a later one has touched its cases."""
-        return await on.gallery(lambda service: service.labels.undo(number))
+        return await on.edits(lambda service: service.labels.undo(number))
 
     @app.get("/api/labels/doubts")
     async def doubts(count: Count = 12) -> list[schemas.Doubt] | None:

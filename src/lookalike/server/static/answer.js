@@ -36,7 +36,7 @@ function differential({ answer, by_class }) {
   const ruledOut = Object.keys(probabilities).filter((name) => !possible.includes(name)).sort((a, b) => probabilities[b] - probabilities[a]);
   const meaning = `The calibrated probability and the nearest cases of each. The list is made to hold ${hasFindings() ? "a finding that is there" : "the true class"} ${100 * LEVEL}% of the time.`;
   const isOvertaken = probabilities[ruledOut[0]] > probabilities[possible.at(-1)];
-  const rest = ruledOut.length && `Not on the list: ${listed(ruledOut, answer)}.${isOvertaken ? " Each class has its own threshold, and a common one needs more." : ""}`;
+  const rest = ruledOut.length && `Not on the list: ${listed(ruledOut, answer)}.${isOvertaken ? " Each class has a threshold of its own." : ""}`;
   return [
     heading("Differential", possible.length ? meaning : "No finding is likely."),
     tiles(possible.slice(0, CLASSES_IN_SIGHT)),

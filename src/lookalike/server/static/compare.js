@@ -3,7 +3,7 @@
 import { go, state, toQuery } from "./address.js";
 import { getJson, latest } from "./api.js";
 import { nameOf } from "./cards.js";
-import { byId, debounced, whenChanged } from "./dom.js";
+import { byId, debounced, fixed, whenChanged } from "./dom.js";
 import { classDots, className, info } from "./info.js";
 import { Layer } from "./layer.js";
 import { Pane } from "./pane.js";
@@ -31,17 +31,17 @@ function noteOn(side, why) {
   const steered = side === "a" ? Object.entries(why.refinements) : [], parts = why[`parts_${side}`];
   const rest = why[`whole_${side}`] - steered.reduce((sum, [, share]) => sum + share, 0);
   const outside = [
-    Math.abs(rest) >= 5e-4 && `${rest.toFixed(3)} from ${parts ? "the rest of the case" : "the image as a whole"}`,
-    ...steered.map(([name, share]) => `${share.toFixed(3)} from ${name === "marks" ? "your marks" : `“${name}”`}`),
+    Math.abs(rest) >= 5e-4 && `${fixed(rest)} from ${parts ? "the rest of the case" : "the image as a whole"}`,
+    ...steered.map(([name, share]) => `${fixed(share)} from ${name === "marks" ? "your marks" : `“${name}”`}`),
   ].filter(Boolean);
-  return outside.length ? `The map holds ${(why.similarity - why[`whole_${side}`]).toFixed(3)}. The rest: ${outside.join(", ")}.` : "";
+  return outside.length ? `The map holds ${fixed(why.similarity - why[`whole_${side}`])}. The rest: ${outside.join(", ")}.` : "";
 }
 
 function showLayer(why) {
   layer = why && new Layer(why);
-  const shares = why?.subspaces.length > 1 ? `: ${why.subspaces.map((share, index) => `${share.toFixed(3)} from ${why.subspace_names[index]}`).join(", ")}` : "";
+  const shares = why?.subspaces.length > 1 ? `: ${why.subspaces.map((share, index) => `${fixed(share)} from ${why.subspace_names[index]}`).join(", ")}` : "";
   const approximate = why?.from_preview ? " A file is gone or changed, so this is worked out from its preview, and is approximate." : "";
-  byId("sum").textContent = why ? `Similarity ${why.similarity.toFixed(3)}${shares}.${approximate}` : "";
+  byId("sum").textContent = why ? `Similarity ${fixed(why.similarity)}${shares}.${approximate}` : "";
   for (const pane of [a, b]) {
     pane.setLayer(layer);
     pane.figure.querySelector(".note").textContent = why ? noteOn(pane.side, why) : "";

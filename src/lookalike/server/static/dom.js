@@ -6,6 +6,8 @@ export const clamp = (value, low, high) => Math.min(high, Math.max(low, value));
 export const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 export const capitalised = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 
+export const fixed = (value, digits = 3) => Number(value.toFixed(digits)).toFixed(digits).replace("-", "−");
+
 /** Never 0% or 100%, which would claim certainty. */
 export const percent = (share) => (share > 0.99 ? ">99%" : share < 0.01 ? "<1%" : `${Math.round(100 * share)}%`);
 

@@ -4,7 +4,7 @@ import { numbersIn, state } from "./address.js";
 import { answerInWords } from "./answer.js";
 import { getBlob } from "./api.js";
 import { nameOf } from "./cards.js";
-import { byId, download } from "./dom.js";
+import { byId, download, fixed } from "./dom.js";
 import { filtersInWords } from "./filters.js";
 import { className } from "./info.js";
 import { reported } from "./notices.js";
@@ -33,7 +33,7 @@ byId("save-picture").onclick = reported(async () => {
   const images = [byId("query").querySelector("img"), ...byId("neighbours").querySelectorAll("img")];
   const captions = [
     ["Query", byId("query-title").textContent, state.case && byId("query-facts").firstChild.textContent],
-    ...found.neighbours.map((one, index) => [`${index + 1}. ${className(one.label)}`, nameOf(one), `similarity ${one.similarity.toFixed(3)}`]),
+    ...found.neighbours.map((one, index) => [`${index + 1}. ${className(one.label)}`, nameOf(one), `similarity ${fixed(one.similarity)}`]),
   ];
   const notes = [!byId("unfamiliar").hidden && byId("unfamiliar").textContent, answerInWords(found), ...(found.answer?.notes ?? []), byId("results-status").textContent, filtered(), byId("scale").textContent];
   await Promise.all(images.map((image) => image.decode()));

@@ -1,6 +1,6 @@
 // An explanation as a layer on both images: its map, and the matches of the region that is pointed at.
 
-import { byId, clamp, element, percent } from "./dom.js";
+import { byId, clamp, element, fixed, percent } from "./dom.js";
 import { className } from "./info.js";
 
 // Dots, since a tint would change the very colours that a reader judges by.
@@ -89,6 +89,6 @@ export class Layer {
     const { side, cell } = this.pointed, [best] = this.why[`matches_${side}`][cell];
     const name = (one) => `row ${Math.floor(one / this.columns) + 1}, column ${(one % this.columns) + 1}`;
     const match = best ? `Over all subspaces, its best match is ${name(best[0])} of the ${side === "b" ? "query" : "case"}.` : "Nothing matches it.";
-    return `The region in ${name(cell)} adds ${this.shares(side)[cell].toFixed(4)}${finding ? " to the log-odds" : ""}. ${match}`;
+    return `The region in ${name(cell)} adds ${fixed(this.shares(side)[cell], 4)}${finding ? " to the log-odds" : ""}. ${match}`;
   }
 }

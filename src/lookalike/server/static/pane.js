@@ -18,6 +18,7 @@ export class Pane {
   /** Further results on this slide, each with `box`, `rank` and `open`. */
   others = [];
   #image = null;
+  #loaded = null;
   #slide = null;
   #matched = 0;
 
@@ -82,8 +83,10 @@ export class Pane {
     const { subject, display, camera } = this;
     if (!display) return;
     const parameters = { side: SIDE, window: this.windowing.value, number: display.images > 1 ? this.number : null, mask: byId("masks").checked || null };
+    if (this.#image && JSON.stringify(parameters) === this.#loaded) return;
     const image = await createImageBitmap(await getBlob(...asking(subject, "image")(parameters)));
     if (subject !== this.subject) return;
+    this.#loaded = JSON.stringify(parameters);
     const isAnother = !this.#image || String(camera.world) !== String([image.width, image.height]);
     this.#image = image;
     if (isAnother) Object.assign(camera, { world: [image.width, image.height], mostZoom: 16 }).fit();

@@ -62,5 +62,5 @@ byId("skip").onclick = () => {
 byId("export").onclick = reported(async () => {
   const response = await request("labels/table");
   download(await response.blob(), "labels.csv");
-  byId("export-help").textContent = `To train on it: lookalike run labels.csv ${decodeURIComponent(response.headers.get("run-flags"))} -o NEW_RUN`;
+  byId("export-help").textContent = `To train on image files with it: lookalike run labels.csv ${decodeURIComponent(response.headers.get("run-flags"))} -o NEW_RUN`;
 });

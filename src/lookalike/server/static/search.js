@@ -5,7 +5,7 @@ import { LEVEL, showAnswer } from "./answer.js";
 import { getJson, latest, request } from "./api.js";
 import { card, columnsOf, nameOf } from "./cards.js";
 import { showComparison } from "./compare.js";
-import { button, byId, counted, element, redraw, whenChanged } from "./dom.js";
+import { button, byId, counted, element, fixed, redraw, whenChanged } from "./dom.js";
 import { info, revision } from "./info.js";
 import { offerToKeep } from "./keep.js";
 import { showError } from "./notices.js";
@@ -27,14 +27,14 @@ function result(one, index) {
     open: () => go({ open: one.id }),
     rank: index + 1,
     isLabelled: "label" in info.filters,
-    lines: [`similarity ${one.similarity.toFixed(3)}${best}`, columnsOf(one).join(" · ")],
+    lines: [`similarity ${fixed(one.similarity)}${best}`, columnsOf(one).join(" · ")],
     below: element("div", { className: "actions" }, mark("more", "More"), mark("less", "Less"), search),
   });
 }
 
 /** What is usual holds only for a similarity that nothing has steered. */
 function showScale() {
-  const usual = scale?.nearest != null && !focusInWords().length ? ` In this gallery a case and its nearest usually have ${scale.nearest.toFixed(3)}, and two cases at random ${scale.random.toFixed(3)}.` : "";
+  const usual = scale?.nearest != null && !focusInWords().length ? ` In this gallery a case and its nearest usually have ${fixed(scale.nearest)}, and two cases at random ${fixed(scale.random)}.` : "";
   byId("scale").textContent = found?.neighbours.length ? `Similarity runs from −1 to 1, and is no probability.${usual}` : "";
 }
 
@@ -50,6 +50,7 @@ function show(answer, status = "") {
   const words = [
     `The nearest ${counted(count ?? 0, "case")}${state.case ? " outside its group" : ""}.`,
     steered.length && `Steered by ${steered.join(", ")}.`,
+    state.less.length && !state.more.length && "Mark good ones too: that helps most.",
     found?.unknown_group && `The gallery has no group “${state.exclude_group}”, so nothing is left out.`,
     ...(found?.notes ?? []),
   ];
@@ -66,7 +67,7 @@ const search = latest(async (signal, query) => {
   showError(null);
   byId("found").ariaBusy = String(Boolean(found));
   try {
-    show(await getJson(...asking(query, "search", { signal })({ ...parameters(), per_class: info.can_predict ? PER_CLASS : 0, level: LEVEL })));
+    show(await getJson(...asking(query, "search", { signal })({ ...parameters(), per_class: PER_CLASS, level: LEVEL })));
     updateScale(info.cases);
   } catch (error) {
     if (signal.aborted) return;

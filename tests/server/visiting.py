@@ -1,0 +1,90 @@
+"""What a visitor does on the page."""
+
+from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
+
+import pytest
+from playwright.sync_api import expect
+
+from lookalike.gallery.case import case_id
+
+MARKUP = "<img src=x onerror=alert(1)>"
+
+
+def search_by(path):
+    return f"#view=search&case={case_id(path)}"
+
+
+def give(page, file):
+    expect(page.locator("#file")).to_be_enabled()
+    page.set_input_files("#file", file)
+
+
+def settle(page):
+    expect(page.locator("#busy")).to_be_hidden()
+
+
+def results(page, count=10):
+    """Their names, once the search has come back."""
+    expect(page.locator("#neighbours .open")).to_have_count(count)
+    expect(page.locator("#found")).to_have_attribute("aria-busy", "false")
+    return page.locator("#neighbours .open small:first-of-type").all_text_contents()
+
+
+def names(rows):
+    return [Path(row["path"]).name for row in rows]
+
+
+def searching(page):
+    return page.expect_response(lambda response: "/search?" in response.url)
+
+
+def searches(page):
+    return [url for url in page.asked if "/search?" in url]
+
+
+def parameters(url):
+    return parse_qs(urlsplit(url).query or urlsplit(url).fragment)
+
+
+def type_filter(page, text):
+    page.fill("#condition", text)
+    page.press("#condition", "Enter")
+
+
+def within(locator, x, y):
+    frame = locator.bounding_box()
+    return frame["x"] + x * frame["width"], frame["y"] + y * frame["height"]
+
+
+def drag(page, locator, *places):
+    page.mouse.move(*within(locator, *places[0]))
+    page.mouse.down()
+    for place in places[1:]:
+        page.mouse.move(*within(locator, *place))
+    page.mouse.up()
+
+
+def needs_chromium(page):
+    if page.context.browser.browser_type.name != "chromium":
+        pytest.skip("Only Chromium can be made to do this")
+
+
+def swipe(page, locator, *fingers):
+    """Each finger is a start and an end, as fractions of the element."""
+    needs_chromium(page)
+    session, ways = page.context.new_cdp_session(page), [[within(locator, *one) for one in own] for own in fingers]
+    for step in range(6):
+        points = [{"x": a[0] + step * (b[0] - a[0]) / 5, "y": a[1] + step * (b[1] - a[1]) / 5} for a, b in ways]
+        session.send("Input.dispatchTouchEvent", {"type": "touchMove" if step else "touchStart", "touchPoints": points})
+    page.wait_for_timeout(150)  # So that it ends without a fling.
+    session.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+
+
+def check_accessibility(page):
+    from axe_playwright_python.sync_playwright import Axe
+
+    settle(page)
+    found = Axe().run(page).response["violations"]
+    serious = [one for one in found if one["impact"] in ("serious", "critical")]
+    assert [(one["id"], [node["html"] for node in one["nodes"]][:3]) for one in serious] == []
