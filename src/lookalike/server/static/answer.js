@@ -13,7 +13,7 @@ const heading = (title, text) => element("div", { className: "bar" }, element("h
 
 function listed(names, { probabilities }) {
   const rest = names.length > MOST_NAMED ? `, and ${names.length - MOST_NAMED} more` : "";
-  return names.slice(0, MOST_NAMED).map((name) => `${className(name)} ${percent(probabilities[name])}`).join(", ") + rest;
+  return names.slice(0, MOST_NAMED).map((name) => `${className(name)} (${percent(probabilities[name])})`).join(", ") + rest;
 }
 
 function tile(name, probability, cases) {
@@ -34,20 +34,21 @@ function differential({ answer, by_class }) {
   const { probabilities, differential: possible, grade } = answer, further = possible.slice(CLASSES_IN_SIGHT);
   const tiles = (names) => element("ul", { className: "classes" }, ...names.filter((name) => by_class[name]).map((name) => tile(name, probabilities[name], by_class[name])));
   const ruledOut = Object.keys(probabilities).filter((name) => !possible.includes(name)).sort((a, b) => probabilities[b] - probabilities[a]);
-  const meaning = `The calibrated probability and the nearest cases of each. The list is made to hold ${hasFindings() ? "a finding that is there" : "the true class"} ${100 * LEVEL}% of the time.`;
+  const meaning = `With each one’s probability and nearest cases. The list is made to hold ${hasFindings() ? "a finding that is there" : "the true class"} ${100 * LEVEL}% of the time.`;
   const isOvertaken = probabilities[ruledOut[0]] > probabilities[possible.at(-1)];
   const rest = ruledOut.length && `Not on the list: ${listed(ruledOut, answer)}.${isOvertaken ? " Each class has a threshold of its own." : ""}`;
   return [
     heading("Differential", possible.length ? meaning : "No finding is likely."),
     tiles(possible.slice(0, CLASSES_IN_SIGHT)),
     further.length > 0 && element("details", {}, element("summary", { key: "further" }, `Also on the list: ${listed(further, answer)}`), tiles(further)),
-    hint([grade !== null && `The expected grade is ${grade.toFixed(1)}.`, rest, ...answer.notes].filter(Boolean).join(" ")),
+    hint([grade !== null && `The expected grade is ${grade.toFixed(1)}.`, rest].filter(Boolean).join(" ")),
+    hint(answer.notes.join(" ")),
   ];
 }
 
 function tally(neighbours) {
   const counts = Map.groupBy(neighbours.flatMap(({ label }) => partsOf(label)), (part) => part);
-  const words = [...counts].sort(([, a], [, b]) => b.length - a.length).map(([part, own]) => `${className(part)} ${own.length}`);
+  const words = [...counts].sort(([, a], [, b]) => b.length - a.length).map(([part, own]) => `${className(part)} (${own.length})`);
   return words.length ? [heading("Labels nearby", `A count, and no probability. ${info.classes.length ? "For those, run “lookalike predict” once with this run, and reload." : "This model learned no classes."}`), element("p", {}, `Among the ${counted(neighbours.length, "nearest case")}: ${words.join(", ")}.`)] : [];
 }
 

@@ -8,7 +8,7 @@ export const COLOURS = [
   "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#332288", "#8c6d31",
   "#882255", "#999933", "#44aa99", "#ee3377", "#117733", "#aa44dd", "#222222", "#d4c21a",
 ];
-export const NO_COLOUR = "#b4bcc6";
+export const NO_COLOUR = "#b4bcc6", NO_FINDING = "No Finding";
 
 export let info = null, labels = null;
 /** It rises whenever the cases may have changed, so that views draw them anew. */
@@ -39,7 +39,7 @@ export const valueName = (column, value) => (column === "label" ? className(valu
 
 /** Null if there are more classes than colours. */
 export function classColour(name) {
-  const classes = [...new Set([...info.classes, ...(info.filters.label ?? [])])].filter(Boolean);
+  const classes = [...new Set([...info.classes, ...(info.filters.label ?? [])])].filter((one) => one && one !== NO_FINDING);
   return classes.length > COLOURS.length ? null : COLOURS[classes.indexOf(name)] ?? NO_COLOUR;
 }
 

@@ -2,10 +2,10 @@
 
 import { getJson } from "./api.js";
 import { counted, element } from "./dom.js";
-import { className, hasFindings, info, labels, refreshInfo } from "./info.js";
+import { NO_FINDING, className, hasFindings, info, labels, refreshInfo } from "./info.js";
 import { reported, showDone } from "./notices.js";
 
-const NEW = "new", NONE = "none", NO_FINDING = "No Finding";
+const NEW = "new", NONE = "none";
 
 export const describeEdit = ({ count, labels: given }) => `${counted(count, "case")}: ${given.length > 1 ? "findings changed" : className(given[0])}`;
 

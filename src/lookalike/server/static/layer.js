@@ -29,11 +29,10 @@ export class Layer {
     return maps[0].map((_, cell) => maps.reduce((sum, map) => sum + map[cell], 0));
   }
 
-  /** The share that gets the largest dot. One of many images has them as small as its share is among those. */
+  /** The share that gets the largest dot. One of many images has a scale of its own, since its shares are small. */
   reach(side) {
-    const largest = (values) => values.reduce((most, value) => Math.max(most, Math.abs(value)), 1e-9), parts = this.why[`parts_${side}`];
-    if (!this.why.parts_a && !this.why.parts_b) return largest(["a", "b"].flatMap((one) => this.shares(one)));
-    return largest(this.shares(side)) * (parts ? largest(parts) / largest([parts[this.number(side)]]) : 1);
+    const sides = this.why.parts_a || this.why.parts_b ? [side] : ["a", "b"];
+    return Math.max(1e-9, ...sides.flatMap((one) => this.shares(one)).map(Math.abs));
   }
 
   number(side) {

@@ -87,7 +87,7 @@ const drawMarks = whenChanged(() => redraw(byId("marks"), Object.entries(MARKS).
 ]), byId("refine").firstElementChild));
 
 const drawFindings = whenChanged((findings) => {
-  byId("finding").replaceChildren(element("option", { value: "" }, "the whole image"), ...findings.map((value) => element("option", { value }, className(value))));
+  byId("finding").replaceChildren(element("option", { value: "" }, "whole image"), ...findings.map((value) => element("option", { value }, className(value))));
   byId("finding-row").hidden = !findings.length;
 });
 
