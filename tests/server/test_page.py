@@ -11,7 +11,9 @@ from pypdf import PdfReader
 from visiting import (
     MARKUP,
     check_accessibility,
+    downloaded,
     drag,
+    enter,
     give,
     names,
     needs_chromium,
@@ -86,9 +88,8 @@ def test_each_condition_is_applied_or_refused_with_an_example(visit, address, mo
     type_filter(page, "AGE > 50")
     expect(page.locator("#chips li")).to_have_count(2)
     page.click("summary:text-is('age')")
-    page.get_by_label("To", exact=True).fill("100")
     with searching(page):
-        page.keyboard.press("Enter")
+        enter(page.get_by_label("To", exact=True), "100")
     where = ["sex=female", "age>50", "age<=100"]
     assert parameters(page.url)["where"] == where
     assert results(page) == names(model.search(pictures[30], 10, where=where, exclude_own_group=True))
@@ -154,6 +155,7 @@ def test_back_a_reload_and_a_sent_address_give_the_same_view_and_an_upload_has_n
     assert (found := results(page)) == names(model.search(chosen, 10, exclude_own_group=True, weights=[0, 1], box=box))
     assert results(visit(sent := page.url)) == found
 
+    page.bring_to_front()
     give(page, pictures[0])
     page.locator("#neighbours .open").first.click()
     expect(page.locator("#sum")).to_contain_text("Similarity 1.000")
@@ -242,8 +244,7 @@ def test_a_wrong_count_and_a_missing_token_get_a_sentence(visit, serve, clinic, 
     page.keyboard.press("Enter")
     results(page)
     assert "s3cret" not in page.url
-    page.fill("#count", "0")
-    page.keyboard.press("Enter")
+    enter(page.locator("#count"), "0")
     expect(page.get_by_role("alert")).to_contain_text("Ask for a whole number of cases from 1 to 200.")
 
 
@@ -289,11 +290,7 @@ def test_a_search_is_kept_as_a_table_and_a_picture_and_texts_stay_text(visit, ad
     give(page := visit(address), clinic.parent / "<b>.png")
     found = results(page)
     expect(page.locator("#neighbours li").first).to_contain_text(f"{MARKUP}<b>.png")
-    saved = []
-    for name in ("#save-csv", "#save-picture"):
-        with page.expect_download() as download:
-            page.click(name)
-        saved.append(download.value.path().read_bytes())
+    saved = [downloaded(page, button) for button in ("#save-csv", "#save-picture")]
     rows = list(csv.DictReader(io.StringIO(saved[0].decode("utf-8-sig"))))
     assert [row["name"] for row in rows] == found and (rows[0]["label"], rows[0]["sex"]) == (MARKUP, "'=1+1")
     sheet = Image.open(io.BytesIO(saved[1])).convert("RGB")

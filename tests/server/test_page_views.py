@@ -9,7 +9,9 @@ import pytest
 from playwright.sync_api import expect
 from visiting import (
     check_accessibility,
+    downloaded,
     drag,
+    enter,
     give,
     names,
     parameters,
@@ -124,8 +126,7 @@ def test_a_series_opens_on_the_slice_that_matched_and_takes_a_window(visit, of_s
     give(page := visit(of_scans), query := scans.parent / "series/ct1/4.dcm")
     results(page)
     with searching(page):
-        page.fill("#count", "40")
-        page.keyboard.press("Enter")
+        enter(page.locator("#count"), "40")
     results(page, 30)
     with searching(page):
         page.fill("#appearance", "100")
@@ -194,7 +195,5 @@ def test_labels_are_given_seen_in_another_tab_undone_and_exported(visit, address
     page.locator("#doubts").get_by_text("Accept suggestion").first.click()
     expect(page.locator("#doubts")).not_to_contain_text(doubt["name"])
     assert get(address, f"cases/{doubt['id']}")["label"] == doubt["suggested"]
-    with page.expect_download() as download:
-        page.click("#export")
-    assert f'{name}","odd"' in download.value.path().read_text()
+    assert f'{name}","odd"' in downloaded(page, "#export").decode()
     expect(page.locator("#export-help")).to_contain_text("lookalike run labels.csv")

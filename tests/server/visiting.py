@@ -52,6 +52,13 @@ def type_filter(page, text):
     page.press("#condition", "Enter")
 
 
+def enter(field, text):
+    """Key by key, since Firefox's driver cannot fill a field of numbers."""
+    field.press("ControlOrMeta+a")
+    field.press_sequentially(text)
+    field.press("Enter")
+
+
 def within(locator, x, y):
     frame = locator.bounding_box()
     return frame["x"] + x * frame["width"], frame["y"] + y * frame["height"]
@@ -68,6 +75,14 @@ def drag(page, locator, *places):
 def needs_chromium(page):
     if page.context.browser.browser_type.name != "chromium":
         pytest.skip("Only Chromium can be made to do this")
+
+
+def downloaded(page, button):
+    """Firefox saves it too, but its driver does not say so."""
+    needs_chromium(page)
+    with page.expect_download() as download:
+        page.click(button)
+    return download.value.path().read_bytes()
 
 
 def swipe(page, locator, *fingers):
