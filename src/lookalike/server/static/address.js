@@ -2,6 +2,7 @@
 // A search by an upload is kept in the history alone: even its results would say something of the image.
 
 import { element, keyed } from "./dom.js";
+import { showError } from "./notices.js";
 
 const LISTS = ["where", "more", "less", "concept"];
 const NO_QUERY = { case: null, upload: null, box: null, more: [], less: [], exclude_group: null, open: null, image: null, query_image: null };
@@ -31,7 +32,10 @@ export function go(changes, { replace = false } = {}) {
   const text = written(changes), isUpload = Boolean({ ...state, ...changes }.upload);
   if (text === written({})) return;
   const kept = { ...history.state, scroll: scrollY, focus: document.activeElement.dataset.key };
-  if (!replace) history.replaceState(kept, "");
+  if (!replace) {
+    history.replaceState(kept, "");
+    showError(null);
+  }
   history[replace ? "replaceState" : "pushState"]({ hidden: isUpload ? text : null }, "", `#${isUpload ? "view=search" : text}`);
   moved();
 }
@@ -53,7 +57,10 @@ export function link(changes, properties, ...children) {
 export function watchAddress(show) {
   changed = show;
   history.scrollRestoration = "manual";
-  onpopstate = () => moved();
+  onpopstate = () => {
+    showError(null);
+    moved();
+  };
   show();
 }
 

@@ -10,6 +10,9 @@ export const COLOURS = [
 ];
 export const NO_COLOUR = "#b4bcc6", NO_FINDING = "No Finding";
 
+// A bare number would read as a rank or a count.
+const NOUNS = { classes: "Class", grades: "Grade", findings: "Finding" };
+
 export let info = null, labels = null;
 /** It rises whenever the cases may have changed, so that views draw them anew. */
 export let revision = 0;
@@ -33,7 +36,7 @@ export function partsOf(label) {
   return present.length ? present : ["No known finding"];
 }
 
-const nameOf = (part) => classNames.get(part) ?? (info.label_kind === "grades" && /^[\d.]+$/.test(part) ? `Grade ${part}` : part);
+const nameOf = (part) => classNames.get(part) ?? (/^[\d.]+$/.test(part) ? `${NOUNS[info.label_kind]} ${part}` : part);
 export const className = (label) => partsOf(label).map(nameOf).join(", ") || "No label";
 export const valueName = (column, value) => (column === "label" ? className(value) : value || "(blank)");
 

@@ -7,7 +7,7 @@ import { showFilters } from "./filters.js";
 import { showGrid } from "./grid.js";
 import { info, refreshInfo, watchInfo } from "./info.js";
 import { showMap } from "./map.js";
-import { reported, showError } from "./notices.js";
+import { reported } from "./notices.js";
 import { watchProgress } from "./progress.js";
 import { showReview } from "./review.js";
 import { showSearch } from "./search.js";
@@ -20,7 +20,6 @@ const tabs = new Map();
 const isOffered = (view) => VIEWS.has(view) && (view !== "label" || info.can_edit);
 
 const switchTo = whenChanged((view) => {
-  showError(null);
   showComparison(null);
   for (const name of VIEWS.keys()) byId(`${name}-view`).hidden = name !== view;
   for (const [name, tab] of tabs) tab.ariaCurrent = name === view ? "page" : null;
