@@ -50,7 +50,7 @@ def explanation_plot(why: Explanation, images: list[Image.Image], names: list[st
         if has_cases:
             figure.colorbar(overlay, ax=axes, label="A region's share")
         title = f"Regions add {shares.sum():.4f}" + (
-            f", {'the rest' if has_cases else 'the image as a whole'} {whole:.4f}" if whole else ""
+            f", {'the rest' if has_cases or why.refinements else 'the image as a whole'} {whole:.4f}" if whole else ""
         )
         _show(axes, small.convert("L").convert("RGB"), title)
     label = "A region's share of the similarity: red speaks for the match, and blue against it"

@@ -22,6 +22,7 @@ _SLICES_FOR_THE_RANGE, _PERCENTILES, _SAMPLES_ALONG_A_SLICE = 32, (0.5, 99.5), 2
 _AIR, _LEAST_WHITE_OF_TONES, _BYTES_OF_A_SLAB = -1024, 64, 128_000_000
 # Hounsfield units and their tones. Soft tissue gets most, yet lung and bone still show.
 _CT_UNITS, _CT_TONES = (-1000, -160, 240, 1400), (0, 40, 215, 255)
+_RANGE_OF_CT = _CT_UNITS[0], _CT_UNITS[-1]
 
 
 class Volume:
@@ -78,10 +79,10 @@ class Volume:
         return in_each_window(partial(self._show, self._values(index)), window).convert("RGB")
 
     @cached_property
-    def _curve(self) -> Curve:
+    def range(self) -> tuple[float, float]:
         """From black to white, for all slices. A DICOM window would not do, since a NIfTI file of them has none."""
         if (volumes := self._time_points or [self])[0] is not self:
-            return volumes[0]._curve
+            return volumes[0].range
         samples, last = [], len(volumes) * len(self) - 1
         for place in np.unique(np.linspace(0, last, _SLICES_FOR_THE_RANGE).round().astype(int)).tolist():
             with suppress(UnreadableImage):
@@ -92,13 +93,19 @@ class Volume:
         if not len(values := values[np.isfinite(values)]):
             raise Refused("none of its values is a number")
         if np.mean(np.abs(values - _AIR) < 100) > 0.02:
-            return lambda units: between(np.interp(units, _CT_UNITS, _CT_TONES), 0, 255)
+            return _RANGE_OF_CT
         low, high = np.percentile(values, _PERCENTILES).tolist()
         if values.min() >= 0 and _LEAST_WHITE_OF_TONES <= values.max() <= 255 and not (values % 1).any():
             low, high = 0, 255
         elif high <= low:
-            low, high = values.min(), values.max()
-        return partial(between, low=low, high=high)
+            low, high = float(values.min()), float(values.max())
+        return low, high
+
+    @property
+    def _curve(self) -> Curve:
+        if self.range is _RANGE_OF_CT:
+            return lambda units: between(np.interp(units, _CT_UNITS, _CT_TONES), 0, 255)
+        return partial(between, low=self.range[0], high=self.range[1])
 
     def _show(self, values: np.ndarray, window: Window | None) -> Image.Image:
         with self._lock:
