@@ -91,7 +91,7 @@ def test_the_notebook(tmp_path, monkeypatch):
 
 def commands_in(page):
     blocks = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)).replace("\\\n", "")
-    lines = re.findall(r"(?:^|-m )lookalike (.*)", re.sub(r"\$(HAM|SWEEP)", "DATA", blocks), re.MULTILINE)
+    lines = re.findall(r"(?:^|-m )lookalike (.*)", re.sub(r"\$(HAM|SWEEP|SMALL)", "DATA", blocks), re.MULTILINE)
     return [shlex.split(line, comments=True) for line in lines]
 
 

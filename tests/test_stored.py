@@ -78,6 +78,13 @@ def test_a_finished_run_resumes_and_its_config_keeps_its_gate(expected, command)
     assert make_request(overrides_of({}, "auto/config.toml")).head == {"settles_after": 0} | stored
 
 
+def test_a_config_keeps_the_loss_that_diva_had(expected):
+    flags = {"method": "diva", "data": {"source": "."}}
+    old, new = (make_request(overrides_of(flags, file)) for file in ("diva/config.toml", None))
+    assert (old.objective["decorrelation_dim"], old.objective["dance_weights"]) == (0, "sum-to-1")
+    assert (new.objective["decorrelation_dim"], new.objective["dance_weights"]) == (128, "capped")
+
+
 def test_the_other_formats_open(expected):
     assert read_json(Path("comparison/lookalike-comparison.json"), "comparison")["settled"]
     for path in Path("auto/mask-comparison").glob("*.json"):

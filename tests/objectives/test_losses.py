@@ -79,17 +79,26 @@ def test_diversity():
     assert diversity_loss(groups).item() == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize("weighted", [True, False])
-def test_dance_and_nce(weighted):
+@pytest.mark.parametrize(("weighted", "capped"), [(True, True), (True, False), (False, True)])
+def test_dance_and_nce(weighted, capped):
     anchors, keys, queue = unit(4, 6), unit(4, 6, 1), unit(12, 6, 2)
     terms = []
     for z, key in zip(anchors, keys, strict=True):
         weights = [inverse_density(distance(z, n), 6) * (distance(z, n) <= 1.4) for n in queue]
-        weights = [w / sum(weights) if weighted else 1 for w in weights]
+        weights = [min(1, w / np.mean(weights)) if capped else w / sum(weights) for w in weights]
+        weights = weights if weighted else [1] * len(queue)
         positive = math.exp(z @ key / 0.1)
         negatives = sum(math.exp(w * z @ n / 0.1) for w, n in zip(weights, queue, strict=True))
         terms.append(-math.log(positive / (positive + negatives)))
-    assert contrastive_estimation(anchors, keys, queue, 0.1, weighted).item() == pytest.approx(np.mean(terms), rel=1e-4)
+    loss = contrastive_estimation(anchors, keys, queue, 0.1, weighted, capped)
+    assert loss.item() == pytest.approx(np.mean(terms), rel=1e-4)
+
+
+def test_dance_costs_a_collapsed_embedding_as_much_as_guessing():
+    same, apart = unit(1, 32).repeat(961, 1), unit(961, 32)
+    collapsed, perfect = (contrastive_estimation(x[:1], x[:1], x[1:], 0.1, weighted=True) for x in (same, apart))
+    assert collapsed.item() == pytest.approx(math.log(961), rel=1e-4)
+    assert perfect < 0.3
 
 
 def test_gradient_reversal_turns_the_sign_for_the_subspaces_but_not_for_the_mapping():

@@ -18,6 +18,7 @@ OPTIONAL = (
     "data.",
     "views.window",
     "budget.",
+    "batch.images_per_case",
     "objective.miner",
     "objective.loss_rate",
     "head.query_decay",

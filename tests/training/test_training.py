@@ -14,6 +14,7 @@ from lookalike.models.feature_cache import FeatureCache, plain_views
 from lookalike.models.saving import load_network
 from lookalike.objectives.proxy import ProxyObjective
 from lookalike.storage.cache import Cache
+from lookalike.storage.run_folder import RunFolder
 from lookalike.training import budget, checkpoint, trainer
 
 ADSL = SPLITTING | {"method": "adsl"}
@@ -49,6 +50,7 @@ def test_the_config_repeats_a_timed_run_across_a_split(head, table, quick, tmp_p
     first = lookalike.train(table, tmp_path / "a", head=head, settings=ADSL, **quick | {"steps": 24, "minutes": 1})
     assert len(first.subspace_sizes) == 2
     assert [past["split"] for past in history(tmp_path / "a")] == [False, True] + [False] * 6
+    assert "never split" not in (tmp_path / "a/lookalike-run.json").read_text()
     lookalike.train(out=tmp_path / "b", config=tmp_path / "a/config.toml")
     torch.testing.assert_close(weights(tmp_path / "a"), weights(tmp_path / "b"), rtol=0, atol=0)
     assert (tmp_path / "a/config.toml").read_text() == (tmp_path / "b/config.toml").read_text()
@@ -81,6 +83,16 @@ def test_ctrl_c_keeps_a_checkpoint_from_which_the_same_model_follows(
         "Continuing after step" in command("train", table, "-o", tmp_path / "cut", *quick_flags, *flags, "--resume").err
     )
     torch.testing.assert_close(weights(tmp_path / "whole"), weights(tmp_path / "cut"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [({"schedule.patience": 5}, "no plateau in the 5 rounds"), ({"embedding.dim": 8}, "5 neurons on each side")],
+)
+def test_a_run_that_never_split_says_why(settings, said, table, quick, tmp_path, stalling_validation):
+    lookalike.train(table, tmp_path, settings=ADSL | settings, **quick | {"dim": None})
+    (warning,) = [text for text in RunFolder(tmp_path).read_facts()["warnings"] if "a single learner" in text]
+    assert said in warning
 
 
 def test_resuming_refuses_changed_images_by_name(table, quick, tmp_path, monkeypatch):

@@ -11,15 +11,22 @@ from lookalike.objectives.sphere import distances, log_inverse_density
 _FARTHEST = 1.4
 
 
-def contrastive_estimation(anchors: Tensor, keys: Tensor, queue: Tensor, temperature: float, weighted: bool) -> Tensor:
-    """DiVA eq. 6 if `weighted`, else eq. 5, both with the positive in the denominator. (B, D), (B, D) and (Q, D)."""
+def contrastive_estimation(
+    anchors: Tensor, keys: Tensor, queue: Tensor, temperature: float, weighted: bool, capped: bool = True
+) -> Tensor:
+    """DiVA eq. 6 if `weighted`, else eq. 5, both with the positive in the denominator. (B, D), (B, D) and (Q, D).
+
+    `capped` weights have a mean of 1 before they are cut at λ = 1. A higher λ would make spreading out cost more than
+    staying collapsed. Otherwise they sum to 1, as in the released code, and collapse costs no more than perfection.
+    """
     negatives = anchors @ queue.T
     if weighted:
         distance = distances(anchors.detach(), queue)
         near = distance <= _FARTHEST
         # Normalised over the queue. The fill is finite, so that a row with no near entry gives zeros, not NaN.
         log_weights = log_inverse_density(distance, anchors.shape[1]).masked_fill(~near, -1e30)
-        negatives = negatives * log_weights.softmax(dim=1) * near
+        weights = log_weights.softmax(dim=1) * near
+        negatives = negatives * ((len(queue) * weights).clamp(max=1) if capped else weights)
     logits = torch.cat([(anchors * keys).sum(dim=1, keepdim=True), negatives], dim=1) / temperature
     return -logits.log_softmax(dim=1)[:, 0].mean()
 

@@ -28,6 +28,9 @@ class DivaObjective(Objective):
         """One for each subspace. Repeat `discriminative` for an ensemble."""
         auxiliary_weight: float = Field(0.3, ge=0)
         decorrelation: float = Field(100.0, ge=0)
+        decorrelation_dim: int = Field(128, ge=0)
+        """The size of subspace that `decorrelation` is meant for, from which it is scaled; 0 for any size."""
+        dance_weights: Literal["capped", "sum-to-1"] = "capped"
         temperature: PositiveFloat = 0.1
         momentum: float = Field(0.9, ge=0, lt=1)
         queue_batches: int = Field(30, ge=1)
@@ -63,6 +66,9 @@ class DivaObjective(Objective):
         self._reference = self.tasks.index("discriminative") if "discriminative" in self.tasks else 0
         others = [index for index in range(len(sizes)) if index != self._reference and options.decorrelation]
         self.correlations = nn.ModuleDict({str(i): Correlation(sizes[self._reference], sizes[i]) for i in others})
+        # The correlation of unit vectors falls with the square of their size.
+        meant_for = options.decorrelation_dim or sizes[self._reference]
+        self._decorrelation = options.decorrelation * (sizes[self._reference] / meant_for) ** 2
 
     def start(self, embed_a_batch: Callable[[TrainableStages], Output]) -> None:
         if self.memory:
@@ -77,7 +83,7 @@ class DivaObjective(Objective):
             for index, task in enumerate(self.tasks)
         ]
         terms += [
-            -self.options.decorrelation * correlation(subspaces[self._reference], subspaces[int(index)])
+            -self._decorrelation * correlation(subspaces[self._reference], subspaces[int(index)])
             for index, correlation in self.correlations.items()
         ]
         return torch.stack(terms).sum()
@@ -92,8 +98,8 @@ class DivaObjective(Objective):
             return self.losses[str(index)](embeddings, labels, mining.intra_class(embeddings, labels, batch.images))
         assert self.memory and batch.embed_other_view
         self._keys = batch.embed_other_view(self.memory.network).subspaces[index]
-        temperature = self.options.temperature
-        return contrastive_estimation(embeddings, self._keys, self.memory.queue, temperature, weighted=task == "dance")
+        temperature, capped = self.options.temperature, self.options.dance_weights == "capped"
+        return contrastive_estimation(embeddings, self._keys, self.memory.queue, temperature, task == "dance", capped)
 
     def after_step(self, rest: TrainableStages) -> None:
         if self.memory and self._keys is not None:

@@ -124,6 +124,9 @@ def read_config(path: Path) -> Config:
 def read_settings_file(path: Path) -> Table:
     """A run's `config.toml`, or a user's file with any part of one."""
     table, version = read_toml(path)
+    if version and isinstance(objective := table.get("objective"), dict) and objective.get("name") == "diva":
+        # A run's file names every option that there was, so one without these ran as they say.
+        table = merge({"objective": {"decorrelation_dim": 0, "dance_weights": "sum-to-1"}}, table)
     if version != 1:
         return table
     has_gate = isinstance(head := table.get("head"), dict) and head.get("name") == "gate"

@@ -23,6 +23,20 @@ class DynamicSchedule(ClusteredSchedule):
         neuron_score: Literal["abs-then-mean", "mean-then-abs", "random"] = "abs-then-mean"
         threshold: float = Field(0.5, gt=0, lt=1)
 
+        def why_no_split(self, scores: list[float]) -> str:
+            """From the validation NMI of each round of a training that made none."""
+            assert self.patience
+            plateau, chances = Plateau(self.patience), scores[: max(0, self.learner_rounds(len(scores)) - 1)]
+            if any(plateau.update(index, score) for index, score in enumerate(chances)):
+                return (
+                    f"Validation reached a plateau, but a split needs {_FEWEST_NEURONS} neurons on each side of "
+                    "schedule.threshold. Change that, or raise --dim."
+                )
+            return (
+                f"Validation reached no plateau in the {len(chances)} rounds in which a split could come. "
+                "Train for longer, or fix the number of subspaces with --method dcml."
+            )
+
     adds_subspaces = True
 
     def __init__(self, options: Options, course: Course) -> None:

@@ -9,6 +9,8 @@ from lookalike.models.case_features import features_of
 from lookalike.models.encoder import Encoder
 from lookalike.models.network import Network
 from lookalike.planning.rules.budget import IMAGES_FOR_APPEARANCE
+from lookalike.schedules import SCHEDULES
+from lookalike.schedules.dynamic import DynamicSchedule
 from lookalike.settings import Table
 from lookalike.storage.cache import Cache
 from lookalike.training.fallback import Fallback
@@ -24,6 +26,7 @@ def finish(
 ) -> tuple[Network, Predictor | None, Table]:
     """Also returns facts for the run's record."""
     config, network, facts = fitting.plan.config, trained, {}
+    _warn_if_never_split(fitting, history)
     if fallback:
         network, facts["untrained"] = fallback.better_network(trained, history), fallback.metrics
     others, their_groups = _unlabelled_images(fitting, cache) or (None, np.empty(0))
@@ -39,6 +42,15 @@ def finish(
     ordinary = (Encoder(network).encode_rows(others, rows, cache), their_groups) if others else None
     metrics, predictor = folds.assess(network, networks, fitting.plan.build_baseline().to(network.device), ordinary)
     return network, predictor, facts | {"folds": metrics}
+
+
+def _warn_if_never_split(fitting: Fitting, history: list[Round]) -> None:
+    options = SCHEDULES.options(fitting.plan.config.schedule)
+    splits = history and isinstance(options, DynamicSchedule.Options) and options.splitting
+    if splits and not any(past.split for past in history):
+        outcome = "the model is a single learner" if len(history[-1].sizes) == 1 else "no learner was added"
+        why = options.why_no_split([past.metrics["nmi"] for past in history])
+        fitting.dataset.warn(f"The embedding was never split, so {outcome}. {why}")
 
 
 def _unlabelled_images(fitting: Fitting, cache: Cache) -> tuple[Images, np.ndarray] | None:

@@ -176,7 +176,7 @@ def _stored_request(run: RunFolder, overrides: Table) -> Config:
     asked = {"data": config.table()["data"]} | asked  # A run that hides names has these only in its config.
     # An older run could not ask for the later settings.
     later = nest({key: flatten(config.table()).get(key) for key in flatten(SINCE_VERSION_2)})
-    asked = merge(later, {"head": config.head}, asked)
+    asked = merge(later, {"head": config.head, "objective": config.objective}, asked)
     if run.hides_names:  # It may have begun without the flag.
         asked = layered(asked, {"data": {"hide_names": True}})
     refuse_other_settings(make_request(layered(asked, overrides)).table(), asked, config.table(), run.path)

@@ -6,15 +6,16 @@ METHOD = Method(
     name="a-grouping",
     parts={
         "head": {"name": "query"},
-        "objective": {"name": "metric", "diversity": 0.02},
+        "objective": {"name": "metric"},
         "schedule": {"name": "fixed"},
     },
-    default={"embedding": {"subspaces": 4}, "objective": {"loss": DEFAULT_LOSS}},
+    # Chosen on validation. The groups start alike, so the paper's weight would rule most of a short run.
+    default={"embedding": {"subspaces": 4}, "objective": {"loss": DEFAULT_LOSS, "diversity": 0.002}},
     paper={
         "views": {"vertical_flip": False},
         "embedding": {"dim": 512, "subspaces": 3},
         "head": {"query_decay": 1e-3},
-        "objective": {"loss": {"name": "margin", "learn_boundary": True}, "loss_rate": 5e-5},
+        "objective": {"loss": {"name": "margin", "learn_boundary": True}, "loss_rate": 5e-5, "diversity": 0.02},
         "batch": {"classes": 56, "per_class": 2},
         "optimiser": {"weight_decay": 3e-3, "drop_at": 0.55, "drop_factor": 0.3},
         "budget": {"epochs": 100},

@@ -14,6 +14,7 @@ METHOD = Method(
             "loss_rate": 5e-4,
             "decorrelation": 1500,
             "temperature": 0.01,
+            "dance_weights": "sum-to-1",
         },
         # The same 112 images as published, but a true intra-class triplet needs more than two of a class.
         "batch": {"classes": 28, "per_class": 4},

@@ -5,7 +5,12 @@ from lookalike.planning.methods.base import DEFAULT_LOSS, Method
 METHOD = Method(
     name="dsl",
     parts={"head": {"name": "average"}, "objective": {"name": "metric"}, "schedule": {"name": "dynamic"}},
-    default={"objective": {"loss": DEFAULT_LOSS}},
+    default={
+        "objective": {"loss": DEFAULT_LOSS},
+        "schedule": {"fine_tune": 0.2},
+        # While the rate falls, validation goes on rising and no plateau comes. So it falls only for the fine-tuning.
+        "optimiser": {"course": "constant", "drop_at": 0.8, "drop_factor": 0.1},
+    },
     paper={
         "backbone": {"stage": -1},
         "head": {"dropout": 0.01},

@@ -28,6 +28,7 @@ _EXTRA_VIEWS_WITHOUT_MINUTES = 2
 _DRAWS_PER_EXTRA_VIEW = 4
 _MOST_EPOCHS = 100
 _FEWEST_ROUNDS, _MOST_ROUNDS, _STEPS_WORTH_A_ROUND = 12, 40, 10
+_FEWEST_ROUNDS_FOR_A_PLATEAU = 20
 _ROUNDS_WITH_NOTHING_TO_STEER, _FEWEST_WITH_NOTHING_TO_STEER, _SHARE_WITH_NOTHING_TO_STEER = 8, 4, 0.02
 DEFAULT_STEPS_OF_A_CELL, _FEWEST_STEPS_OF_A_CELL, _SHARE_OF_A_CELL_FOR_STEPS = 500, 10, 0.5
 _SECONDS_TO_PROBE_AND_INDEX_ONE, _SECONDS_TO_PROBE_ONE_FOR_A_CLASS = 0.003, 4e-5
@@ -100,7 +101,7 @@ def choose_budget(
             )
         seconds = (total - seconds_spent - fixed) / trainings
         if request.recipe == "default":
-            affordable = max(_FEWEST_ROUNDS, int(_USUAL_SHARE_FOR_VALIDATION * total / validation))
+            affordable = max(_fewest_rounds(request), int(_USUAL_SHARE_FOR_VALIDATION * total / validation))
             rounds = min(rounds, affordable, _usual_rounds(request, max(1, int(seconds / step)), train, val))
             if request.schedule["name"] == "fixed":
                 affordable = int(_SHARE_WITH_NOTHING_TO_STEER * total / validation)
@@ -144,6 +145,10 @@ def _asked_steps(request: Config, data: DataSummary) -> int | None:
     return min(filter(None, (request.budget.steps, by_epochs)), default=None)
 
 
+def _fewest_rounds(request: Config) -> int:
+    return _FEWEST_ROUNDS_FOR_A_PLATEAU if request.schedule["name"] == "dynamic" else _FEWEST_ROUNDS
+
+
 def _usual_rounds(request: Config, steps: int, train: int, val: int) -> int:
     epochs = max(1, steps // math.ceil(train / request.batch.images))
     if request.recipe == "paper":
@@ -151,7 +156,7 @@ def _usual_rounds(request: Config, steps: int, train: int, val: int) -> int:
     if request.schedule["name"] == "fixed":
         return min(_ROUNDS_WITH_NOTHING_TO_STEER, max(steps // _STEPS_WORTH_A_ROUND, epochs))
     # A round trains on three times as many images as it validates, yet a plateau needs several rounds to show.
-    affordable = min(max(steps * request.batch.images // (3 * val), _FEWEST_ROUNDS), _MOST_ROUNDS)
+    affordable = min(max(steps * request.batch.images // (3 * val), _fewest_rounds(request)), _MOST_ROUNDS)
     return min(affordable, max(steps // _STEPS_WORTH_A_ROUND, epochs))
 
 
