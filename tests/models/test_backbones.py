@@ -63,6 +63,7 @@ def test_a_timm_folder_is_cut_at_the_chosen_stage(tmp_path):
         "mobilevit_xxs",
         "hrnet_w18_small",
         "googlenet",
+        "inception-bn",
     ],
 )
 def test_other_families_give_a_feature_map(name):
@@ -72,6 +73,16 @@ def test_other_families_give_a_feature_map(name):
     assert output.raw.shape == (2, 128)
     assert min(output.attention.shape[2:]) > 1
     assert untrained(batch).raw.isfinite().all()
+
+
+def test_inception_bn_has_the_published_size_and_says_where_its_weights_go(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.hub, "get_dir", lambda: tmp_path)
+    asked = {"recipe": "paper", "method": "diva", "backbone": {"name": "inception-bn", "pretrained": False}}
+    network = network_for(asked)
+    assert sum(one.numel() for one in network.trainable.backbone_parameters()) == 10_270_240
+    assert network.trainable.features(network.frozen(pixels(224, 224))).grid.shape == (2, 1024, 7, 7)
+    with pytest.raises(lookalike.LookalikeError, match=r"checkpoints/bn_inception.*--no-pretrained"):
+        network_for(asked | {"backbone": {"name": "inception-bn"}})
 
 
 def test_the_papers_resnet_gives_their_map():

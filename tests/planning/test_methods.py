@@ -68,7 +68,12 @@ def test_it_trains_saves_loads_and_embeds(case, table, quick, tmp_path, trained_
 
 @pytest.mark.parametrize(
     ("method", "backbone"),
-    [*((method, "resnet10t") for method in METHODS), ("a-grouping", "googlenet"), ("a-grouping", "resnet50")],
+    [
+        *((method, "resnet10t") for method in METHODS),
+        ("a-grouping", "googlenet"),
+        ("a-grouping", "resnet50"),
+        ("diva", "inception-bn"),
+    ],
 )
 def test_the_paper_recipe_trains_from_random_weights(method, backbone, table, tmp_path):
     small = {"batch.classes": 3, "batch.per_class": 3, "objective.queue_batches": 2 if method == "diva" else None}

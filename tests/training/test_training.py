@@ -65,6 +65,7 @@ def test_the_config_repeats_a_timed_run_across_a_split(head, table, quick, tmp_p
         (ADSL, 3),
         (ADSL, 4),
         ({"method": "diva", "budget.rounds": 4}, 3),
+        ({"method": "diva", "budget.rounds": 4, "objective.tasks": ["rotnet", "deepcluster", "instance"]}, 3),
         (ADSL | {"budget.refit": True}, 11),
     ],
 )

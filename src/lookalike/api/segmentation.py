@@ -210,6 +210,7 @@ class Segmentation:
         masks: AnyPath,
         out: AnyPath | None = None,
         *,
+        data: AnyPath | None = None,
         sources: Sequence[str] | str = (),
         classifiers: Sequence[str] | str = (),
         on: Split = "test",
@@ -235,6 +236,8 @@ class Segmentation:
         Args:
             masks: The folder of true masks.
             out: The folder to write to; by default `mask-comparison` in the run.
+            data: Another data set, which `masks` then belong to. They choose the thresholds and are scored, while the
+                sources learn on the run's images. A table is read with the run's columns.
             sources: Any of attention, grad-cam, arl, edam, adsl, a-grouping and supervised; by default all.
             classifiers: The classifiers' backbones; by default resnet50. ARL and EDAM take the first.
             on: The split to score: `"val"` or `"test"`.
@@ -260,8 +263,9 @@ class Segmentation:
         from lookalike.commands.segment.compare import compare_masks
 
         names = [[given] if isinstance(given, str) else given for given in (sources, classifiers)]
-        folder = _path(out) if out else None
-        return compare_masks(self._run, _path(masks), folder, names[0], names[1], self._options(locals()), settings, on)
+        folder, other = (_path(given) if given else None for given in (out, data))
+        options = self._options(locals())
+        return compare_masks(self._run, _path(masks), folder, names[0], names[1], options, settings, on, other)
 
     def _options(self, arguments: dict[str, Any]) -> SegmentOptions:
         device = self._device if arguments["device"] == "same" else arguments["device"]

@@ -105,6 +105,9 @@ def evaluate(
 @app.command
 def compare(
     run: arg.Run,
+    data: Annotated[
+        Path | None, Parameter(help="Another data set, whose masks choose thresholds and are scored.")
+    ] = None,
     /,
     *,
     masks: Masks,
@@ -114,6 +117,7 @@ def compare(
     options: Options = None,
     settings: Set = None,
     on: arg.On = "test",
+    columns: arg.Columns = None,
     plugins: arg.Plugins = None,
     json: arg.Json = False,
 ) -> None:
@@ -141,6 +145,8 @@ def compare(
         options or SegmentOptions(),
         arg.parse_assignments(settings),
         on,
+        data,
+        columns,
     )
     if json:
         print_json(result)

@@ -42,7 +42,7 @@ def score_other_data(
     rows, identical = unseen_rows(run, config, given, on)
     trained = trained_samples(run, config, given)
     new = [replace(given.samples[row], split=OTHER) for row in rows]
-    dataset, near_copies = _beside_training(given, new, trained, config, cache)
+    dataset, near_copies = beside_training(given, new, trained, config, cache)
     if not len(dataset.rows(OTHER)):
         part = f"their {on} split has" if on else "these data have"
         raise LookalikeError(f"Apart from images that the run trained on, {part} none to score.")
@@ -65,7 +65,7 @@ def score_other_data(
     return replace(findings, metrics=metrics | change_from_test(run, metrics))
 
 
-def _beside_training(
+def beside_training(
     given: Dataset, new: list[Sample], trained: list[Sample], config: Config, cache: Cache
 ) -> tuple[Dataset, int]:
     """The training split and then the new images, without their near copies of it; and how many those were."""

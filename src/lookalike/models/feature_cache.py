@@ -13,6 +13,7 @@ from lookalike.data.cache.cases import CaseImages
 from lookalike.data.cache.images import ImageCache, Images
 from lookalike.models.devices import Resident, Runtime
 from lookalike.models.frozen_stages import FrozenStages
+from lookalike.models.jitter import turned_by_quarters
 from lookalike.models.pixels import Pixels
 from lookalike.models.process_group import ProcessGroup
 from lookalike.storage.cache import Cache, key_of
@@ -98,6 +99,11 @@ class FeatureCache:
                 places = np.where(draws < self._chances[own] * 2**62, 1 + draws % np.maximum(counts - 1, 1), 0)
             return self._read(self._starts[own] + places)
         return self._compute(self._pixels.augmented(own.tolist(), list(map(np.random.default_rng, draws.tolist()))))
+
+    def turned(self, rows: np.ndarray, quarters: np.ndarray, rng: np.random.Generator, shard: slice) -> Tensor:
+        """A new random view of each of `rows[shard]`, turned by its `quarters`."""
+        rngs = list(map(np.random.default_rng, rng.integers(2**62, size=len(rows))[shard].tolist()))
+        return self._compute(turned_by_quarters(self._pixels.augmented(rows[shard].tolist(), rngs), quarters[shard]))
 
     def by_image(self, rows: np.ndarray) -> tuple["FeatureCache", np.ndarray]:
         """The same, with rows that are single images."""

@@ -1,8 +1,9 @@
 """Turning a batch of views and changing their colours, alike on every device."""
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import affine_grid, grid_sample
+from torch.nn.functional import affine_grid, grid_sample, interpolate
 
 from lookalike.data.views import ViewSettings
 
@@ -18,6 +19,15 @@ def jittered(pixels: Tensor, draws: Tensor, settings: ViewSettings) -> Tensor:
         if settings.colour_jitter:
             images = _tinted(images, settings.colour_jitter * draws[:, 1:, None, None])
     return images.permute(0, 2, 3, 1).round().clamp(0, 255).to(torch.uint8).contiguous()
+
+
+def turned_by_quarters(pixels: Tensor, quarters: np.ndarray) -> Tensor:
+    """uint8 (B, H, W, 3) to the same. Only the middle square is turned, so that no stretch gives the turn away."""
+    (height, width), side = pixels.shape[1:3], min(pixels.shape[1:3])
+    squares = pixels.narrow(1, (height - side) // 2, side).narrow(2, (width - side) // 2, side)
+    turned = torch.stack([square.rot90(count) for square, count in zip(squares, quarters.tolist(), strict=True)])
+    stretched = interpolate(turned.permute(0, 3, 1, 2).float(), (height, width), mode="bilinear")
+    return stretched.permute(0, 2, 3, 1).round().to(torch.uint8).contiguous()
 
 
 def _turned(images: Tensor, angles: Tensor) -> Tensor:

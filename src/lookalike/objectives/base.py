@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from lookalike.data.labels import LabelKind
@@ -25,6 +26,17 @@ class Setting:
     grows: bool = False
     """Whether subspaces will be added and change their size."""
     _kind: LabelKind = field(default_factory=LabelKind)
+    _images: int = 0
+    """How many image numbers there are, of all splits."""
+
+
+@dataclass(frozen=True)
+class TrainingSet:
+    """The evaluation views of all training images, as unit vectors on the CPU."""
+
+    rows: Tensor
+    features: Tensor
+    subspaces: list[Tensor]
 
 
 @dataclass(frozen=True)
@@ -41,6 +53,8 @@ class Batch:
     embed_other_view: Callable[[TrainableStages], Output] | None = None
     """Passes another view of the same images through the given network, with no gradient."""
     _graded: Relations | None = None
+    _turned: tuple[Output, Tensor] | None = None
+    """If the objective asked: the output for a turned view of each image, and by how many quarters (B,)."""
 
     @property
     def relations(self) -> Relations:
@@ -62,6 +76,7 @@ class Objective(nn.Module):
     """True if it cannot work with a schedule that trains one subspace at a time."""
     takes_findings = False
     """True if it learns from `batch.relations`. With several findings, `batch.labels` names only the rarest."""
+    _needs_turned_views = False
 
     def __init__(self, options: Any, setting: Setting) -> None:
         super().__init__()
@@ -77,6 +92,10 @@ class Objective(nn.Module):
 
     def start(self, embed_a_batch: Callable[[TrainableStages], Output]) -> None:
         """Called before the first step, and not on resuming."""
+
+    def _start_round(self, index: int, embed: Callable[[], TrainingSet], rng: np.random.Generator) -> list[Tensor]:
+        """Returns the tensors that it may have changed, so that all ranks take rank 0's."""
+        return []
 
     def after_step(self, rest: TrainableStages) -> None:
         """Called after the optimiser's step."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
@@ -10,14 +11,15 @@ from torch import Tensor, nn
 from lookalike.errors import LookalikeError
 from lookalike.models.trainable_stages import Output, TrainableStages
 from lookalike.objectives import mining
-from lookalike.objectives.base import OBJECTIVES, Batch, Objective, Setting
+from lookalike.objectives.base import OBJECTIVES, Batch, Objective, Setting, TrainingSet
 from lookalike.objectives.dance import Memory, contrastive_estimation
 from lookalike.objectives.decorrelation import Correlation
 from lookalike.objectives.metric import LossOptions, own_group
 from lookalike.objectives.mined_loss import MinedLoss, batch_classes, build_own_loss
+from lookalike.objectives.self_supervised import TASKS, SelfSupervised
 
-Task = Literal["discriminative", "shared", "intra", "dance", "nce"]
-_SELF_SUPERVISED = ("dance", "nce")
+Task = Literal["discriminative", "shared", "intra", "dance", "nce", "rotnet", "deepcluster", "instance"]
+_WITH_A_QUEUE = ("dance", "nce")
 _TRIPLET_BASED = ("margin", "triplet", "contrastive")
 
 
@@ -56,13 +58,17 @@ class DivaObjective(Objective):
             if task == "discriminative":
                 loss = self.losses[str(index)] = MinedLoss.built_for(setting, options.loss, options.miner, sizes[index])
                 loss.check_batches(setting.batch, setting.class_count)
-            elif task in _SELF_SUPERVISED:
+            elif task in _WITH_A_QUEUE:
                 self._remembered = index
                 length = options.queue_batches * setting.batch.size
                 self.memory = Memory(setting.rest, sizes[index], length, options.momentum)
+            elif task in TASKS:
+                self.losses[str(index)] = TASKS[task](index, sizes[index], setting._images, options.temperature)
             else:
                 ranking = options.loss if options.loss.get("name") in _TRIPLET_BASED else {"name": "margin"}
                 self.losses[str(index)] = build_own_loss(ranking, batch_classes(setting))
+        self._self_supervised = [one for one in self.losses.values() if isinstance(one, SelfSupervised)]
+        self._needs_turned_views = "rotnet" in self.tasks
         self._reference = self.tasks.index("discriminative") if "discriminative" in self.tasks else 0
         others = [index for index in range(len(sizes)) if index != self._reference and options.decorrelation]
         self.correlations = nn.ModuleDict({str(i): Correlation(sizes[self._reference], sizes[i]) for i in others})
@@ -74,6 +80,11 @@ class DivaObjective(Objective):
         if self.memory:
             for _ in range(self.options.queue_batches):
                 self.memory.push(embed_a_batch(self.memory.network).subspaces[self._remembered])
+
+    def _start_round(self, index: int, embed: Callable[[], TrainingSet], rng: np.random.Generator) -> list[Tensor]:
+        for task in self._self_supervised:
+            task.start_round(index, embed, rng)
+        return [buffer for task in self._self_supervised for buffer in task.buffers()]
 
     def forward(self, batch: Batch) -> Tensor:
         """Eq. 7."""
@@ -96,6 +107,8 @@ class DivaObjective(Objective):
             return self.losses[str(index)](embeddings, labels, mining.class_shared(embeddings, labels))
         if task == "intra":
             return self.losses[str(index)](embeddings, labels, mining.intra_class(embeddings, labels, batch.images))
+        if task in TASKS:
+            return self.losses[str(index)](batch)
         assert self.memory and batch.embed_other_view
         self._keys = batch.embed_other_view(self.memory.network).subspaces[index]
         temperature, capped = self.options.temperature, self.options.dance_weights == "capped"
@@ -105,6 +118,8 @@ class DivaObjective(Objective):
         if self.memory and self._keys is not None:
             self.memory.follow(rest)
             self.memory.push(self._keys)
+        for task in self._self_supervised:
+            task.after_step()
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         return own_group(self.losses, self.options.loss_rate) + own_group(self.correlations, None)
@@ -125,5 +140,7 @@ def _check(tasks: list[Task], setting: Setting) -> None:
         raise LookalikeError("The shared task needs three classes in a batch. Remove it from objective.tasks.")
     if "intra" in tasks and setting.batch.per_class < 3:
         raise LookalikeError("The intra task needs three images of a class. Set batch.per_class to 3 or more.")
-    if sum(task in _SELF_SUPERVISED for task in tasks) > 1:
+    if "rotnet" in tasks and setting.batch.images_per_case:
+        raise LookalikeError("The rotnet task turns single images, and these are cases. Choose another task.")
+    if sum(task in _WITH_A_QUEUE for task in tasks) > 1:
         raise LookalikeError("There is one queue, so objective.tasks can hold only one of dance and nce.")

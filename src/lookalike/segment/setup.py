@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lookalike.data.cache.images import ImageCache
+from lookalike.data.cache.images import ImageCache, decode_dataset
 from lookalike.data.dataset import Dataset
 from lookalike.data.images.masks import Masks
 from lookalike.data.label_checks import as_one_finding
@@ -28,6 +28,8 @@ from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
 
 _MOST_VALIDATION_MASKS = 400
+WITH_MASKS = "with masks"
+"""The training split of another data set, from which only the supervised upper bound learns."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class SegmenterSetup:
     dataset: Dataset
     masks: Masks | None
     trainer: SegmenterTrainer
+    has_other_masks: bool = False
+    """Whether all but the training split come from another data set."""
 
     def fingerprint(self) -> str:
         """Equal while the model, the images and the validation masks stay the same."""
@@ -53,8 +57,14 @@ def label_for_masks(dataset: Dataset, model: Description, settings: SegmentSetti
 
 
 def prepare(
-    run: RunFolder, request: SegmentSettings, masks: Path | None, cache: Cache, device: str | None
+    run: RunFolder,
+    request: SegmentSettings,
+    masks: Path | None,
+    cache: Cache,
+    device: str | None,
+    mixed: Dataset | None = None,
 ) -> SegmenterSetup:
+    """`mixed` takes the place of the run's data: its training split, and other images that have the masks."""
     runtime = choose_runtime(device)
     network = load_network(run.model).to(runtime.device)
     if network.description.cases.whole:
@@ -67,10 +77,14 @@ def prepare(
     encoder = find_encoder(settings)
 
     larger = max(network.views, Views(views), key=lambda one: one.reduced_side)
-    dataset, images = open_run_data(run, larger, cache, "val" if masks else "train")
+    if mixed is None:
+        dataset, images = open_run_data(run, larger, cache, "val" if masks else "train")
+    else:
+        dataset, images = mixed, decode_dataset(mixed, larger, cache)
     assert isinstance(images, ImageCache)
     label_for_masks(dataset, network.description, settings)
-    found = Masks(masks, [sample.path for sample in dataset.samples]) if masks else None
+    outlined = [sample.path for sample in dataset.samples if mixed is None or sample.split != "train"]
+    found = Masks(masks, outlined) if masks else None
     true_masks, rules = None, SimpleRules()
     if found:
         truths = GroundTruth(dataset, found, images.views)
@@ -92,4 +106,4 @@ def prepare(
         simple_rules=rules,
         runtime=runtime,
     )
-    return SegmenterSetup(network, dataset, found, trainer)
+    return SegmenterSetup(network, dataset, found, trainer, mixed is not None)

@@ -97,9 +97,8 @@ class Fitting:
     def _build(self, description: Description) -> tuple[Network, Objective]:
         config = self.plan.config
         network = self.plan.build(description).to(self.runtime.device)
-        setting = Setting(
-            network.trainable, len(description.classes), config.batch, description.grows, description.label_kind
-        )
+        classes, kind = len(description.classes), description.label_kind
+        setting = Setting(network.trainable, classes, config.batch, description.grows, kind, len(self.dataset))
         with seeded(config.seed, "objective"):
             objective = OBJECTIVES[config.objective["name"]](OBJECTIVES.options(config.objective), setting)
         start = self.plan.find_start()

@@ -1,5 +1,6 @@
 """One step of metric learning. Nothing in it waits for a GPU."""
 
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -16,6 +17,16 @@ from lookalike.objectives.relations import Relations
 from lookalike.schedules import Lesson
 
 
+@dataclass(frozen=True)
+class Drawn:
+    count: int
+    """The rows of the global batch."""
+    inputs: Tensor
+    """The frozen features of this rank's shard. With `quarters`, a turned view follows each."""
+    quarters: np.ndarray | None
+    seed: int
+
+
 class Stepper:
     def __init__(
         self, trainable: TrainableStages, objective: Objective, features: FeatureCache, labels: Labels, class_count: int
@@ -27,14 +38,19 @@ class Stepper:
         if self._process_group.connected:
             self._shared = DistributedDataParallel(self._shared, static_graph=True)
 
-    def backward(self, lesson: Lesson, rng: np.random.Generator) -> tuple[Tensor, Batch]:
+    def draw(self, rows: np.ndarray, rng: np.random.Generator) -> Drawn:
+        """The views of a step."""
+        return self._draw(rows, rng, self._objective._needs_turned_views)
+
+    def backward(self, lesson: Lesson, drawn: Drawn, rng: np.random.Generator) -> tuple[Tensor, Batch]:
         """Leave the gradients of the lesson's loss in the parameters. Returns that loss, and the batch."""
-        output, send = self._pass(self._shared, lesson.rows, rng), self._features.runtime.send
+        (output, *others), send = self._pass(self._shared, drawn), self._features.runtime.send
         output.raw.retain_grad()
         labels, other_view = self._labels[lesson.rows], partial(self.embed, rows=lesson.rows, rng=rng)
         graded = Relations.among(labels, self._class_count, send) if labels.is_graded else None
+        turned = None if drawn.quarters is None else (others[0], send(drawn.quarters))
         batch = Batch(
-            output, send(labels.numbers), send(lesson.rows), lesson.learner, lesson.joined, other_view, graded
+            output, send(labels.numbers), send(lesson.rows), lesson.learner, lesson.joined, other_view, graded, turned
         )
         loss = self._objective(batch)
         loss.backward()
@@ -44,23 +60,32 @@ class Stepper:
 
     @torch.no_grad()
     def embed(self, network: TrainableStages, rows: np.ndarray, rng: np.random.Generator) -> Output:
-        return self._pass(_Tensors(network, self._features.per_case), rows, rng)
+        return self._pass(_Tensors(network, self._features.per_case), self._draw(rows, rng))[0]
 
-    def _pass(self, network: nn.Module, rows: np.ndarray, rng: np.random.Generator) -> Output:
+    def _draw(self, rows: np.ndarray, rng: np.random.Generator, turned: bool = False) -> Drawn:
         """Random draws cover the global batch, so results don't depend on the world size, except through dropout."""
-        process_group, runtime = self._process_group, self._features.runtime
-        process_group.check_can_shard(len(rows), "a batch")
-        shard, per_case = process_group.shard(len(rows)), self._features.per_case
-        patches = self._trainable.choose_patches(len(rows) * per_case)
-        inputs, seed = self._features.training(rows, rng, shard), int(rng.integers(2**62))
-        reseed_torch(seed + 1 + process_group.rank)
-        with runtime.autocast():
-            own = network(
-                inputs, None if patches is None else patches.unflatten(0, (-1, per_case))[shard].flatten(0, 1)
-            )
-        reseed_torch(seed)
-        raw, feature, *attention = (process_group.all_gather(part, len(rows)) for part in own)
-        return Output.of(raw, self._trainable.sizes, feature, attention[0] if attention else None)
+        self._process_group.check_can_shard(len(rows), "a batch")
+        shard = self._process_group.shard(len(rows))
+        inputs, quarters = self._features.training(rows, rng, shard), None
+        if turned:
+            quarters = rng.integers(4, size=len(rows))
+            inputs = torch.stack([inputs, self._features.turned(rows, quarters, rng, shard)], dim=1).flatten(0, 1)
+        return Drawn(len(rows), inputs, quarters, int(rng.integers(2**62)))
+
+    def _pass(self, network: nn.Module, drawn: Drawn) -> list[Output]:
+        """That of the batch, and then that of any turned views."""
+        process_group, count, views = self._process_group, drawn.count, 1 if drawn.quarters is None else 2
+        patches = self._trainable.choose_patches(count * views * self._features.per_case)
+        if patches is not None:
+            patches = patches.unflatten(0, (count, -1))[process_group.shard(count)].flatten(0, 1)
+        reseed_torch(drawn.seed + 1 + process_group.rank)
+        with self._features.runtime.autocast():
+            own = network(drawn.inputs, patches)
+        reseed_torch(drawn.seed)
+        gathered = ([process_group.all_gather(part[view::views], count) for part in own] for view in range(views))
+        return [
+            Output.of(raw, self._trainable.sizes, feature, next(iter(rest), None)) for raw, feature, *rest in gathered
+        ]
 
 
 class _Tensors(nn.Module):

@@ -15,6 +15,7 @@ from lookalike.models.network import Network
 from lookalike.models.randomness import seeded
 from lookalike.models.trainable_stages import Output
 from lookalike.objectives import Objective
+from lookalike.objectives.base import TrainingSet
 from lookalike.planning.config import Config
 from lookalike.schedules import SCHEDULES, Course
 from lookalike.settings import updated
@@ -75,10 +76,12 @@ class Trainer(Loop):
             self._broadcast_schedule()
             if index == 0:
                 self.objective.start(lambda stages: self.stepper.embed(stages, self.schedule.lesson(0, rng).rows, rng))
+            self.process_group.broadcast_tensors(self.objective._start_round(index, self._training_set, rng))
         return self.schedule.phase
 
     def _step(self, number: int, rng: np.random.Generator) -> Tensor:
-        loss, batch = self.stepper.backward(self.schedule.lesson(number, rng), rng)
+        lesson = self.schedule.lesson(number, rng)
+        loss, batch = self.stepper.backward(lesson, self.stepper.draw(lesson.rows, rng), rng)
         self.schedule.after_backward(batch)
         self.optimiser.step()
         self.objective.after_step(self.trainable)
@@ -121,6 +124,12 @@ class Trainer(Loop):
 
     def _pooled_features(self) -> np.ndarray:
         return self._gathered(self.examples.train, lambda output: normalize(output.feature), "A feature").numpy()
+
+    def _training_set(self) -> TrainingSet:
+        rows, sizes = self.examples.train, self.trainable.sizes
+        both = self._gathered(rows, lambda own: torch.cat([normalize(own.feature), *own.subspaces], dim=1), "A feature")
+        features, *subspaces = both.split([both.shape[1] - sum(sizes), *sizes], dim=1)
+        return TrainingSet(torch.from_numpy(rows), features, subspaces)
 
     def _validate(self) -> tuple[dict[str, float], list[float]]:
         rows, labels, groups = self.examples.val, self.examples.truth, self.examples.groups

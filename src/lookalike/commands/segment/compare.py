@@ -10,10 +10,11 @@ from lookalike.errors import LookalikeError, without_names
 from lookalike.evaluation.compare.mask_rows import RowScorer
 from lookalike.evaluation.compare.mask_sources import checked_sources, rows_of
 from lookalike.evaluation.compare.masks import compare_rows, mask_comparison_folder
+from lookalike.evaluation.masks.other_masks import with_other_masks
 from lookalike.evaluation.unseen import check_split_is_unseen
 from lookalike.metrics.intervals import Metrics
 from lookalike.planning.config import read_config
-from lookalike.planning.options import SegmentOptions, Split
+from lookalike.planning.options import ColumnOptions, SegmentOptions, Split
 from lookalike.planning.rules.segmenter import DEFAULT_CLASSIFIER
 from lookalike.planning.segmenter import comparison_settings
 from lookalike.report.masks.comparison import without_examples, write_mask_comparison
@@ -33,17 +34,25 @@ def compare_masks(
     options: SegmentOptions,
     more: Mapping[str, Any] | None = None,
     on: Split = "test",
+    data: Path | None = None,
+    columns: ColumnOptions | None = None,
 ) -> Metrics:
+    """With `data`, the masks are of those images, and not of the run's."""
     run.require_model()
+    if columns and columns.given() and not data:
+        raise LookalikeError("A run's own columns were fixed by its training. To name others, give the table as DATA.")
     config, out = read_config(run.config), out or run.mask_comparison
-    check_split_is_unseen(config, on)
+    if not data:
+        check_split_is_unseen(config, on)
     if config.data.unseen_classes:
         raise LookalikeError("A classifier has no map for an unseen class. Compare on a run without --unseen-classes.")
     folder, request = mask_comparison_folder(out), comparison_settings({**(more or {}), **options.given()})
     folder.check()
     sources = checked_sources(sources)
 
-    setup = prepare(run, request, masks, Cache(options.cache_dir), options.device)
+    cache = Cache(options.cache_dir)
+    mixed = with_other_masks(run, config, data, columns or ColumnOptions(), cache) if data else None
+    setup = prepare(run, request, masks, cache, options.device, mixed)
     rows = rows_of(sources, list(classifiers) or [DEFAULT_CLASSIFIER], run, setup, out, options, train)
     scorer, own = RowScorer(setup, on), open_segmenter(run, options.device) if run.segmenter.exists() else None
     with compare_rows(folder, rows, scorer, own, options.overwrite) as result:

@@ -17,7 +17,7 @@ from lookalike.segment.frames import at_size
 from lookalike.segment.ground_truth import GroundTruth, read_masks
 from lookalike.segment.proxies import MapSource
 from lookalike.segment.segmenter import Record, Segmenter
-from lookalike.segment.setup import SegmenterSetup
+from lookalike.segment.setup import WITH_MASKS, SegmenterSetup
 from lookalike.segment.simple import SIMPLE_RULE_NAMES
 
 _EXAMPLES, _EXAMPLE_SIZE = 4, (48, 64)
@@ -56,6 +56,7 @@ class RowScorer:
         return {
             "split": self._on,
             "images": len(self._scored),
+            "other_data": self._setup.has_other_masks,
             "unusable_masks": len(self._truths.unusable),
             "masks_seen": len(trainer.true_masks.rows) if trainer.true_masks else 0,
             "run_method": self._setup.network.description.method,
@@ -87,7 +88,8 @@ class RowScorer:
         trainer, setup = self._trainer, self._setup
         assert setup.masks and trainer.true_masks
         truths = GroundTruth(setup.dataset, setup.masks, trainer.images.views)
-        own = read_masks(truths, trainer.train, trainer.size, "training")
+        rows = setup.dataset.rows(WITH_MASKS) if setup.has_other_masks else trainer.train
+        own = read_masks(truths, rows, trainer.size, "training")
         targets, seen = torch.from_numpy(np.stack(own.truths)), len(own.rows) + len(trainer.true_masks.rows)
         record = Record(masks_seen=seen, proxies=0, steps=0, threshold=0.5, chosen_by="setting")
         return trainer.from_targets(np.array(own.rows), targets.__getitem__, record, deadline_of(trainer.settings))

@@ -14,7 +14,7 @@ from timm.models import get_pretrained_cfg, list_models
 
 from lookalike.console import warn
 from lookalike.errors import LookalikeError
-from lookalike.models.backbones import FAMILIES, googlenet, own_module, timm_models
+from lookalike.models.backbones import FAMILIES, googlenet, inception_bn, own_module, timm_models
 from lookalike.models.backbones.hub import CARD_FILE, WEIGHT_FILES, hub_file, needed_file
 from lookalike.models.backbones.portable import DESCRIPTION_FILE, Source, read_backbone
 from lookalike.models.backbones.published import stated_colours
@@ -54,6 +54,8 @@ def _published(name: str, folder: Path, pretrained: bool, by_blocks: bool) -> So
         return Source(own_module.architecture_of(name), None)
     if name == "googlenet":
         return Source(googlenet.ARCHITECTURE, googlenet.download() if pretrained else None)
+    if name == inception_bn.NAME:
+        return Source(inception_bn.ARCHITECTURE, inception_bn.weights_file() if pretrained else None)
     if "/" not in name.removeprefix("timm/") and timm.is_model(name.removeprefix("timm/")):
         return _from_timm(name.removeprefix("timm/"), pretrained, by_blocks)
     if name.startswith("dinov2-"):
@@ -61,7 +63,7 @@ def _published(name: str, folder: Path, pretrained: bool, by_blocks: bool) -> So
     if folder.is_dir() or name.startswith(("/", ".", "~")):
         raise LookalikeError(f"{folder} is not a folder with a config.json and a model.safetensors. Check --backbone.")
     if name.count("/") != 1:
-        close = difflib.get_close_matches(name, [*list_models(), "googlenet", "dinov2-small"])
+        close = difflib.get_close_matches(name, [*list_models(), "googlenet", inception_bn.NAME, "dinov2-small"])
         raise LookalikeError(
             f"Unknown backbone {name!r}. {'Did you mean ' + ' or '.join(close) + '? ' if close else ''}"
             f"Give a timm name such as resnet18, a hub name such as {DEFAULT_BACKBONE}, or a folder of weights."

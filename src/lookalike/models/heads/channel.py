@@ -35,8 +35,11 @@ class ChannelHead(Head):
         return Pooled(self.projection(self._weights(feature) * feature[:, None]).flatten(1), feature)
 
     def spread(self, features: FeatureMap) -> Tensor:
-        weighted = self._weights(features.positions.mean(dim=1))[:, None] * features.positions[:, :, None]
-        return self.projection(weighted).flatten(2) / weighted.shape[1]
+        return self.projection(self.weighted(features)).flatten(2) / features.positions.shape[1]
+
+    def weighted(self, features: FeatureMap) -> Tensor:
+        """(B, N, K, C)."""
+        return self._weights(features.positions.mean(dim=1))[:, None] * features.positions[:, :, None]
 
     def _weights(self, feature: Tensor) -> Tensor:
         """(B, K, C)."""

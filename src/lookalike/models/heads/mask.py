@@ -23,13 +23,13 @@ class MaskHead(Head):
         self.projection = nn.Linear(channels, sizes[0], bias=False)
 
     def forward(self, features: FeatureMap) -> Pooled:
-        masked = self._masked(features).mean(dim=1)
+        masked = self.weighted(features).mean(dim=1)
         return Pooled(self.projection(masked).flatten(1), masked.mean(dim=1))
 
     def spread(self, features: FeatureMap) -> Tensor:
-        return self.projection(self._masked(features)).flatten(2) / features.positions.shape[1]
+        return self.projection(self.weighted(features)).flatten(2) / features.positions.shape[1]
 
-    def _masked(self, features: FeatureMap) -> Tensor:
+    def weighted(self, features: FeatureMap) -> Tensor:
         """(B, N, K, C)."""
         positions = features.positions
         # The mask must see features at their own scale, whatever share of the positions was dropped.

@@ -6,6 +6,11 @@ from typing import Any
 from lookalike.report.tables import SPLIT_NAMES, Cell, TextTable, metric_cell
 from lookalike.segment.simple import SIMPLE_RULE_NAMES
 
+_OTHER_DATA = (
+    "The sources and their U-Nets learned on the run's training images. The validation masks, the scored images and "
+    "the upper bound's training images are of another data set."
+)
+
 
 def mask_tables(metrics: dict[str, Any], class_name: Callable[[str], str] = str) -> list[TextTable]:
     systems = {"Model": metrics} | {title: metrics["simple"][name] for name, title in SIMPLE_RULE_NAMES.items()}
@@ -56,7 +61,9 @@ def mask_comparison_remarks(result: dict[str, Any]) -> list[str]:
         f"ellipse of {rules['ellipse']:.0%} of the sides, and the {'dark' if rules['dark'] else 'bright'} side of the "
         f"{rules['channel']} channel.",
         f"A row of the run's own method, {result['run_method']}, uses the run's model, however long that trained.",
-        "The maps of Grad-CAM, ARL and EDAM are those of each image's true class.",
+        "The maps of Grad-CAM, ARL and EDAM are those of each image's true class"
+        + (", or of the predicted one if it has none that the run knows." if result["other_data"] else "."),
+        *[_OTHER_DATA] * result["other_data"],
     ]
 
 

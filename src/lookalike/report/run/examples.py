@@ -9,6 +9,7 @@ from matplotlib.colors import LinearSegmentedColormap, Normalize
 from matplotlib.figure import Figure
 from PIL import Image
 
+from lookalike.data.views import Views
 from lookalike.evaluation.findings import Findings
 from lookalike.explain.attending import STRONGEST, Attended
 from lookalike.metrics.retrieval import Retrieval, nearest
@@ -18,7 +19,7 @@ LabelOf = Callable[[str, int], str]
 """From a class's label and a width in letters to its name in a plot."""
 _NEIGHBOURS, _MOST_QUERIES, _TITLE_WIDTH = 5, 7, 20
 _ATTENTION = LinearSegmentedColormap.from_list("attention", ["#ffe10000", "#ffc40070", "#ff6a0098", "#e0003cb0"])
-_OUTLINE_SIDE, _MOST_SUBSPACES = 96, 8
+_OUTLINE_SIDE, MOST_SUBSPACES = 96, 8
 
 
 def random_queries(findings: Findings) -> np.ndarray:
@@ -61,7 +62,7 @@ def neighbours_plot(findings: Findings, queries: np.ndarray, label_of: LabelOf) 
 
 def attention_plot(findings: Findings, attended: list[list[Attended]], label_of: LabelOf) -> Figure:
     """As in A-grouping's figs. 3 to 5. In colour on grey, since shading would read as a radiograph's density."""
-    views, shown = findings.encoder.views, attended[:_MOST_SUBSPACES]
+    views, shown = findings.encoder.views, attended[:MOST_SUBSPACES]
     labels = {findings.dataset.samples[one.row].label for own in shown for one in own}
     titles = {label: label_of(label, _TITLE_WIDTH) for label in labels}
     height = 3 * min(views.height / views.width, 1.3) + 0.55 + 2 * _title_height(titles.values())
@@ -76,12 +77,7 @@ def attention_plot(findings: Findings, attended: list[list[Attended]], label_of:
         for axes in grid:
             axes.set_axis_off()
         for axes, one in zip(grid, images, strict=False):
-            image = findings.images[one.row]
-            left, top, right, bottom = views.evaluation_box(*image.size)
-            shares = 100 * one.map.clip(0) / max(one.map.max(), 1e-12)
-            extent = left, right, bottom, top
-            axes.imshow(shares, _ATTENTION, vmin=0, vmax=100, extent=extent, interpolation="bilinear", zorder=1)
-            axes.imshow(np.asarray(image.convert("L").convert("RGB")), extent=(0, image.width, image.height, 0))
+            draw_map(axes, findings.images[one.row], views, one.map)
             axes.set_title(titles[findings.dataset.samples[one.row].label], fontsize=9)
     bar = legend.subplots(1, 3)
     for unused in bar[::2]:
@@ -89,6 +85,14 @@ def attention_plot(findings: Findings, attended: list[list[Attended]], label_of:
     scale = ScalarMappable(Normalize(0, 100), _ATTENTION)
     legend.colorbar(scale, cax=bar[1], orientation="horizontal", label="Attention, % of the image's strongest")
     return figure
+
+
+def draw_map(axes: Axes, image: Image.Image, views: Views, values: np.ndarray) -> None:
+    """What is above 0 of (h, w), as a share of its peak."""
+    left, top, right, bottom = views.evaluation_box(*image.size)
+    shares, extent = 100 * values.clip(0) / max(values.max(), 1e-12), (left, right, bottom, top)
+    axes.imshow(shares, _ATTENTION, vmin=0, vmax=100, extent=extent, interpolation="bilinear", zorder=1)
+    axes.imshow(np.asarray(image.convert("L").convert("RGB")), extent=(0, image.width, image.height, 0))
 
 
 def _title_height(names: Iterable[str]) -> float:

@@ -18,6 +18,7 @@ from lookalike.report.rendering import render
 from lookalike.report.run import answer_plots, embedding_plots, overview, training_plots
 from lookalike.report.run.answer_tables import answer_tables, mistakes
 from lookalike.report.run.cautions import warnings_of
+from lookalike.report.run.channel_plot import channel_plot
 from lookalike.report.run.examples import LabelOf, attention_plot, choose_queries, neighbours_plot, random_queries
 from lookalike.report.run.methods import Methods
 from lookalike.report.run.subgroup_tables import subgroup_remarks, subgroup_tables
@@ -27,7 +28,7 @@ from lookalike.storage.run_folder import RunFolder
 
 _PLOTS = (
     *("mistakes", "roc", "reliability", "answered", "confusion", "tsne", "spectrum", "map", "clusters"),
-    *("neighbours", "successes", "failures", "attention", "training", "subspaces"),
+    *("neighbours", "successes", "failures", "attention", "channels", "training", "subspaces"),
 )
 _MOST_WEAK_CLASSES, _MOST_FINDINGS = 7, 3
 
@@ -143,6 +144,8 @@ def _plots(findings: Findings, attended: list[list[Attended]], label_of: LabelOf
             plots["subspaces"] = training_plots.subspace_sizes(findings.history)
     if attended:
         plots["attention"] = attention_plot(findings, attended, label_of)
+        if channels := channel_plot(findings):
+            plots["channels"] = channels
     if is_own and not (findings.history and retrieval):
         clusters = overview.clusters_of(findings)
         plots["map"] = overview.picture_map(findings, clusters)

@@ -24,6 +24,10 @@ class Baseline(nn.Module):
     def maps(self, features: Tensor, labels: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def predict(self, features: Tensor) -> Tensor:
+        """The class to map for an image that has none. Any will do where all classes share one map."""
+        return features.new_zeros(len(features), dtype=torch.long)
+
 
 class GradCam(Baseline):
     def __init__(self, trunk: nn.Module, channels: int, classes: int) -> None:
@@ -39,6 +43,9 @@ class GradCam(Baseline):
             own_logits = self.logits(features.mean(dim=(2, 3))).gather(1, labels[:, None])
             (gradients,) = torch.autograd.grad(own_logits.sum(), features)
         return (gradients.mean(dim=(2, 3), keepdim=True) * features.detach()).sum(dim=1).relu()
+
+    def predict(self, features: Tensor) -> Tensor:
+        return self.logits(features.mean(dim=(2, 3))).argmax(dim=1)
 
 
 class GatedClassifier(Baseline):

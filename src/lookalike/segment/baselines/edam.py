@@ -50,6 +50,10 @@ class Edam(Baseline):
     def maps(self, features: Tensor, labels: Tensor) -> Tensor:
         return self.class_masks(features)[torch.arange(len(labels)), labels]
 
+    def predict(self, features: Tensor) -> Tensor:
+        """Each image is paired with itself."""
+        return self.logits(features.repeat_interleave(2, dim=0))[::2].argmax(dim=1)
+
 
 def _position_code(count: int, device: torch.device) -> Tensor:
     angles = torch.arange(count, device=device)[:, None] * 1e4 ** (-torch.arange(0, _WIDTH, 2, device=device) / _WIDTH)

@@ -53,6 +53,8 @@ def train_baseline(kind: type[Baseline], backbone: Source, trainer: SegmenterTra
         with runtime.autocast():
             features = baseline.trunk(normalise(frames_of(images, size).to(runtime.device)))
         own = torch.from_numpy(np.searchsorted(classes, labels)).to(runtime.device)
+        if not (known := np.isin(labels, classes)).all():
+            own = torch.where(runtime.send(known), own, baseline.predict(features.float()))
         return stretched(baseline.maps(features.float(), own)).cpu()
 
     return source

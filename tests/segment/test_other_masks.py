@@ -1,0 +1,50 @@
+"""ADSL's table VI as published: the sources learn on one data set, and another has the masks."""
+
+import shutil
+
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+from lookalike.data.split_file import read_split
+from lookalike.data.synthetic import generate
+from lookalike.models.backbones.sources import locate
+from lookalike.segment.baselines.classifiers import GradCam
+from lookalike.segment.trainer import SegmenterTrainer
+
+SHORT = ("--steps", 2, "--encoder", "none", "--set", "width=2")
+
+
+@pytest.mark.usefixtures("undrawn_plots")
+def test_other_data_choose_the_threshold_and_are_scored(finished_run, tmp_path, command, monkeypatch):
+    other = generate(tmp_path / "other", cases=10, seed=1).parent
+    training = [one for one in read_split(finished_run / "split.csv").samples if one.split == "train"]
+    shutil.copy(training[0].path, other / "images/copy.png")
+    Image.open(training[1].path).save(other / "images/near.jpg", quality=95)
+    learned_from, from_targets = [], SegmenterTrainer.from_targets
+
+    def watched(self, rows, *more):
+        learned_from.append({self.images.digests[row] for row in rows})
+        return from_targets(self, rows, *more)
+
+    monkeypatch.setattr(SegmenterTrainer, "from_targets", watched)
+    monkeypatch.setattr("lookalike.evaluation.compare.mask_sources.locate", lambda name, _: locate(name, False))
+    compare = ("segment", "compare", finished_run, other / "images", "--masks", other / "masks", "-o", tmp_path / "out")
+    sources = ("--sources", "grad-cam,edam,supervised", "--classifiers", "test_resnet")
+    outcome = command(*compare, *sources, *SHORT, "--json")
+    result, own = outcome.json(), {one.digest for one in training}
+    assert "Leaving out 1 images" in outcome.err and "Leaving out 1 near copies" in outcome.err
+    assert (result["failed"], result["other_data"], result["unusable_masks"]) == ({}, True, 0)
+    assert learned_from[0] == learned_from[1] == own and not learned_from[2] & own
+    assert len(learned_from[2]) + result["masks_seen"] + result["images"] == 20
+    assert "another data set" in (tmp_path / "out/comparison.md").read_text()
+    (tmp_path / "seen").mkdir()
+    shutil.copy(training[0].path, tmp_path / "seen")
+    command(*compare[:3], tmp_path / "seen", *compare[4:], *SHORT).refused("has none for a val split")
+
+
+def test_an_image_without_a_class_gets_the_likeliest():
+    baseline = GradCam(nn.Identity(), 3, 3)
+    baseline.logits.load_state_dict({"weight": torch.eye(3), "bias": torch.zeros(3)})
+    assert baseline.predict(torch.eye(3)[[2, 0], :, None, None].expand(-1, -1, 2, 2)).tolist() == [2, 0]
