@@ -74,8 +74,9 @@ def test_no_step_waits_for_the_gpu(method, recipe, table, quick, tmp_path, monke
 
 
 @needs_gpu
-def test_it_learns_in_bfloat16_and_the_model_embeds_alike_on_a_cpu(table, tmp_path):
-    settings = {"backbone.neck": 0, "optimiser.rate": 3e-3, "budget.rounds": 1, "hardware.precision": "bfloat16"}
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_it_learns_in_half_precision_and_the_model_embeds_alike_on_a_cpu(precision, table, tmp_path):
+    settings = {"backbone.neck": 0, "optimiser.rate": 3e-3, "budget.rounds": 1, "hardware.precision": precision}
     scores = []
     for steps in (1, 150):
         run = tmp_path / str(steps)
@@ -85,6 +86,20 @@ def test_it_learns_in_bfloat16_and_the_model_embeds_alike_on_a_cpu(table, tmp_pa
         scores.append(lookalike.score(vectors, [sample.label for sample in samples])["map_at_r"])
     assert scores[1] > scores[0] + 0.15
     np.testing.assert_allclose(lookalike.load(run, device="cpu").embed(s.path for s in samples), vectors, atol=2e-5)
+
+
+@needs_gpu
+def test_a_step_that_does_not_fit_is_cut_into_passes(table, tmp_path, capfd):
+    """ResNet-50 keeps about 80 MB for each image of 224 pixels, so a batch of 64 needs more than 5 GB."""
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(3e9 / torch.cuda.mem_get_info()[1])
+    try:
+        settings = {"hardware.precision": "float32", "batch.classes": 8, "backbone.stage": 0}
+        options = {"method": "single", "recipe": "paper", "backbone": "resnet50", "pretrained": False, "steps": 3}
+        lookalike.train(table, tmp_path, settings=settings, **options)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert "ran out of memory" in capfd.readouterr().err
 
 
 @needs_gpu

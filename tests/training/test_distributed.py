@@ -16,7 +16,7 @@ RESNET = ["--backbone", "test_resnet", "--no-pretrained", "--image-size", "32x48
 # Fifteen images, which two processes cannot share evenly.
 FROZEN_NORM = {"backbone.freeze_batch_norm": True, "batch.classes": 5, "batch.per_class": 3, "budget.rounds": 1}
 ON_A_CPU = ["--device", "cpu", *as_flags({"hardware.precision": "float32"})]
-CASES = [*METHODS, "resnet", "other-tasks"]
+CASES = [*METHODS, "resnet", "other-tasks", "in-passes"]
 
 
 @pytest.fixture(scope="module")
@@ -25,6 +25,7 @@ def commands(table, quick_flags):
     flags["adsl"] = ["--method", "adsl", *quick_flags, *as_flags(SPLITTING)]
     flags["resnet"] = ["--method", "single", "--loss", "margin", *RESNET, *as_flags(FROZEN_NORM)]
     flags["other-tasks"] = [*flags["diva"], "--set", 'objective.tasks=["rotnet","deepcluster","instance"]']
+    flags["in-passes"] = [*flags["resnet"], "--set", "hardware.images_per_pass=3"]
     flags["batch-norm"] = ["--method", "diva", *RESNET, "--refit", *as_flags({"budget.rounds": 2})]
     return {name: ["train", str(table), *ON_A_CPU, *own] for name, own in flags.items()}
 

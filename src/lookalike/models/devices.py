@@ -12,8 +12,11 @@ from torch import Tensor
 from lookalike.errors import LookalikeError
 from lookalike.models.matrix_products import OneDnnLinear, gains_from_onednn
 
-Precision = Literal["float32", "bfloat16"]
+Precision = Literal["float32", "bfloat16", "float16"]
 _RESIDENT_SHARE = 0.25
+# Lower than PyTorch's, whose first steps overflow and are skipped. A short run would miss them.
+_FIRST_LOSS_SCALE = 2.0**12
+_FIRST_WITH_TENSOR_CORES = (7, 0)
 
 
 @dataclass(frozen=True)
@@ -23,11 +26,15 @@ class Runtime:
 
     @contextmanager
     def autocast(self) -> Iterator[None]:
-        is_exact = self.precision == "float32"
+        is_exact, half = self.precision == "float32", torch.float16 if self.precision == "float16" else torch.bfloat16
         quicker = is_exact and self.device.type == "cpu" and not torch.is_grad_enabled() and gains_from_onednn()
-        precision = torch.autocast(self.device.type, torch.bfloat16, enabled=not is_exact)
+        precision = torch.autocast(self.device.type, half, enabled=not is_exact)
         with without_tf32(), precision, OneDnnLinear() if quicker else nullcontext():
             yield
+
+    def loss_scaler(self) -> torch.amp.GradScaler:
+        """Small gradients vanish in float16. At any other precision this does nothing."""
+        return torch.amp.GradScaler(self.device.type, _FIRST_LOSS_SCALE, enabled=self.precision == "float16")
 
     def exact(self) -> "Runtime":
         return Runtime(self.device, "float32")
@@ -90,7 +97,14 @@ def choose_runtime(name: str | None = None, precision: Precision | None = None) 
         raise LookalikeError(
             f"The device {name!r} cannot be used here: {_cause(name, error)}. To go on without it, pass --device cpu."
         ) from error
-    return Runtime(device, precision or ("bfloat16" if _has_real_bfloat16(device) else "float32"))
+    return Runtime(device, precision or _native_precision(device))
+
+
+def _native_precision(device: torch.device) -> Precision:
+    if _has_real_bfloat16(device):
+        return "bfloat16"
+    is_quick = device.type == "cuda" and torch.cuda.get_device_capability(device) >= _FIRST_WITH_TENSOR_CORES
+    return "float16" if is_quick else "float32"
 
 
 def _has_real_bfloat16(device: torch.device) -> bool:

@@ -11,14 +11,20 @@ import torch
 @contextmanager
 def seeded(seed: int, purpose: str, position: int = 0) -> Iterator[np.random.Generator]:
     """Seed PyTorch's generators for the block, and yield a NumPy generator to match. The caller's draws are unmoved."""
-    rng = np.random.default_rng([seed, zlib.crc32(purpose.encode()), position])
+    torch_seed, rng = seeds_of(seed, purpose, position)
     states = [(generator, generator.get_state()) for generator in _generators()]
     try:
-        reseed_torch(int(rng.integers(2**63)))
+        reseed_torch(torch_seed)
         yield rng
     finally:
         for generator, state in states:
             generator.set_state(state)
+
+
+def seeds_of(seed: int, purpose: str, position: int) -> tuple[int, np.random.Generator]:
+    """What `seeded` gives to PyTorch, and what it yields."""
+    rng = np.random.default_rng([seed, zlib.crc32(purpose.encode()), position])
+    return int(rng.integers(2**63)), rng
 
 
 def reseed_torch(seed: int) -> None:

@@ -79,6 +79,8 @@ class BudgetSettings(Settings):
 class HardwareSettings(Settings):
     device: str | None = None
     precision: Precision | None = None
+    images_per_pass: int = Field(0, ge=0)
+    """The most that a process takes through the network at once in training; 0 for its whole share of the batch."""
 
 
 class Config(Settings):

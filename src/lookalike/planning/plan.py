@@ -14,7 +14,7 @@ from lookalike.models.devices import Runtime, choose_runtime
 from lookalike.models.network import Description, Network
 from lookalike.models.saving import load_network, model_folder, read_description
 from lookalike.objectives.proxy import ProxyObjective
-from lookalike.planning.config import Config, HardwareSettings
+from lookalike.planning.config import Config
 from lookalike.planning.data_summary import DataSummary
 from lookalike.planning.rules.augmentation import choose_augmentation
 from lookalike.planning.rules.backbone import choose_learning_rates, choose_stages
@@ -114,7 +114,7 @@ def resolve_model(request: Config, data: DataSummary, runtime: Runtime, size_rul
         objective=_with_options(request.objective, objective),
         optimiser=choose_learning_rates(request, backbone),
         budget=updated(request.budget, live_views=effort.live_views),
-        hardware=HardwareSettings(device=str(runtime.device), precision=runtime.precision),
+        hardware=updated(request.hardware, device=str(runtime.device), precision=runtime.precision),
     )
     network = Description(
         architecture=source.architecture,

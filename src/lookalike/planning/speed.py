@@ -20,7 +20,7 @@ _SPEED_OF_A_CORE_WITH = {
     "amx_bf16": {"bfloat16": 280e9, "float32": 90e9},
     "avx512_bf16": {"bfloat16": 145e9, "float32": 105e9},
 }
-_SPEED_OF_A_GPU = {"bfloat16": 8e12, "float32": 2e12}
+_SPEED_OF_A_GPU = {"bfloat16": 8e12, "float16": 5e12, "float32": 2e12}
 # Small batches keep many cores only partly busy.
 _GAIN_FROM_CORES = 0.75
 
@@ -42,7 +42,9 @@ def usual_speed(runtime: Runtime) -> float:
     # joblib knows a container's quota, which PyTorch's number of threads ignores.
     cores = min(torch.get_num_threads(), cpu_count())
     speed = _SPEED_OF_A_CORE.get(torch.backends.cpu.get_cpu_capability(), _SPEED_OF_ANOTHER_CORE)
-    speed = next((own[runtime.precision] for name, own in _SPEED_OF_A_CORE_WITH.items() if cpu_has(name)), speed)
+    speed = next(
+        (own.get(runtime.precision, speed) for name, own in _SPEED_OF_A_CORE_WITH.items() if cpu_has(name)), speed
+    )
     return speed * min(cores, 2 * (cores / 2) ** _GAIN_FROM_CORES)
 
 

@@ -141,7 +141,7 @@ class SegmenterTrainer:
 
         validate = partial(self._validate, Segmenter(description, unet)) if self.true_masks else None
         pretrained = unet.down if self.encoder_weights else None
-        loop = SupervisedLoop("U-Net", unet, pretrained, loss_of, settings, len(rows), validate)
+        loop = SupervisedLoop("U-Net", unet, pretrained, loss_of, settings, len(rows), self.runtime, validate)
         if state:
             loop.load_state_dict(state)
         loop.run("U-Net", loop.deadline(deadline), checkpoints)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lookalike.console import note, progress_bar
 from lookalike.errors import LookalikeError
-from lookalike.models.devices import without_tf32
+from lookalike.models.devices import Runtime, without_tf32
 from lookalike.models.process_group import ProcessGroup
 from lookalike.models.randomness import seeded
 from lookalike.planning.config import BudgetSettings, OptimiserSettings
@@ -47,11 +47,12 @@ class Loop:
     step_purpose = "step"
 
     def __init__(
-        self, budget: BudgetSettings, rates: OptimiserSettings, seed: int, process_group: ProcessGroup
+        self, budget: BudgetSettings, rates: OptimiserSettings, seed: int, process_group: ProcessGroup, runtime: Runtime
     ) -> None:
         assert budget.rounds
         self.budget, self.rates, self.seed, self.process_group = budget, rates, seed, process_group
         self.rounds = self.last_round = budget.rounds
+        self.scaler = runtime.loss_scaler()
         self.history: list[Round] = []
         self._best: dict[str, Tensor] = {}
         self._open: OpenRound | None = None
@@ -94,12 +95,15 @@ class Loop:
 
     def state_dict(self) -> dict[str, Any]:
         rounds = {"history": [past.as_json() for past in self.history], "open": self._open and asdict(self._open)}
-        return {name: part.state_dict() for name, part in self._parts().items()} | rounds | {"best": self._best}
+        parts = self._parts() | ({"scaler": self.scaler} if self.scaler.is_enabled() else {})
+        return {name: part.state_dict() for name, part in parts.items()} | rounds | {"best": self._best}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, part in self._parts().items():
             part.load_state_dict(state[name])
         restore_strides(self.optimiser)
+        if "scaler" in state:
+            self.scaler.load_state_dict(state["scaler"])
         self._best, self.history = state["best"], [Round.from_json(past) for past in state["history"]]
         self._open = state["open"] and OpenRound(**state["open"])
         note(f"Continuing after step {self.steps_done:,}, in round {len(self.history) + 1}.")
@@ -115,6 +119,11 @@ class Loop:
     def _step(self, number: int, rng: np.random.Generator) -> Tensor:
         """Update the weights, and return the loss."""
         raise NotImplementedError
+
+    def _update_weights(self) -> None:
+        """From the gradients of a loss that `scaler` scaled. If they overflowed, it skips them and scales less."""
+        self.scaler.step(self.optimiser)
+        self.scaler.update()
 
     def _end_round(self, index: int) -> dict[str, Any]:
         """Validate. Returns the fields of a `Round` that the loop does not know, at least `metrics` and `kept`."""

@@ -1,5 +1,6 @@
 """One step of metric learning. Nothing in it waits for a GPU."""
 
+import threading
 from dataclasses import dataclass
 from functools import partial
 
@@ -7,8 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
+from lookalike.console import warn
 from lookalike.data.labels import Labels
+from lookalike.errors import LookalikeError
 from lookalike.models.feature_cache import FeatureCache
 from lookalike.models.randomness import reseed_torch
 from lookalike.models.trainable_stages import Output, TrainableStages
@@ -26,25 +30,51 @@ class Drawn:
     quarters: np.ndarray | None
     seed: int
 
+    @property
+    def views(self) -> int:
+        return 1 if self.quarters is None else 2
+
 
 class Stepper:
     def __init__(
-        self, trainable: TrainableStages, objective: Objective, features: FeatureCache, labels: Labels, class_count: int
+        self,
+        trainable: TrainableStages,
+        objective: Objective,
+        features: FeatureCache,
+        labels: Labels,
+        class_count: int,
+        scaler: torch.amp.GradScaler,
+        images_per_pass: int,
     ) -> None:
         self._trainable, self._objective, self._features, self._labels = trainable, objective, features, labels
         self._process_group, self._class_count = features.process_group, class_count
+        self._scaler, self._reading = scaler, threading.Lock()
         # A static graph may leave parameters unused, as a cut backbone does, and needs no search for them at each step.
-        self._shared: nn.Module = _Tensors(trainable, features.per_case)
+        self._own = _Tensors(trainable, features.per_case, images_per_pass)
+        self._shared: nn.Module = self._own
         if self._process_group.connected:
             self._shared = DistributedDataParallel(self._shared, static_graph=True)
 
     def draw(self, rows: np.ndarray, rng: np.random.Generator) -> Drawn:
-        """The views of a step."""
+        """The views of a step. Another thread may call this."""
         return self._draw(rows, rng, self._objective._needs_turned_views)
 
     def backward(self, lesson: Lesson, drawn: Drawn, rng: np.random.Generator) -> tuple[Tensor, Batch]:
         """Leave the gradients of the lesson's loss in the parameters. Returns that loss, and the batch."""
-        (output, *others), send = self._pass(self._shared, drawn), self._features.runtime.send
+        patches, state = self._patches(drawn), rng.bit_generator.state
+        while True:
+            try:
+                return self._backward(lesson, drawn, patches, rng)
+            except torch.OutOfMemoryError as error:
+                self._halve_passes(len(drawn.inputs), error)
+            self._trainable.zero_grad()
+            self._objective.zero_grad()
+            rng.bit_generator.state = state
+
+    def _backward(
+        self, lesson: Lesson, drawn: Drawn, patches: Tensor | None, rng: np.random.Generator
+    ) -> tuple[Tensor, Batch]:
+        (output, *others), send = self._pass(self._shared, drawn, patches), self._features.runtime.send
         output.raw.retain_grad()
         labels, other_view = self._labels[lesson.rows], partial(self.embed, rows=lesson.rows, rng=rng)
         graded = Relations.among(labels, self._class_count, send) if labels.is_graded else None
@@ -53,31 +83,50 @@ class Stepper:
             output, send(labels.numbers), send(lesson.rows), lesson.learner, lesson.joined, other_view, graded, turned
         )
         loss = self._objective(batch)
-        loss.backward()
+        self._scaler.scale(loss).backward()
+        if self._scaler.is_enabled() and output.raw.grad is not None:
+            output.raw.grad /= self._scaler.scale(torch.ones_like(loss))  # Schedules read it.
         # Equal already, but for the order in which a GPU adds.
         self._process_group.all_reduce_mean([own.grad for own in self._objective.parameters() if own.grad is not None])
         return loss.detach(), batch
 
+    def _halve_passes(self, images: int, error: Exception) -> None:
+        half = min(self._own.images_per_pass or images, images) // 2
+        if not half:
+            raise LookalikeError(
+                "Even one image at a time does not fit the GPU. Lower --image-size, or raise --frozen."
+            ) from error
+        if self._process_group.connected:  # The other ranks are waiting inside the step, and cannot repeat it.
+            raise LookalikeError(
+                f"A GPU ran out of memory. Start again with --set hardware.images_per_pass={half}, or fewer."
+            ) from error
+        warn(f"The GPU ran out of memory. Going on with the same batches, and hardware.images_per_pass = {half}.")
+        self._own.images_per_pass = half
+
     @torch.no_grad()
     def embed(self, network: TrainableStages, rows: np.ndarray, rng: np.random.Generator) -> Output:
-        return self._pass(_Tensors(network, self._features.per_case), self._draw(rows, rng))[0]
+        drawn, tensors = self._draw(rows, rng), _Tensors(network, self._features.per_case, self._own.images_per_pass)
+        return self._pass(tensors, drawn, self._patches(drawn))[0]
 
     def _draw(self, rows: np.ndarray, rng: np.random.Generator, turned: bool = False) -> Drawn:
         """Random draws cover the global batch, so results don't depend on the world size, except through dropout."""
         self._process_group.check_can_shard(len(rows), "a batch")
         shard = self._process_group.shard(len(rows))
-        inputs, quarters = self._features.training(rows, rng, shard), None
-        if turned:
-            quarters = rng.integers(4, size=len(rows))
-            inputs = torch.stack([inputs, self._features.turned(rows, quarters, rng, shard)], dim=1).flatten(0, 1)
+        with self._reading:
+            inputs, quarters = self._features.training(rows, rng, shard), None
+            if turned:
+                quarters = rng.integers(4, size=len(rows))
+                inputs = torch.stack([inputs, self._features.turned(rows, quarters, rng, shard)], dim=1).flatten(0, 1)
         return Drawn(len(rows), inputs, quarters, int(rng.integers(2**62)))
 
-    def _pass(self, network: nn.Module, drawn: Drawn) -> list[Output]:
+    def _patches(self, drawn: Drawn) -> Tensor | None:
+        patches = self._trainable.choose_patches(drawn.count * drawn.views * self._features.per_case)
+        shard = self._process_group.shard(drawn.count)
+        return None if patches is None else patches.unflatten(0, (drawn.count, -1))[shard].flatten(0, 1)
+
+    def _pass(self, network: nn.Module, drawn: Drawn, patches: Tensor | None) -> list[Output]:
         """That of the batch, and then that of any turned views."""
-        process_group, count, views = self._process_group, drawn.count, 1 if drawn.quarters is None else 2
-        patches = self._trainable.choose_patches(count * views * self._features.per_case)
-        if patches is not None:
-            patches = patches.unflatten(0, (count, -1))[process_group.shard(count)].flatten(0, 1)
+        process_group, count, views = self._process_group, drawn.count, drawn.views
         reseed_torch(drawn.seed + 1 + process_group.rank)
         with self._features.runtime.autocast():
             own = network(drawn.inputs, patches)
@@ -91,11 +140,23 @@ class Stepper:
 class _Tensors(nn.Module):
     """DDP does not look inside a dataclass, and would silently leave the first step's gradients unshared."""
 
-    def __init__(self, trainable: TrainableStages, per_case: int) -> None:
+    def __init__(self, trainable: TrainableStages, per_case: int, images_per_pass: int) -> None:
         super().__init__()
-        self.trainable, self._per_case = trainable, per_case
+        self.trainable, self._per_case, self.images_per_pass = trainable, per_case, images_per_pass
 
     def forward(self, inputs: Tensor, patches: Tensor | None) -> list[Tensor]:
-        output = self.trainable(inputs, patches)
+        is_whole = not 0 < self.images_per_pass < len(inputs)
+        output = self.trainable(inputs, patches) if is_whole else self._in_passes(inputs, patches)
         output = self.trainable.of_cases(output, self._per_case) if self._per_case > 1 else output
         return [part for part in (output.raw, output.feature, output.attention) if part is not None]
+
+    def _in_passes(self, inputs: Tensor, patches: Tensor | None) -> Output:
+        """The loss sees the whole batch. No activations are kept: the backward pass repeats one part at a time."""
+        count = -(-len(inputs) // self.images_per_pass)
+        parts = zip(
+            inputs.tensor_split(count), [None] * count if patches is None else patches.tensor_split(count), strict=True
+        )
+        outputs = [checkpoint(self.trainable, *part, use_reentrant=False) for part in parts]
+        raw, feature = torch.cat([one.raw for one in outputs]), torch.cat([one.feature for one in outputs])
+        attention = None if outputs[0].attention is None else torch.cat([one.attention for one in outputs])
+        return Output.of(raw, self.trainable.sizes, feature, attention)

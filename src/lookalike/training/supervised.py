@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from lookalike.models.devices import Runtime
 from lookalike.models.process_group import ProcessGroup
 from lookalike.models.randomness import seeded
 from lookalike.planning.rules.segmenter import VALIDATIONS, segmenter_budget, segmenter_optimiser
@@ -28,11 +29,12 @@ class SupervisedLoop(Loop):
         loss_of: Callable[[Any, np.random.Generator], Tensor],
         settings: SegmentSettings,
         images: int,
+        runtime: Runtime,
         validate: Callable[[int], dict[str, float]] | None = None,
     ) -> None:
         """`loss_of` takes the model, and draws a batch. `validate` takes the steps so far, and gives a `score`."""
         rates = segmenter_optimiser(settings)
-        super().__init__(segmenter_budget(settings, images), rates, settings.seed, ProcessGroup())
+        super().__init__(segmenter_budget(settings, images), rates, settings.seed, ProcessGroup(), runtime)
         self.step_purpose, self.model, self._loss_of, self._validate = name, model, loss_of, validate
         gentle = dict.fromkeys(pretrained.parameters() if pretrained else ())
         fresh = [parameter for parameter in model.parameters() if parameter not in gentle]
@@ -54,8 +56,8 @@ class SupervisedLoop(Loop):
             return Deadline(at, seconds_of(step), 0)
 
     def _step(self, number: int, rng: np.random.Generator) -> Tensor:
-        (loss := self._loss_of(self.model, rng)).backward()
-        self.optimiser.step()
+        self.scaler.scale(loss := self._loss_of(self.model, rng)).backward()
+        self._update_weights()
         return loss.detach()
 
     def _progress(self, index: int, current: OpenRound) -> float:

@@ -12,7 +12,7 @@ from lookalike.models.emphasis import KnowsClassDirections
 from lookalike.models.encoder import Encoder
 from lookalike.models.feature_cache import FeatureCache
 from lookalike.models.network import Network
-from lookalike.models.randomness import seeded
+from lookalike.models.randomness import seeded, seeds_of
 from lookalike.models.trainable_stages import Output
 from lookalike.objectives import Objective
 from lookalike.objectives.base import TrainingSet
@@ -23,6 +23,7 @@ from lookalike.training.data import Examples
 from lookalike.training.history import Round, best_round
 from lookalike.training.loop import Loop
 from lookalike.training.optimiser import metric_learning_optimiser, with_current_groups
+from lookalike.training.prefetch import Prefetcher, gains_from_prefetch
 from lookalike.training.stepping import Stepper
 from lookalike.training.validation import validate, validation_score
 
@@ -39,7 +40,7 @@ class Trainer(Loop):
     ) -> None:
         """With `replay`, nothing is validated: an earlier training's metrics decide again, up to its best round."""
         budget = updated(config.budget, round_steps=[past.steps for past in replay]) if replay else config.budget
-        super().__init__(budget, config.optimiser, config.seed, features.process_group)
+        super().__init__(budget, config.optimiser, config.seed, features.process_group, features.runtime)
         self.model = self.trainable = trainable = network.trainable
         self.objective, self.features, self.examples, self.replay = objective, features, examples, replay
         self.last_round = best_round(replay) + 1 if replay else self.rounds
@@ -50,7 +51,9 @@ class Trainer(Loop):
         )
         with seeded(self.seed, "schedule"):
             self.schedule = SCHEDULES[config.schedule["name"]](SCHEDULES.options(config.schedule), course)
-        self.stepper = Stepper(trainable, objective, features, examples.truth, len(network.description.classes))
+        classes, per_pass = len(network.description.classes), config.hardware.images_per_pass
+        self.stepper = Stepper(trainable, objective, features, examples.truth, classes, self.scaler, per_pass)
+        self._batches = Prefetcher(self.schedule, self.stepper, features.runtime)
         self._encoder = Encoder(network, features.runtime.precision)
 
     def restore_best(self) -> None:
@@ -79,11 +82,21 @@ class Trainer(Loop):
             self.process_group.broadcast_tensors(self.objective._start_round(index, self._training_set, rng))
         return self.schedule.phase
 
+    def _train_round(self, *arguments: Any) -> Round | None:  # type: ignore[override]
+        try:
+            return super()._train_round(*arguments)
+        finally:
+            self._batches.wait()
+
     def _step(self, number: int, rng: np.random.Generator) -> Tensor:
-        lesson = self.schedule.lesson(number, rng)
-        loss, batch = self.stepper.backward(lesson, self.stepper.draw(lesson.rows, rng), rng)
+        assert self._open
+        drawn = self._batches.take(number, rng)
+        # A new round may cluster the images anew.
+        if self._open.done + 1 < self._open.steps and gains_from_prefetch(self.features.runtime, self.schedule):
+            self._batches.start(number + 1, seeds_of(self.seed, self.step_purpose, number + 1)[1])
+        loss, batch = self.stepper.backward(*drawn)
         self.schedule.after_backward(batch)
-        self.optimiser.step()
+        self._update_weights()
         self.objective.after_step(self.trainable)
         return loss
 

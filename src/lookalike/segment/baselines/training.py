@@ -45,7 +45,9 @@ def train_baseline(kind: type[Baseline], backbone: Source, trainer: SegmenterTra
             return model.loss(model.trunk(normalise(pixels)), torch.from_numpy(numbers[rows]).to(runtime.device))
 
     pretrained, images = baseline.trunk if backbone.weights else None, len(trainer.train)
-    loop = SupervisedLoop("Classifier", baseline, pretrained, loss_of, updated(settings, batch=_BATCH.size), images)
+    loop = SupervisedLoop(
+        "Classifier", baseline, pretrained, loss_of, updated(settings, batch=_BATCH.size), images, runtime
+    )
     loop.run("Classifier", loop.deadline(deadline), None)
 
     @torch.no_grad()
