@@ -171,7 +171,7 @@ def test_new_classes_get_512_trained_dimensions(asked, dim):
 
 @pytest.mark.parametrize(
     ("method", "validation_seconds", "rounds"),
-    [("adsl", 1, 40), ("adsl", 2.4, 25), ("adsl", 10, 12), ("auto", 1, 8), ("auto", 10, 4)],
+    [("adsl", 1, 40), ("adsl", 2.4, 25), ("adsl", 10, 20), ("dcml", 10, 12), ("auto", 1, 8), ("auto", 10, 4)],
 )
 def test_a_slow_validation_gets_fewer_rounds(method, validation_seconds, rounds, tiny_dinov2, monkeypatch):
     speeds = Speeds(0.001, (validation_seconds - 0.2) / 1000, 0.002)

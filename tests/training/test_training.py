@@ -88,7 +88,7 @@ def test_ctrl_c_keeps_a_checkpoint_from_which_the_same_model_follows(
 
 @pytest.mark.parametrize(
     ("settings", "said"),
-    [({"schedule.patience": 5}, "no plateau in the 5 rounds"), ({"embedding.dim": 8}, "5 neurons on each side")],
+    [({"schedule.patience": 5}, "no plateau"), ({"embedding.dim": 8}, "5 neurons on each side")],
 )
 def test_a_run_that_never_split_says_why(settings, said, table, quick, tmp_path, stalling_validation):
     lookalike.train(table, tmp_path, settings=ADSL | settings, **quick | {"dim": None})

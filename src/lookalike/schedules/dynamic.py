@@ -33,7 +33,7 @@ class DynamicSchedule(ClusteredSchedule):
                     "schedule.threshold. Change that, or raise --dim."
                 )
             return (
-                f"Validation reached no plateau in the {len(chances)} rounds in which a split could come. "
+                "Validation reached no plateau before the fine-tuning. "
                 "Train for longer, or fix the number of subspaces with --method dcml."
             )
 

@@ -82,7 +82,7 @@ class Trainer(Loop):
             self.process_group.broadcast_tensors(self.objective._start_round(index, self._training_set, rng))
         return self.schedule.phase
 
-    def _train_round(self, *arguments: Any) -> Round | None:  # type: ignore[override]
+    def _train_round(self, *arguments: Any) -> Round | None:
         try:
             return super()._train_round(*arguments)
         finally:
