@@ -79,6 +79,8 @@ class BudgetSettings(Settings):
 class HardwareSettings(Settings):
     device: str | None = None
     precision: Precision | None = None
+    images_per_pass: int = Field(0, ge=0)
+    """The most that a process takes through the network at once in training; 0 for its whole share of the batch."""
 
 
 class Config(Settings):
@@ -124,6 +126,9 @@ def read_config(path: Path) -> Config:
 def read_settings_file(path: Path) -> Table:
     """A run's `config.toml`, or a user's file with any part of one."""
     table, version = read_toml(path)
+    if version and isinstance(objective := table.get("objective"), dict) and objective.get("name") == "diva":
+        # A run's file names every option that there was, so one without these ran as they say.
+        table = merge({"objective": {"decorrelation_dim": 0, "dance_weights": "sum-to-1"}}, table)
     if version != 1:
         return table
     has_gate = isinstance(head := table.get("head"), dict) and head.get("name") == "gate"

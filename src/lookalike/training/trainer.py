@@ -12,9 +12,10 @@ from lookalike.models.emphasis import KnowsClassDirections
 from lookalike.models.encoder import Encoder
 from lookalike.models.feature_cache import FeatureCache
 from lookalike.models.network import Network
-from lookalike.models.randomness import seeded
+from lookalike.models.randomness import seeded, seeds_of
 from lookalike.models.trainable_stages import Output
 from lookalike.objectives import Objective
+from lookalike.objectives.base import TrainingSet
 from lookalike.planning.config import Config
 from lookalike.schedules import SCHEDULES, Course
 from lookalike.settings import updated
@@ -22,6 +23,7 @@ from lookalike.training.data import Examples
 from lookalike.training.history import Round, best_round
 from lookalike.training.loop import Loop
 from lookalike.training.optimiser import metric_learning_optimiser, with_current_groups
+from lookalike.training.prefetch import Prefetcher, gains_from_prefetch
 from lookalike.training.stepping import Stepper
 from lookalike.training.validation import validate, validation_score
 
@@ -38,7 +40,7 @@ class Trainer(Loop):
     ) -> None:
         """With `replay`, nothing is validated: an earlier training's metrics decide again, up to its best round."""
         budget = updated(config.budget, round_steps=[past.steps for past in replay]) if replay else config.budget
-        super().__init__(budget, config.optimiser, config.seed, features.process_group)
+        super().__init__(budget, config.optimiser, config.seed, features.process_group, features.runtime)
         self.model = self.trainable = trainable = network.trainable
         self.objective, self.features, self.examples, self.replay = objective, features, examples, replay
         self.last_round = best_round(replay) + 1 if replay else self.rounds
@@ -49,7 +51,9 @@ class Trainer(Loop):
         )
         with seeded(self.seed, "schedule"):
             self.schedule = SCHEDULES[config.schedule["name"]](SCHEDULES.options(config.schedule), course)
-        self.stepper = Stepper(trainable, objective, features, examples.truth, len(network.description.classes))
+        classes, per_pass = len(network.description.classes), config.hardware.images_per_pass
+        self.stepper = Stepper(trainable, objective, features, examples.truth, classes, self.scaler, per_pass)
+        self._batches = Prefetcher(self.schedule, self.stepper, features.runtime)
         self._encoder = Encoder(network, features.runtime.precision)
 
     def restore_best(self) -> None:
@@ -75,12 +79,24 @@ class Trainer(Loop):
             self._broadcast_schedule()
             if index == 0:
                 self.objective.start(lambda stages: self.stepper.embed(stages, self.schedule.lesson(0, rng).rows, rng))
+            self.process_group.broadcast_tensors(self.objective._start_round(index, self._training_set, rng))
         return self.schedule.phase
 
+    def _train_round(self, *arguments: Any) -> Round | None:
+        try:
+            return super()._train_round(*arguments)
+        finally:
+            self._batches.wait()
+
     def _step(self, number: int, rng: np.random.Generator) -> Tensor:
-        loss, batch = self.stepper.backward(self.schedule.lesson(number, rng), rng)
+        assert self._open
+        drawn = self._batches.take(number, rng)
+        # A new round may cluster the images anew.
+        if self._open.done + 1 < self._open.steps and gains_from_prefetch(self.features.runtime, self.schedule):
+            self._batches.start(number + 1, seeds_of(self.seed, self.step_purpose, number + 1)[1])
+        loss, batch = self.stepper.backward(*drawn)
         self.schedule.after_backward(batch)
-        self.optimiser.step()
+        self._update_weights()
         self.objective.after_step(self.trainable)
         return loss
 
@@ -121,6 +137,12 @@ class Trainer(Loop):
 
     def _pooled_features(self) -> np.ndarray:
         return self._gathered(self.examples.train, lambda output: normalize(output.feature), "A feature").numpy()
+
+    def _training_set(self) -> TrainingSet:
+        rows, sizes = self.examples.train, self.trainable.sizes
+        both = self._gathered(rows, lambda own: torch.cat([normalize(own.feature), *own.subspaces], dim=1), "A feature")
+        features, *subspaces = both.split([both.shape[1] - sum(sizes), *sizes], dim=1)
+        return TrainingSet(torch.from_numpy(rows), features, subspaces)
 
     def _validate(self) -> tuple[dict[str, float], list[float]]:
         rows, labels, groups = self.examples.val, self.examples.truth, self.examples.groups

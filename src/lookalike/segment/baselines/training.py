@@ -45,7 +45,9 @@ def train_baseline(kind: type[Baseline], backbone: Source, trainer: SegmenterTra
             return model.loss(model.trunk(normalise(pixels)), torch.from_numpy(numbers[rows]).to(runtime.device))
 
     pretrained, images = baseline.trunk if backbone.weights else None, len(trainer.train)
-    loop = SupervisedLoop("Classifier", baseline, pretrained, loss_of, updated(settings, batch=_BATCH.size), images)
+    loop = SupervisedLoop(
+        "Classifier", baseline, pretrained, loss_of, updated(settings, batch=_BATCH.size), images, runtime
+    )
     loop.run("Classifier", loop.deadline(deadline), None)
 
     @torch.no_grad()
@@ -53,6 +55,8 @@ def train_baseline(kind: type[Baseline], backbone: Source, trainer: SegmenterTra
         with runtime.autocast():
             features = baseline.trunk(normalise(frames_of(images, size).to(runtime.device)))
         own = torch.from_numpy(np.searchsorted(classes, labels)).to(runtime.device)
+        if not (known := np.isin(labels, classes)).all():
+            own = torch.where(runtime.send(known), own, baseline.predict(features.float()))
         return stretched(baseline.maps(features.float(), own)).cpu()
 
     return source
