@@ -98,6 +98,14 @@ def test_a_folder_a_list_and_the_gallery_agree(model, stacks):
     )
 
 
+def test_one_image_of_a_case_leaves_out_that_cases_group(model):
+    first = Path(pandas.read_csv(model.path / "split.csv").query("split == 'train'").path.iloc[0])
+    group = str(int(first.parent.name[1:]) // 2)
+    for excludes in (False, True):
+        rows = model.search(first.with_name("2.png"), 60, exclude_own_group=excludes)
+        assert (group in {row["group"] for row in rows}) != excludes
+
+
 def test_a_folder_of_many_cases_is_never_one(model, stacks, tmp_path):
     for name in ("s0", "s1"):
         shutil.copytree(stacks.parent / name, tmp_path / name)
@@ -158,7 +166,8 @@ def test_every_method_trains_on_cases_and_repeats(stacks, quick, method, tmp_pat
     assert all(tensor.equal(second[name]) for name, tensor in weights(first).items())
 
 
-def test_the_server_shows_and_explains_the_image_that_matches(model, spots):
+def test_the_server_shows_and_explains_the_image_that_matches(model, spots, tmp_path):
+    write_series(tmp_path, body())
     with serving([sys.executable, "-m", "lookalike", "serve", model.path, "--port", "0"]) as address:
         client, query = httpx.Client(base_url=address, timeout=60, trust_env=False), spots[0].read_bytes()
         best = client.post("api/search", content=query).json()["neighbours"][0]
@@ -166,6 +175,8 @@ def test_the_server_shows_and_explains_the_image_that_matches(model, spots):
         assert why["similarity"] == pytest.approx(best["similarity"], abs=1e-4) and why["image"] == best["best_image"]
         assert client.get(f"api/cases/{best['id']}/image", params={"number": why["image"]}).content[:2] == b"\xff\xd8"
         assert client.get(f"api/cases/{best['id']}/image", params={"number": 9}).status_code == 400
+        found = client.post("api/search", content=(tmp_path / "2.dcm").read_bytes()).json()["neighbours"]
+    assert found[0]["similarity"] == pytest.approx(model.search(tmp_path / "2.dcm")[0]["similarity"], abs=1e-4)
 
 
 @pytest.mark.parametrize("codes", ["LPS", "SRA"])

@@ -32,7 +32,7 @@ def scheduled(tiny_dinov2):
             LABELS,
             BatchSettings(),
             20,
-            lambda: FEATURES,
+            lambda rows: FEATURES[rows],
         )
         request = make_request(overrides | {"schedule": {"name": name, **options}})
         return SCHEDULES[name](choose_schedule_options(request, course.rounds), course)
@@ -158,3 +158,14 @@ def test_learners_take_turns_on_their_own_cluster_and_then_join(scheduled):
     assert lesson.joined
     assert set(lesson.rows // 30) == {0, 1}
     assert (schedule.may_be_kept(14), schedule.may_be_kept(15)) == (False, True)
+
+
+def test_of_many_images_a_changing_sample_is_clustered_and_each_learner_keeps_its_cluster(scheduled, monkeypatch):
+    monkeypatch.setattr("lookalike.schedules.clustered._MOST_CLUSTERED", 30)
+    schedule, seen = scheduled("clustered", subspaces=2, recluster_rounds=1), [set(), set()]
+    for index in range(10):
+        schedule.start_round(index, rng := np.random.default_rng(index))
+        assert np.count_nonzero(schedule.state_dict()["learners"] >= 0) == 30
+        for step in (0, 1):
+            seen[step] |= set(schedule.lesson(step, rng).rows.tolist())
+    assert sorted(map(sorted, seen)) == [list(range(30)), list(range(30, 60))]

@@ -137,12 +137,6 @@ def test_commands_that_want_the_same_records_make_them_once(tmp_path):
     assert sorted(made) == list(range(20))
 
 
-def test_images_that_do_not_fit_are_refused(table, quick, tmp_path, monkeypatch):
-    monkeypatch.setenv("LOOKALIKE_CACHE_GB", "0.0001")
-    with pytest.raises(lookalike.LookalikeError, match="LOOKALIKE_CACHE_GB"):
-        lookalike.train(table, tmp_path / "run", cache_dir=tmp_path / "cache", **quick)
-
-
 def test_a_long_command_holds_only_what_it_opened(tmp_path):
     own = put(tmp_path, "own")
     put(tmp_path, "earlier")

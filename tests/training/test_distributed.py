@@ -1,6 +1,8 @@
 """Two processes under torchrun, on gloo."""
 
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import torch
 from helpers import ROOT, SPLITTING, as_flags, history, torchrun, weights
 from torchrun_worker import watch
 
+import lookalike
 from lookalike.cli import main
 from lookalike.models.process_group import ProcessGroup
 from lookalike.planning.methods import METHODS
@@ -109,6 +112,50 @@ def test_the_command_prints_one_result(table, quick_flags, tmp_path):
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout)["nmi"] == json.loads((tmp_path / "metrics.json").read_text())["nmi"]
     assert result.stderr.count("Round 1/") == 1
+
+
+SHARING = """
+import os, signal, sys
+import torch
+from lookalike.cli import main
+from lookalike.gallery import store, updating
+from lookalike.models.encoder import Encoder
+
+def counting(self, images, encode=Encoder.encode_images):
+    print(len(images), file=open(f"{out}/embedded-{os.environ['RANK']}", "a"))
+    return encode(self, images)
+
+def fatal(self, *arguments, put=store.Gallery.put):
+    assert os.environ["RANK"] == "0"
+    put(self, *arguments)
+    if is_first:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+torch.distributed.init_process_group("gloo")
+Encoder.encode_images, store.Gallery.put = counting, fatal
+run, data, out = sys.argv[1:]
+if is_first := not os.path.exists(f"{out}/a.npz"):
+    main(["embed", run, data, "-o", f"{out}/a.npz", "--device", "cpu"])
+main(["index", run, data, "--json", "--device", "cpu"])
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_embed_and_index_share_the_images_and_go_on_after_a_kill(own_run, pictures, tmp_path):
+    shutil.rmtree(own_run / "gallery")
+    data = shutil.copytree(pictures[0].parent, tmp_path / "data")
+    (data / "zz.png").write_text("no image")
+    (tmp_path / "sharing.py").write_text(SHARING)
+    assert torchrun(2, tmp_path / "sharing.py", own_run, data, tmp_path).returncode != 0
+    second = torchrun(2, tmp_path / "sharing.py", own_run, data, tmp_path)
+    changes, model = json.loads(second.stdout), lookalike.load(own_run)
+    assert (changes["unchanged"], len(changes["added"])) == (16, 104) and second.stderr.count("zz.png") == 1
+    counts = [sum(map(int, (tmp_path / f"embedded-{rank}").read_text().split())) for rank in (0, 1)]
+    assert sum(counts) == 240 and min(counts) > 110
+    vectors = model.embed(pictures)
+    np.testing.assert_allclose(np.load(tmp_path / "a.npz")["embeddings"], vectors, atol=1e-5)
+    found = {Path(row["path"]).name: row["similarity"] for row in model.search(pictures[0], 120)}
+    np.testing.assert_allclose([found[one.name] for one in pictures], vectors @ vectors[0], atol=1e-4)
 
 
 @pytest.mark.parametrize(("count", "size"), [(15, 2), (64, 8), (7, 7), (10, 4)])

@@ -52,15 +52,20 @@ def index(
     dry_run
         Only show what would change.
     """
+    from lookalike.models.shared_encoder import encoder_of_rank_zero
+
     arg.import_plugins(plugins)
     options: dict[str, Any] = vars(columns or ColumnOptions()) | {
         "cache_dir": cache_dir,
         "out": out,
         "overwrite": overwrite,
     }
-    changes = lookalike.load(run, device=device).index(
-        data, keep_columns=keep_columns or (), folder_labels=folder_labels, prune=prune, dry_run=dry_run, **options
-    )
+    with encoder_of_rank_zero(run, device) as encoder:
+        if not encoder:
+            return
+        changes = lookalike.Model(encoder, RunFolder(run.expanduser().absolute())).index(
+            data, keep_columns=keep_columns or (), folder_labels=folder_labels, prune=prune, dry_run=dry_run, **options
+        )
     if json:
         print_json(changes)
         return

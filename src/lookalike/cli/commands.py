@@ -191,6 +191,9 @@ def embed(
 ) -> None:
     """Write the embeddings of images, labelled or not, to an .npz file."""
     from lookalike.commands.embed import embed
+    from lookalike.models.shared_encoder import encoder_of_rank_zero
 
     arg.import_plugins(plugins)
-    note(f"Wrote {embed(run, data, out, columns or ColumnOptions(), overwrite, device):,} embeddings to {out}")
+    with encoder_of_rank_zero(run, device) as encoder:
+        if encoder:
+            note(f"Wrote {embed(encoder, data, out, columns or ColumnOptions(), overwrite):,} embeddings to {out}")

@@ -16,6 +16,7 @@ from lookalike.errors import LookalikeError
 from lookalike.gallery.hard_links import NoHardLinks
 from lookalike.gallery.indexing import index_training_split
 from lookalike.metrics.intervals import Metrics
+from lookalike.models.distributed import is_worker
 from lookalike.models.saving import open_encoder
 from lookalike.planning.config import read_config
 from lookalike.planning.methods.demo import DEMO_SETTINGS
@@ -23,7 +24,6 @@ from lookalike.planning.options import UNTRAINED, Split, TrainOptions
 from lookalike.planning.request import flags_of, overrides_of
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
-from lookalike.training.distributed import is_worker
 
 
 def run(

@@ -9,6 +9,7 @@ from typing import Any
 from lookalike.data.checks.inspection import Inspection
 from lookalike.data.class_names import ClassNames
 from lookalike.evaluation.findings import prepare_scoring
+from lookalike.models.distributed import init_process_group
 from lookalike.planning.config import Config, read_config
 from lookalike.planning.options import Split, TrainOptions, refuse_resume_with_overwrite
 from lookalike.planning.request import flags_of, overrides_of
@@ -17,7 +18,6 @@ from lookalike.report.run.card import write_card
 from lookalike.settings import Table, merge
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
-from lookalike.training.distributed import init_process_group
 from lookalike.training.job import Job
 from lookalike.training.worker import work
 

@@ -35,7 +35,7 @@ class UnnamedLabels(Unlabelled):
     """A column seems to hold them, but was not named."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Sample:
     """One image, or one case of many. An empty text means "not known"."""
 

@@ -8,9 +8,9 @@ _LEAST_SHARE_FLIPPED = 0.3
 _STANDARD_ERRORS = 2.5
 
 
-def suitable_flips(thumbnails: np.ndarray, groups: np.ndarray) -> tuple[bool, bool]:
+def suitable_flips(thumbnails: np.ndarray, groups: np.ndarray, rows: np.ndarray | None = None) -> tuple[bool, bool]:
     """Horizontal and vertical, from grey images (N, H, W). A flip suits unless the images clearly speak against it."""
-    rows = np.random.default_rng(0).permutation(len(thumbnails))[:_MOST_IMAGES]
+    rows = np.random.default_rng(0).permutation(np.arange(len(thumbnails)) if rows is None else rows)[:_MOST_IMAGES]
     images, own_group = thumbnails[rows].astype(np.float32), groups[rows, None] == groups[rows]
     images -= images.mean(axis=(1, 2), keepdims=True)
     images /= np.linalg.norm(images, axis=(1, 2), keepdims=True) + 1e-6

@@ -5,6 +5,8 @@ from pydantic import Field
 
 from lookalike.settings import Settings
 
+_SAMPLED_OF_A_CLASS = 5
+
 
 class BatchSettings(Settings):
     classes: int = Field(16, ge=1)
@@ -57,3 +59,11 @@ def at_most(count: int, rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """A random choice of the rows that leaves no class out."""
     shuffled = np.random.default_rng(0).permutation(rows)
     return np.union1d(shuffled[:count], shuffled[np.unique(labels[shuffled], return_index=True)[1]])
+
+
+def with_classmates(count: int, rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """About `count` of the rows at random. Of very many classes it takes only some, so that queries keep classmates."""
+    if len(rows) <= count:
+        return rows
+    classes = np.random.default_rng(0).permutation(np.unique(labels[rows]))[: count // _SAMPLED_OF_A_CLASS]
+    return at_most(count, rows[np.isin(labels[rows], classes)], labels)

@@ -179,9 +179,9 @@ def _deal(dataset: Dataset, rows: np.ndarray, splits: list[str], rng: np.random.
         served = [split for split in order if split not in sated][: max(1, len(sizes) // 2)]
         lacking = {split: sizes.total() * SHARES[split] / total_share for split in splits}
         held: Counter[str] = Counter()
-        shuffled = rng.permutation(sorted(sizes)).tolist()
+        shuffled, smallest_split = rng.permutation(sorted(sizes)).tolist(), SHARES["val"] * sizes.total()
         # Groups placed by a rarer class are counted first; groups too large for a small split come next.
-        for group in sorted(shuffled, key=lambda g: (g not in home, sizes[g] <= SHARES["val"] * sizes.total())):
+        for group in sorted(shuffled, key=lambda g: (g not in home, sizes[g] <= smallest_split)):
             if group not in home:
                 short = [split for split in served if held[split] < 2]
                 home[group] = short[0] if short else max(served, key=lacking.__getitem__)

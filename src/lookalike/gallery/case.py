@@ -14,7 +14,7 @@ class NoSuchCase(LookalikeError):
         super().__init__(Message("The gallery has no such case."))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Case:
     path: str
     label: str = ""

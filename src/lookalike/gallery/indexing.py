@@ -47,8 +47,8 @@ def index_dataset(
     # With most files out of reach, a drive is more likely unmounted than emptied.
     if len(dataset.skipped) > len(dataset):
         dataset.check_skipped()
-    kind, own = encoder.network.description.label_kind, read_split(run.split).samples
-    classes = {part for sample in own for part in kind.parts(sample.label)} | {*encoder.network.description.classes}
+    kind, own = encoder.network.description.label_kind, {sample.label for sample in read_split(run.split).samples}
+    classes = {part for label in own for part in kind.parts(label)} | {*encoder.network.description.classes}
     if not is_plain_folder(source):
         as_the_models(dataset, kind, encoder.network.description.classes)
     if dataset.kind.findings and classes - {""} and not kind.findings:

@@ -24,6 +24,7 @@ from lookalike.storage.versions import read_json, write_json
 
 T = TypeVar("T")
 _TABLE, _NOTES = "cases", "gallery.json"
+_ROWS_AT_ONCE = 4096
 _LANCE_ERRORS = OSError, RuntimeError, ValueError
 _TEXTS = ("label", "group", "digest", "stamp")
 # Kept as bytes, since a file's name need not be valid Unicode.
@@ -134,7 +135,8 @@ class Gallery:
                 columns={name: row[stored] for name, stored in kept.items()},
                 images=row.get("images", ""),
             )
-            for row in rows.to_pylist()
+            for batch in rows.to_batches(_ROWS_AT_ONCE)
+            for row in batch.to_pylist()
         ]
 
     def cases(self, ids: Sequence[str] | None = None) -> list[Case]:

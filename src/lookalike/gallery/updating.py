@@ -18,6 +18,7 @@ from lookalike.models.encoder import Encoder
 from lookalike.storage.run_folder import RunFolder
 
 CASES_IN_A_TRANSACTION, _CASES_IN_A_WATCHED_START = 512, 32
+_MOST_LOOKED_UP = 20_000
 Watch = Callable[[int, int], None]
 """Is told how many of how many cases are done."""
 
@@ -44,8 +45,7 @@ class Update:
         self._was_empty = not self._count()
 
     def apply(self, listed: list[Case], watch: Watch | None = None) -> None:
-        known = [] if self.gallery is None else self.gallery.cases([case.id for case in listed])
-        stored = {case.path: case for case in known}
+        stored = self._stored(listed)
         pending = [
             merged for case in listed if (merged := self._updated(stored.get(case.path), case)) != stored.get(case.path)
         ]
@@ -75,6 +75,14 @@ class Update:
             self.gallery.put(staying[part], *self.gallery.contents([case.id for case in staying[part]]))
         self.changes.removed = [case.path for case in left if not case.sources]
         return [case for case in left if not case.sources]
+
+    def _stored(self, listed: list[Case]) -> dict[str, Case]:
+        """By path. A filter that names very many cases takes far longer than reading them all."""
+        if self.gallery is None:
+            return {}
+        paths = {case.path for case in listed}
+        known = self.gallery.cases([case.id for case in listed] if len(listed) <= _MOST_LOOKED_UP else None)
+        return {case.path: case for case in known if case.path in paths}
 
     def _count(self) -> int:
         return 0 if self.gallery is None else len(self.gallery)

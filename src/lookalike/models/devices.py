@@ -57,6 +57,9 @@ class Resident:
         self._kept: dict[Hashable, Tensor] = {}
         self._room = _RESIDENT_SHARE * torch.cuda.mem_get_info(runtime.device)[0] if runtime.is_cuda else 0
 
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._kept
+
     def get(self, key: Hashable, read: Callable[[Any], np.ndarray | Tensor]) -> Tensor:
         if (tensor := self._kept.get(key)) is None:
             tensor = self._runtime.send(read(key))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lookalike.data.cache.cases import CaseImages
-from lookalike.data.cache.images import ImageCache
+from lookalike.data.cache.images import ImageCache, read_several
 from lookalike.models.devices import Resident, Runtime
 from lookalike.models.jitter import DRAWS, jittered
 from lookalike.models.resampling import cut_views
@@ -22,7 +22,7 @@ class Pixels:
 
     def plain(self, rows: Sequence[int]) -> Tensor:
         """Always by Pillow, as a query's will be."""
-        return self._runtime.send(np.stack([self._views.evaluation_view(self._images[row]) for row in rows]))
+        return self._runtime.send(np.stack(list(map(self._views.evaluation_view, read_several(self._images, rows)))))
 
     def augmented(self, rows: Sequence[int], rngs: Sequence[np.random.Generator]) -> Tensor:
         pixels, settings = self._cropped(rows, rngs), self._views.settings
@@ -34,9 +34,11 @@ class Pixels:
     def _cropped(self, rows: Sequence[int], rngs: Sequence[np.random.Generator]) -> Tensor:
         views, send = self._views, self._runtime.send
         if not self._runtime.is_cuda:
-            pairs = zip(rows, rngs, strict=True)
-            return send(np.stack([views.training_view(self._images[row], rng) for row, rng in pairs]))
-        images = [self._resident.get(row, self._images.pixels) for row in rows]
+            pairs = zip(read_several(self._images, rows), rngs, strict=True)
+            return send(np.stack([views.training_view(image, rng) for image, rng in pairs]))
+        unsent = [row for row in rows if row not in self._resident]
+        read = dict(zip(unsent, map(np.array, read_several(self._images, unsent)), strict=True))
+        images = [self._resident.get(row, read.__getitem__) for row in rows]
         sizes = np.array([(image.shape[1], image.shape[0]) for image in images])
         boxes = [views.training_box(w, h, rng) for (w, h), rng in zip(sizes.tolist(), rngs, strict=True)]
         if (sizes == sizes[0]).all():

@@ -32,6 +32,13 @@ class ProcessGroup:
             distributed.broadcast_object_list(box)
         return box[0]
 
+    def gather(self, own: T) -> list[T]:
+        """Each rank's value, for rank 0 alone."""
+        found = [own] * self.world_size if self.is_rank_zero else None
+        if self.connected:
+            distributed.gather_object(own, found)
+        return found or []
+
     def any_rank(self, flag: bool) -> bool:
         """Also a barrier. It goes through the CPU, so a GPU works on."""
         return bool(self._summed(torch.tensor(int(flag))))

@@ -32,7 +32,7 @@ class DataSummary:
     def of(cls, inspection: Inspection) -> "DataSummary":
         dataset = inspection.dataset
         train, val, test = (dataset.rows(split) for split in SPLITS)
-        flips = suitable_flips(inspection.thumbnails[train], dataset.groups()[train])
+        flips = suitable_flips(inspection.thumbnails, dataset.groups(), train)
         own = np.ones(len(dataset), int) if inspection.counts is None else inspection.counts
         counts = int(own[train].sum()), int(own[val].sum()), int(own[test].sum())
         return cls(

@@ -27,8 +27,8 @@ class Course:
     """Class numbers, by row."""
     batch: BatchSettings
     rounds: int
-    features: Callable[[], np.ndarray]
-    """Computes the unit pooled feature of each of `rows`."""
+    features: Callable[..., np.ndarray]
+    """Computes the unit pooled feature of each of `rows`, or of those that it is given."""
 
 
 @dataclass(frozen=True)

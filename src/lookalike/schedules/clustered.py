@@ -12,6 +12,9 @@ from lookalike.metrics.clustering import kmeans
 from lookalike.schedules.base import SCHEDULES, Course, Lesson, Schedule
 from lookalike.settings import Settings
 
+# No fewer, so that the papers' largest training set is clustered whole.
+_MOST_CLUSTERED, _NO_LEARNER = 60_000, -1
+
 
 @SCHEDULES.register("clustered")
 class ClusteredSchedule(Schedule):
@@ -38,8 +41,11 @@ class ClusteredSchedule(Schedule):
             return
         count = len(self.course.rest.sizes)
         if count > 1 and (count != self._cluster_count or index - self._clustered_at >= self.options.recluster_rounds):
-            clusters = kmeans(self.course.features(), count, seed=int(rng.integers(2**31)), most_restarts=1)
-            self._learners = match_clusters(clusters, self._learners, count)
+            places = self._places_to_cluster(rng)
+            features = self.course.features(self.course.rows[places])
+            clusters = kmeans(features, count, seed=int(rng.integers(2**31)), most_restarts=1)
+            before, self._learners = self._learners[places], np.full_like(self._learners, _NO_LEARNER)
+            self._learners[places] = match_clusters(clusters, before, count)
             self._clustered_at, self._cluster_count = index, count
         self._build_samplers()
 
@@ -63,6 +69,13 @@ class ClusteredSchedule(Schedule):
         )
         self._build_samplers()
 
+    def _places_to_cluster(self, rng: np.random.Generator) -> np.ndarray:
+        """All of `course.rows`, or a sample. Half of that was in the last one, to tell which cluster is whose."""
+        if len(places := np.arange(len(self._learners))) <= _MOST_CLUSTERED:
+            return places
+        staying = rng.permutation(places[self._learners != _NO_LEARNER])[: _MOST_CLUSTERED // 2]
+        return np.union1d(staying, rng.permutation(np.delete(places, staying))[: _MOST_CLUSTERED - len(staying)])
+
     def _build_samplers(self) -> None:
         self._samplers = [self._sampler_of(learner) for learner in range(len(self.course.rest.sizes))]
 
@@ -76,5 +89,7 @@ class ClusteredSchedule(Schedule):
 
 def match_clusters(clusters: np.ndarray, learners: np.ndarray, count: int) -> np.ndarray:
     """Each image's new learner, such that learners keep most of their images. A new learner gets what is left."""
-    overlap = np.bincount(clusters * count + learners, minlength=count**2).reshape(count, count)
+    overlap = np.bincount((clusters * count + learners)[learners != _NO_LEARNER], minlength=count**2).reshape(
+        count, count
+    )
     return linear_sum_assignment(overlap, maximize=True)[1][clusters]

@@ -3,8 +3,9 @@
 import csv
 import io
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 
 from lookalike.storage.atomic import write_text
@@ -32,16 +33,23 @@ def write_csv(path: Path, rows: Sequence[Mapping[str, object]], first_columns: S
 
 def csv_text(rows: Sequence[Mapping[str, object]], first_columns: Sequence[str] = (), is_input: bool = False) -> str:
     """One that `is_input` to a command is guarded by a space. Tables are read without that, but with a quote."""
+    columns = list(dict.fromkeys(key for row in chain([first_columns], rows) for key in row))
+    return csv_lines(chain([columns], ([row.get(column) for column in columns] for row in rows)), is_input)
+
+
+def csv_lines(lines: Iterable[Sequence[object]], is_input: bool = False) -> str:
     text, guard = io.StringIO(), " " if is_input else "'"
     writer = csv.writer(text, quoting=csv.QUOTE_ALL if is_input else csv.QUOTE_MINIMAL)
-    columns = list(dict.fromkeys(key for row in (first_columns, *rows) for key in row))
-    lines: list[Sequence[object]] = [columns, *([row.get(column) for column in columns] for row in rows)]
     for cells in lines:
         writer.writerow(guard + c if isinstance(c, str) and c.startswith(_NEEDS_QUOTE) else c for c in cells)
     return text.getvalue()
 
 
 def read_csv(path: Path) -> list[dict[str, str]]:
-    """Read a file that `write_csv` wrote."""
+    return list(csv_rows(path))
+
+
+def csv_rows(path: Path) -> Generator[dict[str, str], None, None]:
+    """Of a file that `write_csv` wrote, one at a time."""
     with cells_of_any_length(), path.open(newline="", encoding="utf-8", errors="surrogateescape") as file:
-        return [{key: cell.removeprefix("'") for key, cell in row.items()} for row in csv.DictReader(file)]
+        yield from ({key: cell.removeprefix("'") for key, cell in row.items()} for row in csv.DictReader(file))

@@ -11,7 +11,7 @@ from lookalike.console import note
 from lookalike.data.cache.images import Images
 from lookalike.data.dataset import Dataset
 from lookalike.data.folds import deal_folds
-from lookalike.data.sampling import BalancedSampler
+from lookalike.data.sampling import BalancedSampler, with_classmates
 from lookalike.errors import LookalikeError
 from lookalike.models.case_features import features_of
 from lookalike.models.feature_cache import plain_views
@@ -21,6 +21,7 @@ from lookalike.models.randomness import seeded
 from lookalike.objectives import OBJECTIVES, Objective, Setting
 from lookalike.objectives.proxy import ProxyObjective
 from lookalike.planning.plan import Plan
+from lookalike.planning.rules.budget import MOST_VALIDATED
 from lookalike.settings import updated
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
@@ -41,7 +42,8 @@ class Fitting:
         self.network, self._objective = self._build(plan.network)
         self.features = features_of(images, self.network.frozen, self.runtime, cache, process_group)
         self.features.per_case = (plan.config.batch.images_per_case or 1) if dataset.has_cases else 1
-        self.examples = examples = Examples.of(dataset, plan.network.classes)
+        examples = Examples.of(dataset, plan.network.classes)
+        self.examples = examples = replace(examples, val=with_classmates(MOST_VALIDATED, examples.val, examples.labels))
         self.folds, data = None, plan.config.data
         self.networks_of_folds: list[Network] = []
         if plan.network.classes and not len(examples.val):

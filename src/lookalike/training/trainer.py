@@ -135,8 +135,9 @@ class Trainer(Loop):
         self._check_finite(values, what)
         return values.cpu()
 
-    def _pooled_features(self) -> np.ndarray:
-        return self._gathered(self.examples.train, lambda output: normalize(output.feature), "A feature").numpy()
+    def _pooled_features(self, rows: np.ndarray | None = None) -> np.ndarray:
+        rows = self.examples.train if rows is None else rows
+        return self._gathered(rows, lambda output: normalize(output.feature), "A feature").numpy()
 
     def _training_set(self) -> TrainingSet:
         rows, sizes = self.examples.train, self.trainable.sizes

@@ -5,26 +5,28 @@ import json
 import struct
 import uuid
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from lookalike.console import progress_bar
+from lookalike.data.cache.uncached import ChangedMeanwhile, warn_of_no_room
 from lookalike.data.cases.contents import contents_of
 from lookalike.data.cases.stack import Stack
 from lookalike.data.dataset import Dataset, is_no_fault
 from lookalike.data.images.pictures import digest_of
-from lookalike.data.images.reader import UnreadableImage
+from lookalike.data.images.reader import UnreadableImage, reading
 from lookalike.data.views import Views
-from lookalike.errors import LookalikeError
 from lookalike.storage.cache import Cache, key_of, source_of
 from lookalike.storage.record_file import Label
 from lookalike.storage.records import Records
 
 _SIZE = struct.Struct("<II")
-_CASES_IN_A_FILE = 32
+_CASES_IN_A_FILE, _OPEN_CASES = 32, 8
 
 
 @dataclass(frozen=True)
@@ -61,16 +63,17 @@ class CaseCache:
         # The cache may have dropped the images of a case whose listing it kept.
         owners = np.repeat(np.arange(len(stacks)), [len(one.used) if one else 0 for one in found])
         missing = np.union1d(listings.missing(), owners[images_of(range(len(stacks))).missing()])
+        has_room = True
         with progress_bar("Reading cases", len(missing)) as advance:
             for rows in np.array_split(missing, max(1, -(-len(missing) // _CASES_IN_A_FILE))) if len(missing) else ():
-                if not cache.make_room(0):
-                    raise LookalikeError(
-                        f"The cases do not fit in {cache.folder}. Set --cache-dir or LOOKALIKE_CACHE_GB."
-                    )
-                with listings.adding(rows) as add, cache.writing(cache.path("images", [*settings, "parts"])) as write:
+                if has_room and not (has_room := cache.make_room(0)):
+                    warn_of_no_room(cache)
+                writing = cache.writing(cache.path("images", [*settings, "parts"])) if has_room else nullcontext(None)
+                with listings.adding(rows) as add, writing as write:
                     for row in rows.tolist():
-                        found[row] = own = _read(stacks[row], views, keys[row], write)
-                        add(row, json.dumps(vars(own)).encode(), own.digest, source_of(stacks[row].path))
+                        if write or found[row] is None:
+                            found[row] = own = _read(stacks[row], views, keys[row], write)
+                            add(row, json.dumps(vars(own)).encode(), own.digest, source_of(stacks[row].path))
                         advance(1)
         readable = [row for row, one in enumerate(found) if one and one.digest]
         self.views, self.listings = views, [one for one in found if one and one.digest]
@@ -80,7 +83,7 @@ class CaseCache:
         self.digests, self.paths = [one.digest for one in self.listings], [stacks[row].path for row in readable]
         self.starts = np.cumsum([0, *(len(one.used) for one in self.listings)])
         """Where each case's rows of `images` begin."""
-        self.images = CaseImages(images_of(readable), self.listings, views)
+        self.images = CaseImages(images_of(readable), [stacks[row] for row in readable], self.listings, views)
 
     def __getitem__(self, row: int) -> Image.Image:
         return self.images[int(self.middles(np.array(row)))]
@@ -113,8 +116,9 @@ class CaseCache:
 class CaseImages:
     """All usable images of all cases, as an `ImageCache` has plain ones."""
 
-    def __init__(self, records: Records, listings: list[Listing], views: Views) -> None:
-        self._records, self.views = records, views
+    def __init__(self, records: Records, stacks: list[Stack], listings: list[Listing], views: Views) -> None:
+        self._records, self.views, self._contents_of = records, views, lru_cache(_OPEN_CASES)(contents_of)
+        self._sources = [(stack, number) for stack, one in zip(stacks, listings, strict=True) for number in one.used]
         self.owners = [one.digest for one in listings for _ in one.used]
         """The digest of each one's case, by which the cache forgets all that was made of it."""
         self.digests = [digest for one in listings for digest in one.digests]
@@ -122,23 +126,40 @@ class CaseImages:
     def __getitem__(self, row: int) -> Image.Image:
         return Image.fromarray(self.pixels(row))
 
+    def holds(self, row: int) -> bool:
+        return not self._records.lacks(row)
+
     def pixels(self, row: int) -> np.ndarray:
-        width, height = _SIZE.unpack_from(record := self._records.read(row))
+        width, height = _SIZE.unpack_from(record := self._records.read(row) if self.holds(row) else self._decoded(row))
         return np.frombuffer(record, np.uint8, offset=_SIZE.size).reshape(height, width, 3)
+
+    def _decoded(self, row: int) -> bytes:
+        stack, number = self._sources[row]
+        with reading(stack.path):
+            record = _as_record(
+                self.views.reduce(self._contents_of(stack).parts[number].read(self.views.settings.window))
+            )
+        if digest_of(record) != self.digests[row]:
+            raise ChangedMeanwhile(stack.path)
+        return record
+
+
+def _as_record(image: Image.Image) -> bytes:
+    return _SIZE.pack(*image.size) + image.tobytes()
 
 
 def _listing(records: Records, row: int) -> Listing:
     return Listing(**json.loads(records.read(row)))
 
 
-def _read(stack: Stack, views: Views, key: bytes, write: Callable[[Label, bytes], None]) -> Listing:
+def _read(stack: Stack, views: Views, key: bytes, write: Callable[[Label, bytes], None] | None) -> Listing:
     try:
         contents, digest, used = contents_of(stack), stack.digest(), {}
         for number, image in enumerate(contents.reduced(views)):
             if image is not None:
-                record = _SIZE.pack(*image.size) + image.tobytes()
-                write(Label(key_of(key, number), digest, source_of(stack.path)), record)
-                used[number] = digest_of(record)
+                used[number] = digest_of(record := _as_record(image))
+                if write:
+                    write(Label(key_of(key, number), digest, source_of(stack.path)), record)
         size = contents.parts[list(used)[len(used) // 2]].read(views.settings.window).size
     except UnreadableImage as error:
         return Listing(reason=error.reason)

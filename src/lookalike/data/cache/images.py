@@ -1,4 +1,4 @@
-"""Each image decoded once, reduced, and kept on disk."""
+"""Each image decoded once, reduced, and kept on disk; or decoded whenever it is needed, if they do not all fit."""
 
 import copy
 import math
@@ -8,13 +8,15 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from lookalike.data.cache.cases import CaseCache
+from lookalike.data.cache.cases import CaseCache, CaseImages
 from lookalike.data.cache.records import FileRecords, Product, ReadableRecords, read_files, spread
+from lookalike.data.cache.thumbnails import thumbnail_records
+from lookalike.data.cache.uncached import ChangedMeanwhile, warn_of_no_room
 from lookalike.data.cases.stack import Stack, as_stack
 from lookalike.data.dataset import Dataset, Sample
+from lookalike.data.images.pictures import in_parallel, read_picture
 from lookalike.data.images.reader import Decoded, Size
 from lookalike.data.views import Views
-from lookalike.errors import LookalikeError
 from lookalike.storage.cache import Cache
 
 _IMAGES_TO_SIZE_UP = 8
@@ -22,13 +24,24 @@ _IMAGES_TO_SIZE_UP = 8
 
 class ImageCache(ReadableRecords):
     def __init__(self, paths: list[Path], views: Views, cache: Cache) -> None:
-        self.views, files = views, reduced_images(paths, views, cache)
-        read_images([files], files.missing())
-        super().__init__(files)
+        self.views, self._reduced = views, (listed := reduced_images(paths, views, cache))
+        if not read_images([listed], listed.missing()):
+            warn_of_no_room(cache)
+            listed = thumbnail_records(paths, views.settings.window, cache)
+            read_files([listed], listed.missing(), "Inspecting images")
+        super().__init__(listed)
         self.owners = self.digests
 
     def __getitem__(self, row: int) -> Image.Image:
-        return Image.frombytes("RGB", *self.read(row))
+        if self.holds(row):
+            return Image.frombytes("RGB", *self._reduced.read(self._indices[row]))
+        picture = read_picture(self._reduced.paths[self._indices[row]], self.views)
+        if picture.digest != self.digests[row]:
+            raise ChangedMeanwhile(picture.path)
+        return picture.reduced
+
+    def holds(self, row: int) -> bool:
+        return not self._reduced.records.lacks(self._indices[row])
 
     def seen_through(self, views: Views) -> "ImageCache":
         """With views of the same size that augment differently."""
@@ -38,8 +51,14 @@ class ImageCache(ReadableRecords):
 
     def pixels(self, row: int) -> np.ndarray:
         """uint8 (H, W, 3)."""
-        (width, height), content = self.read(row)
-        return np.frombuffer(content, np.uint8).reshape(height, width, 3)
+        return np.asarray(self[row])
+
+
+def read_several(images: ImageCache | CaseImages, rows: Sequence[int]) -> list[Image.Image]:
+    """Threads decode those that the cache does not hold."""
+    lacking = [row for row in dict.fromkeys(rows) if not images.holds(row)]
+    decoded = dict(zip(lacking, in_parallel(images.__getitem__, lacking), strict=True))
+    return [decoded[row] if row in decoded else images[row] for row in rows]
 
 
 def reduced_images(paths: Sequence[Path], views: Views, cache: Cache) -> FileRecords:
@@ -50,19 +69,17 @@ def reduced_images(paths: Sequence[Path], views: Views, cache: Cache) -> FileRec
     return FileRecords(paths, Product("images", views.reduced_side, views.settings.window, views.scale, make), cache)
 
 
-def read_images(wanted: Sequence[FileRecords], rows: np.ndarray) -> None:
-    """`read_files`, where the last of `wanted` is `reduced_images`. A few go first, to show whether all will fit."""
+def read_images(wanted: Sequence[FileRecords], rows: np.ndarray) -> bool:
+    """`read_files`, where the last of `wanted` is `reduced_images`. It stops after a few, unless all will fit."""
     images, first = wanted[-1], spread(rows, _IMAGES_TO_SIZE_UP)
     read_files(wanted, first, "Reading images")
     rest, cache = np.setdiff1d(rows, first), images.records.cache
     if count := len(np.intersect1d(rest, images.missing())):
         needed = count * sum(3 * math.prod(images.header(row)[0]) for row in first) / len(first)
         if not cache.make_room(needed):
-            raise LookalikeError(
-                f"The decoded images need about {needed / 1e6:,.0f} MB, more than fits in {cache.folder}. "
-                "Free some space, or set --cache-dir or LOOKALIKE_CACHE_GB."
-            )
+            return False
     read_files(wanted, rest, "Reading images")
+    return True
 
 
 Images = ImageCache | CaseCache

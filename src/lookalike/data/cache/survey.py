@@ -4,21 +4,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from PIL import Image
 
 from lookalike.data.cache.cases import CaseCache
 from lookalike.data.cache.images import images_of, read_images, reduced_images
-from lookalike.data.cache.records import FileRecords, Product, ReadableRecords, read_files, spread
+from lookalike.data.cache.records import FileRecords, ReadableRecords, read_files, spread
+from lookalike.data.cache.thumbnails import thumbnail_of, thumbnail_records
 from lookalike.data.checks.near_duplicates import COLOUR_SIDE, SIDE, Thumbnails
 from lookalike.data.dataset import Dataset
-from lookalike.data.images.reader import Decoded, Size
 from lookalike.data.images.tones import Window
 from lookalike.data.views import Views, ViewSettings
 from lookalike.storage.cache import Cache
 
 CASE = "case"
 _GREY_BYTES, _COLOUR_BYTES = SIDE**2, 3 * COLOUR_SIDE**2
-_DECODED_SIDE = 4 * SIDE
 _IMAGES_TO_PROBE = 64
 
 ViewsFor = Views | Callable[[np.ndarray], Views]
@@ -47,8 +45,7 @@ def survey(dataset: Dataset, window: Window | None, cache: Cache, views: ViewsFo
     if any(sample.images for sample in dataset.samples):
         return _of_cases(dataset, window, cache)
     paths = [sample.path for sample in dataset.samples]
-    product = Product("survey", SIDE, window, lambda size: _DECODED_SIDE / min(size), _describe)
-    files = FileRecords(paths, product, cache)
+    files = thumbnail_records(paths, window, cache)
     if views and len(files.missing()) and (likely := views if isinstance(views, Views) else _guess(files, views)):
         read_images([files, reduced_images(paths, likely, cache)], files.missing())
     read_files([files], files.missing(), "Inspecting images")
@@ -74,7 +71,7 @@ def _of_cases(dataset: Dataset, window: Window | None, cache: Cache) -> Survey:
 
     def at(depth: float) -> Thumbnails:
         rows = cases.starts[:-1] + (depth * counts).astype(int)
-        pixels = np.frombuffer(b"".join(_thumbnail(cases.images[row]) for row in rows.tolist()), np.uint8)
+        pixels = np.frombuffer(b"".join(thumbnail_of(cases.images[row]) for row in rows.tolist()), np.uint8)
         return _thumbnails(pixels.reshape(-1, _GREY_BYTES + _COLOUR_BYTES))
 
     thumbnails = replace(at(1 / 2), further=(at(1 / 4).grey, at(3 / 4).grey))
@@ -87,11 +84,6 @@ def _thumbnails(pixels: np.ndarray) -> Thumbnails:
     return Thumbnails(grey.reshape(-1, SIDE, SIDE), colours.reshape(-1, COLOUR_SIDE, COLOUR_SIDE, 3))
 
 
-def _thumbnail(image: Image.Image) -> bytes:
-    small = image.resize((SIDE, SIDE), Image.Resampling.BICUBIC)
-    return small.convert("L").tobytes() + small.reduce(SIDE // COLOUR_SIDE).tobytes()
-
-
 def _guess(files: FileRecords, views_for: Callable[[np.ndarray], Views]) -> Views | None:
     """From the images that were surveyed before or, if those are the fewer, from some that are probed now."""
     rows = np.arange(len(files.paths))
@@ -100,10 +92,3 @@ def _guess(files: FileRecords, views_for: Callable[[np.ndarray], Views]) -> View
         read_files([files], rows, "Inspecting images")
     sizes = [size for size, digest in map(files.header, rows.tolist()) if digest]
     return views_for(np.resize(sizes, (len(files.paths), 2))) if sizes else None
-
-
-def _describe(decoded: Decoded) -> tuple[Size, bytes]:
-    """The content is the thumbnail, then the format's name."""
-    if decoded.derived:
-        return (0, 0), decoded.derived.encode()
-    return decoded.size, _thumbnail(decoded.image) + decoded.format.encode()

@@ -49,7 +49,9 @@ def near_duplicates(thumbnails: Thumbnails, rows: np.ndarray) -> list[Pair]:
     """Among `rows`, in time N log N. Of many copies of one picture, only enough pairs to link them are found."""
     if len(rows) < 2:
         return []
-    keys = np.concatenate([_key(thumbnails.grey[part]) for part in _parts(rows)])
+    keys = np.empty((len(rows), _SEARCHED * (_SEARCHED + 1) // 2), np.float32)
+    for own, part in zip(_parts(keys), _parts(rows), strict=True):
+        own[:] = _key(thumbnails.grey[part])
     candidates = rows[_candidates(keys)]
     return [pair for part in _parts(candidates) for pair in _confirmed(thumbnails, part)]
 
@@ -95,7 +97,8 @@ def _leaves(keys: np.ndarray, rows: np.ndarray, rng: np.random.Generator) -> Ite
         yield rng.permutation(rows)
         return
     direction = np.subtract(*keys[rng.choice(rows, 2, replace=False)])
-    for half in np.array_split(rows[np.argsort(keys[rows] @ direction, kind="stable")], 2):
+    along = np.concatenate([keys[part] @ direction for part in _parts(rows)])
+    for half in np.array_split(rows[np.argsort(along, kind="stable")], 2):
         yield from _leaves(keys, half, rng)
 
 

@@ -15,7 +15,7 @@ from lookalike.planning.speed import Speeds, measure_speeds
 from lookalike.settings import updated
 
 _IMAGES_PER_CASE, _IMAGES_OF_A_BATCH_OF_CASES, _FEWEST_SLOTS = 8, 128, 4
-IMAGES_FOR_APPEARANCE = 2000
+IMAGES_FOR_APPEARANCE, MOST_VALIDATED = 2000, 10_000
 MOST_CLASSES_TO_PREDICT, MOST_IMAGES_FOR_A_PREDICTOR = 500, 30_000
 _SHARE_FOR_EXTRA_VIEWS, _SHARE_FOR_STEPS = 0.18, 0.52
 # With none, a model soon knows its rare classes' images by heart.
@@ -70,7 +70,8 @@ def choose_budget(
     """Also returns the costs of a timed run, and any warning. `evaluates` says whether the command goes on to that."""
     asked, train, batch = request.budget, data.train, request.batch.images
     # Without a validation split each fold is a training of its own, which embeds all training images to validate.
-    val, trainings = (data.val, 1 + asked.refit) if data.val else (train, 1 + request.data.validation_folds)
+    validated = min(data.val, MOST_VALIDATED * max(1, data.largest_case))
+    val, trainings = (validated, 1 + asked.refit) if data.val else (train, 1 + request.data.validation_folds)
     steps = sum(asked.round_steps or ()) or _asked_steps(request, data) or _MOST_EPOCHS * math.ceil(train / batch)
     views, rounds = steps * batch / train / _DRAWS_PER_EXTRA_VIEW, _usual_rounds(request, steps, train, val)
     caches_features, costs, warnings = bool(network.backbone.frozen), None, []

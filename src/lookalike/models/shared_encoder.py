@@ -1,0 +1,64 @@
+"""Embedding under `torchrun`: rank 0 deals out the images, and every rank reads and embeds its share."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from lookalike.data.cases.stack import Item
+from lookalike.data.images.pictures import Picture
+from lookalike.models.distributed import init_process_group
+from lookalike.models.encoded import Encoded
+from lookalike.models.encoder import Encoder
+from lookalike.models.network import Network
+from lookalike.models.process_group import ProcessGroup
+from lookalike.models.saving import open_encoder
+
+_ITEMS_IN_A_SHARE = 256
+_Share = tuple[list[tuple[list[Picture], Encoded]], dict[str, str]]
+"""Batches, and what could not be read."""
+
+
+class SharedEncoder(Encoder):
+    def __init__(self, network: Network, process_group: ProcessGroup) -> None:
+        super().__init__(network)
+        self._ranks = process_group
+
+    def read_items(
+        self, items: Sequence[Item], skipped: dict[str, str] | None
+    ) -> Iterator[tuple[list[Picture], Encoded | None]]:
+        """Without `skipped` rank 0 works alone, so that an unreadable file is its own error."""
+        if skipped is None:
+            yield from super().read_items(items, None)
+            return
+        for start in range(0, len(items), size := _ITEMS_IN_A_SHARE * self._ranks.world_size):
+            for batches, unreadable in self._gathered(self._ranks.broadcast(items[start : start + size])):
+                skipped |= unreadable
+                yield from batches
+
+    def work(self) -> None:
+        """For every other rank, until rank 0 deals out nothing."""
+        while items := self._ranks.broadcast(list[Item]()):
+            self._gathered(items)
+
+    def _gathered(self, items: Sequence[Item]) -> list[_Share]:
+        skipped: dict[str, str] = {}
+        batches = [
+            (batch, encoded or self.encode_images([picture.reduced for picture in batch]))
+            for batch, encoded in super().read_items(items[self._ranks.shard(len(items))], skipped)
+        ]
+        return self._ranks.gather((batches, skipped))
+
+
+@contextmanager
+def encoder_of_rank_zero(run: Path, device: str | None) -> Iterator[Encoder | None]:
+    """Any other rank works for that one, and gets None once it has ended."""
+    with init_process_group(device) as ranks:
+        encoder = open_encoder(run, device)
+        if ranks.world_size == 1:
+            yield encoder
+        elif ranks.is_rank_zero:
+            yield SharedEncoder(encoder.network, ranks)
+            ranks.broadcast([])
+        else:
+            SharedEncoder(encoder.network, ranks).work()
+            yield None
