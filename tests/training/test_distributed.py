@@ -151,7 +151,7 @@ def test_embed_and_index_share_the_images_and_go_on_after_a_kill(own_run, pictur
     changes, model = json.loads(second.stdout), lookalike.load(own_run)
     assert (changes["unchanged"], len(changes["added"])) == (16, 104) and second.stderr.count("zz.png") == 1
     counts = [sum(map(int, (tmp_path / f"embedded-{rank}").read_text().split())) for rank in (0, 1)]
-    assert sum(counts) == 240 and min(counts) > 110
+    assert sum(counts) == 2 * 120 + 16 and min(counts) > 120  # The 16 of validation calibrate the gallery.
     vectors = model.embed(pictures)
     np.testing.assert_allclose(np.load(tmp_path / "a.npz")["embeddings"], vectors, atol=1e-5)
     found = {Path(row["path"]).name: row["similarity"] for row in model.search(pictures[0], 120)}
