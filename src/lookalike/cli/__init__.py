@@ -1,5 +1,7 @@
 """The `lookalike` command. Each command imports its work only when it runs."""
 
+import atexit
+import gc
 import sys
 from collections.abc import Sequence
 
@@ -19,7 +21,15 @@ def _with_windows_attached(arguments: Sequence[str]) -> list[str]:
     return attached
 
 
+def _spare_full_collections() -> None:
+    """Each walks through all that PyTorch and LanceDB define, which costs seconds while they load, and at the exit."""
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
+    if arguments is None:
+        _spare_full_collections()
     given = _with_windows_attached(sys.argv[1:] if arguments is None else arguments)
     try:
         app(given, exit_on_error=False)

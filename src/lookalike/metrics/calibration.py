@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-from scipy.optimize import minimize
 from scipy.special import log_softmax, softmax
 
 from lookalike.data.labels import UNKNOWN
@@ -15,6 +14,8 @@ _PRIOR_DEVIATION = 0.5
 
 def fit_scales(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For logits (P, N, C) of P probes: an inverse temperature for each probe (P,), and a bias for each class (C,)."""
+    from scipy.optimize import minimize  # Slow to import, and a search needs none of it.
+
     logits, labels = logits[:, labels != UNKNOWN], labels[labels != UNKNOWN]
     probes, count, classes = logits.shape
     prior, rows = np.r_[np.full(probes, 1 / probes), np.zeros(classes)], np.arange(count)
