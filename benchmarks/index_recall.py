@@ -25,7 +25,9 @@ def measure(run, gallery, encoder):
     nearest.FEWEST_CASES_FOR_AN_INDEX, subspaces, rng = 0, encoder.network.subspaces, np.random.default_rng(0)
     nearest.update_index(gallery, subspaces)
     print(f"{len(gallery):,} cases: {gallery.notes['index']}")
-    cases, probes = gallery.cases(), nearest.probes_for(gallery, subspaces.weights[-1])
+    # Where search would stay exact, this shows what the most probes that pay would give.
+    probes = nearest.probes_for(gallery, subspaces.weights[-1]) or gallery.notes["index"]["partitions"] // 4
+    cases = gallery.cases()
     vectors = gallery.contents([case.id for case in cases])[0].vectors
     ids, labels, groups = (np.array([getattr(case, name) for case in cases]) for name in ("id", "label", "group"))
     dataset, images = open_run_data(run, encoder.views, cache := Cache(None), "test")

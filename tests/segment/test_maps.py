@@ -46,12 +46,17 @@ def test_a_flat_map_marks_nothing():
     assert not along_colours(torch.full((1, 3, 4), 0.7), 255 * torch.rand(1, 30, 40, 3)).any()
 
 
-def test_evidence_picks_the_positions_that_the_background_class_lacks():
-    with_object, without, places = torch.randn(60, 40, 16) + 5, torch.randn(30, 40, 16) + 5, torch.randint(40, (60,))
-    with_object[range(60), places, :4] += 4
-    evidence = fit_evidence(with_object, without)
-    assert ((with_object @ evidence[:-1]).argmax(dim=1) == places).float().mean() > 0.9
-    assert (torch.cat([with_object, without]) @ evidence[:-1] + evidence[-1]).mean() == pytest.approx(0, abs=1e-4)
+@pytest.mark.parametrize("has_decoy", [False, True])
+def test_evidence_picks_the_positions_that_the_background_class_lacks(has_decoy):
+    """The decoy is a wide region that only tends to come with the object, as a level of the head does."""
+    torch.manual_seed(0)
+    features, attention, places = torch.randn(120, 40, 16) + 5, torch.rand(120, 40), torch.randint(20, (60,))
+    features[range(60), places, :4] += 3
+    attention[range(60), places] += 1
+    features[:80, 20:, 8:] += 3 * has_decoy
+    evidence = fit_evidence(features.clone(), attention, torch.arange(120) < 60)
+    assert ((features[:60] @ evidence[:-1]).argmax(dim=1) == places).float().mean() > 0.9
+    assert (features @ evidence[:-1] + evidence[-1]).mean() == pytest.approx(0, abs=1e-4)
 
 
 def test_a_proxy_mask_fades_only_near_the_threshold():

@@ -35,12 +35,14 @@ class AttentionMaps:
         # 0.1.0 took the rows of a Swin's map for channels, and such evidence cannot be used.
         if self.evidence is not None and len(self.evidence) == features.shape[2] + 1:
             scores = torch.stack([own @ self.evidence[:-1] for _, own in looks]).mean(dim=0) + self.evidence[-1]
-            maps = along_features(maps * scores.clamp(min=0), features)
+            # Spreading leaks from a small object into the whole organ, which the second product takes back.
+            maps = stretched(along_features(maps * scores.clamp(min=0), features) * scores.clamp(min=0))
         return along_colours(maps, pixels).cpu()
 
-    def features(self, images: Sequence[Image.Image]) -> Tensor:
-        """(B, h·w, C)."""
-        return self._look(self._pixels(images))[1].flatten(1, 2)
+    def positions(self, images: Sequence[Image.Image]) -> tuple[Tensor, Tensor]:
+        """Their attention (B, h·w), and their features (B, h·w, C)."""
+        attention, features = self._look(self._pixels(images))
+        return attention.flatten(1), features.flatten(1, 2)
 
     def _pixels(self, images: Sequence[Image.Image]) -> Tensor:
         return frames_of(images, (self._network.views.height, self._network.views.width)).to(self._runtime.device)

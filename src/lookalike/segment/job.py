@@ -105,10 +105,10 @@ def _before_the_first_step(setup: SegmenterSetup, deadline: float) -> dict[str, 
 def _evidence(source: AttentionMaps, trainer: SegmenterTrainer) -> torch.Tensor:
     rows = np.random.default_rng(trainer.settings.seed).permutation(trainer.train)
     empty = trainer.labels[rows] == trainer.settings.background_class
-    most = min(_MOST_IMAGES_PER_SIDE, _MOST_VALUES_PER_SIDE // source.features([trainer.images[rows[0]]]).numel() + 1)
-
-    def features(rows: np.ndarray) -> torch.Tensor:
-        batches = np.array_split(rows, math.ceil(len(rows) / BATCH))
-        return torch.cat([source.features([trainer.images[row] for row in batch]) for batch in batches])
-
-    return fit_evidence(features(rows[~empty][:most]), features(rows[empty][:most]))
+    values = source.positions([trainer.images[rows[0]]])[1].numel()
+    most = min(_MOST_IMAGES_PER_SIDE, _MOST_VALUES_PER_SIDE // values + 1)
+    rows = np.concatenate([rows[~empty][:most], rows[empty][:most]])
+    batches = ([trainer.images[row] for row in batch] for batch in np.array_split(rows, math.ceil(len(rows) / BATCH)))
+    attention, features = map(torch.cat, zip(*map(source.positions, batches), strict=True))
+    has_object = trainer.labels[rows] != trainer.settings.background_class
+    return fit_evidence(features, attention, torch.as_tensor(has_object, device=features.device))
