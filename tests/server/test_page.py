@@ -3,7 +3,9 @@
 import csv
 import io
 import re
+from dataclasses import replace
 
+import numpy as np
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
@@ -27,6 +29,7 @@ from visiting import (
 )
 
 import lookalike
+from lookalike.gallery.prediction import Predictor
 
 
 @pytest.fixture(scope="module")
@@ -174,12 +177,23 @@ def test_a_phone_shows_the_answer_and_errors_and_a_large_map(visit, address, pic
     results(page)
     expect(page.locator("#answer .nearest img").first).to_be_in_viewport(ratio=1)
     expect(page.locator("#results-title")).to_be_in_viewport()
+    page.get_by_text("How far to trust this").tap()
+    expect(page.get_by_text("The answer rests on")).to_be_visible()
     page.locator("#neighbours li").last.scroll_into_view_if_needed()
     give(page, {"name": "notes.txt", "mimeType": "text/plain", "buffer": b"no image"})
     expect(page.get_by_role("alert")).to_be_in_viewport(ratio=1)
     page.get_by_role("link", name="Map").click()
     frame = page.locator("#map").bounding_box()
     assert frame["width"] > 340 and frame["height"] > 400
+
+
+def test_a_phone_does_not_fold_away_that_an_answer_is_not_calibrated(visit, address, pictures, monkeypatch):
+    def uncalibrated(predictor, *arguments, answer=Predictor.answer):
+        return answer(replace(predictor, scores=np.zeros(0), score_labels=np.zeros(0, int)), *arguments)
+
+    monkeypatch.setattr(Predictor, "answer", uncalibrated)
+    page = visit(address + search_by(pictures[30]), 390)
+    expect(page.locator("#answer .basis summary")).to_have_text("These probabilities are not calibrated")
 
 
 def test_touch_scrolls_draws_a_box_when_asked_and_pinches(visit, address, pictures):

@@ -2,7 +2,7 @@
 
 import { go } from "./address.js";
 import { nameOf, pictureOf } from "./cards.js";
-import { button, byId, counted, element, percent, redraw } from "./dom.js";
+import { button, byId, counted, element, isNarrow, percent, redraw } from "./dom.js";
 import { COLOURS, classColour, className, hasFindings, info, partsOf } from "./info.js";
 
 export const LEVEL = 0.9;
@@ -30,6 +30,12 @@ function tile(name, probability, cases) {
   );
 }
 
+/** A phone folds it, since it would push the results out of sight. That there is no calibration stays in sight. */
+function basis(notes) {
+  const title = notes.some((note) => note.includes("not calibrated")) ? "These probabilities are not calibrated" : "How far to trust this";
+  return element("details", { className: "basis", open: !isNarrow() }, element("summary", { key: "basis" }, title), hint(notes.join(" ")));
+}
+
 function differential({ answer, by_class }) {
   const { probabilities, differential: possible, grade } = answer, further = possible.slice(CLASSES_IN_SIGHT);
   const tiles = (names) => element("ul", { className: "classes" }, ...names.filter((name) => by_class[name]).map((name) => tile(name, probabilities[name], by_class[name])));
@@ -42,7 +48,7 @@ function differential({ answer, by_class }) {
     tiles(possible.slice(0, CLASSES_IN_SIGHT)),
     further.length > 0 && element("details", {}, element("summary", { key: "further" }, `Also on the list: ${listed(further, answer)}`), tiles(further)),
     hint([grade !== null && `The expected grade is ${grade.toFixed(1)}.`, rest].filter(Boolean).join(" ")),
-    hint(answer.notes.join(" ")),
+    basis(answer.notes),
   ];
 }
 

@@ -4,6 +4,8 @@ export const byId = (id) => document.getElementById(id);
 export const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 export const clamp = (value, low, high) => Math.min(high, Math.max(low, value));
 export const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+/** As the style sheets have it. */
+export const isNarrow = () => matchMedia("(max-width: 44rem)").matches;
 export const capitalised = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 
 export const fixed = (value, digits = 3) => Number(value.toFixed(digits)).toFixed(digits).replace("-", "−");

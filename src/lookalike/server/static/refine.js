@@ -3,7 +3,7 @@
 import { go, numbersIn, state } from "./address.js";
 import { previewOf } from "./cards.js";
 import { concepts, withConcepts } from "./concepts.js";
-import { button, byId, capitalised, counted, debounced, element, redraw, whenChanged } from "./dom.js";
+import { button, byId, capitalised, counted, debounced, element, isNarrow, redraw, whenChanged } from "./dom.js";
 import { className, hasFindings, info } from "./info.js";
 import { reported, showError } from "./notices.js";
 
@@ -105,7 +105,7 @@ export function showRefine() {
   byId("exclude-group").value = state.exclude_group ?? "";
 }
 
-byId("refine").open = matchMedia("(min-width: 44.01rem)").matches;
+byId("refine").open = !isNarrow();
 byId("finding").onchange = ({ target }) => go({ finding: target.value || null });
 byId("one-per-group").onchange = ({ target }) => go({ one_per_group: target.checked || null });
 byId("exclude-group").onchange = ({ target }) => go({ exclude_group: target.value.trim() || null });
