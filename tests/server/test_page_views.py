@@ -13,6 +13,7 @@ from visiting import (
     drag,
     enter,
     give,
+    is_uncovered,
     names,
     parameters,
     results,
@@ -89,6 +90,9 @@ def test_a_case_on_the_map_has_its_own_neighbours_and_a_lasso_selects(visit, add
     assert (right, top) == pytest.approx((0.5, 0.5), abs=0.01)
     inside = sum(a < right and b > top for a, b in zip(layout["x"], layout["y"], strict=True))
     expect(page.locator("#tray b")).to_have_text(f"{inside} cases selected")
+    for width in (390, 1280):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert all(map(is_uncovered, page.locator("#map-frame button").all()))
     expect(visit(page.url).locator("#lassoed-title")).to_have_text(f"{inside} cases in the lasso")
     page.get_by_label("Remove the lasso").click()
 

@@ -64,6 +64,10 @@ def within(locator, x, y):
     return frame["x"] + x * frame["width"], frame["y"] + y * frame["height"]
 
 
+def is_uncovered(locator):
+    return locator.evaluate("(one, at) => one.contains(document.elementFromPoint(...at))", within(locator, 0.5, 0.5))
+
+
 def drag(page, locator, *places):
     page.mouse.move(*within(locator, *places[0]))
     page.mouse.down()
