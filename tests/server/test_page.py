@@ -119,7 +119,7 @@ def test_a_second_image_shows_its_name_and_a_busy_sign_and_no_old_answer(visit, 
     give(page, tmp_path / "large.dcm")
     expect(page.get_by_role("alert")).to_contain_text(re.compile("100 MB.*--max-upload-mb"))
     expect(page.locator("#query-title")).to_have_text("large.dcm")
-    expect(page.locator("#answer, #query img, #neighbours li").filter(visible=True)).to_have_count(0)
+    expect(page.locator("#answer, #query img, #box-help, #neighbours li").filter(visible=True)).to_have_count(0)
     page.go_back()
     page.go_back()
     expect(page.locator("#query-title")).to_have_text(pictures[30].name)
