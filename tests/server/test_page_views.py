@@ -161,6 +161,16 @@ def test_a_slide_pans_and_zooms_with_its_matches_marked(visit, of_scans, scans):
     page.locator("#neighbours .open", has_text="b.svs at 0, 0").click()
     expect(page.locator("#sum")).to_contain_text("Similarity")
     page.locator("#side-b").get_by_text("Fit").click()
+    settle(page)
+    numbers = page.evaluate("""async () => {
+        const canvas = document.querySelector("#side-b .stage canvas"), places = [];
+        canvas.getContext("2d").fillText = (text, left, bottom) => places.push([left, bottom]);
+        for (const key of "++") canvas.dispatchEvent(new KeyboardEvent("keydown", { key }));
+        while (!places.length) await new Promise(requestAnimationFrame);
+        return places;
+    }""")
+    assert all(left > 0 and bottom > 12 for left, bottom in numbers)
+    page.locator("#side-b").get_by_text("Fit").click()
     page.mouse.click(*within(canvas := page.locator("#side-b .stage canvas"), 0.6, 0.5))
     expect(page.locator("#side-b figcaption")).to_contain_text(f"Case {found.index('b.svs at 64, 32') + 1} of 18")
     expect(page.locator("#sum")).to_contain_text("Similarity")

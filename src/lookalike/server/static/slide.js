@@ -40,9 +40,11 @@ export class SlideView {
     for (const { box, rank } of [...marks.filter((one) => String(one.box) !== String(own)), marks.find((one) => String(one.box) === String(own)) ?? { box: own }]) {
       const [left, top, width, height] = this.#onScreen(box), isOwn = String(box) === String(own), colour = isOwn ? "#00382a" : "#0050c8";
       Object.assign(pen, { strokeStyle: colour, fillStyle: colour, lineWidth: isOwn ? 3 : 2 }).strokeRect(left, top, width, height);
-      if (!rank) continue;
-      pen.fillRect(left - 1, top - 15, pen.measureText(rank).width + 8, 15);
-      Object.assign(pen, { fillStyle: "white" }).fillText(rank, left + 3, top - 1);
+      if (!rank || left + width < 0 || top + height < 0) continue;
+      // A mark that reaches beyond the view's upper or left edge keeps its number in sight.
+      const [x, y] = [Math.max(left, 1), Math.max(top, 15)];
+      pen.fillRect(x - 1, y - 15, pen.measureText(rank).width + 8, 15);
+      Object.assign(pen, { fillStyle: "white" }).fillText(rank, x + 3, y - 1);
     }
   }
 
