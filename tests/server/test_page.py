@@ -78,6 +78,7 @@ def test_each_condition_is_applied_or_refused_with_an_example(visit, address, mo
     page.click("summary:text-is('size')")
     expect(page.locator("details[open] > fieldset label")).to_have_text(["2", "6", "10", "(blank)"])
     page.click("summary:text-is('sex')")
+    expect(page.locator("details[open] > fieldset label").last).to_have_text("(blank)")
     page.get_by_role("checkbox", name="female").check()
     for text, words in [
         ("sex=female and age>50", "such as sex=female, and then age>50"),
@@ -273,6 +274,7 @@ def test_marks_and_a_concept_steer_the_search_as_in_python(visit, address, model
     page.get_by_label("The concept").fill("hair")
     with searching(page):
         page.keyboard.press("Enter")
+    expect(page.locator("#results-status")).to_contain_text("examples are left out")
     with searching(page):
         page.get_by_role("slider", name="hair").fill("-20")
     with searching(page):

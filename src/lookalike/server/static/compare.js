@@ -34,7 +34,7 @@ function noteOn(side, why) {
     Math.abs(rest) >= 5e-4 && `${fixed(rest)} from ${parts ? "the rest of the case" : "the image as a whole"}`,
     ...steered.map(([name, share]) => `${fixed(share)} from ${name === "marks" ? "your marks" : `“${name}”`}`),
   ].filter(Boolean);
-  return outside.length ? `The map holds ${fixed(why.similarity - why[`whole_${side}`])}. The rest: ${outside.join(", ")}.` : "";
+  return outside.length ? `The map holds ${fixed(why.similarity - why[`whole_${side}`])}. Outside it: ${outside.join(", ")}.` : "";
 }
 
 function showLayer(why) {

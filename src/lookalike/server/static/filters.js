@@ -34,7 +34,7 @@ const drawColumns = whenChanged((filters, ranges) => {
   redraw(byId("columns"), Object.entries(filters).map(([column, values]) => {
     const range = Object.hasOwn(ranges, column) && ranges[column];
     if (column === "group" || !(values || range)) return null;
-    const controls = range ? [boundOf(column, "From", ">=", range[0]), boundOf(column, "To", "<=", range[1])] : values.map((value) => choiceOf(column, value));
+    const controls = range ? [boundOf(column, "From", ">=", range[0]), boundOf(column, "To", "<=", range[1])] : values.toSorted((a, b) => !a - !b).map((value) => choiceOf(column, value));
     return element("details", { name: "column", title: column, open: column === open }, element("summary", { key: `column ${column}` }, column), element("fieldset", { ariaLabel: column }, ...controls));
   }));
 });

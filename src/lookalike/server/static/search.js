@@ -5,6 +5,7 @@ import { LEVEL, showAnswer } from "./answer.js";
 import { getJson, latest, request } from "./api.js";
 import { card, columnsOf, nameOf } from "./cards.js";
 import { showComparison } from "./compare.js";
+import { concepts } from "./concepts.js";
 import { button, byId, counted, element, fixed, redraw, whenChanged } from "./dom.js";
 import { info, revision } from "./info.js";
 import { offerToKeep } from "./keep.js";
@@ -22,7 +23,7 @@ function result(one, index) {
     key: `${kind} ${one.id}`, title: `${text} like this`, ariaLabel: `${text} like ${nameOf(one)}`, ariaPressed: String(state[kind].includes(one.id)), onclick: () => toggleMark(kind, one.id),
   });
   const search = link(() => toQuery({ case: one.id }), { key: `search ${one.id}`, title: "Search by this case", ariaLabel: `Search by ${nameOf(one)}` }, "Search");
-  const best = one.best_image === null ? "" : ` · image ${one.best_image + 1}`;
+  const best = one.best_image === null ? "" : ` · image\u00a0${one.best_image + 1}`;
   return card(one, {
     open: () => go({ open: one.id }),
     rank: index + 1,
@@ -50,6 +51,7 @@ function show(answer, status = "") {
   const words = [
     `The nearest ${counted(count ?? 0, "case")}${state.case ? " outside its group" : ""}.`,
     steered.length && `Steered by ${steered.join(", ")}.`,
+    concepts().some(({ strength }) => strength > 0) && "A concept’s own examples are left out.",
     state.less.length && !state.more.length && "Mark good ones too: that helps most.",
     found?.unknown_group && `The gallery has no group “${state.exclude_group}”, so nothing is left out.`,
     ...(found?.notes ?? []),
