@@ -3,7 +3,9 @@
 import csv
 import io
 import re
+from dataclasses import replace
 
+import numpy as np
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
@@ -27,6 +29,7 @@ from visiting import (
 )
 
 import lookalike
+from lookalike.gallery.prediction import Predictor
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +78,7 @@ def test_each_condition_is_applied_or_refused_with_an_example(visit, address, mo
     page.click("summary:text-is('size')")
     expect(page.locator("details[open] > fieldset label")).to_have_text(["2", "6", "10", "(blank)"])
     page.click("summary:text-is('sex')")
+    expect(page.locator("details[open] > fieldset label").last).to_have_text("(blank)")
     page.get_by_role("checkbox", name="female").check()
     for text, words in [
         ("sex=female and age>50", "such as sex=female, and then age>50"),
@@ -116,7 +120,7 @@ def test_a_second_image_shows_its_name_and_a_busy_sign_and_no_old_answer(visit, 
     give(page, tmp_path / "large.dcm")
     expect(page.get_by_role("alert")).to_contain_text(re.compile("100 MB.*--max-upload-mb"))
     expect(page.locator("#query-title")).to_have_text("large.dcm")
-    expect(page.locator("#answer, #query img, #neighbours li").filter(visible=True)).to_have_count(0)
+    expect(page.locator("#answer, #query img, #box-help, #neighbours li").filter(visible=True)).to_have_count(0)
     page.go_back()
     page.go_back()
     expect(page.locator("#query-title")).to_have_text(pictures[30].name)
@@ -174,12 +178,23 @@ def test_a_phone_shows_the_answer_and_errors_and_a_large_map(visit, address, pic
     results(page)
     expect(page.locator("#answer .nearest img").first).to_be_in_viewport(ratio=1)
     expect(page.locator("#results-title")).to_be_in_viewport()
+    page.get_by_text("How far to trust this").click()
+    expect(page.get_by_text("The answer rests on")).to_be_visible()
     page.locator("#neighbours li").last.scroll_into_view_if_needed()
     give(page, {"name": "notes.txt", "mimeType": "text/plain", "buffer": b"no image"})
     expect(page.get_by_role("alert")).to_be_in_viewport(ratio=1)
     page.get_by_role("link", name="Map").click()
     frame = page.locator("#map").bounding_box()
     assert frame["width"] > 340 and frame["height"] > 400
+
+
+def test_a_phone_does_not_fold_away_that_an_answer_is_not_calibrated(visit, address, pictures, monkeypatch):
+    def uncalibrated(predictor, *arguments, answer=Predictor.answer):
+        return answer(replace(predictor, scores=np.zeros(0), score_labels=np.zeros(0, int)), *arguments)
+
+    monkeypatch.setattr(Predictor, "answer", uncalibrated)
+    page = visit(address + search_by(pictures[30]), 390)
+    expect(page.locator("#answer .basis summary")).to_have_text("These probabilities are not calibrated")
 
 
 def test_touch_scrolls_draws_a_box_when_asked_and_pinches(visit, address, pictures):
@@ -259,6 +274,7 @@ def test_marks_and_a_concept_steer_the_search_as_in_python(visit, address, model
     page.get_by_label("The concept").fill("hair")
     with searching(page):
         page.keyboard.press("Enter")
+    expect(page.locator("#results-status")).to_contain_text("examples are left out")
     with searching(page):
         page.get_by_role("slider", name="hair").fill("-20")
     with searching(page):

@@ -13,6 +13,7 @@ from visiting import (
     drag,
     enter,
     give,
+    is_uncovered,
     names,
     parameters,
     results,
@@ -89,6 +90,9 @@ def test_a_case_on_the_map_has_its_own_neighbours_and_a_lasso_selects(visit, add
     assert (right, top) == pytest.approx((0.5, 0.5), abs=0.01)
     inside = sum(a < right and b > top for a, b in zip(layout["x"], layout["y"], strict=True))
     expect(page.locator("#tray b")).to_have_text(f"{inside} cases selected")
+    for width in (390, 1280):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert all(map(is_uncovered, page.locator("#map-frame button").all()))
     expect(visit(page.url).locator("#lassoed-title")).to_have_text(f"{inside} cases in the lasso")
     page.get_by_label("Remove the lasso").click()
 
@@ -156,6 +160,16 @@ def test_a_slide_pans_and_zooms_with_its_matches_marked(visit, of_scans, scans):
     found = results(page, 18)
     page.locator("#neighbours .open", has_text="b.svs at 0, 0").click()
     expect(page.locator("#sum")).to_contain_text("Similarity")
+    page.locator("#side-b").get_by_text("Fit").click()
+    settle(page)
+    numbers = page.evaluate("""async () => {
+        const canvas = document.querySelector("#side-b .stage canvas"), places = [];
+        canvas.getContext("2d").fillText = (text, left, bottom) => places.push([left, bottom]);
+        for (const key of "++") canvas.dispatchEvent(new KeyboardEvent("keydown", { key }));
+        while (!places.length) await new Promise(requestAnimationFrame);
+        return places;
+    }""")
+    assert all(left > 0 and bottom > 12 for left, bottom in numbers)
     page.locator("#side-b").get_by_text("Fit").click()
     page.mouse.click(*within(canvas := page.locator("#side-b .stage canvas"), 0.6, 0.5))
     expect(page.locator("#side-b figcaption")).to_contain_text(f"Case {found.index('b.svs at 64, 32') + 1} of 18")
