@@ -223,7 +223,7 @@ class Searcher:
     def _neighbours(
         self, nearest: Nearest, cases: int, state: Hashable, options: SearchOptions, of_class: str | None = None
     ) -> list[tuple[Case, float]]:
-        # These change the query or thin out the gallery, and the index's recall was not measured for that.
+        # The index's probes are set for plain queries, and under a filter it misses half of the nearest cases.
         reweighs = options.weights and self.encoder.network.subspaces.trained > 1
         moves = options.box or options.finding or options.refinement or reweighs
         exact = options.exact or bool(options.where or moves or of_class is not None)
