@@ -33,7 +33,7 @@ OPTIONS = {
     "predict": (ColumnOptions, "run data out level overwrite device cache_dir"),
     "Model.cluster": (ColumnOptions, "data k out overwrite"),
     "Segmentation.train": (SegmentOptions, "masks settings resume"),
-    "Segmentation.compare": (SegmentOptions, "masks out sources classifiers on settings"),
+    "Segmentation.compare": (SegmentOptions, "masks out data sources classifiers on settings"),
     "Segmentation.predict": (ColumnOptions, "data out overlays probabilities overwrite"),
     "Segmentation.evaluate": (ColumnOptions, "data masks on cache_dir"),
 }
