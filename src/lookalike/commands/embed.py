@@ -51,8 +51,8 @@ def _part(encoder: Encoder, items: Sequence[Path | Stack], folder: Path, advance
         return path
     skipped: dict[str, str] = {}
     vectors = [np.empty((0, sum(encoder.network.subspaces.sizes)), np.float32)]
-    for batch, encoded in encoder.read_items(items, skipped):
-        vectors.append((encoded or encoder.encode_images([picture.reduced for picture in batch])).vectors)
+    for batch, encoded in encoder.encode_items(items, skipped):
+        vectors.append(encoded.vectors)
         advance(len(batch))
     with atomic_path(path) as temporary:
         np.savez(temporary, embeddings=np.concatenate(vectors), skipped=json.dumps(skipped))

@@ -92,10 +92,8 @@ def marked(encoder: Encoder, examples: Iterable[Item]) -> list[Marked]:
     check_example_count(len(items))
     return [
         Marked(vector, picture.digest)
-        for batch, of_case in encoder.read_items(items, None)
-        for picture, vector in zip(
-            batch, (of_case or encoder.encode_images([one.reduced for one in batch])).vectors, strict=True
-        )
+        for batch, encoded in encoder.encode_items(items, None)
+        for picture, vector in zip(batch, encoded.vectors, strict=True)
     ]
 
 

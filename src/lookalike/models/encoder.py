@@ -145,9 +145,16 @@ class Encoder:
     def encode_files(self, paths: Sequence[Item], skipped: dict[str, str] | None = None) -> Iterator[Encoded]:
         """A batch at a time. An unreadable file is an error, unless `skipped` is there to note it in."""
         with progress_bar("Embedding", len(paths)) as advance:
-            for batch, encoded in self.read_items(paths, skipped):
-                yield encoded or self.encode_images([picture.reduced for picture in batch])
+            for batch, encoded in self.encode_items(paths, skipped):
+                yield encoded
                 advance(len(batch))
+
+    def encode_items(
+        self, items: Sequence[Item], skipped: dict[str, str] | None
+    ) -> Iterator[tuple[list[Picture], Encoded]]:
+        """As `read_items`, with every batch encoded."""
+        for batch, of_case in self.read_items(items, skipped):
+            yield batch, of_case or self.encode_images([picture.reduced for picture in batch])
 
     def read_items(
         self, items: Sequence[Item], skipped: dict[str, str] | None

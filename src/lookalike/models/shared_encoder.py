@@ -21,14 +21,14 @@ _Share = tuple[list[tuple[list[Picture], Encoded]], dict[str, str]]
 class SharedEncoder(Encoder):
     def __init__(self, network: Network, process_group: ProcessGroup) -> None:
         super().__init__(network)
-        self._ranks = process_group
+        self._ranks, self._alone = process_group, Encoder(network)
 
     def read_items(
         self, items: Sequence[Item], skipped: dict[str, str] | None
     ) -> Iterator[tuple[list[Picture], Encoded | None]]:
         """Without `skipped` rank 0 works alone, so that an unreadable file is its own error."""
         if skipped is None:
-            yield from super().read_items(items, None)
+            yield from self._alone.read_items(items, None)
             return
         for start in range(0, len(items), size := _ITEMS_IN_A_SHARE * self._ranks.world_size):
             for batches, unreadable in self._gathered(self._ranks.broadcast(items[start : start + size])):
@@ -42,10 +42,7 @@ class SharedEncoder(Encoder):
 
     def _gathered(self, items: Sequence[Item]) -> list[_Share]:
         skipped: dict[str, str] = {}
-        batches = [
-            (batch, encoded or self.encode_images([picture.reduced for picture in batch]))
-            for batch, encoded in super().read_items(items[self._ranks.shard(len(items))], skipped)
-        ]
+        batches = list(self._alone.encode_items(items[self._ranks.shard(len(items))], skipped))
         return self._ranks.gather((batches, skipped))
 
 
