@@ -107,11 +107,11 @@ def test_it_refuses_while_a_running_command_holds_the_image(own_pictures, tmp_pa
     unrelated = ImageCache(own_pictures[2:], VIEWS, Cache(folder))
     with pytest.raises(lookalike.LookalikeError, match="running command"):
         Cache(folder).forget([digest_of(first)], [first])
-    assert running.pixels(0).any()
+    assert np.asarray(running[0]).any()
     del running
     Cache(folder).forget([digest_of(first)], [first])
     assert {record[2] for record in records_in(folder)} == set(map(digest_of, own_pictures[1:]))
-    assert unrelated.pixels(0).any()
+    assert np.asarray(unrelated[0]).any()
 
 
 def test_it_refuses_while_a_file_is_being_written(tmp_path):

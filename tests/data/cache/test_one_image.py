@@ -166,7 +166,7 @@ def test_one_decoding_gives_the_pixels_of_two(work, tmp_path, side, twice):
     np.testing.assert_equal(vars(together.thumbnails), vars(alone.thumbnails))
     np.testing.assert_equal(together.sizes, alone.sizes)
     for row, path in enumerate(paths):
-        np.testing.assert_array_equal(images.pixels(row), read_picture(path, views).reduced)
+        np.testing.assert_array_equal(np.asarray(images[row]), read_picture(path, views).reduced)
 
 
 def test_a_wrong_guess_changes_no_pixel(pictures, tmp_path):
@@ -174,4 +174,4 @@ def test_a_wrong_guess_changes_no_pixel(pictures, tmp_path):
     survey(Dataset(list(map(Sample, pictures))), None, cache, lambda sizes: guessed)
     images = ImageCache(pictures, views, cache)
     for row, path in enumerate(pictures):
-        np.testing.assert_array_equal(images.pixels(row), read_picture(path, views).reduced)
+        np.testing.assert_array_equal(np.asarray(images[row]), read_picture(path, views).reduced)

@@ -124,14 +124,11 @@ class CaseImages:
         self.digests = [digest for one in listings for digest in one.digests]
 
     def __getitem__(self, row: int) -> Image.Image:
-        return Image.fromarray(self.pixels(row))
+        record = self._records.read(row) if self.holds(row) else self._decoded(row)
+        return Image.frombytes("RGB", _SIZE.unpack_from(record), record[_SIZE.size :])
 
     def holds(self, row: int) -> bool:
         return not self._records.lacks(row)
-
-    def pixels(self, row: int) -> np.ndarray:
-        width, height = _SIZE.unpack_from(record := self._records.read(row) if self.holds(row) else self._decoded(row))
-        return np.frombuffer(record, np.uint8, offset=_SIZE.size).reshape(height, width, 3)
 
     def _decoded(self, row: int) -> bytes:
         stack, number = self._sources[row]

@@ -49,10 +49,6 @@ class ImageCache(ReadableRecords):
         other.views = views
         return other
 
-    def pixels(self, row: int) -> np.ndarray:
-        """uint8 (H, W, 3)."""
-        return np.asarray(self[row])
-
 
 def read_several(images: ImageCache | CaseImages, rows: Sequence[int]) -> list[Image.Image]:
     """Threads decode those that the cache does not hold."""
