@@ -32,13 +32,14 @@ SECRET = "zqxjk"
 WORKING_RECORDS = ["config.toml", "split.csv", "gallery/cases.lance/*", "clusters/clusters.csv", "audit/*.csv"]
 """All that still holds names in a run that hides them. The manual has this list."""
 ID_COLUMNS, OTHER_COLUMNS = ["lower", "suffixed", "prefixed", "remark", "joined"], ["age", "sex"]
+BASE64 = re.compile(rb"base64,\s*([A-Za-z0-9+/=\s]+)")
 SEGMENTER = ["--steps", 1, "--encoder", "none", "--image-size", 32, "--set", "width=4"]
 
 
 def layers(content):
     """The bytes, and all that lies in them as base64, or compressed as in PDF streams and PNG chunks."""
-    yield content
-    for text in re.findall(rb"base64,\s*([A-Za-z0-9+/=\s]+)", content):
+    yield BASE64.sub(b",", content)  # A few megabytes of base64 spell any five letters now and then.
+    for text in BASE64.findall(content):
         yield from layers(base64.b64decode(text))
     for start in re.finditer(rb"\x78[\x01\x5e\x9c\xda]", content):
         with suppress(zlib.error):
@@ -160,6 +161,7 @@ def test_the_search_finds_names_where_they_are_not_hidden(named_run, planted, tm
     Image.new("L", (1, 1)).save(png := io.BytesIO(), "PNG", pnginfo=compressed)
     for content in ((tmp_path / "why.pdf").read_bytes(), b'"data:;base64,%b"' % base64.b64encode(png.getvalue())):
         assert has_name(content) and SECRET.encode() not in content.lower()
+    assert not has_name(f'"data:;base64,{SECRET}AAA"')
 
 
 def test_no_command_writes_or_prints_a_name_for_a_run_that_hides_them(planted, quick_flags, tmp_path, command):
@@ -182,8 +184,9 @@ def test_no_command_writes_or_prints_a_name_for_a_run_that_hides_them(planted, q
         assert outcome.code == 0, outcome.err
         assert not has_name(outcome.out), arguments
     assert command("audit", run).code == 0
-    assert naming_files(run, but=WORKING_RECORDS) == set()
-    assert all(any(fnmatch(name, pattern) for name in naming_files(run)) for pattern in WORKING_RECORDS)
+    naming = naming_files(run)
+    matched = [{name for name in naming if fnmatch(name, pattern)} for pattern in WORKING_RECORDS]
+    assert all(matched) and naming == set().union(*matched)
     assert len(list(run.glob("figures/*.pdf"))) > 5
     report = (run / "report.html").read_text(encoding="utf-8")
     assert all(words in report for words in ("3 of 124 images could not be read", "pass --split none."))
