@@ -13,6 +13,10 @@ from lookalike.errors import LookalikeError
 from lookalike.planning.options import ColumnOptions, SharedOptions, Split, TrainOptions
 from lookalike.plugins import import_plugin
 
+Flag = Annotated[bool, Parameter(negative="")]
+Texts = Annotated[list[str] | None, Parameter(negative="")]
+Names = Annotated[list[str] | None, Parameter(negative="", consume_multiple=True)]
+Picture = Annotated[Path, Parameter(help="An image.")]
 Data = Annotated[Path, Parameter(help="A folder of images, or a table.")]
 DataOrConfig = Annotated[Path | None, Parameter(help="A folder per class, or a table. --config and --resume know it.")]
 Run = Annotated[Path, Parameter(help="A run's folder.")]

@@ -3,6 +3,7 @@
 from lookalike.cli import arguments as arg
 from lookalike.cli.printing import print_json, print_table
 from lookalike.report.tables import Cell, TextTable, percent
+from lookalike.storage.run_folder import RunFolder
 
 _MOST_PRINTED = 10
 
@@ -19,7 +20,6 @@ def audit(
     """Rank the labels of a run's gallery by how doubtful they are, and list its outliers."""
     from lookalike.commands.audit import audit
     from lookalike.storage.cache import Cache
-    from lookalike.storage.run_folder import RunFolder
 
     arg.import_plugins(plugins)
     rows = audit(RunFolder(run), Cache(cache_dir), device)

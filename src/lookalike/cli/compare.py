@@ -1,9 +1,7 @@
 """The `compare` command, and the syntax of its grid."""
 
 from pathlib import Path
-from typing import Annotated, Any
-
-from cyclopts import Parameter
+from typing import Any
 
 from lookalike.cli import arguments as arg
 from lookalike.cli.printing import print_json, print_table
@@ -17,13 +15,13 @@ def compare(
     /,
     *,
     out: arg.Out,
-    methods: Annotated[list[str] | None, Parameter(negative="", consume_multiple=True)] = None,
-    seeds: Annotated[list[str] | None, Parameter(negative="", consume_multiple=True)] = None,
+    methods: arg.Names = None,
+    seeds: arg.Names = None,
     folds: int | None = None,
-    vary: Annotated[list[str] | None, Parameter(negative="")] = None,
+    vary: arg.Texts = None,
     variants: Path | None = None,
     baseline: str | None = None,
-    resume: Annotated[bool, Parameter(negative="")] = False,
+    resume: arg.Flag = False,
     options: arg.Shared = None,
     settings: arg.Set = None,
     plugins: arg.Plugins = None,

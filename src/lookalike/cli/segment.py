@@ -17,7 +17,6 @@ app = App(name="segment", help="Learn segmentation masks from class labels alone
 Masks = Annotated[Path, Parameter(help="The folder of true masks.")]
 Options = Annotated[SegmentOptions | None, Parameter(name="*")]
 Set = Annotated[list[str] | None, Parameter(name="--set", negative="", help="Any setting, as width=32. Repeatable.")]
-Names = Annotated[list[str] | None, Parameter(negative="", consume_multiple=True)]
 
 
 @app.command
@@ -112,8 +111,8 @@ def compare(
     *,
     masks: Masks,
     out: Annotated[Path | None, Parameter(name=["--out", "-o"])] = None,
-    sources: Names = None,
-    classifiers: Names = None,
+    sources: arg.Names = None,
+    classifiers: arg.Names = None,
     options: Options = None,
     settings: Set = None,
     on: arg.On = "test",

@@ -10,6 +10,7 @@ from lookalike.cli import arguments as arg
 from lookalike.cli.printing import print_json, print_table
 from lookalike.console import note
 from lookalike.report.tables import Cell, TextTable
+from lookalike.storage.run_folder import RunFolder
 
 cache = App(name="cache", help="List or clear the cache of decoded images and features.")
 
@@ -58,7 +59,6 @@ def relocate(
 ) -> None:
     """Point a run at its images after they have moved, for every later command."""
     from lookalike.commands.relocate import relocate
-    from lookalike.storage.run_folder import RunFolder
 
     arg.import_plugins(plugins)
     relocate(RunFolder(run), folder)

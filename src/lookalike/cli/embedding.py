@@ -1,0 +1,124 @@
+"""The commands that embed a data set: into the gallery, a file or clusters."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+import lookalike
+from lookalike.cli import arguments as arg
+from lookalike.cli.printing import print_json, print_table
+from lookalike.console import note
+from lookalike.errors import LookalikeError
+from lookalike.planning.options import ColumnOptions
+from lookalike.report.tables import Cell, TextTable
+from lookalike.storage.run_folder import RunFolder
+
+
+def index(
+    run: Annotated[Path, Parameter(help="A run's folder or, with -o, a model/ folder.")],
+    data: arg.Data,
+    /,
+    *,
+    out: Annotated[
+        Path | None, Parameter(name=["--out", "-o"], help="Make a new run, from the model and these images alone.")
+    ] = None,
+    overwrite: arg.Overwrite = False,
+    columns: arg.Columns = None,
+    keep_columns: arg.Texts = None,
+    folder_labels: bool | None = None,
+    prune: arg.Flag = False,
+    dry_run: arg.Flag = False,
+    device: arg.Device = None,
+    cache_dir: arg.CacheDir = None,
+    plugins: arg.Plugins = None,
+    json: arg.Json = False,
+) -> None:
+    """Add new and changed images to a run's gallery. They need no labels.
+
+    Parameters
+    ----------
+    keep_columns
+        Further columns of the table to keep, such as age,sex.
+    folder_labels
+        Take the folders' names as labels; by default only those that are known classes.
+    prune
+        Also erase the cases that have vanished from DATA, from the cache too.
+    dry_run
+        Only show what would change.
+    """
+    from lookalike.models.shared_encoder import encoder_of_rank_zero
+
+    arg.import_plugins(plugins)
+    options: dict[str, Any] = vars(columns or ColumnOptions()) | {
+        "cache_dir": cache_dir,
+        "out": out,
+        "overwrite": overwrite,
+    }
+    with encoder_of_rank_zero(run, device) as encoder:
+        if not encoder:
+            return
+        changes = lookalike.Model(encoder, RunFolder(run.expanduser().absolute())).index(
+            data, keep_columns=keep_columns or (), folder_labels=folder_labels, prune=prune, dry_run=dry_run, **options
+        )
+    if json:
+        print_json(changes)
+        return
+    for path in changes["removed"]:
+        print(f"{'Would remove' if dry_run else 'Removed'} {path}")
+    counts = ", ".join(f"{len(changes[kind]):,} {kind}" for kind in ("added", "updated", "removed"))
+    print(
+        f"{'Nothing was changed. There would be ' if dry_run else ''}{counts} and {changes['unchanged']:,} unchanged."
+    )
+
+
+def embed(
+    run: arg.Run,
+    data: arg.Data,
+    /,
+    *,
+    out: arg.Out,
+    columns: arg.Columns = None,
+    overwrite: arg.Overwrite = False,
+    device: arg.Device = None,
+    plugins: arg.Plugins = None,
+) -> None:
+    """Write the embeddings of images, labelled or not, to an .npz file."""
+    from lookalike.commands.embed import embed
+    from lookalike.models.shared_encoder import encoder_of_rank_zero
+
+    arg.import_plugins(plugins)
+    with encoder_of_rank_zero(run, device) as encoder:
+        if encoder:
+            note(f"Wrote {embed(encoder, data, out, columns or ColumnOptions(), overwrite):,} embeddings to {out}")
+
+
+def cluster(
+    run: arg.Run,
+    data: arg.Data,
+    /,
+    *,
+    k: Annotated[int | None, Parameter(name="-k", help="How many clusters; by default a suggested number.")] = None,
+    out: Annotated[
+        Path | None, Parameter(name=["--out", "-o"], help="Where to write; by default RUN/clusters.")
+    ] = None,
+    columns: arg.Columns = None,
+    overwrite: arg.Overwrite = False,
+    device: arg.Device = None,
+    plugins: arg.Plugins = None,
+    json: arg.Json = False,
+) -> None:
+    """Sort images into groups of similar ones: a CSV file, and a contact sheet for each."""
+    arg.import_plugins(plugins)
+    model, options = lookalike.load(run, device=device), vars(columns or ColumnOptions())
+    if out is None and not RunFolder(run).marker.exists():
+        raise LookalikeError(f"{run} is a model alone, which must not hold images. Say where to write with -o.")
+    rows = model.cluster(data, k, out=out or RunFolder(run).clusters, overwrite=overwrite, **options)
+    if json:
+        print_json(rows)
+    else:
+        sizes = [
+            [Cell(str(number)), Cell(f"{size:,}")] for number, size in Counter(row["cluster"] for row in rows).items()
+        ]
+        print_table(TextTable(f"{len(sizes)} clusters", ["Cluster", "Images"], sizes))

@@ -1,0 +1,158 @@
+"""The commands that find cases, and explain a match."""
+
+from itertools import groupby
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+import lookalike
+from lookalike.cli import arguments as arg
+from lookalike.cli.printing import print_json, print_table
+from lookalike.errors import LookalikeError
+from lookalike.planning.options import DEFAULT_LEVEL
+from lookalike.report.tables import Cell, TextTable
+
+
+def search(
+    run: arg.Run,
+    image: Annotated[list[Path], Parameter(help="Images, or folders of them.", negative="")],
+    /,
+    *,
+    k: Annotated[int, Parameter(name="-k")] = 10,
+    where: arg.Texts = None,
+    exclude_group: str | None = None,
+    one_per_group: arg.Flag = False,
+    appearance: arg.Appearance = None,
+    weights: str | None = None,
+    box: str | None = None,
+    finding: str | None = None,
+    more_like: arg.MoreLike = None,
+    less_like: arg.LessLike = None,
+    concepts: arg.Concepts = None,
+    exact: arg.Flag = False,
+    exclude_own_group: arg.Flag = False,
+    each_class: arg.Flag = False,
+    level: arg.Level = DEFAULT_LEVEL,
+    out: Annotated[
+        Path | None, Parameter(name=["--out", "-o"], help="A picture to draw: .png, .jpg, .pdf or .svg.")
+    ] = None,
+    overwrite: arg.Overwrite = False,
+    device: arg.Device = None,
+    plugins: arg.Plugins = None,
+    json: arg.Json = False,
+) -> None:
+    """Find the most similar cases in a run's gallery.
+
+    Parameters
+    ----------
+    k
+        How many.
+    where
+        A filter on label, group or a kept column: sex=female, label!=nv, 'age>=50' or 'day<2021-03-04'. Repeatable.
+    exclude_group
+        Leave out this patient or lesion.
+    one_per_group
+        Show only the nearest image of each group.
+    weights
+        How much each subspace counts, such as 1,0,2.
+    box
+        Search by this part of the query: left,top,right,bottom in pixels, or as fractions up to 1.
+    finding
+        Search by the regions of the query that speak for this finding. To allow only its cases, add --where label=NAME.
+    exact
+        Do not use the index of a large gallery.
+    exclude_own_group
+        Where a query is one of the gallery's images, leave it out together with its group.
+    each_class
+        Give the nearest cases of each class that `predict` cannot rule out.
+    """
+    arg.import_plugins(plugins)
+    numbers: dict[str, Any] = {"weights": _numbers(weights, "--weights"), "box": _numbers(box, "--box")}
+    model = lookalike.load(run, device=device)
+    rows = model.search(
+        image,
+        k,
+        where=where or (),
+        exclude_group=exclude_group,
+        one_per_group=one_per_group,
+        appearance=appearance,
+        finding=finding,
+        exact=exact,
+        exclude_own_group=exclude_own_group,
+        each_class=each_class,
+        level=level,
+        out=out,
+        overwrite=overwrite,
+        **numbers,
+        **arg.refinement(more_like, less_like, concepts),
+    )
+    if json:
+        print_json(rows)
+        return
+    for query, group in groupby(rows, key=lambda row: row["query"]):
+        first, *_ = own = list(group)
+        vote = f": {first['vote_share']:.0%} of the labelled neighbours are {first['vote']}" if first["vote"] else ""
+        title = f"{query}{vote}{' (unlike the gallery)' if first['unfamiliar'] else ''}"
+        lines = [
+            [_where(row), f"{row['similarity']:.4f}", _label(row), row["group"], *row["columns"].values()]
+            for row in own
+        ]
+        header = ["Case", "Similarity", "Label", "Group", *first["columns"]]
+        print_table(TextTable(title, header, [[Cell(text or "") for text in line] for line in lines]))
+
+
+def explain(
+    run: arg.Run,
+    a: arg.Picture,
+    b: arg.Picture,
+    /,
+    *,
+    out: Annotated[
+        Path | None, Parameter(name=["--out", "-o"], help="The picture to write: .png, .jpg, .pdf or .svg.")
+    ] = None,
+    appearance: arg.Appearance = None,
+    more_like: arg.MoreLike = None,
+    less_like: arg.LessLike = None,
+    concepts: arg.Concepts = None,
+    overwrite: arg.Overwrite = False,
+    device: arg.Device = None,
+    plugins: arg.Plugins = None,
+    json: arg.Json = False,
+) -> None:
+    """Show why two images are alike, in shares that add up to their similarity."""
+    arg.import_plugins(plugins)
+    model, refinement = lookalike.load(run, device=device), arg.refinement(more_like, less_like, concepts)
+    why = model.explain(a, b, out=out, overwrite=overwrite, appearance=appearance, **refinement)
+    if json:
+        print_json(why.as_json())
+    else:
+        shares = ", ".join(
+            f"{share:.4f} from {name}" for name, share in zip(why.subspace_names, why.subspaces, strict=True)
+        )
+        print(f"Similarity {why.similarity:.4f}" + (f": {shares}." if len(why.subspaces) > 1 else "."))
+        if refined := ", ".join(f"{share:.4f} from {name}" for name, share in why.refinements.items()):
+            print(f"Of that, the refinement gives {refined}.")
+        print(f"The maps are in {out}" if out else "To see the maps, add -o why.png.")
+
+
+def _where(row: dict[str, Any]) -> str:
+    if not row.get("parts"):
+        return row["path"]
+    best = row["parts"][0]
+    place = "" if best["slice"] is None else f", slice {best['slice']}"
+    return f"{row['path']} (best: {Path(best['path']).name}{place})"
+
+
+def _label(row: dict[str, Any]) -> str | None:
+    if "probability" not in row:
+        return row["label"]
+    which = f"{row['found_for']} is " * (row["found_for"] != row["label"])
+    return f"{row['label']} ({which}{row['probability']:.1%} likely)"
+
+
+def _numbers(text: str | None, flag: str) -> list[float] | None:
+    try:
+        return None if text is None else [float(item) for item in text.split(",")]
+    except ValueError:
+        raise LookalikeError(f"{flag} needs numbers separated by commas, not {text!r}.") from None
