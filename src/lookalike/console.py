@@ -47,6 +47,8 @@ def progress_bar(title: str, total: float, done: int = 0) -> Iterator[Callable[[
         nonlocal reached, last_line
         reached += amount
         now = time.monotonic()
+        if reached == done:
+            return
         left = f"{duration((now - started) * max(total - reached, 0) / (reached - done))} left"
         bar.update(task, completed=reached, description=left)
         if bar.disable and now - last_line > _SECONDS_BETWEEN_LOG_LINES:

@@ -21,6 +21,14 @@ def options_from(kind: type, arguments: Mapping[str, Any]) -> Any:
     return kind(**{field.name: arguments[field.name] for field in fields(kind) if field.name in arguments})
 
 
+def as_path(path: AnyPath) -> Path:
+    return Path(path).expanduser()
+
+
+def optional_path(path: AnyPath | None) -> Path | None:
+    return as_path(path) if path else None
+
+
 @contextmanager
 def data_path(data: Data, options: ColumnOptions) -> Iterator[Any]:
     """While this lasts, paths stand in for DataFrames: the one that it yields, and `options.join`.

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from torch import nn
 
-from lookalike.api.arguments import AnyPath, Data, data_path, options_from
+from lookalike.api.arguments import AnyPath, Data, as_path, data_path, optional_path, options_from
 from lookalike.api.images import Images, as_items, as_one_item, as_queries
 from lookalike.api.refining import Concepts, refinement_of
 from lookalike.api.results import DrawnExplanation, Matches, Rows, Scores
@@ -131,7 +131,7 @@ class Model:
             The similarity, and the shares of it that each subspace and each region has. A notebook draws it.
         """
         first, second = as_one_item(a, "first image", self._cases), as_one_item(b, "second image", self._cases)
-        target, hides_names = _paths(out)[0] if out else None, bool(self._folder and self._folder.hides_names)
+        target, hides_names = optional_path(out), bool(self._folder and self._folder.hides_names)
         predictor = self._predictor if self._folder else None
         refine = None
         if any(given is not None for given in (more_like, less_like, concepts)):
@@ -245,7 +245,8 @@ class Model:
         from lookalike.commands.remove import remove
 
         names = groups if isinstance(groups, Iterable) and not isinstance(groups, str) else [groups]
-        return asdict(remove(self._run, self._encoder, list(map(str, names)), _paths(cases), dry_run, cache_dir))
+        paths = [as_path(path) for path in ([cases] if isinstance(cases, str | Path) else cases)]
+        return asdict(remove(self._run, self._encoder, list(map(str, names)), paths, dry_run, cache_dir))
 
     def search(
         self,
@@ -318,9 +319,7 @@ class Model:
             level=level,
             refinement=refinement_of(self._encoder, more_like, less_like, concepts),
         )
-        rows, plot = search(
-            self._searcher, as_queries(queries, self._cases), options, _paths(out)[0] if out else None, overwrite
-        )
+        rows, plot = search(self._searcher, as_queries(queries, self._cases), options, optional_path(out), overwrite)
         return Matches(rows, lambda: _as_png(plot) if rows else None)
 
     def labels(self, *, out: AnyPath | None = None, overwrite: bool = False) -> Rows:
@@ -336,7 +335,7 @@ class Model:
         """
         from lookalike.commands.labels import labels
 
-        return Rows(labels(self._run, self._encoder, _paths(out)[0] if out else None, overwrite))
+        return Rows(labels(self._run, self._encoder, optional_path(out), overwrite))
 
     def cluster(
         self,
@@ -389,7 +388,7 @@ class Model:
         """
         with data_path(data, options := options_from(ColumnOptions, locals())) as source:
             settings = options.data_settings(source)
-            return Rows(cluster(self._encoder, settings, k, _paths(out)[0] if out else None, overwrite))
+            return Rows(cluster(self._encoder, settings, k, optional_path(out), overwrite))
 
     @cached_property
     def segment(self) -> Segmentation:
@@ -430,10 +429,6 @@ class Model:
     def __repr__(self) -> str:
         method, backbone = self._network.description.method, self._network.description.architecture.name
         return f"<lookalike.Model: {method} on {backbone}, subspaces {self.subspace_sizes}>"
-
-
-def _paths(paths: Iterable[AnyPath] | AnyPath) -> list[Path]:
-    return [Path(path).expanduser() for path in ([paths] if isinstance(paths, str | Path) else paths)]
 
 
 def _as_png(plot: Callable[[], "Figure"]) -> bytes:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from lookalike.api.arguments import AnyPath, Data, data_path, options_from
+from lookalike.api.arguments import AnyPath, Data, as_path, data_path, optional_path, options_from
 from lookalike.api.model import Model
 from lookalike.api.results import Comparison, Rows, Scores
 from lookalike.errors import LookalikeError
@@ -80,9 +80,7 @@ def evaluate(
 
     with data_path(data, options := options_from(ColumnOptions, locals())) as source:
         columns = by.split(",") if isinstance(by, str) else by
-        asked = ReportOptions(
-            columns, Path(out).expanduser() if out else None, overwrite, class_names, report, hide_names
-        )
+        asked = ReportOptions(columns, optional_path(out), overwrite, class_names, report, hide_names)
         return Scores(evaluate(RunFolder(_path_of(run)), source, options, on, Cache(cache_dir), device, asked))
 
 
@@ -161,7 +159,7 @@ def predict(
     from lookalike.commands.predict import predict
 
     with data_path(data, options := options_from(ColumnOptions, locals())) as source:
-        target = Path(out).expanduser() if out else None
+        target = optional_path(out)
         return Rows(predict(_path_of(run), source, target, options, level, overwrite, cache_dir, device))
 
 
@@ -290,10 +288,10 @@ def compare(
         import_plugin(plugin)
     sweeps = [Sweep.of(target, values) for target, values in (vary or {}).items()]
     names = [name.strip() for name in methods.split(",")] if isinstance(methods, str) else list(methods)
-    grid = Grid(names, numbers, Path(variants) if variants else None, sweeps, baseline, folds)
+    grid = Grid(names, numbers, optional_path(variants), sweeps, baseline, folds)
     with data_path(data, shared := options_from(SharedOptions, locals())) as source:
-        return Comparison(compare(source, Path(out).expanduser(), grid, shared, settings or {}, on, list(plugins)))
+        return Comparison(compare(source, as_path(out), grid, shared, settings or {}, on, list(plugins)))
 
 
 def _path_of(run: Model | AnyPath) -> Path:
-    return run.path if isinstance(run, Model) else Path(run).expanduser()
+    return run.path if isinstance(run, Model) else as_path(run)

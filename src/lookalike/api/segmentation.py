@@ -1,12 +1,11 @@
 """`model.segment`: the `segment` commands in Python."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-from lookalike.api.arguments import AnyPath, options_from
+from lookalike.api.arguments import AnyPath, as_path, optional_path, options_from
 from lookalike.data.images.pictures import read_picture
 from lookalike.planning.options import ColumnOptions, SegmentOptions, Split
 from lookalike.segment.segmenter import Segmenter, open_segmenter
@@ -68,7 +67,7 @@ class Segmentation:
         from lookalike.commands.segment.train import train_segmenter
 
         options = self._options(locals())
-        return train_segmenter(self._run, _path(masks) if masks else None, options, settings, resume=resume)
+        return train_segmenter(self._run, optional_path(masks), options, settings, resume=resume)
 
     def probability(self, image: AnyPath) -> np.ndarray:
         """How likely each pixel is to belong to the object.
@@ -80,7 +79,7 @@ class Segmentation:
             float32 (H, W) from 0 to 1, to match `lookalike.read_image`.
         """
         segmenter = self._segmenter()
-        return segmenter.probability(read_picture(_path(image), segmenter.views))
+        return segmenter.probability(read_picture(as_path(image), segmenter.views))
 
     def mask(self, image: AnyPath) -> np.ndarray:
         """The pixels whose probability is above the segmenter's threshold.
@@ -146,7 +145,7 @@ class Segmentation:
         """
         from lookalike.commands.segment.predict import predict_masks
 
-        where = _path(data), _path(out), options_from(ColumnOptions, locals())
+        where = as_path(data), as_path(out), options_from(ColumnOptions, locals())
         return predict_masks(self._segmenter(), *where, overlays, probabilities, overwrite)
 
     def evaluate(
@@ -202,7 +201,7 @@ class Segmentation:
         """
         from lookalike.commands.segment.evaluate import evaluate_masks
 
-        where = _path(masks), _path(data) if data else None, options_from(ColumnOptions, locals())
+        where = as_path(masks), optional_path(data), options_from(ColumnOptions, locals())
         return evaluate_masks(self._run, *where, on, Cache(cache_dir), self._device)
 
     def compare(
@@ -263,9 +262,9 @@ class Segmentation:
         from lookalike.commands.segment.compare import compare_masks
 
         names = [[given] if isinstance(given, str) else given for given in (sources, classifiers)]
-        folder, other = (_path(given) if given else None for given in (out, data))
+        folder, other = (optional_path(given) for given in (out, data))
         options = self._options(locals())
-        return compare_masks(self._run, _path(masks), folder, names[0], names[1], options, settings, on, other)
+        return compare_masks(self._run, as_path(masks), folder, names[0], names[1], options, settings, on, other)
 
     def _options(self, arguments: dict[str, Any]) -> SegmentOptions:
         device = self._device if arguments["device"] == "same" else arguments["device"]
@@ -277,7 +276,3 @@ class Segmentation:
         if self._loaded is None or self._loaded[0] != stamp:
             self._loaded = stamp, open_segmenter(self._run, self._device)
         return self._loaded[1]
-
-
-def _path(path: AnyPath) -> Path:
-    return Path(path).expanduser()

@@ -134,7 +134,6 @@ def train(
     Returns:
         The trained model. Fill its gallery with `Model.index` before you search.
     """
-
     from lookalike.commands import train as training
 
     if out is None:
