@@ -14,7 +14,9 @@ VENV = $(PYTHON) -c 'import sys, importlib.util; \
 demo: .venv/.installed
 	$(BIN)/lookalike demo -o runs/demo --overwrite
 
+# Compiled first, since many tests start a process, and PYTHONDONTWRITEBYTECODE may be set.
 test: .venv/.installed-dev
+	$(BIN)/python -m compileall -q src
 	$(BIN)/$(PYTEST)
 
 lint: .venv/.installed-dev

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import stalled
+from threadpoolctl import threadpool_limits
 
 import lookalike
 from lookalike.cli import main
@@ -20,7 +21,7 @@ from lookalike.training import trainer
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, threadpool_limits(1):
         patch.setenv("LOOKALIKE_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("LOOKALIKE_PATIENT_KEY", "a key for tests")
         # The networks here are so small that a second thread only costs time.

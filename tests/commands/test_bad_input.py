@@ -55,7 +55,7 @@ def test_one_class(folders, tmp_path, command):
     command("run", folders(a=20), "-o", tmp_path / "run").refused("only one class")
 
 
-def test_a_class_of_one_image_is_named(folders, quick_flags, tmp_path, command):
+def test_a_class_of_one_image_is_named(folders, quick_flags, tmp_path, command, undrawn_plots):
     data = folders(a=20, rare=1, b=20)
     outcome = command("run", data, "-o", tmp_path / "run", *quick_flags)
     assert outcome.code == 0
