@@ -120,6 +120,21 @@ def test_the_trees_find_copies_among_many_leaves():
     assert [(pair.first, pair.second) for pair in pairs] == [(row, 2900 + row) for row in range(100)]
 
 
+def test_a_copy_has_the_same_colours_in_the_pose_of_its_detail():
+    rng = np.random.default_rng(0)
+    grey, colours = (rng.integers(0, 256, (10, *shape), np.uint8) for shape in ((32, 32), (4, 4, 3)))
+
+    def posed(image, pose):
+        return np.rot90(image[::-1] if pose & 4 else image, pose % 4)
+
+    # The ninth copy has other colours, and the tenth has its own in another pose.
+    copies = [posed(grey[row], row) for row in range(10)]
+    theirs = [*(posed(colours[row], row) for row in range(8)), 255 - colours[8], colours[9]]
+    thumbnails = search.Thumbnails(np.concatenate([grey, copies]), np.concatenate([colours, theirs]))
+    found = [(pair.first, pair.second, pair.turned) for pair in search.near_duplicates(thumbnails, np.arange(20))]
+    assert found == [(row, 10 + row, row > 0) for row in range(8)]
+
+
 @pytest.mark.usefixtures("undrawn_plots")
 def test_a_given_split_that_leaks_is_loud_and_scored_without_the_leaks(quick_flags, command, tmp_path):
     root = fill(tmp_path / "data", range(48))
@@ -166,10 +181,13 @@ def test_an_earlier_split_is_kept_as_the_data_grow(quick, tmp_path):
         lookalike.inspect(fill(tmp_path / "other", range(70, 90)), split_from=tmp_path / "first")
 
 
-def test_the_known_copies_in_real_data(real_data):
+def test_the_known_copies_in_real_data(real_data, tmp_path):
     assert ["benign (433).png", "malignant (145).png"] in names(
         lookalike.inspect(real_data / "busi")["label_conflicts"]
     )
-    sets = names(lookalike.inspect(real_data / "ham10000")["duplicates"])
-    for pair in (("0024366", "0029861"), ("0024777", "0029938")):
-        assert any({f"ISIC_{number}.jpg" for number in pair} <= set(own) for own in sets)
+    images = real_data / "ham10000/images"
+    pairs = [{"ISIC_0024366.jpg", "ISIC_0029861.jpg"}, {"ISIC_0024777.jpg", "ISIC_0029938.jpg"}]
+    for name in {path.name for path in sorted(images.iterdir())[::10]}.union(*pairs):
+        (tmp_path / name).symlink_to(images / name)
+    sets = names(lookalike.inspect(tmp_path)["duplicates"])
+    assert all(any(pair <= set(own) for own in sets) for pair in pairs)

@@ -19,6 +19,16 @@ _COSINES = dct(np.eye(SIDE, dtype=np.float32), axis=0, norm="ortho")
 _BLUR = gaussian_filter1d(np.eye(SIDE, dtype=np.float32), 1.5, axis=0)
 _NOISE = 4
 _SIGNS = np.where(np.arange(SIDE) % 2, -1, 1).astype(np.float32)
+_PLACES = np.arange(3 * COLOUR_SIDE**2).reshape(COLOUR_SIDE, COLOUR_SIDE, 3)
+_POSES = np.array(
+    [
+        one[::down, ::across].ravel()
+        for one in (_PLACES, _PLACES.swapaxes(0, 1))
+        for down in (1, -1)
+        for across in (1, -1)
+    ]
+)
+"""For each pose, the order in which it has a thumbnail's colours."""
 _SEARCHED = 16
 _LEAST_LIKENESS, _LEAST_LIKENESS_TO_CHECK = 0.87, 0.85
 _MOST_COLOUR_DIFFERENCE, _LEAST_DETAIL = 12, 3
@@ -49,11 +59,8 @@ def near_duplicates(thumbnails: Thumbnails, rows: np.ndarray) -> list[Pair]:
     """Among `rows`, in time N log N. Of many copies of one picture, only enough pairs to link them are found."""
     if len(rows) < 2:
         return []
-    keys = np.empty((len(rows), _SEARCHED * (_SEARCHED + 1) // 2), np.float32)
-    for own, part in zip(_parts(keys), _parts(rows), strict=True):
-        own[:] = _key(thumbnails.grey[part])
-    candidates = rows[_candidates(keys)]
-    return [pair for part in _parts(candidates) for pair in _confirmed(thumbnails, part)]
+    candidates = _candidates(thumbnails, rows)
+    return [pair for part in _parts(candidates) for pair in _confirmed(thumbnails, rows[part])]
 
 
 def _parts(rows: np.ndarray) -> Iterator[np.ndarray]:
@@ -77,19 +84,28 @@ def _key(grey: np.ndarray) -> np.ndarray:
     return key / np.maximum(np.linalg.norm(key, axis=1, keepdims=True), 1e-9)
 
 
-def _candidates(keys: np.ndarray) -> np.ndarray:
-    """(M, 2): each key with its nearest in its leaf of each of several random trees."""
+def _candidates(thumbnails: Thumbnails, rows: np.ndarray) -> np.ndarray:
+    """(M, 2) places in `rows`: each with its nearest in its leaf of each of several random trees."""
+    keys = np.empty((len(rows), _SEARCHED * (_SEARCHED + 1) // 2), np.float32)
+    for own, part in zip(_parts(keys), _parts(rows), strict=True):
+        own[:] = _key(thumbnails.grey[part])
     rng, found = np.random.default_rng(0), []
     for _ in range(_TREES):
         for leaf in _leaves(keys, np.arange(len(keys)), rng):
-            likeness = keys[leaf] @ keys[leaf].T
-            # Looking only at later rows links a whole set, where mutual nearest pairs would fall apart.
-            likeness[np.tri(len(leaf), dtype=bool)] = 0
-            nearest = likeness.argmax(axis=1)
-            close = likeness[np.arange(len(leaf)), nearest] >= _LEAST_LIKENESS_TO_CHECK
-            found.append(np.sort(np.stack([leaf[close], leaf[nearest[close]]], axis=1)))
-    codes = np.unique(np.concatenate(found) @ [len(keys), 1])
-    return np.stack(np.divmod(codes, len(keys)), axis=1)
+            pairs = _nearest_in(leaf, keys)
+            # The more images, the more keys are close by chance. Colours rule most out for far less than detail does.
+            found.append(pairs[_colours_agree(thumbnails.colours, rows[pairs]).any(axis=1)] @ [len(rows), 1])
+    return np.stack(np.divmod(np.unique(np.concatenate(found)), len(rows)), axis=1)
+
+
+def _nearest_in(leaf: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """(M, 2), of those that are close enough to check."""
+    likeness = keys[leaf] @ keys[leaf].T
+    # Looking only at later rows links a whole set, where mutual nearest pairs would fall apart.
+    likeness[np.tri(len(leaf), dtype=bool)] = 0
+    nearest = likeness.argmax(axis=1)
+    close = likeness[np.arange(len(leaf)), nearest] >= _LEAST_LIKENESS_TO_CHECK
+    return np.sort(np.stack([leaf[close], leaf[nearest[close]]], axis=1))
 
 
 def _leaves(keys: np.ndarray, rows: np.ndarray, rng: np.random.Generator) -> Iterator[np.ndarray]:
@@ -110,11 +126,16 @@ def _likeness(grey: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     return likeness.reshape(len(pairs), -1)
 
 
+def _colours_agree(colours: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """(M, 8): for each pose, as in `_likeness`."""
+    ours, theirs = (colours[rows].reshape(len(pairs), _POSES.shape[1]).astype(np.int16) for rows in pairs.T)
+    return np.abs(theirs[:, _POSES] - ours[:, None]).mean(axis=2) <= _MOST_COLOUR_DIFFERENCE
+
+
 def _confirmed(thumbnails: Thumbnails, pairs: np.ndarray) -> Iterator[Pair]:
     likeness = np.min([_likeness(grey, pairs) for grey in (thumbnails.grey, *thumbnails.further)], axis=0)
-    for index in np.flatnonzero(likeness.max(axis=1) >= _LEAST_LIKENESS):
-        (first, second), pose = pairs[index].tolist(), int(likeness[index].argmax())
-        colours = thumbnails.colours[second].swapaxes(0, 1) if pose & 4 else thumbnails.colours[second]
-        colours = np.flip(colours, tuple(axis for axis, bit in enumerate((2, 1)) if pose & bit))
-        if np.abs(colours.astype(int) - thumbnails.colours[first]).mean() <= _MOST_COLOUR_DIFFERENCE:
-            yield Pair(first, second, min(1.0, float(likeness[index, pose])), pose != 0)
+    best, poses = likeness.max(axis=1), likeness.argmax(axis=1)
+    agree = _colours_agree(thumbnails.colours, pairs)[np.arange(len(pairs)), poses]
+    for index in np.flatnonzero((best >= _LEAST_LIKENESS) & agree):
+        first, second = pairs[index].tolist()
+        yield Pair(first, second, min(1.0, float(best[index])), bool(poses[index]))
