@@ -1,6 +1,7 @@
 """A list of images with their labels, groups and splits."""
 
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -138,7 +139,14 @@ class Dataset:
         return connected_components(links, directed=False)[1][groups].astype(np.int64)
 
     def set_splits(self, splits: Sequence[str] | np.ndarray) -> None:
-        self.samples = [replace(sample, split=str(split)) for sample, split in zip(self.samples, splits, strict=True)]
+        names = (sys.intern(str(split)) for split in splits)  # Else each sample would hold a copy.
+        self.samples = [replace(sample, split=name) for sample, name in zip(self.samples, names, strict=True)]
+
+    def set_digests(self, digests: Sequence[str], unreadable: dict[str, str]) -> None:
+        """The `unreadable` move to `skipped`, and the other samples take the digests in turn."""
+        readable = (sample for sample in self.samples if str(sample.path) not in unreadable)
+        self.samples = [replace(one, digest=digest) for one, digest in zip(readable, digests, strict=True)]
+        self.skipped |= unreadable
 
     def drop_skipped(self) -> None:
         self.samples = [sample for sample in self.samples if str(sample.path) not in self.skipped]

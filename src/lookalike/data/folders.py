@@ -1,6 +1,7 @@
 """A folder per class, alone or under train/, val/ and test/."""
 
 import re
+from functools import cache
 from pathlib import Path
 from unicodedata import normalize
 
@@ -29,7 +30,8 @@ def read_folder(root: Path, labelled: bool) -> Dataset:
     if labelled and all(file.parent == root for file in (*found.images, *found.unread)):
         raise unlabelled  # Before anything is said, since the caller may read them again without labels.
     masks = pass_over(dataset, [found], root)
-    folders = {file: file.relative_to(root).parts[:-1] for file in found.images if file not in masks}
+    names_below = cache(lambda folder: folder.relative_to(root).parts)
+    folders: Folders = {file: names_below(file.parent) for file in found.images if file not in masks}
     if not labelled:
         for file, parts in folders.items():
             label = next((normalize("NFC", part) for part in parts if not split_named(part)), "")

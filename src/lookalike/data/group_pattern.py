@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
 
 from lookalike.console import note
@@ -71,5 +72,5 @@ def _captures(dataset: Dataset, pattern: str, root: Path) -> list[str]:
 
 def _below(path: Path, root: Path) -> str:
     """A table may list images beside its own folder. The folders that both share never count."""
-    shared = next((one for one in (root, *root.parents) if path.is_relative_to(one)), None)
-    return (path.relative_to(shared) if shared else path).as_posix()
+    shared = next((place for place, (a, b) in enumerate(zip_longest(path.parts, root.parts)) if a != b), 0)
+    return "/".join(path.parts[shared:]) if shared else path.as_posix()

@@ -6,7 +6,7 @@ import struct
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
@@ -103,9 +103,7 @@ class CaseCache:
 
     def keep_readable(self, dataset: Dataset) -> None:
         """As `ImageCache.keep_readable`. What a case lost is said, and it stays."""
-        readable = (sample for sample in dataset.samples if str(sample.path) not in self.unreadable)
-        dataset.samples = [replace(one, digest=digest) for one, digest in zip(readable, self.digests, strict=True)]
-        dataset.skipped |= self.unreadable
+        dataset.set_digests(self.digests, self.unreadable)
         lost = [
             f"{Path(name).name} ({why})" for one in self.listings for name, why in one.skipped if not is_no_fault(why)
         ]

@@ -2,9 +2,10 @@
 
 import struct
 import uuid
+from array import array
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -69,7 +70,7 @@ class ReadableRecords:
         self.digests: list[str] = []
         self.unreadable: dict[str, str] = {}
         """Path → reason."""
-        self._files, self._indices = files, []
+        self._files, self._indices = files, array("q")
         for index, path in enumerate(files.paths):
             if digest := files.header(index)[1]:
                 self._indices.append(index)
@@ -81,10 +82,8 @@ class ReadableRecords:
         return self._files.read(self._indices[row])
 
     def keep_readable(self, dataset: Dataset) -> None:
-        """Give the samples their digests, and move the unreadable ones to `skipped`, so that its rows are ours."""
-        readable = (sample for sample in dataset.samples if str(sample.path) not in self.unreadable)
-        dataset.samples = [replace(one, digest=digest) for one, digest in zip(readable, self.digests, strict=True)]
-        dataset.skipped |= self.unreadable
+        """Afterwards its rows are ours."""
+        dataset.set_digests(self.digests, self.unreadable)
 
 
 def read_files(wanted: Sequence[FileRecords], rows: np.ndarray, title: str) -> None:

@@ -1,5 +1,6 @@
 """A first look at every file. It does not depend on a model's image size, so neither do duplicates and splits."""
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -53,13 +54,12 @@ def survey(dataset: Dataset, window: Window | None, cache: Cache, views: ViewsFo
     found.keep_readable(dataset)
     dataset.count_passed_over()
     pixels = np.empty((len(dataset), _GREY_BYTES + _COLOUR_BYTES), np.uint8)
-    sizes, formats = [], []
+    sizes, formats = np.empty((len(dataset), 2), int), []
     for row in range(len(dataset)):
-        size, content = found.read(row)
+        sizes[row], content = found.read(row)
         pixels[row] = content[: pixels.shape[1]]
-        sizes.append(size)
-        formats.append(bytes(content[pixels.shape[1] :]).decode())
-    return Survey(np.array(sizes, int).reshape(-1, 2), formats, _thumbnails(pixels))
+        formats.append(sys.intern(str(content[pixels.shape[1] :], "utf-8")))
+    return Survey(sizes, formats, _thumbnails(pixels))
 
 
 def _of_cases(dataset: Dataset, window: Window | None, cache: Cache) -> Survey:

@@ -16,7 +16,8 @@ _MOST_COPIES_OF_A_CLASS = 4
 
 def mark_duplicates(dataset: Dataset, thumbnails: Thumbnails) -> list[Pair]:
     """Set each sample's `duplicate_of`, and return the pairs that link the sets."""
-    digests, firsts, files = np.unique([one.digest for one in dataset.samples], return_index=True, return_inverse=True)
+    digests = np.array([one.digest for one in dataset.samples], bytes)  # NumPy's text takes four times the memory.
+    firsts, files = np.unique(digests, return_index=True, return_inverse=True)[1:]
     near = near_duplicates(thumbnails, firsts)
     sets = _linked(near, files)
     if crowded := _crowded_classes(dataset, sets, files):
@@ -27,9 +28,9 @@ def mark_duplicates(dataset: Dataset, thumbnails: Thumbnails) -> list[Pair]:
         near = [pair for pair in near if sets[pair.first] not in crowded]
         sets = _linked(near, files)
 
-    sizes, names = np.bincount(sets), digests[files[np.unique(sets, return_index=True)[1]]]
+    _, leaders, sizes = np.unique(sets, return_index=True, return_counts=True)
     dataset.samples = [
-        replace(sample, duplicate_of=str(names[own])) if sizes[own] > 1 else sample
+        replace(sample, duplicate_of=digests[leaders[own]].decode()) if sizes[own] > 1 else sample
         for sample, own in zip(dataset.samples, sets.tolist(), strict=True)
     ]
     exact = [Pair(first, row, 1.0, False) for row, first in enumerate(firsts[files].tolist()) if first != row]

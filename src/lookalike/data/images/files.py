@@ -130,8 +130,10 @@ def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
         entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
     except OSError as error:
         raise LookalikeError(f"Cannot list the folder {folder}: {error.strerror}.") from error
-    for path in (folder / entry.name for entry in entries if not is_hidden(entry.name)):
-        if not path.is_dir():
+    for entry in (entry for entry in entries if not is_hidden(entry.name)):
+        path = folder / entry.name
+        # The listing tells a plain file, which saves asking the disk.
+        if entry.is_file(follow_symlinks=False) or not path.is_dir():
             yield path
         elif not (path / MARKER).exists():
             yield from walk(path, (*above, real))

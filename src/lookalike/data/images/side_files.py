@@ -69,25 +69,27 @@ def known_by_name(files: list[Path], root: Path) -> dict[Path, str]:
 
 def families(files: list[Path]) -> dict[str, Family]:
     """By what sets them apart from their images: the words added to the name, or else the folder, or the suffix."""
-    stems = {file: _stem(file) for file in files}
+    folders = _by_folder(files)
     named: dict[str, dict[Path, Path]] = defaultdict(dict)
-    for file, stem in stems.items():
-        # Of two files that differ only in their suffix, the larger is the image.
-        twin = named[stem].get(file.parent)
-        if twin is None or _bytes(file) > _bytes(twin):
-            named[stem][file.parent] = file
-    for file, stem in stems.items():
-        named[_IMAGE_WORD.sub("", stem)].setdefault(file.parent, named[stem][file.parent])
+    for folder, own in folders.items():
+        stems = list(map(_stem, own))
+        for file, stem in zip(own, stems, strict=True):
+            # Of two files that differ only in their suffix, the larger is the image.
+            twin = named[stem].get(folder)
+            if twin is None or _bytes(file) > _bytes(twin):
+                named[stem][folder] = file
+        for stem in stems:
+            named[_IMAGE_WORD.sub("", stem)].setdefault(folder, named[stem][folder])
     homes: dict[Path, list[Path]] = defaultdict(list)
-    for folder in sorted({file.parent for file in files}):
+    for folder in sorted(folders):
         if place := _place_beside(folder):
             homes[place].append(folder)
 
     found: dict[str, Family] = defaultdict(dict)
-    for folder, own in _by_folder(files).items():
+    for folder, own in folders.items():
         beside = [] if _place_beside(folder) else [(home, name) for at, name in _places(folder) for home in homes[at]]
         for file in own:
-            for words, image in _namesakes(file, stems[file], named, beside):
+            for words, image in _namesakes(file, folder, named, beside):
                 if image and image != file:
                     found[words][file] = image
                     break
@@ -167,17 +169,18 @@ def _sample_of(files: list[Path]) -> list[Path]:
 
 
 def _namesakes(
-    file: Path, stem: str, named: dict[str, dict[Path, Path]], beside: list[tuple[Path, str]]
+    file: Path, folder: Path, named: dict[str, dict[Path, Path]], beside: list[tuple[Path, str]]
 ) -> Iterator[tuple[str, Path | None]]:
     """The images that a file may be named after, the likeliest first. A number alone marks another image."""
+    stem = _stem(file)
     cuts = [(stem[: gap.start()], stem[gap.end() :]) for gap in _WORD_BREAK.finditer(stem)]
     for base, added in [*reversed(cuts), *((end, start) for start, end in cuts)]:
         if base in named and (words := " ".join(re.findall(r"[^\W\d_]+", added))):
-            for folder in (file.parent, *(home for home, _ in beside)):
-                yield words, named[base].get(folder)
+            for place in (folder, *(home for home, _ in beside)):
+                yield words, named[base].get(place)
     for home, name in beside:
         yield f"{name.casefold()}/", named[stem].get(home)
-    if (twin := named[stem][file.parent]).suffix != file.suffix:
+    if (twin := named[stem][folder]).suffix != file.suffix:
         yield file.suffix.lower(), twin
 
 
@@ -226,9 +229,10 @@ def _folders_named(pattern: re.Pattern[str], files: list[Path], root: Path) -> s
 def _masks_among(files: list[Path], root: Path) -> set[Path]:
     """A name alone is no proof (`with_mask.jpg` may be a portrait): some file of its folder must pair with an image."""
     mask_folders = _folders_named(_MASK_FOLDER, files, root)
-    suspects = {file for file in files if file.parent in mask_folders or MASK_ENDING.search(_stem(file))}
+    marked = {file for file in files if MASK_ENDING.search(_stem(file))}
+    suspects = marked.union(file for file in files if mask_folders and file.parent in mask_folders)
     images = [file for file in files if file not in suspects]
-    image_stems, marked = set(map(_stem, images)), (file for file in suspects if MASK_ENDING.search(_stem(file)))
+    image_stems = set(map(_stem, images)) if marked else set()
     proven = {file.parent for file in marked if MASK_ENDING.sub("", _stem(file)) in image_stems}
     proven |= {file.parent for file in _paired_by_name(mask_folders - proven, images, files)}
     plain = {file for file in files if _stem(file) in ("mask", "segmentation") and len(files) > 1}

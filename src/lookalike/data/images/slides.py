@@ -59,8 +59,7 @@ def is_slide(path: Path, asks_for_tiles: bool = False) -> bool:
 
 
 def is_tile(path: Path) -> bool:
-    has_suffix = path.parent.suffix.lower() in (*SLIDE_SUFFIXES, *_TIFF_SUFFIXES)
-    return has_suffix and bool(_TILE.fullmatch(path.name)) and path.parent.is_file()
+    return box_of(path) is not None and path.parent.is_file()
 
 
 def box_of(tile: Path) -> PixelBox | None:
