@@ -19,9 +19,7 @@ def order_as_grades(dataset: Dataset, settings: DataSettings) -> None:
         return
     if dataset.kind.findings:
         raise LookalikeError(f"--grades orders one class for each image, but {settings.source} has several findings.")
-    dataset.kind = LabelKind(grades=settings.grades)
-    grades = dataset.kind.as_grades(sample.label for sample in dataset.samples)
-    dataset.samples = [replace(sample, label=grades[sample.label]) for sample in dataset.samples]
+    as_the_models(dataset, LabelKind(grades=settings.grades), [])
 
 
 def as_the_models(dataset: Dataset, kind: LabelKind, classes: list[str]) -> None:

@@ -131,7 +131,7 @@ def _grown(dataset: Dataset, given: np.ndarray, settings: DataSettings, rng: np.
 
 
 def _split_by_class(dataset: Dataset, rng: np.random.Generator) -> np.ndarray:
-    if dataset.numbered().is_graded:
+    if dataset.kind.findings or dataset.kind.grades:
         raise LookalikeError(f"--unseen-classes needs unrelated classes, and these are {dataset.kind.name}. Omit it.")
     labels = dataset.labels()
     classes = np.unique(labels)

@@ -22,7 +22,7 @@ def lists_findings(cells: Collection[str]) -> bool:
     if not all(map(_LIST.fullmatch, filled)):
         return False
     rows = [_names(cell, None) for cell in filled]
-    if _are_marks(rows):
+    if _are_mark_vectors(rows):
         return any(sum(_MARKS[mark] != 0 for mark in row) > 1 for row in rows)
     # Bounds, such as [0, 5], are all of one length.
     has_one_length = len(set(map(len, rows))) == 1 and not re.search("['\"]", filled[0])
@@ -37,7 +37,7 @@ def listed_findings(cells: Collection[str], settings: DataSettings) -> dict[str,
             f"Write {NO_FINDING}, or leave the cell blank."
         )
     rows = {cell: _names(cell, settings.label_separator) for cell in cells if cell and folded(cell) not in _NOT_GIVEN}
-    if _are_marks(list(rows.values())):
+    if _are_mark_vectors(list(rows.values())):
         marks = {cell: {str(place): _MARKS[mark] for place, mark in enumerate(row)} for cell, row in rows.items()}
         labels = {cell: marked_findings(own, settings) for cell, own in marks.items()}
     else:
@@ -45,7 +45,7 @@ def listed_findings(cells: Collection[str], settings: DataSettings) -> dict[str,
     return dict.fromkeys(cells, "") | {"": NO_FINDING if settings.blank == "absent" else ""} | labels
 
 
-def _are_marks(rows: list[list[str]]) -> bool:
+def _are_mark_vectors(rows: list[list[str]]) -> bool:
     """As [1, 0, 1] are, whose findings have no names but their places."""
     return len(set(map(len, rows))) == 1 and len(rows[0]) > 1 and all(one in _MARKS for row in rows for one in row)
 
@@ -62,8 +62,9 @@ def marked_findings(marks: Mapping[str, int | None], settings: DataSettings) -> 
 
 def _counted(present: list[str], uncertain: list[str], blank: Iterable[str], settings: DataSettings) -> str:
     unknown = [] if settings.blank == "absent" else list(blank)
-    {"present": present, "absent": [], "unknown": unknown}[settings.uncertain or "unknown"].extend(uncertain)
-    return as_text(present, unknown)
+    if settings.uncertain == "present":
+        return as_text(present + uncertain, unknown)
+    return as_text(present, unknown if settings.uncertain == "absent" else unknown + uncertain)
 
 
 def _names(cell: str, separator: str | None) -> list[str]:

@@ -117,9 +117,9 @@ class ImageColumn:
         best = max(distinct, key=distinct.__getitem__, default=None)
         if best is None or not distinct[best]:
             return None
-        rivals = [index for index in found if distinct[index] >= 0.8 * distinct[best] and found[index] != found[best]]
-        if rivals:
-            titles = some_of(self._cells.header[index] for index in [best, *rivals])
+        others = [index for index in found if distinct[index] >= 0.8 * distinct[best] and found[index] != found[best]]
+        if others:
+            titles = some_of(self._cells.header[index] for index in [best, *others])
             raise LookalikeError(
                 f"Several columns of {self._cells.path} name images: {titles}. Choose with --image-column."
             )

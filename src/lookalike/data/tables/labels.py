@@ -29,7 +29,7 @@ def label_columns(cells: Cells, name: str | None, taken: Collection[int | None],
     marked = [
         index
         for index, title in enumerate(cells.header)
-        if title and index not in taken and _is_marks([row[index] for row in cells.rows])
+        if title and index not in taken and _is_column_of_marks([row[index] for row in cells.rows])
     ]
     counts = [sum(bool(_YES.fullmatch(row[index])) for index in marked) for row in cells.rows]
     # Sex or a biopsy may be marked too. A table without a header has a file's name in its place.
@@ -104,7 +104,7 @@ def _is_mark(value: str) -> bool:
     return bool(_YES.fullmatch(value) or _NO.fullmatch(value))
 
 
-def _is_marks(values: list[str]) -> bool:
+def _is_column_of_marks(values: list[str]) -> bool:
     """A stray NA or -1 leaves it one, to be named later. A 2 makes it a count."""
     odd = [value for value in values if not _is_mark(value)]
     return any(values) and 2 * len(odd) < sum(map(bool, values)) and not any(value[0].isdecimal() for value in odd)

@@ -1,6 +1,7 @@
 """A table with one row per image, or per folder of images."""
 
 import re
+from collections.abc import Iterable
 from itertools import compress
 from pathlib import Path
 from unicodedata import normalize
@@ -131,11 +132,15 @@ def _blank_errors(cells: Cells, columns: list[int | None], dataset: Dataset) -> 
     return spoilt
 
 
-def _check_groups(cells: Cells, dataset: Dataset) -> None:
-    if rounded := next((one.group for one in dataset.samples if _ROUNDED_ID.fullmatch(one.group)), None):
+def _refuse_rounded(cells: Cells, role: str, ids: Iterable[str]) -> None:
+    if rounded := next(filter(_ROUNDED_ID.fullmatch, ids), None):
         raise LookalikeError(
-            f"{cells.path}: a spreadsheet has rounded the group {rounded}. Export that column as text."
+            f"{cells.path}: a spreadsheet has rounded the {role} {rounded}. Export that column as text."
         )
+
+
+def _check_groups(cells: Cells, dataset: Dataset) -> None:
+    _refuse_rounded(cells, "group", (one.group for one in dataset.samples))
     if placeholders := sum(sample.group.casefold() in _NO_VALUE for sample in dataset.samples):
         dataset.warn(
             f"{placeholders} rows have a group such as NA, and count as one group. If it is unknown, leave it blank."
@@ -174,8 +179,7 @@ def _case_column(cells: Cells, name: str | None) -> int | None:
 def _case_names(cells: Cells, column: int | None, dataset: Dataset) -> list[str]:
     """Blank for a row that is a case of its own."""
     names = ["" if column is None else _plain(row[column]) for row in cells.rows]
-    if rounded := next(filter(_ROUNDED_ID.fullmatch, names), None):
-        raise LookalikeError(f"{cells.path}: a spreadsheet has rounded the case {rounded}. Export that column as text.")
+    _refuse_rounded(cells, "case", names)
     if placeholders := sum(name.casefold() in _NO_VALUE for name in names):
         dataset.warn(f"{placeholders} rows have a case such as NA, and each is a case of its own.")
     return ["" if name.casefold() in _NO_VALUE else name for name in names]
