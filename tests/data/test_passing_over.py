@@ -177,20 +177,8 @@ def test_images_of_one_tone_are_named_with_the_remedy(tmp_path, command):
     assert "32768" in warning("offset", window="40,400")
     assert "8 of 8" in warning("body", window="40,400")
     assert warning("offset") == warning("own", window="32900,400") == ""
-    assert (
-        "one tone"
-        in command(
-            "train",
-            tmp_path / "own",
-            "-o",
-            tmp_path / "run",
-            "--backbone",
-            "test_resnet",
-            "--no-pretrained",
-            "--steps",
-            1,
-        ).err
-    )
+    flags = "--backbone", "test_resnet", "--no-pretrained", "--image-size", 32, "--steps", 1
+    assert "one tone" in command("train", tmp_path / "own", "-o", tmp_path / "run", *flags).err
 
 
 @pytest.mark.parametrize("other", ["mask/{}.png", "labels/{}.png", "thumbs/{}.png", "overlays/{}.jpg", "a/mask_{}.png"])

@@ -133,6 +133,7 @@ def test_a_size_that_is_not_given_is_guessed(listing, pictures, work, tiny_dinov
     monkeypatch.setattr(image_size, "operations_by_layer", lambda *given: measured.append(1) or measure(*given))
     monkeypatch.setattr("lookalike.data.cache.survey._IMAGES_TO_PROBE", 4)
     options = {"backbone": str(tiny_dinov2), "steps": 2, "minutes": 60, "dim": 32}
+    options["settings"] = {"budget.extra_views": 0, "fall_back": False}
     lookalike.train(listing.written(), tmp_path / "first", **options)
     assert Counter(work.decoded.values()) == {1: 44, 2: 4}
     assert len(measured) == 1

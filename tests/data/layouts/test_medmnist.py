@@ -67,7 +67,7 @@ def test_a_cut_file_and_one_of_embeddings_are_refused(tmp_path, command):
 
 
 @pytest.mark.usefixtures("undrawn_plots")
-def test_a_run_on_an_archive_searches_prunes_nothing_and_follows_it(quick, tmp_path, command):
+def test_a_run_on_an_archive_searches_prunes_nothing_and_follows_it(quick, tmp_path, command, undrawn_plots):
     (tmp_path / "old").mkdir()
     np.savez_compressed(archive := tmp_path / "old/a.npz", **(stored := arrays()))
     model = lookalike.run(archive, tmp_path / "run", **quick)
