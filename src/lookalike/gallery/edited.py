@@ -10,6 +10,7 @@ from lancedb.expr import Expr, col
 
 from lookalike.console import warn
 from lookalike.gallery.case import Case
+from lookalike.gallery.memo import Memo
 from lookalike.gallery.store import Gallery
 from lookalike.storage.label_log import LabelLog
 from lookalike.storage.run_folder import RunFolder
@@ -20,8 +21,7 @@ class EditedGallery(Gallery):
 
     def __init__(self, run: RunFolder, model: str) -> None:
         super().__init__(run.gallery, model)
-        self.log = LabelLog(run.path)
-        self._edited: tuple[Hashable, list[tuple[str, str, str]]] = None, []
+        self.log, self._memo = LabelLog(run.path), Memo()
 
     @property
     def state(self) -> Hashable:
@@ -58,13 +58,13 @@ class EditedGallery(Gallery):
 
     def _changes(self) -> list[tuple[str, str, str]]:
         """Each edited case's id, its stored label and its new one."""
-        if not self.log.labels():
-            return []
-        if (state := self.state) != (known := self._edited)[0]:
+
+        def changes() -> list[tuple[str, str, str]]:
             rows = self.stored(["id", "label", "digest"])
             columns = rows.select(["id", "label"]).append_column("new", self._edits_of(rows)).drop_null().to_pydict()
-            self._edited = known = state, list(zip(*columns.values(), strict=True))
-        return known[1]
+            return list(zip(*columns.values(), strict=True))
+
+        return self._memo.get("changes", self.state, changes) if self.log.labels() else []
 
     def _edits_of(self, rows: pa.Table) -> pa.ChunkedArray:
         """Null for a row without one."""

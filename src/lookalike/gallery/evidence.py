@@ -8,7 +8,7 @@ from PIL import Image
 
 from lookalike.data.labels.text import folded
 from lookalike.errors import LookalikeError, Message, some_of
-from lookalike.explain.spread import spread_of
+from lookalike.explain.spread import raw_spreads
 from lookalike.gallery.answer import Answer
 from lookalike.models.encoded import Encoded
 from lookalike.models.encoder import Encoder
@@ -40,8 +40,9 @@ def evidence_in(
     model = encoder.network.description
     if not (predictor and model.label_kind.findings and model.classes):
         return {}
-    answer = predictor.answer(encoder.encode_images(pair), _ANY_LEVEL)
-    maps = [spread_of(encoder, one).parts @ predictor.directions() for one in pair]
+    features, directions = encoder.frozen_features(pair), predictor.directions()
+    answer, weights = predictor.answer(encoder.encode(features), _ANY_LEVEL), encoder.network.subspaces.weights
+    maps = [one.weighted(weights).parts @ directions for one in raw_spreads(encoder, pair, features)]
     return {
         model.classes[number]: {
             f"probability_{side}": None if odd else float(own[number])

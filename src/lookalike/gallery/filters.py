@@ -13,6 +13,7 @@ from lookalike.data.labels.kind import ORDERINGS
 from lookalike.data.patients import key_mark, pseudonym
 from lookalike.data.tables.cells import column_key
 from lookalike.errors import LookalikeError, Message, some_of
+from lookalike.gallery.memo import Memo
 from lookalike.gallery.quantities import as_ranges, in_order, is_missing, is_same_age
 from lookalike.gallery.store import Gallery
 
@@ -25,7 +26,7 @@ _FEWEST_IN_A_RANGE, _SHARE_OF_PLAIN_NUMBERS = 6, 0.8
 class Filters:
     def __init__(self, gallery: Gallery, kind: LabelKind | None = None) -> None:
         self._gallery, self._kind = gallery, kind or LabelKind()
-        self._distinct: dict[str, tuple[Hashable, list[str]]] = {}
+        self._memo = Memo()
 
     def columns(self) -> dict[str, str]:
         return {"label": "label", "group": "group"} | self._gallery.kept_columns()
@@ -33,10 +34,13 @@ class Filters:
     def values(self, column: str) -> list[str]:
         """Those that occur in the column."""
         stored = self.columns()[column]
-        version = self._gallery.state if column == "label" else self._gallery.version
-        if self._distinct.get(stored, (None,))[0] != version:
-            self._distinct[stored] = version, sorted(pc.unique(self._gallery.select([stored])[stored]).to_pylist())
-        return self._distinct[stored][1]
+        return self._memo.get(
+            stored, self.state_of(column), lambda: sorted(pc.unique(self._gallery.select([stored])[stored]).to_pylist())
+        )
+
+    def state_of(self, column: str) -> Hashable:
+        """It changes whenever the column may have. Edits change only the labels."""
+        return self._gallery.state if column == "label" else self._gallery.version
 
     def choices(self, column: str) -> list[str]:
         """What one can ask the column for. Those of `label` are single findings, where a case has several."""

@@ -23,7 +23,7 @@ class Finder:
     """For one version of the gallery."""
 
     def __init__(self, gallery: EditedGallery) -> None:
-        self._gallery, self.version, self.count = gallery, gallery.version, len(gallery)
+        self._gallery, self.count = gallery, len(gallery)
         is_small = self.count < nearest.FEWEST_CASES_FOR_AN_INDEX and not gallery.notes["index"]
         self._held = InMemory(gallery) if is_small else None
         self._lock = threading.Lock()
@@ -36,10 +36,9 @@ class Finder:
 
     def cases(self, ids: Sequence[str]) -> list[Case]:
         """In their order."""
-        found = {case.id: case for case in (self._held or self._gallery).cases(ids)}
-        if not found.keys() >= set(ids):
+        if len(found := (self._held or self._gallery).cases(ids)) < len(ids):
             raise NoSuchCase
-        return [found[one] for one in ids]
+        return found
 
     def vectors(self, ids: Sequence[str]) -> dict[str, np.ndarray]:
         if self._held:
@@ -68,18 +67,3 @@ class Finder:
     ) -> list[tuple[Case, float]]:
         terms = terms if where is None else [where, *terms]
         return nearest.nearest_cases(self._gallery, vector, count, reduce(and_, terms) if terms else None, probes)
-
-
-class Finders:
-    """Gives the one for the gallery's present version."""
-
-    def __init__(self, gallery: EditedGallery) -> None:
-        self._gallery, self._lock = gallery, threading.Lock()
-        self._finder: Finder | None = None
-
-    def __call__(self) -> Finder:
-        with self._lock:
-            if self._finder is None or self._finder.version != self._gallery.version:
-                self._finder = None  # So that two versions are not held at once.
-                self._finder = Finder(self._gallery)
-            return self._finder

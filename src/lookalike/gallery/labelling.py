@@ -2,7 +2,7 @@
 
 import csv
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from unicodedata import category, normalize
 
@@ -13,6 +13,7 @@ from lookalike.errors import LookalikeError, Message
 from lookalike.gallery.case import Case, NoSuchCase, case_id
 from lookalike.gallery.edited import EditedGallery
 from lookalike.gallery.label_table import LabelTable, label_table
+from lookalike.gallery.memo import Memo
 from lookalike.gallery.store import matrix
 from lookalike.gallery.suggestions import most_useful
 from lookalike.models.network import Description
@@ -34,8 +35,7 @@ class Doubt:
 class Labelling:
     def __init__(self, run: RunFolder, gallery: EditedGallery, model: Description) -> None:
         self._run, self._gallery, self._log, self._model = run, gallery, gallery.log, model
-        self._kind = model.label_kind
-        self._counts: tuple[Hashable, dict[str, int]] = None, {}
+        self._kind, self._memo = model.label_kind, Memo()
 
     def choices(self) -> list[str]:
         if self._kind.grades:
@@ -44,10 +44,11 @@ class Labelling:
 
     def counts(self) -> dict[str, int]:
         """How many cases have each label. Those without one count under ""."""
-        if (state := self._gallery.state) != (known := self._counts)[0]:
-            labels = self._gallery.select(["label"])["label"].to_pylist()
-            self._counts = known = state, dict(Counter(labels).most_common())
-        return known[1]
+
+        def counted() -> dict[str, int]:
+            return dict(Counter(self._gallery.select(["label"])["label"].to_pylist()).most_common())
+
+        return self._memo.get("counts", self._gallery.state, counted)
 
     def edited(self) -> dict[str, str]:
         return self._gallery.edited()
@@ -96,7 +97,7 @@ class Labelling:
             for one, label, suggested, score in rows
             if suggested != label == labels.get(one) and one not in edited
         }
-        return [Doubt(case, *doubts[case.id]) for case in self._in_order(list(doubts)[:count])]
+        return [Doubt(case, *doubts[case.id]) for case in self._gallery.cases(list(doubts)[:count])]
 
     def suggestions(self, count: int = 10, skip: Iterable[str] = ()) -> list[Case]:
         """Unlabelled cases, the most useful first. A sample of them is weighed, so that the time stays the same."""
@@ -113,14 +114,14 @@ class Labelling:
         ids = rows["id"].to_pylist()
         classes = [self._kind.parts(labels[one]) if labels[one] else [] for one in ids]
         chosen = most_useful(matrix(rows["vector"]), classes, count)
-        return self._in_order([ids[row] for row in chosen])
+        return self._gallery.cases([ids[row] for row in chosen])
 
     def table(self) -> LabelTable:
         return label_table(self._run, self._gallery, self._model)
 
     def _edit(self, ids: Sequence[str], label_for: Callable[[str], str]) -> Edit:
         def labels() -> dict[str, str]:
-            if len(cases := self._gallery.cases(ids)) < len(set(ids)):
+            if len(cases := self._gallery.cases(ids)) < len(ids):
                 raise NoSuchCase
             return {case.picture: label_for(case.label) for case in cases}
 
@@ -144,10 +145,6 @@ class Labelling:
             raise LookalikeError(Message(f"Name the findings, or say {NO_FINDING}."))
         spellings = {folded(name): name for name in self.choices()}
         return self._kind.respelt(text, lambda name: spellings.setdefault(folded(name), name))
-
-    def _in_order(self, ids: list[str]) -> list[Case]:
-        cases = {case.id: case for case in self._gallery.cases(ids)}
-        return [cases[one] for one in ids if one in cases]
 
 
 def _of_each_label(labels: dict[str, str], count: int) -> list[str]:

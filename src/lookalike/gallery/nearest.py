@@ -77,7 +77,6 @@ def drop_index(gallery: Gallery) -> None:
 
 def _enough_probes(gallery: Gallery, queries: np.ndarray, most: int) -> tuple[int | None, float]:
     """The fewest probes that reach the wanted recall, and that recall. None if the `most` that pay are too few."""
-
     farthest, probes = _exact_distances(gallery, queries)[:, -1], _FEWEST_PROBES
     allowed = (1 - _WANTED_RECALL) * len(queries) * _TEST_NEIGHBOURS + 1e-9
     while True:
@@ -97,14 +96,12 @@ def _exact_distances(gallery: Gallery, queries: np.ndarray) -> np.ndarray:
     """(Q, neighbours + 1), the farthest last. One pass serves all queries, where exact searches would make one each."""
     directions = queries / np.linalg.norm(queries, axis=1, keepdims=True)
 
-    def nearest() -> np.ndarray:
-        best = np.full((len(queries), _TEST_NEIGHBOURS + 1), np.inf, np.float32)
-        for batch in gallery.table.search().select(["vector"]).limit(None).to_batches():
-            distances = 1 - directions @ matrix(pa.chunked_array([batch["vector"]])).T
-            best = np.partition(np.hstack([best, distances]), _TEST_NEIGHBOURS)[:, : _TEST_NEIGHBOURS + 1]
-        return best
+    def smallest(distances: np.ndarray) -> np.ndarray:
+        padded = np.hstack([distances, np.full((len(queries), _TEST_NEIGHBOURS + 1), np.inf, np.float32)])
+        return np.partition(padded, _TEST_NEIGHBOURS)[:, : _TEST_NEIGHBOURS + 1].copy()
 
-    return gallery.read(nearest)
+    of_batches = gallery.map_batches(["vector"], lambda batch: smallest(1 - directions @ matrix(batch["vector"]).T))
+    return smallest(np.hstack(of_batches))
 
 
 def _search(

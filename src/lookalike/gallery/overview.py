@@ -1,7 +1,6 @@
 """A gallery as a whole: its cases on shelves and on a plane, and how similar they usually are."""
 
 import os
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
@@ -17,6 +16,7 @@ from lookalike.data.labels import LabelKind
 from lookalike.data.labels.text import folded
 from lookalike.gallery.case import as_unicode
 from lookalike.gallery.filters import Filters
+from lookalike.gallery.memo import Memo
 from lookalike.gallery.store import Gallery, matrix
 from lookalike.metrics.clustering import kmeans
 from lookalike.metrics.projection import MOST_POINTS, placed_among, plane_layout
@@ -30,8 +30,7 @@ class Overview:
     def __init__(self, gallery: Gallery, filters: Filters, kind: LabelKind, shown_id: Callable[[str], str]) -> None:
         """Cases come in the order of their `shown_id`. That of the stored ones would give away hidden names."""
         self._gallery, self._filters, self._kind, self._shown_id = gallery, filters, kind, shown_id
-        self._kept: dict[str, tuple[Hashable, Any]] = {}
-        self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
+        self._memo = Memo()
 
     def shelves(
         self, where: Sequence[str], name: str, by: str | None, clusters: int | None, ids: Sequence[str] = ()
@@ -45,16 +44,14 @@ class Overview:
             passing = _both(passing, self._gallery.among("id", ids))
         rows = self._gallery.select(["id", stored], passing)
         if name:
-            names = self._keeping("names", None, self._names)
+            names = self._cached("names", self._names)
             named = names["id"].filter(pc.match_substring(names["name"], folded(name)))
             rows = rows.filter(pc.is_in(rows["id"], named.combine_chunks()))
         if clusters and len(rows):
-            found = self._keeping("clusters", clusters, lambda: self._clusters(clusters))
+            found = self._cached("clusters", lambda: self._clusters(clusters), clusters)
             found = found.filter(pc.is_in(found["id"], rows["id"].combine_chunks()))
             return found["id"], {str(key): own for key, own in sorted(_places_by(found["cluster"]).items())}
-        rows = rows.take(
-            pc.index_in(self._keeping("order", None, self._order), rows["id"].combine_chunks()).drop_null()
-        )
+        rows = rows.take(pc.index_in(self._cached("order", self._order), rows["id"].combine_chunks()).drop_null())
         if not by:
             return rows["id"], {"": np.arange(len(rows))} if len(rows) else {}
         shelves = defaultdict(list)
@@ -71,7 +68,7 @@ class Overview:
             rows = self._gallery.sample(["id", "vector"], MOST_POINTS).sort_by("id")
             return rows, plane_layout(matrix(rows["vector"]))
 
-        return self._keeping("landmarks", None, laid_out)
+        return self._cached("landmarks", laid_out)
 
     def plane(self) -> tuple[pa.Array, np.ndarray]:
         """Ids, and their places from 0 to 1. The time of t-SNE stays the same, since it lays out only the landmarks."""
@@ -86,12 +83,12 @@ class Overview:
                 return batch["id"].combine_chunks(), placed_among(matrix(batch["vector"]), vectors, places)
 
             last = pc.max(bound)
-            for own, at in self._each_batch(["id", "vector"], place) if len(landmarks) else ():
+            for own, at in self._gallery.map_batches(["id", "vector"], place) if len(landmarks) else ():
                 ids.append(own)
                 found.append(at)
             return pa.concat_arrays(ids), np.concatenate(found)
 
-        return self._keeping("plane", None, placed)
+        return self._cached("plane", placed)
 
     def scale(self) -> tuple[float, float] | None:
         """The median similarity of two cases of different groups, and that of a case and its nearest such."""
@@ -107,10 +104,10 @@ class Overview:
 
             if not np.isfinite(pairs := against(sample)).any():
                 return None
-            nearest = np.max(self._each_batch(fields, lambda batch: against(batch).max(axis=1)), axis=0)
+            nearest = np.max(self._gallery.map_batches(fields, lambda batch: against(batch).max(axis=1)), axis=0)
             return float(np.median(pairs[np.isfinite(pairs)])), float(np.median(nearest))
 
-        return self._keeping("scale", None, measured)
+        return self._cached("scale", measured)
 
     def _order(self) -> pa.Array:
         ids = self._gallery.select(["id"])["id"].combine_chunks()
@@ -132,26 +129,14 @@ class Overview:
             nearness = matrix(batch["vector"]) @ centres.T
             return pa.table({"id": batch["id"], "centre": nearness.argmax(axis=1), "nearness": nearness.max(axis=1)})
 
-        rows = pa.concat_tables(self._each_batch(["id", "vector"], assign))
+        rows = pa.concat_tables(self._gallery.map_batches(["id", "vector"], assign))
         numbers = 1 + np.argsort(-np.bincount(centre := rows["centre"].to_numpy()), kind="stable").argsort()
         rows = rows.append_column("cluster", pa.array(numbers[centre]))
         return rows.sort_by([("nearness", "descending"), ("id", "ascending")]).select(["id", "cluster"])
 
-    def _each_batch(self, fields: list[str], work: Callable[[pa.Table], T]) -> list[T]:
-        """So that a large gallery's vectors are never held at once."""
-
-        def results() -> list[T]:
-            batches = self._gallery.table.search().select(fields).limit(None).to_batches()
-            return [work(pa.table(batch)) for batch in batches if len(batch)]
-
-        return self._gallery.read(results)
-
-    def _keeping(self, name: str, key: Hashable, make: Callable[[], T]) -> T:
+    def _cached(self, name: str, make: Callable[[], T], key: Hashable = None) -> T:
         """Until the key or the table changes. A label's edit moves no vector."""
-        with self._locks[name]:
-            if self._kept.get(name, (None,))[0] != (key := (self._gallery.version, key)):
-                self._kept[name] = key, make()
-            return self._kept[name][1]
+        return self._memo.get(name, (self._gallery.version, key), make)
 
 
 def name_of(path: Path) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, cast
@@ -23,14 +23,16 @@ from lookalike.gallery.edited import EditedGallery
 from lookalike.gallery.evidence import Answering, direction_of
 from lookalike.gallery.familiarity import Familiarity
 from lookalike.gallery.filters import Filters, groups_named
-from lookalike.gallery.finder import Finders, Nearest
+from lookalike.gallery.finder import Finder, Nearest
 from lookalike.gallery.in_memory import MOST_FILTERS
+from lookalike.gallery.memo import Memo
 from lookalike.gallery.nearest import probes_for
 from lookalike.gallery.refinement import Refinement
 from lookalike.models.encoded import Encoded
 from lookalike.models.encoder import Encoder
 from lookalike.storage.run_folder import RunFolder
 
+REGIONS_NEED_ONE_IMAGE = "A box or a finding chooses regions of one image. Search by that image."
 _MOST_CLASSES = 10
 _LEARNED = "The model learned from this very image and its label, so the answer is surer than for a new one."
 
@@ -87,8 +89,7 @@ class Searcher:
         run.require_model()
         self.run, self.predictor, self.kind = run, predictor, encoder.network.description.label_kind
         self.encoder, self.gallery = encoder, EditedGallery(run, encoder.identity)
-        self.filters, self._finder = Filters(self.gallery, self.kind), Finders(self.gallery)
-        self._known_filters: tuple[Hashable, dict[Hashable, Expr | None]] = None, {}
+        self.filters, self._memo = Filters(self.gallery, self.kind), Memo()
 
     def case(self, case_id: str) -> Case:
         return self._finder().cases([case_id])[0]
@@ -108,7 +109,7 @@ class Searcher:
             finder.hold(sum(subspaces.sizes))
         encoded, vector, is_one_image = self._embedded(query, options, of_case)
         # The stored vectors keep the model's weights, so the query makes the whole change.
-        scales = np.sqrt(subspaces.scales(self.weights(options)))
+        scales = self.scales(options)
         vector = vector * scales
         vector = scales * (refine(vector)(vector) if (refine := self.refiner(options)) else vector)
 
@@ -159,14 +160,20 @@ class Searcher:
     def refiner(self, options: SearchOptions) -> Refiner | None:
         if not options.refinement:
             return None
-        scales = np.sqrt(self.encoder.network.subspaces.scales(self.weights(options)))
-        return partial(options.refinement.shift, scales=scales, finder=self._finder())
+        return partial(options.refinement.shift, scales=self.scales(options), finder=self._finder())
 
     def weights(self, options: SearchOptions) -> list[float]:
         return self.encoder.network.subspaces.shares(options.weights, options.appearance)
 
+    def scales(self, options: SearchOptions) -> np.ndarray:
+        """(D,): they bring a stored vector to the subspaces' shares that were asked for."""
+        return np.sqrt(self.encoder.network.subspaces.scales(self.weights(options)))
+
     def groups_named(self, name: str | None) -> list[str]:
         return sorted(groups_named(name, set(self.filters.values("group")))) if name else []
+
+    def _finder(self) -> Finder:
+        return self._memo.get("finder", self.gallery.version, partial(Finder, self.gallery))
 
     def _embedded(
         self, query: Picture | Case, options: SearchOptions, of_case: Encoded | None
@@ -178,7 +185,7 @@ class Searcher:
             encoded = encoded or self.encoder.encode_images([cast(Picture, query).reduced])
             return encoded, encoded.vectors[0], is_one_image
         if isinstance(query, Case) or not is_one_image:
-            raise LookalikeError(Message("A box or a finding chooses regions of one image. Search by that image."))
+            raise LookalikeError(Message(REGIONS_NEED_ONE_IMAGE))
         features = self.encoder.frozen_features([query.reduced])
         spread = self._focused(spread_of(self.encoder, query.reduced, features), query.size, options)
         vector = spread.weighted(self.encoder.network.subspaces.weights).vector
@@ -208,17 +215,16 @@ class Searcher:
 
     def _filter(self, state: Hashable, where: Sequence[str], of_class: str | None) -> Expr | None:
         """The class "" is any label. Kept, since one that names thousands of edited cases is slow to make and apply."""
-        known_for, known = self._known_filters
-        if state != known_for or len(known) > MOST_FILTERS:
-            self._known_filters = state, (known := {})
-        if (key := (tuple(where), of_class)) not in known:
+
+        def made(where: tuple[str, ...], of_class: str | None) -> Expr | None:
             term = self.filters.expression(where)
-            if of_class is not None:
-                labels = [one for one in self.filters.values("label") if one]
-                only = self.gallery.among("label", [one for one in labels if of_class in ("", *self.kind.parts(one))])
-                term = only if term is None else term & only
-            known[key] = term
-        return known[key]
+            if of_class is None:
+                return term
+            labels = [one for one in self.filters.values("label") if one]
+            only = self.gallery.among("label", [one for one in labels if of_class in ("", *self.kind.parts(one))])
+            return only if term is None else term & only
+
+        return self._memo.get("filters", state, lambda: lru_cache(MOST_FILTERS)(made))(tuple(where), of_class)
 
     def _neighbours(
         self, nearest: Nearest, cases: int, state: Hashable, options: SearchOptions, of_class: str | None = None

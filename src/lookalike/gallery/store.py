@@ -118,6 +118,15 @@ class Gallery:
 
         return self.read(rows)
 
+    def map_batches(self, fields: list[str], work: Callable[[pa.Table], T]) -> list[T]:
+        """Over all stored rows, so that a large gallery's vectors are never held at once."""
+
+        def results() -> list[T]:
+            batches = self.table.search().select(fields).limit(None).to_batches()
+            return [work(pa.table(batch)) for batch in batches if len(batch)]
+
+        return self.read(results)
+
     def among(self, field: str, values: Sequence[str]) -> Expr:
         """The filter for cases with one of these values."""
         return col(field).isin(values) if values else lit(False)
@@ -140,7 +149,11 @@ class Gallery:
         ]
 
     def cases(self, ids: Sequence[str] | None = None) -> list[Case]:
-        return self.as_cases(self.select(self.case_fields())) if ids is None else self.cases_with("id", ids)
+        """All, or in the order of `ids`, without those that the gallery lacks."""
+        if ids is None:
+            return self.as_cases(self.select(self.case_fields()))
+        found = {case.id: case for case in self.cases_with("id", ids)}
+        return [found[one] for one in ids if one in found]
 
     def cases_with(self, field: str, values: Sequence[str]) -> list[Case]:
         return self.as_cases(self.select(self.case_fields(), col(field).isin(values))) if values else []

@@ -13,7 +13,7 @@ from lookalike.explain.explanation import explain, pair_shares
 from lookalike.explain.spread import Spread, spread_of
 from lookalike.gallery.case import Case
 from lookalike.gallery.evidence import evidence_in
-from lookalike.gallery.search import SearchOptions
+from lookalike.gallery.search import REGIONS_NEED_ONE_IMAGE, SearchOptions
 from lookalike.server import schemas
 from lookalike.server.case_files import CaseFiles, part_of
 from lookalike.server.lookup import Lookup
@@ -59,7 +59,7 @@ class Explanations:
         if isinstance(query, _Single):
             ours = (a := searcher.query_spread(query.reduced, query.size, options)).vector
         elif options.box or options.finding:
-            raise LookalikeError(Message("A box or a finding chooses regions of one image. Search by that image."))
+            raise LookalikeError(Message(REGIONS_NEED_ONE_IMAGE))
         else:
             ours = refine(query.vector)(query.vector) if refine else query.vector
         if isinstance(case, _Single):
@@ -85,7 +85,7 @@ class Explanations:
             return self._single(*self._files.source(case))
         encoded = self._searcher.gallery.contents([case.id])[0]
         assert encoded.parts is not None
-        scales = np.sqrt(self._encoder.network.subspaces.scales(self._searcher.weights(options)))
+        scales = self._searcher.scales(options)
         return _Many(contents, encoded.vectors[0] * scales, encoded.parts[0].vectors * scales)
 
     def _single(self, source: Source, from_preview: bool = False) -> _Single:

@@ -9,6 +9,7 @@ from lookalike.data.images.reader import UnreadableImage
 from lookalike.data.images.slides import box_of
 from lookalike.errors import LookalikeError, message_of, without_names
 from lookalike.gallery.case import Case, case_id
+from lookalike.gallery.memo import Memo
 from lookalike.gallery.naming import naming_columns
 from lookalike.gallery.overview import name_of
 from lookalike.gallery.store import Gallery
@@ -67,14 +68,15 @@ class HiddenNames(ShownNames):
         self._gallery, self._key = gallery, secrets.token_bytes(32)
         self._stored_ids: dict[str, str] = {}
         self._public_ids: dict[str, str] = {}
-        self._columns: tuple[int, set[str]] = (-1, set())
+        self._memo = Memo()
 
     def hidden_columns(self) -> set[str]:
         """Ask after reading from the gallery, which may just have grown."""
-        if (version := self._gallery.version) != self._columns[0]:
-            cases = self._gallery.cases() if self._gallery.kept_columns() else []
-            self._columns = version, {"group", *naming_columns(cases)}
-        return self._columns[1]
+
+        def hidden() -> set[str]:
+            return {"group", *naming_columns(self._gallery.cases() if self._gallery.kept_columns() else [])}
+
+        return self._memo.get("columns", self._gallery.version, hidden)
 
     def public_id(self, stored_id: str) -> str:
         if stored_id not in self._public_ids:

@@ -1,8 +1,7 @@
 """A run as the server sees it, with one part for each kind of answer."""
 
-from collections.abc import Hashable
-
 from lookalike.data.class_names import ClassNames
+from lookalike.gallery.memo import Memo
 from lookalike.gallery.search import Searcher
 from lookalike.segment.segmenter import Segmenter
 from lookalike.server import schemas
@@ -26,7 +25,7 @@ class Service:
         self.searches, self.explanations = Searches(self.lookup, files), Explanations(self.lookup, files)
         self.pictures, self.browsing = Pictures(self.lookup, files, segmenter), Browsing(self.lookup)
         self.labels = Labels(self.lookup, edit)
-        self._controls: dict[str, tuple[Hashable, list[str] | None, tuple[float, float] | None]] = {}
+        self._memo = Memo()
 
     def count(self) -> int:
         return len(self._searcher.gallery)
@@ -59,10 +58,10 @@ class Service:
 
     def _control_of(self, column: str) -> tuple[list[str] | None, tuple[float, float] | None]:
         """Its choices and its range. They are kept, since reading a column of many numbers takes a second."""
-        gallery, filters = self._searcher.gallery, self._searcher.filters
-        state = gallery.state if column == "label" else gallery.version
-        if self._controls.get(column, (None,))[0] != state:
+        filters = self._searcher.filters
+
+        def control() -> tuple[list[str] | None, tuple[float, float] | None]:
             choices = filters.choices(column)
-            listed = choices if len(choices) <= _MOST_LISTED_VALUES else None
-            self._controls[column] = state, listed, filters.range(column)
-        return self._controls[column][1:]
+            return choices if len(choices) <= _MOST_LISTED_VALUES else None, filters.range(column)
+
+        return self._memo.get(column, filters.state_of(column), control)
