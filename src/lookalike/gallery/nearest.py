@@ -15,7 +15,9 @@ from lookalike.models.subspaces import Subspaces
 
 FEWEST_CASES_FOR_AN_INDEX = 50_000
 _WANTED_RECALL, _TEST_QUERIES, _TEST_NEIGHBOURS = 0.995, 100, 10
-_FEWEST_PROBES, _REFINE_FACTOR = 8, 3
+_FEWEST_PROBES = 8
+# Without appearance a class's vectors lie closer than the index's 8 bits resolve, so many are scored again exactly.
+_REFINE_FACTOR = 10
 _GROWTH_BEFORE_A_NEW_INDEX = 2
 _MEASURED_APPEARANCES = (0, 0.5, 0.75, 1)
 
