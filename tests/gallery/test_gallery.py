@@ -2,6 +2,7 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -173,22 +174,23 @@ def test_a_gallery_refuses_another_model(own_run, table, quick, pictures, tmp_pa
 
 def test_killed_and_concurrent_indexing_lose_and_duplicate_nothing(own_run, new_images, pictures):
     script = f"""
-import os, sys, lookalike
+import sys, lookalike
 from lookalike.gallery.store import Gallery
 from lookalike.gallery import updating
 updating.CASES_IN_A_TRANSACTION = 4
-if sys.argv[1] == "die":
-    put = Gallery.put
-    Gallery.put = lambda *arguments: put(*arguments) or os.kill(os.getpid(), 9)
-print(len(lookalike.load({str(own_run)!r}).index({str(new_images)!r})["added"]))
+put = Gallery.put
+Gallery.put = lambda *arguments: put(*arguments) or print("stored", flush=True) or sys.stdin.read()
+lookalike.load({str(own_run)!r}).index({str(new_images)!r})
 """
-    before = len(training(own_run))
-    assert subprocess.run([sys.executable, "-c", script, "die"], check=False).returncode == -9
-    assert len(everything(own_run, pictures[0])) == before + 4
-    both = [
-        subprocess.Popen([sys.executable, "-c", script, "live"], stdout=subprocess.PIPE, text=True) for _ in range(2)
-    ]
-    assert sorted(int(process.communicate()[0]) for process in both) == [0, 8]
+    before, models = len(training(own_run)), [lookalike.load(own_run) for _ in range(2)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with ThreadPoolExecutor() as pool, subprocess.Popen([sys.executable, "-c", script], text=True, **pipes) as first:
+        assert first.stdout.readline() == "stored\n"
+        both = [pool.submit(model.index, new_images) for model in models]
+        assert not wait(both, timeout=0.5).done
+        assert len(everything(own_run, pictures[0])) == before + 4
+        first.kill()
+    assert sorted(len(one.result()["added"]) for one in both) == [0, 8]
     paths = [row["path"] for row in everything(own_run, pictures[0])]
     assert len(paths) == len(set(paths)) == before + 12
 

@@ -57,7 +57,7 @@ def test_the_table_is_text_to_a_spreadsheet_and_trains_a_run(own_run, tmp_path, 
     command("labels", own_run, "-o", out).refused("--overwrite")
     assert {row["label"] for row in csv.DictReader(out.open()) if "HYPER" in row["label"]} == {f" {formula}"}
     flags = shlex.split(said[said.index("lookalike run") :])[2:-1]
-    assert command("run", *flags, tmp_path / "next", *quick_flags, "--method", "untrained").code == 0
+    assert command("train", *flags, tmp_path / "next", *quick_flags, "--method", "untrained").code == 0
     old, new = (read_split(run / "split.csv").samples for run in (own_run, tmp_path / "next"))
     assert {(str(one.path), one.label, one.group, one.split) for one in new} == {
         (str(one.path), formula if (one.label, one.split) == (cases[0].label, "train") else one.label, *rest)
@@ -88,18 +88,18 @@ def test_findings_and_grades(own_run, tmp_path):
 
 
 @pytest.mark.usefixtures("undrawn_plots")
-def test_edits_outlast_all_but_a_removal(table, quick_flags, tmp_path, command):
-    data, run = shutil.copytree(table.parent, tmp_path / "data"), tmp_path / "run"
+def test_edits_outlast_all_but_a_removal(own_run, table, quick_flags, tmp_path, command):
+    data, run = shutil.copytree(table.parent, tmp_path / "moved"), own_run
     flags = ["-o", run, *quick_flags, "--method", "untrained"]
-    command("run", data / table.name, *flags)
     labelling, cases = opened(run)
     labelling.label([case.id for case in cases[:3]], "edited")
 
     def edited():
         return sorted(Path(case.path).name for case in opened(run)[1] if case.label == "edited")
 
-    names, data = edited(), data.rename(tmp_path / "moved")
+    names = edited()
     assert command("relocate", run, data).code == 0 and len(edited()) == 3
+    assert all(Path(case.path).is_relative_to(data) for case in opened(run)[1])
     assert "edited on the page stay" in command("run", data / table.name, *flags, "--overwrite").err
     assert edited() == names
     Image.open(data / "images" / names[0]).rotate(180).save(data / "images" / names[0])
