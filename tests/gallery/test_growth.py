@@ -1,12 +1,14 @@
 import numpy as np
 import pytest
 from helpers import scene
+from lancedb.table import LanceTable
 
 import lookalike
-from lookalike.gallery import compaction, upkeep
+from lookalike.gallery import compaction, updating, upkeep, validation
 from lookalike.gallery.case import Case
 from lookalike.gallery.store import Gallery
 from lookalike.models.encoded import Encoded
+from lookalike.models.encoder import Encoder
 
 PREVIEW_BYTES = 8000
 
@@ -81,3 +83,45 @@ def test_the_warning_is_calibrated_again_once_enough_has_changed(own_run, tmp_pa
         scene(number).save(folder / f"{number}.png")
         model.index(folder)
     assert calibrations == [3]
+
+
+def test_new_images_cost_no_pass_over_the_gallery_for_each_transaction(own_run, tmp_path, monkeypatch):
+    monkeypatch.setattr(updating, "CASES_IN_A_TRANSACTION", 2)
+    monkeypatch.setattr(updating, "_MOST_LOOKED_UP", 0)
+    monkeypatch.setattr(LanceTable, "merge_insert", None)
+    passes, select = [], Gallery.select
+    monkeypatch.setattr(Gallery, "select", lambda *arguments: passes.append(1) or select(*arguments))
+    (folder := tmp_path / "new").mkdir()
+    model, counts = lookalike.load(own_run), []
+    for total in (2, 10):
+        for number in range(known := len(list(folder.iterdir())), total):
+            scene(number).save(folder / f"{number}.png")
+        passes.clear()
+        changes = model.index(folder)
+        assert (len(changes["added"]), changes["unchanged"]) == (total - known, known)
+        counts.append(len(passes))
+    assert counts[0] == counts[1]
+
+
+def test_only_the_validation_images_that_are_kept_are_embedded(own_run, monkeypatch):
+    monkeypatch.setattr(validation, "_MOST_KEPT", 9)
+    embedded, encode = [], Encoder.encode_images
+    monkeypatch.setattr(Encoder, "encode_images", lambda own, images: embedded.extend(images) or encode(own, images))
+    (own_run / "gallery/validation.safetensors").unlink()
+    model = lookalike.load(own_run)
+    assert len(validation.appearances(model._run, model._encoder)) == len(embedded) == 9
+
+
+def test_what_a_kill_leaves_of_embeds_output_goes_with_its_parts(finished_run, pictures, tmp_path, command):
+    arguments, left = ("embed", finished_run, pictures[0].parent, "-o", tmp_path / "a.npz"), []
+
+    def killed(*_):
+        left.extend(path.name for path in tmp_path.iterdir())
+        raise lookalike.LookalikeError("Killed.")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("lookalike.commands.embed.npy.write_array_header_1_0", killed)
+        command(*arguments).refused("Killed")
+    assert left == [".a.npz.parts"] and command(*arguments).code == 0
+    assert [path.name for path in tmp_path.iterdir()] == ["a.npz"]
+    assert len(np.load(tmp_path / "a.npz")["embeddings"]) == len(pictures)

@@ -66,11 +66,11 @@ class Browsing:
             encoder,
             self._dataset,
             source,
-            True,
-            False,
-            self._folder_labels,
-            self._cache.folder,
-            watch,
+            prune=True,
+            dry_run=False,
+            folder_labels=self._folder_labels,
+            cache_dir=self._cache.folder,
+            watch=watch,
             mirrors=True,
         )
 

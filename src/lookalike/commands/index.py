@@ -48,12 +48,12 @@ def index_anew(
         raise LookalikeError(f"The model lies in {run.path}, which would be replaced. Choose another -o.")
     run.check_can_start(overwrite)
     config = request_for_model(encoder.network.description, data)
-    dataset, predictor = (
-        read_dataset(config.data, labelled=False, cases=encoder.network.description.cases),
-        home and model_folder(home.path) / run.predictor.name,
-    )
+    dataset = read_dataset(config.data, labelled=False, cases=encoder.network.description.cases)
+    predictor = home and model_folder(home.path) / run.predictor.name
     stored = predictor.read_bytes() if predictor and predictor.exists() else None
     begin_gallery_run(run, encoder.network, config, stored, overwrite)
     if home and (names := ClassNames.read(model_folder(home.path))):
         names.write(run.model)
-    return index_dataset(run, encoder, dataset, absolute(data.source), False, False, folder_labels)
+    return index_dataset(
+        run, encoder, dataset, absolute(data.source), prune=False, dry_run=False, folder_labels=folder_labels
+    )

@@ -4,10 +4,10 @@ from collections.abc import Set
 from pathlib import Path
 
 from lookalike.data.cases.stack import files_of
-from lookalike.data.split_file import read_split
 from lookalike.gallery import familiarity, validation
 from lookalike.gallery.case import case_id
 from lookalike.gallery.nearest import drop_index
+from lookalike.gallery.split_samples import split_samples
 from lookalike.gallery.store import Gallery
 from lookalike.models.encoder import Encoder
 from lookalike.storage.atomic import remove, remove_unfinished
@@ -18,7 +18,7 @@ from lookalike.storage.run_folder import RunFolder
 def erase(run: RunFolder, encoder: Encoder | None, paths: Set[str], digests: Set[str], cache: Cache) -> None:
     """The cases go last, so that after a kill they can still be found. Hold the lock, and call `build_index` next."""
     gallery = Gallery(run.gallery, encoder.identity) if encoder and Gallery.exists(run.gallery) else None
-    samples = [one for one in read_split(run.split).samples if str(one.path) in paths]
+    samples = [one for one in split_samples(run.split) if str(one.path) in paths]
     # A file may have had another content when the run was trained.
     digests = digests | {one.digest for one in samples}
     # Other runs may have cached a case's images one by one.

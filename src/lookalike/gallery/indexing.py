@@ -16,13 +16,13 @@ from lookalike.data.patients import key_mark
 from lookalike.data.reading import is_plain_folder, read_dataset, read_unlabelled
 from lookalike.data.run_data import open_run_data
 from lookalike.data.settings import DataSettings
-from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError, some_of
 from lookalike.gallery import listing, validation
 from lookalike.gallery.case import Case
 from lookalike.gallery.edited import watching_edits
 from lookalike.gallery.erasure import erase
 from lookalike.gallery.hard_links import require_hard_links
+from lookalike.gallery.split_samples import split_samples
 from lookalike.gallery.store import Gallery
 from lookalike.gallery.updating import Changes, Update, Watch, transactions
 from lookalike.gallery.upkeep import build_index
@@ -47,7 +47,7 @@ def index_dataset(
     # With most files out of reach, a drive is more likely unmounted than emptied.
     if len(dataset.skipped) > len(dataset):
         dataset.check_skipped()
-    kind, own = encoder.network.description.label_kind, {sample.label for sample in read_split(run.split).samples}
+    kind, own = encoder.network.description.label_kind, {sample.label for sample in split_samples(run.split)}
     classes = {part for label in own for part in kind.parts(label)} | {*encoder.network.description.classes}
     if not is_plain_folder(source):
         as_the_models(dataset, kind, encoder.network.description.classes)
@@ -64,6 +64,7 @@ def index_dataset(
             listed = listing.without_doubtful_labels(listed, classes | {case.label for case in stored}, folder_labels)
         update.apply(listed, watch)
         pruned = update.prune(listed, source) if prune else []
+        del listed  # Building the index takes the most memory.
         if prune and update.gallery is not None and not dry_run:
             paths, digests = {case.path for case in pruned}, {case.digest for case in pruned}
             erase(run, encoder, paths, digests, Cache(cache_dir))
@@ -89,7 +90,7 @@ def _warn_of_what_stays(gallery: Gallery, run: RunFolder, paths: set[str], diges
     advice = "To withdraw an image altogether, use `lookalike remove --case`"
     if copies := gallery.cases_with("digest", sorted(digests)):
         warn(f"Copies of pruned images stay in the gallery. {advice}: {some_of(case.path for case in copies)}.")
-    if recorded := [one.path for one in read_split(run.split).samples if str(one.path) in paths]:
+    if recorded := [one.path for one in split_samples(run.split) if str(one.path) in paths]:
         warn(f"Pruned images stay in the run's split, and perhaps in its report. {advice}: {some_of(recorded)}.")
 
 
@@ -126,9 +127,12 @@ def index_training_split(run: RunFolder, encoder: Encoder, settings: DataSetting
     encoded = encoder.encode_rows(images, rows, cache)
     with locked(run.path, wait=True):
         gallery = Gallery.open_or_create(run.gallery, encoder.identity, encoded)
+        are_new = not len(gallery)
         for part in transactions(len(rows), len(rows)):
-            gallery.put([cases[row] for row in rows[part]], encoded[part], [as_jpeg(images[row]) for row in rows[part]])
+            previews = [as_jpeg(images[row]) for row in rows[part]]
+            gallery.put([cases[row] for row in rows[part]], encoded[part], previews, are_new=are_new)
         if len(val := dataset.rows("val")):
+            val = val[validation.chosen(len(val))]
             validation.keep(
                 run, encoder.encode_rows(images, val, cache).appearances, [cases[row].digest for row in val]
             )

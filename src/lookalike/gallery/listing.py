@@ -65,10 +65,8 @@ def without_doubtful_labels(cases: list[Case], known: set[str], wanted: bool | N
     return [replace(case, label="") if case.label in doubtful else case for case in cases]
 
 
-def updated(old: Case | None, new: Case, mirrors: bool = False) -> Case:
+def updated(old: Case, new: Case, mirrors: bool = False) -> Case:
     """What the data do not say about an image stays as it was, unless the gallery `mirrors` them."""
-    if old is None:
-        return new
     label, group = (new.label, new.group) if mirrors else (new.label or old.label, new.group or old.group)
     return replace(
         new,
@@ -80,11 +78,11 @@ def updated(old: Case | None, new: Case, mirrors: bool = False) -> Case:
     )
 
 
-def no_longer_listed(stored: Iterable[Case], listed: list[Case], source: Path) -> list[Case]:
-    """The cases that have left this source, each with the sources that still hold it. A deleted file has none."""
-    present, left = {case.path for case in listed}, []
-    for case in stored:
-        if case.path not in present and (str(source) in case.sources or Path(case.path).is_relative_to(source)):
+def no_longer_listed(unlisted: Iterable[Case], source: Path) -> list[Case]:
+    """Those that have left this source, each with the sources that still hold it. A deleted file has none."""
+    left = []
+    for case in unlisted:
+        if str(source) in case.sources or Path(case.path).is_relative_to(source):
             others = case.sources - {str(source)} if file_of(Path(case.path)).exists() else frozenset()
             left.append(replace(case, sources=others))
     return left

@@ -12,7 +12,6 @@ from lancedb.expr import Expr
 from PIL import Image
 
 from lookalike.data.images.pictures import Picture
-from lookalike.data.split_file import read_split
 from lookalike.data.views import Box
 from lookalike.errors import LookalikeError, Message, message_of, some_of, without_names
 from lookalike.explain.spread import Refiner, Spread, spread_of
@@ -28,6 +27,7 @@ from lookalike.gallery.in_memory import MOST_FILTERS
 from lookalike.gallery.memo import Memo
 from lookalike.gallery.nearest import probes_for
 from lookalike.gallery.refinement import Refinement
+from lookalike.gallery.split_samples import split_samples
 from lookalike.models.encoded import Encoded
 from lookalike.models.encoder import Encoder
 from lookalike.storage.run_folder import RunFolder
@@ -211,7 +211,7 @@ class Searcher:
 
     @cached_property
     def _learned(self) -> set[str]:
-        return {one.digest for one in read_split(self.run.split).samples if one.split == "train"}
+        return {one.digest for one in split_samples(self.run.split) if one.split == "train"}
 
     def _filter(self, state: Hashable, where: Sequence[str], of_class: str | None) -> Expr | None:
         """The class "" is any label. Kept, since one that names thousands of edited cases is slow to make and apply."""

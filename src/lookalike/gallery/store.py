@@ -7,6 +7,7 @@ from base64 import b64decode, b64encode
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -136,10 +137,11 @@ class Gallery:
 
     def as_cases(self, rows: pa.Table) -> list[Case]:
         kept = {name: stored for name, stored in self.kept_columns().items() if stored in rows.column_names}
+        sources_in = cache(lambda text: frozenset(os.fsdecode(text).split("\0")) - {""})  # Most cases share one set.
         return [
             Case(
                 path=os.fsdecode(row["path"]),
-                sources=frozenset(os.fsdecode(row["sources"]).split("\0")) - {""},
+                sources=sources_in(row["sources"]),
                 **{name: row[name] for name in _TEXTS},
                 columns={name: row[stored] for name, stored in kept.items()},
                 images=row.get("images", ""),
@@ -154,6 +156,11 @@ class Gallery:
             return self.as_cases(self.select(self.case_fields()))
         found = {case.id: case for case in self.cases_with("id", ids)}
         return [found[one] for one in ids if one in found]
+
+    def each_case(self) -> Iterator[Case]:
+        """For a caller that keeps only some."""
+        for batch in self.select(self.case_fields()).to_batches(_ROWS_AT_ONCE):
+            yield from self.as_cases(pa.table(batch))
 
     def cases_with(self, field: str, values: Sequence[str]) -> list[Case]:
         return self.as_cases(self.select(self.case_fields(), col(field).isin(values))) if values else []
@@ -195,9 +202,17 @@ class Gallery:
         return self.select(fields, None if share >= 1 else col("id") < f"{int(share * 16**8):08x}")
 
     def put(
-        self, cases: Sequence[Case], encoded: Encoded, previews: Sequence[bytes], replaced: Sequence[str] = ()
+        self,
+        cases: Sequence[Case],
+        encoded: Encoded,
+        previews: Sequence[bytes],
+        replaced: Sequence[str] = (),
+        are_new: bool = False,
     ) -> None:
-        """In one transaction add the cases, or replace those with the same path, and remove the ids `replaced`."""
+        """In one transaction add the cases, or replace those with the same path, and remove the ids `replaced`.
+
+        That reads every stored id, unless the caller knows that all cases `are_new`.
+        """
         self.write_notes(changed=self.notes.get("changed", len(self)) + len(cases))
         self._add_columns([name for case in cases for name in case.columns])
         values: dict[str, Any] = {name: [as_unicode(getattr(case, name)) for case in cases] for name in ("id", *_TEXTS)}
@@ -216,10 +231,13 @@ class Gallery:
         schema = self.table.schema
         rows = pa.table(dict.fromkeys(schema.names, [""] * len(cases)) | values | {"preview": previews}, schema=schema)
         with plain_errors(self.folder):
-            merge = self.table.merge_insert("id").when_matched_update_all().when_not_matched_insert_all()
-            if replaced:
-                merge = merge.when_not_matched_by_source_delete(col("id").isin(replaced).to_sql())
-            merge.execute(rows)
+            if are_new and not replaced:
+                self.table.add(rows)
+            else:
+                merge = self.table.merge_insert("id").when_matched_update_all().when_not_matched_insert_all()
+                if replaced:
+                    merge = merge.when_not_matched_by_source_delete(col("id").isin(replaced).to_sql())
+                merge.execute(rows)
         self.compact()
 
     def erase(self, ids: Sequence[str]) -> None:

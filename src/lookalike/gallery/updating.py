@@ -1,6 +1,6 @@
 """Bringing a gallery up to date with a list of cases, a transaction at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -42,13 +42,12 @@ class Update:
         self._model, self.changes = encoder.identity, Changes()
         self.gallery = Gallery(run.gallery, self._model) if Gallery.exists(run.gallery) else None
         self._moved: set[str] = set()
-        self._was_empty = not self._count()
+        self._digests: set[str] = set()
 
     def apply(self, listed: list[Case], watch: Watch | None = None) -> None:
-        stored = self._stored(listed)
-        pending = [
-            merged for case in listed if (merged := self._updated(stored.get(case.path), case)) != stored.get(case.path)
-        ]
+        pending, stored = self._pending(listed)
+        if self.gallery is not None and len(pending) > len(stored):
+            self._digests = set(self.gallery.select(["digest"])["digest"].to_pylist())
         done = len(listed) - len(pending)
         with progress_bar("Indexing", len(pending)) as bar:
 
@@ -68,21 +67,34 @@ class Update:
         """Take `source` from the cases that have left it, and return those that are then to be erased."""
         if self.gallery is None:
             return []
-        stored = {case.path: case for case in self.gallery.cases() if case.path not in self._moved}
-        left = listing.no_longer_listed(stored.values(), listed, source)
+        present = self._moved.union(case.path for case in listed)
+        stored = {case.path: case for case in self.gallery.each_case() if case.path not in present}
+        left = listing.no_longer_listed(stored.values(), source)
         staying = [] if self._dry_run else [case for case in left if case.sources and case != stored[case.path]]
-        for part in transactions(len(staying), len(stored)):
+        for part in transactions(len(staying), self._count()):
             self.gallery.put(staying[part], *self.gallery.contents([case.id for case in staying[part]]))
         self.changes.removed = [case.path for case in left if not case.sources]
         return [case for case in left if not case.sources]
 
-    def _stored(self, listed: list[Case]) -> dict[str, Case]:
-        """By path. A filter that names very many cases takes far longer than reading them all."""
+    def _pending(self, listed: list[Case]) -> tuple[list[Case], dict[str, Case]]:
+        """The new and changed cases as they are to be stored, and by path what is now stored of the latter."""
+        pending, stored = {case.path: case for case in listed}, {}
+        for old in self._stored(listed):
+            if old.path not in pending:
+                continue
+            if (merged := self._updated(old, pending[old.path])) == old:
+                del pending[old.path]
+            else:
+                pending[old.path], stored[old.path] = merged, old
+        return list(pending.values()), stored
+
+    def _stored(self, listed: list[Case]) -> Iterable[Case]:
+        """At least those that are listed. A filter that names very many cases takes far longer than reading all."""
         if self.gallery is None:
-            return {}
-        paths = {case.path for case in listed}
-        known = self.gallery.cases([case.id for case in listed] if len(listed) <= _MOST_LOOKED_UP else None)
-        return {case.path: case for case in known if case.path in paths}
+            return []
+        if len(listed) > _MOST_LOOKED_UP:
+            return self.gallery.each_case()
+        return self.gallery.cases_with("id", [case.id for case in listed])
 
     def _count(self) -> int:
         return 0 if self.gallery is None else len(self.gallery)
@@ -123,7 +135,8 @@ class Update:
             old_encoded, old_previews = self.gallery.contents([earlier[case.path].id for case in old_content])
             encoded, previews = [*encoded, old_encoded], previews + old_previews
         replaced = [old.id for path, old in earlier.items() if old.path != path]
-        self.gallery.put(new_content + old_content, Encoded.joining(encoded), previews, replaced)
+        are_new = not earlier
+        self.gallery.put(new_content + old_content, Encoded.joining(encoded), previews, replaced, are_new)
 
     def _gone(self, new: dict[str, Case]) -> dict[str, list[Case]]:
         """For each content, the stored cases whose file is gone, and that no other file has taken over.
@@ -131,7 +144,9 @@ class Update:
         The same files may also be one case under another name: that of their folder, or of the first of them.
         """
         gone: dict[str, list[Case]] = {digest: [] for digest in new}
-        for case in [] if self.gallery is None or self._was_empty else self.gallery.cases_with("digest", list(new)):
+        # A lookup reads the whole table, so it is made only for a content that is known to be there.
+        known = [digest for digest in new if digest in self._digests]
+        for case in [] if self.gallery is None else self.gallery.cases_with("digest", known):
             is_renamed = case.images and set(files_of(case.item)) == set(files_of(new[case.digest].item))
             if case.path not in self._moved and (is_renamed or not file_of(Path(case.path)).exists()):
                 gone[case.digest].append(case)

@@ -5,10 +5,10 @@ import zlib
 import numpy as np
 
 from lookalike.console import warn
-from lookalike.data.split_file import read_split
 from lookalike.gallery import validation
 from lookalike.gallery.familiarity import FEWEST_IMAGES, FILE, Familiarity
 from lookalike.gallery.nearest import update_index
+from lookalike.gallery.split_samples import split_samples
 from lookalike.gallery.store import Gallery, matrix
 from lookalike.models.encoder import Encoder
 from lookalike.storage.atomic import remove
@@ -31,10 +31,11 @@ def build_index(gallery: Gallery, run: RunFolder, encoder: Encoder) -> None:
 
 def _calibrate(gallery: Gallery, run: RunFolder, encoder: Encoder) -> None:
     """Validation images stand for new ones like the training images. For other cases, some of their groups do."""
-    split_of = {sample.digest: sample.split for sample in read_split(run.split).samples}
     rows = gallery.sample(["id", "digest", "group", "appearance"], _MOST_FITTED)
-    appearances = matrix(rows["appearance"])
-    splits = np.array([split_of.get(digest, "other") for digest in rows["digest"].to_pylist()])
+    appearances, digests = matrix(rows["appearance"]), rows["digest"].to_pylist()
+    split_of = dict.fromkeys(digests, "other")
+    split_of |= {one.digest: one.split for one in split_samples(run.split) if one.digest in split_of}
+    splits = np.array([split_of[digest] for digest in digests])
     validated = validation.appearances(run, encoder) if (splits == "train").any() else appearances[:0]
     has_validation = len(validated) >= FEWEST_IMAGES
 
