@@ -4,6 +4,7 @@ import torch
 from lookalike.data.sampling import BatchSettings
 from lookalike.errors import LookalikeError
 from lookalike.objectives.mined_loss import MinedLoss
+from lookalike.objectives.relations import Relations
 
 
 def smooth_ap():
@@ -21,13 +22,13 @@ def test_smooth_ap_agrees_with_plain_loops_on_a_square_batch():
 
     mates = [[row for row in range(9) if labels[row] == label] for label in labels]
     precisions = [rank(row, one, mates[row]) / rank(row, one, range(9)) for row in range(9) for one in mates[row]]
-    torch.testing.assert_close(smooth_ap()(x, labels), 1 - torch.stack(precisions).mean())
+    torch.testing.assert_close(smooth_ap()(x, Relations.of(labels)), 1 - torch.stack(precisions).mean())
 
 
 @pytest.mark.parametrize("labels", [[0, 0, 1, 1, 2, 2], [0, 0, 0, 1, 1, 1], [0, 1, 0, 1], [0, 0, 0, 0, 1, 1]])
 def test_smooth_ap_refuses_any_other(labels):
     with pytest.raises(LookalikeError, match="as many classes as images of each"):
-        smooth_ap()(torch.randn(len(labels), 8), torch.tensor(labels))
+        smooth_ap()(torch.randn(len(labels), 8), Relations.of(torch.tensor(labels)))
 
 
 def test_smooth_ap_is_refused_before_training(table, quick_flags, tmp_path, command):

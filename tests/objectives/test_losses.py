@@ -17,8 +17,10 @@ from lookalike.objectives.decorrelation import Correlation, reverse_gradient
 from lookalike.objectives.losses import LOSSES
 from lookalike.objectives.metric import diversity_loss
 from lookalike.objectives.mined_loss import MinedLoss, build_own_loss
+from lookalike.objectives.relations import Relations
 
 LABELS = torch.tensor([0, 0, 0, 1, 1, 1, 2, 2, 2, 3])
+RELATIONS = Relations.of(LABELS)
 
 
 def unit(count, dim, seed=0, pull=0.0):
@@ -45,7 +47,7 @@ def rows_of(triplets):
 @pytest.mark.parametrize("name", ["contrastive", "triplet", "margin"])
 def test_losses_on_triplets(name):
     x = normalize(unit(4, 6, seed=1)[LABELS] + 0.7 * unit(10, 6))
-    triplets, loss = mining.uniform(x, LABELS), build_own_loss({"name": name}, 4)
+    triplets, loss = mining.uniform(x, RELATIONS), build_own_loss({"name": name}, 4)
     boundaries = [1.2, 0.9, 1.0, 1.4]
     if name == "margin":
         loss.boundaries.data = torch.tensor(boundaries)
@@ -61,7 +63,7 @@ def test_losses_on_triplets(name):
         )
     assert len(terms) == 9
     count = sum(term > 0 for term in terms) if name == "margin" else len(terms)
-    assert loss(x, LABELS, triplets).item() == pytest.approx(sum(terms) / count, abs=1e-5)
+    assert loss(x, RELATIONS, triplets).item() == pytest.approx(sum(terms) / count, abs=1e-5)
 
 
 def test_binomial_deviance():
@@ -69,7 +71,7 @@ def test_binomial_deviance():
     pairs = [(float(x[i] @ x[j]), LABELS[i] == LABELS[j]) for i in range(10) for j in range(10)]
     expected = np.mean([softplus(-2 * (s - 0.5)) for s, same in pairs if same])
     expected += np.mean([softplus(50 * (s - 0.5)) for s, same in pairs if not same])
-    assert build_own_loss({"name": "binomial"}, 4)(x, LABELS).item() == pytest.approx(expected, rel=1e-5)
+    assert build_own_loss({"name": "binomial"}, 4)(x, RELATIONS).item() == pytest.approx(expected, rel=1e-5)
 
 
 def test_diversity():
@@ -123,7 +125,7 @@ def test_gradient_reversal_turns_the_sign_for_the_subspaces_but_not_for_the_mapp
 def test_negatives_are_drawn_by_inverse_density_and_positives_evenly():
     x, draws = unit(10, 5, pull=0.5), 3000
     torch.manual_seed(0)
-    drawn = [mining.distance_weighted(x, LABELS) for _ in range(draws)]
+    drawn = [mining.distance_weighted(x, RELATIONS) for _ in range(draws)]
     for anchor in (0, 4):
         others = (LABELS[anchor] != LABELS).numpy()
         weights = np.array([inverse_density(distance(x[anchor], other), 5) for other in x])[others]
@@ -139,7 +141,7 @@ def test_negatives_are_drawn_by_inverse_density_and_positives_evenly():
 def test_one_close_negative_leaves_the_other_anchors_theirs_in_512_dimensions():
     x, labels = unit(32, 512), torch.arange(32) // 4
     x[4] = x[0]
-    triplets = mining.distance_weighted(x, labels)
+    triplets = mining.distance_weighted(x, Relations.of(labels))
     assert triplets.valid.all()
     assert triplets.negatives[0] == 4
     assert (labels[triplets.negatives] != labels).all()
@@ -147,7 +149,7 @@ def test_one_close_negative_leaves_the_other_anchors_theirs_in_512_dimensions():
 
 def test_semi_hard_takes_the_nearest_negative_beyond_the_positive():
     x = unit(10, 3)
-    for a, p, n in rows_of(mining.semi_hard(x, LABELS)):
+    for a, p, n in rows_of(mining.semi_hard(x, RELATIONS)):
         negatives = {i: distance(x[a], x[i]) for i in range(10) if LABELS[i] != LABELS[a]}
         beyond = [i for i, d in negatives.items() if d > distance(x[a], x[p])]
         assert n == (min(beyond, key=negatives.get) if beyond else max(negatives, key=negatives.get))
@@ -158,11 +160,11 @@ def test_triplets_hold_the_classes_that_their_task_needs(seed):
     torch.manual_seed(seed)
     x, images = unit(10, 6, seed), torch.tensor([0, 1, 2, 3, 3, 4, 5, 6, 7, 8])
     for miner in mining.MINERS.values():
-        rows = rows_of(miner(x, LABELS))
+        rows = rows_of(miner(x, RELATIONS))
         assert len(rows) == 9
         assert all(a != p and LABELS[a] == LABELS[p] != LABELS[n] for a, p, n in rows)
-    assert [len(set(LABELS[row].tolist())) for row in rows_of(mining.class_shared(x, LABELS))] == [3] * 10
-    intra = rows_of(mining.intra_class(x, LABELS, images))
+    assert [len(set(LABELS[row].tolist())) for row in rows_of(mining.class_shared(x, RELATIONS))] == [3] * 10
+    intra = rows_of(mining.intra_class(x, RELATIONS, images))
     assert [(len(set(LABELS[row].tolist())), len(set(images[row].tolist()))) for row in intra] == [(1, 3)] * 6
 
 
@@ -183,7 +185,7 @@ def test_awkward_batches_give_no_nan(loss, batch):
         value = contrastive_estimation(x, x.detach(), torch.cat([x, -x]).detach(), 0.01, weighted=True)
     else:
         miner = None if loss in ("binomial", "supcon") else {"name": "distance-weighted"}
-        value = MinedLoss({"name": loss}, miner, 4, 8)(x, torch.tensor(labels))
+        value = MinedLoss({"name": loss}, miner, 4, 8)(x, Relations.of(torch.tensor(labels)))
     value.backward()
     assert value.isfinite()
     assert x.grad.isfinite().all()
@@ -193,15 +195,15 @@ def test_the_supervised_contrastive_loss_is_the_peers():
     x, labels = unit(10, 6), torch.tensor([0, 0, 0, 1, 1, 2, 2, 2, 2, 3])
     ours = MinedLoss({"name": "supcon", "temperature": 0.2}, None, 4, 6)
     assert ours.is_own
-    torch.testing.assert_close(ours(x, labels), peer_losses.SupConLoss(temperature=0.2)(x, labels))
+    torch.testing.assert_close(ours(x, Relations.of(labels)), peer_losses.SupConLoss(temperature=0.2)(x, labels))
 
 
 def test_a_peer_loss_takes_its_options_and_either_kind_of_miner():
     x = unit(10, 6)
     expected = peer_losses.MultiSimilarityLoss(alpha=3)(x, LABELS)
-    assert MinedLoss({"name": "multi-similarity", "alpha": 3}, None, 4, 6)(x, LABELS) == expected
-    assert MinedLoss({"name": "TripletMarginLoss"}, {"name": "distance-weighted"}, 4, 6)(x, LABELS) > 0
-    assert MinedLoss({"name": "margin"}, {"name": "MultiSimilarityMiner", "epsilon": 0.2}, 4, 6)(x, LABELS) > 0
+    assert MinedLoss({"name": "multi-similarity", "alpha": 3}, None, 4, 6)(x, RELATIONS) == expected
+    assert MinedLoss({"name": "TripletMarginLoss"}, {"name": "distance-weighted"}, 4, 6)(x, RELATIONS) > 0
+    assert MinedLoss({"name": "margin"}, {"name": "MultiSimilarityMiner", "epsilon": 0.2}, 4, 6)(x, RELATIONS) > 0
     assert [tuple(p.shape) for p in MinedLoss({"name": "ArcFaceLoss"}, None, 4, 6).parameters()] == [(6, 4)]
 
 

@@ -42,7 +42,7 @@ def test_supcon_ranks_by_relevance(relations):
 @pytest.mark.parametrize("name", ["supcon", "binomial"])
 def test_two_grades_are_two_classes(name):
     loss, two = build_own_loss({"name": name}, 2), relations_of(LabelKind(grades=("0", "1")), list("000011111"))
-    assert loss(embeddings(), two).item() == pytest.approx(loss(embeddings(), two.classes).item(), 1e-5)
+    assert loss(embeddings(), two).item() == pytest.approx(loss(embeddings(), Relations.of(two.classes)).item(), 1e-5)
 
 
 @pytest.mark.parametrize("miner", MINERS)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -56,7 +57,7 @@ class Batch:
     _turned: tuple[Output, Tensor] | None = None
     """If the objective asked: the output for a turned view of each image, and by how many quarters (B,)."""
 
-    @property
+    @cached_property
     def relations(self) -> Relations:
         """How alike each two images should be, for any kind of label."""
         return self._graded or Relations.of(self.labels)

@@ -100,13 +100,14 @@ class DivaObjective(Objective):
         return torch.stack(terms).sum()
 
     def _task_loss(self, index: int, batch: Batch) -> Tensor:
-        task, embeddings, labels = self.tasks[index], batch.output.subspaces[index], batch.relations
+        task, embeddings, relations = self.tasks[index], batch.output.subspaces[index], batch.relations
         if task == "discriminative":
-            return self.losses[str(index)](embeddings, labels)
+            return self.losses[str(index)](embeddings, relations)
         if task == "shared":
-            return self.losses[str(index)](embeddings, labels, mining.class_shared(embeddings, labels))
+            return self.losses[str(index)](embeddings, relations, mining.class_shared(embeddings, relations))
         if task == "intra":
-            return self.losses[str(index)](embeddings, labels, mining.intra_class(embeddings, labels, batch.images))
+            triplets = mining.intra_class(embeddings, relations, batch.images)
+            return self.losses[str(index)](embeddings, relations, triplets)
         if task in TASKS:
             return self.losses[str(index)](batch)
         assert self.memory and batch.embed_other_view

@@ -18,10 +18,10 @@ class TripletBasedLoss(nn.Module):
         super().__init__()
         self.options = options
 
-    def forward(self, embeddings: Tensor, labels: Tensor | Relations, triplets: Triplets) -> Tensor:
+    def forward(self, embeddings: Tensor, relations: Relations, triplets: Triplets) -> Tensor:
         distance = distances(embeddings, embeddings)
         near, far = distance[triplets.anchors, triplets.positives], distance[triplets.anchors, triplets.negatives]
-        terms = self.terms(near, far, Relations.of(labels).classes[triplets.anchors]) * triplets.valid
+        terms = self.terms(near, far, relations.classes[triplets.anchors]) * triplets.valid
         return terms.sum() / self.counted(terms, triplets.valid).sum().clamp(min=1)
 
     def terms(self, near: Tensor, far: Tensor, classes: Tensor) -> Tensor:
@@ -84,9 +84,8 @@ class BinomialLoss(nn.Module):
         super().__init__()
         self.options = options
 
-    def forward(self, embeddings: Tensor, labels: Tensor | Relations, triplets: None = None) -> Tensor:
+    def forward(self, embeddings: Tensor, relations: Relations, triplets: None = None) -> Tensor:
         excess = self.options.scale * (embeddings @ embeddings.T - self.options.margin)
-        relations = Relations.of(labels)
         alike, unlike = relations.relevance, (1 - relations.relevance) * relations.known
         pull, push = softplus(-excess) * alike, softplus(self.options.negative_cost * excess) * unlike
         return pull.sum() / alike.sum() + push.sum() / unlike.sum().clamp(min=1)
@@ -106,8 +105,7 @@ class SupervisedContrastiveLoss(nn.Module):
         super().__init__()
         self.options = options
 
-    def forward(self, embeddings: Tensor, labels: Tensor | Relations, triplets: None = None) -> Tensor:
-        relations = Relations.of(labels)
+    def forward(self, embeddings: Tensor, relations: Relations, triplets: None = None) -> Tensor:
         weights, ignored = relations.to_others, (~relations.known).fill_diagonal_(True)
         logits = (embeddings @ embeddings.T / self.options.temperature).masked_fill(ignored, -1e9)
         logs = _among_no_more_relevant(logits, weights) if relations.is_graded else logits.log_softmax(dim=1)

@@ -56,9 +56,9 @@ class MinedLoss(nn.Module):
         """Refuse now what the first step would."""
         pml.check_batches(self.loss, batch, class_count)
 
-    def forward(self, embeddings: Tensor, labels: Tensor | Relations) -> Tensor:
-        relations = Relations.of(labels)
-        labels, of_loss = relations.classes, relations if self.is_own else relations.classes
+    def forward(self, embeddings: Tensor, relations: Relations) -> Tensor:
+        labels = relations.classes  # All that pytorch-metric-learning's parts can take.
+        of_loss = relations if self.is_own else labels
         pml.check_batch(self.loss, labels)
         if not self.miner:
             return self._loss(embeddings, of_loss)

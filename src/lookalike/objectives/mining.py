@@ -29,16 +29,16 @@ def draw(log_weights: Tensor, allowed: Tensor) -> Tensor:
     return (log_weights + noise).masked_fill(~allowed, -torch.inf).argmax(dim=1)
 
 
-def distance_weighted(embeddings: Tensor, labels: Tensor | Relations) -> Triplets:
+def distance_weighted(embeddings: Tensor, relations: Relations) -> Triplets:
     """A random classmate, and a negative drawn so that all distances are equally likely."""
-    classmates, others = Relations.of(labels).partners()
-    weights = _inverse_density(embeddings) + Relations.of(labels).log_unlikeness()
+    classmates, others = relations.partners()
+    weights = _inverse_density(embeddings) + relations.log_unlikeness()
     return _triplets(draw(torch.zeros_like(weights), classmates), draw(weights, others), classmates, others)
 
 
-def semi_hard(embeddings: Tensor, labels: Tensor | Relations) -> Triplets:
+def semi_hard(embeddings: Tensor, relations: Relations) -> Triplets:
     """A random classmate, and the nearest negative beyond it, or else the farthest one."""
-    classmates, others = Relations.of(labels).partners()
+    classmates, others = relations.partners()
     distance = distances(embeddings, embeddings).detach()
     positives = draw(torch.zeros_like(distance), classmates)
     beyond = distance > distance.gather(1, positives[:, None])
@@ -46,25 +46,25 @@ def semi_hard(embeddings: Tensor, labels: Tensor | Relations) -> Triplets:
     return _triplets(positives, preference.argmax(dim=1), classmates, others)
 
 
-def uniform(embeddings: Tensor, labels: Tensor | Relations) -> Triplets:
-    classmates, others = Relations.of(labels).partners()
+def uniform(embeddings: Tensor, relations: Relations) -> Triplets:
+    classmates, others = relations.partners()
     even = embeddings.new_zeros(classmates.shape)
-    return _triplets(draw(even, classmates), draw(Relations.of(labels).log_unlikeness(), others), classmates, others)
+    return _triplets(draw(even, classmates), draw(relations.log_unlikeness(), others), classmates, others)
 
 
-def class_shared(embeddings: Tensor, labels: Tensor | Relations) -> Triplets:
+def class_shared(embeddings: Tensor, relations: Relations) -> Triplets:
     """Three different classes, both partners drawn by distance (DiVA eq. 3)."""
-    _, others = Relations.of(labels).partners()
+    _, others = relations.partners()
     weights = _inverse_density(embeddings)
     negatives = draw(weights, others)
     third_class = others & others[negatives]
     return _triplets(draw(weights, third_class), negatives, third_class, others)
 
 
-def intra_class(embeddings: Tensor, labels: Tensor | Relations, images: Tensor) -> Triplets:
+def intra_class(embeddings: Tensor, relations: Relations, images: Tensor) -> Triplets:
     """Three different images of one class, at random (DiVA eq. 4)."""
     different = images[:, None] != images
-    classmates = Relations.of(labels).partners()[0] & different
+    classmates = relations.partners()[0] & different
     even = embeddings.new_zeros(classmates.shape)
     positives = draw(even, classmates)
     third_image = classmates & different[positives]

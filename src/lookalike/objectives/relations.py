@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -23,10 +24,8 @@ class Relations:
     is_graded: bool = False
 
     @classmethod
-    def of(cls, labels: "Tensor | Relations") -> "Relations":
-        """A tensor holds the numbers of unrelated classes."""
-        if isinstance(labels, Relations):
-            return labels
+    def of(cls, labels: Tensor) -> "Relations":
+        """For the numbers (B,) of unrelated classes."""
         same = labels[:, None] == labels
         return cls(labels, same.float(), torch.ones_like(same), labels)
 
@@ -37,7 +36,7 @@ class Relations:
         classes, relevance_sent, known, targets = (send(np.ascontiguousarray(part)) for part in parts)
         return cls(classes, relevance_sent, known, targets, labels.is_graded)
 
-    @property
+    @cached_property
     def to_others(self) -> Tensor:
         """The relevance, but 0 between an image and itself."""
         return self.relevance.clone().fill_diagonal_(0)
