@@ -163,6 +163,7 @@ class Encoder:
         for are_cases, own in groupby(items, lambda item: isinstance(item, Stack)):
             if not are_cases:
                 yield from zip(read_pictures(self.views, cast(list[AnyImage], list(own)), skipped), repeat(None))
+                continue
             for stack in cast(Iterator[Stack], own):
                 try:
                     case = self.encode_case(stack)
@@ -200,42 +201,43 @@ class Encoder:
             return self._encode_cases(images, rows, cache)
         keys = (key_of(images.digests[row]) for row in rows)
         records = Records(cache, "embeddings", [self.identity, self.runtime.precision], keys)
-
-        def make(places: np.ndarray) -> Iterator[tuple[bytes, str]]:
-            digests = (images.digests[row] for row in rows[places])
-            for encoded in map(self.encode, features.batches(rows[places])):
-                yield from ((row.tobytes(), next(digests)) for row in np.hstack([encoded.vectors, encoded.appearances]))
-                advance(len(encoded.vectors))
-
-        if len(missing := records.missing()):
-            features = self.cached_features(images, rows[missing], cache)
-            title = "Embedding" if self.network.description.head else "The untrained backbone"
-            with progress_bar(title, len(missing)) as advance:
-                records.fill(records.gaps(_BATCHES_IN_A_FILE * features.batch_size), make)
-            cache.make_room(0)
+        self._fill(records, images, rows, cache)
         table = np.stack([np.frombuffer(records.read(place), np.float32) for place in range(len(rows))])
         return Encoded(*(part.copy() for part in np.hsplit(table, [sum(self.network.subspaces.sizes)])))
 
     def _encode_cases(self, cases: CaseCache, rows: np.ndarray, cache: Cache) -> Encoded:
         keys = (key_of(*cases.images.digests[slice(*cases.starts[row : row + 2])]) for row in rows)
         records = Records(cache, "embeddings", [self.identity, self.runtime.precision, "cases"], keys)
-
-        def make(places: np.ndarray) -> Iterator[tuple[bytes, str]]:
-            for row in rows[places].tolist():
-                vector, appearance, raws, gains = self._summed(cast(CaseFeatures, features).of_case(row))
-                yield save({"vector": vector, "appearance": appearance, "parts": raws * gains}), cases.digests[row]
-                advance(1)
-
-        if len(missing := records.missing()):
-            features = self.cached_features(cases, rows[missing], cache)
-            with progress_bar(
-                "Embedding" if self.network.description.head else "The untrained backbone", len(missing)
-            ) as advance:
-                records.fill(records.gaps(_BATCHES_IN_A_FILE), make)
-            cache.make_room(0)
+        self._fill(records, cases, rows, cache)
         found = []
         for place, row in enumerate(rows.tolist()):
             own, listing = load(records.read(place)), cases.listings[row]
             parts = Parts.of(cases.paths[row], listing.parts, listing.used, own["parts"])
             found.append(Encoded.of_case(own["vector"], own["appearance"], parts))
         return Encoded.joining(found)
+
+    def _fill(self, records: Records, images: Images, rows: np.ndarray, cache: Cache) -> None:
+        """Embed those of `rows` that have no record yet."""
+        if not len(missing := records.missing()):
+            return
+        features = self.cached_features(images, rows[missing], cache)
+
+        def make(places: np.ndarray) -> Iterator[tuple[bytes, str]]:
+            for row, record in zip(rows[places], self._records_of(features, rows[places]), strict=True):
+                yield record, images.digests[row]
+                advance(1)
+
+        rows_in_a_batch = 1 if isinstance(features, CaseFeatures) else features.batch_size
+        title = "Embedding" if self.network.description.head else "The untrained backbone"
+        with progress_bar(title, len(missing)) as advance:
+            records.fill(records.gaps(_BATCHES_IN_A_FILE * rows_in_a_batch), make)
+        cache.make_room(0)
+
+    def _records_of(self, features: FeatureCache, rows: np.ndarray) -> Iterator[bytes]:
+        if isinstance(features, CaseFeatures):
+            for row in rows.tolist():
+                vector, appearance, raws, gains = self._summed(features.of_case(row))
+                yield save({"vector": vector, "appearance": appearance, "parts": raws * gains})
+        else:
+            for encoded in map(self.encode, features.batches(rows)):
+                yield from (row.tobytes() for row in np.hstack([encoded.vectors, encoded.appearances]))
