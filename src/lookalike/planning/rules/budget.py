@@ -69,54 +69,32 @@ def choose_budget(
 ) -> tuple[BudgetSettings, Costs | None, list[str]]:
     """Also returns the costs of a timed run, and any warning. `evaluates` says whether the command goes on to that."""
     asked, train, batch = request.budget, data.train, request.batch.images
-    # Without a validation split each fold is a training of its own, which embeds all training images to validate.
-    validated = min(data.val, MOST_VALIDATED * max(1, data.largest_case))
-    val, trainings = (validated, 1 + asked.refit) if data.val else (train, 1 + request.data.validation_folds)
     steps = sum(asked.round_steps or ()) or _asked_steps(request, data) or _MOST_EPOCHS * math.ceil(train / batch)
-    views, rounds = steps * batch / train / _DRAWS_PER_EXTRA_VIEW, _usual_rounds(request, steps, train, val)
-    caches_features, costs, warnings = bool(network.backbone.frozen), None, []
+    views, rounds = steps * batch / train / _DRAWS_PER_EXTRA_VIEW, _usual_rounds(request, data, steps)
+    costs, warnings = None, []
 
     if asked.is_timed and asked.minutes:
-        total, probe = 60 * asked.minutes, build_network(network, None)
-        speeds = measure_speeds(probe, runtime, training=True)
-        live = 0 if caches_features else speeds.frozen
-        step = batch * (speeds.training + (speeds.frozen if asked.live_views else live))
-        validation = val * (speeds.trainable + live) + _SECONDS_TO_SCORE
-        stored = 0 if asked.live_views and request.schedule["name"] == "fixed" else train
-        whitened = min(train, IMAGES_FOR_APPEARANCE) * bool(request.embedding.appearance)
-        finishing = whitened * (speeds.trainable + (live if stored else speeds.frozen))
-        finishing += val * request.fall_back * (speeds.trainable + live)
-        exact = speeds if runtime == runtime.exact() else measure_speeds(probe, runtime.exact())
-        before, afterwards = _evaluation_seconds(request, data, probe, runtime, exact, evaluates)
-        passed = (data.images if evaluates else stored + data.val) * caches_features
-        costs = Costs(step, validation, _SECONDS_TO_SAVE + finishing + afterwards)
-        fixed = costs.afterwards + uncached_share * (before + passed * exact.frozen)
+        total = 60 * asked.minutes
+        costs, fixed, per_view = _estimate_costs(request, network, data, runtime, evaluates, uncached_share)
         spare = min(_SHARE_FOR_EXTRA_VIEWS * total, (1 - _SHARE_FOR_STEPS) * total - seconds_spent - fixed)
-        views = min(views, max(spare, _LEAST_SHARE_FOR_EXTRA_VIEWS * total) / speeds.frozen / train)
-        if fixed + 2 * validation > total - seconds_spent:
+        views = min(views, max(spare, _LEAST_SHARE_FOR_EXTRA_VIEWS * total) / per_view / train)
+        if fixed + 2 * costs.round > total - seconds_spent:
             views = 0
             warnings.append(
                 f"{asked.minutes:g} minutes are too few for {data.images:,} images: passing them "
-                f"through the backbone alone takes about {duration(fixed + 2 * validation)}. The run will overrun, "
+                f"through the backbone alone takes about {duration(fixed + 2 * costs.round)}. The run will overrun, "
                 "and hardly train. Raise --minutes."
             )
-        seconds = (total - seconds_spent - fixed) / trainings
-        if request.recipe == "default":
-            affordable = max(_fewest_rounds(request), int(_USUAL_SHARE_FOR_VALIDATION * total / validation))
-            rounds = min(rounds, affordable, _usual_rounds(request, max(1, int(seconds / step)), train, val))
-            if request.schedule["name"] == "fixed":
-                affordable = int(_SHARE_WITH_NOTHING_TO_STEER * total / validation)
-                rounds = min(rounds, max(_FEWEST_WITH_NOTHING_TO_STEER, affordable))
-        rounds = min(rounds, max(2, int(_LARGEST_SHARE_FOR_VALIDATION * seconds / validation)))
-        if request.recipe == "paper":
-            rounds = min(rounds, max(_FEWEST_ROUNDS, int(seconds / step * batch / train)))
+        # Without a validation split each fold is a training of its own.
+        seconds = (total - seconds_spent - fixed) / (1 + (asked.refit if data.val else request.data.validation_folds))
+        rounds = min(rounds, _affordable_rounds(request, data, costs, total, seconds))
         if not data.val:  # The folds must train alike, so no clock steers them.
-            steps, costs = min(steps, max(rounds, int((seconds - rounds * validation) / step))), None
+            steps, costs = min(steps, max(rounds, int((seconds - rounds * costs.round) / costs.step))), None
     else:
         views = min(views, _EXTRA_VIEWS_WITHOUT_MINUTES)
 
-    extra_views = max(count for count in _EXTRA_VIEWS if count <= views) if caches_features else 0
-    extra_views *= not asked.live_views
+    caches_views = network.backbone.frozen and not asked.live_views
+    extra_views = max(count for count in _EXTRA_VIEWS if count <= views) if caches_views else 0
     budget = updated(
         asked,
         steps=steps,
@@ -124,6 +102,38 @@ def choose_budget(
         extra_views=extra_views if asked.extra_views is None else asked.extra_views,
     )
     return budget, costs, warnings
+
+
+def _estimate_costs(
+    request: Config, network: Description, data: DataSummary, runtime: Runtime, evaluates: bool, uncached_share: float
+) -> tuple[Costs, float, float]:
+    """Also returns the seconds of all that is not training, and those of caching one view."""
+    train, val, live_views = data.train, _validated_images(data), request.budget.live_views
+    probe, caches_features = build_network(network, None), bool(network.backbone.frozen)
+    speeds = measure_speeds(probe, runtime, training=True)
+    live = 0 if caches_features else speeds.frozen
+    step = request.batch.images * (speeds.training + (speeds.frozen if live_views else live))
+    validation = val * (speeds.trainable + live) + _SECONDS_TO_SCORE
+    stored = 0 if live_views and request.schedule["name"] == "fixed" else train
+    whitened = min(train, IMAGES_FOR_APPEARANCE) * bool(request.embedding.appearance)
+    finishing = whitened * (speeds.trainable + (live if stored else speeds.frozen))
+    finishing += val * request.fall_back * (speeds.trainable + live)
+    exact = speeds if runtime == runtime.exact() else measure_speeds(probe, runtime.exact())
+    before, afterwards = _evaluation_seconds(request, data, probe, runtime, exact, evaluates)
+    passed = (data.images if evaluates else stored + data.val) * caches_features
+    costs = Costs(step, validation, _SECONDS_TO_SAVE + finishing + afterwards)
+    return costs, costs.afterwards + uncached_share * (before + passed * exact.frozen), speeds.frozen
+
+
+def _affordable_rounds(request: Config, data: DataSummary, costs: Costs, total: float, training: float) -> int:
+    """For a command of `total` seconds, of which one training has `training`."""
+    steps, limits = training / costs.step, [max(2, int(_LARGEST_SHARE_FOR_VALIDATION * training / costs.round))]
+    if request.recipe == "paper":
+        return min(*limits, max(_FEWEST_ROUNDS, int(steps * request.batch.images / data.train)))
+    limits.append(max(_fewest_rounds(request), int(_USUAL_SHARE_FOR_VALIDATION * total / costs.round)))
+    if request.schedule["name"] == "fixed":
+        limits.append(max(_FEWEST_WITH_NOTHING_TO_STEER, int(_SHARE_WITH_NOTHING_TO_STEER * total / costs.round)))
+    return min(*limits, _usual_rounds(request, data, max(1, int(steps))))
 
 
 def choose_comparison_steps(
@@ -150,8 +160,13 @@ def _fewest_rounds(request: Config) -> int:
     return _FEWEST_ROUNDS_FOR_A_PLATEAU if request.schedule["name"] == "dynamic" else _FEWEST_ROUNDS
 
 
-def _usual_rounds(request: Config, steps: int, train: int, val: int) -> int:
-    epochs = max(1, steps // math.ceil(train / request.batch.images))
+def _validated_images(data: DataSummary) -> int:
+    """In each round. A fold embeds all training images."""
+    return min(data.val, MOST_VALIDATED * max(1, data.largest_case)) if data.val else data.train
+
+
+def _usual_rounds(request: Config, data: DataSummary, steps: int) -> int:
+    epochs, val = max(1, steps // math.ceil(data.train / request.batch.images)), _validated_images(data)
     if request.recipe == "paper":
         return epochs
     if request.schedule["name"] == "fixed":
