@@ -30,7 +30,7 @@ class FrozenStages(nn.Module):
         return super().train(False)
 
     def fingerprint(self) -> str:
-        """Equal for two fronts that compute the same."""
+        """Equal for two sets of frozen stages that compute the same."""
         return fingerprint(
             self.layers, self.architecture.model_dump_json(exclude={"name", "licence"}), len(self.layers)
         )

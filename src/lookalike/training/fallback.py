@@ -10,6 +10,7 @@ from lookalike.metrics.summary import Summary
 from lookalike.models.building import build_fallback
 from lookalike.models.encoder import Encoder
 from lookalike.models.network import Network
+from lookalike.planning.config import Config
 from lookalike.settings import updated
 from lookalike.storage.cache import Cache
 from lookalike.training.fitting import Fitting
@@ -19,6 +20,11 @@ from lookalike.training.validation import recorded, score_name, validation_score
 # With fewer, resampling them understates the noise.
 _FEWEST_GROUPS = 20
 _STANDARD_ERRORS = 1.96
+
+
+def can_fall_back(config: Config) -> bool:
+    """Only on published weights that the training starts from."""
+    return config.fall_back and config.backbone.pretrained and config.trains and not config.start_from
 
 
 class Fallback:
@@ -49,11 +55,8 @@ class Fallback:
         else:
             # A refitted network has seen these images, so it gives only the noise, and the history gives the gain.
             encoder = Encoder(trained, fitting.runtime.precision)
-            summary = self._summarise(
-                torch.cat([own.joined(trained.subspaces.weights) for own in encoder.outputs(fitting.features, rows)])
-                .cpu()
-                .numpy()
-            )
+            vectors = [own.joined(trained.subspaces.weights) for own in encoder.outputs(fitting.features, rows)]
+            summary = self._summarise(torch.cat(vectors).cpu().numpy())
         reach = _noise(summary, self._summary)
         scores = f"({100 * after:.1f} against {100 * before:.1f}, as {score_name(self.metrics)})"
         if after - before > reach:

@@ -60,7 +60,9 @@ class Fitting:
             raise LookalikeError(f"The weights of {config.backbone.name} have changed since {run.path} began.")
         self._store_features()
         if self.folds:
-            trainer = Trainer(config, network, self._objective, self.features, self.examples, self._train(self.folds))
+            trainer = Trainer(
+                config, network, self._objective, self.features, self.examples, self._train_folds(self.folds)
+            )
             self._run(trainer, run, started, checkpoint)
             if trainer.process_group.is_rank_zero:
                 write_history(run.history, trainer.history)
@@ -84,7 +86,7 @@ class Fitting:
             self._run(Trainer(config, network, objective, self.features, examples, history), run, started, checkpoint)
         return network, history
 
-    def _train(self, folds: Folds) -> list[Round]:
+    def _train_folds(self, folds: Folds) -> list[Round]:
         """Their mean history. They are short, so an interrupted run repeats them."""
         histories = []
         for fold in range(len(folds)):

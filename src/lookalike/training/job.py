@@ -34,7 +34,7 @@ from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder, locked
 from lookalike.training.checkpoint import read_checkpoint
 from lookalike.training.data import read_and_split
-from lookalike.training.fallback import Fallback
+from lookalike.training.fallback import Fallback, can_fall_back
 from lookalike.training.finishing import finish
 from lookalike.training.fitting import Fitting
 from lookalike.training.history import Round
@@ -91,17 +91,10 @@ class Job:
                 run.check_can_start(may_replace)
                 remove_unfinished(run.path)
                 self._begin(request, fitting, None if resuming else inspection)
-                config = fitting.plan.config
                 if self.prepare_evaluation and fitting.plan.costs:
-                    images = fitting.features.images
+                    config, images = fitting.plan.config, fitting.features.images
                     self.prepare_evaluation(run, config, fitting.network, fitting.dataset, images, self.cache)
-                may_fall_back = (
-                    config.fall_back
-                    and config.backbone.pretrained
-                    and self.stands_alone
-                    and config.trains
-                    and not config.start_from
-                )
+                may_fall_back = self.stands_alone and can_fall_back(fitting.plan.config)
                 fallback = Fallback(fitting, self.cache) if may_fall_back else None
                 self.process_group.broadcast(Assignment(fitting.plan, fitting.dataset, checkpoint))
                 self._conclude(fitting, fallback, *fitting.fit(run, started, checkpoint), started)

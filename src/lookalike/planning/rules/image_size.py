@@ -51,9 +51,8 @@ class ImageSizeRule:
         request = self._request
         if not request.budget.is_timed:
             return self._untimed.as_asked(request)
-        return choose_effort(request, self._operations, images + self._unlabelled, self._runtime, self._grows).as_asked(
-            request
-        )
+        effort = choose_effort(request, self._operations, images + self._unlabelled, self._runtime, self._grows)
+        return effort.as_asked(request)
 
     def choose(self, sizes: np.ndarray) -> Views:
         """For images of these widths and heights (N, 2)."""
