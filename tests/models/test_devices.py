@@ -1,8 +1,11 @@
 import pytest
 import torch
+from helpers import network_for
 
 import lookalike
 from lookalike.models.devices import choose_runtime
+from lookalike.models.distributed import init_process_group
+from lookalike.planning.speed import measure_speeds
 
 
 def test_a_gpu_that_this_pytorch_was_not_built_for_is_named(monkeypatch):
@@ -23,6 +26,34 @@ def test_any_other_device_that_fails_gives_pytorchs_reason(name):
     with pytest.raises(lookalike.LookalikeError, match=r"cannot be used here: \w.*--device cpu") as refusal:
         choose_runtime(name)
     assert str(refusal.value.__cause__)[:20] in str(refusal.value)
+
+
+def test_speeds_are_measured_on_as_many_images_as_fit():
+    network = network_for({"views": {"image_size": 32}, "backbone": {"name": "test_resnet", "pretrained": False}})
+    counts, room = [], [5]
+
+    def limited(module, inputs):
+        counts.append(len(inputs[0]))
+        if module.training and counts[-1] > room[0]:
+            raise torch.OutOfMemoryError
+
+    network.trainable.register_forward_pre_hook(limited)
+    assert measure_speeds(network, choose_runtime("cpu", "float32"), training=True).training > 0
+    assert list(dict.fromkeys(counts)) == [16, 8, 4]
+    room[0] = 0
+    with pytest.raises(lookalike.LookalikeError, match="Even one image"):
+        measure_speeds(network, choose_runtime("cpu", "float32"), training=True)
+
+
+def test_a_callers_process_group_for_gpus_alone_is_refused(monkeypatch):
+    for name, answer in {
+        "is_torchelastic_launched": True,
+        "is_initialized": True,
+        "get_backend_config": "cuda:nccl",
+    }.items():
+        monkeypatch.setattr(torch.distributed, name, lambda answer=answer: answer)
+    with pytest.raises(lookalike.LookalikeError, match="cpu:gloo,cuda:nccl"), init_process_group(None):
+        pass
 
 
 def tf32_is_allowed():

@@ -1,5 +1,6 @@
 """What makes a step suit a GPU, as far as a CPU can check it: passes, running out of memory, prefetching, float16."""
 
+import itertools
 import shutil
 import threading
 import weakref
@@ -57,6 +58,7 @@ def test_only_one_pass_holds_its_activations_at_a_time(gradients):
 
 def test_running_out_of_memory_repeats_the_step_in_smaller_passes(gradients, monkeypatch, capsys):
     whole, forward, room = gradients(DIVA), TrainableStages.forward, [20]
+    errors = itertools.cycle([torch.OutOfMemoryError(), RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")])
 
     def limited(self, inputs, patches=None):
         """It fails late, in the backward pass, when some gradients are there already."""
@@ -66,7 +68,7 @@ def test_running_out_of_memory_repeats_the_step_in_smaller_passes(gradients, mon
         return output
 
     def fail(gradient):
-        raise torch.OutOfMemoryError
+        raise next(errors)
 
     monkeypatch.setattr(TrainableStages, "forward", limited)
     torch.testing.assert_close(gradients(DIVA), whole, rtol=1e-3, atol=2e-5)
@@ -120,5 +122,4 @@ def test_float16_gets_over_an_overflow_and_resumes_with_its_scale(table, quick, 
 @pytest.mark.parametrize(("card", "precision"), [((6, 1), "float32"), ((7, 5), "float16"), ((8, 0), "bfloat16")])
 def test_each_card_gets_the_precision_that_it_is_quick_at(card, precision, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: card)
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: card >= (8, 0))
     assert devices._native_precision(torch.device("cuda")) == precision

@@ -13,10 +13,12 @@ from lookalike.errors import LookalikeError
 from lookalike.models.matrix_products import OneDnnLinear, gains_from_onednn
 
 Precision = Literal["float32", "bfloat16", "float16"]
+TOO_LARGE_FOR_THE_GPU = "Even one image at a time does not fit the GPU. Lower --image-size, or raise --frozen."
 _RESIDENT_SHARE = 0.25
 # Lower than PyTorch's, whose first steps overflow and are skipped. A short run would miss them.
 _FIRST_LOSS_SCALE = 2.0**12
-_FIRST_WITH_TENSOR_CORES = (7, 0)
+_FIRST_WITH_TENSOR_CORES, _FIRST_WITH_BFLOAT16 = (7, 0), (8, 0)
+_SIGNS_OF_NO_MEMORY = "out of memory", "_STATUS_ALLOC_FAILED", "DEVICE_ALLOCATION_FAILED"
 
 
 @dataclass(frozen=True)
@@ -104,18 +106,18 @@ def choose_runtime(name: str | None = None, precision: Precision | None = None) 
 
 
 def _native_precision(device: torch.device) -> Precision:
-    if _has_real_bfloat16(device):
+    """PyTorch's own checks for bfloat16 also say yes to slow emulation, or ask the current GPU and not this one."""
+    if device.type != "cuda":
+        is_native = device.type == "cpu" and any(map(cpu_has, ("avx512_bf16", "amx_bf16", "bf16")))
+        return "bfloat16" if is_native else "float32"
+    if (card := torch.cuda.get_device_capability(device)) >= _FIRST_WITH_BFLOAT16:
         return "bfloat16"
-    is_quick = device.type == "cuda" and torch.cuda.get_device_capability(device) >= _FIRST_WITH_TENSOR_CORES
-    return "float16" if is_quick else "float32"
+    return "float16" if card >= _FIRST_WITH_TENSOR_CORES else "float32"
 
 
-def _has_real_bfloat16(device: torch.device) -> bool:
-    """PyTorch's usual checks also say yes to slow emulation."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    names = "avx512_bf16", "amx_bf16", "bf16"
-    return device.type == "cpu" and any(map(cpu_has, names))
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """Only PyTorch's CUDA allocator raises the class. The driver, cuBLAS, cuDNN and MPS say it in words."""
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in _SIGNS_OF_NO_MEMORY)
 
 
 def _cause(name: str, error: Exception) -> str:

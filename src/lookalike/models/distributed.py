@@ -33,6 +33,11 @@ def init_process_group(device: str | None) -> Iterator[ProcessGroup]:
         if on_gpus:
             _take_own_gpu(device)
         distributed.init_process_group("cpu:gloo,cuda:nccl" if on_gpus else "gloo", timeout=_LONGEST_WAIT)
+    elif "cpu:" not in distributed.get_backend_config():
+        raise LookalikeError(
+            'The process group cannot exchange tensors on the CPU. Start it with the backend "cpu:gloo,cuda:nccl", '
+            "or leave that to lookalike."
+        )
     process_group = ProcessGroup(distributed.get_rank(), distributed.get_world_size(), connected=True)
     yield process_group
     process_group.any_rank(False)

@@ -9,7 +9,8 @@ from joblib import cpu_count
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
-from lookalike.models.devices import Runtime, cpu_has
+from lookalike.errors import LookalikeError
+from lookalike.models.devices import TOO_LARGE_FOR_THE_GPU, Runtime, cpu_has, is_out_of_memory
 from lookalike.models.network import Network
 from lookalike.models.randomness import seeded
 
@@ -63,7 +64,20 @@ def operations_by_layer(network: Network) -> list[int]:
 @seeded(0, "measuring")
 def measure_speeds(network: Network, runtime: Runtime, training: bool = False) -> Speeds:
     """The network must be a spare one: it moves to the device, and a pass in training moves its statistics."""
-    count, views = _IMAGES if runtime.device.type == "cpu" else 4 * _IMAGES, network.views
+    count = _IMAGES if runtime.device.type == "cpu" else 4 * _IMAGES
+    while True:
+        try:
+            return _speeds_of_a_batch(network, runtime, training, count)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            if not (count := count // 2):
+                raise LookalikeError(TOO_LARGE_FOR_THE_GPU) from error
+        torch.cuda.empty_cache()
+
+
+def _speeds_of_a_batch(network: Network, runtime: Runtime, training: bool, count: int) -> Speeds:
+    views = network.views
     pixels = torch.zeros(count, views.height, views.width, 3, dtype=torch.uint8, device=runtime.device)
     frozen, trainable = network.to(runtime.device).frozen, network.trainable.eval()
     with torch.no_grad(), runtime.autocast():

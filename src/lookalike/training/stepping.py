@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from lookalike.console import warn
 from lookalike.data.labels import Labels
 from lookalike.errors import LookalikeError
+from lookalike.models.devices import TOO_LARGE_FOR_THE_GPU, is_out_of_memory
 from lookalike.models.feature_cache import FeatureCache
 from lookalike.models.randomness import reseed_torch
 from lookalike.models.trainable_stages import Output, TrainableStages
@@ -65,10 +66,13 @@ class Stepper:
         while True:
             try:
                 return self._backward(lesson, drawn, patches, rng)
-            except torch.OutOfMemoryError as error:
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
                 self._halve_passes(len(drawn.inputs), error)
             self._trainable.zero_grad()
             self._objective.zero_grad()
+            torch.cuda.empty_cache()  # cuBLAS and cuDNN allocate outside PyTorch's cache.
             rng.bit_generator.state = state
 
     def _backward(
@@ -93,9 +97,7 @@ class Stepper:
     def _halve_passes(self, images: int, error: Exception) -> None:
         half = min(self._own.images_per_pass or images, images) // 2
         if not half:
-            raise LookalikeError(
-                "Even one image at a time does not fit the GPU. Lower --image-size, or raise --frozen."
-            ) from error
+            raise LookalikeError(TOO_LARGE_FOR_THE_GPU) from error
         if self._process_group.connected:  # The other ranks are waiting inside the step, and cannot repeat it.
             raise LookalikeError(
                 f"A GPU ran out of memory. Start again with --set hardware.images_per_pass={half}, or fewer."
