@@ -9,6 +9,7 @@ import torch
 from helpers import stalled
 
 from lookalike.cli import main
+from lookalike.report.run import page
 from lookalike.training import checkpoint, loop, trainer
 from lookalike.training.optimiser import set_learning_rates
 from lookalike.training.stepping import Stepper
@@ -28,7 +29,7 @@ def watch(patch):
         return result
 
     def held_rates(optimiser, settings, progress, step):
-        set_learning_rates(optimiser, settings, progress if seen.get("gradients") else 0, step)
+        set_learning_rates(optimiser, settings, progress if step else 0, step)
 
     def watched_restore(self):
         restore(self)
@@ -50,6 +51,7 @@ if __name__ == "__main__":
     plan = Path(sys.argv[1])
     torch.distributed.init_process_group("gloo")
     seen = watch(setattr)
+    page.publish = lambda plot, stem: ""
     for name, arguments in json.loads(plan.read_text()).items():
         main(arguments)
         torch.save(seen, plan.with_name(f"{name}-{os.environ['RANK']}.pt"))

@@ -19,7 +19,9 @@ from lookalike.storage.versions import read_json
 @pytest.fixture(scope="module")
 def run(table, quick_flags, tmp_path_factory):
     out = tmp_path_factory.mktemp("runs") / "run"
-    main(["run", str(table), "-o", str(out), "--set", "budget.baseline_gallery=40", *quick_flags])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("lookalike.report.run.page.publish", lambda plot, stem: "")
+        main(["run", str(table), "-o", str(out), "--set", "budget.baseline_gallery=40", *quick_flags])
     return out
 
 

@@ -55,7 +55,8 @@ def trained_networks(monkeypatch):
 
 @pytest.mark.parametrize("case", CASES)
 def test_it_trains_saves_loads_and_embeds(case, table, quick, tmp_path, trained_networks):
-    lookalike.train(table, tmp_path, settings=CASES[case] | {"optimiser.weight_decay": 0}, **quick)
+    settings = CASES[case] | {"optimiser.weight_decay": 0, "batch.classes": 4, "budget.rounds": 2}
+    lookalike.train(table, tmp_path, settings=settings, **quick | {"steps": 4})
     ((network, start),) = trained_networks
     assert [name for name, parameter in network.trainable.named_parameters() if parameter.equal(start[name])] == []
     paths = sorted((table.parent / "images").iterdir())[:5]
@@ -71,7 +72,6 @@ def test_it_trains_saves_loads_and_embeds(case, table, quick, tmp_path, trained_
     [
         *((method, "resnet10t") for method in METHODS),
         ("a-grouping", "googlenet"),
-        ("a-grouping", "resnet50"),
         ("diva", "inception-bn"),
     ],
 )

@@ -1,6 +1,7 @@
 """Two processes under torchrun, on gloo."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -30,17 +31,55 @@ def commands(table, quick_flags):
     flags["other-tasks"] = [*flags["diva"], "--set", 'objective.tasks=["rotnet","deepcluster","instance"]']
     flags["in-passes"] = [*flags["resnet"], "--set", "hardware.images_per_pass=3"]
     flags["batch-norm"] = ["--method", "diva", *RESNET, "--refit", *as_flags({"budget.rounds": 2})]
-    return {name: ["train", str(table), *ON_A_CPU, *own] for name, own in flags.items()}
+    commands = {name: ["train", str(table), *ON_A_CPU, *own] for name, own in flags.items()}
+    return commands | {"run": ["run", str(table), "--device", "cpu", "--json", *quick_flags]}
+
+
+PREEMPTED = """
+import os, signal, sys
+from lookalike.cli import main
+from lookalike.training import trainer
+from torchrun_worker import watch
+
+def fatal(self, number, rng, step=trainer.Trainer._step):
+    if number == 2 and os.environ["RANK"] == "1":
+        os.kill(os.getpid(), signal.SIGTERM)
+    return step(self, number, rng)
+
+watch(setattr)
+trainer.Trainer._step = fatal
+main(sys.argv[1:])
+"""
 
 
 @pytest.fixture(scope="module")
-def folder(commands, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    plan = {name: [*arguments, "-o", str(folder / name)] for name, arguments in commands.items()}
-    (folder / "plan.json").write_text(json.dumps(plan))
-    result = torchrun(2, ROOT / "tests/torchrun_worker.py", folder / "plan.json")
+def workplace(tmp_path_factory):
+    return tmp_path_factory.mktemp("ranks")
+
+
+@pytest.fixture(scope="module")
+def terminated(commands, workplace):
+    (workplace / "preempted.py").write_text(PREEMPTED)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
+        return torchrun(2, workplace / "preempted.py", *commands["adsl"], "-o", workplace / "cut")
+
+
+@pytest.fixture(scope="module")
+def finished(commands, terminated, workplace):
+    """All commands in one launch, since starting the processes takes longer than they do."""
+    plan = commands | {"cut": [*commands["adsl"], "--resume"]}
+    (workplace / "plan.json").write_text(
+        json.dumps({name: [*arguments, "-o", str(workplace / name)] for name, arguments in plan.items()})
+    )
+    result = torchrun(2, ROOT / "tests/torchrun_worker.py", workplace / "plan.json")
     assert result.returncode == 0, result.stderr
-    return folder
+    return result
+
+
+@pytest.fixture(scope="module")
+def folder(finished, workplace):
+    return workplace
 
 
 def seen_by(folder, name):
@@ -73,45 +112,16 @@ def test_adsl_splits(folder):
     assert set(second["state"]["schedule"]["learners"]) == {0, 1}
 
 
-PREEMPTED = """
-import os, signal, sys
-import torch
-from helpers import stalled
-from lookalike.cli import main
-from lookalike.training import loop, checkpoint, trainer
-
-def fatal(self, number, rng, step=trainer.Trainer._step):
-    if number == 2 and os.environ["RANK"] == "1":
-        os.kill(os.getpid(), signal.SIGTERM)
-    return step(self, number, rng)
-
-torch.distributed.init_process_group("gloo")
-trainer.validate = stalled(trainer.validate)
-*arguments, folder = sys.argv[1:]
-if not os.path.exists(f"{folder}/whole"):
-    main([*arguments, "-o", f"{folder}/whole"])
-    trainer.Trainer._step = fatal
-main([*arguments, "-o", f"{folder}/cut", "--resume"])
-torch.distributed.destroy_process_group()
-"""
+def test_sigterm_to_one_process_checkpoints_all_ranks_and_it_resumes_exactly(terminated, finished, folder):
+    assert terminated.returncode != 0 and "checkpoint after step 3" in terminated.stderr, terminated.stderr
+    assert "Continuing after step 3" in finished.stderr
+    assert any(past["split"] for past in history(folder / "cut"))
+    torch.testing.assert_close(weights(folder / "adsl"), weights(folder / "cut"), rtol=0, atol=0)
 
 
-def test_sigterm_to_one_process_checkpoints_all_ranks_and_it_resumes_exactly(commands, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
-    (tmp_path / "preempted.py").write_text(PREEMPTED)
-    first = torchrun(2, tmp_path / "preempted.py", *commands["adsl"], tmp_path)
-    assert first.returncode != 0 and "checkpoint after step 3" in first.stderr, first.stderr
-    second = torchrun(2, tmp_path / "preempted.py", *commands["adsl"], tmp_path)
-    assert second.returncode == 0 and "Continuing after step 3" in second.stderr, second.stderr
-    assert any(past["split"] for past in history(tmp_path / "cut"))
-    torch.testing.assert_close(weights(tmp_path / "whole"), weights(tmp_path / "cut"), rtol=0, atol=0)
-
-
-def test_the_command_prints_one_result(table, quick_flags, tmp_path):
-    result = torchrun(2, "-m", "lookalike", "run", table, "-o", tmp_path, "--device", "cpu", "--json", *quick_flags)
-    assert result.returncode == 0, result.stderr
-    assert json.loads(result.stdout)["nmi"] == json.loads((tmp_path / "metrics.json").read_text())["nmi"]
-    assert result.stderr.count("Round 1/") == 1
+def test_the_command_prints_one_result(commands, finished, folder):
+    assert json.loads(finished.stdout)["nmi"] == json.loads((folder / "run/metrics.json").read_text())["nmi"]
+    assert finished.stderr.count("Round 1/") == len(commands)  # The resumed one had begun after that round.
 
 
 SHARING = """
@@ -131,13 +141,12 @@ def fatal(self, *arguments, put=store.Gallery.put):
     if is_first:
         os.kill(os.getpid(), signal.SIGKILL)
 
-torch.distributed.init_process_group("gloo")
 Encoder.encode_images, store.Gallery.put = counting, fatal
 run, data, out = sys.argv[1:]
 if is_first := not os.path.exists(f"{out}/a.npz"):
+    torch.distributed.init_process_group("gloo")  # For two commands. The second launch makes its own.
     main(["embed", run, data, "-o", f"{out}/a.npz", "--device", "cpu"])
 main(["index", run, data, "--json", "--device", "cpu"])
-torch.distributed.destroy_process_group()
 """
 
 
@@ -148,6 +157,7 @@ def test_embed_and_index_share_the_images_and_go_on_after_a_kill(own_run, pictur
     (tmp_path / "sharing.py").write_text(SHARING)
     assert torchrun(2, tmp_path / "sharing.py", own_run, data, tmp_path).returncode != 0
     second = torchrun(2, tmp_path / "sharing.py", own_run, data, tmp_path)
+    assert second.returncode == 0, second.stderr
     changes, model = json.loads(second.stdout), lookalike.load(own_run)
     assert (changes["unchanged"], len(changes["added"])) == (16, 104) and second.stderr.count("zz.png") == 1
     counts = [sum(map(int, (tmp_path / f"embedded-{rank}").read_text().split())) for rank in (0, 1)]

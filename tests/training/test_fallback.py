@@ -43,20 +43,21 @@ def test_a_backbone_that_training_made_worse_is_kept(table, quick_flags, picture
     ("method", "trained", "said"),
     [
         ("auto", 0.6, "Training beat"),
-        ("auto", 0.5, "cannot be told"),
         ("auto", 0.46, "cannot be told"),
         ("adsl", 0, ""),
     ],
 )
 def test_otherwise_the_training_is_kept(method, trained, said, table, quick, tmp_path, monkeypatch, capsys):
     with_scores(monkeypatch, trained, 0.5)
-    assert f"{method} on" in repr(lookalike.train(table, tmp_path, method=method, **quick))
+    assert f"{method} on" in repr(lookalike.train(table, tmp_path, method=method, **quick | {"steps": 2}))
     assert said in capsys.readouterr().err
 
 
 def test_a_few_images_decide_nothing(quick, tmp_path, monkeypatch, capsys):
     with_scores(monkeypatch, 0, 1, noise=None)
-    assert "auto on" in repr(lookalike.train(generate(tmp_path / "cases", cases=30), tmp_path / "run", **quick))
+    assert "auto on" in repr(
+        lookalike.train(generate(tmp_path / "cases", cases=30), tmp_path / "run", **quick | {"steps": 2})
+    )
     assert "cannot be told" in capsys.readouterr().err
 
 

@@ -81,6 +81,7 @@ def test_running_out_of_memory_repeats_the_step_in_smaller_passes(gradients, mon
 @pytest.mark.usefixtures("stalling_validation")
 @pytest.mark.parametrize("settings", [DIVA | {"budget.live_views": True}, SPLITTING | {"method": "adsl"}])
 def test_prefetching_changes_no_weight(settings, table, quick, tmp_path, monkeypatch):
+    settings = settings | {"batch.classes": 4}
     quick, draw, threads = quick | {"steps": 16, "device": "cpu"}, Stepper.draw, []
     lookalike.train(table, tmp_path / "plain", settings=settings, **quick)
     monkeypatch.setattr(trainer, "gains_from_prefetch", lambda *_: True)

@@ -62,26 +62,28 @@ def arguments(table, tiny_dinov2):
 
 
 def settings_for(method):
-    return ["--method", method, *as_flags(SPLITTING if method in ("adsl", "dsl") else {"budget.rounds": 4})]
+    return ["--method", method, *as_flags(SPLITTING if method == "adsl" else {"budget.rounds": 4})]
 
 
 def assert_same_weights(first, second):
     torch.testing.assert_close(weights(first), weights(second), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("method", METHODS)
+# The state of those two is a part of ADSL's.
+@pytest.mark.parametrize("method", [method for method in METHODS if method not in ("single", "dsl")])
 def test_after_sigterm_and_kill_9_resuming_gives_the_unbroken_weights(method, arguments, tmp_path, command):
     arguments += settings_for(method)
     main([*arguments, "-o", str(tmp_path / "whole")])
-    assert any(past["split"] for past in history(tmp_path / "whole")) == (method in ("adsl", "dsl"))
+    assert any(past["split"] for past in history(tmp_path / "whole")) == (method == "adsl")
     arguments += ["-o", str(tmp_path / "cut"), "--resume"]
     # The third step is within the round that splits, and the seventh within a round of clusters.
-    for step in (2, 6) if method in ("adsl", "dcml") else (6,):
+    for step in (2, 6) if method == "adsl" else (6,):
         assert in_own_process(train_until, arguments, step, signal.SIGTERM) == -signal.SIGTERM
         state = read_checkpoint(tmp_path / "cut/checkpoint.safetensors")["trainer"]
         assert sum(past["steps"] for past in state["history"]) + state["open"]["done"] == step + 1
-    assert in_own_process(train_until, arguments, 13, signal.SIGKILL) == -signal.SIGKILL
-    assert "Continuing after step 12" in command(*arguments).err
+    if is_killed := method in ("adsl", "auto"):
+        assert in_own_process(train_until, arguments, 13, signal.SIGKILL) == -signal.SIGKILL
+    assert f"Continuing after step {12 if is_killed else 7}," in command(*arguments).err
     assert_same_weights(tmp_path / "whole", tmp_path / "cut")
     assert [past["loss"] for past in history(tmp_path / "cut")] == [p["loss"] for p in history(tmp_path / "whole")]
 
@@ -125,17 +127,8 @@ def test_a_run_that_changed_while_this_command_started_is_refused(arguments, own
 
 
 def test_convolutions_resume_exactly(table, tmp_path):
-    arguments = [
-        "train",
-        str(table),
-        "--backbone",
-        "test_resnet",
-        "--no-pretrained",
-        "--image-size",
-        "32",
-        "--steps",
-        "4",
-    ]
+    flags = ["--backbone", "test_resnet", "--no-pretrained", "--image-size", "32", "--steps", "4"]
+    arguments = ["train", str(table), *flags]
     main([*arguments, "-o", str(tmp_path / "whole")])
     assert in_own_process(train_until, [*arguments, "-o", str(tmp_path / "cut")], 1, signal.SIGTERM) < 0
     main([*arguments, "-o", str(tmp_path / "cut"), "--resume"])

@@ -173,7 +173,7 @@ def test_training_and_loading_leave_the_callers_random_numbers_alone(table, quic
 
 def test_the_proxies_learn_at_the_loss_rate(table, quick, tmp_path):
     def proxies(name, **settings):
-        lookalike.train(table, tmp_path / name, settings=settings, **quick)
+        lookalike.train(table, tmp_path / name, settings=settings | {"fall_back": False, "budget.rounds": 1}, **quick)
         return checkpoint.read_checkpoint(tmp_path / name / "checkpoint.safetensors")["trainer"]["objective"]["proxies"]
 
     held, usual, fast = (proxies(str(rate), **{"objective.loss_rate": rate}) for rate in (1e-12, 1e-3, 1e-2))
