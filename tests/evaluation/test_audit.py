@@ -6,7 +6,8 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 import lookalike
-from lookalike.evaluation.audit import held_out_probabilities
+from lookalike.evaluation.audit import _chances_of_error, held_out_probabilities
+from lookalike.metrics.probes import kernel_features
 from lookalike.storage.spreadsheet import read_csv, write_csv
 
 
@@ -17,9 +18,18 @@ def test_changed_labels_rank_first_although_a_probe_could_learn_them_by_heart():
     # Both images of a group are wrong, so that only leaving out the whole group shows it.
     labels = np.where(groups < 8, (truth + 1) % 3, truth)
     labels[groups == 8] = 3
-    probabilities = held_out_probabilities(features, labels, groups)
+    probabilities = held_out_probabilities(features, kernel_features(features), labels, groups)
     assert roc_auc_score(groups <= 8, -probabilities[np.arange(200), labels]) > 0.99
     assert np.array_equal(probabilities.argmax(axis=1)[groups <= 8], truth[groups <= 8])
+
+
+def test_a_wrong_finding_stands_out_and_an_unknown_one_is_not_judged():
+    rng = np.random.default_rng(0)
+    marks = rng.integers(2, size=(100, 2))
+    features = np.repeat(2 * marks - 1, 4, axis=1) + 0.3 * rng.normal(size=(100, 8))
+    marks[:20, 1], marks[50, 1] = -1, 1 - marks[50, 1]
+    chances = _chances_of_error(features, kernel_features(features), marks, np.arange(100))
+    assert np.argwhere(chances > 0.5).tolist() == [[50, 1]] and not chances[:20, 1].any()
 
 
 def test_an_audit_lists_a_mistyped_label_and_an_odd_image_with_their_neighbours(own_run, tmp_path, command):

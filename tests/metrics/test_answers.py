@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy.special import softmax
@@ -82,15 +84,13 @@ def test_the_curves_agree_with_scikit_learn():
 
 
 def test_no_share_of_unfamiliar_images_is_claimed_where_none_could_be_told():
-    assert "unfamiliar_share" not in str(
-        Answers(**vars(guesses(0)[np.arange(9, 99)]) | {"tells_unfamiliar": False}).metrics()
-    )
+    assert "unfamiliar_share" not in str(replace(guesses(0)[np.arange(9, 99)], tells_unfamiliar=False).metrics())
 
 
 def test_classes_that_either_side_lacks():
     whole = guesses(1)
     labels = np.where(whole.labels == 3, 4, whole.labels)
-    metrics = Answers(**vars(whole) | {"labels": labels, "names": [*whole.names, "new"]}).metrics()
+    metrics = replace(whole, labels=labels, names=[*whole.names, "new"]).metrics()
     assert metrics["accuracy"] == pytest.approx(whole.right[labels < 4].mean())
     assert metrics["unknown_classes"]["new"]["images"] == np.sum(labels == 4)
     assert metrics["unknown_classes"]["new"]["taken_for"]["d"] == pytest.approx(whole.right[labels == 4].mean())

@@ -15,13 +15,12 @@ from lookalike.data.sampling import at_most
 from lookalike.errors import LookalikeError
 from lookalike.metrics.calibration import fit_scales
 from lookalike.metrics.probes import kernel_features, logits_of, probe_with
-from lookalike.metrics.retrieval import Embedded, nearest
+from lookalike.metrics.retrieval import Embedded, can_search_each_other, nearest
 from lookalike.models.encoder import Encoder
 from lookalike.planning.rules.budget import MOST_CLASSES_TO_PREDICT, MOST_IMAGES_FOR_A_PREDICTOR
 from lookalike.storage.cache import Cache
 
-NEIGHBOURS = 5
-_FOLDS = 5
+_NEIGHBOURS, _FOLDS = 5, 5
 # Inverse penalties of the probes. A stiff one cannot bend to single labels.
 _LOOSE, _STIFF = 0.01, 0.001
 _LEAST_ODDS_TO_LEARN_FROM = 0.04
@@ -66,7 +65,7 @@ def audit_cases(dataset: Dataset, encoder: Encoder, cache: Cache) -> Audit:
 
     embedded = Embedded(features / np.maximum(np.linalg.norm(features, axis=1, keepdims=True), 1e-9), labels, groups)
     searched = at_most(MOST_IMAGES_FOR_A_PREDICTOR, np.arange(len(dataset)), labels)
-    found = nearest(embedded, embedded[searched], NEIGHBOURS)
+    found = nearest(embedded, embedded[searched], _NEIGHBOURS)
     neighbours = [[(int(searched[place]), similarity) for place, similarity in own] for own in found]
     doubts.sort(key=lambda one: -one.score)
     return Audit(
@@ -88,32 +87,41 @@ def _doubts(dataset: Dataset, features: np.ndarray) -> list[Doubt]:
     if len(classes := kind.classes(texts)) > MOST_CLASSES_TO_PREDICT:
         raise LookalikeError(f"An audit takes up to {MOST_CLASSES_TO_PREDICT} classes, and there are {len(classes):,}.")
     labels = kind.numbered(texts, classes)
-    if not len(np.unique(np.c_[labels.numbers, groups], axis=0)) > len(np.unique(labels.numbers)) > 1:
+    features = features[rows]
+    if not can_search_each_other(Embedded(features, labels.numbers, groups)):
         return []
+    kernel = kernel_features(features)
     if (truths := labels.truths(len(classes))).ndim == 1:
-        probabilities = held_out_probabilities(features[rows], truths, groups)
+        probabilities = held_out_probabilities(features, kernel, truths, groups)
         scores = (probabilities * (1 - labels.relevance(kind.numbered(classes, classes)))).sum(axis=1)
         return [
             Doubt(row, classes[own.argmax()], float(own.max()), score)
             for row, own, score in zip(rows.tolist(), probabilities, scores.tolist(), strict=True)
         ]
 
-    wrong = np.zeros(truths.shape)
-    for column, marks in zip(wrong.T, questions(truths), strict=True):
-        if len(np.unique(marks[known := marks != UNKNOWN])) > 1 and len(np.unique(groups[known])) > 1:
-            found = held_out_probabilities(features[rows[known]], marks[known], groups[known])
-            column[known] = found[np.arange(len(found)), 1 - marks[known]]
     doubts = []
-    for row, text, own in zip(rows.tolist(), texts, wrong, strict=True):
+    for row, text, own in zip(rows.tolist(), texts, _chances_of_error(features, kernel, truths, groups), strict=True):
         suggested = kind.toggled(text, classes[own.argmax()]) if own.max() > 0.5 else text
         doubts.append(Doubt(row, suggested, float(max(own.max(), 1 - own.max())), float(own.max())))
     return doubts
 
 
-def held_out_probabilities(features: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """(N, C), each row from probes that saw no label of its group: a linear one and a kernel one, weighed by both."""
+def _chances_of_error(features: np.ndarray, kernel: np.ndarray, truths: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """(N, C): the held-out probability that each finding is marked wrongly, or 0 where that cannot be told."""
+    chances = np.zeros(truths.shape)
+    for column, marks in zip(chances.T, questions(truths), strict=True):
+        if len(np.unique(marks[known := marks != UNKNOWN])) > 1 and len(np.unique(groups[known])) > 1:
+            found = held_out_probabilities(features[known], kernel[known], marks[known], groups[known])
+            column[known] = found[np.arange(len(found)), 1 - marks[known]]
+    return chances
+
+
+def held_out_probabilities(
+    features: np.ndarray, kernel: np.ndarray, labels: np.ndarray, groups: np.ndarray
+) -> np.ndarray:
+    """(N, C), each row from two probes that saw no label of its group: on `features`, and on their `kernel` ones."""
     # A class of one group is held out too, since a mistyped label is such a class.
-    folds, kinds = deal_folds(labels, groups, _FOLDS, 0).clip(0), (features, kernel_features(features))
+    folds, kinds = deal_folds(labels, groups, _FOLDS, 0).clip(0), (features, kernel)
     logits = np.zeros((len(kinds), len(labels), labels.max() + 1), np.float32)
     is_learned = np.zeros(logits.shape[1:], bool)
     with progress_bar("Predicting held-out labels", folds.max() + 1) as advance:

@@ -1,6 +1,7 @@
 """What differs in the metrics of answers when they are of several findings, or of grades."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
@@ -45,14 +46,15 @@ class FindingAnswers(Answers):
     """(N, names)."""
     names_one_class: ClassVar[bool] = False
 
-    @property
+    @cached_property
     def is_known(self) -> np.ndarray:
         return (self._own_marks != UNKNOWN).any(axis=1)
 
-    @property
+    @cached_property
     def right(self) -> np.ndarray:
         """(N,) the share of an image's known findings."""
-        return (self._all_said == self._own_marks).sum(axis=1) / (self._own_marks != UNKNOWN).sum(axis=1).clip(1)
+        said = np.column_stack([self.said(label) for label in range(self.probabilities.shape[1])])
+        return (said == self._own_marks).sum(axis=1) / (self._own_marks != UNKNOWN).sum(axis=1).clip(1)
 
     def sides(self, label: int) -> tuple[np.ndarray, np.ndarray]:
         return self.marks[:, label] == 1, self.marks[:, label] == 0
@@ -62,17 +64,14 @@ class FindingAnswers(Answers):
 
     def headlines(self, z: float = Z) -> dict[str, Estimate]:
         found = {"accuracy": share(self.right, self.groups, z)}
-        rates = [share(hits[among], self.groups[among], z) for hits, among in self._rates()]
+        rates = [share(hits[among], self.groups[among], z) for hits, among in self._rates]
         return found | ({"balanced_accuracy": mean_of(rates), "auroc": self._macro_area(z)} if rates else {})
 
     @property
     def _own_marks(self) -> np.ndarray:
         return self.marks[:, : self.probabilities.shape[1]]
 
-    @property
-    def _all_said(self) -> np.ndarray:
-        return np.column_stack([self.said(label) for label in range(self.probabilities.shape[1])])
-
+    @cached_property
     def _rates(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """What is a hit and among which images, for each finding's sensitivity and for its specificity."""
         return [
@@ -82,7 +81,7 @@ class FindingAnswers(Answers):
         ]
 
     def _balanced_accuracy(self, weights: np.ndarray) -> float:
-        rates = [weights @ (hits & among) / total for hits, among in self._rates() if (total := weights @ among)]
+        rates = [weights @ (hits & among) / total for hits, among in self._rates if (total := weights @ among)]
         return float(np.mean(rates)) if rates else 0.5
 
     def _claims(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -113,7 +112,7 @@ class GradeAnswers(Answers):
     span: int
 
     def means(self, weights: np.ndarray) -> dict[str, float]:
-        said, true = self._graded()
+        said, true = self._graded
         errors = {"mean_error": float(np.average(np.abs(said - true), weights=weights))}
         return super().means(weights) | {"kappa": _kappa(said, true, weights / weights.sum())[0]} | errors
 
@@ -121,12 +120,14 @@ class GradeAnswers(Answers):
         """Even a grade that the model never learned is missed by a known distance."""
         return joined(super().metrics(), as_metrics(self._of_the_kind(Z)))
 
+    @cached_property
     def _graded(self) -> tuple[np.ndarray, np.ndarray]:
+        """(N,) each: the place of the rounded expected grade, and that of the true one."""
         places = np.array(self.places)
         return np.round(self.probabilities @ places[: self.probabilities.shape[1]]), places[self.labels]
 
     def _of_the_kind(self, z: float) -> dict[str, Estimate]:
-        said, true = self._graded()
+        said, true = self._graded
         kappa, influence = _kappa(said, true, np.full(len(self), 1 / len(self)))
         # Both intervals are worked out from 0 to 1, and stretched to the metric's own range.
         of_kappa = from_influence((kappa + 1) / 2, influence / 2, self.groups, effective_groups(self.groups), z)

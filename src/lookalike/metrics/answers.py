@@ -1,6 +1,6 @@
 """How good predictions are: their accuracy, their ranking of cases, their calibration, and their differentials."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import ClassVar, Self
 
@@ -33,17 +33,17 @@ class Answers:
     names_one_class: ClassVar[bool] = True
 
     def __getitem__(self, rows: np.ndarray) -> Self:
-        arrays = {name: own[rows] for name, own in vars(self).items() if isinstance(own, np.ndarray)}
-        return replace(self, **arrays)
+        given = {field.name: getattr(self, field.name) for field in fields(self)}
+        return replace(self, **{name: own[rows] for name, own in given.items() if isinstance(own, np.ndarray)})
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    @property
+    @cached_property
     def is_known(self) -> np.ndarray:
         return self.labels < self.probabilities.shape[1]
 
-    @property
+    @cached_property
     def right(self) -> np.ndarray:
         return self.predicted == self.labels
 
@@ -99,7 +99,7 @@ class Answers:
         confidence, came_true, groups = self._claims()
         return [
             (float(confidence[rows].mean()), share(came_true[rows], groups[rows]))
-            for _, rows in rows_by(bins_of(confidence))
+            for _, rows in rows_by(_bins_of(confidence))
         ]
 
     def accuracy_by_share_answered(self) -> tuple[np.ndarray, np.ndarray]:
@@ -131,7 +131,9 @@ class Answers:
 
     def _of_known_classes(self) -> Metrics:
         each = [self._of_class(label) for label in range(self.probabilities.shape[1])]
-        estimates = self.headlines() | ({"auroc": self._macro_area()} if self.rankings else {})
+        estimates = self.headlines()
+        if self.rankings and "auroc" not in estimates:
+            estimates["auroc"] = self._macro_area()
         plain: Metrics = {"calibration_error": self._calibration_error()}
         if self.differential is not None:
             rows, labels = np.nonzero(np.column_stack([self.sides(label)[0] for label in range(len(each))]))
@@ -163,7 +165,7 @@ class Answers:
         each = [one.estimate(self.groups, z) for one in self.rankings.values()]
         if self.probabilities.shape[1] == 2 and self.names_one_class:
             return each[0]
-        mean, influence = mean_of(each), sum(one.influence() for one in self.rankings.values()) / np.float64(len(each))
+        mean, influence = mean_of(each), sum(one.influence for one in self.rankings.values()) / np.float64(len(each))
         return mean.widened_to(from_influence(mean.value, np.asarray(influence), self.groups, np.inf, z))
 
     def _taken_for(self, label: int | None = None) -> Metrics:
@@ -177,12 +179,12 @@ class Answers:
         }
 
 
-def bins_of(probabilities: np.ndarray) -> np.ndarray:
+def _bins_of(probabilities: np.ndarray) -> np.ndarray:
     return np.minimum((probabilities * _BINS).astype(int), _BINS - 1)
 
 
 def calibration_error(probabilities: np.ndarray, came_true: np.ndarray) -> float:
-    return float(np.abs(np.bincount(bins_of(probabilities), probabilities - came_true)).sum() / len(probabilities))
+    return float(np.abs(np.bincount(_bins_of(probabilities), probabilities - came_true)).sum() / len(probabilities))
 
 
 def joined(first: Metrics, second: Metrics) -> Metrics:

@@ -37,7 +37,7 @@ def predictability(embedded: Embedded, values: np.ndarray) -> Estimate | None:
                 ranking = Ranking(scores[:, value], is_positive := values[rows] == value)
                 weight = is_positive.sum() * (1 - is_positive.mean())  # Van Elteren's, for strata.
                 area, total, is_paired[rows] = area + weight * ranking.area(), total + weight, True
-                influence[rows] += weight * ranking.influence()
+                influence[rows] += weight * ranking.influence
     if len(np.unique(embedded.groups[is_paired])) < 2 * _FEWEST_GROUPS:
         return None
     # Each of two images also helps to score the other, which doubles the variance where nothing is to be learned.

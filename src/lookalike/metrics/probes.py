@@ -1,6 +1,7 @@
 """Linear probes: logistic regression on fixed features."""
 
 import warnings
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from scipy.special import log_softmax
@@ -14,26 +15,33 @@ def fit_probe(train: np.ndarray, labels: np.ndarray, val: np.ndarray, val_labels
     """The one whose penalty validates best."""
     if not len(val):
         return probe_with(_PENALTIES[0], train, labels)
-    probes = (probe_with(penalty, train, labels) for penalty in _PENALTIES)
+    probes = _probes(_PENALTIES, train, labels)
     return max(probes, key=lambda one: log_softmax(logits_of(one, val), axis=1)[np.arange(len(val)), val_labels].sum())
 
 
 def probe_with(inverse_penalty: float, train: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Logistic regression on standardised features: weights (F + 1, C), whose last row is the bias."""
+    return next(_probes([inverse_penalty], train, labels))
+
+
+def _probes(inverse_penalties: Sequence[float], train: np.ndarray, labels: np.ndarray) -> Iterator[np.ndarray]:
     if len(np.unique(labels)) < 2:
         # A finding that no image has, or lacks. The rule of succession keeps the other answer possible.
-        return np.vstack([np.zeros((train.shape[1], 2)), np.log(np.bincount(labels, minlength=2) + 1)])
+        yield np.vstack([np.zeros((train.shape[1], 2)), np.log(np.bincount(labels, minlength=2) + 1)])
+        return
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression
     from sklearn.preprocessing import StandardScaler
 
     scaler = StandardScaler().fit(train.astype(np.float64))
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        model = LogisticRegression(C=inverse_penalty, max_iter=200).fit(scaler.transform(train), labels)
-    weights = model.coef_ / scaler.scale_
-    probe = np.vstack([weights.T, model.intercept_ - weights @ scaler.mean_])
-    # Two classes come as one logit.
-    return probe if probe.shape[1] > 1 else np.hstack([-probe, probe]) / 2
+    standardised = scaler.transform(train)
+    for inverse_penalty in inverse_penalties:
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            model = LogisticRegression(C=inverse_penalty, max_iter=200).fit(standardised, labels)
+        weights = model.coef_ / scaler.scale_
+        probe = np.vstack([weights.T, model.intercept_ - weights @ scaler.mean_])
+        # Two classes come as one logit.
+        yield probe if probe.shape[1] > 1 else np.hstack([-probe, probe]) / 2
 
 
 def kernel_features(features: np.ndarray) -> np.ndarray:

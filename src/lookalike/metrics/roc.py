@@ -1,5 +1,7 @@
 """The area under a ROC curve: how often a positive case scores above a negative one. A tie counts half."""
 
+from functools import cached_property
+
 import numpy as np
 
 from lookalike.metrics.intervals import Estimate, Z, effective_groups, from_influence
@@ -18,6 +20,7 @@ class Ranking:
         with np.errstate(invalid="ignore"):
             return float(positives @ self._below(negatives) / (positives.sum() * negatives.sum()))
 
+    @cached_property
     def influence(self) -> np.ndarray:
         """(N,) each case's part of the area's error, from DeLong's placements."""
         positive, negative, area = self._is_positive, self._is_negative, self.area()
@@ -29,7 +32,7 @@ class Ranking:
     def estimate(self, groups: np.ndarray, z: float = Z) -> Estimate:
         # Near 1, an area varies as a share of twice as many cases as the rarer kind has (Hanley and McNeil).
         units = 2 * min(effective_groups(groups[side]) for side in (self._is_positive, self._is_negative))
-        return from_influence(self.area(), self.influence(), groups, units, z)
+        return from_influence(self.area(), self.influence, groups, units, z)
 
     def _below(self, weights: np.ndarray) -> np.ndarray:
         at = np.bincount(self._ranks, weights)
