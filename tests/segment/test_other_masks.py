@@ -2,21 +2,25 @@
 
 import shutil
 
-import pytest
 import torch
 from PIL import Image
 from torch import nn
 
 from lookalike.data.split_file import read_split
 from lookalike.data.synthetic import generate
+from lookalike.evaluation.masks.other_masks import with_other_masks
 from lookalike.models.backbones.sources import locate
+from lookalike.planning.config import read_config
+from lookalike.planning.options import ColumnOptions
 from lookalike.segment.baselines.classifiers import GradCam
 from lookalike.segment.trainer import SegmenterTrainer
+from lookalike.storage.cache import Cache
+from lookalike.storage.run_folder import RunFolder
+from lookalike.storage.spreadsheet import write_csv
 
 SHORT = ("--steps", 2, "--encoder", "none", "--set", "width=2")
 
 
-@pytest.mark.usefixtures("undrawn_plots")
 def test_other_data_choose_the_threshold_and_are_scored(finished_run, tmp_path, command, monkeypatch):
     other = generate(tmp_path / "other", cases=10, seed=1).parent
     training = [one for one in read_split(finished_run / "split.csv").samples if one.split == "train"]
@@ -30,6 +34,7 @@ def test_other_data_choose_the_threshold_and_are_scored(finished_run, tmp_path, 
 
     monkeypatch.setattr(SegmenterTrainer, "from_targets", watched)
     monkeypatch.setattr("lookalike.evaluation.compare.mask_sources.locate", lambda name, _: locate(name, False))
+    monkeypatch.setattr("lookalike.report.masks.comparison.publish", lambda plot, stem: "")
     compare = ("segment", "compare", finished_run, other / "images", "--masks", other / "masks", "-o", tmp_path / "out")
     sources = ("--sources", "grad-cam,edam,supervised", "--classifiers", "test_resnet")
     outcome = command(*compare, *sources, *SHORT, "--json")
@@ -42,6 +47,23 @@ def test_other_data_choose_the_threshold_and_are_scored(finished_run, tmp_path, 
     (tmp_path / "seen").mkdir()
     shutil.copy(training[0].path, tmp_path / "seen")
     command(*compare[:3], tmp_path / "seen", *compare[4:], *SHORT).refused("has none for a val split")
+
+
+def test_other_data_take_the_runs_spelling_and_a_shared_patient_is_told(finished_run, tmp_path):
+    run, samples = RunFolder(finished_run), read_split(finished_run / "split.csv").samples
+    new = [one for one in samples if one.split != "train"]
+    rows = [
+        {"path": str(one.path), "label": one.label.upper(), "group": one.group, "split": "val"}
+        | ({"split": "test"} if one.split == "test" else {})
+        for one in new
+    ]
+    rows[0] |= {"label": "unheard of", "group": "alone", "split": "train"}
+    rows[1] |= {"group": next(one.group for one in samples if one.split == "train")}
+    write_csv(tmp_path / "other.csv", rows)
+    mixed = with_other_masks(run, read_config(run.config), tmp_path / "other.csv", ColumnOptions(), Cache(None))
+    labels = {one.path: one.label for one in mixed.samples if one.split != "train"}
+    assert labels == {one.path: one.label for one in new} | {new[0].path: ""}
+    assert any(text.startswith("1 of these images have the group") for text in mixed.warnings)
 
 
 def test_an_image_without_a_class_gets_the_likeliest():

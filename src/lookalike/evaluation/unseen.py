@@ -33,12 +33,16 @@ def unseen_rows(run: RunFolder, config: Config, dataset: Dataset, on: Split | No
         dataset.warn(
             f"{validated:,} of these images chose the model as its validation split. To leave them out, pass --on test."
         )
+    warn_of_shared_groups(dataset, [dataset.samples[row] for row in rows], trained)
+    return rows, left_out
+
+
+def warn_of_shared_groups(dataset: Dataset, scored: list[Sample], trained: list[Sample]) -> None:
     groups = {one.group for one in trained} - {""}
-    if shared := sum(dataset.samples[row].group in groups for row in rows):
+    if shared := sum(one.group in groups for one in scored):
         dataset.warn(
             f"{shared:,} of these images have the group of a training image. If it is the same patient, they leak."
         )
-    return rows, left_out
 
 
 def trained_samples(run: RunFolder, config: Config, other: Dataset) -> list[Sample]:

@@ -22,7 +22,7 @@ from lookalike.segment.baselines.edam import Edam
 from lookalike.segment.baselines.training import train_baseline
 from lookalike.segment.proxies import MapSource
 from lookalike.segment.setup import SegmenterSetup
-from lookalike.settings import Table, flatten
+from lookalike.settings import Table, flatten, updated
 from lookalike.storage.run_folder import RunFolder
 
 _BASELINES: dict[str, tuple[str, type[Baseline]]] = {
@@ -70,7 +70,9 @@ def rows_of(
         network = setup.network
         if name != network.description.method:
             network = load_network(_sibling(name, run, out, trainer.settings, options, train).model)
-        return AttentionMaps(network, trainer.settings, trainer.runtime)
+        # A-grouping's attention sums to 1 over the positions, so most of it lies below the lowest threshold.
+        settings = updated(trainer.settings, scale_maps=True) if name == "a-grouping" else trainer.settings
+        return AttentionMaps(network, settings, trainer.runtime)
 
     if len({Path(classifier).name for classifier in classifiers}) < len(classifiers):
         raise LookalikeError("Two of --classifiers have the same name, and would share a row. Rename one folder.")

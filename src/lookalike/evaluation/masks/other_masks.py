@@ -8,12 +8,13 @@ import numpy as np
 from lookalike.console import note
 from lookalike.data.checks.inspection import inspect_dataset
 from lookalike.data.dataset import SPLITS, Dataset
+from lookalike.data.labels.text import folded
 from lookalike.data.reading import read_dataset
 from lookalike.data.run_data import read_run_split, require_images
 from lookalike.errors import LookalikeError
 from lookalike.evaluation.findings import OTHER
 from lookalike.evaluation.other_data import beside_training
-from lookalike.evaluation.unseen import trained_samples
+from lookalike.evaluation.unseen import trained_samples, warn_of_shared_groups
 from lookalike.planning.config import Config
 from lookalike.planning.options import ColumnOptions
 from lookalike.segment.setup import WITH_MASKS
@@ -27,7 +28,7 @@ _DEAL = ("train", "val", "test", "train", "test")
 def with_other_masks(run: RunFolder, config: Config, data: Path, columns: ColumnOptions, cache: Cache) -> Dataset:
     """`train` is the run's. `val`, `test` and `WITH_MASKS` are the others', less any copy of what the run trained on.
 
-    Those keep a label only if the run has it too.
+    Those keep a label only if the run has it too, and take the run's spelling. The warnings are about them.
     """
     own = read_run_split(run)
     require_images(run, own)
@@ -42,9 +43,9 @@ def with_other_masks(run: RunFolder, config: Config, data: Path, columns: Column
         note(f"Leaving out {len(given) - len(new):,} images that the run trained on.")
     both, _ = beside_training(given, new, trained, config, cache)
     training = [one for one in own.samples if one.split == "train"]
-    known = {one.label for one in training}
+    spellings = {folded(one.label): one.label for one in training}
     others = [
-        replace(one, split=splits[one.path], label=one.label if one.label in known else "")
+        replace(one, split=splits[one.path], label=spellings.get(folded(one.label), ""))
         for one in both.samples
         if one.split == OTHER
     ]
@@ -53,7 +54,8 @@ def with_other_masks(run: RunFolder, config: Config, data: Path, columns: Column
             f"Apart from images that the run trained on, {data} has none for a {lacking[0]} split. Give other data, "
             "or leave out DATA to use the run's own."
         )
-    return replace(own, samples=[*training, *others])
+    warn_of_shared_groups(given, [one for one in others if one.split != WITH_MASKS], trained)
+    return replace(own, samples=[*training, *others], warnings=given.warnings)
 
 
 def _splits(given: Dataset, data: Path) -> list[str]:
