@@ -9,12 +9,11 @@ import numpy as np
 from lookalike.console import note
 from lookalike.data.cases.contents import cover_of
 from lookalike.data.cases.stack import Item
-from lookalike.data.images.files import absolute
 from lookalike.data.views import Views
 from lookalike.errors import LookalikeError
 from lookalike.report.contact_sheet import COLUMNS, contact_sheet
+from lookalike.report.picture_file import refuse_among_images
 from lookalike.storage.atomic import write_bytes
-from lookalike.storage.run_folder import MARKER
 from lookalike.storage.spreadsheet import write_csv
 
 _TABLE, _SHEETS = "clusters.csv", "cluster-[0-9]*.png"
@@ -28,12 +27,7 @@ def check_target(out: Path, source: str, overwrite: bool) -> None:
         raise LookalikeError(f"{out} holds images named like contact sheets, which would be lost. Choose another -o.")
     if (out / _TABLE).exists() and not overwrite:
         raise LookalikeError(f"{out / _TABLE} already exists. Choose another -o, or pass --overwrite.")
-    if absolute(out).is_relative_to(absolute(source)) and not any(
-        (one / MARKER).exists() for one in absolute(out).parents
-    ):
-        raise LookalikeError(
-            f"{out} lies among the images, where its sheets would be taken for some. Choose another -o."
-        )
+    refuse_among_images(out, source, "sheets")
 
 
 def write_clusters(views: Views, assignments: list[dict[str, Any]], items: Mapping[str, Item], out: Path) -> None:

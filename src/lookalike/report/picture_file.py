@@ -1,11 +1,13 @@
-"""A picture that a command writes where the user says."""
+"""Pictures that a command writes where the user says."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lookalike.data.images.files import absolute
 from lookalike.errors import LookalikeError
 from lookalike.storage.atomic import atomic_path, refuse_existing
+from lookalike.storage.run_folder import MARKER
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -19,6 +21,15 @@ def check_picture_target(out: Path, images: Iterable[object], overwrite: bool) -
     if out.exists() and any(isinstance(image, Path) and image.exists() and out.samefile(image) for image in images):
         raise LookalikeError(f"{out} is one of the images. Give -o another name.")
     refuse_existing(out, overwrite)
+
+
+def refuse_among_images(out: Path, source: str, pictures: str) -> None:
+    """Within a run they may lie there, since its folder is never read as data."""
+    folder = absolute(out).resolve()
+    if folder.is_relative_to(absolute(source).resolve()) and not any((one / MARKER).exists() for one in folder.parents):
+        raise LookalikeError(
+            f"{out} lies among the images, where its {pictures} would be taken for some. Choose another -o."
+        )
 
 
 def write_picture(plot: Callable[[], "Figure"], out: Path) -> None:

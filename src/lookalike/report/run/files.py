@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from lookalike.data.class_names import ClassNames
-from lookalike.data.images.files import absolute
 from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError
 from lookalike.evaluation.findings import OTHER, Findings
 from lookalike.explain.attending import strongest_images
 from lookalike.gallery.answer import Answer, rows_of
+from lookalike.report.picture_file import refuse_among_images
 from lookalike.report.run.card import write_card
 from lookalike.storage.atomic import is_unfinished, remove
 from lookalike.storage.cache import Cache
-from lookalike.storage.run_folder import LOCK, MARKER, RunFolder
+from lookalike.storage.run_folder import LOCK, RunFolder
 from lookalike.storage.spreadsheet import write_csv
 from lookalike.storage.versions import read_json, write_json
 
@@ -25,13 +25,10 @@ from lookalike.storage.versions import read_json, write_json
 def check_report_folder(out: Path | None, source: str, overwrite: bool) -> None:
     if out is None:
         return
-    target, among = RunFolder(out), absolute(out).resolve().is_relative_to(absolute(source).resolve())
+    target = RunFolder(out)
     if target.path.is_file() or target.marker.exists():
         raise LookalikeError(f"{out} is a {'file' if target.path.is_file() else 'run'}. Give -o a new folder.")
-    if among and not any((one / MARKER).exists() for one in absolute(out).parents):
-        raise LookalikeError(
-            f"{out} lies among the images, where its plots would be taken for some. Choose another -o."
-        )
+    refuse_among_images(out, source, "plots")
     if target.path.exists() and any(one.name != LOCK and not is_unfinished(one) for one in target.path.iterdir()):
         if not (target.metrics.exists() and "protocols" in read_json(target.metrics, "metrics")):
             raise LookalikeError(f"{out} already exists and holds files that are not a report. Choose another -o.")
