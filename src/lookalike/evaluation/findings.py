@@ -101,11 +101,12 @@ def score_rows(
     if split != OTHER:
         _add_leaks(metrics, queries, leaked_queries(dataset, split), split, labels.names)
     findings = _findings(run, config, encoder, dataset, images, rows, metrics | {"split": split}, queries)
+    findings = replace(findings, answer=answer, answers=answers)
     if split == OTHER and training and "against_training" in metrics["protocols"]:
         findings = replace(findings, searched=training.model, searched_rows=train)
     elif "recall_at_1" not in metrics:
-        return replace(findings, answer=answer, answers=answers)
-    return replace(findings, retrieval=retrieve(queries.model, findings.searched), answer=answer, answers=answers)
+        return findings
+    return replace(findings, retrieval=retrieve(queries.model, findings.searched))
 
 
 def describe_rows(

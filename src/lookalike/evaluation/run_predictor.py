@@ -125,10 +125,8 @@ def beside_truth(answer: Answer, dataset: Dataset, rows: np.ndarray) -> Answers:
     labels = dataset.labels()[rows].tolist()
     spellings = {folded(name): name for name in dataset.kind.named(labels)}
     truth = dataset.kind.numbered(labels, [spellings.get(folded(name), name) for name in answer.classes])
-    differential, places = (
-        np.zeros(answer.probabilities.shape, bool),
-        {name: n for n, name in enumerate(answer.classes)},
-    )
+    differential = np.zeros(answer.probabilities.shape, bool)
+    places = {name: place for place, name in enumerate(answer.classes)}
     for own, names in zip(differential, answer.differential, strict=True):
         own[[places[name] for name in names]] = True
     groups = dataset.groups()[rows]

@@ -72,12 +72,8 @@ def with_subgroups(findings: Findings, columns: Sequence[Column]) -> Findings:
 
 
 def _of_column(findings: Findings, title: str, partition: Partition) -> Metrics:
-    queries, answers, retrieval, members = (
-        findings.queries.model,
-        findings.answers,
-        findings.retrieval,
-        partition.members,
-    )
+    queries, answers, retrieval = findings.queries.model, findings.answers, findings.retrieval
+    members = partition.members
     if len(partition.names) > 1 and all(len(np.unique(queries.groups[rows])) == 1 for _, rows in rows_by(members)):
         raise LookalikeError(f"Each value of {title} is a single patient's. Give --by a column such as sex or site.")
     everyone = np.ones(len(members), bool)

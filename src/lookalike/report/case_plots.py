@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from lookalike.data.images.slides import Slide
 from lookalike.explain.explanation import Explanation
-from lookalike.report.drawing import AGAINST, FOR, SIGNED
+from lookalike.report.drawing import AGAINST, FOR, OUTLINE, SIGNED
 
 _THUMBNAIL_SIDE = 900
 
@@ -49,7 +49,7 @@ def _draw_tiles(figure: SubFigure, axes: Axes, shares: np.ndarray, images: list[
     axes.add_collection(tiles)
     best = squares[int(shares.argmax())]
     axes.add_patch(
-        Rectangle(best.get_xy(), best.get_width(), best.get_height(), fill=False, edgecolor="#00e676", linewidth=1.5)
+        Rectangle(best.get_xy(), best.get_width(), best.get_height(), fill=False, edgecolor=OUTLINE, linewidth=1.5)
     )
     axes.set_axis_off()
     figure.colorbar(tiles, ax=axes, shrink=0.8, label="A tile's share")

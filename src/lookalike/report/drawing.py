@@ -10,13 +10,15 @@ from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
 from lookalike.report.rendering import PLOT_DPI, png_url
-from lookalike.storage.atomic import write_bytes
+from lookalike.storage.atomic import remove, write_bytes
 
-# Okabe and Ito's colours, which stay apart for colour-blind readers.
 # Red speaks for a match, and blue against it.
 SIGNED, FOR, AGAINST = "RdBu_r", "#b2182b", "#2166ac"
+# Okabe and Ito's colours, which stay apart for colour-blind readers.
 COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#000000", "#999999", "#f0e442"]
 RIGHT, WRONG, QUIET = "#0072b2", "#d55e00", "#777777"
+OUTLINE = "#00e676"
+_FORMATS = ("pdf", "png")
 
 
 @contextmanager
@@ -38,11 +40,16 @@ def style() -> Iterator[None]:
 
 def publish(figure: Figure, stem: Path) -> str:
     """Save the figure as PNG and PDF, and return it as a data URL."""
-    for suffix in ("pdf", "png"):
+    for suffix in _FORMATS:
         content = io.BytesIO()
         figure.savefig(content, format=suffix, dpi=PLOT_DPI)
         write_bytes(stem.with_name(f"{stem.name}.{suffix}"), content.getvalue())
     return png_url(content.getvalue())
+
+
+def unpublish(stem: Path) -> None:
+    for suffix in _FORMATS:
+        remove(stem.with_name(f"{stem.name}.{suffix}"))
 
 
 def as_png(plot: Callable[[], Figure]) -> bytes:

@@ -12,7 +12,7 @@ from PIL import Image
 from lookalike.data.views import Box
 from lookalike.explain.explanation import Explanation
 from lookalike.report.case_plots import draw_image_shares
-from lookalike.report.drawing import AGAINST, FOR, QUIET, SIGNED
+from lookalike.report.drawing import AGAINST, FOR, OUTLINE, QUIET, SIGNED
 from lookalike.report.plot_labels import PlotLabels
 
 _LARGEST_SIDE, _MOST_FINDINGS = 800, 3
@@ -108,5 +108,5 @@ def _show(axes: Axes, image: Image.Image, title: str) -> None:
 
 def _mark(axes: Axes, box: Box, rank: int) -> None:
     left, top, right, bottom = box
-    axes.add_patch(Rectangle((left, top), right - left, bottom - top, fill=False, edgecolor="#00e676", linewidth=1.5))
-    axes.text(left, top, str(rank), va="top", fontsize=8, bbox={"facecolor": "#00e676", "pad": 1, "linewidth": 0})
+    axes.add_patch(Rectangle((left, top), right - left, bottom - top, fill=False, edgecolor=OUTLINE, linewidth=1.5))
+    axes.text(left, top, str(rank), va="top", fontsize=8, bbox={"facecolor": OUTLINE, "pad": 1, "linewidth": 0})

@@ -99,24 +99,15 @@ def protocol_tables(metrics: dict[str, Any]) -> list[TextTable]:
     }
     tables: list[TextTable] = []
     for protocol, systems in metrics.get("protocols", {"against_each_other": {"model": metrics}}).items():
-        rows = [
-            [Cell(title), *(metric_cell(system, name) for system in systems.values())]
-            for name, title in METRIC_NAMES.items()
-            if name in systems["model"]
-        ]
+        names = [name for name in METRIC_NAMES if name in systems["model"]]
+        rows = [[Cell(METRIC_NAMES[name]), *(metric_cell(own, name) for own in systems.values())] for name in names]
         counts = f"{systems['model']['queries']:,} queries"
         if left_out := systems["model"]["queries_left_out"]:
             counts += f"; {left_out:,} more had no classmate to find"
         counts += f", in {metrics['folds']} folds" if "folds" in metrics else ""
         if rows:
             header = ["%", *_system_titles(systems, metrics.get("has_groups", True))]
-            notes = (
-                []
-                if tables
-                else explained(
-                    [*(name for name in METRIC_NAMES if name in systems["model"]), *systems], kind_of(metrics)
-                )
-            )
+            notes = [] if tables else explained([*names, *systems], kind_of(metrics))
             tables.append(TextTable(f"{titles[protocol]} ({counts})", header, rows, notes))
     return tables
 

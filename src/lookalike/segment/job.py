@@ -61,10 +61,8 @@ def train_unet(
     request = segment_settings(overrides)
     facts: dict[str, Any] = {"asked": request.model_dump(mode="json"), "seconds": 0}
     if resume and run.segmenter_checkpoint.exists():
-        facts, repeated = (
-            read_checkpoint(run.segmenter_checkpoint),
-            request.model_dump(mode="json", include=set(overrides)),
-        )
+        facts = read_checkpoint(run.segmenter_checkpoint)
+        repeated = request.model_dump(mode="json", include=set(overrides))
         refuse_other_settings(repeated, facts["asked"], facts["settings"], run.segmenter)
         request, started = parse_settings(SegmentSettings, facts["settings"]), started - facts["seconds"]
         masks = masks or (Path(facts["masks"]) if facts["masks"] else None)

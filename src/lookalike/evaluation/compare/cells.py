@@ -36,6 +36,8 @@ from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.versions import read_json, write_json
 
 Train = Callable[[RunFolder, Table, Cache], None]
+COSTS = "costs.json"
+"""The file that a cell has once it is trained."""
 # macOS counts a process's peak memory in bytes, and Linux in kilobytes.
 _BYTES_PER_UNIT = 1 if sys.platform == "darwin" else 1024
 
@@ -63,9 +65,13 @@ class Cell:
     def _answers_file(self) -> Path:
         return self.run.path / f"{self.on}-answers.npz"
 
+    @property
+    def _costs_file(self) -> Path:
+        return self.run.path / COSTS
+
     def outcome(self, like: Outcome) -> Outcome:
         """`like` is another system's, on the same queries."""
-        costs, answers = read_json(self.run.path / "costs.json", "comparison"), like.answers
+        costs, answers = read_json(self._costs_file, "comparison"), like.answers
         costs.pop("warnings")
         if answers:
             with np.load(self._answers_file) as stored:
@@ -76,14 +82,15 @@ class Cell:
 
     def warnings(self) -> list[str]:
         """Those of its training, without names."""
-        return read_json(self.run.path / "costs.json", "comparison")["warnings"]
+        return read_json(self._costs_file, "comparison")["warnings"]
 
     def complete(self, train: Train, dataset: Dataset, cache: Cache, plugins: list[str]) -> None:
         """Train and embed what is still missing."""
         forks = "forkserver" in multiprocessing.get_all_start_methods()
         context: Any = multiprocessing.get_context("forkserver" if forks else "spawn")
         if forks:
-            context.set_forkserver_preload([__name__, train.__module__])
+            # Each cell would otherwise spend a second or two on importing k-means.
+            context.set_forkserver_preload([__name__, train.__module__, "sklearn.cluster"])
         receiver, sender = context.Pipe(duplex=False)
         process = context.Process(
             target=self._in_own_process, args=(train, dataset, cache, plugins, held_tables(), sender)
@@ -108,10 +115,11 @@ class Cell:
         try:
             for plugin in plugins:
                 import_plugin(plugin)
-            if not (self.run.path / "costs.json").exists():
+            if not self._costs_file.exists():
                 with holding(tables):
                     train(self.run, self.overrides, cache)
-            self._record_costs()
+                self._record_costs()
+            remove(self.run.checkpoint)
             self._embed(dataset, cache)
             sender.send(None)
         except KeyboardInterrupt:
@@ -120,14 +128,12 @@ class Cell:
             sender.send(message_of(error) if isinstance(error, LookalikeError) else repr(error))
 
     def _record_costs(self) -> None:
-        if not (self.run.path / "costs.json").exists():
-            facts = self.run.read_facts()
-            seconds = sum(past["step_seconds"] + past["other_seconds"] for past in facts["history"])
-            subspaces = len(load_network(self.run.model).trainable.sizes)
-            warnings = list(map(without_names, facts["warnings"]))
-            costs = {"seconds": seconds, **_peak_memory(), "subspaces": subspaces}
-            write_json(self.run.path / "costs.json", "comparison", costs | {"warnings": warnings})
-        remove(self.run.checkpoint)
+        facts = self.run.read_facts()
+        seconds = sum(past["step_seconds"] + past["other_seconds"] for past in facts["history"])
+        subspaces = len(load_network(self.run.model).trainable.sizes)
+        warnings = list(map(without_names, facts["warnings"]))
+        costs = {"seconds": seconds, **_peak_memory(), "subspaces": subspaces}
+        write_json(self._costs_file, "comparison", costs | {"warnings": warnings})
 
     def _embed(self, dataset: Dataset, cache: Cache) -> None:
         """From the model alone, since a cell whose names are hidden has no other record."""

@@ -50,13 +50,7 @@ def compare_variants(
     starts: dict[str, Variant] = {}
     for variant in variants:
         starts.setdefault(variant.untrained.name, variant)
-    if baseline not in (names := [*starts, *(variant.name for variant in variants)]):
-        raise LookalikeError(f"The baseline {baseline!r} is not compared. Choose from: {', '.join(map(repr, names))}.")
-    for variant in variants:
-        try:
-            make_request(layered(overrides, variant.overrides))
-        except LookalikeError as error:
-            raise LookalikeError(f"{variant.name}: {error}") from error
+    _check_rows(variants, list(starts), baseline, overrides)
     folder = ComparisonFolder(out, "lookalike-comparison.json", "comparison")
     folder.check()
     with folder.opened(overwrite) as stored:
@@ -108,6 +102,16 @@ def compare_variants(
             hide_cells(out / "cells")
         yield without_data_names(result) if setup.hides_names else result
     refuse_if_all_failed(list(work.values()), failures)
+
+
+def _check_rows(variants: list[Variant], untrained: list[str], baseline: str, overrides: Table) -> None:
+    if baseline not in (names := [*untrained, *(variant.name for variant in variants)]):
+        raise LookalikeError(f"The baseline {baseline!r} is not compared. Choose from: {', '.join(map(repr, names))}.")
+    for variant in variants:
+        try:
+            make_request(layered(overrides, variant.overrides))
+        except LookalikeError as error:
+            raise LookalikeError(f"{variant.name}: {error}") from error
 
 
 def _without_leaks(

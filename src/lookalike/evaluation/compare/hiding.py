@@ -7,6 +7,7 @@ import tomli_w
 from lookalike.console import warn
 from lookalike.data.settings import PATH_SETTINGS
 from lookalike.errors import without_names
+from lookalike.evaluation.compare.cells import COSTS
 from lookalike.planning.config import read_settings_file
 from lookalike.settings import Table
 from lookalike.storage.atomic import remove, write_text
@@ -40,7 +41,7 @@ def hide_cells(folder: Path) -> None:
     for run in map(RunFolder, sorted(filter(Path.is_dir, folder.glob("*-seed*")))):
         if run.gallery.exists() or run.segmenter.exists():
             warn(f"{run.path} is in use as a run, so it keeps its names. Move it away before passing the rest on.")
-        elif not (run.path / "costs.json").exists():
+        elif not (run.path / COSTS).exists():
             remove(run.path)
         elif run.marker.exists():
             write_text(run.config, tomli_w.dumps(split_off_paths(read_settings_file(run.config))[0]))

@@ -82,9 +82,8 @@ class Assessment:
             for picture, label, small_map, probability in found:
                 size = picture.reduced.size[::-1]
                 own_map = resized(small_map[None], size)[0]
-                proxy = proxy_masks(own_map, record.threshold, settings.uncertain) * (
-                    label != settings.background_class
-                )
+                has_object = label != settings.background_class
+                proxy = proxy_masks(own_map, record.threshold, settings.uncertain) * has_object
                 truth = at_size(self._masks.read(picture.path, picture.size), size) > 0.5 if self._masks else None
                 prediction = at_size(probability, size) > segmenter.threshold
                 own_dice = self._dices.get(samples[picture.path][0])

@@ -48,10 +48,8 @@ def sweep(rows: list[Row], key: str, judged: list[str]) -> Figure:
             members = sorted(members, key=lambda row: ticks.index(str(row["varied"][key])))
             x = np.array([ticks.index(str(row["varied"][key])) for row in members])
             scores = [100 * np.array(row["values"][name]) for row in members]
-            means, spread = (
-                [own.mean() for own in scores],
-                [own.std(ddof=1) if len(own) > 1 else np.nan for own in scores],
-            )
+            means = [own.mean() for own in scores]
+            spread = [own.std(ddof=1) if len(own) > 1 else np.nan for own in scores]
             colour, width = COLOURS[index % len(COLOURS)], 0.8 / len(series)
             if numeric and key not in ("dim", "embedding.dim"):
                 handles.append(axes.errorbar(x, means, spread, marker="o", capsize=3, color=colour))

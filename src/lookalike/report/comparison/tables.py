@@ -29,7 +29,7 @@ def comparison_tables(result: dict[str, Any]) -> list[TextTable]:
 
 
 def comparison_warnings(result: dict[str, Any]) -> list[str]:
-    """What must stand beside its figures, wherever they go."""
+    """What must stand beside its metrics, wherever they go."""
     warnings = [f"{one['name']}, seed {one['seed']}, failed: {one['reason']}" for one in result["failures"]]
     warnings += [SYNTHETIC] * result["synthetic"] + [NO_GROUPS] * (not result["has_groups"]) + result["warnings"]
     if not result["folds"] and any(len(row["seeds"]) == 1 for row in result["rows"]):

@@ -7,12 +7,12 @@ from lookalike.data.class_names import ClassNames
 from lookalike.errors import without_names
 from lookalike.evaluation.masks.assessment import Example
 from lookalike.metrics.intervals import Metrics
-from lookalike.report.drawing import publish, style
+from lookalike.report.drawing import publish, style, unpublish
 from lookalike.report.masks.plots import examples_plot, threshold_curves
 from lookalike.report.masks.tables import mask_tables
 from lookalike.report.rendering import png_url, render
 from lookalike.report.tables import SPLIT_NAMES
-from lookalike.storage.atomic import remove, write_text
+from lookalike.storage.atomic import write_text
 from lookalike.storage.reasons import numbered
 from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.versions import read_json, write_json
@@ -29,8 +29,7 @@ def write_mask_report(
         if curve:
             plots["threshold"] = threshold_curves({"": (curve, metrics["training"]["threshold"])})
         for name in _PLOTS:
-            for suffix in ("png", "pdf"):
-                remove(run.plots / f"masks-{name}.{suffix}")
+            unpublish(run.plots / f"masks-{name}")
             if name in plots:
                 publish(plots[name], run.plots / f"masks-{name}")
     write_json(run.mask_metrics, "mask metrics", without_mask_names(metrics) if run.hides_names else metrics)

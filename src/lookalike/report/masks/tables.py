@@ -68,7 +68,6 @@ def mask_comparison_remarks(result: dict[str, Any]) -> list[str]:
 
 
 def mask_comparison_warnings(result: dict[str, Any]) -> list[str]:
-    unusable = [
-        f"{count:,} images have no usable mask, and are left out." for count in [result["unusable_masks"]] if count
-    ]
+    count = result["unusable_masks"]
+    unusable = [f"{count:,} images have no usable mask, and are left out."] if count else []
     return [*unusable, *(f"{name} failed. {cause}" for name, cause in result["failed"].items()), *result["warnings"]]

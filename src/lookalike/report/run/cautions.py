@@ -1,4 +1,4 @@
-"""What must be said wherever a run's figures are shown."""
+"""What must be said wherever a run's metrics are shown."""
 
 from lookalike.errors import Message, without_names
 from lookalike.evaluation.findings import OTHER, Findings
@@ -6,11 +6,11 @@ from lookalike.report.tables import NO_GROUPS, SPLIT_NAMES, SYNTHETIC, kind_of
 
 
 def warnings_of(findings: Findings, with_names: bool = False) -> list[str]:
-    warnings = [*map(Message, _of_the_figures(findings)), *findings.warnings]
+    warnings = [*map(Message, _of_the_metrics(findings)), *findings.warnings]
     return list(dict.fromkeys(warnings if with_names else map(without_names, warnings)))
 
 
-def _of_the_figures(findings: Findings) -> list[str]:
+def _of_the_metrics(findings: Findings) -> list[str]:
     metrics, protocols, found = findings.metrics, findings.metrics["protocols"], []
     if findings.config.data.synthetic and metrics["split"] != OTHER:
         found.append(SYNTHETIC)

@@ -13,7 +13,7 @@ from lookalike.data.views import Views
 from lookalike.evaluation.findings import Findings
 from lookalike.explain.attending import STRONGEST, Attended
 from lookalike.metrics.retrieval import Retrieval, nearest
-from lookalike.report.drawing import RIGHT, WRONG
+from lookalike.report.drawing import OUTLINE, RIGHT, WRONG
 
 LabelOf = Callable[[str, int], str]
 """From a class's label and a width in letters to its name in a plot."""
@@ -48,12 +48,12 @@ def neighbours_plot(findings: Findings, queries: np.ndarray, label_of: LabelOf) 
         for axes in line:
             axes.set_axis_off()
         name = names[findings.rows[query]]
-        draw_image(line[0], findings, findings.rows[query])
+        _draw_image(line[0], findings, findings.rows[query])
         line[0].set_title(f"Query\n{name}".strip(), fontsize=9, fontweight="bold")
         for axes, (place, similarity) in zip(line[1:], found, strict=False):
             right = embedded.truth[query : query + 1].matches(searched.truth[place : place + 1]).item()
             mark, colour = ("", "black") if not name else ("✓ ", RIGHT) if right else ("✗ ", WRONG)
-            draw_image(axes, findings, findings.searched_rows[place])
+            _draw_image(axes, findings, findings.searched_rows[place])
             axes.set_title(
                 f"{mark}{similarity:.4f}\n{names[findings.searched_rows[place]]}".strip(), fontsize=9, color=colour
             )
@@ -67,9 +67,8 @@ def attention_plot(findings: Findings, attended: list[list[Attended]], label_of:
     titles = {label: label_of(label, _TITLE_WIDTH) for label in labels}
     height = 3 * min(views.height / views.width, 1.3) + 0.55 + 2 * _title_height(titles.values())
     figure, names = Figure(figsize=(9.5, len(shown) * height + 0.7)), findings.encoder.network.subspaces.names
-    *panels, legend = figure.subfigures(len(shown) + 1, squeeze=False, height_ratios=[height] * len(shown) + [0.7])[
-        :, 0
-    ]
+    ratios = [height] * len(shown) + [0.7]
+    *panels, legend = figure.subfigures(len(ratios), squeeze=False, height_ratios=ratios)[:, 0]
     for panel, images, name in zip(panels, shown, names, strict=False):
         if len(attended) > 1:
             panel.suptitle(name.capitalize() + f" of {len(attended)}" * (len(shown) < len(names)), fontweight="bold")
@@ -99,7 +98,7 @@ def _title_height(names: Iterable[str]) -> float:
     return 0.15 * max((name.count("\n") + 1 for name in names), default=1)
 
 
-def draw_image(axes: Axes, findings: Findings, row: int) -> None:
+def _draw_image(axes: Axes, findings: Findings, row: int) -> None:
     image, encoder = findings.images[row], findings.encoder
     axes.imshow(np.asarray(image), extent=(0, image.width, image.height, 0))
     attention = encoder.output(encoder.frozen_features([image])).attention
@@ -108,9 +107,6 @@ def draw_image(axes: Axes, findings: Findings, row: int) -> None:
         smooth = np.asarray(Image.fromarray(small).resize((_OUTLINE_SIDE,) * 2, Image.Resampling.BILINEAR))
         left, top, right, bottom = encoder.views.evaluation_box(*image.size)
         centres = (np.arange(_OUTLINE_SIDE) + 0.5) / _OUTLINE_SIDE
-        x, y, halfway = (
-            left + centres * (right - left),
-            top + centres * (bottom - top),
-            (smooth.min() + smooth.max()) / 2,
-        )
-        axes.contour(x, y, smooth, [halfway], colors="#00e676", linewidths=1.2)
+        x, y = left + centres * (right - left), top + centres * (bottom - top)
+        halfway = (smooth.min() + smooth.max()) / 2
+        axes.contour(x, y, smooth, [halfway], colors=OUTLINE, linewidths=1.2)
