@@ -1,22 +1,23 @@
 import csv
-import json
-import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import timm
 
 import lookalike
-from lookalike.evaluation.compare import cells
+from lookalike.evaluation.compare import cells, code
 from lookalike.report.markup import latex, markdown
 from lookalike.report.tables import Cell, TextTable
 from lookalike.storage.run_folder import RunFolder
 
 
-def test_a_grid_survives_a_failed_cell_and_continues(table, quick_flags, tmp_path, command):
+@pytest.fixture
+def undrawn(monkeypatch):
+    monkeypatch.setattr("lookalike.report.comparison.page.publish", lambda plot, stem: "")
+
+
+def test_a_grid_survives_a_failed_cell_and_continues(table, quick_flags, tmp_path, command, request):
     out = tmp_path / "out"
     (tmp_path / "rows.toml").write_text('[broken]\nmethod = "single"\nobjective.loss.name = "NoSuchLoss"\n')
     grid = [
@@ -56,6 +57,7 @@ def test_a_grid_survives_a_failed_cell_and_continues(table, quick_flags, tmp_pat
     assert (out / "figures/sweep-subspaces.pdf").exists()
 
     shutil.rmtree(folders[0])
+    request.getfixturevalue("undrawn")
     again = command(*arguments, "--baseline", "untrained")
     assert again.err.count("is already done") == 5
     assert "Points against untrained" in again.out
@@ -87,32 +89,31 @@ def test_names_stay_text_in_markdown_and_latex():
     assert r"\caption{50\% of \$x}" in latex(table)
 
 
-def test_cells_of_other_code_are_not_returned(table, quick, tmp_path):
-    """In a copy of the package that can be edited, and with neither of two things that Windows lacks."""
-    site, weights = tmp_path / "site", quick["backbone"]
-    shutil.copytree(Path(lookalike.__file__).parent, site / "lookalike")
-    (site / "resource.py").write_text("raise ImportError('not on Windows')")
-    start = "import multiprocessing as m, lookalike.cli as c; m.get_all_start_methods = lambda: ['spawn']; c.main()"
-    flags = ["--methods", "single", "--seeds", "1", "--steps", "2", "--image-size", "28", "--backbone", weights]
-
-    def values():
-        command = [sys.executable, "-c", start, "compare", table, "-o", tmp_path / "out", *flags, "--json"]
-        printed = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(site)})
-        return json.loads(printed)["rows"][1]["values"]
-
-    before, rule = values(), site / "lookalike/planning/rules/embedding.py"
-    assert "peak_gigabytes" not in before
-    rule.write_text(rule.read_text().replace("(128, 256, 512)", "(8,)"))
-    assert values()["spectral_decay"] != before["spectral_decay"]
+def test_a_cell_needs_neither_of_two_things_that_windows_lacks(table, quick, tmp_path, monkeypatch, undrawn):
+    (tmp_path / "resource.py").write_text("raise ImportError('not on Windows')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("multiprocessing.get_all_start_methods", lambda: ["spawn"])
+    result = lookalike.compare(table, tmp_path / "out", methods="single", seeds=1, **quick | {"steps": 2})
+    assert "seconds" in result["rows"][1]["values"] and "peak_gigabytes" not in result["rows"][1]["values"]
 
 
-def test_a_cell_is_named_after_its_starting_weights(tmp_path):
-    overrides = {"data": {"source": "."}, "seed": 0}
-    first, again, other = (cells.Cell.under(tmp_path, "a", overrides, "test", one).run.path for one in "xxy")
-    assert first == again != other
+def test_a_cell_is_named_after_its_starting_weights_and_the_code(tmp_path, monkeypatch):
+    def folder(weights):
+        return cells.Cell.under(tmp_path, "a", {"data": {"source": "."}, "seed": 0}, "test", weights).run.path
+
+    first = folder("x")
+    assert folder("x") == first != folder("y")
+    package = Path(lookalike.__file__).parent
+    copy = shutil.copytree(package, tmp_path / "lookalike", ignore=shutil.ignore_patterns("__pycache__"))
+    monkeypatch.setattr(code, "__file__", copy / Path(code.__file__).relative_to(package))
+    monkeypatch.setattr(cells, "code_digest", code.code_digest.__wrapped__)
+    assert folder("x") == first
+    rule = copy / "planning/rules/embedding.py"
+    rule.write_bytes(rule.read_bytes() + b"# edited")
+    assert folder("x") != first
 
 
-def test_each_backbone_has_its_own_rows_and_its_own_untrained_one(table, tiny_dinov2, tmp_path, command):
+def test_each_backbone_has_its_own_rows_and_its_own_untrained_one(table, tiny_dinov2, tmp_path, command, undrawn):
     timm.models._hub.save_for_hf(timm.create_model("test_resnet"), tmp_path / "resnet", safe_serialization=True)
     backbones = [str(tiny_dinov2), str(tmp_path / "resnet")]
     flags = ["--methods", "single", "--seeds", 1, "--steps", 2, "--image-size", 56, "--json"]

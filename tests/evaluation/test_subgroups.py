@@ -74,8 +74,8 @@ def test_a_real_gap_is_flagged_and_noise_among_many_subgroups_is_not():
     assert sum(alarms) <= 1
 
 
-@pytest.mark.usefixtures("undrawn_plots")
-def test_subgroups_of_a_run_agree_with_its_table_of_predictions(table, quick, tmp_path, command):
+def test_subgroups_of_a_run_agree_with_its_table_of_predictions(table, quick, tmp_path, command, monkeypatch):
+    monkeypatch.setattr("lookalike.report.run.page.report_plots", lambda *_: {})
     frame = pandas.read_csv(table).assign(Sex=["f", "f", "m", "m"] * 30, age=np.arange(120) // 2 + 20)
     frame.assign(twin=frame["group"]).to_csv(data := tmp_path / "cases.csv", index=False)
     run = lookalike.train(data, tmp_path / "run", images=table.parent, **quick).path

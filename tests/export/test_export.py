@@ -15,9 +15,11 @@ from lookalike.models.saving import open_encoder
 from lookalike.segment.segmenter import open_segmenter
 from lookalike.storage.run_folder import RunFolder
 
-CASES = {head: {"head.name": head} for head in HEADS}
-CASES["class token"] = {"data.unseen_classes": True}
-CASES["CNN"] = {"backbone.name": "resnet10t", "backbone.pretrained": False, "backbone.stage": 2, "head.name": "gate"}
+# Converting takes time for each layer, so there is one frozen stage and one trainable.
+CASES = {head: {"head.name": head, "backbone.stage": 2, "backbone.frozen": 1} for head in HEADS}
+CASES["average"] |= {"backbone.class_token": True}
+# The script's test exports a gate on a transformer.
+CASES["gate"] |= {"backbone.name": "resnet10t", "backbone.pretrained": False}
 
 
 def session_of(file):
@@ -33,15 +35,16 @@ def pixels_of(paths, views):
 
 @pytest.mark.parametrize("case", CASES)
 def test_every_head_agrees_with_pytorch(case, table, pictures, quick, command, tmp_path):
-    options = quick | {"steps": 2, "subspaces": 2} | ({"backbone": None} if case == "CNN" else {})
+    options = quick | {"steps": 2, "subspaces": 2} | ({"backbone": None} if case == "gate" else {})
     model = lookalike.train(table, tmp_path / "run", method="single", settings=CASES[case], **options)
     assert command("export", tmp_path / "run", "-o", tmp_path / "a.onnx").code == 0
-    session, views = session_of(tmp_path / "a.onnx"), open_encoder(tmp_path / "run", "cpu").network.views
+    session, network = session_of(tmp_path / "a.onnx"), open_encoder(tmp_path / "run", "cpu").network
     for count in (1, 7):
-        embedding, attention = session.run(["embedding", "attention"], {"pixels": pixels_of(pictures[:count], views)})
+        pixels = pixels_of(pictures[:count], network.views)
+        embedding, attention = session.run(["embedding", "attention"], {"pixels": pixels})
         assert embedding == pytest.approx(model.embed(pictures[:count]), abs=1e-4)
         assert (attention.ndim, len(attention)) == (4, count)
-        own = open_encoder(tmp_path / "run", "cpu").network(torch.tensor(pixels_of(pictures[:count], views))).attention
+        own = network(torch.tensor(pixels)).attention
         assert attention == pytest.approx(np.ones_like(attention) if own is None else own.detach().numpy(), abs=1e-4)
     assert os.fsencode(sys.prefix) not in (tmp_path / "a.onnx").read_bytes()
 

@@ -63,6 +63,7 @@ def test_every_page_and_plot_uses_the_names_and_data_keep_the_labels(table, quic
     client = TestClient(create_app(open_service(tmp_path), None), base_url="http://localhost")
     assert client.get("/api/info").json()["class_names"] == names
 
+    monkeypatch.setattr("lookalike.report.run.page.report_plots", lambda *_: {})
     lookalike.evaluate(tmp_path, class_names="ringed=Halo")
     assert all("Halo" in (tmp_path / page).read_text(encoding="utf-8") for page in ("report.html", "inspection.html"))
 

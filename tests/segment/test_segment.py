@@ -30,6 +30,18 @@ def names_in(run, split):
 
 
 @pytest.fixture
+def blank_plots(monkeypatch):
+    """Drawing takes longer than a short training. The page shows a plot if its file is there."""
+
+    def publish(plot, stem):
+        stem.parent.mkdir(exist_ok=True)
+        Image.new("L", (1, 1)).save(stem.with_suffix(".png"))
+
+    monkeypatch.setattr("lookalike.report.masks.page.examples_plot", lambda examples, names: None)
+    monkeypatch.setattr("lookalike.report.masks.page.publish", publish)
+
+
+@pytest.fixture
 def resnet_folder(tmp_path):
     """Random weights in timm's format."""
     (folder := tmp_path / "resnet").mkdir()
@@ -45,6 +57,7 @@ def opened_masks(monkeypatch):
     return names
 
 
+@pytest.mark.usefixtures("blank_plots")
 def test_learning_reads_only_validation_masks_and_counts_them(own_run, masks, opened_masks, command):
     record = command("segment", "train", own_run, "--masks", masks, *SHORT, "--json").json()
     assert opened_masks == names_in(own_run, "val")
@@ -53,6 +66,7 @@ def test_learning_reads_only_validation_masks_and_counts_them(own_run, masks, op
     assert stored["threshold"] == pytest.approx((np.argmax(stored["curve"]) + 1) / 50)
 
 
+@pytest.mark.usefixtures("blank_plots")
 def test_it_learns_with_no_masks_and_repeats_itself(own_run, opened_masks, command):
     record = command("segment", "train", own_run, *SHORT, "--json").json()
     assert (record["masks_seen"], record["proxies"], opened_masks) == (0, len(names_in(own_run, "train")), set())
@@ -75,6 +89,7 @@ def test_the_u_net_learns_what_the_maps_show(segmented_run, table, masks):
 
 
 @pytest.mark.parametrize("method", [name for name in METHODS if name != "adsl"])
+@pytest.mark.usefixtures("blank_plots")
 def test_every_method_gives_maps(method, table, pictures, quick, tmp_path):
     segment = lookalike.train(table, tmp_path, method=method, **quick | {"steps": 2}).segment
     assert segment.train(steps=1, encoder="none", settings={"width": 2})["proxies"] == len(names_in(tmp_path, "train"))
@@ -102,6 +117,7 @@ def test_the_papers_recipe(own_run, command):
     assert [stored["settings"][key] for key in ("width", "batch", "spread", "scale_maps")] == [32, 16, False, False]
 
 
+@pytest.mark.usefixtures("blank_plots")
 def test_a_background_class_and_an_encoder_that_is_not_needed_again(
     own_run, masks, pictures, resnet_folder, tmp_path, monkeypatch, command
 ):
@@ -173,7 +189,11 @@ def test_predict_never_writes_over_or_among_the_images(segmented_run, pictures, 
     command(*predict, data, "-o", tmp_path / "new").refused("A.jpg", "one file")
 
 
-def test_evaluate_scores_what_predict_writes_and_no_unusable_mask(segmented_run, table, masks, tmp_path, command):
+@pytest.mark.usefixtures("blank_plots")
+def test_evaluate_scores_what_predict_writes_and_no_unusable_mask(
+    segmented_run, table, masks, tmp_path, command, monkeypatch
+):
+    monkeypatch.setattr("lookalike.report.run.page.report_plots", lambda *_: {})
     run, masks = shutil.copytree(segmented_run, tmp_path / "run"), shutil.copytree(masks, tmp_path / "masks")
     missing, misshapen, empty, *others = sorted(names_in(run, "test"))
     (masks / f"{missing}_mask.png").unlink()
@@ -216,21 +236,16 @@ def test_a_missing_damaged_or_outdated_segmenter(segmented_run, table, quick_fla
     command(*predict).refused("segment train")
 
 
+@pytest.mark.usefixtures("blank_plots")
 def test_table_six(segmented_run, masks, resnet_folder, tmp_path, opened_masks, command):
     run = shutil.copytree(segmented_run, tmp_path / "run")
     stored = (run / "segmenter/weights.safetensors").read_bytes()
-    compare = (
-        "segment",
-        "compare",
-        run,
-        "--masks",
-        masks,
-        *SHORT,
-        "--classifiers",
-        f"{resnet_folder},nonesuch",
-        "--json",
-    )
-    first = command(*compare, "--sources", "attention,grad-cam,arl,edam,adsl,a-grouping").json()
+    flags = *SHORT, "--set", "scale_maps=false", "--classifiers", f"{resnet_folder},nonesuch", "--json"
+    compare = "segment", "compare", run, "--masks", masks, *flags
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("lookalike.report.masks.comparison.sources_plot", lambda rows, examples: None)
+        patch.setattr("lookalike.report.masks.comparison.publish", lambda plot, stem: "")
+        first = command(*compare, "--sources", "attention,grad-cam,arl,edam,adsl,a-grouping").json()
     assert opened_masks == names_in(run, "val") | names_in(run, "test")
     assert list(first["failed"]) == ["Attention, nonesuch", "Grad-CAM, nonesuch"]
 
@@ -241,6 +256,7 @@ def test_table_six(segmented_run, masks, resnet_folder, tmp_path, opened_masks, 
     assert [name for name in rows if "raw" in rows[name]] == ["All foreground", "Centred ellipse", "Otsu", *learned]
     assert [name for name in rows if "refined" in rows[name]][:-1] == [*learned, "True masks (upper bound)"]
     assert len({rows[name]["raw"]["dice"] for name in learned}) == 6
+    assert rows["A-grouping"]["curve"][24] > 0  # Its attention is scaled whatever the recipe, and so reaches 0.5.
     own = command("segment", "evaluate", run, "--masks", masks, "--json").json()
     assert rows["The run's segmenter"]["refined"]["dice"] == pytest.approx(own["dice"], abs=0.02)
     assert (run / "segmenter/weights.safetensors").read_bytes() == stored
