@@ -1,6 +1,7 @@
 """The split that a run used, as a CSV file."""
 
 import csv
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import fields
 from itertools import chain
@@ -21,8 +22,13 @@ def write_split(path: Path, dataset: Dataset) -> None:
 
 
 def read_split(path: Path) -> Dataset:
+    return Dataset(list(split_samples(path)))
+
+
+def split_samples(path: Path) -> Iterator[Sample]:
+    """One at a time, since a million at once take most of a gigabyte."""
     try:
         with closing(csv_rows(path)) as rows:
-            return Dataset([Sample(Path(row.pop("path")), **row) for row in rows])
+            yield from (Sample(Path(row.pop("path")), **row) for row in rows)
     except (OSError, csv.Error, KeyError, TypeError, AttributeError) as error:
         raise LookalikeError(f"{path} is missing or damaged. Restore it from a copy.") from error

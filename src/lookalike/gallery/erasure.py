@@ -4,10 +4,10 @@ from collections.abc import Set
 from pathlib import Path
 
 from lookalike.data.cases.stack import files_of
+from lookalike.data.split_file import split_samples
 from lookalike.gallery import familiarity, validation
 from lookalike.gallery.case import case_id
 from lookalike.gallery.nearest import drop_index
-from lookalike.gallery.split_samples import split_samples
 from lookalike.gallery.store import Gallery
 from lookalike.models.encoder import Encoder
 from lookalike.storage.atomic import remove, remove_unfinished

@@ -16,13 +16,13 @@ from lookalike.data.patients import key_mark
 from lookalike.data.reading import is_plain_folder, read_dataset, read_unlabelled
 from lookalike.data.run_data import open_run_data
 from lookalike.data.settings import DataSettings
+from lookalike.data.split_file import split_samples
 from lookalike.errors import LookalikeError, some_of
 from lookalike.gallery import listing, validation
 from lookalike.gallery.case import Case
 from lookalike.gallery.edited import watching_edits
 from lookalike.gallery.erasure import erase
 from lookalike.gallery.hard_links import require_hard_links
-from lookalike.gallery.split_samples import split_samples
 from lookalike.gallery.store import Gallery
 from lookalike.gallery.updating import Changes, Update, Watch, transactions
 from lookalike.gallery.upkeep import build_index

@@ -12,6 +12,7 @@ from lancedb.expr import Expr
 from PIL import Image
 
 from lookalike.data.images.pictures import Picture
+from lookalike.data.split_file import split_samples
 from lookalike.data.views import Box
 from lookalike.errors import LookalikeError, Message, message_of, some_of, without_names
 from lookalike.explain.spread import Refiner, Spread, spread_of
@@ -27,7 +28,6 @@ from lookalike.gallery.in_memory import MOST_FILTERS
 from lookalike.gallery.memo import Memo
 from lookalike.gallery.nearest import probes_for
 from lookalike.gallery.refinement import Refinement
-from lookalike.gallery.split_samples import split_samples
 from lookalike.models.encoded import Encoded
 from lookalike.models.encoder import Encoder
 from lookalike.storage.run_folder import RunFolder

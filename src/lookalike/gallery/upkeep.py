@@ -5,10 +5,10 @@ import zlib
 import numpy as np
 
 from lookalike.console import warn
+from lookalike.data.split_file import split_samples
 from lookalike.gallery import validation
 from lookalike.gallery.familiarity import FEWEST_IMAGES, FILE, Familiarity
 from lookalike.gallery.nearest import update_index
-from lookalike.gallery.split_samples import split_samples
 from lookalike.gallery.store import Gallery, matrix
 from lookalike.models.encoder import Encoder
 from lookalike.storage.atomic import remove

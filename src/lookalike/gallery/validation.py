@@ -5,7 +5,7 @@ from collections.abc import Sequence, Set
 import numpy as np
 from safetensors.numpy import load, save
 
-from lookalike.gallery.split_samples import split_samples
+from lookalike.data.split_file import split_samples
 from lookalike.models.encoder import Encoder
 from lookalike.storage.atomic import remove, write_bytes
 from lookalike.storage.run_folder import RunFolder

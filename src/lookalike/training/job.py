@@ -91,6 +91,7 @@ class Job:
                 run.check_can_start(may_replace)
                 remove_unfinished(run.path)
                 self._begin(request, fitting, None if resuming else inspection)
+                del inspection  # Its thumbnails take a gigabyte for each million images.
                 if self.prepare_evaluation and fitting.plan.costs:
                     config, images = fitting.plan.config, fitting.features.images
                     self.prepare_evaluation(run, config, fitting.network, fitting.dataset, images, self.cache)

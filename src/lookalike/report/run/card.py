@@ -134,8 +134,8 @@ def _protocol(config: Config, dataset: Dataset, metrics: dict[str, Any], trained
 def _use_of_splits(config: Config, dataset: Dataset, trained: bool) -> list[str]:
     if not len(dataset.rows("val")):
         return ["The labels were too few for a validation split. Each fold was scored by a model that had not seen it."]
-    known = [name in dataset.classes("train") for name in dataset.classes("test")]
-    share = "All" if all(known) else "Some" if any(known) else "None"
+    trained_on, tested = set(dataset.classes("train")), set(dataset.classes("test"))
+    share = "All" if tested <= trained_on else "Some" if tested & trained_on else "None"
     return [
         f"{share} of the test split's {dataset.kind.name} occur in the training split.",
         "The validation split chose the model, and the test split took no part in any choice."
