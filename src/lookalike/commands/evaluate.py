@@ -50,8 +50,7 @@ def evaluate(
         raise LookalikeError("The run's report is of its own data. Leave out --report, or name a folder with -o.")
     if asked.out and asked.report is False:
         raise LookalikeError("-o is the folder for a report. Leave it out, or --no-report.")
-    if columns.given() and not data:
-        raise LookalikeError("A run's own columns were fixed by its training. To name others, give the table as DATA.")
+    columns.refuse_without(data)
     if data:
         return _evaluate_other(run, data, columns, on, cache, device, asked)
     if holds_model(run.path) and not (run.untrained.exists() or run.history.exists()):

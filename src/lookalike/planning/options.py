@@ -67,6 +67,12 @@ class ColumnOptions(_Options):
     join_on: str | None = _sets("data.join_on")
     """The column that links the two tables, or FIRST=SECOND if its names differ."""
 
+    def refuse_without(self, data: Path | None) -> None:
+        if self.given() and not data:
+            raise LookalikeError(
+                "A run's own columns were fixed by its training. To name others, give the table as DATA."
+            )
+
     def data_settings(self, source: str | Path, **more: Any) -> "DataSettings":
         from lookalike.data.settings import DataSettings
 

@@ -39,8 +39,8 @@ def compare_masks(
 ) -> Metrics:
     """With `data`, the masks are of those images, and not of the run's."""
     run.require_model()
-    if columns and columns.given() and not data:
-        raise LookalikeError("A run's own columns were fixed by its training. To name others, give the table as DATA.")
+    columns = columns or ColumnOptions()
+    columns.refuse_without(data)
     config, out = read_config(run.config), out or run.mask_comparison
     if not data:
         check_split_is_unseen(config, on)
@@ -51,7 +51,7 @@ def compare_masks(
     sources = checked_sources(sources)
 
     cache = Cache(options.cache_dir)
-    mixed = with_other_masks(run, config, data, columns or ColumnOptions(), cache) if data else None
+    mixed = with_other_masks(run, config, data, columns, cache) if data else None
     setup = prepare(run, request, masks, cache, options.device, mixed)
     rows = rows_of(sources, list(classifiers) or [DEFAULT_CLASSIFIER], run, setup, out, options, train)
     scorer, own = RowScorer(setup, on), open_segmenter(run, options.device) if run.segmenter.exists() else None
@@ -59,7 +59,8 @@ def compare_masks(
         if run.hides_names:
             result["failed"] = {title: without_names(cause) for title, cause in result["failed"].items()}
             remove(out / "runs")  # Their records hold paths, and their rows are scored.
-        result["warnings"] = list(dict.fromkeys(map(without_names, run.read_facts()["warnings"])))
+        warnings = [*run.read_facts()["warnings"], *setup.dataset.warnings]
+        result["warnings"] = list(dict.fromkeys(map(without_names, warnings)))
         write_mask_comparison(result, scorer.examples, out)
     note(f"The comparison is {out / 'comparison.html'}")
     return without_examples(result)

@@ -34,8 +34,7 @@ def evaluate_masks(
     device: str | None,
 ) -> Metrics:
     """Score a split of the run's own data and report it, or other data less the images that the run trained on."""
-    if columns.given() and not data:
-        raise LookalikeError("A run's own columns were fixed by its training. To name others, give the table as DATA.")
+    columns.refuse_without(data)
     segmenter, config = open_segmenter(run, device), read_config(run.config)
     if on == "val" and segmenter.description.record.masks_seen:
         warn("Validation masks chose the thresholds and the checkpoint, so these metrics are a little optimistic.")
