@@ -44,6 +44,7 @@ def publish(figure: Figure, stem: Path) -> str:
         content = io.BytesIO()
         figure.savefig(content, format=suffix, dpi=PLOT_DPI)
         write_bytes(stem.with_name(f"{stem.name}.{suffix}"), content.getvalue())
+        figure.set_layout_engine("none")  # Laying it out again would take as long as drawing it.
     return png_url(content.getvalue())
 
 
