@@ -14,7 +14,7 @@ from sklearn.metrics import balanced_accuracy_score
 from sklearn.preprocessing import normalize
 
 from lookalike.data.run_data import open_run_data
-from lookalike.evaluation.findings import untrained_encoder
+from lookalike.evaluation.run_evaluation import untrained_encoder
 from lookalike.gallery.suggestions import most_useful
 from lookalike.models.whitening import whitening_of
 from lookalike.planning.config import read_config

@@ -9,7 +9,7 @@ from lookalike.data.dataset import Dataset, Sample
 from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError
 from lookalike.evaluation.audit import audit_cases
-from lookalike.evaluation.findings import untrained_encoder
+from lookalike.evaluation.run_evaluation import untrained_encoder
 from lookalike.gallery.edited import EditedGallery
 from lookalike.models.saving import open_encoder
 from lookalike.planning.config import read_config

@@ -10,8 +10,8 @@ from lookalike.data.class_names import ClassNames
 from lookalike.data.reading import read_dataset
 from lookalike.data.run_data import open_run_data
 from lookalike.errors import LookalikeError
-from lookalike.evaluation.findings import Findings, describe_rows, score_rows
 from lookalike.evaluation.other_data import score_other_data
+from lookalike.evaluation.run_evaluation import Evaluation, describe_rows, score_rows
 from lookalike.evaluation.subgroup_columns import read_columns
 from lookalike.evaluation.subgroups import with_subgroups
 from lookalike.evaluation.unseen import check_split_is_unseen
@@ -70,25 +70,25 @@ def evaluate_own(run: RunFolder, on: Split, cache: Cache, device: str | None, as
     has_classes, has_folds = bool(encoder.network.description.classes), "folds" in run.read_facts()
     dataset, images = open_run_data(run, encoder.views, cache, on if has_classes and not has_folds else "train")
     if has_classes and len(dataset.rows(on)):
-        findings = score_rows(run, config, encoder, dataset, images, dataset.rows(on), on, cache)
+        evaluation = score_rows(run, config, encoder, dataset, images, dataset.rows(on), on, cache)
     else:
-        findings = describe_rows(run, config, encoder, dataset, images, on, cache)
-    findings = _completed(with_subgroups(findings, by), run, names)
+        evaluation = describe_rows(run, config, encoder, dataset, images, on, cache)
+    evaluation = _completed(with_subgroups(evaluation, by), run, names)
 
     report = asked.report
     if report is None and not asked.out:
         report = on == "test" or not run.metrics.exists() or read_json(run.metrics, "metrics")["split"] != "test"
     if asked.out or not report:
-        return _reported_apart(findings, run, config.data.source, asked, cache)
+        return _reported_apart(evaluation, run, config.data.source, asked, cache)
     with locked(run.path):
         if names:
             names.write(run.model)
-            renew_inspection(run, findings, cache, run.hides_names)
+            renew_inspection(run, evaluation, cache, run.hides_names)
         if hides or run.hides_names:
-            hide_earlier_names(run, findings, cache)
-        write_evaluation(findings, run, run, config.data.source, run.hides_names, cache)
+            hide_earlier_names(run, evaluation, cache)
+        write_evaluation(evaluation, run, run, config.data.source, run.hides_names, cache)
     note(f"The report is {run.report}")
-    return findings.metrics
+    return evaluation.metrics
 
 
 def _evaluate_other(
@@ -108,25 +108,25 @@ def _evaluate_other(
     )
     dataset = read_dataset(settings, like=config.data, cases=encoder.network.description.cases)
     by = read_columns(asked.by, settings, config.data, asked.hide_names or run.hides_names)
-    findings = with_subgroups(score_other_data(run, config, encoder, dataset, on, cache), by)
-    return _reported_apart(_completed(findings, run, names), run, settings.source, asked, cache)
+    evaluation = with_subgroups(score_other_data(run, config, encoder, dataset, on, cache), by)
+    return _reported_apart(_completed(evaluation, run, names), run, settings.source, asked, cache)
 
 
-def _completed(findings: Findings, run: RunFolder, given: ClassNames) -> Findings:
+def _completed(evaluation: Evaluation, run: RunFolder, given: ClassNames) -> Evaluation:
     """With what every output needs beside the figures: the classes' full names, and the warnings."""
-    labels = list(dict.fromkeys([*findings.class_names, *findings.encoder.network.description.classes]))
+    labels = list(dict.fromkeys([*evaluation.class_names, *evaluation.encoder.network.description.classes]))
     given.warn_of_misfits(labels)
     names = (given or ClassNames.read(model_folder(run.path))).of(labels)
-    return replace(findings, metrics=findings.metrics | {"class_names": names, "warnings": warnings_of(findings)})
+    return replace(evaluation, metrics=evaluation.metrics | {"class_names": names, "warnings": warnings_of(evaluation)})
 
 
-def _reported_apart(findings: Findings, run: RunFolder, source: str, asked: ReportOptions, cache: Cache) -> Metrics:
+def _reported_apart(evaluation: Evaluation, run: RunFolder, source: str, asked: ReportOptions, cache: Cache) -> Metrics:
     """The run's own pages stay as they are."""
     if asked.out:
         target = RunFolder(asked.out)
         with locked(target.path):
-            write_evaluation(findings, run, target, source, asked.hide_names or run.hides_names, cache)
+            write_evaluation(evaluation, run, target, source, asked.hide_names or run.hides_names, cache)
         note(f"The report is {target.report}")
     if asked.hide_names and not run.hides_names:
         warn("The run's own pages still show names. To hide them, use `lookalike evaluate RUN --hide-names --report`.")
-    return findings.metrics
+    return evaluation.metrics

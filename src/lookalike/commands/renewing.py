@@ -7,7 +7,7 @@ from lookalike.console import muted, note
 from lookalike.data.checks.inspection import inspect_dataset
 from lookalike.data.class_names import ClassNames
 from lookalike.data.dataset import Dataset
-from lookalike.evaluation.findings import Findings
+from lookalike.evaluation.run_evaluation import Evaluation
 from lookalike.report.inspection.page import write_inspection
 from lookalike.report.masks.page import drop_stored_mask_names
 from lookalike.storage.atomic import remove
@@ -16,14 +16,14 @@ from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.versions import read_json
 
 
-def hide_earlier_names(run: RunFolder, findings: Findings, cache: Cache) -> None:
+def hide_earlier_names(run: RunFolder, evaluation: Evaluation, cache: Cache) -> None:
     """Once, and for good. The caller holds the run's lock, and then writes the report and the card anew."""
     facts = run.read_facts()
     if not facts.pop("partly_hidden", False) and facts.get("hide_names"):
         return
     for output in (run.report, run.card, run.predictions, run.audit, run.inspection_findings):
         remove(output)
-    renew_inspection(run, findings, cache, hide_names=True)
+    renew_inspection(run, evaluation, cache, hide_names=True)
     drop_stored_mask_names(run)
     _clear_mask_comparison(run.mask_comparison)
     # Last, so that the same command goes on after a kill.
@@ -31,15 +31,15 @@ def hide_earlier_names(run: RunFolder, findings: Findings, cache: Cache) -> None
     note(f"From now on, the pages of {run.path} hide names.")
 
 
-def renew_inspection(run: RunFolder, findings: Findings, cache: Cache, hide_names: bool) -> None:
+def renew_inspection(run: RunFolder, evaluation: Evaluation, cache: Cache, hide_names: bool) -> None:
     if run.inspection.exists():
         with muted():
-            dataset = Dataset(list(findings.dataset.samples), kind=findings.dataset.kind)
-            inspection = inspect_dataset(dataset, findings.config.views.window, cache)
+            dataset = Dataset(list(evaluation.dataset.samples), kind=evaluation.dataset.kind)
+            inspection = inspect_dataset(dataset, evaluation.config.views.window, cache)
         inspection = replace(
-            inspection, dataset=replace(inspection.dataset, warnings=findings.warnings, skipped=findings.skipped)
+            inspection, dataset=replace(inspection.dataset, warnings=evaluation.warnings, skipped=evaluation.skipped)
         )
-        source = Path(findings.config.data.source)
+        source = Path(evaluation.config.data.source)
         write_inspection(inspection, source, run.inspection, hide_names, ClassNames.read(run.model))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from lookalike.data.checks.inspection import Inspection
 from lookalike.data.class_names import ClassNames
-from lookalike.evaluation.findings import prepare_scoring
+from lookalike.evaluation.run_evaluation import prepare_scoring
 from lookalike.models.distributed import init_process_group
 from lookalike.planning.config import Config, read_config
 from lookalike.planning.options import Split, TrainOptions, refuse_resume_with_overwrite

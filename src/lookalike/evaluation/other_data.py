@@ -17,8 +17,8 @@ from lookalike.data.label_checks import as_the_models
 from lookalike.data.labels.text import folded
 from lookalike.errors import LookalikeError, some_of
 from lookalike.evaluation.change import change_from_test
-from lookalike.evaluation.findings import OTHER, Findings, score_rows
 from lookalike.evaluation.protocols import against_gallery, metrics_without
+from lookalike.evaluation.run_evaluation import OTHER, Evaluation, score_rows
 from lookalike.evaluation.unseen import trained_samples, unseen_rows
 from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.retrieval import Embedded
@@ -31,7 +31,7 @@ from lookalike.storage.run_folder import RunFolder
 
 def score_other_data(
     run: RunFolder, config: Config, encoder: Encoder, given: Dataset, on: Split | None, cache: Cache
-) -> Findings:
+) -> Evaluation:
     """Without what the run trained on, and near copies of that. `on` takes their split, or else the run's."""
     model = encoder.network.description
     if given.kind.findings and model.classes and not model.label_kind.findings:
@@ -48,21 +48,21 @@ def score_other_data(
         raise LookalikeError(f"Apart from images that the run trained on, {part} none to score.")
     _warn_of_classes(dataset, encoder.network.description.classes)
     images = decode_dataset(dataset, encoder.views, cache)
-    findings = score_rows(run, config, encoder, dataset, images, dataset.rows(OTHER), OTHER, cache)
+    evaluation = score_rows(run, config, encoder, dataset, images, dataset.rows(OTHER), OTHER, cache)
 
-    metrics: Metrics = findings.metrics | {"trained_images_left_out": identical, "near_copies_left_out": near_copies}
-    metrics["protocols"] |= _against_stored_gallery(run, findings)
+    metrics: Metrics = evaluation.metrics | {"trained_images_left_out": identical, "near_copies_left_out": near_copies}
+    metrics["protocols"] |= _against_stored_gallery(run, evaluation)
     if not ({"recall_at_1", "accuracy"} & set(metrics) or len(metrics["protocols"]) > 1):
         raise LookalikeError(
             "Apart from images that the run trained on, these data have fewer than two classes to score, or no "
             "image has a classmate outside its group. The model knows none of their classes either. Check --label."
         )
     groups = {one.group for one in trained} - {""}
-    leaked = np.array([dataset.samples[row].group in groups for row in findings.rows])
+    leaked = np.array([dataset.samples[row].group in groups for row in evaluation.rows])
     metrics["leaked_queries"] = int(leaked.sum())
-    if leaked.any() and (clean := metrics_without(findings.queries, leaked, findings.class_names)):
+    if leaked.any() and (clean := metrics_without(evaluation.queries, leaked, evaluation.class_names)):
         metrics["protocols"]["without_leaks"] = clean
-    return replace(findings, metrics=metrics | change_from_test(run, metrics))
+    return replace(evaluation, metrics=metrics | change_from_test(run, metrics))
 
 
 def beside_training(
@@ -107,7 +107,7 @@ def _warn_of_classes(dataset: Dataset, classes: list[str]) -> None:
         dataset.warn(f"These data have no {some_of(absent)}, so means over the classes are of the others alone.")
 
 
-def _against_stored_gallery(run: RunFolder, findings: Findings) -> Metrics:
+def _against_stored_gallery(run: RunFolder, evaluation: Evaluation) -> Metrics:
     """Empty unless the gallery has labelled cases, and they are not just the training images."""
     if not run.gallery.exists():
         return {}
@@ -116,23 +116,23 @@ def _against_stored_gallery(run: RunFolder, findings: Findings) -> Metrics:
 
     if not Gallery.exists(run.gallery):
         return {}
-    stored = Gallery(run.gallery, findings.encoder.identity).select(["label", "group", "digest", "vector"])
-    samples, count = findings.dataset.samples, len(findings.rows)
-    queries, pictures = [samples[row] for row in findings.rows], {one.digest: one.duplicate_of for one in samples}
+    stored = Gallery(run.gallery, evaluation.encoder.identity).select(["label", "group", "digest", "vector"])
+    samples, count = evaluation.dataset.samples, len(evaluation.rows)
+    queries, pictures = [samples[row] for row in evaluation.rows], {one.digest: one.duplicate_of for one in samples}
     cases = [
         Sample(Path(), **own, duplicate_of=pictures.get(own["digest"], ""))
         for own in stored.drop_columns("vector").to_pylist()
     ]
     cases = _in_spelling_of(queries, cases)
-    is_labelled = np.array([findings.dataset.kind.can_score(one.label) for one in cases], bool)
+    is_labelled = np.array([evaluation.dataset.kind.can_score(one.label) for one in cases], bool)
     labelled = list(compress(cases, is_labelled))
-    training = [samples[row] for row in findings.dataset.rows("train")]
+    training = [samples[row] for row in evaluation.dataset.rows("train")]
     if not labelled or _contents(labelled) == _contents(training):
         return {}
-    both = Dataset([*queries, *labelled], kind=findings.dataset.kind)
+    both = Dataset([*queries, *labelled], kind=evaluation.dataset.kind)
     labels, groups = both.numbered(), both.groups()
     embedded = Embedded.of(
-        np.vstack([findings.queries.model.vectors, matrix(stored["vector"])[is_labelled]]), labels, groups
+        np.vstack([evaluation.queries.model.vectors, matrix(stored["vector"])[is_labelled]]), labels, groups
     )
     systems = against_gallery(embedded[:count], embedded[count:], labels.names)
     return {"against_gallery": systems} if systems else {}

@@ -8,7 +8,7 @@ import numpy as np
 
 from lookalike.data.dataset import rows_by
 from lookalike.errors import LookalikeError
-from lookalike.evaluation.findings import Findings
+from lookalike.evaluation.run_evaluation import Evaluation
 from lookalike.evaluation.subgroup_columns import NOT_GIVEN, Column, Partition
 from lookalike.metrics.answers import Answers, joined
 from lookalike.metrics.intervals import (
@@ -54,25 +54,25 @@ def _gaps(ours: Estimates, theirs: Estimates, balanced: str | None) -> tuple[Met
     return gaps, {label: as_gap(ours[1][label], theirs[1][label]) for label in shared}
 
 
-def with_subgroups(findings: Findings, columns: Sequence[Column]) -> Findings:
+def with_subgroups(evaluation: Evaluation, columns: Sequence[Column]) -> Evaluation:
     if not columns:
-        return findings
-    if not (findings.answers or findings.retrieval):
+        return evaluation
+    if not (evaluation.answers or evaluation.retrieval):
         raise LookalikeError("--by needs scored images. This run has no labelled split to score, so give some as DATA.")
-    samples = [findings.dataset.samples[row] for row in findings.rows]
+    samples = [evaluation.dataset.samples[row] for row in evaluation.rows]
     repeats = Counter(column.title for column in columns)
     partitions = {one.title + one.bands * (repeats[one.title] > 1): one.partition(samples) for one in columns}
-    protocol = "against_each_other" if findings.searched is findings.queries.model else "against_training"
+    protocol = "against_each_other" if evaluation.searched is evaluation.queries.model else "against_training"
     subgroups = {
-        title: _of_column(findings, title, partition) | {"protocol": protocol}
+        title: _of_column(evaluation, title, partition) | {"protocol": protocol}
         for title, partition in partitions.items()
     }
     members = {title: [own.names[place] for place in own.members] for title, own in partitions.items()}
-    return replace(findings, metrics=findings.metrics | {"subgroups": subgroups}, subgroups=members)
+    return replace(evaluation, metrics=evaluation.metrics | {"subgroups": subgroups}, subgroups=members)
 
 
-def _of_column(findings: Findings, title: str, partition: Partition) -> Metrics:
-    queries, answers, retrieval = findings.queries.model, findings.answers, findings.retrieval
+def _of_column(evaluation: Evaluation, title: str, partition: Partition) -> Metrics:
+    queries, answers, retrieval = evaluation.queries.model, evaluation.answers, evaluation.retrieval
     members = partition.members
     if len(partition.names) > 1 and all(len(np.unique(queries.groups[rows])) == 1 for _, rows in rows_by(members)):
         raise LookalikeError(f"Each value of {title} is a single patient's. Give --by a column such as sex or site.")

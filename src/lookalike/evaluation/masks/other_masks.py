@@ -12,8 +12,8 @@ from lookalike.data.labels.text import folded
 from lookalike.data.reading import read_dataset
 from lookalike.data.run_data import read_run_split, require_images
 from lookalike.errors import LookalikeError
-from lookalike.evaluation.findings import OTHER
 from lookalike.evaluation.other_data import beside_training
+from lookalike.evaluation.run_evaluation import OTHER
 from lookalike.evaluation.unseen import trained_samples, warn_of_shared_groups
 from lookalike.planning.config import Config
 from lookalike.planning.options import ColumnOptions

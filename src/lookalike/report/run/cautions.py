@@ -1,18 +1,18 @@
 """What must be said wherever a run's metrics are shown."""
 
 from lookalike.errors import Message, without_names
-from lookalike.evaluation.findings import OTHER, Findings
+from lookalike.evaluation.run_evaluation import OTHER, Evaluation
 from lookalike.report.tables import NO_GROUPS, SPLIT_NAMES, SYNTHETIC, kind_of
 
 
-def warnings_of(findings: Findings, with_names: bool = False) -> list[str]:
-    warnings = [*map(Message, _of_the_metrics(findings)), *findings.warnings]
+def warnings_of(evaluation: Evaluation, with_names: bool = False) -> list[str]:
+    warnings = [*map(Message, _of_the_metrics(evaluation)), *evaluation.warnings]
     return list(dict.fromkeys(warnings if with_names else map(without_names, warnings)))
 
 
-def _of_the_metrics(findings: Findings) -> list[str]:
-    metrics, protocols, found = findings.metrics, findings.metrics["protocols"], []
-    if findings.config.data.synthetic and metrics["split"] != OTHER:
+def _of_the_metrics(evaluation: Evaluation) -> list[str]:
+    metrics, protocols, found = evaluation.metrics, evaluation.metrics["protocols"], []
+    if evaluation.config.data.synthetic and metrics["split"] != OTHER:
         found.append(SYNTHETIC)
     if metrics.get("leaked_queries") and metrics["split"] != OTHER:
         clean = protocols.get("without_leaks", {}).get("model")
@@ -30,13 +30,13 @@ def _of_the_metrics(findings: Findings) -> list[str]:
             f"The labels were too few for a split. Each image was scored by one of {metrics['folds']} models that had "
             "not learned it. The final model, which the pictures show, has learned them all."
         )
-    if metrics["split"] == "val" and findings.history:
+    if metrics["split"] == "val" and evaluation.history:
         found.append(
             "The validation images chose this model, so these metrics are a little optimistic. "
             "Report those of the test split."
         )
     untrained = protocols["against_each_other"].get("untrained")
-    is_trained = findings.encoder.network.description.method != "untrained"
+    is_trained = evaluation.encoder.network.description.method != "untrained"
     name, title = (
         ("balanced_recall_at_1", "balanced R@1") if kind_of(metrics) == "classes" else ("ndcg_at_10", "nDCG@10")
     )

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from lookalike.evaluation.findings import Findings
+from lookalike.evaluation.run_evaluation import Evaluation
 from lookalike.models.heads.channel import ChannelHead
 from lookalike.models.heads.mask import MaskHead
 from lookalike.report.run.examples import MOST_SUBSPACES, draw_map, random_queries
@@ -13,12 +13,12 @@ _MOST_IMAGES = 5
 
 
 @torch.no_grad()
-def channel_plot(findings: Findings) -> Figure | None:
+def channel_plot(evaluation: Evaluation) -> Figure | None:
     """None for a head that weighs no channels."""
-    encoder, trainable = findings.encoder, findings.encoder.network.eval().trainable
+    encoder, trainable = evaluation.encoder, evaluation.encoder.network.eval().trainable
     if not isinstance(trainable.head, MaskHead | ChannelHead):
         return None
-    images = [findings.images[row] for row in findings.rows[random_queries(findings)[:_MOST_IMAGES]]]
+    images = [evaluation.images[row] for row in evaluation.rows[random_queries(evaluation)[:_MOST_IMAGES]]]
     features = trainable.features(encoder.frozen_features(images))
     channels, maps = strongest_channels(trainable.head.weighted(features)[:, :, :MOST_SUBSPACES].cpu().numpy())
     columns, views = 1 + channels.shape[1], encoder.views

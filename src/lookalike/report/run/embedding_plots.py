@@ -3,7 +3,7 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from lookalike.evaluation.findings import Findings
+from lookalike.evaluation.run_evaluation import Evaluation
 from lookalike.metrics.projection import MOST_POINTS, plane_layout
 from lookalike.metrics.spectrum import spectrum
 from lookalike.report.drawing import COLOURS, QUIET
@@ -38,8 +38,8 @@ def confusion_matrix(truths: np.ndarray, answers: np.ndarray, class_names: list[
     return figure
 
 
-def tsne_map(findings: Findings, class_names: list[str]) -> Figure:
-    queries = findings.queries.model
+def tsne_map(evaluation: Evaluation, class_names: list[str]) -> Figure:
+    queries = evaluation.queries.model
     queries = queries[np.random.default_rng(0).permutation(len(queries))[:MOST_POINTS]]
     points = plane_layout(queries.vectors)
     figure = Figure(figsize=(8, 5.5))
@@ -62,12 +62,12 @@ def tsne_map(findings: Findings, class_names: list[str]) -> Figure:
     return figure
 
 
-def singular_values(findings: Findings) -> Figure:
+def singular_values(evaluation: Evaluation) -> Figure:
     figure = Figure(figsize=(7, 3.2))
     axes = figure.subplots()
-    systems = findings.metrics["protocols"]["against_each_other"]
+    systems = evaluation.metrics["protocols"]["against_each_other"]
     for name, title, colour in (("model", "Model", COLOURS[0]), ("untrained", "Untrained backbone", QUIET)):
-        embedded, dimensions = getattr(findings.queries, name), findings.queries.model.vectors.shape[1]
+        embedded, dimensions = getattr(evaluation.queries, name), evaluation.queries.model.vectors.shape[1]
         if embedded is None or embedded.vectors.shape[1] != dimensions:
             continue
         shares = spectrum(embedded.vectors)

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from lookalike.data.views import Views
-from lookalike.evaluation.findings import Findings
+from lookalike.evaluation.run_evaluation import Evaluation
 from lookalike.explain.attending import STRONGEST, Attended
 from lookalike.metrics.retrieval import Retrieval, nearest
 from lookalike.report.drawing import OUTLINE, RIGHT, WRONG
@@ -22,13 +22,13 @@ _ATTENTION = LinearSegmentedColormap.from_list("attention", ["#ffe10000", "#ffc4
 _OUTLINE_SIDE, MOST_SUBSPACES = 96, 8
 
 
-def random_queries(findings: Findings) -> np.ndarray:
-    return np.random.default_rng(0).permutation(len(findings.rows))[:_MOST_QUERIES]
+def random_queries(evaluation: Evaluation) -> np.ndarray:
+    return np.random.default_rng(0).permutation(len(evaluation.rows))[:_MOST_QUERIES]
 
 
-def choose_queries(findings: Findings, retrieval: Retrieval, right: bool) -> np.ndarray:
+def choose_queries(evaluation: Evaluation, retrieval: Retrieval, right: bool) -> np.ndarray:
     """At random among those whose nearest image is right, or wrong, taking the classes in turn."""
-    labels = findings.queries.model.labels
+    labels = evaluation.queries.model.labels
     rows = np.flatnonzero(retrieval.scored & ((retrieval.values["recall_at_1"] > 0) == right))
     rows = np.random.default_rng(0).permutation(rows)
     firsts = rows[np.sort(np.unique(labels[rows], return_index=True)[1])]
@@ -36,37 +36,37 @@ def choose_queries(findings: Findings, retrieval: Retrieval, right: bool) -> np.
     return chosen[np.argsort(labels[chosen], kind="stable")]
 
 
-def neighbours_plot(findings: Findings, queries: np.ndarray, label_of: LabelOf) -> Figure:
-    embedded, searched, views = findings.queries.model, findings.searched, findings.encoder.views
+def neighbours_plot(evaluation: Evaluation, queries: np.ndarray, label_of: LabelOf) -> Figure:
+    embedded, searched, views = evaluation.queries.model, evaluation.searched, evaluation.encoder.views
     nearby = nearest(embedded[queries], searched, _NEIGHBOURS)
-    shown = [*findings.rows[queries], *(findings.searched_rows[place] for own in nearby for place, _ in own)]
-    names = {row: label_of(findings.dataset.samples[row].label, _TITLE_WIDTH) for row in shown}
+    shown = [*evaluation.rows[queries], *(evaluation.searched_rows[place] for own in nearby for place, _ in own)]
+    names = {row: label_of(evaluation.dataset.samples[row].label, _TITLE_WIDTH) for row in shown}
     row_height = 1.5 * min(views.height / views.width, 1.3) + 0.25 + _title_height(names.values())
     figure = Figure(figsize=(9.5, row_height * len(queries)))
     grid = figure.subplots(len(queries), 1 + _NEIGHBOURS, squeeze=False)
     for line, query, found in zip(grid, queries, nearby, strict=True):
         for axes in line:
             axes.set_axis_off()
-        name = names[findings.rows[query]]
-        _draw_image(line[0], findings, findings.rows[query])
+        name = names[evaluation.rows[query]]
+        _draw_image(line[0], evaluation, evaluation.rows[query])
         line[0].set_title(f"Query\n{name}".strip(), fontsize=9, fontweight="bold")
         for axes, (place, similarity) in zip(line[1:], found, strict=False):
             right = embedded.truth[query : query + 1].matches(searched.truth[place : place + 1]).item()
             mark, colour = ("", "black") if not name else ("✓ ", RIGHT) if right else ("✗ ", WRONG)
-            _draw_image(axes, findings, findings.searched_rows[place])
+            _draw_image(axes, evaluation, evaluation.searched_rows[place])
             axes.set_title(
-                f"{mark}{similarity:.4f}\n{names[findings.searched_rows[place]]}".strip(), fontsize=9, color=colour
+                f"{mark}{similarity:.4f}\n{names[evaluation.searched_rows[place]]}".strip(), fontsize=9, color=colour
             )
     return figure
 
 
-def attention_plot(findings: Findings, attended: list[list[Attended]], label_of: LabelOf) -> Figure:
+def attention_plot(evaluation: Evaluation, attended: list[list[Attended]], label_of: LabelOf) -> Figure:
     """As in A-grouping's figs. 3 to 5. In colour on grey, since shading would read as a radiograph's density."""
-    views, shown = findings.encoder.views, attended[:MOST_SUBSPACES]
-    labels = {findings.dataset.samples[one.row].label for own in shown for one in own}
+    views, shown = evaluation.encoder.views, attended[:MOST_SUBSPACES]
+    labels = {evaluation.dataset.samples[one.row].label for own in shown for one in own}
     titles = {label: label_of(label, _TITLE_WIDTH) for label in labels}
     height = 3 * min(views.height / views.width, 1.3) + 0.55 + 2 * _title_height(titles.values())
-    figure, names = Figure(figsize=(9.5, len(shown) * height + 0.7)), findings.encoder.network.subspaces.names
+    figure, names = Figure(figsize=(9.5, len(shown) * height + 0.7)), evaluation.encoder.network.subspaces.names
     ratios = [height] * len(shown) + [0.7]
     *panels, legend = figure.subfigures(len(ratios), squeeze=False, height_ratios=ratios)[:, 0]
     for panel, images, name in zip(panels, shown, names, strict=False):
@@ -76,8 +76,8 @@ def attention_plot(findings: Findings, attended: list[list[Attended]], label_of:
         for axes in grid:
             axes.set_axis_off()
         for axes, one in zip(grid, images, strict=False):
-            draw_map(axes, findings.images[one.row], views, one.map)
-            axes.set_title(titles[findings.dataset.samples[one.row].label], fontsize=9)
+            draw_map(axes, evaluation.images[one.row], views, one.map)
+            axes.set_title(titles[evaluation.dataset.samples[one.row].label], fontsize=9)
     bar = legend.subplots(1, 3)
     for unused in bar[::2]:
         unused.set_axis_off()
@@ -98,8 +98,8 @@ def _title_height(names: Iterable[str]) -> float:
     return 0.15 * max((name.count("\n") + 1 for name in names), default=1)
 
 
-def _draw_image(axes: Axes, findings: Findings, row: int) -> None:
-    image, encoder = findings.images[row], findings.encoder
+def _draw_image(axes: Axes, evaluation: Evaluation, row: int) -> None:
+    image, encoder = evaluation.images[row], evaluation.encoder
     axes.imshow(np.asarray(image), extent=(0, image.width, image.height, 0))
     attention = encoder.output(encoder.frozen_features([image])).attention
     if attention is not None:

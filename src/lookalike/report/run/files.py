@@ -10,7 +10,7 @@ import numpy as np
 from lookalike.data.class_names import ClassNames
 from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError
-from lookalike.evaluation.findings import OTHER, Findings
+from lookalike.evaluation.run_evaluation import OTHER, Evaluation
 from lookalike.explain.attending import strongest_images
 from lookalike.gallery.answer import Answer, rows_of
 from lookalike.report.picture_file import refuse_among_images
@@ -37,35 +37,35 @@ def check_report_folder(out: Path | None, source: str, overwrite: bool) -> None:
 
 
 def write_evaluation(
-    findings: Findings, run: RunFolder, target: RunFolder, source: str, hide_names: bool, cache: Cache
+    evaluation: Evaluation, run: RunFolder, target: RunFolder, source: str, hide_names: bool, cache: Cache
 ) -> None:
     """The caller holds the target's lock."""
     # Matplotlib is slow to import.
     from lookalike.report.run.page import write_report
 
-    metrics, encoder = findings.metrics, findings.encoder
+    metrics, encoder = evaluation.metrics, evaluation.encoder
     write_json(target.metrics, "metrics", metrics)
-    if findings.answer:
-        write_csv(target.predictions, _predictions(findings, findings.answer, hide_names))
+    if evaluation.answer:
+        write_csv(target.predictions, _predictions(evaluation, evaluation.answer, hide_names))
     else:
         remove(target.predictions)
     if run.untrained.exists() or run.history.exists():
         names = ClassNames(metrics["class_names"].items())
-        write_card(run, findings.config, encoder.network, metrics, names, target.card, hide_names)
+        write_card(run, evaluation.config, encoder.network, metrics, names, target.card, hide_names)
     else:
         remove(target.card)
-    attends = findings.history or (metrics["split"] == OTHER and encoder.network.description.method != "untrained")
-    attended = strongest_images(encoder, findings.images, findings.rows, cache) if attends else []
+    attends = evaluation.history or (metrics["split"] == OTHER and encoder.network.description.method != "untrained")
+    attended = strongest_images(encoder, evaluation.images, evaluation.rows, cache) if attends else []
     counts = Counter(one.split for one in read_split(run.split).samples) if run.split.exists() else Counter()
-    write_report(findings, attended, target, source, counts, hide_names)
+    write_report(evaluation, attended, target, source, counts, hide_names)
 
 
-def _predictions(findings: Findings, answer: Answer, hide_names: bool) -> list[dict[str, Any]]:
+def _predictions(evaluation: Evaluation, answer: Answer, hide_names: bool) -> list[dict[str, Any]]:
     """The columns of `predict`, with each image's truth, group and subgroups."""
-    samples = [findings.dataset.samples[row] for row in findings.rows]
-    groups = np.unique(findings.queries.model.groups, return_inverse=True)[1] + 1
+    samples = [evaluation.dataset.samples[row] for row in evaluation.rows]
+    groups = np.unique(evaluation.queries.model.groups, return_inverse=True)[1] + 1
     # A class that the data spell differently takes their spelling, so that the columns can be compared.
-    spellings = dict(zip(answer.classes, findings.answers.names if findings.answers else (), strict=False))
+    spellings = dict(zip(answer.classes, evaluation.answers.names if evaluation.answers else (), strict=False))
     answer = replace(
         answer,
         classes=list(spellings.values()),
@@ -80,6 +80,6 @@ def _predictions(findings: Findings, answer: Answer, hide_names: bool) -> list[d
         }
         | row
         | {"differential": "|".join(row["differential"])}
-        | {f"by_{title}": members[place] for title, members in findings.subgroups.items()}
+        | {f"by_{title}": members[place] for title, members in evaluation.subgroups.items()}
         for place, (sample, row) in enumerate(zip(samples, rows_of(answer), strict=True))
     ]

@@ -3,7 +3,7 @@
 from collections import Counter
 from importlib.metadata import version
 
-from lookalike.evaluation.findings import OTHER, Findings
+from lookalike.evaluation.run_evaluation import OTHER, Evaluation
 from lookalike.report.tables import SPLIT_NAMES
 from lookalike.training.history import steps_of_best
 
@@ -27,9 +27,9 @@ _PARTS = {"gate": "adsl", "dynamic": "adsl", "query": "a-grouping", "diva": "div
 
 
 class Methods:
-    def __init__(self, findings: Findings, run_counts: Counter[str]) -> None:
+    def __init__(self, evaluation: Evaluation, run_counts: Counter[str]) -> None:
         """`run_counts` are the images of each of the run's own splits, and empty for a model trained elsewhere."""
-        self._findings, self._counts = findings, run_counts
+        self._evaluation, self._counts = evaluation, run_counts
         self.works: list[str] = []
         self.text = " ".join([*self._data(), *self._model(), *self._evaluation()])
 
@@ -43,7 +43,7 @@ class Methods:
         return f"“{name}”{self._cite(_PARTS.get(name))}"
 
     def _data(self) -> list[str]:
-        counts, metrics = self._counts, self._findings.metrics
+        counts, metrics = self._counts, self._evaluation.metrics
         said = [f"Images were analysed with lookalike {version('lookalike')}."]
         if counts["val"]:
             said.append(
@@ -53,7 +53,7 @@ class Methods:
         if metrics["split"] == OTHER:
             left_out = metrics["trained_images_left_out"] + metrics["near_copies_left_out"]
             said.append(
-                f"It was evaluated on {len(self._findings.rows):,} other images"
+                f"It was evaluated on {len(self._evaluation.rows):,} other images"
                 + (f", after leaving out {left_out:,} copies or near copies of training images." if left_out else ".")
             )
         if leaked := metrics.get("leaked_queries"):
@@ -65,18 +65,18 @@ class Methods:
         return said
 
     def _model(self) -> list[str]:
-        findings, config = self._findings, self._findings.config
-        model, views = findings.encoder.network.description, findings.encoder.views
+        evaluation, config = self._evaluation, self._evaluation.config
+        model, views = evaluation.encoder.network.description, evaluation.encoder.views
         name = model.architecture.name
         backbone = f"the backbone {name}{self._cite('dinov2' if 'dinov2' in name.lower() else None)}"
-        size = sum(findings.encoder.network.subspaces.sizes)
+        size = sum(evaluation.encoder.network.subspaces.sizes)
         said = [
             f"Each image was embedded at {views.height}×{views.width} pixels in {size} dimensions, with {backbone}."
         ]
         if model.method == "untrained":
-            said.append("Training did not beat it on validation, so it" if findings.history else "It")
+            said.append("Training did not beat it on validation, so it" if evaluation.history else "It")
             said.append("was used without training.")
-        elif findings.history:
+        elif evaluation.history:
             start = "an earlier model" if config.start_from else "published" if config.backbone.pretrained else "random"
             parts = [
                 f"the head {self._part(config.head['name'])}",
@@ -91,14 +91,14 @@ class Methods:
                 f"{config.optimiser.kind.replace('adam', 'Adam').replace('w', 'W')} at a rate of "
                 f"{config.optimiser.rate:g}, on batches of {config.batch.size}, with seed {config.seed}."
             )
-            steps = steps_of_best(findings.history)
+            steps = steps_of_best(evaluation.history)
             said.append(
                 f"{'Validation chose the weights after' if self._counts['val'] else 'It took'} {steps:,} steps."
             )
             said += ["The training was then repeated on the training and validation images."] * config.budget.refit
-        if findings.dataset.kind.findings:
+        if evaluation.dataset.kind.findings:
             said.append("Two images were relevant to each other by the overlap (Jaccard) of their known findings.")
-        if findings.dataset.kind.grades:
+        if evaluation.dataset.kind.grades:
             said.append("The relevance of two images fell linearly with the distance between their grades.")
         if model.appearance:
             said.append(
@@ -107,14 +107,14 @@ class Methods:
         return said
 
     def _evaluation(self) -> list[str]:
-        metrics, said = self._findings.metrics, []
+        metrics, said = self._evaluation.metrics, []
         if metrics["split"] == "folds":
             said.append(f"The metrics come from {metrics['folds']}-fold cross-validation.")
         if "accuracy" in metrics:
             said.append(
                 "Class probabilities came from logistic regression on the embedding and on the backbone's features."
             )
-        if "differential_size" in metrics and self._counts["val"] and not self._findings.config.budget.refit:
+        if "differential_size" in metrics and self._counts["val"] and not self._evaluation.config.budget.refit:
             said.append(
                 "They were calibrated on the validation images, from which the differential was also set by "
                 f"class-conditional conformal prediction at 90%{self._cite('conformal')}."
@@ -124,7 +124,7 @@ class Methods:
         if metrics.get("unfamiliar_share"):
             got = (
                 "each finding's prevalence and no answer, which counted"
-                if self._findings.dataset.kind.findings
+                if self._evaluation.dataset.kind.findings
                 else "equal probabilities and no answer, which counted as wrong,"
             )
             said.append(

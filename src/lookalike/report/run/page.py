@@ -7,7 +7,7 @@ from typing import Any
 import tomli_w
 
 from lookalike.data.settings import PATH_SETTINGS
-from lookalike.evaluation.findings import OTHER, Findings
+from lookalike.evaluation.run_evaluation import OTHER, Evaluation
 from lookalike.explain.attending import Attended
 from lookalike.report.drawing import publish, style, unpublish
 from lookalike.report.masks.page import with_mask_section
@@ -26,7 +26,7 @@ _MOST_WEAK_CLASSES, _MOST_FINDINGS = 7, 3
 
 
 def write_report(
-    findings: Findings,
+    evaluation: Evaluation,
     attended: list[list[Attended]],
     target: RunFolder,
     source: str,
@@ -34,26 +34,26 @@ def write_report(
     hide_names: bool,
 ) -> None:
     """`source` is that of the scored data, and `run_counts` are the images of each of the run's own splits."""
-    metrics, model = findings.metrics, findings.encoder.network.description
+    metrics, model = evaluation.metrics, evaluation.encoder.network.description
     with style():
         classes = [
-            *findings.class_names,
-            *set(findings.dataset.memberships()[1].tolist()) - set(findings.class_names),
-            *(findings.answers.names if findings.answers else ()),
+            *evaluation.class_names,
+            *set(evaluation.dataset.memberships()[1].tolist()) - set(evaluation.class_names),
+            *(evaluation.answers.names if evaluation.answers else ()),
         ]
         labels = PlotLabels(class_name(metrics, label) for label in classes)
 
         def label_of(label: str, width: int) -> str:
-            parts = [labels(class_name(metrics, part), width) for part in findings.dataset.kind.parts(label)]
+            parts = [labels(class_name(metrics, part), width) for part in evaluation.dataset.kind.parts(label)]
             more = f" +{len(parts) - _MOST_FINDINGS}" if len(parts) > _MOST_FINDINGS else ""
             return "\n".join(parts[:_MOST_FINDINGS]) + more
 
-        plots = report_plots(findings, attended, label_of)
+        plots = report_plots(evaluation, attended, label_of)
         for stale in set(PLOT_NAMES) - set(plots):
             unpublish(target.plots / stale)
         pictures = {name: publish(plot, target.plots / name) for name, plot in plots.items()}
 
-    settings = _shown_settings(findings, hide_names)
+    settings = _shown_settings(evaluation, hide_names)
     files = {"metrics": target.metrics, "card": target.card, "predictions": target.predictions}
     text = render(
         "report.html",
@@ -64,15 +64,15 @@ def write_report(
         settings=settings,
         settings_text=tomli_w.dumps(settings) if run_counts else "",
         counts=run_counts,
-        queries=len(findings.rows),
-        class_count=len(findings.dataset.classes(OTHER if metrics["split"] == OTHER else None)),
-        kind=findings.dataset.kind.name,
-        noun=NOUNS[findings.dataset.kind.name],
+        queries=len(evaluation.rows),
+        class_count=len(evaluation.dataset.classes(OTHER if metrics["split"] == OTHER else None)),
+        kind=evaluation.dataset.kind.name,
+        noun=NOUNS[evaluation.dataset.kind.name],
         ranked=_findings_by_auroc(metrics),
-        warnings=warnings_of(findings, with_names=not hide_names),
-        skipped={} if hide_names else {Path(path).name: reason for path, reason in findings.skipped.items()},
+        warnings=warnings_of(evaluation, with_names=not hide_names),
+        skipped={} if hide_names else {Path(path).name: reason for path, reason in evaluation.skipped.items()},
         model=model,
-        searches_training=findings.searched is not findings.queries.model,
+        searches_training=evaluation.searched is not evaluation.queries.model,
         weakest=_weakest_classes(metrics),
         files={name for name, file in (files | {"inspection": target.inspection}).items() if file.exists()},
         answers=answer_tables(metrics),
@@ -81,22 +81,22 @@ def write_report(
         protocols=protocol_tables(metrics),
         classes=class_table(metrics) if "per_class" in metrics else None,
         subspaces=subspace_table(metrics),
-        methods=Methods(findings, run_counts),
+        methods=Methods(evaluation, run_counts),
         pictures=pictures,
         stand_ins=labels.stand_ins,
     )
     write_text(target.report, with_mask_section(text, target))
 
 
-def _shown_settings(findings: Findings, hide_names: bool) -> dict[str, Any]:
+def _shown_settings(evaluation: Evaluation, hide_names: bool) -> dict[str, Any]:
     """A report gets passed on, so it names the data but not where they lie."""
-    settings, start = findings.config.table(), findings.config.start_from
+    settings, start = evaluation.config.table(), evaluation.config.start_from
     settings["data"] |= {key: Path(settings["data"][key]).name for key in PATH_SETTINGS if key in settings["data"]}
-    settings["backbone"]["name"] = findings.encoder.network.description.architecture.name
+    settings["backbone"]["name"] = evaluation.encoder.network.description.architecture.name
     if hide_names:
         settings["data"] |= {key: "these data" for key in PATH_SETTINGS if key in settings["data"]}
         settings["data"] |= {"hide_names": True} | (
-            {"group_pattern": "hidden"} if findings.config.data.group_pattern else {}
+            {"group_pattern": "hidden"} if evaluation.config.data.group_pattern else {}
         )
     return settings | ({"start_from": Path(start).name} if start else {})
 

@@ -2,7 +2,7 @@
 
 from matplotlib.figure import Figure
 
-from lookalike.evaluation.findings import OTHER, Findings
+from lookalike.evaluation.run_evaluation import OTHER, Evaluation
 from lookalike.explain.attending import Attended
 from lookalike.metrics.answers import NO_ANSWER
 from lookalike.report.run import answer_plots, embedding_plots, overview, training_plots
@@ -15,9 +15,9 @@ PLOT_NAMES = (
 )
 
 
-def report_plots(findings: Findings, attended: list[list[Attended]], label_of: LabelOf) -> dict[str, Figure]:
-    plots, retrieval, is_own = {}, findings.retrieval, findings.metrics["split"] != OTHER
-    if answers := findings.answers:
+def report_plots(evaluation: Evaluation, attended: list[list[Attended]], label_of: LabelOf) -> dict[str, Figure]:
+    plots, retrieval, is_own = {}, evaluation.retrieval, evaluation.metrics["split"] != OTHER
+    if answers := evaluation.answers:
         names = [*(label_of(label, 22) for label in answers.names), "no answer"]
         said = (answers.predicted == NO_ANSWER) * len(names) + answers.predicted
         if answers.names_one_class:
@@ -26,31 +26,31 @@ def report_plots(findings: Findings, attended: list[list[Attended]], label_of: L
             plots |= {"roc": answer_plots.roc_curves(known, label_of)} if known.rankings else {}
             plots["reliability"] = answer_plots.reliability_diagram(known)
             plots |= {"answered": answer_plots.accuracy_by_share_answered(known)} if answers.names_one_class else {}
-    if findings.history and is_own:
-        fell_back = findings.encoder.network.description.method == "untrained"
-        plots["training"] = training_plots.training_curves(findings.history, marks_kept=not fell_back)
-        if len(findings.encoder.network.trainable.sizes) > 1:
-            plots["subspaces"] = training_plots.subspace_sizes(findings.history)
+    if evaluation.history and is_own:
+        fell_back = evaluation.encoder.network.description.method == "untrained"
+        plots["training"] = training_plots.training_curves(evaluation.history, marks_kept=not fell_back)
+        if len(evaluation.encoder.network.trainable.sizes) > 1:
+            plots["subspaces"] = training_plots.subspace_sizes(evaluation.history)
     if attended:
-        plots["attention"] = attention_plot(findings, attended, label_of)
-        if channels := channel_plot(findings):
+        plots["attention"] = attention_plot(evaluation, attended, label_of)
+        if channels := channel_plot(evaluation):
             plots["channels"] = channels
-    if is_own and not (findings.history and retrieval):
-        clusters = overview.clusters_of(findings)
-        plots["map"] = overview.picture_map(findings, clusters)
-        plots["clusters"] = overview.cluster_sheets(findings, clusters)
+    if is_own and not (evaluation.history and retrieval):
+        clusters = overview.clusters_of(evaluation)
+        plots["map"] = overview.picture_map(evaluation, clusters)
+        plots["clusters"] = overview.cluster_sheets(evaluation, clusters)
     if retrieval is None:
-        return plots | {"neighbours": neighbours_plot(findings, random_queries(findings), label_of)}
-    truths, nearest = findings.queries.model.labels[retrieval.scored], retrieval.answers[retrieval.scored]
-    names = [label_of(label, 22) for label in findings.class_names]
-    if not findings.dataset.kind.findings:
+        return plots | {"neighbours": neighbours_plot(evaluation, random_queries(evaluation), label_of)}
+    truths, nearest = evaluation.queries.model.labels[retrieval.scored], retrieval.answers[retrieval.scored]
+    names = [label_of(label, 22) for label in evaluation.class_names]
+    if not evaluation.dataset.kind.findings:
         plots["confusion"] = embedding_plots.confusion_matrix(truths, nearest, names, "Class of the nearest image")
-    if "spectral_decay" in findings.metrics:
+    if "spectral_decay" in evaluation.metrics:
         plots |= {
-            "tsne": embedding_plots.tsne_map(findings, names),
-            "spectrum": embedding_plots.singular_values(findings),
+            "tsne": embedding_plots.tsne_map(evaluation, names),
+            "spectrum": embedding_plots.singular_values(evaluation),
         }
     for name, right in (("successes", True), ("failures", False)):
-        if len(queries := choose_queries(findings, retrieval, right)):
-            plots[name] = neighbours_plot(findings, queries, label_of)
+        if len(queries := choose_queries(evaluation, retrieval, right)):
+            plots[name] = neighbours_plot(evaluation, queries, label_of)
     return plots

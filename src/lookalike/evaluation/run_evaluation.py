@@ -1,4 +1,4 @@
-"""Scoring a run's model on some images, beside its untrained backbone. A report is made from the findings."""
+"""Scoring a run's model on some images, beside its untrained backbone. A report is made from that."""
 
 from dataclasses import dataclass, field, replace
 
@@ -42,7 +42,7 @@ _MOST_DESCRIBED = 20_000
 
 
 @dataclass(frozen=True)
-class Findings:
+class Evaluation:
     metrics: Metrics
     config: Config
     history: list[Round]
@@ -76,7 +76,7 @@ def score_rows(
     rows: np.ndarray,
     split: str,
     cache: Cache,
-) -> Findings:
+) -> Evaluation:
     """`split` is val or test for the run's own data, or else `OTHER`."""
     labels, groups = dataset.numbered(), dataset.groups()
     untrained = untrained_encoder(run, config, encoder.runtime.device)
@@ -100,18 +100,18 @@ def score_rows(
         metrics = joined(metrics, answers.metrics()) if answers else metrics
     if split != OTHER:
         _add_leaks(metrics, queries, leaked_queries(dataset, split), split, labels.names)
-    findings = _findings(run, config, encoder, dataset, images, rows, metrics | {"split": split}, queries)
-    findings = replace(findings, answer=answer, answers=answers)
+    evaluation = _evaluation(run, config, encoder, dataset, images, rows, metrics | {"split": split}, queries)
+    evaluation = replace(evaluation, answer=answer, answers=answers)
     if split == OTHER and training and "against_training" in metrics["protocols"]:
-        findings = replace(findings, searched=training.model, searched_rows=train)
+        evaluation = replace(evaluation, searched=training.model, searched_rows=train)
     elif "recall_at_1" not in metrics:
-        return findings
-    return replace(findings, retrieval=retrieve(queries.model, findings.searched))
+        return evaluation
+    return replace(evaluation, retrieval=retrieve(queries.model, evaluation.searched))
 
 
 def describe_rows(
     run: RunFolder, config: Config, encoder: Encoder, dataset: Dataset, images: Images, on: str, cache: Cache
-) -> Findings:
+) -> Evaluation:
     """For a run with no labelled split to score. It has the metrics of its folds, or those that need no labels."""
     is_given = bool(len(dataset.rows(on)))
     groups, folds = dataset.groups(), run.read_facts().get("folds")
@@ -128,10 +128,10 @@ def describe_rows(
         "leaked_queries": 0,
         "subspaces": subspace_metrics(queries, encoder.network.subspaces, is_scored=False),
     }
-    return _findings(run, config, encoder, dataset, images, rows, metrics, Paired(queries, None))
+    return _evaluation(run, config, encoder, dataset, images, rows, metrics, Paired(queries, None))
 
 
-def _findings(
+def _evaluation(
     run: RunFolder,
     config: Config,
     encoder: Encoder,
@@ -140,11 +140,11 @@ def _findings(
     rows: np.ndarray,
     metrics: Metrics,
     queries: Paired,
-) -> Findings:
+) -> Evaluation:
     facts = run.read_facts() if run.marker.exists() else {"history": [], "warnings": [], "skipped": {}}
     if metrics["split"] == OTHER:
         facts |= {"warnings": [one.after("From the run's own data: ") for one in facts["warnings"]], "skipped": {}}
-    return Findings(
+    return Evaluation(
         metrics=metrics | {"has_groups": queries.model.has_groups, "label_kind": dataset.kind.name},
         config=config,
         history=[Round.from_json(past) for past in facts["history"]],
