@@ -100,6 +100,12 @@ def undrawn_plots(monkeypatch):
 
 
 @pytest.fixture
+def no_plots(monkeypatch):
+    """Not even built, as suits data that other tests plot."""
+    monkeypatch.setattr("lookalike.report.run.page.report_plots", lambda *_: {})
+
+
+@pytest.fixture
 def own_run(finished_run, tmp_path):
     return shutil.copytree(finished_run, tmp_path / "run")
 

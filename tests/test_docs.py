@@ -102,7 +102,7 @@ def test_every_command_in_the_docs_is_understood():
         app.parse_args(arguments, exit_on_error=False)
 
 
-@pytest.mark.usefixtures("undrawn_plots")
+@pytest.mark.usefixtures("no_plots")
 def test_the_commands_that_use_a_run(segmented_run, table, pictures, tmp_path, monkeypatch, command):
     monkeypatch.chdir(shutil.copytree(table.parent, tmp_path / "work"))
     shutil.copytree(segmented_run, "runs/a")
@@ -145,7 +145,7 @@ def follow(commands, quick, command):
     return printed
 
 
-@pytest.mark.usefixtures("undrawn_plots")
+@pytest.mark.usefixtures("no_plots")
 @pytest.mark.parametrize("page", ["first-run.md", "folder.md", "table.md", "dicom.md"])
 def test_a_worked_page_prints_what_it_shows(page, quick, tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)

@@ -194,7 +194,7 @@ def test_no_command_writes_or_prints_a_name_for_a_run_that_hides_them(planted, q
     assert not has_name(served(run, planted))
 
 
-@pytest.mark.usefixtures("undrawn_plots")
+@pytest.mark.usefixtures("no_plots")
 @pytest.mark.parametrize("marked", [True, False], ids=["marked", "as 0.1.0 stored them"])
 def test_evaluate_hides_the_names_of_earlier_pages_for_good(marked, named_run, planted, tmp_path, command):
     run = shutil.copytree(named_run, tmp_path / "run")
@@ -217,7 +217,7 @@ def test_evaluate_hides_the_names_of_earlier_pages_for_good(marked, named_run, p
     assert "3 of 124 images could not be read" in after and "damaged or truncated" in after
 
 
-@pytest.mark.usefixtures("undrawn_plots")
+@pytest.mark.usefixtures("no_plots")
 def test_what_the_first_release_left_unhidden_goes_also_after_another_command(named_run, planted, tmp_path, command):
     run = shutil.copytree(named_run, tmp_path / "run")
     facts = json.loads((run / "lookalike-run.json").read_text())

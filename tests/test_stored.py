@@ -54,7 +54,7 @@ def test_edited_labels_stand_and_undone_ones_do_not(expected):
     assert edited == ["edited"] * ("label edits" in expected["formats"])
 
 
-@pytest.mark.usefixtures("undrawn_plots")
+@pytest.mark.usefixtures("no_plots")
 def test_a_run_is_scored_as_it_was(expected, command):
     stored = read_json(Path("auto/metrics.json"), "metrics")
     now = command("evaluate", "auto", "--json").json()

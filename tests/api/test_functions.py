@@ -11,7 +11,7 @@ import lookalike
 from lookalike import LookalikeError
 from lookalike.data.split_file import read_split
 
-pytestmark = pytest.mark.usefixtures("undrawn_plots")
+pytestmark = pytest.mark.usefixtures("no_plots")
 
 
 @pytest.fixture

@@ -128,7 +128,7 @@ def test_help_imports_nothing_heavy():
     )
 
 
-@pytest.mark.usefixtures("undrawn_plots")
+@pytest.mark.usefixtures("no_plots")
 def test_evaluate_obeys_or_refuses_its_flags(finished_run, table, command):
     own = command("evaluate", finished_run, "--json", "--no-report").json()
     named = command("evaluate", finished_run, table, "--on", "test", "--json").json()

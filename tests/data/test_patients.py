@@ -82,7 +82,7 @@ def cases(table, tmp_path):
     return write
 
 
-def test_no_file_of_a_run_holds_an_id(cases, quick_flags, command, tmp_path, undrawn_plots):
+def test_no_file_of_a_run_holds_an_id(cases, quick_flags, command, tmp_path, no_plots):
     run, flags = tmp_path / "run", ["--group", "PatientID", "--keep-columns", "patient_id", *quick_flags]
     command("run", cases("first.csv", slice(0, None, 2)), "-o", run, *flags, "--json").json()
     command("index", run, cases("later.csv", slice(1, None, 2)), "--json").json()

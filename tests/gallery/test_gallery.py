@@ -139,7 +139,7 @@ def test_only_kept_columns_are_stored_and_filters_stay_text(own_run, new_images,
     assert not any(b"Secret" in file.read_bytes() for file in own_run.rglob("*") if file.is_file())
 
 
-@pytest.mark.usefixtures("undrawn_plots")
+@pytest.mark.usefixtures("no_plots")
 def test_run_keeps_columns_and_can_hide_names(table, quick_flags, tmp_path, command):
     rows = [f"{table.parent / row['path']},{row['label']},{row['group']},{row['group']},arm" for row in read_csv(table)]
     (tmp_path / "cases.csv").write_text(

@@ -32,7 +32,7 @@ table.delete("true")"""
     assert "Operation not permitted" in done.stderr
 
 
-@pytest.mark.usefixtures("undrawn_plots")
+@pytest.mark.usefixtures("no_plots")
 def test_a_run_keeps_its_model_and_report_and_is_told_the_fix(table, quick_flags, pictures, tmp_path, command):
     def link(*_):
         raise OSError(errno.EPERM, os.strerror(errno.EPERM))

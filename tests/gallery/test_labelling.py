@@ -48,7 +48,7 @@ def test_results_and_filters_follow_edits_and_their_undoing(own_run, monkeypatch
         labelling.label([first.id, "0" * 24], "new")
 
 
-@pytest.mark.usefixtures("undrawn_plots")
+@pytest.mark.usefixtures("no_plots")
 def test_the_table_is_text_to_a_spreadsheet_and_trains_a_run(own_run, tmp_path, quick_flags, command):
     (labelling, cases), out, formula = opened(own_run), tmp_path / "labels.csv", '=HYPERLINK("x")'
     labelling.label([case.id for case in cases if case.label == cases[0].label], formula)
@@ -87,7 +87,7 @@ def test_findings_and_grades(own_run, tmp_path):
     assert [read_back[case.path] for case in cases[:3]] == expected and table.flags[:2] == ["--label-separator", "|"]
 
 
-@pytest.mark.usefixtures("undrawn_plots")
+@pytest.mark.usefixtures("no_plots")
 def test_edits_outlast_all_but_a_removal(own_run, table, quick_flags, tmp_path, command):
     data, run = shutil.copytree(table.parent, tmp_path / "moved"), own_run
     flags = ["-o", run, *quick_flags, "--method", "untrained"]

@@ -23,7 +23,7 @@ from lookalike.server.serving import open_service
 from lookalike.storage.record_file import RecordFile
 from lookalike.storage.run_folder import RunFolder
 
-pytestmark = pytest.mark.usefixtures("undrawn_plots")
+pytestmark = pytest.mark.usefixtures("no_plots")
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ from lookalike.storage.versions import read_json
 def run(table, quick_flags, tmp_path_factory):
     out = tmp_path_factory.mktemp("runs") / "run"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("lookalike.report.run.page.publish", lambda plot, stem: "")
+        patch.setattr("lookalike.report.run.page.report_plots", lambda *_: {})
         main(["run", str(table), "-o", str(out), "--set", "budget.baseline_gallery=40", *quick_flags])
     return out
 

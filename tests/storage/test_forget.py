@@ -49,7 +49,7 @@ def own_pictures(pictures, tmp_path):
     return [shutil.copyfile(path, tmp_path / path.name) for path in pictures[:4]]
 
 
-def test_no_byte_of_a_forgotten_image_stays_and_all_others_do(table, quick_flags, command, tmp_path, undrawn_plots):
+def test_no_byte_of_a_forgotten_image_stays_and_all_others_do(table, quick_flags, command, tmp_path, no_plots):
     data, folder = shutil.copytree(table.parent, tmp_path / "data"), tmp_path / "cache"
     flags = [*quick_flags, "--set", "budget.extra_views=2", "--cache-dir", folder]
     assert command("run", data / table.name, "-o", tmp_path / "run", *flags).code == 0

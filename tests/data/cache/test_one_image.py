@@ -84,7 +84,7 @@ def listing(pictures, tmp_path, monkeypatch):
     return Listing(pictures, tmp_path / "data")
 
 
-def test_run_and_evaluate_do_only_the_new_work(listing, pictures, work, quick_flags, command, tmp_path, undrawn_plots):
+def test_run_and_evaluate_do_only_the_new_work(listing, pictures, work, quick_flags, command, tmp_path, no_plots):
     def run(name):
         work.clear()
         settings = "--set", "budget.extra_views=2", "--set", "hardware.precision=float32", "--set", "fall_back=false"

@@ -205,7 +205,7 @@ def test_the_hash_of_a_patient_depends_on_a_key_that_stays(archive, tmp_path, mo
     assert groups() == with_made_key
 
 
-@pytest.mark.usefixtures("undrawn_plots")
+@pytest.mark.usefixtures("no_plots")
 def test_a_run_keeps_its_window_and_no_tag(archive, quick_flags, command, tmp_path, monkeypatch):
     run, query = tmp_path / "run", archive / "a" / "1.2.840.0"
     command("run", archive, "-o", run, "--group", "PatientID", "--window", "-100,1500", *quick_flags, "--json").json()
