@@ -51,7 +51,7 @@ if __name__ == "__main__":
     plan = Path(sys.argv[1])
     torch.distributed.init_process_group("gloo")
     seen = watch(setattr)
-    page.publish = lambda plot, stem: ""
+    page.report_plots = lambda *_: {}
     for name, arguments in json.loads(plan.read_text()).items():
         main(arguments)
         torch.save(seen, plan.with_name(f"{name}-{os.environ['RANK']}.pt"))

@@ -135,17 +135,22 @@ def counting(self, images, encode=Encoder.encode_images):
     print(len(images), file=open(f"{out}/embedded-{os.environ['RANK']}", "a"))
     return encode(self, images)
 
-def fatal(self, *arguments, put=store.Gallery.put):
+def fatal(self, *arguments, put=store.Gallery.put, **options):
     assert os.environ["RANK"] == "0"
-    put(self, *arguments)
+    put(self, *arguments, **options)
     if is_first:
         os.kill(os.getpid(), signal.SIGKILL)
 
 Encoder.encode_images, store.Gallery.put = counting, fatal
 run, data, out = sys.argv[1:]
 if is_first := not os.path.exists(f"{out}/a.npz"):
-    torch.distributed.init_process_group("gloo")  # For two commands. The second launch makes its own.
-    main(["embed", run, data, "-o", f"{out}/a.npz", "--device", "cpu"])
+    torch.distributed.init_process_group("gloo")  # For several commands. The second launch makes its own.
+    main(embed := ["embed", run, data, "-o", f"{out}/a.npz", "--device", "cpu"])
+    try:
+        main(embed)
+        open(f"{out}/released-{os.environ['RANK']}", "w")
+    except SystemExit:
+        open(f"{out}/refused-{os.environ['RANK']}", "w")
 main(["index", run, data, "--json", "--device", "cpu"])
 """
 
@@ -156,6 +161,7 @@ def test_embed_and_index_share_the_images_and_go_on_after_a_kill(own_run, pictur
     (data / "zz.png").write_text("no image")
     (tmp_path / "sharing.py").write_text(SHARING)
     assert torchrun(2, tmp_path / "sharing.py", own_run, data, tmp_path).returncode != 0
+    assert (tmp_path / "refused-0").exists() and (tmp_path / "released-1").exists()
     second = torchrun(2, tmp_path / "sharing.py", own_run, data, tmp_path)
     assert second.returncode == 0, second.stderr
     changes, model = json.loads(second.stdout), lookalike.load(own_run)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from lookalike.data.cases.stack import Item
 from lookalike.data.images.pictures import Picture
+from lookalike.errors import LookalikeError
 from lookalike.models.distributed import init_process_group
 from lookalike.models.encoded import Encoded
 from lookalike.models.encoder import Encoder
@@ -49,13 +50,19 @@ class SharedEncoder(Encoder):
 @contextmanager
 def encoder_of_rank_zero(run: Path, device: str | None) -> Iterator[Encoder | None]:
     """Any other rank works for that one, and gets None once it has ended."""
+    refusal = None
     with init_process_group(device) as ranks:
         encoder = open_encoder(run, device)
         if ranks.world_size == 1:
             yield encoder
         elif ranks.is_rank_zero:
-            yield SharedEncoder(encoder.network, ranks)
+            try:
+                yield SharedEncoder(encoder.network, ranks)
+            except LookalikeError as error:
+                refusal = error  # Raised once the others have left, who would bury it under their tracebacks.
             ranks.broadcast([])
         else:
             SharedEncoder(encoder.network, ranks).work()
             yield None
+    if refusal:
+        raise refusal
