@@ -84,7 +84,7 @@ TRIALS = {
     for trial in (
         # Many short rounds, so that ADSL can reach several plateaus.
         Trial("ham10000", Path("ham10000/metadata.csv"), {"label": "dx", "group": "lesion_id"}, "64x80", 2000, 40),
-        Trial("birds", Path("birds"), {"unseen_classes": True}, "96", 230, 10),
+        Trial("birds", Path("birds"), {"unseen_classes": True}, "96", 230, 20),
     )
 }
 
