@@ -6,7 +6,8 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import scene, weights
+from helpers import scene, weights, write_dicom
+from pydicom.uid import SegmentationStorage
 
 import lookalike
 from lookalike.data.split_file import read_split
@@ -104,10 +105,12 @@ class TestWithoutPlots:
         assert (own["label"], own["vote"]) == (None, labelled[0]["label"])
         assert command("evaluate", model.path).code == 0
 
-    def test_a_folder_called_unlabelled_is_no_class(self, cases, quick, tmp_path):
+    def test_a_folder_called_unlabelled_is_no_class_and_a_segmentation_in_it_no_case(self, cases, quick, tmp_path):
         for row in with_labels(cases, 2)[:80]:
             (folder := tmp_path / "data" / (row["label"] or "Unlabeled")).mkdir(parents=True, exist_ok=True)
             shutil.copy(row["path"], folder)
+        mask = np.eye(48, dtype=np.uint8)
+        write_dicom(tmp_path / "data/Unlabeled/outline.dcm", mask, SOPClassUID=SegmentationStorage)
         model = lookalike.run(tmp_path / "data", tmp_path / "run", **quick)
         assert set(model.classes) <= {row["label"] for row in cases}
         assert len(model.search(cases[0]["path"], 200)) == 80

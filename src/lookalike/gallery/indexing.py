@@ -8,6 +8,7 @@ import numpy as np
 
 from lookalike.console import muted, warn
 from lookalike.data.cache.images import images_of
+from lookalike.data.cache.survey import survey
 from lookalike.data.dataset import Dataset
 from lookalike.data.images.files import absolute
 from lookalike.data.images.pictures import as_jpeg
@@ -118,6 +119,7 @@ def index_training_split(run: RunFolder, encoder: Encoder, settings: DataSetting
     if adds_unlabelled:
         dataset.without_label = facts["without_label"]
         dataset.samples += [replace(one, split="") for one in read_unlabelled(settings, dataset)]
+        survey(dataset, encoder.views.settings.window, cache, encoder.views)
         images = images_of(dataset.samples, encoder.views, cache)
         images.keep_readable(dataset)
         _warn_of_skipped(dataset)

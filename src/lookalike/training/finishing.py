@@ -3,6 +3,7 @@
 import numpy as np
 
 from lookalike.data.cache.images import Images, images_of
+from lookalike.data.cache.survey import survey
 from lookalike.data.dataset import Dataset
 from lookalike.gallery.prediction import Predictor
 from lookalike.models.case_features import features_of
@@ -62,7 +63,9 @@ def _unlabelled_images(fitting: Fitting, cache: Cache) -> tuple[Images, np.ndarr
     chosen = Dataset([allowed[row] for row in np.sort(rng.permutation(len(allowed))[:wanted])])
     if not chosen.samples:
         return None
-    images = images_of(chosen.samples, fitting.features.images.views, cache)
+    views = fitting.features.images.views
+    survey(chosen, views.settings.window, cache, views)
+    images = images_of(chosen.samples, views, cache)
     images.keep_readable(chosen)
     return (images, chosen.groups()) if chosen.samples else None
 
