@@ -31,7 +31,7 @@ class Methods:
         """`run_counts` are the images of each of the run's own splits, and empty for a model trained elsewhere."""
         self._evaluation, self._counts = evaluation, run_counts
         self.works: list[str] = []
-        self.text = " ".join([*self._data(), *self._model(), *self._evaluation()])
+        self.text = " ".join([*self._data(), *self._model(), *self._scoring()])
 
     def _cite(self, key: str | None) -> str:
         if key is None:
@@ -106,7 +106,7 @@ class Methods:
             )
         return said
 
-    def _evaluation(self) -> list[str]:
+    def _scoring(self) -> list[str]:
         metrics, said = self._evaluation.metrics, []
         if metrics["split"] == "folds":
             said.append(f"The metrics come from {metrics['folds']}-fold cross-validation.")
