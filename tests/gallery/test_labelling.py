@@ -108,7 +108,8 @@ def test_edits_outlast_all_but_a_removal(own_run, table, quick_flags, tmp_path, 
     assert "1 pictures with an edited label have changed" in said and "give 1 pictures another label" in said
     assert edited() == names[1:] and "1 edited pictures are no longer" in command("labels", run).err
 
-    command("remove", run, "--case", data / "images" / names[0], "--case", data / "images" / names[1])
+    removal = command("remove", run, "--case", data / "images" / names[0], "--case", data / "images" / names[1])
+    assert removal.code == 0, removal.err
     log = (run / "label-edits.jsonl").read_text()
     assert [case.digest in log for case in cases[:3]] == [False, False, True] and edited() == names[2:]
 

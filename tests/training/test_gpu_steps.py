@@ -58,7 +58,8 @@ def test_only_one_pass_holds_its_activations_at_a_time(gradients):
 
 def test_running_out_of_memory_repeats_the_step_in_smaller_passes(gradients, monkeypatch, capsys):
     whole, forward, room = gradients(DIVA), TrainableStages.forward, [20]
-    errors = itertools.cycle([torch.OutOfMemoryError(), RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")])
+    # Made anew each time. One that a hook kept would keep the training alive, and its lease on the cache.
+    errors = itertools.cycle([torch.OutOfMemoryError, lambda: RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")])
 
     def limited(self, inputs, patches=None):
         """It fails late, in the backward pass, when some gradients are there already."""
@@ -68,7 +69,7 @@ def test_running_out_of_memory_repeats_the_step_in_smaller_passes(gradients, mon
         return output
 
     def fail(gradient):
-        raise next(errors)
+        raise next(errors)()
 
     monkeypatch.setattr(TrainableStages, "forward", limited)
     torch.testing.assert_close(gradients(DIVA), whole, rtol=1e-3, atol=2e-5)
