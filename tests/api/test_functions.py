@@ -86,3 +86,9 @@ def test_a_columns_cells_in_place_of_its_name_are_not_printed(table, tmp_path):
     with pytest.raises(lookalike.LookalikeError, match="by its name") as refusal:
         lookalike.train(table, tmp_path, group=["MRN-1", "MRN-2"])
     assert "MRN" not in str(refusal.value)
+
+
+def test_a_frame_without_pandas_names_the_fix(finished_run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pandas", None)
+    with pytest.raises(lookalike.LookalikeError, match="pip install pandas"):
+        lookalike.load(finished_run).metrics.to_frame()

@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
+from lookalike.errors import LookalikeError
 from lookalike.explain.explanation import Explanation
 
 
 def _frame(rows: list[dict[str, Any]]) -> Any:
-    import pandas
-
+    try:
+        import pandas
+    except ImportError as error:
+        raise LookalikeError("to_frame() needs pandas. Install it with: pip install pandas") from error
     return pandas.DataFrame(rows)
 
 

@@ -179,5 +179,5 @@ def _library() -> Any:
     try:
         import openslide
     except ImportError as error:
-        raise LookalikeError("Slides need OpenSlide. Install it with: pip install 'lookalike[slides]'") from error
+        raise LookalikeError("Slides need two more packages: pip install openslide-python openslide-bin") from error
     return openslide
