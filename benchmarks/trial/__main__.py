@@ -83,8 +83,8 @@ TRIALS = {
     trial.name: trial
     for trial in (
         # Many short rounds, so that ADSL can reach several plateaus.
-        Trial("ham10000", Path("ham10000/metadata.csv"), {"label": "dx", "group": "lesion_id"}, "64x80", 2000, 40),
-        Trial("birds", Path("birds"), {"unseen_classes": True}, "96", 230, 20),
+        Trial("ham10000", Path("ham10000/metadata.csv"), {"label": "dx", "group": "lesion_id"}, "64x80", 2800, 40),
+        Trial("birds", Path("birds"), {"unseen_classes": True}, "96", 300, 20),
     )
 }
 
@@ -94,7 +94,7 @@ if __name__ == "__main__":
     parser.add_argument("--out", "-o", type=Path, required=True)
     parser.add_argument("--data", type=Path, default=os.environ.get("LOOKALIKE_DATA"), help="holds ham10000 and birds")
     parser.add_argument("--backbone")
-    parser.add_argument("--steps", type=int, help="of one run; by default about 20 minutes on one core")
+    parser.add_argument("--steps", type=int, help="of one run; by default about ten minutes on one core with bfloat16")
     parser.add_argument("--image-size")
     options = parser.parse_args()
     if options.data is None or set(options.names) - set(TRIALS):
