@@ -94,7 +94,7 @@ if __name__ == "__main__":
     parser.add_argument("--out", "-o", type=Path, required=True)
     parser.add_argument("--data", type=Path, default=os.environ.get("LOOKALIKE_DATA"), help="holds ham10000 and birds")
     parser.add_argument("--backbone")
-    parser.add_argument("--steps", type=int, help="of one run; by default about ten minutes on one core with bfloat16")
+    parser.add_argument("--steps", type=int, help="of one run; by default 5 to 8 minutes on one core with bfloat16")
     parser.add_argument("--image-size")
     options = parser.parse_args()
     if options.data is None or set(options.names) - set(TRIALS):
