@@ -13,22 +13,26 @@ from torch import nn
 import lookalike
 from lookalike.explain.class_token import patches_in_class_token
 from lookalike.models.backbones.blocks import block_stages
+from lookalike.models.backbones.transformer import set_fused_attention
 
 
+@pytest.mark.parametrize("is_fused", [True, False], ids=["fused", "as on a CPU with bfloat16"])
 @pytest.mark.parametrize("norm", [nn.LayerNorm, RmsNorm])
 @pytest.mark.parametrize(
     "kind", [Block, ParallelThingsBlock, ParallelScalingBlock, partial(ParallelScalingBlock, fuse_out_proj=True)]
 )
 @torch.no_grad()
-def test_the_patches_give_all_of_a_class_token_that_brings_nothing(kind, norm):
+def test_the_patches_give_all_of_a_class_token_that_brings_nothing(kind, norm, is_fused):
     torch.manual_seed(0)
     layers = nn.Sequential(kind(16, 2, init_values=1.0, norm_layer=norm, qk_norm=True), norm(16)).eval()
+    set_fused_attention(layers, is_fused)
     for name, parameter in layers.named_parameters():
         # The query's own bias stays, so that the attention is not even.
         parameter.normal_(0, 0.5).mul_("bias" not in name or "q_norm" in name)
     tokens = torch.randn(2, 7, 16)
     tokens[:, 0] = 0
     parts = patches_in_class_token(SimpleNamespace(layers=layers), tokens, 6)
+    assert {module.fused_attn for module in layers.modules() if hasattr(module, "fused_attn")} == {is_fused}
     torch.testing.assert_close(parts.sum(dim=1), layers(tokens)[:, 0], atol=1e-4, rtol=1e-4)
 
 

@@ -4,6 +4,7 @@ With the attention, the norms' scales and the activation's gates held fixed, tha
 reads from each patch. What the token brought into the block, and the biases, have no place and are left over.
 """
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
 from lookalike.models.backbones.blocks import WithPositions
+from lookalike.models.backbones.transformer import set_fused_attention
 
 Arm = tuple[Any, Any, Any]
 """One of a block's residual branches: its norm, its attention or MLP, and its layer scale."""
@@ -35,8 +37,8 @@ def patches_in_class_token(branch: Any, inputs: Tensor, patches: int) -> Tensor 
 
     tokens = nn.Sequential(*earlier)(inputs)
     with _ClassTokenReads() as recorded:
-        total = last(tokens)[:, :1]
-    if len(recorded.reads) != (len(attentions) or 1):  # timm was told not to use PyTorch's attention.
+        total = _with_fused_attention(last)(tokens)[:, :1]
+    if len(recorded.reads) != (len(attentions) or 1):
         return None
 
     if is_fused:  # Its MLP runs beside its attention, and so sees nothing of the patches.
@@ -50,6 +52,13 @@ def patches_in_class_token(branch: Any, inputs: Tensor, patches: int) -> Tensor 
             middle = middle + scale(attention.proj(inner(summed)))
         parts = read + sum(_through_mlp(arm, read, middle) for arm in mlps if type(arm[1]) is Mlp)
     return _through_norm(norm, parts[:, -patches:], total)
+
+
+def _with_fused_attention(block: nn.Module) -> nn.Module:
+    """Only PyTorch's own attention can be listened to. A copy with the same weights, since threads share the block."""
+    twin = copy.deepcopy(block, {id(tensor): tensor for tensor in (*block.parameters(), *block.buffers())})
+    set_fused_attention(twin, True)
+    return twin
 
 
 class _ClassTokenReads(TorchFunctionMode):

@@ -15,7 +15,7 @@ def transformer_stages(model: VisionTransformer, own_pooling: bool) -> Stages:
     # In bfloat16 on a CPU the fused kernel is slower at these few tokens, by a third in training.
     if not torch.cuda.is_available() and cpu_has("avx512_bf16"):
         for block in blocks:
-            block.apply(_unfuse_attention)
+            set_fused_attention(block, False)
     del model.blocks
     channels = [model.embed_dim] * len(blocks)
     stem = _Tokens(model)
@@ -26,10 +26,11 @@ def transformer_stages(model: VisionTransformer, own_pooling: bool) -> Stages:
     return Stages(stem, blocks, channels, model.norm, layout)
 
 
-def _unfuse_attention(module: Any) -> None:
+def set_fused_attention(block: Any, is_fused: bool) -> None:
     """A parallel block has several attention layers, or is one itself."""
-    if hasattr(module, "fused_attn"):
-        module.fused_attn = False
+    for module in block.modules():
+        if hasattr(module, "fused_attn"):
+            module.fused_attn = is_fused
 
 
 class _Tokens(nn.Module):
