@@ -119,7 +119,7 @@ def pictures(table):
 def real_data():
     if not os.environ.get("LOOKALIKE_DATA"):
         pytest.skip("LOOKALIKE_DATA is not set")
-    return Path(os.environ["LOOKALIKE_DATA"])
+    return Path(os.environ["LOOKALIKE_DATA"]).resolve()
 
 
 @dataclass
