@@ -3,7 +3,6 @@
 import shutil
 import sys
 import threading
-import time
 
 import httpx
 import pytest
@@ -106,13 +105,15 @@ def test_the_page_of_a_folder(folder, pictures, tiny_dinov2):
     arguments = ["serve", folder, "--port", "0", "--backbone", tiny_dinov2, "--image-size", "42x56"]
     with serving([sys.executable, "-m", "lookalike", *arguments]) as address, sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        midway = {"indexed": 1200, "total": 5000, "is_filling": True, "has_failed": False}
-        page.route(lambda url: "/api/progress" in url, lambda route: route.fulfill(json=midway))
+        progress = {"indexed": 1200, "total": 5000, "is_filling": True, "has_failed": False}
+        page.route(lambda url: "/api/progress" in url, lambda route: route.fulfill(json=progress))
         page.goto(address)
         expect(page.locator("#filling")).to_contain_text("1,200 of 5,000", timeout=30_000)
-        while httpx.get(f"{address}api/progress", trust_env=False, timeout=30).json()["is_filling"]:
-            time.sleep(0.1)
-        page.unroute_all()
+        # The route stays, since Chromium can lose the requests that are under way when the last one is removed.
+        while progress["is_filling"]:
+            page.wait_for_timeout(100)
+            if not (real := httpx.get(f"{address}api/progress", trust_env=False, timeout=30).json())["is_filling"]:
+                progress.update(real)
         expect(page.locator("#gallery-status")).to_contain_text("120 cases", timeout=30_000)
         expect(page.locator("#filling")).to_be_hidden()
         page.set_input_files("#file", pictures[0])

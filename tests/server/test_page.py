@@ -102,7 +102,7 @@ def test_each_condition_is_applied_or_refused_with_an_example(visit, address, mo
 def test_a_second_image_shows_its_name_and_a_busy_sign_and_no_old_answer(visit, address, pictures, tmp_path):
     give(page := visit(address), pictures[30])
     first, held = results(page), []
-    page.route(lambda url: "/search?" in url, lambda route: held.append(route))
+    page.route(lambda url: "/search?" in url, lambda route: route.continue_() if held else held.append(route))
     with page.expect_request(lambda request: "/search?" in request.url):
         give(page, pictures[100])
     expect(page.locator("#query-title")).to_have_text(pictures[100].name)
@@ -113,7 +113,6 @@ def test_a_second_image_shows_its_name_and_a_busy_sign_and_no_old_answer(visit, 
         page.wait_for_timeout(10)
     held[0].continue_()
     assert results(page)[0] == pictures[100].name
-    page.unroute_all()
 
     with (tmp_path / "large.dcm").open("wb") as file:
         file.truncate(100_000_001)
