@@ -66,6 +66,19 @@ def test_other_data_take_the_runs_spelling_and_a_shared_patient_is_told(finished
     assert any(text.startswith("1 of these images have the group") for text in mixed.warnings)
 
 
+def test_scoring_the_runs_validation_images_is_told(finished_run, tmp_path):
+    run, samples = RunFolder(finished_run), read_split(finished_run / "split.csv").samples
+
+    def told(splits):
+        rows = [{"path": str(one.path), "label": one.label, "split": splits[one.split]} for one in samples]
+        write_csv(tmp_path / "other.csv", rows)
+        mixed = with_other_masks(run, read_config(run.config), tmp_path / "other.csv", ColumnOptions(), Cache(None))
+        return [text.split()[0] for text in mixed.warnings if "chose the model" in text]
+
+    assert told({"train": "train", "val": "val", "test": "test"}) == []
+    assert told({"train": "train", "val": "test", "test": "val"}) == [str(sum(one.split == "val" for one in samples))]
+
+
 def test_an_image_without_a_class_gets_the_likeliest():
     baseline = GradCam(nn.Identity(), 3, 3)
     baseline.logits.load_state_dict({"weight": torch.eye(3), "bias": torch.zeros(3)})

@@ -29,12 +29,17 @@ def unseen_rows(run: RunFolder, config: Config, dataset: Dataset, on: Split | No
         rows = rows[[files.isdisjoint(files_of(dataset.samples[row].item)) for row in rows]]
     if left_out := len(chosen) - len(rows):
         note(f"Leaving out {left_out:,} images that the run trained on.")
-    if on is None and (validated := sum(split_of.get(digests[row]) == "val" for row in rows)):
-        dataset.warn(
-            f"{validated:,} of these images chose the model as its validation split. To leave them out, pass --on test."
-        )
-    warn_of_shared_groups(dataset, [dataset.samples[row] for row in rows], trained)
+    scored = [dataset.samples[row] for row in rows]
+    if on is None:
+        warn_of_validation_images(dataset, scored, own, "To leave them out, pass --on test.")
+    warn_of_shared_groups(dataset, scored, trained)
     return rows, left_out
+
+
+def warn_of_validation_images(dataset: Dataset, scored: list[Sample], own: list[Sample], advice: str) -> None:
+    digests = {one.digest for one in own if one.split == "val"}
+    if validated := sum(one.digest in digests for one in scored):
+        dataset.warn(f"{validated:,} of these images chose the model as its validation split. {advice}")
 
 
 def warn_of_shared_groups(dataset: Dataset, scored: list[Sample], trained: list[Sample]) -> None:

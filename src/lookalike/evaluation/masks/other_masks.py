@@ -14,7 +14,7 @@ from lookalike.data.run_data import read_run_split, require_images
 from lookalike.errors import LookalikeError
 from lookalike.evaluation.other_data import beside_training
 from lookalike.evaluation.run_evaluation import OTHER
-from lookalike.evaluation.unseen import trained_samples, warn_of_shared_groups
+from lookalike.evaluation.unseen import trained_samples, warn_of_shared_groups, warn_of_validation_images
 from lookalike.planning.config import Config
 from lookalike.planning.options import ColumnOptions
 from lookalike.segment.setup import WITH_MASKS
@@ -54,6 +54,8 @@ def with_other_masks(run: RunFolder, config: Config, data: Path, columns: Column
             f"Apart from images that the run trained on, {data} has none for a {lacking[0]} split. Give other data, "
             "or leave out DATA to use the run's own."
         )
+    tested = [one for one in others if one.split == "test"]
+    warn_of_validation_images(given, tested, own.samples, "They are in the test split here, which may favour the run.")
     warn_of_shared_groups(given, [one for one in others if one.split != WITH_MASKS], trained)
     return replace(own, samples=[*training, *others], warnings=given.warnings)
 
