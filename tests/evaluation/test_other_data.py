@@ -54,6 +54,14 @@ def test_the_runs_own_test_images_as_other_data_change_nothing(finished_run, tmp
     command("evaluate", finished_run, tmp_path, "-o", tmp_path / "report").refused("among the images")
 
 
+def test_scoring_the_runs_validation_images_is_told(finished_run, tmp_path):
+    validated = rows_of(finished_run, "val")
+    data = table_of(validated + rows_of(finished_run, "test"), tmp_path)
+    told = f"{len(validated)} of these images chose the model"
+    assert any(text.startswith(told) for text in lookalike.evaluate(finished_run, data)["warnings"])
+    assert not any("chose the model" in text for text in lookalike.evaluate(finished_run, data, on="test")["warnings"])
+
+
 def test_classes_that_either_side_lacks(finished_run, tmp_path, command):
     rows = [row | {"label": row["label"].replace("ringed", "halo")} for row in rows_of(finished_run, "test")]
     metrics = lookalike.evaluate(finished_run, table_of(rows, tmp_path), out=tmp_path / "out")
