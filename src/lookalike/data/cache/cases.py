@@ -19,7 +19,7 @@ from lookalike.data.cases.contents import contents_of
 from lookalike.data.cases.stack import Stack
 from lookalike.data.dataset import Dataset, is_no_fault
 from lookalike.data.images.pictures import digest_of
-from lookalike.data.images.reader import UnreadableImage, reading
+from lookalike.data.images.reader import READER_VERSION, UnreadableImage, reading
 from lookalike.data.views import Views
 from lookalike.storage.cache import Cache, key_of, source_of
 from lookalike.storage.record_file import Label
@@ -51,7 +51,7 @@ class CaseCache:
     """By row of the readable cases. It stands in for an `ImageCache`, with each case's middle image as its picture."""
 
     def __init__(self, stacks: Sequence[Stack], views: Views, cache: Cache) -> None:
-        settings = "cases by pixels", views.reduced_side, views.settings.window
+        settings = "cases by pixels", READER_VERSION, views.reduced_side, views.settings.window
         keys = [key_of(str(stack), stack.stamp() or uuid.uuid4()) for stack in stacks]
         listings = Records(cache, "images", settings, keys)
         found = [None if listings.lacks(row) else _listing(listings, row) for row in range(len(stacks))]

@@ -14,7 +14,7 @@ from lookalike.console import progress_bar
 from lookalike.data.dataset import Dataset
 from lookalike.data.images.limits import budget
 from lookalike.data.images.pictures import digest_of, in_parallel, stamp
-from lookalike.data.images.reader import Decoded, Size, UnreadableImage, decode
+from lookalike.data.images.reader import READER_VERSION, Decoded, Size, UnreadableImage, decode
 from lookalike.data.images.tones import Window
 from lookalike.storage.cache import Cache, key_of, source_of
 from lookalike.storage.records import Records
@@ -44,7 +44,7 @@ class FileRecords:
         self.paths, self.product = paths, product
         # A file that gives no stamp could change unnoticed, so its key is never used again.
         keys = (key_of(str(path), stamp(path) or uuid.uuid4()) for path in paths)
-        self.records = Records(cache, product.kind, [product.side, product.window], keys)
+        self.records = Records(cache, product.kind, [READER_VERSION, product.side, product.window], keys)
         self.faults: dict[Path, str] = {}
         """Why the system would not give a file. That may pass, so it is not kept in the cache."""
 

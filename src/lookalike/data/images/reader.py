@@ -25,6 +25,9 @@ from lookalike.data.images.tones import Refused, Window, in_each_window
 from lookalike.errors import LookalikeError
 from lookalike.settings import Settings, parse_settings
 
+READER_VERSION = 3
+"""Raise this whenever a file's pixels are read differently, so that caches and galleries drop what was made of the old
+pixels. Release 0.1.0 had version 1, and release 0.2.0 had version 2."""
 PICTURE_SUFFIXES = frozenset(suffix for one in FORMATS for suffix in one.suffixes.split())
 IMAGE_SUFFIXES = PICTURE_SUFFIXES | {".dcm", ".dicom", ".dic", ".ima"}
 VOLUME_SUFFIXES = (".nii", ".nii.gz")
