@@ -197,7 +197,7 @@ class Model:
             folder_labels: Whether the folders' names are labels; by default only those that are known classes.
             prune: Also erase the cases that have vanished from `data`, from the cache too.
             dry_run: Only say what would change.
-            cache_dir: The cache to erase pruned cases from, if the run did not use the usual one.
+            cache_dir: A further cache to erase pruned cases from, beside those that the run has on record.
             out: Make a new run there instead, from a copy of this model and these images alone. `load` opens it.
             overwrite: Replace an existing `out`.
 
@@ -233,7 +233,7 @@ class Model:
             groups: Patients or lesions. A patient's own id finds its hashed form.
             cases: Paths of images. The files need no longer exist.
             dry_run: Only say what would go.
-            cache_dir: The cache to erase them from, if the run did not use the usual one.
+            cache_dir: A further cache to erase them from, beside those that the run has on record.
 
         Returns:
             The paths that were `removed`, the `copies` among them, the run's files that were `deleted`, and how many

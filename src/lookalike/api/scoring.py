@@ -10,7 +10,7 @@ from lookalike.api.results import Comparison, Rows, Scores
 from lookalike.errors import LookalikeError
 from lookalike.planning.options import DEFAULT_LEVEL, ColumnOptions, SharedOptions, Split
 from lookalike.plugins import import_plugin
-from lookalike.storage.cache import Cache
+from lookalike.storage.run_caches import cache_of
 from lookalike.storage.run_folder import RunFolder
 
 
@@ -81,7 +81,8 @@ def evaluate(
     with data_path(data, options := options_from(ColumnOptions, locals())) as source:
         columns = by.split(",") if isinstance(by, str) else by
         asked = ReportOptions(columns, optional_path(out), overwrite, class_names, report, hide_names)
-        return Scores(evaluate(RunFolder(_path_of(run)), source, options, on, Cache(cache_dir), device, asked))
+        folder = RunFolder(_path_of(run))
+        return Scores(evaluate(folder, source, options, on, cache_of(folder, cache_dir), device, asked))
 
 
 def audit(run: Model | AnyPath, *, device: str | None = None, cache_dir: AnyPath | None = None) -> Rows:
@@ -99,7 +100,8 @@ def audit(run: Model | AnyPath, *, device: str | None = None, cache_dir: AnyPath
     """
     from lookalike.commands.audit import audit
 
-    return Rows(audit(RunFolder(_path_of(run)), Cache(cache_dir), device))
+    folder = RunFolder(_path_of(run))
+    return Rows(audit(folder, cache_of(folder, cache_dir), device))
 
 
 def predict(

@@ -9,7 +9,7 @@ from lookalike.api.arguments import AnyPath, as_path, optional_path, options_fro
 from lookalike.data.images.pictures import read_picture
 from lookalike.planning.options import ColumnOptions, SegmentOptions, Split
 from lookalike.segment.segmenter import Segmenter, open_segmenter
-from lookalike.storage.cache import Cache
+from lookalike.storage.run_caches import cache_of
 from lookalike.storage.run_folder import RunFolder
 
 
@@ -57,7 +57,7 @@ class Segmentation:
             device: `"cpu"`, `"cuda"` or `"mps"`; by default the same as the model's. `None` takes the best that is
                 present.
             settings: Any of the segmenter's settings, such as `{"width": 32}`.
-            cache_dir: Where decoded images are kept; by default `LOOKALIKE_CACHE`, or the user's cache folder.
+            cache_dir: Where decoded images are kept; by default in the cache that the run was trained with.
             overwrite: Replace the run's segmenter.
             resume: Continue an interrupted training from its last checkpoint.
 
@@ -194,7 +194,7 @@ class Segmentation:
             images: The folder of the table's images, if they do not lie beside it.
             join: A second table, for columns that the first lacks.
             join_on: The column that links the two tables, or `"FIRST=SECOND"` if its names differ.
-            cache_dir: Where decoded images are kept; by default `LOOKALIKE_CACHE`, or the user's cache folder.
+            cache_dir: Where decoded images are kept; by default in the cache that the run was trained with.
 
         Returns:
             What `lookalike segment evaluate --json` prints, such as `dice`, `iou`, their `intervals`, and `per_class`.
@@ -202,7 +202,7 @@ class Segmentation:
         from lookalike.commands.segment.evaluate import evaluate_masks
 
         where = as_path(masks), optional_path(data), options_from(ColumnOptions, locals())
-        return evaluate_masks(self._run, *where, on, Cache(cache_dir), self._device)
+        return evaluate_masks(self._run, *where, on, cache_of(self._run, cache_dir), self._device)
 
     def compare(
         self,
@@ -253,7 +253,7 @@ class Segmentation:
             device: `"cpu"`, `"cuda"` or `"mps"`; by default the same as the model's. `None` takes the best that is
                 present.
             settings: Any of the segmenter's settings, such as `{"width": 32}`.
-            cache_dir: Where decoded images are kept; by default `LOOKALIKE_CACHE`, or the user's cache folder.
+            cache_dir: Where decoded images are kept; by default in the cache that the run was trained with.
             overwrite: Start anew, and drop the rows that `out` holds.
 
         Returns:

@@ -41,7 +41,10 @@ Concepts = Annotated[
 Json = Annotated[bool, Parameter(name="--json", negative="", help="Print the result as JSON.")]
 Overwrite = Annotated[bool, Parameter(negative="", help="Replace an existing output.")]
 Device = Annotated[str | None, Parameter(help="cpu, cuda or mps; by default the best that is present.")]
-CacheDir = Annotated[Path | None, Parameter(help="Where decoded images and features are kept; also LOOKALIKE_CACHE.")]
+CacheDir = Annotated[
+    Path | None,
+    Parameter(help="Where decoded images and features are kept; also LOOKALIKE_CACHE. A run remembers its cache."),
+]
 Set = Annotated[
     list[str] | None,
     Parameter(name="--set", negative="", help="Any key of config.toml, as batch.per_class=8. Repeatable."),

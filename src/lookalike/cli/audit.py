@@ -19,10 +19,10 @@ def audit(
 ) -> None:
     """Rank the labels of a run's gallery by how doubtful they are, and list its outliers."""
     from lookalike.commands.audit import audit
-    from lookalike.storage.cache import Cache
+    from lookalike.storage.run_caches import cache_of
 
     arg.import_plugins(plugins)
-    rows = audit(RunFolder(run), Cache(cache_dir), device)
+    rows = audit(folder := RunFolder(run), cache_of(folder, cache_dir), device)
     if json:
         print_json(rows)
         return

@@ -27,6 +27,7 @@ from lookalike.models.encoder import Encoder
 from lookalike.planning.config import read_config
 from lookalike.planning.rules.budget import MOST_CLASSES_TO_PREDICT, MOST_IMAGES_FOR_A_PREDICTOR
 from lookalike.storage.cache import Cache
+from lookalike.storage.run_caches import cache_of
 from lookalike.storage.run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -90,7 +91,7 @@ class RunPredictor:
             )
             raise LookalikeError(Message(f"{limit} Use the vote of `search`."))
         note("Fitting the predictor, which is done once.")
-        cache = Cache(self._cache_dir)
+        cache = cache_of(self._run, self._cache_dir)
         dataset, images = open_run_data(self._run, self._encoder.views, cache)
         return fit_predictor(
             self._encoder, self.classes, dataset, images, read_config(self._run.config).budget.refit, cache
