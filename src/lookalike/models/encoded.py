@@ -20,14 +20,36 @@ class Parts:
     """Each one's path from the case's, and its place in that file."""
     vectors: np.ndarray
     """(P, D), which sum to the case's. That of a damaged or blank image is zero."""
+    alone: np.ndarray | None = None
+    """(P, D + C): the vector and the appearance that each image has by itself, or zeros if it is damaged or blank.
+
+    A model of single images predicts from these. A model of cases keeps them only on request.
+    """
 
     @classmethod
-    def of(cls, case: Path, images: Iterable[Sequence[Any]], used: Sequence[int], vectors: np.ndarray) -> "Parts":
-        """`vectors` are those of the `used` images."""
-        own = [(os.path.relpath(path, case), place) for path, place in images]
-        whole = np.zeros((len(own), vectors.shape[1]), np.float32)
-        whole[list(used)] = vectors
-        return cls(own, whole)
+    def of(
+        cls,
+        case: Path,
+        images: Iterable[Sequence[Any]],
+        used: Sequence[int],
+        vectors: np.ndarray,
+        alone: np.ndarray | None = None,
+    ) -> "Parts":
+        """`vectors` and `alone` have a row for each of the `used` images."""
+        names = [(os.path.relpath(path, case), place) for path, place in images]
+
+        def padded(rows: np.ndarray) -> np.ndarray:
+            whole = np.zeros((len(names), rows.shape[1]), np.float32)
+            whole[list(used)] = rows
+            return whole
+
+        return cls(names, padded(vectors), None if alone is None else padded(alone))
+
+    def each_alone(self) -> tuple[np.ndarray, "Encoded"]:
+        """The numbers of the images that are neither damaged nor blank, and those images as single images."""
+        assert self.alone is not None
+        numbers = np.flatnonzero(self.alone.any(axis=1))
+        return numbers, Encoded(*np.hsplit(self.alone[numbers], [self.vectors.shape[1]]))
 
     def described(self, case: Path, number: int) -> dict[str, Any]:
         """As results name an image."""

@@ -53,8 +53,12 @@ class EncodedCase:
 class Encoder:
     """A network in evaluation mode. All its methods end in `output`."""
 
-    def __init__(self, network: Network, precision: Precision = "float32") -> None:
-        """`precision` is that of the trainable stages. The frozen ones always run in float32 here."""
+    def __init__(self, network: Network, precision: Precision = "float32", per_image: bool = False) -> None:
+        """`precision` is that of the trainable stages. The frozen ones always run in float32 here.
+
+        With `per_image` a model of cases also gives `Parts.alone`, as a model of single images always does.
+        """
+        self._keeps_images = per_image or not network.description.cases.whole
         self.network, self.views = network, network.views
         self.runtime = Runtime(network.device, precision)
 
@@ -100,12 +104,13 @@ class Encoder:
                     yield image
 
         stream, size = images(), batch_size_for(self.views, self.runtime.is_cuda)
-        vector, appearance, raws, gains = self._summed(
+        vector, appearance, raws, gains, alone = self._summed(
             map(self.frozen_features, iter(lambda: list(islice(stream, size)), []))
         )
         contents.warn_of_faults()
         names = [(part.path, part.place) for part in contents.parts]
-        parts, whole = (Parts.of(stack.path, names, used, own) for own in (raws * gains, gains))
+        parts = Parts.of(stack.path, names, used, raws * gains, alone if self._keeps_images else None)
+        whole = Parts.of(stack.path, names, used, gains)
         picture = Picture(stack.path, stack.digest(), pictures[0].size, pictures[0])
         return EncodedCase(picture, Encoded.of_case(vector, appearance, parts), contents, whole.vectors)
 
@@ -119,13 +124,14 @@ class Encoder:
 
     @torch.no_grad()
     def _summed(self, batches: Iterable[Tensor]) -> list[np.ndarray]:
-        """A case's vector and appearance; its images' raw embeddings (P, D), and their gains."""
+        """A case's vector and appearance; its images' raw embeddings (P, D), their gains, and `Parts.alone`."""
         (case, images, appearances), subspaces = self._of_case(batches), self.network.subspaces
         weights = self.network.trainable.image_weights(images.feature[None])[0]
         lengths = torch.stack([part.norm() for part in case.raw.split(subspaces.sizes, dim=1)]).clamp(min=1e-12).cpu()
         scales = (torch.tensor(subspaces.weights).sqrt() / lengths).repeat_interleave(torch.tensor(subspaces.sizes))
         found = case.joined(subspaces.weights)[0], weights @ appearances, images.raw, weights.cpu()[:, None] * scales
-        return [one.cpu().numpy() for one in found]
+        alone = torch.cat([images.joined(subspaces.weights), appearances], dim=1)
+        return [one.cpu().numpy() for one in (*found, alone)]
 
     def _appearances(self, output: Output, frozen_features: Tensor) -> Tensor:
         if output.middle_mean is not None and (self.network.frozen.is_empty or self.network.has_channels_last):
@@ -207,12 +213,13 @@ class Encoder:
 
     def _encode_cases(self, cases: CaseCache, rows: np.ndarray, cache: Cache) -> Encoded:
         keys = (key_of(*cases.images.digests[slice(*cases.starts[row : row + 2])]) for row in rows)
-        records = Records(cache, "embeddings", [self.identity, self.runtime.precision, "cases"], keys)
+        content = "cases and their images" if self._keeps_images else "cases"
+        records = Records(cache, "embeddings", [self.identity, self.runtime.precision, content], keys)
         self._fill(records, cases, rows, cache)
         found = []
         for place, row in enumerate(rows.tolist()):
             own, listing = load(records.read(place)), cases.listings[row]
-            parts = Parts.of(cases.paths[row], listing.parts, listing.used, own["parts"])
+            parts = Parts.of(cases.paths[row], listing.parts, listing.used, own["parts"], own.get("alone"))
             found.append(Encoded.of_case(own["vector"], own["appearance"], parts))
         return Encoded.joining(found)
 
@@ -236,8 +243,9 @@ class Encoder:
     def _records_of(self, features: FeatureCache, rows: np.ndarray) -> Iterator[bytes]:
         if isinstance(features, CaseFeatures):
             for row in rows.tolist():
-                vector, appearance, raws, gains = self._summed(features.of_case(row))
-                yield save({"vector": vector, "appearance": appearance, "parts": raws * gains})
+                vector, appearance, raws, gains, alone = self._summed(features.of_case(row))
+                arrays = {"vector": vector, "appearance": appearance, "parts": raws * gains}
+                yield save(arrays | ({"alone": alone} if self._keeps_images else {}))
         else:
             for encoded in map(self.encode, features.batches(rows)):
                 yield from (row.tobytes() for row in np.hstack([encoded.vectors, encoded.appearances]))
