@@ -25,6 +25,7 @@ def index(
     dry_run: bool,
     folder_labels: bool | None,
     cache_dir: str | Path | None = None,
+    include_held_out: bool = False,
 ) -> Changes:
     if holds_model(run.path) and not run.marker.exists():
         raise LookalikeError(f"{run.path} is a model alone, which must not hold images. Give a new run with -o.")

@@ -67,6 +67,12 @@ class Dataset:
     kept: dict[Path, dict[str, str]] = field(default_factory=dict)
     """Each image's cells in the columns that were asked for."""
     has_group_column: bool = False
+    grouped_by: str = ""
+    """Where the groups came from, such as "the column lesion_id". It holds no id, so a report may show it."""
+    groups_were_found: bool = False
+    """Whether some groups came from a source that the user did not name."""
+    id_columns: dict[str, dict[Path, str]] = field(default_factory=dict)
+    """The table's columns that may give groups, with each file's cell. It is emptied once the groups are set."""
     passed_over: Counter[str] = field(default_factory=Counter)
     """How many files of each kind, such as masks, are no images. Unlike those in `skipped`, they are no fault."""
     inner_folder: Path | None = None
