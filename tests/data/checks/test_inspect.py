@@ -32,6 +32,10 @@ def names(sets):
     return sorted(sorted(Path(path).name for path in paths) for paths in sets)
 
 
+def thumbnails_of(grey, colours):
+    return search.Thumbnails(grey, colours, lambda rows: lambda row: [Image.fromarray(grey[row])])
+
+
 def splits_of(run):
     return {one.path.name: one.split for one in read_split(run / "split.csv").samples}
 
@@ -115,7 +119,7 @@ def test_the_trees_find_copies_among_many_leaves():
     rng = np.random.default_rng(0)
     grey = rng.integers(60, 200, (3000, search.SIDE, search.SIDE))
     grey[:100] = grey[-100:, :, ::-1] + rng.normal(0, 6, grey[:100].shape)
-    thumbnails = search.Thumbnails(grey.astype(np.uint8), np.zeros((3000, 4, 4, 3), np.uint8))
+    thumbnails = thumbnails_of(grey.astype(np.uint8), np.zeros((3000, 4, 4, 3), np.uint8))
     pairs = search.near_duplicates(thumbnails, np.arange(3000))
     assert [(pair.first, pair.second) for pair in pairs] == [(row, 2900 + row) for row in range(100)]
 
@@ -130,7 +134,7 @@ def test_a_copy_has_the_same_colours_in_the_pose_of_its_detail():
     # The ninth copy has other colours, and the tenth has its own in another pose.
     copies = [posed(grey[row], row) for row in range(10)]
     theirs = [*(posed(colours[row], row) for row in range(8)), 255 - colours[8], colours[9]]
-    thumbnails = search.Thumbnails(np.concatenate([grey, copies]), np.concatenate([colours, theirs]))
+    thumbnails = thumbnails_of(np.concatenate([grey, copies]), np.concatenate([colours, theirs]))
     found = [(pair.first, pair.second, pair.turned) for pair in search.near_duplicates(thumbnails, np.arange(20))]
     assert found == [(row, 10 + row, row > 0) for row in range(8)]
 

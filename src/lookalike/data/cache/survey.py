@@ -2,16 +2,22 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
+from PIL import Image
 
 from lookalike.data.cache.cases import CaseCache
 from lookalike.data.cache.images import images_of, read_images, reduced_images
 from lookalike.data.cache.records import FileRecords, ReadableRecords, read_files, spread
-from lookalike.data.cache.thumbnails import thumbnail_of, thumbnail_records
-from lookalike.data.checks.near_duplicates import COLOUR_SIDE, SIDE, Thumbnails
-from lookalike.data.dataset import Dataset
+from lookalike.data.cache.thumbnails import fine_thumbnail_of, fine_thumbnail_records, thumbnail_of, thumbnail_records
+from lookalike.data.cache.uncached import ChangedMeanwhile
+from lookalike.data.cases.stack import as_stack
+from lookalike.data.checks.fine_detail import FINE_SIDE
+from lookalike.data.checks.near_duplicates import COLOUR_SIDE, SIDE, FineThumbnails, Thumbnails
+from lookalike.data.dataset import Dataset, Sample
+from lookalike.data.images.reader import UnreadableImage
 from lookalike.data.images.tones import Window
 from lookalike.data.views import Views, ViewSettings
 from lookalike.storage.cache import Cache
@@ -19,6 +25,8 @@ from lookalike.storage.cache import Cache
 CASE = "case"
 _GREY_BYTES, _COLOUR_BYTES = SIDE**2, 3 * COLOUR_SIDE**2
 _IMAGES_TO_PROBE = 64
+_DEPTHS = (1 / 2, 1 / 4, 3 / 4)
+"""How far into a case the images lie by which it is compared with other cases."""
 
 ViewsFor = Views | Callable[[np.ndarray], Views]
 """A model's views; or, while they depend on the images, a function from their (N, 2) widths and heights."""
@@ -59,7 +67,8 @@ def survey(dataset: Dataset, window: Window | None, cache: Cache, views: ViewsFo
         sizes[row], content = found.read(row)
         pixels[row] = content[: pixels.shape[1]]
         formats.append(sys.intern(str(content[pixels.shape[1] :], "utf-8")))
-    return Survey(sizes, formats, _thumbnails(pixels))
+    read_fine = partial(_fine_of_files, dataset.samples, window, cache)
+    return Survey(sizes, formats, Thumbnails(*_grey_and_colours(pixels), read_fine))
 
 
 def _of_cases(dataset: Dataset, window: Window | None, cache: Cache) -> Survey:
@@ -69,19 +78,48 @@ def _of_cases(dataset: Dataset, window: Window | None, cache: Cache) -> Survey:
     dataset.count_passed_over()
     counts = np.diff(cases.starts)
 
-    def at(depth: float) -> Thumbnails:
+    def at(depth: float) -> tuple[np.ndarray, np.ndarray]:
         rows = cases.starts[:-1] + (depth * counts).astype(int)
         pixels = np.frombuffer(b"".join(thumbnail_of(cases.images[row]) for row in rows.tolist()), np.uint8)
-        return _thumbnails(pixels.reshape(-1, _GREY_BYTES + _COLOUR_BYTES))
+        return _grey_and_colours(pixels.reshape(-1, _GREY_BYTES + _COLOUR_BYTES))
 
-    thumbnails = replace(at(1 / 2), further=(at(1 / 4).grey, at(3 / 4).grey))
+    middle, *further = map(at, _DEPTHS)
+    read_fine = partial(_fine_of_cases, dataset.samples, window, cache)
+    thumbnails = Thumbnails(*middle, read_fine, tuple(grey for grey, _ in further))
     sizes = np.array([one.size for one in cases.listings], int).reshape(-1, 2)
     return Survey(sizes, [CASE] * len(dataset), thumbnails, counts, [one.faults for one in cases.listings])
 
 
-def _thumbnails(pixels: np.ndarray) -> Thumbnails:
+def _grey_and_colours(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     grey, colours = np.hsplit(pixels, [_GREY_BYTES])
-    return Thumbnails(grey.reshape(-1, SIDE, SIDE), colours.reshape(-1, COLOUR_SIDE, COLOUR_SIDE, 3))
+    return grey.reshape(-1, SIDE, SIDE), colours.reshape(-1, COLOUR_SIDE, COLOUR_SIDE, 3)
+
+
+def _fine_of_files(samples: list[Sample], window: Window | None, cache: Cache, rows: list[int]) -> FineThumbnails:
+    files = fine_thumbnail_records([samples[row].path for row in rows], window, cache)
+    read_files([files], files.missing(), "Reading possible duplicates")
+    for place, (row, path) in enumerate(zip(rows, files.paths, strict=True)):
+        if path in files.faults:
+            raise UnreadableImage(path, files.faults[path])
+        if files.header(place)[1] != samples[row].digest:
+            raise ChangedMeanwhile(path)
+    places = {row: place for place, row in enumerate(rows)}
+    return lambda row: [Image.frombytes("L", *files.read(places[row]))]
+
+
+def _fine_of_cases(samples: list[Sample], window: Window | None, cache: Cache, rows: list[int]) -> FineThumbnails:
+    views = Views(ViewSettings(image_size=(FINE_SIDE, FINE_SIDE), window=window))
+    cases = CaseCache([as_stack(samples[row].item) for row in rows], views, cache)
+    places = {digest: place for place, digest in enumerate(cases.digests)}
+    for row in rows:
+        if samples[row].digest not in places:
+            raise ChangedMeanwhile(samples[row].path)
+
+    def thumbnails(row: int) -> list[Image.Image]:
+        start, end = cases.starts[places[samples[row].digest] :][:2].tolist()
+        return [fine_thumbnail_of(cases.images[start + int(depth * (end - start))]) for depth in _DEPTHS]
+
+    return thumbnails
 
 
 def _guess(files: FileRecords, views_for: Callable[[np.ndarray], Views]) -> Views | None:

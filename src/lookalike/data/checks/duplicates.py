@@ -33,7 +33,7 @@ def mark_duplicates(dataset: Dataset, thumbnails: Thumbnails) -> list[Pair]:
         replace(sample, duplicate_of=digests[leaders[own]].decode()) if sizes[own] > 1 else sample
         for sample, own in zip(dataset.samples, sets.tolist(), strict=True)
     ]
-    exact = [Pair(first, row, 1.0, False) for row, first in enumerate(firsts[files].tolist()) if first != row]
+    exact = [Pair(first, row, 1.0) for row, first in enumerate(firsts[files].tolist()) if first != row]
     return exact + near
 
 

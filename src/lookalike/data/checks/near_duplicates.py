@@ -1,14 +1,21 @@
 """Pairs of images that show the same picture, though resized, recompressed, flipped or turned.
 
-Similar images share their coarse shape, as all moles do. Copies also share their fine detail, so that is compared.
+Similar images share their coarse shape, as all moles do. Copies also share their detail. Thumbnails of all images give
+the candidates, and `fine_detail` confirms each candidate on larger thumbnails.
 """
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from PIL import Image
+from scipy.cluster.hierarchy import DisjointSet
 from scipy.fft import dct
 from scipy.ndimage import gaussian_filter1d
+
+from lookalike.console import progress_bar
+from lookalike.data.checks.fine_detail import agreement_margin
 
 SIDE, COLOUR_SIDE = 32, 4
 
@@ -33,6 +40,12 @@ _SEARCHED = 16
 _LEAST_LIKENESS, _LEAST_LIKENESS_TO_CHECK = 0.87, 0.85
 _MOST_COLOUR_DIFFERENCE, _LEAST_DETAIL = 12, 3
 _TREES, _LEAF, _AT_ONCE = 10, 256, 4096
+_MOST_REFUTED = 3
+_TURNS = {4: Image.Transpose.TRANSPOSE, 2: Image.Transpose.FLIP_TOP_BOTTOM, 1: Image.Transpose.FLIP_LEFT_RIGHT}
+"""What each bit of a pose does to an image, in this order."""
+
+FineThumbnails = Callable[[int], Sequence[Image.Image]]
+"""Gives a row's larger grey thumbnails: one for an image, and several for a case."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +54,8 @@ class Thumbnails:
     """uint8 (N, SIDE, SIDE)."""
     colours: np.ndarray
     """uint8 (N, COLOUR_SIDE, COLOUR_SIDE, 3)."""
+    read_fine: Callable[[list[int]], FineThumbnails]
+    """Prepares the larger thumbnails of some rows. Few images need them, so they are made on demand."""
     further: tuple[np.ndarray, ...] = ()
     """For cases, more of their images like `grey`, since two patients are often alike in one."""
 
@@ -50,9 +65,13 @@ class Pair:
     first: int
     second: int
     likeness: float
-    """The correlation of their detail."""
-    turned: bool
-    """Whether one is flipped or turned."""
+    """The correlation of their thumbnails' detail."""
+    pose: int = 0
+    """The flips that bring the second image into the pose of the first, as in `_TURNS`."""
+
+    @property
+    def turned(self) -> bool:
+        return self.pose > 0
 
 
 def near_duplicates(thumbnails: Thumbnails, rows: np.ndarray) -> list[Pair]:
@@ -60,7 +79,8 @@ def near_duplicates(thumbnails: Thumbnails, rows: np.ndarray) -> list[Pair]:
     if len(rows) < 2:
         return []
     candidates = _candidates(thumbnails, rows)
-    return [pair for part in _parts(candidates) for pair in _confirmed(thumbnails, rows[part])]
+    alike = [pair for part in _parts(candidates) for pair in _alike(thumbnails, rows[part])]
+    return sorted(_confirmed(thumbnails, alike), key=lambda pair: (pair.first, pair.second)) if alike else []
 
 
 def _parts(rows: np.ndarray) -> Iterator[np.ndarray]:
@@ -132,10 +152,38 @@ def _colours_agree(colours: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     return np.abs(theirs[:, _POSES] - ours[:, None]).mean(axis=2) <= _MOST_COLOUR_DIFFERENCE
 
 
-def _confirmed(thumbnails: Thumbnails, pairs: np.ndarray) -> Iterator[Pair]:
+def _alike(thumbnails: Thumbnails, pairs: np.ndarray) -> Iterator[Pair]:
+    """The pairs whose small thumbnails agree in detail and in colour."""
     likeness = np.min([_likeness(grey, pairs) for grey in (thumbnails.grey, *thumbnails.further)], axis=0)
     best, poses = likeness.max(axis=1), likeness.argmax(axis=1)
     agree = _colours_agree(thumbnails.colours, pairs)[np.arange(len(pairs)), poses]
     for index in np.flatnonzero((best >= _LEAST_LIKENESS) & agree):
         first, second = pairs[index].tolist()
-        yield Pair(first, second, min(1.0, float(best[index])), bool(poses[index]))
+        yield Pair(first, second, min(1.0, float(best[index])), int(poses[index]))
+
+
+def _confirmed(thumbnails: Thumbnails, pairs: list[Pair]) -> list[Pair]:
+    """The pairs whose fine detail agrees too, without those that closer pairs have linked already."""
+    rows = sorted({row for pair in pairs for row in (pair.first, pair.second)})
+    fine, linked, refuted, confirmed = thumbnails.read_fine(rows), DisjointSet(rows), Counter[int](), []
+    with progress_bar("Confirming duplicates", len(pairs)) as advance:
+        for pair in sorted(pairs, key=lambda pair: -pair.likeness):
+            advance(1)
+            ends = pair.first, pair.second
+            # A copy is among an image's closest candidates. This bounds the work where all images look alike.
+            if linked.connected(*ends) or min(refuted[row] for row in ends) >= _MOST_REFUTED:
+                continue
+            images = zip(fine(pair.first), fine(pair.second), strict=True)
+            if sum(agreement_margin(first, _posed(second, pair.pose)) for first, second in images) >= 0:
+                linked.merge(*ends)
+                confirmed.append(pair)
+            else:
+                refuted.update(ends)
+    return confirmed
+
+
+def _posed(image: Image.Image, pose: int) -> Image.Image:
+    for bit, turn in _TURNS.items():
+        if pose & bit:
+            image = image.transpose(turn)
+    return image

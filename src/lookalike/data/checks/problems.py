@@ -8,7 +8,10 @@ from lookalike.data.checks.leaks import leaking_duplicates, leaking_groups
 from lookalike.data.dataset import rows_by
 from lookalike.data.splits import unscored_classes
 
-_NEW_SPLIT = "Pass --split none for a split that keeps them together. Or keep yours, and report `without_leaks`."
+_NEW_SPLIT = (
+    "Pass --split none for a split that keeps them together. If you keep your split, the headline figures leave out "
+    "the leaked images, and `with_leaks` has the figures of the whole split."
+)
 _MOVE = "move them out of the data, or list only the images in a table."
 _SUSPECTS = {
     "blank": (
@@ -44,13 +47,15 @@ def problems_of(inspection: Inspection) -> list[Problem]:
     listed = {rows[0] for rows in conflicts + leaks}
     found = [
         Problem(
-            "Duplicates with different labels", "Correct the label, or take the wrong copy out of your data.", conflicts
+            "Duplicates with different labels",
+            "Look at the images side by side. If they show the same picture, correct the wrong label.",
+            conflicts,
         ),
         Problem("Duplicates across splits", _NEW_SPLIT, leaks),
         Problem("Groups across splits", _NEW_SPLIT, leaking_groups(dataset)),
         Problem(
             "Other duplicates",
-            "Nothing is needed, since they count as one group. To count each once, take the copies out.",
+            "Nothing is needed, since each set counts as one group and stays in one split.",
             [rows for rows in sets if rows[0] not in listed],
         ),
         Problem(
