@@ -18,12 +18,12 @@ from lookalike.storage.cache import Cache
 
 
 def eye(seed, side=192):
-    """A disc on black, with the same bright spot and lettering for every seed. Only its fine texture is its own."""
+    """A disc on black, with the same bright spot and lettering for every seed. Only faint texture is its own."""
     down, across = np.indices((side, side)) / side - 0.5
     layout = 110 + 90 * np.exp(-((across - 0.22) ** 2 + (down - 0.05) ** 2) / 0.004)
     layout += 150 * gaussian_filter(np.random.default_rng(1000).normal(size=(side, side)), side / 32)
     noise = np.random.default_rng(seed).normal(size=(side, side))
-    texture = 30 * (gaussian_filter(noise, 1.3) - gaussian_filter(noise, 2))
+    texture = 30 * (gaussian_filter(noise, 1.3) - gaussian_filter(noise, 2)) + 20 * gaussian_filter(noise, 4)
     grey = (layout + texture) * (np.hypot(down, across) < 0.47)
     image = Image.fromarray((grey[..., None] * [1, 0.7, 0.4]).clip(0, 255).astype(np.uint8))
     ImageDraw.Draw(image).text((2, 2), "CAMERA 3000", font_size=14)

@@ -3,21 +3,17 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lookalike.data.cache.survey import ViewsFor, survey
-from lookalike.data.cases.contents import is_dicom_file
-from lookalike.data.cases.stack import Stack
 from lookalike.data.checks.duplicates import differing, duplicate_sets, mark_duplicates
 from lookalike.data.checks.flat_images import takes_window, warn_of_flat_images
 from lookalike.data.checks.leaks import leaking_duplicates, leaking_groups
 from lookalike.data.checks.near_duplicates import Pair
 from lookalike.data.dataset import DERIVED_CAPTURE, SPLITS, Dataset, group_codes
 from lookalike.data.images.tones import Window
-from lookalike.data.patients import key_mark
 from lookalike.data.splits import unscored_classes
 from lookalike.storage.cache import Cache
 
@@ -58,6 +54,7 @@ class Inspection:
             "label_kind": dataset.kind.name,
             "classes": {name: counts[name] for name in dataset.kind.in_order(counts) if name},
             "groups": int(group_codes(one.group for one in samples).max()) + 1,
+            "grouped_by": dataset.grouped_by,
             "splits": {split: splits[split] for split in SPLITS if splits[split]},
             "formats": dict(Counter(self.formats).most_common()),
             "sizes": dict(
@@ -107,15 +104,6 @@ def inspect_dataset(dataset: Dataset, window: Window | None, cache: Cache, views
     if conflicts := differing(dataset, duplicate_sets(dataset), "label"):
         names = (" = ".join(dataset.samples[row].path.name for row in rows[:3]) for rows in conflicts)
         dataset.warn(f"{len(conflicts):,} sets of duplicates have more than one label.", names, limit=4)
-    by_patient = dataset.has_group_column or any(key_mark(one.group) for one in dataset.samples)
-    firsts = (item.members[0] for item in dataset.items()[:1] if isinstance(item, Stack))
-    is_dicom = any(kind.startswith("DICOM") for kind in set(found.formats)) or any(
-        is_dicom_file(Path(str(one))) for one in firsts
-    )
-    if is_dicom and not by_patient:
-        dataset.warn(
-            "These DICOM files are not grouped by patient. To keep each patient in one split, pass --group PatientID."
-        )
     if window and not dataset.has_cases and not any(map(takes_window, set(found.formats))):
         dataset.warn("--window changes nothing here, since it is for DICOM files and images of more than 8 bits.")
     return Inspection(

@@ -40,7 +40,7 @@ _SEARCHED = 16
 _LEAST_LIKENESS, _LEAST_LIKENESS_TO_CHECK = 0.87, 0.85
 _MOST_COLOUR_DIFFERENCE, _LEAST_DETAIL = 12, 3
 _TREES, _LEAF, _AT_ONCE = 10, 256, 4096
-_MOST_REFUTED = 3
+_MOST_REFUTED, _CLEARLY_LARGER = 3, 1.2
 _TURNS = {4: Image.Transpose.TRANSPOSE, 2: Image.Transpose.FLIP_TOP_BOTTOM, 1: Image.Transpose.FLIP_LEFT_RIGHT}
 """What each bit of a pose does to an image, in this order."""
 
@@ -166,6 +166,7 @@ def _confirmed(thumbnails: Thumbnails, pairs: list[Pair]) -> list[Pair]:
     """The pairs whose fine detail agrees too, without those that closer pairs have linked already."""
     rows = sorted({row for pair in pairs for row in (pair.first, pair.second)})
     fine, linked, refuted, confirmed = thumbnails.read_fine(rows), DisjointSet(rows), Counter[int](), []
+    largest_side: dict[int, int] = {}  # By the row that stands for a set in `linked`.
     with progress_bar("Confirming duplicates", len(pairs)) as advance:
         for pair in sorted(pairs, key=lambda pair: -pair.likeness):
             advance(1)
@@ -173,9 +174,15 @@ def _confirmed(thumbnails: Thumbnails, pairs: list[Pair]) -> list[Pair]:
             # A copy is among an image's closest candidates. This bounds the work where all images look alike.
             if linked.connected(*ends) or min(refuted[row] for row in ends) >= _MOST_REFUTED:
                 continue
-            images = zip(fine(pair.first), fine(pair.second), strict=True)
-            if sum(agreement_margin(first, _posed(second, pair.pose)) for first, second in images) >= 0:
+            ours, theirs = fine(pair.first), fine(pair.second)
+            sides = [min(images[0].size) for images in (ours, theirs)]
+            largest = [largest_side.get(linked[row], side) for row, side in zip(ends, sides, strict=True)]
+            # A reduced copy has one original. It must not join two sets that their larger images can tell apart.
+            if min(largest) > _CLEARLY_LARGER * min(sides):
+                continue
+            if sum(agreement_margin(a, _posed(b, pair.pose)) for a, b in zip(ours, theirs, strict=True)) >= 0:
                 linked.merge(*ends)
+                largest_side[linked[pair.first]] = max(largest)
                 confirmed.append(pair)
             else:
                 refuted.update(ends)
