@@ -1,4 +1,5 @@
 import csv
+import re
 
 import pytest
 from helpers import listing, read, touch
@@ -21,15 +22,15 @@ def saved(path, text, encoding="utf-8"):
 
 
 @pytest.mark.parametrize("word", ["Nävus", "Größe", "mélanome", "œdème", "niño", "Søren Å", "lesão", "5 µm–2"])
-@pytest.mark.parametrize(
-    ("encoding", "name"),
-    [("cp1252", "Windows-1252"), ("utf-16", "UTF-16"), ("utf-16-le", "UTF-16"), ("utf-16-be", "UTF-16")],
-)
-def test_excels_encodings_are_read_and_named(word, encoding, name, tmp_path):
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le", "utf-16-be"])
+def test_excels_encodings_are_read_and_named(word, encoding, tmp_path):
     touch(tmp_path, f"{word}.png")
     dataset = read(saved(tmp_path / "t.txt", f"path\tlabel\r\n1.png\t{word}\r\n{word}.png\tb\r\n", encoding))
     assert listing(dataset) == [("1.png", word, ""), (f"{word}.png", "b", "")]
-    assert name in dataset.warnings[0].without_names
+    # Several code pages store é as the same byte, so any of them is a right name for such a file.
+    name = re.search(r"read as (Windows-125\d|UTF-16[\w-]*)", dataset.warnings[0].without_names)[1]
+    content = (tmp_path / "t.txt").read_bytes()
+    assert content.decode(name) == content.decode(encoding)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
@@ -47,8 +48,18 @@ def test_a_first_accent_far_down_the_file(encoding, tmp_path):
     assert read(table).labels().tolist() == ["a", "é"]
 
 
-def test_another_code_page_shows_its_garbled_characters(tmp_path):
-    assert "³" in read(saved(tmp_path / "t.csv", "path,label\n1,łagodny\n", "cp1250")).warnings[0]
+@pytest.mark.parametrize(
+    ("words", "encoding"),
+    [(["łagodny", "złośliwy"], "cp1250"), (["невус", "меланома"], "cp1251"), (["母斑", "悪性黒色腫"], "cp932")],
+)
+def test_other_code_pages_are_read_and_the_warning_shows_their_characters(words, encoding, tmp_path):
+    dataset = read(saved(tmp_path / "t.csv", "path,label\n1,{}\n2,{}\n".format(*words), encoding))
+    assert dataset.labels().tolist() == words
+    assert words[0][0] in dataset.warnings[0]
+
+
+def test_padding_with_nul_characters_makes_no_second_class(tmp_path):
+    assert read(saved(tmp_path / "t.csv", "path,label\n1,Nävus\0\n2,Nävus\n")).labels().tolist() == ["Nävus"] * 2
 
 
 def test_bytes_that_are_no_text_are_refused(tmp_path):

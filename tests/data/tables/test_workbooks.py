@@ -82,6 +82,22 @@ def test_a_saved_value_counts_even_if_it_is_the_empty_text(saved, group, tmp_pat
     assert read(table).samples[0].group == group
 
 
+@pytest.mark.parametrize("cell", ['<c r="C2" t="str"><f>Z9</f>', "<c><f>Z9</f>"], ids=["typed as text", "no address"])
+def test_a_formula_without_a_value_element_is_unsaved(cell, tmp_path):
+    with pytest.raises(LookalikeError, match="column group have no saved values: lines 2"):
+        read(workbook(tmp_path / "t.xlsx", C2="=Z9", edits=[('<c r="C2"><f>Z9</f><v/>', cell)]))
+
+
+def test_a_note_in_the_last_cell_of_the_sheet(tmp_path):
+    cells = read_cells(workbook(tmp_path / "t.xlsx", XFD1048576="note"), [])
+    assert (cells.lines, cells.rows[-1]) == ([2, 3, 1048576], ["", "", "", "", "", "note"])
+
+
+def test_rows_that_are_stored_out_of_order_are_not_dropped(tmp_path):
+    with pytest.raises(LookalikeError, match="row 3 is stored after row 4"):
+        read(workbook(tmp_path / "t.xlsx", edits=[('<row r="2"', '<row r="4"')]))
+
+
 def test_zero_is_a_value_unless_the_file_awaits_its_calculation(tmp_path):
     zero = ("<v/>", "<v>0</v>")
     with pytest.raises(LookalikeError, match="no saved values"):

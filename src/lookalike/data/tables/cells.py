@@ -1,4 +1,4 @@
-"""A table file as a header and rows of text."""
+"""Reading a table file as a header and rows of text."""
 
 import re
 from collections.abc import Iterable
@@ -17,17 +17,20 @@ _HOW_TO_SAVE = "Open the workbook in Excel or LibreOffice, calculate it and save
 
 @dataclass
 class Cells:
+    """A table whose cells are all text. Every row is as wide as the header."""
+
     path: Path
     header: list[str]
     lines: list[int]
+    """The line number of each row in the file."""
     rows: list[list[str]]
     doubts: list[Doubt] = field(default_factory=list)
     """Warnings about how the file was read."""
     unsaved: dict[int, list[int]] = field(default_factory=dict)
-    """Column → the lines whose cell is blank only because its formula has no saved value."""
+    """For each column index, the lines whose cell is blank only because its formula has no saved value."""
 
     def find(self, name: str) -> int | None:
-        """The column of that name, whatever its case and spacing."""
+        """Return the index of the column with this name, ignoring case and spacing, or None if there is none."""
         found = [index for index, title in enumerate(self.header) if column_key(title) == column_key(name)]
         if len(found) > 1:
             raise LookalikeError(f"{self.path} has {len(found)} columns called {name!r}. Rename all but one.")
@@ -40,6 +43,7 @@ class Cells:
         return index
 
     def lacks(self, name: str, flag: str) -> str:
+        """Return the error message for a missing column, which the option `flag` can name."""
         columns = ", ".join(filter(None, self.header))
         return f"{self.path} has no column {name!r}. Its columns are: {columns}. Name one with {flag}."
 
@@ -48,7 +52,7 @@ class Cells:
             raise LookalikeError(f"{self.path}: {problem}")
 
     def unsaved_among(self, columns: Iterable[int | None]) -> str:
-        """A sentence on the first of these columns with unsaved formulas. Else empty."""
+        """Return the error message for the first of these columns that has unsaved formulas, or else an empty text."""
         for index in columns:
             if index is not None and index in self.unsaved:
                 where = f"the column {self.header[index]} have no saved values: lines {some_of(self.unsaved[index])}"
@@ -63,6 +67,7 @@ class Cells:
 
 
 def column_key(title: str) -> str:
+    """Return the form in which column names are compared: lower case, without spaces, underscores and hyphens."""
     return re.sub(r"[\s_\-]+", "", title).casefold()
 
 
@@ -101,7 +106,7 @@ def read_cells(path: Path, expected: list[str]) -> Cells:
     body = [(number, cells) for number, cells in lines if number > start and cells != header]
     if not body:
         raise LookalikeError(f"{path} has no rows under a header. It needs a header, then one row per image.")
-    # R's write.table leaves out even the separator before the first title.
+    # R's write.table begins each row with its number, but writes no cell for that column in the header.
     if all(len(cells) == len(header) + 1 and cells[0] == str(row) for row, (_, cells) in enumerate(body, 1)):
         header = ["", *header]
     width = len(header)
@@ -110,7 +115,7 @@ def read_cells(path: Path, expected: list[str]) -> Cells:
             if any(cells[width:]):
                 raise LookalikeError(
                     f"{path}, line {number}, has more cells than the header. "
-                    "Put quotes round cells that hold a separator."
+                    "Put quotes around any cell that contains the separator."
                 )
             cells[:] = cells[:width] + [""] * (width - len(cells))
     unsaved = _blank_unsaved(body) if is_workbook else {}
@@ -118,8 +123,8 @@ def read_cells(path: Path, expected: list[str]) -> Cells:
         body = [line for line in body if any(line[1])] or body
     others = [
         other
-        for other, own in sheets.items()
-        if len(own) > 1 and known_titles(header_of(own)[1]) == known_titles(header)
+        for other, other_lines in sheets.items()
+        if len(other_lines) > 1 and known_titles(header_of(other_lines)[1]) == known_titles(header)
     ]
     if others:
         doubt = "Only one sheet of the workbook is read.", [f"{name}, and not {some_of(others)}"]
@@ -128,6 +133,7 @@ def read_cells(path: Path, expected: list[str]) -> Cells:
 
 
 def _blank_unsaved(body: list[Line]) -> dict[int, list[int]]:
+    """Blank the cells with unsaved formulas, and return their line numbers by column index."""
     unsaved: dict[int, list[int]] = {}
     for number, cells in body:
         for index in (index for index, cell in enumerate(cells) if cell == UNSAVED):

@@ -1,4 +1,4 @@
-"""A text file as numbered lines of text cells."""
+"""Reading a CSV file, or a text file with another separator, as numbered lines of text cells."""
 
 import csv
 import io
@@ -12,15 +12,20 @@ from lookalike.errors import LookalikeError
 from lookalike.storage.spreadsheet import cells_of_any_length
 
 Line = tuple[int, list[str]]
+"""A line's number in its file, counted from 1, and its cells."""
 UNSAVED = "=\0"
-"""Stands in a line for a workbook's formula that has no saved value."""
+"""The placeholder for a workbook cell whose formula has no saved value."""
 
 _SEPARATORS = ",;\t|"
 _ROWS_TO_SNIFF = 200
 
 
 def read_text(path: Path, known_titles: Callable[[list[str]], int]) -> tuple[list[Line], Doubt | None]:
-    """With any warning about the encoding. The separator brings out known titles, or else most rows of one width."""
+    """Return the lines that are not empty, and any warning about the file's encoding.
+
+    `known_titles` counts the expected column names among a row's cells. The separator that reveals the most such names
+    is chosen. Among equals, it is the separator that gives the most rows of the same width.
+    """
 
     def evidence_for(separator: str) -> tuple[int, int, int]:
         file.seek(0)
@@ -30,6 +35,7 @@ def read_text(path: Path, known_titles: Callable[[list[str]], int]) -> tuple[lis
 
     try:
         text, doubt = decoded(path)
+        text = text.replace("\0", "")  # Exports from databases can pad their cells with NUL characters.
         with cells_of_any_length(), io.StringIO(text, newline=None) as file:
             separator = max(_SEPARATORS, key=evidence_for)
             file.seek(0)
@@ -43,18 +49,23 @@ def read_text(path: Path, known_titles: Callable[[list[str]], int]) -> tuple[lis
 
 
 def _refuse_stray_quotes(path: Path, text: str, lines: list[Line], separator: str) -> None:
-    """A report in a cell has line breaks and commas too, but a space follows those, and few lines have many."""
-    gaps = max(1, Counter(len(cells) for _, cells in lines).most_common(1)[0][0] - 1)
-    first_row = next((line for line in text.splitlines() if line.count(separator) >= gaps), "")
+    """Refuse a table in which an unclosed quote has pulled the following rows into one cell.
+
+    A cell that holds a written report also has line breaks and commas. But a space follows the commas of a report,
+    and few of its lines have as many commas as a row of the table.
+    """
+    separators = max(1, Counter(len(cells) for _, cells in lines).most_common(1)[0][0] - 1)
+    first_row = next((line for line in text.splitlines() if line.count(separator) >= separators), "")
     spaced = f"{separator} "
 
     def is_row(line: str) -> bool:
-        return line.count(separator) - (0 if spaced in first_row else line.count(spaced)) >= gaps
+        return line.count(separator) - (0 if spaced in first_row else line.count(spaced)) >= separators
 
     for number, cells in lines:
         for cell in cells:
             later = [line for line in cell.split("\n")[1:] if line]
             if later and 2 * sum(map(is_row, later)) >= len(later):
                 raise LookalikeError(
-                    f"{path}: a cell that ends on line {number} holds whole rows. Remove the stray quote."
+                    f"{path}: the cell that ends on line {number} contains whole rows of the table. "
+                    "Remove the stray quote at the start of that cell."
                 )

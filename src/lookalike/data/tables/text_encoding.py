@@ -1,5 +1,6 @@
-"""A text file's bytes as text."""
+"""Decoding the bytes of a text file."""
 
+import codecs
 import re
 from pathlib import Path
 
@@ -8,38 +9,28 @@ import chardet
 from lookalike.errors import LookalikeError, some_of
 
 Doubt = tuple[str, list[str]]
-"""A warning's text and names."""
-
-# A table has too few accented letters to tell legacy code pages apart: any further one costs Windows-1252 files.
-_ENCODINGS = {
-    "ascii": None,
-    "utf-8": None,
-    "utf-8-sig": None,
-    "utf-16": "UTF-16",
-    "utf-16-le": "UTF-16",
-    "utf-16-be": "UTF-16",
-    "utf-32": "UTF-32",
-    "cp1252": "Windows-1252",
-}
+"""A warning about how a file was read: its text, and the names that it concerns."""
 
 
 def decoded(path: Path) -> tuple[str, Doubt | None]:
-    """The text and, unless it is UTF-8, a warning that names the encoding."""
+    """Return the file's text. Unless the file is UTF-8, also return a warning that names its encoding."""
     data = path.read_bytes()
     encoding = chardet.detect(
-        data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, no_match_encoding=None, compat_names=False
+        data.replace(b"\x1a", b" "),  # DOS programs end a text with Ctrl-Z, which chardet counts as binary data.
+        max_bytes=len(data) + 1,
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        prefer_superset=True,
+        no_match_encoding=None,
     )["encoding"]
+    if not encoding:
+        raise LookalikeError(f"{path} is not text in a known encoding. Save it as 'CSV UTF-8' or as .xlsx.")
     try:
-        # chardet names none for a short text with a control character, such as the Ctrl-Z that ends a DOS file.
-        text = data.decode(encoding := encoding or "utf-8")
+        text = data.decode(encoding)
     except UnicodeError as error:
-        raise LookalikeError(
-            f"{path} is not UTF-8, UTF-16 or Windows-1252 text. Save it as 'CSV UTF-8' or as .xlsx."
-        ) from error
-    if not (name := _ENCODINGS[encoding]) or (encoding == "cp1252" and text.isascii()):
+        raise LookalikeError(f"{path} is not valid {encoding} text. Save it as 'CSV UTF-8' or as .xlsx.") from error
+    if data.removeprefix(codecs.BOM_UTF8) == text.encode():
         return text, None
-    doubt = f"This file is not UTF-8, and is read as {name}."
-    if encoding == "cp1252":
-        letters = some_of(dict.fromkeys(re.findall(r"[^\x00-\x7f]", text)), limit=12)
-        doubt = f"Read as {name}, a file has the characters {letters}. If they are wrong, save it as 'CSV UTF-8'."
-    return text, (doubt, [path.name])
+    warning = f"This file is not UTF-8, and was read as {encoding.replace('utf', 'UTF')}."
+    if characters := some_of(dict.fromkeys(re.findall(r"[^\x00-\x7f]", text)), limit=12):
+        warning += f" It then has the characters {characters}. If they are wrong, save the file as 'CSV UTF-8'."
+    return text, (warning, [path.name])

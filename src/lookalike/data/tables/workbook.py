@@ -1,91 +1,110 @@
-"""A workbook's sheets as numbered lines of text cells, at the cost of the cells that hold something."""
+"""Reading the sheets of an Excel workbook as numbered lines of text cells."""
 
 import re
 from bisect import bisect_left, bisect_right
 from contextlib import closing
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+from xml.etree.ElementTree import iterparse
 
-from openpyxl.cell.read_only import ReadOnlyCell
 from openpyxl.reader.excel import ExcelReader
-from openpyxl.worksheet._reader import FORMULA_TAG, VALUE_TAG, WorkSheetParser
+from openpyxl.utils.cell import coordinate_to_tuple, range_boundaries
+from openpyxl.xml.constants import SHEET_MAIN_NS
 
 from lookalike.data.tables.files import UNSAVED, Line
 from lookalike.errors import LookalikeError
 
 _Rows = dict[int, dict[int, str]]
-
-
-class _SheetParser(WorkSheetParser):
-    """openpyxl's public readers fill every gap between cells, and give a formula or its value but never both."""
-
-    def parse_cell(self, element: Any) -> dict[str, Any]:
-        cell = super().parse_cell(element)
-        cell["formula"] = element.find(FORMULA_TAG) is not None
-        is_empty_text = element.get("t") == "str" and element.find(VALUE_TAG) is not None
-        if cell["formula"] and cell["value"] is None and not is_empty_text:
-            cell["value"] = UNSAVED
-        return cell
+"""The text of the cells that are not empty, by row number and column number."""
+_Formulas = dict[tuple[int, int], str | None]
+"""The saved value of each formula, by row number and column number. It is None if no value was saved."""
+_ROW, _FORMULA, _VALUE, _MERGE = (f"{{{SHEET_MAIN_NS}}}{tag}" for tag in ("row", "f", "v", "mergeCell"))
 
 
 def read_sheets(path: Path) -> dict[str, list[Line]]:
-    """The visible ones, by their names."""
+    """Return the lines of each visible sheet, by the sheet's name. Empty rows and columns are left out."""
     try:
+        # Outside read-only mode, openpyxl creates every cell of a merged range, and those can be billions.
         reader = ExcelReader(path, read_only=True, data_only=True, keep_links=False)
-        with closing(reader.archive):
+        with closing(reader.archive) as archive:
             reader.read()
-            # openpyxl's own attribute is true also where the file does not say so.
-            settings = reader.archive.read(reader.parser.workbook_part_name)
-            uncalculated = bool(re.search(rb"fullCalcOnLoad=.(1|true)", settings))
-            visible = (sheet for sheet in reader.wb.worksheets if sheet.sheet_state == "visible")
-            return {sheet.title: _lines(_filled_cells(sheet, uncalculated)) for sheet in visible}
-    except Exception as error:  # openpyxl passes on whatever its parts raise.
-        raise LookalikeError(f"Cannot read the table {path}: {error}. Save it again, or as CSV.") from error
+            parts = {sheet.name: link.target for sheet, link in reader.parser.find_sheets()}
+            # openpyxl's attribute for this setting is true even if the file does not have the setting.
+            uncalculated = re.search(rb"fullCalcOnLoad=.(1|true)", archive.read(reader.parser.workbook_part_name))
+            sheets = {}
+            for sheet in reader.wb.worksheets:
+                if sheet.sheet_state == "visible":
+                    rows = _filled_cells(sheet)
+                    with archive.open(parts[sheet.title]) as xml:
+                        formulas, merged_ranges = _formulas_and_merged_ranges(xml)
+                    _mark_unsaved(rows, formulas, bool(uncalculated))
+                    _fill_merged(rows, merged_ranges)
+                    sheets[sheet.title] = _lines(rows)
+            return sheets
+    except Exception as error:  # openpyxl passes on whatever its ZIP and XML readers raise.
+        raise LookalikeError(f"Cannot read the table {path}: {error}. Save it again, or save it as CSV.") from error
 
 
-def _filled_cells(sheet: Any, uncalculated: bool) -> _Rows:
-    book, formulas = sheet.parent, []
+def _filled_cells(sheet: Any) -> _Rows:
+    sheet.reset_dimensions()  # Some programs state a wrong size for the sheet.
     rows: _Rows = {}
-    with sheet._get_source() as source:
-        parser = _SheetParser(
-            source, sheet._shared_strings, True, book.epoch, book._date_formats, book._timedelta_formats
-        )
-        for _, cells in parser.parse():
-            parser.row_dimensions.clear()
-            for cell in cells:
-                if cell.pop("formula"):
-                    formulas.append(cell)
-                if cell["value"] is not None and (text := _as_shown(ReadOnlyCell(sheet, **cell))):
-                    rows.setdefault(cell["row"], {})[cell["column"]] = text
-    # XlsxWriter, which pandas uses, saves 0 for every formula and leaves the calculation to whoever opens the file.
-    if uncalculated and all(cell["value"] == 0 for cell in formulas):
-        for cell in formulas:
-            rows[cell["row"]][cell["column"]] = UNSAVED
-    _merge(rows, parser.merged_cells.mergeCell if parser.merged_cells else [])
+    for cell in chain.from_iterable(sheet.iter_rows()):
+        if cell.value is not None and (text := _as_shown(cell)):
+            rows.setdefault(cell.row, {})[cell.column] = text
     return rows
 
 
-def _merge(rows: _Rows, ranges: list[Any]) -> None:
-    """A cell merged down several rows, as a patient's often is, holds its value only in the first."""
-    numbers = sorted(rows)
-    for merged in ranges:
-        value = rows.get(merged.min_row, {}).get(merged.min_col, "")
-        for number in numbers[bisect_left(numbers, merged.min_row) : bisect_right(numbers, merged.max_row)]:
-            row = {
-                column: text for column, text in rows[number].items() if not merged.min_col <= column <= merged.max_col
-            }
-            if value and (number == merged.min_row or merged.min_col == merged.max_col):
-                row[merged.min_col] = value
+def _as_shown(cell: Any) -> str:
+    """Return the cell's text with its leading zeros. A spreadsheet stores 007 as the number 7 in the format 000."""
+    if type(cell.value) is int and set(cell.number_format) == {"0"}:
+        return str(cell.value).zfill(len(cell.number_format))
+    return str(cell.value).strip()
+
+
+def _formulas_and_merged_ranges(xml: IO[bytes]) -> tuple[_Formulas, list[str]]:
+    """Find what openpyxl's read-only mode omits: merged ranges, and whether a blank cell is an unsaved formula."""
+    formulas: _Formulas = {}
+    merged_ranges, row = [], 0
+    for _, element in iterparse(xml):
+        if element.tag == _MERGE:
+            merged_ranges.append(element.attrib["ref"])
+        elif element.tag == _ROW:
+            previous, row, column = row, int(float(element.get("r", row + 1))), 0
+            if row <= previous:  # openpyxl would silently skip the row.
+                raise ValueError(f"row {row} is stored after row {previous}")
+            for cell in element if element.find(f"*/{_FORMULA}") is not None else ():
+                column = coordinate_to_tuple(cell.attrib["r"])[1] if "r" in cell.attrib else column + 1
+                if cell.find(_FORMULA) is not None:
+                    value = cell.findtext(_VALUE)
+                    # An empty value is a saved result only if the cell's type is text.
+                    formulas[row, column] = value if cell.get("t") == "str" else value or None
+            element.clear()
+    return formulas, merged_ranges
+
+
+def _mark_unsaved(rows: _Rows, formulas: _Formulas, uncalculated: bool) -> None:
+    # XlsxWriter, which pandas uses, saves 0 for every formula and leaves the calculation to whoever opens the file.
+    are_placeholders = uncalculated and all(value == "0" for value in formulas.values())
+    for (row, column), value in formulas.items():
+        cells = rows.setdefault(row, {})
+        if are_placeholders or (value is None and column not in cells):
+            cells[column] = UNSAVED
+
+
+def _fill_merged(rows: _Rows, merged_ranges: list[str]) -> None:
+    """Repeat the value of a cell that is merged down several rows, as a patient's id often is, in each of the rows."""
+    numbers = sorted(number for number, row in rows.items() if row)
+    for merged in merged_ranges:
+        left, top, right, bottom = range_boundaries(merged)
+        value = rows.get(top, {}).get(left, "")
+        for number in numbers[bisect_left(numbers, top) : bisect_right(numbers, bottom)]:
+            row = {column: text for column, text in rows[number].items() if not left <= column <= right}
+            if value and (number == top or left == right):
+                row[left] = value
             rows[number] = row
 
 
 def _lines(rows: _Rows) -> list[Line]:
     columns = sorted({column for row in rows.values() for column in row})
     return [(number, [row.get(column, "") for column in columns]) for number, row in sorted(rows.items()) if row]
-
-
-def _as_shown(cell: Any) -> str:
-    """A spreadsheet keeps 007 as the number 7 in the format 000."""
-    if type(cell.value) is int and set(cell.number_format) == {"0"}:
-        return str(cell.value).zfill(len(cell.number_format))
-    return str(cell.value).strip()
