@@ -108,6 +108,25 @@ def test_an_orientation_in_a_pngs_xmp_counts(tmp_path):
     assert np.array_equal(read_image(tmp_path / "a.png"), PIXELS[::-1, ::-1, :3])
 
 
+@pytest.mark.parametrize("channels", [1, 3])
+def test_an_orientation_behind_the_pixels_of_a_deep_png_counts(channels, tmp_path):
+    (exif := Image.Exif())[274] = 3
+    content = imagecodecs.png_encode(np.dstack([RAMP] * channels).squeeze())
+    PngImagePlugin.putchunk(chunk := io.BytesIO(), b"eXIf", exif.tobytes()[6:])
+    (tmp_path / "a.png").write_bytes(content[:-12] + chunk.getvalue() + content[-12:])
+    assert read_image(tmp_path / "a.png")[0, ::8, 0].tolist() == SHOWN[::-1]
+
+
+def test_the_size_of_a_jp2_file_is_that_of_its_codestream(tmp_path):
+    content = imagecodecs.jpeg2k_encode(RAMP)
+    box, size = content.index(b"jp2c") - 4, content.index(b"jp2c") + 12
+    thumbnail = (108).to_bytes(4) + b"free" + content[box + 8 :][:100].ljust(100)
+    huge = content[box:size] + (20_000).to_bytes(4) * 2 + content[size + 8 :]
+    (tmp_path / "a.jp2").write_bytes(content[:box] + thumbnail + huge)
+    with pytest.raises(LookalikeError, match="80 megapixels"):
+        read_image(tmp_path / "a.jp2")
+
+
 @pytest.mark.parametrize("mode", ["L", "RGB", "CMYK"])
 def test_a_lossless_jpeg_is_read_for_training_too(mode, tmp_path):
     image, views = scene(0).resize((400, 300)).convert(mode), Views(ViewSettings(image_size=16))

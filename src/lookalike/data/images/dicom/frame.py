@@ -1,4 +1,8 @@
-"""The stored values of one frame. Where its codestream and the tags disagree, the codestream is right (PS3.5 §8.2)."""
+"""Decoding the stored values of one DICOM frame.
+
+Where the compressed data and the file's tags disagree, the compressed data are right (PS3.5 §8.2). pydicom follows the
+tags, so it decodes only uncompressed and run-length frames. The JPEG family goes to the readers of those formats.
+"""
 
 import re
 from dataclasses import dataclass
@@ -17,7 +21,7 @@ from lookalike.data.images.tones import Refused, Unsupported
 
 _GREYS = ("MONOCHROME1", "MONOCHROME2", "PALETTE COLOR")
 _YCBCRS = ("YBR_FULL", "YBR_FULL_422")
-# A JPEG 2000 decoder undoes these two transforms, and their names often stay behind in decompressed files.
+# A JPEG 2000 decoder converts YBR_ICT and YBR_RCT to RGB, but decompressed files often keep those tags.
 _RGBS = ("RGB", "YBR_ICT", "YBR_RCT")
 _NATIVE = (uid.ImplicitVRLittleEndian, uid.ExplicitVRLittleEndian, uid.ExplicitVRBigEndian)
 _ENCAPSULATED_NATIVE = "1.2.840.10008.1.2.1.98"
@@ -27,7 +31,7 @@ _JPEGS = {f"1.2.840.10008.1.2.4.{number}" for number in (*range(50, 67), 70, 80,
 @dataclass(frozen=True)
 class Frame:
     stored: np.ndarray
-    """(H, W) or (H, W, 3)."""
+    """The values before any rescaling or window, with the shape (H, W) or (H, W, 3)."""
     bits: int
     is_ycbcr: bool = False
 
@@ -37,6 +41,7 @@ class Frame:
 
 
 def read_frame(file: DicomFile, index: int) -> Frame:
+    """Decode the frame at `index`, counted from 0, without reading the other frames."""
     tags, syntax = file.tags, file.syntax
     if syntax not in (*_NATIVE, _ENCAPSULATED_NATIVE, uid.RLELossless, *_JPEGS):
         kind = "video" if syntax in uid.MPEGTransferSyntaxes else "transfer syntax"
@@ -65,7 +70,7 @@ def read_frame(file: DicomFile, index: int) -> Frame:
 def _native(file: DicomFile, index: int, options: dict[str, Any]) -> Frame:
     bits = file.frames * options["rows"] * options["columns"] * options["samples_per_pixel"] * options["bits_allocated"]
     if options["photometric_interpretation"] == "YBR_FULL_422":
-        if 8 * file.pixels.length >= bits:  # It was decompressed, and the tag stayed.
+        if 8 * file.pixels.length >= bits:  # The file was decompressed, but its tag was not updated.
             options["photometric_interpretation"] = "YBR_FULL"
         else:
             bits = bits * 2 // 3
@@ -75,6 +80,7 @@ def _native(file: DicomFile, index: int, options: dict[str, Any]) -> Frame:
 
 
 def _run_lengths(content: bytes, options: dict[str, Any]) -> Frame:
+    """Decode an RLE frame. It has one segment for each byte of a pixel, which gives its true depth and samples."""
     segments = int.from_bytes(content[:4], "little")
     samples = 1 if segments % 3 else 3
     if (bits := 8 * segments // samples) != options["bits_allocated"]:
@@ -89,7 +95,7 @@ def _by_pydicom(syntax: uid.UID, source: Any, index: int, options: dict[str, Any
     if options["bits_allocated"] not in (1, 8, 16, 32, 64):
         raise Unsupported(f"depth: {options['bits_allocated']} bits allocated")
     if options["samples_per_pixel"] == 3 and options["bits_allocated"] == 8:
-        options["pixel_representation"] = 0  # Colours have no sign.
+        options["pixel_representation"] = 0  # Colour values are unsigned, whatever the tag says.
     budget.reserve(options["columns"], options["rows"])
     options = {"planar_configuration": 0} | {name: value for name, value in options.items() if value is not None}
     stored, _ = get_decoder(syntax).as_array(source, index=index, raw=True, **options)
@@ -100,14 +106,14 @@ def _by_pydicom(syntax: uid.UID, source: Any, index: int, options: dict[str, Any
 def _jpeg(content: bytes, tags: Dataset) -> Frame:
     header, colours = jpeg.read_header(content), tags.PhotometricInterpretation
     is_ycbcr = header.is_ycbcr(None if colours in _GREYS else colours in _YCBCRS)
-    # As Pillow shows such a file. libjpeg rounds a little differently from the equations.
+    # libjpeg converts these frames, to match Pillow. Its rounding differs a little from the standard's equations.
     converted = is_ycbcr and header.is_lossy and header.adobe_transform == 1
     values = jpeg.decode(content, header, to_rgb=converted)
     bits, tagged = header.bits, tags.get("BitsStored") or header.bits
     if tagged < bits == tags.get("BitsAllocated"):
-        values &= 2**tagged - 1  # Whole cells were coded, with whatever lay in their unused bits.
+        values &= 2**tagged - 1  # The encoder included the unused high bits, which may hold anything.
     elif values.ndim == 2 and not header.is_ls and bits < tagged <= 8 * values.itemsize:
-        bits = tagged  # T.81 has few precisions and no sign, which is therefore where the tags put it.
+        bits = tagged  # JPEG stores no sign, so only the tags say which bit is the sign bit.
     return _with_depth_and_sign(values, bits, tags, is_ycbcr and not converted)
 
 
@@ -120,7 +126,10 @@ def _jpeg2000(content: bytes, tags: Dataset) -> Frame:
 
 
 def _with_depth_and_sign(values: np.ndarray, precision: int, tags: Dataset, is_ycbcr: bool) -> Frame:
-    """Coders often round the precision up, and most codecs carry a signed value as its bare bits."""
+    """Reconcile the decoded values with the depth and the sign that the tags state.
+
+    Encoders often round the depth up, and most codecs store a signed value as its bits, which decode as unsigned.
+    """
     tagged = tags.get("BitsStored") or precision
     if values.dtype.kind == "i":
         return Frame(values, max(tagged, precision), is_ycbcr)

@@ -1,7 +1,8 @@
-"""The formats of pictures. To add one, give it a row in `FORMATS`.
+"""The image file formats other than DICOM. To add a format, give it a row in `FORMATS`.
 
-Pillow reads a format unless its row has a reader. That is needed for whatever Pillow would cut to 8 bits, clip, misread
-or fail to open. A reader calls `budget.reserve` before it decodes, and leaves ordinary files to Pillow.
+Pillow reads a format unless its row names a reader. A format needs a reader if Pillow would cut its values to 8 bits,
+clip them, misread them or fail to open the file. A reader calls `budget.reserve` before it decodes, and leaves
+ordinary files to Pillow.
 """
 
 import re
@@ -19,16 +20,16 @@ from lookalike.data.images.tones import Refused
 @dataclass(frozen=True)
 class Format:
     name: str
-    """Pillow's."""
+    """Pillow's name for the format."""
     suffixes: str = ""
-    """Without those that commonly mean something else, as .bw, .fit and .rgb do."""
+    """Separated by spaces. Suffixes that commonly mean something else, such as .bw, .fit and .rgb, are left out."""
     signature: bytes = b""
-    """A pattern for the first bytes of the files that go to `read`."""
+    """A regular expression. Files whose first bytes match it are passed to `read`."""
     read: Callable[[BinaryIO], Raster | Image.Image] | None = None
 
 
-# Left out: EPS starts Ghostscript; BUFR, GRIB, HDF5, MPEG and WMF are stubs; IPTC opens a nested file of any format;
-# IM is deprecated; and FLI, PCD and a few more have no suffix of their own.
+# Some of Pillow's formats are left out. EPS starts Ghostscript. BUFR, GRIB, HDF5, MPEG and WMF have no decoder. IPTC
+# opens a nested file of any format. IM is deprecated. FLI, PCD and a few more share their suffixes with other files.
 FORMATS = (
     Format("JPEG", ".jpg .jpeg .jpe .jfif .mpo", rb"\xff\xd8", jpeg.read),
     Format("PNG", ".png .apng", rb"\x89PNG", png.read),
@@ -55,23 +56,23 @@ FORMATS = (
     Format("PIXAR", ".pxr"),
     Format("XBM", ".xbm"),
     Format("XPM", ".xpm"),
-    # It has no signature, so it is tried last.
+    # TGA has no signature, so it is tried last.
     Format("TGA", ".tga"),
 )
-_SIGNATURE_ENDS = 132
+_SIGNATURE_LENGTH = 132
 
 
 def open_picture(stream: BinaryIO) -> Raster | Image.Image:
-    """Its values; or an image of 8 bits, which Pillow may not have decoded yet."""
+    """Return the file's values as a `Raster`, or else an 8-bit Pillow image, which may not be decoded yet."""
     stream.seek(0)
-    start = stream.read(_SIGNATURE_ENDS)
+    start = stream.read(_SIGNATURE_LENGTH)
     if not start:
         raise Refused("the file is empty")
     stream.seek(0)
-    for one in FORMATS:
-        if one.read and re.match(one.signature, start, re.DOTALL):
+    for file_format in FORMATS:
+        if file_format.read and re.match(file_format.signature, start, re.DOTALL):
             try:
-                return one.read(stream)
+                return file_format.read(stream)
             except UnidentifiedImageError as error:
-                raise ValueError(f"its {one.name} header is invalid") from error
-    return pillow.read(stream, *(one.name for one in FORMATS))
+                raise ValueError(f"its {file_format.name} header is invalid") from error
+    return pillow.read(stream, *(file_format.name for file_format in FORMATS))

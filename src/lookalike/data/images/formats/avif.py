@@ -1,4 +1,4 @@
-"""AVIF, whose 10 and 12 bits Pillow would cut to 8."""
+"""AVIF. imagecodecs decodes files of 10 or 12 bits, which Pillow would cut to 8."""
 
 from typing import BinaryIO
 
@@ -8,6 +8,7 @@ from lookalike.data.images.formats.pillow import open_header, orientation_in
 from lookalike.data.images.limits import budget
 from lookalike.data.images.raster import Raster, bands_of, size_of
 
+# Flags in the AV1 configuration box, av1C.
 _HIGH_DEPTH, _TWELVE_BITS = 0x40, 0x20
 
 

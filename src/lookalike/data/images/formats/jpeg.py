@@ -1,4 +1,8 @@
-"""JPEG (ITU-T T.81) and JPEG-LS (T.87), as files and as the frames of DICOM files."""
+"""JPEG (ITU-T T.81) and JPEG-LS (T.87), as files and as the frames of DICOM files.
+
+Pillow decodes ordinary files, and imagecodecs decodes the rest. The header is read here because Pillow opens neither
+JPEG-LS nor JPEG of more than 8 bits, and imagecodecs reports no size, depth or colour space before it decodes.
+"""
 
 import re
 import struct
@@ -20,23 +24,24 @@ _ARITHMETIC = (0xC9, 0xCA)
 _UNREAD_PROCESSES = (0xC5, 0xC6, 0xC7, 0xCB, 0xCD, 0xCE, 0xCF, 0xDE)
 _MARKER, _END = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])"), b"\xff\xd9"
 _SCAN_START = re.compile(rb"\xff\xda\0.[\x01-\x04]", re.DOTALL)
-# Arbitrary data, for whichever restart interval comes next. A decoder that already has all it needs ignores them.
+# Arbitrary data with every restart marker. Appended to a complete image, they do not change its pixels.
 _FILLER = b"".join(bytes([*range(254, 0, -5), 0xFF, 0xD0 + number]) for number in range(8)) + bytes(range(1, 255, 7))
 
 
 @dataclass(frozen=True)
 class Header:
     process: int
-    """The marker of its frame."""
+    """The start-of-frame marker, which names the kind of coding."""
     bits: int
     size: tuple[int, int]
     components: bytes
-    """Their ids."""
+    """The id of each colour component."""
     is_subsampled: bool
     has_jfif: bool
     adobe_transform: int | None
     exif: bytes
     scan_at: int
+    """The offset of the first scan, where the compressed pixels begin."""
 
     @property
     def is_lossy(self) -> bool:
@@ -47,7 +52,10 @@ class Header:
         return self.process == _LS
 
     def is_ycbcr(self, tagged: bool | None = None) -> bool:
-        """`tagged` is what a container says. The codestream overrules it, where it says anything (PS3.5 §8.2.1)."""
+        """Whether the stored components are YCbCr.
+
+        `tagged` is what the tags of a DICOM file say. Evidence in the JPEG data overrules the tags (PS3.5 §8.2.1).
+        """
         if len(self.components) != 3:
             return False
         if self.adobe_transform == 1:
@@ -56,7 +64,7 @@ class Header:
             return False
         if self.is_subsampled and self.adobe_transform != 0:
             return True
-        # Lossless coders convert nothing, and some of them write a JFIF marker whatever they are given.
+        # Lossless encoders do not convert colours, and some of them write a JFIF marker even for RGB.
         if not self.is_lossy:
             return self.has_jfif if tagged is None else tagged
         return self.has_jfif or (self.adobe_transform != 0 and tagged is not False)
@@ -67,8 +75,9 @@ def read(stream: BinaryIO) -> Raster | Image.Image:
     if header.bits == 8 and (header.is_lossy or len(header.components) == 4):
         image = open_header(stream, "JPEG")
         if not header.is_lossy:
+            # Decode now, because Pillow fails if a lossless JPEG is later requested at a reduced size.
             budget.reserve(*image.size)
-            image.load()  # Before anyone asks for a smaller size, on which Pillow fails without a cosine transform.
+            image.load()
         return image
     values = decode(content, header, to_rgb=header.is_lossy and header.is_ycbcr())
     if not header.is_lossy and header.is_ycbcr():
@@ -83,7 +92,8 @@ def read(stream: BinaryIO) -> Raster | Image.Image:
 
 
 def read_header(content: bytes) -> Header:
-    at, frame, notes = 2, None, dict[tuple[int, bytes], bytes]()
+    """Describe the image without decoding it, and refuse it if it is too large."""
+    at, frame, segments = 2, None, dict[tuple[int, bytes], bytes]()
     while (found := _MARKER.search(content, at)) and (marker := found[1][0]) != _SCAN:
         at = found.end() + int.from_bytes(content[found.end() : found.end() + 2])
         data = content[found.end() + 2 : at]
@@ -91,28 +101,28 @@ def read_header(content: bytes) -> Header:
             raise Unsupported("compression: hierarchical JPEG, or lossless JPEG with arithmetic coding")
         if marker in (*_LOSSY, _LOSSLESS, _LS):
             frame = marker, data
-        notes.setdefault((marker, data[:4]), data)
+        segments.setdefault((marker, data[:4]), data)
     if not found or not frame:
         raise ValueError("its JPEG header is incomplete")
     process, data = frame
     bits, height, width, count = struct.unpack_from(">BHHB", data)
     check_size(width, height)
-    components, adobe = data[6 : 6 + 3 * count], notes.get((_APP14, b"Adob"), b"")
+    components, adobe = data[6 : 6 + 3 * count], segments.get((_APP14, b"Adob"), b"")
     return Header(
         process,
         bits,
         (width, height),
         components[::3],
         is_subsampled=len(set(components[1::3])) > 1,
-        has_jfif=(_APP0, b"JFIF") in notes,
+        has_jfif=(_APP0, b"JFIF") in segments,
         adobe_transform=adobe[11] if len(adobe) > 11 else None,
-        exif=notes.get((_APP1, b"Exif"), b""),
+        exif=segments.get((_APP1, b"Exif"), b""),
         scan_at=found.start(),
     )
 
 
 def decode(content: bytes, header: Header, to_rgb: bool = False) -> np.ndarray:
-    """(H, W) or (H, W, 3). The components stay as they are, unless libjpeg is to turn them from YCbCr `to_rgb`."""
+    """Return the values with the shape (H, W) or (H, W, 3). Only with `to_rgb` is YCbCr converted to RGB."""
     from imagecodecs import jpeg8_decode, jpegls_decode
 
     if len(header.components) not in (1, 3):
@@ -123,13 +133,13 @@ def decode(content: bytes, header: Header, to_rgb: bool = False) -> np.ndarray:
     end = content.find(_END, header.scan_at)
     if header.is_ls:
         return jpegls_decode((content[:end] if end > 0 else content.rstrip(b"\0")) + _END)
-    # Without an end marker, zeros are taken for padding, but for one that may belong to the last code.
+    # If the end marker is missing, trailing zeros count as padding. The first is kept, as the last code may need it.
     data = content[: end if end > 0 else len(content.rstrip(b"\0")) + 1].removesuffix(b"\xff")
     space = "RGB" if len(header.components) == 3 else None
     decode_jpeg = partial(jpeg8_decode, colorspace="YCbCr" if to_rgb else space, outcolorspace=space)
     values = decode_jpeg(data + _END)
-    # libjpeg fills what is missing with grey, and does not tell. But only a cut image depends on what follows it.
-    # An arithmetic decoder reads on by design, so there the end marker must do.
+    # libjpeg silently fills a truncated image with grey. To detect that, decode again with other data appended, which
+    # changes only a truncated image. An arithmetic decoder always reads ahead, so there the end marker must suffice.
     if header.process in _ARITHMETIC:
         is_whole = end > 0
     else:
@@ -140,13 +150,13 @@ def decode(content: bytes, header: Header, to_rgb: bool = False) -> np.ndarray:
 
 
 def _scanned_components(data: bytes, header: Header) -> set[int]:
-    """Each may have a scan of its own, and a cut between two scans leaves no other trace."""
+    """Return the ids of the components that have a scan. A file that was cut between two scans lacks some ids."""
     scans = (found.end() for found in _SCAN_START.finditer(data, header.scan_at))
     return {component for at in scans for component in data[at : at + 2 * data[at - 1] : 2]}
 
 
 def check_not_filled(image: Image.Image, stream: BinaryIO) -> None:
-    """Refuse the file that Pillow has decoded as `image`, if it was cut short and then given an end marker."""
+    """Refuse a truncated file that still has an end marker. Pillow has then filled the end of `image` with grey."""
     if image.getpixel((-1, -1)) in (128, (128, 128, 128)):
         stream.seek(0)
         decode(content := stream.read(), read_header(content))

@@ -1,4 +1,4 @@
-"""PGM and PPM, whose deep values Pillow would rescale or cut to 8 bits."""
+"""PGM and PPM. Values of more than 8 bits are read directly, because Pillow would rescale them or cut them to 8."""
 
 import re
 from typing import BinaryIO
@@ -15,7 +15,7 @@ def read(stream: BinaryIO) -> Raster | Image.Image:
     image = open_header(stream, "PPM")
     assert isinstance(image, ImageFile.ImageFile)
     codec, _, offset, arguments = image.tile[0]
-    # Pillow names the largest value only where it means to rescale.
+    # The decoder's arguments end with the file's maximum value only if Pillow is going to rescale.
     if image.mode != "I" and not (isinstance(arguments, tuple) and arguments[-1] > 255):
         return image
     budget.reserve(*image.size)

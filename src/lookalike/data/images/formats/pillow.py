@@ -1,4 +1,4 @@
-"""What Pillow reads by itself."""
+"""Reading the formats that need nothing but Pillow, and helpers for the readers of the other formats."""
 
 from collections.abc import Callable
 from typing import BinaryIO, NoReturn
@@ -12,6 +12,7 @@ from lookalike.data.images.tones import Unsupported
 
 
 def open_header(stream: BinaryIO, *formats: str) -> Image.Image:
+    """Open the file as one of `formats` without decoding its pixels, and refuse it if it is too large."""
     image = Image.open(stream, formats=formats)
     check_size(*image.size)
     return image
@@ -27,15 +28,16 @@ def read(stream: BinaryIO, *formats: str) -> Raster | Image.Image:
 
 
 def orientation_in(exif: bytes) -> int:
+    """Return the EXIF orientation, from 1 to 8. The default, 1, means upright."""
     tags = Image.Exif()
     tags.load(exif)
     return tags.get(ExifTags.Base.Orientation, 1)
 
 
-def refusal(what: str) -> Callable[[BinaryIO], NoReturn]:
-    """A reader for files that Pillow opens, but not with their true values."""
+def refusal(description: str) -> Callable[[BinaryIO], NoReturn]:
+    """Return a reader that refuses every file. It is for files that Pillow would open with wrong values."""
 
     def refuse(stream: BinaryIO) -> NoReturn:
-        raise Unsupported(f"format: {what}")
+        raise Unsupported(f"format: {description}")
 
     return refuse
