@@ -11,9 +11,9 @@ import tempfile
 import time
 from pathlib import Path
 
-import httpx
 import plain_script
 import psutil
+from serving import client_at
 
 import lookalike
 
@@ -27,7 +27,7 @@ def serve(folder, query, cache):
             said = ""
             while "http://" not in said and (line := server.stderr.readline()):
                 said += line
-            client = httpx.Client(base_url=re.search(r"http://\S+", said)[0], timeout=600, trust_env=False)
+            client = client_at(re.search(r"http://\S+", said)[0])
             client.get("/").raise_for_status()
             print(f"The page: {time.monotonic() - started:.1f} s")
             assert client.post("/api/search", content=query.read_bytes()).json()["neighbours"]

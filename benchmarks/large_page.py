@@ -12,10 +12,9 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-import httpx
 import numpy as np
 from playwright.sync_api import sync_playwright
-from serving import served
+from serving import client_at, served
 
 from lookalike.gallery.nearest import update_index
 from lookalike.gallery.store import Gallery
@@ -81,7 +80,7 @@ def measure(browser, address):
     seconds, page = seconds_until(browser, *grid)
     page.close()
     print(f"The grid, with all pictures in view, right after the start: {seconds:.2f} s")
-    ids = httpx.get(f"{address}api/layout", timeout=300, trust_env=False).json()["ids"]
+    ids = client_at(address).get("api/layout").json()["ids"]
     print(f"The map of {len(ids):,} cases is laid out {time.perf_counter() - started:.1f} s after the start")
     print("The grid:", opening(browser, *grid))
     print("A search:", opening(browser, f"{address}#view=search&case={ids[0]}", PICTURES_IN_VIEW, "#found img"))

@@ -65,7 +65,7 @@ def measure(client, images, server):
 
 @contextmanager
 def served(run):
-    """Its address and its process."""
+    """Its address with the token, and its process."""
     command = [sys.executable, "-m", "lookalike", "serve", run, "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
@@ -75,12 +75,17 @@ def served(run):
             server.terminate()
 
 
+def client_at(address):
+    base, _, token = address.partition("?token=")
+    return httpx.Client(base_url=base, headers={"authorization": f"Bearer {token}"}, timeout=600, trust_env=False)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run")
     run = parser.parse_args().run
     images = [one.path.read_bytes() for one in read_split(RunFolder(run).split).samples if one.split == "test"]
-    with served(run) as (address, server), httpx.Client(base_url=address, timeout=300, trust_env=False) as client:
+    with served(run) as (address, server), client_at(address) as client:
         measure(client, images, server)
 
 

@@ -11,10 +11,10 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import httpx
 import numpy as np
 import pydicom
 from PIL import Image
+from serving import client_at
 
 CLIENTS = 8
 
@@ -71,7 +71,7 @@ def main():
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             address = next(found[0] for line in server.stderr if (found := re.search(r"http://127\S+", line)))
-            with httpx.Client(base_url=address, timeout=600, trust_env=False) as client:
+            with client_at(address) as client:
                 measure(client, server.pid, uploads)
         finally:
             server.terminate()

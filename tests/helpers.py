@@ -4,6 +4,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import httpx
 import numpy as np
 import pydicom
 import torch
@@ -94,7 +95,7 @@ def torchrun(processes, *arguments):
 
 @contextmanager
 def serving(command, **options):
-    """Yields the address of a server that runs in a process of its own."""
+    """Yields the printed address, with its token, of a server that runs in a process of its own."""
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as server:
         try:
             said = []
@@ -107,6 +108,12 @@ def serving(command, **options):
             yield found[0]
         finally:
             server.terminate()
+
+
+def client_at(address):
+    """For an address that `serving` gave."""
+    base, _, token = address.partition("?token=")
+    return httpx.Client(base_url=base, headers={"authorization": f"Bearer {token}"}, timeout=60, trust_env=False)
 
 
 def summary(classes="ab", train=100, val=10, side=300):

@@ -11,10 +11,9 @@ import sys
 import tomllib
 from importlib.metadata import packages_distributions
 
-import httpx
 import numpy as np
 import pytest
-from helpers import ROOT, serving, touch
+from helpers import ROOT, client_at, serving, touch
 
 import lookalike
 from lookalike.models.backbones import hub as hub_files
@@ -43,7 +42,7 @@ lookalike.cli.main(["serve", sys.argv[1], "--port", "0"])
 
 
 def use_server(address, image):
-    with httpx.Client(base_url=address, timeout=60, trust_env=False) as client:
+    with client_at(address) as client:
         assert "main.js" in client.get("/").text
         assert client.get("/main.js").is_success
         nearest = client.post("/api/search", content=image.read_bytes()).json()["neighbours"][0]

@@ -4,13 +4,12 @@ import shutil
 import sys
 from pathlib import Path
 
-import httpx
 import nibabel
 import numpy as np
 import pandas
 import pytest
 import tifffile
-from helpers import read, scene, serving, weights
+from helpers import client_at, read, scene, serving, weights
 from PIL import Image
 from volumes import as_nifti, body, write_series
 
@@ -169,7 +168,7 @@ def test_every_method_trains_on_cases_and_repeats(stacks, quick, method, tmp_pat
 def test_the_server_shows_and_explains_the_image_that_matches(model, spots, tmp_path):
     write_series(tmp_path, body())
     with serving([sys.executable, "-m", "lookalike", "serve", model.path, "--port", "0"]) as address:
-        client, query = httpx.Client(base_url=address, timeout=60, trust_env=False), spots[0].read_bytes()
+        client, query = client_at(address), spots[0].read_bytes()
         best = client.post("api/search", content=query).json()["neighbours"][0]
         why = client.post(f"api/explain/{best['id']}", content=query).json()
         assert why["similarity"] == pytest.approx(best["similarity"], abs=1e-4) and why["image"] == best["best_image"]

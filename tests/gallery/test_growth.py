@@ -50,8 +50,8 @@ def test_a_reader_whose_version_is_deleted_reads_the_new_one(gallery):
     reader, attempts = Gallery(gallery.folder, "model"), []
 
     def overtaken():
-        attempts.append(reader.version)
-        reader.table.checkout(reader.version)
+        attempts.append(reader.table.version)
+        reader.table.checkout(reader.table.version)
         try:
             if len(attempts) < 3:
                 gallery.erase([Case(str(len(attempts))).id])

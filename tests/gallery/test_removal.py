@@ -37,6 +37,8 @@ def cache(finished_run, tmp_path, monkeypatch):
         if digests - own:
             file.unlink()
     monkeypatch.setenv("LOOKALIKE_CACHE", str(folder))
+    # A copied run must not remember the shared cache, which a removal would reach too.
+    monkeypatch.setattr("lookalike.storage.run_caches.CACHE_RECORD", "caches-of-this-test.json")
     return folder
 
 

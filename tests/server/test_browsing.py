@@ -4,10 +4,9 @@ import shutil
 import sys
 import threading
 
-import httpx
 import pytest
 from fastapi.testclient import TestClient
-from helpers import serving
+from helpers import client_at, serving
 from playwright.sync_api import expect, sync_playwright
 
 import lookalike
@@ -109,7 +108,7 @@ def test_the_page_of_a_folder(folder, pictures, tiny_dinov2):
         page.route(lambda url: "/api/progress" in url, lambda route: route.fulfill(json=progress))
         page.goto(address)
         expect(page.locator("#filling")).to_contain_text("1,200 of 5,000", timeout=30_000)
-        while (real := httpx.get(f"{address}api/progress", trust_env=False, timeout=30).json())["is_filling"]:
+        while (real := client_at(address).get("api/progress").json())["is_filling"]:
             page.wait_for_timeout(100)
         # The route stays, since Chromium can lose the requests that are under way when the last one is removed.
         progress.update(real)

@@ -67,8 +67,7 @@ def test_another_host_or_origin_is_refused(client):
     assert client.get("/api/info", headers={"origin": "http://elsewhere.example"}).status_code == 403
 
 
-def test_another_address_needs_a_token(finished_run, command):
-    command("serve", finished_run, "--host", "0.0.0.0").refused("--token")
+def test_a_chosen_token_opens_the_server_under_any_name(finished_run):
     client = client_of(finished_run, token="s3cret; x")
     for route in ("/", "/api/info", "/openapi.json", "/?token=wrong"):
         assert client.get(route).status_code == 401

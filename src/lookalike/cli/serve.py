@@ -1,11 +1,13 @@
 """The `serve` command's flags."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Parameter
 
 from lookalike.cli import arguments as arg
+from lookalike.console import warn
 from lookalike.errors import LookalikeError
 from lookalike.planning.options import DEFAULT_UPLOAD_MB, BrowseOptions
 from lookalike.storage.run_folder import RunFolder
@@ -30,11 +32,11 @@ def serve(
     Parameters
     ----------
     host
-        The address to listen on. Any but this machine's own needs a token.
+        The address to listen on. By default only this machine can connect.
     port
         The port; 0 takes any free one.
     token
-        A secret that every client must show.
+        A secret that every client must show. By default one is generated, and printed in the address.
     hide_names
         Keep file names and group ids out of the page and the API.
     edit
@@ -51,6 +53,8 @@ def serve(
         browsing = Browsing(run, options or BrowseOptions(), hide_names, device)
         return browsing.run, browsing.fill
 
+    if token and token != os.environ.get("LOOKALIKE_TOKEN"):
+        warn("Other users of this machine can read --token in the list of processes. Set LOOKALIKE_TOKEN instead.")
     arg.import_plugins(plugins)
     if (is_run := holds_model(run)) and options and options != BrowseOptions(cache_dir=options.cache_dir):
         raise LookalikeError(f"{run} has its model and its gallery. Leave out the options that are for DATA.")

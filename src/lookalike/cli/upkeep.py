@@ -8,7 +8,7 @@ from cyclopts import App, Parameter
 
 from lookalike.cli import arguments as arg
 from lookalike.cli.printing import print_json, print_table
-from lookalike.console import note
+from lookalike.console import note, warn
 from lookalike.report.tables import Cell, TextTable
 from lookalike.storage.run_folder import RunFolder
 
@@ -86,7 +86,11 @@ def clear(*, cache_dir: arg.CacheDir = None) -> None:
     from lookalike.storage.cache import Cache
 
     own = Cache(cache_dir)
-    freed, left = own.clear(), own.entries()
+    freed, entries = own.clear(), own.entries()
+    left = [entry for entry in entries if not entry.holds_labels]
+    for entry in entries:
+        if entry.holds_labels:
+            warn(f"{entry.path} stays, since it holds labels. Move it out of the cache, and use it as any other run.")
     note(
         f"Freed {freed / 1e6:,.0f} MB.{f' A running command may be using the other {len(left)} files.' if left else ''}"
     )

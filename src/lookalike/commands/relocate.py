@@ -10,7 +10,7 @@ from lookalike.data.images.archives import file_of
 from lookalike.data.images.files import absolute
 from lookalike.data.moved_images import Move, find_move
 from lookalike.data.settings import PATH_SETTINGS
-from lookalike.data.split_file import read_split, write_split
+from lookalike.data.split_file import being_withdrawn, read_split, write_split
 from lookalike.errors import LookalikeError, some_of
 from lookalike.gallery.moving import move_cases
 from lookalike.gallery.store import Gallery
@@ -24,6 +24,8 @@ from lookalike.storage.run_folder import RunFolder, locked
 def relocate(run: RunFolder, folder: Path) -> None:
     run.read_facts()
     with locked(run.path):
+        if being_withdrawn(run.path):
+            raise LookalikeError(f"A removal has not ended. Finish it with `lookalike remove {run.path}`.")
         facts, samples, config = run.read_facts(), read_split(run.split).samples, read_config(run.config)
         if not samples:
             raise LookalikeError(

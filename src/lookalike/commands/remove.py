@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lookalike.data.dataset import Dataset, Sample
-from lookalike.data.split_file import read_split, write_split
+from lookalike.data.split_file import split_samples, write_split
 from lookalike.errors import LookalikeError, Message, without_names
 from lookalike.gallery.erasure import erase
 from lookalike.gallery.hard_links import require_hard_links
@@ -50,7 +50,7 @@ def remove(
         facts, gallery = run.read_facts(), _open_gallery(run, encoder)
         if not (groups or paths or "withdrawing" in facts):
             raise LookalikeError("Say what to remove, with --group NAME or --case PATH.")
-        samples, begun = read_split(run.split).samples, Withdrawal(**facts.get("withdrawing", {}))
+        samples, begun = list(split_samples(run.split, with_withdrawn=True)), Withdrawal(**facts.get("withdrawing", {}))
         cases = [] if gallery is None else gallery.cases()
         found = find_withdrawal(groups, paths, cases, samples, facts["skipped"], begun)
         is_recorded = bool(found.splits) or _is_mentioned(found, facts)
@@ -67,16 +67,16 @@ def remove(
             require_hard_links(run.path)
         cache = Cache(cache_dir)
 
-        # Noted first and struck out last, so that a repeated command still knows the names.
+        # Noted first and struck out last. Meanwhile the gallery and the split hide these images from all readers, and
+        # a repeated command still knows the names.
         run.write_facts(facts | {"withdrawing": asdict(found)})
-        if is_recorded:
-            # The run does not know the groups of the files that it skipped.
-            cache.forget([], [Path(name) for name in facts["skipped"]])
-        erase(run, encoder, set(found.paths), set(found.digests), cache)
-        # After the gallery, so that nobody can label them again in between.
-        LabelLog(run.path).forget(set(found.digests))
         for output in stale:
             atomic.remove(output)
+        # The run does not know the groups of the files that it skipped.
+        skipped = list(facts["skipped"]) if is_recorded else []
+        erase(run, encoder, set(found.paths), set(found.digests), cache, skipped)
+        # After the gallery, so that nobody can label them again in between.
+        LabelLog(run.path).forget(set(found.digests))
         if found.splits:
             drop_stored_mask_names(run)
             write_split(run.split, _without(samples, found))
@@ -89,7 +89,7 @@ def remove(
 
 def _open_gallery(run: RunFolder, encoder: Encoder | None) -> Gallery | None:
     if encoder is not None and Gallery.exists(run.gallery):
-        return Gallery(run.gallery, encoder.identity)
+        return Gallery(run.gallery, encoder.identity, with_withdrawn=True)
     if any(run.gallery.glob("*/data/*")):
         raise LookalikeError(f"{run.gallery} has lost its notes or its model. Restore them, or delete the gallery.")
     return None

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from lookalike.data.cases.stack import Stack, item_of
+from lookalike.data.images.reader import READER_VERSION
 from lookalike.errors import LookalikeError, Message
 
 
@@ -27,6 +28,8 @@ class Case:
     columns: dict[str, str] = field(default_factory=dict)
     images: str = ""
     """For a case of many images, `Stack.text`."""
+    reader: int = READER_VERSION
+    """The version of the image reader that its vector and preview came from; 0 for a release before 0.3."""
 
     @property
     def item(self) -> Path | Stack:

@@ -73,6 +73,7 @@ def updated(old: Case, new: Case, mirrors: bool = False) -> Case:
         label=label,
         group=group,
         digest=old.digest,
+        reader=old.reader,
         sources=old.sources | new.sources,
         columns=old.columns | new.columns,
     )

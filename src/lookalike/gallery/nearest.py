@@ -115,8 +115,6 @@ def _search(
     def rows() -> pa.Table:
         query: Any = gallery.table.search(direction, vector_column_name="vector").distance_type("dot")
         query = query.nprobes(probes).refine_factor(_REFINE_FACTOR) if probes else query.bypass_vector_index()
-        if where is not None:
-            query = query.where(where, prefilter=True)
-        return query.select([*fields, "_distance"]).limit(count).to_arrow()
+        return gallery.filtered(query, where).select([*fields, "_distance"]).limit(count).to_arrow()
 
     return gallery.read(rows)

@@ -28,6 +28,7 @@ from lookalike.gallery.in_memory import MOST_FILTERS
 from lookalike.gallery.memo import Memo
 from lookalike.gallery.nearest import probes_for
 from lookalike.gallery.refinement import Refinement
+from lookalike.gallery.stale import renew_if_stale
 from lookalike.models.encoded import Encoded
 from lookalike.models.encoder import Encoder
 from lookalike.storage.run_folder import RunFolder
@@ -87,6 +88,7 @@ class Result:
 class Searcher:
     def __init__(self, run: RunFolder, encoder: Encoder, predictor: Answering) -> None:
         run.require_model()
+        renew_if_stale(run, encoder)
         self.run, self.predictor, self.kind = run, predictor, encoder.network.description.label_kind
         self.encoder, self.gallery = encoder, EditedGallery(run, encoder.identity)
         self.filters, self._memo = Filters(self.gallery, self.kind), Memo()

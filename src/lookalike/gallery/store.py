@@ -7,7 +7,7 @@ from base64 import b64decode, b64encode
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +17,8 @@ import pyarrow as pa
 from lancedb.expr import Expr, col, lit
 
 from lookalike.data.cases.stack import files_of
+from lookalike.data.images.reader import READER_VERSION
+from lookalike.data.split_file import being_withdrawn
 from lookalike.errors import LookalikeError
 from lookalike.gallery import compaction
 from lookalike.gallery.case import Case, NoSuchCase, as_unicode, case_id
@@ -32,15 +34,20 @@ _TEXTS = ("label", "group", "digest", "stamp")
 _PATHS = ("path", "sources")
 # Only a gallery with cases of many images has these.
 _OF_CASES = ("images", "parts")
+# The notes that format 1 lacks. Its table has no column `reader` either, until cases are put into it.
+_NOTES_OF_FORMAT_1 = {"has_readers": False, "checked_for_reader": 0, "has_stale_cases": False}
 
 
 class Gallery:
-    def __init__(self, folder: Path, model: str) -> None:
-        """Open the gallery, which must have been made by the model with that identity."""
+    def __init__(self, folder: Path, model: str, with_withdrawn: bool = False) -> None:
+        """Open the gallery, which must have been made by the model with that identity.
+
+        The cases of a removal that has not ended are hidden from every read, except for the code that erases them.
+        """
         self.folder, self._notes_file = folder, folder / _NOTES
         if not self.exists(folder):
             raise LookalikeError(f"{folder.parent} has no gallery yet. Fill one with `lookalike index`.")
-        self._model = model
+        self._model, self._with_withdrawn = model, with_withdrawn
         self._checked_notes()
         self._files = folder / f"{_TABLE}.lance"
         self.table: Any = self.read(lambda: _connect(folder).open_table(_TABLE))
@@ -57,23 +64,25 @@ class Gallery:
                 raise LookalikeError(f"{folder / _NOTES} is missing. Restore it, or move the gallery away.")
             arrays = {"vector": example.vectors, "appearance": example.appearances}
             fields = {name: pa.string() for name in ("id", *_TEXTS)} | dict.fromkeys((*_PATHS, "preview"), pa.binary())
+            fields["reader"] = pa.int32()
             fields |= {name: pa.list_(pa.float32(), array.shape[1]) for name, array in arrays.items()}
             with plain_errors(folder):
                 _connect(folder).create_table(_TABLE, schema=pa.schema(fields), exist_ok=True)
             write_json(
                 folder / _NOTES,
                 "gallery",
-                {"model": model, "columns": [], "index": None, "settled": None},
+                {"model": model, "columns": [], "index": None, "settled": None}
+                | {"has_readers": True, "checked_for_reader": READER_VERSION, "has_stale_cases": False},
             )
         return cls(folder, model)
 
     def __len__(self) -> int:
-        return self.read(self.table.count_rows)
+        return len(self.select(["id"])) if self._withdrawn() else self.read(self.table.count_rows)
 
     @property
-    def version(self) -> int:
-        """It rises with every change."""
-        return self.read(lambda: self.table.version)
+    def version(self) -> Hashable:
+        """It changes with the table, and when a removal is recorded."""
+        return self._withdrawn(), self.read(lambda: self.table.version)
 
     @property
     def state(self) -> Hashable:
@@ -86,7 +95,7 @@ class Gallery:
 
     def _checked_notes(self) -> dict[str, Any]:
         """Read at every use, since the run may be retrained under a running server."""
-        notes = read_json(self._notes_file, "gallery")
+        notes = _NOTES_OF_FORMAT_1 | read_json(self._notes_file, "gallery")
         if notes["model"] != self._model:
             raise LookalikeError(
                 f"The gallery {self.folder} holds the vectors of another model. If the run was trained anew, load or "
@@ -112,18 +121,20 @@ class Gallery:
                     if failed_at == (failed_at := sorted(self._files.glob("_versions/*.manifest"))):
                         raise
 
-    def select(self, fields: list[str], where: Expr | None = None) -> pa.Table:
-        def rows() -> pa.Table:
-            query = self.table.search().select(fields).limit(None)
-            return (query if where is None else query.where(where)).to_arrow()
+    def filtered(self, query: Any, where: Expr | None = None) -> Any:
+        """Every query of the table goes through here, so that none finds a case that is being withdrawn."""
+        if withdrawn := self._withdrawn():
+            where = _other_than(withdrawn) if where is None else where & _other_than(withdrawn)
+        return query if where is None else query.where(where, prefilter=True)
 
-        return self.read(rows)
+    def select(self, fields: list[str], where: Expr | None = None) -> pa.Table:
+        return self.read(lambda: self.filtered(self.table.search().select(fields).limit(None), where).to_arrow())
 
     def map_batches(self, fields: list[str], work: Callable[[pa.Table], T]) -> list[T]:
         """Over all stored rows, so that a large gallery's vectors are never held at once."""
 
         def results() -> list[T]:
-            batches = self.table.search().select(fields).limit(None).to_batches()
+            batches = self.filtered(self.table.search().select(fields).limit(None)).to_batches()
             return [work(pa.table(batch)) for batch in batches if len(batch)]
 
         return self.read(results)
@@ -133,7 +144,8 @@ class Gallery:
         return col(field).isin(values) if values else lit(False)
 
     def case_fields(self) -> list[str]:
-        return [*_PATHS, *_TEXTS, *self.kept_columns().values(), *["images"] * self._has_cases()]
+        optional = ["images"] * self._has_cases() + ["reader"] * self.notes["has_readers"]
+        return [*_PATHS, *_TEXTS, *self.kept_columns().values(), *optional]
 
     def as_cases(self, rows: pa.Table) -> list[Case]:
         kept = {name: stored for name, stored in self.kept_columns().items() if stored in rows.column_names}
@@ -145,6 +157,7 @@ class Gallery:
                 **{name: row[name] for name in _TEXTS},
                 columns={name: row[stored] for name, stored in kept.items()},
                 images=row.get("images", ""),
+                reader=row.get("reader", 0),
             )
             for batch in rows.to_batches(_ROWS_AT_ONCE)
             for row in batch.to_pylist()
@@ -213,9 +226,14 @@ class Gallery:
 
         That reads every stored id, unless the caller knows that all cases `are_new`.
         """
+        self.refuse_during_removal()
+        if not self.notes["has_readers"]:
+            self._add_missing_columns({"reader": "CAST(0 AS INT)"})
+            self.write_notes(has_readers=True)
         self.write_notes(changed=self.notes.get("changed", len(self)) + len(cases))
         self._add_columns([name for case in cases for name in case.columns])
         values: dict[str, Any] = {name: [as_unicode(getattr(case, name)) for case in cases] for name in ("id", *_TEXTS)}
+        values["reader"] = [case.reader for case in cases]
         values["path"] = [os.fsencode(case.path) for case in cases]
         values["sources"] = [os.fsencode("\0".join(sorted(case.sources))) for case in cases]
         values |= {
@@ -223,7 +241,7 @@ class Gallery:
         }
         if encoded.parts is not None:
             if not self._has_cases():
-                self._add_text_columns(_OF_CASES)
+                self._add_missing_columns(dict.fromkeys(_OF_CASES, "''"))
                 self.write_notes(has_cases=True)
             values |= {"images": [case.images for case in cases], "parts": list(map(_as_text, encoded.parts))}
         for name, array in (("vector", encoded.vectors), ("appearance", encoded.appearances)):
@@ -251,17 +269,27 @@ class Gallery:
         with plain_errors(self.folder):
             compaction.compact_if_due(self.table, self._files)
 
+    def refuse_during_removal(self) -> None:
+        """A writer would take the hidden cases for missing ones, and add them again."""
+        if self._withdrawn():
+            run = self.folder.parent
+            raise LookalikeError(f"A removal from {run} has not ended. Finish it with `lookalike remove {run}`.")
+
+    def _withdrawn(self) -> frozenset[str]:
+        return frozenset() if self._with_withdrawn else being_withdrawn(self.folder.parent)
+
     def _has_cases(self) -> bool:
         return self.notes.get("has_cases", False)
 
     def _add_columns(self, names: list[str]) -> None:
         known = self.notes["columns"]
         if new := [name for name in dict.fromkeys(names) if name not in known]:
-            self._add_text_columns(list(map(_stored_name, new)))
+            self._add_missing_columns(dict.fromkeys(map(_stored_name, new), "''"))
             self.write_notes(columns=known + new)
 
-    def _add_text_columns(self, names: Sequence[str]) -> None:
-        if missing := {name: "''" for name in names if name not in self.table.schema.names}:
+    def _add_missing_columns(self, defaults: dict[str, str]) -> None:
+        """Each with its value for the existing rows, in SQL."""
+        if missing := {name: value for name, value in defaults.items() if name not in self.table.schema.names}:
             with plain_errors(self.folder):
                 self.table.add_columns(missing)
 
@@ -275,20 +303,27 @@ def plain_errors(folder: Path) -> Iterator[None]:
         raise LookalikeError(f"Cannot use the gallery {folder}: {cause}. Check the disk, or restore it.") from error
 
 
+@lru_cache(1)
+def _other_than(paths: frozenset[str]) -> Expr:
+    return ~col("id").isin(sorted(map(case_id, paths)))
+
+
 def matrix(column: pa.ChunkedArray) -> np.ndarray:
     return column.combine_chunks().flatten().to_numpy().reshape(len(column), column.type.list_size)
 
 
 def _as_text(parts: Parts | None) -> str:
     """In half precision, which is enough to rank a case's images."""
-    return json.dumps([parts.images, b64encode(parts.vectors.astype("<f2").tobytes()).decode()]) if parts else ""
+    if not parts:
+        return ""
+    arrays = [array for array in (parts.vectors, parts.alone) if array is not None]
+    return json.dumps([parts.images, *(b64encode(array.astype("<f2").tobytes()).decode() for array in arrays)])
 
 
 def _as_parts(text: str) -> Parts:
-    images, vectors = json.loads(text)
-    return Parts(
-        list(map(tuple, images)), np.frombuffer(b64decode(vectors), "<f2").reshape(len(images), -1).astype(np.float32)
-    )
+    images, *stored = json.loads(text)
+    arrays = [np.frombuffer(b64decode(one), "<f2").reshape(len(images), -1).astype(np.float32) for one in stored]
+    return Parts(list(map(tuple, images)), *arrays)
 
 
 def _connect(folder: Path) -> Any:

@@ -9,9 +9,11 @@ from lookalike.console import progress_bar
 from lookalike.data.cases.stack import files_of
 from lookalike.data.images.archives import file_of
 from lookalike.data.images.pictures import as_jpeg
+from lookalike.data.images.reader import READER_VERSION
 from lookalike.gallery import listing
 from lookalike.gallery.case import Case
 from lookalike.gallery.compaction import fragment_rows
+from lookalike.gallery.stale import renew
 from lookalike.gallery.store import Gallery
 from lookalike.models.encoded import Encoded
 from lookalike.models.encoder import Encoder
@@ -41,6 +43,8 @@ class Update:
         self._run, self._encoder, self._skipped, self._dry_run = run, encoder, skipped, dry_run
         self._model, self.changes = encoder.identity, Changes()
         self.gallery = Gallery(run.gallery, self._model) if Gallery.exists(run.gallery) else None
+        if self.gallery is not None:
+            self.gallery.refuse_during_removal()
         self._moved: set[str] = set()
         self._digests: set[str] = set()
 
@@ -60,8 +64,12 @@ class Update:
             first = _CASES_IN_A_WATCHED_START if watch else CASES_IN_A_TRANSACTION
             for part in transactions(len(pending), self._count() + len(pending) - len(stored), first):
                 self._store({case.path: case for case in pending[part]}, stored, advance)
-        readable = sum(case.path not in self._skipped for case in listed)
-        self.changes.unchanged = readable - len(self.changes.added) - len(self.changes.updated)
+        changes = self.changes
+        if self.gallery is not None:
+            renewal = renew(self.gallery, self._run, self._encoder, self._dry_run)
+            changes.updated, changes.removed = list(dict.fromkeys(changes.updated + renewal.renewed)), renewal.removed
+        changed = {*changes.added, *changes.updated, *changes.removed}
+        changes.unchanged = sum(case.path not in self._skipped and case.path not in changed for case in listed)
 
     def prune(self, listed: list[Case], source: Path) -> list[Case]:
         """Take `source` from the cases that have left it, and return those that are then to be erased."""
@@ -73,7 +81,7 @@ class Update:
         staying = [] if self._dry_run else [case for case in left if case.sources and case != stored[case.path]]
         for part in transactions(len(staying), self._count()):
             self.gallery.put(staying[part], *self.gallery.contents([case.id for case in staying[part]]))
-        self.changes.removed = [case.path for case in left if not case.sources]
+        self.changes.removed += [case.path for case in left if not case.sources]
         return [case for case in left if not case.sources]
 
     def _pending(self, listed: list[Case]) -> tuple[list[Case], dict[str, Case]]:
@@ -115,7 +123,9 @@ class Update:
                     self._moved.add(moved.path)
                     cases[path] = self._updated(replace(moved, sources=frozenset()), cases[path])
             fresh = [picture for picture in batch if of_case or picture.digest != cases[str(picture.path)].digest]
-            new_content += [replace(cases.pop(str(picture.path)), digest=picture.digest) for picture in fresh]
+            new_content += [
+                replace(cases.pop(str(picture.path)), digest=picture.digest, reader=READER_VERSION) for picture in fresh
+            ]
             if fresh and not self._dry_run:
                 encoded.append(of_case or self._encoder.encode_images([picture.reduced for picture in fresh]))
                 previews += [as_jpeg(picture.reduced) for picture in fresh]

@@ -26,7 +26,7 @@ def build_index(gallery: Gallery, run: RunFolder, encoder: Encoder) -> None:
         update_index(gallery, encoder.network.subspaces)
         gallery.compact()
         _calibrate(gallery, run, encoder)
-        gallery.write_notes(settled=gallery.version, changed=0)
+        gallery.write_notes(settled=gallery.table.version, changed=0)
 
 
 def _calibrate(gallery: Gallery, run: RunFolder, encoder: Encoder) -> None:

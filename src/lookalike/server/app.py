@@ -15,10 +15,15 @@ from lookalike.server.uploads import Uploads
 from lookalike.server.workers import Workers, service_of
 
 
-def create_app(source: Service | Filling, token: str | None, max_upload_mb: float = DEFAULT_UPLOAD_MB) -> FastAPI:
+def create_app(
+    source: Service | Filling,
+    token: str | None,
+    max_upload_mb: float = DEFAULT_UPLOAD_MB,
+    local_names_only: bool = False,
+) -> FastAPI:
     # FastAPI's own pages of documentation load from a CDN, so they are off.
     app = FastAPI(title="lookalike", summary="A research tool, not a medical device.", docs_url=None, redoc_url=None)
-    app.add_middleware(Guard, token=token)
+    app.add_middleware(Guard, token=token, local_names_only=local_names_only)
     uploads, app.state.workers = Uploads(round(max_upload_mb * 1e6)), (workers := Workers(source))
 
     @app.exception_handler(LookalikeError)

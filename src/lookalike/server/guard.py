@@ -2,14 +2,13 @@
 
 import ipaddress
 import secrets
-from urllib.parse import quote, urlsplit
+from urllib.parse import urlsplit
 
 from fastapi import Request
 from starlette.datastructures import MutableHeaders
 from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-_COOKIE = "lookalike_token"
 _HEADERS = {
     "content-security-policy": "default-src 'self'; img-src 'self' blob: data:; frame-ancestors 'none'",
     "cross-origin-resource-policy": "same-origin",
@@ -20,7 +19,7 @@ _HEADERS = {
 _REFUSED = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <title>lookalike</title><link rel="icon" href="data:,"><main><h1>lookalike</h1><p>{}</p>{}</main></html>"""
-_ASKS_FOR_A_TOKEN = "This gallery needs its token. Whoever started the server has it."
+_ASKS_FOR_A_TOKEN = "This gallery needs its token. It is in the address that the server printed, unless one was chosen."
 _FORM = (
     '<form><label>Token <input name="token" type="password" required autofocus></label> <button>Open</button></form>'
 )
@@ -34,10 +33,16 @@ def is_loopback(host: str) -> bool:
 
 
 class Guard:
-    """Without a token only this machine's own names pass, which keeps out a web page that rebinds its name to us."""
+    """Every request must show the token, or the cookie that a browser got for it.
 
-    def __init__(self, app: ASGIApp, token: str | None) -> None:
-        self._app, self._token = app, token
+    With `local_names_only`, or without a token, the request must also name this machine. That keeps out a web page
+    that rebinds its own name to our address.
+    """
+
+    def __init__(self, app: ASGIApp, token: str | None, local_names_only: bool = False) -> None:
+        self._app, self._token, self._local_names_only = app, token, local_names_only or not token
+        # A browser sends a cookie to every port of a host. So the cookie is not the token, and ends with this server.
+        self._session = secrets.token_urlsafe(32)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
@@ -51,20 +56,22 @@ class Guard:
     def _own_answer(self, request: Request) -> Response | None:
         host, origin = request.headers.get("host", ""), request.headers.get("origin")
         is_visit = request.scope["path"] == "/" and "text/html" in request.headers.get("accept", "")
-        if not self._token and not is_loopback(_name_in(host)):
-            detail = "This server answers only to localhost. To reach it by another name, set a --token."
+        if self._local_names_only and not is_loopback(_name_in(host)):
+            detail = "This server answers only to localhost. To reach it by another name, set LOOKALIKE_TOKEN."
             return HTMLResponse(_REFUSED.format(detail, ""), 400) if is_visit else _refusal(400, detail)
         if origin and origin.partition("://")[2] != host:
             return _refusal(403, "Requests from other web pages are refused.")
         if not self._token:
             return None
-        if request.url.path == "/" and _same(request.query_params.get("token", ""), self._token):
+        # Named after the port, so that servers on one machine do not replace each other's cookies.
+        cookie = f"lookalike_{port if (port := host.rpartition(':')[2]).isdecimal() else 'session'}"
+        if request.scope["path"] == "/" and _same(request.query_params.get("token", ""), self._token):
             # The token moves into a cookie, and so leaves the address bar.
             response = RedirectResponse("./", 303)
-            response.set_cookie(_COOKIE, quote(self._token, safe=""), httponly=True, samesite="lax")
+            response.set_cookie(cookie, self._session, httponly=True, samesite="lax")
             return response
         by_header = _same(request.headers.get("authorization", ""), f"Bearer {self._token}")
-        if by_header or _same(request.cookies.get(_COOKIE, ""), quote(self._token, safe="")):
+        if by_header or _same(request.cookies.get(cookie, ""), self._session):
             return None
         if is_visit:
             wrong = "That token is wrong. " * ("token" in request.query_params)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import secrets
 import socket
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -24,6 +25,7 @@ from lookalike.server.app import create_app
 from lookalike.server.filling import Filling
 from lookalike.server.guard import is_loopback
 from lookalike.server.service import Service
+from lookalike.storage.label_log import refuse_labels_in_cache
 from lookalike.storage.run_folder import RunFolder
 
 _MOST_CONNECTIONS = 128
@@ -56,21 +58,22 @@ def serve(
     """Unless `path` is a run, `browse` gives the run that is to hold its gallery, and the work that fills it."""
     if not 0 < max_upload_mb < math.inf:
         raise LookalikeError(f"--max-upload-mb must be a number above 0, not {max_upload_mb:g}.")
-    if not is_loopback(host) and not token:
-        raise LookalikeError(
-            f"On {host} other machines could see the gallery. Set a secret with --token or LOOKALIKE_TOKEN."
-        )
     if edit and browse:
         raise LookalikeError(
             f"The gallery of {path} would lie in the cache, where labels could be lost. Make a run with "
             "`lookalike run DATA -o RUN`, and serve that with --edit."
         )
+    if edit:
+        refuse_labels_in_cache(RunFolder(path).label_edits)
     filling = None
     if browse:
         run, fill = browse()
         filling = Filling(run, fill, partial(open_service, run.path, hide_names, device))
         note(f"The gallery is kept in {run.path}")
-    app = create_app(filling or open_service(path, hide_names, device, edit), token, max_upload_mb)
+    # A token that the user chose may serve again, so it is never printed. A generated one ends with this server.
+    secret = token or secrets.token_hex(24)
+    source = filling or open_service(path, hide_names, device, edit)
+    app = create_app(source, secret, max_upload_mb, local_names_only=is_loopback(host) and not token)
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError) as error:
@@ -84,7 +87,7 @@ def serve(
             "The connection is not encrypted. Outside a trusted network, put an HTTPS proxy or an SSH tunnel in front."
         )
     address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/"
-    note(f"Serving {path} at {address}{'?token=YOUR_TOKEN' if token else ''} (Ctrl-C stops it)")
+    note(f"Serving {path} at {address}?token={'YOUR_TOKEN' if token else secret} (Ctrl-C stops it)")
     # No access log, since an address can hold the token or a group's id.
     config = uvicorn.Config(app, log_level="warning", access_log=False, limit_concurrency=_MOST_CONNECTIONS, ws="none")
     server = uvicorn.Server(config)

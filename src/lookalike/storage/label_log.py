@@ -17,10 +17,12 @@ from typing import Any, BinaryIO
 from filelock import FileLock
 
 from lookalike.errors import LookalikeError, Message
-from lookalike.storage.atomic import write_bytes
+from lookalike.storage.atomic import make_private, write_bytes
+from lookalike.storage.cache import LABEL_EDITS as LABEL_EDITS
+from lookalike.storage.cache import cache_holding
 from lookalike.storage.versions import FORMAT_VERSIONS, check_version
 
-LABEL_EDITS, _LOCK, _KIND = "label-edits.jsonl", ".label-edits.lock", "label edits"
+_LOCK, _KIND = ".label-edits.lock", "label edits"
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,18 @@ class Edit:
 
     def by_digest(self) -> dict[str, str]:
         return {digest: label for label, digests in self.pictures.items() for digest in digests}
+
+
+def refuse_labels_in_cache(file: Path) -> None:
+    """A cache is there to be deleted, by us and by users."""
+    if cache := cache_holding(file):
+        raise LookalikeError(
+            Message(
+                "Labels cannot be kept in a cache folder, where they could be deleted. Move the run out of it, or "
+                "write it elsewhere with -o. If the folder is no longer a cache, delete `.leases` in it.",
+                [cache],
+            )
+        )
 
 
 class LabelLog:
@@ -72,6 +86,7 @@ class LabelLog:
 
     def add(self, labels: Callable[[], Mapping[str, str]]) -> Edit:
         """`labels` gives them by digest. It is called under the lock, so what it reads still holds."""
+        refuse_labels_in_cache(self._file)
         with self._writing():
             pictures: dict[str, list[str]] = {}
             for digest, label in labels().items():
@@ -108,6 +123,7 @@ class LabelLog:
         try:
             with FileLock(self._file.with_name(_LOCK)), self._threads:
                 self._catch_up()
+                make_private(self._file.parent)
                 yield
         except OSError as error:
             raise LookalikeError(Message(f"Cannot save the labels: {error.strerror}.", [self._file])) from error

@@ -24,6 +24,10 @@ class Label(NamedTuple):
     """A hash of the image's path, if the key depends on it."""
 
 
+ERASED = Label(b"", "")
+"""Stands in the place of an erased record, so that the others keep their numbers."""
+
+
 class RecordFile:
     """Records are numbered from 1. A damaged file raises `sqlite3.Error`."""
 
@@ -36,7 +40,10 @@ class RecordFile:
 
     def read(self, number: int, limit: int | None = None) -> bytes:
         if limit is None:  # Python keeps a trace of every blob that was opened, which a long training would pile up.
-            return self._database.execute("SELECT content FROM contents WHERE rowid = ?", (number,)).fetchone()[0]
+            row = self._database.execute("SELECT content FROM contents WHERE rowid = ?", (number,)).fetchone()
+            if row is None:
+                raise sqlite3.DataError("an image has just been withdrawn from it")
+            return row[0]
         with self._database.blobopen("contents", "content", number, readonly=True) as blob:
             return blob.read(limit)
 
@@ -44,8 +51,9 @@ class RecordFile:
 @contextmanager
 def writing_records(path: Path) -> Iterator[Callable[[Label, bytes], None]]:
     def add(label: Label, content: bytes) -> None:
-        database.execute("INSERT INTO labels VALUES (?, ?, ?)", label)
-        database.execute("INSERT INTO contents VALUES (?)", (content,))
+        number = database.execute("INSERT INTO labels VALUES (?, ?, ?)", label).lastrowid
+        if label != ERASED:
+            database.execute("INSERT INTO contents (rowid, content) VALUES (?, ?)", (number, content))
 
     try:
         with closing(_connect(path, "nolock=1")) as database:

@@ -49,10 +49,14 @@ class Records:
     def read(self, row: int, limit: int | None = None) -> bytes:
         file, number = self._places[self._slots[row]].tolist()
         try:
-            if file not in self._open:
-                if len(self._open) >= _MOST_OPEN_FILES:
-                    self._open.popitem()[1].close()
-                self._open[file] = RecordFile(self._paths[file])
+            if file in self._open:
+                # On a network disk, an open file goes stale when `Cache.forget` replaces it.
+                with suppress(sqlite3.Error):
+                    return self._open[file].read(number, limit)
+                self._open.pop(file).close()
+            if len(self._open) >= _MOST_OPEN_FILES:
+                self._open.popitem()[1].close()
+            self._open[file] = RecordFile(self._paths[file])
             return self._open[file].read(number, limit)
         except sqlite3.Error as error:
             raise LookalikeError(
@@ -66,10 +70,11 @@ class Records:
             path = self._stem.with_name(name)
             # A file that has gone or is damaged counts as empty. Unused, a damaged one is deleted in its turn.
             with suppress(sqlite3.Error), closing(RecordFile(path)) as file:
-                keys = np.array([label.key for label in file.labels()], _KEY)
+                labels = file.labels()
+                keys = np.array([label.key for label in labels], _KEY)
                 slots = np.searchsorted(self._keys, keys).clip(max=len(self._keys) - 1)
                 wanted = np.flatnonzero((self._keys[slots] == keys) & (self._places[slots, 1] == 0))
-                if len(wanted) and self.cache.has(path):
+                if len(wanted) and self.cache.has(path, (labels[place] for place in wanted.tolist())):
                     self._places[slots[wanted], 0], self._places[slots[wanted], 1] = len(self._paths), wanted + 1
                     self._paths.append(path)
 

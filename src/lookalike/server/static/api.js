@@ -14,7 +14,7 @@ export async function request(route, parameters, { file, ...options } = {}) {
     throw error.name === "AbortError" ? error : new Error("The server does not answer. Is “lookalike serve” still running?");
   });
   if (response.ok) return response;
-  if (response.status === 401) throw new Error("The server wants its token again. Reload the page.");
+  if (response.status === 401) throw new Error("The server wants its token again. Open the address that it printed, or reload the page.");
   const { detail } = await response.json().catch(() => ({ detail: `The server failed with code ${response.status}.` }));
   options.signal?.throwIfAborted();
   // The controls send nothing invalid, so this came with the address.

@@ -1,0 +1,201 @@
+"""Cases whose vectors an older image reader may have got wrong: finding them, and embedding them again."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from lancedb.expr import col
+from PIL import Image
+
+from lookalike.console import note, progress_bar, warn
+from lookalike.data.cases.joining import as_item
+from lookalike.data.cases.stack import Stack, stamp_of
+from lookalike.data.dataset import is_no_fault
+from lookalike.data.images.archives import file_of, is_member
+from lookalike.data.images.pictures import as_jpeg, digest_of
+from lookalike.data.images.reader import READER_VERSION, UnreadableImage
+from lookalike.data.images.slides import is_tile
+from lookalike.errors import LookalikeError, message_of, without_names
+from lookalike.gallery.case import Case
+from lookalike.gallery.compaction import fragment_rows
+from lookalike.gallery.erasure import erase_cases
+from lookalike.gallery.hard_links import require_hard_links
+from lookalike.gallery.store import Gallery
+from lookalike.gallery.upkeep import build_index
+from lookalike.models.encoded import Encoded
+from lookalike.models.encoder import Encoder
+from lookalike.settings import updated
+from lookalike.storage.run_folder import RunFolder, locked
+
+# Every reader so far gave the same pixels for these files, unless a PNG file is an animation.
+_READ_ALIKE, _PNG = r"(?i)\.(jpe?g|bmp)$", r"(?i)\.png$"
+# A gallery with fewer old cases is checked at every opening, so that searching it need not write to it.
+_FEWEST_CASES_TO_NOTE = 500
+_CASES_IN_A_TRANSACTION = 256
+
+
+@dataclass
+class Renewal:
+    """Paths."""
+
+    renewed: list[str] = field(default_factory=list)
+    removed: list[str] = field(default_factory=list)
+    """Files that today's reader does not take for images, such as the label picture of a slide."""
+
+
+@dataclass(frozen=True)
+class _Survey:
+    stale: list[Case]
+    is_worth_noting: bool
+    """Whether the gallery should remember that its other cases need no second look."""
+
+
+def renew_if_stale(run: RunFolder, encoder: Encoder) -> None:
+    """For a command that only reads the gallery. If the gallery cannot be written now, it warns and goes on."""
+    gallery = Gallery(run.gallery, encoder.identity)
+    survey = _survey(gallery)
+    present = [case for case in survey.stale if _is_there(case)]
+    if not (present or survey.is_worth_noting):
+        _warn_of_unreadable(len(survey.stale))
+        return
+    version = gallery.version
+    try:
+        with locked(run.path):
+            if present:
+                require_hard_links(run.path)
+            renewal = _renew(gallery, run, encoder, survey if gallery.version == version else _survey(gallery))
+            if renewal.renewed or renewal.removed:
+                build_index(gallery, run, encoder)
+    except LookalikeError as error:
+        if count := len(_survey(gallery).stale):
+            cause = without_names(message_of(error)) if run.hides_names else error
+            warn(f"{_misread(count)} They cannot be embedded again now. {cause}")
+
+
+def renew(gallery: Gallery, run: RunFolder, encoder: Encoder, dry_run: bool) -> Renewal:
+    """Hold the run's lock, and call `build_index` next."""
+    survey = _survey(gallery)
+    if dry_run:
+        return Renewal([case.path for case in survey.stale if _is_there(case)])
+    return _renew(gallery, run, encoder, survey)
+
+
+def _survey(gallery: Gallery) -> _Survey:
+    """Once a gallery is noted as checked, this reads nothing but its notes."""
+    notes = gallery.notes
+    is_checked = notes["checked_for_reader"] >= READER_VERSION
+    if is_checked and not notes["has_stale_cases"]:
+        return _Survey([], False)
+    fields = ["id", "path", *["images"] * ("images" in gallery.case_fields())]
+    rows = gallery.select(fields, col("reader") < READER_VERSION if notes["has_readers"] else None)
+    is_single = pc.equal(rows["images"], "") if "images" in fields else pa.scalar(True)
+    is_alike, is_png = (pc.and_(is_single, pc.match_substring_regex(rows["path"], one)) for one in (_READ_ALIKE, _PNG))
+    stale = {one for one, path in _paths(rows.filter(pc.invert(pc.or_(is_alike, is_png)))) if not is_member(path)}
+    pngs, missing = [] if is_checked else _paths(rows.filter(is_png)), 0
+    with progress_bar("Checking the gallery's files", len(pngs)) as advance:
+        for one, path in pngs:
+            if (is_still := _is_still(path)) is False:
+                stale.add(one)
+            missing += is_still is None
+            advance(1)
+    # With most files out of reach, a drive is probably not mounted, and they are looked at when it is.
+    is_worth_noting = not is_checked and len(rows) >= _FEWEST_CASES_TO_NOTE and 2 * missing <= len(pngs)
+    return _Survey([case for case in gallery.each_case() if case.id in stale] if stale else [], is_worth_noting)
+
+
+def _paths(rows: pa.Table) -> list[tuple[str, Path]]:
+    pairs = zip(rows["id"].to_pylist(), rows["path"].to_pylist(), strict=True)
+    return [(one, Path(os.fsdecode(path))) for one, path in pairs]
+
+
+def _is_still(png: Path) -> bool | None:
+    """By its header alone. None if the file cannot be read."""
+    with suppress(OSError, ValueError, Image.DecompressionBombError), Image.open(png) as image:
+        return not getattr(image, "is_animated", False)
+    return None
+
+
+def _is_there(case: Case) -> bool:
+    """Whether its files are the ones that were indexed. A changed file is a matter for `index`."""
+    item = case.item
+    if not (stamp := stamp_of(item)):
+        return False
+    # A tile's digest is that of its pixels, and so depends on the reader.
+    if str(stamp) == case.stamp or (isinstance(item, Path) and is_tile(item)):
+        return file_of(Path(case.path)).exists()
+    with suppress(UnreadableImage):
+        return (item.digest() if isinstance(item, Stack) else digest_of(item)) == case.digest
+    return False
+
+
+def _renew(gallery: Gallery, run: RunFolder, encoder: Encoder, survey: _Survey) -> Renewal:
+    renewal, present = Renewal(), [case for case in survey.stale if _is_there(case)]
+    if present:
+        gallery.refuse_during_removal()
+        note(f"Embedding {len(present):,} cases again, since an older release may have misread their files.")
+    size, not_images = min(_CASES_IN_A_TRANSACTION, fragment_rows(len(gallery))), list[Case]()
+    with progress_bar("Embedding again", len(present)) as advance:
+        for start in range(0, len(present), size):
+            cases = present[start : start + size]
+            renewed, passed_over = _embed_again(gallery, encoder, cases)
+            renewal.renewed += renewed
+            not_images += passed_over
+            advance(len(cases))
+    if not_images:
+        renewal.removed = [case.path for case in not_images]
+        erase_cases(gallery, run, encoder, set(renewal.removed), {case.digest for case in not_images})
+        warn(
+            f"{len(not_images):,} cases have left the gallery, since their files are no images to search, such as the "
+            "label picture of a slide. The run's old pages may still show them, until `lookalike evaluate` writes them "
+            "anew. Clear the cache too."
+        )
+    left = len(survey.stale) - len(renewal.renewed) - len(not_images)
+    if survey.is_worth_noting:
+        gallery.write_notes(checked_for_reader=READER_VERSION, has_stale_cases=bool(left))
+    elif not left and gallery.notes["has_stale_cases"]:
+        gallery.write_notes(has_stale_cases=False)
+    _warn_of_unreadable(left)
+    return renewal
+
+
+def _embed_again(gallery: Gallery, encoder: Encoder, cases: list[Case]) -> tuple[list[str], list[Case]]:
+    """In one transaction. Returns the paths that were renewed, and the cases whose files are no images."""
+    # A file that was one image may now be a case of many, as a loop is.
+    kind, skipped = updated(encoder.network.description.cases, by=None, whole=False), dict[str, str]()
+    items: dict[str, Path | Stack] = {}
+    for case in cases:
+        try:
+            item = case.item if case.images else as_item(Path(case.path), kind)
+            items[case.path] = item if isinstance(item, Stack) else case.item
+        except UnreadableImage as error:
+            skipped[case.path] = error.reason
+    by_path, fresh, encoded, previews, derived = {case.path: case for case in cases}, [], [], [], []
+    for batch, of_batch in encoder.encode_items(list(items.values()), skipped):
+        for row, picture in enumerate(batch):
+            case, item = by_path[str(picture.path)], items[str(picture.path)]
+            if picture.derived:
+                derived.append(case)
+                continue
+            images, stamp = item.text if isinstance(item, Stack) else "", str(stamp_of(item))
+            fresh.append(replace(case, images=images, stamp=stamp, digest=picture.digest, reader=READER_VERSION))
+            encoded.append(of_batch[row : row + 1])
+            previews.append(as_jpeg(picture.reduced))
+    if fresh:
+        gallery.put(fresh, Encoded.joining(encoded), previews)
+    without_image = [case for case in cases if is_no_fault(skipped.get(case.path, ""))]
+    return [case.path for case in fresh], derived + without_image
+
+
+def _warn_of_unreadable(count: int) -> None:
+    if count:
+        warn(
+            f"{_misread(count)} Their files are missing, changed or unreadable. Bring the files back, or bring the "
+            "gallery up to date with `lookalike index`, `relocate` or `remove`."
+        )
+
+
+def _misread(count: int) -> str:
+    return f"An older release may have misread {count:,} of the gallery's cases, so their matches may be wrong."
