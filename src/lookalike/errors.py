@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-_WITHHELD = "The cause may name files, and names are hidden, so it is shown only in the terminal."
+_WITHHELD = "The cause may name files, so it is shown only in the terminal."
 
 
 class LookalikeError(Exception):

@@ -53,6 +53,8 @@ class Scores(dict[str, Any]):
         protocols = self["protocols"]
         scored = protocols["against_each_other"]["model"]
         answers = {name: value for name, value in self.items() if name not in scored or name == "intervals"}
+        if whole := self.get("with_leaks"):
+            protocols = protocols | {"with_leaks": {"model": whole}}
         return _frame(
             [
                 {"protocol": protocol, "system": system, "metric": name, "value": value}

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from lookalike.report.run.answer_tables import answer_tables
 from lookalike.report.run.subgroup_tables import subgroup_remarks, subgroup_tables
-from lookalike.report.tables import TextTable, protocol_tables
+from lookalike.report.tables import TextTable, leak_tables, protocol_tables
 
 _WIDTH_OF_A_LOG, _MOST_ROWS = 160, 60
 
@@ -37,15 +37,26 @@ def print_metrics(metrics: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print_json(metrics)
         return
+    _print_tables(metrics)
+    print_alarms(metrics["alarms"])
+
+
+def print_alarms(alarms: list[str]) -> None:
+    """They were given as warnings before the tables, which may have pushed them off the screen."""
+    for alarm in alarms:
+        Console(markup=False, emoji=False, highlight=False, soft_wrap=True).print(alarm, style="bold red")
+
+
+def _print_tables(metrics: dict[str, Any]) -> None:
     for table in protocol_tables(metrics):
         print_table(table)
-    for table in (*answer_tables(metrics).values(), *subgroup_tables(metrics)):
+    for table in (*answer_tables(metrics).values(), *subgroup_tables(metrics), *leak_tables(metrics)):
         if len(table.rows) <= _MOST_ROWS:
             print_table(table)
     if subgroups := metrics.get("subgroups"):
         print(f"▲ and ▼ mark gaps beyond noise, by {', '.join(subgroups)}.", *subgroup_remarks(metrics), sep="\n")
     if "spectral_decay" not in metrics:
-        is_scored = metrics["split"] == "other"
+        is_scored = "with_leaks" in metrics or metrics["split"] == "other"
         print(
             "Brackets hold 95% intervals."
             if is_scored

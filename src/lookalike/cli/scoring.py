@@ -30,7 +30,7 @@ def evaluate(
     report: Annotated[
         bool | None, Parameter(help="Write the report; by default unless val would replace test.")
     ] = None,
-    hide_names: Annotated[bool, Parameter(negative="", help="Keep names out of the run's pages, for good.")] = False,
+    hide_names: Annotated[bool, Parameter(negative="", help="Hide names in the run's records too, for good.")] = False,
     device: arg.Device = None,
     cache_dir: arg.CacheDir = None,
     plugins: arg.Plugins = None,
@@ -38,11 +38,13 @@ def evaluate(
 ) -> None:
     """Score a run on its test split, or on other data."""
     from lookalike.commands.evaluate import ReportOptions, evaluate
-    from lookalike.storage.cache import Cache
+    from lookalike.storage.run_caches import cache_of
 
     arg.import_plugins(plugins)
     asked = ReportOptions(arg.listed(by), out, overwrite, class_names, report, hide_names)
-    print_metrics(evaluate(RunFolder(run), data, columns or ColumnOptions(), on, Cache(cache_dir), device, asked), json)
+    folder = RunFolder(run)
+    metrics = evaluate(folder, data, columns or ColumnOptions(), on, cache_of(folder, cache_dir), device, asked)
+    print_metrics(metrics, json)
 
 
 def score(

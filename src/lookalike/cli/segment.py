@@ -7,7 +7,7 @@ from typing import Annotated
 from cyclopts import App, Parameter
 
 from lookalike.cli import arguments as arg
-from lookalike.cli.printing import print_json, print_table
+from lookalike.cli.printing import print_alarms, print_json, print_table
 from lookalike.console import note
 from lookalike.planning.options import ColumnOptions, SegmentOptions, Split
 from lookalike.storage.run_folder import RunFolder
@@ -45,6 +45,7 @@ def train(
         print_json(record)
     else:
         print(f"Trained on {record['proxies']:,} proxy masks, and saw {record['masks_seen']:,} true ones.")
+        print_alarms(record["warnings"])
 
 
 @app.command
@@ -89,16 +90,18 @@ def evaluate(
     """Score a run's masks against true ones, and add them to its report."""
     from lookalike.commands.segment.evaluate import evaluate_masks
     from lookalike.report.masks.tables import mask_tables
-    from lookalike.storage.cache import Cache
+    from lookalike.storage.run_caches import cache_of
 
     arg.import_plugins(plugins)
-    metrics = evaluate_masks(RunFolder(run), masks, data, columns or ColumnOptions(), on, Cache(cache_dir), device)
+    folder = RunFolder(run)
+    metrics = evaluate_masks(folder, masks, data, columns or ColumnOptions(), on, cache_of(folder, cache_dir), device)
     if json:
         print_json(metrics)
         return
     for table in mask_tables(metrics):
         print_table(table)
     print("Brackets hold 95% intervals. Two empty masks score 100.")
+    print_alarms(metrics["warnings"])
 
 
 @app.command

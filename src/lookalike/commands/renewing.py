@@ -9,7 +9,6 @@ from lookalike.data.class_names import ClassNames
 from lookalike.data.dataset import Dataset
 from lookalike.evaluation.run_evaluation import Evaluation
 from lookalike.report.inspection.page import write_inspection
-from lookalike.report.masks.page import drop_stored_mask_names
 from lookalike.storage.atomic import remove
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
@@ -24,7 +23,6 @@ def hide_earlier_names(run: RunFolder, evaluation: Evaluation, cache: Cache) -> 
     for output in (run.report, run.card, run.predictions, run.audit, run.inspection_findings):
         remove(output)
     renew_inspection(run, evaluation, cache, hide_names=True)
-    drop_stored_mask_names(run)
     _clear_mask_comparison(run.mask_comparison)
     # Last, so that the same command goes on after a kill.
     run.write_facts(facts | {"hide_names": True})
@@ -35,6 +33,7 @@ def renew_inspection(run: RunFolder, evaluation: Evaluation, cache: Cache, hide_
     if run.inspection.exists():
         with muted():
             dataset = Dataset(list(evaluation.dataset.samples), kind=evaluation.dataset.kind)
+            dataset.grouped_by = evaluation.metrics["grouped_by"]
             inspection = inspect_dataset(dataset, evaluation.config.views.window, cache)
         inspection = replace(
             inspection, dataset=replace(inspection.dataset, warnings=evaluation.warnings, skipped=evaluation.skipped)
@@ -44,9 +43,10 @@ def renew_inspection(run: RunFolder, evaluation: Evaluation, cache: Cache, hide_
 
 
 def _clear_mask_comparison(folder: Path) -> None:
-    """Its rows stay, and name nothing."""
+    """An earlier release may have left names there. The rows stay, and name nothing."""
     remove(folder / "runs")
-    if (result := folder / "comparison.json").exists() and read_json(result, "mask comparison")["failed"]:
+    result = folder / "comparison.json"
+    if result.exists() and read_json(result, "mask comparison").get("pages_quote_errors"):
         for file in (*(result.with_suffix(suffix) for suffix in (".html", ".md", ".tex", ".csv")), result):
             remove(file)
         note(f"The pages in {folder} quoted errors, and are removed. Repeat `segment compare` to write them again.")

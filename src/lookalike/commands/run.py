@@ -23,6 +23,7 @@ from lookalike.planning.methods.demo import DEMO_SETTINGS
 from lookalike.planning.options import UNTRAINED, Split, TrainOptions
 from lookalike.planning.request import flags_of, overrides_of
 from lookalike.storage.cache import Cache
+from lookalike.storage.run_caches import cache_of
 from lookalike.storage.run_folder import RunFolder
 
 
@@ -48,9 +49,8 @@ def run(
         folder = train(data, out, replace(options, method=UNTRAINED), settings, started, evaluates_on=on)
     if is_worker():
         return None
-    cache = Cache(options.cache_dir)
-    metrics = evaluate_own(folder, on, cache, options.device, ReportOptions())
-    encoder, config = open_encoder(folder.path, options.device), read_config(folder.config)
+    cache, encoder = cache_of(folder, options.cache_dir), open_encoder(folder.path, options.device)
+    metrics, config = evaluate_own(folder, encoder, on, cache, ReportOptions()), read_config(folder.config)
     try:
         index_training_split(folder, encoder, config.data, cache)
     except NoHardLinks as error:

@@ -10,6 +10,7 @@ from lookalike.data.checks.inspection import Inspection
 from lookalike.data.class_names import ClassNames
 from lookalike.evaluation.run_evaluation import prepare_scoring
 from lookalike.models.distributed import init_process_group
+from lookalike.models.saving import model_folder
 from lookalike.planning.config import Config, read_config
 from lookalike.planning.options import Split, TrainOptions, refuse_resume_with_overwrite
 from lookalike.planning.request import flags_of, overrides_of
@@ -17,6 +18,7 @@ from lookalike.report.inspection.page import write_inspection
 from lookalike.report.run.card import write_card
 from lookalike.settings import Table, merge
 from lookalike.storage.cache import Cache
+from lookalike.storage.run_caches import cache_of
 from lookalike.storage.run_folder import RunFolder
 from lookalike.training.job import Job
 from lookalike.training.worker import work
@@ -33,14 +35,16 @@ def train(
     """`started` is when the command began, by `time.monotonic`."""
     overrides = overrides_of(flags_of(data, options, settings), options.config)
     refuse_resume_with_overwrite(options.resume, options.overwrite, "a run")
-    run, cache, names = RunFolder(out), Cache(options.cache_dir), ClassNames.given(options.class_names)
+    run, start, given_names = RunFolder(out), overrides.get("start_from"), ClassNames.given(options.class_names)
+    cache = cache_of(RunFolder(start) if start and not run.marker.exists() else run, options.cache_dir)
+    names = ClassNames.read(model_folder(Path(start))) if start and not given_names else given_names
     stored_device = read_config(run.config).hardware.device if options.resume and run.config.exists() else None
     with init_process_group(overrides.get("hardware", {}).get("device") or stored_device) as process_group:
         if process_group.is_rank_zero:
             Job(
                 run=run,
                 cache=cache,
-                write_inspection=partial(_write_inspection, names),
+                write_inspection=partial(_write_inspection, names, given_names),
                 write_card=partial(write_card, names=names),
                 started=started or time.monotonic(),
                 prepare_evaluation=partial(prepare_scoring, evaluates_on) if evaluates_on else None,
@@ -59,6 +63,9 @@ def train_cell(run: RunFolder, overrides: Table, cache: Cache) -> None:
     job.train(merge(overrides, {"data": {"validation_folds": 0}}), resume=True, overwrite=False)
 
 
-def _write_inspection(names: ClassNames, run: RunFolder, config: Config, inspection: Inspection) -> None:
-    names.warn_of_misfits(inspection.dataset.classes())
+def _write_inspection(
+    names: ClassNames, given: ClassNames, run: RunFolder, config: Config, inspection: Inspection
+) -> None:
+    """Only the `given` names must fit the classes. Inherited names may be those of other classes."""
+    given.warn_of_misfits(inspection.dataset.classes())
     write_inspection(inspection, Path(config.data.source), run.inspection, config.data.hide_names, names)

@@ -17,7 +17,7 @@ from lookalike.data.label_checks import as_the_models
 from lookalike.data.labels.text import folded
 from lookalike.errors import LookalikeError, some_of
 from lookalike.evaluation.change import change_from_test
-from lookalike.evaluation.protocols import against_gallery, metrics_without
+from lookalike.evaluation.protocols import against_gallery
 from lookalike.evaluation.run_evaluation import OTHER, Evaluation, score_rows
 from lookalike.evaluation.unseen import trained_samples, unseen_rows
 from lookalike.metrics.intervals import Metrics
@@ -48,21 +48,26 @@ def score_other_data(
         raise LookalikeError(f"Apart from images that the run trained on, {part} none to score.")
     _warn_of_classes(dataset, encoder.network.description.classes)
     images = decode_dataset(dataset, encoder.views, cache)
-    evaluation = score_rows(run, config, encoder, dataset, images, dataset.rows(OTHER), OTHER, cache)
-
-    metrics: Metrics = evaluation.metrics | {"trained_images_left_out": identical, "near_copies_left_out": near_copies}
-    metrics["protocols"] |= _against_stored_gallery(run, evaluation)
-    if not ({"recall_at_1", "accuracy"} & set(metrics) or len(metrics["protocols"]) > 1):
+    rows = dataset.rows(OTHER)
+    leaked = of_trained_groups([dataset.samples[row] for row in rows], trained)
+    evaluation = score_rows(run, config, encoder, dataset, images, rows, OTHER, leaked, cache)
+    whole = evaluation.with_leaks or evaluation
+    whole.metrics["protocols"] |= _against_stored_gallery(run, whole)
+    if evaluation.with_leaks and not leaked.all():
+        evaluation.metrics["protocols"] |= _against_stored_gallery(run, evaluation)
+    if not ({"recall_at_1", "accuracy"} & set(whole.metrics) or len(whole.metrics["protocols"]) > 1):
         raise LookalikeError(
             "Apart from images that the run trained on, these data have fewer than two classes to score, or no "
             "image has a classmate outside its group. The model knows none of their classes either. Check --label."
         )
-    groups = {one.group for one in trained} - {""}
-    leaked = np.array([dataset.samples[row].group in groups for row in evaluation.rows])
-    metrics["leaked_queries"] = int(leaked.sum())
-    if leaked.any() and (clean := metrics_without(evaluation.queries, leaked, evaluation.class_names)):
-        metrics["protocols"]["without_leaks"] = clean
+    metrics: Metrics = evaluation.metrics | {"trained_images_left_out": identical, "near_copies_left_out": near_copies}
     return replace(evaluation, metrics=metrics | change_from_test(run, metrics))
+
+
+def of_trained_groups(samples: list[Sample], trained: list[Sample]) -> np.ndarray:
+    """For each sample, whether the run trained on an image of its group, so that it leaks."""
+    groups = {one.group for one in trained} - {""}
+    return np.array([one.group in groups for one in samples], bool)
 
 
 def beside_training(
@@ -112,11 +117,12 @@ def _against_stored_gallery(run: RunFolder, evaluation: Evaluation) -> Metrics:
     if not run.gallery.exists():
         return {}
     # Imported late, since LanceDB is slow to load.
+    from lookalike.gallery.edited import EditedGallery
     from lookalike.gallery.store import Gallery, matrix
 
     if not Gallery.exists(run.gallery):
         return {}
-    stored = Gallery(run.gallery, evaluation.encoder.identity).select(["label", "group", "digest", "vector"])
+    stored = EditedGallery(run, evaluation.encoder.identity).select(["label", "group", "digest", "vector"])
     samples, count = evaluation.dataset.samples, len(evaluation.rows)
     queries, pictures = [samples[row] for row in evaluation.rows], {one.digest: one.duplicate_of for one in samples}
     cases = [

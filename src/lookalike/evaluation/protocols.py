@@ -6,7 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lookalike.metrics.intervals import Metrics, as_metrics
-from lookalike.metrics.retrieval import Embedded, always_commonest, can_search_each_other, own_group_first, retrieve
+from lookalike.metrics.retrieval import (
+    Embedded,
+    always_commonest,
+    can_search_each_other,
+    chance_metrics,
+    own_group_first,
+    retrieve,
+)
 from lookalike.metrics.scoring import metrics_of, summarise
 from lookalike.metrics.summary import Summary, own_group_estimate
 from lookalike.models.subspaces import Subspaces
@@ -21,6 +28,9 @@ class Paired:
     model: Embedded
     untrained: Embedded | None
     """A model that came without its run has none."""
+
+    def __getitem__(self, rows: np.ndarray) -> "Paired":
+        return Paired(self.model[rows], None if self.untrained is None else self.untrained[rows])
 
 
 @dataclass(frozen=True)
@@ -50,9 +60,10 @@ def against_gallery(queries: Embedded, gallery: Embedded, class_names: Sequence[
     if not (found := retrieve(queries, gallery)).scored.any():
         return {}
     systems = {"model": found, "commonest_class": always_commonest(queries, gallery, found)}
-    return {
+    metrics = {
         name: Summary(queries, own).metrics(class_names) | {"gallery": len(gallery)} for name, own in systems.items()
     }
+    return metrics | {"model": metrics["model"] | chance_metrics(queries, gallery)}
 
 
 def _searching(queries: Embedded, gallery: Embedded, class_names: Sequence[str]) -> Metrics:
@@ -73,12 +84,6 @@ def _against_each_other(queries: Paired, class_names: Sequence[str]) -> Metrics:
         ungrouped = replace(model, groups=np.arange(len(model)))
         systems["own_group_allowed"] = Summary(model, retrieve(ungrouped, ungrouped)).metrics(class_names)
     return systems
-
-
-def metrics_without(queries: Paired, leaked: np.ndarray, class_names: Sequence[str]) -> Metrics | None:
-    """The first protocol among the other queries. None if they are too few."""
-    rest = Paired(queries.model[~leaked], queries.untrained and queries.untrained[~leaked])
-    return _against_each_other(rest, class_names) if can_search_each_other(rest.model) else None
 
 
 def metrics_without_labels(queries: Embedded) -> Metrics:

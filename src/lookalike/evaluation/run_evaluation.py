@@ -1,20 +1,20 @@
 """Scoring a run's model on some images, beside its untrained backbone. A report is made from that."""
 
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 import torch
 
 from lookalike.console import warn
 from lookalike.data.cache.images import Images
-from lookalike.data.checks.leaks import leaked_queries
-from lookalike.data.dataset import Dataset
-from lookalike.errors import LookalikeError
+from lookalike.data.dataset import Dataset, Sample
+from lookalike.data.settings import PATH_SETTINGS, DataSettings
+from lookalike.errors import LookalikeError, without_names
 from lookalike.evaluation.protocols import (
     Paired,
     TrainingGallery,
     evaluate_protocols,
-    metrics_without,
     metrics_without_labels,
     subspace_metrics,
 )
@@ -33,11 +33,13 @@ from lookalike.planning.options import DEFAULT_LEVEL
 from lookalike.planning.rules.backbone import choose_backbone
 from lookalike.planning.rules.budget import MOST_CLASSES_TO_PREDICT
 from lookalike.storage.cache import Cache
+from lookalike.storage.reasons import numbered
 from lookalike.storage.run_folder import RunFolder
 from lookalike.training.history import Round
 
 OTHER = "other"
 """The split of images that are not the run's own."""
+NO_QUERIES: Metrics = {"queries": 0, "queries_left_out": 0, "intervals": {}}
 _MOST_DESCRIBED = 20_000
 
 
@@ -65,6 +67,24 @@ class Evaluation:
     """That beside the truth."""
     subgroups: dict[str, list[str]] = field(default_factory=dict)
     """Column → each query's subgroup."""
+    with_leaks: "Evaluation | None" = None
+    """The same for all images of the split, if some of them leak. The other fields leave those images out."""
+
+    def for_results(self) -> "Evaluation":
+        """A copy with no file name, path or id. Reports, plots and cards are made from it, so they can show none."""
+        samples = [Sample(Path(), one.label, split=one.split) for one in self.dataset.samples]
+        return replace(
+            self,
+            config=self.config.model_copy(update={"data": _for_results(self.config.data)}),
+            warnings=list(map(without_names, self.warnings)),
+            skipped=numbered(self.skipped),
+            dataset=Dataset(samples, kind=self.dataset.kind),
+            with_leaks=None,
+        )
+
+
+def _for_results(settings: DataSettings) -> DataSettings:
+    return settings.model_copy(update=dict.fromkeys((*PATH_SETTINGS, "group_pattern")) | {"source": "these data"})
 
 
 def score_rows(
@@ -75,9 +95,10 @@ def score_rows(
     images: Images,
     rows: np.ndarray,
     split: str,
+    leaked: np.ndarray,
     cache: Cache,
 ) -> Evaluation:
-    """`split` is val or test for the run's own data, or else `OTHER`."""
+    """`split` is val or test for the run's own data, or else `OTHER`. `leaked` marks the rows to leave out."""
     labels, groups = dataset.numbered(), dataset.groups()
     untrained = untrained_encoder(run, config, encoder.runtime.device)
 
@@ -92,21 +113,33 @@ def score_rows(
     if untrained and has_known_classes:
         some = _baseline_gallery(config, dataset)
         training = TrainingGallery(embedded(encoder, train), embedded(untrained, some), np.isin(train, some))
-    metrics = evaluate_protocols(queries, training, labels.names)
-    metrics["subspaces"] = subspace_metrics(queries.model, encoder.network.subspaces, "recall_at_1" in metrics)
     answer = answers = None
     if (training or split == OTHER) and 0 < len(encoder.network.description.classes) <= MOST_CLASSES_TO_PREDICT:
         answer, answers = _answers(run, encoder, dataset, images, rows, cache)
-        metrics = joined(metrics, answers.metrics()) if answers else metrics
-    if split != OTHER:
-        _add_leaks(metrics, queries, leaked_queries(dataset, split), split, labels.names)
-    evaluation = _evaluation(run, config, encoder, dataset, images, rows, metrics | {"split": split}, queries)
-    evaluation = replace(evaluation, answer=answer, answers=answers)
-    if split == OTHER and training and "against_training" in metrics["protocols"]:
-        evaluation = replace(evaluation, searched=training.model, searched_rows=train)
-    elif "recall_at_1" not in metrics:
-        return evaluation
-    return replace(evaluation, retrieval=retrieve(queries.model, evaluation.searched))
+    shared = {"split": split, "leaked_queries": int(leaked.sum())}
+
+    def scored(chosen: np.ndarray) -> Evaluation:
+        own, own_answers = queries[chosen], None if answers is None else answers[chosen]
+        metrics = evaluate_protocols(own, training, labels.names)
+        metrics["subspaces"] = subspace_metrics(own.model, encoder.network.subspaces, "recall_at_1" in metrics)
+        metrics = joined(metrics, own_answers.metrics()) if own_answers else metrics
+        evaluation = _evaluation(run, config, encoder, dataset, images, rows[chosen], metrics | shared, own)
+        evaluation = replace(evaluation, answers=own_answers)
+        if split == OTHER and training and "against_training" in metrics["protocols"]:
+            evaluation = replace(evaluation, searched=training.model, searched_rows=train)
+        elif "recall_at_1" not in metrics:
+            return evaluation
+        return replace(evaluation, retrieval=retrieve(own.model, evaluation.searched))
+
+    whole = replace(scored(np.ones(len(rows), bool)), answer=answer)
+    if not leaked.any():
+        return whole
+    if not leaked.all():
+        return replace(scored(~leaked), with_leaks=whole)
+    # Nothing is scored, and the images serve only as examples.
+    metrics = NO_QUERIES | shared | {"protocols": {"against_each_other": {"model": NO_QUERIES}}}
+    metrics["subspaces"] = subspace_metrics(queries.model, encoder.network.subspaces, is_scored=False)
+    return replace(_evaluation(run, config, encoder, dataset, images, rows, metrics, queries), with_leaks=whole)
 
 
 def describe_rows(
@@ -144,8 +177,10 @@ def _evaluation(
     facts = run.read_facts() if run.marker.exists() else {"history": [], "warnings": [], "skipped": {}}
     if metrics["split"] == OTHER:
         facts |= {"warnings": [one.after("From the run's own data: ") for one in facts["warnings"]], "skipped": {}}
+    grouped_by = dataset.grouped_by if metrics["split"] == OTHER else facts.get("grouped_by", "")
+    described = {"has_groups": queries.model.has_groups, "grouped_by": grouped_by, "label_kind": dataset.kind.name}
     return Evaluation(
-        metrics=metrics | {"has_groups": queries.model.has_groups, "label_kind": dataset.kind.name},
+        metrics=metrics | described,
         config=config,
         history=[Round.from_json(past) for past in facts["history"]],
         warnings=[*facts["warnings"], *dataset.warnings],
@@ -207,14 +242,3 @@ def untrained_encoder(run: RunFolder, config: Config, device: torch.device) -> E
     else:
         network = build_untrained(choose_backbone(config)[1], config.backbone, config.views, config.seed)
     return Encoder(network.to(device), choose_runtime(str(device)).precision)
-
-
-def _add_leaks(metrics: Metrics, queries: Paired, leaked: np.ndarray, split: str, class_names: list[str]) -> None:
-    metrics["leaked_queries"] = int(leaked.sum())
-    if leaked.any():
-        warn(
-            f"THE SPLIT LEAKS. {leaked.sum():,} of the {len(leaked):,} {split} images share a group or a "
-            "duplicate with images that made the model. Prefer the metrics without them."
-        )
-        if clean := metrics_without(queries, leaked, class_names):
-            metrics["protocols"]["without_leaks"] = clean

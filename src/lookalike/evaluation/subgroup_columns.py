@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lookalike.console import muted
+from lookalike.console import muted, note
 from lookalike.data.dataset import Dataset, Sample
 from lookalike.data.labels.text import folded
 from lookalike.data.reading import read_dataset
@@ -23,6 +23,10 @@ from lookalike.settings import updated
 
 NOT_GIVEN = "not given"
 _REQUEST = re.compile(r"(?P<name>.+?)(?P<bands>(?::-?\d+(?:\.\d+)?)+|:each)?")
+_TITLE_OF_IDS = re.compile(
+    r"(patient|subject|participant|person|lesion|accession|mrn)(id|uid|name|number|no)?"
+    r"|(study|series|case|image|file)(instance)?(id|uid|name|number|no)|id|uid|(first|last|full|sur)?name"
+)
 _MOST_NUMBERS_APART, _MOST_SUBGROUPS = 6, 50
 # Among measurements these are missing values, but beside "+" or "mild" they are findings.
 _NEGATIVE = ("-", "none")
@@ -34,6 +38,10 @@ class Partition:
     members: np.ndarray
     """(N,) each image's place in `names`."""
 
+    def among(self, chosen: np.ndarray) -> "Partition":
+        present, members = np.unique(self.members[chosen], return_inverse=True)
+        return Partition([self.names[place] for place in present], members)
+
 
 @dataclass(frozen=True)
 class Column:
@@ -41,6 +49,8 @@ class Column:
     cells: dict[Path, str]
     bands: str
     """As the user wrote them: `:40:60`, `:each` or nothing."""
+    gives_names_away: bool = False
+    """Whether its cells hold ids, or the names of files or folders. Its subgroups then get numbers."""
 
     def partition(self, samples: Sequence[Sample]) -> Partition:
         cells = [self.cells.get(one.path, "") for one in samples]
@@ -58,6 +68,11 @@ class Column:
                 f"--by takes up to {_MOST_SUBGROUPS} subgroups, and the column {self.title} has {len(names):,} "
                 "values. Give a column that sorts them into fewer."
             )
+        if self.gives_names_away:
+            numbers = [f"number {place}" for place in range(1, len(names) + 1)]
+            key = ", ".join(f"{number} is {name}" for number, name in zip(numbers, names, strict=True))
+            note(f"The column {self.title} holds names, which results never show. In that column, {key}.")
+            names = numbers
         present, members = np.unique([places.get(cell, len(names)) for cell in cells], return_inverse=True)
         return Partition([[*names, NOT_GIVEN][place] for place in present], members)
 
@@ -85,9 +100,7 @@ class Column:
         return names, {cell: int(np.searchsorted(edges, low, "right")) for cell, (low, _) in ranges.items()}
 
 
-def read_columns(
-    requests: Sequence[str], settings: DataSettings, like: DataSettings | None, hide_names: bool
-) -> list[Column]:
+def read_columns(requests: Sequence[str], settings: DataSettings, like: DataSettings | None) -> list[Column]:
     """A request is a column's name, perhaps with its bands."""
     asked = [found for request in requests if (found := _REQUEST.fullmatch(request.strip()))]
     if not asked:
@@ -97,16 +110,30 @@ def read_columns(
             dataset = read_dataset(updated(settings, keep_columns=[one["name"] for one in asked]), like=like)
     except LookalikeError as error:
         raise LookalikeError(str(error).replace("--keep-columns", "--by")) from error
-    if hide_names and (naming := naming_columns(cases_of(dataset, Path()))):
-        raise LookalikeError(f"Names are hidden, and the column {min(naming)} gives some away. Leave it out of --by.")
-    return [_column(dataset, one["name"], one["bands"] or "") for one in asked]
+    naming = naming_columns(cases_of(dataset, Path()))
+    return [_column(dataset, one["name"], one["bands"] or "", naming) for one in asked]
 
 
-def _column(dataset: Dataset, name: str, bands: str) -> Column:
+def refuse_ids(title: str, values: Sequence[object] | np.ndarray, groups: np.ndarray) -> None:
+    """Refuse a column in which most values belong to one group each. `values` and `groups` have a place per image."""
+    owners = Counter(value for value, _ in set(zip(values, groups.tolist(), strict=True)))
+    alone = sum(count == 1 for count in owners.values())
+    if len(owners) > 1 and 2 * alone > len(owners):
+        raise LookalikeError(
+            f"Most values of {title} are a single patient's, so they may be ids. Names are hidden in all results. "
+            "Give --by a column such as sex or site."
+        )
+
+
+def _column(dataset: Dataset, name: str, bands: str, naming: set[str]) -> Column:
     titles = next(iter(dataset.kept.values()), {})
     if not (title := next((one for one in titles if column_key(one) == column_key(name)), None)):
         raise LookalikeError(f"The column {name} holds the classes, groups or splits. Give --by another, such as sex.")
-    return Column(title, {path: cells[title] for path, cells in dataset.kept.items()}, bands)
+    cells = {path: own[title] for path, own in dataset.kept.items()}
+    gives_names_away = title in naming or bool(_TITLE_OF_IDS.fullmatch(re.sub(r"[\W_]", "", title.casefold())))
+    if gives_names_away:
+        refuse_ids(title, [cells.get(one.path, "") for one in dataset.samples], dataset.groups())
+    return Column(title, cells, bands, gives_names_away)
 
 
 def _categories(given: Counter[str], ranges: dict[str, tuple[float, float]]) -> tuple[list[str], dict[str, int]]:

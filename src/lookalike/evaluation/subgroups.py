@@ -6,10 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from lookalike.data.dataset import rows_by
 from lookalike.errors import LookalikeError
 from lookalike.evaluation.run_evaluation import Evaluation
-from lookalike.evaluation.subgroup_columns import NOT_GIVEN, Column, Partition
+from lookalike.evaluation.subgroup_columns import NOT_GIVEN, Column, Partition, refuse_ids
 from lookalike.metrics.answers import Answers, joined
 from lookalike.metrics.intervals import (
     Estimate,
@@ -57,25 +56,34 @@ def _gaps(ours: Estimates, theirs: Estimates, balanced: str | None) -> tuple[Met
 def with_subgroups(evaluation: Evaluation, columns: Sequence[Column]) -> Evaluation:
     if not columns:
         return evaluation
-    if not (evaluation.answers or evaluation.retrieval):
+    whole = evaluation.with_leaks or evaluation
+    if not (whole.answers or whole.retrieval):
         raise LookalikeError("--by needs scored images. This run has no labelled split to score, so give some as DATA.")
-    samples = [evaluation.dataset.samples[row] for row in evaluation.rows]
+    samples = [whole.dataset.samples[row] for row in whole.rows]
     repeats = Counter(column.title for column in columns)
     partitions = {one.title + one.bands * (repeats[one.title] > 1): one.partition(samples) for one in columns}
+    for title, partition in partitions.items():
+        refuse_ids(title, partition.members, whole.queries.model.groups)
+    if not evaluation.with_leaks:
+        return _with_partitions(evaluation, partitions)
+    if evaluation.answers or evaluation.retrieval:
+        is_clean = np.isin(whole.rows, evaluation.rows)
+        evaluation = _with_partitions(evaluation, {title: own.among(is_clean) for title, own in partitions.items()})
+    return replace(evaluation, with_leaks=_with_partitions(whole, partitions))
+
+
+def _with_partitions(evaluation: Evaluation, partitions: dict[str, Partition]) -> Evaluation:
     protocol = "against_each_other" if evaluation.searched is evaluation.queries.model else "against_training"
     subgroups = {
-        title: _of_column(evaluation, title, partition) | {"protocol": protocol}
-        for title, partition in partitions.items()
+        title: _of_column(evaluation, partition) | {"protocol": protocol} for title, partition in partitions.items()
     }
     members = {title: [own.names[place] for place in own.members] for title, own in partitions.items()}
     return replace(evaluation, metrics=evaluation.metrics | {"subgroups": subgroups}, subgroups=members)
 
 
-def _of_column(evaluation: Evaluation, title: str, partition: Partition) -> Metrics:
+def _of_column(evaluation: Evaluation, partition: Partition) -> Metrics:
     queries, answers, retrieval = evaluation.queries.model, evaluation.answers, evaluation.retrieval
     members = partition.members
-    if len(partition.names) > 1 and all(len(np.unique(queries.groups[rows])) == 1 for _, rows in rows_by(members)):
-        raise LookalikeError(f"Each value of {title} is a single patient's. Give --by a column such as sex or site.")
     everyone = np.ones(len(members), bool)
     count = len(_of_retrieval(queries, retrieval, everyone)[0]) if retrieval else 0
     count += sum(len(own) for own in _of_answers(answers, everyone)) if answers else 0

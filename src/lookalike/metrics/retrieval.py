@@ -12,6 +12,7 @@ from lookalike.data.labels import Labels
 NDCG_DEPTH = 10
 RECALL_RANKS = (1, 2, 4, 10)
 _SIMILARITIES_AT_ONCE = 4_000_000
+_QUERIES_FOR_CHANCE = 2000
 _THREADS = min(4, os.cpu_count() or 1)
 _POOLS = ThreadpoolController()
 _OUT_OF_REACH = np.float32(4)
@@ -152,6 +153,23 @@ def always_commonest(queries: Embedded, gallery: Embedded, real: Retrieval) -> R
     if queries.graded:
         del values["ndcg_at_10"]  # It would depend on which of the class's images were returned.
     return Retrieval(real.scored, values, np.full(len(queries), commonest), ignores_images=True)
+
+
+def chance_metrics(queries: Embedded, gallery: Embedded) -> dict[str, float]:
+    """The nDCG@10 that a random ranking is expected to have. Empty for plain classes, which are judged by R@1."""
+    if queries.graded is None:
+        return {}
+    step, chunk = max(1, len(queries) // _QUERIES_FOR_CHANCE), max(1, _SIMILARITIES_AT_ONCE // len(gallery))
+    sample, values = queries[::step], []
+    for part in (sample[start : start + chunk] for start in range(0, len(sample), chunk)):
+        relevance = part.truth.relevance(gallery.truth)
+        is_ranked = (part.groups[:, None] != gallery.groups) & ~np.isnan(relevance)
+        relevance, counts = np.where(is_ranked, relevance, 0), is_ranked.sum(axis=1, keepdims=True)
+        expected = (np.arange(NDCG_DEPTH) < counts) * relevance.sum(axis=1, keepdims=True) / counts.clip(1)
+        ideal = -np.sort(-relevance, axis=1)[:, :NDCG_DEPTH]
+        is_scored = (part.truth.matches(gallery.truth) & is_ranked).any(axis=1)
+        values += (_discounted(expected)[is_scored] / _discounted(ideal)[is_scored].clip(1e-12)).tolist()
+    return {"chance_ndcg_at_10": float(np.mean(values))} if values else {}
 
 
 def nearest(queries: Embedded, gallery: Embedded, count: int) -> list[list[tuple[int, float]]]:

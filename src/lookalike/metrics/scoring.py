@@ -14,7 +14,7 @@ from lookalike.metrics.arguments import as_column, as_vectors
 from lookalike.metrics.clustering import kmeans
 from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.label_arguments import as_labels
-from lookalike.metrics.retrieval import Embedded, own_group_first, retrieve
+from lookalike.metrics.retrieval import Embedded, chance_metrics, own_group_first, retrieve
 from lookalike.metrics.spectrum import spectral_decay
 from lookalike.metrics.summary import Summary
 
@@ -56,7 +56,8 @@ def score_as(kind: LabelKind, vectors: Any, labels: Iterable[Any], groups: Itera
 
 
 def metrics_of(summary: Summary, embedded: Embedded, class_names: Sequence[str]) -> Metrics:
-    return summary.metrics(class_names) | {"spectral_decay": spectral_decay(embedded.vectors)}
+    decay = {"spectral_decay": spectral_decay(embedded.vectors)}
+    return summary.metrics(class_names) | decay | chance_metrics(embedded, embedded)
 
 
 def summarise(embedded: Embedded, answers: Answers | None = None) -> Summary:

@@ -13,7 +13,7 @@ from lookalike.data.views import Views
 from lookalike.errors import LookalikeError
 from lookalike.report.contact_sheet import COLUMNS, contact_sheet
 from lookalike.report.picture_file import refuse_among_images
-from lookalike.storage.atomic import write_bytes
+from lookalike.storage.atomic import private_folder, write_bytes
 from lookalike.storage.spreadsheet import write_csv
 
 _TABLE, _SHEETS = "clusters.csv", "cluster-[0-9]*.png"
@@ -31,6 +31,7 @@ def check_target(out: Path, source: str, overwrite: bool) -> None:
 
 
 def write_clusters(views: Views, assignments: list[dict[str, Any]], items: Mapping[str, Item], out: Path) -> None:
+    private_folder(out)
     write_csv(out / _TABLE, assignments)
     for stale in out.glob(_SHEETS):
         stale.unlink()

@@ -34,6 +34,10 @@ NO_GROUPS = (
     "metrics are too high."
 )
 SPLIT_NAMES = {"test": "test", "val": "validation", "other": "given", "all": "all", "folds": "held-out"}
+_BESIDE_LEAKS = (
+    *("accuracy", "balanced_accuracy", "auroc", "kappa"),
+    *("ndcg_at_10", "recall_at_1", "balanced_recall_at_1", "map_at_r", "dice", "iou"),
+)
 _SYSTEMS = {
     "model": "Model",
     "untrained": "Untrained backbone",
@@ -95,7 +99,6 @@ def protocol_tables(metrics: dict[str, Any]) -> list[TextTable]:
         "against_each_other": f"{split} images against each other",
         "against_training": f"{split} images against the training gallery",
         "against_gallery": f"{split} images against the run's gallery as it is now",
-        "without_leaks": f"{split} images against each other, without those that leak",
     }
     tables: list[TextTable] = []
     for protocol, systems in metrics.get("protocols", {"against_each_other": {"model": metrics}}).items():
@@ -110,6 +113,21 @@ def protocol_tables(metrics: dict[str, Any]) -> list[TextTable]:
             notes = [] if tables else explained([*names, *systems], kind_of(metrics))
             tables.append(TextTable(f"{titles[protocol]} ({counts})", header, rows, notes))
     return tables
+
+
+def leak_tables(metrics: dict[str, Any]) -> list[TextTable]:
+    """The main metrics without the leaked images and with them. There is no table if none leaked."""
+    if not (whole := metrics.get("with_leaks")):
+        return []
+    titles = METRIC_NAMES | {"dice": "Dice", "iou": "IoU"}
+    rows = [
+        [Cell(titles[name]), metric_cell(metrics, name), metric_cell(whole, name)]
+        for name in _BESIDE_LEAKS
+        if name in whole and (name != "ndcg_at_10" or kind_of(metrics) != "classes")
+    ]
+    title = f"The effect of the {metrics['leaked_queries']:,} leaked images"
+    note = "Quote the metrics without them. The others serve only to compare with work that kept these images in."
+    return [TextTable(title, ["%", "Without them", "With them (inflated)"], rows, [note])] if rows else []
 
 
 def _system_titles(systems: dict[str, Any], has_groups: bool) -> list[str]:

@@ -9,7 +9,7 @@ from filelock import FileLock, Timeout
 
 from lookalike.console import note, warn
 from lookalike.errors import LookalikeError, Message, without_names
-from lookalike.storage.atomic import is_unfinished, remove, write_bytes
+from lookalike.storage.atomic import is_unfinished, private_folder, remove, write_bytes
 from lookalike.storage.label_log import LABEL_EDITS
 from lookalike.storage.reasons import numbered
 from lookalike.storage.versions import read_json, write_json
@@ -53,18 +53,14 @@ class RunFolder:
         if not self.marker.exists():
             raise LookalikeError(f"{self.path} is not a run. Give a folder that `lookalike run` or `train` wrote.")
         facts = read_json(self.marker, "run")
-        if "without_names" not in facts:
-            facts["begun_by"] = "0.1.0"
-            if _hides_names(facts):
-                facts["partly_hidden"] = True  # That left names in some files.
         marks = facts.pop("without_names", {})
-        warnings = [Message.worded(one, marks.get(one) or _before_names(one)) for one in facts.get("warnings", [])]
+        warnings = [Message.worded(one, marks.get(one) or without_names(one)) for one in facts.get("warnings", [])]
         return facts | {"warnings": warnings}
 
     def write_facts(self, facts: dict[str, Any]) -> None:
         """Where names are hidden it keeps none. The settings of the data are then in `config.toml` alone."""
         warnings = facts.get("warnings", [])
-        if _hides_names(facts):
+        if facts.get("hide_names") or facts.get("asked", {}).get("data", {}).get("hide_names"):
             warnings = list(dict.fromkeys(map(without_names, warnings)))
             asked = {key: value for key, value in facts["asked"].items() if key != "data"}
             facts = facts | {"hide_names": True, "asked": asked, "skipped": numbered(facts["skipped"])}
@@ -74,7 +70,7 @@ class RunFolder:
     @property
     def hides_names(self) -> bool:
         """Whether it was trained, or ever evaluated, with --hide-names. A model alone does not."""
-        return self.marker.exists() and _hides_names(self.read_facts())
+        return self.marker.exists() and bool(self.read_facts().get("hide_names"))
 
     def require_model(self) -> None:
         self.read_facts()
@@ -125,21 +121,12 @@ def findings_beside(inspection: Path) -> Path:
     return inspection.with_name(f"{inspection.stem}-findings.csv")
 
 
-def _hides_names(facts: dict[str, Any]) -> bool:
-    return bool(facts.get("hide_names") or facts.get("asked", {}).get("data", {}).get("hide_names"))
-
-
-def _before_names(warning: str) -> str:
-    """Only 0.1.0 stored warnings without a mark. Each of its sentences has its names after the first colon."""
-    return warning.partition(":")[0].removesuffix(" They are").rstrip(".") + "."
-
-
 @contextmanager
 def locked(folder: Path, wait: bool = False) -> Iterator[None]:
     """Be the only writer of the folder."""
     lock = FileLock(folder / LOCK, timeout=0)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        private_folder(folder, is_ours=True)
         lock.acquire()
     except Timeout:
         if not wait:

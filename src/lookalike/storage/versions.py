@@ -6,6 +6,7 @@ from typing import Any
 
 from lookalike.errors import LookalikeError
 from lookalike.storage.atomic import write_text
+from lookalike.storage.migrations import upgraded
 
 FORMAT_VERSIONS = {
     "run": 2,
@@ -39,9 +40,14 @@ def write_json(path: Path, kind: str, content: dict[str, Any]) -> None:
 
 
 def read_json(path: Path, kind: str) -> dict[str, Any]:
+    """The content in today's format, whichever release wrote the file."""
     try:
         content = dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError) as error:
         raise LookalikeError(f"{path} is missing or damaged ({error}). Restore it from a copy.") from error
-    check_version(kind, content.pop("format_version", None), path)
-    return content
+    version = content.pop("format_version", None)
+    check_version(kind, version, path)
+    try:
+        return upgraded(kind, version, content)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise LookalikeError(f"{path} is damaged ({error!r}). Restore it from a copy.") from error

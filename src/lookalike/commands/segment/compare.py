@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lookalike.commands.train import train
-from lookalike.console import note
+from lookalike.console import note, warn
 from lookalike.errors import LookalikeError, without_names
 from lookalike.evaluation.compare.mask_rows import RowScorer
 from lookalike.evaluation.compare.mask_sources import checked_sources, rows_of
@@ -20,8 +20,7 @@ from lookalike.planning.segmenter import comparison_settings
 from lookalike.report.masks.comparison import without_examples, write_mask_comparison
 from lookalike.segment.segmenter import open_segmenter
 from lookalike.segment.setup import prepare
-from lookalike.storage.atomic import remove
-from lookalike.storage.cache import Cache
+from lookalike.storage.run_caches import cache_of
 from lookalike.storage.run_folder import RunFolder
 
 
@@ -50,17 +49,16 @@ def compare_masks(
     folder.check()
     sources = checked_sources(sources)
 
-    cache = Cache(options.cache_dir)
+    cache = cache_of(run, options.cache_dir)
     mixed = with_other_masks(run, config, data, columns, cache) if data else None
     setup = prepare(run, request, masks, cache, options.device, mixed)
     rows = rows_of(sources, list(classifiers) or [DEFAULT_CLASSIFIER], run, setup, out, options, train)
     scorer, own = RowScorer(setup, on), open_segmenter(run, options.device) if run.segmenter.exists() else None
     with compare_rows(folder, rows, scorer, own, options.overwrite) as result:
-        if run.hides_names:
-            result["failed"] = {title: without_names(cause) for title, cause in result["failed"].items()}
-            remove(out / "runs")  # Their records hold paths, and their rows are scored.
         warnings = [*run.read_facts()["warnings"], *setup.dataset.warnings]
-        result["warnings"] = list(dict.fromkeys(map(without_names, warnings)))
+        result["warnings"] = [*result["alarms"], *dict.fromkeys(map(without_names, warnings))]
+        for alarm in result["alarms"]:
+            warn(alarm)
         write_mask_comparison(result, scorer.examples, out)
     note(f"The comparison is {out / 'comparison.html'}")
     return without_examples(result)

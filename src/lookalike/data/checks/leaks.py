@@ -23,6 +23,30 @@ def leaked_queries(dataset: Dataset, split: str) -> np.ndarray:
     return np.isin(groups[dataset.rows(split)], seen)
 
 
+def leaked_rows(dataset: Dataset, split: str) -> np.ndarray:
+    """The rows of the data set that `leaked_queries` marks."""
+    return dataset.rows(split)[leaked_queries(dataset, split)]
+
+
+def leak_warning(leaked: int, clean: int, split: str) -> str:
+    """What stands beside metrics from which `leaked` images were left out, so that `clean` ones remain."""
+    is_own = split in _SEEN_BEFORE
+    images = f"{leaked + clean:,} {'validation' if split == 'val' else split if is_own else 'given'} images"
+    opening = "The split leaks." if is_own else "These data leak."
+    cause = "share a group or a duplicate with images that made the model"
+    fix = "Train again with --split none." if is_own else "If they are other patients, give them other ids."
+    if not clean:
+        return (
+            f"{opening} All {images} {cause}, so no honest metric can be given. "
+            f"The metrics under `with_leaks` are inflated. {fix}"
+        )
+    few = f" So few remain that the metrics say little about the whole. {fix}" if clean < leaked else ""
+    return (
+        f"{opening} {leaked:,} of the {images} {cause}. The metrics are those of the other {clean:,}, "
+        f"and `with_leaks` has those of all images.{few}"
+    )
+
+
 def warn_of_leaks(dataset: Dataset) -> None:
     samples = dataset.samples
     found = {
@@ -32,7 +56,7 @@ def warn_of_leaks(dataset: Dataset) -> None:
     for what, names in found.items():
         if names:
             dataset.warn(
-                f"THE SPLIT LEAKS. {len(names):,} {what} lie in more than one split, which flatters the metrics. "
-                "For a new one, pass --split none.",
+                f"THE SPLIT LEAKS. {len(names):,} {what} lie in more than one split. The metrics leave out the "
+                "images that leak. For a new split, pass --split none.",
                 names,
             )

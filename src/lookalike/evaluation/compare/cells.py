@@ -50,8 +50,9 @@ class Cell:
 
     @classmethod
     def under(cls, folder: Path, name: str, overrides: Table, on: Split, backbone: str) -> "Cell":
-        """Its folder is named after all that makes its result. `backbone` tells the starting weights apart."""
-        inputs = json.dumps([overrides, backbone], sort_keys=True).encode()
+        """Its folder is named after its settings, but for the device. `backbone` tells the starting weights apart."""
+        hardware = {key: value for key, value in overrides.get("hardware", {}).items() if key != "device"}
+        inputs = json.dumps([overrides | {"hardware": hardware}, backbone], sort_keys=True).encode()
         key = hashlib.sha256(inputs + code_digest() + _own_code(overrides)).hexdigest()[:8]
         fold = "".join(f"-fold{number}" for number in overrides["data"].get("test_fold", ())[:1])
         title = f"{re.sub(r'[^A-Za-z0-9]+', '-', name)[:60]}-seed{overrides['seed']}{fold}-{key}"

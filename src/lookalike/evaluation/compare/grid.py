@@ -9,17 +9,18 @@ from pathlib import Path
 
 import numpy as np
 
-from lookalike.console import note
-from lookalike.data.checks.leaks import leaked_queries
-from lookalike.errors import LookalikeError, Message, without_names
+from lookalike.console import note, warn
+from lookalike.data.checks.leaks import leak_warning, leaked_queries
+from lookalike.data.dataset import Dataset
+from lookalike.errors import LookalikeError, without_names
 from lookalike.evaluation.compare.cells import Cell, Train
 from lookalike.evaluation.compare.folder import ComparisonFolder, Work, complete, refuse_if_all_failed
-from lookalike.evaluation.compare.hiding import hide_cells, without_data_names
-from lookalike.evaluation.compare.outcome import Outcome, outcome_of
+from lookalike.evaluation.compare.hiding import hide_cells
+from lookalike.evaluation.compare.outcome import outcome_of
 from lookalike.evaluation.compare.rows import compared
 from lookalike.evaluation.compare.shared_setup import shared_setup
 from lookalike.evaluation.compare.variants import Sweep, Variant, list_variants
-from lookalike.metrics.retrieval import can_search_each_other
+from lookalike.metrics.retrieval import Embedded, can_search_each_other
 from lookalike.planning.options import Split
 from lookalike.planning.request import layered, make_request
 from lookalike.settings import Table
@@ -57,6 +58,7 @@ def compare_variants(
         count = len(variants) * len(grid.seeds) * (grid.folds or 1)
         setup = shared_setup(folder, stored, overrides, variants[0].overrides, count, cache)
         splits, untrained, identities, backbones = setup.splits(grid.folds), {}, {}, []
+        leaked = _leaked_queries(setup.dataset, on)
         for name, variant in starts.items():
             encoder = setup.untrained(variant.overrides)
             untrained[name] = [outcome_of(encoder, setup.plan.config, dataset, on, cache) for _, dataset in splits]
@@ -84,8 +86,17 @@ def compare_variants(
             for variant in variants
         }
         rows = [*(variant.untrained for variant in starts.values()), *variants]
+        clean, with_leaks = outcomes, None
+        if leaked.any():  # No fold leaks, so there is one split.
+            clean = {name: [one.among(~leaked) for one in own] for name, own in outcomes.items()}
+            with_leaks = compared(rows, outcomes, baseline, 1)
+        scores = compared(rows, clean, baseline, len(splits))
+        alarms = [sentence for row in scores["rows"] for sentence in row["alarms"]]
+        alarms += [leak_warning(int(leaked.sum()), int((~leaked).sum()), on)] if with_leaks else []
+        for alarm in alarms:
+            warn(alarm)
         result = {
-            "data": Path(setup.plan.config.data.source).name,
+            "data": "these data",
             "split": on,
             "folds": grid.folds,
             "has_groups": setup.dataset.has_groups,
@@ -93,14 +104,18 @@ def compare_variants(
             "backbone": ", ".join(backbones),
             "steps": setup.overrides["budget"]["steps"],
             "baseline": baseline,
-            **compared(rows, outcomes, baseline, len(splits)),
-            "without_leaks": _without_leaks(rows, outcomes, baseline, leaked_queries(setup.dataset, on)),
-            "failures": [{"name": name, "seed": seed, "reason": reason} for (name, seed), reason in failed.items()],
-            "warnings": _warnings(setup.dataset.warnings, cells),
+            **scores,
+            "leaked_queries": int(leaked.sum()),
+            "with_leaks": with_leaks,
+            "failures": [
+                {"name": name, "seed": seed, "reason": without_names(reason)} for (name, seed), reason in failed.items()
+            ],
+            "alarms": alarms,
+            "warnings": [*alarms, *_warnings(setup.dataset.warnings, cells)],
         }
         if setup.hides_names:
             hide_cells(out / "cells")
-        yield without_data_names(result) if setup.hides_names else result
+        yield result
     refuse_if_all_failed(list(work.values()), failures)
 
 
@@ -114,23 +129,20 @@ def _check_rows(variants: list[Variant], untrained: list[str], baseline: str, ov
             raise LookalikeError(f"{variant.name}: {error}") from error
 
 
-def _without_leaks(
-    variants: list[Variant], outcomes: dict[str, list[Outcome]], baseline: str, leaked: np.ndarray
-) -> Table | None:
-    """None if no query leaks, as in any fold, or if too few do not."""
-    if not (leaked.any() and can_search_each_other(outcomes[variants[0].name][0].embedded[~leaked])):
-        return None
-    return compared(
-        variants, {name: [one.among(~leaked) for one in own] for name, own in outcomes.items()}, baseline, 1
-    )
+def _leaked_queries(dataset: Dataset, on: Split) -> np.ndarray:
+    """Refuses, before any training, a split in which too few images are free of leaks to be scored."""
+    leaked = leaked_queries(dataset, on)
+    rows = dataset.rows(on)[~leaked]
+    clean = Embedded.of(np.empty((len(rows), 0)), dataset.numbered()[rows], dataset.groups()[rows])
+    if leaked.any() and not can_search_each_other(clean):
+        raise LookalikeError(
+            f"{leaked.sum():,} of the {len(leaked):,} {on} images share a group or a duplicate with training or "
+            "validation images, and too few others remain to compare on. Pass --split none with --overwrite."
+        )
+    return leaked
 
 
 def _warnings(shared: list[str], cells: dict[tuple[str, int, int], Cell]) -> list[str]:
-    known = set(map(without_names, shared))
-    own = (
-        Message(f"{name}: {text}")
-        for (name, _, _), cell in cells.items()
-        for text in cell.warnings()
-        if text not in known
-    )
-    return [*shared, *dict.fromkeys(own)]
+    known = dict.fromkeys(map(without_names, shared))
+    own = (f"{name}: {text}" for (name, _, _), cell in cells.items() for text in cell.warnings() if text not in known)
+    return [*known, *dict.fromkeys(own)]

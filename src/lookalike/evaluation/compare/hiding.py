@@ -1,4 +1,4 @@
-"""A comparison with --hide-names, whose whole folder can be passed on once it has finished."""
+"""The cells of a comparison are runs, with working records. With --hide-names they lose those once they are done."""
 
 from pathlib import Path
 
@@ -6,7 +6,6 @@ import tomli_w
 
 from lookalike.console import warn
 from lookalike.data.settings import PATH_SETTINGS
-from lookalike.errors import without_names
 from lookalike.evaluation.compare.cells import COSTS
 from lookalike.planning.config import read_settings_file
 from lookalike.settings import Table
@@ -21,19 +20,13 @@ def split_off_flag(settings: Table) -> tuple[Table, bool]:
     return settings | {"data": data}, hides
 
 
-def split_off_paths(settings: Table) -> tuple[Table, Table]:
-    """The settings without where the data lie, and that alone."""
-    data = dict(settings.get("data", {}))
+def split_off_places(settings: Table) -> tuple[Table, Table]:
+    """The settings without the data's paths and the device, which change no result, and then those alone."""
+    data, hardware = dict(settings.get("data", {})), dict(settings.get("hardware", {}))
     paths = {key: data.pop(key) for key in PATH_SETTINGS if key in data}
-    return settings | {"data": data}, {"data": paths}
-
-
-def without_data_names(result: Table) -> Table:
-    return result | {
-        "data": "these data",
-        "failures": [failure | {"reason": without_names(failure["reason"])} for failure in result["failures"]],
-        "warnings": list(dict.fromkeys(map(without_names, result["warnings"]))),
-    }
+    device = {"hardware": {"device": hardware.pop("device")}} if "device" in hardware else {}
+    rest = {key: value for key, value in settings.items() if key != "hardware"} | {"data": data}
+    return rest | ({"hardware": hardware} if hardware else {}), {"data": paths} | device
 
 
 def hide_cells(folder: Path) -> None:
@@ -44,7 +37,7 @@ def hide_cells(folder: Path) -> None:
         elif not (run.path / COSTS).exists():
             remove(run.path)
         elif run.marker.exists():
-            write_text(run.config, tomli_w.dumps(split_off_paths(read_settings_file(run.config))[0]))
+            write_text(run.config, tomli_w.dumps(split_off_places(read_settings_file(run.config))[0]))
             for record in (
                 run.split,
                 run.card,

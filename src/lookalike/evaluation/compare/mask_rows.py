@@ -8,9 +8,12 @@ import numpy as np
 import torch
 from PIL import Image
 
+from lookalike.data.checks.leaks import leak_warning, leaked_rows
+from lookalike.errors import LookalikeError
 from lookalike.evaluation.compare.mask_sources import Row, deadline_of
-from lookalike.evaluation.masks.scoring import Predict, score_masks
+from lookalike.evaluation.masks.scoring import RULE_TITLES, Predict, score_masks
 from lookalike.metrics.intervals import Metrics
+from lookalike.metrics.trivial import trivial_masks
 from lookalike.models.encoder import Encoder
 from lookalike.planning.options import Split
 from lookalike.segment.frames import at_size
@@ -33,8 +36,18 @@ class RowScorer:
         scores = score_masks(truths, listed, lambda batch, _: np.zeros((len(batch), 1, 1)), 0.5, rules)
         truths.tell_unusable(len(scores.rows), f"{on} images")
         self._scored = scores.rows.tolist()
+        self._is_clean = ~np.isin(scores.rows, leaked_rows(setup.dataset, on))
+        if not self._is_clean.any():
+            raise LookalikeError(
+                f"Every {on} image with a mask shares a group or a duplicate with images that made the model, so "
+                "no source can be scored honestly. Train again with --split none, or give other data."
+            )
+        self._rules_with_leaks = scores.rule_metrics(setup.dataset)
+        scores = scores.among(self._is_clean)
+        self._rules = scores.rule_metrics(setup.dataset)
         self.simple_rows: list[dict[str, Any]] = [
-            {"name": title, "raw": scores.metrics(name, setup.dataset)} for name, title in SIMPLE_RULE_NAMES.items()
+            {"name": RULE_TITLES[name], "raw": self._with_leaks(metrics, self._rules_with_leaks[name])}
+            for name, metrics in self._rules.items()
         ]
         shown = np.random.default_rng(0).permutation(scores.rows[scores.has_object])[:_EXAMPLES].tolist()
         pictures = [pair for batch in truths.batches(shown) for pair in batch]
@@ -46,7 +59,7 @@ class RowScorer:
         true_masks = self._trainer.true_masks
         assert true_masks
         digests = [self._trainer.images.digests[row] for row in self._scored]
-        simple = [row["raw"]["dice"] for row in self.simple_rows]
+        simple = [self._rules_with_leaks[name]["dice"] for name in SIMPLE_RULE_NAMES]
         data = hashlib.sha256(repr((digests, simple)).encode() + np.packbits(true_masks.truths).tobytes()).hexdigest()
         settings = self._trainer.settings.model_dump(mode="json")
         return {"model": Encoder(self._setup.network).identity, "split": self._on, "data": data, "settings": settings}
@@ -55,7 +68,8 @@ class RowScorer:
         trainer = self._trainer
         return {
             "split": self._on,
-            "images": len(self._scored),
+            "images": int(self._is_clean.sum()),
+            "leaked_queries": int((~self._is_clean).sum()),
             "other_data": self._setup.has_other_masks,
             "unusable_masks": len(self._truths.unusable),
             "masks_seen": len(trainer.true_masks.rows) if trainer.true_masks else 0,
@@ -63,6 +77,17 @@ class RowScorer:
             "settings": trainer.settings.model_dump(mode="json", exclude={"encoder"}),
             "simple_rules": trainer.simple_rules.model_dump(),
         }
+
+    def alarms(self, rows: Sequence[dict[str, Any]]) -> list[str]:
+        """A sentence for each of the sources' rows that is no better than a simple rule, and one for any leak."""
+        alarms = [
+            sentence
+            for row in rows
+            for sentence in trivial_masks(row["refined"], self._rules, f"The refined masks of “{row['name']}” are")
+        ]
+        clean, leaked = int(self._is_clean.sum()), int((~self._is_clean).sum())
+        split = "other" if self._setup.has_other_masks else self._on
+        return [*alarms, leak_warning(leaked, clean, split)] if leaked else alarms
 
     def measure(self, row: Row) -> dict[str, Any]:
         if row.make is None:
@@ -106,7 +131,13 @@ class RowScorer:
         return {"name": title, "refined": metrics, "steps": record.steps, "examples": {"predictions": drawn}}
 
     def _metrics(self, predict: Predict, threshold: float) -> Metrics:
-        return score_masks(self._truths, self._scored, predict, threshold).metrics("model", self._setup.dataset)
+        scores, dataset = score_masks(self._truths, self._scored, predict, threshold), self._setup.dataset
+        return self._with_leaks(
+            scores.among(self._is_clean).metrics("model", dataset), scores.metrics("model", dataset)
+        )
+
+    def _with_leaks(self, clean: Metrics, whole: Metrics) -> Metrics:
+        return clean if self._is_clean.all() else clean | {"with_leaks": whole}
 
     def _drawn(self, predict: Predict) -> list[list[list[int]]]:
         """The examples' values in percent, small enough to keep as JSON."""

@@ -6,13 +6,14 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from lookalike.errors import LookalikeError
+from lookalike.errors import LookalikeError, without_names
 from lookalike.evaluation.compare.code import code_digest
 from lookalike.evaluation.compare.folder import ComparisonFolder, Work, complete, refuse_if_all_failed
 from lookalike.evaluation.compare.mask_rows import RowScorer
 from lookalike.evaluation.compare.mask_sources import Row
 from lookalike.metrics.intervals import Metrics
 from lookalike.segment.segmenter import Segmenter
+from lookalike.storage.atomic import remove
 from lookalike.storage.versions import read_json, write_json
 
 _KIND = "mask comparison"
@@ -45,4 +46,6 @@ def compare_rows(
         refuse_if_all_failed(work, failures)
         done = [read_json(one.result, _KIND) for one in work if one.title not in failures]
         done += [scorer.stored(own)] if own else []
-        yield scorer.facts() | {"rows": [*scorer.simple_rows, *done], "failed": failures}
+        remove(folder.path / "runs")  # Their records hold paths, and their rows are scored.
+        failed = {title: without_names(cause) for title, cause in failures.items()}
+        yield scorer.facts() | {"rows": [*scorer.simple_rows, *done], "failed": failed, "alarms": scorer.alarms(done)}

@@ -7,8 +7,10 @@ import numpy as np
 from lookalike.evaluation.compare.outcome import Outcome
 from lookalike.evaluation.compare.variants import Variant
 from lookalike.metrics.differences import Repeats, difference
+from lookalike.metrics.retrieval import chance_metrics
 from lookalike.metrics.scoring import summarise
 from lookalike.metrics.spectrum import spectral_decay
+from lookalike.metrics.trivial import COMMONEST, shortfall
 from lookalike.settings import Table
 
 _OF_SEARCHES, _OF_ANSWERS = ["balanced_recall_at_1", "recall_at_1", "nmi"], ["balanced_accuracy", "auroc"]
@@ -20,6 +22,23 @@ def _judged(repeats: list[Repeats], is_graded: bool) -> list[str]:
     if is_graded:
         return [name for name in ("ndcg_at_10", "kappa", "auroc") if name in shared]
     return _OF_ANSWERS + _OF_SEARCHES[:2] if "auroc" in shared else _OF_SEARCHES
+
+
+def _trivial_results(name: str, repeats: Repeats, folds: list[Outcome]) -> list[str]:
+    """A sentence each if the row's search or predictions are no better than their trivial baseline."""
+    metrics: Table = {key: float(np.mean(values)) for key, values in repeats.values.items()}
+    metrics["intervals"] = {key: np.percentile(draws, [2.5, 97.5]) for key, draws in repeats.draws.items()}
+    search, predictions = f"The search of “{name}” is", f"The predictions of “{name}” are"
+    if folds[0].embedded.truth.is_graded:
+        chance = np.mean([value for one in folds for value in chance_metrics(one.embedded, one.embedded).values()])
+        found = shortfall(search, "a random ranking", metrics, "ndcg_at_10", float(chance))
+        key, baseline = ("kappa", 0.0) if "kappa" in metrics else ("auroc", 0.5)
+        return found + shortfall(predictions, "guessing", metrics, key, baseline)
+    # Always answering one of K classes has a balanced metric of 1 / K. A class needs two groups to be searched.
+    groups = [np.bincount(np.unique(np.c_[one.embedded.labels, one.embedded.groups], axis=0)[:, 0]) for one in folds]
+    searched, answered = (float(np.mean([1 / np.sum(own >= least) for own in groups])) for least in (2, 1))
+    found = shortfall(search, f"chance or {COMMONEST}", metrics, "balanced_recall_at_1", searched)
+    return found + shortfall(predictions, COMMONEST, metrics, "balanced_accuracy", answered)
 
 
 def compared(variants: Sequence[Variant], outcomes: Mapping[str, list[Outcome]], baseline: str, folds: int) -> Table:
@@ -52,6 +71,7 @@ def compared(variants: Sequence[Variant], outcomes: Mapping[str, list[Outcome]],
                 "rank": 1 + sum(bool(mean > means[name]) for mean in means.values()),
                 "tied_with_best": to_best["corrected_verdict"] == "within noise",
                 "differences": difference(repeats[name], repeats[baseline], comparisons) if is_compared else {},
+                "alarms": _trivial_results(name, repeats[name], own[:folds]),
             }
         )
     queries = sum(len(one.embedded) for one in outcomes[variants[0].name][:folds])

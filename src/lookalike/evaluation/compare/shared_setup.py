@@ -8,7 +8,7 @@ from lookalike.data.dataset import Dataset
 from lookalike.data.splits import assign_splits
 from lookalike.errors import LookalikeError, some_of
 from lookalike.evaluation.compare.folder import ComparisonFolder
-from lookalike.evaluation.compare.hiding import split_off_flag, split_off_paths
+from lookalike.evaluation.compare.hiding import split_off_flag, split_off_places
 from lookalike.models.building import build_untrained
 from lookalike.models.devices import choose_runtime
 from lookalike.models.encoder import Encoder
@@ -65,8 +65,7 @@ def shared_setup(
 
     def recorded(table: Table) -> Table:
         """Without its paths, the digest of the data still tells whether they are the same."""
-        plain = split_off_flag(table)[0]
-        return split_off_paths(plain)[0] if hides else plain
+        return split_off_places(split_off_flag(table)[0])[0]
 
     if stored and recorded(stored["asked"]) != recorded(overrides):
         before, now = flatten(recorded(stored["asked"])), flatten(recorded(overrides))
@@ -76,7 +75,7 @@ def shared_setup(
         )
     has_length = overrides.get("recipe") == "paper" or any(key in overrides.get("budget", {}) for key in LENGTHS)
     length = {} if has_length else {"budget": {"steps": DEFAULT_STEPS_OF_A_CELL}}
-    settled = layered(recorded(stored["settled"]), split_off_paths(overrides)[1]) if stored else None
+    settled = layered(recorded(stored["settled"]), split_off_places(overrides)[1]) if stored else None
     request = make_request(layered(settled or layered(overrides, length), first))
     runtime = choose_runtime(request.hardware.device, request.hardware.precision)
     size_rule = ImageSizeRule(request, runtime, grows=False)

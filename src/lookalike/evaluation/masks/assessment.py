@@ -5,17 +5,21 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
+from lookalike.console import warn
 from lookalike.data.batches import read_pictures
+from lookalike.data.checks.leaks import leak_warning
 from lookalike.data.dataset import Dataset
 from lookalike.data.images.masks import Masks
 from lookalike.data.views import Views
-from lookalike.evaluation.masks.scoring import score_masks
+from lookalike.evaluation.masks.scoring import Scores, score_masks
 from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.overlap import dice_by_threshold
+from lookalike.metrics.trivial import trivial_masks
 from lookalike.segment.frames import at_size, resized
 from lookalike.segment.ground_truth import GroundTruth
 from lookalike.segment.proxies import MapSource, proxy_masks
 from lookalike.segment.segmenter import Segmenter
+from lookalike.storage.reasons import numbered
 
 _RANDOM_EXAMPLES, _WORST_EXAMPLES, _IMAGES_FOR_A_CURVE = 6, 4, 200
 
@@ -33,27 +37,52 @@ class Example:
     dice: float | None
 
 
+def _metrics_of(scores: Scores, dataset: Dataset) -> Metrics:
+    if not len(scores.rows):
+        return {"images": 0}
+    return scores.metrics("model", dataset) | {"simple": scores.rule_metrics(dataset)}
+
+
 class Assessment:
     """A segmenter's metrics on some images or, without masks, only its record and examples."""
 
     def __init__(
-        self, segmenter: Segmenter, dataset: Dataset, masks: Masks | None, rows: np.ndarray, split: str
+        self,
+        segmenter: Segmenter,
+        dataset: Dataset,
+        masks: Masks | None,
+        rows: np.ndarray,
+        split: str,
+        leaked_rows: np.ndarray,
     ) -> None:
+        """The metrics leave out the `leaked_rows` of the data set, and `with_leaks` has those of all `rows`."""
         self._segmenter, self._dataset, self._masks, self._rows = segmenter, dataset, masks, rows
         self._dices: dict[int, float] = {}
         description = segmenter.description
         self.metrics: Metrics = {"split": split, "training": description.record.model_dump(exclude={"curve"})}
+        alarms = []
         if masks:
             truths, rules = GroundTruth(dataset, masks, segmenter.views), description.simple_rules
             scores = score_masks(
                 truths, truths.listed(rows), lambda batch, _: segmenter.probabilities(batch), segmenter.threshold, rules
             )
             truths.tell_unusable(len(scores.rows), "images")
-            self._rows = scores.rows
-            self._dices = dict(zip(scores.rows.tolist(), scores.dices["model"].tolist(), strict=True))
-            simple = {name: scores.metrics(name, dataset) for name in scores.dices if name != "model"}
-            self.metrics |= scores.metrics("model", dataset)
-            self.metrics |= {"simple": simple, "simple_rules": rules.model_dump(), "unusable_masks": truths.unusable}
+            leaked = np.isin(scores.rows, leaked_rows)
+            clean = scores.among(~leaked)
+            self._rows = clean.rows if len(clean.rows) else scores.rows
+            self._dices = dict(zip(clean.rows.tolist(), clean.dices["model"].tolist(), strict=True))
+            self.metrics |= _metrics_of(clean, dataset) | {
+                "simple_rules": rules.model_dump(),
+                "unusable_masks": numbered(truths.unusable, "no usable mask"),
+                "leaked_queries": int(leaked.sum()),
+            }
+            alarms = trivial_masks(self.metrics, self.metrics.get("simple", {}))
+            if leaked.any():
+                self.metrics["with_leaks"] = _metrics_of(scores, dataset)
+                alarms.append(leak_warning(int(leaked.sum()), len(clean.rows), split))
+        for alarm in alarms:
+            warn(alarm)
+        self.metrics["warnings"] = alarms
 
     def illustrations(self, source: MapSource, views: Views) -> tuple[dict[str, list[Example]], list[float] | None]:
         """Examples, and the maps' Dice at each threshold. `views` is that of the run's model, which makes the maps."""

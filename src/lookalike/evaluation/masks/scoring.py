@@ -1,7 +1,7 @@
 """Scoring masks against true ones, at each image's own size."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from PIL import Image
@@ -12,8 +12,9 @@ from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.overlap import dice, overlap_metrics
 from lookalike.segment.frames import at_size
 from lookalike.segment.ground_truth import GroundTruth
-from lookalike.segment.simple import SimpleRules
+from lookalike.segment.simple import SIMPLE_RULE_NAMES, SimpleRules
 
+RULE_TITLES = SIMPLE_RULE_NAMES | {"empty": "Empty masks"}
 Predict = Callable[[Sequence[Image.Image], Sequence[str]], np.ndarray]
 """From images and their class names to values (B, h, w)."""
 
@@ -24,6 +25,17 @@ class Scores:
     has_object: np.ndarray
     dices: dict[str, np.ndarray]
     """Of the "model", and of each simple rule."""
+
+    def among(self, chosen: np.ndarray) -> "Scores":
+        dices = {name: values[chosen] for name, values in self.dices.items()}
+        return Scores(self.rows[chosen], self.has_object[chosen], dices)
+
+    def rule_metrics(self, dataset: Dataset) -> dict[str, Metrics]:
+        """Those of each simple rule. Empty masks are a rule too if some true masks are empty, and else score 0."""
+        scores = self
+        if not self.has_object.all():
+            scores = replace(self, dices=self.dices | {"empty": (~self.has_object).astype(float)})
+        return {name: scores.metrics(name, dataset) for name in scores.dices if name != "model"}
 
     def metrics(self, name: str, dataset: Dataset) -> Metrics:
         dices, groups, labels = self.dices[name], dataset.groups()[self.rows], dataset.labels()[self.rows]

@@ -11,9 +11,16 @@ from lookalike.storage.spreadsheet import write_csv
 
 
 def write_tables(
-    out: Path, tables: list[TextTable], warnings: list[str], remarks: list[str], records: Sequence[Mapping[str, Any]]
+    out: Path,
+    tables: list[TextTable],
+    alarms: list[str],
+    warnings: list[str],
+    remarks: list[str],
+    records: Sequence[Mapping[str, Any]],
 ) -> None:
+    """The `warnings` include the `alarms`, which open the Markdown file."""
     write_csv(out / "comparison.csv", [{**record, "warnings": " ".join(warnings)} for record in records])
     write_text(out / "comparison.tex", "\n".join(latex(table, warnings) for table in tables))
-    points = (f"- {markdown_text(remark)}" for remark in (*warnings, *remarks))
-    write_text(out / "comparison.md", "\n".join([*map(markdown, tables), *points, ""]))
+    opening = (f"**{markdown_text(alarm)}**\n" for alarm in alarms)
+    points = (f"- {markdown_text(remark)}" for remark in (*warnings, *remarks) if remark not in alarms)
+    write_text(out / "comparison.md", "\n".join([*opening, *map(markdown, tables), *points, ""]))

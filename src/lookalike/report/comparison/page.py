@@ -23,7 +23,7 @@ def write_comparison(result: dict[str, Any], out: Path) -> None:
     tables, remarks, rows = comparison_tables(result), comparison_remarks(result), result["rows"]
     write_json(out / "comparison.json", "comparison", result)
     warnings, judged = comparison_warnings(result), result["judged"]
-    write_tables(out, tables, warnings, remarks, comparison_records(result))
+    write_tables(out, tables, result["alarms"], warnings, remarks, comparison_records(result))
     with style():
         overview = publish(plots.overview(ranked(rows), judged), out / "figures" / "overview")
         sweeps = {
@@ -32,7 +32,7 @@ def write_comparison(result: dict[str, Any], out: Path) -> None:
         }
     page = render(
         "comparison.html",
-        data=result["data"],
+        alarms=result["alarms"],
         folds=result["folds"],
         warnings=warnings,
         tables=tables,

@@ -14,17 +14,17 @@ _COSTS = {"subspaces": ("K", ".3g"), "seconds": ("Time, s", ".0f"), "peak_gigaby
 
 
 def comparison_tables(result: dict[str, Any]) -> list[TextTable]:
-    images = f"images of {result['data']} in {result['folds']} folds"
+    images = f"images in {result['folds']} folds"
     if not result["folds"]:
-        images = f"{SPLIT_NAMES[result['split']]} images of {result['data']} against each other"
+        images = f"{SPLIT_NAMES[result['split']]} images against each other"
     title = (
         f"{result['queries']:,} {images}, after {result['steps']:,} steps on {result['backbone']}: "
         f"mean ± deviation over {'folds and seeds' if result['folds'] else 'seeds'}"
     )
     tables = [_ranking(result, title, with_costs=True), *_differences(result, result["baseline"], "")]
-    if clean := result["without_leaks"]:
-        tables.append(_ranking(clean, f"The {clean['queries']:,} images that do not leak", with_costs=False))
-        tables += _differences(clean, result["baseline"], " without leaks")
+    if whole := result["with_leaks"]:
+        title = f"All {whole['queries']:,} images, with those that leak (inflated)"
+        tables += [_ranking(whole, title, with_costs=False), *_differences(whole, result["baseline"], " with leaks")]
     return tables
 
 
@@ -61,9 +61,9 @@ def comparison_remarks(result: dict[str, Any]) -> list[str]:
 def comparison_records(result: dict[str, Any]) -> list[dict[str, Any]]:
     """For a spreadsheet: every metric, unrounded and as a fraction."""
     records = list(map(_record, result["rows"]))
-    for record, clean in zip(records, (result["without_leaks"] or {}).get("rows", ()), strict=False):
+    for record, whole in zip(records, (result["with_leaks"] or {}).get("rows", ()), strict=False):
         repeated = ("name", "seeds", "dimensions", *_COSTS)
-        record |= {f"{key}_without_leaks": one for key, one in _record(clean).items() if not key.startswith(repeated)}
+        record |= {f"{key}_with_leaks": one for key, one in _record(whole).items() if not key.startswith(repeated)}
     return records
 
 

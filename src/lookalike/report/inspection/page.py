@@ -49,6 +49,7 @@ def summary_lines(facts: dict[str, Any], class_name: Callable[[str], str] = str)
         )
         or "none given",
         "Groups": f"{facts['groups']:,}" if facts["groups"] < facts["images"] else "each image is its own",
+        "Grouped by": facts["grouped_by"],
         "Splits": counted(facts["splits"]) or "none given",
         "Unreadable": f"{len(facts['unreadable']):,}",
         "Passed over": passed and f"{sum(passed.values()):,} files ({counted(passed)})",
@@ -65,6 +66,7 @@ def write_inspection(
 ) -> dict[str, Any]:
     """With the list of its findings beside it. Returns the facts that it shows."""
     dataset, facts, root = inspection.dataset, inspection.facts(), source if source.is_dir() else source.parent
+    facts["grouped_by"] = dataset.grouped_by
     numbers: dict[str, str] = {}
 
     def number(path: str) -> str:

@@ -29,7 +29,7 @@ def write_mask_comparison(result: dict[str, Any], examples: Sequence[tuple[Image
         for row in rows
     ]
     warnings = mask_comparison_warnings(result)
-    write_tables(out, [table], warnings, remarks, records)
+    write_tables(out, [table], result["alarms"], warnings, remarks, records)
     pictures = {}
     with style():
         if curves := {row["name"]: (row["curve"], row["threshold"]) for row in rows if row.get("curve")}:
@@ -39,5 +39,12 @@ def write_mask_comparison(result: dict[str, Any], examples: Sequence[tuple[Image
             pictures["examples"] = publish(drawn, out / "figures" / "examples")
     write_text(
         out / "comparison.html",
-        render("mask_comparison.html", table=table, warnings=warnings, remarks=remarks, pictures=pictures),
+        render(
+            "mask_comparison.html",
+            table=table,
+            alarms=result["alarms"],
+            warnings=warnings,
+            remarks=remarks,
+            pictures=pictures,
+        ),
     )

@@ -7,17 +7,18 @@ from lookalike.data.class_names import ClassNames
 from lookalike.errors import without_names
 from lookalike.evaluation.masks.assessment import Example
 from lookalike.metrics.intervals import Metrics
+from lookalike.metrics.trivial import trivial_masks
 from lookalike.report.drawing import publish, style, unpublish
 from lookalike.report.masks.plots import examples_plot, threshold_curves
 from lookalike.report.masks.tables import mask_tables
 from lookalike.report.rendering import png_url, render
 from lookalike.report.tables import SPLIT_NAMES
 from lookalike.storage.atomic import write_text
-from lookalike.storage.reasons import numbered
 from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.versions import read_json, write_json
 
 _START, _END = "<!-- masks -->", "<!-- end of masks -->"
+_ALARMS_START, _ALARMS_END = "<!-- alarms about masks -->", "<!-- end of alarms about masks -->"
 _PLOTS = ("threshold", "drawn", "worst")
 
 
@@ -32,22 +33,21 @@ def write_mask_report(
             unpublish(run.plots / f"masks-{name}")
             if name in plots:
                 publish(plots[name], run.plots / f"masks-{name}")
-    write_json(run.mask_metrics, "mask metrics", without_mask_names(metrics) if run.hides_names else metrics)
+    write_json(run.mask_metrics, "mask metrics", metrics)
     page = run.report.read_text("utf-8", "surrogateescape") if run.report.exists() else ""
-    if _END not in page:
+    if _ALARMS_END not in page:
+        # An earlier release's report lacks this mark. It may hold names and leaked metrics, so none of it is kept.
+        if page:
+            note("The rest of the report was an earlier release's. Write it anew with `lookalike evaluate`.")
         page = render("masks_alone.html", warnings=dict.fromkeys(map(without_names, run.read_facts()["warnings"])))
     write_text(run.report, with_mask_section(page, run))
     note(f"The report is {run.report}")
 
 
-def without_mask_names(metrics: Metrics) -> Metrics:
-    unusable = metrics.get("unusable_masks")
-    return metrics | {"unusable_masks": numbered(unusable, "no usable mask")} if unusable else metrics
-
-
 def drop_stored_mask_names(run: RunFolder) -> None:
+    """Store the metrics in today's format, which lacks the paths that earlier releases listed."""
     if run.mask_metrics.exists():
-        write_json(run.mask_metrics, "mask metrics", without_mask_names(read_json(run.mask_metrics, "mask metrics")))
+        write_json(run.mask_metrics, "mask metrics", read_json(run.mask_metrics, "mask metrics"))
 
 
 def with_mask_section(page: str, run: RunFolder) -> str:
@@ -59,7 +59,12 @@ def with_mask_section(page: str, run: RunFolder) -> str:
         "masks.html",
         metrics=metrics,
         split=SPLIT_NAMES[metrics["split"]],
-        tables=mask_tables(metrics, ClassNames.read(run.model)) if "dice" in metrics else [],
+        tables=mask_tables(metrics, ClassNames.read(run.model)) if "unusable_masks" in metrics else [],
         pictures={name: png_url(file.read_bytes()) for name, file in files.items() if file.exists()},
     )
-    return page.partition(_START)[0] + _START + section + _END + page.partition(_END)[2]
+    alarms = render("mask_alarms.html", alarms=trivial_masks(metrics, metrics.get("simple", {})))
+    return _between(_between(page, _START, _END, section), _ALARMS_START, _ALARMS_END, alarms)
+
+
+def _between(page: str, start: str, end: str, text: str) -> str:
+    return page.partition(start)[0] + start + text + end + page.partition(end)[2]

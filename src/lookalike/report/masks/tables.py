@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from lookalike.report.tables import SPLIT_NAMES, Cell, TextTable, metric_cell
-from lookalike.segment.simple import SIMPLE_RULE_NAMES
+from lookalike.evaluation.masks.scoring import RULE_TITLES
+from lookalike.report.tables import SPLIT_NAMES, Cell, TextTable, leak_tables, metric_cell
 
 _OTHER_DATA = (
     "The sources and their U-Nets learned on the run's training images. The validation masks, the scored images and "
@@ -13,7 +13,9 @@ _OTHER_DATA = (
 
 
 def mask_tables(metrics: dict[str, Any], class_name: Callable[[str], str] = str) -> list[TextTable]:
-    systems = {"Model": metrics} | {title: metrics["simple"][name] for name, title in SIMPLE_RULE_NAMES.items()}
+    if "dice" not in metrics:
+        return leak_tables(metrics)
+    systems = {"Model": metrics} | {RULE_TITLES[name]: own for name, own in metrics["simple"].items()}
     header, counts = ["%", "Dice", "IoU"], f"{metrics['images']:,} images"
     rows = [[Cell(name), metric_cell(own, "dice"), metric_cell(own, "iou")] for name, own in systems.items()]
     if some_are_empty(metrics):
@@ -27,9 +29,9 @@ def mask_tables(metrics: dict[str, Any], class_name: Callable[[str], str] = str)
         [Cell(class_name(label)), Cell(f"{own['images']:,}"), metric_cell(own, "dice"), metric_cell(own, "iou")]
         for label, own in metrics["per_class"].items()
     ]
-    return (
-        [*tables, TextTable("Masks of each class", ["Class", "Images", "Dice", "IoU"], classes)] if classes else tables
-    )
+    if classes:
+        tables.append(TextTable("Masks of each class", ["Class", "Images", "Dice", "IoU"], classes))
+    return [*tables, *leak_tables(metrics)]
 
 
 def some_are_empty(metrics: dict[str, Any]) -> bool:
@@ -70,4 +72,4 @@ def mask_comparison_remarks(result: dict[str, Any]) -> list[str]:
 def mask_comparison_warnings(result: dict[str, Any]) -> list[str]:
     count = result["unusable_masks"]
     unusable = [f"{count:,} images have no usable mask, and are left out."] if count else []
-    return [*unusable, *(f"{name} failed. {cause}" for name, cause in result["failed"].items()), *result["warnings"]]
+    return [*result["warnings"], *unusable, *(f"{name} failed. {cause}" for name, cause in result["failed"].items())]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from lookalike.metrics.trivial import useless_predictions
 from lookalike.report.tables import (
     METRIC_NAMES,
     NOUNS,
@@ -33,6 +34,7 @@ _OF_A_CLASS = {
     "auroc": "AUROC",
     "coverage": "In the differential",
 }
+_FLATTERING = {"calibration_error", "differential_coverage"}
 _MOST_MISTAKES = 3
 
 
@@ -61,7 +63,11 @@ def gap_cell(gap: dict[str, Any]) -> Cell:
 
 def _overall(metrics: dict[str, Any]) -> TextTable:
     titles = METRIC_NAMES | {"differential_coverage": f"True {NOUNS[kind_of(metrics)]} in the differential"}
-    rows = [[Cell(f"{titles[name]}, %"), metric_cell(metrics, name)] for name in _OVERALL if name in metrics]
+    cells = {name: metric_cell(metrics, name) for name in _OVERALL if name in metrics}
+    if useless_predictions(metrics):
+        # A constant answer can be well calibrated, and a differential of all classes always holds the true one.
+        cells |= dict.fromkeys(cells.keys() & _FLATTERING, Cell("–", "no merit in predictions this weak"))
+    rows = [[Cell(f"{titles[name]}, %"), cell] for name, cell in cells.items()]
     if "mean_error" in metrics:
         rows.append([Cell("Mean error, in grades"), metric_cell(metrics, "mean_error")])
     if "differential_size" in metrics:

@@ -21,6 +21,7 @@ from lookalike.report.tables import (
     Cell,
     TextTable,
     class_table,
+    leak_tables,
     metric_cell,
     protocol_tables,
 )
@@ -47,7 +48,6 @@ def write_card(
     metrics: dict[str, Any] | None = None,
     names: ClassNames | None = None,
     file: Path | None = None,
-    hide_names: bool = False,
 ) -> None:
     """`metrics` are an evaluation's. Without them the card gives those of the validation during training."""
     dataset, facts = read_run_split(run), run.read_facts()
@@ -55,18 +55,21 @@ def write_card(
     if metrics:
         tables = [*answer_tables(metrics).values(), *subgroup_tables(metrics), *protocol_tables(metrics)]
         tables += [class_table(metrics)] if "per_class" in metrics else []
-        warnings = metrics["warnings"] + subgroup_remarks(metrics)
+        tables += leak_tables(metrics)
+        warnings = [one for one in metrics["warnings"] if one not in metrics["alarms"]] + subgroup_remarks(metrics)
     else:
         tables = [_validation_table(history, facts)] if history else []
         warnings = [SYNTHETIC] * config.data.synthetic + list(dict.fromkeys(map(without_names, facts["warnings"])))
     checked = "It was not checked for differences between groups of people, such as by age, sex or skin type."
     if metrics and "subgroups" in metrics:
         checked = f"It was checked for differences by {', '.join(metrics['subgroups'])}, and by nothing else."
+    grouped_by = (metrics or facts).get("grouped_by")
     sections = {
         "Model": _points(_model(config, network, history)),
-        "Data": markdown(_data_table(config, dataset, names or ClassNames(), hide_names or run.hides_names)),
+        "Data": markdown(_data_table(config, dataset, names or ClassNames())),
         "Protocol": _points(
             _protocol(config, dataset, metrics or {}, trained=network.description.method != "untrained")
+            + ([f"The images were grouped by {grouped_by}."] if grouped_by else [])
         ),
         "Metrics": "\n".join(filter(None, [_points(warnings), *map(markdown, tables)]))
         + "None were measured.\n" * (not tables),
@@ -74,9 +77,10 @@ def write_card(
         "Licence": _points(_licence(config, network)),
     }
     body = "".join(f"\n## {title}\n\n{text}" for title, text in sections.items())
+    alarms = "".join(f"\n**{markdown_text(alarm)}**\n" for alarm in (metrics["alarms"] if metrics else ()))
     write_text(
         file or run.card,
-        f"# Model card\n\nAn image similarity model, made by lookalike {version('lookalike')}.\n{body}",
+        f"# Model card\n\nAn image similarity model, made by lookalike {version('lookalike')}.\n{alarms}{body}",
     )
 
 
@@ -106,15 +110,14 @@ def _model(config: Config, network: Network, history: list[Round]) -> list[str]:
     ]
 
 
-def _data_table(config: Config, dataset: Dataset, names: ClassNames, hide_names: bool) -> TextTable:
+def _data_table(config: Config, dataset: Dataset, names: ClassNames) -> TextTable:
     counts = class_counts(dataset)
     rows = [
         [Cell(names(label) or "no label"), *(Cell(f"{counts[label, split]:,}") for split in SPLITS)]
         for label in dataset.kind.in_order({label for label, _ in counts})
     ]
-    name = "these data" if hide_names else Path(config.data.source).name
     return TextTable(
-        f"Images in {'a synthetic data set' if config.data.synthetic else name}",
+        f"Images in {'a synthetic data set' if config.data.synthetic else 'these data'}",
         [NOUNS[dataset.kind.name].capitalize(), *SPLITS],
         rows,
     )

@@ -1,30 +1,30 @@
 """What must be said wherever a run's metrics are shown."""
 
-from lookalike.errors import Message, without_names
+from lookalike.data.checks.leaks import leak_warning
+from lookalike.errors import without_names
 from lookalike.evaluation.run_evaluation import OTHER, Evaluation
-from lookalike.report.tables import NO_GROUPS, SPLIT_NAMES, SYNTHETIC, kind_of
+from lookalike.metrics.trivial import trivial_results
+from lookalike.report.tables import NO_GROUPS, SYNTHETIC, kind_of
 
 
-def warnings_of(evaluation: Evaluation, with_names: bool = False) -> list[str]:
-    warnings = [*map(Message, _of_the_metrics(evaluation)), *evaluation.warnings]
-    return list(dict.fromkeys(warnings if with_names else map(without_names, warnings)))
+def alarms_of(evaluation: Evaluation) -> list[str]:
+    """What comes before any figure: results that are no better than a trivial baseline, and leaked images."""
+    metrics, alarms = evaluation.metrics, trivial_results(evaluation.metrics)
+    if whole := evaluation.with_leaks:
+        leaked = metrics["leaked_queries"]
+        alarms.append(leak_warning(leaked, len(whole.rows) - leaked, metrics["split"]))
+    return alarms
+
+
+def warnings_of(evaluation: Evaluation) -> list[str]:
+    """The other warnings, without names."""
+    return list(dict.fromkeys([*_of_the_metrics(evaluation), *map(without_names, evaluation.warnings)]))
 
 
 def _of_the_metrics(evaluation: Evaluation) -> list[str]:
     metrics, protocols, found = evaluation.metrics, evaluation.metrics["protocols"], []
     if evaluation.config.data.synthetic and metrics["split"] != OTHER:
         found.append(SYNTHETIC)
-    if metrics.get("leaked_queries") and metrics["split"] != OTHER:
-        clean = protocols.get("without_leaks", {}).get("model")
-        found.append(
-            f"The split leaks. {metrics['leaked_queries']:,} of the {SPLIT_NAMES[metrics['split']]} images share a "
-            "group or a duplicate with images that made the model, which flatters every figure. "
-            + (
-                f"Without them R@1 is {clean['recall_at_1']:.0%}, and balanced {clean['balanced_recall_at_1']:.0%}."
-                if clean
-                else "Too few others are left to be scored alone."
-            )
-        )
     if metrics["split"] == "folds":
         found.append(
             f"The labels were too few for a split. Each image was scored by one of {metrics['folds']} models that had "

@@ -36,28 +36,32 @@ def check_report_folder(out: Path | None, source: str, overwrite: bool) -> None:
             raise LookalikeError(f"{out} already holds a report. Choose another -o, or pass --overwrite.")
 
 
-def write_evaluation(
-    evaluation: Evaluation, run: RunFolder, target: RunFolder, source: str, hide_names: bool, cache: Cache
-) -> None:
-    """The caller holds the target's lock."""
+def write_evaluation(evaluation: Evaluation, run: RunFolder, target: RunFolder, hide_names: bool, cache: Cache) -> None:
+    """The caller holds the target's lock. `hide_names` is for predictions.csv, the only file that can hold names."""
     # Matplotlib is slow to import.
     from lookalike.report.run.page import write_report
 
     metrics, encoder = evaluation.metrics, evaluation.encoder
     write_json(target.metrics, "metrics", metrics)
-    if evaluation.answer:
-        write_csv(target.predictions, _predictions(evaluation, evaluation.answer, hide_names))
+    whole = evaluation.with_leaks or evaluation
+    if whole.answer:
+        rows = _predictions(whole, whole.answer, hide_names)
+        if evaluation.with_leaks:
+            leaked = ~np.isin(whole.rows, evaluation.rows) | (metrics["leaked_queries"] == len(rows))
+            rows = [row | {"leaked": own} for row, own in zip(rows, leaked.tolist(), strict=True)]
+        write_csv(target.predictions, rows)
     else:
         remove(target.predictions)
+    evaluation = evaluation.for_results()
     if run.untrained.exists() or run.history.exists():
         names = ClassNames(metrics["class_names"].items())
-        write_card(run, evaluation.config, encoder.network, metrics, names, target.card, hide_names)
+        write_card(run, evaluation.config, encoder.network, metrics, names, target.card)
     else:
         remove(target.card)
     attends = evaluation.history or (metrics["split"] == OTHER and encoder.network.description.method != "untrained")
     attended = strongest_images(encoder, evaluation.images, evaluation.rows, cache) if attends else []
     counts = Counter(one.split for one in read_split(run.split).samples) if run.split.exists() else Counter()
-    write_report(evaluation, attended, target, source, counts, hide_names)
+    write_report(evaluation, attended, target, counts)
 
 
 def _predictions(evaluation: Evaluation, answer: Answer, hide_names: bool) -> list[dict[str, Any]]:

@@ -57,7 +57,10 @@ class Methods:
                 + (f", after leaving out {left_out:,} copies or near copies of training images." if left_out else ".")
             )
         if leaked := metrics.get("leaked_queries"):
-            said.append(f"Of the evaluated images, {leaked:,} shared a group or a duplicate with the model's own data.")
+            said.append(
+                f"{leaked:,} {SPLIT_NAMES[metrics['split']]} images shared a group or a duplicate with images that "
+                "made the model, and were left out of the metrics."
+            )
         elif metrics["has_groups"] and metrics["split"] in ("val", "test"):
             said.append("No evaluated image shared a group (patient or lesion) with an image that made the model.")
         elif not metrics["has_groups"]:

@@ -1,24 +1,30 @@
 """The report: one HTML file that needs no other."""
 
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 import tomli_w
 
-from lookalike.data.settings import PATH_SETTINGS
 from lookalike.evaluation.run_evaluation import OTHER, Evaluation
 from lookalike.explain.attending import Attended
+from lookalike.metrics.trivial import main_protocol, useless_predictions
 from lookalike.report.drawing import publish, style, unpublish
 from lookalike.report.masks.page import with_mask_section
 from lookalike.report.plot_labels import PlotLabels
 from lookalike.report.rendering import render
 from lookalike.report.run.answer_tables import answer_tables, mistakes
-from lookalike.report.run.cautions import warnings_of
 from lookalike.report.run.methods import Methods
 from lookalike.report.run.plots import PLOT_NAMES, report_plots
 from lookalike.report.run.subgroup_tables import subgroup_remarks, subgroup_tables
-from lookalike.report.tables import NOUNS, SPLIT_NAMES, class_name, class_table, protocol_tables, subspace_table
+from lookalike.report.tables import (
+    NOUNS,
+    SPLIT_NAMES,
+    class_name,
+    class_table,
+    leak_tables,
+    protocol_tables,
+    subspace_table,
+)
 from lookalike.storage.atomic import write_text
 from lookalike.storage.run_folder import RunFolder
 
@@ -29,11 +35,9 @@ def write_report(
     evaluation: Evaluation,
     attended: list[list[Attended]],
     target: RunFolder,
-    source: str,
     run_counts: Counter[str],
-    hide_names: bool,
 ) -> None:
-    """`source` is that of the scored data, and `run_counts` are the images of each of the run's own splits."""
+    """`evaluation` holds no names. `run_counts` are the images of each of the run's own splits."""
     metrics, model = evaluation.metrics, evaluation.encoder.network.description
     with style():
         classes = [
@@ -53,13 +57,12 @@ def write_report(
             unpublish(target.plots / stale)
         pictures = {name: publish(plot, target.plots / name) for name, plot in plots.items()}
 
-    settings = _shown_settings(evaluation, hide_names)
+    settings = _shown_settings(evaluation)
     files = {"metrics": target.metrics, "card": target.card, "predictions": target.predictions}
     text = render(
         "report.html",
         metrics=metrics,
         is_other=metrics["split"] == OTHER,
-        source="these data" if hide_names else Path(source).name,
         split=SPLIT_NAMES[metrics["split"]],
         settings=settings,
         settings_text=tomli_w.dumps(settings) if run_counts else "",
@@ -69,8 +72,11 @@ def write_report(
         kind=evaluation.dataset.kind.name,
         noun=NOUNS[evaluation.dataset.kind.name],
         ranked=_findings_by_auroc(metrics),
-        warnings=warnings_of(evaluation, with_names=not hide_names),
-        skipped={} if hide_names else {Path(path).name: reason for path, reason in evaluation.skipped.items()},
+        warnings=[warning for warning in metrics["warnings"] if warning not in metrics["alarms"]],
+        skipped=Counter(evaluation.skipped.values()),
+        protocol=main_protocol(metrics),
+        has_useless_answers=bool(useless_predictions(metrics)),
+        leaks=leak_tables(metrics),
         model=model,
         searches_training=evaluation.searched is not evaluation.queries.model,
         weakest=_weakest_classes(metrics),
@@ -88,17 +94,11 @@ def write_report(
     write_text(target.report, with_mask_section(text, target))
 
 
-def _shown_settings(evaluation: Evaluation, hide_names: bool) -> dict[str, Any]:
-    """A report gets passed on, so it names the data but not where they lie."""
-    settings, start = evaluation.config.table(), evaluation.config.start_from
-    settings["data"] |= {key: Path(settings["data"][key]).name for key in PATH_SETTINGS if key in settings["data"]}
+def _shown_settings(evaluation: Evaluation) -> dict[str, Any]:
+    """The backbone and the model to start from may be given as paths, which a report never shows."""
+    settings = evaluation.config.table()
     settings["backbone"]["name"] = evaluation.encoder.network.description.architecture.name
-    if hide_names:
-        settings["data"] |= {key: "these data" for key in PATH_SETTINGS if key in settings["data"]}
-        settings["data"] |= {"hide_names": True} | (
-            {"group_pattern": "hidden"} if evaluation.config.data.group_pattern else {}
-        )
-    return settings | ({"start_from": Path(start).name} if start else {})
+    return settings | ({"start_from": "an earlier model"} if evaluation.config.start_from else {})
 
 
 def _weakest_classes(metrics: dict[str, Any]) -> list[tuple[str, dict[str, Any], str]]:

@@ -1,0 +1,102 @@
+"""Upgrades of older stored formats. `read_json` applies them, so all other code knows today's formats only."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from lookalike.errors import without_names
+from lookalike.storage.reasons import numbered
+
+Content = dict[str, Any]
+_NOT_MEASURED_ON_QUERIES = ("split", "has_groups", "label_kind", "class_names", "warnings", "leaked_queries")
+_COUNTS_LEFT_OUT = ("trained_images_left_out", "near_copies_left_out")
+
+
+def upgraded(kind: str, version: int, content: Content) -> Content:
+    """The content in today's format. A version without an entry in `_UPGRADES` differs only in optional fields."""
+    for (own_kind, old_version), upgrade in sorted(_UPGRADES.items()):
+        if own_kind == kind and old_version >= version:
+            content = upgrade(content)
+    return content
+
+
+def without_retired_settings(settings: Content) -> Content:
+    """Settings of 0.1.0 or 0.2.0, without the values that kept faults which have since been corrected."""
+    settings = copy.deepcopy(settings)
+    if isinstance(budget := settings.get("budget"), dict):
+        budget.pop("equal_chances", None)
+    if isinstance(objective := settings.get("objective"), dict) and objective.get("name") == "diva":
+        if objective.get("decorrelation_dim") == 0:
+            del objective["decorrelation_dim"]
+        # Only the recipe of the paper keeps the weights of the released DiVA code, which let an embedding collapse.
+        if settings.get("recipe") == "paper":
+            objective.setdefault("dance_weights", "sum-to-1")
+        elif objective.get("dance_weights") == "sum-to-1":
+            del objective["dance_weights"]
+    return settings
+
+
+def _with_upgraded_settings(content: Content) -> Content:
+    return content | {key: without_retired_settings(content[key]) for key in ("asked", "settled") if key in content}
+
+
+def _run_from_1(facts: Content) -> Content:
+    """Releases 0.1.0 and 0.2.0 both wrote version 1. Only 0.2.0 stored each warning without its names as well."""
+    hides_names = bool(facts.get("hide_names") or facts.get("asked", {}).get("data", {}).get("hide_names"))
+    facts = {"begun_by": "0.2.0"} | _with_upgraded_settings(facts)
+    if "without_names" not in facts:
+        wordings = {warning: _before_names(warning) for warning in facts.get("warnings", [])}
+        facts = facts | {"begun_by": "0.1.0", "without_names": wordings}
+        if hides_names:
+            facts["partly_hidden"] = True  # That release left names in some pages.
+    return facts | {"hide_names": True} if hides_names else facts
+
+
+def _before_names(warning: str) -> str:
+    """Each warning of release 0.1.0 has its names after the first colon."""
+    return warning.partition(":")[0].removesuffix(" They are").rstrip(".") + "."
+
+
+def _metrics_from_1(metrics: Content) -> Content:
+    """Version 1 had the leaked images in its top-level metrics, and a search without them among its protocols.
+
+    That search is all that it measured without them, so the metrics of the predictions are only under `with_leaks`.
+    """
+    if not metrics.get("leaked_queries"):
+        return metrics
+    protocols = dict(metrics["protocols"])
+    clean = protocols.pop("without_leaks", {"model": {"queries": 0, "queries_left_out": 0, "intervals": {}}})
+    shared = {key: metrics[key] for key in (*_NOT_MEASURED_ON_QUERIES, *_COUNTS_LEFT_OUT) if key in metrics}
+    with_leaks = {key: value for key, value in metrics.items() if key not in shared} | {"protocols": protocols}
+    subspaces = [{key: own[key] for key in ("name", "size", "weight") if key in own} for own in metrics["subspaces"]]
+    rest = {"protocols": {"against_each_other": clean}, "subspaces": subspaces, "with_leaks": with_leaks}
+    return clean["model"] | shared | rest
+
+
+def _mask_metrics_from_1(metrics: Content) -> Content:
+    """Version 1 listed the images without a usable mask by their paths, and did not look for leaked images."""
+    if "dice" not in metrics:
+        return metrics | {"warnings": []}
+    warning = (
+        "An earlier release scored these masks, and did not leave out leaked images. If the split leaks, "
+        "repeat `lookalike segment evaluate`."
+    )
+    return metrics | {"unusable_masks": numbered(metrics["unusable_masks"], "no usable mask"), "warnings": [warning]}
+
+
+def _mask_comparison_from_1(content: Content) -> Content:
+    """Version 1 quoted the error of each failed row, with any path in it."""
+    if not content.get("failed"):
+        return content
+    failed = {title: without_names(cause) for title, cause in content["failed"].items()}
+    return content | {"failed": failed, "pages_quote_errors": True}
+
+
+_UPGRADES: dict[tuple[str, int], Callable[[Content], Content]] = {
+    ("run", 1): _run_from_1,
+    ("metrics", 1): _metrics_from_1,
+    ("comparison", 1): _with_upgraded_settings,
+    ("mask metrics", 1): _mask_metrics_from_1,
+    ("mask comparison", 1): _mask_comparison_from_1,
+}
+"""A format and one of its versions → the function that turns that version into the next."""
