@@ -138,11 +138,8 @@ class Dataset:
 
     def groups(self) -> np.ndarray:
         """Number the sets of images that are joined by a shared group or by being duplicates."""
-        count = len(self)
         groups = group_codes(sample.group for sample in self.samples)
-        files = group_codes(sample.duplicate_of or sample.digest for sample in self.samples)
-        links = coo_array((np.ones(count), (groups, files + count)), shape=(2 * count, 2 * count))
-        return connected_components(links, directed=False)[1][groups].astype(np.int64)
+        return connected(groups, group_codes(sample.duplicate_of or sample.digest for sample in self.samples))
 
     def set_splits(self, splits: Sequence[str] | np.ndarray) -> None:
         names = (sys.intern(str(split)) for split in splits)  # Else each sample would hold a copy.
@@ -209,6 +206,13 @@ def group_codes(groups: Iterable[object]) -> np.ndarray:
     codes: dict[object, int] = {}
     keys = (object() if group is None or group != group or group == "" else group for group in groups)
     return np.array([codes.setdefault(key, len(codes)) for key in keys], dtype=np.int64)
+
+
+def connected(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Number the sets of rows that are joined by sharing a code in either array. Both come from `group_codes`."""
+    count = len(first)
+    links = coo_array((np.ones(count), (first, second + count)), shape=(2 * count, 2 * count))
+    return connected_components(links, directed=False)[1][first].astype(np.int64)
 
 
 def rows_by(keys: np.ndarray) -> Iterator[tuple[Any, np.ndarray]]:

@@ -1,26 +1,31 @@
-"""Groups that stand in the files' names: taken from there by a pattern, or suspected there."""
+"""Groups that stand in the files' names: taken from there by a pattern, or found there."""
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
 
 from lookalike.console import note
-from lookalike.data.dataset import Dataset
+from lookalike.data.dataset import Dataset, Sample
 from lookalike.errors import LookalikeError
 
-_USUAL_PATTERNS = (
+_NAME_PATTERNS = (
     r"([^/]*?\d{3,})[^/]*$",  # 9003175L.jpg, P0042_scan2.png
     r"([^/\d]*\d+)[-_ ][^/]*$",  # 7_left.jpg
-    r"^(.+)/[^/]+$",  # A folder for each patient.
 )
+_FOLDER_PATTERNS = tuple(rf"^(?:[^/]+/){{{depth}}}([^/]+)/" for depth in range(6))  # A folder for each patient.
+_PORTION = re.compile(r"(.*[-_ ])?(part|batch|fold|chunk|shard|images?|imgs?|class)[-_ ]?\d+", re.IGNORECASE)
 _FEWEST_GROUPS, _LEAST_SHARE_IN_GROUPS = 5, 0.3
+_GROUPS_PER_CLASS, _GROUPS_PER_CLASS_WITHOUT_DIGITS = 2, 6
+"""Names without digits are more often those of subclasses than of patients, so there must be more of them."""
+_SAMPLES_TO_TRY = 200
 
 
 def group_by_pattern(dataset: Dataset, pattern: str, root: Path) -> None:
     """A file that it does not match keeps the group that it had."""
-    groups = _captures(dataset, pattern, root)
+    groups = _captures([_below(sample.path, root) for sample in dataset.samples], pattern)
     if not any(groups):
         example = _below(dataset.samples[0].path, root)
         raise LookalikeError(f"--group-pattern {pattern} matches none of the paths, such as {example}. Correct it.")
@@ -34,40 +39,61 @@ def group_by_pattern(dataset: Dataset, pattern: str, root: Path) -> None:
     elif len(found) <= len(dataset.classes()) < len(dataset) / 2:
         dataset.warn("--group-pattern gives no more groups than there are classes. It may have caught a folder's name.")
     dataset.samples = [replace(one, group=own or one.group) for one, own in zip(dataset.samples, groups, strict=True)]
-    dataset.has_group_column = True
+    dataset.has_group_column, dataset.grouped_by = True, "a pattern in the file names"
 
 
 def matches_all(dataset: Dataset, pattern: str, root: Path) -> bool:
-    return all(_captures(dataset, pattern, root))
+    return all(_captures([_below(sample.path, root) for sample in dataset.samples], pattern))
 
 
-def suggest_pattern(dataset: Dataset, root: Path) -> None:
-    fewest = max(_FEWEST_GROUPS, 2 * len({(one.label, one.split) for one in dataset.samples}))
-    for pattern in _USUAL_PATTERNS:
-        # Names, and not files: each class's folder may have its own 001.png.
-        members: dict[str, dict[str, Path]] = defaultdict(dict)
-        for sample, group in zip(dataset.samples, _captures(dataset, pattern, root), strict=True):
-            members[group][sample.path.stem] = sample.path
-        shared = [list(own.values()) for group, own in members.items() if group and len(own) > 1]
-        if len(shared) >= fewest and sum(map(len, shared)) >= _LEAST_SHARE_IN_GROUPS * len(dataset):
-            dataset.warn(
-                f"No groups were given, but the files' names suggest {len(shared):,} patients with several images "
-                f"each, so a leak would go unseen. If that is so, pass --group-pattern '{pattern}', which joins files.",
-                (" + ".join(_below(path, root) for path in paths[:2]) for paths in shared),
-                limit=2,
-            )
-            return
+def groups_in_names(paths: list[Path], root: Path, classes: int, known: Sequence[Sample] = ()) -> list[str]:
+    """Each path's group by the coarsest usual pattern that seems to find patients. Empty if there is no such pattern.
+
+    A pattern that gave the `known` samples their groups needs no more evidence.
+    """
+    distinct = list(dict.fromkeys(paths))
+    texts = [_below(path, root) for path in distinct]
+    if known_pattern := pattern_behind(known):
+        candidates = [_captures(texts, known_pattern)]
+    else:
+        captures = (_captures(texts, pattern) for pattern in (*_NAME_PATTERNS, *_FOLDER_PATTERNS))
+        stems = [path.stem for path in distinct]
+        candidates = [groups for groups in captures if _seem_to_be_patients(groups, stems, classes)]
+    if not candidates:
+        return []
+    coarsest = min(candidates, key=lambda groups: len(set(groups) - {""}) + groups.count(""))
+    by_path = dict(zip(distinct, coarsest, strict=True))
+    return [by_path[path] for path in paths]
 
 
-def _captures(dataset: Dataset, pattern: str, root: Path) -> list[str]:
+def pattern_behind(samples: Sequence[Sample]) -> str | None:
+    """The usual pattern of file names that gives these samples the groups that they have, if any does."""
+    grouped = [sample for sample in samples[:: max(1, len(samples) // _SAMPLES_TO_TRY)] if sample.group]
+    names, groups = [sample.path.name for sample in grouped], [sample.group for sample in grouped]
+    return next((pattern for pattern in _NAME_PATTERNS if grouped and _captures(names, pattern) == groups), None)
+
+
+def _seem_to_be_patients(groups: list[str], stems: list[str], classes: int) -> bool:
+    # Names count, and not files: each class's folder may have its own 001.png.
+    members = defaultdict(set)
+    for group, stem in zip(groups, stems, strict=True):
+        if group:
+            members[group].add(stem)
+    shared = {group for group, own in members.items() if len(own) > 1 and not _PORTION.fullmatch(group)}
+    have_digits = 2 * sum(bool(re.search(r"\d", group)) for group in shared) > len(shared)
+    fewest = max(classes, 2) * (_GROUPS_PER_CLASS if have_digits else _GROUPS_PER_CLASS_WITHOUT_DIGITS)
+    in_groups = sum(group in shared for group in groups)
+    return len(shared) >= max(_FEWEST_GROUPS, fewest) and in_groups >= _LEAST_SHARE_IN_GROUPS * len(groups)
+
+
+def _captures(texts: list[str], pattern: str) -> list[str]:
     try:
         compiled = re.compile(pattern)
     except re.error as error:
         raise LookalikeError(f"--group-pattern {pattern} is no regular expression: {error}. Correct it.") from error
     if not compiled.groups:
         raise LookalikeError(rf"--group-pattern {pattern} needs brackets round the group's part, as in (\d+)[LR].")
-    matches = (compiled.search(_below(sample.path, root)) for sample in dataset.samples)
-    return [(match and match[1]) or "" for match in matches]
+    return [(match and match[1]) or "" for match in map(compiled.search, texts)]
 
 
 def _below(path: Path, root: Path) -> str:

@@ -1,93 +1,83 @@
-"""A DICOM file's or a table's patient id as the group, under a keyed hash so that no run holds the id itself."""
+"""Patient ids and DICOM's ids under a keyed hash, so that no run holds the id itself."""
 
 import hmac
 import os
 import re
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from platformdirs import user_config_path
 
-from lookalike.console import note, progress_bar
+from lookalike.console import note
 from lookalike.data.dataset import Dataset, Sample
-from lookalike.data.images.reader import PICTURE_SUFFIXES
-from lookalike.data.tables.cells import column_key
+from lookalike.data.tables.ids import PATIENT, SERIES, STUDY, hash_kind_of_title, holds_categories
 from lookalike.errors import LookalikeError
 from lookalike.storage.atomic import write_text
 from lookalike.storage.run_folder import locked
 
-_PSEUDONYM = re.compile(r"patient-([0-9a-f]{4})-[0-9a-f]{16}")
+_PSEUDONYM = re.compile(rf"({PATIENT}|{STUDY}|{SERIES})-([0-9a-f]{{4}})-[0-9a-f]{{16}}")
+WORD = re.compile(r"[^\W\d_]+|\d+")
+_WORDS_IN_AN_ID, _CELLS_TO_TRY = 6, 50
 
 
-def is_patient_tag(name: str | None) -> bool:
-    return column_key(name or "") == "patientid"
-
-
-def asks_for_hash(name: str | None) -> bool:
-    """DICOM's keyword does. `patient_id` and `Patient ID` name a table's own column, if it has one."""
-    return (name or "").strip().casefold() == "patientid"
-
-
-def hash_groups(dataset: Dataset) -> None:
-    """For groups that came from a table's column of patient ids."""
-    note("Taking the patient ids from the table's column. Only their keyed hashes are stored.")
-    _set_patients(dataset, [sample.group for sample in dataset.samples])
-
-
-def group_by_patient(dataset: Dataset) -> bool:
-    """Whether any file had an id. The others keep their groups."""
-    from lookalike.data.images.dicom import patient_id
-
-    ids = []
-    with progress_bar("Reading patient ids", len(dataset)) as advance:
-        for sample in dataset.samples:
-            ids.append("" if sample.path.suffix.lower() in PICTURE_SUFFIXES else patient_id(sample.path))
-            advance(1)
-    if not any(ids):
-        return False
-    note("Taking the patient ids from the DICOM files. Only their keyed hashes are stored.")
-    _set_patients(dataset, ids)
-    return True
-
-
-def _set_patients(dataset: Dataset, ids: list[str]) -> None:
-    names = (sample.path.name for sample, one in zip(dataset.samples, ids, strict=True) if not one)
-    if blank := [name for name in names if name.upper() != "DICOMDIR"]:
-        dataset.warn(f"{len(blank):,} files have no patient id, and are not kept with their patient.", blank)
+def hashes_of(ids: Iterable[str], kind: str) -> dict[str, str]:
+    """Each id → its keyed hash. Blanks and hashes, such as those of a run's own split.csv, are left out."""
+    if not (plain := {id_ for id_ in set(ids) if id_ and not key_mark(id_)}):
+        return {}
     key = _key()
-    # A run's own split.csv holds hashes already.
-    hashes = {one: one if key_mark(one) else _hashed(one, key) for one in set(ids) - {""}}
-    dataset.samples = [
-        replace(sample, group=hashes[one]) if one else sample for sample, one in zip(dataset.samples, ids, strict=True)
-    ]
-    rows = [(dataset.kept[sample.path], one) for sample, one in zip(dataset.samples, ids, strict=True) if dataset.kept]
+    return {id_: _hashed(id_, key, kind) for id_ in plain}
+
+
+def hash_kept_columns(dataset: Dataset) -> None:
+    """Hash each kept column that names patients, or that repeats the ids behind the samples' hashed groups."""
+    groups = {sample.path: sample.group for sample in dataset.samples if key_mark(sample.group)}
+    # The tiles of a slide share one row.
+    rows = list({id(cells): (cells, groups.get(path, "")) for path, cells in dataset.kept.items()}.values())
     for title in list(rows[0][0]) if rows else ():
-        pairs = [(cells[title].casefold(), one.casefold()) for cells, one in rows if cells[title] and one]
-        if is_patient_tag(title) or 2 * sum(cell == one for cell, one in pairs) > len(pairs):
-            note(f"The kept column {title} holds the patient ids, and is hashed too.")
-            for cells, one in rows:
-                if cell := cells[title]:
-                    cells[title] = hashes[one] if cell.casefold() == one.casefold() else _hashed(cell, key)
-        elif 2 * sum(one in cell for cell, one in pairs) > len(pairs):
+        values = {cells[title] for cells, _ in rows} - {""}
+        kind = None if holds_categories(title, values) else hash_kind_of_title(title)
+        pairs = [(cells[title], group) for cells, group in rows if cells[title] and group]
+        forms = _by_hash({cell for cell, _ in pairs}, {group for _, group in pairs})
+        own = {(cell, group) for cell, group in pairs if forms.get(group, "").casefold() == cell.casefold()}
+        if not kind and 2 * sum(pair in own for pair in pairs) > len(pairs):
+            kind = hash_kind(pairs[0][1])
+        if kind and (hashes := hashes_of(values, kind)):
+            note(f"The kept column {title} holds {kind} ids. Only their keyed hashes are stored.")
+            for cells, group in rows:
+                cells[title] = group if (cells[title], group) in own else hashes.get(cells[title], cells[title])
+        elif not kind and _mostly_contain_their_ids(pairs[:: max(1, len(pairs) // _CELLS_TO_TRY)]):
             dataset.warn(f"The kept column {title} contains the patient ids, and a gallery stores it as it is.")
+
+
+def _mostly_contain_their_ids(pairs: list[tuple[str, str]]) -> bool:
+    """Each pair is a cell, such as `P17_left`, and the hashed group of its row."""
+    holding = sum(group in _by_hash(set(spans_of(cell)), {group}) for cell, group in pairs)
+    return 2 * holding > len(pairs)
+
+
+def spans_of(text: str) -> Iterator[str]:
+    """Each stretch of a few whole words and numbers."""
+    words = list(WORD.finditer(text))
+    for index, first in enumerate(words):
+        yield from (text[first.start() : last.end()] for last in words[index : index + _WORDS_IN_AN_ID])
 
 
 def known_forms(groups: Iterable[str], known: Iterable[str]) -> dict[str, str]:
     """Those `groups` that are `known` only in their other form, as the id or as its hash → that form.
 
-    0.1.0 stored a column's ids as they were, also for `--group PatientID`.
+    Runs of 0.1.0 and 0.2.0 may hold a column's patient ids as they were.
     """
     known = set(known) - {""}
     new = set(groups) - known - {""}
     forms: dict[str, str] = {}
     if any(map(key_mark, new)):
-        forms |= {hashed: one for hashed, one in _by_hash(known).items() if hashed in new}
+        forms |= {hashed: one for hashed, one in _by_hash(known, new).items() if hashed in new}
     if forms:
         note(f"{len(forms):,} patients are known by their own ids here, which stay as they are and are not hashed.")
     if any(map(key_mark, known)):
-        forms |= {one: hashed for hashed, one in _by_hash(new).items() if hashed in known}
+        forms |= {one: hashed for hashed, one in _by_hash(new, known).items() if hashed in known}
     return forms
 
 
@@ -97,27 +87,50 @@ def with_known_groups(samples: Sequence[Sample], known: Iterable[Sample]) -> lis
     return [replace(one, group=forms[one.group]) if one.group in forms else one for one in samples]
 
 
-def _by_hash(groups: set[str]) -> dict[str, str]:
-    """A gallery takes `p1` and `P1` for one group, but a hash differs. The exact spelling counts first."""
-    if not (ids := sorted(one for one in groups if not key_mark(one))):
+def _by_hash(groups: set[str], hashed: set[str]) -> dict[str, str]:
+    """The hashes that these plain ids may have among the `hashed` → the ids. The exact spelling counts first.
+
+    A gallery takes `p1` and `P1`, or `7` and `7.0`, for one group, but their hashes differ.
+    """
+    ids, kinds = (
+        sorted(one for one in groups if not key_mark(one)),
+        {kind for one in hashed if (kind := hash_kind(one))},
+    )
+    if not ids or not kinds:
         return {}
-    key = _key()
-    return {_hashed(spelt(one), key): one for spelt in (str.lower, str.upper, str) for one in ids}
+    key, spellings = _key(), (_as_other_number, str.title, str.lower, str.upper, str)
+    return {_hashed(spelt(one), key, kind): one for kind in kinds for spelt in spellings for one in ids}
+
+
+def _as_other_number(id_: str) -> str:
+    return f"{id_}.0" if id_.isdecimal() else id_.removesuffix(".0")
+
+
+def hashes_among(id_: str, stored: Iterable[str]) -> set[str]:
+    """Those of the `stored` values that are hashes of this id, as the user knows it."""
+    stored = set(stored)
+    return stored & _by_hash({" ".join(id_.split()), id_.strip()} - {""}, stored).keys()
 
 
 def pseudonym(patient: str) -> str:
-    return _hashed(patient, _key())
+    return _hashed(patient, _key(), PATIENT)
+
+
+def hash_kind(group: str) -> str | None:
+    """Whether this is the hash of a patient's, a study's or a series' id. None for any other group."""
+    found = _PSEUDONYM.fullmatch(group)
+    return found[1] if found else None
 
 
 def key_mark(group: str) -> str | None:
     """What tells the keys of pseudonyms apart. None for any other group."""
     found = _PSEUDONYM.fullmatch(group)
-    return found[1] if found else None
+    return found[2] if found else None
 
 
-def _hashed(patient: str, key: bytes) -> str:
-    mark, own = (hmac.digest(key, text.encode(), "sha256").hex() for text in ("", patient))
-    return f"patient-{mark[:4]}-{own[:16]}"
+def _hashed(id_: str, key: bytes, kind: str) -> str:
+    mark, own = (hmac.digest(key, text.encode(), "sha256").hex() for text in ("", id_))
+    return f"{kind}-{mark[:4]}-{own[:16]}"
 
 
 def _key() -> bytes:
@@ -135,7 +148,9 @@ def _key() -> bytes:
                     note(f"Made a key for hashing patient ids: {file}. Keep it, and keep it private.")
         key = file.read_bytes().strip()
     except OSError as error:
-        raise LookalikeError(f"Cannot use the key {file}: {error.strerror}. Set LOOKALIKE_PATIENT_KEY.") from error
+        raise LookalikeError(
+            f"Cannot use the key {file}: {error.strerror}. Set LOOKALIKE_PATIENT_KEY to a secret text."
+        ) from error
     if not key:
         raise LookalikeError(f"The key {file} is empty. Restore it from a copy, or delete it to get a new one.")
     return key

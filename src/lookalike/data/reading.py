@@ -1,10 +1,9 @@
 """Reading DATA, whichever form it has."""
 
-import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from unicodedata import normalize
 
 from lookalike.console import muted, note
 from lookalike.data.cases.contents import is_dicom_file
@@ -12,31 +11,35 @@ from lookalike.data.cases.joining import FOLDER, ROW, SERIES, as_item, join_case
 from lookalike.data.cases.stack import CaseKind, Stack
 from lookalike.data.dataset import Dataset, Sample, Unlabelled
 from lookalike.data.folders import read_folder
-from lookalike.data.group_pattern import group_by_pattern, matches_all, suggest_pattern
+from lookalike.data.group_pattern import group_by_pattern, matches_all
+from lookalike.data.groups import NoSuchIds, find_groups
 from lookalike.data.images.archives import is_archive, is_member
 from lookalike.data.images.files import absolute, is_image, walk
 from lookalike.data.images.slides import is_tile
 from lookalike.data.label_checks import order_as_grades
 from lookalike.data.layouts import recognise
 from lookalike.data.layouts.medmnist import read_archive
-from lookalike.data.patients import asks_for_hash, group_by_patient, hash_groups, is_patient_tag, key_mark
+from lookalike.data.patients import hash_kept_columns, hashes_of
 from lookalike.data.settings import DataSettings
 from lookalike.data.tables.cells import TABLE_SUFFIXES, Cells, read_cells
 from lookalike.data.tables.frames import DATA, JOINED, held_tables
+from lookalike.data.tables.ids import dicom_tag, hash_kind_of_title, spelling_key
 from lookalike.data.tables.reader import expected_columns, read_table
 from lookalike.errors import LookalikeError
 from lookalike.settings import updated
 
-_INVISIBLE = re.compile(r"[\x00-\x08\xad\u200b-\u200f\u2060\ufeff]")
-
 
 def read_dataset(
-    settings: DataSettings, labelled: bool = True, like: DataSettings | None = None, cases: CaseKind | None = None
+    settings: DataSettings,
+    labelled: bool = True,
+    like: DataSettings | None = None,
+    cases: CaseKind | None = None,
+    known: Sequence[Sample] = (),
 ) -> Dataset:
     """If not `labelled`, labels are read where there are some, and an image needs none.
 
     `like` is how a run read its own data. Its label, group and kept columns apply where these data have them too.
-    So do a model's ways of joining and cutting `cases`.
+    So do a model's ways of joining and cutting `cases`. The run's `known` samples show how its groups were found.
     """
     source = absolute(settings.source)
     if any(
@@ -52,6 +55,8 @@ def read_dataset(
     if settings.group and settings.group_pattern:
         raise LookalikeError("--group and --group-pattern both say where the groups are. Keep one.")
 
+    if like and like.has_no_groups and not (settings.group or settings.group_pattern):
+        settings = updated(settings, group=like.group)
     expected = expected_columns(settings) + (expected_columns(like) if like else [])
     cases = cases or (like.case_kind if like else None)
     if cells := _cells_of(source, expected, labelled):
@@ -67,30 +72,40 @@ def read_dataset(
         dataset.check_skipped()
         raise Unlabelled(f"{source} lists no labelled image. Check --label.")
 
-    group = settings.group or (like.group if like else None)
-    if is_patient_tag(group) and not dataset.has_group_column and not group_by_patient(dataset) and settings.group:
-        columns = f" Its columns are: {', '.join(cells.header)}." if cells else ""
-        raise LookalikeError(
-            f"{source} has no column {group!r}, and no DICOM file with a patient id.{columns} Check --group."
-        )
-    has_group_column = dataset.has_group_column and not settings.group_pattern
-    _group_by_names(dataset, settings, like, labelled)
+    root = root_of(settings)
+    if pattern := settings.group_pattern or _pattern_of(like, settings, dataset):
+        group_by_pattern(dataset, pattern, root)
     if labelled:
         _refuse_near_spellings(
             dataset.kind.named(sample.label for sample in dataset.samples), "", f"{source}: the labels"
         )
         _refuse_near_spellings({sample.group for sample in dataset.samples}, " ", f"{source}: the groups")
     _refuse_near_spellings(set(dataset.case_names.values()), " ", f"{source}: the cases")
-    if cells and has_group_column:
-        column = settings.group or "group"
-        if asks_for_hash(settings.group):
-            hash_groups(dataset)
-        elif settings.group or (cells.path == source and not settings.synthetic):
-            _say_ids_are_stored(dataset, column)
+    if dataset.has_group_column and not pattern and (kind := hash_kind_of_title(settings.group or "")):
+        hashes = hashes_of((sample.group for sample in dataset.samples), kind)
+        dataset.samples = [replace(one, group=hashes.get(one.group, one.group)) for one in dataset.samples]
     join_cases(dataset, settings.case_kind, labelled if settings.whole_slides is None else settings.whole_slides)
     if not dataset.samples:
         dataset.check_skipped()
+    if settings.has_no_groups:
+        dataset.samples = [replace(sample, group="") for sample in dataset.samples]
+    else:
+        tag = None if dataset.has_group_column else dicom_tag(settings.group or (like.group if like else None))
+        try:
+            find_groups(dataset, settings, root, tag, known)
+        except NoSuchIds:
+            columns = f" Its columns are: {', '.join(cells.header)}." if cells else ""
+            raise LookalikeError(
+                f"{source} has no column {settings.group!r}, and no DICOM file with that id.{columns} Check --group."
+            ) from None
+    hash_kept_columns(dataset)
     return dataset
+
+
+def root_of(settings: DataSettings) -> Path:
+    """The folder below which the paths are matched against a pattern."""
+    source = absolute(settings.source)
+    return source if source.is_dir() else absolute(settings.images or source.parent)
 
 
 def _with_cases_of(model: CaseKind | None, settings: DataSettings, cells: Cells | None) -> DataSettings:
@@ -106,17 +121,11 @@ def _with_cases_of(model: CaseKind | None, settings: DataSettings, cells: Cells 
     return settings.model_copy(update=sizes | {"case": by} | ({"whole_slides": True} if model.whole else {}))
 
 
-def _group_by_names(dataset: Dataset, settings: DataSettings, like: DataSettings | None, labelled: bool) -> None:
-    source = absolute(settings.source)
-    root = source if source.is_dir() else absolute(settings.images or source.parent)
-    if settings.group_pattern:
-        group_by_pattern(dataset, settings.group_pattern, root)
-    elif dataset.has_groups:
-        return
-    elif like and like.group_pattern and matches_all(dataset, like.group_pattern, root):
-        group_by_pattern(dataset, like.group_pattern, root)
-    elif labelled and not settings.case:
-        suggest_pattern(dataset, root)
+def _pattern_of(like: DataSettings | None, settings: DataSettings, dataset: Dataset) -> str | None:
+    """A run's pattern applies to other data that have no groups of their own, if it matches all their paths."""
+    if not like or not like.group_pattern or settings.group or dataset.has_groups:
+        return None
+    return like.group_pattern if matches_all(dataset, like.group_pattern, root_of(settings)) else None
 
 
 def read_unlabelled(settings: DataSettings, labelled: Dataset) -> list[Sample]:
@@ -125,28 +134,30 @@ def read_unlabelled(settings: DataSettings, labelled: Dataset) -> list[Sample]:
         return []
     try:
         with muted():
-            whole = read_dataset(updated(settings, whole_slides=labelled.has_cases), labelled=False)
+            whole = read_dataset(
+                updated(settings, whole_slides=labelled.has_cases), labelled=False, known=labelled.samples
+            )
     except LookalikeError as error:
         labelled.warn("The images without a label cannot be listed, and stay out of the gallery.", [error])
         return []
-    known = {sample.path for sample in labelled.samples}
-    return [sample for sample in whole.samples if not sample.label and sample.path not in known]
-
-
-def _say_ids_are_stored(dataset: Dataset, column: str) -> None:
-    if any(sample.group and not key_mark(sample.group) for sample in dataset.samples):
-        fix = "pass" if is_patient_tag(column) else "call the column PatientID and pass"
-        note(f"The ids in the column {column} are stored as they are. For keyed hashes, {fix} --group PatientID.")
+    # The further files may link groups, or show groups that the labelled files alone did not.
+    known = {sample.path: sample.group for sample in labelled.samples}
+    renamed = {one.group: known[one.path] for one in whole.samples if one.group and known.get(one.path)}
+    return [
+        replace(sample, group=renamed.get(sample.group, sample.group))
+        for sample in whole.samples
+        if not sample.label and sample.path not in known
+    ]
 
 
 def read_image_or_dataset(settings: DataSettings, cases: CaseKind | None = None) -> Dataset:
-    """One image, or a folder or table whose images need no labels."""
+    """One image, or a folder or table whose images need neither labels nor groups."""
     source = absolute(settings.source)
     if is_member(source) or is_tile(source) or (source.is_file() and is_image(source)):
         kind = _with_cases_of(cases and updated(cases, by=None), settings, None).case_kind
         item = as_item(source, updated(kind, whole=kind.whole or bool(settings.case)))
         return Dataset([Sample(source, images=item.text if isinstance(item, Stack) else "")])
-    return read_dataset(settings, labelled=False, cases=cases)
+    return read_dataset(updated(settings, find_groups=False), labelled=False, cases=cases)
 
 
 def is_plain_folder(source: Path) -> bool:
@@ -176,7 +187,7 @@ def _cells_of(source: Path, expected: list[str], labelled: bool) -> Cells | None
 
 
 def _read_without_table(source: Path, settings: DataSettings, labelled: bool) -> Dataset:
-    allowed = {"group": is_patient_tag(settings.group), "split": settings.ignores_given_split}
+    allowed = {"group": dicom_tag(settings.group) or settings.has_no_groups, "split": settings.ignores_given_split}
     of_findings = "label_separator", "uncertain", "blank"
     for option in ("label", *of_findings, "group", "split", "image_column", "images", "join", "keep_columns"):
         if getattr(settings, option) and not allowed.get(option):
@@ -213,8 +224,7 @@ def _refuse_near_spellings(names: set[str], gap: str, what: str) -> None:
     """`gap` stands for any run of spaces: the groups `1 11` and `11 1` are two."""
     spellings = defaultdict(list)
     for name in sorted(names):
-        words = _INVISIBLE.sub("", normalize("NFC", name)).casefold().split()
-        spellings[re.sub(r"(?<=\d)\.0+$", "", gap.join(words))].append(name)
+        spellings[spelling_key(name, gap)].append(name)
     for variants in spellings.values():
         if len(variants) > 1:
             listing = " and ".join(map(repr, variants))

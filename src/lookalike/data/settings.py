@@ -27,7 +27,10 @@ class DataSettings(Settings):
     whole_slides: bool | None = None
     """Whether a slide is one case, and not many tiles. Left out, it is if labels are needed."""
     group: str | None = None
+    """A column, a DICOM tag such as PatientID, or none. Left out, the groups are found."""
     group_pattern: str | None = None
+    find_groups: bool | None = None
+    """Whether to look for groups beyond those that are named. Left out, yes. Runs before 0.3 did not."""
     split: str | None = None
     image_column: str | None = None
     images: str | None = None
@@ -49,6 +52,14 @@ class DataSettings(Settings):
     @property
     def ignores_given_split(self) -> bool:
         return (self.split or "").casefold() == "none"
+
+    @property
+    def has_no_groups(self) -> bool:
+        return (self.group or "").strip().casefold() == "none"
+
+    @property
+    def finds_groups(self) -> bool:
+        return self.find_groups is not False and not self.has_no_groups
 
     @property
     def asks_for_findings(self) -> bool:

@@ -73,7 +73,10 @@ def assign_splits(dataset: Dataset, settings: DataSettings) -> None:
         dataset.set_splits(np.where((splits == "test") & keeps_test, "test", "train"))
         _check_can_fold(dataset, settings.source)
         _check_usable(dataset, settings.source, ["test"] * keeps_test)
-        note("The labels are too few for a validation split, so folds of the training images take its place.")
+        note(
+            "The labels are too few for a validation split, so folds of the training images take its place."
+            + advice_on_found_groups(dataset)
+        )
     else:
         if missing:
             note(f"Making a {' and a '.join(missing)} split, stratified by class, with each group kept whole.")
@@ -81,6 +84,16 @@ def assign_splits(dataset: Dataset, settings: DataSettings) -> None:
     warn_of_leaks(dataset)
     if len(dataset.rows("test")):
         warn_of_unscored(dataset)
+
+
+def advice_on_found_groups(dataset: Dataset) -> str:
+    """Sentences to append where groups that nobody asked for may be why the data are too few. Else empty."""
+    if not dataset.groups_were_found:
+        return ""
+    return (
+        f" The groups were found by {dataset.grouped_by}. If images of one such group may lie in different splits, "
+        "pass --group none, or name finer groups with --group."
+    )
 
 
 def _has_few_labels(dataset: Dataset) -> bool:
@@ -99,6 +112,7 @@ def _check_can_fold(dataset: Dataset, source: str) -> None:
         raise LookalikeError(
             f"The training split of {source} is too small ({len(rows)} images): it needs two classes with images from "
             "two groups each. Duplicates count as one group. Add labels, or pass --method untrained."
+            f"{advice_on_found_groups(dataset)}"
         )
 
 
@@ -109,7 +123,9 @@ def _with_test_fold(dataset: Dataset, settings: DataSettings, fold: int, count: 
         note("The folds are made of all images, so the given split is not used.")
     folds = deal_folds(_strata(dataset), dataset.groups(), count, settings.split_seed)
     if fold - 1 not in folds:
-        raise LookalikeError(f"{settings.source} has no fold {fold} of {count}. Ask for fewer folds.")
+        raise LookalikeError(
+            f"{settings.source} has no fold {fold} of {count}. Ask for fewer folds.{advice_on_found_groups(dataset)}"
+        )
     return np.where(folds == fold - 1, "test", "train")
 
 
@@ -206,6 +222,7 @@ def _check_usable(dataset: Dataset, source: str, splits: Sequence[str]) -> None:
                 f"The {split} split of {source} is too small ({len(rows)} images): it needs two classes, and a class "
                 "with images from two groups. Duplicates count as one group. "
                 "Add data: six groups or ungrouped images per class are enough."
+                f"{advice_on_found_groups(dataset)}"
             )
 
 

@@ -10,7 +10,7 @@ from lancedb.expr import Expr
 
 from lookalike.data.labels import LabelKind
 from lookalike.data.labels.kind import ORDERINGS
-from lookalike.data.patients import key_mark, pseudonym
+from lookalike.data.patients import hashes_among
 from lookalike.data.tables.cells import column_key
 from lookalike.errors import LookalikeError, Message, some_of
 from lookalike.gallery.memo import Memo
@@ -66,6 +66,7 @@ class Filters:
         if sign in ORDERINGS:
             return in_order(cells, sign, value, column)
         same = {one for one in cells if is_same(one, value) or (column != "group" and is_same_age(one, value))}
+        same |= hashes_among(value, cells)
         return [one for one in cells if (one in same) == (sign == "=")]
 
     def expression(self, conditions: Sequence[str]) -> Expr | None:
@@ -129,9 +130,7 @@ def is_same(cell: str, value: str) -> bool:
 def groups_named(name: str, known: set[str]) -> set[str]:
     """A run may hold one patient both by the id and by its hash."""
     found = {group for group in known if is_same(_composed(group), _composed(name))}
-    if name.strip() and any(map(key_mark, known)):
-        found |= known & {pseudonym(spelt(name.strip())) for spelt in (str, str.upper, str.lower)}
-    return found
+    return found | hashes_among(_composed(name), known)
 
 
 def _composed(name: str) -> str:

@@ -7,6 +7,7 @@ from lookalike.data.cases.joining import SERIES
 from lookalike.data.cases.stack import as_stack
 from lookalike.data.split_file import read_split
 from lookalike.data.tables.cells import column_key
+from lookalike.data.tables.ids import spelling_key
 from lookalike.gallery.case import Case
 from lookalike.gallery.edited import EditedGallery
 from lookalike.models.network import Description
@@ -41,8 +42,13 @@ def label_table(run: RunFolder, gallery: EditedGallery, model: Description) -> L
     has_groups, has_cases = (any(getattr(case, name) for case in cases.values()) for name in ("group", "images"))
     kept = {name: f"kept_{name}" if column_key(name) in _OWN_COLUMNS else name for name in gallery.kept_columns()}
     is_by_column = has_cases and (model.cases.by or "").casefold() != SERIES
+    spellings = {spelling_key(name): name for name in model.classes}
+
+    def in_one_spelling(label: str) -> str:
+        return model.label_kind.respelt(label, lambda name: spellings.setdefault(spelling_key(name), name))
+
     rows = [
-        {"path": str(file), "label": case.label}
+        {"path": str(file), "label": in_one_spelling(case.label)}
         | ({"group": case.group} if has_groups else {})
         | ({"case": number} if is_by_column else {})
         | {"edited": case.picture in edits}

@@ -2,22 +2,21 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 from unicodedata import normalize
 
 from lookalike.data.dataset import split_named
-from lookalike.data.patients import key_mark, known_forms
+from lookalike.data.patients import WORD, key_mark, known_forms, spans_of
 from lookalike.gallery.case import Case
 
-_WORD = re.compile(r"[^\W\d_]+|\d+")
 _MEASUREMENT = re.compile(r"[-+]?\d*[.,]\d*[1-9]\d*")
 _WHOLE_NUMBER = re.compile(r"^(\d+)[.,]0+$")
 _LEADING_ZEROS = re.compile(r"(?<!\d)0+(?=\d)")
 _PLACEHOLDERS = {"unknown", "missing"}
 # A shorter name turns up in other text by chance, and a number does so more easily than a word.
 _TELLING_LENGTH, _TELLING_DIGITS = 5, 7
-_FOLDERS_UP, _WORDS_IN_AN_ID = 3, 6
+_FOLDERS_UP = 3
 _MOST_CATEGORIES = 12
 
 
@@ -42,7 +41,10 @@ def naming_columns(cases: Sequence[Case]) -> set[str]:
     return {
         title
         for title, cells in columns.items()
-        if _holds_any_name(cells, telling) or _follows_own_names(cells) or (hashed and _holds_a_patient(cells, hashed))
+        if _holds_any_name(cells, telling)
+        or _follows_own_names(cells)
+        or any(map(key_mark, cells))
+        or (hashed and _holds_a_patient(cells, hashed))
     }
 
 
@@ -69,7 +71,7 @@ def _follows_own_names(cells: dict[str, list[set[str]]]) -> bool:
     """`cells` has the names of the cases with each value. An age may equal a file's number, but most ages do not."""
     following = 0
     for cell, owners in cells.items():
-        text, spans = _squeezed(cell), _spellings(_spans(cell))
+        text, spans = _squeezed(cell), _spellings(spans_of(cell))
         found = [names & spans for names in owners]
         if not _MEASUREMENT.fullmatch(cell) and any(_is_like_an_id(name) for names in found for name in names):
             return True
@@ -84,15 +86,8 @@ def _follows_own_names(cells: dict[str, list[set[str]]]) -> bool:
 
 def _holds_a_patient(cells: Iterable[str], hashed: set[str]) -> bool:
     """Whether some stretch of a cell is the id behind a hashed group."""
-    spans = {span for cell in cells for span in _spans(cell) if _is_like_an_id(span) or len(span) >= _TELLING_LENGTH}
+    spans = {span for cell in cells for span in spans_of(cell) if _is_like_an_id(span) or len(span) >= _TELLING_LENGTH}
     return bool(known_forms(spans, hashed))
-
-
-def _spans(text: str) -> Iterator[str]:
-    """Each stretch of a few whole words and numbers."""
-    words = list(_WORD.finditer(text))
-    for index, first in enumerate(words):
-        yield from (text[first.start() : last.end()] for last in words[index : index + _WORDS_IN_AN_ID])
 
 
 def _is_like_an_id(name: str) -> bool:
@@ -101,7 +96,7 @@ def _is_like_an_id(name: str) -> bool:
 
 def _squeezed(text: str) -> str:
     """Its letters and digits, in lower case and without accents."""
-    return "".join(_WORD.findall(normalize("NFKD", text).casefold()))
+    return "".join(WORD.findall(normalize("NFKD", text).casefold()))
 
 
 def _spellings(texts: Iterable[str]) -> set[str]:

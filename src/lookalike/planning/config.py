@@ -129,6 +129,8 @@ def read_settings_file(path: Path) -> Table:
     if version and isinstance(objective := table.get("objective"), dict) and objective.get("name") == "diva":
         # A run's file names every option that there was, so one without these ran as they say.
         table = merge({"objective": {"decorrelation_dim": 0, "dance_weights": "sum-to-1"}}, table)
+    if version in (1, 2):
+        table = merge({"data": {"find_groups": False}}, table)
     if version != 1:
         return table
     has_gate = isinstance(head := table.get("head"), dict) and head.get("name") == "gate"

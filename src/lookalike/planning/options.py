@@ -52,8 +52,8 @@ class ColumnOptions(_Options):
     microns_per_pixel: float | None = _sets("data.microns_per_pixel")
     """The resolution at which a slide is cut; 0.5 by default."""
     group: str | None = _sets("data.group")
-    """The column of patients, lesions or studies. A group is never split, and never retrieves itself.
-    PatientID stores only a hash of the ids, from a column of that name or else from DICOM files."""
+    """The column or DICOM tag of patients, lesions or studies. A group is never split, and never retrieves itself.
+    By default the groups are found; none switches that off. Patient ids are stored only as keyed hashes."""
     group_pattern: str | None = _sets("data.group_pattern")
     """A regular expression whose first brackets find the group in a file's path below DATA, such as '([0-9]+)[LR]'."""
     split: str | None = _sets("data.split")
@@ -173,7 +173,8 @@ class TrainOptions(SharedOptions):
     method: str | None = _sets("method")
     """auto (the default), adsl, dsl, dcml, a-grouping, diva, single, classifier or untrained."""
     start_from: Path | None = _sets("start_from")
-    """A run or a model/ folder whose weights to go on from, with other images or classes."""
+    """A run or a model/ folder whose weights to go on from, with other images or classes.
+    A run's settings for the data and for privacy go on too."""
     keep_columns: list[str] | None = _sets("data.keep_columns")
     """Further columns of the table for the gallery to keep, to show and filter by."""
     class_names: str | None = None

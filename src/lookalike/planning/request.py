@@ -34,7 +34,12 @@ def overrides_of(flags: Table, file: str | Path | None) -> Table:
     for key in ("method", "recipe"):
         if key in flags and from_file.get(key, flags[key]) != flags[key]:
             raise LookalikeError(f"{file} is for the {key} {from_file[key]}, not {flags[key]}. Leave out --{key}.")
-    return layered(from_file, flags)
+    overrides = layered(from_file, flags)
+    sources = {absolute(path) for layer in (from_file, flags) if (path := layer.get("data", {}).get("source"))}
+    if len(sources) > 1 and "find_groups" not in flags["data"]:
+        # The groups are left unsought only to repeat a run from before 0.3 on its own data.
+        overrides["data"].pop("find_groups", None)
+    return overrides
 
 
 def layered(earlier: Table, later: Table) -> Table:
@@ -49,6 +54,12 @@ def layered(earlier: Table, later: Table) -> Table:
     rate = later.get("optimiser", {}).get("rate")
     if all(isinstance(one, int | float) and one > 0 for one in (rate, *old_rates)) and rate != old_rates[0]:
         earlier["optimiser"]["backbone_rate"] *= rate / old_rates[0]
+    device, hardware = later.get("hardware", {}).get("device"), earlier.get("hardware", {})
+    if device and hardware.get("device") not in (None, device) and hardware.get("precision") != "float32":
+        hardware.pop("precision", None)  # The half precision of a GPU would be emulated slowly on another device.
+    for key, replaced in (("group", "group_pattern"), ("group_pattern", "group")):
+        if later.get("data", {}).get(key):
+            earlier.get("data", {}).pop(replaced, None)
     return merge(earlier, later)
 
 

@@ -14,7 +14,7 @@ from lookalike.data.labels import LabelKind, Labels
 from lookalike.data.reading import is_plain_folder, read_dataset, read_unlabelled
 from lookalike.data.settings import DataSettings
 from lookalike.data.split_file import read_split
-from lookalike.data.splits import assign_splits, can_hold_out, check_classes
+from lookalike.data.splits import advice_on_found_groups, assign_splits, can_hold_out, check_classes
 from lookalike.errors import some_of
 from lookalike.planning.config import Config
 from lookalike.planning.rules.image_size import ImageSizeRule
@@ -80,7 +80,9 @@ def _read(request: Config) -> Dataset:
     ignores_labels = settings.folder_labels is False and is_plain_folder(Path(settings.source))
     if request.trains:
         if ignores_labels:
-            raise Unlabelled(f"With --no-folder-labels, {settings.source} has no labels.")
+            raise Unlabelled(
+                f"With --no-folder-labels, {settings.source} has no labels. To use its folders, pass --folder-labels."
+            )
         return read_dataset(settings)
     with suppress(Unlabelled):
         with muted():
@@ -89,6 +91,9 @@ def _read(request: Config) -> Dataset:
             if settings.folder_labels is None and is_plain_folder(Path(settings.source)):
                 note("The folders' names count as labels. If they name patients, pass --no-folder-labels.")
             return read_dataset(settings)
+        if len(dataset.classes()) > 1 and dataset.groups_were_found:
+            advice = advice_on_found_groups(dataset)
+            note(f"The classes have too few groups to be scored, so the labels are not used.{advice}")
     dataset = read_dataset(settings, labelled=False)
     dataset.samples, dataset.kind = [replace(sample, label="") for sample in dataset.samples], LabelKind()
     return dataset

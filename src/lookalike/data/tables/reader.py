@@ -11,18 +11,17 @@ from lookalike.data.cases.joining import FOLDER, ROW, SERIES, naturally
 from lookalike.data.dataset import Dataset, Sample, split_named
 from lookalike.data.images.files import absolute
 from lookalike.data.passing_over import pass_over
-from lookalike.data.patients import asks_for_hash, is_patient_tag
 from lookalike.data.settings import DataSettings
 from lookalike.data.tables.cells import Cells, column_key, read_cells
+from lookalike.data.tables.ids import dicom_tag, hash_kind_of_title, id_columns, is_id_title
 from lookalike.data.tables.image_column import ImageColumn
 from lookalike.data.tables.image_locator import ImageLocator
 from lookalike.data.tables.joins import joined, key_columns
 from lookalike.data.tables.labels import label_columns, read_any_labels
 from lookalike.errors import LookalikeError, some_of
 
-_SPREADSHEET_ERROR = re.compile(r"#(N/A|REF!|VALUE!|NAME\?|DIV/0!|NULL!|NUM!)")
+SPREADSHEET_ERROR = re.compile(r"#(N/A|REF!|VALUE!|NAME\?|DIV/0!|NULL!|NUM!)")
 _ROUNDED_ID = re.compile(r"\d[.,]\d+E\+\d\d")
-_TITLE_OF_GROUPS = re.compile(r"(patient|lesion|subject|study|case)(id|no|nr|number)?")
 _NO_VALUE = ("na", "n/a", "nan", "none", "null", "unknown", "-", "?")
 
 
@@ -41,15 +40,19 @@ def read_table(cells: Cells, settings: DataSettings, labelled: bool) -> Dataset:
     for doubt in cells.doubts:
         dataset.warn(*doubt)
     columns = {
-        "group": _column(cells, "group", settings.group, optional=is_patient_tag(settings.group)),
+        "group": None
+        if settings.has_no_groups
+        else _column(cells, "group", settings.group, bool(dicom_tag(settings.group))),
         "split": None if settings.ignores_given_split else _column(cells, "split", settings.split),
     }
     of_labels = label_columns(cells, settings.label, columns.values(), required=labelled)
     of_cases = _case_column(cells, settings.case)
     kept = _kept_columns(cells, settings, columns | {"label": of_labels[0] if len(of_labels) == 1 else None})
+    of_ids = id_columns(cells, [*columns.values(), *of_labels]) if settings.finds_groups else []
     cells.check_saved([*columns.values(), *of_labels, of_cases, *kept.values()])
+    cells.check_saved(of_ids[:1] if columns["group"] is None else [])
     images = ImageColumn(cells, settings.image_column, locator, of_labels)
-    spoilt = _blank_errors(cells, [*of_labels, columns["group"], of_cases], dataset)
+    spoilt = _blank_errors(cells, [*of_labels, columns["group"], of_cases, *of_ids], dataset)
     if settings.blank == "absent" and spoilt & set(of_labels):
         raise LookalikeError(f"{cells.path} has errors such as #N/A among its findings, which --blank would hide.")
     splits = {row[columns["split"]] for row in cells.rows} if columns["split"] is not None else set()
@@ -63,7 +66,7 @@ def read_table(cells: Cells, settings: DataSettings, labelled: bool) -> Dataset:
         if cells.lines[place] in unmatched and not any(row[index] for index in of_labels):
             labels[place] = ""  # These are blank for lack of a partner.
     images.refuse_if_mostly_missing(compress(cells.rows, labels) if labelled else cells.rows)
-    names_patients = images.index == columns["group"] and asks_for_hash(settings.group)
+    names_patients = bool(hash_kind_of_title(cells.header[images.index]))
     cases = _case_names(cells, of_cases, dataset)
     # As merged cells are saved, only a case's first row may have its label.
     labelled_cases = set(compress(cases, labels)) - {""}
@@ -84,10 +87,12 @@ def read_table(cells: Cells, settings: DataSettings, labelled: bool) -> Dataset:
         values = {role: _plain(row[index]) for role, index in columns.items() if index is not None}
         if "split" in values and (values["split"] or label or case not in labelled_cases):
             values["split"] = _split(values["split"], where)
-        if folder and not values.get("group"):
+        if folder and not values.get("group") and not settings.has_no_groups:
             values["group"] = (
                 folder.relative_to(locator.root) if locator.root in folder.parents else folder
             ).as_posix()
+        for index in of_ids:
+            dataset.id_columns.setdefault(cells.header[index], {}).update(dict.fromkeys(files, _plain(row[index])))
         for sample in (Sample(file, _plain(label), **values) for file in files):
             in_two_cases = (of_cases is not None or case) and dataset.case_names.setdefault(sample.path, case) != case
             if kept:
@@ -100,10 +105,12 @@ def read_table(cells: Cells, settings: DataSettings, labelled: bool) -> Dataset:
 
     masks = pass_over(dataset, images.searched.values(), locator.root)
     dataset.samples = [sample for _, sample in first_seen.values() if sample.path not in masks]
-    dataset.has_group_column = columns["group"] is not None
     _check_groups(cells, dataset)
-    if labelled and not (dataset.has_group_column or settings.group or settings.group_pattern):
-        _suggest_groups(cells, dataset)
+    if columns["group"] is not None:
+        dataset.has_group_column, dataset.grouped_by = (
+            True,
+            f"the column {_group_title(cells, columns['group'], of_ids)}",
+        )
     if unlabelled:
         dataset.without_label = len(unlabelled)
         dataset.warn(
@@ -123,7 +130,7 @@ def _blank_errors(cells: Cells, columns: list[int | None], dataset: Dataset) -> 
     lines, spoilt = [], set()
     for line, row in zip(cells.lines, cells.rows, strict=True):
         for index in columns:
-            if index is not None and row[index].startswith("#") and _SPREADSHEET_ERROR.fullmatch(row[index]):
+            if index is not None and row[index].startswith("#") and SPREADSHEET_ERROR.fullmatch(row[index]):
                 row[index] = ""
                 lines.append(line)
                 spoilt.add(index)
@@ -147,18 +154,10 @@ def _check_groups(cells: Cells, dataset: Dataset) -> None:
         )
 
 
-def _suggest_groups(cells: Cells, dataset: Dataset) -> None:
-    for index, title in enumerate(cells.header):
-        if _TITLE_OF_GROUPS.fullmatch(column_key(title)) and len({row[index] for row in cells.rows}) < len(cells.rows):
-            hashed = (
-                " or, to store only hashes, --group PatientID"
-                if is_patient_tag(title) and not asks_for_hash(title)
-                else ""
-            )
-            dataset.warn(
-                f"No groups were given, so a leak would go unseen. To keep each together, pass --group {title}{hashed}."
-            )
-            return
+def _group_title(cells: Cells, column: int, of_ids: list[int]) -> str:
+    """A public data set's `group` is a copy of one of its own columns, whose title says more."""
+    copies = (index for index in of_ids if all(row[index] == row[column] for row in cells.rows))
+    return cells.header[next(copies, column) if column_key(cells.header[column]) == "group" else column]
 
 
 def _column(cells: Cells, role: str, name: str | None, optional: bool = False) -> int | None:
@@ -204,6 +203,7 @@ def _with_second_table(
     images = ImageColumn(cells, settings.image_column, locator, [label])
     images.refuse_if_mostly_missing(row for row in cells.rows if not labelled or (label is not None and row[label]))
     second, wanted = read_cells(absolute(settings.join), [*expected, *cells.header]), expected[1:]
+    wanted += filter(is_id_title, second.header) if settings.finds_groups else []
     keys = key_columns(cells, second, images.index, settings)
     if label is None and (their_label := second.find(settings.label or "label")) is not None:
         # Rows that are sure to get a label can be tried before the join, which takes far longer.

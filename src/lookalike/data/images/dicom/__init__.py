@@ -44,9 +44,10 @@ def _frame(file: DicomFile, index: int, window: Window | None) -> Raster:
     return Raster(kind, size_of(stored), lambda: map(curve, bands_of(stored)()), white=255)
 
 
-def patient_id(path: Path) -> str:
-    """Empty if the file has none."""
+def read_ids(path: Path, keywords: list[str]) -> dict[str, str]:
+    """The text of these tags. It is empty for a tag that the file lacks."""
     try:
-        return str(dcmread(path, force=True, stop_before_pixels=True).get("PatientID") or "").strip()
+        tags = dcmread(path, force=True, stop_before_pixels=True, specific_tags=list(keywords))
+        return {keyword: str(tags.get(keyword) or "").strip() for keyword in keywords}
     except Exception:
-        return ""  # The damage is reported when its pixels are read.
+        return {}  # The damage is reported when its pixels are read.
