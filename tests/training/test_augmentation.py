@@ -12,7 +12,7 @@ from lookalike.data.split_file import read_split
 from lookalike.data.views import ViewSettings
 from lookalike.models.feature_cache import FeatureCache
 from lookalike.models.jitter import DRAWS, jittered
-from lookalike.training.extra_views import equal_chances, views_by_class, views_by_image
+from lookalike.training.extra_views import equal_chances, views_by_class
 
 
 @pytest.mark.parametrize("per_image", [0.25, 1, 4])
@@ -37,11 +37,6 @@ def test_a_training_draws_them_so(table, quick, tmp_path, monkeypatch):
     labels, (rows, numbers) = read_split(tmp_path / "split.csv").labels(), np.concatenate(drawn[:60]).T
     shares = [(numbers[labels[rows] == label] > 0).mean() for label in np.unique(labels)]
     assert shares == pytest.approx([0.5] * 4, abs=0.06)
-
-
-def test_the_views_of_older_runs_go_to_the_most_drawn_images():
-    views = views_by_image(np.array([10, 11, 12]), np.array([0.7, 0.2, 0.1]), 17)
-    assert np.bincount(views[:, 0])[10:].tolist() == [13, 3, 1]
 
 
 def test_live_views_pass_the_frozen_stages_at_every_step(table, quick, tmp_path, monkeypatch):

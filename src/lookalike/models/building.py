@@ -1,5 +1,7 @@
 """Building networks from their descriptions. The seed fixes every new weight."""
 
+from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -12,6 +14,23 @@ from lookalike.models.backbones.stages import Stages
 from lookalike.models.heads import HEADS
 from lookalike.models.network import Description, Network
 from lookalike.models.randomness import seeded
+
+
+class Networks:
+    """The networks that planning and training share. Each is built once, when it is first needed."""
+
+    def __init__(self, build: Callable[[], Network], build_baseline: Callable[[], Network]) -> None:
+        self._build, self._build_baseline = build, build_baseline
+
+    @cached_property
+    def to_train(self) -> Network:
+        """It has its initial weights until the training changes them in place."""
+        return self._build()
+
+    @cached_property
+    def baseline(self) -> Network:
+        """What the training starts from, as a model of its own. It is never trained."""
+        return self._build_baseline()
 
 
 def build_network(description: Description, weights: Path | None, seed: int = 0) -> Network:
@@ -39,7 +58,13 @@ def build_untrained(source: Source, like: BackboneSettings, views: ViewSettings,
 
 def build_fallback(source: Source, like: BackboneSettings, views: ViewSettings, classes: list[str]) -> Network:
     """The untrained backbone in a form that explains its matches: its class token, or else its last map's mean."""
-    stages = _stages(source, views, 0, own_pooling=False)
+    return fallback_of(_stages(source, views, 0, own_pooling=False), source, like, views, classes)
+
+
+def fallback_of(
+    stages: Stages, source: Source, like: BackboneSettings, views: ViewSettings, classes: list[str]
+) -> Network:
+    """As `build_fallback`, from stages that are already built."""
     count, token = len(stages.stages), bool(stages.tokens and stages.tokens.has_class_token)
     # The class token is traced through the last block, so that one cannot be frozen.
     frozen = min(like.frozen or 0, count - token)

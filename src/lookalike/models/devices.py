@@ -92,8 +92,26 @@ def best_device() -> str:
     return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
 
 
-def choose_runtime(name: str | None = None, precision: Precision | None = None) -> Runtime:
-    """By default the best device, at the lowest precision that it runs natively."""
+def is_present(name: str) -> bool:
+    device = torch.device(name)
+    if device.type == "cuda":
+        return torch.cuda.is_available() and (device.index or 0) < torch.cuda.device_count()
+    return device.type != "mps" or torch.backends.mps.is_available()
+
+
+def device_for_a_second_thread(name: str | None) -> str | None:
+    """Apple's GPU aborts the process when two threads use it at once, so there a second thread takes the CPU."""
+    return "cpu" if (name or best_device()).startswith("mps") else name
+
+
+def choose_runtime(
+    name: str | None = None, precision: Precision | None = None, fits_float16: Callable[[], bool] = lambda: False
+) -> Runtime:
+    """By default the best device, at the lowest precision that it runs natively.
+
+    Some networks, such as DINOv3, overflow in float16. A card without bfloat16 therefore runs in float32, unless
+    `fits_float16` says that the caller's network is safe.
+    """
     name = name or best_device()
     try:
         device = torch.device(name)
@@ -102,7 +120,9 @@ def choose_runtime(name: str | None = None, precision: Precision | None = None) 
         raise LookalikeError(
             f"The device {name!r} cannot be used here: {_cause(name, error)}. To go on without it, pass --device cpu."
         ) from error
-    return Runtime(device, precision or _native_precision(device))
+    if precision is None and (precision := _native_precision(device)) == "float16" and not fits_float16():
+        precision = "float32"
+    return Runtime(device, precision)
 
 
 def _native_precision(device: torch.device) -> Precision:

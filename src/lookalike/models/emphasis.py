@@ -1,17 +1,8 @@
 """Stretching an embedding along the directions of its likely classes."""
 
-from typing import Protocol, runtime_checkable
-
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
-
-
-@runtime_checkable
-class KnowsClassDirections(Protocol):
-    """An objective from which the trainer fills the model's `Emphasis` after each round."""
-
-    def emphasis_state(self) -> dict[str, Tensor]: ...
 
 
 class Emphasis(nn.Module):

@@ -11,6 +11,7 @@ from lookalike.console import progress_bar, warn
 from lookalike.data.batches import batch_size_for
 from lookalike.data.cache.cases import CaseImages
 from lookalike.data.cache.images import ImageCache, Images
+from lookalike.data.images.reader import READER_VERSION
 from lookalike.models.devices import Resident, Runtime
 from lookalike.models.frozen_stages import FrozenStages
 from lookalike.models.jitter import turned_by_quarters
@@ -72,8 +73,10 @@ class FeatureCache:
         self._starts = np.searchsorted(self._stored[:, 0], np.arange(len(self._starts)))
 
     def draw_augmented(self, chances: np.ndarray | None, live: bool) -> None:
-        """`chances`, by row, are that `training` draws a stored augmented view; without them all a row's views are
-        alike. `live` makes every view anew."""
+        """`chances` gives each row's probability that `training` draws a stored augmented view, and not the plain view.
+
+        With `live`, every view is made anew, and no chances are needed.
+        """
         self._chances, self._live = chances, live
 
     def evaluation(self, rows: np.ndarray) -> Tensor:
@@ -93,10 +96,8 @@ class FeatureCache:
         """A random view of each of `rows[shard]`, which is the same whatever the shard."""
         own, draws = rows[shard], rng.integers(2**62, size=len(rows))[shard]
         if self._counts(rows).all() and not self._live:
-            counts = self._counts(own)
-            places = draws % counts
-            if self._chances is not None:
-                places = np.where(draws < self._chances[own] * 2**62, 1 + draws % np.maximum(counts - 1, 1), 0)
+            counts, chances = self._counts(own), 0 if self._chances is None else self._chances[own]
+            places = np.where(draws < chances * 2**62, 1 + draws % np.maximum(counts - 1, 1), 0)
             return self._read(self._starts[own] + places)
         return self._compute(self._pixels.augmented(own.tolist(), list(map(np.random.default_rng, draws.tolist()))))
 
@@ -115,7 +116,8 @@ class FeatureCache:
     def _records(self, views: np.ndarray) -> Records:
         # Evaluation views are shared by runs that augment differently.
         matter = None if views[:, 1].any() else {"image_size", "window", "evaluation"}
-        settings = self.fingerprint, self._images.views.settings.model_dump(include=matter), str(self._dtype)
+        view_settings = self._images.views.settings.model_dump(include=matter)
+        settings = self.fingerprint, view_settings, str(self._dtype), READER_VERSION
         keys = (key_of(self._images.digests[row], int(number)) for row, number in zip(*views.T, strict=True))
         return Records(self._cache, "features", settings, keys)
 

@@ -3,9 +3,10 @@
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import affine_grid, grid_sample, interpolate
+from torch.nn.functional import affine_grid, interpolate
 
 from lookalike.data.views import ViewSettings
+from lookalike.models.resampling import warped
 
 DRAWS = 7
 
@@ -35,7 +36,7 @@ def _turned(images: Tensor, angles: Tensor) -> Tensor:
     cos, sin, zero, aspect = angles.cos(), angles.sin(), torch.zeros_like(angles), images.shape[3] / images.shape[2]
     theta = torch.stack([cos, -sin / aspect, zero, sin * aspect, cos, zero], dim=1).unflatten(1, (2, 3))
     grid = affine_grid(theta, list(images.shape), align_corners=False)
-    return grid_sample(images, grid, "bicubic", "reflection", align_corners=False)
+    return warped(images, grid)
 
 
 def _tinted(images: Tensor, changes: Tensor) -> Tensor:

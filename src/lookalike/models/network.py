@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import adaptive_avg_pool2d
 
 from lookalike.data.cases.stack import CaseKind
 from lookalike.data.labels import LabelKind
@@ -20,6 +19,7 @@ from lookalike.models.feature_map import FeatureMap
 from lookalike.models.frozen_stages import FrozenStages
 from lookalike.models.heads import HEADS, Head, Pooled
 from lookalike.models.image_gate import ImageGate
+from lookalike.models.resampling import average_pooled
 from lookalike.models.subspaces import Subspaces
 from lookalike.models.trainable_stages import Output, TrainableStages
 from lookalike.settings import FrozenTable, Settings, updated
@@ -109,7 +109,7 @@ class Network(nn.Module):
             return last, middle[:, -last.positions.shape[1] :]
         if self.has_channels_last:
             middle = middle.permute(0, 3, 1, 2)
-        return last, adaptive_avg_pool2d(middle.float(), last.shape).flatten(2).transpose(1, 2)
+        return last, average_pooled(middle.float(), last.shape).flatten(2).transpose(1, 2)
 
     def pool(self, last: FeatureMap, middle: Tensor) -> Output:
         trained = self.trainable.pool(last)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lookalike.data.labels import LabelKind
 from lookalike.data.sampling import BatchSettings
+from lookalike.models.network import Network
 from lookalike.models.trainable_stages import Output, TrainableStages
 from lookalike.objectives.relations import Relations
 from lookalike.registry import Registry
@@ -77,7 +78,8 @@ class Objective(nn.Module):
     """True if it cannot work with a schedule that trains one subspace at a time."""
     takes_findings = False
     """True if it learns from `batch.relations`. With several findings, `batch.labels` names only the rarest."""
-    _needs_turned_views = False
+    needs_turned_views = False
+    """True if each step must also pass every image through the network turned by a random number of quarters."""
 
     def __init__(self, options: Any, setting: Setting) -> None:
         super().__init__()
@@ -88,18 +90,34 @@ class Objective(nn.Module):
         """How many subspaces it needs, if that is fixed."""
         return None
 
+    @classmethod
+    def options_for_data(cls, options: Any, class_count: int, kind: LabelKind) -> Any:
+        """The options, with those values filled in that depend on the labels. `config.toml` records the result."""
+        return options
+
+    @classmethod
+    def needs_emphasis(cls, options: Any) -> bool:
+        """Whether the network needs an `Emphasis` layer, which the objective then fills in `before_validation`."""
+        return False
+
     def forward(self, batch: Batch) -> Tensor:
         raise NotImplementedError
 
     def start(self, embed_a_batch: Callable[[TrainableStages], Output]) -> None:
         """Called before the first step, and not on resuming."""
 
-    def _start_round(self, index: int, embed: Callable[[], TrainingSet], rng: np.random.Generator) -> list[Tensor]:
-        """Returns the tensors that it may have changed, so that all ranks take rank 0's."""
+    def inherit_weights(self, earlier: Network, classes: list[str]) -> None:
+        """Called if the training starts from an earlier model. `classes` are the class names of the new training."""
+
+    def before_round(self, index: int, embed: Callable[[], TrainingSet], rng: np.random.Generator) -> list[Tensor]:
+        """Called before each round. Returns the tensors that it may have changed, which all ranks copy from rank 0."""
         return []
 
     def after_step(self, rest: TrainableStages) -> None:
         """Called after the optimiser's step."""
+
+    def before_validation(self, trainable: TrainableStages) -> None:
+        """Called after the last step of each round. What it writes into the network is validated and saved with it."""
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         """Optimiser groups for any parameters that need a rate or a decay of their own."""

@@ -8,6 +8,7 @@ import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
 
+from lookalike.data.labels import LabelKind
 from lookalike.errors import LookalikeError
 from lookalike.models.trainable_stages import Output, TrainableStages
 from lookalike.objectives import mining
@@ -17,6 +18,7 @@ from lookalike.objectives.decorrelation import Correlation
 from lookalike.objectives.metric import LossOptions, own_group
 from lookalike.objectives.mined_loss import MinedLoss, batch_classes, build_own_loss
 from lookalike.objectives.self_supervised import TASKS, SelfSupervised
+from lookalike.settings import updated
 
 Task = Literal["discriminative", "shared", "intra", "dance", "nce", "rotnet", "deepcluster", "instance"]
 _WITH_A_QUEUE = ("dance", "nce")
@@ -45,6 +47,11 @@ class DivaObjective(Objective):
     def subspace_count(cls, options: Options, class_count: int) -> int:
         return len(options.tasks or ())
 
+    @classmethod
+    def options_for_data(cls, options: Options, class_count: int, kind: LabelKind) -> Options:
+        shared = ["shared"] if class_count >= 3 else []
+        return updated(options, tasks=options.tasks or ["discriminative", *shared, "intra", "dance"])
+
     def __init__(self, options: Options, setting: Setting) -> None:
         super().__init__(options, setting)
         assert options.tasks
@@ -68,7 +75,7 @@ class DivaObjective(Objective):
                 ranking = options.loss if options.loss.get("name") in _TRIPLET_BASED else {"name": "margin"}
                 self.losses[str(index)] = build_own_loss(ranking, batch_classes(setting))
         self._self_supervised = [one for one in self.losses.values() if isinstance(one, SelfSupervised)]
-        self._needs_turned_views = "rotnet" in self.tasks
+        self.needs_turned_views = "rotnet" in self.tasks
         self._reference = self.tasks.index("discriminative") if "discriminative" in self.tasks else 0
         others = [index for index in range(len(sizes)) if index != self._reference and options.decorrelation]
         self.correlations = nn.ModuleDict({str(i): Correlation(sizes[self._reference], sizes[i]) for i in others})
@@ -81,7 +88,7 @@ class DivaObjective(Objective):
             for _ in range(self.options.queue_batches):
                 self.memory.push(embed_a_batch(self.memory.network).subspaces[self._remembered])
 
-    def _start_round(self, index: int, embed: Callable[[], TrainingSet], rng: np.random.Generator) -> list[Tensor]:
+    def before_round(self, index: int, embed: Callable[[], TrainingSet], rng: np.random.Generator) -> list[Tensor]:
         for task in self._self_supervised:
             task.start_round(index, embed, rng)
         return [buffer for task in self._self_supervised for buffer in task.buffers()]

@@ -7,8 +7,12 @@ from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
+from lookalike.data.labels import LabelKind
+from lookalike.models.network import Network
+from lookalike.models.trainable_stages import TrainableStages
 from lookalike.objectives.base import OBJECTIVES, Batch, Setting
 from lookalike.objectives.metric import MetricObjective
+from lookalike.settings import updated
 
 _WEIGHT_OF_THE_SCALE = 4
 
@@ -24,6 +28,15 @@ class ProxyObjective(MetricObjective):
         """The scale of the cosines when emphasis judges how likely a class is."""
 
     needs_every_subspace = True
+
+    @classmethod
+    def options_for_data(cls, options: Any, class_count: int, kind: LabelKind) -> Any:
+        # Emphasis would put one of an image's findings before its others.
+        return updated(options, emphasis=0) if kind.findings else options
+
+    @classmethod
+    def needs_emphasis(cls, options: Options) -> bool:
+        return options.emphasis > 0
 
     def __init__(self, options: Options, setting: Setting) -> None:
         super().__init__(options, setting)
@@ -43,12 +56,17 @@ class ProxyObjective(MetricObjective):
         return super().parameter_groups() + ([{"params": [self.proxies], "lr": rate}] if rate else [])
 
     @torch.no_grad()
-    def start_from(self, directions: list[Tensor | None]) -> None:
-        """Those of an earlier model, for each class that it knew."""
-        for proxy, direction in zip(self.proxies, directions, strict=True):
-            if direction is not None and direction.shape == proxy.shape:
-                proxy.copy_(direction)
+    def inherit_weights(self, earlier: Network, classes: list[str]) -> None:
+        """Each class that the earlier model knew keeps its proxy, which that model stored in its emphasis layer."""
+        if earlier.trainable.emphasis is None:
+            return
+        known = dict(zip(earlier.description.classes, earlier.trainable.emphasis.directions, strict=True))
+        for proxy, name in zip(self.proxies, classes, strict=True):
+            if name in known and known[name].shape == proxy.shape:
+                proxy.copy_(known[name])
 
-    def emphasis_state(self) -> dict[str, Tensor]:
-        strength, sharpness = torch.tensor([self.options.emphasis, self.options.sharpness])
-        return {"directions": normalize(self.proxies.detach()), "strength": strength, "sharpness": sharpness}
+    def before_validation(self, trainable: TrainableStages) -> None:
+        if trainable.emphasis is not None:
+            strength, sharpness = torch.tensor([self.options.emphasis, self.options.sharpness])
+            directions = normalize(self.proxies.detach())
+            trainable.emphasis.load_state_dict({"directions": directions, "strength": strength, "sharpness": sharpness})

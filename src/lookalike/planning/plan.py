@@ -1,6 +1,5 @@
 """Resolving a request, a summary of the data and the hardware into one plan, which nothing later edits."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -8,12 +7,12 @@ from typing import Any
 from lookalike.console import muted
 from lookalike.models.backbones.portable import Source
 from lookalike.models.backbones.sources import locate
-from lookalike.models.building import build_network, build_untrained
+from lookalike.models.building import Networks, build_network, build_untrained
 from lookalike.models.carrying import carry_weights
 from lookalike.models.devices import Runtime, choose_runtime
 from lookalike.models.network import Description, Network
 from lookalike.models.saving import load_network, model_folder, read_description
-from lookalike.objectives.proxy import ProxyObjective
+from lookalike.objectives import OBJECTIVES
 from lookalike.planning.config import Config
 from lookalike.planning.data_summary import DataSummary
 from lookalike.planning.rules.augmentation import choose_augmentation
@@ -61,30 +60,40 @@ class Plan:
         config = self.config
         return self.find_start() or build_untrained(self.find_backbone(), config.backbone, config.views, config.seed)
 
+    def networks(self) -> Networks:
+        return Networks(self.build, self.build_baseline)
+
     def runtime(self) -> Runtime:
         return choose_runtime(self.config.hardware.device, self.config.hardware.precision)
 
 
-def resolve(
-    request: Config,
+def resolve(request: Config, data: DataSummary, runtime: Runtime) -> Plan:
+    """The whole plan of a training that starts now, with a cold cache."""
+    plan = resolve_model(request, data, runtime)
+    return resolve_length(plan, plan.networks(), data, runtime)
+
+
+def resolve_length(
+    plan: Plan,
+    networks: Networks,
     data: DataSummary,
     runtime: Runtime,
     seconds_spent: float = 0,
     evaluates: bool = False,
-    size_rule: ImageSizeRule | None = None,
-    uncached_share: Callable[[Plan], float] = lambda plan: 1,
+    uncached_share: float = 1,
 ) -> Plan:
-    """`seconds_spent` of the command's minutes are gone, and if it `evaluates`, time is left for that.
+    """Add the budget and the schedule to a plan from `resolve_model`. A timed run measures the speed of `networks`.
 
-    `uncached_share` says what part of the images' frozen features is still to be computed.
+    `seconds_spent` of the command's minutes are gone, and if it `evaluates`, time is left for that. `uncached_share`
+    is the part of the images whose frozen features are still to be computed.
     """
-    plan = resolve_model(request, data, runtime, size_rule)
-    if not request.trains:
+    if not plan.config.trains:
         return plan
-    cold = uncached_share(plan) if request.budget.is_timed else 1
-    budget, costs, warnings = choose_budget(plan.config, plan.network, data, runtime, seconds_spent, evaluates, cold)
+    budget, costs, warnings = choose_budget(
+        plan.config, networks, data, runtime, seconds_spent, evaluates, uncached_share
+    )
     assert budget.rounds
-    schedule = _with_options(request.schedule, choose_schedule_options(request, budget.rounds))
+    schedule = _with_options(plan.config.schedule, choose_schedule_options(plan.config, budget.rounds))
     config = updated(plan.config, budget=budget, schedule=schedule)
     return replace(plan, config=config, costs=costs, warnings=tuple(warnings))
 
@@ -99,7 +108,7 @@ def resolve_model(request: Config, data: DataSummary, runtime: Runtime, size_rul
     if request.start_from:
         earlier = read_description(model_folder(Path(request.start_from)))[1]["sizes"]
         sizes = earlier if (len(earlier), sum(earlier)) == (len(sizes), sum(sizes)) else sizes
-    backbone = choose_stages(request, name, source.architecture, views, len(sizes), effort.tuned_share)
+    backbone = choose_stages(request, name, size_rule.stages(views), len(sizes), effort.tuned_share)
     config = updated(
         request,
         data=updated(
@@ -123,7 +132,7 @@ def resolve_model(request: Config, data: DataSummary, runtime: Runtime, size_rul
         head=request.head,
         first_sizes=sizes,
         grows=SCHEDULES[request.schedule["name"]].adds_subspaces,
-        emphasises=isinstance(objective, ProxyObjective.Options) and objective.emphasis > 0,
+        emphasises=OBJECTIVES[request.objective["name"]].needs_emphasis(objective),
         classes=data.classes,
         label_kind=data.label_kind,
         cases=config.data.case_kind,

@@ -63,7 +63,7 @@ def operations_by_layer(network: Network) -> list[int]:
 
 @seeded(0, "measuring")
 def measure_speeds(network: Network, runtime: Runtime, training: bool = False) -> Speeds:
-    """The network must be a spare one: it moves to the device, and a pass in training moves its statistics."""
+    """The network moves to the device. With `training` it must be a spare copy, since that changes its statistics."""
     count = _IMAGES if runtime.device.type == "cpu" else 4 * _IMAGES
     while True:
         try:

@@ -1,4 +1,4 @@
-"""What every schedule provides. Left as it is, this is the fixed schedule."""
+"""What every schedule provides, and the fixed schedule, which adds nothing to that."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -45,7 +45,25 @@ class Schedule:
         pass
 
     adds_subspaces = False
+    """True if it may split a subspace, so that the head must be able to grow."""
     trains_one_at_a_time = False
+    """True if a lesson may teach a single subspace."""
+    reads_features = True
+    """False if it never calls `course.features`, so that a training on live views need not cache them."""
+    draws_ahead = False
+    """True if `lesson` does not depend on the step before it, so that a GPU can read the next batch in advance."""
+    fewest_rounds: int | None = 12
+    """How many rounds it needs if time allows. None if it changes nothing between rounds, so that a few will do."""
+
+    @classmethod
+    def options_for_length(cls, options: Any, rounds: int) -> Any:
+        """The options, with those values filled in that depend on the number of rounds."""
+        return options
+
+    @classmethod
+    def reason_for_no_split(cls, options: Any, metrics: list[dict[str, float]]) -> str | None:
+        """Why a training with these validation metrics never split its embedding. None if no split was expected."""
+        return None
 
     def __init__(self, options: Any, course: Course) -> None:
         self.options, self.course = options, course
@@ -78,4 +96,10 @@ class Schedule:
 
 
 SCHEDULES: Registry[Schedule] = Registry("schedule", Schedule)
-SCHEDULES.register("fixed")(Schedule)
+
+
+@SCHEDULES.register("fixed")
+class FixedSchedule(Schedule):
+    """Every step teaches all subspaces, on a balanced batch from all training images."""
+
+    reads_features, draws_ahead, fewest_rounds = False, True, None

@@ -10,10 +10,11 @@ from scipy.optimize import linear_sum_assignment
 from lookalike.data.sampling import BalancedSampler
 from lookalike.metrics.clustering import kmeans
 from lookalike.schedules.base import SCHEDULES, Course, Lesson, Schedule
-from lookalike.settings import Settings
+from lookalike.settings import Settings, updated
 
 # No fewer, so that the papers' largest training set is clustered whole.
 _MOST_CLUSTERED, _NO_LEARNER = 60_000, -1
+_CLUSTERINGS = 3
 
 
 @SCHEDULES.register("clustered")
@@ -26,7 +27,12 @@ class ClusteredSchedule(Schedule):
         def learner_rounds(self, rounds: int) -> int:
             return math.floor(rounds * (1 - self.fine_tune) + 1e-9)
 
-    trains_one_at_a_time = True
+    trains_one_at_a_time = draws_ahead = True
+
+    @classmethod
+    def options_for_length(cls, options: Any, rounds: int) -> Any:
+        usual = max(2, math.ceil(options.learner_rounds(rounds) / _CLUSTERINGS))
+        return updated(options, recluster_rounds=options.recluster_rounds or usual)
 
     def __init__(self, options: Options, course: Course) -> None:
         super().__init__(options, course)

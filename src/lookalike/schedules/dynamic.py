@@ -10,8 +10,11 @@ from lookalike.objectives import Batch
 from lookalike.schedules.base import SCHEDULES, Course
 from lookalike.schedules.clustered import ClusteredSchedule
 from lookalike.schedules.plateau import Plateau
+from lookalike.settings import updated
 
 _FEWEST_NEURONS = 5
+# ADSL waits for 10 of its 300 epochs.
+_PATIENCE_SHARE = 10 / 300
 
 
 @SCHEDULES.register("dynamic")
@@ -23,21 +26,29 @@ class DynamicSchedule(ClusteredSchedule):
         neuron_score: Literal["abs-then-mean", "mean-then-abs", "random"] = "abs-then-mean"
         threshold: float = Field(0.5, gt=0, lt=1)
 
-        def why_no_split(self, scores: list[float]) -> str:
-            """From the validation NMI of each round of a training that made none."""
-            assert self.patience
-            plateau, chances = Plateau(self.patience), scores[: max(0, self.learner_rounds(len(scores)) - 1)]
-            if any(plateau.update(index, score) for index, score in enumerate(chances)):
-                return (
-                    f"Validation reached a plateau, but a split needs {_FEWEST_NEURONS} neurons on each side of "
-                    "schedule.threshold. Change that, or raise --dim."
-                )
-            return (
-                "Validation reached no plateau before the fine-tuning. "
-                "Train for longer, or fix the number of subspaces with --method dcml."
-            )
-
     adds_subspaces = True
+    fewest_rounds = 20  # A plateau takes several rounds to show.
+
+    @classmethod
+    def options_for_length(cls, options: Any, rounds: int) -> Any:
+        patience = options.patience or max(2, round(rounds * _PATIENCE_SHARE))
+        return updated(super().options_for_length(options, rounds), patience=patience)
+
+    @classmethod
+    def reason_for_no_split(cls, options: Options, metrics: list[dict[str, float]]) -> str | None:
+        if not options.splitting:
+            return None
+        assert options.patience
+        plateau, chances = Plateau(options.patience), metrics[: max(0, options.learner_rounds(len(metrics)) - 1)]
+        if any(plateau.update(index, of_round["nmi"]) for index, of_round in enumerate(chances)):
+            return (
+                f"Validation reached a plateau, but a split needs {_FEWEST_NEURONS} neurons on each side of "
+                "schedule.threshold. Change that, or raise --dim."
+            )
+        return (
+            "Validation reached no plateau before the fine-tuning. "
+            "Train for longer, or fix the number of subspaces with --method dcml."
+        )
 
     def __init__(self, options: Options, course: Course) -> None:
         super().__init__(options, course)

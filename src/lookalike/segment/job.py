@@ -23,7 +23,7 @@ from lookalike.segment.setup import SegmenterSetup, prepare
 from lookalike.segment.trainer import Proxies, SegmenterTrainer
 from lookalike.settings import Table, parse_settings
 from lookalike.storage.atomic import remove_unfinished
-from lookalike.storage.cache import Cache
+from lookalike.storage.run_caches import cache_of
 from lookalike.storage.run_folder import RunFolder
 from lookalike.training.checkpoint import Checkpoints, read_checkpoint, write_checkpoint
 
@@ -67,7 +67,7 @@ def train_unet(
         request, started = parse_settings(SegmentSettings, facts["settings"]), started - facts["seconds"]
         masks = masks or (Path(facts["masks"]) if facts["masks"] else None)
 
-    setup = prepare(run, request, masks, Cache(options.cache_dir), options.device)
+    setup = prepare(run, request, masks, cache_of(run, options.cache_dir), options.device)
     trainer, deadline, fingerprint = setup.trainer, started + seconds_for_training(request), setup.fingerprint()
     if facts.setdefault("fingerprint", fingerprint) != fingerprint:
         raise LookalikeError(

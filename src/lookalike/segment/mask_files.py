@@ -19,7 +19,7 @@ from lookalike.segment.frames import at_size
 from lookalike.segment.overlay import with_outline
 from lookalike.segment.segmenter import Segmenter
 from lookalike.segment.volume_masks import write_volume_mask
-from lookalike.storage.atomic import atomic_path
+from lookalike.storage.atomic import atomic_path, private_folder
 
 _MASK, _OVERLAY, _PROBABILITY = ".png", "_overlay.png", "_probability.png"
 _VOLUME, _VOLUME_PROBABILITY = ".nii.gz", "_probability.nii.gz"
@@ -45,6 +45,7 @@ def write_masks(
         return _write_volumes(segmenter, dataset, data, out, target, overlays, probabilities, overwrite)
     endings = [_MASK, *[_OVERLAY] * overlays, *[_PROBABILITY] * probabilities]
     _check_targets([(path, target(path, ending)) for path in paths for ending in endings], data, out, overwrite)
+    private_folder(out)
     rows: list[dict[str, str | float]] = []
     with progress_bar("Segmenting", len(paths)) as advance:
         for batch in read_pictures(segmenter.views, paths, dataset.skipped):
@@ -80,6 +81,7 @@ def _write_volumes(
     _check_targets(
         [(Path(str(one.members[0])), target(one.path, end)) for one in stacks for end in endings], data, out, overwrite
     )
+    private_folder(out)
     rows: list[dict[str, str | float]] = []
     with progress_bar("Segmenting", len(stacks)) as advance:
         for stack in stacks:

@@ -2,8 +2,9 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import interpolate, normalize, pad
+from torch.nn.functional import normalize, pad
 
+from lookalike.models.resampling import average_pooled
 from lookalike.segment.frames import resized, stretched
 
 _FEATURE_TEMPERATURE, _FEATURE_ROUNDS = 0.2, 3
@@ -26,7 +27,7 @@ def along_colours(maps: Tensor, pixels: Tensor) -> Tensor:
     """Average each pixel with its neighbours of like colour, as in pixel-adaptive mask refinement (PAMR)."""
     scale = (_COLOUR_PIXELS / (pixels.shape[1] * pixels.shape[2])) ** 0.5
     size = [max(max(_REACHES) + 1, round(scale * side)) for side in pixels.shape[1:3]]
-    colours = interpolate(pixels.permute(0, 3, 1, 2) / 255, size, mode="area").contiguous()
+    colours = average_pooled(pixels.permute(0, 3, 1, 2) / 255, size).contiguous()
     gaps = torch.stack([(neighbour - colours).abs().mean(dim=1) for neighbour in _neighbours(colours)])
     weights = (-gaps / (_COLOUR_TEMPERATURE * gaps.mean(dim=0) + 1e-4)).softmax(dim=0)
     maps = resized(maps, size)

@@ -23,12 +23,3 @@ def equal_chances(rows: np.ndarray, labels: np.ndarray, views: np.ndarray) -> np
     covered = np.bincount(classes, has_views) / np.bincount(classes)
     chance = min(len(views) / (len(views) + len(rows)), covered.min())
     return has_views * chance / covered.clip(1e-12)[classes]
-
-
-def views_by_image(rows: np.ndarray, draw_rates: np.ndarray, count: int) -> np.ndarray:
-    """As runs of 0.1.0 have them: Webster's apportionment by how often each row is drawn."""
-    most = np.ceil(draw_rates * (count + 2 * len(rows))).astype(int) + 1
-    owners = np.repeat(np.arange(len(rows)), most)
-    numbers = np.arange(len(owners)) - np.repeat(np.cumsum(most) - most, most) + 1
-    order = np.argsort(-draw_rates[owners] / (numbers + 0.5), kind="stable")[:count]
-    return np.column_stack([rows[owners[order]], numbers[order]])

@@ -11,7 +11,6 @@ from lookalike.models.encoder import Encoder
 from lookalike.models.network import Network
 from lookalike.planning.rules.budget import IMAGES_FOR_APPEARANCE
 from lookalike.schedules import SCHEDULES
-from lookalike.schedules.dynamic import DynamicSchedule
 from lookalike.settings import Table
 from lookalike.storage.cache import Cache
 from lookalike.training.fallback import Fallback
@@ -41,16 +40,16 @@ def finish(
         one.add_appearance(network.appearance)  # type: ignore[arg-type]
     rows = np.arange(len(their_groups))
     ordinary = (Encoder(network).encode_rows(others, rows, cache), their_groups) if others else None
-    metrics, predictor = folds.assess(network, networks, fitting.plan.build_baseline().to(network.device), ordinary)
+    metrics, predictor = folds.assess(network, networks, fitting.networks.baseline.to(network.device), ordinary)
     return network, predictor, facts | {"folds": metrics}
 
 
 def _warn_if_never_split(fitting: Fitting, history: list[Round]) -> None:
-    options = SCHEDULES.options(fitting.plan.config.schedule)
-    splits = history and isinstance(options, DynamicSchedule.Options) and options.splitting
-    if splits and not any(past.split for past in history):
+    if not history or any(past.split for past in history):
+        return
+    schedule, metrics = fitting.plan.config.schedule, [past.metrics for past in history]
+    if why := SCHEDULES[schedule["name"]].reason_for_no_split(SCHEDULES.options(schedule), metrics):
         outcome = "the model is a single learner" if len(history[-1].sizes) == 1 else "no learner was added"
-        why = options.why_no_split([past.metrics["nmi"] for past in history])
         fitting.dataset.warn(f"The embedding was never split, so {outcome}. {why}")
 
 

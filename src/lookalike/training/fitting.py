@@ -13,22 +13,23 @@ from lookalike.data.dataset import Dataset
 from lookalike.data.folds import deal_folds
 from lookalike.data.sampling import BalancedSampler, with_classmates
 from lookalike.errors import LookalikeError
+from lookalike.models.building import Networks
 from lookalike.models.case_features import features_of
 from lookalike.models.feature_cache import plain_views
-from lookalike.models.network import Description, Network
+from lookalike.models.network import Network
 from lookalike.models.process_group import ProcessGroup
 from lookalike.models.randomness import seeded
 from lookalike.objectives import OBJECTIVES, Objective, Setting
-from lookalike.objectives.proxy import ProxyObjective
 from lookalike.planning.plan import Plan
 from lookalike.planning.rules.budget import MOST_VALIDATED
+from lookalike.schedules import SCHEDULES
 from lookalike.settings import updated
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
 from lookalike.training.budget import Deadline
 from lookalike.training.checkpoint import Checkpoints
 from lookalike.training.data import Examples
-from lookalike.training.extra_views import equal_chances, views_by_class, views_by_image
+from lookalike.training.extra_views import equal_chances, views_by_class
 from lookalike.training.folds import Folds, mean_history
 from lookalike.training.history import Round, best_round, write_history
 from lookalike.training.tensorboard_log import TensorBoardLog
@@ -36,10 +37,19 @@ from lookalike.training.trainer import Trainer
 
 
 class Fitting:
-    def __init__(self, plan: Plan, dataset: Dataset, images: Images, cache: Cache, process_group: ProcessGroup) -> None:
-        """This builds every part, so that one which cannot work is refused before anything is written."""
+    def __init__(
+        self,
+        plan: Plan,
+        networks: Networks,
+        dataset: Dataset,
+        images: Images,
+        cache: Cache,
+        process_group: ProcessGroup,
+    ) -> None:
+        """This builds every part, so that a part which cannot work is refused before anything is written."""
         self.plan, self.dataset, self.source, self.runtime = plan, dataset, plan.find_backbone(), plan.runtime()
-        self.network, self._objective = self._build(plan.network)
+        self.networks = networks
+        self.network, self._objective = self._with_objective(networks.to_train)
         self.features = features_of(images, self.network.frozen, self.runtime, cache, process_group)
         self.features.per_case = (plan.config.batch.images_per_case or 1) if dataset.has_cases else 1
         examples = Examples.of(dataset, plan.network.classes)
@@ -73,16 +83,16 @@ class Fitting:
             trainer = Trainer(config, network, self._objective, self.features, self.examples)
             self._run(trainer, run, started, checkpoint)
             history, checkpoint = trainer.history, None
-            note(f"Keeping round {best_round(history) + 1}, the best on validation of those that may be kept.")
+            note(f"Keeping the weights of round {best_round(history) + 1}, which were chosen on the validation split.")
         if config.budget.refit:
             # Validation may hold classes of its own, which now train too.
             classes = self.dataset.kind.classes(one.label for one in self.dataset.samples if one.split != "test")
             examples = Examples.of(self.dataset, classes)
             examples = replace(examples, train=np.union1d(examples.train, examples.val))
-            if config.budget.equal_chances and classes != self.plan.network.classes:
+            if classes != self.plan.network.classes:
                 # The new classes have no cached views.
                 self.features.draw_augmented(np.zeros(len(examples.labels)), bool(config.budget.live_views))
-            network, objective = self._build(updated(self.plan.network, classes=classes))
+            network, objective = self._with_objective(self.plan.build(updated(self.plan.network, classes=classes)))
             self._run(Trainer(config, network, objective, self.features, examples, history), run, started, checkpoint)
         return network, history
 
@@ -90,7 +100,7 @@ class Fitting:
         """Their mean history. They are short, so an interrupted run repeats them."""
         histories = []
         for fold in range(len(folds)):
-            network, objective = self._build(self.plan.network)
+            network, objective = self._with_objective(self.plan.build())
             network.frozen = self.network.frozen
             trainer = Trainer(self.plan.config, network, objective, self.features, folds.examples_of(fold))
             trainer.run(f"Fold {fold + 1} of {len(folds)}", None, None)
@@ -98,35 +108,33 @@ class Fitting:
             self.networks_of_folds.append(network)
         return mean_history(histories)
 
-    def _build(self, description: Description) -> tuple[Network, Objective]:
-        config = self.plan.config
-        network = self.plan.build(description).to(self.runtime.device)
+    def _with_objective(self, network: Network) -> tuple[Network, Objective]:
+        """An untrained network and a new objective for it, both on the device."""
+        config, description = self.plan.config, network.description
+        network = network.to(self.runtime.device)
         classes, kind = len(description.classes), description.label_kind
         setting = Setting(network.trainable, classes, config.batch, description.grows, kind, len(self.dataset))
         with seeded(config.seed, "objective"):
             objective = OBJECTIVES[config.objective["name"]](OBJECTIVES.options(config.objective), setting)
-        start = self.plan.find_start()
-        if start and start.trainable.emphasis and isinstance(objective, ProxyObjective):
-            known = dict(zip(start.description.classes, start.trainable.emphasis.directions, strict=True))
-            objective.start_from([known.get(name) for name in description.classes])
+        if self.plan.config.start_from:
+            objective.inherit_weights(self.networks.baseline, description.classes)
         return network, objective.to(self.runtime.device)
 
     def _store_features(self) -> None:
         config, examples = self.plan.config, self.examples
-        # With live views, only a schedule that clusters would read them more than once.
-        if not config.budget.live_views or config.schedule["name"] != "fixed":
+        # With live views no step reads the plain features, so they are worth storing only if the schedule does.
+        if not config.budget.live_views or SCHEDULES[config.schedule["name"]].reads_features:
             self.features.store(plain_views(examples.train), "Features of the training images")
         if len(examples.val):
             self.features.store(plain_views(examples.val), "Features of the validation images")
         rows, rates = BalancedSampler(examples.train, examples.labels, config.batch).draw_rates()
         count = round((config.budget.extra_views or 0) * len(examples.train))
-        views, chances = views_by_image(rows, rates, count), None
-        if config.budget.equal_chances:
-            # By content, since the files' own order may follow a site or a date.
-            order = np.argsort([self.features.images.digests[row] for row in rows], kind="stable")
-            rows, labels, chances = rows[order], examples.labels[rows[order]], np.zeros(len(examples.labels))
-            views = views_by_class(rows, labels, rates[order], count)
-            chances[rows] = equal_chances(rows, labels, views)
+        # Sorted by content, since the order of the files may follow a site or a date.
+        order = np.argsort([self.features.images.digests[row] for row in rows], kind="stable")
+        rows, labels, chances = rows[order], examples.labels[rows[order]], np.zeros(len(examples.labels))
+        views = views_by_class(rows, labels, rates[order], count)
+        # Every class is augmented equally often, so that being cropped gives no label away.
+        chances[rows] = equal_chances(rows, labels, views)
         self.features.store(views, "Features of augmented views")
         self.features.draw_augmented(chances, bool(config.budget.live_views))
 

@@ -2,12 +2,12 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
-from lookalike.console import note, warn
+from lookalike.console import muted, note, warn
 from lookalike.data.cache.images import Images, decode_dataset
 from lookalike.data.checks.inspection import Inspection, inspect_dataset
 from lookalike.data.dataset import Dataset
@@ -16,21 +16,24 @@ from lookalike.data.run_data import require_images
 from lookalike.data.split_file import read_split, write_split
 from lookalike.data.views import Views
 from lookalike.errors import LookalikeError, some_of
+from lookalike.models.backbones.building import fits_float16
 from lookalike.models.case_features import features_of
-from lookalike.models.devices import choose_runtime
+from lookalike.models.devices import Runtime, choose_runtime, is_present
 from lookalike.models.encoder import Encoder
 from lookalike.models.feature_cache import plain_views
 from lookalike.models.network import Network
 from lookalike.models.process_group import ProcessGroup
 from lookalike.models.saving import save_network
-from lookalike.planning.config import SINCE_VERSION_2, Config, read_config, write_config
+from lookalike.planning.config import SINCE_VERSION_2, Config, HardwareSettings, read_config, write_config
 from lookalike.planning.data_summary import DataSummary
-from lookalike.planning.plan import Plan, resolve
+from lookalike.planning.plan import resolve_length, resolve_model
 from lookalike.planning.request import layered, make_request, refuse_other_settings
+from lookalike.planning.rules.backbone import choose_backbone
 from lookalike.planning.rules.image_size import ImageSizeRule
 from lookalike.settings import Table, flatten, merge, nest, updated
 from lookalike.storage.atomic import remove, remove_unfinished
 from lookalike.storage.cache import Cache
+from lookalike.storage.run_caches import record_training_cache
 from lookalike.storage.run_folder import RunFolder, locked
 from lookalike.training.checkpoint import read_checkpoint
 from lookalike.training.data import read_and_split
@@ -103,25 +106,27 @@ class Job:
             note(f"The model is in {run.model}")
 
     def _prepare(self, request: Config, resuming: bool) -> tuple[Inspection, Fitting]:
-        runtime = choose_runtime(request.hardware.device, request.hardware.precision)
+        runtime = _runtime_for(request)
         size_rule = ImageSizeRule(request, runtime)
         inspection = read_and_split(request, self.cache, size_rule)
         if resuming:
             inspection = _data_as_begun(self.run, inspection, self.cache)
         dataset = inspection.dataset
         images = decode_dataset(dataset, size_rule.choose(inspection.image_sizes), self.cache)
-
-        def uncached_share(plan: Plan) -> float:
-            frozen = plan.build().to(runtime.device).frozen
+        summary = DataSummary.of(inspection)
+        plan = resolve_model(request, summary, runtime, size_rule)
+        networks, uncached_share = plan.networks(), 1.0
+        if request.trains and request.budget.is_timed:
+            frozen = networks.to_train.to(runtime.device).frozen
             rows = np.union1d(dataset.rows("train"), dataset.rows("val"))
-            return features_of(images, frozen, runtime.exact(), self.cache).missing(plain_views(rows)) / len(rows)
-
+            missing = features_of(images, frozen, runtime.exact(), self.cache).missing(plain_views(rows))
+            uncached_share = missing / len(rows)
         spent, evaluates = time.monotonic() - self.started, bool(self.prepare_evaluation)
-        plan = resolve(request, DataSummary.of(inspection), runtime, spent, evaluates, size_rule, uncached_share)
+        plan = resolve_length(plan, networks, summary, runtime, spent, evaluates, uncached_share)
         images = images.seen_through(Views(plan.config.views))
         for warning in plan.warnings:
             dataset.warn(warning)
-        fitting = Fitting(plan, dataset, images, self.cache, self.process_group)
+        fitting = Fitting(plan, networks, dataset, images, self.cache, self.process_group)
         size, backbone = f"{images.views.height}×{images.views.width}", plan.config.backbone.name
         note(f"{request.method} on {backbone} at {size} pixels, on {runtime.device} in {runtime.precision}.")
         return inspection, fitting
@@ -131,19 +136,23 @@ class Job:
         run, config, dataset = self.run, fitting.plan.config, fitting.dataset
         untrained = None
         if self.stands_alone and (inspection or not run.untrained.exists()):
-            untrained = fitting.plan.build_baseline()
+            untrained = fitting.networks.baseline
         if inspection:
             run.set_old_run_aside()
             facts: Table = {"asked": request.table(), "warnings": dataset.warnings, "skipped": dataset.skipped}
             facts["label_kind"] = dataset.kind.model_dump(mode="json")
+            facts["grouped_by"] = dataset.grouped_by
             run.write_facts(facts | {"without_label": len(dataset.unlabelled)})
             write_split(run.split, dataset)
             if self.write_inspection:
                 self.write_inspection(run, config, inspection)
             # Last, since a run with a config is resumed and not begun again.
             write_config(run.config, config)
+        elif (stored := read_config(run.config)).hardware != config.hardware:
+            write_config(run.config, updated(stored, hardware=config.hardware))
         if untrained:
             save_network(untrained, run.untrained)
+        record_training_cache(run, self.cache)
 
     def _conclude(
         self, fitting: Fitting, fallback: Fallback | None, network: Network, history: list[Round], started: float
@@ -164,6 +173,14 @@ class Job:
         remove(run.replaced)
 
 
+def _runtime_for(request: Config) -> Runtime:
+    def backbone_fits_float16() -> bool:
+        with muted():  # Any warning is given when the plan chooses the backbone.
+            return fits_float16(choose_backbone(request)[1].architecture)
+
+    return choose_runtime(request.hardware.device, request.hardware.precision, backbone_fits_float16)
+
+
 def _stored_request(run: RunFolder, overrides: Table) -> Config:
     require_images(run, read_split(run.split))
     asked, config = run.read_facts()["asked"], read_config(run.config)
@@ -173,17 +190,43 @@ def _stored_request(run: RunFolder, overrides: Table) -> Config:
     asked = merge(later, {"head": config.head, "objective": config.objective}, asked)
     if run.hides_names:  # It may have begun without the flag.
         asked = layered(asked, {"data": {"hide_names": True}})
-    refuse_other_settings(make_request(layered(asked, overrides)).table(), asked, config.table(), run.path)
-    return config
+    now = make_request(layered(asked, overrides))
+    compared = {key: value for key, value in now.table().items() if key != "hardware"}
+    refuse_other_settings(compared, asked, config.table(), run.path)
+    given = now.hardware.model_dump(include=set(overrides.get("hardware", {})), exclude_none=True)
+    return updated(config, hardware=_hardware_to_resume_on(config.hardware, asked.get("hardware", {}), given))
+
+
+def _hardware_to_resume_on(stored: HardwareSettings, asked: Table, given: Table) -> HardwareSettings:
+    """A training can go on with other hardware. `asked` was named by the first command, and `given` by this one."""
+    device = given.get("device", stored.device)
+    if device and not is_present(device) and "device" not in given | asked:
+        device = None  # The device was not the user's choice, so the best one that is present takes its place.
+    if device == stored.device:
+        # A GPU of the same name may be another card, which lacks the half precision that was chosen for the first.
+        keeps_precision = device == "cpu" or stored.precision == "float32" or "precision" in asked
+    else:
+        keeps_precision = asked.get("precision") == "float32"
+    return updated(stored, **{"device": device, "precision": stored.precision if keeps_precision else None} | given)
 
 
 def _data_as_begun(run: RunFolder, now: Inspection, cache: Cache) -> Inspection:
     """Refuses data that have changed."""
     before = read_split(run.split).samples
-    has_other_files = {one.path for one in before} != {one.path for one in now.dataset.samples}
-    if has_other_files and run.read_facts().get("begun_by") == "0.1.0":
-        warn(f"0.1.0 took other files for images, or they have changed. Going on with those in {run.split}.")
-        now = inspect_dataset(Dataset(list(before)), now.window, cache)
+    if release := run.read_facts().get("begun_by"):
+        if [(old.path, old.images) for old in before] != [(new.path, new.images) for new in now.dataset.samples]:
+            warn(
+                f"Release {release}, which began this run, took other files for images, or the files have changed. "
+                f"Going on with those in {run.split}."
+            )
+            now = inspect_dataset(
+                Dataset(list(before), unlabelled=now.dataset.unlabelled, kind=now.dataset.kind), now.window, cache
+            )
+        # Groups and duplicates are found differently today, which would deal another split.
+        now.dataset.samples = [
+            replace(new, group=old.group, duplicate_of=old.duplicate_of, split=old.split)
+            for new, old in zip(now.dataset.samples, before, strict=False)
+        ]
     if before != (samples := with_known_groups(now.dataset.samples, before)):
         changed = sorted({sample.path.name for sample in set(before) ^ set(samples)})
         raise LookalikeError(

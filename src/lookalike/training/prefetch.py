@@ -11,8 +11,8 @@ from lookalike.training.stepping import Drawn, Stepper
 
 
 def gains_from_prefetch(runtime: Runtime, schedule: Schedule) -> bool:
-    """On a CPU the step needs every core itself. A user's schedule may choose a batch by the step before it."""
-    return runtime.device.type != "cpu" and type(schedule).__module__.startswith("lookalike.")
+    """Only on CUDA. A CPU needs every core for the step, and Apple's GPU aborts when two threads use it at once."""
+    return runtime.is_cuda and schedule.draws_ahead
 
 
 class Prefetcher:

@@ -58,7 +58,7 @@ class Stepper:
 
     def draw(self, rows: np.ndarray, rng: np.random.Generator) -> Drawn:
         """The views of a step. Another thread may call this."""
-        return self._draw(rows, rng, self._objective._needs_turned_views)
+        return self._draw(rows, rng, self._objective.needs_turned_views)
 
     def backward(self, lesson: Lesson, drawn: Drawn, rng: np.random.Generator) -> tuple[Tensor, Batch]:
         """Leave the gradients of the lesson's loss in the parameters. Returns that loss, and the batch."""

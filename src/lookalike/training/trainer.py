@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from lookalike.models.emphasis import KnowsClassDirections
 from lookalike.models.encoder import Encoder
 from lookalike.models.feature_cache import FeatureCache
 from lookalike.models.network import Network
@@ -46,6 +45,8 @@ class Trainer(Loop):
         self.last_round = best_round(replay) + 1 if replay else self.rounds
         self.optimiser = metric_learning_optimiser(config.optimiser, trainable, objective)
         self.advice = f"Start again with a lower --learning-rate than {config.optimiser.rate:g}, or another loss."
+        if features.runtime.precision == "float16":
+            self.advice = "The network may overflow in float16. Go on with --resume --set hardware.precision=float32."
         course = Course(
             trainable, self.optimiser, examples.train, examples.labels, config.batch, self.rounds, self._pooled_features
         )
@@ -79,7 +80,7 @@ class Trainer(Loop):
             self._broadcast_schedule()
             if index == 0:
                 self.objective.start(lambda stages: self.stepper.embed(stages, self.schedule.lesson(0, rng).rows, rng))
-            self.process_group.broadcast_tensors(self.objective._start_round(index, self._training_set, rng))
+            self.process_group.broadcast_tensors(self.objective.before_round(index, self._training_set, rng))
         return self.schedule.phase
 
     def _train_round(self, *arguments: Any) -> Round | None:
@@ -102,8 +103,7 @@ class Trainer(Loop):
 
     def _end_round(self, index: int) -> dict[str, Any]:
         trainable, sizes = self.trainable, list(self.trainable.sizes)
-        if trainable.emphasis is not None and isinstance(self.objective, KnowsClassDirections):
-            trainable.emphasis.load_state_dict(self.objective.emphasis_state())
+        self.objective.before_validation(trainable)
         self.process_group.broadcast_tensors(list(trainable.buffers()))
         if self.replay:
             metrics, weights, kept = self.replay[index].metrics, self.replay[index].weights, self.replay[index].kept

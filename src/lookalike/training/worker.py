@@ -33,4 +33,5 @@ def work(run: RunFolder, cache: Cache, process_group: ProcessGroup) -> None:
         if images.digests != [sample.digest for sample in samples]:
             source = plan.config.data.source
             raise LookalikeError(f"Process {process_group.rank} finds other images in {source} than the first one.")
-        Fitting(plan, assignment.dataset, images, cache, process_group).fit(run, 0, assignment.checkpoint)
+        fitting = Fitting(plan, plan.networks(), assignment.dataset, images, cache, process_group)
+        fitting.fit(run, 0, assignment.checkpoint)

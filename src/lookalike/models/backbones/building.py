@@ -44,6 +44,10 @@ def build_stages(
         raise unusable(architecture, size, error) from error
 
 
+def fits_float16(architecture: Architecture) -> bool:
+    return FAMILIES[architecture.family]().fits_float16(architecture)
+
+
 def unusable(architecture: Architecture, size: tuple[int, int], error: Exception) -> LookalikeError:
     cause = (str(error).splitlines() or [type(error).__name__])[0]
     return LookalikeError(

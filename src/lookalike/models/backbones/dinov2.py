@@ -30,6 +30,9 @@ _RENAMED_WITH_SWIGLU = {"mlp.fc1": "mlp.weights_in", "mlp.fc2": "mlp.weights_out
 class Dinov2(BackboneFamily):
     model_types = ("dinov2", "dinov2_with_registers")
 
+    def fits_float16(self, architecture: Architecture) -> bool:
+        return True
+
     def describe(self, config: dict[str, Any]) -> tuple[dict[str, Any], int]:
         settings_in(config, {}, hidden_act="gelu", layer_norm_eps=1e-6)
         arguments = {

@@ -22,6 +22,10 @@ class BackboneFamily:
         """
         return config, None
 
+    def fits_float16(self, architecture: Architecture) -> bool:
+        """Whether the model's activations are known to stay below 65,504. Only then is float16 chosen by default."""
+        return False
+
     def build(
         self, architecture: Architecture, size: tuple[int, int], weights: Path | None, own_pooling: bool
     ) -> Stages:

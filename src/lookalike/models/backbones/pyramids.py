@@ -53,6 +53,9 @@ _SWIN_RENAMED = {
 class Resnet(BackboneFamily):
     model_types = ("resnet",)
 
+    def fits_float16(self, architecture: Architecture) -> bool:
+        return True
+
     def describe(self, config: dict[str, Any]) -> tuple[dict[str, Any], None]:
         defaults = {"hidden_sizes": [256, 512, 1024, 2048], "depths": [3, 4, 6, 3], "layer_type": "bottleneck"}
         strides = {"downsample_in_first_stage": False, "downsample_in_bottleneck": False}

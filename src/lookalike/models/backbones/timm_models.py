@@ -1,5 +1,6 @@
 """Any timm model as stages."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,9 @@ def architecture_of(
 
 @FAMILIES.register("timm")
 class Timm(BackboneFamily):
+    def fits_float16(self, architecture: Architecture) -> bool:
+        return bool(re.fullmatch(r"resnet\d+|vit_\w+_dinov2", architecture.arguments["model"]))
+
     def build(
         self, architecture: Architecture, size: tuple[int, int], weights: Path | None, own_pooling: bool
     ) -> Stages:

@@ -10,7 +10,7 @@ _DEFAULT: Table = {
     "views": {"min_crop_area": 0.5},
     "backbone": {"neck": 384, "token_share": 0.5},
     "optimiser": {"decay_norms_and_biases": False},
-    "budget": {"minutes": 14, "equal_chances": True, "baseline_gallery": 1000},
+    "budget": {"minutes": 14, "baseline_gallery": 1000},
 }
 
 # What is learned on the training classes soon costs more on new ones than it brings, so the steps are small.

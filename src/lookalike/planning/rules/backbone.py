@@ -2,15 +2,12 @@
 
 from pathlib import Path
 
-import torch
-
 from lookalike.console import warn
-from lookalike.data.views import ViewSettings
 from lookalike.errors import LookalikeError
-from lookalike.models.backbones.building import BackboneSettings, build_stages
+from lookalike.models.backbones.building import BackboneSettings
 from lookalike.models.backbones.portable import Source
 from lookalike.models.backbones.sources import DEFAULT_BACKBONE, locate
-from lookalike.models.backbones.stages import Architecture
+from lookalike.models.backbones.stages import Stages
 from lookalike.models.heads import HEADS
 from lookalike.models.saving import model_folder, read_description
 from lookalike.planning.config import Config, OptimiserSettings
@@ -36,12 +33,7 @@ def choose_backbone(request: Config) -> tuple[str, Source]:
     return name or DEFAULT_BACKBONE, locate(name or DEFAULT_BACKBONE, pretrained, request.backbone.by_blocks)
 
 
-def choose_stages(
-    request: Config, name: str, architecture: Architecture, views: ViewSettings, subspaces: int, tuned_share: float
-) -> BackboneSettings:
-    assert views.image_size
-    with torch.device("meta"):
-        stages = build_stages(architecture, views.image_size, None)
+def choose_stages(request: Config, name: str, stages: Stages, subspaces: int, tuned_share: float) -> BackboneSettings:
     asked, unseen_classes = request.backbone, request.data.unseen_classes
     stage = used_stages(request, name, len(stages.stages))
     frozen = frozen_stages(request, stage, tuned_share)

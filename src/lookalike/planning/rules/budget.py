@@ -1,17 +1,18 @@
 """How long to train: the steps, the rounds and the cached views."""
 
+import copy
 import math
 from dataclasses import dataclass
 
 from lookalike.console import duration
 from lookalike.data.sampling import BatchSettings
-from lookalike.models.backbones.portable import Source
-from lookalike.models.building import build_network, build_untrained
+from lookalike.models.building import Networks, build_network
 from lookalike.models.devices import Runtime
-from lookalike.models.network import Description, Network
+from lookalike.models.network import Description
 from lookalike.planning.config import BudgetSettings, Config
 from lookalike.planning.data_summary import DataSummary
 from lookalike.planning.speed import Speeds, measure_speeds
+from lookalike.schedules import SCHEDULES
 from lookalike.settings import updated
 
 _IMAGES_PER_CASE, _IMAGES_OF_A_BATCH_OF_CASES, _FEWEST_SLOTS = 8, 128, 4
@@ -28,10 +29,10 @@ _EXTRA_VIEWS_WITHOUT_MINUTES = 2
 _DRAWS_PER_EXTRA_VIEW = 4
 _MOST_EPOCHS = 100
 _FEWEST_ROUNDS, _MOST_ROUNDS, _STEPS_WORTH_A_ROUND = 12, 40, 10
-_FEWEST_ROUNDS_FOR_A_PLATEAU = 20
 _ROUNDS_WITH_NOTHING_TO_STEER, _FEWEST_WITH_NOTHING_TO_STEER, _SHARE_WITH_NOTHING_TO_STEER = 8, 4, 0.02
 DEFAULT_STEPS_OF_A_CELL, _FEWEST_STEPS_OF_A_CELL, _SHARE_OF_A_CELL_FOR_STEPS = 500, 10, 0.5
 _SECONDS_TO_PROBE_AND_INDEX_ONE, _SECONDS_TO_PROBE_ONE_FOR_A_CLASS = 0.003, 4e-5
+_SECONDS_TO_CLUSTER_ONE_FOR_A_CLASS = 2e-7
 _SECONDS_TO_SAVE, _SECONDS_FOR_A_REPORT, _REPORT_SECONDS_PER_QUERY, _SECONDS_TO_SCORE = 2, 20, 0.008, 0.2
 
 
@@ -60,7 +61,7 @@ def choose_batch(request: Config, data: DataSummary) -> BatchSettings:
 
 def choose_budget(
     request: Config,
-    network: Description,
+    networks: Networks,
     data: DataSummary,
     runtime: Runtime,
     seconds_spent: float,
@@ -75,7 +76,7 @@ def choose_budget(
 
     if asked.is_timed and asked.minutes:
         total = 60 * asked.minutes
-        costs, fixed, per_view = _estimate_costs(request, network, data, runtime, evaluates, uncached_share)
+        costs, fixed, per_view = _estimate_costs(request, networks, data, runtime, evaluates, uncached_share)
         spare = min(_SHARE_FOR_EXTRA_VIEWS * total, (1 - _SHARE_FOR_STEPS) * total - seconds_spent - fixed)
         views = min(views, max(spare, _LEAST_SHARE_FOR_EXTRA_VIEWS * total) / per_view / train)
         if fixed + 2 * costs.round > total - seconds_spent:
@@ -93,7 +94,7 @@ def choose_budget(
     else:
         views = min(views, _EXTRA_VIEWS_WITHOUT_MINUTES)
 
-    caches_views = network.backbone.frozen and not asked.live_views
+    caches_views = request.backbone.frozen and not asked.live_views
     extra_views = max(count for count in _EXTRA_VIEWS if count <= views) if caches_views else 0
     budget = updated(
         asked,
@@ -105,21 +106,23 @@ def choose_budget(
 
 
 def _estimate_costs(
-    request: Config, network: Description, data: DataSummary, runtime: Runtime, evaluates: bool, uncached_share: float
+    request: Config, networks: Networks, data: DataSummary, runtime: Runtime, evaluates: bool, uncached_share: float
 ) -> tuple[Costs, float, float]:
     """Also returns the seconds of all that is not training, and those of caching one view."""
     train, val, live_views = data.train, _validated_images(data), request.budget.live_views
-    probe, caches_features = build_network(network, None), bool(network.backbone.frozen)
+    # Measuring leaves gradients and moves BatchNorm's statistics, so it needs a copy.
+    probe, caches_features = copy.deepcopy(networks.to_train), bool(request.backbone.frozen)
     speeds = measure_speeds(probe, runtime, training=True)
     live = 0 if caches_features else speeds.frozen
     step = request.batch.images * (speeds.training + (speeds.frozen if live_views else live))
     validation = val * (speeds.trainable + live) + _SECONDS_TO_SCORE
-    stored = 0 if live_views and request.schedule["name"] == "fixed" else train
+    validation += _SECONDS_TO_CLUSTER_ONE_FOR_A_CLASS * min(data.val, MOST_VALIDATED) * min(len(data.classes), data.val)
+    stored = 0 if live_views and not SCHEDULES[request.schedule["name"]].reads_features else train
     whitened = min(train, IMAGES_FOR_APPEARANCE) * bool(request.embedding.appearance)
     finishing = whitened * (speeds.trainable + (live if stored else speeds.frozen))
     finishing += val * request.fall_back * (speeds.trainable + live)
     exact = speeds if runtime == runtime.exact() else measure_speeds(probe, runtime.exact())
-    before, afterwards = _evaluation_seconds(request, data, probe, runtime, exact, evaluates)
+    before, afterwards = _evaluation_seconds(request, data, networks, runtime, exact, evaluates)
     passed = (data.images if evaluates else stored + data.val) * caches_features
     costs = Costs(step, validation, _SECONDS_TO_SAVE + finishing + afterwards)
     return costs, costs.afterwards + uncached_share * (before + passed * exact.frozen), speeds.frozen
@@ -130,8 +133,10 @@ def _affordable_rounds(request: Config, data: DataSummary, costs: Costs, total: 
     steps, limits = training / costs.step, [max(2, int(_LARGEST_SHARE_FOR_VALIDATION * training / costs.round))]
     if request.recipe == "paper":
         return min(*limits, max(_FEWEST_ROUNDS, int(steps * request.batch.images / data.train)))
-    limits.append(max(_fewest_rounds(request), int(_USUAL_SHARE_FOR_VALIDATION * total / costs.round)))
-    if request.schedule["name"] == "fixed":
+    limits.append(
+        max(_fewest_rounds(request) or _FEWEST_ROUNDS, int(_USUAL_SHARE_FOR_VALIDATION * total / costs.round))
+    )
+    if _fewest_rounds(request) is None:
         limits.append(max(_FEWEST_WITH_NOTHING_TO_STEER, int(_SHARE_WITH_NOTHING_TO_STEER * total / costs.round)))
     return min(*limits, _usual_rounds(request, data, max(1, int(steps))))
 
@@ -156,8 +161,8 @@ def _asked_steps(request: Config, data: DataSummary) -> int | None:
     return min(filter(None, (request.budget.steps, by_epochs)), default=None)
 
 
-def _fewest_rounds(request: Config) -> int:
-    return _FEWEST_ROUNDS_FOR_A_PLATEAU if request.schedule["name"] == "dynamic" else _FEWEST_ROUNDS
+def _fewest_rounds(request: Config) -> int | None:
+    return SCHEDULES[request.schedule["name"]].fewest_rounds
 
 
 def _validated_images(data: DataSummary) -> int:
@@ -169,21 +174,21 @@ def _usual_rounds(request: Config, data: DataSummary, steps: int) -> int:
     epochs, val = max(1, steps // math.ceil(data.train / request.batch.images)), _validated_images(data)
     if request.recipe == "paper":
         return epochs
-    if request.schedule["name"] == "fixed":
+    if (fewest := _fewest_rounds(request)) is None:
         return min(_ROUNDS_WITH_NOTHING_TO_STEER, max(steps // _STEPS_WORTH_A_ROUND, epochs))
     # A round trains on three times as many images as it validates, yet a plateau needs several rounds to show.
-    affordable = min(max(steps * request.batch.images // (3 * val), _fewest_rounds(request)), _MOST_ROUNDS)
+    affordable = min(max(steps * request.batch.images // (3 * val), fewest), _MOST_ROUNDS)
     return min(affordable, max(steps // _STEPS_WORTH_A_ROUND, epochs))
 
 
 def _evaluation_seconds(
-    request: Config, data: DataSummary, network: Network, runtime: Runtime, speeds: Speeds, evaluates: bool
+    request: Config, data: DataSummary, networks: Networks, runtime: Runtime, speeds: Speeds, evaluates: bool
 ) -> tuple[float, float]:
     """What the baseline takes before the training, if the cache is cold; and what needs the trained model."""
     if not (evaluates or request.fall_back):
         return 0, 0
-    own = network.description
-    untrained = measure_speeds(build_untrained(Source(own.architecture, None), own.backbone, own.views), runtime)
+    untrained = measure_speeds(networks.baseline, runtime)
+    networks.baseline.cpu()
     before = request.fall_back * data.val * untrained.trainable
     if not evaluates:
         return before, 0
@@ -193,7 +198,7 @@ def _evaluation_seconds(
     report = _SECONDS_FOR_A_REPORT + _REPORT_SECONDS_PER_QUERY * data.test
     return (
         before + (data.test + gallery) * untrained.trainable,
-        data.images * (speeds.trainable + speeds.frozen * network.frozen.is_empty)
+        data.images * (speeds.trainable + speeds.frozen * networks.to_train.frozen.is_empty)
         + report
         + _SECONDS_TO_PROBE_AND_INDEX_ONE * (data.train + data.unlabelled)
         + _SECONDS_TO_PROBE_ONE_FOR_A_CLASS * probed,

@@ -3,13 +3,16 @@
 from functools import cached_property
 
 import numpy as np
+import torch
 
 from lookalike.console import note
-from lookalike.data.views import Views, fitting_size, round_size
-from lookalike.models.backbones.building import BackboneSettings
+from lookalike.data.views import Views, ViewSettings, fitting_size, round_size
+from lookalike.models.backbones.building import BackboneSettings, build_stages
 from lookalike.models.backbones.portable import Source
-from lookalike.models.building import build_fallback
+from lookalike.models.backbones.stages import Stages
+from lookalike.models.building import fallback_of
 from lookalike.models.devices import Runtime
+from lookalike.models.randomness import seeded
 from lookalike.planning.config import Config
 from lookalike.planning.rules.backbone import choose_backbone, used_stages
 from lookalike.planning.rules.effort import UNTIMED_ON_A_CPU, UNTIMED_ON_A_GPU, Effort, Operations, choose_effort
@@ -63,15 +66,33 @@ class ImageSizeRule:
             side = min(side, max(_LEAST_SIDE_IN_A_CASE, int(np.median(np.sqrt(sizes.prod(axis=1))))))
         return self._views(sizes.tolist(), side)
 
+    def stages(self, views: ViewSettings) -> Stages:
+        """The backbone without its weights, which shows how many stages it has and of what kind they are."""
+        if self._request.budget.is_timed:
+            return self._counted_stages
+        assert views.image_size
+        with torch.device("meta"):
+            return build_stages(self.backbone[1].architecture, views.image_size, None)
+
+    @cached_property
+    def _counted_views(self) -> Views:
+        """Operations are counted at this one size, since they grow about as the area does."""
+        return self.asked or self._views([(1, 1)], self._untimed.side)
+
+    @cached_property
+    def _counted_stages(self) -> Stages:
+        size = self._counted_views.height, self._counted_views.width
+        with seeded(0, "backbone"):
+            return build_stages(self.backbone[1].architecture, size, None)
+
     @property
     def _untimed(self) -> Effort:
         return UNTIMED_ON_A_CPU if self._runtime.device.type == "cpu" else UNTIMED_ON_A_GPU
 
     @cached_property
     def _operations(self) -> Operations:
-        """Counted at one size, since they grow about as the area does."""
-        (name, source), views = self.backbone, self.asked or self._views([(1, 1)], self._untimed.side)
-        network = build_fallback(Source(source.architecture, None), BackboneSettings(), views.settings, [])
+        (name, source), views = self.backbone, self._counted_views
+        network = fallback_of(self._counted_stages, source, BackboneSettings(), views.settings, [])
         *layers, _ = (count / (views.height * views.width) for count in operations_by_layer(network))
         used = used_stages(self._request, name, len(layers) - 1)
         return Operations(layers, used, network.can_drop_patches)
