@@ -8,8 +8,8 @@ from lookalike.data.cases.stack import Stack
 from lookalike.data.dataset import Sample
 from lookalike.data.images.archives import file_of, is_archive
 from lookalike.data.images.files import walk
+from lookalike.data.images.frames import is_slide
 from lookalike.data.images.pictures import digest_of
-from lookalike.data.images.slides import is_slide
 from lookalike.errors import LookalikeError
 
 _PROBES = 20

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import struct
 import uuid
 from collections.abc import Callable, Sequence
@@ -16,8 +17,9 @@ from PIL import Image
 from lookalike.console import progress_bar
 from lookalike.data.cache.uncached import ChangedMeanwhile, warn_of_no_room
 from lookalike.data.cases.contents import contents_of
-from lookalike.data.cases.stack import Stack
+from lookalike.data.cases.stack import Stack, files_of
 from lookalike.data.dataset import Dataset, is_no_fault
+from lookalike.data.images.archives import file_of
 from lookalike.data.images.pictures import digest_of
 from lookalike.data.images.reader import READER_VERSION, UnreadableImage, reading
 from lookalike.data.views import Views
@@ -52,7 +54,7 @@ class CaseCache:
 
     def __init__(self, stacks: Sequence[Stack], views: Views, cache: Cache) -> None:
         settings = "cases by pixels", READER_VERSION, views.reduced_side, views.settings.window
-        keys = [key_of(str(stack), stack.stamp() or uuid.uuid4()) for stack in stacks]
+        keys = [key_of(str(stack), stack.stamp() or uuid.uuid4(), _forbidden(stack)) for stack in stacks]
         listings = Records(cache, "images", settings, keys)
         found = [None if listings.lacks(row) else _listing(listings, row) for row in range(len(stacks))]
 
@@ -137,6 +139,11 @@ class CaseImages:
         if digest_of(record) != self.digests[row]:
             raise ChangedMeanwhile(stack.path)
         return record
+
+
+def _forbidden(stack: Stack) -> list[str]:
+    """The files that may not be read. Permission can be granted without a change to the file, so it is in the key."""
+    return [str(file) for file in files_of(stack) if not os.access(file_of(file), os.R_OK)]
 
 
 def _as_record(image: Image.Image) -> bytes:

@@ -23,14 +23,16 @@ _IMAGES_TO_SIZE_UP = 8
 
 
 class ImageCache(ReadableRecords):
-    def __init__(self, paths: list[Path], views: Views, cache: Cache) -> None:
+    def __init__(self, paths: list[Path], views: Views, cache: Cache, clips: Sequence[Stack] = ()) -> None:
         self.views, self._reduced = views, (listed := reduced_images(paths, views, cache))
         if not read_images([listed], listed.missing()):
             warn_of_no_room(cache)
             listed = thumbnail_records(paths, views.settings.window, cache)
             read_files([listed], listed.missing(), "Inspecting images")
         super().__init__(listed)
-        self.owners = self.digests
+        self.owners, by_path = self.digests, {clip.path: clip for clip in clips}
+        self.clips = {row: by_path[paths[at]] for row, at in enumerate(self._indices) if clips and paths[at] in by_path}
+        """The multi-frame files, by row. The cache holds one frame of each, so an embedding must come from the file."""
 
     def __getitem__(self, row: int) -> Image.Image:
         if self.holds(row):
@@ -82,10 +84,16 @@ Images = ImageCache | CaseCache
 
 
 def images_of(samples: Sequence[Sample], views: Views, cache: Cache) -> Images:
-    items = [sample.item for sample in samples]
-    if not any(isinstance(item, Stack) for item in items):
-        return ImageCache([sample.path for sample in samples], views, cache)
-    return CaseCache(list(map(as_stack, items)), views, cache)
+    if are_cases(samples):
+        return CaseCache([as_stack(sample.item) for sample in samples], views, cache)
+    clips = [as_stack(sample.item) for sample in samples if sample.images]
+    return ImageCache([sample.path for sample in samples], views, cache, clips)
+
+
+def are_cases(samples: Sequence[Sample]) -> bool:
+    """Multi-frame files among single images do not turn those images into cases."""
+    stacks = [sample for sample in samples if sample.images]
+    return bool(stacks) and (len(stacks) == len(samples) or not all(as_stack(one.item).is_clip for one in stacks))
 
 
 def decode_dataset(dataset: Dataset, views: Views, cache: Cache) -> Images:

@@ -14,6 +14,7 @@ from lookalike.data.cases.stack import Item, Stack
 from lookalike.data.cases.volume import Volume
 from lookalike.data.dataset import is_no_fault
 from lookalike.data.images.archives import file_of, is_member, member_pixels
+from lookalike.data.images.frames import FRAMES, Frames, is_slide, layout_of
 from lookalike.data.images.held import AnyImage, whole_image
 from lookalike.data.images.pictures import in_parallel
 from lookalike.data.images.reader import (
@@ -26,7 +27,7 @@ from lookalike.data.images.reader import (
     opened,
     reading,
 )
-from lookalike.data.images.slides import Slide, is_slide
+from lookalike.data.images.slides import Slide
 from lookalike.data.images.tones import Refused, Window, in_each_window
 from lookalike.data.views import Views
 from lookalike.errors import Message
@@ -62,6 +63,8 @@ class Contents:
     """File or part → why it is left out."""
     faults: list[str] = field(default_factory=list)
     """Such as missing slices."""
+    is_sequential: bool = False
+    """Whether its parts must be read in order, as the frames of an animation must."""
 
     def reduced(self, views: Views) -> Iterator[Image.Image | None]:
         """Each part for a model. None for a damaged one, and for one of a single tone, which holds no evidence.
@@ -79,7 +82,8 @@ class Contents:
 
         lost, shown = sum(not is_no_fault(reason) for reason in self.skipped.values()), 0
         total = lost + len(self.parts)
-        for part, found in zip(self.parts, in_parallel(read, self.parts), strict=True):
+        images = map(read, self.parts) if self.is_sequential else in_parallel(read, self.parts)
+        for part, found in zip(self.parts, images, strict=True):
             if isinstance(found, str):
                 self.skipped[str(part.path.with_name(part.name))], lost = found, lost + (not is_no_fault(found))
             shown += isinstance(found, Image.Image)
@@ -108,7 +112,11 @@ class Contents:
 def contents_of(stack: Stack) -> Contents:
     """DICOM files are sorted by their tags, and take the place of the first of them. All others keep their order."""
     found = Contents(stack)
-    dicom = {place: own for place, member in enumerate(stack.members) if (own := _as_dicom(member))}
+    dicom = {
+        place: own
+        for place, member in enumerate(() if stack.is_clip else stack.members)
+        if (own := as_dicom(member)) and not (stack.tiling and isinstance(member, Path) and is_slide(member))
+    }
     for place, member in enumerate(stack.members):
         if place not in dicom:
             try:
@@ -157,7 +165,7 @@ def is_dicom_file(path: Path) -> bool:
         return False
 
 
-def _as_dicom(member: AnyImage) -> tuple[Path, Source] | None:
+def as_dicom(member: AnyImage) -> tuple[Path, Source] | None:
     if isinstance(member, Path):
         return (member, member) if is_dicom_file(member) else None
     content = member.content
@@ -187,6 +195,9 @@ def _add_file(found: Contents, member: AnyImage) -> None:
         found.parts += [Part(tile, None, partial(whole_image, tile)) for tile in tiles]
         found.faults += [no_resolution(tiling.microns)] * (slide.microns is None)
         found.skipped |= {} if tiles else {str(path): "it shows only glass"}
+    elif found.stack.every_frame and layout_of(member) == FRAMES:
+        frames, found.is_sequential = Frames(member), True
+        found.parts += [Part(path, index, partial(frames.read, index)) for index in range(frames.count)]
     else:
         found.parts.append(Part(path, None, partial(whole_image, member)))
 
@@ -205,6 +216,7 @@ def _add_volume(found: Contents, volume: Volume, path: Path, first: int = 0) -> 
 def _add_series(found: Contents, series: "Series") -> None:
     found.faults += series.faults()
     if (volume := series.volume) is None:
+        found.is_sequential |= series.slices[0].frame is not None
         for index, one in enumerate(series.slices):
             found.parts.append(Part(one.path, one.frame, partial(in_each_window, partial(series.picture, index))))
     elif volume.axis != 2:

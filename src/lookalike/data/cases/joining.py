@@ -9,16 +9,18 @@ from pathlib import Path
 
 import numpy as np
 
-from lookalike.console import muted, note, progress_bar
-from lookalike.data.cases.contents import is_dicom_file, no_resolution
+from lookalike.console import muted, note, progress_bar, warn
+from lookalike.data.cases.contents import as_dicom, is_dicom_file, no_resolution
 from lookalike.data.cases.nifti import is_nifti
 from lookalike.data.cases.stack import CaseKind, Item, Stack
 from lookalike.data.dataset import Dataset, Sample, is_no_fault
 from lookalike.data.images.archives import file_of, is_member, member_pixels
 from lookalike.data.images.files import absolute, search
+from lookalike.data.images.formats.tiff_pages import SIDE_PICTURE, WHOLE_SLIDE
+from lookalike.data.images.frames import FRAMES, HUGE_TIFF, ONE_IMAGE, SLIDE, layout_of
 from lookalike.data.images.held import AnyImage
-from lookalike.data.images.reader import PICTURE_SUFFIXES, UnreadableImage, reading
-from lookalike.data.images.slides import SLIDE_SUFFIXES, Slide, is_slide
+from lookalike.data.images.reader import PICTURE_SUFFIXES, UnreadableImage, opened, reading
+from lookalike.data.images.slides import SLIDE_SUFFIXES, Slide
 from lookalike.errors import LookalikeError, Message, some_of
 from lookalike.settings import updated
 
@@ -27,20 +29,37 @@ ROW = "row of the table"
 """For a table that lacks the column by which a model's cases were joined."""
 
 
-def join_cases(dataset: Dataset, kind: CaseKind, keeps_slides_whole: bool) -> None:
-    """Afterwards either every sample is a case, or none is."""
-    slides = {one.path for one in dataset.samples if is_slide(one.path, kind.asks_for_tiles)}
-    if not kind.asks_for_tiles and 2 * len(slides) < len(dataset):  # Among plain images, a huge TIFF is a stray.
-        slides = {path for path in slides if path.suffix.lower() in SLIDE_SUFFIXES}
+def join_cases(
+    dataset: Dataset, kind: CaseKind, keeps_slides_whole: bool, of_cases: bool | None = None, reads_frames: bool = True
+) -> None:
+    """Afterwards either every sample is a case, or the only ones with many images are multi-frame files.
+
+    `of_cases` says whether a model has learned cases. Without a model it is None, and multi-frame files make cases of
+    all samples if they are the majority.
+    """
+    layouts = _layouts(dataset, kind)
+    slides = _keep_slides(dataset, layouts, kind)
+    clips = {path for path, layout in layouts.items() if layout == FRAMES}
     if kind.asks_for_tiles and not slides and dataset.samples:
         dataset.warn("These data hold no slide, so the size and the resolution of tiles change nothing.")
+    if clips and not reads_frames:
+        dataset.warn(_one_frame_only(len(clips)), sorted(path.name for path in clips))
+        clips = set()
     if slides and not (kind.by or keeps_slides_whole):
         _cut_into_tiles(dataset, slides, kind)
+    are_clips_cases = bool(clips) and (2 * len(clips) > len(dataset) if of_cases is None else of_cases)
     if not (
-        kind.by or (slides and keeps_slides_whole) or any(one.images or is_nifti(one.path) for one in dataset.samples)
+        kind.by
+        or are_clips_cases
+        or (slides and keeps_slides_whole)
+        or any(one.images or is_nifti(one.path) for one in dataset.samples)
     ):
+        if clips:
+            _keep_clips_among_images(dataset, clips, has_model=of_cases is not None)
         return
-    sets, by = _sets(dataset, kind), (kind.by or "").casefold()
+    if are_clips_cases and of_cases is None and not kind.by:
+        note(f"{len(clips):,} of {len(dataset):,} files have several frames, so each file is a case. See --case none.")
+    sets, by = _sets(dataset, kind, slides), (kind.by or "").casefold()
     in_folder = Counter(home for own in sets for home in {one.path.parent for one in own})
     samples, kept = [], dict[Path, dict[str, str]]()
     for own in sets:
@@ -50,7 +69,8 @@ def join_cases(dataset: Dataset, kind: CaseKind, keeps_slides_whole: bool) -> No
         )
         first = next((member for member in members if file_of(member).exists()), members[0])
         path = first.parent if fills_folder and (by == FOLDER or members[1:]) else first
-        stack = Stack(path, members, kind.tiling if slides.intersection(members) else None)
+        every_frame = not all(map(is_dicom_file, clips.intersection(members)))
+        stack = Stack(path, members, kind.tiling if slides.intersection(members) else None, every_frame)
         samples.append(
             Sample(path, **{name: _shared(own, name) for name in ("label", "group", "split")}, images=stack.text)
         )
@@ -66,23 +86,88 @@ def join_cases(dataset: Dataset, kind: CaseKind, keeps_slides_whole: bool) -> No
     dataset.count_passed_over()
 
 
+def _layouts(dataset: Dataset, kind: CaseKind) -> dict[Path, str]:
+    """Of the files that hold more than one image."""
+    layouts = {}
+    with progress_bar("Reading headers", len(dataset)) as advance:
+        for sample in dataset.samples:
+            if (layout := layout_of(sample.path, kind.asks_for_tiles)) != ONE_IMAGE:
+                layouts[sample.path] = layout
+            advance(1)
+    return layouts
+
+
+def _keep_slides(dataset: Dataset, layouts: dict[Path, str], kind: CaseKind) -> set[Path]:
+    """Leaves one sample for each slide, and returns their paths."""
+    if not (files := [path for path, layout in layouts.items() if layout in (SLIDE, HUGE_TIFF)]):
+        return set()
+    from lookalike.data.images.dicom.slides import one_file_for_each_slide
+
+    slides, folders = set(one_file_for_each_slide(files)), {path.parent for path in files}
+    dropped = {path: "lower level of a slide" for path in files if path not in slides}
+    neighbours = (one.path for one in dataset.samples if one.path.parent in folders and one.path not in layouts)
+    dropped |= dict.fromkeys(filter(_is_side_picture, neighbours), "slide's label or overview")
+    dataset.pass_over({str(path): what for path, what in dropped.items()})
+    if not kind.asks_for_tiles and 2 * len(slides) < len(dataset) - len(dropped):
+        # Among plain images, a slide is a stray unless its suffix announces it. A huge TIFF is refused when it is read.
+        strays = {path for path in slides if path.suffix.lower() not in SLIDE_SUFFIXES}
+        if left_out := sorted(path for path in strays if layouts[path] == SLIDE):
+            dataset.warn(
+                f"{len(left_out):,} slides lie among plain images, and are left out. Give them a folder of their own.",
+                (path.name for path in left_out),
+            )
+        slides, dropped = slides - strays, dropped | dict.fromkeys(left_out, "")
+    dataset.samples = [one for one in dataset.samples if one.path not in dropped]
+    return slides
+
+
+def _is_side_picture(path: Path) -> bool:
+    from lookalike.data.images.dicom.file import read_tags
+
+    try:
+        if is_dicom_file(path):
+            with opened(path) as stream, reading(path):
+                read_tags(stream)
+    except UnreadableImage as error:
+        return error.reason == SIDE_PICTURE
+    return False
+
+
+def _keep_clips_among_images(dataset: Dataset, clips: set[Path], has_model: bool) -> None:
+    dataset.samples = [
+        replace(one, images=Stack(one.path, (one.path,), every_frame=True).text) if one.path in clips else one
+        for one in dataset.samples
+    ]
+    if not has_model:
+        dataset.warn(
+            f"{len(clips):,} files have several frames, and the others are single images. Scores, searches and "
+            "predictions use every frame, but a training step sees only one frame of each.",
+            sorted(path.name for path in clips),
+        )
+
+
+def _one_frame_only(count: int) -> str:
+    return f"With --case none, only one frame is read of {count:,} files with several. A finding in another is missed."
+
+
 def cases_in(folder: Path, kind: CaseKind) -> list[Item]:
     """For a model of cases: the folder's series, volumes or slides, or else each folder of images."""
     if not (files := search(folder := absolute(folder)).images):
         raise LookalikeError(Message("A case needs at least one image.", [folder]))
     by: str | None = FOLDER
     if (kind.by or SERIES).casefold() == SERIES:
-        are_whole = all(is_nifti(file) or is_slide(file, kind.asks_for_tiles) for file in files)
+        are_whole = all(is_nifti(file) or layout_of(file, kind.asks_for_tiles) != ONE_IMAGE for file in files)
+        are_whole = are_whole and not (kind.by and any(map(is_dicom_file, files)))
         by = None if are_whole else SERIES if any(map(is_dicom_file, files)) else FOLDER
     dataset = Dataset(list(map(Sample, files)))
     with muted():
-        join_cases(dataset, updated(kind, by=by), keeps_slides_whole=True)
+        join_cases(dataset, updated(kind, by=by), keeps_slides_whole=True, of_cases=True)
     dataset.check_skipped()
     return list(dataset.items())
 
 
-def as_item(given: AnyImage | list[AnyImage], kind: CaseKind) -> Item:
-    """For a model of cases, a folder or a list is one. For any model, so is a volume or a slide."""
+def as_item(given: AnyImage | list[AnyImage], kind: CaseKind, reads_frames: bool = True) -> Item:
+    """For a model of cases, a folder or a list is one. For any model, so is a volume, a slide or a multi-frame file."""
     if isinstance(given, Path) and given.is_dir() and kind.whole:
         if len(found := cases_in(given, kind)) > 1:
             fix = "Give each by its own folder or files, or use a command that takes DATA."
@@ -94,21 +179,39 @@ def as_item(given: AnyImage | list[AnyImage], kind: CaseKind) -> Item:
     path = members[0] if members and isinstance(members[0], Path) else Path(members[0].name if members else "list")
     if not members:
         raise LookalikeError(Message("A case needs at least one image.", [path]))
-    files = [one for one in members if isinstance(one, Path)]
-    has_slides = any(is_slide(one, kind.asks_for_tiles) for one in files)
-    if not kind.whole and not isinstance(given, list) and not has_slides and not any(map(_is_volume, files)):
+    layouts = [layout_of(one, kind.asks_for_tiles and isinstance(one, Path)) for one in members]
+    if slides := [one for one, layout in zip(members, layouts, strict=True) if layout in (SLIDE, HUGE_TIFF)]:
+        lower_levels = _lower_levels(slides)
+        members = [one for one in members if not (isinstance(one, Path) and one in lower_levels)]
+    if (clips := layouts.count(FRAMES)) and not reads_frames:
+        warn(Message(_one_frame_only(clips), [path.name]))
+        return Stack(path, tuple(members)) if isinstance(given, list) else given
+    is_case = kind.whole or isinstance(given, list)
+    if not (is_case or slides or clips or any(isinstance(one, Path) and _is_volume(one) for one in members)):
         return given
-    return Stack(path, tuple(members), kind.tiling if has_slides else None)
+    # A model of cases has learned DICOM frames in the grey levels of their series.
+    is_series = kind.whole and len(members) == 1 and as_dicom(members[0]) is not None
+    return Stack(path, tuple(members), kind.tiling if slides else None, bool(clips) and not is_series)
+
+
+def _lower_levels(slides: list[AnyImage]) -> set[Path]:
+    """The files of DICOM slides that would give the same tiles again. OpenSlide cannot read a slide from memory."""
+    from lookalike.data.images.dicom.slides import one_file_for_each_slide
+
+    if held := [one for one in slides if not isinstance(one, Path)]:
+        raise UnreadableImage(Path(held[0].name), WHOLE_SLIDE)
+    files = [one for one in slides if isinstance(one, Path)]
+    return set(files) - set(one_file_for_each_slide(files))
 
 
 def _is_volume(path: Path) -> bool:
     return is_nifti(path) or (is_member(path) and np.ndim(member_pixels(path)) == 4)  # type: ignore[arg-type]
 
 
-def _sets(dataset: Dataset, kind: CaseKind) -> list[list[Sample]]:
+def _sets(dataset: Dataset, kind: CaseKind, slides: set[Path]) -> list[list[Sample]]:
     by, sets = (kind.by or "").casefold(), defaultdict(list)
     if by == SERIES and not dataset.case_names:
-        return _series(dataset)
+        return _series(dataset, slides)
     for one in dataset.samples:
         sets[
             dataset.case_names.get(one.path)
@@ -119,13 +222,14 @@ def _sets(dataset: Dataset, kind: CaseKind) -> list[list[Sample]]:
     return [sorted(own, key=lambda one: naturally(one.path)) for own in sets.values()]
 
 
-def _series(dataset: Dataset) -> list[list[Sample]]:
+def _series(dataset: Dataset, slides: set[Path]) -> list[list[Sample]]:
     """A file is never parted, and so joins all series that have frames in it. A damaged one stays with its series."""
     from lookalike.data.cases.series import series_id, series_in
 
     by_path = {one.path: one for one in dataset.samples}
     if not (dicom := dict.fromkeys(filter(is_dicom_file, by_path))):
         raise LookalikeError("--case series is for DICOM files, and there are none. Give a column, or `folder`.")
+    dicom = {path: None for path in dicom if path not in slides}
     with progress_bar("Sorting series", len(dicom)) as advance:
 
         def files() -> Iterable[tuple[Path, Path]]:
@@ -136,7 +240,11 @@ def _series(dataset: Dataset) -> list[list[Sample]]:
         found = [series.files for series in series_in(files(), dataset.skipped)]
     others = [path for path in by_path if path not in dicom]
     damaged = [path for path in dicom if (why := dataset.skipped.get(str(path))) and not is_no_fault(why)]
-    damaged += [path for path in others if path.suffix.lower() not in PICTURE_SUFFIXES and not is_nifti(path)]
+    damaged += [
+        path
+        for path in others
+        if path.suffix.lower() not in PICTURE_SUFFIXES and not is_nifti(path) and path not in slides
+    ]
     homes, joined = defaultdict(list), set()
     for own in found if damaged else ():
         homes[own[0].parent, ""].append(own)

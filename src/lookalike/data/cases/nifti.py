@@ -2,8 +2,6 @@
 
 import gzip
 import math
-import shutil
-import tempfile
 import threading
 import weakref
 from functools import partial
@@ -13,7 +11,8 @@ from typing import IO, Any
 import numpy as np
 
 from lookalike.data.cases.volume import Volume
-from lookalike.data.images.limits import check_size
+from lookalike.data.images.faults import temporary_copy
+from lookalike.data.images.limits import check_slices
 from lookalike.data.images.reader import VOLUME_SUFFIXES, reading
 from lookalike.data.images.tones import Unsupported
 
@@ -27,7 +26,6 @@ def read_nifti(path: Path) -> tuple[list[Volume], list[str]]:
     with reading(path):
         file = _Nifti(path)
         header, (width, height, depth) = file.image.header, (*file.image.shape, 1, 1)[:3]
-        check_size(width, height)
         if file.image.get_data_dtype().kind not in "uif":
             raise Unsupported("values: NIfTI with colours or complex numbers")
         places = np.ndindex(file.image.shape[3:])
@@ -45,11 +43,18 @@ class _Nifti:
         import nibabel
 
         self._path, self._lock = path, threading.Lock()
-        self._stream: IO[bytes] = _inflated(path) if path.suffix.lower() == ".gz" else path.open("rb")
+        is_packed = path.suffix.lower() == ".gz"
+        with gzip.open(path) if is_packed else path.open("rb") as stream:
+            is_second = nibabel.Nifti2Header.may_contain_header(stream.read(nibabel.Nifti2Header.sizeof_hdr))
+            kind = nibabel.Nifti2Image if is_second else nibabel.Nifti1Image
+            stream.seek(0)
+            header = kind.header_class(stream.read(kind.header_class.sizeof_hdr))
+            width, height, *others = (*header.get_data_shape(), 1, 1)
+            check_slices(path, math.prod(others), (width, height))
+            stream.seek(0)
+            # A compressed file can be read only from its start.
+            self._stream: IO[bytes] = temporary_copy(stream) if is_packed else path.open("rb")
         weakref.finalize(self, self._stream.close)
-        is_second = nibabel.Nifti2Header.may_contain_header(self._stream.read(nibabel.Nifti2Header.sizeof_hdr))
-        self._stream.seek(0)
-        kind = nibabel.Nifti2Image if is_second else nibabel.Nifti1Image
         self.image: Any = kind.from_file_map(kind.make_file_map({"image": self._stream}), mmap=False)  # type: ignore[dict-item]
         values = self.image.dataobj
         if self._stream.seek(0, 2) < values.offset + math.prod(values.shape) * values.dtype.itemsize:
@@ -58,16 +63,3 @@ class _Nifti:
     def frame(self, later: tuple[int, ...], index: int) -> np.ndarray:
         with self._lock, reading(self._path):
             return np.asarray(self.image.dataobj[(slice(None), slice(None), index, *later)[: self.image.ndim]])
-
-
-def _inflated(path: Path) -> IO[bytes]:
-    """A compressed file can be read only from its start, so it goes to a nameless one."""
-    file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as its reader)
-    try:
-        with gzip.open(path) as packed:
-            shutil.copyfileobj(packed, file)
-    except BaseException:
-        file.close()
-        raise
-    file.seek(0)
-    return file

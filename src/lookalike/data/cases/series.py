@@ -15,10 +15,12 @@ from pydicom import dcmread
 
 from lookalike.data.cases.volume import Volume
 from lookalike.data.dataset import NOT_AN_IMAGE
-from lookalike.data.images.dicom import read_dicom
+from lookalike.data.images.dicom import _frame, read_dicom
 from lookalike.data.images.dicom.file import DicomFile, read_tags
 from lookalike.data.images.dicom.frame import read_frame
 from lookalike.data.images.dicom.grey import is_inverted, measured_values, tags_of_frame
+from lookalike.data.images.faults import stop_if_passing
+from lookalike.data.images.limits import check_slices
 from lookalike.data.images.raster import on_white
 from lookalike.data.images.reader import Source, UnreadableImage, opened, reading
 from lookalike.data.images.tones import Refused, Window
@@ -74,8 +76,14 @@ class Series:
     def picture(self, index: int, window: Window | None) -> Image.Image:
         """One slice by its own tags, in its true shape."""
         one = self.slices[index]
-        with opened(one.source) as stream, reading(one.path):
-            image = on_white(read_dicom(stream, window, one.frame).shown(window))
+        if one.frame is None:
+            with opened(one.source) as stream, reading(one.path):
+                image = on_white(read_dicom(stream, window).shown(window))
+        else:
+            with self._lock, reading(one.path):
+                image = on_white(_frame(self._file_of(one), one.frame, window).shown(window))
+                if index == len(self.slices) - 1:
+                    self.close()
         stretch = float(np.clip(one.spacing[0] / one.spacing[1], 1 / 8, 8))
         return image.resize((round(image.width * max(1, 1 / stretch)), round(image.height * max(1, stretch))))
 
@@ -110,18 +118,22 @@ class Series:
     def _values(self, index: int) -> np.ndarray:
         one = self.slices[index]
         with self._lock, reading(one.path):
-            # The tags of a file with many frames take long to parse, so it stays open.
-            if self._open is None or self._open[0] != one.path:
-                self.close()
-                stream = one.source.open("rb") if isinstance(one.source, Path) else BytesIO(one.source)
-                self._open = one.path, read_tags(stream), stream
-            file = self._open[1]
+            file = self._file_of(one)
             values = measured_values(read_frame(file, one.frame or 0), file, one.frame or 0).T
             if one.frame is None:
                 self.close()
             if values.shape != one.size:
                 raise Refused("its size is not that of its tags")
             return values
+
+    def _file_of(self, one: Slice) -> DicomFile:
+        """The tags of a file with many frames take long to parse, so the file stays open."""
+        if self._open is None or self._open[0] != one.path:
+            self.close()
+            stream = one.source.open("rb") if isinstance(one.source, Path) else BytesIO(one.source)
+            file = read_tags(stream)
+            self._open = one.path, file if one.frame is None else file.indexed(), stream
+        return self._open[1]
 
     def close(self) -> None:
         if self._open:
@@ -155,7 +167,8 @@ def series_id(path: Path) -> str:
     """Also of a damaged file, if that much of it is left."""
     try:
         return str(dcmread(path, force=True, stop_before_pixels=True).get("SeriesInstanceUID") or "")
-    except Exception:
+    except Exception as error:
+        stop_if_passing(error, path)
         return ""
 
 
@@ -166,6 +179,8 @@ def _slices_of(path: Path, source: Source) -> list[Slice]:
         is_localiser = {"LOCALIZER", "SCOUT"} & set(_listed(file.tags.get("ImageType")))
         if file.derived or is_localiser or (is_named_so and file.tags.get("Modality") in ("MR", "CT")):
             raise Refused(file.derived or _LOCALISER)
+        if file.frames > 1:
+            check_slices(path, file.frames, (file.tags.Columns, file.tags.Rows))
         return [_slice(path, source, file, index) for index in range(file.frames)]
 
 

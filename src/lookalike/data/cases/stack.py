@@ -7,8 +7,8 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from lookalike.data.images.files import absolute
-from lookalike.data.images.held import AnyImage
-from lookalike.data.images.pictures import digest_of, stamp
+from lookalike.data.images.held import AnyImage, HeldImage
+from lookalike.data.images.pictures import digest_of, held_digest, stamp
 from lookalike.data.images.slides import Tiling
 from lookalike.settings import Settings
 
@@ -42,6 +42,9 @@ class Stack:
     members: tuple[AnyImage, ...]
     tiling: Tiling | None = None
     """Given if slides are among the members."""
+    every_frame: bool = False
+    """Whether each frame of a multi-frame file is read as a single image would be. Without it, DICOM frames are read
+    as a series, and any other file gives its first frame, as in the cases that release 0.2.0 stored."""
 
     def __str__(self) -> str:
         return str(self.path)
@@ -54,7 +57,13 @@ class Stack:
     def text(self) -> str:
         """As a split and a gallery store it. The paths are relative, so that they move with the case."""
         files = [Path(os.path.relpath(str(member), self.path)).as_posix() for member in self.members]
-        return json.dumps({"files": files} | ({"tiling": astuple(self.tiling)} if self.tiling else {}))
+        tiling = {"tiling": astuple(self.tiling)} if self.tiling else {}
+        return json.dumps({"files": files} | tiling | ({"every_frame": True} if self.every_frame else {}))
+
+    @property
+    def is_clip(self) -> bool:
+        """Whether it is one multi-frame file, which may stand among single images."""
+        return self.every_frame and len(self.members) == 1
 
     def stamp(self) -> list[int]:
         """Changes whenever a file may have. Empty if none is there."""
@@ -62,9 +71,11 @@ class Stack:
         return list(hashlib.sha256(repr((self.text, stamps)).encode()).digest()[:16]) if any(stamps) else []
 
     def digest(self) -> str:
-        """Of the files' contents, whatever their names and order. A file that cannot be opened counts for nothing."""
+        """Of the members' contents, whatever their names and order. A file that cannot be opened counts for nothing."""
         files = [member for member in self.members if isinstance(member, Path) and stamp(member)]
-        digests = sorted(map(digest_of, files))
+        digests = sorted(
+            [*map(digest_of, files), *(held_digest(one) for one in self.members if isinstance(one, HeldImage))]
+        )
         return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()[:32]
 
 
@@ -78,7 +89,9 @@ def item_of(path: Path, text: str) -> Path | Stack:
         return path
     stored = json.loads(text)
     members = tuple(absolute(path / file) for file in stored["files"])
-    return Stack(path, members, Tiling(*stored["tiling"]) if "tiling" in stored else None)
+    return Stack(
+        path, members, Tiling(*stored["tiling"]) if "tiling" in stored else None, stored.get("every_frame", False)
+    )
 
 
 def as_stack(item: Item) -> Stack:

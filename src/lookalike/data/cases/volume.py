@@ -1,6 +1,5 @@
 """A grey volume as slices, which are the same however it is stored. NiBabel works out the orientation."""
 
-import tempfile
 import threading
 import weakref
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from typing import IO
 import numpy as np
 from PIL import Image
 
+from lookalike.data.images.faults import filling_temporary_file, write_at
 from lookalike.data.images.reader import UnreadableImage
 from lookalike.data.images.tones import Curve, Refused, Window, between, in_each_window, window_curve
 
@@ -126,17 +126,16 @@ class Volume:
     @cached_property
     def _recut(self) -> IO[bytes]:
         """Slices that cross every frame, one after the other in a nameless file, so that each frame is read once."""
-        file, depth = tempfile.TemporaryFile(), self.shape[2]  # noqa: SIM115 (it lives as long as the volume)
+        depth, count = self.shape[2], max(1, _BYTES_OF_A_SLAB // (4 * self.shape[0] * self.shape[1]))
+        with filling_temporary_file() as file:
+            for first in range(0, depth, count):
+                slab = np.full((min(count, depth - first), *self.shape[:2]), np.nan, np.float32)
+                for number, frame in enumerate(slab, first):
+                    try:
+                        frame[:] = self._frame(number)
+                    except UnreadableImage as error:
+                        self.lost_frames[number] = error.reason
+                for place, lines in enumerate(np.moveaxis(slab, 1 + self.axis, 0)):
+                    write_at(file, (place * depth + first) * lines[0].nbytes, lines.tobytes())
         weakref.finalize(self, file.close)
-        count = max(1, _BYTES_OF_A_SLAB // (4 * self.shape[0] * self.shape[1]))
-        for first in range(0, depth, count):
-            slab = np.full((min(count, depth - first), *self.shape[:2]), np.nan, np.float32)
-            for number, frame in enumerate(slab, first):
-                try:
-                    frame[:] = self._frame(number)
-                except UnreadableImage as error:
-                    self.lost_frames[number] = error.reason
-            for place, lines in enumerate(np.moveaxis(slab, 1 + self.axis, 0)):
-                file.seek((place * depth + first) * lines[0].nbytes)
-                file.write(lines.tobytes())
         return file

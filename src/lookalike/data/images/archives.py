@@ -1,5 +1,6 @@
 """Images inside a NumPy archive, as MedMNIST has them. Each gets a path below the file, such as `a.npz/train_00017`."""
 
+import io
 import math
 import re
 import shutil
@@ -16,6 +17,8 @@ from typing import IO
 
 import numpy as np
 
+from lookalike.data.images.faults import stop_if_passing, temporary_copy
+from lookalike.data.images.limits import MOST_ARCHIVE_ROWS, PastLimit
 from lookalike.data.images.slides import is_tile
 from lookalike.errors import LookalikeError
 
@@ -81,9 +84,8 @@ def _inflated(archive: Path, split: str, stamp: tuple[int, ...]) -> _Images | No
                 raise LookalikeError(
                     f"Reading {archive} takes {size / 1e9:.1f} GB in {folder}. Free some, or set TMPDIR."
                 )
-            images = _Images(shape, tempfile.TemporaryFile())  # noqa: SIM115 (it lives as long as its entry here)
-            shutil.copyfileobj(array, images.file)
-            if images.file.tell() != size:
+            images = _Images(shape, temporary_copy(array))
+            if images.file.seek(0, io.SEEK_END) != size:
                 raise ValueError(f"{split}_images is not as long as its shape says")
             return images
 
@@ -94,14 +96,24 @@ def opened_archive(archive: Path) -> Iterator[zipfile.ZipFile]:
         with zipfile.ZipFile(archive) as opened:
             yield opened
     except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        stop_if_passing(error, archive)
         raise LookalikeError(f"Cannot read the archive {archive} ({error}). Download or save it again.") from error
+
+
+def array_header(array: IO[bytes], archive: Path) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """The shape of an `.npy` file, whether it is in Fortran order, and its type. The values come next."""
+    formats = np.lib.format
+    read = formats.read_array_header_1_0 if formats.read_magic(array) == (1, 0) else formats.read_array_header_2_0
+    shape, is_transposed, dtype = read(array)
+    if shape and shape[0] > MOST_ARCHIVE_ROWS:
+        excess = f"claims {shape[0]:,} rows, and the limit for one array is {MOST_ARCHIVE_ROWS:,}"
+        raise PastLimit(archive, excess, "If it is damaged, download or save it again.")
+    return shape, is_transposed, dtype
 
 
 def images_shape(array: IO[bytes], archive: Path) -> tuple[int, ...]:
     """(N, H, W, C) or (N, D, H, W, 1), from the header of an `.npy` file. The pixels come next."""
-    formats = np.lib.format
-    read = formats.read_array_header_1_0 if formats.read_magic(array) == (1, 0) else formats.read_array_header_2_0
-    shape, is_transposed, dtype = read(array)
+    shape, is_transposed, dtype = array_header(array, archive)
     is_volume = len(shape) == 4 and min(shape[1:]) > _MOST_CHANNELS
     full = (*shape, 1) if len(shape) == 3 or is_volume else shape
     is_image = len(full) == 4 and full[3] in (1, 3) and 0 not in full[1:] and full[1] not in (1, 3)

@@ -8,11 +8,14 @@ from itertools import filterfalse
 from pathlib import Path
 
 from lookalike.console import warn
-from lookalike.data.images.reader import DICOM_MARK_ENDS, IMAGE_SUFFIXES, VOLUME_SUFFIXES, is_dicom
+from lookalike.data.images.faults import stop_if_passing
+from lookalike.data.images.formats import tiff_pages
+from lookalike.data.images.frames import is_slide
+from lookalike.data.images.reader import DICOM_MARK_ENDS, IMAGE_SUFFIXES, VOLUME_SUFFIXES, is_dicom, opened
 from lookalike.data.images.side_files import MASK_ENDING as MASK_ENDING
 from lookalike.data.images.side_files import SIDE_FILE, known_by_name
 from lookalike.data.images.side_files import without_suffix as without_suffix
-from lookalike.data.images.slides import SLIDE_SUFFIXES, is_slide
+from lookalike.data.images.slides import SLIDE_SUFFIXES
 from lookalike.errors import LookalikeError, Message
 from lookalike.storage.run_folder import MARKER
 
@@ -31,6 +34,7 @@ _MOST_ENCLOSURES = 5
 _PAPERWORK_FOLDER = re.compile(
     r"docs?|documentation|licen[cs]es?|meta(data)?|lists|splits|scripts|code|assets", re.IGNORECASE
 )
+_SLIDES_OF_PICTURES = (".vms", ".vmu")
 _ORNAMENT_SUFFIXES = (".gif", ".ico", ".icns")
 _FOLDER_ICON = re.compile(r"(favicon|folder|desktop|icon)\.ic(o|ns)", re.IGNORECASE)
 _SYSTEM_FOLDERS = frozenset({"__MACOSX", "$RECYCLE.BIN", "System Volume Information", "@eaDir"})
@@ -53,16 +57,18 @@ def absolute(path: str | Path) -> Path:
 
 
 def is_image(file: Path) -> bool:
-    """By its suffix or, since DICOM files often have none, by its first bytes."""
+    """By its suffix or, since DICOM files and slides may have any, by its first bytes."""
     if file.suffix.lower() in IMAGE_SUFFIXES or holds_many(file):
         return True
     if not file.is_file():
         return False
     try:
-        with file.open("rb") as opened:
-            return is_dicom(opened.read(DICOM_MARK_ENDS))
-    except OSError:
+        with file.open("rb") as stream:
+            start = stream.read(DICOM_MARK_ENDS)
+    except OSError as error:
+        stop_if_passing(error, file)
         return not file.suffix  # So that it is reported as unreadable.
+    return is_dicom(start) or bool(re.match(tiff_pages.SIGNATURE, start) and is_slide(file))
 
 
 def holds_many(file: Path) -> bool:
@@ -74,6 +80,8 @@ def search(root: Path) -> Found:
     others: list[Path] = []
     for file in walk(root):
         (pictures if is_image(file) else others).append(file)
+    of_slides = {part for file in pictures if file.suffix.lower() in _SLIDES_OF_PICTURES for part in _parts_of(file)}
+    pictures = [file for file in pictures if file not in of_slides] if of_slides else pictures
     if any(map(holds_many, pictures)) and not all(holds_many(file) or is_slide(file, True) for file in pictures):
         # Beside plain images, a volume is more often a mask or a source than a case.
         pictures, others = list(filterfalse(holds_many, pictures)), [*others, *filter(holds_many, pictures)]
@@ -82,6 +90,15 @@ def search(root: Path) -> Found:
     unread = [file for file in others if file not in expected and not _PAPERWORK.fullmatch(file.name)]
     side_files = known_by_name(pictures, root) | dict.fromkeys(_ornaments(pictures, root), SIDE_FILE)
     return Found([file for file in pictures if file not in side_files], side_files, unread)
+
+
+def _parts_of(slide: Path) -> list[Path]:
+    """A Hamamatsu slide is a text file that names JPEG files, among them the macro picture with the label."""
+    if not slide.is_file():
+        return []
+    with opened(slide) as stream:
+        lines = os.fsdecode(stream.read()).splitlines()
+    return [slide.parent / line.partition("=")[2].strip() for line in lines if "=" in line]
 
 
 def _ornaments(pictures: list[Path], root: Path) -> list[Path]:

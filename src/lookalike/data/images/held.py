@@ -10,6 +10,8 @@ from lookalike.data.images.raster import Raster, bands_of, on_white, size_of
 from lookalike.data.images.reader import decode, read_whole, reading, upright_rgb
 from lookalike.data.images.tones import Refused, Window, in_each_window
 
+ANIMATIONS = ("GIF", "PNG", "WEBP", "AVIF")
+"""Pillow's formats whose further pictures are frames. Those of MPO, ICO and PSD are views, sizes and layers."""
 _DEEP_MODES = ("I", "F")
 # Resampling can take a tone beyond black or white. Grey values beyond that may be measurements, but colours are not.
 _GREY_TONES, _COLOUR_TONES, _DARKEST_WHITE = (-0.02, 1.02), (-0.1, 1.3), 8
@@ -26,6 +28,17 @@ class HeldImage:
 
 
 AnyImage = Path | HeldImage
+
+
+def held_image(name: str, image: Image.Image) -> HeldImage:
+    """A TIFF of several pages is held as its file, since only the tags tell frames from a pyramid or a label."""
+    with reading(Path(name)):
+        if image.format == "TIFF" and getattr(image, "is_animated", False) and not image.tell():
+            file = image.fp or image._fp  # type: ignore[attr-defined]
+            file.seek(0)
+            return HeldImage(name, file.read())
+        image.load()  # Here, since threads must not share its file.
+    return HeldImage(name, image)
 
 
 def whole_image(image: AnyImage, window: Window | None) -> Image.Image:

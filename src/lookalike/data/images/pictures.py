@@ -5,17 +5,21 @@ import io
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
+import numpy as np
 from PIL import Image
 
 from lookalike.data.images.archives import file_of
-from lookalike.data.images.held import AnyImage, whole_image
+from lookalike.data.images.faults import stop_if_passing
+from lookalike.data.images.frames import FRAMES, Frames, layout_of
+from lookalike.data.images.held import AnyImage, HeldImage, whole_image
 from lookalike.data.images.limits import budget
-from lookalike.data.images.reader import Size, Source, decode_stream, opened
+from lookalike.data.images.reader import Size, Source, UnreadableImage, decode_stream, opened
 from lookalike.data.views import Views
 
 S = TypeVar("S")
@@ -66,6 +70,23 @@ def digest_of(source: Source) -> str:
         return _digest(stream)
 
 
+def held_digest(image: HeldImage) -> str:
+    """Bytes have the digest of their file. An array or a PIL image has that of its values, with all its frames."""
+    content = image.content
+    if isinstance(content, bytes):
+        return digest_of(content)
+    digest = hashlib.sha256()
+    if isinstance(content, np.ndarray):
+        digest.update(repr((content.shape, content.dtype.str)).encode() + content.tobytes())
+        return digest.hexdigest()[:32]
+    frames = Frames(image) if layout_of(image) == FRAMES else None
+    for index in range(frames.count if frames else 1):
+        with suppress(UnreadableImage):
+            frame = frames.read(index, None) if frames else content
+            digest.update(repr((frame.size, frame.mode, frame.getpalette())).encode() + frame.tobytes())
+    return digest.hexdigest()[:32]
+
+
 def _digest(stream: BinaryIO) -> str:
     stream.seek(0)
     digest = hashlib.sha256()
@@ -88,6 +109,7 @@ def stamp(path: Path) -> list[int]:
     """Changes whenever the file may have."""
     try:
         status = file_of(path).stat()
-    except OSError:
+    except OSError as error:
+        stop_if_passing(error, path)
         return []
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]

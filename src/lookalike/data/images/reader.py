@@ -1,6 +1,5 @@
 """The one image reader."""
 
-import errno
 import io
 import logging
 import math
@@ -16,13 +15,15 @@ from typing import BinaryIO
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from lookalike.console import warn
 from lookalike.data.images.archives import is_member, member_content
-from lookalike.data.images.formats import FORMATS, jpeg, open_picture
+from lookalike.data.images.faults import stop_if_passing
+from lookalike.data.images.formats import FORMATS, jpeg, open_picture, tiff_pages
 from lookalike.data.images.limits import TOO_LARGE, budget
 from lookalike.data.images.raster import Raster, Size, joined, on_white, rows_in_a_band
-from lookalike.data.images.slides import is_tile, tile_content
+from lookalike.data.images.slides import SLIDE_SUFFIXES, is_tile, tile_content
 from lookalike.data.images.tones import Refused, Window, in_each_window
-from lookalike.errors import LookalikeError
+from lookalike.errors import LookalikeError, Message
 from lookalike.settings import Settings, parse_settings
 
 READER_VERSION = 3
@@ -36,8 +37,6 @@ DICOM_MARK_ENDS = 132
 _FIRST_DICOM_TAG = re.compile(rb"[\x02\x08]\0(?![\x02\x03\x0a\x0b]\0{5}).\0|\0\x08\0", re.DOTALL)
 # A JPEG is decoded this much larger than needed, so that resizing still has something to average.
 _DRAFT_MARGIN = 1.25
-# A skipped image is remembered in the cache, so a fault that may pass must not skip it.
-_PASSING_FAULTS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EMFILE, errno.ENFILE, errno.ENOTCONN)
 _UNKNOWN_FORMAT = "unsupported format: not a JPEG, PNG, TIFF, DICOM or other known kind of image"
 
 # Our own limit is lower than Pillow's, and gives an error in place of this warning.
@@ -83,9 +82,14 @@ def read_image(path: str | Path, *, window: Sequence[float] | str | None = None)
             replace the own window of a grey DICOM file, or the range of a deep grey image.
 
     Returns:
-        uint8 (H, W, 3), upright and RGB.
+        uint8 (H, W, 3), upright and RGB. Of several frames, it is the middle one for DICOM and otherwise the first.
     """
-    return np.array(read_whole(Path(path), parse_settings(_Arguments, {"window": window}).window))
+    from lookalike.data.images.frames import FRAMES, layout_of  # That module builds on this one.
+
+    image = read_whole(Path(path), parse_settings(_Arguments, {"window": window}).window)
+    if layout_of(Path(path)) == FRAMES:
+        warn(Message("This file has several frames, and only one is returned. A model reads them all.", [path]))
+    return np.array(image)
 
 
 def read_whole(path: Path, window: Window | None) -> Image.Image:
@@ -111,7 +115,7 @@ def opened(source: Source) -> Iterator[BinaryIO]:
         with source.open("rb") as stream:
             yield stream if stream.seekable() else io.BytesIO(stream.read())
     except OSError as error:
-        _raise_if_passing(error, source)
+        stop_if_passing(error, source)
         raise UnreadableImage(source, str(error.strerror).lower()) from error
 
 
@@ -135,7 +139,11 @@ def decode_stream(
         return replace(once(window[:2]), image=in_each_window(lambda one: once(one).image, window))
     with reading(path):
         stream.seek(0)
-        if is_dicom(stream.read(DICOM_MARK_ENDS)):
+        start = stream.read(DICOM_MARK_ENDS)
+        # A MIRAX file is a JPEG of the whole glass, label included. The scan lies in a folder beside it.
+        if path.suffix.lower() in SLIDE_SUFFIXES and not re.match(tiff_pages.SIGNATURE, start):
+            raise Refused(tiff_pages.WHOLE_SLIDE)
+        if is_dicom(start):
             from lookalike.data.images.dicom import read_dicom
 
             found: Raster | Image.Image = read_dicom(stream, window)
@@ -154,24 +162,20 @@ def reading(path: Path) -> Iterator[None]:
     try:
         with budget.decoding():
             yield
-    except (LookalikeError, MemoryError, ImportError):
+    except LookalikeError:
         raise
     except Refused as error:
+        stop_if_passing(error, path)
         raise UnreadableImage(path, str(error)) from error
     except Image.DecompressionBombError as error:
         raise UnreadableImage(path, TOO_LARGE) from error
     except UnidentifiedImageError as error:
         raise UnreadableImage(path, _UNKNOWN_FORMAT) from error
     except Exception as error:
-        _raise_if_passing(error, path)
+        stop_if_passing(error, path)
         cause = " ".join(str(error).split())[:200]
         is_sound = isinstance(error, NotImplementedError) or cause.lower().startswith("unsupported")
         raise UnreadableImage(path, f"{'unsupported' if is_sound else 'damaged or truncated'}: {cause}") from error
-
-
-def _raise_if_passing(error: Exception, path: Path) -> None:
-    if isinstance(error, OSError) and error.errno in _PASSING_FAULTS:
-        raise LookalikeError(f"Cannot read {path}: {error.strerror}. Check the disk, and try again.") from error
 
 
 def _decode_plain(image: Image.Image, stream: BinaryIO, scale: Callable[[Size], float] | None) -> Decoded:

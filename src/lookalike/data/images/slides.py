@@ -4,7 +4,11 @@ Only the levels of the scan are read. The label and the macro picture, which can
 """
 
 import math
+import os
 import re
+import shutil
+import tempfile
+import weakref
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,20 +20,20 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from lookalike.data.images.limits import MAX_PIXELS
+from lookalike.data.images.faults import PassingFault, stop_if_passing, using_temporary_folder
+from lookalike.data.images.formats import tiff_pages
+from lookalike.data.images.limits import MOST_PIXELS_OF_A_FILE, MOST_TILES, PastLimit
 from lookalike.data.images.raster import on_white
 from lookalike.data.images.tones import Refused
-from lookalike.errors import LookalikeError
+from lookalike.errors import Message
 
-SLIDE_SUFFIXES = (".svs", ".ndpi")
+SLIDE_SUFFIXES = (".svs", ".ndpi", ".bif", ".scn", ".qptiff", ".mrxs", ".vms", ".vmu", ".svslide", ".czi")
 DEFAULT_TILE_SIZE, DEFAULT_MICRONS = 224, 0.5
-_TIFF_SUFFIXES = (".tif", ".tiff")
 _TILE = re.compile(r"tile_(\d+)_(\d+)_(\d+)_(\d+)")
 _OPEN_SLIDES, _LONGEST_READ, _SHORTEST_READ, _SAMPLES_ALONG_A_TILE = 4, 2048, 256, 8
 _DAMAGE = 128, 128, 128
 # Glass is bright and grey. Stain has a colour, and unstained or grey tissue is darker.
 _LEAST_COLOUR, _DARKEST_GLASS, _BRIGHTEST_EDGE, _LEAST_TISSUE = 18, 190, 30, 0.25
-_LEAST_BYTES_OF_A_LARGE_TIFF = 1_000_000
 
 PixelBox = tuple[int, int, int, int]
 """Left, top, right and bottom, in the slide's full-size pixels."""
@@ -42,30 +46,13 @@ class Tiling:
     """Per pixel of a tile."""
 
 
-def is_slide(path: Path, asks_for_tiles: bool = False) -> bool:
-    """A tiled TIFF is one if tiles were asked for, or if it is too large to be read as one image."""
-    if (suffix := path.suffix.lower()) not in _TIFF_SUFFIXES or not path.is_file():
-        return suffix in SLIDE_SUFFIXES and path.is_file()
-    if not asks_for_tiles and path.stat().st_size < _LEAST_BYTES_OF_A_LARGE_TIFF:
-        return False
-    import tifffile
-
-    try:
-        with tifffile.TiffFile(path) as file:
-            page = file.pages.first
-            return bool(page.is_tiled and (asks_for_tiles or page.imagewidth * page.imagelength > MAX_PIXELS))
-    except (OSError, ValueError, IndexError):
-        return False  # The damage is reported when it is read as an image.
-
-
 def is_tile(path: Path) -> bool:
     return box_of(path) is not None and path.parent.is_file()
 
 
 def box_of(tile: Path) -> PixelBox | None:
     """None for any other path. The slide need not be in reach."""
-    found = _TILE.fullmatch(tile.name)
-    if not found or tile.parent.suffix.lower() not in (*SLIDE_SUFFIXES, *_TIFF_SUFFIXES):
+    if not (found := _TILE.fullmatch(tile.name)):
         return None
     left, top, side, _ = map(int, found.groups())
     return left, top, left + side, top + side
@@ -103,6 +90,9 @@ class Slide:
         columns, rows = (length // side for length in self.size)
         if not columns * rows:
             raise Refused(f"it is smaller than one tile of {side} pixels")
+        if columns * rows > MOST_TILES:
+            excess = f"would have {columns * rows:,} tiles, and the limit for one slide is {MOST_TILES:,}"
+            raise PastLimit(self.path, excess, "Raise --tile-size or --microns-per-pixel.")
         small = self.region((0, 0, columns * side, rows * side), columns * _SAMPLES_ALONG_A_TILE, marks_damage=True)
         shares = np.asarray(
             Image.fromarray(_is_tissue(np.asarray(small)) * np.uint8(255)).resize((columns, rows), Image.Resampling.BOX)
@@ -121,6 +111,12 @@ class Slide:
         scale = width / (box[2] - box[0])
         level = max(0, bisect_right(self._downsamples, 1.01 / scale) - 1)
         downsample = self._downsamples[level]
+        if (pixels := (box[2] - box[0]) * (box[3] - box[1]) / downsample**2) > MOST_PIXELS_OF_A_FILE:
+            excess = (
+                f"has no level small enough for an overview, which would read {pixels / 1e9:,.0f} gigapixels. "
+                f"The limit is {MOST_PIXELS_OF_A_FILE // 10**9}"
+            )
+            raise PastLimit(self.path, excess, "Save it as a pyramid.")
         whole = Image.new("RGB", (width, max(1, round(scale * (box[3] - box[1])))), _DAMAGE)
         steps = [max(1, int(side * downsample * scale)) for side in (_LONGEST_READ, _SHORTEST_READ)]
 
@@ -147,9 +143,10 @@ class Slide:
         # After one error OpenSlide refuses every call on that handle, and it may have been another thread's.
         _opened.cache_clear()
         try:
-            with library.OpenSlide(self.path) as file:
+            with _open(self.path) as file:
                 return file.read_region(corner, level, size)
         except library.OpenSlideError as error:
+            stop_if_passing(error, self.path)
             raise Refused(f"damaged or truncated: {error}") from error
 
 
@@ -168,16 +165,56 @@ def _is_tissue(pixels: np.ndarray) -> np.ndarray:
 def _opened(path: Path, stamp: tuple[int, int]) -> tuple[Any, tuple[int, int], tuple[float, ...], dict[str, str]]:
     """The handle, and what is asked of it before an error can spoil it: size, levels and resolution."""
     try:
-        file = _library().OpenSlide(path)
+        file = _open(path)
         facts = {name: file.properties.get(name) for name in ("openslide.mpp-x", "openslide.objective-power")}
         return file, file.dimensions, file.level_downsamples, facts
     except _library().OpenSlideError as error:
+        stop_if_passing(error, path)
         raise Refused("damaged, or no slide that OpenSlide reads") from error
+
+
+def _open(path: Path) -> Any:
+    library = _library()
+    # OpenSlide calls a file unsupported whatever kept it from opening the file, so the true cause must show here.
+    with path.open("rb") as stream:
+        is_tiff = re.match(tiff_pages.SIGNATURE, stream.read(4))
+        try:
+            file = library.OpenSlide(path)
+        except library.OpenSlideError:
+            os.close(os.dup(stream.fileno()))  # This fails if no more files can be opened.
+            if is_tiff or (file := _open_levels_alone(path)) is None:
+                raise
+        is_generic = file.properties.get("openslide.vendor") == "generic-tiff"
+        if is_generic and tiff_pages.starts_with_side_picture(tiff_pages.open_tiff(stream)):
+            raise Refused("its first page is not the scan, and OpenSlide does not know its format")
+    return file
+
+
+def _open_levels_alone(path: Path) -> Any:
+    """OpenSlide refuses a whole DICOM slide for a flaw in its label's file. It gets links to the levels instead."""
+    from lookalike.data.images.dicom.slides import levels_of
+
+    if not (levels := levels_of(path)):
+        return None
+    with using_temporary_folder():
+        folder = Path(tempfile.mkdtemp(prefix="lookalike-"))
+    try:
+        with using_temporary_folder():
+            for number, level in enumerate(levels):
+                (folder / f"{number}.dcm").symlink_to(level.absolute())
+        file = _library().OpenSlide(folder / "0.dcm")
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    weakref.finalize(file, shutil.rmtree, folder, ignore_errors=True)
+    return file
 
 
 def _library() -> Any:
     try:
         import openslide
     except ImportError as error:
-        raise LookalikeError("Slides need two more packages: pip install openslide-python openslide-bin") from error
+        raise PassingFault(
+            Message("Slides need two more packages: pip install openslide-python openslide-bin")
+        ) from error
     return openslide

@@ -1,12 +1,14 @@
 """MedMNIST's `.npz` files: the arrays `train_images`, `train_labels`, and likewise for val and test."""
 
+import math
 from pathlib import Path
+from zipfile import ZipFile
 
 import numpy as np
 
 from lookalike.data.cases.stack import OWN_FILE
 from lookalike.data.dataset import SPLITS, Dataset, Sample, Unlabelled
-from lookalike.data.images.archives import images_shape, member_path, opened_archive
+from lookalike.data.images.archives import array_header, images_shape, member_path, opened_archive
 from lookalike.data.labels import LabelKind
 from lookalike.data.labels.text import as_text
 from lookalike.errors import LookalikeError, some_of
@@ -24,7 +26,9 @@ def read_archive(archive: Path, labelled: bool) -> Dataset:
         for split in splits:
             with opened.open(f"{split}_images.npy") as images:
                 count, *shape = images_shape(images, archive)
+            _check_length(opened, f"{split}_images.npy", archive)
             if f"{split}_labels" in names:
+                _check_length(opened, f"{split}_labels.npy", archive)
                 with opened.open(f"{split}_labels.npy") as stored:
                     array = np.lib.format.read_array(stored)
                 labels = _labels(array, count, f"{archive}: {split}_labels")
@@ -40,6 +44,14 @@ def read_archive(archive: Path, labelled: bool) -> Dataset:
     if len(widths) > 1:
         raise LookalikeError(f"The splits of {archive} differ in how many labels an image has. Save it again.")
     return Dataset(samples, kind=LabelKind(findings=max(widths, default=1) > 1))
+
+
+def _check_length(opened: ZipFile, name: str, archive: Path) -> None:
+    """Call this before anything is allocated for the shape that the header claims."""
+    with opened.open(name) as array:
+        shape, _, dtype = array_header(array, archive)
+    if not dtype.hasobject and math.prod(shape) * dtype.itemsize > opened.getinfo(name).file_size:
+        raise ValueError(f"{name.removesuffix('.npy')} is not as long as its shape says")
 
 
 def _labels(labels: np.ndarray, count: int, where: str) -> list[str]:

@@ -1,15 +1,18 @@
 """The tags of a DICOM file that holds an image, with its pixels left on the disk."""
 
 import io
+import struct
 from dataclasses import dataclass
 from typing import Any, BinaryIO, cast
 
 from pydicom import Dataset, dcmread, uid
 from pydicom.dataelem import RawDataElement
+from pydicom.encaps import parse_basic_offsets, parse_fragments
 from pydicom.filereader import read_dataset, read_preamble
 
 from lookalike.data.dataset import NO_PIXELS, NOT_AN_IMAGE
 from lookalike.data.images.dicom.inflated import Inflated
+from lookalike.data.images.formats.tiff_pages import SIDE_PICTURE
 from lookalike.data.images.tones import Refused
 
 UNDEFINED_LENGTH = 0xFFFFFFFF
@@ -33,6 +36,9 @@ _CLASS_OF_MODALITY = {
     "XA": uid.XRayAngiographicImageStorage,
     "RF": uid.XRayRadiofluoroscopicImageStorage,
 }
+_SIDE_PICTURES = frozenset(["LABEL", "OVERVIEW", "THUMBNAIL"])
+# In MR, a LABEL image is one of arterial spin labelling.
+_MODALITIES_OF_SLIDES = ("SM", "GM", "XC", "OT", "")
 _STANDARD_ROOT = "1.2.840.10008."
 _READ_WHEN_USED = 2**20
 
@@ -61,6 +67,24 @@ class DicomFile:
         return int(self.tags.get("NumberOfFrames") or 1)
 
     @property
+    def is_slide(self) -> bool:
+        """Whether it is a level of a whole slide, whose frames are tiles."""
+        return self.sop_class == uid.VLWholeSlideMicroscopyImageStorage
+
+    def indexed(self) -> "DicomFile":
+        """Adds a table of the frames' offsets if there is none, since pydicom would walk the file for each frame."""
+        if self.pixels.length == UNDEFINED_LENGTH and "ExtendedOffsetTable" not in self.tags:
+            self.stream.seek(self.pixels.value_tell)
+            if not parse_basic_offsets(self.stream) and len(starts := parse_fragments(self.stream)[1]) == self.frames:
+                lengths = []
+                for start in starts:
+                    self.stream.seek(start + 4)
+                    lengths.append(int.from_bytes(self.stream.read(4), "little"))
+                self.tags.ExtendedOffsetTable = struct.pack(f"<{len(starts)}Q", *(at - starts[0] for at in starts))
+                self.tags.ExtendedOffsetTableLengths = struct.pack(f"<{len(starts)}Q", *lengths)
+        return self
+
+    @property
     def is_little_endian(self) -> bool:
         return self.pixels.is_little_endian
 
@@ -81,10 +105,22 @@ def read_tags(stream: BinaryIO) -> DicomFile:
     by_modality = _CLASS_OF_MODALITY.get(str(tags.get("Modality")), kind)
     if not kind.startswith(_STANDARD_ROOT) or (by_modality in _DERIVED_CLASSES and kind not in _DERIVED_CLASSES):
         kind = by_modality
+    if _is_side_picture(tags, kind):
+        raise Refused(SIDE_PICTURE)
     pixels = tags.get_item(names[0], keep_deferred=True)
     if not isinstance(pixels, RawDataElement) or _end_of(pixels) > size:
         raise Refused("truncated")
     return DicomFile(tags, kind, syntax or _SYNTAX_OF_ENCODING[tags.original_encoding], stream, pixels)
+
+
+def _is_side_picture(tags: Dataset, sop_class: str) -> bool:
+    """A slide's label, overview or thumbnail. It can show the patient's name, so no reader gets its pixels."""
+    stated = tags.get("ImageType") or ()
+    types = {str(word).strip().upper() for word in ([stated] if isinstance(stated, str) else stated)}
+    if sop_class == uid.VLWholeSlideMicroscopyImageStorage:
+        shows_label = tags.get("SpecimenLabelInImage") == "YES" and "VOLUME" not in types
+        return bool(shows_label or types & {*_SIDE_PICTURES, "LOCALIZER"})
+    return bool(types & _SIDE_PICTURES) and (tags.get("Modality") or "") in _MODALITIES_OF_SLIDES
 
 
 class _Nameless:

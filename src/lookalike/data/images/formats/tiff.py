@@ -10,6 +10,7 @@ from PIL import Image, UnidentifiedImageError
 
 from lookalike.data.images import raster
 from lookalike.data.images.formats.pillow import open_header
+from lookalike.data.images.formats.tiff_pages import SIDE_PICTURE, WHOLE_SLIDE, open_tiff, starts_with_side_picture
 from lookalike.data.images.limits import budget, check_size
 from lookalike.data.images.tones import Refused, Unsupported, between
 
@@ -27,21 +28,22 @@ _FEW_CHANNELS = 16
 
 
 def read(stream: BinaryIO) -> raster.Raster | Image.Image:
-    from tifffile import TiffFile
-
     suits_pillow = stream.read(4) != _BIG_ENDIAN_BIGTIFF
-    stream.seek(0)
-    # The stream stays its owner's to close, and no other file that the tags name is opened.
-    file = TiffFile(stream, name="image", _multifile=False)
+    file = open_tiff(stream)
     page = file.pages.first
+    if starts_with_side_picture(file):
+        raise Refused(WHOLE_SLIDE if file.pages.is_multipage else SIDE_PICTURE)
     check_size(page.imagewidth, page.imagelength * page.imagedepth)
-    _check_is_one_image(file, page)
-    is_deep = bool(np.max(page.bitspersample) > 8 or page.sampleformat == _SIGNED)
-    is_deep &= page.photometric in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB)
-    if suits_pillow and not is_deep and page.compression in _PILLOWS_COMPRESSIONS:
+    check_is_one_image(file, page)
+    if suits_pillow and not _is_deep(page) and page.compression in _PILLOWS_COMPRESSIONS:
         with suppress(UnidentifiedImageError):
             return open_header(stream, "TIFF")
+    return read_page(file, page, stream)
+
+
+def read_page(file: "TiffFile", page: "TiffPage", stream: BinaryIO) -> raster.Raster:
     _check_can_decode(file, page)
+    is_deep = _is_deep(page)
     budget.reserve(page.imagewidth, page.imagelength * page.imagedepth)
     bands, count = _bands(page, stream), _colour_count(page) + _has_opacity(page)
     depth = "float" if page.sampleformat == 3 else f"{page.bitspersample} bits"
@@ -56,7 +58,12 @@ def read(stream: BinaryIO) -> raster.Raster | Image.Image:
     )
 
 
-def _check_is_one_image(file: "TiffFile", page: "TiffPage") -> None:
+def _is_deep(page: "TiffPage") -> bool:
+    has_deep_values = np.max(page.bitspersample) > 8 or page.sampleformat == _SIGNED
+    return bool(has_deep_values and page.photometric in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB))
+
+
+def check_is_one_image(file: "TiffFile", page: "TiffPage") -> None:
     if page.is_reduced and (page.subifds or file.pages.is_multipage):
         raise Refused("its first page is only a thumbnail")
     if (channels := _channels_on_pages(file, page)) > 1:
@@ -89,7 +96,7 @@ def _axes(file: "TiffFile") -> list[tuple[str, int]]:
     """The letter and size of each axis, as the metadata of OME, ImageJ, tifffile or a microscope give them."""
     try:
         return list(zip(file.series[0].axes, file.series[0].shape, strict=True))
-    except OSError:
+    except (OSError, MemoryError):
         raise
     except Exception:
         return []  # Damage to the metadata, or to later pages, leaves the first page good.
