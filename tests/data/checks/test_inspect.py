@@ -161,9 +161,8 @@ def test_a_given_split_that_leaks_is_loud_and_scored_without_the_leaks(quick_fla
     expected = lookalike.score(
         lookalike.load(tmp_path / "run").embed([root / row[0] for row in clean]), [row[1] for row in clean]
     )
-    without = metrics["protocols"]["without_leaks"]["model"]
-    assert (metrics["leaked_queries"], metrics["queries"], without["queries"]) == (2, 16, 14)
-    assert without["map_at_r"] == pytest.approx(expected["map_at_r"])
+    assert (metrics["leaked_queries"], metrics["with_leaks"]["queries"], metrics["queries"]) == (2, 16, 14)
+    assert metrics["map_at_r"] == pytest.approx(expected["map_at_r"])
     assert "THE SPLIT LEAKS" in outcome.err
     assert "The split leaks" in (tmp_path / "run/report.html").read_text()
 
