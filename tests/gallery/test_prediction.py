@@ -11,6 +11,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import lookalike
+from lookalike.data.labels import LabelKind
 from lookalike.data.split_file import read_split
 from lookalike.gallery.prediction import Predictor
 from lookalike.metrics.probes import fit_probe, logits_of
@@ -43,13 +44,23 @@ def test_a_model_that_memorised_its_images_is_calibrated_and_covers_each_class()
     assert 0.002 < answer.unfamiliar.mean() < 0.02
     top, right = answer.probabilities[known].max(axis=1), answer.probabilities[known].argmax(axis=1) == labels[known]
     assert right.mean() > 0.8 and abs(top.mean() - right.mean()) < 0.02
-    for label, name in enumerate("abc"):
-        assert (
-            0.86
-            < np.mean([name in own for own, one in zip(answer.differential, labels, strict=True) if one == label])
-            < 0.97
-        )
+    listed = np.array([[name in own for name in "abc"] for own in answer.differential])
+    coverage = [listed[labels == label, label].mean() for label in range(3)]
+    # A common class is covered more often than asked, since it stays wherever its probability is 10% or more.
+    assert min(coverage) > 0.86 and coverage[2] < 0.97 and listed[answer.probabilities >= 0.1].all()
     assert np.mean(list(map(len, answer.differential))) < 1.6
+
+
+@pytest.mark.parametrize("kind", [LabelKind(), LabelKind(findings=True), LabelKind(grades=("a", "b", "c"))])
+@pytest.mark.parametrize(("level", "kept"), [(0.9, "abc"), (0.8, "ab"), (0.5, "a")])
+def test_a_class_is_never_ruled_out_at_one_minus_the_level(kind, level, kept):
+    """Every validation image had 99% for its class, so the conformal thresholds alone would rule out all but one."""
+    probabilities = np.array([[0.55, 0.34, 0.11]])
+    logits = np.log(probabilities / (1 - probabilities if kind.findings else 1))
+    probe, labels = np.vstack([np.zeros((2, 3)), logits]), np.arange(300) % 3
+    predictor = Predictor(probe, np.full(300, 0.99), labels, np.arange(300), 300, None, 300)
+    answer = predictor.answer(Encoded(np.ones((1, 1)), np.ones((1, 1))), list("abc"), level, kind)
+    assert answer.differential == [list(kept)]
 
 
 def test_the_command_python_and_the_server_agree(own_run, table, pictures, tmp_path, command):

@@ -22,7 +22,7 @@ from lookalike.data.tables.frames import is_frame
 from lookalike.errors import LookalikeError
 from lookalike.evaluation.run_predictor import RunPredictor
 from lookalike.explain.explanation import Explanation
-from lookalike.gallery.answer import Answer
+from lookalike.gallery.answer import Answer, joined_answers
 from lookalike.models.embedding_module import EmbeddingModule
 from lookalike.models.encoder import Encoder
 from lookalike.planning.options import DEFAULT_LEVEL, ColumnOptions
@@ -91,17 +91,22 @@ class Model:
         scales = np.sqrt(subspaces.scales(subspaces.shares(appearance=appearance)))
         return self._encoder.embed_files(as_items(paths, self._cases)) * scales
 
-    def predict(self, images: Images, *, level: float = DEFAULT_LEVEL) -> Answer:
+    def predict(self, images: Images, *, level: float = DEFAULT_LEVEL, per_image: bool = False) -> Answer:
         """Give each class a probability that is calibrated on validation, and name those that cannot be ruled out.
+
+        A model of single images scores each frame, slice or tile of a case, and rules out no class that some of them
+        clearly show. The answer's `frames` name them.
 
         Args:
             images: One image, or several.
             level: How often the differential holds the true class, for each class.
+            per_image: Give a row for each frame, slice or tile, with its `case` and its `number`.
 
         Returns:
             The probabilities and the differential of each image, in their order, and what they rest on.
         """
-        return self._predictor.answer(self._encoder.encode_all(as_items(images, self._cases)), level)
+        chunks = self._predictor.answer_each(as_items(images, self._cases), None, level, per_image)
+        return joined_answers([answer for answer, _ in chunks])
 
     def explain(
         self,
@@ -170,6 +175,7 @@ class Model:
         cache_dir: AnyPath | None = None,
         out: AnyPath | None = None,
         overwrite: bool = False,
+        include_held_out: bool = False,
     ) -> dict[str, Any]:
         """Add new and changed images to the run's gallery. They need no labels.
 
@@ -185,7 +191,8 @@ class Model:
             case: As in `train`.
             tile_size: As in `train`.
             microns_per_pixel: As in `train`.
-            group: The column of patients, lesions or studies. `"PatientID"` is hashed, and may be DICOM's.
+            group: The column or DICOM tag of patients, lesions or studies. By default the groups are found, and
+                `"none"` switches that off. Patient ids are stored as keyed hashes.
             group_pattern: A regular expression whose first brackets find the group in a file's path.
             split: The column that says train, val or test. `"none"` ignores any given split.
             image_column: The column of paths or ids, if several could be meant.
@@ -200,6 +207,8 @@ class Model:
             cache_dir: A further cache to erase pruned cases from, beside those that the run has on record.
             out: Make a new run there instead, from a copy of this model and these images alone. `load` opens it.
             overwrite: Replace an existing `out`.
+            include_held_out: Also add the images of the run's validation and test splits, and their copies, which are
+                otherwise kept out.
 
         Returns:
             The paths that were `added`, `updated` and `removed`, and how many are `unchanged`.
@@ -215,7 +224,9 @@ class Model:
             if out:
                 new = RunFolder(out)
                 return asdict(index_anew(self._folder, self._encoder, settings, new, overwrite, folder_labels))
-            return asdict(index(self._run, self._encoder, settings, prune, dry_run, folder_labels, cache_dir))
+            return asdict(
+                index(self._run, self._encoder, settings, prune, dry_run, folder_labels, cache_dir, include_held_out)
+            )
 
     def remove(
         self,
@@ -374,7 +385,8 @@ class Model:
             case: As in `train`.
             tile_size: As in `train`.
             microns_per_pixel: As in `train`.
-            group: The column of patients, lesions or studies. `"PatientID"` is hashed, and may be DICOM's.
+            group: The column or DICOM tag of patients, lesions or studies. By default the groups are found, and
+                `"none"` switches that off. Patient ids are stored as keyed hashes.
             group_pattern: A regular expression whose first brackets find the group in a file's path.
             split: The column that says train, val or test. `"none"` ignores any given split.
             image_column: The column of paths or ids, if several could be meant.

@@ -56,7 +56,7 @@ def evaluate(
         report: Write the report; by default unless `"val"` would replace `"test"`.
         hide_names: Keep names out of the run's pages, for good.
         device: `"cpu"`, `"cuda"` or `"mps"`; by default the best that is present.
-        cache_dir: Where decoded images and features are kept.
+        cache_dir: Where decoded images and features are kept; by default in the cache that the run was trained with.
         label: As in `train`.
         label_separator: As in `train`.
         uncertain: As in `train`.
@@ -93,7 +93,7 @@ def audit(run: Model | AnyPath, *, device: str | None = None, cache_dir: AnyPath
     Args:
         run: A model, or the path of a run.
         device: `"cpu"`, `"cuda"` or `"mps"`; by default the best that is present.
-        cache_dir: Where decoded images and features are kept.
+        cache_dir: Where decoded images and features are kept; by default in the cache that the run was trained with.
 
     Returns:
         Each labelled case's `path`, `label`, `suggested` class and `score`, the most doubtful first.
@@ -110,6 +110,7 @@ def predict(
     *,
     out: AnyPath | None = None,
     level: float = DEFAULT_LEVEL,
+    per_image: bool = False,
     overwrite: bool = False,
     device: str | None = None,
     cache_dir: AnyPath | None = None,
@@ -136,9 +137,10 @@ def predict(
         data: An image's file, a folder, a table's file or a DataFrame.
         out: Also write the answers to this CSV file.
         level: How often the differential holds the true class, for each class.
+        per_image: Give a row for each frame, slice or tile, with its `number`.
         overwrite: Replace an existing `out`.
         device: `"cpu"`, `"cuda"` or `"mps"`; by default the best that is present.
-        cache_dir: Where decoded images and features are kept.
+        cache_dir: Where decoded images and features are kept; by default in the cache that the run was trained with.
         label: As in `train`.
         label_separator: As in `train`.
         uncertain: As in `train`.
@@ -162,7 +164,7 @@ def predict(
 
     with data_path(data, options := options_from(ColumnOptions, locals())) as source:
         target = optional_path(out)
-        return Rows(predict(_path_of(run), source, target, options, level, overwrite, cache_dir, device))
+        return Rows(predict(_path_of(run), source, target, options, level, overwrite, cache_dir, device, per_image))
 
 
 def compare(

@@ -86,7 +86,8 @@ def train(
         tile_size: The side of a slide's tiles in pixels; 224 by default.
         microns_per_pixel: The resolution at which a slide is cut; 0.5 by default.
         group: The column of patients, lesions or studies. A group is never split, and never retrieves itself.
-            `"PatientID"` is hashed, and may be DICOM's.
+            It may be a DICOM tag. By default the groups are found, and `"none"` switches that off. Patient ids are
+            stored as keyed hashes.
         group_pattern: A regular expression whose first brackets find the group in a file's path.
         split: The column that says train, val or test. `"none"` ignores any given split.
         image_column: The column of paths or ids, if several could be meant.
@@ -128,6 +129,7 @@ def train(
         config: A TOML file of settings, such as a run's `config.toml`.
         settings: Any keys of `config.toml`, such as `{"optimiser.weight_decay": 0.01}`.
         cache_dir: Where decoded images and features are kept; by default `LOOKALIKE_CACHE`, or the user's cache folder.
+            The run remembers it, so that every later call uses it too.
         resume: Continue an interrupted run from its last checkpoint.
         overwrite: Replace an existing run.
 

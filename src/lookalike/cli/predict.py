@@ -1,17 +1,18 @@
 """The `predict` command's flags and its table."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
 from lookalike.cli import arguments as arg
 from lookalike.cli.printing import print_json, print_table
 from lookalike.errors import some_of
+from lookalike.gallery.answer import number_ranges
 from lookalike.planning.options import DEFAULT_LEVEL, ColumnOptions
 from lookalike.report.tables import Cell, TextTable
 
-_MOST_CLASSES_SHOWN = 7
+_MOST_CLASSES_SHOWN, _MOST_RANGES_SHOWN = 7, 5
 
 
 def predict(
@@ -21,6 +22,9 @@ def predict(
     *,
     out: Annotated[Path | None, Parameter(name=["--out", "-o"], help="A CSV file to write.")] = None,
     level: arg.Level = DEFAULT_LEVEL,
+    per_image: Annotated[
+        bool, Parameter(negative="", help="Give a row for each frame, slice or tile, with its number.")
+    ] = False,
     columns: arg.Columns = None,
     overwrite: arg.Overwrite = False,
     device: arg.Device = None,
@@ -32,19 +36,33 @@ def predict(
     from lookalike.commands.predict import predict
 
     arg.import_plugins(plugins)
-    rows = predict(run, data, out, columns or ColumnOptions(), level, overwrite, cache_dir, device)
+    rows = predict(run, data, out, columns or ColumnOptions(), level, overwrite, cache_dir, device, per_image)
     if json:
         print_json(rows)
     elif not out:
-        lines = []
-        for row in rows:
-            shown = [f"{name} {row[f'p_{name}']:.1%}" for name in row["differential"]]
-            answer = (
-                "no answer: unlike the training images" if row["unfamiliar"] else some_of(shown, _MOST_CLASSES_SHOWN)
-            )
-            answer = answer or "every finding is ruled out"
-            answer += "" if row.get("grade") is None else f"; expected grade {row['grade']:.1f}"
-            lines.append([Cell(row["path"]), Cell(answer)])
-        print_table(
-            TextTable(f"The classes that cannot be ruled out at {100 * level:g}%", ["Image", "Differential"], lines)
-        )
+        cells = {"Image": [row["path"] for row in rows]}
+        if per_image:
+            cells["Number"] = [str(row["number"]) for row in rows]
+        cells["Differential"] = list(map(_differential, rows))
+        if any(row.get("frames") for row in rows):
+            cells["Frames, slices or tiles, from 0"] = [_frames(row["frames"]) if row["frames"] else "" for row in rows]
+        lines = [list(map(Cell, line)) for line in zip(*cells.values(), strict=True)]
+        print_table(TextTable(f"The classes that cannot be ruled out at {100 * level:g}%", list(cells), lines))
+
+
+def _differential(row: dict[str, Any]) -> str:
+    if row["unfamiliar"]:
+        return "no answer: unlike the training images"
+    shown = some_of((f"{name} {row[f'p_{name}']:.1%}" for name in row["differential"]), _MOST_CLASSES_SHOWN)
+    grade = "" if row.get("grade") is None else f"; expected grade {row['grade']:.1f}"
+    return (shown or "every finding is ruled out") + grade
+
+
+def _frames(frames: dict[str, Any]) -> str:
+    sets = [*frames["shown_in"].items(), ("unfamiliar", frames["unfamiliar"])]
+    lines = [
+        f"{name} in {len(numbers):,} of {frames['count']:,}: {some_of(number_ranges(numbers), _MOST_RANGES_SHOWN)}"
+        for name, numbers in sets
+        if numbers
+    ]
+    return "\n".join(lines) or f"nothing stands out in {frames['count']:,}"

@@ -1,8 +1,10 @@
 """A run's predictor: read from its model's folder, or fitted to its images and stored there."""
 
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,11 +12,13 @@ import numpy as np
 
 from lookalike.console import note
 from lookalike.data.cache.images import Images
+from lookalike.data.cases.stack import Item
 from lookalike.data.checks.leaks import leaked_queries
 from lookalike.data.dataset import Dataset
+from lookalike.data.folds import deal_folds
 from lookalike.data.labels import questions
 from lookalike.data.labels.text import folded
-from lookalike.data.run_data import open_run_data
+from lookalike.data.run_data import open_run_data, read_run_split
 from lookalike.data.sampling import at_most
 from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError, Message, some_of
@@ -33,6 +37,9 @@ from lookalike.storage.run_folder import RunFolder
 if TYPE_CHECKING:
     from lookalike.gallery.filters import Filters
 
+_IMAGES_IN_A_CHUNK = 2048
+_LEARNED_CASES = "The model learned whole cases, so its probabilities are not calibrated for their single images."
+
 
 class RunPredictor:
     def __init__(self, run: RunFolder, encoder: Encoder, cache_dir: str | Path | None = None) -> None:
@@ -41,12 +48,36 @@ class RunPredictor:
         self.classes, self._kind = encoder.network.description.classes, encoder.network.description.label_kind
 
     def answer(self, encoded: Encoded, level: float) -> Answer:
+        cases = [] if encoded.parts is None or self._encoder.network.description.cases.whole else encoded.parts
+        if any(parts and parts.alone is None and len(parts.images) > 1 for parts in cases):
+            raise LookalikeError(
+                Message("An earlier release indexed this case without its frames. To predict, give its file.")
+            )
         answer = self._predictor.answer(encoded, self.classes, level, self._kind)
         labels = self._gallery_filters.values("label") if self._gallery_filters else []
         if unknown := sorted(set(self._kind.classes(labels)) - set(self.classes)):
             also = f"The gallery also has classes that the model never learned, and cannot name: {some_of(unknown)}."
             return replace(answer, notes=[*answer.notes, also])
         return answer
+
+    def answer_each(
+        self, items: Sequence[Item], skipped: dict[str, str] | None, level: float, per_image: bool
+    ) -> Iterator[tuple[Answer, Encoded]]:
+        """The answers for a few items at a time, with their vectors, so that memory holds the frames of few cases.
+
+        The first answer has no rows, so that a model which cannot answer says so before the long work.
+        """
+        encoder = Encoder(self._encoder.network, per_image=True) if per_image else self._encoder
+        cases_before = 0
+        for encoded in chain([encoder.encode_all([])], _in_chunks(encoder.encode_files(items, skipped))):
+            if not per_image:
+                yield self.answer(encoded, level), encoded
+                continue
+            cases, numbers, images = encoded.by_image()
+            answer = self.answer(images, level)
+            notes = answer.notes + [_LEARNED_CASES] * encoder.network.description.cases.whole
+            yield replace(answer, notes=notes, case=cases_before + cases, number=numbers), encoded
+            cases_before += len(encoded.vectors)
 
     def directions(self) -> np.ndarray:
         """(D, C): what each number of an embedding adds to each class's logit."""
@@ -62,7 +93,7 @@ class RunPredictor:
         is_run = self._run.marker.exists()
         file = self._run.predictor if is_run else self._run.path / self._run.predictor.name
         if stored := Predictor.read(file, self._encoder.identity):
-            return stored
+            return self._with_groups(stored, file) if stored.score_groups is None and is_run else stored
         if not (is_run and read_split(self._run.split).samples):
             raise LookalikeError(
                 "This model has no predictor yet. Run `lookalike predict` once with its run, and copy `model/` again."
@@ -72,17 +103,34 @@ class RunPredictor:
             fitted.write(file, self._encoder.identity)
         return fitted
 
+    def _with_groups(self, stored: Predictor, file: Path) -> Predictor:
+        """Upgrade a predictor of 0.2.0 from the run's split. Its probabilities stay, and no image is read."""
+        dataset = read_run_split(self._run)
+        if not dataset.samples:
+            return stored
+        truths, is_known = _truths(dataset, self.classes)
+        if "folds" in self._run.read_facts():
+            data, train = read_config(self._run.config).data, dataset.rows("train")
+            labels, groups = dataset.numbered(self.classes).numbers[train], dataset.groups()[train]
+            rows = train[deal_folds(labels, groups, data.validation_folds, data.split_seed) >= 0]
+        else:
+            rows = (val := _unleaked_validation(dataset))[is_known[val]]
+        if upgraded := stored.with_groups(truths[rows], dataset.groups()[rows]):
+            with suppress(LookalikeError):  # The run may be read-only.
+                upgraded.write(file, self._encoder.identity)
+        return upgraded or stored
+
     @cached_property
     def _gallery_filters(self) -> "Filters | None":
         if not self._run.gallery.exists():
             return None
         # Imported late, since LanceDB is slow to load.
+        from lookalike.gallery.edited import EditedGallery
         from lookalike.gallery.filters import Filters
-        from lookalike.gallery.store import Gallery
 
-        return (
-            Filters(Gallery(self._run.gallery, self._encoder.identity)) if Gallery.exists(self._run.gallery) else None
-        )
+        if not EditedGallery.exists(self._run.gallery):
+            return None
+        return Filters(EditedGallery(self._run, self._encoder.identity))
 
     def _fit(self) -> Predictor:
         if len(self.classes) > MOST_CLASSES_TO_PREDICT:
@@ -101,11 +149,8 @@ class RunPredictor:
 def fit_predictor(
     encoder: Encoder, classes: list[str], dataset: Dataset, images: Images, is_refitted: bool, cache: Cache
 ) -> Predictor:
-    truth, train, val = dataset.numbered(classes), dataset.rows("train"), dataset.rows("val")
-    # The model knows these as well as its training images, so they would make it too sure.
-    val = val[~leaked_queries(dataset, "val")]
-    labels = truth.truths(len(classes))
-    is_known = np.all([own < max(2, len(classes)) for own in questions(labels)], axis=0)
+    truth, train, val = dataset.numbered(classes), dataset.rows("train"), _unleaked_validation(dataset)
+    labels, is_known = _truths(dataset, classes)
     train = at_most(MOST_IMAGES_FOR_A_PREDICTOR, train, truth.numbers)
     fitted, held_out = (np.union1d(train, val), val[:0]) if is_refitted else (train, val)
     fitted, held_out = fitted[is_known[fitted]], held_out[is_known[held_out]]
@@ -119,6 +164,29 @@ def fit_predictor(
 
     groups = dataset.groups()[held_out]
     return Predictor.fit(of(fitted), labels[fitted], of(held_out), labels[held_out], groups, (of(train), of(val)))
+
+
+def _truths(dataset: Dataset, classes: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    """What the model should answer for each image, and whether that is among the model's classes."""
+    truths = dataset.numbered(classes).truths(len(classes))
+    return truths, np.all([own < max(2, len(classes)) for own in questions(truths)], axis=0)
+
+
+def _unleaked_validation(dataset: Dataset) -> np.ndarray:
+    """The model knows the leaked validation images as well as its training images, so they would make it too sure."""
+    return dataset.rows("val")[~leaked_queries(dataset, "val")]
+
+
+def _in_chunks(batches: Iterable[Encoded]) -> Iterator[Encoded]:
+    held, images = [], 0
+    for batch in batches:
+        held.append(batch)
+        images += len(batch.vectors) if batch.parts is None else sum(len(parts.images) for parts in batch.parts)
+        if images >= _IMAGES_IN_A_CHUNK:
+            yield Encoded.joining(held)
+            held, images = [], 0
+    if held:
+        yield Encoded.joining(held)
 
 
 def beside_truth(answer: Answer, dataset: Dataset, rows: np.ndarray) -> Answers:

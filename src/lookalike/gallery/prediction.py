@@ -1,7 +1,6 @@
 """A probability for each class, and the classes that cannot be ruled out."""
 
-from dataclasses import asdict, dataclass
-from itertools import compress
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +9,10 @@ from safetensors.numpy import save
 
 from lookalike.data.labels import UNKNOWN, LabelKind, questions
 from lookalike.errors import LookalikeError, Message, some_of
-from lookalike.gallery.answer import Answer
+from lookalike.gallery.answer import Answer, Frames
 from lookalike.gallery.familiarity import FEWEST_IMAGES, Familiarity
-from lookalike.metrics.calibration import conformal_thresholds, fewest_cases, fit_scales, held_out_probabilities
+from lookalike.gallery.frames import predict_case
+from lookalike.metrics.calibration import conformal_thresholds, fewest_groups, fit_scales, held_out_probabilities
 from lookalike.metrics.probes import fit_probe, logits_of
 from lookalike.models.encoded import Encoded
 from lookalike.storage.atomic import write_bytes
@@ -20,6 +20,10 @@ from lookalike.storage.versions import FORMAT_VERSIONS, check_version
 
 # Fewer than a search warns of, since each of these loses its answer.
 _SHARE_UNFAMILIAR = 0.01
+_BY_FRAME = (
+    "The model learned single images, so each frame, slice or tile was scored alone. The probabilities of such a case "
+    "are those of the frames that decide it, and are not calibrated for whole cases."
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,8 @@ class Predictor:
     scores: np.ndarray
     score_labels: np.ndarray
     """(V,): each validation image's held-out probability for its class or each of its findings, and which that is."""
+    score_groups: np.ndarray | None
+    """(V,): the number of each score's group. None for a predictor of 0.2.0, which did not store the groups."""
     training_images: int
     familiarity: Familiarity | None
     validation_images: int
@@ -55,7 +61,7 @@ class Predictor:
         for labels, val_labels in zip(questions(truths), questions(val_truths), strict=True):
             probes = _fit_probes(train, labels, val, val_labels)
             fitted.append(_calibrated(probes, _logits(probes, val), val_labels, val_groups))
-        return cls._joining(fitted, truths, val_truths, ordinary or (train, val))[0]
+        return cls._joining(fitted, truths, val_truths, val_groups, ordinary or (train, val))[0]
 
     @classmethod
     def fit_by_folds(
@@ -76,7 +82,7 @@ class Predictor:
                 logits[:, folds == fold] = _logits(probes, encoded[folds == fold])
             probes = _fit_probes(train, labels, train[:0], labels[:0])
             fitted.append(_calibrated(probes, logits[:, held_out], labels[held_out], groups[held_out]))
-        return cls._joining(fitted, truths, truths[held_out], ordinary)
+        return cls._joining(fitted, truths, truths[held_out], groups[held_out], ordinary)
 
     @classmethod
     def _joining(
@@ -84,42 +90,75 @@ class Predictor:
         fitted: list[tuple[np.ndarray, np.ndarray]],
         truths: np.ndarray,
         val_truths: np.ndarray,
+        val_groups: np.ndarray,
         ordinary: tuple[Encoded, Encoded],
     ) -> tuple["Predictor", np.ndarray]:
         """From each question's probe and held-out probabilities."""
         if truths.ndim == 1:
-            (probe, held_out), cases, base_rates = fitted[0], (np.arange(len(val_truths)), val_truths), None
+            (probe, held_out), base_rates = fitted[0], None
         else:
             probe = np.column_stack([own[:, 1] - own[:, 0] for own, _ in fitted])
-            held_out, cases = np.column_stack([own[:, 1] for _, own in fitted]), np.nonzero(val_truths == 1)  # type: ignore[assignment]
+            held_out = np.column_stack([own[:, 1] for _, own in fitted])
             base_rates = (truths == 1).sum(axis=0) / (truths != UNKNOWN).sum(axis=0).clip(1)
         known, new = (part.appearances for part in ordinary)
         can_tell = min(len(known), len(new)) >= FEWEST_IMAGES
         familiarity = Familiarity.fit(known, new, _SHARE_UNFAMILIAR) if can_tell else None
-        return cls(probe, held_out[cases], cases[1], len(truths), familiarity, len(val_truths), base_rates), held_out
+        rows, labels = _scored(val_truths)
+        scores, groups = held_out[rows, labels], np.unique(val_groups[rows], return_inverse=True)[1]
+        return cls(probe, scores, labels, groups, len(truths), familiarity, len(val_truths), base_rates), held_out
+
+    def with_groups(self, val_truths: np.ndarray, val_groups: np.ndarray) -> "Predictor | None":
+        """A predictor of 0.2.0 with its scores' groups. None unless these are the images that calibrated it."""
+        rows, labels = _scored(val_truths)
+        if len(val_truths) != self.validation_images or not np.array_equal(labels, self.score_labels):
+            return None
+        return replace(self, score_groups=np.unique(val_groups[rows], return_inverse=True)[1])
 
     def answer(self, encoded: Encoded, classes: list[str], level: float, kind: LabelKind | None = None) -> Answer:
+        """A case that comes with `Parts.alone` is scored frame by frame."""
         if not 0.5 <= level < 1:
             raise LookalikeError(Message(f"The level must be at least 0.5 and below 1, such as 0.9, not {level:g}."))
-        kind = kind or LabelKind()
-        probabilities = kind.probabilities(logits_of(self.probe, np.hstack([encoded.vectors, encoded.appearances])))
-        unfamiliar = np.zeros(len(probabilities), bool)
-        if self.familiarity:
-            unfamiliar = self.familiarity.is_unfamiliar(encoded.appearances)
-        probabilities[unfamiliar] = 1 / len(classes) if self.base_rates is None else self.base_rates
-        thresholds = conformal_thresholds(self.scores, self.score_labels, len(classes), level)
-        possible = kind.differential(probabilities, thresholds) | unfamiliar[:, None]
-        orders = np.argsort(-probabilities, axis=1, kind="stable")
-        differential = [
-            [classes[one] for one in order[own[order]]] for order, own in zip(orders, possible, strict=True)
-        ]
-        predicted = [
-            None if odd else kind.label_of(list(compress(classes, own)))
-            for own, odd in zip(kind.said(probabilities), unfamiliar, strict=True)
-        ]
+        kind, thresholds = kind or LabelKind(), self._thresholds(len(classes), level)
+        uninformed = np.full(len(classes), 1 / len(classes)) if self.base_rates is None else self.base_rates
+        probabilities, unfamiliar = self._probabilities(encoded, kind)
+        probabilities[unfamiliar] = uninformed
+        named, possible = kind.said(probabilities), kind.differential(probabilities, thresholds) | unfamiliar[:, None]
+        frames: list[Frames | None] = [None] * len(probabilities)
+        for row, parts in enumerate(() if encoded.parts is None else encoded.parts):
+            if parts is None or parts.alone is None or len(parts.images) == 1:
+                continue
+            numbers, images = parts.each_alone()
+            of_frames, odd_frames = self._probabilities(images, kind)
+            case = predict_case(of_frames, odd_frames, uninformed, thresholds, classes, kind)
+            probabilities[row], unfamiliar[row] = case.probabilities, case.unfamiliar
+            named[row], possible[row] = case.named, case.possible
+            likeliest_first = sorted(case.shown_in, key=lambda number: -probabilities[row, number])
+            shown_in = {classes[number]: numbers[case.shown_in[number]].tolist() for number in likeliest_first}
+            frames[row] = Frames(len(numbers), shown_in, numbers[odd_frames].tolist())
+
+        def names_of(chosen: np.ndarray) -> list[list[str]]:
+            orders = np.argsort(-probabilities, axis=1, kind="stable")
+            return [[classes[one] for one in order[own[order]]] for order, own in zip(orders, chosen, strict=True)]
+
+        predicted = [None if odd else kind.label_of(own) for own, odd in zip(names_of(named), unfamiliar, strict=True)]
         grade = kind.expected_grade(np.where(unfamiliar[:, None], np.nan, probabilities), classes)
-        notes = self._notes(classes, level, kind)
-        return Answer(probabilities, predicted, differential, unfamiliar, notes, list(classes), grade)
+        notes = self._notes(classes, level, kind) + [_BY_FRAME] * any(frames)
+        by_frame = frames if any(frames) else None
+        return Answer(probabilities, predicted, names_of(possible), unfamiliar, notes, list(classes), grade, by_frame)
+
+    def _probabilities(self, encoded: Encoded, kind: LabelKind) -> tuple[np.ndarray, np.ndarray]:
+        """(N, C), and (N,) whether each image is unfamiliar."""
+        probabilities = kind.probabilities(logits_of(self.probe, np.hstack([encoded.vectors, encoded.appearances])))
+        if self.familiarity is None:
+            return probabilities, np.zeros(len(probabilities), bool)
+        return probabilities, self.familiarity.is_unfamiliar(encoded.appearances)
+
+    def _thresholds(self, classes: int, level: float) -> np.ndarray:
+        """(C,): a class is ruled out below its threshold, which is never above 1 - `level`."""
+        if self.score_groups is None:
+            return np.zeros(classes)
+        conformal = conformal_thresholds(self.scores, self.score_labels, self.score_groups, classes, level)
+        return np.minimum(conformal, round(1 - level, 12))
 
     def _notes(self, classes: list[str], level: float, kind: LabelKind) -> list[str]:
         basis = (
@@ -133,11 +172,19 @@ class Predictor:
                 *blind,
             ]
         notes = [f"{basis}, and is calibrated on {self.validation_images:,} validation images."]
-        counts, needed = np.bincount(self.score_labels, minlength=len(classes)), fewest_cases(level)
-        if rare := [name for name, count in zip(classes, counts, strict=True) if count < needed]:
+        if self.score_groups is None:
             notes.append(
-                f"Ruling a class out at {100 * level:g}% takes {needed} validation images of it, so these are in "
-                f"every differential: {some_of(rare)}."
+                "This predictor was made by 0.2.0, which did not store the groups of those images, so no class is ruled "
+                "out. Run `lookalike predict` once with the run that trained it, and copy `model/` again."
+            )
+            return notes + blind
+        pairs = np.unique(np.column_stack([self.score_labels, self.score_groups]), axis=0)
+        counts, needed = np.bincount(pairs[:, 0], minlength=len(classes)), fewest_groups(level)
+        if rare := [name for name, count in zip(classes, counts, strict=True) if count < needed]:
+            apart = ", each from another patient or group" * (len(pairs) < len(self.scores))
+            notes.append(
+                f"Ruling a class out at {100 * level:g}% takes {needed} validation images of it{apart}, so these are "
+                f"in every differential: {some_of(rare)}."
             )
         return notes + blind
 
@@ -146,7 +193,7 @@ class Predictor:
         arrays = {name: np.ascontiguousarray(getattr(self, name)) for name in ("probe", "scores", "score_labels")}
         facts = {"format_version": FORMAT_VERSIONS["model"], "model": model, "training_images": self.training_images}
         arrays |= asdict(self.familiarity) if self.familiarity else {}
-        arrays |= {} if self.base_rates is None else {"base_rates": self.base_rates}
+        arrays |= {name: own for name in ("base_rates", "score_groups") if (own := getattr(self, name)) is not None}
         facts["validation_images"] = self.validation_images
         write_bytes(path, save(arrays, {key: str(value) for key, value in facts.items()}))
 
@@ -161,15 +208,25 @@ class Predictor:
             check_version("model", int(facts["format_version"]), path)
             own = [arrays.pop(name) for name in ("probe", "scores", "score_labels")]
             base_rates, calibrated_on = arrays.pop("base_rates", None), int(facts.get("validation_images", len(own[1])))
+            # Without scores there are no groups to miss.
+            groups = arrays.pop("score_groups", None if len(own[1]) else np.empty(0, np.int64))
             familiarity = Familiarity(**arrays) if arrays else None
             predictor = cls(
-                own[0], own[1], own[2], int(facts["training_images"]), familiarity, calibrated_on, base_rates
+                own[0], own[1], own[2], groups, int(facts["training_images"]), familiarity, calibrated_on, base_rates
             )
         except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
             raise LookalikeError(
                 f"{path} is damaged. Delete it, and it is made again from the run's images."
             ) from error
         return predictor if facts["model"] == model else None
+
+
+def _scored(val_truths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The row and the class of each conformal score: one for each image, or one for each finding that it has."""
+    if val_truths.ndim == 1:
+        return np.arange(len(val_truths)), val_truths
+    rows, findings = np.nonzero(val_truths == 1)
+    return rows, findings
 
 
 def _fit_probes(train: Encoded, labels: np.ndarray, val: Encoded, val_labels: np.ndarray) -> list[np.ndarray]:

@@ -40,19 +40,28 @@ def held_out_probabilities(logits: np.ndarray, labels: np.ndarray, groups: np.nd
     return probabilities
 
 
-def conformal_thresholds(scores: np.ndarray, labels: np.ndarray, classes: int, level: float) -> np.ndarray:
-    """(C,): a new case of each class has at least this probability for it, with a chance of `level` or more.
+def conformal_thresholds(
+    scores: np.ndarray, labels: np.ndarray, groups: np.ndarray, classes: int, level: float
+) -> np.ndarray:
+    """(C,): an image of a new group has at least this probability for its class, with a chance of `level` or more.
 
-    `scores` (N,) are held-out cases' probabilities for their own class. A class with too few gets 0.
+    `scores` (N,) are held-out images' probabilities for their own class. Images of one group are not independent, so
+    each group has the same weight, which its images share, and the new group has that weight too. This is hierarchical
+    conformal prediction. A class with too few groups gets 0.
     """
     thresholds = np.zeros(classes)
     for label in range(classes):
-        own = np.sort(scores[labels == label])
-        if rank := math.floor((1 - level) * (len(own) + 1) + 1e-9):
-            thresholds[label] = own[rank - 1]
+        rows = np.flatnonzero(labels == label)
+        rows = rows[np.argsort(scores[rows])]
+        _, members, sizes = np.unique(groups[rows], return_inverse=True, return_counts=True)
+        weights = 1 / sizes[members]
+        # The weight below each score, if the whole new group should fall below it too.
+        missed = 1 + np.cumsum(weights) - weights
+        if allowed := np.count_nonzero(missed <= (1 - level) * (len(sizes) + 1) + 1e-9):
+            thresholds[label] = scores[rows[allowed - 1]]
     return thresholds
 
 
-def fewest_cases(level: float) -> int:
-    """That a class needs before it can be ruled out."""
+def fewest_groups(level: float) -> int:
+    """How many validation groups a class needs before it can be ruled out."""
     return math.ceil(1 / (1 - level) - 1e-9) - 1

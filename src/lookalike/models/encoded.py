@@ -73,6 +73,22 @@ class Encoded:
     def __getitem__(self, rows: slice | np.ndarray) -> "Encoded":
         return Encoded(self.vectors[rows], self.appearances[rows], None if self.parts is None else self.parts[rows])
 
+    def by_image(self) -> tuple[np.ndarray, np.ndarray, "Encoded"]:
+        """Each usable image by itself, after the row of its case and its number in that case."""
+        if self.parts is None:
+            return np.arange(len(self.vectors)), np.zeros(len(self.vectors), int), self
+        numbers, images = zip(
+            *(
+                parts.each_alone()
+                if parts
+                else (np.zeros(1, int), Encoded(self.vectors[[row]], self.appearances[[row]]))
+                for row, parts in enumerate(self.parts)
+            ),
+            strict=True,
+        )
+        rows = np.repeat(np.arange(len(numbers)), list(map(len, numbers)))
+        return rows, np.concatenate(numbers), Encoded.joining(images)
+
     @classmethod
     def joining(cls, batches: Iterable["Encoded"]) -> "Encoded":
         batches, parts = list(batches), None

@@ -111,13 +111,22 @@ class Vote(BaseModel):
     share: float
 
 
+class Frames(BaseModel):
+    count: int = Field(description="How many frames, slices or tiles were scored.")
+    shown_in: dict[str, list[int]] = Field(description="For each class that is shown, its frames' numbers, from 0.")
+    unfamiliar: list[int] = Field(description="The frames that are unlike the training images.")
+
+
 class Predicted(BaseModel):
-    predicted: str | None = Field(description="The likeliest class; null for an unfamiliar image.")
+    predicted: str | None = Field(
+        description="The likeliest class, or those that a clip shows, joined by bars; null for an unfamiliar image."
+    )
     probabilities: dict[str, float]
     differential: list[str] = Field(description="The classes that cannot be ruled out, the likeliest first.")
     unfamiliar: bool
     notes: list[str] = Field(description="What the answer rests on.")
     grade: float | None = Field(None, description="The expected grade, for a model of grades.")
+    frames: Frames | None = Field(None, description="For a case of many images that was scored frame by frame.")
 
 
 class Found(BaseModel):

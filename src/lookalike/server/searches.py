@@ -1,10 +1,16 @@
 """Searches and predictions, by an upload or by a case of the gallery."""
 
 from dataclasses import replace
+from pathlib import Path
 
+from lookalike.data.cases.joining import as_item
+from lookalike.data.cases.stack import CaseKind, Stack
+from lookalike.data.images.held import HeldImage
+from lookalike.data.images.pictures import Picture, digest_of
 from lookalike.gallery.answer import Answer, rows_of
 from lookalike.gallery.case import Case
 from lookalike.gallery.search import Result
+from lookalike.models.encoded import Encoded
 from lookalike.server import schemas
 from lookalike.server.case_files import CaseFiles
 from lookalike.server.lookup import Lookup
@@ -20,8 +26,8 @@ class Searches:
         self._lookup, self._searcher, self._files = lookup, lookup.searcher, files
 
     def by_image(self, content: bytes, query: schemas.Search) -> schemas.Found:
-        picture, options = self._lookup.picture(content), self._lookup.options(query)
-        result = self._searcher.search(picture, options, self._without(query))
+        options, (picture, of_case) = self._lookup.options(query), self._upload(content)
+        result = self._searcher.search(picture, options, self._without(query), of_case)
         return self._found(result, query, [_STRANGER] * (query.exclude_own_group and not result.is_in_gallery))
 
     def by_case(self, case_id: str, query: schemas.Search) -> schemas.Found:
@@ -34,8 +40,18 @@ class Searches:
         return self._found(result, query, [_FROM_PREVIEW] * from_preview)
 
     def predict(self, content: bytes, level: float) -> schemas.Predicted:
-        encoded = self._searcher.encoder.encode_images([self._lookup.picture(content).reduced])
+        picture, of_case = self._upload(content)
+        encoded = of_case or self._searcher.encoder.encode_images([picture.reduced])
         return _predicted(self._searcher.predictor.answer(encoded, level))
+
+    def _upload(self, content: bytes) -> tuple[Picture, Encoded | None]:
+        """The upload's picture. A file of many frames also comes encoded, with every one of them."""
+        encoder = self._searcher.encoder
+        item = as_item(HeldImage("", content), CaseKind())
+        if not isinstance(item, Stack):
+            return self._lookup.picture(content), None
+        case = encoder.encode_case(item)
+        return replace(case.picture, path=Path(), digest=digest_of(content)), case.encoded
 
     def _without(self, query: schemas.Search) -> list[Case]:
         return [self._lookup.case(query.exclude_case)] if query.exclude_case else []
@@ -88,4 +104,5 @@ def _predicted(answer: Answer) -> schemas.Predicted:
         unfamiliar=bool(answer.unfamiliar[0]),
         notes=answer.notes,
         grade=rows_of(answer)[0].get("grade"),
+        frames=rows_of(answer)[0].get("frames"),
     )

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import expit, softmax
 
 from lookalike.data.labels.numbered import UNKNOWN, Findings, Grades, Labels
-from lookalike.data.labels.text import NO_FINDING, NO_KNOWN_FINDING, as_text, findings_in, folded
+from lookalike.data.labels.text import NO_FINDING, NO_KNOWN_FINDING, as_text, findings_in, folded, means_absence
 from lookalike.errors import LookalikeError, Message, some_of
 from lookalike.settings import Settings
 
@@ -130,17 +130,30 @@ class LabelKind(Settings):
         return probabilities.argmax(axis=1)[:, None] == np.arange(probabilities.shape[1])
 
     def label_of(self, names: Sequence[str]) -> str:
-        """Of an image with these classes."""
-        return as_text(names) if self.findings else names[0]
+        """Of an image with these findings or this class, or of a case whose frames show these classes."""
+        return as_text(names) if self.findings else "|".join(names)
 
     def differential(self, probabilities: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
         """(N, C) whether each class cannot be ruled out. No grade between two possible ones can."""
         if self.findings:
             return (probabilities >= thresholds) | self.said(probabilities)
-        possible = (probabilities >= thresholds) | (probabilities == probabilities.max(axis=1, keepdims=True))
+        is_likeliest = probabilities == probabilities.max(axis=1, keepdims=True)
+        return self.without_gaps((probabilities >= thresholds) | is_likeliest)
+
+    def without_gaps(self, possible: np.ndarray) -> np.ndarray:
+        """(N, C) with every grade added that lies between two possible grades."""
         if not self.grades:
             return possible
         return np.maximum.accumulate(possible, axis=1) & np.maximum.accumulate(possible[:, ::-1], axis=1)[:, ::-1]
+
+    def deciding(self, shown: Sequence[int], classes: Sequence[str]) -> list[int]:
+        """Of the classes that different frames of a case show, by number, those that the case as a whole is given.
+
+        That is the highest grade, or every class but one such as "normal", which only says that a frame shows nothing.
+        """
+        if self.grades:
+            return [max(shown)]
+        return [number for number in shown if not means_absence(classes[number], classes)] or list(shown)
 
     def expected_grade(self, probabilities: np.ndarray, classes: Sequence[str]) -> np.ndarray | None:
         """(N,) in the grades' own numbers, if they are rising ones. Else they count 0, 1, 2 and so on."""

@@ -1,10 +1,12 @@
 """Several findings as one text, which is equal for equal sets: `Edema|Mass|Nodule?`, where `?` marks an unknown one."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from unicodedata import normalize
 
 NO_FINDING, NO_KNOWN_FINDING = "No Finding", "No known finding"
 _NAMES_OF_NONE = ("no finding", "no findings", "nofinding", "no_finding")
+_NAMES_OF_ABSENCE = ("normal", "healthy", "negative", "none", "no", "absent", "background")
 
 
 def folded(text: str) -> str:
@@ -14,6 +16,16 @@ def folded(text: str) -> str:
 
 def means_none(name: str) -> bool:
     return folded(name) in _NAMES_OF_NONE
+
+
+def means_absence(name: str, classes: Sequence[str]) -> bool:
+    """Whether a class says that there is nothing to see: "normal", or "non-bleeding" beside the class "bleeding"."""
+
+    def letters(text: str) -> str:
+        return re.sub(r"[\W_]", "", folded(text))
+
+    negations = {prefix + letters(other) for other in classes for prefix in ("no", "non", "not")}
+    return means_none(name) or letters(name) in {*_NAMES_OF_ABSENCE, *negations}
 
 
 def as_text(present: Iterable[str], unknown: Iterable[str] = ()) -> str:

@@ -6,7 +6,7 @@ import { button, byId, counted, element, isNarrow, percent, redraw } from "./dom
 import { COLOURS, classColour, className, hasFindings, info, partsOf } from "./info.js";
 
 export const LEVEL = 0.9;
-const CLASSES_IN_SIGHT = 4, MOST_NAMED = 10;
+const CLASSES_IN_SIGHT = 4, MOST_NAMED = 10, MOST_RANGES = 5;
 
 const hint = (text) => text && element("p", { className: "hint" }, text);
 const heading = (title, text) => element("div", { className: "bar" }, element("h2", { id: "answer-title" }, title), hint(text));
@@ -30,6 +30,20 @@ function tile(name, probability, cases) {
   );
 }
 
+/** Rising numbers as "3–5, 9". The page counts a case's images from 1. */
+function ranges(numbers) {
+  const starts = numbers.filter((number, place) => numbers[place - 1] !== number - 1), ends = numbers.filter((number, place) => numbers[place + 1] !== number + 1);
+  const texts = starts.map((start, place) => (start === ends[place] ? `${start + 1}` : `${start + 1}–${ends[place] + 1}`));
+  return texts.slice(0, MOST_RANGES).join(", ") + (texts.length > MOST_RANGES ? ` and ${texts.length - MOST_RANGES} more` : "");
+}
+
+function framesInWords(frames) {
+  if (!frames) return "";
+  const sets = [...Object.entries(frames.shown_in).map(([name, numbers]) => [className(name), numbers]), ["Unlike the training images", frames.unfamiliar]];
+  const sentences = sets.filter(([, numbers]) => numbers.length).map(([name, numbers]) => `${name}: ${numbers.length} of ${frames.count} frames (${ranges(numbers)}).`);
+  return sentences.join(" ") || `Nothing stands out in the ${frames.count} frames.`;
+}
+
 /** A phone folds it, since it would push the results out of sight. That there is no calibration stays in sight. */
 function basis(notes) {
   const title = notes.some((note) => note.includes("not calibrated")) ? "These probabilities are not calibrated" : "How far to trust this";
@@ -45,6 +59,7 @@ function differential({ answer, by_class }) {
   const rest = ruledOut.length && `Not on the list: ${listed(ruledOut, answer)}.${isOvertaken ? " Each class has a threshold of its own." : ""}`;
   return [
     heading("Differential", possible.length ? meaning : "No finding is likely."),
+    Boolean(answer.frames) && element("p", { className: "frames" }, framesInWords(answer.frames)),
     tiles(possible.slice(0, CLASSES_IN_SIGHT)),
     further.length > 0 && element("details", {}, element("summary", { key: "further" }, `Also on the list: ${listed(further, answer)}`), tiles(further)),
     hint([grade !== null && `The expected grade is ${grade.toFixed(1)}.`, rest].filter(Boolean).join(" ")),
@@ -58,7 +73,7 @@ function tally(neighbours) {
   return words.length ? [heading("Labels nearby", `A count, and no probability. ${info.classes.length ? "For those, run “lookalike predict” once with this run, and reload." : "This model learned no classes."}`), element("p", {}, `Among the ${counted(neighbours.length, "nearest case")}: ${words.join(", ")}.`)] : [];
 }
 
-export const answerInWords = ({ answer }) => (answer && !answer.unfamiliar && answer.differential.length ? `Differential: ${listed(answer.differential, answer)}.` : "");
+export const answerInWords = ({ answer }) => (answer && !answer.unfamiliar && answer.differential.length ? `Differential: ${listed(answer.differential, answer)}. ${framesInWords(answer.frames)}`.trim() : "");
 
 /** Labels are counted only in a plain list. A filtered or steered one holds what was asked for. */
 export function showAnswer(found, isPlain) {

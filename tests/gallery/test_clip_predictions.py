@@ -1,0 +1,143 @@
+"""A model that learned single frames, given clips through the command, Python and the server."""
+
+import csv
+import shutil
+
+import numpy as np
+import pytest
+from fastapi.testclient import TestClient
+from helpers import write_dicom
+from PIL import Image
+from safetensors import safe_open
+from safetensors.numpy import save_file
+
+import lookalike
+from lookalike.data.split_file import read_split
+from lookalike.server.app import create_app
+from lookalike.server.serving import open_service
+from lookalike.storage.label_log import LabelLog
+
+BLEEDS = list(range(10, 25))
+
+
+def frame(seed, bleeds):
+    pixels = np.random.default_rng(seed).integers(90, 130, (42, 56, 3), np.uint8)
+    if bleeds:
+        pixels[8:34, 12:44, 0] += 110
+    return pixels
+
+
+def frames(bleeding=BLEEDS):
+    return [frame(10_000 + number, number in bleeding) for number in range(85)]
+
+
+def write_clip(path, pixels):
+    if path.suffix == ".dcm":
+        write_dicom(path, np.stack(pixels), "RGB")
+    else:
+        first, *others = map(Image.fromarray, pixels)
+        first.save(path, save_all=True, append_images=others)
+    return path
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, quick):
+    folder, rows = tmp_path_factory.mktemp("frames"), [("path", "label", "patient", "split")]
+    for number in range(400):
+        bleeds = number // 2 % 2
+        Image.fromarray(frame(number, bleeds)).save(folder / f"{number}.png")
+        split = "train" if number < 200 else "val" if number < 380 else "test"
+        rows.append((f"{number}.png", "bleeding" if bleeds else "non-bleeding", f"p{number // 2}", split))
+    with (folder / "table.csv").open("w", newline="") as file:
+        csv.writer(file).writerows(rows)
+    model = lookalike.train(folder / "table.csv", folder / "run", label="label", group="patient", **quick)
+    model.index(folder / "table.csv")
+    model.predict([])
+    return folder / "run"
+
+
+def check_bleeds(predicted, probability, differential, shown_in):
+    assert predicted == differential[0] == "bleeding" and probability > 0.8
+    assert len(shown_in["bleeding"]) >= 12 and set(shown_in["bleeding"]) <= set(BLEEDS)
+
+
+def test_a_list_of_frames_is_scored_frame_by_frame(run):
+    model = lookalike.load(run)
+    answer = model.predict([frames(), frames([]), frame(0, False)])
+    check_bleeds(answer.predicted[0], answer.probabilities[0, 0], answer.differential[0], answer.frames[0].shown_in)
+    assert answer.differential[1] == ["non-bleeding"] and answer.frames[2] is None
+    each = model.predict([frame(0, False), frames()], per_image=True)
+    assert (each.case.tolist(), each.number.tolist()) == ([0] + [1] * 85, [0, *range(85)])
+    np.testing.assert_allclose(each.probabilities[1:], model.predict(frames()).probabilities, atol=1e-3)
+    assert list(each.to_frame())[:3] == ["case", "number", "predicted"]
+
+
+@pytest.mark.parametrize("suffix", [".dcm", ".tif", ".png"])
+def test_a_clip_that_bleeds_is_not_cleared(suffix, run, tmp_path, command):
+    clip, model = write_clip(tmp_path / f"clip{suffix}", frames()), lookalike.load(run)
+    (row,) = command("predict", run, clip, "--json").json()
+    check_bleeds(row["predicted"], row["p_bleeding"], row["differential"], row["frames"]["shown_in"])
+    assert model.predict([clip, clip.read_bytes()]).predicted == ["bleeding"] * 2
+    assert model.search(clip, 1, each_class=True)[0]["found_for"] == "bleeding"
+    client = TestClient(create_app(open_service(run), None), base_url="http://localhost")
+    searched = client.post("/api/search?per_class=1", content=clip.read_bytes()).json()["answer"]
+    for served in (client.post("/api/predict", content=clip.read_bytes()).json(), searched):
+        assert (served["predicted"], served["frames"]) == ("bleeding", row["frames"])
+
+
+def test_a_folder_of_clips_and_images_names_its_frames(run, tmp_path, command):
+    (folder := tmp_path / "new").mkdir()
+    (folder / "a.png").write_bytes(b"damaged")
+    write_clip(folder / "b.dcm", frames())
+    for number in range(20):
+        Image.fromarray(frame(number, False)).save(folder / f"c{number}.png")
+    assert " of 85: 1" in command("predict", run, folder).out
+    command("predict", run, folder, "-o", tmp_path / "a.csv")
+    with (tmp_path / "a.csv").open() as file:
+        clip, image, *_ = csv.DictReader(file)
+    assert clip["path"].endswith("b.dcm") and clip["frames"] == "85" and clip["shown_in"].startswith("bleeding: 1")
+    assert (image["predicted"], image["frames"]) == ("non-bleeding", "")
+    rows = command("predict", run, folder, "--per-image", "--json").json()
+    assert [row["number"] for row in rows] == [*range(85), *[0] * 20]
+    assert [row["path"] for row in rows[84:86]] == [str(folder / "b.dcm"), str(folder / "c0.png")]
+    assert [row["number"] for row in rows if row["predicted"] == "bleeding"] == pytest.approx(BLEEDS)
+
+
+def test_evaluation_and_the_gallery_score_clips_by_their_frames(run, tmp_path):
+    for number in range(8):
+        (folder := tmp_path / "clips" / ("bleeding" if number % 2 else "non-bleeding")).mkdir(
+            parents=True, exist_ok=True
+        )
+        pixels = [frame(1000 * (number + 20) + place, number % 2 and place < 4) for place in range(24)]
+        write_clip(folder / f"{number}.tif", pixels)
+    assert lookalike.evaluate(run, tmp_path / "clips")["accuracy"] == 1
+    own = shutil.copytree(run, tmp_path / "run")
+    lookalike.load(own).index(tmp_path / "clips")
+    service = open_service(own)
+    client = TestClient(create_app(service, None), base_url="http://localhost")
+    nearest = client.post("/api/search?k=1", content=(folder / "7.tif").read_bytes()).json()["neighbours"][0]
+    answer = client.get(f"/api/cases/{nearest['id']}/search?per_class=1").json()["answer"]
+    assert (answer["predicted"], answer["frames"]["count"]) == ("bleeding", 24)
+
+
+def test_a_predictor_without_groups_gets_them_from_its_run_or_rules_nothing_out(run, tmp_path):
+    file = shutil.copytree(run, tmp_path / "run") / "model/predictor.safetensors"
+    with safe_open(file, "np") as stored:
+        facts, arrays = stored.metadata(), {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
+    groups = arrays.pop("score_groups")
+    save_file(arrays, file, facts)
+    image = frame(0, False)
+    alone = lookalike.load(shutil.copytree(file.parent, tmp_path / "alone")).predict(image)
+    assert len(alone.differential[0]) == 2 and "0.2.0" in alone.notes[1]
+    upgraded = lookalike.load(tmp_path / "run").predict(image)
+    assert upgraded.differential == [["non-bleeding"]]
+    np.testing.assert_array_equal(upgraded.probabilities, alone.probabilities)
+    with safe_open(file, "np") as stored:
+        np.testing.assert_array_equal(stored.get_tensor("score_groups"), groups)
+
+
+def test_a_label_that_was_given_on_the_page_counts(run, tmp_path):
+    own = shutil.copytree(run, tmp_path / "run")
+    digest = next(one.digest for one in read_split(own / "split.csv").samples if one.split == "train")
+    LabelLog(own).add(lambda: {digest: "polyp"})
+    assert "cannot name: polyp" in lookalike.load(own).predict(frame(0, False)).notes[-1]
