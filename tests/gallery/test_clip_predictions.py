@@ -108,7 +108,7 @@ def test_evaluation_and_the_gallery_score_clips_by_their_frames(run, tmp_path):
         (folder := tmp_path / "clips" / ("bleeding" if number % 2 else "non-bleeding")).mkdir(
             parents=True, exist_ok=True
         )
-        pixels = [frame(1000 * (number + 20) + place, number % 2 and place < 4) for place in range(24)]
+        pixels = [frame(1000 * (number + 20) + place, number % 2 and 4 <= place < 8) for place in range(24)]
         write_clip(folder / f"{number}.tif", pixels)
     assert lookalike.evaluate(run, tmp_path / "clips")["accuracy"] == 1
     own = shutil.copytree(run, tmp_path / "run")

@@ -1,7 +1,7 @@
 """From the probabilities of a case's frames to those of the case, for a model that learned single images.
 
 A frame here is any image of a case, so also a slice or a tile. Averaging would hide a class that only some frames show,
-and taking the maximum would flag every long clip, so a class counts as shown only if chance does not explain its frames.
+and taking the maximum would flag every long clip. So a class counts as shown if chance does not explain its frames.
 """
 
 from dataclasses import dataclass

@@ -174,8 +174,8 @@ class Predictor:
         notes = [f"{basis}, and is calibrated on {self.validation_images:,} validation images."]
         if self.score_groups is None:
             notes.append(
-                "This predictor was made by 0.2.0, which did not store the groups of those images, so no class is ruled "
-                "out. Run `lookalike predict` once with the run that trained it, and copy `model/` again."
+                "This predictor was made by 0.2.0, which did not store the groups of those images, so no class is "
+                "ruled out. Run `lookalike predict` once with the run that trained it, and copy `model/` again."
             )
             return notes + blind
         pairs = np.unique(np.column_stack([self.score_labels, self.score_groups]), axis=0)

@@ -35,7 +35,7 @@ def forget(run: RunFolder, encoder: Encoder, digests: Set[str]) -> None:
     if "digests" in stored:
         staying = np.array([key.tobytes().hex() not in digests for key in stored["digests"]], bool)
         write_bytes(run.gallery / _FILE, save({name: rows[staying] for name, rows in stored.items()}))
-    elif any(one.split == "val" and one.digest in digests for one in split_samples(run.split)):
+    elif any(one.split == "val" and one.digest in digests for one in split_samples(run.split, with_withdrawn=True)):
         # 0.1.0 did not note whose the rows are.
         remove(run.gallery / _FILE)
         _embed(run, encoder, without=digests)

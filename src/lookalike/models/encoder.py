@@ -21,7 +21,7 @@ from lookalike.data.cases.stack import Item, Stack
 from lookalike.data.dataset import Dataset
 from lookalike.data.images.held import AnyImage
 from lookalike.data.images.pictures import Picture
-from lookalike.data.images.reader import UnreadableImage
+from lookalike.data.images.reader import READER_VERSION, UnreadableImage
 from lookalike.models.case_features import CaseFeatures, features_of
 from lookalike.models.devices import Precision, Runtime
 from lookalike.models.encoded import Encoded, Parts
@@ -206,7 +206,7 @@ class Encoder:
         if isinstance(images, CaseCache):
             return self._encode_cases(images, rows, cache)
         keys = (key_of(images.digests[row]) for row in rows)
-        records = Records(cache, "embeddings", [self.identity, self.runtime.precision], keys)
+        records = Records(cache, "embeddings", [self.identity, READER_VERSION, self.runtime.precision], keys)
         self._fill(records, images, rows, cache)
         table = np.stack([np.frombuffer(records.read(place), np.float32) for place in range(len(rows))])
         return Encoded(*(part.copy() for part in np.hsplit(table, [sum(self.network.subspaces.sizes)])))
@@ -214,7 +214,7 @@ class Encoder:
     def _encode_cases(self, cases: CaseCache, rows: np.ndarray, cache: Cache) -> Encoded:
         keys = (key_of(*cases.images.digests[slice(*cases.starts[row : row + 2])]) for row in rows)
         content = "cases and their images" if self._keeps_images else "cases"
-        records = Records(cache, "embeddings", [self.identity, self.runtime.precision, content], keys)
+        records = Records(cache, "embeddings", [self.identity, READER_VERSION, self.runtime.precision, content], keys)
         self._fill(records, cases, rows, cache)
         found = []
         for place, row in enumerate(rows.tolist()):
