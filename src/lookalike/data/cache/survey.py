@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from lookalike.data.cache.cases import CaseCache
-from lookalike.data.cache.images import images_of, read_images, reduced_images
+from lookalike.data.cache.images import are_cases, images_of, read_images, reduced_images
 from lookalike.data.cache.records import FileRecords, ReadableRecords, read_files, spread
 from lookalike.data.cache.thumbnails import fine_thumbnail_of, fine_thumbnail_records, thumbnail_of, thumbnail_records
 from lookalike.data.cache.uncached import ChangedMeanwhile
@@ -51,7 +51,7 @@ def survey(dataset: Dataset, window: Window | None, cache: Cache, views: ViewsFo
 
     With `views`, an image that has to be decoded also goes into the image cache. That changes nothing in the result.
     """
-    if any(sample.images for sample in dataset.samples):
+    if are_cases(dataset.samples):
         return _of_cases(dataset, window, cache)
     paths = [sample.path for sample in dataset.samples]
     files = thumbnail_records(paths, window, cache)
