@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from fastapi.testclient import TestClient
 from helpers import ROOT, scene, write_dicom
 from safetensors.numpy import load_file
 
@@ -17,8 +18,10 @@ from lookalike.data.images.pictures import read_picture
 from lookalike.data.split_file import read_split
 from lookalike.errors import Message
 from lookalike.gallery import compaction, nearest
+from lookalike.gallery.case import case_id
 from lookalike.gallery.store import Gallery
 from lookalike.models.saving import open_encoder
+from lookalike.server.app import create_app
 from lookalike.server.serving import open_service
 from lookalike.storage.record_file import RecordFile
 from lookalike.storage.run_folder import RunFolder
@@ -215,6 +218,38 @@ def test_a_killed_removal_is_finished_by_the_same_command(module, step, own_run,
     assert model.remove(groups=patient[0].group)["trained_on"] == 2
     assert holders(wanted, own_run, cache) == {}
     assert RunFolder(own_run).read_facts()["withdrawn"] == 2
+
+
+@pytest.mark.parametrize("most_held", [0, 1000])
+def test_nothing_gives_an_image_once_its_removal_is_recorded(own_run, cache, command, monkeypatch, most_held):
+    def killed(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(nearest, "FEWEST_CASES_FOR_AN_INDEX", most_held)
+    model, going = lookalike.load(own_run), [first_of(own_run, split)[0] for split in ("train", "test")]
+    path, count, one = going[0].path, len(gallery_of(own_run)), case_id(going[0].path)
+    client = TestClient(create_app(open_service(own_run), None), base_url="http://localhost")
+    routes = [f"/api/cases/{one}{route}" for route in ("", "/preview", "/image", "/search", "/display")]
+
+    def listings():
+        texts = [client.get(f"/api/{route}").text for route in ("cases?limit=100", "layout", "map")]
+        return [*texts, client.post("/api/search", content=path.read_bytes()).text]
+
+    assert all(client.get(route).is_success for route in routes) and all(one in text for text in listings())
+    assert model.search(path)[0]["path"] == str(path)
+    with pytest.MonkeyPatch.context() as patch, suppress(KeyboardInterrupt):
+        patch.setattr(removing.atomic, "remove", killed)  # The first step after the record.
+        model.remove(cases=[sample.path for sample in going])
+
+    assert {client.get(route).status_code for route in routes} == {404}
+    assert not any(one in text for text in listings()) and client.get("/api/info").json()["cases"] == count - 1
+    assert command("evaluate", own_run).code == 0
+    told = json.dumps([list(model.search(path, 1000)), list(model.labels()), command("audit", own_run, "--json").out])
+    told += (own_run / "predictions.csv").read_text()
+    assert not any(sample.path.name in told.replace(f'"query": "{path}"', "") for sample in going)
+    command("index", own_run, path.parent).refused("lookalike remove")
+    assert command("remove", own_run, "--json").json()["removed"] == sorted(str(sample.path) for sample in going)
+    assert len(gallery_of(own_run)) == count - 1
 
 
 def test_what_the_first_release_stored_takes_removal(cache, tmp_path, command):

@@ -108,8 +108,9 @@ def test_the_page_of_a_folder(folder, pictures, tiny_dinov2):
         page.route(lambda url: "/api/progress" in url, lambda route: route.fulfill(json=progress))
         page.goto(address)
         expect(page.locator("#filling")).to_contain_text("1,200 of 5,000", timeout=30_000)
-        while (real := client_at(address).get("api/progress").json())["is_filling"]:
-            page.wait_for_timeout(100)
+        with client_at(address) as client:
+            while (real := client.get("api/progress").json())["is_filling"]:
+                page.wait_for_timeout(100)
         # The route stays, since Chromium can lose the requests that are under way when the last one is removed.
         progress.update(real)
         expect(page.locator("#gallery-status")).to_contain_text("120 cases", timeout=30_000)

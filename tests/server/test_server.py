@@ -1,10 +1,12 @@
 """The HTTP API, called within this process."""
 
 import io
+import re
 import shutil
 
 import numpy as np
 import pytest
+import uvicorn
 from fastapi.testclient import TestClient
 from PIL import Image
 
@@ -76,6 +78,34 @@ def test_a_chosen_token_opens_the_server_under_any_name(finished_run):
     )
     assert "token" not in str(client.get("/", params={"token": "s3cret; x"}).url)
     assert client.get("/api/info").status_code == 200
+
+
+@pytest.mark.parametrize("chosen", [None, "s3cret"])
+def test_the_command_always_asks_for_a_token_and_prints_only_a_generated_one(
+    finished_run, command, monkeypatch, chosen
+):
+    apps = []
+    monkeypatch.setattr(uvicorn.Server, "run", lambda server, _: apps.append(server.config.app))
+    monkeypatch.setenv("LOOKALIKE_TOKEN", chosen or "")
+    said = [command("serve", finished_run, "--port", 0).err for _ in range(2)]
+    first, second = (re.search(r"http://127.0.0.1:\d+/\?token=(\w+)", text)[1] for text in said)
+    assert (first, "s3cret" in said[0]) == ("YOUR_TOKEN", False) if chosen else first != second and len(first) >= 32
+    client, bearer = TestClient(apps[0], base_url="http://localhost"), {"authorization": f"Bearer {chosen or first}"}
+    described = client.get("/openapi.json", headers=bearer).json()["paths"]
+    for route, methods in (described | dict.fromkeys(["/", "/main.js", "/openapi.json"], ("get",))).items():
+        assert {client.request(method, route).status_code for method in methods} == {401}
+    assert client.get("/api/info", headers=bearer | {"host": "lab.example"}).status_code == (200 if chosen else 400)
+
+
+def test_a_cookie_is_not_the_token_and_opens_one_server_only(finished_run):
+    service = open_service(finished_run)
+    one, other = (TestClient(create_app(service, "s3cret"), base_url=f"http://localhost:{port}") for port in (81, 82))
+    for client in (one, other):
+        client.get("/?token=s3cret")
+    ((name, value),), ((other_name, _),) = one.cookies.items(), other.cookies.items()
+    assert name != other_name and "s3cret" not in value and one.get("/api/info").is_success
+    other.cookies = {name: value, other_name: value}
+    assert other.get("/api/info").status_code == 401
 
 
 def test_bad_uploads_get_a_clear_answer_and_none_is_kept(client, finished_run, pictures):

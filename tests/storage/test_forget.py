@@ -121,6 +121,21 @@ def test_it_refuses_while_a_file_is_being_written(tmp_path):
         Cache(tmp_path).forget(["digest"], [])
 
 
+def test_commands_on_other_images_neither_block_it_nor_notice_it(own_pictures, tmp_path):
+    folder, (first, *others) = tmp_path / "cache", own_pictures
+    ImageCache(own_pictures, VIEWS, Cache(folder))  # One file holds all four.
+    reading, has_not_read_yet = (ImageCache(others, VIEWS, Cache(folder)) for _ in range(2))
+    has_not_read_yet._reduced.records._open.popitem()[1].close()
+    pixels, writer = [reading[row].tobytes() for row in range(3)], Cache(folder)
+    with writer.writing(writer.path("features")) as add:
+        add(Label(key_of(), "another"), b"features")
+        Cache(folder).forget([digest_of(first)], [first])
+    assert {record[2] for record in records_in(folder)} == {"another", *map(digest_of, others)}
+    assert digest_of(first).encode() not in all_bytes(folder)
+    for images in (reading, has_not_read_yet, ImageCache(others, VIEWS, Cache(folder))):
+        assert [images[row].tobytes() for row in range(3)] == pixels
+
+
 def test_forgetting_nothing_deletes_nothing(tmp_path):
     (old := tmp_path / f"images-{'0' * 32}").touch()
     Cache(tmp_path).forget([], [])

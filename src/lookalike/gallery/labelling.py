@@ -4,14 +4,15 @@ import csv
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from unicodedata import category, normalize
 
 from lancedb.expr import col
 
-from lookalike.data.labels.text import NO_FINDING, as_text, findings_in, folded, means_none
+from lookalike.data.labels.text import as_text, findings_in, means_none
+from lookalike.data.split_file import split_samples
 from lookalike.errors import LookalikeError, Message
 from lookalike.gallery.case import Case, NoSuchCase, case_id
 from lookalike.gallery.edited import EditedGallery
+from lookalike.gallery.label_rules import accepted_label
 from lookalike.gallery.label_table import LabelTable, label_table
 from lookalike.gallery.memo import Memo
 from lookalike.gallery.store import matrix
@@ -21,7 +22,7 @@ from lookalike.storage.label_log import Edit
 from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.spreadsheet import read_csv
 
-_LONGEST_NAME, _MOST_SUGGESTED = 200, 100
+_MOST_SUGGESTED = 100
 _MOST_CANDIDATES, _MOST_LEARNED_FROM = 3000, 2000
 
 
@@ -55,8 +56,11 @@ class Labelling:
 
     def label(self, ids: Sequence[str], text: str) -> Edit:
         """An empty text takes the label away."""
-        label = self._checked(text)
-        return self._edit(ids, lambda _: label)
+
+        def labels(cases: list[Case]) -> list[str]:
+            return [self._accepted(text, replaced=cases)] * len(cases)
+
+        return self._edit(ids, labels)
 
     def mark(self, ids: Sequence[str], finding: str, present: bool) -> Edit:
         """Each case keeps its other findings. Of one that had no label, they are unknown."""
@@ -64,13 +68,18 @@ class Labelling:
             raise LookalikeError(Message("Each case has one label here, and no findings. Give it a label."))
         if "|" in finding or finding.strip()[-1:] in ("", "?") or means_none(finding):
             raise LookalikeError(Message("Name one finding."))
-        name, choices = self._checked(finding), self.choices()
 
-        def marked(label: str) -> str:
-            found, unknown = (set(own) - {name} for own in (findings_in(label) if label else ([], choices)))
-            return as_text(found | {name} if present else found, unknown)
+        def labels(cases: list[Case]) -> list[str]:
+            choices = self.choices()
+            name = finding if finding in choices and not present else self._accepted(finding)
 
-        return self._edit(ids, marked)
+            def marked(label: str) -> str:
+                found, unknown = (set(own) - {name} for own in (findings_in(label) if label else ([], choices)))
+                return as_text(found | {name} if present else found, unknown)
+
+            return [marked(case.label) for case in cases]
+
+        return self._edit(ids, labels)
 
     def undo(self, number: int | None = None) -> Edit:
         return self._log.undo(number)
@@ -119,32 +128,33 @@ class Labelling:
     def table(self) -> LabelTable:
         return label_table(self._run, self._gallery, self._model)
 
-    def _edit(self, ids: Sequence[str], label_for: Callable[[str], str]) -> Edit:
+    def _edit(self, ids: Sequence[str], labels_for: Callable[[list[Case]], list[str]]) -> Edit:
+        """`labels_for` runs under the log's lock, so two tabs cannot give a new class two spellings."""
+
         def labels() -> dict[str, str]:
             if len(cases := self._gallery.cases(ids)) < len(ids):
                 raise NoSuchCase
-            return {case.picture: label_for(case.label) for case in cases}
+            return {case.picture: label for case, label in zip(cases, labels_for(cases), strict=True)}
 
         if not ids:
             raise LookalikeError(Message("Choose at least one case to label."))
         return self._log.add(labels)
 
-    def _checked(self, text: str) -> str:
-        """In the spelling that the run has for it."""
-        if not (text := " ".join(normalize("NFC", text).split())):
-            return ""
-        if max(map(len, text.split("|"))) > _LONGEST_NAME or any(category(one) in ("Cc", "Cs") for one in text):
-            raise LookalikeError(Message(f"A label is plain text of up to {_LONGEST_NAME} characters."))
-        if self._kind.grades:
-            if not self._kind.can_score(text):
-                raise LookalikeError(Message(f"Choose one of the grades {', '.join(self._kind.grades)}."))
-            return self._kind.as_grades([text])[text]
-        if "|" in text and not self._kind.findings:
-            raise LookalikeError(Message("Each case has one class here, so a label cannot hold a bar."))
-        if self._kind.findings and not text.strip("|? "):
-            raise LookalikeError(Message(f"Name the findings, or say {NO_FINDING}."))
-        spellings = {folded(name): name for name in self.choices()}
-        return self._kind.respelt(text, lambda name: spellings.setdefault(folded(name), name))
+    def _accepted(self, text: str, replaced: Sequence[Case] = ()) -> str:
+        """The labels of the `replaced` cases do not decide the spelling, so that a typing error can be corrected."""
+        in_use = Counter(self.counts()) - Counter(case.label for case in replaced)
+        earlier = [label for edit in self._log.edits() for label in edit.labels]
+        return accepted_label(text, self._kind, self._names_in_data(), in_use, earlier)
+
+    def _names_in_data(self) -> list[str]:
+        """The model's classes first. The table of labels also holds the labels of validation and test images."""
+
+        def names() -> list[str]:
+            stored = self._gallery.stored(["label"])["label"].unique().to_pylist()
+            labels = {*stored, *(sample.label for sample in split_samples(self._run.split))}
+            return [*self._model.classes, *sorted(self._kind.named(labels))]
+
+        return self._memo.get("names", self._gallery.version, names)
 
 
 def _of_each_label(labels: dict[str, str], count: int) -> list[str]:

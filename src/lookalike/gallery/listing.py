@@ -12,6 +12,7 @@ from lookalike.data.labels import LabelKind
 from lookalike.data.labels.text import folded
 from lookalike.data.patients import key_mark, known_forms
 from lookalike.data.tables.cells import column_key
+from lookalike.data.tables.ids import spelling_key
 from lookalike.errors import some_of
 from lookalike.gallery.case import Case
 
@@ -36,7 +37,7 @@ def cases_of(dataset: Dataset, source: Path) -> list[Case]:
 def in_known_spelling(cases: list[Case], stored: Iterable[Case], classes: Iterable[str], kind: LabelKind) -> list[Case]:
     """So that `Age` in one table and `age` in another are one column, and likewise for labels and groups."""
     stored = list(stored)
-    labels = {folded(label): label for label in [*sorted(kind.named(case.label for case in stored)), *classes]}
+    labels = {spelling_key(label): label for label in [*sorted(kind.named(case.label for case in stored)), *classes]}
     groups = {folded(case.group): case.group for case in stored}
     forms = known_forms((case.group for case in cases), (case.group for case in stored))
     groups |= {folded(group): form for group, form in forms.items()}
@@ -44,7 +45,7 @@ def in_known_spelling(cases: list[Case], stored: Iterable[Case], classes: Iterab
     return [
         replace(
             case,
-            label=kind.respelt(case.label, lambda name: labels.setdefault(folded(name), name)),
+            label=kind.respelt(case.label, lambda name: labels.setdefault(spelling_key(name), name)),
             group=groups.setdefault(folded(case.group), case.group),
             columns={
                 columns.get(column_key(name), name): forms.get(value, value) if key_mark(value) else value

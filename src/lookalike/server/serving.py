@@ -18,6 +18,7 @@ from lookalike.errors import LookalikeError
 from lookalike.evaluation.run_predictor import RunPredictor
 from lookalike.gallery.search import Searcher, SearchOptions
 from lookalike.gallery.updating import Watch
+from lookalike.models.devices import device_for_a_second_thread
 from lookalike.models.saving import open_encoder
 from lookalike.planning.options import DEFAULT_LEVEL
 from lookalike.segment.segmenter import open_segmenter
@@ -68,7 +69,7 @@ def serve(
     filling = None
     if browse:
         run, fill = browse()
-        filling = Filling(run, fill, partial(open_service, run.path, hide_names, device))
+        filling = Filling(run, fill, partial(open_service, run.path, hide_names, device_for_a_second_thread(device)))
         note(f"The gallery is kept in {run.path}")
     # A token that the user chose may serve again, so it is never printed. A generated one ends with this server.
     secret = token or secrets.token_hex(24)

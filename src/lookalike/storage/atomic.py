@@ -17,6 +17,8 @@ _UNFINISHED = re.compile(r"\.[0-9a-f]{12}\.partial(\.\w+)?")
 FULL_DISK = errno.ENOSPC, errno.EDQUOT
 FULL_DISK_ADVICE = "What was there before is intact. Free some space and repeat the command, a training with --resume."
 _PRIVATE_FILE, _PRIVATE_FOLDER, _GROUP_AND_OTHERS = 0o600, 0o700, 0o077
+RUN_MARKER = "lookalike-run.json"
+"""The file that marks a folder as a run."""
 
 
 def make_private(path: Path) -> None:
@@ -61,6 +63,10 @@ def atomic_path(target: Path) -> Iterator[Path]:
     temporary = target.with_name(f".{uuid.uuid4().hex[:12]}.partial{target.suffix}")
     try:
         _create_folder(target.parent)
+        # Older releases left runs open to other users. A run's own files lie at most one folder deep.
+        for folder in target.absolute().parents[:2]:
+            if (folder / RUN_MARKER).exists():
+                make_private(folder)
         if target.suffix:
             temporary.touch(_PRIVATE_FILE)
         yield temporary
