@@ -1,4 +1,4 @@
-"""--hide-names: ids are planted wherever data can hold one, and every byte that is written or served is searched."""
+"""Names in results and records: ids are planted wherever data can hold one, and every byte that is written or served is searched."""
 
 import base64
 import copy
@@ -31,6 +31,8 @@ SECRET = "zqxjk"
 """Part of every planted name."""
 WORKING_RECORDS = ["config.toml", "split.csv", "gallery/cases.lance/*", "clusters/clusters.csv", "audit/*.csv"]
 """All that still holds names in a run that hides them. The manual has this list."""
+HIDDEN_ON_REQUEST = {"predictions.csv", "inspection.html", "inspection-findings.csv", "audit/audit.html"}
+HIDDEN_ON_REQUEST |= {"lookalike-run.json"}
 ID_COLUMNS, OTHER_COLUMNS = ["lower", "suffixed", "prefixed", "remark", "joined"], ["age", "sex"]
 BASE64 = re.compile(rb"base64,\s*([A-Za-z0-9+/=\s]+)")
 SEGMENTER = ["--steps", 1, "--encoder", "none", "--image-size", 32, "--set", "width=4"]
@@ -147,11 +149,9 @@ def named_run(planted, quick_flags, tmp_path_factory):
     return run
 
 
-def test_the_search_finds_names_where_they_are_not_hidden(named_run, planted, tmp_path, command):
-    pages = {"predictions.csv", "inspection-findings.csv", "audit/audit.html"}
-    pages |= {"report.html", "inspection.html", "model-card.md", "mask-metrics.json", "lookalike-run.json"}
-    pages |= {f"mask-comparison/comparison.{suffix}" for suffix in ("json", "md", "html")}
-    assert pages | {"config.toml", "split.csv"} <= naming_files(named_run)
+def test_by_default_only_working_records_hold_names(named_run, planted, tmp_path, command):
+    assert naming_files(named_run, but=WORKING_RECORDS) == HIDDEN_ON_REQUEST
+    assert {"config.toml", "split.csv"} <= naming_files(named_run)
     warnings = RunFolder(named_run).read_facts()["warnings"]
     for words in ("could not be read", "more than one label", "groups lie in more than one split"):
         assert any(words in warning and has_name(warning) for warning in warnings), words
@@ -162,6 +162,40 @@ def test_the_search_finds_names_where_they_are_not_hidden(named_run, planted, tm
     for content in ((tmp_path / "why.pdf").read_bytes(), b'"data:;base64,%b"' % base64.b64encode(png.getvalue())):
         assert has_name(content) and SECRET.encode() not in content.lower()
     assert not has_name(f'"data:;base64,{SECRET}AAA"')
+
+
+@pytest.mark.usefixtures("undrawn_plots")
+def test_no_result_holds_a_name_without_the_flag(named_run, planted, quick_flags, tmp_path, command):
+    run, out = shutil.copytree(named_run, tmp_path / SECRET), tmp_path / "out"
+    pattern = ["--group-pattern", f"({SECRET.upper()}[0-9]+)"]
+    later = ["run", planted.table, *pattern, "--start-from", run, "-o", tmp_path / "later", *quick_flags]
+    for arguments in (
+        ["evaluate", run, *planted.data, "--by", "age,sex", "-o", out],
+        ["segment", "evaluate", run, "--masks", planted.masks],
+        ["segment", "evaluate", run, *planted.data, "--masks", planted.masks],
+        later,
+    ):
+        assert not has_name(json.dumps(command(*arguments, "--json").json())), arguments
+    assert naming_files(out) == {"predictions.csv"}
+    assert naming_files(tmp_path / "later", but=WORKING_RECORDS) <= HIDDEN_ON_REQUEST
+    for column in ("suffixed", "prefixed:each", "joined"):
+        command("evaluate", run, "--by", column).refused("may be ids")
+    by_remark = command("evaluate", run, "--by", "remark", "--no-report", "--json")
+    assert list(by_remark.json()["subgroups"]["remark"]["values"]) == ["number 1"]
+
+
+@pytest.mark.usefixtures("no_plots")
+def test_the_results_of_an_earlier_release_lose_their_names_when_they_are_rewritten(
+    named_run, planted, tmp_path, command
+):
+    run = shutil.copytree(named_run, tmp_path / "run")
+    masks = json.loads((run / "mask-metrics.json").read_text())
+    for arguments in (["evaluate", run], ["segment", "evaluate", run, "--masks", planted.masks]):
+        old = masks | {"format_version": 1, "unusable_masks": {f"/{SECRET}.png": f"no mask of {SECRET}"}}
+        (run / "mask-metrics.json").write_text(json.dumps(old))
+        (run / "report.html").write_text(f"<h1>{SECRET}</h1><!-- masks --><!-- end of masks -->")
+        assert command(*arguments).code == 0
+        assert naming_files(run, but=WORKING_RECORDS) == HIDDEN_ON_REQUEST
 
 
 def test_no_command_writes_or_prints_a_name_for_a_run_that_hides_them(planted, quick_flags, tmp_path, command):
@@ -201,6 +235,7 @@ def test_evaluate_hides_the_names_of_earlier_pages_for_good(marked, named_run, p
     if not marked:
         facts = json.loads((run / "lookalike-run.json").read_text())
         del facts["without_names"]
+        facts["format_version"] = 1
         facts["warnings"] = [
             f"3 of 124 images could not be read and are skipped: /{SECRET}/a.png (damaged or truncated: {SECRET}).",
             f"Only one sheet of the workbook is read: {SECRET}, and not {SECRET} 2.",
@@ -222,7 +257,7 @@ def test_what_the_first_release_left_unhidden_goes_also_after_another_command(na
     run = shutil.copytree(named_run, tmp_path / "run")
     facts = json.loads((run / "lookalike-run.json").read_text())
     del facts["without_names"]
-    facts["asked"]["data"]["hide_names"] = True
+    facts["asked"]["data"]["hide_names"], facts["format_version"] = True, 1
     (run / "lookalike-run.json").write_text(json.dumps(facts))
     assert command("relocate", run, planted.root).code == command("evaluate", run).code == 0
     assert naming_files(run, but=WORKING_RECORDS) == set()
@@ -253,11 +288,11 @@ def test_a_finished_comparison_holds_no_name_at_all(planted, quick_flags, tmp_pa
     grid = ["--methods", "single", "--variants", tmp_path / "rows.toml", "--seeds", 1]
     arguments = ["compare", *planted.data, "-o", out, *grid, *quick_flags]
     control = command(*arguments, "--json").json()
-    assert has_name(control["failures"][0]["reason"])
+    assert control["failures"] and not has_name(json.dumps(control))
     monkeypatch.setattr("lookalike.report.run.page.publish", lambda plot, stem: "")
     assert command("evaluate", next(out.glob("cells/single-*"))).code == 0
-    pages = {f"comparison.{suffix}" for suffix in ("json", "md", "tex", "html")}
-    assert pages | {"lookalike-comparison.json"} <= naming_files(out)
+    records = {"config.toml", "split.csv", *HIDDEN_ON_REQUEST}
+    assert naming_files(out) and naming_files(out, but=[f"cells/*/{name}" for name in records]) == set()
 
     # Hidden later; still hidden, and scored on another split without training again; hidden from the start.
     for flags in (["--hide-names"], ["--on", "val", "--json"], ["--overwrite", "--hide-names", "--json"]):

@@ -52,9 +52,13 @@ def test_a_leak_gives_figures_without_it_and_a_warning_in_every_file(table, quic
     write_csv(tmp_path / "leaky.csv", [row | {"split": one} for row, one in zip(read_csv(table), splits, strict=True)])
     out = tmp_path / "out"
     result = lookalike.compare(tmp_path / "leaky.csv", out, methods="single", seeds=1, images=table.parent, **quick)
-    alone = lookalike.evaluate(next((out / "cells").iterdir()), report=False)["protocols"]["without_leaks"]["model"]
-    assert result["without_leaks"]["queries"] == result["queries"] - 1
-    assert float(read_csv(out / "comparison.csv")[1]["map_at_r_without_leaks"]) == pytest.approx(alone["map_at_r"])
+    alone = lookalike.evaluate(next((out / "cells").iterdir()), report=False)
+    assert result["with_leaks"]["queries"] == result["queries"] + 1
+    record = read_csv(out / "comparison.csv")[1]
+    assert float(record["map_at_r"]) == pytest.approx(alone["map_at_r"])
+    assert float(record["map_at_r_with_leaks"]) == pytest.approx(alone["with_leaks"]["map_at_r"])
+    # The tiny backbone has random weights.
+    assert (out / "comparison.md").read_text(encoding="utf-8").startswith("**The search of “untrained” is no better")
     for suffix in ("html", "md", "tex", "csv", "json"):
         assert "THE SPLIT LEAKS" in (out / f"comparison.{suffix}").read_text(encoding="utf-8")
     latex = (out / "comparison.tex").read_text(encoding="utf-8")

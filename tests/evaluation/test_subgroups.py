@@ -64,7 +64,7 @@ def scored(seed, accuracies, count=600):
     answers = Answers(np.eye(2)[predicted], predicted, None, labels, groups, ["a", "b"])
     queries = SimpleNamespace(model=Embedded(rng.normal(size=(count, 2)), labels, groups))
     partition = Partition(list("uvwxyz"[: len(accuracies)]), members)
-    return _of_column(SimpleNamespace(queries=queries, answers=answers, retrieval=None), "site", partition)
+    return _of_column(SimpleNamespace(queries=queries, answers=answers, retrieval=None), partition)
 
 
 def test_a_real_gap_is_flagged_and_noise_among_many_subgroups_is_not():
@@ -93,5 +93,5 @@ def test_subgroups_of_a_run_agree_with_its_table_of_predictions(table, quick, tm
     command("evaluate", run, "--by", "height").refused("no column 'height'", "--by")
     command("evaluate", run, "--by", "label").refused("holds the classes")
     command("evaluate", run, "--by", "twin:each").refused("single patient")
-    command("evaluate", run, "--by", "twin", "--hide-names").refused("Names are hidden")
+    command("evaluate", run, "--by", "twin").refused("Names are hidden")
     assert {"metrics.json", "model-card.md"} < set(lookalike.load(run).remove(cases=said["path"][0])["deleted"])

@@ -197,10 +197,21 @@ def _evaluation(
 
 
 def prepare_scoring(
-    on: str, run: RunFolder, config: Config, network: Network, dataset: Dataset, images: Images, cache: Cache
+    on: str,
+    run: RunFolder,
+    config: Config,
+    network: Network,
+    dataset: Dataset,
+    images: Images,
+    cache: Cache,
+    baseline: Network | None = None,
 ) -> None:
-    """Put into the cache all that scoring a split and filling the gallery need, but for the trained stages' part."""
-    untrained, rows = untrained_encoder(run, config, network.device), dataset.rows(on)
+    """Put into the cache all that scoring a split and filling the gallery need, but for the trained stages' part.
+
+    `baseline` is the untrained network, if the caller has just built it. Otherwise it is read from the run.
+    """
+    device, rows = network.device, dataset.rows(on)
+    untrained = _encoder_on(baseline, device) if baseline else untrained_encoder(run, config, device)
     Encoder(network).cached_features(images, np.arange(len(dataset)) if on == "test" else _without_test(dataset), cache)
     if not config.data.unseen_classes:
         rows = np.union1d(rows, _baseline_gallery(config, dataset))
@@ -241,4 +252,8 @@ def untrained_encoder(run: RunFolder, config: Config, device: torch.device) -> E
         return None
     else:
         network = build_untrained(choose_backbone(config)[1], config.backbone, config.views, config.seed)
+    return _encoder_on(network, device)
+
+
+def _encoder_on(network: Network, device: torch.device) -> Encoder:
     return Encoder(network.to(device), choose_runtime(str(device)).precision)

@@ -51,6 +51,8 @@ class Column:
     """As the user wrote them: `:40:60`, `:each` or nothing."""
     gives_names_away: bool = False
     """Whether its cells hold ids, or the names of files or folders. Its subgroups then get numbers."""
+    is_personal: bool = False
+    """Whether most of its values belong to one group each, as ids do, and also fine measurements."""
 
     def partition(self, samples: Sequence[Sample]) -> Partition:
         cells = [self.cells.get(one.path, "") for one in samples]
@@ -59,7 +61,13 @@ class Column:
         if not given and not findings:
             raise LookalikeError(f"The column {self.title} is blank for all of these images. Check --by.")
         has_edges = self.bands not in ("", ":each")
-        if has_edges or (not self.bands and len(ranges) > max(_MOST_NUMBERS_APART, len(given) / 2)):
+        is_banded = has_edges or (not self.bands and len(ranges) > max(_MOST_NUMBERS_APART, len(given) / 2))
+        if self.is_personal and (self.gives_names_away or not is_banded):
+            raise LookalikeError(
+                f"Most values of {self.title} are a single patient's, so they may be ids. Names are hidden in all "
+                "results. Give --by a column such as sex or site, or put numbers in bands, as in age:40:60."
+            )
+        if is_banded:
             names, places = self._banded(given, ranges)
         else:
             names, places = _categories(given + findings, ranges)
@@ -114,26 +122,16 @@ def read_columns(requests: Sequence[str], settings: DataSettings, like: DataSett
     return [_column(dataset, one["name"], one["bands"] or "", naming) for one in asked]
 
 
-def refuse_ids(title: str, values: Sequence[object] | np.ndarray, groups: np.ndarray) -> None:
-    """Refuse a column in which most values belong to one group each. `values` and `groups` have a place per image."""
-    owners = Counter(value for value, _ in set(zip(values, groups.tolist(), strict=True)))
-    alone = sum(count == 1 for count in owners.values())
-    if len(owners) > 1 and 2 * alone > len(owners):
-        raise LookalikeError(
-            f"Most values of {title} are a single patient's, so they may be ids. Names are hidden in all results. "
-            "Give --by a column such as sex or site."
-        )
-
-
 def _column(dataset: Dataset, name: str, bands: str, naming: set[str]) -> Column:
     titles = next(iter(dataset.kept.values()), {})
     if not (title := next((one for one in titles if column_key(one) == column_key(name)), None)):
         raise LookalikeError(f"The column {name} holds the classes, groups or splits. Give --by another, such as sex.")
     cells = {path: own[title] for path, own in dataset.kept.items()}
     gives_names_away = title in naming or bool(_TITLE_OF_IDS.fullmatch(re.sub(r"[\W_]", "", title.casefold())))
-    if gives_names_away:
-        refuse_ids(title, [cells.get(one.path, "") for one in dataset.samples], dataset.groups())
-    return Column(title, cells, bands, gives_names_away)
+    pairs = set(zip((cells.get(one.path, "") for one in dataset.samples), dataset.groups().tolist(), strict=True))
+    owners = Counter(cell for cell, _ in pairs)
+    is_personal = 2 * sum(count == 1 for count in owners.values()) > len(owners)
+    return Column(title, cells, bands, gives_names_away, is_personal)
 
 
 def _categories(given: Counter[str], ranges: dict[str, tuple[float, float]]) -> tuple[list[str], dict[str, int]]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from lookalike.errors import LookalikeError
 from lookalike.evaluation.run_evaluation import Evaluation
-from lookalike.evaluation.subgroup_columns import NOT_GIVEN, Column, Partition, refuse_ids
+from lookalike.evaluation.subgroup_columns import NOT_GIVEN, Column, Partition
 from lookalike.metrics.answers import Answers, joined
 from lookalike.metrics.intervals import (
     Estimate,
@@ -62,8 +62,6 @@ def with_subgroups(evaluation: Evaluation, columns: Sequence[Column]) -> Evaluat
     samples = [whole.dataset.samples[row] for row in whole.rows]
     repeats = Counter(column.title for column in columns)
     partitions = {one.title + one.bands * (repeats[one.title] > 1): one.partition(samples) for one in columns}
-    for title, partition in partitions.items():
-        refuse_ids(title, partition.members, whole.queries.model.groups)
     if not evaluation.with_leaks:
         return _with_partitions(evaluation, partitions)
     if evaluation.answers or evaluation.retrieval:

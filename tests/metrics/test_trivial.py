@@ -1,0 +1,81 @@
+"""Results that are no better than a trivial baseline must say so."""
+
+import numpy as np
+import pytest
+
+import lookalike
+from lookalike.data.labels import LabelKind
+from lookalike.metrics.answer_kinds import answers_of
+from lookalike.metrics.overlap import overlap_metrics
+from lookalike.metrics.trivial import trivial_masks, trivial_results
+from lookalike.report.run.answer_tables import answer_tables
+
+GRADES = LabelKind(grades=("low", "middle", "high"))
+
+
+def predicted(labels, probabilities, kind=None):
+    kind = kind or LabelKind()
+    answers = answers_of(kind, np.array(probabilities), None, None, kind.numbered(labels), np.arange(len(labels)))
+    return answers.metrics() | {"label_kind": kind.name, "split": "test"}
+
+
+def calibration_cell(metrics):
+    return next(row[1] for row in answer_tables(metrics)["accuracy"].rows if "Calibration" in row[0].value)
+
+
+def test_a_constant_answer_is_named_and_its_calibration_is_no_merit():
+    metrics = predicted(["benign"] * 30 + ["malignant"] * 70, [[0.31, 0.69]] * 100)
+    (sentence,) = trivial_results(metrics)
+    assert "no better than always answering the commonest class" in sentence
+    assert "calls every image malignant" in sentence
+    assert metrics["calibration_error"] == pytest.approx(0.01)
+    assert calibration_cell(metrics).value == "–"
+
+
+@pytest.mark.parametrize(("right", "words"), [(54, "within noise"), (40, "40.0% against 50.0%."), (80, None)])
+def test_a_lead_counts_only_beyond_noise(right, words):
+    is_right = np.arange(100) // 2 < right // 2
+    metrics = predicted(["a", "b"] * 50, np.eye(2)[(np.arange(100) + ~is_right) % 2])
+    assert [words in sentence for sentence in trivial_results(metrics)] == [True] * bool(words)
+
+
+def test_an_accuracy_below_the_commonest_class_is_told_apart_from_a_useless_model():
+    said = [0] * 150 + [1] * 30 + [1] * 18 + [0] * 2
+    metrics = predicted(["a"] * 180 + ["b"] * 20, np.eye(2)[said])
+    (sentence,) = trivial_results(metrics)
+    assert "84.0% against 90.0%" in sentence and "the model does beat" in sentence
+    assert calibration_cell(metrics).value != "–"
+
+
+def test_grades_and_findings_have_their_own_baselines():
+    grades = ["low", "middle", "high"] * 40
+    assert "quadratic kappa is 0.0%" in trivial_results(predicted(grades, [[0.2, 0.6, 0.2]] * 120, GRADES))[0]
+    assert not trivial_results(predicted(grades, np.eye(3)[GRADES.numbered(grades).numbers], GRADES))
+    kind, labels = LabelKind(findings=True), ["a", "b", "a|b"] * 40
+    marks = kind.numbered(labels).truths(2).astype(float)
+    assert "no better than guessing" in trivial_results(predicted(labels, 0 * marks + 0.6, kind))[0]
+    assert "At a threshold of 50%" in trivial_results(predicted(labels, 0.4 * marks, kind))[0]
+    assert not trivial_results(predicted(labels, marks, kind))
+
+
+@pytest.mark.parametrize("grades", [None, [0, 1, 2]])
+def test_a_random_search_is_flagged_and_a_good_one_is_not(grades):
+    labels, noise = np.arange(300) % 3, np.random.default_rng(1).normal(size=(300, 16))
+    random, good = (lookalike.score(one, labels, grades=grades) for one in (noise, noise + 4 * np.eye(16)[labels]))
+    (sentence,) = trivial_results(random)
+    assert sentence.startswith("The search is no better than") and not trivial_results(good)
+    if grades:
+        # The mean relevance of two of three equally common grades is 5 / 9, and the best ten have a relevance of 1.
+        assert random["chance_ndcg_at_10"] == pytest.approx(5 / 9, abs=0.003)
+
+
+def test_masks_are_held_against_the_best_simple_rule():
+    def scored(dice):
+        return overlap_metrics([dice] * 200, np.arange(200))
+
+    rules = {"all_foreground": scored(0.2), "ellipse": scored(0.6), "otsu": scored(0.4)}
+    assert trivial_masks(scored(0.5), rules) == [
+        "The masks are no better than a centred ellipse: the mean Dice is 50.0% against 60.0%."
+    ]
+    assert not trivial_masks(scored(0.7), rules)
+    assert "empty masks" in trivial_masks(scored(0.7), rules | {"empty": scored(0.8)})[0]
