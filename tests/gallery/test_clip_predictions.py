@@ -77,7 +77,8 @@ def test_a_clip_that_bleeds_is_not_cleared(suffix, run, tmp_path, command):
     clip, model = write_clip(tmp_path / f"clip{suffix}", frames()), lookalike.load(run)
     (row,) = command("predict", run, clip, "--json").json()
     check_bleeds(row["predicted"], row["p_bleeding"], row["differential"], row["frames"]["shown_in"])
-    assert model.predict([clip, clip.read_bytes()]).predicted == ["bleeding"] * 2
+    given = [clip, clip.read_bytes(), *([] if suffix == ".dcm" else [Image.open(clip)])]
+    assert model.predict(given).predicted == ["bleeding"] * len(given)
     assert model.search(clip, 1, each_class=True)[0]["found_for"] == "bleeding"
     client = TestClient(create_app(open_service(run), None), base_url="http://localhost")
     searched = client.post("/api/search?per_class=1", content=clip.read_bytes()).json()["answer"]
@@ -118,6 +119,19 @@ def test_evaluation_and_the_gallery_score_clips_by_their_frames(run, tmp_path):
     nearest = client.post("/api/search?k=1", content=(folder / "7.tif").read_bytes()).json()["neighbours"][0]
     answer = client.get(f"/api/cases/{nearest['id']}/search?per_class=1").json()["answer"]
     assert (answer["predicted"], answer["frames"]["count"]) == ("bleeding", 24)
+
+
+def test_a_model_that_met_a_few_loops_still_scores_frames(run, quick, tmp_path):
+    rows = list(csv.reader((run.parent / "table.csv").read_text().splitlines()))
+    rows[1:] = [[run.parent / name, *cells] for name, *cells in rows[1:]]
+    for number, split in enumerate(["train", "val", "test"]):
+        pixels = [frame(1000 * (number + 40) + place, 2 <= place < 6) for place in range(20)]
+        rows.append([write_clip(tmp_path / f"{split}.dcm", pixels), "bleeding", f"loop{number}", split])
+    with (tmp_path / "table.csv").open("w", newline="") as file:
+        csv.writer(file).writerows(rows)
+    model = lookalike.train(tmp_path / "table.csv", tmp_path / "run", label="label", group="patient", **quick)
+    assert model.predict([frames()]).predicted == ["bleeding"]
+    assert lookalike.evaluate(model, report=False)["accuracy"] == 1
 
 
 def test_a_predictor_without_groups_gets_them_from_its_run_or_rules_nothing_out(run, tmp_path):

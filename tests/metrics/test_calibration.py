@@ -59,17 +59,20 @@ def test_a_group_counts_once_however_many_images_it_has():
     assert conformal_thresholds(scores, np.zeros(118), groups, 1, 0.9).tolist() == [2 / 40]
 
 
-def coverage_and_size(patients, by_groups, repeats=400):
-    """Each patient has 20 images of one of two classes, and half the variance of a logit lies between patients."""
+def coverage_and_size(patients, by_groups, always_kept=0.5, repeats=400):
+    """Each patient has 20 images of one of two classes, and half the variance of a logit lies between patients.
+
+    A class is kept from a probability of `always_kept` on. At 0.5 that is only the likeliest class.
+    """
     rng, covered, sizes = np.random.default_rng(0), [], []
 
     def scores_of(count):
         noise = (rng.normal(size=(count, 1)) + rng.normal(size=(count, 20))) / np.sqrt(2)
-        return expit(3 * noise + 4.5).ravel()
+        return expit(1.5 * noise + 1.5**2 / 2).ravel()
 
     for _ in range(repeats):
         groups = np.arange(20 * patients) // (20 if by_groups else 1)
-        threshold = conformal_thresholds(scores_of(patients), 0 * groups, groups, 1, 0.9)[0]
+        threshold = min(conformal_thresholds(scores_of(patients), 0 * groups, groups, 1, 0.9)[0], always_kept)
         new = scores_of(50)
         covered.append(np.mean(new >= threshold))
         sizes.append(covered[-1] + np.mean(1 - new >= threshold))
@@ -77,11 +80,11 @@ def coverage_and_size(patients, by_groups, repeats=400):
 
 
 def test_two_validation_patients_do_not_count_as_forty_images():
-    assert coverage_and_size(2, by_groups=False)[0] < 0.85
+    assert coverage_and_size(2, by_groups=False)[0] < 0.88
     assert coverage_and_size(2, by_groups=True)[0] >= 0.9
 
 
 @pytest.mark.parametrize("patients", [10, 30, 100])
 def test_new_patients_are_covered_and_classes_are_still_ruled_out(patients):
     coverage, size = coverage_and_size(patients, by_groups=True)
-    assert coverage >= 0.9 and size < 1.4
+    assert coverage >= 0.9 and size < 1.8

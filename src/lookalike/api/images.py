@@ -11,8 +11,7 @@ from PIL import Image
 
 from lookalike.data.cases.joining import as_item, cases_in
 from lookalike.data.cases.stack import CaseKind, Item
-from lookalike.data.images.held import AnyImage, HeldImage
-from lookalike.data.images.reader import reading
+from lookalike.data.images.held import AnyImage, HeldImage, held_image
 from lookalike.data.tables.frames import is_frame
 from lookalike.errors import LookalikeError
 
@@ -74,9 +73,7 @@ def _as_image(image: Any, name: str) -> AnyImage:
     if isinstance(image, bytes | bytearray | memoryview):
         return HeldImage(name, bytes(image))
     if isinstance(image, Image.Image):
-        with reading(Path(name)):
-            image.load()  # Here, since threads must not share its file.
-        return HeldImage(name, image)
+        return held_image(name, image)
     if isinstance(image, torch.Tensor):
         image = image.detach().cpu()
         return _as_array((image.float() if image.is_floating_point() else image).numpy(), name, channels_first=True)

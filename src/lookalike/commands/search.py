@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lookalike.console import note, progress_bar, warn
+from lookalike.data.cases.joining import as_item
 from lookalike.data.cases.stack import CaseKind, Item, Stack
 from lookalike.data.class_names import ClassNames
 from lookalike.data.dataset import Dataset
@@ -102,7 +103,7 @@ def _images_of(query: Item, cases: CaseKind) -> tuple[Sequence[Item], Dataset | 
     if not isinstance(query, Path):
         return [query], None
     if not (path := absolute(query)).is_dir():
-        return [path], None
+        return [as_item(path, cases)], None
     dataset = read_dataset(DataSettings(source=str(path), whole_slides=True), labelled=False, cases=cases)
     return dataset.items(), dataset
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby, islice, repeat
+from pathlib import Path
 from typing import cast
 
 import numpy as np
@@ -12,7 +13,7 @@ from PIL import Image
 from safetensors.numpy import load, save
 from torch import Tensor
 
-from lookalike.console import progress_bar
+from lookalike.console import progress_bar, warn
 from lookalike.data.batches import batch_size_for, read_pictures
 from lookalike.data.cache.cases import CaseCache
 from lookalike.data.cache.images import Images
@@ -22,6 +23,7 @@ from lookalike.data.dataset import Dataset
 from lookalike.data.images.held import AnyImage
 from lookalike.data.images.pictures import Picture
 from lookalike.data.images.reader import READER_VERSION, UnreadableImage
+from lookalike.errors import Message
 from lookalike.models.case_features import CaseFeatures, features_of
 from lookalike.models.devices import Precision, Runtime
 from lookalike.models.encoded import Encoded, Parts
@@ -209,7 +211,22 @@ class Encoder:
         records = Records(cache, "embeddings", [self.identity, READER_VERSION, self.runtime.precision], keys)
         self._fill(records, images, rows, cache)
         table = np.stack([np.frombuffer(records.read(place), np.float32) for place in range(len(rows))])
-        return Encoded(*(part.copy() for part in np.hsplit(table, [sum(self.network.subspaces.sizes)])))
+        encoded = Encoded(*(part.copy() for part in np.hsplit(table, [sum(self.network.subspaces.sizes)])))
+        clips = {place: images.clips[row] for place, row in enumerate(rows.tolist()) if row in images.clips}
+        if not clips:
+            return encoded
+        return self._with_every_frame(encoded, clips, CaseCache(list(clips.values()), images.views, cache), cache)
+
+    def _with_every_frame(self, encoded: Encoded, clips: dict[int, Stack], cases: CaseCache, cache: Cache) -> Encoded:
+        """Replace the rows of multi-frame files, of which a cache of single images holds only one frame."""
+        if cases.unreadable:
+            names = [f"{Path(path).name} ({reason})" for path, reason in cases.unreadable.items()]
+            warn(Message(f"{len(names):,} files have lost too many frames, so only one frame of each is used.", names))
+        if not (places := [place for place, clip in clips.items() if str(clip) not in cases.unreadable]):
+            return encoded
+        order = np.arange(len(encoded.vectors))
+        order[places] = len(order) + np.arange(len(places))
+        return Encoded.joining([encoded, self._encode_cases(cases, np.arange(len(places)), cache)])[order]
 
     def _encode_cases(self, cases: CaseCache, rows: np.ndarray, cache: Cache) -> Encoded:
         keys = (key_of(*cases.images.digests[slice(*cases.starts[row : row + 2])]) for row in rows)

@@ -3,10 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from lookalike.data.cases.joining import as_item
-from lookalike.data.cases.stack import CaseKind, Stack
-from lookalike.data.images.held import HeldImage
-from lookalike.data.images.pictures import Picture, digest_of
+from lookalike.data.images.pictures import Picture
 from lookalike.gallery.answer import Answer, rows_of
 from lookalike.gallery.case import Case
 from lookalike.gallery.search import Result
@@ -14,6 +11,7 @@ from lookalike.models.encoded import Encoded
 from lookalike.server import schemas
 from lookalike.server.case_files import CaseFiles
 from lookalike.server.lookup import Lookup
+from lookalike.server.uploads import encode_clip
 from lookalike.storage.spreadsheet import csv_text
 
 _STRANGER = "The image is not in the gallery, so no group is left out."
@@ -46,12 +44,9 @@ class Searches:
 
     def _upload(self, content: bytes) -> tuple[Picture, Encoded | None]:
         """The upload's picture. A file of many frames also comes encoded, with every one of them."""
-        encoder = self._searcher.encoder
-        item = as_item(HeldImage("", content), CaseKind())
-        if not isinstance(item, Stack):
+        if not (case := encode_clip(self._searcher.encoder, content)):
             return self._lookup.picture(content), None
-        case = encoder.encode_case(item)
-        return replace(case.picture, path=Path(), digest=digest_of(content)), case.encoded
+        return replace(case.picture, path=Path()), case.encoded
 
     def _without(self, query: schemas.Search) -> list[Case]:
         return [self._lookup.case(query.exclude_case)] if query.exclude_case else []
