@@ -1,4 +1,4 @@
-"""Names in results and records: ids are planted wherever data can hold one, and every byte that is written or served is searched."""
+"""Names: ids are planted wherever data can hold one, and every byte that is written or served is searched."""
 
 import base64
 import copy

@@ -101,7 +101,7 @@ def shortfall(subject: str, rule: str, metrics: Metrics, name: str, baseline: fl
         return []
     noise = ", which is within noise" if metrics[name] > baseline + _ROUNDING else ""
     return [
-        f"{subject} no better than {rule}: the {_TITLES[name]} is {metrics[name]:.1%} against {baseline:.1%}{noise}."
+        f"{subject} no better than {rule}: the {_TITLES[name]} is {metrics[name]:z.1%} against {baseline:.1%}{noise}."
     ]
 
 
