@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,8 @@ from PIL import Image
 
 from lookalike.console import note, progress_bar
 from lookalike.data.batches import read_pictures
-from lookalike.data.cases.stack import as_stack
+from lookalike.data.cases.contents import Contents, contents_of
+from lookalike.data.cases.stack import Stack, as_stack
 from lookalike.data.dataset import Dataset
 from lookalike.data.images.files import MASK_ENDING, is_image, without_suffix
 from lookalike.data.images.reader import UnreadableImage, read_whole
@@ -24,6 +26,8 @@ from lookalike.storage.atomic import atomic_path, private_folder
 _MASK, _OVERLAY, _PROBABILITY = ".png", "_overlay.png", "_probability.png"
 _VOLUME, _VOLUME_PROBABILITY = ".nii.gz", "_probability.nii.gz"
 
+Row = dict[str, str | float]
+
 
 def write_masks(
     segmenter: Segmenter,
@@ -33,34 +37,76 @@ def write_masks(
     overlays: bool,
     probabilities: bool,
     overwrite: bool,
-) -> list[dict[str, str | float]]:
-    """Write each image's mask, and return its `path`, its `mask` and the share of it that is `foreground`."""
+) -> list[Row]:
+    """Write each image's mask, and return its `path`, its `mask` and the share of it that is `foreground`.
+
+    A multi-frame file gets a mask and a row for each `frame`.
+    """
     paths = [sample.path for sample in dataset.samples]
     root = data if data.is_dir() else Path(os.path.commonpath([path.parent for path in paths]))
 
     def target(path: Path, ending: str) -> Path:
         return out / (path if path == root else path.parent).relative_to(root) / f"{without_suffix(path.name)}{ending}"
 
-    if dataset.has_cases:
+    stacks = [as_stack(sample.item) for sample in dataset.samples if sample.images]
+    if not all(stack.is_clip for stack in stacks):
         return _write_volumes(segmenter, dataset, data, out, target, overlays, probabilities, overwrite)
+    clips, window = _contents_of_each(stacks, dataset.skipped), segmenter.views.settings.window
+    stills = [sample.path for sample in dataset.samples if not sample.images]
+    frames = [(part.path, _frame_name(part.place)) for clip in clips for part in clip.parts]
     endings = [_MASK, *[_OVERLAY] * overlays, *[_PROBABILITY] * probabilities]
-    _check_targets([(path, target(path, ending)) for path in paths for ending in endings], data, out, overwrite)
-    private_folder(out)
-    rows: list[dict[str, str | float]] = []
-    with progress_bar("Segmenting", len(paths)) as advance:
-        for batch in read_pictures(segmenter.views, paths, dataset.skipped):
+    sources = [*((path, "") for path in stills), *frames]
+    _check_targets(
+        [(path, target(path, name + end)) for path, name in sources for end in endings], data, out, overwrite
+    )
+
+    def write(path: Path, name: str, probability: np.ndarray, whole: Callable[[], Image.Image]) -> Row:
+        mask, file = probability > segmenter.threshold, target(path, name + _MASK)
+        _save(Image.fromarray(mask * np.uint8(255)), file)
+        if overlays:
+            _save(with_outline(whole(), mask), target(path, name + _OVERLAY))
+        if probabilities:
+            _save(Image.fromarray(np.rint(255 * probability).astype(np.uint8)), target(path, name + _PROBABILITY))
+        return {"path": str(path), "mask": str(file), "foreground": float(mask.mean())}
+
+    rows: list[Row] = []
+    with progress_bar("Segmenting", len(sources)) as advance:
+        for batch in read_pictures(segmenter.views, stills, dataset.skipped):
             for picture, small in zip(batch, segmenter.probabilities([one.reduced for one in batch]), strict=True):
-                path, probability = picture.path, at_size(small, picture.size[::-1])
-                mask = probability > segmenter.threshold
-                _save(Image.fromarray(mask * np.uint8(255)), target(path, _MASK))
-                if overlays:
-                    _save(with_outline(read_whole(path, segmenter.views.settings.window), mask), target(path, _OVERLAY))
-                if probabilities:
-                    _save(Image.fromarray(np.rint(255 * probability).astype(np.uint8)), target(path, _PROBABILITY))
-                rows.append({"path": str(path), "mask": str(target(path, _MASK)), "foreground": float(mask.mean())})
+                probability = at_size(small, picture.size[::-1])
+                rows.append(write(picture.path, "", probability, partial(read_whole, picture.path, window)))
             advance(len(batch))
+        for clip in clips:
+            for number, part in enumerate(clip.parts):
+                try:
+                    image = part.read(window)
+                except UnreadableImage as error:
+                    clip.skipped[part.name] = error.reason
+                else:
+                    probability = at_size(segmenter.probabilities([segmenter.views.reduce(image)])[0], image.size[::-1])
+                    rows.append(write(part.path, _frame_name(number), probability, image.copy) | {"frame": number})
+                advance(1)
+            if len(clip.skipped) == len(clip.parts):
+                dataset.skipped[str(clip.stack)] = next(iter(clip.skipped.values()))
+            else:
+                clip.warn_of_faults()
     dataset.drop_skipped()
     return rows
+
+
+def _contents_of_each(stacks: list[Stack], skipped: dict[str, str]) -> list[Contents]:
+    found = []
+    for stack in stacks:
+        try:
+            found.append(contents_of(stack))
+        except UnreadableImage as error:
+            skipped[str(stack)] = error.reason
+    return found
+
+
+def _frame_name(number: int | None) -> str:
+    """The masks of a multi-frame file lie in a folder with the file's name."""
+    return f"/frame_{number:05d}"
 
 
 def _write_volumes(
@@ -72,7 +118,7 @@ def _write_volumes(
     overlays: bool,
     probabilities: bool,
     overwrite: bool,
-) -> list[dict[str, str | float]]:
+) -> list[Row]:
     if overlays:
         raise LookalikeError("A volume's mask is a NIfTI file, which a viewer lays over it. Leave out --overlays.")
     if not segmenter.views.settings.window:
@@ -82,7 +128,7 @@ def _write_volumes(
         [(Path(str(one.members[0])), target(one.path, end)) for one in stacks for end in endings], data, out, overwrite
     )
     private_folder(out)
-    rows: list[dict[str, str | float]] = []
+    rows: list[Row] = []
     with progress_bar("Segmenting", len(stacks)) as advance:
         for stack in stacks:
             mask, probability = target(stack.path, _VOLUME), target(stack.path, _VOLUME_PROBABILITY)

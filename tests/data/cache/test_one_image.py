@@ -164,7 +164,8 @@ def test_one_decoding_gives_the_pixels_of_two(work, tmp_path, side, twice):
     together, images = surveyed(cache, views), ImageCache(paths, views, cache)
     assert {int(name[:-4]) for name, count in work.decoded.items() if count > 1} == twice
     alone = surveyed(Cache(tmp_path / "alone"), None)
-    np.testing.assert_equal(vars(together.thumbnails), vars(alone.thumbnails))
+    np.testing.assert_equal(together.thumbnails.grey, alone.thumbnails.grey)
+    np.testing.assert_equal(together.thumbnails.colours, alone.thumbnails.colours)
     np.testing.assert_equal(together.sizes, alone.sizes)
     for row, path in enumerate(paths):
         np.testing.assert_array_equal(np.asarray(images[row]), read_picture(path, views).reduced)

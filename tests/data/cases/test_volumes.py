@@ -117,11 +117,12 @@ def test_named_windows_become_channels(tmp_path):
         lookalike.read_image(file, window="brian")
 
 
-def test_a_loop_is_one_case_only_when_asked(tmp_path):
+def test_a_loop_is_one_case_unless_cases_are_switched_off(tmp_path):
     frames = np.random.default_rng(0).integers(256, size=(5, 20, 30), dtype=np.uint8)
     file = write_dicom(tmp_path / "loop.dcm", frames)
     np.testing.assert_array_equal(pictures(file)[..., 0], frames)
-    assert cases_in(tmp_path, "series").has_cases and not cases_in(tmp_path, None).has_cases
+    assert cases_in(tmp_path, "series").has_cases and cases_in(tmp_path, None).has_cases
+    assert not cases_in(tmp_path, "none").has_cases
 
 
 def test_a_medmnist_volume_is_a_case(tmp_path):

@@ -186,9 +186,8 @@ def archive(tmp_path_factory):
 
 def test_an_archive_is_inspected(archive, command):
     facts = command("inspect", archive, "--json").json()
-    assert (facts["images"], facts["without_pixels"], facts["unreadable"], facts["groups"]) == (32, 7, [], 32)
-    assert "--group PatientID" in facts["warnings"][0]
-    assert lookalike.inspect(archive, group="PatientID")["groups"] == 16
+    assert (facts["images"], facts["without_pixels"], facts["unreadable"], facts["groups"]) == (32, 7, [], 16)
+    assert lookalike.inspect(archive, group="none")["groups"] == 32
 
 
 def test_the_hash_of_a_patient_depends_on_a_key_that_stays(archive, tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ from typing import BinaryIO
 
 from PIL import Image
 
+from lookalike.console import warn
 from lookalike.data.images.faults import stop_if_passing
 from lookalike.data.images.formats import tiff, tiff_pages
 from lookalike.data.images.formats.pillow import open_header
@@ -21,11 +22,12 @@ from lookalike.data.images.raster import Size, on_white
 from lookalike.data.images.reader import Source, is_dicom, opened, reading
 from lookalike.data.images.slides import SLIDE_SUFFIXES
 from lookalike.data.images.tones import Refused, Unsupported, Window, in_each_window
+from lookalike.errors import Message
 
 ONE_IMAGE, FRAMES, SLIDE = "one image", "frames", "slide"
 HUGE_TIFF = "huge TIFF"
 """A tiled TIFF from no known scanner, which can only be read as a slide."""
-_HEAD_BYTES, _SIGNATURE_BYTES = 2**16, 132
+_HEAD_BYTES, _SIGNATURE_BYTES, _PNG_DEPTH_AT = 2**16, 132, 24
 _MAY_BE_ANIMATED = re.compile(rb"GIF8|\x89PNG|RIFF....WEBPVP8X|....ftyp", re.DOTALL)
 _ROWS_TAG, _NUMBER_OF_FRAMES_TAG = re.compile(rb"\x28\0\x10\0(US\x02\0|\x02\0\0\0)"), b"\x28\0\x08\0"
 _SLIDE_CLASS = b"1.2.840.10008.5.1.4.1.1.77.1.6"
@@ -55,6 +57,12 @@ def layout_of(image: AnyImage, asks_for_tiles: bool = False) -> str:
 
 def is_slide(path: Path, asks_for_tiles: bool = False) -> bool:
     return layout_of(path, asks_for_tiles) in (SLIDE, HUGE_TIFF)
+
+
+def warn_if_more_frames(path: Path) -> None:
+    """For the functions that return a single picture for a file."""
+    if layout_of(path) == FRAMES:
+        warn(Message("This file has several frames, and the result is for only one of them.", [path]))
 
 
 def _is_whole_animation(image: Image.Image) -> bool:
@@ -152,7 +160,10 @@ def _opened_frames(image: AnyImage) -> Iterator[_OpenFrames]:
         elif re.match(tiff_pages.SIGNATURE, start):
             yield _tiff_stack(stream)
         else:
-            yield _animation(open_header(stream, *ANIMATIONS))
+            animation = open_header(stream, *ANIMATIONS)
+            if animation.format == "PNG" and start[_PNG_DEPTH_AT] == 16 and not animation.mode.startswith("I"):
+                raise Unsupported("format: an animated PNG with colours of 16 bits")
+            yield _animation(animation)
 
 
 def _dicom_frames(stream: BinaryIO) -> _OpenFrames:

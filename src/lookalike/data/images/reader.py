@@ -15,7 +15,6 @@ from typing import BinaryIO
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from lookalike.console import warn
 from lookalike.data.images.archives import is_member, member_content
 from lookalike.data.images.faults import stop_if_passing
 from lookalike.data.images.formats import FORMATS, jpeg, open_picture, tiff_pages
@@ -23,7 +22,7 @@ from lookalike.data.images.limits import TOO_LARGE, budget
 from lookalike.data.images.raster import Raster, Size, joined, on_white, rows_in_a_band
 from lookalike.data.images.slides import SLIDE_SUFFIXES, is_tile, tile_content
 from lookalike.data.images.tones import Refused, Window, in_each_window
-from lookalike.errors import LookalikeError, Message
+from lookalike.errors import LookalikeError
 from lookalike.settings import Settings, parse_settings
 
 READER_VERSION = 3
@@ -84,11 +83,10 @@ def read_image(path: str | Path, *, window: Sequence[float] | str | None = None)
     Returns:
         uint8 (H, W, 3), upright and RGB. Of several frames, it is the middle one for DICOM and otherwise the first.
     """
-    from lookalike.data.images.frames import FRAMES, layout_of  # That module builds on this one.
+    from lookalike.data.images.frames import warn_if_more_frames  # That module builds on this one.
 
     image = read_whole(Path(path), parse_settings(_Arguments, {"window": window}).window)
-    if layout_of(Path(path)) == FRAMES:
-        warn(Message("This file has several frames, and only one is returned. A model reads them all.", [path]))
+    warn_if_more_frames(Path(path))
     return np.array(image)
 
 
