@@ -114,7 +114,7 @@ def test_an_animation_is_found_under_another_suffix(tmp_path):
 def test_plain_files_are_told_without_parsing_them(tmp_path, monkeypatch):
     for name in ("a.jpg", "b.png"):
         scene(0).save(tmp_path / name)
-    write_dicom(tmp_path / "c.dcm", np.asarray(scene(0)), "RGB")
+    write_dicom(tmp_path / "c.dcm", np.asarray(scene(0)), "RGB", NumberOfFrames=1)
     parsed = []
     monkeypatch.setattr(frames_module, "open_header", lambda *given: parsed.append(given))
     monkeypatch.setattr("lookalike.data.images.dicom.file.read_tags", parsed.append)

@@ -127,6 +127,6 @@ def test_without_the_extra_a_slide_asks_for_it(tmp_path, monkeypatch, write):
 
 def test_a_slide_with_too_many_tiles_is_refused(tmp_path, command):
     pytest.importorskip("openslide")
-    tiles = (None for _ in range(16 * 16))
+    tiles = (None if number else filled(STAIN, 1024, 1024) for number in range(16 * 16))
     tifffile.imwrite(tmp_path / "a.tif", tiles, shape=(16384, 16384, 3), dtype=np.uint8, tile=(1024, 1024))
     command("inspect", tmp_path, "--tile-size", 16).refused("1,048,576 tiles", f"{MOST_TILES:,}", "--tile-size")

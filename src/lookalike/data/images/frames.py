@@ -29,7 +29,9 @@ HUGE_TIFF = "huge TIFF"
 """A tiled TIFF from no known scanner, which can only be read as a slide."""
 _HEAD_BYTES, _SIGNATURE_BYTES, _PNG_DEPTH_AT = 2**16, 132, 24
 _MAY_BE_ANIMATED = re.compile(rb"GIF8|\x89PNG|RIFF....WEBPVP8X|....ftyp", re.DOTALL)
-_ROWS_TAG, _NUMBER_OF_FRAMES_TAG = re.compile(rb"\x28\0\x10\0(US\x02\0|\x02\0\0\0)"), b"\x28\0\x08\0"
+# The DICOM elements Rows, and NumberOfFrames with any value but 1, in explicit or implicit little endian.
+_ROWS = re.compile(rb"\x28\0\x10\0(US\x02\0|\x02\0\0\0)")
+_SEVERAL_FRAMES = re.compile(rb"\x28\0\x08\0(IS.\0|.\0\0\0|UN)(?!1[ \0])", re.DOTALL)
 _SLIDE_CLASS = b"1.2.840.10008.5.1.4.1.1.77.1.6"
 
 
@@ -75,7 +77,7 @@ def _layout_in(stream: BinaryIO, asks_for_tiles: bool) -> str:
     start = stream.read(_SIGNATURE_BYTES)
     if is_dicom(start):
         head = start + stream.read(_HEAD_BYTES)
-        if _ROWS_TAG.search(head) and _NUMBER_OF_FRAMES_TAG not in head and _SLIDE_CLASS not in head:
+        if _ROWS.search(head) and not _SEVERAL_FRAMES.search(head) and _SLIDE_CLASS not in head:
             return ONE_IMAGE
         from lookalike.data.images.dicom.file import read_tags
 
