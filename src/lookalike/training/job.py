@@ -53,9 +53,9 @@ class Job:
     write_inspection: Callable[[RunFolder, Config, Inspection], None] | None
     write_card: Callable[[RunFolder, Config, Network], None]
     started: float = field(default_factory=time.monotonic)
-    prepare_evaluation: Callable[[RunFolder, Config, Network, Dataset, Images, Cache], None] | None = None
+    prepare_evaluation: Callable[[RunFolder, Config, Network, Dataset, Images, Cache, Network], None] | None = None
     """Given if the command goes on to evaluate within the same minutes. It does what needs no trained model, so that
-    the training gets just the time that is left."""
+    the training gets just the time that is left. Its last argument is the untrained baseline."""
     stands_alone: bool = True
     """A cell of a comparison does not, and has no untrained baseline of its own."""
     process_group: ProcessGroup = field(default_factory=ProcessGroup)
@@ -96,8 +96,9 @@ class Job:
                 self._begin(request, fitting, None if resuming else inspection)
                 del inspection  # Its thumbnails take a gigabyte for each million images.
                 if self.prepare_evaluation and fitting.plan.costs:
-                    config, images = fitting.plan.config, fitting.features.images
-                    self.prepare_evaluation(run, config, fitting.network, fitting.dataset, images, self.cache)
+                    config, images, baseline = fitting.plan.config, fitting.features.images, fitting.networks.baseline
+                    self.prepare_evaluation(run, config, fitting.network, fitting.dataset, images, self.cache, baseline)
+                    baseline.cpu()
                 may_fall_back = self.stands_alone and can_fall_back(fitting.plan.config)
                 fallback = Fallback(fitting, self.cache) if may_fall_back else None
                 self.process_group.broadcast(Assignment(fitting.plan, fitting.dataset, checkpoint))
