@@ -165,10 +165,10 @@ def test_by_default_only_working_records_hold_names(named_run, planted, tmp_path
 
 
 @pytest.mark.usefixtures("undrawn_plots")
-def test_no_result_holds_a_name_without_the_flag(named_run, planted, quick_flags, tmp_path, command):
+def test_no_result_holds_a_name_without_the_flag(named_run, planted, tmp_path, command):
     run, out = shutil.copytree(named_run, tmp_path / SECRET), tmp_path / "out"
     pattern = ["--group-pattern", f"({SECRET.upper()}[0-9]+)"]
-    later = ["run", planted.table, *pattern, "--start-from", run, "-o", tmp_path / "later", *quick_flags]
+    later = ["run", planted.table, *pattern, "--start-from", run, "-o", tmp_path / "later", "--steps", 8]
     for arguments in (
         ["evaluate", run, *planted.data, "--by", "age,sex", "-o", out],
         ["segment", "evaluate", run, "--masks", planted.masks],
