@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import uvicorn
 from fastapi.testclient import TestClient
-from helpers import write_dicom
+from helpers import scene, write_dicom
 from PIL import Image
 
 from lookalike.server import uploads
@@ -117,3 +117,20 @@ def test_the_page_has_its_media_types_whatever_the_registry_says(service, monkey
     client = client_of(service)
     for route, kind in (("/", "html"), ("/search.js", "javascript"), ("/style.css", "css")):
         assert client.get(route).headers["content-type"] == f"text/{kind}; charset=utf-8"
+
+
+def test_an_uploaded_clip_is_explained_and_shown_frame_by_frame(service):
+    frames, content = [scene(seed) for seed in range(3)], io.BytesIO()
+    frames[0].save(content, "PNG", save_all=True, append_images=frames[1:])
+    client = TestClient(create_app(service, None), base_url="http://localhost")
+
+    def sent(route, **parameters):
+        return client.post(f"/api/{route}", content=content.getvalue(), params=parameters)
+
+    best = sent("search").json()["neighbours"][0]
+    why = sent(f"explain/{best['id']}").json()
+    assert why["similarity"] == pytest.approx(best["similarity"], abs=1e-4)
+    assert len(why["parts_a"]) == sent("display").json()["images"] == 3
+    for number, frame in enumerate(frames):
+        shown = Image.open(io.BytesIO(sent("view", number=number).content))
+        assert np.abs(np.array(shown, float) - np.array(frame)).mean() < 8

@@ -174,7 +174,7 @@ def test_a_passing_fault_of_the_disk_is_not_remembered(table, pictures, tmp_path
 
     with monkeypatch.context() as patch:
         patch.setattr(Path, "open", failing)
-        if fault == errno.EIO:
+        if fault in (errno.EIO, errno.EHOSTDOWN):
             with pytest.raises(lookalike.LookalikeError, match="try again"):
                 lookalike.inspect(table, cache_dir=tmp_path)
         else:

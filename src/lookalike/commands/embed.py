@@ -63,13 +63,13 @@ def _join(parts: list[Path], paths: list[str], dim: int, out: Path) -> None:
     """As `np.savez`, but a part at a time, since all vectors may not fit in memory."""
     # Among the parts, so that what a kill leaves of it is deleted with them.
     joined = parts[0].with_name("joined.npz")
+    with atomic_path(joined) as unfinished, zipfile.ZipFile(unfinished, "w") as archive:
+        with archive.open("paths.npy", "w", force_zip64=True) as file:
+            npy.write_array(file, np.array(paths))
+        with archive.open("embeddings.npy", "w", force_zip64=True) as file:
+            npy.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (len(paths), dim)})
+            for path in parts:
+                with np.load(path) as part:
+                    file.write(part["embeddings"].astype("<f4").tobytes())
     with atomic_path(out) as temporary:
-        with zipfile.ZipFile(joined, "w") as archive:
-            with archive.open("paths.npy", "w", force_zip64=True) as file:
-                npy.write_array(file, np.array(paths))
-            with archive.open("embeddings.npy", "w", force_zip64=True) as file:
-                npy.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (len(paths), dim)})
-                for path in parts:
-                    with np.load(path) as part:
-                        file.write(part["embeddings"].astype("<f4").tobytes())
         joined.replace(temporary)

@@ -8,14 +8,15 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 from lancedb.expr import col
-from PIL import Image
 
 from lookalike.console import note, progress_bar, warn
 from lookalike.data.cases.joining import as_item
 from lookalike.data.cases.stack import Stack, stamp_of
-from lookalike.data.dataset import is_no_fault
+from lookalike.data.dataset import NOT_AN_IMAGE, is_no_fault
 from lookalike.data.images.archives import file_of, is_member
-from lookalike.data.images.pictures import as_jpeg, digest_of
+from lookalike.data.images.faults import PassingFault
+from lookalike.data.images.frames import ONE_IMAGE, is_slide, layout_of
+from lookalike.data.images.pictures import Picture, as_jpeg, digest_of
 from lookalike.data.images.reader import READER_VERSION, UnreadableImage
 from lookalike.data.images.slides import is_tile
 from lookalike.errors import LookalikeError, message_of, without_names
@@ -112,9 +113,9 @@ def _paths(rows: pa.Table) -> list[tuple[str, Path]]:
 
 
 def _is_still(png: Path) -> bool | None:
-    """By its header alone. None if the file cannot be read."""
-    with suppress(OSError, ValueError, Image.DecompressionBombError), Image.open(png) as image:
-        return not getattr(image, "is_animated", False)
+    """By its header alone. None if the file is out of reach."""
+    with suppress(PassingFault):
+        return layout_of(png) == ONE_IMAGE if os.access(png, os.R_OK) else None
     return None
 
 
@@ -162,31 +163,39 @@ def _renew(gallery: Gallery, run: RunFolder, encoder: Encoder, survey: _Survey) 
 
 
 def _embed_again(gallery: Gallery, encoder: Encoder, cases: list[Case]) -> tuple[list[str], list[Case]]:
-    """In one transaction. Returns the paths that were renewed, and the cases whose files are no images."""
+    """In one transaction. Returns the paths that were renewed, and the cases that must leave the gallery."""
     # A file that was one image may now be a case of many, as a loop is.
     kind, skipped = updated(encoder.network.description.cases, by=None, whole=False), dict[str, str]()
-    items: dict[str, Path | Stack] = {}
+    items = {case.path: case.item for case in cases}
+    found: list[tuple[list[Picture], Encoded]] = []
     for case in cases:
-        try:
-            item = case.item if case.images else as_item(Path(case.path), kind)
-            items[case.path] = item if isinstance(item, Stack) else case.item
-        except UnreadableImage as error:
-            skipped[case.path] = error.reason
-    by_path, fresh, encoded, previews, derived = {case.path: case for case in cases}, [], [], [], []
-    for batch, of_batch in encoder.encode_items(list(items.values()), skipped):
+        # A case that is past a limit, or needs a package that is missing, stays stale and holds up no other.
+        with suppress(LookalikeError):
+            if isinstance(item := case.item if case.images else as_item(Path(case.path), kind), Stack):
+                items[case.path] = item
+                found += encoder.encode_items([item], skipped)
+    found += encoder.encode_items([item for item in items.values() if isinstance(item, Path)], skipped)
+
+    left, fresh, encoded, previews = {case.path: case for case in cases}, [], [], []
+    for batch, of_batch in found:
         for row, picture in enumerate(batch):
-            case, item = by_path[str(picture.path)], items[str(picture.path)]
             if picture.derived:
-                derived.append(case)
+                skipped[str(picture.path)] = NOT_AN_IMAGE
                 continue
+            case, item = left.pop(str(picture.path)), items[str(picture.path)]
             images, stamp = item.text if isinstance(item, Stack) else "", str(stamp_of(item))
             fresh.append(replace(case, images=images, stamp=stamp, digest=picture.digest, reader=READER_VERSION))
             encoded.append(of_batch[row : row + 1])
             previews.append(as_jpeg(picture.reduced))
     if fresh:
         gallery.put(fresh, Encoded.joining(encoded), previews)
-    without_image = [case for case in cases if is_no_fault(skipped.get(case.path, ""))]
-    return [case.path for case in fresh], derived + without_image
+    # Of a slide that was taken for a single image, the gallery may hold the label picture.
+    leaving = [
+        case
+        for path, case in left.items()
+        if is_no_fault(skipped.get(path, "")) or (not case.images and is_slide(Path(path)))
+    ]
+    return [case.path for case in fresh], leaving
 
 
 def _warn_of_unreadable(count: int) -> None:

@@ -17,6 +17,7 @@ from lookalike.gallery.search import REGIONS_NEED_ONE_IMAGE, SearchOptions
 from lookalike.server import schemas
 from lookalike.server.case_files import CaseFiles, part_of
 from lookalike.server.lookup import Lookup
+from lookalike.server.uploads import encode_clip
 
 _MATCHES_PER_CELL = 6
 
@@ -45,7 +46,11 @@ class Explanations:
     def of_image(self, content: bytes, case_id: str, asked: schemas.Why) -> schemas.Explained:
         options = self._lookup.options(asked)
         case = self._side(self._lookup.case(case_id), options)
-        return self._explained(self._single(content), case, options, asked)
+        if not (clip := encode_clip(self._encoder, content)):
+            return self._explained(self._single(content), case, options, asked)
+        scales = self._searcher.scales(options)
+        query = _Many(clip.contents, clip.encoded.vectors[0] * scales, clip.parts.vectors * scales)
+        return self._explained(query, case, options, asked)
 
     def of_case(self, query_id: str, case_id: str, asked: schemas.Why) -> schemas.Explained:
         options = self._lookup.options(asked)

@@ -6,7 +6,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from lookalike.data.cases.contents import Contents, cover_of
+from lookalike.data.cases.contents import Contents, contents_of, cover_of
+from lookalike.data.cases.joining import as_item
+from lookalike.data.cases.stack import as_stack
+from lookalike.data.images.frames import FRAMES, layout_of
+from lookalike.data.images.held import HeldImage
 from lookalike.data.images.pictures import as_jpeg, picture_of
 from lookalike.data.images.reader import DICOM_MARK_ENDS, Size, Source, decode, is_dicom, opened, reading
 from lookalike.data.images.slides import Slide, box_of
@@ -35,6 +39,11 @@ class Pictures:
         image.thumbnail((shown.side, shown.side))
         return as_jpeg(with_outline(image, self._mask_of(content, image.size)) if shown.mask else image, shown.side)
 
+    def upload(self, content: bytes, shown: schemas.ShownCase) -> bytes:
+        if shown.number is not None and (frames := self._frames_of(content)):
+            return self._part(frames, shown)
+        return self.view(content, shown)
+
     def mask(self, content: bytes) -> bytes:
         png = io.BytesIO()
         Image.fromarray(self._mask_of(content) * np.uint8(255)).save(png, "PNG")
@@ -48,6 +57,9 @@ class Pictures:
             return self.view(self._files.source(case)[0], shown)
         if shown.number is None and box_of(contents.parts[0].path):
             return as_jpeg(cover_of(contents.stack, None, shown.side), shown.side)
+        return self._part(contents, shown)
+
+    def _part(self, contents: Contents, shown: schemas.ShownCase) -> bytes:
         part = part_of(contents, len(contents.parts) // 2 if shown.number is None else shown.number)
         with reading(part.path):
             (image := part.read(shown.window or self._window)).thumbnail((shown.side, shown.side))
@@ -69,7 +81,14 @@ class Pictures:
         return as_jpeg(shown, asked.side)
 
     def display_of_image(self, content: bytes) -> schemas.Display:
-        return schemas.Display(tones=self._tones_in(content))
+        frames = self._frames_of(content)
+        return schemas.Display(images=len(frames.parts) if frames else 1, tones=self._tones_in(content))
+
+    def _frames_of(self, content: bytes) -> Contents | None:
+        """Of an uploaded loop, animation or stack, in the order in which a search numbers them."""
+        if layout_of(upload := HeldImage("upload", content)) != FRAMES:
+            return None
+        return contents_of(as_stack(as_item(upload, self._lookup.searcher.encoder.network.description.cases)))
 
     def display_of_case(self, case_id: str, number: int) -> schemas.Display:
         contents = self._files.contents(case := self._lookup.case(case_id))

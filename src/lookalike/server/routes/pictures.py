@@ -14,13 +14,13 @@ def add_routes(app: FastAPI, on: Workers, uploads: Uploads) -> None:
     body = Depends(uploads.body)
 
     @app.post("/api/view", response_class=Jpeg, **TAKES_AN_IMAGE)
-    async def view(image: Annotated[bytes, body], shown: Annotated[schemas.Shown, Query()]) -> Response:
+    async def view(image: Annotated[bytes, body], shown: Annotated[schemas.ShownCase, Query()]) -> Response:
         """The image in the body as lookalike reads it, since a browser cannot show every format."""
-        return Jpeg(await on.model(lambda service: service.pictures.view(image, shown)))
+        return Jpeg(await on.model(lambda service: service.pictures.upload(image, shown)))
 
     @app.post("/api/display", **TAKES_AN_IMAGE)
     async def display(image: Annotated[bytes, body]) -> schemas.Display:
-        """Whether the image in the body takes a window, and which it has."""
+        """How many frames the image in the body has, whether it takes a window, and which it has."""
         return await on.model(lambda service: service.pictures.display_of_image(image))
 
     @app.post("/api/mask", response_class=Png, **TAKES_AN_IMAGE)
