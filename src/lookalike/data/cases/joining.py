@@ -186,8 +186,8 @@ def as_item(given: AnyImage | list[AnyImage], kind: CaseKind, reads_frames: bool
     if (clips := layouts.count(FRAMES)) and not reads_frames:
         warn(Message(_one_frame_only(clips), [path.name]))
         return Stack(path, tuple(members)) if isinstance(given, list) else given
-    is_case = kind.whole or isinstance(given, list)
-    if not (is_case or slides or clips or any(isinstance(one, Path) and _is_volume(one) for one in members)):
+    has_volumes = any(isinstance(one, Path) and _is_volume(one) for one in members)
+    if not isinstance(given, list) and not (kind.whole or slides or clips or has_volumes):
         return given
     # A model of cases has learned DICOM frames in the grey levels of their series.
     is_series = kind.whole and len(members) == 1 and as_dicom(members[0]) is not None

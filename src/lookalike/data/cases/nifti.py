@@ -49,8 +49,8 @@ class _Nifti:
             kind = nibabel.Nifti2Image if is_second else nibabel.Nifti1Image
             stream.seek(0)
             header = kind.header_class(stream.read(kind.header_class.sizeof_hdr))
-            width, height, *others = (*header.get_data_shape(), 1, 1)
-            check_slices(path, math.prod(others), (width, height))
+            shape: tuple[int, ...] = (*header.get_data_shape(), 1, 1)
+            check_slices(path, math.prod(shape[2:]), (shape[0], shape[1]))
             stream.seek(0)
             # A compressed file can be read only from its start.
             self._stream: IO[bytes] = temporary_copy(stream) if is_packed else path.open("rb")

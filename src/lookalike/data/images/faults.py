@@ -10,6 +10,7 @@ import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from io import BufferedIOBase
 from pathlib import Path
 from typing import IO
 
@@ -52,7 +53,7 @@ def stop_if_passing(error: BaseException, path: Path) -> None:
 def _cause_and_fix(error: BaseException) -> tuple[str, str] | None:
     if isinstance(error, ImportError):
         return f"a package is missing or broken ({error})", "Install it"
-    if isinstance(error, OSError) and error.errno in errno.errorcode:
+    if isinstance(error, OSError) and error.errno and error.errno in errno.errorcode:
         is_passing = error.errno not in _ERRORS_OF_THE_FILE
         return (os.strerror(error.errno), FIXES.get(error.errno, _CHECK_DISK)) if is_passing else None
     if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
@@ -98,7 +99,7 @@ def write_at(file: IO[bytes], offset: int, content: bytes) -> None:
         file.flush()
 
 
-def temporary_copy(stream: IO[bytes]) -> IO[bytes]:
+def temporary_copy(stream: IO[bytes] | BufferedIOBase) -> IO[bytes]:
     """The rest of a stream that can only be read forwards, in a nameless file. The caller closes it."""
     with filling_temporary_file() as file:
         while piece := stream.read(2**20):
