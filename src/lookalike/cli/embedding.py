@@ -28,6 +28,7 @@ def index(
     columns: arg.Columns = None,
     keep_columns: arg.Texts = None,
     folder_labels: bool | None = None,
+    include_held_out: arg.Flag = False,
     prune: arg.Flag = False,
     dry_run: arg.Flag = False,
     device: arg.Device = None,
@@ -43,6 +44,8 @@ def index(
         Further columns of the table to keep, such as age,sex.
     folder_labels
         Take the folders' names as labels; by default only those that are known classes.
+    include_held_out
+        Also add the run's validation and test images and their copies, which are otherwise kept out.
     prune
         Also erase the cases that have vanished from DATA, from the cache too.
     dry_run
@@ -55,6 +58,7 @@ def index(
         "cache_dir": cache_dir,
         "out": out,
         "overwrite": overwrite,
+        "include_held_out": include_held_out,
     }
     with encoder_of_rank_zero(run, device) as encoder:
         if not encoder:

@@ -89,7 +89,7 @@ class Dataset:
 
     @property
     def has_cases(self) -> bool:
-        return bool(self.samples and self.samples[0].images)
+        return bool(self.samples) and all(sample.images for sample in self.samples)
 
     def items(self) -> list["Path | Stack"]:
         return [sample.item for sample in self.samples]

@@ -42,8 +42,8 @@ def group_by_pattern(dataset: Dataset, pattern: str, root: Path) -> None:
     dataset.has_group_column, dataset.grouped_by = True, "a pattern in the file names"
 
 
-def matches_all(dataset: Dataset, pattern: str, root: Path) -> bool:
-    return all(_captures([_below(sample.path, root) for sample in dataset.samples], pattern))
+def share_matched(dataset: Dataset, pattern: str, root: Path) -> float:
+    return sum(map(bool, _captures([_below(one.path, root) for one in dataset.samples], pattern))) / len(dataset)
 
 
 def groups_in_names(paths: list[Path], root: Path, classes: int, known: Sequence[Sample] = ()) -> list[str]:

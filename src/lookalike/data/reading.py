@@ -11,7 +11,7 @@ from lookalike.data.cases.joining import FOLDER, ROW, SERIES, as_item, join_case
 from lookalike.data.cases.stack import CaseKind, Stack
 from lookalike.data.dataset import Dataset, Sample, Unlabelled
 from lookalike.data.folders import read_folder
-from lookalike.data.group_pattern import group_by_pattern, matches_all
+from lookalike.data.group_pattern import group_by_pattern, share_matched
 from lookalike.data.groups import NoSuchIds, find_groups
 from lookalike.data.images.archives import is_archive, is_member
 from lookalike.data.images.files import absolute, is_image, walk
@@ -59,7 +59,7 @@ def read_dataset(
         settings = updated(settings, group=like.group)
     expected = expected_columns(settings) + (expected_columns(like) if like else [])
     cases = cases or (like.case_kind if like else None)
-    if cells := _cells_of(source, expected, labelled):
+    if cells := cells_of(source, expected, labelled):
         settings = _with_findings_of(like, settings) if like else settings
         settings = _with_columns_of(like, settings, cells) if like else settings
         settings = _with_cases_of(cases, settings, cells)
@@ -125,7 +125,7 @@ def _pattern_of(like: DataSettings | None, settings: DataSettings, dataset: Data
     """A run's pattern applies to other data that have no groups of their own, if it matches all their paths."""
     if not like or not like.group_pattern or settings.group or dataset.has_groups:
         return None
-    return like.group_pattern if matches_all(dataset, like.group_pattern, root_of(settings)) else None
+    return like.group_pattern if share_matched(dataset, like.group_pattern, root_of(settings)) == 1 else None
 
 
 def read_unlabelled(settings: DataSettings, labelled: Dataset) -> list[Sample]:
@@ -171,7 +171,7 @@ def has_unseen_classes(source: str) -> bool:
     return bool(known and known.layout.unseen_classes)
 
 
-def _cells_of(source: Path, expected: list[str], labelled: bool) -> Cells | None:
+def cells_of(source: Path, expected: list[str], labelled: bool) -> Cells | None:
     if source in held_tables():
         return read_cells(source, expected)
     if known := recognise(source, labelled):

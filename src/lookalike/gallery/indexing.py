@@ -6,10 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from lookalike.console import muted, warn
+from lookalike.console import muted, note, warn
 from lookalike.data.cache.images import images_of
 from lookalike.data.cache.survey import survey
 from lookalike.data.dataset import Dataset
+from lookalike.data.held_out import held_out_among, is_held_out
 from lookalike.data.images.files import absolute
 from lookalike.data.images.pictures import as_jpeg
 from lookalike.data.label_checks import as_the_models
@@ -24,6 +25,7 @@ from lookalike.gallery.case import Case
 from lookalike.gallery.edited import watching_edits
 from lookalike.gallery.erasure import erase
 from lookalike.gallery.hard_links import require_hard_links
+from lookalike.gallery.stale import renew_if_stale
 from lookalike.gallery.store import Gallery
 from lookalike.gallery.updating import Changes, Update, Watch, transactions
 from lookalike.gallery.upkeep import build_index
@@ -43,6 +45,7 @@ def index_dataset(
     cache_dir: str | Path | None = None,
     watch: Watch | None = None,
     mirrors: bool = False,
+    keeps_out_held_out: bool = False,
 ) -> Changes:
     """If the gallery `mirrors` these data, it forgets a label or a group that they no longer give."""
     # With most files out of reach, a drive is more likely unmounted than emptied.
@@ -63,7 +66,8 @@ def index_dataset(
         _refuse_another_key(listed, stored)
         if is_plain_folder(source):
             listed = listing.without_doubtful_labels(listed, classes | {case.label for case in stored}, folder_labels)
-        update.apply(listed, watch)
+        held_out = _held_out(run, dataset, update.gallery, encoder, Cache(cache_dir)) if keeps_out_held_out else set()
+        update.apply([case for case in listed if case.path not in held_out], watch)
         pruned = update.prune(listed, source) if prune else []
         del listed  # Building the index takes the most memory.
         if prune and update.gallery is not None and not dry_run:
@@ -77,6 +81,19 @@ def index_dataset(
         return update.changes
     _warn_of_skipped(dataset)
     return update.changes
+
+
+def _held_out(run: RunFolder, dataset: Dataset, gallery: Gallery | None, encoder: Encoder, cache: Cache) -> set[str]:
+    """The paths to keep out of the gallery. Images that were once added on purpose are kept up to date."""
+    present = set() if gallery is None else set(gallery.select(["path"])["path"].to_pylist())
+    new = [sample for sample in dataset.samples if str(sample.path) not in present]
+    paths = held_out_among(new, list(split_samples(run.split)), encoder.views.settings.window, cache)
+    if paths:
+        note(
+            f"Keeping {len(paths):,} images out of the gallery, since they are the run's validation or test images, "
+            "or copies of them. To add them, pass --include-held-out."
+        )
+    return set(map(str, paths))
 
 
 def _warn_of_skipped(dataset: Dataset) -> None:
@@ -105,8 +122,9 @@ def _refuse_another_key(listed: list[Case], stored: Iterable[Case]) -> None:
 
 
 def index_training_split(run: RunFolder, encoder: Encoder, settings: DataSettings, cache: Cache) -> None:
-    """Fill the gallery with the training images, or with all if some have no label. Once, so later edits stand."""
+    """Fill the gallery with the training images and any without a label. Only once, so that later edits stand."""
     if Gallery.exists(run.gallery) and Gallery(run.gallery, encoder.identity).notes["settled"] is not None:
+        renew_if_stale(run, encoder)
         return
     require_hard_links(run.path)
     dataset, images = open_run_data(run, encoder.views, cache)
@@ -124,7 +142,12 @@ def index_training_split(run: RunFolder, encoder: Encoder, settings: DataSetting
         images.keep_readable(dataset)
         _warn_of_skipped(dataset)
     if adds_unlabelled or not dataset.classes():
-        rows = np.arange(len(dataset))
+        own, unlabelled = (
+            [one for one in dataset.samples if one.split],
+            [one for one in dataset.samples if not one.split],
+        )
+        copies = held_out_among(unlabelled, own, encoder.views.settings.window, cache)
+        rows = np.flatnonzero([not is_held_out(one) and one.path not in copies for one in dataset.samples])
     cases = listing.cases_of(dataset, absolute(settings.source))
     encoded = encoder.encode_rows(images, rows, cache)
     with locked(run.path, wait=True):

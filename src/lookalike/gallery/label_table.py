@@ -1,13 +1,20 @@
 """A run's cases with their current labels, as a table to train on."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
+from lookalike.console import muted, warn
 from lookalike.data.cases.joining import SERIES
 from lookalike.data.cases.stack import as_stack
+from lookalike.data.class_names import ClassNames
+from lookalike.data.reading import read_dataset
+from lookalike.data.settings import DataSettings
 from lookalike.data.split_file import read_split
 from lookalike.data.tables.cells import column_key
 from lookalike.data.tables.ids import spelling_key
+from lookalike.errors import LookalikeError
 from lookalike.gallery.case import Case
 from lookalike.gallery.edited import EditedGallery
 from lookalike.models.network import Description
@@ -23,7 +30,7 @@ class LabelTable:
     rows: list[dict[str, Any]]
     """One for each file."""
     flags: list[str]
-    """What `run` needs for its labels, cases, columns and split."""
+    """What `run` needs to read it as the run read its own data, with the same split and privacy."""
     strays: int
     """How many edited pictures the run no longer has."""
 
@@ -32,13 +39,14 @@ class LabelTable:
         return csv_text(self.rows, ["path", "label"], is_input=True)
 
 
-def label_table(run: RunFolder, gallery: EditedGallery, model: Description) -> LabelTable:
+def label_table(run: RunFolder, gallery: EditedGallery, model: Description, settings: DataSettings) -> LabelTable:
     """The held-out images are in it too, since a gallery has only the training split."""
     cases, edits, samples = {case.path: case for case in gallery.cases()}, gallery.log.labels(), read_split(run.split)
-    for one in samples.samples:
-        if one.split in ("val", "test") and str(one.path) not in cases:
-            held_out = Case(str(one.path), one.label, one.group, one.digest, images=one.images)
-            cases[held_out.path] = replace(held_out, label=edits.get(one.digest, one.label))
+    held_out = [one for one in samples.samples if one.split in ("val", "test") and str(one.path) not in cases]
+    cells = _kept_cells(run, settings) if held_out else {}
+    for one in held_out:
+        label, columns = edits.get(one.digest, one.label), cells.get(one.path, {})
+        cases[str(one.path)] = Case(str(one.path), label, one.group, one.digest, columns=columns, images=one.images)
     has_groups, has_cases = (any(getattr(case, name) for case in cases.values()) for name in ("group", "images"))
     kept = {name: f"kept_{name}" if column_key(name) in _OWN_COLUMNS else name for name in gallery.kept_columns()}
     is_by_column = has_cases and (model.cases.by or "").casefold() != SERIES
@@ -57,11 +65,34 @@ def label_table(run: RunFolder, gallery: EditedGallery, model: Description) -> L
         for file in as_stack(case.item).members
     ]
     flags = {
+        # A kept column of the old labels must not be taken for the edited ones by --start-from.
+        "--label": "label" * (column_key(settings.label or "") in map(column_key, kept.values())),
         "--label-separator": "|" * model.label_kind.findings,
         "--grades": ",".join(model.label_kind.grades),
-        "--case": ("case" if is_by_column else SERIES) * has_cases,
+        "--case": ("case" if is_by_column else SERIES) if has_cases else "none" * (settings.case == "none"),
+        "--tile-size": str(settings.tile_size or ""),
+        "--microns-per-pixel": str(settings.microns_per_pixel or ""),
+        "--window": ",".join(f"{value:g}" for value in model.views.window or ()),
+        "--group": "none" if settings.has_no_groups else "group" * has_groups,
         "--keep-columns": ",".join(kept.values()),
         "--split-from": str(run.path) * any(one.split in ("val", "test") for one in samples.samples),
     }
+    if names := ClassNames.read(run.model).of(model.classes):
+        flags["--class-names"] = ",".join(f"{label}={name}" for label, name in names.items())
+    # A value such as the lung window's -600,1500 would be taken for a flag if it stood alone.
+    words = [[f"{flag}={value}"] if value.startswith("-") else [flag, value] for flag, value in flags.items() if value]
     strays = len(edits.keys() - {case.picture for case in cases.values()})
-    return LabelTable(rows, [word for pair in flags.items() if pair[1] for word in pair], strays)
+    return LabelTable(rows, [*chain.from_iterable(words), *["--hide-names"] * run.hides_names], strays)
+
+
+def _kept_cells(run: RunFolder, settings: DataSettings) -> dict[Path, dict[str, str]]:
+    """The kept columns of the run's own table, since the gallery lacks those of the held-out images."""
+    # The data may still list withdrawn images, which must not be read again.
+    if not settings.keep_columns or run.read_facts().get("withdrawn"):
+        return {}
+    try:
+        with muted():
+            return read_dataset(settings).kept
+    except LookalikeError as error:
+        warn(f"The kept columns stay blank for the validation and test images. {error}")
+        return {}

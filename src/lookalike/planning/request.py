@@ -16,7 +16,7 @@ from lookalike.planning.config import Config, read_settings_file
 from lookalike.planning.methods import ALL_METHODS, DEFAULT_METHODS
 from lookalike.planning.options import SharedOptions
 from lookalike.planning.rules.embedding import MOST_APPEARANCE_DIMS
-from lookalike.planning.start_from import inherited_settings, method_of
+from lookalike.planning.start_from import inherited_data_settings, inherited_settings, method_of
 from lookalike.schedules import SCHEDULES
 from lookalike.settings import Table, flatten, merge, nest, parse_settings, updated
 
@@ -74,6 +74,7 @@ def make_request(overrides: Table) -> Config:
         raise LookalikeError(f"Unknown method {overrides['method']!r}. Choose from: {', '.join(ALL_METHODS)}.")
     if "source" not in overrides["data"]:
         raise LookalikeError("No data were given. Name a folder of images or a table, or a run's --config.")
+    overrides["data"] |= inherited_data_settings(overrides)
     if "unseen_classes" not in overrides["data"] and has_unseen_classes(str(overrides["data"]["source"])):
         overrides["data"]["unseen_classes"] = True
     recipe = ALL_METHODS[overrides["method"]].settings(

@@ -1,11 +1,20 @@
-"""The settings that a training takes over from the model that it starts from."""
+"""The settings that a training takes over from the model that it starts from, and from that model's run."""
 
 from pathlib import Path
 
+from lookalike.console import note
+from lookalike.data.group_pattern import pattern_behind
+from lookalike.data.inheriting import GROUPS_AND_PRIVACY, inherited_data
+from lookalike.data.settings import DataSettings
+from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError
 from lookalike.models.saving import model_folder, read_description
+from lookalike.planning.config import read_config
 from lookalike.planning.options import UNTRAINED
-from lookalike.settings import Table, merge
+from lookalike.settings import Table, merge, updated
+from lookalike.storage.run_folder import RunFolder
+
+_IN_EVERY_STORED_RUN = {"keep_columns", "hide_names", "split_seed", "unseen_classes"}
 
 
 def method_of(start: str) -> str | None:
@@ -31,3 +40,36 @@ def inherited_settings(overrides: Table) -> Table:
         backbone = {"class_token": model.backbone.class_token}
         settings = merge(settings, {"head": model.head, "embedding": embedding, "backbone": backbone})
     return merge(settings)
+
+
+def run_of(start: str | Path) -> RunFolder:
+    """The run that was named, or whose `model/` folder was. For a model alone, its folder has no marker."""
+    given = RunFolder(start)
+    parent = RunFolder(given.path.absolute().parent)
+    return parent if not given.marker.exists() and parent.marker.exists() and given.path.name == "model" else given
+
+
+def data_settings_of(start: str | Path) -> DataSettings:
+    """How a run read its data. Of a model alone, only its kind of labels and of cases is known."""
+    if (run := run_of(start)).marker.exists():
+        settings = updated(read_config(run.config).data, hide_names=run.hides_names)
+        if settings.group or settings.group_pattern or not (pattern := pattern_behind(read_split(run.split).samples)):
+            return settings
+        return updated(settings, group_pattern=pattern)  # Few new files may not show the pattern by themselves.
+    model = read_description(model_folder(run.path))[0]
+    settings = DataSettings(source=str(run.path), grades=model.label_kind.grades or None, case=model.cases.by)
+    return settings.for_model(model.label_kind, model.cases)
+
+
+def inherited_data_settings(overrides: Table) -> Table:
+    """All from the run to start from, and the groups and privacy from a run whose split is kept."""
+    given, taken = overrides["data"], dict[str, object]()
+    if given.keys() >= _IN_EVERY_STORED_RUN:
+        return {}  # A run's own settings are complete. They must resume and repeat that run as it was.
+    if start := overrides.get("start_from"):
+        taken = inherited_data(given, data_settings_of(start))
+    if (split_from := given.get("split_from")) and RunFolder(split_from).marker.exists():
+        taken |= inherited_data(given | taken, data_settings_of(split_from), GROUPS_AND_PRIVACY)
+    if names := [name.replace("_", "-") for name in taken]:
+        note(f"Taking over these settings from the earlier run: {', '.join(names)}.")
+    return taken

@@ -9,8 +9,10 @@ import numpy as np
 from lookalike.console import muted, note
 from lookalike.data.checks.duplicates import duplicate_sets
 from lookalike.data.checks.inspection import Inspection, inspect_dataset
-from lookalike.data.dataset import SPLITS, Dataset, Unlabelled
+from lookalike.data.dataset import SPLITS, Dataset, Sample, Unlabelled
+from lookalike.data.held_out import is_held_out
 from lookalike.data.labels import LabelKind, Labels
+from lookalike.data.patients import with_known_groups
 from lookalike.data.reading import is_plain_folder, read_dataset, read_unlabelled
 from lookalike.data.settings import DataSettings
 from lookalike.data.split_file import read_split
@@ -18,7 +20,7 @@ from lookalike.data.splits import advice_on_found_groups, assign_splits, can_hol
 from lookalike.errors import some_of
 from lookalike.planning.config import Config
 from lookalike.planning.rules.image_size import ImageSizeRule
-from lookalike.planning.start_from import method_of
+from lookalike.planning.start_from import method_of, run_of
 from lookalike.settings import updated
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
@@ -106,23 +108,33 @@ def _split(dataset: Dataset, request: Config) -> None:
         dataset.set_splits([sample.split if has_train else "train" for sample in dataset.samples])
         return
     check_classes(dataset, settings.source)
-    if request.start_from and method_of(request.start_from):
-        _split_after(RunFolder(request.start_from), dataset, settings)
+    if request.start_from:
+        _split_after(run_of(request.start_from), dataset, settings, has_learned=bool(method_of(request.start_from)))
     else:
         assign_splits(dataset, settings)
 
 
-def _split_after(start: RunFolder, dataset: Dataset, settings: DataSettings) -> None:
-    """So that no image which that run's model has learned comes to test it, or else with a warning."""
+def _split_after(start: RunFolder, dataset: Dataset, settings: DataSettings, has_learned: bool) -> None:
+    """Keep that run's split for its images and its patients, so that nothing which its model learned comes to test it."""
     earlier = read_split(start.split).samples if start.split.exists() else []
-    if not earlier and not settings.split_from:
+    if has_learned and not earlier and not settings.split_from:
         dataset.warn("A model alone does not say which images it learned. If some are among these, they leak.")
-    if not settings.split_from and {one.digest for one in earlier} & {one.digest for one in dataset.samples}:
+    keeps_split = has_learned or (any(map(is_held_out, earlier)) and not settings.test_fold)
+    if keeps_split and not settings.split_from and _overlap(earlier, dataset.samples):
         settings = updated(settings, split_from=str(start.path))
     assign_splits(dataset, settings)
+    if not has_learned:
+        return
     learned, has_folds = {one.digest for one in earlier if one.split == "train"}, not len(dataset.rows("val"))
     if count := sum(one.digest in learned and (has_folds or one.split != "train") for one in dataset.samples):
         dataset.warn(
             f"The model to start from has learned {count:,} of the images that are held out, so the metrics and the "
             "probabilities of `predict` are too confident. For honest ones, train without --start-from."
         )
+
+
+def _overlap(earlier: list[Sample], samples: list[Sample]) -> bool:
+    """Whether they share an image or a group."""
+    with muted():
+        known = {key for one in with_known_groups(earlier, samples) for key in (one.digest, one.group) if key}
+    return any(one.digest in known or one.group in known for one in samples)

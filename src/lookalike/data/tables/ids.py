@@ -48,10 +48,6 @@ def dicom_tag(name: str | None) -> str | None:
     return next((tag for tag in DICOM_ID_TAGS if _squeezed(tag) == _squeezed(name or "")), None)
 
 
-def is_id_title(title: str) -> bool:
-    return _rank(title) is not None
-
-
 def hash_kind_of_title(title: str) -> str | None:
     """None for a column that is stored as it is."""
     return None if (rank := _rank(title)) is None else _ID_TITLES[rank][1]

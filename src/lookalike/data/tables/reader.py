@@ -13,7 +13,7 @@ from lookalike.data.images.files import absolute
 from lookalike.data.passing_over import pass_over
 from lookalike.data.settings import DataSettings
 from lookalike.data.tables.cells import Cells, column_key, read_cells
-from lookalike.data.tables.ids import dicom_tag, hash_kind_of_title, id_columns, is_id_title
+from lookalike.data.tables.ids import dicom_tag, hash_kind_of_title, id_columns
 from lookalike.data.tables.image_column import ImageColumn
 from lookalike.data.tables.image_locator import ImageLocator
 from lookalike.data.tables.joins import joined, key_columns
@@ -48,10 +48,12 @@ def read_table(cells: Cells, settings: DataSettings, labelled: bool) -> Dataset:
     of_labels = label_columns(cells, settings.label, columns.values(), required=labelled)
     of_cases = _case_column(cells, settings.case)
     kept = _kept_columns(cells, settings, columns | {"label": of_labels[0] if len(of_labels) == 1 else None})
-    of_ids = id_columns(cells, [*columns.values(), *of_labels]) if settings.finds_groups else []
     cells.check_saved([*columns.values(), *of_labels, of_cases, *kept.values()])
-    cells.check_saved(of_ids[:1] if columns["group"] is None else [])
     images = ImageColumn(cells, settings.image_column, locator, of_labels)
+    names_patients = bool(hash_kind_of_title(cells.header[images.index]))
+    taken = [*columns.values(), *of_labels, None if names_patients else images.index]
+    of_ids = id_columns(cells, taken) if settings.finds_groups else []
+    cells.check_saved(of_ids[:1] if columns["group"] is None else [])
     spoilt = _blank_errors(cells, [*of_labels, columns["group"], of_cases, *of_ids], dataset)
     if settings.blank == "absent" and spoilt & set(of_labels):
         raise LookalikeError(f"{cells.path} has errors such as #N/A among its findings, which --blank would hide.")
@@ -66,7 +68,6 @@ def read_table(cells: Cells, settings: DataSettings, labelled: bool) -> Dataset:
         if cells.lines[place] in unmatched and not any(row[index] for index in of_labels):
             labels[place] = ""  # These are blank for lack of a partner.
     images.refuse_if_mostly_missing(compress(cells.rows, labels) if labelled else cells.rows)
-    names_patients = bool(hash_kind_of_title(cells.header[images.index]))
     cases = _case_names(cells, of_cases, dataset)
     # As merged cells are saved, only a case's first row may have its label.
     labelled_cases = set(compress(cases, labels)) - {""}
@@ -203,8 +204,16 @@ def _with_second_table(
     images = ImageColumn(cells, settings.image_column, locator, [label])
     images.refuse_if_mostly_missing(row for row in cells.rows if not labelled or (label is not None and row[label]))
     second, wanted = read_cells(absolute(settings.join), [*expected, *cells.header]), expected[1:]
-    wanted += filter(is_id_title, second.header) if settings.finds_groups else []
     keys = key_columns(cells, second, images.index, settings)
+    if settings.finds_groups:
+        # An id that differs between the rows of one key, such as a patient's studies, says nothing about an image.
+        count = len({row[keys[1]] for row in second.rows})
+        ids = [
+            index
+            for index in id_columns(second, [])
+            if len({(row[keys[1]], row[index]) for row in second.rows}) == count
+        ]
+        wanted += [second.header[index] for index in ids]
     if label is None and (their_label := second.find(settings.label or "label")) is not None:
         # Rows that are sure to get a label can be tried before the join, which takes far longer.
         sure = {row[keys[1]] for row in second.rows if row[their_label]}
