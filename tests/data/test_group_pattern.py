@@ -15,22 +15,28 @@ def folder(root, name, count=24):
 @pytest.mark.parametrize(
     "name", ["90031{p:02d}{side}.jpg", "{p}_{side}.jpg", "P{p:04d}_scan{n}.png", "x{p}y/{side}.png"]
 )
-def test_names_that_suggest_patients_get_the_pattern_that_finds_them(name, tmp_path):
-    (warning,) = read(folder(tmp_path, name, 90)).warnings
-    grouped = read(tmp_path, group_pattern=warning.split("'")[2])
-    assert grouped.warnings == []
-    # A patient's folders under two classes are two folders.
-    assert len({one.group for one in grouped.samples}) == (75 if "/" in name else 45)
+def test_patients_are_found_in_the_names(name, tmp_path):
+    dataset = read(folder(tmp_path, name, 90))
+    assert (len({one.group for one in dataset.samples}), dataset.grouped_by) == (45, "the file names")
+    assert not read(tmp_path, group="none").has_groups
 
 
 @pytest.mark.parametrize("name", ["ISIC_00243{n:02d}.jpg", "benign ({n}).png", "{n}.png", "scan2021_{n}.png"])
-def test_running_numbers_suggest_nothing(name, tmp_path):
-    assert read(folder(tmp_path, name, 90)).warnings == []
+def test_running_numbers_are_no_groups(name, tmp_path):
+    assert not read(folder(tmp_path, name, 90)).has_groups
 
 
 def test_the_same_name_in_two_classes_is_no_patient(tmp_path):
     touch(tmp_path, *(f"{label}/{n:03d}.png" for label in "ab" for n in range(30)))
-    assert read(tmp_path).warnings == []
+    assert not read(tmp_path).has_groups
+
+
+def test_the_coarsest_folder_counts_but_not_a_subclass_or_a_portion(tmp_path):
+    touch(tmp_path / "1", *(f"{'ab'[p % 2]}/p{p}/visit{v}/{n}.png" for p in range(8) for v in range(9) for n in "xy"))
+    assert {one.group for one in read(tmp_path / "1").samples} == {f"p{p}" for p in range(8)}
+    for name, inner in (("2", ["flat", "raised", "mixed"]), ("3", [f"part_{n}" for n in range(8)])):
+        touch(tmp_path / name, *(f"{label}/{one}/{label}{n}.png" for label in "ab" for one in inner for n in "xyz"))
+        assert not read(tmp_path / name).has_groups
 
 
 def test_the_path_counts_from_the_data_in_a_folder_and_in_a_table(tmp_path):

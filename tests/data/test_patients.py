@@ -21,14 +21,14 @@ def small_table(folder, title):
 
 
 @pytest.mark.parametrize("title", ["PatientID", "patient_id", "Patient ID", "PATIENT-ID"])
-@pytest.mark.parametrize("asked", ["PatientID", "patientid"])
+@pytest.mark.parametrize("asked", ["PatientID", "patient_id", None])
 def test_a_column_gives_the_hash_that_dicom_files_give(title, asked, tmp_path, capfd):
     for patient in ("ID7", "ID8"):
         write_dicom(tmp_path / f"dicom/a/{patient}.dcm", np.zeros((4, 4), np.uint8), PatientID=patient)
     from_files = groups(read(tmp_path / "dicom", group=asked))
-    assert "from the DICOM files" in capfd.readouterr().err
+    assert "by DICOM's PatientID" in capfd.readouterr().err
     assert groups(read(small_table(tmp_path, title), group=asked)) == from_files == [pseudonym("ID7"), pseudonym("ID8")]
-    assert "from the table's column" in capfd.readouterr().err
+    assert f"by the column {title}" in capfd.readouterr().err
 
 
 def test_a_joined_column_is_hashed_and_a_hash_is_not_hashed_again(tmp_path):
@@ -37,12 +37,11 @@ def test_a_joined_column_is_hashed_and_a_hash_is_not_hashed_again(tmp_path):
     assert groups(dataset) == [pseudonym("ID7"), pseudonym("ID8")]
 
 
-@pytest.mark.parametrize("title", ["patient_id", "Patient ID", "lesion"])
-def test_a_tables_own_column_is_said_to_be_stored_as_it_is(title, tmp_path, capfd):
-    assert groups(read(small_table(tmp_path, title), group=title)) == ["ID7", "ID8"]
-    said = capfd.readouterr().err
-    assert "stored as they are" in said
-    assert "--group PatientID" in said
+@pytest.mark.parametrize("group", ["none", "lesion"])
+def test_a_kept_column_of_patients_is_hashed_whatever_the_groups(group, tmp_path):
+    dataset = read(small_table(tmp_path, "lesion"), group=group, keep_columns="mrn")
+    assert groups(dataset) == (["", ""] if group == "none" else ["ID7", "ID8"])
+    assert dataset.kept[tmp_path / "1.png"] == {"mrn": pseudonym("id7")}
 
 
 def test_kept_columns_that_hold_the_ids(tmp_path):
@@ -82,18 +81,28 @@ def cases(table, tmp_path):
     return write
 
 
-def test_no_file_of_a_run_holds_an_id(cases, quick_flags, command, tmp_path, no_plots):
-    run, flags = tmp_path / "run", ["--group", "PatientID", "--keep-columns", "patient_id", *quick_flags]
+def test_no_file_of_a_run_holds_an_id(cases, quick_flags, command, tmp_path, no_plots, pictures):
+    run, flags = tmp_path / "run", ["--keep-columns", "patient_id", *quick_flags]
     command("run", cases("first.csv", slice(0, None, 2)), "-o", run, *flags, "--json").json()
     command("index", run, cases("later.csv", slice(1, None, 2)), "--json").json()
     assert [file for file in run.rglob("*") if file.is_file() and b"SECRET" in file.read_bytes()] == []
+
+    def found(*options):
+        return {row["group"] for row in command("search", run, pictures[0], "-k", 120, *options, "--json").json()}
+
+    patient = pseudonym("SECRET3")
+    assert found("--where", "patient_id=SECRET3") == found("--where", "group=secret3") == {patient}
+    assert found() - found("--exclude-group", "SECRET3") == {patient}
+    assert command("remove", run, "--group", "SECRET3").code == 0
+    assert patient not in found()
 
 
 def test_a_run_that_stored_the_ids_themselves_goes_on(cases, quick_flags, command, tmp_path, monkeypatch, pictures):
     run, first, later = tmp_path / "run", cases("first.csv", slice(0, None, 2)), cases("later.csv", slice(1, None, 2))
     flags = ["--group", "PatientID", "--keep-columns", "patient_id", *quick_flags]
     with monkeypatch.context() as patch:
-        patch.setattr(reading, "hash_groups", lambda dataset: None)  # As 0.1.0 did.
+        patch.setattr(reading, "hashes_of", lambda ids, kind: {})  # As earlier releases did.
+        patch.setattr(reading, "hash_kept_columns", lambda dataset: None)
         assert command("train", first, "-o", run, *flags).code == 0
         command("index", run, first, "--json").json()
     homes = {one.group: one.split for one in read_split(run / "split.csv").samples}
@@ -103,6 +112,7 @@ def test_a_run_that_stored_the_ids_themselves_goes_on(cases, quick_flags, comman
     assert "have the group of a training image" in command("evaluate", run, later).err
     assert not command("index", run, first, "--json").json()["updated"]
     command("index", run, later, "--json").json()
+    assert command("search", run, pictures[0], "--where", "patient_id=SECRET0", "--json").json()
     assert {row["group"] for row in command("search", run, pictures[0], "-k", 120, "--json").json()} == set(homes)
 
     grown = tmp_path / "grown"

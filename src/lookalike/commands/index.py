@@ -5,7 +5,7 @@ from pathlib import Path
 from lookalike.commands.gallery_run import begin_gallery_run
 from lookalike.data.class_names import ClassNames
 from lookalike.data.images.files import absolute
-from lookalike.data.inheriting import inherited_data
+from lookalike.data.inheriting import OF_THE_SECOND_TABLE, inherited_data
 from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
 from lookalike.data.split_file import read_split
@@ -35,6 +35,8 @@ def index(
         raise LookalikeError(f"{run.path} is a model alone, which must not hold images. Give a new run with -o.")
     run.require_model()
     like, cases = read_config(run.config).data, encoder.network.description.cases
+    if like.join:  # It may hold the groups.
+        data = updated(data, **inherited_data(data.model_dump(exclude_defaults=True), like, OF_THE_SECOND_TABLE))
     dataset = read_dataset(data, labelled=False, like=like, cases=cases, known=read_split(run.split).samples)
     source = absolute(data.source)
     return index_dataset(

@@ -9,7 +9,6 @@ from lookalike.errors import LookalikeError
 from lookalike.gallery.edited import EditedGallery
 from lookalike.gallery.label_table import label_table
 from lookalike.models.encoder import Encoder
-from lookalike.planning.config import read_config
 from lookalike.storage.atomic import refuse_existing, write_text
 from lookalike.storage.label_log import refuse_labels_in_cache
 from lookalike.storage.run_folder import RunFolder
@@ -24,8 +23,7 @@ def labels(run: RunFolder, encoder: Encoder, out: Path | None, overwrite: bool) 
             )
         refuse_labels_in_cache(out)
         refuse_existing(out, overwrite)
-    config = read_config(run.config)
-    table = label_table(run, EditedGallery(run, encoder.identity), encoder.network.description, config.data)
+    table = label_table(run, EditedGallery(run, encoder.identity), encoder.network.description)
     if table.strays:
         warn(f"{table.strays:,} edited pictures are no longer in the run, and are left out. `index` brings them back.")
     if out:

@@ -33,6 +33,7 @@ class _Source:
     merges: bool = True
     """Whether groups of an earlier source that share one of these ids become one group."""
     merges_patients: bool = False
+    is_column: bool = False
 
 
 def find_groups(
@@ -69,6 +70,7 @@ def find_groups(
         for one, group in zip(dataset.samples, final, strict=True)
     ]
     dataset.id_columns = {}
+    dataset.has_group_column |= any(source.is_column for source in grouping.used)
     dataset.grouped_by = ", then ".join(source.name for source in grouping.used)
     dataset.groups_were_found = not all(source.is_named for source in grouping.used)
     _say_what_was_used(dataset)
@@ -131,7 +133,13 @@ def _sources(
         # DICOM's study and series ids are unique, and show one patient even if each file got a new patient id.
         is_uid = is_dicom and kind != PATIENT
         merges = kind == PATIENT or not dataset.has_group_column
-        return _Source(name, _stored(_usable(ids, kind in trusted), kind), merges=merges, merges_patients=is_uid)
+        return _Source(
+            name,
+            _stored(_usable(ids, kind in trusted), kind),
+            merges=merges,
+            merges_patients=is_uid,
+            is_column=not is_dicom,
+        )
 
     def columns(of_patients: bool) -> Iterator[_Source]:
         for title, cells in dataset.id_columns.items():

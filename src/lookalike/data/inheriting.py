@@ -1,13 +1,14 @@
 """The settings for reading data that one run takes over from another, as far as they apply to its own data."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import product
 
 from lookalike.console import muted
 from lookalike.data.cases.joining import FOLDER, SERIES
 from lookalike.data.cases.stack import as_stack
-from lookalike.data.dataset import Dataset
-from lookalike.data.group_pattern import share_matched
+from lookalike.data.dataset import Dataset, Sample
+from lookalike.data.group_pattern import pattern_behind, share_matched
 from lookalike.data.images.files import absolute
 from lookalike.data.labels import LabelKind
 from lookalike.data.reading import cells_of, read_dataset, root_of
@@ -21,6 +22,7 @@ from lookalike.settings import Table, parse_settings
 _OF_FINDINGS = ("findings", "label_separator", "uncertain", "blank")
 _OF_TILES = ("tile_size", "microns_per_pixel")
 GROUPS_AND_PRIVACY = frozenset({"group", "group_pattern", "hide_names", "folder_labels", "join", "join_on"})
+OF_THE_SECOND_TABLE = frozenset({"join", "join_on", "label", "group", "keep_columns"})
 
 
 def inherited_data(given: Table, earlier: DataSettings, only: frozenset[str] | None = None) -> Table:
@@ -49,6 +51,17 @@ def inherited_data(given: Table, earlier: DataSettings, only: frozenset[str] | N
         taken |= _of_the_table(asked, earlier, offered)
         taken |= _that_fit_the_images(given | taken, offered)
     return taken
+
+
+def found_pattern(settings: Table, earlier: Sequence[Sample]) -> Table:
+    """The pattern that was found in an earlier run's file names, if the new files are too few to show it again."""
+    if settings.get("group") or settings.get("group_pattern") or not (pattern := pattern_behind(earlier)):
+        return {}
+    with suppress(LookalikeError), muted():
+        dataset = read_dataset(asked := parse_settings(DataSettings, settings | {"whole_slides": True}), labelled=False)
+        if not dataset.has_groups and share_matched(dataset, pattern, root_of(asked)) > 1 / 2:
+            return {"group_pattern": pattern}
+    return {}
 
 
 def _those(settings: Table, *names: str) -> Table:

@@ -1,5 +1,6 @@
 """Filling a gallery: with a run's training images, and with any others."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -61,6 +62,8 @@ def index_dataset(
         if not dry_run:
             require_hard_links(run.path)
         update = Update(run, encoder, dataset.skipped, dry_run, mirrors)
+        if dataset.groups_were_found and not dataset.has_group_column and not mirrors:
+            _keep_known_groups(dataset, run, update.gallery)
         stored = [] if update.gallery is None else update.gallery.spellings()
         listed = listing.in_known_spelling(listing.cases_of(dataset, source), stored, classes, kind)
         _refuse_another_key(listed, stored)
@@ -83,9 +86,23 @@ def index_dataset(
     return update.changes
 
 
+def _keep_known_groups(dataset: Dataset, run: RunFolder, gallery: Gallery | None) -> None:
+    """Groups that were found without a table, as in file names, do not replace those that the images already have."""
+    known = {str(sample.path): sample.group for sample in split_samples(run.split) if sample.group}
+    if gallery is not None:
+        stored = gallery.select(["path", "group"]).to_pydict()
+        known |= {
+            os.fsdecode(path): group for path, group in zip(stored["path"], stored["group"], strict=True) if group
+        }
+    renamed = {one.group: known[str(one.path)] for one in dataset.samples if one.group and str(one.path) in known}
+    dataset.samples = [
+        replace(one, group=known.get(str(one.path)) or renamed.get(one.group, one.group)) for one in dataset.samples
+    ]
+
+
 def _held_out(run: RunFolder, dataset: Dataset, gallery: Gallery | None, encoder: Encoder, cache: Cache) -> set[str]:
     """The paths to keep out of the gallery. Images that were once added on purpose are kept up to date."""
-    present = set() if gallery is None else set(gallery.select(["path"])["path"].to_pylist())
+    present = set() if gallery is None else set(map(os.fsdecode, gallery.select(["path"])["path"].to_pylist()))
     new = [sample for sample in dataset.samples if str(sample.path) not in present]
     paths = held_out_among(new, list(split_samples(run.split)), encoder.views.settings.window, cache)
     if paths:

@@ -16,6 +16,7 @@ from lookalike.models.devices import Precision
 from lookalike.planning.options import UNTRAINED
 from lookalike.settings import FrozenTable, Settings, Table, merge, parse_settings
 from lookalike.storage.atomic import write_text
+from lookalike.storage.migrations import without_retired_settings
 from lookalike.storage.versions import FORMAT_VERSIONS, check_version
 
 # The settings that version 2 of the file added, at the values with which version 1 ran.
@@ -25,7 +26,7 @@ SINCE_VERSION_2: Table = {
     "backbone": {"by_blocks": False},
     "embedding": {"appearance": 0},
     "optimiser": {"layer_decay": 1, "decay_norms_and_biases": True},
-    "budget": {"equal_chances": False, "live_views": False, "baseline_gallery": 0},
+    "budget": {"live_views": False, "baseline_gallery": 0},
 }
 
 
@@ -63,8 +64,6 @@ class BudgetSettings(Settings):
     """The steps of each round. A finished run records them, so that it can be repeated; they overrule all else."""
     extra_views: float | None = Field(None, ge=0, le=64)
     """Augmented views to cache, per training image."""
-    equal_chances: bool = False
-    """Give every class the same chance that a draw is one of those, so that being cropped gives no label away."""
     live_views: bool | None = None
     """Augment every draw anew, and pass it through the frozen stages."""
     baseline_gallery: int = Field(0, ge=0)
@@ -126,11 +125,8 @@ def read_config(path: Path) -> Config:
 def read_settings_file(path: Path) -> Table:
     """A run's `config.toml`, or a user's file with any part of one."""
     table, version = read_toml(path)
-    if version and isinstance(objective := table.get("objective"), dict) and objective.get("name") == "diva":
-        # A run's file names every option that there was, so one without these ran as they say.
-        table = merge({"objective": {"decorrelation_dim": 0, "dance_weights": "sum-to-1"}}, table)
     if version in (1, 2):
-        table = merge({"data": {"find_groups": False}}, table)
+        table = merge({"data": {"find_groups": False}}, without_retired_settings(table))
     if version != 1:
         return table
     has_gate = isinstance(head := table.get("head"), dict) and head.get("name") == "gate"

@@ -3,8 +3,7 @@
 from pathlib import Path
 
 from lookalike.console import note
-from lookalike.data.group_pattern import pattern_behind
-from lookalike.data.inheriting import GROUPS_AND_PRIVACY, inherited_data
+from lookalike.data.inheriting import GROUPS_AND_PRIVACY, found_pattern, inherited_data
 from lookalike.data.settings import DataSettings
 from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError
@@ -52,10 +51,7 @@ def run_of(start: str | Path) -> RunFolder:
 def data_settings_of(start: str | Path) -> DataSettings:
     """How a run read its data. Of a model alone, only its kind of labels and of cases is known."""
     if (run := run_of(start)).marker.exists():
-        settings = updated(read_config(run.config).data, hide_names=run.hides_names)
-        if settings.group or settings.group_pattern or not (pattern := pattern_behind(read_split(run.split).samples)):
-            return settings
-        return updated(settings, group_pattern=pattern)  # Few new files may not show the pattern by themselves.
+        return updated(read_config(run.config).data, hide_names=run.hides_names)
     model = read_description(model_folder(run.path))[0]
     settings = DataSettings(source=str(run.path), grades=model.label_kind.grades or None, case=model.cases.by)
     return settings.for_model(model.label_kind, model.cases)
@@ -66,10 +62,12 @@ def inherited_data_settings(overrides: Table) -> Table:
     given, taken = overrides["data"], dict[str, object]()
     if given.keys() >= _IN_EVERY_STORED_RUN:
         return {}  # A run's own settings are complete. They must resume and repeat that run as it was.
-    if start := overrides.get("start_from"):
-        taken = inherited_data(given, data_settings_of(start))
-    if (split_from := given.get("split_from")) and RunFolder(split_from).marker.exists():
-        taken |= inherited_data(given | taken, data_settings_of(split_from), GROUPS_AND_PRIVACY)
+    for earlier, only in ((overrides.get("start_from"), None), (given.get("split_from"), GROUPS_AND_PRIVACY)):
+        is_run = bool(earlier) and run_of(earlier).marker.exists()
+        if is_run or (earlier and not only):
+            taken |= inherited_data(given | taken, data_settings_of(earlier), only)
+        if is_run:
+            taken |= found_pattern(given | taken, read_split(run_of(earlier).split).samples)
     if names := [name.replace("_", "-") for name in taken]:
         note(f"Taking over these settings from the earlier run: {', '.join(names)}.")
     return taken

@@ -115,7 +115,7 @@ def _split(dataset: Dataset, request: Config) -> None:
 
 
 def _split_after(start: RunFolder, dataset: Dataset, settings: DataSettings, has_learned: bool) -> None:
-    """Keep that run's split for its images and its patients, so that nothing which its model learned comes to test it."""
+    """Keep that run's split for its images and its patients, so that nothing that it learned comes to test it."""
     earlier = read_split(start.split).samples if start.split.exists() else []
     if has_learned and not earlier and not settings.split_from:
         dataset.warn("A model alone does not say which images it learned. If some are among these, they leak.")

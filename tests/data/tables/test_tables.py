@@ -66,7 +66,7 @@ def test_named_one_hot_columns_beside_other_marks(tmp_path):
     ("second", "options"),
     [
         ("path,group\nscans/8.png,01\nscans/007.png,01\nscans/9.1.png,\n", {}),
-        ("Patients\n\nImage;Patient\n007;01\n8;01\n7;02\n", {"group": "patient"}),
+        ("Lesions\n\nImage;Lesion\n007;01\n8;01\n7;02\n", {"group": "lesion"}),
         ("file,label,group\nC:\\x\\scans\\007.png,x,01\nC:\\x\\scans\\8.png,x,01\n", {}),
         ("part,group\ntrain,01\nval,01\n", {"join_on": "split=part"}),
     ],
@@ -138,7 +138,7 @@ def test_a_given_split_can_be_ignored(tmp_path):
         ("path,label\nx/1.png,a,b\n", None, "more cells"),
         (",image,dx\n0,7.png,a\n", None, "columns are: image, dx"),
         ("path,label\n7,a\n", "path,group\n7,p\n7,q\n", "lines 2, 3 disagree"),
-        ("path,label\n7,a\n", "path,patient\n7,p\n", "--group"),
+        ("path,label\n7,a\n", "path,ward\n7,p\n", "--group"),
         ("path,label\n7,a\n", "key,group\nk,p\n", "--join-on"),
     ],
 )
@@ -186,7 +186,7 @@ def test_joins_by_images_before_row_numbers_and_by_the_group_itself(tmp_path):
 @pytest.mark.parametrize(
     ("text", "warning"),
     [
-        ("path,label,patient_id\n7,a,p\n8,b,p\n", "--group patient_id"),
+        ("path,label,group\n7,a,NA\n8,b,p\n", "count as one group"),
         ("path,label\n7,effusion\n8,effusion + mass\n", "several findings"),
     ],
 )
