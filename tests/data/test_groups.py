@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from helpers import read, touch, write_dicom
+from pydicom.uid import CTImageStorage
 
 from lookalike.data.patients import hash_kind, hashes_among, pseudonym
 from lookalike.data.reading import read_dataset
@@ -31,7 +32,8 @@ def dicom_files(folder, patient, study="1.2.{p}"):
     for n in range(16):
         tags = {"PatientID": patient.format(p=n // 4, n=n), "StudyInstanceUID": study.format(p=n // 4)}
         file = folder / "ab"[n // 8] / f"{n:02d}.dcm"
-        place = {"SeriesInstanceUID": f"1.3.{n // 2}", "InstanceNumber": n}
+        place = {"SeriesInstanceUID": f"1.3.{n // 2}", "InstanceNumber": n, "SOPClassUID": CTImageStorage}
+        place |= {"ImagePositionPatient": [0, 0, n], "ImageOrientationPatient": [1, 0, 0, 0, 1, 0], "Modality": "CT"}
         write_dicom(file, np.full((4, 4), n, np.uint8), **tags, **place)
     return folder
 
@@ -82,7 +84,7 @@ def test_the_coarsest_usable_id_counts(columns, expected, tmp_path):
 def test_a_joined_table_gives_the_ids_that_its_key_decides(tmp_path):
     table = table_with(tmp_path, visit=["1", "2", "3"])
     (tmp_path / "visits.csv").write_text("visit,MRN,lesion_id\n1,p,1\n1,p,2\n2,p,3\n3,q,4\n")
-    assert partition(read(table, join=str(tmp_path / "visits.csv"))) == "aab"
+    assert partition(read(table, join=str(tmp_path / "visits.csv"), join_on="visit")) == "aab"
 
 
 @pytest.mark.parametrize(

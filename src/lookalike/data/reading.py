@@ -57,8 +57,10 @@ def read_dataset(
 
     if like and like.has_no_groups and not (settings.group or settings.group_pattern):
         settings = updated(settings, group=like.group)
+    reads_frames, cases = not settings.has_no_cases, cases or (like.case_kind if like else None)
+    if settings.has_no_cases:
+        settings, cases = updated(settings, case=None), cases and updated(cases, by=None)
     expected = expected_columns(settings) + (expected_columns(like) if like else [])
-    cases = cases or (like.case_kind if like else None)
     if cells := cells_of(source, expected, labelled):
         settings = _with_findings_of(like, settings) if like else settings
         settings = _with_columns_of(like, settings, cells) if like else settings
@@ -84,7 +86,9 @@ def read_dataset(
     if dataset.has_group_column and not pattern and (kind := hash_kind_of_title(settings.group or "")):
         hashes = hashes_of((sample.group for sample in dataset.samples), kind)
         dataset.samples = [replace(one, group=hashes.get(one.group, one.group)) for one in dataset.samples]
-    join_cases(dataset, settings.case_kind, labelled if settings.whole_slides is None else settings.whole_slides)
+    keeps_slides_whole = labelled if settings.whole_slides is None else settings.whole_slides
+    of_cases = cases.whole if cases else settings.whole_slides
+    join_cases(dataset, settings.case_kind, keeps_slides_whole, of_cases, reads_frames)
     if not dataset.samples:
         dataset.check_skipped()
     if settings.has_no_groups:
@@ -155,7 +159,7 @@ def read_image_or_dataset(settings: DataSettings, cases: CaseKind | None = None)
     source = absolute(settings.source)
     if is_member(source) or is_tile(source) or (source.is_file() and is_image(source)):
         kind = _with_cases_of(cases and updated(cases, by=None), settings, None).case_kind
-        item = as_item(source, updated(kind, whole=kind.whole or bool(settings.case)))
+        item = as_item(source, updated(kind, whole=kind.whole or bool(kind.by)), reads_frames=not settings.has_no_cases)
         return Dataset([Sample(source, images=item.text if isinstance(item, Stack) else "")])
     return read_dataset(updated(settings, find_groups=False), labelled=False, cases=cases)
 

@@ -58,6 +58,10 @@ class DataSettings(Settings):
         return (self.group or "").strip().casefold() == "none"
 
     @property
+    def has_no_cases(self) -> bool:
+        return (self.case or "").strip().casefold() == "none"
+
+    @property
     def finds_groups(self) -> bool:
         return self.find_groups is not False and not self.has_no_groups
 
@@ -68,7 +72,7 @@ class DataSettings(Settings):
     @property
     def case_kind(self) -> CaseKind:
         return CaseKind(
-            by=self.case,
+            by=None if self.has_no_cases else self.case,
             tile_size=self.tile_size,
             microns_per_pixel=self.microns_per_pixel,
             whole=bool(self.whole_slides),

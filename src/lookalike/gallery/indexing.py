@@ -65,7 +65,9 @@ def index_dataset(
         if dataset.groups_were_found and not dataset.has_group_column and not mirrors:
             _keep_known_groups(dataset, run, update.gallery)
         stored = [] if update.gallery is None else update.gallery.spellings()
-        listed = listing.in_known_spelling(listing.cases_of(dataset, source), stored, classes, kind)
+        # The split also has the groups of the held-out images, which the gallery lacks.
+        of_split = [Case("", group=group) for group in {sample.group for sample in split_samples(run.split)}]
+        listed = listing.in_known_spelling(listing.cases_of(dataset, source), [*stored, *of_split], classes, kind)
         _refuse_another_key(listed, stored)
         if is_plain_folder(source):
             listed = listing.without_doubtful_labels(listed, classes | {case.label for case in stored}, folder_labels)

@@ -49,7 +49,8 @@ def label_table(run: RunFolder, gallery: EditedGallery, model: Description) -> L
     for one in held_out:
         label, columns = edits.get(one.digest, one.label), cells.get(one.path, {})
         cases[str(one.path)] = Case(str(one.path), label, one.group, one.digest, columns=columns, images=one.images)
-    has_groups, has_cases = (any(getattr(case, name) for case in cases.values()) for name in ("group", "images"))
+    has_groups = any(case.group for case in cases.values())
+    has_cases = bool(cases) and all(case.images for case in cases.values())
     kept = {name: f"kept_{name}" if column_key(name) in _OWN_COLUMNS else name for name in gallery.kept_columns()}
     is_by_column = has_cases and (model.cases.by or "").casefold() != SERIES
     spellings = {spelling_key(name): name for name in model.classes}
@@ -71,7 +72,7 @@ def label_table(run: RunFolder, gallery: EditedGallery, model: Description) -> L
         "--label": "label" * (column_key(settings.label or "") in map(column_key, kept.values())),
         "--label-separator": "|" * model.label_kind.findings,
         "--grades": ",".join(model.label_kind.grades),
-        "--case": ("case" if is_by_column else SERIES) if has_cases else "none" * (settings.case == "none"),
+        "--case": ("case" if is_by_column else SERIES) if has_cases else "none" * settings.has_no_cases,
         "--tile-size": str(settings.tile_size or ""),
         "--microns-per-pixel": str(settings.microns_per_pixel or ""),
         "--window": ",".join(f"{value:g}" for value in model.views.window or ()),

@@ -46,7 +46,8 @@ class ColumnOptions(_Options):
     grades: str | None = _sets("data.grades")
     """The classes in their order, from the lowest, such as 0,1,2,3,4."""
     case: str | None = _sets("data.case")
-    """What joins several images into one case: a column, folder, or series for DICOM's."""
+    """What joins several images into one case: a column, folder, or series for DICOM's.
+    With none, only one frame of each file is read."""
     tile_size: int | None = _sets("data.tile_size")
     """The side of a slide's tiles in pixels; 224 by default."""
     microns_per_pixel: float | None = _sets("data.microns_per_pixel")

@@ -12,6 +12,7 @@ from lookalike.data.images.dicom.file import DicomFile, read_tags
 from lookalike.data.images.dicom.frame import read_frame
 from lookalike.data.images.dicom.grey import grey_curve
 from lookalike.data.images.dicom.tables import palette_curve
+from lookalike.data.images.faults import stop_if_passing
 from lookalike.data.images.raster import Raster, bands_of, size_of, ycbcr_to_rgb
 from lookalike.data.images.tones import Refused, Window
 
@@ -25,6 +26,7 @@ def read_dicom(stream: BinaryIO, window: Window | None, index: int | None = None
     try:
         return replace(_frame(file, file.frames // 2 if index is None else index, window), derived=file.derived)
     except Exception as error:
+        stop_if_passing(error, Path())
         if file.derived:
             raise Refused(file.derived) from error
         raise
@@ -49,5 +51,6 @@ def read_ids(path: Path, keywords: list[str]) -> dict[str, str]:
     try:
         tags = dcmread(path, force=True, stop_before_pixels=True, specific_tags=list(keywords))
         return {keyword: str(tags.get(keyword) or "").strip() for keyword in keywords}
-    except Exception:
+    except Exception as error:
+        stop_if_passing(error, path)
         return {}  # The damage is reported when its pixels are read.
