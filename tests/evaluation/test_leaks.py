@@ -85,6 +85,16 @@ def test_a_split_that_leaks_throughout_gives_no_inflated_headline(clean, table, 
     assert (found["images"], "dice" in found, found["with_leaks"]["images"]) == (clean, bool(clean), 30)
 
 
+def test_other_data_leak_through_the_group_of_a_validation_image(finished_run, tmp_path):
+    own = read_csv(finished_run / "split.csv")
+    rows = [{key: row[key] for key in ("path", "label", "group")} for row in own if row["split"] == "test"]
+    rows[0]["group"] = next(row["group"] for row in own if row["split"] == "val")
+    write_csv(tmp_path / "other.csv", rows)
+    metrics = lookalike.evaluate(finished_run, tmp_path / "other.csv")
+    assert metrics["leaked_queries"] == 1
+    assert sum(one["images"] for one in metrics["answers_per_class"].values()) == len(rows) - 1
+
+
 def test_a_useless_model_says_so_before_any_figure(finished_run, tmp_path, command):
     run = shutil.copytree(finished_run, tmp_path / "run")
     rows = [row for row in read_csv(run / "split.csv") if row["split"] != "train"]

@@ -11,6 +11,8 @@ from lookalike.errors import LookalikeError
 from lookalike.evaluation.audit import audit_cases
 from lookalike.evaluation.run_evaluation import untrained_encoder
 from lookalike.gallery.edited import EditedGallery
+from lookalike.gallery.stale import renew_if_stale
+from lookalike.gallery.store import Gallery
 from lookalike.models.saving import open_encoder
 from lookalike.planning.config import read_config
 from lookalike.report.audit.page import PAGE, write_audit
@@ -22,6 +24,8 @@ def audit(run: RunFolder, cache: Cache, device: str | None) -> list[dict[str, An
     run.require_model()
     config, encoder = read_config(run.config), open_encoder(run.path, device)
     untrained = untrained_encoder(run, config, encoder.runtime.device)
+    if Gallery.exists(run.gallery):
+        renew_if_stale(run, encoder)
     # Held throughout, so that a patient who is withdrawn meanwhile cannot appear on the page.
     with locked(run.path):
         cases = sorted(EditedGallery(run, encoder.identity).cases(), key=lambda case: case.path)

@@ -15,7 +15,7 @@ def read_embeddings(file: Path) -> tuple[list[str], np.ndarray]:
     try:
         with np.load(file, allow_pickle=False) as arrays:
             paths, vectors = arrays["paths"].astype(str), arrays["embeddings"]
-    except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
+    except (OSError, ValueError, KeyError, TypeError, EOFError, MemoryError, zipfile.BadZipFile) as error:
         raise LookalikeError(
             f"Cannot read {file} ({error}). It must be an .npz file with `paths`, an array of text, and `embeddings`."
         ) from error

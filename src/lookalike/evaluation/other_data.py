@@ -15,6 +15,8 @@ from lookalike.data.dataset import Dataset, Sample
 from lookalike.data.images.archives import file_of
 from lookalike.data.label_checks import as_the_models
 from lookalike.data.labels.text import folded
+from lookalike.data.patients import with_known_groups
+from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError, some_of
 from lookalike.evaluation.change import change_from_test
 from lookalike.evaluation.protocols import against_gallery
@@ -49,7 +51,7 @@ def score_other_data(
     _warn_of_classes(dataset, encoder.network.description.classes)
     images = decode_dataset(dataset, encoder.views, cache)
     rows = dataset.rows(OTHER)
-    leaked = of_trained_groups([dataset.samples[row] for row in rows], trained)
+    leaked = leaked_samples(run, [dataset.samples[row] for row in rows], trained)
     evaluation = score_rows(run, config, encoder, dataset, images, rows, OTHER, leaked, cache)
     whole = evaluation.with_leaks or evaluation
     whole.metrics["protocols"] |= _against_stored_gallery(run, whole)
@@ -64,10 +66,23 @@ def score_other_data(
     return replace(evaluation, metrics=metrics | change_from_test(run, metrics))
 
 
-def of_trained_groups(samples: list[Sample], trained: list[Sample]) -> np.ndarray:
-    """For each sample, whether the run trained on an image of its group, so that it leaks."""
-    groups = {one.group for one in trained} - {""}
-    return np.array([one.group in groups for one in samples], bool)
+def leaked_samples(run: RunFolder, samples: list[Sample], trained: list[Sample]) -> np.ndarray:
+    """For each sample, whether it shares a group or a duplicate with an image that trained or validated the run.
+
+    The run's validation images themselves leak only through training images, as they do with `--on val`.
+    """
+    with muted():
+        own = with_known_groups(read_split(run.split).samples, samples) if trained else []
+    validated = [one for one in own if one.split == "val"]
+    pictures, digests = {one.digest: one.duplicate_of for one in own}, {one.digest for one in validated}
+    samples = [replace(one, duplicate_of=pictures.get(one.digest) or one.duplicate_of) for one in samples]
+
+    def are_tied_to(seen: list[Sample]) -> np.ndarray:
+        groups = Dataset([*samples, *seen]).groups()
+        return np.isin(groups[: len(samples)], groups[len(samples) :])
+
+    is_validated = np.array([one.digest in digests for one in samples], bool)
+    return are_tied_to(trained) | (are_tied_to(validated) & ~is_validated)
 
 
 def beside_training(
@@ -118,10 +133,12 @@ def _against_stored_gallery(run: RunFolder, evaluation: Evaluation) -> Metrics:
         return {}
     # Imported late, since LanceDB is slow to load.
     from lookalike.gallery.edited import EditedGallery
+    from lookalike.gallery.stale import renew_if_stale
     from lookalike.gallery.store import Gallery, matrix
 
     if not Gallery.exists(run.gallery):
         return {}
+    renew_if_stale(run, evaluation.encoder)
     stored = EditedGallery(run, evaluation.encoder.identity).select(["label", "group", "digest", "vector"])
     samples, count = evaluation.dataset.samples, len(evaluation.rows)
     queries, pictures = [samples[row] for row in evaluation.rows], {one.digest: one.duplicate_of for one in samples}

@@ -204,19 +204,17 @@ def prepare_scoring(
     dataset: Dataset,
     images: Images,
     cache: Cache,
-    baseline: Network | None = None,
+    baseline: Network,
 ) -> None:
     """Put into the cache all that scoring a split and filling the gallery need, but for the trained stages' part.
 
-    `baseline` is the untrained network, if the caller has just built it. Otherwise it is read from the run.
+    `baseline` is the untrained network.
     """
-    device, rows = network.device, dataset.rows(on)
-    untrained = _encoder_on(baseline, device) if baseline else untrained_encoder(run, config, device)
+    untrained, rows = _encoder_on(baseline, network.device), dataset.rows(on)
     Encoder(network).cached_features(images, np.arange(len(dataset)) if on == "test" else _without_test(dataset), cache)
     if not config.data.unseen_classes:
         rows = np.union1d(rows, _baseline_gallery(config, dataset))
-    if untrained:
-        untrained.encode_rows(images, rows, cache)
+    untrained.encode_rows(images, rows, cache)
 
 
 def _without_test(dataset: Dataset) -> np.ndarray:

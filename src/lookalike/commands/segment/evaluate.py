@@ -13,7 +13,7 @@ from lookalike.data.reading import read_dataset
 from lookalike.data.run_data import open_run_data
 from lookalike.errors import LookalikeError
 from lookalike.evaluation.masks.assessment import Assessment
-from lookalike.evaluation.other_data import beside_training, of_trained_groups
+from lookalike.evaluation.other_data import beside_training, leaked_samples
 from lookalike.evaluation.run_evaluation import OTHER
 from lookalike.evaluation.unseen import check_split_is_unseen, trained_samples, unseen_rows
 from lookalike.metrics.intervals import Metrics
@@ -58,7 +58,7 @@ def evaluate_masks(
         rows = np.array([row for row in rows if dataset.samples[row].path in kept], int)
         if not len(rows):
             raise LookalikeError(f"Apart from images that the run trained on, {data} has none to score.")
-        leaked = rows[of_trained_groups([dataset.samples[row] for row in rows], trained)]
+        leaked = rows[leaked_samples(run, [dataset.samples[row] for row in rows], trained)]
         true_masks = Masks(masks, [one.path for one in dataset.samples])
         metrics = Assessment(segmenter, dataset, true_masks, rows, OTHER, leaked).metrics
         return metrics | {"trained_images_left_out": left_out, "near_copies_left_out": near_copies}

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from lookalike.data.cases.stack import CaseKind
 from lookalike.data.images.files import absolute
 from lookalike.data.reading import read_image_or_dataset
 from lookalike.planning.options import ColumnOptions
@@ -19,5 +20,5 @@ def predict_masks(
     overwrite: bool,
 ) -> list[dict[str, str | float]]:
     data, out = absolute(data), absolute(out)
-    dataset = read_image_or_dataset(columns.data_settings(data))
+    dataset = read_image_or_dataset(columns.data_settings(data), CaseKind())
     return write_masks(segmenter, dataset, data, out, overlays, probabilities, overwrite)

@@ -38,12 +38,12 @@ def leak_warning(leaked: int, clean: int, split: str) -> str:
     if not clean:
         return (
             f"{opening} All {images} {cause}, so no honest metric can be given. "
-            f"The metrics under `with_leaks` are inflated. {fix}"
+            f"The metrics with these images (with_leaks in JSON) are inflated. {fix}"
         )
     few = f" So few remain that the metrics say little about the whole. {fix}" if clean < leaked else ""
     return (
-        f"{opening} {leaked:,} of the {images} {cause}. The metrics are those of the other {clean:,}, "
-        f"and `with_leaks` has those of all images.{few}"
+        f"{opening} {leaked:,} of the {images} {cause}. The metrics are those of the other {clean:,}. "
+        f"Those of all images are given apart (with_leaks in JSON).{few}"
     )
 
 
