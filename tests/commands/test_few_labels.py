@@ -127,7 +127,7 @@ class TestWithoutPlots:
     def test_duplicates_alone_are_no_groups(self, cases, quick, tmp_path):
         rows = [*cases, *(row | {"path": shutil.copy(row["path"], tmp_path)} for row in cases[::2])]
         table = write_table(tmp_path / "t.csv", rows, ("path", "label"))
-        assert "same_group_recall_at_1" not in lookalike.run(table, tmp_path / "run", **quick).metrics
+        assert "same_group_recall_at_1" not in lookalike.run(table, tmp_path / "run", group="none", **quick).metrics
 
     def test_a_run_with_folds_learns_masks_and_is_no_fair_start(self, command, cases, quick, masks, tmp_path):
         table = write_table(tmp_path / "t.csv", with_labels(cases, 3))

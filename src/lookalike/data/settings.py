@@ -3,13 +3,14 @@
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationInfo, field_validator
 
 from lookalike.data.cases.stack import CaseKind
 from lookalike.data.labels.kind import LabelKind, checked_grades
-from lookalike.settings import Settings
+from lookalike.settings import Settings, Table
 
 PATH_SETTINGS = ("source", "images", "join", "split_from")
+_RANGES = {"tile_size": (16, 2048), "microns_per_pixel": (0.01, 100)}
 
 
 class DataSettings(Settings):
@@ -22,8 +23,8 @@ class DataSettings(Settings):
     blank: Literal["unknown", "absent"] | None = None
     grades: tuple[str, ...] | None = None
     case: str | None = None
-    tile_size: int | None = Field(None, ge=16, le=2048)
-    microns_per_pixel: float | None = Field(None, ge=0.01, le=100)
+    tile_size: int | None = None
+    microns_per_pixel: float | None = None
     whole_slides: bool | None = None
     """Whether a slide is one case, and not many tiles. Left out, it is if labels are needed."""
     group: str | None = None
@@ -85,6 +86,14 @@ class DataSettings(Settings):
             update={key: value for key, value in own.items() if value and getattr(self, key) is None}
         )
 
+    @field_validator(*_RANGES)
+    @classmethod
+    def _check_range(cls, value: float | None, info: ValidationInfo) -> float | None:
+        low, high = _RANGES[str(info.field_name)]
+        if value is not None and not low <= value <= high:
+            raise ValueError(f"it must lie between {low:g} and {high:g}")
+        return value
+
     @field_validator("grades", mode="before")
     @classmethod
     def _check_grades(cls, grades: Any) -> Any:
@@ -95,3 +104,10 @@ class DataSettings(Settings):
     def _accept_commas(cls, names: Any) -> Any:
         texts = [names] if isinstance(names, str) else names
         return [name.strip() for text in texts for name in str(text).split(",") if name.strip()]
+
+
+def with_todays_defaults(data: Table) -> Table:
+    """For other data, without the settings that only serve to repeat a run from before 0.3 on its own data."""
+    if data.get("find_groups") is not False:
+        return data
+    return {key: value for key, value in data.items() if key != "find_groups" and (key, value) != ("case", "none")}

@@ -1,5 +1,6 @@
 """A run's cases with their current labels, as a table to train on."""
 
+import tomllib
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -18,7 +19,6 @@ from lookalike.errors import LookalikeError
 from lookalike.gallery.case import Case
 from lookalike.gallery.edited import EditedGallery
 from lookalike.models.network import Description
-from lookalike.planning.config import read_config
 from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.spreadsheet import csv_text
 
@@ -43,7 +43,7 @@ class LabelTable:
 def label_table(run: RunFolder, gallery: EditedGallery, model: Description) -> LabelTable:
     """The held-out images are in it too, since a gallery has only the training split."""
     cases, edits, samples = {case.path: case for case in gallery.cases()}, gallery.log.labels(), read_split(run.split)
-    settings = read_config(run.config).data
+    settings = DataSettings(**tomllib.loads(run.config.read_text(encoding="utf-8"))["data"])
     held_out = [one for one in samples.samples if one.split in ("val", "test") and str(one.path) not in cases]
     cells = _kept_cells(run, settings) if held_out else {}
     for one in held_out:

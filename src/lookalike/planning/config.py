@@ -126,7 +126,10 @@ def read_settings_file(path: Path) -> Table:
     """A run's `config.toml`, or a user's file with any part of one."""
     table, version = read_toml(path)
     if version in (1, 2):
-        table = merge({"data": {"find_groups": False}}, without_retired_settings(table))
+        table = without_retired_settings(table)
+        # Those releases looked for no groups, and read one frame of a file unless it was part of a case.
+        had_cases = isinstance(data := table.get("data"), dict) and (data.get("case") or data.get("whole_slides"))
+        table = merge({"data": {"find_groups": False, "case": None if had_cases else "none"}}, table)
     if version != 1:
         return table
     has_gate = isinstance(head := table.get("head"), dict) and head.get("name") == "gate"

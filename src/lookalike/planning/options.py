@@ -76,9 +76,10 @@ class ColumnOptions(_Options):
 
     def data_settings(self, source: str | Path, **more: Any) -> "DataSettings":
         from lookalike.data.settings import DataSettings
+        from lookalike.settings import parse_settings
 
         columns = {key.removeprefix("data."): value for key, value in self.given().items() if key.startswith("data.")}
-        return DataSettings(source=str(source), **columns, **more)
+        return parse_settings(DataSettings, {"source": str(source), **columns, **more})
 
 
 @dataclass(kw_only=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 from lookalike.data.images.files import absolute
 from lookalike.data.reading import has_unseen_classes
-from lookalike.data.settings import PATH_SETTINGS, DataSettings
+from lookalike.data.settings import PATH_SETTINGS, DataSettings, with_todays_defaults
 from lookalike.errors import LookalikeError, some_of
 from lookalike.models.heads import HEADS
 from lookalike.models.network import Description
@@ -36,9 +36,8 @@ def overrides_of(flags: Table, file: str | Path | None) -> Table:
             raise LookalikeError(f"{file} is for the {key} {from_file[key]}, not {flags[key]}. Leave out --{key}.")
     overrides = layered(from_file, flags)
     sources = {absolute(path) for layer in (from_file, flags) if (path := layer.get("data", {}).get("source"))}
-    if len(sources) > 1 and "find_groups" not in flags["data"]:
-        # The groups are left unsought only to repeat a run from before 0.3 on its own data.
-        overrides["data"].pop("find_groups", None)
+    if len(sources) > 1:
+        return layered(from_file | {"data": with_todays_defaults(from_file["data"])}, flags)
     return overrides
 
 

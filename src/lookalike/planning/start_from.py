@@ -4,13 +4,13 @@ from pathlib import Path
 
 from lookalike.console import note
 from lookalike.data.inheriting import GROUPS_AND_PRIVACY, found_pattern, inherited_data
-from lookalike.data.settings import DataSettings
+from lookalike.data.settings import DataSettings, with_todays_defaults
 from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError
 from lookalike.models.saving import model_folder, read_description
 from lookalike.planning.config import read_config
 from lookalike.planning.options import UNTRAINED
-from lookalike.settings import Table, merge, updated
+from lookalike.settings import Table, merge
 from lookalike.storage.run_folder import RunFolder
 
 _IN_EVERY_STORED_RUN = {"keep_columns", "hide_names", "split_seed", "unseen_classes"}
@@ -51,7 +51,8 @@ def run_of(start: str | Path) -> RunFolder:
 def data_settings_of(start: str | Path) -> DataSettings:
     """How a run read its data. Of a model alone, only its kind of labels and of cases is known."""
     if (run := run_of(start)).marker.exists():
-        return updated(read_config(run.config).data, hide_names=run.hides_names)
+        settings = with_todays_defaults(read_config(run.config).data.model_dump())
+        return DataSettings(**settings | {"hide_names": run.hides_names})
     model = read_description(model_folder(run.path))[0]
     settings = DataSettings(source=str(run.path), grades=model.label_kind.grades or None, case=model.cases.by)
     return settings.for_model(model.label_kind, model.cases)
