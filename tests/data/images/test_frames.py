@@ -20,6 +20,7 @@ from lookalike.data.images import frames as frames_module
 from lookalike.data.images.frames import FRAMES, ONE_IMAGE, layout_of
 from lookalike.data.images.limits import MOST_FRAMES, PastLimit
 from lookalike.data.views import Views, ViewSettings
+from lookalike.models.saving import open_encoder
 from lookalike.storage.cache import Cache
 
 VIEWS = Views(ViewSettings(image_size=(32, 32)))
@@ -107,6 +108,15 @@ def test_a_stack_leaves_out_its_thumbnail(tmp_path):
     assert len(pixels_of(as_item(path, CaseKind()))) == 3
 
 
+def test_a_truncated_stack_is_not_taken_for_a_shorter_one(tmp_path):
+    path = write_clip(tmp_path / "a.tif", pictures(6))
+    with tifffile.TiffFile(path) as file:
+        end = file.pages[3].offset
+    path.write_bytes(path.read_bytes()[:end])
+    with pytest.raises(lookalike.LookalikeError, match="truncated after 3 frames"):
+        contents_of(as_item(path, CaseKind()))
+
+
 def test_an_animation_is_found_under_another_suffix(tmp_path):
     assert layout_of(write_clip(tmp_path / "a.gif", pictures()).rename(tmp_path / "a.jpg")) == FRAMES
 
@@ -188,3 +198,14 @@ def test_segment_predict_writes_a_mask_for_each_frame(segmented_run, with_a_stra
     of_loop = [row for row in rows if row["path"].endswith("0.dcm")]
     assert [row["frame"] for row in of_loop] == [0, 1, 2, 3, 4]
     assert Image.open(tmp_path / "out" / "a" / "0" / "frame_00004.png").size == (48, 32)
+
+
+def test_a_run_with_a_stray_clip_learns_single_images_and_keeps_every_frame(tmp_path, quick):
+    for number, image in enumerate(pictures(40)):
+        (folder := tmp_path / "data" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        image.save(folder / f"{number}.png")
+    clip = write_clip(tmp_path / "data" / "a" / "clip.tif", pictures(first=100))
+    model = lookalike.train(tmp_path / "data", tmp_path / "run", **quick)
+    assert not open_encoder(tmp_path / "run", "cpu").network.description.cases.whole
+    best = model.search(pictures(first=100)[3], k=41)
+    assert next(row for row in best if row["path"] == str(clip))["parts"][0]["slice"] == 3

@@ -182,6 +182,8 @@ def _tiff_stack(stream: BinaryIO) -> _OpenFrames:
     if (first := file.pages.first).imagedepth > 1:
         raise Unsupported("TIFF: a volume in a single page. Save it with a page for each slice")
     pages = list(islice(tiff_pages.frame_pages(file), MOST_FRAMES + 1))
+    if len(pages) <= MOST_FRAMES and tiff_pages.has_lost_pages(file):
+        raise Refused(f"truncated after {len(pages):,} frames")
 
     def read(index: int, window: Window | None) -> Image.Image:
         return on_white(tiff.read_page(file, pages[index], stream).shown(window))

@@ -2,6 +2,7 @@
 
 import copy
 import re
+import struct
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -78,6 +79,13 @@ def frame_pages(file: "TiffFile") -> Iterator["TiffPage"]:
             yield page
     else:
         yield from (page for stored in file.pages if _is_frame(page := stored.aspage(), first))
+
+
+def has_lost_pages(file: "TiffFile") -> bool:
+    """Whether the last page points past the end of the file. tifffile only logs that."""
+    file.filehandle.seek(file.pages.next_page_offset)
+    (offset,) = struct.unpack(file.tiff.offsetformat, file.filehandle.read(file.tiff.offsetsize))
+    return offset >= file.filehandle.size
 
 
 def _is_frame(page: "TiffPage", first: "TiffPage") -> bool:
