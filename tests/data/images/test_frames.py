@@ -200,12 +200,13 @@ def test_segment_predict_writes_a_mask_for_each_frame(segmented_run, with_a_stra
     assert Image.open(tmp_path / "out" / "a" / "0" / "frame_00004.png").size == (48, 32)
 
 
-def test_a_run_with_a_stray_clip_learns_single_images_and_keeps_every_frame(tmp_path, quick):
+def test_a_run_with_a_stray_clip_learns_single_images_and_keeps_every_frame(tmp_path, command, quick_flags, no_plots):
     for number, image in enumerate(pictures(40)):
         (folder := tmp_path / "data" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
         image.save(folder / f"{number}.png")
     clip = write_clip(tmp_path / "data" / "a" / "clip.tif", pictures(first=100))
-    model = lookalike.train(tmp_path / "data", tmp_path / "run", **quick)
+    assert command("run", tmp_path / "data", "-o", tmp_path / "run", *quick_flags).code == 0
     assert not open_encoder(tmp_path / "run", "cpu").network.description.cases.whole
+    model = lookalike.load(tmp_path / "run")
     best = model.search(pictures(first=100)[3], k=41)
     assert next(row for row in best if row["path"] == str(clip))["parts"][0]["slice"] == 3
