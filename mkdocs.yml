@@ -14,6 +14,10 @@ extra_css: [manual.css]
 markdown_extensions:
   - pymdownx.highlight:
       pygments_lang_class: true
+  # Shows files from outside docs/ as pages, so that they need no second copy.
+  - pymdownx.snippets:
+      base_path: !relative $config_dir
+      check_paths: true
   - pymdownx.superfences
   - toc:
       permalink: true
@@ -85,9 +89,12 @@ nav:
       - server.md
       - export.md
       - python.md
+  - Measurements:
+      - results.md
+      - Benchmarks: benchmarks.md
+      - trial.md
   - Reference:
       - reference.md
       - glossary.md
-      - results.md
       - extending.md
       - architecture.md
