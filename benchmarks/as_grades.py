@@ -1,4 +1,8 @@
-"""A run that took its classes for unrelated ones, scored as if they were grades: nDCG@10, kappa and the mean error.
+"""Score a run that was trained on unordered classes as if those classes were grades.
+
+This shows what `--grades` adds. The script prints nDCG@10, kappa and the mean error on the test split, to compare
+with the report of a run that was told the order. On `knee`, knowing the order gained one point of nDCG@10, and the
+gain in kappa was within noise.
 
 python benchmarks/as_grades.py RUN 0,1,2,3,4
 """

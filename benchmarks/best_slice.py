@@ -1,8 +1,13 @@
-"""Whether a match between cases rests on the image that shows the finding, and whether late interaction ranks better.
+"""Measure whether a match between two cases rests on the image that shows the finding.
+
+For each pair of cases from different groups that both show the finding, the script checks whether the image that
+contributes most to their similarity shows it. TABLE has a `path` for each image, and `--shows` names the column and
+value that mark the finding. The run must never have seen that column.
+
+The script also ranks the first 20 results again by their best-matching images, which is called late interaction. On
+the brain stacks that did not change R@1 on validation, so lookalike does not do it.
 
 python benchmarks/best_slice.py RUN TABLE --shows slice_label=tumour [--on val]
-
-TABLE has a `path` for each image. The run must never have seen the column of `--shows`.
 """
 
 import argparse

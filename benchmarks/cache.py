@@ -1,4 +1,7 @@
-"""What the cache costs: CPU time, which a busy machine hardly changes, and memory.
+"""Measure the time and memory that the cache costs.
+
+Times are CPU time, which a busy machine hardly changes. `inspect` measures inspecting a data set, `batches` measures
+reading batches of its images, and `records` measures writing, adding and erasing small records.
 
 python benchmarks/cache.py inspect DATA
 python benchmarks/cache.py batches DATA

@@ -1,7 +1,10 @@
-"""The memory that decoding one large file adds to a process, on Linux.
+"""Measure how much memory the decoding of one large generated file adds to a process. This needs Linux.
 
-python benchmarks/decoding_memory.py frames   # one frame of a DICOM file of 1 GB
-python benchmarks/decoding_memory.py deep     # images of 8,900 × 8,900 pixels, alone and from eight threads
+`frames` reads one frame of a DICOM file of 1 GB. `deep` reads 16-bit images of 8,900 × 8,900 pixels, from one thread
+and from eight.
+
+python benchmarks/decoding_memory.py frames
+python benchmarks/decoding_memory.py deep
 """
 
 import argparse

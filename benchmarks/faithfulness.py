@@ -1,6 +1,13 @@
-"""In each subspace, does hiding what a map points at lower the similarity more than hiding something else?
+"""Measure whether an explanation's map points at the pixels that the similarity depends on.
 
-python benchmarks/faithfulness.py RUN
+Each test image is paired with its nearest gallery case. For each subspace, the fifth of the query where the map is
+highest is painted in the image's mean colour, and the fall in that subspace's cosine is recorded. The same is done
+for the fifth that Grad-CAM chooses, for a centred region and for a random region.
+
+Every position of the network has seen the whole image, so part of a hidden region's evidence survives in its
+neighbours.
+
+python benchmarks/faithfulness.py RUN [--pairs 100]
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""One simulated round of feedback: the true labels mark the first ten results, and the next ten unseen are scored.
+"""Measure how much one round of marking results improves a search.
+
+For each test image, the true labels mark the first ten results as right or wrong, and the search is repeated with
+those marks. The score is the precision of the first ten results that were not shown before. It is given with no
+marks, with both kinds of mark, and with each kind alone.
 
 python benchmarks/feedback.py RUN [--on val]
 """

@@ -1,8 +1,13 @@
-"""A run beside a plain script, on the test split of any run: with no labels, and with a few of each class.
+"""Compare lookalike with a plain script, first with no labels and then with a few for each class.
+
+RUN should be made with `--method untrained`. It supplies the image size and the split. Without labels, both
+embeddings are scored on the test split, where duplicates may find each other.
+
+Each draw then labels a few random training images of each class. lookalike trains on those and on 2,000 unlabelled
+images, which takes about 11 minutes, and an image that it declines to predict counts as wrong. The plain script fits
+a logistic regression to the labelled images, with and without standardising its features.
 
 python benchmarks/few_labels.py RUN --labels 10 --draws 3
-
-RUN should be one with `--method untrained`. The script and the few labels take its image size and its split.
 """
 
 import argparse

@@ -1,8 +1,10 @@
-"""A gallery's size on disk over many small changes, against that of a fresh gallery of the same cases.
+"""Measure how a gallery's size on disk grows over many small changes.
 
-python benchmarks/gallery_growth.py RUN
+RUN is any finished run, such as the demo's. The script copies it, adds generated images to the copy, and then adds,
+updates and removes one case at a time while another thread searches. Sizes are compared with a fresh gallery of the
+same cases. The peak size is polled, so it is a lower bound.
 
-RUN is any finished run, such as the demo's. It is copied, and generated images are added to the copy.
+python benchmarks/gallery_growth.py RUN [--removals 20]
 """
 
 import argparse

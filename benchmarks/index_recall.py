@@ -1,4 +1,8 @@
-"""The index's recall on a run's real embeddings, against plain NumPy. It is built however small the gallery is.
+"""Measure the recall of the gallery's index on a run's real embeddings.
+
+The script builds an index in a copy of the gallery, however small that is, and compares 300 searches with exact ones
+in NumPy. Where lookalike would not use the index, the script searches a quarter of its partitions. RUN must have
+groups.
 
 python benchmarks/index_recall.py RUN
 """

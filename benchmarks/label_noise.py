@@ -1,4 +1,8 @@
-"""How well `audit` finds labels that were changed on purpose, in a copy of a run's gallery.
+"""Measure how well `audit` finds labels that were changed on purpose.
+
+In a copy of the run's gallery, 5% of the training labels are changed to a random other class, or exchanged between
+the two classes of `--swap`. The script reports how well the audit's score separates the changed labels from the rest,
+and how often the audit suggests the old label.
 
 python benchmarks/label_noise.py RUN [--swap mel nv]
 """

@@ -1,4 +1,7 @@
-"""Time and memory of indexing a generated slide or CT series, each in a process of its own.
+"""Measure the time and memory of indexing one large generated slide or CT series.
+
+The size is the slide's side in pixels, or the number of slices of 512 × 512 pixels. `lookalike index` runs in a
+process of its own, so that generating the data is not counted.
 
 python benchmarks/large_cases.py MODEL slide 50000 [--tissue 0.05]
 python benchmarks/large_cases.py MODEL series 1000

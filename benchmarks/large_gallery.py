@@ -1,6 +1,9 @@
-"""Ten neighbours among a million generated vectors: time, and recall against plain NumPy.
+"""Measure the time and the recall of finding ten neighbours among a million generated vectors.
 
-python benchmarks/large_gallery.py
+The vectors have two subspaces, and in each they lie in clusters around random centres. The script searches with 100
+new queries at several shares of appearance, and compares the results with an exact search in NumPy.
+
+python benchmarks/large_gallery.py [--clusters 7]
 """
 
 import argparse

@@ -1,4 +1,7 @@
-"""How `inspect`, `train` and `index` grow with the number of images, which are generated, with a tiny backbone.
+"""Measure how the time and memory of `inspect`, `train` and `index` grow with the number of images.
+
+The images are generated, at 48 pixels, and the backbone is tiny. Every hundredth image is a smaller, flipped copy of
+another, which `inspect` should find. `inspect` and `train` each begin with a cold cache.
 
 python benchmarks/many_images.py 100000 1000000
 """

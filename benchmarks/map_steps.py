@@ -1,4 +1,7 @@
-"""What each step adds to the maps' Dice on the validation masks, at their best threshold.
+"""Measure what each step between the raw attention and a proxy mask adds to the Dice.
+
+The maps are scored on the validation images that have an object, each kind of map at its best threshold. RUN must
+have a trained segmenter.
 
 python benchmarks/map_steps.py RUN MASKS
 """

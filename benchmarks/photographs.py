@@ -1,4 +1,6 @@
-"""How fast large photographs are cached.
+"""Measure how fast large photographs are cached, against decoding them whole and resizing them.
+
+The photographs are 48 JPEG files of 12 megapixels, made as mosaics of the images in the given folder.
 
 python benchmarks/photographs.py FOLDER_OF_IMAGES
 """

@@ -1,4 +1,7 @@
-"""What a user could write in ten lines: transformers' DINOv2-S, its class token, and cosines."""
+"""The alternative that other benchmarks compare with: what a user could write in ten lines.
+
+It embeds each image as the class token of DINOv2-S from transformers, to be compared by cosine.
+"""
 
 import numpy as np
 import torch

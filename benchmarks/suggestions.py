@@ -1,8 +1,12 @@
-"""From no labels, 100 suggested labels against 100 random ones. The true labels answer, ten at a time.
+"""Compare labelling the 100 cases that lookalike suggests with labelling 100 random cases.
+
+The simulated user begins with no labels, and answers ten suggestions at a time with the true labels. A logistic
+regression is then fitted to the labelled cases, and scored by its balanced accuracy.
+
+RUN supplies the split and the untrained backbone, which has seen no label. Its features are whitened as `lookalike
+serve DATA` whitens them.
 
 python benchmarks/suggestions.py RUN [--on val]
-
-RUN gives its split and its untrained backbone, which has seen no label. The features are whitened as `serve DATA` does.
 """
 
 import argparse

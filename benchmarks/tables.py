@@ -1,4 +1,7 @@
-"""What reading a table costs: a million rows without images, a few missing ones, and a workbook of empty cells.
+"""Measure the time and memory of reading awkward tables.
+
+The generated cases include a million rows whose images are all missing, a table with a few missing images, and a
+small workbook whose last row and column are formatted but empty.
 
 python benchmarks/tables.py [--rows 1000000] [--images 50000] [CASE ...]
 """

@@ -1,4 +1,7 @@
-"""How often a run's gallery flags its own test images, and the images of other folders.
+"""Measure how often a run flags images as unfamiliar.
+
+The script draws up to 600 images from the run's own test split, of which few should be flagged, and as many from each
+folder of other images.
 
 python benchmarks/unfamiliar.py RUN FOLDER...
 """

@@ -1,5 +1,8 @@
-"""The examples in the docs, run as they stand, and the built manual in Chromium."""
+"""What the manual shows is what lookalike promises. These tests run or check its examples, and read it in Chromium."""
 
+import ast
+import inspect
+import io
 import json
 import re
 import shlex
@@ -7,21 +10,38 @@ import shutil
 import subprocess
 import sys
 import threading
+import unicodedata
+from contextlib import suppress
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import matplotlib
 import pytest
+import torch
 from helpers import ROOT, block
 from playwright.sync_api import expect, sync_playwright
+from pypdf import PdfReader
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
 
 import lookalike
 from lookalike import parts
+from lookalike.api.segmentation import Segmentation
 from lookalike.cli.commands import app
+from lookalike.settings import Settings
 from lookalike.storage.run_folder import RunFolder
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def blocks_in(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+def spans_in(page):
+    """The pieces of code within a page's sentences and tables."""
+    return re.findall(r"`([^`\n]+)`", re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL))
 
 
 def test_a_head_of_ones_own(table, pictures, quick_flags, tmp_path, monkeypatch, command):
@@ -77,6 +97,18 @@ def test_the_python_example(table, pictures, quick, tmp_path, monkeypatch):
     assert names["why"].similarity == pytest.approx(names["vectors"][0] @ names["vectors"][1], abs=1e-4)
     assert Path(names["rows"][0]["path"]).name == pictures[0].name
 
+    pixels = torch.zeros(2, 42, 56, 3, dtype=torch.uint8)
+    names |= {"pixels": pixels, "make_pipeline": make_pipeline, "LogisticRegression": LogisticRegression}
+    exec(blocks_in(ROOT / "docs/python.md", "python")[1], names)
+    assert names["vectors"].shape == (2, quick["dim"]) and names["vectors"].requires_grad
+    assert set(names["pipeline"].fit(pictures[:4], [0, 1, 0, 1]).predict(pictures[:4])) <= {0, 1}
+
+
+def test_every_block_of_python_is_run_by_a_test():
+    """A new block needs a test. The block of export.md runs in tests/export, and the others run in this file."""
+    counts = {page.name: len(blocks) for page in PAGES if (blocks := blocks_in(page, "python"))}
+    assert counts == {"dicom.md": 1, "export.md": 1, "extending.md": 1, "python.md": 2}
+
 
 def test_the_notebook(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -89,17 +121,123 @@ def test_the_notebook(tmp_path, monkeypatch):
     assert names["why"].similarity == pytest.approx(names["rows"][1]["similarity"], abs=1e-3)
 
 
+def shell_of(page):
+    return "".join(blocks_in(page, "sh")).replace("\\\n", "")
+
+
 def commands_in(page):
-    blocks = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)).replace("\\\n", "")
-    lines = re.findall(r"(?:^|-m )lookalike (.*)", re.sub(r"\$(HAM|SWEEP|SMALL)", "DATA", blocks), re.MULTILINE)
+    lines = re.findall(r"(?:^|-m )lookalike (.*)", shell_of(page), re.MULTILINE)
     return [shlex.split(line, comments=True) for line in lines]
 
 
 def test_every_command_in_the_docs_is_understood():
     commands = [arguments for page in PAGES for arguments in commands_in(page)]
-    assert len(commands) > 50
+    assert len(commands) > 100
+    in_sentences = [shlex.split(span) for page in PAGES for span in spans_in(page) if span.startswith("lookalike ")]
+    for _, *arguments in in_sentences:
+        if len(arguments) == 1:  # The sentence only names the command.
+            assert arguments[0] in app
+        elif arguments[0] != "COMMAND":
+            commands.append(arguments)
     for arguments in commands:
         app.parse_args(arguments, exit_on_error=False)
+
+
+def flags_of(group):
+    """The flags of a command and of all commands below it."""
+    flags = {name for name in group if name.startswith("-")}
+    if group.default_command:
+        flags |= {name for argument in group.assemble_argument_collection() for name in argument.names}
+    return flags.union(*(flags_of(group[name]) for name in group if not name.startswith("-")))
+
+
+def test_every_flag_in_a_sentence_exists():
+    scripts = "".join(script.read_text(encoding="utf-8") for script in (ROOT / "benchmarks").rglob("*.py"))
+    known = flags_of(app) | set(re.findall(r'add_argument\(\s*"(--[\w-]+)', scripts))
+    spans = [span for page in PAGES for span in spans_in(page) if span.startswith("-") or span.split()[0] in app]
+    shown = {flag for span in spans for flag in re.findall(r"--[a-z][\w-]*", span)}
+    assert len(shown) > 50 and shown - known == set()
+
+
+def subclasses(base):
+    return [base, *(found for child in base.__subclasses__() for found in subclasses(child))]
+
+
+def test_every_setting_in_the_docs_exists():
+    """A part declares its own settings, so a key need only be declared by some class of settings."""
+    known = {name for settings in subclasses(Settings) for name in settings.model_fields}
+    code = " ".join(text for page in PAGES for text in [shell_of(page), *spans_in(page)])
+    sections = "backbone|budget|data|embedding|hardware|head|objective|optimiser|schedule|views"
+    shown = {*re.findall(rf"(?<![\w./-])(?:{sections})\.(\w+)", code), *re.findall(r"--set '?(?:\w+\.)?(\w+)", code)}
+    file_endings = {"csv", "html", "json"}
+    assert len(shown) > 15 and shown - known - file_endings == set()
+
+
+def test_every_script_in_the_docs_exists():
+    code = " ".join(text for page in PAGES for text in [shell_of(page), *spans_in(page)])
+    shown = set(re.findall(r"(?<![\w/])(?:benchmarks|configs|examples)/[\w./-]+", code))
+    assert len(shown) > 20 and [path for path in shown if not (ROOT / path).exists()] == []
+    listed = spans_in(ROOT / "benchmarks/README.md")
+    assert [script.name for script in (ROOT / "benchmarks").glob("*.py") if script.name not in listed] == []
+
+
+# What the names in the manual's Python stand for.
+NAMED = {name: getattr(module, name) for module in (lookalike, parts) for name in module.__all__} | {
+    "lookalike": lookalike,
+    "model": lookalike.Model,
+    "answer": lookalike.Answer,
+    "why": lookalike.Explanation,
+}
+
+
+def meaning_of(node):
+    """The object that a dotted name refers to, or None if the name is not lookalike's. A missing attribute raises."""
+    if isinstance(node, ast.Name):
+        return NAMED.get(node.id)
+    if not isinstance(node, ast.Attribute) or (owner := meaning_of(node.value)) is None:
+        return None
+    if (owner, node.attr) == (lookalike.Model, "segment"):
+        return Segmentation
+    return None if node.attr in getattr(owner, "__dataclass_fields__", ()) else getattr(owner, node.attr)
+
+
+def python_in(page):
+    """The syntax trees of a page's blocks of Python, and of each span that is valid Python and is no file's name."""
+    spans = [span for span in spans_in(page) if not re.search(r"\.(html|json|onnx|png|safetensors)$", span)]
+    for code in [*blocks_in(page, "python"), *spans]:
+        with suppress(SyntaxError):
+            yield ast.parse(code)
+
+
+def test_every_python_name_and_keyword_in_the_docs_exists():
+    checked = 0
+    for node in (node for page in PAGES for tree in python_in(page) for node in ast.walk(tree)):
+        if isinstance(node, ast.Attribute):
+            checked += meaning_of(node) is not None
+        elif isinstance(node, ast.Call) and node.keywords and (function := meaning_of(node.func)):
+            inspect.signature(function).bind_partial(**{keyword.arg: None for keyword in node.keywords})
+    assert checked > 25
+
+
+def test_every_keyword_that_a_sentence_shows_alone_exists():
+    """Such a keyword is written as `name=`, `name=True`, `name=[...]` or `name={...}`."""
+    methods = [method for owner in (lookalike.Model, Segmentation) for method in vars(owner).values()]
+    functions = filter(inspect.isfunction, [*NAMED.values(), *methods])
+    known = {name for function in functions for name in inspect.signature(function).parameters}
+    matches = (re.match(r"([a-z_]+)=($|True|False|\[|\{)", span) for page in PAGES for span in spans_in(page))
+    shown = {match[1] for match in matches if match}
+    assert len(shown) > 3 and shown - known == set()
+
+
+@pytest.mark.parametrize("page", sorted((ROOT / "docs/methods").iterdir()), ids=lambda page: page.stem)
+def test_each_method_trains_as_its_page_shows(page, table, quick_flags, tmp_path, monkeypatch, command):
+    """`train` stands in for `run`, whose evaluation and report are the same for every method."""
+    monkeypatch.chdir(tmp_path)
+    assert commands_in(page)
+    for arguments in commands_in(page):
+        if arguments[:2] == ["run", "DATA"]:
+            outcome = command("train", table, *arguments[2:], *quick_flags)
+            assert outcome.code == 0, (arguments, outcome.err)
 
 
 @pytest.mark.usefixtures("no_plots")
@@ -114,7 +252,8 @@ def test_the_commands_that_use_a_run(segmented_run, table, pictures, tmp_path, m
     command("index", "runs/a", "cases.csv", "--keep-columns", "age,sex")
     command("embed", "runs/a", table, "-o", "theirs.npz")
     stand_ins = {"DATA": table, "OTHER_DATA": table, "true-masks": table.parent / "masks"}
-    for page in ("inspect", "audit", "metrics", "searching", "explanations", "masks"):
+    stand_ins |= {"scan.jpg": "query.jpg", "clip.dcm": "query.jpg"}
+    for page in ("inspect", "audit", "metrics", "searching", "predicting", "explanations", "masks"):
         for arguments in commands_in(ROOT / f"docs/{page}.md"):
             # These two train for minutes, and have tests of their own.
             if arguments[:2] not in (["segment", "train"], ["segment", "compare"]):
@@ -215,12 +354,34 @@ def reader(site):
     assert faults == []
 
 
-def test_a_search_of_the_manual_finds_a_page(reader):
+@pytest.mark.parametrize(("word", "title", "shown"), [("Mahalanobis", "Searching", "Mahalanobis"), ("skin", "Results", "HAM10000")])
+def test_the_first_result_of_a_search_is_the_right_page(word, title, shown, reader):
     reader.goto("index.html")
     reader.locator(".md-header__button[for=__search]").click()
-    reader.get_by_role("textbox", name="Search").press_sequentially("Mahalanobis")
-    reader.locator(".md-search-result__link").first.click()
-    expect(reader.locator("article h1")).to_contain_text("Searching and clustering")
+    reader.get_by_role("textbox", name="Search").press_sequentially(word)
+    reader.locator(f".md-search-result__link[href*='h={word}' i]").first.click()
+    expect(reader.locator("article h1")).to_contain_text(title)
+    expect(reader.locator("article")).to_contain_text(shown)
+
+
+def test_the_search_index_has_the_skin_results_under_that_word(site):
+    sections = json.loads((site / "search/search_index.json").read_text(encoding="utf-8"))["docs"]
+    (skin,) = (section for section in sections if section["location"] == "results.html#skin")
+    assert skin["title"] == "Skin" and "melanoma" in skin["text"]
+
+
+def letters(text):
+    """Without spaces and ligatures, which printing changes."""
+    return "".join(unicodedata.normalize("NFKC", text).split())
+
+
+@pytest.mark.parametrize("page", ["public-data.html", "results.html"])
+def test_the_tables_print_whole(page, reader):
+    reader.goto(page)
+    cells = reader.locator("article :is(th, td)").all_inner_texts()
+    pdf = reader.pdf(format="A4", margin=dict.fromkeys(("left", "right"), "2cm"))
+    printed = letters("".join(sheet.extract_text() for sheet in PdfReader(io.BytesIO(pdf)).pages))
+    assert len(cells) > 50 and [cell for cell in cells if letters(cell) not in printed] == []
 
 
 def test_the_manual_fits_a_phone_and_shows_its_pictures(reader, site):

@@ -1,6 +1,9 @@
-"""Everything that needs a GPU, with no network: `python benchmarks/gpu -o FOLDER`.
+"""Run the measurements that need a GPU. They need no network.
 
-A call works for --minutes at most. It exits with 75 while work is left, and the same command then goes on.
+One call works for `--minutes` at most. It exits with status 75 while work is left, and the same command then
+continues.
+
+python benchmarks/gpu -o FOLDER
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""The commands to run, and how each one's rows of the table are read."""
+"""The commands that the GPU benchmark runs, and how each command's results become rows of the table."""
 
 import json
 import re

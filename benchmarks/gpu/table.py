@@ -1,4 +1,4 @@
-"""The table for the manual."""
+"""Writes the GPU benchmark's results as a table for the manual."""
 
 from lookalike.storage.atomic import write_text
 

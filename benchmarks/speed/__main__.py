@@ -1,4 +1,10 @@
-"""lookalike and pytorch-metric-learning in turns on the same work: `python benchmarks/speed [PART ...]`."""
+"""Measure lookalike's speed, mostly against pytorch-metric-learning on the same work.
+
+The two take turns, each in a fresh process, so that a change in the machine's load affects both. The range over the
+turns is printed with each result.
+
+python benchmarks/speed [PART ...]
+"""
 
 import argparse
 import importlib

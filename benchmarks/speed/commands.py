@@ -1,4 +1,4 @@
-"""How commands start, and how they scale. Each is a whole process."""
+"""The time that commands take to start, and how it grows with the data. Each command runs as a whole process."""
 
 import os
 import shutil

@@ -1,4 +1,4 @@
-"""Other ways to run the default backbone's frozen stages, and how far each moves its features."""
+"""The speed of other ways to run the default backbone's frozen stages, and how much each changes the features."""
 
 import os
 import time

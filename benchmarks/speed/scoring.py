@@ -1,4 +1,4 @@
-"""Exact metrics on generated embeddings."""
+"""The time and memory of computing exact retrieval metrics for generated embeddings."""
 
 import time
 

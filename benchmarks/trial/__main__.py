@@ -1,7 +1,14 @@
-"""Each paper's central claim on its own terms: `python benchmarks/trial [DATA_SET ...] -o FOLDER`.
+"""Test each paper's central claim with that paper's own recipe, at a size that a CPU can train.
 
-Pilot runs choose each method's rate on validation. The methods are then compared on the test split, over two seeds.
-The same command continues an interrupted trial.
+Every method uses `--recipe paper` on ResNet-18, with live augmentation and every weight tuned. As in those recipes,
+BatchNorm's statistics are frozen, and on ham10000 the last stage is left out. The TOML files in this folder list what
+differs from the recipes.
+
+Pilot runs with a fifth of the steps choose each method's learning rate on validation. They move in steps of half a
+decade until both neighbouring rates are worse. The methods are then compared on the test split, over two seeds. The
+same command continues an interrupted trial.
+
+python benchmarks/trial [DATA_SET ...] -o FOLDER --data FOLDER
 """
 
 import argparse
