@@ -166,7 +166,9 @@ def subclasses(base):
 def test_every_setting_in_the_docs_exists():
     """A part declares its own settings, so a key need only be declared by some class of settings."""
     known = {name for settings in subclasses(Settings) for name in settings.model_fields}
-    code = " ".join(text for page in PAGES for text in [shell_of(page), *spans_in(page)])
+    # These pages name a plug-in's settings, which its own test runs, and the modules of the source.
+    pages = [page for page in PAGES if page.name not in ("extending.md", "architecture.md")]
+    code = "\n".join(text for page in pages for text in [shell_of(page), *spans_in(page)])
     sections = "backbone|budget|data|embedding|hardware|head|objective|optimiser|schedule|views"
     shown = {*re.findall(rf"(?<![\w./-])(?:{sections})\.(\w+)", code), *re.findall(r"--set '?(?:\w+\.)?(\w+)", code)}
     file_endings = {"csv", "html", "json"}
@@ -354,12 +356,15 @@ def reader(site):
     assert faults == []
 
 
-@pytest.mark.parametrize(("word", "title", "shown"), [("Mahalanobis", "Searching", "Mahalanobis"), ("skin", "Results", "HAM10000")])
+@pytest.mark.parametrize(
+    ("word", "title", "shown"), [("Mahalanobis", "Searching", "Mahalanobis"), ("skin", "Results", "HAM10000")]
+)
 def test_the_first_result_of_a_search_is_the_right_page(word, title, shown, reader):
     reader.goto("index.html")
     reader.locator(".md-header__button[for=__search]").click()
-    reader.get_by_role("textbox", name="Search").press_sequentially(word)
-    reader.locator(f".md-search-result__link[href*='h={word}' i]").first.click()
+    reader.get_by_role("textbox", name="Search").fill(word)
+    reader.keyboard.press("End")  # The theme searches when a key is released.
+    reader.locator(".md-search-result__link").first.click()
     expect(reader.locator("article h1")).to_contain_text(title)
     expect(reader.locator("article")).to_contain_text(shown)
 
