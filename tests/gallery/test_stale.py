@@ -56,7 +56,7 @@ def test_a_misread_case_is_embedded_again_once(way, own_run, scan, pictures, com
     assert (case.label, case.group, case.reader) == ("old", "patient", READER_VERSION)
     vector = gallery_of(own_run).contents([case.id])[0].vectors
     np.testing.assert_allclose(vector, lookalike.load(own_run).embed([scan]), atol=1e-4)
-    assert "misread" not in command(*arguments).err
+    assert "older release" not in command(*arguments).err
 
 
 def test_loops_and_animations_get_all_their_frames(own_run, tmp_path):
