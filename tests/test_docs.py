@@ -171,8 +171,8 @@ def test_every_setting_in_the_docs_exists():
     code = "\n".join(text for page in pages for text in [shell_of(page), *spans_in(page)])
     sections = "backbone|budget|data|embedding|hardware|head|objective|optimiser|schedule|views"
     shown = {*re.findall(rf"(?<![\w./-])(?:{sections})\.(\w+)", code), *re.findall(r"--set '?(?:\w+\.)?(\w+)", code)}
-    file_endings = {"csv", "html", "json"}
-    assert len(shown) > 15 and shown - known - file_endings == set()
+    no_settings = {"csv", "html", "json", "key"}  # The endings of file names, and `--set key=value`.
+    assert len(shown) > 15 and shown - known - no_settings == set()
 
 
 def test_every_script_in_the_docs_exists():
@@ -306,8 +306,10 @@ def test_a_worked_page_prints_what_it_shows(page, quick, tmp_path, monkeypatch, 
     assert compared >= 5
 
 
-def test_the_privacy_page_says_of_every_file_of_a_run_whether_it_may_be_passed_on():
-    rows = re.findall(r"^\| \*\*may.*", (ROOT / "docs/privacy.md").read_text(encoding="utf-8"), re.MULTILINE)
+def test_the_privacy_page_says_of_every_file_of_a_run_whether_it_holds_names():
+    rows = re.findall(
+        r"^\| (?:results|records).*", (ROOT / "docs/privacy.md").read_text(encoding="utf-8"), re.MULTILINE
+    )
     listed = set(re.findall(r"`([^`/]+)", "".join(rows)))
     assert {entry.parts[1] for entry in vars(RunFolder("run")).values() if entry.parts[1:]} <= listed
 
