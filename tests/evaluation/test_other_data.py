@@ -75,7 +75,8 @@ def test_classes_that_either_side_lacks(finished_run, tmp_path, command):
         assert "does not know halo" in text and "have no ringed" in text
 
     one_class = table_of([row | {"group": ""} for row in rows if row["label"] == "plain"], tmp_path)
-    assert "Sensitivity" in command("evaluate", finished_run, one_class, "-o", tmp_path / "out", "--overwrite").out
+    outcome = command("evaluate", finished_run, one_class, "--group", "none", "-o", tmp_path / "out", "--overwrite")
+    assert "Sensitivity" in outcome.out
     for file in ("report.html", "model-card.md"):
         assert "its own group" not in (tmp_path / "out" / file).read_text(encoding="utf-8")
     metrics = json.loads((tmp_path / "out/metrics.json").read_text())

@@ -42,7 +42,8 @@ def test_other_data_choose_the_threshold_and_are_scored(finished_run, tmp_path, 
     assert "Leaving out 1 images" in outcome.err and "Leaving out 1 near copies" in outcome.err
     assert (result["failed"], result["other_data"], result["unusable_masks"]) == ({}, True, 0)
     assert learned_from[0] == learned_from[1] == own and not learned_from[2] & own
-    assert len(learned_from[2]) + result["masks_seen"] + result["images"] == 20
+    # The other files are named as the run's, so some of them have the group of a training image.
+    assert len(learned_from[2]) + result["masks_seen"] + result["images"] + result["leaked_queries"] == 20
     assert "another data set" in (tmp_path / "out/comparison.md").read_text()
     (tmp_path / "seen").mkdir()
     shutil.copy(training[0].path, tmp_path / "seen")

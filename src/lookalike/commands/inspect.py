@@ -14,6 +14,7 @@ from lookalike.data.splits import assign_splits, warn_of_unscored
 from lookalike.data.views import ViewSettings
 from lookalike.errors import LookalikeError
 from lookalike.planning.options import InspectOptions
+from lookalike.planning.start_from import inherited_data_settings
 from lookalike.report.inspection.findings import check_findings_file
 from lookalike.report.inspection.page import write_inspection
 from lookalike.settings import parse_settings, updated
@@ -32,6 +33,7 @@ def inspect(data: str | Path, out: str | Path | None, options: InspectOptions) -
     check_findings_file(page, options.overwrite)
     names = ClassNames.given(options.class_names)
     settings, window = options.data_settings(source), parse_settings(ViewSettings, {"window": options.window}).window
+    settings = updated(settings, **inherited_data_settings({"data": settings.model_dump(exclude_defaults=True)}))
     try:
         dataset = read_dataset(settings)
     except Unlabelled as error:

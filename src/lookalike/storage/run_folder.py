@@ -1,6 +1,6 @@
 """Where things lie in a run, and who may write there."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -66,6 +66,10 @@ class RunFolder:
             facts = facts | {"hide_names": True, "asked": asked, "skipped": numbered(facts["skipped"])}
         marks = {one: without_names(one) for one in warnings}
         write_json(self.marker, "run", facts | {"warnings": warnings, "without_names": marks})
+
+    def warnings_for_results(self, more: Iterable[str] = ()) -> list[str]:
+        """The run's warnings and `more`, each once and without its names."""
+        return list(dict.fromkeys(map(without_names, [*self.read_facts()["warnings"], *more])))
 
     @property
     def hides_names(self) -> bool:

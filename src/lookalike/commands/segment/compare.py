@@ -6,7 +6,7 @@ from typing import Any
 
 from lookalike.commands.train import train
 from lookalike.console import note, warn
-from lookalike.errors import LookalikeError, without_names
+from lookalike.errors import LookalikeError
 from lookalike.evaluation.compare.mask_rows import RowScorer
 from lookalike.evaluation.compare.mask_sources import checked_sources, rows_of
 from lookalike.evaluation.compare.masks import compare_rows, mask_comparison_folder
@@ -55,8 +55,7 @@ def compare_masks(
     rows = rows_of(sources, list(classifiers) or [DEFAULT_CLASSIFIER], run, setup, out, options, train)
     scorer, own = RowScorer(setup, on), open_segmenter(run, options.device) if run.segmenter.exists() else None
     with compare_rows(folder, rows, scorer, own, options.overwrite) as result:
-        warnings = [*run.read_facts()["warnings"], *setup.dataset.warnings]
-        result["warnings"] = [*result["alarms"], *dict.fromkeys(map(without_names, warnings))]
+        result["warnings"] = [*result["alarms"], *run.warnings_for_results(setup.dataset.warnings)]
         for alarm in result["alarms"]:
             warn(alarm)
         write_mask_comparison(result, scorer.examples, out)

@@ -18,7 +18,7 @@ import numpy as np
 
 from lookalike.data.dataset import Dataset
 from lookalike.data.tables.frames import Held, held_tables, holding
-from lookalike.errors import LookalikeError, Message, message_of, without_names
+from lookalike.errors import LookalikeError, Message, message_of
 from lookalike.evaluation.compare.code import code_digest
 from lookalike.evaluation.compare.outcome import Outcome, outcome_of
 from lookalike.evaluation.unseen import check_split_is_unseen
@@ -132,9 +132,8 @@ class Cell:
         facts = self.run.read_facts()
         seconds = sum(past["step_seconds"] + past["other_seconds"] for past in facts["history"])
         subspaces = len(load_network(self.run.model).trainable.sizes)
-        warnings = list(map(without_names, facts["warnings"]))
         costs = {"seconds": seconds, **_peak_memory(), "subspaces": subspaces}
-        write_json(self._costs_file, "comparison", costs | {"warnings": warnings})
+        write_json(self._costs_file, "comparison", costs | {"warnings": self.run.warnings_for_results()})
 
     def _embed(self, dataset: Dataset, cache: Cache) -> None:
         """From the model alone, since a cell whose names are hidden has no other record."""

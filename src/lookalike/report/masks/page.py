@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 
 from lookalike.console import note
 from lookalike.data.class_names import ClassNames
-from lookalike.errors import without_names
 from lookalike.evaluation.masks.assessment import Example
 from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.trivial import trivial_masks
@@ -39,7 +38,7 @@ def write_mask_report(
         # An earlier release's report lacks this mark. It may hold names and leaked metrics, so none of it is kept.
         if page:
             note("The rest of the report was an earlier release's. Write it anew with `lookalike evaluate`.")
-        page = render("masks_alone.html", warnings=dict.fromkeys(map(without_names, run.read_facts()["warnings"])))
+        page = render("masks_alone.html", warnings=run.warnings_for_results())
     write_text(run.report, with_mask_section(page, run))
     note(f"The report is {run.report}")
 

@@ -7,7 +7,6 @@ from typing import Any
 from lookalike.data.class_names import ClassNames
 from lookalike.data.dataset import SPLITS, Dataset, class_counts
 from lookalike.data.run_data import read_run_split
-from lookalike.errors import without_names
 from lookalike.models.network import Network
 from lookalike.planning.config import Config
 from lookalike.report.markup import markdown, markdown_text
@@ -59,7 +58,7 @@ def write_card(
         warnings = [one for one in metrics["warnings"] if one not in metrics["alarms"]] + subgroup_remarks(metrics)
     else:
         tables = [_validation_table(history, facts)] if history else []
-        warnings = [SYNTHETIC] * config.data.synthetic + list(dict.fromkeys(map(without_names, facts["warnings"])))
+        warnings = [SYNTHETIC] * config.data.synthetic + run.warnings_for_results()
     checked = "It was not checked for differences between groups of people, such as by age, sex or skin type."
     if metrics and "subgroups" in metrics:
         checked = f"It was checked for differences by {', '.join(metrics['subgroups'])}, and by nothing else."
