@@ -83,7 +83,9 @@ def frame_pages(file: "TiffFile") -> Iterator["TiffPage"]:
 
 def has_lost_pages(file: "TiffFile") -> bool:
     """Whether the last page points past the end of the file. tifffile only logs that."""
-    file.filehandle.seek(file.pages.next_page_offset)
+    if (position := file.pages.next_page_offset) is None:
+        return False
+    file.filehandle.seek(position)
     (offset,) = struct.unpack(file.tiff.offsetformat, file.filehandle.read(file.tiff.offsetsize))
     return offset >= file.filehandle.size
 
