@@ -28,8 +28,8 @@ def score_file(file: Path, data: Path, columns: ColumnOptions, on: Split | None)
     leaked = np.zeros(len(rows), bool)
     if splits in (["val"], ["test"]):
         # No image is read here, so only groups can show a leak, and duplicates cannot.
-        paths = {dataset.samples[row].path for row in leaked_rows(dataset, splits[0])}
-        leaked = np.array([samples[row].path in paths for row in rows])
+        leaked_paths = {dataset.samples[row].path for row in leaked_rows(dataset, splits[0])}
+        leaked = np.array([samples[row].path in leaked_paths for row in rows])
 
     def scored(chosen: list[int]) -> Metrics:
         labels, groups = [samples[row].label for row in chosen], [samples[row].group for row in chosen]

@@ -73,6 +73,16 @@ def _metrics_from_1(metrics: Content) -> Content:
     return clean["model"] | shared | rest
 
 
+def _comparison_from_1(content: Content) -> Content:
+    """`implied` has the later settings at the values with which the comparison ran, as an old config file is read."""
+    if "asked" not in content:  # It is a result, or a cell's costs.
+        return content
+    implied = {"data": {"find_groups": False, "case": "none"}}
+    begun_by = "0.2.0" if "hide_names" in content else "0.1.0"
+    hides_names = content.get("hide_names") or content["asked"].get("data", {}).get("hide_names", False)
+    return _with_upgraded_settings(content) | {"implied": implied, "begun_by": begun_by, "hide_names": hides_names}
+
+
 def _mask_metrics_from_1(metrics: Content) -> Content:
     """Version 1 listed the images without a usable mask by their paths, and did not look for leaked images."""
     if "dice" not in metrics:
@@ -95,7 +105,7 @@ def _mask_comparison_from_1(content: Content) -> Content:
 _UPGRADES: dict[tuple[str, int], Callable[[Content], Content]] = {
     ("run", 1): _run_from_1,
     ("metrics", 1): _metrics_from_1,
-    ("comparison", 1): _with_upgraded_settings,
+    ("comparison", 1): _comparison_from_1,
     ("mask metrics", 1): _mask_metrics_from_1,
     ("mask comparison", 1): _mask_comparison_from_1,
 }

@@ -57,11 +57,12 @@ def shared_setup(
 ) -> SharedSetup:
     """`first` is the first variant, by which epochs and minutes are turned into steps."""
     overrides, hides = split_off_flag(overrides)
-    if stored and "hide_names" not in stored:
-        # Begun by 0.1.0, whose config files now also state the later settings.
-        later = nest({key: one for key, one in flatten(SINCE_VERSION_2).items() if flatten(overrides).get(key) == one})
+    if stored and "implied" in stored:
+        # A config file of an earlier release now also states the later settings, which changes nothing.
+        implied = merge(SINCE_VERSION_2 if stored["begun_by"] == "0.1.0" else {}, stored["implied"])
+        later = nest({key: one for key, one in flatten(implied).items() if flatten(overrides).get(key) == one})
         stored = stored | {key: merge(later, stored[key]) for key in ("asked", "settled")}
-    hides = hides or bool(stored and (stored.get("hide_names") or split_off_flag(stored["asked"])[1]))
+    hides = hides or bool(stored and stored["hide_names"])
 
     def recorded(table: Table) -> Table:
         """Without its paths, the digest of the data still tells whether they are the same."""
