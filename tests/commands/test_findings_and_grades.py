@@ -161,7 +161,7 @@ def test_indexed_labels_take_the_models_kind(runs, cases, tmp_path):
 def test_the_audit_finds_a_changed_label(runs, cases, kind, column, true, wrong, tmp_path):
     model = lookalike.load(shutil.copytree(runs / kind, tmp_path / "run"))
     changed = pandas.read_csv(cases).query(f"{column} == '{true}'")[:1].assign(**{column: wrong})
-    model.index(changed, images=cases.parent)
+    model.index(changed, images=cases.parent, include_held_out=True)
     first = lookalike.audit(model)[0]
     assert (first["path"], first["label"]) == (str(cases.parent / changed.path.iloc[0]), wrong)
     assert first["suggested"] == true
