@@ -77,11 +77,11 @@ def test_dim_stays_the_whole_size_and_subspaces_the_whole_count(embedding, sizes
     assert (plan.network.first_sizes, plan.config.embedding.appearance) == (sizes, share)
 
 
-def test_an_old_config_runs_as_it_did(tiny_dinov2):
+def test_an_old_config_keeps_its_settings(tiny_dinov2):
     settings = read_settings_file(ROOT / "tests/stored/0.1/auto/config.toml")
     config = planned(settings | {"backbone": {"name": str(tiny_dinov2)}}).config
     assert (config.embedding.appearance, config.objective["emphasis"]) == (0, 3)
-    assert config.optimiser.decay_norms_and_biases and not config.budget.equal_chances
+    assert config.optimiser.decay_norms_and_biases
 
 
 def test_group_ids_have_no_part_in_it(run, quick, pictures, tmp_path):

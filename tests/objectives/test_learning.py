@@ -52,5 +52,6 @@ def test_it_learns(case, tinted, tmp_path):
 
 def test_neither_the_backbone_nor_a_collapsed_embedding_would_pass(tinted, tmp_path):
     assert learned(tinted, tmp_path / "begun", {"method": "single", "budget.steps": 2}) < LEARNED / 2
-    unscaled = {"objective.decorrelation_dim": 0, "objective.dance_weights": "sum-to-1"}
+    # The decorrelation then has its full weight on these subspaces of 16 dimensions, which is far too much.
+    unscaled = {"objective.decorrelation_dim": 16, "objective.dance_weights": "sum-to-1"}
     assert learned(tinted, tmp_path / "collapsed", CASES["diva-ablations: triplet loss"] | unscaled) < LEARNED / 2

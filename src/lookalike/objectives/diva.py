@@ -32,9 +32,10 @@ class DivaObjective(Objective):
         """One for each subspace. Repeat `discriminative` for an ensemble."""
         auxiliary_weight: float = Field(0.3, ge=0)
         decorrelation: float = Field(100.0, ge=0)
-        decorrelation_dim: int = Field(128, ge=0)
-        """The size of subspace that `decorrelation` is meant for, from which it is scaled; 0 for any size."""
+        decorrelation_dim: int = Field(128, ge=1)
+        """The size of subspace that `decorrelation` is meant for, from which it is scaled."""
         dance_weights: Literal["capped", "sum-to-1"] = "capped"
+        """The paper's recipe has the weights of the released code, which sum to 1 and do not penalise a collapse."""
         temperature: PositiveFloat = 0.1
         momentum: float = Field(0.9, ge=0, lt=1)
         queue_batches: int = Field(30, ge=1)
@@ -80,8 +81,7 @@ class DivaObjective(Objective):
         others = [index for index in range(len(sizes)) if index != self._reference and options.decorrelation]
         self.correlations = nn.ModuleDict({str(i): Correlation(sizes[self._reference], sizes[i]) for i in others})
         # The correlation of unit vectors falls with the square of their size.
-        meant_for = options.decorrelation_dim or sizes[self._reference]
-        self._decorrelation = options.decorrelation * (sizes[self._reference] / meant_for) ** 2
+        self._decorrelation = options.decorrelation * (sizes[self._reference] / options.decorrelation_dim) ** 2
 
     def start(self, embed_a_batch: Callable[[TrainableStages], Output]) -> None:
         if self.memory:
