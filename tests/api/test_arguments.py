@@ -26,11 +26,14 @@ FUNCTIONS = {name: thing for name, thing in PUBLIC.items() if inspect.isfunction
 OPTIONS = {
     "train": (TrainOptions, "data out settings"),
     "inspect": (InspectOptions, "data out"),
-    "Model.index": (ColumnOptions, "data keep_columns folder_labels prune dry_run cache_dir out overwrite"),
+    "Model.index": (
+        ColumnOptions,
+        "data keep_columns folder_labels prune dry_run include_held_out cache_dir out overwrite",
+    ),
     "run": (TrainOptions, "data out on settings"),
     "compare": (SharedOptions, "data out methods seeds folds vary variants baseline on settings plugins"),
     "evaluate": (ColumnOptions, "run data on by out overwrite class_names report hide_names device cache_dir"),
-    "predict": (ColumnOptions, "run data out level overwrite device cache_dir"),
+    "predict": (ColumnOptions, "run data out level per_image overwrite device cache_dir"),
     "Model.cluster": (ColumnOptions, "data k out overwrite"),
     "Segmentation.train": (SegmentOptions, "masks settings resume"),
     "Segmentation.compare": (SegmentOptions, "masks out data sources classifiers on settings"),

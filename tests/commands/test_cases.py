@@ -114,7 +114,7 @@ def test_a_folder_of_many_cases_is_never_one(model, stacks, tmp_path):
 
 
 def test_a_case_is_the_same_by_its_column_and_by_its_folder(model, stacks):
-    changes = model.index(stacks.parent, dry_run=True)
+    changes = model.index(stacks.parent, dry_run=True, include_held_out=True)
     assert len(changes["added"]) == (pandas.read_csv(model.path / "split.csv").split != "train").sum()
     for name in ("s1", "s1/2.png"):
         assert model.remove(cases=stacks.parent / name, dry_run=True)["removed"] == [str(stacks.parent / "s1/0.png")]

@@ -27,7 +27,7 @@ def test_every_command_finds_them(flags, table, masks, quick_flags, tmp_path, co
     trained = next(one.path for one in read_split(run / "split.csv").samples if one.split == "train")
     assert trained.parent == new / "images"
     assert command("search", run, trained, "--json").json()[0]["path"] == str(trained)
-    changes = command("index", run, new / table.name, "--prune", "--json").json()
+    changes = command("index", run, new / table.name, "--prune", "--json", "--include-held-out").json()
     assert (len(changes["added"]), changes["updated"], changes["removed"], changes["unchanged"]) == (40, [], [], 80)
     assert command("segment", "train", run, "--steps", 2, "--encoder", "none", "--set", "width=2").code == 0
     assert "already trained" in command("train", new / table.name, "-o", run, "--resume").err

@@ -86,7 +86,7 @@ def test_classes_that_either_side_lacks(finished_run, tmp_path, command):
 def test_a_gallery_that_has_grown_is_searched_too_but_never_for_the_query_itself(own_run, tmp_path):
     rows = rows_of(own_run, "test")
     model, data = lookalike.load(own_run), table_of(rows, tmp_path)
-    model.index(data)
+    model.index(data, include_held_out=True)
     found = lookalike.evaluate(model, data)["protocols"]["against_gallery"]["model"]
     nearest = model.search([row["path"] for row in rows], k=1, exclude_own_group=True)
     assert found["gallery"] == len(rows) + len(rows_of(own_run, "train"))

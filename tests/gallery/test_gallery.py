@@ -93,7 +93,7 @@ def test_index_embeds_only_what_is_new_or_changed_and_prunes_on_request(
 
     def changes(*flags):
         embedded.clear()
-        found = command("index", own_run, new_images, "--json", *flags).json()
+        found = command("index", own_run, new_images, "--json", "--include-held-out", *flags).json()
         return len(found["added"]), len(found["updated"]), len(found["removed"]), found["unchanged"], len(embedded)
 
     assert changes("--dry-run") == (12, 0, 0, 0, 0)
@@ -114,7 +114,7 @@ def test_index_embeds_only_what_is_new_or_changed_and_prunes_on_request(
 
 
 def test_indexing_without_labels_keeps_those_that_are_known(own_run, table, pictures):
-    lookalike.load(own_run).index(table.parent)
+    lookalike.load(own_run).index(table.parent, include_held_out=True)
     labels = {row["path"]: row["label"] for row in everything(own_run, pictures[0])}
     assert len(labels) == 120
     assert {path: label for path, label in labels.items() if label} == {
@@ -127,7 +127,7 @@ def test_only_kept_columns_are_stored_and_filters_stay_text(own_run, new_images,
     lines = [f"{n}.png,{40 + 5 * n if n else ''},{quoted if n < 3 else 'Back'},Secret Person" for n in range(12)]
     (new_images / "cases.csv").write_text("\n".join(["path,Age,a.b `c`,patient", *lines]))
     model = lookalike.load(own_run)
-    model.index(new_images / "cases.csv", keep_columns=["age,a.b `c`"])
+    model.index(new_images / "cases.csv", keep_columns=["age,a.b `c`"], include_held_out=True)
 
     def found(*where):
         return sorted(int(row["path"].rpartition("/")[2][:-4]) for row in model.search(pictures[0], 100, where=where))
@@ -180,7 +180,7 @@ from lookalike.gallery import updating
 updating.CASES_IN_A_TRANSACTION = 4
 put = Gallery.put
 Gallery.put = lambda *arguments: put(*arguments) or print("stored", flush=True) or sys.stdin.read()
-lookalike.load({str(own_run)!r}).index({str(new_images)!r})
+lookalike.load({str(own_run)!r}).index({str(new_images)!r}, include_held_out=True)
 """
     before, models = len(training(own_run)), [lookalike.load(own_run) for _ in range(2)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -271,15 +271,15 @@ def test_moved_files_keep_their_case_and_folder_names_are_no_labels_unless_asked
     own_run, new_images, pictures, tmp_path
 ):
     model, before = lookalike.load(own_run), len(training(own_run))
-    model.index(new_images)
+    model.index(new_images, include_held_out=True)
     (tmp_path / "moved").mkdir()
     new_images.rename(tmp_path / "moved/Jane Doe")
-    changes = model.index(tmp_path / "moved")
+    changes = model.index(tmp_path / "moved", include_held_out=True)
     assert (len(changes["added"]), len(changes["updated"])) == (0, 12)
     rows = everything(own_run, pictures[0])
     assert len(rows) == before + 12
     assert [row["label"] for row in rows if "Jane" in row["path"]] == [None] * 12
-    model.index(tmp_path / "moved", folder_labels=True)
+    model.index(tmp_path / "moved", folder_labels=True, include_held_out=True)
     assert len(model.search(pictures[0], 100, where="label==jane doe")) == 12
 
 

@@ -57,7 +57,7 @@ def test_what_cannot_be_put_in_order_is_refused(cells, value, words):
 def test_a_search_filters_by_dicom_ages(own_run, pictures, tmp_path, command):
     lines = [f"{picture},{age}" for picture, age in zip(pictures, AGES, strict=False)]
     (tmp_path / "ages.csv").write_text("\n".join(["path,age", *lines]))
-    lookalike.load(own_run).index(tmp_path / "ages.csv", keep_columns=["age"])
+    lookalike.load(own_run).index(tmp_path / "ages.csv", keep_columns=["age"], include_held_out=True)
 
     def found(condition):
         rows = command("search", own_run, pictures[0], "--where", condition, "-k", 40, "--json").json()

@@ -156,7 +156,7 @@ def test_pruning_erases_from_the_gallery_its_index_and_the_cache(own_run, cache,
         scene(number).save(folder / f"scan-{number}.png")
     validated, listing = first_of(own_run, "val")[0].path, tmp_path / "list.csv"
     listing.write_text("\n".join(map(str, ["path", *sorted(folder.iterdir()), validated])))
-    assert command("index", own_run, listing).code == command("inspect", listing).code == 0
+    assert command("index", own_run, listing, "--include-held-out").code == command("inspect", listing).code == 0
     wanted, index_files = traces(own_run, [folder / "scan-2.png", validated]), list(own_run.rglob("_indices/*/*"))
     del wanted["group"]
     assert index_files

@@ -40,7 +40,7 @@ def clinic(segmented_run, table, pictures, tmp_path_factory):
         Image.open(pictures[number * 15]).rotate(180).save(folder / f"{name}.png")
         lines.append(f"{name}.png,,,,," if number else f"{name}.png,{MARKUP},,=1+1,,")
     (folder / "all.csv").write_text("\n".join(["path,label,group,sex,age,size", *lines]))
-    model.index(folder / "all.csv", keep_columns=["sex", "age", "size"])
+    model.index(folder / "all.csv", keep_columns=["sex", "age", "size"], include_held_out=True)
     ClassNames((name, f"Spot, {name}") for name in model.classes).write(model.path / "model")
     return model.path
 
@@ -61,7 +61,9 @@ def scans(quick, tmp_path_factory):
         model = lookalike.run(folder / "tiles", folder / "run", tile_size=32, **quick)
     model.index(folder / "series", case="series")
     with pytest.MonkeyPatch.context() as patch:  # As a model that learned whole slides would join them.
-        patch.setattr("lookalike.data.reading.join_cases", lambda dataset, kind, _: join_cases(dataset, kind, True))
+        patch.setattr(
+            "lookalike.data.reading.join_cases", lambda data, kind, _, *rest: join_cases(data, kind, True, *rest)
+        )
         model.index(folder / "whole")
     return model.path
 

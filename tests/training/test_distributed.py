@@ -151,7 +151,7 @@ if is_first := not os.path.exists(f"{out}/a.npz"):
         open(f"{out}/released-{os.environ['RANK']}", "w")
     except SystemExit:
         open(f"{out}/refused-{os.environ['RANK']}", "w")
-main(["index", run, data, "--json", "--device", "cpu"])
+main(["index", run, data, "--json", "--include-held-out", "--device", "cpu"])
 """
 
 

@@ -107,7 +107,7 @@ def test_a_kill_while_overwriting_loses_no_part_of_the_old_run(arguments, own_ru
     for copy in sorted(copies.iterdir(), key=lambda path: int(path.name))[: len(before) + 2 : 2]:
         with pytest.raises(SystemExit, match="9"):
             main([*arguments, str(copy)])
-        assert {path.name for path in (copy / "replaced").iterdir()} >= before - {".lock"}
+        assert {path.name for path in (copy / "replaced").iterdir()} >= before - {".lock", "caches.json"}
 
 
 def test_a_refit_resumes(arguments, tmp_path):

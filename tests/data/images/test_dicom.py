@@ -219,7 +219,7 @@ def test_a_run_keeps_its_window_and_no_tag(archive, quick_flags, command, tmp_pa
     assert direct != pytest.approx(own, abs=1e-3)
 
     model = lookalike.load(run)
-    model.index(archive)
+    model.index(archive, include_held_out=True)
     assert model.search(query, 1)[0]["similarity"] == pytest.approx(1, abs=1e-4)
     assert [len(model.search(query, 32, exclude_group=one)) for one in ("SECRET0", "secret0")] == [30, 30]
     model.segment.train(steps=2, encoder="none", settings={"width": 4})

@@ -74,7 +74,7 @@ def test_a_run_on_an_archive_searches_prunes_nothing_and_follows_it(quick, tmp_p
     assert model.metrics["queries"] == 8
     assert model.search(stored["train_images"][5], k=1)[0]["path"] == str(archive / "train_00005")
     assert len(lookalike.predict(model, archive / "test_00001")) == 1
-    changes = model.index(archive, prune=True)
+    changes = model.index(archive, prune=True, include_held_out=True)
     assert (len(changes["added"]), changes["removed"], changes["unchanged"]) == (16, [], 24)
     shutil.move(tmp_path / "old", tmp_path / "new")
     assert command("relocate", model.path, tmp_path / "new").code == 0
