@@ -2,20 +2,10 @@
 
 import numpy as np
 import torch
-from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
+from lookalike.inference.description import AppearanceSettings
 from lookalike.models.whitening import whitening_against
-from lookalike.settings import Settings
-
-
-class AppearanceSettings(Settings):
-    dim: PositiveInt
-    share: float = Field(gt=0, lt=1)
-    """Of the similarity."""
-    channels: PositiveInt
-    tuned_layers: int = Field(0, ge=0)
-    """How many trainable layers its features have passed through."""
 
 
 class Appearance(nn.Module):

@@ -24,6 +24,8 @@ from lookalike.data.images.held import AnyImage
 from lookalike.data.images.pictures import Picture
 from lookalike.data.images.reader import READER_VERSION, UnreadableImage
 from lookalike.errors import Message
+from lookalike.inference.description import Description
+from lookalike.inference.subspaces import Subspaces
 from lookalike.models.case_features import CaseFeatures, features_of
 from lookalike.models.devices import Precision, Runtime
 from lookalike.models.encoded import Encoded, Parts
@@ -63,6 +65,14 @@ class Encoder:
         self._keeps_images = per_image or not network.description.cases.whole
         self.network, self.views = network, network.views
         self.runtime = Runtime(network.device, precision)
+
+    @property
+    def description(self) -> Description:
+        return self.network.description
+
+    @property
+    def subspaces(self) -> Subspaces:
+        return self.network.subspaces
 
     @cached_property
     def identity(self) -> str:

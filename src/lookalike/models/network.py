@@ -6,13 +6,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from lookalike.data.cases.stack import CaseKind
-from lookalike.data.labels import LabelKind
-from lookalike.data.views import Views, ViewSettings
+from lookalike.data.views import Views
 from lookalike.errors import LookalikeError
-from lookalike.models.appearance import Appearance, AppearanceSettings
-from lookalike.models.backbones.building import BackboneSettings, unusable
-from lookalike.models.backbones.stages import Architecture, ChannelsFirst, Stages
+from lookalike.inference.description import Description
+from lookalike.models.appearance import Appearance
+from lookalike.models.backbones.building import unusable
+from lookalike.models.backbones.stages import ChannelsFirst, Stages
 from lookalike.models.branch import Branch
 from lookalike.models.emphasis import Emphasis
 from lookalike.models.feature_map import FeatureMap
@@ -22,25 +21,7 @@ from lookalike.models.image_gate import ImageGate
 from lookalike.models.resampling import average_pooled
 from lookalike.models.subspaces import Subspaces
 from lookalike.models.trainable_stages import Output, TrainableStages
-from lookalike.settings import FrozenTable, Settings, updated
-
-
-class Description(Settings):
-    architecture: Architecture
-    backbone: BackboneSettings
-    views: ViewSettings
-    head: FrozenTable | None
-    """None for the backbone with its own pooling."""
-    first_sizes: list[int]
-    """The subspaces before any split."""
-    grows: bool = False
-    emphasises: bool = False
-    appearance: AppearanceSettings | None = None
-    """It is fitted once the training has ended."""
-    classes: list[str]
-    label_kind: LabelKind = LabelKind()
-    cases: CaseKind = CaseKind()
-    method: str
+from lookalike.settings import updated
 
 
 class Network(nn.Module):

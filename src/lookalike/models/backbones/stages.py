@@ -1,27 +1,10 @@
 """The form that every family of backbones is brought into."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from torch import Tensor, nn
 
-from lookalike.settings import Settings
-
-
-class Architecture(Settings):
-    """Enough to build a backbone again with no network."""
-
-    name: str
-    family: str
-    arguments: dict[str, Any]
-    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
-    std: tuple[float, float, float] = (0.229, 0.224, 0.225)
-    multiple: int = 16
-    """An image's sides should be multiples of this."""
-    cuts_patches: bool = False
-    """Whether its edge is lost otherwise."""
-    licence: str | None = None
-    """That of its published weights."""
+from lookalike.inference.description import Architecture as Architecture
 
 
 @dataclass(frozen=True)

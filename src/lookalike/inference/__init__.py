@@ -1,0 +1,1 @@
+"""Using a model: from pixels to embeddings, in NumPy. Nothing here imports PyTorch."""
