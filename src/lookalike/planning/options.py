@@ -195,6 +195,9 @@ class TrainOptions(SharedOptions):
     """Continue an interrupted run from its last checkpoint."""
 
 
+SETTING_KEYS = {option.name: option.metadata["key"] for option in fields(TrainOptions) if option.metadata}
+
+
 @dataclass(kw_only=True)
 class SegmentOptions(_Options):
     background_class: str | None = _sets("background_class")
