@@ -2,6 +2,7 @@ import re
 import subprocess
 import sys
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 
 import httpx
@@ -82,7 +83,7 @@ def weights(run):
 
 
 def history(run):
-    return RunFolder(run).read_facts()["history"]
+    return list(map(asdict, RunFolder(run).read_manifest().history))
 
 
 def torchrun(processes, *arguments):

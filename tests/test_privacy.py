@@ -24,6 +24,7 @@ from lookalike.errors import LookalikeError, Message, message_of, without_names
 from lookalike.gallery.case import case_id
 from lookalike.server.app import create_app
 from lookalike.server.serving import open_service
+from lookalike.storage.manifest import Manifest
 from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.spreadsheet import read_csv, write_csv
 
@@ -152,7 +153,7 @@ def named_run(planted, quick_flags, tmp_path_factory):
 def test_by_default_only_working_records_hold_names(named_run, planted, tmp_path, command):
     assert naming_files(named_run, but=WORKING_RECORDS) == HIDDEN_ON_REQUEST
     assert {"config.toml", "split.csv"} <= naming_files(named_run)
-    warnings = RunFolder(named_run).read_facts()["warnings"]
+    warnings = RunFolder(named_run).read_manifest().warnings
     for words in ("could not be read", "more than one label", "groups lie in more than one split"):
         assert any(words in warning and has_name(warning) for warning in warnings), words
     command("explain", named_run, planted.image, planted.image, "-o", tmp_path / "why.pdf")
@@ -355,9 +356,9 @@ def test_the_server_keeps_other_columns_and_confirms_no_guess(named_run, planted
 
 def test_a_mark_survives_copying_and_storing_and_text_without_one_is_withheld(tmp_path):
     message, run = Message("2 files: both odd. Mend them.", [f"{SECRET}: a", "b"]), RunFolder(tmp_path)
-    run.write_facts({"warnings": [message]})
+    run.write_manifest(Manifest(warnings=[message]))
     assert json.loads(run.marker.read_text())["warnings"] == [f"2 files: both odd. Mend them: {SECRET}: a, b."]
     error = pickle.loads(pickle.dumps(LookalikeError(message)))
-    for again in (copy.deepcopy(message), message_of(error), *run.read_facts()["warnings"]):
+    for again in (copy.deepcopy(message), message_of(error), *run.read_manifest().warnings):
         assert (again, without_names(again)) == (message, "2 files: both odd. Mend them.")
     assert not has_name(without_names(message_of(LookalikeError(f"{SECRET} is odd."))))

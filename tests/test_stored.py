@@ -46,7 +46,7 @@ def test_the_gallery_and_the_segmenter_answer_as_they_did(expected):
     model, image = lookalike.load("auto"), expected["images"][0]
     assert [row["similarity"] for row in model.search(image, 5)] == pytest.approx(expected["similarities"], abs=1e-4)
     np.testing.assert_allclose(model.segment.probability(image)[::4, ::4], expected["probability"], atol=1e-2)
-    assert len(model.index("cases/cases.csv")["added"]) > 0
+    assert len(model.index("cases/cases.csv", include_held_out=True)["added"]) > 0
 
 
 def test_edited_labels_stand_and_undone_ones_do_not(expected):
@@ -62,9 +62,18 @@ def test_a_run_is_scored_as_it_was(expected, command):
     assert "Dice" in Path("auto/report.html").read_text()
 
 
-def test_a_checkpoint_resumes_to_the_recorded_model(expected):
+def assert_resumes(expected, capsys):
+    """An older checkpoint goes on with today's corrected losses, so its model ends near the recorded one."""
     vectors = lookalike.train(out="interrupted", resume=True).embed(expected["images"])
-    np.testing.assert_allclose(vectors, expected["embeddings"]["diva"], atol=5e-3)
+    is_current = expected["formats"]["checkpoint"] == FORMAT_VERSIONS["checkpoint"]
+    np.testing.assert_allclose(vectors, expected["embeddings"]["diva"], atol=5e-3 if is_current else 5e-2)
+    said = capsys.readouterr().err
+    assert "Continuing after step 4" in said
+    return said
+
+
+def test_a_checkpoint_resumes_to_the_recorded_model(expected, capsys):
+    assert_resumes(expected, capsys)
 
 
 @pytest.mark.parametrize("expected", RELEASES[:1], indirect=True, ids=["0.1"])
@@ -72,9 +81,7 @@ def test_a_checkpoint_resumes_on_its_own_images_where_more_are_read_now(expected
     Image.open(expected["images"][0]).rotate(90).save("cases/images/more.gif")
     with Path("cases/cases.csv").open("a") as table:
         table.write("images/more.gif,plain,more\n")
-    vectors = lookalike.train(out="interrupted", resume=True).embed(expected["images"])
-    np.testing.assert_allclose(vectors, expected["embeddings"]["diva"], atol=5e-3)
-    assert "Going on with those in" in capsys.readouterr().err
+    assert "Going on with those in" in assert_resumes(expected, capsys)
 
 
 def test_a_finished_run_resumes_and_its_config_keeps_its_gate(expected, command):
@@ -83,11 +90,9 @@ def test_a_finished_run_resumes_and_its_config_keeps_its_gate(expected, command)
     assert make_request(overrides_of({}, "auto/config.toml")).head == {"settles_after": 0} | stored
 
 
-def test_a_config_keeps_the_loss_that_diva_had(expected):
-    flags = {"method": "diva", "data": {"source": "."}}
-    old, new = (make_request(overrides_of(flags, file)) for file in ("diva/config.toml", None))
-    assert (old.objective["decorrelation_dim"], old.objective["dance_weights"]) == (0, "sum-to-1")
-    assert (new.objective["decorrelation_dim"], new.objective["dance_weights"]) == (128, "capped")
+def test_an_old_config_trains_with_the_corrected_loss_of_diva(expected):
+    request = make_request(overrides_of({"method": "diva", "data": {"source": "."}}, "diva/config.toml"))
+    assert (request.objective["decorrelation_dim"], request.objective["dance_weights"]) == (128, "capped")
 
 
 def test_the_other_formats_open(expected):

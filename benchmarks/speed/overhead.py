@@ -22,9 +22,9 @@ def seconds(data, out, options):
 
     DynamicSchedule.after_backward = timed_scoring
     run(data, out, TrainOptions(method="adsl", **options), started=started)
-    whole, history = time.monotonic() - started, RunFolder(out).read_facts()["history"]
-    between = sum(past["other_seconds"] for past in history)
-    return between + sum(scoring), between + sum(past["step_seconds"] for past in history), whole
+    whole, history = time.monotonic() - started, RunFolder(out).read_manifest().history
+    between = sum(past.other_seconds for past in history)
+    return between + sum(scoring), between + sum(past.step_seconds for past in history), whole
 
 
 def measure(options, work):

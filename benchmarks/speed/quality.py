@@ -40,8 +40,8 @@ def our_seconds(table, goal, work, cold):
         if not cold:
             _train(table, minutes, work / "filling", work / "warm")
         seconds = _train(table, minutes, work / "run", work / (f"cold-{time.monotonic_ns()}" if cold else "warm"))
-        kept = [past for past in RunFolder(work / "run").read_facts()["history"] if past["kept"]][-1]
-        reached = kept["figures"]["map_at_r"]
+        kept = [past for past in RunFolder(work / "run").read_manifest().history if past.kept][-1]
+        reached = kept.metrics["map_at_r"]
         print(f"  --minutes {minutes:g}: MAP@R {100 * reached:.1f} in {seconds:.0f} s", flush=True)
         if reached >= goal:
             return seconds

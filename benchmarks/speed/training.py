@@ -47,8 +47,8 @@ def ours(table, out):
     }
     options = {"backbone": "resnet50", "pretrained": False, "stage": 0, "loss": "supcon", "overwrite": True}
     lookalike.train(table, out, method="single", recipe="paper", settings=settings, **options)
-    last = RunFolder(out).read_facts()["history"][-1]
-    return last["steps"] * _BATCH / last["step_seconds"]
+    last = RunFolder(out).read_manifest().history[-1]
+    return last.steps * _BATCH / last.step_seconds
 
 
 def theirs(table, tuned):

@@ -56,7 +56,7 @@ class Trial:
             arguments = self.arguments(PILOTS_IN_A_RUN, **settings)
             lookalike.train(self.source, run, learning_rate=rate, overwrite=True, **arguments)
         history = json.loads((run / "lookalike-run.json").read_text(encoding="utf-8"))["history"]
-        return statistics.mean(validation_score(past["figures"]) for past in history[-2:])
+        return statistics.mean(validation_score(past["metrics"]) for past in history[-2:])
 
     def best_rate(self, method, out):
         """Climbs until the rates on both sides are worse."""

@@ -41,7 +41,7 @@ def test_a_grid_survives_a_failed_cell_and_continues(table, quick_flags, tmp_pat
     assert len(set(rows["single"]["values"]["map_at_r"])) == 2
     folders = sorted((out / "cells").iterdir())
     assert len({(cell / "split.csv").read_text() for cell in folders}) == 1
-    assert {sum(past["steps"] for past in RunFolder(cell).read_facts()["history"]) for cell in folders} == {12}
+    assert {sum(past.steps for past in RunFolder(cell).read_manifest().history) for cell in folders} == {12}
     alone = command("evaluate", folders[-1], "--json", "--no-report").json()
     assert alone["map_at_r"] == pytest.approx(rows["single"]["values"]["map_at_r"][1])
     assert alone["protocols"]["against_each_other"]["untrained"]["map_at_r"] == pytest.approx(

@@ -106,9 +106,9 @@ def test_patients_of_every_split_go_whole_and_stay_gone(segmented_run, masks, ta
     shutil.copytree(segmented_run, run / "replaced")
     shutil.copytree(run / "segmenter", run / "segmenter.replaced")
     (run / "gallery/cases.lance/data/.tmpKilled").write_bytes(paths[0].name.encode())
-    facts = RunFolder(run).read_facts()
-    facts["warnings"].append(f"THE SPLIT LEAKS. 1 groups lie in more than one split: {patients[0][0].group}.")
-    RunFolder(run).write_facts(facts | {"skipped": {f"{patients[0][0].group}c.png": "missing"}})
+    manifest = RunFolder(run).read_manifest()
+    manifest.warnings.append(f"THE SPLIT LEAKS. 1 groups lie in more than one split: {patients[0][0].group}.")
+    RunFolder(run).update_manifest(warnings=manifest.warnings, skipped={f"{patients[0][0].group}c.png": "missing"})
     wanted, count = traces(run, paths), len(model.search(paths[0], 1000))
     assert len(wanted) == 9
     assert holders(wanted, run, cache).keys() == wanted.keys()
@@ -194,7 +194,7 @@ def test_a_case_that_the_run_never_named_leaves_its_report_and_checkpoint(own_ru
     for number, name in enumerate(["1", "images", "P7", "P70"]):
         scene(number).save(folder / f"{name}.png")
     run, model = RunFolder(own_run), lookalike.load(own_run)
-    run.write_facts(run.read_facts() | {"warnings": [Message("1 of 121 images could not be read.", ["P70_left.png"])]})
+    run.update_manifest(warnings=[Message("1 of 121 images could not be read.", ["P70_left.png"])])
     model.index(folder)
     assert model.remove(cases=[folder / f"{name}.png" for name in ("1", "images", "P7")])["deleted"] == []
     assert "report.html" in model.remove(cases=folder / "P70.png")["deleted"]
@@ -216,7 +216,7 @@ def test_a_killed_removal_is_finished_by_the_same_command(module, step, own_run,
     assert model.search(patient[0].path)
     assert model.remove(groups=patient[0].group)["trained_on"] == 2
     assert holders(wanted, own_run, cache) == {}
-    assert RunFolder(own_run).read_facts()["withdrawn"] == 2
+    assert RunFolder(own_run).read_manifest().withdrawn == 2
 
 
 @pytest.mark.parametrize("most_held", [0, 1000])

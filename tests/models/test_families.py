@@ -17,7 +17,6 @@ from lookalike import parts
 from lookalike.models.backbones import own_module
 from lookalike.models.building import build_network, build_untrained
 from lookalike.models.encoder import Encoder
-from lookalike.planning.config import SINCE_VERSION_2
 
 MEAN, STD = [0.3, 0.5, 0.6], [0.2, 0.3, 0.4]
 WIDE = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
@@ -123,7 +122,7 @@ def test_it_agrees_with_timm(name, tmp_path):
 
 def test_an_old_config_still_freezes_eva_whole(tmp_path):
     from_timm("eva02_tiny_patch14_224", tmp_path)
-    backbone = SINCE_VERSION_2["backbone"] | {"name": str(tmp_path), "stage": 2, "frozen": 2}
+    backbone = {"by_blocks": False, "name": str(tmp_path), "stage": 2, "frozen": 2}
     plan = planned({"views": {"image_size": 28}, "backbone": backbone})
     assert not build_network(plan.network, plan.find_backbone().weights).trainable.backbone_parameters()
 

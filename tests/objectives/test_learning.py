@@ -42,7 +42,7 @@ def learned(data, out, settings):
     with seeded(0, "test"):
         backbone = nn.Sequential(nn.Conv2d(3, 32, 8, 8), nn.ReLU(), nn.Conv2d(32, 32, 1), nn.ReLU())
     lookalike.train(data, out, backbone=backbone, image_size=16, stage=0, frozen=1, dim=64, settings=SMALL | settings)
-    return history(out)[-1]["figures"]["map_at_r"]
+    return history(out)[-1]["metrics"]["map_at_r"]
 
 
 @pytest.mark.parametrize("case", CASES)

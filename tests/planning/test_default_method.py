@@ -144,7 +144,7 @@ def test_a_warm_cache_is_planned_as_one(table, tiny_dinov2, tmp_path, monkeypatc
     warned = []
     for name in ("cold", "warm"):
         lookalike.train(table, tmp_path / name, cache_dir=tmp_path / "cache", **options)
-        warned.append(any("minutes are too few" in one for one in RunFolder(tmp_path / name).read_facts()["warnings"]))
+        warned.append(any("minutes are too few" in one for one in RunFolder(tmp_path / name).read_manifest().warnings))
     assert warned == [True, False]
 
 

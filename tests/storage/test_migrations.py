@@ -41,9 +41,9 @@ def test_old_results_about_masks_lose_their_paths(tmp_path):
 def test_a_run_remembers_the_release_that_began_it(marks, release, tmp_path):
     run = RunFolder(tmp_path)
     run.marker.write_text(json.dumps({"format_version": 1, "warnings": ["Odd: jane."]} | marks))
-    run.write_facts(run.read_facts())
-    facts = run.read_facts()
-    assert (facts["begun_by"], facts["warnings"], without_names(facts["warnings"][0])) == (
+    run.update_manifest()
+    manifest = run.read_manifest()
+    assert (manifest.begun_by, manifest.warnings, without_names(manifest.warnings[0])) == (
         release,
         ["Odd: jane."],
         "Odd.",

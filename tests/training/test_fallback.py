@@ -32,7 +32,7 @@ def test_a_backbone_that_training_made_worse_is_kept(table, quick_flags, picture
         assert "did not beat the untrained backbone" in text
     untrained = Encoder(load_network(tmp_path / "untrained")).embed_files(pictures[:2])
     np.testing.assert_allclose(model.embed(pictures[:2], 0)[:, : untrained.shape[1]], untrained, atol=1e-5)
-    assert RunFolder(tmp_path).read_facts()["untrained"]["map_at_r"] == pytest.approx(plain["map_at_r"], abs=0.05)
+    assert RunFolder(tmp_path).read_manifest().untrained["map_at_r"] == pytest.approx(plain["map_at_r"], abs=0.05)
     why = model.explain(*pictures[:2], appearance=0)
     assert why.map_a.sum() + why.whole_a == pytest.approx(untrained[0] @ untrained[1], abs=1e-4)
     assert why.map_a.std() > 0

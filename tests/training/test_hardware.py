@@ -62,9 +62,9 @@ def test_a_run_begun_on_a_gpu_resumes_on_a_cpu(flags, begun_on_a_gpu, command):
 
 @without_a_gpu
 def test_a_gpu_that_was_asked_for_is_left_only_on_request(begun_on_a_gpu, command):
-    facts = begun_on_a_gpu.read_facts()
-    facts["asked"]["hardware"]["device"] = "cuda"
-    begun_on_a_gpu.write_facts(facts)
+    manifest = begun_on_a_gpu.read_manifest()
+    manifest.asked["hardware"]["device"] = "cuda"
+    begun_on_a_gpu.write_manifest(manifest)
     resume = "train", "-o", begun_on_a_gpu.path, "--resume"
     command(*resume).refused("--device cpu")
     command(*resume, "--device", "cpu", "--seed", 5).refused("other settings: seed")
@@ -78,7 +78,7 @@ def test_a_run_of_an_older_release_resumes_on_its_stored_split(interrupted, tmp_
     dataset.samples = [replace(sample, group="", split=swapped[sample.split]) for sample in dataset.samples]
     write_split(run.split, dataset)
     command("train", "-o", run.path, "--resume").refused("The data have changed")
-    run.write_facts(run.read_facts() | {"begun_by": "0.2.0"})
+    run.update_manifest(begun_by="0.2.0")
     assert command("train", "-o", run.path, "--resume").code == 0
     assert read_split(run.split).samples == dataset.samples
 

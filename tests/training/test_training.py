@@ -92,7 +92,7 @@ def test_ctrl_c_keeps_a_checkpoint_from_which_the_same_model_follows(
 )
 def test_a_run_that_never_split_says_why(settings, said, table, quick, tmp_path, stalling_validation):
     lookalike.train(table, tmp_path, settings=ADSL | settings, **quick | {"dim": None})
-    (warning,) = [text for text in RunFolder(tmp_path).read_facts()["warnings"] if "a single learner" in text]
+    (warning,) = [text for text in RunFolder(tmp_path).read_manifest().warnings if "a single learner" in text]
     assert said in warning
 
 

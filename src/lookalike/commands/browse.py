@@ -50,7 +50,7 @@ class Browsing:
         self._dataset.samples = [samples[row] for row in np.random.default_rng(0).permutation(len(samples))]
         self.run = RunFolder(self._cache.path("gallery", self._request.table(), self._folder_labels))
         if self.run.marker.exists():
-            whitened_on = self.run.read_facts().get("whitened_on", _IMAGES_FOR_WHITENING)
+            whitened_on = self.run.read_manifest().whitened_on or _IMAGES_FOR_WHITENING
             if 2 * whitened_on <= min(len(samples), _IMAGES_FOR_WHITENING):  # The data have outgrown the model.
                 with locked(self.run.path):
                     remove(self.run.gallery)
@@ -104,7 +104,7 @@ class Browsing:
 
         fit_whitening(encoder.network, plan.config, map(frozen_features, pictures(encoder.views)), runtime)
         begin_gallery_run(self.run, encoder.network, plan.config, None, overwrite=True)
-        self.run.write_facts(self.run.read_facts() | {"whitened_on": len(sample)})
+        self.run.update_manifest(whitened_on=len(sample))
         return encoder
 
 

@@ -69,7 +69,7 @@ def evaluate_own(run: RunFolder, encoder: Encoder, on: Split, cache: Cache, aske
     check_split_is_unseen(config, on)
     check_report_folder(asked.out, config.data.source, asked.overwrite)
     by = read_columns(asked.by, config.data, None)
-    has_classes, has_folds = bool(encoder.network.description.classes), "folds" in run.read_facts()
+    has_classes, has_folds = bool(encoder.network.description.classes), run.read_manifest().folds is not None
     dataset, images = open_run_data(run, encoder.views, cache, on if has_classes and not has_folds else "train")
     if has_classes and len(dataset.rows(on)):
         rows, leaked = dataset.rows(on), leaked_queries(dataset, on)

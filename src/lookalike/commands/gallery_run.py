@@ -6,6 +6,7 @@ from lookalike.models.network import Network
 from lookalike.models.saving import save_network
 from lookalike.planning.config import Config, write_config
 from lookalike.storage.atomic import remove, write_bytes
+from lookalike.storage.manifest import Manifest
 from lookalike.storage.run_folder import RunFolder, locked
 
 
@@ -16,7 +17,7 @@ def begin_gallery_run(
     with locked(run.path):
         run.check_can_start(overwrite)
         run.set_old_run_aside()
-        run.write_facts({"asked": config.table(), "warnings": [], "skipped": {}, "history": []})
+        run.write_manifest(Manifest(asked=config.table(), hide_names=config.data.hide_names))
         write_split(run.split, Dataset([]))
         write_config(run.config, config)
         save_network(network, run.model)

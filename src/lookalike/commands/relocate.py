@@ -22,11 +22,11 @@ from lookalike.storage.run_folder import RunFolder, locked
 
 
 def relocate(run: RunFolder, folder: Path) -> None:
-    run.read_facts()
+    run.read_manifest()
     with locked(run.path):
         if being_withdrawn(run.path):
             raise LookalikeError(f"A removal has not ended. Finish it with `lookalike remove {run.path}`.")
-        facts, samples, config = run.read_facts(), read_split(run.split).samples, read_config(run.config)
+        manifest, samples, config = run.read_manifest(), read_split(run.split).samples, read_config(run.config)
         if not samples:
             raise LookalikeError(
                 f"{run.path} has no split, or all its images were withdrawn. `lookalike index` finds moved cases."
@@ -35,8 +35,8 @@ def relocate(run: RunFolder, folder: Path) -> None:
         moved = [replace(sample, path=move.image(sample.path, sample.digest)) for sample in samples]
         paths = _moved_settings(config.table()["data"], move, [one.path for one in moved if file_of(one.path).exists()])
         write_config(run.config, updated(config, data=updated(config.data, **paths)))
-        facts["asked"].get("data", {}).update(paths)  # A run that hides names has these only in its config.
-        run.write_facts(facts | {"skipped": {str(move(name)): why for name, why in facts["skipped"].items()}})
+        manifest.asked.get("data", {}).update(paths)  # A run that hides names has these only in its config.
+        run.write_manifest(replace(manifest, skipped={str(move(name)): why for name, why in manifest.skipped.items()}))
         cases = 0
         if Gallery.exists(run.gallery):
             encoder = open_encoder(run.path, "cpu")

@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from lookalike.data.dataset import Dataset, Sample
 from lookalike.data.split_file import split_samples, write_split
@@ -13,13 +12,14 @@ from lookalike.gallery.erasure import erase
 from lookalike.gallery.hard_links import require_hard_links
 from lookalike.gallery.store import Gallery
 from lookalike.gallery.upkeep import build_index
-from lookalike.gallery.withdrawal import Withdrawal, find_withdrawal
+from lookalike.gallery.withdrawal import find_withdrawal
 from lookalike.models.encoder import Encoder
 from lookalike.planning.config import read_config
 from lookalike.report.masks.page import drop_stored_mask_names
 from lookalike.storage import atomic
 from lookalike.storage.cache import Cache
 from lookalike.storage.label_log import LabelLog
+from lookalike.storage.manifest import Manifest, Withdrawal
 from lookalike.storage.run_folder import RunFolder, locked
 from lookalike.storage.versions import read_json
 
@@ -45,15 +45,15 @@ def remove(
     cache_dir: str | Path | None,
 ) -> Removal:
     """Withdraw images from a run and from the cache. A run whose training has not ended has no `encoder`."""
-    run.read_facts()
+    run.read_manifest()
     with locked(run.path, wait=True):
-        facts, gallery = run.read_facts(), _open_gallery(run, encoder)
-        if not (groups or paths or "withdrawing" in facts):
+        manifest, gallery = run.read_manifest(), _open_gallery(run, encoder)
+        if not (groups or paths or manifest.withdrawing):
             raise LookalikeError("Say what to remove, with --group NAME or --case PATH.")
-        samples, begun = list(split_samples(run.split, with_withdrawn=True)), Withdrawal(**facts.get("withdrawing", {}))
+        samples, begun = list(split_samples(run.split, with_withdrawn=True)), manifest.withdrawing or Withdrawal()
         cases = [] if gallery is None else gallery.cases()
-        found = find_withdrawal(groups, paths, cases, samples, facts["skipped"], begun)
-        is_recorded = bool(found.splits) or _is_mentioned(found, facts)
+        found = find_withdrawal(groups, paths, cases, samples, manifest.skipped, begun)
+        is_recorded = bool(found.splits) or _is_mentioned(found, manifest)
         stale = _stale_outputs(run, is_recorded)
         removal = Removal(
             found.paths,
@@ -69,11 +69,11 @@ def remove(
 
         # Noted first and struck out last. Meanwhile the gallery and the split hide these images from all readers, and
         # a repeated command still knows the names.
-        run.write_facts(facts | {"withdrawing": asdict(found)})
+        run.update_manifest(withdrawing=found)
         for output in stale:
             atomic.remove(output)
         # The run does not know the groups of the files that it skipped.
-        skipped = list(facts["skipped"]) if is_recorded else []
+        skipped = list(manifest.skipped) if is_recorded else []
         erase(run, encoder, set(found.paths), set(found.digests), cache, skipped)
         # After the gallery, so that nobody can label them again in between.
         LabelLog(run.path).forget(set(found.digests))
@@ -82,8 +82,8 @@ def remove(
             write_split(run.split, _without(samples, found))
         if gallery is not None and encoder is not None:
             build_index(gallery, run, encoder)
-        facts.pop("withdrawing", None)
-        run.write_facts(_after(facts, found, removal) if is_recorded else facts)
+        manifest = replace(manifest, withdrawing=None)
+        run.write_manifest(_after(manifest, found, removal) if is_recorded else manifest)
     return removal
 
 
@@ -95,10 +95,10 @@ def _open_gallery(run: RunFolder, encoder: Encoder | None) -> Gallery | None:
     return None
 
 
-def _is_mentioned(found: Withdrawal, facts: dict[str, Any]) -> bool:
+def _is_mentioned(found: Withdrawal, manifest: Manifest) -> bool:
     """Only among names, and only as whole words and numbers, so that `1.png` is not found in every count."""
-    listings = (one.removeprefix(without_names(one).removesuffix(".")) for one in facts["warnings"])
-    skipped = [] if facts.get("hide_names") else facts["skipped"]
+    listings = (one.removeprefix(without_names(one).removesuffix(".")) for one in manifest.warnings)
+    skipped = [] if manifest.hide_names else manifest.skipped
     text = "".join(map(_spaced, [*listings, *skipped]))
     return any(_spaced(name) in text for name in [*found.groups, *(Path(path).stem for path in found.paths)])
 
@@ -144,10 +144,10 @@ def _without(samples: Sequence[Sample], found: Withdrawal) -> Dataset:
     return Dataset([one for one in samples if str(one.path) not in found.splits])
 
 
-def _after(facts: dict[str, Any], found: Withdrawal, removal: Removal) -> dict[str, Any]:
+def _after(manifest: Manifest, found: Withdrawal, removal: Removal) -> Manifest:
     """All names go, since one of a skipped file or in a warning cannot be traced to its patient."""
-    warnings = [without_names(warning) for warning in facts["warnings"]]
+    warnings = [without_names(warning) for warning in manifest.warnings]
     if count := len(found.splits):
         withdrawn = f"{count:,} images were withdrawn after the training, and are left out of later counts and metrics."
         warnings.append(Message(f"{withdrawn} The weights were trained on {removal.trained_on:,} of them."))
-    return facts | {"warnings": warnings, "skipped": {}, "withdrawn": facts.get("withdrawn", 0) + count}
+    return replace(manifest, warnings=warnings, skipped={}, withdrawn=manifest.withdrawn + count)

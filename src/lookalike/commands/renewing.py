@@ -17,15 +17,15 @@ from lookalike.storage.versions import read_json
 
 def hide_earlier_names(run: RunFolder, evaluation: Evaluation, cache: Cache) -> None:
     """Once, and for good. The caller holds the run's lock, and then writes the report and the card anew."""
-    facts = run.read_facts()
-    if not facts.pop("partly_hidden", False) and facts.get("hide_names"):
+    manifest = run.read_manifest()
+    if manifest.hide_names and not manifest.partly_hidden:
         return
     for output in (run.report, run.card, run.predictions, run.audit, run.inspection_findings):
         remove(output)
     renew_inspection(run, evaluation, cache, hide_names=True)
     _clear_mask_comparison(run.mask_comparison)
     # Last, so that the same command goes on after a kill.
-    run.write_facts(facts | {"hide_names": True})
+    run.update_manifest(hide_names=True, partly_hidden=False)
     note(f"From now on, the pages of {run.path} hide names.")
 
 

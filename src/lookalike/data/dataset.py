@@ -63,7 +63,7 @@ class Dataset:
     samples: list[Sample]
     skipped: dict[str, str] = field(default_factory=dict)
     """File or id → why it is not among the samples."""
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[Message] = field(default_factory=list)
     kept: dict[Path, dict[str, str]] = field(default_factory=dict)
     """Each image's cells in the columns that were asked for."""
     has_group_column: bool = False

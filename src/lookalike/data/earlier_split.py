@@ -15,7 +15,7 @@ from lookalike.storage.run_folder import RunFolder
 
 def inherited_splits(dataset: Dataset, run: RunFolder, by_class: bool) -> np.ndarray:
     """Each image's earlier split, or that of its group, its duplicates or, `by_class`, its class. Else empty."""
-    run.read_facts()
+    run.read_manifest()
     earlier = with_known_groups(read_split(run.split).samples, dataset.samples)
     ours, theirs = ({key_mark(one.group) for one in samples} - {None} for samples in (dataset.samples, earlier))
     if ours and theirs and ours != theirs:

@@ -23,17 +23,17 @@ def require_images(run: RunFolder, dataset: Dataset) -> None:
 
 def read_run_split(run: RunFolder) -> Dataset:
     """With the kind of its labels."""
-    return replace(read_split(run.split), kind=LabelKind(**run.read_facts().get("label_kind", {})))
+    return replace(read_split(run.split), kind=LabelKind(**run.read_manifest().label_kind))
 
 
 def open_run_data(run: RunFolder, views: Views, cache: Cache, on: str = "train") -> tuple[Dataset, Images]:
     """The caller needs the training split, and that `on`."""
     dataset = read_run_split(run)
-    if (empty := [one for one in (on, "train") if not len(dataset.rows(one))]) and run.read_facts().get("withdrawn"):
+    if (empty := [one for one in (on, "train") if not len(dataset.rows(one))]) and run.read_manifest().withdrawn:
         raise LookalikeError(f"All {empty[0]} images of {run.path} were withdrawn. Train a new run.")
     if not dataset.samples:
         raise LookalikeError(f"The model of {run.path} was not trained there, so the run has no split of its own.")
-    if on in empty and "folds" in run.read_facts():
+    if on in empty and run.read_manifest().folds is not None:
         raise LookalikeError(
             f"{run.path} has folds, and no {on} split. For one, train with --set data.validation_folds=0."
         )

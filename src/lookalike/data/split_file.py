@@ -11,9 +11,8 @@ from pathlib import Path
 from lookalike.data.dataset import Dataset, Sample
 from lookalike.errors import LookalikeError
 from lookalike.storage.atomic import write_text
-from lookalike.storage.run_folder import MARKER
+from lookalike.storage.run_folder import MARKER, RunFolder
 from lookalike.storage.spreadsheet import csv_lines, csv_rows
-from lookalike.storage.versions import read_json
 
 
 def write_split(path: Path, dataset: Dataset) -> None:
@@ -50,4 +49,5 @@ def being_withdrawn(run: Path) -> frozenset[str]:
 @lru_cache(16)
 def _recorded_paths(marker: Path, stamp: tuple[int, ...]) -> frozenset[str]:
     """The stamp only keys the cache, since a server asks at every request."""
-    return frozenset(read_json(marker, "run").get("withdrawing", {}).get("paths", ()))
+    withdrawing = RunFolder(marker.parent).read_manifest().withdrawing
+    return frozenset(withdrawing.paths if withdrawing else ())

@@ -33,9 +33,9 @@ from lookalike.planning.options import DEFAULT_LEVEL
 from lookalike.planning.rules.backbone import choose_backbone
 from lookalike.planning.rules.budget import MOST_CLASSES_TO_PREDICT
 from lookalike.storage.cache import Cache
+from lookalike.storage.manifest import Manifest, Round
 from lookalike.storage.reasons import numbered
 from lookalike.storage.run_folder import RunFolder
-from lookalike.training.history import Round
 
 OTHER = "other"
 """The split of images that are not the run's own."""
@@ -147,7 +147,7 @@ def describe_rows(
 ) -> Evaluation:
     """For a run with no labelled split to score. It has the metrics of its folds, or those that need no labels."""
     is_given = bool(len(dataset.rows(on)))
-    groups, folds = dataset.groups(), run.read_facts().get("folds")
+    groups, folds = dataset.groups(), run.read_manifest().folds
     rows = dataset.rows(on) if is_given else dataset.rows("train") if folds else np.arange(len(dataset))
     shuffled = np.random.default_rng(0).permutation(groups.max() + 1)[groups[rows]]
     rows = np.sort(rows[np.argsort(shuffled, kind="stable")[:_MOST_DESCRIBED]])
@@ -174,17 +174,18 @@ def _evaluation(
     metrics: Metrics,
     queries: Paired,
 ) -> Evaluation:
-    facts = run.read_facts() if run.marker.exists() else {"history": [], "warnings": [], "skipped": {}}
+    manifest = run.read_manifest() if run.marker.exists() else Manifest()
     if metrics["split"] == OTHER:
-        facts |= {"warnings": [one.after("From the run's own data: ") for one in facts["warnings"]], "skipped": {}}
-    grouped_by = dataset.grouped_by if metrics["split"] == OTHER else facts.get("grouped_by", "")
+        warnings = [warning.after("From the run's own data: ") for warning in manifest.warnings]
+        manifest = replace(manifest, warnings=warnings, skipped={})
+    grouped_by = dataset.grouped_by if metrics["split"] == OTHER else manifest.grouped_by
     described = {"has_groups": queries.model.has_groups, "grouped_by": grouped_by, "label_kind": dataset.kind.name}
     return Evaluation(
         metrics=metrics | described,
         config=config,
-        history=[Round.from_json(past) for past in facts["history"]],
-        warnings=[*facts["warnings"], *dataset.warnings],
-        skipped=facts["skipped"] | dataset.skipped,
+        history=manifest.history,
+        warnings=[*manifest.warnings, *dataset.warnings],
+        skipped=manifest.skipped | dataset.skipped,
         dataset=dataset,
         images=images,
         rows=rows,
@@ -246,7 +247,7 @@ def untrained_encoder(run: RunFolder, config: Config, device: torch.device) -> E
     """The network that the run's training started from. None if the model was trained elsewhere."""
     if run.untrained.exists():
         network = load_network(run.untrained)
-    elif not (run.marker.exists() and run.read_facts()["history"]):
+    elif not (run.marker.exists() and run.read_manifest().history):
         return None
     else:
         network = build_untrained(choose_backbone(config)[1], config.backbone, config.views, config.seed)

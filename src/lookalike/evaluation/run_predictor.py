@@ -109,7 +109,7 @@ class RunPredictor:
         if not dataset.samples:
             return stored
         truths, is_known = _truths(dataset, self.classes)
-        if "folds" in self._run.read_facts():
+        if self._run.read_manifest().folds is not None:
             data, train = read_config(self._run.config).data, dataset.rows("train")
             labels, groups = dataset.numbered(self.classes).numbers[train], dataset.groups()[train]
             rows = train[deal_folds(labels, groups, data.validation_folds, data.split_seed) >= 0]

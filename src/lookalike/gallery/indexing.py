@@ -147,14 +147,14 @@ def index_training_split(run: RunFolder, encoder: Encoder, settings: DataSetting
         return
     require_hard_links(run.path)
     dataset, images = open_run_data(run, encoder.views, cache)
-    rows, facts = dataset.rows("train"), run.read_facts()
+    rows, manifest = dataset.rows("train"), run.read_manifest()
     # The data may still list withdrawn images, which must not be read again.
-    adds_unlabelled = facts.get("without_label") and not facts.get("withdrawn")
+    adds_unlabelled = manifest.without_label and not manifest.withdrawn
     if settings.keep_columns or adds_unlabelled:
         with muted():
             dataset.kept = read_dataset(settings, labelled=bool(dataset.classes()) and not adds_unlabelled).kept
     if adds_unlabelled:
-        dataset.without_label = facts["without_label"]
+        dataset.without_label = manifest.without_label
         dataset.samples += [replace(one, split="") for one in read_unlabelled(settings, dataset)]
         survey(dataset, encoder.views.settings.window, cache, encoder.views)
         images = images_of(dataset.samples, encoder.views, cache)

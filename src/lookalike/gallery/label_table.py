@@ -91,7 +91,7 @@ def label_table(run: RunFolder, gallery: EditedGallery, model: Description) -> L
 def _kept_cells(run: RunFolder, settings: DataSettings) -> dict[Path, dict[str, str]]:
     """The kept columns of the run's own table, since the gallery lacks those of the held-out images."""
     # The data may still list withdrawn images, which must not be read again.
-    if not settings.keep_columns or run.read_facts().get("withdrawn"):
+    if not settings.keep_columns or run.read_manifest().withdrawn:
         return {}
     try:
         with muted():

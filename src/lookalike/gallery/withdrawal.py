@@ -3,7 +3,6 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from lookalike.data.cases.stack import files_of
@@ -14,19 +13,7 @@ from lookalike.data.patients import key_mark, pseudonym
 from lookalike.errors import LookalikeError, some_of
 from lookalike.gallery.case import Case
 from lookalike.gallery.filters import groups_named
-
-
-@dataclass(frozen=True)
-class Withdrawal:
-    """Plain JSON, since the run keeps it until it has been carried out."""
-
-    paths: list[str] = field(default_factory=list)
-    digests: list[str] = field(default_factory=list)
-    groups: list[str] = field(default_factory=list)
-    copies: list[str] = field(default_factory=list)
-    """Those of the paths that were not named, but show the same picture as one that was."""
-    splits: dict[str, str] = field(default_factory=dict)
-    """Path → split, for those that the run's split lists."""
+from lookalike.storage.manifest import Withdrawal
 
 
 def find_withdrawal(

@@ -4,8 +4,9 @@ A result counts as better only if its whole 95% interval lies above the baseline
 """
 
 from collections.abc import Mapping
+from typing import Any
 
-from lookalike.metrics.intervals import Metrics
+Metrics = dict[str, Any]  # Not imported from `intervals`, which would load NumPy for `--help`.
 
 MASK_RULES = {
     "all_foreground": "marking the whole image",

@@ -120,8 +120,9 @@ def choose_runtime(
         raise LookalikeError(
             f"The device {name!r} cannot be used here: {_cause(name, error)}. To go on without it, pass --device cpu."
         ) from error
-    if precision is None and (precision := _native_precision(device)) == "float16" and not fits_float16():
-        precision = "float32"
+    if precision is None:
+        native = _native_precision(device)
+        precision = "float32" if native == "float16" and not fits_float16() else native
     return Runtime(device, precision)
 
 

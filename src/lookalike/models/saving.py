@@ -39,8 +39,6 @@ def read_description(folder: Path) -> tuple[Description, Table]:
     """With the subspaces' `sizes` and `weights`."""
     content = read_json(folder / DESCRIPTION_FILE, "model")
     layout = content.pop("subspaces", {})
-    if isinstance(backbone := content.get("backbone"), dict):
-        backbone.setdefault("by_blocks", False)  # Version 1 lacks it.
     try:
         return parse_settings(Description, content), layout
     except LookalikeError as error:

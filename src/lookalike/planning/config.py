@@ -16,18 +16,8 @@ from lookalike.models.devices import Precision
 from lookalike.planning.options import UNTRAINED
 from lookalike.settings import FrozenTable, Settings, Table, merge, parse_settings
 from lookalike.storage.atomic import write_text
-from lookalike.storage.migrations import without_retired_settings
+from lookalike.storage.migrations import upgraded
 from lookalike.storage.versions import FORMAT_VERSIONS, check_version
-
-# The settings that version 2 of the file added, at the values with which version 1 ran.
-SINCE_VERSION_2: Table = {
-    "data": {"validation_folds": 0, "findings": False},
-    "views": {"max_turn": 0, "colour_jitter": 0},
-    "backbone": {"by_blocks": False},
-    "embedding": {"appearance": 0},
-    "optimiser": {"layer_decay": 1, "decay_norms_and_biases": True},
-    "budget": {"live_views": False, "baseline_gallery": 0},
-}
 
 
 class EmbeddingSettings(Settings):
@@ -125,15 +115,7 @@ def read_config(path: Path) -> Config:
 def read_settings_file(path: Path) -> Table:
     """A run's `config.toml`, or a user's file with any part of one."""
     table, version = read_toml(path)
-    if version in (1, 2):
-        table = without_retired_settings(table)
-        # Those releases looked for no groups, and read one frame of a file unless it was part of a case.
-        had_cases = isinstance(data := table.get("data"), dict) and (data.get("case") or data.get("whole_slides"))
-        table = merge({"data": {"find_groups": False, "case": None if had_cases else "none"}}, table)
-    if version != 1:
-        return table
-    has_gate = isinstance(head := table.get("head"), dict) and head.get("name") == "gate"
-    return merge(SINCE_VERSION_2, {"head": {"settles_after": 0} if has_gate else None}, table)
+    return upgraded("config", version, table) if version else table
 
 
 def read_toml(path: Path) -> tuple[Table, int | None]:

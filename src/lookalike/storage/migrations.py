@@ -1,13 +1,25 @@
-"""Upgrades of older stored formats. `read_json` applies them, so all other code knows today's formats only."""
+"""Upgrades of older stored formats. A file is upgraded as it is read, so other code knows today's formats only."""
 
 import copy
 from collections.abc import Callable
 from typing import Any
 
 from lookalike.errors import without_names
+from lookalike.settings import merge
 from lookalike.storage.reasons import numbered
 
 Content = dict[str, Any]
+# The settings that release 0.2.0 added, at the values with which release 0.1.0 ran.
+_SETTINGS_OF_0_1: Content = {
+    "data": {"validation_folds": 0, "findings": False},
+    "views": {"max_turn": 0, "colour_jitter": 0},
+    "backbone": {"by_blocks": False},
+    "embedding": {"appearance": 0},
+    "optimiser": {"layer_decay": 1, "decay_norms_and_biases": True},
+    "budget": {"live_views": False, "baseline_gallery": 0},
+}
+# Releases 0.1.0 and 0.2.0 looked for no groups, and read one frame of a file unless the file was part of a case.
+_SETTINGS_OF_0_2: Content = {"data": {"find_groups": False, "case": "none"}}
 _NOT_MEASURED_ON_QUERIES = ("split", "has_groups", "label_kind", "class_names", "warnings", "leaked_queries")
 _COUNTS_LEFT_OUT = ("trained_images_left_out", "near_copies_left_out")
 
@@ -20,7 +32,7 @@ def upgraded(kind: str, version: int, content: Content) -> Content:
     return content
 
 
-def without_retired_settings(settings: Content) -> Content:
+def _without_retired_settings(settings: Content) -> Content:
     """Settings of 0.1.0 or 0.2.0, without the values that kept faults which have since been corrected."""
     settings = copy.deepcopy(settings)
     if isinstance(budget := settings.get("budget"), dict):
@@ -36,20 +48,54 @@ def without_retired_settings(settings: Content) -> Content:
     return settings
 
 
+def _config_from_1(settings: Content) -> Content:
+    has_gate = isinstance(head := settings.get("head"), dict) and head.get("name") == "gate"
+    return merge(_SETTINGS_OF_0_1, {"head": {"settles_after": 0} if has_gate else None}, settings)
+
+
+def _config_from_2(settings: Content) -> Content:
+    had_slides = isinstance(data := settings.get("data"), dict) and data.get("whole_slides")
+    implied = {"data": {"find_groups": False}} if had_slides else _SETTINGS_OF_0_2
+    return merge(implied, _without_retired_settings(settings))
+
+
+def _model_from_1(description: Content) -> Content:
+    """The file of class names has this format's version too, and no backbone."""
+    if not isinstance(backbone := description.get("backbone"), dict):
+        return description
+    return description | {"backbone": {"by_blocks": False} | backbone}
+
+
+def _rounds_from_1(rounds: list[Content]) -> list[Content]:
+    """Version 1 of runs and checkpoints called a round's metrics `figures`."""
+    return [{"metrics" if key == "figures" else key: value for key, value in past.items()} for past in rounds]
+
+
+def _checkpoint_from_1(checkpoint: Content) -> Content:
+    """The optimiser starts afresh, because the releases that wrote version 1 grouped its parameters differently."""
+    checkpoint = dict(checkpoint)
+    if loop := checkpoint.get("trainer"):
+        checkpoint["trainer"] = loop | {"history": _rounds_from_1(loop["history"]), "optimiser": None}
+    if "replay" in checkpoint:
+        checkpoint["replay"] = _rounds_from_1(checkpoint["replay"])
+    return checkpoint
+
+
 def _with_upgraded_settings(content: Content) -> Content:
-    return content | {key: without_retired_settings(content[key]) for key in ("asked", "settled") if key in content}
+    return content | {key: _without_retired_settings(content[key]) for key in ("asked", "settled") if key in content}
 
 
-def _run_from_1(facts: Content) -> Content:
+def _run_from_1(manifest: Content) -> Content:
     """Releases 0.1.0 and 0.2.0 both wrote version 1. Only 0.2.0 stored each warning without its names as well."""
-    hides_names = bool(facts.get("hide_names") or facts.get("asked", {}).get("data", {}).get("hide_names"))
-    facts = {"begun_by": "0.2.0"} | _with_upgraded_settings(facts)
-    if "without_names" not in facts:
-        wordings = {warning: _before_names(warning) for warning in facts.get("warnings", [])}
-        facts = facts | {"begun_by": "0.1.0", "without_names": wordings}
+    hides_names = bool(manifest.get("hide_names") or manifest.get("asked", {}).get("data", {}).get("hide_names"))
+    manifest = {"begun_by": "0.2.0", "warnings": []} | _with_upgraded_settings(manifest)
+    manifest["history"] = _rounds_from_1(manifest.get("history", []))
+    if "without_names" not in manifest:
+        wordings = {warning: _before_names(warning) for warning in manifest.get("warnings", [])}
+        manifest = manifest | {"begun_by": "0.1.0", "without_names": wordings}
         if hides_names:
-            facts["partly_hidden"] = True  # That release left names in some pages.
-    return facts | {"hide_names": True} if hides_names else facts
+            manifest["partly_hidden"] = True  # That release left names in some pages.
+    return manifest | {"hide_names": True} if hides_names else manifest
 
 
 def _before_names(warning: str) -> str:
@@ -77,10 +123,10 @@ def _comparison_from_1(content: Content) -> Content:
     """`implied` has the later settings at the values with which the comparison ran, as an old config file is read."""
     if "asked" not in content:  # It is a result, or a cell's costs.
         return content
-    implied = {"data": {"find_groups": False, "case": "none"}}
-    begun_by = "0.2.0" if "hide_names" in content else "0.1.0"
+    # Only release 0.2.0 stored `hide_names` here.
+    implied = merge({} if "hide_names" in content else _SETTINGS_OF_0_1, _SETTINGS_OF_0_2)
     hides_names = content.get("hide_names") or content["asked"].get("data", {}).get("hide_names", False)
-    return _with_upgraded_settings(content) | {"implied": implied, "begun_by": begun_by, "hide_names": hides_names}
+    return _with_upgraded_settings(content) | {"implied": implied, "hide_names": hides_names}
 
 
 def _mask_metrics_from_1(metrics: Content) -> Content:
@@ -104,6 +150,10 @@ def _mask_comparison_from_1(content: Content) -> Content:
 
 _UPGRADES: dict[tuple[str, int], Callable[[Content], Content]] = {
     ("run", 1): _run_from_1,
+    ("config", 1): _config_from_1,
+    ("config", 2): _config_from_2,
+    ("model", 1): _model_from_1,
+    ("checkpoint", 1): _checkpoint_from_1,
     ("metrics", 1): _metrics_from_1,
     ("comparison", 1): _comparison_from_1,
     ("mask metrics", 1): _mask_metrics_from_1,

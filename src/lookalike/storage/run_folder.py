@@ -2,16 +2,17 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from lookalike.console import note, warn
-from lookalike.errors import LookalikeError, Message, without_names
+from lookalike.errors import LookalikeError, without_names
 from lookalike.storage.atomic import is_unfinished, private_folder, remove, write_bytes
 from lookalike.storage.label_log import LABEL_EDITS
-from lookalike.storage.reasons import numbered
+from lookalike.storage.manifest import Manifest
 from lookalike.storage.versions import read_json, write_json
 
 MARKER = "lookalike-run.json"
@@ -48,36 +49,32 @@ class RunFolder:
         self.label_edits = self.path / LABEL_EDITS
         self.replaced = self.path / "replaced"
 
-    def read_facts(self) -> dict[str, Any]:
-        """What the run noted about itself: warnings, skipped files and, once trained, its history."""
+    def read_manifest(self) -> Manifest:
         if not self.marker.exists():
             raise LookalikeError(f"{self.path} is not a run. Give a folder that `lookalike run` or `train` wrote.")
-        facts = read_json(self.marker, "run")
-        marks = facts.pop("without_names", {})
-        warnings = [Message.worded(one, marks.get(one) or without_names(one)) for one in facts.get("warnings", [])]
-        return facts | {"warnings": warnings}
+        try:
+            return Manifest.from_json(read_json(self.marker, "run"))
+        except (KeyError, TypeError) as error:
+            raise LookalikeError(f"{self.marker} is damaged ({error}). Restore it from a copy.") from error
 
-    def write_facts(self, facts: dict[str, Any]) -> None:
-        """Where names are hidden it keeps none. The settings of the data are then in `config.toml` alone."""
-        warnings = facts.get("warnings", [])
-        if facts.get("hide_names") or facts.get("asked", {}).get("data", {}).get("hide_names"):
-            warnings = list(dict.fromkeys(map(without_names, warnings)))
-            asked = {key: value for key, value in facts["asked"].items() if key != "data"}
-            facts = facts | {"hide_names": True, "asked": asked, "skipped": numbered(facts["skipped"])}
-        marks = {one: without_names(one) for one in warnings}
-        write_json(self.marker, "run", facts | {"warnings": warnings, "without_names": marks})
+    def write_manifest(self, manifest: Manifest) -> None:
+        write_json(self.marker, "run", manifest.to_json())
+
+    def update_manifest(self, **changes: Any) -> None:
+        """Change the named fields of the stored manifest. The caller holds the run's lock."""
+        self.write_manifest(replace(self.read_manifest(), **changes))
 
     def warnings_for_results(self, more: Iterable[str] = ()) -> list[str]:
         """The run's warnings and `more`, each once and without its names."""
-        return list(dict.fromkeys(map(without_names, [*self.read_facts()["warnings"], *more])))
+        return list(dict.fromkeys(map(without_names, [*self.read_manifest().warnings, *more])))
 
     @property
     def hides_names(self) -> bool:
         """Whether it was trained, or ever evaluated, with --hide-names. A model alone does not."""
-        return self.marker.exists() and bool(self.read_facts().get("hide_names"))
+        return self.marker.exists() and self.read_manifest().hide_names
 
     def require_model(self) -> None:
-        self.read_facts()
+        self.read_manifest()
         if not self.model.exists():
             raise LookalikeError(f"{self.path} has no model yet. Finish its training with --resume.")
 

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 
 from lookalike.planning.config import BudgetSettings
-from lookalike.training.history import Round
+from lookalike.storage.manifest import Round
 
 _FEWEST_STEPS_IN_A_ROUND = 2
 

@@ -12,6 +12,7 @@ from safetensors.torch import save
 
 from lookalike.errors import LookalikeError
 from lookalike.storage.atomic import write_bytes
+from lookalike.storage.migrations import upgraded
 from lookalike.storage.versions import FORMAT_VERSIONS, check_version
 
 _MOST_SECONDS_BETWEEN_CHECKPOINTS = 600
@@ -47,8 +48,8 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 
     try:
         with safe_open(path, "pt") as file:
-            check_version("checkpoint", int(file.metadata()["format_version"]), path)
-            return filled(json.loads(file.metadata()["state"]))
+            check_version("checkpoint", version := int(file.metadata()["format_version"]), path)
+            return upgraded("checkpoint", version, filled(json.loads(file.metadata()["state"])))
     except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
         raise LookalikeError(f"The checkpoint {path} is damaged. Delete it, and --resume starts anew.") from error
 

@@ -13,8 +13,9 @@ from lookalike.models.network import Network
 from lookalike.planning.config import Config
 from lookalike.settings import updated
 from lookalike.storage.cache import Cache
+from lookalike.storage.manifest import Round
 from lookalike.training.fitting import Fitting
-from lookalike.training.history import Round, best_round
+from lookalike.training.history import best_round
 from lookalike.training.validation import recorded, score_name, validation_score
 
 # With fewer, resampling them understates the noise.

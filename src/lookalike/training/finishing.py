@@ -13,9 +13,9 @@ from lookalike.planning.rules.budget import IMAGES_FOR_APPEARANCE
 from lookalike.schedules import SCHEDULES
 from lookalike.settings import Table
 from lookalike.storage.cache import Cache
+from lookalike.storage.manifest import Round
 from lookalike.training.fallback import Fallback
 from lookalike.training.fitting import Fitting
-from lookalike.training.history import Round
 from lookalike.training.label_free import Batches, fit_whitening
 
 _PAIRS_OF_VIEWS = 1000
@@ -23,17 +23,17 @@ _PAIRS_OF_VIEWS = 1000
 
 def finish(
     fitting: Fitting, fallback: Fallback | None, trained: Network, history: list[Round], cache: Cache
-) -> tuple[Network, Predictor | None, Table]:
-    """Also returns facts for the run's record."""
-    config, network, facts = fitting.plan.config, trained, {}
+) -> tuple[Network, Predictor | None, Table | None]:
+    """Return the final network. For a run with folds, also return the predictor and the metrics that they give."""
+    config, network = fitting.plan.config, trained
     _warn_if_never_split(fitting, history)
     if fallback:
-        network, facts["untrained"] = fallback.better_network(trained, history), fallback.metrics
+        network = fallback.better_network(trained, history)
     others, their_groups = _unlabelled_images(fitting, cache) or (None, np.empty(0))
     if config.embedding.appearance or not config.trains:
         fit_whitening(network, config, _frozen_features(fitting, network, others, cache), fitting.runtime)
     if not (folds := fitting.folds):
-        return network, None, facts
+        return network, None, None
 
     networks = fitting.networks_of_folds if network is trained and config.trains else [network] * len(folds)
     for one in networks if network.appearance else ():
@@ -41,7 +41,7 @@ def finish(
     rows = np.arange(len(their_groups))
     ordinary = (Encoder(network).encode_rows(others, rows, cache), their_groups) if others else None
     metrics, predictor = folds.assess(network, networks, fitting.networks.baseline.to(network.device), ordinary)
-    return network, predictor, facts | {"folds": metrics}
+    return network, predictor, metrics
 
 
 def _warn_if_never_split(fitting: Fitting, history: list[Round]) -> None:

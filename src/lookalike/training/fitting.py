@@ -2,7 +2,7 @@
 
 import time
 from contextlib import closing, nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -25,13 +25,14 @@ from lookalike.planning.rules.budget import MOST_VALIDATED
 from lookalike.schedules import SCHEDULES
 from lookalike.settings import updated
 from lookalike.storage.cache import Cache
+from lookalike.storage.manifest import Round
 from lookalike.storage.run_folder import RunFolder
 from lookalike.training.budget import Deadline
 from lookalike.training.checkpoint import Checkpoints
 from lookalike.training.data import Examples
 from lookalike.training.extra_views import equal_chances, views_by_class
 from lookalike.training.folds import Folds, mean_history
-from lookalike.training.history import Round, best_round, write_history
+from lookalike.training.history import best_round, write_history
 from lookalike.training.tensorboard_log import TensorBoardLog
 from lookalike.training.trainer import Trainer
 
@@ -78,7 +79,7 @@ class Fitting:
                 write_history(run.history, trainer.history)
             return network, trainer.history
         if checkpoint and checkpoint["replay"]:
-            history = [Round.from_json(past) for past in checkpoint["replay"]]
+            history = [Round(**past) for past in checkpoint["replay"]]
         else:
             trainer = Trainer(config, network, self._objective, self.features, self.examples)
             self._run(trainer, run, started, checkpoint)
@@ -142,7 +143,7 @@ class Fitting:
         if checkpoint:
             trainer.load_state_dict(checkpoint["trainer"])
         writes = trainer.process_group.is_rank_zero
-        facts = {"replay": [past.as_json() for past in trainer.replay or []], "front": self.features.fingerprint}
+        facts = {"replay": [asdict(past) for past in trainer.replay or []], "front": self.features.fingerprint}
         checkpoints = Checkpoints(run.checkpoint, started, facts) if writes else None
         if trainer.replay or not writes:
             trainer.run(

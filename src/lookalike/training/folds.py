@@ -17,8 +17,8 @@ from lookalike.models.encoded import Encoded
 from lookalike.models.encoder import Encoder
 from lookalike.models.network import Network
 from lookalike.storage.cache import Cache
+from lookalike.storage.manifest import Round
 from lookalike.training.data import Examples
-from lookalike.training.history import Round
 
 
 @dataclass(frozen=True)

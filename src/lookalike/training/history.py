@@ -1,36 +1,9 @@
 """What happened in each round of a training."""
 
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
+from lookalike.storage.manifest import Round
 from lookalike.storage.spreadsheet import write_csv
-
-_STORED_METRICS = "figures"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Round:
-    steps: int
-    loss: float
-    metrics: dict[str, float]
-    """On the validation split."""
-    sizes: list[int] = field(default_factory=list)
-    weights: list[float] = field(default_factory=list)
-    """The subspaces as they were validated, before any split that the round led to."""
-    phase: str = "training"
-    split: bool = False
-    kept: bool
-    """Whether it became the best so far among the rounds that may be kept."""
-    step_seconds: float
-    other_seconds: float
-
-    def as_json(self) -> dict[str, Any]:
-        return {_STORED_METRICS if key == "metrics" else key: value for key, value in asdict(self).items()}
-
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Round":
-        return cls(**{"metrics" if key == _STORED_METRICS else key: value for key, value in stored.items()})
 
 
 def best_round(history: list[Round]) -> int:

@@ -24,7 +24,7 @@ from lookalike.models.feature_cache import plain_views
 from lookalike.models.network import Network
 from lookalike.models.process_group import ProcessGroup
 from lookalike.models.saving import save_network
-from lookalike.planning.config import SINCE_VERSION_2, Config, HardwareSettings, read_config, write_config
+from lookalike.planning.config import Config, HardwareSettings, read_config, write_config
 from lookalike.planning.data_summary import DataSummary
 from lookalike.planning.plan import resolve_length, resolve_model
 from lookalike.planning.request import layered, make_request, refuse_other_settings
@@ -33,6 +33,7 @@ from lookalike.planning.rules.image_size import ImageSizeRule
 from lookalike.settings import Table, flatten, merge, nest, updated
 from lookalike.storage.atomic import remove, remove_unfinished
 from lookalike.storage.cache import Cache
+from lookalike.storage.manifest import Manifest, Round
 from lookalike.storage.run_caches import record_training_cache
 from lookalike.storage.run_folder import RunFolder, locked
 from lookalike.training.checkpoint import read_checkpoint
@@ -40,7 +41,6 @@ from lookalike.training.data import read_and_split
 from lookalike.training.fallback import Fallback, can_fall_back
 from lookalike.training.finishing import finish
 from lookalike.training.fitting import Fitting
-from lookalike.training.history import Round
 from lookalike.training.memory import reusing_memory
 from lookalike.training.tensorboard_log import check_tensorboard
 from lookalike.training.worker import Assignment
@@ -70,7 +70,7 @@ class Job:
         request = _stored_request(run, overrides) if resuming else make_request(overrides)
         if resuming and run.model.exists():
             # The data may still list withdrawn images, which must not be read again.
-            if self.stands_alone and not run.read_facts().get("withdrawn"):
+            if self.stands_alone and not run.read_manifest().withdrawn:
                 _data_as_begun(run, read_and_split(request, self.cache), self.cache)
             note(f"{run.path} is already trained.")
             self.process_group.broadcast(None)
@@ -140,10 +140,16 @@ class Job:
             untrained = fitting.networks.baseline
         if inspection:
             run.set_old_run_aside()
-            facts: Table = {"asked": request.table(), "warnings": dataset.warnings, "skipped": dataset.skipped}
-            facts["label_kind"] = dataset.kind.model_dump(mode="json")
-            facts["grouped_by"] = dataset.grouped_by
-            run.write_facts(facts | {"without_label": len(dataset.unlabelled)})
+            manifest = Manifest(
+                asked=request.table(),
+                warnings=dataset.warnings,
+                skipped=dataset.skipped,
+                label_kind=dataset.kind.model_dump(mode="json"),
+                grouped_by=dataset.grouped_by,
+                without_label=len(dataset.unlabelled),
+                hide_names=request.data.hide_names,
+            )
+            run.write_manifest(manifest)
             write_split(run.split, dataset)
             if self.write_inspection:
                 self.write_inspection(run, config, inspection)
@@ -163,10 +169,14 @@ class Job:
             # With the steps that the clock allowed, so that the file repeats the run.
             config = updated(config, budget=updated(config.budget, round_steps=steps, steps=sum(steps)))
             write_config(run.config, config)
-        network, predictor, found = finish(fitting, fallback, network, history, self.cache)
-        facts = run.read_facts() | {"history": [past.as_json() for past in history]} | found
-        facts["warnings"] = list(dict.fromkeys([*facts["warnings"], *fitting.dataset.warnings]))
-        run.write_facts(facts | {"seconds": time.monotonic() - started})
+        network, predictor, fold_metrics = finish(fitting, fallback, network, history, self.cache)
+        run.update_manifest(
+            history=history,
+            untrained=fallback.metrics if fallback else None,
+            folds=fold_metrics,
+            warnings=list(dict.fromkeys([*run.read_manifest().warnings, *fitting.dataset.warnings])),
+            seconds=time.monotonic() - started,
+        )
         self.write_card(run, config, network)
         save_network(network, run.model)
         if predictor:
@@ -184,16 +194,15 @@ def _runtime_for(request: Config) -> Runtime:
 
 def _stored_request(run: RunFolder, overrides: Table) -> Config:
     require_images(run, read_split(run.split))
-    asked, config = run.read_facts()["asked"], read_config(run.config)
+    asked, config = run.read_manifest().asked, read_config(run.config)
     asked = {"data": config.table()["data"]} | asked  # A run that hides names has these only in its config.
-    # An older run could not ask for the later settings.
-    later = nest({key: flatten(config.table()).get(key) for key in flatten(SINCE_VERSION_2)})
-    asked = merge(later, {"head": config.head, "objective": config.objective}, asked)
     if run.hides_names:  # It may have begun without the flag.
         asked = layered(asked, {"data": {"hide_names": True}})
     now = make_request(layered(asked, overrides))
     compared = {key: value for key, value in now.table().items() if key != "hardware"}
-    refuse_other_settings(compared, asked, config.table(), run.path)
+    # Today's recipe may have settings that the run's release lacked. They are no change, unless the user names them.
+    unnamed = {key: one for key, one in flatten(make_request(asked).table()).items() if key not in flatten(overrides)}
+    refuse_other_settings(compared, merge(nest(unnamed), asked), config.table(), run.path)
     given = now.hardware.model_dump(include=set(overrides.get("hardware", {})), exclude_none=True)
     return updated(config, hardware=_hardware_to_resume_on(config.hardware, asked.get("hardware", {}), given))
 
@@ -214,7 +223,7 @@ def _hardware_to_resume_on(stored: HardwareSettings, asked: Table, given: Table)
 def _data_as_begun(run: RunFolder, now: Inspection, cache: Cache) -> Inspection:
     """Refuses data that have changed."""
     before = read_split(run.split).samples
-    if release := run.read_facts().get("begun_by"):
+    if release := run.read_manifest().begun_by:
         if [(old.path, old.images) for old in before] != [(new.path, new.images) for new in now.dataset.samples]:
             warn(
                 f"Release {release}, which began this run, took other files for images, or the files have changed. "

@@ -16,9 +16,9 @@ from lookalike.models.devices import Runtime, without_tf32
 from lookalike.models.process_group import ProcessGroup
 from lookalike.models.randomness import seeded
 from lookalike.planning.config import BudgetSettings, OptimiserSettings
+from lookalike.storage.manifest import Round
 from lookalike.training.budget import Deadline, steps_of_next_round
 from lookalike.training.checkpoint import Checkpoints
-from lookalike.training.history import Round
 from lookalike.training.optimiser import restore_strides, set_learning_rates
 from lookalike.training.stopping import termination_request
 
@@ -94,17 +94,18 @@ class Loop:
         self.model.eval()
 
     def state_dict(self) -> dict[str, Any]:
-        rounds = {"history": [past.as_json() for past in self.history], "open": self._open and asdict(self._open)}
+        rounds = {"history": [asdict(past) for past in self.history], "open": self._open and asdict(self._open)}
         parts = self._parts() | ({"scaler": self.scaler} if self.scaler.is_enabled() else {})
         return {name: part.state_dict() for name, part in parts.items()} | rounds | {"best": self._best}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, part in self._parts().items():
-            part.load_state_dict(state[name])
+            if state[name] is not None:  # An upgraded checkpoint may lack the optimiser.
+                part.load_state_dict(state[name])
         restore_strides(self.optimiser)
         if "scaler" in state:
             self.scaler.load_state_dict(state["scaler"])
-        self._best, self.history = state["best"], [Round.from_json(past) for past in state["history"]]
+        self._best, self.history = state["best"], [Round(**past) for past in state["history"]]
         self._open = state["open"] and OpenRound(**state["open"])
         note(f"Continuing after step {self.steps_done:,}, in round {len(self.history) + 1}.")
 

@@ -49,16 +49,6 @@ def build_optimiser(settings: OptimiserSettings, groups: list[dict[str, Any]]) -
     return optimiser
 
 
-def with_current_groups(stored: dict[str, Any], optimiser: torch.optim.Optimizer) -> dict[str, Any]:
-    """0.1.0 ignored the proxies' own rate, and stored them last among the other parameters."""
-    groups = optimiser.state_dict()["param_groups"]
-    if len(groups) == len(stored["param_groups"]):
-        return stored
-    proxies = groups[-3]["params"]
-    order = [index for group in groups for index in group["params"] if index not in proxies] + proxies
-    return {"state": {order[index]: state for index, state in stored["state"].items()}, "param_groups": groups}
-
-
 def restore_strides(optimiser: torch.optim.Optimizer) -> None:
     """A checkpoint stores no strides, and the fused kernel pairs a parameter with its moments by place in memory."""
     for parameter, state in optimiser.state.items():

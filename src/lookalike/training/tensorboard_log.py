@@ -4,7 +4,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from lookalike.errors import LookalikeError
-from lookalike.training.history import Round
+from lookalike.storage.manifest import Round
 
 
 def check_tensorboard() -> None:

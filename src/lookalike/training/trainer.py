@@ -18,10 +18,11 @@ from lookalike.objectives.base import TrainingSet
 from lookalike.planning.config import Config
 from lookalike.schedules import SCHEDULES, Course
 from lookalike.settings import updated
+from lookalike.storage.manifest import Round
 from lookalike.training.data import Examples
-from lookalike.training.history import Round, best_round
+from lookalike.training.history import best_round
 from lookalike.training.loop import Loop
-from lookalike.training.optimiser import metric_learning_optimiser, with_current_groups
+from lookalike.training.optimiser import metric_learning_optimiser
 from lookalike.training.prefetch import Prefetcher, gains_from_prefetch
 from lookalike.training.stepping import Stepper
 from lookalike.training.validation import validate, validation_score
@@ -67,7 +68,7 @@ class Trainer(Loop):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.trainable.set_layout(state["sizes"])
-        super().load_state_dict(state | {"optimiser": with_current_groups(state["optimiser"], self.optimiser)})
+        super().load_state_dict(state)
         if self._open:
             self.schedule.phase = self._open.phase
 

@@ -32,7 +32,7 @@ def train_segmenter(
     started, overrides = started or time.monotonic(), {**(more or {}), **options.given()}
     refuse_resume_with_overwrite(resume, options.overwrite, "a training")
     run.require_model()
-    if not run.read_facts()["history"]:
+    if not run.read_manifest().history:
         raise LookalikeError(f"Masks are learned from a run that was trained on labels, and {run.path} was not.")
     with locked(run.path):
         if resume and (finished := finished_segmenter(run, overrides)):

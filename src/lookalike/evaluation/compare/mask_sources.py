@@ -96,7 +96,7 @@ def _sibling(
     method: str, run: RunFolder, out: Path, settings: SegmentSettings, options: SegmentOptions, train: Train
 ) -> RunFolder:
     """A run of another method on the same split, backbone and views, so that it shares their caches."""
-    if run.read_facts().get("withdrawn"):
+    if run.read_manifest().withdrawn:
         raise LookalikeError(f"Images were withdrawn from {run.path}, so its split cannot be repeated. Train it again.")
     table = read_config(run.config).table()
     backbone = {key: table["backbone"][key] for key in ("name", "pretrained", "stage", "frozen")}

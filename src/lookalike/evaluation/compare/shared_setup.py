@@ -12,7 +12,6 @@ from lookalike.evaluation.compare.hiding import split_off_flag, split_off_places
 from lookalike.models.building import build_untrained
 from lookalike.models.devices import choose_runtime
 from lookalike.models.encoder import Encoder
-from lookalike.planning.config import SINCE_VERSION_2
 from lookalike.planning.data_summary import DataSummary
 from lookalike.planning.plan import Plan, resolve_model
 from lookalike.planning.request import LENGTHS, layered, make_request
@@ -59,8 +58,9 @@ def shared_setup(
     overrides, hides = split_off_flag(overrides)
     if stored and "implied" in stored:
         # A config file of an earlier release now also states the later settings, which changes nothing.
-        implied = merge(SINCE_VERSION_2 if stored["begun_by"] == "0.1.0" else {}, stored["implied"])
-        later = nest({key: one for key, one in flatten(implied).items() if flatten(overrides).get(key) == one})
+        later = nest(
+            {key: one for key, one in flatten(stored["implied"]).items() if flatten(overrides).get(key) == one}
+        )
         stored = stored | {key: merge(later, stored[key]) for key in ("asked", "settled")}
     hides = hides or bool(stored and stored["hide_names"])
 

@@ -25,8 +25,9 @@ from lookalike.report.tables import (
     protocol_tables,
 )
 from lookalike.storage.atomic import write_text
+from lookalike.storage.manifest import Round
 from lookalike.storage.run_folder import RunFolder
-from lookalike.training.history import Round, best_round, steps_of_best
+from lookalike.training.history import best_round, steps_of_best
 
 _LIMITS = [
     "It is a research tool, not a medical device. Do not base a diagnosis or a treatment on it.",
@@ -49,20 +50,20 @@ def write_card(
     file: Path | None = None,
 ) -> None:
     """`metrics` are an evaluation's. Without them the card gives those of the validation during training."""
-    dataset, facts = read_run_split(run), run.read_facts()
-    history = [Round.from_json(past) for past in facts["history"]]
+    dataset, manifest = read_run_split(run), run.read_manifest()
+    history = manifest.history
     if metrics:
         tables = [*answer_tables(metrics).values(), *subgroup_tables(metrics), *protocol_tables(metrics)]
         tables += [class_table(metrics)] if "per_class" in metrics else []
         tables += leak_tables(metrics)
         warnings = [one for one in metrics["warnings"] if one not in metrics["alarms"]] + subgroup_remarks(metrics)
     else:
-        tables = [_validation_table(history, facts)] if history else []
+        tables = [_validation_table(history, manifest.untrained)] if history else []
         warnings = [SYNTHETIC] * config.data.synthetic + run.warnings_for_results()
     checked = "It was not checked for differences between groups of people, such as by age, sex or skin type."
     if metrics and "subgroups" in metrics:
         checked = f"It was checked for differences by {', '.join(metrics['subgroups'])}, and by nothing else."
-    grouped_by = (metrics or facts).get("grouped_by")
+    grouped_by = metrics.get("grouped_by") if metrics else manifest.grouped_by
     sections = {
         "Model": _points(_model(config, network, history)),
         "Data": markdown(_data_table(config, dataset, names or ClassNames())),
@@ -147,10 +148,10 @@ def _use_of_splits(config: Config, dataset: Dataset, trained: bool) -> list[str]
     ]
 
 
-def _validation_table(history: list[Round], facts: dict[str, Any]) -> TextTable:
+def _validation_table(history: list[Round], untrained: dict[str, Any] | None) -> TextTable:
     systems = {"Trained": history[best_round(history)].metrics}
-    if "untrained" in facts:
-        systems["Untrained backbone"] = facts["untrained"]
+    if untrained:
+        systems["Untrained backbone"] = untrained
     rows = [
         [Cell(METRIC_NAMES[name]), *(metric_cell(metrics, name) for metrics in systems.values())]
         for name in history[0].metrics

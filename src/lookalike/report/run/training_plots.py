@@ -5,7 +5,8 @@ from matplotlib.figure import Figure
 
 from lookalike.report.drawing import COLOURS, QUIET
 from lookalike.report.tables import METRIC_NAMES
-from lookalike.training.history import Round, best_round
+from lookalike.storage.manifest import Round
+from lookalike.training.history import best_round
 from lookalike.training.validation import deciding
 
 

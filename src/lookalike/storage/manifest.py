@@ -1,0 +1,103 @@
+"""The manifest: what a run records about itself in `lookalike-run.json`."""
+
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from lookalike.errors import Message, without_names
+from lookalike.storage.reasons import numbered
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Round:
+    """One round of a training: some steps, followed by a validation."""
+
+    steps: int
+    loss: float
+    metrics: dict[str, float]
+    """The metrics on the validation split."""
+    sizes: list[int] = field(default_factory=list)
+    weights: list[float] = field(default_factory=list)
+    """The sizes and weights are those of the subspaces as they were validated, before any split in this round."""
+    phase: str = "training"
+    split: bool = False
+    """Whether the schedule split a subspace in two after this round."""
+    kept: bool
+    """Whether this round's weights became the best so far. A schedule may exclude some rounds from that choice."""
+    step_seconds: float
+    other_seconds: float
+
+
+@dataclass(frozen=True)
+class Withdrawal:
+    """The images that `remove` erases from a run."""
+
+    paths: list[str] = field(default_factory=list)
+    digests: list[str] = field(default_factory=list)
+    groups: list[str] = field(default_factory=list)
+    copies: list[str] = field(default_factory=list)
+    """The paths that the user did not name, but that show the same picture as an image that the user named."""
+    splits: dict[str, str] = field(default_factory=dict)
+    """The split of each path that the run's `split.csv` lists."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    """A run's record of its request, its data and its training. Change one with `dataclasses.replace`."""
+
+    asked: Json = field(default_factory=dict)
+    """The settings as the user requested them, before the default rules filled in the open values."""
+    warnings: list[Message] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)
+    """Each file that could not be read, with the reason."""
+    label_kind: Json = field(default_factory=dict)
+    """The stored form of the data's `LabelKind`."""
+    grouped_by: str = ""
+    """Where the groups came from, such as "the column lesion_id". It is empty if there are no groups."""
+    without_label: int = 0
+    """How many images had no label, and so are in no split."""
+    history: list[Round] = field(default_factory=list)
+    """Empty until a training has finished, and for a model that was not trained."""
+    untrained: Json | None = None
+    """The untrained backbone's validation metrics, if the training was checked against them."""
+    folds: Json | None = None
+    """The cross-validated metrics of a run whose labels were too few for a validation split."""
+    seconds: float | None = None
+    """How long the training command took."""
+    hide_names: bool = False
+    withdrawn: int = 0
+    """How many images of the split `remove` has erased."""
+    withdrawing: Withdrawal | None = None
+    """A removal that has begun and not ended. Readers of the split and the gallery leave its images out."""
+    whitened_on: int | None = None
+    """For the gallery of `serve DATA`, how many images the model's whitening was fitted to."""
+    begun_by: str | None = None
+    """The release that began the run, if that release found images, groups or duplicates differently."""
+    partly_hidden: bool = False
+    """Whether names are hidden, but pages that release 0.1.0 wrote may still show some."""
+
+    def to_json(self) -> Json:
+        """Return the file's content. If names are hidden it has none, and only `config.toml` describes the data."""
+        manifest = self
+        if self.hide_names:
+            manifest = replace(
+                self,
+                asked={key: value for key, value in self.asked.items() if key != "data"},
+                warnings=list(dict.fromkeys(map(without_names, self.warnings))),
+                skipped=numbered(self.skipped),
+            )
+        return asdict(manifest) | {"without_names": {text: without_names(text) for text in manifest.warnings}}
+
+    @classmethod
+    def from_json(cls, content: Json) -> "Manifest":
+        """Raises TypeError or KeyError if the content is not that of a manifest."""
+        nameless, withdrawing = content["without_names"], content.get("withdrawing")
+        parsed: Json = {
+            "warnings": [
+                Message.worded(text, nameless[text]) for text in content["warnings"]
+            ],
+            "history": [Round(**past) for past in content.get("history", [])],
+            "withdrawing": Withdrawal(**withdrawing) if withdrawing else None,
+        }
+        return cls(**{key: value for key, value in content.items() if key != "without_names"} | parsed)
