@@ -104,6 +104,16 @@ def test_a_folder_of_clips_and_images_names_its_frames(run, tmp_path, command):
     assert [row["number"] for row in rows if row["predicted"] == "bleeding"] == pytest.approx(BLEEDS)
 
 
+def test_a_series_of_files_is_scored_frame_by_frame(run, tmp_path, command):
+    for number, pixels in enumerate(frames()):
+        place = {"ImagePositionPatient": [0, 0, number], "ImageOrientationPatient": [1, 0, 0, 0, 1, 0]}
+        write_dicom(tmp_path / f"series/{number}.dcm", pixels, "RGB", SeriesInstanceUID="1.2.3", **place)
+    (row,) = command("predict", run, tmp_path / "series", "--case", "series", "--json").json()
+    check_bleeds(row["predicted"], row["p_bleeding"], row["differential"], row["frames"]["shown_in"])
+    rows = command("predict", run, tmp_path / "series", "--case", "series", "--per-image", "--json").json()
+    assert [row["image"] for row in rows] == [str(tmp_path / f"series/{number}.dcm") for number in range(85)]
+
+
 def test_evaluation_and_the_gallery_score_clips_by_their_frames(run, tmp_path):
     for number in range(8):
         (folder := tmp_path / "clips" / ("bleeding" if number % 2 else "non-bleeding")).mkdir(

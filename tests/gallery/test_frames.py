@@ -42,6 +42,11 @@ def test_two_classes_that_are_both_shown_are_both_named():
     assert case.named.all() and case.probabilities == pytest.approx([0.496, 0.504])
 
 
+@pytest.mark.parametrize("classes", [("tumor", "no_tumor"), ("polyp", "Normal"), ("1", "0"), ("Yes", "No")])
+def test_a_class_that_means_nothing_to_see_gives_way(classes):
+    assert predicted(clip(85, CLEAN, (slice(15), BLEEDING)), classes).named.tolist() == [True, False]
+
+
 def test_the_highest_grade_decides_even_if_its_frames_are_torn_between_two():
     kind = LabelKind(grades=("0", "1", "2", "3"))
     case = predicted(clip(200, [0.97, 0.01, 0.01, 0.01], (slice(6), [0.01, 0.03, 0.49, 0.47])), kind.grades, kind)

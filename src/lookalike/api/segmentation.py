@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from lookalike.api.arguments import AnyPath, as_path, optional_path, options_from
+from lookalike.data.images.frames import warn_if_more_frames
 from lookalike.data.images.pictures import read_picture
 from lookalike.planning.options import ColumnOptions, SegmentOptions, Split
 from lookalike.segment.segmenter import Segmenter, open_segmenter
@@ -79,6 +80,7 @@ class Segmentation:
             float32 (H, W) from 0 to 1, to match `lookalike.read_image`.
         """
         segmenter = self._segmenter()
+        warn_if_more_frames(as_path(image))
         return segmenter.probability(read_picture(as_path(image), segmenter.views))
 
     def mask(self, image: AnyPath) -> np.ndarray:
@@ -131,7 +133,8 @@ class Segmentation:
             case: As in `train`.
             tile_size: As in `train`.
             microns_per_pixel: As in `train`.
-            group: The column of patients, lesions or studies. `"PatientID"` is hashed, and may be DICOM's.
+            group: The column or DICOM tag of patients, lesions or studies. By default the groups are found, and
+                `"none"` switches that off. Patient ids are stored as keyed hashes.
             group_pattern: A regular expression whose first brackets find the group in a file's path.
             split: The column that says train, val or test. `"none"` ignores any given split.
             image_column: The column of paths or ids, if several could be meant.
@@ -142,6 +145,7 @@ class Segmentation:
 
         Returns:
             Each image's `path`, the path of its `mask`, and the share of it that is `foreground`.
+                A multi-frame file has a row for each `frame`.
         """
         from lookalike.commands.segment.predict import predict_masks
 
@@ -187,7 +191,8 @@ class Segmentation:
             case: As in `train`.
             tile_size: As in `train`.
             microns_per_pixel: As in `train`.
-            group: The column of patients, lesions or studies. `"PatientID"` is hashed, and may be DICOM's.
+            group: The column or DICOM tag of patients, lesions or studies. By default the groups are found, and
+                `"none"` switches that off. Patient ids are stored as keyed hashes.
             group_pattern: A regular expression whose first brackets find the group in a file's path.
             split: The column that says train, val or test. `"none"` ignores any given split.
             image_column: The column of paths or ids, if several could be meant.

@@ -55,7 +55,9 @@ def _differential(row: dict[str, Any]) -> str:
         return "no answer: unlike the training images"
     shown = some_of((f"{name} {row[f'p_{name}']:.1%}" for name in row["differential"]), _MOST_CLASSES_SHOWN)
     grade = "" if row.get("grade") is None else f"; expected grade {row['grade']:.1f}"
-    return (shown or "every finding is ruled out") + grade
+    shows_several = row.get("frames") and "|" in row["predicted"]
+    headline = f"shows {row['predicted'].replace('|', ' and ')}\n" if shows_several else ""
+    return headline + (shown or "every finding is ruled out") + grade
 
 
 def _frames(frames: dict[str, Any]) -> str:

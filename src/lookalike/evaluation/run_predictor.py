@@ -48,8 +48,8 @@ class RunPredictor:
         self.classes, self._kind = encoder.network.description.classes, encoder.network.description.label_kind
 
     def answer(self, encoded: Encoded, level: float) -> Answer:
-        cases = [] if encoded.parts is None or self._encoder.network.description.cases.whole else encoded.parts
-        if any(parts and parts.alone is None and len(parts.images) > 1 for parts in cases):
+        by_frame = not self._encoder.network.description.cases.whole
+        if by_frame and encoded.parts is not None and any(one and one.alone is None and one.images[1:] for one in encoded.parts):
             raise LookalikeError(
                 Message("An earlier release indexed this case without its frames. To predict, give its file.")
             )

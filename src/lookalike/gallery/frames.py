@@ -68,7 +68,7 @@ def predict_case(
 
     # Each set of frames gives its own differential, and the case's differential holds them all.
     of_frames = [probabilities[rows].mean(axis=0) for rows in suspected.values()]
-    possible = kind.differential(np.array([case, overall, *of_frames]), thresholds).any(axis=0)
+    possible = np.logical_or.reduce(kind.differential(np.array([case, overall, *of_frames]), thresholds))
     possible[list(suspected)] = True
     possible = kind.without_gaps(possible[None])[0] | (unfamiliar.mean() >= _SHARE_UNREAD)
     return CasePrediction(case, named, possible, shown_in, is_unfamiliar)

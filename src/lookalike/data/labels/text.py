@@ -6,7 +6,7 @@ from unicodedata import normalize
 
 NO_FINDING, NO_KNOWN_FINDING = "No Finding", "No known finding"
 _NAMES_OF_NONE = ("no finding", "no findings", "nofinding", "no_finding")
-_NAMES_OF_ABSENCE = ("normal", "healthy", "negative", "none", "no", "absent", "background")
+_NAMES_OF_ABSENCE = ("normal", "healthy", "clear", "control", "negative", "none", "no", "false", "absent", "background")
 
 
 def folded(text: str) -> str:
@@ -25,7 +25,8 @@ def means_absence(name: str, classes: Sequence[str]) -> bool:
         return re.sub(r"[\W_]", "", folded(text))
 
     negations = {prefix + letters(other) for other in classes for prefix in ("no", "non", "not")}
-    return means_none(name) or letters(name) in {*_NAMES_OF_ABSENCE, *negations}
+    is_zero = name == "0" and sorted(classes) == ["0", "1"]
+    return is_zero or means_none(name) or letters(name) in {*_NAMES_OF_ABSENCE, *negations}
 
 
 def as_text(present: Iterable[str], unknown: Iterable[str] = ()) -> str:

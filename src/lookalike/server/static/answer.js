@@ -39,9 +39,10 @@ function ranges(numbers) {
 
 function framesInWords(frames) {
   if (!frames) return "";
-  const sets = [...Object.entries(frames.shown_in).map(([name, numbers]) => [className(name), numbers]), ["Unlike the training images", frames.unfamiliar]];
-  const sentences = sets.filter(([, numbers]) => numbers.length).map(([name, numbers]) => `${name}: ${numbers.length} of ${frames.count} frames (${ranges(numbers)}).`);
-  return sentences.join(" ") || `Nothing stands out in the ${frames.count} frames.`;
+  const inWords = (numbers) => `${numbers.length} of ${frames.count} frames (${ranges(numbers)})`;
+  const shown = Object.entries(frames.shown_in).map(([name, numbers]) => `${className(name)} in ${inWords(numbers)}`);
+  const unfamiliar = frames.unfamiliar.length ? ` Unlike the training images: ${inWords(frames.unfamiliar)}.` : "";
+  return (shown.length ? `The model sees ${shown.join(", and ")}.` : `Nothing stands out in the ${frames.count} frames.`) + unfamiliar;
 }
 
 /** A phone folds it, since it would push the results out of sight. That there is no calibration stays in sight. */
@@ -54,7 +55,7 @@ function differential({ answer, by_class }) {
   const { probabilities, differential: possible, grade } = answer, further = possible.slice(CLASSES_IN_SIGHT);
   const tiles = (names) => element("ul", { className: "classes" }, ...names.filter((name) => by_class[name]).map((name) => tile(name, probabilities[name], by_class[name])));
   const ruledOut = Object.keys(probabilities).filter((name) => !possible.includes(name)).sort((a, b) => probabilities[b] - probabilities[a]);
-  const meaning = `With each one’s probability and nearest cases. The list is made to hold ${hasFindings() ? "a finding that is there" : "the true class"} ${100 * LEVEL}% of the time.`;
+  const meaning = `With each one’s probability and nearest cases. The list is made to hold ${hasFindings() ? "a finding that is there" : "the true class"} ${100 * LEVEL}% of the time${answer.frames ? " for a single frame" : ""}.`;
   const isOvertaken = probabilities[ruledOut[0]] > probabilities[possible.at(-1)];
   const rest = ruledOut.length && `Not on the list: ${listed(ruledOut, answer)}.${isOvertaken ? " Each class has a threshold of its own." : ""}`;
   return [
