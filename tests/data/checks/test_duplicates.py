@@ -11,6 +11,7 @@ from scipy.ndimage import gaussian_filter
 import lookalike
 from lookalike.data.cache import records
 from lookalike.data.checks import near_duplicates
+from lookalike.data.checks.fine_detail import agreement_margin
 from lookalike.data.checks.inspection import inspect_dataset
 from lookalike.data.checks.problems import problems_of
 from lookalike.data.dataset import Dataset, Sample
@@ -119,3 +120,11 @@ def test_slices_of_different_patients_are_no_duplicates(real_data, tmp_path):
         top = sorted(slices, key=lambda path: int(path.stem.rpartition("_")[2]))[-3]
         (tmp_path / top.name).symlink_to(top)
     assert sets_in(tmp_path) == []
+
+
+def test_neighbouring_slices_of_one_patient_are_no_copies():
+    volume = gaussian_filter(np.random.default_rng(0).normal(size=(3, 128, 128)), (0, 1.5, 1.5))
+    first, second = (Image.fromarray((128 + 100 * (1.2 * volume[0] + own)).astype(np.float32)) for own in volume[1:])
+    assert agreement_margin(first, second) > 0 > agreement_margin(first, second, same_group=True)
+    copy = first.convert("L").resize((200, 200), Image.Resampling.BICUBIC)
+    assert agreement_margin(first, copy, same_group=True) > 0

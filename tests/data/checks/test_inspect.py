@@ -120,7 +120,7 @@ def test_the_trees_find_copies_among_many_leaves():
     grey = rng.integers(60, 200, (3000, search.SIDE, search.SIDE))
     grey[:100] = grey[-100:, :, ::-1] + rng.normal(0, 6, grey[:100].shape)
     thumbnails = thumbnails_of(grey.astype(np.uint8), np.zeros((3000, 4, 4, 3), np.uint8))
-    pairs = search.near_duplicates(thumbnails, np.arange(3000))
+    pairs = search.near_duplicates(thumbnails, np.arange(3000), groups=np.arange(3000))
     assert [(pair.first, pair.second) for pair in pairs] == [(row, 2900 + row) for row in range(100)]
 
 
@@ -135,7 +135,10 @@ def test_a_copy_has_the_same_colours_in_the_pose_of_its_detail():
     copies = [posed(grey[row], row) for row in range(10)]
     theirs = [*(posed(colours[row], row) for row in range(8)), 255 - colours[8], colours[9]]
     thumbnails = thumbnails_of(np.concatenate([grey, copies]), np.concatenate([colours, theirs]))
-    found = [(pair.first, pair.second, pair.turned) for pair in search.near_duplicates(thumbnails, np.arange(20))]
+    found = [
+        (pair.first, pair.second, pair.turned)
+        for pair in search.near_duplicates(thumbnails, np.arange(20), groups=np.arange(20))
+    ]
     assert found == [(row, 10 + row, row > 0) for row in range(8)]
 
 

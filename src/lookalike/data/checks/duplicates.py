@@ -8,7 +8,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from lookalike.data.checks.near_duplicates import Pair, Thumbnails, near_duplicates
-from lookalike.data.dataset import Dataset
+from lookalike.data.dataset import Dataset, group_codes
 from lookalike.errors import some_of
 
 _MOST_COPIES_OF_A_CLASS = 4
@@ -18,7 +18,7 @@ def mark_duplicates(dataset: Dataset, thumbnails: Thumbnails) -> list[Pair]:
     """Set each sample's `duplicate_of`, and return the pairs that link the sets."""
     digests = np.array([one.digest for one in dataset.samples], bytes)  # NumPy's text takes four times the memory.
     firsts, files = np.unique(digests, return_index=True, return_inverse=True)[1:]
-    near = near_duplicates(thumbnails, firsts)
+    near = near_duplicates(thumbnails, firsts, group_codes(sample.group for sample in dataset.samples))
     sets = _linked(near, files)
     if crowded := _crowded_classes(dataset, sets, files):
         dataset.warn(

@@ -17,6 +17,8 @@ FINE_SIDE = 128
 _SMALLEST_SIDE = 16
 _SIDES, _LEAST_AGREEMENT = (32, 64, 128), (0.9, 0.7, 0.42)
 """The agreement that confirms a pair at each size. The fewer the pixels, the more of the texture is common anatomy."""
+_STRICTER_WITHIN_A_GROUP = 0.55
+"""The part of the way from that agreement to a perfect one that two images of the same group must cover as well."""
 _TEXTURE_SIGMA = 1.1
 _FAINTEST_TEXTURE = 0.15
 """In grey levels per pixel. Fainter texture is mostly rounding and compression."""
@@ -25,27 +27,29 @@ _EDGE_LEAKAGE = 0.1
 _REGISTRATION_STEPS = 6
 
 
-def agreement_margin(first: Image.Image, second: Image.Image) -> float:
+def agreement_margin(first: Image.Image, second: Image.Image, same_group: bool = False) -> float:
     """How far the texture of two grey images in the same pose agrees beyond what a copy needs. Below 0, it is no copy.
 
-    The images are compared at the resolution of the smaller one, up to `FINE_SIDE` pixels.
+    The images are compared at the resolution of the smaller one, up to `FINE_SIDE` pixels. Images of the `same_group`
+    must agree more closely, because neighbouring slices or frames of one patient share part of their texture.
     """
     first, second = first.convert("F"), second.convert("F")
     side = max(_SMALLEST_SIDE, min(FINE_SIDE, *first.size, *second.size))
     fixed, moving = _resized(first, side), _resized(second, side)
     # Most copies are aligned already, and registration takes most of the time.
-    margin = _agreement(fixed, moving) - _least_agreement(side)
+    margin = _agreement(fixed, moving) - _least_agreement(side, same_group)
     if margin < 0 and (half := side // 2) >= _SIDES[0]:
         # Strong compression damages the finest texture, but moves nothing. Coarser texture may make up for the loss.
-        coarser = _agreement(_resized(first, half), _resized(second, half)) - _least_agreement(half)
+        coarser = _agreement(_resized(first, half), _resized(second, half)) - _least_agreement(half, same_group)
         margin += max(0, coarser)
     if margin < 0:
-        margin = max(margin, _agreement(fixed, _registered(fixed, moving)) - _least_agreement(side))
+        margin = max(margin, _agreement(fixed, _registered(fixed, moving)) - _least_agreement(side, same_group))
     return margin
 
 
-def _least_agreement(side: int) -> float:
-    return float(np.interp(np.log(side), np.log(_SIDES), _LEAST_AGREEMENT))
+def _least_agreement(side: int, same_group: bool) -> float:
+    least = float(np.interp(np.log(side), np.log(_SIDES), _LEAST_AGREEMENT))
+    return least + same_group * _STRICTER_WITHIN_A_GROUP * (1 - least)
 
 
 def _resized(image: Image.Image, side: int) -> np.ndarray:

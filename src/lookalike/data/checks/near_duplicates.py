@@ -74,13 +74,13 @@ class Pair:
         return self.pose > 0
 
 
-def near_duplicates(thumbnails: Thumbnails, rows: np.ndarray) -> list[Pair]:
+def near_duplicates(thumbnails: Thumbnails, rows: np.ndarray, groups: np.ndarray) -> list[Pair]:
     """Among `rows`, in time N log N. Of many copies of one picture, only enough pairs to link them are found."""
     if len(rows) < 2:
         return []
     candidates = _candidates(thumbnails, rows)
     alike = [pair for part in _parts(candidates) for pair in _alike(thumbnails, rows[part])]
-    return sorted(_confirmed(thumbnails, alike), key=lambda pair: (pair.first, pair.second)) if alike else []
+    return sorted(_confirmed(thumbnails, alike, groups), key=lambda pair: (pair.first, pair.second)) if alike else []
 
 
 def _parts(rows: np.ndarray) -> Iterator[np.ndarray]:
@@ -162,7 +162,7 @@ def _alike(thumbnails: Thumbnails, pairs: np.ndarray) -> Iterator[Pair]:
         yield Pair(first, second, min(1.0, float(best[index])), int(poses[index]))
 
 
-def _confirmed(thumbnails: Thumbnails, pairs: list[Pair]) -> list[Pair]:
+def _confirmed(thumbnails: Thumbnails, pairs: list[Pair], groups: np.ndarray) -> list[Pair]:
     """The pairs whose fine detail agrees too, without those that closer pairs have linked already."""
     rows = sorted({row for pair in pairs for row in (pair.first, pair.second)})
     fine, linked, refuted, confirmed = thumbnails.read_fine(rows), DisjointSet(rows), Counter[int](), []
@@ -180,7 +180,8 @@ def _confirmed(thumbnails: Thumbnails, pairs: list[Pair]) -> list[Pair]:
             # A reduced copy has one original. It must not join two sets that their larger images can tell apart.
             if min(largest) > _CLEARLY_LARGER * min(sides):
                 continue
-            if sum(agreement_margin(a, _posed(b, pair.pose)) for a, b in zip(ours, theirs, strict=True)) >= 0:
+            same_group, images = groups[pair.first] == groups[pair.second], zip(ours, theirs, strict=True)
+            if sum(agreement_margin(a, _posed(b, pair.pose), same_group) for a, b in images) >= 0:
                 linked.merge(*ends)
                 largest_side[linked[pair.first]] = max(largest)
                 confirmed.append(pair)
