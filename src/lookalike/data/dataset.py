@@ -73,6 +73,10 @@ class Dataset:
     """Whether some groups came from a source that the user did not name."""
     id_columns: dict[str, dict[Path, str]] = field(default_factory=dict)
     """The table's columns that may give groups, with each file's cell. It is emptied once the groups are set."""
+    running_numbers: set[str] = field(default_factory=set)
+    """The groups whose id is a short number, such as P017, which another clinic may also have given out."""
+    same_patients: bool | None = None
+    """Whether an id that a run also has means the same patient. None leaves that to the evidence."""
     passed_over: Counter[str] = field(default_factory=Counter)
     """How many files of each kind, such as masks, are no images. Unlike those in `skipped`, they are no fault."""
     inner_folder: Path | None = None

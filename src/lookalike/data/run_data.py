@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from lookalike.data.cache.images import Images, decode_dataset
+from lookalike.data.cache.images import ImageCache, decode_dataset
 from lookalike.data.dataset import Dataset
 from lookalike.data.images.archives import file_of
 from lookalike.data.labels import LabelKind
@@ -26,7 +26,7 @@ def read_run_split(run: RunFolder) -> Dataset:
     return replace(read_split(run.split), kind=LabelKind(**run.read_manifest().label_kind))
 
 
-def open_run_data(run: RunFolder, views: Views, cache: Cache, on: str = "train") -> tuple[Dataset, Images]:
+def open_run_data(run: RunFolder, views: Views, cache: Cache, on: str = "train") -> tuple[Dataset, ImageCache]:
     """The caller needs the training split, and that `on`."""
     dataset = read_run_split(run)
     if (empty := [one for one in (on, "train") if not len(dataset.rows(one))]) and run.read_manifest().withdrawn:

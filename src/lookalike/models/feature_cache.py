@@ -9,8 +9,7 @@ from torch import Tensor
 
 from lookalike.console import progress_bar, warn
 from lookalike.data.batches import batch_size_for
-from lookalike.data.cache.cases import CaseImages
-from lookalike.data.cache.images import ImageCache, Images
+from lookalike.data.cache.images import ImageCache
 from lookalike.data.images.reader import READER_VERSION
 from lookalike.models.devices import Resident, Runtime
 from lookalike.models.frozen_stages import FrozenStages
@@ -24,21 +23,25 @@ _VIEWS_IN_A_FILE = 512
 
 
 class FeatureCache:
-    """`views` are (N, 2): a row and a number each. Number 0 is the evaluation view, and the others are augmented."""
+    """The features of cases, whose rows are those of an `ImageCache`.
 
-    per_case = 1
-    """How many images `training` gives for each row."""
+    The public methods take `views` of cases as an (N, 2) array with a row and a view number each. View 0 is the
+    evaluation view, and the others are augmented. A view of a case is that view of each of its images. The private
+    methods take views of images, with an image's number in place of the row.
+    """
 
     def __init__(
         self,
-        images: ImageCache | CaseImages,
+        images: ImageCache,
         frozen: FrozenStages,
         runtime: Runtime,
         cache: Cache,
         process_group: ProcessGroup | None = None,
+        per_case: int = 1,
     ) -> None:
-        self.images: Images = images  # type: ignore[assignment]
-        self._images, self.runtime, self.process_group = images, runtime, process_group or ProcessGroup()
+        """`per_case` is how many images `training` draws from each case."""
+        self.images, self.per_case = images, per_case if images.has_cases else 1
+        self.runtime, self.process_group = runtime, process_group or ProcessGroup()
         self.batch_size = batch_size_for(images.views, runtime.is_cuda)
         self.fingerprint = frozen.fingerprint()
         self._frozen, self._cache = frozen, cache
@@ -47,9 +50,9 @@ class FeatureCache:
         self._parts: list[Records | None] = []
         """One for each call of `store`. None if the cache had no room."""
         self._stored = np.empty((0, 4), np.int32)
-        """A view's row and number, its part, and its place in that; sorted."""
-        self._starts = np.zeros(len(images.digests) + 1, int)
-        """Where each row's views begin in `_stored`."""
+        """For each stored view, sorted: its image, its view number, its part, and its place in that part."""
+        self._starts = np.zeros(len(images.image_digests) + 1, int)
+        """Where each image's views begin in `_stored`."""
         self._chances: np.ndarray | None = None
         self._live = False
         self._shape = self._as_stored(self._compute(self._pixels.plain([0]))).shape[1:]
@@ -59,11 +62,76 @@ class FeatureCache:
         return math.prod(self._shape) * self._dtype.itemsize
 
     def missing(self, views: np.ndarray) -> int:
-        """How many of these views `store` would have to compute."""
-        return len(self._records(views).missing())
+        """How many of these views `store` would have to compute. A case counts by the share of its images."""
+        of_images = self._of_images(views)
+        return round(len(self._records(of_images).missing()) * len(views) / max(1, len(of_images)))
 
     def store(self, views: np.ndarray, title: str) -> None:
         """The views are all plain, or all augmented. Training draws from them, whether or not the cache has room."""
+        self._store(self._of_images(views), title)
+
+    def draw_augmented(self, chances: np.ndarray | None, live: bool) -> None:
+        """`chances` gives each row's probability that `training` draws a stored augmented view, and not the plain view.
+
+        With `live`, every view is made anew, and no chances are needed.
+        """
+        self._chances = None if chances is None else np.repeat(chances, np.diff(self.images.starts))
+        self._live = live
+
+    def image_batches(self, rows: np.ndarray) -> Iterator[Tensor]:
+        """The evaluation views of all images of these cases, one case after another, a batch at a time."""
+        return self._batches(self.images.numbers(rows))
+
+    def batches(self, rows: np.ndarray) -> Iterator[Tensor]:
+        """The evaluation view of the middle image of each case, a batch at a time."""
+        return self._batches(self.images.middles(rows))
+
+    def training(self, rows: np.ndarray, rng: np.random.Generator, shard: slice = slice(None)) -> Tensor:
+        """A random view of `per_case` images of each case in `rows[shard]`, which is the same whatever the shard."""
+        numbers = self.images.draw(rows, self.per_case, rng)
+        start, stop, _ = shard.indices(len(rows))
+        shard = slice(start * self.per_case, stop * self.per_case)
+        if self._live or not self._counts(numbers).all():
+            return self.augmented(numbers, rng, shard)
+        draws, numbers = rng.integers(2**62, size=len(numbers))[shard], numbers[shard]
+        chances = 0 if self._chances is None else self._chances[numbers]
+        places = np.where(draws < chances * 2**62, 1 + draws % np.maximum(self._counts(numbers) - 1, 1), 0)
+        return self._read(self._starts[numbers] + places)
+
+    def turned(self, rows: np.ndarray, quarters: np.ndarray, rng: np.random.Generator, shard: slice) -> Tensor:
+        """A new random view of the middle image of each case in `rows[shard]`, turned by its `quarters`."""
+        pixels = self._random_pixels(self.images.middles(rows), rng, shard)
+        return self._compute(turned_by_quarters(pixels, quarters[shard]))
+
+    def plain(self, numbers: np.ndarray) -> Tensor:
+        """The evaluation views of the images with these numbers."""
+        if self._counts(numbers).all():
+            firsts = self._stored[self._starts[numbers]].tolist()
+            if all(view == 0 and self._parts[part] for _, view, part, _ in firsts):
+                return self._read(self._starts[numbers])
+        return self._compute(self._pixels.plain(numbers.tolist()))
+
+    def evaluation(self, rows: np.ndarray) -> Tensor:
+        """The evaluation view of the middle image of each case."""
+        return self.plain(self.images.middles(rows))
+
+    def augmented(self, numbers: np.ndarray, rng: np.random.Generator, shard: slice = slice(None)) -> Tensor:
+        """A new random view of each image in `numbers[shard]`."""
+        return self._compute(self._random_pixels(numbers, rng, shard))
+
+    def _random_pixels(self, numbers: np.ndarray, rng: np.random.Generator, shard: slice) -> Tensor:
+        seeds = rng.integers(2**62, size=len(numbers))[shard].tolist()
+        return self._pixels.augmented(numbers[shard].tolist(), list(map(np.random.default_rng, seeds)))
+
+    def _batches(self, numbers: np.ndarray) -> Iterator[Tensor]:
+        size = self.batch_size
+        return (self.plain(numbers[start : start + size]) for start in range(0, len(numbers), size))
+
+    def _of_images(self, views: np.ndarray) -> np.ndarray:
+        rows, view_numbers = views.T
+        return np.column_stack([self.images.numbers(rows), np.repeat(view_numbers, self.images.counts(rows))])
+
+    def _store(self, views: np.ndarray, title: str) -> None:
         if self._frozen.is_empty:
             return
         added = np.column_stack([views, np.full(len(views), len(self._parts)), np.arange(len(views))])
@@ -72,53 +140,16 @@ class FeatureCache:
         self._stored = stored[np.lexsort((stored[:, 1], stored[:, 0]))]
         self._starts = np.searchsorted(self._stored[:, 0], np.arange(len(self._starts)))
 
-    def draw_augmented(self, chances: np.ndarray | None, live: bool) -> None:
-        """`chances` gives each row's probability that `training` draws a stored augmented view, and not the plain view.
-
-        With `live`, every view is made anew, and no chances are needed.
-        """
-        self._chances, self._live = chances, live
-
-    def evaluation(self, rows: np.ndarray) -> Tensor:
-        if self._counts(rows).all():
-            firsts = self._stored[self._starts[rows]].tolist()
-            if all(number == 0 and self._parts[part] for _, number, part, _ in firsts):
-                return self._read(self._starts[rows])
-        return self._compute(self._pixels.plain(rows.tolist()))
-
-    def batches(self, rows: np.ndarray) -> Iterator[Tensor]:
-        """The evaluation views of many rows."""
-        return (
-            self.evaluation(rows[start : start + self.batch_size]) for start in range(0, len(rows), self.batch_size)
-        )
-
-    def training(self, rows: np.ndarray, rng: np.random.Generator, shard: slice = slice(None)) -> Tensor:
-        """A random view of each of `rows[shard]`, which is the same whatever the shard."""
-        own, draws = rows[shard], rng.integers(2**62, size=len(rows))[shard]
-        if self._counts(rows).all() and not self._live:
-            counts, chances = self._counts(own), 0 if self._chances is None else self._chances[own]
-            places = np.where(draws < chances * 2**62, 1 + draws % np.maximum(counts - 1, 1), 0)
-            return self._read(self._starts[own] + places)
-        return self._compute(self._pixels.augmented(own.tolist(), list(map(np.random.default_rng, draws.tolist()))))
-
-    def turned(self, rows: np.ndarray, quarters: np.ndarray, rng: np.random.Generator, shard: slice) -> Tensor:
-        """A new random view of each of `rows[shard]`, turned by its `quarters`."""
-        rngs = list(map(np.random.default_rng, rng.integers(2**62, size=len(rows))[shard].tolist()))
-        return self._compute(turned_by_quarters(self._pixels.augmented(rows[shard].tolist(), rngs), quarters[shard]))
-
-    def by_image(self, rows: np.ndarray) -> tuple["FeatureCache", np.ndarray]:
-        """The same, with rows that are single images."""
-        return self, rows
-
-    def _counts(self, rows: np.ndarray) -> np.ndarray:
-        return self._starts[rows + 1] - self._starts[rows]
+    def _counts(self, numbers: np.ndarray) -> np.ndarray:
+        """How many views of each image are stored."""
+        return self._starts[numbers + 1] - self._starts[numbers]
 
     def _records(self, views: np.ndarray) -> Records:
         # Evaluation views are shared by runs that augment differently.
         matter = None if views[:, 1].any() else {"image_size", "window", "evaluation"}
-        view_settings = self._images.views.settings.model_dump(include=matter)
+        view_settings = self.images.views.settings.model_dump(include=matter)
         settings = self.fingerprint, view_settings, str(self._dtype), READER_VERSION
-        keys = (key_of(self._images.digests[row], int(number)) for row, number in zip(*views.T, strict=True))
+        keys = (key_of(self.images.image_digests[image], int(number)) for image, number in zip(*views.T, strict=True))
         return Records(self._cache, "features", settings, keys)
 
     def _filled(self, views: np.ndarray, title: str) -> Records | None:
@@ -135,16 +166,16 @@ class FeatureCache:
         exact = None
         if ranks.any_rank(missing > 0) and self.runtime.precision != "float32" and not views[:, 1].any():
             # The gallery needs these in float32, so they are computed so once, and rounded.
-            exact = FeatureCache(self._images, self._frozen, self.runtime.exact(), self._cache, ranks)
-            exact.store(views, title)
+            exact = FeatureCache(self.images, self._frozen, self.runtime.exact(), self._cache, ranks)
+            exact._store(views, title)
 
         def make(places: np.ndarray) -> Iterator[tuple[bytes, str]]:
             for start in range(0, len(places), self.batch_size):
                 batch = views[places[start : start + self.batch_size]].tolist()
-                rows = np.array([row for row, _ in batch])
-                fresh = self._as_stored(exact.evaluation(rows)).flatten(1) if exact else self._fresh(batch)
-                for row, record in zip(rows, fresh.cpu().view(torch.uint8).numpy(), strict=True):
-                    yield record.tobytes(), self._images.owners[row]
+                images = np.array([image for image, _ in batch])
+                fresh = self._as_stored(exact.plain(images)).flatten(1) if exact else self._fresh(batch)
+                for image, record in zip(images, fresh.cpu().view(torch.uint8).numpy(), strict=True):
+                    yield record.tobytes(), self.images.case_digest(image)
                 advance(len(batch))
 
         with progress_bar(title, missing / ranks.world_size) as advance:
@@ -158,12 +189,12 @@ class FeatureCache:
         return self._as_stored(self._compute(self._pixels_of(views))).flatten(1)
 
     def _pixels_of(self, views: Sequence[Sequence[int]]) -> Tensor:
-        rows = [row for row, _ in views]
+        images = [image for image, _ in views]
         if views[0][1] == 0:
-            return self._pixels.plain(rows)
+            return self._pixels.plain(images)
         # Seeded by the image and not by the run, so that runs with different seeds share the cache.
-        rngs = [np.random.default_rng([int(self._images.digests[row], 16), number]) for row, number in views]
-        return self._pixels.augmented(rows, rngs)
+        rngs = [np.random.default_rng([int(self.images.image_digests[image], 16), number]) for image, number in views]
+        return self._pixels.augmented(images, rngs)
 
     @torch.no_grad()
     def _compute(self, pixels: Tensor) -> Tensor:
@@ -177,7 +208,10 @@ class FeatureCache:
     def _read(self, indices: np.ndarray) -> Tensor:
         """Those of `_stored`."""
         stored = self._stored[indices].tolist()
-        views, places = [(row, number) for row, number, _, _ in stored], [(part, place) for *_, part, place in stored]
+        views, places = (
+            [(image, number) for image, number, _, _ in stored],
+            [(part, place) for *_, part, place in stored],
+        )
         cached = {view: where for view, where in zip(views, places, strict=True) if self._parts[where[0]]}
         if self.runtime.device.type == "cpu" and cached.keys() == set(views):
             flat = self._batch(places)

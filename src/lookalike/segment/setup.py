@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lookalike.data.cache.images import ImageCache, decode_dataset
+from lookalike.data.cache.images import decode_dataset
 from lookalike.data.dataset import Dataset
 from lookalike.data.images.masks import Masks
 from lookalike.data.label_checks import as_one_finding
@@ -81,7 +81,6 @@ def prepare(
         dataset, images = open_run_data(run, larger, cache, "val" if masks else "train")
     else:
         dataset, images = mixed, decode_dataset(mixed, larger, cache)
-    assert isinstance(images, ImageCache)
     label_for_masks(dataset, network.description, settings)
     outlined = [sample.path for sample in dataset.samples if mixed is None or sample.split != "train"]
     found = Masks(masks, outlined) if masks else None

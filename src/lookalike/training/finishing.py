@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from lookalike.data.cache.images import Images, images_of
+from lookalike.data.cache.images import ImageCache, images_of
 from lookalike.data.cache.survey import survey
 from lookalike.data.dataset import Dataset
 from lookalike.gallery.prediction import Predictor
-from lookalike.models.case_features import features_of
 from lookalike.models.encoder import Encoder
+from lookalike.models.feature_cache import FeatureCache
 from lookalike.models.network import Network
 from lookalike.planning.rules.budget import IMAGES_FOR_APPEARANCE
 from lookalike.schedules import SCHEDULES
@@ -53,7 +53,7 @@ def _warn_if_never_split(fitting: Fitting, history: list[Round]) -> None:
         fitting.dataset.warn(f"The embedding was never split, so {outcome}. {why}")
 
 
-def _unlabelled_images(fitting: Fitting, cache: Cache) -> tuple[Images, np.ndarray] | None:
+def _unlabelled_images(fitting: Fitting, cache: Cache) -> tuple[ImageCache, np.ndarray] | None:
     """With their groups. As many as the training images fall short of a good whitening, none of a held-out group."""
     dataset, rng = fitting.dataset, np.random.default_rng(0)
     held_out = {sample.group for sample in dataset.samples if sample.split != "train"} - {""}
@@ -69,23 +69,21 @@ def _unlabelled_images(fitting: Fitting, cache: Cache) -> tuple[Images, np.ndarr
     return (images, chosen.groups()) if chosen.samples else None
 
 
-def _frozen_features(fitting: Fitting, network: Network, others: Images | None, cache: Cache) -> Batches:
+def _frozen_features(fitting: Fitting, network: Network, others: ImageCache | None, cache: Cache) -> Batches:
     config, features, rng = fitting.plan.config, fitting.features, np.random.default_rng(0)
     rows, encoder = rng.permutation(fitting.examples.train)[:IMAGES_FOR_APPEARANCE], Encoder(network)
     if not config.trains:
         features = encoder.cached_features(features.images, rows, cache)  # The gallery needs the same.
     elif network.frozen.fingerprint() != features.fingerprint:
-        features = features_of(features.images, network.frozen, fitting.runtime, cache)
+        features = FeatureCache(features.images, network.frozen, fitting.runtime, cache)
     sets = [(features, rows)]
     if others:
         more = rng.permutation(len(others.digests))
         sets.append((encoder.cached_features(others, more, cache), more))
     pairs_left = _PAIRS_OF_VIEWS if not config.trains and config.budget.extra_views != 0 else 0
-    for of_rows, own_rows in sets:
-        own, chosen = of_rows.by_image(own_rows)
-        chosen = rng.permutation(chosen)[:IMAGES_FOR_APPEARANCE] if own is not of_rows else chosen
-        own.draw_augmented(None, live=True)
-        for start in range(0, len(chosen), own.batch_size):
-            batch = chosen[start : start + own.batch_size]
-            yield own.evaluation(batch), own.training(batch, rng) if pairs_left > 0 else None
+    for features, rows in sets:
+        numbers = features.images.sample(rows, IMAGES_FOR_APPEARANCE, rng)
+        for start in range(0, len(numbers), features.batch_size):
+            batch = numbers[start : start + features.batch_size]
+            yield features.plain(batch), features.augmented(batch, rng) if pairs_left > 0 else None
             pairs_left -= len(batch)

@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 
 from lookalike.console import note
-from lookalike.data.cache.images import Images
+from lookalike.data.cache.images import ImageCache
 from lookalike.data.dataset import Dataset
 from lookalike.data.folds import deal_folds
 from lookalike.data.sampling import BalancedSampler, with_classmates
 from lookalike.errors import LookalikeError
 from lookalike.models.building import Networks
-from lookalike.models.case_features import features_of
-from lookalike.models.feature_cache import plain_views
+from lookalike.models.feature_cache import FeatureCache, plain_views
 from lookalike.models.network import Network
 from lookalike.models.process_group import ProcessGroup
 from lookalike.models.randomness import seeded
@@ -43,7 +42,7 @@ class Fitting:
         plan: Plan,
         networks: Networks,
         dataset: Dataset,
-        images: Images,
+        images: ImageCache,
         cache: Cache,
         process_group: ProcessGroup,
     ) -> None:
@@ -51,8 +50,8 @@ class Fitting:
         self.plan, self.dataset, self.source, self.runtime = plan, dataset, plan.find_backbone(), plan.runtime()
         self.networks = networks
         self.network, self._objective = self._with_objective(networks.to_train)
-        self.features = features_of(images, self.network.frozen, self.runtime, cache, process_group)
-        self.features.per_case = (plan.config.batch.images_per_case or 1) if dataset.has_cases else 1
+        per_case = plan.config.batch.images_per_case or 1
+        self.features = FeatureCache(images, self.network.frozen, self.runtime, cache, process_group, per_case)
         examples = Examples.of(dataset, plan.network.classes)
         self.examples = examples = replace(examples, val=with_classmates(MOST_VALIDATED, examples.val, examples.labels))
         self.folds, data = None, plan.config.data

@@ -1,6 +1,5 @@
-"""The images of cases, each decoded once, reduced, and kept on disk."""
+"""How the image cache stores cases of many images: a listing for each case, and a record for each of its images."""
 
-import copy
 import json
 import os
 import struct
@@ -17,8 +16,7 @@ from PIL import Image
 from lookalike.console import progress_bar
 from lookalike.data.cache.uncached import ChangedMeanwhile, warn_of_no_room
 from lookalike.data.cases.contents import contents_of
-from lookalike.data.cases.stack import Stack, files_of
-from lookalike.data.dataset import Dataset, is_no_fault
+from lookalike.data.cases.stack import Stack, as_stack, files_of
 from lookalike.data.images.archives import file_of
 from lookalike.data.images.pictures import digest_of
 from lookalike.data.images.reader import READER_VERSION, UnreadableImage, reading
@@ -35,31 +33,36 @@ _CASES_IN_A_FILE, _OPEN_CASES = 32, 8
 class Listing:
     """What reading a case showed."""
 
+    path: Path
     digest: str = ""
-    """Empty if it is refused, for `reason`."""
+    """Empty if the case is refused, and then `reason` says why."""
     reason: str = ""
     size: Sequence[int] = (0, 0)
     parts: Sequence[tuple[str, int | None]] = ()
     """Each image's path and place, as in `Part`."""
     used: Sequence[int] = ()
-    """The numbers of those that are neither damaged nor blank."""
+    """The numbers of the images that are neither damaged nor blank."""
     skipped: Sequence[tuple[str, str]] = ()
     faults: Sequence[str] = ()
     digests: Sequence[str] = ()
     """Of each used image's reduced pixels, so that a case which gains an image keeps the features of the others."""
 
 
-class CaseCache:
-    """By row of the readable cases. It stands in for an `ImageCache`, with each case's middle image as its picture."""
+class ListedImages:
+    """The usable images of all readable cases, numbered in turn. Use it through `ImageCache`."""
 
-    def __init__(self, stacks: Sequence[Stack], views: Views, cache: Cache) -> None:
+    def __init__(self, cases: Sequence[Path | Stack], views: Views, cache: Cache) -> None:
+        stacks = list(map(as_stack, cases))
         settings = "cases by pixels", READER_VERSION, views.reduced_side, views.settings.window
         keys = [key_of(str(stack), stack.stamp() or uuid.uuid4(), _forbidden(stack)) for stack in stacks]
         listings = Records(cache, "images", settings, keys)
-        found = [None if listings.lacks(row) else _listing(listings, row) for row in range(len(stacks))]
+        found = [
+            None if listings.lacks(row) else Listing(stack.path, **json.loads(listings.read(row)))
+            for row, stack in enumerate(stacks)
+        ]
 
         def images_of(rows: Sequence[int]) -> Records:
-            pairs = ((row, number) for row in rows for number in (found[row] or Listing()).used)
+            pairs = ((row, number) for row in rows if (listing := found[row]) for number in listing.used)
             return Records(cache, "images", [*settings, "parts"], (key_of(keys[row], number) for row, number in pairs))
 
         # The cache may have dropped the images of a case whose listing it kept.
@@ -74,69 +77,34 @@ class CaseCache:
                 with listings.adding(rows) as add, writing as write:
                     for row in rows.tolist():
                         if write or found[row] is None:
-                            found[row] = own = _read(stacks[row], views, keys[row], write)
-                            add(row, json.dumps(vars(own)).encode(), own.digest, source_of(stacks[row].path))
+                            found[row] = listing = _read(stacks[row], views, keys[row], write)
+                            stored = {name: value for name, value in vars(listing).items() if name != "path"}
+                            add(row, json.dumps(stored).encode(), listing.digest, source_of(listing.path))
                         advance(1)
         readable = [row for row, one in enumerate(found) if one and one.digest]
-        self.views, self.listings = views, [one for one in found if one and one.digest]
-        self.unreadable = {
-            str(stack): one.reason for stack, one in zip(stacks, found, strict=True) if one and one.reason
-        }
-        self.digests, self.paths = [one.digest for one in self.listings], [stacks[row].path for row in readable]
-        self.starts = np.cumsum([0, *(len(one.used) for one in self.listings)])
-        """Where each case's rows of `images` begin."""
-        self.images = CaseImages(images_of(readable), [stacks[row] for row in readable], self.listings, views)
+        self.listings = [listing for listing in found if listing and listing.digest]
+        self.unreadable = {str(listing.path): listing.reason for listing in found if listing and listing.reason}
+        self.digests = [listing.digest for listing in self.listings]
+        self.image_digests = [digest for listing in self.listings for digest in listing.digests]
+        self.starts = np.cumsum([0, *(len(listing.used) for listing in self.listings)])
+        self.clips: dict[int, Stack] = {}
+        self._records, self._views, self._contents_of = images_of(readable), views, lru_cache(_OPEN_CASES)(contents_of)
+        pairs = zip(readable, self.listings, strict=True)
+        self._sources = [(stacks[row], part) for row, listing in pairs for part in listing.used]
 
-    def __getitem__(self, row: int) -> Image.Image:
-        return self.images[int(self.middles(np.array(row)))]
-
-    def middles(self, rows: np.ndarray) -> np.ndarray:
-        return (self.starts[rows] + self.starts[rows + 1]) // 2
-
-    def rows_of(self, rows: np.ndarray) -> np.ndarray:
-        """Those of `images`, for all of these cases in turn."""
-        return np.concatenate([np.empty(0, int), *(np.arange(*self.starts[row : row + 2]) for row in rows)])
-
-    def seen_through(self, views: Views) -> "CaseCache":
-        other = copy.copy(self)
-        other.views, other.images = views, copy.copy(self.images)
-        other.images.views = views
-        return other
-
-    def keep_readable(self, dataset: Dataset) -> None:
-        """As `ImageCache.keep_readable`. What a case lost is said, and it stays."""
-        dataset.set_digests(self.digests, self.unreadable)
-        lost = [
-            f"{Path(name).name} ({why})" for one in self.listings for name, why in one.skipped if not is_no_fault(why)
-        ]
-        if lost:
-            dataset.warn(f"{len(lost):,} images could not be read, and their cases go on without them.", lost)
-
-
-class CaseImages:
-    """All usable images of all cases, as an `ImageCache` has plain ones."""
-
-    def __init__(self, records: Records, stacks: list[Stack], listings: list[Listing], views: Views) -> None:
-        self._records, self.views, self._contents_of = records, views, lru_cache(_OPEN_CASES)(contents_of)
-        self._sources = [(stack, number) for stack, one in zip(stacks, listings, strict=True) for number in one.used]
-        self.owners = [one.digest for one in listings for _ in one.used]
-        """The digest of each one's case, by which the cache forgets all that was made of it."""
-        self.digests = [digest for one in listings for digest in one.digests]
-
-    def __getitem__(self, row: int) -> Image.Image:
-        record = self._records.read(row) if self.holds(row) else self._decoded(row)
+    def image(self, number: int) -> Image.Image:
+        record = self._records.read(number) if self.holds(number) else self._decoded(number)
         return Image.frombytes("RGB", _SIZE.unpack_from(record), record[_SIZE.size :])
 
-    def holds(self, row: int) -> bool:
-        return not self._records.lacks(row)
+    def holds(self, number: int) -> bool:
+        return not self._records.lacks(number)
 
-    def _decoded(self, row: int) -> bytes:
-        stack, number = self._sources[row]
+    def _decoded(self, number: int) -> bytes:
+        stack, part = self._sources[number]
         with reading(stack.path):
-            record = _as_record(
-                self.views.reduce(self._contents_of(stack).parts[number].read(self.views.settings.window))
-            )
-        if digest_of(record) != self.digests[row]:
+            image = self._contents_of(stack).parts[part].read(self._views.settings.window)
+            record = _as_record(self._views.reduce(image))
+        if digest_of(record) != self.image_digests[number]:
             raise ChangedMeanwhile(stack.path)
         return record
 
@@ -150,10 +118,6 @@ def _as_record(image: Image.Image) -> bytes:
     return _SIZE.pack(*image.size) + image.tobytes()
 
 
-def _listing(records: Records, row: int) -> Listing:
-    return Listing(**json.loads(records.read(row)))
-
-
 def _read(stack: Stack, views: Views, key: bytes, write: Callable[[Label, bytes], None] | None) -> Listing:
     try:
         contents, digest, used = contents_of(stack), stack.digest(), {}
@@ -164,8 +128,21 @@ def _read(stack: Stack, views: Views, key: bytes, write: Callable[[Label, bytes]
                     write(Label(key_of(key, number), digest, source_of(stack.path)), record)
         size = contents.parts[list(used)[len(used) // 2]].read(views.settings.window).size
     except UnreadableImage as error:
-        return Listing(reason=error.reason)
+        return Listing(stack.path, reason=error.reason)
     parts = [(str(part.path), part.place) for part in contents.parts]
-    return Listing(
-        digest, "", size, parts, list(used), list(contents.skipped.items()), contents.faults, [*used.values()]
-    )
+    skipped = list(contents.skipped.items())
+    return Listing(stack.path, digest, "", size, parts, list(used), skipped, contents.faults, list(used.values()))
+
+
+class _Old(type):
+    def __instancecheck__(cls, images):
+        return images.has_cases
+
+    def __call__(cls, *arguments):
+        from lookalike.data.cache.images import ImageCache
+
+        return ImageCache(*arguments)
+
+
+class CaseCache(metaclass=_Old):
+    """Only until the encoder uses `ImageCache`."""

@@ -1,4 +1,7 @@
-"""Each image decoded once, reduced, and kept on disk; or decoded whenever it is needed, if they do not all fit."""
+"""The images of a data set's cases, each decoded once, reduced, and kept on disk.
+
+If the images do not all fit in the cache, they are decoded whenever they are needed.
+"""
 
 import copy
 import math
@@ -8,12 +11,12 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from lookalike.data.cache.cases import CaseCache, CaseImages
+from lookalike.data.cache.cases import ListedImages, Listing
 from lookalike.data.cache.records import FileRecords, Product, ReadableRecords, read_files, spread
 from lookalike.data.cache.thumbnails import thumbnail_records
 from lookalike.data.cache.uncached import ChangedMeanwhile, warn_of_no_room
-from lookalike.data.cases.stack import Stack, as_stack
-from lookalike.data.dataset import Dataset, Sample
+from lookalike.data.cases.stack import Stack
+from lookalike.data.dataset import Dataset, Sample, is_no_fault
 from lookalike.data.images.pictures import in_parallel, read_picture
 from lookalike.data.images.reader import Decoded, Size
 from lookalike.data.views import Views
@@ -22,41 +25,123 @@ from lookalike.storage.cache import Cache
 _IMAGES_TO_SIZE_UP = 8
 
 
-class ImageCache(ReadableRecords):
-    def __init__(self, paths: list[Path], views: Views, cache: Cache, clips: Sequence[Stack] = ()) -> None:
-        self.views, self._reduced = views, (listed := reduced_images(paths, views, cache))
+class ImageCache:
+    """The reduced images of the readable cases. An image file is a case of one image.
+
+    A `row` is the position of a case. The images of all cases are numbered in turn, and those of one case have the
+    numbers from `starts[row]` up to `starts[row + 1]`.
+    """
+
+    def __init__(self, cases: Sequence[Path | Stack], views: Views, cache: Cache) -> None:
+        self.views = views
+        self.has_cases = are_cases(cases)
+        """Whether the cases may have many images, in which event each case has a listing of its images."""
+        self._reader = ListedImages(cases, views, cache) if self.has_cases else _FileImages(cases, views, cache)
+        self.digests, self.image_digests = self._reader.digests, self._reader.image_digests
+        self.starts = self._reader.starts
+        self.unreadable = self._reader.unreadable
+        """For the path of each case that cannot be read, the reason. These cases have no row."""
+        self.clips = self._reader.clips
+        """The multi-frame files among single images, by row. The cache holds only one frame of each."""
+
+    def __getitem__(self, row: int) -> Image.Image:
+        """The middle image of a case, which stands for the case in plots and previews."""
+        return self.image(int(self.middles(np.array(row))))
+
+    # Only until the encoder uses `listing` and `image_digests`.
+    images = property(lambda self: type("Old", (), {"digests": self.image_digests}))
+    listings = property(lambda self: self._reader.listings)
+    paths = property(lambda self: [listing.path for listing in self.listings])
+
+    def image(self, number: int) -> Image.Image:
+        return self._reader.image(number)
+
+    def holds(self, number: int) -> bool:
+        """Whether an image is stored, so that reading it needs no decoding."""
+        return self._reader.holds(number)
+
+    def read_several(self, numbers: Sequence[int]) -> list[Image.Image]:
+        """Read these images, and use threads to decode any that are not stored."""
+        lacking = [number for number in dict.fromkeys(numbers) if not self.holds(number)]
+        decoded = dict(zip(lacking, in_parallel(self.image, lacking), strict=True))
+        return [decoded[number] if number in decoded else self.image(number) for number in numbers]
+
+    def listing(self, row: int) -> Listing | None:
+        """The files and slices that a case's images come from, or None for a single image file."""
+        return self._reader.listings[row] if self.has_cases else None
+
+    def counts(self, rows: np.ndarray) -> np.ndarray:
+        """How many images each of these cases has."""
+        return self.starts[rows + 1] - self.starts[rows]
+
+    def numbers(self, rows: np.ndarray) -> np.ndarray:
+        """The numbers of all images of these cases, one case after another."""
+        counts = self.counts(rows)
+        return np.repeat(self.starts[rows + 1] - counts.cumsum(), counts) + np.arange(counts.sum())
+
+    def middles(self, rows: np.ndarray) -> np.ndarray:
+        """The number of the middle image of each case."""
+        return (self.starts[rows] + self.starts[rows + 1]) // 2
+
+    def case_digest(self, number: int) -> str:
+        """The digest of an image's case. Whatever is cached of the image carries it, so that `remove` finds it."""
+        return self.digests[int(self.starts.searchsorted(number, "right")) - 1]
+
+    def draw(self, rows: np.ndarray, per_case: int, rng: np.random.Generator) -> np.ndarray:
+        """The numbers of `per_case` images of each case, at even steps from a random start.
+
+        A case with fewer images repeats some. Single images leave nothing to choose, and use no random numbers.
+        """
+        offsets = rng.random((len(rows), 1)) if self.has_cases else 0
+        places = (np.arange(per_case) + offsets) / per_case
+        return (self.starts[rows, None] + (places * self.counts(rows)[:, None]).astype(int)).ravel()
+
+    def sample(self, shuffled_rows: np.ndarray, most: int, rng: np.random.Generator) -> np.ndarray:
+        """The numbers of up to `most` images of these cases, in a random order."""
+        numbers = self.numbers(shuffled_rows)
+        return (rng.permutation(numbers) if self.has_cases else numbers)[:most]
+
+    def seen_through(self, views: Views) -> "ImageCache":
+        """The same images, with views of the same size that augment differently."""
+        other = copy.copy(self)
+        other.views = views
+        return other
+
+    def keep_readable(self, dataset: Dataset) -> None:
+        """Drop the unreadable cases from the data set, so that its rows match the cache's, and set their digests."""
+        dataset.set_digests(self.digests, self.unreadable)
+        skipped = (pair for listing in self._reader.listings for pair in listing.skipped)
+        if lost := [f"{Path(name).name} ({reason})" for name, reason in skipped if not is_no_fault(reason)]:
+            dataset.warn(f"{len(lost):,} images could not be read, and their cases go on without them.", lost)
+
+
+class _FileImages(ReadableRecords):
+    """Stores one record for each image file. That needs no listings, so a million files stay quick to open."""
+
+    listings: Sequence[Listing] = ()
+
+    def __init__(self, cases: Sequence[Path | Stack], views: Views, cache: Cache) -> None:
+        paths = [case if isinstance(case, Path) else case.path for case in cases]
+        self._views, self._reduced = views, (listed := reduced_images(paths, views, cache))
         if not read_images([listed], listed.missing()):
             warn_of_no_room(cache)
             listed = thumbnail_records(paths, views.settings.window, cache)
             read_files([listed], listed.missing(), "Inspecting images")
         super().__init__(listed)
-        self.owners, by_path = self.digests, {clip.path: clip for clip in clips}
-        self.clips = {row: by_path[paths[at]] for row, at in enumerate(self._indices) if clips and paths[at] in by_path}
-        """The multi-frame files, by row. The cache holds one frame of each, so an embedding must come from the file."""
+        self.image_digests, self.starts = self.digests, np.arange(len(self.digests) + 1)
+        readable = (cases[index] for index in self._indices)
+        self.clips = {row: case for row, case in enumerate(readable) if isinstance(case, Stack)}
 
-    def __getitem__(self, row: int) -> Image.Image:
-        if self.holds(row):
-            return Image.frombytes("RGB", *self._reduced.read(self._indices[row]))
-        picture = read_picture(self._reduced.paths[self._indices[row]], self.views)
-        if picture.digest != self.digests[row]:
+    def image(self, number: int) -> Image.Image:
+        if self.holds(number):
+            return Image.frombytes("RGB", *self._reduced.read(self._indices[number]))
+        picture = read_picture(self._reduced.paths[self._indices[number]], self._views)
+        if picture.digest != self.digests[number]:
             raise ChangedMeanwhile(picture.path)
         return picture.reduced
 
-    def holds(self, row: int) -> bool:
-        return not self._reduced.records.lacks(self._indices[row])
-
-    def seen_through(self, views: Views) -> "ImageCache":
-        """With views of the same size that augment differently."""
-        other = copy.copy(self)
-        other.views = views
-        return other
-
-
-def read_several(images: ImageCache | CaseImages, rows: Sequence[int]) -> list[Image.Image]:
-    """Threads decode those that the cache does not hold."""
-    lacking = [row for row in dict.fromkeys(rows) if not images.holds(row)]
-    decoded = dict(zip(lacking, in_parallel(images.__getitem__, lacking), strict=True))
-    return [decoded[row] if row in decoded else images[row] for row in rows]
+    def holds(self, number: int) -> bool:
+        return not self._reduced.records.lacks(self._indices[number])
 
 
 def reduced_images(paths: Sequence[Path], views: Views, cache: Cache) -> FileRecords:
@@ -68,7 +153,10 @@ def reduced_images(paths: Sequence[Path], views: Views, cache: Cache) -> FileRec
 
 
 def read_images(wanted: Sequence[FileRecords], rows: np.ndarray) -> bool:
-    """`read_files`, where the last of `wanted` is `reduced_images`. It stops after a few, unless all will fit."""
+    """Like `read_files`, where the last of `wanted` comes from `reduced_images`.
+
+    The first few images show how much room all will need. If they will not fit, this stops and returns False.
+    """
     images, first = wanted[-1], spread(rows, _IMAGES_TO_SIZE_UP)
     read_files(wanted, first, "Reading images")
     rest, cache = np.setdiff1d(rows, first), images.records.cache
@@ -80,25 +168,22 @@ def read_images(wanted: Sequence[FileRecords], rows: np.ndarray) -> bool:
     return True
 
 
-Images = ImageCache | CaseCache
+def are_cases(cases: Sequence[Path | Stack]) -> bool:
+    """Whether these are read as cases of many images. Multi-frame files among single images do not make them so."""
+    stacks = [case for case in cases if isinstance(case, Stack)]
+    return bool(stacks) and (len(stacks) == len(cases) or not all(stack.is_clip for stack in stacks))
 
 
-def images_of(samples: Sequence[Sample], views: Views, cache: Cache) -> Images:
-    if are_cases(samples):
-        return CaseCache([as_stack(sample.item) for sample in samples], views, cache)
-    clips = [as_stack(sample.item) for sample in samples if sample.images]
-    return ImageCache([sample.path for sample in samples], views, cache, clips)
+def images_of(samples: Sequence[Sample], views: Views, cache: Cache) -> ImageCache:
+    return ImageCache([sample.item for sample in samples], views, cache)
 
 
-def are_cases(samples: Sequence[Sample]) -> bool:
-    """Multi-frame files among single images do not turn those images into cases."""
-    stacks = [sample for sample in samples if sample.images]
-    return bool(stacks) and (len(stacks) == len(samples) or not all(as_stack(one.item).is_clip for one in stacks))
-
-
-def decode_dataset(dataset: Dataset, views: Views, cache: Cache) -> Images:
-    """Its images by row. Unreadable samples move to `dataset.skipped`, and too many are an error."""
+def decode_dataset(dataset: Dataset, views: Views, cache: Cache) -> ImageCache:
+    """Cache the images of a data set. Unreadable cases move to `dataset.skipped`, and too many are an error."""
     images = images_of(dataset.samples, views, cache)
     images.keep_readable(dataset)
     dataset.check_skipped()
     return images
+
+
+Images = ImageCache

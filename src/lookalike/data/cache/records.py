@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 
 from lookalike.console import progress_bar
-from lookalike.data.dataset import Dataset
 from lookalike.data.images.limits import budget
 from lookalike.data.images.pictures import digest_of, in_parallel, stamp
 from lookalike.data.images.reader import READER_VERSION, Decoded, Size, UnreadableImage, decode
@@ -80,10 +79,6 @@ class ReadableRecords:
 
     def read(self, row: int) -> tuple[Size, memoryview]:
         return self._files.read(self._indices[row])
-
-    def keep_readable(self, dataset: Dataset) -> None:
-        """Afterwards its rows are ours."""
-        dataset.set_digests(self.digests, self.unreadable)
 
 
 def read_files(wanted: Sequence[FileRecords], rows: np.ndarray, title: str) -> None:

@@ -8,8 +8,7 @@ from functools import partial
 import numpy as np
 from PIL import Image
 
-from lookalike.data.cache.cases import CaseCache
-from lookalike.data.cache.images import are_cases, images_of, read_images, reduced_images
+from lookalike.data.cache.images import ImageCache, are_cases, images_of, read_images, reduced_images
 from lookalike.data.cache.records import FileRecords, ReadableRecords, read_files, spread
 from lookalike.data.cache.thumbnails import fine_thumbnail_of, fine_thumbnail_records, thumbnail_of, thumbnail_records
 from lookalike.data.cache.uncached import ChangedMeanwhile
@@ -40,10 +39,10 @@ class Survey:
     """(N, 2) width and height."""
     formats: list[str]
     thumbnails: Thumbnails
-    counts: np.ndarray | None = None
-    """For cases, how many images each has."""
-    faults: Sequence[Sequence[str]] = ()
-    """For cases, those of each, such as missing slices."""
+    counts: np.ndarray
+    """How many images each case has."""
+    faults: dict[int, Sequence[str]]
+    """For the rows that have any, the faults in their geometry, such as missing slices."""
 
 
 def survey(dataset: Dataset, window: Window | None, cache: Cache, views: ViewsFor | None = None) -> Survey:
@@ -51,16 +50,23 @@ def survey(dataset: Dataset, window: Window | None, cache: Cache, views: ViewsFo
 
     With `views`, an image that has to be decoded also goes into the image cache. That changes nothing in the result.
     """
-    if are_cases(dataset.samples):
-        return _of_cases(dataset, window, cache)
+    if are_cases(dataset.items()):
+        found = _of_listed_images(dataset, window, cache)
+    else:
+        found = _of_files(dataset, window, cache, views)
+    dataset.count_passed_over()
+    return found
+
+
+def _of_files(dataset: Dataset, window: Window | None, cache: Cache, views: ViewsFor | None) -> Survey:
+    """An image file's thumbnail is made in the same decoding as its reduced image."""
     paths = [sample.path for sample in dataset.samples]
     files = thumbnail_records(paths, window, cache)
     if views and len(files.missing()) and (likely := views if isinstance(views, Views) else _guess(files, views)):
         read_images([files, reduced_images(paths, likely, cache)], files.missing())
     read_files([files], files.missing(), "Inspecting images")
     found = ReadableRecords(files)
-    found.keep_readable(dataset)
-    dataset.count_passed_over()
+    dataset.set_digests(found.digests, found.unreadable)
     pixels = np.empty((len(dataset), _GREY_BYTES + _COLOUR_BYTES), np.uint8)
     sizes, formats = np.empty((len(dataset), 2), int), []
     for row in range(len(dataset)):
@@ -68,26 +74,27 @@ def survey(dataset: Dataset, window: Window | None, cache: Cache, views: ViewsFo
         pixels[row] = content[: pixels.shape[1]]
         formats.append(sys.intern(str(content[pixels.shape[1] :], "utf-8")))
     read_fine = partial(_fine_of_files, dataset.samples, window, cache)
-    return Survey(sizes, formats, Thumbnails(*_grey_and_colours(pixels), read_fine))
+    return Survey(sizes, formats, Thumbnails(*_grey_and_colours(pixels), read_fine), np.ones(len(dataset), int), {})
 
 
-def _of_cases(dataset: Dataset, window: Window | None, cache: Cache) -> Survey:
+def _of_listed_images(dataset: Dataset, window: Window | None, cache: Cache) -> Survey:
+    """Blank images are left out of a case, so all are read before those at the three depths are known."""
     cases = images_of(dataset.samples, Views(ViewSettings(image_size=(SIDE, SIDE), window=window)), cache)
-    assert isinstance(cases, CaseCache)
     cases.keep_readable(dataset)
-    dataset.count_passed_over()
     counts = np.diff(cases.starts)
 
     def at(depth: float) -> tuple[np.ndarray, np.ndarray]:
-        rows = cases.starts[:-1] + (depth * counts).astype(int)
-        pixels = np.frombuffer(b"".join(thumbnail_of(cases.images[row]) for row in rows.tolist()), np.uint8)
+        numbers = cases.starts[:-1] + (depth * counts).astype(int)
+        pixels = np.frombuffer(b"".join(thumbnail_of(cases.image(number)) for number in numbers.tolist()), np.uint8)
         return _grey_and_colours(pixels.reshape(-1, _GREY_BYTES + _COLOUR_BYTES))
 
     middle, *further = map(at, _DEPTHS)
     read_fine = partial(_fine_of_cases, dataset.samples, window, cache)
     thumbnails = Thumbnails(*middle, read_fine, tuple(grey for grey, _ in further))
-    sizes = np.array([one.size for one in cases.listings], int).reshape(-1, 2)
-    return Survey(sizes, [CASE] * len(dataset), thumbnails, counts, [one.faults for one in cases.listings])
+    listings = list(filter(None, map(cases.listing, range(len(dataset)))))
+    sizes = np.array([listing.size for listing in listings], int).reshape(-1, 2)
+    faults = {row: listing.faults for row, listing in enumerate(listings) if listing.faults}
+    return Survey(sizes, [CASE] * len(dataset), thumbnails, counts, faults)
 
 
 def _grey_and_colours(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -109,7 +116,7 @@ def _fine_of_files(samples: list[Sample], window: Window | None, cache: Cache, r
 
 def _fine_of_cases(samples: list[Sample], window: Window | None, cache: Cache, rows: list[int]) -> FineThumbnails:
     views = Views(ViewSettings(image_size=(FINE_SIDE, FINE_SIDE), window=window))
-    cases = CaseCache([as_stack(samples[row].item) for row in rows], views, cache)
+    cases = ImageCache([as_stack(samples[row].item) for row in rows], views, cache)
     places = {digest: place for place, digest in enumerate(cases.digests)}
     for row in rows:
         if samples[row].digest not in places:
@@ -117,7 +124,7 @@ def _fine_of_cases(samples: list[Sample], window: Window | None, cache: Cache, r
 
     def thumbnails(row: int) -> list[Image.Image]:
         start, end = cases.starts[places[samples[row].digest] :][:2].tolist()
-        return [fine_thumbnail_of(cases.images[start + int(depth * (end - start))]) for depth in _DEPTHS]
+        return [fine_thumbnail_of(cases.image(start + int(depth * (end - start)))) for depth in _DEPTHS]
 
     return thumbnails
 

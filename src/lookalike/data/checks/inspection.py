@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lookalike.data.cache.survey import ViewsFor, survey
+from lookalike.data.cache.survey import CASE, ViewsFor, survey
 from lookalike.data.checks.duplicates import differing, duplicate_sets, mark_duplicates
 from lookalike.data.checks.flat_images import takes_window, warn_of_flat_images
 from lookalike.data.checks.leaks import leaking_duplicates, leaking_groups
@@ -30,14 +30,20 @@ class Inspection:
     """(N, H, W), grey."""
     suspects: dict[str, list[int]]
     """The rows that may be no proper images, by what they seem to be."""
-    counts: np.ndarray | None = None
-    """For cases, how many images each has."""
-    faults: Sequence[Sequence[str]] = ()
+    counts: np.ndarray
+    """How many images each case has."""
+    faults: dict[int, Sequence[str]]
+    """For the rows that have any, the faults in their geometry."""
 
     @property
     def image_sizes(self) -> np.ndarray:
         """A row for each image of each case."""
-        return self.sizes if self.counts is None else np.repeat(self.sizes, self.counts, axis=0)
+        return np.repeat(self.sizes, self.counts, axis=0)
+
+    @property
+    def images_in_cases(self) -> int:
+        """How many images were read as parts of cases. Single image files do not count."""
+        return int(self.counts[[name == CASE for name in self.formats]].sum())
 
     def facts(self) -> dict[str, Any]:
         """What `inspect --json` prints."""
@@ -69,8 +75,8 @@ class Inspection:
             "leaks": paths(list(map(list, leaks))),
             "small_classes": unscored_classes(dataset),
             "warnings": dataset.warnings,
-            "images_in_cases": 0 if self.counts is None else int(self.counts.sum()),
-            "case_faults": {str(one.path): list(own) for one, own in zip(samples, self.faults, strict=False) if own},
+            "images_in_cases": self.images_in_cases,
+            "case_faults": {str(samples[row].path): list(faults) for row, faults in self.faults.items()},
         }
 
 
@@ -94,7 +100,7 @@ def inspect_dataset(dataset: Dataset, window: Window | None, cache: Cache, views
             (dataset.samples[row].path.name for row in captures),
             limit=4,
         )
-    if faulty := [row for row, own in enumerate(found.faults) if own]:
+    if faulty := list(found.faults):
         suspects["case"] = faulty
         dataset.warn(
             f"{len(faulty):,} cases have faults in their geometry, such as missing slices.",
@@ -104,7 +110,7 @@ def inspect_dataset(dataset: Dataset, window: Window | None, cache: Cache, views
     if conflicts := differing(dataset, duplicate_sets(dataset), "label"):
         names = (" = ".join(dataset.samples[row].path.name for row in rows[:3]) for rows in conflicts)
         dataset.warn(f"{len(conflicts):,} sets of duplicates have more than one label.", names, limit=4)
-    if window and not dataset.has_cases and not any(map(takes_window, set(found.formats))):
+    if window and not any(name == CASE or takes_window(name) for name in set(found.formats)):
         dataset.warn("--window changes nothing here, since it is for DICOM files and images of more than 8 bits.")
     return Inspection(
         dataset, window, found.sizes, found.formats, pairs, found.thumbnails.grey, suspects, found.counts, found.faults
