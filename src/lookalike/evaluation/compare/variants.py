@@ -2,17 +2,16 @@
 
 import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lookalike.errors import LookalikeError
 from lookalike.planning.config import read_toml
 from lookalike.planning.methods import METHODS
-from lookalike.planning.options import UNTRAINED, TrainOptions
+from lookalike.planning.options import SETTING_KEYS, UNTRAINED
 from lookalike.settings import Table, flatten, merge, nest
 
-_SHORT_NAMES = {option.name: option.metadata["key"] for option in fields(TrainOptions) if option.metadata}
 _SHARED = (
     "data.",
     "seed",
@@ -82,7 +81,7 @@ def list_variants(
         own = [sweep for sweep in sweeps if sweep.only in (None, family)]
         for values in itertools.product(*(sweep.values for sweep in own)):
             varied = {sweep.key: value for sweep, value in zip(own, values, strict=True)}
-            keyed = {_SHORT_NAMES.get(key.replace("-", "_"), key): value for key, value in varied.items()}
+            keyed = {SETTING_KEYS.get(key.replace("-", "_"), key): value for key, value in varied.items()}
             variants.append(Variant(family, varied, merge(overrides, nest(keyed))))
             _check(variants[-1], shared_method)
     if not variants:
