@@ -2,29 +2,23 @@
 
 import re
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from lookalike.console import note, warn
+from lookalike.data.cases.stack import Stack, item_of
+from lookalike.data.images.faults import NO_PIXELS, NOT_AN_IMAGE, is_no_fault
 from lookalike.data.labels import LabelKind, Labels
 from lookalike.errors import LookalikeError, Message, some_of
 
-if TYPE_CHECKING:
-    from lookalike.data.cases.stack import Stack
-
 SPLITS = ("train", "val", "test")
-NO_PIXELS = "a DICOM file without pixels"
-NOT_AN_IMAGE = "not an image: "
-"""Opens the reason for a file that is sound, but holds something else, such as a segmentation."""
-DERIVED_CAPTURE = "DICOM, derived capture"
-"""The format of files that may be images, or pages of text."""
 _SPLIT_SPELLINGS = {"training": "train", "valid": "val", "validation": "val", "dev": "val", "testing": "test"}
 
 
@@ -52,9 +46,7 @@ class Sample:
     """For a case of many images, `Stack.text`."""
 
     @property
-    def item(self) -> "Path | Stack":
-        from lookalike.data.cases.stack import item_of  # The image readers import this module.
-
+    def item(self) -> Path | Stack:
         return item_of(self.path, self.images)
 
 
@@ -95,7 +87,7 @@ class Dataset:
     def has_cases(self) -> bool:
         return bool(self.samples) and all(sample.images for sample in self.samples)
 
-    def items(self) -> list["Path | Stack"]:
+    def items(self) -> list[Path | Stack]:
         return [sample.item for sample in self.samples]
 
     @property
@@ -192,9 +184,21 @@ def class_counts(dataset: Dataset) -> Counter[tuple[str, str]]:
     return Counter((part, one.split) for one in dataset.samples for part in dataset.kind.parts(one.label))
 
 
-def is_no_fault(reason: str) -> bool:
-    """Whether a file that was not read for this reason is sound, and only holds something else."""
-    return reason == NO_PIXELS or reason.startswith(NOT_AN_IMAGE)
+def duplicate_sets(dataset: Dataset) -> list[list[int]]:
+    return rows_sharing(dataset, "duplicate_of")
+
+
+def rows_sharing(dataset: Dataset, field: str) -> list[list[int]]:
+    rows = defaultdict(list)
+    for row, sample in enumerate(dataset.samples):
+        if key := getattr(sample, field):
+            rows[key].append(row)
+    return [own for own in rows.values() if len(own) > 1]
+
+
+def differing(dataset: Dataset, sets: list[list[int]], field: str) -> list[list[int]]:
+    """The sets of rows whose cases differ in this field, such as the label or the split."""
+    return [rows for rows in sets if len({getattr(dataset.samples[row], field) for row in rows} - {""}) > 1]
 
 
 def _kind(reason: str) -> str:

@@ -5,7 +5,8 @@ from functools import cache
 from pathlib import Path
 from unicodedata import normalize
 
-from lookalike.data.dataset import Dataset, Sample, Unlabelled, is_no_fault, split_named
+from lookalike.data.dataset import Dataset, Sample, Unlabelled, split_named
+from lookalike.data.images.faults import is_no_fault
 from lookalike.data.images.files import UNREAD_ADVICE, Found, is_hidden, is_paperwork_folder, search
 from lookalike.data.images.reader import PICTURE_SUFFIXES, UnreadableImage, decode
 from lookalike.data.images.side_files import is_side_folder

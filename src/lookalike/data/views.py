@@ -53,7 +53,7 @@ class Views:
 
     def __init__(self, settings: ViewSettings) -> None:
         assert settings.image_size is not None
-        self.settings = settings
+        self.settings, self.window = settings, settings.window
         self.height, self.width = settings.image_size
         self.reduced_side = math.ceil(max(settings.image_size) / _CENTRE_CROP)
 

@@ -16,7 +16,8 @@ from lookalike.data.cache.records import FileRecords, Product, ReadableRecords, 
 from lookalike.data.cache.thumbnails import thumbnail_records
 from lookalike.data.cache.uncached import ChangedMeanwhile, warn_of_no_room
 from lookalike.data.cases.stack import Stack
-from lookalike.data.dataset import Dataset, Sample, is_no_fault
+from lookalike.data.dataset import Dataset, Sample
+from lookalike.data.images.faults import is_no_fault
 from lookalike.data.images.pictures import in_parallel, read_picture
 from lookalike.data.images.reader import Decoded, Size
 from lookalike.data.views import Views

@@ -10,11 +10,19 @@ from PIL import Image
 
 from lookalike.data.cache.images import ImageCache, are_cases, images_of, read_images, reduced_images
 from lookalike.data.cache.records import FileRecords, ReadableRecords, read_files, spread
-from lookalike.data.cache.thumbnails import fine_thumbnail_of, fine_thumbnail_records, thumbnail_of, thumbnail_records
+from lookalike.data.cache.thumbnails import (
+    COLOUR_SIDE,
+    FINE_SIDE,
+    SIDE,
+    FineThumbnails,
+    Thumbnails,
+    fine_thumbnail_of,
+    fine_thumbnail_records,
+    thumbnail_of,
+    thumbnail_records,
+)
 from lookalike.data.cache.uncached import ChangedMeanwhile
 from lookalike.data.cases.stack import as_stack
-from lookalike.data.checks.fine_detail import FINE_SIDE
-from lookalike.data.checks.near_duplicates import COLOUR_SIDE, SIDE, FineThumbnails, Thumbnails
 from lookalike.data.dataset import Dataset, Sample
 from lookalike.data.images.reader import UnreadableImage
 from lookalike.data.images.tones import Window

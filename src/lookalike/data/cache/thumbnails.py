@@ -1,18 +1,35 @@
 """Each file's size, format and thumbnail. They do not depend on a model's image size."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 from lookalike.data.cache.records import FileRecords, Product
-from lookalike.data.checks.fine_detail import FINE_SIDE
-from lookalike.data.checks.near_duplicates import COLOUR_SIDE, SIDE
 from lookalike.data.images.reader import Decoded, Size
 from lookalike.data.images.tones import Window
 from lookalike.storage.cache import Cache
 
+SIDE, COLOUR_SIDE, FINE_SIDE = 32, 4, 128
+"""The sides of the grey thumbnail, the colour thumbnail, and the larger thumbnail that confirms a duplicate."""
 _DECODED_SIDE = 4 * SIDE
+
+FineThumbnails = Callable[[int], Sequence[Image.Image]]
+"""Gives a row's larger grey thumbnails: one for an image, and several for a case."""
+
+
+@dataclass(frozen=True)
+class Thumbnails:
+    grey: np.ndarray
+    """uint8 (N, SIDE, SIDE)."""
+    colours: np.ndarray
+    """uint8 (N, COLOUR_SIDE, COLOUR_SIDE, 3)."""
+    read_fine: Callable[[list[int]], FineThumbnails]
+    """Prepares the larger thumbnails of some rows. Few images need them, so they are made on demand."""
+    further: tuple[np.ndarray, ...] = ()
+    """For cases, more of their images like `grey`, since two patients are often alike in one."""
 
 
 def thumbnail_records(paths: Sequence[Path], window: Window | None, cache: Cache) -> FileRecords:

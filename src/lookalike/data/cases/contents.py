@@ -12,8 +12,8 @@ from lookalike.console import warn
 from lookalike.data.cases.nifti import is_nifti, read_nifti
 from lookalike.data.cases.stack import Item, Stack
 from lookalike.data.cases.volume import Volume
-from lookalike.data.dataset import is_no_fault
 from lookalike.data.images.archives import file_of, is_member, member_pixels
+from lookalike.data.images.faults import is_no_fault
 from lookalike.data.images.frames import FRAMES, Frames, is_slide, layout_of
 from lookalike.data.images.held import AnyImage, whole_image
 from lookalike.data.images.pictures import in_parallel

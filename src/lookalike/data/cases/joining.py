@@ -13,8 +13,9 @@ from lookalike.console import muted, note, progress_bar, warn
 from lookalike.data.cases.contents import as_dicom, is_dicom_file, no_resolution
 from lookalike.data.cases.nifti import is_nifti
 from lookalike.data.cases.stack import CaseKind, Item, Stack
-from lookalike.data.dataset import Dataset, Sample, is_no_fault
+from lookalike.data.dataset import Dataset, Sample
 from lookalike.data.images.archives import file_of, is_member, member_pixels
+from lookalike.data.images.faults import is_no_fault
 from lookalike.data.images.files import absolute, search
 from lookalike.data.images.formats.tiff_pages import SIDE_PICTURE, WHOLE_SLIDE
 from lookalike.data.images.frames import FRAMES, HUGE_TIFF, ONE_IMAGE, SLIDE, layout_of

@@ -14,12 +14,11 @@ from PIL import Image
 from pydicom import dcmread
 
 from lookalike.data.cases.volume import Volume
-from lookalike.data.dataset import NOT_AN_IMAGE
 from lookalike.data.images.dicom import _frame, read_dicom
 from lookalike.data.images.dicom.file import DicomFile, read_tags
 from lookalike.data.images.dicom.frame import read_frame
 from lookalike.data.images.dicom.grey import is_inverted, measured_values, tags_of_frame
-from lookalike.data.images.faults import stop_if_passing
+from lookalike.data.images.faults import NOT_AN_IMAGE, stop_if_passing
 from lookalike.data.images.limits import check_slices
 from lookalike.data.images.raster import on_white
 from lookalike.data.images.reader import Source, UnreadableImage, opened, reading

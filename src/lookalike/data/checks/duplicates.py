@@ -1,14 +1,15 @@
 """Sets of images that show one picture."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from lookalike.data.checks.near_duplicates import Pair, Thumbnails, near_duplicates
-from lookalike.data.dataset import Dataset, group_codes
+from lookalike.data.cache.thumbnails import Thumbnails
+from lookalike.data.checks.near_duplicates import Pair, near_duplicates
+from lookalike.data.dataset import Dataset, differing, duplicate_sets, group_codes, rows_sharing  # noqa: F401
 from lookalike.errors import some_of
 
 _MOST_COPIES_OF_A_CLASS = 4
@@ -35,23 +36,6 @@ def mark_duplicates(dataset: Dataset, thumbnails: Thumbnails) -> list[Pair]:
     ]
     exact = [Pair(first, row, 1.0) for row, first in enumerate(firsts[files].tolist()) if first != row]
     return exact + near
-
-
-def duplicate_sets(dataset: Dataset) -> list[list[int]]:
-    return rows_sharing(dataset, "duplicate_of")
-
-
-def rows_sharing(dataset: Dataset, field: str) -> list[list[int]]:
-    rows = defaultdict(list)
-    for row, sample in enumerate(dataset.samples):
-        if key := getattr(sample, field):
-            rows[key].append(row)
-    return [own for own in rows.values() if len(own) > 1]
-
-
-def differing(dataset: Dataset, sets: list[list[int]], field: str) -> list[list[int]]:
-    """Those sets whose images do not all have the same label, or split."""
-    return [rows for rows in sets if len({getattr(dataset.samples[row], field) for row in rows} - {""}) > 1]
 
 
 def _linked(pairs: list[Pair], files: np.ndarray) -> np.ndarray:

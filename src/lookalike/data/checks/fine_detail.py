@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 from scipy.ndimage import gaussian_filter1d, map_coordinates
 
-FINE_SIDE = 128
+from lookalike.data.cache.thumbnails import FINE_SIDE
 
 _SMALLEST_SIDE = 16
 _SIDES, _LEAST_AGREEMENT = (32, 64, 128), (0.9, 0.7, 0.42)

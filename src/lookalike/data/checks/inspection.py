@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from lookalike.data.cache.survey import CASE, ViewsFor, survey
-from lookalike.data.checks.duplicates import differing, duplicate_sets, mark_duplicates
+from lookalike.data.checks.duplicates import mark_duplicates
 from lookalike.data.checks.flat_images import takes_window, warn_of_flat_images
 from lookalike.data.checks.leaks import leaking_duplicates, leaking_groups
 from lookalike.data.checks.near_duplicates import Pair
-from lookalike.data.dataset import DERIVED_CAPTURE, SPLITS, Dataset, group_codes
+from lookalike.data.dataset import SPLITS, Dataset, differing, duplicate_sets, group_codes
+from lookalike.data.images.raster import DERIVED_CAPTURE
 from lookalike.data.images.tones import Window
 from lookalike.data.splits import unscored_classes
 from lookalike.storage.cache import Cache

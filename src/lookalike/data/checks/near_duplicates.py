@@ -5,7 +5,7 @@ the candidates, and `fine_detail` confirms each candidate on larger thumbnails.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,9 +15,8 @@ from scipy.fft import dct
 from scipy.ndimage import gaussian_filter1d
 
 from lookalike.console import progress_bar
+from lookalike.data.cache.thumbnails import COLOUR_SIDE, SIDE, Thumbnails
 from lookalike.data.checks.fine_detail import agreement_margin
-
-SIDE, COLOUR_SIDE = 32, 4
 
 _FREQUENCY = np.hypot(*np.mgrid[:SIDE, :SIDE]).astype(np.float32)
 # A natural image's amplitudes fall with their frequency. This levels them, and fades out what resizing spoils.
@@ -43,21 +42,6 @@ _TREES, _LEAF, _AT_ONCE = 10, 256, 4096
 _MOST_REFUTED, _CLEARLY_LARGER = 3, 1.2
 _TURNS = {4: Image.Transpose.TRANSPOSE, 2: Image.Transpose.FLIP_TOP_BOTTOM, 1: Image.Transpose.FLIP_LEFT_RIGHT}
 """What each bit of a pose does to an image, in this order."""
-
-FineThumbnails = Callable[[int], Sequence[Image.Image]]
-"""Gives a row's larger grey thumbnails: one for an image, and several for a case."""
-
-
-@dataclass(frozen=True)
-class Thumbnails:
-    grey: np.ndarray
-    """uint8 (N, SIDE, SIDE)."""
-    colours: np.ndarray
-    """uint8 (N, COLOUR_SIDE, COLOUR_SIDE, 3)."""
-    read_fine: Callable[[list[int]], FineThumbnails]
-    """Prepares the larger thumbnails of some rows. Few images need them, so they are made on demand."""
-    further: tuple[np.ndarray, ...] = ()
-    """For cases, more of their images like `grey`, since two patients are often alike in one."""
 
 
 @dataclass(frozen=True)

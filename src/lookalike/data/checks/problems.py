@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-from lookalike.data.checks.duplicates import differing, duplicate_sets
 from lookalike.data.checks.inspection import Inspection
 from lookalike.data.checks.leaks import leaking_duplicates, leaking_groups
-from lookalike.data.dataset import rows_by
+from lookalike.data.dataset import differing, duplicate_sets, rows_by
 from lookalike.data.splits import unscored_classes
 
 _NEW_SPLIT = (

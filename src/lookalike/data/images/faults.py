@@ -16,6 +16,9 @@ from typing import IO
 
 from lookalike.errors import LookalikeError, Message
 
+NO_PIXELS = "a DICOM file without pixels"
+NOT_AN_IMAGE = "not an image: "
+"""Opens the reason for a file that is sound, but holds something else, such as a segmentation."""
 # These come from the path itself, or from a seek to an offset in a damaged header. Every other system error may pass.
 _ERRORS_OF_THE_FILE = {errno.ENOENT, errno.EACCES, errno.EPERM, errno.EISDIR, errno.ENOTDIR, errno.ELOOP}
 _ERRORS_OF_THE_FILE |= {errno.ENAMETOOLONG, errno.EINVAL, errno.EOVERFLOW}
@@ -35,6 +38,11 @@ _NO_MEMORY = re.compile(r"out.of.memory|(insufficient|not enough) memory|Z_MEM_E
 
 class PassingFault(LookalikeError):
     """The machine could not read a file that may well be sound."""
+
+
+def is_no_fault(reason: str) -> bool:
+    """Whether a file that was not read for this reason is sound, and only holds something else."""
+    return reason == NO_PIXELS or reason.startswith(NOT_AN_IMAGE)
 
 
 def stop_if_passing(error: BaseException, path: Path) -> None:

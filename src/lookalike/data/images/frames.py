@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
 from PIL import Image
 
 from lookalike.console import warn
@@ -19,10 +20,11 @@ from lookalike.data.images.formats.pillow import open_header
 from lookalike.data.images.held import ANIMATIONS, AnyImage, HeldImage, whole_image
 from lookalike.data.images.limits import MAX_PIXELS, MOST_FRAMES, budget, check_frames
 from lookalike.data.images.raster import Size, on_white
-from lookalike.data.images.reader import Source, is_dicom, opened, reading
+from lookalike.data.images.reader import Source, is_dicom, opened, read_whole, reading
 from lookalike.data.images.slides import SLIDE_SUFFIXES
 from lookalike.data.images.tones import Refused, Unsupported, Window, in_each_window
 from lookalike.errors import Message
+from lookalike.settings import Settings, parse_settings
 
 ONE_IMAGE, FRAMES, SLIDE = "one image", "frames", "slide"
 HUGE_TIFF = "huge TIFF"
@@ -59,6 +61,26 @@ def layout_of(image: AnyImage, asks_for_tiles: bool = False) -> str:
 
 def is_slide(path: Path, asks_for_tiles: bool = False) -> bool:
     return layout_of(path, asks_for_tiles) in (SLIDE, HUGE_TIFF)
+
+
+class _Arguments(Settings):
+    window: Window | None
+
+
+def read_image(path: str | Path, *, window: Sequence[float] | str | None = None) -> np.ndarray:
+    """Read an image as a viewer would show it.
+
+    Args:
+        path: A DICOM file, or a picture such as a JPEG, PNG or TIFF.
+        window: A centre and a width, such as `(40, 400)`, or up to three names such as `"brain,bone"`. They
+            replace the own window of a grey DICOM file, or the range of a deep grey image.
+
+    Returns:
+        uint8 (H, W, 3), upright and RGB. Of several frames, it is the middle one for DICOM and otherwise the first.
+    """
+    image = read_whole(Path(path), parse_settings(_Arguments, {"window": window}).window)
+    warn_if_more_frames(Path(path))
+    return np.array(image)
 
 
 def warn_if_more_frames(path: Path) -> None:

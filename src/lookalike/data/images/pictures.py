@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO, Protocol, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -20,11 +20,21 @@ from lookalike.data.images.frames import FRAMES, Frames, layout_of
 from lookalike.data.images.held import AnyImage, HeldImage, whole_image
 from lookalike.data.images.limits import budget
 from lookalike.data.images.reader import Size, Source, UnreadableImage, decode_stream, opened
-from lookalike.data.views import Views
+from lookalike.data.images.tones import Window
 
 S = TypeVar("S")
 T = TypeVar("T")
 _FILES_IN_A_TASK, _PREVIEW_SIDE, _PIECE = 8, 320, 2**18
+
+
+class Reducer(Protocol):
+    """What a reader needs to know of a model's `Views`: the grey window, and how far to shrink an image."""
+
+    window: Window | None
+
+    def scale(self, size: Size) -> float: ...
+
+    def reduce(self, image: Image.Image, whole: Size | None = None) -> Image.Image: ...
 
 
 @dataclass(frozen=True)
@@ -37,19 +47,19 @@ class Picture:
     derived: str = ""
 
 
-def read_picture(image: AnyImage, views: Views) -> Picture:
+def read_picture(image: AnyImage, views: Reducer) -> Picture:
     if isinstance(image, Path):
         return picture_of(image, image, views)
     if isinstance(image.content, bytes):
         return picture_of(image.content, Path(image.name), views)
-    whole = whole_image(image, views.settings.window)
+    whole = whole_image(image, views.window)
     return Picture(Path(image.name), "", whole.size, views.reduce(whole))
 
 
-def picture_of(source: Source, path: Path, views: Views) -> Picture:
+def picture_of(source: Source, path: Path, views: Reducer) -> Picture:
     with opened(source) as stream:
         with budget.decoding():
-            decoded = decode_stream(stream, path, views.settings.window, views.scale)
+            decoded = decode_stream(stream, path, views.window, views.scale)
             size, reduced, derived = decoded.size, views.reduce(decoded.image, decoded.size), decoded.derived
             del decoded  # The whole image goes before the next large one may come.
         return Picture(path, _digest(stream), size, reduced, derived)

@@ -14,6 +14,8 @@ Size = tuple[int, int]
 """Width and height."""
 Bands = Callable[[], Iterator[np.ndarray]]
 """Each call goes through the image from its top: (rows, W, 1 or 3), and the opacity as one more channel, if any."""
+DERIVED_CAPTURE = "DICOM, derived capture"
+"""The format of DICOM files that may be images, or pages of text."""
 BAND_PIXELS = 500_000
 MOST_HELD = 200_000_000
 """Values of more bytes are decoded anew for each pass, where the format allows that."""

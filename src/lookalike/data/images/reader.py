@@ -5,25 +5,23 @@ import logging
 import math
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
-import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from lookalike.data.images.archives import is_member, member_content
 from lookalike.data.images.faults import stop_if_passing
-from lookalike.data.images.formats import FORMATS, jpeg, open_picture, tiff_pages
+from lookalike.data.images.formats import DICOM_MARK_ENDS, FORMATS, is_dicom, jpeg, open_picture, tiff_pages
 from lookalike.data.images.limits import TOO_LARGE, budget
 from lookalike.data.images.raster import Raster, Size, joined, on_white, rows_in_a_band
 from lookalike.data.images.slides import SLIDE_SUFFIXES, is_tile, tile_content
 from lookalike.data.images.tones import Refused, Window, in_each_window
 from lookalike.errors import LookalikeError
-from lookalike.settings import Settings, parse_settings
 
 READER_VERSION = 3
 """Raise this whenever a file's pixels are read differently, so that caches and galleries drop what was made of the old
@@ -31,9 +29,6 @@ pixels. Release 0.1.0 had version 1, and release 0.2.0 had version 2."""
 PICTURE_SUFFIXES = frozenset(suffix for one in FORMATS for suffix in one.suffixes.split())
 IMAGE_SUFFIXES = PICTURE_SUFFIXES | {".dcm", ".dicom", ".dic", ".ima"}
 VOLUME_SUFFIXES = (".nii", ".nii.gz")
-DICOM_MARK_ENDS = 132
-# A TGA file with an id of 2 or 8 bytes starts alike, but with zeros where a tag has its length.
-_FIRST_DICOM_TAG = re.compile(rb"[\x02\x08]\0(?![\x02\x03\x0a\x0b]\0{5}).\0|\0\x08\0", re.DOTALL)
 # A JPEG is decoded this much larger than needed, so that resizing still has something to average.
 _DRAFT_MARGIN = 1.25
 _UNKNOWN_FORMAT = "unsupported format: not a JPEG, PNG, TIFF, DICOM or other known kind of image"
@@ -68,28 +63,6 @@ class Decoded:
         return self.image.size == self.size or all(share * whole <= drafted - 1 for whole, drafted in sides)
 
 
-class _Arguments(Settings):
-    window: Window | None
-
-
-def read_image(path: str | Path, *, window: Sequence[float] | str | None = None) -> np.ndarray:
-    """Read an image as a viewer would show it.
-
-    Args:
-        path: A DICOM file, or a picture such as a JPEG, PNG or TIFF.
-        window: A centre and a width, such as `(40, 400)`, or up to three names such as `"brain,bone"`. They
-            replace the own window of a grey DICOM file, or the range of a deep grey image.
-
-    Returns:
-        uint8 (H, W, 3), upright and RGB. Of several frames, it is the middle one for DICOM and otherwise the first.
-    """
-    from lookalike.data.images.frames import warn_if_more_frames  # That module builds on this one.
-
-    image = read_whole(Path(path), parse_settings(_Arguments, {"window": window}).window)
-    warn_if_more_frames(Path(path))
-    return np.array(image)
-
-
 def read_whole(path: Path, window: Window | None) -> Image.Image:
     return decode(path, path, window).image
 
@@ -115,11 +88,6 @@ def opened(source: Source) -> Iterator[BinaryIO]:
     except OSError as error:
         stop_if_passing(error, source)
         raise UnreadableImage(source, str(error.strerror).lower()) from error
-
-
-def is_dicom(start: bytes) -> bool:
-    """Old files have no mark, and open with one of the first tags of group 2 or 8."""
-    return start[128:DICOM_MARK_ENDS] == b"DICM" or bool(_FIRST_DICOM_TAG.match(start))
 
 
 def decode(source: Source, path: Path, window: Window | None, scale: Callable[[Size], float] | None = None) -> Decoded:
@@ -198,3 +166,9 @@ def upright_rgb(image: Image.Image) -> Image.Image:
         return image
     boxes = ((0, top, image.width, min(top + rows, image.height)) for top in range(0, image.height, rows))
     return joined((on_white(image.crop(box)) for box in boxes), image.size, orientation)
+
+
+def __getattr__(name: str) -> object:
+    if name != "read_image":
+        raise AttributeError(name)
+    return __import__("lookalike.data.images.frames", fromlist=[name]).read_image

@@ -7,13 +7,12 @@ from typing import BinaryIO
 
 from pydicom import dcmread
 
-from lookalike.data.dataset import DERIVED_CAPTURE
 from lookalike.data.images.dicom.file import DicomFile, read_tags
 from lookalike.data.images.dicom.frame import read_frame
 from lookalike.data.images.dicom.grey import grey_curve
 from lookalike.data.images.dicom.tables import palette_curve
 from lookalike.data.images.faults import stop_if_passing
-from lookalike.data.images.raster import Raster, bands_of, size_of, ycbcr_to_rgb
+from lookalike.data.images.raster import DERIVED_CAPTURE, Raster, bands_of, size_of, ycbcr_to_rgb
 from lookalike.data.images.tones import Refused, Window
 
 # Few real files follow the standard to the letter, and these warnings quote their tags.

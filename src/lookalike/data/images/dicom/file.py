@@ -10,8 +10,8 @@ from pydicom.dataelem import RawDataElement
 from pydicom.encaps import parse_basic_offsets, parse_fragments
 from pydicom.filereader import read_dataset, read_preamble
 
-from lookalike.data.dataset import NO_PIXELS, NOT_AN_IMAGE
 from lookalike.data.images.dicom.inflated import Inflated
+from lookalike.data.images.faults import NO_PIXELS, NOT_AN_IMAGE
 from lookalike.data.images.formats.tiff_pages import SIDE_PICTURE
 from lookalike.data.images.tones import Refused
 

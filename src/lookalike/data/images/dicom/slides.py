@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lookalike.data.images.dicom.file import read_tags
 from lookalike.data.images.faults import stop_if_passing
-from lookalike.data.images.reader import DICOM_MARK_ENDS, is_dicom
+from lookalike.data.images.formats import DICOM_MARK_ENDS, is_dicom
 
 _REMEMBERED_FILES = 100_000
 

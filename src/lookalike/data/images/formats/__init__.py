@@ -16,6 +16,10 @@ from lookalike.data.images.formats import avif, jpeg, jpeg2000, netpbm, pillow, 
 from lookalike.data.images.raster import Raster
 from lookalike.data.images.tones import Refused
 
+DICOM_MARK_ENDS = 132
+# A TGA file with an id of 2 or 8 bytes starts alike, but with zeros where a tag has its length.
+_FIRST_DICOM_TAG = re.compile(rb"[\x02\x08]\0(?![\x02\x03\x0a\x0b]\0{5}).\0|\0\x08\0", re.DOTALL)
+
 
 @dataclass(frozen=True)
 class Format:
@@ -60,6 +64,11 @@ FORMATS = (
     Format("TGA", ".tga"),
 )
 _SIGNATURE_LENGTH = 132
+
+
+def is_dicom(start: bytes) -> bool:
+    """Whether these first bytes are DICOM's. Old files have no mark, and open with a tag of group 2 or 8."""
+    return start[128:DICOM_MARK_ENDS] == b"DICM" or bool(_FIRST_DICOM_TAG.match(start))
 
 
 def open_picture(stream: BinaryIO) -> Raster | Image.Image:

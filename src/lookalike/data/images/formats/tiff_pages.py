@@ -8,8 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
-from lookalike.data.dataset import NOT_AN_IMAGE
-from lookalike.data.images.faults import stop_if_passing
+from lookalike.data.images.faults import NOT_AN_IMAGE, stop_if_passing
 
 if TYPE_CHECKING:
     from tifffile import TiffFile, TiffPage
