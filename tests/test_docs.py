@@ -28,7 +28,7 @@ from sklearn.pipeline import make_pipeline
 import lookalike
 from lookalike import parts
 from lookalike.api.segmentation import Segmentation
-from lookalike.cli.commands import app
+from lookalike.cli import app
 from lookalike.settings import Settings
 from lookalike.storage.run_folder import RunFolder
 

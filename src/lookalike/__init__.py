@@ -7,11 +7,11 @@ from lookalike.errors import LookalikeError
 
 if TYPE_CHECKING:
     from lookalike.api.embedder import Embedder
+    from lookalike.api.evaluation import audit, evaluate
     from lookalike.api.inspection import inspect
-    from lookalike.api.model import Model
-    from lookalike.api.opening import from_backbone, load
-    from lookalike.api.scoring import audit, compare, evaluate, predict
-    from lookalike.api.training import run, train
+    from lookalike.api.model import Model, from_backbone, load
+    from lookalike.api.prediction import predict
+    from lookalike.api.training import compare, run, train
     from lookalike.data.images.reader import read_image
     from lookalike.explain.explanation import Explanation
     from lookalike.gallery.prediction import Answer
@@ -43,14 +43,14 @@ _HOMES = {
     "Model": "api.model",
     "inspect": "api.inspection",
     "Embedder": "api.embedder",
-    "load": "api.opening",
-    "from_backbone": "api.opening",
+    "load": "api.model",
+    "from_backbone": "api.model",
     "train": "api.training",
     "run": "api.training",
-    "evaluate": "api.scoring",
-    "audit": "api.scoring",
-    "predict": "api.scoring",
-    "compare": "api.scoring",
+    "evaluate": "api.evaluation",
+    "audit": "api.evaluation",
+    "predict": "api.prediction",
+    "compare": "api.training",
     "read_image": "data.images.reader",
     "score": "metrics.scoring",
 }

@@ -11,7 +11,8 @@ from docstring_parser import DocstringStyle, parse
 
 import lookalike
 from lookalike.api.segmentation import Segmentation
-from lookalike.planning.options import ColumnOptions, InspectOptions, SegmentOptions, SharedOptions, TrainOptions
+from lookalike.cli import app
+from lookalike.planning.options import DataOptions
 
 MEMBERS = {
     f"{owner.__name__}.{name}": member
@@ -22,24 +23,12 @@ MEMBERS = {
 PUBLIC = {name: getattr(lookalike, name) for name in lookalike.__all__} | MEMBERS
 FUNCTIONS = {name: thing for name, thing in PUBLIC.items() if inspect.isfunction(thing)}
 
-# Each function's options, and its parameters that are none of them.
-OPTIONS = {
-    "train": (TrainOptions, "data out settings"),
-    "inspect": (InspectOptions, "data out"),
-    "Model.index": (
-        ColumnOptions,
-        "data keep_columns folder_labels prune dry_run include_held_out cache_dir out overwrite",
-    ),
-    "run": (TrainOptions, "data out on settings"),
-    "compare": (SharedOptions, "data out methods seeds folds vary variants baseline on settings plugins"),
-    "evaluate": (ColumnOptions, "run data on by out overwrite class_names report hide_names device cache_dir"),
-    "predict": (ColumnOptions, "run data out level per_image overwrite device cache_dir"),
-    "Model.cluster": (ColumnOptions, "data k out overwrite"),
-    "Segmentation.train": (SegmentOptions, "masks settings resume"),
-    "Segmentation.compare": (SegmentOptions, "masks out data sources classifiers on settings"),
-    "Segmentation.predict": (ColumnOptions, "data out overlays probabilities overwrite"),
-    "Segmentation.evaluate": (ColumnOptions, "data masks on cache_dir"),
+COMMANDS = {
+    **{name: name for name in ("inspect", "train", "run", "compare", "evaluate", "predict")},
+    **{f"Model.{name}": name for name in ("index", "cluster")},
+    **{f"Segmentation.{name}": f"segment {name}" for name in ("train", "predict", "evaluate", "compare")},
 }
+"""The command of each function that takes shared options."""
 
 
 def parameters_of(name):
@@ -65,13 +54,36 @@ def test_every_attribute_is_documented():
     assert all(member.__doc__ for member in MEMBERS.values() if isinstance(member, property | cached_property))
 
 
-@pytest.mark.parametrize("name", OPTIONS)
-def test_the_parameters_are_the_options_with_their_defaults(name):
-    kind, own = OPTIONS[name]
-    expected = {field.name: field.default for field in fields(kind)}
-    if kind is SegmentOptions:
-        expected["device"] = "same"
-    assert {key: one.default for key, one in parameters_of(name).items() if key not in own.split()} == expected
+def flags_of(command):
+    group = app
+    for word in command.split():
+        group = group[word]
+    arguments = group.assemble_argument_collection(parse_docstring=True)
+    return {argument.field_info.name: argument for argument in arguments}
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_function_has_the_options_of_its_command(name):
+    flags, parameters = flags_of(COMMANDS[name]), parameters_of(name)
+    # A method gets its run and its device from the model.
+    assert set(flags) - set(parameters) <= {"json", "plugins", "run", "device"}
+    assert set(parameters) - set(flags) == set()
+
+
+@pytest.mark.parametrize("name", sorted(set(COMMANDS) - {"Segmentation.train"}))
+def test_the_data_options_have_the_same_help_everywhere(name):
+    flags = flags_of(COMMANDS[name])
+    documented = {one.arg_name: " ".join(one.description.split()) for one in docstring_of(FUNCTIONS[name]).params}
+    assert documented["tile_size"] == "The side of a slide's tiles in pixels; 224 by default."
+    for option in DataOptions.__annotations__:
+        assert documented[option] == flags[option].parameter.help
+        assert parameters_of(name)[option].default is None
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_misspelt_keyword_is_named(name):
+    with pytest.raises(TypeError, match=rf"{name}\(\) got an unexpected keyword argument 'lable'"):
+        FUNCTIONS[name](lable="diagnosis")
 
 
 def test_train_takes_values_in_their_python_forms(table, quick, tmp_path):
@@ -84,9 +96,8 @@ def test_train_takes_values_in_their_python_forms(table, quick, tmp_path):
 
 
 def test_the_segmenter_takes_the_models_device_unless_told(monkeypatch):
-    monkeypatch.setattr(
-        "lookalike.commands.segment.train.train_segmenter", lambda run, masks, options, more, resume: options
-    )
+    monkeypatch.setattr("lookalike.api.segmenter_training.train_segmenter", lambda *arguments: arguments[2:4])
     segment = Segmentation(None, "cpu")
-    assert segment.train(steps=3, overwrite=True) == SegmentOptions(steps=3, overwrite=True, device="cpu")
-    assert [segment.train(device=device).device for device in ("cuda", None)] == ["cuda", None]
+    settings, job = segment.train(steps=3, overwrite=True)
+    assert (settings, job) == ({"steps": 3}, {"device": "cpu", "cache_dir": None, "overwrite": True})
+    assert [segment.train(device=device)[1]["device"] for device in ("cuda", None)] == ["cuda", None]

@@ -10,7 +10,7 @@ from helpers import client_at, serving
 from playwright.sync_api import expect, sync_playwright
 
 import lookalike
-from lookalike.commands.browse import Browsing
+from lookalike.api.browsing import CachedGallery
 from lookalike.models.encoder import Encoder
 from lookalike.planning.options import BrowseOptions
 from lookalike.server.app import create_app
@@ -26,8 +26,8 @@ def folder(pictures, tmp_path):
 
 @pytest.fixture
 def browse(folder, tiny_dinov2, tmp_path):
-    options = BrowseOptions(backbone=str(tiny_dinov2), image_size="42x56", cache_dir=tmp_path / "cache")
-    return lambda hide_names=False: Browsing(folder, options, hide_names, "cpu")
+    options = BrowseOptions(backbone=str(tiny_dinov2), image_size="42x56")
+    return lambda hide_names=False: CachedGallery(folder, options, hide_names, "cpu", tmp_path / "cache")
 
 
 def test_a_search_works_midway_and_a_second_start_embeds_only_what_is_new(browse, folder, pictures, monkeypatch):

@@ -51,10 +51,12 @@ def test_a_cell_may_hold_a_sign_and_numbers_have_a_range(client):
 def test_the_map_and_the_clusters_hold_every_case_beyond_the_landmarks(clinic, monkeypatch):
     monkeypatch.setattr(overview, "MOST_POINTS", 40)
     client = client_of(clinic)
-    layout, sample = client.get("/api/layout?clusters=4").json(), client.get("/api/map").json()
+    layout = client.get("/api/layout?clusters=4").json()
+    landmarks, landmark_places = client.service.browsing.overview.landmarks()
     places = dict(zip(layout["ids"], zip(layout["x"], layout["y"], strict=True), strict=True))
-    assert len(sample) < len(places) == 127
-    assert all(places[one["id"]] == pytest.approx((one["x"], one["y"]), abs=1e-4) for one in sample)
+    assert len(landmarks) < len(places) == 127
+    for landmark, place in zip(landmarks["id"].to_pylist(), landmark_places.tolist(), strict=True):
+        assert places[landmark] == pytest.approx(place, abs=1e-4)
     shelves = client.get("/api/cases?clusters=4&limit=200").json()["shelves"]
     on_shelf = {one["id"]: number for number, shelf in enumerate(shelves) for one in shelf["cases"]}
     assert on_shelf == dict(zip(layout["ids"], layout["shelf"], strict=True))

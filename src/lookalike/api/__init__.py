@@ -1,1 +1,1 @@
-"""The public functions, and the model object."""
+"""One function for each command, and the model object. Python users, the command line and the server all call these."""

@@ -7,12 +7,11 @@ import numpy as np
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from lookalike.api.arguments import AnyPath
 from lookalike.api.images import Images
-from lookalike.api.model import Model
-from lookalike.api.opening import from_backbone, load
+from lookalike.api.model import Model, from_backbone, load
 from lookalike.data.tables.frames import is_frame
 from lookalike.models.saving import holds_model
+from lookalike.planning.options import AnyPath
 
 
 class Embedder(TransformerMixin, BaseEstimator):

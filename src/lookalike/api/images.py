@@ -1,12 +1,12 @@
 """Images as people pass them in Python."""
 
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
 
 from lookalike.data.cases.joining import as_item, cases_in
@@ -17,6 +17,8 @@ from lookalike.errors import LookalikeError
 
 Images = Any
 """A path, a file's bytes, a PIL image, an array or a tensor; or several, as a list or a batch."""
+Concepts = Mapping[str, tuple[Images, float]]
+"""By the name of a trait, some images that show it and how strongly a search should weigh it."""
 _CHANNELS = (1, 3, 4)
 
 
@@ -59,12 +61,17 @@ def _each(images: Images) -> Iterator[Any]:
         raise LookalikeError("A DataFrame is not a list of images. Give its column of paths.")
     if isinstance(images, np.ndarray) and images.dtype.kind in "OUS":
         yield from images.ravel() if images.shape[1:] in ((), (1,)) else [images]
-    elif isinstance(images, np.ndarray | torch.Tensor):
+    elif isinstance(images, np.ndarray) or _is_tensor(images):
         yield from images if images.ndim == 4 else [images]
     elif isinstance(images, str | bytes | bytearray | memoryview | Mapping) or hasattr(type(images), "read"):
         yield images
     else:
         yield from images if isinstance(images, Iterable) else [images]
+
+
+def _is_tensor(value: object) -> bool:
+    """This does not import PyTorch: a caller who has a tensor has imported it already."""
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def _as_image(image: Any, name: str) -> AnyImage:
@@ -74,7 +81,7 @@ def _as_image(image: Any, name: str) -> AnyImage:
         return HeldImage(name, bytes(image))
     if isinstance(image, Image.Image):
         return held_image(name, image)
-    if isinstance(image, torch.Tensor):
+    if _is_tensor(image):
         image = image.detach().cpu()
         return _as_array((image.float() if image.is_floating_point() else image).numpy(), name, channels_first=True)
     if isinstance(image, np.ndarray) and image.dtype.kind in "buif":

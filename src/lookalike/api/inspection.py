@@ -1,71 +1,131 @@
-"""`lookalike.inspect`."""
+"""The commands that need no model: inspecting data, and scoring embeddings that were made elsewhere."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Unpack
 
-from lookalike.api.arguments import AnyPath, Data, data_path, options_from
-from lookalike.commands import inspect as workflow
-from lookalike.planning.options import InspectOptions
+import numpy as np
+
+from lookalike.api.arguments import (
+    Data,
+    data_path,
+    with_options,
+)
+from lookalike.console import note, warn
+from lookalike.data.checks.inspection import inspect_dataset
+from lookalike.data.checks.leaks import leak_warning, leaked_rows, warn_of_leaks
+from lookalike.data.class_names import ClassNames
+from lookalike.data.dataset import Unlabelled
+from lookalike.data.images.files import absolute
+from lookalike.data.label_checks import suggest_grades
+from lookalike.data.reading import has_unseen_classes, read_dataset
+from lookalike.data.splits import assign_splits, warn_of_unscored
+from lookalike.data.views import ViewSettings
+from lookalike.errors import LookalikeError, some_of
+from lookalike.evaluation.embedding_file import matching_samples, read_embeddings
+from lookalike.metrics.intervals import Metrics
+from lookalike.metrics.scoring import score_as
+from lookalike.metrics.trivial import trivial_results
+from lookalike.planning.options import (
+    AnyPath,
+    DataOptions,
+    InspectOptions,
+    Split,
+    data_settings,
+)
+from lookalike.planning.start_from import inherited_data_settings
+from lookalike.report.inspection.findings import check_findings_file
+from lookalike.report.inspection.page import write_inspection
+from lookalike.settings import parse_settings, updated
+from lookalike.storage.atomic import refuse_existing
+from lookalike.storage.cache import Cache
+from lookalike.storage.run_folder import RunFolder, findings_beside
 
 
-def inspect(
-    data: Data,
-    out: AnyPath | None = None,
-    *,
-    label: str | None = None,
-    label_separator: str | None = None,
-    uncertain: Literal["unknown", "absent", "present"] | None = None,
-    blank: Literal["unknown", "absent"] | None = None,
-    grades: Sequence[str | int] | str | None = None,
-    case: str | None = None,
-    tile_size: int | None = None,
-    microns_per_pixel: float | None = None,
-    group: str | None = None,
-    group_pattern: str | None = None,
-    split: str | None = None,
-    image_column: str | None = None,
-    images: AnyPath | None = None,
-    join: Data = None,
-    join_on: str | None = None,
-    hide_names: bool | None = None,
-    class_names: Mapping[str, str] | AnyPath | None = None,
-    unseen_classes: bool | None = None,
-    split_from: AnyPath | None = None,
-    window: Sequence[float] | str | None = None,
-    cache_dir: AnyPath | None = None,
-    overwrite: bool = False,
-) -> dict[str, Any]:
+@with_options
+def inspect(data: Data, out: AnyPath | None = None, **options: Unpack[InspectOptions]) -> dict[str, Any]:
     """Find out what a folder or table holds and what is wrong with it, and write that as a page.
 
     Args:
         data: A folder of images, a table's file or a DataFrame.
         out: The `.html` file to write; by default one in the cache.
-        label: The table's column of classes or findings, or its 0/1 columns with commas between them.
-        label_separator: As in `train`.
-        uncertain: As in `train`.
-        blank: As in `train`.
-        grades: As in `train`.
-        case: As in `train`.
-        tile_size: As in `train`.
-        microns_per_pixel: As in `train`.
-        group: The column of patients, lesions or studies. `"PatientID"` is hashed, and may be DICOM's.
-        group_pattern: A regular expression whose first brackets find the group in a file's path.
-        split: The column that says train, val or test. `"none"` ignores any given split.
-        image_column: The column of paths or ids, if several could be meant.
-        images: The folder of the table's images, if they do not lie beside it.
-        join: A second table, for columns that the first lacks.
-        join_on: The column that links the two tables, or `"FIRST=SECOND"` if its names differ.
-        hide_names: Keep file names and group ids out of the page.
-        class_names: Full names for the page, as in `train`.
-        unseen_classes: Check the split that trains on the first half of the classes, and tests on the second.
-        split_from: Check the split that keeps this run's for the images that it had.
-        window: The centre and width of the values to show, such as `(40, 400)`, for DICOM and deep grey images.
-        cache_dir: Where decoded images are kept; by default `LOOKALIKE_CACHE`, or the user's cache folder.
-        overwrite: Replace an existing `out`.
 
     Returns:
         What `lookalike inspect --json` prints, such as `classes`, `splits`, `duplicates`, `leaks`, `warnings` and the
             path of the `page`.
     """
-    with data_path(data, options := options_from(InspectOptions, locals())) as source:
-        return workflow.inspect(source, out, options)
+    with data_path(data, options) as source:
+        return _inspect(source, out, options)
+
+
+def _inspect(data: Path, out: AnyPath | None, options: InspectOptions) -> dict[str, Any]:
+    """Without `out`, the page goes into the cache, where it neither replaces a user's file nor lies among the data."""
+    overwrite = options.get("overwrite", False)
+    source, cache = absolute(data), Cache(options.get("cache_dir"))
+    page = absolute(out or cache.path("inspection", str(source)).with_suffix(".html"))
+    if page.suffix.lower() != ".html":
+        raise LookalikeError(f"{out} must end in .html.")
+    refuse_existing(page, overwrite or not out)
+    check_findings_file(page, overwrite)
+    names = ClassNames.given(options.get("class_names"))
+    settings = data_settings(source, options)
+    window = parse_settings(ViewSettings, {"window": options.get("window")}).window
+    settings = updated(settings, **inherited_data_settings({"data": settings.model_dump(exclude_defaults=True)}))
+    try:
+        dataset = read_dataset(settings)
+    except Unlabelled as error:
+        dataset = read_dataset(settings, labelled=False)
+        dataset.warn(
+            "Training needs labels, though searching does not.",
+            [str(error).replace(str(source), source.name).removesuffix(".")],
+        )
+
+    suggest_grades(dataset)
+    inspection = inspect_dataset(dataset, window, cache)
+    if dataset.skipped:
+        files = (f"{Path(name).name} ({reason})" for name, reason in dataset.skipped.items())
+        dataset.warn(f"{len(dataset.skipped):,} images could not be read.", files)
+    if settings.split_from or settings.unseen_classes:
+        usual = options.get("unseen_classes") is None and has_unseen_classes(settings.source)
+        assign_splits(dataset, updated(settings, unseen_classes=settings.unseen_classes or usual))
+    else:
+        warn_of_leaks(dataset)
+        warn_of_unscored(dataset)
+    hide_names = settings.hide_names or RunFolder(page.parent).hides_names
+    names.warn_of_misfits(dataset.classes())
+    facts = write_inspection(inspection, source, page, hide_names, names)
+    return facts | {"page": str(page), "findings": str(findings_beside(page))}
+
+
+def score_file(file: Path, data: Path, on: Split | None, options: DataOptions) -> Metrics:
+    """Score every image in the file or, with `on`, those of that split of the data."""
+    paths, vectors = read_embeddings(file)
+    dataset = read_dataset(data_settings(data, options))
+    samples = matching_samples(paths, dataset.samples, file, data)
+    rows = [row for row, sample in enumerate(samples) if on in (None, sample.split)]
+    if not rows:
+        raise LookalikeError(f"{data} marks none of the embedded images as {on}. Leave out --on, or name the --split.")
+    if len(splits := sorted({samples[row].split for row in rows})) > 1:
+        note(f"Scoring {some_of(splits)} together. To score the test split alone, pass --on test.")
+    leaked = np.zeros(len(rows), bool)
+    if splits in (["val"], ["test"]):
+        # No image is read here, so only groups can show a leak, and duplicates cannot.
+        leaked_paths = {dataset.samples[row].path for row in leaked_rows(dataset, splits[0])}
+        leaked = np.array([samples[row].path in leaked_paths for row in rows])
+
+    def scored(chosen: list[int]) -> Metrics:
+        labels, groups = [samples[row].label for row in chosen], [samples[row].group for row in chosen]
+        return score_as(dataset.kind, vectors[chosen], labels, groups)
+
+    metrics, leaks = scored(rows), []
+    if leaked.any():
+        whole, clean = metrics, np.array(rows)[~leaked].tolist()
+        try:
+            metrics = scored(clean)
+        except LookalikeError:  # The whole was scored, so the cause is that too few images remain.
+            metrics = {"queries": 0, "queries_left_out": len(clean), "intervals": {}, "label_kind": dataset.kind.name}
+        metrics |= {"leaked_queries": int(leaked.sum()), "with_leaks": whole}
+        leaks = [leak_warning(int(leaked.sum()), len(clean), splits[0])]
+    alarms = [*trivial_results(metrics), *leaks]
+    for alarm in alarms:
+        warn(alarm)
+    return metrics | {"alarms": alarms, "warnings": alarms}

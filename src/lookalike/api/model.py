@@ -1,36 +1,51 @@
-"""The model object."""
+"""The model object, and the ways to get one without training."""
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
-from torch import nn
 
-from lookalike.api.arguments import AnyPath, Data, as_path, data_path, optional_path, options_from
-from lookalike.api.images import Images, as_items, as_one_item, as_queries
-from lookalike.api.refining import Concepts, refinement_of
+from lookalike.api.arguments import (
+    Data,
+    as_path,
+    data_path,
+    optional_path,
+    with_options,
+)
+from lookalike.api.embedding import cluster
+from lookalike.api.explanation import explain_images
+from lookalike.api.images import Concepts, Images, as_items, as_one_item, as_queries
 from lookalike.api.results import DrawnExplanation, Matches, Rows, Scores
 from lookalike.api.segmentation import Segmentation
-from lookalike.commands.cluster import cluster
-from lookalike.commands.explain import explain_images
 from lookalike.data.cases.stack import CaseKind
 from lookalike.data.tables.frames import is_frame
+from lookalike.data.views import ViewSettings, round_size
 from lookalike.errors import LookalikeError
 from lookalike.evaluation.run_predictor import RunPredictor
 from lookalike.explain.explanation import Explanation
 from lookalike.gallery.answer import Answer, joined_answers
-from lookalike.models.embedding_module import EmbeddingModule
 from lookalike.models.encoder import Encoder
-from lookalike.planning.options import DEFAULT_LEVEL, ColumnOptions
+from lookalike.models.saving import open_encoder
+from lookalike.models.shared_encoder import encoder_of_rank_zero
+from lookalike.planning.options import (
+    DEFAULT_LEVEL,
+    AnyPath,
+    DataOptions,
+    IndexOptions,
+    data_settings,
+)
+from lookalike.settings import parse_settings, updated
 from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.versions import read_json
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+    from torch import nn
 
     from lookalike.gallery.search import Searcher
 
@@ -58,8 +73,10 @@ class Model:
         return Scores(read_json(self._run.metrics, "metrics"))
 
     @cached_property
-    def module(self) -> nn.Module:
+    def module(self) -> "nn.Module":
         """A copy of the network, from uint8 (B, H, W, 3) to embeddings (B, D). Its `image_size` needs no resampling."""
+        from lookalike.models.embedding_module import EmbeddingModule
+
         return EmbeddingModule(copy.deepcopy(self._network))
 
     @property
@@ -140,6 +157,7 @@ class Model:
         predictor = self._predictor if self._folder else None
         refine = None
         if any(given is not None for given in (more_like, less_like, concepts)):
+            from lookalike.api.search import refinement_of
             from lookalike.gallery.search import SearchOptions
 
             refinement = refinement_of(self._encoder, more_like, less_like, concepts)
@@ -149,26 +167,11 @@ class Model:
         )
         return DrawnExplanation.of(why, partial(_as_png, plot))
 
+    @with_options
     def index(
         self,
         data: Data,
         *,
-        label: str | None = None,
-        label_separator: str | None = None,
-        uncertain: Literal["unknown", "absent", "present"] | None = None,
-        blank: Literal["unknown", "absent"] | None = None,
-        grades: Sequence[str | int] | str | None = None,
-        case: str | None = None,
-        tile_size: int | None = None,
-        microns_per_pixel: float | None = None,
-        group: str | None = None,
-        group_pattern: str | None = None,
-        split: str | None = None,
-        image_column: str | None = None,
-        images: AnyPath | None = None,
-        join: Data = None,
-        join_on: str | None = None,
-        keep_columns: Sequence[str] | str = (),
         folder_labels: bool | None = None,
         prune: bool = False,
         dry_run: bool = False,
@@ -176,6 +179,7 @@ class Model:
         out: AnyPath | None = None,
         overwrite: bool = False,
         include_held_out: bool = False,
+        **options: Unpack[IndexOptions],
     ) -> dict[str, Any]:
         """Add new and changed images to the run's gallery. They need no labels.
 
@@ -183,24 +187,6 @@ class Model:
 
         Args:
             data: A folder of images, a table's file or a DataFrame.
-            label: The table's column of classes or findings, or its 0/1 columns with commas between them.
-            label_separator: As in `train`.
-            uncertain: As in `train`.
-            blank: As in `train`.
-            grades: As in `train`.
-            case: As in `train`.
-            tile_size: As in `train`.
-            microns_per_pixel: As in `train`.
-            group: The column or DICOM tag of patients, lesions or studies. By default the groups are found, and
-                `"none"` switches that off. Patient ids are stored as keyed hashes.
-            group_pattern: A regular expression whose first brackets find the group in a file's path.
-            split: The column that says train, val or test. `"none"` ignores any given split.
-            image_column: The column of paths or ids, if several could be meant.
-            images: The folder of the table's images, if they do not lie beside it.
-            join: A second table, for columns that the first lacks.
-            join_on: The column that links the two tables, or `"FIRST=SECOND"` if its names differ.
-            keep_columns: Further columns for the gallery to keep, to show and filter by: `["age", "sex"]` or
-                `"age,sex"`.
             folder_labels: Whether the folders' names are labels; by default only those that are known classes.
             prune: Also erase the cases that have vanished from `data`, from the cache too.
             dry_run: Only say what would change.
@@ -213,14 +199,14 @@ class Model:
         Returns:
             The paths that were `added`, `updated` and `removed`, and how many are `unchanged`.
         """
-        from lookalike.commands.index import index, index_anew
+        from lookalike.api.gallery import index, index_anew
 
         if prune and is_frame(data):
             raise LookalikeError("One DataFrame cannot be told from another, so prune needs a file. Or use `remove`.")
         if out and (prune or dry_run):
             raise LookalikeError("A new run has nothing to prune or to compare with. Leave out --prune and --dry-run.")
-        with data_path(data, options := options_from(ColumnOptions, locals())) as source:
-            settings = options.data_settings(source, keep_columns=keep_columns)
+        with data_path(data, options) as source:
+            settings = data_settings(source, options)
             if out:
                 new = RunFolder(out)
                 return asdict(index_anew(self._folder, self._encoder, settings, new, overwrite, folder_labels))
@@ -253,7 +239,7 @@ class Model:
         Raises:
             LookalikeError: If the run does not know one of the names. Nothing is removed then.
         """
-        from lookalike.commands.remove import remove
+        from lookalike.api.upkeep import remove
 
         names = groups if isinstance(groups, Iterable) and not isinstance(groups, str) else [groups]
         paths = [as_path(path) for path in ([cases] if isinstance(cases, str | Path) else cases)]
@@ -312,7 +298,7 @@ class Model:
                 is `unfamiliar`. A case of many images has its best `parts`, and a tile its `slide` and `box`.
                 The list has `to_frame()`, and a notebook draws it.
         """
-        from lookalike.commands.search import search
+        from lookalike.api.search import refinement_of, search
         from lookalike.gallery.search import SearchOptions
 
         options = SearchOptions(
@@ -344,32 +330,19 @@ class Model:
             A row for each file of the gallery and of the held-out splits: its `path` and `label`, any `group` and
                 `case`, whether it was `edited`, and the kept columns.
         """
-        from lookalike.commands.labels import labels
+        from lookalike.api.gallery import labels
 
         return Rows(labels(self._run, self._encoder, optional_path(out), overwrite))
 
+    @with_options
     def cluster(
         self,
         data: Data,
         k: int | None = None,
         *,
         out: AnyPath | None = None,
-        label: str | None = None,
-        label_separator: str | None = None,
-        uncertain: Literal["unknown", "absent", "present"] | None = None,
-        blank: Literal["unknown", "absent"] | None = None,
-        grades: Sequence[str | int] | str | None = None,
-        case: str | None = None,
-        tile_size: int | None = None,
-        microns_per_pixel: float | None = None,
-        group: str | None = None,
-        group_pattern: str | None = None,
-        split: str | None = None,
-        image_column: str | None = None,
-        images: AnyPath | None = None,
-        join: Data = None,
-        join_on: str | None = None,
         overwrite: bool = False,
+        **options: Unpack[DataOptions],
     ) -> Rows:
         """Sort images into clusters of similar ones. They need no labels.
 
@@ -377,29 +350,13 @@ class Model:
             data: A folder of images, a table's file or a DataFrame.
             k: How many clusters; by default the number with the best silhouette.
             out: Also write `clusters.csv` and a contact sheet for each cluster to this folder.
-            label: The table's column of classes or findings, or its 0/1 columns with commas between them.
-            label_separator: As in `train`.
-            uncertain: As in `train`.
-            blank: As in `train`.
-            grades: As in `train`.
-            case: As in `train`.
-            tile_size: As in `train`.
-            microns_per_pixel: As in `train`.
-            group: The column or DICOM tag of patients, lesions or studies. By default the groups are found, and
-                `"none"` switches that off. Patient ids are stored as keyed hashes.
-            group_pattern: A regular expression whose first brackets find the group in a file's path.
-            split: The column that says train, val or test. `"none"` ignores any given split.
-            image_column: The column of paths or ids, if several could be meant.
-            images: The folder of the table's images, if they do not lie beside it.
-            join: A second table, for columns that the first lacks.
-            join_on: The column that links the two tables, or `"FIRST=SECOND"` if its names differ.
             overwrite: Replace the clusters in `out`.
 
         Returns:
             Each image's `path`, its `cluster`, from 1 for the largest, and its `similarity` to that cluster's centre.
         """
-        with data_path(data, options := options_from(ColumnOptions, locals())) as source:
-            settings = options.data_settings(source)
+        with data_path(data, options) as source:
+            settings = data_settings(source, options)
             return Rows(cluster(self._encoder, settings, k, optional_path(out), overwrite))
 
     @cached_property
@@ -447,3 +404,69 @@ def _as_png(plot: Callable[[], "Figure"]) -> bytes:
     from lookalike.report.drawing import as_png
 
     return as_png(plot)
+
+
+def load(path: AnyPath, *, device: str | None = None, backbone: "nn.Module | None" = None) -> Model:
+    """Open a trained model. This makes no connection.
+
+    Args:
+        path: A run, or its `model/` folder alone, which has no gallery to search.
+        device: `"cpu"`, `"cuda"` or `"mps"`; by default the best that is present.
+        backbone: If the model was trained on a module of your own, one like it. Its weights do not matter.
+
+    Returns:
+        The model, on that device.
+    """
+    if backbone is not None:
+        from lookalike.models.backbones.own_module import remember
+
+        remember(backbone, for_its_class=True)
+    return Model(open_encoder(path, device), RunFolder(Path(path).expanduser().absolute()))
+
+
+def from_backbone(
+    backbone: "AnyPath | nn.Module | None" = None,
+    *,
+    image_size: int | Sequence[int] | str = 224,
+    window: Sequence[float] | str | None = None,
+    device: str | None = None,
+) -> Model:
+    """A pretrained backbone as it is, with no training and no run. It embeds, explains and clusters.
+
+    The embedding is its class token, or else the mean of its last features. To search, use `run` without labels.
+
+    Args:
+        backbone: As in `train`; by default DINOv2-S.
+        image_size: What the network sees: `224`, or height and width as `(168, 224)` or `"168x224"`.
+        window: The centre and width of the values to show, such as `(40, 400)`, for DICOM and deep grey images.
+        device: `"cpu"`, `"cuda"` or `"mps"`; by default the best that is present.
+
+    Returns:
+        The model, on that device.
+    """
+    from torch import nn
+
+    from lookalike.models.backbones.building import BackboneSettings
+    from lookalike.models.backbones.own_module import remember
+    from lookalike.models.backbones.sources import DEFAULT_BACKBONE, locate
+    from lookalike.models.building import build_fallback
+    from lookalike.models.devices import choose_runtime
+
+    name = remember(backbone) if isinstance(backbone, nn.Module) else str(backbone or DEFAULT_BACKBONE)
+    views, runtime = parse_settings(ViewSettings, {"image_size": image_size, "window": window}), choose_runtime(device)
+    source = locate(name, pretrained=True)
+    if views.image_size and source.architecture.cuts_patches:
+        views = updated(views, image_size=round_size(views.image_size, source.architecture.multiple))
+    network = build_fallback(source, BackboneSettings(name=name), views, [])
+    return Model(Encoder(network.to(runtime.device)), None)
+
+
+@contextmanager
+def model_of_rank_zero(path: Path, device: str | None) -> Iterator[Model | None]:
+    """Load a model whose embedding work all ranks of `torchrun` share. The other ranks get None once it is done."""
+    with encoder_of_rank_zero(path, device) as encoder:
+        yield Model(encoder, RunFolder(as_path(path).absolute())) if encoder else None
+
+
+def run_folder_of(run: Model | AnyPath) -> RunFolder:
+    return RunFolder(run.path if isinstance(run, Model) else as_path(run))

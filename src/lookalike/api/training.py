@@ -1,73 +1,70 @@
-"""`lookalike.train` and `lookalike.run`."""
+"""The commands that train: `train`, `run`, `demo` and `compare`."""
 
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Unpack
 
 from torch import nn
+from torch.distributed import is_torchelastic_launched
 
-from lookalike.api.arguments import AnyPath, Data, data_path, options_from
-from lookalike.api.model import Model
-from lookalike.api.opening import load
+from lookalike.api.arguments import (
+    Data,
+    as_path,
+    data_path,
+    optional_path,
+    refuse_resume_with_overwrite,
+    with_options,
+)
+from lookalike.api.evaluation import ReportOptions, evaluate_own
+from lookalike.api.model import Model, load
+from lookalike.api.results import Comparison
+from lookalike.console import note, warn
+from lookalike.data.checks.inspection import Inspection
+from lookalike.data.class_names import ClassNames
+from lookalike.data.dataset import Unlabelled, UnnamedLabels
+from lookalike.data.synthetic import generate
+from lookalike.errors import LookalikeError
+from lookalike.evaluation.compare.grid import Grid, compare_variants
+from lookalike.evaluation.compare.variants import Sweep
+from lookalike.evaluation.run_evaluation import prepare_scoring
+from lookalike.gallery.hard_links import NoHardLinks
+from lookalike.gallery.indexing import index_training_split
+from lookalike.metrics.intervals import Metrics
 from lookalike.models.backbones.own_module import remember
-from lookalike.planning.options import Split, TrainOptions
+from lookalike.models.distributed import init_process_group, is_worker
+from lookalike.models.saving import model_folder, open_encoder
+from lookalike.planning.config import Config, read_config
+from lookalike.planning.methods.demo import DEMO_SETTINGS
+from lookalike.planning.options import (
+    UNTRAINED,
+    AnyPath,
+    CompareOptions,
+    Split,
+    TrainOptions,
+    given_settings,
+)
+from lookalike.planning.request import overrides_of
+from lookalike.plugins import import_plugin
+from lookalike.report.comparison.page import write_comparison
+from lookalike.report.inspection.page import write_inspection
+from lookalike.report.run.card import write_card
+from lookalike.settings import Table, merge, nest
+from lookalike.storage.cache import Cache
+from lookalike.storage.run_caches import cache_of
+from lookalike.storage.run_folder import RunFolder
+from lookalike.training.job import Job
+from lookalike.training.worker import work
 
 
+@with_options
 def train(
     data: Data = None,
     out: AnyPath | None = None,
     *,
-    label: str | None = None,
-    label_separator: str | None = None,
-    uncertain: Literal["unknown", "absent", "present"] | None = None,
-    blank: Literal["unknown", "absent"] | None = None,
-    grades: Sequence[str | int] | str | None = None,
-    case: str | None = None,
-    tile_size: int | None = None,
-    microns_per_pixel: float | None = None,
-    group: str | None = None,
-    group_pattern: str | None = None,
-    split: str | None = None,
-    image_column: str | None = None,
-    images: AnyPath | None = None,
-    join: Data = None,
-    join_on: str | None = None,
-    keep_columns: Sequence[str] | str | None = None,
-    class_names: Mapping[str, str] | AnyPath | None = None,
-    folder_labels: bool | None = None,
-    hide_names: bool | None = None,
-    unseen_classes: bool | None = None,
-    split_from: AnyPath | None = None,
-    window: Sequence[float] | str | None = None,
-    method: str | None = None,
-    recipe: Literal["default", "paper"] | None = None,
-    backbone: AnyPath | nn.Module | None = None,
-    start_from: AnyPath | None = None,
-    pretrained: bool | None = None,
-    stage: int | None = None,
-    frozen: int | None = None,
-    image_size: int | Sequence[int] | str | None = None,
-    dim: int | None = None,
-    subspaces: int | None = None,
-    splitting: bool | None = None,
-    head: str | None = None,
-    objective: str | None = None,
-    schedule: str | None = None,
-    loss: str | None = None,
-    miner: str | None = None,
-    learning_rate: float | None = None,
-    minutes: float | None = None,
-    epochs: int | None = None,
-    steps: int | None = None,
-    refit: bool | None = None,
-    seed: int | None = None,
-    device: str | None = None,
-    tensorboard: bool | None = None,
-    config: AnyPath | None = None,
     settings: Mapping[str, Any] | None = None,
-    cache_dir: AnyPath | None = None,
-    resume: bool = False,
-    overwrite: bool = False,
+    **options: Unpack[TrainOptions],
 ) -> Model:
     """Train a model on labelled images, as `lookalike train` does.
 
@@ -77,131 +74,25 @@ def train(
     Args:
         data: A folder with a subfolder for each class, a table's file or a DataFrame; optional with `config`.
         out: The folder to write the run to. Required.
-        label: The table's column of classes or findings, or its 0/1 columns with commas between them.
-        label_separator: What stands between several findings in one cell. A bar needs no option.
-        uncertain: How to count a finding that is marked -1; by default as unknown.
-        blank: How to count a blank cell of findings; by default as unknown.
-        grades: The classes in their order, from the lowest, such as `[0, 1, 2, 3, 4]`.
-        case: What joins several images into one case: a column, `"folder"`, or `"series"` for DICOM's.
-        tile_size: The side of a slide's tiles in pixels; 224 by default.
-        microns_per_pixel: The resolution at which a slide is cut; 0.5 by default.
-        group: The column of patients, lesions or studies. A group is never split, and never retrieves itself.
-            It may be a DICOM tag. By default the groups are found, and `"none"` switches that off. Patient ids are
-            stored as keyed hashes.
-        group_pattern: A regular expression whose first brackets find the group in a file's path.
-        split: The column that says train, val or test. `"none"` ignores any given split.
-        image_column: The column of paths or ids, if several could be meant.
-        images: The folder of the table's images, if they do not lie beside it.
-        join: A second table, for columns that the first lacks.
-        join_on: The column that links the two tables, or `"FIRST=SECOND"` if its names differ.
-        keep_columns: Further columns for the gallery to keep, to show and filter by: `["age", "sex"]` or `"age,sex"`.
-        class_names: Full names for pages and plots: `{"mel": "Melanoma"}`, or a table with `label` and `name`.
-        folder_labels: False if the folders' names are no labels, as where they name patients.
-        hide_names: Keep file names and group ids out of the report and the web page.
-        unseen_classes: Train on the first half of the classes, and test on the second.
-        split_from: A run whose split to keep for the images that it had.
-        window: The centre and width of the values to show, such as `(40, 400)`, for DICOM and deep grey images.
-        method: auto (the default), adsl, dsl, dcml, a-grouping, diva, single, classifier or untrained.
-        recipe: `"default"` fits the hardware and the time; `"paper"` is the published setting.
-        backbone: A timm name, a hub name such as `"facebook/dinov2-small"`, a folder of weights, or your own module
-            from (B, 3, H, W) to a feature map. The module itself is left as it is.
-        start_from: A run or a `model/` folder whose weights to go on from, with other images or classes.
-        pretrained: Start from published weights (the default), not random ones.
-        stage: Cut the backbone after this stage or block; 0 keeps all.
-        frozen: How many stages to freeze and cache.
-        image_size: What the network sees: `224`, or height and width as `(168, 224)` or `"168x224"`.
-        dim: The size of the embedding.
-        subspaces: How many subspaces there are at the start.
-        splitting: Whether adsl and dsl may add subspaces.
-        head: average, gate, query, mask, channel, separate, or your own `"module:Class"`.
-        objective: metric, proxy, classifier, diva, or your own `"module:Class"`.
-        schedule: fixed, clustered, dynamic, or your own `"module:Class"`.
-        loss: supcon, margin, triplet, contrastive, binomial, or any loss of pytorch-metric-learning.
-        miner: distance-weighted, semi-hard, random, or any miner of pytorch-metric-learning.
-        learning_rate: Adam's rate for the new layers.
-        minutes: The time for the whole call; 14 by default.
-        epochs: Train for this many passes over the data, in place of a time.
-        steps: Train for this many batches, in place of a time.
-        refit: Afterwards train again on train plus val, replaying the choices that validation made.
-        seed: Seeds the training. The split stays the same.
-        device: `"cpu"`, `"cuda"` or `"mps"`; by default the best that is present.
-        tensorboard: Also log the history to the run's `tensorboard/` folder.
-        config: A TOML file of settings, such as a run's `config.toml`.
         settings: Any keys of `config.toml`, such as `{"optimiser.weight_decay": 0.01}`.
-        cache_dir: Where decoded images and features are kept; by default `LOOKALIKE_CACHE`, or the user's cache folder.
-            The run remembers it, so that every later call uses it too.
-        resume: Continue an interrupted run from its last checkpoint.
-        overwrite: Replace an existing run.
 
     Returns:
         The trained model. Fill its gallery with `Model.index` before you search.
     """
-    from lookalike.commands import train as training
-
     if out is None:
         raise TypeError("train() needs `out`, the folder to write the run to")
-    backbone = remember(backbone) if isinstance(backbone, nn.Module) else backbone
-    parsed = options_from(TrainOptions, locals())
-    with data_path(data, parsed) as source:
-        return load(training.train(source, out, parsed, settings).path, device=parsed.device)
+    with data_path(data, options) as source:
+        return load(train_run(source, out, options, settings).path, device=options.get("device"))
 
 
+@with_options
 def run(
     data: Data = None,
     out: AnyPath | None = None,
     *,
     on: Split = "test",
-    label: str | None = None,
-    label_separator: str | None = None,
-    uncertain: Literal["unknown", "absent", "present"] | None = None,
-    blank: Literal["unknown", "absent"] | None = None,
-    grades: Sequence[str | int] | str | None = None,
-    case: str | None = None,
-    tile_size: int | None = None,
-    microns_per_pixel: float | None = None,
-    group: str | None = None,
-    group_pattern: str | None = None,
-    split: str | None = None,
-    image_column: str | None = None,
-    images: AnyPath | None = None,
-    join: Data = None,
-    join_on: str | None = None,
-    keep_columns: Sequence[str] | str | None = None,
-    class_names: Mapping[str, str] | AnyPath | None = None,
-    folder_labels: bool | None = None,
-    hide_names: bool | None = None,
-    unseen_classes: bool | None = None,
-    split_from: AnyPath | None = None,
-    window: Sequence[float] | str | None = None,
-    method: str | None = None,
-    recipe: Literal["default", "paper"] | None = None,
-    backbone: AnyPath | nn.Module | None = None,
-    start_from: AnyPath | None = None,
-    pretrained: bool | None = None,
-    stage: int | None = None,
-    frozen: int | None = None,
-    image_size: int | Sequence[int] | str | None = None,
-    dim: int | None = None,
-    subspaces: int | None = None,
-    splitting: bool | None = None,
-    head: str | None = None,
-    objective: str | None = None,
-    schedule: str | None = None,
-    loss: str | None = None,
-    miner: str | None = None,
-    learning_rate: float | None = None,
-    minutes: float | None = None,
-    epochs: int | None = None,
-    steps: int | None = None,
-    refit: bool | None = None,
-    seed: int | None = None,
-    device: str | None = None,
-    tensorboard: bool | None = None,
-    config: AnyPath | None = None,
     settings: Mapping[str, Any] | None = None,
-    cache_dir: AnyPath | None = None,
-    resume: bool = False,
-    overwrite: bool = False,
+    **options: Unpack[TrainOptions],
 ) -> Model:
     """Train, score, write the report and fill the gallery, as `lookalike run` does. It needs no labels.
 
@@ -209,66 +100,161 @@ def run(
         data: A folder of images, a table's file or a DataFrame.
         out: The folder to write the run to. Required.
         on: The split to score. Choose settings on `"val"`, and score `"test"` once.
-        label: As in `train`.
-        label_separator: As in `train`.
-        uncertain: As in `train`.
-        blank: As in `train`.
-        grades: As in `train`.
-        case: As in `train`.
-        tile_size: As in `train`.
-        microns_per_pixel: As in `train`.
-        group: As in `train`.
-        group_pattern: As in `train`.
-        split: As in `train`.
-        image_column: As in `train`.
-        images: As in `train`.
-        join: As in `train`.
-        join_on: As in `train`.
-        keep_columns: As in `train`.
-        class_names: As in `train`.
-        folder_labels: As in `train`.
-        hide_names: As in `train`.
-        unseen_classes: As in `train`.
-        split_from: As in `train`.
-        window: As in `train`.
-        method: As in `train`.
-        recipe: As in `train`.
-        backbone: As in `train`.
-        start_from: As in `train`.
-        pretrained: As in `train`.
-        stage: As in `train`.
-        frozen: As in `train`.
-        image_size: As in `train`.
-        dim: As in `train`.
-        subspaces: As in `train`.
-        splitting: As in `train`.
-        head: As in `train`.
-        objective: As in `train`.
-        schedule: As in `train`.
-        loss: As in `train`.
-        miner: As in `train`.
-        learning_rate: As in `train`.
-        minutes: As in `train`.
-        epochs: As in `train`.
-        steps: As in `train`.
-        refit: As in `train`.
-        seed: As in `train`.
-        device: As in `train`.
-        tensorboard: As in `train`.
-        config: As in `train`.
-        settings: As in `train`.
-        cache_dir: As in `train`.
-        resume: As in `train`.
-        overwrite: As in `train`.
+        settings: Any keys of `config.toml`, such as `{"optimiser.weight_decay": 0.01}`.
 
     Returns:
         The model, ready to search. Its `metrics` are the run's.
     """
-    from lookalike.commands.run import run
-
     if out is None:
         raise TypeError("run() needs `out`, the folder to write the run to")
-    backbone = remember(backbone) if isinstance(backbone, nn.Module) else backbone
-    with data_path(data, parsed := options_from(TrainOptions, locals())) as source:
-        run(source, Path(out), parsed, settings, on)
-    return load(out, device=parsed.device)
+    with data_path(data, options) as source:
+        complete_run(source, out, options, settings, on)
+    return load(out, device=options.get("device"))
+
+
+@with_options
+def compare(
+    data: Data = None,
+    out: AnyPath | None = None,
+    *,
+    methods: Sequence[str] | str = (),
+    seeds: Iterable[int] | int | None = None,
+    folds: int | None = None,
+    vary: Mapping[str, Iterable[Any]] | None = None,
+    variants: AnyPath | None = None,
+    baseline: str | None = None,
+    on: Split = "test",
+    settings: Mapping[str, Any] | None = None,
+    plugins: Sequence[str] = (),
+    **options: Unpack[CompareOptions],
+) -> Comparison:
+    """Compare methods and settings over seeds, as `lookalike compare` does. The same call continues one.
+
+    Args:
+        data: A folder with a subfolder for each class, a table's file or a DataFrame.
+        out: The folder to write the comparison to. Required.
+        methods: Such as `["single", "adsl"]`; by default all.
+        seeds: How many, or which; by default 3, or 1 with `folds`.
+        folds: Cross-validate in so many folds of all images, stratified by class and with each group kept whole.
+        vary: Settings and their values, such as `{"dim": [64, 128]}` or, for one method, `{"dcml:subspaces": [2, 4]}`.
+        variants: A TOML file with a table of settings for each further row.
+        baseline: The row that the others are measured against; by default the first.
+        on: The split to score.
+        settings: Any keys of `config.toml`, for all rows.
+        plugins: Modules or `.py` files with your own parts. Each row's own process imports them.
+
+    Returns:
+        What `--json` prints, as a dictionary with `to_frame()`.
+    """
+    if out is None:
+        raise TypeError("compare() needs `out`, the folder to write the comparison to")
+    seeds = (1 if folds else 3) if seeds is None else seeds
+    if not (numbers := list(range(seeds) if isinstance(seeds, int) else seeds)):
+        raise LookalikeError("A comparison needs at least one seed.")
+    for plugin in plugins:
+        import_plugin(plugin)
+    sweeps = [Sweep.of(target, values) for target, values in (vary or {}).items()]
+    names = [name.strip() for name in methods.split(",")] if isinstance(methods, str) else list(methods)
+    grid = Grid(names, numbers, optional_path(variants), sweeps, baseline, folds)
+    folder, overwrite = as_path(out), options.get("overwrite", False)
+    with data_path(data, options) as source:
+        overrides, cache = _overrides(source, options, settings), Cache(options.get("cache_dir"))
+        with compare_variants(overrides, folder, grid, on, overwrite, cache, list(plugins), _train_cell) as result:
+            write_comparison(result, folder)
+    note(f"The comparison is {folder / 'comparison.html'}")
+    return Comparison(result)
+
+
+def demo(out: AnyPath, options: TrainOptions, started: float | None = None) -> Metrics | None:
+    """Make a complete run on a small data set, which is generated in the cache."""
+    RunFolder(out).check_can_start(options.get("overwrite", False))
+    table = generate(Cache(options.get("cache_dir")).path("demo"))
+    return complete_run(table, out, options, DEMO_SETTINGS, started=started)
+
+
+def complete_run(
+    data: AnyPath | None,
+    out: AnyPath,
+    options: TrainOptions,
+    settings: Mapping[str, Any] | None = None,
+    on: Split = "test",
+    started: float | None = None,
+) -> Metrics | None:
+    """The work of `run`. Under `torchrun` only rank 0 goes on after the training, and the others return None."""
+    overrides = _overrides(data, options, settings)
+    if on == "val" and overrides.get("budget", {}).get("refit"):
+        raise LookalikeError("--refit trains on the validation split, so it cannot be scored --on val. Choose one.")
+    try:
+        folder = train_run(data, out, options, settings, started, evaluates_on=on)
+    except Unlabelled as error:
+        asks_for_training = "method" in overrides or "label" in overrides["data"] or is_torchelastic_launched()
+        if isinstance(error, UnnamedLabels) or asks_for_training:
+            raise LookalikeError(f"{error} To search without labels, pass --method untrained.") from error
+        warn(f"{error} Going on without labels, so nothing is trained.")
+        folder = train_run(data, out, {**options, "method": UNTRAINED}, settings, started, evaluates_on=on)
+    if is_worker():
+        return None
+    cache, encoder = cache_of(folder, options.get("cache_dir")), open_encoder(folder.path, options.get("device"))
+    metrics, config = evaluate_own(folder, encoder, on, cache, ReportOptions()), read_config(folder.config)
+    try:
+        index_training_split(folder, encoder, config.data, cache)
+    except NoHardLinks as error:
+        warn(f"The run has its model and its report, but no gallery. {error} `run --resume` fills it.")
+    return metrics
+
+
+def train_run(
+    data: AnyPath | None,
+    out: AnyPath,
+    options: TrainOptions,
+    settings: Mapping[str, Any] | None = None,
+    started: float | None = None,
+    evaluates_on: Split | None = None,
+) -> RunFolder:
+    """The work of `train`. `started` is when the command began, by `time.monotonic`."""
+    overrides = _overrides(data, options, settings)
+    resume, overwrite = options.get("resume", False), options.get("overwrite", False)
+    refuse_resume_with_overwrite(resume, overwrite, "a run")
+    run, start, given_names = RunFolder(out), overrides.get("start_from"), ClassNames.given(options.get("class_names"))
+    cache = cache_of(RunFolder(start) if start and not run.marker.exists() else run, options.get("cache_dir"))
+    names = ClassNames.read(model_folder(Path(start))) if start and not given_names else given_names
+    stored_device = read_config(run.config).hardware.device if resume and run.config.exists() else None
+    with init_process_group(overrides.get("hardware", {}).get("device") or stored_device) as process_group:
+        if process_group.is_rank_zero:
+            Job(
+                run=run,
+                cache=cache,
+                write_inspection=partial(_write_inspection, names, given_names),
+                write_card=partial(write_card, names=names),
+                started=started or time.monotonic(),
+                prepare_evaluation=partial(prepare_scoring, evaluates_on) if evaluates_on else None,
+                process_group=process_group,
+            ).train(overrides, resume, overwrite)
+            if names:
+                names.write(run.model)
+        else:
+            work(run, cache, process_group)
+    return run
+
+
+def _overrides(data: AnyPath | None, options: CompareOptions, settings: Mapping[str, Any] | None) -> Table:
+    """All settings that the user asked for. The options overrule `settings`, which overrule the config file."""
+    given = given_settings(TrainOptions, options)
+    if isinstance(backbone := options.get("backbone"), nn.Module):
+        given["backbone.name"] = remember(backbone)
+    flags = merge(nest(settings or {}), nest(given), {"data": {"source": None if data is None else str(data)}})
+    return overrides_of(flags, options.get("config"))
+
+
+def _train_cell(run: RunFolder, overrides: Table, cache: Cache) -> None:
+    """One run of a comparison, continued if it was begun."""
+    job = Job(run=run, cache=cache, write_inspection=None, write_card=write_card, stands_alone=False)
+    job.train(merge(overrides, {"data": {"validation_folds": 0}}), resume=True, overwrite=False)
+
+
+def _write_inspection(
+    names: ClassNames, given: ClassNames, run: RunFolder, config: Config, inspection: Inspection
+) -> None:
+    """Only the `given` names must fit the classes. Inherited names may be those of other classes."""
+    given.warn_of_misfits(inspection.dataset.classes())
+    write_inspection(inspection, Path(config.data.source), run.inspection, config.data.hide_names, names)

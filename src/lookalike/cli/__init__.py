@@ -1,4 +1,4 @@
-"""The `lookalike` command. Each command imports its work only when it runs."""
+"""The `lookalike` command. It parses flags, calls `lookalike.api` and prints. Each command imports its work late."""
 
 import atexit
 import gc
@@ -6,13 +6,29 @@ import os
 import sys
 from collections.abc import Sequence
 
-from cyclopts import CycloptsError
+from cyclopts import App, CycloptsError
 
-from lookalike.cli.commands import app
+from lookalike.cli import gallery, scoring, search, segment, training, upkeep
 from lookalike.console import note
 from lookalike.data.images.faults import FIXES
 from lookalike.errors import LookalikeError
 from lookalike.storage.atomic import FULL_DISK, FULL_DISK_ADVICE
+
+app = App(
+    name="lookalike",
+    help="Interpretable image similarity. A research tool, not a medical device.",
+    result_action="return_none",
+    suppress_keyboard_interrupt=False,
+)
+
+for _command in (
+    *(training.demo, training.inspect, training.run, training.train, training.compare),
+    *(scoring.evaluate, scoring.score, scoring.audit, scoring.predict),
+    *(gallery.index, gallery.embed, gallery.cluster, gallery.labels),
+    *(search.search, search.explain, search.serve, segment.app),
+    *(upkeep.remove, upkeep.relocate, upkeep.export, upkeep.fetch, upkeep.cache),
+):
+    app.command(_command)
 
 _CLOSED_PIPE = 141
 """The exit status that a shell gives to a command whose output was cut off."""
@@ -62,7 +78,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         note(f"Error: Cannot write {error.filename or 'a file'}: {error.strerror}. {FULL_DISK_ADVICE}")
         sys.exit(2)
     except KeyboardInterrupt:
-        advice = " To go on, repeat the command with --resume and without --overwrite."
-        resumable = given[:1] in (["run"], ["train"], ["compare"]) or given[:2] == ["segment", "train"]
-        note(f"Stopped.{advice if resumable else ''}")
+        advice = ""
+        if given[:1] in (["run"], ["train"]) or given[:2] == ["segment", "train"]:
+            advice = " To go on, repeat the command with --resume and without --overwrite."
+        elif given[:1] == ["compare"] or given[:2] == ["segment", "compare"]:
+            advice = " To go on, repeat the command without --overwrite."
+        note(f"Stopped.{advice}")
         sys.exit(130)

@@ -1,16 +1,18 @@
 """Arguments that several commands take."""
 
 import ast
+import inspect
 import re
 import tomllib
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar, get_args
 
 from cyclopts import Parameter
 
 from lookalike.errors import LookalikeError
-from lookalike.planning.options import ColumnOptions, SharedOptions, Split, TrainOptions
+from lookalike.planning.options import CompareOptions, Split, help_of, options_in
 from lookalike.plugins import import_plugin
 
 Flag = Annotated[bool, Parameter(negative="")]
@@ -53,9 +55,20 @@ Plugins = Annotated[
     list[str] | None,
     Parameter(name="--plugin", negative="", help="A module or .py file with your own parts. Repeatable."),
 ]
-Columns = Annotated[ColumnOptions | None, Parameter(name="*")]
-Shared = Annotated[SharedOptions | None, Parameter(name="*")]
-Training = Annotated[TrainOptions | None, Parameter(name="*")]
+_Command = TypeVar("_Command", bound=Callable[..., None])
+
+
+def with_flags(command: _Command) -> _Command:
+    """Give a command one flag for each key of its `**options: Unpack[...]`, with the option's help text."""
+    signature = inspect.signature(command)
+    *parameters, keywords = signature.parameters.values()
+    (group,) = get_args(keywords.annotation)
+    for name, (python_type, option) in options_in(group).items():
+        flag_type = option.flag_type | None if option.flag_type else python_type
+        annotation = Annotated[flag_type, Parameter(help=help_of(group, name))]  # type: ignore[valid-type]
+        parameters.append(inspect.Parameter(name, keywords.KEYWORD_ONLY, default=option.default, annotation=annotation))
+    vars(command)["__signature__"] = signature.replace(parameters=parameters)
+    return command
 
 
 def listed(texts: list[str] | None) -> list[str]:
@@ -90,12 +103,14 @@ def parse_assignments(assignments: list[str] | None) -> dict[str, Any]:
     return settings
 
 
-def import_plugins(plugins: list[str] | None, options: SharedOptions | None = None) -> list[str]:
+def import_plugins(plugins: list[str] | None, options: CompareOptions | None = None) -> list[str]:
     """Import the modules named with --plugin or as module:Class, and return their names."""
-    parts = (options.head, options.objective, options.schedule) if options else ()
+    options = options or {}
+    parts = [options.get("head"), options.get("objective"), options.get("schedule")]
     # A backbone's colon may also be that of hf-hub: or of a drive.
-    backbones = [options.backbone] if options and re.fullmatch(r"[\w.]+:\w+", options.backbone or "") else []
-    names = [*(plugins or []), *(part.partition(":")[0] for part in (*parts, *backbones) if part and ":" in part)]
+    if re.fullmatch(r"[\w.]+:\w+", backbone := str(options.get("backbone"))):
+        parts.append(backbone)
+    names = [*(plugins or []), *(part.partition(":")[0] for part in parts if part and ":" in part)]
     for name in names:
         import_plugin(name)
     return names

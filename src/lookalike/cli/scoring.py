@@ -1,16 +1,27 @@
-"""The commands that score a model, or embeddings."""
+"""The commands that score a model or embeddings, predict, and audit labels."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Unpack
 
 from cyclopts import Parameter
 
+import lookalike
 from lookalike.cli import arguments as arg
-from lookalike.cli.printing import print_metrics
-from lookalike.planning.options import ColumnOptions, Split
-from lookalike.storage.run_folder import RunFolder
+from lookalike.cli.printing import print_json, print_metrics, print_table
+from lookalike.errors import some_of
+from lookalike.gallery.answer import number_ranges
+from lookalike.planning.options import (
+    DEFAULT_LEVEL,
+    DataOptions,
+    EvaluateOptions,
+    Split,
+)
+from lookalike.report.tables import Cell, TextTable, percent
+
+_MOST_DOUBTS_SHOWN, _MOST_CLASSES_SHOWN, _MOST_RANGES_SHOWN = 10, 7, 5
 
 
+@arg.with_flags
 def evaluate(
     run: arg.Run,
     data: Annotated[Path | None, Parameter(help="Another data set, to score all of it.")] = None,
@@ -25,8 +36,6 @@ def evaluate(
         Path | None, Parameter(name=["--out", "-o"], help="A folder for the report, which DATA gets only there.")
     ] = None,
     overwrite: arg.Overwrite = False,
-    class_names: Annotated[str | None, Parameter(help="Full names for pages and plots, as in `run`.")] = None,
-    columns: arg.Columns = None,
     report: Annotated[
         bool | None, Parameter(help="Write the report; by default unless val would replace test.")
     ] = None,
@@ -35,28 +44,125 @@ def evaluate(
     cache_dir: arg.CacheDir = None,
     plugins: arg.Plugins = None,
     json: arg.Json = False,
+    **options: Unpack[EvaluateOptions],
 ) -> None:
     """Score a run on its test split, or on other data."""
-    from lookalike.commands.evaluate import ReportOptions, evaluate
-    from lookalike.storage.run_caches import cache_of
-
     arg.import_plugins(plugins)
-    asked = ReportOptions(arg.listed(by), out, overwrite, class_names, report, hide_names)
-    folder = RunFolder(run)
-    metrics = evaluate(folder, data, columns or ColumnOptions(), on, cache_of(folder, cache_dir), device, asked)
+    metrics = lookalike.evaluate(
+        run,
+        data,
+        on=on,
+        by=arg.listed(by),
+        out=out,
+        overwrite=overwrite,
+        report=report,
+        hide_names=hide_names,
+        device=device,
+        cache_dir=cache_dir,
+        **options,
+    )
     print_metrics(metrics, json)
 
 
+@arg.with_flags
 def score(
     file: Annotated[Path, Parameter(help="An .npz file with the arrays `paths` and `embeddings`.")],
     data: arg.Data,
     /,
     *,
-    columns: arg.Columns = None,
     on: Annotated[Split | None, Parameter(help="Score only this split of DATA; by default the whole file.")] = None,
     json: arg.Json = False,
+    **options: Unpack[DataOptions],
 ) -> None:
     """Score embeddings made elsewhere."""
-    from lookalike.commands.score import score_file
+    from lookalike.api.inspection import score_file
 
-    print_metrics(score_file(file, data, columns or ColumnOptions(), on), json)
+    print_metrics(score_file(file, data, on, options), json)
+
+
+def audit(
+    run: arg.Run,
+    /,
+    *,
+    device: arg.Device = None,
+    cache_dir: arg.CacheDir = None,
+    plugins: arg.Plugins = None,
+    json: arg.Json = False,
+) -> None:
+    """Rank the labels of a run's gallery by how doubtful they are, and list its outliers."""
+    arg.import_plugins(plugins)
+    rows = lookalike.audit(run, device=device, cache_dir=cache_dir)
+    if json:
+        print_json(rows)
+        return
+    doubtful = [row for row in rows if row["suggested"] != row["label"]]
+    print(f"For {len(doubtful):,} of {len(rows):,} labelled cases, another label is likelier than their own.")
+    if lines := [
+        [Cell(row["path"]), Cell(row["label"]), Cell(row["suggested"]), Cell(percent(row["score"]))]
+        for row in doubtful[:_MOST_DOUBTS_SHOWN]
+    ]:
+        print_table(TextTable("The most doubtful", ["Image", "Label", "Suggested", "Doubt, %"], lines))
+
+
+@arg.with_flags
+def predict(
+    run: arg.Run,
+    data: Annotated[Path, Parameter(help="An image, a folder of images, or a table.")],
+    /,
+    *,
+    out: Annotated[Path | None, Parameter(name=["--out", "-o"], help="A CSV file to write.")] = None,
+    level: arg.Level = DEFAULT_LEVEL,
+    per_image: Annotated[
+        bool, Parameter(negative="", help="Give a row for each frame, slice or tile, with its number.")
+    ] = False,
+    overwrite: arg.Overwrite = False,
+    device: arg.Device = None,
+    cache_dir: arg.CacheDir = None,
+    plugins: arg.Plugins = None,
+    json: arg.Json = False,
+    **options: Unpack[DataOptions],
+) -> None:
+    """Give each class or finding a probability, and name those that cannot be ruled out."""
+    arg.import_plugins(plugins)
+    rows = lookalike.predict(
+        run,
+        data,
+        out=out,
+        level=level,
+        per_image=per_image,
+        overwrite=overwrite,
+        device=device,
+        cache_dir=cache_dir,
+        **options,
+    )
+    if json:
+        print_json(rows)
+    elif not out:
+        cells = {"Image": [row["path"] for row in rows]}
+        if per_image:
+            cells["Number"] = [str(row["number"]) for row in rows]
+        cells["Differential"] = list(map(_differential, rows))
+        if any(row.get("frames") for row in rows):
+            cells["Frames, slices or tiles, from 0"] = [_frames(row["frames"]) if row["frames"] else "" for row in rows]
+        lines = [list(map(Cell, line)) for line in zip(*cells.values(), strict=True)]
+        print_table(TextTable(f"The classes that cannot be ruled out at {100 * level:g}%", list(cells), lines))
+
+
+def _differential(row: dict[str, Any]) -> str:
+    if row["unfamiliar"]:
+        return "no answer: unlike the training images"
+    shown = some_of((f"{name} {row[f'p_{name}']:.1%}" for name in row["differential"]), _MOST_CLASSES_SHOWN)
+    grade = "" if row.get("grade") is None else f"; expected grade {row['grade']:.1f}"
+    shows_several = row.get("frames") and "|" in row["predicted"]
+    headline = f"shows {row['predicted'].replace('|', ' and ')}\n" if shows_several else ""
+    return headline + (shown or "every finding is ruled out") + grade
+
+
+def _frames(frames: dict[str, Any]) -> str:
+    sets = [*frames["shown_in"].items(), ("unfamiliar", frames["unfamiliar"])]
+    lines = [
+        f"{name} in {len(numbers):,} of {frames['count']:,}: {some_of(number_ranges(numbers), _MOST_RANGES_SHOWN)}"
+        for name, numbers in sets
+        if numbers
+    ]
+    return "\n".join(lines) or f"nothing stands out in {frames['count']:,}"

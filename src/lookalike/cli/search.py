@@ -1,16 +1,22 @@
-"""The commands that find cases, and explain a match."""
+"""The commands that find cases and explain a match, in the terminal or on a web page."""
 
+import os
 from itertools import groupby
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Unpack
 
 from cyclopts import Parameter
 
 import lookalike
 from lookalike.cli import arguments as arg
 from lookalike.cli.printing import print_json, print_table
+from lookalike.console import warn
 from lookalike.errors import LookalikeError
-from lookalike.planning.options import DEFAULT_LEVEL
+from lookalike.planning.options import (
+    DEFAULT_LEVEL,
+    DEFAULT_UPLOAD_MB,
+    BrowseOptions,
+)
 from lookalike.report.tables import Cell, TextTable
 
 
@@ -134,6 +140,49 @@ def explain(
         if refined := ", ".join(f"{share:.4f} from {name}" for name, share in why.refinements.items()):
             print(f"Of that, the refinement gives {refined}.")
         print(f"The maps are in {out}" if out else "To see the maps, add -o why.png.")
+
+
+@arg.with_flags
+def serve(
+    run: Annotated[Path, Parameter(help="A run's folder; or a folder of images or a table, which need no labels.")],
+    /,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    token: Annotated[str | None, Parameter(env_var="LOOKALIKE_TOKEN")] = None,
+    hide_names: arg.Flag = False,
+    edit: arg.Flag = False,
+    max_upload_mb: float = DEFAULT_UPLOAD_MB,
+    cache_dir: Annotated[
+        Path | None, Parameter(help="Where the gallery of a folder or table is kept; also LOOKALIKE_CACHE.")
+    ] = None,
+    device: arg.Device = None,
+    plugins: arg.Plugins = None,
+    **options: Unpack[BrowseOptions],
+) -> None:
+    """Serve the web page and the HTTP API.
+
+    Parameters
+    ----------
+    host
+        The address to listen on. By default only this machine can connect.
+    port
+        The port; 0 takes any free one.
+    token
+        A secret that every client must show. By default one is generated, and printed in the address.
+    hide_names
+        Keep file names and group ids out of the page and the API.
+    edit
+        Let the page label cases. The edits go to a log in the run, and no file of yours is changed.
+    max_upload_mb
+        The largest image to accept. Uploads take at most twice this much memory together.
+    """
+    from lookalike.server.serving import serve
+
+    if token and token != os.environ.get("LOOKALIKE_TOKEN"):
+        warn("Other users of this machine can read --token in the list of processes. Set LOOKALIKE_TOKEN instead.")
+    arg.import_plugins(plugins)
+    serve(run, host, port, token, hide_names, edit, max_upload_mb, device, cache_dir, options)
 
 
 def _where(row: dict[str, Any]) -> str:

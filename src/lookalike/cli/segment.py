@@ -1,46 +1,50 @@
 """The `segment` commands."""
 
-import time
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Unpack
 
 from cyclopts import App, Parameter
 
 from lookalike.cli import arguments as arg
 from lookalike.cli.printing import print_alarms, print_json, print_table
 from lookalike.console import note
-from lookalike.planning.options import ColumnOptions, SegmentOptions, Split
+from lookalike.planning.options import (
+    DataOptions,
+    MaskComparisonOptions,
+    OtherDataOptions,
+    SegmentOptions,
+    Split,
+)
 from lookalike.storage.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from lookalike.api.segmentation import Segmentation
 
 app = App(name="segment", help="Learn segmentation masks from class labels alone.")
 
 Masks = Annotated[Path, Parameter(help="The folder of true masks.")]
-Options = Annotated[SegmentOptions | None, Parameter(name="*")]
 Set = Annotated[list[str] | None, Parameter(name="--set", negative="", help="Any setting, as width=32. Repeatable.")]
 
 
 @app.command
+@arg.with_flags
 def train(
     run: arg.Run,
     /,
     *,
     masks: Annotated[Path | None, Parameter(help="True masks. Only those of the validation split are read.")] = None,
-    options: Options = None,
     resume: Annotated[
         bool, Parameter(negative="", help="Continue an interrupted training from its checkpoint.")
     ] = False,
+    device: arg.Device = None,
     settings: Set = None,
     plugins: arg.Plugins = None,
     json: arg.Json = False,
+    **options: Unpack[SegmentOptions],
 ) -> None:
     """Turn a run's maps into proxy masks, and train a U-Net on those. It takes 6 minutes by default."""
-    started = time.monotonic()
-    from lookalike.commands.segment.train import train_segmenter
-
     arg.import_plugins(plugins)
-    record = train_segmenter(
-        RunFolder(run), masks, options or SegmentOptions(), arg.parse_assignments(settings), started, resume
-    )
+    record = _segmentation(run, device).train(masks, settings=arg.parse_assignments(settings), resume=resume, **options)
     if json:
         print_json(record)
     else:
@@ -49,6 +53,7 @@ def train(
 
 
 @app.command
+@arg.with_flags
 def predict(
     run: arg.Run,
     data: Annotated[Path, Parameter(help="An image, a folder of images, or a table.")],
@@ -57,23 +62,22 @@ def predict(
     out: arg.Out,
     overlays: Annotated[bool, Parameter(negative="", help="Also write each image with its mask outlined.")] = False,
     probabilities: Annotated[bool, Parameter(negative="", help="Also write probability maps, as 0 to 255.")] = False,
-    columns: arg.Columns = None,
     overwrite: arg.Overwrite = False,
     device: arg.Device = None,
     json: arg.Json = False,
+    **options: Unpack[DataOptions],
 ) -> None:
     """Write a mask for each image, at its own size."""
-    from lookalike.commands.segment.predict import predict_masks
-    from lookalike.segment.segmenter import open_segmenter
-
-    segmenter = open_segmenter(RunFolder(run), device)
-    rows = predict_masks(segmenter, data, out, columns or ColumnOptions(), overlays, probabilities, overwrite)
+    rows = _segmentation(run, device).predict(
+        data, out, overlays=overlays, probabilities=probabilities, overwrite=overwrite, **options
+    )
     note(f"Wrote {len(rows):,} masks to {out}")
     if json:
         print_json(rows)
 
 
 @app.command
+@arg.with_flags
 def evaluate(
     run: arg.Run,
     data: Annotated[Path | None, Parameter(help="Another data set, to score all of it.")] = None,
@@ -81,20 +85,17 @@ def evaluate(
     *,
     masks: Masks,
     on: Annotated[Split | None, Parameter(help="The split to score; by default test, or all of DATA.")] = None,
-    columns: arg.Columns = None,
     device: arg.Device = None,
     cache_dir: arg.CacheDir = None,
     plugins: arg.Plugins = None,
     json: arg.Json = False,
+    **options: Unpack[OtherDataOptions],
 ) -> None:
     """Score a run's masks against true ones, and add them to its report."""
-    from lookalike.commands.segment.evaluate import evaluate_masks
     from lookalike.report.masks.tables import mask_tables
-    from lookalike.storage.run_caches import cache_of
 
     arg.import_plugins(plugins)
-    folder = RunFolder(run)
-    metrics = evaluate_masks(folder, masks, data, columns or ColumnOptions(), on, cache_of(folder, cache_dir), device)
+    metrics = _segmentation(run, device).evaluate(data, masks=masks, on=on, cache_dir=cache_dir, **options)
     if json:
         print_json(metrics)
         return
@@ -105,6 +106,7 @@ def evaluate(
 
 
 @app.command
+@arg.with_flags
 def compare(
     run: arg.Run,
     data: Annotated[
@@ -116,12 +118,12 @@ def compare(
     out: Annotated[Path | None, Parameter(name=["--out", "-o"])] = None,
     sources: arg.Names = None,
     classifiers: arg.Names = None,
-    options: Options = None,
+    device: arg.Device = None,
     settings: Set = None,
     on: arg.On = "test",
-    columns: arg.Columns = None,
     plugins: arg.Plugins = None,
     json: arg.Json = False,
+    **options: Unpack[MaskComparisonOptions],
 ) -> None:
     """Compare sources of maps, as in ADSL's table VI. Each source and each U-Net gets --minutes, 3 by default.
 
@@ -134,24 +136,28 @@ def compare(
     classifiers
         The classifiers' backbones, such as resnet50,resnet101; by default resnet50. ARL and EDAM take the first.
     """
-    from lookalike.commands.segment.compare import compare_masks
     from lookalike.report.masks.tables import mask_comparison_remarks, mask_comparison_table, mask_comparison_warnings
 
     arg.import_plugins(plugins)
-    result = compare_masks(
-        RunFolder(run),
+    result = _segmentation(run, device).compare(
         masks,
         out,
-        arg.listed(sources),
-        arg.listed(classifiers),
-        options or SegmentOptions(),
-        arg.parse_assignments(settings),
-        on,
-        data,
-        columns,
+        data=data,
+        sources=arg.listed(sources),
+        classifiers=arg.listed(classifiers),
+        on=on,
+        settings=arg.parse_assignments(settings),
+        **options,
     )
     if json:
         print_json(result)
         return
     print_table(mask_comparison_table(result))
     print("\n".join([*mask_comparison_warnings(result), *mask_comparison_remarks(result)]))
+
+
+def _segmentation(run: Path, device: str | None) -> "Segmentation":
+    """The same object as `model.segment`, without loading the run's model."""
+    from lookalike.api.segmentation import Segmentation
+
+    return Segmentation(RunFolder(run), device)

@@ -1,18 +1,101 @@
-"""The commands that take a model, a backbone or a run's images elsewhere, and look after the cache."""
+"""The commands that withdraw or relocate a run's images, take a model elsewhere, and look after the cache."""
 
-from collections import defaultdict
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import App, Parameter
 
 from lookalike.cli import arguments as arg
 from lookalike.cli.printing import print_json, print_table
-from lookalike.console import note, warn
+from lookalike.console import note
 from lookalike.report.tables import Cell, TextTable
 from lookalike.storage.run_folder import RunFolder
 
+if TYPE_CHECKING:
+    from lookalike.api.upkeep import Removal
+
 cache = App(name="cache", help="List or clear the cache of decoded images and features.")
+
+
+def remove(
+    run: arg.Run,
+    /,
+    *,
+    group: arg.Texts = None,
+    case: Annotated[list[Path] | None, Parameter(negative="")] = None,
+    dry_run: arg.Flag = False,
+    device: arg.Device = None,
+    cache_dir: arg.CacheDir = None,
+    plugins: arg.Plugins = None,
+    json: arg.Json = False,
+) -> None:
+    """Erase a patient or an image from a run and from the cache. Your own files stay.
+
+    Parameters
+    ----------
+    group
+        A patient or lesion. A patient's own id finds its hashed form. Repeatable.
+    case
+        An image's path. The file need no longer exist. Repeatable.
+    dry_run
+        Only show what would go.
+    """
+    from lookalike.api.upkeep import remove_from_run
+
+    arg.import_plugins(plugins)
+    removal = remove_from_run(run, group or (), case or (), dry_run, cache_dir, device)
+    if json:
+        print_json(asdict(removal))
+    else:
+        print(*_removal_lines(removal, RunFolder(run), dry_run), sep="\n")
+
+
+def _removal_lines(removal: "Removal", run: RunFolder, dry_run: bool) -> list[str]:
+    removed, deleted = ("Would remove", "Would delete") if dry_run else ("Removed", "Deleted")
+    copies = set(removal.copies)
+    lines = [f"{removed} {path}{' (the same picture)' if path in copies else ''}" for path in removal.removed]
+    ways_back = dict.fromkeys(
+        (run.report, run.plots, run.predictions, run.metrics, run.card), f"lookalike evaluate {run.path}"
+    ) | {
+        run.inspection: f"lookalike inspect DATA -o {run.inspection}",
+        run.audit: f"lookalike audit {run.path}",
+        run.clusters: f"lookalike cluster {run.path} DATA",
+        run.mask_comparison: f"lookalike segment compare {run.path} --masks MASKS",
+    }
+    for output in (run.path / name for name in removal.deleted):
+        way_back = f" To make it anew: {ways_back[output]}" if output in ways_back else ""
+        lines.append(f"{deleted} {output.name}, which may hold something of them.{way_back}")
+    if run.plots.name in removal.deleted and run.mask_metrics.exists():
+        lines.append(f"For the pictures of masks: lookalike segment evaluate {run.path} --masks MASKS")
+    if removal.trained_on:
+        lines.append(
+            f"The run's weights were trained on {removal.trained_on:,} of these images, which removal cannot undo. "
+            "For a model that has never seen them, train a new one without them."
+        )
+    if removal.validated_on:
+        lines.append(f"{removal.validated_on:,} of these images helped to choose the model, as validation images.")
+    if dry_run:
+        return [*lines, "Nothing was changed."]
+    return [
+        *lines,
+        "Your own images and tables, copies of the run, other runs and other caches are as they were. "
+        "Take the images out of your data too, or a command that is given those data will read them again.",
+    ]
+
+
+def relocate(
+    run: arg.Run,
+    folder: Annotated[Path, Parameter(help="The folder that they lie in now, or one above it.")],
+    /,
+    *,
+    plugins: arg.Plugins = None,
+) -> None:
+    """Point a run at its images after they have moved, for every later command."""
+    from lookalike.api.upkeep import relocate
+
+    arg.import_plugins(plugins)
+    relocate(RunFolder(run), folder)
 
 
 def export(
@@ -25,7 +108,7 @@ def export(
     plugins: arg.Plugins = None,
 ) -> None:
     """Write one ONNX file, for use without PyTorch."""
-    from lookalike.commands.export import export
+    from lookalike.api.files import export
 
     arg.import_plugins(plugins)
     note(f"Wrote {out}. It differs from PyTorch by at most {export(run, out, segmenter, overwrite):.0e}.")
@@ -40,7 +123,7 @@ def fetch(
     json: arg.Json = False,
 ) -> None:
     """Download a backbone's weights, for a machine with no network."""
-    from lookalike.commands.fetch import fetch
+    from lookalike.api.files import fetch
 
     found = fetch(backbone, out, overwrite)
     if json:
@@ -50,47 +133,26 @@ def fetch(
     print("Give that folder to --backbone." if out else "Commands here now find it offline. To carry it away, pass -o.")
 
 
-def relocate(
-    run: arg.Run,
-    folder: Annotated[Path, Parameter(help="The folder that they lie in now, or one above it.")],
-    /,
-    *,
-    plugins: arg.Plugins = None,
-) -> None:
-    """Point a run at its images after they have moved, for every later command."""
-    from lookalike.commands.relocate import relocate
-
-    arg.import_plugins(plugins)
-    relocate(RunFolder(run), folder)
-
-
 @cache.command(name="list")
 def list_cache(*, cache_dir: arg.CacheDir = None, json: arg.Json = False) -> None:
     """Show where the cache is, and what it holds."""
-    from lookalike.storage.cache import Cache
+    from lookalike.api.files import describe_cache
 
-    own, sizes = Cache(cache_dir), defaultdict(list)
-    for entry in own.entries():
-        sizes[entry.kind].append(entry.size)
-    kinds = {kind: {"files": len(sizes[kind]), "bytes": sum(sizes[kind])} for kind in sorted(sizes)}
+    contents = describe_cache(cache_dir)
     if json:
-        print_json({"folder": str(own.folder), "limit_bytes": own.limit, "kinds": kinds})
+        print_json(contents)
         return
-    rows = [[Cell(kind), Cell(f"{one['files']:,}"), Cell(f"{one['bytes'] / 1e6:,.0f}")] for kind, one in kinds.items()]
-    print_table(TextTable(f"{own.folder}, which may hold {own.limit / 1e9:g} GB", ["Kind", "Files", "MB"], rows))
+    rows = [
+        [Cell(kind), Cell(f"{size['files']:,}"), Cell(f"{size['bytes'] / 1e6:,.0f}")]
+        for kind, size in contents["kinds"].items()
+    ]
+    title = f"{contents['folder']}, which may hold {contents['limit_bytes'] / 1e9:g} GB"
+    print_table(TextTable(title, ["Kind", "Files", "MB"], rows))
 
 
 @cache.command
 def clear(*, cache_dir: arg.CacheDir = None) -> None:
     """Delete all that no running command may be using."""
-    from lookalike.storage.cache import Cache
+    from lookalike.api.files import clear_cache
 
-    own = Cache(cache_dir)
-    freed, entries = own.clear(), own.entries()
-    left = [entry for entry in entries if not entry.holds_labels]
-    for entry in entries:
-        if entry.holds_labels:
-            warn(f"{entry.path} stays, since it holds labels. Move it out of the cache, and use it as any other run.")
-    note(
-        f"Freed {freed / 1e6:,.0f} MB.{f' A running command may be using the other {len(left)} files.' if left else ''}"
-    )
+    clear_cache(cache_dir)

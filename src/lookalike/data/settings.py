@@ -32,6 +32,8 @@ class DataSettings(Settings):
     group_pattern: str | None = None
     find_groups: bool | None = None
     """Whether to look for groups beyond those that are named. Left out, yes. Runs before 0.3 did not."""
+    same_patients: bool | None = None
+    """For other data: whether an id that the run also has means the same patient. Left out, the evidence decides."""
     split: str | None = None
     image_column: str | None = None
     images: str | None = None

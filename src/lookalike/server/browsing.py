@@ -54,17 +54,6 @@ class Browsing:
             shelf=shelf[rows >= 0].tolist(),
         )
 
-    def sample(self) -> list[schemas.Point]:
-        rows, places = self.overview.landmarks()
-        ids = rows["id"].to_pylist()
-        labels = {case.id: case.label for case in self._gallery.cases(ids)}
-        points = [
-            schemas.Point(id=self._names.public_id(one), label=labels[one] or None, x=x, y=y)
-            for one, (x, y) in zip(ids, places.tolist(), strict=True)
-            if one in labels
-        ]
-        return sorted(points, key=lambda point: point.id)
-
     def scale(self) -> schemas.Scale:
         random, nearest = self.overview.scale() or (None, None)
         return schemas.Scale(random=random, nearest=nearest)

@@ -271,13 +271,6 @@ class Doubt(CaseFacts):
     score: float
 
 
-class Point(BaseModel):
-    id: str
-    label: str | None
-    x: float
-    y: float
-
-
 class Progress(BaseModel):
     indexed: int
     total: int

@@ -30,9 +30,6 @@ class Service:
     def count(self) -> int:
         return len(self._searcher.gallery)
 
-    def layout(self) -> list[schemas.Point]:
-        return self.browsing.sample()
-
     def info(self, most_upload_bytes: int) -> schemas.Info:
         network, filters = self._searcher.encoder.network, self._searcher.filters
         subspaces, classes = network.subspaces, network.description.classes

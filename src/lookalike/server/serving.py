@@ -4,7 +4,6 @@ import contextlib
 import math
 import secrets
 import socket
-from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
@@ -17,10 +16,9 @@ from lookalike.data.images.pictures import Picture
 from lookalike.errors import LookalikeError
 from lookalike.evaluation.run_predictor import RunPredictor
 from lookalike.gallery.search import Searcher, SearchOptions
-from lookalike.gallery.updating import Watch
 from lookalike.models.devices import device_for_a_second_thread
-from lookalike.models.saving import open_encoder
-from lookalike.planning.options import DEFAULT_LEVEL
+from lookalike.models.saving import holds_model, open_encoder
+from lookalike.planning.options import DEFAULT_LEVEL, BrowseOptions
 from lookalike.segment.segmenter import open_segmenter
 from lookalike.server.app import create_app
 from lookalike.server.filling import Filling
@@ -51,15 +49,19 @@ def serve(
     port: int,
     token: str | None,
     hide_names: bool,
-    device: str | None,
+    edit: bool,
     max_upload_mb: float,
-    browse: Callable[[], tuple[RunFolder, Callable[[Watch], None]]] | None = None,
-    edit: bool = False,
+    device: str | None,
+    cache_dir: Path | None,
+    options: BrowseOptions,
 ) -> None:
-    """Unless `path` is a run, `browse` gives the run that is to hold its gallery, and the work that fills it."""
+    """Serve a run, or a folder or table of images. `cache_dir` and `options` are for the gallery of such data."""
+    is_run = holds_model(path)
+    if is_run and any(value is not None for value in options.values()):
+        raise LookalikeError(f"{path} has its model and its gallery. Leave out the options that are for DATA.")
     if not 0 < max_upload_mb < math.inf:
         raise LookalikeError(f"--max-upload-mb must be a number above 0, not {max_upload_mb:g}.")
-    if edit and browse:
+    if edit and not is_run:
         raise LookalikeError(
             f"The gallery of {path} would lie in the cache, where labels could be lost. Make a run with "
             "`lookalike run DATA -o RUN`, and serve that with --edit."
@@ -67,10 +69,13 @@ def serve(
     if edit:
         refuse_labels_in_cache(RunFolder(path).label_edits)
     filling = None
-    if browse:
-        run, fill = browse()
-        filling = Filling(run, fill, partial(open_service, run.path, hide_names, device_for_a_second_thread(device)))
-        note(f"The gallery is kept in {run.path}")
+    if not is_run:
+        from lookalike.api.browsing import CachedGallery  # Imported late, since it needs the training code.
+
+        gallery = CachedGallery(path, options, hide_names, device, cache_dir)
+        opening = partial(open_service, gallery.run.path, hide_names, device_for_a_second_thread(device))
+        filling = Filling(gallery.run, gallery.fill, opening)
+        note(f"The gallery is kept in {gallery.run.path}")
     # A token that the user chose may serve again, so it is never printed. A generated one ends with this server.
     secret = token or secrets.token_hex(24)
     source = filling or open_service(path, hide_names, device, edit)

@@ -39,14 +39,9 @@ def add_routes(app: FastAPI, on: Workers, uploads: Uploads, filling: Filling | N
         """A case's label, group and kept columns."""
         return await on.gallery(lambda service: service.lookup.facts(case_id))
 
-    @app.get("/api/map")
-    async def gallery_map() -> list[schemas.Point]:
-        """A sample of the gallery on a plane from 0 to 1, with similar cases close together."""
-        return await on.map(lambda service: service.layout())
-
     @app.get("/api/layout")
     async def layout(asked: Annotated[schemas.Sorting, Query()]) -> schemas.Layout:
-        """All cases that pass the filters on that plane, with their shelves."""
+        """All cases that pass the filters on a plane from 0 to 1, with similar cases close together."""
         return await on.map(lambda service: service.browsing.layout(asked))
 
     @app.get("/api/scale")

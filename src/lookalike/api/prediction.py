@@ -1,10 +1,19 @@
-"""The `predict` command."""
+"""The `predict` command: a row of probabilities for each case of a data set."""
 
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
+from lookalike.api.arguments import (
+    Data,
+    data_path,
+    optional_path,
+    with_options,
+)
+from lookalike.api.model import Model, run_folder_of
+from lookalike.api.results import Rows
 from lookalike.console import note, warn
+from lookalike.data.dataset import Dataset
 from lookalike.data.images.files import absolute
 from lookalike.data.reading import read_image_or_dataset
 from lookalike.errors import LookalikeError, some_of
@@ -12,33 +21,62 @@ from lookalike.evaluation.run_predictor import RunPredictor
 from lookalike.gallery.answer import number_ranges, rows_of
 from lookalike.models.encoded import Parts
 from lookalike.models.saving import open_encoder
-from lookalike.planning.options import ColumnOptions
+from lookalike.planning.options import (
+    DEFAULT_LEVEL,
+    AnyPath,
+    DataOptions,
+    data_settings,
+)
 from lookalike.storage.atomic import refuse_existing
-from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.spreadsheet import write_csv
 
 
+@with_options
 def predict(
-    run: Path,
-    data: Path,
-    out: Path | None,
-    columns: ColumnOptions,
-    level: float,
-    overwrite: bool,
-    cache_dir: str | Path | None,
-    device: str | None,
+    run: Model | AnyPath,
+    data: Data,
+    *,
+    out: AnyPath | None = None,
+    level: float = DEFAULT_LEVEL,
     per_image: bool = False,
-) -> list[dict[str, Any]]:
-    """A row for each readable case, or with `per_image` for each of its images. With `out` they are also written."""
-    if out:
-        if out.suffix.lower() != ".csv" or absolute(out).resolve() in [
-            absolute(one).resolve() for one in (data, columns.join) if one
-        ]:
-            raise LookalikeError(f"{out} must end in .csv, and be none of the tables that are read.")
-        refuse_existing(out, overwrite)
-    encoder = open_encoder(run, device)
-    dataset = read_image_or_dataset(columns.data_settings(data), encoder.network.description.cases)
-    predictor = RunPredictor(RunFolder(run), encoder, cache_dir)
+    overwrite: bool = False,
+    device: str | None = None,
+    cache_dir: AnyPath | None = None,
+    **options: Unpack[DataOptions],
+) -> Rows:
+    """Answer for each image of a data set, as `lookalike predict` does. `Model.predict` takes images themselves.
+
+    Args:
+        run: A model, or the path of a run or of a `model/` folder.
+        data: An image's file, a folder, a table's file or a DataFrame.
+        out: Also write the answers to this CSV file.
+        level: How often the differential holds the true class, for each class.
+        per_image: Give a row for each frame, slice or tile, with its `number`.
+        overwrite: Replace an existing `out`.
+        device: `"cpu"`, `"cuda"` or `"mps"`; by default the best that is present.
+        cache_dir: Where decoded images and features are kept; by default in the cache that the run was trained with.
+
+    Returns:
+        What `--json` prints, as a list with `to_frame()`.
+    """
+    folder, target = run_folder_of(run), optional_path(out)
+    with data_path(data, options) as source:
+        if target:
+            tables = [absolute(table).resolve() for table in (source, options.get("join")) if table]
+            if target.suffix.lower() != ".csv" or absolute(target).resolve() in tables:
+                raise LookalikeError(f"{target} must end in .csv, and be none of the tables that are read.")
+            refuse_existing(target, overwrite)
+        encoder = open_encoder(folder.path, device)
+        dataset = read_image_or_dataset(data_settings(source, options), encoder.network.description.cases)
+    rows = _predict_rows(RunPredictor(folder, encoder, cache_dir), dataset, level, per_image)
+    if target:
+        write_csv(target, list(map(_as_cells, rows)))
+        note(f"Wrote {len(rows):,} answers to {target}")
+    return Rows(rows)
+
+
+def _predict_rows(predictor: RunPredictor, dataset: Dataset, level: float, per_image: bool) -> list[dict[str, Any]]:
+    """A row for each readable case, or with `per_image` for each of its images."""
     rows: list[dict[str, Any]] = []
     said: set[str] = set()
     # Lazily, since the encoder notes an unreadable file only once it has come to it.
@@ -61,9 +99,6 @@ def predict(
     if unfamiliar := [Path(row["path"]).name for row in rows if row["unfamiliar"]]:
         names = some_of(dict.fromkeys(unfamiliar))
         warn(f"{len(unfamiliar):,} images are unlike the training images, and get no answer: {names}.")
-    if out:
-        write_csv(out, list(map(_as_cells, rows)))
-        note(f"Wrote {len(rows):,} answers to {out}")
     return rows
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from lookalike.commands.gallery_run import begin_gallery_run
+from lookalike.api.gallery import begin_gallery_run
 from lookalike.data.batches import batch_size_for, read_pictures
 from lookalike.data.cases.contents import contents_of
 from lookalike.data.cases.stack import Stack
@@ -24,7 +24,11 @@ from lookalike.models.devices import choose_runtime
 from lookalike.models.encoder import Encoder
 from lookalike.models.saving import open_encoder
 from lookalike.planning.data_summary import DataSummary
-from lookalike.planning.options import UNTRAINED, BrowseOptions
+from lookalike.planning.options import (
+    UNTRAINED,
+    BrowseOptions,
+    given_settings,
+)
 from lookalike.planning.plan import resolve_model
 from lookalike.planning.request import make_request
 from lookalike.settings import merge, nest, updated
@@ -37,14 +41,17 @@ from lookalike.training.label_free import fit_whitening
 _IMAGES_FOR_WHITENING, _IMAGES_FOR_THE_SHAPE = 400, 24
 
 
-class Browsing:
-    def __init__(self, data: Path, options: BrowseOptions, hide_names: bool, device: str | None) -> None:
+class CachedGallery:
+    def __init__(
+        self, data: Path, options: BrowseOptions, hide_names: bool, device: str | None, cache_dir: Path | None
+    ) -> None:
         """This lists the images, so that a mistake shows before the server starts."""
         # With a length in steps, no time limit decides the image size.
         fixed = {"method": UNTRAINED, "budget": {"steps": 1}, "data": {"source": str(data)}}
-        self._request, self._device = make_request(merge(nest(options.given()), fixed)), device
-        self._folder_labels = not hide_names if options.folder_labels is None else options.folder_labels
-        self._dataset, self._cache = read_dataset(self._request.data, labelled=False), Cache(options.cache_dir)
+        self._request, self._device = make_request(merge(nest(given_settings(BrowseOptions, options)), fixed)), device
+        folder_labels = options.get("folder_labels")
+        self._folder_labels = not hide_names if folder_labels is None else folder_labels
+        self._dataset, self._cache = read_dataset(self._request.data, labelled=False), Cache(cache_dir)
         # In random order, so that a gallery which is still filling is a fair sample.
         samples = self._dataset.samples
         self._dataset.samples = [samples[row] for row in np.random.default_rng(0).permutation(len(samples))]

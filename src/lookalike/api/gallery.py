@@ -1,24 +1,33 @@
-"""The `index` command."""
+"""The commands that fill a run's gallery, and list its labels."""
 
+import shlex
 from pathlib import Path
+from typing import Any
 
-from lookalike.commands.gallery_run import begin_gallery_run
+from lookalike.console import note, warn
 from lookalike.data.class_names import ClassNames
+from lookalike.data.dataset import Dataset
 from lookalike.data.images.files import absolute
 from lookalike.data.inheriting import OF_THE_SECOND_TABLE, inherited_data
 from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
-from lookalike.data.split_file import read_split
+from lookalike.data.split_file import read_split, write_split
 from lookalike.errors import LookalikeError
+from lookalike.gallery.edited import EditedGallery
 from lookalike.gallery.indexing import index_dataset
+from lookalike.gallery.label_table import label_table
 from lookalike.gallery.updating import Changes
 from lookalike.models.encoder import Encoder
-from lookalike.models.saving import holds_model, model_folder
-from lookalike.planning.config import read_config
+from lookalike.models.network import Network
+from lookalike.models.saving import holds_model, model_folder, save_network
+from lookalike.planning.config import Config, read_config, write_config
 from lookalike.planning.request import request_for_model
 from lookalike.planning.start_from import data_settings_of, run_of
 from lookalike.settings import updated
-from lookalike.storage.run_folder import RunFolder
+from lookalike.storage.atomic import refuse_existing, remove, write_bytes, write_text
+from lookalike.storage.label_log import refuse_labels_in_cache
+from lookalike.storage.manifest import Manifest
+from lookalike.storage.run_folder import RunFolder, locked
 
 
 def index(
@@ -72,3 +81,39 @@ def index_anew(
     return index_dataset(
         run, encoder, dataset, absolute(data.source), prune=False, dry_run=False, folder_labels=folder_labels
     )
+
+
+def begin_gallery_run(
+    run: RunFolder, network: Network, config: Config, predictor: bytes | None, overwrite: bool
+) -> None:
+    """Start a run that holds only a model and a gallery. Its split is empty, since nothing is trained there."""
+    run.check_can_start(overwrite)
+    with locked(run.path):
+        run.check_can_start(overwrite)
+        run.set_old_run_aside()
+        run.write_manifest(Manifest(asked=config.table(), hide_names=config.data.hide_names))
+        write_split(run.split, Dataset([]))
+        write_config(run.config, config)
+        save_network(network, run.model)
+        if predictor:
+            write_bytes(run.predictor, predictor)
+        remove(run.replaced)
+
+
+def labels(run: RunFolder, encoder: Encoder, out: Path | None, overwrite: bool) -> list[dict[str, Any]]:
+    run.require_model()
+    if out:
+        if out.suffix.lower() != ".csv":
+            raise LookalikeError(
+                f"The labels are written as CSV, so give -o a name such as labels.csv, not {out.name}."
+            )
+        refuse_labels_in_cache(out)
+        refuse_existing(out, overwrite)
+    table = label_table(run, EditedGallery(run, encoder.identity), encoder.network.description)
+    if table.strays:
+        warn(f"{table.strays:,} edited pictures are no longer in the run, and are left out. `index` brings them back.")
+    if out:
+        write_text(out, table.text)
+        command = shlex.join(["lookalike", "run", str(out), *table.flags])
+        note(f"To train on it: {command} -o NEW_RUN")
+    return table.rows

@@ -1,21 +1,24 @@
-"""The commands that embed a data set: into the gallery, a file or clusters."""
+"""The commands that embed a data set into the gallery, a file or clusters, and list the gallery's labels."""
 
 from collections import Counter
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Unpack
 
 from cyclopts import Parameter
 
 import lookalike
 from lookalike.cli import arguments as arg
 from lookalike.cli.printing import print_json, print_table
-from lookalike.console import note
 from lookalike.errors import LookalikeError
-from lookalike.planning.options import ColumnOptions
+from lookalike.planning.options import (
+    DataOptions,
+    IndexOptions,
+)
 from lookalike.report.tables import Cell, TextTable
 from lookalike.storage.run_folder import RunFolder
 
 
+@arg.with_flags
 def index(
     run: Annotated[Path, Parameter(help="A run's folder or, with -o, a model/ folder.")],
     data: arg.Data,
@@ -25,8 +28,6 @@ def index(
         Path | None, Parameter(name=["--out", "-o"], help="Make a new run, from the model and these images alone.")
     ] = None,
     overwrite: arg.Overwrite = False,
-    columns: arg.Columns = None,
-    keep_columns: arg.Texts = None,
     folder_labels: bool | None = None,
     include_held_out: arg.Flag = False,
     prune: arg.Flag = False,
@@ -35,13 +36,12 @@ def index(
     cache_dir: arg.CacheDir = None,
     plugins: arg.Plugins = None,
     json: arg.Json = False,
+    **options: Unpack[IndexOptions],
 ) -> None:
     """Add new and changed images to a run's gallery. They need no labels.
 
     Parameters
     ----------
-    keep_columns
-        Further columns of the table to keep, such as age,sex.
     folder_labels
         Take the folders' names as labels; by default only those that are known classes.
     include_held_out
@@ -51,20 +51,22 @@ def index(
     dry_run
         Only show what would change.
     """
-    from lookalike.models.shared_encoder import encoder_of_rank_zero
+    from lookalike.api.model import model_of_rank_zero
 
     arg.import_plugins(plugins)
-    options: dict[str, Any] = vars(columns or ColumnOptions()) | {
-        "cache_dir": cache_dir,
-        "out": out,
-        "overwrite": overwrite,
-        "include_held_out": include_held_out,
-    }
-    with encoder_of_rank_zero(run, device) as encoder:
-        if not encoder:
+    with model_of_rank_zero(run, device) as model:
+        if not model:
             return
-        changes = lookalike.Model(encoder, RunFolder(run.expanduser().absolute())).index(
-            data, keep_columns=keep_columns or (), folder_labels=folder_labels, prune=prune, dry_run=dry_run, **options
+        changes = model.index(
+            data,
+            folder_labels=folder_labels,
+            prune=prune,
+            dry_run=dry_run,
+            cache_dir=cache_dir,
+            out=out,
+            overwrite=overwrite,
+            include_held_out=include_held_out,
+            **options,
         )
     if json:
         print_json(changes)
@@ -77,27 +79,26 @@ def index(
     )
 
 
+@arg.with_flags
 def embed(
     run: arg.Run,
     data: arg.Data,
     /,
     *,
     out: arg.Out,
-    columns: arg.Columns = None,
     overwrite: arg.Overwrite = False,
     device: arg.Device = None,
     plugins: arg.Plugins = None,
+    **options: Unpack[DataOptions],
 ) -> None:
     """Write the embeddings of images, labelled or not, to an .npz file."""
-    from lookalike.commands.embed import embed
-    from lookalike.models.shared_encoder import encoder_of_rank_zero
+    from lookalike.api.embedding import embed
 
     arg.import_plugins(plugins)
-    with encoder_of_rank_zero(run, device) as encoder:
-        if encoder:
-            note(f"Wrote {embed(encoder, data, out, columns or ColumnOptions(), overwrite):,} embeddings to {out}")
+    embed(run, data, out, overwrite, device, options)
 
 
+@arg.with_flags
 def cluster(
     run: arg.Run,
     data: arg.Data,
@@ -107,15 +108,15 @@ def cluster(
     out: Annotated[
         Path | None, Parameter(name=["--out", "-o"], help="Where to write; by default RUN/clusters.")
     ] = None,
-    columns: arg.Columns = None,
     overwrite: arg.Overwrite = False,
     device: arg.Device = None,
     plugins: arg.Plugins = None,
     json: arg.Json = False,
+    **options: Unpack[DataOptions],
 ) -> None:
     """Sort images into groups of similar ones: a CSV file, and a contact sheet for each."""
     arg.import_plugins(plugins)
-    model, options = lookalike.load(run, device=device), vars(columns or ColumnOptions())
+    model = lookalike.load(run, device=device)
     if out is None and not RunFolder(run).marker.exists():
         raise LookalikeError(f"{run} is a model alone, which must not hold images. Say where to write with -o.")
     rows = model.cluster(data, k, out=out or RunFolder(run).clusters, overwrite=overwrite, **options)
@@ -126,3 +127,28 @@ def cluster(
             [Cell(str(number)), Cell(f"{size:,}")] for number, size in Counter(row["cluster"] for row in rows).items()
         ]
         print_table(TextTable(f"{len(sizes)} clusters", ["Cluster", "Images"], sizes))
+
+
+def labels(
+    run: arg.Run,
+    /,
+    *,
+    out: Annotated[
+        Path | None, Parameter(name=["--out", "-o"], help="A .csv file to write, which `run` takes.")
+    ] = None,
+    overwrite: arg.Overwrite = False,
+    plugins: arg.Plugins = None,
+    json: arg.Json = False,
+) -> None:
+    """List a run's labels, with the edits made in `serve --edit`."""
+    arg.import_plugins(plugins)
+    rows = lookalike.load(run, device="cpu").labels(out=out, overwrite=overwrite)
+    if json:
+        print_json(rows)
+        return
+    counts, edited = Counter(row["label"] for row in rows), Counter(row["label"] for row in rows if row["edited"])
+    lines = [
+        [Cell(label or "(none)"), Cell(f"{count:,}"), Cell(f"{edited[label]:,}")]
+        for label, count in counts.most_common()
+    ]
+    print_table(TextTable(f"{len(rows):,} files", ["Label", "Files", "Edited"], lines))

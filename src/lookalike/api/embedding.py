@@ -1,31 +1,45 @@
-"""The `embed` command. It keeps finished parts beside its output, so that it goes on after a kill."""
+"""The commands that embed a whole data set: into a file, or into clusters."""
 
 import json
 import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.lib import format as npy
 
-from lookalike.console import progress_bar
+from lookalike.console import note, progress_bar
 from lookalike.data.cases.stack import Stack, stamp_of
 from lookalike.data.reading import read_dataset
+from lookalike.data.settings import DataSettings
 from lookalike.errors import LookalikeError
 from lookalike.models.encoder import Encoder
-from lookalike.planning.options import ColumnOptions
+from lookalike.models.shared_encoder import encoder_of_rank_zero
+from lookalike.planning.options import (
+    DataOptions,
+    data_settings,
+)
 from lookalike.storage.atomic import atomic_path, refuse_existing, remove
 from lookalike.storage.cache import key_of
 
 _IMAGES_IN_A_PART, _CASES_IN_A_PART = 2048, 32
 
 
-def embed(encoder: Encoder, data: Path, out: Path, columns: ColumnOptions, overwrite: bool) -> int:
-    """Write the arrays `paths` and `embeddings`, and return how many images they hold."""
+def embed(run: Path, data: Path, out: Path, overwrite: bool, device: str | None, options: DataOptions) -> None:
+    """Write the arrays `paths` and `embeddings` to an .npz file. Under `torchrun`, all ranks share the work."""
+    with encoder_of_rank_zero(run, device) as encoder:
+        if encoder:
+            count = _write_embeddings(encoder, data_settings(data, options), out, overwrite)
+            note(f"Wrote {count:,} embeddings to {out}")
+
+
+def _write_embeddings(encoder: Encoder, data: DataSettings, out: Path, overwrite: bool) -> int:
+    """Return how many images were embedded. Finished parts are kept beside `out`, so that a killed command goes on."""
     if out.suffix.lower() != ".npz":
         raise LookalikeError(f"{out} must end in .npz.")
     refuse_existing(out, overwrite)
-    dataset = read_dataset(columns.data_settings(data), labelled=False, cases=encoder.network.description.cases)
+    dataset = read_dataset(data, labelled=False, cases=encoder.network.description.cases)
     items, size = dataset.items(), _CASES_IN_A_PART if dataset.has_cases else _IMAGES_IN_A_PART
     folder, parts = out.with_name(f".{out.name}.parts"), []
     with progress_bar("Embedding", len(items)) as advance:
@@ -73,3 +87,21 @@ def _join(parts: list[Path], paths: list[str], dim: int, out: Path) -> None:
                     file.write(part["embeddings"].astype("<f4").tobytes())
     with atomic_path(out) as temporary:
         joined.replace(temporary)
+
+
+def cluster(
+    encoder: Encoder, data: DataSettings, k: int | None, out: Path | None, overwrite: bool
+) -> list[dict[str, Any]]:
+    # Imported late, since `embed` needs neither scikit-learn nor the plots.
+    from lookalike.evaluation.clusters import assign_clusters
+    from lookalike.report.clusters import check_target, write_clusters
+
+    if out:
+        check_target(out, data.source, overwrite)
+    dataset = read_dataset(data, labelled=False, cases=encoder.network.description.cases)
+    if k is not None and not 2 <= k <= len(dataset):
+        raise LookalikeError(f"-k must lie between 2 and the number of images, {len(dataset)}, not {k}.")
+    assignments = assign_clusters(dataset, encoder.embed_dataset(dataset), k)
+    if out:
+        write_clusters(encoder.views, assignments, {str(item): item for item in dataset.items()}, out)
+    return assignments

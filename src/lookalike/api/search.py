@@ -1,10 +1,12 @@
-"""The `search` command."""
+"""Searching a run's gallery, for the command, the model object and the server."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lookalike.api.images import Concepts, Images, as_queries
 from lookalike.console import note, progress_bar, warn
 from lookalike.data.cases.joining import as_item
 from lookalike.data.cases.stack import CaseKind, Item, Stack
@@ -17,7 +19,7 @@ from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
 from lookalike.errors import LookalikeError, some_of
 from lookalike.gallery.case import case_id
-from lookalike.gallery.refinement import Marked, check_example_count
+from lookalike.gallery.refinement import Concept, Marked, Refinement, check_example_count
 from lookalike.gallery.search import Result, Searcher, SearchOptions
 from lookalike.models.encoder import Encoder
 from lookalike.report.picture_file import check_picture_target, write_picture
@@ -87,7 +89,7 @@ def search(
     return rows, plot
 
 
-def marked(encoder: Encoder, examples: Iterable[Item]) -> list[Marked]:
+def _marked(encoder: Encoder, examples: Iterable[Item]) -> list[Marked]:
     """A folder stands for its images."""
     items = [image for one in examples for image in _images_of(one, encoder.network.description.cases)[0]]
     check_example_count(len(items))
@@ -120,3 +122,20 @@ def _rows(query: Path, result: Result) -> list[dict[str, Any]]:
         | ({"found_for": result.found_for[place], "probability": result.probability(place)} if result.found_for else {})
         for place, (case, similarity) in enumerate(result.neighbours)
     ]
+
+
+def refinement_of(
+    encoder: Encoder, more_like: Images | None, less_like: Images | None, concepts: Concepts | None
+) -> Refinement:
+    def examples(images: Images | None) -> list[Marked]:
+        return [] if images is None else _marked(encoder, as_queries(images, encoder.network.description.cases))
+
+    concepts = {} if concepts is None else concepts
+    if not isinstance(concepts, Mapping) or not all(map(_is_concept, concepts.values())):
+        raise LookalikeError('Give each concept its examples and its strength, as in {"hair": ("examples/", 0.5)}.')
+    named = [Concept(str(name), examples(images), float(strength)) for name, (images, strength) in concepts.items()]
+    return Refinement(examples(more_like), examples(less_like), named)
+
+
+def _is_concept(given: object) -> bool:
+    return isinstance(given, tuple | list) and len(given) == 2 and isinstance(given[1], Real)

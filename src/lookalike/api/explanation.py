@@ -1,4 +1,4 @@
-"""The `explain` command."""
+"""Why two cases are alike, for the command, the model object and the server."""
 
 from collections.abc import Callable
 from dataclasses import replace

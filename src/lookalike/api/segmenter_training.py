@@ -1,0 +1,169 @@
+"""The work of `segment train`, `segment evaluate` and `segment compare`, which all need the training code."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lookalike.api.arguments import refuse_options_without, refuse_resume_with_overwrite
+from lookalike.api.training import train_run
+from lookalike.console import note, warn
+from lookalike.data.cache.survey import survey
+from lookalike.data.checks.leaks import leaked_rows
+from lookalike.data.images.masks import Masks
+from lookalike.data.reading import read_dataset
+from lookalike.data.run_data import open_run_data
+from lookalike.errors import LookalikeError
+from lookalike.evaluation.compare.mask_rows import RowScorer
+from lookalike.evaluation.compare.mask_sources import checked_sources, rows_of
+from lookalike.evaluation.compare.masks import compare_rows, mask_comparison_folder
+from lookalike.evaluation.masks.assessment import Assessment
+from lookalike.evaluation.masks.other_masks import with_other_masks
+from lookalike.evaluation.other_data import beside_training, leaked_samples
+from lookalike.evaluation.run_evaluation import OTHER
+from lookalike.evaluation.unseen import check_split_is_unseen, trained_samples, unseen_rows
+from lookalike.metrics.intervals import Metrics
+from lookalike.models.devices import choose_runtime
+from lookalike.models.saving import load_network, read_description
+from lookalike.planning.config import read_config
+from lookalike.planning.options import (
+    JobOptions,
+    OtherDataOptions,
+    Split,
+    data_settings,
+)
+from lookalike.planning.rules.segmenter import DEFAULT_CLASSIFIER
+from lookalike.planning.segmenter import comparison_settings
+from lookalike.report.masks.comparison import without_examples, write_mask_comparison
+from lookalike.report.masks.page import write_mask_report
+from lookalike.segment.attention import AttentionMaps
+from lookalike.segment.job import finished_segmenter, train_unet
+from lookalike.segment.segmenter import open_segmenter, save_segmenter
+from lookalike.segment.setup import label_for_masks, prepare
+from lookalike.settings import Table
+from lookalike.storage.atomic import remove
+from lookalike.storage.cache import Cache
+from lookalike.storage.run_caches import cache_of
+from lookalike.storage.run_folder import RunFolder, locked
+from lookalike.storage.versions import read_json
+
+
+class _Both(dict):
+    __getattr__ = dict.get
+
+    def data_settings(self, data):
+        return data_settings(data, self)
+
+
+def train_segmenter(
+    run: RunFolder, masks: Path | None, overrides: Table, options: JobOptions, resume: bool, started: float
+) -> dict[str, Any]:
+    """Store the segmenter in the run, and return its record with any warnings about its masks."""
+    refuse_resume_with_overwrite(resume, options.get("overwrite"), "a training")
+    run.require_model()
+    if not run.read_manifest().history:
+        raise LookalikeError(f"Masks are learned from a run that was trained on labels, and {run.path} was not.")
+    with locked(run.path):
+        if resume and (finished := finished_segmenter(run, overrides)):
+            stored = read_json(run.mask_metrics, "mask metrics") if run.mask_metrics.exists() else {"warnings": []}
+            return finished.description.record.model_dump(exclude={"curve"}) | {"warnings": stored["warnings"]}
+        trained = train_unet(run, masks, overrides, _Both(options), resume, started)
+        remove(run.mask_metrics)
+        save_segmenter(trained.segmenter, run.segmenter)
+        note(f"The segmenter is in {run.segmenter}")
+
+        setup, seen = trained.setup, trained.setup.trainer.true_masks
+        rows = np.array(seen.rows) if seen else setup.dataset.rows("val")
+        assessment = Assessment(
+            trained.segmenter, setup.dataset, setup.masks, rows, "val", leaked_rows(setup.dataset, "val")
+        )
+        write_mask_report(run, assessment.metrics, *assessment.illustrations(trained.source, setup.network.views))
+        remove(run.segmenter_checkpoint)
+    return assessment.metrics["training"] | {"warnings": assessment.metrics["warnings"]}
+
+
+def evaluate_masks(
+    run: RunFolder,
+    masks: Path,
+    data: Path | None,
+    data_options: OtherDataOptions,
+    on: Split | None,
+    cache: Cache,
+    device: str | None,
+) -> Metrics:
+    """Score a split of the run's own data and report it, or other data less the images that the run trained on."""
+    refuse_options_without(data, data_options)
+    segmenter, config = open_segmenter(run, device), read_config(run.config)
+    if on == "val" and segmenter.description.record.masks_seen:
+        warn("Validation masks chose the thresholds and the checkpoint, so these metrics are a little optimistic.")
+    model, settings = read_description(run.model)[0], segmenter.description.settings
+    if data:
+        dataset = read_dataset(data_settings(data, data_options), labelled=False, like=config.data)
+        label_for_masks(dataset, model, settings)
+        survey(dataset, config.views.window, cache)
+        dataset.check_skipped()
+        rows, left_out = unseen_rows(run, config, dataset, on)
+        trained = trained_samples(run, config, dataset)
+        new = [replace(dataset.samples[row], split=OTHER) for row in rows]
+        both, near_copies = beside_training(dataset, new, trained, config, cache)
+        kept = {one.path for one in both.samples if one.split == OTHER}
+        rows = np.array([row for row in rows if dataset.samples[row].path in kept], int)
+        if not len(rows):
+            raise LookalikeError(f"Apart from images that the run trained on, {data} has none to score.")
+        leaked = rows[leaked_samples(run, [dataset.samples[row] for row in rows], trained)]
+        true_masks = Masks(masks, [one.path for one in dataset.samples])
+        metrics = Assessment(segmenter, dataset, true_masks, rows, OTHER, leaked).metrics
+        return metrics | {"trained_images_left_out": left_out, "near_copies_left_out": near_copies}
+
+    on = on or "test"
+    check_split_is_unseen(config, on)
+    runtime, network = choose_runtime(device), load_network(run.model)
+    dataset, _ = open_run_data(run, network.views, cache, on)
+    label_for_masks(dataset, model, settings)
+    true_masks = Masks(masks, [one.path for one in dataset.samples])
+    assessment = Assessment(segmenter, dataset, true_masks, dataset.rows(on), on, leaked_rows(dataset, on))
+    if on == "test" or not run.mask_metrics.exists() or read_json(run.mask_metrics, "mask metrics")["split"] != "test":
+        with locked(run.path):
+            source = AttentionMaps(network, settings, runtime, segmenter.evidence)
+            write_mask_report(run, assessment.metrics, *assessment.illustrations(source, network.views))
+    return assessment.metrics
+
+
+def compare_masks(
+    run: RunFolder,
+    masks: Path,
+    out: Path | None,
+    sources: Sequence[str],
+    classifiers: Sequence[str],
+    overrides: Table,
+    options: JobOptions,
+    on: Split,
+    data: Path | None,
+    data_options: OtherDataOptions,
+) -> Metrics:
+    """With `data`, the masks are of those images, and not of the run's."""
+    run.require_model()
+    refuse_options_without(data, data_options)
+    config, out = read_config(run.config), out or run.mask_comparison
+    if not data:
+        check_split_is_unseen(config, on)
+    if config.data.unseen_classes:
+        raise LookalikeError("A classifier has no map for an unseen class. Compare on a run without --unseen-classes.")
+    folder, request = mask_comparison_folder(out), comparison_settings(overrides)
+    folder.check()
+    sources = checked_sources(sources)
+
+    cache = cache_of(run, options.get("cache_dir"))
+    mixed = with_other_masks(run, config, data, _Both(data_options), cache) if data else None
+    setup = prepare(run, request, masks, cache, options.get("device"), mixed)
+    rows = rows_of(sources, list(classifiers) or [DEFAULT_CLASSIFIER], run, setup, out, _Both(options), train_run)
+    scorer, own = RowScorer(setup, on), open_segmenter(run, options.get("device")) if run.segmenter.exists() else None
+    with compare_rows(folder, rows, scorer, own, options.get("overwrite", False)) as result:
+        result["warnings"] = [*result["alarms"], *run.warnings_for_results(setup.dataset.warnings)]
+        for alarm in result["alarms"]:
+            warn(alarm)
+        write_mask_comparison(result, scorer.examples, out)
+    note(f"The comparison is {out / 'comparison.html'}")
+    return without_examples(result)
