@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from lookalike.api.model import Model, from_backbone, load
     from lookalike.api.prediction import predict
     from lookalike.api.training import compare, run, train
-    from lookalike.data.images.reader import read_image
+    from lookalike.data.images.frames import read_image
     from lookalike.explain.explanation import Explanation
     from lookalike.gallery.prediction import Answer
     from lookalike.metrics.scoring import score
@@ -51,7 +51,7 @@ _HOMES = {
     "audit": "api.evaluation",
     "predict": "api.prediction",
     "compare": "api.training",
-    "read_image": "data.images.reader",
+    "read_image": "data.images.frames",
     "score": "metrics.scoring",
 }
 
