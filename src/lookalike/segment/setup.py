@@ -6,14 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from lookalike.data.cache.images import decode_dataset
+from lookalike.data.cache.images import ImageCache
 from lookalike.data.dataset import Dataset
 from lookalike.data.images.masks import Masks
 from lookalike.data.label_checks import as_one_finding
 from lookalike.data.run_data import open_run_data
-from lookalike.data.views import Views
+from lookalike.data.views import Views, ViewSettings
 from lookalike.errors import LookalikeError
-from lookalike.models.devices import choose_runtime
+from lookalike.models.backbones.portable import Source
+from lookalike.models.devices import Runtime, choose_runtime
 from lookalike.models.encoder import Encoder
 from lookalike.models.network import Description, Network
 from lookalike.models.saving import load_network
@@ -29,7 +30,22 @@ from lookalike.storage.run_folder import RunFolder
 
 _MOST_VALIDATION_MASKS = 400
 WITH_MASKS = "with masks"
-"""The training split of another data set, from which only the supervised upper bound learns."""
+
+
+@dataclass(frozen=True)
+class SegmenterPlan:
+    """The run's model and the segmenter's resolved settings, which are known before any image is read."""
+
+    network: Network
+    settings: SegmentSettings
+    views: ViewSettings
+    encoder: Source | None
+    runtime: Runtime
+
+    @property
+    def cached_views(self) -> Views:
+        """The model and the U-Net share one image cache, which has the larger of their two sizes."""
+        return max(self.network.views, Views(self.views), key=lambda views: views.reduced_side)
 
 
 @dataclass(frozen=True)
@@ -38,8 +54,6 @@ class SegmenterSetup:
     dataset: Dataset
     masks: Masks | None
     trainer: SegmenterTrainer
-    has_other_masks: bool = False
-    """Whether all but the training split come from another data set."""
 
     def fingerprint(self) -> str:
         """Equal while the model, the images and the validation masks stay the same."""
@@ -57,45 +71,48 @@ def label_for_masks(dataset: Dataset, model: Description, settings: SegmentSetti
 
 
 def prepare(
-    run: RunFolder,
-    request: SegmentSettings,
-    masks: Path | None,
-    cache: Cache,
-    device: str | None,
-    mixed: Dataset | None = None,
+    run: RunFolder, request: SegmentSettings, masks: Path | None, cache: Cache, device: str | None, *old
 ) -> SegmenterSetup:
-    """`mixed` takes the place of the run's data: its training split, and other images that have the masks."""
+    """Set up a training on the run's own data. `masks` is the folder with their true masks."""
+    if old:
+        from lookalike.segment.baselines.setup import prepare_comparison
+
+        return prepare_comparison(run, request, masks, cache, device, *old)
+    plan = plan_segmenter(run, request, device)
+    dataset, images = open_run_data(run, plan.cached_views, cache, "val" if masks else "train")
+    return set_up(plan, dataset, images, Masks(masks, [sample.path for sample in dataset.samples]) if masks else None)
+
+
+def plan_segmenter(run: RunFolder, request: SegmentSettings, device: str | None) -> SegmenterPlan:
     runtime = choose_runtime(device)
     network = load_network(run.model).to(runtime.device)
     if network.description.cases.whole:
         raise LookalikeError(
-            "A segmenter learns from labelled images. Train a run without --case, on a label for each."
+            "A segmenter learns from the labels of single images, but this run learned cases of many images. "
+            "Train a run without --case, on data in which each image has a label."
         )
     settings = resolve_segmenter(request, network.description, runtime)
-    assert settings.image_size
     views = updated(network.description.views, image_size=settings.image_size, evaluation="whole")
-    encoder = find_encoder(settings)
+    return SegmenterPlan(network, settings, views, find_encoder(settings), runtime)
 
-    larger = max(network.views, Views(views), key=lambda one: one.reduced_side)
-    if mixed is None:
-        dataset, images = open_run_data(run, larger, cache, "val" if masks else "train")
-    else:
-        dataset, images = mixed, decode_dataset(mixed, larger, cache)
-    label_for_masks(dataset, network.description, settings)
-    outlined = [sample.path for sample in dataset.samples if mixed is None or sample.split != "train"]
-    found = Masks(masks, outlined) if masks else None
+
+def set_up(plan: SegmenterPlan, dataset: Dataset, images: ImageCache, masks: Masks | None) -> SegmenterSetup:
+    """Read the true masks of the validation images, and build the trainer."""
+    settings, encoder = plan.settings, plan.encoder
+    assert settings.image_size
+    label_for_masks(dataset, plan.network.description, settings)
     true_masks, rules = None, SimpleRules()
-    if found:
-        truths = GroundTruth(dataset, found, images.views)
+    if masks:
+        truths = GroundTruth(dataset, masks, images.views)
         true_masks = read_masks(truths, dataset.rows("val"), settings.image_size, "validation", _MOST_VALIDATION_MASKS)
         pairs = [(row, truth) for row, truth in zip(true_masks.rows, true_masks.truths, strict=True) if truth.any()]
         if not pairs:
-            raise LookalikeError(f"All masks of the validation images in {masks} are empty. Check --masks.")
+            raise LookalikeError(f"All masks of the validation images in {masks.folder} are empty. Check --masks.")
         frames = [images[row].resize(settings.image_size[::-1]) for row, _ in pairs]
         rules = best_rules(frames, [truth for _, truth in pairs])
     trainer = SegmenterTrainer(
         settings=settings,
-        views=views,
+        views=plan.views,
         encoder=encoder.architecture if encoder else None,
         encoder_weights=encoder.weights if encoder else None,
         images=images,
@@ -103,6 +120,6 @@ def prepare(
         train=np.intersect1d(dataset.rows("train"), np.flatnonzero(dataset.labels() != "")),
         true_masks=true_masks,
         simple_rules=rules,
-        runtime=runtime,
+        runtime=plan.runtime,
     )
-    return SegmenterSetup(network, dataset, found, trainer, mixed is not None)
+    return SegmenterSetup(plan.network, dataset, masks, trainer)
