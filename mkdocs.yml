@@ -52,7 +52,7 @@ nav:
       - table.md
       - dicom.md
       - few-labels.md
-      - upgrading.md
+      - Changelog: changelog.md
   - Your data:
       - data.md
       - findings.md
