@@ -125,7 +125,7 @@ def test_commands_on_other_images_neither_block_it_nor_notice_it(own_pictures, t
     folder, (first, *others) = tmp_path / "cache", own_pictures
     ImageCache(own_pictures, VIEWS, Cache(folder))  # One file holds all four.
     reading, has_not_read_yet = (ImageCache(others, VIEWS, Cache(folder)) for _ in range(2))
-    has_not_read_yet._reduced.records._open.popitem()[1].close()
+    has_not_read_yet._reader._reduced.records._open.popitem()[1].close()
     pixels, writer = [reading[row].tobytes() for row in range(3)], Cache(folder)
     with writer.writing(writer.path("features")) as add:
         add(Label(key_of(), "another"), b"features")

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import softmax
 
 from lookalike.console import muted, progress_bar, warn
-from lookalike.data.cache.images import Images, decode_dataset
+from lookalike.data.cache.images import ImageCache, decode_dataset
 from lookalike.data.checks.inspection import inspect_dataset
 from lookalike.data.dataset import Dataset, Sample, rows_by
 from lookalike.data.folds import deal_folds
@@ -31,7 +31,7 @@ _FENCE = 1.5
 @dataclass(frozen=True)
 class Audit:
     samples: list[Sample]
-    images: Images
+    images: ImageCache
     doubts: list["Doubt"]
     """One for each labelled case, the most doubtful first."""
     neighbours: list[list[tuple[int, float]]]

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from lookalike.console import warn
-from lookalike.data.cache.images import Images
+from lookalike.data.cache.images import ImageCache
 from lookalike.data.dataset import Dataset, Sample
 from lookalike.data.settings import PATH_SETTINGS, DataSettings
 from lookalike.errors import LookalikeError, without_names
@@ -51,7 +51,7 @@ class Evaluation:
     warnings: list[str]
     skipped: dict[str, str]
     dataset: Dataset
-    images: Images
+    images: ImageCache
     rows: np.ndarray
     """The data set's row of each query."""
     class_names: list[str]
@@ -92,7 +92,7 @@ def score_rows(
     config: Config,
     encoder: Encoder,
     dataset: Dataset,
-    images: Images,
+    images: ImageCache,
     rows: np.ndarray,
     split: str,
     leaked: np.ndarray,
@@ -143,7 +143,7 @@ def score_rows(
 
 
 def describe_rows(
-    run: RunFolder, config: Config, encoder: Encoder, dataset: Dataset, images: Images, on: str, cache: Cache
+    run: RunFolder, config: Config, encoder: Encoder, dataset: Dataset, images: ImageCache, on: str, cache: Cache
 ) -> Evaluation:
     """For a run with no labelled split to score. It has the metrics of its folds, or those that need no labels."""
     is_given = bool(len(dataset.rows(on)))
@@ -169,7 +169,7 @@ def _evaluation(
     config: Config,
     encoder: Encoder,
     dataset: Dataset,
-    images: Images,
+    images: ImageCache,
     rows: np.ndarray,
     metrics: Metrics,
     queries: Paired,
@@ -203,7 +203,7 @@ def prepare_scoring(
     config: Config,
     network: Network,
     dataset: Dataset,
-    images: Images,
+    images: ImageCache,
     cache: Cache,
     baseline: Network,
 ) -> None:
@@ -230,7 +230,7 @@ def _baseline_gallery(config: Config, dataset: Dataset) -> np.ndarray:
 
 
 def _answers(
-    run: RunFolder, encoder: Encoder, dataset: Dataset, images: Images, rows: np.ndarray, cache: Cache
+    run: RunFolder, encoder: Encoder, dataset: Dataset, images: ImageCache, rows: np.ndarray, cache: Cache
 ) -> tuple[Answer | None, Answers | None]:
     try:
         predictor = RunPredictor(run, encoder, cache.folder).load_or_fit()

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lookalike.console import note
-from lookalike.data.cache.images import Images
+from lookalike.data.cache.images import ImageCache
 from lookalike.data.cases.stack import Item
 from lookalike.data.checks.leaks import leaked_queries
 from lookalike.data.dataset import Dataset
@@ -49,7 +49,11 @@ class RunPredictor:
 
     def answer(self, encoded: Encoded, level: float) -> Answer:
         by_frame = not self._encoder.network.description.cases.whole
-        if by_frame and encoded.parts is not None and any(one and one.alone is None and one.images[1:] for one in encoded.parts):
+        if (
+            by_frame
+            and encoded.parts is not None
+            and any(one and one.alone is None and one.images[1:] for one in encoded.parts)
+        ):
             raise LookalikeError(
                 Message("An earlier release indexed this case without its frames. To predict, give its file.")
             )
@@ -147,7 +151,7 @@ class RunPredictor:
 
 
 def fit_predictor(
-    encoder: Encoder, classes: list[str], dataset: Dataset, images: Images, is_refitted: bool, cache: Cache
+    encoder: Encoder, classes: list[str], dataset: Dataset, images: ImageCache, is_refitted: bool, cache: Cache
 ) -> Predictor:
     truth, train, val = dataset.numbered(classes), dataset.rows("train"), _unleaked_validation(dataset)
     labels, is_known = _truths(dataset, classes)

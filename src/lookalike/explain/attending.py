@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lookalike.data.cache.images import Images
+from lookalike.data.cache.images import ImageCache
 from lookalike.explain.spread import raw_parts
 from lookalike.models.encoder import Encoder
 from lookalike.models.heads import Head
@@ -23,7 +23,7 @@ class Attended:
     map: np.ndarray
 
 
-def strongest_images(encoder: Encoder, images: Images, rows: np.ndarray, cache: Cache) -> list[list[Attended]]:
+def strongest_images(encoder: Encoder, images: ImageCache, rows: np.ndarray, cache: Cache) -> list[list[Attended]]:
     """For each subspace, ranked by the map's peak. Empty if the head can give no map."""
     network = encoder.network
     if type(network.trainable.head).spread is Head.spread:

@@ -16,7 +16,7 @@ from torch import Tensor
 from lookalike.console import progress_bar, warn
 from lookalike.data.batches import batch_size_for, read_pictures
 from lookalike.data.cache.cases import CaseCache
-from lookalike.data.cache.images import Images
+from lookalike.data.cache.images import ImageCache
 from lookalike.data.cases.contents import Contents, contents_of
 from lookalike.data.cases.stack import Item, Stack
 from lookalike.data.dataset import Dataset
@@ -208,12 +208,12 @@ class Encoder:
         dataset.drop_skipped()
         return vectors
 
-    def cached_features(self, images: Images, rows: np.ndarray, cache: Cache) -> FeatureCache:
+    def cached_features(self, images: ImageCache, rows: np.ndarray, cache: Cache) -> FeatureCache:
         features = features_of(images, self.network.frozen, self.runtime.exact(), cache)
         features.store(plain_views(rows), "Features")
         return features
 
-    def encode_rows(self, images: Images, rows: np.ndarray, cache: Cache) -> Encoded:
+    def encode_rows(self, images: ImageCache, rows: np.ndarray, cache: Cache) -> Encoded:
         """Some of a data set's images, through the caches."""
         if isinstance(images, CaseCache):
             return self._encode_cases(images, rows, cache)
@@ -250,7 +250,7 @@ class Encoder:
             found.append(Encoded.of_case(own["vector"], own["appearance"], parts))
         return Encoded.joining(found)
 
-    def _fill(self, records: Records, images: Images, rows: np.ndarray, cache: Cache) -> None:
+    def _fill(self, records: Records, images: ImageCache, rows: np.ndarray, cache: Cache) -> None:
         """Embed those of `rows` that have no record yet."""
         if not len(missing := records.missing()):
             return

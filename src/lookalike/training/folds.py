@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lookalike.data.cache.images import Images
+from lookalike.data.cache.images import ImageCache
 from lookalike.gallery.prediction import Predictor
 from lookalike.metrics.answer_kinds import answers_of
 from lookalike.metrics.answers import joined
@@ -26,7 +26,7 @@ class Folds:
     examples: Examples
     numbers: np.ndarray
     """The fold of each of `examples.train`."""
-    images: Images
+    images: ImageCache
     cache: Cache
     has_groups: bool
 

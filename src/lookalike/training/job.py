@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from lookalike.console import muted, note, warn
-from lookalike.data.cache.images import Images, decode_dataset
+from lookalike.data.cache.images import ImageCache, decode_dataset
 from lookalike.data.checks.inspection import Inspection, inspect_dataset
 from lookalike.data.dataset import Dataset
 from lookalike.data.patients import with_known_groups
@@ -17,10 +17,9 @@ from lookalike.data.split_file import read_split, write_split
 from lookalike.data.views import Views
 from lookalike.errors import LookalikeError, some_of
 from lookalike.models.backbones.building import fits_float16
-from lookalike.models.case_features import features_of
 from lookalike.models.devices import Runtime, choose_runtime, is_present
 from lookalike.models.encoder import Encoder
-from lookalike.models.feature_cache import plain_views
+from lookalike.models.feature_cache import FeatureCache, plain_views
 from lookalike.models.network import Network
 from lookalike.models.process_group import ProcessGroup
 from lookalike.models.saving import save_network
@@ -53,7 +52,7 @@ class Job:
     write_inspection: Callable[[RunFolder, Config, Inspection], None] | None
     write_card: Callable[[RunFolder, Config, Network], None]
     started: float = field(default_factory=time.monotonic)
-    prepare_evaluation: Callable[[RunFolder, Config, Network, Dataset, Images, Cache, Network], None] | None = None
+    prepare_evaluation: Callable[[RunFolder, Config, Network, Dataset, ImageCache, Cache, Network], None] | None = None
     """Given if the command goes on to evaluate within the same minutes. It does what needs no trained model, so that
     the training gets just the time that is left. Its last argument is the untrained baseline."""
     stands_alone: bool = True
@@ -120,7 +119,7 @@ class Job:
         if request.trains and request.budget.is_timed:
             frozen = networks.to_train.to(runtime.device).frozen
             rows = np.union1d(dataset.rows("train"), dataset.rows("val"))
-            missing = features_of(images, frozen, runtime.exact(), self.cache).missing(plain_views(rows))
+            missing = FeatureCache(images, frozen, runtime.exact(), self.cache).missing(plain_views(rows))
             uncached_share = missing / len(rows)
         spent, evaluates = time.monotonic() - self.started, bool(self.prepare_evaluation)
         plan = resolve_length(plan, networks, summary, runtime, spent, evaluates, uncached_share)

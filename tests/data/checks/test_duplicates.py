@@ -66,7 +66,7 @@ def eyes(tmp_path):
 
 def test_a_common_layout_makes_candidates_but_no_duplicates(eyes, monkeypatch):
     assert sets_in(eyes) == []
-    monkeypatch.setattr(near_duplicates, "agreement_margin", lambda first, second: 1)
+    monkeypatch.setattr(near_duplicates, "agreement_margin", lambda *images: 1)
     assert sets_in(eyes) == [list("012345")]
 
 
