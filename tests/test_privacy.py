@@ -346,7 +346,7 @@ def test_the_server_keeps_other_columns_and_confirms_no_guess(named_run, planted
     assert "A box is left" in hiding.post("/api/search?box=1", content=image).text
     guessed = f"/api/cases/{case_id(planted.image)}"
     assert [client.get(guessed).status_code for client in (shown, hiding)] == [200, 404]
-    ids = [{point["id"] for point in client.get("/api/map").json()} for client in (shown, hiding)]
+    ids = [set(client.get("/api/layout").json()["ids"]) for client in (shown, hiding)]
     assert len(ids[0]) == len(ids[1]) and not ids[0] & ids[1]
 
     (run / "gallery/gallery.json").write_text("damaged")

@@ -8,7 +8,7 @@ from measuring import apart
 def seconds(data, out, options):
     """Of the overhead, of the training, and of the whole `run`."""
     started = time.monotonic()
-    from lookalike.commands.run import run
+    from lookalike.api.training import complete_run
     from lookalike.planning.options import TrainOptions
     from lookalike.schedules.dynamic import DynamicSchedule
     from lookalike.storage.run_folder import RunFolder
@@ -21,7 +21,7 @@ def seconds(data, out, options):
         scoring.append(time.monotonic() - before)
 
     DynamicSchedule.after_backward = timed_scoring
-    run(data, out, TrainOptions(method="adsl", **options), started=started)
+    complete_run(data, out, TrainOptions(method="adsl", **options), started=started)
     whole, history = time.monotonic() - started, RunFolder(out).read_manifest().history
     between = sum(past.other_seconds for past in history)
     return between + sum(scoring), between + sum(past.step_seconds for past in history), whole

@@ -120,7 +120,7 @@ def test_what_a_kill_leaves_of_embeds_output_goes_with_its_parts(finished_run, p
         raise lookalike.LookalikeError("Killed.")
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("lookalike.commands.embed.npy.write_array_header_1_0", killed)
+        patch.setattr("lookalike.api.embedding.npy.write_array_header_1_0", killed)
         command(*arguments).refused("Killed")
     assert left == [".a.npz.parts"] and command(*arguments).code == 0
     assert [path.name for path in tmp_path.iterdir()] == ["a.npz"]

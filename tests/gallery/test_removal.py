@@ -13,7 +13,7 @@ from helpers import ROOT, scene, write_dicom
 from safetensors.numpy import load_file
 
 import lookalike
-from lookalike.commands import remove as removing
+from lookalike.api import upkeep as removing
 from lookalike.data.images.pictures import read_picture
 from lookalike.data.split_file import read_split
 from lookalike.errors import Message
@@ -140,7 +140,7 @@ def test_patients_of_every_split_go_whole_and_stay_gone(segmented_run, masks, ta
 
     assert len(model.search(paths[0], 1000)) == count - 3
     service = open_service(run)
-    assert len(service.layout()) == service.info(1).cases == count - 3
+    assert len(service.browsing.overview.plane()[0]) == service.info(1).cases == count - 3
     assert command("run", "-o", run, "--resume").code == 0
     assert command("segment", "evaluate", run, "--masks", masks).code == 0
     command("segment", "compare", run, "--masks", masks, "--sources", "adsl").refused("withdrawn")

@@ -8,7 +8,7 @@ import torch
 from helpers import scene, weights
 
 import lookalike
-from lookalike.commands import embed
+from lookalike.api import embedding
 from lookalike.data.cache.images import ImageCache
 from lookalike.data.sampling import with_classmates
 from lookalike.data.views import Views, ViewSettings
@@ -67,7 +67,7 @@ def test_embed_goes_on_where_it_stopped_and_redoes_only_what_changed(finished_ru
         return read_items(self, items, skipped)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(embed, "_IMAGES_IN_A_PART", 5)
+        patch.setattr(embedding, "_IMAGES_IN_A_PART", 5)
         patch.setattr(Encoder, "read_items", stopping)
         assert command("embed", finished_run, data, "-o", out).code == 130
         scene(1).save(paths[6])

@@ -1,8 +1,6 @@
 """From a recipe, a file and flags, in rising order of precedence, to one checked request."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from lookalike.data.images.files import absolute
 from lookalike.data.reading import has_unseen_classes
@@ -14,18 +12,13 @@ from lookalike.objectives import OBJECTIVES
 from lookalike.objectives.metric import LossOptions
 from lookalike.planning.config import Config, read_settings_file
 from lookalike.planning.methods import ALL_METHODS, DEFAULT_METHODS
-from lookalike.planning.options import SharedOptions
 from lookalike.planning.rules.embedding import MOST_APPEARANCE_DIMS
 from lookalike.planning.start_from import inherited_data_settings, inherited_settings, method_of
 from lookalike.schedules import SCHEDULES
-from lookalike.settings import Table, flatten, merge, nest, parse_settings, updated
+from lookalike.settings import Table, flatten, merge, parse_settings, updated
 
 LENGTHS = ("minutes", "epochs", "steps", "round_steps")
 _PLAIN_KEYS = ("method", "recipe", "seed", "fall_back", "tensorboard", "start_from")
-
-
-def flags_of(data: str | Path | None, options: SharedOptions, settings: Mapping[str, Any] | None) -> Table:
-    return merge(nest(settings or {}), nest(options.given()), {"data": {"source": None if data is None else str(data)}})
 
 
 def overrides_of(flags: Table, file: str | Path | None) -> Table:
