@@ -12,7 +12,7 @@ from pydicom import dcmread, encaps, uid
 
 import lookalike
 from lookalike.api.images import as_items
-from lookalike.data.cache.images import ImageCache, images_of
+from lookalike.data.cache.images import images_of
 from lookalike.data.cases.contents import contents_of
 from lookalike.data.cases.joining import as_item
 from lookalike.data.cases.stack import OWN_FILE, CaseKind, Stack, item_of
@@ -144,7 +144,7 @@ def test_a_stray_clip_leaves_the_other_files_single_images(with_a_stray, tmp_pat
     assert not dataset.has_cases and [isinstance(item, Path) for item in dataset.items()] == [False, True, True, True]
     assert any("several frames" in warning for warning in dataset.warnings)
     images = images_of(dataset.samples, VIEWS, Cache(tmp_path / "cache"))
-    assert isinstance(images, ImageCache) and list(images.clips) == [0] and len(pixels_of(images.clips[0])) == 5
+    assert not images.has_cases and list(images.clips) == [0] and len(pixels_of(images.clips[0])) == 5
 
 
 def test_case_none_says_that_it_reads_one_frame(with_a_stray):
