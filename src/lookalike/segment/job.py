@@ -11,7 +11,7 @@ import torch
 from lookalike.console import note
 from lookalike.data.images.files import absolute
 from lookalike.errors import LookalikeError
-from lookalike.planning.options import SegmentOptions
+from lookalike.planning.options import JobOptions
 from lookalike.planning.request import refuse_other_settings
 from lookalike.planning.rules.segmenter import seconds_for_training
 from lookalike.planning.segmenter import SegmentSettings, segment_settings
@@ -52,10 +52,10 @@ def finished_segmenter(run: RunFolder, overrides: Table) -> Segmenter | None:
 
 
 def train_unet(
-    run: RunFolder, masks: Path | None, overrides: Table, options: SegmentOptions, resume: bool, started: float
+    run: RunFolder, masks: Path | None, overrides: Table, options: JobOptions, resume: bool, started: float
 ) -> Trained:
     """The caller holds the run's lock, and removes the checkpoint when it has stored the result."""
-    if run.segmenter.exists() and not (options.overwrite or resume):
+    if run.segmenter.exists() and not (options.get("overwrite") or resume):
         raise LookalikeError(f"{run.path} already has a segmenter. Pass --overwrite to replace it.")
     remove_unfinished(run.path)
     request = segment_settings(overrides)
@@ -67,7 +67,7 @@ def train_unet(
         request, started = parse_settings(SegmentSettings, facts["settings"]), started - facts["seconds"]
         masks = masks or (Path(facts["masks"]) if facts["masks"] else None)
 
-    setup = prepare(run, request, masks, cache_of(run, options.cache_dir), options.device)
+    setup = prepare(run, request, masks, cache_of(run, options.get("cache_dir")), options.get("device"))
     trainer, deadline, fingerprint = setup.trainer, started + seconds_for_training(request), setup.fingerprint()
     if facts.setdefault("fingerprint", fingerprint) != fingerprint:
         raise LookalikeError(

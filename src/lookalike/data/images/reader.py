@@ -166,9 +166,3 @@ def upright_rgb(image: Image.Image) -> Image.Image:
         return image
     boxes = ((0, top, image.width, min(top + rows, image.height)) for top in range(0, image.height, rows))
     return joined((on_white(image.crop(box)) for box in boxes), image.size, orientation)
-
-
-def __getattr__(name: str) -> object:
-    if name != "read_image":
-        raise AttributeError(name)
-    return __import__("lookalike.data.images.frames", fromlist=[name]).read_image
