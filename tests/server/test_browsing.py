@@ -14,8 +14,8 @@ from lookalike.api.browsing import CachedGallery
 from lookalike.models.encoder import Encoder
 from lookalike.planning.options import BrowseOptions
 from lookalike.server.app import create_app
-from lookalike.server.filling import Filling
 from lookalike.server.serving import open_service
+from lookalike.server.workers import Filling
 from lookalike.storage.cache import Cache
 
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from lookalike.api.arguments import refuse_options_without, refuse_resume_with_overwrite
-from lookalike.api.training import train_run
 from lookalike.console import note, warn
 from lookalike.data.cache.survey import survey
 from lookalike.data.checks.leaks import leaked_rows
@@ -16,9 +15,6 @@ from lookalike.data.images.masks import Masks
 from lookalike.data.reading import read_dataset
 from lookalike.data.run_data import open_run_data
 from lookalike.errors import LookalikeError
-from lookalike.evaluation.compare.mask_rows import RowScorer
-from lookalike.evaluation.compare.mask_sources import checked_sources, rows_of
-from lookalike.evaluation.compare.masks import compare_rows, mask_comparison_folder
 from lookalike.evaluation.masks.assessment import Assessment
 from lookalike.evaluation.masks.other_masks import with_other_masks
 from lookalike.evaluation.other_data import beside_training, leaked_samples
@@ -34,14 +30,12 @@ from lookalike.planning.options import (
     Split,
     data_settings,
 )
-from lookalike.planning.rules.segmenter import DEFAULT_CLASSIFIER
-from lookalike.planning.segmenter import comparison_settings
 from lookalike.report.masks.comparison import without_examples, write_mask_comparison
 from lookalike.report.masks.page import write_mask_report
 from lookalike.segment.attention import AttentionMaps
 from lookalike.segment.job import finished_segmenter, train_unet
 from lookalike.segment.segmenter import open_segmenter, save_segmenter
-from lookalike.segment.setup import label_for_masks, prepare
+from lookalike.segment.setup import label_for_masks
 from lookalike.settings import Table
 from lookalike.storage.atomic import remove
 from lookalike.storage.cache import Cache
@@ -144,6 +138,13 @@ def compare_masks(
     data_options: OtherDataOptions,
 ) -> Metrics:
     """With `data`, the masks are of those images, and not of the run's."""
+    # Imported late, since only this command needs the papers' baselines.
+    from lookalike.api.training import train_run
+    from lookalike.evaluation.compare.mask_rows import RowScorer
+    from lookalike.evaluation.compare.mask_sources import checked_sources, rows_of
+    from lookalike.evaluation.compare.masks import compare_rows, mask_comparison_folder
+    from lookalike.segment.baselines.setup import DEFAULT_CLASSIFIER, comparison_settings, prepare_comparison
+
     run.require_model()
     refuse_options_without(data, data_options)
     config, out = read_config(run.config), out or run.mask_comparison
@@ -157,7 +158,7 @@ def compare_masks(
 
     cache = cache_of(run, options.get("cache_dir"))
     mixed = with_other_masks(run, config, data, _Both(data_options), cache) if data else None
-    setup = prepare(run, request, masks, cache, options.get("device"), mixed)
+    setup = prepare_comparison(run, request, masks, cache, options.get("device"), mixed)
     rows = rows_of(sources, list(classifiers) or [DEFAULT_CLASSIFIER], run, setup, out, _Both(options), train_run)
     scorer, own = RowScorer(setup, on), open_segmenter(run, options.get("device")) if run.segmenter.exists() else None
     with compare_rows(folder, rows, scorer, own, options.get("overwrite", False)) as result:

@@ -1,18 +1,38 @@
 """The application: its guard, its routes and its page."""
 
+from pathlib import Path
+from typing import Any
+
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
+from starlette.responses import Response
+from starlette.staticfiles import PathLike, StaticFiles
 
 from lookalike.errors import LookalikeError
 from lookalike.gallery.case import NoSuchCase
-from lookalike.planning.options import DEFAULT_UPLOAD_MB
-from lookalike.server.filling import Filling
+from lookalike.planning.options import (
+    DEFAULT_UPLOAD_MB,
+)
+from lookalike.server import routes
 from lookalike.server.guard import Guard
-from lookalike.server.routes import gallery, labels, pictures, searches
 from lookalike.server.service import Service
-from lookalike.server.static_files import PageFiles
 from lookalike.server.uploads import Uploads
-from lookalike.server.workers import Workers, service_of
+from lookalike.server.workers import Filling, Workers, service_of
+
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+
+
+class PageFiles(StaticFiles):
+    """Starlette asks `mimetypes`, which on Windows asks the registry. A browser refuses a script of a wrong type."""
+
+    def __init__(self) -> None:
+        super().__init__(directory=Path(__file__).with_name("static"), html=True)
+
+    def file_response(self, full_path: PathLike, *arguments: Any, **options: Any) -> Response:
+        response = super().file_response(full_path, *arguments, **options)
+        if media_type := _MEDIA_TYPES.get(Path(full_path).suffix):
+            response.headers["content-type"] = f"{media_type}; charset=utf-8"
+        return response
 
 
 def create_app(
@@ -33,8 +53,9 @@ def create_app(
         detail = (await service_of(source)).names.refusal(error)
         return JSONResponse({"detail": detail}, 404 if isinstance(error, NoSuchCase) else 400)
 
-    gallery.add_routes(app, workers, uploads, source if isinstance(source, Filling) else None)
-    for routes in (searches, pictures, labels):
-        routes.add_routes(app, workers, uploads)
+    routes.add_gallery_routes(app, workers, uploads, source if isinstance(source, Filling) else None)
+    routes.add_search_routes(app, workers, uploads)
+    routes.add_picture_routes(app, workers, uploads)
+    routes.add_label_routes(app, workers, uploads)
     app.mount("/", PageFiles())
     return app

@@ -1,19 +1,27 @@
-"""A run as the server sees it, with one part for each kind of answer."""
+"""A run as the server sees it, with the parts that list, map and label its gallery."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from fastapi import HTTPException
 
 from lookalike.data.class_names import ClassNames
+from lookalike.data.labels.text import folded
+from lookalike.errors import LookalikeError, Message, some_of
+from lookalike.gallery.labelling import Labelling
 from lookalike.gallery.memo import Memo
+from lookalike.gallery.overview import Overview
 from lookalike.gallery.search import Searcher
 from lookalike.segment.segmenter import Segmenter
 from lookalike.server import schemas
-from lookalike.server.browsing import Browsing
 from lookalike.server.case_files import CaseFiles
 from lookalike.server.explanations import Explanations
-from lookalike.server.labels import Labels
-from lookalike.server.lookup import Lookup
-from lookalike.server.names import HiddenNames, ShownNames
+from lookalike.server.lookup import HiddenNames, Lookup, ShownNames
 from lookalike.server.pictures import Pictures
 from lookalike.server.searches import Searches
+from lookalike.storage.label_log import Edit
 
+_MOST_SHELVES, _MOST_CASES_AT_ONCE = 60, 2000
 _MOST_LISTED_VALUES = 300
 
 
@@ -62,3 +70,138 @@ class Service:
             return choices if len(choices) <= _MOST_LISTED_VALUES else None, filters.range(column)
 
         return self._memo.get(column, filters.state_of(column), control)
+
+
+class Browsing:
+    """The lists of the gallery's cases, its map, and the filters on both."""
+
+    def __init__(self, lookup: Lookup) -> None:
+        self._lookup, self._names, searcher = lookup, lookup.names, lookup.searcher
+        self._gallery, self._filters = searcher.gallery, searcher.filters
+        self.overview = Overview(self._gallery, self._filters, searcher.kind, self._names.public_id)
+
+    def shelves(self, asked: schemas.Listing) -> schemas.Shelves:
+        ids, all_shelves = self._sorted(asked, self._lookup.stored_ids(asked.ids))
+        if asked.shelf is not None:
+            all_shelves = {key: own for key, own in all_shelves.items() if key == asked.shelf}
+        shelves = _largest(all_shelves)
+        end = asked.offset + min(asked.limit, _MOST_CASES_AT_ONCE // max(1, len(shelves)))
+        shown = {key: ids.take(own[asked.offset : end]).to_pylist() for key, own in shelves.items()}
+        cases = self._gallery.cases(sorted(set().union(*shown.values())))
+        facts = dict(zip((case.id for case in cases), self._names.facts(cases), strict=True))
+        return schemas.Shelves(
+            total=len(ids),
+            shelves=[
+                schemas.Shelf(key=key, total=len(shelves[key]), cases=[facts[one] for one in own if one in facts])
+                for key, own in shown.items()
+            ],
+            left_out=len(all_shelves) - len(shelves),
+        )
+
+    def layout(self, asked: schemas.Sorting) -> schemas.Layout:
+        (ids, all_shelves), (placed, places) = self._sorted(asked, []), self.overview.plane()
+        shelves, shelf = _largest(all_shelves), np.full(len(ids), -1)
+        for number, own in sorted(enumerate(shelves.values()), key=lambda pair: -len(pair[1])):
+            shelf[own] = number
+        rows = pc.index_in(ids, placed).fill_null(-1).to_numpy()
+        x, y = places[rows[rows >= 0]].astype(float).round(5).T.tolist()
+        return schemas.Layout(
+            total=len(ids),
+            shelves=[schemas.Shelf(key=key, total=int((shelf == number).sum())) for number, key in enumerate(shelves)],
+            left_out=len(all_shelves) - len(shelves),
+            ids=list(map(self._names.public_id, ids.filter(pa.array(rows >= 0)).to_pylist())),
+            x=x,
+            y=y,
+            shelf=shelf[rows >= 0].tolist(),
+        )
+
+    def scale(self) -> schemas.Scale:
+        random, nearest = self.overview.scale() or (None, None)
+        return schemas.Scale(random=random, nearest=nearest)
+
+    def condition(self, text: str) -> schemas.Condition:
+        """A value that no case has is refused here, since one who types it has most likely slipped."""
+        self._lookup.check_filters([text])
+        column, sign, value = self._filters.parsed(text)
+        self._filters.matching(column, sign, value)
+        if sign not in ("=", "!="):
+            return schemas.Condition(column=column, sign=sign, value=value, matching=[])
+        named, choices = set(self._filters.matching(column, "=", value)), self._filters.choices(column)
+        if not named:
+            example = f"{column}{sign}{next(filter(None, choices), '')}"
+            raise LookalikeError(Message(f"No case has that {column}. Give one value, as in {example}."))
+        if column == "label" and self._lookup.searcher.kind.findings:
+            named = {one for one in choices if folded(one) == folded(value)}
+        matching = [one for one in choices if one in named] if sign == "=" else []
+        return schemas.Condition(column=column, sign=sign, value=value, matching=matching)
+
+    def _sorted(self, asked: schemas.Sorting, ids: list[str]) -> tuple[pa.ChunkedArray, dict[str, np.ndarray]]:
+        self._lookup.check_filters(asked.where, asked.by)
+        if asked.by is not None and asked.by not in (columns := self._filters.columns()):
+            raise LookalikeError(Message(f"Sort the cases by one of the columns {some_of(columns, 20)}."))
+        if asked.name and self._names.are_hidden:
+            raise LookalikeError(Message("Names are hidden, so they cannot be searched."))
+        return self.overview.shelves(asked.where, asked.name, asked.by, asked.clusters, ids)
+
+
+def _largest(shelves: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """In the order that they had."""
+    kept = set(sorted(shelves, key=lambda key: -len(shelves[key]))[:_MOST_SHELVES])
+    return {key: own for key, own in shelves.items() if key in kept}
+
+
+class Labels:
+    """Labelling from the page. All of it is off without --edit."""
+
+    def __init__(self, lookup: Lookup, can_edit: bool) -> None:
+        self._lookup, searcher = lookup, lookup.searcher
+        model = searcher.encoder.network.description
+        self._if_allowed = Labelling(searcher.run, searcher.gallery, model) if can_edit else None
+
+    def summary(self) -> schemas.Labels:
+        return schemas.Labels(
+            choices=self._labelling.choices(),
+            unlabelled=self._labelling.counts().get("", 0),
+            edited=len(self._labelling.edited()),
+            history=list(map(_described, self._labelling.history())),
+        )
+
+    def give(self, new: schemas.NewLabel) -> schemas.Edit:
+        labelling, ids = self._labelling, self._lookup.stored_ids(new.ids)
+        if new.present is None:
+            return _described(labelling.label(ids, new.label))
+        return _described(labelling.mark(ids, new.label, new.present))
+
+    def undo(self, number: int) -> schemas.Edit:
+        return _described(self._labelling.undo(number))
+
+    def doubts(self, count: int) -> list[schemas.Doubt] | None:
+        if (doubts := self._labelling.doubts(count)) is None:
+            return None
+        return [
+            schemas.Doubt(**vars(facts), suggested=doubt.suggested, score=doubt.score)
+            for facts, doubt in zip(self._lookup.names.facts([one.case for one in doubts]), doubts, strict=True)
+        ]
+
+    def suggestions(self, count: int, skip: list[str]) -> list[schemas.CaseFacts]:
+        return self._lookup.names.facts(self._labelling.suggestions(count, self._lookup.stored_ids(skip)))
+
+    def table(self) -> tuple[bytes, list[str]]:
+        """With the flags that `run` needs for it."""
+        labelling = self._labelling
+        if self._lookup.names.are_hidden:
+            raise LookalikeError(
+                Message("Names are hidden, and the table holds paths. Use `lookalike labels RUN -o labels.csv`.")
+            )
+        table = labelling.table()
+        return table.text.encode("utf-8", "surrogateescape"), table.flags
+
+    @property
+    def _labelling(self) -> Labelling:
+        if self._if_allowed is None:
+            raise HTTPException(403, "Labelling is off. Start the server with --edit.")
+        return self._if_allowed
+
+
+def _described(edit: Edit) -> schemas.Edit:
+    return schemas.Edit(number=edit.number, count=edit.count, labels=edit.labels, time=edit.time)

@@ -21,9 +21,9 @@ from lookalike.models.saving import holds_model, open_encoder
 from lookalike.planning.options import DEFAULT_LEVEL, BrowseOptions
 from lookalike.segment.segmenter import open_segmenter
 from lookalike.server.app import create_app
-from lookalike.server.filling import Filling
 from lookalike.server.guard import is_loopback
 from lookalike.server.service import Service
+from lookalike.server.workers import Filling
 from lookalike.storage.label_log import refuse_labels_in_cache
 from lookalike.storage.run_folder import RunFolder
 
