@@ -63,7 +63,7 @@ def train_segmenter(
         if resume and (finished := finished_segmenter(run, overrides)):
             stored = read_json(run.mask_metrics, "mask metrics") if run.mask_metrics.exists() else {"warnings": []}
             return finished.description.record.model_dump(exclude={"curve"}) | {"warnings": stored["warnings"]}
-        trained = train_unet(run, masks, overrides, _Both(options), resume, started)
+        trained = train_unet(run, masks, overrides, options, resume, started)
         remove(run.mask_metrics)
         save_segmenter(trained.segmenter, run.segmenter)
         note(f"The segmenter is in {run.segmenter}")

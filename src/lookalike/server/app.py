@@ -5,7 +5,6 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
-from starlette.responses import Response
 from starlette.staticfiles import PathLike, StaticFiles
 
 from lookalike.errors import LookalikeError
