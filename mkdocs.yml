@@ -2,6 +2,9 @@ site_name: lookalike
 site_description: Interpretable image similarity, medical images first.
 strict: true
 use_directory_urls: false
+exclude_docs: |
+  *.py
+  __pycache__/
 # Nothing may load from another host. So there is no `repo_url`, for which the theme fetches statistics,
 # and no `offline` plugin, which takes a script from a CDN.
 theme:
@@ -29,6 +32,7 @@ plugins:
           paths: [src]
           options:
             docstring_section_style: list
+            extensions: [docs/expand_options.py]
             filters: ["!^_"]
             heading_level: 3
             members_order: source
