@@ -224,7 +224,7 @@ def test_no_command_writes_or_prints_a_name_for_a_run_that_hides_them(planted, q
     assert all(matched) and naming == set().union(*matched)
     assert len(list(run.glob("figures/*.pdf"))) > 5
     report = (run / "report.html").read_text(encoding="utf-8")
-    assert all(words in report for words in ("3 of 124 images could not be read", "pass --split none."))
+    assert all(words in report for words in ("3 of 124 images could not be read", "train with --split none"))
     assert "no mask" in json.loads((run / "mask-metrics.json").read_text())["unusable_masks"].values()
     assert not has_name(served(run, planted))
 
@@ -290,12 +290,9 @@ def test_a_finished_comparison_holds_no_name_at_all(planted, quick_flags, tmp_pa
     arguments = ["compare", *planted.data, "-o", out, *grid, *quick_flags]
     control = command(*arguments, "--json").json()
     assert control["failures"] and not has_name(json.dumps(control))
-    monkeypatch.setattr("lookalike.report.run.page.publish", lambda plot, stem: "")
-    assert command("evaluate", next(out.glob("cells/single-*"))).code == 0
-    records = {"config.toml", "split.csv", *HIDDEN_ON_REQUEST}
-    assert naming_files(out) and naming_files(out, but=[f"cells/*/{name}" for name in records]) == set()
+    assert naming_files(out) == set()
 
-    # Hidden later; still hidden, and scored on another split without training again; hidden from the start.
+    # With the flag; scored on another split without training again; with the flag from the start.
     for flags in (["--hide-names"], ["--on", "val", "--json"], ["--overwrite", "--hide-names", "--json"]):
         if "--overwrite" in flags:
             monkeypatch.undo()

@@ -1,5 +1,7 @@
 """Finding the groups of a data set: from a table's ids, DICOM's ids, the slides, or the files' names."""
 
+import re
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,16 +13,24 @@ from lookalike.data.cases.stack import files_of
 from lookalike.data.dataset import Dataset, Sample, connected, group_codes
 from lookalike.data.group_pattern import groups_in_names
 from lookalike.data.images.slides import box_of
-from lookalike.data.patients import (
-    hash_kind,
-    hashes_of,
-)
+from lookalike.data.patients import hash_kind, hashes_of
 from lookalike.data.settings import DataSettings
-from lookalike.data.tables.ids import DICOM_ID_TAGS, PATIENT, hash_kind_of_title, is_placeholder, spelling_key
+from lookalike.data.tables.ids import (
+    DICOM_ID_TAGS,
+    PATIENT,
+    are_too_few_for_ids,
+    hash_kind_of_title,
+    is_placeholder,
+    is_running_number,
+    spelling_key,
+)
 from lookalike.errors import LookalikeError
 
 _LARGEST_SHARE_AFTER_MERGING = 1 / 3
 """Ids that would join more of the files than this are running numbers, such as lesion 1, 2 and 3 of every study."""
+_LARGEST_LESION, _LARGEST_SHARE_OF_A_LESION = 10, 0.05
+"""The same for finer ids that join patients: a group may hold this many samples, or this share of them."""
+_NEARLY_EVERYONE, _FEWEST_FILES_TO_TELL = 0.9, 20
 
 
 @dataclass(frozen=True)
@@ -47,14 +57,14 @@ def find_groups(
     files_by_sample = [_files_of(sample) for sample in dataset.samples]
     files = [file for own in files_by_sample for file in own]
     rows = [row for row, own in enumerate(files_by_sample) for _ in own]
-    grouping = _Grouping(len(files))
+    grouping = _Grouping(rows, may_merge_singles=not (settings.group or settings.group_pattern or tag))
     for source in _sources(dataset, settings, files, rows, tag, known, grouping):
         grouping.add(source)
     is_chosen = any(source.is_named for source in grouping.used) or (dataset.has_group_column and dataset.has_groups)
-    if settings.finds_groups and not is_chosen and not grouping.joins_ids(rows):
+    if settings.finds_groups and not is_chosen and not grouping.joins_ids():
         paths = [_path_to_match(sample, root) for sample in dataset.samples]
         classes = 0 if settings.folder_labels is False else len(dataset.classes())
-        if names := groups_in_names(paths, root, classes, known):
+        if names := groups_in_names(dataset, paths, root, classes, known):
             grouping.add(_Source("the file names", [names[row] for row in rows]))
     if not dataset.has_group_column:
         # The reader has put the tiles of a slide, or the files of a table's folder, into one group.
@@ -70,6 +80,7 @@ def find_groups(
         for one, group in zip(dataset.samples, final, strict=True)
     ]
     dataset.id_columns = {}
+    dataset.running_numbers |= {group for group in set(final) if not hash_kind(group) and is_running_number(group)}
     dataset.has_group_column |= any(source.is_column for source in grouping.used)
     dataset.grouped_by = ", then ".join(source.name for source in grouping.used)
     dataset.groups_were_found = not all(source.is_named for source in grouping.used)
@@ -82,19 +93,23 @@ def find_groups(
 class _Grouping:
     """Each file's group, as one source after another is added."""
 
-    def __init__(self, count: int) -> None:
-        self.groups = [""] * count
+    def __init__(self, rows: list[int], may_merge_singles: bool) -> None:
+        """`rows` has each file's sample. Ids that join no two samples give way to later ids, if `may_merge_singles`."""
+        self._rows, self._may_merge_singles = rows, may_merge_singles
+        self.groups = [""] * len(rows)
         self.used: list[_Source] = []
 
     @property
     def is_complete(self) -> bool:
         return all(self.groups)
 
-    def joins_ids(self, rows: list[int]) -> bool:
+    def joins_ids(self) -> bool:
         """Whether the ids so far name patients, or put any two samples together."""
-        members = {(group, row) for group, row in zip(self.groups, rows, strict=True) if group}
-        groups = {group for group, _ in members}
-        return len(groups) < len(members) or (self.is_complete and all(hash_kind(one) == PATIENT for one in groups))
+        names_patients = self.is_complete and all(hash_kind(group) == PATIENT for group in set(self.groups))
+        return names_patients or self._most_samples(self.groups) > 1
+
+    def _most_samples(self, groups: list[str]) -> int:
+        return _largest([group for group, _ in set(zip(groups, self._rows, strict=True))])
 
     def add(self, source: _Source) -> None:
         homes = defaultdict(set)
@@ -112,6 +127,12 @@ class _Grouping:
             merged = _merged(groups, links)
             if _largest(merged) <= max(_largest(groups), _LARGEST_SHARE_AFTER_MERGING * len(groups)):
                 groups = merged
+        if self._may_merge_singles and len(adopted) < len(homes) and self._most_samples(self.groups) == 1:
+            # An anonymiser may have given each image a new patient id, and left the ids of the lesions.
+            merged, samples = _merged(groups, source.ids), self._rows[-1] + 1
+            limit = max(_LARGEST_LESION, _LARGEST_SHARE_OF_A_LESION * samples)
+            if self._most_samples(merged) <= min(limit, _LARGEST_SHARE_AFTER_MERGING * samples):
+                groups = merged
         if groups != self.groups:
             self.groups = groups
             self.used.append(source)
@@ -127,15 +148,22 @@ def _sources(
     grouping: _Grouping,
 ) -> Iterator[_Source]:
     """From the coarsest to the finest. DICOM's tags are read only if the table leaves something open."""
-    trusted = {hash_kind(group) for group in {sample.group for sample in known} - {""}}
+    known_groups = {sample.group for sample in known} - {""}
+    trusted = set(map(hash_kind, known_groups))
 
     def found(name: str, ids: list[str], kind: str | None, is_dicom: bool = False) -> _Source:
         # DICOM's study and series ids are unique, and show one patient even if each file got a new patient id.
         is_uid = is_dicom and kind != PATIENT
         merges = kind == PATIENT or not dataset.has_group_column
+        ids = _usable(ids, kind in trusted)
+        if not is_uid and (filler := _filler_among(ids, kind in trusted)):
+            dataset.warn(
+                f"{ids.count(filler):,} files have one value in {name}, which is taken to mean no id.", [filler]
+            )
+            ids = ["" if id_ == filler else id_ for id_ in ids]
         return _Source(
             name,
-            _stored(_usable(ids, kind in trusted), kind),
+            stored_ids(dataset, ids, kind),
             merges=merges,
             merges_patients=is_uid,
             is_column=not is_dicom,
@@ -145,7 +173,15 @@ def _sources(
         for title, cells in dataset.id_columns.items():
             if ((kind := hash_kind_of_title(title)) == PATIENT) == of_patients:
                 by_file = {_slide_or_file(path): cell for path, cell in cells.items()}
-                yield found(f"the column {title}", [by_file.get(file, "") for file in files], kind)
+                ids, labels = [by_file.get(file, "") for file in files], [dataset.samples[row].label for row in rows]
+                # Few rows for a run that knows these ids are simply a few of its lesions or studies.
+                if not are_too_few_for_ids(title, ids, labels) or known_groups.intersection(ids):
+                    yield found(f"the column {title}", ids, kind)
+                elif not grouping.is_complete:
+                    dataset.warn(
+                        f"The column {title} has only {len(set(ids) - {''})} values, so it is not used for groups. "
+                        f"If the images of one value must stay in one split, pass --group {shlex.quote(title)}."
+                    )
 
     if dataset.has_group_column:
         # A column that is merely called `group` may be finer than the table's patients.
@@ -157,7 +193,7 @@ def _sources(
         if settings.group and not any(tags[tag]):
             raise NoSuchIds
         ids = _usable(tags[tag], may_be_one=True) if settings.finds_groups else tags[tag]
-        yield _Source(f"DICOM's {tag}", _stored(ids, DICOM_ID_TAGS[tag]), is_named=True)
+        yield _Source(f"DICOM's {tag}", stored_ids(dataset, ids, DICOM_ID_TAGS[tag]), is_named=True)
     if not settings.finds_groups:
         return
     yield from columns(of_patients=True)
@@ -200,8 +236,21 @@ def _usable(ids: list[str], may_be_one: bool) -> list[str]:
     return [""] * len(ids) if is_everyones and not may_be_one else usable
 
 
-def _stored(ids: list[str], kind: str | None) -> list[str]:
+def _filler_among(ids: list[str], is_trusted: bool) -> str | None:
+    """The value that stands for "unknown": a 0 or 999 that most files have, or any id that nearly all files have."""
+    counts = Counter(filter(None, ids))
+    if len(counts) < 2 or len(ids) < _FEWEST_FILES_TO_TELL:
+        return None
+    commonest, count = counts.most_common(1)[0]
+    if re.fullmatch(r"(0+|99+)(\.0+)?", commonest) and 2 * count > len(ids):
+        return commonest
+    return commonest if count > _NEARLY_EVERYONE * len(ids) and not is_trusted else None
+
+
+def stored_ids(dataset: Dataset, ids: list[str], kind: str | None) -> list[str]:
+    """The ids as keyed hashes of this `kind`, if any. A hash hides which were running numbers, so that is noted."""
     hashes = hashes_of(ids, kind) if kind else {}
+    dataset.running_numbers |= {hashed for id_, hashed in hashes.items() if is_running_number(id_)}
     return [hashes.get(id_, id_) for id_ in ids]
 
 
@@ -235,13 +284,12 @@ def _slide_or_file(path: Path) -> Path:
 def _say_what_was_used(dataset: Dataset) -> None:
     if not (groups := {sample.group for sample in dataset.samples} - {""}):
         return
-    sentences = [
-        f"{'Found' if dataset.groups_were_found else 'Using'} {len(groups):,} groups, by {dataset.grouped_by}."
-    ]
+    count = f"{len(groups):,} groups" if len(groups) > 1 else "one group"
+    sentences = [f"{'Found' if dataset.groups_were_found else 'Using'} {count}, by {dataset.grouped_by}."]
     if blank := sum(not sample.group for sample in dataset.samples):
-        sentences.append(f"{blank:,} images have no id, and each is a group of its own.")
+        sentences.append(f"Each image without an id ({blank:,} of {len(dataset):,}) is a group of its own.")
     if any(map(hash_kind, groups)):
         sentences.append("Only keyed hashes of patient ids and DICOM's ids are stored.")
     if dataset.groups_were_found:
-        sentences.append("To change that, pass --group COLUMN, --group-pattern or --group none.")
+        sentences.append("For other groups, pass --group COLUMN, --group-pattern or --group none.")
     note(" ".join(sentences))

@@ -8,7 +8,7 @@ from lookalike.console import muted
 from lookalike.data.cases.joining import FOLDER, SERIES
 from lookalike.data.cases.stack import as_stack
 from lookalike.data.dataset import Dataset, Sample
-from lookalike.data.group_pattern import pattern_behind, share_matched
+from lookalike.data.group_pattern import pattern_that_fits, share_matched
 from lookalike.data.images.files import absolute
 from lookalike.data.labels import LabelKind
 from lookalike.data.reading import cells_of, read_dataset, root_of
@@ -55,11 +55,11 @@ def inherited_data(given: Table, earlier: DataSettings, only: frozenset[str] | N
 
 def found_pattern(settings: Table, earlier: Sequence[Sample]) -> Table:
     """The pattern that was found in an earlier run's file names, if the new files are too few to show it again."""
-    if settings.get("group") or settings.get("group_pattern") or not (pattern := pattern_behind(earlier)):
+    if settings.get("group") or settings.get("group_pattern") or not any(sample.group for sample in earlier):
         return {}
     with suppress(LookalikeError), muted():
-        dataset = read_dataset(asked := parse_settings(DataSettings, settings | {"whole_slides": True}), labelled=False)
-        if not dataset.has_groups and share_matched(dataset, pattern, root_of(asked)) > 1 / 2:
+        dataset = read_dataset(parse_settings(DataSettings, settings | {"whole_slides": True}), labelled=False)
+        if not dataset.has_groups and (pattern := pattern_that_fits(earlier, [one.path for one in dataset.samples])):
             return {"group_pattern": pattern}
     return {}
 

@@ -12,14 +12,14 @@ from lookalike.data.cases.stack import CaseKind, Stack
 from lookalike.data.dataset import Dataset, Sample, Unlabelled
 from lookalike.data.folders import read_folder
 from lookalike.data.group_pattern import group_by_pattern, share_matched
-from lookalike.data.groups import NoSuchIds, find_groups
+from lookalike.data.groups import NoSuchIds, find_groups, stored_ids
 from lookalike.data.images.archives import is_archive, is_member
 from lookalike.data.images.files import absolute, is_image, walk
 from lookalike.data.images.slides import is_tile
 from lookalike.data.label_checks import order_as_grades
 from lookalike.data.layouts import recognise
 from lookalike.data.layouts.medmnist import read_archive
-from lookalike.data.patients import hash_kept_columns, hashes_of
+from lookalike.data.patients import hash_kept_columns
 from lookalike.data.settings import DataSettings
 from lookalike.data.tables.cells import TABLE_SUFFIXES, Cells, read_cells
 from lookalike.data.tables.frames import DATA, JOINED, held_tables
@@ -84,8 +84,8 @@ def read_dataset(
         _refuse_near_spellings({sample.group for sample in dataset.samples}, " ", f"{source}: the groups")
     _refuse_near_spellings(set(dataset.case_names.values()), " ", f"{source}: the cases")
     if dataset.has_group_column and not pattern and (kind := hash_kind_of_title(settings.group or "")):
-        hashes = hashes_of((sample.group for sample in dataset.samples), kind)
-        dataset.samples = [replace(one, group=hashes.get(one.group, one.group)) for one in dataset.samples]
+        groups = stored_ids(dataset, [sample.group for sample in dataset.samples], kind)
+        dataset.samples = [replace(one, group=group) for one, group in zip(dataset.samples, groups, strict=True)]
     keeps_slides_whole = labelled if settings.whole_slides is None else settings.whole_slides
     of_cases = cases.whole if cases else settings.whole_slides
     join_cases(dataset, settings.case_kind, keeps_slides_whole, of_cases, reads_frames)

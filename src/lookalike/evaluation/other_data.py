@@ -16,6 +16,7 @@ from lookalike.data.images.archives import file_of
 from lookalike.data.label_checks import as_the_models
 from lookalike.data.labels.text import folded
 from lookalike.data.patients import with_known_groups
+from lookalike.data.same_patients import apart_from_strangers, share_a_patients_picture
 from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError, some_of
 from lookalike.evaluation.change import change_from_test
@@ -51,7 +52,7 @@ def score_other_data(
     _warn_of_classes(dataset, encoder.network.description.classes)
     images = decode_dataset(dataset, encoder.views, cache)
     rows = dataset.rows(OTHER)
-    leaked = leaked_samples(run, [dataset.samples[row] for row in rows], trained)
+    leaked = leaked_samples(run, [dataset.samples[row] for row in rows], trained, given)
     evaluation = score_rows(run, config, encoder, dataset, images, rows, OTHER, leaked, cache)
     whole = evaluation.with_leaks or evaluation
     whole.metrics["protocols"] |= _against_stored_gallery(run, whole)
@@ -66,14 +67,18 @@ def score_other_data(
     return replace(evaluation, metrics=metrics | change_from_test(run, metrics))
 
 
-def leaked_samples(run: RunFolder, samples: list[Sample], trained: list[Sample]) -> np.ndarray:
+def leaked_samples(
+    run: RunFolder, samples: list[Sample], trained: list[Sample], given: Dataset | None = None
+) -> np.ndarray:
     """For each sample, whether it shares a group or a duplicate with an image that trained or validated the run.
 
-    The run's validation images themselves leak only through training images, as they do with `--on val`.
+    The `samples` are among the `given` data. The run's validation images themselves leak only through training
+    images, as they do with `--on val`.
     """
     with muted():
-        own = with_known_groups(read_split(run.split).samples, samples) if trained else []
-    validated = [one for one in own if one.split == "val"]
+        own = with_known_groups(read_split(run.split).samples, given.samples if given else samples) if trained else []
+    own, learned = apart_from_strangers(own, given or Dataset(samples)), {one.path for one in trained}
+    trained, validated = [one for one in own if one.path in learned], [one for one in own if one.split == "val"]
     pictures, digests = {one.digest: one.duplicate_of for one in own}, {one.digest for one in validated}
     samples = [replace(one, duplicate_of=pictures.get(one.digest) or one.duplicate_of) for one in samples]
 
@@ -100,6 +105,10 @@ def beside_training(
             f"{len(trained) - len(own):,} of the run's {len(trained):,} training images can no longer be read, so "
             "near copies of them go unseen. If they have moved, use `lookalike relocate`."
         )
+    if given.same_patients is None and share_a_patients_picture(
+        own, (one for one in both.samples if one.split == OTHER)
+    ):
+        given.same_patients = True
     pictures = {one.duplicate_of for one in own} - {""}
     kept = [
         one for one in (both.samples if present else new) if one.split == OTHER and one.duplicate_of not in pictures

@@ -21,7 +21,7 @@ from lookalike.gallery.naming import naming_columns
 from lookalike.gallery.quantities import as_ranges, is_missing
 from lookalike.settings import updated
 
-NOT_GIVEN = "not given"
+NOT_GIVEN, _OTHER = "not given", "other"
 _REQUEST = re.compile(r"(?P<name>.+?)(?P<bands>(?::-?\d+(?:\.\d+)?)+|:each)?")
 _TITLE_OF_IDS = re.compile(
     r"(patient|subject|participant|person|lesion|accession|mrn)(id|uid|name|number|no)?"
@@ -52,10 +52,14 @@ class Column:
     gives_names_away: bool = False
     """Whether its cells hold ids, or the names of files or folders. Its subgroups then get numbers."""
     is_personal: bool = False
-    """Whether most of its values belong to one group each, as ids do, and also fine measurements."""
+    """Whether most groups have a value that no other group has, as with ids, and also with fine measurements."""
+    single_values: frozenset[str] = frozenset()
+    """The words that only one group has. They may name a patient, so they are pooled."""
 
     def partition(self, samples: Sequence[Sample]) -> Partition:
         cells = [self.cells.get(one.path, "") for one in samples]
+        if not self.bands and not self.is_personal:
+            cells = [_OTHER if cell in self.single_values else cell for cell in cells]
         given = Counter(cell for cell in cells if not (is_missing(cell) or folded(cell) == NOT_GIVEN))
         ranges, findings = as_ranges(list(given)), Counter(cell for cell in cells if folded(cell) in _NEGATIVE)
         if not given and not findings:
@@ -64,7 +68,7 @@ class Column:
         is_banded = has_edges or (not self.bands and len(ranges) > max(_MOST_NUMBERS_APART, len(given) / 2))
         if self.is_personal and (self.gives_names_away or not is_banded):
             raise LookalikeError(
-                f"Most values of {self.title} are a single patient's, so they may be ids. Names are hidden in all "
+                f"Most patients have their own value of {self.title}, so these may be ids. Names are hidden in all "
                 "results. Give --by a column such as sex or site, or put numbers in bands, as in age:40:60."
             )
         if is_banded:
@@ -130,8 +134,13 @@ def _column(dataset: Dataset, name: str, bands: str, naming: set[str]) -> Column
     gives_names_away = title in naming or bool(_TITLE_OF_IDS.fullmatch(re.sub(r"[\W_]", "", title.casefold())))
     pairs = set(zip((cells.get(one.path, "") for one in dataset.samples), dataset.groups().tolist(), strict=True))
     owners = Counter(cell for cell, _ in pairs)
-    is_personal = 2 * sum(count == 1 for count in owners.values()) > len(owners)
-    return Column(title, cells, bands, gives_names_away, is_personal)
+    singled_out = {group for cell, group in pairs if owners[cell] == 1}
+    is_personal = 2 * len(singled_out) > len({group for _, group in pairs})
+    spellings = Counter(cell for cell, _ in {(folded(cell), group) for cell, group in pairs})
+    single = {cell for cell in owners if spellings[folded(cell)] == 1 and not is_missing(cell)}
+    return Column(
+        title, cells, bands, gives_names_away, is_personal, frozenset(single - as_ranges(list(single)).keys())
+    )
 
 
 def _categories(given: Counter[str], ranges: dict[str, tuple[float, float]]) -> tuple[list[str], dict[str, int]]:

@@ -32,7 +32,6 @@ def unseen_rows(run: RunFolder, config: Config, dataset: Dataset, on: Split | No
     scored = [dataset.samples[row] for row in rows]
     if on is None:
         warn_of_validation_images(dataset, scored, own, "To leave them out, pass --on test.")
-    warn_of_shared_groups(dataset, scored, trained)
     return rows, left_out
 
 
@@ -40,14 +39,6 @@ def warn_of_validation_images(dataset: Dataset, scored: list[Sample], own: list[
     digests = {one.digest for one in own if one.split == "val"}
     if validated := sum(one.digest in digests for one in scored):
         dataset.warn(f"{validated:,} of these images chose the model as its validation split. {advice}")
-
-
-def warn_of_shared_groups(dataset: Dataset, scored: list[Sample], trained: list[Sample]) -> None:
-    groups = {one.group for one in trained} - {""}
-    if shared := sum(one.group in groups for one in scored):
-        dataset.warn(
-            f"{shared:,} of these images have the group of a training image. If it is the same patient, they leak."
-        )
 
 
 def trained_samples(run: RunFolder, config: Config, other: Dataset) -> list[Sample]:

@@ -1,7 +1,8 @@
 """From the probabilities of a case's frames to those of the case, for a model that learned single images.
 
 A frame here is any image of a case, so also a slice or a tile. Averaging would hide a class that only some frames show,
-and taking the maximum would flag every long clip. So a class counts as shown if chance does not explain its frames.
+and taking the maximum would flag every long clip. So a class decides the headline only if chance does not explain its
+frames. A class that even one frame shows with near certainty is still never ruled out.
 """
 
 from dataclasses import dataclass
@@ -11,12 +12,16 @@ from scipy.ndimage import grey_opening
 from scipy.special import logit, ndtr, ndtri
 
 from lookalike.data.labels import LabelKind
+from lookalike.errors import some_of
+from lookalike.gallery.answer import Frames, number_ranges
 
 # The chance that noise alone makes some frames of a clip stand out, whatever the clip's length.
 _FALSE_ALARM_RATE = 0.05
 _WINDOW_LENGTHS = (1, 3, 9, 27)
 # Frames that stand out must form a run of this length, or else be clear and make up this share of the clip.
 _SHORTEST_RUN, _CLEAR_PROBABILITY, _SHARE_OF_LONE_FRAMES = 3, 0.9, 0.01
+# A frame this sure keeps its class in the differential and is named, however long the clip is.
+_NEAR_CERTAINTY = 0.99
 # A class with this mean margin over all frames need not stand out. A tenth of the frames at 90% reach it.
 _WIDESPREAD_MARGIN = 0.08
 # From this share of unfamiliar frames on, too much of the case is unread to rule out any class.
@@ -70,8 +75,30 @@ def predict_case(
     of_frames = [probabilities[rows].mean(axis=0) for rows in suspected.values()]
     possible = np.logical_or.reduce(kind.differential(np.array([case, overall, *of_frames]), thresholds))
     possible[list(suspected)] = True
+    for number in np.flatnonzero(probabilities.max(axis=0) >= _NEAR_CERTAINTY).tolist():
+        possible[number] = True
+        if len(clear := np.flatnonzero((probabilities[:, number] >= _CLEAR_PROBABILITY) & ~unfamiliar)):
+            shown_in[number] = np.union1d(shown_in.get(number, clear), clear)
     possible = kind.without_gaps(possible[None])[0] | (unfamiliar.mean() >= _SHARE_UNREAD)
     return CasePrediction(case, named, possible, shown_in, is_unfamiliar)
+
+
+def frames_against_vote(frames: Frames, vote: str) -> str:
+    """Sentences that name the frames which show another class than the neighbours' `vote`. Empty if there are none.
+
+    A search compares the mean of a case's frames, in which a short finding is lost.
+    """
+    others = [
+        f"{name} in {len(numbers):,} of its {frames.count:,} frames ({some_of(number_ranges(numbers), 5)})"
+        for name, numbers in frames.shown_in.items()
+        if name != vote
+    ]
+    if not others:
+        return ""
+    return (
+        f"The model sees {' and '.join(others)}, counted from 0. The neighbours are those of the whole case and may "
+        "not show that, so their vote is left out. Use `predict`, or search by one of those frames."
+    )
 
 
 def frames_showing(probabilities: np.ndarray) -> np.ndarray:

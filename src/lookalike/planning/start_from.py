@@ -51,8 +51,8 @@ def run_of(start: str | Path) -> RunFolder:
 def data_settings_of(start: str | Path) -> DataSettings:
     """How a run read its data. Of a model alone, only its kind of labels and of cases is known."""
     if (run := run_of(start)).marker.exists():
-        settings = with_todays_defaults(read_config(run.config).data.model_dump())
-        return DataSettings(**settings | {"hide_names": run.hides_names})
+        stored = with_todays_defaults(read_config(run.config).data.model_dump())
+        return DataSettings(**stored | {"hide_names": run.hides_names})
     model = read_description(model_folder(run.path))[0]
     settings = DataSettings(source=str(run.path), grades=model.label_kind.grades or None, case=model.cases.by)
     return settings.for_model(model.label_kind, model.cases)
@@ -64,8 +64,10 @@ def inherited_data_settings(overrides: Table) -> Table:
     if given.keys() >= _IN_EVERY_STORED_RUN:
         return {}  # A run's own settings are complete. They must resume and repeat that run as it was.
     for earlier, only in ((overrides.get("start_from"), None), (given.get("split_from"), GROUPS_AND_PRIVACY)):
-        is_run = bool(earlier) and run_of(earlier).marker.exists()
-        if is_run or (earlier and not only):
+        if not earlier:
+            continue
+        is_run = run_of(earlier).marker.exists()
+        if is_run or not only:
             taken |= inherited_data(given | taken, data_settings_of(earlier), only)
         if is_run:
             taken |= found_pattern(given | taken, read_split(run_of(earlier).split).samples)

@@ -64,7 +64,7 @@ def read_and_split(request: Config, cache: Cache, size_rule: ImageSizeRule | Non
         size_rule.expect(len(dataset.unlabelled), has_few_labels=not len(dataset.rows("val")))
     if sets := duplicate_sets(dataset):
         note(f"{sum(map(len, sets)):,} images are duplicates, in {len(sets):,} sets. Each set counts as one group.")
-    what = f"cases of {inspection.counts.sum():,} images" if inspection.counts is not None else "images"
+    what = f"cases of {inspection.images_in_cases:,} images" if inspection.images_in_cases else "images"
     if classes := dataset.classes():
         counts = ", ".join(f"{len(dataset.rows(split)):,} {split}" for split in SPLITS)
         more = f" {len(dataset.unlabelled):,} more have no label." * bool(dataset.unlabelled)
@@ -122,6 +122,8 @@ def _split_after(start: RunFolder, dataset: Dataset, settings: DataSettings, has
     keeps_split = has_learned or (any(map(is_held_out, earlier)) and not settings.test_fold)
     if keeps_split and not settings.split_from and _overlap(earlier, dataset.samples):
         settings = updated(settings, split_from=str(start.path))
+        if settings.ignores_given_split:
+            note("Despite --split none, the images of the run to start from keep their split, as its model knows them.")
     assign_splits(dataset, settings)
     if not has_learned:
         return

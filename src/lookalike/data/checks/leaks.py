@@ -6,6 +6,7 @@ from lookalike.data.checks.duplicates import differing, duplicate_sets, rows_sha
 from lookalike.data.dataset import Dataset
 
 _SEEN_BEFORE = {"val": ("train",), "test": ("train", "val")}
+_NEW_SPLIT = "For a new split, train with --split none, and without --start-from or --split-from."
 
 
 def leaking_duplicates(dataset: Dataset) -> list[list[int]]:
@@ -33,17 +34,19 @@ def leak_warning(leaked: int, clean: int, split: str) -> str:
     is_own = split in _SEEN_BEFORE
     images = f"{leaked + clean:,} {'validation' if split == 'val' else split if is_own else 'given'} images"
     opening = "The split leaks." if is_own else "These data leak."
-    cause = "share a group or a duplicate with images that made the model"
-    fix = "Train again with --split none." if is_own else "If they are other patients, give them other ids."
+    seen = "a training image" if split == "val" else "a training or validation image"
+    cause = f"share a group or a duplicate with {seen}"
+    fix = _NEW_SPLIT if is_own else "If equal ids belong to other patients, pass --no-same-patients."
+    apart = "marked as with leaks (`with_leaks` in metrics.json and --json)"
     if not clean:
         return (
             f"{opening} All {images} {cause}, so no honest metric can be given. "
-            f"The metrics with these images (with_leaks in JSON) are inflated. {fix}"
+            f"The metrics that include these images are {apart}. {fix}"
         )
-    few = f" So few remain that the metrics say little about the whole. {fix}" if clean < leaked else ""
+    few = " So few remain that the metrics say little about the whole." * (clean < leaked)
     return (
         f"{opening} {leaked:,} of the {images} {cause}. The metrics are those of the other {clean:,}. "
-        f"Those of all images are given apart (with_leaks in JSON).{few}"
+        f"The metrics of all images are {apart}.{few} {fix}"
     )
 
 
@@ -57,6 +60,6 @@ def warn_of_leaks(dataset: Dataset) -> None:
         if names:
             dataset.warn(
                 f"THE SPLIT LEAKS. {len(names):,} {what} lie in more than one split. The metrics leave out the "
-                "images that leak. For a new split, pass --split none.",
+                f"images that leak. {_NEW_SPLIT}",
                 names,
             )

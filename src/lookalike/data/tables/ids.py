@@ -1,7 +1,7 @@
 """Which columns and DICOM tags hold ids, and which of their values are none."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from unicodedata import normalize
 
 from lookalike.data.tables.cells import Cells
@@ -10,9 +10,13 @@ PATIENT, STUDY, SERIES = "patient", "study", "series"
 """The kinds of id that are stored only as keyed hashes."""
 DICOM_ID_TAGS = {"PatientID": PATIENT, "PatientName": PATIENT, "StudyInstanceUID": STUDY, "SeriesInstanceUID": SERIES}
 
-_ID = "(ids?|uu?id|identifier|no|nr|num|number|code|key|idx|index|hash|barcode)"
+_ID = "(ids?|uu?id|identifier|no|nr|num|nbr|number|code|key|idx|index|hash|barcode|ref|reference|pseudonym)"
 _PREFIX = "(anon|anonymi[sz]ed|anonymous|deid|deidentified|pseudo|hashed|unique|dicom|kept|study|bcr|tcga|hospital)?"
-_PERSON = "(patient|subject|participant|person)"
+_PERSON = "((patient|subject|participant|person|donor|volunteer)s?|patienten|paciente|paziente)"
+_OTHER_PATIENT_TITLES = (
+    f"{_PREFIX}((pat|pt|subj|sub|usubj|animal|mouse|individual|medicalrecord|nhs){_ID}|subj|pid|mrn{_ID}?)"
+    "|hospital(no|nr|num|number)|rid|eid"  # The last two are ADNI's and the UK Biobank's.
+)
 
 
 def _titles(nouns: str, others: str = "") -> re.Pattern[str]:
@@ -21,17 +25,14 @@ def _titles(nouns: str, others: str = "") -> re.Pattern[str]:
 
 # From the coarsest to the finest, each with the kind of its hash, or None if it is stored as it is.
 _ID_TITLES = (
-    (
-        _titles(_PERSON, f"{_PREFIX}((pat|pt|subj|sub|usubj){_ID}|subj|pid|mrn{_ID}?|medicalrecord{_ID}|nhs{_ID})"),
-        PATIENT,
-    ),
-    (re.compile(f"{_PREFIX}{_PERSON}s?(full|last|sur)?name"), PATIENT),
+    (_titles(_PERSON, _OTHER_PATIENT_TITLES), PATIENT),
+    (re.compile(f"{_PREFIX}{_PERSON}(full|last|sur)?name"), PATIENT),
     (_titles("case"), None),
-    (_titles("lesion"), None),
+    (_titles("lesion", f"{_PREFIX}(nodule|tumou?r|eye){_ID}"), None),
     (re.compile(f"{_PREFIX}(study(instance)?uid|accession{_ID}?)"), STUDY),
     (_titles("study", f"{_PREFIX}exam(ination)?{_ID}"), None),
     (re.compile(f"{_PREFIX}series(instance)?uid"), SERIES),
-    (re.compile(f"{_PREFIX}(series|video)id"), None),
+    (re.compile(f"{_PREFIX}(series|video|scan|volume)id"), None),
     (_titles("(slide|wsi)", "(slide|wsi)name"), None),
 )
 _PLACEHOLDER = re.compile(
@@ -40,6 +41,9 @@ _PLACEHOLDER = re.compile(
 )
 _MARKS = {"", "0", "1", "0.0", "1.0", "yes", "no", "true", "false", "y", "n"}
 _MOST_CATEGORIES = 12
+_FEWEST_IDS, _FEWEST_ROWS_OF_A_CATEGORY = 5, 5
+# However few ids these columns hold, the images of one id are too alike to be parted.
+_ALWAYS_IDS = re.compile(f"{_PERSON}|pat|subj|mrn|animal|mouse|slide|wsi|video|scan|volume|uid|accession")
 _INVISIBLE = re.compile(r"[\x00-\x08\xad\u200b-\u200f\u2060\ufeff]")
 
 
@@ -65,15 +69,31 @@ def id_columns(cells: Cells, taken: Iterable[int | None]) -> list[int]:
 
 def holds_categories(title: str, values: set[str]) -> bool:
     """A column that is called just `lesion` or `study` may say whether there is one, or of which sort it is."""
-    if not re.fullmatch(f"{_PERSON}|case|lesion|study|slide", _squeezed(title)):
+    if not re.fullmatch(f"{_PERSON}|case|lesion|study|slide", key := _squeezed(title)):
         return False
-    are_words = len(values) <= _MOST_CATEGORIES and not any(re.search(r"\d", value) for value in values)
-    return {value.casefold() for value in values} <= _MARKS or (are_words and hash_kind_of_title(title) != PATIENT)
+    # A subject may be a topic, such as chest or knee. The names of patients are words too.
+    most_words = _FEWEST_IDS - 1 if key == "subject" else 0 if hash_kind_of_title(title) else _MOST_CATEGORIES
+    are_words = len(values) <= most_words and not any(re.search(r"\d", value) for value in values)
+    return are_words or {value.casefold() for value in values} <= _MARKS
+
+
+def are_too_few_for_ids(title: str, cells: Sequence[str], labels: Sequence[str]) -> bool:
+    """Whether a column holds a few much repeated values, as lesion 1, 2 and 3 do, or only repeats the classes."""
+    pairs = [(cell, label) for cell, label in zip(cells, labels, strict=True) if cell]
+    count = len({cell for cell, _ in pairs})
+    if _ALWAYS_IDS.search(_squeezed(title)) or count < 2 or len(pairs) < _FEWEST_ROWS_OF_A_CATEGORY * count:
+        return False
+    return count < _FEWEST_IDS or count == len(set(pairs)) == len({label for _, label in pairs})
 
 
 def is_placeholder(id_: str) -> bool:
-    """Such as a blank, `N/A` or `Anonymous^Patient`."""
-    return bool(_PLACEHOLDER.fullmatch(_squeezed(id_)))
+    """Such as a blank, `N/A`, `-1` or `Anonymous^Patient`."""
+    return bool(_PLACEHOLDER.fullmatch(_squeezed(id_)) or re.fullmatch(r"-(1|9+)(\.0+)?", id_.strip()))
+
+
+def is_running_number(id_: str) -> bool:
+    """Such as `17` or `P017`, which many clinics give out. Record numbers, UIDs and people's names are not."""
+    return bool(re.fullmatch(r"\D*\d{1,5}(\.0+)?\D*", id_))
 
 
 def spelling_key(name: str, gap: str = "") -> str:

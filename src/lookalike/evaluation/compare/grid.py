@@ -113,8 +113,8 @@ def compare_variants(
             "alarms": alarms,
             "warnings": [*alarms, *_warnings(setup.dataset.warnings, cells)],
         }
-        if setup.hides_names:
-            hide_cells(out / "cells")
+        # An earlier release left its cells as runs, and they stay so unless the user asks.
+        hide_cells(out.glob("cells/*-seed*") if setup.hides_names else (one.result.parent for one in work.values()))
         yield result
     refuse_if_all_failed(list(work.values()), failures)
 

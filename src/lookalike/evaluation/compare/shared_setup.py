@@ -8,7 +8,12 @@ from lookalike.data.dataset import Dataset
 from lookalike.data.splits import assign_splits
 from lookalike.errors import LookalikeError, some_of
 from lookalike.evaluation.compare.folder import ComparisonFolder
-from lookalike.evaluation.compare.hiding import split_off_flag, split_off_places
+from lookalike.evaluation.compare.hiding import (
+    split_off_flag,
+    split_off_places,
+    with_private_values,
+    without_private_values,
+)
 from lookalike.models.building import build_untrained
 from lookalike.models.devices import choose_runtime
 from lookalike.models.encoder import Encoder
@@ -65,8 +70,8 @@ def shared_setup(
     hides = hides or bool(stored and stored["hide_names"])
 
     def recorded(table: Table) -> Table:
-        """Without its paths, the digest of the data still tells whether they are the same."""
-        return split_off_places(split_off_flag(table)[0])[0]
+        """Without their paths and pattern, the digest of the data still tells whether they are the same."""
+        return without_private_values(split_off_places(split_off_flag(table)[0])[0])
 
     if stored and recorded(stored["asked"]) != recorded(overrides):
         before, now = flatten(recorded(stored["asked"])), flatten(recorded(overrides))
@@ -76,7 +81,11 @@ def shared_setup(
         )
     has_length = overrides.get("recipe") == "paper" or any(key in overrides.get("budget", {}) for key in LENGTHS)
     length = {} if has_length else {"budget": {"steps": DEFAULT_STEPS_OF_A_CELL}}
-    settled = layered(recorded(stored["settled"]), split_off_places(overrides)[1]) if stored else None
+    settled = (
+        layered(with_private_values(recorded(stored["settled"]), overrides), split_off_places(overrides)[1])
+        if stored
+        else None
+    )
     request = make_request(layered(settled or layered(overrides, length), first))
     runtime = choose_runtime(request.hardware.device, request.hardware.precision)
     size_rule = ImageSizeRule(request, runtime, grows=False)
@@ -85,7 +94,8 @@ def shared_setup(
     dataset, summary = inspection.dataset, DataSummary.of(inspection)
     samples = [(sample.digest, sample.label, sample.group, sample.split) for sample in dataset.samples]
     digest = hashlib.sha256(repr(samples).encode()).hexdigest()
-    if stored and stored["data"] != digest:
+    # An earlier release found other groups. Its cells were made by other code, so none of them is used again.
+    if stored and stored["data"] != digest and "implied" not in stored:
         raise LookalikeError(
             f"The data have changed since {folder.path} began. Choose another -o, or pass --overwrite."
         )

@@ -9,12 +9,14 @@ from lookalike.console import note
 from lookalike.data.checks.inspection import inspect_dataset
 from lookalike.data.dataset import SPLITS, Dataset
 from lookalike.data.labels.text import folded
+from lookalike.data.patients import with_known_groups
 from lookalike.data.reading import read_dataset
 from lookalike.data.run_data import read_run_split, require_images
+from lookalike.data.same_patients import apart_from_strangers
 from lookalike.errors import LookalikeError
 from lookalike.evaluation.other_data import beside_training
 from lookalike.evaluation.run_evaluation import OTHER
-from lookalike.evaluation.unseen import trained_samples, warn_of_shared_groups, warn_of_validation_images
+from lookalike.evaluation.unseen import trained_samples, warn_of_validation_images
 from lookalike.planning.config import Config
 from lookalike.planning.options import ColumnOptions
 from lookalike.segment.setup import WITH_MASKS
@@ -56,7 +58,8 @@ def with_other_masks(run: RunFolder, config: Config, data: Path, columns: Column
         )
     tested = [one for one in others if one.split == "test"]
     warn_of_validation_images(given, tested, own.samples, "They are in the test split here, which may favour the run.")
-    warn_of_shared_groups(given, [one for one in others if one.split != WITH_MASKS], trained)
+    known = apart_from_strangers(with_known_groups(own.samples, given.samples), given)
+    training = [one for one in known if one.split == "train"]
     return replace(own, samples=[*training, *others], warnings=given.warnings)
 
 
