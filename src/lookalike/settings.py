@@ -60,7 +60,9 @@ def parse_settings(kind: type[S], values: Mapping[str, Any], section: str = "") 
                 f"Choose from: {', '.join(owner.model_fields)}" if owner.model_fields else f"This {section} has none"
             )
             raise LookalikeError(f"Unknown setting {key}. {choices}.") from None
-        raise LookalikeError(f"Setting {key} cannot be {problem['input']!r}: {problem['msg']}.") from None
+        raise LookalikeError(
+            f"Setting {key} cannot be {problem['input']!r}: {problem['msg'].removeprefix('Value error, ')}."
+        ) from None
 
 
 def merge(*layers: Mapping[str, Any]) -> Table:

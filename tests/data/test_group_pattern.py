@@ -51,7 +51,7 @@ def test_the_path_counts_from_the_data_in_a_folder_and_in_a_table(tmp_path):
 
 
 def test_other_data_take_a_runs_pattern_only_if_it_fits_them_all(tmp_path):
-    like, source = DataSettings(source=".", group_pattern=r"(\d+)[LR]"), str(folder(tmp_path, "{p}{side}.png"))
+    like, source = DataSettings(source=".", group_pattern=r"(\d+)[LR]"), str(folder(tmp_path, "{p}{side}.png", 8))
     assert read_dataset(DataSettings(source=source), like=like).has_groups
     touch(tmp_path, "a/other.png")
     assert not read_dataset(DataSettings(source=source), like=like).has_groups

@@ -101,7 +101,7 @@ def test_a_run_that_stored_the_ids_themselves_goes_on(cases, quick_flags, comman
     run, first, later = tmp_path / "run", cases("first.csv", slice(0, None, 2)), cases("later.csv", slice(1, None, 2))
     flags = ["--group", "PatientID", "--keep-columns", "patient_id", *quick_flags]
     with monkeypatch.context() as patch:
-        patch.setattr(reading, "hashes_of", lambda ids, kind: {})  # As earlier releases did.
+        patch.setattr("lookalike.data.groups.hashes_of", lambda ids, kind: {})  # As earlier releases did.
         patch.setattr(reading, "hash_kept_columns", lambda dataset: None)
         assert command("train", first, "-o", run, *flags).code == 0
         command("index", run, first, "--json").json()
@@ -109,7 +109,7 @@ def test_a_run_that_stored_the_ids_themselves_goes_on(cases, quick_flags, comman
     assert "SECRET0" in homes
 
     assert command("train", first, "-o", run, "--resume").code == 0
-    assert "have the group of a training image" in command("evaluate", run, later).err
+    assert "These data leak." in command("evaluate", run, later).err
     assert not command("index", run, first, "--json").json()["updated"]
     command("index", run, later, "--json").json()
     assert command("search", run, pictures[0], "--where", "patient_id=SECRET0", "--json").json()

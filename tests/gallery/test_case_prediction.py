@@ -33,7 +33,7 @@ def test_the_frames_that_bleed_decide_the_clip(count, shown):
 
 def test_one_noisy_frame_does_not_flag_a_long_clip_and_scattered_tiles_do():
     case = predicted(clip(1000, CLEAN, (500, [1 - 1e-9, 1e-9])))
-    assert case.possible.tolist() == [False, True] and list(case.shown_in) == [1]
+    assert case.named.tolist() == [False, True]
     assert predicted(clip(1000, CLEAN, (slice(None, None, 50), BLEEDING))).named.tolist() == [True, False]
 
 

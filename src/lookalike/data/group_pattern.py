@@ -44,9 +44,8 @@ def group_by_pattern(dataset: Dataset, pattern: str, root: Path) -> None:
         dataset.warn(f"{len(missed):,} files do not match --group-pattern, and are not kept with their group.", missed)
     found = {group: one for one, group in zip(dataset.samples, groups, strict=True) if group}
     group, sample = next(iter(found.items()))
-    note(
-        f"--group-pattern makes {len(found):,} group{'s' * (len(found) > 1)}, such as {group} for {_below(sample.path, root)}."
-    )
+    count = f"{len(found):,} groups" if len(found) > 1 else "one group"
+    note(f"--group-pattern makes {count}, such as {group} for {_below(sample.path, root)}.")
     if len(found) == len(groups) - len(missed) > 1:
         dataset.warn("--group-pattern gives each image a group of its own. Put its brackets round the patient alone.")
     elif len(found) <= len(dataset.classes()) < len(dataset) / 2:

@@ -22,6 +22,7 @@ from lookalike.data.tables.ids import (
     hash_kind_of_title,
     is_placeholder,
     is_running_number,
+    repeats_the_classes,
     spelling_key,
 )
 from lookalike.errors import LookalikeError
@@ -149,7 +150,7 @@ def _sources(
 ) -> Iterator[_Source]:
     """From the coarsest to the finest. DICOM's tags are read only if the table leaves something open."""
     known_groups = {sample.group for sample in known} - {""}
-    trusted = set(map(hash_kind, known_groups))
+    trusted, labels = set(map(hash_kind, known_groups)), [dataset.samples[row].label for row in rows]
 
     def found(name: str, ids: list[str], kind: str | None, is_dicom: bool = False) -> _Source:
         # DICOM's study and series ids are unique, and show one patient even if each file got a new patient id.
@@ -173,7 +174,7 @@ def _sources(
         for title, cells in dataset.id_columns.items():
             if ((kind := hash_kind_of_title(title)) == PATIENT) == of_patients:
                 by_file = {_slide_or_file(path): cell for path, cell in cells.items()}
-                ids, labels = [by_file.get(file, "") for file in files], [dataset.samples[row].label for row in rows]
+                ids = [by_file.get(file, "") for file in files]
                 # Few rows for a run that knows these ids are simply a few of its lesions or studies.
                 if not are_too_few_for_ids(title, ids, labels) or known_groups.intersection(ids):
                     yield found(f"the column {title}", ids, kind)
@@ -187,7 +188,10 @@ def _sources(
         # A column that is merely called `group` may be finer than the table's patients.
         has_patients = any(hash_kind_of_title(title) == PATIENT for title in dataset.id_columns)
         is_named = bool(settings.group or settings.group_pattern) or not has_patients
-        yield _Source(dataset.grouped_by, [dataset.samples[row].group for row in rows], is_named)
+        ids = [dataset.samples[row].group for row in rows]
+        # Beside a column of patients, one that only repeats the classes names the arms of a study.
+        if is_named or not repeats_the_classes(ids, labels):
+            yield _Source(dataset.grouped_by, ids, is_named)
     tags = _read_dicom_ids(files) if tag else None
     if tag and tags:
         if settings.group and not any(tags[tag]):

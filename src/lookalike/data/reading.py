@@ -103,6 +103,7 @@ def read_dataset(
                 f"{source} has no column {settings.group!r}, and no DICOM file with that id.{columns} Check --group."
             ) from None
     hash_kept_columns(dataset)
+    dataset.same_patients = settings.same_patients
     return dataset
 
 
@@ -185,7 +186,8 @@ def cells_of(source: Path, expected: list[str], labelled: bool) -> Cells | None:
         return None
     if source.suffix.lower() not in TABLE_SUFFIXES:
         raise LookalikeError(
-            f"{source} is neither a folder nor a table ({', '.join(TABLE_SUFFIXES)}), nor MedMNIST's .npz."
+            f"{source} is neither a folder nor a table ({', '.join(TABLE_SUFFIXES)}), nor MedMNIST's .npz. "
+            "For a single image or slide, give its folder."
         )
     return read_cells(source, expected)
 

@@ -4,11 +4,9 @@ A record number or a UID does. But every clinic has a patient 17, so a running n
 new files lie among the run's, or that some id shows the same picture in both.
 """
 
-import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from lookalike.console import muted, warn
 from lookalike.data.dataset import Dataset, Sample
@@ -70,10 +68,8 @@ def _coinciding_groups(known: Sequence[Sample], other: Dataset) -> set[str]:
         return set() if other.same_patients else shared
     if not shared or share_a_patients_picture(known, other.samples):
         return set()
-    folder = _common_folder(known)
-    return set() if any(one.path.is_relative_to(folder) for one in other.samples) else shared & other.running_numbers
-
-
-def _common_folder(samples: Sequence[Sample]) -> Path:
-    # Unlike `commonpath`, this also takes paths on several drives.
-    return Path(*os.path.commonprefix([folder.parts for folder in {one.path.parent for one in samples}]))
+    folders = {one.path.parent for one in known}
+    holding_all = set.intersection(*({folder, *folder.parents} for folder in folders))
+    root = max(holding_all, key=lambda folder: len(folder.parts), default=None)
+    lie_among_them = root and any(one.path.is_relative_to(root) for one in other.samples)
+    return set() if lie_among_them else shared & other.running_numbers

@@ -7,9 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from lookalike.console import muted, note
-from lookalike.data.checks.duplicates import duplicate_sets
 from lookalike.data.checks.inspection import Inspection, inspect_dataset
-from lookalike.data.dataset import SPLITS, Dataset, Sample, Unlabelled
+from lookalike.data.dataset import SPLITS, Dataset, Sample, Unlabelled, duplicate_sets
 from lookalike.data.held_out import is_held_out
 from lookalike.data.labels import LabelKind, Labels
 from lookalike.data.patients import with_known_groups

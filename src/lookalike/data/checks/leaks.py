@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from lookalike.data.checks.duplicates import differing, duplicate_sets, rows_sharing
-from lookalike.data.dataset import Dataset
+from lookalike.data.dataset import Dataset, differing, duplicate_sets, rows_sharing
 
 _SEEN_BEFORE = {"val": ("train",), "test": ("train", "val")}
 _NEW_SPLIT = "For a new split, train with --split none, and without --start-from or --split-from."

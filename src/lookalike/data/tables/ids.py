@@ -79,11 +79,16 @@ def holds_categories(title: str, values: set[str]) -> bool:
 
 def are_too_few_for_ids(title: str, cells: Sequence[str], labels: Sequence[str]) -> bool:
     """Whether a column holds a few much repeated values, as lesion 1, 2 and 3 do, or only repeats the classes."""
-    pairs = [(cell, label) for cell, label in zip(cells, labels, strict=True) if cell]
-    count = len({cell for cell, _ in pairs})
-    if _ALWAYS_IDS.search(_squeezed(title)) or count < 2 or len(pairs) < _FEWEST_ROWS_OF_A_CATEGORY * count:
+    given = list(filter(None, cells))
+    count = len(set(given))
+    if _ALWAYS_IDS.search(_squeezed(title)) or count < 2 or len(given) < _FEWEST_ROWS_OF_A_CATEGORY * count:
         return False
-    return count < _FEWEST_IDS or count == len(set(pairs)) == len({label for _, label in pairs})
+    return count < _FEWEST_IDS or repeats_the_classes(cells, labels)
+
+
+def repeats_the_classes(cells: Sequence[str], labels: Sequence[str]) -> bool:
+    pairs = {(cell, label) for cell, label in zip(cells, labels, strict=True) if cell and label}
+    return 1 < len(pairs) == len({cell for cell, _ in pairs}) == len({label for _, label in pairs})
 
 
 def is_placeholder(id_: str) -> bool:

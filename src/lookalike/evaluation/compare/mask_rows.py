@@ -16,18 +16,18 @@ from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.trivial import trivial_masks
 from lookalike.models.encoder import Encoder
 from lookalike.planning.options import Split
+from lookalike.segment.baselines.setup import WITH_MASKS, ComparisonSetup
 from lookalike.segment.frames import at_size
 from lookalike.segment.ground_truth import GroundTruth, read_masks
 from lookalike.segment.proxies import MapSource
 from lookalike.segment.segmenter import Record, Segmenter
-from lookalike.segment.setup import WITH_MASKS, SegmenterSetup
 from lookalike.segment.simple import SIMPLE_RULE_NAMES
 
 _EXAMPLES, _EXAMPLE_SIZE = 4, (48, 64)
 
 
 class RowScorer:
-    def __init__(self, setup: SegmenterSetup, on: Split) -> None:
+    def __init__(self, setup: ComparisonSetup, on: Split) -> None:
         assert setup.masks
         self._setup, self._trainer, self._on = setup, setup.trainer, on
         self._truths = truths = GroundTruth(setup.dataset, setup.masks, setup.trainer.images.views)

@@ -13,7 +13,7 @@ from lookalike.evaluation.compare.code import code_digest
 from lookalike.models.backbones.sources import locate
 from lookalike.models.saving import load_network
 from lookalike.planning.config import read_config
-from lookalike.planning.options import SegmentOptions, TrainOptions
+from lookalike.planning.options import JobOptions, TrainOptions
 from lookalike.planning.segmenter import SegmentSettings
 from lookalike.segment.attention import AttentionMaps
 from lookalike.segment.baselines.arl import Arl
@@ -56,7 +56,7 @@ def rows_of(
     run: RunFolder,
     setup: SegmenterSetup,
     out: Path,
-    options: SegmentOptions,
+    options: JobOptions,
     train: Train,
 ) -> list[Row]:
     trainer, rows = setup.trainer, []
@@ -93,7 +93,7 @@ def deadline_of(settings: SegmentSettings) -> float:
 
 
 def _sibling(
-    method: str, run: RunFolder, out: Path, settings: SegmentSettings, options: SegmentOptions, train: Train
+    method: str, run: RunFolder, out: Path, settings: SegmentSettings, options: JobOptions, train: Train
 ) -> RunFolder:
     """A run of another method on the same split, backbone and views, so that it shares their caches."""
     if run.read_manifest().withdrawn:
@@ -107,8 +107,8 @@ def _sibling(
         minutes=settings.minutes,
         epochs=settings.epochs,
         steps=settings.steps,
-        device=options.device,
-        cache_dir=options.cache_dir,
+        device=options.get("device"),
+        cache_dir=options.get("cache_dir"),
         resume=True,
     )
     sibling = train(None, out / "runs" / f"{method}-{code_digest().hex()[:8]}", own, shared)

@@ -18,8 +18,8 @@ from lookalike.evaluation.other_data import beside_training
 from lookalike.evaluation.run_evaluation import OTHER
 from lookalike.evaluation.unseen import trained_samples, warn_of_validation_images
 from lookalike.planning.config import Config
-from lookalike.planning.options import ColumnOptions
-from lookalike.segment.setup import WITH_MASKS
+from lookalike.planning.options import OtherDataOptions, data_settings
+from lookalike.segment.baselines.setup import WITH_MASKS
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
 
@@ -27,14 +27,14 @@ from lookalike.storage.run_folder import RunFolder
 _DEAL = ("train", "val", "test", "train", "test")
 
 
-def with_other_masks(run: RunFolder, config: Config, data: Path, columns: ColumnOptions, cache: Cache) -> Dataset:
+def with_other_masks(run: RunFolder, config: Config, data: Path, options: OtherDataOptions, cache: Cache) -> Dataset:
     """`train` is the run's. `val`, `test` and `WITH_MASKS` are the others', less any copy of what the run trained on.
 
     Those keep a label only if the run has it too, and take the run's spelling. The warnings are about them.
     """
     own = read_run_split(run)
     require_images(run, own)
-    given = read_dataset(columns.data_settings(data), labelled=False, like=config.data)
+    given = read_dataset(data_settings(data, options), labelled=False, like=config.data)
     inspect_dataset(given, config.views.window, cache)
     given.check_skipped()
     splits = dict(zip((one.path for one in given.samples), _splits(given, data), strict=True))
