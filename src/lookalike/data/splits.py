@@ -10,7 +10,7 @@ from lookalike.data.checks.leaks import warn_of_leaks
 from lookalike.data.dataset import SPLITS, Dataset
 from lookalike.data.earlier_split import inherited_splits
 from lookalike.data.folds import deal_folds
-from lookalike.data.label_checks import check_findings, suggest_grades
+from lookalike.data.label_checks import suggest_grades
 from lookalike.data.settings import DataSettings
 from lookalike.errors import LookalikeError, some_of
 from lookalike.storage.run_folder import RunFolder
@@ -23,8 +23,7 @@ _MOST_GROUPS_FOR_FOLDS = 300
 def check_classes(dataset: Dataset, source: str) -> None:
     counts = Counter(dataset.memberships()[1].tolist())
     suggest_grades(dataset)
-    if dataset.kind.findings:
-        check_findings(dataset, source)
+    dataset.kind.check_for_training([sample.label for sample in dataset.samples], source)
     if len(counts) < 2 and dataset.inner_folder:
         raise LookalikeError(
             f"{source} has only one class, {next(iter(counts))!r}. Training needs at least two: "
@@ -147,8 +146,7 @@ def _grown(dataset: Dataset, given: np.ndarray, settings: DataSettings, rng: np.
 
 
 def _split_by_class(dataset: Dataset, rng: np.random.Generator) -> np.ndarray:
-    if dataset.kind.findings or dataset.kind.grades:
-        raise LookalikeError(f"--unseen-classes needs unrelated classes, and these are {dataset.kind.name}. Omit it.")
+    dataset.kind.check_can_hold_out_classes()
     labels = dataset.labels()
     classes = np.unique(labels)
     if all(name.isdecimal() for name in classes):
@@ -238,12 +236,7 @@ def unscored_classes(dataset: Dataset) -> list[str]:
 def warn_of_unscored(dataset: Dataset) -> None:
     if unscored := unscored_classes(dataset):
         fate = "two test groups, and are" if len(dataset.rows("test")) else "six groups, and may be"
-        what = (
-            "findings have fewer than {} too rare to score"
-            if dataset.kind.findings
-            else "classes have fewer than {} in no test metric"
-        )
-        dataset.warn(f"{len(unscored):,} {what.format(fate)}: {some_of(unscored)}.")
+        dataset.warn(f"{len(unscored):,} {dataset.kind.wording.unscored.format(fate)}: {some_of(unscored)}.")
 
 
 def _tests_other_classes(dataset: Dataset) -> bool:

@@ -10,7 +10,7 @@ from lookalike.data.cache.images import ImageCache, decode_dataset
 from lookalike.data.checks.inspection import inspect_dataset
 from lookalike.data.dataset import Dataset, Sample, rows_by
 from lookalike.data.folds import deal_folds
-from lookalike.data.labels import UNKNOWN, LabelKind, questions
+from lookalike.data.labels import UNKNOWN, LabelKind
 from lookalike.data.sampling import at_most
 from lookalike.errors import LookalikeError
 from lookalike.metrics.calibration import fit_scales
@@ -91,29 +91,22 @@ def _doubts(dataset: Dataset, features: np.ndarray) -> list[Doubt]:
     if not can_search_each_other(Embedded(features, labels.numbers, groups)):
         return []
     kernel = kernel_features(features)
-    if (truths := labels.truths(len(classes))).ndim == 1:
-        probabilities = held_out_probabilities(features, kernel, truths, groups)
-        scores = (probabilities * (1 - labels.relevance(kind.numbered(classes, classes)))).sum(axis=1)
-        return [
-            Doubt(row, classes[own.argmax()], float(own.max()), score)
-            for row, own, score in zip(rows.tolist(), probabilities, scores.tolist(), strict=True)
-        ]
-
-    doubts = []
-    for row, text, own in zip(rows.tolist(), texts, _chances_of_error(features, kernel, truths, groups), strict=True):
-        suggested = kind.toggled(text, classes[own.argmax()]) if own.max() > 0.5 else text
-        doubts.append(Doubt(row, suggested, float(max(own.max(), 1 - own.max())), float(own.max())))
-    return doubts
+    questions = kind.questions(labels.truths(len(classes)))
+    held_out = [_held_out_where_known(features, kernel, answers, groups) for answers in questions]
+    if not (doubts := kind.doubts(texts, labels, classes, held_out)):
+        return []
+    return [Doubt(row, *doubt) for row, doubt in zip(rows.tolist(), doubts, strict=True)]
 
 
-def _chances_of_error(features: np.ndarray, kernel: np.ndarray, truths: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """(N, C): the held-out probability that each finding is marked wrongly, or 0 where that cannot be told."""
-    chances = np.zeros(truths.shape)
-    for column, marks in zip(chances.T, questions(truths), strict=True):
-        if len(np.unique(marks[known := marks != UNKNOWN])) > 1 and len(np.unique(groups[known])) > 1:
-            found = held_out_probabilities(features[known], kernel[known], marks[known], groups[known])
-            column[known] = found[np.arange(len(found)), 1 - marks[known]]
-    return chances
+def _held_out_where_known(
+    features: np.ndarray, kernel: np.ndarray, answers: np.ndarray, groups: np.ndarray
+) -> np.ndarray | None:
+    """The probabilities of the cases whose answer is known. None unless they have two answers and two groups."""
+    known = answers != UNKNOWN
+    if len(np.unique(answers[known])) < 2 or len(np.unique(groups[known])) < 2:
+        return None
+    rows = slice(None) if known.all() else known  # A slice spares a copy of the features.
+    return held_out_probabilities(features[rows], kernel[rows], answers[rows], groups[rows])
 
 
 def held_out_probabilities(

@@ -3,6 +3,7 @@
 from lookalike.console import note
 from lookalike.data.labels.text import folded
 from lookalike.metrics.intervals import Estimate, Metrics, as_gap, mean_of
+from lookalike.metrics.trivial import kind_of
 from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.versions import read_json
 
@@ -19,8 +20,8 @@ def change_from_test(run: RunFolder, other: Metrics) -> Metrics:
     change = _gaps(other, own, "accuracy", "kappa", "differential_coverage", "unfamiliar_share")
     if shared := _shared(other.get("answers_per_class", {}), own.get("answers_per_class", {}), "sensitivity"):
         # Of the classes that both have, or the change would be that of the classes.
-        if other["label_kind"] != "findings":
-            change["balanced_accuracy"] = as_gap(*map(mean_of, zip(*shared.values(), strict=True)))
+        if name := kind_of(other).mean_sensitivity:
+            change[name] = as_gap(*map(mean_of, zip(*shared.values(), strict=True)))
         if len(shared) == len(other["answers_per_class"]):
             change |= _gaps(other, own, "auroc")
     searches = [one["protocols"].get("against_training", {}).get("model", {}) for one in (other, own)]

@@ -31,7 +31,7 @@ Estimates = tuple[dict[str, Estimate], dict[int, Estimate]]
 def _of_retrieval(queries: Embedded, retrieval: Retrieval, among: np.ndarray, z: float = Z) -> Estimates:
     if not (rows := among & retrieval.scored).any():
         return {}, {}
-    names = ("recall_at_1", "ndcg_at_10") if queries.truth.is_graded else ("recall_at_1",)
+    names = ("recall_at_1", *queries.truth.kind.relevance_metrics)
     each = class_shares(retrieval.values["recall_at_1"][rows], queries.labels[rows], queries.groups[rows], z)
     overall = {name: share(retrieval.values[name][rows], queries.groups[rows], z) for name in names}
     return overall | {"balanced_recall_at_1": mean_of(list(each.values()))}, each
@@ -98,7 +98,7 @@ def _of_column(evaluation: Evaluation, partition: Partition) -> Metrics:
         if answers:
             own = joined(own, answers[among].metrics())
             ours, theirs = (_of_answers(answers, side, z) for side in (among, ~among))
-            gaps, of_classes = _gaps(ours, theirs, "balanced_accuracy" if answers.names_one_class else None)
+            gaps, of_classes = _gaps(ours, theirs, answers.kind.mean_sensitivity)
             own["gaps"] |= gaps | {"sensitivity": {answers.names[label]: gap for label, gap in of_classes.items()}}
         values[name] = own
     is_given = np.array(partition.names)[members] != NOT_GIVEN

@@ -8,7 +8,7 @@ from unicodedata import normalize
 import pyarrow.compute as pc
 from lancedb.expr import Expr
 
-from lookalike.data.labels import LabelKind
+from lookalike.data.labels import Classes, LabelKind
 from lookalike.data.labels.kind import ORDERINGS
 from lookalike.data.patients import hashes_among
 from lookalike.data.tables.cells import column_key
@@ -25,7 +25,7 @@ _FEWEST_IN_A_RANGE, _SHARE_OF_PLAIN_NUMBERS = 6, 0.8
 
 class Filters:
     def __init__(self, gallery: Gallery, kind: LabelKind | None = None) -> None:
-        self._gallery, self._kind = gallery, kind or LabelKind()
+        self._gallery, self._kind = gallery, kind or Classes()
         self._memo = Memo()
 
     def columns(self) -> dict[str, str]:
@@ -46,10 +46,15 @@ class Filters:
         """What one can ask the column for. Those of `label` are single findings, where a case has several."""
         cells = self.values(column)
         if column == "label":
-            cells = self._kind.in_order({part for one in cells for part in self._kind.parts(one)})
-        if column == "group" or (column == "label" and self._kind.grades) or not (spans := _spans_of(cells)):
-            return cells
-        return sorted(cells, key=lambda cell: spans.get(cell, (math.inf,)))
+            return self._kind.filter_choices(cells, _by_number)
+        return cells if column == "group" else _by_number(cells)
+
+    def choices_meant(self, column: str, value: str) -> list[str]:
+        """Those of the column's `choices` that the filter `column=value` names."""
+        passing, choices = set(self.matching(column, "=", value)), self.choices(column)
+        if column == "label":
+            return self._kind.choices_meant(value, choices, passing)
+        return [choice for choice in choices if choice in passing]
 
     def range(self, column: str) -> tuple[float, float] | None:
         """The least and the most of a column of numbers. None for one of a few values, or of ranges like 50-59."""
@@ -113,6 +118,12 @@ class Filters:
             meant = _MISTYPED_SIGNS.get(sign + value[0], ">=")
             fix = f"Use =, !=, <, <=, > or >=, as in age{meant}50."
             raise LookalikeError(Message(f"The filter on {column} has the unknown sign {sign}{value[0]}. {fix}"))
+
+
+def _by_number(cells: list[str]) -> list[str]:
+    """Cells that are mostly numbers or ranges in their numeric order. Any other cells keep their order."""
+    spans = _spans_of(cells)
+    return sorted(cells, key=lambda cell: spans.get(cell, (math.inf,)))
 
 
 def _spans_of(cells: Sequence[str]) -> dict[str, tuple[float, float]]:

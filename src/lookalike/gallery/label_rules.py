@@ -1,14 +1,9 @@
 """Which labels the page accepts: those that the table reader gives back unchanged, beside the run's other labels."""
 
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from unicodedata import category, normalize
 
 from lookalike.data.labels import LabelKind
-from lookalike.data.labels.text import NO_FINDING
-from lookalike.data.settings import DataSettings
-from lookalike.data.tables.finding_cells import listed_findings
-from lookalike.data.tables.findings import surely_several
 from lookalike.data.tables.ids import spelling_key
 from lookalike.data.tables.reader import SPREADSHEET_ERROR
 from lookalike.errors import LookalikeError, Message
@@ -32,28 +27,15 @@ def accepted_label(
         return ""
     if max(map(len, text.split("|"))) > _LONGEST_NAME or any(category(one) in ("Cc", "Cs") for one in text):
         raise LookalikeError(Message(f"A label is plain text of up to {_LONGEST_NAME} characters."))
-    if kind.grades:
-        if not kind.can_score(text):
-            raise LookalikeError(Message(f"Choose one of the grades {', '.join(kind.grades)}."))
-        return kind.as_grades([text])[text]
-    if "|" in text and not kind.findings:
-        raise LookalikeError(Message("Each case has one class here, so a label cannot hold a bar."))
-    if kind.findings and not text.strip("|? "):
-        raise LookalikeError(Message(f"Name the findings, or say {NO_FINDING}."))
-
     known = [*of_data, *sorted(kind.named(in_use))]
     spellings = {spelling_key(name): name for name in reversed(known)}
-    label = kind.respelt(text, lambda name: spellings.setdefault(spelling_key(name), name))
-    for name in sorted(kind.named([label]).difference(of_data)):
-        _check_name(name)
-        if kind.findings:
-            _check_finding(name)
-        else:
-            _check_class(name, {*known, *earlier} - {"", name})
-    # Two sound names can still read as a list together, as "[a" and "b]" do.
-    if kind.findings and not kind.named([label]) <= set(of_data):
-        _check_finding(label)
-    return label
+
+    def spelling_of(typed: str) -> str:
+        if (name := spellings.setdefault(spelling_key(typed), typed)) not in of_data:
+            _check_name(name)
+        return name
+
+    return kind.typed_label(text, spelling_of, of_data, {*known, *earlier})
 
 
 def _check_name(name: str) -> None:
@@ -63,26 +45,3 @@ def _check_name(name: str) -> None:
         raise LookalikeError(Message(f"In a table, {name} is a spreadsheet's error and counts as blank. Rename it."))
     if name == "set()" or (name[0] in "[({" and name[-1] in "])}"):
         raise LookalikeError(Message(f"In a table, {name} would be read as a list. Leave out the outer brackets."))
-
-
-def _check_finding(cell: str) -> None:
-    with suppress(LookalikeError):
-        # The second cell keeps the reader from taking findings called 0 and 1 for a column of marks.
-        if listed_findings({cell, NO_FINDING}, DataSettings(source=".", label_separator="|"))[cell] == cell:
-            return
-    raise LookalikeError(
-        Message(
-            f"A table would not give {cell!r} back as it is, but as a number, a list or an unknown value. "
-            f"Choose another name. For a case without findings, say {NO_FINDING}."
-        )
-    )
-
-
-def _check_class(name: str, others: set[str]) -> None:
-    if mixtures := sorted(surely_several({name, *others}) - surely_several(others)):
-        raise LookalikeError(
-            Message(
-                f"With this class, a table would read {mixtures[0]!r} as several findings, since its parts are "
-                "classes too. Give a mixture a name of its own, such as a_with_b."
-            )
-        )

@@ -70,8 +70,7 @@ def label_table(run: RunFolder, gallery: EditedGallery, model: Description) -> L
     flags = {
         # A kept column of the old labels must not be taken for the edited ones by --start-from.
         "--label": "label" * (column_key(settings.label or "") in map(column_key, kept.values())),
-        "--label-separator": "|" * model.label_kind.findings,
-        "--grades": ",".join(model.label_kind.grades),
+        **model.label_kind.flags(),
         "--case": ("case" if is_by_column else SERIES) if has_cases else "none" * settings.has_no_cases,
         "--tile-size": str(settings.tile_size or ""),
         "--microns-per-pixel": str(settings.microns_per_pixel or ""),

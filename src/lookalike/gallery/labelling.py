@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from lancedb.expr import col
 
-from lookalike.data.labels.text import as_text, findings_in, means_none
 from lookalike.data.split_file import split_samples
 from lookalike.errors import LookalikeError, Message
 from lookalike.gallery.case import Case, NoSuchCase, case_id
@@ -39,9 +38,7 @@ class Labelling:
         self._kind, self._memo = model.label_kind, Memo()
 
     def choices(self) -> list[str]:
-        if self._kind.grades:
-            return list(self._kind.grades)
-        return self._kind.in_order({*self._model.classes, *self._kind.named(self.counts())})
+        return self._kind.label_choices(self._model.classes, self.counts())
 
     def counts(self) -> dict[str, int]:
         """How many cases have each label. Those without one count under ""."""
@@ -64,20 +61,12 @@ class Labelling:
 
     def mark(self, ids: Sequence[str], finding: str, present: bool) -> Edit:
         """Each case keeps its other findings. Of one that had no label, they are unknown."""
-        if not self._kind.findings:
-            raise LookalikeError(Message("Each case has one label here, and no findings. Give it a label."))
-        if "|" in finding or finding.strip()[-1:] in ("", "?") or means_none(finding):
-            raise LookalikeError(Message("Name one finding."))
+        self._kind.check_can_mark(finding)
 
         def labels(cases: list[Case]) -> list[str]:
             choices = self.choices()
             name = finding if finding in choices and not present else self._accepted(finding)
-
-            def marked(label: str) -> str:
-                found, unknown = (set(own) - {name} for own in (findings_in(label) if label else ([], choices)))
-                return as_text(found | {name} if present else found, unknown)
-
-            return [marked(case.label) for case in cases]
+            return [self._kind.marked(case.label, name, present, choices) for case in cases]
 
         return self._edit(ids, labels)
 

@@ -7,7 +7,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from lookalike.data.labels import UNKNOWN, LabelKind, questions
+from lookalike.data.labels import UNKNOWN, Classes, LabelKind
 from lookalike.errors import LookalikeError, Message, some_of
 from lookalike.gallery.answer import Answer, Frames
 from lookalike.gallery.familiarity import FEWEST_IMAGES, Familiarity
@@ -50,6 +50,8 @@ class Predictor:
         val_truths: np.ndarray,
         val_groups: np.ndarray,
         ordinary: tuple[Encoded, Encoded] | None = None,
+        *,
+        kind: LabelKind | None = None,
     ) -> "Predictor":
         """The model has fitted its training images, so a probe on its vectors alone is too sure, and knows only
         what training kept. Validation weighs it against a probe on the frozen features.
@@ -58,10 +60,11 @@ class Predictor:
         `train` and `val`.
         """
         fitted = []
-        for labels, val_labels in zip(questions(truths), questions(val_truths), strict=True):
+        kind = kind or LabelKind(findings=truths.ndim == 2)  # TRANSITION
+        for labels, val_labels in zip(kind.questions(truths), kind.questions(val_truths), strict=True):
             probes = _fit_probes(train, labels, val, val_labels)
             fitted.append(_calibrated(probes, _logits(probes, val), val_labels, val_groups))
-        return cls._joining(fitted, truths, val_truths, val_groups, ordinary or (train, val))[0]
+        return cls._joining(fitted, truths, val_truths, val_groups, ordinary or (train, val), kind)[0]
 
     @classmethod
     def fit_by_folds(
@@ -72,17 +75,18 @@ class Predictor:
         folds: np.ndarray,
         by_fold: list[Encoded],
         ordinary: tuple[Encoded, Encoded],
+        kind: LabelKind,
     ) -> tuple["Predictor", np.ndarray]:
         """`by_fold` are the same images under each fold's model. Also returns the held-out images' probabilities."""
         fitted, held_out = [], folds >= 0
-        for labels in questions(truths):
+        for labels in kind.questions(truths):
             logits = np.empty((2, len(labels), max(2, labels.max() + 1)))
             for fold, encoded in enumerate(by_fold):
                 probes = _fit_probes(encoded[folds != fold], labels[folds != fold], encoded[:0], labels[:0])
                 logits[:, folds == fold] = _logits(probes, encoded[folds == fold])
             probes = _fit_probes(train, labels, train[:0], labels[:0])
             fitted.append(_calibrated(probes, logits[:, held_out], labels[held_out], groups[held_out]))
-        return cls._joining(fitted, truths, truths[held_out], groups[held_out], ordinary)
+        return cls._joining(fitted, truths, truths[held_out], groups[held_out], ordinary, kind)
 
     @classmethod
     def _joining(
@@ -92,24 +96,25 @@ class Predictor:
         val_truths: np.ndarray,
         val_groups: np.ndarray,
         ordinary: tuple[Encoded, Encoded],
+        kind: LabelKind,
     ) -> tuple["Predictor", np.ndarray]:
         """From each question's probe and held-out probabilities."""
-        if truths.ndim == 1:
-            (probe, held_out), base_rates = fitted[0], None
-        else:
-            probe = np.column_stack([own[:, 1] - own[:, 0] for own, _ in fitted])
-            held_out = np.column_stack([own[:, 1] for _, own in fitted])
-            base_rates = (truths == 1).sum(axis=0) / (truths != UNKNOWN).sum(axis=0).clip(1)
+        probe = kind.join_probes([probe for probe, _ in fitted])
+        held_out = kind.join_probabilities([probabilities for _, probabilities in fitted])
+        base_rates = kind.base_rates(truths)
         known, new = (part.appearances for part in ordinary)
         can_tell = min(len(known), len(new)) >= FEWEST_IMAGES
         familiarity = Familiarity.fit(known, new, _SHARE_UNFAMILIAR) if can_tell else None
-        rows, labels = _scored(val_truths)
+        rows, labels = kind.conformal_pairs(val_truths)
         scores, groups = held_out[rows, labels], np.unique(val_groups[rows], return_inverse=True)[1]
         return cls(probe, scores, labels, groups, len(truths), familiarity, len(val_truths), base_rates), held_out
 
-    def with_groups(self, val_truths: np.ndarray, val_groups: np.ndarray) -> "Predictor | None":
+    def with_groups(
+        self, val_truths: np.ndarray, val_groups: np.ndarray, kind: LabelKind | None = None
+    ) -> "Predictor | None":
         """A predictor of 0.2.0 with its scores' groups. None unless these are the images that calibrated it."""
-        rows, labels = _scored(val_truths)
+        kind = kind or LabelKind(findings=val_truths.ndim == 2)  # TRANSITION
+        rows, labels = kind.conformal_pairs(val_truths)
         if len(val_truths) != self.validation_images or not np.array_equal(labels, self.score_labels):
             return None
         return replace(self, score_groups=np.unique(val_groups[rows], return_inverse=True)[1])
@@ -118,7 +123,7 @@ class Predictor:
         """A case that comes with `Parts.alone` is scored frame by frame."""
         if not 0.5 <= level < 1:
             raise LookalikeError(Message(f"The level must be at least 0.5 and below 1, such as 0.9, not {level:g}."))
-        kind, thresholds = kind or LabelKind(), self._thresholds(len(classes), level)
+        kind, thresholds = kind or Classes(), self._thresholds(len(classes), level)
         uninformed = np.full(len(classes), 1 / len(classes)) if self.base_rates is None else self.base_rates
         probabilities, unfamiliar = self._probabilities(encoded, kind)
         probabilities[unfamiliar] = uninformed
@@ -219,14 +224,6 @@ class Predictor:
                 f"{path} is damaged. Delete it, and it is made again from the run's images."
             ) from error
         return predictor if facts["model"] == model else None
-
-
-def _scored(val_truths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The row and the class of each conformal score: one for each image, or one for each finding that it has."""
-    if val_truths.ndim == 1:
-        return np.arange(len(val_truths)), val_truths
-    rows, findings = np.nonzero(val_truths == 1)
-    return rows, findings
 
 
 def _fit_probes(train: Encoded, labels: np.ndarray, val: Encoded, val_labels: np.ndarray) -> list[np.ndarray]:

@@ -1,12 +1,12 @@
 """What differs in the metrics of answers when they are of several findings, or of grades."""
 
 from dataclasses import dataclass
-from functools import cached_property
-from typing import ClassVar
+from functools import cached_property, singledispatch
+from typing import Any
 
 import numpy as np
 
-from lookalike.data.labels import UNKNOWN, LabelKind, Labels
+from lookalike.data.labels import UNKNOWN, Findings, Grades, LabelKind, Labels
 from lookalike.metrics.answers import NO_ANSWER, Answers, calibration_error, joined
 from lookalike.metrics.intervals import (
     Estimate,
@@ -31,11 +31,23 @@ def answers_of(
     """`truth` is numbered from the model's classes. Without `unfamiliar`, the model cannot tell which images are."""
     predicted = np.where(False if unfamiliar is None else unfamiliar, NO_ANSWER, probabilities.argmax(axis=1))
     shared = probabilities, predicted, differential, truth.numbers, groups, truth.names, unfamiliar is not None
-    if kind.findings:
-        return FindingAnswers(*shared, marks=truth.truths(len(truth.names)))
-    if kind.grades:
-        return GradeAnswers(*shared, places=tuple(kind.places_of(truth.names).tolist()), span=len(kind.grades) - 1)
+    return _answers(kind, truth, *shared, kind)
+
+
+@singledispatch
+def _answers(kind: LabelKind, truth: Labels, *shared: Any) -> Answers:
+    """Any kind gets the metrics of classes, unless it registers a subclass of `Answers` with metrics of its own."""
     return Answers(*shared)
+
+
+@_answers.register
+def _of_findings(kind: Findings, truth: Labels, *shared: Any) -> Answers:
+    return FindingAnswers(*shared, marks=truth.values)
+
+
+@_answers.register
+def _of_grades(kind: Grades, truth: Labels, *shared: Any) -> Answers:
+    return GradeAnswers(*shared, places=tuple(kind.values_of(truth.names).tolist()), span=kind.span)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +56,6 @@ class FindingAnswers(Answers):
 
     marks: np.ndarray
     """(N, names)."""
-    names_one_class: ClassVar[bool] = False
 
     @cached_property
     def is_known(self) -> np.ndarray:
@@ -79,6 +90,9 @@ class FindingAnswers(Answers):
             for label in self.rankings
             for pair in zip((self.said(label), ~self.said(label)), self.sides(label), strict=True)
         ]
+
+    def _macro_area(self, z: float = Z) -> Estimate:
+        return self._mean_area(z)
 
     def _balanced_accuracy(self, weights: np.ndarray) -> float:
         rates = [weights @ (hits & among) / total for hits, among in self._rates if (total := weights @ among)]

@@ -1,12 +1,13 @@
 """How good predictions are: their accuracy, their ranking of cases, their calibration, and their differentials."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import ClassVar, Self
+from typing import Self
 
 import numpy as np
 
 from lookalike.data.dataset import rows_by
+from lookalike.data.labels import Classes, LabelKind
 from lookalike.metrics.intervals import Estimate, Metrics, Z, as_metrics, from_influence, mean_of, share
 from lookalike.metrics.roc import Ranking
 
@@ -30,10 +31,10 @@ class Answers:
     """The model's C classes, and then those of the images that it does not know."""
     tells_unfamiliar: bool = True
     """If not, every image got an answer, however odd."""
-    names_one_class: ClassVar[bool] = True
+    kind: LabelKind = field(default_factory=Classes)
 
     def __getitem__(self, rows: np.ndarray) -> Self:
-        given = {field.name: getattr(self, field.name) for field in fields(self)}
+        given = {one.name: getattr(self, one.name) for one in fields(self)}
         return replace(self, **{name: own[rows] for name, own in given.items() if isinstance(own, np.ndarray)})
 
     def __len__(self) -> int:
@@ -161,10 +162,14 @@ class Answers:
         return found | ({"auroc": self.rankings[label].estimate(self.groups)} if label in self.rankings else {})
 
     def _macro_area(self, z: float = Z) -> Estimate:
+        """With two classes, each has the same area."""
+        if self.probabilities.shape[1] == 2:
+            return next(iter(self.rankings.values())).estimate(self.groups, z)
+        return self._mean_area(z)
+
+    def _mean_area(self, z: float) -> Estimate:
         """The classes' areas are of the same images, so their errors are added image by image."""
         each = [one.estimate(self.groups, z) for one in self.rankings.values()]
-        if self.probabilities.shape[1] == 2 and self.names_one_class:
-            return each[0]
         mean, influence = mean_of(each), sum(one.influence for one in self.rankings.values()) / np.float64(len(each))
         return mean.widened_to(from_influence(mean.value, np.asarray(influence), self.groups, np.inf, z))
 

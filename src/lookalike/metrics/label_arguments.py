@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 
 from lookalike.console import warn
-from lookalike.data.labels.kind import LabelKind, checked_grades
+from lookalike.data.labels import Classes, Findings, Grades, LabelKind
+from lookalike.data.labels.grades import checked_grades
 from lookalike.data.settings import DataSettings
 from lookalike.data.tables.finding_cells import listed_findings, lists_findings, marked_findings
 from lookalike.data.tables.frames import cell_text
 from lookalike.errors import LookalikeError
 from lookalike.metrics.arguments import is_missing
-
-_FINDINGS = LabelKind(findings=True)
 
 
 def as_labels(labels: Any, grades: Iterable[Any] | str | None, separator: str | None) -> tuple[Any, LabelKind]:
@@ -21,25 +20,25 @@ def as_labels(labels: Any, grades: Iterable[Any] | str | None, separator: str | 
     if grades is not None:
         if separator:
             raise LookalikeError("grades order one class for each image, so leave out label_separator.")
-        return labels, LabelKind(grades=checked_grades(grades))
+        return labels, Grades(checked_grades(grades))
     labels = list(labels) if isinstance(labels, Iterator) else labels
     titles, settings = getattr(labels, "columns", None), DataSettings(source="", label_separator=separator)
     table = labels if titles is None else np.asarray(labels, dtype=object)
     rows = table.tolist() if hasattr(table, "tolist") else table
     if not isinstance(rows, list | tuple):
-        return labels, LabelKind()
+        return labels, Classes()
     rows = [row.tolist() if hasattr(row, "tolist") else row for row in rows]
     if _are_marks(rows):
         names = list(map(str, range(len(rows[0])) if titles is None else titles))
         marks = ({name: None if is_missing(one) else one for name, one in zip(names, row, strict=True)} for row in rows)
-        return [marked_findings(own, settings) or None for own in marks], _FINDINGS
+        return [marked_findings(own, settings) or None for own in marks], Findings()
     cells = ["" if is_missing(row) else cell_text(row) for row in rows]
     if separator or _are_findings(rows, set(cells)):
         texts = listed_findings(set(cells), settings)
-        return [texts[cell] or None for cell in cells], _FINDINGS
+        return [texts[cell] or None for cell in cells], Findings()
     if any("|" in cell for cell in cells):
         warn('Each label counts as one class. If bars part several findings, pass label_separator="|".')
-    return labels, LabelKind()
+    return labels, Classes()
 
 
 def _are_marks(rows: list[Any]) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from lookalike.data.labels import Labels
+from lookalike.data.labels import Classes, Labels
 
 NDCG_DEPTH = 10
 RECALL_RANKS = (1, 2, 4, 10)
@@ -28,15 +28,15 @@ class Embedded:
     has_groups: bool = True
     """If not, those numbers join duplicates only."""
     graded: Labels | None = None
-    """Those behind the class numbers, if they are findings or grades."""
+    """The labels behind the class numbers, if their relevance can lie between 0 and 1."""
 
     @classmethod
     def of(cls, vectors: np.ndarray, labels: Labels, groups: np.ndarray, has_groups: bool = True) -> "Embedded":
-        return cls(vectors, labels.numbers, groups, has_groups, labels if labels.is_graded else None)
+        return cls(vectors, labels.numbers, groups, has_groups, labels if labels.kind.is_graded else None)
 
     @property
     def truth(self) -> Labels:
-        return self.graded or Labels(self.labels, [])
+        return self.graded or Classes().from_codes(self.labels, [])
 
     def __getitem__(self, rows: np.ndarray | slice) -> "Embedded":
         return Embedded.of(self.vectors[rows], self.truth[rows], self.groups[rows], self.has_groups)

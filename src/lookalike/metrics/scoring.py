@@ -7,7 +7,7 @@ import numpy as np
 
 from lookalike.console import warn
 from lookalike.data.dataset import group_codes
-from lookalike.data.labels import LabelKind, Labels
+from lookalike.data.labels import Classes, LabelKind
 from lookalike.errors import LookalikeError, some_of
 from lookalike.metrics.answers import Answers
 from lookalike.metrics.arguments import as_column, as_vectors
@@ -97,8 +97,5 @@ def checked_embeddings(
     lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
     if len(broken := rows[~np.isfinite(lengths[:, 0]) | (lengths[:, 0] == 0)]):
         raise LookalikeError(f"{len(broken)} embeddings are zero, NaN or infinite, first in row {broken[0]}.")
-    numbered = Labels(codes, [str(name) for name in names])
-    if kind and kind != LabelKind():
-        spelling = kind.as_grades(numbered.names) if kind.grades else {}
-        numbered = kind.numbered([spelling.get(numbered.names[code], numbered.names[code]) for code in codes])
+    numbered = (kind or Classes()).from_codes(codes, [str(name) for name in names])
     return Embedded.of(vectors / lengths, numbered, group_numbers[rows]), numbered.names

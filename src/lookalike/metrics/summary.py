@@ -24,7 +24,7 @@ class Summary:
         own_group_first: np.ndarray | None = None,
         answers: Answers | None = None,
     ) -> None:
-        self.labels, self.groups, self.is_graded = queries.labels, queries.groups, queries.truth.is_graded
+        self.labels, self.groups, self.kind = queries.labels, queries.groups, queries.truth.kind
         self.retrieval, self._own_group_first, self._answers = retrieval, own_group_first, answers
         self._agreement = None if clusters is None else Agreement(queries.labels, clusters)
 

@@ -4,7 +4,10 @@ A result counts as better only if its whole 95% interval lies above the baseline
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lookalike.data.labels.kind import Baseline, LabelKind
 
 Metrics = dict[str, Any]  # Not imported from `intervals`, which would load NumPy for `--help`.
 
@@ -15,7 +18,7 @@ MASK_RULES = {
     "empty": "empty masks",
 }
 COMMONEST = "always answering the commonest class"
-_TITLES = {
+METRIC_TITLES = {
     "accuracy": "accuracy",
     "balanced_accuracy": "balanced accuracy",
     "auroc": "AUROC",
@@ -28,6 +31,14 @@ _TITLES = {
 _ROUNDING = 1e-9
 
 
+def kind_of(metrics: Metrics) -> "type[LabelKind]":
+    """The kind of label that these metrics are of. Metrics hold only its name, so this is the class."""
+    # Imported late, since `--help` must not load NumPy.
+    from lookalike.data.labels import KINDS, Classes
+
+    return KINDS[metrics.get("label_kind", Classes.name)]
+
+
 def trivial_results(metrics: Metrics) -> list[str]:
     """For the metrics of `evaluate` or `score`."""
     return [*(useless_predictions(metrics) or _weak_predictions(metrics)), *_trivial_search(metrics)]
@@ -35,34 +46,28 @@ def trivial_results(metrics: Metrics) -> list[str]:
 
 def useless_predictions(metrics: Metrics) -> list[str]:
     """If there is such a sentence, a low calibration error is no merit, since a constant answer can have one too."""
-    if metrics.get("label_kind") == "findings":
-        return shortfall("The predictions are", "guessing", metrics, "auroc", 0.5)
-    classes = _scored_classes(metrics)
-    if len(classes) < 2:
+    if not (baselines := _baselines(metrics)):
         return []
-    found = shortfall("The predictions are", COMMONEST, metrics, "kappa", 0)
-    if "kappa" not in metrics:
-        found = shortfall("The predictions are", COMMONEST, metrics, "balanced_accuracy", 1 / len(classes))
-    for label, own in classes.items():
-        if own.get("sensitivity") == 1 and own.get("specificity") == 0:
-            name = metrics.get("class_names", {}).get(label, label)
-            opening = found[0] if found else f"The predictions are no better than {COMMONEST}."
-            return [f"{opening} The model calls every image {name}."]
-    return found
+    found = _missed(baselines[0], metrics)
+    if (label := kind_of(metrics).constant_prediction(_scored_classes(metrics))) is None:
+        return found
+    opening = found[0] if found else f"The predictions are no better than {COMMONEST}."
+    return [f"{opening} The model calls every image {metrics.get('class_names', {}).get(label, label)}."]
 
 
 def _weak_predictions(metrics: Metrics) -> list[str]:
     """The model has learned something, but one of the figures in the report's opening is that of a constant answer."""
-    if metrics.get("label_kind") == "findings":
-        rule = "always giving each finding's commonest answer"
-        return shortfall("At a threshold of 50%, the predictions are", rule, metrics, "balanced_accuracy", 0.5)
-    sizes = [own["images"] for own in _scored_classes(metrics).values()]
-    if len(sizes) < 2:
-        return []
-    exact = shortfall(
-        "At the exact grade, the predictions are", COMMONEST, metrics, "balanced_accuracy", 1 / len(sizes)
-    )
-    return exact or _below("By plain accuracy, the predictions are", metrics, "accuracy", max(sizes) / sum(sizes))
+    return next(filter(None, (_missed(baseline, metrics) for baseline in _baselines(metrics)[1:])), [])
+
+
+def _baselines(metrics: Metrics) -> "list[Baseline]":
+    return kind_of(metrics).baselines([own["images"] for own in _scored_classes(metrics).values()])
+
+
+def _missed(baseline: "Baseline", metrics: Metrics) -> list[str]:
+    if baseline.is_unbalanced:
+        return _below(baseline.subject, metrics, baseline.metric, baseline.value)
+    return shortfall(baseline.subject, baseline.rule or COMMONEST, metrics, baseline.metric, baseline.value)
 
 
 def _scored_classes(metrics: Metrics) -> Metrics:
@@ -101,9 +106,8 @@ def shortfall(subject: str, rule: str, metrics: Metrics, name: str, baseline: fl
     if name not in metrics.get("intervals", {}) or metrics["intervals"][name][0] > baseline + _ROUNDING:
         return []
     noise = ", which is within noise" if metrics[name] > baseline + _ROUNDING else ""
-    return [
-        f"{subject} no better than {rule}: the {_TITLES[name]} is {metrics[name]:z.1%} against {baseline:.1%}{noise}."
-    ]
+    title = METRIC_TITLES[name]
+    return [f"{subject} no better than {rule}: the {title} is {metrics[name]:z.1%} against {baseline:.1%}{noise}."]
 
 
 def _below(subject: str, metrics: Metrics, name: str, baseline: float) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from lookalike.data.labels import LabelKind
+from lookalike.data.labels import Classes, LabelKind
 from lookalike.data.sampling import BatchSettings
 from lookalike.models.network import Network
 from lookalike.models.trainable_stages import Output, TrainableStages
@@ -27,7 +27,7 @@ class Setting:
     batch: BatchSettings
     grows: bool = False
     """Whether subspaces will be added and change their size."""
-    _kind: LabelKind = field(default_factory=LabelKind)
+    _kind: LabelKind = field(default_factory=Classes)
     _images: int = 0
     """How many image numbers there are, of all splits."""
 
@@ -54,14 +54,14 @@ class Batch:
     """Whether this step trains the subspaces as one embedding."""
     embed_other_view: Callable[[TrainableStages], Output] | None = None
     """Passes another view of the same images through the given network, with no gradient."""
-    _graded: Relations | None = None
+    _relations: Relations | None = None
     _turned: tuple[Output, Tensor] | None = None
     """If the objective asked: the output for a turned view of each image, and by how many quarters (B,)."""
 
     @cached_property
     def relations(self) -> Relations:
         """How alike each two images should be, for any kind of label."""
-        return self._graded or Relations.of(self.labels)
+        return self._relations or Relations.of(self.labels)
 
     def embeddings(self) -> list[Tensor]:
         """The unit vectors that this step should teach: one subspace, each of them, or all joined."""

@@ -108,7 +108,7 @@ class SupervisedContrastiveLoss(nn.Module):
     def forward(self, embeddings: Tensor, relations: Relations, triplets: None = None) -> Tensor:
         weights, ignored = relations.to_others, (~relations.known).fill_diagonal_(True)
         logits = (embeddings @ embeddings.T / self.options.temperature).masked_fill(ignored, -1e9)
-        logs = _among_no_more_relevant(logits, weights) if relations.is_graded else logits.log_softmax(dim=1)
+        logs = _among_no_more_relevant(logits, weights) if relations.kind.is_graded else logits.log_softmax(dim=1)
         terms = -(logs * weights).sum(dim=1) / weights.sum(dim=1).clamp(min=1)
         return terms.sum() / weights.any(dim=1).sum().clamp(min=1)
 

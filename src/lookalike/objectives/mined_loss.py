@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lookalike.data.labels import LabelKind
 from lookalike.data.sampling import BatchSettings
 from lookalike.errors import LookalikeError
 from lookalike.objectives import pml
@@ -23,8 +22,8 @@ def build_own_loss(table: Table, class_count: int) -> Any:
 
 
 def batch_classes(setting: Setting) -> int:
-    """How many class numbers a batch can hold. Having no finding has one of its own."""
-    return setting.class_count + setting._kind.findings
+    """How many class numbers a batch can hold."""
+    return setting._kind.batch_class_count(setting.class_count)
 
 
 class MinedLoss(nn.Module):
@@ -45,7 +44,7 @@ class MinedLoss(nn.Module):
     @classmethod
     def built_for(cls, setting: Setting, loss: Table, miner: Table | None, dim: int) -> "MinedLoss":
         built, kind = cls(loss, miner, batch_classes(setting), dim), setting._kind
-        if kind != LabelKind() and (not built.is_own or isinstance(built.miner, nn.Module)):
+        if kind.is_graded and (not built.is_own or isinstance(built.miner, nn.Module)):
             raise LookalikeError(
                 f"pytorch-metric-learning's losses and miners know only whether two classes are equal, so they cannot "
                 f"learn {kind.name}. Choose a loss from {', '.join(LOSSES)}, and a miner from {', '.join(MINERS)}."

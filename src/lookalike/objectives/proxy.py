@@ -31,8 +31,7 @@ class ProxyObjective(MetricObjective):
 
     @classmethod
     def options_for_data(cls, options: Any, class_count: int, kind: LabelKind) -> Any:
-        # Emphasis would put one of an image's findings before its others.
-        return updated(options, emphasis=0) if kind.findings else options
+        return updated(options, emphasis=kind.usable_emphasis(options.emphasis))
 
     @classmethod
     def needs_emphasis(cls, options: Options) -> bool:
@@ -46,7 +45,7 @@ class ProxyObjective(MetricObjective):
     def forward(self, batch: Batch) -> Tensor:
         logits = self.options.scale * normalize(batch.output.raw) @ normalize(self.proxies).T
         loss = super().forward(batch) + self.options.weight * batch.relations.loss_of(logits)
-        if not batch.relations.is_graded:
+        if not batch.relations.kind.is_graded:
             return loss
         # A ranking is content with similarities from 0.9 to 1, which the appearance subspace would drown.
         return loss + _WEIGHT_OF_THE_SCALE * batch.relations.gap_to(batch.output.joined())

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
-from lookalike.data.labels import UNKNOWN, Labels
+from lookalike.data.labels import UNKNOWN, Classes, LabelKind, Labels
 
 
 @dataclass(frozen=True)
@@ -21,20 +21,20 @@ class Relations:
     known: Tensor
     targets: Tensor
     """Class numbers (B,), probabilities of grades (B, C), or whole-number marks of findings (B, C)."""
-    is_graded: bool = False
+    kind: LabelKind
 
     @classmethod
     def of(cls, labels: Tensor) -> "Relations":
         """For the numbers (B,) of unrelated classes."""
         same = labels[:, None] == labels
-        return cls(labels, same.float(), torch.ones_like(same), labels)
+        return cls(labels, same.float(), torch.ones_like(same), labels, Classes())
 
     @classmethod
     def among(cls, labels: Labels, class_count: int, send: Callable[[np.ndarray], Tensor]) -> "Relations":
-        relevance = labels.relevance(labels)
-        parts = labels.numbers, np.nan_to_num(relevance), ~np.isnan(relevance), labels.targets(class_count)
-        classes, relevance_sent, known, targets = (send(np.ascontiguousarray(part)) for part in parts)
-        return cls(classes, relevance_sent, known, targets, labels.is_graded)
+        relevance, targets = labels.relevance(labels), labels.kind.targets(labels, class_count)
+        parts = labels.numbers, np.nan_to_num(relevance), ~np.isnan(relevance), targets
+        classes, relevance_sent, known, targets_sent = (send(np.ascontiguousarray(part)) for part in parts)
+        return cls(classes, relevance_sent, known, targets_sent, labels.kind)
 
     @cached_property
     def to_others(self) -> Tensor:
@@ -56,9 +56,18 @@ class Relations:
         return ((embeddings @ embeddings.T - self.relevance).square() * counted).sum() / counted.sum().clamp(min=1)
 
     def loss_of(self, logits: Tensor, label_smoothing: float = 0) -> Tensor:
-        """Cross-entropy for logits (B, C): among the classes, or summed over the findings that are known."""
-        if self.targets.ndim == 1 or self.targets.is_floating_point():
-            return cross_entropy(logits, self.targets, label_smoothing=label_smoothing)
-        wanted = self.targets.clamp(min=0) * (1 - label_smoothing) + label_smoothing / 2
-        terms = binary_cross_entropy_with_logits(logits.float(), wanted.float(), reduction="none")
-        return (terms * (self.targets != UNKNOWN)).sum(dim=1).mean()
+        """The loss that the kind of label names, between logits (B, C) and the targets."""
+        return _LOSSES[self.kind.loss](logits, self.targets, label_smoothing=label_smoothing)
+
+
+def _binary_cross_entropy(logits: Tensor, marks: Tensor, label_smoothing: float) -> Tensor:
+    """Summed over the columns whose mark is known, and averaged over the images."""
+    wanted = marks.clamp(min=0) * (1 - label_smoothing) + label_smoothing / 2
+    terms = binary_cross_entropy_with_logits(logits.float(), wanted.float(), reduction="none")
+    return (terms * (marks != UNKNOWN)).sum(dim=1).mean()
+
+
+_LOSSES: dict[str, Callable[..., Tensor]] = {
+    "cross_entropy": cross_entropy,
+    "binary_cross_entropy": _binary_cross_entropy,
+}

@@ -6,7 +6,7 @@ import numpy as np
 
 from lookalike.data.checks.inspection import Inspection
 from lookalike.data.dataset import SPLITS
-from lookalike.data.labels import LabelKind
+from lookalike.data.labels import Classes, LabelKind
 from lookalike.data.orientation import suitable_flips
 
 
@@ -24,7 +24,7 @@ class DataSummary:
     """Whether horizontal and vertical flips suit the training images."""
     unlabelled: int = 0
     """Further images, which only the gallery gets."""
-    label_kind: LabelKind = field(default_factory=LabelKind)
+    label_kind: LabelKind = field(default_factory=Classes)
     largest_case: int = 0
     """The images of the largest case, if there are cases."""
 
@@ -33,7 +33,7 @@ class DataSummary:
         dataset = inspection.dataset
         train, val, test = (dataset.rows(split) for split in SPLITS)
         flips = suitable_flips(inspection.thumbnails, dataset.groups(), train)
-        own = np.ones(len(dataset), int) if inspection.counts is None else inspection.counts
+        own = inspection.counts
         counts = int(own[train].sum()), int(own[val].sum()), int(own[test].sum())
         return cls(
             *counts,
@@ -42,7 +42,7 @@ class DataSummary:
             flips,
             round(len(dataset.unlabelled) * own.mean()),
             dataset.kind,
-            int(own.max()) * dataset.has_cases,
+            int(own.max()) if inspection.images_in_cases else 0,
         )
 
     @property

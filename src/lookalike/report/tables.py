@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lookalike.report.terms import TERMS, TERMS_BY_KIND
+from lookalike.metrics.trivial import kind_of
+from lookalike.report.terms import TERMS
 
 METRIC_NAMES = {
     "ndcg_at_10": "nDCG@10",
@@ -27,17 +28,14 @@ METRIC_NAMES = {
     "differential_coverage": "True class in the differential",
     "unfamiliar_share": "Unfamiliar",
 }
-NOUNS = {"classes": "class", "grades": "grade", "findings": "finding"}
 SYNTHETIC = "These images are synthetic. The metrics show that the software works, and say nothing about real data."
 NO_GROUPS = (
     "No groups were given. If a patient or lesion has several different images, they find each other, and all "
     "metrics are too high."
 )
 SPLIT_NAMES = {"test": "test", "val": "validation", "other": "given", "all": "all", "folds": "held-out"}
-_BESIDE_LEAKS = (
-    *("accuracy", "balanced_accuracy", "auroc", "kappa"),
-    *("ndcg_at_10", "recall_at_1", "balanced_recall_at_1", "map_at_r", "dice", "iou"),
-)
+_PREDICTIONS_BESIDE_LEAKS = ("accuracy", "balanced_accuracy", "auroc", "kappa")
+_OTHERS_BESIDE_LEAKS = ("recall_at_1", "balanced_recall_at_1", "map_at_r", "dice", "iou")
 _SYSTEMS = {
     "model": "Model",
     "untrained": "Untrained backbone",
@@ -71,12 +69,9 @@ def signed(points: float) -> str:
     return f"{100 * points:+.1f}".replace("-", "−")
 
 
-def kind_of(metrics: dict[str, Any]) -> str:
-    return metrics.get("label_kind", "classes")
-
-
-def explained(names: Iterable[str], kind: str = "classes") -> list[str]:
-    terms = TERMS | TERMS_BY_KIND.get(kind, {})
+def explained(names: Iterable[str], metrics: dict[str, Any]) -> list[str]:
+    """A sentence on each of these names, in the words that suit the kind of label of the `metrics`."""
+    terms = TERMS | {name: text.format(usual=TERMS.get(name)) for name, text in kind_of(metrics).wording.terms.items()}
     return [terms[name] for name in names if name in terms]
 
 
@@ -110,7 +105,7 @@ def protocol_tables(metrics: dict[str, Any]) -> list[TextTable]:
         counts += f", in {metrics['folds']} folds" if "folds" in metrics else ""
         if rows:
             header = ["%", *_system_titles(systems, metrics.get("has_groups", True))]
-            notes = [] if tables else explained([*names, *systems], kind_of(metrics))
+            notes = [] if tables else explained([*names, *systems], metrics)
             tables.append(TextTable(f"{titles[protocol]} ({counts})", header, rows, notes))
     return tables
 
@@ -122,8 +117,8 @@ def leak_tables(metrics: dict[str, Any]) -> list[TextTable]:
     titles = METRIC_NAMES | {"dice": "Dice", "iou": "IoU"}
     rows = [
         [Cell(titles[name]), metric_cell(metrics, name), metric_cell(whole, name)]
-        for name in _BESIDE_LEAKS
-        if name in whole and (name != "ndcg_at_10" or kind_of(metrics) != "classes")
+        for name in (*_PREDICTIONS_BESIDE_LEAKS, *kind_of(metrics).relevance_metrics, *_OTHERS_BESIDE_LEAKS)
+        if name in whole
     ]
     title = f"The effect of the {metrics['leaked_queries']:,} leaked images"
     note = "Quote the metrics without them. The others serve only to compare with work that kept these images in."
@@ -141,7 +136,7 @@ def _system_titles(systems: dict[str, Any], has_groups: bool) -> list[str]:
 
 def class_table(metrics: dict[str, Any]) -> TextTable:
     protocols = metrics["protocols"]
-    columns = {"nDCG@10": (metrics, "ndcg_at_10")} if kind_of(metrics) != "classes" else {}
+    columns = {METRIC_NAMES[name]: (metrics, name) for name in kind_of(metrics).relevance_metrics}
     columns |= {
         "R@1": (metrics, "recall_at_1"),
         "R@1 untrained": (protocols["against_each_other"].get("untrained"), "recall_at_1"),
@@ -156,8 +151,8 @@ def class_table(metrics: dict[str, Any]) -> TextTable:
         + [metric_cell(system["per_class"].get(label, {}), name) for system, name in columns.values()]
         for label, own in metrics["per_class"].items()
     ]
-    noun = NOUNS[kind_of(metrics)]
-    notes = explained(["per_class"], kind_of(metrics))
+    noun = kind_of(metrics).wording.noun
+    notes = explained(["per_class"], metrics)
     return TextTable(f"The search for each {noun}, %", [noun.capitalize(), "Queries", *columns], rows, notes)
 
 

@@ -1,4 +1,4 @@
-"""What each metric means, in the words that stand under its table."""
+"""What each metric means, in the words that stand under its table. A kind of label may replace some of them."""
 
 TERMS = {
     "accuracy": "Accuracy: how often the likeliest class is the true one.",
@@ -33,35 +33,4 @@ TERMS = {
     "nmi": "NMI, F1: how well clusters of similar images, found without the labels, agree with the classes.",
     "untrained": "Untrained backbone: the network that training started from.",
     "own_group_allowed": "The inflated column is shown only because papers often report it.",
-}
-TERMS_BY_KIND = {
-    "grades": {
-        "unfamiliar_share": TERMS["unfamiliar_share"] + " For kappa and the mean error it has the middle grade.",
-        "ndcg_at_10": TERMS["ndcg_at_10"] + " Relevance falls evenly from the same grade to the farthest.",
-        "differential_coverage": "Differential: the run of neighbouring grades that cannot be ruled out. It is meant "
-        "to hold the true one at least 90% of the time, for each grade.",
-    },
-    "findings": {
-        "unfamiliar_share": "Unfamiliar: unlike the training images, as about 1% of ordinary ones are. Such an image "
-        "gets no answer. That counts as negative for every finding, and rules none out.",
-        "accuracy": "Accuracy: the share of an image's findings that are rightly called present, above 50%, or absent. "
-        "Most are absent, so it is high for any model.",
-        "balanced_accuracy": "Balanced accuracy: the mean of each finding's sensitivity and specificity.",
-        "auroc": "Macro AUROC: how often an image with a finding gets a higher probability for it than one without, as "
-        "the mean over the findings. Chance is 50. A finding that is unknown for an image counts nowhere.",
-        "calibration_error": "Calibration error: how far a finding's probability lies, on average, from how often it "
-        "is there.",
-        "differential_coverage": "Differential: the findings that cannot be ruled out. It is meant to hold each "
-        "finding for 90% of the images that have it.",
-        "sensitivity": "Sensitivity: of the images with the finding, those for which its probability is above 50%. A "
-        "rare finding seldom gets there, so read the AUROC and the differential.",
-        "specificity": "Specificity: of those without it, those for which it is not.",
-        "ndcg_at_10": TERMS["ndcg_at_10"] + " Relevance is the share of two images' findings that both have.",
-        "recall_at_1": "R@1, R@2, R@4, R@10: how often one of the nearest 1, 2, 4 or 10 shares a finding with the "
-        "query, or has none like it.",
-        "balanced_recall_at_1": "Balanced R@1: the mean of each finding's R@1, with an image counted for its rarest.",
-        "map_at_r": "MAP@R: how completely the images that share a finding fill the top of the ranking.",
-        "nmi": "NMI, F1: how well clusters of similar images agree with each image's rarest finding.",
-        "per_class": "A query counts for its rarest finding.",
-    },
 }

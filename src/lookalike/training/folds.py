@@ -63,7 +63,13 @@ class Folds:
         is_new = np.unique(units, return_inverse=True)[1] % 4 == 0
         truth, kind = self.examples.truth[rows], final.description.label_kind
         predictor, probabilities = Predictor.fit_by_folds(
-            whole, truth.truths(len(classes)), groups, self.numbers, by_fold, (ordinary[~is_new], ordinary[is_new])
+            whole,
+            truth.truths(len(classes)),
+            groups,
+            self.numbers,
+            by_fold,
+            (ordinary[~is_new], ordinary[is_new]),
+            kind,
         )
         answers = answers_of(kind, probabilities, None, None, truth[held_out], groups[held_out])
         metrics = joined(systems["model"], answers.metrics())

@@ -11,9 +11,8 @@ _RECORDED = ("recall_at_1", "balanced_recall_at_1", "map_at_r", "nmi")
 
 
 def recorded(summary: Summary, weights: np.ndarray | None = None) -> dict[str, float]:
-    names = (*_RECORDED, "ndcg_at_10") if summary.is_graded else _RECORDED
     means = summary.means(weights)
-    return {name: means[name] for name in names}
+    return {name: means[name] for name in (*_RECORDED, *summary.kind.relevance_metrics)}
 
 
 def score_name(metrics: dict[str, float]) -> str:

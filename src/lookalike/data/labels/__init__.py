@@ -1,6 +1,8 @@
-"""What kind of label there is: one class, several findings, or a grade. All else asks here how alike two cases are."""
+"""What kind of label a case has, and everything that follows from it. Each kind is one subclass of `LabelKind`."""
 
-from lookalike.data.labels.kind import LabelKind
-from lookalike.data.labels.numbered import UNKNOWN, Labels, questions
+from lookalike.data.labels.classes import Classes
+from lookalike.data.labels.findings import Findings
+from lookalike.data.labels.grades import Grades
+from lookalike.data.labels.kind import KINDS, UNKNOWN, LabelKind, Labels, questions, read_kind
 
-__all__ = ["UNKNOWN", "LabelKind", "Labels", "questions"]
+__all__ = ["KINDS", "UNKNOWN", "Classes", "Findings", "Grades", "LabelKind", "Labels", "questions", "read_kind"]

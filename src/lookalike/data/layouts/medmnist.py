@@ -9,7 +9,7 @@ import numpy as np
 from lookalike.data.cases.stack import OWN_FILE
 from lookalike.data.dataset import SPLITS, Dataset, Sample, Unlabelled
 from lookalike.data.images.archives import array_header, images_shape, member_path, opened_archive
-from lookalike.data.labels import LabelKind
+from lookalike.data.labels import Classes, Findings
 from lookalike.data.labels.text import as_text
 from lookalike.errors import LookalikeError, some_of
 
@@ -43,7 +43,7 @@ def read_archive(archive: Path, labelled: bool) -> Dataset:
             ]
     if len(widths) > 1:
         raise LookalikeError(f"The splits of {archive} differ in how many labels an image has. Save it again.")
-    return Dataset(samples, kind=LabelKind(findings=max(widths, default=1) > 1))
+    return Dataset(samples, kind=Findings() if max(widths, default=1) > 1 else Classes())
 
 
 def _check_length(opened: ZipFile, name: str, archive: Path) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from lookalike.console import note
 from lookalike.data.dataset import Dataset, Unlabelled, UnnamedLabels
 from lookalike.data.images.files import without_suffix
-from lookalike.data.labels import LabelKind
+from lookalike.data.labels import Findings
 from lookalike.data.settings import DataSettings
 from lookalike.data.tables.cells import Cells, column_key
 from lookalike.data.tables.finding_cells import listed_findings, lists_findings, marked_findings
@@ -64,7 +64,7 @@ def read_any_labels(
         if warn and are_marks and any(map(_UNCERTAIN.fullmatch, texts)) and not settings.grades:
             warn("The label -1 counts as a class of its own. If it means uncertain, pass --uncertain unknown.")
         return read_labels(cells, columns, warn)
-    dataset.kind = kind = LabelKind(findings=True)
+    dataset.kind = kind = Findings()
     if len(columns) > 1 or (are_marks and not settings.label_separator):
         dataset.finding_columns = [cells.header[index] for index in columns]
         if titled := [cells.header[index] for index in columns if re.search(r"\||\?$", cells.header[index])]:

@@ -3,7 +3,6 @@
 from typing import Any
 
 from lookalike.data.labels import LabelKind
-from lookalike.errors import LookalikeError
 from lookalike.objectives import OBJECTIVES
 from lookalike.objectives.losses import LOSSES, TripletBasedLoss
 from lookalike.objectives.metric import LossOptions
@@ -15,8 +14,7 @@ from lookalike.settings import updated
 
 def choose_objective_options(request: Config, class_count: int, kind: LabelKind) -> Any:
     options, name = OBJECTIVES.options(request.objective), request.objective["name"]
-    if kind.findings and not OBJECTIVES[name].takes_findings:
-        raise LookalikeError(f"The objective {name} takes one class for each image, and these have several findings.")
+    kind.check_objective(name, OBJECTIVES[name].takes_findings)
     options = OBJECTIVES[name].options_for_data(options, class_count, kind)
     if isinstance(options, LossOptions) and str(options.loss.get("name")) in LOSSES:
         loss = build_own_loss(options.loss, class_count)

@@ -3,15 +3,13 @@
 import math
 from itertools import pairwise
 
-from lookalike.data.labels.text import folded
 from lookalike.data.views import fitting_size
-from lookalike.errors import LookalikeError, some_of
+from lookalike.errors import LookalikeError
 from lookalike.models.backbones.portable import Source
 from lookalike.models.backbones.sources import locate
 from lookalike.models.devices import Runtime
 from lookalike.models.network import Description
 from lookalike.planning.config import BudgetSettings, OptimiserSettings
-from lookalike.planning.options import WITHOUT
 from lookalike.planning.segmenter import DEFAULT_ENCODER, NO_ENCODER, SegmentSettings
 from lookalike.settings import updated
 
@@ -30,29 +28,11 @@ def resolve_segmenter(request: SegmentSettings, network: Description, runtime: R
     side = min(_SIDE_ON_A_CPU if runtime.device.type == "cpu" else _SIDE_ON_A_GPU, math.sqrt(math.prod(shape)))
     return updated(
         request,
-        background_class=_background(request.background_class, network),
+        background_class=network.label_kind.background_class(request.background_class, network.classes),
         image_size=request.image_size or fitting_size([shape], side, _MULTIPLE),
         # A run that downloaded nothing may be on a machine that cannot.
         encoder=request.encoder or (DEFAULT_ENCODER if network.backbone.pretrained else NO_ENCODER),
     )
-
-
-def _background(name: str | None, network: Description) -> str | None:
-    if not network.label_kind.findings:
-        if (
-            name
-            and name.startswith(WITHOUT)
-            and name.removeprefix(WITHOUT) in network.classes
-            and name not in network.classes
-        ):
-            raise LookalikeError(
-                "--finding is for images with several. Name a class without the object with --background-class."
-            )
-        return _known_class(name, network.classes)
-    backgrounds = {folded(WITHOUT + finding): WITHOUT + finding for finding in network.classes}
-    if folded(name or "") not in backgrounds:
-        raise LookalikeError(f"Choose what to segment with --finding, from: {some_of(network.classes, 30)}.")
-    return backgrounds[folded(name or "")]
 
 
 def segmenter_budget(settings: SegmentSettings, images: int) -> BudgetSettings:
@@ -81,15 +61,6 @@ def find_encoder(settings: SegmentSettings) -> Source | None:
         raise LookalikeError(
             f"The U-Net's encoder is not to be had. {cause}. Give --encoder a timm name, a folder of weights, or none."
         ) from error
-
-
-def _known_class(name: str | None, classes: list[str]) -> str | None:
-    if name is None:
-        return None
-    for known in classes:
-        if known.casefold() == name.strip().casefold():
-            return known
-    raise LookalikeError(f"The run has no class {name!r}. Give --background-class one of: {some_of(classes, 20)}.")
 
 
 def seconds_for_training(settings: SegmentSettings) -> float:

@@ -110,7 +110,7 @@ def _ranking(result: dict[str, Any], title: str, with_costs: bool) -> TextTable:
         for key, (heading, form) in _COSTS.items():
             columns[heading] = [format(mean(row["values"][key]), form) if key in row["values"] else "–" for row in rows]
         notes += ["K: the trained subspaces. Time: that of training and validation, without filling the caches."]
-        notes += explained(names)
+        notes += explained(names, {})
     return TextTable(
         title, list(columns), [list(map(Cell, line)) for line in zip(*columns.values(), strict=True)], notes
     )

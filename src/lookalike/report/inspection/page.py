@@ -8,16 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from lookalike.data.cases.contents import cover_of
-from lookalike.data.checks.duplicates import rows_sharing
 from lookalike.data.checks.inspection import Inspection
 from lookalike.data.checks.near_duplicates import Pair
 from lookalike.data.class_names import ClassNames
-from lookalike.data.dataset import Sample, class_counts
+from lookalike.data.dataset import Sample, class_counts, rows_sharing
 from lookalike.data.images.reader import UnreadableImage
 from lookalike.errors import without_names
 from lookalike.report.inspection.findings import listings_of, write_findings
 from lookalike.report.rendering import jpeg_url, render
-from lookalike.report.tables import NOUNS, Cell, TextTable
+from lookalike.report.tables import Cell, TextTable
 from lookalike.storage.atomic import write_text
 from lookalike.storage.reasons import kind_of
 from lookalike.storage.run_folder import findings_beside
@@ -149,8 +148,6 @@ def _class_table(inspection: Inspection, facts: dict[str, Any], class_names: Cla
         ]
         for label, count in facts["classes"].items()
     ]
-    noun = NOUNS[dataset.kind.name]
+    noun, counting = dataset.kind.wording.noun, dataset.kind.wording.counting
     header = [noun.capitalize(), "Images", "Groups, with duplicates joined", *facts["splits"]]
-    return TextTable(
-        f"Each {noun}", header, rows, ["An image counts for each of its findings."] * dataset.kind.findings
-    )
+    return TextTable(f"Each {noun}", header, rows, [counting] if counting else [])

@@ -33,8 +33,7 @@ def roc_curves(answers: Answers, label_of: Callable[[str, int], str]) -> Figure:
 
 
 def reliability_diagram(answers: Answers) -> Figure:
-    of_classes = "Probability of the likeliest class, %", "Right answers, %"
-    axes = _square(*(of_classes if answers.names_one_class else ("Probability of a finding, %", "Images with it, %")))
+    axes = _square(*answers.kind.wording.reliability_axes)
     confidence, right, low, high = 100 * np.array([(own, *vars(one).values()) for own, one in answers.reliability()]).T
     axes.errorbar(confidence, right, np.abs([right - low, high - right]), fmt="o-", capsize=3, clip_on=False)
     return _figure_of(axes)

@@ -2,16 +2,14 @@
 
 from typing import Any
 
-from lookalike.metrics.trivial import useless_predictions
+from lookalike.metrics.trivial import kind_of, useless_predictions
 from lookalike.report.tables import (
     METRIC_NAMES,
-    NOUNS,
     SPLIT_NAMES,
     Cell,
     TextTable,
     class_name,
     explained,
-    kind_of,
     metric_cell,
     percent,
     signed,
@@ -62,7 +60,7 @@ def gap_cell(gap: dict[str, Any]) -> Cell:
 
 
 def _overall(metrics: dict[str, Any]) -> TextTable:
-    titles = METRIC_NAMES | {"differential_coverage": f"True {NOUNS[kind_of(metrics)]} in the differential"}
+    titles = METRIC_NAMES | {"differential_coverage": f"True {kind_of(metrics).wording.noun} in the differential"}
     cells = {name: metric_cell(metrics, name) for name in _OVERALL if name in metrics}
     if useless_predictions(metrics):
         # A constant answer can be well calibrated, and a differential of all classes always holds the true one.
@@ -73,7 +71,7 @@ def _overall(metrics: dict[str, Any]) -> TextTable:
     if "differential_size" in metrics:
         rows.append(
             [
-                Cell(f"{kind_of(metrics).capitalize()} in the differential, on average"),
+                Cell(f"{kind_of(metrics).name.capitalize()} in the differential, on average"),
                 Cell(f"{metrics['differential_size']:.2f}"),
             ]
         )
@@ -82,7 +80,7 @@ def _overall(metrics: dict[str, Any]) -> TextTable:
         title,
         ["", "Model"],
         rows,
-        explained((name for name in (*_OVERALL, "mean_error") if name in metrics), kind_of(metrics)),
+        explained((name for name in (*_OVERALL, "mean_error") if name in metrics), metrics),
     )
 
 
@@ -93,8 +91,8 @@ def _of_classes(metrics: dict[str, Any]) -> TextTable:
         [Cell(class_name(metrics, label)), Cell(f"{own['images']:,}"), *(metric_cell(own, name) for name in names)]
         for label, own in each.items()
     ]
-    notes = explained(("class_auroc" if name == "auroc" else name for name in names), kind_of(metrics))
-    noun = NOUNS[kind_of(metrics)]
+    notes = explained(("class_auroc" if name == "auroc" else name for name in names), metrics)
+    noun = kind_of(metrics).wording.noun
     return TextTable(
         f"The answers for each {noun}, %",
         [noun.capitalize(), "Images", *map(_OF_A_CLASS.__getitem__, names)],
@@ -112,15 +110,11 @@ def _of_unknown_classes(metrics: dict[str, Any]) -> TextTable:
         ]
         for label, own in metrics["unknown_classes"].items()
     ]
-    note = "No answer can be right for these, so they count only in the share of unfamiliar images."
-    if kind_of(metrics) != "classes":
-        counted = "its other findings" if kind_of(metrics) == "findings" else "kappa and the mean error"
-        note = f"The model cannot name these. Such an image still counts for {counted}."
     return TextTable(
-        f"{kind_of(metrics).capitalize()} that the model does not know",
-        [NOUNS[kind_of(metrics)].capitalize(), "Images", "Taken for"],
+        f"{kind_of(metrics).name.capitalize()} that the model does not know",
+        [kind_of(metrics).wording.noun.capitalize(), "Images", "Taken for"],
         rows,
-        [note],
+        [kind_of(metrics).wording.unknown_classes],
     )
 
 

@@ -15,7 +15,6 @@ from lookalike.report.run.subgroup_tables import subgroup_remarks, subgroup_tabl
 from lookalike.report.tables import (
     METRIC_NAMES,
     NO_GROUPS,
-    NOUNS,
     SYNTHETIC,
     Cell,
     TextTable,
@@ -102,9 +101,7 @@ def _model(config: Config, network: Network, history: list[Round]) -> list[str]:
     return [
         training,
         *(["It went on from an earlier model, whose data and limits count too."] if config.start_from else []),
-        *["An image can have several findings, and each gets a probability of its own."]
-        * description.label_kind.findings,
-        *[f"The grades are ordered: {', '.join(description.label_kind.grades)}."] * bool(description.label_kind.grades),
+        *description.label_kind.card_sentences(),
         f"The backbone is {description.architecture.name}, up to stage {description.backbone.stage}.",
         f"It sees {network.views.height}×{network.views.width} pixels, and gives {sum(sizes)} numbers.",
     ]
@@ -118,7 +115,7 @@ def _data_table(config: Config, dataset: Dataset, names: ClassNames) -> TextTabl
     ]
     return TextTable(
         f"Images in {'a synthetic data set' if config.data.synthetic else 'these data'}",
-        [NOUNS[dataset.kind.name].capitalize(), *SPLITS],
+        [dataset.kind.wording.noun.capitalize(), *SPLITS],
         rows,
     )
 

@@ -3,8 +3,8 @@
 from lookalike.data.checks.leaks import leak_warning
 from lookalike.errors import without_names
 from lookalike.evaluation.run_evaluation import OTHER, Evaluation
-from lookalike.metrics.trivial import trivial_results
-from lookalike.report.tables import NO_GROUPS, SYNTHETIC, kind_of
+from lookalike.metrics.trivial import METRIC_TITLES, kind_of, trivial_results
+from lookalike.report.tables import NO_GROUPS, SYNTHETIC
 
 
 def alarms_of(evaluation: Evaluation) -> list[str]:
@@ -37,11 +37,9 @@ def _of_the_metrics(evaluation: Evaluation) -> list[str]:
         )
     untrained = protocols["against_each_other"].get("untrained")
     is_trained = evaluation.encoder.network.description.method != "untrained"
-    name, title = (
-        ("balanced_recall_at_1", "balanced R@1") if kind_of(metrics) == "classes" else ("ndcg_at_10", "nDCG@10")
-    )
+    name = kind_of(metrics).search_metric
     if untrained and is_trained and metrics["intervals"][name][1] < untrained[name]:
-        found.append(f"The untrained backbone's {title} lies above this model's whole interval.")
+        found.append(f"The untrained backbone's {METRIC_TITLES[name]} lies above this model's whole interval.")
     if "recall_at_1" in metrics and not metrics["has_groups"]:
         found.append(NO_GROUPS)
     return found

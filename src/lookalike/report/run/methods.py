@@ -99,10 +99,8 @@ class Methods:
                 f"{'Validation chose the weights after' if self._counts['val'] else 'It took'} {steps:,} steps."
             )
             said += ["The training was then repeated on the training and validation images."] * config.budget.refit
-        if evaluation.dataset.kind.findings:
-            said.append("Two images were relevant to each other by the overlap (Jaccard) of their known findings.")
-        if evaluation.dataset.kind.grades:
-            said.append("The relevance of two images fell linearly with the distance between their grades.")
+        if relevance := evaluation.dataset.kind.wording.relevance:
+            said.append(relevance)
         if model.appearance:
             said.append(
                 f"Appearance features, fitted without labels, made up {model.appearance.share:.0%} of the similarity."
@@ -125,11 +123,7 @@ class Methods:
         if "kappa" in metrics:
             said.append("Quadratic kappa and the mean error were those of the rounded expected grade.")
         if metrics.get("unfamiliar_share"):
-            got = (
-                "each finding's prevalence and no answer, which counted"
-                if self._evaluation.dataset.kind.findings
-                else "equal probabilities and no answer, which counted as wrong,"
-            )
+            got = self._evaluation.dataset.kind.wording.unfamiliar
             said.append(
                 f"Images unlike the training images got {got} as negative for every class, and as ruling none out."
             )

@@ -17,7 +17,6 @@ from lookalike.report.run.methods import Methods
 from lookalike.report.run.plots import PLOT_NAMES, report_plots
 from lookalike.report.run.subgroup_tables import subgroup_remarks, subgroup_tables
 from lookalike.report.tables import (
-    NOUNS,
     SPLIT_NAMES,
     class_name,
     class_table,
@@ -69,8 +68,7 @@ def write_report(
         counts=run_counts,
         queries=len(evaluation.rows),
         class_count=len(evaluation.dataset.classes(OTHER if metrics["split"] == OTHER else None)),
-        kind=evaluation.dataset.kind.name,
-        noun=NOUNS[evaluation.dataset.kind.name],
+        kind=evaluation.dataset.kind,
         ranked=_findings_by_auroc(metrics),
         warnings=[warning for warning in metrics["warnings"] if warning not in metrics["alarms"]],
         skipped=Counter(evaluation.skipped.values()),

@@ -17,15 +17,17 @@ PLOT_NAMES = (
 
 def report_plots(evaluation: Evaluation, attended: list[list[Attended]], label_of: LabelOf) -> dict[str, Figure]:
     plots, retrieval, is_own = {}, evaluation.retrieval, evaluation.metrics["split"] != OTHER
+    left_out = evaluation.dataset.kind.plots_left_out
     if answers := evaluation.answers:
         names = [*(label_of(label, 22) for label in answers.names), "no answer"]
         said = (answers.predicted == NO_ANSWER) * len(names) + answers.predicted
-        if answers.names_one_class:
+        if "mistakes" not in left_out:
             plots["mistakes"] = embedding_plots.confusion_matrix(answers.labels, said, names, "The model's answer")
         if known := answers[answers.is_known]:
             plots |= {"roc": answer_plots.roc_curves(known, label_of)} if known.rankings else {}
             plots["reliability"] = answer_plots.reliability_diagram(known)
-            plots |= {"answered": answer_plots.accuracy_by_share_answered(known)} if answers.names_one_class else {}
+            if "answered" not in left_out:
+                plots["answered"] = answer_plots.accuracy_by_share_answered(known)
     if evaluation.history and is_own:
         fell_back = evaluation.encoder.network.description.method == "untrained"
         plots["training"] = training_plots.training_curves(evaluation.history, marks_kept=not fell_back)
@@ -43,7 +45,7 @@ def report_plots(evaluation: Evaluation, attended: list[list[Attended]], label_o
         return plots | {"neighbours": neighbours_plot(evaluation, random_queries(evaluation), label_of)}
     truths, nearest = evaluation.queries.model.labels[retrieval.scored], retrieval.answers[retrieval.scored]
     names = [label_of(label, 22) for label in evaluation.class_names]
-    if not evaluation.dataset.kind.findings:
+    if "confusion" not in left_out:
         plots["confusion"] = embedding_plots.confusion_matrix(truths, nearest, names, "Class of the nearest image")
     if "spectral_decay" in evaluation.metrics:
         plots |= {

@@ -3,20 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from lookalike.report.tables import METRIC_NAMES, Cell, TextTable, class_name, kind_of, metric_cell, percent
+from lookalike.metrics.trivial import kind_of
+from lookalike.report.tables import METRIC_NAMES, Cell, TextTable, class_name, metric_cell, percent
 
-_SHOWN = {
-    "classes": (
-        "accuracy",
-        "balanced_accuracy",
-        "auroc",
-        "differential_coverage",
-        "recall_at_1",
-        "balanced_recall_at_1",
-    ),
-    "grades": ("kappa", "accuracy", "balanced_accuracy", "auroc", "differential_coverage", "ndcg_at_10"),
-    "findings": ("auroc", "balanced_accuracy", "differential_coverage", "ndcg_at_10", "recall_at_1"),
-}
 _MARKS = {"higher": "▲ ", "lower": "▼ "}
 _MOST_CLASSES = 25
 
@@ -32,7 +21,9 @@ def subgroup_remarks(metrics: dict[str, Any]) -> list[str]:
     remarks = []
     for title, column in metrics.get("subgroups", {}).items():
         for name, own in column["values"].items():
-            gaps = {METRIC_NAMES[key]: own["gaps"][key] for key in _SHOWN[kind_of(metrics)] if key in own["gaps"]}
+            gaps = {
+                METRIC_NAMES[key]: own["gaps"][key] for key in kind_of(metrics).subgroup_metrics if key in own["gaps"]
+            }
             for label, gap in own["gaps"].get("sensitivity", {}).items():
                 gaps[f"Sensitivity for {class_name(metrics, label)}"] = gap
             if lower := [
@@ -51,7 +42,7 @@ def subgroup_remarks(metrics: dict[str, Any]) -> list[str]:
 
 def _tables(metrics: dict[str, Any], title: str, column: dict[str, Any]) -> Iterator[TextTable]:
     values = column["values"]
-    names = [name for name in _SHOWN[kind_of(metrics)] if any(name in own for own in values.values())]
+    names = [name for name in kind_of(metrics).subgroup_metrics if any(name in own for own in values.values())]
     rows = [
         [Cell(name), Cell(f"{own['images']:,}"), *(_marked(own, key, own["gaps"].get(key)) for key in names)]
         for name, own in values.items()

@@ -1,0 +1,88 @@
+"""One class for each case, with no relation between the classes."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from lookalike.data.labels.kind import LabelKind, Labels, Wording, register_kind
+from lookalike.data.tables.findings import surely_several
+from lookalike.errors import LookalikeError, Message
+
+# With more, the numbers are probably ids.
+_MOST_GRADES_TO_SUGGEST = 11
+
+
+@register_kind
+@dataclass(frozen=True)
+class Classes(LabelKind):
+    """Two cases are alike if they have the same class, and otherwise not at all. Unlabelled data have this kind too."""
+
+    name = "classes"
+    is_graded = False
+    search_metric = "balanced_recall_at_1"
+    relevance_metrics = ()
+    comparison_metrics = ("balanced_recall_at_1", "recall_at_1", "nmi")
+    subgroup_metrics = (
+        *("accuracy", "balanced_accuracy", "auroc", "differential_coverage"),
+        *("recall_at_1", "balanced_recall_at_1"),
+    )
+    opening_templates = ("opening_accuracy.html", "opening_recall.html")
+    wording = Wording(
+        noun="class",
+        match="the same class",
+        unknown_classes="No answer can be right for these, so they count only in the share of unfamiliar images.",
+        unrelated_case=" So a case of the same likely class that looks unrelated scores about {:.2f}.",
+    )
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> Self | None:
+        return None if any(stored.values()) else cls()
+
+    def advice(self, labels: Iterable[str]) -> list[str]:
+        classes = self.named(labels)
+        numbers = list(map(str, range(len(classes))))
+        if not 2 < len(classes) <= _MOST_GRADES_TO_SUGGEST or classes != set(numbers):
+            return []
+        return [
+            f"The classes are the numbers 0 to {numbers[-1]}. If they are ordered, pass --grades {','.join(numbers)}."
+        ]
+
+    def check_can_hold_out_classes(self) -> None:
+        """Classes are unrelated, so any of them can be kept from the training."""
+
+    def adopt(
+        self, labels: set[str], read_as: LabelKind, classes: Sequence[str], columns: Sequence[str]
+    ) -> tuple[LabelKind, dict[str, str]]:
+        """Any text can be a class, so the data stay as they were read."""
+        return read_as, {}
+
+    def from_codes(self, codes: np.ndarray, names: list[str]) -> Labels:
+        """The caller's order stays, so that classes which are numbers are not sorted as text."""
+        return Labels(codes, names, self, codes)
+
+    def relevance(self, ours: Labels, theirs: Labels) -> np.ndarray:
+        return self.matches(ours, theirs).astype(np.float32)
+
+    def ranking_metrics(self, measured: Collection[str]) -> list[str]:
+        if "auroc" in measured:
+            return ["balanced_accuracy", "auroc", "balanced_recall_at_1", "recall_at_1"]
+        return list(self.comparison_metrics)
+
+    def typed_label(
+        self, text: str, spelling_of: Callable[[str], str], of_data: Collection[str], others: set[str]
+    ) -> str:
+        if "|" in text:
+            raise LookalikeError(Message("Each case has one class here, so a label cannot hold a bar."))
+        if (name := spelling_of(text)) in of_data:
+            return name
+        others = others - {"", name}
+        if mixtures := sorted(surely_several({name, *others}) - surely_several(others)):
+            raise LookalikeError(
+                Message(
+                    f"With this class, a table would read {mixtures[0]!r} as several findings, since its parts are "
+                    "classes too. Give a mixture a name of its own, such as a_with_b."
+                )
+            )
+        return name

@@ -1,0 +1,360 @@
+"""Any number of findings for each case. Each finding is present, absent or unknown."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from scipy.special import expit
+
+from lookalike.console import note, warn
+from lookalike.data.labels.classes import Classes
+from lookalike.data.labels.kind import (
+    ORDERINGS,
+    UNKNOWN,
+    WITHOUT,
+    Baseline,
+    FindFrames,
+    LabelKind,
+    Labels,
+    Wording,
+    frames_of_each,
+    register_kind,
+)
+from lookalike.data.labels.text import (
+    NO_FINDING,
+    NO_KNOWN_FINDING,
+    as_text,
+    findings_in,
+    folded,
+    means_none,
+)
+from lookalike.errors import LookalikeError, Message, some_of
+
+_TERMS = {
+    "unfamiliar_share": "Unfamiliar: unlike the training images, as about 1% of ordinary ones are. Such an image "
+    "gets no answer. That counts as negative for every finding, and rules none out.",
+    "accuracy": "Accuracy: the share of an image's findings that are rightly called present, above 50%, or absent. "
+    "Most are absent, so it is high for any model.",
+    "balanced_accuracy": "Balanced accuracy: the mean of each finding's sensitivity and specificity.",
+    "auroc": "Macro AUROC: how often an image with a finding gets a higher probability for it than one without, as "
+    "the mean over the findings. Chance is 50. A finding that is unknown for an image counts nowhere.",
+    "calibration_error": "Calibration error: how far a finding's probability lies, on average, from how often it "
+    "is there.",
+    "differential_coverage": "Differential: the findings that cannot be ruled out. It is meant to hold each "
+    "finding for 90% of the images that have it.",
+    "sensitivity": "Sensitivity: of the images with the finding, those for which its probability is above 50%. A "
+    "rare finding seldom gets there, so read the AUROC and the differential.",
+    "specificity": "Specificity: of those without it, those for which it is not.",
+    "ndcg_at_10": "{usual} Relevance is the share of two images' findings that both have.",
+    "recall_at_1": "R@1, R@2, R@4, R@10: how often one of the nearest 1, 2, 4 or 10 shares a finding with the "
+    "query, or has none like it.",
+    "balanced_recall_at_1": "Balanced R@1: the mean of each finding's R@1, with an image counted for its rarest.",
+    "map_at_r": "MAP@R: how completely the images that share a finding fill the top of the ranking.",
+    "nmi": "NMI, F1: how well clusters of similar images agree with each image's rarest finding.",
+    "per_class": "A query counts for its rarest finding.",
+}
+
+
+@register_kind
+@dataclass(frozen=True)
+class Findings(LabelKind):
+    """Relevance is the overlap (Jaccard) of the findings that are known for both cases.
+
+    `Labels.values` is a matrix with a column for each name: 1 for present, 0 for absent, and `UNKNOWN`. One of the
+    columns stands for having no finding. `Labels.numbers` holds each case's rarest finding.
+    """
+
+    name = "findings"
+    loss = "binary_cross_entropy"
+    subgroup_metrics = ("auroc", "balanced_accuracy", "differential_coverage", "ndcg_at_10", "recall_at_1")
+    mean_sensitivity = None
+    plots_left_out = ("mistakes", "answered", "confusion")
+    opening_templates = ("opening_auroc.html", "opening_ndcg.html")
+    wording = Wording(
+        noun="finding",
+        near_neighbours="share the query's findings",
+        match="a shared finding, or none in both",
+        relevance="Two images were relevant to each other by the overlap (Jaccard) of their known findings.",
+        unknown_classes="The model cannot name these. Such an image still counts for its other findings.",
+        unscored="findings have fewer than {} too rare to score",
+        unfamiliar="each finding's prevalence and no answer, which counted",
+        overconfident="high",
+        reliability_axes=("Probability of a finding, %", "Images with it, %"),
+        counting="An image counts for each of its findings.",
+        map_colour=" An image has the colour of its rarest finding.",
+        terms=_TERMS,
+    )
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> Self | None:
+        return cls() if stored.get("findings") is True else None
+
+    def stored(self) -> dict[str, Any]:
+        return super().stored() | {"findings": True}
+
+    def cell_settings(self) -> dict[str, Any]:
+        """A table is then read as findings even if each of its rows has only one."""
+        return {"findings": True}
+
+    def flags(self) -> dict[str, str]:
+        return {"--label-separator": "|"}
+
+    def parts(self, label: str) -> list[str]:
+        """A case with no findings gets the class "No Finding", or "No known finding" if some are unknown."""
+        if not label:
+            return [label]
+        present, unknown = findings_in(label)
+        return present or [NO_KNOWN_FINDING if unknown else NO_FINDING]
+
+    def label_of(self, names: Sequence[str]) -> str:
+        return as_text(names)
+
+    def named(self, labels: Iterable[str]) -> set[str]:
+        return {name for label in set(labels) for names in findings_in(label) for name in names}
+
+    def classes(self, labels: Iterable[str]) -> list[str]:
+        present = {part for label in set(labels) - {""} for part in self.parts(label)}
+        return self.in_order(present - {NO_FINDING, NO_KNOWN_FINDING})
+
+    def votes(self, labels: Sequence[str]) -> list[tuple[str, float]]:
+        """A finding's share is taken among the labels that say whether they have it."""
+        counts = Counter(part for label in labels for part in self.parts(label))
+        unknown = Counter(name for label in labels for name in findings_in(label)[1])
+        return [(name, count / (len(labels) - unknown[name])) for name, count in counts.most_common()]
+
+    def respelt(self, label: str, spelling_of: Callable[[str], str]) -> str:
+        return as_text(*(map(spelling_of, names) for names in findings_in(label))) if label else spelling_of(label)
+
+    def check_for_training(self, labels: Sequence[str], source: str) -> None:
+        counts, unknown = Counter[str](), Counter[str]()
+        for label, count in Counter(labels).items():
+            for tally, names in zip((counts, unknown), findings_in(label), strict=True):
+                tally.update(dict.fromkeys(names, count))
+        never_absent = sorted(name for name, count in counts.items() if count + unknown[name] == len(labels))
+        if not counts or len(never_absent) == len(counts) or any(unknown[name] for name in never_absent):
+            raise LookalikeError(
+                f"A finding is learned from images with it and images without, but {source} has none "
+                f"{f'without {some_of(never_absent)}' if counts else 'with a finding'}. If a blank cell means "
+                "that a finding is absent, pass --blank absent. Or leave its column out of --label."
+            )
+        if unknown:
+            note(
+                f"{unknown.total():,} findings are uncertain or blank, and enter no loss and no metric. "
+                "To count them, pass --uncertain or --blank."
+            )
+
+    def check_can_be_ordered(self, source: str) -> None:
+        raise LookalikeError(f"--grades orders one class for each image, but {source} has several findings.")
+
+    def check_can_score(self, model_kind: LabelKind) -> None:
+        if model_kind != self:
+            raise LookalikeError(
+                "These data have several findings for each image, but the model learned one class each."
+            )
+
+    def warn_if_misread(self, model_kind: LabelKind) -> None:
+        if model_kind != self:
+            warn(
+                "The model learned one class for each image, so each mixture of findings counts as a class of its own."
+            )
+
+    def adopt(
+        self, labels: set[str], read_as: LabelKind, classes: Sequence[str], columns: Sequence[str]
+    ) -> tuple[LabelKind, dict[str, str]]:
+        """The findings take the model's spelling. A finding for which the data have no column is unknown."""
+        spellings = {folded(name): name for name in classes}
+        without_column = [name for name in classes if columns and folded(name) not in map(folded, columns)]
+
+        def converted(label: str) -> str:
+            present, unknown = findings_in(self.respelt(label, lambda name: spellings.get(folded(name), name)))
+            return as_text(present, [*unknown, *without_column])
+
+        return self, {label: converted(label) for label in labels if label}
+
+    def numbered(self, labels: Sequence[str], classes: Sequence[str] = ()) -> Labels:
+        names = [*classes, NO_FINDING, *sorted(self.named(labels) - set(classes))]
+        column_of = {name: number for number, name in enumerate(names)}
+        distinct, rows = np.unique(labels, return_inverse=True)
+        marks = np.zeros((len(distinct), len(names)), np.int8)
+        for row, label in zip(marks, distinct.tolist(), strict=True):
+            present, unknown = findings_in(label)
+            row[[column_of[name] for name in present]] = 1
+            row[len(classes)] = 0 if present else UNKNOWN if unknown else 1
+            row[[column_of[name] for name in unknown] if label else slice(None)] = UNKNOWN
+        counts = np.bincount(rows, minlength=len(distinct)) @ (marks == 1)
+        rarest = np.where(marks == 1, counts, np.inf).argmin(axis=1)
+        return Labels(np.where((marks == 1).any(axis=1), rarest, len(classes))[rows], names, self, marks[rows])
+
+    def relevance(self, ours: Labels, theirs: Labels) -> np.ndarray:
+        both = _indicators(ours, 1) @ _indicators(theirs, 1).T
+        either = both + _indicators(ours, 1, with_none=False) @ _indicators(theirs, 0, with_none=False).T
+        either += _indicators(ours, 0, with_none=False) @ _indicators(theirs, 1, with_none=False).T
+        return np.divide(both, either, out=np.full_like(both, np.nan), where=either > 0)
+
+    def matches(self, ours: Labels, theirs: Labels) -> np.ndarray:
+        return _indicators(ours, 1) @ _indicators(theirs, 1).T > 0
+
+    def have(self, labels: Labels, number: int) -> np.ndarray:
+        return labels.values[:, number] == 1
+
+    def truths(self, labels: Labels, class_count: int) -> np.ndarray:
+        return labels.values[:, :class_count]
+
+    def batch_class_count(self, class_count: int) -> int:
+        """Having no finding has a class number of its own."""
+        return class_count + 1
+
+    def check_objective(self, name: str, takes_findings: bool) -> None:
+        if not takes_findings:
+            raise LookalikeError(
+                f"The objective {name} takes one class for each image, and these have several findings."
+            )
+
+    def usable_emphasis(self, emphasis: float) -> float:
+        """Emphasis would put one of an image's findings before its others."""
+        return 0
+
+    def questions(self, truths: np.ndarray) -> list[np.ndarray]:
+        """Each finding is a question with two answers: absent and present."""
+        return list(truths.T.astype(np.int64))
+
+    def join_probes(self, probes: list[np.ndarray]) -> np.ndarray:
+        return np.column_stack([probe[:, 1] - probe[:, 0] for probe in probes])
+
+    def join_probabilities(self, probabilities: list[np.ndarray]) -> np.ndarray:
+        return np.column_stack([of_answers[:, 1] for of_answers in probabilities])
+
+    def base_rates(self, truths: np.ndarray) -> np.ndarray:
+        return (truths == 1).sum(axis=0) / (truths != UNKNOWN).sum(axis=0).clip(1)
+
+    def conformal_pairs(self, truths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        rows, findings = np.nonzero(truths == 1)
+        return rows, findings
+
+    def probabilities(self, logits: np.ndarray) -> np.ndarray:
+        """The probabilities of a case need not sum to 1."""
+        return expit(logits)
+
+    def said(self, probabilities: np.ndarray) -> np.ndarray:
+        return probabilities > 0.5
+
+    def differential(self, probabilities: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
+        return (probabilities >= thresholds) | self.said(probabilities)
+
+    def classes_with_evidence(self, classes: Sequence[str]) -> Sequence[str]:
+        return classes
+
+    def frames_by_class(self, probabilities: np.ndarray, find: FindFrames) -> dict[int, np.ndarray]:
+        return frames_of_each(probabilities, find)
+
+    def join_frames(
+        self, overall: np.ndarray, means: dict[int, np.ndarray], classes: Sequence[str]
+    ) -> tuple[np.ndarray, list[int]]:
+        """A finding that some frames show gets its mean probability over those frames."""
+        case = overall.copy()
+        case[list(means)] = [mean[number] for number, mean in means.items()]
+        return case, []
+
+    @classmethod
+    def baselines(cls, class_sizes: Sequence[int]) -> list[Baseline]:
+        rule, subject = "always giving each finding's commonest answer", "At a threshold of 50%, the predictions are"
+        return [Baseline("auroc", 0.5, "guessing"), Baseline("balanced_accuracy", 0.5, rule, subject)]
+
+    @classmethod
+    def constant_prediction(cls, per_class: Mapping[str, Mapping[str, Any]]) -> None:
+        """A model that gives one finding to every case may still tell the other findings well."""
+
+    def card_sentences(self) -> list[str]:
+        return ["An image can have several findings, and each gets a probability of its own."]
+
+    def doubts(
+        self, texts: list[str], labels: Labels, classes: list[str], held_out: list[np.ndarray | None]
+    ) -> list[tuple[str, float, float]]:
+        """A case is as doubtful as the finding that is likeliest to be marked wrongly."""
+        errors = np.zeros((len(texts), len(classes)))
+        for column, marks, found in zip(errors.T, self.questions(labels.truths(len(classes))), held_out, strict=True):
+            if found is not None:
+                column[marks != UNKNOWN] = found[np.arange(len(found)), 1 - marks[marks != UNKNOWN]]
+        doubts = []
+        for text, of_case in zip(texts, errors, strict=True):
+            (present, unknown), error = findings_in(text), float(of_case.max())
+            suggested = as_text(set(present) ^ {classes[of_case.argmax()]}, unknown) if error > 0.5 else text
+            doubts.append((suggested, max(error, 1 - error), error))
+        return doubts
+
+    def passing(self, labels: Sequence[str], sign: str, value: str) -> list[str] | None:
+        if not value:
+            return None
+        if sign in ORDERINGS:
+            raise LookalikeError(Message("Findings have no order. Filter them with label=NAME or label!=NAME."))
+        wanted = {folded(name) for name in self.parts(value)}
+        if sign == "=":
+            return [one for one in labels if one and wanted <= set(map(folded, self.parts(one)))]
+        return [one for one in labels if one and not wanted & set(map(folded, self.parts(one) + findings_in(one)[1]))]
+
+    def choices_meant(self, value: str, choices: Sequence[str], passing: Collection[str]) -> list[str]:
+        return [choice for choice in choices if folded(choice) == folded(value)]
+
+    def typed_label(
+        self, text: str, spelling_of: Callable[[str], str], of_data: Collection[str], others: set[str]
+    ) -> str:
+        if not text.strip("|? "):
+            raise LookalikeError(Message(f"Name the findings, or say {NO_FINDING}."))
+        label = self.respelt(text, spelling_of)
+        if new_names := sorted(self.named([label]).difference(of_data)):
+            for name in new_names:
+                _check_reads_back(name)
+            # Two sound names can still read as a list together, as "[a" and "b]" do.
+            _check_reads_back(label)
+        return label
+
+    def check_can_mark(self, finding: str) -> None:
+        if "|" in finding or finding.strip()[-1:] in ("", "?") or means_none(finding):
+            raise LookalikeError(Message("Name one finding."))
+
+    def marked(self, label: str, finding: str, present: bool, choices: Sequence[str]) -> str:
+        """A case keeps its other findings. If it had no label, all other `choices` are unknown for it."""
+        found, unknown = (set(names) - {finding} for names in (findings_in(label) if label else ([], choices)))
+        return as_text(found | {finding} if present else found, unknown)
+
+    def background_class(self, name: str | None, classes: Sequence[str]) -> str:
+        backgrounds = {folded(WITHOUT + finding): WITHOUT + finding for finding in classes}
+        if folded(name or "") not in backgrounds:
+            raise LookalikeError(f"Choose what to segment with --finding, from: {some_of(classes, 30)}.")
+        return backgrounds[folded(name or "")]
+
+    def for_segmenter(self, labels: set[str], read_as: LabelKind, background: str) -> tuple[LabelKind, dict[str, str]]:
+        """Two classes: with the segmenter's finding, and without it. Where it is unknown, a case has no label."""
+        finding = background.removeprefix(WITHOUT)
+
+        def class_of(label: str) -> str:
+            present, unknown = (list(map(folded, names)) for names in findings_in(label))
+            return finding if folded(finding) in present else "" if folded(finding) in unknown else background
+
+        return Classes(), {label: class_of(label) for label in labels if label}
+
+
+def _indicators(labels: Labels, mark: int, with_none: bool = True) -> np.ndarray:
+    """(N, names) 1 where a case has this mark. `with_none` keeps the column that stands for having no finding."""
+    indicators = (labels.values == mark).astype(np.float32)
+    return indicators if with_none else np.delete(indicators, labels.names.index(NO_FINDING), axis=1)
+
+
+def _check_reads_back(cell: str) -> None:
+    # Imported late, since the table reader imports this package.
+    from lookalike.data.settings import DataSettings
+    from lookalike.data.tables.finding_cells import listed_findings
+
+    with suppress(LookalikeError):
+        # The second cell keeps the reader from taking findings called 0 and 1 for a column of marks.
+        if listed_findings({cell, NO_FINDING}, DataSettings(source=".", label_separator="|"))[cell] == cell:
+            return
+    raise LookalikeError(
+        Message(
+            f"A table would not give {cell!r} back as it is, but as a number, a list or an unknown value. "
+            f"Choose another name. For a case without findings, say {NO_FINDING}."
+        )
+    )
