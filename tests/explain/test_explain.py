@@ -11,8 +11,8 @@ from PIL import Image
 
 import lookalike
 from lookalike.explain.explanation import Explanation, explain, pair_shares
-from lookalike.explain.spread import spread_of
-from lookalike.models.encoder import Encoder
+from lookalike.explain.spread import raw_attributions, spread_of
+from lookalike.models.encoder import Encoder, TorchBackend
 from lookalike.models.heads import HEADS
 from lookalike.report.explanation_plot import explanation_plot
 
@@ -71,9 +71,15 @@ def test_a_class_token_that_only_reads_patches_is_placed_wholly_on_them(tiny_din
     for name, parameter in network.trainable.named_parameters():
         parameter.data = 0 * parameter if name.endswith("bias") else torch.randn_like(parameter)
     tokens = torch.randn(1, 13, 32)
-    assert np.linalg.norm(spread_of(Encoder(network), Image.new("RGB", (56, 42)), 30 * tokens).whole) > 0.1
+
+    def unplaced_share(inputs):
+        outputs = TorchBackend(network).run_from_features(inputs, positions=True)
+        (raw,) = raw_attributions(Encoder(network), [Image.new("RGB", (56, 42))], outputs)
+        return np.linalg.norm(raw.weighted(network.subspaces.weights).unplaced)
+
+    assert unplaced_share(30 * tokens) > 0.1
     tokens[:, 0] = 0
-    assert np.linalg.norm(spread_of(Encoder(network), Image.new("RGB", (56, 42)), tokens).whole) < 1e-4
+    assert unplaced_share(tokens) < 1e-4
 
 
 @pytest.mark.parametrize("evaluation", ["whole", "centre-crop"])
@@ -106,9 +112,9 @@ def test_the_map_lines_up_with_a_marker_near_a_corner(kind, shape, corner, evalu
     )
 
     # With what the blank image gives taken away, only the marker is left to match.
-    spread, plain = spread_of(Encoder(network), marked), spread_of(Encoder(network), blank)
-    directions = [one.parts / np.linalg.norm(one.parts, axis=2, keepdims=True) for one in (spread, plain)]
-    marker = replace(spread, parts=directions[0] - directions[1])
+    attribution, plain = spread_of(Encoder(network), marked), spread_of(Encoder(network), blank)
+    directions = [one.positions / np.linalg.norm(one.positions, axis=2, keepdims=True) for one in (attribution, plain)]
+    marker = replace(attribution, positions=directions[0] - directions[1])
     why = explain(marker, marker)
     places = [np.reshape(why.pairs[0][side], (2, 2)).mean(axis=0) for side in "ab"]
     for shares, box in ((why.map_a[0], why.box_a), (why.map_b[0], why.box_b)):
@@ -134,9 +140,9 @@ def test_the_picture_draws_the_map_where_it_lies():
 
 
 def test_a_box_takes_each_cell_by_its_overlap(finished_run, pictures):
-    spread = spread_of(lookalike.load(finished_run)._encoder, Image.open(pictures[0]))
-    expected = spread.parts[0, 2] / 2 + spread.parts[0, 3]
-    np.testing.assert_allclose(spread.within((5 / 8, 0, 1, 1 / 3)).vector, expected, atol=1e-6)
+    attribution = spread_of(lookalike.load(finished_run)._encoder, Image.open(pictures[0]))
+    expected = attribution.positions[0, 2] / 2 + attribution.positions[0, 3]
+    np.testing.assert_allclose(attribution.within((5 / 8, 0, 1, 1 / 3)).vector, expected, atol=1e-6)
 
 
 def test_the_command_draws_and_prints_the_explanation(finished_run, pictures, tmp_path, command):

@@ -40,7 +40,7 @@ def test_a_stored_case_is_answered_without_the_network_or_its_group(model, store
     (cases, vectors), searcher = stored, model._searcher
     query, expected = searcher.case(cases[0].id), model.predict(cases[0].path)
     ranked = [cases[row] for row in np.argsort(-vectors @ vectors[0]) if cases[row].group != query.group]
-    monkeypatch.delattr(Encoder, "frozen_features")
+    monkeypatch.delattr(Encoder, "run")
     options = SearchOptions(k=5, per_class=2, level=0.9, where=[f"label!={query.label}"])
     result = searcher.search(query, options)
     assert [case for case, _ in result.neighbours] == [case for case in ranked if case.label != query.label][:5]

@@ -123,7 +123,7 @@ def test_unfamiliar_images_are_told_by_the_channels_of_a_map_that_has_them_last(
     encoder = Encoder(network)
     features = encoder.frozen_features([scene(0)])
     assert features.shape == (1, 8, 8, 192)
-    np.testing.assert_allclose(encoder.encode(features).appearances, features.mean(dim=(1, 2)), atol=1e-5)
+    np.testing.assert_allclose(encoder.encode_images([scene(0)]).appearances, features.mean(dim=(1, 2)), atol=1e-5)
 
 
 def test_it_is_exported(run, tmp_path, command):

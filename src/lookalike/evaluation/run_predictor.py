@@ -24,12 +24,11 @@ from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError, Message, some_of
 from lookalike.gallery.answer import Answer
 from lookalike.gallery.prediction import Predictor
+from lookalike.inference.description import MOST_CLASSES_TO_PREDICT, MOST_IMAGES_FOR_A_PREDICTOR
+from lookalike.inference.encoded import Encoded
+from lookalike.inference.encoder import Encoder
 from lookalike.metrics.answer_kinds import answers_of
 from lookalike.metrics.answers import Answers
-from lookalike.models.encoded import Encoded
-from lookalike.models.encoder import Encoder
-from lookalike.planning.config import read_config
-from lookalike.planning.rules.budget import MOST_CLASSES_TO_PREDICT, MOST_IMAGES_FOR_A_PREDICTOR
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_caches import cache_of
 from lookalike.storage.run_folder import RunFolder
@@ -45,10 +44,10 @@ class RunPredictor:
     def __init__(self, run: RunFolder, encoder: Encoder, cache_dir: str | Path | None = None) -> None:
         """`run` may be a `model/` folder alone, which must then hold its predictor."""
         self._run, self._encoder, self._cache_dir = run, encoder, cache_dir
-        self.classes, self._kind = encoder.network.description.classes, encoder.network.description.label_kind
+        self.classes, self._kind = encoder.description.classes, encoder.description.label_kind
 
     def answer(self, encoded: Encoded, level: float) -> Answer:
-        by_frame = not self._encoder.network.description.cases.whole
+        by_frame = not self._encoder.description.cases.whole
         if (
             by_frame
             and encoded.parts is not None
@@ -71,7 +70,7 @@ class RunPredictor:
 
         The first answer has no rows, so that a model which cannot answer says so before the long work.
         """
-        encoder = Encoder(self._encoder.network, per_image=True) if per_image else self._encoder
+        encoder = self._encoder.keeping_images() if per_image else self._encoder
         cases_before = 0
         for encoded in chain([encoder.encode_all([])], _in_chunks(encoder.encode_files(items, skipped))):
             if not per_image:
@@ -79,13 +78,13 @@ class RunPredictor:
                 continue
             cases, numbers, images = encoded.by_image()
             answer = self.answer(images, level)
-            notes = answer.notes + [_LEARNED_CASES] * encoder.network.description.cases.whole
+            notes = answer.notes + [_LEARNED_CASES] * encoder.description.cases.whole
             yield replace(answer, notes=notes, case=cases_before + cases, number=numbers), encoded
             cases_before += len(encoded.vectors)
 
     def directions(self) -> np.ndarray:
         """(D, C): what each number of an embedding adds to each class's logit."""
-        return self._predictor.probe[: sum(self._encoder.network.subspaces.sizes)]
+        return self._predictor.probe[: sum(self._encoder.subspaces.sizes)]
 
     @cached_property
     def _predictor(self) -> Predictor:
@@ -109,6 +108,8 @@ class RunPredictor:
 
     def _with_groups(self, stored: Predictor, file: Path) -> Predictor:
         """Upgrade a predictor of 0.2.0 from the run's split. Its probabilities stay, and no image is read."""
+        from lookalike.planning.config import read_config  # Imported late, since planning loads PyTorch.
+
         dataset = read_run_split(self._run)
         if not dataset.samples:
             return stored
@@ -137,6 +138,8 @@ class RunPredictor:
         return Filters(EditedGallery(self._run, self._encoder.identity))
 
     def _fit(self) -> Predictor:
+        from lookalike.planning.config import read_config  # Imported late, since planning loads PyTorch.
+
         if len(self.classes) > MOST_CLASSES_TO_PREDICT:
             limit = (
                 f"Predicting takes up to {MOST_CLASSES_TO_PREDICT} classes, and the model has {len(self.classes):,}."
@@ -185,7 +188,7 @@ def _in_chunks(batches: Iterable[Encoded]) -> Iterator[Encoded]:
     held, images = [], 0
     for batch in batches:
         held.append(batch)
-        images += len(batch.vectors) if batch.parts is None else sum(len(parts.images) for parts in batch.parts)
+        images += sum(map(batch.image_count, range(len(batch.vectors))))
         if images >= _IMAGES_IN_A_CHUNK:
             yield Encoded.joining(held)
             held, images = [], 0

@@ -1,12 +1,18 @@
-"""The similarity of two images, taken apart."""
+"""The similarity of two images or cases, split over subspaces, images and regions."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
+from lookalike.data.cases.stack import Item, Stack, as_stack
+from lookalike.data.images.archives import file_of
+from lookalike.data.images.tones import Window
 from lookalike.data.views import Box
-from lookalike.explain.spread import Spread
+from lookalike.explain.attribution import Attribution, Refiner, Shift, raw_attributions
+from lookalike.inference.encoder import EncodedCase, Encoder
 
 _PAIRS = 5
 
@@ -68,15 +74,116 @@ def _listed(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray) else value
 
 
-def explain(a: Spread, b: Spread) -> Explanation:
+@dataclass(frozen=True)
+class Side:
+    """What one of the two cases adds to a match."""
+
+    case: EncodedCase
+    maps: np.ndarray
+    """(P, K, h, w): the share of each region of each image."""
+    shares: np.ndarray
+    """(P,): the share of each image, which includes what belongs to none of its regions."""
+    best_number: int
+    """The number of the image with the largest share."""
+    best: Attribution
+    """The case's vector, split over the positions of that image. The other images count as unplaced."""
+    unplaced_share: float
+    """The share that belongs to no region of any image."""
+
+    def described_images(self) -> list[dict[str, Any]]:
+        return [self.case.parts.described(self.case.picture.path, number) for number in range(len(self.shares))]
+
+
+@dataclass(frozen=True)
+class Match:
+    """An explanation, with what is needed to draw it."""
+
+    explanation: Explanation
+    of_best_images: Explanation
+    """The same, with the maps of only the image of each case that has the largest share."""
+    sides: tuple[Side, Side]
+
+    @property
+    def has_cases(self) -> bool:
+        return self.explanation.parts_a is not None
+
+    def best_images(self, window: Window | None) -> list[Image.Image]:
+        """Read the two images of `of_best_images` at their full size."""
+        return [side.case.contents.parts[side.best_number].read(window) for side in self.sides]
+
+    def titles(self, hide_names: bool) -> list[str]:
+        """The titles for `best_images`."""
+        titles = []
+        for ordinal, side in zip(("First", "Second"), self.sides, strict=True):
+            path = side.case.contents.parts[side.best_number].path
+            if self.has_cases:
+                name = f"{ordinal} case" if hide_names else file_of(path).name
+                titles.append(f"{name} ({side.best_number + 1}/{len(side.shares)})")
+            else:
+                titles.append(f"{ordinal} image" if hide_names else path.name)
+        return titles
+
+
+def explain_match(encoder: Encoder, a: Item, b: Item, weights: list[float], refine: Refiner | None = None) -> Match:
+    """Explain the similarity of the query `a` to `b`, where `weights` are the shares of the subspaces."""
+    has_cases = isinstance(a, Stack) or isinstance(b, Stack)
+    case_a, case_b = (encoder.encode_case(as_stack(item) if has_cases else item) for item in (a, b))
+    scales = np.sqrt(encoder.subspaces.scales(weights))
+    vector_a, vector_b = case_a.encoded.vectors[0] * scales, case_b.encoded.vectors[0] * scales
+    shift = refine(vector_a) if refine else Shift()
+    first, second = (
+        _side(encoder, case_a, scales, shift, vector_b),
+        _side(encoder, case_b, scales, Shift(), shift(vector_a)),
+    )
+    best = explain(first.best, second.best)
+    if not has_cases:  # The maps of two single images have no axis for the images.
+        return Match(best, best, (first, second))
+    best = replace(
+        best,
+        parts_a=first.shares,
+        parts_b=second.shares,
+        images_a=first.described_images(),
+        images_b=second.described_images(),
+    )
+    every_image = replace(
+        best, map_a=first.maps, map_b=second.maps, whole_a=first.unplaced_share, whole_b=second.unplaced_share
+    )
+    return Match(every_image, best, (first, second))
+
+
+def _side(encoder: Encoder, case: EncodedCase, scales: np.ndarray, shift: Shift, other: np.ndarray) -> Side:
+    """Run the case's images again, now that the `other` vector is known. Their positions are too many to hold."""
+    maps, shares, best, best_number = {}, np.zeros(len(case.gains), np.float32), None, 0
+    total, unplaced = np.zeros_like(other), sum(shift.terms.values(), np.zeros_like(other))
+    images = case.read_images()
+    while batch := dict(islice(images, encoder.backend.batch_size)):
+        for number, raw in zip(batch, raw_attributions(encoder, list(batch.values())), strict=True):
+            image = raw.scaled(case.gains[number] * scales * shift.scale)
+            vector = image.vector
+            maps[number], shares[number] = (
+                image.subspaces.sums(image.positions * other).transpose(2, 0, 1),
+                vector @ other,
+            )
+            total, unplaced = total + vector, unplaced + image.unplaced
+            if best is None or shares[number] > shares[best_number]:
+                best, best_number = image, number
+    assert best is not None
+    all_maps = np.zeros((len(shares), *maps[best_number].shape), np.float32)
+    all_maps[list(maps)] = list(maps.values())
+    rest = best.unplaced + (total - best.vector) + sum(shift.terms.values())
+    return Side(case, all_maps, shares, best_number, replace(best, unplaced=rest, shift=shift), float(unplaced @ other))
+
+
+def explain(a: Attribution, b: Attribution) -> Explanation:
+    """Split the dot product of two vectors over the subspaces, and over the regions of one image on each side."""
     vector_a, vector_b = a.vector, b.vector
     return Explanation(
         similarity=float(vector_a @ vector_b),
-        subspaces=a.by_subspace(vector_a * vector_b),
-        map_a=a.by_subspace(a.parts * vector_b).transpose(2, 0, 1),
-        map_b=b.by_subspace(b.parts * vector_a).transpose(2, 0, 1),
-        whole_a=float(a.whole @ vector_b),
-        whole_b=float(b.whole @ vector_a),
+        subspaces=a.subspaces.sums(vector_a * vector_b),
+        map_a=a.subspaces.sums(a.positions * vector_b).transpose(2, 0, 1),
+        map_b=b.subspaces.sums(b.positions * vector_a).transpose(2, 0, 1),
+        whole_a=float(a.unplaced @ vector_b),
+        whole_b=float(b.unplaced @ vector_a),
         box_a=a.box,
         box_b=b.box,
         pairs=strongest_pairs(a, b),
@@ -85,12 +192,12 @@ def explain(a: Spread, b: Spread) -> Explanation:
     )
 
 
-def pair_shares(a: Spread, b: Spread) -> np.ndarray:
+def pair_shares(a: Attribution, b: Attribution) -> np.ndarray:
     """(cells of a, cells of b): what each pair of cells adds to the similarity. Cells are numbered row by row."""
-    return a.parts.reshape(-1, a.parts.shape[2]) @ b.parts.reshape(-1, b.parts.shape[2]).T
+    return a.positions.reshape(-1, a.positions.shape[2]) @ b.positions.reshape(-1, b.positions.shape[2]).T
 
 
-def strongest_pairs(a: Spread, b: Spread) -> list[dict[str, Any]]:
+def strongest_pairs(a: Attribution, b: Attribution) -> list[dict[str, Any]]:
     shares, pairs = pair_shares(a, b), []
     for _ in range(_PAIRS):
         first, second = divmod(int(shares.argmax()), shares.shape[1])
@@ -101,8 +208,8 @@ def strongest_pairs(a: Spread, b: Spread) -> list[dict[str, Any]]:
     return pairs
 
 
-def _cell_box(spread: Spread, cell: int) -> Box:
-    (rows, columns), (left, top, right, bottom) = spread.parts.shape[:2], spread.box
+def _cell_box(attribution: Attribution, cell: int) -> Box:
+    (rows, columns), (left, top, right, bottom) = attribution.positions.shape[:2], attribution.box
     row, column = divmod(cell, columns)
     width, height = (right - left) / columns, (bottom - top) / rows
     return left + column * width, top + row * height, left + (column + 1) * width, top + (row + 1) * height

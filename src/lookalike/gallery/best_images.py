@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from lookalike.models.encoded import Parts
-from lookalike.models.subspaces import Subspaces
+from lookalike.inference.encoded import Parts
+from lookalike.inference.subspaces import Subspaces
 
 _MOST_NAMED = 5
 
@@ -15,8 +15,7 @@ def best_images(
     case: Path, parts: Parts, query: np.ndarray, subspaces: Subspaces, is_one_image: bool
 ) -> list[dict[str, Any]]:
     """`query` is the vector that was searched by. One image asks for its like, and a case for the largest share."""
-    starts = np.cumsum([0, *subspaces.sizes[:-1]])
-    shares, squares = (np.add.reduceat(parts.vectors * other, starts, axis=1) for other in (query, parts.vectors))
+    shares, squares = subspaces.sums(parts.vectors * query), subspaces.sums(parts.vectors**2)
     similarities = (shares * np.sqrt(np.array(subspaces.weights) / np.maximum(squares, 1e-24))).sum(axis=1)
     ranks = np.where(squares.any(axis=1), similarities if is_one_image else shares.sum(axis=1), -np.inf)
     return [

@@ -9,7 +9,7 @@ from lookalike.gallery import familiarity, validation
 from lookalike.gallery.case import case_id
 from lookalike.gallery.nearest import drop_index
 from lookalike.gallery.store import Gallery
-from lookalike.models.encoder import Encoder
+from lookalike.inference.encoder import Encoder
 from lookalike.storage.atomic import remove, remove_unfinished
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_caches import caches_holding

@@ -8,10 +8,10 @@ from PIL import Image
 
 from lookalike.data.labels.text import folded
 from lookalike.errors import LookalikeError, Message, some_of
-from lookalike.explain.spread import raw_spreads
+from lookalike.explain.attribution import raw_attributions
 from lookalike.gallery.answer import Answer
-from lookalike.models.encoded import Encoded
-from lookalike.models.encoder import Encoder
+from lookalike.inference.encoded import Encoded
+from lookalike.inference.encoder import Encoder
 
 # It sets only the differential, which is not used here.
 _ANY_LEVEL = 0.9
@@ -25,7 +25,7 @@ class Answering(Protocol):
 
 def direction_of(finding: str, encoder: Encoder, predictor: Answering) -> np.ndarray:
     """(D,)."""
-    model = encoder.network.description
+    model = encoder.description
     if not (model.label_kind.findings and model.classes):
         raise LookalikeError(Message("This model learned no findings. To allow only one class, filter by label=NAME."))
     if folded(finding) not in (known := list(map(folded, model.classes))):
@@ -37,12 +37,12 @@ def evidence_in(
     pair: Sequence[Image.Image], encoder: Encoder, predictor: Answering | None
 ) -> dict[str, dict[str, Any]]:
     """As `Explanation.findings`, for two reduced images."""
-    model = encoder.network.description
+    model = encoder.description
     if not (predictor and model.label_kind.findings and model.classes):
         return {}
-    features, directions = encoder.frozen_features(pair), predictor.directions()
-    answer, weights = predictor.answer(encoder.encode(features), _ANY_LEVEL), encoder.network.subspaces.weights
-    maps = [one.weighted(weights).parts @ directions for one in raw_spreads(encoder, pair, features)]
+    outputs, directions, weights = encoder.run(pair, positions=True), predictor.directions(), encoder.subspaces.weights
+    answer = predictor.answer(encoder.encode_outputs(outputs), _ANY_LEVEL)
+    maps = [one.weighted(weights).positions @ directions for one in raw_attributions(encoder, pair, outputs)]
     return {
         model.classes[number]: {
             f"probability_{side}": None if odd else float(own[number])

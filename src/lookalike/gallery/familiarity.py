@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from lookalike.errors import LookalikeError
-from lookalike.models.whitening import whitening_of
+from lookalike.inference.whitening import whitening_of
 from lookalike.storage.atomic import write_bytes
 
 FILE = "familiarity.safetensors"

@@ -30,7 +30,7 @@ from lookalike.gallery.stale import renew_if_stale
 from lookalike.gallery.store import Gallery
 from lookalike.gallery.updating import Changes, Update, Watch, transactions
 from lookalike.gallery.upkeep import build_index
-from lookalike.models.encoder import Encoder
+from lookalike.inference.encoder import Encoder
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder, locked
 
@@ -52,10 +52,10 @@ def index_dataset(
     # With most files out of reach, a drive is more likely unmounted than emptied.
     if len(dataset.skipped) > len(dataset):
         dataset.check_skipped()
-    kind, own = encoder.network.description.label_kind, {sample.label for sample in split_samples(run.split)}
-    classes = {part for label in own for part in kind.parts(label)} | {*encoder.network.description.classes}
+    kind, own = encoder.description.label_kind, {sample.label for sample in split_samples(run.split)}
+    classes = {part for label in own for part in kind.parts(label)} | {*encoder.description.classes}
     if not is_plain_folder(source):
-        as_the_models(dataset, kind, encoder.network.description.classes)
+        as_the_models(dataset, kind, encoder.description.classes)
     if dataset.kind.findings and classes - {""} and not kind.findings:
         warn("The model learned one class for each image, so each mixture of findings counts as a class of its own.")
     with locked(run.path, wait=True), watching_edits(run, encoder.identity):

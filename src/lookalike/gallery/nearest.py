@@ -11,7 +11,7 @@ from lancedb.index import IvfSq
 from lookalike.console import note
 from lookalike.gallery.case import Case
 from lookalike.gallery.store import Gallery, matrix, plain_errors
-from lookalike.models.subspaces import Subspaces
+from lookalike.inference.subspaces import Subspaces
 
 FEWEST_CASES_FOR_AN_INDEX = 50_000
 _WANTED_RECALL, _TEST_QUERIES, _TEST_NEIGHBOURS = 0.995, 100, 10

@@ -15,7 +15,7 @@ from lookalike.data.images.pictures import Picture
 from lookalike.data.split_file import split_samples
 from lookalike.data.views import Box
 from lookalike.errors import LookalikeError, Message, message_of, some_of, without_names
-from lookalike.explain.spread import Refiner, Spread, spread_of
+from lookalike.explain.attribution import Attribution, Refiner, attribution_of, raw_attributions
 from lookalike.gallery.answer import Answer
 from lookalike.gallery.best_images import best_images
 from lookalike.gallery.case import Case
@@ -29,8 +29,8 @@ from lookalike.gallery.memo import Memo
 from lookalike.gallery.nearest import probes_for
 from lookalike.gallery.refinement import Refinement
 from lookalike.gallery.stale import renew_if_stale
-from lookalike.models.encoded import Encoded
-from lookalike.models.encoder import Encoder
+from lookalike.inference.encoded import Encoded
+from lookalike.inference.encoder import Encoder
 from lookalike.storage.run_folder import RunFolder
 
 REGIONS_NEED_ONE_IMAGE = "A box or a finding chooses regions of one image. Search by that image."
@@ -89,7 +89,7 @@ class Searcher:
     def __init__(self, run: RunFolder, encoder: Encoder, predictor: Answering) -> None:
         run.require_model()
         renew_if_stale(run, encoder)
-        self.run, self.predictor, self.kind = run, predictor, encoder.network.description.label_kind
+        self.run, self.predictor, self.kind = run, predictor, encoder.description.label_kind
         self.encoder, self.gallery = encoder, EditedGallery(run, encoder.identity)
         self.filters, self._memo = Filters(self.gallery, self.kind), Memo()
 
@@ -101,15 +101,18 @@ class Searcher:
         query: Picture | Case,
         options: SearchOptions,
         without: Sequence[Case] = (),
-        of_case: Encoded | None = None,
+        encoded: Encoded | None = None,
     ) -> Result:
-        """`without`, and a stored query, are left out with their groups. A query of many images comes encoded."""
+        """Find the nearest cases, leaving out `without` and a stored query with their groups.
+
+        Give `encoded` if the query has been embedded already. Otherwise the picture is taken to be the whole query.
+        """
         if options.k < 1:
             raise LookalikeError(Message(f"k must be 1 or more, not {options.k}."))
-        finder, subspaces = self._finder(), self.encoder.network.subspaces
+        finder, subspaces = self._finder(), self.encoder.subspaces
         if options.per_class:
             finder.hold(sum(subspaces.sizes))
-        encoded, vector, is_one_image = self._embedded(query, options, of_case)
+        encoded, vector = self._embedded(query, options, encoded)
         # The stored vectors keep the model's weights, so the query makes the whole change.
         scales = self.scales(options)
         vector = vector * scales
@@ -144,19 +147,19 @@ class Searcher:
         familiarity = Familiarity.read(self.gallery.folder)
         unfamiliar = bool(familiarity and familiarity.is_unfamiliar(encoded.appearances)[0])
         votes = self.kind.votes([case.label for case in voters])
-        stacks = {case.id: case for case, _ in chain(neighbours, *by_class.values()) if case.images}
+        paths = {case.id: Path(case.path) for case, _ in chain(neighbours, *by_class.values()) if case.images}
         best = {
-            one: best_images(Path(stacks[one].path), parts, vector, subspaces, is_one_image)
-            for one, parts in self.gallery.parts(list(stacks)).items()
+            one: best_images(paths[one], parts, vector, subspaces, encoded.image_count(0) == 1)
+            for one, parts in self.gallery.parts(list(paths)).items()
         }
         is_in_gallery = bool(own or stored)
         return Result(
             neighbours, votes, unfamiliar, probabilities, is_in_gallery, notes, found_for, best, answer, by_class
         )
 
-    def query_spread(self, reduced: Image.Image, size: tuple[int, int], options: SearchOptions) -> Spread:
+    def query_attribution(self, reduced: Image.Image, size: tuple[int, int], options: SearchOptions) -> Attribution:
         """The query as `search` used it, so that an explanation adds up to the similarity that was shown."""
-        focused = self._focused(spread_of(self.encoder, reduced), size, options)
+        focused = self._focused(attribution_of(self.encoder, reduced), size, options)
         return focused.weighted(self.weights(options)).refined(self.refiner(options))
 
     def refiner(self, options: SearchOptions) -> Refiner | None:
@@ -165,11 +168,11 @@ class Searcher:
         return partial(options.refinement.shift, scales=self.scales(options), finder=self._finder())
 
     def weights(self, options: SearchOptions) -> list[float]:
-        return self.encoder.network.subspaces.shares(options.weights, options.appearance)
+        return self.encoder.subspaces.shares(options.weights, options.appearance)
 
     def scales(self, options: SearchOptions) -> np.ndarray:
         """(D,): they bring a stored vector to the subspaces' shares that were asked for."""
-        return np.sqrt(self.encoder.network.subspaces.scales(self.weights(options)))
+        return np.sqrt(self.encoder.subspaces.scales(self.weights(options)))
 
     def groups_named(self, name: str | None) -> list[str]:
         return sorted(groups_named(name, set(self.filters.values("group")))) if name else []
@@ -178,29 +181,29 @@ class Searcher:
         return self._memo.get("finder", self.gallery.version, partial(Finder, self.gallery))
 
     def _embedded(
-        self, query: Picture | Case, options: SearchOptions, of_case: Encoded | None
-    ) -> tuple[Encoded, np.ndarray, bool]:
-        """The whole query, the vector of the regions to search by, and whether it is one image."""
-        encoded = self.gallery.contents([query.id])[0] if isinstance(query, Case) else of_case
-        is_one_image = encoded is None or encoded.parts is None or len(encoded.parts[0].images) == 1
+        self, query: Picture | Case, options: SearchOptions, encoded: Encoded | None
+    ) -> tuple[Encoded, np.ndarray]:
+        """Return the embedding of the whole query, and the vector of the regions to search by."""
+        if isinstance(query, Case):
+            encoded = self.gallery.contents([query.id])[0]
         if not (options.box or options.finding):
             encoded = encoded or self.encoder.encode_images([cast(Picture, query).reduced])
-            return encoded, encoded.vectors[0], is_one_image
-        if isinstance(query, Case) or not is_one_image:
+            return encoded, encoded.vectors[0]
+        if isinstance(query, Case) or (encoded and encoded.image_count(0) > 1):
             raise LookalikeError(Message(REGIONS_NEED_ONE_IMAGE))
-        features = self.encoder.frozen_features([query.reduced])
-        spread = self._focused(spread_of(self.encoder, query.reduced, features), query.size, options)
-        vector = spread.weighted(self.encoder.network.subspaces.weights).vector
-        return encoded or self.encoder.encode(features), vector, True
+        outputs, weights = self.encoder.run([query.reduced], positions=True), self.encoder.subspaces.weights
+        whole = raw_attributions(self.encoder, [query.reduced], outputs)[0].weighted(weights)
+        vector = self._focused(whole, query.size, options).weighted(weights).vector
+        return encoded or self.encoder.encode_outputs(outputs), vector
 
-    def _focused(self, spread: Spread, size: tuple[int, int], options: SearchOptions) -> Spread:
+    def _focused(self, attribution: Attribution, size: tuple[int, int], options: SearchOptions) -> Attribution:
         if options.finding:
-            spread = spread.speaking_for(direction_of(options.finding, self.encoder, self.predictor))
-        return spread.within(_as_fractions(options.box, size)) if options.box else spread
+            attribution = attribution.speaking_for(direction_of(options.finding, self.encoder, self.predictor))
+        return attribution.within(_as_fractions(options.box, size)) if options.box else attribution
 
     def _answer(self, encoded: Encoded, digest: str, options: SearchOptions) -> tuple[Answer | None, list[str]]:
         """Or why there is none. Only `each_class` cannot do without."""
-        can_answer = options.per_class and self.encoder.network.description.classes
+        can_answer = options.per_class and self.encoder.description.classes
         if options.level is None or not (options.each_class or can_answer):
             return None, []
         try:
@@ -232,7 +235,7 @@ class Searcher:
         self, nearest: Nearest, cases: int, state: Hashable, options: SearchOptions, of_class: str | None = None
     ) -> list[tuple[Case, float]]:
         # The index's probes are set for plain queries, and under a filter it misses half of the nearest cases.
-        reweighs = options.weights and self.encoder.network.subspaces.trained > 1
+        reweighs = options.weights and self.encoder.subspaces.trained > 1
         moves = options.box or options.finding or options.refinement or reweighs
         exact = options.exact or bool(options.where or moves or of_class is not None)
         where = self._filter(state, options.where, of_class)

@@ -26,8 +26,8 @@ from lookalike.gallery.erasure import erase_cases
 from lookalike.gallery.hard_links import require_hard_links
 from lookalike.gallery.store import Gallery
 from lookalike.gallery.upkeep import build_index
-from lookalike.models.encoded import Encoded
-from lookalike.models.encoder import Encoder
+from lookalike.inference.encoded import Encoded
+from lookalike.inference.encoder import Encoder
 from lookalike.settings import updated
 from lookalike.storage.run_folder import RunFolder, locked
 
@@ -165,7 +165,7 @@ def _renew(gallery: Gallery, run: RunFolder, encoder: Encoder, survey: _Survey) 
 def _embed_again(gallery: Gallery, encoder: Encoder, cases: list[Case]) -> tuple[list[str], list[Case]]:
     """In one transaction. Returns the paths that were renewed, and the cases that must leave the gallery."""
     # A file that was one image may now be a case of many, as a loop is.
-    kind, skipped = updated(encoder.network.description.cases, by=None, whole=False), dict[str, str]()
+    kind, skipped = updated(encoder.description.cases, by=None, whole=False), dict[str, str]()
     items = {case.path: case.item for case in cases}
     found: list[tuple[list[Picture], Encoded]] = []
     for case in cases:

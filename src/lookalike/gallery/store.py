@@ -22,7 +22,7 @@ from lookalike.data.split_file import being_withdrawn
 from lookalike.errors import LookalikeError
 from lookalike.gallery import compaction
 from lookalike.gallery.case import Case, NoSuchCase, as_unicode, case_id
-from lookalike.models.encoded import Encoded, Parts
+from lookalike.inference.encoded import Encoded, Parts
 from lookalike.storage.versions import read_json, write_json
 
 T = TypeVar("T")

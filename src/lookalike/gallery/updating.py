@@ -8,15 +8,15 @@ from pathlib import Path
 from lookalike.console import progress_bar
 from lookalike.data.cases.stack import files_of
 from lookalike.data.images.archives import file_of
-from lookalike.data.images.pictures import as_jpeg
+from lookalike.data.images.pictures import Picture, as_jpeg
 from lookalike.data.images.reader import READER_VERSION
 from lookalike.gallery import listing
 from lookalike.gallery.case import Case
 from lookalike.gallery.compaction import fragment_rows
 from lookalike.gallery.stale import renew
 from lookalike.gallery.store import Gallery
-from lookalike.models.encoded import Encoded
-from lookalike.models.encoder import Encoder
+from lookalike.inference.encoded import Encoded
+from lookalike.inference.encoder import Encoder
 from lookalike.storage.run_folder import RunFolder
 
 CASES_IN_A_TRANSACTION, _CASES_IN_A_WATCHED_START = 512, 32
@@ -113,8 +113,10 @@ class Update:
         touched = [
             case.item for path, case in cases.items() if path not in earlier or case.stamp != earlier[path].stamp
         ]
-        new_content, encoded, previews = [], [], []
-        for batch, of_case in self._encoder.read_items(touched, self._skipped):
+        new_content: list[Case] = []
+
+        def needs_embedding(batch: list[Picture]) -> list[bool]:
+            """Also notes the files that have moved, and takes the cases with new content out of `cases`."""
             new = [picture for picture in batch if str(picture.path) not in earlier]
             gone = self._gone({picture.digest: cases[str(picture.path)] for picture in new})
             for picture in batch:
@@ -122,14 +124,20 @@ class Update:
                     earlier[path] = moved = gone[picture.digest].pop(0)
                     self._moved.add(moved.path)
                     cases[path] = self._updated(replace(moved, sources=frozenset()), cases[path])
-            fresh = [picture for picture in batch if of_case or picture.digest != cases[str(picture.path)].digest]
-            new_content += [
-                replace(cases.pop(str(picture.path)), digest=picture.digest, reader=READER_VERSION) for picture in fresh
-            ]
-            if fresh and not self._dry_run:
-                encoded.append(of_case or self._encoder.encode_images([picture.reduced for picture in fresh]))
-                previews += [as_jpeg(picture.reduced) for picture in fresh]
+            needed = []
+            for picture in batch:
+                case = cases[str(picture.path)]
+                # The digest of many images ignores their names and their order, which the gallery also stores.
+                if is_new := picture.digest != case.digest or bool(case.images):
+                    new_content.append(replace(cases.pop(case.path), digest=picture.digest, reader=READER_VERSION))
+                needed.append(is_new and not self._dry_run)
             advance(len(batch))
+            return needed
+
+        encoded, previews = [], []
+        for pictures, of_batch in self._encoder.encode_items(touched, self._skipped, needs_embedding):
+            encoded.append(of_batch)
+            previews += [as_jpeg(picture.reduced) for picture in pictures]
         old_content = [case for path, case in cases.items() if path not in self._skipped]
         for case in new_content + old_content:
             if (old := earlier.get(case.path)) is None:

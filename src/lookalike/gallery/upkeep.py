@@ -10,7 +10,7 @@ from lookalike.gallery import validation
 from lookalike.gallery.familiarity import FEWEST_IMAGES, FILE, Familiarity
 from lookalike.gallery.nearest import update_index
 from lookalike.gallery.store import Gallery, matrix
-from lookalike.models.encoder import Encoder
+from lookalike.inference.encoder import Encoder
 from lookalike.storage.atomic import remove
 from lookalike.storage.run_folder import RunFolder
 
@@ -23,7 +23,7 @@ def build_index(gallery: Gallery, run: RunFolder, encoder: Encoder) -> None:
     notes, count = gallery.notes, len(gallery)
     is_due = notes["settled"] is None or notes.get("changed", count) > _CHANGED_SHARE * count
     if is_due or not (gallery.folder / FILE).exists():
-        update_index(gallery, encoder.network.subspaces)
+        update_index(gallery, encoder.subspaces)
         gallery.compact()
         _calibrate(gallery, run, encoder)
         gallery.write_notes(settled=gallery.table.version, changed=0)

@@ -6,7 +6,7 @@ import numpy as np
 from safetensors.numpy import load, save
 
 from lookalike.data.split_file import split_samples
-from lookalike.models.encoder import Encoder
+from lookalike.inference.encoder import Encoder
 from lookalike.storage.atomic import remove, write_bytes
 from lookalike.storage.run_folder import RunFolder
 

@@ -9,6 +9,8 @@ from lookalike.data.labels import LabelKind
 from lookalike.data.views import ViewSettings
 from lookalike.settings import FrozenTable, Settings
 
+MOST_CLASSES_TO_PREDICT, MOST_IMAGES_FOR_A_PREDICTOR = 500, 30_000
+
 
 class Architecture(Settings):
     """Enough to build a backbone again with no network."""

@@ -66,12 +66,11 @@ class Encoded:
     parts: np.ndarray | None = None
     """(N,) each one's `Parts`, or None for a single image. None if all are."""
 
-    @classmethod
-    def of_case(cls, vector: np.ndarray, appearance: np.ndarray, parts: Parts) -> "Encoded":
-        return cls(vector[None], appearance[None], np.array([parts], object))
-
     def __getitem__(self, rows: slice | np.ndarray) -> "Encoded":
         return Encoded(self.vectors[rows], self.appearances[rows], None if self.parts is None else self.parts[rows])
+
+    def image_count(self, row: int) -> int:
+        return len(parts.images) if self.parts is not None and (parts := self.parts[row]) else 1
 
     def by_image(self) -> tuple[np.ndarray, np.ndarray, "Encoded"]:
         """Each usable image by itself, after the row of its case and its number in that case."""

@@ -19,6 +19,10 @@ class Subspaces:
     knows_classes: bool = True
 
     @property
+    def dim(self) -> int:
+        return sum(self.sizes)
+
+    @property
     def trained(self) -> int:
         return len(self.sizes) - self.has_appearance
 
@@ -46,6 +50,15 @@ class Subspaces:
         """(D,): multiplying the terms of a dot product by these gives the subspaces those shares."""
         ratios = [share / weight if weight else 0 for share, weight in zip(shares, self.weights, strict=True)]
         return np.repeat(ratios, self.sizes).astype(np.float32)
+
+    def sums(self, values: np.ndarray) -> np.ndarray:
+        """Sum the last axis within each subspace, from D values to K."""
+        return np.add.reduceat(values, np.cumsum([0, *self.sizes[:-1]]), axis=-1)
+
+    def normalising_scales(self, vectors: np.ndarray, shares: Sequence[float]) -> np.ndarray:
+        """(..., D): the factors that bring the squared length of each subspace of `vectors` to its share."""
+        squares = np.maximum(self.sums(vectors**2), 1e-24)
+        return np.repeat(np.sqrt(np.array(shares) / squares), self.sizes, axis=-1)
 
     def _check_appearance(self, appearance: float, weights: int) -> None:
         if not 0 <= appearance <= 1:

@@ -16,6 +16,10 @@ class ImageGate(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         """From the pooled features (B, M, C) of each case's M images to weights (B, M) that sum to 1."""
+        return self.scores(features).softmax(dim=1)
+
+    def scores(self, features: Tensor) -> Tensor:
+        """From pooled features (..., C) to each image's score (...), which does not depend on the other images."""
         with torch.autocast(features.device.type, enabled=False):
-            hidden = self.hidden(nn.functional.layer_norm(features.float(), features.shape[2:])).tanh()
-            return self.score(hidden)[..., 0].softmax(dim=1)
+            hidden = self.hidden(nn.functional.layer_norm(features.float(), features.shape[-1:])).tanh()
+            return self.score(hidden)[..., 0]

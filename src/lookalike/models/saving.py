@@ -9,7 +9,7 @@ from lookalike.errors import LookalikeError
 from lookalike.models.backbones.building import build_stages
 from lookalike.models.backbones.weights import read_weights
 from lookalike.models.devices import choose_runtime
-from lookalike.models.encoder import Encoder
+from lookalike.models.encoder import TorchEncoder
 from lookalike.models.network import Description, Network
 from lookalike.models.randomness import seeded
 from lookalike.settings import Table, parse_settings
@@ -76,5 +76,5 @@ def model_folder(path: Path) -> Path:
     return RunFolder(path).model
 
 
-def open_encoder(path: str | Path, device: str | None) -> Encoder:
-    return Encoder(load_network(model_folder(Path(path))).to(choose_runtime(device).device))
+def open_encoder(path: str | Path, device: str | None) -> TorchEncoder:
+    return TorchEncoder(load_network(model_folder(Path(path))).to(choose_runtime(device).device))

@@ -2,14 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import compress
 from pathlib import Path
+
+import numpy as np
 
 from lookalike.data.cases.stack import Item
 from lookalike.data.images.pictures import Picture
 from lookalike.errors import LookalikeError
+from lookalike.inference.encoded import Encoded
+from lookalike.inference.encoder import Selector
 from lookalike.models.distributed import init_process_group
-from lookalike.models.encoded import Encoded
-from lookalike.models.encoder import Encoder
+from lookalike.models.encoder import TorchEncoder
 from lookalike.models.network import Network
 from lookalike.models.process_group import ProcessGroup
 from lookalike.models.saving import open_encoder
@@ -19,22 +23,24 @@ _Share = tuple[list[tuple[list[Picture], Encoded]], dict[str, str]]
 """Batches, and what could not be read."""
 
 
-class SharedEncoder(Encoder):
+class SharedEncoder(TorchEncoder):
     def __init__(self, network: Network, process_group: ProcessGroup) -> None:
         super().__init__(network)
-        self._ranks, self._alone = process_group, Encoder(network)
+        self._ranks = process_group
 
-    def read_items(
-        self, items: Sequence[Item], skipped: dict[str, str] | None
-    ) -> Iterator[tuple[list[Picture], Encoded | None]]:
+    def encode_items(
+        self, items: Sequence[Item], skipped: dict[str, str] | None, select: Selector | None = None
+    ) -> Iterator[tuple[list[Picture], Encoded]]:
         """Without `skipped` rank 0 works alone, so that an unreadable file is its own error."""
         if skipped is None:
-            yield from self._alone.read_items(items, None)
+            yield from super().encode_items(items, None, select)
             return
         for start in range(0, len(items), size := _ITEMS_IN_A_SHARE * self._ranks.world_size):
             for batches, unreadable in self._gathered(self._ranks.broadcast(items[start : start + size])):
                 skipped |= unreadable
-                yield from batches
+                for pictures, encoded in batches:
+                    if any(wanted := select(pictures) if select else [True] * len(pictures)):
+                        yield list(compress(pictures, wanted)), encoded[np.flatnonzero(wanted)]
 
     def work(self) -> None:
         """For every other rank, until rank 0 deals out nothing."""
@@ -43,12 +49,12 @@ class SharedEncoder(Encoder):
 
     def _gathered(self, items: Sequence[Item]) -> list[_Share]:
         skipped: dict[str, str] = {}
-        batches = list(self._alone.encode_items(items[self._ranks.shard(len(items))], skipped))
+        batches = list(super().encode_items(items[self._ranks.shard(len(items))], skipped))
         return self._ranks.gather((batches, skipped))
 
 
 @contextmanager
-def encoder_of_rank_zero(run: Path, device: str | None) -> Iterator[Encoder | None]:
+def encoder_of_rank_zero(run: Path, device: str | None) -> Iterator[TorchEncoder | None]:
     """Any other rank works for that one, and gets None once it has ended."""
     refusal = None
     with init_process_group(device) as ranks:

@@ -4,13 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from lookalike.data.cache.images import ImageCache
-from lookalike.explain.spread import raw_parts
-from lookalike.models.encoder import Encoder
+from lookalike.models.encoder import TorchEncoder
 from lookalike.models.heads import Head
-from lookalike.models.network import Network
+from lookalike.models.positions import own_shares
 from lookalike.storage.cache import Cache
 
 STRONGEST = 12
@@ -23,7 +21,7 @@ class Attended:
     map: np.ndarray
 
 
-def strongest_images(encoder: Encoder, images: ImageCache, rows: np.ndarray, cache: Cache) -> list[list[Attended]]:
+def strongest_images(encoder: TorchEncoder, images: ImageCache, rows: np.ndarray, cache: Cache) -> list[list[Attended]]:
     """For each subspace, ranked by the map's peak. Empty if the head can give no map."""
     network = encoder.network
     if type(network.trainable.head).spread is Head.spread:
@@ -33,13 +31,3 @@ def strongest_images(encoder: Encoder, images: ImageCache, rows: np.ndarray, cac
     maps = torch.cat([own_shares(network, batch) for batch in features.batches(rows)]).cpu().numpy()
     order = np.argsort(-maps.max(axis=(2, 3)), axis=0, kind="stable")[:STRONGEST]
     return [[Attended(int(rows[i]), maps[i, subspace]) for i in best] for subspace, best in enumerate(order.T)]
-
-
-def own_shares(network: Network, inputs: Tensor) -> Tensor:
-    """(B, K, h, w): each position's share in its own image's unit subspace."""
-    (parts, whole), sizes = raw_parts(network, inputs), network.subspaces.sizes
-    raws = (parts.sum(dim=(1, 2)) + whole).split(sizes, dim=1)
-    pairs = zip(parts.split(sizes, dim=3), raws, strict=True)
-    return torch.stack(
-        [torch.einsum("bhwd,bd->bhw", own, raw / raw.square().sum(1, keepdim=True)) for own, raw in pairs], dim=1
-    )

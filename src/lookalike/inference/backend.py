@@ -1,0 +1,61 @@
+"""The one interface between a network and everything that uses it: pixels in, NumPy arrays out."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from lookalike.inference.description import Description
+from lookalike.inference.subspaces import Subspaces
+
+
+@dataclass(frozen=True)
+class ImageOutputs:
+    """What a network gives for B images, each taken by itself. All arrays are float32."""
+
+    embeddings: np.ndarray
+    """(B, D): the raw embeddings, with the subspaces side by side and not yet normalised."""
+    appearances: np.ndarray
+    """(B, C): the mean of the frozen or middle features."""
+    gate_scores: np.ndarray
+    """(B,): the softmax of these over a case's images gives each image's weight. All are zero without a gate."""
+    positions: np.ndarray | None = None
+    """(B, h, w, D): what each position adds to the raw embedding. It is present only when it was asked for."""
+    unplaced: np.ndarray | None = None
+    """(B, D): the rest of the raw embedding, which belongs to no position. It is present whenever `positions` is."""
+
+    def as_table(self) -> np.ndarray:
+        """(B, D + C + 1): one row for each image, without the positions."""
+        return np.column_stack([self.embeddings, self.appearances, self.gate_scores])
+
+    @classmethod
+    def from_tables(cls, tables: Iterable[np.ndarray], dim: int) -> "ImageOutputs":
+        """Join tables or single rows from `as_table`, whose embeddings have `dim` dimensions."""
+        table = np.vstack(list(tables))
+        return cls(table[:, :dim], table[:, dim:-1], table[:, -1])
+
+
+class Backend(Protocol):
+    """Runs one model's network. Several threads may call `run` at the same time."""
+
+    @property
+    def description(self) -> Description: ...
+
+    @property
+    def subspaces(self) -> Subspaces: ...
+
+    @property
+    def identity(self) -> str:
+        """A hash that is equal for two models that embed alike. Galleries and predictors are stored with it."""
+
+    @property
+    def precision(self) -> str:
+        """The name of the number format that the network runs in. Cached outputs are stored with it."""
+
+    @property
+    def batch_size(self) -> int:
+        """How many images to give to `run` at once."""
+
+    def run(self, pixels: np.ndarray, positions: bool = False) -> ImageOutputs:
+        """Run the network on uint8 pixels (B, H, W, 3). The positions cost extra, so they are computed on request."""

@@ -1,0 +1,281 @@
+"""The one way from images to vectors, for evaluation, the gallery, predictions, explanations and the server alike.
+
+The network sees every image by itself. The gate over a case's images and the normalisation are applied here, where a
+single image is a case of one.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import compress, groupby, islice
+from pathlib import Path
+from typing import Self, cast
+
+import numpy as np
+from PIL import Image
+
+from lookalike.console import progress_bar, warn
+from lookalike.data.batches import read_pictures
+from lookalike.data.cache.images import ImageCache
+from lookalike.data.cases.contents import Contents, Part, contents_of
+from lookalike.data.cases.stack import Item, Stack, as_stack
+from lookalike.data.dataset import Dataset
+from lookalike.data.images.held import AnyImage, whole_image
+from lookalike.data.images.pictures import Picture, read_picture
+from lookalike.data.images.reader import READER_VERSION, UnreadableImage
+from lookalike.data.views import Views
+from lookalike.errors import Message
+from lookalike.inference.backend import Backend, ImageOutputs
+from lookalike.inference.description import Description
+from lookalike.inference.encoded import Encoded, Parts
+from lookalike.inference.subspaces import Subspaces
+from lookalike.storage.cache import Cache, key_of
+from lookalike.storage.records import Records
+
+_BATCHES_IN_A_FILE = 128
+_IMAGES_POOLED_AT_ONCE = 8192
+
+Selector = Callable[[list[Picture]], list[bool]]
+"""Sees each batch of pictures that has been read, and says which of them need an embedding."""
+
+
+@dataclass(frozen=True)
+class EncodedCase:
+    """One case with its embedding, and what is needed to go back to its images."""
+
+    picture: Picture
+    """The case's path and digest, with its middle image."""
+    encoded: Encoded
+    contents: Contents
+    gains: np.ndarray
+    """(P, D): the case's vector is the sum of its images' raw embeddings, each multiplied by its row of gains."""
+    read_images: Callable[[], Iterator[tuple[int, Image.Image]]]
+    """Gives the number and the reduced pixels of each usable image again."""
+
+    @property
+    def parts(self) -> Parts:
+        assert self.encoded.parts is not None
+        return self.encoded.parts[0]
+
+
+class Encoder:
+    """Embeds images and cases with the network that a backend runs."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend, self.views = backend, Views(backend.description.views)
+        self._keeps_images = not backend.description.cases.whole
+
+    @property
+    def description(self) -> Description:
+        return self.backend.description
+
+    @property
+    def subspaces(self) -> Subspaces:
+        return self.backend.subspaces
+
+    @property
+    def identity(self) -> str:
+        """A hash that is equal for two models that embed alike."""
+        return self.backend.identity
+
+    def keeping_images(self) -> Self:
+        """A copy that fills `Parts.alone` for a model of cases too, as it always does for a model of single images."""
+        other = copy.copy(self)
+        other._keeps_images = True
+        return other
+
+    def run(self, images: Sequence[Image.Image], positions: bool = False) -> ImageOutputs:
+        """Run the network on the evaluation views of images that `Views.reduce` has shrunk."""
+        return self.backend.run(np.stack([self.views.evaluation_view(image) for image in images]), positions)
+
+    def encode_outputs(self, outputs: ImageOutputs) -> Encoded:
+        """Turn the network's outputs into one row for each image."""
+        return self._pool(outputs, np.arange(len(outputs.embeddings) + 1))[0]
+
+    def encode_images(self, images: Sequence[Image.Image]) -> Encoded:
+        """Embed each of some reduced images by itself."""
+        return self.encode_outputs(self.run(images))
+
+    def encode_case(self, item: Item) -> EncodedCase:
+        """Embed one image or case. The images stream through the network, so only a vector of each is held."""
+        if not isinstance(item, Stack):
+            picture = read_picture(item, self.views)
+            contents = Contents(as_stack(item), [Part(picture.path, None, partial(whole_image, item))])
+            encoded, gains = self._pool(self.run([picture.reduced]), np.arange(2))
+            return EncodedCase(picture, encoded, contents, gains, lambda: iter([(0, picture.reduced)]))
+
+        contents, used, tables, middle = contents_of(item), list[int](), [], None
+
+        def read_images() -> Iterator[tuple[int, Image.Image]]:
+            return ((number, image) for number, image in enumerate(contents.reduced(self.views)) if image is not None)
+
+        images = read_images()
+        while batch := dict(islice(images, self.backend.batch_size)):
+            tables.append(self.run(list(batch.values())).as_table())
+            used += batch
+            for number, image in batch.items():
+                middle = image if middle is None or 2 * number <= len(contents.parts) else middle
+        assert middle is not None
+        contents.warn_of_faults()
+        outputs = ImageOutputs.from_tables(tables, self.subspaces.dim)
+        encoded, gains = self._pool(outputs, np.array([0, len(used)]))
+        names = [(part.path, part.place) for part in contents.parts]
+        parts = Parts.of(item.path, names, used, outputs.embeddings * gains, self._alone(outputs))
+        all_gains = np.zeros_like(parts.vectors)
+        all_gains[used] = gains
+        picture = Picture(item.path, item.digest(), middle.size, middle)
+        return EncodedCase(picture, replace(encoded, parts=np.array([parts], object)), contents, all_gains, read_images)
+
+    def encode_items(
+        self, items: Sequence[Item], skipped: dict[str, str] | None, select: Selector | None = None
+    ) -> Iterator[tuple[list[Picture], Encoded]]:
+        """Read and embed images and cases in their order, a batch at a time.
+
+        An unreadable item is an error, unless `skipped` is there to note it in. Items that `select` turns down are
+        left out, and single images among them never reach the network.
+        """
+        select = select or (lambda batch: [True] * len(batch))
+        for are_stacks, run_of_items in groupby(items, lambda item: isinstance(item, Stack)):
+            if not are_stacks:
+                # Single images share a batch, which a case of many images fills by itself.
+                for batch in read_pictures(self.views, cast(list[AnyImage], list(run_of_items)), skipped):
+                    if selected := list(compress(batch, select(batch))):
+                        yield selected, self.encode_images([picture.reduced for picture in selected])
+                continue
+            for stack in run_of_items:
+                try:
+                    case = self.encode_case(stack)
+                except UnreadableImage as error:
+                    if skipped is None:
+                        raise
+                    skipped[str(stack)] = error.reason
+                else:
+                    if any(select([case.picture])):
+                        yield [case.picture], case.encoded
+
+    def encode_files(self, paths: Sequence[Item], skipped: dict[str, str] | None = None) -> Iterator[Encoded]:
+        """The same as `encode_items`, with a progress bar and without the pictures."""
+        with progress_bar("Embedding", len(paths)) as advance:
+            for batch, encoded in self.encode_items(paths, skipped):
+                yield encoded
+                advance(len(batch))
+
+    def embed_files(self, paths: Sequence[Item], skipped: dict[str, str] | None = None) -> np.ndarray:
+        """Return only the vectors, (N, D)."""
+        no_rows = np.empty((0, self.subspaces.dim), np.float32)
+        return np.concatenate([no_rows, *(batch.vectors for batch in self.encode_files(paths, skipped))])
+
+    def encode_all(self, paths: Sequence[Item], skipped: dict[str, str] | None = None) -> Encoded:
+        if batches := list(self.encode_files(paths, skipped)):
+            return Encoded.joining(batches)
+        return self.encode_images([Image.new("RGB", (1, 1))])[:0]  # No rows, of the right widths.
+
+    def embed_dataset(self, dataset: Dataset) -> np.ndarray:
+        """Return a vector for each sample. Unreadable samples move to `dataset.skipped`."""
+        vectors = self.embed_files(dataset.items(), dataset.skipped)
+        dataset.drop_skipped()
+        return vectors
+
+    def encode_rows(self, images: ImageCache, rows: np.ndarray, cache: Cache) -> Encoded:
+        """Embed some of a data set's cases. The network's outputs are cached by image, and pooled when read."""
+        starts = np.concatenate([[0], np.cumsum(np.diff(images.starts)[rows])])
+        settings = ["image outputs", self.identity, READER_VERSION, self.backend.precision]
+        keys = (key_of(images.image_digests[number]) for number in images.numbers(rows))
+        records = Records(cache, "embeddings", settings, keys)
+        self._fill(records, images, rows, starts, cache)
+
+        found = []
+        for places in _in_chunks(np.arange(len(rows)), starts, _IMAGES_POOLED_AT_ONCE):
+            bounds = starts[places[0] : places[-1] + 2]
+            stored = (np.frombuffer(records.read(place), np.float32) for place in range(bounds[0], bounds[-1]))
+            outputs = ImageOutputs.from_tables(stored, self.subspaces.dim)
+            found.append(self._pool_rows(outputs, bounds - bounds[0], images, rows[places]))
+        clips = {place: images.clips[row] for place, row in enumerate(rows.tolist()) if row in images.clips}
+        encoded = Encoded.joining(found)
+        return self._with_every_frame(encoded, clips, cache) if clips else encoded
+
+    def _row_runner(
+        self, images: ImageCache, rows: np.ndarray, cache: Cache
+    ) -> Callable[[np.ndarray], Iterator[ImageOutputs]]:
+        """Return a function that runs the network on all images of some of `rows`, a batch at a time."""
+
+        def run_rows(some: np.ndarray) -> Iterator[ImageOutputs]:
+            numbers = iter(images.numbers(some).tolist())
+            while batch := list(islice(numbers, self.backend.batch_size)):
+                yield self.run([images.image(number) for number in batch])
+
+        return run_rows
+
+    def _fill(self, records: Records, images: ImageCache, rows: np.ndarray, starts: np.ndarray, cache: Cache) -> None:
+        """Run the network on the cases that lack a record. `starts` says where each case's records begin."""
+        case_of_record = np.repeat(np.arange(len(rows)), np.diff(starts))
+        if not len(missing := np.unique(case_of_record[records.missing()])):
+            return
+        run_rows = self._row_runner(images, rows[missing], cache)
+
+        def make(places: np.ndarray) -> Iterator[tuple[bytes, str]]:
+            tables = (outputs.as_table() for outputs in run_rows(rows[np.unique(case_of_record[places])]))
+            for row, record in zip(rows[case_of_record[places]], (one for own in tables for one in own), strict=True):
+                yield record.tobytes(), images.digests[row]
+                advance(1)
+
+        files = _in_chunks(missing, starts, _BATCHES_IN_A_FILE * self.backend.batch_size)
+        gaps = [np.concatenate([np.arange(starts[case], starts[case + 1]) for case in cases]) for cases in files]
+        with progress_bar(
+            "Embedding" if self.description.head else "The untrained backbone", sum(map(len, gaps))
+        ) as advance:
+            records.fill(gaps, make)
+        cache.make_room(0)
+
+    def _with_every_frame(self, encoded: Encoded, clips: dict[int, Stack], cache: Cache) -> Encoded:
+        """Replace the rows of multi-frame files, of which a cache of single images holds only one frame."""
+        frames = ImageCache(list(clips.values()), self.views, cache)
+        if frames.unreadable:
+            names = [f"{Path(path).name} ({reason})" for path, reason in frames.unreadable.items()]
+            warn(Message(f"{len(names):,} files have lost too many frames, so only one frame of each is used.", names))
+        if not (places := [place for place, clip in clips.items() if str(clip) not in frames.unreadable]):
+            return encoded
+        order = np.arange(len(encoded.vectors))
+        order[places] = len(order) + np.arange(len(places))
+        return Encoded.joining([encoded, self.encode_rows(frames, np.arange(len(places)), cache)])[order]
+
+    def _pool(self, outputs: ImageOutputs, starts: np.ndarray) -> tuple[Encoded, np.ndarray]:
+        """Pool images into cases, where case i has the images from `starts[i]` up to `starts[i + 1]`.
+
+        Also returns the gains (B, D) by which each image's raw embedding enters the vector of its case.
+        """
+        firsts, case = starts[:-1], np.repeat(np.arange(len(starts) - 1), np.diff(starts))
+        scores = outputs.gate_scores.astype(np.float64)[:, None]
+        weights = np.exp(scores - np.maximum.reduceat(scores, firsts)[case])
+        weights /= np.add.reduceat(weights, firsts)[case]
+        raw = np.add.reduceat(weights * outputs.embeddings, firsts)
+        appearances = np.add.reduceat(weights * outputs.appearances, firsts)
+        scales = self.subspaces.normalising_scales(raw, self.subspaces.weights)
+        encoded = Encoded((raw * scales).astype(np.float32), appearances.astype(np.float32))
+        return encoded, (weights * scales[case]).astype(np.float32)
+
+    def _pool_rows(self, outputs: ImageOutputs, starts: np.ndarray, images: ImageCache, rows: np.ndarray) -> Encoded:
+        """The same as `_pool`, with the `Parts` of the cases whose images the cache lists."""
+        encoded, gains = self._pool(outputs, starts)
+        if not images.has_cases:
+            return encoded
+        vectors, alone, parts = outputs.embeddings * gains, self._alone(outputs), np.full(len(rows), None)
+        for place, row in enumerate(rows.tolist()):
+            if listing := images.listing(row):
+                own = slice(starts[place], starts[place + 1])
+                own_alone = None if alone is None else alone[own]
+                parts[place] = Parts.of(listing.path, listing.parts, listing.used, vectors[own], own_alone)
+        return replace(encoded, parts=parts)
+
+    def _alone(self, outputs: ImageOutputs) -> np.ndarray | None:
+        """Return the rows of `Parts.alone`, if this encoder keeps them."""
+        if not self._keeps_images:
+            return None
+        each = self.encode_outputs(outputs)
+        return np.hstack([each.vectors, each.appearances])
+
+
+def _in_chunks(cases: np.ndarray, starts: np.ndarray, images: int) -> list[np.ndarray]:
+    """Split sorted case numbers wherever their first image passes a multiple of `images`."""
+    return np.split(cases, np.flatnonzero(np.diff(starts[cases] // images)) + 1)
