@@ -47,7 +47,7 @@ hits = [marks[a][(encoded.parts[a].vectors @ encoded.vectors[b]).argmax()] for a
 chance = np.mean([marks[a].mean() for a, _ in pairs])
 print(f"In {np.mean(hits):.1%} of {len(pairs):,} pairs the largest share shows it, against {chance:.1%} by chance.")
 
-subspaces = encoder.network.subspaces
+subspaces = encoder.subspaces
 
 
 def unit(vectors):

@@ -38,7 +38,7 @@ unused = Picture(Path(), "", (1, 1), Image.new("RGB", (1, 1)))
 
 def found(place, **marks):
     options = SearchOptions(k=2 * SHOWN, refinement=Refinement(**marks))
-    return [case for case, _ in searcher.search(unused, options, of_case=queries[place : place + 1]).neighbours]
+    return [case for case, _ in searcher.search(unused, options, encoded=queries[place : place + 1]).neighbours]
 
 
 precisions = []

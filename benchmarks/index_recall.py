@@ -26,7 +26,7 @@ QUERIES = 300
 
 
 def measure(run, gallery, encoder):
-    nearest.FEWEST_CASES_FOR_AN_INDEX, subspaces, rng = 0, encoder.network.subspaces, np.random.default_rng(0)
+    nearest.FEWEST_CASES_FOR_AN_INDEX, subspaces, rng = 0, encoder.subspaces, np.random.default_rng(0)
     nearest.update_index(gallery, subspaces)
     print(f"{len(gallery):,} cases: {gallery.notes['index']}")
     # Where search would stay exact, this shows what the most probes that pay would give.

@@ -16,8 +16,8 @@ import numpy as np
 from lookalike.gallery.case import Case
 from lookalike.gallery.nearest import nearest_cases, probes_for, update_index
 from lookalike.gallery.store import Gallery
-from lookalike.models.encoded import Encoded
-from lookalike.models.subspaces import Subspaces
+from lookalike.inference.encoded import Encoded
+from lookalike.inference.subspaces import Subspaces
 
 DIM, QUERIES, BATCH = 128, 100, 100_000
 LOOKS = 1000

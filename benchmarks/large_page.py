@@ -18,7 +18,7 @@ from serving import client_at, served
 
 from lookalike.gallery.nearest import update_index
 from lookalike.gallery.store import Gallery
-from lookalike.models.encoded import Encoded
+from lookalike.inference.encoded import Encoded
 from lookalike.models.saving import open_encoder
 from lookalike.storage.run_folder import RunFolder
 
@@ -42,7 +42,7 @@ FRAMES = """async () => {
 
 def fill(run, count):
     encoder, rng = open_encoder(run.path, "cpu"), np.random.default_rng(0)
-    gallery, subspaces = Gallery(run.gallery, encoder.identity), encoder.network.subspaces
+    gallery, subspaces = Gallery(run.gallery, encoder.identity), encoder.subspaces
     cases = gallery.cases()
     encoded, previews = gallery.contents([case.id for case in cases])
     while (missing := min(len(cases), count - len(gallery))) > 0:

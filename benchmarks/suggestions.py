@@ -20,7 +20,7 @@ from sklearn.preprocessing import normalize
 from lookalike.data.run_data import open_run_data
 from lookalike.evaluation.run_evaluation import untrained_encoder
 from lookalike.gallery.suggestions import most_useful
-from lookalike.models.whitening import whitening_of
+from lookalike.inference.whitening import whitening_of
 from lookalike.planning.config import read_config
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder

@@ -11,9 +11,9 @@ from timm.models.vision_transformer import Block, ParallelScalingBlock, Parallel
 from torch import nn
 
 import lookalike
-from lookalike.explain.class_token import patches_in_class_token
 from lookalike.models.backbones.blocks import block_stages
 from lookalike.models.backbones.transformer import set_fused_attention
+from lookalike.models.class_token import patches_in_class_token
 
 
 @pytest.mark.parametrize("is_fused", [True, False], ids=["fused", "as on a CPU with bfloat16"])

@@ -10,9 +10,9 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from PIL import Image
 
 import lookalike
+from lookalike.explain.attribution import attribution_of, raw_attributions
 from lookalike.explain.explanation import Explanation, explain, pair_shares
-from lookalike.explain.spread import raw_attributions, spread_of
-from lookalike.models.encoder import Encoder, TorchBackend
+from lookalike.models.encoder import TorchBackend, TorchEncoder
 from lookalike.models.heads import HEADS
 from lookalike.report.explanation_plot import explanation_plot
 
@@ -51,8 +51,8 @@ def test_shares_and_maps_each_sum_to_the_similarity(kind, head, schedule, tiny_d
     images = [
         Image.fromarray(rng.integers(256, size=(5, 5, 3), dtype=np.uint8)).resize(size) for size in (shape, shape[::-1])
     ]
-    first, second = Encoder(network).encode_images(images).vectors
-    a, b = (spread_of(Encoder(network), image) for image in images)
+    first, second = TorchEncoder(network).encode_images(images).vectors
+    a, b = (attribution_of(TorchEncoder(network), image) for image in images)
     why = explain(a, b)
 
     shares = [part.sum() for part in np.split(first * second, np.cumsum(network.trainable.sizes)[:-1])]
@@ -74,7 +74,7 @@ def test_a_class_token_that_only_reads_patches_is_placed_wholly_on_them(tiny_din
 
     def unplaced_share(inputs):
         outputs = TorchBackend(network).run_from_features(inputs, positions=True)
-        (raw,) = raw_attributions(Encoder(network), [Image.new("RGB", (56, 42))], outputs)
+        (raw,) = raw_attributions(TorchEncoder(network), [Image.new("RGB", (56, 42))], outputs)
         return np.linalg.norm(raw.weighted(network.subspaces.weights).unplaced)
 
     assert unplaced_share(30 * tokens) > 0.1
@@ -112,7 +112,7 @@ def test_the_map_lines_up_with_a_marker_near_a_corner(kind, shape, corner, evalu
     )
 
     # With what the blank image gives taken away, only the marker is left to match.
-    attribution, plain = spread_of(Encoder(network), marked), spread_of(Encoder(network), blank)
+    attribution, plain = attribution_of(TorchEncoder(network), marked), attribution_of(TorchEncoder(network), blank)
     directions = [one.positions / np.linalg.norm(one.positions, axis=2, keepdims=True) for one in (attribution, plain)]
     marker = replace(attribution, positions=directions[0] - directions[1])
     why = explain(marker, marker)
@@ -140,7 +140,7 @@ def test_the_picture_draws_the_map_where_it_lies():
 
 
 def test_a_box_takes_each_cell_by_its_overlap(finished_run, pictures):
-    attribution = spread_of(lookalike.load(finished_run)._encoder, Image.open(pictures[0]))
+    attribution = attribution_of(lookalike.load(finished_run)._encoder, Image.open(pictures[0]))
     expected = attribution.positions[0, 2] / 2 + attribution.positions[0, 3]
     np.testing.assert_allclose(attribution.within((5 / 8, 0, 1, 1 / 3)).vector, expected, atol=1e-6)
 

@@ -14,9 +14,9 @@ from lookalike.gallery import nearest
 from lookalike.gallery.case import Case
 from lookalike.gallery.familiarity import Familiarity
 from lookalike.gallery.store import Gallery
-from lookalike.models.encoded import Encoded
-from lookalike.models.encoder import Encoder
-from lookalike.models.subspaces import Subspaces
+from lookalike.inference.encoded import Encoded
+from lookalike.inference.encoder import Encoder
+from lookalike.inference.subspaces import Subspaces
 from lookalike.storage.spreadsheet import read_csv
 
 ODD = 'it\'s "x" OR 1=1 --'

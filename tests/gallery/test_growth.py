@@ -7,8 +7,8 @@ import lookalike
 from lookalike.gallery import compaction, updating, upkeep, validation
 from lookalike.gallery.case import Case
 from lookalike.gallery.store import Gallery
-from lookalike.models.encoded import Encoded
-from lookalike.models.encoder import Encoder
+from lookalike.inference.encoded import Encoded
+from lookalike.inference.encoder import Encoder
 
 PREVIEW_BYTES = 8000
 

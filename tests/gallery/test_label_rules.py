@@ -21,7 +21,7 @@ AWKWARD = [
 
 def opened(run, kind):
     searcher = lookalike.load(run)._searcher
-    model = searcher.encoder.network.description.model_copy(update={"label_kind": kind})
+    model = searcher.encoder.description.model_copy(update={"label_kind": kind})
     return Labelling(searcher.run, searcher.gallery, model), searcher.gallery
 
 

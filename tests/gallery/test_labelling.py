@@ -22,7 +22,7 @@ from lookalike.storage.spreadsheet import write_csv
 def opened(run, **kind):
     """The run's labelling, and its cases."""
     searcher = lookalike.load(run)._searcher
-    model = searcher.encoder.network.description
+    model = searcher.encoder.description
     model = model.model_copy(update={"label_kind": LabelKind(**kind), "classes": []}) if kind else model
     return Labelling(searcher.run, searcher.gallery, model), sorted(searcher.gallery.cases(), key=lambda one: one.path)
 

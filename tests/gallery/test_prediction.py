@@ -14,8 +14,8 @@ import lookalike
 from lookalike.data.labels import LabelKind
 from lookalike.data.split_file import read_split
 from lookalike.gallery.prediction import Predictor
+from lookalike.inference.encoded import Encoded
 from lookalike.metrics.probes import fit_probe, logits_of
-from lookalike.models.encoded import Encoded
 from lookalike.server.app import create_app
 from lookalike.server.serving import open_service
 

@@ -11,13 +11,13 @@ from sklearn.linear_model import Ridge
 import lookalike
 from lookalike.data.images.pictures import read_picture
 from lookalike.errors import LookalikeError
+from lookalike.explain.attribution import attribution_of
 from lookalike.explain.explanation import explain
-from lookalike.explain.spread import spread_of
 from lookalike.gallery import finder, nearest
 from lookalike.gallery.case import NoSuchCase
 from lookalike.gallery.refinement import Concept, Refinement
 from lookalike.gallery.search import SearchOptions
-from lookalike.models.encoder import Encoder
+from lookalike.inference.encoder import Encoder
 
 
 @pytest.fixture(params=["in memory", "in the table"])
@@ -70,9 +70,9 @@ def test_a_refined_score_is_the_sum_that_its_explanation_gives(model, stored):
     assert {case.id: score for case, score in found} == pytest.approx(expected, abs=1e-3)
 
     options = SearchOptions(k=2, refinement=refinement, weights=[1, 3], box=[0, 0, 0.6, 0.7])
-    a = searcher.query_spread(picture.reduced, picture.size, options)
+    a = searcher.query_attribution(picture.reduced, picture.size, options)
     for case, score in searcher.search(picture, options).neighbours:
-        b = spread_of(searcher.encoder, read_picture(Path(case.path), searcher.encoder.views).reduced)
+        b = attribution_of(searcher.encoder, read_picture(Path(case.path), searcher.encoder.views).reduced)
         why = explain(a, b.weighted(searcher.weights(options)))
         sums = why.map_a.sum() + sum(why.refinements.values()), why.map_b.sum(), why.subspaces.sum(), why.similarity
         assert sums == pytest.approx([score] * 4, abs=1e-4) and list(why.refinements) == ["marks", "dark"]

@@ -13,13 +13,13 @@ from sklearn.metrics import normalized_mutual_info_score
 
 import lookalike
 from lookalike.evaluation.protocols import Paired, TrainingGallery, evaluate_protocols, subspace_metrics
+from lookalike.inference.subspaces import Subspaces
 from lookalike.metrics import clustering
 from lookalike.metrics.clustering import Agreement
 from lookalike.metrics.differences import Repeats, difference
 from lookalike.metrics.retrieval import Embedded, retrieve
 from lookalike.metrics.spectrum import spectral_decay
 from lookalike.metrics.summary import Summary
-from lookalike.models.subspaces import Subspaces
 
 
 def blobs(seed, count=90, classes=4, spread=1.0, dim=8):

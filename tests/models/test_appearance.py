@@ -10,8 +10,9 @@ from helpers import ROOT, network_for, planned, scene
 import lookalike
 from lookalike.cli import main
 from lookalike.data.split_file import read_split
-from lookalike.models.appearance import Appearance, AppearanceSettings
-from lookalike.models.encoder import Encoder
+from lookalike.inference.description import AppearanceSettings
+from lookalike.models.appearance import Appearance
+from lookalike.models.encoder import TorchEncoder
 from lookalike.planning.config import read_settings_file
 from lookalike.storage.versions import read_json
 
@@ -120,7 +121,7 @@ def test_unfamiliar_images_are_told_by_the_channels_of_a_map_that_has_them_last(
         }
     )
     network.add_appearance(Appearance(AppearanceSettings(dim=4, share=0.5, channels=192)))
-    encoder = Encoder(network)
+    encoder = TorchEncoder(network)
     features = encoder.frozen_features([scene(0)])
     assert features.shape == (1, 8, 8, 192)
     np.testing.assert_allclose(encoder.encode_images([scene(0)]).appearances, features.mean(dim=(1, 2)), atol=1e-5)

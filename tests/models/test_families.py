@@ -16,7 +16,7 @@ import lookalike
 from lookalike import parts
 from lookalike.models.backbones import own_module
 from lookalike.models.building import build_network, build_untrained
-from lookalike.models.encoder import Encoder
+from lookalike.models.encoder import TorchEncoder
 
 MEAN, STD = [0.3, 0.5, 0.6], [0.2, 0.3, 0.4]
 WIDE = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
@@ -162,7 +162,7 @@ def test_the_mean_features_of_swin_are_those_of_its_channels(tmp_path):
     config = {"architecture": "swin_tiny_patch4_window7_224", "model_args": shape}
     (tmp_path / "config.json").write_text(json.dumps(config))
     backbone = {"name": str(tmp_path), "pretrained": False, "stage": 4, "frozen": 3}
-    encoder = Encoder(build_network(planned({"views": {"image_size": 224}, "backbone": backbone}).network, None))
+    encoder = TorchEncoder(build_network(planned({"views": {"image_size": 224}, "backbone": backbone}).network, None))
     assert encoder.encode_all([]).appearances.shape == (0, 32)
 
 

@@ -14,7 +14,7 @@ from lookalike.models.backbones.portable import Source
 from lookalike.models.backbones.sources import described, locate
 from lookalike.models.devices import Runtime
 from lookalike.models.emphasis import Emphasis
-from lookalike.models.encoder import Encoder
+from lookalike.models.encoder import TorchEncoder
 from lookalike.models.saving import load_network
 from lookalike.planning import speed
 from lookalike.planning.plan import resolve_model
@@ -40,7 +40,7 @@ def test_the_emphasis_is_stored_acts_and_is_explained_exactly(finished_run, pict
     why = model.explain(*pictures[::60])
     assert [why.map_a.sum(), why.map_b.sum()] == pytest.approx([first @ second] * 2, abs=1e-4)
     network.trainable.emphasis = None
-    assert np.abs(Encoder(network).embed_files(pictures[:1])[0] - first).max() > 1e-3
+    assert np.abs(TorchEncoder(network).embed_files(pictures[:1])[0] - first).max() > 1e-3
 
 
 def test_which_method_is_the_default(table):
@@ -188,7 +188,7 @@ def test_the_gate_settles_while_the_blocks_go_on_learning(table, quick, pictures
         settings = {"head.settles_after": 3, "optimiser.course": "constant", "optimiser.warm_up": 0, "budget.rounds": 1}
         settings |= {"fall_back": False, "budget.extra_views": 0}
         lookalike.train(table, tmp_path / str(steps), settings=settings, **quick | {"steps": steps})
-        encoder = Encoder(load_network(tmp_path / f"{steps}/model"))
+        encoder = TorchEncoder(load_network(tmp_path / f"{steps}/model"))
         return encoder.output(encoder.frozen_features([Image.open(pictures[0]).convert("RGB")]))
 
     early, settled, later = map(trained, (1, 3, 9))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import lookalike
-from lookalike.models.encoder import Encoder
+from lookalike.models.encoder import TorchEncoder
 from lookalike.models.heads import HEADS
 from lookalike.planning.methods import METHODS
 from lookalike.planning.request import make_request, overrides_of
@@ -63,7 +63,7 @@ def test_it_trains_saves_loads_and_embeds(case, table, quick, tmp_path, trained_
     vectors = lookalike.load(tmp_path / "model").embed(paths)
     assert vectors.dtype == np.float32
     np.testing.assert_allclose(np.linalg.norm(vectors, axis=1), 1, atol=1e-5)
-    np.testing.assert_allclose(vectors, Encoder(network).embed_files(paths), atol=1e-6)
+    np.testing.assert_allclose(vectors, TorchEncoder(network).embed_files(paths), atol=1e-6)
     assert lookalike.load(tmp_path).explain(*paths[1:3]).similarity == pytest.approx(vectors[1] @ vectors[2], abs=1e-4)
 
 

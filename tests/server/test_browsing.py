@@ -11,7 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import lookalike
 from lookalike.api.browsing import CachedGallery
-from lookalike.models.encoder import Encoder
+from lookalike.inference.encoder import Encoder
 from lookalike.planning.options import BrowseOptions
 from lookalike.server.app import create_app
 from lookalike.server.serving import open_service

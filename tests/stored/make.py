@@ -54,7 +54,7 @@ def make_runs():
     command(f"segment evaluate {masks}")
     command(f"segment compare {masks} --sources supervised --steps 2 --encoder none --set width=2")
     searcher = lookalike.load("auto")._searcher
-    labelling = Labelling(searcher.run, searcher.gallery, searcher.encoder.network.description)
+    labelling = Labelling(searcher.run, searcher.gallery, searcher.encoder.description)
     for case, label in zip(searcher.gallery.cases(), ("edited", "undone"), strict=False):
         labelling.label([case.id], label)
     labelling.undo()

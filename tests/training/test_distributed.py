@@ -129,7 +129,7 @@ import os, signal, sys
 import torch
 from lookalike.cli import main
 from lookalike.gallery import store, updating
-from lookalike.models.encoder import Encoder
+from lookalike.inference.encoder import Encoder
 
 def counting(self, images, encode=Encoder.encode_images):
     print(len(images), file=open(f"{out}/embedded-{os.environ['RANK']}", "a"))

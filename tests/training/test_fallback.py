@@ -7,7 +7,7 @@ import lookalike
 from lookalike.data.synthetic import generate
 from lookalike.metrics.retrieval import Embedded
 from lookalike.metrics.scoring import summarise
-from lookalike.models.encoder import Encoder
+from lookalike.models.encoder import TorchEncoder
 from lookalike.models.saving import load_network
 from lookalike.storage.run_folder import RunFolder
 from lookalike.training import fallback
@@ -30,7 +30,7 @@ def test_a_backbone_that_training_made_worse_is_kept(table, quick_flags, picture
     model, plain = lookalike.load(tmp_path), outcome.json()["protocols"]["against_each_other"]["untrained"]
     for text in (outcome.err, *((tmp_path / name).read_text() for name in ("report.html", "model-card.md"))):
         assert "did not beat the untrained backbone" in text
-    untrained = Encoder(load_network(tmp_path / "untrained")).embed_files(pictures[:2])
+    untrained = TorchEncoder(load_network(tmp_path / "untrained")).embed_files(pictures[:2])
     np.testing.assert_allclose(model.embed(pictures[:2], 0)[:, : untrained.shape[1]], untrained, atol=1e-5)
     assert RunFolder(tmp_path).read_manifest().untrained["map_at_r"] == pytest.approx(plain["map_at_r"], abs=0.05)
     why = model.explain(*pictures[:2], appearance=0)

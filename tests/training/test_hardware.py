@@ -9,11 +9,11 @@ from helpers import weights
 
 import lookalike
 from lookalike.data.split_file import read_split, write_split
+from lookalike.inference.description import Architecture
 from lookalike.models import devices
 from lookalike.models.backbones.building import fits_float16
 from lookalike.models.backbones.dinov2 import Dinov2
 from lookalike.models.backbones.sources import locate
-from lookalike.models.backbones.stages import Architecture
 from lookalike.models.devices import Runtime, choose_runtime, device_for_a_second_thread
 from lookalike.planning.config import read_config, write_config
 from lookalike.schedules import SCHEDULES, Schedule

@@ -12,7 +12,7 @@ from lookalike.api import embedding
 from lookalike.data.cache.images import ImageCache
 from lookalike.data.sampling import with_classmates
 from lookalike.data.views import Views, ViewSettings
-from lookalike.models.encoder import Encoder
+from lookalike.inference.encoder import Encoder
 from lookalike.storage.cache import Cache
 from lookalike.training import trainer
 
@@ -57,18 +57,18 @@ def test_embed_goes_on_where_it_stopped_and_redoes_only_what_changed(finished_ru
     (data := tmp_path / "data").mkdir()
     paths = [shutil.copy(one, data) for one in pictures[:20]]
     (data / "0 broken.png").write_text("no image")
-    read, read_items, out = [], Encoder.read_items, tmp_path / "out/a.npz"
+    read, encode_items, out = [], Encoder.encode_items, tmp_path / "out/a.npz"
 
     def stopping(self, items, skipped):
         if len(read) == 3:
             read.append(None)
             raise KeyboardInterrupt
         read.append(items[0])
-        return read_items(self, items, skipped)
+        return encode_items(self, items, skipped)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(embedding, "_IMAGES_IN_A_PART", 5)
-        patch.setattr(Encoder, "read_items", stopping)
+        patch.setattr(Encoder, "encode_items", stopping)
         assert command("embed", finished_run, data, "-o", out).code == 130
         scene(1).save(paths[6])
         assert "broken.png" in command("embed", finished_run, data, "-o", out).err

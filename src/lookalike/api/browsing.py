@@ -21,7 +21,7 @@ from lookalike.data.views import Views
 from lookalike.gallery.indexing import index_dataset
 from lookalike.gallery.updating import Watch
 from lookalike.models.devices import choose_runtime
-from lookalike.models.encoder import Encoder
+from lookalike.models.encoder import TorchEncoder
 from lookalike.models.saving import open_encoder
 from lookalike.planning.data_summary import DataSummary
 from lookalike.planning.options import (
@@ -81,7 +81,7 @@ class CachedGallery:
             mirrors=True,
         )
 
-    def _fit(self, watch: Watch) -> Encoder:
+    def _fit(self, watch: Watch) -> TorchEncoder:
         request, runtime = self._request, choose_runtime(self._device, "float32")
         sample = Dataset(self._dataset.samples[:_IMAGES_FOR_WHITENING])
         pictures = partial(_pictures, sample)
@@ -103,7 +103,7 @@ class CachedGallery:
             ),
             runtime,
         )
-        encoder = Encoder(plan.build().to(runtime.device))
+        encoder = TorchEncoder(plan.build().to(runtime.device))
 
         def frozen_features(batch: list[Picture]) -> tuple[Tensor, None]:
             watch(0, len(self._dataset))

@@ -14,7 +14,7 @@ from lookalike.data.cases.stack import Stack, stamp_of
 from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
 from lookalike.errors import LookalikeError
-from lookalike.models.encoder import Encoder
+from lookalike.inference.encoder import Encoder
 from lookalike.models.shared_encoder import encoder_of_rank_zero
 from lookalike.planning.options import (
     DataOptions,
@@ -39,7 +39,7 @@ def _write_embeddings(encoder: Encoder, data: DataSettings, out: Path, overwrite
     if out.suffix.lower() != ".npz":
         raise LookalikeError(f"{out} must end in .npz.")
     refuse_existing(out, overwrite)
-    dataset = read_dataset(data, labelled=False, cases=encoder.network.description.cases)
+    dataset = read_dataset(data, labelled=False, cases=encoder.description.cases)
     items, size = dataset.items(), _CASES_IN_A_PART if dataset.has_cases else _IMAGES_IN_A_PART
     folder, parts = out.with_name(f".{out.name}.parts"), []
     with progress_bar("Embedding", len(items)) as advance:
@@ -52,7 +52,7 @@ def _write_embeddings(encoder: Encoder, data: DataSettings, out: Path, overwrite
     except LookalikeError:
         remove(folder)
         raise
-    _join(parts, [str(sample.path) for sample in dataset.samples], sum(encoder.network.subspaces.sizes), out)
+    _join(parts, [str(sample.path) for sample in dataset.samples], sum(encoder.subspaces.sizes), out)
     remove(folder)
     return len(dataset)
 
@@ -64,7 +64,7 @@ def _part(encoder: Encoder, items: Sequence[Path | Stack], folder: Path, advance
         advance(len(items))
         return path
     skipped: dict[str, str] = {}
-    vectors = [np.empty((0, sum(encoder.network.subspaces.sizes)), np.float32)]
+    vectors = [np.empty((0, sum(encoder.subspaces.sizes)), np.float32)]
     for batch, encoded in encoder.encode_items(items, skipped):
         vectors.append(encoded.vectors)
         advance(len(batch))
@@ -98,7 +98,7 @@ def cluster(
 
     if out:
         check_target(out, data.source, overwrite)
-    dataset = read_dataset(data, labelled=False, cases=encoder.network.description.cases)
+    dataset = read_dataset(data, labelled=False, cases=encoder.description.cases)
     if k is not None and not 2 <= k <= len(dataset):
         raise LookalikeError(f"-k must lie between 2 and the number of images, {len(dataset)}, not {k}.")
     assignments = assign_clusters(dataset, encoder.embed_dataset(dataset), k)

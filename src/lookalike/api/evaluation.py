@@ -31,7 +31,7 @@ from lookalike.evaluation.subgroup_columns import read_columns
 from lookalike.evaluation.subgroups import with_subgroups
 from lookalike.evaluation.unseen import check_split_is_unseen
 from lookalike.metrics.intervals import Metrics
-from lookalike.models.encoder import Encoder
+from lookalike.models.encoder import TorchEncoder
 from lookalike.models.saving import holds_model, model_folder, open_encoder
 from lookalike.planning.config import read_config
 from lookalike.planning.options import (
@@ -114,13 +114,13 @@ def evaluate(
     return Scores(evaluate_own(folder, open_encoder(folder.path, device), on or "test", cache, asked))
 
 
-def evaluate_own(run: RunFolder, encoder: Encoder, on: Split, cache: Cache, asked: ReportOptions) -> Metrics:
+def evaluate_own(run: RunFolder, encoder: TorchEncoder, on: Split, cache: Cache, asked: ReportOptions) -> Metrics:
     """Score a split of the run's own data. By default the run keeps the metrics, unless they would replace test's."""
     config, names = read_config(run.config), ClassNames.given(asked.class_names)
     check_split_is_unseen(config, on)
     check_report_folder(asked.out, config.data.source, asked.overwrite)
     by = read_columns(asked.by, config.data, None)
-    has_classes, has_folds = bool(encoder.network.description.classes), run.read_manifest().folds is not None
+    has_classes, has_folds = bool(encoder.description.classes), run.read_manifest().folds is not None
     dataset, images = open_run_data(run, encoder.views, cache, on if has_classes and not has_folds else "train")
     if has_classes and len(dataset.rows(on)):
         rows, leaked = dataset.rows(on), leaked_queries(dataset, on)
@@ -152,10 +152,8 @@ def _evaluate_other(
     names = ClassNames.given(asked.class_names)
     check_report_folder(asked.out, settings.source, asked.overwrite)
     encoder = open_encoder(run.path, device)
-    config = (
-        read_config(run.config) if run.marker.exists() else request_for_model(encoder.network.description, settings)
-    )
-    dataset = read_dataset(settings, like=config.data, cases=encoder.network.description.cases)
+    config = read_config(run.config) if run.marker.exists() else request_for_model(encoder.description, settings)
+    dataset = read_dataset(settings, like=config.data, cases=encoder.description.cases)
     by = read_columns(asked.by, settings, config.data)
     evaluation = with_subgroups(score_other_data(run, config, encoder, dataset, on, cache), by)
     return _reported_apart(_completed(evaluation, run, names), run, asked, cache)
@@ -163,7 +161,7 @@ def _evaluate_other(
 
 def _completed(evaluation: Evaluation, run: RunFolder, given: ClassNames) -> Evaluation:
     """With what every output needs beside the figures: the classes' full names, and the warnings."""
-    labels = list(dict.fromkeys([*evaluation.class_names, *evaluation.encoder.network.description.classes]))
+    labels = list(dict.fromkeys([*evaluation.class_names, *evaluation.encoder.description.classes]))
     given.warn_of_misfits(labels)
     names = (given or ClassNames.read(model_folder(run.path))).of(labels)
     metrics = evaluation.metrics | {"class_names": names}
@@ -262,7 +260,7 @@ def audit(run: Model | AnyPath, *, device: str | None = None, cache_dir: AnyPath
         samples = [
             Sample(Path(one.path), one.label, one.group, splits.get(one.path, ""), images=one.images) for one in cases
         ]
-        dataset = Dataset(samples, kind=encoder.network.description.label_kind)
+        dataset = Dataset(samples, kind=encoder.description.label_kind)
         found = audit_cases(dataset, untrained or encoder, cache)
         if config.start_from or not untrained:
             dataset.warn(

@@ -6,16 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lookalike.console import warn
-from lookalike.data.cases.stack import Item, Stack, as_stack
-from lookalike.data.images.archives import file_of
-from lookalike.data.images.held import whole_image
-from lookalike.data.images.pictures import read_picture
+from lookalike.data.cases.stack import Item, as_stack
 from lookalike.errors import LookalikeError
-from lookalike.explain.cases import explain_cases, of_best_images
-from lookalike.explain.explanation import Explanation, explain
-from lookalike.explain.spread import Refiner, spread_of
+from lookalike.explain.attribution import Refiner
+from lookalike.explain.explanation import Explanation, explain_match
 from lookalike.gallery.evidence import Answering, evidence_in
-from lookalike.models.encoder import Encoder
+from lookalike.inference.encoder import Encoder
 from lookalike.report.picture_file import check_picture_target, write_picture
 
 if TYPE_CHECKING:
@@ -36,49 +32,21 @@ def explain_images(
     """Also returns a way to plot it. With `out`, it is drawn there."""
     if out:
         check_picture_target(out, [one for item in (a, b) for one in as_stack(item).members], overwrite)
-    shares, window = encoder.network.subspaces.shares(appearance=appearance), encoder.views.settings.window
-    if isinstance(a, Stack) or isinstance(b, Stack):
-        return _explain_cases(encoder, as_stack(a), as_stack(b), shares, refine, out, hide_names)
-    pair = [read_picture(one, encoder.views).reduced for one in (a, b)]
-    first, second = (spread_of(encoder, one).weighted(shares) for one in pair)
-    why = explain(first.refined(refine), second)
-    try:
-        why = replace(why, findings=evidence_in(pair, encoder, predictor))
-    except LookalikeError as error:
-        warn(f"The findings' evidence is left out. {error}")
+    shares, window = encoder.subspaces.shares(appearance=appearance), encoder.views.settings.window
+    match = explain_match(encoder, a, b, shares, refine)
+    why = match.explanation
+    if not match.has_cases:
+        try:
+            pair = [side.case.picture.reduced for side in match.sides]
+            why = replace(why, findings=evidence_in(pair, encoder, predictor))
+        except LookalikeError as error:
+            warn(f"The findings' evidence is left out. {error}")
 
     def plot() -> "Figure":
         from lookalike.report.explanation_plot import explanation_plot
 
-        names = ["First image", "Second image"] if hide_names else [a.name, b.name]
-        return explanation_plot(why, [whole_image(one, window) for one in (a, b)], names)
-
-    if out:
-        write_picture(plot, out)
-    return why, plot
-
-
-def _explain_cases(
-    encoder: Encoder,
-    a: Stack,
-    b: Stack,
-    shares: list[float],
-    refine: Refiner | None,
-    out: Path | None,
-    hide_names: bool,
-) -> tuple[Explanation, Callable[[], "Figure"]]:
-    cases = encoder.encode_case(a), encoder.encode_case(b)
-    why, *sides = explain_cases(encoder, *cases, shares, refine)
-
-    def plot() -> "Figure":
-        from lookalike.report.explanation_plot import explanation_plot
-
-        pairs = list(zip(cases, sides, strict=True))
-        parts = [case.contents.parts[side.number] for case, side in pairs]
-        images = [part.read(encoder.views.settings.window) for part in parts]
-        names = ["First case", "Second case"] if hide_names else [file_of(part.path).name for part in parts]
-        titles = [f"{name} ({side.number + 1}/{len(side.shares)})" for name, side in zip(names, sides, strict=True)]
-        return explanation_plot(of_best_images(why, *sides), images, titles)
+        drawn = replace(match.of_best_images, findings=why.findings)
+        return explanation_plot(drawn, match.best_images(window), match.titles(hide_names))
 
     if out:
         write_picture(plot, out)

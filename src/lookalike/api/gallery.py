@@ -17,7 +17,7 @@ from lookalike.gallery.edited import EditedGallery
 from lookalike.gallery.indexing import index_dataset
 from lookalike.gallery.label_table import label_table
 from lookalike.gallery.updating import Changes
-from lookalike.models.encoder import Encoder
+from lookalike.models.encoder import TorchEncoder
 from lookalike.models.network import Network
 from lookalike.models.saving import holds_model, model_folder, save_network
 from lookalike.planning.config import Config, read_config, write_config
@@ -32,7 +32,7 @@ from lookalike.storage.run_folder import RunFolder, locked
 
 def index(
     run: RunFolder,
-    encoder: Encoder,
+    encoder: TorchEncoder,
     data: DataSettings,
     prune: bool,
     dry_run: bool,
@@ -43,7 +43,7 @@ def index(
     if holds_model(run.path) and not run.marker.exists():
         raise LookalikeError(f"{run.path} is a model alone, which must not hold images. Give a new run with -o.")
     run.require_model()
-    like, cases = read_config(run.config).data, encoder.network.description.cases
+    like, cases = read_config(run.config).data, encoder.description.cases
     if like.join:  # It may hold the groups.
         data = updated(data, **inherited_data(data.model_dump(exclude_defaults=True), like, OF_THE_SECOND_TABLE))
     dataset = read_dataset(data, labelled=False, like=like, cases=cases, known=read_split(run.split).samples)
@@ -55,7 +55,7 @@ def index(
 
 def index_anew(
     home: RunFolder | None,
-    encoder: Encoder,
+    encoder: TorchEncoder,
     data: DataSettings,
     run: RunFolder,
     overwrite: bool,
@@ -71,8 +71,8 @@ def index_anew(
         data = updated(data, **inherited_data(given, data_settings_of(home.path)))
         known = read_split(run_of(home.path).split).samples if run_of(home.path).marker.exists() else []
         folder_labels = data.folder_labels if folder_labels is None else folder_labels
-    config = request_for_model(encoder.network.description, data)
-    dataset = read_dataset(config.data, labelled=False, cases=encoder.network.description.cases, known=known)
+    config = request_for_model(encoder.description, data)
+    dataset = read_dataset(config.data, labelled=False, cases=encoder.description.cases, known=known)
     predictor = home and model_folder(home.path) / run.predictor.name
     stored = predictor.read_bytes() if predictor and predictor.exists() else None
     begin_gallery_run(run, encoder.network, config, stored, overwrite)
@@ -100,7 +100,7 @@ def begin_gallery_run(
         remove(run.replaced)
 
 
-def labels(run: RunFolder, encoder: Encoder, out: Path | None, overwrite: bool) -> list[dict[str, Any]]:
+def labels(run: RunFolder, encoder: TorchEncoder, out: Path | None, overwrite: bool) -> list[dict[str, Any]]:
     run.require_model()
     if out:
         if out.suffix.lower() != ".csv":
@@ -109,7 +109,7 @@ def labels(run: RunFolder, encoder: Encoder, out: Path | None, overwrite: bool) 
             )
         refuse_labels_in_cache(out)
         refuse_existing(out, overwrite)
-    table = label_table(run, EditedGallery(run, encoder.identity), encoder.network.description)
+    table = label_table(run, EditedGallery(run, encoder.identity), encoder.description)
     if table.strays:
         warn(f"{table.strays:,} edited pictures are no longer in the run, and are left out. `index` brings them back.")
     if out:

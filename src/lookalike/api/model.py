@@ -29,7 +29,7 @@ from lookalike.errors import LookalikeError
 from lookalike.evaluation.run_predictor import RunPredictor
 from lookalike.explain.explanation import Explanation
 from lookalike.gallery.answer import Answer, joined_answers
-from lookalike.models.encoder import Encoder
+from lookalike.models.encoder import TorchEncoder
 from lookalike.models.saving import open_encoder
 from lookalike.models.shared_encoder import encoder_of_rank_zero
 from lookalike.planning.options import (
@@ -57,7 +57,7 @@ class Model:
     A volume's file, a slide, and a list within the list are each one case. For a model of cases, so is a folder.
     """
 
-    def __init__(self, encoder: Encoder, run: RunFolder | None) -> None:
+    def __init__(self, encoder: TorchEncoder, run: RunFolder | None) -> None:
         self._encoder, self._network, self._folder = encoder, encoder.network, run
 
     @property
@@ -446,7 +446,7 @@ def from_backbone(
     """
     from torch import nn
 
-    from lookalike.models.backbones.building import BackboneSettings
+    from lookalike.inference.description import BackboneSettings
     from lookalike.models.backbones.own_module import remember
     from lookalike.models.backbones.sources import DEFAULT_BACKBONE, locate
     from lookalike.models.building import build_fallback
@@ -458,7 +458,7 @@ def from_backbone(
     if views.image_size and source.architecture.cuts_patches:
         views = updated(views, image_size=round_size(views.image_size, source.architecture.multiple))
     network = build_fallback(source, BackboneSettings(name=name), views, [])
-    return Model(Encoder(network.to(runtime.device)), None)
+    return Model(TorchEncoder(network.to(runtime.device)), None)
 
 
 @contextmanager

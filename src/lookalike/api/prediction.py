@@ -19,7 +19,7 @@ from lookalike.data.reading import read_image_or_dataset
 from lookalike.errors import LookalikeError, some_of
 from lookalike.evaluation.run_predictor import RunPredictor
 from lookalike.gallery.answer import number_ranges, rows_of
-from lookalike.models.encoded import Parts
+from lookalike.inference.encoded import Parts
 from lookalike.models.saving import open_encoder
 from lookalike.planning.options import (
     DEFAULT_LEVEL,
@@ -67,7 +67,7 @@ def predict(
                 raise LookalikeError(f"{target} must end in .csv, and be none of the tables that are read.")
             refuse_existing(target, overwrite)
         encoder = open_encoder(folder.path, device)
-        dataset = read_image_or_dataset(data_settings(source, options), encoder.network.description.cases)
+        dataset = read_image_or_dataset(data_settings(source, options), encoder.description.cases)
     rows = _predict_rows(RunPredictor(folder, encoder, cache_dir), dataset, level, per_image)
     if target:
         write_csv(target, list(map(_as_cells, rows)))

@@ -21,7 +21,7 @@ from lookalike.errors import LookalikeError, some_of
 from lookalike.gallery.case import case_id
 from lookalike.gallery.refinement import Concept, Marked, Refinement, check_example_count
 from lookalike.gallery.search import Result, Searcher, SearchOptions
-from lookalike.models.encoder import Encoder
+from lookalike.inference.encoder import Encoder
 from lookalike.report.picture_file import check_picture_target, write_picture
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def search(
     searcher: Searcher, queries: Iterable[Item], options: SearchOptions, out: Path | None, overwrite: bool
 ) -> tuple[list[dict[str, Any]], Callable[[], "Figure"]]:
     """One flat list, best first within each query, and a way to plot the first. A folder stands for its images."""
-    sets = [_images_of(query, searcher.encoder.network.description.cases) for query in queries]
+    sets = [_images_of(query, searcher.encoder.description.cases) for query in queries]
     paths = [image for own, _ in sets for image in own]
     if out:
         check_picture_target(
@@ -54,10 +54,12 @@ def search(
     with progress_bar("Searching", len(paths)) as advance:
         for own, folder in sets:
             skipped = folder.skipped if folder else None
-            for picture, of_case in (
-                (one, encoded) for batch, encoded in searcher.encoder.read_items(own, skipped) for one in batch
+            for picture, encoded in (
+                (one, of_batch[row : row + 1])
+                for batch, of_batch in searcher.encoder.encode_items(own, skipped)
+                for row, one in enumerate(batch)
             ):
-                result = searcher.search(picture, options, of_case=of_case)
+                result = searcher.search(picture, options, encoded=encoded)
                 rows += _rows(picture.path, result)
                 drawn += [(picture, result)] if out or len(drawn) < _MOST_IN_A_NOTEBOOK else []
                 unfamiliar += [picture.path.name] * result.unfamiliar
@@ -91,7 +93,7 @@ def search(
 
 def _marked(encoder: Encoder, examples: Iterable[Item]) -> list[Marked]:
     """A folder stands for its images."""
-    items = [image for one in examples for image in _images_of(one, encoder.network.description.cases)[0]]
+    items = [image for one in examples for image in _images_of(one, encoder.description.cases)[0]]
     check_example_count(len(items))
     return [
         Marked(vector, picture.digest)
@@ -128,7 +130,7 @@ def refinement_of(
     encoder: Encoder, more_like: Images | None, less_like: Images | None, concepts: Concepts | None
 ) -> Refinement:
     def examples(images: Images | None) -> list[Marked]:
-        return [] if images is None else _marked(encoder, as_queries(images, encoder.network.description.cases))
+        return [] if images is None else _marked(encoder, as_queries(images, encoder.description.cases))
 
     concepts = {} if concepts is None else concepts
     if not isinstance(concepts, Mapping) or not all(map(_is_concept, concepts.values())):

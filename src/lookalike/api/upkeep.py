@@ -20,7 +20,7 @@ from lookalike.gallery.moving import move_cases
 from lookalike.gallery.store import Gallery
 from lookalike.gallery.upkeep import build_index
 from lookalike.gallery.withdrawal import find_withdrawal
-from lookalike.models.encoder import Encoder
+from lookalike.models.encoder import TorchEncoder
 from lookalike.models.saving import open_encoder
 from lookalike.planning.config import read_config, write_config
 from lookalike.report.masks.page import drop_stored_mask_names
@@ -47,7 +47,7 @@ class Removal:
 
 def remove(
     run: RunFolder,
-    encoder: Encoder | None,
+    encoder: TorchEncoder | None,
     groups: Sequence[str],
     paths: Sequence[str | Path],
     dry_run: bool,
@@ -96,7 +96,7 @@ def remove(
     return removal
 
 
-def _open_gallery(run: RunFolder, encoder: Encoder | None) -> Gallery | None:
+def _open_gallery(run: RunFolder, encoder: TorchEncoder | None) -> Gallery | None:
     if encoder is not None and Gallery.exists(run.gallery):
         return Gallery(run.gallery, encoder.identity, with_withdrawn=True)
     if any(run.gallery.glob("*/data/*")):
@@ -139,12 +139,12 @@ def _stale_outputs(run: RunFolder, is_recorded: bool) -> list[Path]:
     return sorted(output for output in outputs if output.exists())
 
 
-def _use_of(found: Withdrawal, run: RunFolder, encoder: Encoder | None) -> tuple[int, int]:
+def _use_of(found: Withdrawal, run: RunFolder, encoder: TorchEncoder | None) -> tuple[int, int]:
     """How many of the images the run's weights were trained on, and how many only helped to choose them."""
     if encoder is None:
         return 0, 0
     train, val = (list(found.splits.values()).count(split) for split in ("train", "val"))
-    if encoder.network.description.method == "untrained":
+    if encoder.description.method == "untrained":
         return train if run.segmenter.exists() or encoder.network.appearance else 0, val
     return (train + val, 0) if read_config(run.config).budget.refit else (train, val)
 

@@ -13,11 +13,11 @@ from lookalike.data.folds import deal_folds
 from lookalike.data.labels import UNKNOWN, LabelKind
 from lookalike.data.sampling import at_most
 from lookalike.errors import LookalikeError
+from lookalike.inference.description import MOST_CLASSES_TO_PREDICT, MOST_IMAGES_FOR_A_PREDICTOR
+from lookalike.inference.encoder import Encoder
 from lookalike.metrics.calibration import fit_scales
 from lookalike.metrics.probes import kernel_features, logits_of, probe_with
 from lookalike.metrics.retrieval import Embedded, can_search_each_other, nearest
-from lookalike.models.encoder import Encoder
-from lookalike.planning.rules.budget import MOST_CLASSES_TO_PREDICT, MOST_IMAGES_FOR_A_PREDICTOR
 from lookalike.storage.cache import Cache
 
 _NEIGHBOURS, _FOLDS = 5, 5

@@ -23,9 +23,9 @@ from lookalike.evaluation.change import change_from_test
 from lookalike.evaluation.protocols import against_gallery
 from lookalike.evaluation.run_evaluation import OTHER, Evaluation, score_rows
 from lookalike.evaluation.unseen import trained_samples, unseen_rows
+from lookalike.inference.encoder import Encoder
 from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.retrieval import Embedded
-from lookalike.models.encoder import Encoder
 from lookalike.planning.config import Config
 from lookalike.planning.options import Split
 from lookalike.storage.cache import Cache
@@ -36,7 +36,7 @@ def score_other_data(
     run: RunFolder, config: Config, encoder: Encoder, given: Dataset, on: Split | None, cache: Cache
 ) -> Evaluation:
     """Without what the run trained on, and near copies of that. `on` takes their split, or else the run's."""
-    model = encoder.network.description
+    model = encoder.description
     if given.kind.findings and model.classes and not model.label_kind.findings:
         raise LookalikeError("These data have several findings for each image, but the model learned one class each.")
     as_the_models(given, model.label_kind, model.classes)
@@ -49,7 +49,7 @@ def score_other_data(
     if not len(dataset.rows(OTHER)):
         part = f"their {on} split has" if on else "these data have"
         raise LookalikeError(f"Apart from images that the run trained on, {part} none to score.")
-    _warn_of_classes(dataset, encoder.network.description.classes)
+    _warn_of_classes(dataset, encoder.description.classes)
     images = decode_dataset(dataset, encoder.views, cache)
     rows = dataset.rows(OTHER)
     leaked = leaked_samples(run, [dataset.samples[row] for row in rows], trained, given)

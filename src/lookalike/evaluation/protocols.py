@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from lookalike.inference.subspaces import Subspaces
 from lookalike.metrics.intervals import Metrics, as_metrics
 from lookalike.metrics.retrieval import (
     Embedded,
@@ -16,7 +17,6 @@ from lookalike.metrics.retrieval import (
 )
 from lookalike.metrics.scoring import metrics_of, summarise
 from lookalike.metrics.summary import Summary, own_group_estimate
-from lookalike.models.subspaces import Subspaces
 
 _OF_A_SUBSPACE = ("recall_at_1", "balanced_recall_at_1", "same_group_recall_at_1", "nmi")
 

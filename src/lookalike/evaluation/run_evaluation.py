@@ -20,18 +20,18 @@ from lookalike.evaluation.protocols import (
 )
 from lookalike.evaluation.run_predictor import RunPredictor, beside_truth
 from lookalike.gallery.answer import Answer
+from lookalike.inference.description import MOST_CLASSES_TO_PREDICT
 from lookalike.metrics.answers import Answers, joined
 from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.retrieval import Embedded, Retrieval, retrieve
 from lookalike.models.building import build_untrained
 from lookalike.models.devices import choose_runtime
-from lookalike.models.encoder import Encoder
+from lookalike.models.encoder import TorchEncoder
 from lookalike.models.network import Network
 from lookalike.models.saving import load_network
 from lookalike.planning.config import Config
 from lookalike.planning.options import DEFAULT_LEVEL
 from lookalike.planning.rules.backbone import choose_backbone
-from lookalike.planning.rules.budget import MOST_CLASSES_TO_PREDICT
 from lookalike.storage.cache import Cache
 from lookalike.storage.manifest import Manifest, Round
 from lookalike.storage.reasons import numbered
@@ -59,7 +59,7 @@ class Evaluation:
     searched: Embedded
     searched_rows: np.ndarray
     """Where the examples find their neighbours: among the queries, or for other data among the training images."""
-    encoder: Encoder
+    encoder: TorchEncoder
     retrieval: Retrieval | None = None
     """Of that search. None if it was not scored: there are no labels, or the folds' models stood in."""
     answer: Answer | None = None
@@ -90,7 +90,7 @@ def _for_results(settings: DataSettings) -> DataSettings:
 def score_rows(
     run: RunFolder,
     config: Config,
-    encoder: Encoder,
+    encoder: TorchEncoder,
     dataset: Dataset,
     images: ImageCache,
     rows: np.ndarray,
@@ -102,7 +102,7 @@ def score_rows(
     labels, groups = dataset.numbered(), dataset.groups()
     untrained = untrained_encoder(run, config, encoder.runtime.device)
 
-    def embedded(one: Encoder, rows: np.ndarray) -> Embedded:
+    def embedded(one: TorchEncoder, rows: np.ndarray) -> Embedded:
         return Embedded.of(one.encode_rows(images, rows, cache).vectors, labels[rows], groups[rows], has_groups)
 
     has_groups, train, training = any(dataset.samples[row].group for row in rows), dataset.rows("train"), None
@@ -114,14 +114,14 @@ def score_rows(
         some = _baseline_gallery(config, dataset)
         training = TrainingGallery(embedded(encoder, train), embedded(untrained, some), np.isin(train, some))
     answer = answers = None
-    if (training or split == OTHER) and 0 < len(encoder.network.description.classes) <= MOST_CLASSES_TO_PREDICT:
+    if (training or split == OTHER) and 0 < len(encoder.description.classes) <= MOST_CLASSES_TO_PREDICT:
         answer, answers = _answers(run, encoder, dataset, images, rows, cache)
     shared = {"split": split, "leaked_queries": int(leaked.sum())}
 
     def scored(chosen: np.ndarray) -> Evaluation:
         own, own_answers = queries[chosen], None if answers is None else answers[chosen]
         metrics = evaluate_protocols(own, training, labels.names)
-        metrics["subspaces"] = subspace_metrics(own.model, encoder.network.subspaces, "recall_at_1" in metrics)
+        metrics["subspaces"] = subspace_metrics(own.model, encoder.subspaces, "recall_at_1" in metrics)
         metrics = joined(metrics, own_answers.metrics()) if own_answers else metrics
         evaluation = _evaluation(run, config, encoder, dataset, images, rows[chosen], metrics | shared, own)
         evaluation = replace(evaluation, answers=own_answers)
@@ -138,12 +138,12 @@ def score_rows(
         return replace(scored(~leaked), with_leaks=whole)
     # Nothing is scored, and the images serve only as examples.
     metrics = NO_QUERIES | shared | {"protocols": {"against_each_other": {"model": NO_QUERIES}}}
-    metrics["subspaces"] = subspace_metrics(queries.model, encoder.network.subspaces, is_scored=False)
+    metrics["subspaces"] = subspace_metrics(queries.model, encoder.subspaces, is_scored=False)
     return replace(_evaluation(run, config, encoder, dataset, images, rows, metrics, queries), with_leaks=whole)
 
 
 def describe_rows(
-    run: RunFolder, config: Config, encoder: Encoder, dataset: Dataset, images: ImageCache, on: str, cache: Cache
+    run: RunFolder, config: Config, encoder: TorchEncoder, dataset: Dataset, images: ImageCache, on: str, cache: Cache
 ) -> Evaluation:
     """For a run with no labelled split to score. It has the metrics of its folds, or those that need no labels."""
     is_given = bool(len(dataset.rows(on)))
@@ -159,7 +159,7 @@ def describe_rows(
     metrics = (folds or unlabelled | {"protocols": {"against_each_other": {"model": unlabelled}}}) | {
         "split": "folds" if folds else on if is_given else "all",
         "leaked_queries": 0,
-        "subspaces": subspace_metrics(queries, encoder.network.subspaces, is_scored=False),
+        "subspaces": subspace_metrics(queries, encoder.subspaces, is_scored=False),
     }
     return _evaluation(run, config, encoder, dataset, images, rows, metrics, Paired(queries, None))
 
@@ -167,7 +167,7 @@ def describe_rows(
 def _evaluation(
     run: RunFolder,
     config: Config,
-    encoder: Encoder,
+    encoder: TorchEncoder,
     dataset: Dataset,
     images: ImageCache,
     rows: np.ndarray,
@@ -212,7 +212,9 @@ def prepare_scoring(
     `baseline` is the untrained network.
     """
     untrained, rows = _encoder_on(baseline, network.device), dataset.rows(on)
-    Encoder(network).cached_features(images, np.arange(len(dataset)) if on == "test" else _without_test(dataset), cache)
+    TorchEncoder(network).cached_features(
+        images, np.arange(len(dataset)) if on == "test" else _without_test(dataset), cache
+    )
     if not config.data.unseen_classes:
         rows = np.union1d(rows, _baseline_gallery(config, dataset))
     untrained.encode_rows(images, rows, cache)
@@ -230,7 +232,7 @@ def _baseline_gallery(config: Config, dataset: Dataset) -> np.ndarray:
 
 
 def _answers(
-    run: RunFolder, encoder: Encoder, dataset: Dataset, images: ImageCache, rows: np.ndarray, cache: Cache
+    run: RunFolder, encoder: TorchEncoder, dataset: Dataset, images: ImageCache, rows: np.ndarray, cache: Cache
 ) -> tuple[Answer | None, Answers | None]:
     try:
         predictor = RunPredictor(run, encoder, cache.folder).load_or_fit()
@@ -238,12 +240,12 @@ def _answers(
         warn(f"The answers of `predict` are not scored. {error}")
         return None, None
     answer = predictor.answer(
-        encoder.encode_rows(images, rows, cache), encoder.network.description.classes, DEFAULT_LEVEL, dataset.kind
+        encoder.encode_rows(images, rows, cache), encoder.description.classes, DEFAULT_LEVEL, dataset.kind
     )
     return answer, replace(beside_truth(answer, dataset, rows), tells_unfamiliar=predictor.familiarity is not None)
 
 
-def untrained_encoder(run: RunFolder, config: Config, device: torch.device) -> Encoder | None:
+def untrained_encoder(run: RunFolder, config: Config, device: torch.device) -> TorchEncoder | None:
     """The network that the run's training started from. None if the model was trained elsewhere."""
     if run.untrained.exists():
         network = load_network(run.untrained)
@@ -254,5 +256,5 @@ def untrained_encoder(run: RunFolder, config: Config, device: torch.device) -> E
     return _encoder_on(network, device)
 
 
-def _encoder_on(network: Network, device: torch.device) -> Encoder:
-    return Encoder(network.to(device), choose_runtime(str(device)).precision)
+def _encoder_on(network: Network, device: torch.device) -> TorchEncoder:
+    return TorchEncoder(network.to(device), choose_runtime(str(device)).precision)

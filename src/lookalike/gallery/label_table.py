@@ -18,7 +18,7 @@ from lookalike.data.tables.ids import spelling_key
 from lookalike.errors import LookalikeError
 from lookalike.gallery.case import Case
 from lookalike.gallery.edited import EditedGallery
-from lookalike.models.network import Description
+from lookalike.inference.description import Description
 from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.spreadsheet import csv_text
 

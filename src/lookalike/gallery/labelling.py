@@ -16,7 +16,7 @@ from lookalike.gallery.label_table import LabelTable, label_table
 from lookalike.gallery.memo import Memo
 from lookalike.gallery.store import matrix
 from lookalike.gallery.suggestions import most_useful
-from lookalike.models.network import Description
+from lookalike.inference.description import Description
 from lookalike.storage.label_log import Edit
 from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.spreadsheet import read_csv

@@ -12,9 +12,9 @@ from lookalike.errors import LookalikeError, Message, some_of
 from lookalike.gallery.answer import Answer, Frames
 from lookalike.gallery.familiarity import FEWEST_IMAGES, Familiarity
 from lookalike.gallery.frames import predict_case
+from lookalike.inference.encoded import Encoded
 from lookalike.metrics.calibration import conformal_thresholds, fewest_groups, fit_scales, held_out_probabilities
 from lookalike.metrics.probes import fit_probe, logits_of
-from lookalike.models.encoded import Encoded
 from lookalike.storage.atomic import write_bytes
 from lookalike.storage.versions import FORMAT_VERSIONS, check_version
 

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from lookalike.inference.description import AppearanceSettings
-from lookalike.models.whitening import whitening_against
+from lookalike.inference.whitening import whitening_against
 
 
 class Appearance(nn.Module):

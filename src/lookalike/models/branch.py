@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from lookalike.models.backbones.building import BackboneSettings
+from lookalike.inference.description import BackboneSettings
 from lookalike.models.backbones.stages import TokenLayout
 from lookalike.models.feature_map import FeatureMap
 

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from lookalike.data.views import ViewSettings
-from lookalike.models.backbones.building import BackboneSettings, build_stages
+from lookalike.inference.description import BackboneSettings, Description
+from lookalike.models.backbones.building import build_stages
 from lookalike.models.backbones.portable import Source
 from lookalike.models.backbones.stages import Stages
 from lookalike.models.heads import HEADS
-from lookalike.models.network import Description, Network
+from lookalike.models.network import Network
 from lookalike.models.randomness import seeded
 
 

@@ -12,8 +12,7 @@ from lookalike.data.batches import batch_size_for
 from lookalike.data.cache.images import ImageCache
 from lookalike.inference.backend import ImageOutputs
 from lookalike.inference.description import Description
-from lookalike.inference.encoder import EncodedCase as EncodedCase  # TEMPORARY
-from lookalike.inference.encoder import Encoder as _Encoder
+from lookalike.inference.encoder import Encoder
 from lookalike.inference.subspaces import Subspaces
 from lookalike.models.devices import Precision, Runtime
 from lookalike.models.feature_cache import FeatureCache, plain_views
@@ -81,7 +80,7 @@ class TorchBackend:
         return frozen_features.float().mean(dim=(2, 3) if frozen_features.ndim == 4 else 1)
 
 
-class TorchEncoder(_Encoder):
+class TorchEncoder(Encoder):
     """An encoder for training and evaluation. It reads the frozen stages' output from the cache that training fills."""
 
     backend: TorchBackend
@@ -122,6 +121,3 @@ class TorchEncoder(_Encoder):
     ) -> Callable[[np.ndarray], Iterator[ImageOutputs]]:
         features = self.cached_features(images, rows, cache)
         return lambda some: map(self.backend.run_from_features, features.image_batches(some))
-
-
-Encoder = TorchEncoder  # TEMPORARY

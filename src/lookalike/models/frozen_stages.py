@@ -5,7 +5,7 @@ import hashlib
 import torch
 from torch import Tensor, nn
 
-from lookalike.models.backbones.stages import Architecture
+from lookalike.inference.description import Architecture
 
 
 class FrozenStages(nn.Module):

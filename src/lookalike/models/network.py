@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lookalike.data.views import Views
 from lookalike.errors import LookalikeError
 from lookalike.inference.description import Description
+from lookalike.inference.subspaces import Subspaces
 from lookalike.models.appearance import Appearance
 from lookalike.models.backbones.building import unusable
 from lookalike.models.backbones.stages import ChannelsFirst, Stages
@@ -19,7 +20,6 @@ from lookalike.models.frozen_stages import FrozenStages
 from lookalike.models.heads import HEADS, Head, Pooled
 from lookalike.models.image_gate import ImageGate
 from lookalike.models.resampling import average_pooled
-from lookalike.models.subspaces import Subspaces
 from lookalike.models.trainable_stages import Output, TrainableStages
 from lookalike.settings import updated
 

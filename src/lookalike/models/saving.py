@@ -6,11 +6,12 @@ from safetensors.torch import save
 from torch import nn
 
 from lookalike.errors import LookalikeError
+from lookalike.inference.description import Description
 from lookalike.models.backbones.building import build_stages
 from lookalike.models.backbones.weights import read_weights
 from lookalike.models.devices import choose_runtime
 from lookalike.models.encoder import TorchEncoder
-from lookalike.models.network import Description, Network
+from lookalike.models.network import Network
 from lookalike.models.randomness import seeded
 from lookalike.settings import Table, parse_settings
 from lookalike.storage.atomic import atomic_path, write_bytes

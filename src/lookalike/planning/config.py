@@ -11,7 +11,7 @@ from lookalike.data.sampling import BatchSettings
 from lookalike.data.settings import DataSettings
 from lookalike.data.views import ViewSettings
 from lookalike.errors import LookalikeError
-from lookalike.models.backbones.building import BackboneSettings
+from lookalike.inference.description import BackboneSettings
 from lookalike.models.devices import Precision
 from lookalike.planning.options import UNTRAINED
 from lookalike.settings import FrozenTable, Settings, Table, merge, parse_settings

@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from lookalike.console import muted
+from lookalike.inference.description import Description
 from lookalike.models.backbones.portable import Source
 from lookalike.models.backbones.sources import locate
 from lookalike.models.building import Networks, build_network, build_untrained
 from lookalike.models.carrying import carry_weights
 from lookalike.models.devices import Runtime, choose_runtime
-from lookalike.models.network import Description, Network
+from lookalike.models.network import Network
 from lookalike.models.saving import load_network, model_folder, read_description
 from lookalike.objectives import OBJECTIVES
 from lookalike.planning.config import Config

@@ -6,8 +6,8 @@ from lookalike.data.images.files import absolute
 from lookalike.data.reading import has_unseen_classes
 from lookalike.data.settings import PATH_SETTINGS, DataSettings, with_todays_defaults
 from lookalike.errors import LookalikeError, some_of
+from lookalike.inference.description import Description
 from lookalike.models.heads import HEADS
-from lookalike.models.network import Description
 from lookalike.objectives import OBJECTIVES
 from lookalike.objectives.metric import LossOptions
 from lookalike.planning.config import Config, read_settings_file

@@ -7,9 +7,9 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import layer_norm
 
-from lookalike.explain.attending import own_shares
 from lookalike.models.devices import Runtime
 from lookalike.models.network import Network
+from lookalike.models.positions import own_shares
 from lookalike.planning.segmenter import SegmentSettings
 from lookalike.segment.frames import flips_of, frames_of, stretched
 from lookalike.segment.spreading import along_colours, along_features

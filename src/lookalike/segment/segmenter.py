@@ -13,7 +13,7 @@ from torch import Tensor
 from lookalike.data.images.pictures import Picture
 from lookalike.data.views import Views, ViewSettings
 from lookalike.errors import LookalikeError
-from lookalike.models.backbones.stages import Architecture
+from lookalike.inference.description import Architecture
 from lookalike.models.backbones.weights import read_weights
 from lookalike.models.devices import choose_runtime, without_tf32
 from lookalike.models.randomness import seeded

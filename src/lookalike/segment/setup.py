@@ -13,10 +13,11 @@ from lookalike.data.label_checks import as_one_finding
 from lookalike.data.run_data import open_run_data
 from lookalike.data.views import Views, ViewSettings
 from lookalike.errors import LookalikeError
+from lookalike.inference.description import Description
 from lookalike.models.backbones.portable import Source
 from lookalike.models.devices import Runtime, choose_runtime
-from lookalike.models.encoder import Encoder
-from lookalike.models.network import Description, Network
+from lookalike.models.encoder import TorchEncoder
+from lookalike.models.network import Network
 from lookalike.models.saving import load_network
 from lookalike.planning.options import WITHOUT
 from lookalike.planning.rules.segmenter import find_encoder, resolve_segmenter
@@ -58,7 +59,7 @@ class SegmenterSetup:
     def fingerprint(self) -> str:
         """Equal while the model, the images and the validation masks stay the same."""
         masks = self.trainer.true_masks
-        facts = Encoder(self.network).identity, self.trainer.images.digests, masks and masks.rows
+        facts = TorchEncoder(self.network).identity, self.trainer.images.digests, masks and masks.rows
         return hashlib.sha256(
             repr(facts).encode() + np.packbits(masks.truths if masks else False).tobytes()
         ).hexdigest()

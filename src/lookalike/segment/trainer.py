@@ -16,8 +16,8 @@ from lookalike.console import note, warn
 from lookalike.data.cache.images import ImageCache
 from lookalike.data.views import ViewSettings
 from lookalike.errors import LookalikeError
+from lookalike.inference.description import Architecture
 from lookalike.metrics.overlap import THRESHOLDS, dice_by_threshold
-from lookalike.models.backbones.stages import Architecture
 from lookalike.models.devices import Runtime
 from lookalike.models.randomness import seeded
 from lookalike.planning.rules.segmenter import SHARE_OF_THE_TIME_FOR_MAPS

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from lookalike.errors import LookalikeError
+from lookalike.inference.description import Architecture
 from lookalike.models.backbones.building import build_stages
-from lookalike.models.backbones.stages import Architecture
 from lookalike.models.frozen_stages import FrozenStages
 from lookalike.segment.frames import Shape, resized
 

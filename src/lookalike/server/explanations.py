@@ -9,8 +9,8 @@ from PIL import Image
 from lookalike.data.cases.contents import Contents
 from lookalike.data.images.reader import Size, Source, reading
 from lookalike.errors import LookalikeError, Message
+from lookalike.explain.attribution import Attribution, attribution_of
 from lookalike.explain.explanation import explain, pair_shares
-from lookalike.explain.spread import Spread, spread_of
 from lookalike.gallery.case import Case
 from lookalike.gallery.evidence import evidence_in
 from lookalike.gallery.search import REGIONS_NEED_ONE_IMAGE, SearchOptions
@@ -62,13 +62,13 @@ class Explanations:
     ) -> schemas.Explained:
         searcher, found, refine = self._searcher, dict[str, object](), self._searcher.refiner(options)
         if isinstance(query, _Single):
-            ours = (a := searcher.query_spread(query.reduced, query.size, options)).vector
+            ours = (a := searcher.query_attribution(query.reduced, query.size, options)).vector
         elif options.box or options.finding:
             raise LookalikeError(Message(REGIONS_NEED_ONE_IMAGE))
         else:
             ours = refine(query.vector)(query.vector) if refine else query.vector
         if isinstance(case, _Single):
-            b = spread_of(self._encoder, case.reduced).weighted(searcher.weights(options))
+            b = attribution_of(self._encoder, case.reduced).weighted(searcher.weights(options))
         else:
             found["image"], b = self._image_in(case, ours, asked.number)
             found["parts_b"] = (case.parts @ ours).tolist()
@@ -97,16 +97,16 @@ class Explanations:
         picture = self._lookup.picture(source)
         return _Single(picture.reduced, picture.size, from_preview)
 
-    def _image_in(self, case: _Many, other: np.ndarray, number: int | None) -> tuple[int, Spread]:
+    def _image_in(self, case: _Many, other: np.ndarray, number: int | None) -> tuple[int, Attribution]:
         """By default that with the largest share. The case's other images count as what has no place in its map."""
         if number is None:
             number = int(np.where(case.parts.any(axis=1), case.parts @ other, -np.inf).argmax())
         part, views = part_of(case.contents, number), self._encoder.views
         with reading(part.path):
-            spread = spread_of(self._encoder, views.reduce(part.read(views.settings.window)))
+            attribution = attribution_of(self._encoder, views.reduce(part.read(views.settings.window)))
         # An image enters its case with one gain for each subspace, so its stored vector gives their lengths.
-        spread = spread.weighted(spread.by_subspace(case.parts[number] ** 2).tolist())
-        return number, replace(spread, whole=case.vector - spread.parts.sum(axis=(0, 1)))
+        attribution = attribution.weighted(attribution.subspaces.sums(case.parts[number] ** 2).tolist())
+        return number, replace(attribution, unplaced=case.vector - attribution.positions.sum(axis=(0, 1)))
 
 
 def _best(shares: np.ndarray) -> list[list[tuple[int, float]]]:

@@ -117,7 +117,7 @@ class Lookup:
 
     def picture(self, source: Source) -> Picture:
         """A model of cases gets an uploaded DICOM file in the tones that it would have in a series."""
-        views, cases = self.searcher.encoder.views, self.searcher.encoder.network.description.cases
+        views, cases = self.searcher.encoder.views, self.searcher.encoder.description.cases
         if not (cases.whole and isinstance(source, bytes) and is_dicom(source[:DICOM_MARK_ENDS])):
             return picture_of(source, Path(), views)
         image = cover_of(as_stack(HeldImage("", source)), views.settings.window, 0)

@@ -88,7 +88,7 @@ class Pictures:
         """Of an uploaded loop, animation or stack, in the order in which a search numbers them."""
         if layout_of(upload := HeldImage("upload", content)) != FRAMES:
             return None
-        return contents_of(as_stack(as_item(upload, self._lookup.searcher.encoder.network.description.cases)))
+        return contents_of(as_stack(as_item(upload, self._lookup.searcher.encoder.description.cases)))
 
     def display_of_case(self, case_id: str, number: int) -> schemas.Display:
         contents = self._files.contents(case := self._lookup.case(case_id))

@@ -7,7 +7,7 @@ from lookalike.data.images.pictures import Picture
 from lookalike.gallery.answer import Answer, rows_of
 from lookalike.gallery.case import Case
 from lookalike.gallery.search import Result
-from lookalike.models.encoded import Encoded
+from lookalike.inference.encoded import Encoded
 from lookalike.server import schemas
 from lookalike.server.case_files import CaseFiles
 from lookalike.server.lookup import Lookup

@@ -39,8 +39,8 @@ class Service:
         return len(self._searcher.gallery)
 
     def info(self, most_upload_bytes: int) -> schemas.Info:
-        network, filters = self._searcher.encoder.network, self._searcher.filters
-        subspaces, classes = network.subspaces, network.description.classes
+        encoder, filters = self._searcher.encoder, self._searcher.filters
+        subspaces, classes = encoder.subspaces, encoder.description.classes
         controls = {name: self._control_of(name) for name in filters.columns() if any(filters.values(name))}
         hidden = self.names.hidden_columns()
         controls = {name: own for name, own in controls.items() if name not in hidden}
@@ -155,7 +155,7 @@ class Labels:
 
     def __init__(self, lookup: Lookup, can_edit: bool) -> None:
         self._lookup, searcher = lookup, lookup.searcher
-        model = searcher.encoder.network.description
+        model = searcher.encoder.description
         self._if_allowed = Labelling(searcher.run, searcher.gallery, model) if can_edit else None
 
     def summary(self) -> schemas.Labels:

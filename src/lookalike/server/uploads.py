@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect
 from lookalike.data.cases.joining import as_item
 from lookalike.data.cases.stack import CaseKind, Stack, as_stack
 from lookalike.data.images.held import HeldImage
-from lookalike.models.encoder import EncodedCase, Encoder
+from lookalike.inference.encoder import EncodedCase, Encoder
 
 _LARGEST_AT_ONCE = 2
 _SECONDS_OF_SILENCE = 30
@@ -22,7 +22,7 @@ def encode_clip(encoder: Encoder, content: bytes) -> EncodedCase | None:
     upload = HeldImage("upload", content)
     if not isinstance(as_item(upload, CaseKind()), Stack):
         return None
-    return encoder.encode_case(as_stack(as_item(upload, encoder.network.description.cases)))
+    return encoder.encode_case(as_stack(as_item(upload, encoder.description.cases)))
 
 
 class Uploads:

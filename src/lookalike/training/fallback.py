@@ -8,7 +8,7 @@ from lookalike.metrics.retrieval import Embedded
 from lookalike.metrics.scoring import summarise
 from lookalike.metrics.summary import Summary
 from lookalike.models.building import build_fallback
-from lookalike.models.encoder import Encoder
+from lookalike.models.encoder import TorchEncoder
 from lookalike.models.network import Network
 from lookalike.planning.config import Config
 from lookalike.settings import updated
@@ -37,7 +37,7 @@ class Fallback:
         if fitting.folds:
             self._summary = fitting.folds.summarise([self._network] * len(fitting.folds))
         else:
-            encoder = Encoder(self._network, runtime.precision)
+            encoder = TorchEncoder(self._network, runtime.precision)
             self._summary = self._summarise(
                 encoder.encode_rows(fitting.features.images, fitting.examples.val, cache).vectors
             )
@@ -55,7 +55,7 @@ class Fallback:
             after = validation_score(recorded(summary))
         else:
             # A refitted network has seen these images, so it gives only the noise, and the history gives the gain.
-            encoder = Encoder(trained, fitting.runtime.precision)
+            encoder = TorchEncoder(trained, fitting.runtime.precision)
             vectors = [own.joined(trained.subspaces.weights) for own in encoder.outputs(fitting.features, rows)]
             summary = self._summarise(torch.cat(vectors).cpu().numpy())
         reach = _noise(summary, self._summary)

@@ -6,7 +6,7 @@ from lookalike.data.cache.images import ImageCache, images_of
 from lookalike.data.cache.survey import survey
 from lookalike.data.dataset import Dataset
 from lookalike.gallery.prediction import Predictor
-from lookalike.models.encoder import Encoder
+from lookalike.models.encoder import TorchEncoder
 from lookalike.models.feature_cache import FeatureCache
 from lookalike.models.network import Network
 from lookalike.planning.rules.budget import IMAGES_FOR_APPEARANCE
@@ -39,7 +39,7 @@ def finish(
     for one in networks if network.appearance else ():
         one.add_appearance(network.appearance)  # type: ignore[arg-type]
     rows = np.arange(len(their_groups))
-    ordinary = (Encoder(network).encode_rows(others, rows, cache), their_groups) if others else None
+    ordinary = (TorchEncoder(network).encode_rows(others, rows, cache), their_groups) if others else None
     metrics, predictor = folds.assess(network, networks, fitting.networks.baseline.to(network.device), ordinary)
     return network, predictor, metrics
 
@@ -71,7 +71,7 @@ def _unlabelled_images(fitting: Fitting, cache: Cache) -> tuple[ImageCache, np.n
 
 def _frozen_features(fitting: Fitting, network: Network, others: ImageCache | None, cache: Cache) -> Batches:
     config, features, rng = fitting.plan.config, fitting.features, np.random.default_rng(0)
-    rows, encoder = rng.permutation(fitting.examples.train)[:IMAGES_FOR_APPEARANCE], Encoder(network)
+    rows, encoder = rng.permutation(fitting.examples.train)[:IMAGES_FOR_APPEARANCE], TorchEncoder(network)
     if not config.trains:
         features = encoder.cached_features(features.images, rows, cache)  # The gallery needs the same.
     elif network.frozen.fingerprint() != features.fingerprint:

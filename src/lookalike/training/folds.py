@@ -6,6 +6,7 @@ import numpy as np
 
 from lookalike.data.cache.images import ImageCache
 from lookalike.gallery.prediction import Predictor
+from lookalike.inference.encoded import Encoded
 from lookalike.metrics.answer_kinds import answers_of
 from lookalike.metrics.answers import joined
 from lookalike.metrics.folds import summarise_folds
@@ -13,8 +14,7 @@ from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.retrieval import Embedded, always_commonest
 from lookalike.metrics.scoring import metrics_of
 from lookalike.metrics.summary import Summary
-from lookalike.models.encoded import Encoded
-from lookalike.models.encoder import Encoder
+from lookalike.models.encoder import TorchEncoder
 from lookalike.models.network import Network
 from lookalike.storage.cache import Cache
 from lookalike.storage.manifest import Round
@@ -76,7 +76,7 @@ class Folds:
         return metrics | {"folds": len(self), "protocols": {"against_each_other": systems}}, predictor
 
     def _encode(self, network: Network) -> Encoded:
-        return Encoder(network).encode_rows(self.images, self.examples.train, self.cache)
+        return TorchEncoder(network).encode_rows(self.images, self.examples.train, self.cache)
 
     def _embedded(self, encoded: Encoded) -> Embedded:
         rows = self.examples.train

@@ -18,7 +18,7 @@ from lookalike.data.views import Views
 from lookalike.errors import LookalikeError, some_of
 from lookalike.models.backbones.building import fits_float16
 from lookalike.models.devices import Runtime, choose_runtime, is_present
-from lookalike.models.encoder import Encoder
+from lookalike.models.encoder import TorchEncoder
 from lookalike.models.feature_cache import FeatureCache, plain_views
 from lookalike.models.network import Network
 from lookalike.models.process_group import ProcessGroup
@@ -179,7 +179,7 @@ class Job:
         self.write_card(run, config, network)
         save_network(network, run.model)
         if predictor:
-            predictor.write(run.predictor, Encoder(network).identity)
+            predictor.write(run.predictor, TorchEncoder(network).identity)
         remove(run.replaced)
 
 

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from lookalike.models.appearance import Appearance, AppearanceSettings, pooled
+from lookalike.inference.description import AppearanceSettings
+from lookalike.inference.whitening import whitening_against
+from lookalike.models.appearance import Appearance, pooled
 from lookalike.models.building import project_content
 from lookalike.models.devices import Runtime
 from lookalike.models.network import Network
-from lookalike.models.whitening import whitening_against
 from lookalike.planning.config import Config
 from lookalike.planning.rules.embedding import appearance_dim
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from lookalike.models.encoder import Encoder
+from lookalike.models.encoder import TorchEncoder
 from lookalike.models.feature_cache import FeatureCache
 from lookalike.models.network import Network
 from lookalike.models.randomness import seeded, seeds_of
@@ -56,7 +56,7 @@ class Trainer(Loop):
         classes, per_pass = len(network.description.classes), config.hardware.images_per_pass
         self.stepper = Stepper(trainable, objective, features, examples.truth, classes, self.scaler, per_pass)
         self._batches = Prefetcher(self.schedule, self.stepper, features.runtime)
-        self._encoder = Encoder(network, features.runtime.precision)
+        self._encoder = TorchEncoder(network, features.runtime.precision)
 
     def restore_best(self) -> None:
         super().restore_best()

@@ -16,7 +16,7 @@ from lookalike.data.cache.survey import survey
 from lookalike.data.dataset import Dataset, Sample
 from lookalike.data.images.pictures import read_picture
 from lookalike.data.views import Views, ViewSettings
-from lookalike.models.encoder import Encoder
+from lookalike.inference.encoder import Encoder
 from lookalike.models.feature_cache import FeatureCache
 from lookalike.planning.rules import image_size
 from lookalike.storage.cache import Cache
@@ -48,8 +48,10 @@ def work(monkeypatch):
 
     def embedding(self, *given):
         with monkeypatch.context() as patch:
-            encode = self.encode
-            patch.setattr(self, "encode", lambda batch: done.embedded.append(len(batch)) or encode(batch))
+            run = self.backend.run_from_features
+            patch.setattr(
+                self.backend, "run_from_features", lambda batch: done.embedded.append(len(batch)) or run(batch)
+            )
             return encode_rows(self, *given)
 
     monkeypatch.setattr(records, "decode", decoding)

@@ -63,7 +63,7 @@ def compare_variants(
             encoder = setup.untrained(variant.overrides)
             untrained[name] = [outcome_of(encoder, setup.plan.config, dataset, on, cache) for _, dataset in splits]
             identities[name] = encoder.identity
-            backbones.append(encoder.network.description.architecture.name)
+            backbones.append(encoder.description.architecture.name)
             del encoder
         cells, work = {}, {}
         for seed, (fold, (of_fold, dataset)), variant in product(grid.seeds, enumerate(splits), variants):

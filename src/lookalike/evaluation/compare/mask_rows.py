@@ -14,7 +14,7 @@ from lookalike.evaluation.compare.mask_sources import Row, deadline_of
 from lookalike.evaluation.masks.scoring import RULE_TITLES, Predict, score_masks
 from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.trivial import trivial_masks
-from lookalike.models.encoder import Encoder
+from lookalike.models.encoder import TorchEncoder
 from lookalike.planning.options import Split
 from lookalike.segment.baselines.setup import WITH_MASKS, ComparisonSetup
 from lookalike.segment.frames import at_size
@@ -62,7 +62,12 @@ class RowScorer:
         simple = [self._rules_with_leaks[name]["dice"] for name in SIMPLE_RULE_NAMES]
         data = hashlib.sha256(repr((digests, simple)).encode() + np.packbits(true_masks.truths).tobytes()).hexdigest()
         settings = self._trainer.settings.model_dump(mode="json")
-        return {"model": Encoder(self._setup.network).identity, "split": self._on, "data": data, "settings": settings}
+        return {
+            "model": TorchEncoder(self._setup.network).identity,
+            "split": self._on,
+            "data": data,
+            "settings": settings,
+        }
 
     def facts(self) -> dict[str, Any]:
         trainer = self._trainer

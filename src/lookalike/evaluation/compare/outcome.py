@@ -7,12 +7,12 @@ import numpy as np
 from lookalike.data.cache.images import decode_dataset
 from lookalike.data.dataset import Dataset
 from lookalike.evaluation.run_predictor import beside_truth, fit_predictor
+from lookalike.inference.description import MOST_CLASSES_TO_PREDICT
+from lookalike.inference.encoder import Encoder
 from lookalike.metrics.answers import Answers
 from lookalike.metrics.retrieval import Embedded
-from lookalike.models.encoder import Encoder
 from lookalike.planning.config import Config
 from lookalike.planning.options import DEFAULT_LEVEL, Split
-from lookalike.planning.rules.budget import MOST_CLASSES_TO_PREDICT
 from lookalike.storage.cache import Cache
 
 

@@ -16,7 +16,7 @@ from lookalike.evaluation.compare.hiding import (
 )
 from lookalike.models.building import build_untrained
 from lookalike.models.devices import choose_runtime
-from lookalike.models.encoder import Encoder
+from lookalike.models.encoder import TorchEncoder
 from lookalike.planning.data_summary import DataSummary
 from lookalike.planning.plan import Plan, resolve_model
 from lookalike.planning.request import LENGTHS, layered, make_request
@@ -37,12 +37,12 @@ class SharedSetup:
     summary: DataSummary
     hides_names: bool
 
-    def untrained(self, variant: Table) -> Encoder:
+    def untrained(self, variant: Table) -> TorchEncoder:
         """The backbone that this variant starts from."""
         runtime = self.plan.runtime()
         plan = resolve_model(make_request(layered(self.overrides, variant)), self.summary, runtime)
         network = build_untrained(plan.find_backbone(), plan.config.backbone, plan.config.views, plan.config.seed)
-        return Encoder(network.to(runtime.device), runtime.precision)
+        return TorchEncoder(network.to(runtime.device), runtime.precision)
 
     def splits(self, folds: int | None) -> list[tuple[Table, Dataset]]:
         """The one split, or that of each fold, with the settings that make it."""

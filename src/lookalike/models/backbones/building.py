@@ -6,9 +6,9 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from lookalike.errors import LookalikeError
-from lookalike.inference.description import BackboneSettings as BackboneSettings
+from lookalike.inference.description import Architecture
 from lookalike.models.backbones import FAMILIES
-from lookalike.models.backbones.stages import Architecture, Stages
+from lookalike.models.backbones.stages import Stages
 from lookalike.models.backbones.weights import damaged
 
 

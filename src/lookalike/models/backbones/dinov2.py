@@ -7,9 +7,10 @@ from timm.layers import SwiGLUPacked
 from timm.models import VisionTransformer
 from torch import nn
 
+from lookalike.inference.description import Architecture
 from lookalike.models.backbones.family import FAMILIES, BackboneFamily
 from lookalike.models.backbones.published import Published, ratio_for, resized_positions, settings_in
-from lookalike.models.backbones.stages import Architecture, Stages
+from lookalike.models.backbones.stages import Stages
 from lookalike.models.backbones.transformer import transformer_stages
 
 _RENAMED = {

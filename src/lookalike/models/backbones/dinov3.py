@@ -7,10 +7,11 @@ from typing import Any
 from timm.models import Eva
 from torch import nn
 
+from lookalike.inference.description import Architecture
 from lookalike.models.backbones.blocks import block_stages
 from lookalike.models.backbones.family import FAMILIES, BackboneFamily
 from lookalike.models.backbones.published import Published, ratio_for, settings_in
-from lookalike.models.backbones.stages import Architecture, Stages
+from lookalike.models.backbones.stages import Stages
 
 _DEFAULTS = {
     "hidden_size": 384,

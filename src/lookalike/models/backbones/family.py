@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from lookalike.models.backbones.stages import Architecture, Stages
+from lookalike.inference.description import Architecture
+from lookalike.models.backbones.stages import Stages
 from lookalike.registry import Registry
 
 

@@ -8,8 +8,9 @@ from torch import nn
 from torchvision.models import GoogLeNet, GoogLeNet_Weights
 
 from lookalike.errors import LookalikeError
+from lookalike.inference.description import Architecture
 from lookalike.models.backbones.family import FAMILIES, BackboneFamily
-from lookalike.models.backbones.stages import Architecture, Stages
+from lookalike.models.backbones.stages import Stages
 from lookalike.models.backbones.weights import read_weights
 
 # The weights expect pixels from -1 to 1, which torchvision reaches by undoing the ImageNet statistics.

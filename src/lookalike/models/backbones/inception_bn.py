@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from lookalike.errors import LookalikeError
+from lookalike.inference.description import Architecture
 from lookalike.models.backbones.family import FAMILIES, BackboneFamily
-from lookalike.models.backbones.stages import Architecture, Stages
+from lookalike.models.backbones.stages import Stages
 from lookalike.models.backbones.weights import read_weights
 
 NAME = "inception-bn"

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from lookalike.errors import LookalikeError
+from lookalike.inference.description import Architecture
 from lookalike.models.backbones.family import FAMILIES, BackboneFamily
-from lookalike.models.backbones.stages import Architecture, Stages
+from lookalike.models.backbones.stages import Stages
 
 _GIVEN: dict[str, nn.Module] = {}
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lookalike.errors import LookalikeError
-from lookalike.models.backbones.stages import Architecture
+from lookalike.inference.description import Architecture
 from lookalike.settings import parse_settings
 from lookalike.storage.atomic import replacing_folder
 from lookalike.storage.versions import read_json, write_json

@@ -7,9 +7,10 @@ from timm.layers import LayerNorm2d
 from timm.models import ConvNeXt, ResNet, SwinTransformer, resnet, swin_transformer
 from torch import nn
 
+from lookalike.inference.description import Architecture
 from lookalike.models.backbones.family import FAMILIES, BackboneFamily
 from lookalike.models.backbones.published import Published, settings_in
-from lookalike.models.backbones.stages import Architecture, ChannelsFirst, Stages
+from lookalike.models.backbones.stages import ChannelsFirst, Stages
 
 _RESNET_RENAMED = {
     "^conv1": "embedder.embedder.convolution",

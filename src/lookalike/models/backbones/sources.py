@@ -14,11 +14,11 @@ from timm.models import get_pretrained_cfg, list_models
 
 from lookalike.console import warn
 from lookalike.errors import LookalikeError
+from lookalike.inference.description import Architecture
 from lookalike.models.backbones import FAMILIES, googlenet, inception_bn, own_module, timm_models
 from lookalike.models.backbones.hub import CARD_FILE, WEIGHT_FILES, hub_file, needed_file
 from lookalike.models.backbones.portable import DESCRIPTION_FILE, Source, read_backbone
 from lookalike.models.backbones.published import stated_colours
-from lookalike.models.backbones.stages import Architecture
 from lookalike.settings import updated
 
 DEFAULT_BACKBONE = "facebook/dinov2-small"

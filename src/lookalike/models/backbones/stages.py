@@ -4,8 +4,6 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
-from lookalike.inference.description import Architecture as Architecture
-
 
 @dataclass(frozen=True)
 class TokenLayout:

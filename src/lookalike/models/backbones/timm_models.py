@@ -10,9 +10,10 @@ from timm.models import Beit, Eva, FeatureListNet, VisionTransformer
 from torch import Tensor, nn
 
 from lookalike.errors import LookalikeError
+from lookalike.inference.description import Architecture
 from lookalike.models.backbones.blocks import block_stages
 from lookalike.models.backbones.family import FAMILIES, BackboneFamily
-from lookalike.models.backbones.stages import Architecture, AsMap, ChannelsFirst, Stages
+from lookalike.models.backbones.stages import AsMap, ChannelsFirst, Stages
 from lookalike.models.backbones.transformer import transformer_stages
 
 _STEM_REDUCTION = 2

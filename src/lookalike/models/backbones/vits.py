@@ -9,9 +9,10 @@ from timm.layers import get_act_layer
 from timm.models import VisionTransformer
 from torch import Tensor, nn
 
+from lookalike.inference.description import Architecture
 from lookalike.models.backbones.family import FAMILIES, BackboneFamily
 from lookalike.models.backbones.published import Published, ratio_for, resized_positions, settings_in
-from lookalike.models.backbones.stages import Architecture, Stages
+from lookalike.models.backbones.stages import Stages
 from lookalike.models.backbones.transformer import transformer_stages
 
 _BASE = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}

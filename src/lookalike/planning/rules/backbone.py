@@ -4,7 +4,7 @@ from pathlib import Path
 
 from lookalike.console import warn
 from lookalike.errors import LookalikeError
-from lookalike.models.backbones.building import BackboneSettings
+from lookalike.inference.description import BackboneSettings
 from lookalike.models.backbones.portable import Source
 from lookalike.models.backbones.sources import DEFAULT_BACKBONE, locate
 from lookalike.models.backbones.stages import Stages

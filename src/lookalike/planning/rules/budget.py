@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from lookalike.console import duration
 from lookalike.data.sampling import BatchSettings
+from lookalike.inference.description import MOST_CLASSES_TO_PREDICT, MOST_IMAGES_FOR_A_PREDICTOR, Description
 from lookalike.models.building import Networks, build_network
 from lookalike.models.devices import Runtime
-from lookalike.models.network import Description
 from lookalike.planning.config import BudgetSettings, Config
 from lookalike.planning.data_summary import DataSummary
 from lookalike.planning.speed import Speeds, measure_speeds
@@ -17,7 +17,6 @@ from lookalike.settings import updated
 
 _IMAGES_PER_CASE, _IMAGES_OF_A_BATCH_OF_CASES, _FEWEST_SLOTS = 8, 128, 4
 IMAGES_FOR_APPEARANCE, MOST_VALIDATED = 2000, 10_000
-MOST_CLASSES_TO_PREDICT, MOST_IMAGES_FOR_A_PREDICTOR = 500, 30_000
 _SHARE_FOR_EXTRA_VIEWS, _SHARE_FOR_STEPS = 0.18, 0.52
 # With none, a model soon knows its rare classes' images by heart.
 _LEAST_SHARE_FOR_EXTRA_VIEWS = 0.05

@@ -7,7 +7,8 @@ import torch
 
 from lookalike.console import note
 from lookalike.data.views import Views, ViewSettings, fitting_size, round_size
-from lookalike.models.backbones.building import BackboneSettings, build_stages
+from lookalike.inference.description import BackboneSettings
+from lookalike.models.backbones.building import build_stages
 from lookalike.models.backbones.portable import Source
 from lookalike.models.backbones.stages import Stages
 from lookalike.models.building import fallback_of

@@ -5,10 +5,10 @@ from itertools import pairwise
 
 from lookalike.data.views import fitting_size
 from lookalike.errors import LookalikeError
+from lookalike.inference.description import Description
 from lookalike.models.backbones.portable import Source
 from lookalike.models.backbones.sources import locate
 from lookalike.models.devices import Runtime
-from lookalike.models.network import Description
 from lookalike.planning.config import BudgetSettings, OptimiserSettings
 from lookalike.planning.segmenter import DEFAULT_ENCODER, NO_ENCODER, SegmentSettings
 from lookalike.settings import updated

@@ -36,7 +36,7 @@ def _of_the_metrics(evaluation: Evaluation) -> list[str]:
             "Report those of the test split."
         )
     untrained = protocols["against_each_other"].get("untrained")
-    is_trained = evaluation.encoder.network.description.method != "untrained"
+    is_trained = evaluation.encoder.description.method != "untrained"
     name = kind_of(metrics).search_metric
     if untrained and is_trained and metrics["intervals"][name][1] < untrained[name]:
         found.append(f"The untrained backbone's {METRIC_TITLES[name]} lies above this model's whole interval.")

@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from lookalike.data.views import Views
+from lookalike.evaluation.attending import STRONGEST, Attended
 from lookalike.evaluation.run_evaluation import Evaluation
-from lookalike.explain.attending import STRONGEST, Attended
 from lookalike.metrics.retrieval import Retrieval, nearest
 from lookalike.report.drawing import OUTLINE, RIGHT, WRONG
 
@@ -66,7 +66,7 @@ def attention_plot(evaluation: Evaluation, attended: list[list[Attended]], label
     labels = {evaluation.dataset.samples[one.row].label for own in shown for one in own}
     titles = {label: label_of(label, _TITLE_WIDTH) for label in labels}
     height = 3 * min(views.height / views.width, 1.3) + 0.55 + 2 * _title_height(titles.values())
-    figure, names = Figure(figsize=(9.5, len(shown) * height + 0.7)), evaluation.encoder.network.subspaces.names
+    figure, names = Figure(figsize=(9.5, len(shown) * height + 0.7)), evaluation.encoder.subspaces.names
     ratios = [height] * len(shown) + [0.7]
     *panels, legend = figure.subfigures(len(ratios), squeeze=False, height_ratios=ratios)[:, 0]
     for panel, images, name in zip(panels, shown, names, strict=False):

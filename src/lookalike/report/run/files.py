@@ -10,8 +10,8 @@ import numpy as np
 from lookalike.data.class_names import ClassNames
 from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError
+from lookalike.evaluation.attending import strongest_images
 from lookalike.evaluation.run_evaluation import OTHER, Evaluation
-from lookalike.explain.attending import strongest_images
 from lookalike.gallery.answer import Answer, rows_of
 from lookalike.report.picture_file import refuse_among_images
 from lookalike.report.run.card import write_card
@@ -58,7 +58,7 @@ def write_evaluation(evaluation: Evaluation, run: RunFolder, target: RunFolder, 
         write_card(run, evaluation.config, encoder.network, metrics, names, target.card)
     else:
         remove(target.card)
-    attends = evaluation.history or (metrics["split"] == OTHER and encoder.network.description.method != "untrained")
+    attends = evaluation.history or (metrics["split"] == OTHER and encoder.description.method != "untrained")
     attended = strongest_images(encoder, evaluation.images, evaluation.rows, cache) if attends else []
     counts = Counter(one.split for one in read_split(run.split).samples) if run.split.exists() else Counter()
     write_report(evaluation, attended, target, counts)

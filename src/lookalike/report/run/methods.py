@@ -69,10 +69,10 @@ class Methods:
 
     def _model(self) -> list[str]:
         evaluation, config = self._evaluation, self._evaluation.config
-        model, views = evaluation.encoder.network.description, evaluation.encoder.views
+        model, views = evaluation.encoder.description, evaluation.encoder.views
         name = model.architecture.name
         backbone = f"the backbone {name}{self._cite('dinov2' if 'dinov2' in name.lower() else None)}"
-        size = sum(evaluation.encoder.network.subspaces.sizes)
+        size = sum(evaluation.encoder.subspaces.sizes)
         said = [
             f"Each image was embedded at {views.height}×{views.width} pixels in {size} dimensions, with {backbone}."
         ]

@@ -5,8 +5,8 @@ from typing import Any
 
 import tomli_w
 
+from lookalike.evaluation.attending import Attended
 from lookalike.evaluation.run_evaluation import OTHER, Evaluation
-from lookalike.explain.attending import Attended
 from lookalike.metrics.trivial import main_protocol, useless_predictions
 from lookalike.report.drawing import publish, style, unpublish
 from lookalike.report.masks.page import with_mask_section
@@ -37,7 +37,7 @@ def write_report(
     run_counts: Counter[str],
 ) -> None:
     """`evaluation` holds no names. `run_counts` are the images of each of the run's own splits."""
-    metrics, model = evaluation.metrics, evaluation.encoder.network.description
+    metrics, model = evaluation.metrics, evaluation.encoder.description
     with style():
         classes = [
             *evaluation.class_names,
@@ -95,7 +95,7 @@ def write_report(
 def _shown_settings(evaluation: Evaluation) -> dict[str, Any]:
     """The backbone and the model to start from may be given as paths, which a report never shows."""
     settings = evaluation.config.table()
-    settings["backbone"]["name"] = evaluation.encoder.network.description.architecture.name
+    settings["backbone"]["name"] = evaluation.encoder.description.architecture.name
     return settings | ({"start_from": "an earlier model"} if evaluation.config.start_from else {})
 
 

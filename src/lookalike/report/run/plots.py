@@ -2,8 +2,8 @@
 
 from matplotlib.figure import Figure
 
+from lookalike.evaluation.attending import Attended
 from lookalike.evaluation.run_evaluation import OTHER, Evaluation
-from lookalike.explain.attending import Attended
 from lookalike.metrics.answers import NO_ANSWER
 from lookalike.report.run import answer_plots, embedding_plots, overview, training_plots
 from lookalike.report.run.channel_plot import channel_plot
@@ -29,7 +29,7 @@ def report_plots(evaluation: Evaluation, attended: list[list[Attended]], label_o
             if "answered" not in left_out:
                 plots["answered"] = answer_plots.accuracy_by_share_answered(known)
     if evaluation.history and is_own:
-        fell_back = evaluation.encoder.network.description.method == "untrained"
+        fell_back = evaluation.encoder.description.method == "untrained"
         plots["training"] = training_plots.training_curves(evaluation.history, marks_kept=not fell_back)
         if len(evaluation.encoder.network.trainable.sizes) > 1:
             plots["subspaces"] = training_plots.subspace_sizes(evaluation.history)

@@ -1,1 +1,0 @@
-from lookalike.inference.subspaces import Subspaces as Subspaces

@@ -1,1 +1,0 @@
-from lookalike.inference.whitening import *
