@@ -11,7 +11,6 @@ from lookalike.data.synthetic import generate
 from lookalike.evaluation.masks.other_masks import with_other_masks
 from lookalike.models.backbones.sources import locate
 from lookalike.planning.config import read_config
-from lookalike.planning.options import ColumnOptions
 from lookalike.segment.baselines.classifiers import GradCam
 from lookalike.segment.trainer import SegmenterTrainer
 from lookalike.storage.cache import Cache
@@ -61,7 +60,7 @@ def test_other_data_take_the_runs_spelling_and_a_shared_patient_is_told(finished
     rows[0] |= {"label": "unheard of", "group": "alone", "split": "train"}
     rows[1] |= {"group": next(one.group for one in samples if one.split == "train")}
     write_csv(tmp_path / "other.csv", rows)
-    mixed = with_other_masks(run, read_config(run.config), tmp_path / "other.csv", ColumnOptions(), Cache(None))
+    mixed = with_other_masks(run, read_config(run.config), tmp_path / "other.csv", {}, Cache(None))
     labels = {one.path: one.label for one in mixed.samples if one.split != "train"}
     assert labels == {one.path: one.label for one in new} | {new[0].path: ""}
     assert any(text.startswith("1 of these images have the group") for text in mixed.warnings)
@@ -73,7 +72,7 @@ def test_scoring_the_runs_validation_images_is_told(finished_run, tmp_path):
     def told(splits):
         rows = [{"path": str(one.path), "label": one.label, "split": splits[one.split]} for one in samples]
         write_csv(tmp_path / "other.csv", rows)
-        mixed = with_other_masks(run, read_config(run.config), tmp_path / "other.csv", ColumnOptions(), Cache(None))
+        mixed = with_other_masks(run, read_config(run.config), tmp_path / "other.csv", {}, Cache(None))
         return [text.split()[0] for text in mixed.warnings if "chose the model" in text]
 
     assert told({"train": "train", "val": "val", "test": "test"}) == []

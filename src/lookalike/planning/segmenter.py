@@ -25,9 +25,6 @@ _RECIPES: dict[str, dict[str, Any]] = {
         "epochs": 50,
     },
 }
-# So that the rows of a comparison differ only in their source: one look at the image, and a hard threshold.
-_PLAIN_MAPS = {"flips": False, "spread": False, "uncertain": 0}
-_MINUTES_OF_A_ROW = 3
 
 
 class SegmentSettings(Settings):
@@ -64,8 +61,3 @@ def segment_settings(overrides: Mapping[str, Any]) -> SegmentSettings:
     if any(key in overrides for key in LENGTHS):
         recipe = {key: value for key, value in recipe.items() if key not in LENGTHS}
     return parse_settings(SegmentSettings, {**recipe, **overrides})
-
-
-def comparison_settings(overrides: Mapping[str, Any]) -> SegmentSettings:
-    has_length = overrides.get("recipe") == "paper" or overrides.keys() & LENGTHS
-    return segment_settings({**_PLAIN_MAPS, **({} if has_length else {"minutes": _MINUTES_OF_A_ROW}), **overrides})

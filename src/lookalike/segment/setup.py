@@ -30,7 +30,6 @@ from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
 
 _MOST_VALIDATION_MASKS = 400
-WITH_MASKS = "with masks"
 
 
 @dataclass(frozen=True)
@@ -72,13 +71,9 @@ def label_for_masks(dataset: Dataset, model: Description, settings: SegmentSetti
 
 
 def prepare(
-    run: RunFolder, request: SegmentSettings, masks: Path | None, cache: Cache, device: str | None, *old
+    run: RunFolder, request: SegmentSettings, masks: Path | None, cache: Cache, device: str | None
 ) -> SegmenterSetup:
     """Set up a training on the run's own data. `masks` is the folder with their true masks."""
-    if old:
-        from lookalike.segment.baselines.setup import prepare_comparison
-
-        return prepare_comparison(run, request, masks, cache, device, *old)
     plan = plan_segmenter(run, request, device)
     dataset, images = open_run_data(run, plan.cached_views, cache, "val" if masks else "train")
     return set_up(plan, dataset, images, Masks(masks, [sample.path for sample in dataset.samples]) if masks else None)

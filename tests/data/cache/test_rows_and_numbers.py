@@ -2,11 +2,14 @@
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from lookalike.data.cache.images import ImageCache
 from lookalike.data.cases.stack import Stack
 from lookalike.data.views import Views, ViewSettings
+from lookalike.models.devices import choose_runtime
+from lookalike.models.feature_cache import FeatureCache, plain_views
 from lookalike.storage.cache import Cache
 
 VIEWS = Views(ViewSettings(image_size=16))
@@ -46,3 +49,29 @@ def test_cases_share_the_numbers_of_their_images(files, tmp_path):
     assert list(map(number_of, images.read_several(numbers))) == numbers == [4, 5, 0, 1, 2]
     assert [images.case_digest(number) for number in range(6)] == [cases[row].digest() for row in (0, 0, 0, 1, 2, 2)]
     assert images.draw(np.array([0, 1]), 3, np.random.default_rng(0)).tolist() == [0, 1, 2, 3, 3, 3]
+
+
+class FirstPixel(torch.nn.Module):
+    is_empty = False
+
+    def fingerprint(self):
+        return "first pixel"
+
+    def forward(self, pixels):
+        return pixels[:, :1, 0].float()
+
+
+def test_forgetting_a_case_removes_the_features_of_all_its_images(files, tmp_path):
+    cases = [Stack(members[0], tuple(members)) for members in (files[:2], files[2:])]
+
+    def features():
+        cache = Cache(tmp_path / "cache")
+        return FeatureCache(ImageCache(cases, VIEWS, cache), FirstPixel(), choose_runtime("cpu", "float32"), cache)
+
+    views = plain_views(np.arange(2))
+    features().store(views, "Features")
+    assert torch.cat(list(features().image_batches(np.array([1, 0]))))[:, 0, 0].tolist() == [2, 3, 4, 5, 0, 1]
+    assert features().missing(views) == 0
+    Cache(tmp_path / "cache").forget([cases[1].digest()], [])
+    assert [features().missing(views[[row]]) for row in range(2)] == [0, 1]
+    assert features().missing(views[[1] * 4]) == 4

@@ -104,8 +104,8 @@ def inspect_dataset(dataset: Dataset, window: Window | None, cache: Cache, views
     if faulty := list(found.faults):
         suspects["case"] = faulty
         dataset.warn(
-            f"{len(faulty):,} cases have faults in their geometry, such as missing slices.",
-            (f"{dataset.samples[row].path.name} ({'; '.join(found.faults[row])})" for row in faulty),
+            f"{len(faulty):,} volumes or slides have a fault in their geometry or resolution.",
+            (f"{'/'.join(dataset.samples[row].path.parts[-2:])} ({'; '.join(found.faults[row])})" for row in faulty),
         )
     pairs = mark_duplicates(dataset, found.thumbnails)
     if conflicts := differing(dataset, duplicate_sets(dataset), "label"):
