@@ -10,6 +10,7 @@ from lookalike.data.dataset import Dataset
 from lookalike.data.images.files import absolute
 from lookalike.data.inheriting import OF_THE_SECOND_TABLE, inherited_data
 from lookalike.data.reading import read_dataset
+from lookalike.data.same_patients import warn_of_equal_ids
 from lookalike.data.settings import DataSettings
 from lookalike.data.split_file import read_split, write_split
 from lookalike.errors import LookalikeError
@@ -25,8 +26,10 @@ from lookalike.planning.request import request_for_model
 from lookalike.planning.start_from import data_settings_of, run_of
 from lookalike.settings import updated
 from lookalike.storage.atomic import refuse_existing, remove, write_bytes, write_text
+from lookalike.storage.cache import Cache
 from lookalike.storage.label_log import refuse_labels_in_cache
 from lookalike.storage.manifest import Manifest
+from lookalike.storage.run_caches import cache_of
 from lookalike.storage.run_folder import RunFolder, locked
 
 
@@ -46,7 +49,9 @@ def index(
     like, cases = read_config(run.config).data, encoder.description.cases
     if like.join:  # It may hold the groups.
         data = updated(data, **inherited_data(data.model_dump(exclude_defaults=True), like, OF_THE_SECOND_TABLE))
-    dataset = read_dataset(data, labelled=False, like=like, cases=cases, known=read_split(run.split).samples)
+    known = read_split(run.split).samples
+    dataset = read_dataset(data, labelled=False, like=like, cases=cases, known=known)
+    warn_of_equal_ids(known, dataset)
     source = absolute(data.source)
     return index_dataset(
         run, encoder, dataset, source, prune, dry_run, folder_labels, cache_dir, keeps_out_held_out=not include_held_out
@@ -114,6 +119,8 @@ def labels(run: RunFolder, encoder: TorchEncoder, out: Path | None, overwrite: b
         warn(f"{table.strays:,} edited pictures are no longer in the run, and are left out. `index` brings them back.")
     if out:
         write_text(out, table.text)
-        command = shlex.join(["lookalike", "run", str(out), *table.flags])
+        cache = cache_of(run).folder
+        cache_flags = [] if cache == Cache(None).folder else ["--cache-dir", str(cache)]
+        command = shlex.join(["lookalike", "run", str(out), *table.flags, *cache_flags])
         note(f"To train on it: {command} -o NEW_RUN")
     return table.rows

@@ -102,7 +102,7 @@ def _as_array(values: np.ndarray, name: str, channels_first: bool) -> HeldImage:
     if not (values.size and (is_first or is_last)):
         raise LookalikeError(
             f"The {name} has the shape {shape}. An image is (H, W), (H, W, C) or (C, H, W), with 1, 3 or 4 channels. "
-            "Give several grey images as a list."
+            "Give several grey images, or the frames of a clip, as a list."
         )
     moves = is_first and len(shape) > 2 and (channels_first or not is_last)
     return HeldImage(name, np.moveaxis(values, 0, -1) if moves else values)

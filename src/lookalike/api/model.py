@@ -468,5 +468,10 @@ def model_of_rank_zero(path: Path, device: str | None) -> Iterator[Model | None]
         yield Model(encoder, RunFolder(as_path(path).absolute())) if encoder else None
 
 
+def open_searcher(model: Model) -> "Searcher":
+    """The open gallery that `Model.search` uses, for the server."""
+    return model._searcher
+
+
 def run_folder_of(run: Model | AnyPath) -> RunFolder:
     return RunFolder(run.path if isinstance(run, Model) else as_path(run))

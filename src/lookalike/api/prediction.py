@@ -98,7 +98,8 @@ def _predict_rows(predictor: RunPredictor, dataset: Dataset, level: float, per_i
         rows = [row | {"frames": row.get("frames")} for row in rows]
     if unfamiliar := [Path(row["path"]).name for row in rows if row["unfamiliar"]]:
         names = some_of(dict.fromkeys(unfamiliar))
-        warn(f"{len(unfamiliar):,} images are unlike the training images, and get no answer: {names}.")
+        counted = "frames or images" if per_image else "images"
+        warn(f"{len(unfamiliar):,} {counted} are unlike the training images, and get no answer: {names}.")
     return rows
 
 

@@ -44,13 +44,6 @@ from lookalike.storage.run_folder import RunFolder, locked
 from lookalike.storage.versions import read_json
 
 
-class _Both(dict):
-    __getattr__ = dict.get
-
-    def data_settings(self, data):
-        return data_settings(data, self)
-
-
 def train_segmenter(
     run: RunFolder, masks: Path | None, overrides: Table, options: JobOptions, resume: bool, started: float
 ) -> dict[str, Any]:
@@ -106,7 +99,7 @@ def evaluate_masks(
         rows = np.array([row for row in rows if dataset.samples[row].path in kept], int)
         if not len(rows):
             raise LookalikeError(f"Apart from images that the run trained on, {data} has none to score.")
-        leaked = rows[leaked_samples(run, [dataset.samples[row] for row in rows], trained)]
+        leaked = rows[leaked_samples(run, [dataset.samples[row] for row in rows], trained, dataset)]
         true_masks = Masks(masks, [one.path for one in dataset.samples])
         metrics = Assessment(segmenter, dataset, true_masks, rows, OTHER, leaked).metrics
         return metrics | {"trained_images_left_out": left_out, "near_copies_left_out": near_copies}
@@ -157,9 +150,9 @@ def compare_masks(
     sources = checked_sources(sources)
 
     cache = cache_of(run, options.get("cache_dir"))
-    mixed = with_other_masks(run, config, data, _Both(data_options), cache) if data else None
+    mixed = with_other_masks(run, config, data, data_options, cache) if data else None
     setup = prepare_comparison(run, request, masks, cache, options.get("device"), mixed)
-    rows = rows_of(sources, list(classifiers) or [DEFAULT_CLASSIFIER], run, setup, out, _Both(options), train_run)
+    rows = rows_of(sources, list(classifiers) or [DEFAULT_CLASSIFIER], run, setup, out, options, train_run)
     scorer, own = RowScorer(setup, on), open_segmenter(run, options.get("device")) if run.segmenter.exists() else None
     with compare_rows(folder, rows, scorer, own, options.get("overwrite", False)) as result:
         result["warnings"] = [*result["alarms"], *run.warnings_for_results(setup.dataset.warnings)]

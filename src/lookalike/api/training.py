@@ -216,7 +216,8 @@ def train_run(
     resume, overwrite = options.get("resume", False), options.get("overwrite", False)
     refuse_resume_with_overwrite(resume, overwrite, "a run")
     run, start, given_names = RunFolder(out), overrides.get("start_from"), ClassNames.given(options.get("class_names"))
-    cache = cache_of(RunFolder(start) if start and not run.marker.exists() else run, options.get("cache_dir"))
+    earlier = start or overrides.get("data", {}).get("split_from")  # A new run goes on in the cache of an earlier one.
+    cache = cache_of(RunFolder(earlier) if earlier and not run.marker.exists() else run, options.get("cache_dir"))
     names = ClassNames.read(model_folder(Path(start))) if start and not given_names else given_names
     stored_device = read_config(run.config).hardware.device if resume and run.config.exists() else None
     with init_process_group(overrides.get("hardware", {}).get("device") or stored_device) as process_group:

@@ -11,6 +11,7 @@ from lookalike.data.dataset import Dataset, Sample
 from lookalike.data.images.archives import file_of
 from lookalike.data.images.files import absolute
 from lookalike.data.moved_images import Move, find_move
+from lookalike.data.same_patients import warn_of_mixed_groups
 from lookalike.data.settings import PATH_SETTINGS
 from lookalike.data.split_file import being_withdrawn, read_split, split_samples, write_split
 from lookalike.errors import LookalikeError, Message, some_of, without_names
@@ -62,6 +63,7 @@ def remove(
         samples, begun = list(split_samples(run.split, with_withdrawn=True)), manifest.withdrawing or Withdrawal()
         cases = [] if gallery is None else gallery.cases()
         found = find_withdrawal(groups, paths, cases, samples, manifest.skipped, begun)
+        warn_of_mixed_groups(found.groups, ((case.group, case.sources) for case in cases))
         is_recorded = bool(found.splits) or _is_mentioned(found, manifest)
         stale = _stale_outputs(run, is_recorded)
         removal = Removal(

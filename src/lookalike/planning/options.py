@@ -292,4 +292,4 @@ def segmenter_settings(options: SegmentOptions) -> dict[str, Any]:
     return given_settings(SegmentOptions, options) | ({"background_class": WITHOUT + finding} if finding else {})
 
 
-ColumnOptions, SharedOptions = DataOptions, CompareOptions
+ColumnOptions = DataOptions

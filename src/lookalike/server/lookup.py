@@ -7,11 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from lookalike.console import warn
-from lookalike.data.cases.contents import cover_of
-from lookalike.data.cases.stack import as_stack
-from lookalike.data.images.held import HeldImage
-from lookalike.data.images.pictures import Picture, digest_of, picture_of
-from lookalike.data.images.reader import DICOM_MARK_ENDS, Source, UnreadableImage, is_dicom
+from lookalike.data.images.reader import UnreadableImage
 from lookalike.data.images.slides import box_of
 from lookalike.errors import LookalikeError, Message, message_of, without_names
 from lookalike.gallery.case import Case, case_id
@@ -114,14 +110,6 @@ class Lookup:
 
     def case(self, public_id: str) -> Case:
         return self.searcher.case(self.names.stored_id(public_id))
-
-    def picture(self, source: Source) -> Picture:
-        """A model of cases gets an uploaded DICOM file in the tones that it would have in a series."""
-        views, cases = self.searcher.encoder.views, self.searcher.encoder.description.cases
-        if not (cases.whole and isinstance(source, bytes) and is_dicom(source[:DICOM_MARK_ENDS])):
-            return picture_of(source, Path(), views)
-        image = cover_of(as_stack(HeldImage("", source)), views.settings.window, 0)
-        return Picture(Path(), digest_of(source), image.size, views.reduce(image))
 
     def facts(self, public_id: str) -> schemas.CaseFacts:
         return self.names.facts([self.case(public_id)])[0]

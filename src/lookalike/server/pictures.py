@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from lookalike.api.queries import CaseFiles, part_of
 from lookalike.data.cases.contents import Contents, contents_of, cover_of
 from lookalike.data.cases.joining import as_item
 from lookalike.data.cases.stack import as_stack
@@ -21,7 +22,6 @@ from lookalike.segment.frames import at_size
 from lookalike.segment.overlay import with_outline
 from lookalike.segment.segmenter import Segmenter
 from lookalike.server import schemas
-from lookalike.server.case_files import CaseFiles, part_of
 from lookalike.server.lookup import Lookup
 
 _COLUMNS_AT_ONCE = 64

@@ -80,13 +80,13 @@ def add_search_routes(app: FastAPI, on: Workers, uploads: Uploads) -> None:
 
         With the header `Accept: text/csv`, the cases as a table.
         """
-        return _as_asked(await on.model(lambda service: service.searches.by_image(image, query)), request)
+        return _as_asked(await on.model(lambda service: service.searches.search(image, query)), request)
 
     @app.get("/api/cases/{case_id}/search", response_model=schemas.Found)
     async def search_by_case(request: Request, case_id: str, query: Annotated[schemas.Search, Query()]) -> Any:
         """The same for a case of the gallery, by its stored vector. It is left out, with its group."""
         worker = on.model if query.box or query.finding else on.gallery
-        return _as_asked(await worker(lambda service: service.searches.by_case(case_id, query)), request)
+        return _as_asked(await worker(lambda service: service.searches.search(case_id, query)), request)
 
     @app.post("/api/predict", **TAKES_AN_IMAGE)
     async def predict(image: Annotated[bytes, body], query: Annotated[schemas.Level, Query()]) -> schemas.Predicted:
@@ -98,12 +98,12 @@ def add_search_routes(app: FastAPI, on: Workers, uploads: Uploads) -> None:
         image: Annotated[bytes, body], case_id: str, asked: Annotated[schemas.Why, Query()]
     ) -> schemas.Explained:
         """Why the image in the body, a, is like the case, b."""
-        return await on.model(lambda service: service.explanations.of_image(image, case_id, asked))
+        return await on.model(lambda service: service.searches.explain(image, case_id, asked))
 
     @app.get("/api/cases/{query_id}/explain/{case_id}")
     async def explain_cases(query_id: str, case_id: str, asked: Annotated[schemas.Why, Query()]) -> schemas.Explained:
         """Why one case of the gallery, a, is like another, b."""
-        return await on.model(lambda service: service.explanations.of_case(query_id, case_id, asked))
+        return await on.model(lambda service: service.searches.explain(query_id, case_id, asked))
 
 
 def _as_asked(found: schemas.Found, request: Request) -> schemas.Found | Csv:

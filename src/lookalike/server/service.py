@@ -5,6 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from fastapi import HTTPException
 
+from lookalike.api.queries import Queries
 from lookalike.data.class_names import ClassNames
 from lookalike.data.labels.text import folded
 from lookalike.errors import LookalikeError, Message, some_of
@@ -14,8 +15,6 @@ from lookalike.gallery.overview import Overview
 from lookalike.gallery.search import Searcher
 from lookalike.segment.segmenter import Segmenter
 from lookalike.server import schemas
-from lookalike.server.case_files import CaseFiles
-from lookalike.server.explanations import Explanations
 from lookalike.server.lookup import HiddenNames, Lookup, ShownNames
 from lookalike.server.pictures import Pictures
 from lookalike.server.searches import Searches
@@ -29,9 +28,9 @@ class Service:
     def __init__(self, searcher: Searcher, segmenter: Segmenter | None, hide_names: bool, edit: bool = False) -> None:
         self._searcher, self._has_masks, self._can_edit = searcher, segmenter is not None, edit
         self.names = HiddenNames(searcher.gallery) if hide_names else ShownNames()
-        self.lookup, files = Lookup(searcher, self.names), CaseFiles(searcher.gallery)
-        self.searches, self.explanations = Searches(self.lookup, files), Explanations(self.lookup, files)
-        self.pictures, self.browsing = Pictures(self.lookup, files, segmenter), Browsing(self.lookup)
+        self.lookup, queries = Lookup(searcher, self.names), Queries(searcher)
+        self.searches = Searches(self.lookup, queries)
+        self.pictures, self.browsing = Pictures(self.lookup, queries.files, segmenter), Browsing(self.lookup)
         self.labels = Labels(self.lookup, edit)
         self._memo = Memo()
 

@@ -11,13 +11,13 @@ from pathlib import Path
 import uvicorn
 from PIL import Image
 
+from lookalike.api.model import load, open_searcher
 from lookalike.console import note, warn
 from lookalike.data.images.pictures import Picture
 from lookalike.errors import LookalikeError
-from lookalike.evaluation.run_predictor import RunPredictor
-from lookalike.gallery.search import Searcher, SearchOptions
+from lookalike.gallery.search import SearchOptions
 from lookalike.models.devices import device_for_a_second_thread
-from lookalike.models.saving import holds_model, open_encoder
+from lookalike.models.saving import holds_model
 from lookalike.planning.options import DEFAULT_LEVEL, BrowseOptions
 from lookalike.segment.segmenter import open_segmenter
 from lookalike.server.app import create_app
@@ -31,9 +31,8 @@ _MOST_CONNECTIONS = 128
 
 
 def open_service(path: Path, hide_names: bool = False, device: str | None = None, edit: bool = False) -> Service:
-    run = RunFolder(path)
-    encoder = open_encoder(path, device)
-    searcher = Searcher(run, encoder, RunPredictor(run, encoder))
+    searcher = open_searcher(load(path, device=device))
+    run = searcher.run
     # The first search is slow, and should not be a user's.
     options = SearchOptions(per_class=int(run.predictor.exists()), level=DEFAULT_LEVEL)
     searcher.search(Picture(Path(), "", (64, 64), Image.new("RGB", (64, 64))), options)

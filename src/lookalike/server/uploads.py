@@ -8,21 +8,8 @@ from contextlib import asynccontextmanager
 from fastapi import HTTPException, Request
 from starlette.requests import ClientDisconnect
 
-from lookalike.data.cases.joining import as_item
-from lookalike.data.cases.stack import CaseKind, Stack, as_stack
-from lookalike.data.images.held import HeldImage
-from lookalike.inference.encoder import EncodedCase, Encoder
-
 _LARGEST_AT_ONCE = 2
 _SECONDS_OF_SILENCE = 30
-
-
-def encode_clip(encoder: Encoder, content: bytes) -> EncodedCase | None:
-    """An uploaded file with every one of its frames, or None if it is a single image."""
-    upload = HeldImage("upload", content)
-    if not isinstance(as_item(upload, CaseKind()), Stack):
-        return None
-    return encoder.encode_case(as_stack(as_item(upload, encoder.description.cases)))
 
 
 class Uploads:

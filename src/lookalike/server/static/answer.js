@@ -39,7 +39,7 @@ function ranges(numbers) {
 
 function framesInWords(frames) {
   if (!frames) return "";
-  const inWords = (numbers) => `${numbers.length} of ${frames.count} frames (${ranges(numbers)})`;
+  const inWords = (numbers) => `${numbers.length} of ${frames.count} frames (${ranges(numbers)}, counted from 1)`;
   const shown = Object.entries(frames.shown_in).map(([name, numbers]) => `${className(name)} in ${inWords(numbers)}`);
   const unfamiliar = frames.unfamiliar.length ? ` Unlike the training images: ${inWords(frames.unfamiliar)}.` : "";
   return (shown.length ? `The model sees ${shown.join(", and ")}.` : `Nothing stands out in the ${frames.count} frames.`) + unfamiliar;
