@@ -1,6 +1,11 @@
+from collections import Counter
+from hashlib import sha256
+from uuid import UUID
+
 import pytest
 from helpers import read, touch
 
+from lookalike.data.inheriting import found_pattern
 from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
 from lookalike.errors import LookalikeError
@@ -13,7 +18,12 @@ def folder(root, name, count=24):
 
 
 @pytest.mark.parametrize(
-    "name", ["90031{p:02d}{side}.jpg", "{p}_{side}.jpg", "P{p:04d}_scan{n}.png", "x{p}y/{side}.png"]
+    "name",
+    [
+        *("90031{p:02d}{side}.jpg", "{p}_{side}.jpg", "P{p:04d}_scan{n}.png", "x{p}y/{side}.png", "{p}{side}.png"),
+        *("IMG_{p:04d}_{n}.png", "image{p:03d}_{side}.png", "part{p:02d}/{side}.png", "img{n}_patient{p}.png"),
+        *("BraTS2021_{p:05d}_{n}.png", "2021_P{p:03d}_{n}.png", "T1_site2_P{p}_{n}.png", "COVID19_pat{p}_{n}.png"),
+    ],
 )
 def test_patients_are_found_in_the_names(name, tmp_path):
     dataset = read(folder(tmp_path, name, 90))
@@ -24,6 +34,42 @@ def test_patients_are_found_in_the_names(name, tmp_path):
 @pytest.mark.parametrize("name", ["ISIC_00243{n:02d}.jpg", "benign ({n}).png", "{n}.png", "scan2021_{n}.png"])
 def test_running_numbers_are_no_groups(name, tmp_path):
     assert not read(folder(tmp_path, name, 90)).has_groups
+
+
+def test_random_names_are_no_groups(tmp_path):
+    names = [sha256(str(n).encode()).hexdigest() for n in range(600)]
+    touch(tmp_path / "1", *(f"{'ab'[n % 2]}/{name[:12]}.png" for n, name in enumerate(names)))
+    touch(tmp_path / "2", *(f"{'ab'[n % 2]}/{UUID(name[:32])}.png" for n, name in enumerate(names)))
+    assert not read(tmp_path / "1").has_groups and not read(tmp_path / "2").has_groups
+
+
+@pytest.mark.parametrize("name", ["{surname}/{n}.png", "{surname}_{n}.png", "img{n}_patient{p}.png"])
+def test_ten_patients_are_found_by_name(name, tmp_path):
+    surnames = ["Abel", "Bach", "Cole", "Dunn", "Eng", "Fox", "Gray", "Hill", "Ives", "Jung"]
+    names = [(p, name.format(surname=one, p=p, n=n)) for p, one in enumerate(surnames) for n in range(6)]
+    touch(tmp_path, *(f"{'ab'[p % 2]}/{name}" for p, name in names))
+    assert list(Counter(one.group for one in read(tmp_path).samples).values()) == [6] * 10
+
+
+def test_patients_may_be_numbered_anew_in_each_class_but_classes_in_splits_are_no_patients(tmp_path):
+    touch(tmp_path / "1", *(f"{label}/patient{p}/{n}.png" for label in "ab" for p in range(4) for n in "xy"))
+    assert len({one.group for one in read(tmp_path / "1").samples}) == 8
+    splits = "train", "val", "test"
+    touch(tmp_path / "2", *(f"{one}/grade{grade}/{n}.png" for one in splits for grade in range(5) for n in "xy"))
+    assert not (dataset := read(tmp_path / "2")).has_groups and not dataset.warnings
+
+
+def test_folders_that_may_be_subclasses_are_offered(tmp_path):
+    touch(tmp_path, *(f"{'ab'[k % 2]}/{name}/{n}.png" for k, name in enumerate("cdefgh") for n in "xy"))
+    assert not (dataset := read(tmp_path)).has_groups and "--group-pattern" in dataset.warnings[0]
+
+
+@pytest.mark.parametrize("name", ["site2024_{n:03d}.png", "{n:03d}.png", "2024_{n:03d}.png"])
+def test_a_runs_pattern_is_not_forced_on_files_that_are_named_otherwise(name, tmp_path):
+    known, new = read(folder(tmp_path / "run", "{p:03d}{side}.png")).samples, folder(tmp_path / "new", name, 40)
+    assert not read_dataset(DataSettings(source=str(new)), known=known).has_groups
+    assert found_pattern({"source": str(new)}, known) == {}
+    assert found_pattern({"source": str(folder(tmp_path / "few", "9{p:02d}{side}.png", 4))}, known)
 
 
 def test_the_same_name_in_two_classes_is_no_patient(tmp_path):

@@ -44,6 +44,9 @@ def dicom_files(folder, patient, study="1.2.{p}"):
         *((title, "patient") for title in ("patient_id", "Patient ID", "PatientID", "subject", "MRN", "Patient #")),
         *((title, "patient") for title in ("participant_id", "patient.no", "USUBJID", "anon_patient_id")),
         *((title, None) for title in ("lesion_id", "lesion", "study_id", "Case No", "slide_id")),
+        *((title, "patient") for title in ("patient_nbr", "Patienten-ID", "hospital_number", "donor", "animal_id")),
+        *((title, "patient") for title in ("RID", "eid", "patient_ref", "patient_pseudonym", "patients")),
+        *((title, None) for title in ("nodule_id", "scan_id", "volume_id", "eye_id")),
         ("StudyInstanceUID", "study"),
         ("AccessionNumber", "study"),
     ],
@@ -79,6 +82,32 @@ def test_other_columns_are_no_groups(title, tmp_path):
 def test_the_coarsest_usable_id_counts(columns, expected, tmp_path):
     table = table_with(tmp_path, **{title: cells.split() for title, cells in columns.items()})
     assert partition(read(table)) == expected
+
+
+@pytest.mark.parametrize(
+    ("columns", "groups", "warning"),
+    [
+        ({"lesion_number": lambda n: 1 + n % 3}, 0, "--group lesion_number"),
+        ({"study_id": lambda n: f"NCT0{n // 4 % 2}"}, 0, "--group study_id"),
+        ({"lesion": lambda n: f"type{n % 2}"}, 0, "--group lesion"),
+        ({"series_id": lambda n: n % 3, "slide_id": lambda n: n // 20}, 3, "--group series_id"),
+        ({"subject": lambda n: ("chest", "knee")[n // 30]}, 0, ""),
+        ({"patient_id": lambda n: n // 20}, 3, ""),
+        ({"patient_id": lambda n: "ANON0001" if n else "x2", "lesion_id": lambda n: n // 4}, 15, "mean no id"),
+        ({"patient_id": lambda n: 0 if n < 40 else n // 4}, 5, "mean no id"),
+        ({"patient_id": lambda n: -1 if n < 20 else n // 4}, 10, ""),
+        ({"patient_id": lambda n: n, "lesion_id": lambda n: n // 4}, 15, ""),
+        ({"patient_id": lambda n: n, "lesion_number": lambda n: n % 5}, 60, ""),
+        ({"group": lambda n: n, "lesion_id": lambda n: n // 4}, 15, ""),
+        ({"group": lambda n: ("control", "treated")[n % 2], "patient_id": lambda n: n % 30}, 30, ""),
+    ],
+)
+def test_categories_and_fillers_are_no_ids_and_hide_none(columns, groups, warning, tmp_path):
+    dataset = read(
+        table_with(tmp_path, **{title: [str(cell(n)) for n in range(60)] for title, cell in columns.items()})
+    )
+    assert len({one.group for one in dataset.samples} - {""}) == groups
+    assert [warning in text for text in dataset.warnings] == [True] * bool(warning)
 
 
 def test_a_joined_table_gives_the_ids_that_its_key_decides(tmp_path):

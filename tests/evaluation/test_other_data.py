@@ -105,3 +105,15 @@ def test_without_its_images_a_run_still_has_its_gallery_and_a_model_its_answers(
     alone = lookalike.evaluate(shutil.copytree(own_run / "model", tmp_path / "model"), data, out=tmp_path / "b")
     assert alone["accuracy"] == own["accuracy"]
     assert "without the list of its training images" in (tmp_path / "b/report.html").read_text(encoding="utf-8")
+
+
+def test_another_clinics_running_numbers_are_no_leak(finished_run, tmp_path, command):
+    rows = []
+    for number, (row, trained) in enumerate(
+        zip(rows_of(finished_run, "test"), rows_of(finished_run, "train"), strict=False)
+    ):
+        rows.append(row | {"path": shutil.copy(row["path"], tmp_path / f"{number}.png"), "group": trained["group"]})
+    data = table_of(rows, tmp_path)
+    metrics = lookalike.evaluate(finished_run, data)
+    assert (metrics["leaked_queries"], sum("--same-patients" in text for text in metrics["warnings"])) == (0, 1)
+    assert command("evaluate", finished_run, data, "--same-patients", "--json").json()["leaked_queries"] == len(rows)

@@ -6,12 +6,24 @@ import pandas
 import pytest
 
 import lookalike
-from lookalike.data.dataset import Sample
-from lookalike.evaluation.subgroup_columns import Column, Partition
+from lookalike.data.dataset import Dataset, Sample
+from lookalike.errors import LookalikeError
+from lookalike.evaluation.subgroup_columns import Column, Partition, _column
 from lookalike.evaluation.subgroups import _of_column
 from lookalike.metrics.answers import Answers
 from lookalike.metrics.retrieval import Embedded
 from lookalike.report.run.subgroup_tables import subgroup_remarks
+
+
+def test_values_of_single_patients_are_pooled_and_a_column_of_them_is_refused():
+    samples = [Sample(Path(f"{n}.png"), group=f"p{n // 2}") for n in range(40)]
+    cells = [
+        {"scanner": f"x{n // 2}" if n < 6 else ("GE", "Philips")[n // 2 % 2], "tag": f"t{n // 2}"} for n in range(40)
+    ]
+    dataset = Dataset(samples, kept={one.path: row for one, row in zip(samples, cells, strict=True)})
+    assert _column(dataset, "scanner", "", set()).partition(samples).names == ["GE", "other", "Philips"]
+    with pytest.raises(LookalikeError, match="may be ids"):
+        _column(dataset, "tag", "", set()).partition(samples)
 
 
 def sorted_into(cells, bands=""):

@@ -4,8 +4,8 @@ from scipy.signal import lfilter
 from scipy.special import expit
 
 from lookalike.data.labels import LabelKind
-from lookalike.gallery.answer import number_ranges
-from lookalike.gallery.frames import frames_showing, predict_case
+from lookalike.gallery.answer import Frames, number_ranges
+from lookalike.gallery.frames import frames_against_vote, frames_showing, predict_case
 
 CLEAN, BLEEDING = [0.002, 0.998], [0.99, 0.01]
 
@@ -35,6 +35,24 @@ def test_one_noisy_frame_does_not_flag_a_long_clip_and_scattered_tiles_do():
     case = predicted(clip(1000, CLEAN, (500, [1 - 1e-9, 1e-9])))
     assert case.named.tolist() == [False, True]
     assert predicted(clip(1000, CLEAN, (slice(None, None, 50), BLEEDING))).named.tolist() == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("count", "rows"), [(101, [20]), (300, [10, 11]), (1000, list(range(7, 500, 55))), (5000, [9])]
+)
+@pytest.mark.parametrize("findings", [False, True])
+def test_a_nearly_certain_frame_is_named_and_its_class_is_never_ruled_out(count, rows, findings):
+    case = predicted(
+        clip(count, CLEAN, (rows, [0.98, 0.02]), (rows[0], [0.998, 0.002])), kind=LabelKind(findings=findings)
+    )
+    assert case.possible[0] and not case.named[0] and case.shown_in[0].tolist() == rows
+    assert not predicted(clip(count, CLEAN, (rows[0], [0.95, 0.05]))).possible[0]
+
+
+def test_frames_that_contradict_a_vote_are_named():
+    assert frames_against_vote(Frames(30, {"clean": list(range(30))}, []), "clean") == ""
+    frames = Frames(30, {"bleeding": [3, 4, 5], "clean": [0, 1, 2]}, [])
+    assert "bleeding in 3 of its 30 frames (3-5)" in frames_against_vote(frames, "clean")
 
 
 def test_two_classes_that_are_both_shown_are_both_named():
@@ -68,13 +86,17 @@ def test_unfamiliar_frames_clear_nothing_and_name_nothing():
     assert predicted(clip(200, CLEAN), odd=range(101)).unfamiliar
 
 
-def share_flagged(count, run, correlation, separation=4.65, clips=200):
+def share_flagged(count, run, correlation, separation=4.65, clips=200, in_differential=False):
     """The model is calibrated, and its errors on neighbouring frames are correlated. 4.65 makes 1% of frames wrong."""
     rng, flagged = np.random.default_rng(0), 0
     for _ in range(clips):
         noise = lfilter([np.sqrt(1 - correlation**2)], [1, -correlation], rng.normal(size=count + 300))[300:]
         shows = np.roll(np.arange(count) < run, rng.integers(count - run + 1))
-        flagged += len(frames_showing(expit(separation * noise + separation**2 * (shows - 0.5)))) > 0
+        bleeding = expit(separation * noise + separation**2 * (shows - 0.5))
+        if in_differential:
+            flagged += predicted(np.column_stack([bleeding, 1 - bleeding])).possible[0]
+        else:
+            flagged += len(frames_showing(bleeding)) > 0
     return flagged / clips
 
 

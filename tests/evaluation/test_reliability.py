@@ -1,0 +1,32 @@
+"""What a prediction says of a model that has learned nothing."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import lookalike
+from lookalike.evaluation.reliability import useless_model_notes
+from lookalike.gallery.prediction import Predictor
+from lookalike.storage.run_folder import RunFolder
+from lookalike.storage.versions import read_json, write_json
+
+
+@pytest.mark.parametrize(
+    ("of_rare", "of_common", "is_useless"), [(0.1, 0.9, True), (0.5, 0.5, True), (0.6, 0.9, False)]
+)
+def test_a_model_without_a_report_is_judged_by_its_validation_images(of_rare, of_common, is_useless, tmp_path):
+    labels = (np.arange(100) >= 10).astype(int)
+    scores = np.where(labels, of_common, of_rare)
+    predictor = Predictor(np.zeros((3, 2)), scores, labels, np.arange(100), 500, None, 100)
+    assert len(useless_model_notes(RunFolder(tmp_path), predictor)) == is_useless
+
+
+def test_predict_repeats_the_verdict_of_the_report(finished_run, pictures, tmp_path, command):
+    run = RunFolder(shutil.copytree(finished_run, tmp_path / "run"))
+    metrics = read_json(run.metrics, "metrics")
+    for interval, is_useless in (([0.9, 1], False), ([0.1, 0.4], True)):
+        metrics["intervals"]["balanced_accuracy"] = interval
+        write_json(run.metrics, "metrics", metrics)
+        assert ("Do not rely" in command("predict", run.path, pictures[0]).err) == is_useless
+        assert lookalike.load(run.path).predict(pictures[:1]).notes[0].startswith("Do not rely") == is_useless
