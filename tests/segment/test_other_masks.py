@@ -6,6 +6,7 @@ import torch
 from PIL import Image
 from torch import nn
 
+from lookalike.data.checks.leaks import leaked_rows
 from lookalike.data.split_file import read_split
 from lookalike.data.synthetic import generate
 from lookalike.evaluation.masks.other_masks import with_other_masks
@@ -49,7 +50,7 @@ def test_other_data_choose_the_threshold_and_are_scored(finished_run, tmp_path, 
     command(*compare[:3], tmp_path / "seen", *compare[4:], *SHORT).refused("has none for a val split")
 
 
-def test_other_data_take_the_runs_spelling_and_a_shared_patient_is_told(finished_run, tmp_path):
+def test_other_data_take_the_runs_spelling_and_a_shared_patient_is_a_leak(finished_run, tmp_path):
     run, samples = RunFolder(finished_run), read_split(finished_run / "split.csv").samples
     new = [one for one in samples if one.split != "train"]
     rows = [
@@ -63,7 +64,7 @@ def test_other_data_take_the_runs_spelling_and_a_shared_patient_is_told(finished
     mixed = with_other_masks(run, read_config(run.config), tmp_path / "other.csv", {}, Cache(None))
     labels = {one.path: one.label for one in mixed.samples if one.split != "train"}
     assert labels == {one.path: one.label for one in new} | {new[0].path: ""}
-    assert any(text.startswith("1 of these images have the group") for text in mixed.warnings)
+    assert new[1].path in [mixed.samples[row].path for row in leaked_rows(mixed, new[1].split)]
 
 
 def test_scoring_the_runs_validation_images_is_told(finished_run, tmp_path):

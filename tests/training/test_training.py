@@ -156,12 +156,12 @@ def test_cached_features_are_those_computed_live_and_are_computed_once(finished_
     network, cache, rows = load_network(finished_run / "model"), Cache(tmp_path), np.arange(6)
     paths = sorted((table.parent / "images").iterdir())[:6]
     inputs = FeatureCache(ImageCache(paths, network.views, cache), network.frozen, choose_runtime().exact(), cache)
-    live = inputs.evaluation(rows)
+    live = inputs.plain(rows)
     assert inputs.missing(plain_views(rows)) == 6
     inputs.store(plain_views(rows), "")
     assert inputs.missing(plain_views(rows)) == 0
     network.frozen.forward = None
-    torch.testing.assert_close(inputs.evaluation(rows[::-1]), live.flip(0))
+    torch.testing.assert_close(inputs.plain(rows[::-1]), live.flip(0))
 
 
 def test_training_and_loading_leave_the_callers_random_numbers_alone(table, quick, tmp_path):

@@ -111,10 +111,6 @@ class FeatureCache:
                 return self._read(self._starts[numbers])
         return self._compute(self._pixels.plain(numbers.tolist()))
 
-    def evaluation(self, rows: np.ndarray) -> Tensor:
-        """The evaluation view of the middle image of each case."""
-        return self.plain(self.images.middles(rows))
-
     def augmented(self, numbers: np.ndarray, rng: np.random.Generator, shard: slice = slice(None)) -> Tensor:
         """A new random view of each image in `numbers[shard]`."""
         return self._compute(self._random_pixels(numbers, rng, shard))

@@ -132,17 +132,3 @@ def _read(stack: Stack, views: Views, key: bytes, write: Callable[[Label, bytes]
     parts = [(str(part.path), part.place) for part in contents.parts]
     skipped = list(contents.skipped.items())
     return Listing(stack.path, digest, "", size, parts, list(used), skipped, contents.faults, list(used.values()))
-
-
-class _Old(type):
-    def __instancecheck__(cls, images):
-        return images.has_cases
-
-    def __call__(cls, *arguments):
-        from lookalike.data.cache.images import ImageCache
-
-        return ImageCache(*arguments)
-
-
-class CaseCache(metaclass=_Old):
-    """Only until the encoder uses `ImageCache`."""

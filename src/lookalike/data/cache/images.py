@@ -49,11 +49,6 @@ class ImageCache:
         """The middle image of a case, which stands for the case in plots and previews."""
         return self.image(int(self.middles(np.array(row))))
 
-    # Only until the encoder uses `listing` and `image_digests`.
-    images = property(lambda self: type("Old", (), {"digests": self.image_digests}))
-    listings = property(lambda self: self._reader.listings)
-    paths = property(lambda self: [listing.path for listing in self.listings])
-
     def image(self, number: int) -> Image.Image:
         return self._reader.image(number)
 
@@ -185,6 +180,3 @@ def decode_dataset(dataset: Dataset, views: Views, cache: Cache) -> ImageCache:
     images.keep_readable(dataset)
     dataset.check_skipped()
     return images
-
-
-Images = ImageCache

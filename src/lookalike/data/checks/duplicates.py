@@ -9,7 +9,7 @@ from scipy.sparse.csgraph import connected_components
 
 from lookalike.data.cache.thumbnails import Thumbnails
 from lookalike.data.checks.near_duplicates import Pair, near_duplicates
-from lookalike.data.dataset import Dataset, differing, duplicate_sets, group_codes, rows_sharing  # noqa: F401
+from lookalike.data.dataset import Dataset, group_codes
 from lookalike.errors import some_of
 
 _MOST_COPIES_OF_A_CLASS = 4
