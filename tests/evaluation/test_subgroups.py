@@ -104,6 +104,6 @@ def test_subgroups_of_a_run_agree_with_its_table_of_predictions(table, quick, tm
     assert "checked for differences by Sex, age," in (run / "model-card.md").read_text(encoding="utf-8")
     command("evaluate", run, "--by", "height").refused("no column 'height'", "--by")
     command("evaluate", run, "--by", "label").refused("holds the classes")
-    command("evaluate", run, "--by", "twin:each").refused("single patient")
+    command("evaluate", run, "--by", "twin:each").refused("may be ids")
     command("evaluate", run, "--by", "twin").refused("Names are hidden")
     assert {"metrics.json", "model-card.md"} < set(lookalike.load(run).remove(cases=said["path"][0])["deleted"])

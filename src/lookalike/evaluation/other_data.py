@@ -67,17 +67,15 @@ def score_other_data(
     return replace(evaluation, metrics=metrics | change_from_test(run, metrics))
 
 
-def leaked_samples(
-    run: RunFolder, samples: list[Sample], trained: list[Sample], given: Dataset | None = None
-) -> np.ndarray:
+def leaked_samples(run: RunFolder, samples: list[Sample], trained: list[Sample], given: Dataset) -> np.ndarray:
     """For each sample, whether it shares a group or a duplicate with an image that trained or validated the run.
 
     The `samples` are among the `given` data. The run's validation images themselves leak only through training
     images, as they do with `--on val`.
     """
     with muted():
-        own = with_known_groups(read_split(run.split).samples, given.samples if given else samples) if trained else []
-    own, learned = apart_from_strangers(own, given or Dataset(samples)), {one.path for one in trained}
+        own = with_known_groups(read_split(run.split).samples, given.samples) if trained else []
+    own, learned = apart_from_strangers(own, given), {one.path for one in trained}
     trained, validated = [one for one in own if one.path in learned], [one for one in own if one.split == "val"]
     pictures, digests = {one.digest: one.duplicate_of for one in own}, {one.digest for one in validated}
     samples = [replace(one, duplicate_of=pictures.get(one.digest) or one.duplicate_of) for one in samples]
