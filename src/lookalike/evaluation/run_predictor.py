@@ -22,6 +22,7 @@ from lookalike.data.run_data import open_run_data, read_run_split
 from lookalike.data.sampling import at_most
 from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError, Message, some_of
+from lookalike.evaluation.reliability import useless_model_notes
 from lookalike.gallery.answer import Answer
 from lookalike.gallery.prediction import Predictor
 from lookalike.inference.description import MOST_CLASSES_TO_PREDICT, MOST_IMAGES_FOR_A_PREDICTOR
@@ -57,6 +58,7 @@ class RunPredictor:
                 Message("An earlier release indexed this case without its frames. To predict, give its file.")
             )
         answer = self._predictor.answer(encoded, self.classes, level, self._kind)
+        answer = replace(answer, notes=[*self._cautions, *answer.notes])
         labels = self._gallery_filters.values("label") if self._gallery_filters else []
         if unknown := sorted(set(self._kind.classes(labels)) - set(self.classes)):
             also = f"The gallery also has classes that the model never learned, and cannot name: {some_of(unknown)}."
@@ -84,11 +86,15 @@ class RunPredictor:
 
     def directions(self) -> np.ndarray:
         """(D, C): what each number of an embedding adds to each class's logit."""
-        return self._predictor.probe[: sum(self._encoder.subspaces.sizes)]
+        return self._predictor.probe[: self._encoder.subspaces.dim]
 
     @cached_property
     def _predictor(self) -> Predictor:
         return self.load_or_fit()
+
+    @cached_property
+    def _cautions(self) -> list[str]:
+        return useless_model_notes(self._run, self._predictor)
 
     def load_or_fit(self) -> Predictor:
         if not self.classes:

@@ -13,8 +13,8 @@ from lookalike.gallery.answer import Answer
 from lookalike.inference.encoded import Encoded
 from lookalike.inference.encoder import Encoder
 
-# It sets only the differential, which is not used here.
-_ANY_LEVEL = 0.9
+# The level sets only the differential, so any level serves a caller that does not use the differential.
+ANY_LEVEL = 0.9
 
 
 class Answering(Protocol):
@@ -41,7 +41,7 @@ def evidence_in(
     if not (predictor and model.label_kind.findings and model.classes):
         return {}
     outputs, directions, weights = encoder.run(pair, positions=True), predictor.directions(), encoder.subspaces.weights
-    answer = predictor.answer(encoder.encode_outputs(outputs), _ANY_LEVEL)
+    answer = predictor.answer(encoder.encode_outputs(outputs), ANY_LEVEL)
     maps = [one.weighted(weights).positions @ directions for one in raw_attributions(encoder, pair, outputs)]
     return {
         model.classes[number]: {

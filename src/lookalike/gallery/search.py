@@ -1,6 +1,7 @@
 """Searching a gallery by an image, a region of one, or one of its own cases."""
 
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from itertools import chain
@@ -20,10 +21,11 @@ from lookalike.gallery.answer import Answer
 from lookalike.gallery.best_images import best_images
 from lookalike.gallery.case import Case
 from lookalike.gallery.edited import EditedGallery
-from lookalike.gallery.evidence import Answering, direction_of
+from lookalike.gallery.evidence import ANY_LEVEL, Answering, direction_of
 from lookalike.gallery.familiarity import Familiarity
 from lookalike.gallery.filters import Filters, groups_named
 from lookalike.gallery.finder import Finder, Nearest
+from lookalike.gallery.frames import frames_against_vote
 from lookalike.gallery.in_memory import MOST_FILTERS
 from lookalike.gallery.memo import Memo
 from lookalike.gallery.nearest import probes_for
@@ -80,6 +82,8 @@ class Result:
     answer: Answer | None = None
     by_class: dict[str, list[tuple[Case, float]]] = field(default_factory=dict)
     """With `per_class`, from the likeliest class."""
+    caveat: str = ""
+    """For a query of many frames, names the frames that contradict the vote, which is then left out."""
 
     def probability(self, place: int) -> float | None:
         return self.probabilities[self.found_for[place]] if self.found_for else None
@@ -111,7 +115,7 @@ class Searcher:
             raise LookalikeError(Message(f"k must be 1 or more, not {options.k}."))
         finder, subspaces = self._finder(), self.encoder.subspaces
         if options.per_class:
-            finder.hold(sum(subspaces.sizes))
+            finder.hold(subspaces.dim)
         encoded, vector = self._embedded(query, options, encoded)
         # The stored vectors keep the model's weights, so the query makes the whole change.
         scales = self.scales(options)
@@ -147,6 +151,8 @@ class Searcher:
         familiarity = Familiarity.read(self.gallery.folder)
         unfamiliar = bool(familiarity and familiarity.is_unfamiliar(encoded.appearances)[0])
         votes = self.kind.votes([case.label for case in voters])
+        if caveat := self._caveat(encoded, answer, votes[0][0]) if votes else "":
+            votes = []
         paths = {case.id: Path(case.path) for case, _ in chain(neighbours, *by_class.values()) if case.images}
         best = {
             one: best_images(paths[one], parts, vector, subspaces, encoded.image_count(0) == 1)
@@ -154,7 +160,17 @@ class Searcher:
         }
         is_in_gallery = bool(own or stored)
         return Result(
-            neighbours, votes, unfamiliar, probabilities, is_in_gallery, notes, found_for, best, answer, by_class
+            neighbours,
+            votes,
+            unfamiliar,
+            probabilities,
+            is_in_gallery,
+            notes,
+            found_for,
+            best,
+            answer,
+            by_class,
+            caveat,
         )
 
     def query_attribution(self, reduced: Image.Image, size: tuple[int, int], options: SearchOptions) -> Attribution:
@@ -213,6 +229,15 @@ class Searcher:
                 raise
             return None, [without_names(message_of(error))]
         return replace(answer, notes=[_LEARNED] * (digest in self._learned) + answer.notes), []
+
+    def _caveat(self, encoded: Encoded, answer: Answer | None, vote: str) -> str:
+        """Name the frames of the query that show another class than the neighbours' vote."""
+        model = self.encoder.description
+        if encoded.image_count(0) > 1 and model.classes and not model.cases.whole:
+            with suppress(LookalikeError):  # A model that cannot predict can still search.
+                frames = (answer or self.predictor.answer(encoded, ANY_LEVEL)).frames
+                return frames_against_vote(frames[0], vote) if frames and frames[0] else ""
+        return ""
 
     @cached_property
     def _learned(self) -> set[str]:
