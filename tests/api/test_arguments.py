@@ -1,6 +1,8 @@
 """The public functions name and document their arguments, and hand each to its command."""
 
 import inspect
+import subprocess
+import sys
 import tomllib
 from dataclasses import fields
 from functools import cached_property
@@ -84,6 +86,15 @@ def test_the_data_options_have_the_same_help_everywhere(name):
 def test_a_misspelt_keyword_is_named(name):
     with pytest.raises(TypeError, match=rf"{name}\(\) got an unexpected keyword argument 'lable'"):
         FUNCTIONS[name](lable="diagnosis")
+
+
+def test_the_functions_that_use_a_model_import_no_pytorch_until_they_open_one():
+    code = """
+import sys, lookalike, lookalike.api.search, lookalike.api.queries
+lookalike.Model, lookalike.load, lookalike.predict, lookalike.inspect
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_train_takes_values_in_their_python_forms(table, quick, tmp_path):

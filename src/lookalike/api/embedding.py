@@ -15,7 +15,6 @@ from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
 from lookalike.errors import LookalikeError
 from lookalike.inference.encoder import Encoder
-from lookalike.models.shared_encoder import encoder_of_rank_zero
 from lookalike.planning.options import (
     DataOptions,
     data_settings,
@@ -28,6 +27,8 @@ _IMAGES_IN_A_PART, _CASES_IN_A_PART = 2048, 32
 
 def embed(run: Path, data: Path, out: Path, overwrite: bool, device: str | None, options: DataOptions) -> None:
     """Write the arrays `paths` and `embeddings` to an .npz file. Under `torchrun`, all ranks share the work."""
+    from lookalike.models.shared_encoder import encoder_of_rank_zero
+
     with encoder_of_rank_zero(run, device) as encoder:
         if encoder:
             count = _write_embeddings(encoder, data_settings(data, options), out, overwrite)

@@ -32,7 +32,6 @@ from lookalike.planning.options import (
     Split,
     data_settings,
 )
-from lookalike.planning.start_from import inherited_data_settings
 from lookalike.report.inspection.findings import check_findings_file
 from lookalike.report.inspection.page import write_inspection
 from lookalike.settings import parse_settings, updated
@@ -59,6 +58,8 @@ def inspect(data: Data, out: AnyPath | None = None, **options: Unpack[InspectOpt
 
 def _inspect(data: Path, out: AnyPath | None, options: InspectOptions) -> dict[str, Any]:
     """Without `out`, the page goes into the cache, where it neither replaces a user's file nor lies among the data."""
+    from lookalike.planning.start_from import inherited_data_settings  # Late, since `score` needs no PyTorch.
+
     overwrite = options.get("overwrite", False)
     source, cache = absolute(data), Cache(options.get("cache_dir"))
     page = absolute(out or cache.path("inspection", str(source)).with_suffix(".html"))

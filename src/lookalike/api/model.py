@@ -1,4 +1,7 @@
-"""The model object, and the ways to get one without training."""
+"""The model object, and the ways to get one without training.
+
+PyTorch and LanceDB are imported only by the functions that need them.
+"""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -29,9 +32,6 @@ from lookalike.errors import LookalikeError
 from lookalike.evaluation.run_predictor import RunPredictor
 from lookalike.explain.explanation import Explanation
 from lookalike.gallery.answer import Answer, joined_answers
-from lookalike.models.encoder import TorchEncoder
-from lookalike.models.saving import open_encoder
-from lookalike.models.shared_encoder import encoder_of_rank_zero
 from lookalike.planning.options import (
     DEFAULT_LEVEL,
     AnyPath,
@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from lookalike.gallery.search import Searcher
+    from lookalike.models.encoder import TorchEncoder
 
 
 class Model:
@@ -57,8 +58,8 @@ class Model:
     A volume's file, a slide, and a list within the list are each one case. For a model of cases, so is a folder.
     """
 
-    def __init__(self, encoder: TorchEncoder, run: RunFolder | None) -> None:
-        self._encoder, self._network, self._folder = encoder, encoder.network, run
+    def __init__(self, encoder: "TorchEncoder", run: RunFolder | None) -> None:
+        self._encoder, self._folder = encoder, run
 
     @property
     def path(self) -> Path:
@@ -77,22 +78,22 @@ class Model:
         """A copy of the network, from uint8 (B, H, W, 3) to embeddings (B, D). Its `image_size` needs no resampling."""
         from lookalike.models.embedding_module import EmbeddingModule
 
-        return EmbeddingModule(copy.deepcopy(self._network))
+        return EmbeddingModule(copy.deepcopy(self._encoder.network))
 
     @property
     def classes(self) -> list[str]:
         """The classes or findings that it was trained on. Grades are in their order."""
-        return list(self._network.description.classes)
+        return list(self._encoder.description.classes)
 
     @property
     def subspace_sizes(self) -> list[int]:
         """The subspaces lie side by side in an embedding, in this order."""
-        return self._network.subspaces.sizes
+        return self._encoder.subspaces.sizes
 
     @property
     def subspace_names(self) -> list[str]:
         """In the same order. By default `diagnosis`, which tells the classes apart, and `appearance`."""
-        return self._network.subspaces.names
+        return self._encoder.subspaces.names
 
     def embed(self, paths: Images, appearance: float | None = None) -> np.ndarray:
         """Turn images into vectors of unit length, so that a dot product is a similarity.
@@ -104,7 +105,7 @@ class Model:
         Returns:
             float32 (N, D), one row for each image, in their order.
         """
-        subspaces = self._network.subspaces
+        subspaces = self._encoder.subspaces
         scales = np.sqrt(subspaces.scales(subspaces.shares(appearance=appearance)))
         return self._encoder.embed_files(as_items(paths, self._cases)) * scales
 
@@ -362,11 +363,11 @@ class Model:
     @cached_property
     def segment(self) -> Segmentation:
         """Masks from class labels: `.train`, `.mask`, `.probability`, `.predict`, `.evaluate` and `.compare`."""
-        return Segmentation(self._run, str(self._network.device))
+        return Segmentation(self._run, str(self._encoder.network.device))
 
     @property
     def _cases(self) -> CaseKind:
-        return self._network.description.cases
+        return self._encoder.description.cases
 
     @property
     def _run(self) -> RunFolder:
@@ -393,10 +394,10 @@ class Model:
 
     def __getstate__(self) -> dict[str, Any]:
         """An open gallery cannot go to another process."""
-        return {name: vars(self)[name] for name in ("_encoder", "_network", "_folder")}
+        return {name: vars(self)[name] for name in ("_encoder", "_folder")}
 
     def __repr__(self) -> str:
-        method, backbone = self._network.description.method, self._network.description.architecture.name
+        method, backbone = self._encoder.description.method, self._encoder.description.architecture.name
         return f"<lookalike.Model: {method} on {backbone}, subspaces {self.subspace_sizes}>"
 
 
@@ -417,9 +418,10 @@ def load(path: AnyPath, *, device: str | None = None, backbone: "nn.Module | Non
     Returns:
         The model, on that device.
     """
-    if backbone is not None:
-        from lookalike.models.backbones.own_module import remember
+    from lookalike.models.backbones.own_module import remember
+    from lookalike.models.saving import open_encoder
 
+    if backbone is not None:
         remember(backbone, for_its_class=True)
     return Model(open_encoder(path, device), RunFolder(Path(path).expanduser().absolute()))
 
@@ -451,6 +453,7 @@ def from_backbone(
     from lookalike.models.backbones.sources import DEFAULT_BACKBONE, locate
     from lookalike.models.building import build_fallback
     from lookalike.models.devices import choose_runtime
+    from lookalike.models.encoder import TorchEncoder
 
     name = remember(backbone) if isinstance(backbone, nn.Module) else str(backbone or DEFAULT_BACKBONE)
     views, runtime = parse_settings(ViewSettings, {"image_size": image_size, "window": window}), choose_runtime(device)
@@ -464,6 +467,8 @@ def from_backbone(
 @contextmanager
 def model_of_rank_zero(path: Path, device: str | None) -> Iterator[Model | None]:
     """Load a model whose embedding work all ranks of `torchrun` share. The other ranks get None once it is done."""
+    from lookalike.models.shared_encoder import encoder_of_rank_zero
+
     with encoder_of_rank_zero(path, device) as encoder:
         yield Model(encoder, RunFolder(as_path(path).absolute())) if encoder else None
 

@@ -20,7 +20,6 @@ from lookalike.errors import LookalikeError, some_of
 from lookalike.evaluation.run_predictor import RunPredictor
 from lookalike.gallery.answer import number_ranges, rows_of
 from lookalike.inference.encoded import Parts
-from lookalike.models.saving import open_encoder
 from lookalike.planning.options import (
     DEFAULT_LEVEL,
     AnyPath,
@@ -59,6 +58,8 @@ def predict(
     Returns:
         What `--json` prints, as a list with `to_frame()`.
     """
+    from lookalike.models.saving import open_encoder
+
     folder, target = run_folder_of(run), optional_path(out)
     with data_path(data, options) as source:
         if target:

@@ -9,7 +9,6 @@ import lookalike
 from lookalike.cli import arguments as arg
 from lookalike.cli.printing import print_json, print_metrics, print_table
 from lookalike.errors import some_of
-from lookalike.gallery.answer import number_ranges
 from lookalike.planning.options import (
     DEFAULT_LEVEL,
     DataOptions,
@@ -159,6 +158,8 @@ def _differential(row: dict[str, Any]) -> str:
 
 
 def _frames(frames: dict[str, Any]) -> str:
+    from lookalike.gallery.answer import number_ranges
+
     sets = [*frames["shown_in"].items(), ("unfamiliar", frames["unfamiliar"])]
     lines = [
         f"{name} in {len(numbers):,} of {frames['count']:,}: {some_of(number_ranges(numbers), _MOST_RANGES_SHOWN)}"

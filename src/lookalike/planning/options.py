@@ -290,6 +290,3 @@ def segmenter_settings(options: SegmentOptions) -> dict[str, Any]:
     if finding and options.get("background_class"):
         raise LookalikeError("With --finding, the images without it are the background. Omit --background-class.")
     return given_settings(SegmentOptions, options) | ({"background_class": WITHOUT + finding} if finding else {})
-
-
-ColumnOptions = DataOptions
