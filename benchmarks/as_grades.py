@@ -10,7 +10,7 @@ python benchmarks/as_grades.py RUN 0,1,2,3,4
 import argparse
 from dataclasses import replace
 
-from lookalike.data.labels import LabelKind
+from lookalike.data.labels import Grades
 from lookalike.data.run_data import open_run_data
 from lookalike.evaluation.run_predictor import RunPredictor, beside_truth
 from lookalike.metrics.retrieval import Embedded
@@ -27,7 +27,7 @@ arguments = parser.parse_args()
 
 encoder, cache = open_encoder(arguments.run.path, None), Cache()
 dataset, images = open_run_data(arguments.run, encoder.views, cache, "test")
-dataset, rows = replace(dataset, kind=LabelKind(grades=arguments.grades.split(","))), dataset.rows("test")
+dataset, rows = replace(dataset, kind=Grades(tuple(arguments.grades.split(",")))), dataset.rows("test")
 encoded = encoder.encode_rows(images, rows, cache)
 answers = beside_truth(RunPredictor(arguments.run, encoder).answer(encoded, DEFAULT_LEVEL), dataset, rows)
 means = summarise(Embedded.of(encoded.vectors, dataset.numbered()[rows], dataset.groups()[rows]), answers).means()

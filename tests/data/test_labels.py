@@ -9,7 +9,7 @@ import pytest
 from helpers import read, touch
 
 from lookalike.data.dataset import SPLITS, Dataset, Sample
-from lookalike.data.labels import LabelKind
+from lookalike.data.labels import Findings, Grades
 from lookalike.data.labels.text import as_text
 from lookalike.data.sampling import BalancedSampler, BatchSettings
 from lookalike.data.settings import DataSettings
@@ -18,7 +18,7 @@ from lookalike.data.tables import frames
 from lookalike.data.tables.finding_cells import listed_findings, lists_findings
 from lookalike.errors import LookalikeError
 
-FINDINGS, GRADES = LabelKind(findings=True), LabelKind(grades=("none", "mild", "moderate", "severe"))
+FINDINGS, GRADES = Findings(), Grades(("none", "mild", "moderate", "severe"))
 CLEAN = ["Effusion|Mass", "Mass", "No Finding", "Effusion|Mass"]
 
 
@@ -158,7 +158,7 @@ def test_the_expected_grade_and_a_differential_without_gaps():
     probabilities = np.array([[0.5, 0.0, 0.5, 0.0], [0.0, 0.0, 0.25, 0.75]])
     assert GRADES.differential(probabilities, np.full(4, 0.2)).tolist() == [[1, 1, 1, 0], [0, 0, 1, 1]]
     assert GRADES.expected_grade(probabilities, GRADES.grades).tolist() == [1, 2.75]
-    assert LabelKind(grades=("6", "7", "8", "9")).expected_grade(probabilities, "6789").tolist() == [7, 8.75]
+    assert Grades(("6", "7", "8", "9")).expected_grade(probabilities, "6789").tolist() == [7, 8.75]
 
 
 def test_filters_know_single_findings_and_the_order_of_grades():

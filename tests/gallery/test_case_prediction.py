@@ -3,7 +3,7 @@ import pytest
 from scipy.signal import lfilter
 from scipy.special import expit
 
-from lookalike.data.labels import LabelKind
+from lookalike.data.labels import Classes, Findings, Grades
 from lookalike.gallery.answer import Frames, number_ranges
 from lookalike.gallery.frames import frames_against_vote, frames_showing, predict_case
 
@@ -20,7 +20,7 @@ def clip(count, usual, *runs):
 def predicted(probabilities, classes=("bleeding", "non-bleeding"), kind=None, odd=()):
     unfamiliar, count = np.isin(np.arange(len(probabilities)), odd), len(classes)
     uninformed, thresholds = np.full(count, 1 / count), np.full(count, 0.1)
-    return predict_case(probabilities, unfamiliar, uninformed, thresholds, list(classes), kind or LabelKind())
+    return predict_case(probabilities, unfamiliar, uninformed, thresholds, list(classes), kind or Classes())
 
 
 @pytest.mark.parametrize(("count", "shown"), [(85, 15), (85, 70), (85, 1), (2, 1), (1000, 3), (20_000, 10)])
@@ -43,7 +43,7 @@ def test_one_noisy_frame_does_not_flag_a_long_clip_and_scattered_tiles_do():
 @pytest.mark.parametrize("findings", [False, True])
 def test_a_nearly_certain_frame_is_named_and_its_class_is_never_ruled_out(count, rows, findings):
     case = predicted(
-        clip(count, CLEAN, (rows, [0.98, 0.02]), (rows[0], [0.998, 0.002])), kind=LabelKind(findings=findings)
+        clip(count, CLEAN, (rows, [0.98, 0.02]), (rows[0], [0.998, 0.002])), kind=Findings() if findings else Classes()
     )
     assert case.possible[0] and not case.named[0] and case.shown_in[0].tolist() == rows
     assert not predicted(clip(count, CLEAN, (rows[0], [0.95, 0.05]))).possible[0]
@@ -66,14 +66,14 @@ def test_a_class_that_means_nothing_to_see_gives_way(classes):
 
 
 def test_the_highest_grade_decides_even_if_its_frames_are_torn_between_two():
-    kind = LabelKind(grades=("0", "1", "2", "3"))
+    kind = Grades(("0", "1", "2", "3"))
     case = predicted(clip(200, [0.97, 0.01, 0.01, 0.01], (slice(6), [0.01, 0.03, 0.49, 0.47])), kind.grades, kind)
     assert case.named.tolist() == [False, False, True, False] and case.possible.all()
 
 
 def test_each_finding_has_its_own_frames():
     probabilities = clip(200, [0.01] * 3, (slice(5), [0.95, 0.01, 0.01]), (slice(50, 90), [0.01, 0.8, 0.01]))
-    case = predicted(probabilities, "abc", LabelKind(findings=True))
+    case = predicted(probabilities, "abc", Findings())
     assert case.probabilities == pytest.approx([0.95, 0.8, 0.01])
     assert case.named.tolist() == case.possible.tolist() == [True, True, False]
 

@@ -6,7 +6,7 @@ import pytest
 from helpers import read
 
 import lookalike
-from lookalike.data.labels import LabelKind
+from lookalike.data.labels import Classes, Findings
 from lookalike.gallery.labelling import Labelling
 
 AWKWARD = [
@@ -28,7 +28,7 @@ def opened(run, kind):
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize("findings", [False, True])
 def test_accepted_labels_survive_the_table(own_run, tmp_path, findings, order):
-    labelling, gallery = opened(own_run, LabelKind(findings=findings))
+    labelling, gallery = opened(own_run, Findings() if findings else Classes())
     cases, given = gallery.cases(), {}
     assert len(cases) >= len(AWKWARD)
     for case, text in zip(cases, AWKWARD[::order], strict=False):
@@ -41,7 +41,7 @@ def test_accepted_labels_survive_the_table(own_run, tmp_path, findings, order):
 
 
 def test_another_spelling_joins_its_class_unless_it_corrects_the_only_case(own_run):
-    labelling, gallery = opened(own_run, LabelKind())
+    labelling, gallery = opened(own_run, Classes())
     first, second = ([case.id] for case in gallery.cases()[:2])
     assert [labelling.label(*edit).labels for edit in ((first, "1"), (second, "1.0"))] == [["1"], ["1"]]
     assert [labelling.label(first, text).labels for text in ("nae vus", "naevus")] == [["nae vus"], ["naevus"]]

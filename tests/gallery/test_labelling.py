@@ -9,7 +9,7 @@ from helpers import read
 from PIL import Image
 
 import lookalike
-from lookalike.data.labels import LabelKind
+from lookalike.data.labels import read_kind
 from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError
 from lookalike.gallery import nearest
@@ -23,7 +23,7 @@ def opened(run, **kind):
     """The run's labelling, and its cases."""
     searcher = lookalike.load(run)._searcher
     model = searcher.encoder.description
-    model = model.model_copy(update={"label_kind": LabelKind(**kind), "classes": []}) if kind else model
+    model = model.model_copy(update={"label_kind": read_kind(kind), "classes": []}) if kind else model
     return Labelling(searcher.run, searcher.gallery, model), sorted(searcher.gallery.cases(), key=lambda one: one.path)
 
 

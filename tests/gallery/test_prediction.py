@@ -11,7 +11,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import lookalike
-from lookalike.data.labels import LabelKind
+from lookalike.data.labels import Classes, Findings, Grades
 from lookalike.data.split_file import read_split
 from lookalike.gallery.prediction import Predictor
 from lookalike.inference.encoded import Encoded
@@ -37,7 +37,7 @@ def test_a_probe_is_scikit_learns(classes):
 
 def test_a_model_that_memorised_its_images_is_calibrated_and_covers_each_class():
     rng = np.random.default_rng(0)
-    predictor = Predictor.fit(*cases(3000, rng, memorised=True), *cases(3000, rng), np.arange(3000))
+    predictor = Predictor.fit(*cases(3000, rng, memorised=True), *cases(3000, rng), np.arange(3000), kind=Classes())
     new, labels = cases(5000, rng)
     answer = predictor.answer(new, list("abc"), 0.9)
     known = ~answer.unfamiliar
@@ -51,12 +51,12 @@ def test_a_model_that_memorised_its_images_is_calibrated_and_covers_each_class()
     assert np.mean(list(map(len, answer.differential))) < 1.6
 
 
-@pytest.mark.parametrize("kind", [LabelKind(), LabelKind(findings=True), LabelKind(grades=("a", "b", "c"))])
+@pytest.mark.parametrize("kind", [Classes(), Findings(), Grades(("a", "b", "c"))])
 @pytest.mark.parametrize(("level", "kept"), [(0.9, "abc"), (0.8, "ab"), (0.5, "a")])
 def test_a_class_is_never_ruled_out_at_one_minus_the_level(kind, level, kept):
     """Every validation image had 99% for its class, so the conformal thresholds alone would rule out all but one."""
     probabilities = np.array([[0.55, 0.34, 0.11]])
-    logits = np.log(probabilities / (1 - probabilities if kind.findings else 1))
+    logits = np.log(probabilities / (1 - probabilities if kind == Findings() else 1))
     probe, labels = np.vstack([np.zeros((2, 3)), logits]), np.arange(300) % 3
     predictor = Predictor(probe, np.full(300, 0.99), labels, np.arange(300), 300, None, 300)
     answer = predictor.answer(Encoded(np.ones((1, 1)), np.ones((1, 1))), list("abc"), level, kind)

@@ -6,13 +6,13 @@ import pytest
 from sklearn.metrics import cohen_kappa_score, ndcg_score, recall_score, roc_auc_score
 
 import lookalike
-from lookalike.data.labels import LabelKind
+from lookalike.data.labels import Classes, Findings, Grades
 from lookalike.data.labels.text import as_text
 from lookalike.metrics.answer_kinds import answers_of
 from lookalike.metrics.retrieval import Embedded, retrieve
 
 NAMES = np.array(list("abc"))
-FINDINGS, GRADES = LabelKind(findings=True), LabelKind(grades=tuple("01234"))
+FINDINGS, GRADES = Findings(), Grades(tuple("01234"))
 
 
 def texts_of(marks):
@@ -23,12 +23,14 @@ def unit(vectors):
     return (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float32)
 
 
-@pytest.mark.parametrize("kind", [LabelKind(), GRADES, FINDINGS], ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", [Classes(), GRADES, FINDINGS], ids=lambda kind: kind.name)
 @pytest.mark.parametrize("count", [8, 70])
 def test_ndcg_is_scikit_learns_without_the_own_group_and_the_unknown(kind, count):
     rng = np.random.default_rng(count)
     texts = (
-        texts_of(rng.choice([1, 0, 0, -1], (count, 3))) if kind.findings else rng.choice(list("0134"), count).tolist()
+        texts_of(rng.choice([1, 0, 0, -1], (count, 3)))
+        if kind == Findings()
+        else rng.choice(list("0134"), count).tolist()
     )
     labels, vectors, groups = kind.numbered(texts), unit(rng.normal(size=(count, 6))), np.arange(count) // 2
     embedded = Embedded.of(vectors, labels, groups)

@@ -4,17 +4,17 @@ import numpy as np
 import pytest
 
 import lookalike
-from lookalike.data.labels import LabelKind
+from lookalike.data.labels import Classes, Findings, Grades
 from lookalike.metrics.answer_kinds import answers_of
 from lookalike.metrics.overlap import overlap_metrics
 from lookalike.metrics.trivial import trivial_masks, trivial_results
 from lookalike.report.run.answer_tables import answer_tables
 
-GRADES = LabelKind(grades=("low", "middle", "high"))
+GRADES = Grades(("low", "middle", "high"))
 
 
 def predicted(labels, probabilities, kind=None):
-    kind = kind or LabelKind()
+    kind = kind or Classes()
     answers = answers_of(kind, np.array(probabilities), None, None, kind.numbered(labels), np.arange(len(labels)))
     return answers.metrics() | {"label_kind": kind.name, "split": "test"}
 
@@ -51,7 +51,7 @@ def test_grades_and_findings_have_their_own_baselines():
     grades = ["low", "middle", "high"] * 40
     assert "quadratic kappa is 0.0%" in trivial_results(predicted(grades, [[0.2, 0.6, 0.2]] * 120, GRADES))[0]
     assert not trivial_results(predicted(grades, np.eye(3)[GRADES.numbered(grades).numbers], GRADES))
-    kind, labels = LabelKind(findings=True), ["a", "b", "a|b"] * 40
+    kind, labels = Findings(), ["a", "b", "a|b"] * 40
     marks = kind.numbered(labels).truths(2).astype(float)
     assert "no better than guessing" in trivial_results(predicted(labels, 0 * marks + 0.6, kind))[0]
     assert "At a threshold of 50%" in trivial_results(predicted(labels, 0.4 * marks, kind))[0]

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn.functional import normalize
 
-from lookalike.data.labels import LabelKind
+from lookalike.data.labels import Findings, Grades
 from lookalike.objectives.mined_loss import MinedLoss, build_own_loss
 from lookalike.objectives.mining import MINERS
 from lookalike.objectives.relations import Relations
@@ -20,8 +20,8 @@ def relations_of(kind, texts):
     return Relations.among(kind.numbered(texts, classes), len(classes), torch.as_tensor)
 
 
-FINDINGS = relations_of(LabelKind(findings=True), TEXTS)
-GRADES = relations_of(LabelKind(grades=tuple("0123")), list("001122333"))
+FINDINGS = relations_of(Findings(), TEXTS)
+GRADES = relations_of(Grades(tuple("0123")), list("001122333"))
 
 
 def embeddings(seed=0):
@@ -41,7 +41,7 @@ def test_supcon_ranks_by_relevance(relations):
 
 @pytest.mark.parametrize("name", ["supcon", "binomial"])
 def test_two_grades_are_two_classes(name):
-    loss, two = build_own_loss({"name": name}, 2), relations_of(LabelKind(grades=("0", "1")), list("000011111"))
+    loss, two = build_own_loss({"name": name}, 2), relations_of(Grades(("0", "1")), list("000011111"))
     assert loss(embeddings(), two).item() == pytest.approx(loss(embeddings(), Relations.of(two.classes)).item(), 1e-5)
 
 

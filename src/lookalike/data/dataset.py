@@ -15,7 +15,7 @@ from scipy.sparse.csgraph import connected_components
 from lookalike.console import note, warn
 from lookalike.data.cases.stack import Stack, item_of
 from lookalike.data.images.faults import NO_PIXELS, NOT_AN_IMAGE, is_no_fault
-from lookalike.data.labels import LabelKind, Labels
+from lookalike.data.labels import Classes, LabelKind, Labels
 from lookalike.errors import LookalikeError, Message, some_of
 
 SPLITS = ("train", "val", "test")
@@ -77,7 +77,7 @@ class Dataset:
     """How many rows or files were left out for having none."""
     unlabelled: list[Sample] = field(default_factory=list)
     """Their images, for a run's gallery. They are not among the samples."""
-    kind: LabelKind = field(default_factory=LabelKind)
+    kind: LabelKind = field(default_factory=Classes)
     finding_columns: list[str] = field(default_factory=list)
     """If the findings were marked in columns, which say nothing of any other."""
     case_names: dict[Path, str] = field(default_factory=dict)

@@ -10,7 +10,7 @@ from lookalike.data.cases.stack import as_stack
 from lookalike.data.dataset import Dataset, Sample
 from lookalike.data.group_pattern import pattern_that_fits, share_matched
 from lookalike.data.images.files import absolute
-from lookalike.data.labels import LabelKind
+from lookalike.data.labels import Grades
 from lookalike.data.reading import cells_of, read_dataset, root_of
 from lookalike.data.settings import DataSettings
 from lookalike.data.tables.cells import Cells, read_cells
@@ -115,9 +115,10 @@ def _that_fit_the_images(settings: Table, offered: Table) -> Table:
         return taken
     if any(sample.images and as_stack(sample.item).tiling for sample in dataset.samples):
         taken |= tiles | _those(offered, "whole_slides")
-    if "grades" in offered and not dataset.kind.findings:
+    if "grades" in offered:
         with suppress(LookalikeError):
-            LabelKind(grades=offered["grades"]).as_grades(sample.label for sample in dataset.samples)
+            dataset.kind.check_can_be_ordered("the table")
+            Grades(tuple(offered["grades"])).as_grades(sample.label for sample in dataset.samples)
             taken["grades"] = offered["grades"]
     pattern, root = offered.get("group_pattern"), root_of(parse_settings(DataSettings, settings))
     if pattern and not dataset.has_group_column and share_matched(dataset, pattern, root) > 1 / 2:

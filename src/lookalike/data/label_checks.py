@@ -25,10 +25,6 @@ def label_for_segmenter(dataset: Dataset, kind: LabelKind, background: str | Non
         _relabel(dataset, *kind.for_segmenter(_distinct_labels(dataset), dataset.kind, background))
 
 
-def as_one_finding(dataset: Dataset, finding: str, without: str) -> None:  # TRANSITION
-    label_for_segmenter(dataset, LabelKind(findings=True), without)  # TRANSITION
-
-
 def suggest_grades(dataset: Dataset) -> None:
     """Tell the user if the labels look like another kind than the one that they were read as."""
     for sentence in dataset.kind.advice(_distinct_labels(dataset)):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from lookalike.data.cache.images import ImageCache, decode_dataset
 from lookalike.data.dataset import Dataset
 from lookalike.data.images.archives import file_of
-from lookalike.data.labels import LabelKind
+from lookalike.data.labels import read_kind
 from lookalike.data.split_file import read_split
 from lookalike.data.views import Views
 from lookalike.errors import LookalikeError
@@ -23,7 +23,7 @@ def require_images(run: RunFolder, dataset: Dataset) -> None:
 
 def read_run_split(run: RunFolder) -> Dataset:
     """With the kind of its labels."""
-    return replace(read_split(run.split), kind=LabelKind(**run.read_manifest().label_kind))
+    return replace(read_split(run.split), kind=read_kind(run.read_manifest().label_kind))
 
 
 def open_run_data(run: RunFolder, views: Views, cache: Cache, on: str = "train") -> tuple[Dataset, ImageCache]:

@@ -6,7 +6,8 @@ from typing import Any, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationInfo, field_validator
 
 from lookalike.data.cases.stack import CaseKind
-from lookalike.data.labels.kind import LabelKind, checked_grades
+from lookalike.data.labels import LabelKind
+from lookalike.data.labels.grades import checked_grades
 from lookalike.settings import Settings, Table
 
 PATH_SETTINGS = ("source", "images", "join", "split_from")
@@ -83,7 +84,7 @@ class DataSettings(Settings):
 
     def for_model(self, kind: LabelKind, cases: CaseKind) -> "DataSettings":
         """So that labels are read as a model's findings, even where each row has only one, and slides are cut alike."""
-        own = {"findings": kind.findings, "whole_slides": cases.whole} | cases.model_dump(exclude={"by", "whole"})
+        own = kind.cell_settings() | {"whole_slides": cases.whole} | cases.model_dump(exclude={"by", "whole"})
         return self.model_copy(
             update={key: value for key, value in own.items() if value and getattr(self, key) is None}
         )

@@ -37,8 +37,8 @@ def score_other_data(
 ) -> Evaluation:
     """Without what the run trained on, and near copies of that. `on` takes their split, or else the run's."""
     model = encoder.description
-    if given.kind.findings and model.classes and not model.label_kind.findings:
-        raise LookalikeError("These data have several findings for each image, but the model learned one class each.")
+    if model.classes:
+        given.kind.check_can_score(model.label_kind)
     as_the_models(given, model.label_kind, model.classes)
     inspect_dataset(given, config.views.window, cache, encoder.views)
     given.check_skipped()

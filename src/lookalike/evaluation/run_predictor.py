@@ -16,7 +16,6 @@ from lookalike.data.cases.stack import Item
 from lookalike.data.checks.leaks import leaked_queries
 from lookalike.data.dataset import Dataset
 from lookalike.data.folds import deal_folds
-from lookalike.data.labels import questions
 from lookalike.data.labels.text import folded
 from lookalike.data.run_data import open_run_data, read_run_split
 from lookalike.data.sampling import at_most
@@ -126,7 +125,7 @@ class RunPredictor:
             rows = train[deal_folds(labels, groups, data.validation_folds, data.split_seed) >= 0]
         else:
             rows = (val := _unleaked_validation(dataset))[is_known[val]]
-        if upgraded := stored.with_groups(truths[rows], dataset.groups()[rows]):
+        if upgraded := stored.with_groups(truths[rows], dataset.groups()[rows], dataset.kind):
             with suppress(LookalikeError):  # The run may be read-only.
                 upgraded.write(file, self._encoder.identity)
         return upgraded or stored
@@ -176,13 +175,15 @@ def fit_predictor(
         return encoded[np.searchsorted(rows, some)]
 
     groups = dataset.groups()[held_out]
-    return Predictor.fit(of(fitted), labels[fitted], of(held_out), labels[held_out], groups, (of(train), of(val)))
+    return Predictor.fit(
+        of(fitted), labels[fitted], of(held_out), labels[held_out], groups, (of(train), of(val)), kind=dataset.kind
+    )
 
 
 def _truths(dataset: Dataset, classes: list[str]) -> tuple[np.ndarray, np.ndarray]:
     """What the model should answer for each image, and whether that is among the model's classes."""
     truths = dataset.numbered(classes).truths(len(classes))
-    return truths, np.all([own < max(2, len(classes)) for own in questions(truths)], axis=0)
+    return truths, np.all([own < max(2, len(classes)) for own in dataset.kind.questions(truths)], axis=0)
 
 
 def _unleaked_validation(dataset: Dataset) -> np.ndarray:

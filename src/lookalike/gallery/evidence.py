@@ -26,7 +26,7 @@ class Answering(Protocol):
 def direction_of(finding: str, encoder: Encoder, predictor: Answering) -> np.ndarray:
     """(D,)."""
     model = encoder.description
-    if not (model.label_kind.findings and model.classes):
+    if not model.label_kind.classes_with_evidence(model.classes):
         raise LookalikeError(Message("This model learned no findings. To allow only one class, filter by label=NAME."))
     if folded(finding) not in (known := list(map(folded, model.classes))):
         raise LookalikeError(Message(f"The model knows no such finding. Choose from: {some_of(model.classes, 30)}."))
@@ -38,7 +38,7 @@ def evidence_in(
 ) -> dict[str, dict[str, Any]]:
     """As `Explanation.findings`, for two reduced images."""
     model = encoder.description
-    if not (predictor and model.label_kind.findings and model.classes):
+    if not (predictor and model.label_kind.classes_with_evidence(model.classes)):
         return {}
     outputs, directions, weights = encoder.run(pair, positions=True), predictor.directions(), encoder.subspaces.weights
     answer = predictor.answer(encoder.encode_outputs(outputs), ANY_LEVEL)

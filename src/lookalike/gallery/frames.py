@@ -55,20 +55,13 @@ def predict_case(
     An unfamiliar frame can keep a class in the differential, but it is never named as showing one, and in the case's
     probabilities it counts as `uninformed` (C,).
     """
-    suspected = _frames_by_finding(probabilities) if kind.findings else _frames_by_class(probabilities)
+    suspected = kind.frames_by_class(probabilities, frames_showing)
     shown_in = {number: rows[~unfamiliar[rows]] for number, rows in suspected.items() if not unfamiliar[rows].all()}
     means = {number: probabilities[rows].mean(axis=0) for number, rows in shown_in.items()}
     is_unfamiliar = bool(unfamiliar.mean() > 0.5)
     overall = np.where(unfamiliar[:, None], uninformed, probabilities).mean(axis=0)
 
-    case, deciding = overall.copy(), []
-    if is_unfamiliar:
-        case = uninformed
-    elif kind.findings:
-        case[list(means)] = [mean[number] for number, mean in means.items()]
-    elif len(means) > 1:
-        deciding = kind.deciding(list(means), classes)
-        case = np.mean([means[number] for number in deciding], axis=0)
+    case, deciding = (uninformed, []) if is_unfamiliar else kind.join_frames(overall, means, classes)
     named = np.isin(np.arange(len(classes)), deciding) if deciding else kind.said(case[None])[0]
 
     # Each set of frames gives its own differential, and the case's differential holds them all.
@@ -144,18 +137,3 @@ def _in_strong_runs(logits: np.ndarray) -> np.ndarray:
     sustained = grey_opening(logits, _SHORTEST_RUN, mode="constant", cval=-np.inf)
     is_clear = sustained >= logit(_CLEAR_PROBABILITY)
     return is_clear & (np.exp(sustained[is_clear]).sum() >= len(logits))
-
-
-def _frames_by_finding(probabilities: np.ndarray) -> dict[int, np.ndarray]:
-    return {number: rows for number, column in enumerate(probabilities.T) if len(rows := frames_showing(column))}
-
-
-def _frames_by_class(probabilities: np.ndarray) -> dict[int, np.ndarray]:
-    """The class that is likeliest on average is shown by every frame in which it is likeliest."""
-    commonest, likeliest = int(probabilities.mean(axis=0).argmax()), probabilities.argmax(axis=1)
-    found = _frames_by_finding(probabilities) | {commonest: np.flatnonzero(likeliest == commonest)}
-    # Frames may clearly show something else and yet be torn between two classes, such as two high grades.
-    rest = 1 - probabilities[:, commonest]
-    if len(others := frames_showing(np.where(np.isin(likeliest, list(found)), rest.clip(max=0.5), rest))):
-        found[int(np.bincount(likeliest[others]).argmax())] = others
-    return {number: rows for number, rows in found.items() if len(rows)}

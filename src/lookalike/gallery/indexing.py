@@ -56,8 +56,8 @@ def index_dataset(
     classes = {part for label in own for part in kind.parts(label)} | {*encoder.description.classes}
     if not is_plain_folder(source):
         as_the_models(dataset, kind, encoder.description.classes)
-    if dataset.kind.findings and classes - {""} and not kind.findings:
-        warn("The model learned one class for each image, so each mixture of findings counts as a class of its own.")
+    if classes - {""}:
+        dataset.kind.warn_if_misread(kind)
     with locked(run.path, wait=True), watching_edits(run, encoder.identity):
         if not dry_run:
             require_hard_links(run.path)

@@ -51,7 +51,7 @@ class Predictor:
         val_groups: np.ndarray,
         ordinary: tuple[Encoded, Encoded] | None = None,
         *,
-        kind: LabelKind | None = None,
+        kind: LabelKind,
     ) -> "Predictor":
         """The model has fitted its training images, so a probe on its vectors alone is too sure, and knows only
         what training kept. Validation weighs it against a probe on the frozen features.
@@ -60,7 +60,6 @@ class Predictor:
         `train` and `val`.
         """
         fitted = []
-        kind = kind or LabelKind(findings=truths.ndim == 2)  # TRANSITION
         for labels, val_labels in zip(kind.questions(truths), kind.questions(val_truths), strict=True):
             probes = _fit_probes(train, labels, val, val_labels)
             fitted.append(_calibrated(probes, _logits(probes, val), val_labels, val_groups))
@@ -109,11 +108,8 @@ class Predictor:
         scores, groups = held_out[rows, labels], np.unique(val_groups[rows], return_inverse=True)[1]
         return cls(probe, scores, labels, groups, len(truths), familiarity, len(val_truths), base_rates), held_out
 
-    def with_groups(
-        self, val_truths: np.ndarray, val_groups: np.ndarray, kind: LabelKind | None = None
-    ) -> "Predictor | None":
+    def with_groups(self, val_truths: np.ndarray, val_groups: np.ndarray, kind: LabelKind) -> "Predictor | None":
         """A predictor of 0.2.0 with its scores' groups. None unless these are the images that calibrated it."""
-        kind = kind or LabelKind(findings=val_truths.ndim == 2)  # TRANSITION
         rows, labels = kind.conformal_pairs(val_truths)
         if len(val_truths) != self.validation_images or not np.array_equal(labels, self.score_labels):
             return None

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import Field, PositiveInt
 
 from lookalike.data.cases.stack import CaseKind
-from lookalike.data.labels import LabelKind
+from lookalike.data.labels import Classes, LabelKind
 from lookalike.data.views import ViewSettings
 from lookalike.settings import FrozenTable, Settings
 
@@ -70,6 +70,6 @@ class Description(Settings):
     appearance: AppearanceSettings | None = None
     """It is fitted once the training has ended."""
     classes: list[str]
-    label_kind: LabelKind = LabelKind()
+    label_kind: LabelKind = Classes()
     cases: CaseKind = CaseKind()
     method: str

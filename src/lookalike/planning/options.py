@@ -26,8 +26,6 @@ Split = Literal["val", "test"]
 Recipe = Literal["default", "paper"]
 DEFAULT_LEVEL = 0.9
 UNTRAINED = "untrained"
-WITHOUT = "no "
-"""Put before a finding's name, this names the class of the images that lack the finding."""
 DEFAULT_UPLOAD_MB = 100
 """Room for a mammogram of nearly 50 megapixels in 16 bits, uncompressed."""
 
@@ -289,4 +287,7 @@ def segmenter_settings(options: SegmentOptions) -> dict[str, Any]:
     finding = options.get("finding")
     if finding and options.get("background_class"):
         raise LookalikeError("With --finding, the images without it are the background. Omit --background-class.")
+    # Imported late, since `--help` must not load NumPy.
+    from lookalike.data.labels.kind import WITHOUT
+
     return given_settings(SegmentOptions, options) | ({"background_class": WITHOUT + finding} if finding else {})

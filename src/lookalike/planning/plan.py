@@ -114,7 +114,7 @@ def resolve_model(request: Config, data: DataSummary, runtime: Runtime, size_rul
         request,
         data=updated(
             request.data,
-            findings=data.label_kind.findings or request.data.findings,
+            **data.label_kind.cell_settings(),
             whole_slides=bool(data.largest_case) or request.data.whole_slides,
         ),
         batch=choose_batch(request, data),

@@ -54,7 +54,7 @@ def data_settings_of(start: str | Path) -> DataSettings:
         stored = with_todays_defaults(read_config(run.config).data.model_dump())
         return DataSettings(**stored | {"hide_names": run.hides_names})
     model = read_description(model_folder(run.path))[0]
-    settings = DataSettings(source=str(run.path), grades=model.label_kind.grades or None, case=model.cases.by)
+    settings = DataSettings(source=str(run.path), case=model.cases.by, **model.label_kind.data_settings())
     return settings.for_model(model.label_kind, model.cases)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from lookalike.data.cache.images import ImageCache
 from lookalike.data.dataset import Dataset
 from lookalike.data.images.masks import Masks
-from lookalike.data.label_checks import as_one_finding
+from lookalike.data.label_checks import label_for_segmenter
 from lookalike.data.run_data import open_run_data
 from lookalike.data.views import Views, ViewSettings
 from lookalike.errors import LookalikeError
@@ -19,7 +19,6 @@ from lookalike.models.devices import Runtime, choose_runtime
 from lookalike.models.encoder import TorchEncoder
 from lookalike.models.network import Network
 from lookalike.models.saving import load_network
-from lookalike.planning.options import WITHOUT
 from lookalike.planning.rules.segmenter import find_encoder, resolve_segmenter
 from lookalike.planning.segmenter import SegmentSettings
 from lookalike.segment.ground_truth import GroundTruth, read_masks
@@ -66,8 +65,7 @@ class SegmenterSetup:
 
 def label_for_masks(dataset: Dataset, model: Description, settings: SegmentSettings) -> None:
     """Of several findings, a segmenter knows only its own."""
-    if model.label_kind.findings and (without := settings.background_class):
-        as_one_finding(dataset, without.removeprefix(WITHOUT), without)
+    label_for_segmenter(dataset, model.label_kind, settings.background_class)
 
 
 def prepare(

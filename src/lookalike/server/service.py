@@ -7,7 +7,6 @@ from fastapi import HTTPException
 
 from lookalike.api.queries import Queries
 from lookalike.data.class_names import ClassNames
-from lookalike.data.labels.text import folded
 from lookalike.errors import LookalikeError, Message, some_of
 from lookalike.gallery.labelling import Labelling
 from lookalike.gallery.memo import Memo
@@ -125,13 +124,10 @@ class Browsing:
         self._filters.matching(column, sign, value)
         if sign not in ("=", "!="):
             return schemas.Condition(column=column, sign=sign, value=value, matching=[])
-        named, choices = set(self._filters.matching(column, "=", value)), self._filters.choices(column)
-        if not named:
-            example = f"{column}{sign}{next(filter(None, choices), '')}"
+        if not self._filters.matching(column, "=", value):
+            example = f"{column}{sign}{next(filter(None, self._filters.choices(column)), '')}"
             raise LookalikeError(Message(f"No case has that {column}. Give one value, as in {example}."))
-        if column == "label" and self._lookup.searcher.kind.findings:
-            named = {one for one in choices if folded(one) == folded(value)}
-        matching = [one for one in choices if one in named] if sign == "=" else []
+        matching = self._filters.choices_meant(column, value) if sign == "=" else []
         return schemas.Condition(column=column, sign=sign, value=value, matching=matching)
 
     def _sorted(self, asked: schemas.Sorting, ids: list[str]) -> tuple[pa.ChunkedArray, dict[str, np.ndarray]]:

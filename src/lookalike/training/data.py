@@ -10,7 +10,7 @@ from lookalike.console import muted, note
 from lookalike.data.checks.inspection import Inspection, inspect_dataset
 from lookalike.data.dataset import SPLITS, Dataset, Sample, Unlabelled, duplicate_sets
 from lookalike.data.held_out import is_held_out
-from lookalike.data.labels import LabelKind, Labels
+from lookalike.data.labels import Classes, Labels
 from lookalike.data.patients import with_known_groups
 from lookalike.data.reading import is_plain_folder, read_dataset, read_unlabelled
 from lookalike.data.settings import DataSettings
@@ -96,7 +96,7 @@ def _read(request: Config) -> Dataset:
             advice = advice_on_found_groups(dataset)
             note(f"The classes have too few groups to be scored, so the labels are not used.{advice}")
     dataset = read_dataset(settings, labelled=False)
-    dataset.samples, dataset.kind = [replace(sample, label="") for sample in dataset.samples], LabelKind()
+    dataset.samples, dataset.kind = [replace(sample, label="") for sample in dataset.samples], Classes()
     return dataset
 
 

@@ -143,7 +143,7 @@ class Job:
                 asked=request.table(),
                 warnings=dataset.warnings,
                 skipped=dataset.skipped,
-                label_kind=dataset.kind.model_dump(mode="json"),
+                label_kind=dataset.kind.stored(),
                 grouped_by=dataset.grouped_by,
                 without_label=len(dataset.unlabelled),
                 hide_names=request.data.hide_names,

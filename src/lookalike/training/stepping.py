@@ -81,10 +81,17 @@ class Stepper:
         (output, *others), send = self._pass(self._shared, drawn, patches), self._features.runtime.send
         output.raw.retain_grad()
         labels, other_view = self._labels[lesson.rows], partial(self.embed, rows=lesson.rows, rng=rng)
-        graded = Relations.among(labels, self._class_count, send) if labels.is_graded else None
+        relations = Relations.among(labels, self._class_count, send)
         turned = None if drawn.quarters is None else (others[0], send(drawn.quarters))
         batch = Batch(
-            output, send(labels.numbers), send(lesson.rows), lesson.learner, lesson.joined, other_view, graded, turned
+            output,
+            send(labels.numbers),
+            send(lesson.rows),
+            lesson.learner,
+            lesson.joined,
+            other_view,
+            relations,
+            turned,
         )
         loss = self._objective(batch)
         self._scaler.scale(loss).backward()

@@ -5,6 +5,7 @@ import pytest
 from helpers import read, scene
 
 import lookalike
+from lookalike.data.labels import Findings
 from lookalike.errors import LookalikeError
 
 SIZES = {"train": 24, "val": 8, "test": 8}
@@ -37,7 +38,7 @@ def test_a_column_for_each_finding(tmp_path):
     marks = np.array([[0, 0, 0], [1, 0, 1]] * 4, np.uint8)
     np.savez(tmp_path / "a.npz", train_images=np.zeros((8, 28, 28), np.uint8), train_labels=marks)
     dataset = read(tmp_path / "a.npz")
-    assert dataset.kind.findings and dataset.labels()[:2].tolist() == ["No Finding", "0|2"]
+    assert dataset.kind == Findings() and dataset.labels()[:2].tolist() == ["No Finding", "0|2"]
 
 
 @pytest.mark.parametrize(

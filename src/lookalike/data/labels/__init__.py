@@ -3,6 +3,6 @@
 from lookalike.data.labels.classes import Classes
 from lookalike.data.labels.findings import Findings
 from lookalike.data.labels.grades import Grades
-from lookalike.data.labels.kind import KINDS, UNKNOWN, LabelKind, Labels, questions, read_kind
+from lookalike.data.labels.kind import KINDS, UNKNOWN, LabelKind, Labels, read_kind
 
-__all__ = ["KINDS", "UNKNOWN", "Classes", "Findings", "Grades", "LabelKind", "Labels", "questions", "read_kind"]
+__all__ = ["KINDS", "UNKNOWN", "Classes", "Findings", "Grades", "LabelKind", "Labels", "read_kind"]

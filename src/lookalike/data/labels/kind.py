@@ -4,8 +4,11 @@ Other code calls these methods and never asks which kind it has. The defaults he
 each case exactly one label, so a new kind overrides only what differs. It is registered with `register_kind`.
 """
 
+# The checks that most kinds pass are empty methods, and not abstract ones.
+# ruff: noqa: B027
+
 import operator
-from abc import ABC, ABCMeta, abstractmethod
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -41,10 +44,6 @@ class Labels:
 
     def __getitem__(self, rows: np.ndarray | slice) -> Self:
         return replace(self, numbers=self.numbers[rows], values=self.values[rows])
-
-    @property
-    def is_graded(self) -> bool:  # TRANSITION
-        return self.kind.is_graded  # TRANSITION
 
     def matches(self, other: Self) -> np.ndarray:
         """(N, M) whether one case is a right neighbour for the other."""
@@ -106,13 +105,8 @@ class Wording:
     """By metric, an explanation that replaces the usual one. `{usual}` stands for the usual explanation."""
 
 
-class _Transition(ABCMeta):  # TRANSITION
-    def __call__(cls, *arguments: Any, **keywords: Any) -> Any:  # TRANSITION
-        return read_kind(keywords) if cls is LabelKind else super().__call__(*arguments, **keywords)  # TRANSITION
-
-
 @dataclass(frozen=True)
-class LabelKind(ABC, metaclass=_Transition):
+class LabelKind(ABC):
     """A kind of label gives a relevance, a class to draw batches by, a prediction and its metrics."""
 
     name: ClassVar[str]
@@ -136,14 +130,6 @@ class LabelKind(ABC, metaclass=_Transition):
     """The plots of a report that make no sense for this kind."""
     opening_templates: ClassVar[tuple[str, str]] = ("opening_accuracy.html", "opening_ndcg.html")
     """The templates with which a report opens: one for the predictions and one for the search."""
-
-    def __getattr__(self, name: str) -> Any:  # TRANSITION
-        old = {
-            "findings": self.stored()["findings"],
-            "grades": (),
-            "model_dump": lambda **_: self.stored(),
-        }  # TRANSITION
-        return old[name] if name in old else object.__getattribute__(self, name)  # TRANSITION
 
     # The stored form, and the settings that read a table as this kind.
 
@@ -491,13 +477,3 @@ def read_kind(stored: Any) -> LabelKind:
 def frames_of_each(probabilities: np.ndarray, find: FindFrames) -> dict[int, np.ndarray]:
     """By class number, the rows of the frames that show the class, with each class judged alone."""
     return {number: rows for number, column in enumerate(probabilities.T) if len(rows := find(column))}
-
-
-def checked_grades(grades: Any) -> Any:  # TRANSITION
-    from lookalike.data.labels import grades as module  # TRANSITION
-
-    return module.checked_grades(grades)  # TRANSITION
-
-
-def questions(truths: np.ndarray) -> list[np.ndarray]:  # TRANSITION
-    return [truths] if truths.ndim == 1 else list(truths.T.astype(np.int64))  # TRANSITION

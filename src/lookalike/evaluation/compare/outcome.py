@@ -32,7 +32,8 @@ def outcome_of(encoder: Encoder, config: Config, dataset: Dataset, on: Split, ca
     images, rows, classes = decode_dataset(dataset, encoder.views, cache), dataset.rows(on), dataset.classes("train")
     encoded, labels = encoder.encode_rows(images, rows, cache), dataset.numbered()
     embedded = Embedded.of(encoded.vectors, labels[rows], dataset.groups()[rows], dataset.has_groups)
-    if not (config.data.test_fold or labels.is_graded) or len(dataset.classes()) > MOST_CLASSES_TO_PREDICT:
+    is_predicted = config.data.test_fold or "auroc" in dataset.kind.comparison_metrics
+    if not is_predicted or len(dataset.classes()) > MOST_CLASSES_TO_PREDICT:
         return Outcome(embedded, None)
     predictor = fit_predictor(encoder, classes, dataset, images, config.budget.refit, cache)
     answers = beside_truth(predictor.answer(encoded, classes, DEFAULT_LEVEL, dataset.kind), dataset, rows)

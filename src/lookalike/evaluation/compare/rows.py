@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from lookalike.data.labels import LabelKind
 from lookalike.evaluation.compare.outcome import Outcome
 from lookalike.evaluation.compare.variants import Variant
 from lookalike.metrics.differences import Repeats, difference
@@ -13,15 +14,10 @@ from lookalike.metrics.spectrum import spectral_decay
 from lookalike.metrics.trivial import COMMONEST, shortfall
 from lookalike.settings import Table
 
-_OF_SEARCHES, _OF_ANSWERS = ["balanced_recall_at_1", "recall_at_1", "nmi"], ["balanced_accuracy", "auroc"]
 
-
-def _judged(repeats: list[Repeats], is_graded: bool) -> list[str]:
-    """The first ranks the rows."""
-    shared = set.intersection(*(set(one.values) for one in repeats))
-    if is_graded:
-        return [name for name in ("ndcg_at_10", "kappa", "auroc") if name in shared]
-    return _OF_ANSWERS + _OF_SEARCHES[:2] if "auroc" in shared else _OF_SEARCHES
+def _judged(repeats: list[Repeats], kind: LabelKind) -> list[str]:
+    """The metrics by which the rows are judged. The first ranks the rows."""
+    return kind.ranking_metrics(set.intersection(*(set(one.values) for one in repeats)))
 
 
 def _trivial_results(name: str, repeats: Repeats, folds: list[Outcome]) -> list[str]:
@@ -29,9 +25,8 @@ def _trivial_results(name: str, repeats: Repeats, folds: list[Outcome]) -> list[
     metrics: Table = {key: float(np.mean(values)) for key, values in repeats.values.items()}
     metrics["intervals"] = {key: np.percentile(draws, [2.5, 97.5]) for key, draws in repeats.draws.items()}
     search, predictions = f"The search of “{name}” is", f"The predictions of “{name}” are"
-    if folds[0].embedded.truth.is_graded:
-        chance = np.mean([value for one in folds for value in chance_metrics(one.embedded, one.embedded).values()])
-        found = shortfall(search, "a random ranking", metrics, "ndcg_at_10", float(chance))
+    if chances := [value for one in folds for value in chance_metrics(one.embedded, one.embedded).values()]:
+        found = shortfall(search, "a random ranking", metrics, "ndcg_at_10", float(np.mean(chances)))
         key, baseline = ("kappa", 0.0) if "kappa" in metrics else ("auroc", 0.5)
         return found + shortfall(predictions, "guessing", metrics, key, baseline)
     # Always answering one of K classes has a balanced metric of 1 / K. A class needs two groups to be searched.
@@ -48,7 +43,7 @@ def compared(variants: Sequence[Variant], outcomes: Mapping[str, list[Outcome]],
         variant.name: Repeats([summarise(one.embedded, one.answers) for one in outcomes[variant.name]], folds)
         for variant in variants
     }
-    judged = _judged(list(repeats.values()), outcomes[variants[0].name][0].embedded.truth.is_graded)
+    judged = _judged(list(repeats.values()), outcomes[variants[0].name][0].embedded.truth.kind)
     means = {name: np.mean(one.values[judged[0]]) for name, one in repeats.items()}
     best = max(means, key=means.__getitem__)
     # The best is only known afterwards, so any pair of rows might have been the one to be tested.
