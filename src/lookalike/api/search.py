@@ -65,6 +65,8 @@ def search(
                 unfamiliar += [picture.path.name] * result.unfamiliar
                 strangers += [picture.path.name] * (options.exclude_own_group and not result.is_in_gallery)
                 notes += result.notes
+                if result.caveat:
+                    warn(f"{picture.path.name}: {result.caveat}")
                 advance(1)
             if folder:
                 folder.drop_skipped()

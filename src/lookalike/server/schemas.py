@@ -134,7 +134,7 @@ class Found(BaseModel):
     votes: list[Vote] = Field(description="The winner first.")
     unfamiliar: bool
     unknown_group: bool = Field(description="The gallery has no group `exclude_group`, so nothing was left out.")
-    notes: list[str] = Field([], description="What `each_class` rests on, or that `exclude_own_group` found no group.")
+    notes: list[str] = Field([], description="Sentences to show with the results, such as why there are no votes.")
     answer: Predicted | None = Field(None, description="With `per_class`, if the model predicts. No filter changes it.")
     by_class: dict[str, list[Neighbour]] = Field({}, description="The nearest of each class in its differential.")
 

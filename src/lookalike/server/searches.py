@@ -47,12 +47,13 @@ class Searches:
             neighbour.probability = result.probability(place)
         by_label = any(self._searcher.filters.parsed(condition)[0] == "label" for condition in query.where)
         is_steered = bool(by_label or query.more_like or query.less_like or query.concept)
+        caveats = [result.caveat] if result.caveat else []
         return schemas.Found(
             neighbours=neighbours,
             votes=[schemas.Vote(label=label, share=share) for label, share in result.votes],
             unfamiliar=result.unfamiliar,
             unknown_group=bool(query.exclude_group and not self._searcher.groups_named(query.exclude_group)),
-            notes=result.notes + [_OF_THE_FILTERED] * (is_steered and not query.per_class),
+            notes=result.notes + caveats + [_OF_THE_FILTERED] * (is_steered and not query.per_class),
             answer=_predicted(result.answer) if result.answer and query.per_class else None,
             by_class={name: described(own) for name, own in result.by_class.items()},
         )
