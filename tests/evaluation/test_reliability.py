@@ -25,6 +25,8 @@ def test_a_model_without_a_report_is_judged_by_its_validation_images(of_rare, of
 def test_predict_repeats_the_verdict_of_the_report(finished_run, pictures, tmp_path, command):
     run = RunFolder(shutil.copytree(finished_run, tmp_path / "run"))
     metrics = read_json(run.metrics, "metrics")
+    for of_class in metrics["answers_per_class"].values():  # The tiny model may call every image one class.
+        of_class["specificity"] = 0.5
     for interval, is_useless in (([0.9, 1], False), ([0.1, 0.4], True)):
         metrics["intervals"]["balanced_accuracy"] = interval
         write_json(run.metrics, "metrics", metrics)

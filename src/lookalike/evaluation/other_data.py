@@ -23,9 +23,9 @@ from lookalike.evaluation.change import change_from_test
 from lookalike.evaluation.protocols import against_gallery
 from lookalike.evaluation.run_evaluation import OTHER, Evaluation, score_rows
 from lookalike.evaluation.unseen import trained_samples, unseen_rows
-from lookalike.inference.encoder import Encoder
 from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.retrieval import Embedded
+from lookalike.models.encoder import TorchEncoder
 from lookalike.planning.config import Config
 from lookalike.planning.options import Split
 from lookalike.storage.cache import Cache
@@ -33,7 +33,7 @@ from lookalike.storage.run_folder import RunFolder
 
 
 def score_other_data(
-    run: RunFolder, config: Config, encoder: Encoder, given: Dataset, on: Split | None, cache: Cache
+    run: RunFolder, config: Config, encoder: TorchEncoder, given: Dataset, on: Split | None, cache: Cache
 ) -> Evaluation:
     """Without what the run trained on, and near copies of that. `on` takes their split, or else the run's."""
     model = encoder.description

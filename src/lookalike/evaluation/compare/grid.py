@@ -1,6 +1,6 @@
 """Running the cells, and gathering their metrics."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -142,7 +142,7 @@ def _leaked_queries(dataset: Dataset, on: Split) -> np.ndarray:
     return leaked
 
 
-def _warnings(shared: list[str], cells: dict[tuple[str, int, int], Cell]) -> list[str]:
+def _warnings(shared: Sequence[str], cells: dict[tuple[str, int, int], Cell]) -> list[str]:
     known = dict.fromkeys(map(without_names, shared))
     own = (f"{name}: {text}" for (name, _, _), cell in cells.items() for text in cell.warnings() if text not in known)
     return [*known, *dict.fromkeys(own)]
