@@ -186,7 +186,7 @@ lookalike.load({str(own_run)!r}).index({str(new_images)!r}, include_held_out=Tru
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with ThreadPoolExecutor() as pool, subprocess.Popen([sys.executable, "-c", script], text=True, **pipes) as first:
         assert first.stdout.readline() == "stored\n"
-        both = [pool.submit(model.index, new_images) for model in models]
+        both = [pool.submit(model.index, new_images, include_held_out=True) for model in models]
         assert not wait(both, timeout=0.5).done
         assert len(everything(own_run, pictures[0])) == before + 4
         first.kill()
