@@ -1,5 +1,6 @@
 """Doubtful labels and outliers among a gallery's cases, judged by features that never learned those labels."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,7 +40,7 @@ class Audit:
     outliers: list[tuple[int, float]]
     """Rows, with their mean distance to those neighbours, the farthest first."""
     has_groups: bool
-    warnings: list[str]
+    warnings: Sequence[str]
     kind: LabelKind
 
 

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lookalike.data.labels.kind import Baseline, LabelKind
+    from lookalike.data.labels import LabelKind
+    from lookalike.data.labels.reporting import Baseline
 
 Metrics = dict[str, Any]  # Not imported from `intervals`, which would load NumPy for `--help`.
 

@@ -1,13 +1,13 @@
 """One class for each case, with no relation between the classes."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
-from lookalike.data.labels.kind import LabelKind, Labels, Wording, register_kind
-from lookalike.data.tables.findings import surely_several
+from lookalike.data.labels.kind import LabelKind, Labels, TableRules, register_kind
+from lookalike.data.labels.reporting import Wording
 from lookalike.errors import LookalikeError, Message
 
 # With more, the numbers are probably ids.
@@ -70,19 +70,8 @@ class Classes(LabelKind):
             return ["balanced_accuracy", "auroc", "balanced_recall_at_1", "recall_at_1"]
         return list(self.comparison_metrics)
 
-    def typed_label(
-        self, text: str, spelling_of: Callable[[str], str], of_data: Collection[str], others: set[str]
-    ) -> str:
+    def typed_label(self, text: str, table: TableRules) -> str:
         if "|" in text:
             raise LookalikeError(Message("Each case has one class here, so a label cannot hold a bar."))
-        if (name := spelling_of(text)) in of_data:
-            return name
-        others = others - {"", name}
-        if mixtures := sorted(surely_several({name, *others}) - surely_several(others)):
-            raise LookalikeError(
-                Message(
-                    f"With this class, a table would read {mixtures[0]!r} as several findings, since its parts are "
-                    "classes too. Give a mixture a name of its own, such as a_with_b."
-                )
-            )
+        table.check_class(name := table.spelling_of(text))
         return name

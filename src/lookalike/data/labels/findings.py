@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -15,14 +14,14 @@ from lookalike.data.labels.kind import (
     ORDERINGS,
     UNKNOWN,
     WITHOUT,
-    Baseline,
     FindFrames,
     LabelKind,
     Labels,
-    Wording,
+    TableRules,
     frames_of_each,
     register_kind,
 )
+from lookalike.data.labels.reporting import Baseline, Wording
 from lookalike.data.labels.text import (
     NO_FINDING,
     NO_KNOWN_FINDING,
@@ -298,17 +297,11 @@ class Findings(LabelKind):
     def choices_meant(self, value: str, choices: Sequence[str], passing: Collection[str]) -> list[str]:
         return [choice for choice in choices if folded(choice) == folded(value)]
 
-    def typed_label(
-        self, text: str, spelling_of: Callable[[str], str], of_data: Collection[str], others: set[str]
-    ) -> str:
+    def typed_label(self, text: str, table: TableRules) -> str:
         if not text.strip("|? "):
             raise LookalikeError(Message(f"Name the findings, or say {NO_FINDING}."))
-        label = self.respelt(text, spelling_of)
-        if new_names := sorted(self.named([label]).difference(of_data)):
-            for name in new_names:
-                _check_reads_back(name)
-            # Two sound names can still read as a list together, as "[a" and "b]" do.
-            _check_reads_back(label)
+        label = self.respelt(text, table.spelling_of)
+        table.check_findings(label, self.named([label]))
         return label
 
     def check_can_mark(self, finding: str) -> None:
@@ -341,20 +334,3 @@ def _indicators(labels: Labels, mark: int, with_none: bool = True) -> np.ndarray
     """(N, names) 1 where a case has this mark. `with_none` keeps the column that stands for having no finding."""
     indicators = (labels.values == mark).astype(np.float32)
     return indicators if with_none else np.delete(indicators, labels.names.index(NO_FINDING), axis=1)
-
-
-def _check_reads_back(cell: str) -> None:
-    # Imported late, since the table reader imports this package.
-    from lookalike.data.settings import DataSettings
-    from lookalike.data.tables.finding_cells import listed_findings
-
-    with suppress(LookalikeError):
-        # The second cell keeps the reader from taking findings called 0 and 1 for a column of marks.
-        if listed_findings({cell, NO_FINDING}, DataSettings(source=".", label_separator="|"))[cell] == cell:
-            return
-    raise LookalikeError(
-        Message(
-            f"A table would not give {cell!r} back as it is, but as a number, a list or an unknown value. "
-            f"Choose another name. For a case without findings, say {NO_FINDING}."
-        )
-    )

@@ -1,7 +1,7 @@
 """One class for each case, where the classes have an order."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
@@ -9,7 +9,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from lookalike.data.labels.kind import ORDERINGS, Baseline, LabelKind, Labels, Wording, register_kind
+from lookalike.data.labels.kind import ORDERINGS, LabelKind, Labels, TableRules, register_kind
+from lookalike.data.labels.reporting import Baseline, Wording
 from lookalike.data.labels.text import folded
 from lookalike.errors import LookalikeError, Message, some_of
 
@@ -134,9 +135,7 @@ class Grades(LabelKind):
     def label_choices(self, classes: Iterable[str], labels: Iterable[str]) -> list[str]:
         return list(self.grades)
 
-    def typed_label(
-        self, text: str, spelling_of: Callable[[str], str], of_data: Collection[str], others: set[str]
-    ) -> str:
+    def typed_label(self, text: str, table: TableRules) -> str:
         if not self.can_score(text):
             raise LookalikeError(Message(f"Choose one of the grades {', '.join(self.grades)}."))
         return self.as_grades([text])[text]

@@ -11,13 +11,14 @@ import operator
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Self, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 import numpy as np
 from pydantic_core import core_schema
 from scipy.special import softmax
 
+from lookalike.data.labels.reporting import Baseline, Wording
 from lookalike.data.labels.text import means_absence
 from lookalike.errors import LookalikeError, Message, some_of
 
@@ -62,47 +63,15 @@ class Labels:
         return self.kind.truths(self, class_count)
 
 
-@dataclass(frozen=True)
-class Baseline:
-    """The value that a metric of the predictions has under a rule that ignores the image."""
+class TableRules(Protocol):
+    """Which typed names an exported table of labels would give back unchanged. Each method raises for any other."""
 
-    metric: str
-    value: float
-    rule: str | None = None
-    """The rule in words, unless it is to always answer the commonest class."""
-    subject: str = "The predictions are"
-    is_unbalanced: bool = False
-    """Whether the metric favours common classes. If so, a lead that is within noise raises no alarm."""
+    def spelling_of(self, name: str) -> str:
+        """The spelling that the run has for this name."""
 
+    def check_class(self, name: str) -> None: ...
 
-@dataclass(frozen=True, kw_only=True)
-class Wording:
-    """What reports and messages say about one kind of label."""
-
-    noun: str
-    """The singular of the kind's name."""
-    near_neighbours: str = ""
-    """Completes "The ten most similar cases ..."."""
-    match: str
-    """Completes "A tick marks ..."."""
-    relevance: str = ""
-    """The sentence of the methods paragraph that defines relevance."""
-    unknown_classes: str
-    """Stands under the table of the classes that the model never learned."""
-    unscored: str = "classes have fewer than {} in no test metric"
-    unfamiliar: str = "equal probabilities and no answer, which counted as wrong,"
-    """Completes "Images unlike the training images got ..."."""
-    overconfident: str = "sure"
-    """Completes "Points below the dotted line are too ..."."""
-    reliability_axes: tuple[str, str] = ("Probability of the likeliest class, %", "Right answers, %")
-    counting: str = ""
-    """Stands under a table that counts the images of each class."""
-    map_colour: str = ""
-    """Says which class gives an image its colour on the t-SNE map."""
-    unrelated_case: str = ""
-    """Says what an unrelated-looking case of the same class scores. The braces take that similarity."""
-    terms: Mapping[str, str] = field(default_factory=dict)
-    """By metric, an explanation that replaces the usual one. `{usual}` stands for the usual explanation."""
+    def check_findings(self, label: str, names: Iterable[str]) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -415,14 +384,8 @@ class LabelKind(ABC):
         return self.in_order({*classes, *self.named(labels)})
 
     @abstractmethod
-    def typed_label(
-        self, text: str, spelling_of: Callable[[str], str], of_data: Collection[str], others: set[str]
-    ) -> str:
-        """The label for a text that a user typed. Raises unless an exported table would give that label back.
-
-        `spelling_of` gives the run's spelling of a name, and raises for a name that no table can hold.
-        `of_data` are the class names from the run's data, and `others` all labels that the table may also hold.
-        """
+    def typed_label(self, text: str, table: TableRules) -> str:
+        """The label for a text that a user typed. Raises unless an exported table would give that label back."""
 
     def check_can_mark(self, finding: str) -> None:
         """Raise unless `marked` can add this name to a label."""

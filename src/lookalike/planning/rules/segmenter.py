@@ -13,7 +13,7 @@ from lookalike.planning.config import BudgetSettings, OptimiserSettings
 from lookalike.planning.segmenter import DEFAULT_ENCODER, NO_ENCODER, SegmentSettings
 from lookalike.settings import updated
 
-VALIDATIONS, SHARE_OF_THE_TIME_FOR_MAPS, DEFAULT_CLASSIFIER = 4, 0.35, "resnet50"
+VALIDATIONS, SHARE_OF_THE_TIME_FOR_MAPS = 4, 0.35
 _SECONDS_AFTERWARDS = 20
 # A timed training looks at the clock after each round, so it has more rounds than validations.
 _TIMED_ROUNDS = 3 * VALIDATIONS
