@@ -32,7 +32,7 @@ def test_a_constant_answer_is_named_and_its_calibration_is_no_merit():
     assert calibration_cell(metrics).value == "–"
 
 
-@pytest.mark.parametrize(("right", "words"), [(54, "within noise"), (40, "40.0% against 50.0%."), (80, None)])
+@pytest.mark.parametrize(("right", "words"), [(54, "may be chance"), (40, "40.0% against 50.0%."), (80, None)])
 def test_a_lead_counts_only_beyond_noise(right, words):
     is_right = np.arange(100) // 2 < right // 2
     metrics = predicted(["a", "b"] * 50, np.eye(2)[(np.arange(100) + ~is_right) % 2])
@@ -63,7 +63,8 @@ def test_a_random_search_is_flagged_and_a_good_one_is_not(grades):
     labels, noise = np.arange(300) % 3, np.random.default_rng(1).normal(size=(300, 16))
     random, good = (lookalike.score(one, labels, grades=grades) for one in (noise, noise + 4 * np.eye(16)[labels]))
     (sentence,) = trivial_results(random)
-    assert sentence.startswith("The search is no better than") and not trivial_results(good)
+    assert sentence.startswith(("The search is no better than", "The search is not shown to be better than"))
+    assert not trivial_results(good)
     if grades:
         # The mean relevance of two of three equally common grades is 5 / 9, and the best ten have a relevance of 1.
         assert random["chance_ndcg_at_10"] == pytest.approx(5 / 9, abs=0.003)

@@ -22,7 +22,8 @@ from lookalike.storage.versions import FORMAT_VERSIONS, check_version
 _SHARE_UNFAMILIAR = 0.01
 _BY_FRAME = (
     "The model learned single images, so each frame, slice or tile was scored alone. The probabilities of such a case "
-    "are those of the frames that decide it, and are not calibrated for whole cases."
+    "are the mean over the frames that show each class it is given, or over all frames if none stands out. They are "
+    "not calibrated for whole cases. A class that one frame shows at 99% is never ruled out."
 )
 
 
@@ -184,8 +185,8 @@ class Predictor:
         if rare := [name for name, count in zip(classes, counts, strict=True) if count < needed]:
             apart = ", each from another patient or group" * (len(pairs) < len(self.scores))
             notes.append(
-                f"Ruling a class out at {100 * level:g}% takes {needed} validation images of it{apart}, so these are "
-                f"in every differential: {some_of(rare)}."
+                f"Ruling a class out at {100 * level:g}% takes {needed} validation images of it{apart}. These "
+                f"classes have fewer, so they are in every differential: {some_of(rare)}."
             )
         return notes + blind
 

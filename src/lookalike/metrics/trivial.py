@@ -106,9 +106,10 @@ def shortfall(subject: str, rule: str, metrics: Metrics, name: str, baseline: fl
     """One sentence, unless the metric is absent or its whole interval lies above the baseline."""
     if name not in metrics.get("intervals", {}) or metrics["intervals"][name][0] > baseline + _ROUNDING:
         return []
-    noise = ", which is within noise" if metrics[name] > baseline + _ROUNDING else ""
-    title = METRIC_TITLES[name]
-    return [f"{subject} no better than {rule}: the {title} is {metrics[name]:z.1%} against {baseline:.1%}{noise}."]
+    figures = f"the {METRIC_TITLES[name]} is {metrics[name]:z.1%} against {baseline:.1%}"
+    if metrics[name] > baseline + _ROUNDING:
+        return [f"{subject} not shown to be better than {rule}: {figures}, but that lead may be chance."]
+    return [f"{subject} no better than {rule}: {figures}."]
 
 
 def _below(subject: str, metrics: Metrics, name: str, baseline: float) -> list[str]:

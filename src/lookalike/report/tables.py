@@ -30,7 +30,7 @@ METRIC_NAMES = {
 }
 SYNTHETIC = "These images are synthetic. The metrics show that the software works, and say nothing about real data."
 NO_GROUPS = (
-    "No groups were given. If a patient or lesion has several different images, they find each other, and all "
+    "No groups were given or found. If a patient or lesion has several different images, they find each other, and all "
     "metrics are too high."
 )
 SPLIT_NAMES = {"test": "test", "val": "validation", "other": "given", "all": "all", "folds": "held-out"}
@@ -122,7 +122,7 @@ def leak_tables(metrics: dict[str, Any]) -> list[TextTable]:
     ]
     title = f"The effect of the {metrics['leaked_queries']:,} leaked images"
     note = "Quote the metrics without them. The others serve only to compare with work that kept these images in."
-    return [TextTable(title, ["%", "Without them", "With them (inflated)"], rows, [note])] if rows else []
+    return [TextTable(title, ["%", "Without them", "With them"], rows, [note])] if rows else []
 
 
 def _system_titles(systems: dict[str, Any], has_groups: bool) -> list[str]:

@@ -23,7 +23,7 @@ def comparison_tables(result: dict[str, Any]) -> list[TextTable]:
     )
     tables = [_ranking(result, title, with_costs=True), *_differences(result, result["baseline"], "")]
     if whole := result["with_leaks"]:
-        title = f"All {whole['queries']:,} images, with those that leak (inflated)"
+        title = f"All {whole['queries']:,} images, with those that leak"
         tables += [_ranking(whole, title, with_costs=False), *_differences(whole, result["baseline"], " with leaks")]
     return tables
 

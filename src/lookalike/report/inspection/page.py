@@ -39,6 +39,8 @@ def summary_lines(facts: dict[str, Any], class_name: Callable[[str], str] = str)
     sizes = dict.fromkeys("×".join(map(str, facts["sizes"][end])) for end in ("smallest", "largest"))
     sets = facts["duplicates"]
     passed, in_cases = facts["passed_over"], facts["images_in_cases"]
+    none_found = "none found. If a patient has several images, pass --group or --group-pattern"
+    ungrouped = "one for each image" if facts["grouped_by"] else none_found
     lines = {
         "Cases": in_cases and f"{facts['images']:,}",
         "Images": f"{in_cases or facts['images']:,} of {' to '.join(sizes)} pixels"
@@ -47,7 +49,7 @@ def summary_lines(facts: dict[str, Any], class_name: Callable[[str], str] = str)
             {class_name(label): count for label, count in facts["classes"].items()}
         )
         or "none given",
-        "Groups": f"{facts['groups']:,}" if facts["groups"] < facts["images"] else "each image is its own",
+        "Groups": f"{facts['groups']:,}" if facts["groups"] < facts["images"] else ungrouped,
         "Grouped by": facts["grouped_by"],
         "Splits": counted(facts["splits"]) or "none given",
         "Unreadable": f"{len(facts['unreadable']):,}",

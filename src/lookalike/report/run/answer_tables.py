@@ -64,7 +64,9 @@ def _overall(metrics: dict[str, Any]) -> TextTable:
     cells = {name: metric_cell(metrics, name) for name in _OVERALL if name in metrics}
     if useless_predictions(metrics):
         # A constant answer can be well calibrated, and a differential of all classes always holds the true one.
-        cells |= dict.fromkeys(cells.keys() & _FLATTERING, Cell("–", "no merit in predictions this weak"))
+        cells |= dict.fromkeys(
+            cells.keys() & _FLATTERING, Cell("–", "left out, since a constant answer would score well too")
+        )
     rows = [[Cell(f"{titles[name]}, %"), cell] for name, cell in cells.items()]
     if "mean_error" in metrics:
         rows.append([Cell("Mean error, in grades"), metric_cell(metrics, "mean_error")])
