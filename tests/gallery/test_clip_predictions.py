@@ -165,3 +165,14 @@ def test_a_label_that_was_given_on_the_page_counts(run, tmp_path):
     digest = next(one.digest for one in read_split(own / "split.csv").samples if one.split == "train")
     LabelLog(own).add(lambda: {digest: "polyp"})
     assert "cannot name: polyp" in lookalike.load(own).predict(frame(0, False)).notes[-1]
+
+
+def test_a_search_names_the_frames_that_contradict_its_vote(run, tmp_path, command):
+    outcome = command("search", run, write_clip(tmp_path / "bleeds.dcm", frames()), "-k", 3)
+    assert (
+        "bleeding in 15 of its 85 frames (10-24)" in " ".join(outcome.err.split())
+        and "neighbours are" not in outcome.out
+    )
+    assert "are non-bleeding" in " ".join(
+        command("search", run, write_clip(tmp_path / "clean.dcm", frames([]))).out.split()
+    )

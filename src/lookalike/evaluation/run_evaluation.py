@@ -10,7 +10,7 @@ from lookalike.console import warn
 from lookalike.data.cache.images import ImageCache
 from lookalike.data.dataset import Dataset, Sample
 from lookalike.data.settings import PATH_SETTINGS, DataSettings
-from lookalike.errors import LookalikeError, without_names
+from lookalike.errors import LookalikeError, Message, without_names
 from lookalike.evaluation.protocols import (
     Paired,
     TrainingGallery,
@@ -48,7 +48,7 @@ class Evaluation:
     metrics: Metrics
     config: Config
     history: list[Round]
-    warnings: list[str]
+    warnings: list[Message]
     skipped: dict[str, str]
     dataset: Dataset
     images: ImageCache
