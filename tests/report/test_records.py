@@ -29,7 +29,7 @@ def test_the_history_is_the_same_in_the_csv_file_and_in_tensorboard(table, quick
     assert [event.step for event in events] == [int(row["step"]) for row in rows] == [4, 8, 12]
     assert [event.value for event in events] == pytest.approx([float(row["val_nmi"]) for row in rows])
     best = [past for past in history(tmp_path) if past["kept"]][-1]
-    assert f"| NMI | {100 * best['figures']['nmi']:.1f} |" in (tmp_path / "model-card.md").read_text()
+    assert f"| NMI | {100 * best['metrics']['nmi']:.1f} |" in (tmp_path / "model-card.md").read_text()
 
 
 def test_a_missing_tensorboard_is_named_before_any_work(table, quick_flags, tmp_path, monkeypatch, command):
