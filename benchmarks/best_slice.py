@@ -38,7 +38,7 @@ dataset, images = open_run_data(RunFolder(arguments.run), encoder.views, cache, 
 rows = dataset.rows(arguments.on)
 encoded, groups, labels = encoder.encode_rows(images, rows, cache), dataset.groups()[rows], dataset.labels()[rows]
 marks = [
-    np.array([shows[parts.described(dataset.samples[row].path, number)["path"]] for number in range(len(parts.images))])
+    np.array([shows[parts.described(dataset.cases[row].path, number)["path"]] for number in range(len(parts.images))])
     for row, parts in zip(rows, encoded.parts, strict=True)
 ]
 positive = [place for place, own in enumerate(marks) if own.any()]

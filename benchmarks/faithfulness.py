@@ -76,7 +76,7 @@ def main():
     parser.add_argument("--pairs", type=int, default=150)
     arguments = parser.parse_args()
     model, network = lookalike.load(arguments.run), open_encoder(arguments.run, "cpu").network
-    test = [sample.path for sample in read_split(RunFolder(arguments.run).split).samples if sample.split == "test"]
+    test = [sample.path for sample in read_split(RunFolder(arguments.run).split).cases if sample.split == "test"]
     rng = np.random.default_rng(0)
     pairs = model.search([test[index] for index in rng.permutation(len(test))[: arguments.pairs]], 1)
     drops = np.array([falls(model, network, pair["query"], pair["path"], rng) for pair in pairs])

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lookalike.gallery.case import Case
+from lookalike.gallery.case import GalleryCase
 from lookalike.gallery.nearest import nearest_cases, probes_for, update_index
 from lookalike.gallery.store import Gallery
 from lookalike.inference.encoded import Encoded
@@ -46,7 +46,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         gallery, started = Gallery.open_or_create(Path(folder), "benchmark", stored), time.perf_counter()
         for start in range(0, len(vectors), BATCH):
-            cases = [Case(str(number)) for number in range(start, min(start + BATCH, len(vectors)))]
+            cases = [GalleryCase(str(number)) for number in range(start, min(start + BATCH, len(vectors)))]
             gallery.put(cases, stored[start : start + BATCH], [b""] * len(cases))
         update_index(gallery, SUBSPACES)
         print(f"{len(gallery):,} cases indexed in {time.perf_counter() - started:.0f} s: {gallery.notes['index']}")

@@ -84,7 +84,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run")
     run = parser.parse_args().run
-    images = [one.path.read_bytes() for one in read_split(RunFolder(run).split).samples if one.split == "test"]
+    images = [one.path.read_bytes() for one in read_split(RunFolder(run).split).cases if one.split == "test"]
     with served(run) as (address, server), client_at(address) as client:
         measure(client, images, server)
 

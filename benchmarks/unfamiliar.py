@@ -26,7 +26,7 @@ def main():
     arguments = parser.parse_args()
     run, encoder = RunFolder(arguments.run), open_encoder(arguments.run, None)
     familiarity = Familiarity.read(run.gallery)
-    sets = {"test split": [sample.path for sample in read_split(run.split).samples if sample.split == "test"]}
+    sets = {"test split": [sample.path for sample in read_split(run.split).cases if sample.split == "test"]}
     for name, paths in (sets | {folder.name: find_images(folder) for folder in arguments.folders}).items():
         chosen = [paths[index] for index in np.random.default_rng(0).permutation(len(paths))[: arguments.images]]
         appearances = [batch.appearances for batch in encoder.encode_files(chosen)]

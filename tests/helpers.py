@@ -41,7 +41,7 @@ def read(source, **options):
 
 
 def listing(dataset):
-    return [(sample.path.name, sample.label, sample.group or sample.split) for sample in dataset.samples]
+    return [(sample.path.name, sample.label, sample.group or sample.split) for sample in dataset.cases]
 
 
 def scene(seed, size=(96, 72)):

@@ -20,7 +20,7 @@ def pml_curve(table, minutes):
     from lookalike.data.settings import DataSettings
     from lookalike.models.devices import choose_runtime
 
-    samples = read_dataset(DataSettings(source=str(table), label="dx", group="lesion_id")).samples
+    samples = read_dataset(DataSettings(source=str(table), label="dx", group="lesion_id")).cases
     train, val = ([sample for sample in samples if sample.split == split] for split in ("train", "val"))
     pml, curve = PmlTraining(ClassToken(_BACKBONE), train, _SIZE, 32, 8, choose_runtime()), []
     for check in range(1, _CHECKS + 1):

@@ -57,7 +57,7 @@ def theirs(table, tuned):
     from lookalike.data.reading import read_dataset
     from lookalike.data.settings import DataSettings
 
-    samples, workers = read_dataset(DataSettings(source=str(table))).samples, min(8, os.cpu_count())
+    samples, workers = read_dataset(DataSettings(source=str(table))).cases, min(8, os.cpu_count())
     return _images_per_second(
         PmlTraining(_resnet(), samples, _SIZE, _BATCH, _PER_CLASS, _runtime(), tuned, workers).step
     )

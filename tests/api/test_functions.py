@@ -40,7 +40,7 @@ def test_a_run_from_a_frame_is_that_of_its_file_and_stores_no_other_column(frame
     answers = lookalike.predict(model, frame[:5]).to_frame()
     pd.testing.assert_frame_equal(answers.drop(columns="path"), model.predict(frame["path"][:5]).to_frame())
     assert len(model.index(frame, include_held_out=True)["added"]) == sum(
-        one.split != "train" for one in read_split(model.path / "split.csv").samples
+        one.split != "train" for one in read_split(model.path / "split.csv").cases
     )
     with pytest.raises(LookalikeError, match="Give it again"):
         lookalike.run(out=model.path, resume=True)

@@ -14,8 +14,8 @@ from PIL import Image
 from volumes import as_nifti, body, write_series
 
 import lookalike
-from lookalike.data.cases.contents import contents_of
-from lookalike.data.cases.joining import as_item
+from lookalike.data.cases.contents import open_case
+from lookalike.data.cases.joining import as_case_input
 from lookalike.data.cases.stack import CaseKind
 from lookalike.data.views import Views, ViewSettings
 from lookalike.errors import LookalikeError
@@ -242,7 +242,7 @@ def test_a_damaged_tile_is_listed_and_costs_no_other(tmp_path, level, lost):
     with path.open("r+b") as file:
         file.seek(offset)
         file.write(bytes(40))
-    contents = contents_of(as_item(path, CaseKind(tile_size=64)))
+    contents = open_case(as_case_input(path, CaseKind(tile_size=64)))
     images = zip(contents.parts, contents.reduced(Views(ViewSettings(image_size=64))), strict=True)
     tissue = [f"tile_{left}_{top}_64_64" for top in (64, 128) for left in (64, 128)]
     assert [part.name for part, image in images if image] == tissue[lost:]
@@ -270,4 +270,4 @@ def test_a_refined_match_of_cases_adds_up_and_their_labels_stay_whole(model, sta
     assert sums == pytest.approx([row["similarity"]] * 3, abs=1e-3)
     model.labels(out=tmp_path / "labels.csv")
     ours, theirs = read(tmp_path / "labels.csv", case="case"), read(stacks, case="stack")
-    assert {(one.item, one.label) for one in ours.samples} == {(one.item, one.label) for one in theirs.samples}
+    assert {(one.input, one.label) for one in ours.cases} == {(one.input, one.label) for one in theirs.cases}

@@ -45,7 +45,7 @@ def test_evaluate_score_embed_and_the_api_agree(finished_run, table, tmp_path, c
         evaluated
     )
 
-    test = [sample for sample in read_split(finished_run / "split.csv").samples if sample.split == "test"]
+    test = [sample for sample in read_split(finished_run / "split.csv").cases if sample.split == "test"]
     vectors = lookalike.load(finished_run).embed([sample.path for sample in test])
     scored = lookalike.score(vectors, [sample.label for sample in test], [sample.group for sample in test])
     assert {key: scored[key] for key in KEYS} == main_metrics(evaluated)

@@ -77,7 +77,7 @@ class TestWithoutPlots:
     def test_the_untrained_method_reads_no_label_but_is_scored(self, cases, table, quick, tmp_path):
         model = lookalike.run(table, tmp_path / "a", method="untrained", **quick)
         assert 0 < model.metrics["auroc"] <= 1
-        split = {one.path: one.split for one in read_split(model.path / "split.csv").samples}
+        split = {one.path: one.split for one in read_split(model.path / "split.csv").cases}
         blind = write_table(
             tmp_path / "t.csv", [row | {"split": split[row["path"]]} for row in cases], ("path", "split")
         )
@@ -158,9 +158,7 @@ class TestWithoutPlots:
         np.testing.assert_allclose(
             lookalike.load(second.path / "untrained").embed(paths), first.embed(paths), atol=1e-6
         )
-        splits = [
-            {one.path: one.split for one in read_split(run.path / "split.csv").samples} for run in (first, second)
-        ]
+        splits = [{one.path: one.split for one in read_split(run.path / "split.csv").cases} for run in (first, second)]
         assert splits[0].items() <= splits[1].items()
         assert str(tmp_path) not in (second.path / "report.html").read_text()
 

@@ -38,7 +38,7 @@ def first(rows, quick_flags, tmp_path_factory):
 
 
 def homes(run):
-    return {one.group: one.split for one in read_split(run.split).samples}
+    return {one.group: one.split for one in read_split(run.split).cases}
 
 
 @pytest.mark.parametrize("inner", ["", "model"])
@@ -85,7 +85,7 @@ def test_a_new_gallery_run_keeps_the_settings(first, rows, command, tmp_path):
 
 
 def test_index_keeps_out_held_out_images_and_their_copies(first, rows, command, tmp_path):
-    run, samples = shutil.copytree(first.path, tmp_path / "run"), read_split(first.split).samples
+    run, samples = shutil.copytree(first.path, tmp_path / "run"), read_split(first.split).cases
     held_out = [one.path for one in samples if one.split != "train"]
     outcome = command("index", run, first.path.parent / "t.csv", "--json")
     assert len(outcome.json()["added"]) == len(samples) - len(held_out)

@@ -24,7 +24,7 @@ def test_every_command_finds_them(flags, table, masks, quick_flags, tmp_path, co
     assert "120 of the run's images and 80 of its gallery's" in command("relocate", run, tmp_path / "disk").err
 
     assert command("evaluate", run, "--json").json() == before
-    trained = next(one.path for one in read_split(run / "split.csv").samples if one.split == "train")
+    trained = next(one.path for one in read_split(run / "split.csv").cases if one.split == "train")
     assert trained.parent == new / "images"
     assert command("search", run, trained, "--json").json()[0]["path"] == str(trained)
     changes = command("index", run, new / table.name, "--prune", "--json", "--include-held-out").json()

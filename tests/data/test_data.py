@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from lookalike.data.dataset import Dataset, Sample
+from lookalike.data.dataset import Case, Dataset
 from lookalike.data.sampling import BalancedSampler, BatchSettings
 from lookalike.data.settings import DataSettings
 from lookalike.data.splits import assign_splits
@@ -30,11 +30,7 @@ def grouped(sizes, seed=0, split=""):
     rng = np.random.default_rng(seed)
     groups = [(f"class{label:02d}", f"{label}-{group}") for label, size in enumerate(sizes) for group in range(size)]
     return Dataset(
-        [
-            Sample(Path(f"{group}-{n}"), label, group, split)
-            for label, group in groups
-            for n in range(rng.integers(1, 4))
-        ]
+        [Case(Path(f"{group}-{n}"), label, group, split) for label, group in groups for n in range(rng.integers(1, 4))]
     )
 
 
@@ -43,18 +39,18 @@ def grouped(sizes, seed=0, split=""):
 def test_a_made_split_is_stratified_and_keeps_groups_whole(sizes, seed):
     dataset = grouped(sizes, seed)
     assign_splits(dataset, DataSettings(source=".", split_seed=seed))
-    assert len({(s.group, s.split) for s in dataset.samples}) == sum(sizes)
+    assert len({(s.group, s.split) for s in dataset.cases}) == sum(sizes)
     for label in set(dataset.labels()):
-        counts = Counter(s.split for s in dataset.samples if s.label == label)
+        counts = Counter(s.split for s in dataset.cases if s.label == label)
         assert set(counts) == {"train", "val", "test"}
         assert abs(counts["test"] - 0.2 * counts.total()) <= 6
 
 
 def test_a_given_test_split_stays_and_validation_is_carved_from_training():
-    test = [Sample(Path(f"t{n}"), f"class0{n % 2}", f"t{n}", "test") for n in range(8)]
-    dataset = Dataset(grouped([30, 30], split="train").samples + test)
+    test = [Case(Path(f"t{n}"), f"class0{n % 2}", f"t{n}", "test") for n in range(8)]
+    dataset = Dataset(grouped([30, 30], split="train").cases + test)
     assign_splits(dataset, DataSettings(source="."))
-    assert [sample for sample in dataset.samples if sample.split == "test"] == test
+    assert [sample for sample in dataset.cases if sample.split == "test"] == test
     assert 0.08 < len(dataset.rows("val")) / len(dataset.rows("train")) < 0.2
 
 
@@ -99,7 +95,7 @@ def test_training_views_are_cropped_and_flipped_both_ways():
 
 def test_the_real_data_sets(real_data):
     ham = read(real_data / "ham10000/metadata.csv", label="dx", group="lesion_id")
-    assert Counter(sample.split for sample in ham.samples) == {"train": 7011, "val": 1002, "test": 2002}
+    assert Counter(sample.split for sample in ham.cases) == {"train": 7011, "val": 1002, "test": 2002}
     assert len(set(ham.groups())) == 7470
     assert Counter(read(real_data / "busi").labels().tolist()) == {"benign": 437, "malignant": 210, "normal": 133}
 
@@ -111,7 +107,7 @@ def test_loosely_named_split_and_mask_folders(tmp_path):
 
 def test_byte_copies_are_one_group():
     rows = [("p", "x"), ("", "x"), ("p", "y"), ("", "z")]
-    assert Dataset([Sample(Path(), group=group, digest=digest) for group, digest in rows]).groups().tolist() == [
+    assert Dataset([Case(Path(), group=group, digest=digest) for group, digest in rows]).groups().tolist() == [
         0,
         0,
         0,
@@ -127,7 +123,7 @@ def test_many_small_classes_keep_the_shares_and_those_left_unscored_are_named():
 
 
 def test_numbered_classes_are_halved_by_number():
-    dataset = Dataset([Sample(Path(f"{label}-{n}"), str(label)) for label in range(1, 13) for n in range(3)])
+    dataset = Dataset([Case(Path(f"{label}-{n}"), str(label)) for label in range(1, 13) for n in range(3)])
     assign_splits(dataset, DataSettings(source=".", unseen_classes=True))
     assert set(map(int, dataset.labels()[dataset.rows("test")])) == set(range(7, 13))
 
@@ -141,4 +137,4 @@ def test_system_folders_and_symlink_loops_do_no_harm(tmp_path):
 
 def test_a_folder_from_macos_gives_the_label_that_a_table_would(tmp_path):
     touch(tmp_path, "ne\u0301vus/a.png", "other/b.png")
-    assert [sample.label for sample in read(tmp_path).samples] == ["n\u00e9vus", "other"]
+    assert [sample.label for sample in read(tmp_path).cases] == ["n\u00e9vus", "other"]

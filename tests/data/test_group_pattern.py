@@ -27,7 +27,7 @@ def folder(root, name, count=24):
 )
 def test_patients_are_found_in_the_names(name, tmp_path):
     dataset = read(folder(tmp_path, name, 90))
-    assert (len({one.group for one in dataset.samples}), dataset.grouped_by) == (45, "the file names")
+    assert (len({one.group for one in dataset.cases}), dataset.grouped_by) == (45, "the file names")
     assert not read(tmp_path, group="none").has_groups
 
 
@@ -48,12 +48,12 @@ def test_ten_patients_are_found_by_name(name, tmp_path):
     surnames = ["Abel", "Bach", "Cole", "Dunn", "Eng", "Fox", "Gray", "Hill", "Ives", "Jung"]
     names = [(p, name.format(surname=one, p=p, n=n)) for p, one in enumerate(surnames) for n in range(6)]
     touch(tmp_path, *(f"{'ab'[p % 2]}/{name}" for p, name in names))
-    assert list(Counter(one.group for one in read(tmp_path).samples).values()) == [6] * 10
+    assert list(Counter(one.group for one in read(tmp_path).cases).values()) == [6] * 10
 
 
 def test_patients_may_be_numbered_anew_in_each_class_but_classes_in_splits_are_no_patients(tmp_path):
     touch(tmp_path / "1", *(f"{label}/patient{p}/{n}.png" for label in "ab" for p in range(4) for n in "xy"))
-    assert len({one.group for one in read(tmp_path / "1").samples}) == 8
+    assert len({one.group for one in read(tmp_path / "1").cases}) == 8
     splits = "train", "val", "test"
     touch(tmp_path / "2", *(f"{one}/grade{grade}/{n}.png" for one in splits for grade in range(5) for n in "xy"))
     assert not (dataset := read(tmp_path / "2")).has_groups and not dataset.warnings
@@ -66,7 +66,7 @@ def test_folders_that_may_be_subclasses_are_offered(tmp_path):
 
 @pytest.mark.parametrize("name", ["site2024_{n:03d}.png", "{n:03d}.png", "2024_{n:03d}.png"])
 def test_a_runs_pattern_is_not_forced_on_files_that_are_named_otherwise(name, tmp_path):
-    known, new = read(folder(tmp_path / "run", "{p:03d}{side}.png")).samples, folder(tmp_path / "new", name, 40)
+    known, new = read(folder(tmp_path / "run", "{p:03d}{side}.png")).cases, folder(tmp_path / "new", name, 40)
     assert not read_dataset(DataSettings(source=str(new)), known=known).has_groups
     assert found_pattern({"source": str(new)}, known) == {}
     assert found_pattern({"source": str(folder(tmp_path / "few", "9{p:02d}{side}.png", 4))}, known)
@@ -79,7 +79,7 @@ def test_the_same_name_in_two_classes_is_no_patient(tmp_path):
 
 def test_the_coarsest_folder_counts_but_not_a_subclass_or_a_portion(tmp_path):
     touch(tmp_path / "1", *(f"{'ab'[p % 2]}/p{p}/visit{v}/{n}.png" for p in range(8) for v in range(9) for n in "xy"))
-    assert {one.group for one in read(tmp_path / "1").samples} == {f"p{p}" for p in range(8)}
+    assert {one.group for one in read(tmp_path / "1").cases} == {f"p{p}" for p in range(8)}
     for name, inner in (("2", ["flat", "raised", "mixed"]), ("3", [f"part_{n}" for n in range(8)])):
         touch(tmp_path / name, *(f"{label}/{one}/{label}{n}.png" for label in "ab" for one in inner for n in "xyz"))
         assert not read(tmp_path / name).has_groups
@@ -93,7 +93,7 @@ def test_the_path_counts_from_the_data_in_a_folder_and_in_a_table(tmp_path):
         (root / "t.csv").read_text().replace("\na/", "\n../a/").replace("\nb/", "\n../b/")
     )
     for source in (root, root / "t.csv", root / "tables/t.csv"):
-        assert all(one.group == one.path.stem[:-1] for one in read(source, group_pattern=r"(\d+)").samples)
+        assert all(one.group == one.path.stem[:-1] for one in read(source, group_pattern=r"(\d+)").cases)
 
 
 def test_other_data_take_a_runs_pattern_only_if_it_fits_them_all(tmp_path):

@@ -24,7 +24,7 @@ def table_with(folder, **columns):
 def partition(dataset):
     """A letter for each group in turn, and a dot for an image without one."""
     letters = {"": "."}
-    return "".join(letters.setdefault(one.group, chr(ord("a") + len(letters) - 1)) for one in dataset.samples)
+    return "".join(letters.setdefault(one.group, chr(ord("a") + len(letters) - 1)) for one in dataset.cases)
 
 
 def dicom_files(folder, patient, study="1.2.{p}"):
@@ -53,9 +53,9 @@ def dicom_files(folder, patient, study="1.2.{p}"):
 )
 def test_a_column_of_ids_is_found_and_stored_as_if_it_were_named(title, kind, tmp_path, capfd):
     dataset = read(table := table_with(tmp_path, **{title: ["k1", "k1", "k2", "k3"]}))
-    assert (partition(dataset), hash_kind(dataset.samples[0].group)) == ("aabc", kind)
+    assert (partition(dataset), hash_kind(dataset.cases[0].group)) == ("aabc", kind)
     assert f"by the column {title}." in capfd.readouterr().err
-    assert dataset.samples == read(table, group=title).samples
+    assert dataset.cases == read(table, group=title).cases
     assert partition(read(table, group="none")) == "...."
 
 
@@ -106,7 +106,7 @@ def test_categories_and_fillers_are_no_ids_and_hide_none(columns, groups, warnin
     dataset = read(
         table_with(tmp_path, **{title: [str(cell(n)) for n in range(60)] for title, cell in columns.items()})
     )
-    assert len({one.group for one in dataset.samples} - {""}) == groups
+    assert len({one.group for one in dataset.cases} - {""}) == groups
     assert [warning in text for text in dataset.warnings] == [True] * bool(warning)
 
 
@@ -128,27 +128,27 @@ def test_a_joined_table_gives_the_ids_that_its_key_decides(tmp_path):
 def test_dicom_files_give_their_patient_study_or_series(patient, study, source, expected, tmp_path):
     dataset = read(dicom_files(tmp_path, patient, study))
     assert (partition(dataset), dataset.grouped_by.endswith(source)) == (expected, True)
-    assert all(hash_kind(one.group) for one in dataset.samples)
+    assert all(hash_kind(one.group) for one in dataset.cases)
     assert partition(read(tmp_path, case="series")) == expected[::2]
-    rows = "".join(f"{one.path},{one.label}\n" for one in dataset.samples)
+    rows = "".join(f"{one.path},{one.label}\n" for one in dataset.cases)
     (tmp_path / "t.csv").write_text(f"path,label\n{rows}")
-    assert read(tmp_path / "t.csv").samples == dataset.samples
+    assert read(tmp_path / "t.csv").cases == dataset.cases
 
 
 def test_a_case_with_two_ids_joins_them_and_a_study_is_known_by_its_own_id(tmp_path):
     assert partition(read(table_with(tmp_path, lesion_id="1223", visit="uuvw"), case="visit", label="visit")) == "aab"
-    groups = [one.group for one in read(dicom_files(tmp_path / "dicom", "")).samples]
+    groups = [one.group for one in read(dicom_files(tmp_path / "dicom", "")).cases]
     assert hashes_among("1.2.0", groups) == {groups[0]}
 
 
 def test_few_new_files_are_grouped_as_the_run_was(tmp_path):
-    known = read(dicom_files(tmp_path / "old", "P{p}")).samples
+    known = read(dicom_files(tmp_path / "old", "P{p}")).cases
     new = DataSettings(source=str(dicom_files(tmp_path / "new", "P9")))
-    assert {one.group for one in read_dataset(new, known=known).samples} == {pseudonym("P9")}
+    assert {one.group for one in read_dataset(new, known=known).cases} == {pseudonym("P9")}
 
     touch(tmp_path, *(f"knees/{'ab'[p % 2]}/{900 + p}{side}.png" for p in range(9) for side in "LR"), "one/a/777L.png")
-    known = read(tmp_path / "knees").samples
-    assert read_dataset(DataSettings(source=str(tmp_path / "one")), known=known).samples[0].group == "777"
+    known = read(tmp_path / "knees").cases
+    assert read_dataset(DataSettings(source=str(tmp_path / "one")), known=known).cases[0].group == "777"
 
 
 def test_too_few_found_groups_name_the_way_out(tmp_path):

@@ -8,7 +8,7 @@ import pandas
 import pytest
 from helpers import read, touch
 
-from lookalike.data.dataset import SPLITS, Dataset, Sample
+from lookalike.data.dataset import SPLITS, Case, Dataset
 from lookalike.data.labels import Findings, Grades
 from lookalike.data.labels.text import as_text
 from lookalike.data.sampling import BalancedSampler, BatchSettings
@@ -120,7 +120,7 @@ def test_an_unknown_finding_does_not_vote():
 
 
 def test_findings_that_are_never_absent_are_refused():
-    dataset = Dataset([Sample(Path(), text) for text in ["a|b?", "b|a?", "a|b"] * 3], kind=FINDINGS)
+    dataset = Dataset([Case(Path(), text) for text in ["a|b?", "b|a?", "a|b"] * 3], kind=FINDINGS)
     with pytest.raises(LookalikeError, match="--blank absent"):
         check_classes(dataset, "t.csv")
 
@@ -132,7 +132,7 @@ def test_grades_take_the_spelling_and_order_of_the_option(labels_of):
 
 @pytest.mark.parametrize(("classes", "is_suggested"), [("0123", True), ("01", False), ("123", False), ("013", False)])
 def test_grades_are_suggested_for_the_numbers_from_zero(classes, is_suggested, capsys):
-    check_classes(Dataset([Sample(Path(), label) for label in classes * 2]), "t.csv")
+    check_classes(Dataset([Case(Path(), label) for label in classes * 2]), "t.csv")
     assert (f"--grades {','.join(classes)}" in capsys.readouterr().err) == is_suggested
 
 
@@ -173,14 +173,14 @@ def test_filters_know_single_findings_and_the_order_of_grades():
 def patients():
     rng, rates = np.random.default_rng(0), {"common": 0.5, "usual": 0.2, "rare": 0.04}
     texts = [as_text(name for name, rate in rates.items() if rng.random() < rate) for _ in range(1500)]
-    return [Sample(Path(str(row)), text, str(row // 3)) for row, text in enumerate(texts)]
+    return [Case(Path(str(row)), text, str(row // 3)) for row, text in enumerate(texts)]
 
 
 def test_a_split_keeps_groups_whole_and_balances_each_finding(patients):
     assign_splits(dataset := Dataset(list(patients), kind=FINDINGS), DataSettings(source="t"))
-    assert len({(one.group, one.split) for one in dataset.samples}) == 500
+    assert len({(one.group, one.split) for one in dataset.cases}) == 500
     for name in dataset.classes():
-        counts = Counter(one.split for one in dataset.samples if name in one.label)
+        counts = Counter(one.split for one in dataset.cases if name in one.label)
         np.testing.assert_allclose([counts[split] / counts.total() for split in SPLITS], [0.7, 0.1, 0.2], atol=0.03)
 
 

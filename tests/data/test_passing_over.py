@@ -8,7 +8,7 @@ from helpers import read, scene, touch, write_dicom
 from PIL import Image, ImageDraw
 
 import lookalike
-from lookalike.data.dataset import NO_PIXELS, NOT_AN_IMAGE, Dataset, Sample
+from lookalike.data.dataset import NO_PIXELS, NOT_AN_IMAGE, Case, Dataset
 from lookalike.errors import LookalikeError
 
 
@@ -54,7 +54,7 @@ def test_side_files_are_passed_over_and_counted(images, others, draw, kind, tmp_
     expected = sorted(tmp_path.rglob("*.*"))
     save(tmp_path, others, draw)
     dataset = read(tmp_path)
-    assert sorted(sample.path for sample in dataset.samples) == expected
+    assert sorted(sample.path for sample in dataset.cases) == expected
     assert (dataset.passed_over, dataset.warnings) == ({kind: 8}, [])
 
 
@@ -108,7 +108,7 @@ def test_a_row_that_names_a_folder_is_accounted_for(tmp_path):
 
 def test_derived_objects_are_no_fault_however_many():
     skipped = {f"{n}.dcm": NOT_AN_IMAGE + "a segmentation" for n in range(30)} | {"DICOMDIR": NO_PIXELS}
-    dataset = Dataset([Sample(Path("0.dcm"), "seg"), Sample(Path("x.dcm"), "a")], dict(skipped))
+    dataset = Dataset([Case(Path("0.dcm"), "seg"), Case(Path("x.dcm"), "a")], dict(skipped))
     dataset.drop_skipped()
     assert (dataset.labels().tolist(), dataset.skipped, dataset.warnings) == (["a"], {}, [])
     assert (dataset.without_pixels, dataset.passed_over["segmentation"]) == (1, 30)

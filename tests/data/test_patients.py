@@ -11,7 +11,7 @@ from lookalike.storage.spreadsheet import read_csv
 
 
 def groups(dataset):
-    return [one.group for one in dataset.samples]
+    return [one.group for one in dataset.cases]
 
 
 def small_table(folder, title):
@@ -105,7 +105,7 @@ def test_a_run_that_stored_the_ids_themselves_goes_on(cases, quick_flags, comman
         patch.setattr(reading, "hash_kept_columns", lambda dataset: None)
         assert command("train", first, "-o", run, *flags).code == 0
         command("index", run, first, "--json").json()
-    homes = {one.group: one.split for one in read_split(run / "split.csv").samples}
+    homes = {one.group: one.split for one in read_split(run / "split.csv").cases}
     assert "SECRET0" in homes
 
     assert command("train", first, "-o", run, "--resume").code == 0
@@ -117,7 +117,7 @@ def test_a_run_that_stored_the_ids_themselves_goes_on(cases, quick_flags, comman
 
     grown = tmp_path / "grown"
     assert command("train", later, "-o", grown, "--group", "PatientID", "--split-from", run, *quick_flags).code == 0
-    splits = {one.group: one.split for one in read_split(grown / "split.csv").samples}
+    splits = {one.group: one.split for one in read_split(grown / "split.csv").cases}
     assert splits == {pseudonym(patient): split for patient, split in homes.items()}
 
     monkeypatch.setenv("LOOKALIKE_PATIENT_KEY", "another key")

@@ -6,7 +6,7 @@ import pandas
 import pytest
 
 import lookalike
-from lookalike.data.dataset import Dataset, Sample
+from lookalike.data.dataset import Case, Dataset
 from lookalike.errors import LookalikeError
 from lookalike.evaluation.subgroup_columns import Column, Partition, _column
 from lookalike.evaluation.subgroups import _of_column
@@ -16,7 +16,7 @@ from lookalike.report.run.subgroup_tables import subgroup_remarks
 
 
 def test_values_of_single_patients_are_pooled_and_a_column_of_them_is_refused():
-    samples = [Sample(Path(f"{n}.png"), group=f"p{n // 2}") for n in range(40)]
+    samples = [Case(Path(f"{n}.png"), group=f"p{n // 2}") for n in range(40)]
     cells = [
         {"scanner": f"x{n // 2}" if n < 6 else ("GE", "Philips")[n // 2 % 2], "tag": f"t{n // 2}"} for n in range(40)
     ]
@@ -28,7 +28,7 @@ def test_values_of_single_patients_are_pooled_and_a_column_of_them_is_refused():
 
 def sorted_into(cells, bands=""):
     paths = [Path(str(row)) for row in range(len(cells))]
-    found = Column("age", dict(zip(paths, cells, strict=True)), bands).partition(list(map(Sample, paths)))
+    found = Column("age", dict(zip(paths, cells, strict=True)), bands).partition(list(map(Case, paths)))
     return {name: [cells[row] for row in np.flatnonzero(found.members == n)] for n, name in enumerate(found.names)}
 
 

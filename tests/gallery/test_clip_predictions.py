@@ -162,7 +162,7 @@ def test_a_predictor_without_groups_gets_them_from_its_run_or_rules_nothing_out(
 
 def test_a_label_that_was_given_on_the_page_counts(run, tmp_path):
     own = shutil.copytree(run, tmp_path / "run")
-    digest = next(one.digest for one in read_split(own / "split.csv").samples if one.split == "train")
+    digest = next(one.digest for one in read_split(own / "split.csv").cases if one.split == "train")
     LabelLog(own).add(lambda: {digest: "polyp"})
     assert "cannot name: polyp" in lookalike.load(own).predict(frame(0, False)).notes[-1]
 

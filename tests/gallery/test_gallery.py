@@ -11,7 +11,7 @@ from PIL import Image
 import lookalike
 from lookalike.data.split_file import read_split
 from lookalike.gallery import nearest
-from lookalike.gallery.case import Case
+from lookalike.gallery.case import GalleryCase
 from lookalike.gallery.familiarity import Familiarity
 from lookalike.gallery.store import Gallery
 from lookalike.inference.encoded import Encoded
@@ -31,7 +31,7 @@ def new_images(pictures, tmp_path):
 
 
 def training(run):
-    return [sample for sample in read_split(run / "split.csv").samples if sample.split == "train"]
+    return [sample for sample in read_split(run / "split.csv").cases if sample.split == "train"]
 
 
 def everything(run, query):
@@ -220,7 +220,7 @@ def test_a_large_gallery_gets_an_index_whose_recall_is_true_at_any_appearance(tm
     vectors = vectors.astype(np.float32)
     stored = Encoded(vectors[:4000], vectors[:4000, :2].copy())
     gallery = Gallery.open_or_create(tmp_path, "model", stored)
-    gallery.put([Case(str(n)) for n in range(4000)], stored, [b""] * 4000)
+    gallery.put([GalleryCase(str(n)) for n in range(4000)], stored, [b""] * 4000)
     nearest.update_index(gallery, subspaces)
     assert nearest.probes_for(gallery, subspaces.weights[-1]) < nearest.probes_for(gallery, 1)
     for share in (subspaces.weights[-1], 0, 0.6, 1):

@@ -5,7 +5,7 @@ from lancedb.table import LanceTable
 
 import lookalike
 from lookalike.gallery import compaction, updating, upkeep, validation
-from lookalike.gallery.case import Case
+from lookalike.gallery.case import GalleryCase
 from lookalike.gallery.store import Gallery
 from lookalike.inference.encoded import Encoded
 from lookalike.inference.encoder import Encoder
@@ -20,7 +20,7 @@ def size(folder):
 def put(gallery, numbers, rng):
     vectors = rng.normal(size=(len(numbers), 8)).astype(np.float32)
     previews = [rng.bytes(PREVIEW_BYTES) for _ in numbers]
-    gallery.put([Case(str(number)) for number in numbers], Encoded(vectors, vectors), previews)
+    gallery.put([GalleryCase(str(number)) for number in numbers], Encoded(vectors, vectors), previews)
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def test_small_changes_neither_swell_nor_rewrite_the_gallery(gallery):
     assert sum(written.values()) < 4 * PREVIEW_BYTES * len(gallery)
     assert gallery.table.stats()["fragment_stats"]["num_fragments"] <= 24
     for number in range(5, 256, 64):
-        gallery.erase([Case(str(number)).id])
+        gallery.erase([GalleryCase(str(number)).id])
         assert size(gallery.folder) <= 1.1 * PREVIEW_BYTES * len(gallery)
     assert len(gallery) == 282
 
@@ -54,7 +54,7 @@ def test_a_reader_whose_version_is_deleted_reads_the_new_one(gallery):
         reader.table.checkout(reader.table.version)
         try:
             if len(attempts) < 3:
-                gallery.erase([Case(str(len(attempts))).id])
+                gallery.erase([GalleryCase(str(len(attempts))).id])
             return reader.table.search().select(["preview"]).limit(None).to_arrow()
         finally:
             reader.table.checkout_latest()

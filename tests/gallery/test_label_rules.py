@@ -36,7 +36,7 @@ def test_accepted_labels_survive_the_table(own_run, tmp_path, findings, order):
             (given[case.path],) = labelling.label([case.id], text).labels
     assert len(AWKWARD) > len(given) > len(AWKWARD) / 2
     (table := tmp_path / "labels.csv").write_text(labelling.table().text, encoding="utf-8")
-    read_back = {str(one.path): one.label for one in read(table, label_separator="|" if findings else None).samples}
+    read_back = {str(one.path): one.label for one in read(table, label_separator="|" if findings else None).cases}
     assert {path: read_back[path] for path in given} == given
 
 

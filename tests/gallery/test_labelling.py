@@ -58,7 +58,7 @@ def test_the_table_is_text_to_a_spreadsheet_and_trains_a_run(own_run, tmp_path, 
     assert {row["label"] for row in csv.DictReader(out.open()) if "HYPER" in row["label"]} == {f" {formula}"}
     flags = shlex.split(said[said.index("lookalike run") :])[2:-1]
     assert command("train", *flags, tmp_path / "next", *quick_flags, "--method", "untrained").code == 0
-    old, new = (read_split(run / "split.csv").samples for run in (own_run, tmp_path / "next"))
+    old, new = (read_split(run / "split.csv").cases for run in (own_run, tmp_path / "next"))
     assert {(str(one.path), one.label, one.group, one.split) for one in new} == {
         (str(one.path), formula if (one.label, one.split) == (cases[0].label, "train") else one.label, *rest)
         for one, rest in ((one, (one.group, one.split)) for one in old)
@@ -83,7 +83,7 @@ def test_findings_and_grades(own_run, tmp_path):
     labelling.mark(ids[2:3], "Mass", False)
     expected = ["Edema|Mass|nodule", "nodule|Edema?|Mass?", "No Finding"]
     (tmp_path / "labels.csv").write_text((table := labelling.table()).text)
-    read_back = {str(one.path): one.label for one in read(tmp_path / "labels.csv", label_separator="|").samples}
+    read_back = {str(one.path): one.label for one in read(tmp_path / "labels.csv", label_separator="|").cases}
     assert [read_back[case.path] for case in cases[:3]] == expected and table.flags[:2] == ["--label-separator", "|"]
 
 

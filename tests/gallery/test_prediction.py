@@ -124,7 +124,7 @@ def test_without_unseen_validation_images_it_says_that_it_is_not_calibrated(opti
 
 
 def test_validation_images_that_leak_calibrate_nothing(finished_run, quick, pictures, tmp_path):
-    samples = read_split(finished_run / "split.csv").samples
+    samples = read_split(finished_run / "split.csv").cases
     leaking = next(one for one in samples if one.split == "train")
     with (table := tmp_path / "leaky.csv").open("w", newline="") as file:
         rows = [(one.path, one.label, one.group, "val" if one is leaking else one.split) for one in samples]
@@ -150,7 +150,7 @@ def test_search_gives_the_nearest_of_each_class_and_keeps_its_vote(finished_run,
 
 
 def test_a_gallery_image_leaves_out_its_own_group_under_any_name(finished_run, tmp_path, command):
-    samples = read_split(finished_run / "split.csv").samples
+    samples = read_split(finished_run / "split.csv").cases
     trained, tested = (next(one for one in samples if one.split == split) for split in ("train", "test"))
     copy, model = shutil.copy(trained.path, tmp_path / "renamed.png"), lookalike.load(finished_run)
     outcome = command("search", finished_run, copy, tested.path, "-k", 200, "--exclude-own-group", "--json")
@@ -164,7 +164,7 @@ def test_a_picture_of_a_search_never_replaces_an_image(finished_run, pictures, t
     assert command(*search, tmp_path / "a.png").code == 0
     assert Image.open(tmp_path / "a.png").width == 4 * 180
     command(*search, tmp_path / "a.png").refused("--overwrite")
-    trained = [one.path for one in read_split(finished_run / "split.csv").samples if one.split == "train"]
+    trained = [one.path for one in read_split(finished_run / "split.csv").cases if one.split == "train"]
     for image in (pictures[0], trained[-1]):
         command(*search, image, "--overwrite").refused("one of the images")
     command("search", finished_run, pictures[0].parent, "-o", tmp_path / "b.png").refused("not 120")

@@ -33,7 +33,7 @@ pytestmark = pytest.mark.usefixtures("no_plots")
 def cache(finished_run, tmp_path, monkeypatch):
     """The shared cache, less what other tests made of other files, which may show the same pixels."""
     folder = shutil.copytree(os.environ["LOOKALIKE_CACHE"], tmp_path / "cache")
-    own = {one.digest for one in read_split(finished_run / "split.csv").samples}
+    own = {one.digest for one in read_split(finished_run / "split.csv").cases}
     for file in folder.glob("*.sqlite"):
         with closing(RecordFile(file)) as records:
             digests = {label.digest for label in records.labels()}
@@ -50,7 +50,7 @@ def gallery_of(run):
 
 
 def first_of(run, split):
-    samples = read_split(run / "split.csv").samples
+    samples = read_split(run / "split.csv").cases
     group = next(one.group for one in samples if one.split == split)
     return [one for one in samples if one.group == group]
 
@@ -59,7 +59,7 @@ def traces(run, paths):
     """Kind → the byte strings that stand for these images."""
     encoder, gallery, paths = open_encoder(run, "cpu"), gallery_of(run), [str(path) for path in paths]
     cases = [case for case in gallery.cases() if case.path in paths]
-    known = [*cases, *(one for one in read_split(run / "split.csv").samples if str(one.path) in paths)]
+    known = [*cases, *(one for one in read_split(run / "split.csv").cases if str(one.path) in paths)]
     pictures = [read_picture(Path(path), encoder.views) for path in paths]
     found = {
         "path": [Path(path).name.encode() for path in paths],
@@ -275,7 +275,7 @@ def test_what_the_first_release_stored_takes_removal(cache, tmp_path, command):
 
 
 def test_a_run_that_has_lost_a_whole_split_or_everything_says_so(own_run, cache, pictures, command):
-    model, samples = lookalike.load(own_run), read_split(own_run / "split.csv").samples
+    model, samples = lookalike.load(own_run), read_split(own_run / "split.csv").cases
     model.remove(groups={one.group for one in samples if one.split == "test"})
     command("evaluate", own_run).refused("withdrawn")
     model.remove(groups={one.group for one in samples if one.split != "test"})

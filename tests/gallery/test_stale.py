@@ -12,7 +12,7 @@ import lookalike
 from lookalike.data.images.pictures import digest_of
 from lookalike.data.images.reader import READER_VERSION
 from lookalike.gallery import stale
-from lookalike.gallery.case import Case
+from lookalike.gallery.case import GalleryCase
 from lookalike.gallery.store import Gallery
 from lookalike.models.saving import open_encoder
 from lookalike.storage.run_folder import locked
@@ -27,7 +27,7 @@ def gallery_of(run):
 def misread(run, files):
     """Add the files with another image's vector and preview, and store the gallery as 0.2.0 did."""
     gallery = gallery_of(run)
-    cases = [Case(str(file), "old", "patient", digest_of(file)) for file in files]
+    cases = [GalleryCase(str(file), "old", "patient", digest_of(file)) for file in files]
     gallery.put(cases, *gallery.contents([case.id for case in gallery.cases()[: len(cases)]]))
     gallery.table.drop_columns(["reader"])
     notes = {key: value for key, value in gallery.notes.items() if "reader" not in key and "stale" not in key}

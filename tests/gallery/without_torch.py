@@ -8,8 +8,8 @@ import numpy as np
 from PIL import Image
 
 from lookalike.data.cache.images import images_of
-from lookalike.data.cases.stack import Stack
-from lookalike.data.dataset import Dataset, Sample
+from lookalike.data.cases.stack import CaseFiles
+from lookalike.data.dataset import Case, Dataset
 from lookalike.data.images.pictures import read_picture
 from lookalike.data.split_file import write_split
 from lookalike.data.views import ViewSettings
@@ -65,7 +65,7 @@ def main(folder):
     rng, run, cache = np.random.default_rng(0), RunFolder(folder / "run"), Cache(folder / "cache")
     encoder = Encoder(backend := ColourBackend())
     samples = [
-        Sample(write_image(folder / f"{name}{n}.png", colour, rng), name, split="train" if n < 12 else "val")
+        Case(write_image(folder / f"{name}{n}.png", colour, rng), name, split="train" if n < 12 else "val")
         for name, colour in COLOURS.items()
         for n in range(18)
     ]
@@ -85,7 +85,7 @@ def main(folder):
     why = explain_match(encoder, query, Path(found[0][0].path), encoder.subspaces.weights).explanation
 
     members = [samples[0].path, samples[1].path, samples[-1].path]
-    case = Stack(folder / "case", tuple(members))
+    case = CaseFiles(folder / "case", tuple(members))
     why_case = explain_match(encoder, query, case, encoder.subspaces.weights).explanation
     outputs = encoder.run([Image.open(path) for path in members])
     raw = np.exp(outputs.gate_scores) @ outputs.embeddings

@@ -86,7 +86,7 @@ def test_an_old_config_keeps_its_settings(tiny_dinov2):
 
 
 def test_group_ids_have_no_part_in_it(run, quick, pictures, tmp_path):
-    samples = read_split(run / "split.csv").samples
+    samples = read_split(run / "split.csv").cases
     (tmp_path / "plain.csv").write_text(
         "path,label,split\n" + "".join(f"{s.path},{s.label},{s.split}\n" for s in samples)
     )
@@ -135,7 +135,7 @@ def test_it_is_exported(run, tmp_path, command):
 def test_the_metrics_name_the_subspaces_and_score_the_answers(run):
     metrics, model = read_json(run / "metrics.json", "metrics"), lookalike.load(run)
     assert [own["name"] for own in metrics["subspaces"]] == model.subspace_names
-    test = [sample for sample in read_split(run / "split.csv").samples if sample.split == "test"]
+    test = [sample for sample in read_split(run / "split.csv").cases if sample.split == "test"]
     labels, paths = [sample.label for sample in test], [sample.path for sample in test]
     looks = lookalike.score(model.embed(paths, appearance=1), labels, [sample.group for sample in test])
     assert metrics["subspaces"][1]["same_group_recall_at_1"] == pytest.approx(looks["same_group_recall_at_1"])

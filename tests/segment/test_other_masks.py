@@ -23,7 +23,7 @@ SHORT = ("--steps", 2, "--encoder", "none", "--set", "width=2")
 
 def test_other_data_choose_the_threshold_and_are_scored(finished_run, tmp_path, command, monkeypatch):
     other = generate(tmp_path / "other", cases=10, seed=1).parent
-    training = [one for one in read_split(finished_run / "split.csv").samples if one.split == "train"]
+    training = [one for one in read_split(finished_run / "split.csv").cases if one.split == "train"]
     shutil.copy(training[0].path, other / "images/copy.png")
     Image.open(training[1].path).save(other / "images/near.jpg", quality=95)
     learned_from, from_targets = [], SegmenterTrainer.from_targets
@@ -51,7 +51,7 @@ def test_other_data_choose_the_threshold_and_are_scored(finished_run, tmp_path, 
 
 
 def test_other_data_take_the_runs_spelling_and_a_shared_patient_is_a_leak(finished_run, tmp_path):
-    run, samples = RunFolder(finished_run), read_split(finished_run / "split.csv").samples
+    run, samples = RunFolder(finished_run), read_split(finished_run / "split.csv").cases
     new = [one for one in samples if one.split != "train"]
     rows = [
         {"path": str(one.path), "label": one.label.upper(), "group": one.group, "split": "val"}
@@ -62,13 +62,13 @@ def test_other_data_take_the_runs_spelling_and_a_shared_patient_is_a_leak(finish
     rows[1] |= {"group": next(one.group for one in samples if one.split == "train")}
     write_csv(tmp_path / "other.csv", rows)
     mixed = with_other_masks(run, read_config(run.config), tmp_path / "other.csv", {}, Cache(None))
-    labels = {one.path: one.label for one in mixed.samples if one.split != "train"}
+    labels = {one.path: one.label for one in mixed.cases if one.split != "train"}
     assert labels == {one.path: one.label for one in new} | {new[0].path: ""}
-    assert new[1].path in [mixed.samples[row].path for row in leaked_rows(mixed, new[1].split)]
+    assert new[1].path in [mixed.cases[row].path for row in leaked_rows(mixed, new[1].split)]
 
 
 def test_scoring_the_runs_validation_images_is_told(finished_run, tmp_path):
-    run, samples = RunFolder(finished_run), read_split(finished_run / "split.csv").samples
+    run, samples = RunFolder(finished_run), read_split(finished_run / "split.csv").cases
 
     def told(splits):
         rows = [{"path": str(one.path), "label": one.label, "split": splits[one.split]} for one in samples]

@@ -26,7 +26,7 @@ SHORT = ("--steps", 4, "--encoder", "none", "--set", "width=4")
 
 
 def names_in(run, split):
-    return {sample.path.stem for sample in read_split(run / "split.csv").samples if sample.split == split}
+    return {sample.path.stem for sample in read_split(run / "split.csv").cases if sample.split == split}
 
 
 @pytest.fixture
@@ -132,7 +132,7 @@ def test_a_background_class_and_an_encoder_that_is_not_needed_again(
 
     monkeypatch.setattr(SegmenterTrainer, "from_targets", watched)
     assert command(*flags, "--background-class", "Plain").code == 0
-    samples = read_split(own_run / "split.csv").samples
+    samples = read_split(own_run / "split.csv").cases
     assert sorted(taught) == [row for row, one in enumerate(samples) if one.split == "train"]
     assert not any(own for row, own in taught.items() if samples[row].label == "plain")
     # The tiny model may find no evidence in an image.

@@ -10,7 +10,7 @@ from fastapi.testclient import TestClient
 from PIL import Image
 
 import lookalike
-from lookalike.data.cases.stack import as_stack
+from lookalike.data.cases.stack import as_case_files
 from lookalike.errors import LookalikeError
 from lookalike.explain.explanation import explain_match
 from lookalike.gallery import overview
@@ -80,7 +80,7 @@ def test_the_scale_is_that_of_plain_loops(finished_run):
 def test_each_image_of_a_case_is_explained_as_from_all_its_files(query, of_scans, scans):
     ours, theirs = scans.parent / query, scans.parent / "series/ct2"
     route, searcher = f"/api/cases/{case_id(ours)}/explain/{case_id(theirs)}", of_scans.service.lookup.searcher
-    pair = (as_stack(searcher.case(case_id(one)).item) for one in (ours, theirs))
+    pair = (as_case_files(searcher.case(case_id(one)).input) for one in (ours, theirs))
     expected = explain_match(searcher.encoder, *pair, [0.7, 0.3]).explanation
     for number in (0, 4):
         why = of_scans.get(route, params={"number": number, "appearance": 0.3}).json()

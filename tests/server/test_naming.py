@@ -3,7 +3,7 @@
 import pytest
 
 from lookalike.data.patients import pseudonym
-from lookalike.gallery.case import Case
+from lookalike.gallery.case import GalleryCase
 from lookalike.gallery.naming import naming_columns
 
 SURNAMES = [first + last for first in ("Al", "Ber", "Cor", "Dun", "El") for last in ("ton", "by", "ford", "ley")]
@@ -21,7 +21,7 @@ ORDINARY = {
 
 def hidden(path, group, **columns):
     cases = [
-        Case(
+        GalleryCase(
             f"/data/train/melanoma/{path(n)}.png",
             "melanoma",
             group(n),

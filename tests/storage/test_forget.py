@@ -12,7 +12,7 @@ from pydicom.uid import SegmentationStorage
 import lookalike
 from lookalike.data.cache.images import ImageCache
 from lookalike.data.cache.survey import survey
-from lookalike.data.dataset import Dataset, Sample
+from lookalike.data.dataset import Case, Dataset
 from lookalike.data.views import Views, ViewSettings
 from lookalike.storage.cache import Cache, key_of, source_of
 from lookalike.storage.record_file import Label
@@ -146,6 +146,6 @@ def test_no_pixels_are_kept_of_a_file_that_is_passed_over(tmp_path):
     pixels, cache = np.array(scene(0).convert("L")), Cache(tmp_path / "cache")
     image = write_dicom(tmp_path / "image.dcm", pixels)
     mask = write_dicom(tmp_path / "mask.dcm", pixels, SOPClassUID=SegmentationStorage)
-    survey(Dataset([Sample(image), Sample(mask)]), None, cache, VIEWS)
+    survey(Dataset([Case(image), Case(mask)]), None, cache, VIEWS)
     assert {record[2] for record in records_in(cache.folder) if record[0] == "images"} == {digest_of(image)}
     assert ImageCache([mask], VIEWS, cache).digests == [digest_of(mask)]

@@ -31,7 +31,7 @@ def test_every_later_use_of_a_run_stays_in_its_cache(default, table, quick, pict
     assert holding == ["caches.json"]
 
     lookalike.evaluate(run, cache_dir=other, report=False)
-    sample = next(one for one in read_split(run / "split.csv").samples if one.split == "train")
+    sample = next(one for one in read_split(run / "split.csv").cases if one.split == "train")
 
     def holds(folder):
         contents = (path.read_bytes() for path in folder.glob("*.sqlite"))

@@ -81,7 +81,7 @@ def test_it_learns_in_half_precision_and_the_model_embeds_alike_on_a_cpu(precisi
     for steps in (1, 150):
         run = tmp_path / str(steps)
         model = lookalike.train(table, run, steps=steps, settings=settings, method="single", **RESNET)
-        samples = [sample for sample in read_split(run / "split.csv").samples if sample.split == "train"]
+        samples = [sample for sample in read_split(run / "split.csv").cases if sample.split == "train"]
         vectors = model.embed(sample.path for sample in samples)
         scores.append(lookalike.score(vectors, [sample.label for sample in samples])["map_at_r"])
     assert scores[1] > scores[0] + 0.15

@@ -75,12 +75,12 @@ def test_a_gpu_that_was_asked_for_is_left_only_on_request(begun_on_a_gpu, comman
 def test_a_run_of_an_older_release_resumes_on_its_stored_split(interrupted, tmp_path, command):
     run = RunFolder(shutil.copytree(interrupted, tmp_path / "run"))
     dataset, swapped = read_split(run.split), {"train": "train", "val": "test", "test": "val"}
-    dataset.samples = [replace(sample, group="", split=swapped[sample.split]) for sample in dataset.samples]
+    dataset.cases = [replace(sample, group="", split=swapped[sample.split]) for sample in dataset.cases]
     write_split(run.split, dataset)
     command("train", "-o", run.path, "--resume").refused("The data have changed")
     run.update_manifest(begun_by="0.2.0")
     assert command("train", "-o", run.path, "--resume").code == 0
-    assert read_split(run.split).samples == dataset.samples
+    assert read_split(run.split).cases == dataset.cases
 
 
 def test_float16_is_chosen_only_for_a_network_that_fits_it(monkeypatch):

@@ -39,7 +39,7 @@ def test_training_learns(table, tmp_path):
     scores = []
     for steps in (1, 150):
         model = lookalike.train(table, tmp_path / str(steps), steps=steps, settings=settings, **options)
-        samples = [s for s in read_split(tmp_path / str(steps) / "split.csv").samples if s.split == "train"]
+        samples = [s for s in read_split(tmp_path / str(steps) / "split.csv").cases if s.split == "train"]
         vectors = model.embed(s.path for s in samples)
         scores.append(lookalike.score(vectors, [s.label for s in samples], [s.group for s in samples])["map_at_r"])
     assert scores[1] > scores[0] + 0.15
@@ -115,7 +115,7 @@ def test_refit_replays_the_splits_on_train_and_val_and_never_sees_test(
         FeatureCache, "training", lambda self, rows, *more: seen.append(rows) or training(self, rows, *more)
     )
     model = lookalike.train(table, tmp_path, refit=True, settings=ADSL, **quick)
-    splits = np.array([sample.split for sample in read_split(tmp_path / "split.csv").samples])
+    splits = np.array([sample.split for sample in read_split(tmp_path / "split.csv").cases])
     rounds = history(tmp_path)
     best = max(index for index, past in enumerate(rounds) if past["kept"])
     assert len(seen) == 12 + sum(past["steps"] for past in rounds[: best + 1])
@@ -134,7 +134,7 @@ def test_the_best_round_is_kept_and_not_the_last(table, quick, tmp_path, monkeyp
 
     monkeypatch.setattr(trainer, "validate", scripted)
     model = lookalike.train(table, tmp_path, method="single", settings={"budget.rounds": 4}, **quick)
-    vectors = model.embed(s.path for s in read_split(tmp_path / "split.csv").samples if s.split == "val")
+    vectors = model.embed(s.path for s in read_split(tmp_path / "split.csv").cases if s.split == "val")
     assert np.argmin([np.abs(vectors - validated).max() for validated in seen]) == 1
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from lookalike.api.gallery import begin_gallery_run
 from lookalike.data.batches import batch_size_for, read_pictures
-from lookalike.data.cases.contents import contents_of
-from lookalike.data.cases.stack import Stack
+from lookalike.data.cases.contents import open_case
+from lookalike.data.cases.stack import CaseFiles
 from lookalike.data.dataset import Dataset
 from lookalike.data.images.files import absolute
 from lookalike.data.images.pictures import Picture
@@ -53,12 +53,12 @@ class CachedGallery:
         self._folder_labels = not hide_names if folder_labels is None else folder_labels
         self._dataset, self._cache = read_dataset(self._request.data, labelled=False), Cache(cache_dir)
         # In random order, so that a gallery which is still filling is a fair sample.
-        samples = self._dataset.samples
-        self._dataset.samples = [samples[row] for row in np.random.default_rng(0).permutation(len(samples))]
+        cases = self._dataset.cases
+        self._dataset.cases = [cases[row] for row in np.random.default_rng(0).permutation(len(cases))]
         self.run = RunFolder(self._cache.path("gallery", self._request.table(), self._folder_labels))
         if self.run.marker.exists():
             whitened_on = self.run.read_manifest().whitened_on or _IMAGES_FOR_WHITENING
-            if 2 * whitened_on <= min(len(samples), _IMAGES_FOR_WHITENING):  # The data have outgrown the model.
+            if 2 * whitened_on <= min(len(cases), _IMAGES_FOR_WHITENING):  # The data have outgrown the model.
                 with locked(self.run.path):
                     remove(self.run.gallery)
                     remove(self.run.model)
@@ -83,13 +83,13 @@ class CachedGallery:
 
     def _fit(self, watch: Watch) -> TorchEncoder:
         request, runtime = self._request, choose_runtime(self._device, "float32")
-        sample = Dataset(self._dataset.samples[:_IMAGES_FOR_WHITENING])
-        pictures = partial(_pictures, sample)
+        case = Dataset(self._dataset.cases[:_IMAGES_FOR_WHITENING])
+        pictures = partial(_pictures, case)
         first = islice(
             chain.from_iterable(pictures(Views(updated(request.views, image_size=64)))), _IMAGES_FOR_THE_SHAPE
         )
         if not (sizes := [picture.size for picture in first]):
-            sample.drop_skipped()
+            case.drop_skipped()
         plan = resolve_model(
             request,
             DataSummary(
@@ -111,17 +111,17 @@ class CachedGallery:
 
         fit_whitening(encoder.network, plan.config, map(frozen_features, pictures(encoder.views)), runtime)
         begin_gallery_run(self.run, encoder.network, plan.config, None, overwrite=True)
-        self.run.update_manifest(whitened_on=len(sample))
+        self.run.update_manifest(whitened_on=len(case))
         return encoder
 
 
 def _pictures(sample: Dataset, views: Views) -> Iterator[list[Picture]]:
     """In batches. Of each case, as many images as make up the number for the whitening."""
     if not sample.has_cases:
-        yield from read_pictures(views, [one.path for one in sample.samples], sample.skipped)
-    for stack in (item for item in sample.items() if isinstance(item, Stack)):
+        yield from read_pictures(views, [one.path for one in sample.cases], sample.skipped)
+    for stack in (item for item in sample.inputs() if isinstance(item, CaseFiles)):
         try:
-            contents = contents_of(stack)
+            contents = open_case(stack)
             contents.parts = contents.parts[:: max(1, len(contents.parts) * len(sample) // _IMAGES_FOR_WHITENING)]
             found = [Picture(stack.path, "", one.size, one) for one in contents.reduced(views) if one is not None]
         except UnreadableImage as error:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from lookalike.console import note, progress_bar
-from lookalike.data.cases.stack import Stack, stamp_of
+from lookalike.data.cases.stack import CaseFiles, stamp_of
 from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
 from lookalike.errors import LookalikeError
@@ -41,7 +41,7 @@ def _write_embeddings(encoder: Encoder, data: DataSettings, out: Path, overwrite
         raise LookalikeError(f"{out} must end in .npz.")
     refuse_existing(out, overwrite)
     dataset = read_dataset(data, labelled=False, cases=encoder.description.cases)
-    items, size = dataset.items(), _CASES_IN_A_PART if dataset.has_cases else _IMAGES_IN_A_PART
+    items, size = dataset.inputs(), _CASES_IN_A_PART if dataset.has_cases else _IMAGES_IN_A_PART
     folder, parts = out.with_name(f".{out.name}.parts"), []
     with progress_bar("Embedding", len(items)) as advance:
         for start in range(0, len(items), size):
@@ -53,12 +53,12 @@ def _write_embeddings(encoder: Encoder, data: DataSettings, out: Path, overwrite
     except LookalikeError:
         remove(folder)
         raise
-    _join(parts, [str(sample.path) for sample in dataset.samples], sum(encoder.subspaces.sizes), out)
+    _join(parts, [str(case.path) for case in dataset.cases], sum(encoder.subspaces.sizes), out)
     remove(folder)
     return len(dataset)
 
 
-def _part(encoder: Encoder, items: Sequence[Path | Stack], folder: Path, advance: Callable[[float], None]) -> Path:
+def _part(encoder: Encoder, items: Sequence[Path | CaseFiles], folder: Path, advance: Callable[[float], None]) -> Path:
     """Its name depends on the model and the files, so that a part of any others is never taken for it."""
     path = folder / f"{key_of(encoder.identity, [(str(one), stamp_of(one)) for one in items]).hex()}.npz"
     if path.exists():
@@ -104,5 +104,5 @@ def cluster(
         raise LookalikeError(f"-k must lie between 2 and the number of images, {len(dataset)}, not {k}.")
     assignments = assign_clusters(dataset, encoder.embed_dataset(dataset), k)
     if out:
-        write_clusters(encoder.views, assignments, {str(item): item for item in dataset.items()}, out)
+        write_clusters(encoder.views, assignments, {str(item): item for item in dataset.inputs()}, out)
     return assignments

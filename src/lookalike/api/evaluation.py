@@ -18,7 +18,7 @@ from lookalike.console import muted, note, warn
 from lookalike.data.checks.inspection import inspect_dataset
 from lookalike.data.checks.leaks import leaked_queries
 from lookalike.data.class_names import ClassNames
-from lookalike.data.dataset import Dataset, Sample
+from lookalike.data.dataset import Case, Dataset
 from lookalike.data.reading import read_dataset
 from lookalike.data.run_data import open_run_data
 from lookalike.data.settings import DataSettings
@@ -206,7 +206,7 @@ def _hide_earlier_names(run: RunFolder, evaluation: Evaluation, cache: Cache) ->
 def _renew_inspection(run: RunFolder, evaluation: Evaluation, cache: Cache, hide_names: bool) -> None:
     if run.inspection.exists():
         with muted():
-            dataset = Dataset(list(evaluation.dataset.samples), kind=evaluation.dataset.kind)
+            dataset = Dataset(list(evaluation.dataset.cases), kind=evaluation.dataset.kind)
             dataset.grouped_by = evaluation.metrics["grouped_by"]
             inspection = inspect_dataset(dataset, evaluation.config.views.window, cache)
         inspection = replace(
@@ -256,9 +256,9 @@ def audit(run: Model | AnyPath, *, device: str | None = None, cache_dir: AnyPath
         cases = sorted(EditedGallery(folder, encoder.identity).cases(), key=lambda case: case.path)
         if not cases:
             raise LookalikeError(f"The gallery of {folder.path} is empty. Fill it with `lookalike index`.")
-        splits = {str(one.path): one.split for one in read_split(folder.split).samples}
+        splits = {str(one.path): one.split for one in read_split(folder.split).cases}
         samples = [
-            Sample(Path(one.path), one.label, one.group, splits.get(one.path, ""), images=one.images) for one in cases
+            Case(Path(one.path), one.label, one.group, splits.get(one.path, ""), images=one.images) for one in cases
         ]
         dataset = Dataset(samples, kind=encoder.description.label_kind)
         found = audit_cases(dataset, untrained or encoder, cache)
@@ -270,5 +270,5 @@ def audit(run: Model | AnyPath, *, device: str | None = None, cache_dir: AnyPath
     note(f"The page is {folder.audit / PAGE}, with {len(found.outliers):,} outliers too.")
     return Rows(
         {"path": str(sample.path), "label": sample.label, "suggested": one.suggested, "score": one.score}
-        for one, sample in ((one, found.samples[one.row]) for one in found.doubts)
+        for one, sample in ((one, found.cases[one.row]) for one in found.doubts)
     )

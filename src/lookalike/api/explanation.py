@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lookalike.console import warn
-from lookalike.data.cases.stack import Item, as_stack
+from lookalike.data.cases.stack import CaseInput, as_case_files
 from lookalike.errors import LookalikeError
 from lookalike.explain.attribution import Refiner
 from lookalike.explain.explanation import Explanation, explain_match
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 def explain_images(
     encoder: Encoder,
     predictor: Answering | None,
-    a: Item,
-    b: Item,
+    a: CaseInput,
+    b: CaseInput,
     out: Path | None,
     overwrite: bool,
     hide_names: bool,
@@ -31,7 +31,7 @@ def explain_images(
 ) -> tuple[Explanation, Callable[[], "Figure"]]:
     """Also returns a way to plot it. With `out`, it is drawn there."""
     if out:
-        check_picture_target(out, [one for item in (a, b) for one in as_stack(item).members], overwrite)
+        check_picture_target(out, [one for item in (a, b) for one in as_case_files(item).members], overwrite)
     shares, window = encoder.subspaces.shares(appearance=appearance), encoder.views.settings.window
     match = explain_match(encoder, a, b, shares, refine)
     why = match.explanation

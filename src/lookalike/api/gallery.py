@@ -49,7 +49,7 @@ def index(
     like, cases = read_config(run.config).data, encoder.description.cases
     if like.join:  # It may hold the groups.
         data = updated(data, **inherited_data(data.model_dump(exclude_defaults=True), like, OF_THE_SECOND_TABLE))
-    known = read_split(run.split).samples
+    known = read_split(run.split).cases
     dataset = read_dataset(data, labelled=False, like=like, cases=cases, known=known)
     warn_of_equal_ids(known, dataset)
     source = absolute(data.source)
@@ -74,7 +74,7 @@ def index_anew(
     if home:
         given = data.model_dump(exclude_defaults=True)
         data = updated(data, **inherited_data(given, data_settings_of(home.path)))
-        known = read_split(run_of(home.path).split).samples if run_of(home.path).marker.exists() else []
+        known = read_split(run_of(home.path).split).cases if run_of(home.path).marker.exists() else []
         folder_labels = data.folder_labels if folder_labels is None else folder_labels
     config = request_for_model(encoder.description, data)
     dataset = read_dataset(config.data, labelled=False, cases=encoder.description.cases, known=known)

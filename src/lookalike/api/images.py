@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from lookalike.data.cases.joining import as_item, cases_in
-from lookalike.data.cases.stack import CaseKind, Item
+from lookalike.data.cases.joining import as_case_input, cases_in
+from lookalike.data.cases.stack import CaseInput, CaseKind
 from lookalike.data.images.held import AnyImage, HeldImage, held_image
 from lookalike.data.tables.frames import is_frame
 from lookalike.errors import LookalikeError
@@ -26,28 +26,28 @@ def as_images(images: Images) -> list[AnyImage]:
     return [_as_image(one, f"image {number}") for number, one in enumerate(_each(images), 1)]
 
 
-def as_items(items: Images, kind: CaseKind) -> list[Item]:
+def as_case_inputs(items: Images, kind: CaseKind) -> list[CaseInput]:
     """A list within the list is one case."""
     return [_as_item(one, f"image {number}", kind) for number, one in enumerate(_each(items), 1)]
 
 
-def as_queries(items: Images, kind: CaseKind) -> list[Item]:
-    """As `as_items`, but a folder may hold many cases."""
-    found: list[Item] = []
+def as_queries(items: Images, kind: CaseKind) -> list[CaseInput]:
+    """As `as_case_inputs`, but a folder may hold many cases."""
+    found: list[CaseInput] = []
     for number, one in enumerate(_each(items), 1):
         holds_cases = kind.whole and isinstance(one, str | PathLike) and Path(one).expanduser().is_dir()
         found += cases_in(Path(one), kind) if holds_cases else [_as_item(one, f"image {number}", kind)]
     return found
 
 
-def as_one_item(item: Images, name: str, kind: CaseKind) -> Item:
+def as_one_case_input(item: Images, name: str, kind: CaseKind) -> CaseInput:
     is_case = kind.whole and isinstance(item, list | tuple)
-    return _as_item(item, name, kind) if is_case else as_item(as_image(item, name), kind)
+    return _as_item(item, name, kind) if is_case else as_case_input(as_image(item, name), kind)
 
 
-def _as_item(item: Any, name: str, kind: CaseKind) -> Item:
+def _as_item(item: Any, name: str, kind: CaseKind) -> CaseInput:
     is_case = isinstance(item, list | tuple) and all(not isinstance(one, list | tuple | int | float) for one in item)
-    return as_item(as_images(item) if is_case else _as_image(item, name), kind)
+    return as_case_input(as_images(item) if is_case else _as_image(item, name), kind)
 
 
 def as_image(image: Images, name: str) -> AnyImage:

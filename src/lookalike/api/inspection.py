@@ -101,20 +101,20 @@ def score_file(file: Path, data: Path, on: Split | None, options: DataOptions) -
     """Score every image in the file or, with `on`, those of that split of the data."""
     paths, vectors = read_embeddings(file)
     dataset = read_dataset(data_settings(data, options))
-    samples = matching_samples(paths, dataset.samples, file, data)
-    rows = [row for row, sample in enumerate(samples) if on in (None, sample.split)]
+    cases = matching_samples(paths, dataset.cases, file, data)
+    rows = [row for row, case in enumerate(cases) if on in (None, case.split)]
     if not rows:
         raise LookalikeError(f"{data} marks none of the embedded images as {on}. Leave out --on, or name the --split.")
-    if len(splits := sorted({samples[row].split for row in rows})) > 1:
+    if len(splits := sorted({cases[row].split for row in rows})) > 1:
         note(f"Scoring {some_of(splits)} together. To score the test split alone, pass --on test.")
     leaked = np.zeros(len(rows), bool)
     if splits in (["val"], ["test"]):
         # No image is read here, so only groups can show a leak, and duplicates cannot.
-        leaked_paths = {dataset.samples[row].path for row in leaked_rows(dataset, splits[0])}
-        leaked = np.array([samples[row].path in leaked_paths for row in rows])
+        leaked_paths = {dataset.cases[row].path for row in leaked_rows(dataset, splits[0])}
+        leaked = np.array([cases[row].path in leaked_paths for row in rows])
 
     def scored(chosen: list[int]) -> Metrics:
-        labels, groups = [samples[row].label for row in chosen], [samples[row].group for row in chosen]
+        labels, groups = [cases[row].label for row in chosen], [cases[row].group for row in chosen]
         return score_as(dataset.kind, vectors[chosen], labels, groups)
 
     metrics, leaks = scored(rows), []

@@ -22,7 +22,7 @@ from lookalike.api.arguments import (
 )
 from lookalike.api.embedding import cluster
 from lookalike.api.explanation import explain_images
-from lookalike.api.images import Concepts, Images, as_items, as_one_item, as_queries
+from lookalike.api.images import Concepts, Images, as_case_inputs, as_one_case_input, as_queries
 from lookalike.api.results import DrawnExplanation, Matches, Rows, Scores
 from lookalike.api.segmentation import Segmentation
 from lookalike.data.cases.stack import CaseKind
@@ -107,7 +107,7 @@ class Model:
         """
         subspaces = self._encoder.subspaces
         scales = np.sqrt(subspaces.scales(subspaces.shares(appearance=appearance)))
-        return self._encoder.embed_files(as_items(paths, self._cases)) * scales
+        return self._encoder.embed_files(as_case_inputs(paths, self._cases)) * scales
 
     def predict(self, images: Images, *, level: float = DEFAULT_LEVEL, per_image: bool = False) -> Answer:
         """Give each class a probability that is calibrated on validation, and name those that cannot be ruled out.
@@ -123,7 +123,7 @@ class Model:
         Returns:
             The probabilities and the differential of each image, in their order, and what they rest on.
         """
-        chunks = self._predictor.answer_each(as_items(images, self._cases), None, level, per_image)
+        chunks = self._predictor.answer_each(as_case_inputs(images, self._cases), None, level, per_image)
         return joined_answers([answer for answer, _ in chunks])
 
     def explain(
@@ -153,7 +153,10 @@ class Model:
         Returns:
             The similarity, and the shares of it that each subspace and each region has. A notebook draws it.
         """
-        first, second = as_one_item(a, "first image", self._cases), as_one_item(b, "second image", self._cases)
+        first, second = (
+            as_one_case_input(a, "first image", self._cases),
+            as_one_case_input(b, "second image", self._cases),
+        )
         target, hides_names = optional_path(out), bool(self._folder and self._folder.hides_names)
         predictor = self._predictor if self._folder else None
         refine = None

@@ -81,8 +81,8 @@ def _predict_rows(predictor: RunPredictor, dataset: Dataset, level: float, per_i
     rows: list[dict[str, Any]] = []
     said: set[str] = set()
     # Lazily, since the encoder notes an unreadable file only once it has come to it.
-    readable = (sample.path for sample in dataset.samples if str(sample.path) not in dataset.skipped)
-    for answer, encoded in predictor.answer_each(dataset.items(), dataset.skipped, level, per_image):
+    readable = (sample.path for sample in dataset.cases if str(sample.path) not in dataset.skipped)
+    for answer, encoded in predictor.answer_each(dataset.inputs(), dataset.skipped, level, per_image):
         for text in answer.notes:
             if text not in said:
                 said.add(text)

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from lookalike.data.cases.contents import Contents, Part, contents_of, cover_of
-from lookalike.data.cases.joining import as_item
-from lookalike.data.cases.stack import CaseKind, Stack, as_stack, stamp_of
+from lookalike.data.cases.contents import CaseImages, Part, cover_of, open_case
+from lookalike.data.cases.joining import as_case_input
+from lookalike.data.cases.stack import CaseFiles, CaseKind, as_case_files, stamp_of
 from lookalike.data.images.archives import file_of
 from lookalike.data.images.held import HeldImage
 from lookalike.data.images.pictures import Picture, digest_of, picture_of
@@ -24,7 +24,7 @@ from lookalike.errors import LookalikeError, Message
 from lookalike.explain.attribution import Attribution, attribution_of
 from lookalike.explain.explanation import explain, pair_shares
 from lookalike.gallery.answer import Answer
-from lookalike.gallery.case import Case, NoSuchCase
+from lookalike.gallery.case import GalleryCase, NoSuchCase
 from lookalike.gallery.evidence import evidence_in
 from lookalike.gallery.search import REGIONS_NEED_ONE_IMAGE, Result, Searcher, SearchOptions
 from lookalike.gallery.store import Gallery
@@ -47,7 +47,7 @@ class _Single:
 
 @dataclass(frozen=True)
 class _Many:
-    contents: Contents
+    contents: CaseImages
     vector: np.ndarray
     parts: np.ndarray
     """(P, D). Both have the subspaces' shares that were asked for."""
@@ -57,9 +57,9 @@ class _Many:
 class Queries:
     def __init__(self, searcher: Searcher) -> None:
         self._searcher, self._encoder = searcher, searcher.encoder
-        self.files = CaseFiles(searcher.gallery)
+        self.files = GalleryFiles(searcher.gallery)
 
-    def search(self, query: bytes | Case, options: SearchOptions, without: Sequence[Case] = ()) -> Result:
+    def search(self, query: bytes | GalleryCase, options: SearchOptions, without: Sequence[GalleryCase] = ()) -> Result:
         """The cases in `without`, and a query that is itself a case, are left out together with their groups."""
         if isinstance(query, bytes):
             picture, encoded = self._read_upload(query)
@@ -79,7 +79,12 @@ class Queries:
         return self._searcher.predictor.answer(encoded or self._encoder.encode_images([picture.reduced]), level)
 
     def explain(
-        self, asked: bytes | Case, match: Case, options: SearchOptions, number: int | None, query_number: int | None
+        self,
+        asked: bytes | GalleryCase,
+        match: GalleryCase,
+        options: SearchOptions,
+        number: int | None,
+        query_number: int | None,
     ) -> dict[str, Any]:
         """Return the explanation's JSON, with the best matches of each cell.
 
@@ -111,7 +116,7 @@ class Queries:
         found |= {"matches_a": _best(shares), "matches_b": _best(shares.T)}
         return why.as_json() | found | {"from_preview": query.from_preview or case.from_preview}
 
-    def _side(self, side: bytes | Case, options: SearchOptions) -> _Single | _Many:
+    def _side(self, side: bytes | GalleryCase, options: SearchOptions) -> _Single | _Many:
         scales = self._searcher.scales(options)
         if isinstance(side, bytes):
             if not (clip := self._encode_clip(side)):
@@ -147,16 +152,16 @@ class Queries:
     def _encode_clip(self, content: bytes) -> EncodedCase | None:
         """An uploaded file with every one of its frames, or None if it is a single image."""
         upload = HeldImage("upload", content)
-        if not isinstance(as_item(upload, CaseKind()), Stack):
+        if not isinstance(as_case_input(upload, CaseKind()), CaseFiles):
             return None
-        return self._encoder.encode_case(as_stack(as_item(upload, self._encoder.description.cases)))
+        return self._encoder.encode_case(as_case_files(as_case_input(upload, self._encoder.description.cases)))
 
     def _read_picture(self, source: Source) -> Picture:
         """A model of cases gets an uploaded DICOM file in the tones that it would have in a series."""
         views, cases = self._encoder.views, self._encoder.description.cases
         if not (cases.whole and isinstance(source, bytes) and is_dicom(source[:DICOM_MARK_ENDS])):
             return picture_of(source, Path(), views)
-        image = cover_of(as_stack(HeldImage("", source)), views.settings.window, 0)
+        image = cover_of(as_case_files(HeldImage("", source)), views.settings.window, 0)
         return Picture(Path(), digest_of(source), image.size, views.reduce(image))
 
 
@@ -168,7 +173,7 @@ def _best(shares: np.ndarray) -> list[list[tuple[int, float]]]:
     ]
 
 
-class CaseFiles:
+class GalleryFiles:
     """A case's own files, as long as they are the ones that were indexed."""
 
     def __init__(self, gallery: Gallery) -> None:
@@ -179,7 +184,7 @@ class CaseFiles:
             raise NoSuchCase
         return preview
 
-    def source(self, case: Case) -> tuple[Source, bool]:
+    def source(self, case: GalleryCase) -> tuple[Source, bool]:
         """The file of a single image, or else the preview; and whether it is the latter."""
         with suppress(UnreadableImage):
             is_there = not case.images and file_of(file := Path(case.path)).is_file()
@@ -187,20 +192,20 @@ class CaseFiles:
                 return file, False
         return self.preview(case.id), True
 
-    def contents(self, case: Case) -> Contents | None:
+    def contents(self, case: GalleryCase) -> CaseImages | None:
         """Of a case of many images. They stay open, so that a step to the next slice reads only that."""
-        if not isinstance(stack := case.item, Stack):
+        if not isinstance(stack := case.input, CaseFiles):
             return None
         stamp = str(stack.stamp())
         return self._opened(stack, stamp, None if stamp == case.stamp else case.digest)
 
 
-def part_of(contents: Contents, number: int) -> Part:
+def part_of(contents: CaseImages, number: int) -> Part:
     if not 0 <= number < len(contents.parts):
         raise LookalikeError(Message(f"The case has only {len(contents.parts):,} images."))
     return contents.parts[number]
 
 
-def _opened(stack: Stack, stamp: str, digest: str | None) -> Contents | None:
+def _opened(stack: CaseFiles, stamp: str, digest: str | None) -> CaseImages | None:
     """The stamp only keys the cache."""
-    return contents_of(stack) if digest is None or stack.digest() == digest else None
+    return open_case(stack) if digest is None or stack.digest() == digest else None

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from lookalike.api.images import Concepts, Images, as_queries
 from lookalike.console import note, progress_bar, warn
-from lookalike.data.cases.joining import as_item
-from lookalike.data.cases.stack import CaseKind, Item, Stack
+from lookalike.data.cases.joining import as_case_input
+from lookalike.data.cases.stack import CaseFiles, CaseInput, CaseKind
 from lookalike.data.class_names import ClassNames
 from lookalike.data.dataset import Dataset
 from lookalike.data.images.files import absolute
@@ -31,7 +31,7 @@ _MOST_DRAWN, _MOST_IN_A_NOTEBOOK = 40, 8
 
 
 def search(
-    searcher: Searcher, queries: Iterable[Item], options: SearchOptions, out: Path | None, overwrite: bool
+    searcher: Searcher, queries: Iterable[CaseInput], options: SearchOptions, out: Path | None, overwrite: bool
 ) -> tuple[list[dict[str, Any]], Callable[[], "Figure"]]:
     """One flat list, best first within each query, and a way to plot the first. A folder stands for its images."""
     sets = [_images_of(query, searcher.encoder.description.cases) for query in queries]
@@ -40,7 +40,7 @@ def search(
         check_picture_target(
             out,
             [
-                *(one for own in paths for one in (own.members if isinstance(own, Stack) else [own])),
+                *(one for own in paths for one in (own.members if isinstance(own, CaseFiles) else [own])),
                 *(Path(case.path) for case in searcher.gallery.cases([case_id(absolute(out))])),
             ],
             overwrite,
@@ -93,7 +93,7 @@ def search(
     return rows, plot
 
 
-def _marked(encoder: Encoder, examples: Iterable[Item]) -> list[Marked]:
+def _marked(encoder: Encoder, examples: Iterable[CaseInput]) -> list[Marked]:
     """A folder stands for its images."""
     items = [image for one in examples for image in _images_of(one, encoder.description.cases)[0]]
     check_example_count(len(items))
@@ -104,14 +104,14 @@ def _marked(encoder: Encoder, examples: Iterable[Item]) -> list[Marked]:
     ]
 
 
-def _images_of(query: Item, cases: CaseKind) -> tuple[Sequence[Item], Dataset | None]:
+def _images_of(query: CaseInput, cases: CaseKind) -> tuple[Sequence[CaseInput], Dataset | None]:
     """Of a folder, also its data set, in which unreadable files are noted."""
     if not isinstance(query, Path):
         return [query], None
     if not (path := absolute(query)).is_dir():
-        return [as_item(path, cases)], None
+        return [as_case_input(path, cases)], None
     dataset = read_dataset(DataSettings(source=str(path), whole_slides=True), labelled=False, cases=cases)
-    return dataset.items(), dataset
+    return dataset.inputs(), dataset
 
 
 def _rows(query: Path, result: Result) -> list[dict[str, Any]]:

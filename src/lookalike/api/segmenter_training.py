@@ -93,14 +93,14 @@ def evaluate_masks(
         dataset.check_skipped()
         rows, left_out = unseen_rows(run, config, dataset, on)
         trained = trained_samples(run, config, dataset)
-        new = [replace(dataset.samples[row], split=OTHER) for row in rows]
+        new = [replace(dataset.cases[row], split=OTHER) for row in rows]
         both, near_copies = beside_training(dataset, new, trained, config, cache)
-        kept = {one.path for one in both.samples if one.split == OTHER}
-        rows = np.array([row for row in rows if dataset.samples[row].path in kept], int)
+        kept = {one.path for one in both.cases if one.split == OTHER}
+        rows = np.array([row for row in rows if dataset.cases[row].path in kept], int)
         if not len(rows):
             raise LookalikeError(f"Apart from images that the run trained on, {data} has none to score.")
-        leaked = rows[leaked_samples(run, [dataset.samples[row] for row in rows], trained, dataset)]
-        true_masks = Masks(masks, [one.path for one in dataset.samples])
+        leaked = rows[leaked_samples(run, [dataset.cases[row] for row in rows], trained, dataset)]
+        true_masks = Masks(masks, [one.path for one in dataset.cases])
         metrics = Assessment(segmenter, dataset, true_masks, rows, OTHER, leaked).metrics
         return metrics | {"trained_images_left_out": left_out, "near_copies_left_out": near_copies}
 
@@ -109,7 +109,7 @@ def evaluate_masks(
     runtime, network = choose_runtime(device), load_network(run.model)
     dataset, _ = open_run_data(run, network.views, cache, on)
     label_for_masks(dataset, model, settings)
-    true_masks = Masks(masks, [one.path for one in dataset.samples])
+    true_masks = Masks(masks, [one.path for one in dataset.cases])
     assessment = Assessment(segmenter, dataset, true_masks, dataset.rows(on), on, leaked_rows(dataset, on))
     if on == "test" or not run.mask_metrics.exists() or read_json(run.mask_metrics, "mask metrics")["split"] != "test":
         with locked(run.path):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lookalike.console import note, warn
-from lookalike.data.dataset import Dataset, Sample
+from lookalike.data.dataset import Case, Dataset
 from lookalike.data.images.archives import file_of
 from lookalike.data.images.files import absolute
 from lookalike.data.moved_images import Move, find_move
@@ -151,8 +151,8 @@ def _use_of(found: Withdrawal, run: RunFolder, encoder: TorchEncoder | None) -> 
     return (train + val, 0) if read_config(run.config).budget.refit else (train, val)
 
 
-def _without(samples: Sequence[Sample], found: Withdrawal) -> Dataset:
-    return Dataset([one for one in samples if str(one.path) not in found.splits])
+def _without(cases: Sequence[Case], found: Withdrawal) -> Dataset:
+    return Dataset([one for one in cases if str(one.path) not in found.splits])
 
 
 def _after(manifest: Manifest, found: Withdrawal, removal: Removal) -> Manifest:
@@ -179,13 +179,13 @@ def relocate(run: RunFolder, folder: Path) -> None:
     with locked(run.path):
         if being_withdrawn(run.path):
             raise LookalikeError(f"A removal has not ended. Finish it with `lookalike remove {run.path}`.")
-        manifest, samples, config = run.read_manifest(), read_split(run.split).samples, read_config(run.config)
+        manifest, samples, config = run.read_manifest(), read_split(run.split).cases, read_config(run.config)
         if not samples:
             raise LookalikeError(
                 f"{run.path} has no split, or all its images were withdrawn. `lookalike index` finds moved cases."
             )
         move = find_move(samples, absolute(folder))
-        moved = [replace(sample, path=move.image(sample.path, sample.digest)) for sample in samples]
+        moved = [replace(case, path=move.image(case.path, case.digest)) for case in samples]
         paths = _moved_settings(config.table()["data"], move, [one.path for one in moved if file_of(one.path).exists()])
         write_config(run.config, updated(config, data=updated(config.data, **paths)))
         manifest.asked.get("data", {}).update(paths)  # A run that hides names has these only in its config.
@@ -201,7 +201,7 @@ def relocate(run: RunFolder, folder: Path) -> None:
     note(
         f"{count:,} of the run's images and {cases:,} of its gallery's cases have moved from {move.old} to {move.new}."
     )
-    if missing := [sample.path for sample in moved if not file_of(sample.path).exists()]:
+    if missing := [case.path for case in moved if not file_of(case.path).exists()]:
         warn(f"{len(missing):,} images are still missing: {some_of(missing, 3)}. Repeat this with their folder.")
 
 

@@ -13,7 +13,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from lookalike.console import note, warn
-from lookalike.data.cases.stack import Stack, item_of
+from lookalike.data.cases.stack import CaseFiles, case_input_of
 from lookalike.data.images.faults import NO_PIXELS, NOT_AN_IMAGE, is_no_fault
 from lookalike.data.labels import Classes, LabelKind, Labels
 from lookalike.errors import LookalikeError, Message, some_of
@@ -31,7 +31,7 @@ class UnnamedLabels(Unlabelled):
 
 
 @dataclass(frozen=True, slots=True)
-class Sample:
+class Case:
     """One image, or one case of many. An empty text means "not known"."""
 
     path: Path
@@ -43,18 +43,18 @@ class Sample:
     duplicate_of: str = ""
     """Images that show the same picture all have one of their digests here."""
     images: str = ""
-    """For a case of many images, `Stack.text`."""
+    """For a case of many images, `CaseFiles.text`."""
 
     @property
-    def item(self) -> Path | Stack:
-        return item_of(self.path, self.images)
+    def input(self) -> Path | CaseFiles:
+        return case_input_of(self.path, self.images)
 
 
 @dataclass
 class Dataset:
-    samples: list[Sample]
+    cases: list[Case]
     skipped: dict[str, str] = field(default_factory=dict)
-    """File or id → why it is not among the samples."""
+    """File or id → why it is not among the cases."""
     warnings: list[Message] = field(default_factory=list)
     kept: dict[Path, dict[str, str]] = field(default_factory=dict)
     """Each image's cells in the columns that were asked for."""
@@ -75,8 +75,8 @@ class Dataset:
     """The folder that was probably meant, if the one given only wraps it."""
     without_label: int = 0
     """How many rows or files were left out for having none."""
-    unlabelled: list[Sample] = field(default_factory=list)
-    """Their images, for a run's gallery. They are not among the samples."""
+    unlabelled: list[Case] = field(default_factory=list)
+    """Their images, for a run's gallery. They are not among the cases."""
     kind: LabelKind = field(default_factory=Classes)
     finding_columns: list[str] = field(default_factory=list)
     """If the findings were marked in columns, which say nothing of any other."""
@@ -85,10 +85,10 @@ class Dataset:
 
     @property
     def has_cases(self) -> bool:
-        return bool(self.samples) and all(sample.images for sample in self.samples)
+        return bool(self.cases) and all(case.images for case in self.cases)
 
-    def items(self) -> list[Path | Stack]:
-        return [sample.item for sample in self.samples]
+    def inputs(self) -> list[Path | CaseFiles]:
+        return [case.input for case in self.cases]
 
     @property
     def without_pixels(self) -> int:
@@ -97,10 +97,10 @@ class Dataset:
 
     @property
     def has_groups(self) -> bool:
-        return any(sample.group for sample in self.samples)
+        return any(case.group for case in self.cases)
 
     def __len__(self) -> int:
-        return len(self.samples)
+        return len(self.cases)
 
     def warn(self, text: str, names: Iterable[object] = (), limit: int = 8) -> None:
         """Say it now, and keep it for the report. Files, groups and the user's cells go in `names`, never in `text`."""
@@ -109,22 +109,22 @@ class Dataset:
             warn(message)
 
     def rows(self, split: str) -> np.ndarray:
-        return np.flatnonzero([sample.split == split for sample in self.samples])
+        return np.flatnonzero([case.split == split for case in self.cases])
 
     def labels(self) -> np.ndarray:
-        return np.array([sample.label for sample in self.samples])
+        return np.array([case.label for case in self.cases])
 
     def classes(self, split: str | None = None) -> list[str]:
-        return self.kind.classes(sample.label for sample in self.samples if split in (None, sample.split))
+        return self.kind.classes(case.label for case in self.cases if split in (None, case.split))
 
     def numbered(self, classes: Sequence[str] = ()) -> Labels:
         """`classes` are a model's, and come first."""
-        return self.kind.numbered([sample.label for sample in self.samples], classes)
+        return self.kind.numbered([case.label for case in self.cases], classes)
 
     def memberships(self, rows: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
         """A row and a class for each class that an image is a case of. One with several findings has several."""
         chosen = range(len(self)) if rows is None else rows.tolist()
-        pairs = [(row, part) for row in chosen for part in self.kind.parts(self.samples[row].label)]
+        pairs = [(row, part) for row in chosen for part in self.kind.parts(self.cases[row].label)]
         return np.array([row for row, _ in pairs], np.int64), np.array([part for _, part in pairs], str)
 
     def groups_of_classes(self, rows: np.ndarray | None = None) -> Counter[str]:
@@ -134,21 +134,21 @@ class Dataset:
 
     def groups(self) -> np.ndarray:
         """Number the sets of images that are joined by a shared group or by being duplicates."""
-        groups = group_codes(sample.group for sample in self.samples)
-        return connected(groups, group_codes(sample.duplicate_of or sample.digest for sample in self.samples))
+        groups = group_codes(case.group for case in self.cases)
+        return connected(groups, group_codes(case.duplicate_of or case.digest for case in self.cases))
 
     def set_splits(self, splits: Sequence[str] | np.ndarray) -> None:
-        names = (sys.intern(str(split)) for split in splits)  # Else each sample would hold a copy.
-        self.samples = [replace(sample, split=name) for sample, name in zip(self.samples, names, strict=True)]
+        names = (sys.intern(str(split)) for split in splits)  # Else each case would hold a copy.
+        self.cases = [replace(case, split=name) for case, name in zip(self.cases, names, strict=True)]
 
     def set_digests(self, digests: Sequence[str], unreadable: dict[str, str]) -> None:
-        """The `unreadable` move to `skipped`, and the other samples take the digests in turn."""
-        readable = (sample for sample in self.samples if str(sample.path) not in unreadable)
-        self.samples = [replace(one, digest=digest) for one, digest in zip(readable, digests, strict=True)]
+        """The `unreadable` move to `skipped`, and the other cases take the digests in turn."""
+        readable = (case for case in self.cases if str(case.path) not in unreadable)
+        self.cases = [replace(one, digest=digest) for one, digest in zip(readable, digests, strict=True)]
         self.skipped |= unreadable
 
     def drop_skipped(self) -> None:
-        self.samples = [sample for sample in self.samples if str(sample.path) not in self.skipped]
+        self.cases = [case for case in self.cases if str(case.path) not in self.skipped]
         self.check_skipped()
 
     def pass_over(self, kinds: dict[str, str]) -> None:
@@ -166,13 +166,13 @@ class Dataset:
         """List what was skipped, and stop if it is so much that the cause is probably systematic."""
         self.count_passed_over()
         if not self.skipped:
-            if self.passed_over and not self.samples:
+            if self.passed_over and not self.cases:
                 raise LookalikeError(f"None of the files is an image ({_counted(self.passed_over)}). Check the path.")
             return
         total = len(self) + len(self.skipped)
         names = (f"{name} ({reason})" for name, reason in self.skipped.items())
         summary = f"{len(self.skipped)} of {total} images could not be read"
-        if len(self.skipped) > max(3, 0.1 * total) or not self.samples:
+        if len(self.skipped) > max(3, 0.1 * total) or not self.cases:
             raise LookalikeError(
                 f"{summary}, too many to go on: {some_of(names, 10)}. Repair or remove them, or check --images."
             )
@@ -181,7 +181,7 @@ class Dataset:
 
 def class_counts(dataset: Dataset) -> Counter[tuple[str, str]]:
     """By class and split."""
-    return Counter((part, one.split) for one in dataset.samples for part in dataset.kind.parts(one.label))
+    return Counter((part, one.split) for one in dataset.cases for part in dataset.kind.parts(one.label))
 
 
 def duplicate_sets(dataset: Dataset) -> list[list[int]]:
@@ -190,15 +190,15 @@ def duplicate_sets(dataset: Dataset) -> list[list[int]]:
 
 def rows_sharing(dataset: Dataset, field: str) -> list[list[int]]:
     rows = defaultdict(list)
-    for row, sample in enumerate(dataset.samples):
-        if key := getattr(sample, field):
+    for row, case in enumerate(dataset.cases):
+        if key := getattr(case, field):
             rows[key].append(row)
     return [own for own in rows.values() if len(own) > 1]
 
 
 def differing(dataset: Dataset, sets: list[list[int]], field: str) -> list[list[int]]:
     """The sets of rows whose cases differ in this field, such as the label or the split."""
-    return [rows for rows in sets if len({getattr(dataset.samples[row], field) for row in rows} - {""}) > 1]
+    return [rows for rows in sets if len({getattr(dataset.cases[row], field) for row in rows} - {""}) > 1]
 
 
 def _kind(reason: str) -> str:

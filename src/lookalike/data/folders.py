@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 from unicodedata import normalize
 
-from lookalike.data.dataset import Dataset, Sample, Unlabelled, split_named
+from lookalike.data.dataset import Case, Dataset, Unlabelled, split_named
 from lookalike.data.images.faults import is_no_fault
 from lookalike.data.images.files import UNREAD_ADVICE, Found, is_hidden, is_paperwork_folder, search
 from lookalike.data.images.reader import PICTURE_SUFFIXES, UnreadableImage, decode
@@ -37,7 +37,7 @@ def read_folder(root: Path, labelled: bool) -> Dataset:
         for file, parts in folders.items():
             label = next((normalize("NFC", part) for part in parts if not split_named(part)), "")
             label = "" if _is_unlabelled(label) else label
-            dataset.samples.append(Sample(file, label, split=split_named("".join(parts[:1])) or ""))
+            dataset.cases.append(Case(file, label, split=split_named("".join(parts[:1])) or ""))
         return dataset
 
     loose = [file.relative_to(root) for file, parts in folders.items() if any(map(_is_unlabelled, parts[:2]))]
@@ -47,7 +47,7 @@ def read_folder(root: Path, labelled: bool) -> Dataset:
     others: set[str] = set()
     for file, parts in folders.items():
         if len(parts) > depth and (splits[parts[0]] or not depth):
-            dataset.samples.append(Sample(file, label=normalize("NFC", parts[depth]), split=splits[parts[0]] or ""))
+            dataset.cases.append(Case(file, label=normalize("NFC", parts[depth]), split=splits[parts[0]] or ""))
         elif parts and parts[0] in others:
             continue
         elif reason := _why_no_image(file):
@@ -61,13 +61,13 @@ def read_folder(root: Path, labelled: bool) -> Dataset:
             f"{root} mixes split folders with other folders of images: {some_of(sorted(others))}. "
             "Move those under train/, val/ or test/, or out of the data."
         )
-    if not dataset.samples:
+    if not dataset.cases:
         raise unlabelled
     if loose:
         dataset.without_label = len(loose)
         dataset.warn(f"{len(loose)} images lie in no class folder, and are neither trained on nor scored.", loose)
     _warn_of_empty_classes(dataset, root, filled, found, [name for name, split in splits.items() if split])
-    _warn_of_wrapping(dataset, root, {folders[sample.path] for sample in dataset.samples}, depth)
+    _warn_of_wrapping(dataset, root, {folders[case.path] for case in dataset.cases}, depth)
     return dataset
 
 

@@ -8,7 +8,7 @@ from itertools import zip_longest
 from pathlib import Path
 
 from lookalike.console import note
-from lookalike.data.dataset import Dataset, Sample
+from lookalike.data.dataset import Case, Dataset
 from lookalike.errors import LookalikeError
 
 _NAMED_PATIENT = r"(?i)(?<![a-z])((?:patient|subject|participant|person|pat|subj|sub|pt)[-_ ]?\d+)[^/]*$"
@@ -36,31 +36,29 @@ _SAMPLES_TO_TRY = 200
 
 def group_by_pattern(dataset: Dataset, pattern: str, root: Path) -> None:
     """A file that it does not match keeps the group that it had."""
-    groups = _captures([_below(sample.path, root) for sample in dataset.samples], pattern)
+    groups = _captures([_below(case.path, root) for case in dataset.cases], pattern)
     if not any(groups):
-        example = _below(dataset.samples[0].path, root)
+        example = _below(dataset.cases[0].path, root)
         raise LookalikeError(f"--group-pattern {pattern} matches none of the paths, such as {example}. Correct it.")
-    if missed := [one.path.name for one, group in zip(dataset.samples, groups, strict=True) if not group]:
+    if missed := [one.path.name for one, group in zip(dataset.cases, groups, strict=True) if not group]:
         dataset.warn(f"{len(missed):,} files do not match --group-pattern, and are not kept with their group.", missed)
-    found = {group: one for one, group in zip(dataset.samples, groups, strict=True) if group}
-    group, sample = next(iter(found.items()))
+    found = {group: one for one, group in zip(dataset.cases, groups, strict=True) if group}
+    group, case = next(iter(found.items()))
     count = f"{len(found):,} groups" if len(found) > 1 else "one group"
-    note(f"--group-pattern makes {count}, such as {group} for {_below(sample.path, root)}.")
+    note(f"--group-pattern makes {count}, such as {group} for {_below(case.path, root)}.")
     if len(found) == len(groups) - len(missed) > 1:
         dataset.warn("--group-pattern gives each image a group of its own. Put its brackets round the patient alone.")
     elif len(found) <= len(dataset.classes()) < len(dataset) / 2:
         dataset.warn("--group-pattern gives no more groups than there are classes. It may have caught a folder's name.")
-    dataset.samples = [replace(one, group=own or one.group) for one, own in zip(dataset.samples, groups, strict=True)]
+    dataset.cases = [replace(one, group=own or one.group) for one, own in zip(dataset.cases, groups, strict=True)]
     dataset.has_group_column, dataset.grouped_by = True, "a pattern in the file names"
 
 
 def share_matched(dataset: Dataset, pattern: str, root: Path) -> float:
-    return sum(map(bool, _captures([_below(one.path, root) for one in dataset.samples], pattern))) / len(dataset)
+    return sum(map(bool, _captures([_below(one.path, root) for one in dataset.cases], pattern))) / len(dataset)
 
 
-def groups_in_names(
-    dataset: Dataset, paths: list[Path], root: Path, classes: int, known: Sequence[Sample]
-) -> list[str]:
+def groups_in_names(dataset: Dataset, paths: list[Path], root: Path, classes: int, known: Sequence[Case]) -> list[str]:
     """Each path's group by the coarsest usual pattern that seems to find patients. Empty if there is no such pattern.
 
     Files that are named like the `known` samples of a run need no more evidence than that.
@@ -86,11 +84,11 @@ def groups_in_names(
     return [by_path[path] for path in paths]
 
 
-def pattern_that_fits(known: Sequence[Sample], paths: Sequence[Path]) -> str | None:
+def pattern_that_fits(known: Sequence[Case], paths: Sequence[Path]) -> str | None:
     """The usual pattern of file names that gave the `known` samples their groups, if these files are named alike."""
-    grouped = [sample for sample in known if sample.group]
+    grouped = [case for case in known if case.group]
     tried = grouped[:: max(1, len(grouped) // _SAMPLES_TO_TRY)]
-    names, groups = [sample.path.name for sample in tried], [sample.group for sample in tried]
+    names, groups = [case.path.name for case in tried], [case.group for case in tried]
     pattern = next((one for one in _NAME_PATTERNS if grouped and _captures(names, one) == groups), None)
     if pattern is None:
         return None

@@ -10,7 +10,7 @@ from pathlib import Path
 from lookalike.console import note, progress_bar
 from lookalike.data.cases.contents import is_dicom_file
 from lookalike.data.cases.stack import files_of
-from lookalike.data.dataset import Dataset, Sample, connected, group_codes
+from lookalike.data.dataset import Case, Dataset, connected, group_codes
 from lookalike.data.group_pattern import groups_in_names
 from lookalike.data.images.slides import box_of
 from lookalike.data.patients import hash_kind, hashes_of
@@ -48,14 +48,14 @@ class _Source:
 
 
 def find_groups(
-    dataset: Dataset, settings: DataSettings, root: Path, tag: str | None = None, known: Sequence[Sample] = ()
+    dataset: Dataset, settings: DataSettings, root: Path, tag: str | None = None, known: Sequence[Case] = ()
 ) -> None:
-    """Give each sample the id of the first source that has one for it, and say which sources were used.
+    """Give each case the id of the first source that has one for it, and say which sources were used.
 
     `tag` is a DICOM tag that the user chose. `known` are the samples of a run that these data are added to or compared
     with. They show which sources to trust in data that are too few to tell, such as the files of one new patient.
     """
-    files_by_sample = [_files_of(sample) for sample in dataset.samples]
+    files_by_sample = [_files_of(case) for case in dataset.cases]
     files = [file for own in files_by_sample for file in own]
     rows = [row for row, own in enumerate(files_by_sample) for _ in own]
     grouping = _Grouping(rows, may_merge_singles=not (settings.group or settings.group_pattern or tag))
@@ -63,22 +63,22 @@ def find_groups(
         grouping.add(source)
     is_chosen = any(source.is_named for source in grouping.used) or (dataset.has_group_column and dataset.has_groups)
     if settings.finds_groups and not is_chosen and not grouping.joins_ids():
-        paths = [_path_to_match(sample, root) for sample in dataset.samples]
+        paths = [_path_to_match(case, root) for case in dataset.cases]
         classes = 0 if settings.folder_labels is False else len(dataset.classes())
         if names := groups_in_names(dataset, paths, root, classes, known):
             grouping.add(_Source("the file names", [names[row] for row in rows]))
     if not dataset.has_group_column:
         # The reader has put the tiles of a slide, or the files of a table's folder, into one group.
-        slides = [file.name if box_of(dataset.samples[row].path) else "" for row, file in zip(rows, files, strict=True)]
-        ids = [dataset.samples[row].group or slide for row, slide in zip(rows, slides, strict=True)]
+        slides = [file.name if box_of(dataset.cases[row].path) else "" for row, file in zip(rows, files, strict=True)]
+        ids = [dataset.cases[row].group or slide for row, slide in zip(rows, slides, strict=True)]
         grouping.add(_Source("the slide" if any(slides) else "the folder", ids, merges=False))
 
     # A case lies in one group, even if its files have several ids.
     groups = dict(zip(rows, _merged(grouping.groups, rows), strict=True)) if len(files) > len(dataset) else None
     final = list(groups.values()) if groups else grouping.groups
-    dataset.samples = [
+    dataset.cases = [
         one if one.group == group else replace(one, group=group)
-        for one, group in zip(dataset.samples, final, strict=True)
+        for one, group in zip(dataset.cases, final, strict=True)
     ]
     dataset.id_columns = {}
     dataset.running_numbers |= {group for group in set(final) if not hash_kind(group) and is_running_number(group)}
@@ -86,7 +86,7 @@ def find_groups(
     dataset.grouped_by = ", then ".join(source.name for source in grouping.used)
     dataset.groups_were_found = not all(source.is_named for source in grouping.used)
     _say_what_was_used(dataset)
-    blank = [one.path.name for one in dataset.samples if not one.group and one.path.name.upper() != "DICOMDIR"]
+    blank = [one.path.name for one in dataset.cases if not one.group and one.path.name.upper() != "DICOMDIR"]
     if tag and blank and dataset.has_groups:
         dataset.warn(f"{len(blank):,} files have no patient id, and are not kept with their patient.", blank)
 
@@ -145,12 +145,12 @@ def _sources(
     files: list[Path],
     rows: list[int],
     tag: str | None,
-    known: Sequence[Sample],
+    known: Sequence[Case],
     grouping: _Grouping,
 ) -> Iterator[_Source]:
     """From the coarsest to the finest. DICOM's tags are read only if the table leaves something open."""
-    known_groups = {sample.group for sample in known} - {""}
-    trusted, labels = set(map(hash_kind, known_groups)), [dataset.samples[row].label for row in rows]
+    known_groups = {case.group for case in known} - {""}
+    trusted, labels = set(map(hash_kind, known_groups)), [dataset.cases[row].label for row in rows]
 
     def found(name: str, ids: list[str], kind: str | None, is_dicom: bool = False) -> _Source:
         # DICOM's study and series ids are unique, and show one patient even if each file got a new patient id.
@@ -188,7 +188,7 @@ def _sources(
         # A column that is merely called `group` may be finer than the table's patients.
         has_patients = any(hash_kind_of_title(title) == PATIENT for title in dataset.id_columns)
         is_named = bool(settings.group or settings.group_pattern) or not has_patients
-        ids = [dataset.samples[row].group for row in rows]
+        ids = [dataset.cases[row].group for row in rows]
         # Beside a column of patients, one that only repeats the classes names the arms of a study.
         if is_named or not repeats_the_classes(ids, labels):
             yield _Source(dataset.grouped_by, ids, is_named)
@@ -272,13 +272,13 @@ def _largest(groups: list[str]) -> int:
     return max(Counter(filter(None, groups)).values(), default=0)
 
 
-def _files_of(sample: Sample) -> list[Path]:
-    return files_of(sample.item) if sample.images else [_slide_or_file(sample.path)]
+def _files_of(case: Case) -> list[Path]:
+    return files_of(case.input) if case.images else [_slide_or_file(case.path)]
 
 
-def _path_to_match(sample: Sample, root: Path) -> Path:
+def _path_to_match(case: Case, root: Path) -> Path:
     """A pattern must not part the tiles of a slide, or the files of a folder that one row of a table lists."""
-    return root / sample.group if sample.group and not box_of(sample.path) else _slide_or_file(sample.path)
+    return root / case.group if case.group and not box_of(case.path) else _slide_or_file(case.path)
 
 
 def _slide_or_file(path: Path) -> Path:
@@ -286,11 +286,11 @@ def _slide_or_file(path: Path) -> Path:
 
 
 def _say_what_was_used(dataset: Dataset) -> None:
-    if not (groups := {sample.group for sample in dataset.samples} - {""}):
+    if not (groups := {case.group for case in dataset.cases} - {""}):
         return
     count = f"{len(groups):,} groups" if len(groups) > 1 else "one group"
     sentences = [f"{'Found' if dataset.groups_were_found else 'Using'} {count}, by {dataset.grouped_by}."]
-    if blank := sum(not sample.group for sample in dataset.samples):
+    if blank := sum(not case.group for case in dataset.cases):
         sentences.append(f"Each image without an id ({blank:,} of {len(dataset):,}) is a group of its own.")
     if any(map(hash_kind, groups)):
         sentences.append("Only keyed hashes of patient ids and DICOM's ids are stored.")

@@ -6,8 +6,8 @@ from itertools import product
 
 from lookalike.console import muted
 from lookalike.data.cases.joining import FOLDER, SERIES
-from lookalike.data.cases.stack import as_stack
-from lookalike.data.dataset import Dataset, Sample
+from lookalike.data.cases.stack import as_case_files
+from lookalike.data.dataset import Case, Dataset
 from lookalike.data.group_pattern import pattern_that_fits, share_matched
 from lookalike.data.images.files import absolute
 from lookalike.data.labels import Grades
@@ -53,13 +53,13 @@ def inherited_data(given: Table, earlier: DataSettings, only: frozenset[str] | N
     return taken
 
 
-def found_pattern(settings: Table, earlier: Sequence[Sample]) -> Table:
+def found_pattern(settings: Table, earlier: Sequence[Case]) -> Table:
     """The pattern that was found in an earlier run's file names, if the new files are too few to show it again."""
-    if settings.get("group") or settings.get("group_pattern") or not any(sample.group for sample in earlier):
+    if settings.get("group") or settings.get("group_pattern") or not any(case.group for case in earlier):
         return {}
     with suppress(LookalikeError), muted():
         dataset = read_dataset(parse_settings(DataSettings, settings | {"whole_slides": True}), labelled=False)
-        if not dataset.has_groups and (pattern := pattern_that_fits(earlier, [one.path for one in dataset.samples])):
+        if not dataset.has_groups and (pattern := pattern_that_fits(earlier, [one.path for one in dataset.cases])):
             return {"group_pattern": pattern}
     return {}
 
@@ -113,12 +113,12 @@ def _that_fit_the_images(settings: Table, offered: Table) -> Table:
         taken["group"] = tag
     if not (tiles or _those(offered, "grades", "group_pattern")) or not (dataset := _trial(settings | taken | tiles)):
         return taken
-    if any(sample.images and as_stack(sample.item).tiling for sample in dataset.samples):
+    if any(sample.images and as_case_files(sample.input).tiling for sample in dataset.cases):
         taken |= tiles | _those(offered, "whole_slides")
     if "grades" in offered:
         with suppress(LookalikeError):
             dataset.kind.check_can_be_ordered("the table")
-            Grades(tuple(offered["grades"])).as_grades(sample.label for sample in dataset.samples)
+            Grades(tuple(offered["grades"])).as_grades(sample.label for sample in dataset.cases)
             taken["grades"] = offered["grades"]
     pattern, root = offered.get("group_pattern"), root_of(parse_settings(DataSettings, settings))
     if pattern and not dataset.has_group_column and share_matched(dataset, pattern, root) > 1 / 2:

@@ -32,10 +32,10 @@ def suggest_grades(dataset: Dataset) -> None:
 
 
 def _distinct_labels(dataset: Dataset) -> set[str]:
-    return {sample.label for sample in dataset.samples}
+    return {case.label for case in dataset.cases}
 
 
 def _relabel(dataset: Dataset, kind: LabelKind, texts: dict[str, str]) -> None:
     dataset.kind = kind
     if texts:
-        dataset.samples = [replace(sample, label=texts.get(sample.label, sample.label)) for sample in dataset.samples]
+        dataset.cases = [replace(case, label=texts.get(case.label, case.label)) for case in dataset.cases]

@@ -4,8 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from lookalike.data.cases.stack import Stack
-from lookalike.data.dataset import Sample
+from lookalike.data.cases.stack import CaseFiles
+from lookalike.data.dataset import Case
 from lookalike.data.images.archives import file_of, is_archive
 from lookalike.data.images.files import walk
 from lookalike.data.images.frames import is_slide
@@ -41,13 +41,13 @@ class Move:
         )
 
 
-def find_move(samples: list[Sample], folder: Path) -> Move:
+def find_move(cases: list[Case], folder: Path) -> Move:
     """A few images are looked for by name and content. Of the moves that they suggest, the one that finds most wins."""
-    probes, moves, samples = defaultdict(list), set(), list(map(_by_its_first_file, samples))
-    missing = [sample for sample in samples if not file_of(sample.path).exists()] or samples
-    for sample in missing[:: max(1, len(missing) // _PROBES)]:
-        probes[sample.path.name].append(sample)
-    homes = {sample.path.parent.name for own in probes.values() for sample in own}
+    probes, moves, cases = defaultdict(list), set(), list(map(_by_its_first_file, cases))
+    missing = [case for case in cases if not file_of(case.path).exists()] or cases
+    for case in missing[:: max(1, len(missing) // _PROBES)]:
+        probes[case.path.name].append(case)
+    homes = {case.path.parent.name for own in probes.values() for case in own}
 
     def images_in(file: Path) -> list[Path]:
         return (
@@ -58,7 +58,7 @@ def find_move(samples: list[Sample], folder: Path) -> Move:
 
     for file in (image for one in walk(folder) for image in images_in(one) if image.name in probes):
         digest = digest_of(file)
-        moves |= {_between(sample.path, file) for sample in probes[file.name] if sample.digest in (digest, "")}
+        moves |= {_between(case.path, file) for case in probes[file.name] if case.digest in (digest, "")}
     if not moves:
         raise LookalikeError(
             f"{folder} holds none of the run's images, such as {missing[0].path.name}, under the same name and with "
@@ -67,13 +67,13 @@ def find_move(samples: list[Sample], folder: Path) -> Move:
     return max(sorted(moves, key=str), key=lambda move: sum(move(one.path) != one.path for one in missing))
 
 
-def _by_its_first_file(sample: Sample) -> Sample:
+def _by_its_first_file(case: Case) -> Case:
     """A case's digest is that of all its files, so one of them is known by its name alone."""
-    item = sample.item
+    item = case.input
     return (
-        Sample(Path(str(item.members[0])), digest=sample.digest * (len(item.members) == 1))
-        if isinstance(item, Stack)
-        else sample
+        Case(Path(str(item.members[0])), digest=case.digest * (len(item.members) == 1))
+        if isinstance(item, CaseFiles)
+        else case
     )
 
 

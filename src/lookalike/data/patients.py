@@ -11,7 +11,7 @@ from pathlib import Path
 from platformdirs import user_config_path
 
 from lookalike.console import note
-from lookalike.data.dataset import Dataset, Sample
+from lookalike.data.dataset import Case, Dataset
 from lookalike.data.tables.ids import PATIENT, SERIES, STUDY, hash_kind_of_title, holds_categories
 from lookalike.errors import LookalikeError
 from lookalike.storage.atomic import write_text
@@ -32,7 +32,7 @@ def hashes_of(ids: Iterable[str], kind: str) -> dict[str, str]:
 
 def hash_kept_columns(dataset: Dataset) -> None:
     """Hash each kept column that names patients, or that repeats the ids behind the samples' hashed groups."""
-    groups = {sample.path: sample.group for sample in dataset.samples if key_mark(sample.group)}
+    groups = {case.path: case.group for case in dataset.cases if key_mark(case.group)}
     # The tiles of a slide share one row.
     rows = list({id(cells): (cells, groups.get(path, "")) for path, cells in dataset.kept.items()}.values())
     for title in list(rows[0][0]) if rows else ():
@@ -81,10 +81,10 @@ def known_forms(groups: Iterable[str], known: Iterable[str]) -> dict[str, str]:
     return forms
 
 
-def with_known_groups(samples: Sequence[Sample], known: Iterable[Sample]) -> list[Sample]:
-    """So that one patient is not two when freshly read samples are compared with those that a run stored."""
-    forms = known_forms((one.group for one in samples), (one.group for one in known))
-    return [replace(one, group=forms[one.group]) if one.group in forms else one for one in samples]
+def with_known_groups(cases: Sequence[Case], known: Iterable[Case]) -> list[Case]:
+    """So that one patient is not two when freshly read cases are compared with those that a run stored."""
+    forms = known_forms((one.group for one in cases), (one.group for one in known))
+    return [replace(one, group=forms[one.group]) if one.group in forms else one for one in cases]
 
 
 def _by_hash(groups: set[str], hashed: set[str]) -> dict[str, str]:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from lookalike.console import muted, note
 from lookalike.data.cases.contents import is_dicom_file
-from lookalike.data.cases.joining import FOLDER, ROW, SERIES, as_item, join_cases
-from lookalike.data.cases.stack import CaseKind, Stack
-from lookalike.data.dataset import Dataset, Sample, Unlabelled
+from lookalike.data.cases.joining import FOLDER, ROW, SERIES, as_case_input, join_cases
+from lookalike.data.cases.stack import CaseFiles, CaseKind
+from lookalike.data.dataset import Case, Dataset, Unlabelled
 from lookalike.data.folders import read_folder
 from lookalike.data.group_pattern import group_by_pattern, share_matched
 from lookalike.data.groups import NoSuchIds, find_groups, stored_ids
@@ -34,7 +34,7 @@ def read_dataset(
     labelled: bool = True,
     like: DataSettings | None = None,
     cases: CaseKind | None = None,
-    known: Sequence[Sample] = (),
+    known: Sequence[Case] = (),
 ) -> Dataset:
     """If not `labelled`, labels are read where there are some, and an image needs none.
 
@@ -70,7 +70,7 @@ def read_dataset(
         settings = _with_cases_of(cases, settings, None)
         dataset = _read_without_table(source, settings, labelled)
     order_as_grades(dataset, settings)
-    if not dataset.samples:
+    if not dataset.cases:
         dataset.check_skipped()
         raise Unlabelled(f"{source} lists no labelled image. Check --label.")
 
@@ -78,21 +78,19 @@ def read_dataset(
     if pattern := settings.group_pattern or _pattern_of(like, settings, dataset):
         group_by_pattern(dataset, pattern, root)
     if labelled:
-        _refuse_near_spellings(
-            dataset.kind.named(sample.label for sample in dataset.samples), "", f"{source}: the labels"
-        )
-        _refuse_near_spellings({sample.group for sample in dataset.samples}, " ", f"{source}: the groups")
+        _refuse_near_spellings(dataset.kind.named(case.label for case in dataset.cases), "", f"{source}: the labels")
+        _refuse_near_spellings({case.group for case in dataset.cases}, " ", f"{source}: the groups")
     _refuse_near_spellings(set(dataset.case_names.values()), " ", f"{source}: the cases")
     if dataset.has_group_column and not pattern and (kind := hash_kind_of_title(settings.group or "")):
-        groups = stored_ids(dataset, [sample.group for sample in dataset.samples], kind)
-        dataset.samples = [replace(one, group=group) for one, group in zip(dataset.samples, groups, strict=True)]
+        groups = stored_ids(dataset, [case.group for case in dataset.cases], kind)
+        dataset.cases = [replace(one, group=group) for one, group in zip(dataset.cases, groups, strict=True)]
     keeps_slides_whole = labelled if settings.whole_slides is None else settings.whole_slides
     of_cases = cases.whole if cases else settings.whole_slides
     join_cases(dataset, settings.case_kind, keeps_slides_whole, of_cases, reads_frames)
-    if not dataset.samples:
+    if not dataset.cases:
         dataset.check_skipped()
     if settings.has_no_groups:
-        dataset.samples = [replace(sample, group="") for sample in dataset.samples]
+        dataset.cases = [replace(case, group="") for case in dataset.cases]
     else:
         tag = None if dataset.has_group_column else dicom_tag(settings.group or (like.group if like else None))
         try:
@@ -133,25 +131,25 @@ def _pattern_of(like: DataSettings | None, settings: DataSettings, dataset: Data
     return like.group_pattern if share_matched(dataset, like.group_pattern, root_of(settings)) == 1 else None
 
 
-def read_unlabelled(settings: DataSettings, labelled: Dataset) -> list[Sample]:
+def read_unlabelled(settings: DataSettings, labelled: Dataset) -> list[Case]:
     """The images that reading `labelled` left out for having no label."""
     if not labelled.without_label:
         return []
     try:
         with muted():
             whole = read_dataset(
-                updated(settings, whole_slides=labelled.has_cases), labelled=False, known=labelled.samples
+                updated(settings, whole_slides=labelled.has_cases), labelled=False, known=labelled.cases
             )
     except LookalikeError as error:
         labelled.warn("The images without a label cannot be listed, and stay out of the gallery.", [error])
         return []
     # The further files may link groups, or show groups that the labelled files alone did not.
-    known = {sample.path: sample.group for sample in labelled.samples}
-    renamed = {one.group: known[one.path] for one in whole.samples if one.group and known.get(one.path)}
+    known = {case.path: case.group for case in labelled.cases}
+    renamed = {one.group: known[one.path] for one in whole.cases if one.group and known.get(one.path)}
     return [
-        replace(sample, group=renamed.get(sample.group, sample.group))
-        for sample in whole.samples
-        if not sample.label and sample.path not in known
+        replace(case, group=renamed.get(case.group, case.group))
+        for case in whole.cases
+        if not case.label and case.path not in known
     ]
 
 
@@ -160,8 +158,10 @@ def read_image_or_dataset(settings: DataSettings, cases: CaseKind | None = None)
     source = absolute(settings.source)
     if is_member(source) or is_tile(source) or (source.is_file() and is_image(source)):
         kind = _with_cases_of(cases and updated(cases, by=None), settings, None).case_kind
-        item = as_item(source, updated(kind, whole=kind.whole or bool(kind.by)), reads_frames=not settings.has_no_cases)
-        return Dataset([Sample(source, images=item.text if isinstance(item, Stack) else "")])
+        item = as_case_input(
+            source, updated(kind, whole=kind.whole or bool(kind.by)), reads_frames=not settings.has_no_cases
+        )
+        return Dataset([Case(source, images=item.text if isinstance(item, CaseFiles) else "")])
     return read_dataset(updated(settings, find_groups=False), labelled=False, cases=cases)
 
 
@@ -203,7 +203,7 @@ def _read_without_table(source: Path, settings: DataSettings, labelled: bool) ->
         raise LookalikeError(f"{source} has no columns, so --case must be {FOLDER} or {SERIES}.")
     dataset = (read_folder if source.is_dir() else read_archive)(source, labelled)
     if settings.ignores_given_split:
-        dataset.samples = [replace(sample, split="") for sample in dataset.samples]
+        dataset.cases = [replace(case, split="") for case in dataset.cases]
     return dataset
 
 

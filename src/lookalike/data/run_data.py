@@ -14,9 +14,9 @@ from lookalike.storage.run_folder import RunFolder
 
 
 def require_images(run: RunFolder, dataset: Dataset) -> None:
-    if dataset.samples and not any(file_of(sample.path).exists() for sample in dataset.samples):
+    if dataset.cases and not any(file_of(case.path).exists() for case in dataset.cases):
         raise LookalikeError(
-            f"The images of {run.path}, such as {dataset.samples[0].path}, are no longer there. "
+            f"The images of {run.path}, such as {dataset.cases[0].path}, are no longer there. "
             "Put them back, or point the run at their new folder with `lookalike relocate RUN FOLDER`."
         )
 
@@ -31,15 +31,15 @@ def open_run_data(run: RunFolder, views: Views, cache: Cache, on: str = "train")
     dataset = read_run_split(run)
     if (empty := [one for one in (on, "train") if not len(dataset.rows(one))]) and run.read_manifest().withdrawn:
         raise LookalikeError(f"All {empty[0]} images of {run.path} were withdrawn. Train a new run.")
-    if not dataset.samples:
+    if not dataset.cases:
         raise LookalikeError(f"The model of {run.path} was not trained there, so the run has no split of its own.")
     if on in empty and run.read_manifest().folds is not None:
         raise LookalikeError(
             f"{run.path} has folds, and no {on} split. For one, train with --set data.validation_folds=0."
         )
     require_images(run, dataset)
-    recorded = {sample.path: sample.digest for sample in dataset.samples}
+    recorded = {case.path: case.digest for case in dataset.cases}
     images = decode_dataset(dataset, views, cache)
-    if changed := [sample.path.name for sample in dataset.samples if sample.digest != recorded[sample.path]]:
+    if changed := [case.path.name for case in dataset.cases if case.digest != recorded[case.path]]:
         dataset.warn(f"{len(changed)} images have changed since the training.", changed)
     return dataset, images

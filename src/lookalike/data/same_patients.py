@@ -9,12 +9,12 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from lookalike.console import muted, warn
-from lookalike.data.dataset import Dataset, Sample
+from lookalike.data.dataset import Case, Dataset
 from lookalike.data.patients import with_known_groups
 from lookalike.errors import some_of
 
 
-def apart_from_strangers(known: Sequence[Sample], other: Dataset) -> list[Sample]:
+def apart_from_strangers(known: Sequence[Case], other: Dataset) -> list[Case]:
     """A run's `known` samples, with new names for the groups that only happen to have an id of the `other` data."""
     strangers = _coinciding_groups(known, other)
     if strangers and other.same_patients is None:
@@ -26,19 +26,19 @@ def apart_from_strangers(known: Sequence[Sample], other: Dataset) -> list[Sample
     return [replace(one, group=f"{one.group} of the run") if one.group in strangers else one for one in known]
 
 
-def share_a_patients_picture(known: Iterable[Sample], new: Iterable[Sample]) -> bool:
+def share_a_patients_picture(known: Iterable[Case], new: Iterable[Case]) -> bool:
     """Whether a picture, or a near copy of it, has the same id on both sides."""
 
-    def pairs(samples: Iterable[Sample]) -> set[tuple[str, str]]:
-        return {(one.group, key) for one in samples for key in (one.digest, one.duplicate_of) if one.group and key}
+    def pairs(cases: Iterable[Case]) -> set[tuple[str, str]]:
+        return {(one.group, key) for one in cases for key in (one.digest, one.duplicate_of) if one.group and key}
 
     return not pairs(known).isdisjoint(pairs(new))
 
 
-def warn_of_equal_ids(known: Sequence[Sample], added: Dataset) -> None:
+def warn_of_equal_ids(known: Sequence[Case], added: Dataset) -> None:
     """For data that are `added` to a gallery. Equal ids stay one group there, so that a removal misses no image."""
     with muted():
-        known = with_known_groups(known, added.samples)
+        known = with_known_groups(known, added.cases)
     if doubtful := _coinciding_groups(known, added):
         warn(
             f"{len(doubtful):,} of these ids also occur in the run, and are running numbers in another folder. "
@@ -62,14 +62,14 @@ def warn_of_mixed_groups(groups: Collection[str], cases: Iterable[tuple[str, Col
             )
 
 
-def _coinciding_groups(known: Sequence[Sample], other: Dataset) -> set[str]:
-    shared = {one.group for one in known} & {one.group for one in other.samples} - {""}
+def _coinciding_groups(known: Sequence[Case], other: Dataset) -> set[str]:
+    shared = {one.group for one in known} & {one.group for one in other.cases} - {""}
     if other.same_patients is not None:
         return set() if other.same_patients else shared
-    if not shared or share_a_patients_picture(known, other.samples):
+    if not shared or share_a_patients_picture(known, other.cases):
         return set()
     folders = {one.path.parent for one in known}
     holding_all = set.intersection(*({folder, *folder.parents} for folder in folders))
     root = max(holding_all, key=lambda folder: len(folder.parts), default=None)
-    lie_among_them = root and any(one.path.is_relative_to(root) for one in other.samples)
+    lie_among_them = root and any(one.path.is_relative_to(root) for one in other.cases)
     return set() if lie_among_them else shared & other.running_numbers

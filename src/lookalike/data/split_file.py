@@ -8,7 +8,7 @@ from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 
-from lookalike.data.dataset import Dataset, Sample
+from lookalike.data.dataset import Case, Dataset
 from lookalike.errors import LookalikeError
 from lookalike.storage.atomic import write_text
 from lookalike.storage.run_folder import MARKER, RunFolder
@@ -16,23 +16,21 @@ from lookalike.storage.spreadsheet import csv_lines, csv_rows
 
 
 def write_split(path: Path, dataset: Dataset) -> None:
-    has_cases = any(sample.images for sample in dataset.samples)
-    names = [field.name for field in fields(Sample) if field.name != "images" or has_cases] * bool(dataset)
-    write_text(
-        path, csv_lines(chain([names], ([str(getattr(one, name)) for name in names] for one in dataset.samples)))
-    )
+    has_cases = any(case.images for case in dataset.cases)
+    names = [field.name for field in fields(Case) if field.name != "images" or has_cases] * bool(dataset)
+    write_text(path, csv_lines(chain([names], ([str(getattr(one, name)) for name in names] for one in dataset.cases))))
 
 
 def read_split(path: Path) -> Dataset:
     return Dataset(list(split_samples(path)))
 
 
-def split_samples(path: Path, with_withdrawn: bool = False) -> Iterator[Sample]:
+def split_samples(path: Path, with_withdrawn: bool = False) -> Iterator[Case]:
     """One at a time, since a million at once take most of a gigabyte."""
     withdrawn = frozenset() if with_withdrawn else being_withdrawn(path.parent)
     try:
         with closing(csv_rows(path)) as rows:
-            yield from (Sample(Path(row.pop("path")), **row) for row in rows if row["path"] not in withdrawn)
+            yield from (Case(Path(row.pop("path")), **row) for row in rows if row["path"] not in withdrawn)
     except (OSError, csv.Error, KeyError, TypeError, AttributeError) as error:
         raise LookalikeError(f"{path} is missing or damaged. Restore it from a copy.") from error
 

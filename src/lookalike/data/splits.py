@@ -23,7 +23,7 @@ _MOST_GROUPS_FOR_FOLDS = 300
 def check_classes(dataset: Dataset, source: str) -> None:
     counts = Counter(dataset.memberships()[1].tolist())
     suggest_grades(dataset)
-    dataset.kind.check_for_training([sample.label for sample in dataset.samples], source)
+    dataset.kind.check_for_training([case.label for case in dataset.cases], source)
     if len(counts) < 2 and dataset.inner_folder:
         raise LookalikeError(
             f"{source} has only one class, {next(iter(counts))!r}. Training needs at least two: "
@@ -50,7 +50,7 @@ def assign_splits(dataset: Dataset, settings: DataSettings) -> None:
     With too few labels for that there is no validation split, and folds of the training split take its place.
     """
     rng = np.random.default_rng(settings.split_seed)
-    splits = np.array([sample.split or "train" for sample in dataset.samples], dtype="U5")
+    splits = np.array([case.split or "train" for case in dataset.cases], dtype="U5")
     if settings.unseen_classes:
         splits = _split_by_class(dataset, rng)
     if settings.split_from:
@@ -59,7 +59,7 @@ def assign_splits(dataset: Dataset, settings: DataSettings) -> None:
         splits = _with_test_fold(dataset, settings, *settings.test_fold)
     if "train" not in splits:
         raise LookalikeError(f"The split in {settings.source} has no training images. Mark some as train.")
-    given = {"test"} if settings.test_fold else {sample.split for sample in dataset.samples}
+    given = {"test"} if settings.test_fold else {case.split for case in dataset.cases}
     if missing := [split for split in SPLITS if split not in splits]:
         rows = np.flatnonzero(splits == "train")
         splits[rows] = _deal(dataset, rows, ["train", *reversed(missing)], rng)
@@ -118,7 +118,7 @@ def _check_can_fold(dataset: Dataset, source: str) -> None:
 def _with_test_fold(dataset: Dataset, settings: DataSettings, fold: int, count: int) -> np.ndarray:
     if settings.unseen_classes or settings.split_from:
         raise LookalikeError("Folds make a split of their own. Leave out --unseen-classes and --split-from.")
-    if any(sample.split for sample in dataset.samples):
+    if any(case.split for case in dataset.cases):
         note("The folds are made of all images, so the given split is not used.")
     folds = deal_folds(_strata(dataset), dataset.groups(), count, settings.split_seed)
     if fold - 1 not in folds:
@@ -154,7 +154,7 @@ def _split_by_class(dataset: Dataset, rng: np.random.Generator) -> np.ndarray:
     if len(classes) < 4:
         raise LookalikeError(f"--unseen-classes needs at least four classes, and there are {len(classes)}. Omit it.")
     if _tests_other_classes(dataset):
-        splits = np.array([sample.split for sample in dataset.samples], dtype="U5")
+        splits = np.array([case.split for case in dataset.cases], dtype="U5")
         if "val" in splits:
             return splits
         seen = np.unique(labels[splits == "train"])

@@ -9,7 +9,7 @@ from scipy.special import softmax
 from lookalike.console import muted, progress_bar, warn
 from lookalike.data.cache.images import ImageCache, decode_dataset
 from lookalike.data.checks.inspection import inspect_dataset
-from lookalike.data.dataset import Dataset, Sample, rows_by
+from lookalike.data.dataset import Case, Dataset, rows_by
 from lookalike.data.folds import deal_folds
 from lookalike.data.labels import UNKNOWN, LabelKind
 from lookalike.data.sampling import at_most
@@ -31,7 +31,7 @@ _FENCE = 1.5
 
 @dataclass(frozen=True)
 class Audit:
-    samples: list[Sample]
+    cases: list[Case]
     images: ImageCache
     doubts: list["Doubt"]
     """One for each labelled case, the most doubtful first."""
@@ -70,7 +70,7 @@ def audit_cases(dataset: Dataset, encoder: Encoder, cache: Cache) -> Audit:
     neighbours = [[(int(searched[place]), similarity) for place, similarity in own] for own in found]
     doubts.sort(key=lambda one: -one.score)
     return Audit(
-        dataset.samples,
+        dataset.cases,
         images,
         doubts,
         neighbours,
@@ -83,7 +83,7 @@ def audit_cases(dataset: Dataset, encoder: Encoder, cache: Cache) -> Audit:
 
 def _doubts(dataset: Dataset, features: np.ndarray) -> list[Doubt]:
     kind = dataset.kind
-    rows = np.flatnonzero([kind.can_score(sample.label) for sample in dataset.samples])
+    rows = np.flatnonzero([kind.can_score(case.label) for case in dataset.cases])
     texts, groups = dataset.labels()[rows].tolist(), dataset.groups()[rows]
     if len(classes := kind.classes(texts)) > MOST_CLASSES_TO_PREDICT:
         raise LookalikeError(f"An audit takes up to {MOST_CLASSES_TO_PREDICT} classes, and there are {len(classes):,}.")

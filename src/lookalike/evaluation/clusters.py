@@ -23,7 +23,7 @@ def assign_clusters(dataset: Dataset, vectors: np.ndarray, k: int | None) -> lis
         centre = vectors[rows].mean(axis=0)
         nearness = vectors[rows] @ centre / np.linalg.norm(centre)
         assignments += [
-            {"path": str(dataset.samples[rows[i]].path), "cluster": number, "similarity": float(nearness[i])}
+            {"path": str(dataset.cases[rows[i]].path), "cluster": number, "similarity": float(nearness[i])}
             for i in np.argsort(-nearness, kind="stable")
         ]
     return assignments

@@ -5,7 +5,7 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from lookalike.data.dataset import SPLITS, Sample
+from lookalike.data.dataset import SPLITS, Case
 from lookalike.data.images.files import absolute, without_suffix
 from lookalike.data.path_endings import PathEndings
 from lookalike.errors import LookalikeError, some_of
@@ -26,15 +26,15 @@ def read_embeddings(file: Path) -> tuple[list[str], np.ndarray]:
     return paths.tolist(), vectors
 
 
-def matching_samples(paths: list[str], samples: list[Sample], file: Path, data: Path) -> list[Sample]:
-    """The sample for each path. The file may come from another machine, so the longest common ending decides."""
-    by_path = {sample.path: sample for sample in samples}
-    forms = ((one, name) for one in samples for name in {one.path.name, without_suffix(one.path.name)})
+def matching_samples(paths: list[str], cases: list[Case], file: Path, data: Path) -> list[Case]:
+    """The case for each path. The file may come from another machine, so the longest common ending decides."""
+    by_path = {case.path: case for case in cases}
+    forms = ((one, name) for one in cases for name in {one.path.name, without_suffix(one.path.name)})
     endings = PathEndings(((*one.path.parent.parts, name), one) for one, name in forms)
 
     # Numbered files recur in every folder, so a name alone must not carry an image into another class or split.
-    folders = {sample.label for sample in samples if sample.label in sample.path.parts}
-    folders |= set(SPLITS) if any(set(SPLITS) & set(sample.path.parts[-3:]) for sample in samples) else set()
+    folders = {case.label for case in cases if case.label in case.path.parts}
+    folders |= set(SPLITS) if any(set(SPLITS) & set(case.path.parts[-3:]) for case in cases) else set()
     matched, unknown = [], []
     for path in paths:
         parts = PurePosixPath(path.replace("\\", "/")).parts

@@ -11,7 +11,7 @@ from lookalike.data.cache.images import decode_dataset
 from lookalike.data.cache.survey import survey
 from lookalike.data.checks.duplicates import mark_duplicates
 from lookalike.data.checks.inspection import inspect_dataset
-from lookalike.data.dataset import Dataset, Sample
+from lookalike.data.dataset import Case, Dataset
 from lookalike.data.images.archives import file_of
 from lookalike.data.label_checks import as_the_models
 from lookalike.data.labels.text import folded
@@ -44,7 +44,7 @@ def score_other_data(
     given.check_skipped()
     rows, identical = unseen_rows(run, config, given, on)
     trained = trained_samples(run, config, given)
-    new = [replace(given.samples[row], split=OTHER) for row in rows]
+    new = [replace(given.cases[row], split=OTHER) for row in rows]
     dataset, near_copies = beside_training(given, new, trained, config, cache)
     if not len(dataset.rows(OTHER)):
         part = f"their {on} split has" if on else "these data have"
@@ -52,7 +52,7 @@ def score_other_data(
     _warn_of_classes(dataset, encoder.description.classes)
     images = decode_dataset(dataset, encoder.views, cache)
     rows = dataset.rows(OTHER)
-    leaked = leaked_samples(run, [dataset.samples[row] for row in rows], trained, given)
+    leaked = leaked_samples(run, [dataset.cases[row] for row in rows], trained, given)
     evaluation = score_rows(run, config, encoder, dataset, images, rows, OTHER, leaked, cache)
     whole = evaluation.with_leaks or evaluation
     whole.metrics["protocols"] |= _against_stored_gallery(run, whole)
@@ -67,29 +67,29 @@ def score_other_data(
     return replace(evaluation, metrics=metrics | change_from_test(run, metrics))
 
 
-def leaked_samples(run: RunFolder, samples: list[Sample], trained: list[Sample], given: Dataset) -> np.ndarray:
+def leaked_samples(run: RunFolder, cases: list[Case], trained: list[Case], given: Dataset) -> np.ndarray:
     """For each sample, whether it shares a group or a duplicate with an image that trained or validated the run.
 
-    The `samples` are among the `given` data. The run's validation images themselves leak only through training
+    The `cases` are among the `given` data. The run's validation images themselves leak only through training
     images, as they do with `--on val`.
     """
     with muted():
-        own = with_known_groups(read_split(run.split).samples, given.samples) if trained else []
+        own = with_known_groups(read_split(run.split).cases, given.cases) if trained else []
     own, learned = apart_from_strangers(own, given), {one.path for one in trained}
     trained, validated = [one for one in own if one.path in learned], [one for one in own if one.split == "val"]
     pictures, digests = {one.digest: one.duplicate_of for one in own}, {one.digest for one in validated}
-    samples = [replace(one, duplicate_of=pictures.get(one.digest) or one.duplicate_of) for one in samples]
+    cases = [replace(one, duplicate_of=pictures.get(one.digest) or one.duplicate_of) for one in cases]
 
-    def are_tied_to(seen: list[Sample]) -> np.ndarray:
-        groups = Dataset([*samples, *seen]).groups()
-        return np.isin(groups[: len(samples)], groups[len(samples) :])
+    def are_tied_to(seen: list[Case]) -> np.ndarray:
+        groups = Dataset([*cases, *seen]).groups()
+        return np.isin(groups[: len(cases)], groups[len(cases) :])
 
-    is_validated = np.array([one.digest in digests for one in samples], bool)
+    is_validated = np.array([one.digest in digests for one in cases], bool)
     return are_tied_to(trained) | (are_tied_to(validated) & ~is_validated)
 
 
 def beside_training(
-    given: Dataset, new: list[Sample], trained: list[Sample], config: Config, cache: Cache
+    given: Dataset, new: list[Case], trained: list[Case], config: Config, cache: Cache
 ) -> tuple[Dataset, int]:
     """The training split and then the new images, without their near copies of it; and how many those were."""
     present = _in_spelling_of(new, [one for one in trained if file_of(one.path).exists()])
@@ -97,29 +97,25 @@ def beside_training(
     if present and new:
         with muted():
             mark_duplicates(both, survey(both, config.views.window, cache).thumbnails)
-    own = [one for one in both.samples if one.split != OTHER]
+    own = [one for one in both.cases if one.split != OTHER]
     if new and len(own) < len(trained):
         given.warn(
             f"{len(trained) - len(own):,} of the run's {len(trained):,} training images can no longer be read, so "
             "near copies of them go unseen. If they have moved, use `lookalike relocate`."
         )
-    if given.same_patients is None and share_a_patients_picture(
-        own, (one for one in both.samples if one.split == OTHER)
-    ):
+    if given.same_patients is None and share_a_patients_picture(own, (one for one in both.cases if one.split == OTHER)):
         given.same_patients = True
     pictures = {one.duplicate_of for one in own} - {""}
-    kept = [
-        one for one in (both.samples if present else new) if one.split == OTHER and one.duplicate_of not in pictures
-    ]
+    kept = [one for one in (both.cases if present else new) if one.split == OTHER and one.duplicate_of not in pictures]
     if copies := len(new) - len(kept):
         note(f"Leaving out {copies:,} near copies of images that the run trained on.")
-    return replace(given, samples=[*(one for one in own if one.split == "train"), *kept]), copies
+    return replace(given, cases=[*(one for one in own if one.split == "train"), *kept]), copies
 
 
-def _in_spelling_of(new: list[Sample], samples: list[Sample]) -> list[Sample]:
+def _in_spelling_of(new: list[Case], cases: list[Case]) -> list[Case]:
     """`MEL` and `mel` are one class."""
     spellings = {folded(label): label for label in {one.label for one in new}}
-    return [replace(one, label=spellings.get(folded(one.label), one.label)) for one in samples]
+    return [replace(one, label=spellings.get(folded(one.label), one.label)) for one in cases]
 
 
 def _warn_of_classes(dataset: Dataset, classes: list[str]) -> None:
@@ -147,10 +143,10 @@ def _against_stored_gallery(run: RunFolder, evaluation: Evaluation) -> Metrics:
         return {}
     renew_if_stale(run, evaluation.encoder)
     stored = EditedGallery(run, evaluation.encoder.identity).select(["label", "group", "digest", "vector"])
-    samples, count = evaluation.dataset.samples, len(evaluation.rows)
+    samples, count = evaluation.dataset.cases, len(evaluation.rows)
     queries, pictures = [samples[row] for row in evaluation.rows], {one.digest: one.duplicate_of for one in samples}
     cases = [
-        Sample(Path(), **own, duplicate_of=pictures.get(own["digest"], ""))
+        Case(Path(), **own, duplicate_of=pictures.get(own["digest"], ""))
         for own in stored.drop_columns("vector").to_pylist()
     ]
     cases = _in_spelling_of(queries, cases)
@@ -168,5 +164,5 @@ def _against_stored_gallery(run: RunFolder, evaluation: Evaluation) -> Metrics:
     return {"against_gallery": systems} if systems else {}
 
 
-def _contents(samples: list[Sample]) -> set[tuple[str, str]]:
-    return {(one.digest, one.label) for one in samples}
+def _contents(cases: list[Case]) -> set[tuple[str, str]]:
+    return {(one.digest, one.label) for one in cases}

@@ -8,7 +8,7 @@ import torch
 
 from lookalike.console import warn
 from lookalike.data.cache.images import ImageCache
-from lookalike.data.dataset import Dataset, Sample
+from lookalike.data.dataset import Case, Dataset
 from lookalike.data.settings import PATH_SETTINGS, DataSettings
 from lookalike.errors import LookalikeError, Message, without_names
 from lookalike.evaluation.protocols import (
@@ -72,13 +72,13 @@ class Evaluation:
 
     def for_results(self) -> "Evaluation":
         """A copy with no file name, path or id. Reports, plots and cards are made from it, so they can show none."""
-        samples = [Sample(Path(), one.label, split=one.split) for one in self.dataset.samples]
+        cases = [Case(Path(), one.label, split=one.split) for one in self.dataset.cases]
         return replace(
             self,
             config=self.config.model_copy(update={"data": _for_results(self.config.data)}),
             warnings=list(map(without_names, self.warnings)),
             skipped=numbered(self.skipped),
-            dataset=Dataset(samples, kind=self.dataset.kind),
+            dataset=Dataset(cases, kind=self.dataset.kind),
             with_leaks=None,
         )
 
@@ -105,7 +105,7 @@ def score_rows(
     def embedded(one: TorchEncoder, rows: np.ndarray) -> Embedded:
         return Embedded.of(one.encode_rows(images, rows, cache).vectors, labels[rows], groups[rows], has_groups)
 
-    has_groups, train, training = any(dataset.samples[row].group for row in rows), dataset.rows("train"), None
+    has_groups, train, training = any(dataset.cases[row].group for row in rows), dataset.rows("train"), None
     queries = Paired(embedded(encoder, rows), embedded(untrained, rows) if untrained else None)
     has_known_classes = not config.data.unseen_classes
     if split == OTHER:
@@ -227,7 +227,7 @@ def _without_test(dataset: Dataset) -> np.ndarray:
 def _baseline_gallery(config: Config, dataset: Dataset) -> np.ndarray:
     """Rows of the training split. Chosen by content, so that a new image changes at most one of them."""
     rows = dataset.rows("train")
-    order = np.argsort([dataset.samples[row].digest for row in rows], kind="stable")
+    order = np.argsort([dataset.cases[row].digest for row in rows], kind="stable")
     return np.sort(rows[order[: config.budget.baseline_gallery or None]])
 
 

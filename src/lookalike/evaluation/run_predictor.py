@@ -12,7 +12,7 @@ import numpy as np
 
 from lookalike.console import note
 from lookalike.data.cache.images import ImageCache
-from lookalike.data.cases.stack import Item
+from lookalike.data.cases.stack import CaseInput
 from lookalike.data.checks.leaks import leaked_queries
 from lookalike.data.dataset import Dataset
 from lookalike.data.folds import deal_folds
@@ -65,7 +65,7 @@ class RunPredictor:
         return answer
 
     def answer_each(
-        self, items: Sequence[Item], skipped: dict[str, str] | None, level: float, per_image: bool
+        self, items: Sequence[CaseInput], skipped: dict[str, str] | None, level: float, per_image: bool
     ) -> Iterator[tuple[Answer, Encoded]]:
         """The answers for a few items at a time, with their vectors, so that memory holds the frames of few cases.
 
@@ -102,7 +102,7 @@ class RunPredictor:
         file = self._run.predictor if is_run else self._run.path / self._run.predictor.name
         if stored := Predictor.read(file, self._encoder.identity):
             return self._with_groups(stored, file) if stored.score_groups is None and is_run else stored
-        if not (is_run and read_split(self._run.split).samples):
+        if not (is_run and read_split(self._run.split).cases):
             raise LookalikeError(
                 "This model has no predictor yet. Run `lookalike predict` once with its run, and copy `model/` again."
             )
@@ -116,7 +116,7 @@ class RunPredictor:
         from lookalike.planning.config import read_config  # Imported late, since planning loads PyTorch.
 
         dataset = read_run_split(self._run)
-        if not dataset.samples:
+        if not dataset.cases:
             return stored
         truths, is_known = _truths(dataset, self.classes)
         if self._run.read_manifest().folds is not None:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from lookalike.console import muted, note
-from lookalike.data.dataset import Dataset, Sample
+from lookalike.data.dataset import Case, Dataset
 from lookalike.data.labels.text import folded
 from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
@@ -56,8 +56,8 @@ class Column:
     single_values: frozenset[str] = frozenset()
     """The words that only one group has. They may name a patient, so they are pooled."""
 
-    def partition(self, samples: Sequence[Sample]) -> Partition:
-        cells = [self.cells.get(one.path, "") for one in samples]
+    def partition(self, cases: Sequence[Case]) -> Partition:
+        cells = [self.cells.get(one.path, "") for one in cases]
         if not self.bands and not self.is_personal:
             cells = [_OTHER if cell in self.single_values else cell for cell in cells]
         given = Counter(cell for cell in cells if not (is_missing(cell) or folded(cell) == NOT_GIVEN))
@@ -132,7 +132,7 @@ def _column(dataset: Dataset, name: str, bands: str, naming: set[str]) -> Column
         raise LookalikeError(f"The column {name} holds the classes, groups or splits. Give --by another, such as sex.")
     cells = {path: own[title] for path, own in dataset.kept.items()}
     gives_names_away = title in naming or bool(_TITLE_OF_IDS.fullmatch(re.sub(r"[\W_]", "", title.casefold())))
-    pairs = set(zip((cells.get(one.path, "") for one in dataset.samples), dataset.groups().tolist(), strict=True))
+    pairs = set(zip((cells.get(one.path, "") for one in dataset.cases), dataset.groups().tolist(), strict=True))
     owners = Counter(cell for cell, _ in pairs)
     singled_out = {group for cell, group in pairs if owners[cell] == 1}
     is_personal = 2 * len(singled_out) > len({group for _, group in pairs})

@@ -59,9 +59,9 @@ def with_subgroups(evaluation: Evaluation, columns: Sequence[Column]) -> Evaluat
     whole = evaluation.with_leaks or evaluation
     if not (whole.answers or whole.retrieval):
         raise LookalikeError("--by needs scored images. This run has no labelled split to score, so give some as DATA.")
-    samples = [whole.dataset.samples[row] for row in whole.rows]
+    cases = [whole.dataset.cases[row] for row in whole.rows]
     repeats = Counter(column.title for column in columns)
-    partitions = {one.title + one.bands * (repeats[one.title] > 1): one.partition(samples) for one in columns}
+    partitions = {one.title + one.bands * (repeats[one.title] > 1): one.partition(cases) for one in columns}
     if not evaluation.with_leaks:
         return _with_partitions(evaluation, partitions)
     if evaluation.answers or evaluation.retrieval:

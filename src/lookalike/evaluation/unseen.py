@@ -4,7 +4,7 @@ import numpy as np
 
 from lookalike.console import muted, note
 from lookalike.data.cases.stack import files_of
-from lookalike.data.dataset import Dataset, Sample
+from lookalike.data.dataset import Case, Dataset
 from lookalike.data.patients import with_known_groups
 from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError
@@ -19,40 +19,40 @@ def unseen_rows(run: RunFolder, config: Config, dataset: Dataset, on: Split | No
     if not own:
         dataset.warn("This model came without the list of its training images. If some are among these, they leak.")
     trained = _trained(own, config)
-    split_of, digests = {one.digest: one.split for one in own}, [one.digest for one in dataset.samples]
-    chosen = [row for row, one in enumerate(dataset.samples) if on in (None, one.split or split_of.get(one.digest))]
+    split_of, digests = {one.digest: one.split for one in own}, [one.digest for one in dataset.cases]
+    chosen = [row for row, one in enumerate(dataset.cases) if on in (None, one.split or split_of.get(one.digest))]
     learned = {one.digest for one in trained}
     # A case's images may come alone, or joined in another way.
-    files = {file for one in trained if one.images for file in files_of(one.item)}
+    files = {file for one in trained if one.images for file in files_of(one.input)}
     rows = np.array([row for row in chosen if digests[row] not in learned], dtype=int)
     if files:
-        rows = rows[[files.isdisjoint(files_of(dataset.samples[row].item)) for row in rows]]
+        rows = rows[[files.isdisjoint(files_of(dataset.cases[row].input)) for row in rows]]
     if left_out := len(chosen) - len(rows):
         note(f"Leaving out {left_out:,} images that the run trained on.")
-    scored = [dataset.samples[row] for row in rows]
+    scored = [dataset.cases[row] for row in rows]
     if on is None:
         warn_of_validation_images(dataset, scored, own, "To leave them out, pass --on test.")
     return rows, left_out
 
 
-def warn_of_validation_images(dataset: Dataset, scored: list[Sample], own: list[Sample], advice: str) -> None:
+def warn_of_validation_images(dataset: Dataset, scored: list[Case], own: list[Case], advice: str) -> None:
     digests = {one.digest for one in own if one.split == "val"}
     if validated := sum(one.digest in digests for one in scored):
         dataset.warn(f"{validated:,} of these images chose the model as its validation split. {advice}")
 
 
-def trained_samples(run: RunFolder, config: Config, other: Dataset) -> list[Sample]:
+def trained_samples(run: RunFolder, config: Config, other: Dataset) -> list[Case]:
     """With their groups in the form that the `other` data give them."""
     with muted():
         return _trained(_own_samples(run, other), config)
 
 
-def _own_samples(run: RunFolder, other: Dataset) -> list[Sample]:
-    return with_known_groups(read_split(run.split).samples, other.samples) if run.marker.exists() else []
+def _own_samples(run: RunFolder, other: Dataset) -> list[Case]:
+    return with_known_groups(read_split(run.split).cases, other.cases) if run.marker.exists() else []
 
 
-def _trained(samples: list[Sample], config: Config) -> list[Sample]:
-    return [one for one in samples if one.split == "train" or (one.split == "val" and config.budget.refit)]
+def _trained(cases: list[Case], config: Config) -> list[Case]:
+    return [one for one in cases if one.split == "train" or (one.split == "val" and config.budget.refit)]
 
 
 def check_split_is_unseen(config: Config, on: Split) -> None:

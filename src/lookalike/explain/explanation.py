@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from lookalike.data.cases.stack import Item, Stack, as_stack
+from lookalike.data.cases.stack import CaseFiles, CaseInput, as_case_files
 from lookalike.data.images.archives import file_of
 from lookalike.data.images.tones import Window
 from lookalike.data.views import Box
@@ -124,10 +124,12 @@ class Match:
         return titles
 
 
-def explain_match(encoder: Encoder, a: Item, b: Item, weights: list[float], refine: Refiner | None = None) -> Match:
+def explain_match(
+    encoder: Encoder, a: CaseInput, b: CaseInput, weights: list[float], refine: Refiner | None = None
+) -> Match:
     """Explain the similarity of the query `a` to `b`, where `weights` are the shares of the subspaces."""
-    has_cases = isinstance(a, Stack) or isinstance(b, Stack)
-    case_a, case_b = (encoder.encode_case(as_stack(item) if has_cases else item) for item in (a, b))
+    has_cases = isinstance(a, CaseFiles) or isinstance(b, CaseFiles)
+    case_a, case_b = (encoder.encode_case(as_case_files(item) if has_cases else item) for item in (a, b))
     scales = np.sqrt(encoder.subspaces.scales(weights))
     vector_a, vector_b = case_a.encoded.vectors[0] * scales, case_b.encoded.vectors[0] * scales
     shift = refine(vector_a) if refine else Shift()

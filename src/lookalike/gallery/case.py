@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lookalike.data.cases.stack import Stack, item_of
+from lookalike.data.cases.stack import CaseFiles, case_input_of
 from lookalike.data.images.reader import READER_VERSION
 from lookalike.errors import LookalikeError, Message
 
@@ -16,7 +16,7 @@ class NoSuchCase(LookalikeError):
 
 
 @dataclass(frozen=True, slots=True)
-class Case:
+class GalleryCase:
     path: str
     label: str = ""
     group: str = ""
@@ -27,13 +27,13 @@ class Case:
     """The folders and tables that list it."""
     columns: dict[str, str] = field(default_factory=dict)
     images: str = ""
-    """For a case of many images, `Stack.text`."""
+    """For a case of many images, `CaseFiles.text`."""
     reader: int = READER_VERSION
     """The version of the image reader that its vector and preview came from; 0 for a release before 0.3."""
 
     @property
-    def item(self) -> Path | Stack:
-        return item_of(Path(self.path), self.images)
+    def input(self) -> Path | CaseFiles:
+        return case_input_of(Path(self.path), self.images)
 
     @property
     def id(self) -> str:

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from lancedb.expr import Expr, col
 
 from lookalike.console import warn
-from lookalike.gallery.case import Case
+from lookalike.gallery.case import GalleryCase
 from lookalike.gallery.memo import Memo
 from lookalike.gallery.store import Gallery
 from lookalike.storage.label_log import LabelLog
@@ -42,7 +42,7 @@ class EditedGallery(Gallery):
         labels = pc.coalesce(self._edits_of(rows), rows["label"])
         return rows.drop_columns("label").append_column("label", labels).select(fields)
 
-    def as_cases(self, rows: pa.Table) -> list[Case]:
+    def as_cases(self, rows: pa.Table) -> list[GalleryCase]:
         cases, labels = super().as_cases(rows), self.log.labels()
         return [replace(case, label=labels[case.picture]) if case.picture in labels else case for case in cases]
 

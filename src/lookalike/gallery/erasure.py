@@ -37,7 +37,7 @@ def erase(
     digests = digests | {one.digest for one in samples}
     # Other runs may have cached a case's images one by one.
     cases = [] if gallery is None else gallery.cases([case_id(path) for path in paths])
-    files = [file for item in [one.item for one in samples] + [one.item for one in cases] for file in files_of(item)]
+    files = [file for item in [one.input for one in samples] + [one.input for one in cases] for file in files_of(item)]
     for one in caches_holding(run, cache.folder) if paths or unlisted else ():
         one.forget(digests, [*map(Path, [*paths, *unlisted]), *files])
     if encoder is not None and gallery is not None:

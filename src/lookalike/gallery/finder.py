@@ -9,13 +9,13 @@ import numpy as np
 from lancedb.expr import Expr, col
 
 from lookalike.gallery import nearest
-from lookalike.gallery.case import Case, NoSuchCase
+from lookalike.gallery.case import GalleryCase, NoSuchCase
 from lookalike.gallery.edited import EditedGallery
 from lookalike.gallery.in_memory import Exclusions, InMemory
 from lookalike.gallery.store import matrix
 
 MOST_BYTES_HELD, _CASES_FOR_THE_MEAN = 2**28, 5000
-Nearest = Callable[[int, Expr | None, int | None], list[tuple[Case, float]]]
+Nearest = Callable[[int, Expr | None, int | None], list[tuple[GalleryCase, float]]]
 """From a count, a filter and the index's probes to cases and their similarities, best first."""
 
 
@@ -34,7 +34,7 @@ class Finder:
             if self._held is None and 4 * dim * self.count <= MOST_BYTES_HELD:
                 self._held = InMemory(self._gallery)
 
-    def cases(self, ids: Sequence[str]) -> list[Case]:
+    def cases(self, ids: Sequence[str]) -> list[GalleryCase]:
         """In their order."""
         if len(found := (self._held or self._gallery).cases(ids)) < len(ids):
             raise NoSuchCase
@@ -64,6 +64,6 @@ class Finder:
 
     def _in_table(
         self, vector: np.ndarray, terms: list[Expr], count: int, where: Expr | None, probes: int | None
-    ) -> list[tuple[Case, float]]:
+    ) -> list[tuple[GalleryCase, float]]:
         terms = terms if where is None else [where, *terms]
         return nearest.nearest_cases(self._gallery, vector, count, reduce(and_, terms) if terms else None, probes)

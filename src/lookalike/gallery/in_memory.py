@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow.compute as pc
 from lancedb.expr import Expr
 
-from lookalike.gallery.case import Case
+from lookalike.gallery.case import GalleryCase
 from lookalike.gallery.edited import EditedGallery
 from lookalike.gallery.store import matrix
 
@@ -23,7 +23,7 @@ class InMemory:
         self._rows = rows.drop_columns("vector").combine_chunks()
         self._passing: dict[int, tuple[Expr, np.ndarray]] = {}
 
-    def cases(self, ids: Sequence[str]) -> list[Case]:
+    def cases(self, ids: Sequence[str]) -> list[GalleryCase]:
         return self._cases([self._places[one] for one in ids if one in self._places])
 
     def vectors_of(self, ids: Sequence[str]) -> dict[str, np.ndarray]:
@@ -39,7 +39,7 @@ class InMemory:
 
     def nearest(
         self, ranking: tuple[np.ndarray, np.ndarray], count: int, where: Expr | None
-    ) -> list[tuple[Case, float]]:
+    ) -> list[tuple[GalleryCase, float]]:
         rows, similarities = ranking
         if where is not None:
             rows = rows[self._passes(where)[rows]]
@@ -52,7 +52,7 @@ class InMemory:
     def _places(self) -> dict[str, int]:
         return {one: place for place, one in enumerate(self._rows["id"].to_pylist())}
 
-    def _cases(self, rows: list[int]) -> list[Case]:
+    def _cases(self, rows: list[int]) -> list[GalleryCase]:
         return self._gallery.as_cases(self._rows.take(rows)) if rows else []
 
     def _passes(self, where: Expr) -> np.ndarray:

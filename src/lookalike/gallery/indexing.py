@@ -22,7 +22,7 @@ from lookalike.data.settings import DataSettings
 from lookalike.data.split_file import split_samples
 from lookalike.errors import LookalikeError, some_of
 from lookalike.gallery import listing, validation
-from lookalike.gallery.case import Case
+from lookalike.gallery.case import GalleryCase
 from lookalike.gallery.edited import watching_edits
 from lookalike.gallery.erasure import erase
 from lookalike.gallery.hard_links import require_hard_links
@@ -66,7 +66,7 @@ def index_dataset(
             _keep_known_groups(dataset, run, update.gallery)
         stored = [] if update.gallery is None else update.gallery.spellings()
         # The split also has the groups of the held-out images, which the gallery lacks.
-        of_split = [Case("", group=group) for group in {sample.group for sample in split_samples(run.split)}]
+        of_split = [GalleryCase("", group=group) for group in {sample.group for sample in split_samples(run.split)}]
         listed = listing.in_known_spelling(listing.cases_of(dataset, source), [*stored, *of_split], classes, kind)
         _refuse_another_key(listed, stored)
         if is_plain_folder(source):
@@ -90,22 +90,22 @@ def index_dataset(
 
 def _keep_known_groups(dataset: Dataset, run: RunFolder, gallery: Gallery | None) -> None:
     """Groups that were found without a table, as in file names, do not replace those that the images already have."""
-    known = {str(sample.path): sample.group for sample in split_samples(run.split) if sample.group}
+    known = {str(case.path): case.group for case in split_samples(run.split) if case.group}
     if gallery is not None:
         stored = gallery.select(["path", "group"]).to_pydict()
         known |= {
             os.fsdecode(path): group for path, group in zip(stored["path"], stored["group"], strict=True) if group
         }
-    renamed = {one.group: known[str(one.path)] for one in dataset.samples if one.group and str(one.path) in known}
-    dataset.samples = [
-        replace(one, group=known.get(str(one.path)) or renamed.get(one.group, one.group)) for one in dataset.samples
+    renamed = {one.group: known[str(one.path)] for one in dataset.cases if one.group and str(one.path) in known}
+    dataset.cases = [
+        replace(one, group=known.get(str(one.path)) or renamed.get(one.group, one.group)) for one in dataset.cases
     ]
 
 
 def _held_out(run: RunFolder, dataset: Dataset, gallery: Gallery | None, encoder: Encoder, cache: Cache) -> set[str]:
     """The paths to keep out of the gallery. Images that were once added on purpose are kept up to date."""
     present = set() if gallery is None else set(map(os.fsdecode, gallery.select(["path"])["path"].to_pylist()))
-    new = [sample for sample in dataset.samples if str(sample.path) not in present]
+    new = [case for case in dataset.cases if str(case.path) not in present]
     paths = held_out_among(new, list(split_samples(run.split)), encoder.views.settings.window, cache)
     if paths:
         note(
@@ -131,7 +131,7 @@ def _warn_of_what_stays(gallery: Gallery, run: RunFolder, paths: set[str], diges
         warn(f"Pruned images stay in the run's split, and perhaps in its report. {advice}: {some_of(recorded)}.")
 
 
-def _refuse_another_key(listed: list[Case], stored: Iterable[Case]) -> None:
+def _refuse_another_key(listed: list[GalleryCase], stored: Iterable[GalleryCase]) -> None:
     ours, theirs = ({key_mark(case.group) for case in cases} - {None} for cases in (listed, stored))
     if ours and theirs and ours != theirs:
         raise LookalikeError(
@@ -155,18 +155,18 @@ def index_training_split(run: RunFolder, encoder: Encoder, settings: DataSetting
             dataset.kept = read_dataset(settings, labelled=bool(dataset.classes()) and not adds_unlabelled).kept
     if adds_unlabelled:
         dataset.without_label = manifest.without_label
-        dataset.samples += [replace(one, split="") for one in read_unlabelled(settings, dataset)]
+        dataset.cases += [replace(one, split="") for one in read_unlabelled(settings, dataset)]
         survey(dataset, encoder.views.settings.window, cache, encoder.views)
-        images = images_of(dataset.samples, encoder.views, cache)
+        images = images_of(dataset.cases, encoder.views, cache)
         images.keep_readable(dataset)
         _warn_of_skipped(dataset)
     if adds_unlabelled or not dataset.classes():
         own, unlabelled = (
-            [one for one in dataset.samples if one.split],
-            [one for one in dataset.samples if not one.split],
+            [one for one in dataset.cases if one.split],
+            [one for one in dataset.cases if not one.split],
         )
         copies = held_out_among(unlabelled, own, encoder.views.settings.window, cache)
-        rows = np.flatnonzero([not is_held_out(one) and one.path not in copies for one in dataset.samples])
+        rows = np.flatnonzero([not is_held_out(one) and one.path not in copies for one in dataset.cases])
     cases = listing.cases_of(dataset, absolute(settings.source))
     encoded = encoder.encode_rows(images, rows, cache)
     with locked(run.path, wait=True):

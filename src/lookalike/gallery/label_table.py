@@ -8,7 +8,7 @@ from typing import Any
 
 from lookalike.console import muted, warn
 from lookalike.data.cases.joining import SERIES
-from lookalike.data.cases.stack import as_stack
+from lookalike.data.cases.stack import as_case_files
 from lookalike.data.class_names import ClassNames
 from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
@@ -16,7 +16,7 @@ from lookalike.data.split_file import read_split
 from lookalike.data.tables.cells import column_key
 from lookalike.data.tables.ids import spelling_key
 from lookalike.errors import LookalikeError
-from lookalike.gallery.case import Case
+from lookalike.gallery.case import GalleryCase
 from lookalike.gallery.edited import EditedGallery
 from lookalike.inference.description import Description
 from lookalike.storage.run_folder import RunFolder
@@ -44,11 +44,13 @@ def label_table(run: RunFolder, gallery: EditedGallery, model: Description) -> L
     """The held-out images are in it too, since a gallery has only the training split."""
     cases, edits, samples = {case.path: case for case in gallery.cases()}, gallery.log.labels(), read_split(run.split)
     settings = DataSettings(**tomllib.loads(run.config.read_text(encoding="utf-8"))["data"])
-    held_out = [one for one in samples.samples if one.split in ("val", "test") and str(one.path) not in cases]
+    held_out = [one for one in samples.cases if one.split in ("val", "test") and str(one.path) not in cases]
     cells = _kept_cells(run, settings) if held_out else {}
     for one in held_out:
         label, columns = edits.get(one.digest, one.label), cells.get(one.path, {})
-        cases[str(one.path)] = Case(str(one.path), label, one.group, one.digest, columns=columns, images=one.images)
+        cases[str(one.path)] = GalleryCase(
+            str(one.path), label, one.group, one.digest, columns=columns, images=one.images
+        )
     has_groups = any(case.group for case in cases.values())
     has_cases = bool(cases) and all(case.images for case in cases.values())
     kept = {name: f"kept_{name}" if column_key(name) in _OWN_COLUMNS else name for name in gallery.kept_columns()}
@@ -65,7 +67,7 @@ def label_table(run: RunFolder, gallery: EditedGallery, model: Description) -> L
         | {"edited": case.picture in edits}
         | {title: case.columns.get(name, "") for name, title in kept.items()}
         for number, (_, case) in enumerate(sorted(cases.items()), 1)
-        for file in as_stack(case.item).members
+        for file in as_case_files(case.input).members
     ]
     flags = {
         # A kept column of the old labels must not be taken for the edited ones by --start-from.
@@ -77,7 +79,7 @@ def label_table(run: RunFolder, gallery: EditedGallery, model: Description) -> L
         "--window": ",".join(f"{value:g}" for value in model.views.window or ()),
         "--group": "none" if settings.has_no_groups else "group" * has_groups,
         "--keep-columns": ",".join(kept.values()),
-        "--split-from": str(run.path) * any(one.split in ("val", "test") for one in samples.samples),
+        "--split-from": str(run.path) * any(one.split in ("val", "test") for one in samples.cases),
     }
     if names := ClassNames.read(run.model).of(model.classes):
         flags["--class-names"] = ",".join(f"{label}={name}" for label, name in names.items())

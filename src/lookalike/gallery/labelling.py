@@ -9,7 +9,7 @@ from lancedb.expr import col
 
 from lookalike.data.split_file import split_samples
 from lookalike.errors import LookalikeError, Message
-from lookalike.gallery.case import Case, NoSuchCase, case_id
+from lookalike.gallery.case import GalleryCase, NoSuchCase, case_id
 from lookalike.gallery.edited import EditedGallery
 from lookalike.gallery.label_rules import accepted_label
 from lookalike.gallery.label_table import LabelTable, label_table
@@ -27,7 +27,7 @@ _MOST_CANDIDATES, _MOST_LEARNED_FROM = 3000, 2000
 
 @dataclass(frozen=True)
 class Doubt:
-    case: Case
+    case: GalleryCase
     suggested: str
     score: float
 
@@ -54,7 +54,7 @@ class Labelling:
     def label(self, ids: Sequence[str], text: str) -> Edit:
         """An empty text takes the label away."""
 
-        def labels(cases: list[Case]) -> list[str]:
+        def labels(cases: list[GalleryCase]) -> list[str]:
             return [self._accepted(text, replaced=cases)] * len(cases)
 
         return self._edit(ids, labels)
@@ -63,7 +63,7 @@ class Labelling:
         """Each case keeps its other findings. Of one that had no label, they are unknown."""
         self._kind.check_can_mark(finding)
 
-        def labels(cases: list[Case]) -> list[str]:
+        def labels(cases: list[GalleryCase]) -> list[str]:
             choices = self.choices()
             name = finding if finding in choices and not present else self._accepted(finding)
             return [self._kind.marked(case.label, name, present, choices) for case in cases]
@@ -97,7 +97,7 @@ class Labelling:
         }
         return [Doubt(case, *doubts[case.id]) for case in self._gallery.cases(list(doubts)[:count])]
 
-    def suggestions(self, count: int = 10, skip: Iterable[str] = ()) -> list[Case]:
+    def suggestions(self, count: int = 10, skip: Iterable[str] = ()) -> list[GalleryCase]:
         """Unlabelled cases, the most useful first. A sample of them is weighed, so that the time stays the same."""
         if not 1 <= count <= _MOST_SUGGESTED:
             raise LookalikeError(Message(f"Ask for 1 to {_MOST_SUGGESTED} cases to label."))
@@ -117,7 +117,7 @@ class Labelling:
     def table(self) -> LabelTable:
         return label_table(self._run, self._gallery, self._model)
 
-    def _edit(self, ids: Sequence[str], labels_for: Callable[[list[Case]], list[str]]) -> Edit:
+    def _edit(self, ids: Sequence[str], labels_for: Callable[[list[GalleryCase]], list[str]]) -> Edit:
         """`labels_for` runs under the log's lock, so two tabs cannot give a new class two spellings."""
 
         def labels() -> dict[str, str]:
@@ -129,7 +129,7 @@ class Labelling:
             raise LookalikeError(Message("Choose at least one case to label."))
         return self._log.add(labels)
 
-    def _accepted(self, text: str, replaced: Sequence[Case] = ()) -> str:
+    def _accepted(self, text: str, replaced: Sequence[GalleryCase] = ()) -> str:
         """The labels of the `replaced` cases do not decide the spelling, so that a typing error can be corrected."""
         in_use = Counter(self.counts()) - Counter(case.label for case in replaced)
         earlier = [label for edit in self._log.edits() for label in edit.labels]
@@ -140,7 +140,7 @@ class Labelling:
 
         def names() -> list[str]:
             stored = self._gallery.stored(["label"])["label"].unique().to_pylist()
-            labels = {*stored, *(sample.label for sample in split_samples(self._run.split))}
+            labels = {*stored, *(case.label for case in split_samples(self._run.split))}
             return [*self._model.classes, *sorted(self._kind.named(labels))]
 
         return self._memo.get("names", self._gallery.version, names)

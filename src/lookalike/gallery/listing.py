@@ -14,27 +14,29 @@ from lookalike.data.patients import key_mark, known_forms
 from lookalike.data.tables.cells import column_key
 from lookalike.data.tables.ids import spelling_key
 from lookalike.errors import some_of
-from lookalike.gallery.case import Case
+from lookalike.gallery.case import GalleryCase
 
 
-def cases_of(dataset: Dataset, source: Path) -> list[Case]:
+def cases_of(dataset: Dataset, source: Path) -> list[GalleryCase]:
     sources = frozenset([str(source)])
     return [
-        Case(
+        GalleryCase(
             str(one.path),
             one.label,
             one.group,
             one.digest,
-            str(stamp_of(one.item)),
+            str(stamp_of(one.input)),
             sources,
             dataset.kept.get(one.path, {}),
             one.images,
         )
-        for one in dataset.samples
+        for one in dataset.cases
     ]
 
 
-def in_known_spelling(cases: list[Case], stored: Iterable[Case], classes: Iterable[str], kind: LabelKind) -> list[Case]:
+def in_known_spelling(
+    cases: list[GalleryCase], stored: Iterable[GalleryCase], classes: Iterable[str], kind: LabelKind
+) -> list[GalleryCase]:
     """So that `Age` in one table and `age` in another are one column, and likewise for labels and groups."""
     stored = list(stored)
     labels = {spelling_key(label): label for label in [*sorted(kind.named(case.label for case in stored)), *classes]}
@@ -56,7 +58,7 @@ def in_known_spelling(cases: list[Case], stored: Iterable[Case], classes: Iterab
     ]
 
 
-def without_doubtful_labels(cases: list[Case], known: set[str], wanted: bool | None) -> list[Case]:
+def without_doubtful_labels(cases: list[GalleryCase], known: set[str], wanted: bool | None) -> list[GalleryCase]:
     """A folder may be named after a patient, so unless the user says otherwise only known classes become labels."""
     doubtful = {case.label for case in cases} - {""} - (known if wanted is None else set())
     if wanted or not doubtful:
@@ -66,7 +68,7 @@ def without_doubtful_labels(cases: list[Case], known: set[str], wanted: bool | N
     return [replace(case, label="") if case.label in doubtful else case for case in cases]
 
 
-def updated(old: Case, new: Case, mirrors: bool = False) -> Case:
+def updated(old: GalleryCase, new: GalleryCase, mirrors: bool = False) -> GalleryCase:
     """What the data do not say about an image stays as it was, unless the gallery `mirrors` them."""
     label, group = (new.label, new.group) if mirrors else (new.label or old.label, new.group or old.group)
     return replace(
@@ -80,7 +82,7 @@ def updated(old: Case, new: Case, mirrors: bool = False) -> Case:
     )
 
 
-def no_longer_listed(unlisted: Iterable[Case], source: Path) -> list[Case]:
+def no_longer_listed(unlisted: Iterable[GalleryCase], source: Path) -> list[GalleryCase]:
     """Those that have left this source, each with the sources that still hold it. A deleted file has none."""
     left = []
     for case in unlisted:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from lookalike.data.moved_images import Move
 from lookalike.gallery import listing
-from lookalike.gallery.case import Case
+from lookalike.gallery.case import GalleryCase
 from lookalike.gallery.store import Gallery
 from lookalike.gallery.updating import transactions
 
@@ -12,7 +12,7 @@ from lookalike.gallery.updating import transactions
 def move_cases(gallery: Gallery, move: Move) -> int:
     """Returns how many moved. They lose their stamps, so that the next `index` checks their content."""
     stored = {case.path: case for case in gallery.cases()}
-    moving: list[tuple[str, Case]] = []
+    moving: list[tuple[str, GalleryCase]] = []
     for case in stored.values():
         if (path := str(move.image(case.path, case.digest))) != case.path:
             moved = replace(case, path=path, stamp="", sources=frozenset(str(move(one)) for one in case.sources))

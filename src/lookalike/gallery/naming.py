@@ -8,7 +8,7 @@ from unicodedata import normalize
 
 from lookalike.data.dataset import split_named
 from lookalike.data.patients import WORD, key_mark, known_forms, spans_of
-from lookalike.gallery.case import Case
+from lookalike.gallery.case import GalleryCase
 
 _MEASUREMENT = re.compile(r"[-+]?\d*[.,]\d*[1-9]\d*")
 _WHOLE_NUMBER = re.compile(r"^(\d+)[.,]0+$")
@@ -20,7 +20,7 @@ _FOLDERS_UP = 3
 _MOST_CATEGORIES = 12
 
 
-def naming_columns(cases: Sequence[Case]) -> set[str]:
+def naming_columns(cases: Sequence[GalleryCase]) -> set[str]:
     """Letter case, punctuation and what stands around a name count for nothing, and one case is enough."""
     if not any(case.columns for case in cases):
         return set()
@@ -48,7 +48,7 @@ def naming_columns(cases: Sequence[Case]) -> set[str]:
     }
 
 
-def _names_of(case: Case, common_folders: set[str]) -> set[str]:
+def _names_of(case: GalleryCase, common_folders: set[str]) -> set[str]:
     """With their parts that look like ids, such as the first of `P00123_left`."""
     path = PurePath(case.path)
     folders = [name for name in path.parent.parts[-_FOLDERS_UP:] if name not in common_folders]

@@ -9,7 +9,7 @@ from lancedb.expr import Expr
 from lancedb.index import IvfSq
 
 from lookalike.console import note
-from lookalike.gallery.case import Case
+from lookalike.gallery.case import GalleryCase
 from lookalike.gallery.store import Gallery, matrix, plain_errors
 from lookalike.inference.subspaces import Subspaces
 
@@ -24,7 +24,7 @@ _MEASURED_APPEARANCES = (0, 0.5, 0.75, 1)
 
 def nearest_cases(
     gallery: Gallery, vector: np.ndarray, count: int, where: Expr | None, probes: int | None
-) -> list[tuple[Case, float]]:
+) -> list[tuple[GalleryCase, float]]:
     """Exact without `probes`."""
     rows, length = _search(gallery, vector, count, gallery.case_fields(), probes, where), float(np.linalg.norm(vector))
     return [

@@ -19,7 +19,7 @@ from lookalike.errors import LookalikeError, Message, message_of, some_of, witho
 from lookalike.explain.attribution import Attribution, Refiner, attribution_of, raw_attributions
 from lookalike.gallery.answer import Answer
 from lookalike.gallery.best_images import best_images
-from lookalike.gallery.case import Case
+from lookalike.gallery.case import GalleryCase
 from lookalike.gallery.edited import EditedGallery
 from lookalike.gallery.evidence import ANY_LEVEL, Answering, direction_of
 from lookalike.gallery.familiarity import Familiarity
@@ -62,7 +62,7 @@ class SearchOptions:
 
 @dataclass(frozen=True)
 class Result:
-    neighbours: list[tuple[Case, float]]
+    neighbours: list[tuple[GalleryCase, float]]
     votes: list[tuple[str, float]]
     """Each label's share of the labelled neighbours or, if there is none, of the nearest labelled cases.
 
@@ -80,7 +80,7 @@ class Result:
     best_images: dict[str, list[dict[str, Any]]]
     """By id, for each neighbour that has many images."""
     answer: Answer | None = None
-    by_class: dict[str, list[tuple[Case, float]]] = field(default_factory=dict)
+    by_class: dict[str, list[tuple[GalleryCase, float]]] = field(default_factory=dict)
     """With `per_class`, from the likeliest class."""
     caveat: str = ""
     """For a query of many frames, names the frames that contradict the vote, which is then left out."""
@@ -97,14 +97,14 @@ class Searcher:
         self.encoder, self.gallery = encoder, EditedGallery(run, encoder.identity)
         self.filters, self._memo = Filters(self.gallery, self.kind), Memo()
 
-    def case(self, case_id: str) -> Case:
+    def case(self, case_id: str) -> GalleryCase:
         return self._finder().cases([case_id])[0]
 
     def search(
         self,
-        query: Picture | Case,
+        query: Picture | GalleryCase,
         options: SearchOptions,
-        without: Sequence[Case] = (),
+        without: Sequence[GalleryCase] = (),
         encoded: Encoded | None = None,
     ) -> Result:
         """Find the nearest cases, leaving out `without` and a stored query with their groups.
@@ -125,7 +125,7 @@ class Searcher:
         own = []
         if options.exclude_own_group:
             own = self.gallery.cases_with("digest", [query.digest]) or self.gallery.cases_holding(Path(query.path))
-        stored = [query] if isinstance(query, Case) else []
+        stored = [query] if isinstance(query, GalleryCase) else []
         excluded = [("group", group) for group in self.groups_named(options.exclude_group)]
         excluded += [pair for case in (*without, *own, *stored) for pair in (("id", case.id), ("group", case.group))]
         excluded += [("digest", case.digest) for case in stored] + options.refinement.unwanted
@@ -197,15 +197,15 @@ class Searcher:
         return self._memo.get("finder", self.gallery.version, partial(Finder, self.gallery))
 
     def _embedded(
-        self, query: Picture | Case, options: SearchOptions, encoded: Encoded | None
+        self, query: Picture | GalleryCase, options: SearchOptions, encoded: Encoded | None
     ) -> tuple[Encoded, np.ndarray]:
         """Return the embedding of the whole query, and the vector of the regions to search by."""
-        if isinstance(query, Case):
+        if isinstance(query, GalleryCase):
             encoded = self.gallery.contents([query.id])[0]
         if not (options.box or options.finding):
             encoded = encoded or self.encoder.encode_images([cast(Picture, query).reduced])
             return encoded, encoded.vectors[0]
-        if isinstance(query, Case) or (encoded and encoded.image_count(0) > 1):
+        if isinstance(query, GalleryCase) or (encoded and encoded.image_count(0) > 1):
             raise LookalikeError(Message(REGIONS_NEED_ONE_IMAGE))
         outputs, weights = self.encoder.run([query.reduced], positions=True), self.encoder.subspaces.weights
         whole = raw_attributions(self.encoder, [query.reduced], outputs)[0].weighted(weights)
@@ -258,7 +258,7 @@ class Searcher:
 
     def _neighbours(
         self, nearest: Nearest, cases: int, state: Hashable, options: SearchOptions, of_class: str | None = None
-    ) -> list[tuple[Case, float]]:
+    ) -> list[tuple[GalleryCase, float]]:
         # The index's probes are set for plain queries, and under a filter it misses half of the nearest cases.
         reweighs = options.weights and self.encoder.subspaces.trained > 1
         moves = options.box or options.finding or options.refinement or reweighs
@@ -270,7 +270,7 @@ class Searcher:
             found = nearest(count, where, probes)
             if not options.one_per_group:
                 return found
-            firsts: dict[object, tuple[Case, float]] = {}
+            firsts: dict[object, tuple[GalleryCase, float]] = {}
             for case, similarity in found:
                 firsts.setdefault(case.group or (case.id,), (case, similarity))
             if len(firsts) >= wanted or len(found) < count:

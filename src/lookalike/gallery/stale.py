@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 from lancedb.expr import col
 
 from lookalike.console import note, progress_bar, warn
-from lookalike.data.cases.joining import as_item
-from lookalike.data.cases.stack import Stack, stamp_of
+from lookalike.data.cases.joining import as_case_input
+from lookalike.data.cases.stack import CaseFiles, stamp_of
 from lookalike.data.dataset import NOT_AN_IMAGE, is_no_fault
 from lookalike.data.images.archives import file_of, is_member
 from lookalike.data.images.faults import PassingFault
@@ -20,7 +20,7 @@ from lookalike.data.images.pictures import Picture, as_jpeg, digest_of
 from lookalike.data.images.reader import READER_VERSION, UnreadableImage
 from lookalike.data.images.slides import is_tile
 from lookalike.errors import LookalikeError, message_of, without_names
-from lookalike.gallery.case import Case
+from lookalike.gallery.case import GalleryCase
 from lookalike.gallery.compaction import fragment_rows
 from lookalike.gallery.erasure import erase_cases
 from lookalike.gallery.hard_links import require_hard_links
@@ -49,7 +49,7 @@ class Renewal:
 
 @dataclass(frozen=True)
 class _Survey:
-    stale: list[Case]
+    stale: list[GalleryCase]
     is_worth_noting: bool
     """Whether the gallery should remember that its other cases need no second look."""
 
@@ -119,16 +119,16 @@ def _is_still(png: Path) -> bool | None:
     return None
 
 
-def _is_there(case: Case) -> bool:
+def _is_there(case: GalleryCase) -> bool:
     """Whether its files are the ones that were indexed. A changed file is a matter for `index`."""
-    item = case.item
+    item = case.input
     if not (stamp := stamp_of(item)):
         return False
     # A tile's digest is that of its pixels, and so depends on the reader.
     if str(stamp) == case.stamp or (isinstance(item, Path) and is_tile(item)):
         return file_of(Path(case.path)).exists()
     with suppress(UnreadableImage):
-        return (item.digest() if isinstance(item, Stack) else digest_of(item)) == case.digest
+        return (item.digest() if isinstance(item, CaseFiles) else digest_of(item)) == case.digest
     return False
 
 
@@ -137,7 +137,7 @@ def _renew(gallery: Gallery, run: RunFolder, encoder: Encoder, survey: _Survey) 
     if present:
         gallery.refuse_during_removal()
         note(f"Embedding {len(present):,} cases again, since an older release may have misread their files.")
-    size, not_images = min(_CASES_IN_A_TRANSACTION, fragment_rows(len(gallery))), list[Case]()
+    size, not_images = min(_CASES_IN_A_TRANSACTION, fragment_rows(len(gallery))), list[GalleryCase]()
     with progress_bar("Embedding again", len(present)) as advance:
         for start in range(0, len(present), size):
             cases = present[start : start + size]
@@ -162,16 +162,16 @@ def _renew(gallery: Gallery, run: RunFolder, encoder: Encoder, survey: _Survey) 
     return renewal
 
 
-def _embed_again(gallery: Gallery, encoder: Encoder, cases: list[Case]) -> tuple[list[str], list[Case]]:
+def _embed_again(gallery: Gallery, encoder: Encoder, cases: list[GalleryCase]) -> tuple[list[str], list[GalleryCase]]:
     """In one transaction. Returns the paths that were renewed, and the cases that must leave the gallery."""
     # A file that was one image may now be a case of many, as a loop is.
     kind, skipped = updated(encoder.description.cases, by=None, whole=False), dict[str, str]()
-    items = {case.path: case.item for case in cases}
+    items = {case.path: case.input for case in cases}
     found: list[tuple[list[Picture], Encoded]] = []
     for case in cases:
         # A case that is past a limit, or needs a package that is missing, stays stale and holds up no other.
         with suppress(LookalikeError):
-            if isinstance(item := case.item if case.images else as_item(Path(case.path), kind), Stack):
+            if isinstance(item := case.input if case.images else as_case_input(Path(case.path), kind), CaseFiles):
                 items[case.path] = item
                 found += encoder.encode_items([item], skipped)
     found += encoder.encode_items([item for item in items.values() if isinstance(item, Path)], skipped)
@@ -183,7 +183,7 @@ def _embed_again(gallery: Gallery, encoder: Encoder, cases: list[Case]) -> tuple
                 skipped[str(picture.path)] = NOT_AN_IMAGE
                 continue
             case, item = left.pop(str(picture.path)), items[str(picture.path)]
-            images, stamp = item.text if isinstance(item, Stack) else "", str(stamp_of(item))
+            images, stamp = item.text if isinstance(item, CaseFiles) else "", str(stamp_of(item))
             fresh.append(replace(case, images=images, stamp=stamp, digest=picture.digest, reader=READER_VERSION))
             encoded.append(of_batch[row : row + 1])
             previews.append(as_jpeg(picture.reduced))

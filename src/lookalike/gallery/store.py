@@ -21,7 +21,7 @@ from lookalike.data.images.reader import READER_VERSION
 from lookalike.data.split_file import being_withdrawn
 from lookalike.errors import LookalikeError
 from lookalike.gallery import compaction
-from lookalike.gallery.case import Case, NoSuchCase, as_unicode, case_id
+from lookalike.gallery.case import GalleryCase, NoSuchCase, as_unicode, case_id
 from lookalike.inference.encoded import Encoded, Parts
 from lookalike.storage.versions import read_json, write_json
 
@@ -147,11 +147,11 @@ class Gallery:
         optional = ["images"] * self._has_cases() + ["reader"] * self.notes["has_readers"]
         return [*_PATHS, *_TEXTS, *self.kept_columns().values(), *optional]
 
-    def as_cases(self, rows: pa.Table) -> list[Case]:
+    def as_cases(self, rows: pa.Table) -> list[GalleryCase]:
         kept = {name: stored for name, stored in self.kept_columns().items() if stored in rows.column_names}
         sources_in = cache(lambda text: frozenset(os.fsdecode(text).split("\0")) - {""})  # Most cases share one set.
         return [
-            Case(
+            GalleryCase(
                 path=os.fsdecode(row["path"]),
                 sources=sources_in(row["sources"]),
                 **{name: row[name] for name in _TEXTS},
@@ -163,33 +163,33 @@ class Gallery:
             for row in batch.to_pylist()
         ]
 
-    def cases(self, ids: Sequence[str] | None = None) -> list[Case]:
+    def cases(self, ids: Sequence[str] | None = None) -> list[GalleryCase]:
         """All, or in the order of `ids`, without those that the gallery lacks."""
         if ids is None:
             return self.as_cases(self.select(self.case_fields()))
         found = {case.id: case for case in self.cases_with("id", ids)}
         return [found[one] for one in ids if one in found]
 
-    def each_case(self) -> Iterator[Case]:
+    def each_case(self) -> Iterator[GalleryCase]:
         """For a caller that keeps only some."""
         for batch in self.select(self.case_fields()).to_batches(_ROWS_AT_ONCE):
             yield from self.as_cases(pa.table(batch))
 
-    def cases_with(self, field: str, values: Sequence[str]) -> list[Case]:
+    def cases_with(self, field: str, values: Sequence[str]) -> list[GalleryCase]:
         return self.as_cases(self.select(self.case_fields(), col(field).isin(values))) if values else []
 
-    def cases_holding(self, file: Path) -> list[Case]:
+    def cases_holding(self, file: Path) -> list[GalleryCase]:
         """Those of many images that have this file among them."""
         if not self._has_cases():
             return []
         named = col("images").contains(json.dumps(file.name)[1:]) | (col("id") == case_id(file))
-        return [case for case in self.as_cases(self.select(self.case_fields(), named)) if file in files_of(case.item)]
+        return [case for case in self.as_cases(self.select(self.case_fields(), named)) if file in files_of(case.input)]
 
-    def spellings(self) -> list[Case]:
+    def spellings(self) -> list[GalleryCase]:
         """A stand-in for each pair of label and group that occurs, with the kept columns' names."""
         pairs = self.select(["label", "group"]).group_by(["label", "group"], use_threads=False).aggregate([])
         columns = dict.fromkeys(self.notes["columns"], "")
-        return [Case("", **pair, columns=columns) for pair in pairs.to_pylist()]
+        return [GalleryCase("", **pair, columns=columns) for pair in pairs.to_pylist()]
 
     def contents(self, ids: Sequence[str]) -> tuple[Encoded, list[bytes]]:
         """The stored vectors and previews, in the order of `ids`."""
@@ -216,7 +216,7 @@ class Gallery:
 
     def put(
         self,
-        cases: Sequence[Case],
+        cases: Sequence[GalleryCase],
         encoded: Encoded,
         previews: Sequence[bytes],
         replaced: Sequence[str] = (),

@@ -11,7 +11,7 @@ from lookalike.data.images.archives import file_of
 from lookalike.data.images.pictures import Picture, as_jpeg
 from lookalike.data.images.reader import READER_VERSION
 from lookalike.gallery import listing
-from lookalike.gallery.case import Case
+from lookalike.gallery.case import GalleryCase
 from lookalike.gallery.compaction import fragment_rows
 from lookalike.gallery.stale import renew
 from lookalike.gallery.store import Gallery
@@ -48,7 +48,7 @@ class Update:
         self._moved: set[str] = set()
         self._digests: set[str] = set()
 
-    def apply(self, listed: list[Case], watch: Watch | None = None) -> None:
+    def apply(self, listed: list[GalleryCase], watch: Watch | None = None) -> None:
         pending, stored = self._pending(listed)
         if self.gallery is not None and len(pending) > len(stored):
             self._digests = set(self.gallery.select(["digest"])["digest"].to_pylist())
@@ -71,7 +71,7 @@ class Update:
         changed = {*changes.added, *changes.updated, *changes.removed}
         changes.unchanged = sum(case.path not in self._skipped and case.path not in changed for case in listed)
 
-    def prune(self, listed: list[Case], source: Path) -> list[Case]:
+    def prune(self, listed: list[GalleryCase], source: Path) -> list[GalleryCase]:
         """Take `source` from the cases that have left it, and return those that are then to be erased."""
         if self.gallery is None:
             return []
@@ -84,7 +84,7 @@ class Update:
         self.changes.removed += [case.path for case in left if not case.sources]
         return [case for case in left if not case.sources]
 
-    def _pending(self, listed: list[Case]) -> tuple[list[Case], dict[str, Case]]:
+    def _pending(self, listed: list[GalleryCase]) -> tuple[list[GalleryCase], dict[str, GalleryCase]]:
         """The new and changed cases as they are to be stored, and by path what is now stored of the latter."""
         pending, stored = {case.path: case for case in listed}, {}
         for old in self._stored(listed):
@@ -96,7 +96,7 @@ class Update:
                 pending[old.path], stored[old.path] = merged, old
         return list(pending.values()), stored
 
-    def _stored(self, listed: list[Case]) -> Iterable[Case]:
+    def _stored(self, listed: list[GalleryCase]) -> Iterable[GalleryCase]:
         """At least those that are listed. A filter that names very many cases takes far longer than reading all."""
         if self.gallery is None:
             return []
@@ -107,13 +107,15 @@ class Update:
     def _count(self) -> int:
         return 0 if self.gallery is None else len(self.gallery)
 
-    def _store(self, cases: dict[str, Case], stored: dict[str, Case], advance: Callable[[int], None]) -> None:
+    def _store(
+        self, cases: dict[str, GalleryCase], stored: dict[str, GalleryCase], advance: Callable[[int], None]
+    ) -> None:
         """Only a touched file is read, and only new content is embedded."""
         earlier = {path: stored[path] for path in cases if path in stored}
         touched = [
-            case.item for path, case in cases.items() if path not in earlier or case.stamp != earlier[path].stamp
+            case.input for path, case in cases.items() if path not in earlier or case.stamp != earlier[path].stamp
         ]
-        new_content: list[Case] = []
+        new_content: list[GalleryCase] = []
 
         def needs_embedding(batch: list[Picture]) -> list[bool]:
             """Also notes the files that have moved, and takes the cases with new content out of `cases`."""
@@ -156,16 +158,16 @@ class Update:
         are_new = not earlier
         self.gallery.put(new_content + old_content, Encoded.joining(encoded), previews, replaced, are_new)
 
-    def _gone(self, new: dict[str, Case]) -> dict[str, list[Case]]:
+    def _gone(self, new: dict[str, GalleryCase]) -> dict[str, list[GalleryCase]]:
         """For each content, the stored cases whose file is gone, and that no other file has taken over.
 
         The same files may also be one case under another name: that of their folder, or of the first of them.
         """
-        gone: dict[str, list[Case]] = {digest: [] for digest in new}
+        gone: dict[str, list[GalleryCase]] = {digest: [] for digest in new}
         # A lookup reads the whole table, so it is made only for a content that is known to be there.
         known = [digest for digest in new if digest in self._digests]
         for case in [] if self.gallery is None else self.gallery.cases_with("digest", known):
-            is_renamed = case.images and set(files_of(case.item)) == set(files_of(new[case.digest].item))
+            is_renamed = case.images and set(files_of(case.input)) == set(files_of(new[case.digest].input))
             if case.path not in self._moved and (is_renamed or not file_of(Path(case.path)).exists()):
                 gone[case.digest].append(case)
         return gone

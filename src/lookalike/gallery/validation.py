@@ -49,5 +49,5 @@ def _embed(run: RunFolder, encoder: Encoder, without: Set[str]) -> None:
     samples = [one for one in split_samples(run.split) if one.split == "val" and one.digest not in without]
     samples = [samples[row] for row in chosen(len(samples))]
     skipped: dict[str, str] = {}
-    if found := [batch.appearances for batch in encoder.encode_files([one.item for one in samples], skipped)]:
+    if found := [batch.appearances for batch in encoder.encode_files([one.input for one in samples], skipped)]:
         keep(run, np.concatenate(found), [one.digest for one in samples if str(one.path) not in skipped])

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from lookalike.data.cases.stack import files_of
-from lookalike.data.dataset import Sample
+from lookalike.data.dataset import Case
 from lookalike.data.images.files import absolute
 from lookalike.data.images.slides import box_of
 from lookalike.data.patients import key_mark, pseudonym
 from lookalike.errors import LookalikeError, some_of
-from lookalike.gallery.case import Case
+from lookalike.gallery.case import GalleryCase
 from lookalike.gallery.filters import groups_named
 from lookalike.storage.manifest import Withdrawal
 
@@ -19,15 +19,15 @@ from lookalike.storage.manifest import Withdrawal
 def find_withdrawal(
     groups: Sequence[str],
     paths: Sequence[str | Path],
-    cases: Sequence[Case],
-    samples: Sequence[Sample],
+    cases: Sequence[GalleryCase],
+    samples: Sequence[Case],
     skipped: Iterable[str],
     begun: Withdrawal,
 ) -> Withdrawal:
     """`skipped` are files that the run knows by name only. What a killed command had `begun` is included."""
     images = [
         *samples,
-        *(Sample(Path(case.path), group=case.group, digest=case.digest, images=case.images) for case in cases),
+        *(Case(Path(case.path), group=case.group, digest=case.digest, images=case.images) for case in cases),
     ]
     known_groups = {one.group for one in images}.union(begun.groups) - {""}
     known_paths = {str(one.path) for one in images}.union(skipped, begun.paths)
@@ -47,14 +47,14 @@ def find_withdrawal(
     )
 
 
-def _paths_named(paths: Sequence[str | Path], known: set[str], images: Sequence[Sample]) -> dict[str, set[str]]:
+def _paths_named(paths: Sequence[str | Path], known: set[str], images: Sequence[Case]) -> dict[str, set[str]]:
     """The file need not exist, and may be named by way of another link to its folder.
 
     A case of many images is also named by any of its files and by their folder, and a tile by its slide.
     """
     names = [(Path(path), path) for path in known]
     for one in images if paths else ():
-        files = files_of(one.item) if one.images else []
+        files = files_of(one.input) if one.images else []
         wholes = {one.path.parent} if box_of(one.path) else {file.parent for file in files if files[1:]}
         names += [(name, str(one.path)) for name in (*files, *(wholes if len(wholes) == 1 else ()))]
     by_name = defaultdict(list)
@@ -84,9 +84,9 @@ def _refuse_unknown(
         raise LookalikeError(f"The run has no case {some_of(unknown)}, or no longer. {fix} {ending}")
 
 
-def _with_copies(paths: set[str], digests: set[str], images: Sequence[Sample]) -> list[Sample]:
+def _with_copies(paths: set[str], digests: set[str], images: Sequence[Case]) -> list[Case]:
     """A path leads to all contents that it has had, and a content to all files that show that picture."""
-    going: list[Sample] = []
+    going: list[Case] = []
     while True:
         found = [one for one in images if str(one.path) in paths or {one.digest, one.duplicate_of} & digests]
         if len(found) == len(going):

@@ -18,8 +18,8 @@ from PIL import Image
 from lookalike.console import progress_bar, warn
 from lookalike.data.batches import read_pictures
 from lookalike.data.cache.images import ImageCache
-from lookalike.data.cases.contents import Contents, Part, contents_of
-from lookalike.data.cases.stack import Item, Stack, as_stack
+from lookalike.data.cases.contents import CaseImages, Part, open_case
+from lookalike.data.cases.stack import CaseFiles, CaseInput, as_case_files
 from lookalike.data.dataset import Dataset
 from lookalike.data.images.held import AnyImage, whole_image
 from lookalike.data.images.pictures import Picture, read_picture
@@ -47,7 +47,7 @@ class EncodedCase:
     picture: Picture
     """The case's path and digest, with its middle image."""
     encoded: Encoded
-    contents: Contents
+    contents: CaseImages
     gains: np.ndarray
     """(P, D): the case's vector is the sum of its images' raw embeddings, each multiplied by its row of gains."""
     read_images: Callable[[], Iterator[tuple[int, Image.Image]]]
@@ -97,15 +97,15 @@ class Encoder:
         """Embed each of some reduced images by itself."""
         return self.encode_outputs(self.run(images))
 
-    def encode_case(self, item: Item) -> EncodedCase:
+    def encode_case(self, item: CaseInput) -> EncodedCase:
         """Embed one image or case. The images stream through the network, so only a vector of each is held."""
-        if not isinstance(item, Stack):
+        if not isinstance(item, CaseFiles):
             picture = read_picture(item, self.views)
-            contents = Contents(as_stack(item), [Part(picture.path, None, partial(whole_image, item))])
+            contents = CaseImages(as_case_files(item), [Part(picture.path, None, partial(whole_image, item))])
             encoded, gains = self._pool(self.run([picture.reduced]), np.arange(2))
             return EncodedCase(picture, encoded, contents, gains, lambda: iter([(0, picture.reduced)]))
 
-        contents, used, tables, middle = contents_of(item), list[int](), [], None
+        contents, used, tables, middle = open_case(item), list[int](), [], None
 
         def read_images() -> Iterator[tuple[int, Image.Image]]:
             return ((number, image) for number, image in enumerate(contents.reduced(self.views)) if image is not None)
@@ -128,7 +128,7 @@ class Encoder:
         return EncodedCase(picture, replace(encoded, parts=np.array([parts], object)), contents, all_gains, read_images)
 
     def encode_items(
-        self, items: Sequence[Item], skipped: dict[str, str] | None, select: Selector | None = None
+        self, items: Sequence[CaseInput], skipped: dict[str, str] | None, select: Selector | None = None
     ) -> Iterator[tuple[list[Picture], Encoded]]:
         """Read and embed images and cases in their order, a batch at a time.
 
@@ -136,7 +136,7 @@ class Encoder:
         left out, and single images among them never reach the network.
         """
         select = select or (lambda batch: [True] * len(batch))
-        for are_stacks, run_of_items in groupby(items, lambda item: isinstance(item, Stack)):
+        for are_stacks, run_of_items in groupby(items, lambda item: isinstance(item, CaseFiles)):
             if not are_stacks:
                 # Single images share a batch, which a case of many images fills by itself.
                 for batch in read_pictures(self.views, cast(list[AnyImage], list(run_of_items)), skipped):
@@ -154,26 +154,26 @@ class Encoder:
                     if any(select([case.picture])):
                         yield [case.picture], case.encoded
 
-    def encode_files(self, paths: Sequence[Item], skipped: dict[str, str] | None = None) -> Iterator[Encoded]:
+    def encode_files(self, paths: Sequence[CaseInput], skipped: dict[str, str] | None = None) -> Iterator[Encoded]:
         """The same as `encode_items`, with a progress bar and without the pictures."""
         with progress_bar("Embedding", len(paths)) as advance:
             for batch, encoded in self.encode_items(paths, skipped):
                 yield encoded
                 advance(len(batch))
 
-    def embed_files(self, paths: Sequence[Item], skipped: dict[str, str] | None = None) -> np.ndarray:
+    def embed_files(self, paths: Sequence[CaseInput], skipped: dict[str, str] | None = None) -> np.ndarray:
         """Return only the vectors, (N, D)."""
         no_rows = np.empty((0, self.subspaces.dim), np.float32)
         return np.concatenate([no_rows, *(batch.vectors for batch in self.encode_files(paths, skipped))])
 
-    def encode_all(self, paths: Sequence[Item], skipped: dict[str, str] | None = None) -> Encoded:
+    def encode_all(self, paths: Sequence[CaseInput], skipped: dict[str, str] | None = None) -> Encoded:
         if batches := list(self.encode_files(paths, skipped)):
             return Encoded.joining(batches)
         return self.encode_images([Image.new("RGB", (1, 1))])[:0]  # No rows, of the right widths.
 
     def embed_dataset(self, dataset: Dataset) -> np.ndarray:
         """Return a vector for each sample. Unreadable samples move to `dataset.skipped`."""
-        vectors = self.embed_files(dataset.items(), dataset.skipped)
+        vectors = self.embed_files(dataset.inputs(), dataset.skipped)
         dataset.drop_skipped()
         return vectors
 
@@ -228,7 +228,7 @@ class Encoder:
             records.fill(gaps, make)
         cache.make_room(0)
 
-    def _with_every_frame(self, encoded: Encoded, clips: dict[int, Stack], cache: Cache) -> Encoded:
+    def _with_every_frame(self, encoded: Encoded, clips: dict[int, CaseFiles], cache: Cache) -> Encoded:
         """Replace the rows of multi-frame files, of which a cache of single images holds only one frame."""
         frames = ImageCache(list(clips.values()), self.views, cache)
         if frames.unreadable:

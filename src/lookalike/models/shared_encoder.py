@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lookalike.data.cases.stack import Item
+from lookalike.data.cases.stack import CaseInput
 from lookalike.data.images.pictures import Picture
 from lookalike.errors import LookalikeError
 from lookalike.inference.encoded import Encoded
@@ -29,7 +29,7 @@ class SharedEncoder(TorchEncoder):
         self._ranks = process_group
 
     def encode_items(
-        self, items: Sequence[Item], skipped: dict[str, str] | None, select: Selector | None = None
+        self, items: Sequence[CaseInput], skipped: dict[str, str] | None, select: Selector | None = None
     ) -> Iterator[tuple[list[Picture], Encoded]]:
         """Without `skipped` rank 0 works alone, so that an unreadable file is its own error."""
         if skipped is None:
@@ -44,10 +44,10 @@ class SharedEncoder(TorchEncoder):
 
     def work(self) -> None:
         """For every other rank, until rank 0 deals out nothing."""
-        while items := self._ranks.broadcast(list[Item]()):
+        while items := self._ranks.broadcast(list[CaseInput]()):
             self._gathered(items)
 
-    def _gathered(self, items: Sequence[Item]) -> list[_Share]:
+    def _gathered(self, items: Sequence[CaseInput]) -> list[_Share]:
         skipped: dict[str, str] = {}
         batches = list(super().encode_items(items[self._ranks.shard(len(items))], skipped))
         return self._ranks.gather((batches, skipped))

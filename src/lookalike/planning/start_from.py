@@ -70,7 +70,7 @@ def inherited_data_settings(overrides: Table) -> Table:
         if is_run or not only:
             taken |= inherited_data(given | taken, data_settings_of(earlier), only)
         if is_run:
-            taken |= found_pattern(given | taken, read_split(run_of(earlier).split).samples)
+            taken |= found_pattern(given | taken, read_split(run_of(earlier).split).cases)
     if names := [name.replace("_", "-") for name in taken]:
         note(f"Taking over these settings from the earlier run: {', '.join(names)}.")
     return taken

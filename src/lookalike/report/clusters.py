@@ -8,7 +8,7 @@ import numpy as np
 
 from lookalike.console import note
 from lookalike.data.cases.contents import cover_of
-from lookalike.data.cases.stack import Item
+from lookalike.data.cases.stack import CaseInput
 from lookalike.data.views import Views
 from lookalike.errors import LookalikeError
 from lookalike.report.contact_sheet import COLUMNS, contact_sheet
@@ -30,7 +30,7 @@ def check_target(out: Path, source: str, overwrite: bool) -> None:
     refuse_among_images(out, source, "sheets")
 
 
-def write_clusters(views: Views, assignments: list[dict[str, Any]], items: Mapping[str, Item], out: Path) -> None:
+def write_clusters(views: Views, assignments: list[dict[str, Any]], items: Mapping[str, CaseInput], out: Path) -> None:
     private_folder(out)
     write_csv(out / _TABLE, assignments)
     for stale in out.glob(_SHEETS):

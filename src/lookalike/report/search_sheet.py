@@ -11,11 +11,11 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from lookalike.data.cases.contents import image_of
-from lookalike.data.cases.stack import Stack
+from lookalike.data.cases.stack import CaseFiles
 from lookalike.data.images.pictures import Picture
 from lookalike.data.images.reader import UnreadableImage
 from lookalike.data.images.tones import Window
-from lookalike.gallery.case import Case, as_unicode
+from lookalike.gallery.case import GalleryCase, as_unicode
 from lookalike.gallery.search import Result
 from lookalike.gallery.store import Gallery
 from lookalike.report.drawing import QUIET
@@ -71,9 +71,11 @@ def search_sheet(
     return figure
 
 
-def _picture(case: Case, number: int | None, gallery: Gallery, window: Window | None) -> tuple[Image.Image | None, str]:
+def _picture(
+    case: GalleryCase, number: int | None, gallery: Gallery, window: Window | None
+) -> tuple[Image.Image | None, str]:
     """Of a case, the image that matched best, if its files are still as they were."""
-    if number is not None and isinstance(item := case.item, Stack) and str(item.stamp()) == case.stamp:
+    if number is not None and isinstance(item := case.input, CaseFiles) and str(item.stamp()) == case.stamp:
         with suppress(UnreadableImage):
             return image_of(item, number, window, _LARGEST_SIDE), f", no. {number + 1}"
     return (Image.open(io.BytesIO(preview)) if (preview := gallery.preview(case.id)) else None), ""

@@ -22,21 +22,21 @@ class GroundTruth:
     def __init__(self, dataset: Dataset, masks: Masks, views: Views) -> None:
         self.dataset, self._masks, self._views = dataset, masks, views
         self.unusable: dict[str, str] = {}
-        self._rows = {sample.path: row for row, sample in enumerate(dataset.samples)}
+        self._rows = {case.path: row for row, case in enumerate(dataset.cases)}
 
     def listed(self, rows: np.ndarray) -> list[int]:
         """Those for which a file was found. It opens none."""
         found = []
         for row in rows.tolist():
             try:
-                self._masks.files_of(self.dataset.samples[row].path)
+                self._masks.files_of(self.dataset.cases[row].path)
                 found.append(row)
             except UnusableMask as error:
-                self.unusable[str(self.dataset.samples[row].path)] = str(error)
+                self.unusable[str(self.dataset.cases[row].path)] = str(error)
         return found
 
     def batches(self, rows: Sequence[int]) -> Iterator[list[tuple[int, Picture]]]:
-        for batch in read_pictures(self._views, [self.dataset.samples[row].path for row in rows], self.unusable):
+        for batch in read_pictures(self._views, [self.dataset.cases[row].path for row in rows], self.unusable):
             yield [(self._rows[picture.path], picture) for picture in batch]
 
     def mask(self, picture: Picture) -> np.ndarray | None:

@@ -11,8 +11,8 @@ from PIL import Image
 
 from lookalike.console import note, progress_bar
 from lookalike.data.batches import read_pictures
-from lookalike.data.cases.contents import Contents, contents_of
-from lookalike.data.cases.stack import Stack, as_stack
+from lookalike.data.cases.contents import CaseImages, open_case
+from lookalike.data.cases.stack import CaseFiles, as_case_files
 from lookalike.data.dataset import Dataset
 from lookalike.data.images.files import MASK_ENDING, is_image, without_suffix
 from lookalike.data.images.reader import UnreadableImage, read_whole
@@ -42,17 +42,17 @@ def write_masks(
 
     A multi-frame file gets a mask and a row for each `frame`.
     """
-    paths = [sample.path for sample in dataset.samples]
+    paths = [case.path for case in dataset.cases]
     root = data if data.is_dir() else Path(os.path.commonpath([path.parent for path in paths]))
 
     def target(path: Path, ending: str) -> Path:
         return out / (path if path == root else path.parent).relative_to(root) / f"{without_suffix(path.name)}{ending}"
 
-    stacks = [as_stack(sample.item) for sample in dataset.samples if sample.images]
+    stacks = [as_case_files(case.input) for case in dataset.cases if case.images]
     if not all(stack.is_clip for stack in stacks):
         return _write_volumes(segmenter, dataset, data, out, target, overlays, probabilities, overwrite)
     clips, window = _contents_of_each(stacks, dataset.skipped), segmenter.views.settings.window
-    stills = [sample.path for sample in dataset.samples if not sample.images]
+    stills = [case.path for case in dataset.cases if not case.images]
     frames = [(part.path, _frame_name(part.place)) for clip in clips for part in clip.parts]
     endings = [_MASK, *[_OVERLAY] * overlays, *[_PROBABILITY] * probabilities]
     sources = [*((path, "") for path in stills), *frames]
@@ -94,11 +94,11 @@ def write_masks(
     return rows
 
 
-def _contents_of_each(stacks: list[Stack], skipped: dict[str, str]) -> list[Contents]:
+def _contents_of_each(stacks: list[CaseFiles], skipped: dict[str, str]) -> list[CaseImages]:
     found = []
     for stack in stacks:
         try:
-            found.append(contents_of(stack))
+            found.append(open_case(stack))
         except UnreadableImage as error:
             skipped[str(stack)] = error.reason
     return found
@@ -123,7 +123,7 @@ def _write_volumes(
         raise LookalikeError("A volume's mask is a NIfTI file, which a viewer lays over it. Leave out --overlays.")
     if not segmenter.views.settings.window:
         note("The run has no --window, so the tones of a volume may differ from those that the segmenter learned.")
-    stacks, endings = list(map(as_stack, dataset.items())), [_VOLUME, *[_VOLUME_PROBABILITY] * probabilities]
+    stacks, endings = list(map(as_case_files, dataset.inputs())), [_VOLUME, *[_VOLUME_PROBABILITY] * probabilities]
     _check_targets(
         [(Path(str(one.members[0])), target(one.path, end)) for one in stacks for end in endings], data, out, overwrite
     )

@@ -74,7 +74,7 @@ def prepare(
     """Set up a training on the run's own data. `masks` is the folder with their true masks."""
     plan = plan_segmenter(run, request, device)
     dataset, images = open_run_data(run, plan.cached_views, cache, "val" if masks else "train")
-    return set_up(plan, dataset, images, Masks(masks, [sample.path for sample in dataset.samples]) if masks else None)
+    return set_up(plan, dataset, images, Masks(masks, [case.path for case in dataset.cases]) if masks else None)
 
 
 def plan_segmenter(run: RunFolder, request: SegmentSettings, device: str | None) -> SegmenterPlan:

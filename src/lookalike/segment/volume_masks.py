@@ -8,8 +8,8 @@ import numpy as np
 
 from lookalike.console import warn
 from lookalike.data.batches import batch_size_for
-from lookalike.data.cases.contents import contents_of
-from lookalike.data.cases.stack import Stack
+from lookalike.data.cases.contents import open_case
+from lookalike.data.cases.stack import CaseFiles
 from lookalike.data.images.reader import UnreadableImage
 from lookalike.errors import Message
 from lookalike.segment.frames import at_size
@@ -17,11 +17,11 @@ from lookalike.segment.segmenter import Segmenter
 from lookalike.storage.atomic import atomic_path
 
 
-def write_volume_mask(segmenter: Segmenter, stack: Stack, target: Path, probability: Path | None) -> float:
+def write_volume_mask(segmenter: Segmenter, stack: CaseFiles, target: Path, probability: Path | None) -> float:
     """Returns its share of foreground. The time points of one grid lie along a fourth axis."""
     import nibabel
 
-    contents = contents_of(stack)
+    contents = open_case(stack)
     volumes = [volume for _, volume in contents.volumes]
     grids = {(one.shape, None if one.affine is None else one.affine.round(3).tobytes()) for one in volumes}
     if len(grids) != 1 or sum(map(len, volumes)) != len(contents.parts):

@@ -10,7 +10,7 @@ from lookalike.console import warn
 from lookalike.data.images.reader import UnreadableImage
 from lookalike.data.images.slides import box_of
 from lookalike.errors import LookalikeError, Message, message_of, without_names
-from lookalike.gallery.case import Case, case_id
+from lookalike.gallery.case import GalleryCase, case_id
 from lookalike.gallery.memo import Memo
 from lookalike.gallery.naming import naming_columns
 from lookalike.gallery.overview import name_of
@@ -35,7 +35,7 @@ class ShownNames:
     def stored_id(self, public_id: str) -> str:
         return public_id
 
-    def facts(self, cases: list[Case]) -> list[schemas.CaseFacts]:
+    def facts(self, cases: list[GalleryCase]) -> list[schemas.CaseFacts]:
         hidden = self.hidden_columns()
         return [
             schemas.CaseFacts(
@@ -61,7 +61,7 @@ class ShownNames:
     def _tile(self, path: Path) -> schemas.Tile | None:
         return schemas.Tile(slide=self.slide_id(path.parent), box=box) if (box := box_of(path)) else None
 
-    def _name(self, case: Case) -> str | None:
+    def _name(self, case: GalleryCase) -> str | None:
         return name_of(Path(case.path))
 
 
@@ -100,7 +100,7 @@ class HiddenNames(ShownNames):
             warn(f"A request was refused: {error}")
         return detail
 
-    def _name(self, case: Case) -> None:
+    def _name(self, case: GalleryCase) -> None:
         return None
 
 
@@ -108,7 +108,7 @@ class Lookup:
     def __init__(self, searcher: Searcher, names: ShownNames) -> None:
         self.searcher, self.names = searcher, names
 
-    def case(self, public_id: str) -> Case:
+    def case(self, public_id: str) -> GalleryCase:
         return self.searcher.case(self.names.stored_id(public_id))
 
     def facts(self, public_id: str) -> schemas.CaseFacts:

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from lookalike.api.queries import CaseFiles, part_of
-from lookalike.data.cases.contents import Contents, contents_of, cover_of
-from lookalike.data.cases.joining import as_item
-from lookalike.data.cases.stack import as_stack
+from lookalike.api.queries import GalleryFiles, part_of
+from lookalike.data.cases.contents import CaseImages, cover_of, open_case
+from lookalike.data.cases.joining import as_case_input
+from lookalike.data.cases.stack import as_case_files
 from lookalike.data.images.frames import FRAMES, layout_of
 from lookalike.data.images.held import HeldImage
 from lookalike.data.images.pictures import as_jpeg, picture_of
@@ -17,7 +17,7 @@ from lookalike.data.images.reader import DICOM_MARK_ENDS, Size, Source, decode, 
 from lookalike.data.images.slides import Slide, box_of
 from lookalike.data.images.tones import NAMED_WINDOWS, Window
 from lookalike.errors import LookalikeError, Message
-from lookalike.gallery.case import Case
+from lookalike.gallery.case import GalleryCase
 from lookalike.segment.frames import at_size
 from lookalike.segment.overlay import with_outline
 from lookalike.segment.segmenter import Segmenter
@@ -30,7 +30,7 @@ _BELOW_ALL_BUT_CT, _RANGE_OF_CT = -500, (-1024.0, 3071.0)
 
 
 class Pictures:
-    def __init__(self, lookup: Lookup, files: CaseFiles, segmenter: Segmenter | None) -> None:
+    def __init__(self, lookup: Lookup, files: GalleryFiles, segmenter: Segmenter | None) -> None:
         self._lookup, self._files, self._segmenter = lookup, files, segmenter
         self._window = lookup.searcher.encoder.views.settings.window
 
@@ -59,7 +59,7 @@ class Pictures:
             return as_jpeg(cover_of(contents.stack, None, shown.side), shown.side)
         return self._part(contents, shown)
 
-    def _part(self, contents: Contents, shown: schemas.ShownCase) -> bytes:
+    def _part(self, contents: CaseImages, shown: schemas.ShownCase) -> bytes:
         part = part_of(contents, len(contents.parts) // 2 if shown.number is None else shown.number)
         with reading(part.path):
             (image := part.read(shown.window or self._window)).thumbnail((shown.side, shown.side))
@@ -84,11 +84,11 @@ class Pictures:
         frames = self._frames_of(content)
         return schemas.Display(images=len(frames.parts) if frames else 1, tones=self._tones_in(content))
 
-    def _frames_of(self, content: bytes) -> Contents | None:
+    def _frames_of(self, content: bytes) -> CaseImages | None:
         """Of an uploaded loop, animation or stack, in the order in which a search numbers them."""
         if layout_of(upload := HeldImage("upload", content)) != FRAMES:
             return None
-        return contents_of(as_stack(as_item(upload, self._lookup.searcher.encoder.description.cases)))
+        return open_case(as_case_files(as_case_input(upload, self._lookup.searcher.encoder.description.cases)))
 
     def display_of_case(self, case_id: str, number: int) -> schemas.Display:
         contents = self._files.contents(case := self._lookup.case(case_id))
@@ -102,14 +102,14 @@ class Pictures:
         tones = self._tones_of_many(contents) if contents else self._tones_in(self._files.source(case)[0])
         return schemas.Display(images=count, tones=tones)
 
-    def _tiles_of(self, case: Case) -> list[Path]:
+    def _tiles_of(self, case: GalleryCase) -> list[Path]:
         """The paths of its images, if any is a tile."""
         if contents := self._files.contents(case):
             paths = [part.path for part in contents.parts]
             return paths if any(map(box_of, paths)) else []
         return [Path(case.path)] if box_of(Path(case.path)) and not self._files.source(case)[1] else []
 
-    def _tones_of_many(self, contents: Contents) -> schemas.Tones | None:
+    def _tones_of_many(self, contents: CaseImages) -> schemas.Tones | None:
         if contents.volumes:
             with reading(contents.stack.path):
                 return _tones(contents.volumes[0][1].range, self._window)

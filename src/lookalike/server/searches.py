@@ -2,7 +2,7 @@
 
 from lookalike.api.queries import Queries
 from lookalike.gallery.answer import Answer, rows_of
-from lookalike.gallery.case import Case
+from lookalike.gallery.case import GalleryCase
 from lookalike.gallery.search import Result
 from lookalike.server import schemas
 from lookalike.server.lookup import Lookup
@@ -28,11 +28,11 @@ class Searches:
         pair = self._resolved(query), self._lookup.case(case_id)
         return schemas.Explained(**self._queries.explain(*pair, options, asked.number, asked.query_number))
 
-    def _resolved(self, query: bytes | str) -> bytes | Case:
+    def _resolved(self, query: bytes | str) -> bytes | GalleryCase:
         return self._lookup.case(query) if isinstance(query, str) else query
 
     def _found(self, result: Result, query: schemas.Search) -> schemas.Found:
-        def described(found: list[tuple[Case, float]]) -> list[schemas.Neighbour]:
+        def described(found: list[tuple[GalleryCase, float]]) -> list[schemas.Neighbour]:
             return [
                 schemas.Neighbour(
                     **vars(facts),

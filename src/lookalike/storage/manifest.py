@@ -94,9 +94,7 @@ class Manifest:
         """Raises TypeError or KeyError if the content is not that of a manifest."""
         nameless, withdrawing = content["without_names"], content.get("withdrawing")
         parsed: Json = {
-            "warnings": [
-                Message.worded(text, nameless[text]) for text in content["warnings"]
-            ],
+            "warnings": [Message.worded(text, nameless[text]) for text in content["warnings"]],
             "history": [Round(**past) for past in content.get("history", [])],
             "withdrawing": Withdrawal(**withdrawing) if withdrawing else None,
         }

@@ -8,7 +8,7 @@ import numpy as np
 
 from lookalike.console import muted, note
 from lookalike.data.checks.inspection import Inspection, inspect_dataset
-from lookalike.data.dataset import SPLITS, Dataset, Sample, Unlabelled, duplicate_sets
+from lookalike.data.dataset import SPLITS, Case, Dataset, Unlabelled, duplicate_sets
 from lookalike.data.held_out import is_held_out
 from lookalike.data.labels import Classes, Labels
 from lookalike.data.patients import with_known_groups
@@ -88,7 +88,7 @@ def _read(request: Config) -> Dataset:
     with suppress(Unlabelled):
         with muted():
             dataset = Dataset([]) if ignores_labels else read_dataset(settings)
-        if dataset.samples and can_hold_out(dataset, np.arange(len(dataset))):
+        if dataset.cases and can_hold_out(dataset, np.arange(len(dataset))):
             if settings.folder_labels is None and is_plain_folder(Path(settings.source)):
                 note("The folders' names count as labels. If they name patients, pass --no-folder-labels.")
             return read_dataset(settings)
@@ -96,15 +96,15 @@ def _read(request: Config) -> Dataset:
             advice = advice_on_found_groups(dataset)
             note(f"The classes have too few groups to be scored, so the labels are not used.{advice}")
     dataset = read_dataset(settings, labelled=False)
-    dataset.samples, dataset.kind = [replace(sample, label="") for sample in dataset.samples], Classes()
+    dataset.cases, dataset.kind = [replace(case, label="") for case in dataset.cases], Classes()
     return dataset
 
 
 def _split(dataset: Dataset, request: Config) -> None:
     settings = request.data
     if not dataset.classes():
-        has_train = any(sample.split == "train" for sample in dataset.samples)
-        dataset.set_splits([sample.split if has_train else "train" for sample in dataset.samples])
+        has_train = any(case.split == "train" for case in dataset.cases)
+        dataset.set_splits([case.split if has_train else "train" for case in dataset.cases])
         return
     check_classes(dataset, settings.source)
     if request.start_from:
@@ -115,11 +115,11 @@ def _split(dataset: Dataset, request: Config) -> None:
 
 def _split_after(start: RunFolder, dataset: Dataset, settings: DataSettings, has_learned: bool) -> None:
     """Keep that run's split for its images and its patients, so that nothing that it learned comes to test it."""
-    earlier = read_split(start.split).samples if start.split.exists() else []
+    earlier = read_split(start.split).cases if start.split.exists() else []
     if has_learned and not earlier and not settings.split_from:
         dataset.warn("A model alone does not say which images it learned. If some are among these, they leak.")
     keeps_split = has_learned or (any(map(is_held_out, earlier)) and not settings.test_fold)
-    if keeps_split and not settings.split_from and _overlap(earlier, dataset.samples):
+    if keeps_split and not settings.split_from and _overlap(earlier, dataset.cases):
         settings = updated(settings, split_from=str(start.path))
         if settings.ignores_given_split:
             note("Despite --split none, the images of the run to start from keep their split, as its model knows them.")
@@ -127,15 +127,15 @@ def _split_after(start: RunFolder, dataset: Dataset, settings: DataSettings, has
     if not has_learned:
         return
     learned, has_folds = {one.digest for one in earlier if one.split == "train"}, not len(dataset.rows("val"))
-    if count := sum(one.digest in learned and (has_folds or one.split != "train") for one in dataset.samples):
+    if count := sum(one.digest in learned and (has_folds or one.split != "train") for one in dataset.cases):
         dataset.warn(
             f"The model to start from has learned {count:,} of the images that are held out, so the metrics and the "
             "probabilities of `predict` are too confident. For honest ones, train without --start-from."
         )
 
 
-def _overlap(earlier: list[Sample], samples: list[Sample]) -> bool:
+def _overlap(earlier: list[Case], cases: list[Case]) -> bool:
     """Whether they share an image or a group."""
     with muted():
-        known = {key for one in with_known_groups(earlier, samples) for key in (one.digest, one.group) if key}
-    return any(one.digest in known or one.group in known for one in samples)
+        known = {key for one in with_known_groups(earlier, cases) for key in (one.digest, one.group) if key}
+    return any(one.digest in known or one.group in known for one in cases)

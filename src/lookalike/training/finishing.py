@@ -56,17 +56,17 @@ def _warn_if_never_split(fitting: Fitting, history: list[Round]) -> None:
 def _unlabelled_images(fitting: Fitting, cache: Cache) -> tuple[ImageCache, np.ndarray] | None:
     """With their groups. As many as the training images fall short of a good whitening, none of a held-out group."""
     dataset, rng = fitting.dataset, np.random.default_rng(0)
-    held_out = {sample.group for sample in dataset.samples if sample.split != "train"} - {""}
+    held_out = {case.group for case in dataset.cases if case.split != "train"} - {""}
     allowed = [one for one in dataset.unlabelled if one.group not in held_out and one.split in ("", "train")]
     wanted = max(0, IMAGES_FOR_APPEARANCE - len(fitting.examples.train))
     chosen = Dataset([allowed[row] for row in np.sort(rng.permutation(len(allowed))[:wanted])])
-    if not chosen.samples:
+    if not chosen.cases:
         return None
     views = fitting.features.images.views
     survey(chosen, views.settings.window, cache, views)
-    images = images_of(chosen.samples, views, cache)
+    images = images_of(chosen.cases, views, cache)
     images.keep_readable(chosen)
-    return (images, chosen.groups()) if chosen.samples else None
+    return (images, chosen.groups()) if chosen.cases else None
 
 
 def _frozen_features(fitting: Fitting, network: Network, others: ImageCache | None, cache: Cache) -> Batches:

@@ -86,7 +86,7 @@ class Fitting:
             note(f"Keeping the weights of round {best_round(history) + 1}, which were chosen on the validation split.")
         if config.budget.refit:
             # Validation may hold classes of its own, which now train too.
-            classes = self.dataset.kind.classes(one.label for one in self.dataset.samples if one.split != "test")
+            classes = self.dataset.kind.classes(one.label for one in self.dataset.cases if one.split != "test")
             examples = Examples.of(self.dataset, classes)
             examples = replace(examples, train=np.union1d(examples.train, examples.val))
             if classes != self.plan.network.classes:

@@ -221,9 +221,9 @@ def _hardware_to_resume_on(stored: HardwareSettings, asked: Table, given: Table)
 
 def _data_as_begun(run: RunFolder, now: Inspection, cache: Cache) -> Inspection:
     """Refuses data that have changed."""
-    before = read_split(run.split).samples
+    before = read_split(run.split).cases
     if release := run.read_manifest().begun_by:
-        if [(old.path, old.images) for old in before] != [(new.path, new.images) for new in now.dataset.samples]:
+        if [(old.path, old.images) for old in before] != [(new.path, new.images) for new in now.dataset.cases]:
             warn(
                 f"Release {release}, which began this run, took other files for images, or the files have changed. "
                 f"Going on with those in {run.split}."
@@ -232,12 +232,12 @@ def _data_as_begun(run: RunFolder, now: Inspection, cache: Cache) -> Inspection:
                 Dataset(list(before), unlabelled=now.dataset.unlabelled, kind=now.dataset.kind), now.window, cache
             )
         # Groups and duplicates are found differently today, which would deal another split.
-        now.dataset.samples = [
+        now.dataset.cases = [
             replace(new, group=old.group, duplicate_of=old.duplicate_of, split=old.split)
-            for new, old in zip(now.dataset.samples, before, strict=False)
+            for new, old in zip(now.dataset.cases, before, strict=False)
         ]
-    if before != (samples := with_known_groups(now.dataset.samples, before)):
-        changed = sorted({sample.path.name for sample in set(before) ^ set(samples)})
+    if before != (cases := with_known_groups(now.dataset.cases, before)):
+        changed = sorted({case.path.name for case in set(before) ^ set(cases)})
         raise LookalikeError(
             f"The data have changed since {run.path} began: {some_of(changed) or 'their order'}. "
             "Restore them, or start anew with --overwrite."

@@ -27,10 +27,10 @@ def work(run: RunFolder, cache: Cache, process_group: ProcessGroup) -> None:
     assignment: Assignment | None = process_group.broadcast(None)
     if assignment is None:
         return
-    plan, samples = assignment.plan, assignment.dataset.samples
+    plan, cases = assignment.plan, assignment.dataset.cases
     with muted(), reusing_memory():
-        images = images_of(samples, Views(plan.config.views), cache)
-        if images.digests != [sample.digest for sample in samples]:
+        images = images_of(cases, Views(plan.config.views), cache)
+        if images.digests != [case.digest for case in cases]:
             source = plan.config.data.source
             raise LookalikeError(f"Process {process_group.rank} finds other images in {source} than the first one.")
         fitting = Fitting(plan, plan.networks(), assignment.dataset, images, cache, process_group)

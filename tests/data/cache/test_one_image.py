@@ -13,7 +13,7 @@ import lookalike
 from lookalike.data.cache import records
 from lookalike.data.cache.images import ImageCache
 from lookalike.data.cache.survey import survey
-from lookalike.data.dataset import Dataset, Sample
+from lookalike.data.dataset import Case, Dataset
 from lookalike.data.images.pictures import read_picture
 from lookalike.data.views import Views, ViewSettings
 from lookalike.inference.encoder import Encoder
@@ -160,7 +160,7 @@ def test_one_decoding_gives_the_pixels_of_two(work, tmp_path, side, twice):
         image.save(paths[-1], exif=tags)
 
     def surveyed(cache, views):
-        return survey(Dataset(list(map(Sample, paths))), None, cache, views)
+        return survey(Dataset(list(map(Case, paths))), None, cache, views)
 
     cache = Cache(tmp_path / "together")
     together, images = surveyed(cache, views), ImageCache(paths, views, cache)
@@ -175,7 +175,7 @@ def test_one_decoding_gives_the_pixels_of_two(work, tmp_path, side, twice):
 
 def test_a_wrong_guess_changes_no_pixel(pictures, tmp_path):
     guessed, views, cache = Views(ViewSettings(image_size=16)), Views(ViewSettings(image_size=48)), Cache(tmp_path)
-    survey(Dataset(list(map(Sample, pictures))), None, cache, lambda sizes: guessed)
+    survey(Dataset(list(map(Case, pictures))), None, cache, lambda sizes: guessed)
     images = ImageCache(pictures, views, cache)
     for row, path in enumerate(pictures):
         np.testing.assert_array_equal(np.asarray(images[row]), read_picture(path, views).reduced)

@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 from lookalike.data.cache.images import ImageCache
-from lookalike.data.cases.stack import Stack
+from lookalike.data.cases.stack import CaseFiles
 from lookalike.data.views import Views, ViewSettings
 from lookalike.models.devices import choose_runtime
 from lookalike.models.feature_cache import FeatureCache, plain_views
@@ -41,7 +41,7 @@ def test_an_image_file_is_a_case_of_one(files, tmp_path):
 
 
 def test_cases_share_the_numbers_of_their_images(files, tmp_path):
-    cases = [Stack(members[0], tuple(members)) for members in (files[:3], files[3:4], files[4:])]
+    cases = [CaseFiles(members[0], tuple(members)) for members in (files[:3], files[3:4], files[4:])]
     images = ImageCache(cases, VIEWS, Cache(tmp_path / "cache"))
     assert images.starts.tolist() == [0, 3, 4, 6]
     assert [number_of(images[row]) for row in range(3)] == [1, 3, 5]
@@ -62,7 +62,7 @@ class FirstPixel(torch.nn.Module):
 
 
 def test_forgetting_a_case_removes_the_features_of_all_its_images(files, tmp_path):
-    cases = [Stack(members[0], tuple(members)) for members in (files[:2], files[2:])]
+    cases = [CaseFiles(members[0], tuple(members)) for members in (files[:2], files[2:])]
 
     def features():
         cache = Cache(tmp_path / "cache")

@@ -20,7 +20,7 @@ def read(tmp_path):
     def cases(text, case="study", **options):
         (tmp_path / "t.csv").write_text(text.replace(" ", "\n"))
         dataset = read_dataset(DataSettings(source=str(tmp_path / "t.csv"), case=case), **options)
-        return [(one.label, [member.stem for member in one.item.members]) for one in dataset.samples]
+        return [(one.label, [member.stem for member in one.input.members]) for one in dataset.cases]
 
     return cases
 

@@ -11,8 +11,8 @@ from helpers import write_dicom
 from volumes import CORONAL, as_nifti, body, write_series
 
 import lookalike
-from lookalike.data.cases.contents import contents_of
-from lookalike.data.cases.joining import as_item
+from lookalike.data.cases.contents import open_case
+from lookalike.data.cases.joining import as_case_input
 from lookalike.data.cases.stack import CaseKind
 from lookalike.data.images.held import HeldImage
 from lookalike.data.images.reader import UnreadableImage
@@ -26,7 +26,7 @@ ORIENTATIONS = ["".join(own) for axes in permutations(["LR", "PA", "SI"]) for ow
 
 
 def opened(path):
-    return contents_of(as_item(path, CaseKind(by="folder", whole=True)))
+    return open_case(as_case_input(path, CaseKind(by="folder", whole=True)))
 
 
 def pictures(path, window=None):
@@ -66,7 +66,7 @@ def test_a_folders_series_orientations_echoes_and_times_are_parted(tmp_path):
         write_series(tmp_path, body()[:1], name, ImageOrientationPatient=CORONAL, ImagePositionPatient=[0, depth, 0])
     write_series(tmp_path, body()[:1], "z", ImageType=["ORIGINAL", "PRIMARY", "LOCALIZER"])
     dataset = cases_in(tmp_path, "series")
-    names = {"".join(sorted(member.stem for member in item.members)) for item in dataset.items()}
+    names = {"".join(sorted(member.stem for member in item.members)) for item in dataset.inputs()}
     assert names == {"abcdef", "ghijkl", "mnopqr", "st", "uv", "wx"}
     assert dataset.passed_over == {"localiser": 1}
     assert len(cases_in(tmp_path, None)) == 25 and len(opened(tmp_path).parts) == 24
@@ -130,7 +130,7 @@ def test_a_medmnist_volume_is_a_case(tmp_path):
     np.savez(tmp_path / "a.npz", train_images=volumes, train_labels=[[0], [1]])
     dataset = cases_in(tmp_path / "a.npz", None)
     assert dataset.has_cases
-    np.testing.assert_array_equal(pictures(dataset.samples[1].path)[..., 0], volumes[1])
+    np.testing.assert_array_equal(pictures(dataset.cases[1].path)[..., 0], volumes[1])
 
 
 def test_a_case_has_one_label_and_one_split(tmp_path):
@@ -141,7 +141,7 @@ def test_a_case_has_one_label_and_one_split(tmp_path):
 
 
 def names_of(dataset):
-    return {"".join(sorted(member.stem for member in item.members)) for item in dataset.items()}
+    return {"".join(sorted(member.stem for member in item.members)) for item in dataset.inputs()}
 
 
 def test_a_time_point_that_lacks_a_slice_takes_none_of_the_next(tmp_path):

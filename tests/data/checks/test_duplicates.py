@@ -14,7 +14,7 @@ from lookalike.data.checks import near_duplicates
 from lookalike.data.checks.fine_detail import agreement_margin
 from lookalike.data.checks.inspection import inspect_dataset
 from lookalike.data.checks.problems import problems_of
-from lookalike.data.dataset import Dataset, Sample
+from lookalike.data.dataset import Case, Dataset
 from lookalike.storage.cache import Cache
 
 
@@ -89,7 +89,7 @@ def test_cases_are_confirmed_too(tmp_path):
 
 
 def inspected(folder, cache):
-    samples = [Sample(path, label=path.stem) for path in sorted(folder.iterdir())]
+    samples = [Case(path, label=path.stem) for path in sorted(folder.iterdir())]
     return inspect_dataset(Dataset(samples), None, Cache(cache))
 
 

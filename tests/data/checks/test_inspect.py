@@ -37,7 +37,7 @@ def thumbnails_of(grey, colours):
 
 
 def splits_of(run):
-    return {one.path.name: one.split for one in read_split(run / "split.csv").samples}
+    return {one.path.name: one.split for one in read_split(run / "split.csv").cases}
 
 
 @pytest.fixture

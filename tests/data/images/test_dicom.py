@@ -192,7 +192,7 @@ def test_an_archive_is_inspected(archive, command):
 
 def test_the_hash_of_a_patient_depends_on_a_key_that_stays(archive, tmp_path, monkeypatch):
     def groups():
-        return {sample.group for sample in read(archive, group="PatientID").samples}
+        return {sample.group for sample in read(archive, group="PatientID").cases}
 
     with_given_key = groups()
     monkeypatch.delenv("LOOKALIKE_PATIENT_KEY")

@@ -11,11 +11,11 @@ from PIL import GifImagePlugin, Image
 from pydicom import dcmread, encaps, uid
 
 import lookalike
-from lookalike.api.images import as_items
+from lookalike.api.images import as_case_inputs
 from lookalike.data.cache.images import images_of
-from lookalike.data.cases.contents import contents_of
-from lookalike.data.cases.joining import as_item
-from lookalike.data.cases.stack import OWN_FILE, CaseKind, Stack, item_of
+from lookalike.data.cases.contents import open_case
+from lookalike.data.cases.joining import as_case_input
+from lookalike.data.cases.stack import OWN_FILE, CaseFiles, CaseKind, case_input_of
 from lookalike.data.images import frames as frames_module
 from lookalike.data.images.frames import FRAMES, ONE_IMAGE, layout_of
 from lookalike.data.images.limits import MOST_FRAMES, PastLimit
@@ -40,24 +40,24 @@ def write_clip(path, frames):
 
 
 def pixels_of(item):
-    return [np.asarray(part.read(None)) for part in contents_of(item).parts]
+    return [np.asarray(part.read(None)) for part in open_case(item).parts]
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_every_frame_is_read_from_a_path_from_bytes_and_from_a_pil_image(tmp_path, suffix):
     path = write_clip(tmp_path / f"clip.{suffix}", frames := pictures())
     given = [path, path.read_bytes(), *([] if suffix == "dcm" else [Image.open(io.BytesIO(path.read_bytes()))])]
-    for item in as_items(given, CaseKind()):
-        assert [part.place for part in contents_of(item).parts] == [0, 1, 2, 3, 4]
+    for item in as_case_inputs(given, CaseKind()):
+        assert [part.place for part in open_case(item).parts] == [0, 1, 2, 3, 4]
         errors = np.abs(np.array(pixels_of(item), float) - np.stack(frames)).mean(axis=(1, 2, 3))
         assert errors.max() <= (12 if suffix in ("gif", "avif") else 0)
 
 
 def test_a_pil_image_keeps_its_position_and_a_chosen_frame_is_one_image(tmp_path):
     image = Image.open(io.BytesIO(write_clip(tmp_path / "clip.gif", pictures()).read_bytes()))
-    assert len(pixels_of(as_items(image, CaseKind())[0])) == 5 and image.tell() == 0
+    assert len(pixels_of(as_case_inputs(image, CaseKind())[0])) == 5 and image.tell() == 0
     image.seek(2)
-    assert not isinstance(as_items(image, CaseKind())[0], Stack)
+    assert not isinstance(as_case_inputs(image, CaseKind())[0], CaseFiles)
 
 
 def test_a_frame_of_a_grey_loop_has_the_pixels_of_a_file_of_its_own(tmp_path):
@@ -65,7 +65,7 @@ def test_a_frame_of_a_grey_loop_has_the_pixels_of_a_file_of_its_own(tmp_path):
     window = {"WindowCenter": 300, "WindowWidth": 200}
     loop = write_dicom(tmp_path / "loop.dcm", values, **window)
     alone = [lookalike.read_image(write_dicom(tmp_path / "one.dcm", frame, **window)) for frame in values]
-    np.testing.assert_array_equal(pixels_of(as_item(loop, CaseKind())), alone)
+    np.testing.assert_array_equal(pixels_of(as_case_input(loop, CaseKind())), alone)
 
 
 def test_a_compressed_loop_without_offsets_is_walked_once(tmp_path, monkeypatch):
@@ -75,21 +75,21 @@ def test_a_compressed_loop_without_offsets_is_walked_once(tmp_path, monkeypatch)
     file.save_as(tmp_path / "loop.dcm")
     walks, walk = [], encaps.parse_fragments
     monkeypatch.setattr(encaps, "parse_fragments", lambda *given, **more: walks.append(1) or walk(*given, **more))
-    np.testing.assert_array_equal(pixels_of(as_item(tmp_path / "loop.dcm", CaseKind())), np.stack(frames))
+    np.testing.assert_array_equal(pixels_of(as_case_input(tmp_path / "loop.dcm", CaseKind())), np.stack(frames))
     assert not walks
 
 
 def test_each_frame_of_an_animation_is_decoded_once(tmp_path, monkeypatch):
-    stack, decoded = as_item(write_clip(tmp_path / "clip.gif", pictures(40)), CaseKind()), []
+    stack, decoded = as_case_input(write_clip(tmp_path / "clip.gif", pictures(40)), CaseKind()), []
     finish = GifImagePlugin.GifImageFile.load_end
     monkeypatch.setattr(GifImagePlugin.GifImageFile, "load_end", lambda self: decoded.append(1) or finish(self))
-    assert len(list(contents_of(stack).reduced(VIEWS))) == len(decoded) == 40
+    assert len(list(open_case(stack).reduced(VIEWS))) == len(decoded) == 40
 
 
 def test_an_imagej_stack_with_one_header_has_all_its_frames(tmp_path):
     values = np.stack([np.asarray(one.convert("L")) for one in pictures(6)])
     tifffile.imwrite(tmp_path / "a.tif", values, imagej=True, truncate=True, metadata={"axes": "ZYX"})
-    np.testing.assert_array_equal(np.array(pixels_of(as_item(tmp_path / "a.tif", CaseKind())))[..., 0], values)
+    np.testing.assert_array_equal(np.array(pixels_of(as_case_input(tmp_path / "a.tif", CaseKind())))[..., 0], values)
 
 
 def test_further_pictures_that_are_no_frames(tmp_path):
@@ -105,7 +105,7 @@ def test_further_pictures_that_are_no_frames(tmp_path):
 
 def test_a_stack_leaves_out_its_thumbnail(tmp_path):
     path = write_clip(tmp_path / "a.tif", [*pictures(3), scene(9, (12, 8))])
-    assert len(pixels_of(as_item(path, CaseKind()))) == 3
+    assert len(pixels_of(as_case_input(path, CaseKind()))) == 3
 
 
 def test_a_truncated_stack_is_not_taken_for_a_shorter_one(tmp_path):
@@ -114,7 +114,7 @@ def test_a_truncated_stack_is_not_taken_for_a_shorter_one(tmp_path):
         end = file.pages[3].offset
     path.write_bytes(path.read_bytes()[:end])
     with pytest.raises(lookalike.LookalikeError, match="truncated after 3 frames"):
-        contents_of(as_item(path, CaseKind()))
+        open_case(as_case_input(path, CaseKind()))
 
 
 def test_an_animation_is_found_under_another_suffix(tmp_path):
@@ -141,15 +141,15 @@ def with_a_stray(tmp_path):
 
 def test_a_stray_clip_leaves_the_other_files_single_images(with_a_stray, tmp_path):
     dataset = read(with_a_stray)
-    assert not dataset.has_cases and [isinstance(item, Path) for item in dataset.items()] == [False, True, True, True]
+    assert not dataset.has_cases and [isinstance(item, Path) for item in dataset.inputs()] == [False, True, True, True]
     assert any("several frames" in warning for warning in dataset.warnings)
-    images = images_of(dataset.samples, VIEWS, Cache(tmp_path / "cache"))
+    images = images_of(dataset.cases, VIEWS, Cache(tmp_path / "cache"))
     assert not images.has_cases and list(images.clips) == [0] and len(pixels_of(images.clips[0])) == 5
 
 
 def test_case_none_says_that_it_reads_one_frame(with_a_stray):
     dataset = read(with_a_stray, case="none")
-    assert all(isinstance(item, Path) for item in dataset.items())
+    assert all(isinstance(item, Path) for item in dataset.inputs())
     assert any("only one frame" in warning for warning in dataset.warnings)
 
 
@@ -158,12 +158,12 @@ def test_a_folder_of_stacks_holds_cases(tmp_path, options, cases):
     for number in range(2):
         write_clip(tmp_path / "a" / f"{number}.tif", pictures(4, first=4 * number))
     dataset = read(tmp_path, **options)
-    assert dataset.has_cases and [len(pixels_of(item)) for item in dataset.items()] == [8 // cases] * cases
+    assert dataset.has_cases and [len(pixels_of(item)) for item in dataset.inputs()] == [8 // cases] * cases
 
 
 def test_a_case_that_an_older_release_stored_keeps_its_first_frame(tmp_path):
     path = write_clip(tmp_path / "a.tif", frames := pictures())
-    np.testing.assert_array_equal(pixels_of(item_of(path, OWN_FILE)), [np.asarray(frames[0])])
+    np.testing.assert_array_equal(pixels_of(case_input_of(path, OWN_FILE)), [np.asarray(frames[0])])
 
 
 def test_read_image_says_that_there_are_more_frames(tmp_path, capfd):
@@ -174,9 +174,9 @@ def test_read_image_says_that_there_are_more_frames(tmp_path, capfd):
 def test_too_many_frames_are_refused_by_the_header(tmp_path):
     path = write_dicom(tmp_path / "a.dcm", np.zeros((2, 8, 8), np.uint8), NumberOfFrames=10**9)
     with pytest.raises(PastLimit, match=f"{MOST_FRAMES:,} frames"):
-        contents_of(as_item(path, CaseKind()))
+        open_case(as_case_input(path, CaseKind()))
     with pytest.raises(PastLimit, match="slices"):
-        contents_of(as_item(path, CaseKind(whole=True)))
+        open_case(as_case_input(path, CaseKind(whole=True)))
 
 
 def test_cases_in_memory_have_digests_of_their_own(tmp_path):
@@ -185,9 +185,9 @@ def test_cases_in_memory_have_digests_of_their_own(tmp_path):
     lists = [pictures(2, first) for first in (1, 5)]
     given = [*contents, *(Image.open(io.BytesIO(one)) for one in contents), *lists]
     given += [list(map(np.asarray, images)) for images in lists]
-    digests = [item.digest() for item in as_items(given, CaseKind())]
+    digests = [item.digest() for item in as_case_inputs(given, CaseKind())]
     assert len(set(digests)) == len(given)
-    assert digests[:2] == [as_item(path, CaseKind()).digest() for path in paths]
+    assert digests[:2] == [as_case_input(path, CaseKind()).digest() for path in paths]
 
 
 def test_segment_predict_writes_a_mask_for_each_frame(segmented_run, with_a_stray, tmp_path, command):

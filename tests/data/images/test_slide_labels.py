@@ -9,9 +9,9 @@ from helpers import write_dicom
 from pydicom import Dataset, dcmread, uid
 
 import lookalike
-from lookalike.api.images import as_items
-from lookalike.data.cases.contents import contents_of
-from lookalike.data.cases.stack import CaseKind, as_stack
+from lookalike.api.images import as_case_inputs
+from lookalike.data.cases.contents import open_case
+from lookalike.data.cases.stack import CaseKind, as_case_files
 from lookalike.data.images.frames import is_slide
 from lookalike.data.images.limits import MOST_TILES
 from lookalike.data.images.reader import UnreadableImage
@@ -58,7 +58,7 @@ def write_ventana(path):
 
 
 def shown(items):
-    images = [np.asarray(part.read(None)) for item in items for part in contents_of(as_stack(item)).parts]
+    images = [np.asarray(part.read(None)) for item in items for part in open_case(as_case_files(item)).parts]
     assert all((image[..., 1] == STAIN[1]).all() for image in images)
     return len(images)
 
@@ -80,7 +80,7 @@ def test_a_table_or_a_list_of_a_slides_files_gives_its_tiles_once(tmp_path):
     pytest.importorskip("openslide")
     files = write_dicom_slide(tmp_path)
     (tmp_path / "table.csv").write_text("\n".join(["path", *(file.name for file in files)]))
-    assert shown(items_in(tmp_path / "table.csv")) == shown(as_items([files], CaseKind(tile_size=64))) == 4
+    assert shown(items_in(tmp_path / "table.csv")) == shown(as_case_inputs([files], CaseKind(tile_size=64))) == 4
 
 
 @pytest.mark.parametrize("whole", [False, True])
@@ -89,9 +89,9 @@ def test_the_side_pictures_of_a_dicom_slide_are_refused_however_they_arrive(tmp_
     for path in (label, overview, thumbnail):
         with pytest.raises(UnreadableImage, match="label or overview"):
             lookalike.read_image(path)
-        for item in as_items([path, path.read_bytes()], CaseKind(whole=whole)):
+        for item in as_case_inputs([path, path.read_bytes()], CaseKind(whole=whole)):
             with pytest.raises(UnreadableImage, match="label or overview"):
-                contents_of(as_stack(item))
+                open_case(as_case_files(item))
 
 
 def test_a_label_image_of_arterial_spin_labelling_is_read(tmp_path):
@@ -103,11 +103,11 @@ def test_a_label_image_of_arterial_spin_labelling_is_read(tmp_path):
 def test_a_slide_that_starts_with_its_label_is_a_slide_under_any_name(tmp_path, name):
     pytest.importorskip("openslide")
     path = write_ventana(tmp_path / name)
-    assert is_slide(path) and shown(items_in(tmp_path)) == shown(as_items(path, CaseKind(tile_size=64))) == 4
+    assert is_slide(path) and shown(items_in(tmp_path)) == shown(as_case_inputs(path, CaseKind(tile_size=64))) == 4
     with pytest.raises(UnreadableImage, match="whole slide"):
         lookalike.read_image(path)
     with pytest.raises(UnreadableImage, match="whole slide"):
-        as_items(path.read_bytes(), CaseKind())
+        as_case_inputs(path.read_bytes(), CaseKind())
 
 
 def test_a_label_that_was_split_from_its_slide_is_refused(tmp_path):

@@ -16,7 +16,7 @@ from lookalike.planning.request import make_request
 
 def counts(dataset):
     assert not dataset.skipped
-    return Counter(one.split for one in dataset.samples), len(set(dataset.labels()))
+    return Counter(one.split for one in dataset.cases), len(set(dataset.labels()))
 
 
 def lines(file):
@@ -36,7 +36,7 @@ def test_isic_2019(real_data, tmp_path):
     touch(root, *(f"ISIC_2019_Training_Input/{name}.jpg" for name in lesions))
     dataset = read(root, keep_columns=["sex"])
     assert counts(dataset) == ({"train": 20_000, "test": 5_331}, 8)
-    assert {one.path.stem: one.group for one in dataset.samples} == lesions
+    assert {one.path.stem: one.group for one in dataset.cases} == lesions
     tested = Counter(dataset.labels()[dataset.rows("test")])
     assert [tested[name] for name in ("MEL", "NV", "BCC", "AK", "BKL", "DF", "VASC", "SCC")] == [
         1173,
@@ -48,7 +48,7 @@ def test_isic_2019(real_data, tmp_path):
         59,
         179,
     ]
-    assert dataset.kept[dataset.samples[0].path] == {"sex": "female"}
+    assert dataset.kept[dataset.cases[0].path] == {"sex": "female"}
 
 
 def test_mura(real_data, tmp_path):
@@ -59,7 +59,7 @@ def test_mura(real_data, tmp_path):
         (tmp_path / "MURA-v1.1" / name).write_text("\n".join(listed[not has_header :]))
     dataset = read(tmp_path)
     assert counts(dataset) == ({"train": 36_808, "test": 3_197}, 14)
-    assert (dataset.samples[0].label, dataset.samples[0].group) == ("XR_SHOULDER_positive", "patient00001")
+    assert (dataset.cases[0].label, dataset.cases[0].group) == ("XR_SHOULDER_positive", "patient00001")
 
 
 def test_hyperkvasir(real_data, tmp_path):
@@ -115,7 +115,7 @@ def test_ham10000(tmp_path):
     (tmp_path / "HAM10000_metadata").write_text(
         "lesion_id,image_id,dx,dx_type\nHAM_1,ISIC_1,nv,histo\nHAM_1,ISIC_2,nv,histo\n"
     )
-    assert [(one.label, one.group) for one in read(tmp_path).samples] == [("nv", "HAM_1")] * 2
+    assert [(one.label, one.group) for one in read(tmp_path).cases] == [("nv", "HAM_1")] * 2
 
 
 def test_isic_2018(tmp_path):
@@ -133,6 +133,6 @@ def test_isic_2018(tmp_path):
     touch(tmp_path, "ISIC2018_Task3_Training_Input/ISIC_5.jpg", f"{truth}/LICENSE.txt")
     (tmp_path / truth / f"{truth}.csv").write_text("image,MEL,NV,AKIEC\nISIC_5,0.0,0.0,1.0\n")
     (tmp_path / "ISIC2018_Task3_Training_LesionGroupings.csv").write_text("image,lesion_id\nISIC_5,HAM_7\n")
-    assert [(one.label, one.group, one.split) for one in read(tmp_path).samples] == [("AKIEC", "HAM_7", "train")]
+    assert [(one.label, one.group, one.split) for one in read(tmp_path).cases] == [("AKIEC", "HAM_7", "train")]
     with pytest.raises(lookalike.LookalikeError, match="the one that you mean"):
         read_dataset(DataSettings(source=str(tmp_path)), labelled=False)

@@ -22,7 +22,7 @@ def arrays(mode="RGB"):
 @pytest.mark.parametrize(("mode", "save"), [("RGB", np.savez_compressed), ("L", np.savez)])
 def test_each_image_has_its_own_pixels_label_and_split(mode, save, tmp_path):
     save(tmp_path / "a.npz", **(stored := arrays(mode)))
-    samples = read(tmp_path / "a.npz").samples
+    samples = read(tmp_path / "a.npz").cases
     assert len(samples) == 40
     for sample in samples:
         row = int(sample.path.name.removeprefix(f"{sample.split}_"))

@@ -24,7 +24,7 @@ def read_text(folder, text, second=None, **options):
 
 
 def rows(dataset):
-    return [(one.path.name, one.label, one.group, one.split) for one in dataset.samples]
+    return [(one.path.name, one.label, one.group, one.split) for one in dataset.cases]
 
 
 @pytest.mark.parametrize(
@@ -109,11 +109,11 @@ def test_a_name_alone_does_not_lead_into_another_folder(tmp_path):
 
 def test_blank_groups_are_their_own_and_commas_in_a_name_are_no_list(tmp_path):
     dataset = read_text(tmp_path, 'path,label,group\n7,"head, neck",\n8,head,\n')
-    assert (dataset.groups().tolist(), dataset.samples[0].label) == ([0, 1], "head, neck")
+    assert (dataset.groups().tolist(), dataset.cases[0].label) == ([0, 1], "head, neck")
 
 
 def test_a_given_split_can_be_ignored(tmp_path):
-    assert {one.split for one in read_text(tmp_path, CLEAN, split="none").samples} == {""}
+    assert {one.split for one in read_text(tmp_path, CLEAN, split="none").cases} == {""}
 
 
 @pytest.mark.parametrize(
@@ -166,10 +166,10 @@ def test_rarer_forms(text, tmp_path):
 def test_numbered_studies_are_folders_and_numbered_images_are_files(tmp_path):
     touch(tmp_path, "x/1/1.png", "x/1/2.png", "x/2/1.png", "x/2/3.png")
     studies = read_text(tmp_path, "path,label\n1,a\n2,b\n", images=str(tmp_path / "x"))
-    assert [(one.label, one.group) for one in studies.samples] == [("a", "1")] * 2 + [("b", "2")] * 2
+    assert [(one.label, one.group) for one in studies.cases] == [("a", "1")] * 2 + [("b", "2")] * 2
     touch(tmp_path, "y/0/1.png", "y/0/2.png", "y/1/0.png", "1.png")
     images = read_text(tmp_path, "path,label\n0,a\n1,b\n2,b\n", images=str(tmp_path / "y"))
-    assert [one.path.relative_to(tmp_path).as_posix() for one in images.samples] == [
+    assert [one.path.relative_to(tmp_path).as_posix() for one in images.cases] == [
         "y/1/0.png",
         "y/0/1.png",
         "y/0/2.png",
@@ -180,7 +180,7 @@ def test_joins_by_images_before_row_numbers_and_by_the_group_itself(tmp_path):
     dataset = read_text(tmp_path, "id,file,label\n1,7.png,a\n2,8.png,b\n", "id,image,group\n1,8.png,q\n2,7.png,p\n")
     assert listing(dataset) == [("7.png", "a", "p"), ("8.png", "b", "q")]
     dataset = read_text(tmp_path, "path,label,group\n7,a,H1/20\n8,b,20\n", "group,split\nH1/20,train\n20,test\n")
-    assert [one.split for one in dataset.samples] == ["train", "test"]
+    assert [one.split for one in dataset.cases] == ["train", "test"]
 
 
 @pytest.mark.parametrize(
@@ -208,13 +208,13 @@ def test_spellings_that_look_the_same_are_one_label(tmp_path):
 def test_an_id_means_the_file_of_the_usual_type(tmp_path):
     touch(tmp_path, "x/1.jpg", "x/1.gif", "x/2.pgm")
     (tmp_path / "t.csv").write_text("path,label\n1,a\n2,b\n")
-    assert [sample.path.name for sample in read(tmp_path / "t.csv").samples] == ["1.jpg", "2.pgm"]
+    assert [sample.path.name for sample in read(tmp_path / "t.csv").cases] == ["1.jpg", "2.pgm"]
 
 
 def test_a_row_may_name_what_looks_like_a_side_file(tmp_path):
     touch(tmp_path, "x/1.jpg", "x/1_overlay.jpg", "thumbnails/x/1.jpg")
     (tmp_path / "t.csv").write_text("path,label\n1,a\n1_overlay.jpg,b\n")
-    assert [one.path for one in read(tmp_path / "t.csv").samples] == [
+    assert [one.path for one in read(tmp_path / "t.csv").cases] == [
         tmp_path / "x/1.jpg",
         tmp_path / "x/1_overlay.jpg",
     ]

@@ -85,7 +85,7 @@ def test_a_very_long_cell(cell, tmp_path):
     limit = csv.field_size_limit()
     write_csv(tmp_path / "t.csv", [{"image": 1, "label": "c", "note": cell}, {"image": 2, "label": cell, "note": ""}])
     dataset = read(tmp_path / "t.csv", keep_columns="note")
-    assert dataset.kept[tmp_path / "1.png"]["note"] == dataset.samples[1].label == cell
+    assert dataset.kept[tmp_path / "1.png"]["note"] == dataset.cases[1].label == cell
     assert read_csv(tmp_path / "t.csv")[0]["note"] == cell
     assert csv.field_size_limit() == limit
 

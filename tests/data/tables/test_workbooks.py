@@ -79,7 +79,7 @@ def test_unsaved_formulas_in_an_unused_column_stop_nobody(tmp_path):
 @pytest.mark.parametrize(("saved", "group"), [('t="str"><f>Z9</f><v/>', ""), ('t="str"><f>Z9</f><v>x</v>', "x")])
 def test_a_saved_value_counts_even_if_it_is_the_empty_text(saved, group, tmp_path):
     table = workbook(tmp_path / "t.xlsx", C2="=Z9", edits=[('"C2"><f>Z9</f><v/>', f'"C2" {saved}')])
-    assert read(table).samples[0].group == group
+    assert read(table).cases[0].group == group
 
 
 @pytest.mark.parametrize("cell", ['<c r="C2" t="str"><f>Z9</f>', "<c><f>Z9</f>"], ids=["typed as text", "no address"])
@@ -103,7 +103,7 @@ def test_zero_is_a_value_unless_the_file_awaits_its_calculation(tmp_path):
     with pytest.raises(LookalikeError, match="no saved values"):
         read(workbook(tmp_path / "t.xlsx", C2="=Z9", edits=[zero]))
     calculated = workbook(tmp_path / "t.xlsx", C2="=Z9", edits=[zero, ('fullCalcOnLoad="1"', "")])
-    assert read(calculated).samples[0].group == "0"
+    assert read(calculated).cases[0].group == "0"
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,7 @@ def test_empty_cells_add_nothing(form, tmp_path):
 
 def test_a_merge_to_the_last_row_fills_only_the_rows_that_are_there(tmp_path):
     dataset = read(workbook(tmp_path / "t.xlsx", edits=merging("C2:C1048576")))
-    assert ([one.group for one in dataset.samples], dataset.warnings) == (["p", "p"], [])
+    assert ([one.group for one in dataset.cases], dataset.warnings) == (["p", "p"], [])
 
 
 def test_a_hidden_sheet_is_not_read(tmp_path):

@@ -15,8 +15,8 @@ from PIL import Image
 
 from lookalike.console import progress_bar
 from lookalike.data.cache.uncached import ChangedMeanwhile, warn_of_no_room
-from lookalike.data.cases.contents import contents_of
-from lookalike.data.cases.stack import Stack, as_stack, files_of
+from lookalike.data.cases.contents import open_case
+from lookalike.data.cases.stack import CaseFiles, as_case_files, files_of
 from lookalike.data.images.archives import file_of
 from lookalike.data.images.pictures import digest_of
 from lookalike.data.images.reader import READER_VERSION, UnreadableImage, reading
@@ -51,8 +51,8 @@ class Listing:
 class ListedImages:
     """The usable images of all readable cases, numbered in turn. Use it through `ImageCache`."""
 
-    def __init__(self, cases: Sequence[Path | Stack], views: Views, cache: Cache) -> None:
-        stacks = list(map(as_stack, cases))
+    def __init__(self, cases: Sequence[Path | CaseFiles], views: Views, cache: Cache) -> None:
+        stacks = list(map(as_case_files, cases))
         settings = "cases by pixels", READER_VERSION, views.reduced_side, views.settings.window
         keys = [key_of(str(stack), stack.stamp() or uuid.uuid4(), _forbidden(stack)) for stack in stacks]
         listings = Records(cache, "images", settings, keys)
@@ -87,8 +87,8 @@ class ListedImages:
         self.digests = [listing.digest for listing in self.listings]
         self.image_digests = [digest for listing in self.listings for digest in listing.digests]
         self.starts = np.cumsum([0, *(len(listing.used) for listing in self.listings)])
-        self.clips: dict[int, Stack] = {}
-        self._records, self._views, self._contents_of = images_of(readable), views, lru_cache(_OPEN_CASES)(contents_of)
+        self.clips: dict[int, CaseFiles] = {}
+        self._records, self._views, self._open_case = images_of(readable), views, lru_cache(_OPEN_CASES)(open_case)
         pairs = zip(readable, self.listings, strict=True)
         self._sources = [(stacks[row], part) for row, listing in pairs for part in listing.used]
 
@@ -102,14 +102,14 @@ class ListedImages:
     def _decoded(self, number: int) -> bytes:
         stack, part = self._sources[number]
         with reading(stack.path):
-            image = self._contents_of(stack).parts[part].read(self._views.settings.window)
+            image = self._open_case(stack).parts[part].read(self._views.settings.window)
             record = _as_record(self._views.reduce(image))
         if digest_of(record) != self.image_digests[number]:
             raise ChangedMeanwhile(stack.path)
         return record
 
 
-def _forbidden(stack: Stack) -> list[str]:
+def _forbidden(stack: CaseFiles) -> list[str]:
     """The files that may not be read. Permission can be granted without a change to the file, so it is in the key."""
     return [str(file) for file in files_of(stack) if not os.access(file_of(file), os.R_OK)]
 
@@ -118,9 +118,9 @@ def _as_record(image: Image.Image) -> bytes:
     return _SIZE.pack(*image.size) + image.tobytes()
 
 
-def _read(stack: Stack, views: Views, key: bytes, write: Callable[[Label, bytes], None] | None) -> Listing:
+def _read(stack: CaseFiles, views: Views, key: bytes, write: Callable[[Label, bytes], None] | None) -> Listing:
     try:
-        contents, digest, used = contents_of(stack), stack.digest(), {}
+        contents, digest, used = open_case(stack), stack.digest(), {}
         for number, image in enumerate(contents.reduced(views)):
             if image is not None:
                 used[number] = digest_of(record := _as_record(image))

@@ -15,8 +15,8 @@ from lookalike.data.cache.cases import ListedImages, Listing
 from lookalike.data.cache.records import FileRecords, Product, ReadableRecords, read_files, spread
 from lookalike.data.cache.thumbnails import thumbnail_records
 from lookalike.data.cache.uncached import ChangedMeanwhile, warn_of_no_room
-from lookalike.data.cases.stack import Stack
-from lookalike.data.dataset import Dataset, Sample
+from lookalike.data.cases.stack import CaseFiles
+from lookalike.data.dataset import Case, Dataset
 from lookalike.data.images.faults import is_no_fault
 from lookalike.data.images.pictures import in_parallel, read_picture
 from lookalike.data.images.reader import Decoded, Size
@@ -33,7 +33,7 @@ class ImageCache:
     numbers from `starts[row]` up to `starts[row + 1]`.
     """
 
-    def __init__(self, cases: Sequence[Path | Stack], views: Views, cache: Cache) -> None:
+    def __init__(self, cases: Sequence[Path | CaseFiles], views: Views, cache: Cache) -> None:
         self.views = views
         self.has_cases = are_cases(cases)
         """Whether the cases may have many images, in which event each case has a listing of its images."""
@@ -116,7 +116,7 @@ class _FileImages(ReadableRecords):
 
     listings: Sequence[Listing] = ()
 
-    def __init__(self, cases: Sequence[Path | Stack], views: Views, cache: Cache) -> None:
+    def __init__(self, cases: Sequence[Path | CaseFiles], views: Views, cache: Cache) -> None:
         paths = [case if isinstance(case, Path) else case.path for case in cases]
         self._views, self._reduced = views, (listed := reduced_images(paths, views, cache))
         if not read_images([listed], listed.missing()):
@@ -126,7 +126,7 @@ class _FileImages(ReadableRecords):
         super().__init__(listed)
         self.image_digests, self.starts = self.digests, np.arange(len(self.digests) + 1)
         readable = (cases[index] for index in self._indices)
-        self.clips = {row: case for row, case in enumerate(readable) if isinstance(case, Stack)}
+        self.clips = {row: case for row, case in enumerate(readable) if isinstance(case, CaseFiles)}
 
     def image(self, number: int) -> Image.Image:
         if self.holds(number):
@@ -164,19 +164,19 @@ def read_images(wanted: Sequence[FileRecords], rows: np.ndarray) -> bool:
     return True
 
 
-def are_cases(cases: Sequence[Path | Stack]) -> bool:
+def are_cases(cases: Sequence[Path | CaseFiles]) -> bool:
     """Whether these are read as cases of many images. Multi-frame files among single images do not make them so."""
-    stacks = [case for case in cases if isinstance(case, Stack)]
+    stacks = [case for case in cases if isinstance(case, CaseFiles)]
     return bool(stacks) and (len(stacks) == len(cases) or not all(stack.is_clip for stack in stacks))
 
 
-def images_of(samples: Sequence[Sample], views: Views, cache: Cache) -> ImageCache:
-    return ImageCache([sample.item for sample in samples], views, cache)
+def images_of(cases: Sequence[Case], views: Views, cache: Cache) -> ImageCache:
+    return ImageCache([case.input for case in cases], views, cache)
 
 
 def decode_dataset(dataset: Dataset, views: Views, cache: Cache) -> ImageCache:
     """Cache the images of a data set. Unreadable cases move to `dataset.skipped`, and too many are an error."""
-    images = images_of(dataset.samples, views, cache)
+    images = images_of(dataset.cases, views, cache)
     images.keep_readable(dataset)
     dataset.check_skipped()
     return images

@@ -22,8 +22,8 @@ from lookalike.data.cache.thumbnails import (
     thumbnail_records,
 )
 from lookalike.data.cache.uncached import ChangedMeanwhile
-from lookalike.data.cases.stack import as_stack
-from lookalike.data.dataset import Dataset, Sample
+from lookalike.data.cases.stack import as_case_files
+from lookalike.data.dataset import Case, Dataset
 from lookalike.data.images.reader import UnreadableImage
 from lookalike.data.images.tones import Window
 from lookalike.data.views import Views, ViewSettings
@@ -58,7 +58,7 @@ def survey(dataset: Dataset, window: Window | None, cache: Cache, views: ViewsFo
 
     With `views`, an image that has to be decoded also goes into the image cache. That changes nothing in the result.
     """
-    if are_cases(dataset.items()):
+    if are_cases(dataset.inputs()):
         found = _of_listed_images(dataset, window, cache)
     else:
         found = _of_files(dataset, window, cache, views)
@@ -68,7 +68,7 @@ def survey(dataset: Dataset, window: Window | None, cache: Cache, views: ViewsFo
 
 def _of_files(dataset: Dataset, window: Window | None, cache: Cache, views: ViewsFor | None) -> Survey:
     """An image file's thumbnail is made in the same decoding as its reduced image."""
-    paths = [sample.path for sample in dataset.samples]
+    paths = [case.path for case in dataset.cases]
     files = thumbnail_records(paths, window, cache)
     if views and len(files.missing()) and (likely := views if isinstance(views, Views) else _guess(files, views)):
         read_images([files, reduced_images(paths, likely, cache)], files.missing())
@@ -81,13 +81,13 @@ def _of_files(dataset: Dataset, window: Window | None, cache: Cache, views: View
         sizes[row], content = found.read(row)
         pixels[row] = content[: pixels.shape[1]]
         formats.append(sys.intern(str(content[pixels.shape[1] :], "utf-8")))
-    read_fine = partial(_fine_of_files, dataset.samples, window, cache)
+    read_fine = partial(_fine_of_files, dataset.cases, window, cache)
     return Survey(sizes, formats, Thumbnails(*_grey_and_colours(pixels), read_fine), np.ones(len(dataset), int), {})
 
 
 def _of_listed_images(dataset: Dataset, window: Window | None, cache: Cache) -> Survey:
     """Blank images are left out of a case, so all are read before those at the three depths are known."""
-    cases = images_of(dataset.samples, Views(ViewSettings(image_size=(SIDE, SIDE), window=window)), cache)
+    cases = images_of(dataset.cases, Views(ViewSettings(image_size=(SIDE, SIDE), window=window)), cache)
     cases.keep_readable(dataset)
     counts = np.diff(cases.starts)
 
@@ -97,7 +97,7 @@ def _of_listed_images(dataset: Dataset, window: Window | None, cache: Cache) -> 
         return _grey_and_colours(pixels.reshape(-1, _GREY_BYTES + _COLOUR_BYTES))
 
     middle, *further = map(at, _DEPTHS)
-    read_fine = partial(_fine_of_cases, dataset.samples, window, cache)
+    read_fine = partial(_fine_of_cases, dataset.cases, window, cache)
     thumbnails = Thumbnails(*middle, read_fine, tuple(grey for grey, _ in further))
     listings = list(filter(None, map(cases.listing, range(len(dataset)))))
     sizes = np.array([listing.size for listing in listings], int).reshape(-1, 2)
@@ -110,21 +110,21 @@ def _grey_and_colours(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return grey.reshape(-1, SIDE, SIDE), colours.reshape(-1, COLOUR_SIDE, COLOUR_SIDE, 3)
 
 
-def _fine_of_files(samples: list[Sample], window: Window | None, cache: Cache, rows: list[int]) -> FineThumbnails:
-    files = fine_thumbnail_records([samples[row].path for row in rows], window, cache)
+def _fine_of_files(cases: list[Case], window: Window | None, cache: Cache, rows: list[int]) -> FineThumbnails:
+    files = fine_thumbnail_records([cases[row].path for row in rows], window, cache)
     read_files([files], files.missing(), "Reading possible duplicates")
     for place, (row, path) in enumerate(zip(rows, files.paths, strict=True)):
         if path in files.faults:
             raise UnreadableImage(path, files.faults[path])
-        if files.header(place)[1] != samples[row].digest:
+        if files.header(place)[1] != cases[row].digest:
             raise ChangedMeanwhile(path)
     places = {row: place for place, row in enumerate(rows)}
     return lambda row: [Image.frombytes("L", *files.read(places[row]))]
 
 
-def _fine_of_cases(samples: list[Sample], window: Window | None, cache: Cache, rows: list[int]) -> FineThumbnails:
+def _fine_of_cases(samples: list[Case], window: Window | None, cache: Cache, rows: list[int]) -> FineThumbnails:
     views = Views(ViewSettings(image_size=(FINE_SIDE, FINE_SIDE), window=window))
-    cases = ImageCache([as_stack(samples[row].item) for row in rows], views, cache)
+    cases = ImageCache([as_case_files(samples[row].input) for row in rows], views, cache)
     places = {digest: place for place, digest in enumerate(cases.digests)}
     for row in rows:
         if samples[row].digest not in places:

@@ -10,7 +10,7 @@ from PIL import Image
 
 from lookalike.console import warn
 from lookalike.data.cases.nifti import is_nifti, read_nifti
-from lookalike.data.cases.stack import Item, Stack
+from lookalike.data.cases.stack import CaseFiles, CaseInput
 from lookalike.data.cases.volume import Volume
 from lookalike.data.images.archives import file_of, is_member, member_pixels
 from lookalike.data.images.faults import is_no_fault
@@ -54,8 +54,8 @@ class Part:
 
 
 @dataclass
-class Contents:
-    stack: Stack
+class CaseImages:
+    stack: CaseFiles
     parts: list[Part] = field(default_factory=list)
     volumes: list[tuple[int, Volume]] = field(default_factory=list)
     """Each with the number of its first part."""
@@ -109,9 +109,9 @@ class Contents:
         )
 
 
-def contents_of(stack: Stack) -> Contents:
+def open_case(stack: CaseFiles) -> CaseImages:
     """DICOM files are sorted by their tags, and take the place of the first of them. All others keep their order."""
-    found = Contents(stack)
+    found = CaseImages(stack)
     dicom = {
         place: own
         for place, member in enumerate(() if stack.is_clip else stack.members)
@@ -133,23 +133,23 @@ def contents_of(stack: Stack) -> Contents:
     return found
 
 
-def cover_of(item: Item, window: Window | None, side: int) -> Image.Image:
+def cover_of(item: CaseInput, window: Window | None, side: int) -> Image.Image:
     """One picture that stands for it, of at least `side` pixels if it has them: a case's middle image, or its slide."""
     if isinstance(item, Path):
         return decode(item, item, window, lambda size: side / max(size)).image
-    if not isinstance(item, Stack):
+    if not isinstance(item, CaseFiles):
         return whole_image(item, window)
     with reading(item.path):
         if item.tiling and isinstance(first := item.members[0], Path) and is_slide(first, asks_for_tiles=True):
             return Slide(first).thumbnail(side)
-        parts = contents_of(item).parts
+        parts = open_case(item).parts
         return parts[len(parts) // 2].read(window)
 
 
-def image_of(stack: Stack, number: int, window: Window | None, side: int) -> Image.Image:
+def image_of(stack: CaseFiles, number: int, window: Window | None, side: int) -> Image.Image:
     """No larger than `side`."""
     with reading(stack.path):
-        if not 0 <= number < len(parts := contents_of(stack).parts):
+        if not 0 <= number < len(parts := open_case(stack).parts):
             raise Refused(f"it has only {len(parts):,} images")
         (image := parts[number].read(window)).thumbnail((side, side))
     return image
@@ -172,7 +172,7 @@ def as_dicom(member: AnyImage) -> tuple[Path, Source] | None:
     return (Path(member.name), content) if isinstance(content, bytes) and is_dicom(content[:DICOM_MARK_ENDS]) else None
 
 
-def _add_file(found: Contents, member: AnyImage) -> None:
+def _add_file(found: CaseImages, member: AnyImage) -> None:
     path, tiling = member if isinstance(member, Path) else Path(member.name), found.stack.tiling
     if isinstance(member, Path) and not file_of(path).exists():
         found.skipped[str(path)] = "not found"
@@ -206,14 +206,14 @@ def no_resolution(microns: float) -> str:
     return f"it states no resolution, and is taken to have {microns:g} µm per pixel"
 
 
-def _add_volume(found: Contents, volume: Volume, path: Path, first: int = 0) -> None:
+def _add_volume(found: CaseImages, volume: Volume, path: Path, first: int = 0) -> None:
     found.volumes.append((len(found.parts), volume))
     found.parts += [
         Part(path, first + volume.stored_index(index), partial(volume.image, index)) for index in range(len(volume))
     ]
 
 
-def _add_series(found: Contents, series: "Series") -> None:
+def _add_series(found: CaseImages, series: "Series") -> None:
     found.faults += series.faults()
     if (volume := series.volume) is None:
         found.is_sequential |= series.slices[0].frame is not None

@@ -12,8 +12,8 @@ import numpy as np
 from lookalike.console import muted, note, progress_bar, warn
 from lookalike.data.cases.contents import as_dicom, is_dicom_file, no_resolution
 from lookalike.data.cases.nifti import is_nifti
-from lookalike.data.cases.stack import CaseKind, Item, Stack
-from lookalike.data.dataset import Dataset, Sample
+from lookalike.data.cases.stack import CaseFiles, CaseInput, CaseKind
+from lookalike.data.dataset import Case, Dataset
 from lookalike.data.images.archives import file_of, is_member, member_pixels
 from lookalike.data.images.faults import is_no_fault
 from lookalike.data.images.files import absolute, search
@@ -36,12 +36,12 @@ def join_cases(
     """Afterwards either every sample is a case, or the only ones with many images are multi-frame files.
 
     `of_cases` says whether a model has learned cases. Without a model it is None, and multi-frame files make cases of
-    all samples if they are the majority.
+    all cases if they are the majority.
     """
     layouts = _layouts(dataset, kind)
     slides = _keep_slides(dataset, layouts, kind)
     clips = {path for path, layout in layouts.items() if layout == FRAMES}
-    if kind.asks_for_tiles and not slides and dataset.samples:
+    if kind.asks_for_tiles and not slides and dataset.cases:
         dataset.warn("These data hold no slide, so the size and the resolution of tiles change nothing.")
     if clips and not reads_frames:
         dataset.warn(_one_frame_only(len(clips)), sorted(path.name for path in clips))
@@ -53,7 +53,7 @@ def join_cases(
         kind.by
         or are_clips_cases
         or (slides and keeps_slides_whole)
-        or any(one.images or is_nifti(one.path) for one in dataset.samples)
+        or any(one.images or is_nifti(one.path) for one in dataset.cases)
     ):
         if clips:
             _keep_clips_among_images(dataset, clips, has_model=of_cases is not None)
@@ -62,7 +62,7 @@ def join_cases(
         note(f"{len(clips):,} of {len(dataset):,} files have several frames, so each file is a case. See --case none.")
     sets, by = _sets(dataset, kind, slides), (kind.by or "").casefold()
     in_folder = Counter(home for own in sets for home in {one.path.parent for one in own})
-    samples, kept = [], dict[Path, dict[str, str]]()
+    cases, kept = [], dict[Path, dict[str, str]]()
     for own in sets:
         members = tuple(one.path for one in own)
         fills_folder = (
@@ -71,19 +71,19 @@ def join_cases(
         first = next((member for member in members if file_of(member).exists()), members[0])
         path = first.parent if fills_folder and (by == FOLDER or members[1:]) else first
         every_frame = not all(map(is_dicom_file, clips.intersection(members)))
-        stack = Stack(path, members, kind.tiling if slides.intersection(members) else None, every_frame)
-        samples.append(
-            Sample(path, **{name: _shared(own, name) for name in ("label", "group", "split")}, images=stack.text)
+        stack = CaseFiles(path, members, kind.tiling if slides.intersection(members) else None, every_frame)
+        cases.append(
+            Case(path, **{name: _shared(own, name) for name in ("label", "group", "split")}, images=stack.text)
         )
         kept |= {path: dataset.kept[members[0]]} if members[0] in dataset.kept else {}
     dataset.case_names = {
         case.path: dataset.case_names[own[0].path]
-        for case, own in zip(samples, sets, strict=True)
+        for case, own in zip(cases, sets, strict=True)
         if own[0].path in dataset.case_names
     }
-    if len(samples) < len(dataset):
-        note(f"Joining {len(dataset):,} files into {len(samples):,} cases.")
-    dataset.samples, dataset.kept = samples, kept
+    if len(cases) < len(dataset):
+        note(f"Joining {len(dataset):,} files into {len(cases):,} cases.")
+    dataset.cases, dataset.kept = cases, kept
     dataset.count_passed_over()
 
 
@@ -91,9 +91,9 @@ def _layouts(dataset: Dataset, kind: CaseKind) -> dict[Path, str]:
     """Of the files that hold more than one image."""
     layouts = {}
     with progress_bar("Reading headers", len(dataset)) as advance:
-        for sample in dataset.samples:
-            if (layout := layout_of(sample.path, kind.asks_for_tiles)) != ONE_IMAGE:
-                layouts[sample.path] = layout
+        for case in dataset.cases:
+            if (layout := layout_of(case.path, kind.asks_for_tiles)) != ONE_IMAGE:
+                layouts[case.path] = layout
             advance(1)
     return layouts
 
@@ -106,7 +106,7 @@ def _keep_slides(dataset: Dataset, layouts: dict[Path, str], kind: CaseKind) -> 
 
     slides, folders = set(one_file_for_each_slide(files)), {path.parent for path in files}
     dropped = {path: "lower level of a slide" for path in files if path not in slides}
-    neighbours = (one.path for one in dataset.samples if one.path.parent in folders and one.path not in layouts)
+    neighbours = (one.path for one in dataset.cases if one.path.parent in folders and one.path not in layouts)
     dropped |= dict.fromkeys(filter(_is_side_picture, neighbours), "slide's label or overview")
     dataset.pass_over({str(path): what for path, what in dropped.items()})
     if not kind.asks_for_tiles and 2 * len(slides) < len(dataset) - len(dropped):
@@ -118,7 +118,7 @@ def _keep_slides(dataset: Dataset, layouts: dict[Path, str], kind: CaseKind) -> 
                 (path.name for path in left_out),
             )
         slides, dropped = slides - strays, dropped | dict.fromkeys(left_out, "")
-    dataset.samples = [one for one in dataset.samples if one.path not in dropped]
+    dataset.cases = [one for one in dataset.cases if one.path not in dropped]
     return slides
 
 
@@ -135,9 +135,9 @@ def _is_side_picture(path: Path) -> bool:
 
 
 def _keep_clips_among_images(dataset: Dataset, clips: set[Path], has_model: bool) -> None:
-    dataset.samples = [
-        replace(one, images=Stack(one.path, (one.path,), every_frame=True).text) if one.path in clips else one
-        for one in dataset.samples
+    dataset.cases = [
+        replace(one, images=CaseFiles(one.path, (one.path,), every_frame=True).text) if one.path in clips else one
+        for one in dataset.cases
     ]
     if not has_model:
         dataset.warn(
@@ -151,7 +151,7 @@ def _one_frame_only(count: int) -> str:
     return f"With --case none, only one frame is read of {count:,} files with several. A finding in another is missed."
 
 
-def cases_in(folder: Path, kind: CaseKind) -> list[Item]:
+def cases_in(folder: Path, kind: CaseKind) -> list[CaseInput]:
     """For a model of cases: the folder's series, volumes or slides, or else each folder of images."""
     if not (files := search(folder := absolute(folder)).images):
         raise LookalikeError(Message("A case needs at least one image.", [folder]))
@@ -160,14 +160,14 @@ def cases_in(folder: Path, kind: CaseKind) -> list[Item]:
         are_whole = all(is_nifti(file) or layout_of(file, kind.asks_for_tiles) != ONE_IMAGE for file in files)
         are_whole = are_whole and not (kind.by and any(map(is_dicom_file, files)))
         by = None if are_whole else SERIES if any(map(is_dicom_file, files)) else FOLDER
-    dataset = Dataset(list(map(Sample, files)))
+    dataset = Dataset(list(map(Case, files)))
     with muted():
         join_cases(dataset, updated(kind, by=by), keeps_slides_whole=True, of_cases=True)
     dataset.check_skipped()
-    return list(dataset.items())
+    return list(dataset.inputs())
 
 
-def as_item(given: AnyImage | list[AnyImage], kind: CaseKind, reads_frames: bool = True) -> Item:
+def as_case_input(given: AnyImage | list[AnyImage], kind: CaseKind, reads_frames: bool = True) -> CaseInput:
     """For a model of cases, a folder or a list is one. For any model, so is a volume, a slide or a multi-frame file."""
     if isinstance(given, Path) and given.is_dir() and kind.whole:
         if len(found := cases_in(given, kind)) > 1:
@@ -186,13 +186,13 @@ def as_item(given: AnyImage | list[AnyImage], kind: CaseKind, reads_frames: bool
         members = [one for one in members if not (isinstance(one, Path) and one in lower_levels)]
     if (clips := layouts.count(FRAMES)) and not reads_frames:
         warn(Message(_one_frame_only(clips), [path.name]))
-        return Stack(path, tuple(members)) if isinstance(given, list) else given
+        return CaseFiles(path, tuple(members)) if isinstance(given, list) else given
     has_volumes = any(isinstance(one, Path) and _is_volume(one) for one in members)
     if not isinstance(given, list) and not (kind.whole or slides or clips or has_volumes):
         return given
     # A model of cases has learned DICOM frames in the grey levels of their series.
     is_series = kind.whole and len(members) == 1 and as_dicom(members[0]) is not None
-    return Stack(path, tuple(members), kind.tiling if slides else None, bool(clips) and not is_series)
+    return CaseFiles(path, tuple(members), kind.tiling if slides else None, bool(clips) and not is_series)
 
 
 def _lower_levels(slides: list[AnyImage]) -> set[Path]:
@@ -209,11 +209,11 @@ def _is_volume(path: Path) -> bool:
     return is_nifti(path) or (is_member(path) and np.ndim(member_pixels(path)) == 4)  # type: ignore[arg-type]
 
 
-def _sets(dataset: Dataset, kind: CaseKind, slides: set[Path]) -> list[list[Sample]]:
+def _sets(dataset: Dataset, kind: CaseKind, slides: set[Path]) -> list[list[Case]]:
     by, sets = (kind.by or "").casefold(), defaultdict(list)
     if by == SERIES and not dataset.case_names:
         return _series(dataset, slides)
-    for one in dataset.samples:
+    for one in dataset.cases:
         sets[
             dataset.case_names.get(one.path)
             or (one.path.parent if by == FOLDER and not dataset.case_names else one.path)
@@ -223,11 +223,11 @@ def _sets(dataset: Dataset, kind: CaseKind, slides: set[Path]) -> list[list[Samp
     return [sorted(own, key=lambda one: naturally(one.path)) for own in sets.values()]
 
 
-def _series(dataset: Dataset, slides: set[Path]) -> list[list[Sample]]:
+def _series(dataset: Dataset, slides: set[Path]) -> list[list[Case]]:
     """A file is never parted, and so joins all series that have frames in it. A damaged one stays with its series."""
     from lookalike.data.cases.series import series_id, series_in
 
-    by_path = {one.path: one for one in dataset.samples}
+    by_path = {one.path: one for one in dataset.cases}
     if not (dicom := dict.fromkeys(filter(is_dicom_file, by_path))):
         raise LookalikeError("--case series is for DICOM files, and there are none. Give a column, or `folder`.")
     dicom = {path: None for path in dicom if path not in slides}
@@ -263,11 +263,11 @@ def _series(dataset: Dataset, slides: set[Path]) -> list[list[Sample]]:
     return sets
 
 
-def _shared(samples: list[Sample], name: str) -> str:
-    if len(values := sorted({getattr(one, name) for one in samples} - {""})) > 1:
+def _shared(cases: list[Case], name: str) -> str:
+    if len(values := sorted({getattr(one, name) for one in cases} - {""})) > 1:
         fix = "The label belongs to the case" if name == "label" else f"A case lies in one {name}"
         raise LookalikeError(
-            f"The images of the case with {samples[0].path} have more than one {name}: {some_of(values)}. "
+            f"The images of the case with {cases[0].path} have more than one {name}: {some_of(values)}. "
             f"{fix}. Check --case and --{name}."
         )
     return values[0] if values else ""
@@ -275,28 +275,28 @@ def _shared(samples: list[Sample], name: str) -> str:
 
 def _cut_into_tiles(dataset: Dataset, slides: set[Path], kind: CaseKind) -> None:
     """A slide's tiles are one group, so that a search can leave them out."""
-    samples, unscaled, root = [], [], os.path.commonpath([path.parent for path in slides])
+    cases, unscaled, root = [], [], os.path.commonpath([path.parent for path in slides])
     with progress_bar("Finding tissue", len(slides)) as advance:
-        for sample in dataset.samples:
-            if sample.path not in slides:
-                samples.append(sample)
+        for case in dataset.cases:
+            if case.path not in slides:
+                cases.append(case)
                 continue
             try:
-                with reading(sample.path):
-                    tiles = (slide := Slide(sample.path)).tiles(kind.tiling)
-                    unscaled += [sample.path.name] * (slide.microns is None)
+                with reading(case.path):
+                    tiles = (slide := Slide(case.path)).tiles(kind.tiling)
+                    unscaled += [case.path.name] * (slide.microns is None)
             except UnreadableImage as error:
-                tiles, dataset.skipped[str(sample.path)] = [], error.reason
+                tiles, dataset.skipped[str(case.path)] = [], error.reason
             if not tiles:
-                dataset.skipped.setdefault(str(sample.path), "it shows only glass")
-            name = sample.path.relative_to(root).as_posix()
-            samples += [replace(sample, path=tile, group=sample.group or name) for tile in tiles]
-            dataset.kept |= dict.fromkeys(tiles, dataset.kept[sample.path]) if sample.path in dataset.kept else {}
+                dataset.skipped.setdefault(str(case.path), "it shows only glass")
+            name = case.path.relative_to(root).as_posix()
+            cases += [replace(case, path=tile, group=case.group or name) for tile in tiles]
+            dataset.kept |= dict.fromkeys(tiles, dataset.kept[case.path]) if case.path in dataset.kept else {}
             advance(1)
     if unscaled:
         dataset.warn(f"For each of {len(unscaled):,} slides, {no_resolution(kind.tiling.microns)}.", unscaled)
     note(f"Cutting {len(slides):,} slides into tiles of {kind.tiling.size} pixels of {kind.tiling.microns:g} µm.")
-    dataset.samples = samples
+    dataset.cases = cases
 
 
 def naturally(path: Path) -> list[tuple[int, str]]:

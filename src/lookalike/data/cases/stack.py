@@ -36,7 +36,7 @@ class CaseKind(Settings):
 
 
 @dataclass(frozen=True)
-class Stack:
+class CaseFiles:
     path: Path
     """By which the case is known: its folder, or its first file."""
     members: tuple[AnyImage, ...]
@@ -79,31 +79,33 @@ class Stack:
         return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()[:32]
 
 
-Item = AnyImage | Stack
+CaseInput = AnyImage | CaseFiles
 """What gets one embedding."""
 
 
-def item_of(path: Path, text: str) -> Path | Stack:
+def case_input_of(path: Path, text: str) -> Path | CaseFiles:
     """`text` is that of a stack, or empty for a single image."""
     if not text:
         return path
     stored = json.loads(text)
     members = tuple(absolute(path / file) for file in stored["files"])
-    return Stack(
+    return CaseFiles(
         path, members, Tiling(*stored["tiling"]) if "tiling" in stored else None, stored.get("every_frame", False)
     )
 
 
-def as_stack(item: Item) -> Stack:
+def as_case_files(item: CaseInput) -> CaseFiles:
     """An image is a case of one."""
-    if isinstance(item, Stack):
+    if isinstance(item, CaseFiles):
         return item
-    return Stack(absolute(item), (absolute(item),)) if isinstance(item, Path) else Stack(Path(item.name), (item,))
+    return (
+        CaseFiles(absolute(item), (absolute(item),)) if isinstance(item, Path) else CaseFiles(Path(item.name), (item,))
+    )
 
 
-def files_of(item: Item) -> list[Path]:
-    return [member for member in as_stack(item).members if isinstance(member, Path)]
+def files_of(item: CaseInput) -> list[Path]:
+    return [member for member in as_case_files(item).members if isinstance(member, Path)]
 
 
-def stamp_of(item: Path | Stack) -> list[int]:
-    return item.stamp() if isinstance(item, Stack) else stamp(item)
+def stamp_of(item: Path | CaseFiles) -> list[int]:
+    return item.stamp() if isinstance(item, CaseFiles) else stamp(item)

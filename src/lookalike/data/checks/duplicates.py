@@ -16,10 +16,10 @@ _MOST_COPIES_OF_A_CLASS = 4
 
 
 def mark_duplicates(dataset: Dataset, thumbnails: Thumbnails) -> list[Pair]:
-    """Set each sample's `duplicate_of`, and return the pairs that link the sets."""
-    digests = np.array([one.digest for one in dataset.samples], bytes)  # NumPy's text takes four times the memory.
+    """Set each case's `duplicate_of`, and return the pairs that link the sets."""
+    digests = np.array([one.digest for one in dataset.cases], bytes)  # NumPy's text takes four times the memory.
     firsts, files = np.unique(digests, return_index=True, return_inverse=True)[1:]
-    near = near_duplicates(thumbnails, firsts, group_codes(sample.group for sample in dataset.samples))
+    near = near_duplicates(thumbnails, firsts, group_codes(case.group for case in dataset.cases))
     sets = _linked(near, files)
     if crowded := _crowded_classes(dataset, sets, files):
         dataset.warn(
@@ -30,9 +30,9 @@ def mark_duplicates(dataset: Dataset, thumbnails: Thumbnails) -> list[Pair]:
         sets = _linked(near, files)
 
     _, leaders, sizes = np.unique(sets, return_index=True, return_counts=True)
-    dataset.samples = [
-        replace(sample, duplicate_of=digests[leaders[own]].decode()) if sizes[own] > 1 else sample
-        for sample, own in zip(dataset.samples, sets.tolist(), strict=True)
+    dataset.cases = [
+        replace(case, duplicate_of=digests[leaders[own]].decode()) if sizes[own] > 1 else case
+        for case, own in zip(dataset.cases, sets.tolist(), strict=True)
     ]
     exact = [Pair(first, row, 1.0) for row, first in enumerate(firsts[files].tolist()) if first != row]
     return exact + near

@@ -37,7 +37,7 @@ def warn_of_flat_images(
         mask_like &= ~windowed
 
     def names(chosen: np.ndarray) -> list[str]:
-        return [dataset.samples[row].path.name for row in np.flatnonzero(chosen)]
+        return [dataset.cases[row].path.name for row in np.flatnonzero(chosen)]
 
     labels, suspects = dataset.labels(), {}
     sizes = Counter(labels.tolist())

@@ -48,24 +48,24 @@ class Inspection:
 
     def facts(self) -> dict[str, Any]:
         """What `inspect --json` prints."""
-        dataset, samples, sets = self.dataset, self.dataset.samples, duplicate_sets(self.dataset)
+        dataset, cases, sets = self.dataset, self.dataset.cases, duplicate_sets(self.dataset)
 
         def paths(sets: list[list[int]]) -> list[list[str]]:
-            return [[str(samples[row].path) for row in rows] for rows in sets]
+            return [[str(cases[row].path) for row in rows] for rows in sets]
 
-        splits, by_area = Counter(one.split for one in samples), self.sizes[np.argsort(self.sizes.prod(axis=1))]
+        splits, by_area = Counter(one.split for one in cases), self.sizes[np.argsort(self.sizes.prod(axis=1))]
         counts = Counter(dataset.memberships()[1].tolist())
         leaks = dict.fromkeys(map(tuple, leaking_duplicates(dataset) + leaking_groups(dataset)))
         return {
-            "images": len(samples),
+            "images": len(cases),
             "label_kind": dataset.kind.name,
             "classes": {name: counts[name] for name in dataset.kind.in_order(counts) if name},
-            "groups": int(group_codes(one.group for one in samples).max()) + 1,
+            "groups": int(group_codes(one.group for one in cases).max()) + 1,
             "grouped_by": dataset.grouped_by,
             "splits": {split: splits[split] for split in SPLITS if splits[split]},
             "formats": dict(Counter(self.formats).most_common()),
             "sizes": dict(
-                zip(("smallest", "median", "largest"), by_area[[0, len(samples) // 2, -1]].tolist(), strict=True)
+                zip(("smallest", "median", "largest"), by_area[[0, len(cases) // 2, -1]].tolist(), strict=True)
             ),
             "unreadable": list(dataset.skipped),
             "reasons": dataset.skipped,
@@ -77,7 +77,7 @@ class Inspection:
             "small_classes": unscored_classes(dataset),
             "warnings": dataset.warnings,
             "images_in_cases": self.images_in_cases,
-            "case_faults": {str(samples[row].path): list(faults) for row, faults in self.faults.items()},
+            "case_faults": {str(cases[row].path): list(faults) for row, faults in self.faults.items()},
         }
 
 
@@ -85,7 +85,7 @@ def inspect_dataset(dataset: Dataset, window: Window | None, cache: Cache, views
     """Reads every file. Unreadable ones move to `dataset.skipped`, and the others get their digests and duplicates."""
     classes = set(dataset.classes())
     found = survey(dataset, window, cache, views)
-    if not dataset.samples:
+    if not dataset.cases:
         dataset.check_skipped()
     if lost := sorted(classes - set(dataset.classes())):
         dataset.warn(
@@ -98,18 +98,18 @@ def inspect_dataset(dataset: Dataset, window: Window | None, cache: Cache, views
         dataset.warn(
             f"These data seem to hold two kinds of file, since {len(captures):,} DICOM files are derived secondary "
             "captures. If they are dose reports or saved screens, move them away, or list only the images in a table.",
-            (dataset.samples[row].path.name for row in captures),
+            (dataset.cases[row].path.name for row in captures),
             limit=4,
         )
     if faulty := list(found.faults):
         suspects["case"] = faulty
         dataset.warn(
             f"{len(faulty):,} volumes or slides have a fault in their geometry or resolution.",
-            (f"{'/'.join(dataset.samples[row].path.parts[-2:])} ({'; '.join(found.faults[row])})" for row in faulty),
+            (f"{'/'.join(dataset.cases[row].path.parts[-2:])} ({'; '.join(found.faults[row])})" for row in faulty),
         )
     pairs = mark_duplicates(dataset, found.thumbnails)
     if conflicts := differing(dataset, duplicate_sets(dataset), "label"):
-        names = (" = ".join(dataset.samples[row].path.name for row in rows[:3]) for rows in conflicts)
+        names = (" = ".join(dataset.cases[row].path.name for row in rows[:3]) for rows in conflicts)
         dataset.warn(f"{len(conflicts):,} sets of duplicates have more than one label.", names, limit=4)
     if window and not any(name == CASE or takes_window(name) for name in set(found.formats)):
         dataset.warn("--window changes nothing here, since it is for DICOM files and images of more than 8 bits.")

@@ -50,10 +50,10 @@ def leak_warning(leaked: int, clean: int, split: str) -> str:
 
 
 def warn_of_leaks(dataset: Dataset) -> None:
-    samples = dataset.samples
+    cases = dataset.cases
     found = {
-        "groups": [samples[rows[0]].group for rows in leaking_groups(dataset)],
-        "sets of duplicates": [samples[rows[0]].path.name for rows in leaking_duplicates(dataset)],
+        "groups": [cases[rows[0]].group for rows in leaking_groups(dataset)],
+        "sets of duplicates": [cases[rows[0]].path.name for rows in leaking_duplicates(dataset)],
     }
     for what, names in found.items():
         if names:

@@ -7,7 +7,7 @@ from zipfile import ZipFile
 import numpy as np
 
 from lookalike.data.cases.stack import OWN_FILE
-from lookalike.data.dataset import SPLITS, Dataset, Sample, Unlabelled
+from lookalike.data.dataset import SPLITS, Case, Dataset, Unlabelled
 from lookalike.data.images.archives import array_header, images_shape, member_path, opened_archive
 from lookalike.data.labels import Classes, Findings
 from lookalike.data.labels.text import as_text
@@ -15,7 +15,7 @@ from lookalike.errors import LookalikeError, some_of
 
 
 def read_archive(archive: Path, labelled: bool) -> Dataset:
-    samples, widths = [], set()
+    cases, widths = [], set()
     with opened_archive(archive) as opened:
         names = [name.removesuffix(".npy") for name in opened.namelist()]
         if not (splits := [split for split in SPLITS if f"{split}_images" in names]):
@@ -37,13 +37,13 @@ def read_archive(archive: Path, labelled: bool) -> Dataset:
                 raise Unlabelled(f"{archive} has no {split}_labels.")
             else:
                 labels = [""] * count
-            samples += [
-                Sample(member_path(archive, split, row), label, split=split, images=OWN_FILE * (len(shape) == 4))
+            cases += [
+                Case(member_path(archive, split, row), label, split=split, images=OWN_FILE * (len(shape) == 4))
                 for row, label in enumerate(labels)
             ]
     if len(widths) > 1:
         raise LookalikeError(f"The splits of {archive} differ in how many labels an image has. Save it again.")
-    return Dataset(samples, kind=Findings() if max(widths, default=1) > 1 else Classes())
+    return Dataset(cases, kind=Findings() if max(widths, default=1) > 1 else Classes())
 
 
 def _check_length(opened: ZipFile, name: str, archive: Path) -> None:

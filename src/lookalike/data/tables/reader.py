@@ -8,7 +8,7 @@ from unicodedata import normalize
 
 from lookalike.console import note
 from lookalike.data.cases.joining import FOLDER, ROW, SERIES, naturally
-from lookalike.data.dataset import Dataset, Sample, split_named
+from lookalike.data.dataset import Case, Dataset, split_named
 from lookalike.data.images.files import absolute
 from lookalike.data.passing_over import pass_over
 from lookalike.data.settings import DataSettings
@@ -61,7 +61,7 @@ def read_table(cells: Cells, settings: DataSettings, labelled: bool) -> Dataset:
     if not any(splits) or not (labelled or all(map(split_named, splits))):
         columns["split"] = None
 
-    first_seen: dict[Path, tuple[int, Sample]] = {}
+    first_seen: dict[Path, tuple[int, Case]] = {}
     unlabelled = []
     labels = read_any_labels(cells, of_labels, settings, dataset, labelled)
     for place, row in enumerate(cells.rows) if unmatched and settings.blank == "absent" else ():
@@ -94,7 +94,7 @@ def read_table(cells: Cells, settings: DataSettings, labelled: bool) -> Dataset:
             ).as_posix()
         for index in of_ids:
             dataset.id_columns.setdefault(cells.header[index], {}).update(dict.fromkeys(files, _plain(row[index])))
-        for sample in (Sample(file, _plain(label), **values) for file in files):
+        for sample in (Case(file, _plain(label), **values) for file in files):
             in_two_cases = (of_cases is not None or case) and dataset.case_names.setdefault(sample.path, case) != case
             if kept:
                 dataset.kept[sample.path] = {title: row[index] for title, index in kept.items()}
@@ -105,7 +105,7 @@ def read_table(cells: Cells, settings: DataSettings, labelled: bool) -> Dataset:
                 )
 
     masks = pass_over(dataset, images.searched.values(), locator.root)
-    dataset.samples = [sample for _, sample in first_seen.values() if sample.path not in masks]
+    dataset.cases = [sample for _, sample in first_seen.values() if sample.path not in masks]
     _check_groups(cells, dataset)
     if columns["group"] is not None:
         dataset.has_group_column, dataset.grouped_by = (
@@ -148,8 +148,8 @@ def _refuse_rounded(cells: Cells, role: str, ids: Iterable[str]) -> None:
 
 
 def _check_groups(cells: Cells, dataset: Dataset) -> None:
-    _refuse_rounded(cells, "group", (one.group for one in dataset.samples))
-    if placeholders := sum(sample.group.casefold() in _NO_VALUE for sample in dataset.samples):
+    _refuse_rounded(cells, "group", (one.group for one in dataset.cases))
+    if placeholders := sum(case.group.casefold() in _NO_VALUE for case in dataset.cases):
         dataset.warn(
             f"{placeholders} rows have a group such as NA, and count as one group. If it is unknown, leave it blank."
         )

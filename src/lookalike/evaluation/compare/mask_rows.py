@@ -52,7 +52,7 @@ class RowScorer:
         shown = np.random.default_rng(0).permutation(scores.rows[scores.has_object])[:_EXAMPLES].tolist()
         pictures = [pair for batch in truths.batches(shown) for pair in batch]
         self.examples = [(picture.reduced, truths.mask(picture)) for _, picture in pictures]
-        self._example_labels = [setup.dataset.samples[row].label for row, _ in pictures]
+        self._example_labels = [setup.dataset.cases[row].label for row, _ in pictures]
 
     def conditions(self) -> dict[str, Any]:
         """Rows measured under other conditions cannot share a table."""

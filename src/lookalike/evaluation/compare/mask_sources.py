@@ -112,7 +112,7 @@ def _sibling(
         resume=True,
     )
     sibling = train(None, out / "runs" / f"{method}-{code_digest().hex()[:8]}", own, shared)
-    own_samples = read_split(run.split).samples
-    if with_known_groups(read_split(sibling.split).samples, own_samples) != own_samples:
+    own_samples = read_split(run.split).cases
+    if with_known_groups(read_split(sibling.split).cases, own_samples) != own_samples:
         raise LookalikeError(f"The data have changed since {run.path} was trained. Restore them, or train it again.")
     return sibling

@@ -92,8 +92,8 @@ def shared_setup(
     # The rows are scored on a split, which folds would not leave.
     inspection = read_and_split(updated(request, data=updated(request.data, validation_folds=0)), cache, size_rule)
     dataset, summary = inspection.dataset, DataSummary.of(inspection)
-    samples = [(sample.digest, sample.label, sample.group, sample.split) for sample in dataset.samples]
-    digest = hashlib.sha256(repr(samples).encode()).hexdigest()
+    cases = [(case.digest, case.label, case.group, case.split) for case in dataset.cases]
+    digest = hashlib.sha256(repr(cases).encode()).hexdigest()
     # An earlier release found other groups. Its cells were made by other code, so none of them is used again.
     if stored and stored["data"] != digest and "implied" not in stored:
         raise LookalikeError(

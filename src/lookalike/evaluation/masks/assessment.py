@@ -104,9 +104,9 @@ class Assessment:
     def _examples(self, rows: list[int], source: MapSource, views: Views) -> list[Example]:
         segmenter, examples = self._segmenter, []
         settings, record = segmenter.description.settings, segmenter.description.record
-        samples = {self._dataset.samples[row].path: (row, self._dataset.samples[row].label) for row in rows}
-        for batch in read_pictures(views, list(samples), None):
-            images, labels = [one.reduced for one in batch], [samples[one.path][1] for one in batch]
+        cases = {self._dataset.cases[row].path: (row, self._dataset.cases[row].label) for row in rows}
+        for batch in read_pictures(views, list(cases), None):
+            images, labels = [one.reduced for one in batch], [cases[one.path][1] for one in batch]
             found = zip(batch, labels, source(images, labels), segmenter.probabilities(images), strict=True)
             for picture, label, small_map, probability in found:
                 size = picture.reduced.size[::-1]
@@ -115,7 +115,7 @@ class Assessment:
                 proxy = proxy_masks(own_map, record.threshold, settings.uncertain) * has_object
                 truth = at_size(self._masks.read(picture.path, picture.size), size) > 0.5 if self._masks else None
                 prediction = at_size(probability, size) > segmenter.threshold
-                own_dice = self._dices.get(samples[picture.path][0])
+                own_dice = self._dices.get(cases[picture.path][0])
                 examples.append(
                     Example(label, picture.reduced, own_map.numpy(), proxy.numpy(), prediction, truth, own_dice)
                 )

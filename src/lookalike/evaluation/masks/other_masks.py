@@ -37,18 +37,18 @@ def with_other_masks(run: RunFolder, config: Config, data: Path, options: OtherD
     given = read_dataset(data_settings(data, options), labelled=False, like=config.data)
     inspect_dataset(given, config.views.window, cache)
     given.check_skipped()
-    splits = dict(zip((one.path for one in given.samples), _splits(given, data), strict=True))
+    splits = dict(zip((one.path for one in given.cases), _splits(given, data), strict=True))
     trained = trained_samples(run, config, given)
     learned = {one.digest for one in trained}
-    new = [replace(one, split=OTHER) for one in given.samples if one.digest not in learned]
+    new = [replace(one, split=OTHER) for one in given.cases if one.digest not in learned]
     if len(new) < len(given):
         note(f"Leaving out {len(given) - len(new):,} images that the run trained on.")
     both, _ = beside_training(given, new, trained, config, cache)
-    training = [one for one in own.samples if one.split == "train"]
+    training = [one for one in own.cases if one.split == "train"]
     spellings = {folded(one.label): one.label for one in training}
     others = [
         replace(one, split=splits[one.path], label=spellings.get(folded(one.label), ""))
-        for one in both.samples
+        for one in both.cases
         if one.split == OTHER
     ]
     if lacking := [split for split in SPLITS[1:] if not any(one.split == split for one in others)]:
@@ -57,14 +57,14 @@ def with_other_masks(run: RunFolder, config: Config, data: Path, options: OtherD
             "or leave out DATA to use the run's own."
         )
     tested = [one for one in others if one.split == "test"]
-    warn_of_validation_images(given, tested, own.samples, "They are in the test split here, which may favour the run.")
-    known = apart_from_strangers(with_known_groups(own.samples, given.samples), given)
+    warn_of_validation_images(given, tested, own.cases, "They are in the test split here, which may favour the run.")
+    known = apart_from_strangers(with_known_groups(own.cases, given.cases), given)
     training = [one for one in known if one.split == "train"]
-    return replace(own, samples=[*training, *others], warnings=given.warnings)
+    return replace(own, cases=[*training, *others], warnings=given.warnings)
 
 
 def _splits(given: Dataset, data: Path) -> list[str]:
-    splits = [one.split for one in given.samples]
+    splits = [one.split for one in given.cases]
     if not set(SPLITS) <= set(splits):
         note(f"{data} has no three splits, so 40% of its groups train the upper bound, 20% validate and 40% test.")
         groups = given.groups()

@@ -55,7 +55,7 @@ def score_masks(
     scored, has_object, results = [], [], []
     with progress_bar("Scoring masks", len(rows)) as advance:
         for batch in truths.batches(rows):
-            labels = [truths.dataset.samples[row].label for row, _ in batch]
+            labels = [truths.dataset.cases[row].label for row, _ in batch]
             for (row, picture), values in zip(batch, predict([one.reduced for _, one in batch], labels), strict=True):
                 if (truth := truths.mask(picture)) is not None:
                     found = {"model": at_size(values, truth.shape) > threshold}

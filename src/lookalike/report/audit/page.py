@@ -25,7 +25,7 @@ class _Shown:
 
 
 def write_audit(audit: Audit, run: RunFolder, names: ClassNames) -> None:
-    samples, hide_names = audit.samples, run.hides_names
+    cases, hide_names = audit.cases, run.hides_names
     labels = [
         _record(audit, one.row, suggested=one.suggested, probability=one.probability, score=one.score)
         for one in audit.doubts
@@ -38,15 +38,15 @@ def write_audit(audit: Audit, run: RunFolder, names: ClassNames) -> None:
 
     @cache
     def shown(row: int) -> _Shown:
-        name = "" if hide_names else samples[row].path.name
+        name = "" if hide_names else cases[row].path.name
         return _Shown(
-            jpeg_url(audit.images[row], _SIDE), name, audit.kind.shown(samples[row].label, names), samples[row].split
+            jpeg_url(audit.images[row], _SIDE), name, audit.kind.shown(cases[row].label, names), cases[row].split
         )
 
     def with_neighbours(row: int) -> list[_Shown]:
         return [shown(row), *(shown(other) for other, _ in audit.neighbours[row])]
 
-    doubtful = [one for one in audit.doubts if one.suggested != samples[one.row].label]
+    doubtful = [one for one in audit.doubts if one.suggested != cases[one.row].label]
     page = render(
         "audit.html",
         labelled=len(audit.doubts),
@@ -63,9 +63,9 @@ def write_audit(audit: Audit, run: RunFolder, names: ClassNames) -> None:
 
 
 def _record(audit: Audit, row: int, **found: Any) -> dict[str, Any]:
-    sample = audit.samples[row]
-    record = {"path": str(sample.path), "label": sample.label, "group": sample.group, "split": sample.split} | found
+    case = audit.cases[row]
+    record = {"path": str(case.path), "label": case.label, "group": case.group, "split": case.split} | found
     for rank, (other, _) in enumerate(audit.neighbours[row], 1):
-        neighbour = audit.samples[other]
+        neighbour = audit.cases[other]
         record |= {f"neighbour_{rank}": str(neighbour.path), f"neighbour_{rank}_label": neighbour.label}
     return record

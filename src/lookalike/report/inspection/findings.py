@@ -37,9 +37,9 @@ def listings_of(inspection: Inspection, number_of: Callable[[str], str] | None) 
     dataset, path_of, groups = inspection.dataset, number_of or str, {"": ""}
 
     def file(number: int, row: int) -> dict[str, str]:
-        sample = dataset.samples[row]
-        group = groups.setdefault(sample.group, f"group {len(groups)}") if number_of else sample.group
-        facts = {"path": path_of(str(sample.path)), "label": sample.label, "group": group, "split": sample.split}
+        case = dataset.cases[row]
+        group = groups.setdefault(case.group, f"group {len(groups)}") if number_of else case.group
+        facts = {"path": path_of(str(case.path)), "label": case.label, "group": group, "split": case.split}
         return {"finding": str(number)} | facts
 
     unreadable = [

@@ -11,7 +11,7 @@ from lookalike.data.cases.contents import cover_of
 from lookalike.data.checks.inspection import Inspection
 from lookalike.data.checks.near_duplicates import Pair
 from lookalike.data.class_names import ClassNames
-from lookalike.data.dataset import Sample, class_counts, rows_sharing
+from lookalike.data.dataset import Case, class_counts, rows_sharing
 from lookalike.data.images.reader import UnreadableImage
 from lookalike.errors import without_names
 from lookalike.report.inspection.findings import listings_of, write_findings
@@ -28,7 +28,7 @@ _MOST_PAIRS, _SIDE = 60, 220
 class _Shown:
     picture: str
     name: str
-    sample: Sample
+    sample: Case
 
 
 def summary_lines(facts: dict[str, Any], class_name: Callable[[str], str] = str) -> list[str]:
@@ -80,12 +80,12 @@ def write_inspection(
 
     @cache
     def shown(row: int) -> _Shown:
-        sample = dataset.samples[row]
+        case = dataset.cases[row]
         try:
-            picture = jpeg_url(cover_of(sample.item, inspection.window, _SIDE), _SIDE)
+            picture = jpeg_url(cover_of(case.input, inspection.window, _SIDE), _SIDE)
         except UnreadableImage:
             picture = ""
-        return _Shown(picture, (number if hide_names else name_of)(str(sample.path)), sample)
+        return _Shown(picture, (number if hide_names else name_of)(str(case.path)), case)
 
     shown_label = partial(dataset.kind.shown, name_of=class_names)
     facts = _without_paths(facts, number) if hide_names else facts
@@ -127,7 +127,7 @@ def _pairs_by_kind(inspection: Inspection) -> dict[str, list[Pair]]:
     kinds: dict[str, list[Pair]] = {"with different labels": [], "across splits": [], "of other kinds": []}
     conflicts, leaks, others = kinds.values()
     for pair in sorted(inspection.pairs, key=lambda pair: -pair.likeness):
-        a, b = (inspection.dataset.samples[row] for row in (pair.first, pair.second))
+        a, b = (inspection.dataset.cases[row] for row in (pair.first, pair.second))
         (conflicts if a.label != b.label else leaks if a.split != b.split else others).append(pair)
     return kinds if conflicts or leaks else {"": others}
 

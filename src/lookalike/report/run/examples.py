@@ -40,7 +40,7 @@ def neighbours_plot(evaluation: Evaluation, queries: np.ndarray, label_of: Label
     embedded, searched, views = evaluation.queries.model, evaluation.searched, evaluation.encoder.views
     nearby = nearest(embedded[queries], searched, _NEIGHBOURS)
     shown = [*evaluation.rows[queries], *(evaluation.searched_rows[place] for own in nearby for place, _ in own)]
-    names = {row: label_of(evaluation.dataset.samples[row].label, _TITLE_WIDTH) for row in shown}
+    names = {row: label_of(evaluation.dataset.cases[row].label, _TITLE_WIDTH) for row in shown}
     row_height = 1.5 * min(views.height / views.width, 1.3) + 0.25 + _title_height(names.values())
     figure = Figure(figsize=(9.5, row_height * len(queries)))
     grid = figure.subplots(len(queries), 1 + _NEIGHBOURS, squeeze=False)
@@ -63,7 +63,7 @@ def neighbours_plot(evaluation: Evaluation, queries: np.ndarray, label_of: Label
 def attention_plot(evaluation: Evaluation, attended: list[list[Attended]], label_of: LabelOf) -> Figure:
     """As in A-grouping's figs. 3 to 5. In colour on grey, since shading would read as a radiograph's density."""
     views, shown = evaluation.encoder.views, attended[:MOST_SUBSPACES]
-    labels = {evaluation.dataset.samples[one.row].label for own in shown for one in own}
+    labels = {evaluation.dataset.cases[one.row].label for own in shown for one in own}
     titles = {label: label_of(label, _TITLE_WIDTH) for label in labels}
     height = 3 * min(views.height / views.width, 1.3) + 0.55 + 2 * _title_height(titles.values())
     figure, names = Figure(figsize=(9.5, len(shown) * height + 0.7)), evaluation.encoder.subspaces.names
@@ -77,7 +77,7 @@ def attention_plot(evaluation: Evaluation, attended: list[list[Attended]], label
             axes.set_axis_off()
         for axes, one in zip(grid, images, strict=False):
             draw_map(axes, evaluation.images[one.row], views, one.map)
-            axes.set_title(titles[evaluation.dataset.samples[one.row].label], fontsize=9)
+            axes.set_title(titles[evaluation.dataset.cases[one.row].label], fontsize=9)
     bar = legend.subplots(1, 3)
     for unused in bar[::2]:
         unused.set_axis_off()

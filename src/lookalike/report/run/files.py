@@ -60,13 +60,13 @@ def write_evaluation(evaluation: Evaluation, run: RunFolder, target: RunFolder, 
         remove(target.card)
     attends = evaluation.history or (metrics["split"] == OTHER and encoder.description.method != "untrained")
     attended = strongest_images(encoder, evaluation.images, evaluation.rows, cache) if attends else []
-    counts = Counter(one.split for one in read_split(run.split).samples) if run.split.exists() else Counter()
+    counts = Counter(one.split for one in read_split(run.split).cases) if run.split.exists() else Counter()
     write_report(evaluation, attended, target, counts)
 
 
 def _predictions(evaluation: Evaluation, answer: Answer, hide_names: bool) -> list[dict[str, Any]]:
     """The columns of `predict`, with each image's truth, group and subgroups."""
-    samples = [evaluation.dataset.samples[row] for row in evaluation.rows]
+    cases = [evaluation.dataset.cases[row] for row in evaluation.rows]
     groups = np.unique(evaluation.queries.model.groups, return_inverse=True)[1] + 1
     # A class that the data spell differently takes their spelling, so that the columns can be compared.
     spellings = dict(zip(answer.classes, evaluation.answers.names if evaluation.answers else (), strict=False))
@@ -78,12 +78,12 @@ def _predictions(evaluation: Evaluation, answer: Answer, hide_names: bool) -> li
     )
     return [
         {
-            "path": f"image {place + 1}" if hide_names else str(sample.path),
-            "group": f"group {groups[place]}" if hide_names and sample.group else sample.group,
-            "label": sample.label,
+            "path": f"image {place + 1}" if hide_names else str(case.path),
+            "group": f"group {groups[place]}" if hide_names and case.group else case.group,
+            "label": case.label,
         }
         | row
         | {"differential": "|".join(row["differential"])}
         | {f"by_{title}": members[place] for title, members in evaluation.subgroups.items()}
-        for place, (sample, row) in enumerate(zip(samples, rows_of(answer), strict=True))
+        for place, (case, row) in enumerate(zip(cases, rows_of(answer), strict=True))
     ]

@@ -41,6 +41,6 @@ def prepare_comparison(
     else:
         plan = plan_segmenter(run, request, device)
         images = decode_dataset(mixed, plan.cached_views, cache)
-        outlined = [sample.path for sample in mixed.samples if sample.split != "train"]
+        outlined = [case.path for case in mixed.cases if case.split != "train"]
         setup = set_up(plan, mixed, images, Masks(masks, outlined))
     return ComparisonSetup(**vars(setup), has_other_masks=mixed is not None)
