@@ -69,8 +69,8 @@ def test_an_objective_and_a_schedule_of_ones_own(table, quick, tmp_path):
 
     @parts.register_schedule("five at a time")
     class Five(parts.Schedule):
-        def lesson(self, step, rng):
-            return parts.Lesson(rng.choice(self.course.rows, 5))
+        def next_batch(self, step, rng):
+            return parts.BatchSpec(rng.choice(self.context.rows, 5))
 
     @parts.register_objective("spread out")
     class SpreadOut(parts.Objective):

@@ -33,7 +33,7 @@ def watch(patch):
 
     def watched_restore(self):
         restore(self)
-        seen["state"] = {key: self.state_dict()[key] for key in ("rest", "objective", "schedule", "sizes")}
+        seen["state"] = {key: self.state_dict()[key] for key in ("model", "objective", "schedule", "sizes")}
 
     def counted_write(*arguments):
         seen["writes"] += 1

@@ -4,21 +4,21 @@ from lookalike.models.backbones import FAMILIES, BackboneFamily
 from lookalike.models.backbones.stages import Stages, TokenLayout
 from lookalike.models.feature_map import FeatureMap
 from lookalike.models.heads import HEADS, Head, Pooled
-from lookalike.objectives import OBJECTIVES, Batch, Objective, Setting
-from lookalike.schedules import SCHEDULES, Course, Lesson, Schedule
+from lookalike.objectives import OBJECTIVES, Batch, Objective, ObjectiveContext
+from lookalike.schedules import SCHEDULES, BatchSpec, Schedule, ScheduleContext
 from lookalike.settings import PartSettings as Settings
 
 __all__ = [
     "BackboneFamily",
     "Batch",
-    "Course",
+    "BatchSpec",
     "FeatureMap",
     "Head",
-    "Lesson",
     "Objective",
+    "ObjectiveContext",
     "Pooled",
     "Schedule",
-    "Setting",
+    "ScheduleContext",
     "Settings",
     "Stages",
     "TokenLayout",

@@ -99,7 +99,7 @@ def test_a_nan_loss_keeps_the_last_good_checkpoint_and_the_old_run(
     )
     assert all(
         tensor.isfinite().all()
-        for tensor in read_checkpoint(run / "checkpoint.safetensors")["trainer"]["rest"].values()
+        for tensor in read_checkpoint(run / "checkpoint.safetensors")["trainer"]["model"].values()
     )
     assert lookalike.load(run / "replaced").subspace_sizes == [16, 16]
 

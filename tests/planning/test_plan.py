@@ -58,10 +58,10 @@ def test_a_users_part_may_still_write_to_its_own_options(table, quick, tmp_path)
         class Options(parts.Settings):
             every: int | None = None
 
-        def __init__(self, options, course):
-            options.every = options.every or course.rounds
-            seen.append((options.every, course.rest.sizes))
-            super().__init__(options, course)
+        def __init__(self, options, context):
+            options.every = options.every or context.rounds
+            seen.append((options.every, context.trainable.sizes))
+            super().__init__(options, context)
 
     lookalike.train(table, tmp_path, method="single", schedule="self-editing", settings={"budget.rounds": 2}, **quick)
     assert seen == [(2, [32])]

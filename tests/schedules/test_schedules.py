@@ -8,7 +8,7 @@ from lookalike.data.sampling import BatchSettings
 from lookalike.objectives import Batch
 from lookalike.planning.request import make_request
 from lookalike.planning.rules.part_options import choose_schedule_options
-from lookalike.schedules import SCHEDULES, Course
+from lookalike.schedules import SCHEDULES, ScheduleContext
 from lookalike.schedules.clustered import match_clusters
 from lookalike.schedules.dynamic import useful_neurons
 from lookalike.schedules.plateau import Plateau
@@ -25,7 +25,7 @@ def scheduled(tiny_dinov2):
         overrides = {"method": "adsl", "data": {"source": "."}, "views": {"image_size": 28}, "head": {"name": head}}
         overrides |= {"backbone": {"name": str(tiny_dinov2), "class_token": class_token}}
         trainable = network_for(overrides | {"embedding": {"dim": 40, "subspaces": subspaces}}, "abc").trainable
-        course = Course(
+        context = ScheduleContext(
             trainable,
             torch.optim.Adam(trainable.parameters()),
             np.arange(60),
@@ -35,7 +35,7 @@ def scheduled(tiny_dinov2):
             lambda rows: FEATURES[rows],
         )
         request = make_request(overrides | {"schedule": {"name": name, **options}})
-        return SCHEDULES[name](choose_schedule_options(request, course.rounds), course)
+        return SCHEDULES[name](choose_schedule_options(request, context.rounds), context)
 
     return make
 
@@ -49,8 +49,8 @@ def backward_through(trainable):
 
 @pytest.mark.parametrize(("head", "class_token"), [("gate", False), ("query", True)])
 def test_a_split_keeps_the_chosen_rows_with_their_optimiser_state(scheduled, head, class_token):
-    course = scheduled("dynamic", subspaces=2, head=head, class_token=class_token).course
-    trainable, optimiser = course.rest, course.optimiser
+    context = scheduled("dynamic", subspaces=2, head=head, class_token=class_token).context
+    trainable, optimiser = context.trainable, context.optimiser
     backward_through(trainable)
     optimiser.step()
     layers = [*trainable.head.row_layers(), *([trainable.class_projection] if class_token else [])]
@@ -102,7 +102,7 @@ def test_neurons_are_kept_above_half_the_range_if_both_sides_have_five():
 @pytest.mark.parametrize("order", ["abs-then-mean", "mean-then-abs", "random"])
 def test_a_plateau_splits_by_the_neuron_score(scheduled, order):
     schedule = scheduled("dynamic", neuron_score=order, threshold=0.3, patience=1)
-    trainable = schedule.course.rest
+    trainable = schedule.context.trainable
     schedule.end_round(0, {"nmi": 0.5}, RNG)
     schedule.start_round(1, RNG)
     torch.manual_seed(0)
@@ -130,10 +130,10 @@ def test_nothing_but_a_plateau_splits(scheduled, options, rising):
     for index in range(20):
         schedule.start_round(index, RNG)
         schedule.after_backward(
-            Batch(backward_through(schedule.course.rest), torch.zeros(6), torch.arange(6), learner=0)
+            Batch(backward_through(schedule.context.trainable), torch.zeros(6), torch.arange(6), learner=0)
         )
         schedule.end_round(index, {"nmi": index / 20 if rising else 0.5}, RNG)
-    assert schedule.course.rest.sizes == [40]
+    assert schedule.context.trainable.sizes == [40]
 
 
 def test_clusters_go_to_the_learner_that_had_their_images():
@@ -150,13 +150,13 @@ def test_learners_take_turns_on_their_own_cluster_and_then_join(scheduled):
     for index in range(15):
         schedule.start_round(index, RNG)
         for step in range(2):
-            lesson = schedule.lesson(step, RNG)
-            halves[lesson.learner] |= set(lesson.rows // 30)
+            spec = schedule.next_batch(step, RNG)
+            halves[spec.learner] |= set(spec.rows // 30)
     assert sorted(map(list, halves.values())) == [[0], [1]]
     schedule.start_round(15, RNG)
-    lesson = schedule.lesson(0, RNG)
-    assert lesson.joined
-    assert set(lesson.rows // 30) == {0, 1}
+    spec = schedule.next_batch(0, RNG)
+    assert spec.joined
+    assert set(spec.rows // 30) == {0, 1}
     assert (schedule.may_be_kept(14), schedule.may_be_kept(15)) == (False, True)
 
 
@@ -167,5 +167,5 @@ def test_of_many_images_a_changing_sample_is_clustered_and_each_learner_keeps_it
         schedule.start_round(index, rng := np.random.default_rng(index))
         assert np.count_nonzero(schedule.state_dict()["learners"] >= 0) == 30
         for step in (0, 1):
-            seen[step] |= set(schedule.lesson(step, rng).rows.tolist())
+            seen[step] |= set(schedule.next_batch(step, rng).rows.tolist())
     assert sorted(map(sorted, seen)) == [list(range(30)), list(range(30, 60))]

@@ -98,7 +98,7 @@ def test_the_gradients_are_those_of_one_process_on_the_joined_batch(name, comman
 @pytest.mark.parametrize("name", [*CASES, "batch-norm"])
 def test_weights_clusters_and_queue_agree_and_one_process_writes(name, folder):
     first, second = seen_by(folder, name)
-    torch.testing.assert_close(first["state"]["rest"], second["state"]["rest"], rtol=0, atol=0)
+    torch.testing.assert_close(first["state"]["model"], second["state"]["model"], rtol=0, atol=0)
     for key, value in first["state"]["objective"].items():
         assert "running_" in key or torch.equal(value, second["state"]["objective"][key])
     np.testing.assert_equal(*(seen["state"]["schedule"].get("learners") for seen in (first, second)))

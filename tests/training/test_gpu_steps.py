@@ -118,7 +118,7 @@ def test_float16_gets_over_an_overflow_and_resumes_with_its_scale(table, quick, 
     lookalike.train(out=tmp_path / "cut", resume=True)
     whole, cut = (checkpoint.read_checkpoint(tmp_path / one / "checkpoint.safetensors") for one in ("whole", "cut"))
     assert 2**22 > whole["trainer"]["scaler"]["scale"] == cut["trainer"]["scaler"]["scale"] > 2**10
-    torch.testing.assert_close(whole["trainer"]["rest"], cut["trainer"]["rest"], rtol=0, atol=0)
+    torch.testing.assert_close(whole["trainer"]["model"], cut["trainer"]["model"], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(("card", "precision"), [((6, 1), "float32"), ((7, 5), "float16"), ((8, 0), "bfloat16")])

@@ -13,7 +13,7 @@ class FeatureMap:
     """Height and width, whose product is N."""
     kept: Tensor | None = None
     """(B, N), false where a position was dropped."""
-    whole: Tensor | None = None
+    class_token: Tensor | None = None
     """(B, C), a transformer's class token."""
     _frozen: Tensor | None = None
     """(B, N, C'), the frozen features of the same positions, for a head that reads them."""

@@ -22,7 +22,7 @@ def position_vectors(network: Network, inputs: Tensor, features: FeatureMap, mid
         traced = patches_in_class_token(trainable.branches[0], inputs, parts.shape[1])
         placed = torch.zeros_like(parts) if traced is None else trainable.class_projection(traced)
         parts = PATCH_SCALE_BESIDE_CLASS_TOKEN * parts + placed
-        unplaced = trainable.class_projection(features.whole) - placed.sum(dim=1)
+        unplaced = trainable.class_projection(features.class_token) - placed.sum(dim=1)
     if trainable.emphasis is not None:
         shares = torch.cat([unplaced[:, None], parts], dim=1).float()
         shares = trainable.emphasis(shares, shares.sum(dim=1))

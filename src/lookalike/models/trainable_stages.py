@@ -96,7 +96,7 @@ class TrainableStages(nn.Module):
         pooled = self.head(features)
         raw = pooled.raw.float()
         if self.class_projection is not None:
-            raw = PATCH_SCALE_BESIDE_CLASS_TOKEN * raw + self.class_projection(features.whole).float()
+            raw = PATCH_SCALE_BESIDE_CLASS_TOKEN * raw + self.class_projection(features.class_token).float()
         if self.emphasis is not None and not self.training:
             raw = self.emphasis(raw[:, None], raw)[:, 0]
         attention = None if pooled.attention is None else pooled.attention.float()

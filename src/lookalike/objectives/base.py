@@ -18,10 +18,10 @@ from lookalike.settings import PartSettings
 
 
 @dataclass(frozen=True)
-class Setting:
+class ObjectiveContext:
     """What an objective is built for."""
 
-    rest: TrainableStages
+    trainable: TrainableStages
     """The stages after the frozen ones, with the head."""
     class_count: int
     batch: BatchSettings
@@ -81,7 +81,7 @@ class Objective(nn.Module):
     needs_turned_views = False
     """True if each step must also pass every image through the network turned by a random number of quarters."""
 
-    def __init__(self, options: Any, setting: Setting) -> None:
+    def __init__(self, options: Any, context: ObjectiveContext) -> None:
         super().__init__()
         self.options = options
 
@@ -113,7 +113,7 @@ class Objective(nn.Module):
         """Called before each round. Returns the tensors that it may have changed, which all ranks copy from rank 0."""
         return []
 
-    def after_step(self, rest: TrainableStages) -> None:
+    def after_step(self, trainable: TrainableStages) -> None:
         """Called after the optimiser's step."""
 
     def before_validation(self, trainable: TrainableStages) -> None:

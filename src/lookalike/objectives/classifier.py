@@ -3,7 +3,7 @@
 from pydantic import Field
 from torch import Tensor, nn
 
-from lookalike.objectives.base import OBJECTIVES, Batch, Objective, Setting
+from lookalike.objectives.base import OBJECTIVES, Batch, Objective, ObjectiveContext
 from lookalike.settings import Settings
 
 
@@ -14,9 +14,9 @@ class ClassifierObjective(Objective):
 
     needs_every_subspace = takes_findings = True
 
-    def __init__(self, options: Options, setting: Setting) -> None:
-        super().__init__(options, setting)
-        self.logits = nn.Linear(sum(setting.rest.sizes), setting.class_count)
+    def __init__(self, options: Options, context: ObjectiveContext) -> None:
+        super().__init__(options, context)
+        self.logits = nn.Linear(sum(context.trainable.sizes), context.class_count)
 
     def forward(self, batch: Batch) -> Tensor:
         return batch.relations.loss_of(self.logits(batch.output.raw), self.options.label_smoothing)

@@ -12,7 +12,7 @@ from lookalike.data.labels import LabelKind
 from lookalike.errors import LookalikeError
 from lookalike.models.trainable_stages import Output, TrainableStages
 from lookalike.objectives import mining
-from lookalike.objectives.base import OBJECTIVES, Batch, Objective, Setting, TrainingSet
+from lookalike.objectives.base import OBJECTIVES, Batch, Objective, ObjectiveContext, TrainingSet
 from lookalike.objectives.dance import Memory, contrastive_estimation
 from lookalike.objectives.decorrelation import Correlation
 from lookalike.objectives.metric import LossOptions, own_group
@@ -53,28 +53,28 @@ class DivaObjective(Objective):
         shared = ["shared"] if class_count >= 3 else []
         return updated(options, tasks=options.tasks or ["discriminative", *shared, "intra", "dance"])
 
-    def __init__(self, options: Options, setting: Setting) -> None:
-        super().__init__(options, setting)
+    def __init__(self, options: Options, context: ObjectiveContext) -> None:
+        super().__init__(options, context)
         assert options.tasks
         self.tasks = options.tasks
-        _check(self.tasks, setting)
-        sizes = setting.rest.sizes
+        _check(self.tasks, context)
+        sizes = context.trainable.sizes
         self.memory: Memory | None = None
         self._keys: Tensor | None = None
         self.losses = nn.ModuleDict()
         for index, task in enumerate(self.tasks):
             if task == "discriminative":
-                loss = self.losses[str(index)] = MinedLoss.built_for(setting, options.loss, options.miner, sizes[index])
-                loss.check_batches(setting.batch, setting.class_count)
+                loss = self.losses[str(index)] = MinedLoss.built_for(context, options.loss, options.miner, sizes[index])
+                loss.check_batches(context.batch, context.class_count)
             elif task in _WITH_A_QUEUE:
                 self._remembered = index
-                length = options.queue_batches * setting.batch.size
-                self.memory = Memory(setting.rest, sizes[index], length, options.momentum)
+                length = options.queue_batches * context.batch.size
+                self.memory = Memory(context.trainable, sizes[index], length, options.momentum)
             elif task in TASKS:
-                self.losses[str(index)] = TASKS[task](index, sizes[index], setting._images, options.temperature)
+                self.losses[str(index)] = TASKS[task](index, sizes[index], context._images, options.temperature)
             else:
                 ranking = options.loss if options.loss.get("name") in _TRIPLET_BASED else {"name": "margin"}
-                self.losses[str(index)] = build_own_loss(ranking, batch_classes(setting))
+                self.losses[str(index)] = build_own_loss(ranking, batch_classes(context))
         self._self_supervised = [one for one in self.losses.values() if isinstance(one, SelfSupervised)]
         self.needs_turned_views = "rotnet" in self.tasks
         self._reference = self.tasks.index("discriminative") if "discriminative" in self.tasks else 0
@@ -122,9 +122,9 @@ class DivaObjective(Objective):
         temperature, capped = self.options.temperature, self.options.dance_weights == "capped"
         return contrastive_estimation(embeddings, self._keys, self.memory.queue, temperature, task == "dance", capped)
 
-    def after_step(self, rest: TrainableStages) -> None:
+    def after_step(self, trainable: TrainableStages) -> None:
         if self.memory and self._keys is not None:
-            self.memory.follow(rest)
+            self.memory.follow(trainable)
             self.memory.push(self._keys)
         for task in self._self_supervised:
             task.after_step()
@@ -143,12 +143,12 @@ class DivaObjective(Objective):
         return [[value / sum(row) for value in row] for row in squares]
 
 
-def _check(tasks: list[Task], setting: Setting) -> None:
-    if "shared" in tasks and min(setting.class_count, setting.batch.classes) < 3:
+def _check(tasks: list[Task], context: ObjectiveContext) -> None:
+    if "shared" in tasks and min(context.class_count, context.batch.classes) < 3:
         raise LookalikeError("The shared task needs three classes in a batch. Remove it from objective.tasks.")
-    if "intra" in tasks and setting.batch.per_class < 3:
+    if "intra" in tasks and context.batch.per_class < 3:
         raise LookalikeError("The intra task needs three images of a class. Set batch.per_class to 3 or more.")
-    if "rotnet" in tasks and setting.batch.images_per_case:
+    if "rotnet" in tasks and context.batch.images_per_case:
         raise LookalikeError("The rotnet task turns single images, and these are cases. Choose another task.")
     if sum(task in _WITH_A_QUEUE for task in tasks) > 1:
         raise LookalikeError("There is one queue, so objective.tasks can hold only one of dance and nce.")

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from lookalike.errors import LookalikeError
-from lookalike.objectives.base import OBJECTIVES, Batch, Objective, Setting
+from lookalike.objectives.base import OBJECTIVES, Batch, Objective, ObjectiveContext
 from lookalike.objectives.mined_loss import MinedLoss
 from lookalike.settings import Settings
 
@@ -40,19 +40,19 @@ class MetricObjective(Objective):
 
     takes_findings = True
 
-    def __init__(self, options: Options, setting: Setting) -> None:
-        super().__init__(options, setting)
-        sizes = setting.rest.sizes
-        if options.diversity and (setting.grows or len(set(sizes)) > 1):
+    def __init__(self, options: Options, context: ObjectiveContext) -> None:
+        super().__init__(options, context)
+        sizes = context.trainable.sizes
+        if options.diversity and (context.grows or len(set(sizes)) > 1):
             raise LookalikeError(
                 "The diversity loss compares subspaces of equal size, and these differ or will be split. "
                 "Set objective.diversity = 0, or use a fixed number of subspaces that divides the dimension."
             )
         # One for each subspace, and the last for the joined embedding. Growing subspaces all share one.
-        dims = [sum(sizes)] if setting.grows or len(sizes) == 1 else [*sizes, sum(sizes)]
-        losses = [MinedLoss.built_for(setting, options.loss, options.miner, dim) for dim in dims]
-        losses[0].check_batches(setting.batch, setting.class_count)
-        if setting.grows and losses[0].depends_on_size:
+        dims = [sum(sizes)] if context.grows or len(sizes) == 1 else [*sizes, sum(sizes)]
+        losses = [MinedLoss.built_for(context, options.loss, options.miner, dim) for dim in dims]
+        losses[0].check_batches(context.batch, context.class_count)
+        if context.grows and losses[0].depends_on_size:
             raise LookalikeError(
                 f"The loss {options.loss['name']} has parameters as wide as a subspace, and this schedule changes "
                 "that width. Use a loss without them, or a fixed number of subspaces."

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from lookalike.data.sampling import BatchSettings
 from lookalike.errors import LookalikeError
 from lookalike.objectives import pml
-from lookalike.objectives.base import Setting
+from lookalike.objectives.base import ObjectiveContext
 from lookalike.objectives.losses import LOSSES, TripletBasedLoss
 from lookalike.objectives.mining import MINERS, Triplets
 from lookalike.objectives.relations import Relations
@@ -21,9 +21,9 @@ def build_own_loss(table: Table, class_count: int) -> Any:
     return kind(options, class_count)
 
 
-def batch_classes(setting: Setting) -> int:
+def batch_classes(context: ObjectiveContext) -> int:
     """How many class numbers a batch can hold."""
-    return setting._kind.batch_class_count(setting.class_count)
+    return context._kind.batch_class_count(context.class_count)
 
 
 class MinedLoss(nn.Module):
@@ -42,8 +42,8 @@ class MinedLoss(nn.Module):
         self.miner: Any = miner and _build_miner(miner, class_count, dim)
 
     @classmethod
-    def built_for(cls, setting: Setting, loss: Table, miner: Table | None, dim: int) -> "MinedLoss":
-        built, kind = cls(loss, miner, batch_classes(setting), dim), setting._kind
+    def built_for(cls, context: ObjectiveContext, loss: Table, miner: Table | None, dim: int) -> "MinedLoss":
+        built, kind = cls(loss, miner, batch_classes(context), dim), context._kind
         if kind.is_graded and (not built.is_own or isinstance(built.miner, nn.Module)):
             raise LookalikeError(
                 f"pytorch-metric-learning's losses and miners know only whether two classes are equal, so they cannot "

@@ -10,7 +10,7 @@ from torch.nn.functional import normalize
 from lookalike.data.labels import LabelKind
 from lookalike.models.network import Network
 from lookalike.models.trainable_stages import TrainableStages
-from lookalike.objectives.base import OBJECTIVES, Batch, Setting
+from lookalike.objectives.base import OBJECTIVES, Batch, ObjectiveContext
 from lookalike.objectives.metric import MetricObjective
 from lookalike.settings import updated
 
@@ -37,10 +37,10 @@ class ProxyObjective(MetricObjective):
     def needs_emphasis(cls, options: Options) -> bool:
         return options.emphasis > 0
 
-    def __init__(self, options: Options, setting: Setting) -> None:
-        super().__init__(options, setting)
-        dim = sum(setting.rest.sizes)
-        self.proxies = nn.Parameter(torch.randn(setting.class_count, dim) / dim**0.5)
+    def __init__(self, options: Options, context: ObjectiveContext) -> None:
+        super().__init__(options, context)
+        dim = sum(context.trainable.sizes)
+        self.proxies = nn.Parameter(torch.randn(context.class_count, dim) / dim**0.5)
 
     def forward(self, batch: Batch) -> Tensor:
         logits = self.options.scale * normalize(batch.output.raw) @ normalize(self.proxies).T

@@ -15,10 +15,10 @@ from lookalike.settings import PartSettings
 
 
 @dataclass(frozen=True)
-class Course:
+class ScheduleContext:
     """The training that a schedule steers."""
 
-    rest: TrainableStages
+    trainable: TrainableStages
     """The stages after the frozen ones, with the head."""
     optimiser: torch.optim.Optimizer
     rows: np.ndarray
@@ -32,7 +32,7 @@ class Course:
 
 
 @dataclass(frozen=True)
-class Lesson:
+class BatchSpec:
     """One step: its images, and what they teach. By default that is every subspace on its own."""
 
     rows: np.ndarray
@@ -47,11 +47,11 @@ class Schedule:
     adds_subspaces = False
     """True if it may split a subspace, so that the head must be able to grow."""
     trains_one_at_a_time = False
-    """True if a lesson may teach a single subspace."""
+    """True if a step may teach a single subspace."""
     reads_features = True
-    """False if it never calls `course.features`, so that a training on live views need not cache them."""
+    """False if it never calls `context.features`, so that a training on live views need not cache them."""
     draws_ahead = False
-    """True if `lesson` does not depend on the step before it, so that a GPU can read the next batch in advance."""
+    """True if `next_batch` does not depend on the step before it, so that a GPU can read the next batch in advance."""
     fewest_rounds: int | None = 12
     """How many rounds it needs if time allows. None if it changes nothing between rounds, so that a few will do."""
 
@@ -65,23 +65,23 @@ class Schedule:
         """Why a training with these validation metrics never split its embedding. None if no split was expected."""
         return None
 
-    def __init__(self, options: Any, course: Course) -> None:
-        self.options, self.course = options, course
-        self.sampler = BalancedSampler(course.rows, course.labels, course.batch)
+    def __init__(self, options: Any, context: ScheduleContext) -> None:
+        self.options, self.context = options, context
+        self.sampler = BalancedSampler(context.rows, context.labels, context.batch)
         self.phase = "training"
         """Names the current round in the history."""
 
     def start_round(self, index: int, rng: np.random.Generator) -> None:
         pass
 
-    def lesson(self, step: int, rng: np.random.Generator) -> Lesson:
-        return Lesson(self.sampler.draw(rng))
+    def next_batch(self, step: int, rng: np.random.Generator) -> BatchSpec:
+        return BatchSpec(self.sampler.draw(rng))
 
     def after_backward(self, batch: Batch) -> None:
         """Here `batch.output.raw.grad` holds the gradient of the loss."""
 
-    def end_round(self, index: int, figures: dict[str, float], rng: np.random.Generator) -> None:
-        """`figures` are the metrics of the validation split."""
+    def end_round(self, index: int, metrics: dict[str, float], rng: np.random.Generator) -> None:
+        """`metrics` are the metrics of the validation split."""
 
     def may_be_kept(self, index: int) -> bool:
         """Whether this round's weights can become the final model."""

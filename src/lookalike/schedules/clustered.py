@@ -9,7 +9,7 @@ from scipy.optimize import linear_sum_assignment
 
 from lookalike.data.sampling import BalancedSampler
 from lookalike.metrics.clustering import kmeans
-from lookalike.schedules.base import SCHEDULES, Course, Lesson, Schedule
+from lookalike.schedules.base import SCHEDULES, BatchSpec, Schedule, ScheduleContext
 from lookalike.settings import Settings, updated
 
 # No fewer, so that the papers' largest training set is clustered whole.
@@ -34,10 +34,10 @@ class ClusteredSchedule(Schedule):
         usual = max(2, math.ceil(options.learner_rounds(rounds) / _CLUSTERINGS))
         return updated(options, recluster_rounds=options.recluster_rounds or usual)
 
-    def __init__(self, options: Options, course: Course) -> None:
-        super().__init__(options, course)
-        self.joined_from = options.learner_rounds(course.rounds)
-        self._learners = np.zeros(len(course.rows), dtype=np.int64)
+    def __init__(self, options: Options, context: ScheduleContext) -> None:
+        super().__init__(options, context)
+        self.joined_from = options.learner_rounds(context.rounds)
+        self._learners = np.zeros(len(context.rows), dtype=np.int64)
         self._clustered_at, self._cluster_count = 0, 1
         self._samplers: list[BalancedSampler] = []
 
@@ -45,21 +45,21 @@ class ClusteredSchedule(Schedule):
         self.phase = "fine-tuning" if index >= self.joined_from else "learners"
         if self.phase == "fine-tuning":
             return
-        count = len(self.course.rest.sizes)
+        count = len(self.context.trainable.sizes)
         if count > 1 and (count != self._cluster_count or index - self._clustered_at >= self.options.recluster_rounds):
             places = self._places_to_cluster(rng)
-            features = self.course.features(self.course.rows[places])
+            features = self.context.features(self.context.rows[places])
             clusters = kmeans(features, count, seed=int(rng.integers(2**31)), most_restarts=1)
             before, self._learners = self._learners[places], np.full_like(self._learners, _NO_LEARNER)
             self._learners[places] = match_clusters(clusters, before, count)
             self._clustered_at, self._cluster_count = index, count
         self._build_samplers()
 
-    def lesson(self, step: int, rng: np.random.Generator) -> Lesson:
+    def next_batch(self, step: int, rng: np.random.Generator) -> BatchSpec:
         if self.phase == "fine-tuning":
-            return Lesson(self.sampler.draw(rng), joined=True)
+            return BatchSpec(self.sampler.draw(rng), joined=True)
         learner = step % len(self._samplers)
-        return Lesson(self._samplers[learner].draw(rng), learner)
+        return BatchSpec(self._samplers[learner].draw(rng), learner)
 
     def may_be_kept(self, index: int) -> bool:
         return index >= self.joined_from or not self.options.fine_tune
@@ -76,21 +76,21 @@ class ClusteredSchedule(Schedule):
         self._build_samplers()
 
     def _places_to_cluster(self, rng: np.random.Generator) -> np.ndarray:
-        """All of `course.rows`, or a sample. Half of that was in the last one, to tell which cluster is whose."""
+        """All of `context.rows`, or a sample. Half of that was in the last one, to tell which cluster is whose."""
         if len(places := np.arange(len(self._learners))) <= _MOST_CLUSTERED:
             return places
         staying = rng.permutation(places[self._learners != _NO_LEARNER])[: _MOST_CLUSTERED // 2]
         return np.union1d(staying, rng.permutation(np.delete(places, staying))[: _MOST_CLUSTERED - len(staying)])
 
     def _build_samplers(self) -> None:
-        self._samplers = [self._sampler_of(learner) for learner in range(len(self.course.rest.sizes))]
+        self._samplers = [self._sampler_of(learner) for learner in range(len(self.context.trainable.sizes))]
 
     def _sampler_of(self, learner: int) -> BalancedSampler:
-        rows = self.course.rows[self._learners == learner]
+        rows = self.context.rows[self._learners == learner]
         # A cluster of one class has no negatives to learn from, so its learner draws from all images.
-        if np.count_nonzero(np.bincount(self.course.labels[rows]) > 1) < 2:
+        if np.count_nonzero(np.bincount(self.context.labels[rows]) > 1) < 2:
             return self.sampler
-        return BalancedSampler(rows, self.course.labels, self.course.batch)
+        return BalancedSampler(rows, self.context.labels, self.context.batch)
 
 
 def match_clusters(clusters: np.ndarray, learners: np.ndarray, count: int) -> np.ndarray:

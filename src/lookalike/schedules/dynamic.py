@@ -7,7 +7,7 @@ import torch
 from pydantic import Field, PositiveInt
 
 from lookalike.objectives import Batch
-from lookalike.schedules.base import SCHEDULES, Course
+from lookalike.schedules.base import SCHEDULES, ScheduleContext
 from lookalike.schedules.clustered import ClusteredSchedule
 from lookalike.schedules.plateau import Plateau
 from lookalike.settings import updated
@@ -50,26 +50,26 @@ class DynamicSchedule(ClusteredSchedule):
             "Train for longer, or fix the number of subspaces with --method dcml."
         )
 
-    def __init__(self, options: Options, course: Course) -> None:
-        super().__init__(options, course)
+    def __init__(self, options: Options, context: ScheduleContext) -> None:
+        super().__init__(options, context)
         assert options.patience
         self._plateau = Plateau(options.patience)
         self._sums = torch.zeros(0)
 
     def start_round(self, index: int, rng: np.random.Generator) -> None:
         super().start_round(index, rng)
-        trainable = self.course.rest
+        trainable = self.context.trainable
         self._sums = torch.zeros(trainable.sizes[-1], device=next(trainable.parameters()).device)
 
     def after_backward(self, batch: Batch) -> None:
         raw = batch.output.raw
-        if batch.learner == len(self.course.rest.sizes) - 1 and raw.grad is not None:
+        if batch.learner == len(self.context.trainable.sizes) - 1 and raw.grad is not None:
             # Eq. 3. Before the normalisation this product equals z ∂L/∂z after it, with the gradient on the sphere.
             effects = (raw.detach() * raw.grad)[:, -len(self._sums) :]
             self._sums += (effects if self.options.neuron_score == "mean-then-abs" else effects.abs()).sum(dim=0)
 
-    def end_round(self, index: int, figures: dict[str, float], rng: np.random.Generator) -> None:
-        stalled = self._plateau.update(index, figures["nmi"])
+    def end_round(self, index: int, metrics: dict[str, float], rng: np.random.Generator) -> None:
+        stalled = self._plateau.update(index, metrics["nmi"])
         # A new learner needs at least one round of its own before the fine-tuning.
         if not (stalled and self.options.splitting and index + 1 < self.joined_from):
             return
@@ -77,7 +77,7 @@ class DynamicSchedule(ClusteredSchedule):
         if kept is not None:
             if self.options.neuron_score == "random":
                 kept = torch.from_numpy(rng.permutation(len(self._sums))[: len(kept)])
-            self.course.rest.split_remainder(kept, self.course.optimiser)
+            self.context.trainable.split_remainder(kept, self.context.optimiser)
             self._plateau.disarm()
 
     def state_dict(self) -> dict[str, Any]:
@@ -86,7 +86,7 @@ class DynamicSchedule(ClusteredSchedule):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._plateau = Plateau(**state["plateau"])
-        self._sums = state["sums"].to(next(self.course.rest.parameters()).device)
+        self._sums = state["sums"].to(next(self.context.trainable.parameters()).device)
 
 
 def useful_neurons(scores: torch.Tensor, threshold: float) -> torch.Tensor | None:

@@ -66,15 +66,19 @@ def _model_from_1(description: Content) -> Content:
     return description | {"backbone": {"by_blocks": False} | backbone}
 
 
+def _with_key_renamed(content: Content, old: str, new: str) -> Content:
+    return {new if key == old else key: value for key, value in content.items()}
+
+
 def _rounds_from_1(rounds: list[Content]) -> list[Content]:
     """Version 1 of runs and checkpoints called a round's metrics `figures`."""
-    return [{"metrics" if key == "figures" else key: value for key, value in past.items()} for past in rounds]
+    return [_with_key_renamed(past, "figures", "metrics") for past in rounds]
 
 
 def _checkpoint_from_1(checkpoint: Content) -> Content:
     """The optimiser starts afresh, because the releases that wrote version 1 grouped its parameters differently."""
-    checkpoint = dict(checkpoint)
-    if loop := checkpoint.get("trainer"):
+    checkpoint = _with_key_renamed(checkpoint, "front", "frozen_fingerprint")
+    if loop := _with_key_renamed(checkpoint.get("trainer") or {}, "rest", "model"):
         checkpoint["trainer"] = loop | {"history": _rounds_from_1(loop["history"]), "optimiser": None}
     if "replay" in checkpoint:
         checkpoint["replay"] = _rounds_from_1(checkpoint["replay"])

@@ -18,7 +18,7 @@ from lookalike.models.feature_cache import FeatureCache, plain_views
 from lookalike.models.network import Network
 from lookalike.models.process_group import ProcessGroup
 from lookalike.models.randomness import seeded
-from lookalike.objectives import OBJECTIVES, Objective, Setting
+from lookalike.objectives import OBJECTIVES, Objective, ObjectiveContext
 from lookalike.planning.plan import Plan
 from lookalike.planning.rules.budget import MOST_VALIDATED
 from lookalike.schedules import SCHEDULES
@@ -66,7 +66,7 @@ class Fitting:
         config, network = self.plan.config, self.network
         if not config.trains:
             return network, []
-        if checkpoint and checkpoint["front"] != self.features.fingerprint:
+        if checkpoint and checkpoint["frozen_fingerprint"] != self.features.fingerprint:
             raise LookalikeError(f"The weights of {config.backbone.name} have changed since {run.path} began.")
         self._store_features()
         if self.folds:
@@ -113,9 +113,9 @@ class Fitting:
         config, description = self.plan.config, network.description
         network = network.to(self.runtime.device)
         classes, kind = len(description.classes), description.label_kind
-        setting = Setting(network.trainable, classes, config.batch, description.grows, kind, len(self.dataset))
+        context = ObjectiveContext(network.trainable, classes, config.batch, description.grows, kind, len(self.dataset))
         with seeded(config.seed, "objective"):
-            objective = OBJECTIVES[config.objective["name"]](OBJECTIVES.options(config.objective), setting)
+            objective = OBJECTIVES[config.objective["name"]](OBJECTIVES.options(config.objective), context)
         if self.plan.config.start_from:
             objective.inherit_weights(self.networks.baseline, description.classes)
         return network, objective.to(self.runtime.device)
@@ -142,7 +142,10 @@ class Fitting:
         if checkpoint:
             trainer.load_state_dict(checkpoint["trainer"])
         writes = trainer.process_group.is_rank_zero
-        facts = {"replay": [asdict(past) for past in trainer.replay or []], "front": self.features.fingerprint}
+        facts = {
+            "replay": [asdict(past) for past in trainer.replay or []],
+            "frozen_fingerprint": self.features.fingerprint,
+        }
         checkpoints = Checkpoints(run.checkpoint, started, facts) if writes else None
         if trainer.replay or not writes:
             trainer.run(

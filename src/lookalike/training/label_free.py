@@ -38,7 +38,7 @@ def fit_whitening(network: Network, config: Config, batches: Batches, runtime: R
         with runtime.autocast():
             last, middle = network.features(inputs, layers)
             attention = network.trainable.head(last).attention
-        content = last.positions.mean(dim=1) if last.whole is None else last.whole
+        content = last.positions.mean(dim=1) if last.class_token is None else last.class_token
         return [part.float().cpu().numpy() for part in (content, pooled(middle, attention))]
 
     plain, differences = [], []

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from lookalike.models.devices import Runtime
-from lookalike.schedules import Lesson, Schedule
+from lookalike.schedules import BatchSpec, Schedule
 from lookalike.training.stepping import Drawn, Stepper
 
 
@@ -25,19 +25,19 @@ class Prefetcher:
         self._thread = ThreadPoolExecutor(
             1, initializer=lambda: torch.cuda.set_device(gpu) if runtime.is_cuda else None
         )
-        self._ahead: dict[int, tuple[Lesson, Future[Drawn], np.random.Generator]] = {}
+        self._ahead: dict[int, tuple[BatchSpec, Future[Drawn], np.random.Generator]] = {}
 
     def start(self, step: int, rng: np.random.Generator) -> None:
-        lesson = self._schedule.lesson(step, rng)
-        self._ahead[step] = lesson, self._thread.submit(self._stepper.draw, lesson.rows, rng), rng
+        spec = self._schedule.next_batch(step, rng)
+        self._ahead[step] = spec, self._thread.submit(self._stepper.draw, spec.rows, rng), rng
 
-    def take(self, step: int, rng: np.random.Generator) -> tuple[Lesson, Drawn, np.random.Generator]:
+    def take(self, step: int, rng: np.random.Generator) -> tuple[BatchSpec, Drawn, np.random.Generator]:
         """Drawn now from `rng`, unless it was started. The generator comes back as the drawing left it."""
         if step in self._ahead:
-            lesson, drawing, rng = self._ahead.pop(step)
-            return lesson, drawing.result(), rng
-        lesson = self._schedule.lesson(step, rng)
-        return lesson, self._stepper.draw(lesson.rows, rng), rng
+            spec, drawing, rng = self._ahead.pop(step)
+            return spec, drawing.result(), rng
+        spec = self._schedule.next_batch(step, rng)
+        return spec, self._stepper.draw(spec.rows, rng), rng
 
     def wait(self) -> None:
         wait([drawing for _, drawing, _ in self._ahead.values()])

@@ -19,7 +19,7 @@ from lookalike.models.randomness import reseed_torch
 from lookalike.models.trainable_stages import Output, TrainableStages
 from lookalike.objectives import Batch, Objective
 from lookalike.objectives.relations import Relations
-from lookalike.schedules import Lesson
+from lookalike.schedules import BatchSpec
 
 
 @dataclass(frozen=True)
@@ -60,12 +60,12 @@ class Stepper:
         """The views of a step. Another thread may call this."""
         return self._draw(rows, rng, self._objective.needs_turned_views)
 
-    def backward(self, lesson: Lesson, drawn: Drawn, rng: np.random.Generator) -> tuple[Tensor, Batch]:
-        """Leave the gradients of the lesson's loss in the parameters. Returns that loss, and the batch."""
+    def backward(self, spec: BatchSpec, drawn: Drawn, rng: np.random.Generator) -> tuple[Tensor, Batch]:
+        """Leave the gradients of the batch's loss in the parameters. Returns that loss, and the batch."""
         patches, state = self._patches(drawn), rng.bit_generator.state
         while True:
             try:
-                return self._backward(lesson, drawn, patches, rng)
+                return self._backward(spec, drawn, patches, rng)
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
@@ -76,19 +76,19 @@ class Stepper:
             rng.bit_generator.state = state
 
     def _backward(
-        self, lesson: Lesson, drawn: Drawn, patches: Tensor | None, rng: np.random.Generator
+        self, spec: BatchSpec, drawn: Drawn, patches: Tensor | None, rng: np.random.Generator
     ) -> tuple[Tensor, Batch]:
         (output, *others), send = self._pass(self._shared, drawn, patches), self._features.runtime.send
         output.raw.retain_grad()
-        labels, other_view = self._labels[lesson.rows], partial(self.embed, rows=lesson.rows, rng=rng)
+        labels, other_view = self._labels[spec.rows], partial(self.embed, rows=spec.rows, rng=rng)
         relations = Relations.among(labels, self._class_count, send)
         turned = None if drawn.quarters is None else (others[0], send(drawn.quarters))
         batch = Batch(
             output,
             send(labels.numbers),
-            send(lesson.rows),
-            lesson.learner,
-            lesson.joined,
+            send(spec.rows),
+            spec.learner,
+            spec.joined,
             other_view,
             relations,
             turned,

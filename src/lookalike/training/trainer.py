@@ -16,7 +16,7 @@ from lookalike.models.trainable_stages import Output
 from lookalike.objectives import Objective
 from lookalike.objectives.base import TrainingSet
 from lookalike.planning.config import Config
-from lookalike.schedules import SCHEDULES, Course
+from lookalike.schedules import SCHEDULES, ScheduleContext
 from lookalike.settings import updated
 from lookalike.storage.manifest import Round
 from lookalike.training.data import Examples
@@ -48,11 +48,11 @@ class Trainer(Loop):
         self.advice = f"Start again with a lower --learning-rate than {config.optimiser.rate:g}, or another loss."
         if features.runtime.precision == "float16":
             self.advice = "The network may overflow in float16. Go on with --resume --set hardware.precision=float32."
-        course = Course(
+        context = ScheduleContext(
             trainable, self.optimiser, examples.train, examples.labels, config.batch, self.rounds, self._pooled_features
         )
         with seeded(self.seed, "schedule"):
-            self.schedule = SCHEDULES[config.schedule["name"]](SCHEDULES.options(config.schedule), course)
+            self.schedule = SCHEDULES[config.schedule["name"]](SCHEDULES.options(config.schedule), context)
         classes, per_pass = len(network.description.classes), config.hardware.images_per_pass
         self.stepper = Stepper(trainable, objective, features, examples.truth, classes, self.scaler, per_pass)
         self._batches = Prefetcher(self.schedule, self.stepper, features.runtime)
@@ -73,14 +73,21 @@ class Trainer(Loop):
             self.schedule.phase = self._open.phase
 
     def _parts(self) -> dict[str, Any]:
-        return {"rest": self.model, "objective": self.objective, "optimiser": self.optimiser, "schedule": self.schedule}
+        return {
+            "model": self.model,
+            "objective": self.objective,
+            "optimiser": self.optimiser,
+            "schedule": self.schedule,
+        }
 
     def _start_round(self, index: int) -> str:
         with seeded(self.seed, "round start", index) as rng:
             self.schedule.start_round(index, rng)
             self._broadcast_schedule()
             if index == 0:
-                self.objective.start(lambda stages: self.stepper.embed(stages, self.schedule.lesson(0, rng).rows, rng))
+                self.objective.start(
+                    lambda stages: self.stepper.embed(stages, self.schedule.next_batch(0, rng).rows, rng)
+                )
             self.process_group.broadcast_tensors(self.objective.before_round(index, self._training_set, rng))
         return self.schedule.phase
 
