@@ -10,13 +10,13 @@ python benchmarks/as_grades.py RUN 0,1,2,3,4
 import argparse
 from dataclasses import replace
 
+from lookalike.cache.run_data import open_run_data
+from lookalike.config.options import DEFAULT_LEVEL
 from lookalike.data.labels import Grades
-from lookalike.data.run_data import open_run_data
 from lookalike.evaluation.run_predictor import RunPredictor, beside_truth
 from lookalike.metrics.retrieval import Embedded
 from lookalike.metrics.scoring import summarise
-from lookalike.models.saving import open_encoder
-from lookalike.planning.options import DEFAULT_LEVEL
+from lookalike.networks.saving import open_encoder
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
 

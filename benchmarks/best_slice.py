@@ -16,8 +16,8 @@ from pathlib import Path
 
 import numpy as np
 
-from lookalike.data.run_data import open_run_data
-from lookalike.models.saving import open_encoder
+from lookalike.cache.run_data import open_run_data
+from lookalike.networks.saving import open_encoder
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
 

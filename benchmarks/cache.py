@@ -37,11 +37,11 @@ def batches(data, folder):
 
     import torch
 
-    from lookalike.data.cache.images import ImageCache
-    from lookalike.data.images.files import find_images
+    from lookalike.cache.images import ImageCache
     from lookalike.data.views import Views, ViewSettings
-    from lookalike.models.devices import choose_runtime
-    from lookalike.models.feature_cache import FeatureCache, plain_views
+    from lookalike.io.files import find_images
+    from lookalike.networks.devices import choose_runtime
+    from lookalike.networks.feature_cache import FeatureCache, plain_views
 
     class Patches(torch.nn.Conv2d):
         is_empty = False

@@ -23,9 +23,9 @@ from pydicom import uid
 from pydicom.encaps import encapsulate
 
 from lookalike import read_image
-from lookalike.data.images import dicom  # noqa: F401  Imported here, so that it does not count.
-from lookalike.data.images.pictures import read_picture
 from lookalike.data.views import Views, ViewSettings
+from lookalike.io import dicom  # noqa: F401  Imported here, so that it does not count.
+from lookalike.io.pictures import read_picture
 
 SIDE, FRAME_SIDE, FRAMES, THREADS = 8900, 1024, 480, 8
 

@@ -19,9 +19,9 @@ import torch
 from torch.nn.functional import normalize
 
 import lookalike
-from lookalike.data.images.pictures import read_picture
 from lookalike.data.split_file import read_split
-from lookalike.models.saving import open_encoder
+from lookalike.io.pictures import read_picture
+from lookalike.networks.saving import open_encoder
 from lookalike.storage.run_folder import RunFolder
 
 HIDDEN_SHARE = 0.2

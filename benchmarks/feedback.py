@@ -13,12 +13,12 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from lookalike.data.images.pictures import Picture
-from lookalike.data.run_data import open_run_data
+from lookalike.cache.run_data import open_run_data
 from lookalike.evaluation.run_predictor import RunPredictor
 from lookalike.gallery.refinement import Refinement
 from lookalike.gallery.search import Searcher, SearchOptions
-from lookalike.models.saving import open_encoder
+from lookalike.io.pictures import Picture
+from lookalike.networks.saving import open_encoder
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
 

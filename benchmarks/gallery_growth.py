@@ -23,7 +23,7 @@ import lookalike
 from lookalike.console import muted
 from lookalike.gallery.nearest import nearest_cases
 from lookalike.gallery.store import Gallery
-from lookalike.models.saving import open_encoder
+from lookalike.networks.saving import open_encoder
 
 
 def size(folder):

@@ -15,10 +15,10 @@ from pathlib import Path
 import numpy as np
 from lancedb.expr import col
 
-from lookalike.data.run_data import open_run_data
+from lookalike.cache.run_data import open_run_data
 from lookalike.gallery import nearest
 from lookalike.gallery.store import Gallery
-from lookalike.models.saving import open_encoder
+from lookalike.networks.saving import open_encoder
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
 

@@ -13,11 +13,10 @@ from pathlib import Path
 
 import numpy as np
 
-from lookalike.gallery.case import GalleryCase
 from lookalike.gallery.nearest import nearest_cases, probes_for, update_index
-from lookalike.gallery.store import Gallery
+from lookalike.gallery.store import Gallery, GalleryCase
+from lookalike.inference.description import Subspaces
 from lookalike.inference.encoded import Encoded
-from lookalike.inference.subspaces import Subspaces
 
 DIM, QUERIES, BATCH = 128, 100, 100_000
 LOOKS = 1000

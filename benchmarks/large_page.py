@@ -19,7 +19,7 @@ from serving import client_at, served
 from lookalike.gallery.nearest import update_index
 from lookalike.gallery.store import Gallery
 from lookalike.inference.encoded import Encoded
-from lookalike.models.saving import open_encoder
+from lookalike.networks.saving import open_encoder
 from lookalike.storage.run_folder import RunFolder
 
 NOISE, OPENINGS = 0.3, 5

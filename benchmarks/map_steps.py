@@ -9,11 +9,11 @@ python benchmarks/map_steps.py RUN MASKS
 import argparse
 from pathlib import Path
 
-from lookalike.planning.segmenter import SegmentSettings
-from lookalike.segment.attention import AttentionMaps
+from lookalike.config.segmenter import SegmentSettings
+from lookalike.segment.job import prepare
+from lookalike.segment.maps import AttentionMaps
 from lookalike.segment.proxies import TrueMasks, dice_curve
 from lookalike.segment.segmenter import open_segmenter
-from lookalike.segment.setup import prepare
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
 

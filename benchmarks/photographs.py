@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from lookalike.data.cache.images import ImageCache
-from lookalike.data.images.files import find_images
-from lookalike.data.images.pictures import in_parallel
+from lookalike.cache.images import ImageCache
 from lookalike.data.views import Views, ViewSettings
+from lookalike.io.files import find_images
+from lookalike.io.pictures import in_parallel
 from lookalike.storage.cache import Cache
 
 PHOTOGRAPHS = 48

@@ -17,11 +17,11 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import balanced_accuracy_score
 from sklearn.preprocessing import normalize
 
-from lookalike.data.run_data import open_run_data
+from lookalike.cache.run_data import open_run_data
+from lookalike.config.settings import read_config
 from lookalike.evaluation.run_evaluation import untrained_encoder
-from lookalike.gallery.suggestions import most_useful
+from lookalike.gallery.labelling import most_useful
 from lookalike.inference.whitening import whitening_of
-from lookalike.planning.config import read_config
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
 

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
-from lookalike.data.images.files import find_images
 from lookalike.data.split_file import read_split
-from lookalike.gallery.familiarity import Familiarity
-from lookalike.models.saving import open_encoder
+from lookalike.io.files import find_images
+from lookalike.networks.saving import open_encoder
+from lookalike.prediction.predictor import Familiarity
 from lookalike.storage.run_folder import RunFolder
 
 

@@ -14,8 +14,8 @@ from threadpoolctl import threadpool_limits
 import lookalike
 from lookalike.cli import main
 from lookalike.data.synthetic import generate
-from lookalike.segment.attention import AttentionMaps
-from lookalike.segment.frames import stretched
+from lookalike.segment.maps import AttentionMaps
+from lookalike.segment.unet import stretched
 from lookalike.training import trainer
 
 
@@ -96,13 +96,13 @@ def stalling_validation(monkeypatch):
 @pytest.fixture
 def undrawn_plots(monkeypatch):
     """Drawing a report's plots takes longer than all else in a tiny run."""
-    monkeypatch.setattr("lookalike.report.run.page.publish", lambda plot, stem: "")
+    monkeypatch.setattr("lookalike.report.page.publish", lambda plot, stem: "")
 
 
 @pytest.fixture
 def no_plots(monkeypatch):
     """Not even built, as suits data that other tests plot."""
-    monkeypatch.setattr("lookalike.report.run.page.report_plots", lambda *_: {})
+    monkeypatch.setattr("lookalike.report.page.report_plots", lambda *_: {})
 
 
 @pytest.fixture

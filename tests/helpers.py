@@ -13,13 +13,13 @@ from PIL import Image
 from safetensors.torch import load_file
 from scipy.ndimage import gaussian_filter
 
+from lookalike.config.plan import resolve
+from lookalike.config.request import make_request
+from lookalike.config.rules import DataSummary
 from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
-from lookalike.models.building import build_network
-from lookalike.models.devices import Runtime
-from lookalike.planning.data_summary import DataSummary
-from lookalike.planning.plan import resolve
-from lookalike.planning.request import make_request
+from lookalike.networks.building import build_network
+from lookalike.networks.devices import Runtime
 from lookalike.storage.run_folder import RunFolder
 
 ROOT = Path(__file__).parents[1]

@@ -21,7 +21,7 @@ from PIL.PngImagePlugin import PngInfo
 
 from lookalike.cli import main
 from lookalike.errors import LookalikeError, Message, message_of, without_names
-from lookalike.gallery.case import case_id
+from lookalike.gallery.store import case_id
 from lookalike.server.app import create_app
 from lookalike.server.serving import open_service
 from lookalike.storage.manifest import Manifest
@@ -284,7 +284,7 @@ def test_inspect_hides_names_in_its_page_and_its_result(planted, tmp_path, comma
 
 def test_a_finished_comparison_holds_no_name_at_all(planted, quick_flags, tmp_path, command, monkeypatch):
     out = tmp_path / "out"
-    monkeypatch.setattr("lookalike.report.comparison.page.publish", lambda plot, stem: "")
+    monkeypatch.setattr("lookalike.report.comparison.publish", lambda plot, stem: "")
     (tmp_path / "rows.toml").write_text(f'[broken]\nmethod = "single"\nobjective.loss.name = "{SECRET}"\n')
     grid = ["--methods", "single", "--variants", tmp_path / "rows.toml", "--seeds", 1]
     arguments = ["compare", *planted.data, "-o", out, *grid, *quick_flags]

@@ -16,7 +16,7 @@ import pytest
 from helpers import ROOT, client_at, serving, touch
 
 import lookalike
-from lookalike.models.backbones import hub as hub_files
+from lookalike.networks.backbones import hub as hub_files
 
 # Python reports its own sockets to the hook. Compiled libraries do not, but they obey the proxy variables.
 WATCHED = """

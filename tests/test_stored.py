@@ -13,7 +13,7 @@ from helpers import ROOT
 from PIL import Image
 
 import lookalike
-from lookalike.planning.request import make_request, overrides_of
+from lookalike.config.request import make_request, overrides_of
 from lookalike.storage.versions import FORMAT_VERSIONS, read_json
 
 RELEASES = sorted(path.parent for path in (ROOT / "tests/stored").glob("*/expected.json"))

@@ -9,7 +9,7 @@ import torch
 from helpers import stalled
 
 from lookalike.cli import main
-from lookalike.report.run import page
+from lookalike.report import page
 from lookalike.training import checkpoint, loop, trainer
 from lookalike.training.optimiser import set_learning_rates
 from lookalike.training.stepping import Stepper

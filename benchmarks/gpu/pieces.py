@@ -75,7 +75,7 @@ def _random_weights(backbone, options):
     """In a folder, so that they are frozen and cached as published ones are."""
     import timm
 
-    from lookalike.models.randomness import seeded
+    from lookalike.networks.devices import seeded
 
     if not (folder := options.out / "weights" / backbone).exists():
         with atomic_path(folder) as temporary, seeded(0, "weights"):

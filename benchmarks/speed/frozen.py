@@ -29,12 +29,12 @@ def measure(options, work):
     import numpy as np
     import torch
 
-    from lookalike.data.images.pictures import read_picture
-    from lookalike.models.building import build_network
-    from lookalike.models.devices import choose_runtime
-    from lookalike.planning.data_summary import DataSummary
-    from lookalike.planning.plan import resolve_model
-    from lookalike.planning.request import make_request
+    from lookalike.config.plan import resolve_model
+    from lookalike.config.request import make_request
+    from lookalike.config.rules import DataSummary
+    from lookalike.io.pictures import read_picture
+    from lookalike.networks.building import build_network
+    from lookalike.networks.devices import choose_runtime
 
     warnings.simplefilter("ignore")
     config = make_request({"data": {"source": str(work)}, "views": {"image_size": "112x154"}})

@@ -9,8 +9,8 @@ def seconds(data, out, options):
     """Of the overhead, of the training, and of the whole `run`."""
     started = time.monotonic()
     from lookalike.api.training import complete_run
-    from lookalike.planning.options import TrainOptions
-    from lookalike.schedules.dynamic import DynamicSchedule
+    from lookalike.config.options import TrainOptions
+    from lookalike.schedules import DynamicSchedule
     from lookalike.storage.run_folder import RunFolder
 
     score_neurons, scoring = DynamicSchedule.after_backward, []

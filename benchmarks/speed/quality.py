@@ -18,7 +18,7 @@ def pml_curve(table, minutes):
     import lookalike
     from lookalike.data.reading import read_dataset
     from lookalike.data.settings import DataSettings
-    from lookalike.models.devices import choose_runtime
+    from lookalike.networks.devices import choose_runtime
 
     samples = read_dataset(DataSettings(source=str(table), label="dx", group="lesion_id")).cases
     train, val = ([sample for sample in samples if sample.split == split] for split in ("train", "val"))

@@ -12,7 +12,7 @@ _BATCH = _CLASSES_IN_A_BATCH * _PER_CLASS
 
 
 def _runtime():
-    from lookalike.models.devices import choose_runtime
+    from lookalike.networks.devices import choose_runtime
 
     return choose_runtime()
 
@@ -67,7 +67,7 @@ def bare():
     """Forward and backward alone, on one batch, with our precision, layout and reuse of memory."""
     import torch
 
-    from lookalike.training.memory import reusing_memory
+    from lookalike.training.fitting import reusing_memory
 
     runtime, layout = _runtime(), {"memory_format": torch.channels_last}
     model, pixels = _resnet().to(runtime.device, **layout), torch.rand(_BATCH, 3, *_SIZE).to(runtime.device, **layout)

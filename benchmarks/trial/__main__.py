@@ -20,7 +20,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import lookalike
-from lookalike.training.validation import validation_score
+from lookalike.training.trainer import validation_score
 
 RATES, FIRST_RATE = [1e-6, 3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3], 1e-4
 SEEDS, PILOTS_IN_A_RUN, FEWEST_LEARNERS = 2, 5, 3

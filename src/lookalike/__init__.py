@@ -12,10 +12,10 @@ if TYPE_CHECKING:
     from lookalike.api.model import Model, from_backbone, load
     from lookalike.api.prediction import predict
     from lookalike.api.training import compare, run, train
-    from lookalike.data.images.frames import read_image
-    from lookalike.explain.explanation import Explanation
-    from lookalike.gallery.prediction import Answer
+    from lookalike.explain import Explanation
+    from lookalike.io.frames import read_image
     from lookalike.metrics.scoring import score
+    from lookalike.prediction.answer import Answer
 
 __all__ = [
     "Answer",
@@ -38,8 +38,8 @@ __all__ = [
 
 # Imported on first use: PyTorch takes seconds, and neither `--help` nor `score` needs it.
 _HOMES = {
-    "Answer": "gallery.prediction",
-    "Explanation": "explain.explanation",
+    "Answer": "prediction.answer",
+    "Explanation": "explain",
     "Model": "api.model",
     "inspect": "api.inspection",
     "Embedder": "api.embedder",
@@ -51,7 +51,7 @@ _HOMES = {
     "audit": "api.evaluation",
     "predict": "api.prediction",
     "compare": "api.training",
-    "read_image": "data.images.frames",
+    "read_image": "io.frames",
     "score": "metrics.scoring",
 }
 

@@ -1,9 +1,8 @@
 """All that is needed to write a head, an objective, a schedule or a backbone family of your own."""
 
-from lookalike.models.backbones import FAMILIES, BackboneFamily
-from lookalike.models.backbones.stages import Stages, TokenLayout
-from lookalike.models.feature_map import FeatureMap
-from lookalike.models.heads import HEADS, Head, Pooled
+from lookalike.networks.backbones import FAMILIES, BackboneFamily
+from lookalike.networks.backbones.family import Stages, TokenLayout
+from lookalike.networks.heads import HEADS, FeatureMap, Head, Pooled
 from lookalike.objectives import OBJECTIVES, Batch, Objective, ObjectiveContext
 from lookalike.schedules import SCHEDULES, BatchSpec, Schedule, ScheduleContext
 from lookalike.settings import PartSettings as Settings

@@ -1,11 +1,15 @@
-"""Parts by name."""
+"""Finding parts by name, and importing the modules that hold a user's own parts."""
 
+import importlib
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from lookalike.errors import LookalikeError
 from lookalike.settings import Table, parse_settings
+
+# --- Parts by name.
 
 T = TypeVar("T")
 
@@ -54,3 +58,19 @@ class Registry(Generic[T]):
         if not (isinstance(part, type) and issubclass(part, self._base)):
             raise LookalikeError(f"The {self.kind} {name!r} must be a subclass of {self._base.__name__}.")
         return part
+
+
+# --- Importing a user's own parts. Only names from the command line come here, never those in a stored run.
+
+
+def import_plugin(name: str) -> None:
+    """A module's name or a `.py` file. The working folder is searched last, so that it shadows no package."""
+    folder, module = (Path(name).expanduser().parent, Path(name).stem) if name.endswith(".py") else (Path(), name)
+    if str(folder.absolute()) not in sys.path:
+        sys.path.append(str(folder.absolute()))
+    try:
+        imported = importlib.import_module(module)
+    except (ImportError, SyntaxError, TypeError, ValueError) as error:
+        raise LookalikeError(f"Cannot import {name}: {error}.") from error
+    if name.endswith(".py") and Path(imported.__file__ or "").resolve() != Path(name).expanduser().resolve():
+        raise LookalikeError(f"{name} has the name of another module, {module}. Rename the file.")

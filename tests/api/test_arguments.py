@@ -14,7 +14,7 @@ from docstring_parser import DocstringStyle, parse
 import lookalike
 from lookalike.api.segmentation import Segmentation
 from lookalike.cli import app
-from lookalike.planning.options import DataOptions
+from lookalike.config.options import DataOptions
 
 MEMBERS = {
     f"{owner.__name__}.{name}": member

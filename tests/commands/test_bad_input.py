@@ -5,8 +5,8 @@ import pytest
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 import lookalike
-from lookalike.models.backbones import hub as hub_files
-from lookalike.objectives.metric import MetricObjective
+from lookalike.networks.backbones import hub
+from lookalike.objectives.supervised import MetricObjective
 from lookalike.storage.run_folder import locked
 from lookalike.training.checkpoint import read_checkpoint
 
@@ -68,8 +68,8 @@ def test_no_network(table, tmp_path, monkeypatch, command):
     def offline(*arguments, **options):
         raise LocalEntryNotFoundError("offline")
 
-    monkeypatch.setattr(hub_files, "try_to_load_from_cache", lambda *arguments: None)
-    monkeypatch.setattr(hub_files, "hf_hub_download", offline)
+    monkeypatch.setattr(hub, "try_to_load_from_cache", lambda *arguments: None)
+    monkeypatch.setattr(hub, "hf_hub_download", offline)
     command("run", table, "-o", tmp_path / "run").refused("Cannot download", "--no-pretrained")
 
 

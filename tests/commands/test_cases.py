@@ -14,12 +14,11 @@ from PIL import Image
 from volumes import as_nifti, body, write_series
 
 import lookalike
-from lookalike.data.cases.contents import open_case
-from lookalike.data.cases.joining import as_case_input
-from lookalike.data.cases.stack import CaseKind
+from lookalike.config.recipes import METHODS
+from lookalike.data.cases import CaseKind, open_case
+from lookalike.data.joining import as_case_input
 from lookalike.data.views import Views, ViewSettings
 from lookalike.errors import LookalikeError
-from lookalike.planning.methods import METHODS
 from lookalike.storage.cache import Cache
 
 

@@ -9,8 +9,8 @@ import pytest
 
 import lookalike
 from lookalike.cli.arguments import parse_value
+from lookalike.config.request import make_request, overrides_of
 from lookalike.data.split_file import read_split
-from lookalike.planning.request import make_request, overrides_of
 from lookalike.storage.spreadsheet import read_csv
 
 KEYS = ["recall_at_1", "recall_at_2", "recall_at_4", "recall_at_10", "balanced_recall_at_1", "map_at_r", "nmi", "f1"]

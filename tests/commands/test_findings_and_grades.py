@@ -13,8 +13,8 @@ from sklearn.metrics import cohen_kappa_score, roc_auc_score
 
 import lookalike
 from lookalike.cli import main
+from lookalike.config.recipes import ALL_METHODS
 from lookalike.errors import LookalikeError
-from lookalike.planning.methods import ALL_METHODS
 
 COLOURS = {"Blue": (20, 20, 250), "Green": (20, 250, 20), "Red": (250, 20, 20)}
 GRADES = ["none", "mild", "moderate", "severe"]

@@ -8,11 +8,11 @@ from helpers import touch
 from PIL import Image
 
 from lookalike.cli import main
+from lookalike.config.request import make_request
+from lookalike.config.settings import read_config
 from lookalike.data.inheriting import inherited_data
 from lookalike.data.settings import DataSettings
 from lookalike.data.split_file import read_split
-from lookalike.planning.config import read_config
-from lookalike.planning.request import make_request
 from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.spreadsheet import read_csv
 

@@ -5,12 +5,12 @@ import pytest
 from helpers import read, touch, write_dicom
 from pydicom.uid import CTImageStorage
 
+from lookalike.config.request import overrides_of
 from lookalike.data.patients import hash_kind, hashes_among, pseudonym
 from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
 from lookalike.data.splits import assign_splits
 from lookalike.errors import LookalikeError
-from lookalike.planning.request import overrides_of
 
 
 def table_with(folder, **columns):

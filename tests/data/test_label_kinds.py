@@ -11,9 +11,9 @@ from PIL import Image
 
 import lookalike
 from lookalike.data import reading
-from lookalike.data.label_checks import as_the_models
 from lookalike.data.labels import KINDS, Classes, Findings, Grades, LabelKind, read_kind
 from lookalike.data.labels.reporting import Wording
+from lookalike.data.reading import as_the_models
 
 
 @dataclass(frozen=True)

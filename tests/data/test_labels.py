@@ -14,9 +14,9 @@ from lookalike.data.labels.text import as_text
 from lookalike.data.sampling import BalancedSampler, BatchSettings
 from lookalike.data.settings import DataSettings
 from lookalike.data.splits import assign_splits, check_classes
-from lookalike.data.tables import frames
-from lookalike.data.tables.finding_cells import listed_findings, lists_findings
+from lookalike.data.tables.findings import listed_findings, lists_findings
 from lookalike.errors import LookalikeError
+from lookalike.io import tables
 
 FINDINGS, GRADES = Findings(), Grades(("none", "mild", "moderate", "severe"))
 CLEAN = ["Effusion|Mass", "Mass", "No Finding", "Effusion|Mass"]
@@ -111,7 +111,7 @@ def test_one_column_with_minus_one_gets_a_warning(labels_of, capsys):
 
 def test_a_data_frames_lists_are_findings():
     cells = [list(np.array(["7", "3"])), np.array([3.0, 7.0]), {3, 7}, [np.int64(7), None, 3]]
-    texts = [row[0] for row in frames.as_text(pandas.DataFrame({"label": cells}))[1:]]
+    texts = [row[0] for row in tables.as_text(pandas.DataFrame({"label": cells}))[1:]]
     assert lists_findings(texts) and set(listed_findings(texts, DataSettings(source="")).values()) == {"3|7", ""}
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from helpers import read, touch
 
-from lookalike.data.same_patients import apart_from_strangers, warn_of_equal_ids, warn_of_mixed_groups
+from lookalike.data.patients import apart_from_strangers, warn_of_equal_ids, warn_of_mixed_groups
 
 
 def clinic(folder, ids, title="patient_id", **settings):

@@ -6,15 +6,14 @@ import pytest
 import timm
 
 import lookalike
-from lookalike.evaluation.compare import cells, code
-from lookalike.report.markup import latex, markdown
-from lookalike.report.tables import Cell, TextTable
+from lookalike.evaluation.compare import cells
+from lookalike.report.tables import Cell, TextTable, latex, markdown
 from lookalike.storage.run_folder import RunFolder
 
 
 @pytest.fixture
 def undrawn(monkeypatch):
-    monkeypatch.setattr("lookalike.report.comparison.page.publish", lambda plot, stem: "")
+    monkeypatch.setattr("lookalike.report.comparison.publish", lambda plot, stem: "")
 
 
 def test_a_grid_survives_a_failed_cell_and_continues(table, quick_flags, tmp_path, command, request):
@@ -109,8 +108,8 @@ def test_a_cell_is_named_after_its_starting_weights_and_the_code(tmp_path, monke
     assert folder("x") == first != folder("y")
     package = Path(lookalike.__file__).parent
     copy = shutil.copytree(package, tmp_path / "lookalike", ignore=shutil.ignore_patterns("__pycache__"))
-    monkeypatch.setattr(code, "__file__", copy / Path(code.__file__).relative_to(package))
-    monkeypatch.setattr(cells, "code_digest", code.code_digest.__wrapped__)
+    monkeypatch.setattr(cells, "__file__", copy / Path(cells.__file__).relative_to(package))
+    monkeypatch.setattr(cells, "code_digest", cells.code_digest.__wrapped__)
     assert folder("x") == first
     rule = copy / "planning/rules/embedding.py"
     rule.write_bytes(rule.read_bytes() + b"# edited")

@@ -8,18 +8,18 @@ import pytest
 from scipy import stats
 
 import lookalike
-from lookalike.evaluation.compare.outcome import Outcome
-from lookalike.evaluation.compare.rows import compared
-from lookalike.evaluation.compare.variants import Variant
-from lookalike.metrics.differences import difference
+from lookalike.evaluation.compare.cells import Outcome
+from lookalike.evaluation.compare.grid import compared
+from lookalike.evaluation.compare.setup import Variant
 from lookalike.metrics.retrieval import Embedded
-from lookalike.report.comparison.tables import _ranking
+from lookalike.metrics.summary import difference
+from lookalike.report.comparison_tables import _ranking
 from lookalike.storage.spreadsheet import read_csv, write_csv
 
 
 @pytest.fixture(autouse=True)
 def undrawn(monkeypatch):
-    monkeypatch.setattr("lookalike.report.comparison.page.publish", lambda plot, stem: "")
+    monkeypatch.setattr("lookalike.report.comparison.publish", lambda plot, stem: "")
     monkeypatch.setattr(
         "lookalike.evaluation.compare.grid.hide_cells", list
     )  # So that the cells can be checked as runs.

@@ -16,7 +16,7 @@ def flat(text):
 def test_a_comparison_holds_no_path_or_pattern_and_still_goes_on(
     table, quick, quick_flags, tmp_path, command, monkeypatch
 ):
-    monkeypatch.setattr("lookalike.report.comparison.page.publish", lambda plot, stem: "")
+    monkeypatch.setattr("lookalike.report.comparison.publish", lambda plot, stem: "")
     out, pattern = tmp_path / "out", r"(?:CANARY)?(\d+)"
     arguments = [
         "compare",

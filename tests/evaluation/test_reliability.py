@@ -7,7 +7,7 @@ import pytest
 
 import lookalike
 from lookalike.evaluation.reliability import useless_model_notes
-from lookalike.gallery.prediction import Predictor
+from lookalike.prediction.predictor import Predictor
 from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.versions import read_json, write_json
 

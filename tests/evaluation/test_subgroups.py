@@ -8,11 +8,10 @@ import pytest
 import lookalike
 from lookalike.data.dataset import Case, Dataset
 from lookalike.errors import LookalikeError
-from lookalike.evaluation.subgroup_columns import Column, Partition, _column
-from lookalike.evaluation.subgroups import _of_column
-from lookalike.metrics.answers import Answers
+from lookalike.evaluation.subgroups import Column, Partition, _column, _of_column
+from lookalike.metrics.predictions import Answers
 from lookalike.metrics.retrieval import Embedded
-from lookalike.report.run.subgroup_tables import subgroup_remarks
+from lookalike.report.prediction_tables import subgroup_remarks
 
 
 def test_values_of_single_patients_are_pooled_and_a_column_of_them_is_refused():
@@ -87,7 +86,7 @@ def test_a_real_gap_is_flagged_and_noise_among_many_subgroups_is_not():
 
 
 def test_subgroups_of_a_run_agree_with_its_table_of_predictions(table, quick, tmp_path, command, monkeypatch):
-    monkeypatch.setattr("lookalike.report.run.page.report_plots", lambda *_: {})
+    monkeypatch.setattr("lookalike.report.page.report_plots", lambda *_: {})
     frame = pandas.read_csv(table).assign(Sex=["f", "f", "m", "m"] * 30, age=np.arange(120) // 2 + 20)
     frame.assign(twin=frame["group"]).to_csv(data := tmp_path / "cases.csv", index=False)
     run = lookalike.train(data, tmp_path / "run", images=table.parent, **quick).path

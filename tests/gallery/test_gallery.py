@@ -11,12 +11,11 @@ from PIL import Image
 import lookalike
 from lookalike.data.split_file import read_split
 from lookalike.gallery import nearest
-from lookalike.gallery.case import GalleryCase
-from lookalike.gallery.familiarity import Familiarity
-from lookalike.gallery.store import Gallery
+from lookalike.gallery.store import Gallery, GalleryCase
+from lookalike.inference.description import Subspaces
 from lookalike.inference.encoded import Encoded
 from lookalike.inference.encoder import Encoder
-from lookalike.inference.subspaces import Subspaces
+from lookalike.prediction.predictor import Familiarity
 from lookalike.storage.spreadsheet import read_csv
 
 ODD = 'it\'s "x" OR 1=1 --'

@@ -4,9 +4,8 @@ from helpers import scene
 from lancedb.table import LanceTable
 
 import lookalike
-from lookalike.gallery import compaction, updating, upkeep, validation
-from lookalike.gallery.case import GalleryCase
-from lookalike.gallery.store import Gallery
+from lookalike.gallery import maintenance, updating, upkeep
+from lookalike.gallery.store import Gallery, GalleryCase
 from lookalike.inference.encoded import Encoded
 from lookalike.inference.encoder import Encoder
 
@@ -68,7 +67,7 @@ def test_a_reader_whose_version_is_deleted_reads_the_new_one(gallery):
 
 
 def test_files_that_outlast_an_erasure_are_reported(gallery, monkeypatch):
-    monkeypatch.setattr(compaction, "_COARSEST_FILE_TIME", 0)
+    monkeypatch.setattr(maintenance, "_COARSEST_FILE_TIME", 0)
     (gallery.folder / "cases.lance/data/copy.bak").write_bytes(b"a preview")
     with pytest.raises(lookalike.LookalikeError, match="may hold removed cases"):
         gallery.erase([])
@@ -104,12 +103,12 @@ def test_new_images_cost_no_pass_over_the_gallery_for_each_transaction(own_run, 
 
 
 def test_only_the_validation_images_that_are_kept_are_embedded(own_run, monkeypatch):
-    monkeypatch.setattr(validation, "_MOST_KEPT", 9)
+    monkeypatch.setattr(upkeep, "_MOST_KEPT", 9)
     embedded, encode = [], Encoder.encode_images
     monkeypatch.setattr(Encoder, "encode_images", lambda own, images: embedded.extend(images) or encode(own, images))
     (own_run / "gallery/validation.safetensors").unlink()
     model = lookalike.load(own_run)
-    assert len(validation.appearances(model._run, model._encoder)) == len(embedded) == 9
+    assert len(upkeep.validation_appearances(model._run, model._encoder)) == len(embedded) == 9
 
 
 def test_what_a_kill_leaves_of_embeds_output_goes_with_its_parts(finished_run, pictures, tmp_path, command):

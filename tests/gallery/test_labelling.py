@@ -13,9 +13,8 @@ from lookalike.data.labels import read_kind
 from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError
 from lookalike.gallery import nearest
-from lookalike.gallery.case import NoSuchCase
-from lookalike.gallery.labelling import Labelling
-from lookalike.gallery.suggestions import most_useful
+from lookalike.gallery.labelling import Labelling, most_useful
+from lookalike.gallery.store import NoSuchCase
 from lookalike.storage.spreadsheet import write_csv
 
 

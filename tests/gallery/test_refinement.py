@@ -9,15 +9,14 @@ import pytest
 from sklearn.linear_model import Ridge
 
 import lookalike
-from lookalike.data.images.pictures import read_picture
 from lookalike.errors import LookalikeError
-from lookalike.explain.attribution import attribution_of
-from lookalike.explain.explanation import explain
+from lookalike.explain import attribution_of, explain
 from lookalike.gallery import finder, nearest
-from lookalike.gallery.case import NoSuchCase
 from lookalike.gallery.refinement import Concept, Refinement
 from lookalike.gallery.search import SearchOptions
+from lookalike.gallery.store import NoSuchCase
 from lookalike.inference.encoder import Encoder
+from lookalike.io.pictures import read_picture
 
 
 @pytest.fixture(params=["in memory", "in the table"])

@@ -14,13 +14,12 @@ from safetensors.numpy import load_file
 
 import lookalike
 from lookalike.api import upkeep as removing
-from lookalike.data.images.pictures import read_picture
 from lookalike.data.split_file import read_split
 from lookalike.errors import Message
-from lookalike.gallery import compaction, nearest
-from lookalike.gallery.case import case_id
-from lookalike.gallery.store import Gallery
-from lookalike.models.saving import open_encoder
+from lookalike.gallery import maintenance, nearest
+from lookalike.gallery.store import Gallery, case_id
+from lookalike.io.pictures import read_picture
+from lookalike.networks.saving import open_encoder
 from lookalike.server.app import create_app
 from lookalike.server.serving import open_service
 from lookalike.storage.record_file import RecordFile
@@ -41,7 +40,7 @@ def cache(finished_run, tmp_path, monkeypatch):
             file.unlink()
     monkeypatch.setenv("LOOKALIKE_CACHE", str(folder))
     # A copied run must not remember the shared cache, which a removal would reach too.
-    monkeypatch.setattr("lookalike.storage.run_caches.CACHE_RECORD", "caches-of-this-test.json")
+    monkeypatch.setattr("lookalike.storage.run_folder.CACHE_RECORD", "caches-of-this-test.json")
     return folder
 
 
@@ -201,7 +200,7 @@ def test_a_case_that_the_run_never_named_leaves_its_report_and_checkpoint(own_ru
 
 
 @pytest.mark.parametrize(
-    ("module", "step"), [(compaction, "purge"), (removing, "write_split"), (removing, "build_index")]
+    ("module", "step"), [(maintenance, "purge"), (removing, "write_split"), (removing, "build_index")]
 )
 def test_a_killed_removal_is_finished_by_the_same_command(module, step, own_run, cache):
     def killed(*_):

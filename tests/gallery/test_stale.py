@@ -9,12 +9,11 @@ from helpers import scene, write_dicom
 from pydicom.uid import SegmentationStorage
 
 import lookalike
-from lookalike.data.images.pictures import digest_of
-from lookalike.data.images.reader import READER_VERSION
 from lookalike.gallery import stale
-from lookalike.gallery.case import GalleryCase
-from lookalike.gallery.store import Gallery
-from lookalike.models.saving import open_encoder
+from lookalike.gallery.store import Gallery, GalleryCase
+from lookalike.io.pictures import digest_of
+from lookalike.io.reader import READER_VERSION
+from lookalike.networks.saving import open_encoder
 from lookalike.storage.run_folder import locked
 
 pytestmark = pytest.mark.usefixtures("no_plots")

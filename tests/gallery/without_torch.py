@@ -7,20 +7,19 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from lookalike.data.cache.images import images_of
-from lookalike.data.cases.stack import CaseFiles
+from lookalike.cache.images import images_of
+from lookalike.data.cases import CaseFiles
 from lookalike.data.dataset import Case, Dataset
-from lookalike.data.images.pictures import read_picture
 from lookalike.data.split_file import write_split
 from lookalike.data.views import ViewSettings
 from lookalike.evaluation.run_predictor import RunPredictor, fit_predictor
-from lookalike.explain.explanation import explain_match
+from lookalike.explain import explain_match
 from lookalike.gallery.indexing import index_dataset
 from lookalike.gallery.search import Searcher, SearchOptions
 from lookalike.inference.backend import ImageOutputs
-from lookalike.inference.description import Architecture, BackboneSettings, Description
+from lookalike.inference.description import Architecture, BackboneSettings, Description, Subspaces
 from lookalike.inference.encoder import Encoder
-from lookalike.inference.subspaces import Subspaces
+from lookalike.io.pictures import read_picture
 from lookalike.storage.cache import Cache
 from lookalike.storage.manifest import Manifest
 from lookalike.storage.run_folder import RunFolder

@@ -6,7 +6,7 @@ from scipy.special import softmax
 from sklearn import metrics as sk
 from sklearn.calibration import calibration_curve
 
-from lookalike.metrics.answers import NO_ANSWER, Answers
+from lookalike.metrics.predictions import NO_ANSWER, Answers
 
 
 def guesses(seed, count=400, classes=4):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.special import expit, softmax
 
-from lookalike.metrics.calibration import conformal_thresholds, fewest_groups, fit_scales, held_out_probabilities
+from lookalike.metrics.probes import conformal_thresholds, fewest_groups, fit_scales, held_out_probabilities
 
 
 def drawn(count, rng):

@@ -2,9 +2,9 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lookalike.data.folds import deal_folds
-from lookalike.metrics.folds import summarise_folds
+from lookalike.data.splits import deal_folds
 from lookalike.metrics.retrieval import Embedded
+from lookalike.metrics.summary import summarise_folds
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)

@@ -8,7 +8,7 @@ from sklearn.metrics import cohen_kappa_score, ndcg_score, recall_score, roc_auc
 import lookalike
 from lookalike.data.labels import Classes, Findings, Grades
 from lookalike.data.labels.text import as_text
-from lookalike.metrics.answer_kinds import answers_of
+from lookalike.metrics.predictions import answers_of
 from lookalike.metrics.retrieval import Embedded, retrieve
 
 NAMES = np.array(list("abc"))

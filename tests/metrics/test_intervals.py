@@ -7,9 +7,9 @@ from scipy import stats
 import lookalike
 from lookalike.metrics.intervals import mean_of, share
 from lookalike.metrics.overlap import overlap_metrics
-from lookalike.metrics.predictability import predictability
+from lookalike.metrics.predictions import Ranking
+from lookalike.metrics.probes import predictability
 from lookalike.metrics.retrieval import Embedded
-from lookalike.metrics.roc import Ranking
 
 
 def hits(right, count):

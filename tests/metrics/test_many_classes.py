@@ -5,7 +5,7 @@ import pytest
 from sklearn.cluster import KMeans
 from sklearn.metrics import normalized_mutual_info_score
 
-from lookalike.metrics.clustering import kmeans
+from lookalike.metrics.embedding import kmeans
 
 
 def classes_of_four(count):

@@ -13,13 +13,11 @@ from sklearn.metrics import normalized_mutual_info_score
 
 import lookalike
 from lookalike.evaluation.protocols import Paired, TrainingGallery, evaluate_protocols, subspace_metrics
-from lookalike.inference.subspaces import Subspaces
-from lookalike.metrics import clustering
-from lookalike.metrics.clustering import Agreement
-from lookalike.metrics.differences import Repeats, difference
+from lookalike.inference.description import Subspaces
+from lookalike.metrics import embedding
+from lookalike.metrics.embedding import Agreement, spectral_decay
 from lookalike.metrics.retrieval import Embedded, retrieve
-from lookalike.metrics.spectrum import spectral_decay
-from lookalike.metrics.summary import Summary
+from lookalike.metrics.summary import Repeats, Summary, difference
 
 
 def blobs(seed, count=90, classes=4, spread=1.0, dim=8):
@@ -168,8 +166,8 @@ def test_differences_are_paired_and_count_the_spread_over_seeds():
 
 
 def test_seeding_in_rounds_finds_many_separate_clusters(monkeypatch):
-    monkeypatch.setattr(clustering, "_WORK_FOR_SEEDS_ONE_BY_ONE", 0)
-    monkeypatch.setattr(clustering, "_WORK_FOR_RESTARTS", 0)
+    monkeypatch.setattr(embedding, "_WORK_FOR_SEEDS_ONE_BY_ONE", 0)
+    monkeypatch.setattr(embedding, "_WORK_FOR_RESTARTS", 0)
     rng, labels = np.random.default_rng(0), np.arange(200).repeat(5)
     vectors = rng.normal(size=(200, 32))[labels] + 0.01 * rng.normal(size=(1000, 32))
     # Random seeds would miss a third of the clusters, for an F1 near 0.7.

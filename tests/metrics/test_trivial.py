@@ -5,10 +5,10 @@ import pytest
 
 import lookalike
 from lookalike.data.labels import Classes, Findings, Grades
-from lookalike.metrics.answer_kinds import answers_of
 from lookalike.metrics.overlap import overlap_metrics
+from lookalike.metrics.predictions import answers_of
 from lookalike.metrics.trivial import trivial_masks, trivial_results
-from lookalike.report.run.answer_tables import answer_tables
+from lookalike.report.prediction_tables import answer_tables
 
 GRADES = Grades(("low", "middle", "high"))
 

@@ -3,8 +3,8 @@ import torch
 
 from lookalike.data.sampling import BatchSettings
 from lookalike.errors import LookalikeError
+from lookalike.objectives.base import Relations
 from lookalike.objectives.mined_loss import MinedLoss
-from lookalike.objectives.relations import Relations
 
 
 def smooth_ap():

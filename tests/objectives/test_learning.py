@@ -9,8 +9,8 @@ from PIL import Image
 from torch import nn
 
 import lookalike
-from lookalike.models.randomness import seeded
-from lookalike.planning.methods import METHODS
+from lookalike.config.recipes import METHODS
+from lookalike.networks.devices import seeded
 from lookalike.settings import flatten
 
 CASES = {method: {"method": method} for method in METHODS}

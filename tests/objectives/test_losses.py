@@ -11,13 +11,12 @@ from scipy import stats
 from torch.nn.functional import normalize
 
 from lookalike import LookalikeError
-from lookalike.objectives import mining
-from lookalike.objectives.dance import contrastive_estimation
-from lookalike.objectives.decorrelation import Correlation, reverse_gradient
+from lookalike.objectives import losses
+from lookalike.objectives.base import Relations
+from lookalike.objectives.diva import Correlation, contrastive_estimation, reverse_gradient
 from lookalike.objectives.losses import LOSSES
-from lookalike.objectives.metric import diversity_loss
 from lookalike.objectives.mined_loss import MinedLoss, build_own_loss
-from lookalike.objectives.relations import Relations
+from lookalike.objectives.supervised import diversity_loss
 
 LABELS = torch.tensor([0, 0, 0, 1, 1, 1, 2, 2, 2, 3])
 RELATIONS = Relations.of(LABELS)
@@ -47,7 +46,7 @@ def rows_of(triplets):
 @pytest.mark.parametrize("name", ["contrastive", "triplet", "margin"])
 def test_losses_on_triplets(name):
     x = normalize(unit(4, 6, seed=1)[LABELS] + 0.7 * unit(10, 6))
-    triplets, loss = mining.uniform(x, RELATIONS), build_own_loss({"name": name}, 4)
+    triplets, loss = losses.uniform(x, RELATIONS), build_own_loss({"name": name}, 4)
     boundaries = [1.2, 0.9, 1.0, 1.4]
     if name == "margin":
         loss.boundaries.data = torch.tensor(boundaries)
@@ -125,7 +124,7 @@ def test_gradient_reversal_turns_the_sign_for_the_subspaces_but_not_for_the_mapp
 def test_negatives_are_drawn_by_inverse_density_and_positives_evenly():
     x, draws = unit(10, 5, pull=0.5), 3000
     torch.manual_seed(0)
-    drawn = [mining.distance_weighted(x, RELATIONS) for _ in range(draws)]
+    drawn = [losses.distance_weighted(x, RELATIONS) for _ in range(draws)]
     for anchor in (0, 4):
         others = (LABELS[anchor] != LABELS).numpy()
         weights = np.array([inverse_density(distance(x[anchor], other), 5) for other in x])[others]
@@ -141,7 +140,7 @@ def test_negatives_are_drawn_by_inverse_density_and_positives_evenly():
 def test_one_close_negative_leaves_the_other_anchors_theirs_in_512_dimensions():
     x, labels = unit(32, 512), torch.arange(32) // 4
     x[4] = x[0]
-    triplets = mining.distance_weighted(x, Relations.of(labels))
+    triplets = losses.distance_weighted(x, Relations.of(labels))
     assert triplets.valid.all()
     assert triplets.negatives[0] == 4
     assert (labels[triplets.negatives] != labels).all()
@@ -149,7 +148,7 @@ def test_one_close_negative_leaves_the_other_anchors_theirs_in_512_dimensions():
 
 def test_semi_hard_takes_the_nearest_negative_beyond_the_positive():
     x = unit(10, 3)
-    for a, p, n in rows_of(mining.semi_hard(x, RELATIONS)):
+    for a, p, n in rows_of(losses.semi_hard(x, RELATIONS)):
         negatives = {i: distance(x[a], x[i]) for i in range(10) if LABELS[i] != LABELS[a]}
         beyond = [i for i, d in negatives.items() if d > distance(x[a], x[p])]
         assert n == (min(beyond, key=negatives.get) if beyond else max(negatives, key=negatives.get))
@@ -159,12 +158,12 @@ def test_semi_hard_takes_the_nearest_negative_beyond_the_positive():
 def test_triplets_hold_the_classes_that_their_task_needs(seed):
     torch.manual_seed(seed)
     x, images = unit(10, 6, seed), torch.tensor([0, 1, 2, 3, 3, 4, 5, 6, 7, 8])
-    for miner in mining.MINERS.values():
+    for miner in losses.MINERS.values():
         rows = rows_of(miner(x, RELATIONS))
         assert len(rows) == 9
         assert all(a != p and LABELS[a] == LABELS[p] != LABELS[n] for a, p, n in rows)
-    assert [len(set(LABELS[row].tolist())) for row in rows_of(mining.class_shared(x, RELATIONS))] == [3] * 10
-    intra = rows_of(mining.intra_class(x, RELATIONS, images))
+    assert [len(set(LABELS[row].tolist())) for row in rows_of(losses.class_shared(x, RELATIONS))] == [3] * 10
+    intra = rows_of(losses.intra_class(x, RELATIONS, images))
     assert [(len(set(LABELS[row].tolist())), len(set(images[row].tolist()))) for row in intra] == [(1, 3)] * 6
 
 

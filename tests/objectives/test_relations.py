@@ -8,9 +8,9 @@ import torch
 from torch.nn.functional import normalize
 
 from lookalike.data.labels import Findings, Grades
+from lookalike.objectives.base import Relations
+from lookalike.objectives.losses import MINERS
 from lookalike.objectives.mined_loss import MinedLoss, build_own_loss
-from lookalike.objectives.mining import MINERS
-from lookalike.objectives.relations import Relations
 
 TEXTS = ["a|b", "a", "a|b", "b|a?", "a|b?", "No Finding", "No Finding", "c", "b|c"]
 

@@ -9,9 +9,9 @@ from helpers import planned, summary
 from torch.nn.functional import normalize
 
 import lookalike
-from lookalike.models.feature_cache import FeatureCache
-from lookalike.models.jitter import turned_by_quarters
-from lookalike.models.trainable_stages import Output
+from lookalike.networks.feature_cache import FeatureCache
+from lookalike.networks.pixels import turned_by_quarters
+from lookalike.networks.stages import Output
 from lookalike.objectives import Batch
 from lookalike.objectives.base import TrainingSet
 from lookalike.objectives.self_supervised import DeepCluster, InstanceDiscrimination, RotNet

@@ -7,9 +7,8 @@ from matplotlib.figure import Figure
 
 import lookalike
 from lookalike.data.class_names import ClassNames
-from lookalike.report import plot_labels
-from lookalike.report.drawing import as_png, style
-from lookalike.report.plot_labels import PlotLabels
+from lookalike.report import drawing
+from lookalike.report.drawing import PlotLabels, as_png, style
 from lookalike.server.app import create_app
 from lookalike.server.serving import open_service
 
@@ -50,7 +49,7 @@ def test_every_page_and_plot_uses_the_names_and_data_keep_the_labels(table, quic
         drawn[stem.name] = " ".join(text.get_text() for text in plot.findobj(matplotlib.text.Text))
         return ""
 
-    monkeypatch.setattr("lookalike.report.run.page.publish", note_texts)
+    monkeypatch.setattr("lookalike.report.page.publish", note_texts)
     names = {"plain": "<i>Even</i>", "ringed": "Annular", "dotted": "Stippled", "striped": "Banded"}
     model = lookalike.run(table, tmp_path, class_names=names, **quick)
     lookalike.audit(model)
@@ -63,7 +62,7 @@ def test_every_page_and_plot_uses_the_names_and_data_keep_the_labels(table, quic
     client = TestClient(create_app(open_service(tmp_path), None), base_url="http://localhost")
     assert client.get("/api/info").json()["class_names"] == names
 
-    monkeypatch.setattr("lookalike.report.run.page.report_plots", lambda *_: {})
+    monkeypatch.setattr("lookalike.report.page.report_plots", lambda *_: {})
     lookalike.evaluate(tmp_path, class_names="ringed=Halo")
     assert all("Halo" in (tmp_path / page).read_text(encoding="utf-8") for page in ("report.html", "inspection.html"))
 
@@ -79,7 +78,7 @@ def test_long_names_stay_distinct():
 @pytest.mark.filterwarnings("error:Glyph")
 def test_letters_that_the_font_lacks_come_from_another_or_get_a_stand_in(monkeypatch, capfd):
     other = f"{matplotlib.get_data_path()}/fonts/ttf/STIXGeneral.ttf"
-    monkeypatch.setattr(plot_labels, "_installed_fonts", lambda: [other])
+    monkeypatch.setattr(drawing, "_installed_fonts", lambda: [other])
 
     def plot():
         labels, figure = PlotLabels(["Ⓐ", "黑色素瘤"]), Figure()

@@ -8,7 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import lookalike
 from lookalike.storage.spreadsheet import read_csv
-from lookalike.training import tensorboard_log
+from lookalike.training import trainer
 
 
 def test_the_card_gives_the_data_and_the_figures_and_names_no_case(finished_run):
@@ -33,6 +33,6 @@ def test_the_history_is_the_same_in_the_csv_file_and_in_tensorboard(table, quick
 
 
 def test_a_missing_tensorboard_is_named_before_any_work(table, quick_flags, tmp_path, monkeypatch, command):
-    monkeypatch.setattr(tensorboard_log, "find_spec", lambda name: None)
+    monkeypatch.setattr(trainer, "find_spec", lambda name: None)
     command("train", table, "-o", tmp_path / "run", "--tensorboard", *quick_flags).refused("pip install tensorboard")
     assert not (tmp_path / "run").exists()

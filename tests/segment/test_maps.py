@@ -10,13 +10,10 @@ from torch import nn
 
 from lookalike.data.views import ViewSettings
 from lookalike.metrics.overlap import dice
-from lookalike.segment.baselines.arl import Arl, AttentionResidual
-from lookalike.segment.baselines.classifiers import GradCam
-from lookalike.segment.baselines.edam import Edam
-from lookalike.segment.evidence import fit_evidence
-from lookalike.segment.frames import augmented, resized, stretched
+from lookalike.papers.mask_baselines import Arl, AttentionResidual, Edam, GradCam
+from lookalike.segment.maps import along_colours, along_features, fit_evidence
 from lookalike.segment.proxies import proxy_masks
-from lookalike.segment.spreading import along_colours, along_features
+from lookalike.segment.unet import augmented, resized, stretched
 
 
 @pytest.fixture(autouse=True)

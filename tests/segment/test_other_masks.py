@@ -6,13 +6,13 @@ import torch
 from PIL import Image
 from torch import nn
 
-from lookalike.data.checks.leaks import leaked_rows
+from lookalike.config.settings import read_config
+from lookalike.data.leaks import leaked_rows
 from lookalike.data.split_file import read_split
 from lookalike.data.synthetic import generate
-from lookalike.evaluation.masks.other_masks import with_other_masks
-from lookalike.models.backbones.sources import locate
-from lookalike.planning.config import read_config
-from lookalike.segment.baselines.classifiers import GradCam
+from lookalike.networks.backbones.sources import locate
+from lookalike.papers.mask_baselines import GradCam
+from lookalike.papers.mask_comparison import with_other_masks
 from lookalike.segment.trainer import SegmenterTrainer
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
@@ -33,8 +33,8 @@ def test_other_data_choose_the_threshold_and_are_scored(finished_run, tmp_path, 
         return from_targets(self, rows, *more)
 
     monkeypatch.setattr(SegmenterTrainer, "from_targets", watched)
-    monkeypatch.setattr("lookalike.evaluation.compare.mask_sources.locate", lambda name, _: locate(name, False))
-    monkeypatch.setattr("lookalike.report.masks.comparison.publish", lambda plot, stem: "")
+    monkeypatch.setattr("lookalike.papers.mask_comparison.locate", lambda name, _: locate(name, False))
+    monkeypatch.setattr("lookalike.report.masks.publish", lambda plot, stem: "")
     compare = ("segment", "compare", finished_run, other / "images", "--masks", other / "masks", "-o", tmp_path / "out")
     sources = ("--sources", "grad-cam,edam,supervised", "--classifiers", "test_resnet")
     outcome = command(*compare, *sources, *SHORT, "--json")

@@ -17,8 +17,8 @@ SMALL = "--encoder", "none", "--set", "width=2", "--image-size", 32
 
 @pytest.fixture(autouse=True)
 def undrawn_masks(monkeypatch):
-    monkeypatch.setattr("lookalike.report.masks.page.examples_plot", lambda examples, names: None)
-    monkeypatch.setattr("lookalike.report.masks.page.publish", lambda plot, stem: "")
+    monkeypatch.setattr("lookalike.report.masks.examples_plot", lambda examples, names: None)
+    monkeypatch.setattr("lookalike.report.masks.publish", lambda plot, stem: "")
 
 
 def terminated_in(step, command, *arguments):

@@ -11,13 +11,13 @@ from PIL import ExifTags, Image
 from safetensors.torch import save_file
 
 import lookalike
-from lookalike.data.images import masks as mask_files
+from lookalike.config.recipes import METHODS
+from lookalike.config.segmenter import SegmentSettings
 from lookalike.data.split_file import read_split
-from lookalike.models.devices import Runtime
-from lookalike.models.saving import open_encoder
-from lookalike.planning.methods import METHODS
-from lookalike.planning.segmenter import SegmentSettings
-from lookalike.segment.attention import AttentionMaps
+from lookalike.io import masks as mask_files
+from lookalike.networks.devices import Runtime
+from lookalike.networks.saving import open_encoder
+from lookalike.segment.maps import AttentionMaps
 from lookalike.segment.segmenter import open_segmenter
 from lookalike.segment.trainer import SegmenterTrainer
 from lookalike.storage.run_folder import RunFolder
@@ -37,8 +37,8 @@ def blank_plots(monkeypatch):
         stem.parent.mkdir(exist_ok=True)
         Image.new("L", (1, 1)).save(stem.with_suffix(".png"))
 
-    monkeypatch.setattr("lookalike.report.masks.page.examples_plot", lambda examples, names: None)
-    monkeypatch.setattr("lookalike.report.masks.page.publish", publish)
+    monkeypatch.setattr("lookalike.report.masks.examples_plot", lambda examples, names: None)
+    monkeypatch.setattr("lookalike.report.masks.publish", publish)
 
 
 @pytest.fixture
@@ -193,7 +193,7 @@ def test_predict_never_writes_over_or_among_the_images(segmented_run, pictures, 
 def test_evaluate_scores_what_predict_writes_and_no_unusable_mask(
     segmented_run, table, masks, tmp_path, command, monkeypatch
 ):
-    monkeypatch.setattr("lookalike.report.run.page.report_plots", lambda *_: {})
+    monkeypatch.setattr("lookalike.report.page.report_plots", lambda *_: {})
     run, masks = shutil.copytree(segmented_run, tmp_path / "run"), shutil.copytree(masks, tmp_path / "masks")
     missing, misshapen, empty, *others = sorted(names_in(run, "test"))
     (masks / f"{missing}_mask.png").unlink()
@@ -243,8 +243,8 @@ def test_table_six(segmented_run, masks, resnet_folder, tmp_path, opened_masks, 
     flags = *SHORT, "--set", "scale_maps=false", "--classifiers", f"{resnet_folder},nonesuch", "--json"
     compare = "segment", "compare", run, "--masks", masks, *flags
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("lookalike.report.masks.comparison.sources_plot", lambda rows, examples: None)
-        patch.setattr("lookalike.report.masks.comparison.publish", lambda plot, stem: "")
+        patch.setattr("lookalike.report.masks.sources_plot", lambda rows, examples: None)
+        patch.setattr("lookalike.report.masks.publish", lambda plot, stem: "")
         first = command(*compare, "--sources", "attention,grad-cam,arl,edam,adsl,a-grouping").json()
     assert opened_masks == names_in(run, "val") | names_in(run, "test")
     assert list(first["failed"]) == ["Attention, nonesuch", "Grad-CAM, nonesuch"]

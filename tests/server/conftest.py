@@ -17,8 +17,8 @@ from visiting import MARKUP
 from volumes import body, write_series
 
 import lookalike
-from lookalike.data.cases.joining import join_cases
 from lookalike.data.class_names import ClassNames
+from lookalike.data.joining import join_cases
 from lookalike.server.app import create_app
 from lookalike.server.serving import open_service
 
@@ -57,7 +57,7 @@ def scans(quick, tmp_path_factory):
         said = "Aperio Image Library\n|MPP = 0.5"
         tifffile.imwrite(folder / f"{name}.svs", tissue, tile=(32, 32), description=said, metadata=None)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("lookalike.report.run.page.report_plots", lambda *_: {})
+        patch.setattr("lookalike.report.page.report_plots", lambda *_: {})
         model = lookalike.run(folder / "tiles", folder / "run", tile_size=32, **quick)
     model.index(folder / "series", case="series")
     with pytest.MonkeyPatch.context() as patch:  # As a model that learned whole slides would join them.

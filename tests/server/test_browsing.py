@@ -11,8 +11,8 @@ from playwright.sync_api import expect, sync_playwright
 
 import lookalike
 from lookalike.api.browsing import CachedGallery
+from lookalike.config.options import BrowseOptions
 from lookalike.inference.encoder import Encoder
-from lookalike.planning.options import BrowseOptions
 from lookalike.server.app import create_app
 from lookalike.server.serving import open_service
 from lookalike.server.workers import Filling

@@ -10,12 +10,12 @@ from fastapi.testclient import TestClient
 from PIL import Image
 
 import lookalike
-from lookalike.data.cases.stack import as_case_files
+from lookalike.data.cases import as_case_files
 from lookalike.errors import LookalikeError
-from lookalike.explain.explanation import explain_match
+from lookalike.explain import explain_match
 from lookalike.gallery import overview
-from lookalike.gallery.case import case_id
-from lookalike.metrics.projection import placed_among
+from lookalike.gallery.store import case_id
+from lookalike.metrics.embedding import placed_among
 from lookalike.server.app import create_app
 from lookalike.server.serving import open_service
 

@@ -3,8 +3,8 @@
 import pytest
 
 from lookalike.data.patients import pseudonym
-from lookalike.gallery.case import GalleryCase
 from lookalike.gallery.naming import naming_columns
+from lookalike.gallery.store import GalleryCase
 
 SURNAMES = [first + last for first in ("Al", "Ber", "Cor", "Dun", "El") for last in ("ton", "by", "ford", "ley")]
 ORDINARY = {

@@ -29,7 +29,7 @@ from visiting import (
 )
 
 import lookalike
-from lookalike.gallery.prediction import Predictor
+from lookalike.prediction.predictor import Predictor
 
 
 @pytest.fixture(scope="module")

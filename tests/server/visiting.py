@@ -6,7 +6,7 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 from playwright.sync_api import expect
 
-from lookalike.gallery.case import case_id
+from lookalike.gallery.store import case_id
 
 MARKUP = "<img src=x onerror=alert(1)>"
 

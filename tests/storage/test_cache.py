@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import lookalike
-from lookalike.models.feature_cache import FeatureCache
+from lookalike.networks.feature_cache import FeatureCache
 from lookalike.storage import record_file
 from lookalike.storage import records as records_module
 from lookalike.storage.cache import Cache, key_of

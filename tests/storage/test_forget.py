@@ -10,8 +10,8 @@ from helpers import scene, write_dicom
 from pydicom.uid import SegmentationStorage
 
 import lookalike
-from lookalike.data.cache.images import ImageCache
-from lookalike.data.cache.survey import survey
+from lookalike.cache.images import ImageCache
+from lookalike.cache.survey import survey
 from lookalike.data.dataset import Case, Dataset
 from lookalike.data.views import Views, ViewSettings
 from lookalike.storage.cache import Cache, key_of, source_of

@@ -5,8 +5,7 @@ import pytest
 import lookalike
 from lookalike.data.split_file import read_split
 from lookalike.storage.cache import Cache
-from lookalike.storage.run_caches import cache_of, caches_holding, record_training_cache
-from lookalike.storage.run_folder import RunFolder
+from lookalike.storage.run_folder import RunFolder, cache_of, caches_holding, record_training_cache
 
 
 @pytest.fixture

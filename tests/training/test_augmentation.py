@@ -6,13 +6,12 @@ import torch
 from helpers import scene
 
 import lookalike
-from lookalike.data.orientation import suitable_flips
 from lookalike.data.sampling import BalancedSampler, BatchSettings
 from lookalike.data.split_file import read_split
-from lookalike.data.views import ViewSettings
-from lookalike.models.feature_cache import FeatureCache
-from lookalike.models.jitter import DRAWS, jittered
-from lookalike.training.extra_views import equal_chances, views_by_class
+from lookalike.data.views import ViewSettings, suitable_flips
+from lookalike.networks.feature_cache import FeatureCache
+from lookalike.networks.pixels import DRAWS, jittered
+from lookalike.training.fitting import equal_chances, views_by_class
 
 
 @pytest.mark.parametrize("per_image", [0.25, 1, 4])

@@ -10,15 +10,14 @@ from helpers import ROOT, SPLITTING, as_flags, history, scene, torchrun
 from torchrun_worker import watch
 
 import lookalike
+from lookalike.cache.images import ImageCache
 from lookalike.cli import main
-from lookalike.data.cache.images import ImageCache
-from lookalike.data.images.pictures import read_picture
+from lookalike.config.recipes import METHODS
 from lookalike.data.split_file import read_split
 from lookalike.data.views import Views, ViewSettings
-from lookalike.models.devices import Runtime
-from lookalike.models.pixels import Pixels
-from lookalike.models.resampling import cut_views
-from lookalike.planning.methods import METHODS
+from lookalike.io.pictures import read_picture
+from lookalike.networks.devices import Runtime
+from lookalike.networks.pixels import Pixels, cut_views
 from lookalike.storage.cache import Cache
 from lookalike.training import checkpoint, trainer
 

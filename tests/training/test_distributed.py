@@ -13,8 +13,8 @@ from torchrun_worker import watch
 
 import lookalike
 from lookalike.cli import main
-from lookalike.models.process_group import ProcessGroup
-from lookalike.planning.methods import METHODS
+from lookalike.config.recipes import METHODS
+from lookalike.networks.distributed import ProcessGroup
 
 RESNET = ["--backbone", "test_resnet", "--no-pretrained", "--image-size", "32x48", "--steps", "4", "--dim", "32"]
 # Fifteen images, which two processes cannot share evenly.

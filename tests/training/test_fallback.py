@@ -7,24 +7,24 @@ import lookalike
 from lookalike.data.synthetic import generate
 from lookalike.metrics.retrieval import Embedded
 from lookalike.metrics.scoring import summarise
-from lookalike.models.encoder import TorchEncoder
-from lookalike.models.saving import load_network
+from lookalike.networks.encoder import TorchEncoder
+from lookalike.networks.saving import load_network
 from lookalike.storage.run_folder import RunFolder
-from lookalike.training import fallback
-from lookalike.training.validation import recorded, validation_score
+from lookalike.training import finishing
+from lookalike.training.trainer import recorded, validation_score
 
 
 def with_scores(monkeypatch, trained, untrained, noise=0.05):
     scores = iter([trained, untrained])
-    monkeypatch.setattr(fallback, "validation_score", lambda metrics: next(scores))
+    monkeypatch.setattr(finishing, "validation_score", lambda metrics: next(scores))
     if noise:
-        monkeypatch.setattr(fallback, "_noise", lambda first, second: noise)
+        monkeypatch.setattr(finishing, "_noise", lambda first, second: noise)
 
 
 def test_a_backbone_that_training_made_worse_is_kept(table, quick_flags, pictures, tmp_path, monkeypatch, command):
     with_scores(monkeypatch, 0.4, 0.5)
     plots = {}
-    monkeypatch.setattr("lookalike.report.run.page.publish", lambda plot, stem: plots.update({stem.name: plot}) or "")
+    monkeypatch.setattr("lookalike.report.page.publish", lambda plot, stem: plots.update({stem.name: plot}) or "")
     outcome = command("run", table, "-o", tmp_path, "--on", "val", "--json", *quick_flags)
     assert [text.get_text() for text in plots["training"].legends[0].texts] == ["R@1", "Balanced R@1", "NMI"]
     model, plain = lookalike.load(tmp_path), outcome.json()["protocols"]["against_each_other"]["untrained"]
@@ -69,4 +69,4 @@ def test_two_equally_good_systems_seldom_differ_beyond_the_noise():
             summarise(Embedded(own / np.linalg.norm(own, axis=1)[:, None], labels, np.arange(60))) for own in vectors
         ]
         gaps.append(validation_score(recorded(pair[0])) - validation_score(recorded(pair[1])))
-    assert fallback._noise(*pair) == pytest.approx(1.96 * np.std(gaps), rel=0.4)
+    assert finishing._noise(*pair) == pytest.approx(1.96 * np.std(gaps), rel=0.4)

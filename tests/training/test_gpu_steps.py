@@ -11,9 +11,9 @@ from helpers import SPLITTING, weights
 from torchrun_worker import watch
 
 import lookalike
-from lookalike.models import devices
-from lookalike.models.trainable_stages import TrainableStages
-from lookalike.schedules.dynamic import DynamicSchedule
+from lookalike.networks import devices
+from lookalike.networks.stages import TrainableStages
+from lookalike.schedules import DynamicSchedule
 from lookalike.training import checkpoint, trainer
 from lookalike.training.stepping import Stepper
 

@@ -8,19 +8,19 @@ import torch
 from helpers import weights
 
 import lookalike
+from lookalike.config.settings import read_config, write_config
 from lookalike.data.split_file import read_split, write_split
 from lookalike.inference.description import Architecture
-from lookalike.models import devices
-from lookalike.models.backbones.building import fits_float16
-from lookalike.models.backbones.dinov2 import Dinov2
-from lookalike.models.backbones.sources import locate
-from lookalike.models.devices import Runtime, choose_runtime, device_for_a_second_thread
-from lookalike.planning.config import read_config, write_config
+from lookalike.networks import devices
+from lookalike.networks.backbones.family import fits_float16
+from lookalike.networks.backbones.sources import locate
+from lookalike.networks.backbones.transformers import Dinov2
+from lookalike.networks.devices import Runtime, choose_runtime, device_for_a_second_thread
 from lookalike.schedules import SCHEDULES, Schedule
 from lookalike.settings import updated
 from lookalike.storage.run_folder import RunFolder
 from lookalike.training.checkpoint import Checkpoints
-from lookalike.training.prefetch import gains_from_prefetch
+from lookalike.training.stepping import gains_from_prefetch
 
 without_a_gpu = pytest.mark.skipif(devices.best_device() != "cpu", reason="a GPU is present")
 

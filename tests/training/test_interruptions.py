@@ -14,7 +14,7 @@ from helpers import SPLITTING, as_flags, history, stalled, weights
 
 import lookalike
 from lookalike.cli import main
-from lookalike.planning.methods import METHODS
+from lookalike.config.recipes import METHODS
 from lookalike.training import checkpoint, fitting, job, trainer
 from lookalike.training.checkpoint import read_checkpoint, write_checkpoint
 

@@ -9,7 +9,7 @@ from helpers import scene, weights
 
 import lookalike
 from lookalike.api import embedding
-from lookalike.data.cache.images import ImageCache
+from lookalike.cache.images import ImageCache
 from lookalike.data.sampling import with_classmates
 from lookalike.data.views import Views, ViewSettings
 from lookalike.inference.encoder import Encoder

@@ -2,7 +2,7 @@ import pytest
 from helpers import network_for
 from torch import nn
 
-from lookalike.planning.config import OptimiserSettings
+from lookalike.config.settings import OptimiserSettings
 from lookalike.training.optimiser import metric_learning_optimiser
 
 

@@ -7,15 +7,16 @@ import torch
 from helpers import SPLITTING, as_flags, history, weights
 
 import lookalike
-from lookalike.data.cache.images import ImageCache
+from lookalike.cache.images import ImageCache
 from lookalike.data.split_file import read_split
-from lookalike.models.devices import choose_runtime
-from lookalike.models.feature_cache import FeatureCache, plain_views
-from lookalike.models.saving import load_network
-from lookalike.objectives.proxy import ProxyObjective
+from lookalike.networks.devices import choose_runtime
+from lookalike.networks.feature_cache import FeatureCache, plain_views
+from lookalike.networks.saving import load_network
+from lookalike.objectives.supervised import ProxyObjective
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
-from lookalike.training import budget, checkpoint, trainer
+from lookalike.storage.versions import FORMAT_VERSIONS
+from lookalike.training import checkpoint, loop, trainer
 
 ADSL = SPLITTING | {"method": "adsl"}
 
@@ -139,11 +140,11 @@ def test_the_best_round_is_kept_and_not_the_last(table, quick, tmp_path, monkeyp
 
 
 def test_rounds_share_the_time_that_is_left(monkeypatch):
-    monkeypatch.setattr(budget.time, "monotonic", lambda: 100)
-    plan = budget.BudgetSettings(steps=4000, rounds=4)
-    assert budget.steps_of_next_round(plan, [], budget.Deadline(at=140, step_seconds=0.5, round_seconds=2)) == 16
-    assert budget.steps_of_next_round(plan, [], budget.Deadline(at=1e9, step_seconds=0.5, round_seconds=2)) == 1000
-    assert budget.steps_of_next_round(plan, [], budget.Deadline(at=0, step_seconds=0.5, round_seconds=2)) == 2
+    monkeypatch.setattr(loop.time, "monotonic", lambda: 100)
+    plan = loop.BudgetSettings(steps=4000, rounds=4)
+    assert loop.steps_of_next_round(plan, [], loop.Deadline(at=140, step_seconds=0.5, round_seconds=2)) == 16
+    assert loop.steps_of_next_round(plan, [], loop.Deadline(at=1e9, step_seconds=0.5, round_seconds=2)) == 1000
+    assert loop.steps_of_next_round(plan, [], loop.Deadline(at=0, step_seconds=0.5, round_seconds=2)) == 2
 
 
 def test_a_budget_too_small_for_the_data_is_named_before_training(table, tiny_dinov2, tmp_path, command):
@@ -187,7 +188,11 @@ def test_a_checkpoint_from_when_the_proxies_had_no_group_resumes(table, quick, t
     lookalike.train(table, tmp_path / "whole", settings=settings, **quick)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.delattr(ProxyObjective, "parameter_groups")
+        patch.setitem(FORMAT_VERSIONS, "checkpoint", 1)
         interrupt_at(patch, 2)
         lookalike.train(table, tmp_path / "cut", settings=settings, **quick)
     lookalike.train(out=tmp_path / "cut", resume=True)
-    torch.testing.assert_close(weights(tmp_path / "whole"), weights(tmp_path / "cut"), rtol=0, atol=0)
+    whole, cut = (history(tmp_path / name) for name in ("whole", "cut"))
+    assert [past["steps"] for past in cut] == [past["steps"] for past in whole]
+    # The optimiser starts afresh, so the later rounds are close to those of the whole run, and not equal to them.
+    assert [past["loss"] for past in cut] == pytest.approx([past["loss"] for past in whole], rel=0.1)

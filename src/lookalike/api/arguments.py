@@ -9,16 +9,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar, cast, get_args
 
-from lookalike.data.tables.frames import DATA, JOINED, as_text, holding, is_frame
+from lookalike.config.options import AnyPath, DataOptions, OtherDataOptions, given_settings, help_of, options_in
 from lookalike.errors import LookalikeError
-from lookalike.planning.options import (
-    AnyPath,
-    DataOptions,
-    OtherDataOptions,
-    given_settings,
-    help_of,
-    options_in,
-)
+from lookalike.io.tables import DATA, JOINED, as_text, holding, is_frame
 
 Data = Any
 """The path of a folder or a table, or a DataFrame."""

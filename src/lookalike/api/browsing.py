@@ -9,33 +9,27 @@ import numpy as np
 from torch import Tensor
 
 from lookalike.api.gallery import begin_gallery_run
-from lookalike.data.batches import batch_size_for, read_pictures
-from lookalike.data.cases.contents import open_case
-from lookalike.data.cases.stack import CaseFiles
+from lookalike.config.options import UNTRAINED, BrowseOptions, given_settings
+from lookalike.config.plan import resolve_model
+from lookalike.config.request import make_request
+from lookalike.config.rules import DataSummary
+from lookalike.data.cases import CaseFiles, open_case
 from lookalike.data.dataset import Dataset
-from lookalike.data.images.files import absolute
-from lookalike.data.images.pictures import Picture
-from lookalike.data.images.reader import UnreadableImage
 from lookalike.data.reading import read_dataset
-from lookalike.data.views import Views
+from lookalike.data.views import Views, batch_size_for, read_pictures
 from lookalike.gallery.indexing import index_dataset
 from lookalike.gallery.updating import Watch
-from lookalike.models.devices import choose_runtime
-from lookalike.models.encoder import TorchEncoder
-from lookalike.models.saving import open_encoder
-from lookalike.planning.data_summary import DataSummary
-from lookalike.planning.options import (
-    UNTRAINED,
-    BrowseOptions,
-    given_settings,
-)
-from lookalike.planning.plan import resolve_model
-from lookalike.planning.request import make_request
+from lookalike.io.files import absolute
+from lookalike.io.pictures import Picture
+from lookalike.io.reader import UnreadableImage
+from lookalike.networks.devices import choose_runtime
+from lookalike.networks.encoder import TorchEncoder
+from lookalike.networks.saving import open_encoder
 from lookalike.settings import merge, nest, updated
 from lookalike.storage.atomic import remove
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder, locked
-from lookalike.training.label_free import fit_whitening
+from lookalike.training.finishing import fit_whitening
 
 # The page has no results until the whitening is fitted.
 _IMAGES_FOR_WHITENING, _IMAGES_FOR_THE_SHAPE = 400, 24

@@ -9,9 +9,9 @@ from sklearn.utils.validation import check_is_fitted
 
 from lookalike.api.images import Images
 from lookalike.api.model import Model, from_backbone, load
-from lookalike.data.tables.frames import is_frame
-from lookalike.models.saving import holds_model
-from lookalike.planning.options import AnyPath
+from lookalike.config.options import AnyPath
+from lookalike.io.tables import is_frame
+from lookalike.networks.saving import holds_model
 
 
 class Embedder(TransformerMixin, BaseEstimator):

@@ -9,16 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
+from lookalike.config.options import DataOptions, data_settings
 from lookalike.console import note, progress_bar
-from lookalike.data.cases.stack import CaseFiles, stamp_of
+from lookalike.data.cases import CaseFiles, stamp_of
 from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
 from lookalike.errors import LookalikeError
 from lookalike.inference.encoder import Encoder
-from lookalike.planning.options import (
-    DataOptions,
-    data_settings,
-)
 from lookalike.storage.atomic import atomic_path, refuse_existing, remove
 from lookalike.storage.cache import key_of
 
@@ -27,7 +24,7 @@ _IMAGES_IN_A_PART, _CASES_IN_A_PART = 2048, 32
 
 def embed(run: Path, data: Path, out: Path, overwrite: bool, device: str | None, options: DataOptions) -> None:
     """Write the arrays `paths` and `embeddings` to an .npz file. Under `torchrun`, all ranks share the work."""
-    from lookalike.models.shared_encoder import encoder_of_rank_zero
+    from lookalike.networks.shared_encoder import encoder_of_rank_zero
 
     with encoder_of_rank_zero(run, device) as encoder:
         if encoder:
@@ -94,8 +91,8 @@ def cluster(
     encoder: Encoder, data: DataSettings, k: int | None, out: Path | None, overwrite: bool
 ) -> list[dict[str, Any]]:
     # Imported late, since `embed` needs neither scikit-learn nor the plots.
-    from lookalike.evaluation.clusters import assign_clusters
-    from lookalike.report.clusters import check_target, write_clusters
+    from lookalike.evaluation.embeddings import assign_clusters
+    from lookalike.report.pictures import check_target, write_clusters
 
     if out:
         check_target(out, data.source, overwrite)

@@ -14,42 +14,33 @@ from lookalike.api.arguments import (
 )
 from lookalike.api.model import Model, run_folder_of
 from lookalike.api.results import Rows, Scores
+from lookalike.cache.run_data import open_run_data
+from lookalike.checks.inspection import inspect_dataset
+from lookalike.config.options import AnyPath, EvaluateOptions, Split, data_settings
+from lookalike.config.request import request_for_model
+from lookalike.config.settings import read_config
 from lookalike.console import muted, note, warn
-from lookalike.data.checks.inspection import inspect_dataset
-from lookalike.data.checks.leaks import leaked_queries
 from lookalike.data.class_names import ClassNames
 from lookalike.data.dataset import Case, Dataset
+from lookalike.data.leaks import leaked_queries
 from lookalike.data.reading import read_dataset
-from lookalike.data.run_data import open_run_data
 from lookalike.data.settings import DataSettings
 from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError
 from lookalike.evaluation.audit import audit_cases
-from lookalike.evaluation.other_data import score_other_data
+from lookalike.evaluation.other_data import check_split_is_unseen, score_other_data
 from lookalike.evaluation.run_evaluation import Evaluation, describe_rows, score_rows, untrained_encoder
-from lookalike.evaluation.subgroup_columns import read_columns
-from lookalike.evaluation.subgroups import with_subgroups
-from lookalike.evaluation.unseen import check_split_is_unseen
+from lookalike.evaluation.subgroups import read_columns, with_subgroups
 from lookalike.metrics.intervals import Metrics
-from lookalike.models.encoder import TorchEncoder
-from lookalike.models.saving import holds_model, model_folder, open_encoder
-from lookalike.planning.config import read_config
-from lookalike.planning.options import (
-    AnyPath,
-    EvaluateOptions,
-    Split,
-    data_settings,
-)
-from lookalike.planning.request import request_for_model
-from lookalike.report.audit.page import PAGE, write_audit
-from lookalike.report.inspection.page import write_inspection
-from lookalike.report.masks.page import drop_stored_mask_names
-from lookalike.report.run.cautions import alarms_of, warnings_of
-from lookalike.report.run.files import check_report_folder, write_evaluation
+from lookalike.networks.encoder import TorchEncoder
+from lookalike.networks.saving import holds_model, model_folder, open_encoder
+from lookalike.report.audit import PAGE, write_audit
+from lookalike.report.inspection import write_inspection
+from lookalike.report.masks import drop_stored_mask_names
+from lookalike.report.page import alarms_of, check_report_folder, warnings_of, write_evaluation
 from lookalike.storage.atomic import remove
 from lookalike.storage.cache import Cache
-from lookalike.storage.run_caches import cache_of
-from lookalike.storage.run_folder import RunFolder, locked
+from lookalike.storage.run_folder import RunFolder, cache_of, locked
 from lookalike.storage.versions import read_json
 
 

@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lookalike.console import warn
-from lookalike.data.cases.stack import CaseInput, as_case_files
+from lookalike.data.cases import CaseInput, as_case_files
 from lookalike.errors import LookalikeError
-from lookalike.explain.attribution import Refiner
-from lookalike.explain.explanation import Explanation, explain_match
-from lookalike.gallery.evidence import Answering, evidence_in
+from lookalike.explain import Explanation, Refiner, explain_match
 from lookalike.inference.encoder import Encoder
+from lookalike.prediction.answer import Answering, evidence_in
 from lookalike.report.picture_file import check_picture_target, write_picture
 
 if TYPE_CHECKING:
@@ -43,7 +42,7 @@ def explain_images(
             warn(f"The findings' evidence is left out. {error}")
 
     def plot() -> "Figure":
-        from lookalike.report.explanation_plot import explanation_plot
+        from lookalike.report.pictures import explanation_plot
 
         drawn = replace(match.of_best_images, findings=why.findings)
         return explanation_plot(drawn, match.best_images(window), match.titles(hide_names))

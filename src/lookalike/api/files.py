@@ -13,9 +13,8 @@ from lookalike.storage.run_folder import RunFolder
 
 def export(run: Path, out: Path, segmenter: bool, overwrite: bool) -> float:
     """Returns the file's largest difference from PyTorch."""
-    from lookalike.export.graphs import graph_of_network, graph_of_segmenter
-    from lookalike.export.onnx_file import write_onnx
-    from lookalike.models.saving import open_encoder
+    from lookalike.export import graph_of_network, graph_of_segmenter, write_onnx
+    from lookalike.networks.saving import open_encoder
     from lookalike.segment.segmenter import open_segmenter
 
     if out.suffix.lower() != ".onnx":
@@ -31,8 +30,7 @@ def export(run: Path, out: Path, segmenter: bool, overwrite: bool) -> float:
 
 def fetch(name: str | None, out: Path | None, overwrite: bool) -> dict[str, str | None]:
     """Without `out`, the weights stay in the download cache, where any later command finds them."""
-    from lookalike.models.backbones.portable import DESCRIPTION_FILE, write_backbone
-    from lookalike.models.backbones.sources import DEFAULT_BACKBONE, locate
+    from lookalike.networks.backbones.sources import DEFAULT_BACKBONE, DESCRIPTION_FILE, locate, write_backbone
 
     out = out and out.expanduser()
     if out and out.exists() and (out.is_file() or any(out.iterdir())):

@@ -4,33 +4,30 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from lookalike.config.request import data_settings_of, request_for_model, run_of
+from lookalike.config.settings import Config, read_config, write_config
 from lookalike.console import note, warn
 from lookalike.data.class_names import ClassNames
 from lookalike.data.dataset import Dataset
-from lookalike.data.images.files import absolute
 from lookalike.data.inheriting import OF_THE_SECOND_TABLE, inherited_data
+from lookalike.data.patients import warn_of_equal_ids
 from lookalike.data.reading import read_dataset
-from lookalike.data.same_patients import warn_of_equal_ids
 from lookalike.data.settings import DataSettings
 from lookalike.data.split_file import read_split, write_split
 from lookalike.errors import LookalikeError
-from lookalike.gallery.edited import EditedGallery
+from lookalike.gallery.edited import EditedGallery, label_table
 from lookalike.gallery.indexing import index_dataset
-from lookalike.gallery.label_table import label_table
 from lookalike.gallery.updating import Changes
-from lookalike.models.encoder import TorchEncoder
-from lookalike.models.network import Network
-from lookalike.models.saving import holds_model, model_folder, save_network
-from lookalike.planning.config import Config, read_config, write_config
-from lookalike.planning.request import request_for_model
-from lookalike.planning.start_from import data_settings_of, run_of
+from lookalike.io.files import absolute
+from lookalike.networks.encoder import TorchEncoder
+from lookalike.networks.network import Network
+from lookalike.networks.saving import holds_model, model_folder, save_network
 from lookalike.settings import updated
 from lookalike.storage.atomic import refuse_existing, remove, write_bytes, write_text
 from lookalike.storage.cache import Cache
 from lookalike.storage.label_log import refuse_labels_in_cache
 from lookalike.storage.manifest import Manifest
-from lookalike.storage.run_caches import cache_of
-from lookalike.storage.run_folder import RunFolder, locked
+from lookalike.storage.run_folder import RunFolder, cache_of, locked
 
 
 def index(

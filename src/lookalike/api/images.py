@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from lookalike.data.cases.joining import as_case_input, cases_in
-from lookalike.data.cases.stack import CaseInput, CaseKind
-from lookalike.data.images.held import AnyImage, HeldImage, held_image
-from lookalike.data.tables.frames import is_frame
+from lookalike.data.cases import CaseInput, CaseKind
+from lookalike.data.joining import as_case_input, cases_in
 from lookalike.errors import LookalikeError
+from lookalike.io.reader import AnyImage, HeldImage, held_image
+from lookalike.io.tables import is_frame
 
 Images = Any
 """A path, a file's bytes, a PIL image, an array or a tensor; or several, as a list or a batch."""

@@ -10,30 +10,22 @@ from lookalike.api.arguments import (
     data_path,
     with_options,
 )
+from lookalike.checks.inspection import inspect_dataset
+from lookalike.config.options import AnyPath, DataOptions, InspectOptions, Split, data_settings
 from lookalike.console import note, warn
-from lookalike.data.checks.inspection import inspect_dataset
-from lookalike.data.checks.leaks import leak_warning, leaked_rows, warn_of_leaks
 from lookalike.data.class_names import ClassNames
 from lookalike.data.dataset import Unlabelled
-from lookalike.data.images.files import absolute
-from lookalike.data.label_checks import suggest_grades
-from lookalike.data.reading import has_unseen_classes, read_dataset
+from lookalike.data.leaks import leak_warning, leaked_rows, warn_of_leaks
+from lookalike.data.reading import has_unseen_classes, read_dataset, suggest_grades
 from lookalike.data.splits import assign_splits, warn_of_unscored
 from lookalike.data.views import ViewSettings
 from lookalike.errors import LookalikeError, some_of
-from lookalike.evaluation.embedding_file import matching_samples, read_embeddings
+from lookalike.evaluation.embeddings import matching_samples, read_embeddings
+from lookalike.io.files import absolute
 from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.scoring import score_as
 from lookalike.metrics.trivial import trivial_results
-from lookalike.planning.options import (
-    AnyPath,
-    DataOptions,
-    InspectOptions,
-    Split,
-    data_settings,
-)
-from lookalike.report.inspection.findings import check_findings_file
-from lookalike.report.inspection.page import write_inspection
+from lookalike.report.inspection import check_findings_file, write_inspection
 from lookalike.settings import parse_settings, updated
 from lookalike.storage.atomic import refuse_existing
 from lookalike.storage.cache import Cache
@@ -58,7 +50,7 @@ def inspect(data: Data, out: AnyPath | None = None, **options: Unpack[InspectOpt
 
 def _inspect(data: Path, out: AnyPath | None, options: InspectOptions) -> dict[str, Any]:
     """Without `out`, the page goes into the cache, where it neither replaces a user's file nor lies among the data."""
-    from lookalike.planning.start_from import inherited_data_settings  # Late, since `score` needs no PyTorch.
+    from lookalike.config.request import inherited_data_settings  # Late, since `score` needs no PyTorch.
 
     overwrite = options.get("overwrite", False)
     source, cache = absolute(data), Cache(options.get("cache_dir"))

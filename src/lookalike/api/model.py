@@ -25,20 +25,14 @@ from lookalike.api.explanation import explain_images
 from lookalike.api.images import Concepts, Images, as_case_inputs, as_one_case_input, as_queries
 from lookalike.api.results import DrawnExplanation, Matches, Rows, Scores
 from lookalike.api.segmentation import Segmentation
-from lookalike.data.cases.stack import CaseKind
-from lookalike.data.tables.frames import is_frame
+from lookalike.config.options import DEFAULT_LEVEL, AnyPath, DataOptions, IndexOptions, data_settings
+from lookalike.data.cases import CaseKind
 from lookalike.data.views import ViewSettings, round_size
 from lookalike.errors import LookalikeError
 from lookalike.evaluation.run_predictor import RunPredictor
-from lookalike.explain.explanation import Explanation
-from lookalike.gallery.answer import Answer, joined_answers
-from lookalike.planning.options import (
-    DEFAULT_LEVEL,
-    AnyPath,
-    DataOptions,
-    IndexOptions,
-    data_settings,
-)
+from lookalike.explain import Explanation
+from lookalike.io.tables import is_frame
+from lookalike.prediction.answer import Answer, joined_answers
 from lookalike.settings import parse_settings, updated
 from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.versions import read_json
@@ -48,7 +42,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from lookalike.gallery.search import Searcher
-    from lookalike.models.encoder import TorchEncoder
+    from lookalike.networks.encoder import TorchEncoder
 
 
 class Model:
@@ -76,7 +70,7 @@ class Model:
     @cached_property
     def module(self) -> "nn.Module":
         """A copy of the network, from uint8 (B, H, W, 3) to embeddings (B, D). Its `image_size` needs no resampling."""
-        from lookalike.models.embedding_module import EmbeddingModule
+        from lookalike.networks.encoder import EmbeddingModule
 
         return EmbeddingModule(copy.deepcopy(self._encoder.network))
 
@@ -421,8 +415,8 @@ def load(path: AnyPath, *, device: str | None = None, backbone: "nn.Module | Non
     Returns:
         The model, on that device.
     """
-    from lookalike.models.backbones.own_module import remember
-    from lookalike.models.saving import open_encoder
+    from lookalike.networks.backbones.own_module import remember
+    from lookalike.networks.saving import open_encoder
 
     if backbone is not None:
         remember(backbone, for_its_class=True)
@@ -452,11 +446,11 @@ def from_backbone(
     from torch import nn
 
     from lookalike.inference.description import BackboneSettings
-    from lookalike.models.backbones.own_module import remember
-    from lookalike.models.backbones.sources import DEFAULT_BACKBONE, locate
-    from lookalike.models.building import build_fallback
-    from lookalike.models.devices import choose_runtime
-    from lookalike.models.encoder import TorchEncoder
+    from lookalike.networks.backbones.own_module import remember
+    from lookalike.networks.backbones.sources import DEFAULT_BACKBONE, locate
+    from lookalike.networks.building import build_fallback
+    from lookalike.networks.devices import choose_runtime
+    from lookalike.networks.encoder import TorchEncoder
 
     name = remember(backbone) if isinstance(backbone, nn.Module) else str(backbone or DEFAULT_BACKBONE)
     views, runtime = parse_settings(ViewSettings, {"image_size": image_size, "window": window}), choose_runtime(device)
@@ -470,7 +464,7 @@ def from_backbone(
 @contextmanager
 def model_of_rank_zero(path: Path, device: str | None) -> Iterator[Model | None]:
     """Load a model whose embedding work all ranks of `torchrun` share. The other ranks get None once it is done."""
-    from lookalike.models.shared_encoder import encoder_of_rank_zero
+    from lookalike.networks.shared_encoder import encoder_of_rank_zero
 
     with encoder_of_rank_zero(path, device) as encoder:
         yield Model(encoder, RunFolder(as_path(path).absolute())) if encoder else None

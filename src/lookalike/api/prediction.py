@@ -12,20 +12,15 @@ from lookalike.api.arguments import (
 )
 from lookalike.api.model import Model, run_folder_of
 from lookalike.api.results import Rows
+from lookalike.config.options import DEFAULT_LEVEL, AnyPath, DataOptions, data_settings
 from lookalike.console import note, warn
 from lookalike.data.dataset import Dataset
-from lookalike.data.images.files import absolute
 from lookalike.data.reading import read_image_or_dataset
 from lookalike.errors import LookalikeError, some_of
 from lookalike.evaluation.run_predictor import RunPredictor
-from lookalike.gallery.answer import number_ranges, rows_of
 from lookalike.inference.encoded import Parts
-from lookalike.planning.options import (
-    DEFAULT_LEVEL,
-    AnyPath,
-    DataOptions,
-    data_settings,
-)
+from lookalike.io.files import absolute
+from lookalike.prediction.answer import number_ranges, rows_of
 from lookalike.storage.atomic import refuse_existing
 from lookalike.storage.spreadsheet import write_csv
 
@@ -58,7 +53,7 @@ def predict(
     Returns:
         What `--json` prints, as a list with `to_frame()`.
     """
-    from lookalike.models.saving import open_encoder
+    from lookalike.networks.saving import open_encoder
 
     folder, target = run_folder_of(run), optional_path(out)
     with data_path(data, options) as source:

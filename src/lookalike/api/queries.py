@@ -13,23 +13,18 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from lookalike.data.cases.contents import CaseImages, Part, cover_of, open_case
-from lookalike.data.cases.joining import as_case_input
-from lookalike.data.cases.stack import CaseFiles, CaseKind, as_case_files, stamp_of
-from lookalike.data.images.archives import file_of
-from lookalike.data.images.held import HeldImage
-from lookalike.data.images.pictures import Picture, digest_of, picture_of
-from lookalike.data.images.reader import DICOM_MARK_ENDS, Size, Source, UnreadableImage, is_dicom, reading
+from lookalike.data.cases import CaseFiles, CaseImages, CaseKind, Part, as_case_files, cover_of, open_case, stamp_of
+from lookalike.data.joining import as_case_input
 from lookalike.errors import LookalikeError, Message
-from lookalike.explain.attribution import Attribution, attribution_of
-from lookalike.explain.explanation import explain, pair_shares
-from lookalike.gallery.answer import Answer
-from lookalike.gallery.case import GalleryCase, NoSuchCase
-from lookalike.gallery.evidence import evidence_in
+from lookalike.explain import Attribution, attribution_of, explain, pair_shares
 from lookalike.gallery.search import REGIONS_NEED_ONE_IMAGE, Result, Searcher, SearchOptions
-from lookalike.gallery.store import Gallery
+from lookalike.gallery.store import Gallery, GalleryCase, NoSuchCase
 from lookalike.inference.encoded import Encoded
 from lookalike.inference.encoder import EncodedCase
+from lookalike.io.archives import file_of
+from lookalike.io.pictures import Picture, digest_of, picture_of
+from lookalike.io.reader import DICOM_MARK_ENDS, HeldImage, Size, Source, UnreadableImage, is_dicom, reading
+from lookalike.prediction.answer import Answer, evidence_in
 
 _MATCHES_PER_CELL = 6
 _NOT_IN_GALLERY = "The image is not in the gallery, so no group is left out."

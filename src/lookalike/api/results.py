@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lookalike.errors import LookalikeError
-from lookalike.explain.explanation import Explanation
+from lookalike.explain import Explanation
 
 
 def _frame(rows: list[dict[str, Any]]) -> Any:

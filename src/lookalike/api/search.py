@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 from lookalike.api.images import Concepts, Images, as_queries
 from lookalike.console import note, progress_bar, warn
-from lookalike.data.cases.joining import as_case_input
-from lookalike.data.cases.stack import CaseFiles, CaseInput, CaseKind
+from lookalike.data.cases import CaseFiles, CaseInput, CaseKind
 from lookalike.data.class_names import ClassNames
 from lookalike.data.dataset import Dataset
-from lookalike.data.images.files import absolute
-from lookalike.data.images.pictures import Picture
-from lookalike.data.images.slides import box_of
+from lookalike.data.joining import as_case_input
 from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
 from lookalike.errors import LookalikeError, some_of
-from lookalike.gallery.case import case_id
 from lookalike.gallery.refinement import Concept, Marked, Refinement, check_example_count
 from lookalike.gallery.search import Result, Searcher, SearchOptions
+from lookalike.gallery.store import case_id
 from lookalike.inference.encoder import Encoder
+from lookalike.io.files import absolute
+from lookalike.io.pictures import Picture
+from lookalike.io.slides import box_of
 from lookalike.report.picture_file import check_picture_target, write_picture
 
 if TYPE_CHECKING:
@@ -80,7 +80,7 @@ def search(
         warn("No case of the gallery passes the filters.")
 
     def plot() -> "Figure":
-        from lookalike.report.search_sheet import search_sheet
+        from lookalike.report.pictures import search_sheet
 
         shown = partial(searcher.kind.shown, name_of=ClassNames.read(searcher.run.model))
         return search_sheet(

@@ -13,12 +13,7 @@ from lookalike.api.arguments import (
     optional_path,
     with_options,
 )
-from lookalike.data.cases.stack import CaseKind
-from lookalike.data.images.files import absolute
-from lookalike.data.images.frames import warn_if_more_frames
-from lookalike.data.images.pictures import read_picture
-from lookalike.data.reading import read_image_or_dataset
-from lookalike.planning.options import (
+from lookalike.config.options import (
     AnyPath,
     DataOptions,
     JobOptions,
@@ -29,8 +24,12 @@ from lookalike.planning.options import (
     data_settings,
     segmenter_settings,
 )
-from lookalike.storage.run_caches import cache_of
-from lookalike.storage.run_folder import RunFolder
+from lookalike.data.cases import CaseKind
+from lookalike.data.reading import read_image_or_dataset
+from lookalike.io.files import absolute
+from lookalike.io.frames import warn_if_more_frames
+from lookalike.io.pictures import read_picture
+from lookalike.storage.run_folder import RunFolder, cache_of
 
 if TYPE_CHECKING:
     from lookalike.segment.segmenter import Segmenter

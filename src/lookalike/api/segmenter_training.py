@@ -8,39 +8,36 @@ from typing import Any
 import numpy as np
 
 from lookalike.api.arguments import refuse_options_without, refuse_resume_with_overwrite
+from lookalike.cache.run_data import open_run_data
+from lookalike.cache.survey import survey
+from lookalike.config.options import JobOptions, OtherDataOptions, Split, data_settings
+from lookalike.config.settings import read_config
 from lookalike.console import note, warn
-from lookalike.data.cache.survey import survey
-from lookalike.data.checks.leaks import leaked_rows
-from lookalike.data.images.masks import Masks
+from lookalike.data.leaks import leaked_rows
 from lookalike.data.reading import read_dataset
-from lookalike.data.run_data import open_run_data
 from lookalike.errors import LookalikeError
-from lookalike.evaluation.masks.assessment import Assessment
-from lookalike.evaluation.masks.other_masks import with_other_masks
-from lookalike.evaluation.other_data import beside_training, leaked_samples
-from lookalike.evaluation.run_evaluation import OTHER
-from lookalike.evaluation.unseen import check_split_is_unseen, trained_samples, unseen_rows
-from lookalike.metrics.intervals import Metrics
-from lookalike.models.devices import choose_runtime
-from lookalike.models.saving import load_network, read_description
-from lookalike.planning.config import read_config
-from lookalike.planning.options import (
-    JobOptions,
-    OtherDataOptions,
-    Split,
-    data_settings,
+from lookalike.evaluation.masks import Assessment
+from lookalike.evaluation.other_data import (
+    beside_training,
+    check_split_is_unseen,
+    leaked_samples,
+    trained_samples,
+    unseen_rows,
 )
-from lookalike.report.masks.comparison import without_examples, write_mask_comparison
-from lookalike.report.masks.page import write_mask_report
-from lookalike.segment.attention import AttentionMaps
-from lookalike.segment.job import finished_segmenter, train_unet
+from lookalike.evaluation.run_evaluation import OTHER
+from lookalike.io.masks import Masks
+from lookalike.metrics.intervals import Metrics
+from lookalike.networks.devices import choose_runtime
+from lookalike.networks.saving import load_network, read_description
+from lookalike.papers.mask_comparison import with_other_masks
+from lookalike.report.masks import without_examples, write_mask_comparison, write_mask_report
+from lookalike.segment.job import finished_segmenter, label_for_masks, train_unet
+from lookalike.segment.maps import AttentionMaps
 from lookalike.segment.segmenter import open_segmenter, save_segmenter
-from lookalike.segment.setup import label_for_masks
 from lookalike.settings import Table
 from lookalike.storage.atomic import remove
 from lookalike.storage.cache import Cache
-from lookalike.storage.run_caches import cache_of
-from lookalike.storage.run_folder import RunFolder, locked
+from lookalike.storage.run_folder import RunFolder, cache_of, locked
 from lookalike.storage.versions import read_json
 
 
@@ -133,10 +130,14 @@ def compare_masks(
     """With `data`, the masks are of those images, and not of the run's."""
     # Imported late, since only this command needs the papers' baselines.
     from lookalike.api.training import train_run
-    from lookalike.evaluation.compare.mask_rows import RowScorer
-    from lookalike.evaluation.compare.mask_sources import checked_sources, rows_of
-    from lookalike.evaluation.compare.masks import compare_rows, mask_comparison_folder
-    from lookalike.segment.baselines.setup import DEFAULT_CLASSIFIER, comparison_settings, prepare_comparison
+    from lookalike.papers.mask_baselines import DEFAULT_CLASSIFIER, comparison_settings, prepare_comparison
+    from lookalike.papers.mask_comparison import (
+        RowScorer,
+        checked_sources,
+        compare_rows,
+        mask_comparison_folder,
+        rows_of,
+    )
 
     run.require_model()
     refuse_options_without(data, data_options)

@@ -20,42 +20,34 @@ from lookalike.api.arguments import (
 from lookalike.api.evaluation import ReportOptions, evaluate_own
 from lookalike.api.model import Model, load
 from lookalike.api.results import Comparison
+from lookalike.checks.inspection import Inspection
+from lookalike.config.options import UNTRAINED, AnyPath, CompareOptions, Split, TrainOptions, given_settings
+from lookalike.config.recipes import DEMO_SETTINGS
+from lookalike.config.request import overrides_of
+from lookalike.config.settings import Config, read_config
 from lookalike.console import note, warn
-from lookalike.data.checks.inspection import Inspection
 from lookalike.data.class_names import ClassNames
 from lookalike.data.dataset import Unlabelled, UnnamedLabels
 from lookalike.data.synthetic import generate
 from lookalike.errors import LookalikeError
 from lookalike.evaluation.compare.grid import Grid, compare_variants
-from lookalike.evaluation.compare.variants import Sweep
+from lookalike.evaluation.compare.setup import Sweep
 from lookalike.evaluation.run_evaluation import prepare_scoring
-from lookalike.gallery.hard_links import NoHardLinks
 from lookalike.gallery.indexing import index_training_split
+from lookalike.gallery.maintenance import NoHardLinks
 from lookalike.metrics.intervals import Metrics
-from lookalike.models.backbones.own_module import remember
-from lookalike.models.distributed import init_process_group, is_worker
-from lookalike.models.saving import model_folder, open_encoder
-from lookalike.planning.config import Config, read_config
-from lookalike.planning.methods.demo import DEMO_SETTINGS
-from lookalike.planning.options import (
-    UNTRAINED,
-    AnyPath,
-    CompareOptions,
-    Split,
-    TrainOptions,
-    given_settings,
-)
-from lookalike.planning.request import overrides_of
-from lookalike.plugins import import_plugin
-from lookalike.report.comparison.page import write_comparison
-from lookalike.report.inspection.page import write_inspection
-from lookalike.report.run.card import write_card
+from lookalike.networks.backbones.own_module import remember
+from lookalike.networks.distributed import init_process_group, is_worker
+from lookalike.networks.saving import model_folder, open_encoder
+from lookalike.registry import import_plugin
+from lookalike.report.card import write_card
+from lookalike.report.comparison import write_comparison
+from lookalike.report.inspection import write_inspection
 from lookalike.settings import Table, merge, nest
 from lookalike.storage.cache import Cache
-from lookalike.storage.run_caches import cache_of
-from lookalike.storage.run_folder import RunFolder
+from lookalike.storage.run_folder import RunFolder, cache_of
+from lookalike.training.fitting import work
 from lookalike.training.job import Job
-from lookalike.training.worker import work
 
 
 @with_options

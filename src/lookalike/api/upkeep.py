@@ -6,25 +6,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from lookalike.config.settings import read_config, write_config
 from lookalike.console import note, warn
 from lookalike.data.dataset import Case, Dataset
-from lookalike.data.images.archives import file_of
-from lookalike.data.images.files import absolute
-from lookalike.data.moved_images import Move, find_move
-from lookalike.data.same_patients import warn_of_mixed_groups
+from lookalike.data.patients import warn_of_mixed_groups
 from lookalike.data.settings import PATH_SETTINGS
-from lookalike.data.split_file import being_withdrawn, read_split, split_samples, write_split
+from lookalike.data.split_file import Move, being_withdrawn, find_move, read_split, split_samples, write_split
 from lookalike.errors import LookalikeError, Message, some_of, without_names
-from lookalike.gallery.erasure import erase
-from lookalike.gallery.hard_links import require_hard_links
-from lookalike.gallery.moving import move_cases
+from lookalike.gallery.maintenance import require_hard_links
+from lookalike.gallery.removal import erase, find_withdrawal
 from lookalike.gallery.store import Gallery
+from lookalike.gallery.updating import move_cases
 from lookalike.gallery.upkeep import build_index
-from lookalike.gallery.withdrawal import find_withdrawal
-from lookalike.models.encoder import TorchEncoder
-from lookalike.models.saving import open_encoder
-from lookalike.planning.config import read_config, write_config
-from lookalike.report.masks.page import drop_stored_mask_names
+from lookalike.io.archives import file_of
+from lookalike.io.files import absolute
+from lookalike.networks.encoder import TorchEncoder
+from lookalike.networks.saving import open_encoder
+from lookalike.report.masks import drop_stored_mask_names
 from lookalike.settings import Table, updated
 from lookalike.storage import atomic
 from lookalike.storage.cache import Cache

@@ -10,8 +10,8 @@ from cyclopts import App, CycloptsError
 
 from lookalike.cli import gallery, scoring, search, segment, training, upkeep
 from lookalike.console import note
-from lookalike.data.images.faults import FIXES
 from lookalike.errors import LookalikeError
+from lookalike.io.faults import FIXES
 from lookalike.storage.atomic import FULL_DISK, FULL_DISK_ADVICE
 
 app = App(

@@ -11,9 +11,9 @@ from typing import Annotated, Any, TypeVar, get_args
 
 from cyclopts import Parameter
 
+from lookalike.config.options import CompareOptions, Split, help_of, options_in
 from lookalike.errors import LookalikeError
-from lookalike.planning.options import CompareOptions, Split, help_of, options_in
-from lookalike.plugins import import_plugin
+from lookalike.registry import import_plugin
 
 Flag = Annotated[bool, Parameter(negative="")]
 Texts = Annotated[list[str] | None, Parameter(negative="")]

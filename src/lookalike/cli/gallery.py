@@ -9,11 +9,8 @@ from cyclopts import Parameter
 import lookalike
 from lookalike.cli import arguments as arg
 from lookalike.cli.printing import print_json, print_table
+from lookalike.config.options import DataOptions, IndexOptions
 from lookalike.errors import LookalikeError
-from lookalike.planning.options import (
-    DataOptions,
-    IndexOptions,
-)
 from lookalike.report.tables import Cell, TextTable
 from lookalike.storage.run_folder import RunFolder
 

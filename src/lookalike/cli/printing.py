@@ -8,8 +8,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from lookalike.report.run.answer_tables import answer_tables
-from lookalike.report.run.subgroup_tables import subgroup_remarks, subgroup_tables
+from lookalike.report.prediction_tables import answer_tables, subgroup_remarks, subgroup_tables
 from lookalike.report.tables import TextTable, leak_tables, protocol_tables
 
 _WIDTH_OF_A_LOG, _MOST_ROWS = 160, 60

@@ -8,13 +8,8 @@ from cyclopts import Parameter
 import lookalike
 from lookalike.cli import arguments as arg
 from lookalike.cli.printing import print_json, print_metrics, print_table
+from lookalike.config.options import DEFAULT_LEVEL, DataOptions, EvaluateOptions, Split
 from lookalike.errors import some_of
-from lookalike.planning.options import (
-    DEFAULT_LEVEL,
-    DataOptions,
-    EvaluateOptions,
-    Split,
-)
 from lookalike.report.tables import Cell, TextTable, percent
 
 _MOST_DOUBTS_SHOWN, _MOST_CLASSES_SHOWN, _MOST_RANGES_SHOWN = 10, 7, 5
@@ -158,7 +153,7 @@ def _differential(row: dict[str, Any]) -> str:
 
 
 def _frames(frames: dict[str, Any]) -> str:
-    from lookalike.gallery.answer import number_ranges
+    from lookalike.prediction.answer import number_ranges
 
     sets = [*frames["shown_in"].items(), ("unfamiliar", frames["unfamiliar"])]
     lines = [

@@ -10,13 +10,9 @@ from cyclopts import Parameter
 import lookalike
 from lookalike.cli import arguments as arg
 from lookalike.cli.printing import print_json, print_table
+from lookalike.config.options import DEFAULT_LEVEL, DEFAULT_UPLOAD_MB, BrowseOptions
 from lookalike.console import warn
 from lookalike.errors import LookalikeError
-from lookalike.planning.options import (
-    DEFAULT_LEVEL,
-    DEFAULT_UPLOAD_MB,
-    BrowseOptions,
-)
 from lookalike.report.tables import Cell, TextTable
 
 

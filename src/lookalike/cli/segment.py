@@ -7,14 +7,8 @@ from cyclopts import App, Parameter
 
 from lookalike.cli import arguments as arg
 from lookalike.cli.printing import print_alarms, print_json, print_table
+from lookalike.config.options import DataOptions, MaskComparisonOptions, OtherDataOptions, SegmentOptions, Split
 from lookalike.console import note
-from lookalike.planning.options import (
-    DataOptions,
-    MaskComparisonOptions,
-    OtherDataOptions,
-    SegmentOptions,
-    Split,
-)
 from lookalike.storage.run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -92,7 +86,7 @@ def evaluate(
     **options: Unpack[OtherDataOptions],
 ) -> None:
     """Score a run's masks against true ones, and add them to its report."""
-    from lookalike.report.masks.tables import mask_tables
+    from lookalike.report.masks import mask_tables
 
     arg.import_plugins(plugins)
     metrics = _segmentation(run, device).evaluate(data, masks=masks, on=on, cache_dir=cache_dir, **options)
@@ -136,7 +130,7 @@ def compare(
     classifiers
         The classifiers' backbones, such as resnet50,resnet101; by default resnet50. ARL and EDAM take the first.
     """
-    from lookalike.report.masks.tables import mask_comparison_remarks, mask_comparison_table, mask_comparison_warnings
+    from lookalike.report.masks import mask_comparison_remarks, mask_comparison_table, mask_comparison_warnings
 
     arg.import_plugins(plugins)
     result = _segmentation(run, device).compare(

@@ -9,13 +9,9 @@ from cyclopts import Parameter
 import lookalike
 from lookalike.cli import arguments as arg
 from lookalike.cli.printing import print_json, print_metrics, print_table
+from lookalike.config.options import CompareOptions, InspectOptions, TrainOptions
 from lookalike.errors import LookalikeError
-from lookalike.planning.options import (
-    CompareOptions,
-    InspectOptions,
-    TrainOptions,
-)
-from lookalike.report.comparison.tables import comparison_remarks, comparison_tables, comparison_warnings
+from lookalike.report.comparison_tables import comparison_remarks, comparison_tables, comparison_warnings
 
 
 def demo(
@@ -48,7 +44,7 @@ def inspect(
     **options: Unpack[InspectOptions],
 ) -> None:
     """Show what the data hold, and what is wrong with them."""
-    from lookalike.report.inspection.page import summary_lines
+    from lookalike.report.inspection import summary_lines
 
     facts = lookalike.inspect(data, out, **options)
     if json:

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from lookalike.console import warn
-from lookalike.data.images.files import absolute
 from lookalike.data.labels.text import folded
-from lookalike.data.tables.cells import TABLE_SUFFIXES, Cells, read_cells
 from lookalike.errors import LookalikeError, some_of
+from lookalike.io.files import absolute
+from lookalike.io.tables import TABLE_SUFFIXES, Cells, read_cells
 from lookalike.storage.run_folder import CLASS_NAMES
 from lookalike.storage.versions import read_json, write_json
 

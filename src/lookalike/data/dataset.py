@@ -13,10 +13,10 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from lookalike.console import note, warn
-from lookalike.data.cases.stack import CaseFiles, case_input_of
-from lookalike.data.images.faults import NO_PIXELS, NOT_AN_IMAGE, is_no_fault
+from lookalike.data.cases import CaseFiles, case_input_of
 from lookalike.data.labels import Classes, LabelKind, Labels
 from lookalike.errors import LookalikeError, Message, some_of
+from lookalike.io.faults import NO_PIXELS, NOT_AN_IMAGE, is_no_fault
 
 SPLITS = ("train", "val", "test")
 _SPLIT_SPELLINGS = {"training": "train", "valid": "val", "validation": "val", "dev": "val", "testing": "test"}

@@ -5,18 +5,18 @@ from contextlib import suppress
 from itertools import product
 
 from lookalike.console import muted
-from lookalike.data.cases.joining import FOLDER, SERIES
-from lookalike.data.cases.stack import as_case_files
+from lookalike.data.cases import as_case_files
 from lookalike.data.dataset import Case, Dataset
-from lookalike.data.group_pattern import pattern_that_fits, share_matched
-from lookalike.data.images.files import absolute
+from lookalike.data.groups import pattern_that_fits, share_matched
+from lookalike.data.joining import FOLDER, SERIES
 from lookalike.data.labels import Grades
 from lookalike.data.reading import cells_of, read_dataset, root_of
 from lookalike.data.settings import DataSettings
-from lookalike.data.tables.cells import Cells, read_cells
 from lookalike.data.tables.ids import dicom_tag
 from lookalike.data.tables.reader import expected_columns
 from lookalike.errors import LookalikeError
+from lookalike.io.files import absolute
+from lookalike.io.tables import Cells, read_cells
 from lookalike.settings import Table, parse_settings
 
 _OF_FINDINGS = ("findings", "label_separator", "uncertain", "blank")

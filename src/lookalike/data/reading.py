@@ -1,4 +1,4 @@
-"""Reading DATA, whichever form it has."""
+"""Reading DATA, whether it is a folder, a table, an archive or one image."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,27 +6,61 @@ from dataclasses import replace
 from pathlib import Path
 
 from lookalike.console import muted, note
-from lookalike.data.cases.contents import is_dicom_file
-from lookalike.data.cases.joining import FOLDER, ROW, SERIES, as_case_input, join_cases
-from lookalike.data.cases.stack import CaseFiles, CaseKind
+from lookalike.data.cases import CaseFiles, CaseKind, is_dicom_file
 from lookalike.data.dataset import Case, Dataset, Unlabelled
 from lookalike.data.folders import read_folder
-from lookalike.data.group_pattern import group_by_pattern, share_matched
-from lookalike.data.groups import NoSuchIds, find_groups, stored_ids
-from lookalike.data.images.archives import is_archive, is_member
-from lookalike.data.images.files import absolute, is_image, walk
-from lookalike.data.images.slides import is_tile
-from lookalike.data.label_checks import order_as_grades
-from lookalike.data.layouts import recognise
-from lookalike.data.layouts.medmnist import read_archive
+from lookalike.data.groups import NoSuchIds, find_groups, group_by_pattern, share_matched, stored_ids
+from lookalike.data.joining import FOLDER, ROW, SERIES, as_case_input, join_cases
+from lookalike.data.labels import Grades, LabelKind
+from lookalike.data.layouts import read_archive, recognise
 from lookalike.data.patients import hash_kept_columns
 from lookalike.data.settings import DataSettings
-from lookalike.data.tables.cells import TABLE_SUFFIXES, Cells, read_cells
-from lookalike.data.tables.frames import DATA, JOINED, held_tables
 from lookalike.data.tables.ids import dicom_tag, hash_kind_of_title, spelling_key
 from lookalike.data.tables.reader import expected_columns, read_table
 from lookalike.errors import LookalikeError
+from lookalike.io.archives import is_archive, is_member
+from lookalike.io.files import absolute, is_image, walk
+from lookalike.io.slides import is_tile
+from lookalike.io.tables import DATA, JOINED, TABLE_SUFFIXES, Cells, held_tables, read_cells
 from lookalike.settings import updated
+
+# --- Converting the labels of a data set once they are read, and advice about them.
+
+
+def order_as_grades(dataset: Dataset, settings: DataSettings) -> None:
+    if settings.grades:
+        dataset.kind.check_can_be_ordered(settings.source)
+        as_the_models(dataset, Grades(settings.grades), [])
+
+
+def as_the_models(dataset: Dataset, kind: LabelKind, classes: list[str]) -> None:
+    """Convert the labels of other data for a model that learned this kind of label and these classes."""
+    _relabel(dataset, *kind.adopt(_distinct_labels(dataset), dataset.kind, classes, dataset.finding_columns))
+
+
+def label_for_segmenter(dataset: Dataset, kind: LabelKind, background: str | None) -> None:
+    """Convert the labels for the segmenter of a model that learned this kind of label."""
+    if background:
+        _relabel(dataset, *kind.for_segmenter(_distinct_labels(dataset), dataset.kind, background))
+
+
+def suggest_grades(dataset: Dataset) -> None:
+    """Tell the user if the labels look like another kind than the one that they were read as."""
+    for sentence in dataset.kind.advice(_distinct_labels(dataset)):
+        note(sentence)
+
+
+def _distinct_labels(dataset: Dataset) -> set[str]:
+    return {case.label for case in dataset.cases}
+
+
+def _relabel(dataset: Dataset, kind: LabelKind, texts: dict[str, str]) -> None:
+    dataset.kind = kind
+    if texts:
+        dataset.cases = [replace(case, label=texts.get(case.label, case.label)) for case in dataset.cases]
+
+
+# --- Reading DATA, whichever form it has.
 
 
 def read_dataset(

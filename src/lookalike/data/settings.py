@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationInfo, field_validator
 
-from lookalike.data.cases.stack import CaseKind
+from lookalike.data.cases import CaseKind
 from lookalike.data.labels import LabelKind
 from lookalike.data.labels.grades import checked_grades
 from lookalike.settings import Settings, Table

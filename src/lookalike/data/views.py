@@ -1,15 +1,20 @@
-"""What the network sees of an image."""
+"""What the network sees of an image: its size, its crops and its flips."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from PIL import Image
 from pydantic import BeforeValidator, Field
 
-from lookalike.data.images.tones import Window
+from lookalike.io.pictures import Picture, in_parallel, read_picture
+from lookalike.io.raster import Window
+from lookalike.io.reader import AnyImage, UnreadableImage
 from lookalike.settings import Settings
+
+# --- What the network sees of an image.
 
 Box = tuple[float, float, float, float]
 Side = Annotated[int, Field(ge=16, le=2048)]
@@ -122,3 +127,64 @@ def fitting_size(shapes: Sequence[tuple[int, int]], side: float, multiple: int) 
 def round_size(size: tuple[float, float], multiple: int) -> tuple[int, int]:
     height, width = (max(2, round(side / multiple)) * multiple for side in size)
     return height, width
+
+
+# --- Whether images have a right way up, and a left and a right: whether a flipped one would pass for one of them.
+
+_MOST_IMAGES = 1000
+# If a flip changes nothing, half of the images have a flipped one as their nearest. Of radiographs upside down, 1%.
+_LEAST_SHARE_FLIPPED = 0.3
+_STANDARD_ERRORS = 2.5
+
+
+def suitable_flips(thumbnails: np.ndarray, groups: np.ndarray, rows: np.ndarray | None = None) -> tuple[bool, bool]:
+    """Horizontal and vertical, from grey images (N, H, W). A flip suits unless the images clearly speak against it."""
+    rows = np.random.default_rng(0).permutation(np.arange(len(thumbnails)) if rows is None else rows)[:_MOST_IMAGES]
+    images, own_group = thumbnails[rows].astype(np.float32), groups[rows, None] == groups[rows]
+    images -= images.mean(axis=(1, 2), keepdims=True)
+    images /= np.linalg.norm(images, axis=(1, 2), keepdims=True) + 1e-6
+
+    def nearest(others: np.ndarray) -> np.ndarray:
+        return np.where(own_group, -2, np.tensordot(images, others, ((1, 2), (1, 2)))).max(axis=1).round(4)
+
+    def suits(axis: int) -> bool:
+        share = (1 + np.sign(nearest(np.flip(images, axis)) - plain).mean()) / 2
+        return bool(share >= min(_LEAST_SHARE_FLIPPED, 0.5 - _STANDARD_ERRORS * 0.5 / len(rows) ** 0.5))
+
+    plain = nearest(images)
+    return suits(2), suits(1)
+
+
+# --- Reading many image files, a batch at a time.
+
+# A CPU is quickest with batches that stay in its caches.
+_PIXELS_IN_A_BATCH, _PIXELS_IN_A_GPU_BATCH = 300_000, 6_000_000
+
+
+def batch_size_for(views: Views, on_gpu: bool = False) -> int:
+    """How many images to pass through a network at once, outside a training step."""
+    return max(4, (_PIXELS_IN_A_GPU_BATCH if on_gpu else _PIXELS_IN_A_BATCH) // (views.height * views.width))
+
+
+def read_pictures(views: Views, paths: Sequence[AnyImage], skipped: dict[str, str] | None) -> Iterator[list[Picture]]:
+    """An unreadable file is an error, unless `skipped` is there to note it in, and derived objects too."""
+
+    def read(path: AnyImage) -> Picture | UnreadableImage:
+        try:
+            picture = read_picture(path, views)
+        except UnreadableImage as error:
+            return error
+        return UnreadableImage(picture.path, picture.derived) if picture.derived and skipped is not None else picture
+
+    def readable() -> Iterator[Picture]:
+        for path, result in zip(paths, in_parallel(read, paths), strict=True):
+            if isinstance(result, Picture):
+                yield result
+            elif skipped is None:
+                raise result
+            else:
+                skipped[str(path)] = result.reason
+
+    pictures = readable()
+    while batch := list(islice(pictures, batch_size_for(views))):
+        yield batch

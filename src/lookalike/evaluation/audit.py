@@ -6,18 +6,17 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import softmax
 
+from lookalike.cache.images import ImageCache, decode_dataset
+from lookalike.checks.inspection import inspect_dataset
 from lookalike.console import muted, progress_bar, warn
-from lookalike.data.cache.images import ImageCache, decode_dataset
-from lookalike.data.checks.inspection import inspect_dataset
 from lookalike.data.dataset import Case, Dataset, rows_by
-from lookalike.data.folds import deal_folds
 from lookalike.data.labels import UNKNOWN, LabelKind
 from lookalike.data.sampling import at_most
+from lookalike.data.splits import deal_folds
 from lookalike.errors import LookalikeError
 from lookalike.inference.description import MOST_CLASSES_TO_PREDICT, MOST_IMAGES_FOR_A_PREDICTOR
 from lookalike.inference.encoder import Encoder
-from lookalike.metrics.calibration import fit_scales
-from lookalike.metrics.probes import kernel_features, logits_of, probe_with
+from lookalike.metrics.probes import fit_scales, kernel_features, logits_of, probe_with
 from lookalike.metrics.retrieval import Embedded, can_search_each_other, nearest
 from lookalike.storage.cache import Cache
 

@@ -1,4 +1,4 @@
-"""External validation: a run's model on images from elsewhere, searched against the run's own cases."""
+"""External validation: scoring a run's model on images from elsewhere."""
 
 from dataclasses import replace
 from itertools import compress
@@ -6,30 +6,137 @@ from pathlib import Path
 
 import numpy as np
 
+from lookalike.cache.images import decode_dataset
+from lookalike.cache.survey import survey
+from lookalike.checks.duplicates import mark_duplicates
+from lookalike.checks.inspection import inspect_dataset
+from lookalike.config.options import Split
+from lookalike.config.settings import Config
 from lookalike.console import muted, note
-from lookalike.data.cache.images import decode_dataset
-from lookalike.data.cache.survey import survey
-from lookalike.data.checks.duplicates import mark_duplicates
-from lookalike.data.checks.inspection import inspect_dataset
+from lookalike.data.cases import files_of
 from lookalike.data.dataset import Case, Dataset
-from lookalike.data.images.archives import file_of
-from lookalike.data.label_checks import as_the_models
 from lookalike.data.labels.text import folded
-from lookalike.data.patients import with_known_groups
-from lookalike.data.same_patients import apart_from_strangers, share_a_patients_picture
+from lookalike.data.patients import apart_from_strangers, share_a_patients_picture, with_known_groups
+from lookalike.data.reading import as_the_models
 from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError, some_of
-from lookalike.evaluation.change import change_from_test
 from lookalike.evaluation.protocols import against_gallery
 from lookalike.evaluation.run_evaluation import OTHER, Evaluation, score_rows
-from lookalike.evaluation.unseen import trained_samples, unseen_rows
-from lookalike.metrics.intervals import Metrics
+from lookalike.io.archives import file_of
+from lookalike.metrics.intervals import Estimate, Metrics, as_gap, mean_of
 from lookalike.metrics.retrieval import Embedded
-from lookalike.models.encoder import TorchEncoder
-from lookalike.planning.config import Config
-from lookalike.planning.options import Split
+from lookalike.metrics.trivial import kind_of
+from lookalike.networks.encoder import TorchEncoder
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
+from lookalike.storage.versions import read_json
+
+# --- How the metrics on other data differ from those of the run's own test split.
+
+
+def change_from_test(run: RunFolder, other: Metrics) -> Metrics:
+    """From the run's stored metrics, since looking at its test split is the user's decision."""
+    own = read_json(run.metrics, "metrics") if run.metrics.exists() else {}
+    if own.get("split") not in ("test", "folds"):
+        if run.history.exists():
+            note("For the change from the run's own test split, score that first with `lookalike evaluate RUN`.")
+        return {}
+    if "accuracy" in other and "accuracy" not in own["intervals"]:
+        note("The run's stored metrics lack its answers. For their change too, repeat `lookalike evaluate RUN` first.")
+    change = _gaps(other, own, "accuracy", "kappa", "differential_coverage", "unfamiliar_share")
+    if shared := _shared(other.get("answers_per_class", {}), own.get("answers_per_class", {}), "sensitivity"):
+        # Of the classes that both have, or the change would be that of the classes.
+        if name := kind_of(other).mean_sensitivity:
+            change[name] = as_gap(*map(mean_of, zip(*shared.values(), strict=True)))
+        if len(shared) == len(other["answers_per_class"]):
+            change |= _gaps(other, own, "auroc")
+    searches = [one["protocols"].get("against_training", {}).get("model", {}) for one in (other, own)]
+    change |= _gaps(searches[0], searches[1], "recall_at_1", "ndcg_at_10")
+    if recalls := _shared(searches[0].get("per_class", {}), searches[1].get("per_class", {}), "recall_at_1"):
+        change["balanced_recall_at_1"] = as_gap(*map(mean_of, zip(*recalls.values(), strict=True)))
+    if not change:
+        return {}
+    return {
+        "change_from_test": change
+        | {"split": own["split"], "sensitivity": {label: as_gap(*pair) for label, pair in shared.items()}}
+    }
+
+
+def _gaps(other: Metrics, own: Metrics, *names: str) -> Metrics:
+    return {name: as_gap(_stored(other, name), _stored(own, name)) for name in names if _both_have(other, own, name)}
+
+
+def _shared(other: Metrics, own: Metrics, name: str) -> dict[str, tuple[Estimate, Estimate]]:
+    """`other` and `own` have the metrics of each class."""
+    by_spelling = {folded(label): one for label, one in own.items()}
+    return {
+        label: (_stored(one, name), _stored(by_spelling[folded(label)], name))
+        for label, one in other.items()
+        if _both_have(one, by_spelling.get(folded(label), {}), name)
+    }
+
+
+def _both_have(other: Metrics, own: Metrics, name: str) -> bool:
+    return all(name in one.get("intervals", {}) for one in (other, own))
+
+
+def _stored(metrics: Metrics, name: str) -> Estimate:
+    return Estimate(metrics[name], *metrics["intervals"][name])
+
+
+# --- Keeping what a model has seen out of its evaluation.
+
+
+def unseen_rows(run: RunFolder, config: Config, dataset: Dataset, on: Split | None) -> tuple[np.ndarray, int]:
+    """The rows of other data that the run did not train on, and how many it did."""
+    own = _own_samples(run, dataset)
+    if not own:
+        dataset.warn("This model came without the list of its training images. If some are among these, they leak.")
+    trained = _trained(own, config)
+    split_of, digests = {one.digest: one.split for one in own}, [one.digest for one in dataset.cases]
+    chosen = [row for row, one in enumerate(dataset.cases) if on in (None, one.split or split_of.get(one.digest))]
+    learned = {one.digest for one in trained}
+    # A case's images may come alone, or joined in another way.
+    files = {file for one in trained if one.images for file in files_of(one.input)}
+    rows = np.array([row for row in chosen if digests[row] not in learned], dtype=int)
+    if files:
+        rows = rows[[files.isdisjoint(files_of(dataset.cases[row].input)) for row in rows]]
+    if left_out := len(chosen) - len(rows):
+        note(f"Leaving out {left_out:,} images that the run trained on.")
+    scored = [dataset.cases[row] for row in rows]
+    if on is None:
+        warn_of_validation_images(dataset, scored, own, "To leave them out, pass --on test.")
+    return rows, left_out
+
+
+def warn_of_validation_images(dataset: Dataset, scored: list[Case], own: list[Case], advice: str) -> None:
+    digests = {one.digest for one in own if one.split == "val"}
+    if validated := sum(one.digest in digests for one in scored):
+        dataset.warn(f"{validated:,} of these images chose the model as its validation split. {advice}")
+
+
+def trained_samples(run: RunFolder, config: Config, other: Dataset) -> list[Case]:
+    """With their groups in the form that the `other` data give them."""
+    with muted():
+        return _trained(_own_samples(run, other), config)
+
+
+def _own_samples(run: RunFolder, other: Dataset) -> list[Case]:
+    return with_known_groups(read_split(run.split).cases, other.cases) if run.marker.exists() else []
+
+
+def _trained(cases: list[Case], config: Config) -> list[Case]:
+    return [one for one in cases if one.split == "train" or (one.split == "val" and config.budget.refit)]
+
+
+def check_split_is_unseen(config: Config, on: Split) -> None:
+    if on == "val" and config.budget.refit:
+        raise LookalikeError(
+            "A refitted model has trained on the validation split, so it can only be scored --on test."
+        )
+
+
+# --- External validation: a run's model on images from elsewhere, searched against the run's own cases.
 
 
 def score_other_data(

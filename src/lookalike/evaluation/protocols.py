@@ -1,11 +1,13 @@
-"""A model's metrics under both protocols, beside the baselines that put them in proportion."""
+"""A model's retrieval metrics under both protocols, beside their baselines."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 
-from lookalike.inference.subspaces import Subspaces
+from lookalike.cache.images import ImageCache
+from lookalike.inference.description import Subspaces
 from lookalike.metrics.intervals import Metrics, as_metrics
 from lookalike.metrics.retrieval import (
     Embedded,
@@ -17,6 +19,12 @@ from lookalike.metrics.retrieval import (
 )
 from lookalike.metrics.scoring import metrics_of, summarise
 from lookalike.metrics.summary import Summary, own_group_estimate
+from lookalike.networks.encoder import TorchEncoder
+from lookalike.networks.heads import Head
+from lookalike.networks.positions import own_shares
+from lookalike.storage.cache import Cache
+
+# --- A model's metrics under both protocols, beside the baselines that put them in proportion.
 
 _OF_A_SUBSPACE = ("recall_at_1", "balanced_recall_at_1", "same_group_recall_at_1", "nmi")
 
@@ -100,3 +108,27 @@ def subspace_metrics(queries: Embedded, subspaces: Subspaces, is_scored: bool = 
         own = {key: means[key] for key in _OF_A_SUBSPACE if key in means}
         metrics.append({"name": name, "size": part.shape[1], "weight": weight} | own)
     return metrics
+
+
+# --- The images on which each subspace concentrates most.
+
+STRONGEST = 12
+_MOST_CANDIDATES = 600
+
+
+@dataclass(frozen=True)
+class Attended:
+    row: int
+    map: np.ndarray
+
+
+def strongest_images(encoder: TorchEncoder, images: ImageCache, rows: np.ndarray, cache: Cache) -> list[list[Attended]]:
+    """For each subspace, ranked by the map's peak. Empty if the head can give no map."""
+    network = encoder.network
+    if type(network.trainable.head).spread is Head.spread:
+        return []
+    features = encoder.cached_features(images, rows, cache)
+    rows = np.sort(np.random.default_rng(0).permutation(rows)[:_MOST_CANDIDATES])
+    maps = torch.cat([own_shares(network, batch) for batch in features.batches(rows)]).cpu().numpy()
+    order = np.argsort(-maps.max(axis=(2, 3)), axis=0, kind="stable")[:STRONGEST]
+    return [[Attended(int(rows[i]), maps[i, subspace]) for i in best] for subspace, best in enumerate(order.T)]

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from lookalike.gallery.prediction import Predictor
 from lookalike.metrics.trivial import useless_predictions
+from lookalike.prediction.predictor import Predictor
 from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.versions import read_json
 

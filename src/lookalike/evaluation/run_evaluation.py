@@ -6,8 +6,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from lookalike.cache.images import ImageCache
+from lookalike.config.backbone import choose_backbone
+from lookalike.config.options import DEFAULT_LEVEL
+from lookalike.config.settings import Config
 from lookalike.console import warn
-from lookalike.data.cache.images import ImageCache
 from lookalike.data.dataset import Case, Dataset
 from lookalike.data.settings import PATH_SETTINGS, DataSettings
 from lookalike.errors import LookalikeError, Message, without_names
@@ -19,22 +22,18 @@ from lookalike.evaluation.protocols import (
     subspace_metrics,
 )
 from lookalike.evaluation.run_predictor import RunPredictor, beside_truth
-from lookalike.gallery.answer import Answer
 from lookalike.inference.description import MOST_CLASSES_TO_PREDICT
-from lookalike.metrics.answers import Answers, joined
 from lookalike.metrics.intervals import Metrics
+from lookalike.metrics.predictions import Answers, joined
 from lookalike.metrics.retrieval import Embedded, Retrieval, retrieve
-from lookalike.models.building import build_untrained
-from lookalike.models.devices import choose_runtime
-from lookalike.models.encoder import TorchEncoder
-from lookalike.models.network import Network
-from lookalike.models.saving import load_network
-from lookalike.planning.config import Config
-from lookalike.planning.options import DEFAULT_LEVEL
-from lookalike.planning.rules.backbone import choose_backbone
+from lookalike.networks.building import build_untrained
+from lookalike.networks.devices import choose_runtime
+from lookalike.networks.encoder import TorchEncoder
+from lookalike.networks.network import Network
+from lookalike.networks.saving import load_network
+from lookalike.prediction.answer import Answer
 from lookalike.storage.cache import Cache
-from lookalike.storage.manifest import Manifest, Round
-from lookalike.storage.reasons import numbered
+from lookalike.storage.manifest import Manifest, Round, numbered
 from lookalike.storage.run_folder import RunFolder
 
 OTHER = "other"

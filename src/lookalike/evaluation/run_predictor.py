@@ -10,28 +10,26 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from lookalike.cache.images import ImageCache
+from lookalike.cache.run_data import open_run_data, read_run_split
 from lookalike.console import note
-from lookalike.data.cache.images import ImageCache
-from lookalike.data.cases.stack import CaseInput
-from lookalike.data.checks.leaks import leaked_queries
+from lookalike.data.cases import CaseInput
 from lookalike.data.dataset import Dataset
-from lookalike.data.folds import deal_folds
 from lookalike.data.labels.text import folded
-from lookalike.data.run_data import open_run_data, read_run_split
+from lookalike.data.leaks import leaked_queries
 from lookalike.data.sampling import at_most
 from lookalike.data.split_file import read_split
+from lookalike.data.splits import deal_folds
 from lookalike.errors import LookalikeError, Message, some_of
 from lookalike.evaluation.reliability import useless_model_notes
-from lookalike.gallery.answer import Answer
-from lookalike.gallery.prediction import Predictor
 from lookalike.inference.description import MOST_CLASSES_TO_PREDICT, MOST_IMAGES_FOR_A_PREDICTOR
 from lookalike.inference.encoded import Encoded
 from lookalike.inference.encoder import Encoder
-from lookalike.metrics.answer_kinds import answers_of
-from lookalike.metrics.answers import Answers
+from lookalike.metrics.predictions import Answers, answers_of
+from lookalike.prediction.answer import Answer
+from lookalike.prediction.predictor import Predictor
 from lookalike.storage.cache import Cache
-from lookalike.storage.run_caches import cache_of
-from lookalike.storage.run_folder import RunFolder
+from lookalike.storage.run_folder import RunFolder, cache_of
 
 if TYPE_CHECKING:
     from lookalike.gallery.filters import Filters
@@ -113,7 +111,7 @@ class RunPredictor:
 
     def _with_groups(self, stored: Predictor, file: Path) -> Predictor:
         """Upgrade a predictor of 0.2.0 from the run's split. Its probabilities stay, and no image is read."""
-        from lookalike.planning.config import read_config  # Imported late, since planning loads PyTorch.
+        from lookalike.config.settings import read_config  # Imported late, since planning loads PyTorch.
 
         dataset = read_run_split(self._run)
         if not dataset.cases:
@@ -143,7 +141,7 @@ class RunPredictor:
         return Filters(EditedGallery(self._run, self._encoder.identity))
 
     def _fit(self) -> Predictor:
-        from lookalike.planning.config import read_config  # Imported late, since planning loads PyTorch.
+        from lookalike.config.settings import read_config  # Imported late, since planning loads PyTorch.
 
         if len(self.classes) > MOST_CLASSES_TO_PREDICT:
             limit = (

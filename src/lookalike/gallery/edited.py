@@ -1,19 +1,35 @@
-"""A gallery as its readers see it: with the labels that users gave in place of the stored ones."""
+"""A gallery with the users' label edits applied, and its labels as a table to train on."""
 
+import tomllib
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from lancedb.expr import Expr, col
 
-from lookalike.console import warn
-from lookalike.gallery.case import GalleryCase
-from lookalike.gallery.memo import Memo
-from lookalike.gallery.store import Gallery
+from lookalike.console import muted, warn
+from lookalike.data.cases import as_case_files
+from lookalike.data.class_names import ClassNames
+from lookalike.data.joining import SERIES
+from lookalike.data.reading import read_dataset
+from lookalike.data.settings import DataSettings
+from lookalike.data.split_file import read_split
+from lookalike.data.tables.ids import spelling_key
+from lookalike.errors import LookalikeError
+from lookalike.gallery.maintenance import Memo
+from lookalike.gallery.store import Gallery, GalleryCase
+from lookalike.inference.description import Description
+from lookalike.io.tables import column_key
 from lookalike.storage.label_log import LabelLog
 from lookalike.storage.run_folder import RunFolder
+from lookalike.storage.spreadsheet import csv_text
+
+# --- A gallery as its readers see it: with the labels that users gave in place of the stored ones.
 
 
 class EditedGallery(Gallery):
@@ -96,3 +112,85 @@ def watching_edits(run: RunFolder, model: str) -> Iterator[None]:
         )
     if overruled := {digest for digest, label in after - before if label not in ("", edits[digest])}:
         warn(f"The data give {len(overruled):,} pictures another label than their edits do. The edits still count.")
+
+
+# --- A run's cases with their current labels, as a table to train on.
+
+# A table's reader gives these a meaning.
+_OWN_COLUMNS = ("path", "label", "group", "split", "case", SERIES, "edited", "columns")
+
+
+@dataclass(frozen=True)
+class LabelTable:
+    rows: list[dict[str, Any]]
+    """One for each file."""
+    flags: list[str]
+    """What `run` needs to read it as the run read its own data, with the same split and privacy."""
+    strays: int
+    """How many edited pictures the run no longer has."""
+
+    @property
+    def text(self) -> str:
+        return csv_text(self.rows, ["path", "label"], is_input=True)
+
+
+def label_table(run: RunFolder, gallery: EditedGallery, model: Description) -> LabelTable:
+    """The held-out images are in it too, since a gallery has only the training split."""
+    cases, edits, samples = {case.path: case for case in gallery.cases()}, gallery.log.labels(), read_split(run.split)
+    settings = DataSettings(**tomllib.loads(run.config.read_text(encoding="utf-8"))["data"])
+    held_out = [one for one in samples.cases if one.split in ("val", "test") and str(one.path) not in cases]
+    cells = _kept_cells(run, settings) if held_out else {}
+    for one in held_out:
+        label, columns = edits.get(one.digest, one.label), cells.get(one.path, {})
+        cases[str(one.path)] = GalleryCase(
+            str(one.path), label, one.group, one.digest, columns=columns, images=one.images
+        )
+    has_groups = any(case.group for case in cases.values())
+    has_cases = bool(cases) and all(case.images for case in cases.values())
+    kept = {name: f"kept_{name}" if column_key(name) in _OWN_COLUMNS else name for name in gallery.kept_columns()}
+    is_by_column = has_cases and (model.cases.by or "").casefold() != SERIES
+    spellings = {spelling_key(name): name for name in model.classes}
+
+    def in_one_spelling(label: str) -> str:
+        return model.label_kind.respelt(label, lambda name: spellings.setdefault(spelling_key(name), name))
+
+    rows = [
+        {"path": str(file), "label": in_one_spelling(case.label)}
+        | ({"group": case.group} if has_groups else {})
+        | ({"case": number} if is_by_column else {})
+        | {"edited": case.picture in edits}
+        | {title: case.columns.get(name, "") for name, title in kept.items()}
+        for number, (_, case) in enumerate(sorted(cases.items()), 1)
+        for file in as_case_files(case.input).members
+    ]
+    flags = {
+        # A kept column of the old labels must not be taken for the edited ones by --start-from.
+        "--label": "label" * (column_key(settings.label or "") in map(column_key, kept.values())),
+        **model.label_kind.flags(),
+        "--case": ("case" if is_by_column else SERIES) if has_cases else "none" * settings.has_no_cases,
+        "--tile-size": str(settings.tile_size or ""),
+        "--microns-per-pixel": str(settings.microns_per_pixel or ""),
+        "--window": ",".join(f"{value:g}" for value in model.views.window or ()),
+        "--group": "none" if settings.has_no_groups else "group" * has_groups,
+        "--keep-columns": ",".join(kept.values()),
+        "--split-from": str(run.path) * any(one.split in ("val", "test") for one in samples.cases),
+    }
+    if names := ClassNames.read(run.model).of(model.classes):
+        flags["--class-names"] = ",".join(f"{label}={name}" for label, name in names.items())
+    # A value such as the lung window's -600,1500 would be taken for a flag if it stood alone.
+    words = [[f"{flag}={value}"] if value.startswith("-") else [flag, value] for flag, value in flags.items() if value]
+    strays = len(edits.keys() - {case.picture for case in cases.values()})
+    return LabelTable(rows, [*chain.from_iterable(words), *["--hide-names"] * run.hides_names], strays)
+
+
+def _kept_cells(run: RunFolder, settings: DataSettings) -> dict[Path, dict[str, str]]:
+    """The kept columns of the run's own table, since the gallery lacks those of the held-out images."""
+    # The data may still list withdrawn images, which must not be read again.
+    if not settings.keep_columns or run.read_manifest().withdrawn:
+        return {}
+    try:
+        with muted():
+            return read_dataset(settings).kept
+    except LookalikeError as error:
+        warn(f"The kept columns stay blank for the validation and test images. {error}")
+        return {}

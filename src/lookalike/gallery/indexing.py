@@ -7,30 +7,28 @@ from pathlib import Path
 
 import numpy as np
 
+from lookalike.cache.images import images_of
+from lookalike.cache.run_data import open_run_data
+from lookalike.cache.survey import survey
+from lookalike.checks.duplicates import held_out_among, is_held_out
 from lookalike.console import muted, note, warn
-from lookalike.data.cache.images import images_of
-from lookalike.data.cache.survey import survey
 from lookalike.data.dataset import Dataset
-from lookalike.data.held_out import held_out_among, is_held_out
-from lookalike.data.images.files import absolute
-from lookalike.data.images.pictures import as_jpeg
-from lookalike.data.label_checks import as_the_models
 from lookalike.data.patients import key_mark
-from lookalike.data.reading import is_plain_folder, read_dataset, read_unlabelled
-from lookalike.data.run_data import open_run_data
+from lookalike.data.reading import as_the_models, is_plain_folder, read_dataset, read_unlabelled
 from lookalike.data.settings import DataSettings
 from lookalike.data.split_file import split_samples
 from lookalike.errors import LookalikeError, some_of
-from lookalike.gallery import listing, validation
-from lookalike.gallery.case import GalleryCase
+from lookalike.gallery import updating, upkeep
 from lookalike.gallery.edited import watching_edits
-from lookalike.gallery.erasure import erase
-from lookalike.gallery.hard_links import require_hard_links
+from lookalike.gallery.maintenance import require_hard_links
+from lookalike.gallery.removal import erase
 from lookalike.gallery.stale import renew_if_stale
-from lookalike.gallery.store import Gallery
+from lookalike.gallery.store import Gallery, GalleryCase
 from lookalike.gallery.updating import Changes, Update, Watch, transactions
 from lookalike.gallery.upkeep import build_index
 from lookalike.inference.encoder import Encoder
+from lookalike.io.files import absolute
+from lookalike.io.pictures import as_jpeg
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder, locked
 
@@ -67,10 +65,10 @@ def index_dataset(
         stored = [] if update.gallery is None else update.gallery.spellings()
         # The split also has the groups of the held-out images, which the gallery lacks.
         of_split = [GalleryCase("", group=group) for group in {sample.group for sample in split_samples(run.split)}]
-        listed = listing.in_known_spelling(listing.cases_of(dataset, source), [*stored, *of_split], classes, kind)
+        listed = updating.in_known_spelling(updating.cases_of(dataset, source), [*stored, *of_split], classes, kind)
         _refuse_another_key(listed, stored)
         if is_plain_folder(source):
-            listed = listing.without_doubtful_labels(listed, classes | {case.label for case in stored}, folder_labels)
+            listed = updating.without_doubtful_labels(listed, classes | {case.label for case in stored}, folder_labels)
         held_out = _held_out(run, dataset, update.gallery, encoder, Cache(cache_dir)) if keeps_out_held_out else set()
         update.apply([case for case in listed if case.path not in held_out], watch)
         pruned = update.prune(listed, source) if prune else []
@@ -167,7 +165,7 @@ def index_training_split(run: RunFolder, encoder: Encoder, settings: DataSetting
         )
         copies = held_out_among(unlabelled, own, encoder.views.settings.window, cache)
         rows = np.flatnonzero([not is_held_out(one) and one.path not in copies for one in dataset.cases])
-    cases = listing.cases_of(dataset, absolute(settings.source))
+    cases = updating.cases_of(dataset, absolute(settings.source))
     encoded = encoder.encode_rows(images, rows, cache)
     with locked(run.path, wait=True):
         gallery = Gallery.open_or_create(run.gallery, encoder.identity, encoded)
@@ -176,8 +174,6 @@ def index_training_split(run: RunFolder, encoder: Encoder, settings: DataSetting
             previews = [as_jpeg(images[row]) for row in rows[part]]
             gallery.put([cases[row] for row in rows[part]], encoded[part], previews, are_new=are_new)
         if len(val := dataset.rows("val")):
-            val = val[validation.chosen(len(val))]
-            validation.keep(
-                run, encoder.encode_rows(images, val, cache).appearances, [cases[row].digest for row in val]
-            )
+            val = val[upkeep.chosen(len(val))]
+            upkeep.keep(run, encoder.encode_rows(images, val, cache).appearances, [cases[row].digest for row in val])
         build_index(gallery, run, encoder)

@@ -1,25 +1,160 @@
-"""Labelling a gallery's cases: edits and their undoing, doubts to review, and what to label next."""
+"""Labelling a gallery's cases: edits, their undoing, doubtful labels, and which cases to label next."""
 
 import csv
+import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from unicodedata import category, normalize
 
+import numpy as np
 from lancedb.expr import col
 
+from lookalike.data.labels import LabelKind
+from lookalike.data.labels.text import NO_FINDING
+from lookalike.data.settings import DataSettings
 from lookalike.data.split_file import split_samples
+from lookalike.data.tables.findings import listed_findings, surely_several
+from lookalike.data.tables.ids import spelling_key
+from lookalike.data.tables.reader import SPREADSHEET_ERROR
 from lookalike.errors import LookalikeError, Message
-from lookalike.gallery.case import GalleryCase, NoSuchCase, case_id
-from lookalike.gallery.edited import EditedGallery
-from lookalike.gallery.label_rules import accepted_label
-from lookalike.gallery.label_table import LabelTable, label_table
-from lookalike.gallery.memo import Memo
-from lookalike.gallery.store import matrix
-from lookalike.gallery.suggestions import most_useful
+from lookalike.gallery.edited import EditedGallery, LabelTable, label_table
+from lookalike.gallery.maintenance import Memo
+from lookalike.gallery.store import GalleryCase, NoSuchCase, case_id, matrix
 from lookalike.inference.description import Description
 from lookalike.storage.label_log import Edit
 from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.spreadsheet import read_csv
+
+# --- Which labels the page accepts: those that the table reader gives back unchanged, beside the run's other labels.
+
+_LONGEST_NAME = 200
+
+
+def accepted_label(
+    text: str, kind: LabelKind, of_data: Sequence[str], in_use: Collection[str], earlier: Collection[str]
+) -> str:
+    """The label in the spelling that the run has for it. An empty text gives an empty label.
+
+    Args:
+        text: What the user typed.
+        kind: The kind of the run's labels.
+        of_data: The classes or findings that came from the run's data. The first spelling of each wins.
+        in_use: The labels that cases have now.
+        earlier: The labels of all edits, which an undo may bring back.
+    """
+    if not (text := " ".join(normalize("NFC", text).split())):
+        return ""
+    if max(map(len, text.split("|"))) > _LONGEST_NAME or any(category(one) in ("Cc", "Cs") for one in text):
+        raise LookalikeError(Message(f"A label is plain text of up to {_LONGEST_NAME} characters."))
+    return kind.typed_label(text, _TableRules(of_data, [*of_data, *sorted(kind.named(in_use))], earlier))
+
+
+class _TableRules:
+    """The checks of `TableRules`. A name from the run's data needs none, since the reader has already given it."""
+
+    def __init__(self, of_data: Sequence[str], known: Sequence[str], earlier: Collection[str]) -> None:
+        self._of_data, self._others = set(of_data), {*known, *earlier}
+        self._spellings = {spelling_key(name): name for name in reversed(known)}
+
+    def spelling_of(self, name: str) -> str:
+        if (spelt := self._spellings.setdefault(spelling_key(name), name)) not in self._of_data:
+            _check_name(spelt)
+        return spelt
+
+    def check_class(self, name: str) -> None:
+        if name in self._of_data:
+            return
+        others = self._others - {"", name}
+        if mixtures := sorted(surely_several({name, *others}) - surely_several(others)):
+            raise LookalikeError(
+                Message(
+                    f"With this class, a table would read {mixtures[0]!r} as several findings, since its parts are "
+                    "classes too. Give a mixture a name of its own, such as a_with_b."
+                )
+            )
+
+    def check_findings(self, label: str, names: Iterable[str]) -> None:
+        if new_names := sorted(set(names) - self._of_data):
+            # Two sound names can still read as a list together, as "[a" and "b]" do.
+            for cell in (*new_names, label):
+                _check_finding(cell)
+
+
+def _check_name(name: str) -> None:
+    if not spelling_key(name):
+        raise LookalikeError(Message("That name has only invisible characters. Type it again."))
+    if SPREADSHEET_ERROR.fullmatch(name):
+        raise LookalikeError(Message(f"In a table, {name} is a spreadsheet's error and counts as blank. Rename it."))
+    if name == "set()" or (name[0] in "[({" and name[-1] in "])}"):
+        raise LookalikeError(Message(f"In a table, {name} would be read as a list. Leave out the outer brackets."))
+
+
+def _check_finding(cell: str) -> None:
+    with suppress(LookalikeError):
+        # The second cell keeps the reader from taking findings called 0 and 1 for a column of marks.
+        if listed_findings({cell, NO_FINDING}, DataSettings(source=".", label_separator="|"))[cell] == cell:
+            return
+    raise LookalikeError(
+        Message(
+            f"A table would not give {cell!r} back as it is, but as a number, a list or an unknown value. "
+            f"Choose another name. For a case without findings, say {NO_FINDING}."
+        )
+    )
+
+
+# --- Which unlabelled cases a label would teach most: those that stand for many others which no label covers yet.
+
+# Chosen on validation images, with benchmarks/suggestions.py.
+_DIRECTIONS, _KERNEL_WIDTH, _INVERSE_PENALTY, _RARITY = 64, 0.3, 10, 2
+
+
+def most_useful(vectors: np.ndarray, classes: Sequence[Sequence[str]], count: int) -> list[int]:
+    """Rows of `vectors` (N, D), among those without `classes`. Each is the one that then covers most."""
+    points, is_labelled = _along_main_directions(vectors), np.array([bool(own) for own in classes])
+    candidates = np.flatnonzero(~is_labelled)
+    needs = _needs(points, classes, candidates)
+    kernel = _kernel(points[candidates], points[candidates])
+    covered = _kernel(points[candidates], points[is_labelled]).max(axis=1, initial=0)
+    chosen: list[int] = []
+    for _ in range(min(count, len(candidates))):
+        # A cover only rises, so the kernel can be overwritten.
+        gains = (np.maximum(kernel, covered, out=kernel) @ needs) - covered @ needs
+        gains[chosen] = -np.inf
+        chosen.append(best := int(gains.argmax()))
+        covered = kernel[best].copy()
+    return candidates[chosen].tolist()
+
+
+def _along_main_directions(vectors: np.ndarray) -> np.ndarray:
+    centred = (vectors - vectors.mean(axis=0)).astype(np.float32)
+    points = centred @ np.linalg.eigh(centred.T @ centred)[1][:, -_DIRECTIONS:]
+    return points / np.linalg.norm(points, axis=1, keepdims=True).clip(1e-9)
+
+
+def _kernel(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return np.exp((first @ second.T - 1) / _KERNEL_WIDTH)
+
+
+def _needs(points: np.ndarray, classes: Sequence[Sequence[str]], candidates: np.ndarray) -> np.ndarray:
+    """How much covering each candidate is worth: most if its class is in doubt, and perhaps one with few labels."""
+    from sklearn.linear_model import LogisticRegression
+
+    rows, names = [row for row, own in enumerate(classes) for _ in own], [name for own in classes for name in own]
+    _, numbers, counts = np.unique(names, return_inverse=True, return_counts=True)
+    if len(counts) < 2 or not len(candidates):
+        return np.ones(len(candidates), np.float32)
+    # It warns of slow convergence and of many classes for few labels. Neither matters to a ranking.
+    with warnings.catch_warnings(action="ignore"):
+        probe = LogisticRegression(C=_INVERSE_PENALTY, class_weight="balanced").fit(points[rows], numbers)
+    probabilities = probe.predict_proba(points[candidates])
+    second, first = np.sort(probabilities, axis=1)[:, -2:].T
+    needs = (1 - (first - second)) * (probabilities @ (1 / counts)) ** _RARITY
+    return (needs / needs.max(initial=1e-30)).astype(np.float32)
+
+
+# --- Labelling a gallery's cases: edits and their undoing, doubts to review, and what to label next.
 
 _MOST_SUGGESTED = 100
 _MOST_CANDIDATES, _MOST_LEARNED_FROM = 3000, 2000

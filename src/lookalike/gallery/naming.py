@@ -8,7 +8,7 @@ from unicodedata import normalize
 
 from lookalike.data.dataset import split_named
 from lookalike.data.patients import WORD, key_mark, known_forms, spans_of
-from lookalike.gallery.case import GalleryCase
+from lookalike.gallery.store import GalleryCase
 
 _MEASUREMENT = re.compile(r"[-+]?\d*[.,]\d*[1-9]\d*")
 _WHOLE_NUMBER = re.compile(r"^(\d+)[.,]0+$")

@@ -9,9 +9,8 @@ from lancedb.expr import Expr
 from lancedb.index import IvfSq
 
 from lookalike.console import note
-from lookalike.gallery.case import GalleryCase
-from lookalike.gallery.store import Gallery, matrix, plain_errors
-from lookalike.inference.subspaces import Subspaces
+from lookalike.gallery.store import Gallery, GalleryCase, matrix, plain_errors
+from lookalike.inference.description import Subspaces
 
 FEWEST_CASES_FOR_AN_INDEX = 50_000
 _WANTED_RECALL, _TEST_QUERIES, _TEST_NEIGHBOURS = 0.995, 100, 10

@@ -11,15 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from lancedb.expr import Expr
 
-from lookalike.data.images.slides import box_of
 from lookalike.data.labels import LabelKind
 from lookalike.data.labels.text import folded
-from lookalike.gallery.case import as_unicode
 from lookalike.gallery.filters import Filters
-from lookalike.gallery.memo import Memo
-from lookalike.gallery.store import Gallery, matrix
-from lookalike.metrics.clustering import kmeans
-from lookalike.metrics.projection import MOST_POINTS, placed_among, plane_layout
+from lookalike.gallery.maintenance import Memo
+from lookalike.gallery.store import Gallery, as_unicode, matrix
+from lookalike.io.slides import box_of
+from lookalike.metrics.embedding import MOST_POINTS, kmeans, placed_among, plane_layout
 
 T = TypeVar("T")
 MOST_PLACED = 200_000

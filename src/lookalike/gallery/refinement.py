@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lookalike.errors import LookalikeError, Message
-from lookalike.explain.attribution import Shift
+from lookalike.explain import Shift
 from lookalike.gallery.finder import Finder
 
 MARKS = "marks"

@@ -1,4 +1,4 @@
-"""Searching a gallery by an image, a region of one, or one of its own cases."""
+"""Searching a gallery by an image, a region of an image, or one of the gallery's own cases."""
 
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
@@ -12,28 +12,48 @@ import numpy as np
 from lancedb.expr import Expr
 from PIL import Image
 
-from lookalike.data.images.pictures import Picture
 from lookalike.data.split_file import split_samples
 from lookalike.data.views import Box
 from lookalike.errors import LookalikeError, Message, message_of, some_of, without_names
-from lookalike.explain.attribution import Attribution, Refiner, attribution_of, raw_attributions
-from lookalike.gallery.answer import Answer
-from lookalike.gallery.best_images import best_images
-from lookalike.gallery.case import GalleryCase
+from lookalike.explain import Attribution, Refiner, attribution_of, raw_attributions
 from lookalike.gallery.edited import EditedGallery
-from lookalike.gallery.evidence import ANY_LEVEL, Answering, direction_of
-from lookalike.gallery.familiarity import Familiarity
 from lookalike.gallery.filters import Filters, groups_named
-from lookalike.gallery.finder import Finder, Nearest
-from lookalike.gallery.frames import frames_against_vote
-from lookalike.gallery.in_memory import MOST_FILTERS
-from lookalike.gallery.memo import Memo
+from lookalike.gallery.finder import MOST_FILTERS, Finder, Nearest
+from lookalike.gallery.maintenance import Memo
 from lookalike.gallery.nearest import probes_for
 from lookalike.gallery.refinement import Refinement
 from lookalike.gallery.stale import renew_if_stale
-from lookalike.inference.encoded import Encoded
+from lookalike.gallery.store import GalleryCase
+from lookalike.inference.description import Subspaces
+from lookalike.inference.encoded import Encoded, Parts
 from lookalike.inference.encoder import Encoder
+from lookalike.io.pictures import Picture
+from lookalike.prediction.answer import ANY_LEVEL, Answer, Answering, direction_of
+from lookalike.prediction.frames import frames_against_vote
+from lookalike.prediction.predictor import Familiarity
 from lookalike.storage.run_folder import RunFolder
+
+# --- Which images of a found case a match rests on.
+
+_MOST_NAMED = 5
+
+
+def best_images(
+    case: Path, parts: Parts, query: np.ndarray, subspaces: Subspaces, is_one_image: bool
+) -> list[dict[str, Any]]:
+    """`query` is the vector that was searched by. One image asks for its like, and a case for the largest share."""
+    shares, squares = subspaces.sums(parts.vectors * query), subspaces.sums(parts.vectors**2)
+    similarities = (shares * np.sqrt(np.array(subspaces.weights) / np.maximum(squares, 1e-24))).sum(axis=1)
+    ranks = np.where(squares.any(axis=1), similarities if is_one_image else shares.sum(axis=1), -np.inf)
+    return [
+        parts.described(case, number)
+        | {"share": float(shares[number].sum()), "similarity": float(similarities[number])}
+        for number in np.argsort(-ranks, kind="stable")[:_MOST_NAMED].tolist()
+        if ranks[number] > -np.inf
+    ]
+
+
+# --- Searching a gallery by an image, a region of one, or one of its own cases.
 
 REGIONS_NEED_ONE_IMAGE = "A box or a finding chooses regions of one image. Search by that image."
 _MOST_CLASSES = 10

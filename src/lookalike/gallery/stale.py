@@ -10,24 +10,22 @@ import pyarrow.compute as pc
 from lancedb.expr import col
 
 from lookalike.console import note, progress_bar, warn
-from lookalike.data.cases.joining import as_case_input
-from lookalike.data.cases.stack import CaseFiles, stamp_of
+from lookalike.data.cases import CaseFiles, stamp_of
 from lookalike.data.dataset import NOT_AN_IMAGE, is_no_fault
-from lookalike.data.images.archives import file_of, is_member
-from lookalike.data.images.faults import PassingFault
-from lookalike.data.images.frames import ONE_IMAGE, is_slide, layout_of
-from lookalike.data.images.pictures import Picture, as_jpeg, digest_of
-from lookalike.data.images.reader import READER_VERSION, UnreadableImage
-from lookalike.data.images.slides import is_tile
+from lookalike.data.joining import as_case_input
 from lookalike.errors import LookalikeError, message_of, without_names
-from lookalike.gallery.case import GalleryCase
-from lookalike.gallery.compaction import fragment_rows
-from lookalike.gallery.erasure import erase_cases
-from lookalike.gallery.hard_links import require_hard_links
-from lookalike.gallery.store import Gallery
+from lookalike.gallery.maintenance import fragment_rows, require_hard_links
+from lookalike.gallery.removal import erase_cases
+from lookalike.gallery.store import Gallery, GalleryCase
 from lookalike.gallery.upkeep import build_index
 from lookalike.inference.encoded import Encoded
 from lookalike.inference.encoder import Encoder
+from lookalike.io.archives import file_of, is_member
+from lookalike.io.faults import PassingFault
+from lookalike.io.frames import ONE_IMAGE, is_slide, layout_of
+from lookalike.io.pictures import Picture, as_jpeg, digest_of
+from lookalike.io.reader import READER_VERSION, UnreadableImage
+from lookalike.io.slides import is_tile
 from lookalike.settings import updated
 from lookalike.storage.run_folder import RunFolder, locked
 

@@ -1,4 +1,4 @@
-"""The table of cases, and the notes beside it. Writers hold the run's lock; readers need none."""
+"""The gallery's table of cases, and the notes beside it."""
 
 import hashlib
 import json
@@ -6,6 +6,7 @@ import os
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cache, lru_cache
 from pathlib import Path
@@ -16,14 +17,62 @@ import numpy as np
 import pyarrow as pa
 from lancedb.expr import Expr, col, lit
 
-from lookalike.data.cases.stack import files_of
-from lookalike.data.images.reader import READER_VERSION
+from lookalike.data.cases import CaseFiles, case_input_of, files_of
 from lookalike.data.split_file import being_withdrawn
-from lookalike.errors import LookalikeError
-from lookalike.gallery import compaction
-from lookalike.gallery.case import GalleryCase, NoSuchCase, as_unicode, case_id
+from lookalike.errors import LookalikeError, Message
+from lookalike.gallery import maintenance
 from lookalike.inference.encoded import Encoded, Parts
+from lookalike.io.reader import READER_VERSION
 from lookalike.storage.versions import read_json, write_json
+
+# --- One image of a gallery, or one case of many.
+
+
+class NoSuchCase(LookalikeError):
+    def __init__(self) -> None:
+        super().__init__(Message("The gallery has no such case."))
+
+
+@dataclass(frozen=True, slots=True)
+class GalleryCase:
+    path: str
+    label: str = ""
+    group: str = ""
+    digest: str = ""
+    stamp: str = ""
+    """The file's size and times, by which an unchanged one need not be read again."""
+    sources: frozenset[str] = frozenset()
+    """The folders and tables that list it."""
+    columns: dict[str, str] = field(default_factory=dict)
+    images: str = ""
+    """For a case of many images, `CaseFiles.text`."""
+    reader: int = READER_VERSION
+    """The version of the image reader that its vector and preview came from; 0 for a release before 0.3."""
+
+    @property
+    def input(self) -> Path | CaseFiles:
+        return case_input_of(Path(self.path), self.images)
+
+    @property
+    def id(self) -> str:
+        return case_id(self.path)
+
+    @property
+    def picture(self) -> str:
+        """By which the log of labels knows it."""
+        return self.digest or self.id
+
+
+def case_id(path: str | Path) -> str:
+    return hashlib.sha256(os.fsencode(path)).hexdigest()[:24]
+
+
+def as_unicode(name: str) -> str:
+    """A file's or folder's name may hold bytes that are no text."""
+    return name.encode(errors="replace").decode()
+
+
+# --- The table of cases, and the notes beside it. Writers hold the run's lock; readers need none.
 
 T = TypeVar("T")
 _TABLE, _NOTES = "cases", "gallery.json"
@@ -263,11 +312,11 @@ class Gallery:
         with plain_errors(self.folder):
             if ids:
                 self.table.delete(col("id").isin(ids))
-            compaction.purge(self.table, self._files)
+            maintenance.purge(self.table, self._files)
 
     def compact(self) -> None:
         with plain_errors(self.folder):
-            compaction.compact_if_due(self.table, self._files)
+            maintenance.compact_if_due(self.table, self._files)
 
     def refuse_during_removal(self) -> None:
         """A writer would take the hidden cases for missing ones, and add them again."""

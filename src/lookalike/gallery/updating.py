@@ -1,23 +1,109 @@
-"""Bringing a gallery up to date with a list of cases, a transaction at a time."""
+"""Bringing a gallery up to date with a list of cases, or with files that have moved."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from lookalike.console import progress_bar
-from lookalike.data.cases.stack import files_of
-from lookalike.data.images.archives import file_of
-from lookalike.data.images.pictures import Picture, as_jpeg
-from lookalike.data.images.reader import READER_VERSION
-from lookalike.gallery import listing
-from lookalike.gallery.case import GalleryCase
-from lookalike.gallery.compaction import fragment_rows
+from lookalike.console import note, progress_bar
+from lookalike.data.cases import files_of, stamp_of
+from lookalike.data.dataset import Dataset
+from lookalike.data.labels import LabelKind
+from lookalike.data.labels.text import folded
+from lookalike.data.patients import key_mark, known_forms
+from lookalike.data.split_file import Move
+from lookalike.data.tables.ids import spelling_key
+from lookalike.errors import some_of
+from lookalike.gallery.maintenance import fragment_rows
 from lookalike.gallery.stale import renew
-from lookalike.gallery.store import Gallery
+from lookalike.gallery.store import Gallery, GalleryCase
 from lookalike.inference.encoded import Encoded
 from lookalike.inference.encoder import Encoder
+from lookalike.io.archives import file_of
+from lookalike.io.pictures import Picture, as_jpeg
+from lookalike.io.reader import READER_VERSION
+from lookalike.io.tables import column_key
 from lookalike.storage.run_folder import RunFolder
+
+# --- The cases that a folder or table lists, reconciled with those that a gallery has.
+
+
+def cases_of(dataset: Dataset, source: Path) -> list[GalleryCase]:
+    sources = frozenset([str(source)])
+    return [
+        GalleryCase(
+            str(one.path),
+            one.label,
+            one.group,
+            one.digest,
+            str(stamp_of(one.input)),
+            sources,
+            dataset.kept.get(one.path, {}),
+            one.images,
+        )
+        for one in dataset.cases
+    ]
+
+
+def in_known_spelling(
+    cases: list[GalleryCase], stored: Iterable[GalleryCase], classes: Iterable[str], kind: LabelKind
+) -> list[GalleryCase]:
+    """So that `Age` in one table and `age` in another are one column, and likewise for labels and groups."""
+    stored = list(stored)
+    labels = {spelling_key(label): label for label in [*sorted(kind.named(case.label for case in stored)), *classes]}
+    groups = {folded(case.group): case.group for case in stored}
+    forms = known_forms((case.group for case in cases), (case.group for case in stored))
+    groups |= {folded(group): form for group, form in forms.items()}
+    columns = {column_key(name): name for case in stored[:1] for name in case.columns}
+    return [
+        replace(
+            case,
+            label=kind.respelt(case.label, lambda name: labels.setdefault(spelling_key(name), name)),
+            group=groups.setdefault(folded(case.group), case.group),
+            columns={
+                columns.get(column_key(name), name): forms.get(value, value) if key_mark(value) else value
+                for name, value in case.columns.items()
+            },
+        )
+        for case in cases
+    ]
+
+
+def without_doubtful_labels(cases: list[GalleryCase], known: set[str], wanted: bool | None) -> list[GalleryCase]:
+    """A folder may be named after a patient, so unless the user says otherwise only known classes become labels."""
+    doubtful = {case.label for case in cases} - {""} - (known if wanted is None else set())
+    if wanted or not doubtful:
+        return cases
+    if wanted is None:
+        note(f"No known class, so no label without --folder-labels: {some_of(sorted(doubtful))}.")
+    return [replace(case, label="") if case.label in doubtful else case for case in cases]
+
+
+def updated(old: GalleryCase, new: GalleryCase, mirrors: bool = False) -> GalleryCase:
+    """What the data do not say about an image stays as it was, unless the gallery `mirrors` them."""
+    label, group = (new.label, new.group) if mirrors else (new.label or old.label, new.group or old.group)
+    return replace(
+        new,
+        label=label,
+        group=group,
+        digest=old.digest,
+        reader=old.reader,
+        sources=old.sources | new.sources,
+        columns=old.columns | new.columns,
+    )
+
+
+def no_longer_listed(unlisted: Iterable[GalleryCase], source: Path) -> list[GalleryCase]:
+    """Those that have left this source, each with the sources that still hold it. A deleted file has none."""
+    left = []
+    for case in unlisted:
+        if str(source) in case.sources or Path(case.path).is_relative_to(source):
+            others = case.sources - {str(source)} if file_of(Path(case.path)).exists() else frozenset()
+            left.append(replace(case, sources=others))
+    return left
+
+
+# --- Bringing a gallery up to date with a list of cases, a transaction at a time.
 
 CASES_IN_A_TRANSACTION, _CASES_IN_A_WATCHED_START = 512, 32
 _MOST_LOOKED_UP = 20_000
@@ -39,7 +125,7 @@ class Update:
     def __init__(
         self, run: RunFolder, encoder: Encoder, skipped: dict[str, str], dry_run: bool, mirrors: bool = False
     ) -> None:
-        self._updated = partial(listing.updated, mirrors=mirrors)
+        self._updated = partial(updated, mirrors=mirrors)
         self._run, self._encoder, self._skipped, self._dry_run = run, encoder, skipped, dry_run
         self._model, self.changes = encoder.identity, Changes()
         self.gallery = Gallery(run.gallery, self._model) if Gallery.exists(run.gallery) else None
@@ -77,7 +163,7 @@ class Update:
             return []
         present = self._moved.union(case.path for case in listed)
         stored = {case.path: case for case in self.gallery.each_case() if case.path not in present}
-        left = listing.no_longer_listed(stored.values(), source)
+        left = no_longer_listed(stored.values(), source)
         staying = [] if self._dry_run else [case for case in left if case.sources and case != stored[case.path]]
         for part in transactions(len(staying), self._count()):
             self.gallery.put(staying[part], *self.gallery.contents([case.id for case in staying[part]]))
@@ -178,3 +264,22 @@ def transactions(count: int, gallery_size: int, first: int = CASES_IN_A_TRANSACT
     largest, start = min(CASES_IN_A_TRANSACTION, fragment_rows(gallery_size)), 0
     while start < count:
         yield slice(start, start := start + min(largest, max(first, start)))
+
+
+# --- Telling a gallery that its cases' files have moved.
+
+
+def move_cases(gallery: Gallery, move: Move) -> int:
+    """Returns how many moved. They lose their stamps, so that the next `index` checks their content."""
+    stored = {case.path: case for case in gallery.cases()}
+    moving: list[tuple[str, GalleryCase]] = []
+    for case in stored.values():
+        if (path := str(move.image(case.path, case.digest))) != case.path:
+            moved = replace(case, path=path, stamp="", sources=frozenset(str(move(one)) for one in case.sources))
+            # The new place may have been indexed already, and then what was said of it there counts.
+            if (there := stored.get(path, moved)).digest == case.digest:
+                moving.append((case.id, updated(moved, there)))
+    for part in transactions(len(moving), len(stored)):
+        ids, cases = zip(*moving[part], strict=True)
+        gallery.put(cases, *gallery.contents(ids), replaced=ids)
+    return len(moving)

@@ -6,8 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from lookalike.inference.description import Description
-from lookalike.inference.subspaces import Subspaces
+from lookalike.inference.description import Description, Subspaces
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from lookalike.data.images.files import absolute
-from lookalike.data.images.slides import box_of
+from lookalike.io.files import absolute
+from lookalike.io.slides import box_of
 
 
 @dataclass(frozen=True)

@@ -15,21 +15,17 @@ from typing import Self, cast
 import numpy as np
 from PIL import Image
 
+from lookalike.cache.images import ImageCache
 from lookalike.console import progress_bar, warn
-from lookalike.data.batches import read_pictures
-from lookalike.data.cache.images import ImageCache
-from lookalike.data.cases.contents import CaseImages, Part, open_case
-from lookalike.data.cases.stack import CaseFiles, CaseInput, as_case_files
+from lookalike.data.cases import CaseFiles, CaseImages, CaseInput, Part, as_case_files, open_case
 from lookalike.data.dataset import Dataset
-from lookalike.data.images.held import AnyImage, whole_image
-from lookalike.data.images.pictures import Picture, read_picture
-from lookalike.data.images.reader import READER_VERSION, UnreadableImage
-from lookalike.data.views import Views
+from lookalike.data.views import Views, read_pictures
 from lookalike.errors import Message
 from lookalike.inference.backend import Backend, ImageOutputs
-from lookalike.inference.description import Description
+from lookalike.inference.description import Description, Subspaces
 from lookalike.inference.encoded import Encoded, Parts
-from lookalike.inference.subspaces import Subspaces
+from lookalike.io.pictures import Picture, read_picture
+from lookalike.io.reader import READER_VERSION, AnyImage, UnreadableImage, whole_image
 from lookalike.storage.cache import Cache, key_of
 from lookalike.storage.records import Records
 

@@ -1,22 +1,143 @@
-"""Scoring a set of embeddings against itself."""
+"""`lookalike.score`: the metrics of embeddings that were made elsewhere."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
 
 from lookalike.console import warn
 from lookalike.data.dataset import group_codes
-from lookalike.data.labels import Classes, LabelKind
+from lookalike.data.labels import Classes, Findings, Grades, LabelKind
+from lookalike.data.labels.grades import checked_grades
+from lookalike.data.settings import DataSettings
+from lookalike.data.tables.findings import listed_findings, lists_findings, marked_findings
 from lookalike.errors import LookalikeError, some_of
-from lookalike.metrics.answers import Answers
-from lookalike.metrics.arguments import as_column, as_vectors
-from lookalike.metrics.clustering import kmeans
+from lookalike.io.tables import cell_text
+from lookalike.metrics.embedding import kmeans, spectral_decay
 from lookalike.metrics.intervals import Metrics
-from lookalike.metrics.label_arguments import as_labels
+from lookalike.metrics.predictions import Answers
 from lookalike.metrics.retrieval import Embedded, chance_metrics, own_group_first, retrieve
-from lookalike.metrics.spectrum import spectral_decay
 from lookalike.metrics.summary import Summary
+
+# --- Embeddings, labels and groups as callers hold them, as plain values. Neither torch nor pandas is imported.
+
+
+def as_vectors(vectors: Any) -> np.ndarray:
+    """float32, and (N, D) if they have a row for each image."""
+    try:
+        array = _as_array(vectors)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise LookalikeError(f"The embeddings are not an array of numbers, with one row per image: {error}.") from error
+    # A loop that embeds one image at a time gives rows of shape (1, D).
+    return array[:, 0] if array.ndim == 3 and array.shape[1] == 1 else array
+
+
+def as_column(values: Any, what: str) -> list[Any]:
+    """A hashable value for each image, by position. A missing one is None."""
+    if isinstance(values, str | bytes | Mapping | Set) or not isinstance(values, Iterable):
+        raise LookalikeError(f"The {what} are a {type(values).__name__}. Give a list, with one for each image in turn.")
+    if hasattr(values, "columns"):  # Iterating over a data frame gives its titles.
+        values = np.asarray(values, dtype=object)
+    rows = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(rows, Iterable) or isinstance(rows, str):
+        raise LookalikeError(f"The {what} are a single value. Give a list, with one for each image in turn.")
+    column = [_as_value(row, what) for row in rows]
+    # As in a table, 7, 7.0 and "7" are then one.
+    return list(map(_as_text, column)) if len({_sort_of(one) for one in column if one is not None}) > 1 else column
+
+
+def _as_array(values: Any) -> np.ndarray:
+    if hasattr(values, "detach"):  # NumPy takes no tensor that needs gradients, is bfloat16 or lies on a GPU.
+        return values.detach().cpu().float().numpy()
+    if np.ma.isMaskedArray(values):
+        return np.ma.filled(values.astype(np.float32), np.nan)
+    holds_rows = getattr(values, "ndim", None) == 1 and getattr(values, "dtype", None) == np.dtype(object)
+    if holds_rows or (isinstance(values, Iterable) and not hasattr(values, "shape") and not isinstance(values, str)):
+        values = [_as_array(row) if hasattr(row, "detach") or np.ma.isMaskedArray(row) else row for row in values]
+    return np.asarray(values, dtype=np.float32)
+
+
+def _as_value(value: Any, what: str) -> Any:
+    if hasattr(value, "tolist"):  # Tensors hash by identity, so equal ones would not match.
+        value = value.tolist()
+    if isinstance(value, list | tuple) and len(value) == 1:
+        return _as_value(value[0], what)
+    if isinstance(value, tuple) and what == "groups":  # Such as a hospital and its patient.
+        parts = tuple(_as_value(part, what) for part in value)
+        return None if all(part is None for part in parts) else parts
+    if isinstance(value, list | tuple | Mapping | Set):
+        raise LookalikeError(
+            f"A row of the {what} holds {len(value)} values. Give one for each image: join batches, "
+            "choose one column, or take the argmax of one-hot rows."
+        )
+    if isinstance(value, bytes):
+        value = value.decode(errors="backslashreplace")
+    return None if is_missing(value) else value
+
+
+def is_missing(value: Any) -> bool:
+    try:
+        return not value.strip() if isinstance(value, str) else value is None or bool(value != value)
+    except TypeError:  # pandas' NA is neither equal nor unequal to itself.
+        return True
+
+
+def _sort_of(value: Any) -> type:
+    return float if isinstance(value, int | float) else str if isinstance(value, str) else type(value)
+
+
+def _as_text(value: Any) -> str | None:
+    return None if value is None else str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+# --- Findings and grades as callers of `score` hold them. They are read as a table's would be.
+
+
+def as_labels(labels: Any, grades: Iterable[Any] | str | None, separator: str | None) -> tuple[Any, LabelKind]:
+    """Several findings become a text for each image. All other labels stay as they are."""
+    if grades is not None:
+        if separator:
+            raise LookalikeError("grades order one class for each image, so leave out label_separator.")
+        return labels, Grades(checked_grades(grades))
+    labels = list(labels) if isinstance(labels, Iterator) else labels
+    titles, settings = getattr(labels, "columns", None), DataSettings(source="", label_separator=separator)
+    table = labels if titles is None else np.asarray(labels, dtype=object)
+    rows = table.tolist() if hasattr(table, "tolist") else table
+    if not isinstance(rows, list | tuple):
+        return labels, Classes()
+    rows = [row.tolist() if hasattr(row, "tolist") else row for row in rows]
+    if _are_marks(rows):
+        names = list(map(str, range(len(rows[0])) if titles is None else titles))
+        marks = ({name: None if is_missing(one) else one for name, one in zip(names, row, strict=True)} for row in rows)
+        return [marked_findings(own, settings) or None for own in marks], Findings()
+    cells = ["" if is_missing(row) else cell_text(row) for row in rows]
+    if separator or _are_findings(rows, set(cells)):
+        texts = listed_findings(set(cells), settings)
+        return [texts[cell] or None for cell in cells], Findings()
+    if any("|" in cell for cell in cells):
+        warn('Each label counts as one class. If bars part several findings, pass label_separator="|".')
+    return labels, Classes()
+
+
+def _are_marks(rows: list[Any]) -> bool:
+    """Columns of 1, 0 and -1, of which some row has several 1s."""
+    if not all(isinstance(row, list | tuple) and len(row) == len(rows[0]) for row in rows):
+        return False
+    values = [[one for one in row if not is_missing(one)] for row in rows]
+    return all(one in (-1, 0, 1) for row in values for one in row) and any(row.count(1) > 1 for row in values)
+
+
+def _are_findings(rows: list[Any], cells: set[str]) -> bool:
+    """A bar may also join a site and a class. Rows of numbers that are all of one length may be anything."""
+    if not lists_findings(cells):
+        return False
+    if joined := [cell for cell in cells if "|" in cell]:
+        return any(part.strip() in cells for cell in joined for part in cell.split("|"))
+    lists = [row for row in rows if isinstance(row, list | tuple | Set)]
+    return len(set(map(len, lists))) != 1 or all(isinstance(one, str) for row in lists for one in row)
+
+
+# --- Scoring a set of embeddings against itself.
 
 # What a missing label becomes in a NumPy array of text. Anything else can hold NaN itself, so there they are names.
 _MISSING_AS_TEXT = ("nan", "<NA>", "NaT")

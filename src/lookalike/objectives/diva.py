@@ -1,5 +1,6 @@
-"""DiVA: a task for each subspace, decorrelated from the discriminative one."""
+"""DiVA: a task for each subspace, decorrelated from the discriminative subspace."""
 
+import copy
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -10,15 +11,89 @@ from torch import Tensor, nn
 
 from lookalike.data.labels import LabelKind
 from lookalike.errors import LookalikeError
-from lookalike.models.trainable_stages import Output, TrainableStages
-from lookalike.objectives import mining
+from lookalike.networks.stages import Output, TrainableStages
+from lookalike.objectives import losses
 from lookalike.objectives.base import OBJECTIVES, Batch, Objective, ObjectiveContext, TrainingSet
-from lookalike.objectives.dance import Memory, contrastive_estimation
-from lookalike.objectives.decorrelation import Correlation
-from lookalike.objectives.metric import LossOptions, own_group
+from lookalike.objectives.losses import distances, log_inverse_density
 from lookalike.objectives.mined_loss import MinedLoss, batch_classes, build_own_loss
 from lookalike.objectives.self_supervised import TASKS, SelfSupervised
+from lookalike.objectives.supervised import LossOptions, own_group
 from lookalike.settings import updated
+
+# --- DiVA's sample-specific task: tell another view of an image from a queue of other images.
+
+_FARTHEST = 1.4
+
+
+def contrastive_estimation(
+    anchors: Tensor, keys: Tensor, queue: Tensor, temperature: float, weighted: bool, capped: bool = True
+) -> Tensor:
+    """DiVA eq. 6 if `weighted`, else eq. 5, both with the positive in the denominator. (B, D), (B, D) and (Q, D).
+
+    `capped` weights have a mean of 1 before they are cut at λ = 1. A higher λ would make spreading out cost more than
+    staying collapsed. Otherwise they sum to 1, as in the released code, and collapse costs no more than perfection.
+    """
+    negatives = anchors @ queue.T
+    if weighted:
+        distance = distances(anchors.detach(), queue)
+        near = distance <= _FARTHEST
+        # Normalised over the queue. The fill is finite, so that a row with no near entry gives zeros, not NaN.
+        log_weights = log_inverse_density(distance, anchors.shape[1]).masked_fill(~near, -1e30)
+        weights = log_weights.softmax(dim=1) * near
+        negatives = negatives * ((len(queue) * weights).clamp(max=1) if capped else weights)
+    logits = torch.cat([(anchors * keys).sum(dim=1, keepdim=True), negatives], dim=1) / temperature
+    return -logits.log_softmax(dim=1)[:, 0].mean()
+
+
+class Memory(nn.Module):
+    """A running average of the network, and a queue of its latest embeddings."""
+
+    def __init__(self, trainable: TrainableStages, dim: int, length: int, momentum: float) -> None:
+        super().__init__()
+        self.network = copy.deepcopy(trainable).requires_grad_(False).eval()
+        self._momentum = momentum
+        self.queue: Tensor
+        self.register_buffer("queue", torch.zeros(length, dim))
+
+    def train(self, mode: bool = True) -> "Memory":
+        return super().train(False)
+
+    def push(self, keys: Tensor) -> None:
+        self.queue = torch.cat([self.queue, keys])[-len(self.queue) :]
+
+    @torch.no_grad()
+    def follow(self, trainable: TrainableStages) -> None:
+        for own, trained in zip(self.network.parameters(), trainable.parameters(), strict=True):
+            own.lerp_(trained, 1 - self._momentum)
+        # BatchNorm's statistics are copied: where they train, stale ones would not fit the averaged weights.
+        for buffer, current in zip(self.network.buffers(), trainable.buffers(), strict=True):
+            buffer.copy_(current)
+
+
+# --- DiVA's decorrelation of two subspaces, by gradient reversal.
+
+_HIDDEN = 512
+
+
+def reverse_gradient(tensor: Tensor) -> Tensor:
+    """The same values, with the gradient's sign turned."""
+    return 2 * tensor.detach() - tensor
+
+
+class Correlation(nn.Module):
+    """c of DiVA §3.2. Lowering −c teaches the mapping to raise c and, by the reversal, the subspaces to lower it."""
+
+    def __init__(self, reference_size: int, other_size: int) -> None:
+        super().__init__()
+        self.mapping = nn.Sequential(nn.Linear(other_size, _HIDDEN), nn.ReLU(), nn.Linear(_HIDDEN, reference_size))
+
+    def forward(self, reference: Tensor, other: Tensor) -> Tensor:
+        # A mean over dimensions of a unit mapping, as in the code, which is what the published weights assume.
+        mapped = nn.functional.normalize(self.mapping(reverse_gradient(other)))
+        return (reverse_gradient(reference) * mapped).square().mean()
+
+
+# --- DiVA: a task for each subspace, decorrelated from the discriminative one.
 
 Task = Literal["discriminative", "shared", "intra", "dance", "nce", "rotnet", "deepcluster", "instance"]
 _WITH_A_QUEUE = ("dance", "nce")
@@ -111,9 +186,9 @@ class DivaObjective(Objective):
         if task == "discriminative":
             return self.losses[str(index)](embeddings, relations)
         if task == "shared":
-            return self.losses[str(index)](embeddings, relations, mining.class_shared(embeddings, relations))
+            return self.losses[str(index)](embeddings, relations, losses.class_shared(embeddings, relations))
         if task == "intra":
-            triplets = mining.intra_class(embeddings, relations, batch.images)
+            triplets = losses.intra_class(embeddings, relations, batch.images)
             return self.losses[str(index)](embeddings, relations, triplets)
         if task in TASKS:
             return self.losses[str(index)](batch)

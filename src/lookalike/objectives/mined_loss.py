@@ -8,10 +8,8 @@ from torch import Tensor, nn
 from lookalike.data.sampling import BatchSettings
 from lookalike.errors import LookalikeError
 from lookalike.objectives import pml
-from lookalike.objectives.base import ObjectiveContext
-from lookalike.objectives.losses import LOSSES, TripletBasedLoss
-from lookalike.objectives.mining import MINERS, Triplets
-from lookalike.objectives.relations import Relations
+from lookalike.objectives.base import ObjectiveContext, Relations
+from lookalike.objectives.losses import LOSSES, MINERS, TripletBasedLoss, Triplets
 from lookalike.settings import Table, parse_settings
 
 

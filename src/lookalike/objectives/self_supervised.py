@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize
 
-from lookalike.metrics.clustering import kmeans
+from lookalike.metrics.embedding import kmeans
 from lookalike.objectives.base import Batch, TrainingSet
 
 _PSEUDO_CLASSES, _FEWEST_IMAGES_OF_A_PSEUDO_CLASS = 300, 4

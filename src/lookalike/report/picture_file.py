@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lookalike.data.images.files import absolute
 from lookalike.errors import LookalikeError
+from lookalike.io.files import absolute
 from lookalike.storage.atomic import atomic_path, refuse_existing
 from lookalike.storage.run_folder import MARKER
 

@@ -1,11 +1,51 @@
-"""Metrics as tables of text, for the terminal and the page alike."""
+"""Metrics as tables of text, for the terminal, web pages, Markdown and LaTeX."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from lookalike.metrics.trivial import kind_of
-from lookalike.report.terms import TERMS
+
+# --- What each metric means, in the words that stand under its table. A kind of label may replace some of them.
+
+TERMS = {
+    "accuracy": "Accuracy: how often the likeliest class is the true one.",
+    "balanced_accuracy": "Balanced accuracy: the mean of each class's sensitivity, so that a rare class counts as much "
+    "as a common one.",
+    "auroc": "Macro AUROC: how often an image of a class gets a higher probability for it than another image does, "
+    "as the mean over the classes. Chance is 50.",
+    "calibration_error": "Calibration error: how far the likeliest class's probability lies, on average, from how "
+    "often it is right.",
+    "differential_coverage": "Differential: the classes that cannot be ruled out. It is meant to hold the true one "
+    "90% of the time, for each class.",
+    "unfamiliar_share": "Unfamiliar: unlike the training images, as about 1% of ordinary ones are. Such an image gets "
+    "no answer. That counts as wrong and as negative for every class, and rules no class out.",
+    "sensitivity": "Sensitivity: of the class's images, those that were given it.",
+    "specificity": "Specificity: of all other images, those that were not.",
+    "positive_predictive_value": "PPV: of the images that were given the class, those that have it.",
+    "negative_predictive_value": "NPV: of those that were not, those that do not have it. Both predictive values hold "
+    "only where the classes are as common as here.",
+    "class_auroc": "AUROC: how often an image of the class gets a higher probability for it than another image does.",
+    "coverage": "In the differential: of the class's images, those for which it was not ruled out.",
+    "kappa": "Quadratic kappa: how well the expected grade, rounded, agrees with the true one. A miss by two grades "
+    "counts four times as much as one by one. Chance is 0.",
+    "mean_error": "Mean error: by how many grades it is off, on average.",
+    "ndcg_at_10": "nDCG@10: how relevant the nearest ten are, against the best ten that there are. "
+    "Nearer ones count more.",
+    "recall_at_1": "R@1, R@2, R@4, R@10: how often an image of the query's class is among the nearest 1, 2, 4 or 10.",
+    "balanced_recall_at_1": "Balanced R@1: the mean of each class's R@1.",
+    "map_at_r": "MAP@R: how completely the query's classmates fill the top of the ranking.",
+    "paper_map": "Papers' mAP: their form of MAP@R. It counts the query among its class, so it cannot quite reach 100.",
+    "same_group_recall_at_1": "Own group first: how often another picture of the same patient or lesion is the "
+    "nearest, where there is one. It shows whether neighbours look alike.",
+    "nmi": "NMI, F1: how well clusters of similar images, found without the labels, agree with the classes.",
+    "untrained": "Untrained backbone: the network that training started from.",
+    "own_group_allowed": "The inflated column is shown only because papers often report it.",
+}
+
+
+# --- Metrics as tables of text, for the terminal and the page alike.
 
 METRIC_NAMES = {
     "ndcg_at_10": "nDCG@10",
@@ -164,3 +204,58 @@ def subspace_table(metrics: dict[str, Any]) -> TextTable:
     ]
     header = ["Subspace", "Dimensions", "Weight, %", *(METRIC_NAMES[name] for name in names)]
     return TextTable("Each subspace alone", header, rows)
+
+
+# --- A table as Markdown and as LaTeX, with every name kept as text.
+
+_LATEX = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "±": r"$\pm$",
+    "−": "$-$",
+    "–": "--",
+    "[": "{[}",
+    "]": "{]}",
+} | {character: f"\\{character}" for character in "&%$#_{}"}
+
+
+def markdown_text(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&$])", r"\\\1", " ".join(text.split()))
+
+
+def markdown(table: TextTable) -> str:
+    header, *rows = ([markdown_text(text) for text in row] for row in _texts(table))
+    lines = [header, ["---", *["---:"] * (len(header) - 1)], *rows]
+    body, notes = "".join(f"| {' | '.join(line)} |\n" for line in lines), markdown_text(" ".join(table.notes))
+    return f"**{markdown_text(table.title)}**\n\n{body}" + f"\n{notes}\n" * bool(notes)
+
+
+def latex(table: TextTable, warnings: Sequence[str] = ()) -> str:
+    """It needs the booktabs package. The warnings are inside, so that they go where the table is pasted."""
+    header, *rows = (" & ".join(map(_latex_text, row)) + r" \\" for row in _texts(table))
+    columns = "l" + "r" * (len(table.header) - 1)
+    opening = [
+        r"\begin{table}",
+        r"\centering",
+        rf"\caption{{{_latex_text(table.title)}}}",
+        rf"\begin{{tabular}}{{{columns}}}",
+    ]
+    notes = [
+        rf"\par\smallskip{{\footnotesize\raggedright {_latex_text(text)}\par}}"
+        for text in (" ".join(table.notes), *warnings)
+        if text
+    ]
+    body = [r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}"]
+    return "\n".join([*opening, *body, *notes, r"\end{table}", ""])
+
+
+def _latex_text(text: str) -> str:
+    return "".join(_LATEX.get(character, character) for character in " ".join(text.split()))
+
+
+def _texts(table: TextTable) -> list[list[str]]:
+    return [table.header, *([f"{c.value} ({c.detail})" if c.detail else c.value for c in row] for row in table.rows)]

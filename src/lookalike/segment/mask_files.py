@@ -1,27 +1,82 @@
-"""Writing predicted masks as files, never among the images."""
+"""Writing predicted masks as PNG or NIfTI files, never among the user's images."""
 
+import gzip
 import os
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from scipy.ndimage import minimum_filter
 
-from lookalike.console import note, progress_bar
-from lookalike.data.batches import read_pictures
-from lookalike.data.cases.contents import CaseImages, open_case
-from lookalike.data.cases.stack import CaseFiles, as_case_files
+from lookalike.console import note, progress_bar, warn
+from lookalike.data.cases import CaseFiles, CaseImages, as_case_files, open_case
 from lookalike.data.dataset import Dataset
-from lookalike.data.images.files import MASK_ENDING, is_image, without_suffix
-from lookalike.data.images.reader import UnreadableImage, read_whole
-from lookalike.errors import LookalikeError, some_of
-from lookalike.segment.frames import at_size
-from lookalike.segment.overlay import with_outline
+from lookalike.data.views import batch_size_for, read_pictures
+from lookalike.errors import LookalikeError, Message, some_of
+from lookalike.io.files import MASK_ENDING, is_image, without_suffix
+from lookalike.io.reader import UnreadableImage, read_whole
 from lookalike.segment.segmenter import Segmenter
-from lookalike.segment.volume_masks import write_volume_mask
+from lookalike.segment.unet import at_size
 from lookalike.storage.atomic import atomic_path, private_folder
+
+# --- A volume's mask, slice by slice, as NIfTI in the volume's own geometry.
+
+
+def write_volume_mask(segmenter: Segmenter, stack: CaseFiles, target: Path, probability: Path | None) -> float:
+    """Returns its share of foreground. The time points of one grid lie along a fourth axis."""
+    import nibabel
+
+    contents = open_case(stack)
+    volumes = [volume for _, volume in contents.volumes]
+    grids = {(one.shape, None if one.affine is None else one.affine.round(3).tobytes()) for one in volumes}
+    if len(grids) != 1 or sum(map(len, volumes)) != len(contents.parts):
+        raise UnreadableImage(stack.path, "it is not one grey volume. Part its series with --case series")
+    masks = [np.zeros((*volumes[0].shape, len(volumes)), np.uint8, order="F") for _ in range(1 + bool(probability))]
+    images = ((number, one) for number, one in enumerate(contents.reduced(segmenter.views)) if one is not None)
+    while batch := list(islice(images, batch_size_for(segmenter.views))):
+        for (number, _), small in zip(batch, segmenter.probabilities([image for _, image in batch]), strict=True):
+            volume, (turn, index) = volumes[0], divmod(number, len(volumes[0]))
+            planes = [
+                volume.as_shown(np.moveaxis(own[..., turn], volume.axis, 0)[volume.stored_index(index)])
+                for own in masks
+            ]
+            values = at_size(small, planes[0].shape)
+            for plane, own in zip(planes, (values > segmenter.threshold, np.rint(255 * values)), strict=False):
+                plane[:] = own
+    contents.warn_of_faults()
+    if contents.faults:
+        warn(Message("Its mask has a plane for each slice, but NIfTI spaces them evenly.", [stack.name]))
+    for values, file in zip(masks, (target, probability), strict=False):
+        assert file
+        image = nibabel.Nifti1Image(values if len(volumes) > 1 else values[..., 0], volumes[0].affine)
+        image.header.set_xyzt_units("mm" if volumes[0].affine is not None else None)
+        with (
+            atomic_path(file) as temporary,
+            temporary.open("wb") as stream,
+            gzip.GzipFile("", "wb", 1, stream) as packed,
+        ):
+            image.to_stream(packed)
+    return float(masks[0].mean())
+
+
+# --- A mask drawn on its image.
+
+_COLOUR, _TINT, _PIXELS_PER_LINE_WIDTH = (0, 230, 118), 30, 200
+
+
+def with_outline(image: Image.Image, mask: np.ndarray) -> Image.Image:
+    """A line just inside the mask's edge, and a faint tint to tell inside from outside."""
+    line = max(1, round(max(image.size) / _PIXELS_PER_LINE_WIDTH))
+    inner = minimum_filter(mask, 2 * line + 1, mode="constant", cval=False)
+    opacity = np.where(inner, np.uint8(_TINT), mask * np.uint8(255))
+    return Image.composite(Image.new("RGB", image.size, _COLOUR), image, Image.fromarray(opacity))
+
+
+# --- Writing predicted masks as files, never among the images.
 
 _MASK, _OVERLAY, _PROBABILITY = ".png", "_overlay.png", "_probability.png"
 _VOLUME, _VOLUME_PROBABILITY = ".nii.gz", "_probability.nii.gz"

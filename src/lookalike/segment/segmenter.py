@@ -10,17 +10,15 @@ from PIL import Image
 from safetensors.torch import save
 from torch import Tensor
 
-from lookalike.data.images.pictures import Picture
+from lookalike.config.segmenter import SegmentSettings
 from lookalike.data.views import Views, ViewSettings
 from lookalike.errors import LookalikeError
 from lookalike.inference.description import Architecture
-from lookalike.models.backbones.weights import read_weights
-from lookalike.models.devices import choose_runtime, without_tf32
-from lookalike.models.randomness import seeded
-from lookalike.planning.segmenter import SegmentSettings
-from lookalike.segment.frames import at_size, flips_of, frames_of
+from lookalike.io.pictures import Picture
+from lookalike.networks.backbones.family import read_weights
+from lookalike.networks.devices import choose_runtime, seeded, without_tf32
 from lookalike.segment.simple import SimpleRules
-from lookalike.segment.unet import UNet
+from lookalike.segment.unet import UNet, at_size, flips_of, frames_of
 from lookalike.settings import Settings, parse_settings
 from lookalike.storage.atomic import replacing_folder, write_bytes
 from lookalike.storage.run_folder import RunFolder

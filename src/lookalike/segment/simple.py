@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from lookalike.metrics.overlap import dice
-from lookalike.segment.frames import at_size
+from lookalike.segment.unet import at_size
 from lookalike.settings import Settings
 
 SIMPLE_RULE_NAMES = {"all_foreground": "All foreground", "ellipse": "Centred ellipse", "otsu": "Otsu"}

@@ -12,24 +12,21 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from lookalike.cache.images import ImageCache
+from lookalike.config.segmenter import SHARE_OF_THE_TIME_FOR_MAPS, SegmentSettings
 from lookalike.console import note, warn
-from lookalike.data.cache.images import ImageCache
 from lookalike.data.views import ViewSettings
 from lookalike.errors import LookalikeError
 from lookalike.inference.description import Architecture
 from lookalike.metrics.overlap import THRESHOLDS, dice_by_threshold
-from lookalike.models.devices import Runtime
-from lookalike.models.randomness import seeded
-from lookalike.planning.rules.segmenter import SHARE_OF_THE_TIME_FOR_MAPS
-from lookalike.planning.segmenter import SegmentSettings
-from lookalike.segment.frames import Shape, augmented, frames_of, resized
+from lookalike.networks.devices import Runtime, seeded
 from lookalike.segment.proxies import MapSource, TrueMasks, choose_threshold, dice_curve, maps_until, proxy_masks
 from lookalike.segment.segmenter import Description, Record, Segmenter
 from lookalike.segment.simple import SimpleRules
-from lookalike.segment.unet import UNet
+from lookalike.segment.unet import Shape, UNet, augmented, frames_of, resized
 from lookalike.settings import updated
 from lookalike.training.checkpoint import Checkpoints
-from lookalike.training.history import best_round, steps_of_best
+from lookalike.training.loop import best_round, steps_of_best
 from lookalike.training.supervised import SupervisedLoop
 
 _FEW_STEPS = 150

@@ -7,11 +7,9 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.staticfiles import PathLike, StaticFiles
 
+from lookalike.config.options import DEFAULT_UPLOAD_MB
 from lookalike.errors import LookalikeError
-from lookalike.gallery.case import NoSuchCase
-from lookalike.planning.options import (
-    DEFAULT_UPLOAD_MB,
-)
+from lookalike.gallery.store import NoSuchCase
 from lookalike.server import routes
 from lookalike.server.guard import Guard
 from lookalike.server.service import Service

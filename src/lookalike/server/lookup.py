@@ -7,18 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from lookalike.console import warn
-from lookalike.data.images.reader import UnreadableImage
-from lookalike.data.images.slides import box_of
 from lookalike.errors import LookalikeError, Message, message_of, without_names
-from lookalike.gallery.case import GalleryCase, case_id
-from lookalike.gallery.memo import Memo
+from lookalike.gallery.maintenance import Memo
 from lookalike.gallery.naming import naming_columns
 from lookalike.gallery.overview import name_of
 from lookalike.gallery.refinement import Concept, Refinement
 from lookalike.gallery.search import Searcher, SearchOptions
-from lookalike.gallery.store import Gallery
+from lookalike.gallery.store import Gallery, GalleryCase, case_id
+from lookalike.io.reader import UnreadableImage
+from lookalike.io.slides import box_of
 from lookalike.server import schemas
-from lookalike.storage.reasons import kind_of
+from lookalike.storage.manifest import kind_of
 
 _NO_OPTIONS = {"exclude_case", "more_like", "less_like", "concept", "number", "query_number"}
 

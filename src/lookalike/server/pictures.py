@@ -7,20 +7,18 @@ import numpy as np
 from PIL import Image
 
 from lookalike.api.queries import GalleryFiles, part_of
-from lookalike.data.cases.contents import CaseImages, cover_of, open_case
-from lookalike.data.cases.joining import as_case_input
-from lookalike.data.cases.stack import as_case_files
-from lookalike.data.images.frames import FRAMES, layout_of
-from lookalike.data.images.held import HeldImage
-from lookalike.data.images.pictures import as_jpeg, picture_of
-from lookalike.data.images.reader import DICOM_MARK_ENDS, Size, Source, decode, is_dicom, opened, reading
-from lookalike.data.images.slides import Slide, box_of
-from lookalike.data.images.tones import NAMED_WINDOWS, Window
+from lookalike.data.cases import CaseImages, as_case_files, cover_of, open_case
+from lookalike.data.joining import as_case_input
 from lookalike.errors import LookalikeError, Message
-from lookalike.gallery.case import GalleryCase
-from lookalike.segment.frames import at_size
-from lookalike.segment.overlay import with_outline
+from lookalike.gallery.store import GalleryCase
+from lookalike.io.frames import FRAMES, layout_of
+from lookalike.io.pictures import as_jpeg, picture_of
+from lookalike.io.raster import NAMED_WINDOWS, Window
+from lookalike.io.reader import DICOM_MARK_ENDS, HeldImage, Size, Source, decode, is_dicom, opened, reading
+from lookalike.io.slides import Slide, box_of
+from lookalike.segment.mask_files import with_outline
 from lookalike.segment.segmenter import Segmenter
+from lookalike.segment.unet import at_size
 from lookalike.server import schemas
 from lookalike.server.lookup import Lookup
 
@@ -120,7 +118,7 @@ class Pictures:
         with opened(source) as stream, reading(Path()):
             if not is_dicom(stream.read(DICOM_MARK_ENDS)):
                 return None
-            from lookalike.data.images.dicom.values import range_and_window
+            from lookalike.io.dicom.grey import range_and_window
 
             found = range_and_window(stream)
         return _tones(found[0], self._window or found[1]) if found else None

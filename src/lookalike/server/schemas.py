@@ -2,10 +2,10 @@
 
 from pydantic import BaseModel, ConfigDict, Field, Json
 
-from lookalike.data.images.slides import PixelBox
-from lookalike.data.images.tones import Window
+from lookalike.config.options import DEFAULT_LEVEL
 from lookalike.data.views import Box
-from lookalike.planning.options import DEFAULT_LEVEL
+from lookalike.io.raster import Window
+from lookalike.io.slides import PixelBox
 
 MOST_NEIGHBOURS, DISPLAY_SIDE, LONGEST_SIDE = 200, 900, 2400
 _FILTERS = "Filters such as sex=female or age>=50."

@@ -1,9 +1,9 @@
 """Turns requests to search, predict and explain into queries, and their results into responses."""
 
 from lookalike.api.queries import Queries
-from lookalike.gallery.answer import Answer, rows_of
-from lookalike.gallery.case import GalleryCase
 from lookalike.gallery.search import Result
+from lookalike.gallery.store import GalleryCase
+from lookalike.prediction.answer import Answer, rows_of
 from lookalike.server import schemas
 from lookalike.server.lookup import Lookup
 from lookalike.storage.spreadsheet import csv_text

@@ -9,7 +9,7 @@ from lookalike.api.queries import Queries
 from lookalike.data.class_names import ClassNames
 from lookalike.errors import LookalikeError, Message, some_of
 from lookalike.gallery.labelling import Labelling
-from lookalike.gallery.memo import Memo
+from lookalike.gallery.maintenance import Memo
 from lookalike.gallery.overview import Overview
 from lookalike.gallery.search import Searcher
 from lookalike.segment.segmenter import Segmenter

@@ -12,13 +12,13 @@ import uvicorn
 from PIL import Image
 
 from lookalike.api.model import load, open_searcher
+from lookalike.config.options import DEFAULT_LEVEL, BrowseOptions
 from lookalike.console import note, warn
-from lookalike.data.images.pictures import Picture
 from lookalike.errors import LookalikeError
 from lookalike.gallery.search import SearchOptions
-from lookalike.models.devices import device_for_a_second_thread
-from lookalike.models.saving import holds_model
-from lookalike.planning.options import DEFAULT_LEVEL, BrowseOptions
+from lookalike.io.pictures import Picture
+from lookalike.networks.devices import device_for_a_second_thread
+from lookalike.networks.saving import holds_model
 from lookalike.segment.segmenter import open_segmenter
 from lookalike.server.app import create_app
 from lookalike.server.guard import is_loopback

@@ -6,7 +6,7 @@ from typing import Any
 
 from lookalike.errors import without_names
 from lookalike.settings import merge
-from lookalike.storage.reasons import numbered
+from lookalike.storage.manifest import numbered
 
 Content = dict[str, Any]
 # The settings that release 0.2.0 added, at the values with which release 0.1.0 ran.

@@ -6,10 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
+from lookalike.checks.duplicates import is_held_out
+from lookalike.checks.inspection import Inspection, inspect_dataset
+from lookalike.config.effort import ImageSizeRule
+from lookalike.config.request import method_of, run_of
+from lookalike.config.settings import Config
 from lookalike.console import muted, note
-from lookalike.data.checks.inspection import Inspection, inspect_dataset
 from lookalike.data.dataset import SPLITS, Case, Dataset, Unlabelled, duplicate_sets
-from lookalike.data.held_out import is_held_out
 from lookalike.data.labels import Classes, Labels
 from lookalike.data.patients import with_known_groups
 from lookalike.data.reading import is_plain_folder, read_dataset, read_unlabelled
@@ -17,9 +20,6 @@ from lookalike.data.settings import DataSettings
 from lookalike.data.split_file import read_split
 from lookalike.data.splits import advice_on_found_groups, assign_splits, can_hold_out, check_classes
 from lookalike.errors import some_of
-from lookalike.planning.config import Config
-from lookalike.planning.rules.image_size import ImageSizeRule
-from lookalike.planning.start_from import method_of, run_of
 from lookalike.settings import updated
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder

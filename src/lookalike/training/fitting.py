@@ -1,39 +1,67 @@
-"""Carrying out a plan: the cached features, the training, and the refit if one was asked for. All ranks do this."""
+"""Carrying out a plan on every process: the cached features, the training and any refit."""
 
+import ctypes
+import platform
 import time
-from contextlib import closing, nullcontext
-from dataclasses import asdict, replace
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from lookalike.console import note
-from lookalike.data.cache.images import ImageCache
+from lookalike.cache.images import ImageCache, images_of
+from lookalike.config.budget import MOST_VALIDATED
+from lookalike.config.plan import Plan
+from lookalike.console import muted, note
 from lookalike.data.dataset import Dataset
-from lookalike.data.folds import deal_folds
 from lookalike.data.sampling import BalancedSampler, with_classmates
+from lookalike.data.splits import deal_folds
+from lookalike.data.views import Views
 from lookalike.errors import LookalikeError
-from lookalike.models.building import Networks
-from lookalike.models.feature_cache import FeatureCache, plain_views
-from lookalike.models.network import Network
-from lookalike.models.process_group import ProcessGroup
-from lookalike.models.randomness import seeded
+from lookalike.networks.building import Networks
+from lookalike.networks.devices import seeded
+from lookalike.networks.distributed import ProcessGroup
+from lookalike.networks.feature_cache import FeatureCache, plain_views
+from lookalike.networks.network import Network
 from lookalike.objectives import OBJECTIVES, Objective, ObjectiveContext
-from lookalike.planning.plan import Plan
-from lookalike.planning.rules.budget import MOST_VALIDATED
 from lookalike.schedules import SCHEDULES
 from lookalike.settings import updated
 from lookalike.storage.cache import Cache
 from lookalike.storage.manifest import Round
 from lookalike.storage.run_folder import RunFolder
-from lookalike.training.budget import Deadline
 from lookalike.training.checkpoint import Checkpoints
 from lookalike.training.data import Examples
-from lookalike.training.extra_views import equal_chances, views_by_class
 from lookalike.training.folds import Folds, mean_history
-from lookalike.training.history import best_round, write_history
-from lookalike.training.tensorboard_log import TensorBoardLog
-from lookalike.training.trainer import Trainer
+from lookalike.training.loop import Deadline, best_round, write_history
+from lookalike.training.trainer import TensorBoardLog, Trainer
+
+# --- Which images get the cached augmented views. A larger count only extends the list, and so reuses the cache.
+
+
+def views_by_class(rows: np.ndarray, labels: np.ndarray, draw_rates: np.ndarray, count: int) -> np.ndarray:
+    """(count, 2): a row and a number each. A class gets its share of the draws, and deals it out to its rows in turn.
+
+    `labels` and `draw_rates` are those of `rows`.
+    """
+    views, turns = [], []
+    for label in np.unique(labels):
+        members, share = rows[labels == label], draw_rates[labels == label].sum()
+        dealt = np.arange(int(share * (count + len(rows))) + 1)
+        views.append(np.column_stack([members[dealt % len(members)], 1 + dealt // len(members)]))
+        turns.append(dealt / share)
+    return np.concatenate(views)[np.argsort(np.concatenate(turns), kind="stable")[:count]]
+
+
+def equal_chances(rows: np.ndarray, labels: np.ndarray, views: np.ndarray) -> np.ndarray:
+    """For each of `rows` the chance that its draw is one of its `views`, such that all classes have the same mean."""
+    has_views, classes = np.isin(rows, views[:, 0]), np.unique(labels, return_inverse=True)[1]
+    covered = np.bincount(classes, has_views) / np.bincount(classes)
+    chance = min(len(views) / (len(views) + len(rows)), covered.min())
+    return has_views * chance / covered.clip(1e-12)[classes]
+
+
+# --- Carrying out a plan: the cached features, the training, and the refit if one was asked for. All ranks do this.
 
 
 class Fitting:
@@ -182,3 +210,50 @@ def _describe(result: Round, trainer: Trainer) -> str:
         f"validation{graded} R@1 {percent['recall_at_1']}, "
         f"balanced {percent['balanced_recall_at_1']}, NMI {percent['nmi']}.{split}"
     )
+
+
+# --- Keeping freed memory for the next batch.
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
+
+
+@contextmanager
+def reusing_memory() -> Iterator[None]:
+    """glibc hands each large tensor back to the system, and faulting it in again can take a third of a step."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_MMAP_MAX, 0)
+    libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
+    try:
+        yield
+    finally:
+        # These are the limits that glibc reaches by itself in a process that uses large blocks.
+        for option, value in ((_MMAP_MAX, 65536), (_MMAP_THRESHOLD, 32 << 20), (_TRIM_THRESHOLD, 64 << 20)):
+            libc.mallopt(option, value)
+        libc.malloc_trim(0)
+
+
+# --- What every rank but 0 does under `torchrun`: it follows rank 0's plan, and writes nothing into the run.
+
+
+@dataclass(frozen=True)
+class Assignment:
+    plan: Plan
+    dataset: Dataset
+    checkpoint: dict[str, Any] | None
+
+
+def work(run: RunFolder, cache: Cache, process_group: ProcessGroup) -> None:
+    assignment: Assignment | None = process_group.broadcast(None)
+    if assignment is None:
+        return
+    plan, cases = assignment.plan, assignment.dataset.cases
+    with muted(), reusing_memory():
+        images = images_of(cases, Views(plan.config.views), cache)
+        if images.digests != [case.digest for case in cases]:
+            source = plan.config.data.source
+            raise LookalikeError(f"Process {process_group.rank} finds other images in {source} than the first one.")
+        fitting = Fitting(plan, plan.networks(), assignment.dataset, images, cache, process_group)
+        fitting.fit(run, 0, assignment.checkpoint)

@@ -4,18 +4,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lookalike.data.cache.images import ImageCache
-from lookalike.gallery.prediction import Predictor
+from lookalike.cache.images import ImageCache
 from lookalike.inference.encoded import Encoded
-from lookalike.metrics.answer_kinds import answers_of
-from lookalike.metrics.answers import joined
-from lookalike.metrics.folds import summarise_folds
 from lookalike.metrics.intervals import Metrics
+from lookalike.metrics.predictions import answers_of, joined
 from lookalike.metrics.retrieval import Embedded, always_commonest
 from lookalike.metrics.scoring import metrics_of
-from lookalike.metrics.summary import Summary
-from lookalike.models.encoder import TorchEncoder
-from lookalike.models.network import Network
+from lookalike.metrics.summary import Summary, summarise_folds
+from lookalike.networks.encoder import TorchEncoder
+from lookalike.networks.network import Network
+from lookalike.prediction.predictor import Predictor
 from lookalike.storage.cache import Cache
 from lookalike.storage.manifest import Round
 from lookalike.training.data import Examples

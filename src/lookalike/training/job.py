@@ -7,42 +7,38 @@ from pathlib import Path
 
 import numpy as np
 
+from lookalike.cache.images import ImageCache, decode_dataset
+from lookalike.cache.run_data import require_images
+from lookalike.checks.inspection import Inspection, inspect_dataset
+from lookalike.config.backbone import choose_backbone
+from lookalike.config.effort import ImageSizeRule
+from lookalike.config.plan import resolve_length, resolve_model
+from lookalike.config.request import layered, make_request, refuse_other_settings
+from lookalike.config.rules import DataSummary
+from lookalike.config.settings import Config, HardwareSettings, read_config, write_config
 from lookalike.console import muted, note, warn
-from lookalike.data.cache.images import ImageCache, decode_dataset
-from lookalike.data.checks.inspection import Inspection, inspect_dataset
 from lookalike.data.dataset import Dataset
 from lookalike.data.patients import with_known_groups
-from lookalike.data.run_data import require_images
 from lookalike.data.split_file import read_split, write_split
 from lookalike.data.views import Views
 from lookalike.errors import LookalikeError, some_of
-from lookalike.models.backbones.building import fits_float16
-from lookalike.models.devices import Runtime, choose_runtime, is_present
-from lookalike.models.encoder import TorchEncoder
-from lookalike.models.feature_cache import FeatureCache, plain_views
-from lookalike.models.network import Network
-from lookalike.models.process_group import ProcessGroup
-from lookalike.models.saving import save_network
-from lookalike.planning.config import Config, HardwareSettings, read_config, write_config
-from lookalike.planning.data_summary import DataSummary
-from lookalike.planning.plan import resolve_length, resolve_model
-from lookalike.planning.request import layered, make_request, refuse_other_settings
-from lookalike.planning.rules.backbone import choose_backbone
-from lookalike.planning.rules.image_size import ImageSizeRule
+from lookalike.networks.backbones.family import fits_float16
+from lookalike.networks.devices import Runtime, choose_runtime, is_present
+from lookalike.networks.distributed import ProcessGroup
+from lookalike.networks.encoder import TorchEncoder
+from lookalike.networks.feature_cache import FeatureCache, plain_views
+from lookalike.networks.network import Network
+from lookalike.networks.saving import save_network
 from lookalike.settings import Table, flatten, merge, nest, updated
 from lookalike.storage.atomic import remove, remove_unfinished
 from lookalike.storage.cache import Cache
 from lookalike.storage.manifest import Manifest, Round
-from lookalike.storage.run_caches import record_training_cache
-from lookalike.storage.run_folder import RunFolder, locked
+from lookalike.storage.run_folder import RunFolder, locked, record_training_cache
 from lookalike.training.checkpoint import read_checkpoint
 from lookalike.training.data import read_and_split
-from lookalike.training.fallback import Fallback, can_fall_back
-from lookalike.training.finishing import finish
-from lookalike.training.fitting import Fitting
-from lookalike.training.memory import reusing_memory
-from lookalike.training.tensorboard_log import check_tensorboard
-from lookalike.training.worker import Assignment
+from lookalike.training.finishing import Fallback, can_fall_back, finish
+from lookalike.training.fitting import Assignment, Fitting, reusing_memory
+from lookalike.training.trainer import check_tensorboard
 
 
 @dataclass(frozen=True, kw_only=True)

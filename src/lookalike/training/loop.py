@@ -1,26 +1,78 @@
-"""The one training loop: rounds of steps within a budget, with checkpoints. It never asks what it trains."""
+"""The one training loop: rounds of steps within a budget, with checkpoints. It never asks which method it runs."""
 
 import signal
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lookalike.config.settings import BudgetSettings, OptimiserSettings
 from lookalike.console import note, progress_bar
 from lookalike.errors import LookalikeError
-from lookalike.models.devices import Runtime, without_tf32
-from lookalike.models.process_group import ProcessGroup
-from lookalike.models.randomness import seeded
-from lookalike.planning.config import BudgetSettings, OptimiserSettings
+from lookalike.networks.devices import Runtime, seeded, without_tf32
+from lookalike.networks.distributed import ProcessGroup
 from lookalike.storage.manifest import Round
-from lookalike.training.budget import Deadline, steps_of_next_round
+from lookalike.storage.spreadsheet import write_csv
 from lookalike.training.checkpoint import Checkpoints
 from lookalike.training.optimiser import restore_strides, set_learning_rates
-from lookalike.training.stopping import termination_request
+
+# --- How long to train. Training is cut into rounds, each ending in a validation and a checkpoint.
+
+_FEWEST_STEPS_IN_A_ROUND = 2
+
+
+@dataclass(frozen=True)
+class Deadline:
+    at: float
+    """On the clock of `time.monotonic`."""
+    step_seconds: float
+    round_seconds: float
+    """Estimates for the first round: a step, and all that a round does besides its steps."""
+
+
+def steps_of_next_round(budget: BudgetSettings, done: list[Round], deadline: Deadline | None) -> int:
+    index = len(done)
+    if budget.round_steps:
+        return budget.round_steps[index]
+    assert budget.steps and budget.rounds
+    most = budget.steps * (index + 1) // budget.rounds - budget.steps * index // budget.rounds
+    if deadline is None:
+        return most
+    step_seconds, round_seconds = deadline.step_seconds, deadline.round_seconds
+    if done:
+        step_seconds = sum(past.step_seconds for past in done[-3:]) / sum(past.steps for past in done[-3:])
+        round_seconds = sum(past.other_seconds for past in done) / index
+    seconds = (deadline.at - time.monotonic()) / (budget.rounds - index) - round_seconds
+    return min(most, max(_FEWEST_STEPS_IN_A_ROUND, int(seconds / step_seconds)))
+
+
+# --- Turning SIGTERM, with which a cluster takes its machine back, into a request to stop after the step.
+
+
+@contextmanager
+def termination_request() -> Iterator[threading.Event]:
+    """Yield an event that SIGTERM sets. If it is set at the end, the signal then has its usual effect."""
+    asked = threading.Event()
+    if threading.current_thread() is not threading.main_thread():
+        yield asked
+        return
+    usual = signal.signal(signal.SIGTERM, lambda *_: asked.set())
+    try:
+        yield asked
+    finally:
+        signal.signal(signal.SIGTERM, usual or signal.SIG_DFL)
+    if asked.is_set():
+        signal.raise_signal(signal.SIGTERM)
+
+
+# --- The one training loop: rounds of steps within a budget, with checkpoints. It never asks what it trains.
 
 _STEPS_BETWEEN_CHECKS = 20
 _SECONDS_OF_GRACE = 15
@@ -188,3 +240,25 @@ class Loop:
                 f"{what} became NaN or infinite in round {len(self.history) + 1}, so training stopped"
                 f"{'; the last good checkpoint is kept' if self.history else ''}. {self.advice}"
             )
+
+
+# --- What happened in each round of a training.
+
+
+def best_round(history: list[Round]) -> int:
+    return max(index for index, past in enumerate(history) if past.kept)
+
+
+def write_history(path: Path, history: list[Round]) -> None:
+    rows, steps = [], 0
+    for number, past in enumerate(history, 1):
+        steps += past.steps
+        row = {"round": number, "step": steps, "phase": past.phase, "loss": past.loss}
+        row |= {f"val_{name}": value for name, value in past.metrics.items()}
+        row |= {"subspaces": " ".join(map(str, past.sizes)), "split": past.split}
+        rows.append(row | {"seconds": round(past.step_seconds + past.other_seconds, 2)})
+    write_csv(path, rows)
+
+
+def steps_of_best(history: list[Round]) -> int:
+    return sum(past.steps for past in history[: best_round(history) + 1])

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from lookalike.models.trainable_stages import TrainableStages
+from lookalike.config.settings import OptimiserSettings
+from lookalike.networks.stages import TrainableStages
 from lookalike.objectives import Objective
-from lookalike.planning.config import OptimiserSettings
 
 
 def metric_learning_optimiser(

@@ -1,6 +1,7 @@
-"""One step of metric learning. Nothing in it waits for a GPU."""
+"""One step of metric learning, and reading the next step's views in advance."""
 
 import threading
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,13 +14,14 @@ from torch.utils.checkpoint import checkpoint
 from lookalike.console import warn
 from lookalike.data.labels import Labels
 from lookalike.errors import LookalikeError
-from lookalike.models.devices import TOO_LARGE_FOR_THE_GPU, is_out_of_memory
-from lookalike.models.feature_cache import FeatureCache
-from lookalike.models.randomness import reseed_torch
-from lookalike.models.trainable_stages import Output, TrainableStages
+from lookalike.networks.devices import TOO_LARGE_FOR_THE_GPU, Runtime, is_out_of_memory, reseed_torch
+from lookalike.networks.feature_cache import FeatureCache
+from lookalike.networks.stages import Output, TrainableStages
 from lookalike.objectives import Batch, Objective
-from lookalike.objectives.relations import Relations
-from lookalike.schedules import BatchSpec
+from lookalike.objectives.base import Relations
+from lookalike.schedules import BatchSpec, Schedule
+
+# --- One step of metric learning. Nothing in it waits for a GPU.
 
 
 @dataclass(frozen=True)
@@ -169,3 +171,39 @@ class _Tensors(nn.Module):
         raw, feature = torch.cat([one.raw for one in outputs]), torch.cat([one.feature for one in outputs])
         attention = None if outputs[0].attention is None else torch.cat([one.attention for one in outputs])
         return Output.of(raw, self.trainable.sizes, feature, attention)
+
+
+# --- Reading the next step's views in a thread, while this step runs.
+
+
+def gains_from_prefetch(runtime: Runtime, schedule: Schedule) -> bool:
+    """Only on CUDA. A CPU needs every core for the step, and Apple's GPU aborts when two threads use it at once."""
+    return runtime.is_cuda and schedule.draws_ahead
+
+
+class Prefetcher:
+    """A batch depends only on its step's generator, so it is the same whenever it is drawn."""
+
+    def __init__(self, schedule: Schedule, stepper: Stepper, runtime: Runtime) -> None:
+        self._schedule, self._stepper = schedule, stepper
+        # Each thread has a current GPU of its own, at first number 0.
+        gpu = torch.empty(0, device=runtime.device).device
+        self._thread = ThreadPoolExecutor(
+            1, initializer=lambda: torch.cuda.set_device(gpu) if runtime.is_cuda else None
+        )
+        self._ahead: dict[int, tuple[BatchSpec, Future[Drawn], np.random.Generator]] = {}
+
+    def start(self, step: int, rng: np.random.Generator) -> None:
+        spec = self._schedule.next_batch(step, rng)
+        self._ahead[step] = spec, self._thread.submit(self._stepper.draw, spec.rows, rng), rng
+
+    def take(self, step: int, rng: np.random.Generator) -> tuple[BatchSpec, Drawn, np.random.Generator]:
+        """Drawn now from `rng`, unless it was started. The generator comes back as the drawing left it."""
+        if step in self._ahead:
+            spec, drawing, rng = self._ahead.pop(step)
+            return spec, drawing.result(), rng
+        spec = self._schedule.next_batch(step, rng)
+        return spec, self._stepper.draw(spec.rows, rng), rng
+
+    def wait(self) -> None:
+        wait([drawing for _, drawing, _ in self._ahead.values()])

@@ -7,14 +7,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from lookalike.models.devices import Runtime
-from lookalike.models.process_group import ProcessGroup
-from lookalike.models.randomness import seeded
-from lookalike.planning.rules.segmenter import VALIDATIONS, segmenter_budget, segmenter_optimiser
-from lookalike.planning.segmenter import SegmentSettings
-from lookalike.planning.speed import seconds_of
-from lookalike.training.budget import Deadline
-from lookalike.training.loop import Loop, OpenRound
+from lookalike.config.effort import seconds_of
+from lookalike.config.segmenter import VALIDATIONS, SegmentSettings, segmenter_budget, segmenter_optimiser
+from lookalike.networks.devices import Runtime, seeded
+from lookalike.networks.distributed import ProcessGroup
+from lookalike.training.loop import Deadline, Loop, OpenRound
 from lookalike.training.optimiser import build_optimiser
 
 

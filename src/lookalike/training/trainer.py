@@ -1,6 +1,8 @@
-"""Metric learning on the loop. It serves every method, and never asks which one it runs."""
+"""Metric learning on the loop, with its validation after each round."""
 
 from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,24 +10,67 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from lookalike.models.encoder import TorchEncoder
-from lookalike.models.feature_cache import FeatureCache
-from lookalike.models.network import Network
-from lookalike.models.randomness import seeded, seeds_of
-from lookalike.models.trainable_stages import Output
+from lookalike.config.settings import Config
+from lookalike.data.labels import Labels
+from lookalike.errors import LookalikeError
+from lookalike.metrics.retrieval import Embedded
+from lookalike.metrics.scoring import summarise
+from lookalike.metrics.summary import Summary
+from lookalike.networks.devices import seeded, seeds_of
+from lookalike.networks.encoder import TorchEncoder
+from lookalike.networks.feature_cache import FeatureCache
+from lookalike.networks.network import Network
+from lookalike.networks.stages import Output
 from lookalike.objectives import Objective
 from lookalike.objectives.base import TrainingSet
-from lookalike.planning.config import Config
 from lookalike.schedules import SCHEDULES, ScheduleContext
 from lookalike.settings import updated
 from lookalike.storage.manifest import Round
 from lookalike.training.data import Examples
-from lookalike.training.history import best_round
-from lookalike.training.loop import Loop
+from lookalike.training.loop import Loop, best_round
 from lookalike.training.optimiser import metric_learning_optimiser
-from lookalike.training.prefetch import Prefetcher, gains_from_prefetch
-from lookalike.training.stepping import Stepper
-from lookalike.training.validation import validate, validation_score
+from lookalike.training.stepping import Prefetcher, Stepper, gains_from_prefetch
+
+# --- The metrics by which training is steered.
+
+_RECORDED = ("recall_at_1", "balanced_recall_at_1", "map_at_r", "nmi")
+
+
+def recorded(summary: Summary, weights: np.ndarray | None = None) -> dict[str, float]:
+    means = summary.means(weights)
+    return {name: means[name] for name in (*_RECORDED, *summary.kind.relevance_metrics)}
+
+
+def score_name(metrics: dict[str, float]) -> str:
+    return "nDCG@10" if "ndcg_at_10" in metrics else "the mean of R@1, balanced R@1 and NMI"
+
+
+def deciding(metrics: dict[str, float]) -> tuple[str, ...]:
+    """Of the `recorded` ones. For classes, any single one is too noisy on a validation split of common size."""
+    return ("ndcg_at_10",) if "ndcg_at_10" in metrics else ("recall_at_1", "balanced_recall_at_1", "nmi")
+
+
+def validation_score(metrics: dict[str, float]) -> float:
+    """One number to choose by."""
+    return sum(metrics[name] for name in deciding(metrics)) / len(deciding(metrics))
+
+
+def validate(
+    subspaces: list[np.ndarray],
+    labels: Labels,
+    groups: np.ndarray,
+    weightings: list[list[float]],
+    counted: np.ndarray | None = None,
+) -> tuple[dict[str, float], list[float]]:
+    """The metrics of the `counted` queries, by default all, under the best of the weightings; and that weighting."""
+    results = []
+    for weights in weightings:
+        vectors = np.hstack([weight**0.5 * part for weight, part in zip(weights, subspaces, strict=True)])
+        results.append((recorded(summarise(Embedded.of(vectors, labels, groups)), counted), weights))
+    return max(results, key=lambda result: validation_score(result[0]))
+
+
+# --- Metric learning on the loop. It serves every method, and never asks which one it runs.
 
 
 class Trainer(Loop):
@@ -163,3 +208,31 @@ class Trainer(Loop):
         subspaces = [part.numpy() for part in vectors.split(self.trainable.sizes, dim=1)]
         weightings = self.objective.weightings() or [self.trainable.weights]
         return self.process_group.broadcast(validate(subspaces, labels[rows], groups[rows], weightings, counted))
+
+
+# --- The history of a training as TensorBoard's event files.
+
+
+def check_tensorboard() -> None:
+    if find_spec("tensorboard") is None:
+        raise LookalikeError("--tensorboard needs TensorBoard. Install it with: pip install tensorboard")
+
+
+class TensorBoardLog:
+    def __init__(self, folder: Path) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # A resumed training writes all its rounds again, and this hides what the killed one left.
+        self._writer, self._written = SummaryWriter(str(folder), purge_step=0), 0
+
+    def catch_up(self, history: list[Round]) -> None:
+        for index, past in list(enumerate(history))[self._written :]:
+            values = {f"validation/{name}": value for name, value in past.metrics.items()}
+            values |= {"training/loss": past.loss, "training/subspaces": len(past.sizes)}
+            for name, value in values.items():
+                self._writer.add_scalar(name, value, sum(one.steps for one in history[: index + 1]))
+        self._written = len(history)
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()

@@ -2,14 +2,14 @@ import pytest
 from helpers import read, touch
 
 from lookalike import LookalikeError
-from lookalike.data.tables import image_column
-from lookalike.data.tables.image_locator import ImageLocator
+from lookalike.data.tables import images
+from lookalike.data.tables.images import ImageLocator
 
 
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
-    monkeypatch.setattr(image_column, "_MOST_MISSING", 20)
-    monkeypatch.setattr(image_column, "_CELLS_TO_PROBE", 20)
+    monkeypatch.setattr(images, "_MOST_MISSING", 20)
+    monkeypatch.setattr(images, "_CELLS_TO_PROBE", 20)
 
 
 def table(path, header, rows):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from unicodedata import normalize
 
-from lookalike.data.tables.cells import Cells
+from lookalike.io.tables import Cells
 
 PATIENT, STUDY, SERIES = "patient", "study", "series"
 """The kinds of id that are stored only as keyed hashes."""

@@ -5,13 +5,18 @@ from collections.abc import Callable, Collection
 
 from lookalike.console import note
 from lookalike.data.dataset import Dataset, Unlabelled, UnnamedLabels
-from lookalike.data.images.files import without_suffix
 from lookalike.data.labels import Findings
 from lookalike.data.settings import DataSettings
-from lookalike.data.tables.cells import Cells, column_key
-from lookalike.data.tables.finding_cells import listed_findings, lists_findings, marked_findings
-from lookalike.data.tables.findings import perhaps_several, surely_several
+from lookalike.data.tables.findings import (
+    listed_findings,
+    lists_findings,
+    marked_findings,
+    perhaps_several,
+    surely_several,
+)
 from lookalike.errors import LookalikeError, some_of
+from lookalike.io.files import without_suffix
+from lookalike.io.tables import Cells, column_key
 
 _YES = re.compile(r"1([.,]0*)?|true|yes|x", re.IGNORECASE)
 _NO = re.compile(r"(0([.,]0*)?|false|no)?", re.IGNORECASE)

@@ -1,4 +1,4 @@
-"""One variant with one seed. It runs in a process of its own, so that its memory is its own and its crash too."""
+"""One cell of a comparison: one variant trained with one seed, in a process of its own."""
 
 import hashlib
 import inspect
@@ -8,7 +8,9 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cache
+from importlib.metadata import version
 from multiprocessing.connection import Connection
 from pathlib import Path
 from types import ModuleType
@@ -16,24 +18,70 @@ from typing import Any
 
 import numpy as np
 
+from lookalike.cache.images import decode_dataset
+from lookalike.config.options import DEFAULT_LEVEL, Split
+from lookalike.config.request import make_request
+from lookalike.config.settings import Config
 from lookalike.data.dataset import Dataset
-from lookalike.data.tables.frames import Held, held_tables, holding
 from lookalike.errors import LookalikeError, Message, message_of
-from lookalike.evaluation.compare.code import code_digest
-from lookalike.evaluation.compare.outcome import Outcome, outcome_of
-from lookalike.evaluation.unseen import check_split_is_unseen
-from lookalike.models.heads import HEADS
-from lookalike.models.saving import load_network, open_encoder
+from lookalike.evaluation.other_data import check_split_is_unseen
+from lookalike.evaluation.run_predictor import beside_truth, fit_predictor
+from lookalike.inference.description import MOST_CLASSES_TO_PREDICT
+from lookalike.inference.encoder import Encoder
+from lookalike.io.tables import Held, held_tables, holding
+from lookalike.metrics.predictions import Answers
+from lookalike.metrics.retrieval import Embedded
+from lookalike.networks.heads import HEADS
+from lookalike.networks.saving import load_network, open_encoder
 from lookalike.objectives import OBJECTIVES
-from lookalike.planning.options import Split
-from lookalike.planning.request import make_request
-from lookalike.plugins import import_plugin
+from lookalike.registry import import_plugin
 from lookalike.schedules import SCHEDULES
 from lookalike.settings import Table
 from lookalike.storage.atomic import atomic_path, remove
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.versions import read_json, write_json
+
+# --- Which code made a cell. One made by other code cannot share a table with new ones.
+
+_LIBRARIES = ("torch", "timm", "pytorch-metric-learning")
+
+
+@cache
+def code_digest() -> bytes:
+    """Of our own source, since a version number outlasts many changes, and of the libraries that train."""
+    files = sorted(Path(__file__).parents[2].rglob("*.py"))
+    return hashlib.sha256(repr([*map(version, _LIBRARIES), *map(Path.read_bytes, files)]).encode()).digest()
+
+
+# --- What one system makes of one split's queries.
+
+
+@dataclass(frozen=True)
+class Outcome:
+    embedded: Embedded
+    answers: Answers | None
+    seed: int | None = None
+    costs: dict[str, float] = field(default_factory=dict)
+
+    def among(self, rows: np.ndarray) -> "Outcome":
+        return replace(self, embedded=self.embedded[rows], answers=self.answers and self.answers[rows])
+
+
+def outcome_of(encoder: Encoder, config: Config, dataset: Dataset, on: Split, cache: Cache) -> Outcome:
+    """Plain classes have answers only in a fold, since those take a pass over the training images."""
+    images, rows, classes = decode_dataset(dataset, encoder.views, cache), dataset.rows(on), dataset.classes("train")
+    encoded, labels = encoder.encode_rows(images, rows, cache), dataset.numbered()
+    embedded = Embedded.of(encoded.vectors, labels[rows], dataset.groups()[rows], dataset.has_groups)
+    is_predicted = config.data.test_fold or "auroc" in dataset.kind.comparison_metrics
+    if not is_predicted or len(dataset.classes()) > MOST_CLASSES_TO_PREDICT:
+        return Outcome(embedded, None)
+    predictor = fit_predictor(encoder, classes, dataset, images, config.budget.refit, cache)
+    answers = beside_truth(predictor.answer(encoded, classes, DEFAULT_LEVEL, dataset.kind), dataset, rows)
+    return Outcome(embedded, replace(answers, differential=None))
+
+
+# --- One variant with one seed. It runs in a process of its own, so that its memory is its own and its crash too.
 
 Train = Callable[[RunFolder, Table, Cache], None]
 COSTS = "costs.json"

@@ -1,0 +1,45 @@
+"""The images that a run was made from."""
+
+from dataclasses import replace
+
+from lookalike.cache.images import ImageCache, decode_dataset
+from lookalike.data.dataset import Dataset
+from lookalike.data.labels import read_kind
+from lookalike.data.split_file import read_split
+from lookalike.data.views import Views
+from lookalike.errors import LookalikeError
+from lookalike.io.archives import file_of
+from lookalike.storage.cache import Cache
+from lookalike.storage.run_folder import RunFolder
+
+
+def require_images(run: RunFolder, dataset: Dataset) -> None:
+    if dataset.cases and not any(file_of(case.path).exists() for case in dataset.cases):
+        raise LookalikeError(
+            f"The images of {run.path}, such as {dataset.cases[0].path}, are no longer there. "
+            "Put them back, or point the run at their new folder with `lookalike relocate RUN FOLDER`."
+        )
+
+
+def read_run_split(run: RunFolder) -> Dataset:
+    """With the kind of its labels."""
+    return replace(read_split(run.split), kind=read_kind(run.read_manifest().label_kind))
+
+
+def open_run_data(run: RunFolder, views: Views, cache: Cache, on: str = "train") -> tuple[Dataset, ImageCache]:
+    """The caller needs the training split, and that `on`."""
+    dataset = read_run_split(run)
+    if (empty := [one for one in (on, "train") if not len(dataset.rows(one))]) and run.read_manifest().withdrawn:
+        raise LookalikeError(f"All {empty[0]} images of {run.path} were withdrawn. Train a new run.")
+    if not dataset.cases:
+        raise LookalikeError(f"The model of {run.path} was not trained there, so the run has no split of its own.")
+    if on in empty and run.read_manifest().folds is not None:
+        raise LookalikeError(
+            f"{run.path} has folds, and no {on} split. For one, train with --set data.validation_folds=0."
+        )
+    require_images(run, dataset)
+    recorded = {case.path: case.digest for case in dataset.cases}
+    images = decode_dataset(dataset, views, cache)
+    if changed := [case.path.name for case in dataset.cases if case.digest != recorded[case.path]]:
+        dataset.warn(f"{len(changed)} images have changed since the training.", changed)
+    return dataset, images

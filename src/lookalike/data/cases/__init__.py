@@ -1,1 +1,0 @@
-"""Cases of many images: joined files, DICOM series, volumes, loops and slides."""

@@ -1,1 +1,0 @@
-"""From an image file to its pixels."""

@@ -1,1 +1,0 @@
-"""Scoring masks, and comparing their sources."""

@@ -1,0 +1,322 @@
+"""Why two cases match: their similarity as an exact sum over subspaces, images and positions."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from lookalike.data.cases import CaseFiles, CaseInput, as_case_files
+from lookalike.data.views import Box
+from lookalike.errors import LookalikeError, Message
+from lookalike.inference.backend import ImageOutputs
+from lookalike.inference.description import Subspaces
+from lookalike.inference.encoder import EncodedCase, Encoder
+from lookalike.io.archives import file_of
+from lookalike.io.raster import Window
+
+# --- An embedding as a sum over the positions of its image.
+
+
+@dataclass(frozen=True)
+class Shift:
+    """A refined query is the plain one times `scale`, plus the `terms`."""
+
+    scale: float = 1
+    terms: dict[str, np.ndarray] = field(default_factory=dict)
+    """(D,) each, by name."""
+
+    @classmethod
+    def to_unit_length(cls, query: np.ndarray, terms: dict[str, np.ndarray]) -> "Shift":
+        scale = 1 / max(float(np.linalg.norm(query + sum(terms.values()))), 1e-6)
+        return cls(scale, {name: (scale * term).astype(np.float32) for name, term in terms.items()})
+
+    def __call__(self, query: np.ndarray) -> np.ndarray:
+        return self.scale * query + sum(self.terms.values())
+
+    def shares(self, other: np.ndarray) -> dict[str, float]:
+        return {name: float(term @ other) for name, term in self.terms.items()}
+
+
+Refiner = Callable[[np.ndarray], Shift]
+"""Gives the shift for a query's vector, whose subspaces already have the shares that were asked for."""
+
+
+@dataclass(frozen=True)
+class Attribution:
+    """A vector that is split over the positions of one image."""
+
+    positions: np.ndarray
+    """(h, w, D): what each position adds to the embedding."""
+    unplaced: np.ndarray
+    """(D,): what belongs to no position: the rest of a class token, a case's other images and a refinement."""
+    subspaces: Subspaces
+    box: Box
+    """The part of the image that the positions cover, as fractions: left, top, right, bottom."""
+    shift: Shift = field(default_factory=Shift)
+    """The refinement that has been applied."""
+
+    @property
+    def vector(self) -> np.ndarray:
+        return self.positions.sum(axis=(0, 1)) + self.unplaced
+
+    def scaled(self, scales: np.ndarray) -> "Attribution":
+        return replace(self, positions=self.positions * scales, unplaced=self.unplaced * scales)
+
+    def weighted(self, weights: list[float]) -> "Attribution":
+        """Scale the subspaces so that each has its weight as its squared length."""
+        return self.scaled(self.subspaces.normalising_scales(self.vector, weights).astype(np.float32))
+
+    def refined(self, refiner: Refiner | None) -> "Attribution":
+        """Apply a refinement. This is the last step, after any weights and regions."""
+        if refiner is None:
+            return self
+        shift = refiner(self.vector)
+        return replace(self, positions=self.positions * shift.scale, unplaced=shift(self.unplaced), shift=shift)
+
+    def within(self, region: Box) -> "Attribution":
+        """Keep only a region, which is given as fractions of the image. A cell counts by its overlap."""
+        overlaps = []
+        for axis, count in ((1, self.positions.shape[0]), (0, self.positions.shape[1])):
+            edges = np.linspace(self.box[axis], self.box[axis + 2], count + 1)
+            overlaps.append(np.diff(edges.clip(region[axis], region[axis + 2])) / np.diff(edges))
+        cover = np.outer(*overlaps).astype(np.float32)
+        if not cover.any():
+            raise LookalikeError(
+                Message("The box lies outside the part of the image that the model sees. Move it inwards.")
+            )
+        return self._covered(cover)
+
+    def speaking_for(self, direction: np.ndarray) -> "Attribution":
+        """Each position counts by how far its evidence along `direction` (D,) exceeds the image's mean."""
+        evidence = self.positions @ direction
+        cover = (evidence - evidence.mean()).clip(0).astype(np.float32)
+        return self._covered(cover / cover.max()) if cover.any() else self
+
+    def _covered(self, cover: np.ndarray) -> "Attribution":
+        return replace(self, positions=self.positions * cover[:, :, None], unplaced=0 * self.unplaced)
+
+
+def attribution_of(encoder: Encoder, reduced: Image.Image) -> Attribution:
+    """Split the embedding of one reduced image over its positions."""
+    return raw_attributions(encoder, [reduced])[0].weighted(encoder.subspaces.weights)
+
+
+def raw_attributions(
+    encoder: Encoder, images: Sequence[Image.Image], outputs: ImageOutputs | None = None
+) -> list[Attribution]:
+    """Split the raw embeddings of reduced images. Give their `outputs`, with positions, if the network has run."""
+    outputs, attributions = outputs or encoder.run(images, positions=True), []
+    assert outputs.positions is not None and outputs.unplaced is not None
+    for image, positions, unplaced in zip(images, outputs.positions, outputs.unplaced, strict=True):
+        left, top, right, bottom = encoder.views.evaluation_box(*image.size)
+        box = left / image.width, top / image.height, right / image.width, bottom / image.height
+        attributions.append(Attribution(positions, unplaced, encoder.subspaces, box))
+    return attributions
+
+
+# --- The similarity of two images or cases, split over subspaces, images and regions.
+
+_PAIRS = 5
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """The similarity of two images, `a` and `b`, in shares that add up to it. Get one from `Model.explain`.
+
+    Attributes:
+        similarity: The dot product of the two embeddings.
+        subspaces: (K,): each subspace's share. They sum to the similarity.
+        map_a: (K, h, w): the signed share of each region of `a`. `map_a.sum() + whole_a` is the similarity.
+        map_b: The same for `b`.
+        whole_a: The share that belongs to no region of `a`: that of a class token, and the `refinements`.
+        whole_b: The same for `b`.
+        box_a: The part of `a` that its map covers, as fractions: left, top, right, bottom.
+        box_b: The same for `b`.
+        pairs: The strongest matching regions, best first, none used twice: boxes `a` and `b`, and their `share`.
+        subspace_names: What each subspace stands for, such as `diagnosis` and `appearance`.
+        findings: For a model of several findings, each by name, from the likeliest: its `probability_a` and
+            `probability_b`, and `map_a` and `map_b` (h, w), which are what each region adds to its log-odds.
+        parts_a: (P,) for cases of many images: each one's share, in their order. They sum to the similarity. The maps
+            are then (P, K, h, w), and `pairs` are those of the two images with the largest shares.
+        parts_b: The same for `b`.
+        images_a: For each of those its `number`, its `path`, its `slice` in that file, and a tile's `box`.
+        images_b: The same for `b`.
+        refinements: For a refined match, the share of the `marks` and of each concept. `parts_a` leave them out.
+    """
+
+    similarity: float
+    subspaces: np.ndarray
+    map_a: np.ndarray
+    map_b: np.ndarray
+    whole_a: float
+    whole_b: float
+    box_a: Box
+    box_b: Box
+    pairs: list[dict[str, Any]]
+    subspace_names: list[str] = field(default_factory=list)
+    findings: dict[str, dict[str, Any]] = field(default_factory=dict)
+    parts_a: np.ndarray | None = None
+    parts_b: np.ndarray | None = None
+    images_a: list[dict[str, Any]] = field(default_factory=list)
+    images_b: list[dict[str, Any]] = field(default_factory=list)
+    refinements: dict[str, float] = field(default_factory=dict)
+
+    def as_json(self) -> dict[str, Any]:
+        """The explanation as `lookalike explain --json` prints it.
+
+        Returns:
+            The attributes by name, with arrays as nested lists.
+        """
+        return _listed({one.name: getattr(self, one.name) for one in fields(self)})
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _listed(own) for name, own in value.items()}
+    return value.tolist() if isinstance(value, np.ndarray) else value
+
+
+@dataclass(frozen=True)
+class Side:
+    """What one of the two cases adds to a match."""
+
+    case: EncodedCase
+    maps: np.ndarray
+    """(P, K, h, w): the share of each region of each image."""
+    shares: np.ndarray
+    """(P,): the share of each image, which includes what belongs to none of its regions."""
+    best_number: int
+    """The number of the image with the largest share."""
+    best: Attribution
+    """The case's vector, split over the positions of that image. The other images count as unplaced."""
+    unplaced_share: float
+    """The share that belongs to no region of any image."""
+
+    def described_images(self) -> list[dict[str, Any]]:
+        return [self.case.parts.described(self.case.picture.path, number) for number in range(len(self.shares))]
+
+
+@dataclass(frozen=True)
+class Match:
+    """An explanation, with what is needed to draw it."""
+
+    explanation: Explanation
+    of_best_images: Explanation
+    """The same, with the maps of only the image of each case that has the largest share."""
+    sides: tuple[Side, Side]
+
+    @property
+    def has_cases(self) -> bool:
+        return self.explanation.parts_a is not None
+
+    def best_images(self, window: Window | None) -> list[Image.Image]:
+        """Read the two images of `of_best_images` at their full size."""
+        return [side.case.contents.parts[side.best_number].read(window) for side in self.sides]
+
+    def titles(self, hide_names: bool) -> list[str]:
+        """The titles for `best_images`."""
+        titles = []
+        for ordinal, side in zip(("First", "Second"), self.sides, strict=True):
+            path = side.case.contents.parts[side.best_number].path
+            if self.has_cases:
+                name = f"{ordinal} case" if hide_names else file_of(path).name
+                titles.append(f"{name} ({side.best_number + 1}/{len(side.shares)})")
+            else:
+                titles.append(f"{ordinal} image" if hide_names else path.name)
+        return titles
+
+
+def explain_match(
+    encoder: Encoder, a: CaseInput, b: CaseInput, weights: list[float], refine: Refiner | None = None
+) -> Match:
+    """Explain the similarity of the query `a` to `b`, where `weights` are the shares of the subspaces."""
+    has_cases = isinstance(a, CaseFiles) or isinstance(b, CaseFiles)
+    case_a, case_b = (encoder.encode_case(as_case_files(item) if has_cases else item) for item in (a, b))
+    scales = np.sqrt(encoder.subspaces.scales(weights))
+    vector_a, vector_b = case_a.encoded.vectors[0] * scales, case_b.encoded.vectors[0] * scales
+    shift = refine(vector_a) if refine else Shift()
+    first, second = (
+        _side(encoder, case_a, scales, shift, vector_b),
+        _side(encoder, case_b, scales, Shift(), shift(vector_a)),
+    )
+    best = explain(first.best, second.best)
+    if not has_cases:  # The maps of two single images have no axis for the images.
+        return Match(best, best, (first, second))
+    best = replace(
+        best,
+        parts_a=first.shares,
+        parts_b=second.shares,
+        images_a=first.described_images(),
+        images_b=second.described_images(),
+    )
+    every_image = replace(
+        best, map_a=first.maps, map_b=second.maps, whole_a=first.unplaced_share, whole_b=second.unplaced_share
+    )
+    return Match(every_image, best, (first, second))
+
+
+def _side(encoder: Encoder, case: EncodedCase, scales: np.ndarray, shift: Shift, other: np.ndarray) -> Side:
+    """Run the case's images again, now that the `other` vector is known. Their positions are too many to hold."""
+    maps, shares, best, best_number = {}, np.zeros(len(case.gains), np.float32), None, 0
+    total, unplaced = np.zeros_like(other), sum(shift.terms.values(), np.zeros_like(other))
+    images = case.read_images()
+    while batch := dict(islice(images, encoder.backend.batch_size)):
+        for number, raw in zip(batch, raw_attributions(encoder, list(batch.values())), strict=True):
+            image = raw.scaled(case.gains[number] * scales * shift.scale)
+            vector = image.vector
+            maps[number], shares[number] = (
+                image.subspaces.sums(image.positions * other).transpose(2, 0, 1),
+                vector @ other,
+            )
+            total, unplaced = total + vector, unplaced + image.unplaced
+            if best is None or shares[number] > shares[best_number]:
+                best, best_number = image, number
+    assert best is not None
+    all_maps = np.zeros((len(shares), *maps[best_number].shape), np.float32)
+    all_maps[list(maps)] = list(maps.values())
+    rest = best.unplaced + (total - best.vector) + sum(shift.terms.values())
+    return Side(case, all_maps, shares, best_number, replace(best, unplaced=rest, shift=shift), float(unplaced @ other))
+
+
+def explain(a: Attribution, b: Attribution) -> Explanation:
+    """Split the dot product of two vectors over the subspaces, and over the regions of one image on each side."""
+    vector_a, vector_b = a.vector, b.vector
+    return Explanation(
+        similarity=float(vector_a @ vector_b),
+        subspaces=a.subspaces.sums(vector_a * vector_b),
+        map_a=a.subspaces.sums(a.positions * vector_b).transpose(2, 0, 1),
+        map_b=b.subspaces.sums(b.positions * vector_a).transpose(2, 0, 1),
+        whole_a=float(a.unplaced @ vector_b),
+        whole_b=float(b.unplaced @ vector_a),
+        box_a=a.box,
+        box_b=b.box,
+        pairs=strongest_pairs(a, b),
+        subspace_names=a.subspaces.names,
+        refinements=a.shift.shares(vector_b),
+    )
+
+
+def pair_shares(a: Attribution, b: Attribution) -> np.ndarray:
+    """(cells of a, cells of b): what each pair of cells adds to the similarity. Cells are numbered row by row."""
+    return a.positions.reshape(-1, a.positions.shape[2]) @ b.positions.reshape(-1, b.positions.shape[2]).T
+
+
+def strongest_pairs(a: Attribution, b: Attribution) -> list[dict[str, Any]]:
+    shares, pairs = pair_shares(a, b), []
+    for _ in range(_PAIRS):
+        first, second = divmod(int(shares.argmax()), shares.shape[1])
+        if shares[first, second] <= 0:
+            break
+        pairs.append({"a": _cell_box(a, first), "b": _cell_box(b, second), "share": float(shares[first, second])})
+        shares[first, :] = shares[:, second] = 0
+    return pairs
+
+
+def _cell_box(attribution: Attribution, cell: int) -> Box:
+    (rows, columns), (left, top, right, bottom) = attribution.positions.shape[:2], attribution.box
+    row, column = divmod(cell, columns)
+    width, height = (right - left) / columns, (bottom - top) / rows
+    return left + column * width, top + row * height, left + (column + 1) * width, top + (row + 1) * height

@@ -1,1 +1,0 @@
-"""Why two images match, in numbers that add up."""

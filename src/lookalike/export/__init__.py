@@ -1,1 +1,0 @@
-"""Models and segmenters as ONNX files, for use without PyTorch."""

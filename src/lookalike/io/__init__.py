@@ -1,0 +1,1 @@
+"""Reading files: images, DICOM, volumes, slides, masks and tables."""

@@ -1,0 +1,256 @@
+"""TIFF files: which pages are frames, channels or parts of a slide, and their pixels."""
+
+import copy
+import re
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import groupby, islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import numpy as np
+from PIL import Image, UnidentifiedImageError
+
+from lookalike.io import raster
+from lookalike.io.faults import NOT_AN_IMAGE, budget, check_size, stop_if_passing
+from lookalike.io.formats.pillow import open_header
+from lookalike.io.raster import Refused, Unsupported, between
+
+if TYPE_CHECKING:
+    from tifffile import TiffFile, TiffPage
+
+
+# --- What the pages of a TIFF file are: frames, smaller copies of the first page, or the pictures of a slide.
+
+SIGNATURE = rb"II[*+]\0|MM\0[*+]"
+SIDE_PICTURE = f"{NOT_AN_IMAGE}a slide's label or overview"
+WHOLE_SLIDE = "it is a whole slide, which is read in tiles. Give the path of its file to a command or a model"
+# How Aperio, Ventana and Akoya describe a slide's label and overview.
+_SIDE_PICTURE = re.compile(
+    r"\AAperio .*\n(label|macro) |\ALabel[ _]Image\Z|<ImageType>(Label|Overview|Thumbnail)</ImageType>"
+)
+_SOURCE_LENS_OF_NDPI = 65421
+_PAGES_BEFORE_A_SCAN = 4
+
+
+def open_tiff(stream: BinaryIO) -> "TiffFile":
+    """The stream stays its owner's to close, and no other file that the tags name is opened."""
+    from tifffile import TiffFile
+
+    stream.seek(0)
+    return TiffFile(stream, name="image", _multifile=False)
+
+
+def is_side_picture(page: "TiffPage") -> bool:
+    """Whether the page is a slide's label or overview, which can show the patient's name."""
+    if page.is_ndpi:
+        return page.tags.valueof(_SOURCE_LENS_OF_NDPI, 1) < 0
+    if page.software.startswith("Philips") and page.description.startswith(("Label", "Macro")):
+        return True
+    return bool(_SIDE_PICTURE.search(page.description))
+
+
+def is_from_scanner(file: "TiffFile") -> bool:
+    """Whether the file is in the format of a slide scanner. This needs no OpenSlide, and follows its detection."""
+    page = file.pages.first
+    if starts_with_side_picture(file):
+        return file.pages.is_multipage
+    is_tiled_by_vendor = page.is_svs or page.is_philips or page.is_qpi or page.software.startswith("MedScan")
+    return bool(page.is_ndpi or (page.is_tiled and (is_tiled_by_vendor or _is_ventana(page))))
+
+
+def starts_with_side_picture(file: "TiffFile") -> bool:
+    """Whether the first page, which a reader of plain images would take, is a label or an overview."""
+    first = file.pages.first
+    if is_side_picture(first) or first.is_scn:
+        return True
+    later = (page.aspage() for page in islice(file.pages, 1, _PAGES_BEFORE_A_SCAN))
+    try:
+        return any(page.is_tiled and page.imagewidth > first.imagewidth for page in later)
+    except Exception as error:
+        stop_if_passing(error, Path())
+        return False  # Damage to a later page leaves the first page good.
+
+
+def _is_ventana(page: "TiffPage") -> bool:
+    return "<iScan" in str(page.tags.valueof("XMP", ""))
+
+
+def frame_pages(file: "TiffFile") -> Iterator["TiffPage"]:
+    """The pages that are frames, in their order."""
+    first = file.pages.first
+    if not file.pages.is_multipage and (first.is_imagej or first.is_shaped) and file.series[0].is_truncated:
+        # ImageJ describes only the first frame of a large stack. The others follow it in the file.
+        for index in range(file.series[0].size // first.size):
+            page = copy.copy(first)
+            page.dataoffsets = tuple(offset + index * first.nbytes for offset in first.dataoffsets)
+            yield page
+    else:
+        yield from (page for stored in file.pages if _is_frame(page := stored.aspage(), first))
+
+
+def has_lost_pages(file: "TiffFile") -> bool:
+    """Whether the last page points past the end of the file. tifffile only logs that."""
+    if (position := file.pages.next_page_offset) is None:
+        return False
+    file.filehandle.seek(position)
+    (offset,) = struct.unpack(file.tiff.offsetformat, file.filehandle.read(file.tiff.offsetsize))
+    return offset >= file.filehandle.size
+
+
+def _is_frame(page: "TiffPage", first: "TiffPage") -> bool:
+    if page.is_reduced or page.is_mask or is_side_picture(page):
+        return False
+    width, height = page.imagewidth, page.imagelength
+    if (width, height) == (first.imagewidth, first.imagelength):
+        return True
+    # Many writers do not flag pyramid levels and thumbnails. After a tiled page, any other size may be a label.
+    scale = width / first.imagewidth
+    is_scaled_down = scale < 1 and abs(height - scale * first.imagelength) <= 2
+    is_small = 2 * width <= first.imagewidth and 2 * height <= first.imagelength
+    return not (first.is_tiled or is_scaled_down or is_small)
+
+
+# --- TIFF. Pillow gets the ordinary files of 8 bits, and tifffile the rest.
+
+_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE, _CMYK, _YCBCR = 0, 1, 2, 3, 5, 6
+_PREMULTIPLIED, _OPACITY, _SIGNED, _INTERLEAVED = 1, 2, 2, 1
+_JPEGS, _APERIO_YCBCR = (6, 7, 33007, 34892), 33003
+# None, the fax codes, LZW, JPEG, deflate, PackBits, ThunderScan, LZMA and Zstandard.
+_PILLOWS_COMPRESSIONS = (1, 2, 3, 4, 32771, 5, 6, 7, 8, 32946, 32773, 32809, 34925, 50000)
+_BIG_ENDIAN_BIGTIFF = b"MM\0+"
+_CHANNEL_AXES = "CSE"  # In tifffile's letters: channels, samples and wavelengths.
+_FEW_CHANNELS = 16
+
+
+def read(stream: BinaryIO) -> raster.Raster | Image.Image:
+    suits_pillow = stream.read(4) != _BIG_ENDIAN_BIGTIFF
+    file = open_tiff(stream)
+    page = file.pages.first
+    if starts_with_side_picture(file):
+        raise Refused(WHOLE_SLIDE if file.pages.is_multipage else SIDE_PICTURE)
+    check_size(page.imagewidth, page.imagelength * page.imagedepth)
+    check_is_one_image(file, page)
+    if suits_pillow and not _is_deep(page) and page.compression in _PILLOWS_COMPRESSIONS:
+        with suppress(UnidentifiedImageError):
+            return open_header(stream, "TIFF")
+    return read_page(file, page, stream)
+
+
+def read_page(file: "TiffFile", page: "TiffPage", stream: BinaryIO) -> raster.Raster:
+    _check_can_decode(file, page)
+    is_deep = _is_deep(page)
+    budget.reserve(page.imagewidth, page.imagelength * page.imagedepth)
+    bands, count = _bands(page, stream), _colour_count(page) + _has_opacity(page)
+    depth = "float" if page.sampleformat == 3 else f"{page.bitspersample} bits"
+    return raster.Raster(
+        f"TIFF, {depth}" if is_deep else "TIFF",
+        (page.imagewidth, page.imagelength),
+        lambda: (band[..., :count] if is_deep else _tones(band[..., :count], page) for band in bands()),
+        white=None if is_deep else 255,
+        white_is_zero=page.photometric == _WHITE_IS_ZERO,
+        orientation=page.tags.valueof("Orientation", 1),
+        has_more_pages=file.pages.is_multipage,
+    )
+
+
+def _is_deep(page: "TiffPage") -> bool:
+    has_deep_values = np.max(page.bitspersample) > 8 or page.sampleformat == _SIGNED
+    return bool(has_deep_values and page.photometric in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB))
+
+
+def check_is_one_image(file: "TiffFile", page: "TiffPage") -> None:
+    if page.is_reduced and (page.subifds or file.pages.is_multipage):
+        raise Refused("its first page is only a thumbnail")
+    if (channels := _channels_on_pages(file, page)) > 1:
+        raise Refused(f"its {channels} channels lie on separate pages")
+    if (channels := _channels_as_columns(file, page)) > 1:
+        raise Refused(f"its {channels} channels are stored as columns, with a page for each row")
+    most = {_WHITE_IS_ZERO: 1 + _has_opacity(page), _BLACK_IS_ZERO: 1 + _has_opacity(page), _RGB: 4}
+    if page.samplesperpixel > most.get(page.photometric, page.samplesperpixel):
+        raise Refused(f"it has {page.samplesperpixel} channels, and is neither grey nor RGB")
+
+
+def _channels_on_pages(file: "TiffFile", page: "TiffPage") -> int:
+    if page.is_imagej and page.samplesperpixel == 1:
+        return (file.imagej_metadata or {}).get("channels", 1)
+    axes = _axes(file) if file.pages.is_multipage or page.is_shaped else []
+    channels = int(np.prod([size for axis, size in axes if axis in _CHANNEL_AXES]))
+    return channels if channels > page.samplesperpixel else 1
+
+
+def _channels_as_columns(file: "TiffFile", page: "TiffPage") -> int:
+    """Given an array (H, W, C) and no axes, tifffile writes H pages of W × C. No stack of images is so narrow."""
+    axes = _axes(file) if page.is_shaped else []
+    if [axis for axis, _ in axes[-3:]] != ["Q", "Y", "X"]:
+        return 1
+    side, channels = min(axes[-3][1], axes[-2][1]), axes[-1][1]
+    return channels if (channels < side and channels <= _FEW_CHANNELS) or 4 * channels <= side else 1
+
+
+def _axes(file: "TiffFile") -> list[tuple[str, int]]:
+    """The letter and size of each axis, as the metadata of OME, ImageJ, tifffile or a microscope give them."""
+    try:
+        return list(zip(file.series[0].axes, file.series[0].shape, strict=True))
+    except (OSError, MemoryError):
+        raise
+    except Exception:
+        return []  # Damage to the metadata, or to later pages, leaves the first page good.
+
+
+def _check_can_decode(file: "TiffFile", page: "TiffPage") -> None:
+    from tifffile import TIFF
+
+    if page.compression not in TIFF.DECOMPRESSORS or page.compression == _APERIO_YCBCR:
+        raise Unsupported(f"TIFF compression: {getattr(page.compression, 'name', page.compression)}")
+    known = (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE, _CMYK, *[_YCBCR] * (page.compression in _JPEGS))
+    if page.photometric not in known:
+        raise Unsupported(f"TIFF colours: {getattr(page.photometric, 'name', page.photometric)}")
+    if page.dtype is None or page.dtype.kind == "c":
+        raise Unsupported(f"TIFF samples: {page.bitspersample} bits of format {int(page.sampleformat)}")
+    ends = (start + size for start, size in zip(page.dataoffsets, page.databytecounts, strict=True))
+    if max(ends) > file.filehandle.size:
+        raise Refused("truncated")
+
+
+def _colour_count(page: "TiffPage") -> int:
+    return {_RGB: 3, _YCBCR: 3, _CMYK: 4}.get(page.photometric, 1)
+
+
+def _has_opacity(page: "TiffPage") -> bool:
+    return page.extrasamples[:1] in ((_PREMULTIPLIED,), (_OPACITY,))
+
+
+def _bands(page: "TiffPage", stream: BinaryIO) -> raster.Bands:
+    """With all of its samples."""
+    shape = page.imagelength, page.imagewidth, page.samplesperpixel
+    if page.nbytes > raster.MOST_HELD and page.imagedepth == 1 and (shape[2] == 1 or page.planarconfig == _INTERLEAVED):
+        if page.is_contiguous and page.predictor == 1 and page.fillorder == 1:
+            dtype = np.dtype(page.parent.byteorder + np.dtype(page.dtype).char)
+            return lambda: raster.raw_bands(stream, page.dataoffsets[0], shape, dtype)
+        if page.chunks[0] < page.imagelength and all(page.databytecounts):
+            return lambda: _rows_of_segments(page)
+    return raster.bands_of(np.moveaxis(page.asarray(squeeze=False)[:, 0], 0, -1).reshape(shape))
+
+
+def _rows_of_segments(page: "TiffPage") -> Iterator[np.ndarray]:
+    segments: Iterator[Any] = page.segments(maxworkers=1, buffersize=2**22)
+    for top, row in groupby(segments, lambda segment: segment[1][2]):
+        values = np.hstack([segment[0][0] for segment in row])
+        yield from raster.split(values[: page.imagelength - top, : page.imagewidth])
+
+
+def _tones(band: np.ndarray, page: "TiffPage") -> np.ndarray:
+    """uint8: grey or RGB, with any opacity."""
+    count, white = _colour_count(page), 2 ** np.array(page.bitspersample) - 1
+    tones = between(band / white if band.dtype.kind != "f" else band, 0, 1)
+    colours, opacity = tones[..., :count], tones[..., count:]
+    if page.photometric == _PALETTE:
+        entries = np.asarray(page.colormap).T
+        colours = (entries >> 8 if entries.max() > 255 else entries).astype(np.uint8)[band[..., 0].astype(np.intp)]
+    elif page.photometric == _CMYK:
+        colours = np.asarray(Image.frombytes("CMYK", raster.size_of(band), colours.tobytes()).convert("RGB"))
+    elif page.extrasamples[:1] == (_PREMULTIPLIED,):
+        colours = between(colours / np.maximum(opacity, 1), 0, 1)
+    return np.dstack([colours, opacity])

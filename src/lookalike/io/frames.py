@@ -1,0 +1,241 @@
+"""The frames of a DICOM loop, an animation or a TIFF stack. Each is read as if it were a file of its own."""
+
+import re
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from PIL import Image
+
+from lookalike.console import warn
+from lookalike.errors import Message
+from lookalike.io.faults import MAX_PIXELS, MOST_FRAMES, budget, check_frames, stop_if_passing
+from lookalike.io.formats import tiff
+from lookalike.io.formats.pillow import open_header
+from lookalike.io.raster import Refused, Size, Unsupported, Window, in_each_window, on_white
+from lookalike.io.reader import (
+    ANIMATIONS,
+    AnyImage,
+    HeldImage,
+    Source,
+    is_dicom,
+    opened,
+    read_whole,
+    reading,
+    whole_image,
+)
+from lookalike.io.slides import SLIDE_SUFFIXES
+from lookalike.settings import Settings, parse_settings
+
+ONE_IMAGE, FRAMES, SLIDE = "one image", "frames", "slide"
+HUGE_TIFF = "huge TIFF"
+"""A tiled TIFF from no known scanner, which can only be read as a slide."""
+_HEAD_BYTES, _SIGNATURE_BYTES, _PNG_DEPTH_AT = 2**16, 132, 24
+_MAY_BE_ANIMATED = re.compile(rb"GIF8|\x89PNG|RIFF....WEBPVP8X|....ftyp", re.DOTALL)
+# The DICOM elements Rows, and NumberOfFrames with any value but 1, in explicit or implicit little endian.
+_ROWS = re.compile(rb"\x28\0\x10\0(US\x02\0|\x02\0\0\0)")
+_SEVERAL_FRAMES = re.compile(rb"\x28\0\x08\0(IS.\0|.\0\0\0|UN)(?!1[ \0])", re.DOTALL)
+_SLIDE_CLASS = b"1.2.840.10008.5.1.4.1.1.77.1.6"
+
+
+def layout_of(image: AnyImage, asks_for_tiles: bool = False) -> str:
+    """`ONE_IMAGE`, `FRAMES`, `SLIDE` or `HUGE_TIFF`, by the header alone. A damaged file counts as one image.
+
+    With `asks_for_tiles`, every tiled TIFF is a slide.
+    """
+    if isinstance(image, Path):
+        if image.suffix.lower() in SLIDE_SUFFIXES and image.is_file():
+            return SLIDE
+    elif isinstance(image.content, Image.Image):
+        return FRAMES if _is_whole_animation(image.content) else ONE_IMAGE
+    source = image if isinstance(image, Path) else image.content
+    # Opening a pipe would use up its content.
+    if not (isinstance(source, bytes) or (isinstance(source, Path) and source.is_file())):
+        return ONE_IMAGE
+    try:
+        with opened(source) as stream:
+            return _layout_in(stream, asks_for_tiles)
+    except Exception as error:
+        stop_if_passing(error, Path(str(image)))
+        return ONE_IMAGE  # The damage is reported when the pixels are read.
+
+
+def is_slide(path: Path, asks_for_tiles: bool = False) -> bool:
+    return layout_of(path, asks_for_tiles) in (SLIDE, HUGE_TIFF)
+
+
+class _Arguments(Settings):
+    window: Window | None
+
+
+def read_image(path: str | Path, *, window: Sequence[float] | str | None = None) -> np.ndarray:
+    """Read an image as a viewer would show it.
+
+    Args:
+        path: A DICOM file, or a picture such as a JPEG, PNG or TIFF.
+        window: A centre and a width, such as `(40, 400)`, or up to three names such as `"brain,bone"`. They
+            replace the own window of a grey DICOM file, or the range of a deep grey image.
+
+    Returns:
+        uint8 (H, W, 3), upright and RGB. Of several frames, it is the middle one for DICOM and otherwise the first.
+    """
+    image = read_whole(Path(path), parse_settings(_Arguments, {"window": window}).window)
+    warn_if_more_frames(Path(path))
+    return np.array(image)
+
+
+def warn_if_more_frames(path: Path) -> None:
+    """For the functions that return a single picture for a file."""
+    if layout_of(path) == FRAMES:
+        warn(Message("This file has several frames, and the result is for only one of them.", [path]))
+
+
+def _is_whole_animation(image: Image.Image) -> bool:
+    """A caller who has moved to a later frame means that frame."""
+    return image.format in ANIMATIONS and getattr(image, "is_animated", False) and not image.tell()
+
+
+def _layout_in(stream: BinaryIO, asks_for_tiles: bool) -> str:
+    """Most files are settled by their first bytes, since parsing every header of a large folder takes minutes."""
+    start = stream.read(_SIGNATURE_BYTES)
+    if is_dicom(start):
+        head = start + stream.read(_HEAD_BYTES)
+        if _ROWS.search(head) and not _SEVERAL_FRAMES.search(head) and _SLIDE_CLASS not in head:
+            return ONE_IMAGE
+        from lookalike.io.dicom.file import read_tags
+
+        file = read_tags(stream)
+        return SLIDE if file.is_slide else FRAMES if file.frames > 1 and not file.derived else ONE_IMAGE
+    if re.match(tiff.SIGNATURE, start):
+        pages = tiff.open_tiff(stream)
+        first = pages.pages.first
+        if tiff.is_from_scanner(pages) or (first.is_tiled and asks_for_tiles):
+            return SLIDE
+        if first.is_tiled and first.imagewidth * first.imagelength > MAX_PIXELS:
+            return HUGE_TIFF
+        tiff.check_is_one_image(pages, first)
+        has_frames = first.imagedepth > 1 or len(list(islice(tiff.frame_pages(pages), 2))) > 1
+        return FRAMES if has_frames else ONE_IMAGE
+    if not _MAY_BE_ANIMATED.match(start) or (start.startswith(b"\x89PNG") and not _has_animation_chunk(stream)):
+        return ONE_IMAGE
+    stream.seek(0)
+    return (
+        FRAMES if start.startswith(b"\x89PNG") or _is_whole_animation(open_header(stream, *ANIMATIONS)) else ONE_IMAGE
+    )
+
+
+def _has_animation_chunk(stream: BinaryIO) -> bool:
+    """Whether a PNG file announces several frames, which it must do before its pixels."""
+    stream.seek(8)
+    while (head := stream.read(12))[4:8] not in (b"IDAT", b"acTL", b""):
+        stream.seek(int.from_bytes(head[:4]), 1)
+    return head[4:8] == b"acTL" and int.from_bytes(head[8:]) > 1
+
+
+@dataclass(frozen=True)
+class _OpenFrames:
+    count: int
+    size: Size
+    read: Callable[[int, Window | None], Image.Image]
+
+
+class Frames:
+    """The frames of a file whose layout is `FRAMES`. Read them in order: going back restarts an animation."""
+
+    def __init__(self, image: AnyImage) -> None:
+        self.path, self._image = image if isinstance(image, Path) else Path(image.name), image
+        self._lock, self._closing = threading.Lock(), ExitStack()
+        self._open: _OpenFrames | None = None
+        with reading(self.path), _opened_frames(image) as frames:
+            check_frames(self.path, frames.count, frames.size)
+            self.count = frames.count
+
+    def read(self, index: int, window: Window | None) -> Image.Image:
+        """Upright and RGB. The file stays open until its last frame is read, so its header is parsed only once."""
+        with self._lock, reading(self.path):
+            self._open = self._open or self._closing.enter_context(_opened_frames(self._image))
+            try:
+                return in_each_window(partial(self._open.read, index), window)
+            finally:
+                if index == self.count - 1:
+                    self.close()
+
+    def close(self) -> None:
+        self._open = None
+        self._closing.close()
+
+    __del__ = close
+
+
+@contextmanager
+def _opened_frames(image: AnyImage) -> Iterator[_OpenFrames]:
+    source = image if isinstance(image, Path) else image.content
+    if isinstance(source, Image.Image):
+        try:
+            yield _animation(source)
+        finally:
+            source.seek(0)  # The image is the caller's.
+        return
+    assert isinstance(source, Source)
+    with opened(source) as stream:
+        start = stream.read(_SIGNATURE_BYTES)
+        stream.seek(0)
+        if is_dicom(start):
+            yield _dicom_frames(stream)
+        elif re.match(tiff.SIGNATURE, start):
+            yield _tiff_stack(stream)
+        else:
+            animation = open_header(stream, *ANIMATIONS)
+            if animation.format == "PNG" and start[_PNG_DEPTH_AT] == 16 and not animation.mode.startswith("I"):
+                raise Unsupported("format: an animated PNG with colours of 16 bits")
+            yield _animation(animation)
+
+
+def _dicom_frames(stream: BinaryIO) -> _OpenFrames:
+    from lookalike.io.dicom import _frame
+    from lookalike.io.dicom.file import read_tags
+
+    file = read_tags(stream).indexed()
+    size = file.tags.Columns, file.tags.Rows
+    return _OpenFrames(file.frames, size, lambda index, window: on_white(_frame(file, index, window).shown(window)))
+
+
+def _tiff_stack(stream: BinaryIO) -> _OpenFrames:
+    file = tiff.open_tiff(stream)
+    if (first := file.pages.first).imagedepth > 1:
+        raise Unsupported("TIFF: a volume in a single page. Save it with a page for each slice")
+    pages = list(islice(tiff.frame_pages(file), MOST_FRAMES + 1))
+    if len(pages) <= MOST_FRAMES and tiff.has_lost_pages(file):
+        raise Refused(f"truncated after {len(pages):,} frames")
+
+    def read(index: int, window: Window | None) -> Image.Image:
+        return on_white(tiff.read_page(file, pages[index], stream).shown(window))
+
+    return _OpenFrames(len(pages), (first.imagewidth, first.imagelength), read)
+
+
+def _animation(image: Image.Image) -> _OpenFrames:
+    # Each frame is drawn over the last, so none can be trusted after a damaged one.
+    first_damaged = count = getattr(image, "n_frames", 1)
+
+    def read(index: int, window: Window | None) -> Image.Image:
+        nonlocal first_damaged
+        if index >= first_damaged:
+            raise Refused("damaged or truncated: an earlier frame cannot be read")
+        budget.reserve(*image.size)
+        try:
+            image.seek(index)
+            image.load()
+        except Exception as error:
+            stop_if_passing(error, Path())
+            first_damaged = index
+            raise
+        return whole_image(HeldImage("frame", image), window)
+
+    return _OpenFrames(count, image.size, read)

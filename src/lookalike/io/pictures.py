@@ -1,0 +1,123 @@
+"""Image files reduced for a model. All readers come this way, so that an image always gives the same pixels."""
+
+import hashlib
+import io
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import BinaryIO, Protocol, TypeVar
+
+import numpy as np
+from PIL import Image
+
+from lookalike.io.archives import file_of
+from lookalike.io.faults import budget, stop_if_passing
+from lookalike.io.frames import FRAMES, Frames, layout_of
+from lookalike.io.raster import Window
+from lookalike.io.reader import AnyImage, HeldImage, Size, Source, UnreadableImage, decode_stream, opened, whole_image
+
+S = TypeVar("S")
+T = TypeVar("T")
+_FILES_IN_A_TASK, _PREVIEW_SIDE, _PIECE = 8, 320, 2**18
+
+
+class Reducer(Protocol):
+    """What a reader needs to know of a model's `Views`: the grey window, and how far to shrink an image."""
+
+    window: Window | None
+
+    def scale(self, size: Size) -> float: ...
+
+    def reduce(self, image: Image.Image, whole: Size | None = None) -> Image.Image: ...
+
+
+@dataclass(frozen=True)
+class Picture:
+    path: Path
+    digest: str
+    size: Size
+    """The file's own."""
+    reduced: Image.Image
+    derived: str = ""
+
+
+def read_picture(image: AnyImage, views: Reducer) -> Picture:
+    if isinstance(image, Path):
+        return picture_of(image, image, views)
+    if isinstance(image.content, bytes):
+        return picture_of(image.content, Path(image.name), views)
+    whole = whole_image(image, views.window)
+    return Picture(Path(image.name), "", whole.size, views.reduce(whole))
+
+
+def picture_of(source: Source, path: Path, views: Reducer) -> Picture:
+    with opened(source) as stream:
+        with budget.decoding():
+            decoded = decode_stream(stream, path, views.window, views.scale)
+            size, reduced, derived = decoded.size, views.reduce(decoded.image, decoded.size), decoded.derived
+            del decoded  # The whole image goes before the next large one may come.
+        return Picture(path, _digest(stream), size, reduced, derived)
+
+
+def as_jpeg(image: Image.Image, side: int = _PREVIEW_SIDE) -> bytes:
+    """No larger than `side`, and with none of the file's tags."""
+    small = image.copy()
+    small.thumbnail((side, side))
+    small.info = {}
+    content = io.BytesIO()
+    small.save(content, "JPEG", quality=90)
+    return content.getvalue()
+
+
+def digest_of(source: Source) -> str:
+    with opened(source) as stream:
+        return _digest(stream)
+
+
+def held_digest(image: HeldImage) -> str:
+    """Bytes have the digest of their file. An array or a PIL image has that of its values, with all its frames."""
+    content = image.content
+    if isinstance(content, bytes):
+        return digest_of(content)
+    digest = hashlib.sha256()
+    if isinstance(content, np.ndarray):
+        digest.update(repr((content.shape, content.dtype.str)).encode() + content.tobytes())
+        return digest.hexdigest()[:32]
+    frames = Frames(image) if layout_of(image) == FRAMES else None
+    for index in range(frames.count if frames else 1):
+        with suppress(UnreadableImage):
+            frame = frames.read(index, None) if frames else content
+            digest.update(repr((frame.size, frame.mode, frame.getpalette())).encode() + frame.tobytes())
+    return digest.hexdigest()[:32]
+
+
+def _digest(stream: BinaryIO) -> str:
+    stream.seek(0)
+    digest = hashlib.sha256()
+    while piece := stream.read(_PIECE):
+        digest.update(piece)
+    return digest.hexdigest()[:32]
+
+
+def in_parallel(read: Callable[[S], T], paths: Sequence[S]) -> Iterator[T]:
+    """Map over threads, a chunk at a time so that memory stays flat."""
+    threads = min(8, os.cpu_count() or 1)
+    with ThreadPoolExecutor(threads) as pool:
+        for start in range(0, len(paths), chunk := 4 * threads * _FILES_IN_A_TASK):
+            own = paths[start : start + chunk]
+            tasks = (own[first : first + _FILES_IN_A_TASK] for first in range(0, len(own), _FILES_IN_A_TASK))
+            yield from chain.from_iterable(pool.map(lambda task: list(map(read, task)), tasks))
+
+
+def stamp(path: Path) -> list[int]:
+    """Changes whenever the file may have."""
+    try:
+        status = file_of(path).stat()
+    except OSError as error:
+        stop_if_passing(error, path)
+        return []
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]

@@ -1,0 +1,147 @@
+"""The PyTorch implementation of the encoder's backend, and a finished network as a module for other code."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn.functional import interpolate
+
+from lookalike.cache.images import ImageCache
+from lookalike.data.views import batch_size_for
+from lookalike.errors import LookalikeError
+from lookalike.inference.backend import ImageOutputs
+from lookalike.inference.description import Description, Subspaces
+from lookalike.inference.encoder import Encoder
+from lookalike.networks.devices import Precision, Runtime
+from lookalike.networks.feature_cache import FeatureCache, plain_views
+from lookalike.networks.network import Network
+from lookalike.networks.positions import position_vectors
+from lookalike.networks.stages import Output, fingerprint
+from lookalike.storage.cache import Cache
+
+# --- The PyTorch backend, and the encoder that can also start from cached features.
+
+
+class TorchBackend:
+    """Runs a network in evaluation mode. `precision` is that of its trainable stages; the frozen ones use float32."""
+
+    def __init__(self, network: Network, precision: Precision = "float32") -> None:
+        self.network, self.precision, self.runtime = network, precision, Runtime(network.device, precision)
+        self.batch_size = batch_size_for(network.views, self.runtime.is_cuda)
+
+    @property
+    def description(self) -> Description:
+        return self.network.description
+
+    @property
+    def subspaces(self) -> Subspaces:
+        return self.network.subspaces
+
+    @cached_property
+    def identity(self) -> str:
+        views, subspaces = self.network.views.settings, self.subspaces
+        facts = views.image_size, views.evaluation, subspaces.sizes, subspaces.weights, *(views.window or ())
+        return fingerprint(self.network, *facts)
+
+    def run(self, pixels: np.ndarray, positions: bool = False) -> ImageOutputs:
+        return self.run_from_features(self.frozen_features(pixels), positions)
+
+    @torch.no_grad()
+    def frozen_features(self, pixels: np.ndarray) -> Tensor:
+        """Run the frozen stages, which give (B, C, h, w) or (B, tokens, C)."""
+        with self.runtime.exact().autocast():
+            return self.network.frozen(self.runtime.send(pixels))
+
+    @torch.no_grad()
+    def run_from_features(self, frozen_features: Tensor, positions: bool = False) -> ImageOutputs:
+        """The same as `run`, from the output of the frozen stages."""
+        network, placed = self.network.eval(), tuple[Tensor, ...]()
+        with self.runtime.autocast():
+            if positions:
+                features = network.features(frozen_features)
+                output, placed = network.pool(*features), position_vectors(network, frozen_features, *features)
+            else:
+                output = network.output(frozen_features)
+        gate = network.trainable.image_gate
+        scores = gate.scores(output.feature) if gate else output.raw.new_zeros(len(output.raw))
+        tensors = output.raw, self._appearances(output, frozen_features), scores, *placed
+        return ImageOutputs(*(tensor.float().cpu().numpy() for tensor in tensors))
+
+    def _appearances(self, output: Output, frozen_features: Tensor) -> Tensor:
+        network = self.network
+        if output.middle_mean is not None and (network.frozen.is_empty or network.has_channels_last):
+            return output.middle_mean
+        if network.frozen.is_empty:
+            return output.feature
+        if network.has_channels_last and network.description.backbone.by_blocks:
+            # The galleries of a model of 0.1.0, which is never `by_blocks`, hold the mean over the other axes.
+            return frozen_features.float().mean(dim=(1, 2))
+        return frozen_features.float().mean(dim=(2, 3) if frozen_features.ndim == 4 else 1)
+
+
+class TorchEncoder(Encoder):
+    """An encoder for training and evaluation. It reads the frozen stages' output from the cache that training fills."""
+
+    backend: TorchBackend
+
+    def __init__(self, network: Network, precision: Precision = "float32") -> None:
+        super().__init__(TorchBackend(network, precision))
+        self.network, self.runtime = network, self.backend.runtime
+
+    def frozen_features(self, images: Sequence[Image.Image]) -> Tensor:
+        """Run the frozen stages on the evaluation views of images that `Views.reduce` has shrunk."""
+        return self.backend.frozen_features(np.stack([self.views.evaluation_view(image) for image in images]))
+
+    def cached_features(self, images: ImageCache, rows: np.ndarray, cache: Cache) -> FeatureCache:
+        """Store the frozen features of these rows' evaluation views, unless the cache has them already."""
+        features = FeatureCache(images, self.network.frozen, self.runtime.exact(), cache)
+        features.store(plain_views(rows), "Features")
+        return features
+
+    @torch.no_grad()
+    def output(self, frozen_features: Tensor) -> Output:
+        """The network's whole output as tensors, with the pooled features and the attention."""
+        with self.runtime.autocast():
+            return self.network.eval().output(frozen_features)
+
+    @torch.no_grad()
+    def outputs(self, features: FeatureCache, rows: np.ndarray) -> Iterator[Output]:
+        """The outputs of some cases, a few at a time, pooled as a training step pools them."""
+        if not features.images.has_cases:
+            yield from map(self.output, features.batches(rows))
+            return
+        for row in rows:
+            batches = list(map(self.output, features.image_batches(np.array([row]))))
+            raw, feature = torch.cat([one.raw for one in batches]), torch.cat([one.feature for one in batches])
+            yield self.network.trainable.of_cases(Output.of(raw, self.subspaces.sizes, feature, None), len(raw))
+
+    def _row_runner(
+        self, images: ImageCache, rows: np.ndarray, cache: Cache
+    ) -> Callable[[np.ndarray], Iterator[ImageOutputs]]:
+        features = self.cached_features(images, rows, cache)
+        return lambda some: map(self.backend.run_from_features, features.image_batches(some))
+
+
+# --- A finished network as a module for other people's PyTorch code.
+
+
+class EmbeddingModule(nn.Module):
+    """From pixels (B, H, W, 3), from 0 to 255, to embeddings (B, D). Other sizes than `image_size` are resampled."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network, self.image_size = network, (network.views.height, network.views.width)
+        self.eval()
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        if pixels.ndim != 4 or pixels.shape[3] != 3:
+            raise LookalikeError(f"The module takes pixels (B, H, W, 3) from 0 to 255, not {tuple(pixels.shape)}.")
+        network = self.network
+        if pixels.shape[1:3] != self.image_size:
+            left, top, right, bottom = map(round, network.views.evaluation_box(pixels.shape[2], pixels.shape[1]))
+            shown = pixels[:, top:bottom, left:right].permute(0, 3, 1, 2).float()
+            pixels = interpolate(shown, self.image_size, mode="bicubic", antialias=True).clamp(0, 255).movedim(1, 3)
+        return network(pixels).joined(network.subspaces.weights)

@@ -1,0 +1,276 @@
+"""The two halves of a network: frozen stages whose output is cached, and trainable stages that end in a head."""
+
+import hashlib
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+from lookalike.inference.description import Architecture, BackboneSettings
+from lookalike.networks.backbones.family import TokenLayout
+from lookalike.networks.heads import FeatureMap, Head
+
+# --- The frozen first part of a network, whose output can be cached.
+
+
+class FrozenStages(nn.Module):
+    def __init__(self, architecture: Architecture, layers: list[nn.Module]) -> None:
+        super().__init__()
+        self.architecture = architecture
+        self.layers = nn.Sequential(*layers).requires_grad_(False).eval()
+        self.mean: Tensor
+        self.std: Tensor
+        self.register_buffer("mean", 255 * torch.tensor(architecture.mean), persistent=False)
+        self.register_buffer("std", 255 * torch.tensor(architecture.std), persistent=False)
+
+    @property
+    def is_empty(self) -> bool:
+        return len(self.layers) == 0
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        """From uint8 (B, H, W, 3), which is channels-last already."""
+        return self.layers(((pixels - self.mean) / self.std).permute(0, 3, 1, 2))
+
+    def train(self, mode: bool = True) -> "FrozenStages":
+        return super().train(False)
+
+    def fingerprint(self) -> str:
+        """Equal for two sets of frozen stages that compute the same."""
+        return fingerprint(
+            self.layers, self.architecture.model_dump_json(exclude={"name", "licence"}), len(self.layers)
+        )
+
+
+def fingerprint(module: nn.Module, *facts: object) -> str:
+    digest = hashlib.sha256(repr(facts).encode())
+    for tensor in module.state_dict().values():
+        digest.update(tensor.detach().cpu().contiguous().numpy().tobytes())
+    return digest.hexdigest()
+
+
+# --- The tuned stages of a backbone, and the neck after them.
+
+
+class Branch(nn.Module):
+    def __init__(
+        self, layers: list[nn.Module], channels: int, tokens: TokenLayout | None, settings: BackboneSettings
+    ) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(*layers)
+        self.neck = nn.Sequential(nn.Linear(channels, settings.neck), nn.GELU()) if settings.neck else nn.Identity()
+        self._tokens, self._settings = tokens, settings
+
+    def train(self, mode: bool = True) -> "Branch":
+        super().train(mode)
+        if self._settings.freeze_batch_norm:
+            for module in self.modules():
+                if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                    module.eval()
+        return self
+
+    def choose_patches(self, images: int, device: torch.device) -> Tensor | None:
+        """A random choice of patches to train on (B, kept), or None for all."""
+        if self._tokens is None or self._settings.token_share == 1:
+            return None
+        count = math.prod(self._tokens.grid)
+        order = torch.rand(images, count, device=device).argsort(dim=1)
+        return order[:, : max(1, round(self._settings.token_share * count))]
+
+    def forward(self, inputs: Tensor, patches: Tensor | None = None, start: int = 0) -> FeatureMap:
+        """`inputs` have passed the first `start` layers already."""
+        if self._tokens is None:
+            grid = self.layers[start:](inputs)
+            return FeatureMap(self.neck(grid.flatten(2).transpose(1, 2)), (grid.shape[2], grid.shape[3]))
+
+        prefix, count = self._tokens.prefix, inputs.shape[1] - self._tokens.prefix
+        images = torch.arange(inputs.shape[0], device=inputs.device)[:, None]
+        if patches is not None:
+            inputs = torch.cat([inputs[:, :prefix], inputs[images, patches + prefix]], dim=1)
+        tokens = self.layers[start:](inputs)
+        positions, kept = self.neck(tokens[:, prefix:]), None
+        if patches is not None:
+            scaled = positions * (count / patches.shape[1])
+            positions = scaled.new_zeros(len(inputs), count, scaled.shape[2]).index_put((images, patches), scaled)
+            kept = torch.zeros(len(inputs), count, dtype=torch.bool, device=inputs.device).scatter(1, patches, True)
+        return FeatureMap(positions, self._tokens.grid, kept, tokens[:, 0] if self._settings.class_token else None)
+
+
+# --- Stretching an embedding along the directions of its likely classes.
+
+
+class Emphasis(nn.Module):
+    """Cases of one likely class move together, and keep their order within it.
+
+    The class probabilities act as gates. With those held fixed the map is linear, so explanations stay exact.
+    """
+
+    def __init__(self, classes: int, dim: int) -> None:
+        super().__init__()
+        self.directions: Tensor
+        self.strength: Tensor
+        self.sharpness: Tensor
+        self.register_buffer("directions", torch.zeros(classes, dim))
+        self.register_buffer("strength", torch.tensor(0.0))
+        self.register_buffer("sharpness", torch.tensor(1.0))
+
+    def forward(self, parts: Tensor, raw: Tensor) -> Tensor:
+        """`parts` (B, N, D) are any shares of the embeddings `raw` (B, D), which set the gates."""
+        with torch.autocast(raw.device.type, enabled=False):
+            gates = self.strength * (self.sharpness * normalize(raw) @ self.directions.T).softmax(dim=1)
+            return parts + (gates[:, None] * (parts @ self.directions.T)) @ self.directions
+
+
+# --- The gate over a case's images. With it held fixed, a case is a sum over its images, as each is over its positions.
+
+_WIDTH = 64
+
+
+class ImageGate(nn.Module):
+    """Ilse et al.'s attention for multiple-instance learning (2018), eq. 8. It starts as the plain mean."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.hidden, self.score = nn.Linear(channels, _WIDTH), nn.Linear(_WIDTH, 1, bias=False)
+        nn.init.zeros_(self.score.weight)
+
+    def forward(self, features: Tensor) -> Tensor:
+        """From the pooled features (B, M, C) of each case's M images to weights (B, M) that sum to 1."""
+        return self.scores(features).softmax(dim=1)
+
+    def scores(self, features: Tensor) -> Tensor:
+        """From pooled features (..., C) to each image's score (...), which does not depend on the other images."""
+        with torch.autocast(features.device.type, enabled=False):
+            hidden = self.hidden(nn.functional.layer_norm(features.float(), features.shape[-1:])).tanh()
+            return self.score(hidden)[..., 0]
+
+
+# --- The trainable stages of a network, with its head: from the frozen stages' output to unit subspaces.
+
+# Beside a class token, the patches start as a correction, so that training begins near the pretrained similarity.
+PATCH_SCALE_BESIDE_CLASS_TOKEN = 0.25
+
+
+@dataclass(frozen=True)
+class Output:
+    """All in float32."""
+
+    raw: Tensor
+    """(B, D), before any normalisation."""
+    subspaces: list[Tensor]
+    """K tensors (B, size), each row of unit length."""
+    feature: Tensor
+    attention: Tensor | None
+    middle_mean: Tensor | None = None
+    """(B, C): the plain mean of the features that an appearance subspace reads."""
+
+    @classmethod
+    def of(cls, raw: Tensor, sizes: list[int], feature: Tensor, attention: Tensor | None) -> "Output":
+        return cls(raw, [normalize(part) for part in raw.split(sizes, dim=1)], feature, attention)
+
+    def joined(self, weights: list[float] | None = None) -> Tensor:
+        """Unit vectors (B, D) whose dot product is the weighted mean of the subspaces' similarities."""
+        weights = weights or [1 / len(self.subspaces)] * len(self.subspaces)
+        return torch.cat([math.sqrt(w) * part for w, part in zip(weights, self.subspaces, strict=True)], dim=1)
+
+
+class TrainableStages(nn.Module):
+    def __init__(
+        self, branches: list[Branch], head: Head, class_token_channels: int = 0, emphasis: Emphasis | None = None
+    ) -> None:
+        super().__init__()
+        self.branches, self.head, self.emphasis = nn.ModuleList(branches), head, emphasis
+        self.weights = [1 / len(head.sizes)] * len(head.sizes)
+        """Each subspace's share of the similarity."""
+        self.image_gate: ImageGate | None = None
+        self.class_projection = None
+        if class_token_channels:
+            self.class_projection = nn.Linear(class_token_channels, sum(head.sizes), bias=False)
+            nn.init.orthogonal_(self.class_projection.weight)
+
+    @property
+    def sizes(self) -> list[int]:
+        return self.head.sizes
+
+    def backbone_parameters(self) -> list[nn.Parameter]:
+        """Those that were there before any training of ours."""
+        return [p for branch in self.branches for p in branch.get_submodule("layers").parameters()]
+
+    def tuned_stages(self) -> list[list[nn.Parameter]]:
+        """The same by stage, from the first. A final norm counts as part of the last."""
+        copies = [list(branch.get_submodule("layers").children()) for branch in self.branches]
+        *stages, final = ([p for layer in own for p in layer.parameters()] for own in zip(*copies, strict=True))
+        return [*stages[:-1], [*(stages[-1] if stages else ()), *final]]
+
+    def set_layout(self, sizes: list[int], weights: list[float] | None = None) -> None:
+        self.head.sizes = list(sizes)
+        self.weights = list(weights or [1 / len(sizes)] * len(sizes))
+
+    def choose_patches(self, images: int) -> Tensor | None:
+        first: Branch = self.branches[0]  # type: ignore[assignment]
+        return first.choose_patches(images, next(self.parameters()).device)
+
+    def features(self, inputs: Tensor, patches: Tensor | None = None) -> FeatureMap:
+        return self._with_frozen(_side_by_side([branch(inputs, patches) for branch in self.branches]), inputs)
+
+    def tapped_features(self, inputs: Tensor, layers: int) -> tuple[FeatureMap, Tensor]:
+        """Also returns the first branch's output after that many layers."""
+        first: Branch = self.branches[0]  # type: ignore[assignment]
+        middle, others = first.layers[:layers](inputs), list(self.branches)[1:]
+        last = _side_by_side([first(middle, start=layers), *(branch(inputs) for branch in others)])
+        return self._with_frozen(last, inputs), middle
+
+    def _with_frozen(self, last: FeatureMap, inputs: Tensor) -> FeatureMap:
+        return replace(last, _frozen=inputs[:, -last.positions.shape[1] :]) if self.head._reads_frozen else last
+
+    def forward(self, inputs: Tensor, patches: Tensor | None = None) -> Output:
+        return self.pool(self.features(inputs, patches))
+
+    def pool(self, features: FeatureMap) -> Output:
+        pooled = self.head(features)
+        raw = pooled.raw.float()
+        if self.class_projection is not None:
+            raw = PATCH_SCALE_BESIDE_CLASS_TOKEN * raw + self.class_projection(features.class_token).float()
+        if self.emphasis is not None and not self.training:
+            raw = self.emphasis(raw[:, None], raw)[:, 0]
+        attention = None if pooled.attention is None else pooled.attention.float()
+        return Output.of(raw, self.sizes, pooled.feature.float(), attention)
+
+    def image_weights(self, features: Tensor) -> Tensor:
+        """(B, M), from the pooled features (B, M, C) of each case's images. Without a gate all count alike."""
+        return (
+            self.image_gate(features)
+            if self.image_gate
+            else features.new_full(features.shape[:2], 1 / features.shape[1])
+        )
+
+    def of_cases(self, images: Output, per_case: int) -> Output:
+        """From that of each case's images in turn."""
+        raw, feature = (part.unflatten(0, (-1, per_case)) for part in (images.raw, images.feature))
+        weights, sizes = self.image_weights(feature)[..., None], [part.shape[1] for part in images.subspaces]
+        return Output.of((weights * raw).sum(dim=1), sizes, (weights * feature).sum(dim=1), None)
+
+    @torch.no_grad()
+    def split_remainder(self, kept: Tensor, optimiser: torch.optim.Optimizer) -> None:
+        """Divide the last subspace. Its rows `kept` move to its front and stay; the others start a new subspace."""
+        start, fresh_count = sum(self.sizes[:-1]), self.sizes[-1] - len(kept)
+        fresh = slice(start + len(kept), None)
+        extra = [] if self.class_projection is None else [self.class_projection]
+        for layer in [*self.head.row_layers(), *extra]:
+            for parameter in layer.parameters():
+                moments = [state for state in optimiser.state[parameter].values() if state.shape == parameter.shape]
+                for tensor in [parameter, *moments]:
+                    # Indexing copies first, so no row is overwritten before it is read.
+                    tensor[start : start + len(kept)] = tensor[start + kept.to(tensor.device)]
+                    tensor[fresh] = 0
+            layer.weight[fresh].normal_(0, math.sqrt(2 / (layer.in_features + fresh_count)))
+            if layer.bias is not None:
+                layer.bias[fresh].uniform_(-(layer.in_features**-0.5), layer.in_features**-0.5)
+        self.set_layout([*self.sizes[:-1], len(kept), fresh_count])
+
+
+def _side_by_side(maps: list[FeatureMap]) -> FeatureMap:
+    if len(maps) == 1:
+        return maps[0]
+    return FeatureMap(torch.cat([one.positions for one in maps], dim=2), maps[0].shape, maps[0].kept)

@@ -1,0 +1,270 @@
+"""The classifiers whose maps the ADSL paper compares itself with: Grad-CAM, an attention gate, ARL and EDAM."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from timm.models.resnet import BasicBlock, Bottleneck
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, normalize, one_hot
+
+from lookalike.cache.images import decode_dataset
+from lookalike.config.segmenter import LENGTHS, SegmentSettings, segment_settings
+from lookalike.data.dataset import Dataset
+from lookalike.data.sampling import BalancedSampler, BatchSettings
+from lookalike.errors import LookalikeError
+from lookalike.io.masks import Masks
+from lookalike.networks.backbones.family import build_stages
+from lookalike.networks.backbones.sources import Source
+from lookalike.networks.devices import seeded
+from lookalike.networks.heads import FeatureMap, GateHead
+from lookalike.networks.stages import FrozenStages
+from lookalike.segment.job import SegmenterSetup, plan_segmenter, prepare, set_up
+from lookalike.segment.proxies import MapSource
+from lookalike.segment.trainer import SegmenterTrainer
+from lookalike.segment.unet import augmented, frames_of, stretched
+from lookalike.settings import updated
+from lookalike.storage.cache import Cache
+from lookalike.storage.run_folder import RunFolder
+from lookalike.training.supervised import SupervisedLoop
+
+# --- Classifiers whose maps are Grad-CAM or an attention gate.
+
+
+class Baseline(nn.Module):
+    """Both methods take the trunk's features (B, C, h, w) and class numbers (B,)."""
+
+    zooms: tuple[float, ...] = (0.7, 0.8, 0.9, 1.0)
+    """The shares of an image's sides that a training view may show."""
+
+    def __init__(self, trunk: nn.Module, channels: int, classes: int) -> None:
+        super().__init__()
+        self.trunk = trunk
+
+    def loss(self, features: Tensor, labels: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def maps(self, features: Tensor, labels: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def predict(self, features: Tensor) -> Tensor:
+        """The class to map for an image that has none. Any will do where all classes share one map."""
+        return features.new_zeros(len(features), dtype=torch.long)
+
+
+class GradCam(Baseline):
+    def __init__(self, trunk: nn.Module, channels: int, classes: int) -> None:
+        super().__init__(trunk, channels, classes)
+        self.logits = nn.Linear(channels, classes)
+
+    def loss(self, features: Tensor, labels: Tensor) -> Tensor:
+        return cross_entropy(self.logits(features.mean(dim=(2, 3))).float(), labels)
+
+    def maps(self, features: Tensor, labels: Tensor) -> Tensor:
+        with torch.enable_grad():
+            features = features.detach().requires_grad_()
+            own_logits = self.logits(features.mean(dim=(2, 3))).gather(1, labels[:, None])
+            (gradients,) = torch.autograd.grad(own_logits.sum(), features)
+        return (gradients.mean(dim=(2, 3), keepdim=True) * features.detach()).sum(dim=1).relu()
+
+    def predict(self, features: Tensor) -> Tensor:
+        return self.logits(features.mean(dim=(2, 3))).argmax(dim=1)
+
+
+class GatedClassifier(Baseline):
+    """ADSL's attention gate, taught by cross-entropy in place of a metric loss."""
+
+    def __init__(self, trunk: nn.Module, channels: int, classes: int) -> None:
+        super().__init__(trunk, channels, classes)
+        # On a ResNet's raw features, all positive, Adam's first steps shut the gate for good.
+        self.centre = nn.BatchNorm2d(channels, affine=False)
+        self.head = GateHead(channels, [classes], GateHead.Options())
+
+    def loss(self, features: Tensor, labels: Tensor) -> Tensor:
+        positions = self.centre(features).flatten(2).transpose(1, 2)
+        return cross_entropy(
+            self.head(FeatureMap(positions, (features.shape[2], features.shape[3]))).raw.float(), labels
+        )
+
+    def maps(self, features: Tensor, labels: Tensor) -> Tensor:
+        return self.head.gate(self.centre(features))[:, 0]
+
+
+# --- Attention residual learning (Zhang et al., 2019). Its map is the class activation map, which Grad-CAM equals here.
+
+
+class AttentionResidual(nn.Module):
+    """y = ReLU(x + F + α · softmax(F) ⊙ x), with the softmax over each channel's positions."""
+
+    def __init__(self, block: BasicBlock | Bottleneck) -> None:
+        super().__init__()
+        closing = "act3" if isinstance(block, Bottleneck) else "act2"
+        layers = (layer for name, layer in block.named_children() if name not in (closing, "downsample"))
+        self.residual, self.shortcut = nn.Sequential(*layers), block.downsample or nn.Identity()
+        self.alpha = nn.Parameter(torch.tensor(0.001))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        shortcut, residual = self.shortcut(inputs), self.residual(inputs)
+        # With the channels last, as they lie in memory.
+        by_position = residual.permute(0, 2, 3, 1)
+        attention = by_position.flatten(1, 2).softmax(dim=1).view_as(by_position).permute(0, 3, 1, 2)
+        return (shortcut + residual + self.alpha * attention * shortcut).relu()
+
+
+class Arl(GradCam):
+    zooms = (0.2, 0.4, 0.6, 0.8, 1.0)
+
+    def __init__(self, trunk: nn.Module, channels: int, classes: int) -> None:
+        super().__init__(trunk, channels, classes)
+        blocks = [(name, one) for name, one in trunk.named_modules() if isinstance(one, BasicBlock | Bottleneck)]
+        if not blocks:
+            raise LookalikeError("ARL needs a ResNet. Name one first in --classifiers.")
+        for name, block in blocks:
+            trunk.set_submodule(name, AttentionResidual(block))
+
+
+# --- The embedded discriminative attention mechanism (Wu et al., 2021).
+
+_WIDTH, _MOST_CLASSES = 128, 50
+
+
+class Edam(Baseline):
+    def __init__(self, trunk: nn.Module, channels: int, classes: int) -> None:
+        super().__init__(trunk, channels, classes)
+        if classes > _MOST_CLASSES:
+            raise LookalikeError(f"EDAM has a transformer for each class, and takes up to {_MOST_CLASSES} classes.")
+        # The spare mask has no classifier, and so takes up the background.
+        self.masks = nn.Conv2d(channels, classes + 1, 3, padding=1, bias=False)
+        self.reduce = nn.Conv2d(channels, _WIDTH, 1, bias=False)
+        self.which_image = nn.Parameter(torch.empty(2, 1, _WIDTH).normal_(std=0.02))
+        self.dropout = nn.Dropout(0.1)
+        self.transformers = nn.ModuleList(
+            nn.TransformerEncoderLayer(_WIDTH, 2, 512, 0.1, "gelu", batch_first=True, norm_first=True)
+            for _ in range(classes)
+        )
+        self.classifiers = nn.Parameter(torch.empty(classes, _WIDTH))
+        for weight in (self.masks.weight, self.reduce.weight, self.classifiers):
+            nn.init.xavier_uniform_(weight)
+
+    def class_masks(self, features: Tensor) -> Tensor:
+        """(B, classes + 1, h, w), whose squares sum to 1 at each position."""
+        return normalize(self.masks(features).float(), dim=1).abs()
+
+    def logits(self, features: Tensor) -> Tensor:
+        """(B, classes). Images 2i and 2i + 1 are a pair that shares a class, and attend to each other."""
+        masks, reduced = self.class_masks(features).flatten(2), self.reduce(features).flatten(2).transpose(1, 2)
+        positions, logits = reduced.shape[1], []
+        code = _position_code(2 * positions, features.device) + self.which_image.expand(2, positions, -1).flatten(0, 1)
+        for index, transformer in enumerate(self.transformers):
+            tokens = (masks[:, index, :, None] * reduced).reshape(-1, 2 * positions, _WIDTH)
+            attended = transformer(self.dropout(tokens + code))
+            logits.append(attended.reshape(reduced.shape).mean(dim=1) @ self.classifiers[index])
+        return torch.stack(logits, dim=1)
+
+    def loss(self, features: Tensor, labels: Tensor) -> Tensor:
+        logits = self.logits(features).float()
+        return binary_cross_entropy_with_logits(logits, one_hot(labels, logits.shape[1]).float())
+
+    def maps(self, features: Tensor, labels: Tensor) -> Tensor:
+        return self.class_masks(features)[torch.arange(len(labels)), labels]
+
+    def predict(self, features: Tensor) -> Tensor:
+        """Each image is paired with itself."""
+        return self.logits(features.repeat_interleave(2, dim=0))[::2].argmax(dim=1)
+
+
+def _position_code(count: int, device: torch.device) -> Tensor:
+    angles = torch.arange(count, device=device)[:, None] * 1e4 ** (-torch.arange(0, _WIDTH, 2, device=device) / _WIDTH)
+    return torch.stack([angles.sin(), angles.cos()], dim=2).flatten(1)
+
+
+# --- Training a baseline on the class labels, to get a source of maps.
+
+_STAGES, _SHIFT = 3, 0.1
+# An even number per class, since EDAM takes neighbours in a batch as pairs.
+_BATCH = BatchSettings(classes=16, per_class=2)
+
+
+def train_baseline(kind: type[Baseline], backbone: Source, trainer: SegmenterTrainer, deadline: float) -> MapSource:
+    settings, runtime, size = trainer.settings, trainer.runtime, trainer.size
+    classes = np.unique(trainer.labels[trainer.train])
+    numbers = np.searchsorted(classes, trainer.labels)
+    with seeded(settings.seed, "rival"):
+        baseline = _build(kind, backbone, trainer, len(classes))
+    baseline.to(runtime.device).to(memory_format=torch.channels_last)
+    normalise = FrozenStages(backbone.architecture, []).to(runtime.device)
+    sampler = BalancedSampler(trainer.train, numbers, _BATCH)
+
+    def loss_of(model: Baseline, rng: np.random.Generator) -> Tensor:
+        rows = sampler.draw(rng)
+        pixels = frames_of([trainer.images[row] for row in rows], size).to(runtime.device)
+        zooms = torch.tensor(rng.choice(model.zooms, len(rows)), dtype=torch.float32)
+        pixels, _ = augmented(pixels, pixels[..., 0], zooms, _SHIFT, trainer.views)
+        with runtime.autocast():
+            return model.loss(model.trunk(normalise(pixels)), torch.from_numpy(numbers[rows]).to(runtime.device))
+
+    pretrained, images = baseline.trunk if backbone.weights else None, len(trainer.train)
+    loop = SupervisedLoop(
+        "Classifier", baseline, pretrained, loss_of, updated(settings, batch=_BATCH.size), images, runtime
+    )
+    loop.run("Classifier", loop.deadline(deadline), None)
+
+    @torch.no_grad()
+    def source(images: Sequence[Image.Image], labels: Sequence[str]) -> Tensor:
+        with runtime.autocast():
+            features = baseline.trunk(normalise(frames_of(images, size).to(runtime.device)))
+        own = torch.from_numpy(np.searchsorted(classes, labels)).to(runtime.device)
+        if not (known := np.isin(labels, classes)).all():
+            own = torch.where(runtime.send(known), own, baseline.predict(features.float()))
+        return stretched(baseline.maps(features.float(), own)).cpu()
+
+    return source
+
+
+def _build(kind: type[Baseline], backbone: Source, trainer: SegmenterTrainer, classes: int) -> Baseline:
+    stages = build_stages(backbone.architecture, trainer.size, backbone.weights)
+    if stages.tokens or not stages.divisible:
+        raise LookalikeError(f"{backbone.architecture.name} is no plain CNN. Give --classifiers one such as resnet50.")
+    # On small images a fourth stage leaves a map of a dozen cells. The gate and EDAM never have one.
+    whole = trainer.settings.recipe == "paper" and kind not in (GatedClassifier, Edam)
+    used = stages.stages if whole else stages.stages[:_STAGES]
+    return kind(nn.Sequential(stages.stem, *used, stages.finish), stages.channels[len(used) - 1], classes)
+
+
+# --- The settings and the data of a comparison of map sources, as in table VI of the ADSL paper.
+
+DEFAULT_CLASSIFIER = "resnet50"
+WITH_MASKS = "with masks"
+"""The training split of another data set, from which only the supervised upper bound learns."""
+# So that the rows of a comparison differ only in their source: one look at the image, and a hard threshold.
+_PLAIN_MAPS = {"flips": False, "spread": False, "uncertain": 0}
+_MINUTES_OF_A_ROW = 3
+
+
+@dataclass(frozen=True)
+class ComparisonSetup(SegmenterSetup):
+    has_other_masks: bool
+    """Whether all but the training split come from another data set."""
+
+
+def comparison_settings(overrides: Mapping[str, Any]) -> SegmentSettings:
+    has_length = overrides.get("recipe") == "paper" or overrides.keys() & LENGTHS
+    return segment_settings({**_PLAIN_MAPS, **({} if has_length else {"minutes": _MINUTES_OF_A_ROW}), **overrides})
+
+
+def prepare_comparison(
+    run: RunFolder, request: SegmentSettings, masks: Path, cache: Cache, device: str | None, mixed: Dataset | None
+) -> ComparisonSetup:
+    """`mixed` replaces the run's data. It holds the run's training split, and other images that have the masks."""
+    if mixed is None:
+        setup = prepare(run, request, masks, cache, device)
+    else:
+        plan = plan_segmenter(run, request, device)
+        images = decode_dataset(mixed, plan.cached_views, cache)
+        outlined = [case.path for case in mixed.cases if case.split != "train"]
+        setup = set_up(plan, mixed, images, Masks(masks, outlined))
+    return ComparisonSetup(**vars(setup), has_other_masks=mixed is not None)

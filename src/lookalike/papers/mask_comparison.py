@@ -1,0 +1,370 @@
+"""Comparing sources of masks on the same images, as table VI of the ADSL paper does."""
+
+import hashlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from lookalike.cache.run_data import read_run_split, require_images
+from lookalike.checks.inspection import inspect_dataset
+from lookalike.config.options import JobOptions, OtherDataOptions, Split, TrainOptions, data_settings
+from lookalike.config.segmenter import SegmentSettings
+from lookalike.config.settings import Config, read_config
+from lookalike.console import note
+from lookalike.data.dataset import SPLITS, Dataset
+from lookalike.data.labels.text import folded
+from lookalike.data.leaks import leak_warning, leaked_rows
+from lookalike.data.patients import apart_from_strangers, with_known_groups
+from lookalike.data.reading import read_dataset
+from lookalike.data.split_file import read_split
+from lookalike.errors import LookalikeError, without_names
+from lookalike.evaluation.compare.cells import code_digest
+from lookalike.evaluation.compare.folder import ComparisonFolder, Work, complete, refuse_if_all_failed
+from lookalike.evaluation.masks import RULE_TITLES, Predict, score_masks
+from lookalike.evaluation.other_data import beside_training, trained_samples, warn_of_validation_images
+from lookalike.evaluation.run_evaluation import OTHER
+from lookalike.metrics.intervals import Metrics
+from lookalike.metrics.trivial import trivial_masks
+from lookalike.networks.backbones.sources import locate
+from lookalike.networks.encoder import TorchEncoder
+from lookalike.networks.saving import load_network
+from lookalike.papers.mask_baselines import (
+    WITH_MASKS,
+    Arl,
+    Baseline,
+    ComparisonSetup,
+    Edam,
+    GatedClassifier,
+    GradCam,
+    train_baseline,
+)
+from lookalike.segment.job import SegmenterSetup
+from lookalike.segment.maps import AttentionMaps
+from lookalike.segment.proxies import GroundTruth, MapSource, read_masks
+from lookalike.segment.segmenter import Record, Segmenter
+from lookalike.segment.simple import SIMPLE_RULE_NAMES
+from lookalike.segment.unet import at_size
+from lookalike.settings import Table, flatten, updated
+from lookalike.storage.atomic import remove
+from lookalike.storage.cache import Cache
+from lookalike.storage.run_folder import RunFolder
+from lookalike.storage.versions import read_json, write_json
+
+# --- The rows of ADSL's table VI, and how each gets its maps.
+
+_BASELINES: dict[str, tuple[str, type[Baseline]]] = {
+    "attention": ("Attention", GatedClassifier),
+    "grad-cam": ("Grad-CAM", GradCam),
+    "arl": ("ARL", Arl),
+    "edam": ("EDAM", Edam),
+}
+_METHODS = {"adsl": "ADSL", "a-grouping": "A-grouping"}
+Train = Callable[[None, Path, TrainOptions, Table], RunFolder]
+"""The `train` command."""
+SOURCES = [*_BASELINES, *_METHODS, "supervised"]
+
+
+@dataclass(frozen=True)
+class Row:
+    title: str
+    make: Callable[[], MapSource] | None
+    """None for the upper bound, which has true masks in place of maps."""
+
+
+def checked_sources(names: Sequence[str]) -> list[str]:
+    if unknown := [name for name in names if name not in SOURCES]:
+        raise LookalikeError(f"Unknown source {unknown[0]!r}. Choose from: {', '.join(SOURCES)}.")
+    return list(names) or SOURCES
+
+
+def rows_of(
+    names: list[str],
+    classifiers: list[str],
+    run: RunFolder,
+    setup: SegmenterSetup,
+    out: Path,
+    options: JobOptions,
+    train: Train,
+) -> list[Row]:
+    trainer, rows = setup.trainer, []
+    backbone = setup.network.description.architecture.name.rpartition("/")[2]
+    pretrained = setup.network.description.backbone.pretrained
+
+    def baseline(kind: type[Baseline], classifier: str) -> MapSource:
+        return train_baseline(kind, locate(classifier, pretrained), trainer, deadline_of(trainer.settings))
+
+    def method(name: str) -> MapSource:
+        network = setup.network
+        if name != network.description.method:
+            network = load_network(_sibling(name, run, out, trainer.settings, options, train).model)
+        # A-grouping's attention sums to 1 over the positions, so most of it lies below the lowest threshold.
+        settings = updated(trainer.settings, scale_maps=True) if name == "a-grouping" else trainer.settings
+        return AttentionMaps(network, settings, trainer.runtime)
+
+    if len({Path(classifier).name for classifier in classifiers}) < len(classifiers):
+        raise LookalikeError("Two of --classifiers have the same name, and would share a row. Rename one folder.")
+    for name in names:
+        if name in _BASELINES:
+            title, kind = _BASELINES[name]
+            for classifier in classifiers[: 1 if kind in (Arl, Edam) else None]:
+                rows.append(Row(f"{title}, {Path(classifier).name}", partial(baseline, kind, classifier)))
+        elif name in _METHODS:
+            rows.append(Row(f"{_METHODS[name]}, {backbone}", partial(method, name)))
+        else:
+            rows.append(Row("True masks (upper bound)", None))
+    return rows
+
+
+def deadline_of(settings: SegmentSettings) -> float:
+    return time.monotonic() + settings.seconds
+
+
+def _sibling(
+    method: str, run: RunFolder, out: Path, settings: SegmentSettings, options: JobOptions, train: Train
+) -> RunFolder:
+    """A run of another method on the same split, backbone and views, so that it shares their caches."""
+    if run.read_manifest().withdrawn:
+        raise LookalikeError(f"Images were withdrawn from {run.path}, so its split cannot be repeated. Train it again.")
+    table = read_config(run.config).table()
+    backbone = {key: table["backbone"][key] for key in ("name", "pretrained", "stage", "frozen")}
+    shared = flatten({"recipe": table["recipe"], "data": table["data"], "views": table["views"], "backbone": backbone})
+    own = TrainOptions(
+        method=method,
+        seed=settings.seed,
+        minutes=settings.minutes,
+        epochs=settings.epochs,
+        steps=settings.steps,
+        device=options.get("device"),
+        cache_dir=options.get("cache_dir"),
+        resume=True,
+    )
+    sibling = train(None, out / "runs" / f"{method}-{code_digest().hex()[:8]}", own, shared)
+    own_samples = read_split(run.split).cases
+    if with_known_groups(read_split(sibling.split).cases, own_samples) != own_samples:
+        raise LookalikeError(f"The data have changed since {run.path} was trained. Restore them, or train it again.")
+    return sibling
+
+
+# --- Scoring the rows of a comparison of masks, all on the same images.
+
+_EXAMPLES, _EXAMPLE_SIZE = 4, (48, 64)
+
+
+class RowScorer:
+    def __init__(self, setup: ComparisonSetup, on: Split) -> None:
+        assert setup.masks
+        self._setup, self._trainer, self._on = setup, setup.trainer, on
+        self._truths = truths = GroundTruth(setup.dataset, setup.masks, setup.trainer.images.views)
+        rules = self._trainer.simple_rules
+        listed = truths.listed(setup.dataset.rows(on))
+        scores = score_masks(truths, listed, lambda batch, _: np.zeros((len(batch), 1, 1)), 0.5, rules)
+        truths.tell_unusable(len(scores.rows), f"{on} images")
+        self._scored = scores.rows.tolist()
+        self._is_clean = ~np.isin(scores.rows, leaked_rows(setup.dataset, on))
+        if not self._is_clean.any():
+            raise LookalikeError(
+                f"Every {on} image with a mask shares a group or a duplicate with images that made the model, so "
+                "no source can be scored honestly. Train again with --split none, or give other data."
+            )
+        self._rules_with_leaks = scores.rule_metrics(setup.dataset)
+        scores = scores.among(self._is_clean)
+        self._rules = scores.rule_metrics(setup.dataset)
+        self.simple_rows: list[dict[str, Any]] = [
+            {"name": RULE_TITLES[name], "raw": self._with_leaks(metrics, self._rules_with_leaks[name])}
+            for name, metrics in self._rules.items()
+        ]
+        shown = np.random.default_rng(0).permutation(scores.rows[scores.has_object])[:_EXAMPLES].tolist()
+        pictures = [pair for batch in truths.batches(shown) for pair in batch]
+        self.examples = [(picture.reduced, truths.mask(picture)) for _, picture in pictures]
+        self._example_labels = [setup.dataset.cases[row].label for row, _ in pictures]
+
+    def conditions(self) -> dict[str, Any]:
+        """Rows measured under other conditions cannot share a table."""
+        true_masks = self._trainer.true_masks
+        assert true_masks
+        digests = [self._trainer.images.digests[row] for row in self._scored]
+        simple = [self._rules_with_leaks[name]["dice"] for name in SIMPLE_RULE_NAMES]
+        data = hashlib.sha256(repr((digests, simple)).encode() + np.packbits(true_masks.truths).tobytes()).hexdigest()
+        settings = self._trainer.settings.model_dump(mode="json")
+        return {
+            "model": TorchEncoder(self._setup.network).identity,
+            "split": self._on,
+            "data": data,
+            "settings": settings,
+        }
+
+    def facts(self) -> dict[str, Any]:
+        trainer = self._trainer
+        return {
+            "split": self._on,
+            "images": int(self._is_clean.sum()),
+            "leaked_queries": int((~self._is_clean).sum()),
+            "other_data": self._setup.has_other_masks,
+            "unusable_masks": len(self._truths.unusable),
+            "masks_seen": len(trainer.true_masks.rows) if trainer.true_masks else 0,
+            "run_method": self._setup.network.description.method,
+            "settings": trainer.settings.model_dump(mode="json", exclude={"encoder"}),
+            "simple_rules": trainer.simple_rules.model_dump(),
+        }
+
+    def alarms(self, rows: Sequence[dict[str, Any]]) -> list[str]:
+        """A sentence for each of the sources' rows that is no better than a simple rule, and one for any leak."""
+        alarms = [
+            sentence
+            for row in rows
+            for sentence in trivial_masks(row["refined"], self._rules, f"The refined masks of “{row['name']}” are")
+        ]
+        clean, leaked = int(self._is_clean.sum()), int((~self._is_clean).sum())
+        split = "other" if self._setup.has_other_masks else self._on
+        return [*alarms, leak_warning(leaked, clean, split)] if leaked else alarms
+
+    def measure(self, row: Row) -> dict[str, Any]:
+        if row.make is None:
+            return self._refined(row.title, self._supervised())
+        source: MapSource = row.make()
+        deadline = deadline_of(self._trainer.settings)
+        segmenter = self._trainer.from_proxies(self._trainer.proxies(source, deadline), deadline)
+        record, result = segmenter.description.record, self._refined(row.title, segmenter)
+
+        def maps(images: Sequence[Image.Image], labels: Sequence[str]) -> np.ndarray:
+            return source(images, labels).numpy()
+
+        result["examples"]["maps"] = self._drawn(maps)
+        raw = self._metrics(maps, record.threshold)
+        return result | {"raw": raw, "threshold": record.threshold, "curve": record.curve}
+
+    def stored(self, segmenter: Segmenter) -> dict[str, Any]:
+        seen = "" if segmenter.description.record.masks_seen else ", which saw no mask"
+        return self._refined(f"The run's segmenter{seen}", segmenter, exact=True)
+
+    def _supervised(self) -> Segmenter:
+        """The only reader of training masks. Its U-Net is scored and thrown away."""
+        trainer, setup = self._trainer, self._setup
+        assert setup.masks and trainer.true_masks
+        truths = GroundTruth(setup.dataset, setup.masks, trainer.images.views)
+        rows = setup.dataset.rows(WITH_MASKS) if setup.has_other_masks else trainer.train
+        own = read_masks(truths, rows, trainer.size, "training")
+        targets, seen = torch.from_numpy(np.stack(own.truths)), len(own.rows) + len(trainer.true_masks.rows)
+        record = Record(masks_seen=seen, proxies=0, steps=0, threshold=0.5, chosen_by="setting")
+        return trainer.from_targets(np.array(own.rows), targets.__getitem__, record, deadline_of(trainer.settings))
+
+    def _refined(self, title: str, segmenter: Segmenter, exact: bool = False) -> dict[str, Any]:
+        runtime = self._trainer.runtime.exact() if exact else self._trainer.runtime
+
+        def probabilities(images: Sequence[Image.Image], labels: Sequence[str]) -> np.ndarray:
+            with runtime.autocast():
+                return segmenter.probabilities([segmenter.views.reduce(image) for image in images])
+
+        drawn = self._drawn(lambda images, labels: probabilities(images, labels) > segmenter.threshold)
+        metrics, record = self._metrics(probabilities, segmenter.threshold), segmenter.description.record
+        return {"name": title, "refined": metrics, "steps": record.steps, "examples": {"predictions": drawn}}
+
+    def _metrics(self, predict: Predict, threshold: float) -> Metrics:
+        scores, dataset = score_masks(self._truths, self._scored, predict, threshold), self._setup.dataset
+        return self._with_leaks(
+            scores.among(self._is_clean).metrics("model", dataset), scores.metrics("model", dataset)
+        )
+
+    def _with_leaks(self, clean: Metrics, whole: Metrics) -> Metrics:
+        return clean if self._is_clean.all() else clean | {"with_leaks": whole}
+
+    def _drawn(self, predict: Predict) -> list[list[list[int]]]:
+        """The examples' values in percent, small enough to keep as JSON."""
+        values = list(predict([image for image, _ in self.examples], self._example_labels)) if self.examples else []
+        return [np.rint(100 * at_size(one, _EXAMPLE_SIZE)).astype(int).tolist() for one in values]
+
+
+# --- Comparing sources of masks, as ADSL's table VI does.
+
+_KIND = "mask comparison"
+
+
+def mask_comparison_folder(out: Path) -> ComparisonFolder:
+    return ComparisonFolder(out, "mask-comparison-settings.json", _KIND)
+
+
+@contextmanager
+def compare_rows(
+    folder: ComparisonFolder, rows: list[Row], scorer: RowScorer, own: Segmenter | None, overwrite: bool
+) -> Iterator[Metrics]:
+    """Yields the result while the folder is still locked. `own` is the run's segmenter, which gets a row too."""
+
+    def score(row: Row, file: Path) -> None:
+        write_json(file, _KIND, scorer.measure(row))
+
+    with folder.opened(overwrite) as stored:
+        if stored is None:
+            folder.begin(scorer.conditions(), "rows", "runs")
+        elif stored != scorer.conditions():
+            raise LookalikeError(
+                f"{folder.path} began with another model, masks or settings. Choose another -o, or --overwrite."
+            )
+        keys = (hashlib.sha256(row.title.encode() + code_digest()).hexdigest()[:12] for row in rows)
+        files = [folder.path / "rows" / f"{key}.json" for key in keys]
+        work = [Work(row.title, file, partial(score, row, file)) for row, file in zip(rows, files, strict=True)]
+        failures = complete(work)
+        refuse_if_all_failed(work, failures)
+        done = [read_json(one.result, _KIND) for one in work if one.title not in failures]
+        done += [scorer.stored(own)] if own else []
+        remove(folder.path / "runs")  # Their records hold paths, and their rows are scored.
+        failed = {title: without_names(cause) for title, cause in failures.items()}
+        yield scorer.facts() | {"rows": [*scorer.simple_rows, *done], "failed": failed, "alarms": scorer.alarms(done)}
+
+
+# --- A run's training images beside another data set that has masks, as ADSL's table VI has them.
+
+# As the paper divides ISIC 2018. Any five groups in a row reach all splits.
+_DEAL = ("train", "val", "test", "train", "test")
+
+
+def with_other_masks(run: RunFolder, config: Config, data: Path, options: OtherDataOptions, cache: Cache) -> Dataset:
+    """`train` is the run's. `val`, `test` and `WITH_MASKS` are the others', less any copy of what the run trained on.
+
+    Those keep a label only if the run has it too, and take the run's spelling. The warnings are about them.
+    """
+    own = read_run_split(run)
+    require_images(run, own)
+    given = read_dataset(data_settings(data, options), labelled=False, like=config.data)
+    inspect_dataset(given, config.views.window, cache)
+    given.check_skipped()
+    splits = dict(zip((one.path for one in given.cases), _splits(given, data), strict=True))
+    trained = trained_samples(run, config, given)
+    learned = {one.digest for one in trained}
+    new = [replace(one, split=OTHER) for one in given.cases if one.digest not in learned]
+    if len(new) < len(given):
+        note(f"Leaving out {len(given) - len(new):,} images that the run trained on.")
+    both, _ = beside_training(given, new, trained, config, cache)
+    training = [one for one in own.cases if one.split == "train"]
+    spellings = {folded(one.label): one.label for one in training}
+    others = [
+        replace(one, split=splits[one.path], label=spellings.get(folded(one.label), ""))
+        for one in both.cases
+        if one.split == OTHER
+    ]
+    if lacking := [split for split in SPLITS[1:] if not any(one.split == split for one in others)]:
+        raise LookalikeError(
+            f"Apart from images that the run trained on, {data} has none for a {lacking[0]} split. Give other data, "
+            "or leave out DATA to use the run's own."
+        )
+    tested = [one for one in others if one.split == "test"]
+    warn_of_validation_images(given, tested, own.cases, "They are in the test split here, which may favour the run.")
+    known = apart_from_strangers(with_known_groups(own.cases, given.cases), given)
+    training = [one for one in known if one.split == "train"]
+    return replace(own, cases=[*training, *others], warnings=given.warnings)
+
+
+def _splits(given: Dataset, data: Path) -> list[str]:
+    splits = [one.split for one in given.cases]
+    if not set(SPLITS) <= set(splits):
+        note(f"{data} has no three splits, so 40% of its groups train the upper bound, 20% validate and 40% test.")
+        groups = given.groups()
+        splits = [_DEAL[place % len(_DEAL)] for place in np.random.default_rng(0).permutation(groups.max() + 1)[groups]]
+    return [split if split in SPLITS[1:] else WITH_MASKS for split in splits]

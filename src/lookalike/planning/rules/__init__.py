@@ -1,1 +1,0 @@
-"""The default rules, a file for each subject. Each returns values and edits nothing; `plan.resolve` calls them."""

@@ -1,0 +1,139 @@
+"""From the probabilities of a case's frames to those of the case, for a model that learned single images.
+
+A frame here is any image of a case, so also a slice or a tile. Averaging would hide a class that only some frames show,
+and taking the maximum would flag every long clip. So a class decides the headline only if chance does not explain its
+frames. A class that even one frame shows with near certainty is still never ruled out.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.ndimage import grey_opening
+from scipy.special import logit, ndtr, ndtri
+
+from lookalike.data.labels import LabelKind
+from lookalike.errors import some_of
+from lookalike.prediction.answer import Frames, number_ranges
+
+# The chance that noise alone makes some frames of a clip stand out, whatever the clip's length.
+_FALSE_ALARM_RATE = 0.05
+_WINDOW_LENGTHS = (1, 3, 9, 27)
+# Frames that stand out must form a run of this length, or else be clear and make up this share of the clip.
+_SHORTEST_RUN, _CLEAR_PROBABILITY, _SHARE_OF_LONE_FRAMES = 3, 0.9, 0.01
+# A frame this sure keeps its class in the differential and is named, however long the clip is.
+_NEAR_CERTAINTY = 0.99
+# A class with this mean margin over all frames need not stand out. A tenth of the frames at 90% reach it.
+_WIDESPREAD_MARGIN = 0.08
+# From this share of unfamiliar frames on, too much of the case is unread to rule out any class.
+_SHARE_UNREAD = 0.1
+_LEAST_PROBABILITY, _LEAST_DEVIATION = 1e-12, 0.1
+
+
+@dataclass(frozen=True)
+class CasePrediction:
+    probabilities: np.ndarray
+    """(C,) the mean over the frames that decide the prediction."""
+    named: np.ndarray
+    """(C,) whether the headline names each class."""
+    possible: np.ndarray
+    """(C,) whether each class cannot be ruled out."""
+    shown_in: dict[int, np.ndarray]
+    """By class number, the rows of the frames that show the class."""
+    unfamiliar: bool
+
+
+def predict_case(
+    probabilities: np.ndarray,
+    unfamiliar: np.ndarray,
+    uninformed: np.ndarray,
+    thresholds: np.ndarray,
+    classes: list[str],
+    kind: LabelKind,
+) -> CasePrediction:
+    """`probabilities` (N, C) are those of the frames in their order, and `unfamiliar` (N,) marks the odd frames.
+
+    An unfamiliar frame can keep a class in the differential, but it is never named as showing one, and in the case's
+    probabilities it counts as `uninformed` (C,).
+    """
+    suspected = kind.frames_by_class(probabilities, frames_showing)
+    shown_in = {number: rows[~unfamiliar[rows]] for number, rows in suspected.items() if not unfamiliar[rows].all()}
+    means = {number: probabilities[rows].mean(axis=0) for number, rows in shown_in.items()}
+    is_unfamiliar = bool(unfamiliar.mean() > 0.5)
+    overall = np.where(unfamiliar[:, None], uninformed, probabilities).mean(axis=0)
+
+    case, deciding = (uninformed, []) if is_unfamiliar else kind.join_frames(overall, means, classes)
+    named = np.isin(np.arange(len(classes)), deciding) if deciding else kind.said(case[None])[0]
+
+    # Each set of frames gives its own differential, and the case's differential holds them all.
+    of_frames = [probabilities[rows].mean(axis=0) for rows in suspected.values()]
+    possible = np.logical_or.reduce(kind.differential(np.array([case, overall, *of_frames]), thresholds))
+    possible[list(suspected)] = True
+    for number in np.flatnonzero(probabilities.max(axis=0) >= _NEAR_CERTAINTY).tolist():
+        possible[number] = True
+        if len(clear := np.flatnonzero((probabilities[:, number] >= _CLEAR_PROBABILITY) & ~unfamiliar)):
+            shown_in[number] = np.union1d(shown_in.get(number, clear), clear)
+    possible = kind.without_gaps(possible[None])[0] | (unfamiliar.mean() >= _SHARE_UNREAD)
+    return CasePrediction(case, named, possible, shown_in, is_unfamiliar)
+
+
+def frames_against_vote(frames: Frames, vote: str) -> str:
+    """Sentences that name the frames which show another class than the neighbours' `vote`. Empty if there are none.
+
+    A search compares the mean of a case's frames, in which a short finding is lost.
+    """
+    others = [
+        f"{name} in {len(numbers):,} of its {frames.count:,} frames ({some_of(number_ranges(numbers), 5)})"
+        for name, numbers in frames.shown_in.items()
+        if name != vote
+    ]
+    if not others:
+        return ""
+    return (
+        f"The model sees {' and '.join(others)}, counted from 0. The neighbours are those of the whole case and may "
+        "not show that, so their vote is left out. Use `predict`, or search by one of those frames."
+    )
+
+
+def frames_showing(probabilities: np.ndarray) -> np.ndarray:
+    """From each frame's probability (N,) of one class to the rows of the frames that show it, which may be none."""
+    likely = probabilities > 0.5
+    if not likely.any() or np.mean((2 * probabilities - 1) * likely) >= _WIDESPREAD_MARGIN:
+        return np.flatnonzero(likely)
+    logits = logit(probabilities.astype(float).clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY))
+    marked = likely & (_standing_out(logits) | _in_strong_runs(logits))
+    has_run = (np.convolve(marked, np.ones(_SHORTEST_RUN, int)) == _SHORTEST_RUN).any()
+    has_enough = np.mean(marked & (probabilities >= _CLEAR_PROBABILITY)) >= _SHARE_OF_LONE_FRAMES
+    return np.flatnonzero(marked & (has_run or has_enough))
+
+
+def _standing_out(logits: np.ndarray) -> np.ndarray:
+    """(N,) whether each frame lies in a window whose mean logit is too high for the noise of this clip.
+
+    This is a scan statistic. The noise is taken to be a Gaussian AR(1) process. Its deviation comes from the frames
+    below the median, and its correlation from the median step between frames, so that a finding inflates neither.
+    Bonferroni's bound over all windows holds however much they overlap.
+    """
+    count, centre = len(logits), np.median(logits)
+    deviation = max(centre - np.quantile(logits, ndtr(-1)), _LEAST_DEVIATION)
+    step = np.median(np.abs(np.diff(logits))) / ndtri(0.75) if count > 1 else 0
+    correlation = max(0, 1 - (step / deviation) ** 2 / 2)
+    lengths = [length for length in _WINDOW_LENGTHS if length == 1 or 4 * length <= count]
+    bound = -ndtri(_FALSE_ALARM_RATE / (count * len(lengths)))
+    marked = np.zeros(count, bool)
+    for length in lengths:
+        window, places = np.ones(length), np.arange(length)
+        deviation_of_mean = deviation * np.sqrt(np.mean(correlation ** np.abs(places[:, None] - places)))
+        is_high = np.convolve(logits - centre, window, "valid") / length > bound * deviation_of_mean
+        marked |= np.convolve(is_high, window) > 0
+    return marked
+
+
+def _in_strong_runs(logits: np.ndarray) -> np.ndarray:
+    """(N,) whether each frame lies in a run of clear frames, if those runs outweigh the length of the clip.
+
+    The odds that one of N places shows a class are the mean of the places' odds, however they are correlated. A run
+    counts with the odds of its weakest frame, so that one noisy frame counts for nothing.
+    """
+    sustained = grey_opening(logits, _SHORTEST_RUN, mode="constant", cval=-np.inf)
+    is_clear = sustained >= logit(_CLEAR_PROBABILITY)
+    return is_clear & (np.exp(sustained[is_clear]).sum() >= len(logits))

@@ -1,0 +1,73 @@
+"""The page and the tables that `audit` writes."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from lookalike.data.class_names import ClassNames
+from lookalike.errors import without_names
+from lookalike.evaluation.audit import Audit
+from lookalike.report.drawing import jpeg_url, render
+from lookalike.storage.atomic import write_text
+from lookalike.storage.run_folder import RunFolder
+from lookalike.storage.spreadsheet import write_csv
+
+# --- An audit's page, which shows the first cases beside their neighbours, and its tables, which list them all.
+
+PAGE = "audit.html"
+_MOST_DOUBTS, _MOST_OUTLIERS, _SIDE = 100, 30, 160
+
+
+@dataclass(frozen=True)
+class _Shown:
+    picture: str
+    name: str
+    label: str
+    split: str
+
+
+def write_audit(audit: Audit, run: RunFolder, names: ClassNames) -> None:
+    cases, hide_names = audit.cases, run.hides_names
+    labels = [
+        _record(audit, one.row, suggested=one.suggested, probability=one.probability, score=one.score)
+        for one in audit.doubts
+    ]
+    write_csv(
+        run.audit / "labels.csv", labels, ["path", "label", "group", "split", "suggested", "probability", "score"]
+    )
+    outliers = [_record(audit, row, distance=distance) for row, distance in audit.outliers]
+    write_csv(run.audit / "outliers.csv", outliers, ["path", "label", "group", "split", "distance"])
+
+    @cache
+    def shown(row: int) -> _Shown:
+        name = "" if hide_names else cases[row].path.name
+        return _Shown(
+            jpeg_url(audit.images[row], _SIDE), name, audit.kind.shown(cases[row].label, names), cases[row].split
+        )
+
+    def with_neighbours(row: int) -> list[_Shown]:
+        return [shown(row), *(shown(other) for other, _ in audit.neighbours[row])]
+
+    doubtful = [one for one in audit.doubts if one.suggested != cases[one.row].label]
+    page = render(
+        "audit.html",
+        labelled=len(audit.doubts),
+        doubtful=len(doubtful),
+        doubts=[
+            (one, audit.kind.shown(one.suggested, names), with_neighbours(one.row)) for one in doubtful[:_MOST_DOUBTS]
+        ],
+        outlier_count=len(audit.outliers),
+        outliers=[with_neighbours(row) for row, _ in audit.outliers[:_MOST_OUTLIERS]],
+        has_groups=audit.has_groups,
+        warnings=list(map(without_names, audit.warnings)) if hide_names else audit.warnings,
+    )
+    write_text(run.audit / PAGE, page)
+
+
+def _record(audit: Audit, row: int, **found: Any) -> dict[str, Any]:
+    case = audit.cases[row]
+    record = {"path": str(case.path), "label": case.label, "group": case.group, "split": case.split} | found
+    for rank, (other, _) in enumerate(audit.neighbours[row], 1):
+        neighbour = audit.cases[other]
+        record |= {f"neighbour_{rank}": str(neighbour.path), f"neighbour_{rank}_label": neighbour.label}
+    return record

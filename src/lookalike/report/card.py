@@ -1,0 +1,167 @@
+"""The model card: what someone who is handed the model should know. It names no image and no group."""
+
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from lookalike.cache.run_data import read_run_split
+from lookalike.config.settings import Config
+from lookalike.data.class_names import ClassNames
+from lookalike.data.dataset import SPLITS, Dataset, class_counts
+from lookalike.networks.network import Network
+from lookalike.report.prediction_tables import answer_tables, subgroup_remarks, subgroup_tables
+from lookalike.report.tables import (
+    METRIC_NAMES,
+    NO_GROUPS,
+    SYNTHETIC,
+    Cell,
+    TextTable,
+    class_table,
+    leak_tables,
+    markdown,
+    markdown_text,
+    metric_cell,
+    protocol_tables,
+)
+from lookalike.storage.atomic import write_text
+from lookalike.storage.manifest import Round
+from lookalike.storage.run_folder import RunFolder
+from lookalike.training.loop import best_round, steps_of_best
+
+_LIMITS = [
+    "It is a research tool, not a medical device. Do not base a diagnosis or a treatment on it.",
+    "The metrics hold for images like these. Another scanner, site or population can lower them, unnoticed.",
+    "It always returns the nearest cases, even for an image of a class that it has never seen.",
+    "An explanation shows where the network reads its evidence, which need not be where that lies.",
+]
+_EMPHASIS = (
+    "It puts the likely class first, so neighbours tend to agree with each other even when they are wrong. "
+    "For how sure it is, ask `predict`."
+)
+
+
+def write_card(
+    run: RunFolder,
+    config: Config,
+    network: Network,
+    metrics: dict[str, Any] | None = None,
+    names: ClassNames | None = None,
+    file: Path | None = None,
+) -> None:
+    """`metrics` are an evaluation's. Without them the card gives those of the validation during training."""
+    dataset, manifest = read_run_split(run), run.read_manifest()
+    history = manifest.history
+    if metrics:
+        tables = [*answer_tables(metrics).values(), *subgroup_tables(metrics), *protocol_tables(metrics)]
+        tables += [class_table(metrics)] if "per_class" in metrics else []
+        tables += leak_tables(metrics)
+        warnings = [one for one in metrics["warnings"] if one not in metrics["alarms"]] + subgroup_remarks(metrics)
+    else:
+        tables = [_validation_table(history, manifest.untrained)] if history else []
+        warnings = [SYNTHETIC] * config.data.synthetic + run.warnings_for_results()
+    checked = "It was not checked for differences between groups of people, such as by age, sex or skin type."
+    if metrics and "subgroups" in metrics:
+        checked = f"It was checked for differences by {', '.join(metrics['subgroups'])}, and by nothing else."
+    grouped_by = metrics.get("grouped_by") if metrics else manifest.grouped_by
+    sections = {
+        "Model": _points(_model(config, network, history)),
+        "Data": markdown(_data_table(config, dataset, names or ClassNames())),
+        "Protocol": _points(
+            _protocol(config, dataset, metrics or {}, trained=network.description.method != "untrained")
+            + ([f"The images were grouped by {grouped_by}."] if grouped_by else [])
+        ),
+        "Metrics": "\n".join(filter(None, [_points(warnings), *map(markdown, tables)]))
+        + "None were measured.\n" * (not tables),
+        "Limits": _points([*_LIMITS, checked, *([_EMPHASIS] if network.description.emphasises else [])]),
+        "Licence": _points(_licence(config, network)),
+    }
+    body = "".join(f"\n## {title}\n\n{text}" for title, text in sections.items())
+    alarms = "".join(f"\n**{markdown_text(alarm)}**\n" for alarm in (metrics["alarms"] if metrics else ()))
+    write_text(
+        file or run.card,
+        f"# Model card\n\nAn image similarity model, made by lookalike {version('lookalike')}.\n{alarms}{body}",
+    )
+
+
+def _points(texts: list[str]) -> str:
+    return "".join(f"- {markdown_text(text)}\n" for text in texts)
+
+
+def _model(config: Config, network: Network, history: list[Round]) -> list[str]:
+    description, sizes = network.description, network.subspaces.sizes
+    if not history:
+        training = "It is the backbone as it was, whitened for these images. No label had a part in it."
+    elif description.method == "untrained":
+        training = "It is the backbone as it was, which training did not beat."
+    else:
+        steps = steps_of_best(history)
+        training = (
+            f"Method {config.method}, with the {config.recipe} recipe and seed {config.seed}, for {steps:,} steps."
+        )
+    return [
+        training,
+        *(["It went on from an earlier model, whose data and limits count too."] if config.start_from else []),
+        *description.label_kind.card_sentences(),
+        f"The backbone is {description.architecture.name}, up to stage {description.backbone.stage}.",
+        f"It sees {network.views.height}×{network.views.width} pixels, and gives {sum(sizes)} numbers.",
+    ]
+
+
+def _data_table(config: Config, dataset: Dataset, names: ClassNames) -> TextTable:
+    counts = class_counts(dataset)
+    rows = [
+        [Cell(names(label) or "no label"), *(Cell(f"{counts[label, split]:,}") for split in SPLITS)]
+        for label in dataset.kind.in_order({label for label, _ in counts})
+    ]
+    return TextTable(
+        f"Images in {'a synthetic data set' if config.data.synthetic else 'these data'}",
+        [dataset.kind.wording.noun.capitalize(), *SPLITS],
+        rows,
+    )
+
+
+def _protocol(config: Config, dataset: Dataset, metrics: dict[str, Any], trained: bool) -> list[str]:
+    grouped, is_other = metrics.get("has_groups", dataset.has_groups), metrics.get("split") == "other"
+    return [
+        *["The metrics below are not of those data, but of other ones, which the report beside this card describes."]
+        * is_other,
+        "Each image is a query, and the others are ranked by cosine similarity. Any brackets hold 95% intervals.",
+        "A query never retrieves its own group." if grouped else NO_GROUPS,
+        *(_use_of_splits(config, dataset, trained) if dataset.classes() else []),
+    ]
+
+
+def _use_of_splits(config: Config, dataset: Dataset, trained: bool) -> list[str]:
+    if not len(dataset.rows("val")):
+        return ["The labels were too few for a validation split. Each fold was scored by a model that had not seen it."]
+    trained_on, tested = set(dataset.classes("train")), set(dataset.classes("test"))
+    share = "All" if tested <= trained_on else "Some" if tested & trained_on else "None"
+    return [
+        f"{share} of the test split's {dataset.kind.name} occur in the training split.",
+        "The validation split chose the model, and the test split took no part in any choice."
+        if config.trains
+        else "The validation split only calibrated the answers.",
+        *(["The model was then trained again, on train and val together."] if trained and config.budget.refit else []),
+    ]
+
+
+def _validation_table(history: list[Round], untrained: dict[str, Any] | None) -> TextTable:
+    systems = {"Trained": history[best_round(history)].metrics}
+    if untrained:
+        systems["Untrained backbone"] = untrained
+    rows = [
+        [Cell(METRIC_NAMES[name]), *(metric_cell(metrics, name) for metrics in systems.values())]
+        for name in history[0].metrics
+    ]
+    return TextTable("Validation images, which flatter the model that they chose", ["%", *systems], rows)
+
+
+def _licence(config: Config, network: Network) -> list[str]:
+    architecture = network.description.architecture
+    if not config.backbone.pretrained:
+        weights = "Training started from random weights."
+    elif architecture.licence:
+        weights = f"The starting weights, {architecture.name}, are published under the licence {architecture.licence}."
+    else:
+        weights = f"The starting weights, {architecture.name}, came with no licence. Ask their publisher before use."
+    return [weights, "The terms of the training data, and of the backbone's own training data, may restrict it too."]

@@ -1,0 +1,127 @@
+"""The page, plots and files that `compare` writes."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from lookalike.report.comparison_tables import (
+    Row,
+    comparison_records,
+    comparison_remarks,
+    comparison_tables,
+    comparison_warnings,
+    ranked,
+)
+from lookalike.report.drawing import COLOURS, QUIET, PlotLabels, publish, render, style
+from lookalike.report.tables import METRIC_NAMES, TextTable, latex, markdown, markdown_text
+from lookalike.storage.atomic import write_text
+from lookalike.storage.spreadsheet import write_csv
+from lookalike.storage.versions import write_json
+
+# --- The files that every comparison has beside its page.
+
+
+def write_tables(
+    out: Path,
+    tables: list[TextTable],
+    alarms: list[str],
+    warnings: list[str],
+    remarks: list[str],
+    records: Sequence[Mapping[str, Any]],
+) -> None:
+    """The `warnings` include the `alarms`, which open the Markdown file."""
+    write_csv(out / "comparison.csv", [{**record, "warnings": " ".join(warnings)} for record in records])
+    write_text(out / "comparison.tex", "\n".join(latex(table, warnings) for table in tables))
+    opening = (f"**{markdown_text(alarm)}**\n" for alarm in alarms)
+    points = (f"- {markdown_text(remark)}" for remark in (*warnings, *remarks) if remark not in alarms)
+    write_text(out / "comparison.md", "\n".join([*opening, *map(markdown, tables), *points, ""]))
+
+
+# --- A comparison as plots: an overview, and each sweep as in ADSL's figs. 2 and 3.
+
+
+def overview_plot(rows: list[Row], judged: list[str]) -> Figure:
+    labels = PlotLabels((row["name"] for row in rows), "row")
+    names = [labels(row["name"], 32) for row in rows]
+    figure = Figure(figsize=(9.5, 1.0 + len(rows) * (0.16 + 0.16 * max(name.count("\n") + 1 for name in names))))
+    for axes, name in zip(figure.subplots(1, len(judged), sharey=True), judged, strict=True):
+        for index, row in enumerate(rows):
+            values = 100 * np.array(row["values"][name])
+            axes.plot(values, [index] * len(values), "|", color=QUIET, markersize=9)
+            axes.plot(values.mean(), index, "o", color=COLOURS[0] if row["seeds"] else QUIET)
+        axes.set_yticks(range(len(rows)), names)
+        axes.set(xlabel=f"{METRIC_NAMES[name]}, %", ylim=(len(rows) - 0.5, -0.5))
+        axes.grid(axis="y", color="#eeeeee")
+    return figure
+
+
+def sweep_plot(rows: list[Row], key: str, judged: list[str]) -> Figure:
+    """Rows that vary `key` form lines, or bars where it is the dimension or no number. The others are dotted lines."""
+    series: dict[str, list[Row]] = defaultdict(list)
+    for row in rows:
+        if key in row["varied"]:
+            others = (f"{other}={value}" for other, value in row["varied"].items() if other != key)
+            series[" ".join([row["family"], *others])].append(row)
+    values = [row["varied"][key] for row in rows if key in row["varied"]]
+    numeric = all(type(value) in (int, float) for value in values)
+    ticks = list(dict.fromkeys(map(str, sorted(values) if numeric else values)))
+    levels = [row for row in rows if row["seeds"] and not row["varied"]]
+    names = [*series, *(row["name"] for row in levels)]
+    labels = PlotLabels([*names, *ticks], "row")
+
+    figure = Figure(figsize=(8, 6.5))
+    for axes, name in zip(figure.subplots(len(judged), sharex=True), judged, strict=True):
+        handles: list[Any] = []
+        for index, members in enumerate(series.values()):
+            members = sorted(members, key=lambda row: ticks.index(str(row["varied"][key])))
+            x = np.array([ticks.index(str(row["varied"][key])) for row in members])
+            scores = [100 * np.array(row["values"][name]) for row in members]
+            means = [own.mean() for own in scores]
+            spread = [own.std(ddof=1) if len(own) > 1 else np.nan for own in scores]
+            colour, width = COLOURS[index % len(COLOURS)], 0.8 / len(series)
+            if numeric and key not in ("dim", "embedding.dim"):
+                handles.append(axes.errorbar(x, means, spread, marker="o", capsize=3, color=colour))
+            else:
+                handles.append(axes.bar(x - 0.4 + (index + 0.5) * width, means, width, yerr=spread, color=colour))
+                axes.bar_label(handles[-1], fmt="%.1f", fontsize=8, label_type="center", color="white")
+        for index, row in enumerate(levels, len(series)):
+            handles.append(
+                axes.axhline(100 * np.mean(row["values"][name]), linestyle=":", color=COLOURS[index % len(COLOURS)])
+            )
+        axes.set_ylabel(f"{METRIC_NAMES[name]}, %")
+    axes.set_xticks(range(len(ticks)), list(map(labels, ticks)))
+    axes.set_xlabel(key)
+    figure.legend(handles, [labels(name, 28) for name in names], loc="outside right upper")
+    return figure
+
+
+# --- Writing a comparison in each of its formats.
+
+
+def write_comparison(result: dict[str, Any], out: Path) -> None:
+    tables, remarks, rows = comparison_tables(result), comparison_remarks(result), result["rows"]
+    write_json(out / "comparison.json", "comparison", result)
+    warnings, judged = comparison_warnings(result), result["judged"]
+    write_tables(out, tables, result["alarms"], warnings, remarks, comparison_records(result))
+    with style():
+        overview = publish(overview_plot(ranked(rows), judged), out / "figures" / "overview")
+        sweeps = {
+            key: publish(sweep_plot(rows, key, judged), out / "figures" / f"sweep-{re.sub(r'[^a-z]+', '-', key)}")
+            for key in dict.fromkeys(key for row in rows for key in row["varied"])
+        }
+    page = render(
+        "comparison.html",
+        alarms=result["alarms"],
+        folds=result["folds"],
+        warnings=warnings,
+        tables=tables,
+        remarks=remarks,
+        overview=overview,
+        sweeps=sweeps,
+    )
+    write_text(out / "comparison.html", page)

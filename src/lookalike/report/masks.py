@@ -1,0 +1,251 @@
+"""The tables, plots and pages about masks."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from PIL import Image
+
+from lookalike.console import note
+from lookalike.data.class_names import ClassNames
+from lookalike.evaluation.masks import RULE_TITLES, Example
+from lookalike.metrics.intervals import Metrics
+from lookalike.metrics.overlap import THRESHOLDS
+from lookalike.metrics.trivial import trivial_masks
+from lookalike.report.comparison import write_tables
+from lookalike.report.drawing import PlotLabels, png_url, publish, render, style, unpublish
+from lookalike.report.tables import SPLIT_NAMES, Cell, TextTable, leak_tables, metric_cell
+from lookalike.segment.mask_files import with_outline
+from lookalike.segment.unet import at_size
+from lookalike.storage.atomic import write_text
+from lookalike.storage.run_folder import RunFolder
+from lookalike.storage.versions import read_json, write_json
+
+# --- Masks as plots: ADSL's figs. 6 and 7.
+
+
+def threshold_curves(curves: Mapping[str, tuple[Sequence[float], float]]) -> Figure:
+    """Each name has its Dice at every threshold, and the threshold that was used."""
+    figure = Figure(figsize=(8 if len(curves) > 1 else 6, 3.6))
+    axes = figure.subplots()
+    for name, (curve, used) in curves.items():
+        (line,) = axes.plot(THRESHOLDS, 100 * np.array(curve), label=name)
+        axes.plot(used, 100 * np.interp(used, THRESHOLDS, curve), "o", color=line.get_color())
+    axes.set(xlabel="Threshold on the map", ylabel="Mean Dice, %", xlim=(0, 1), ylim=(0, 100))
+    if len(curves) > 1:
+        figure.legend(loc="outside right center")
+    return figure
+
+
+def examples_plot(examples: Sequence[Example], class_names: ClassNames) -> Figure:
+    labels = PlotLabels(class_names(one.label) for one in examples)
+    titles = ["Image", "Map", "Proxy mask", "Prediction", *(["Truth"] if examples[0].truth is not None else [])]
+    figure, grid = _grid(len(examples), len(titles), examples[0].image)
+    for line, one in zip(grid, examples, strict=True):
+        line[0].imshow(one.image)
+        line[0].set_ylabel(
+            labels(class_names(one.label), 16) + ("" if one.dice is None else f"\nDice {100 * one.dice:.0f}")
+        )
+        drawn = line[1].imshow(one.map, cmap="magma", vmin=0, vmax=1)
+        line[2].imshow(one.proxy, cmap="gray", vmin=0, vmax=1)
+        line[3].imshow(with_outline(one.image, one.prediction))
+        if one.truth is not None:
+            line[4].imshow(with_outline(one.image, one.truth))
+    for axes, title in zip(grid[0], titles, strict=True):
+        axes.set_title(title, fontsize=10)
+    figure.colorbar(drawn, cax=grid[-1, 1].inset_axes((0.1, -0.2, 0.8, 0.08)), orientation="horizontal", label="Map")
+    return figure
+
+
+def sources_plot(rows: Sequence[Mapping[str, Any]], examples: Sequence[tuple[Image.Image, Any]]) -> Figure:
+    """A line for each source, and for each example its map and the U-Net's mask."""
+    figure, grid = _grid(1 + len(rows), 2 * len(examples), examples[0][0])
+    for index, (image, truth) in enumerate(examples):
+        left, right, size = grid[:, 2 * index], grid[:, 2 * index + 1], image.size[::-1]
+        left[0].imshow(image)
+        right[0].imshow(with_outline(image, at_size(truth, size) > 0.5))
+        for line, row in enumerate(rows, 1):
+            own = {kind: at_size(np.array(values[index]), size) for kind, values in row["examples"].items()}
+            if "maps" in own:
+                left[line].imshow(own["maps"], cmap="magma", vmin=0, vmax=100)
+            right[line].imshow(with_outline(image, own["predictions"] > 50))
+    for axes, name in zip(grid[:, 0], ["Image and truth", *(row["name"] for row in rows)], strict=True):
+        axes.set_ylabel(name.replace(", ", ",\n").replace(" (", "\n("), rotation=0, ha="right", va="center", fontsize=9)
+    return figure
+
+
+def _grid(lines: int, columns: int, image: Image.Image) -> tuple[Figure, np.ndarray]:
+    width = min(1.8, 8.6 / columns)
+    figure = Figure(figsize=(width * columns + 0.9, lines * width * min(image.height / image.width, 1.3) + 0.3))
+    grid = figure.subplots(lines, columns, squeeze=False)
+    axes: Axes
+    for axes in grid.ravel():
+        axes.set(xticks=[], yticks=[], frame_on=False)
+    return figure, grid
+
+
+# --- The metrics of masks as tables of text.
+
+_OTHER_DATA = (
+    "The sources and their U-Nets learned on the run's training images. The validation masks, the scored images and "
+    "the upper bound's training images are of another data set."
+)
+
+
+def mask_tables(metrics: dict[str, Any], class_name: Callable[[str], str] = str) -> list[TextTable]:
+    if "dice" not in metrics:
+        return leak_tables(metrics)
+    systems = {"Model": metrics} | {RULE_TITLES[name]: own for name, own in metrics["simple"].items()}
+    header, counts = ["%", "Dice", "IoU"], f"{metrics['images']:,} images"
+    rows = [[Cell(name), metric_cell(own, "dice"), metric_cell(own, "iou")] for name, own in systems.items()]
+    if some_are_empty(metrics):
+        header.append(f"Dice of the {metrics['with_object']['images']:,} with an object")
+        for row, own in zip(rows, systems.values(), strict=True):
+            row.append(metric_cell(own["with_object"], "dice"))
+    if unusable := len(metrics["unusable_masks"]):
+        counts += f"; {unusable:,} more have no usable mask"
+    tables = [TextTable(f"Masks of the {SPLIT_NAMES[metrics['split']]} images ({counts})", header, rows)]
+    classes = [
+        [Cell(class_name(label)), Cell(f"{own['images']:,}"), metric_cell(own, "dice"), metric_cell(own, "iou")]
+        for label, own in metrics["per_class"].items()
+    ]
+    if classes:
+        tables.append(TextTable("Masks of each class", ["Class", "Images", "Dice", "IoU"], classes))
+    return [*tables, *leak_tables(metrics)]
+
+
+def some_are_empty(metrics: dict[str, Any]) -> bool:
+    return bool(metrics["with_object"]) and metrics["with_object"]["images"] < metrics["images"]
+
+
+def mask_comparison_table(result: dict[str, Any]) -> TextTable:
+    columns = {"Raw": ("raw", False), "Refined": ("refined", False)}
+    if some_are_empty(result["rows"][0]["raw"]):
+        columns |= {"Raw, with an object": ("raw", True), "Refined, with an object": ("refined", True)}
+
+    def cell(metrics: dict[str, Any], with_object: bool) -> Cell:
+        return metric_cell(metrics.get("with_object", {}) if with_object else metrics, "dice")
+
+    rows = [
+        [Cell(row["name"]), Cell(f"{row['threshold']:.2f}" if "threshold" in row else "–")]
+        + [cell(row.get(kind, {}), with_object) for kind, with_object in columns.values()]
+        for row in result["rows"]
+    ]
+    title = f"Mean Dice, %, of {result['images']:,} {SPLIT_NAMES[result['split']]} images"
+    return TextTable(title, ["Source", "Threshold", *columns], rows)
+
+
+def mask_comparison_remarks(result: dict[str, Any]) -> list[str]:
+    rules = result["simple_rules"]
+    return [
+        "Raw is the thresholded map, and refined a U-Net trained on such maps. Brackets hold 95% intervals.",
+        f"{result['masks_seen']:,} validation masks chose the thresholds, the checkpoints and the simple rules: an "
+        f"ellipse of {rules['ellipse']:.0%} of the sides, and the {'dark' if rules['dark'] else 'bright'} side of the "
+        f"{rules['channel']} channel.",
+        f"A row of the run's own method, {result['run_method']}, uses the run's model, however long that trained.",
+        "The maps of Grad-CAM, ARL and EDAM are those of each image's true class"
+        + (", or of the predicted one if it has none that the run knows." if result["other_data"] else "."),
+        *[_OTHER_DATA] * result["other_data"],
+    ]
+
+
+def mask_comparison_warnings(result: dict[str, Any]) -> list[str]:
+    count = result["unusable_masks"]
+    unusable = [f"{count:,} images have no usable mask, and are left out."] if count else []
+    return [*result["warnings"], *unusable, *(f"{name} failed. {cause}" for name, cause in result["failed"].items())]
+
+
+# --- The report's section on masks. It is kept apart, so that either part of the page can be renewed alone.
+
+_START, _END = "<!-- masks -->", "<!-- end of masks -->"
+_ALARMS_START, _ALARMS_END = "<!-- alarms about masks -->", "<!-- end of alarms about masks -->"
+_PLOTS = ("threshold", "drawn", "worst")
+
+
+def write_mask_report(
+    run: RunFolder, metrics: Metrics, examples: Mapping[str, Sequence[Example]], curve: Sequence[float] | None
+) -> None:
+    with style():
+        plots = {name: examples_plot(own, ClassNames.read(run.model)) for name, own in examples.items() if own}
+        if curve:
+            plots["threshold"] = threshold_curves({"": (curve, metrics["training"]["threshold"])})
+        for name in _PLOTS:
+            unpublish(run.plots / f"masks-{name}")
+            if name in plots:
+                publish(plots[name], run.plots / f"masks-{name}")
+    write_json(run.mask_metrics, "mask metrics", metrics)
+    page = run.report.read_text("utf-8", "surrogateescape") if run.report.exists() else ""
+    if _ALARMS_END not in page:
+        # An earlier release's report lacks this mark. It may hold names and leaked metrics, so none of it is kept.
+        if page:
+            note("The rest of the report was an earlier release's. Write it anew with `lookalike evaluate`.")
+        page = render("masks_alone.html", warnings=run.warnings_for_results())
+    write_text(run.report, with_mask_section(page, run))
+    note(f"The report is {run.report}")
+
+
+def drop_stored_mask_names(run: RunFolder) -> None:
+    """Store the metrics in today's format, which lacks the paths that earlier releases listed."""
+    if run.mask_metrics.exists():
+        write_json(run.mask_metrics, "mask metrics", read_json(run.mask_metrics, "mask metrics"))
+
+
+def with_mask_section(page: str, run: RunFolder) -> str:
+    """Users' text is escaped, so it cannot hold the marks."""
+    if not run.mask_metrics.exists():
+        return page
+    metrics, files = read_json(run.mask_metrics, "mask metrics"), {n: run.plots / f"masks-{n}.png" for n in _PLOTS}
+    section = render(
+        "masks.html",
+        metrics=metrics,
+        split=SPLIT_NAMES[metrics["split"]],
+        tables=mask_tables(metrics, ClassNames.read(run.model)) if "unusable_masks" in metrics else [],
+        pictures={name: png_url(file.read_bytes()) for name, file in files.items() if file.exists()},
+    )
+    alarms = render("mask_alarms.html", alarms=trivial_masks(metrics, metrics.get("simple", {})))
+    return _between(_between(page, _START, _END, section), _ALARMS_START, _ALARMS_END, alarms)
+
+
+def _between(page: str, start: str, end: str, text: str) -> str:
+    return page.partition(start)[0] + start + text + end + page.partition(end)[2]
+
+
+# --- Writing a comparison of masks in each of its formats.
+
+
+def without_examples(result: dict[str, Any]) -> dict[str, Any]:
+    """The examples are only there to be drawn."""
+    return result | {"rows": [{key: row[key] for key in row if key != "examples"} for row in result["rows"]]}
+
+
+def write_mask_comparison(result: dict[str, Any], examples: Sequence[tuple[Image.Image, Any]], out: Path) -> None:
+    table, remarks, rows = mask_comparison_table(result), mask_comparison_remarks(result), result["rows"]
+    write_json(out / "comparison.json", "mask comparison", without_examples(result))
+    records = [
+        {"source": row["name"], "threshold": row.get("threshold")}
+        | {f"{kind}_{name}": row.get(kind, {}).get(name) for kind in ("raw", "refined") for name in ("dice", "iou")}
+        for row in rows
+    ]
+    warnings = mask_comparison_warnings(result)
+    write_tables(out, [table], result["alarms"], warnings, remarks, records)
+    pictures = {}
+    with style():
+        if curves := {row["name"]: (row["curve"], row["threshold"]) for row in rows if row.get("curve")}:
+            pictures["thresholds"] = publish(threshold_curves(curves), out / "figures" / "thresholds")
+        if examples:
+            drawn = sources_plot([row for row in rows if "examples" in row], examples)
+            pictures["examples"] = publish(drawn, out / "figures" / "examples")
+    write_text(
+        out / "comparison.html",
+        render(
+            "mask_comparison.html",
+            table=table,
+            alarms=result["alarms"],
+            warnings=warnings,
+            remarks=remarks,
+            pictures=pictures,
+        ),
+    )

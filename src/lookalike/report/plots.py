@@ -1,0 +1,249 @@
+"""The plots of a run's report."""
+
+from collections.abc import Callable
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from lookalike.evaluation.protocols import Attended
+from lookalike.evaluation.run_evaluation import OTHER, Evaluation
+from lookalike.metrics.embedding import MOST_POINTS, plane_layout, spectrum
+from lookalike.metrics.predictions import NO_ANSWER, Answers
+from lookalike.report import examples
+from lookalike.report.drawing import COLOURS, QUIET
+from lookalike.report.examples import (
+    LabelOf,
+    attention_plot,
+    channel_plot,
+    choose_queries,
+    neighbours_plot,
+    random_queries,
+)
+from lookalike.report.tables import METRIC_NAMES
+from lookalike.storage.manifest import Round
+from lookalike.training.loop import best_round
+from lookalike.training.trainer import deciding
+
+# --- How far the answers of `predict` can be trusted. The images must be of classes that the model knows.
+
+_MOST_CURVES, _WIDTH = 8, 4.6
+# The accuracy of fewer images is mostly noise.
+_FEWEST_ANSWERED = 10
+
+
+def roc_curves(answers: Answers, label_of: Callable[[str, int], str]) -> Figure:
+    """Of the commonest classes. A dot is where the model's own answer lies."""
+    from sklearn.metrics import roc_curve
+
+    shown = sorted(answers.rankings, key=lambda label: -np.count_nonzero(answers.sides(label)[0]))[:_MOST_CURVES]
+    names = [f"{label_of(answers.names[one], 38)}: {100 * answers.rankings[one].area():.1f}" for one in shown]
+    axes = _square("100 − specificity, %", "Sensitivity, %", 0.4 + 0.21 * sum(1 + one.count("\n") for one in names))
+    lines = []
+    for label, colour in zip(shown, COLOURS, strict=False):
+        (has, lacks), said = answers.sides(label), answers.said(label)
+        false, true, _ = roc_curve(has[has | lacks], answers.probabilities[has | lacks, label])
+        lines += axes.plot(100 * false, 100 * true, color=colour, linewidth=1.3)
+        axes.plot(100 * said[lacks].mean(), 100 * said[has].mean(), "o", color=colour, clip_on=False)
+    figure = _figure_of(axes)
+    figure.legend(lines, names, title="AUROC, %", loc="outside lower center", alignment="left")
+    return figure
+
+
+def reliability_diagram(answers: Answers) -> Figure:
+    axes = _square(*answers.kind.wording.reliability_axes)
+    confidence, right, low, high = 100 * np.array([(own, *vars(one).values()) for own, one in answers.reliability()]).T
+    axes.errorbar(confidence, right, np.abs([right - low, high - right]), fmt="o-", capsize=3, clip_on=False)
+    return _figure_of(axes)
+
+
+def accuracy_by_share_answered(answers: Answers) -> Figure:
+    axes = Figure(figsize=(_WIDTH, _WIDTH - 0.4)).subplots()
+    answered, right = answers.accuracy_by_share_answered()
+    steady = answered * len(answers) >= min(_FEWEST_ANSWERED, len(answers) / 2)
+    axes.plot(100 * answered[steady], 100 * right[steady], marker="o", markevery=[-1], clip_on=False)
+    axes.set(xlabel="Images answered, the surest first, %", ylabel="Right answers among them, %", xlim=(0, 100))
+    axes.set_ylim(max(0, min(100 * right[steady].min() - 5, 80)), 100)
+    axes.grid(color="#eeeeee")
+    return _figure_of(axes)
+
+
+def _square(x: str, y: str, below: float = 0) -> Axes:
+    axes = Figure(figsize=(_WIDTH, _WIDTH - 0.4 + below)).subplots()
+    axes.plot([0, 100], [0, 100], ":", color=QUIET, linewidth=1)
+    axes.set(xlabel=x, ylabel=y, xlim=(0, 100), ylim=(0, 101))
+    return axes
+
+
+def _figure_of(axes: Axes) -> Figure:
+    assert isinstance(axes.figure, Figure)
+    return axes.figure
+
+
+# --- What the embedding of the queries looks like.
+
+_MOST_CLASSES_IN_MATRIX = 24
+_MARKERS = "o^s"
+
+
+def confusion_matrix(truths: np.ndarray, answers: np.ndarray, class_names: list[str], title: str) -> Figure:
+    """`title` is that of the answers."""
+    shown = np.sort(_commonest(np.concatenate([truths, answers]), _MOST_CLASSES_IN_MATRIX))
+    names, true = [class_names[label] for label in shown], shown[np.isin(shown, truths)]
+    counts = np.array([np.bincount(answers[truths == label], minlength=shown[-1] + 1)[shown] for label in true])
+    totals = np.bincount(truths)[true, None]
+    if (totals[:, 0] > counts.sum(axis=1)).any():
+        counts = np.hstack([counts, totals - counts.sum(axis=1, keepdims=True)])
+    shares = counts / np.maximum(totals, 1)
+
+    lines = [name.split("\n") for name in names]
+    cell, margin = max(0.33, 0.17 * max(map(len, lines))), 0.085 * max(len(line) for own in lines for line in own)
+    width, height = (max(2.4, cell * count) + margin for count in counts.shape[::-1])
+    figure = Figure(figsize=(width + 1.5, height + 0.6))
+    axes = figure.subplots()
+    figure.colorbar(axes.imshow(100 * shares, cmap="Blues", vmin=0, vmax=100), label="% of the row", shrink=0.7)
+    for (row, column), count in np.ndenumerate(counts):
+        if count:
+            colour = "white" if shares[row, column] > 0.55 else "black"
+            axes.text(column, row, str(count), ha="center", va="center", color=colour, fontsize=9)
+    axes.set_xticks(range(counts.shape[1]), [*names, "any other"][: counts.shape[1]], rotation=90)
+    axes.set_yticks(range(len(true)), [class_names[label] for label in true])
+    axes.set(xlabel=title, ylabel="True class")
+    return figure
+
+
+def tsne_map(evaluation: Evaluation, class_names: list[str]) -> Figure:
+    queries = evaluation.queries.model
+    queries = queries[np.random.default_rng(0).permutation(len(queries))[:MOST_POINTS]]
+    points = plane_layout(queries.vectors)
+    figure = Figure(figsize=(8, 5.5))
+    axes = figure.subplots()
+    named = _commonest(queries.labels, len(_MARKERS) * (len(COLOURS) - 1))
+    handles, names = [], [class_names[label] for label in named]
+    x, y, unnamed = points[:, 0], points[:, 1], ~np.isin(queries.labels, named)
+    others = axes.scatter(x[unnamed], y[unnamed], s=6, color="#dddddd")
+    for index, label in enumerate(named):
+        marker, colour = _MARKERS[index // (len(COLOURS) - 1)], COLOURS[index % (len(COLOURS) - 1)]
+        handles.append(
+            axes.scatter(
+                x[queries.labels == label], y[queries.labels == label], s=14, color=colour, marker=marker, linewidths=0
+            )
+        )
+    if unnamed.any():
+        handles, names = [*handles, others], [*names, "other classes"]
+    axes.set_axis_off()
+    figure.legend(handles, names, loc="outside right center", markerscale=2, fontsize=9)
+    return figure
+
+
+def singular_values(evaluation: Evaluation) -> Figure:
+    figure = Figure(figsize=(7, 3.2))
+    axes = figure.subplots()
+    systems = evaluation.metrics["protocols"]["against_each_other"]
+    for name, title, colour in (("model", "Model", COLOURS[0]), ("untrained", "Untrained backbone", QUIET)):
+        embedded, dimensions = getattr(evaluation.queries, name), evaluation.queries.model.vectors.shape[1]
+        if embedded is None or embedded.vectors.shape[1] != dimensions:
+            continue
+        shares = spectrum(embedded.vectors)
+        label = f"{title}: spectral decay {systems[name]['spectral_decay']:.2f}, in {dimensions} dimensions"
+        axes.plot(np.arange(1, len(shares) + 1), 100 * shares, color=colour, label=label)
+    axes.set(xlabel="Direction, strongest first", ylabel="Share of the singular values, %", yscale="log")
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter("")
+    axes.legend()
+    return figure
+
+
+def _commonest(labels: np.ndarray, count: int) -> np.ndarray:
+    present, sizes = np.unique(labels, return_counts=True)
+    return present[np.argsort(-sizes, kind="stable")[:count]]
+
+
+# --- How the training went.
+
+
+def training_curves(history: list[Round], marks_kept: bool) -> Figure:
+    figure = Figure(figsize=(9, 3.6))
+    loss, validation = figure.subplots(1, 2, sharex=True)
+    steps = np.cumsum([past.steps for past in history])
+    loss.plot(steps, [past.loss for past in history], marker=".", color="black")
+    for name in deciding(history[0].metrics):
+        validation.plot(steps, [100 * past.metrics[name] for past in history], marker=".", label=METRIC_NAMES[name])
+    tuning = [step - past.steps for step, past in zip(steps, history, strict=True) if past.phase == "fine-tuning"]
+    for axes in (loss, validation):
+        for step in steps[[past.split for past in history]]:
+            axes.axvline(step, color=COLOURS[4], linestyle="--", linewidth=1, label="Split")
+        if tuning:
+            axes.axvspan(tuning[0], steps[-1], color=QUIET, alpha=0.12, linewidth=0, label="Fine-tuning")
+        if marks_kept:
+            axes.axvline(steps[best_round(history)], color=QUIET, linestyle=":", label="Kept")
+    loss.set(xlabel="Step", ylabel="Training loss")
+    validation.set(xlabel="Step", ylabel="Validation, %")
+    marks = dict(zip(*reversed(validation.get_legend_handles_labels()), strict=True))
+    figure.legend(marks.values(), marks.keys(), loc="outside lower center", ncols=len(marks))
+    return figure
+
+
+def subspace_sizes(history: list[Round]) -> Figure:
+    figure = Figure(figsize=(9, 2.6))
+    axes = figure.subplots()
+    edges = np.cumsum([0, *(past.steps for past in history)])
+    below = np.zeros(len(history))
+    for index, size in enumerate(history[-1].sizes):
+        above = below + [past.sizes[index] if index < len(past.sizes) else 0 for past in history]
+        axes.stairs(above, edges, baseline=below, fill=True, label=f"{index + 1}: {size} dimensions")
+        below = above
+    axes.set(xlabel="Step", ylabel="Dimensions", xlim=(0, edges[-1]), ylim=(0, below[-1]))
+    figure.legend(title="Subspace", loc="outside right center", ncols=1 + len(history[-1].sizes) // 9, reverse=True)
+    return figure
+
+
+# --- Which plots a report has.
+
+PLOT_NAMES = (
+    *("mistakes", "roc", "reliability", "answered", "confusion", "tsne", "spectrum", "map", "clusters"),
+    *("neighbours", "successes", "failures", "attention", "channels", "training", "subspaces"),
+)
+
+
+def report_plots(evaluation: Evaluation, attended: list[list[Attended]], label_of: LabelOf) -> dict[str, Figure]:
+    plots, retrieval, is_own = {}, evaluation.retrieval, evaluation.metrics["split"] != OTHER
+    left_out = evaluation.dataset.kind.plots_left_out
+    if answers := evaluation.answers:
+        names = [*(label_of(label, 22) for label in answers.names), "no answer"]
+        said = (answers.predicted == NO_ANSWER) * len(names) + answers.predicted
+        if "mistakes" not in left_out:
+            plots["mistakes"] = confusion_matrix(answers.labels, said, names, "The model's answer")
+        if known := answers[answers.is_known]:
+            plots |= {"roc": roc_curves(known, label_of)} if known.rankings else {}
+            plots["reliability"] = reliability_diagram(known)
+            if "answered" not in left_out:
+                plots["answered"] = accuracy_by_share_answered(known)
+    if evaluation.history and is_own:
+        fell_back = evaluation.encoder.description.method == "untrained"
+        plots["training"] = training_curves(evaluation.history, marks_kept=not fell_back)
+        if len(evaluation.encoder.network.trainable.sizes) > 1:
+            plots["subspaces"] = subspace_sizes(evaluation.history)
+    if attended:
+        plots["attention"] = attention_plot(evaluation, attended, label_of)
+        if channels := channel_plot(evaluation):
+            plots["channels"] = channels
+    if is_own and not (evaluation.history and retrieval):
+        clusters = examples.clusters_of(evaluation)
+        plots["map"] = examples.picture_map(evaluation, clusters)
+        plots["clusters"] = examples.cluster_sheets(evaluation, clusters)
+    if retrieval is None:
+        return plots | {"neighbours": neighbours_plot(evaluation, random_queries(evaluation), label_of)}
+    truths, nearest = evaluation.queries.model.labels[retrieval.scored], retrieval.answers[retrieval.scored]
+    names = [label_of(label, 22) for label in evaluation.class_names]
+    if "confusion" not in left_out:
+        plots["confusion"] = confusion_matrix(truths, nearest, names, "Class of the nearest image")
+    if "spectral_decay" in evaluation.metrics:
+        plots |= {
+            "tsne": tsne_map(evaluation, names),
+            "spectrum": singular_values(evaluation),
+        }
+    for name, right in (("successes", True), ("failures", False)):
+        if len(queries := choose_queries(evaluation, retrieval, right)):
+            plots[name] = neighbours_plot(evaluation, queries, label_of)
+    return plots

@@ -1,1 +1,0 @@
-"""The baselines: sources of maps that the ADSL paper compares itself with."""

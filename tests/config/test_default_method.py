@@ -1,0 +1,195 @@
+"""The default method: its emphasis and its rules."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from helpers import network_for, planned, summary
+from PIL import Image
+
+import lookalike
+from lookalike.config import budget, effort
+from lookalike.config.effort import Speeds
+from lookalike.config.plan import resolve_model
+from lookalike.config.request import make_request
+from lookalike.networks.backbones.sources import Source, described, locate
+from lookalike.networks.devices import Runtime
+from lookalike.networks.encoder import TorchEncoder
+from lookalike.networks.saving import load_network
+from lookalike.networks.stages import Emphasis
+from lookalike.storage.run_folder import RunFolder
+
+
+def test_the_emphasis_in_a_worked_case():
+    emphasis = Emphasis(2, 3)
+    state = {"directions": torch.eye(3)[:2], "strength": torch.tensor(2.0), "sharpness": torch.tensor(3 * math.log(3))}
+    emphasis.load_state_dict(state)
+    # The cosines are 2/3 and 1/3, so the odds are 3 to 1, and the two axes grow by 2 · 3/4 and 2 · 1/4.
+    parts = torch.tensor([[[2.0, 0, 1], [0, 1, 1]]])
+    torch.testing.assert_close(emphasis(parts, parts.sum(dim=1)), torch.tensor([[[5.0, 0, 1], [0, 1.5, 1]]]))
+
+
+def test_the_emphasis_is_stored_acts_and_is_explained_exactly(finished_run, pictures):
+    network, model = load_network(finished_run / "model"), lookalike.load(finished_run)
+    assert network.trainable.emphasis.directions.norm(dim=1).tolist() == pytest.approx([1] * 4)
+    first, second = model.embed(pictures[::60])
+    why = model.explain(*pictures[::60])
+    assert [why.map_a.sum(), why.map_b.sum()] == pytest.approx([first @ second] * 2, abs=1e-4)
+    network.trainable.emphasis = None
+    assert np.abs(TorchEncoder(network).embed_files(pictures[:1])[0] - first).max() > 1e-3
+
+
+def test_which_method_is_the_default(table):
+    overrides = {"data": {"source": str(table)}}
+    assert [make_request(overrides | more).method for more in ({}, {"recipe": "paper"})] == ["auto", "adsl"]
+
+
+def test_another_objective_keeps_the_recipes_loss():
+    config = make_request({"data": {"source": "."}, "objective": {"name": "metric"}, "schedule": {"name": "dynamic"}})
+    assert config.objective["loss"]["name"] == "supcon"
+
+
+def test_an_option_of_adsl_names_that_method(table, tmp_path, command):
+    command("train", table, "-o", tmp_path, "--no-splitting").refused("--method adsl")
+
+
+@pytest.mark.parametrize(("classes", "dim"), [(7, 128), (33, 256), (5000, 512)])
+def test_the_embedding_grows_with_the_classes(classes, dim, tiny_dinov2):
+    overrides = {"views": {"image_size": 28}, "backbone": {"name": str(tiny_dinov2)}}
+    assert network_for(overrides, map(str, range(classes))).trainable.sizes == [dim]
+
+
+@pytest.fixture
+def small_vit(monkeypatch):
+    """DINOv2-S by its shape alone, on two cores with AVX2."""
+    config = {"hidden_size": 384, "num_hidden_layers": 12, "num_attention_heads": 6, "patch_size": 14}
+    source = Source(described("small", "dinov2", config | {"model_type": "dinov2"}, {}), None)
+    monkeypatch.setattr(effort, "choose_backbone", lambda request: ("small", source))
+    monkeypatch.setattr("lookalike.config.effort.usual_speed", lambda runtime: 100e9)
+
+    def resolved(images, minutes, unseen=False, precision="float32", **more):
+        overrides = {"data": {"source": ".", "unseen_classes": unseen}, "budget": {"minutes": minutes}} | more
+        runtime = Runtime(torch.device("cpu"), precision)
+        return resolve_model(make_request(overrides), summary(train=images - 10), runtime).config
+
+    return resolved
+
+
+def test_more_time_buys_pixels_depth_and_live_views_up_to_the_whole_backbone(small_vit):
+    configs = [small_vit(10_000, minutes) for minutes in (5, 14, 60, 1500)]
+    assert [config.views.image_size[0] for config in configs] == [84, 126, 140, 224]
+    assert [config.backbone.frozen for config in configs] == [7, 7, 5, 0]
+    assert [config.budget.live_views for config in configs] == [False, False, True, True]
+    assert [config.views.max_turn for config in configs] == [0, 0, 180, 180]
+    assert [config.optimiser.layer_decay for config in configs] == [1, 1, 0.8, 0.8]
+
+
+@pytest.mark.parametrize(
+    ("units", "precision", "frozen", "live"),
+    [
+        (["amx_bf16", "avx512_bf16"], "bfloat16", 5, True),
+        (["amx_bf16"], "float32", 6, False),
+        ([], "float32", 7, False),
+    ],
+)
+def test_matrix_units_buy_what_more_time_would(small_vit, monkeypatch, units, precision, frozen, live):
+    monkeypatch.setattr("lookalike.config.effort.usual_speed", effort.usual_speed)
+    monkeypatch.setattr(effort, "cpu_has", units.__contains__)
+    monkeypatch.setattr(effort, "cpu_count", lambda: 2)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    config = small_vit(10_000, 14, precision=precision)
+    assert (config.backbone.frozen, config.budget.live_views) == (frozen, live)
+
+
+@pytest.mark.parametrize(("minutes", "frozen"), [(0.02, 2), (1000, 0)])
+def test_a_convolutional_backbone_is_tuned_deeper_too(minutes, frozen, monkeypatch):
+    source = locate("resnet18", pretrained=False)
+    monkeypatch.setattr(effort, "choose_backbone", lambda request: ("resnet18", source))
+    request = make_request({"data": {"source": "."}, "budget": {"minutes": minutes}})
+    chosen = resolve_model(request, summary(), Runtime(torch.device("cpu"), "float32")).config.backbone
+    assert (chosen.stage, chosen.frozen) == (3, frozen)
+
+
+def test_what_is_asked_for_does_not_grow_and_new_classes_get_pixels(small_vit):
+    asked = small_vit(10_000, 1200, backbone={"frozen": 6}, views={"image_size": 56, "max_turn": 0})
+    assert (asked.backbone.frozen, asked.views.image_size, asked.views.max_turn) == (6, (56, 56), 0)
+    unseen = small_vit(1000, 14, unseen=True)
+    assert (unseen.views.image_size, unseen.backbone.frozen, unseen.objective["name"]) == ((224, 224), 11, "metric")
+
+
+def test_a_busy_machine_chooses_the_same_model(tiny_dinov2, monkeypatch):
+    plans = []
+    for seconds in (1e-5, 1):
+        monkeypatch.setattr("lookalike.config.effort.seconds_of", lambda work, seconds=seconds: seconds)
+        plans.append(planned({"budget": {"minutes": 1}, "backbone": {"name": str(tiny_dinov2)}}, summary(train=5000)))
+    assert plans[0].costs != plans[1].costs
+    assert plans[0].network == plans[1].network
+
+
+def test_a_warm_cache_is_planned_as_one(table, tiny_dinov2, tmp_path, monkeypatch):
+    monkeypatch.setattr(budget, "measure_speeds", lambda *_, **__: Speeds(10, 0, 1e-6))
+    options = {
+        "backbone": str(tiny_dinov2),
+        "image_size": 28,
+        "steps": 2,
+        "minutes": 5,
+        "frozen": 1,
+        "method": "single",
+        "settings": {"budget.live_views": False},
+    }
+    warned = []
+    for name in ("cold", "warm"):
+        lookalike.train(table, tmp_path / name, cache_dir=tmp_path / "cache", **options)
+        warned.append(any("minutes are too few" in one for one in RunFolder(tmp_path / name).read_manifest().warnings))
+    assert warned == [True, False]
+
+
+def test_flips_and_turns_follow_the_data(tiny_dinov2):
+    overrides = {"budget": {"minutes": 60}, "backbone": {"name": str(tiny_dinov2)}}
+    upright = replace(summary(), flips=(True, False))
+    views = planned(overrides, upright).config.views
+    assert (views.horizontal_flip, views.vertical_flip, views.max_turn) == (True, False, 10)
+    assert planned(overrides | {"views": {"vertical_flip": True}}, upright).config.views.vertical_flip
+    assert planned(overrides, replace(summary(), flips=(False, True))).config.views.max_turn == 10
+
+
+@pytest.mark.parametrize(("length", "live"), [({"steps": 5}, True), ({"minutes": 60}, False)])
+def test_turns_and_colour_come_with_the_live_views_that_were_asked_for(length, live, tiny_dinov2):
+    config = planned({"budget": length | {"live_views": live}, "backbone": {"name": str(tiny_dinov2)}}).config
+    assert (config.budget.live_views, config.views.max_turn > 0, config.views.colour_jitter > 0) == (live,) * 3
+
+
+@pytest.mark.parametrize(("asked", "dim"), [({}, 640), ({"subspaces": 2}, 512), ({"appearance": 0}, 512)])
+def test_new_classes_get_512_trained_dimensions(asked, dim):
+    request = make_request({"data": {"source": ".", "unseen_classes": True}, "embedding": asked})
+    assert request.embedding.dim == dim
+
+
+@pytest.mark.parametrize(
+    ("method", "validation_seconds", "rounds"),
+    [("adsl", 1, 40), ("adsl", 2.4, 25), ("adsl", 10, 20), ("dcml", 10, 12), ("auto", 1, 8), ("auto", 10, 4)],
+)
+def test_a_slow_validation_gets_fewer_rounds(method, validation_seconds, rounds, tiny_dinov2, monkeypatch):
+    speeds = Speeds(0.001, (validation_seconds - 0.2) / 1000, 0.002)
+    monkeypatch.setattr(budget, "measure_speeds", lambda *_, **__: speeds)
+    settings = {"data": {"source": "."}, "views": {"image_size": 28}, "backbone": {"name": str(tiny_dinov2)}}
+    settings["backbone"]["frozen"] = 1
+    settings |= {"method": method, "budget": {"minutes": 17, "live_views": False}}
+    config = planned(settings, summary(train=7000, val=1000)).config
+    assert config.budget.rounds == rounds
+
+
+def test_the_gate_settles_while_the_blocks_go_on_learning(table, quick, pictures, tmp_path):
+    def trained(steps):
+        settings = {"head.settles_after": 3, "optimiser.course": "constant", "optimiser.warm_up": 0, "budget.rounds": 1}
+        settings |= {"fall_back": False, "budget.extra_views": 0}
+        lookalike.train(table, tmp_path / str(steps), settings=settings, **quick | {"steps": steps})
+        encoder = TorchEncoder(load_network(tmp_path / f"{steps}/model"))
+        return encoder.output(encoder.frozen_features([Image.open(pictures[0]).convert("RGB")]))
+
+    early, settled, later = map(trained, (1, 3, 9))
+    torch.testing.assert_close(later.attention, settled.attention)
+    assert not torch.allclose(early.attention, settled.attention)
+    assert not torch.allclose(later.raw, settled.raw, atol=1e-3)

@@ -1,0 +1,67 @@
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from helpers import block
+
+import lookalike
+from lookalike.io.pictures import read_picture
+from lookalike.networks.heads import HEADS
+from lookalike.networks.saving import open_encoder
+from lookalike.segment.segmenter import open_segmenter
+from lookalike.storage.run_folder import RunFolder
+
+# Converting takes time for each layer, so there is one frozen stage and one trainable.
+CASES = {head: {"head.name": head, "backbone.stage": 2, "backbone.frozen": 1} for head in HEADS}
+CASES["average"] |= {"backbone.class_token": True}
+# The script's test exports a gate on a transformer.
+CASES["gate"] |= {"backbone.name": "resnet10t", "backbone.pretrained": False}
+
+
+def session_of(file):
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    from onnxruntime import InferenceSession
+
+    return InferenceSession(file)
+
+
+def pixels_of(paths, views):
+    return np.stack([views.evaluation_view(read_picture(path, views).reduced) for path in paths])
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_every_head_agrees_with_pytorch(case, table, pictures, quick, command, tmp_path):
+    options = quick | {"steps": 2, "subspaces": 2} | ({"backbone": None} if case == "gate" else {})
+    model = lookalike.train(table, tmp_path / "run", method="single", settings=CASES[case], **options)
+    assert command("export", tmp_path / "run", "-o", tmp_path / "a.onnx").code == 0
+    session, network = session_of(tmp_path / "a.onnx"), open_encoder(tmp_path / "run", "cpu").network
+    for count in (1, 7):
+        pixels = pixels_of(pictures[:count], network.views)
+        embedding, attention = session.run(["embedding", "attention"], {"pixels": pixels})
+        assert embedding == pytest.approx(model.embed(pictures[:count]), abs=1e-4)
+        assert (attention.ndim, len(attention)) == (4, count)
+        own = network(torch.tensor(pixels)).attention
+        assert attention == pytest.approx(np.ones_like(attention) if own is None else own.detach().numpy(), abs=1e-4)
+    assert os.fsencode(sys.prefix) not in (tmp_path / "a.onnx").read_bytes()
+
+
+def test_the_segmenter(segmented_run, pictures, command, tmp_path):
+    assert command("export", segmented_run, "--segmenter", "-o", tmp_path / "a.onnx").code == 0
+    session, segmenter = session_of(tmp_path / "a.onnx"), open_segmenter(RunFolder(segmented_run), "cpu")
+    (probability,) = session.run(None, {"pixels": pixels_of(pictures[:1], segmenter.views)})
+    expected = segmenter.probabilities([read_picture(pictures[0], segmenter.views).reduced])
+    assert probability == pytest.approx(expected, abs=1e-4)
+    assert json.loads(session.get_modelmeta().custom_metadata_map["threshold"]) == segmenter.threshold
+    command("export", segmented_run, "-o", tmp_path / "a.onnx").refused("--overwrite")
+
+
+def test_the_script_searches_without_pytorch(finished_run, table, pictures, command, tmp_path):
+    command("export", finished_run / "model", "-o", tmp_path / "model.onnx")
+    command("embed", finished_run, table, "-o", tmp_path / "gallery.npz")
+    (tmp_path / "search.py").write_text(block("export.md", "python") + "assert 'torch' not in sys.modules\n")
+    found = subprocess.check_output([sys.executable, "search.py", pictures[5]], cwd=tmp_path, text=True)
+    assert found.splitlines()[0] == f"1.0000 {pictures[5]}"
