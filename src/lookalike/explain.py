@@ -1,4 +1,4 @@
-"""Why two cases match: their similarity as an exact sum over subspaces, images and positions."""
+"""Explaining why two cases match, by splitting their similarity exactly over subspaces, images and positions."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -17,19 +17,20 @@ from lookalike.inference.encoder import EncodedCase, Encoder
 from lookalike.io.archives import file_of
 from lookalike.io.raster import Window
 
-# --- An embedding as a sum over the positions of its image.
+_PAIRS_IN_AN_EXPLANATION = 5
 
 
 @dataclass(frozen=True)
 class Shift:
-    """A refined query is the plain one times `scale`, plus the `terms`."""
+    """How a refinement changes a query: the refined vector is the original vector times `scale`, plus the `terms`."""
 
     scale: float = 1
     terms: dict[str, np.ndarray] = field(default_factory=dict)
-    """(D,) each, by name."""
+    """The vectors (D,) that are added to the query, by name: one for the user's marks, and one for each concept."""
 
     @classmethod
     def to_unit_length(cls, query: np.ndarray, terms: dict[str, np.ndarray]) -> "Shift":
+        """Return the shift that adds `terms` to the query and then scales the sum to unit length."""
         scale = 1 / max(float(np.linalg.norm(query + sum(terms.values()))), 1e-6)
         return cls(scale, {name: (scale * term).astype(np.float32) for name, term in terms.items()})
 
@@ -37,47 +38,56 @@ class Shift:
         return self.scale * query + sum(self.terms.values())
 
     def shares(self, other: np.ndarray) -> dict[str, float]:
+        """Return what each term adds to the query's similarity with the vector `other`."""
         return {name: float(term @ other) for name, term in self.terms.items()}
 
 
 Refiner = Callable[[np.ndarray], Shift]
-"""Gives the shift for a query's vector, whose subspaces already have the shares that were asked for."""
+"""A function that returns the shift for a query's vector, whose subspaces already have the requested shares."""
 
 
 @dataclass(frozen=True)
 class Attribution:
-    """A vector that is split over the positions of one image."""
+    """An embedding that is split into what each position of one image adds to it."""
 
     positions: np.ndarray
     """(h, w, D): what each position adds to the embedding."""
     unplaced: np.ndarray
-    """(D,): what belongs to no position: the rest of a class token, a case's other images and a refinement."""
+    """(D,): the part of the embedding that belongs to no position of this image.
+
+    It holds the untraced part of a class token, the other images of a case, and the terms of a refinement.
+    """
     subspaces: Subspaces
     box: Box
     """The part of the image that the positions cover, as fractions: left, top, right, bottom."""
     shift: Shift = field(default_factory=Shift)
-    """The refinement that has been applied."""
+    """The refinement that has been applied to this embedding. By default it changes nothing."""
 
     @property
     def vector(self) -> np.ndarray:
+        """(D,): the whole embedding, which is the sum of all positions and the unplaced part."""
         return self.positions.sum(axis=(0, 1)) + self.unplaced
 
     def scaled(self, scales: np.ndarray) -> "Attribution":
+        """Return a copy in which each dimension is multiplied by its factor in `scales` (D,)."""
         return replace(self, positions=self.positions * scales, unplaced=self.unplaced * scales)
 
     def weighted(self, weights: list[float]) -> "Attribution":
-        """Scale the subspaces so that each has its weight as its squared length."""
+        """Return a copy that is scaled so that the squared length of each subspace equals its weight."""
         return self.scaled(self.subspaces.normalising_scales(self.vector, weights).astype(np.float32))
 
     def refined(self, refiner: Refiner | None) -> "Attribution":
-        """Apply a refinement. This is the last step, after any weights and regions."""
+        """Return a copy with the refinement applied. Call this last, after choosing any weights and regions."""
         if refiner is None:
             return self
         shift = refiner(self.vector)
         return replace(self, positions=self.positions * shift.scale, unplaced=shift(self.unplaced), shift=shift)
 
     def within(self, region: Box) -> "Attribution":
-        """Keep only a region, which is given as fractions of the image. A cell counts by its overlap."""
+        """Return a copy that keeps only the positions in a region, which is given as fractions of the image.
+
+        A cell on the region's edge counts by the fraction of its area that lies inside.
+        """
         overlaps = []
         for axis, count in ((1, self.positions.shape[0]), (0, self.positions.shape[1])):
             edges = np.linspace(self.box[axis], self.box[axis + 2], count + 1)
@@ -85,29 +95,38 @@ class Attribution:
         cover = np.outer(*overlaps).astype(np.float32)
         if not cover.any():
             raise LookalikeError(
-                Message("The box lies outside the part of the image that the model sees. Move it inwards.")
+                Message(
+                    "The box lies outside the part of the image that the model sees. Move the box towards the centre."
+                )
             )
         return self._covered(cover)
 
     def speaking_for(self, direction: np.ndarray) -> "Attribution":
-        """Each position counts by how far its evidence along `direction` (D,) exceeds the image's mean."""
+        """Return a copy that keeps only the positions whose evidence along `direction` (D,) is above the image's mean.
+
+        Each position is weighted by how far its evidence exceeds that mean.
+        """
         evidence = self.positions @ direction
         cover = (evidence - evidence.mean()).clip(0).astype(np.float32)
         return self._covered(cover / cover.max()) if cover.any() else self
 
     def _covered(self, cover: np.ndarray) -> "Attribution":
+        """Return a copy with each position multiplied by its weight in `cover` (h, w), and no unplaced part."""
         return replace(self, positions=self.positions * cover[:, :, None], unplaced=0 * self.unplaced)
 
 
 def attribution_of(encoder: Encoder, reduced: Image.Image) -> Attribution:
-    """Split the embedding of one reduced image over its positions."""
+    """Embed one image that `Views.reduce` has shrunk, and split the normalised embedding over its positions."""
     return raw_attributions(encoder, [reduced])[0].weighted(encoder.subspaces.weights)
 
 
 def raw_attributions(
     encoder: Encoder, images: Sequence[Image.Image], outputs: ImageOutputs | None = None
 ) -> list[Attribution]:
-    """Split the raw embeddings of reduced images. Give their `outputs`, with positions, if the network has run."""
+    """Split the unnormalised embedding of each reduced image over its positions.
+
+    If the network has already run on these images with `positions=True`, pass its `outputs` to save a second run.
+    """
     outputs, attributions = outputs or encoder.run(images, positions=True), []
     assert outputs.positions is not None and outputs.unplaced is not None
     for image, positions, unplaced in zip(images, outputs.positions, outputs.unplaced, strict=True):
@@ -117,34 +136,34 @@ def raw_attributions(
     return attributions
 
 
-# --- The similarity of two images or cases, split over subspaces, images and regions.
-
-_PAIRS = 5
-
-
 @dataclass(frozen=True)
 class Explanation:
     """The similarity of two images, `a` and `b`, in shares that add up to it. Get one from `Model.explain`.
 
     Attributes:
         similarity: The dot product of the two embeddings.
-        subspaces: (K,): each subspace's share. They sum to the similarity.
-        map_a: (K, h, w): the signed share of each region of `a`. `map_a.sum() + whole_a` is the similarity.
-        map_b: The same for `b`.
-        whole_a: The share that belongs to no region of `a`: that of a class token, and the `refinements`.
-        whole_b: The same for `b`.
+        subspaces: (K,): each subspace's share of the similarity. The shares sum to the similarity.
+        map_a: (K, h, w): the signed share of each region of `a`, for each subspace. `map_a.sum() + whole_a` is the
+            similarity.
+        map_b: (K, h, w): the signed share of each region of `b`, for each subspace.
+        whole_a: The share that belongs to no region of `a`. It comes from a class token and from the `refinements`.
+        whole_b: The share that belongs to no region of `b`.
         box_a: The part of `a` that its map covers, as fractions: left, top, right, bottom.
-        box_b: The same for `b`.
-        pairs: The strongest matching regions, best first, none used twice: boxes `a` and `b`, and their `share`.
+        box_b: The part of `b` that its map covers, in the same form.
+        pairs: Up to five pairs of regions that match most strongly, best first. Each pair has a box `a`, a box `b` and
+            its `share` of the similarity. No region is used twice.
         subspace_names: What each subspace stands for, such as `diagnosis` and `appearance`.
-        findings: For a model of several findings, each by name, from the likeliest: its `probability_a` and
-            `probability_b`, and `map_a` and `map_b` (h, w), which are what each region adds to its log-odds.
-        parts_a: (P,) for cases of many images: each one's share, in their order. They sum to the similarity. The maps
-            are then (P, K, h, w), and `pairs` are those of the two images with the largest shares.
-        parts_b: The same for `b`.
-        images_a: For each of those its `number`, its `path`, its `slice` in that file, and a tile's `box`.
-        images_b: The same for `b`.
-        refinements: For a refined match, the share of the `marks` and of each concept. `parts_a` leave them out.
+        findings: For a model of several findings, an entry for each finding by name, with the likeliest first. An entry
+            has the finding's `probability_a` and `probability_b`, and the maps `map_a` and `map_b` (h, w) of what each
+            region adds to the finding's log-odds.
+        parts_a: (P,): if the cases have many images, the share of each image of `a`, in order. The shares sum to the
+            similarity. The maps then have the shape (P, K, h, w), and `pairs` compares the image with the largest share
+            in each case.
+        parts_b: The share of each image of `b`, in the same form.
+        images_a: For each image in `parts_a`, its `number`, its `path`, its `slice` in that file, and a tile's `box`.
+        images_b: The same details for each image in `parts_b`.
+        refinements: For a refined query, the share that comes from the more-like and less-like `marks`, and from each
+            concept. These shares are not included in `parts_a`.
     """
 
     similarity: float
@@ -165,17 +184,17 @@ class Explanation:
     refinements: dict[str, float] = field(default_factory=dict)
 
     def as_json(self) -> dict[str, Any]:
-        """The explanation as `lookalike explain --json` prints it.
+        """Return the explanation as `lookalike explain --json` prints it.
 
         Returns:
             The attributes by name, with arrays as nested lists.
         """
-        return _listed({one.name: getattr(self, one.name) for one in fields(self)})
+        return _with_arrays_as_lists({attribute.name: getattr(self, attribute.name) for attribute in fields(self)})
 
 
-def _listed(value: Any) -> Any:
+def _with_arrays_as_lists(value: Any) -> Any:
     if isinstance(value, dict):
-        return {name: _listed(own) for name, own in value.items()}
+        return {name: _with_arrays_as_lists(item) for name, item in value.items()}
     return value.tolist() if isinstance(value, np.ndarray) else value
 
 
@@ -185,15 +204,15 @@ class Side:
 
     case: EncodedCase
     maps: np.ndarray
-    """(P, K, h, w): the share of each region of each image."""
+    """(P, K, h, w): the share of the similarity that comes from each region of each image, for each subspace."""
     shares: np.ndarray
-    """(P,): the share of each image, which includes what belongs to none of its regions."""
+    """(P,): each image's share of the similarity, including the part that belongs to none of its regions."""
     best_number: int
     """The number of the image with the largest share."""
     best: Attribution
-    """The case's vector, split over the positions of that image. The other images count as unplaced."""
+    """The case's vector, split over the positions of the image with the largest share. Other images are unplaced."""
     unplaced_share: float
-    """The share that belongs to no region of any image."""
+    """The share of the similarity that belongs to no region of any of the case's images."""
 
     def described_images(self) -> list[dict[str, Any]]:
         return [self.case.parts.described(self.case.picture.path, number) for number in range(len(self.shares))]
@@ -205,7 +224,7 @@ class Match:
 
     explanation: Explanation
     of_best_images: Explanation
-    """The same, with the maps of only the image of each case that has the largest share."""
+    """A copy of the explanation whose maps show only one image of each case: the image with the largest share."""
     sides: tuple[Side, Side]
 
     @property
@@ -213,11 +232,11 @@ class Match:
         return self.explanation.parts_a is not None
 
     def best_images(self, window: Window | None) -> list[Image.Image]:
-        """Read the two images of `of_best_images` at their full size."""
+        """Read the image with the largest share from each of the two cases, at its full size."""
         return [side.case.contents.parts[side.best_number].read(window) for side in self.sides]
 
     def titles(self, hide_names: bool) -> list[str]:
-        """The titles for `best_images`."""
+        """Return a title for each of the two `best_images`. With `hide_names`, the titles contain no file name."""
         titles = []
         for ordinal, side in zip(("First", "Second"), self.sides, strict=True):
             path = side.case.contents.parts[side.best_number].path
@@ -259,7 +278,11 @@ def explain_match(
 
 
 def _side(encoder: Encoder, case: EncodedCase, scales: np.ndarray, shift: Shift, other: np.ndarray) -> Side:
-    """Run the case's images again, now that the `other` vector is known. Their positions are too many to hold."""
+    """Work out what each image and region of a case adds to its similarity with the vector `other`.
+
+    The case's images pass through the network a second time, because their positions' vectors were too many to keep
+    while the other vector was still unknown.
+    """
     maps, shares, best, best_number = {}, np.zeros(len(case.gains), np.float32), None, 0
     total, unplaced = np.zeros_like(other), sum(shift.terms.values(), np.zeros_like(other))
     images = case.read_images()
@@ -277,8 +300,15 @@ def _side(encoder: Encoder, case: EncodedCase, scales: np.ndarray, shift: Shift,
     assert best is not None
     all_maps = np.zeros((len(shares), *maps[best_number].shape), np.float32)
     all_maps[list(maps)] = list(maps.values())
-    rest = best.unplaced + (total - best.vector) + sum(shift.terms.values())
-    return Side(case, all_maps, shares, best_number, replace(best, unplaced=rest, shift=shift), float(unplaced @ other))
+    unplaced_in_best = best.unplaced + (total - best.vector) + sum(shift.terms.values())
+    return Side(
+        case,
+        all_maps,
+        shares,
+        best_number,
+        replace(best, unplaced=unplaced_in_best, shift=shift),
+        float(unplaced @ other),
+    )
 
 
 def explain(a: Attribution, b: Attribution) -> Explanation:
@@ -300,13 +330,17 @@ def explain(a: Attribution, b: Attribution) -> Explanation:
 
 
 def pair_shares(a: Attribution, b: Attribution) -> np.ndarray:
-    """(cells of a, cells of b): what each pair of cells adds to the similarity. Cells are numbered row by row."""
+    """Return what each pair of grid cells adds to the similarity, as (cells of a, cells of b).
+
+    The cells of each image are numbered row by row.
+    """
     return a.positions.reshape(-1, a.positions.shape[2]) @ b.positions.reshape(-1, b.positions.shape[2]).T
 
 
 def strongest_pairs(a: Attribution, b: Attribution) -> list[dict[str, Any]]:
+    """Return the boxes and the share of the pairs of cells that add most to the similarity, using no cell twice."""
     shares, pairs = pair_shares(a, b), []
-    for _ in range(_PAIRS):
+    for _ in range(_PAIRS_IN_AN_EXPLANATION):
         first, second = divmod(int(shares.argmax()), shares.shape[1])
         if shares[first, second] <= 0:
             break
@@ -316,6 +350,7 @@ def strongest_pairs(a: Attribution, b: Attribution) -> list[dict[str, Any]]:
 
 
 def _cell_box(attribution: Attribution, cell: int) -> Box:
+    """Return the box of a grid cell, as fractions of the image."""
     (rows, columns), (left, top, right, bottom) = attribution.positions.shape[:2], attribution.box
     row, column = divmod(cell, columns)
     width, height = (right - left) / columns, (bottom - top) / rows

@@ -20,27 +20,51 @@ from lookalike.segment.segmenter import Segmenter
 from lookalike.storage.atomic import write_bytes
 from lookalike.storage.versions import FORMAT_VERSIONS
 
-# --- What an exported file computes, and what its metadata say.
+_TOLERANCE = 1e-4
 
 
 @dataclass(frozen=True)
 class Graph:
+    """What an exported file computes, and what its metadata say."""
+
     module: nn.Module
-    """From uint8 (B, H, W, 3) to a tuple of `outputs`."""
+    """The module to convert. It takes uint8 pixels (B, H, W, 3), and returns one tensor for each name in `outputs`."""
     views: Views
     outputs: list[str]
-    facts: dict[str, Any]
+    metadata: dict[str, Any]
 
 
 def graph_of_network(network: Network) -> Graph:
-    own = network.subspaces
-    subspaces = {"sizes": own.sizes, "weights": own.weights, "names": own.names}
-    facts = {"subspaces": subspaces, "classes": network.description.classes}
-    return Graph(_Embedding(network), network.views, ["embedding", "attention"], facts)
+    layout = network.subspaces
+    subspaces = {"sizes": layout.sizes, "weights": layout.weights, "names": layout.names}
+    metadata = {"subspaces": subspaces, "classes": network.description.classes}
+    return Graph(_Embedding(network), network.views, ["embedding", "attention"], metadata)
 
 
 def graph_of_segmenter(segmenter: Segmenter) -> Graph:
     return Graph(_Probability(segmenter), segmenter.views, ["probability"], {"threshold": segmenter.threshold})
+
+
+def write_onnx(graph: Graph, target: Path) -> float:
+    """Convert the graph, check it against PyTorch, write it to `target`, and return the largest difference found.
+
+    The check uses another batch size than the conversion did, which shows that the file takes any batch size.
+    """
+    if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
+        raise LookalikeError(
+            "Exporting needs packages that are not installed. Run: pip install onnx onnxruntime onnxscript"
+        )
+    shape = 5, graph.views.height, graph.views.width, 3
+    pixels = torch.from_numpy(np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8))
+    content = _converted(graph, pixels[:2])
+    difference = _largest_difference(graph, content, pixels[2:])
+    if not difference <= _TOLERANCE:
+        raise LookalikeError(
+            f"The ONNX model's output differs from PyTorch's by {difference:.1e}, and at most {_TOLERANCE:.0e} is "
+            f"allowed, so {target} was not written."
+        )
+    write_bytes(target, content)
+    return difference
 
 
 class _Embedding(nn.Module):
@@ -65,29 +89,14 @@ class _Probability(nn.Module):
         return (self._segmenter.over_flips(pixels),)
 
 
-# --- Converting a graph, and proving that the file agrees with PyTorch.
-
-_TOLERANCE = 1e-4
-
-
-def write_onnx(graph: Graph, target: Path) -> float:
-    """Returns the largest difference from PyTorch, on a batch of another size than the conversion saw."""
-    if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
-        raise LookalikeError("Exporting needs three more packages: pip install onnx onnxruntime onnxscript")
-    shape = 5, graph.views.height, graph.views.width, 3
-    pixels = torch.from_numpy(np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8))
-    content = _converted(graph, pixels[:2])
-    difference = _largest_difference(graph, content, pixels[2:])
-    if not difference <= _TOLERANCE:
-        raise LookalikeError(f"The ONNX form differs from PyTorch's by {difference:.1e}, so {target} is not written.")
-    write_bytes(target, content)
-    return difference
-
-
 def _converted(graph: Graph, pixels: torch.Tensor) -> bytes:
+    """Return the content of the ONNX file, with its metadata.
+
+    `pixels` is the example batch that the converter traces.
+    """
     from onnx.helper import set_model_props
 
-    # The converter reports on its own internals, of which a user can change none.
+    # The converter logs warnings about its internals, which a user can do nothing about.
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -102,9 +111,9 @@ def _converted(graph: Graph, pixels: torch.Tensor) -> bytes:
             )
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().splitlines()[0]
-        raise LookalikeError(f"This backbone or head has no ONNX form: {cause}") from error
+        raise LookalikeError(f"PyTorch cannot convert this model's backbone or head to ONNX: {cause}") from error
     assert program is not None
-    # Each node would carry a stack trace, with this machine's paths.
+    # Each node's metadata hold a stack trace, which would reveal paths on this machine.
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()
     model, views = program.model_proto, graph.views
@@ -116,15 +125,16 @@ def _converted(graph: Graph, pixels: torch.Tensor) -> bytes:
         "resampling": "bicubic",
         "window": views.settings.window,
     }
-    facts = {"format_version": FORMAT_VERSIONS["export"], "preprocessing": preprocessing, **graph.facts}
-    set_model_props(model, {key: json.dumps(value) for key, value in facts.items()})
+    metadata = {"format_version": FORMAT_VERSIONS["export"], "preprocessing": preprocessing, **graph.metadata}
+    set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})
     return model.SerializeToString()
 
 
 @torch.no_grad()
 def _largest_difference(graph: Graph, content: bytes, pixels: torch.Tensor) -> float:
+    """Run the ONNX file and the PyTorch module on the pixels, and return the largest difference in any output."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     from onnxruntime import InferenceSession
 
-    theirs = InferenceSession(content, providers=["CPUExecutionProvider"]).run(None, {"pixels": pixels.numpy()})
-    return float(np.max([np.abs(a.numpy() - b).max() for a, b in zip(graph.module(pixels), theirs, strict=True)]))
+    exported = InferenceSession(content, providers=["CPUExecutionProvider"]).run(None, {"pixels": pixels.numpy()})
+    return float(np.max([np.abs(a.numpy() - b).max() for a, b in zip(graph.module(pixels), exported, strict=True)]))

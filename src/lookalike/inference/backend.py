@@ -11,21 +11,21 @@ from lookalike.inference.description import Description, Subspaces
 
 @dataclass(frozen=True)
 class ImageOutputs:
-    """What a network gives for B images, each taken by itself. All arrays are float32."""
+    """A network's outputs for B images, each of which it saw separately. All arrays are float32."""
 
     embeddings: np.ndarray
     """(B, D): the raw embeddings, with the subspaces side by side and not yet normalised."""
     appearances: np.ndarray
-    """(B, C): the mean of the frozen or middle features."""
+    """(B, C): the mean of each image's features from the frozen or middle layers of the backbone."""
     gate_scores: np.ndarray
-    """(B,): the softmax of these over a case's images gives each image's weight. All are zero without a gate."""
+    """(B,): the scores whose softmax over a case's images gives each image's weight. They are zero without a gate."""
     positions: np.ndarray | None = None
-    """(B, h, w, D): what each position adds to the raw embedding. It is present only when it was asked for."""
+    """(B, h, w, D): what each position adds to the raw embedding. It is None unless the caller asked for positions."""
     unplaced: np.ndarray | None = None
-    """(B, D): the rest of the raw embedding, which belongs to no position. It is present whenever `positions` is."""
+    """(B, D): the part of the raw embedding that belongs to no position. It is None whenever `positions` is None."""
 
     def as_table(self) -> np.ndarray:
-        """(B, D + C + 1): one row for each image, without the positions."""
+        """Return a table (B, D + C + 1) with each image's embedding, appearance and gate score in one row."""
         return np.column_stack([self.embeddings, self.appearances, self.gate_scores])
 
     @classmethod
@@ -50,11 +50,17 @@ class Backend(Protocol):
 
     @property
     def precision(self) -> str:
-        """The name of the number format that the network runs in. Cached outputs are stored with it."""
+        """The name of the number format that the network runs in, such as `float32`.
+
+        It is part of the outputs' cache key.
+        """
 
     @property
     def batch_size(self) -> int:
         """How many images to give to `run` at once."""
 
     def run(self, pixels: np.ndarray, positions: bool = False) -> ImageOutputs:
-        """Run the network on uint8 pixels (B, H, W, 3). The positions cost extra, so they are computed on request."""
+        """Run the network on uint8 pixels (B, H, W, 3).
+
+        Each position's vector costs extra time, so it is computed only if `positions` is true.
+        """

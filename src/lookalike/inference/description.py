@@ -14,13 +14,11 @@ from lookalike.data.views import ViewSettings
 from lookalike.errors import LookalikeError, Message
 from lookalike.settings import FrozenTable, Settings
 
-# --- The description of a model, which `model.json` stores: how to build its network, and what it was trained on.
-
 MOST_CLASSES_TO_PREDICT, MOST_IMAGES_FOR_A_PREDICTOR = 500, 30_000
 
 
 class Architecture(Settings):
-    """Enough to build a backbone again with no network."""
+    """Everything that is needed to build a backbone's layers again without a download."""
 
     name: str
     family: str
@@ -28,71 +26,83 @@ class Architecture(Settings):
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
     std: tuple[float, float, float] = (0.229, 0.224, 0.225)
     multiple: int = 16
-    """An image's sides should be multiples of this."""
+    """The height and width of an input image should be multiples of this number of pixels."""
     cuts_patches: bool = False
-    """Whether its edge is lost otherwise."""
+    """Whether the backbone cuts images into patches, and so loses the edge if a side is no multiple of `multiple`."""
     licence: str | None = None
-    """That of its published weights."""
+    """The licence of the backbone's published weights, if it is known."""
 
 
 class BackboneSettings(Settings):
+    """Which backbone to use, how much of it to use, and how much of it to train."""
+
     name: str | None = None
     pretrained: bool = True
     by_blocks: bool = True
-    """Take timm's EVA, DINOv3, BEiT and the like apart into their blocks. Otherwise they are frozen or tuned whole."""
+    """Whether to divide timm's EVA, DINOv3, BEiT and similar transformers into blocks that can be frozen separately.
+
+    Otherwise such a backbone is frozen whole or trained whole.
+    """
     stage: int | None = None
-    """The last stage or transformer block used, from 1. 0 means all, and -1 all but one."""
+    """The last stage or transformer block that is used, counted from 1. 0 uses all, and -1 all but the last."""
     frozen: int | None = Field(None, ge=0)
-    """How many stages, with the stem, are frozen and cached."""
+    """How many of the first stages are frozen, together with the stem. Their output is cached."""
     neck: int = Field(0, ge=0)
-    """The width of a new layer applied to each position before the head; 0 for none."""
+    """The width of a new layer that is applied to each position before the head, or 0 for no such layer."""
     token_share: float = Field(1.0, gt=0, le=1)
-    """The share of a transformer's patches that the tuned blocks see in training."""
+    """The fraction of a transformer's patches that the trainable blocks see in a training step."""
     class_token: bool | None = None
+    """Whether the embedding uses the transformer's class token as well as its patches."""
     freeze_batch_norm: bool = False
-    """Keep BatchNorm's statistics as they are. Its scale and shift still train."""
+    """Whether to keep BatchNorm's running statistics unchanged in training. Its scale and shift are still trained."""
     copies: int | None = Field(None, ge=1)
-    """Independent copies of the tuned stages, for the `separate` head."""
+    """The number of independent copies of the trainable stages. Only the `separate` head uses more than one."""
 
 
 class AppearanceSettings(Settings):
+    """The shape of a model's appearance subspace, and which features it reads."""
+
     dim: PositiveInt
     share: float = Field(gt=0, lt=1)
-    """Of the similarity."""
+    """The appearance subspace's share of the similarity."""
     channels: PositiveInt
     tuned_layers: int = Field(0, ge=0)
-    """How many trainable layers its features have passed through."""
+    """How many trainable layers the features pass through before the appearance subspace reads them."""
 
 
 class Description(Settings):
+    """What `model.json` stores: how to build a model's network, and what kind of data it was trained on."""
+
     architecture: Architecture
     backbone: BackboneSettings
     views: ViewSettings
     head: FrozenTable | None
-    """None for the backbone with its own pooling."""
+    """The name and options of the head, or None if the backbone's published pooling is used instead."""
     first_sizes: list[int]
-    """The subspaces before any split."""
+    """The number of dimensions of each subspace at the start of training, before a schedule splits any of them."""
     grows: bool = False
+    """Whether the schedule may add subspaces during training."""
     emphasises: bool = False
+    """Whether the embedding is stretched along the directions of its likely classes."""
     appearance: AppearanceSettings | None = None
-    """It is fitted once the training has ended."""
+    """The settings of the appearance subspace, which is fitted after training, or None if the model has none."""
     classes: list[str]
     label_kind: LabelKind = Classes()
     cases: CaseKind = CaseKind()
     method: str
 
 
-# --- The parts of a finished embedding, and how much each counts.
-
-
 @dataclass(frozen=True)
 class Subspaces:
+    """The consecutive parts of a finished embedding, and how much each part counts in the similarity."""
+
     sizes: list[int]
     weights: list[float]
-    """Each one's share of the similarity."""
+    """Each subspace's share of the similarity. The shares sum to 1."""
     has_appearance: bool = False
-    """If so, that is the last, and the others are trained."""
+    """Whether the last subspace is the appearance subspace. All other subspaces are trained."""
     knows_classes: bool = True
+    """False for an untrained backbone, whose subspace is then named `content` instead of `diagnosis`."""
 
     @property
     def dim(self) -> int:
@@ -100,6 +110,7 @@ class Subspaces:
 
     @property
     def trained(self) -> int:
+        """The number of subspaces, not counting the appearance subspace."""
         return len(self.sizes) - self.has_appearance
 
     @property
@@ -109,21 +120,24 @@ class Subspaces:
         return ([only] if self.trained == 1 else numbered) + ["appearance"] * self.has_appearance
 
     def shares(self, weights: Sequence[float] | None = None, appearance: float | None = None) -> list[float]:
-        """The weights that a user asked for, with a sum of 1. `weights` may leave out appearance's."""
+        """Return each subspace's share of the similarity as the user asked for it. The shares sum to 1.
+
+        `weights` may leave out the appearance subspace. Its share is then `appearance`, or else the model's default.
+        """
         weights, trained = weights or self.weights[: self.trained], self.trained
         if len(weights) not in (trained, len(self.sizes)) or min(weights) < 0 or not 0 < sum(weights) < math.inf:
-            problem = f"The weights must be {len(self.sizes)} numbers, one for each subspace"
-            raise LookalikeError(Message(f"{problem}, none negative and not all 0."))
+            problem = f"The weights must be {len(self.sizes)} numbers, one for each subspace of this model."
+            raise LookalikeError(Message(f"{problem} None may be negative, and at least one must be above 0."))
         if appearance is not None:
             self._check_appearance(appearance, len(weights))
         shares = [weight / sum(weights) for weight in weights]
         if len(shares) == len(self.sizes):
             return shares
         share = self.weights[-1] if appearance is None else appearance
-        return [*((1 - share) * own for own in shares), share]
+        return [*((1 - share) * trained_share for trained_share in shares), share]
 
     def scales(self, shares: Sequence[float]) -> np.ndarray:
-        """(D,): multiplying the terms of a dot product by these gives the subspaces those shares."""
+        """Return the factors (D,) for the terms of a dot product that give the subspaces these shares."""
         ratios = [share / weight if weight else 0 for share, weight in zip(shares, self.weights, strict=True)]
         return np.repeat(ratios, self.sizes).astype(np.float32)
 
@@ -132,19 +146,24 @@ class Subspaces:
         return np.add.reduceat(values, np.cumsum([0, *self.sizes[:-1]]), axis=-1)
 
     def normalising_scales(self, vectors: np.ndarray, shares: Sequence[float]) -> np.ndarray:
-        """(..., D): the factors that bring the squared length of each subspace of `vectors` to its share."""
+        """Return the factors (..., D) that bring the squared length of each subspace of `vectors` to its share."""
         squares = np.maximum(self.sums(vectors**2), 1e-24)
         return np.repeat(np.sqrt(np.array(shares) / squares), self.sizes, axis=-1)
 
-    def _check_appearance(self, appearance: float, weights: int) -> None:
+    def _check_appearance(self, appearance: float, weight_count: int) -> None:
         if not 0 <= appearance <= 1:
-            raise LookalikeError(Message(f"The appearance is a share from 0 to 1, such as 0.5, not {appearance:g}."))
+            raise LookalikeError(Message(f"--appearance must be a share from 0 to 1, such as 0.5, not {appearance:g}."))
         if appearance and not self.has_appearance:
             raise LookalikeError(
                 Message(
-                    "This model has no appearance subspace. Train one with the default method and without "
-                    "--subspaces, or with --set embedding.appearance=0.25."
+                    "This model has no appearance subspace, so leave out --appearance. To get a model that has one, "
+                    "train with the default method and without --subspaces, or with --set embedding.appearance=0.25."
                 )
             )
-        if weights > self.trained:
-            raise LookalikeError(Message("The last weight is the appearance's too. Give only one of the two."))
+        if weight_count > self.trained:
+            raise LookalikeError(
+                Message(
+                    "--appearance and the last number of --weights both set the share of the appearance subspace. "
+                    "Give only one of the two."
+                )
+            )

@@ -1,4 +1,4 @@
-"""What the encoder gives for images and for cases."""
+"""The embeddings that the encoder returns for images and for cases."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -14,16 +14,16 @@ from lookalike.io.slides import box_of
 
 @dataclass(frozen=True)
 class Parts:
-    """The images of one case, in their order."""
+    """The images of one case in their order, and what each image adds to the case's embedding."""
 
     images: list[tuple[str, int | None]]
-    """Each one's path from the case's, and its place in that file."""
+    """For each image, its path relative to the case's path, and its slice or frame number if the file has several."""
     vectors: np.ndarray
-    """(P, D), which sum to the case's. That of a damaged or blank image is zero."""
+    """(P, D): what each image adds to the case's vector, which is their sum. A damaged or blank image adds zero."""
     alone: np.ndarray | None = None
-    """(P, D + C): the vector and the appearance that each image has by itself, or zeros if it is damaged or blank.
+    """(P, D + C): each image's vector and appearance when it is embedded alone, or zeros if it is damaged or blank.
 
-    A model of single images predicts from these. A model of cases keeps them only on request.
+    A model of single images predicts from these rows. A model of cases keeps them only on request.
     """
 
     @classmethod
@@ -35,7 +35,10 @@ class Parts:
         vectors: np.ndarray,
         alone: np.ndarray | None = None,
     ) -> "Parts":
-        """`vectors` and `alone` have a row for each of the `used` images."""
+        """Make the parts of a case from arrays that have rows only for the images whose numbers are in `used`.
+
+        The other images, which are damaged or blank, get rows of zeros.
+        """
         names = [(os.path.relpath(path, case), place) for path, place in images]
 
         def padded(rows: np.ndarray) -> np.ndarray:
@@ -46,25 +49,30 @@ class Parts:
         return cls(names, padded(vectors), None if alone is None else padded(alone))
 
     def each_alone(self) -> tuple[np.ndarray, "Encoded"]:
-        """The numbers of the images that are neither damaged nor blank, and those images as single images."""
+        """Return the numbers of the images that are not damaged or blank, and their embeddings as single images."""
         assert self.alone is not None
         numbers = np.flatnonzero(self.alone.any(axis=1))
         return numbers, Encoded(*np.hsplit(self.alone[numbers], [self.vectors.shape[1]]))
 
     def described(self, case: Path, number: int) -> dict[str, Any]:
-        """As results name an image."""
+        """Return how results identify one of the case's images: its `number`, `path`, `slice`, and a tile's `box`."""
         path = absolute(case / self.images[number][0])
         return {"number": number, "path": str(path), "slice": self.images[number][1], "box": box_of(path)}
 
 
 @dataclass(frozen=True)
 class Encoded:
+    """The embeddings of N images or cases."""
+
     vectors: np.ndarray
-    """(N, D), of unit length."""
+    """(N, D): the embeddings, each of unit length."""
     appearances: np.ndarray
-    """(N, C): the mean of the frozen or middle features, by which a probe predicts and odd images are told."""
+    """(N, C): the mean features from the frozen or middle layers of the backbone.
+
+    The linear probe predicts from them, and they are used to recognise unfamiliar images.
+    """
     parts: np.ndarray | None = None
-    """(N,) each one's `Parts`, or None for a single image. None if all are."""
+    """(N,): each case's `Parts`, or None for a single image. The attribute is None if all rows are single images."""
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Encoded":
         return Encoded(self.vectors[rows], self.appearances[rows], None if self.parts is None else self.parts[rows])
@@ -73,7 +81,10 @@ class Encoded:
         return len(parts.images) if self.parts is not None and (parts := self.parts[row]) else 1
 
     def by_image(self) -> tuple[np.ndarray, np.ndarray, "Encoded"]:
-        """Each usable image by itself, after the row of its case and its number in that case."""
+        """List every usable image separately.
+
+        Return the row of each image's case, each image's number within its case, and the images' embeddings.
+        """
         if self.parts is None:
             return np.arange(len(self.vectors)), np.zeros(len(self.vectors), int), self
         numbers, images = zip(
@@ -90,13 +101,14 @@ class Encoded:
 
     @classmethod
     def joining(cls, batches: Iterable["Encoded"]) -> "Encoded":
+        """Concatenate the rows of several batches."""
         batches, parts = list(batches), None
-        if any(one.parts is not None for one in batches):
+        if any(batch.parts is not None for batch in batches):
             parts = np.concatenate(
-                [np.full(len(one.vectors), None) if one.parts is None else one.parts for one in batches]
+                [np.full(len(batch.vectors), None) if batch.parts is None else batch.parts for batch in batches]
             )
         return cls(
-            np.concatenate([one.vectors for one in batches]),
-            np.concatenate([one.appearances for one in batches]),
+            np.concatenate([batch.vectors for batch in batches]),
+            np.concatenate([batch.appearances for batch in batches]),
             parts,
         )

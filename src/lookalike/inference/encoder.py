@@ -1,14 +1,14 @@
-"""The one way from images to vectors, for evaluation, the gallery, predictions, explanations and the server alike.
+"""Turning images into vectors, in the same way for evaluation, the gallery, predictions, explanations and the server.
 
-The network sees every image by itself. The gate over a case's images and the normalisation are applied here, where a
-single image is a case of one.
+The network sees every image separately. This module then applies the gate over a case's images and normalises the
+result. A single image is treated as a case of one image.
 """
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import compress, groupby, islice
+from itertools import chain, compress, groupby, islice
 from pathlib import Path
 from typing import Self, cast
 
@@ -33,21 +33,21 @@ _BATCHES_IN_A_FILE = 128
 _IMAGES_POOLED_AT_ONCE = 8192
 
 Selector = Callable[[list[Picture]], list[bool]]
-"""Sees each batch of pictures that has been read, and says which of them need an embedding."""
+"""A function that gets a batch of pictures that have been read, and says for each whether it needs an embedding."""
 
 
 @dataclass(frozen=True)
 class EncodedCase:
-    """One case with its embedding, and what is needed to go back to its images."""
+    """One case with its embedding, and the means to read its images again."""
 
     picture: Picture
-    """The case's path and digest, with its middle image."""
+    """The case's path and digest, together with its middle image and that image's size before it was shrunk."""
     encoded: Encoded
     contents: CaseImages
     gains: np.ndarray
     """(P, D): the case's vector is the sum of its images' raw embeddings, each multiplied by its row of gains."""
     read_images: Callable[[], Iterator[tuple[int, Image.Image]]]
-    """Gives the number and the reduced pixels of each usable image again."""
+    """A function that yields the number and the reduced pixels of each usable image again."""
 
     @property
     def parts(self) -> Parts:
@@ -76,7 +76,10 @@ class Encoder:
         return self.backend.identity
 
     def keeping_images(self) -> Self:
-        """A copy that fills `Parts.alone` for a model of cases too, as it always does for a model of single images."""
+        """Return a copy of this encoder that also keeps each image's separate embedding, in `Parts.alone`.
+
+        The encoder of a model of single images always keeps them, so this matters only for a model of cases.
+        """
         other = copy.copy(self)
         other._keeps_images = True
         return other
@@ -86,15 +89,15 @@ class Encoder:
         return self.backend.run(np.stack([self.views.evaluation_view(image) for image in images]), positions)
 
     def encode_outputs(self, outputs: ImageOutputs) -> Encoded:
-        """Turn the network's outputs into one row for each image."""
+        """Turn the network's raw outputs into a normalised embedding for each image."""
         return self._pool(outputs, np.arange(len(outputs.embeddings) + 1))[0]
 
     def encode_images(self, images: Sequence[Image.Image]) -> Encoded:
-        """Embed each of some reduced images by itself."""
+        """Embed each image separately. The images must have been shrunk by `Views.reduce`."""
         return self.encode_outputs(self.run(images))
 
     def encode_case(self, item: CaseInput) -> EncodedCase:
-        """Embed one image or case. The images stream through the network, so only a vector of each is held."""
+        """Embed one image or case. The images pass through the network in batches, and only their vectors are kept."""
         if not isinstance(item, CaseFiles):
             picture = read_picture(item, self.views)
             contents = CaseImages(as_case_files(item), [Part(picture.path, None, partial(whole_image, item))])
@@ -126,85 +129,93 @@ class Encoder:
     def encode_items(
         self, items: Sequence[CaseInput], skipped: dict[str, str] | None, select: Selector | None = None
     ) -> Iterator[tuple[list[Picture], Encoded]]:
-        """Read and embed images and cases in their order, a batch at a time.
+        """Read and embed images and cases in their order, and yield the pictures and embeddings of each batch.
 
-        An unreadable item is an error, unless `skipped` is there to note it in. Items that `select` turns down are
-        left out, and single images among them never reach the network.
+        If `skipped` is given, an unreadable item is recorded there with the reason, and otherwise it raises an error.
+        Items that `select` rejects are left out, and rejected single images never reach the network.
         """
         select = select or (lambda batch: [True] * len(batch))
-        for are_stacks, run_of_items in groupby(items, lambda item: isinstance(item, CaseFiles)):
-            if not are_stacks:
-                # Single images share a batch, which a case of many images fills by itself.
-                for batch in read_pictures(self.views, cast(list[AnyImage], list(run_of_items)), skipped):
+        for are_cases, consecutive_items in groupby(items, lambda item: isinstance(item, CaseFiles)):
+            if not are_cases:
+                # Single images are batched together, whereas a case of many images is embedded by itself.
+                for batch in read_pictures(self.views, cast(list[AnyImage], list(consecutive_items)), skipped):
                     if selected := list(compress(batch, select(batch))):
                         yield selected, self.encode_images([picture.reduced for picture in selected])
                 continue
-            for stack in run_of_items:
+            for case_files in consecutive_items:
                 try:
-                    case = self.encode_case(stack)
+                    case = self.encode_case(case_files)
                 except UnreadableImage as error:
                     if skipped is None:
                         raise
-                    skipped[str(stack)] = error.reason
+                    skipped[str(case_files)] = error.reason
                 else:
                     if any(select([case.picture])):
                         yield [case.picture], case.encoded
 
     def encode_files(self, paths: Sequence[CaseInput], skipped: dict[str, str] | None = None) -> Iterator[Encoded]:
-        """The same as `encode_items`, with a progress bar and without the pictures."""
+        """Read and embed images and cases under a progress bar, and yield the embeddings of each batch."""
         with progress_bar("Embedding", len(paths)) as advance:
             for batch, encoded in self.encode_items(paths, skipped):
                 yield encoded
                 advance(len(batch))
 
     def embed_files(self, paths: Sequence[CaseInput], skipped: dict[str, str] | None = None) -> np.ndarray:
-        """Return only the vectors, (N, D)."""
+        """Read and embed images and cases, and return only their vectors (N, D)."""
         no_rows = np.empty((0, self.subspaces.dim), np.float32)
         return np.concatenate([no_rows, *(batch.vectors for batch in self.encode_files(paths, skipped))])
 
     def encode_all(self, paths: Sequence[CaseInput], skipped: dict[str, str] | None = None) -> Encoded:
+        """Read and embed images and cases, and return all their embeddings together."""
         if batches := list(self.encode_files(paths, skipped)):
             return Encoded.joining(batches)
-        return self.encode_images([Image.new("RGB", (1, 1))])[:0]  # No rows, of the right widths.
+        # A blank image is embedded only so that the empty arrays get the right numbers of columns.
+        return self.encode_images([Image.new("RGB", (1, 1))])[:0]
 
     def embed_dataset(self, dataset: Dataset) -> np.ndarray:
-        """Return a vector for each sample. Unreadable samples move to `dataset.skipped`."""
+        """Return a vector for each case of the data set. Unreadable cases are moved to `dataset.skipped`."""
         vectors = self.embed_files(dataset.inputs(), dataset.skipped)
         dataset.drop_skipped()
         return vectors
 
     def encode_rows(self, images: ImageCache, rows: np.ndarray, cache: Cache) -> Encoded:
-        """Embed some of a data set's cases. The network's outputs are cached by image, and pooled when read."""
+        """Embed the cases at these rows of an image cache.
+
+        The network's outputs are cached for each image, and are pooled into cases when they are read.
+        """
         starts = np.concatenate([[0], np.cumsum(np.diff(images.starts)[rows])])
         settings = ["image outputs", self.identity, READER_VERSION, self.backend.precision]
         keys = (key_of(images.image_digests[number]) for number in images.numbers(rows))
         records = Records(cache, "embeddings", settings, keys)
         self._fill(records, images, rows, starts, cache)
 
-        found = []
+        batches = []
         for places in _in_chunks(np.arange(len(rows)), starts, _IMAGES_POOLED_AT_ONCE):
             bounds = starts[places[0] : places[-1] + 2]
             stored = (np.frombuffer(records.read(place), np.float32) for place in range(bounds[0], bounds[-1]))
             outputs = ImageOutputs.from_tables(stored, self.subspaces.dim)
-            found.append(self._pool_rows(outputs, bounds - bounds[0], images, rows[places]))
+            batches.append(self._pool_rows(outputs, bounds - bounds[0], images, rows[places]))
         clips = {place: images.clips[row] for place, row in enumerate(rows.tolist()) if row in images.clips}
-        encoded = Encoded.joining(found)
+        encoded = Encoded.joining(batches)
         return self._with_every_frame(encoded, clips, cache) if clips else encoded
 
     def _row_runner(
         self, images: ImageCache, rows: np.ndarray, cache: Cache
     ) -> Callable[[np.ndarray], Iterator[ImageOutputs]]:
-        """Return a function that runs the network on all images of some of `rows`, a batch at a time."""
+        """Return a function that takes any subset of `rows`, and yields the outputs for all their images in batches."""
 
-        def run_rows(some: np.ndarray) -> Iterator[ImageOutputs]:
-            numbers = iter(images.numbers(some).tolist())
+        def run_rows(chosen_rows: np.ndarray) -> Iterator[ImageOutputs]:
+            numbers = iter(images.numbers(chosen_rows).tolist())
             while batch := list(islice(numbers, self.backend.batch_size)):
                 yield self.run([images.image(number) for number in batch])
 
         return run_rows
 
     def _fill(self, records: Records, images: ImageCache, rows: np.ndarray, starts: np.ndarray, cache: Cache) -> None:
-        """Run the network on the cases that lack a record. `starts` says where each case's records begin."""
+        """Run the network on the cases whose outputs are not cached, and add those outputs to `records`.
+
+        `starts` holds the index of each case's first record.
+        """
         case_of_record = np.repeat(np.arange(len(rows)), np.diff(starts))
         if not len(missing := np.unique(case_of_record[records.missing()])):
             return
@@ -212,7 +223,7 @@ class Encoder:
 
         def make(places: np.ndarray) -> Iterator[tuple[bytes, str]]:
             tables = (outputs.as_table() for outputs in run_rows(rows[np.unique(case_of_record[places])]))
-            for row, record in zip(rows[case_of_record[places]], (one for own in tables for one in own), strict=True):
+            for row, record in zip(rows[case_of_record[places]], chain.from_iterable(tables), strict=True):
                 yield record.tobytes(), images.digests[row]
                 advance(1)
 
@@ -225,11 +236,17 @@ class Encoder:
         cache.make_room(0)
 
     def _with_every_frame(self, encoded: Encoded, clips: dict[int, CaseFiles], cache: Cache) -> Encoded:
-        """Replace the rows of multi-frame files, of which a cache of single images holds only one frame."""
+        """Embed each multi-frame file again from all its frames, and put the result in its row of `encoded`.
+
+        A cache of single images holds only one frame of such a file. `clips` maps rows of `encoded` to these files.
+        """
         frames = ImageCache(list(clips.values()), self.views, cache)
         if frames.unreadable:
             names = [f"{Path(path).name} ({reason})" for path, reason in frames.unreadable.items()]
-            warn(Message(f"{len(names):,} files have lost too many frames, so only one frame of each is used.", names))
+            problem = (
+                f"Only one frame is used of each file that has too many unreadable frames ({len(names):,} in all)."
+            )
+            warn(Message(problem, names))
         if not (places := [place for place, clip in clips.items() if str(clip) not in frames.unreadable]):
             return encoded
         order = np.arange(len(encoded.vectors))
@@ -239,7 +256,8 @@ class Encoder:
     def _pool(self, outputs: ImageOutputs, starts: np.ndarray) -> tuple[Encoded, np.ndarray]:
         """Pool images into cases, where case i has the images from `starts[i]` up to `starts[i + 1]`.
 
-        Also returns the gains (B, D) by which each image's raw embedding enters the vector of its case.
+        Return the cases' embeddings, and the gains (B, D) by which each image's raw embedding is multiplied in the
+        vector of its case.
         """
         firsts, case = starts[:-1], np.repeat(np.arange(len(starts) - 1), np.diff(starts))
         scores = outputs.gate_scores.astype(np.float64)[:, None]
@@ -252,26 +270,29 @@ class Encoder:
         return encoded, (weights * scales[case]).astype(np.float32)
 
     def _pool_rows(self, outputs: ImageOutputs, starts: np.ndarray, images: ImageCache, rows: np.ndarray) -> Encoded:
-        """The same as `_pool`, with the `Parts` of the cases whose images the cache lists."""
+        """Pool images into the cases at these rows of the image cache, and attach the `Parts` of each case."""
         encoded, gains = self._pool(outputs, starts)
         if not images.has_cases:
             return encoded
         vectors, alone, parts = outputs.embeddings * gains, self._alone(outputs), np.full(len(rows), None)
         for place, row in enumerate(rows.tolist()):
             if listing := images.listing(row):
-                own = slice(starts[place], starts[place + 1])
-                own_alone = None if alone is None else alone[own]
-                parts[place] = Parts.of(listing.path, listing.parts, listing.used, vectors[own], own_alone)
+                span = slice(starts[place], starts[place + 1])
+                case_alone = None if alone is None else alone[span]
+                parts[place] = Parts.of(listing.path, listing.parts, listing.used, vectors[span], case_alone)
         return replace(encoded, parts=parts)
 
     def _alone(self, outputs: ImageOutputs) -> np.ndarray | None:
-        """Return the rows of `Parts.alone`, if this encoder keeps them."""
+        """Return each image's separate vector and appearance for `Parts.alone`, or None if they are not to be kept."""
         if not self._keeps_images:
             return None
-        each = self.encode_outputs(outputs)
-        return np.hstack([each.vectors, each.appearances])
+        encoded = self.encode_outputs(outputs)
+        return np.hstack([encoded.vectors, encoded.appearances])
 
 
 def _in_chunks(cases: np.ndarray, starts: np.ndarray, images: int) -> list[np.ndarray]:
-    """Split sorted case numbers wherever their first image passes a multiple of `images`."""
+    """Split sorted case numbers into chunks of about `images` images each, without dividing a case.
+
+    `starts` holds the number of each case's first image.
+    """
     return np.split(cases, np.flatnonzero(np.diff(starts[cases] // images)) + 1)

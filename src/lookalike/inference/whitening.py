@@ -1,12 +1,13 @@
-"""Making all directions of some features count alike."""
+"""Whitening, which rescales features so that every direction has the same variance."""
 
 import numpy as np
 
 
 def whitening_of(features: np.ndarray, strength: float = 1) -> np.ndarray:
-    """(C, C) for features (N, C), with the strongest direction in the first column. At strength 0 it only turns them.
+    """Return the matrix (C, C) that whitens features (N, C), with the direction of most variance in the first column.
 
-    Ledoit and Wolf's covariance stays sound with fewer images than channels.
+    A `strength` of 1 whitens fully, and 0 only rotates the features. The Ledoit-Wolf estimate of the covariance is
+    used, because it stays well conditioned with fewer images than channels.
     """
     from sklearn.covariance import ledoit_wolf
 
@@ -15,9 +16,10 @@ def whitening_of(features: np.ndarray, strength: float = 1) -> np.ndarray:
 
 
 def whitening_against(features: np.ndarray, noise: np.ndarray | None, strength: float = 1) -> np.ndarray:
-    """With `noise`, the differences between two views of an image, it is those that are made alike.
+    """Return a matrix (C, C) that whitens the `noise`, or that whitens the features if `noise` is None.
 
-    The first columns are then the directions in which images differ most for how little their views do.
+    `noise` holds the differences between two views of the same image. The first columns are then the directions in
+    which different images vary most, relative to how much the views of one image vary.
     """
     if noise is None:
         return whitening_of(features, strength)

@@ -1,1 +1,1 @@
-"""Networks, of frozen stages and trainable ones that end in a head, and the encoder that runs them."""
+"""The PyTorch side of a model: frozen stages, trainable stages that end in a head, and the encoder that runs them."""

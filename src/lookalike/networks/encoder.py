@@ -22,11 +22,12 @@ from lookalike.networks.positions import position_vectors
 from lookalike.networks.stages import Output, fingerprint
 from lookalike.storage.cache import Cache
 
-# --- The PyTorch backend, and the encoder that can also start from cached features.
-
 
 class TorchBackend:
-    """Runs a network in evaluation mode. `precision` is that of its trainable stages; the frozen ones use float32."""
+    """Runs a network with PyTorch, in evaluation mode.
+
+    `precision` applies to the trainable stages. The frozen stages always run in float32.
+    """
 
     def __init__(self, network: Network, precision: Precision = "float32") -> None:
         self.network, self.precision, self.runtime = network, precision, Runtime(network.device, precision)
@@ -43,47 +44,51 @@ class TorchBackend:
     @cached_property
     def identity(self) -> str:
         views, subspaces = self.network.views.settings, self.subspaces
-        facts = views.image_size, views.evaluation, subspaces.sizes, subspaces.weights, *(views.window or ())
-        return fingerprint(self.network, *facts)
+        settings = views.image_size, views.evaluation, subspaces.sizes, subspaces.weights, *(views.window or ())
+        return fingerprint(self.network, *settings)
 
     def run(self, pixels: np.ndarray, positions: bool = False) -> ImageOutputs:
         return self.run_from_features(self.frozen_features(pixels), positions)
 
     @torch.no_grad()
     def frozen_features(self, pixels: np.ndarray) -> Tensor:
-        """Run the frozen stages, which give (B, C, h, w) or (B, tokens, C)."""
+        """Run the frozen stages on uint8 pixels (B, H, W, 3), and return (B, C, h, w) or (B, tokens, C)."""
         with self.runtime.exact().autocast():
             return self.network.frozen(self.runtime.send(pixels))
 
     @torch.no_grad()
     def run_from_features(self, frozen_features: Tensor, positions: bool = False) -> ImageOutputs:
-        """The same as `run`, from the output of the frozen stages."""
-        network, placed = self.network.eval(), tuple[Tensor, ...]()
+        """Run the rest of the network on the frozen stages' output, and return the same outputs as `run`."""
+        network, position_outputs = self.network.eval(), tuple[Tensor, ...]()
         with self.runtime.autocast():
             if positions:
                 features = network.features(frozen_features)
-                output, placed = network.pool(*features), position_vectors(network, frozen_features, *features)
+                output, position_outputs = (
+                    network.pool(*features),
+                    position_vectors(network, frozen_features, *features),
+                )
             else:
                 output = network.output(frozen_features)
         gate = network.trainable.image_gate
         scores = gate.scores(output.feature) if gate else output.raw.new_zeros(len(output.raw))
-        tensors = output.raw, self._appearances(output, frozen_features), scores, *placed
+        tensors = output.raw, self._appearances(output, frozen_features), scores, *position_outputs
         return ImageOutputs(*(tensor.float().cpu().numpy() for tensor in tensors))
 
     def _appearances(self, output: Output, frozen_features: Tensor) -> Tensor:
+        """Return each image's mean frozen or middle features (B, C), which become `ImageOutputs.appearances`."""
         network = self.network
         if output.middle_mean is not None and (network.frozen.is_empty or network.has_channels_last):
             return output.middle_mean
         if network.frozen.is_empty:
             return output.feature
         if network.has_channels_last and network.description.backbone.by_blocks:
-            # The galleries of a model of 0.1.0, which is never `by_blocks`, hold the mean over the other axes.
+            # A model of release 0.1.0 is never `by_blocks`. It takes the last line, whose axes its galleries used.
             return frozen_features.float().mean(dim=(1, 2))
         return frozen_features.float().mean(dim=(2, 3) if frozen_features.ndim == 4 else 1)
 
 
 class TorchEncoder(Encoder):
-    """An encoder for training and evaluation. It reads the frozen stages' output from the cache that training fills."""
+    """An encoder for training and evaluation, which can start from the frozen stages' output in the feature cache."""
 
     backend: TorchBackend
 
@@ -96,40 +101,44 @@ class TorchEncoder(Encoder):
         return self.backend.frozen_features(np.stack([self.views.evaluation_view(image) for image in images]))
 
     def cached_features(self, images: ImageCache, rows: np.ndarray, cache: Cache) -> FeatureCache:
-        """Store the frozen features of these rows' evaluation views, unless the cache has them already."""
+        """Return a feature cache that holds the evaluation views of these rows. Missing features are computed first."""
         features = FeatureCache(images, self.network.frozen, self.runtime.exact(), cache)
         features.store(plain_views(rows), "Features")
         return features
 
     @torch.no_grad()
     def output(self, frozen_features: Tensor) -> Output:
-        """The network's whole output as tensors, with the pooled features and the attention."""
+        """Run the trainable stages on frozen features, and return their whole output, including the attention."""
         with self.runtime.autocast():
             return self.network.eval().output(frozen_features)
 
     @torch.no_grad()
     def outputs(self, features: FeatureCache, rows: np.ndarray) -> Iterator[Output]:
-        """The outputs of some cases, a few at a time, pooled as a training step pools them."""
+        """Yield the outputs of the cases in `rows`, a few at a time.
+
+        A case's images are pooled as in a training step.
+        """
         if not features.images.has_cases:
             yield from map(self.output, features.batches(rows))
             return
         for row in rows:
             batches = list(map(self.output, features.image_batches(np.array([row]))))
-            raw, feature = torch.cat([one.raw for one in batches]), torch.cat([one.feature for one in batches])
+            raw, feature = torch.cat([batch.raw for batch in batches]), torch.cat([batch.feature for batch in batches])
             yield self.network.trainable.of_cases(Output.of(raw, self.subspaces.sizes, feature, None), len(raw))
 
     def _row_runner(
         self, images: ImageCache, rows: np.ndarray, cache: Cache
     ) -> Callable[[np.ndarray], Iterator[ImageOutputs]]:
         features = self.cached_features(images, rows, cache)
-        return lambda some: map(self.backend.run_from_features, features.image_batches(some))
-
-
-# --- A finished network as a module for other people's PyTorch code.
+        return lambda chosen_rows: map(self.backend.run_from_features, features.image_batches(chosen_rows))
 
 
 class EmbeddingModule(nn.Module):
-    """From pixels (B, H, W, 3), from 0 to 255, to embeddings (B, D). Other sizes than `image_size` are resampled."""
+    """A finished network as a PyTorch module for use in other programs.
+
+    It maps pixels (B, H, W, 3) with values from 0 to 255 to embeddings (B, D). Images that do not have the size
+    `image_size` are resampled.
+    """
 
     def __init__(self, network: Network) -> None:
         super().__init__()
@@ -138,7 +147,10 @@ class EmbeddingModule(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         if pixels.ndim != 4 or pixels.shape[3] != 3:
-            raise LookalikeError(f"The module takes pixels (B, H, W, 3) from 0 to 255, not {tuple(pixels.shape)}.")
+            raise LookalikeError(
+                "The module needs pixels of the shape (B, H, W, 3), with values from 0 to 255, "
+                f"but it was given the shape {tuple(pixels.shape)}."
+            )
         network = self.network
         if pixels.shape[1:3] != self.image_size:
             left, top, right, bottom = map(round, network.views.evaluation_box(pixels.shape[2], pixels.shape[1]))

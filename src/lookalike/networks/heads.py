@@ -1,4 +1,7 @@
-"""Heads, which pool a feature map into the subspaces of an embedding."""
+"""Heads, which pool a feature map into the subspaces of an embedding.
+
+In shapes, B counts images, N positions, C channels, K subspaces and D the dimensions of the embedding.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,49 +15,53 @@ from lookalike.errors import LookalikeError
 from lookalike.registry import Registry
 from lookalike.settings import PartSettings, Settings
 
-# --- What a head is given.
-
 
 @dataclass(frozen=True)
 class FeatureMap:
+    """The backbone's features for a batch of images, as a head receives them."""
+
     positions: Tensor
-    """(B, N, C), row by row. A position dropped in training is zero, and the others are scaled to keep the mean."""
+    """(B, N, C): the features of each position of the grid, row by row.
+
+    A position that training dropped is zero, and the other positions are scaled up to keep the mean.
+    """
     shape: tuple[int, int]
-    """Height and width, whose product is N."""
+    """The height and width of the grid of positions. Their product is N."""
     kept: Tensor | None = None
-    """(B, N), false where a position was dropped."""
+    """(B, N): false where training dropped a position. It is None if no position was dropped."""
     class_token: Tensor | None = None
-    """(B, C), a transformer's class token."""
+    """(B, C): a transformer's class token, or None if the network does not use one."""
     _frozen: Tensor | None = None
-    """(B, N, C'), the frozen features of the same positions, for a head that reads them."""
+    """(B, N, C'): the frozen stages' features at the same positions. Only a head that reads them gets them."""
 
     @property
     def grid(self) -> Tensor:
-        """(B, C, h, w), with no copy."""
+        """The features laid out as (B, C, h, w) for convolutions, without a copy."""
         return self.positions.unflatten(1, self.shape).permute(0, 3, 1, 2)
-
-
-# --- What every head provides.
 
 
 @dataclass(frozen=True)
 class Pooled:
+    """What a head returns for a batch of images."""
+
     raw: Tensor
-    """(B, D): the subspaces side by side, not yet of unit length."""
+    """(B, D): the embeddings, with their subspaces side by side and not yet normalised."""
     feature: Tensor
-    """(B, C): the pooled feature, by which schedules cluster the images."""
+    """(B, C): each image's pooled features, by which schedules cluster the images."""
     attention: Tensor | None = None
-    """(B, 1 or K, h, w)."""
+    """(B, 1 or K, h, w): one attention map for all subspaces or one for each, or None if the head has no attention."""
 
 
 class Head(nn.Module):
+    """The base class of heads. A head pools features with `channels` channels into subspaces of the given `sizes`."""
+
     class Options(PartSettings):
         pass
 
     equal_sizes = False
     """True if the subspaces share weights, so that each must have ⌊D / K⌋ dimensions."""
     owns_branches = False
-    """True if each subspace has its own copy of the tuned stages, whose channels then arrive side by side."""
+    """True if each subspace has its own copy of the trainable stages. The head gets their channels side by side."""
     _reads_frozen = False
 
     def __init__(self, channels: int, sizes: list[int], options: Any) -> None:
@@ -62,40 +69,52 @@ class Head(nn.Module):
         self.channels, self.sizes, self.options = channels, sizes, options
 
     def forward(self, features: FeatureMap) -> Pooled:
+        """Pool the feature map into an unnormalised embedding for each image."""
         raise NotImplementedError
 
     def spread(self, features: FeatureMap) -> Tensor:
-        """(B, N, D): what each position adds to `raw` with the attention held fixed, so that they sum to it."""
+        """Return what each position adds to the raw embedding, as (B, N, D).
+
+        Any attention is held fixed, so that the sum over the positions equals `Pooled.raw`.
+        """
         raise LookalikeError(f"The head {type(self).__name__} has no `spread` method, so it cannot explain a match.")
 
     def row_layers(self) -> list[nn.Linear]:
-        """The layers whose output i feeds only dimension i of the embedding. A head with none cannot be split."""
+        """Return the linear layers whose output i feeds only dimension i of the embedding.
+
+        A schedule can split a subspace only if the head has such layers.
+        """
         return []
 
     def prepare_to_grow(self) -> None:
-        """Called once, before training or loading, if the schedule may add subspaces."""
+        """Prepare the head for a schedule that may add subspaces. This is called once, before training or loading."""
         if not self.row_layers():
             raise LookalikeError(
-                "This head cannot be split, since its subspaces share their last layer. "
+                "The schedule adds subspaces during training, but this head cannot be split into more subspaces. "
                 "Use the average, gate or query head, or another schedule."
             )
 
     def _offer_frozen(self, channels: int) -> None:
-        """Called once, if a transformer's frozen features lie on the same grid."""
+        """Tell the head that it may read a transformer's frozen features, which have this many channels.
+
+        This is called once, and only if those features lie on the same grid as the last feature map.
+        """
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        """Optimiser groups for any parameters that need a rate or a decay of their own."""
+        """Return optimiser groups for any parameters that need a separate learning rate or weight decay."""
         return []
 
 
 HEADS: Registry[Head] = Registry("head", Head)
 
 
-# --- Average pooling and one linear layer. Without a bias, this is the N head (one subspace) and the M head (several).
-
-
 @HEADS.register("average")
 class AverageHead(Head):
+    """Average pooling followed by one linear layer.
+
+    Without a bias, this is the A-grouping paper's N head (with one subspace) or M head (with several).
+    """
+
     class Options(Settings):
         bias: bool = True
         dropout: float = Field(0.0, ge=0, lt=1)
@@ -120,18 +139,18 @@ class AverageHead(Head):
         return Pooled(self.projection(self.dropout(feature)), feature, attention)
 
 
-# --- ADSL's attention: one sigmoid map, shared by all subspaces, gates the features before they are averaged.
-
-
 @HEADS.register("gate")
 class GateHead(AverageHead):
+    """ADSL's head: one sigmoid attention map, shared by all subspaces, gates the features before they are averaged."""
+
     class Options(AverageHead.Options):
         widths: tuple[PositiveInt, PositiveInt] = (128, 32)
         first_kernel: PositiveInt = 3
         settles_after: NonNegativeInt = 0
-        """If not 0, the gate reads a transformer's frozen features, and learns only in this many first steps.
+        """If not 0, the gate reads a transformer's frozen features, and stops learning after this many steps.
 
-        Tuned blocks learn to move the evidence to any position, and the gate would follow them off the finding.
+        Otherwise the trainable blocks learn to move the evidence to any position, and the gate follows the evidence
+        away from the finding.
         """
 
     def __init__(self, channels: int, sizes: list[int], options: Options) -> None:
@@ -148,7 +167,7 @@ class GateHead(AverageHead):
 
     def forward(self, features: FeatureMap) -> Pooled:
         attention = self._attention(features)
-        # Divided by the number of positions, not by the sum of the attention (ADSL §III-D).
+        # The sum is divided by the number of positions, not by the sum of the attention (ADSL §III-D).
         feature = (attention.flatten(2) @ features.positions)[:, 0] / features.positions.shape[1]
         return self._project(feature, attention)
 
@@ -157,8 +176,8 @@ class GateHead(AverageHead):
         return self.projection(gated) / gated.shape[1]
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        own = {"params": list(self.gate.parameters()), "steps": self.options.settles_after}
-        return [own] if self._reads_frozen else []
+        gate_group = {"params": list(self.gate.parameters()), "steps": self.options.settles_after}
+        return [gate_group] if self._reads_frozen else []
 
     def _offer_frozen(self, channels: int) -> None:
         if self.options.settles_after:
@@ -171,11 +190,10 @@ class GateHead(AverageHead):
         return self.gate(features.grid)
 
 
-# --- A-grouping's head: each subspace has a learned query, and all share the keys and values.
-
-
 @HEADS.register("query")
 class QueryHead(Head):
+    """A-grouping's attention head: each subspace has a learned query, and all subspaces share the keys and values."""
+
     class Options(Settings):
         key_reduction: int = Field(8, ge=1)
         query_decay: float | None = Field(None, ge=0)
@@ -190,7 +208,7 @@ class QueryHead(Head):
         self._shares_values = True
 
     def forward(self, features: FeatureMap) -> Pooled:
-        # Eq. 7 and 8, regrouped so that no key or value is made for each position. The result is the same.
+        # These are the paper's equations 7 and 8, regrouped so that no key or value is computed for each position.
         probes = self.queries[: len(self.sizes)] @ self.keys.weight
         logits = (probes @ features.positions.transpose(1, 2)).float()
         positions = features.positions
@@ -208,11 +226,16 @@ class QueryHead(Head):
 
     def spread(self, features: FeatureMap) -> Tensor:
         attention, values = self(features).attention.flatten(2), self.values(features.positions)
-        own_values = [values] * len(self.sizes) if self._shares_values else values.split(self.sizes, dim=2)
-        return torch.cat([attention[:, index, :, None] * own for index, own in enumerate(own_values)], dim=2)
+        values_by_subspace = [values] * len(self.sizes) if self._shares_values else values.split(self.sizes, dim=2)
+        return torch.cat(
+            [attention[:, index, :, None] * value for index, value in enumerate(values_by_subspace)], dim=2
+        )
 
     def prepare_to_grow(self) -> None:
-        """Subspaces of changing sizes cannot share values, so each gets rows of its own, and a query waits for it."""
+        """Give each subspace separate rows of the value layer, and create queries for the subspaces to come.
+
+        Subspaces whose sizes change cannot share their values.
+        """
         self.values = nn.Linear(self.channels, sum(self.sizes), bias=False)
         self.queries = self._new_queries(sum(self.sizes))
         self._shares_values = False
@@ -229,11 +252,10 @@ class QueryHead(Head):
         return nn.Parameter(torch.empty(count, self.keys.out_features).uniform_(-bound, bound))
 
 
-# --- The G head: each subspace multiplies every feature by a linear, signed mask of its own.
-
-
 @HEADS.register("mask")
 class MaskHead(Head):
+    """The A-grouping paper's G head: each subspace multiplies the features by a separate, signed, linear mask."""
+
     class Options(Settings):
         reduction: int = Field(8, ge=1)
 
@@ -254,19 +276,18 @@ class MaskHead(Head):
         return self.projection(self.weighted(features)).flatten(2) / features.positions.shape[1]
 
     def weighted(self, features: FeatureMap) -> Tensor:
-        """(B, N, K, C)."""
+        """Return each position's features multiplied by each subspace's mask, as (B, N, K, C)."""
         positions = features.positions
-        # The mask must see features at their own scale, whatever share of the positions was dropped.
+        # Dropping positions scaled the others up. The mask must see the features at their original scale.
         unscaled = positions if features.kept is None else positions * features.kept.float().mean().to(positions.dtype)
         masks = self.masks(self.reduce(unscaled)).unflatten(2, (len(self.sizes), self.channels))
         return masks * positions[:, :, None]
 
 
-# --- The C head: each subspace weighs the channels by squeeze and excitation.
-
-
 @HEADS.register("channel")
 class ChannelHead(Head):
+    """The A-grouping paper's C head: each subspace weights the channels by squeeze and excitation."""
+
     class Options(Settings):
         reduction: int = Field(5, ge=1)
 
@@ -294,19 +315,18 @@ class ChannelHead(Head):
         return self.projection(self.weighted(features)).flatten(2) / features.positions.shape[1]
 
     def weighted(self, features: FeatureMap) -> Tensor:
-        """(B, N, K, C)."""
+        """Return each position's features multiplied by each subspace's channel weights, as (B, N, K, C)."""
         return self._weights(features.positions.mean(dim=1))[:, None] * features.positions[:, :, None]
 
     def _weights(self, feature: Tensor) -> Tensor:
-        """(B, K, C)."""
+        """Return each subspace's weights for the channels (B, K, C), from the pooled features (B, C)."""
         return torch.stack([excite(feature) for excite in self.excitations], dim=1)
-
-
-# --- An average head for each copy of the backbone, so that the subspaces share nothing that is trained.
 
 
 @HEADS.register("separate")
 class SeparateHead(Head):
+    """An average head for each copy of the trainable stages, so that the subspaces share no trained weights."""
+
     owns_branches = True
 
     def __init__(self, channels: int, sizes: list[int], options: Head.Options) -> None:
@@ -322,9 +342,4 @@ class SeparateHead(Head):
 
     def _project(self, features: Tensor) -> Tensor:
         pairs = zip(self.projections, features.chunk(len(self.sizes), dim=-1), strict=True)
-        return torch.cat([project(own) for project, own in pairs], dim=-1)
-
-
-# --- How subspaces pool the feature map. Importing a head's module registers it.
-
-__all__ = ["HEADS", "Head", "Pooled"]
+        return torch.cat([project(chunk) for project, chunk in pairs], dim=-1)

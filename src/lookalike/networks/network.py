@@ -17,10 +17,10 @@ from lookalike.networks.pixels import average_pooled
 from lookalike.networks.stages import Branch, Emphasis, FrozenStages, ImageGate, Output, TrainableStages
 from lookalike.settings import updated
 
-# --- The subspace of what a finding looks like: middle features, pooled under the head's attention and whitened.
-
 
 class Appearance(nn.Module):
+    """The subspace for what a finding looks like: middle features, pooled under the head's attention and whitened."""
+
     def __init__(self, settings: AppearanceSettings) -> None:
         super().__init__()
         self.settings = settings
@@ -30,39 +30,28 @@ class Appearance(nn.Module):
         self.register_buffer("whitening", torch.zeros(settings.channels, settings.dim))
 
     def forward(self, positions: Tensor, attention: Tensor | None) -> Tensor:
-        """From (B, N, C) and the head's (B, 1 or K, h, w) to (B, dim), not yet of unit length."""
+        """Return the unnormalised subspace (B, dim), from features (B, N, C) and the attention (B, 1 or K, h, w)."""
         with torch.autocast(positions.device.type, enabled=False):
             return (pooled(positions, attention) - self.mean) @ self.whitening
 
     def spread(self, positions: Tensor, attention: Tensor | None) -> Tensor:
-        """(B, N, dim): what each position adds."""
+        """Return what each position adds to the appearance subspace, as (B, N, dim)."""
         with torch.autocast(positions.device.type, enabled=False):
-            return _weights(positions, attention) * (positions.float() - self.mean) @ self.whitening
+            return _position_weights(positions, attention) * (positions.float() - self.mean) @ self.whitening
 
     def fit(self, features: np.ndarray, noise: np.ndarray | None = None) -> None:
-        """To the training images' `pooled` features (N, C). Dimensions beyond their rank stay zero."""
+        """Fit the mean and the whitening to the training images' pooled features (N, C).
+
+        `noise` holds differences between two views of the same image. Dimensions beyond the features' rank stay zero.
+        """
         count = min(self.settings.dim, features.shape[1], max(1, len(features) - 1))
         self.mean[:] = torch.from_numpy(features.mean(axis=0))
         self.whitening[:, :count] = torch.from_numpy(whitening_against(features, noise)[:, :count])
 
 
-def pooled(positions: Tensor, attention: Tensor | None) -> Tensor:
-    """(B, C), in float32."""
-    return (_weights(positions, attention) * positions.float()).sum(dim=1)
-
-
-def _weights(positions: Tensor, attention: Tensor | None) -> Tensor:
-    """(B, N, 1), which sum to 1 over the positions."""
-    if attention is None:
-        return torch.ones_like(positions[:, :, :1]).float() / positions.shape[1]
-    weights = attention.float().mean(dim=1).flatten(1)[:, :, None] + 1e-6
-    return weights / weights.sum(dim=1, keepdim=True)
-
-
-# --- A whole network, and the description from which it is built.
-
-
 class Network(nn.Module):
+    """A backbone that is divided into frozen and trainable stages, with a head and an optional appearance subspace."""
+
     def __init__(self, description: Description, stages: Stages) -> None:
         super().__init__()
         self.description, self.views = description, Views(description.views)
@@ -102,26 +91,29 @@ class Network(nn.Module):
         knows_classes = self.description.method != "untrained"
         if (appearance := self.description.appearance) is None:
             return Subspaces(list(sizes), list(weights), False, knows_classes)
-        rest = [(1 - appearance.share) * weight for weight in weights]
-        return Subspaces([*sizes, appearance.dim], [*rest, appearance.share], True, knows_classes)
+        trained_weights = [(1 - appearance.share) * weight for weight in weights]
+        return Subspaces([*sizes, appearance.dim], [*trained_weights, appearance.share], True, knows_classes)
 
     def forward(self, pixels: Tensor) -> Output:
-        """From uint8 (B, H, W, 3)."""
+        """Run the whole network on uint8 pixels (B, H, W, 3)."""
         return self.output(self.frozen(pixels.to(self.device)))
 
     def output(self, frozen_features: Tensor) -> Output:
+        """Run everything after the frozen stages on their output."""
         if self.appearance is None:
             return self.trainable(frozen_features)
         return self.pool(*self.features(frozen_features))
 
     def features(self, frozen_features: Tensor, tuned_layers: int | None = None) -> tuple[FeatureMap, Tensor]:
-        """The map that the head pools, and middle features (B, N, C) on its grid, which keep what training discards.
+        """Return the last feature map, which the head pools, and the middle features (B, N, C) on the same grid.
 
-        Those are the frozen features after `tuned_layers` more, by default the appearance's. With neither, the map.
+        The middle features keep details that training discards. They are the frozen features after `tuned_layers`
+        trainable layers, by default as many as the appearance subspace was fitted with. If there are no frozen stages
+        and `tuned_layers` is 0, they are the last feature map itself.
         """
         if tuned_layers is None:
             tuned_layers = self.appearance.settings.tuned_layers if self.appearance else 0
-        last, middle = self.trainable.tapped_features(frozen_features, tuned_layers)
+        last, middle = self.trainable.features_with_middle(frozen_features, tuned_layers)
         if self.frozen.is_empty and not tuned_layers:
             return last, last.positions
         if middle.ndim == 3:
@@ -131,6 +123,7 @@ class Network(nn.Module):
         return last, average_pooled(middle.float(), last.shape).flatten(2).transpose(1, 2)
 
     def pool(self, last: FeatureMap, middle: Tensor) -> Output:
+        """Pool the two results of `features` into the embedding, including any appearance subspace."""
         trained = self.trainable.pool(last)
         if self.appearance is None:
             return trained
@@ -144,6 +137,7 @@ class Network(nn.Module):
 
     @torch.no_grad()
     def check_runs(self) -> None:
+        """Run the backbone on a blank image, and raise a clear error if it does not work at this image size."""
         size = self.views.height, self.views.width
         try:
             inputs = self.frozen(torch.zeros(1, *size, 3, dtype=torch.uint8, device=self.device))
@@ -152,19 +146,37 @@ class Network(nn.Module):
             raise unusable(self.description.architecture, size, error) from error
 
 
+def pooled(positions: Tensor, attention: Tensor | None) -> Tensor:
+    """Return the mean of the features (B, N, C) over their positions, weighted by any attention, as float32 (B, C)."""
+    return (_position_weights(positions, attention) * positions.float()).sum(dim=1)
+
+
+def _position_weights(positions: Tensor, attention: Tensor | None) -> Tensor:
+    """Return each position's weight (B, N, 1). An image's weights sum to 1, and are equal if there is no attention."""
+    if attention is None:
+        return torch.ones_like(positions[:, :, :1]).float() / positions.shape[1]
+    weights = attention.float().mean(dim=1).flatten(1)[:, :, None] + 1e-6
+    return weights / weights.sum(dim=1, keepdim=True)
+
+
 def _build_head(description: Description, channels: int) -> Head:
     if description.head is None:
-        return _AsPooled(channels, [channels], None)
+        return _BackbonePooling(channels, [channels], None)
     kind, sizes = HEADS[description.head["name"]], list(description.first_sizes)
     copies = len(sizes) if kind.owns_branches else 1
     if description.backbone.copies != copies:
-        raise LookalikeError(f"The {description.head['name']} head needs backbone.copies = {copies}.")
+        raise LookalikeError(
+            f"The head {description.head['name']!r} does not work with this value of the setting backbone.copies. "
+            f"Set it to {copies}, or leave it out."
+        )
     head = kind(channels, sizes, HEADS.options(description.head))
     if description.grows:
         head.prepare_to_grow()
     return head
 
 
-class _AsPooled(Head):
+class _BackbonePooling(Head):
+    """The head of a backbone that pools by itself. It passes on the single position of the feature map."""
+
     def forward(self, features: FeatureMap) -> Pooled:
         return Pooled(features.positions[:, 0], features.positions[:, 0])

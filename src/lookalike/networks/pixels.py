@@ -1,4 +1,7 @@
-"""Batches of views on the device: cutting, turning and changing their colours."""
+"""Making batches of views on the device: cropping, rotating and changing colours.
+
+Only operations that every kind of GPU supports are used, and they give the same views on every device.
+"""
 
 from collections.abc import Sequence
 
@@ -9,141 +12,28 @@ from torch.nn.functional import adaptive_avg_pool2d, affine_grid, grid_sample, i
 
 from lookalike.cache.images import ImageCache
 from lookalike.data.views import ViewSettings
-from lookalike.networks.devices import Resident, Runtime
-
-# --- Cutting, pooling and warping images and feature maps, with operations that every kind of GPU has.
-
-
-def cut_views(images: Tensor, sizes: Tensor, boxes: Tensor, height: int, width: int) -> Tensor:
-    """uint8 (B, H, W, 3) to (B, height, width, 3).
-
-    Each image fills the top left of its canvas, to its `sizes` (B, 2: width, height). `boxes` (B, 4) are left, top,
-    right and bottom, with two sides swapped for a flip. The filter is Pillow's, so that a GPU sees the views that a CPU
-    would. PyTorch's own resizing takes neither a box between pixels nor another box for each image of a batch.
-    """
-    across = _weights(boxes[:, 0], boxes[:, 2], sizes[:, 0], images.shape[2], width)
-    down = _weights(boxes[:, 1], boxes[:, 3], sizes[:, 1], images.shape[1], height)
-    with torch.autocast(images.device.type, enabled=False):
-        narrowed = torch.einsum("bxw,bhwc->bhxc", across, images.float()).clamp(0, 255)
-        return torch.einsum("byh,bhxc->byxc", down, narrowed).round().clamp(0, 255).to(torch.uint8).contiguous()
-
-
-def _weights(start: Tensor, end: Tensor, size: Tensor, canvas: int, count: int) -> Tensor:
-    """(B, count, canvas): a bicubic kernel for each new pixel, widened when shrinking."""
-    step = ((end - start) / count)[:, None, None]
-    old, new = (torch.arange(length, device=start.device) + 0.5 for length in (canvas, count))
-    gap = ((old - (start[:, None, None] + step * new[:, None])) / step.abs().clamp(min=1)).abs()
-    kernel = torch.where(gap < 1, (1.5 * gap - 2.5) * gap**2 + 1, ((2.5 - 0.5 * gap) * gap - 4) * gap + 2)
-    kernel = kernel * ((gap < 2) & (old < size[:, None, None]))
-    return kernel / kernel.sum(dim=2, keepdim=True)
-
-
-def average_pooled(maps: Tensor, size: Sequence[int]) -> Tensor:
-    """Adaptive average pooling of float32 maps (B, C, H, W) to this height and width."""
-    if maps.device.type == "cpu":
-        return adaptive_avg_pool2d(maps, (size[0], size[1]))
-    return pooled_by_products(maps, size)
-
-
-def pooled_by_products(maps: Tensor, size: Sequence[int]) -> Tensor:
-    """The same as two matrix products, since Apple's GPU refuses adaptive pooling between sizes that do not divide."""
-
-    def averages(old: int, new: int) -> Tensor:
-        pixels, bins = torch.arange(old, device=maps.device), torch.arange(new, device=maps.device)[:, None]
-        overlaps = ((pixels + 1) * new > bins * old) & (pixels * new < (bins + 1) * old)
-        return overlaps / overlaps.sum(dim=1, keepdim=True)
-
-    with torch.autocast(maps.device.type, enabled=False):
-        return averages(maps.shape[2], size[0]) @ maps @ averages(maps.shape[3], size[1]).T
-
-
-def warped(images: Tensor, grid: Tensor) -> Tensor:
-    """Bicubic samples of images (B, C, H, W) at the points of an `affine_grid`, with reflection at the edges."""
-    if images.device.type == "cpu":
-        return grid_sample(images, grid, "bicubic", "reflection", align_corners=False)
-    return warped_by_bilinear_samples(images, grid)
-
-
-def warped_by_bilinear_samples(images: Tensor, grid: Tensor) -> Tensor:
-    """The same as a weighted sum of nine bilinear samples, since Apple's GPU lacks bicubic ones in older PyTorch."""
-    across, down = _bicubic_taps(grid[..., 0], images.shape[3]), _bicubic_taps(grid[..., 1], images.shape[2])
-    total = images.new_zeros(*images.shape[:2], *grid.shape[1:3])
-    for x, x_weight in across:
-        for y, y_weight in down:
-            samples = grid_sample(images, torch.stack([x, y], dim=3), "bilinear", "reflection", align_corners=False)
-            total.addcmul_(samples, (x_weight * y_weight)[:, None])
-    return total
-
-
-def _bicubic_taps(points: Tensor, length: int) -> list[tuple[Tensor, Tensor]]:
-    """Three positions and weights along one axis. One bilinear sample stands for the two inner pixels of the four."""
-    pixel = ((points + 1) * length - 1) / 2
-    left = pixel.floor()
-    fraction = pixel - left
-    # PyTorch's cubic kernel, whose parameter is -0.75.
-    before, after = -0.75 * fraction * (1 - fraction) ** 2, -0.75 * fraction**2 * (1 - fraction)
-    inner, right = 1 - before - after, (1.25 * (1 - fraction) - 2.25) * (1 - fraction) ** 2 + 1
-    taps = (left - 1, before), (left + right / inner, inner), (left + 2, after)
-    return [((2 * position + 1) / length - 1, weight) for position, weight in taps]
-
-
-# --- Turning a batch of views and changing their colours, alike on every device.
+from lookalike.networks.devices import ResidentTensors, Runtime
 
 DRAWS = 7
-
-
-def jittered(pixels: Tensor, draws: Tensor, settings: ViewSettings) -> Tensor:
-    """uint8 (B, H, W, 3) to the same. `draws` (B, DRAWS) lie between -1 and 1."""
-    images = pixels.permute(0, 3, 1, 2).float()
-    with torch.autocast(pixels.device.type, enabled=False):
-        if settings.max_turn:
-            images = _turned(images, torch.deg2rad(settings.max_turn * draws[:, 0]))
-        if settings.colour_jitter:
-            images = _tinted(images, settings.colour_jitter * draws[:, 1:, None, None])
-    return images.permute(0, 2, 3, 1).round().clamp(0, 255).to(torch.uint8).contiguous()
-
-
-def turned_by_quarters(pixels: Tensor, quarters: np.ndarray) -> Tensor:
-    """uint8 (B, H, W, 3) to the same. Only the middle square is turned, so that no stretch gives the turn away."""
-    (height, width), side = pixels.shape[1:3], min(pixels.shape[1:3])
-    squares = pixels.narrow(1, (height - side) // 2, side).narrow(2, (width - side) // 2, side)
-    turned = torch.stack([square.rot90(count) for square, count in zip(squares, quarters.tolist(), strict=True)])
-    stretched = interpolate(turned.permute(0, 3, 1, 2).float(), (height, width), mode="bilinear")
-    return stretched.permute(0, 2, 3, 1).round().to(torch.uint8).contiguous()
-
-
-def _turned(images: Tensor, angles: Tensor) -> Tensor:
-    """The corners are filled by reflection, since black ones would be a sign that no query has."""
-    cos, sin, zero, aspect = angles.cos(), angles.sin(), torch.zeros_like(angles), images.shape[3] / images.shape[2]
-    theta = torch.stack([cos, -sin / aspect, zero, sin * aspect, cos, zero], dim=1).unflatten(1, (2, 3))
-    grid = affine_grid(theta, list(images.shape), align_corners=False)
-    return warped(images, grid)
-
-
-def _tinted(images: Tensor, changes: Tensor) -> Tensor:
-    """A grey image stays grey."""
-    saturation, contrast, brightness, balance = changes.split([1, 1, 1, 3], dim=1)
-    grey, level = images.mean(dim=1, keepdim=True), images.mean(dim=(1, 2, 3), keepdim=True)
-    has_colour = (images - grey).abs().amax(dim=(1, 2, 3), keepdim=True) > 1
-    images = grey + (1 + saturation) * (images - grey)
-    return (level + (1 + contrast) * (images - level)) * (1 + brightness) * (1 + has_colour * balance / 4)
-
-
-# --- Batches of views on the device. A CPU cuts them with Pillow; a GPU keeps the images and cuts them itself.
+"""How many random numbers `jittered` needs for each image: rotation, saturation, contrast, brightness, R, G and B."""
 
 
 class Pixels:
-    """Both methods take the numbers of images in an `ImageCache`, and return uint8 (B, H, W, 3)."""
+    """Makes batches of views on the device, from the numbers of images in an `ImageCache`.
+
+    On a CPU, Pillow crops the views. A CUDA GPU keeps the images in its memory and crops the augmented views itself.
+    """
 
     def __init__(self, images: ImageCache, runtime: Runtime) -> None:
         self._images, self._views, self._runtime = images, images.views, runtime
-        self._resident = Resident(runtime)
+        self._resident = ResidentTensors(runtime)
 
     def plain(self, numbers: Sequence[int]) -> Tensor:
-        """Always by Pillow, as a query's will be."""
+        """Return the evaluation views as uint8 (B, H, W, 3). Pillow always makes these, as it does for a query."""
         return self._runtime.send(np.stack(list(map(self._views.evaluation_view, self._images.read_several(numbers)))))
 
     def augmented(self, numbers: Sequence[int], rngs: Sequence[np.random.Generator]) -> Tensor:
+        """Return a random view of each image as uint8 (B, H, W, 3). Each image has its own generator in `rngs`."""
         pixels, settings = self._cropped(numbers, rngs), self._views.settings
         if not (settings.max_turn or settings.colour_jitter):
             return pixels
@@ -167,3 +57,135 @@ class Pixels:
             for place, image in zip(canvas, images, strict=True):
                 place[: image.shape[0], : image.shape[1]] = image
         return cut_views(canvas, send(sizes), send(np.array(boxes, np.float32)), views.height, views.width)
+
+
+def cut_views(images: Tensor, sizes: Tensor, boxes: Tensor, height: int, width: int) -> Tensor:
+    """Crop a box out of each uint8 image (B, H, W, 3) and resize it, which gives (B, height, width, 3).
+
+    Each image fills the top left of its canvas, and `sizes` (B, 2) holds its width and height. `boxes` (B, 4) holds
+    left, top, right and bottom, with two opposite sides swapped for a flip. The filter is the same as Pillow's, so that
+    a GPU sees the views that a CPU would. PyTorch's resizing is not used, because it takes neither a box with
+    fractional coordinates nor a different box for each image.
+    """
+    across = _resampling_weights(boxes[:, 0], boxes[:, 2], sizes[:, 0], images.shape[2], width)
+    down = _resampling_weights(boxes[:, 1], boxes[:, 3], sizes[:, 1], images.shape[1], height)
+    with torch.autocast(images.device.type, enabled=False):
+        narrowed = torch.einsum("bxw,bhwc->bhxc", across, images.float()).clamp(0, 255)
+        return torch.einsum("byh,bhxc->byxc", down, narrowed).round().clamp(0, 255).to(torch.uint8).contiguous()
+
+
+def _resampling_weights(start: Tensor, end: Tensor, size: Tensor, canvas: int, count: int) -> Tensor:
+    """Return the bicubic weights (B, count, canvas) that resample one axis from `canvas` pixels to `count` pixels.
+
+    The kernel is widened when the image shrinks, to prevent aliasing.
+    """
+    step = ((end - start) / count)[:, None, None]
+    old, new = (torch.arange(length, device=start.device) + 0.5 for length in (canvas, count))
+    gap = ((old - (start[:, None, None] + step * new[:, None])) / step.abs().clamp(min=1)).abs()
+    kernel = torch.where(gap < 1, (1.5 * gap - 2.5) * gap**2 + 1, ((2.5 - 0.5 * gap) * gap - 4) * gap + 2)
+    kernel = kernel * ((gap < 2) & (old < size[:, None, None]))
+    return kernel / kernel.sum(dim=2, keepdim=True)
+
+
+def average_pooled(maps: Tensor, size: Sequence[int]) -> Tensor:
+    """Reduce float32 feature maps (B, C, H, W) to the height and width `size` by adaptive average pooling."""
+    if maps.device.type == "cpu":
+        return adaptive_avg_pool2d(maps, (size[0], size[1]))
+    return pooled_by_products(maps, size)
+
+
+def pooled_by_products(maps: Tensor, size: Sequence[int]) -> Tensor:
+    """Compute adaptive average pooling as two matrix products.
+
+    Apple's GPU refuses PyTorch's adaptive pooling unless the old size is a multiple of the new size.
+    """
+
+    def averages(old: int, new: int) -> Tensor:
+        pixels, bins = torch.arange(old, device=maps.device), torch.arange(new, device=maps.device)[:, None]
+        overlaps = ((pixels + 1) * new > bins * old) & (pixels * new < (bins + 1) * old)
+        return overlaps / overlaps.sum(dim=1, keepdim=True)
+
+    with torch.autocast(maps.device.type, enabled=False):
+        return averages(maps.shape[2], size[0]) @ maps @ averages(maps.shape[3], size[1]).T
+
+
+def warped(images: Tensor, grid: Tensor) -> Tensor:
+    """Sample images (B, C, H, W) bicubically at the points of an `affine_grid`, with reflection at the edges."""
+    if images.device.type == "cpu":
+        return grid_sample(images, grid, "bicubic", "reflection", align_corners=False)
+    return warped_by_bilinear_samples(images, grid)
+
+
+def warped_by_bilinear_samples(images: Tensor, grid: Tensor) -> Tensor:
+    """Compute bicubic sampling as a weighted sum of nine bilinear samples.
+
+    In older versions of PyTorch, Apple's GPU has no bicubic sampling.
+    """
+    across, down = _bicubic_taps(grid[..., 0], images.shape[3]), _bicubic_taps(grid[..., 1], images.shape[2])
+    total = images.new_zeros(*images.shape[:2], *grid.shape[1:3])
+    for x, x_weight in across:
+        for y, y_weight in down:
+            samples = grid_sample(images, torch.stack([x, y], dim=3), "bilinear", "reflection", align_corners=False)
+            total.addcmul_(samples, (x_weight * y_weight)[:, None])
+    return total
+
+
+def _bicubic_taps(points: Tensor, length: int) -> list[tuple[Tensor, Tensor]]:
+    """Return the positions and weights of three bilinear samples that make up a bicubic sample along one axis.
+
+    A bicubic sample reads four pixels, and the middle bilinear sample covers the inner two.
+    """
+    pixel = ((points + 1) * length - 1) / 2
+    left = pixel.floor()
+    fraction = pixel - left
+    # These weights come from PyTorch's cubic kernel, whose parameter is -0.75.
+    before, after = -0.75 * fraction * (1 - fraction) ** 2, -0.75 * fraction**2 * (1 - fraction)
+    inner, right = 1 - before - after, (1.25 * (1 - fraction) - 2.25) * (1 - fraction) ** 2 + 1
+    taps = (left - 1, before), (left + right / inner, inner), (left + 2, after)
+    return [((2 * position + 1) / length - 1, weight) for position, weight in taps]
+
+
+def jittered(pixels: Tensor, draws: Tensor, settings: ViewSettings) -> Tensor:
+    """Rotate uint8 images (B, H, W, 3) and change their colours, as far as the view settings allow.
+
+    `draws` (B, DRAWS) holds random numbers between -1 and 1, which set the size of each change.
+    """
+    images = pixels.permute(0, 3, 1, 2).float()
+    with torch.autocast(pixels.device.type, enabled=False):
+        if settings.max_turn:
+            images = _turned(images, torch.deg2rad(settings.max_turn * draws[:, 0]))
+        if settings.colour_jitter:
+            images = _colour_jittered(images, settings.colour_jitter * draws[:, 1:, None, None])
+    return images.permute(0, 2, 3, 1).round().clamp(0, 255).to(torch.uint8).contiguous()
+
+
+def turned_by_quarters(pixels: Tensor, quarters: np.ndarray) -> Tensor:
+    """Rotate each uint8 image (B, H, W, 3) by its number of quarter turns, and keep the shape of the batch.
+
+    Only the middle square is used, so that the stretching does not reveal the rotation to the network.
+    """
+    (height, width), side = pixels.shape[1:3], min(pixels.shape[1:3])
+    squares = pixels.narrow(1, (height - side) // 2, side).narrow(2, (width - side) // 2, side)
+    turned = torch.stack([square.rot90(count) for square, count in zip(squares, quarters.tolist(), strict=True)])
+    stretched = interpolate(turned.permute(0, 3, 1, 2).float(), (height, width), mode="bilinear")
+    return stretched.permute(0, 2, 3, 1).round().to(torch.uint8).contiguous()
+
+
+def _turned(images: Tensor, angles: Tensor) -> Tensor:
+    """Rotate each image by its angle in radians.
+
+    The corners are filled by reflection, because black corners would be a cue that no query image has.
+    """
+    cos, sin, zero, aspect = angles.cos(), angles.sin(), torch.zeros_like(angles), images.shape[3] / images.shape[2]
+    theta = torch.stack([cos, -sin / aspect, zero, sin * aspect, cos, zero], dim=1).unflatten(1, (2, 3))
+    grid = affine_grid(theta, list(images.shape), align_corners=False)
+    return warped(images, grid)
+
+
+def _colour_jittered(images: Tensor, changes: Tensor) -> Tensor:
+    """Change the saturation, contrast, brightness and colour balance of each image. A grey image stays grey."""
+    saturation, contrast, brightness, balance = changes.split([1, 1, 1, 3], dim=1)
+    grey, level = images.mean(dim=1, keepdim=True), images.mean(dim=(1, 2, 3), keepdim=True)
+    has_colour = (images - grey).abs().amax(dim=(1, 2, 3), keepdim=True) > 1
+    images = grey + (1 + saturation) * (images - grey)
+    return (level + (1 + contrast) * (images - level)) * (1 + brightness) * (1 + has_colour * balance / 4)

@@ -1,4 +1,9 @@
-"""Each position's part of an embedding, with a transformer's class token traced back to the patches."""
+"""Splitting a network's raw embedding into the vectors that its positions add.
+
+A transformer's class token is traced back to the patches through the last block's attention. With the attention, the
+norms' scales and the activation's gates held fixed, that block is linear in what the token reads from each patch. The
+biases, and what the token brought into the block, belong to no position and are called unplaced.
+"""
 
 import copy
 from collections.abc import Callable
@@ -19,24 +24,65 @@ from lookalike.networks.heads import FeatureMap
 from lookalike.networks.network import Network
 from lookalike.networks.stages import PATCH_SCALE_BESIDE_CLASS_TOKEN
 
-# --- Tracing a transformer's class token back to the patches through the last block's attention.
-#
-# With the attention, the norms' scales and the activation's gates held fixed, that block is linear in what the token
-# reads from each patch. What the token brought into the block, and the biases, have no place and are left over.
-
 Arm = tuple[Any, Any, Any]
-"""One of a block's residual branches: its norm, its attention or MLP, and its layer scale."""
+"""A residual branch of a transformer block: its norm, its attention or MLP, and its layer scale."""
+
+
+def position_vectors(network: Network, inputs: Tensor, features: FeatureMap, middle: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each position's vector (B, h, w, D) and the unplaced remainder (B, D), which sum to the raw embedding.
+
+    `inputs` is the frozen stages' output, and `features` and `middle` are what `Network.features` returns for it.
+    """
+    trainable = network.trainable
+    parts = trainable.head.spread(features)
+    unplaced = torch.zeros_like(parts[:, 0])
+    if trainable.class_projection is not None:
+        traced = patches_in_class_token(trainable.branches[0], inputs, parts.shape[1])
+        placed = torch.zeros_like(parts) if traced is None else trainable.class_projection(traced)
+        parts = PATCH_SCALE_BESIDE_CLASS_TOKEN * parts + placed
+        unplaced = trainable.class_projection(features.class_token) - placed.sum(dim=1)
+    if trainable.emphasis is not None:
+        shares = torch.cat([unplaced[:, None], parts], dim=1).float()
+        shares = trainable.emphasis(shares, shares.sum(dim=1))
+        unplaced, parts = shares[:, 0], shares[:, 1:]
+    if network.appearance is not None:
+        appearance = network.appearance.spread(middle, trainable.head(features).attention)
+        parts, unplaced = (
+            torch.cat([parts, appearance], dim=2),
+            torch.cat([unplaced, torch.zeros_like(appearance[:, 0])], dim=1),
+        )
+    return parts.unflatten(1, features.shape), unplaced
+
+
+@torch.no_grad()
+@without_tf32()
+def own_shares(network: Network, inputs: Tensor) -> Tensor:
+    """Return each position's share (B, K, h, w) in each subspace of its image's embedding.
+
+    `inputs` is the frozen stages' output. Together with any unplaced remainder, a subspace's shares sum to 1.
+    """
+    (parts, unplaced), sizes = position_vectors(network, inputs, *network.features(inputs)), network.subspaces.sizes
+    raws = (parts.sum(dim=(1, 2)) + unplaced).split(sizes, dim=1)
+    pairs = zip(parts.split(sizes, dim=3), raws, strict=True)
+    return torch.stack(
+        [torch.einsum("bhwd,bd->bhw", part, raw / raw.square().sum(1, keepdim=True)) for part, raw in pairs], dim=1
+    )
 
 
 def patches_in_class_token(branch: Any, inputs: Tensor, patches: int) -> Tensor | None:
-    """(B, patches, C). None if the last block is frozen or of an unknown kind."""
+    """Return what each patch adds to the class token in the last transformer block, as (B, patches, C).
+
+    Return None if the last block is frozen, or is of a kind that cannot be traced.
+    """
     *earlier, norm = branch.layers
     last: Any = earlier.pop() if earlier else None
     block: Any = last.block if isinstance(last, WithPositions) else last
     (attentions, mlps), is_fused = _arms(block), type(block) is ParallelScalingBlock
     inner_norms = [getattr(attention, "norm", nn.Identity()) for _, attention, _ in attentions]
     norms = [norm, *inner_norms, *(arm[0] for arm in mlps)]
-    if not (is_fused or attentions) or not all(isinstance(one, nn.LayerNorm | RmsNorm | nn.Identity) for one in norms):
+    if not (is_fused or attentions) or not all(
+        isinstance(layer, nn.LayerNorm | RmsNorm | nn.Identity) for layer in norms
+    ):
         return None
 
     tokens = nn.Sequential(*earlier)(inputs)
@@ -45,33 +91,40 @@ def patches_in_class_token(branch: Any, inputs: Tensor, patches: int) -> Tensor 
     if len(recorded.reads) != (len(attentions) or 1):
         return None
 
-    if is_fused:  # Its MLP runs beside its attention, and so sees nothing of the patches.
+    if is_fused:  # This block's MLP runs in parallel with its attention, so it sees nothing of the patches.
         projection = block.attn_out_proj or block.out_proj
         parts = block.ls(recorded.reads[0] @ projection.weight[:, : tokens.shape[2]].T)
     else:
         read, middle = torch.zeros_like(tokens), tokens[:, :1]
-        for (_, attention, scale), inner, own in zip(attentions, inner_norms, recorded.reads, strict=True):
-            summed = own.sum(dim=1, keepdim=True)
-            read = read + scale(_through_norm(inner, own, summed) @ attention.proj.weight.T)
+        for (_, attention, scale), inner, token_reads in zip(attentions, inner_norms, recorded.reads, strict=True):
+            summed = token_reads.sum(dim=1, keepdim=True)
+            read = read + scale(_through_norm(inner, token_reads, summed) @ attention.proj.weight.T)
             middle = middle + scale(attention.proj(inner(summed)))
         parts = read + sum(_through_mlp(arm, read, middle) for arm in mlps if type(arm[1]) is Mlp)
     return _through_norm(norm, parts[:, -patches:], total)
 
 
 def _with_fused_attention(block: nn.Module) -> nn.Module:
-    """Only PyTorch's own attention can be listened to. A copy with the same weights, since threads share the block."""
+    """Return a copy of the block that shares its weights and calls PyTorch's `scaled_dot_product_attention`.
+
+    `_ClassTokenReads` can observe only that function. The block itself is not changed, because threads share it.
+    """
     twin = copy.deepcopy(block, {id(tensor): tensor for tensor in (*block.parameters(), *block.buffers())})
     set_fused_attention(twin, True)
     return twin
 
 
 class _ClassTokenReads(TorchFunctionMode):
-    """Listens where every kind of block has applied its own positions and biases."""
+    """A context that records what the class token reads from each token in every call of PyTorch's attention.
+
+    By that call, every kind of block has already applied its position encodings and biases.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.reads: list[Tensor] = []
-        """For each attention, every token's values weighted by the class token's attention: (B, T, C)."""
+        """One tensor (B, tokens, C) for each call: every token's values, weighted by the class token's attention to it.
+        """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -85,7 +138,10 @@ class _ClassTokenReads(TorchFunctionMode):
 
 
 def _arms(block: Any) -> tuple[list[Arm], list[Arm]]:
-    """Those with attention, which run side by side, and then those with an MLP."""
+    """Return the block's attention branches, which run in parallel, and its MLP branches.
+
+    Both lists are empty for an unknown kind of block.
+    """
     if type(block) is Block:
         return [(block.norm1, block.attn, block.ls1)], [(block.norm2, block.mlp, block.ls2)]
     if type(block) in (EvaBlock, BeitBlock):
@@ -103,7 +159,10 @@ def _scaling(gamma: Tensor | None) -> Callable[[Tensor], Tensor]:
 
 
 def _through_mlp(arm: Arm, read: Tensor, middle: Tensor) -> Tensor:
-    """`middle` (B, 1, C) is the class token as the arm gets it."""
+    """Return what each token's contribution `read` (B, tokens, C) adds to the output of an MLP branch.
+
+    `middle` (B, 1, C) is the class token as it enters the branch. It fixes the norm's scale and the activation's gates.
+    """
     norm, mlp, scale = arm
     hidden = mlp.fc1(norm(middle))
     gates = (mlp.act(hidden) / hidden).nan_to_num(0, 0, 0)
@@ -111,46 +170,9 @@ def _through_mlp(arm: Arm, read: Tensor, middle: Tensor) -> Tensor:
 
 
 def _through_norm(norm: Any, parts: Tensor, total: Tensor) -> Tensor:
+    """Apply a norm, without its bias, to the `parts` of a vector. The whole vector `total` sets the scale."""
     if isinstance(norm, nn.Identity):
         return parts
     if isinstance(norm, nn.LayerNorm):
-        parts, total = (one - one.mean(dim=2, keepdim=True) for one in (parts, total))
+        parts, total = (values - values.mean(dim=2, keepdim=True) for values in (parts, total))
     return parts * (total.square().mean(dim=2, keepdim=True) + norm.eps).rsqrt() * norm.weight
-
-
-# --- Splitting a network's raw embedding into the vectors that its positions add.
-
-
-def position_vectors(network: Network, inputs: Tensor, features: FeatureMap, middle: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each position's vector (B, h, w, D) and the unplaced rest (B, D), which sum to the raw embedding.
-
-    `inputs` are the frozen features, and `features` and `middle` are what `Network.features` makes of them.
-    """
-    trainable = network.trainable
-    parts = trainable.head.spread(features)
-    unplaced = torch.zeros_like(parts[:, 0])
-    if trainable.class_projection is not None:
-        traced = patches_in_class_token(trainable.branches[0], inputs, parts.shape[1])
-        placed = torch.zeros_like(parts) if traced is None else trainable.class_projection(traced)
-        parts = PATCH_SCALE_BESIDE_CLASS_TOKEN * parts + placed
-        unplaced = trainable.class_projection(features.class_token) - placed.sum(dim=1)
-    if trainable.emphasis is not None:
-        shares = torch.cat([unplaced[:, None], parts], dim=1).float()
-        shares = trainable.emphasis(shares, shares.sum(dim=1))
-        unplaced, parts = shares[:, 0], shares[:, 1:]
-    if network.appearance is not None:
-        looks = network.appearance.spread(middle, trainable.head(features).attention)
-        parts, unplaced = torch.cat([parts, looks], dim=2), torch.cat([unplaced, torch.zeros_like(looks[:, 0])], dim=1)
-    return parts.unflatten(1, features.shape), unplaced
-
-
-@torch.no_grad()
-@without_tf32()
-def own_shares(network: Network, inputs: Tensor) -> Tensor:
-    """(B, K, h, w): each position's share in each normalised subspace of its image, from the frozen features."""
-    (parts, unplaced), sizes = position_vectors(network, inputs, *network.features(inputs)), network.subspaces.sizes
-    raws = (parts.sum(dim=(1, 2)) + unplaced).split(sizes, dim=1)
-    pairs = zip(parts.split(sizes, dim=3), raws, strict=True)
-    return torch.stack(
-        [torch.einsum("bhwd,bd->bhw", own, raw / raw.square().sum(1, keepdim=True)) for own, raw in pairs], dim=1
-    )

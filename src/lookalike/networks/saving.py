@@ -1,4 +1,4 @@
-"""A model folder: `model.json` and `weights.safetensors`, which load alone and offline."""
+"""Saving and loading a model folder, whose `model.json` and `weights.safetensors` need no other file or download."""
 
 from pathlib import Path
 
@@ -18,13 +18,14 @@ from lookalike.storage.versions import read_json, write_json
 
 DESCRIPTION_FILE = "model.json"
 _WEIGHTS_FILE = "weights.safetensors"
-# A part of the network → its prefix in the file.
+# Maps each attribute of a `Network` to the prefix that its tensors have in the weights file.
 _STORED_NAMES = {"frozen": "front", "trainable": "rest", "appearance": "appearance"}
 
 
 def save_network(network: Network, folder: Path) -> None:
     description = network.description.model_dump(mode="json")
-    description["backbone"]["name"] = description["architecture"]["name"]  # A folder's path stays on its machine.
+    # The backbone may have been given as a folder, and a local path must not be stored in a model that can be shared.
+    description["backbone"]["name"] = description["architecture"]["name"]
     layout = {"sizes": network.trainable.sizes, "weights": network.trainable.weights}
     tensors = {
         key: tensor.detach().cpu().contiguous().clone() for key, tensor in _as_stored(network).state_dict().items()
@@ -35,7 +36,7 @@ def save_network(network: Network, folder: Path) -> None:
 
 
 def read_description(folder: Path) -> tuple[Description, Table]:
-    """With the subspaces' `sizes` and `weights`."""
+    """Return the description in a model folder, and a table with the `sizes` and `weights` of its subspaces."""
     content = read_json(folder / DESCRIPTION_FILE, "model")
     layout = content.pop("subspaces", {})
     try:
@@ -54,21 +55,24 @@ def load_network(folder: Path) -> Network:
         _as_stored(network).load_state_dict(read_weights(folder / _WEIGHTS_FILE))
         network.trainable.set_layout(layout["sizes"], layout["weights"])
     except (KeyError, RuntimeError) as error:
-        raise LookalikeError(f"The weights in {folder} do not fit its description. Restore it from a copy.") from error
+        raise LookalikeError(
+            f"The weights in {folder} do not match the {DESCRIPTION_FILE} beside them. Restore the folder from a copy."
+        ) from error
     return network
 
 
 def _as_stored(network: Network) -> nn.Module:
+    """Return a module that holds the network's parts under the names that the weights file uses."""
     return nn.ModuleDict({stored: getattr(network, name) for name, stored in _STORED_NAMES.items()})
 
 
 def holds_model(path: Path) -> bool:
-    """Whether it is a run, or a `model/` folder alone."""
+    """Return whether the path is a run's folder, or a `model/` folder that was copied out of a run."""
     return RunFolder(path).marker.exists() or (path.expanduser() / DESCRIPTION_FILE).exists()
 
 
 def model_folder(path: Path) -> Path:
-    """Of a run, or that folder itself."""
+    """Return the `model/` folder of the run at this path, or the path itself if it is already a model folder."""
     if (path.expanduser() / DESCRIPTION_FILE).exists():
         return path.expanduser()
     RunFolder(path).require_model()
@@ -76,4 +80,5 @@ def model_folder(path: Path) -> Path:
 
 
 def open_encoder(path: str | Path, device: str | None) -> TorchEncoder:
+    """Load the model of a run or a model folder onto a device, and return an encoder for it."""
     return TorchEncoder(load_network(model_folder(Path(path))).to(choose_runtime(device).device))

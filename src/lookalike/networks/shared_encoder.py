@@ -1,4 +1,4 @@
-"""Embedding under `torchrun`: rank 0 deals out the images, and every rank reads and embeds its share."""
+"""Embedding under `torchrun`: rank 0 distributes the images, and every rank reads and embeds its share."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,10 +19,12 @@ from lookalike.networks.saving import open_encoder
 
 _ITEMS_IN_A_SHARE = 256
 _Share = tuple[list[tuple[list[Picture], Encoded]], dict[str, str]]
-"""Batches, and what could not be read."""
+"""One rank's result: its batches of pictures with their embeddings, and the reason for each file that it skipped."""
 
 
 class SharedEncoder(TorchEncoder):
+    """An encoder that divides the work of `encode_items` among all ranks."""
+
     def __init__(self, network: Network, process_group: ProcessGroup) -> None:
         super().__init__(network)
         self._ranks = process_group
@@ -30,7 +32,10 @@ class SharedEncoder(TorchEncoder):
     def encode_items(
         self, items: Sequence[CaseInput], skipped: dict[str, str] | None, select: Selector | None = None
     ) -> Iterator[tuple[list[Picture], Encoded]]:
-        """Without `skipped` rank 0 works alone, so that an unreadable file is its own error."""
+        """Embed the items on all ranks, and yield the batches in their order. Only rank 0 calls this.
+
+        If `skipped` is None, an unreadable file must raise an error on rank 0, so rank 0 then does all the work alone.
+        """
         if skipped is None:
             yield from super().encode_items(items, None, select)
             return
@@ -42,11 +47,18 @@ class SharedEncoder(TorchEncoder):
                         yield list(compress(pictures, wanted)), encoded[np.flatnonzero(wanted)]
 
     def work(self) -> None:
-        """For every other rank, until rank 0 deals out nothing."""
+        """Embed this rank's share of each list that rank 0 sends, until a list is empty.
+
+        Every rank but 0 calls this.
+        """
         while items := self._ranks.broadcast(list[CaseInput]()):
             self._gathered(items)
 
     def _gathered(self, items: Sequence[CaseInput]) -> list[_Share]:
+        """Embed this rank's share of the items.
+
+        Return the results of all ranks on rank 0, and nothing on the others.
+        """
         skipped: dict[str, str] = {}
         batches = list(super().encode_items(items[self._ranks.shard(len(items))], skipped))
         return self._ranks.gather((batches, skipped))
@@ -54,7 +66,10 @@ class SharedEncoder(TorchEncoder):
 
 @contextmanager
 def encoder_of_rank_zero(run: Path, device: str | None) -> Iterator[TorchEncoder | None]:
-    """Any other rank works for that one, and gets None once it has ended."""
+    """Open the run's encoder and yield it on rank 0.
+
+    Every other rank embeds images for rank 0 until rank 0 leaves the block, and then yields None.
+    """
     refusal = None
     with init_process_group(device) as ranks:
         encoder = open_encoder(run, device)
@@ -64,7 +79,8 @@ def encoder_of_rank_zero(run: Path, device: str | None) -> Iterator[TorchEncoder
             try:
                 yield SharedEncoder(encoder.network, ranks)
             except LookalikeError as error:
-                refusal = error  # Raised once the others have left, who would bury it under their tracebacks.
+                # The error is raised after the other ranks have stopped, or their tracebacks would bury it.
+                refusal = error
             ranks.broadcast([])
         else:
             SharedEncoder(encoder.network, ranks).work()

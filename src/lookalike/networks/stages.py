@@ -12,10 +12,15 @@ from lookalike.inference.description import Architecture, BackboneSettings
 from lookalike.networks.backbones.family import TokenLayout
 from lookalike.networks.heads import FeatureMap, Head
 
-# --- The frozen first part of a network, whose output can be cached.
+# If the embedding uses a class token, the head's output is scaled down by this factor. The patches then start as a
+# small correction to the class token, and training begins near the pretrained similarity.
+PATCH_SCALE_BESIDE_CLASS_TOKEN = 0.25
+_IMAGE_GATE_WIDTH = 64
 
 
 class FrozenStages(nn.Module):
+    """The first part of a network. It normalises the pixels and is never trained, so its output can be cached."""
+
     def __init__(self, architecture: Architecture, layers: list[nn.Module]) -> None:
         super().__init__()
         self.architecture = architecture
@@ -30,30 +35,25 @@ class FrozenStages(nn.Module):
         return len(self.layers) == 0
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """From uint8 (B, H, W, 3), which is channels-last already."""
+        """Normalise uint8 pixels (B, H, W, 3) and run the frozen layers.
+
+        The pixels already have a channels-last layout.
+        """
         return self.layers(((pixels - self.mean) / self.std).permute(0, 3, 1, 2))
 
     def train(self, mode: bool = True) -> "FrozenStages":
         return super().train(False)
 
     def fingerprint(self) -> str:
-        """Equal for two sets of frozen stages that compute the same."""
+        """Return a hash that is equal for two sets of frozen stages that compute the same function."""
         return fingerprint(
             self.layers, self.architecture.model_dump_json(exclude={"name", "licence"}), len(self.layers)
         )
 
 
-def fingerprint(module: nn.Module, *facts: object) -> str:
-    digest = hashlib.sha256(repr(facts).encode())
-    for tensor in module.state_dict().values():
-        digest.update(tensor.detach().cpu().contiguous().numpy().tobytes())
-    return digest.hexdigest()
-
-
-# --- The tuned stages of a backbone, and the neck after them.
-
-
 class Branch(nn.Module):
+    """One copy of the backbone's trainable stages, followed by the optional neck."""
+
     def __init__(
         self, layers: list[nn.Module], channels: int, tokens: TokenLayout | None, settings: BackboneSettings
     ) -> None:
@@ -71,7 +71,7 @@ class Branch(nn.Module):
         return self
 
     def choose_patches(self, images: int, device: torch.device) -> Tensor | None:
-        """A random choice of patches to train on (B, kept), or None for all."""
+        """Return the indices (B, kept) of a random choice of patches to train on, or None if all patches are used."""
         if self._tokens is None or self._settings.token_share == 1:
             return None
         count = math.prod(self._tokens.grid)
@@ -79,7 +79,7 @@ class Branch(nn.Module):
         return order[:, : max(1, round(self._settings.token_share * count))]
 
     def forward(self, inputs: Tensor, patches: Tensor | None = None, start: int = 0) -> FeatureMap:
-        """`inputs` have passed the first `start` layers already."""
+        """Run the layers from number `start` on. If `patches` is given, a transformer sees only those patches."""
         if self._tokens is None:
             grid = self.layers[start:](inputs)
             return FeatureMap(self.neck(grid.flatten(2).transpose(1, 2)), (grid.shape[2], grid.shape[3]))
@@ -97,13 +97,11 @@ class Branch(nn.Module):
         return FeatureMap(positions, self._tokens.grid, kept, tokens[:, 0] if self._settings.class_token else None)
 
 
-# --- Stretching an embedding along the directions of its likely classes.
-
-
 class Emphasis(nn.Module):
-    """Cases of one likely class move together, and keep their order within it.
+    """Stretches an embedding along the directions of its likely classes.
 
-    The class probabilities act as gates. With those held fixed the map is linear, so explanations stay exact.
+    Cases with the same likely class move closer together, and keep their order within that class. The class
+    probabilities act as gates. With the gates held fixed the mapping is linear, so explanations stay exact.
     """
 
     def __init__(self, classes: int, dim: int) -> None:
@@ -116,66 +114,64 @@ class Emphasis(nn.Module):
         self.register_buffer("sharpness", torch.tensor(1.0))
 
     def forward(self, parts: Tensor, raw: Tensor) -> Tensor:
-        """`parts` (B, N, D) are any shares of the embeddings `raw` (B, D), which set the gates."""
+        """Stretch `parts` (B, N, D), which are any summands of the embeddings `raw` (B, D). `raw` sets the gates."""
         with torch.autocast(raw.device.type, enabled=False):
             gates = self.strength * (self.sharpness * normalize(raw) @ self.directions.T).softmax(dim=1)
             return parts + (gates[:, None] * (parts @ self.directions.T)) @ self.directions
 
 
-# --- The gate over a case's images. With it held fixed, a case is a sum over its images, as each is over its positions.
-
-_WIDTH = 64
-
-
 class ImageGate(nn.Module):
-    """Ilse et al.'s attention for multiple-instance learning (2018), eq. 8. It starts as the plain mean."""
+    """Weights the images of a case, by the attention for multiple-instance learning of Ilse et al. (2018), eq. 8.
+
+    Before training, all images get the same weight. With the weights held fixed, a case's embedding is a sum over its
+    images, just as an image's embedding is a sum over its positions.
+    """
 
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.hidden, self.score = nn.Linear(channels, _WIDTH), nn.Linear(_WIDTH, 1, bias=False)
+        self.hidden, self.score = nn.Linear(channels, _IMAGE_GATE_WIDTH), nn.Linear(_IMAGE_GATE_WIDTH, 1, bias=False)
         nn.init.zeros_(self.score.weight)
 
     def forward(self, features: Tensor) -> Tensor:
-        """From the pooled features (B, M, C) of each case's M images to weights (B, M) that sum to 1."""
+        """Return weights (B, M) that sum to 1 for each case, from the pooled features (B, M, C) of its M images."""
         return self.scores(features).softmax(dim=1)
 
     def scores(self, features: Tensor) -> Tensor:
-        """From pooled features (..., C) to each image's score (...), which does not depend on the other images."""
+        """Return each image's score (...) from its pooled features (..., C). It does not depend on the other images."""
         with torch.autocast(features.device.type, enabled=False):
             hidden = self.hidden(nn.functional.layer_norm(features.float(), features.shape[-1:])).tanh()
             return self.score(hidden)[..., 0]
 
 
-# --- The trainable stages of a network, with its head: from the frozen stages' output to unit subspaces.
-
-# Beside a class token, the patches start as a correction, so that training begins near the pretrained similarity.
-PATCH_SCALE_BESIDE_CLASS_TOKEN = 0.25
-
-
 @dataclass(frozen=True)
 class Output:
-    """All in float32."""
+    """A network's output for a batch of images or cases. All tensors are float32."""
 
     raw: Tensor
-    """(B, D), before any normalisation."""
+    """(B, D): the embeddings, with their subspaces side by side and not yet normalised."""
     subspaces: list[Tensor]
-    """K tensors (B, size), each row of unit length."""
+    """One tensor (B, size) for each subspace, with every row normalised to unit length."""
     feature: Tensor
+    """(B, C): the pooled features before the head's last layer."""
     attention: Tensor | None
+    """(B, 1 or K, h, w): the head's attention maps, or None if it has none."""
     middle_mean: Tensor | None = None
-    """(B, C): the plain mean of the features that an appearance subspace reads."""
+    """(B, C): the unweighted mean of the middle features, if the network has an appearance subspace."""
 
     @classmethod
     def of(cls, raw: Tensor, sizes: list[int], feature: Tensor, attention: Tensor | None) -> "Output":
+        """Make an output by splitting the raw embeddings into subspaces of these sizes and normalising each."""
         return cls(raw, [normalize(part) for part in raw.split(sizes, dim=1)], feature, attention)
 
     def joined(self, weights: list[float] | None = None) -> Tensor:
-        """Unit vectors (B, D) whose dot product is the weighted mean of the subspaces' similarities."""
+        """Return unit vectors (B, D) whose dot product is the weighted mean of the subspaces' similarities."""
         weights = weights or [1 / len(self.subspaces)] * len(self.subspaces)
         return torch.cat([math.sqrt(w) * part for w, part in zip(weights, self.subspaces, strict=True)], dim=1)
 
 
 class TrainableStages(nn.Module):
+    """The trained part of a network, which turns the frozen stages' output into normalised subspaces."""
+
     def __init__(
         self, branches: list[Branch], head: Head, class_token_channels: int = 0, emphasis: Emphasis | None = None
     ) -> None:
@@ -194,16 +190,22 @@ class TrainableStages(nn.Module):
         return self.head.sizes
 
     def backbone_parameters(self) -> list[nn.Parameter]:
-        """Those that were there before any training of ours."""
+        """Return the trainable parameters that belong to the backbone, which excludes the neck and the head."""
         return [p for branch in self.branches for p in branch.get_submodule("layers").parameters()]
 
     def tuned_stages(self) -> list[list[nn.Parameter]]:
-        """The same by stage, from the first. A final norm counts as part of the last."""
+        """Return the backbone's trainable parameters as one list for each stage, from the first stage to the last.
+
+        A final norm counts as part of the last stage.
+        """
         copies = [list(branch.get_submodule("layers").children()) for branch in self.branches]
-        *stages, final = ([p for layer in own for p in layer.parameters()] for own in zip(*copies, strict=True))
+        *stages, final = (
+            [p for layer in stage_copies for p in layer.parameters()] for stage_copies in zip(*copies, strict=True)
+        )
         return [*stages[:-1], [*(stages[-1] if stages else ()), *final]]
 
     def set_layout(self, sizes: list[int], weights: list[float] | None = None) -> None:
+        """Set the sizes of the subspaces and their shares of the similarity. By default the shares are equal."""
         self.head.sizes = list(sizes)
         self.weights = list(weights or [1 / len(sizes)] * len(sizes))
 
@@ -212,22 +214,25 @@ class TrainableStages(nn.Module):
         return first.choose_patches(images, next(self.parameters()).device)
 
     def features(self, inputs: Tensor, patches: Tensor | None = None) -> FeatureMap:
+        """Run every branch on the frozen stages' output, and return one feature map with all their channels."""
         return self._with_frozen(_side_by_side([branch(inputs, patches) for branch in self.branches]), inputs)
 
-    def tapped_features(self, inputs: Tensor, layers: int) -> tuple[FeatureMap, Tensor]:
-        """Also returns the first branch's output after that many layers."""
+    def features_with_middle(self, inputs: Tensor, layers: int) -> tuple[FeatureMap, Tensor]:
+        """Return the last feature map, and also the first branch's output after its first `layers` layers."""
         first: Branch = self.branches[0]  # type: ignore[assignment]
         middle, others = first.layers[:layers](inputs), list(self.branches)[1:]
         last = _side_by_side([first(middle, start=layers), *(branch(inputs) for branch in others)])
         return self._with_frozen(last, inputs), middle
 
     def _with_frozen(self, last: FeatureMap, inputs: Tensor) -> FeatureMap:
+        """Attach the frozen features to the last feature map, if the head reads them."""
         return replace(last, _frozen=inputs[:, -last.positions.shape[1] :]) if self.head._reads_frozen else last
 
     def forward(self, inputs: Tensor, patches: Tensor | None = None) -> Output:
         return self.pool(self.features(inputs, patches))
 
     def pool(self, features: FeatureMap) -> Output:
+        """Apply the head, add any class token, and apply any emphasis unless the network is training."""
         pooled = self.head(features)
         raw = pooled.raw.float()
         if self.class_projection is not None:
@@ -238,7 +243,10 @@ class TrainableStages(nn.Module):
         return Output.of(raw, self.sizes, pooled.feature.float(), attention)
 
     def image_weights(self, features: Tensor) -> Tensor:
-        """(B, M), from the pooled features (B, M, C) of each case's images. Without a gate all count alike."""
+        """Return each image's weight in its case (B, M), from the pooled features (B, M, C).
+
+        Without an image gate, all images of a case get the same weight.
+        """
         return (
             self.image_gate(features)
             if self.image_gate
@@ -246,14 +254,21 @@ class TrainableStages(nn.Module):
         )
 
     def of_cases(self, images: Output, per_case: int) -> Output:
-        """From that of each case's images in turn."""
+        """Pool the outputs of images into the outputs of cases.
+
+        Each run of `per_case` consecutive images is one case.
+        """
         raw, feature = (part.unflatten(0, (-1, per_case)) for part in (images.raw, images.feature))
         weights, sizes = self.image_weights(feature)[..., None], [part.shape[1] for part in images.subspaces]
         return Output.of((weights * raw).sum(dim=1), sizes, (weights * feature).sum(dim=1), None)
 
     @torch.no_grad()
     def split_remainder(self, kept: Tensor, optimiser: torch.optim.Optimizer) -> None:
-        """Divide the last subspace. Its rows `kept` move to its front and stay; the others start a new subspace."""
+        """Split the last subspace in two, in the weights and in the optimiser's state.
+
+        The dimensions with the indices `kept` move to the front of that subspace and keep their weights. The other
+        dimensions are initialised anew, and form a new subspace.
+        """
         start, fresh_count = sum(self.sizes[:-1]), self.sizes[-1] - len(kept)
         fresh = slice(start + len(kept), None)
         extra = [] if self.class_projection is None else [self.class_projection]
@@ -271,6 +286,15 @@ class TrainableStages(nn.Module):
 
 
 def _side_by_side(maps: list[FeatureMap]) -> FeatureMap:
+    """Concatenate the channels of several feature maps that have the same grid."""
     if len(maps) == 1:
         return maps[0]
-    return FeatureMap(torch.cat([one.positions for one in maps], dim=2), maps[0].shape, maps[0].kept)
+    return FeatureMap(torch.cat([feature_map.positions for feature_map in maps], dim=2), maps[0].shape, maps[0].kept)
+
+
+def fingerprint(module: nn.Module, *settings: object) -> str:
+    """Return a SHA-256 hash of the module's weights and of the `repr` of the settings."""
+    digest = hashlib.sha256(repr(settings).encode())
+    for tensor in module.state_dict().values():
+        digest.update(tensor.detach().cpu().contiguous().numpy().tobytes())
+    return digest.hexdigest()

@@ -1,4 +1,4 @@
-"""ResNet, ConvNeXt and Swin in transformers' format, whose maps shrink from stage to stage."""
+"""ResNet, ConvNeXt and Swin in the transformers library's format. Their feature maps shrink from stage to stage."""
 
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from lookalike.inference.description import Architecture
 from lookalike.networks.backbones.family import FAMILIES, BackboneFamily, ChannelsFirst, Stages
 from lookalike.networks.backbones.transformers import Published, settings_in
 
+# Each table maps patterns in timm's tensor names to the names in the published files. See `Published`.
 _RESNET_RENAMED = {
     "^conv1": "embedder.embedder.convolution",
     "^bn1": "embedder.embedder.normalization",
@@ -36,7 +37,7 @@ _SWIN_RENAMED = {
     r"^norm\.": "layernorm.",
     "patch_embed.proj": "embeddings.patch_embeddings.projection",
     "patch_embed.norm": "embeddings.norm",
-    # timm merges patches at the start of a stage, and transformers at the end of the one before.
+    # timm merges patches at the start of a stage, whereas transformers does so at the end of the previous stage.
     **{f"^layers.{stage + 1}.downsample": f"layers.{stage}.downsample" for stage in range(3)},
     "^layers": "encoder.layers",
     "norm1": "layernorm_before",
@@ -113,7 +114,7 @@ class Swin(BackboneFamily):
     ) -> Stages:
         model = SwinTransformer(img_size=size, num_classes=0, drop_path_rate=0, **architecture.arguments)
         if weights:
-            # Where a map is smaller than the window, this shrinks the table of relative positions.
+            # Where a feature map is smaller than the attention window, this shrinks the table of relative positions.
             state = swin_transformer.checkpoint_filter_fn(Published(weights, _SWIN_RENAMED).state_for(model), model)
             model.load_state_dict(state)
         pooling = nn.Sequential(model.norm, ChannelsFirst(), nn.AdaptiveAvgPool2d(1))

@@ -24,18 +24,36 @@ from lookalike.settings import parse_settings, updated
 from lookalike.storage.atomic import replacing_folder
 from lookalike.storage.versions import read_json, write_json
 
-# --- A backbone as a folder that can be carried to a machine with no network.
-
 DESCRIPTION_FILE = "backbone.json"
+DEFAULT_BACKBONE = "facebook/dinov2-small"
+_ORIGINAL_DINOV2 = "facebook/dinov2-"
+_CONFIG_FILE, _PREPROCESSOR_FILE = "config.json", "preprocessor_config.json"
 
 
 @dataclass(frozen=True)
 class Source:
+    """A backbone's architecture, and the file with its weights. The file is None if there are no weights to load."""
+
     architecture: Architecture
     weights: Path | None
 
 
+def locate(name: str, pretrained: bool, by_blocks: bool = True) -> Source:
+    """Find the backbone that `name` stands for: a folder, a timm model, a model on the hub, or a user's class.
+
+    A local folder takes precedence over a published model of the same name.
+    """
+    folder = Path(name).expanduser()
+    if (folder / DESCRIPTION_FILE).is_file():
+        return read_backbone(folder, pretrained)
+    source = _locate_published(name, folder, pretrained, by_blocks)
+    if source.weights and (licence := _licence_beside(source.weights)):
+        return Source(updated(source.architecture, licence=licence), source.weights)
+    return source
+
+
 def write_backbone(source: Source, folder: Path) -> None:
+    """Write a backbone's description and weights to a folder that can be copied to an offline machine."""
     assert source.weights
     name = f"weights{source.weights.suffix}"
     with replacing_folder(folder) as temporary:
@@ -44,40 +62,26 @@ def write_backbone(source: Source, folder: Path) -> None:
 
 
 def read_backbone(folder: Path, pretrained: bool) -> Source:
+    """Read a folder that `write_backbone` wrote."""
     architecture = parse_settings(Architecture, read_json(folder / DESCRIPTION_FILE, "backbone"))
     weights = min(folder.glob("weights.*"), default=None)
     if pretrained and weights is None:
-        raise LookalikeError(f"{folder} has lost its weights. Copy the whole folder that `lookalike fetch` wrote.")
+        raise LookalikeError(
+            f"The weights file is missing from {folder}. Copy the whole folder that `lookalike fetch` wrote."
+        )
     return Source(architecture, weights if pretrained else None)
 
 
-# --- From a backbone's name or folder to its architecture and weights file.
-
-DEFAULT_BACKBONE = "facebook/dinov2-small"
-_ORIGINAL_DINOV2 = "facebook/dinov2-"
-_CONFIG_FILE, _PREPROCESSOR_FILE = "config.json", "preprocessor_config.json"
-
-
-def locate(name: str, pretrained: bool, by_blocks: bool = True) -> Source:
-    """Find a folder, a timm model, a model on the Hugging Face hub, or a user's class. Local files come first."""
-    folder = Path(name).expanduser()
-    if (folder / DESCRIPTION_FILE).is_file():
-        return read_backbone(folder, pretrained)
-    source = _published(name, folder, pretrained, by_blocks)
-    if source.weights and (licence := _licence_beside(source.weights)):
-        return Source(updated(source.architecture, licence=licence), source.weights)
-    return source
-
-
 def _licence_beside(weights: Path) -> str | None:
-    """From the header of a model card, if there is one."""
+    """Return the licence that the model card beside a weights file names, or None if there is no card or licence."""
     with suppress(OSError, ValueError, yaml.YAMLError):
         header = metadata_load(weights.with_name(CARD_FILE)) or {}
         return str(header.get("license_name") or header.get("license") or "") or None
     return None
 
 
-def _published(name: str, folder: Path, pretrained: bool, by_blocks: bool) -> Source:
+def _locate_published(name: str, folder: Path, pretrained: bool, by_blocks: bool) -> Source:
+    """Find any backbone other than a folder that `lookalike fetch` wrote."""
     if (folder / _CONFIG_FILE).is_file():
         return _from_folder(folder, pretrained, by_blocks)
     if name.startswith(("hf-hub:", "hf_hub:")):
@@ -86,7 +90,7 @@ def _published(name: str, folder: Path, pretrained: bool, by_blocks: bool) -> So
         return Source(own_module.architecture_of(name), None)
     if name == "googlenet":
         return Source(inception.GOOGLENET, inception.download_googlenet() if pretrained else None)
-    if name == inception.NAME:
+    if name == inception.INCEPTION_BN.name:
         return Source(inception.INCEPTION_BN, inception.inception_bn_weights() if pretrained else None)
     if "/" not in name.removeprefix("timm/") and timm.is_model(name.removeprefix("timm/")):
         return _from_timm(name.removeprefix("timm/"), pretrained, by_blocks)
@@ -95,7 +99,9 @@ def _published(name: str, folder: Path, pretrained: bool, by_blocks: bool) -> So
     if folder.is_dir() or name.startswith(("/", ".", "~")):
         raise LookalikeError(f"{folder} is not a folder with a config.json and a model.safetensors. Check --backbone.")
     if name.count("/") != 1:
-        close = difflib.get_close_matches(name, [*list_models(), "googlenet", inception.NAME, "dinov2-small"])
+        close = difflib.get_close_matches(
+            name, [*list_models(), "googlenet", inception.INCEPTION_BN.name, "dinov2-small"]
+        )
         raise LookalikeError(
             f"Unknown backbone {name!r}. {'Did you mean ' + ' or '.join(close) + '? ' if close else ''}"
             f"Give a timm name such as resnet18, a hub name such as {DEFAULT_BACKBONE}, or a folder of weights."
@@ -104,7 +110,8 @@ def _published(name: str, folder: Path, pretrained: bool, by_blocks: bool) -> So
 
 
 def _from_hub(repository: str, pretrained: bool, by_blocks: bool) -> Source:
-    # A download moves the cache on to the newest revision, which the files found before it may not belong to.
+    # A download moves the hub's cache to the newest revision, and files that were found before it may belong to an
+    # older revision. In that case, all files are looked up a second time.
     for _ in range(2):
         config_file = needed_file(repository, (_CONFIG_FILE,))
         preprocessor = _preprocessor_of(repository, pretrained) if _family_of(_read_json(config_file)) else None
@@ -118,11 +125,11 @@ def _from_hub(repository: str, pretrained: bool, by_blocks: bool) -> Source:
 
 
 def _preprocessor_of(repository: str, pretrained: bool) -> Path | None:
-    """The file with the colour statistics, if the repository has one."""
+    """Return the repository's `preprocessor_config.json`, which holds the colour statistics, or None if it has none."""
     try:
         return hub_file(repository, (_PREPROCESSOR_FILE,))
     except LookalikeError:
-        # Random weights expect no statistics, and the original ones expect ImageNet's.
+        # The file is not needed for random weights, nor for the original DINOv2, which uses ImageNet's statistics.
         if not pretrained or repository.startswith(_ORIGINAL_DINOV2):
             return None
         raise
@@ -132,10 +139,11 @@ def _warn_of_assumed_colours(architecture: Architecture, preprocessor: Path | No
     if architecture.family == "timm" or architecture.name.startswith(_ORIGINAL_DINOV2):
         return
     if not preprocessor or not stated_colours(_read_json(preprocessor)):
-        whose = "its family's" if FAMILIES[architecture.family].colours else "ImageNet's"
+        origin = "its model family" if FAMILIES[architecture.family].colours else "ImageNet"
         warn(
-            f"The backbone {architecture.name} has no {_PREPROCESSOR_FILE} with colour statistics, so {whose} are "
-            "used. If it was trained with others, give a folder that holds that file beside its weights."
+            f"The backbone {architecture.name} has no {_PREPROCESSOR_FILE} with colour statistics, so images are "
+            f"normalised with the usual mean and standard deviation of {origin}. If it was trained with other "
+            "statistics, give --backbone a folder that holds that file beside the weights."
         )
 
 
@@ -152,11 +160,13 @@ def _from_folder(folder: Path, pretrained: bool, by_blocks: bool) -> Source:
 
 def _from_timm(name: str, pretrained: bool, by_blocks: bool) -> Source:
     try:
-        found = get_pretrained_cfg(name)
+        pretrained_config = get_pretrained_cfg(name)
     except RuntimeError as error:
         tags = ", ".join(timm.list_pretrained(name.partition(".")[0] + ".*"))
-        raise LookalikeError(f"Unknown backbone {name!r}. Its weights exist as: {tags}.") from error
-    settings = found.to_dict() if found else {}
+        raise LookalikeError(
+            f"Unknown backbone {name!r}. timm has weights for this model under these names: {tags}."
+        ) from error
+    settings = pretrained_config.to_dict() if pretrained_config else {}
     if pretrained and not settings.get("hf_hub_id"):
         raise LookalikeError(f"timm has no weights for {name!r}. Choose another backbone, or pass --no-pretrained.")
     weights = needed_file(settings["hf_hub_id"], WEIGHT_FILES) if pretrained else None
@@ -172,30 +182,33 @@ def _read_json(file: Path) -> dict[str, Any]:
 
 
 def _family_of(config: dict[str, Any]) -> str | None:
+    """Return the name of the backbone family that reads this `config.json`, or None if there is none."""
     return next((name for name in FAMILIES if config.get("model_type") in FAMILIES[name].model_types), None)
 
 
 def _described_by(config_file: Path, preprocessor: Path | None, name: str, by_blocks: bool) -> Architecture:
+    """Return the architecture that a `config.json` in transformers' or timm's format describes."""
     config = _read_json(config_file)
     try:
         if family := _family_of(config):
             return described(name, family, config, _read_json(preprocessor) if preprocessor else {})
         if timm.is_model(config.get("architecture", "")):
             settings, model_args = config.get("pretrained_cfg", config), config.get("model_args", {})
-            # Without this, weights that have layer scales, as UNI's do, would not fit the plain architecture.
+            # Weights that have layer scales, as UNI's do, fit the architecture only if it gets `init_values`.
             model_args = {key: config[key] for key in ["init_values"] if key in config and by_blocks} | model_args
             return timm_models.architecture_of(name, config["architecture"], settings, model_args, by_blocks)
     except (ValueError, KeyError, AttributeError, TypeError) as error:
         raise LookalikeError(f"Cannot read the backbone's description {config_file}: {error!r}.") from error
-    known = ", ".join(kind for one in FAMILIES for kind in FAMILIES[one].model_types)
+    known = ", ".join(kind for family_name in FAMILIES for kind in FAMILIES[family_name].model_types)
     raise LookalikeError(
-        f"The backbone {name!r} is of the type {config.get('model_type')!r}, and a repository's own code is never run. "
-        f"Choose a timm model or one of these types, or add a family of your own: {known}."
+        f"The backbone {name!r} has the model type {config.get('model_type')!r}, which lookalike cannot build, and "
+        "code from a model's repository is never run. Choose a timm model, register a backbone family for this type, "
+        f"or choose a model of one of these types: {known}."
     )
 
 
 def described(name: str, family: str, config: dict[str, Any], preprocessor: dict[str, Any]) -> Architecture:
-    """From the files of transformers' format."""
+    """Return the architecture of a model in transformers' format, from the contents of its two configuration files."""
     adapter = FAMILIES[family]()
     arguments, patch = adapter.describe(config)
     usual = {"image_mean": adapter.colours[0], "image_std": adapter.colours[1]} if adapter.colours else {}

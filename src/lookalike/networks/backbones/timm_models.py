@@ -1,4 +1,4 @@
-"""Any model of timm as a list of stages."""
+"""Dividing any model of the timm library into a list of stages."""
 
 import copy
 import re
@@ -15,131 +15,14 @@ from lookalike.inference.description import Architecture
 from lookalike.networks.backbones.family import FAMILIES, AsMap, BackboneFamily, ChannelsFirst, Stages, TokenLayout
 from lookalike.networks.devices import cpu_has
 
-# --- Any of timm's transformers that is a row of blocks as stages, also if it hands them positions, as EVA and BEiT do.
-
-
-def block_stages(model: Any, size: tuple[int, int], own_pooling: bool) -> Stages:
-    handed = _handed_to_blocks(model.eval(), size)
-    blocks = [WithPositions(block, own) if own else block for block, own in zip(model.blocks, handed, strict=True)]
-    norm, channels = model.norm, [model.embed_dim] * len(blocks)
-    # Without them, the model's own code is the stem.
-    model.blocks, model.norm = type(model.blocks)(), nn.Identity()
-    stem = _Method(model, "forward_features")
-    if own_pooling:
-        return Stages(
-            stem, blocks, channels, nn.Sequential(norm, _Method(copy.deepcopy(model), "forward_head"), AsMap())
-        )
-    grid = tuple(model.patch_embed.grid_size)
-    layout = TokenLayout(model.num_prefix_tokens, model.cls_token is not None, grid, can_drop=not any(handed))
-    # Some normalise only after they have pooled.
-    return Stages(
-        stem, blocks, channels, copy.deepcopy(model.fc_norm) if isinstance(norm, nn.Identity) else norm, layout
-    )
-
-
-@torch.no_grad()
-def _handed_to_blocks(model: Any, size: tuple[int, int]) -> list[dict[str, Tensor]]:
-    """The tensors that each block gets beside the tokens. At one image size they are the same for all images."""
-    handed: list[dict[str, Tensor]] = []
-
-    def record(block: nn.Module, inputs: Any, named: dict[str, Any]) -> None:
-        handed.append({name: value for name, value in named.items() if isinstance(value, Tensor)})
-
-    hooks = [block.register_forward_pre_hook(record, with_kwargs=True) for block in model.blocks]
-    model.forward_features(torch.zeros(1, 3, *size))
-    for hook in hooks:
-        hook.remove()
-    return handed
-
-
-class WithPositions(nn.Module):
-    def __init__(self, block: nn.Module, positions: dict[str, Tensor]) -> None:
-        super().__init__()
-        self.block, self._names = block, list(positions)
-        for name, tensor in positions.items():
-            # Saved with the weights, from which some are made.
-            self.register_buffer(name, tensor.clone())
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        return self.block(tokens, **{name: getattr(self, name) for name in self._names})
-
-
-class _Method(nn.Module):
-    def __init__(self, model: nn.Module, name: str) -> None:
-        super().__init__()
-        self.model, self._name = model, name
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        return getattr(self.model, self._name)(inputs)
-
-
-# --- timm's plain vision transformer as stages, one per block.
-
-
-def transformer_stages(model: VisionTransformer, own_pooling: bool) -> Stages:
-    blocks: list[Any] = list(model.blocks)
-    # In bfloat16 on a CPU the fused kernel is slower at these few tokens, by a third in training.
-    if not torch.cuda.is_available() and cpu_has("avx512_bf16"):
-        for block in blocks:
-            set_fused_attention(block, False)
-    del model.blocks
-    channels = [model.embed_dim] * len(blocks)
-    stem = _Tokens(model)
-    if own_pooling:
-        pooling = _OwnPooling(model)
-        return Stages(stem, blocks, channels, nn.Sequential(model.norm, pooling, model.fc_norm, AsMap()))
-    layout = TokenLayout(model.num_prefix_tokens, model.has_class_token, tuple(model.patch_embed.grid_size))
-    return Stages(stem, blocks, channels, model.norm, layout)
-
-
-def set_fused_attention(block: Any, is_fused: bool) -> None:
-    """A parallel block has several attention layers, or is one itself."""
-    for module in block.modules():
-        if hasattr(module, "fused_attn"):
-            module.fused_attn = is_fused
-
-
-class _Tokens(nn.Module):
-    """Pixels (B, 3, H, W) to tokens (B, prefix + patches, C)."""
-
-    def __init__(self, model: VisionTransformer) -> None:
-        super().__init__()
-        self.patches, self.norm = model.patch_embed, model.norm_pre
-        self.positions, self.class_token, self.registers = model.pos_embed, model.cls_token, model.reg_token
-        self._positions_cover_prefix = not model.no_embed_class
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        patches = self.patches(pixels)
-        prefix = [
-            part.expand(pixels.shape[0], -1, -1) for part in (self.class_token, self.registers) if part is not None
-        ]
-        positions = 0 if self.positions is None else self.positions
-        if self._positions_cover_prefix:
-            return self.norm(torch.cat([*prefix, patches], dim=1) + positions)
-        return self.norm(torch.cat([*prefix, patches + positions], dim=1))
-
-
-class _OwnPooling(nn.Module):
-    def __init__(self, model: VisionTransformer) -> None:
-        super().__init__()
-        self.attention = model.attn_pool
-        self._kind, self._prefix = model.global_pool, model.num_prefix_tokens
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        if self.attention is not None:
-            return self.attention(tokens[:, self._prefix :])
-        return tokens[:, 0] if self._kind == "token" else tokens[:, self._prefix :].mean(dim=1)
-
-
-# --- Any timm model as stages.
-
 _STEM_REDUCTION = 2
+"""Layers whose feature map is smaller than the image by at most this factor count as the stem, not as a stage."""
 
 
 def architecture_of(
     name: str, model: str, settings: dict[str, Any], model_args: dict[str, Any], by_blocks: bool
 ) -> Architecture:
-    """`settings` are timm's `pretrained_cfg`."""
+    """Describe the timm model `model` under the backbone name `name`. `settings` is timm's `pretrained_cfg`."""
     with torch.device("meta"):
         empty = timm.create_model(model, **model_args)
     patch_size = getattr(patches := getattr(empty, "patch_embed", None), "patch_size", None)
@@ -147,8 +30,8 @@ def architecture_of(
     arguments = {"model": model, "model_args": model_args}
     if settings.get("fixed_input_size"):
         arguments["native_size"] = list(settings["input_size"][1:])
-    is_row = isinstance(empty, VisionTransformer | Eva | Beit) and hasattr(patches, "grid_size")
-    if by_blocks and is_row:
+    is_block_sequence = isinstance(empty, VisionTransformer | Eva | Beit) and hasattr(patches, "grid_size")
+    if by_blocks and is_block_sequence:
         arguments["blocks"] = {"dynamic_img_size": False} if getattr(empty, "dynamic_img_size", False) else {}
     colours = {key: settings[key] for key in ("mean", "std") if len(settings.get(key, ())) == 3}
     return Architecture(
@@ -171,7 +54,7 @@ class Timm(BackboneFamily):
         self, architecture: Architecture, size: tuple[int, int], weights: Path | None, own_pooling: bool
     ) -> Stages:
         arguments = architecture.arguments
-        # timm would fetch a name such as "hf-hub:…", and the name may come from a stored model.
+        # The name may come from a stored model, and timm would download a name such as "hf-hub:…", so that is refused.
         if ":" in (name := arguments["model"]) or not timm.is_model(name):
             raise LookalikeError(f"This version of timm has no model {name!r}. Upgrade timm.")
 
@@ -195,10 +78,142 @@ class Timm(BackboneFamily):
 
 
 def _is_plain(model: Any) -> bool:
+    """Return whether the model is timm's basic vision transformer, with a fixed grid of patches."""
     return type(model) is VisionTransformer and hasattr(model.patch_embed, "grid_size") and not model.dynamic_img_size
 
 
+def block_stages(model: Any, size: tuple[int, int], own_pooling: bool) -> Stages:
+    """Divide any timm transformer that is a sequence of blocks into one stage for each block.
+
+    This also works if the model passes position encodings to each block, as EVA and BEiT do.
+    """
+    extra_inputs = _extra_block_inputs(model.eval(), size)
+    blocks = [
+        WithPositions(block, extras) if extras else block
+        for block, extras in zip(model.blocks, extra_inputs, strict=True)
+    ]
+    norm, channels = model.norm, [model.embed_dim] * len(blocks)
+    # With its blocks and final norm removed, the model's `forward_features` computes only the stem.
+    model.blocks, model.norm = type(model.blocks)(), nn.Identity()
+    stem = _Method(model, "forward_features")
+    if own_pooling:
+        return Stages(
+            stem, blocks, channels, nn.Sequential(norm, _Method(copy.deepcopy(model), "forward_head"), AsMap())
+        )
+    grid = tuple(model.patch_embed.grid_size)
+    layout = TokenLayout(model.num_prefix_tokens, model.cls_token is not None, grid, can_drop=not any(extra_inputs))
+    # Some models normalise only after pooling. Their `fc_norm` then serves as the final norm.
+    return Stages(
+        stem, blocks, channels, copy.deepcopy(model.fc_norm) if isinstance(norm, nn.Identity) else norm, layout
+    )
+
+
+@torch.no_grad()
+def _extra_block_inputs(model: Any, size: tuple[int, int]) -> list[dict[str, Tensor]]:
+    """Return the tensors that the model passes to each block besides the tokens, such as position encodings.
+
+    At a fixed image size, they are the same for all images.
+    """
+    extra_inputs: list[dict[str, Tensor]] = []
+
+    def record(block: nn.Module, inputs: Any, named: dict[str, Any]) -> None:
+        extra_inputs.append({name: value for name, value in named.items() if isinstance(value, Tensor)})
+
+    hooks = [block.register_forward_pre_hook(record, with_kwargs=True) for block in model.blocks]
+    model.forward_features(torch.zeros(1, 3, *size))
+    for hook in hooks:
+        hook.remove()
+    return extra_inputs
+
+
+class WithPositions(nn.Module):
+    """A transformer block together with the position encodings that it needs besides the tokens."""
+
+    def __init__(self, block: nn.Module, positions: dict[str, Tensor]) -> None:
+        super().__init__()
+        self.block, self._names = block, list(positions)
+        for name, tensor in positions.items():
+            # The encodings are saved with the weights, because some of them are computed from pretrained weights.
+            self.register_buffer(name, tensor.clone())
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.block(tokens, **{name: getattr(self, name) for name in self._names})
+
+
+class _Method(nn.Module):
+    """A module that calls one named method of a model."""
+
+    def __init__(self, model: nn.Module, name: str) -> None:
+        super().__init__()
+        self.model, self._name = model, name
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return getattr(self.model, self._name)(inputs)
+
+
+def transformer_stages(model: VisionTransformer, own_pooling: bool) -> Stages:
+    """Divide timm's plain vision transformer into one stage for each block."""
+    blocks: list[Any] = list(model.blocks)
+    # In bfloat16 on a CPU, fused attention is slower for so few tokens, by a third in training.
+    if not torch.cuda.is_available() and cpu_has("avx512_bf16"):
+        for block in blocks:
+            set_fused_attention(block, False)
+    del model.blocks
+    channels = [model.embed_dim] * len(blocks)
+    stem = _Tokens(model)
+    if own_pooling:
+        pooling = _OwnPooling(model)
+        return Stages(stem, blocks, channels, nn.Sequential(model.norm, pooling, model.fc_norm, AsMap()))
+    layout = TokenLayout(model.num_prefix_tokens, model.has_class_token, tuple(model.patch_embed.grid_size))
+    return Stages(stem, blocks, channels, model.norm, layout)
+
+
+def set_fused_attention(block: Any, is_fused: bool) -> None:
+    """Turn PyTorch's fused attention on or off throughout a block.
+
+    All submodules are visited, because a parallel block has several attention layers, or is itself the attention layer.
+    """
+    for module in block.modules():
+        if hasattr(module, "fused_attn"):
+            module.fused_attn = is_fused
+
+
+class _Tokens(nn.Module):
+    """The stem of a vision transformer, which turns pixels (B, 3, H, W) into tokens (B, prefix + patches, C)."""
+
+    def __init__(self, model: VisionTransformer) -> None:
+        super().__init__()
+        self.patches, self.norm = model.patch_embed, model.norm_pre
+        self.positions, self.class_token, self.registers = model.pos_embed, model.cls_token, model.reg_token
+        self._positions_cover_prefix = not model.no_embed_class
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        patches = self.patches(pixels)
+        prefix = [
+            part.expand(pixels.shape[0], -1, -1) for part in (self.class_token, self.registers) if part is not None
+        ]
+        positions = 0 if self.positions is None else self.positions
+        if self._positions_cover_prefix:
+            return self.norm(torch.cat([*prefix, patches], dim=1) + positions)
+        return self.norm(torch.cat([*prefix, patches + positions], dim=1))
+
+
+class _OwnPooling(nn.Module):
+    """Pools a transformer's tokens as the published model does: by attention, by the class token or by the mean."""
+
+    def __init__(self, model: VisionTransformer) -> None:
+        super().__init__()
+        self.attention = model.attn_pool
+        self._kind, self._prefix = model.global_pool, model.num_prefix_tokens
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        if self.attention is not None:
+            return self.attention(tokens[:, self._prefix :])
+        return tokens[:, 0] if self._kind == "token" else tokens[:, self._prefix :].mean(dim=1)
+
+
 def _feature_stages(features: Any) -> Stages:
+    """Divide a timm model that was created with `features_only` into one stage for each of its feature maps."""
     info = features.feature_info
     finish = ChannelsFirst() if str(getattr(features, "output_fmt", "")).endswith("NHWC") else nn.Identity()
     parts = _parts_between_features(features)
@@ -211,7 +226,7 @@ def _feature_stages(features: Any) -> Stages:
 
 
 def _parts_between_features(features: Any) -> list[nn.Module] | None:
-    """The layers from each feature map to the next, if the model is a plain chain."""
+    """Return the layers that lead from each feature map to the next, or None if the model is not a simple chain."""
     if isinstance(features, FeatureListNet) and not features.concat:
         chain = [(layer, name in features.return_layers) for name, layer in features.items()]
     elif hasattr(features, "_stage_out_idx") and features.feature_hooks is None:
@@ -230,7 +245,10 @@ def _parts_between_features(features: Any) -> list[nn.Module] | None:
 
 
 class _AllFeatures(nn.Module):
-    """A model that cannot be taken apart runs whole; each "stage" then only picks one of its feature maps."""
+    """Runs a whole model that cannot be divided, and returns all its feature maps with the index of the chosen map.
+
+    Each stage of such a backbone is a `_Pick`, which only changes that index.
+    """
 
     def __init__(self, features: nn.Module) -> None:
         super().__init__()
@@ -241,6 +259,8 @@ class _AllFeatures(nn.Module):
 
 
 class _Pick(nn.Module):
+    """A stage that computes nothing, and marks one of the feature maps from `_AllFeatures` as the chosen map."""
+
     def __init__(self, index: int) -> None:
         super().__init__()
         self._index = index
@@ -250,5 +270,7 @@ class _Pick(nn.Module):
 
 
 class _Picked(nn.Module):
+    """Returns the feature map that the last `_Pick` chose."""
+
     def forward(self, choice: tuple[list[Tensor], int]) -> Tensor:
         return choice[0][choice[1]]

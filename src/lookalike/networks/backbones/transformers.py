@@ -1,4 +1,8 @@
-"""Vision transformers in the file format of the transformers library: DINOv2, DINOv3, ViT, CLIP and SigLIP."""
+"""Vision transformers in the file format of the transformers library: DINOv2, DINOv3, ViT, CLIP and SigLIP.
+
+The weights are loaded into timm's modules. The tensor names in the published files never change, whereas the names in
+the transformers library's modules do, and that library is slow to import.
+"""
 
 import re
 from collections.abc import Mapping
@@ -17,66 +21,9 @@ from lookalike.inference.description import Architecture
 from lookalike.networks.backbones.family import FAMILIES, BackboneFamily, Stages, read_weights
 from lookalike.networks.backbones.timm_models import block_stages, transformer_stages
 
-# --- Files in transformers' format, read into timm's modules.
-#
-# The names in the published files never change, while those of transformers' modules do; and it is slow to import.
-
-# What a model with a classifier or a text tower puts before the backbone's names.
+# A model that also has a classifier or a text tower puts one of these prefixes before the backbone's tensor names.
 _PREFIX = re.compile(r"^(dinov2|dinov2_with_registers|vit|vision_model|model|resnet|convnext|swin)\.")
-
-
-class Published:
-    def __init__(self, weights: Path, renamed: Mapping[str, str]) -> None:
-        """`renamed` are patterns in timm's names, with what replaces them in turn. `{a,b}` joins several tensors."""
-        self.tensors = {_PREFIX.sub("", name): tensor for name, tensor in read_weights(weights).items()}
-        self._renamed = renamed
-
-    def state_for(self, model: nn.Module, **given: Tensor) -> dict[str, Tensor]:
-        """A tensor for each of the model's. A missing one raises `KeyError`."""
-        return {name: given[name] if name in given else self[name] for name in model.state_dict()}
-
-    def __getitem__(self, name: str) -> Tensor:
-        for ours, theirs in self._renamed.items():
-            name = re.sub(ours, theirs, name)
-        if several := re.fullmatch(r"(.*)\{(.*)\}(.*)", name):
-            return torch.cat([self.tensors[several[1] + one + several[3]] for one in several[2].split(",")])
-        return self.tensors[name]
-
-
-def resized_positions(positions: Tensor, grid: tuple[int, int], prefix: int, antialias: bool = False) -> Tensor:
-    """(1, prefix + patches, C), from those of a square."""
-    positions = positions.float().reshape(1, -1, positions.shape[-1])
-    side = round((positions.shape[1] - prefix) ** 0.5)
-    # In float64, so that every processor rounds to the same weights and a run can resume on another.
-    patches = positions[:, prefix:].double().unflatten(1, (side, side)).permute(0, 3, 1, 2)
-    resized = nn.functional.interpolate(patches, grid, mode="bicubic", align_corners=False, antialias=antialias)
-    return torch.cat([positions[:, :prefix], resized.float().flatten(2).transpose(1, 2)], dim=1)
-
-
-def stated_colours(preprocessor: dict[str, Any]) -> dict[str, Any]:
-    """The mean and deviation that it states, which may be one number for all channels."""
-    if preprocessor.get("do_normalize") is False:
-        return {"mean": (0, 0, 0), "std": (1, 1, 1)}
-    stated = {key: preprocessor.get(f"image_{key}") for key in ("mean", "std")}
-    return {key: np.broadcast_to(value, 3).tolist() for key, value in stated.items() if value is not None}
-
-
-def settings_in(config: dict[str, Any], defaults: dict[str, Any], **fixed: Any) -> dict[str, Any]:
-    """The values of the keys of `defaults`, which a file may leave out. `fixed` are the only ones that can be built."""
-    for key, value in fixed.items():
-        if config.get(key, value) != value:
-            raise ValueError(f"{key} is {config[key]!r}, and only {value!r} is supported")
-    return {key: config.get(key, value) for key, value in defaults.items()}
-
-
-def ratio_for(hidden: int, width: int) -> float:
-    """timm rounds the product down."""
-    return (hidden + 0.5) / width
-
-
-# --- DINOv2 in transformers' format, with registers or without.
-
-_RENAMED = {
+_DINOV2_RENAMED = {
     r"^norm\.": "layernorm.",
     "attn.qkv": "attention.attention.{query,key,value}",
     "attn.proj": "attention.output.dense",
@@ -87,7 +34,90 @@ _RENAMED = {
     "reg_token": "embeddings.register_tokens",
     "pos_embed": "embeddings.position_embeddings",
 }
-_RENAMED_WITH_SWIGLU = {"mlp.fc1": "mlp.weights_in", "mlp.fc2": "mlp.weights_out"}
+_DINOV2_SWIGLU_RENAMED = {"mlp.fc1": "mlp.weights_in", "mlp.fc2": "mlp.weights_out"}
+_DINOV3_DEFAULTS = {
+    "hidden_size": 384,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 6,
+    "layer_norm_eps": 1e-5,
+    "rope_theta": 100.0,
+    "query_bias": True,
+    "use_gated_mlp": False,
+    "num_register_tokens": 0,
+}
+_DINOV3_RENAMED = {
+    "^blocks": "layer",
+    r"attn\.proj": "attention.o_proj",
+    r"attn\.": "attention.",
+    r"gamma_(\d)": r"layer_scale\1.lambda1",
+    "fc1_g": "gate_proj",
+    "fc1(_x)?": "up_proj",
+    "fc2": "down_proj",
+    "patch_embed.proj": "embeddings.patch_embeddings",
+    "cls_token": "embeddings.cls_token",
+    "reg_token": "embeddings.register_tokens",
+}
+_VIT_DEFAULTS = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
+_ACTIVATIONS = {"gelu": "gelu", "quick_gelu": "quick_gelu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
+_IMAGE_TOWER_RENAMED = {
+    r"^norm\.": "post_layernorm.",
+    "^blocks": "encoder.layers",
+    r"\.norm(\d)": r".layer_norm\1",
+    r"attn\.qkv": "self_attn.{q,k,v}_proj",
+    r"attn\.proj": "self_attn.out_proj",
+    "patch_embed.proj": "embeddings.patch_embedding",
+    "pos_embed": "embeddings.position_embedding.weight",
+}
+
+
+class Published:
+    """The tensors of a published weights file, which can be looked up by the names that timm gives them."""
+
+    def __init__(self, weights: Path, renamed: Mapping[str, str]) -> None:
+        """Read the weights file.
+
+        `renamed` maps regular expressions in timm's names to their replacements, which are applied in order. A
+        replacement with `{a,b}` stands for several published tensors, which are concatenated.
+        """
+        self.tensors = {_PREFIX.sub("", name): tensor for name, tensor in read_weights(weights).items()}
+        self._renamed = renamed
+
+    def state_for(self, model: nn.Module, **given: Tensor) -> dict[str, Tensor]:
+        """Return a state dict for the timm model, with the `given` tensors in place of the published tensors.
+
+        A tensor that the file lacks raises `KeyError`.
+        """
+        return {name: given[name] if name in given else self[name] for name in model.state_dict()}
+
+    def __getitem__(self, name: str) -> Tensor:
+        for pattern, replacement in self._renamed.items():
+            name = re.sub(pattern, replacement, name)
+        if several := re.fullmatch(r"(.*)\{(.*)\}(.*)", name):
+            return torch.cat([self.tensors[several[1] + option + several[3]] for option in several[2].split(",")])
+        return self.tensors[name]
+
+
+def stated_colours(preprocessor: dict[str, Any]) -> dict[str, Any]:
+    """Return the `mean` and `std` of the three colour channels, as far as a preprocessor's configuration states them.
+
+    The configuration may give one number for all three channels.
+    """
+    if preprocessor.get("do_normalize") is False:
+        return {"mean": (0, 0, 0), "std": (1, 1, 1)}
+    stated = {key: preprocessor.get(f"image_{key}") for key in ("mean", "std")}
+    return {key: np.broadcast_to(value, 3).tolist() for key, value in stated.items() if value is not None}
+
+
+def settings_in(config: dict[str, Any], defaults: dict[str, Any], **fixed: Any) -> dict[str, Any]:
+    """Return the configuration's value for each key of `defaults`, or the default where it has no value.
+
+    `fixed` gives settings for which only one value can be built. Any other value raises `ValueError`.
+    """
+    for key, value in fixed.items():
+        if config.get(key, value) != value:
+            raise ValueError(f"{key} is {config[key]!r}, and only {value!r} is supported")
+    return {key: config.get(key, value) for key, value in defaults.items()}
 
 
 @FAMILIES.register("dinov2")
@@ -117,7 +147,7 @@ class Dinov2(BackboneFamily):
         layers: dict[str, Any] = {"mlp_ratio": shape["mlp_ratio"]}
         if shape["swiglu"]:
             hidden = (int(int(shape["width"] * shape["mlp_ratio"]) * 2 / 3) + 7) // 8 * 8
-            ratio = ratio_for(2 * hidden, shape["width"])
+            ratio = _mlp_ratio(2 * hidden, shape["width"])
             layers = {"mlp_ratio": ratio, "mlp_layer": SwiGLUPacked, "act_layer": nn.SiLU}
         has_registers = "registers" in shape
         model = VisionTransformer(
@@ -133,40 +163,15 @@ class Dinov2(BackboneFamily):
             **layers,
         )
         if weights:
-            published = Published(weights, _RENAMED | (_RENAMED_WITH_SWIGLU if shape["swiglu"] else {}))
-            positions = resized_positions(published["pos_embed"], model.patch_embed.grid_size, 1, has_registers)
+            published = Published(weights, _DINOV2_RENAMED | (_DINOV2_SWIGLU_RENAMED if shape["swiglu"] else {}))
+            positions = _resized_positions(published["pos_embed"], model.patch_embed.grid_size, 1, has_registers)
             given = {"pos_embed": positions}
-            if has_registers:  # They have no position, and timm gives one to all such tokens or to none.
+            if has_registers:
+                # Registers have no position embedding, and timm gives one to all special tokens or to none. The class
+                # token's position embedding is therefore added to the token itself.
                 given = {"pos_embed": positions[:, 1:], "cls_token": published["cls_token"] + positions[:, :1]}
             model.load_state_dict(published.state_for(model, **given))
         return transformer_stages(model, own_pooling)
-
-
-# --- DINOv3's transformers in transformers' format.
-
-_DEFAULTS = {
-    "hidden_size": 384,
-    "intermediate_size": 1536,
-    "num_hidden_layers": 12,
-    "num_attention_heads": 6,
-    "layer_norm_eps": 1e-5,
-    "rope_theta": 100.0,
-    "query_bias": True,
-    "use_gated_mlp": False,
-    "num_register_tokens": 0,
-}
-_DINOV3_RENAMED = {
-    "^blocks": "layer",
-    r"attn\.proj": "attention.o_proj",
-    r"attn\.": "attention.",
-    r"gamma_(\d)": r"layer_scale\1.lambda1",
-    "fc1_g": "gate_proj",
-    "fc1(_x)?": "up_proj",
-    "fc2": "down_proj",
-    "patch_embed.proj": "embeddings.patch_embeddings",
-    "cls_token": "embeddings.cls_token",
-    "reg_token": "embeddings.register_tokens",
-}
 
 
 @FAMILIES.register("dinov3")
@@ -176,7 +181,7 @@ class Dinov3(BackboneFamily):
     def describe(self, config: dict[str, Any]) -> tuple[dict[str, Any], int]:
         biases = {"key_bias": False, "value_bias": config.get("query_bias", True), "proj_bias": True, "mlp_bias": True}
         activation = "silu" if config.get("use_gated_mlp") else "gelu"
-        return settings_in(config, _DEFAULTS, hidden_act=activation, **biases), config.get("patch_size", 16)
+        return settings_in(config, _DINOV3_DEFAULTS, hidden_act=activation, **biases), config.get("patch_size", 16)
 
     def build(
         self, architecture: Architecture, size: tuple[int, int], weights: Path | None, own_pooling: bool
@@ -192,9 +197,9 @@ class Dinov3(BackboneFamily):
             num_heads=shape["num_attention_heads"],
             qkv_bias=shape["query_bias"],
             qkv_fused=False,
-            mlp_ratio=ratio_for(shape["intermediate_size"], shape["hidden_size"]),
+            mlp_ratio=_mlp_ratio(shape["intermediate_size"], shape["hidden_size"]),
             swiglu_mlp=shape["use_gated_mlp"],
-            swiglu_align_to=1,  # Any alignment keeps the gate's weights apart from the values'.
+            swiglu_align_to=1,  # With any alignment, timm keeps separate weights for the gate and the values.
             norm_layer=partial(nn.LayerNorm, eps=shape["layer_norm_eps"]),
             init_values=1.0,
             num_reg_tokens=shape["num_register_tokens"],
@@ -209,23 +214,10 @@ class Dinov3(BackboneFamily):
         return block_stages(model, size, own_pooling)
 
 
-# --- ViT, and the image towers of CLIP and SigLIP, in transformers' format.
-
-_BASE = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
-_ACTIVATIONS = {"gelu": "gelu", "quick_gelu": "quick_gelu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
-_RENAMED_IN_A_TOWER = {
-    r"^norm\.": "post_layernorm.",
-    "^blocks": "encoder.layers",
-    r"\.norm(\d)": r".layer_norm\1",
-    r"attn\.qkv": "self_attn.{q,k,v}_proj",
-    r"attn\.proj": "self_attn.out_proj",
-    "patch_embed.proj": "embeddings.patch_embedding",
-    "pos_embed": "embeddings.position_embedding.weight",
-}
-
-
 @FAMILIES.register("vit")
 class Vit(BackboneFamily):
+    """The original vision transformer. The image towers of CLIP and SigLIP are variants of it."""
+
     model_types: tuple[str, ...] = ("vit",)
     colours: tuple[Any, Any] = 0.5, 0.5
     _defaults: ClassVar[dict[str, Any]] = {"patch_size": 16, "hidden_act": "gelu", "layer_norm_eps": 1e-12}
@@ -245,9 +237,11 @@ class Vit(BackboneFamily):
     }
 
     def describe(self, config: dict[str, Any]) -> tuple[dict[str, Any], int]:
-        # Old files of CLIP have both, and then the second counts.
+        # Old CLIP files have both keys, and then `vision_config_dict` takes precedence.
         tower = config.get("vision_config_dict") or config.get("vision_config", config)
-        shape = settings_in(tower, _BASE | self._defaults | {"qkv_bias": True}, num_channels=3, vision_use_head=True)
+        shape = settings_in(
+            tower, _VIT_DEFAULTS | self._defaults | {"qkv_bias": True}, num_channels=3, vision_use_head=True
+        )
         if shape["hidden_act"] not in _ACTIVATIONS:
             raise ValueError(f"the activation {shape['hidden_act']!r} is not supported")
         return shape, shape["patch_size"]
@@ -266,19 +260,19 @@ class Vit(BackboneFamily):
             embed_dim=shape["hidden_size"],
             depth=shape["num_hidden_layers"],
             num_heads=shape["num_attention_heads"],
-            mlp_ratio=ratio_for(shape["intermediate_size"], shape["hidden_size"]),
+            mlp_ratio=_mlp_ratio(shape["intermediate_size"], shape["hidden_size"]),
             qkv_bias=shape["qkv_bias"],
             num_classes=0,
             **layers | self._layout,
         )
         if weights:
             published = Published(weights, self._renamed)
-            positions = resized_positions(published["pos_embed"], model.patch_embed.grid_size, model.num_prefix_tokens)
+            positions = _resized_positions(published["pos_embed"], model.patch_embed.grid_size, model.num_prefix_tokens)
             model.load_state_dict(published.state_for(model, pos_embed=positions, **self._reshaped(published)))
         return transformer_stages(model, own_pooling)
 
     def _reshaped(self, published: Published) -> dict[str, Tensor]:
-        """The tensors that need more than a new name."""
+        """Return the tensors that must be reshaped or split for timm, and not only renamed."""
         return {}
 
 
@@ -287,7 +281,7 @@ class Clip(Vit):
     model_types, colours = ("clip", "clip_vision_model"), (OPENAI_CLIP_MEAN, OPENAI_CLIP_STD)
     _defaults: ClassVar = {"patch_size": 32, "hidden_act": "quick_gelu", "layer_norm_eps": 1e-5}
     _layout: ClassVar = {"pre_norm": True}
-    _renamed: ClassVar = _RENAMED_IN_A_TOWER | {"norm_pre": "pre_layrnorm", "cls_token": "embeddings.class_embedding"}
+    _renamed: ClassVar = _IMAGE_TOWER_RENAMED | {"norm_pre": "pre_layrnorm", "cls_token": "embeddings.class_embedding"}
 
     def _reshaped(self, published: Published) -> dict[str, Tensor]:
         return {"cls_token": published["cls_token"][None, None]}
@@ -298,7 +292,7 @@ class Siglip(Vit):
     model_types = ("siglip", "siglip_vision_model")
     _defaults: ClassVar = {"patch_size": 16, "hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6}
     _layout: ClassVar = {"class_token": False, "global_pool": "map"}
-    _renamed: ClassVar = _RENAMED_IN_A_TOWER | {
+    _renamed: ClassVar = _IMAGE_TOWER_RENAMED | {
         "attn_pool.latent": "head.probe",
         "attn_pool.proj": "head.attention.out_proj",
         "attn_pool.norm": "head.layernorm",
@@ -311,3 +305,18 @@ class Siglip(Vit):
             joined = published.tensors[f"head.attention.in_proj_{kind}"]
             parts[f"attn_pool.q.{kind}"], parts[f"attn_pool.kv.{kind}"] = joined.tensor_split([len(joined) // 3])
         return parts
+
+
+def _resized_positions(positions: Tensor, grid: tuple[int, int], prefix: int, antialias: bool = False) -> Tensor:
+    """Resize the position embeddings of a square grid to `grid`, and return them as (1, prefix + patches, C)."""
+    positions = positions.float().reshape(1, -1, positions.shape[-1])
+    side = round((positions.shape[1] - prefix) ** 0.5)
+    # With float64, every processor rounds to the same weights, so a run can resume on another machine.
+    patches = positions[:, prefix:].double().unflatten(1, (side, side)).permute(0, 3, 1, 2)
+    resized = nn.functional.interpolate(patches, grid, mode="bicubic", align_corners=False, antialias=antialias)
+    return torch.cat([positions[:, :prefix], resized.float().flatten(2).transpose(1, 2)], dim=1)
+
+
+def _mlp_ratio(hidden: int, width: int) -> float:
+    """Return the `mlp_ratio` that gives an MLP `hidden` units. Half a unit is added, because timm rounds down."""
+    return (hidden + 0.5) / width
