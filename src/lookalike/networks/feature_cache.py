@@ -146,7 +146,7 @@ class FeatureCache:
         if self._frozen.is_empty:
             return
         added = np.column_stack([views, np.full(len(views), len(self._record_sets)), np.arange(len(views))])
-        self._record_sets.append(self._filled_records(views, title))
+        self._record_sets.append(self._filled(views, title))
         stored = np.concatenate([self._stored, added], dtype=np.int32)
         self._stored = stored[np.lexsort((stored[:, 1], stored[:, 0]))]
         self._starts = np.searchsorted(self._stored[:, 0], np.arange(len(self._starts)))
@@ -163,7 +163,7 @@ class FeatureCache:
         keys = (key_of(self.images.image_digests[image], int(number)) for image, number in zip(*views.T, strict=True))
         return Records(self._cache, "features", settings, keys)
 
-    def _filled_records(self, views: np.ndarray, title: str) -> Records | None:
+    def _filled(self, views: np.ndarray, title: str) -> Records | None:
         """Compute the views that the cache lacks, and return the records of all views, or None if they do not fit."""
         records, ranks = self._records(views), self.process_group
         missing, gaps = len(records.missing()), records.gaps(_VIEWS_IN_A_FILE)
