@@ -6,7 +6,10 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 import lookalike
-from lookalike.evaluation.audit import _chances_of_error, held_out_probabilities
+from lookalike.data.dataset import Case, Dataset
+from lookalike.data.labels import Findings
+from lookalike.data.labels.findings import as_text
+from lookalike.evaluation.audit import _doubts, held_out_probabilities
 from lookalike.metrics.probes import kernel_features
 from lookalike.storage.spreadsheet import read_csv, write_csv
 
@@ -25,11 +28,21 @@ def test_changed_labels_rank_first_although_a_probe_could_learn_them_by_heart():
 
 def test_a_wrong_finding_stands_out_and_an_unknown_one_is_not_judged():
     rng = np.random.default_rng(0)
-    marks = rng.integers(2, size=(100, 2))
-    features = np.repeat(2 * marks - 1, 4, axis=1) + 0.3 * rng.normal(size=(100, 8))
-    marks[:20, 1], marks[50, 1] = -1, 1 - marks[50, 1]
-    chances = _chances_of_error(features, kernel_features(features), marks, np.arange(100))
-    assert np.argwhere(chances > 0.5).tolist() == [[50, 1]] and not chances[:20, 1].any()
+    indicators = rng.integers(2, size=(100, 2))
+    features = np.repeat(2 * indicators - 1, 4, axis=1) + 0.3 * rng.normal(size=(100, 8))
+    indicators[:20, 1], indicators[50, 1] = -1, 1 - indicators[50, 1]
+    names = np.array(["a", "b"])
+    labels = [as_text(names[row == 1].tolist(), names[row == -1].tolist()) for row in indicators]
+    dataset = Dataset([Case(Path(f"{row}.png"), label) for row, label in enumerate(labels)], kind=Findings())
+    doubts = _doubts(dataset, features)
+    corrected = as_text(names[indicators[50] != [0, 1]].tolist(), [])
+    assert [(doubt.row, doubt.suggested) for doubt in doubts if doubt.score > 0.5] == [(50, corrected)]
+
+    # Where the second finding is unknown, the score is that of an audit of the first finding alone.
+    cases = [Case(Path(f"{row}.png"), as_text(["a"] * has, [])) for row, has in enumerate(indicators[:, 0])]
+    first_alone = {doubt.row: doubt.score for doubt in _doubts(Dataset(cases, kind=Findings()), features)}
+    unknown = {doubt.row: doubt.score for doubt in doubts if doubt.row < 20}
+    assert unknown and unknown == pytest.approx({row: first_alone[row] for row in unknown}, rel=1e-3)
 
 
 def test_an_audit_lists_a_mistyped_label_and_an_odd_image_with_their_neighbours(own_run, tmp_path, command):
