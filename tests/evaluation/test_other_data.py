@@ -57,7 +57,7 @@ def test_the_runs_own_test_images_as_other_data_change_nothing(finished_run, tmp
 def test_scoring_the_runs_validation_images_is_told(finished_run, tmp_path):
     validated = rows_of(finished_run, "val")
     data = table_of(validated + rows_of(finished_run, "test"), tmp_path)
-    told = f"{len(validated)} of these images chose the model"
+    told = f"{len(validated)} of these images are in the run's validation split"
     assert any(text.startswith(told) for text in lookalike.evaluate(finished_run, data)["warnings"])
     assert not any("chose the model" in text for text in lookalike.evaluate(finished_run, data, on="test")["warnings"])
 

@@ -1,1 +1,1 @@
-"""What is wrong with a data set: duplicates, leaks and conflicting labels."""
+"""Checking a data set for duplicates, leaks, conflicting labels and files that are not proper images."""

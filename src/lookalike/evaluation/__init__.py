@@ -1,1 +1,1 @@
-"""Scoring runs, and comparing them."""
+"""Scoring a run's model on its own split or on other data, auditing its labels, and comparing methods."""

@@ -1,4 +1,4 @@
-"""Doubtful labels and outliers among a gallery's cases, judged by features that never learned those labels."""
+"""Finding doubtful labels and outliers among a gallery's cases, with features that were not trained on those labels."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,23 +21,26 @@ from lookalike.metrics.retrieval import Embedded, can_search_each_other, nearest
 from lookalike.storage.cache import Cache
 
 _NEIGHBOURS, _FOLDS = 5, 5
-# Inverse penalties of the probes. A stiff one cannot bend to single labels.
+# Inverse L2 penalties (scikit-learn's C) of the probes. A stiff probe cannot fit single wrong labels.
 _LOOSE, _STIFF = 0.01, 0.001
 _LEAST_ODDS_TO_LEARN_FROM = 0.04
-# Tukey's fence, in interquartile ranges above the upper quartile.
+"""A label is not trained on if its probability is below this fraction of that of the likeliest class."""
+# An outlier lies this many interquartile ranges above the upper quartile (Tukey's fence).
 _FENCE = 1.5
 
 
 @dataclass(frozen=True)
 class Audit:
+    """The result of an audit: how doubtful each label is, which cases are outliers, and each case's neighbours."""
+
     cases: list[Case]
     images: ImageCache
     doubts: list["Doubt"]
-    """One for each labelled case, the most doubtful first."""
+    """A verdict on the label of each labelled case, sorted with the most doubtful label first."""
     neighbours: list[list[tuple[int, float]]]
-    """For each case, the rows and similarities of the nearest outside its group."""
+    """For each case, the row and the similarity of each of its nearest cases in other groups."""
     outliers: list[tuple[int, float]]
-    """Rows, with their mean distance to those neighbours, the farthest first."""
+    """The row of each outlier with its distance to its nearest neighbours, sorted with the farthest first."""
     has_groups: bool
     warnings: Sequence[str]
     kind: LabelKind
@@ -45,29 +48,40 @@ class Audit:
 
 @dataclass(frozen=True)
 class Doubt:
+    """The audit's verdict on the label of the case in `row`, with the label that the audit suggests."""
+
     row: int
     suggested: str
     probability: float
-    """That of the suggested class."""
+    """The probability of the suggested label."""
     score: float
-    """That of all other classes, a grade by its distance. With findings, that of the likeliest error in one."""
+    """How doubtful the given label is: the total probability of all other classes.
+
+    A grade is weighted by its distance from the given grade. With findings, the score is the highest probability that
+    any single finding is labelled wrongly.
+    """
 
 
 def audit_cases(dataset: Dataset, encoder: Encoder, cache: Cache) -> Audit:
+    """Judge every label of the data set against the encoder's features, and find the outliers."""
     with muted():
         inspect_dataset(dataset, encoder.views.settings.window, cache, encoder.views)
-    dataset.warnings = []  # They are the inspection's.
+    # Drop the warnings of the inspection, which are not about the audit.
+    dataset.warnings = []
     images = decode_dataset(dataset, encoder.views, cache)
     encoded, groups = encoder.encode_rows(images, np.arange(len(dataset)), cache), dataset.groups()
     features, labels = _standardised(np.hstack([encoded.vectors, encoded.appearances])), dataset.numbered().numbers
     if not (doubts := _doubts(dataset, features)):
-        warn("Judging labels takes two classes, and a class with two groups. Only outliers are listed.")
+        warn(
+            "Only outliers are listed. To judge labels, the audit needs at least two classes, and a class with "
+            "images from two groups."
+        )
 
     embedded = Embedded(features / np.maximum(np.linalg.norm(features, axis=1, keepdims=True), 1e-9), labels, groups)
     searched = at_most(MOST_IMAGES_FOR_A_PREDICTOR, np.arange(len(dataset)), labels)
-    found = nearest(embedded, embedded[searched], _NEIGHBOURS)
-    neighbours = [[(int(searched[place]), similarity) for place, similarity in own] for own in found]
-    doubts.sort(key=lambda one: -one.score)
+    nearest_cases = nearest(embedded, embedded[searched], _NEIGHBOURS)
+    neighbours = [[(int(searched[place]), similarity) for place, similarity in of_case] for of_case in nearest_cases]
+    doubts.sort(key=lambda doubt: -doubt.score)
     return Audit(
         dataset.cases,
         images,
@@ -81,53 +95,62 @@ def audit_cases(dataset: Dataset, encoder: Encoder, cache: Cache) -> Audit:
 
 
 def _doubts(dataset: Dataset, features: np.ndarray) -> list[Doubt]:
+    """Return a verdict for each labelled case, or an empty list if there are too few classes or groups to judge."""
     kind = dataset.kind
     rows = np.flatnonzero([kind.can_score(case.label) for case in dataset.cases])
     texts, groups = dataset.labels()[rows].tolist(), dataset.groups()[rows]
     if len(classes := kind.classes(texts)) > MOST_CLASSES_TO_PREDICT:
-        raise LookalikeError(f"An audit takes up to {MOST_CLASSES_TO_PREDICT} classes, and there are {len(classes):,}.")
+        raise LookalikeError(
+            f"An audit takes up to {MOST_CLASSES_TO_PREDICT} classes, and these data have {len(classes):,}."
+        )
     labels = kind.numbered(texts, classes)
     features = features[rows]
     if not can_search_each_other(Embedded(features, labels.numbers, groups)):
         return []
     kernel = kernel_features(features)
     questions = kind.questions(labels.truths(len(classes)))
-    held_out = [_held_out_where_known(features, kernel, answers, groups) for answers in questions]
+    held_out = [_held_out_where_known(features, kernel, targets, groups) for targets in questions]
     if not (doubts := kind.doubts(texts, labels, classes, held_out)):
         return []
     return [Doubt(row, *doubt) for row, doubt in zip(rows.tolist(), doubts, strict=True)]
 
 
 def _held_out_where_known(
-    features: np.ndarray, kernel: np.ndarray, answers: np.ndarray, groups: np.ndarray
+    features: np.ndarray, kernel: np.ndarray, targets: np.ndarray, groups: np.ndarray
 ) -> np.ndarray | None:
-    """The probabilities of the cases whose answer is known. None unless they have two answers and two groups."""
-    known = answers != UNKNOWN
-    if len(np.unique(answers[known])) < 2 or len(np.unique(groups[known])) < 2:
+    """Return held-out probabilities for the cases whose target is known.
+
+    Return None if those cases have fewer than two different targets or fewer than two groups.
+    """
+    known = targets != UNKNOWN
+    if len(np.unique(targets[known])) < 2 or len(np.unique(groups[known])) < 2:
         return None
     rows = slice(None) if known.all() else known  # A slice spares a copy of the features.
-    return held_out_probabilities(features[rows], kernel[rows], answers[rows], groups[rows])
+    return held_out_probabilities(features[rows], kernel[rows], targets[rows], groups[rows])
 
 
 def held_out_probabilities(
     features: np.ndarray, kernel: np.ndarray, labels: np.ndarray, groups: np.ndarray
 ) -> np.ndarray:
-    """(N, C), each row from two probes that saw no label of its group: on `features`, and on their `kernel` ones."""
-    # A class of one group is held out too, since a mistyped label is such a class.
-    folds, kinds = deal_folds(labels, groups, _FOLDS, 0).clip(0), (features, kernel)
-    logits = np.zeros((len(kinds), len(labels), labels.max() + 1), np.float32)
+    """Return each case's class probabilities (N, C), predicted without any label of its group.
+
+    Two cross-validated probes are combined: one on `features`, and one on the `kernel` features made from them.
+    """
+    # A class with a single group is held out too, because a mistyped label forms such a class.
+    folds, feature_sets = deal_folds(labels, groups, _FOLDS, 0).clip(0), (features, kernel)
+    logits = np.zeros((len(feature_sets), len(labels), labels.max() + 1), np.float32)
     is_learned = np.zeros(logits.shape[1:], bool)
     with progress_bar("Predicting held-out labels", folds.max() + 1) as advance:
         for fold in range(folds.max() + 1):
-            held_out, rest = np.flatnonzero(folds == fold), np.flatnonzero(folds != fold)
-            rest = at_most(MOST_IMAGES_FOR_A_PREDICTOR, rest, labels)
-            classes, own = np.unique(labels[rest], return_inverse=True)
+            held_out, train = np.flatnonzero(folds == fold), np.flatnonzero(folds != fold)
+            train = at_most(MOST_IMAGES_FOR_A_PREDICTOR, train, labels)
+            classes, targets = np.unique(labels[train], return_inverse=True)
             is_learned[np.ix_(held_out, classes if len(classes) > 1 else np.arange(logits.shape[2]))] = True
             if len(classes) > 1:
-                trusted = _plausible(features[rest], own)
-                for found, kind, penalty in zip(logits, kinds, (_LOOSE, _STIFF), strict=True):
-                    probe = probe_with(penalty, kind[rest[trusted]], own[trusted])
-                    found[np.ix_(held_out, classes)] = logits_of(probe, kind[held_out])
+                trusted = _plausible(features[train], targets)
+                for probe_logits, inputs, penalty in zip(logits, feature_sets, (_LOOSE, _STIFF), strict=True):
+                    probe = probe_with(penalty, inputs[train[trusted]], targets[trusted])
+                    probe_logits[np.ix_(held_out, classes)] = logits_of(probe, inputs[held_out])
             advance(1)
     could_be_right = is_learned[np.arange(len(labels)), labels]
     scales, bias = fit_scales(logits[:, could_be_right], labels[could_be_right])
@@ -135,7 +158,10 @@ def held_out_probabilities(
 
 
 def _plausible(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """(N,) whether to learn from each label. The better half of a class always stays, however rare it is."""
+    """Return whether each label (N,) is plausible enough to train on.
+
+    The more plausible half of every class is always kept, so that a rare class does not vanish.
+    """
     logits = logits_of(probe_with(_STIFF, features, labels), features)
     log_odds = logits[np.arange(len(labels)), labels] - logits.max(axis=1)
     medians = np.array([np.median(log_odds[rows]) for _, rows in rows_by(labels)])
@@ -147,12 +173,16 @@ def _standardised(features: np.ndarray) -> np.ndarray:
 
 
 def _outliers(features: np.ndarray, neighbours: list[list[tuple[int, float]]]) -> list[tuple[int, float]]:
-    """In standard deviations. An angle would miss the case that is like some others, only far more so."""
+    """Return the row and distance of each case that is unusually far from its neighbours, the farthest first.
+
+    The distance is the root mean square difference of the standardised features. A cosine distance would miss a case
+    that points the same way as its neighbours but is far more extreme.
+    """
     distances = {
-        row: float(np.sqrt(np.mean(np.square(features[[other for other, _ in own]] - features[row]))))
-        for row, own in enumerate(neighbours)
-        if own
+        row: float(np.sqrt(np.mean(np.square(features[[other for other, _ in of_case]] - features[row]))))
+        for row, of_case in enumerate(neighbours)
+        if of_case
     }
     low, high = np.percentile(list(distances.values()) or [0], [25, 75])
     beyond = [(row, distance) for row, distance in distances.items() if distance > high + _FENCE * (high - low)]
-    return sorted(beyond, key=lambda one: -one[1])
+    return sorted(beyond, key=lambda outlier: -outlier[1])

@@ -1,4 +1,4 @@
-"""Files of embeddings, and sorting embedded images into clusters."""
+"""Reading embeddings that were made elsewhere (for `score`), and sorting embedded images into clusters."""
 
 import zipfile
 from pathlib import Path, PurePosixPath
@@ -13,10 +13,11 @@ from lookalike.errors import LookalikeError, some_of
 from lookalike.io.files import absolute, without_suffix
 from lookalike.metrics.embedding import kmeans
 
-# --- An .npz file of embeddings made elsewhere, and the images that its paths mean.
+_MOST_SUGGESTED_CLUSTERS, _IMAGES_TO_SUGGEST_FROM = 20, 2000
 
 
 def read_embeddings(file: Path) -> tuple[list[str], np.ndarray]:
+    """Return the image paths and their embeddings (N, D) from an .npz file."""
     try:
         with np.load(file, allow_pickle=False) as arrays:
             paths, vectors = arrays["paths"].astype(str), arrays["embeddings"]
@@ -26,18 +27,22 @@ def read_embeddings(file: Path) -> tuple[list[str], np.ndarray]:
         ) from error
     if paths.ndim != 1 or vectors.ndim != 2 or len(paths) != len(vectors):
         raise LookalikeError(
-            f"{file} has paths of shape {paths.shape} and embeddings of {vectors.shape}. Give a row per path."
+            f"{file} has paths of shape {paths.shape} and embeddings of shape {vectors.shape}. Give a row per "
+            "path in `embeddings`."
         )
     return paths.tolist(), vectors
 
 
 def matching_samples(paths: list[str], cases: list[Case], file: Path, data: Path) -> list[Case]:
-    """The case for each path. The file may come from another machine, so the longest common ending decides."""
-    by_path = {case.path: case for case in cases}
-    forms = ((one, name) for one in cases for name in {one.path.name, without_suffix(one.path.name)})
-    endings = PathEndings(((*one.path.parent.parts, name), one) for one, name in forms)
+    """Return the case that each path in the embeddings `file` refers to.
 
-    # Numbered files recur in every folder, so a name alone must not carry an image into another class or split.
+    The file may come from another machine, so a path is matched with the case whose path shares its longest ending.
+    """
+    by_path = {case.path: case for case in cases}
+    forms = ((case, name) for case in cases for name in {case.path.name, without_suffix(case.path.name)})
+    endings = PathEndings(((*case.path.parent.parts, name), case) for case, name in forms)
+
+    # File names such as 1.png recur in many folders, so a match by name must not cross class or split folders.
     folders = {case.label for case in cases if case.label in case.path.parts}
     folders |= set(SPLITS) if any(set(SPLITS) & set(case.path.parts[-3:]) for case in cases) else set()
     matched, unknown = [], []
@@ -46,56 +51,63 @@ def matching_samples(paths: list[str], cases: list[Case], file: Path, data: Path
         if exact := by_path.get(absolute(path)):
             matched.append(exact)
             continue
-        found = next((own for _, own in endings.matches(parts)), [])
-        if len(found) > 1:
-            raise LookalikeError(f"{path!r} in {file} matches {some_of(s.path for s in found)}. Store longer paths.")
-        if found and (strays := folders.intersection(parts[-3:-1]) - set(found[0].path.parts)):
-            raise LookalikeError(f"{path!r} in {file} lies under {min(strays)}, unlike {found[0].path}. Check DATA.")
-        matched += found
-        unknown += [] if found else [path]
+        candidates = next((matches for _, matches in endings.matches(parts)), [])
+        if len(candidates) > 1:
+            raise LookalikeError(
+                f"{path!r} in {file} matches several images: {some_of(case.path for case in candidates)}. Store "
+                "longer paths, so that each path names one image."
+            )
+        if candidates and (other_folders := folders.intersection(parts[-3:-1]) - set(candidates[0].path.parts)):
+            raise LookalikeError(
+                f"{path!r} in {file} lies under {min(other_folders)}, unlike {candidates[0].path}, which has the "
+                "same name. Check that the embeddings were made from DATA."
+            )
+        matched += candidates
+        unknown += [] if candidates else [path]
     if unknown:
-        raise LookalikeError(f"{len(unknown)} paths of {file} have no label in {data}: {some_of(unknown)}. Check DATA.")
+        raise LookalikeError(
+            f"{len(unknown)} paths of {file} have no label in {data}: {some_of(unknown)}. Check that the "
+            "embeddings were made from DATA."
+        )
     if len(set(matched)) < len(matched):
         raise LookalikeError(f"Several paths of {file} mean the same image of {data}. Give each image once.")
     return matched
 
 
-# --- Sorting images into clusters of similar ones.
-
-_MOST_SUGGESTED, _IMAGES_TO_SUGGEST_FROM = 20, 2000
-
-
 def assign_clusters(dataset: Dataset, vectors: np.ndarray, k: int | None) -> list[dict[str, Any]]:
-    """Each image's cluster, from 1 for the largest, and its similarity to that cluster's centre."""
-    found = kmeans(vectors, k or suggest_k(vectors))
-    by_size = sorted(set(found.tolist()), key=lambda one: -np.count_nonzero(found == one))
+    """Cluster the images by k-means, and return each image's path, cluster and similarity to the cluster's centre.
+
+    Clusters are numbered by size, with 1 for the largest. If `k` is None, the number of clusters is chosen here.
+    """
+    clusters = kmeans(vectors, k or _suggest_k(vectors))
+    by_size = sorted(set(clusters.tolist()), key=lambda label: -np.count_nonzero(clusters == label))
 
     assignments: list[dict[str, Any]] = []
-    for number, one in enumerate(by_size, 1):
-        rows = np.flatnonzero(found == one)
+    for number, cluster in enumerate(by_size, 1):
+        rows = np.flatnonzero(clusters == cluster)
         centre = vectors[rows].mean(axis=0)
-        nearness = vectors[rows] @ centre / np.linalg.norm(centre)
+        similarities = vectors[rows] @ centre / np.linalg.norm(centre)
         assignments += [
-            {"path": str(dataset.cases[rows[i]].path), "cluster": number, "similarity": float(nearness[i])}
-            for i in np.argsort(-nearness, kind="stable")
+            {"path": str(dataset.cases[rows[i]].path), "cluster": number, "similarity": float(similarities[i])}
+            for i in np.argsort(-similarities, kind="stable")
         ]
     return assignments
 
 
-def suggest_k(vectors: np.ndarray) -> int:
-    """The number of clusters with the best silhouette."""
+def _suggest_k(vectors: np.ndarray) -> int:
+    """Return the number of clusters that gives the best silhouette score, and print the best few choices."""
     from sklearn.metrics import silhouette_score
 
     sample = vectors[np.random.default_rng(0).permutation(len(vectors))[:_IMAGES_TO_SUGGEST_FROM]]
     distinct = len(np.unique(sample.round(5), axis=0))
     if distinct < 3:
         raise LookalikeError("Suggesting a number of clusters needs three different images. Add some, or give -k.")
-    candidates = range(2, min(_MOST_SUGGESTED, max(2, distinct // 2)) + 1)
+    candidates = range(2, min(_MOST_SUGGESTED_CLUSTERS, max(2, distinct // 2)) + 1)
     scores = {k: silhouette_score(sample, kmeans(sample, k, most_restarts=3)) for k in candidates}
     best, *others = sorted(scores, key=lambda k: -scores[k])[:4]
     runners_up = ", ".join(f"{k} ({scores[k]:.2f})" for k in others)
     note(
-        f"Suggesting k = {best}, with a silhouette of {scores[best]:.2f}"
-        + (f"; next come {runners_up}." if others else ".")
+        f"Suggesting k = {best} clusters, which has the best silhouette score ({scores[best]:.2f})"
+        + (f". The next best values of k are {runners_up}." if others else ".")
     )
     return best

@@ -1,4 +1,4 @@
-"""External validation: scoring a run's model on images from elsewhere."""
+"""External validation: scoring a run's model on other data, without the images that the run trained on."""
 
 from dataclasses import replace
 from itertools import compress
@@ -31,118 +31,14 @@ from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.versions import read_json
 
-# --- How the metrics on other data differ from those of the run's own test split.
-
-
-def change_from_test(run: RunFolder, other: Metrics) -> Metrics:
-    """From the run's stored metrics, since looking at its test split is the user's decision."""
-    own = read_json(run.metrics, "metrics") if run.metrics.exists() else {}
-    if own.get("split") not in ("test", "folds"):
-        if run.history.exists():
-            note("For the change from the run's own test split, score that first with `lookalike evaluate RUN`.")
-        return {}
-    if "accuracy" in other and "accuracy" not in own["intervals"]:
-        note("The run's stored metrics lack its answers. For their change too, repeat `lookalike evaluate RUN` first.")
-    change = _gaps(other, own, "accuracy", "kappa", "differential_coverage", "unfamiliar_share")
-    if shared := _shared(other.get("answers_per_class", {}), own.get("answers_per_class", {}), "sensitivity"):
-        # Of the classes that both have, or the change would be that of the classes.
-        if name := kind_of(other).mean_sensitivity:
-            change[name] = as_gap(*map(mean_of, zip(*shared.values(), strict=True)))
-        if len(shared) == len(other["answers_per_class"]):
-            change |= _gaps(other, own, "auroc")
-    searches = [one["protocols"].get("against_training", {}).get("model", {}) for one in (other, own)]
-    change |= _gaps(searches[0], searches[1], "recall_at_1", "ndcg_at_10")
-    if recalls := _shared(searches[0].get("per_class", {}), searches[1].get("per_class", {}), "recall_at_1"):
-        change["balanced_recall_at_1"] = as_gap(*map(mean_of, zip(*recalls.values(), strict=True)))
-    if not change:
-        return {}
-    return {
-        "change_from_test": change
-        | {"split": own["split"], "sensitivity": {label: as_gap(*pair) for label, pair in shared.items()}}
-    }
-
-
-def _gaps(other: Metrics, own: Metrics, *names: str) -> Metrics:
-    return {name: as_gap(_stored(other, name), _stored(own, name)) for name in names if _both_have(other, own, name)}
-
-
-def _shared(other: Metrics, own: Metrics, name: str) -> dict[str, tuple[Estimate, Estimate]]:
-    """`other` and `own` have the metrics of each class."""
-    by_spelling = {folded(label): one for label, one in own.items()}
-    return {
-        label: (_stored(one, name), _stored(by_spelling[folded(label)], name))
-        for label, one in other.items()
-        if _both_have(one, by_spelling.get(folded(label), {}), name)
-    }
-
-
-def _both_have(other: Metrics, own: Metrics, name: str) -> bool:
-    return all(name in one.get("intervals", {}) for one in (other, own))
-
-
-def _stored(metrics: Metrics, name: str) -> Estimate:
-    return Estimate(metrics[name], *metrics["intervals"][name])
-
-
-# --- Keeping what a model has seen out of its evaluation.
-
-
-def unseen_rows(run: RunFolder, config: Config, dataset: Dataset, on: Split | None) -> tuple[np.ndarray, int]:
-    """The rows of other data that the run did not train on, and how many it did."""
-    own = _own_samples(run, dataset)
-    if not own:
-        dataset.warn("This model came without the list of its training images. If some are among these, they leak.")
-    trained = _trained(own, config)
-    split_of, digests = {one.digest: one.split for one in own}, [one.digest for one in dataset.cases]
-    chosen = [row for row, one in enumerate(dataset.cases) if on in (None, one.split or split_of.get(one.digest))]
-    learned = {one.digest for one in trained}
-    # A case's images may come alone, or joined in another way.
-    files = {file for one in trained if one.images for file in files_of(one.input)}
-    rows = np.array([row for row in chosen if digests[row] not in learned], dtype=int)
-    if files:
-        rows = rows[[files.isdisjoint(files_of(dataset.cases[row].input)) for row in rows]]
-    if left_out := len(chosen) - len(rows):
-        note(f"Leaving out {left_out:,} images that the run trained on.")
-    scored = [dataset.cases[row] for row in rows]
-    if on is None:
-        warn_of_validation_images(dataset, scored, own, "To leave them out, pass --on test.")
-    return rows, left_out
-
-
-def warn_of_validation_images(dataset: Dataset, scored: list[Case], own: list[Case], advice: str) -> None:
-    digests = {one.digest for one in own if one.split == "val"}
-    if validated := sum(one.digest in digests for one in scored):
-        dataset.warn(f"{validated:,} of these images chose the model as its validation split. {advice}")
-
-
-def trained_samples(run: RunFolder, config: Config, other: Dataset) -> list[Case]:
-    """With their groups in the form that the `other` data give them."""
-    with muted():
-        return _trained(_own_samples(run, other), config)
-
-
-def _own_samples(run: RunFolder, other: Dataset) -> list[Case]:
-    return with_known_groups(read_split(run.split).cases, other.cases) if run.marker.exists() else []
-
-
-def _trained(cases: list[Case], config: Config) -> list[Case]:
-    return [one for one in cases if one.split == "train" or (one.split == "val" and config.budget.refit)]
-
-
-def check_split_is_unseen(config: Config, on: Split) -> None:
-    if on == "val" and config.budget.refit:
-        raise LookalikeError(
-            "A refitted model has trained on the validation split, so it can only be scored --on test."
-        )
-
-
-# --- External validation: a run's model on images from elsewhere, searched against the run's own cases.
-
 
 def score_other_data(
     run: RunFolder, config: Config, encoder: TorchEncoder, given: Dataset, on: Split | None, cache: Cache
 ) -> Evaluation:
-    """Without what the run trained on, and near copies of that. `on` takes their split, or else the run's."""
+    """Score the run's model on the `given` data, leaving out its training images and their near copies.
+
+    `on` selects one split. It refers to the split that the given data state, or else to the run's split.
+    """
     model = encoder.description
     if model.classes:
         given.kind.check_can_score(model.label_kind)
@@ -154,8 +50,8 @@ def score_other_data(
     new = [replace(given.cases[row], split=OTHER) for row in rows]
     dataset, near_copies = beside_training(given, new, trained, config, cache)
     if not len(dataset.rows(OTHER)):
-        part = f"their {on} split has" if on else "these data have"
-        raise LookalikeError(f"Apart from images that the run trained on, {part} none to score.")
+        part = f"the {on} split of these data has" if on else "these data have"
+        raise LookalikeError(f"Apart from images that the run trained on, {part} none to score. Give other data.")
     _warn_of_classes(dataset, encoder.description.classes)
     images = decode_dataset(dataset, encoder.views, cache)
     rows = dataset.rows(OTHER)
@@ -167,78 +63,223 @@ def score_other_data(
         evaluation.metrics["protocols"] |= _against_stored_gallery(run, evaluation)
     if not ({"recall_at_1", "accuracy"} & set(whole.metrics) or len(whole.metrics["protocols"]) > 1):
         raise LookalikeError(
-            "Apart from images that the run trained on, these data have fewer than two classes to score, or no "
-            "image has a classmate outside its group. The model knows none of their classes either. Check --label."
+            "Nothing can be scored. Apart from images that the run trained on, these data have fewer than two "
+            "classes, or no class has images from two groups. The model knows none of their classes either. "
+            "Check --label."
         )
     metrics: Metrics = evaluation.metrics | {"trained_images_left_out": identical, "near_copies_left_out": near_copies}
     return replace(evaluation, metrics=metrics | change_from_test(run, metrics))
 
 
-def leaked_samples(run: RunFolder, cases: list[Case], trained: list[Case], given: Dataset) -> np.ndarray:
-    """For each sample, whether it shares a group or a duplicate with an image that trained or validated the run.
+def change_from_test(run: RunFolder, other: Metrics) -> Metrics:
+    """Return how the metrics on other data differ from those on the run's test split or folds.
 
-    The `cases` are among the `given` data. The run's validation images themselves leak only through training
-    images, as they do with `--on val`.
+    Only stored metrics are used, because the user decides when the test split is scored. Without them, the result is
+    empty.
+    """
+    test = read_json(run.metrics, "metrics") if run.metrics.exists() else {}
+    if test.get("split") not in ("test", "folds"):
+        if run.history.exists():
+            note(
+                "To compare these metrics with the run's own test split, first score that split with `lookalike "
+                "evaluate RUN`."
+            )
+        return {}
+    if "accuracy" in other and "accuracy" not in test["intervals"]:
+        note(
+            "The run's stored test metrics do not cover its predictions, so only the search is compared with "
+            "them. To compare the predictions too, repeat `lookalike evaluate RUN` first."
+        )
+    change = _gaps(other, test, "accuracy", "kappa", "differential_coverage", "unfamiliar_share")
+    if shared := _estimates_of_shared_classes(
+        other.get("answers_per_class", {}), test.get("answers_per_class", {}), "sensitivity"
+    ):
+        # Average over the classes that both data sets have, or a different mix of classes would look like a change.
+        if name := kind_of(other).mean_sensitivity:
+            change[name] = as_gap(*map(mean_of, zip(*shared.values(), strict=True)))
+        if len(shared) == len(other["answers_per_class"]):
+            change |= _gaps(other, test, "auroc")
+    searches = [metrics["protocols"].get("against_training", {}).get("model", {}) for metrics in (other, test)]
+    change |= _gaps(searches[0], searches[1], "recall_at_1", "ndcg_at_10")
+    if recalls := _estimates_of_shared_classes(
+        searches[0].get("per_class", {}), searches[1].get("per_class", {}), "recall_at_1"
+    ):
+        change["balanced_recall_at_1"] = as_gap(*map(mean_of, zip(*recalls.values(), strict=True)))
+    if not change:
+        return {}
+    return {
+        "change_from_test": change
+        | {"split": test["split"], "sensitivity": {label: as_gap(*pair) for label, pair in shared.items()}}
+    }
+
+
+def _gaps(other: Metrics, test: Metrics, *names: str) -> Metrics:
+    return {
+        name: as_gap(_stored_estimate(other, name), _stored_estimate(test, name))
+        for name in names
+        if _both_have(other, test, name)
+    }
+
+
+def _estimates_of_shared_classes(other: Metrics, test: Metrics, name: str) -> dict[str, tuple[Estimate, Estimate]]:
+    """Return the two estimates of the metric `name` for each class that both data sets have.
+
+    `other` and `test` map class names to the metrics of that class.
+    """
+    by_spelling = {folded(label): of_class for label, of_class in test.items()}
+    return {
+        label: (_stored_estimate(of_class, name), _stored_estimate(by_spelling[folded(label)], name))
+        for label, of_class in other.items()
+        if _both_have(of_class, by_spelling.get(folded(label), {}), name)
+    }
+
+
+def _both_have(other: Metrics, test: Metrics, name: str) -> bool:
+    return all(name in metrics.get("intervals", {}) for metrics in (other, test))
+
+
+def _stored_estimate(metrics: Metrics, name: str) -> Estimate:
+    return Estimate(metrics[name], *metrics["intervals"][name])
+
+
+def unseen_rows(run: RunFolder, config: Config, dataset: Dataset, on: Split | None) -> tuple[np.ndarray, int]:
+    """Return the rows of other data that the run did not train on, and the number of rows that it did train on."""
+    run_cases = _run_cases(run, dataset)
+    if not run_cases:
+        dataset.warn(
+            "This model came without the list of its training images, so they cannot be left out. If these data "
+            "include any of them, the metrics are too high."
+        )
+    trained = _trained(run_cases, config)
+    split_of, digests = {case.digest: case.split for case in run_cases}, [case.digest for case in dataset.cases]
+    chosen = [row for row, case in enumerate(dataset.cases) if on in (None, case.split or split_of.get(case.digest))]
+    learned = {case.digest for case in trained}
+    # An image that was trained on as part of a case may return on its own, or as part of another case.
+    files = {file for case in trained if case.images for file in files_of(case.input)}
+    rows = np.array([row for row in chosen if digests[row] not in learned], dtype=int)
+    if files:
+        rows = rows[[files.isdisjoint(files_of(dataset.cases[row].input)) for row in rows]]
+    if left_out := len(chosen) - len(rows):
+        note(f"Leaving out {left_out:,} images that the run trained on.")
+    scored = [dataset.cases[row] for row in rows]
+    if on is None:
+        warn_of_validation_images(dataset, scored, run_cases, "To leave them out, pass --on test.")
+    return rows, left_out
+
+
+def warn_of_validation_images(dataset: Dataset, scored: list[Case], run_cases: list[Case], advice: str) -> None:
+    """Warn if any of the `scored` cases are validation images of the run, which were used to choose its model."""
+    digests = {case.digest for case in run_cases if case.split == "val"}
+    if validated := sum(case.digest in digests for case in scored):
+        dataset.warn(
+            f"{validated:,} of these images are in the run's validation split, which chose the model, so their "
+            f"results are optimistic. {advice}"
+        )
+
+
+def trained_samples(run: RunFolder, config: Config, other: Dataset) -> list[Case]:
+    """Return the cases that the run trained on, with their groups in the form that the `other` data use."""
+    with muted():
+        return _trained(_run_cases(run, other), config)
+
+
+def _run_cases(run: RunFolder, other: Dataset) -> list[Case]:
+    return with_known_groups(read_split(run.split).cases, other.cases) if run.marker.exists() else []
+
+
+def _trained(cases: list[Case], config: Config) -> list[Case]:
+    return [case for case in cases if case.split == "train" or (case.split == "val" and config.budget.refit)]
+
+
+def check_split_is_unseen(config: Config, on: Split) -> None:
+    """Refuse to score the validation split of a model that was refitted on that split."""
+    if on == "val" and config.budget.refit:
+        raise LookalikeError(
+            "A refitted model has trained on the validation split, so it can only be scored --on test."
+        )
+
+
+def leaked_samples(run: RunFolder, cases: list[Case], trained: list[Case], given: Dataset) -> np.ndarray:
+    """Return whether each case shares a group or a duplicate with a training or validation image of the run.
+
+    The `cases` are a subset of the `given` data. A case that is itself a validation image of the run counts as leaked
+    only if it is tied to a training image, as with `--on val`.
     """
     with muted():
-        own = with_known_groups(read_split(run.split).cases, given.cases) if trained else []
-    own, learned = apart_from_strangers(own, given), {one.path for one in trained}
-    trained, validated = [one for one in own if one.path in learned], [one for one in own if one.split == "val"]
-    pictures, digests = {one.digest: one.duplicate_of for one in own}, {one.digest for one in validated}
-    cases = [replace(one, duplicate_of=pictures.get(one.digest) or one.duplicate_of) for one in cases]
+        run_cases = with_known_groups(read_split(run.split).cases, given.cases) if trained else []
+    run_cases, learned = apart_from_strangers(run_cases, given), {case.path for case in trained}
+    trained, validated = (
+        [case for case in run_cases if case.path in learned],
+        [case for case in run_cases if case.split == "val"],
+    )
+    pictures, digests = {case.digest: case.duplicate_of for case in run_cases}, {case.digest for case in validated}
+    cases = [replace(case, duplicate_of=pictures.get(case.digest) or case.duplicate_of) for case in cases]
 
     def are_tied_to(seen: list[Case]) -> np.ndarray:
         groups = Dataset([*cases, *seen]).groups()
         return np.isin(groups[: len(cases)], groups[len(cases) :])
 
-    is_validated = np.array([one.digest in digests for one in cases], bool)
+    is_validated = np.array([case.digest in digests for case in cases], bool)
     return are_tied_to(trained) | (are_tied_to(validated) & ~is_validated)
 
 
 def beside_training(
     given: Dataset, new: list[Case], trained: list[Case], config: Config, cache: Cache
 ) -> tuple[Dataset, int]:
-    """The training split and then the new images, without their near copies of it; and how many those were."""
-    present = _in_spelling_of(new, [one for one in trained if file_of(one.path).exists()])
-    both = Dataset([replace(one, duplicate_of="") for one in (*present, *new)])
+    """Return a data set of the run's training cases followed by the `new` cases, and the number of copies left out.
+
+    A new case is left out if it is a near copy of a case that the run trained on.
+    """
+    present = _in_spelling_of(new, [case for case in trained if file_of(case.path).exists()])
+    both = Dataset([replace(case, duplicate_of="") for case in (*present, *new)])
     if present and new:
         with muted():
             mark_duplicates(both, survey(both, config.views.window, cache).thumbnails)
-    own = [one for one in both.cases if one.split != OTHER]
-    if new and len(own) < len(trained):
+    readable = [case for case in both.cases if case.split != OTHER]
+    if new and len(readable) < len(trained):
         given.warn(
-            f"{len(trained) - len(own):,} of the run's {len(trained):,} training images can no longer be read, so "
-            "near copies of them go unseen. If they have moved, use `lookalike relocate`."
+            f"{len(trained) - len(readable):,} of the run's {len(trained):,} training images can no longer be "
+            "read, so near copies of them cannot be found and left out. If the images have moved, use `lookalike "
+            "relocate`."
         )
-    if given.same_patients is None and share_a_patients_picture(own, (one for one in both.cases if one.split == OTHER)):
+    if given.same_patients is None and share_a_patients_picture(
+        readable, (case for case in both.cases if case.split == OTHER)
+    ):
         given.same_patients = True
-    pictures = {one.duplicate_of for one in own} - {""}
-    kept = [one for one in (both.cases if present else new) if one.split == OTHER and one.duplicate_of not in pictures]
+    pictures = {case.duplicate_of for case in readable} - {""}
+    kept = [
+        case for case in (both.cases if present else new) if case.split == OTHER and case.duplicate_of not in pictures
+    ]
     if copies := len(new) - len(kept):
         note(f"Leaving out {copies:,} near copies of images that the run trained on.")
-    return replace(given, cases=[*(one for one in own if one.split == "train"), *kept]), copies
+    return replace(given, cases=[*(case for case in readable if case.split == "train"), *kept]), copies
 
 
 def _in_spelling_of(new: list[Case], cases: list[Case]) -> list[Case]:
-    """`MEL` and `mel` are one class."""
-    spellings = {folded(label): label for label in {one.label for one in new}}
-    return [replace(one, label=spellings.get(folded(one.label), one.label)) for one in cases]
+    """Return `cases` with their labels spelt as in the `new` cases, so that `MEL` and `mel` are one class."""
+    spellings = {folded(label): label for label in {case.label for case in new}}
+    return [replace(case, label=spellings.get(folded(case.label), case.label)) for case in cases]
 
 
 def _warn_of_classes(dataset: Dataset, classes: list[str]) -> None:
-    ours, theirs = dataset.classes(OTHER), set(map(folded, classes))
-    if classes and (unknown := [label for label in ours if folded(label) not in theirs]):
+    in_data, in_model = dataset.classes(OTHER), set(map(folded, classes))
+    if classes and (unknown := [label for label in in_data if folded(label) not in in_model]):
         dataset.warn(
-            f"The model does not know {some_of(unknown)}, so its answers are not scored for those. "
-            f"If they are its classes under other names, relabel them as {some_of(classes)}."
+            f"The model does not know {some_of(unknown)}, so its predictions are not scored for those classes. If "
+            f"they are the model's classes under other names, relabel them as {some_of(classes)}."
         )
-    present = set(map(folded, ours))
-    if present & theirs and (absent := [label for label in classes if folded(label) not in present]):
-        dataset.warn(f"These data have no {some_of(absent)}, so means over the classes are of the others alone.")
+    present = set(map(folded, in_data))
+    if present & in_model and (absent := [label for label in classes if folded(label) not in present]):
+        dataset.warn(
+            f"These data have no {some_of(absent)}, so the means over classes cover only the remaining classes."
+        )
 
 
 def _against_stored_gallery(run: RunFolder, evaluation: Evaluation) -> Metrics:
-    """Empty unless the gallery has labelled cases, and they are not just the training images."""
+    """Return the metrics of searching the run's stored gallery with the evaluation's queries.
+
+    The result is empty if the gallery has no labelled cases, or if they are exactly the training images.
+    """
     if not run.gallery.exists():
         return {}
     # Imported late, since LanceDB is slow to load.
@@ -250,16 +291,19 @@ def _against_stored_gallery(run: RunFolder, evaluation: Evaluation) -> Metrics:
         return {}
     renew_if_stale(run, evaluation.encoder)
     stored = EditedGallery(run, evaluation.encoder.identity).select(["label", "group", "digest", "vector"])
-    samples, count = evaluation.dataset.cases, len(evaluation.rows)
-    queries, pictures = [samples[row] for row in evaluation.rows], {one.digest: one.duplicate_of for one in samples}
+    all_cases, count = evaluation.dataset.cases, len(evaluation.rows)
+    queries, pictures = (
+        [all_cases[row] for row in evaluation.rows],
+        {case.digest: case.duplicate_of for case in all_cases},
+    )
     cases = [
-        Case(Path(), **own, duplicate_of=pictures.get(own["digest"], ""))
-        for own in stored.drop_columns("vector").to_pylist()
+        Case(Path(), **record, duplicate_of=pictures.get(record["digest"], ""))
+        for record in stored.drop_columns("vector").to_pylist()
     ]
     cases = _in_spelling_of(queries, cases)
-    is_labelled = np.array([evaluation.dataset.kind.can_score(one.label) for one in cases], bool)
+    is_labelled = np.array([evaluation.dataset.kind.can_score(case.label) for case in cases], bool)
     labelled = list(compress(cases, is_labelled))
-    training = [samples[row] for row in evaluation.dataset.rows("train")]
+    training = [all_cases[row] for row in evaluation.dataset.rows("train")]
     if not labelled or _contents(labelled) == _contents(training):
         return {}
     both = Dataset([*queries, *labelled], kind=evaluation.dataset.kind)
@@ -272,4 +316,4 @@ def _against_stored_gallery(run: RunFolder, evaluation: Evaluation) -> Metrics:
 
 
 def _contents(cases: list[Case]) -> set[tuple[str, str]]:
-    return {(one.digest, one.label) for one in cases}
+    return {(case.digest, case.label) for case in cases}

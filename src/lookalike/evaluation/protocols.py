@@ -1,4 +1,7 @@
-"""A model's retrieval metrics under both protocols, beside their baselines."""
+"""A model's retrieval metrics beside their baselines, and the metrics and example images of its subspaces.
+
+There are two protocols: the queries search each other, or they search the training images.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -24,18 +27,20 @@ from lookalike.networks.heads import Head
 from lookalike.networks.positions import own_shares
 from lookalike.storage.cache import Cache
 
-# --- A model's metrics under both protocols, beside the baselines that put them in proportion.
+_SUBSPACE_METRICS = ("recall_at_1", "balanced_recall_at_1", "same_group_recall_at_1", "nmi")
 
-_OF_A_SUBSPACE = ("recall_at_1", "balanced_recall_at_1", "same_group_recall_at_1", "nmi")
+STRONGEST = 12
+"""How many example images are shown for each subspace."""
+_MOST_CANDIDATES = 600
 
 
 @dataclass(frozen=True)
 class Paired:
-    """The same images as the model and as the untrained backbone embed them."""
+    """The embeddings of the same images by the trained model and by the untrained backbone."""
 
     model: Embedded
     untrained: Embedded | None
-    """A model that came without its run has none."""
+    """The untrained backbone's embeddings, or None if the model came without its run."""
 
     def __getitem__(self, rows: np.ndarray) -> "Paired":
         return Paired(self.model[rows], None if self.untrained is None else self.untrained[rows])
@@ -43,38 +48,50 @@ class Paired:
 
 @dataclass(frozen=True)
 class TrainingGallery:
+    """The training images as a gallery. To save time, the untrained backbone may embed only a sample of them."""
+
     model: Embedded
     untrained: Embedded
     in_baseline: np.ndarray
-    """Which of the model's images the untrained backbone has embedded too."""
+    """For each training image in `model`, whether the untrained backbone has embedded it too."""
 
 
 def evaluate_protocols(queries: Paired, gallery: TrainingGallery | None, class_names: Sequence[str]) -> Metrics:
-    """Those of the model under the first protocol, with all others under `protocols`."""
+    """Return the retrieval metrics of the model and its baselines under each protocol, in the key `protocols`.
+
+    The model's metrics for queries that search each other are repeated at the top level.
+    """
     protocols = {"against_each_other": _against_each_other(queries, class_names)}
-    if gallery and queries.untrained and (found := against_gallery(queries.model, gallery.model, class_names)):
-        systems = {"model": found["model"], "untrained": _searching(queries.untrained, gallery.untrained, class_names)}
-        systems["commonest_class"] = found["commonest_class"]
+    if gallery and queries.untrained and (searched := against_gallery(queries.model, gallery.model, class_names)):
+        systems = {
+            "model": searched["model"],
+            "untrained": _search_metrics(queries.untrained, gallery.untrained, class_names),
+        }
+        systems["commonest_class"] = searched["commonest_class"]
         if not gallery.in_baseline.all():
-            systems["model_on_same_gallery"] = _searching(
+            systems["model_on_same_gallery"] = _search_metrics(
                 queries.model, gallery.model[gallery.in_baseline], class_names
             )
-        protocols["against_training"] = {name: own for name, own in systems.items() if own}
+        protocols["against_training"] = {name: metrics for name, metrics in systems.items() if metrics}
     return protocols["against_each_other"]["model"] | {"protocols": protocols}
 
 
 def against_gallery(queries: Embedded, gallery: Embedded, class_names: Sequence[str]) -> Metrics:
-    """The model and the commonest class. Empty if no query has a classmate there."""
-    if not (found := retrieve(queries, gallery)).scored.any():
+    """Return the metrics of searching the gallery, for the model and for always returning the commonest class.
+
+    The result is empty if no query has an image of its class in the gallery.
+    """
+    if not (retrieval := retrieve(queries, gallery)).scored.any():
         return {}
-    systems = {"model": found, "commonest_class": always_commonest(queries, gallery, found)}
+    systems = {"model": retrieval, "commonest_class": always_commonest(queries, gallery, retrieval)}
     metrics = {
-        name: Summary(queries, own).metrics(class_names) | {"gallery": len(gallery)} for name, own in systems.items()
+        name: Summary(queries, result).metrics(class_names) | {"gallery": len(gallery)}
+        for name, result in systems.items()
     }
     return metrics | {"model": metrics["model"] | chance_metrics(queries, gallery)}
 
 
-def _searching(queries: Embedded, gallery: Embedded, class_names: Sequence[str]) -> Metrics:
+def _search_metrics(queries: Embedded, gallery: Embedded, class_names: Sequence[str]) -> Metrics:
     return against_gallery(queries, gallery, class_names).get("model", {})
 
 
@@ -82,11 +99,11 @@ def _against_each_other(queries: Paired, class_names: Sequence[str]) -> Metrics:
     model = queries.model
     if not can_search_each_other(model):
         return {"model": metrics_without_labels(model)}
-    own = summarise(model)
-    systems = {"model": metrics_of(own, model, class_names)}
+    summary = summarise(model)
+    systems = {"model": metrics_of(summary, model, class_names)}
     if queries.untrained:
         systems["untrained"] = metrics_of(summarise(queries.untrained), queries.untrained, class_names)
-    commonest = Summary(model, always_commonest(model, model, own.retrieval), np.zeros(len(model), int))
+    commonest = Summary(model, always_commonest(model, model, summary.retrieval), np.zeros(len(model), int))
     systems["commonest_class"] = commonest.metrics(class_names)
     if len(np.unique(model.groups)) < len(model):
         ungrouped = replace(model, groups=np.arange(len(model)))
@@ -95,35 +112,34 @@ def _against_each_other(queries: Paired, class_names: Sequence[str]) -> Metrics:
 
 
 def metrics_without_labels(queries: Embedded) -> Metrics:
-    """Groups alone can tell whether neighbours look alike."""
+    """Return the one metric that needs no labels: how often an image's nearest neighbour is from the same group."""
     estimates = own_group_estimate(own_group_first(queries), queries.groups)
     return {"queries": len(queries), "queries_left_out": 0} | as_metrics(estimates)
 
 
 def subspace_metrics(queries: Embedded, subspaces: Subspaces, is_scored: bool = True) -> list[Metrics]:
-    """Each subspace's size and weight and, if the queries are scored, how well it does alone."""
+    """Return each subspace's name, size and weight and, if `is_scored`, the metrics of that subspace used alone."""
     metrics, parts = [], np.split(queries.vectors, np.cumsum(subspaces.sizes)[:-1], axis=1)
     for part, name, weight in zip(parts, subspaces.names, subspaces.weights, strict=True):
         means = summarise(replace(queries, vectors=part / weight**0.5)).means() if is_scored else {}
-        own = {key: means[key] for key in _OF_A_SUBSPACE if key in means}
-        metrics.append({"name": name, "size": part.shape[1], "weight": weight} | own)
+        scores = {key: means[key] for key in _SUBSPACE_METRICS if key in means}
+        metrics.append({"name": name, "size": part.shape[1], "weight": weight} | scores)
     return metrics
-
-
-# --- The images on which each subspace concentrates most.
-
-STRONGEST = 12
-_MOST_CANDIDATES = 600
 
 
 @dataclass(frozen=True)
 class Attended:
+    """An image's row in the data set, with the map of where one subspace attends in that image."""
+
     row: int
     map: np.ndarray
 
 
 def strongest_images(encoder: TorchEncoder, images: ImageCache, rows: np.ndarray, cache: Cache) -> list[list[Attended]]:
-    """For each subspace, ranked by the map's peak. Empty if the head can give no map."""
+    """Return for each subspace the images in which its map has the highest peak.
+
+    The result is empty if the model's head gives no attribution maps.
+    """
     network = encoder.network
     if type(network.trainable.head).spread is Head.spread:
         return []

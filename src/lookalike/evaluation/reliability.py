@@ -1,4 +1,4 @@
-"""Saying, wherever a model predicts, that it was no better than a constant answer."""
+"""The warning that accompanies predictions if the model did no better than always predicting the same class."""
 
 import numpy as np
 
@@ -11,7 +11,10 @@ _OPENING = "Do not rely on these predictions."
 
 
 def useless_model_notes(run: RunFolder, predictor: Predictor) -> list[str]:
-    """The verdict of the run's report. A model that has no report is judged by its validation images."""
+    """Return a warning if the model is no better than a constant prediction, and otherwise an empty list.
+
+    The verdict comes from the run's stored metrics. A model without them is judged on its validation images.
+    """
     if run.metrics.exists():
         return [
             f"{_OPENING} The run's report says: {text}"
@@ -19,8 +22,9 @@ def useless_model_notes(run: RunFolder, predictor: Predictor) -> list[str]:
         ]
     classes = np.unique(predictor.score_labels)
     if (predictor.base_rates is None and len(classes) < max(2, predictor.probe.shape[1])) or not len(classes):
-        return []  # The baseline below holds only for a mean over all classes.
-    # With every class counted equally, any constant answer gives the true class 1 / C on average.
+        # The baseline below is valid only if every class has validation images.
+        return []
+    # With every class counted equally, a constant prediction gives the true class a mean probability of 1 / C.
     baseline = 1 / len(classes) if predictor.base_rates is None else predictor.base_rates[classes].mean()
     scores = [predictor.scores[predictor.score_labels == label] for label in classes]
     mean = np.mean([of_class.mean() for of_class in scores])
@@ -28,6 +32,7 @@ def useless_model_notes(run: RunFolder, predictor: Predictor) -> list[str]:
     if mean - 1.96 * error > baseline + 1e-6:
         return []
     return [
-        f"{_OPENING} The {predictor.validation_images:,} validation images do not show that they are better than a "
-        f"constant answer: the true class gets {mean:.0%} on average, against {baseline:.0%}."
+        f"{_OPENING} The {predictor.validation_images:,} validation images do not show that they are better than "
+        f"a constant prediction. The model gives the true class a probability of {mean:.0%} on average, against "
+        f"{baseline:.0%} for a constant prediction."
     ]

@@ -1,4 +1,4 @@
-"""Scoring a run's model on some images, beside its untrained backbone. A report is made from that."""
+"""Scoring a run's model beside its untrained backbone. The resulting `Evaluation` is the input of the report."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -37,13 +37,15 @@ from lookalike.storage.manifest import Manifest, Round, numbered
 from lookalike.storage.run_folder import RunFolder
 
 OTHER = "other"
-"""The split of images that are not the run's own."""
-NO_QUERIES: Metrics = {"queries": 0, "queries_left_out": 0, "intervals": {}}
-_MOST_DESCRIBED = 20_000
+"""The split name given to images from other data, which are in none of the run's splits."""
+_NO_QUERIES: Metrics = {"queries": 0, "queries_left_out": 0, "intervals": {}}
+_MOST_UNLABELLED_QUERIES = 20_000
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The metrics of a model on some query images, with the images and embeddings that the report shows."""
+
     metrics: Metrics
     config: Config
     history: list[Round]
@@ -52,26 +54,37 @@ class Evaluation:
     dataset: Dataset
     images: ImageCache
     rows: np.ndarray
-    """The data set's row of each query."""
+    """Each query's row in the data set."""
     class_names: list[str]
     queries: Paired
     searched: Embedded
+    """The embeddings that the report's example queries search: the queries, or for other data the training images."""
     searched_rows: np.ndarray
-    """Where the examples find their neighbours: among the queries, or for other data among the training images."""
+    """The row in the data set of each embedding in `searched`."""
     encoder: TorchEncoder
     retrieval: Retrieval | None = None
-    """Of that search. None if it was not scored: there are no labels, or the folds' models stood in."""
+    """Each query's metrics when it searches `searched`.
+
+    It is None if that search was not scored, because there are no labels or the metrics come from cross-validation.
+    """
     answer: Answer | None = None
+    """The model's predictions for the queries, if it made any."""
     answers: Answers | None = None
-    """That beside the truth."""
+    """The model's predictions paired with the true labels, ready to be scored."""
     subgroups: dict[str, list[str]] = field(default_factory=dict)
-    """Column → each query's subgroup."""
+    """For each column that `--by` names, the subgroup of each query."""
     with_leaks: "Evaluation | None" = None
-    """The same for all images of the split, if some of them leak. The other fields leave those images out."""
+    """The evaluation of the whole split, including leaked images, or None if no image leaks.
+
+    All other fields leave the leaked images out.
+    """
 
     def for_results(self) -> "Evaluation":
-        """A copy with no file name, path or id. Reports, plots and cards are made from it, so they can show none."""
-        cases = [Case(Path(), one.label, split=one.split) for one in self.dataset.cases]
+        """Return a copy without file names, paths or ids.
+
+        Reports, plots and model cards are made from this copy, so that they cannot reveal any of those.
+        """
+        cases = [Case(Path(), case.label, split=case.split) for case in self.dataset.cases]
         return replace(
             self,
             config=self.config.model_copy(update={"data": _for_results(self.config.data)}),
@@ -97,12 +110,16 @@ def score_rows(
     leaked: np.ndarray,
     cache: Cache,
 ) -> Evaluation:
-    """`split` is val or test for the run's own data, or else `OTHER`. `leaked` marks the rows to leave out."""
+    """Score the model's search and predictions on these rows of the data set.
+
+    `split` is "val" or "test" for the run's own data, and `OTHER` for other data. `leaked` says for each of the rows
+    whether the main metrics must leave it out.
+    """
     labels, groups = dataset.numbered(), dataset.groups()
     untrained = untrained_encoder(run, config, encoder.runtime.device)
 
-    def embedded(one: TorchEncoder, rows: np.ndarray) -> Embedded:
-        return Embedded.of(one.encode_rows(images, rows, cache).vectors, labels[rows], groups[rows], has_groups)
+    def embedded(embedder: TorchEncoder, rows: np.ndarray) -> Embedded:
+        return Embedded.of(embedder.encode_rows(images, rows, cache).vectors, labels[rows], groups[rows], has_groups)
 
     has_groups, train, training = any(dataset.cases[row].group for row in rows), dataset.rows("train"), None
     queries = Paired(embedded(encoder, rows), embedded(untrained, rows) if untrained else None)
@@ -110,33 +127,33 @@ def score_rows(
     if split == OTHER:
         has_known_classes = bool(np.isin(dataset.memberships(rows)[1], dataset.memberships(train)[1]).any())
     if untrained and has_known_classes:
-        some = _baseline_gallery(config, dataset)
-        training = TrainingGallery(embedded(encoder, train), embedded(untrained, some), np.isin(train, some))
+        sampled = _baseline_gallery(config, dataset)
+        training = TrainingGallery(embedded(encoder, train), embedded(untrained, sampled), np.isin(train, sampled))
     answer = answers = None
     if (training or split == OTHER) and 0 < len(encoder.description.classes) <= MOST_CLASSES_TO_PREDICT:
         answer, answers = _answers(run, encoder, dataset, images, rows, cache)
     shared = {"split": split, "leaked_queries": int(leaked.sum())}
 
     def scored(chosen: np.ndarray) -> Evaluation:
-        own, own_answers = queries[chosen], None if answers is None else answers[chosen]
-        metrics = evaluate_protocols(own, training, labels.names)
-        metrics["subspaces"] = subspace_metrics(own.model, encoder.subspaces, "recall_at_1" in metrics)
-        metrics = joined(metrics, own_answers.metrics()) if own_answers else metrics
-        evaluation = _evaluation(run, config, encoder, dataset, images, rows[chosen], metrics | shared, own)
-        evaluation = replace(evaluation, answers=own_answers)
+        chosen_queries, predictions = queries[chosen], None if answers is None else answers[chosen]
+        metrics = evaluate_protocols(chosen_queries, training, labels.names)
+        metrics["subspaces"] = subspace_metrics(chosen_queries.model, encoder.subspaces, "recall_at_1" in metrics)
+        metrics = joined(metrics, predictions.metrics()) if predictions else metrics
+        evaluation = _evaluation(run, config, encoder, dataset, images, rows[chosen], metrics | shared, chosen_queries)
+        evaluation = replace(evaluation, answers=predictions)
         if split == OTHER and training and "against_training" in metrics["protocols"]:
             evaluation = replace(evaluation, searched=training.model, searched_rows=train)
         elif "recall_at_1" not in metrics:
             return evaluation
-        return replace(evaluation, retrieval=retrieve(own.model, evaluation.searched))
+        return replace(evaluation, retrieval=retrieve(chosen_queries.model, evaluation.searched))
 
     whole = replace(scored(np.ones(len(rows), bool)), answer=answer)
     if not leaked.any():
         return whole
     if not leaked.all():
         return replace(scored(~leaked), with_leaks=whole)
-    # Nothing is scored, and the images serve only as examples.
-    metrics = NO_QUERIES | shared | {"protocols": {"against_each_other": {"model": NO_QUERIES}}}
+    # Every image leaks, so the main metrics are empty and the images serve only as examples.
+    metrics = _NO_QUERIES | shared | {"protocols": {"against_each_other": {"model": _NO_QUERIES}}}
     metrics["subspaces"] = subspace_metrics(queries.model, encoder.subspaces, is_scored=False)
     return replace(_evaluation(run, config, encoder, dataset, images, rows, metrics, queries), with_leaks=whole)
 
@@ -144,12 +161,15 @@ def score_rows(
 def describe_rows(
     run: RunFolder, config: Config, encoder: TorchEncoder, dataset: Dataset, images: ImageCache, on: str, cache: Cache
 ) -> Evaluation:
-    """For a run with no labelled split to score. It has the metrics of its folds, or those that need no labels."""
+    """Return the evaluation of a run that has no labelled split to score.
+
+    It holds the run's cross-validation metrics if there are any, and otherwise the metrics that need no labels.
+    """
     is_given = bool(len(dataset.rows(on)))
     groups, folds = dataset.groups(), run.read_manifest().folds
     rows = dataset.rows(on) if is_given else dataset.rows("train") if folds else np.arange(len(dataset))
     shuffled = np.random.default_rng(0).permutation(groups.max() + 1)[groups[rows]]
-    rows = np.sort(rows[np.argsort(shuffled, kind="stable")[:_MOST_DESCRIBED]])
+    rows = np.sort(rows[np.argsort(shuffled, kind="stable")[:_MOST_UNLABELLED_QUERIES]])
     labels = dataset.numbered()
     queries = Embedded.of(
         encoder.encode_rows(images, rows, cache).vectors, labels[rows], groups[rows], dataset.has_groups
@@ -206,9 +226,9 @@ def prepare_scoring(
     cache: Cache,
     baseline: Network,
 ) -> None:
-    """Put into the cache all that scoring a split and filling the gallery need, but for the trained stages' part.
+    """Cache the features that scoring the split `on` and filling the gallery will need later.
 
-    `baseline` is the untrained network.
+    These are the outputs of the network's frozen stages, and the embeddings of the untrained network `baseline`.
     """
     untrained, rows = _encoder_on(baseline, network.device), dataset.rows(on)
     TorchEncoder(network).cached_features(
@@ -224,7 +244,10 @@ def _without_test(dataset: Dataset) -> np.ndarray:
 
 
 def _baseline_gallery(config: Config, dataset: Dataset) -> np.ndarray:
-    """Rows of the training split. Chosen by content, so that a new image changes at most one of them."""
+    """Return the rows of the training images that the untrained backbone searches.
+
+    The sample is chosen by the images' digests, so that adding one image changes at most one member of it.
+    """
     rows = dataset.rows("train")
     order = np.argsort([dataset.cases[row].digest for row in rows], kind="stable")
     return np.sort(rows[order[: config.budget.baseline_gallery or None]])
@@ -236,7 +259,7 @@ def _answers(
     try:
         predictor = RunPredictor(run, encoder, cache.folder).load_or_fit()
     except LookalikeError as error:
-        warn(f"The answers of `predict` are not scored. {error}")
+        warn(f"The model's predictions are not scored. {error}")
         return None, None
     answer = predictor.answer(
         encoder.encode_rows(images, rows, cache), encoder.description.classes, DEFAULT_LEVEL, dataset.kind
@@ -245,7 +268,7 @@ def _answers(
 
 
 def untrained_encoder(run: RunFolder, config: Config, device: torch.device) -> TorchEncoder | None:
-    """The network that the run's training started from. None if the model was trained elsewhere."""
+    """Return the network that the run's training started from, or None if the model was trained elsewhere."""
     if run.untrained.exists():
         network = load_network(run.untrained)
     elif not (run.marker.exists() and run.read_manifest().history):

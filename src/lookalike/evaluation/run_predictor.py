@@ -1,4 +1,4 @@
-"""A run's predictor: read from its model's folder, or fitted to its images and stored there."""
+"""Predicting with a run's model. The predictor is read from the model's folder, or fitted once and stored there."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -35,39 +35,50 @@ if TYPE_CHECKING:
     from lookalike.gallery.filters import Filters
 
 _IMAGES_IN_A_CHUNK = 2048
-_LEARNED_CASES = "The model learned whole cases, so its probabilities are not calibrated for their single images."
+_SINGLE_IMAGES_NOTE = (
+    "The model learned whole cases, so its probabilities are not calibrated for single images of a case."
+)
 
 
 class RunPredictor:
+    """Makes predictions with a run's model, and attaches any warnings about their reliability."""
+
     def __init__(self, run: RunFolder, encoder: Encoder, cache_dir: str | Path | None = None) -> None:
-        """`run` may be a `model/` folder alone, which must then hold its predictor."""
+        """`run` may also be a `model/` folder without its run. That folder must already hold a fitted predictor."""
         self._run, self._encoder, self._cache_dir = run, encoder, cache_dir
         self.classes, self._kind = encoder.description.classes, encoder.description.label_kind
 
     def answer(self, encoded: Encoded, level: float) -> Answer:
+        """Return the predictions for encoded cases. The differential holds the true class with probability `level`."""
         by_frame = not self._encoder.description.cases.whole
         if (
             by_frame
             and encoded.parts is not None
-            and any(one and one.alone is None and one.images[1:] for one in encoded.parts)
+            and any(part and part.alone is None and part.images[1:] for part in encoded.parts)
         ):
             raise LookalikeError(
-                Message("An earlier release indexed this case without its frames. To predict, give its file.")
+                Message(
+                    "An earlier release indexed this case without its frames, which a prediction needs. To "
+                    "predict, give the case's file."
+                )
             )
         answer = self._predictor.answer(encoded, self.classes, level, self._kind)
         answer = replace(answer, notes=[*self._cautions, *answer.notes])
         labels = self._gallery_filters.values("label") if self._gallery_filters else []
         if unknown := sorted(set(self._kind.classes(labels)) - set(self.classes)):
-            also = f"The gallery also has classes that the model never learned, and cannot name: {some_of(unknown)}."
-            return replace(answer, notes=[*answer.notes, also])
+            remark = (
+                f"The gallery also has classes that the model never learned, and cannot name: {some_of(unknown)}. "
+                "They are never predicted."
+            )
+            return replace(answer, notes=[*answer.notes, remark])
         return answer
 
     def answer_each(
         self, items: Sequence[CaseInput], skipped: dict[str, str] | None, level: float, per_image: bool
     ) -> Iterator[tuple[Answer, Encoded]]:
-        """The answers for a few items at a time, with their vectors, so that memory holds the frames of few cases.
+        """Yield predictions with their embeddings for a few cases at a time, which limits the use of memory.
 
-        The first answer has no rows, so that a model which cannot answer says so before the long work.
+        The first result has no rows. It makes a model that cannot predict raise its error before any image is read.
         """
         encoder = self._encoder.keeping_images() if per_image else self._encoder
         cases_before = 0
@@ -77,12 +88,12 @@ class RunPredictor:
                 continue
             cases, numbers, images = encoded.by_image()
             answer = self.answer(images, level)
-            notes = answer.notes + [_LEARNED_CASES] * encoder.description.cases.whole
+            notes = answer.notes + [_SINGLE_IMAGES_NOTE] * encoder.description.cases.whole
             yield replace(answer, notes=notes, case=cases_before + cases, number=numbers), encoded
             cases_before += len(encoded.vectors)
 
     def directions(self) -> np.ndarray:
-        """(D, C): what each number of an embedding adds to each class's logit."""
+        """Return the weights (D, C) with which each dimension of an embedding contributes to each class's logit."""
         return self._predictor.probe[: self._encoder.subspaces.dim]
 
     @cached_property
@@ -94,6 +105,7 @@ class RunPredictor:
         return useless_model_notes(self._run, self._predictor)
 
     def load_or_fit(self) -> Predictor:
+        """Return the stored predictor. If there is none, fit one to the run's images and store it."""
         if not self.classes:
             raise LookalikeError(Message("This model has no classes, so it cannot predict. Train one on labels."))
         is_run = self._run.marker.exists()
@@ -102,7 +114,8 @@ class RunPredictor:
             return self._with_groups(stored, file) if stored.score_groups is None and is_run else stored
         if not (is_run and read_split(self._run.split).cases):
             raise LookalikeError(
-                "This model has no predictor yet. Run `lookalike predict` once with its run, and copy `model/` again."
+                "This model has no predictor yet, and fitting one needs the training images. Run `lookalike "
+                "predict` once with the run that the model came from, and copy `model/` again."
             )
         fitted = self._fit()
         with suppress(LookalikeError):  # The run may be read-only.
@@ -110,7 +123,10 @@ class RunPredictor:
         return fitted
 
     def _with_groups(self, stored: Predictor, file: Path) -> Predictor:
-        """Upgrade a predictor of 0.2.0 from the run's split. Its probabilities stay, and no image is read."""
+        """Add the validation groups, taken from the run's split, to a predictor that release 0.2.0 stored without them.
+
+        The predictor's probabilities do not change, and no image is read.
+        """
         from lookalike.config.settings import read_config  # Imported late, since planning loads PyTorch.
 
         dataset = read_run_split(self._run)
@@ -147,8 +163,8 @@ class RunPredictor:
             limit = (
                 f"Predicting takes up to {MOST_CLASSES_TO_PREDICT} classes, and the model has {len(self.classes):,}."
             )
-            raise LookalikeError(Message(f"{limit} Use the vote of `search`."))
-        note("Fitting the predictor, which is done once.")
+            raise LookalikeError(Message(f"{limit} Use `lookalike search`, which gives the vote of the nearest cases."))
+        note("Fitting the predictor to the run's images. This is done only once.")
         cache = cache_of(self._run, self._cache_dir)
         dataset, images = open_run_data(self._run, self._encoder.views, cache)
         return fit_predictor(
@@ -159,56 +175,77 @@ class RunPredictor:
 def fit_predictor(
     encoder: Encoder, classes: list[str], dataset: Dataset, images: ImageCache, is_refitted: bool, cache: Cache
 ) -> Predictor:
+    """Fit a predictor to the training split, and calibrate it on the validation images that do not leak.
+
+    A model that `is_refitted` has trained on both splits, so both are used for fitting and none is left to calibrate.
+    """
     truth, train, val = dataset.numbered(classes), dataset.rows("train"), _unleaked_validation(dataset)
     labels, is_known = _truths(dataset, classes)
     train = at_most(MOST_IMAGES_FOR_A_PREDICTOR, train, truth.numbers)
     fitted, held_out = (np.union1d(train, val), val[:0]) if is_refitted else (train, val)
     fitted, held_out = fitted[is_known[fitted]], held_out[is_known[held_out]]
     if lost := [name for number, name in enumerate(classes) if not truth[fitted].have(number).any()]:
-        raise LookalikeError(Message(f"No training image of {some_of(lost)} is left to learn from. Train anew."))
+        raise LookalikeError(
+            Message(
+                f"No training image of {some_of(lost)} is left, so the predictor cannot be fitted. Train a new run."
+            )
+        )
     rows = np.union1d(train, val)
     encoded = encoder.encode_rows(images, rows, cache)
 
-    def of(some: np.ndarray) -> Encoded:
-        return encoded[np.searchsorted(rows, some)]
+    def encoded_of(subset: np.ndarray) -> Encoded:
+        return encoded[np.searchsorted(rows, subset)]
 
     groups = dataset.groups()[held_out]
     return Predictor.fit(
-        of(fitted), labels[fitted], of(held_out), labels[held_out], groups, (of(train), of(val)), kind=dataset.kind
+        encoded_of(fitted),
+        labels[fitted],
+        encoded_of(held_out),
+        labels[held_out],
+        groups,
+        (encoded_of(train), encoded_of(val)),
+        kind=dataset.kind,
     )
 
 
 def _truths(dataset: Dataset, classes: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    """What the model should answer for each image, and whether that is among the model's classes."""
+    """Return each case's true label in the form that the predictor takes, and whether the model knows that label."""
     truths = dataset.numbered(classes).truths(len(classes))
-    return truths, np.all([own < max(2, len(classes)) for own in dataset.kind.questions(truths)], axis=0)
+    return truths, np.all([targets < max(2, len(classes)) for targets in dataset.kind.questions(truths)], axis=0)
 
 
 def _unleaked_validation(dataset: Dataset) -> np.ndarray:
-    """The model knows the leaked validation images as well as its training images, so they would make it too sure."""
+    """Return the rows of the validation images that share no group or duplicate with a training image.
+
+    Calibrating on leaked images would make the predictor overconfident.
+    """
     return dataset.rows("val")[~leaked_queries(dataset, "val")]
 
 
 def _in_chunks(batches: Iterable[Encoded]) -> Iterator[Encoded]:
-    held, images = [], 0
+    """Join small batches into chunks of at least `_IMAGES_IN_A_CHUNK` images. The last chunk may be smaller."""
+    pending, images = [], 0
     for batch in batches:
-        held.append(batch)
+        pending.append(batch)
         images += sum(map(batch.image_count, range(len(batch.vectors))))
         if images >= _IMAGES_IN_A_CHUNK:
-            yield Encoded.joining(held)
-            held, images = [], 0
-    if held:
-        yield Encoded.joining(held)
+            yield Encoded.joining(pending)
+            pending, images = [], 0
+    if pending:
+        yield Encoded.joining(pending)
 
 
 def beside_truth(answer: Answer, dataset: Dataset, rows: np.ndarray) -> Answers:
-    """`answer` is for these rows. A class that the data spell differently takes their spelling."""
+    """Pair the predictions for these rows of the data set with their true labels, so that they can be scored.
+
+    If the data spell a class differently from the model, the data's spelling is used.
+    """
     labels = dataset.labels()[rows].tolist()
     spellings = {folded(name): name for name in dataset.kind.named(labels)}
     truth = dataset.kind.numbered(labels, [spellings.get(folded(name), name) for name in answer.classes])
     differential = np.zeros(answer.probabilities.shape, bool)
     places = {name: place for place, name in enumerate(answer.classes)}
-    for own, names in zip(differential, answer.differential, strict=True):
-        own[[places[name] for name in names]] = True
+    for of_case, names in zip(differential, answer.differential, strict=True):
+        of_case[[places[name] for name in names]] = True
     groups = dataset.groups()[rows]
     return answers_of(dataset.kind, answer.probabilities, answer.unfamiliar, differential, truth, groups)

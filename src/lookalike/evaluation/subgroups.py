@@ -1,4 +1,4 @@
-"""The metrics of each subgroup that `--by` names, and its gap to all other images."""
+"""The metrics of each subgroup of the columns that `--by` names, and each subgroup's gap to all other images."""
 
 import re
 from collections import Counter
@@ -36,45 +36,54 @@ from lookalike.metrics.probes import predictability
 from lookalike.metrics.retrieval import Embedded, Retrieval
 from lookalike.settings import updated
 
-# --- Which subgroup each image is in, by the columns that `--by` names.
-
 NOT_GIVEN, _OTHER = "not given", "other"
 _REQUEST = re.compile(r"(?P<name>.+?)(?P<bands>(?::-?\d+(?:\.\d+)?)+|:each)?")
 _TITLE_OF_IDS = re.compile(
     r"(patient|subject|participant|person|lesion|accession|mrn)(id|uid|name|number|no)?"
     r"|(study|series|case|image|file)(instance)?(id|uid|name|number|no)|id|uid|(first|last|full|sur)?name"
 )
-_MOST_NUMBERS_APART, _MOST_SUBGROUPS = 6, 50
-# Among measurements these are missing values, but beside "+" or "mild" they are findings.
+_MOST_NUMBERS_WITHOUT_BANDS, _MOST_SUBGROUPS = 6, 50
+# In a column of numbers these cells are missing values, but beside "+" or "mild" they mean a negative finding.
 _NEGATIVE = ("-", "none")
+
+Estimates = tuple[dict[str, Estimate], dict[int, Estimate]]
+"""The overall estimates by the name of the metric, and each class's sensitivity or R@1 by the number of the class."""
 
 
 @dataclass(frozen=True)
 class Partition:
+    """A division of the images into named subgroups."""
+
     names: list[str]
     members: np.ndarray
-    """(N,) each image's place in `names`."""
+    """For each image (N,), the index of its subgroup in `names`."""
 
     def among(self, chosen: np.ndarray) -> "Partition":
+        """Return the partition of the chosen images only, without subgroups that become empty."""
         present, members = np.unique(self.members[chosen], return_inverse=True)
         return Partition([self.names[place] for place in present], members)
 
 
 @dataclass(frozen=True)
 class Column:
+    """A column of the user's table by which the metrics are broken down, with each image's cell."""
+
     title: str
     cells: dict[Path, str]
     bands: str
-    """As the user wrote them: `:40:60`, `:each` or nothing."""
+    """How to divide numbers, as the user wrote it: bounds such as `:40:60`, `:each` for no bands, or "" to decide here.
+    """
     gives_names_away: bool = False
-    """Whether its cells hold ids, or the names of files or folders. Its subgroups then get numbers."""
+    """Whether the cells hold ids or the names of files or folders. If so, results number the subgroups to hide those.
+    """
     is_personal: bool = False
-    """Whether most groups have a value that no other group has, as with ids, and also with fine measurements."""
+    """Whether most patients (groups) have a value that no other patient has, as with ids or precise measurements."""
     single_values: frozenset[str] = frozenset()
-    """The words that only one group has. They may name a patient, so they are pooled."""
+    """The text values that only one patient (group) has. They could identify that patient, so are pooled as "other"."""
 
     def partition(self, cases: Sequence[Case]) -> Partition:
-        cells = [self.cells.get(one.path, "") for one in cases]
+        """Divide the cases into subgroups by their cells, and refuse a column that could identify patients."""
+        cells = [self.cells.get(case.path, "") for case in cases]
         if not self.bands and not self.is_personal:
             cells = [_OTHER if cell in self.single_values else cell for cell in cells]
         given = Counter(cell for cell in cells if not (is_missing(cell) or folded(cell) == NOT_GIVEN))
@@ -82,11 +91,11 @@ class Column:
         if not given and not findings:
             raise LookalikeError(f"The column {self.title} is blank for all of these images. Check --by.")
         has_edges = self.bands not in ("", ":each")
-        is_banded = has_edges or (not self.bands and len(ranges) > max(_MOST_NUMBERS_APART, len(given) / 2))
+        is_banded = has_edges or (not self.bands and len(ranges) > max(_MOST_NUMBERS_WITHOUT_BANDS, len(given) / 2))
         if self.is_personal and (self.gives_names_away or not is_banded):
             raise LookalikeError(
-                f"Most patients have their own value of {self.title}, so these may be ids. Names are hidden in all "
-                "results. Give --by a column such as sex or site, or put numbers in bands, as in age:40:60."
+                f"Most patients have their own value of {self.title}, so these may be ids. Names are hidden in "
+                "all results. Give --by a column such as sex or site, or put numbers in bands, as in age:40:60."
             )
         if is_banded:
             names, places = self._banded(given, ranges)
@@ -100,16 +109,20 @@ class Column:
         if self.gives_names_away:
             numbers = [f"number {place}" for place in range(1, len(names) + 1)]
             key = ", ".join(f"{number} is {name}" for number, name in zip(numbers, names, strict=True))
-            note(f"The column {self.title} holds names, which results never show. In that column, {key}.")
+            note(
+                f"The column {self.title} holds names, which results never show, so its subgroups are numbered: {key}."
+            )
             names = numbers
         present, members = np.unique([places.get(cell, len(names)) for cell in cells], return_inverse=True)
         return Partition([[*names, NOT_GIVEN][place] for place in present], members)
 
     def _banded(self, given: Counter[str], ranges: dict[str, tuple[float, float]]) -> tuple[list[str], dict[str, int]]:
+        """Return the names of the numeric bands and the index of each cell's band. The default bounds are quartiles."""
         if unread := [repr(cell) for cell in given if cell not in ranges]:
             raise LookalikeError(
-                f"The column {self.title} has cells that are not clearly numbers of one unit: {some_of(unread, 4)}. "
-                f"Correct them or leave them blank, or pass --by {self.title}:each."
+                f"The column {self.title} has cells that are not clearly numbers of one unit: "
+                f"{some_of(unread, 4)}. Correct them or leave them blank, or pass --by {self.title}:each to make "
+                "each value a subgroup."
             )
 
         def cut_by(edge: float) -> list[str]:
@@ -118,7 +131,10 @@ class Column:
         if self.bands:
             edges = sorted({float(text) for text in self.bands.split(":")[1:]})
             if cut := [repr(cell) for edge in edges for cell in cut_by(edge)]:
-                raise LookalikeError(f"--by {self.title}{self.bands} cuts through {some_of(cut, 4)}. Move the bound.")
+                raise LookalikeError(
+                    f"A bound of --by {self.title}{self.bands} cuts through {some_of(cut, 4)}. Move the bound, so "
+                    "that each of these ranges lies in one band."
+                )
         else:
             lows = np.repeat([ranges[cell][0] for cell in given], list(given.values()))
             quartiles = np.quantile(lows, [0.25, 0.5, 0.75], method="higher").tolist()
@@ -130,51 +146,74 @@ class Column:
 
 
 def read_columns(requests: Sequence[str], settings: DataSettings, like: DataSettings | None) -> list[Column]:
-    """A request is a column's name, perhaps with its bands."""
-    asked = [found for request in requests if (found := _REQUEST.fullmatch(request.strip()))]
+    """Read the columns that `--by` names from the data's table. A request looks like `sex` or `age:40:60`."""
+    asked = [match for request in requests if (match := _REQUEST.fullmatch(request.strip()))]
     if not asked:
         return []
     try:
         with muted():
-            dataset = read_dataset(updated(settings, keep_columns=[one["name"] for one in asked]), like=like)
+            dataset = read_dataset(updated(settings, keep_columns=[request["name"] for request in asked]), like=like)
     except LookalikeError as error:
         raise LookalikeError(str(error).replace("--keep-columns", "--by")) from error
     naming = naming_columns(cases_of(dataset, Path()))
-    return [_column(dataset, one["name"], one["bands"] or "", naming) for one in asked]
+    return [_column(dataset, request["name"], request["bands"] or "", naming) for request in asked]
+
+
+def with_subgroups(evaluation: Evaluation, columns: Sequence[Column]) -> Evaluation:
+    """Return the evaluation with the metrics of each subgroup of these columns added."""
+    if not columns:
+        return evaluation
+    whole = evaluation.with_leaks or evaluation
+    if not (whole.answers or whole.retrieval):
+        raise LookalikeError(
+            "--by needs scored images, and this run has no labelled split to score. Give labelled images as DATA."
+        )
+    cases = [whole.dataset.cases[row] for row in whole.rows]
+    repeats = Counter(column.title for column in columns)
+    partitions = {
+        column.title + column.bands * (repeats[column.title] > 1): column.partition(cases) for column in columns
+    }
+    if not evaluation.with_leaks:
+        return _with_partitions(evaluation, partitions)
+    if evaluation.answers or evaluation.retrieval:
+        is_clean = np.isin(whole.rows, evaluation.rows)
+        evaluation = _with_partitions(
+            evaluation, {title: partition.among(is_clean) for title, partition in partitions.items()}
+        )
+    return replace(evaluation, with_leaks=_with_partitions(whole, partitions))
 
 
 def _column(dataset: Dataset, name: str, bands: str, naming: set[str]) -> Column:
     titles = next(iter(dataset.kept.values()), {})
-    if not (title := next((one for one in titles if column_key(one) == column_key(name)), None)):
-        raise LookalikeError(f"The column {name} holds the classes, groups or splits. Give --by another, such as sex.")
-    cells = {path: own[title] for path, own in dataset.kept.items()}
+    if not (title := next((title for title in titles if column_key(title) == column_key(name)), None)):
+        raise LookalikeError(
+            f"The column {name} holds the classes, groups or splits. Give --by another column, such as sex."
+        )
+    cells = {path: row[title] for path, row in dataset.kept.items()}
     gives_names_away = title in naming or bool(_TITLE_OF_IDS.fullmatch(re.sub(r"[\W_]", "", title.casefold())))
-    pairs = set(zip((cells.get(one.path, "") for one in dataset.cases), dataset.groups().tolist(), strict=True))
-    owners = Counter(cell for cell, _ in pairs)
-    singled_out = {group for cell, group in pairs if owners[cell] == 1}
+    pairs = set(zip((cells.get(case.path, "") for case in dataset.cases), dataset.groups().tolist(), strict=True))
+    groups_per_value = Counter(cell for cell, _ in pairs)
+    singled_out = {group for cell, group in pairs if groups_per_value[cell] == 1}
     is_personal = 2 * len(singled_out) > len({group for _, group in pairs})
     spellings = Counter(cell for cell, _ in {(folded(cell), group) for cell, group in pairs})
-    single = {cell for cell in owners if spellings[folded(cell)] == 1 and not is_missing(cell)}
+    single = {cell for cell in groups_per_value if spellings[folded(cell)] == 1 and not is_missing(cell)}
     return Column(
         title, cells, bands, gives_names_away, is_personal, frozenset(single - as_ranges(list(single)).keys())
     )
 
 
 def _categories(given: Counter[str], ranges: dict[str, tuple[float, float]]) -> tuple[list[str], dict[str, int]]:
-    """`Male` and `male` are one, as are `1` and `1.0`. Each is shown in its commonest spelling, numbers in order."""
+    """Return the names of the subgroups, with numbers in ascending order, and the index of each cell's subgroup.
+
+    `Male` and `male` are one subgroup, and so are `1` and `1.0`. A subgroup is named by its commonest spelling.
+    """
     keys = {cell: (0, *ranges[cell], "") if cell in ranges else (1, 0, 0, folded(cell)) for cell in given}
     spellings = {keys[cell]: cell for cell, _ in reversed(given.most_common())}
     places = {key: place for place, key in enumerate(sorted(spellings))}
     return [spellings[key] for key in places], {cell: places[key] for cell, key in keys.items()}
 
 
-# --- The metrics of each subgroup of patients, and their gaps to all the others.
-
-Estimates = tuple[dict[str, Estimate], dict[int, Estimate]]
-"""Overall by name, and for each class."""
-
-
-def _of_retrieval(queries: Embedded, retrieval: Retrieval, among: np.ndarray, z: float = Z) -> Estimates:
+def _retrieval_estimates(queries: Embedded, retrieval: Retrieval, among: np.ndarray, z: float = Z) -> Estimates:
     if not (rows := among & retrieval.scored).any():
         return {}, {}
     names = ("recall_at_1", *queries.truth.kind.relevance_metrics)
@@ -183,37 +222,25 @@ def _of_retrieval(queries: Embedded, retrieval: Retrieval, among: np.ndarray, z:
     return overall | {"balanced_recall_at_1": mean_of(list(each.values()))}, each
 
 
-def _of_answers(answers: Answers, among: np.ndarray, z: float = Z) -> Estimates:
-    own = answers[among & answers.is_known]
-    return (own.headlines(z), own.sensitivities(z)) if len(own) else ({}, {})
+def _prediction_estimates(answers: Answers, among: np.ndarray, z: float = Z) -> Estimates:
+    chosen = answers[among & answers.is_known]
+    return (chosen.headlines(z), chosen.sensitivities(z)) if len(chosen) else ({}, {})
 
 
-def _gaps(ours: Estimates, theirs: Estimates, balanced: str | None) -> tuple[Metrics, dict[int, Metrics]]:
-    """Overall, and in each class that both sides have. The `balanced` metric is the mean of those classes alone."""
+def _gaps(subgroup: Estimates, others: Estimates, balanced: str | None) -> tuple[Metrics, dict[int, Metrics]]:
+    """Return the gaps between a subgroup and the other images: overall, and for each class that both sides have.
+
+    The metric named by `balanced` is averaged over those shared classes only.
+    """
     gaps = {
-        name: as_gap(own, theirs[0][name]) for name, own in ours[0].items() if name in theirs[0] and name != balanced
+        name: as_gap(estimate, others[0][name])
+        for name, estimate in subgroup[0].items()
+        if name in others[0] and name != balanced
     }
-    shared = [label for label in ours[1] if label in theirs[1]]
+    shared = [label for label in subgroup[1] if label in others[1]]
     if balanced and shared:
-        gaps[balanced] = as_gap(*(mean_of([side[label] for label in shared]) for _, side in (ours, theirs)))
-    return gaps, {label: as_gap(ours[1][label], theirs[1][label]) for label in shared}
-
-
-def with_subgroups(evaluation: Evaluation, columns: Sequence[Column]) -> Evaluation:
-    if not columns:
-        return evaluation
-    whole = evaluation.with_leaks or evaluation
-    if not (whole.answers or whole.retrieval):
-        raise LookalikeError("--by needs scored images. This run has no labelled split to score, so give some as DATA.")
-    cases = [whole.dataset.cases[row] for row in whole.rows]
-    repeats = Counter(column.title for column in columns)
-    partitions = {one.title + one.bands * (repeats[one.title] > 1): one.partition(cases) for one in columns}
-    if not evaluation.with_leaks:
-        return _with_partitions(evaluation, partitions)
-    if evaluation.answers or evaluation.retrieval:
-        is_clean = np.isin(whole.rows, evaluation.rows)
-        evaluation = _with_partitions(evaluation, {title: own.among(is_clean) for title, own in partitions.items()})
-    return replace(evaluation, with_leaks=_with_partitions(whole, partitions))
+        gaps[balanced] = as_gap(*(mean_of([side[label] for label in shared]) for _, side in (subgroup, others)))
+    return gaps, {label: as_gap(subgroup[1][label], others[1][label]) for label in shared}
 
 
 def _with_partitions(evaluation: Evaluation, partitions: dict[str, Partition]) -> Evaluation:
@@ -221,32 +248,35 @@ def _with_partitions(evaluation: Evaluation, partitions: dict[str, Partition]) -
     subgroups = {
         title: _of_column(evaluation, partition) | {"protocol": protocol} for title, partition in partitions.items()
     }
-    members = {title: [own.names[place] for place in own.members] for title, own in partitions.items()}
+    members = {
+        title: [partition.names[place] for place in partition.members] for title, partition in partitions.items()
+    }
     return replace(evaluation, metrics=evaluation.metrics | {"subgroups": subgroups}, subgroups=members)
 
 
 def _of_column(evaluation: Evaluation, partition: Partition) -> Metrics:
+    """Return the metrics and gaps of each subgroup, and how well the embedding predicts the subgroup."""
     queries, answers, retrieval = evaluation.queries.model, evaluation.answers, evaluation.retrieval
     members = partition.members
     everyone = np.ones(len(members), bool)
-    count = len(_of_retrieval(queries, retrieval, everyone)[0]) if retrieval else 0
-    count += sum(len(own) for own in _of_answers(answers, everyone)) if answers else 0
-    # Of two subgroups, each one's gap is the other's.
+    count = len(_retrieval_estimates(queries, retrieval, everyone)[0]) if retrieval else 0
+    count += sum(len(estimates) for estimates in _prediction_estimates(answers, everyone)) if answers else 0
+    # Two subgroups have the same gap with opposite signs, so they count as one comparison.
     comparisons = (len(partition.names) if len(partition.names) > 2 else 1) * count
     values, z = {}, critical_value(max(1, comparisons))
     for place, name in enumerate(partition.names):
         among = members == place
-        own: Metrics = {"images": int(among.sum()), "intervals": {}, "gaps": {}}
+        metrics: Metrics = {"images": int(among.sum()), "intervals": {}, "gaps": {}}
         if retrieval:
-            own = joined(own, as_metrics(_of_retrieval(queries, retrieval, among)[0]))
-            ours, theirs = (_of_retrieval(queries, retrieval, side, z) for side in (among, ~among))
-            own["gaps"] |= _gaps(ours, theirs, "balanced_recall_at_1")[0]
+            metrics = joined(metrics, as_metrics(_retrieval_estimates(queries, retrieval, among)[0]))
+            inside, outside = (_retrieval_estimates(queries, retrieval, side, z) for side in (among, ~among))
+            metrics["gaps"] |= _gaps(inside, outside, "balanced_recall_at_1")[0]
         if answers:
-            own = joined(own, answers[among].metrics())
-            ours, theirs = (_of_answers(answers, side, z) for side in (among, ~among))
-            gaps, of_classes = _gaps(ours, theirs, answers.kind.mean_sensitivity)
-            own["gaps"] |= gaps | {"sensitivity": {answers.names[label]: gap for label, gap in of_classes.items()}}
-        values[name] = own
+            metrics = joined(metrics, answers[among].metrics())
+            inside, outside = (_prediction_estimates(answers, side, z) for side in (among, ~among))
+            gaps, of_classes = _gaps(inside, outside, answers.kind.mean_sensitivity)
+            metrics["gaps"] |= gaps | {"sensitivity": {answers.names[label]: gap for label, gap in of_classes.items()}}
+        values[name] = metrics
     is_given = np.array(partition.names)[members] != NOT_GIVEN
-    told = predictability(queries[is_given], members[is_given])
-    return {"values": values, "comparisons": comparisons} | as_metrics({"auroc_within_class": told} if told else {})
+    auroc = predictability(queries[is_given], members[is_given])
+    return {"values": values, "comparisons": comparisons} | as_metrics({"auroc_within_class": auroc} if auroc else {})

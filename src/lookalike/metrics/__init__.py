@@ -1,1 +1,1 @@
-"""The metrics of retrieval, clustering and masks, in NumPy."""
+"""The metrics of retrieval, clustering, predictions and masks, with their confidence intervals, in NumPy."""

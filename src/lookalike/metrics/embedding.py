@@ -1,4 +1,4 @@
-"""The shape of an embedding: its clusters, its spectrum, and its layout on a plane."""
+"""The structure of a set of embeddings: k-means clusters, the spectrum of singular values, and a 2D layout."""
 
 import math
 import warnings
@@ -6,18 +6,23 @@ import warnings
 import numpy as np
 from scipy.special import entr
 
-# --- k-means, and how well its clusters agree with the classes.
-
-# Restarts steady the result, but cost too much once there are thousands of clusters.
+# Restarts make k-means more stable, but are slow. Their number is this budget over the product of vectors and clusters.
 _WORK_FOR_RESTARTS = 2_000_000
-# scikit-learn's k-means++ passes over all vectors once for each cluster. Beyond either of these limits, on the clusters
-# and on their product with the vectors, that takes far longer than the clustering itself.
+# scikit-learn's k-means++ seeding passes over all vectors once for each cluster, which can take far longer than the
+# clustering. A faster seeding is used above this many clusters, or above this product of vectors and clusters.
 _MOST_CLUSTERS_SEEDED_ONE_BY_ONE, _WORK_FOR_SEEDS_ONE_BY_ONE = 300, 50_000_000
 _SEEDING_ROUNDS, _MOST_ITERATIONS_WHEN_LARGE = 64, 25
 
+# A singular value below this share of the total is rounding noise. Zero would make the spectral decay infinite.
+_SMALLEST_SHARE = 1e-8
+
+MOST_POINTS = 1500
+"""The largest number of embeddings that callers lay out with t-SNE."""
+_NEAREST_LANDMARKS, _REACH_IN_THE_LAYOUT, _DISTANCE_EXPONENT, _VECTORS_AT_ONCE = 15, 0.08, 3, 4096
+
 
 def kmeans(vectors: np.ndarray, clusters: int, seed: int = 0, most_restarts: int = 10) -> np.ndarray:
-    """The cluster of each vector."""
+    """Return the cluster number (N,) of each vector."""
     # scikit-learn takes a second or two to import, and a search needs none of it.
     from sklearn.cluster import KMeans
     from sklearn.exceptions import ConvergenceWarning
@@ -34,10 +39,10 @@ def kmeans(vectors: np.ndarray, clusters: int, seed: int = 0, most_restarts: int
 
 
 def _seeds_in_rounds(vectors: np.ndarray, clusters: int, seed: int) -> np.ndarray:
-    """Greedy k-means++, in which the candidates for many seeds are drawn at once and share one matrix product.
+    """Return initial centres by greedy k-means++, drawing the candidates for many centres in one matrix product.
 
-    Candidates are drawn by their squared distance to the nearest seed. Each seed is the candidate of its own few that
-    lowers the sum of those distances most.
+    Candidates are drawn in proportion to their squared distance to the nearest centre so far. Each centre has a few
+    candidates, and takes the candidate that lowers the sum of those distances most.
     """
     rng, lengths = np.random.default_rng(seed), np.square(vectors).sum(axis=1)
 
@@ -49,7 +54,7 @@ def _seeds_in_rounds(vectors: np.ndarray, clusters: int, seed: int) -> np.ndarra
 
     seeds = [rng.integers(len(vectors))]
     (nearest,) = squared_distances(np.array(seeds))
-    # As many candidates for each seed as scikit-learn tries, so that NMI is comparable.
+    # Try as many candidates for each centre as scikit-learn does, so that NMI stays comparable.
     per_round, per_seed = math.ceil(clusters / _SEEDING_ROUNDS), 2 + int(math.log(clusters))
     while count := min(per_round, clusters - len(seeds)):
         chances = nearest.astype(np.float64)
@@ -62,7 +67,10 @@ def _seeds_in_rounds(vectors: np.ndarray, clusters: int, seed: int) -> np.ndarra
 
 
 class Agreement:
-    """NMI and pair-counting F1 of a clustering. Images carry weights, so that a bootstrap can repeat them."""
+    """The agreement of clusters with classes, as NMI and pair-counting F1.
+
+    Call it with a weight for each image. A bootstrap uses the weights to say how often each image was drawn.
+    """
 
     def __init__(self, labels: np.ndarray, clusters: np.ndarray) -> None:
         cells = np.unique(labels.astype(np.int64) * (clusters.max() + 1) + clusters, return_inverse=True)[1]
@@ -79,33 +87,24 @@ class Agreement:
         }
 
 
-# --- How evenly an embedding uses its dimensions.
-
-# Below this share a singular value is rounding noise, and a zero would make the decay infinite.
-_SMALLEST_SHARE = 1e-8
-
-
 def spectrum(vectors: np.ndarray) -> np.ndarray:
-    """The singular values of the uncentred (N, D) matrix as shares of their sum, largest first."""
+    """Return the singular values of the uncentred (N, D) matrix as shares of their sum, the largest first."""
     wide = vectors.astype(np.float64)
     values = np.sqrt(np.linalg.eigvalsh(wide.T @ wide).clip(0))[::-1][: len(vectors)]
     return np.maximum(values / values.sum(), _SMALLEST_SHARE)
 
 
 def spectral_decay(vectors: np.ndarray) -> float:
-    """KL(uniform ‖ spectrum), in nats. 0 means that every direction is used alike."""
+    """Return the KL divergence from the uniform distribution to the spectrum of singular values, in nats.
+
+    It is 0 if the embeddings use every direction equally, and grows as a few directions dominate.
+    """
     shares = spectrum(vectors)
     return float(-np.log(len(shares)) - np.log(shares).mean())
 
 
-# --- Embeddings on a plane.
-
-MOST_POINTS = 1500
-_NEAREST, _REACH, _SHARPNESS, _AT_ONCE = 15, 0.08, 3, 4096
-
-
 def plane_layout(vectors: np.ndarray) -> np.ndarray:
-    """(N, 2) from 0 to 1, by t-SNE."""
+    """Return a 2D position (N, 2) for each vector by t-SNE, with both coordinates scaled to lie between 0 and 1."""
     # scikit-learn takes a second or two to import.
     from sklearn.manifold import TSNE
 
@@ -117,17 +116,20 @@ def plane_layout(vectors: np.ndarray) -> np.ndarray:
 
 
 def placed_among(vectors: np.ndarray, landmarks: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """(N, 2): each vector between the `places` of its nearest `landmarks`, all of unit length.
+    """Return a 2D position (N, 2) for each vector, as a weighted mean of the `places` of its nearest `landmarks`.
 
-    Only those close to the very nearest count. A mean of two distant islands would lie in the sea between them.
+    Vectors and landmarks have unit length. Only landmarks that lie close to the nearest landmark in the layout count,
+    because the mean of two distant clusters would fall into the empty space between them.
     """
-    count, placed = min(_NEAREST, len(landmarks)), np.empty((len(vectors), 2))
-    for start in range(0, len(vectors), _AT_ONCE):
-        distances = 1 - vectors[start : start + _AT_ONCE] @ landmarks.T
+    count, placed = min(_NEAREST_LANDMARKS, len(landmarks)), np.empty((len(vectors), 2))
+    for start in range(0, len(vectors), _VECTORS_AT_ONCE):
+        distances = 1 - vectors[start : start + _VECTORS_AT_ONCE] @ landmarks.T
         nearest = np.argpartition(distances, count - 1, axis=1)[:, :count]
         nearest = np.take_along_axis(nearest, np.take_along_axis(distances, nearest, 1).argsort(axis=1), 1)
         squares, near = np.maximum(np.take_along_axis(distances, nearest, 1), 1e-6), places[nearest]
         apart = np.linalg.norm(near - near[:, :1], axis=2)
-        weights = (squares[:, :1] / squares) ** _SHARPNESS * np.exp(-((apart / _REACH) ** 2))
-        placed[start : start + _AT_ONCE] = (weights[..., None] * near).sum(axis=1) / weights.sum(axis=1, keepdims=True)
+        weights = (squares[:, :1] / squares) ** _DISTANCE_EXPONENT * np.exp(-((apart / _REACH_IN_THE_LAYOUT) ** 2))
+        placed[start : start + _VECTORS_AT_ONCE] = (weights[..., None] * near).sum(axis=1) / weights.sum(
+            axis=1, keepdims=True
+        )
     return placed

@@ -1,4 +1,7 @@
-"""Confidence intervals that count groups and not images, and stay wide for a few cases that all agree."""
+"""Confidence intervals that treat groups (such as patients) as the independent units, and not images.
+
+The intervals stay wide when there are only a few groups, even if all of them have the same result.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +16,7 @@ Metrics = dict[str, Any]
 
 
 def critical_value(comparisons: int = 1) -> float:
-    """For 95% confidence in so many intervals at once (Bonferroni)."""
+    """Return the normal quantile z at which this many intervals hold together with 95% confidence (Bonferroni)."""
     return NormalDist().inv_cdf(1 - 0.025 / comparisons)
 
 
@@ -22,64 +25,74 @@ Z = critical_value()
 
 @dataclass(frozen=True)
 class Estimate:
+    """A metric's value with the bounds of its confidence interval."""
+
     value: float
     low: float
     high: float
 
     def __sub__(self, other: "Estimate") -> "Estimate":
-        """Of independent samples, by Newcombe's square-and-add."""
+        """Return the difference of two estimates from independent samples, with Newcombe's square-and-add interval."""
         gap = self.value - other.value
         below = np.hypot(self.value - self.low, other.high - other.value)
         above = np.hypot(self.high - self.value, other.value - other.low)
         return Estimate(gap, float(gap - below), float(gap + above))
 
     def widened_to(self, other: "Estimate") -> "Estimate":
+        """Return this estimate with its interval widened to include the interval of `other`."""
         return Estimate(self.value, min(self.low, other.low), max(self.high, other.high))
 
 
 def as_metrics(estimates: Mapping[str, Estimate]) -> Metrics:
-    intervals = {name: [one.low, one.high] for name, one in estimates.items()}
-    return {name: one.value for name, one in estimates.items()} | {"intervals": intervals}
+    """Return the estimates for the JSON output: each value under its name, and the bounds under `intervals`."""
+    intervals = {name: [estimate.low, estimate.high] for name, estimate in estimates.items()}
+    return {name: estimate.value for name, estimate in estimates.items()} | {"intervals": intervals}
 
 
 def as_gap(ours: Estimate, theirs: Estimate) -> Metrics:
+    """Return two estimates for the JSON output, with the interval of their difference and a verdict on it."""
     gap = ours - theirs
     verdict = "higher" if gap.low > 0 else "lower" if gap.high < 0 else "within noise"
     return {"value": ours.value, "against": theirs.value, "interval": [gap.low, gap.high], "verdict": verdict}
 
 
 def share(values: np.ndarray, groups: np.ndarray, z: float = Z) -> Estimate:
-    """The mean of values from 0 to 1. For hits and misses in groups of one, the interval is Wilson's."""
+    """Return the mean of `values`, which lie between 0 and 1, with an interval that allows for their groups.
+
+    If all values are 0 or 1 and every group has a single image, this is Wilson's score interval.
+    """
     mean = float(np.mean(values))
     return from_influence(mean, (values - mean) / len(values), groups, effective_groups(groups), z)
 
 
 def class_shares(values: np.ndarray, labels: np.ndarray, groups: np.ndarray, z: float = Z) -> dict[int, Estimate]:
+    """Return the mean of `values` within each class, with its interval."""
     return {label: share(values[rows], groups[rows], z) for label, rows in rows_by(labels)}
 
 
 def mean_of(estimates: Sequence[Estimate]) -> Estimate:
-    """Of independent ones, as those of different classes are."""
-    values, lows, highs = np.array([(one.value, one.low, one.high) for one in estimates]).T
+    """Return the mean of independent estimates, such as those of different classes, with its interval."""
+    values, lows, highs = np.array([(estimate.value, estimate.low, estimate.high) for estimate in estimates]).T
     below, above = (np.linalg.norm(values - ends) / len(values) for ends in (lows, highs))
     return Estimate(float(values.mean()), float(values.mean() - below), float(values.mean() + above))
 
 
 def from_influence(value: float, influence: np.ndarray, groups: np.ndarray, units: float, z: float = Z) -> Estimate:
-    """Wilson's interval, for the number of independent cases that would vary as much as these groups do.
+    """Return `value` with Wilson's interval, at the sample size whose variance equals that of these groups.
 
-    `influence` (N,) is each image's part of the error. However well `units` independent cases agree, a share
-    z² / (units + z²) of all cases may be unlike them, and the interval allows for that.
+    `influence` (N,) is each image's contribution to the error of `value`. `units` is the effective number of
+    independent groups. Even if all of them agree, a share z² / (units + z²) of the population may differ from them, so
+    the interval is always wide enough to allow for that share.
     """
     variance = float(np.square(np.bincount(np.unique(groups, return_inverse=True)[1], influence)).sum())
-    doubt = z**2 * variance / (value * (1 - value)) if 0 < value < 1 else 0.0
-    middle, reach = value + doubt / 2, np.sqrt(z**2 * variance + doubt**2 / 4)
+    z_squared_over_n = z**2 * variance / (value * (1 - value)) if 0 < value < 1 else 0.0
+    middle, half_width = value + z_squared_over_n / 2, np.sqrt(z**2 * variance + z_squared_over_n**2 / 4)
     unseen = z**2 / (units + z**2)
-    low = min((middle - reach) / (1 + doubt), value * (1 - unseen))
-    high = max((middle + reach) / (1 + doubt), value + (1 - value) * unseen)
+    low = min((middle - half_width) / (1 + z_squared_over_n), value * (1 - unseen))
+    high = max((middle + half_width) / (1 + z_squared_over_n), value + (1 - value) * unseen)
     return Estimate(value, float(max(low, 0)), float(min(high, 1)))
 
 
 def effective_groups(groups: np.ndarray) -> float:
-    """Their number, or fewer where some hold most of the images (Kish)."""
+    """Return Kish's effective number of groups, which is below their count if a few groups hold most of the images."""
     return float(len(groups) ** 2 / np.square(np.unique(groups, return_counts=True)[1]).sum())

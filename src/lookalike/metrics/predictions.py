@@ -1,4 +1,4 @@
-"""The metrics of predictions: accuracy, AUROC, calibration and the differential."""
+"""The metrics of predictions: accuracy, AUROC, calibration, and the coverage of the differential."""
 
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, singledispatch
@@ -19,17 +19,24 @@ from lookalike.metrics.intervals import (
     share,
 )
 
-# --- The area under a ROC curve: how often a positive case scores above a negative one. A tie counts half.
+NO_ANSWER = -1
+"""The predicted class number of an image that is too unfamiliar to get a prediction."""
+_CALIBRATION_BINS = 10
 
 
 class Ranking:
+    """The area under a ROC curve: the chance that a positive case scores above a negative case. A tie counts half."""
+
     def __init__(self, scores: np.ndarray, is_positive: np.ndarray, is_negative: np.ndarray | None = None) -> None:
-        """It needs cases of both kinds. By default all others are negative; a case that is neither does not count."""
+        """There must be both positive and negative cases.
+
+        By default, every case that is not positive is negative. With `is_negative`, a case that is neither is ignored.
+        """
         self._ranks, self._is_positive = np.unique(scores, return_inverse=True)[1], is_positive
         self._is_negative = ~is_positive if is_negative is None else is_negative
 
     def area(self, weights: np.ndarray | None = None) -> float:
-        """NaN if the weights leave only one kind."""
+        """Return the AUROC under these weights of the cases, or NaN if all positives or all negatives have weight 0."""
         weights = np.ones(len(self._ranks)) if weights is None else weights
         positives, negatives = weights * self._is_positive, weights * self._is_negative
         with np.errstate(invalid="ignore"):
@@ -37,7 +44,7 @@ class Ranking:
 
     @cached_property
     def influence(self) -> np.ndarray:
-        """(N,) each case's part of the area's error, from DeLong's placements."""
+        """Each case's contribution (N,) to the sampling error of the AUROC, computed from DeLong's placement values."""
         positive, negative, area = self._is_positive, self._is_negative, self.area()
         positives, negatives = positive.sum(), negative.sum()
         of_positives = (self._below(negative) / negatives - area) / positives
@@ -45,48 +52,48 @@ class Ranking:
         return np.where(positive, of_positives, of_negatives * negative)
 
     def estimate(self, groups: np.ndarray, z: float = Z) -> Estimate:
-        # Near 1, an area varies as a share of twice as many cases as the rarer kind has (Hanley and McNeil).
+        """Return the AUROC with a confidence interval that allows for the cases' groups."""
+        # Near 1, an AUROC varies like a proportion of twice as many cases as the rarer side has (Hanley and McNeil).
         units = 2 * min(effective_groups(groups[side]) for side in (self._is_positive, self._is_negative))
         return from_influence(self.area(), self.influence, groups, units, z)
 
     def _below(self, weights: np.ndarray) -> np.ndarray:
+        """Return for each case the total weight of the cases that score below it. Equal scores count half."""
         at = np.bincount(self._ranks, weights)
         return (at.cumsum() - at / 2)[self._ranks]
 
 
-# --- How good predictions are: their accuracy, their ranking of cases, their calibration, and their differentials.
-
-NO_ANSWER = -1
-_BINS = 10
-
-
 @dataclass(frozen=True)
 class Answers:
-    """What a model said of N images, and the truth. An image with no answer is wrong, and negative for every class."""
+    """A model's predictions for N images with their true labels, from which the metrics of predictions are computed.
+
+    An image that got no prediction counts as wrong, and as a negative prediction for every class.
+    """
 
     probabilities: np.ndarray
-    """(N, C), for the model's classes."""
+    """Each image's probability (N, C) for each of the model's C classes."""
     predicted: np.ndarray
-    """(N,) the likeliest class's number, or `NO_ANSWER`."""
+    """The number of each image's likeliest class (N,), or `NO_ANSWER` for an unfamiliar image."""
     differential: np.ndarray | None
-    """(N, C) whether each class is in it."""
+    """Whether each class is in each image's differential (N, C), which lists the classes that cannot be ruled out."""
     labels: np.ndarray
     groups: np.ndarray
     names: list[str]
-    """The model's C classes, and then those of the images that it does not know."""
+    """The names of the model's C classes, followed by any classes in the data that the model does not know."""
     tells_unfamiliar: bool = True
-    """If not, every image got an answer, however odd."""
+    """Whether the model can detect unfamiliar images. If it cannot, every image got a prediction."""
     kind: LabelKind = field(default_factory=Classes)
 
     def __getitem__(self, rows: np.ndarray) -> Self:
-        given = {one.name: getattr(self, one.name) for one in fields(self)}
-        return replace(self, **{name: own[rows] for name, own in given.items() if isinstance(own, np.ndarray)})
+        given = {attribute.name: getattr(self, attribute.name) for attribute in fields(self)}
+        return replace(self, **{name: value[rows] for name, value in given.items() if isinstance(value, np.ndarray)})
 
     def __len__(self) -> int:
         return len(self.labels)
 
     @cached_property
     def is_known(self) -> np.ndarray:
+        """Whether each image's true class (N,) is among the model's classes."""
         return self.labels < self.probabilities.shape[1]
 
     @cached_property
@@ -98,15 +105,16 @@ class Answers:
         return self.probabilities.max(axis=1)
 
     def sides(self, label: int) -> tuple[np.ndarray, np.ndarray]:
-        """(N,) each: whether an image is known to have the class, and whether it is known to lack it."""
+        """Return two boolean arrays (N,): the images that are known to have this class, and those known to lack it."""
         return self.labels == label, self.labels != label
 
     def said(self, label: int) -> np.ndarray:
+        """Return whether the model predicted this class for each image (N,)."""
         return self.predicted == label
 
     @cached_property
     def rankings(self) -> dict[int, Ranking]:
-        """Each class that occurs, against the rest."""
+        """The ROC ranking of each class against all others, for the classes with positive and negative images."""
         sides = {label: self.sides(label) for label in range(self.probabilities.shape[1])}
         return {
             label: Ranking(self.probabilities[:, label], has, lacks)
@@ -115,18 +123,18 @@ class Answers:
         }
 
     def headlines(self, z: float = Z) -> dict[str, Estimate]:
-        """The metrics by which two sets of images are compared."""
-        each = self.sensitivities(z)
-        overall = {"accuracy": share(self.right, self.groups, z), "balanced_accuracy": mean_of(list(each.values()))}
-        return overall | self._of_the_kind(z)
+        """Return the main metrics with their intervals, such as accuracy. Subgroups are compared by these metrics."""
+        by_class = self.sensitivities(z)
+        overall = {"accuracy": share(self.right, self.groups, z), "balanced_accuracy": mean_of(list(by_class.values()))}
+        return overall | self._extra_estimates(z)
 
     def sensitivities(self, z: float = Z) -> dict[int, Estimate]:
         cases = {label: self.sides(label)[0] for label in range(self.probabilities.shape[1])}
         return {label: share(self.said(label)[has], self.groups[has], z) for label, has in cases.items() if has.any()}
 
     def means(self, weights: np.ndarray) -> dict[str, float]:
-        """Those by which systems are compared, under any weighting of the images."""
-        areas = [area for one in self.rankings.values() if not np.isnan(area := one.area(weights))]
+        """Return the metrics by which methods are compared, counting each image by its weight, as in a bootstrap."""
+        areas = [area for ranking in self.rankings.values() if not np.isnan(area := ranking.area(weights))]
         return {
             "accuracy": float(weights @ self.right / weights.sum()),
             "balanced_accuracy": self._balanced_accuracy(weights),
@@ -134,28 +142,38 @@ class Answers:
         }
 
     def metrics(self) -> Metrics:
-        """Ready for JSON. No answer can be right for a class that the model does not know, so those stand apart."""
-        strangers = self._of_unknown_classes()
+        """Return all metrics of the predictions, ready for JSON.
+
+        Images of classes that the model does not know cannot be predicted correctly, so they are reported separately,
+        under `unknown_classes`.
+        """
+        unknown = self._of_unknown_classes()
         metrics = self[self.is_known]._of_known_classes() if self.is_known.any() else {"intervals": {}}
         unfamiliar = as_metrics({"unfamiliar_share": share(self.predicted == NO_ANSWER, self.groups)})
-        return (joined(metrics, unfamiliar) if self.tells_unfamiliar else metrics) | {"unknown_classes": strangers}
+        return (joined(metrics, unfamiliar) if self.tells_unfamiliar else metrics) | {"unknown_classes": unknown}
 
     def reliability(self) -> list[tuple[float, Estimate]]:
-        """The mean confidence and the accuracy, in each of ten equal bins of the confidence that holds an image."""
-        confidence, came_true, groups = self._claims()
+        """Return the points of a reliability diagram: the mean confidence and the accuracy in each bin of confidence.
+
+        There are ten bins of equal width, and empty bins are left out.
+        """
+        confidence, came_true, groups = self._calibration_data()
         return [
             (float(confidence[rows].mean()), share(came_true[rows], groups[rows]))
             for _, rows in rows_by(_bins_of(confidence))
         ]
 
     def accuracy_by_share_answered(self) -> tuple[np.ndarray, np.ndarray]:
-        """The share of the images at or above each confidence, from the highest, and their accuracy."""
+        """Return the share of images at or above each confidence threshold, and the accuracy on those images.
+
+        The thresholds run from the highest confidence to the lowest.
+        """
         levels = np.unique(-self.confidence, return_inverse=True)[1]
         counts = np.bincount(levels).cumsum()
         return counts / len(self), np.bincount(levels, self.right).cumsum() / counts
 
-    def _claims(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The probabilities whose calibration is judged, whether each came true, and its group."""
+    def _calibration_data(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the probabilities whose calibration is measured, whether each came true, and the group of each."""
         return self.confidence, self.right, self.groups
 
     def _calibration_error(self) -> float:
@@ -165,7 +183,8 @@ class Answers:
         right, counts = np.bincount(self.labels, weights * self.right), np.bincount(self.labels, weights)
         return float(np.mean(right[counts > 0] / counts[counts > 0]))
 
-    def _of_the_kind(self, z: float) -> dict[str, Estimate]:
+    def _extra_estimates(self, z: float) -> dict[str, Estimate]:
+        """Return the metrics that only this kind of label has, such as kappa for grades."""
         return {}
 
     def _of_unknown_classes(self) -> Metrics:
@@ -176,25 +195,25 @@ class Answers:
         }
 
     def _of_known_classes(self) -> Metrics:
-        each = [self._of_class(label) for label in range(self.probabilities.shape[1])]
+        by_class = [self._of_class(label) for label in range(self.probabilities.shape[1])]
         estimates = self.headlines()
         if self.rankings and "auroc" not in estimates:
             estimates["auroc"] = self._macro_area()
         plain: Metrics = {"calibration_error": self._calibration_error()}
         if self.differential is not None:
-            rows, labels = np.nonzero(np.column_stack([self.sides(label)[0] for label in range(len(each))]))
+            rows, labels = np.nonzero(np.column_stack([self.sides(label)[0] for label in range(len(by_class))]))
             if len(rows):
                 estimates["differential_coverage"] = share(self.differential[rows, labels], self.groups[rows])
             plain["differential_size"] = float(self.differential.sum(axis=1).mean())
         plain["answers_per_class"] = {
-            name: {"images": int(self.sides(label)[0].sum())} | as_metrics(own) | self._taken_for(label)
-            for label, (name, own) in enumerate(zip(self.names, each, strict=False))
+            name: {"images": int(self.sides(label)[0].sum())} | as_metrics(of_class) | self._taken_for(label)
+            for label, (name, of_class) in enumerate(zip(self.names, by_class, strict=False))
         }
         return as_metrics(estimates) | plain
 
     def _of_class(self, label: int) -> dict[str, Estimate]:
         (has, lacks), said = self.sides(label), self.said(label)
-        # Name → what counts as a hit, and among which images.
+        # For each metric: which images count as hits, and the images among which the hits are counted.
         shares = {
             "sensitivity": (said, has),
             "specificity": (~said, lacks),
@@ -203,23 +222,34 @@ class Answers:
         }
         if self.differential is not None:
             shares["coverage"] = self.differential[:, label], has
-        found = {name: share(hits[among], self.groups[among]) for name, (hits, among) in shares.items() if among.any()}
-        return found | ({"auroc": self.rankings[label].estimate(self.groups)} if label in self.rankings else {})
+        estimates = {
+            name: share(hits[among], self.groups[among]) for name, (hits, among) in shares.items() if among.any()
+        }
+        return estimates | ({"auroc": self.rankings[label].estimate(self.groups)} if label in self.rankings else {})
 
     def _macro_area(self, z: float = Z) -> Estimate:
-        """With two classes, each has the same area."""
+        """Return the mean AUROC over the classes. With two classes both AUROCs are equal, so the first is returned."""
         if self.probabilities.shape[1] == 2:
             return next(iter(self.rankings.values())).estimate(self.groups, z)
         return self._mean_area(z)
 
     def _mean_area(self, z: float) -> Estimate:
-        """The classes' areas are of the same images, so their errors are added image by image."""
-        each = [one.estimate(self.groups, z) for one in self.rankings.values()]
-        mean, influence = mean_of(each), sum(one.influence for one in self.rankings.values()) / np.float64(len(each))
+        """Return the mean of the classes' AUROCs.
+
+        The AUROCs come from the same images and are not independent, so their errors are added image by image.
+        """
+        areas = [ranking.estimate(self.groups, z) for ranking in self.rankings.values()]
+        mean, influence = (
+            mean_of(areas),
+            sum(ranking.influence for ranking in self.rankings.values()) / np.float64(len(areas)),
+        )
         return mean.widened_to(from_influence(mean.value, np.asarray(influence), self.groups, np.inf, z))
 
     def _taken_for(self, label: int | None = None) -> Metrics:
-        """Of one class's images or of all: the share with each wrong answer, the commonest first, and with none."""
+        """Return the share of images that were mistaken for each other class, and the share that got no prediction.
+
+        With `label`, only the images of that class count. The commonest mistake comes first.
+        """
         said = self.predicted if label is None else self.predicted[self.labels == label]
         wrong, counts = np.unique(said[(said != label) & (said != NO_ANSWER)], return_counts=True)
         order = np.argsort(-counts, kind="stable")
@@ -230,19 +260,17 @@ class Answers:
 
 
 def _bins_of(probabilities: np.ndarray) -> np.ndarray:
-    return np.minimum((probabilities * _BINS).astype(int), _BINS - 1)
+    return np.minimum((probabilities * _CALIBRATION_BINS).astype(int), _CALIBRATION_BINS - 1)
 
 
 def calibration_error(probabilities: np.ndarray, came_true: np.ndarray) -> float:
+    """Return the expected calibration error: the mean gap between probability and frequency, over ten equal bins."""
     return float(np.abs(np.bincount(_bins_of(probabilities), probabilities - came_true)).sum() / len(probabilities))
 
 
 def joined(first: Metrics, second: Metrics) -> Metrics:
-    """With the intervals of both."""
+    """Merge two sets of metrics, keeping the `intervals` of both."""
     return first | second | {"intervals": first["intervals"] | second["intervals"]}
-
-
-# --- What differs in the metrics of answers when they are of several findings, or of grades.
 
 
 def answers_of(
@@ -253,7 +281,10 @@ def answers_of(
     truth: Labels,
     groups: np.ndarray,
 ) -> Answers:
-    """`truth` is numbered from the model's classes. Without `unfamiliar`, the model cannot tell which images are."""
+    """Pair predicted probabilities with the true labels, in the subclass of `Answers` that suits the kind of label.
+
+    `truth` must number the model's classes first. `unfamiliar` is None if the model cannot detect unfamiliar images.
+    """
     predicted = np.where(False if unfamiliar is None else unfamiliar, NO_ANSWER, probabilities.argmax(axis=1))
     shared = probabilities, predicted, differential, truth.numbers, groups, truth.names, unfamiliar is not None
     return _answers(kind, truth, *shared, kind)
@@ -261,13 +292,13 @@ def answers_of(
 
 @singledispatch
 def _answers(kind: LabelKind, truth: Labels, *shared: Any) -> Answers:
-    """Any kind gets the metrics of classes, unless it registers a subclass of `Answers` with metrics of its own."""
+    """Return plain `Answers`. A kind of label that has further metrics registers a function that returns a subclass."""
     return Answers(*shared)
 
 
 @_answers.register
 def _of_findings(kind: Findings, truth: Labels, *shared: Any) -> Answers:
-    return FindingAnswers(*shared, marks=truth.values)
+    return FindingAnswers(*shared, indicators=truth.values)
 
 
 @_answers.register
@@ -277,39 +308,44 @@ def _of_grades(kind: Grades, truth: Labels, *shared: Any) -> Answers:
 
 @dataclass(frozen=True, kw_only=True)
 class FindingAnswers(Answers):
-    """Each finding is a question of its own, answered with yes above 50%. An unknown one counts nowhere."""
+    """Predictions for images that can have several findings.
 
-    marks: np.ndarray
-    """(N, names)."""
+    Each finding is predicted separately, as present if its probability is above 50%. A finding whose true state is
+    unknown counts in no metric.
+    """
+
+    indicators: np.ndarray
+    """The true label indicators, with a row for each image and a column for each of `names`: 1, 0 or `UNKNOWN`."""
 
     @cached_property
     def is_known(self) -> np.ndarray:
-        return (self._own_marks != UNKNOWN).any(axis=1)
+        """Whether each image (N,) has a known label for at least one of the model's findings."""
+        return (self._model_indicators != UNKNOWN).any(axis=1)
 
     @cached_property
     def right(self) -> np.ndarray:
-        """(N,) the share of an image's known findings."""
+        """For each image (N,), the share of its known findings that were predicted correctly."""
         said = np.column_stack([self.said(label) for label in range(self.probabilities.shape[1])])
-        return (said == self._own_marks).sum(axis=1) / (self._own_marks != UNKNOWN).sum(axis=1).clip(1)
+        return (said == self._model_indicators).sum(axis=1) / (self._model_indicators != UNKNOWN).sum(axis=1).clip(1)
 
     def sides(self, label: int) -> tuple[np.ndarray, np.ndarray]:
-        return self.marks[:, label] == 1, self.marks[:, label] == 0
+        return self.indicators[:, label] == 1, self.indicators[:, label] == 0
 
     def said(self, label: int) -> np.ndarray:
         return (self.probabilities[:, label] > 0.5) & (self.predicted != NO_ANSWER)
 
     def headlines(self, z: float = Z) -> dict[str, Estimate]:
-        found = {"accuracy": share(self.right, self.groups, z)}
-        rates = [share(hits[among], self.groups[among], z) for hits, among in self._rates]
-        return found | ({"balanced_accuracy": mean_of(rates), "auroc": self._macro_area(z)} if rates else {})
+        estimates = {"accuracy": share(self.right, self.groups, z)}
+        rates = [share(hits[among], self.groups[among], z) for hits, among in self._hits_and_images]
+        return estimates | ({"balanced_accuracy": mean_of(rates), "auroc": self._macro_area(z)} if rates else {})
 
     @property
-    def _own_marks(self) -> np.ndarray:
-        return self.marks[:, : self.probabilities.shape[1]]
+    def _model_indicators(self) -> np.ndarray:
+        return self.indicators[:, : self.probabilities.shape[1]]
 
     @cached_property
-    def _rates(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """What is a hit and among which images, for each finding's sensitivity and for its specificity."""
+    def _hits_and_images(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For the sensitivity and the specificity of each finding: which images are hits, and which images count."""
         return [
             pair
             for label in self.rankings
@@ -320,22 +356,33 @@ class FindingAnswers(Answers):
         return self._mean_area(z)
 
     def _balanced_accuracy(self, weights: np.ndarray) -> float:
-        rates = [weights @ (hits & among) / total for hits, among in self._rates if (total := weights @ among)]
+        rates = [
+            weights @ (hits & among) / total for hits, among in self._hits_and_images if (total := weights @ among)
+        ]
         return float(np.mean(rates)) if rates else 0.5
 
-    def _claims(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        rows, labels = np.nonzero(self._own_marks != UNKNOWN)
-        return self.probabilities[rows, labels], self.marks[rows, labels] == 1, self.groups[rows]
+    def _calibration_data(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        rows, labels = np.nonzero(self._model_indicators != UNKNOWN)
+        return self.probabilities[rows, labels], self.indicators[rows, labels] == 1, self.groups[rows]
 
     def _calibration_error(self) -> float:
-        each = zip(self.probabilities.T, self._own_marks.T, (self._own_marks != UNKNOWN).T, strict=True)
+        by_finding = zip(
+            self.probabilities.T, self._model_indicators.T, (self._model_indicators != UNKNOWN).T, strict=True
+        )
         return float(
-            np.mean([calibration_error(own[known], marks[known]) for own, marks, known in each if known.any()])
+            np.mean(
+                [
+                    calibration_error(column[known], indicators[known])
+                    for column, indicators, known in by_finding
+                    if known.any()
+                ]
+            )
         )
 
     def _of_unknown_classes(self) -> Metrics:
-        first = self.probabilities.shape[1] + 1  # After the model's findings comes having none.
-        counts = (self.marks[:, first:] == 1).sum(axis=0).tolist()
+        # The column after the model's findings stands for "no finding", so the unknown findings begin after it.
+        first = self.probabilities.shape[1] + 1
+        counts = (self.indicators[:, first:] == 1).sum(axis=0).tolist()
         return {name: {"images": n, "taken_for": {}} for name, n in zip(self.names[first:], counts, strict=True) if n}
 
     def _taken_for(self, label: int | None = None) -> Metrics:
@@ -344,11 +391,15 @@ class FindingAnswers(Answers):
 
 @dataclass(frozen=True, kw_only=True)
 class GradeAnswers(Answers):
-    """Kappa and the mean error are of the rounded expected grade, and count in steps of the order."""
+    """Predictions of ordered grades, which add quadratic kappa and the mean error to the metrics.
+
+    Both metrics use the expected grade, rounded to a whole grade, and measure distances in steps between grades.
+    """
 
     places: tuple[int, ...]
-    """By class number."""
+    """The position of each class in the order of the grades, indexed by the class's number."""
     span: int
+    """The number of steps from the lowest grade to the highest."""
 
     def means(self, weights: np.ndarray) -> dict[str, float]:
         said, true = self._graded
@@ -356,19 +407,19 @@ class GradeAnswers(Answers):
         return super().means(weights) | {"kappa": _kappa(said, true, weights / weights.sum())[0]} | errors
 
     def metrics(self) -> Metrics:
-        """Even a grade that the model never learned is missed by a known distance."""
-        return joined(super().metrics(), as_metrics(self._of_the_kind(Z)))
+        """Return all metrics. Kappa and the mean error also count images of grades that the model never learned."""
+        return joined(super().metrics(), as_metrics(self._extra_estimates(Z)))
 
     @cached_property
     def _graded(self) -> tuple[np.ndarray, np.ndarray]:
-        """(N,) each: the place of the rounded expected grade, and that of the true one."""
+        """The positions (N,) of each image's rounded expected grade and its true grade, in the order of the grades."""
         places = np.array(self.places)
         return np.round(self.probabilities @ places[: self.probabilities.shape[1]]), places[self.labels]
 
-    def _of_the_kind(self, z: float) -> dict[str, Estimate]:
+    def _extra_estimates(self, z: float) -> dict[str, Estimate]:
         said, true = self._graded
         kappa, influence = _kappa(said, true, np.full(len(self), 1 / len(self)))
-        # Both intervals are worked out from 0 to 1, and stretched to the metric's own range.
+        # Both intervals are computed on a scale from 0 to 1, and then stretched to the range of the metric.
         of_kappa = from_influence((kappa + 1) / 2, influence / 2, self.groups, effective_groups(self.groups), z)
         of_error = share(np.abs(said - true) / self.span, self.groups, z)
         return {
@@ -378,7 +429,10 @@ class GradeAnswers(Answers):
 
 
 def _kappa(said: np.ndarray, true: np.ndarray, shares: np.ndarray) -> tuple[float, np.ndarray]:
-    """Cohen's, with quadratic weights; and each image's part of its error. `shares` sum to 1."""
+    """Return Cohen's kappa with quadratic weights, and each image's contribution to its sampling error.
+
+    `shares` are the weights of the images, and sum to 1.
+    """
     observed = (said - true) ** 2
     by_chance = said**2 + true**2 - 2 * (said * (shares @ true) + true * (shares @ said))
     expected = shares @ (said**2 + true**2) - 2 * (shares @ said) * (shares @ true)

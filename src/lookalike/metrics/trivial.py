@@ -1,6 +1,7 @@
-"""Whether a result is better than its trivial baseline, such as always answering the commonest class.
+"""Warnings for results that are no better than a trivial baseline, such as always predicting the commonest class.
 
-A result counts as better only if its whole 95% interval lies above the baseline. Each check returns sentences.
+A result counts as better only if its whole 95% interval lies above the baseline. Each check returns a list of warnings,
+which is empty if the result passes.
 """
 
 from collections.abc import Mapping
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
 
 Metrics = dict[str, Any]  # Not imported from `intervals`, which would load NumPy for `--help`.
 
-MASK_RULES = {
+_MASK_RULES = {
     "all_foreground": "marking the whole image",
     "ellipse": "a centred ellipse",
     "otsu": "Otsu's threshold",
@@ -33,7 +34,7 @@ _ROUNDING = 1e-9
 
 
 def kind_of(metrics: Metrics) -> "type[LabelKind]":
-    """The kind of label that these metrics are of. Metrics hold only its name, so this is the class."""
+    """Return the kind of label that these metrics were computed for, as a class, since metrics store only its name."""
     # Imported late, since `--help` must not load NumPy.
     from lookalike.data.labels import KINDS, Classes
 
@@ -41,42 +42,53 @@ def kind_of(metrics: Metrics) -> "type[LabelKind]":
 
 
 def trivial_results(metrics: Metrics) -> list[str]:
-    """For the metrics of `evaluate` or `score`."""
+    """Return a warning each for the predictions and the search in these metrics, if they do not beat their baseline."""
     return [*(useless_predictions(metrics) or _weak_predictions(metrics)), *_trivial_search(metrics)]
 
 
 def useless_predictions(metrics: Metrics) -> list[str]:
-    """If there is such a sentence, a low calibration error is no merit, since a constant answer can have one too."""
+    """Return a warning if the predictions fail to beat their main baseline, or are the same for every image.
+
+    In that case a low calibration error is no merit, because a constant prediction can be well calibrated too.
+    """
     if not (baselines := _baselines(metrics)):
         return []
-    found = _missed(baselines[0], metrics)
+    warnings = _warnings_against(baselines[0], metrics)
     if (label := kind_of(metrics).constant_prediction(_scored_classes(metrics))) is None:
-        return found
-    opening = found[0] if found else f"The predictions are no better than {COMMONEST}."
+        return warnings
+    opening = warnings[0] if warnings else f"The predictions are no better than {COMMONEST}."
     return [f"{opening} The model calls every image {metrics.get('class_names', {}).get(label, label)}."]
 
 
 def _weak_predictions(metrics: Metrics) -> list[str]:
-    """The model has learned something, but one of the figures in the report's opening is that of a constant answer."""
-    return next(filter(None, (_missed(baseline, metrics) for baseline in _baselines(metrics)[1:])), [])
+    """Return a warning if the predictions beat their main baseline, but fail on another metric that the report opens
+    with.
+    """
+    return next(filter(None, (_warnings_against(baseline, metrics) for baseline in _baselines(metrics)[1:])), [])
 
 
 def _baselines(metrics: Metrics) -> "list[Baseline]":
-    return kind_of(metrics).baselines([own["images"] for own in _scored_classes(metrics).values()])
+    return kind_of(metrics).baselines([of_class["images"] for of_class in _scored_classes(metrics).values()])
 
 
-def _missed(baseline: "Baseline", metrics: Metrics) -> list[str]:
+def _warnings_against(baseline: "Baseline", metrics: Metrics) -> list[str]:
     if baseline.is_unbalanced:
         return _below(baseline.subject, metrics, baseline.metric, baseline.value)
     return shortfall(baseline.subject, baseline.rule or COMMONEST, metrics, baseline.metric, baseline.value)
 
 
 def _scored_classes(metrics: Metrics) -> Metrics:
-    return {label: own for label, own in metrics.get("answers_per_class", {}).items() if own.get("images")}
+    return {
+        label: of_class for label, of_class in metrics.get("answers_per_class", {}).items() if of_class.get("images")
+    }
 
 
 def main_protocol(metrics: Metrics) -> str:
-    """The search that a report opens with. Other data search the run's cases, and the run's own search each other."""
+    """Return the name of the search protocol whose metrics open the report.
+
+    Queries from other data search the run's gallery or training images. Queries from the run's own split search each
+    other.
+    """
     offered = ("against_gallery", "against_training") if metrics.get("split") == "other" else ()
     return next((name for name in offered if name in metrics.get("protocols", {})), "against_each_other")
 
@@ -86,7 +98,7 @@ def _trivial_search(metrics: Metrics) -> list[str]:
     model = systems["model"]
     if "chance_ndcg_at_10" in model:
         return shortfall("The search is", "a random ranking", model, "ndcg_at_10", model["chance_ndcg_at_10"])
-    sizes = [own["queries"] for own in model.get("per_class", {}).values()]
+    sizes = [of_class["queries"] for of_class in model.get("per_class", {}).values()]
     if len(sizes) < 2:
         return []
     commonest = systems.get("commonest_class", {}).get("recall_at_1", max(sizes) / sum(sizes))
@@ -95,25 +107,31 @@ def _trivial_search(metrics: Metrics) -> list[str]:
 
 
 def trivial_masks(metrics: Metrics, rules: Mapping[str, Metrics], subject: str = "The masks are") -> list[str]:
-    """`rules` has the metrics of each simple rule. The sentence names the best rule."""
+    """Return a warning if the masks' mean Dice fails to beat the best simple rule. `rules` has each rule's metrics."""
     if "dice" not in metrics:
         return []
     best = max(rules, key=lambda name: rules[name]["dice"])
-    return shortfall(subject, MASK_RULES[best], metrics, "dice", rules[best]["dice"])
+    return shortfall(subject, _MASK_RULES[best], metrics, "dice", rules[best]["dice"])
 
 
 def shortfall(subject: str, rule: str, metrics: Metrics, name: str, baseline: float) -> list[str]:
-    """One sentence, unless the metric is absent or its whole interval lies above the baseline."""
+    """Return a warning unless the whole interval of the metric `name` lies above `baseline`, or the metric is absent.
+
+    `subject` opens the sentence, as in "The search is", and `rule` describes the baseline.
+    """
     if name not in metrics.get("intervals", {}) or metrics["intervals"][name][0] > baseline + _ROUNDING:
         return []
-    figures = f"the {METRIC_TITLES[name]} is {metrics[name]:z.1%} against {baseline:.1%}"
+    comparison = f"the {METRIC_TITLES[name]} is {metrics[name]:z.1%} against {baseline:.1%}"
     if metrics[name] > baseline + _ROUNDING:
-        return [f"{subject} not shown to be better than {rule}: {figures}, but that lead may be chance."]
-    return [f"{subject} no better than {rule}: {figures}."]
+        return [f"{subject} not shown to be better than {rule}: {comparison}, but that lead may be chance."]
+    return [f"{subject} no better than {rule}: {comparison}."]
 
 
 def _below(subject: str, metrics: Metrics, name: str, baseline: float) -> list[str]:
-    """For an unbalanced metric whose balanced form beats the baseline, so that a lead within noise needs no alarm."""
+    """Return a warning if a plain metric, such as accuracy, is at or below that of predicting the commonest class.
+
+    This is called only when the balanced form of the metric beats its baseline, so a lead within noise is accepted.
+    """
     if metrics[name] > baseline + _ROUNDING:
         return []
     balanced = " With every class counted equally, the model does beat that baseline."

@@ -1,4 +1,8 @@
-"""Comparing sources of masks on the same images, as table VI of the ADSL paper does."""
+"""Comparing sources of masks on the same images, as table VI of the ADSL paper does.
+
+Each row takes the maps of one source, thresholds them into proxy masks, and trains a U-Net on those. The thresholded
+maps are scored as "raw", and the U-Net's masks as "refined".
+"""
 
 import hashlib
 import time
@@ -58,8 +62,6 @@ from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.versions import read_json, write_json
 
-# --- The rows of ADSL's table VI, and how each gets its maps.
-
 _BASELINES: dict[str, tuple[str, type[Baseline]]] = {
     "attention": ("Attention", GatedClassifier),
     "grad-cam": ("Grad-CAM", GradCam),
@@ -68,15 +70,25 @@ _BASELINES: dict[str, tuple[str, type[Baseline]]] = {
 }
 _METHODS = {"adsl": "ADSL", "a-grouping": "A-grouping"}
 Train = Callable[[None, Path, TrainOptions, Table], RunFolder]
-"""The `train` command."""
+"""The type of the function behind the `train` command, which the caller passes in."""
 SOURCES = [*_BASELINES, *_METHODS, "supervised"]
+
+_EXAMPLES, _EXAMPLE_SIZE = 4, (48, 64)
+
+_KIND = "mask comparison"
+
+# Groups are assigned to splits in this cycle. It gives the paper's proportions for ISIC 2018, and five groups are
+# enough to fill every split.
+_SPLIT_CYCLE = ("train", "val", "test", "train", "test")
 
 
 @dataclass(frozen=True)
 class Row:
+    """One row of the table: a source of maps, with its title."""
+
     title: str
     make: Callable[[], MapSource] | None
-    """None for the upper bound, which has true masks in place of maps."""
+    """A function that trains the source and returns it. It is None for the upper bound, which trains on true masks."""
 
 
 def checked_sources(names: Sequence[str]) -> list[str]:
@@ -94,17 +106,18 @@ def rows_of(
     options: JobOptions,
     train: Train,
 ) -> list[Row]:
+    """Return a row for each named source, and for Grad-CAM and the attention gate a row for each classifier."""
     trainer, rows = setup.trainer, []
     backbone = setup.network.description.architecture.name.rpartition("/")[2]
     pretrained = setup.network.description.backbone.pretrained
 
     def baseline(kind: type[Baseline], classifier: str) -> MapSource:
-        return train_baseline(kind, locate(classifier, pretrained), trainer, deadline_of(trainer.settings))
+        return train_baseline(kind, locate(classifier, pretrained), trainer, _deadline_of(trainer.settings))
 
     def method(name: str) -> MapSource:
         network = setup.network
         if name != network.description.method:
-            network = load_network(_sibling(name, run, out, trainer.settings, options, train).model)
+            network = load_network(_train_other_method(name, run, out, trainer.settings, options, train).model)
         # A-grouping's attention sums to 1 over the positions, so most of it lies below the lowest threshold.
         settings = updated(trainer.settings, scale_maps=True) if name == "a-grouping" else trainer.settings
         return AttentionMaps(network, settings, trainer.runtime)
@@ -123,20 +136,20 @@ def rows_of(
     return rows
 
 
-def deadline_of(settings: SegmentSettings) -> float:
+def _deadline_of(settings: SegmentSettings) -> float:
     return time.monotonic() + settings.seconds
 
 
-def _sibling(
+def _train_other_method(
     method: str, run: RunFolder, out: Path, settings: SegmentSettings, options: JobOptions, train: Train
 ) -> RunFolder:
-    """A run of another method on the same split, backbone and views, so that it shares their caches."""
+    """Train another method on the run's split, backbone and views, which lets it share the run's caches."""
     if run.read_manifest().withdrawn:
         raise LookalikeError(f"Images were withdrawn from {run.path}, so its split cannot be repeated. Train it again.")
     table = read_config(run.config).table()
     backbone = {key: table["backbone"][key] for key in ("name", "pretrained", "stage", "frozen")}
     shared = flatten({"recipe": table["recipe"], "data": table["data"], "views": table["views"], "backbone": backbone})
-    own = TrainOptions(
+    train_options = TrainOptions(
         method=method,
         seed=settings.seed,
         minutes=settings.minutes,
@@ -146,19 +159,16 @@ def _sibling(
         cache_dir=options.get("cache_dir"),
         resume=True,
     )
-    sibling = train(None, out / "runs" / f"{method}-{code_digest().hex()[:8]}", own, shared)
-    own_samples = read_split(run.split).cases
-    if with_known_groups(read_split(sibling.split).cases, own_samples) != own_samples:
+    sibling = train(None, out / "runs" / f"{method}-{code_digest().hex()[:8]}", train_options, shared)
+    run_cases = read_split(run.split).cases
+    if with_known_groups(read_split(sibling.split).cases, run_cases) != run_cases:
         raise LookalikeError(f"The data have changed since {run.path} was trained. Restore them, or train it again.")
     return sibling
 
 
-# --- Scoring the rows of a comparison of masks, all on the same images.
-
-_EXAMPLES, _EXAMPLE_SIZE = 4, (48, 64)
-
-
 class RowScorer:
+    """Trains and scores the rows of a comparison of masks, all on the same images."""
+
     def __init__(self, setup: ComparisonSetup, on: Split) -> None:
         assert setup.masks
         self._setup, self._trainer, self._on = setup, setup.trainer, on
@@ -171,8 +181,9 @@ class RowScorer:
         self._is_clean = ~np.isin(scores.rows, leaked_rows(setup.dataset, on))
         if not self._is_clean.any():
             raise LookalikeError(
-                f"Every {on} image with a mask shares a group or a duplicate with images that made the model, so "
-                "no source can be scored honestly. Train again with --split none, or give other data."
+                f"Every {on} image with a mask shares a group or a duplicate with images that the model was "
+                "trained or validated on, so no source can be scored honestly. Train again with --split none, "
+                "and without --start-from or --split-from, or give other data."
             )
         self._rules_with_leaks = scores.rule_metrics(setup.dataset)
         scores = scores.among(self._is_clean)
@@ -187,7 +198,10 @@ class RowScorer:
         self._example_labels = [setup.dataset.cases[row].label for row, _ in pictures]
 
     def conditions(self) -> dict[str, Any]:
-        """Rows measured under other conditions cannot share a table."""
+        """Return the model, split, data and settings of this comparison.
+
+        Stored rows are reused only if these are equal.
+        """
         true_masks = self._trainer.true_masks
         assert true_masks
         digests = [self._trainer.images.digests[row] for row in self._scored]
@@ -202,6 +216,7 @@ class RowScorer:
         }
 
     def facts(self) -> dict[str, Any]:
+        """Return the keys of the comparison's result that describe its images and settings."""
         trainer = self._trainer
         return {
             "split": self._on,
@@ -216,7 +231,7 @@ class RowScorer:
         }
 
     def alarms(self, rows: Sequence[dict[str, Any]]) -> list[str]:
-        """A sentence for each of the sources' rows that is no better than a simple rule, and one for any leak."""
+        """Return a warning for each row that is no better than a simple rule, and a warning if any images leak."""
         alarms = [
             sentence
             for row in rows
@@ -227,10 +242,11 @@ class RowScorer:
         return [*alarms, leak_warning(leaked, clean, split)] if leaked else alarms
 
     def measure(self, row: Row) -> dict[str, Any]:
+        """Train the row's source and its U-Net, and return the row's metrics and examples."""
         if row.make is None:
             return self._refined(row.title, self._supervised())
         source: MapSource = row.make()
-        deadline = deadline_of(self._trainer.settings)
+        deadline = _deadline_of(self._trainer.settings)
         segmenter = self._trainer.from_proxies(self._trainer.proxies(source, deadline), deadline)
         record, result = segmenter.description.record, self._refined(row.title, segmenter)
 
@@ -242,19 +258,23 @@ class RowScorer:
         return result | {"raw": raw, "threshold": record.threshold, "curve": record.curve}
 
     def stored(self, segmenter: Segmenter) -> dict[str, Any]:
+        """Return the row for the run's existing segmenter, which needs no training."""
         seen = "" if segmenter.description.record.masks_seen else ", which saw no mask"
         return self._refined(f"The run's segmenter{seen}", segmenter, exact=True)
 
     def _supervised(self) -> Segmenter:
-        """The only reader of training masks. Its U-Net is scored and thrown away."""
+        """Train the upper bound: a U-Net on the true masks of training images.
+
+        No other code reads those masks. The U-Net is scored and then discarded.
+        """
         trainer, setup = self._trainer, self._setup
         assert setup.masks and trainer.true_masks
         truths = GroundTruth(setup.dataset, setup.masks, trainer.images.views)
         rows = setup.dataset.rows(WITH_MASKS) if setup.has_other_masks else trainer.train
-        own = read_masks(truths, rows, trainer.size, "training")
-        targets, seen = torch.from_numpy(np.stack(own.truths)), len(own.rows) + len(trainer.true_masks.rows)
+        masks = read_masks(truths, rows, trainer.size, "training")
+        targets, seen = torch.from_numpy(np.stack(masks.truths)), len(masks.rows) + len(trainer.true_masks.rows)
         record = Record(masks_seen=seen, proxies=0, steps=0, threshold=0.5, chosen_by="setting")
-        return trainer.from_targets(np.array(own.rows), targets.__getitem__, record, deadline_of(trainer.settings))
+        return trainer.from_targets(np.array(masks.rows), targets.__getitem__, record, _deadline_of(trainer.settings))
 
     def _refined(self, title: str, segmenter: Segmenter, exact: bool = False) -> dict[str, Any]:
         runtime = self._trainer.runtime.exact() if exact else self._trainer.runtime
@@ -277,14 +297,11 @@ class RowScorer:
         return clean if self._is_clean.all() else clean | {"with_leaks": whole}
 
     def _drawn(self, predict: Predict) -> list[list[list[int]]]:
-        """The examples' values in percent, small enough to keep as JSON."""
+        """Return the output of `predict` for the example images, as small grids of percentages that can be stored as
+        JSON.
+        """
         values = list(predict([image for image, _ in self.examples], self._example_labels)) if self.examples else []
-        return [np.rint(100 * at_size(one, _EXAMPLE_SIZE)).astype(int).tolist() for one in values]
-
-
-# --- Comparing sources of masks, as ADSL's table VI does.
-
-_KIND = "mask comparison"
+        return [np.rint(100 * at_size(output, _EXAMPLE_SIZE)).astype(int).tolist() for output in values]
 
 
 def mask_comparison_folder(out: Path) -> ComparisonFolder:
@@ -293,9 +310,12 @@ def mask_comparison_folder(out: Path) -> ComparisonFolder:
 
 @contextmanager
 def compare_rows(
-    folder: ComparisonFolder, rows: list[Row], scorer: RowScorer, own: Segmenter | None, overwrite: bool
+    folder: ComparisonFolder, rows: list[Row], scorer: RowScorer, segmenter: Segmenter | None, overwrite: bool
 ) -> Iterator[Metrics]:
-    """Yields the result while the folder is still locked. `own` is the run's segmenter, which gets a row too."""
+    """Score the rows that are not stored yet, and yield the comparison's result while the folder is still locked.
+
+    If the run has a `segmenter`, that gets a row too.
+    """
 
     def score(row: Row, file: Path) -> None:
         write_json(file, _KIND, scorer.measure(row))
@@ -312,59 +332,65 @@ def compare_rows(
         work = [Work(row.title, file, partial(score, row, file)) for row, file in zip(rows, files, strict=True)]
         failures = complete(work)
         refuse_if_all_failed(work, failures)
-        done = [read_json(one.result, _KIND) for one in work if one.title not in failures]
-        done += [scorer.stored(own)] if own else []
-        remove(folder.path / "runs")  # Their records hold paths, and their rows are scored.
+        done = [read_json(task.result, _KIND) for task in work if task.title not in failures]
+        done += [scorer.stored(segmenter)] if segmenter else []
+        # The runs of the other methods are no longer needed, and their records hold file paths.
+        remove(folder.path / "runs")
         failed = {title: without_names(cause) for title, cause in failures.items()}
         yield scorer.facts() | {"rows": [*scorer.simple_rows, *done], "failed": failed, "alarms": scorer.alarms(done)}
 
 
-# --- A run's training images beside another data set that has masks, as ADSL's table VI has them.
-
-# As the paper divides ISIC 2018. Any five groups in a row reach all splits.
-_DEAL = ("train", "val", "test", "train", "test")
-
-
 def with_other_masks(run: RunFolder, config: Config, data: Path, options: OtherDataOptions, cache: Cache) -> Dataset:
-    """`train` is the run's. `val`, `test` and `WITH_MASKS` are the others', less any copy of what the run trained on.
+    """Return a data set of the run's training images and the images of other `data` that have masks.
 
-    Those keep a label only if the run has it too, and take the run's spelling. The warnings are about them.
+    The other images form the splits `val`, `test` and `WITH_MASKS`, without any copy of an image that the run trained
+    on. They keep a label only if the run has that class, and then take the run's spelling of it. The data set's
+    warnings concern the other images.
     """
-    own = read_run_split(run)
-    require_images(run, own)
+    run_data = read_run_split(run)
+    require_images(run, run_data)
     given = read_dataset(data_settings(data, options), labelled=False, like=config.data)
     inspect_dataset(given, config.views.window, cache)
     given.check_skipped()
-    splits = dict(zip((one.path for one in given.cases), _splits(given, data), strict=True))
+    splits = dict(zip((case.path for case in given.cases), _splits(given, data), strict=True))
     trained = trained_samples(run, config, given)
-    learned = {one.digest for one in trained}
-    new = [replace(one, split=OTHER) for one in given.cases if one.digest not in learned]
+    learned = {case.digest for case in trained}
+    new = [replace(case, split=OTHER) for case in given.cases if case.digest not in learned]
     if len(new) < len(given):
         note(f"Leaving out {len(given) - len(new):,} images that the run trained on.")
     both, _ = beside_training(given, new, trained, config, cache)
-    training = [one for one in own.cases if one.split == "train"]
-    spellings = {folded(one.label): one.label for one in training}
+    training = [case for case in run_data.cases if case.split == "train"]
+    spellings = {folded(case.label): case.label for case in training}
     others = [
-        replace(one, split=splits[one.path], label=spellings.get(folded(one.label), ""))
-        for one in both.cases
-        if one.split == OTHER
+        replace(case, split=splits[case.path], label=spellings.get(folded(case.label), ""))
+        for case in both.cases
+        if case.split == OTHER
     ]
-    if lacking := [split for split in SPLITS[1:] if not any(one.split == split for one in others)]:
+    if lacking := [split for split in SPLITS[1:] if not any(case.split == split for case in others)]:
         raise LookalikeError(
             f"Apart from images that the run trained on, {data} has none for a {lacking[0]} split. Give other data, "
             "or leave out DATA to use the run's own."
         )
-    tested = [one for one in others if one.split == "test"]
-    warn_of_validation_images(given, tested, own.cases, "They are in the test split here, which may favour the run.")
-    known = apart_from_strangers(with_known_groups(own.cases, given.cases), given)
-    training = [one for one in known if one.split == "train"]
-    return replace(own, cases=[*training, *others], warnings=given.warnings)
+    tested = [case for case in others if case.split == "test"]
+    warn_of_validation_images(
+        given, tested, run_data.cases, "They are in the test split here, which may favour the run."
+    )
+    known = apart_from_strangers(with_known_groups(run_data.cases, given.cases), given)
+    training = [case for case in known if case.split == "train"]
+    return replace(run_data, cases=[*training, *others], warnings=given.warnings)
 
 
 def _splits(given: Dataset, data: Path) -> list[str]:
-    splits = [one.split for one in given.cases]
+    """Return each case's split: as given if the data have all three splits, and otherwise at random by group."""
+    splits = [case.split for case in given.cases]
     if not set(SPLITS) <= set(splits):
-        note(f"{data} has no three splits, so 40% of its groups train the upper bound, 20% validate and 40% test.")
+        note(
+            f"{data} has no three splits (train, val and test), so its groups are split at random: 40% train the "
+            "supervised upper bound, 20% validate and 40% test."
+        )
         groups = given.groups()
-        splits = [_DEAL[place % len(_DEAL)] for place in np.random.default_rng(0).permutation(groups.max() + 1)[groups]]
+        splits = [
+            _SPLIT_CYCLE[place % len(_SPLIT_CYCLE)]
+            for place in np.random.default_rng(0).permutation(groups.max() + 1)[groups]
+        ]
     return [split if split in SPLITS[1:] else WITH_MASKS for split in splits]

@@ -1,1 +1,1 @@
-"""Comparisons that can be continued: of methods × settings × seeds, and of sources of masks."""
+"""Comparing methods and settings over seeds and folds. A comparison that was interrupted can be continued."""

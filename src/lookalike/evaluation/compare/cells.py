@@ -1,4 +1,4 @@
-"""One cell of a comparison: one variant trained with one seed, in a process of its own."""
+"""The cells of a comparison. A cell is one variant, trained with one seed on one split or fold."""
 
 import hashlib
 import inspect
@@ -42,34 +42,46 @@ from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.versions import read_json, write_json
 
-# --- Which code made a cell. One made by other code cannot share a table with new ones.
-
 _LIBRARIES = ("torch", "timm", "pytorch-metric-learning")
+
+Train = Callable[[RunFolder, Table, Cache], None]
+COSTS = "costs.json"
+"""The name of the file that records a cell's training time and memory. A cell is trained if it has this file."""
+# macOS counts a process's peak memory in bytes, and Linux in kilobytes.
+_BYTES_PER_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
 @cache
 def code_digest() -> bytes:
-    """Of our own source, since a version number outlasts many changes, and of the libraries that train."""
+    """Return a hash of lookalike's source and of the versions of the training libraries.
+
+    Cells that were made by different code must not share a table. The source is hashed because lookalike's version
+    number stays the same across many changes.
+    """
     files = sorted(Path(__file__).parents[2].rglob("*.py"))
     return hashlib.sha256(repr([*map(version, _LIBRARIES), *map(Path.read_bytes, files)]).encode()).digest()
 
 
-# --- What one system makes of one split's queries.
-
-
 @dataclass(frozen=True)
 class Outcome:
+    """One model's embeddings and predictions for the queries of one split, with its seed and its training costs."""
+
     embedded: Embedded
     answers: Answers | None
     seed: int | None = None
     costs: dict[str, float] = field(default_factory=dict)
 
     def among(self, rows: np.ndarray) -> "Outcome":
+        """Return the outcome for these queries only."""
         return replace(self, embedded=self.embedded[rows], answers=self.answers and self.answers[rows])
 
 
 def outcome_of(encoder: Encoder, config: Config, dataset: Dataset, on: Split, cache: Cache) -> Outcome:
-    """Plain classes have answers only in a fold, since those take a pass over the training images."""
+    """Embed the split `on` with the encoder, and predict its labels if the comparison needs predictions.
+
+    Plain classes are predicted only in cross-validation, because fitting a predictor takes a pass over the training
+    images.
+    """
     images, rows, classes = decode_dataset(dataset, encoder.views, cache), dataset.rows(on), dataset.classes("train")
     encoded, labels = encoder.encode_rows(images, rows, cache), dataset.numbered()
     embedded = Embedded.of(encoded.vectors, labels[rows], dataset.groups()[rows], dataset.has_groups)
@@ -81,27 +93,26 @@ def outcome_of(encoder: Encoder, config: Config, dataset: Dataset, on: Split, ca
     return Outcome(embedded, replace(answers, differential=None))
 
 
-# --- One variant with one seed. It runs in a process of its own, so that its memory is its own and its crash too.
-
-Train = Callable[[RunFolder, Table, Cache], None]
-COSTS = "costs.json"
-"""The file that a cell has once it is trained."""
-# macOS counts a process's peak memory in bytes, and Linux in kilobytes.
-_BYTES_PER_UNIT = 1 if sys.platform == "darwin" else 1024
-
-
 @dataclass(frozen=True)
 class Cell:
+    """One variant trained with one seed.
+
+    Each cell trains in a separate process, so that its peak memory can be measured and a crash stops no other cell.
+    """
+
     run: RunFolder
     overrides: Table
     on: Split
 
     @classmethod
     def under(cls, folder: Path, name: str, overrides: Table, on: Split, backbone: str) -> "Cell":
-        """Its folder is named after its settings, but for the device. `backbone` tells the starting weights apart."""
+        """Return the cell for these settings, in a subfolder of `folder` that is named after a hash of them.
+
+        The hash leaves out the device. It includes the code, and `backbone`, which identifies the starting weights.
+        """
         hardware = {key: value for key, value in overrides.get("hardware", {}).items() if key != "device"}
         inputs = json.dumps([overrides | {"hardware": hardware}, backbone], sort_keys=True).encode()
-        key = hashlib.sha256(inputs + code_digest() + _own_code(overrides)).hexdigest()[:8]
+        key = hashlib.sha256(inputs + code_digest() + _plugin_source(overrides)).hexdigest()[:8]
         fold = "".join(f"-fold{number}" for number in overrides["data"].get("test_fold", ())[:1])
         title = f"{re.sub(r'[^A-Za-z0-9]+', '-', name)[:60]}-seed{overrides['seed']}{fold}-{key}"
         return cls(RunFolder(folder / title), overrides, on)
@@ -119,7 +130,10 @@ class Cell:
         return self.run.path / COSTS
 
     def outcome(self, like: Outcome) -> Outcome:
-        """`like` is another system's, on the same queries."""
+        """Read this cell's stored results.
+
+        The labels and groups come from `like`, which is another model's outcome on the same queries.
+        """
         costs, answers = read_json(self._costs_file, "comparison"), like.answers
         costs.pop("warnings")
         if answers:
@@ -130,15 +144,15 @@ class Cell:
         )
 
     def warnings(self) -> list[str]:
-        """Those of its training, without names."""
+        """Return the warnings from this cell's training, without file names or ids."""
         return read_json(self._costs_file, "comparison")["warnings"]
 
     def complete(self, train: Train, dataset: Dataset, cache: Cache, plugins: list[str]) -> None:
-        """Train and embed what is still missing."""
+        """Train the model if it is not trained yet, and then embed the queries, both in a separate process."""
         forks = "forkserver" in multiprocessing.get_all_start_methods()
         context: Any = multiprocessing.get_context("forkserver" if forks else "spawn")
         if forks:
-            # Each cell would otherwise spend a second or two on importing k-means.
+            # Without preloading, each cell would spend a second or two importing scikit-learn.
             context.set_forkserver_preload([__name__, train.__module__, "sklearn.cluster"])
         receiver, sender = context.Pipe(duplex=False)
         process = context.Process(
@@ -151,7 +165,7 @@ class Cell:
             failure = receiver.recv()
         except EOFError:
             process.join()
-            failure = Message(f"Its process ended with code {process.exitcode}, perhaps for lack of memory.")
+            failure = Message(f"The training process ended with code {process.exitcode}, perhaps for lack of memory.")
         finally:
             process.terminate()
             process.join()
@@ -183,7 +197,10 @@ class Cell:
         write_json(self._costs_file, "comparison", costs | {"warnings": self.run.warnings_for_results()})
 
     def _embed(self, dataset: Dataset, cache: Cache) -> None:
-        """From the model alone, since a cell whose names are hidden has no other record."""
+        """Store the queries' embeddings and predictions.
+
+        Only the cell's `model/` folder is read, because a finished cell's other records are deleted to hide names.
+        """
         config = make_request(self.overrides)
         check_split_is_unseen(config, self.on)
         encoder = open_encoder(self.run.model, config.hardware.device)
@@ -197,7 +214,11 @@ class Cell:
 
 @contextmanager
 def _without_main_module() -> Iterator[None]:
-    """A new process imports the caller's script, and one without a guard would then start the comparison again."""
+    """Hide the caller's script from a new process while that process starts.
+
+    The process would otherwise import the script, and a script without a `__main__` guard would start the comparison
+    again.
+    """
     main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
     try:
         yield
@@ -206,7 +227,7 @@ def _without_main_module() -> Iterator[None]:
 
 
 def _peak_memory() -> dict[str, float]:
-    """Not measured on Windows, which lacks the module."""
+    """Return this process's peak memory in gigabytes. The result is empty on Windows, which cannot measure it here."""
     with suppress(ImportError):
         import resource
 
@@ -214,8 +235,8 @@ def _peak_memory() -> dict[str, float]:
     return {}
 
 
-def _own_code(overrides: Table) -> bytes:
-    """The files of any parts of the user's, so that editing one makes new cells."""
+def _plugin_source(overrides: Table) -> bytes:
+    """Return the source of any head, objective or schedule that the user wrote, so that editing it makes new cells."""
     config = make_request(overrides)
     parts = HEADS[config.head["name"]], OBJECTIVES[config.objective["name"]], SCHEDULES[config.schedule["name"]]
     return b"".join(

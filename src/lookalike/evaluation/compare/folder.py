@@ -1,4 +1,8 @@
-"""A comparison's folder, in which each cell is computed once and no name is kept."""
+"""A comparison's folder: running only the cells that are missing, and keeping file names and ids out of it.
+
+Each cell is computed once, so the same command continues an interrupted comparison. A cell is an ordinary run while it
+trains, and its working records are deleted afterwards.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,14 +22,16 @@ from lookalike.storage.atomic import is_unfinished, remove, write_text
 from lookalike.storage.run_folder import CACHE_RECORD, LOCK, RunFolder, locked
 from lookalike.storage.versions import read_json, write_json
 
-# --- A comparison's folder, and its cells. Each is done once, so the same command continues an interrupted comparison.
+_NOT_RECORDED = "(not recorded)"
 
 
 @dataclass(frozen=True)
 class Work:
+    """One cell of a comparison as a task: its title, and the function that computes it."""
+
     title: str
     result: Path
-    """The file that proves it done."""
+    """The file that the task writes last. The task is done if this file exists."""
     do: Callable[[], None]
 
 
@@ -33,11 +39,12 @@ class Work:
 class ComparisonFolder:
     path: Path
     marker: str
-    """The name of the file that holds the conditions of all cells."""
+    """The name of the file in this folder that records the settings and data that all cells share."""
     kind: str
-    """That file's format."""
+    """The name of the marker file's format, under which its version is checked."""
 
     def check(self) -> None:
+        """Refuse a path that already holds anything other than a comparison of this kind."""
         if self.path.is_file() or (
             self.path.exists()
             and not (self.path / self.marker).exists()
@@ -47,19 +54,20 @@ class ComparisonFolder:
 
     @contextmanager
     def opened(self, overwrite: bool) -> Iterator[Table | None]:
-        """Lock it, and yield the conditions of the comparison to continue, if there is one."""
+        """Lock the folder, and yield the stored conditions of the comparison to continue, or None for a new one."""
         with locked(self.path):
             marker = self.path / self.marker
             yield read_json(marker, self.kind) if marker.exists() and not overwrite else None
 
     def begin(self, conditions: Table, *stale: str) -> None:
+        """Delete the `stale` subfolders, and record the conditions that all cells share."""
         for name in stale:
             remove(self.path / name)
         write_json(self.path / self.marker, self.kind, conditions)
 
 
 def complete(cells: Sequence[Work]) -> dict[str, str]:
-    """Do what is still missing. Returns why cells failed, by their titles."""
+    """Compute the cells that are not done yet. Return the error message of each failed cell, by the cell's title."""
     failures = {}
     for number, cell in enumerate(cells, 1):
         note(f"Cell {number}/{len(cells)}: {cell.title}{', is already done' if cell.result.exists() else ''}.")
@@ -74,37 +82,41 @@ def complete(cells: Sequence[Work]) -> dict[str, str]:
 
 def refuse_if_all_failed(cells: Sequence[Work], failures: dict[str, str]) -> None:
     if len(failures) == len(cells):
-        raise LookalikeError(f"Every cell failed. The first: {next(iter(failures.values()))}")
-
-
-# --- Keeping names out of a comparison. Its cells are runs while they train, and then lose their working records.
-
-_NOT_RECORDED = "(not recorded)"
+        raise LookalikeError(
+            "Every cell failed, so the comparison has no trained model. The first error was: "
+            f"{next(iter(failures.values()))}"
+        )
 
 
 def split_off_flag(settings: Table) -> tuple[Table, bool]:
-    """The flag changes no result, so it is no setting of a cell, and may be added to a comparison that has begun."""
+    """Return the settings without `hide_names`, and the value of that flag.
+
+    The flag changes no result, so it is not a setting of the cells and may be added to a comparison that has begun.
+    """
     data = dict(settings.get("data", {}))
     hides = bool(data.pop("hide_names", False))
     return settings | {"data": data}, hides
 
 
 def split_off_places(settings: Table) -> tuple[Table, Table]:
-    """The settings without the data's paths and the device, which change no result, and then those alone."""
+    """Return two tables: the settings that affect results, and the data's paths and the device, which do not."""
     data, hardware = dict(settings.get("data", {})), dict(settings.get("hardware", {}))
     paths = {key: data.pop(key) for key in PATH_SETTINGS if key in data}
     device = {"hardware": {"device": hardware.pop("device")}} if "device" in hardware else {}
-    rest = {key: value for key, value in settings.items() if key != "hardware"} | {"data": data}
-    return rest | ({"hardware": hardware} if hardware else {}), {"data": paths} | device
+    remaining = {key: value for key, value in settings.items() if key != "hardware"} | {"data": data}
+    return remaining | ({"hardware": hardware} if hardware else {}), {"data": paths} | device
 
 
 def without_private_values(settings: Table) -> Table:
-    """A pattern may quote ids, and a path to local weights names folders. Only that they were given is recorded."""
+    """Return the settings with a placeholder for each value that could reveal names.
+
+    A group pattern may quote patient ids, and a path to local weights or to an earlier run names folders.
+    """
     return nest({key: _NOT_RECORDED if _is_private(key, value) else value for key, value in flatten(settings).items()})
 
 
 def with_private_values(recorded: Table, given: Table) -> Table:
-    """The `recorded` settings, with the values that they lack taken from the settings that are `given` now."""
+    """Return the `recorded` settings, with each placeholder filled in from the settings that are `given` now."""
     now = flatten(given)
     return nest(
         {
@@ -121,10 +133,16 @@ def _is_private(key: str, value: object) -> bool:
 
 
 def hide_cells(cells: Iterable[Path]) -> None:
-    """A trained cell keeps its model, its settings and its numbers. One that is not trained will begin anew."""
+    """Delete the records of these cells that hold file names or ids.
+
+    A trained cell keeps its model, its settings and its results. An unfinished cell is deleted, and will start again.
+    """
     for run in map(RunFolder, sorted(filter(Path.is_dir, cells))):
         if run.gallery.exists() or run.segmenter.exists():
-            warn(f"{run.path} is in use as a run, so it keeps its names. Move it away before passing the rest on.")
+            warn(
+                f"{run.path} is in use as a run, so its file names and ids were not deleted. Move it away before "
+                "you share the comparison's folder."
+            )
         elif not (run.path / COSTS).exists():
             remove(run.path)
         elif run.marker.exists():

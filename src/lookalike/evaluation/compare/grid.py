@@ -27,72 +27,11 @@ from lookalike.metrics.trivial import COMMONEST, shortfall
 from lookalike.settings import Table
 from lookalike.storage.cache import Cache
 
-# --- From the cells' embeddings to rows of metrics, with their ranks and differences.
-
-
-def _judged(repeats: list[Repeats], kind: LabelKind) -> list[str]:
-    """The metrics by which the rows are judged. The first ranks the rows."""
-    return kind.ranking_metrics(set.intersection(*(set(one.values) for one in repeats)))
-
-
-def _trivial_results(name: str, repeats: Repeats, folds: list[Outcome]) -> list[str]:
-    """A sentence each if the row's search or predictions are no better than their trivial baseline."""
-    metrics: Table = {key: float(np.mean(values)) for key, values in repeats.values.items()}
-    metrics["intervals"] = {key: np.percentile(draws, [2.5, 97.5]) for key, draws in repeats.draws.items()}
-    search, predictions = f"The search of “{name}” is", f"The predictions of “{name}” are"
-    if chances := [value for one in folds for value in chance_metrics(one.embedded, one.embedded).values()]:
-        found = shortfall(search, "a random ranking", metrics, "ndcg_at_10", float(np.mean(chances)))
-        key, baseline = ("kappa", 0.0) if "kappa" in metrics else ("auroc", 0.5)
-        return found + shortfall(predictions, "guessing", metrics, key, baseline)
-    # Always answering one of K classes has a balanced metric of 1 / K. A class needs two groups to be searched.
-    groups = [np.bincount(np.unique(np.c_[one.embedded.labels, one.embedded.groups], axis=0)[:, 0]) for one in folds]
-    searched, answered = (float(np.mean([1 / np.sum(own >= least) for own in groups])) for least in (2, 1))
-    found = shortfall(search, f"chance or {COMMONEST}", metrics, "balanced_recall_at_1", searched)
-    return found + shortfall(predictions, COMMONEST, metrics, "balanced_accuracy", answered)
-
-
-def compared(variants: Sequence[Variant], outcomes: Mapping[str, list[Outcome]], baseline: str, folds: int) -> Table:
-    """A variant's outcomes are the folds of its first seed, then those of the next. One with none has no row."""
-    variants = [variant for variant in variants if outcomes[variant.name]]
-    repeats = {
-        variant.name: Repeats([summarise(one.embedded, one.answers) for one in outcomes[variant.name]], folds)
-        for variant in variants
-    }
-    judged = _judged(list(repeats.values()), outcomes[variants[0].name][0].embedded.truth.kind)
-    means = {name: np.mean(one.values[judged[0]]) for name, one in repeats.items()}
-    best = max(means, key=means.__getitem__)
-    # The best is only known afterwards, so any pair of rows might have been the one to be tested.
-    comparisons, pairs = max(1, (len(variants) - 1) * len(judged)), max(1, len(variants) * (len(variants) - 1) // 2)
-    rows = []
-    for variant in variants:
-        name, own = variant.name, outcomes[variant.name]
-        to_best = difference(repeats[name], repeats[best], pairs)[judged[0]]
-        is_compared = name != baseline and baseline in repeats
-        rows.append(
-            {
-                "name": name,
-                "family": variant.family,
-                "varied": variant.varied,
-                "seeds": [one.seed for one in own if one.seed is not None],
-                "values": repeats[name].values
-                | {"spectral_decay": [spectral_decay(one.embedded.vectors) for one in own]}
-                | {key: [one.costs[key] for one in own] for key in own[0].costs},
-                "dimensions": own[0].embedded.vectors.shape[1],
-                "rank": 1 + sum(bool(mean > means[name]) for mean in means.values()),
-                "tied_with_best": to_best["corrected_verdict"] == "within noise",
-                "differences": difference(repeats[name], repeats[baseline], comparisons) if is_compared else {},
-                "alarms": _trivial_results(name, repeats[name], own[:folds]),
-            }
-        )
-    queries = sum(len(one.embedded) for one in outcomes[variants[0].name][:folds])
-    return {"queries": queries, "judged": judged, "comparisons": comparisons, "rows": rows}
-
-
-# --- Running the cells, and gathering their metrics.
-
 
 @dataclass(frozen=True)
 class Grid:
+    """What a comparison varies: methods, seeds, named variants, sweeps of settings, and folds."""
+
     methods: list[str]
     seeds: list[int]
     variants_file: Path | None = None
@@ -105,10 +44,13 @@ class Grid:
 def compare_variants(
     overrides: Table, out: Path, grid: Grid, on: Split, overwrite: bool, cache: Cache, plugins: list[str], train: Train
 ) -> Iterator[Table]:
-    """Yields the result while the folder is still locked."""
+    """Train and score every variant with every seed and fold, and yield the result while the folder is locked."""
     if grid.folds is not None:
         if grid.folds < 2 or on != "test":
-            raise LookalikeError("--folds needs 2 or more. Each fold has a validation split of its own, so omit --on.")
+            raise LookalikeError(
+                "--folds needs 2 or more folds, and cannot be combined with --on val, since each fold has its "
+                "own validation split."
+            )
         overrides = layered(overrides, {"data": {"test_fold": [1, grid.folds]}})
     variants = list_variants(grid.methods, grid.variants_file, grid.sweeps, overrides.get("method"))
     baseline = grid.baseline or variants[0].name
@@ -131,18 +73,21 @@ def compare_variants(
             del encoder
         cells, work = {}, {}
         for seed, (fold, (of_fold, dataset)), variant in product(grid.seeds, enumerate(splits), variants):
-            own = layered(layered(setup.overrides, of_fold), variant.overrides | {"seed": seed})
-            cell = Cell.under(out / "cells", variant.name, own, on, identities[variant.untrained.name])
+            settings = layered(layered(setup.overrides, of_fold), variant.overrides | {"seed": seed})
+            cell = Cell.under(out / "cells", variant.name, settings, on, identities[variant.untrained.name])
             title = f"{variant.name}, seed {seed}" + f", fold {fold + 1}" * bool(grid.folds)
             cells[variant.name, seed, fold] = cell
             work[variant.name, seed, fold] = Work(
                 title, cell.vectors_file, partial(cell.complete, train, dataset, cache, plugins)
             )
         if stored and not any(cell.run.path.exists() for cell in cells.values()) and any(out.glob("cells/*")):
-            note(f"The cells in {out} were made by other code, weights or variants, so new ones are made beside them.")
+            note(
+                f"The cells in {out} were made by other code, weights or variants, so they are not reused. New "
+                "models are trained beside them."
+            )
         failures = complete(list(work.values()))
-        # One failed fold spoils its seed.
-        failed = {key[:2]: failures[one.title] for key, one in work.items() if one.title in failures}
+        # If one fold fails, all folds of that variant and seed are left out.
+        failed = {key[:2]: failures[task.title] for key, task in work.items() if task.title in failures}
         cells = {key: cell for key, cell in cells.items() if key[:2] not in failed}
         like = next(iter(untrained.values()))
         outcomes = untrained | {
@@ -151,8 +96,9 @@ def compare_variants(
         }
         rows = [*(variant.untrained for variant in starts.values()), *variants]
         clean, with_leaks = outcomes, None
-        if leaked.any():  # No fold leaks, so there is one split.
-            clean = {name: [one.among(~leaked) for one in own] for name, own in outcomes.items()}
+        # Folds never leak, so a comparison with leaks has a single split.
+        if leaked.any():
+            clean = {name: [outcome.among(~leaked) for outcome in of_row] for name, of_row in outcomes.items()}
             with_leaks = compared(rows, outcomes, baseline, 1)
         scores = compared(rows, clean, baseline, len(splits))
         alarms = [sentence for row in scores["rows"] for sentence in row["alarms"]]
@@ -177,15 +123,80 @@ def compare_variants(
             "alarms": alarms,
             "warnings": [*alarms, *_warnings(setup.dataset.warnings, cells)],
         }
-        # An earlier release left its cells as runs, and they stay so unless the user asks.
-        hide_cells(out.glob("cells/*-seed*") if setup.hides_names else (one.result.parent for one in work.values()))
+        # An earlier release left its cells as full runs. Their records are deleted only with --hide-names.
+        hide_cells(out.glob("cells/*-seed*") if setup.hides_names else (task.result.parent for task in work.values()))
         yield result
     refuse_if_all_failed(list(work.values()), failures)
 
 
+def _ranking_metrics(repeats: list[Repeats], kind: LabelKind) -> list[str]:
+    """Return the names of the metrics by which the rows are compared. The first of them ranks the rows."""
+    return kind.ranking_metrics(set.intersection(*(set(of_row.values) for of_row in repeats)))
+
+
+def _trivial_results(name: str, repeats: Repeats, folds: list[Outcome]) -> list[str]:
+    """Return a warning if the row's search is no better than its trivial baseline, and likewise for its predictions."""
+    metrics: Table = {key: float(np.mean(values)) for key, values in repeats.values.items()}
+    metrics["intervals"] = {key: np.percentile(draws, [2.5, 97.5]) for key, draws in repeats.draws.items()}
+    search, predictions = f"The search of “{name}” is", f"The predictions of “{name}” are"
+    if chances := [value for fold in folds for value in chance_metrics(fold.embedded, fold.embedded).values()]:
+        alarms = shortfall(search, "a random ranking", metrics, "ndcg_at_10", float(np.mean(chances)))
+        key, baseline = ("kappa", 0.0) if "kappa" in metrics else ("auroc", 0.5)
+        return alarms + shortfall(predictions, "guessing", metrics, key, baseline)
+    # Always predicting one of K classes gives a balanced metric of 1 / K. A search scores only classes with two groups.
+    groups = [np.bincount(np.unique(np.c_[fold.embedded.labels, fold.embedded.groups], axis=0)[:, 0]) for fold in folds]
+    searched, answered = (float(np.mean([1 / np.sum(counts >= least) for counts in groups])) for least in (2, 1))
+    alarms = shortfall(search, f"chance or {COMMONEST}", metrics, "balanced_recall_at_1", searched)
+    return alarms + shortfall(predictions, COMMONEST, metrics, "balanced_accuracy", answered)
+
+
+def compared(variants: Sequence[Variant], outcomes: Mapping[str, list[Outcome]], baseline: str, folds: int) -> Table:
+    """Return the comparison's table: each variant's metrics, its rank, and its differences from the `baseline` row.
+
+    A variant's `outcomes` are ordered by seed, and by fold within each seed. A variant without outcomes gets no row.
+    """
+    variants = [variant for variant in variants if outcomes[variant.name]]
+    repeats = {
+        variant.name: Repeats(
+            [summarise(outcome.embedded, outcome.answers) for outcome in outcomes[variant.name]], folds
+        )
+        for variant in variants
+    }
+    judged = _ranking_metrics(list(repeats.values()), outcomes[variants[0].name][0].embedded.truth.kind)
+    means = {name: np.mean(of_row.values[judged[0]]) for name, of_row in repeats.items()}
+    best = max(means, key=means.__getitem__)
+    # The best row is known only after the fact, so the test for a tie with it is corrected for all pairs of rows.
+    comparisons, pairs = max(1, (len(variants) - 1) * len(judged)), max(1, len(variants) * (len(variants) - 1) // 2)
+    rows = []
+    for variant in variants:
+        name, of_variant = variant.name, outcomes[variant.name]
+        to_best = difference(repeats[name], repeats[best], pairs)[judged[0]]
+        is_compared = name != baseline and baseline in repeats
+        rows.append(
+            {
+                "name": name,
+                "family": variant.family,
+                "varied": variant.varied,
+                "seeds": [outcome.seed for outcome in of_variant if outcome.seed is not None],
+                "values": repeats[name].values
+                | {"spectral_decay": [spectral_decay(outcome.embedded.vectors) for outcome in of_variant]}
+                | {key: [outcome.costs[key] for outcome in of_variant] for key in of_variant[0].costs},
+                "dimensions": of_variant[0].embedded.vectors.shape[1],
+                "rank": 1 + sum(bool(mean > means[name]) for mean in means.values()),
+                "tied_with_best": to_best["corrected_verdict"] == "within noise",
+                "differences": difference(repeats[name], repeats[baseline], comparisons) if is_compared else {},
+                "alarms": _trivial_results(name, repeats[name], of_variant[:folds]),
+            }
+        )
+    queries = sum(len(outcome.embedded) for outcome in outcomes[variants[0].name][:folds])
+    return {"queries": queries, "judged": judged, "comparisons": comparisons, "rows": rows}
+
+
 def _check_rows(variants: list[Variant], untrained: list[str], baseline: str, overrides: Table) -> None:
     if baseline not in (names := [*untrained, *(variant.name for variant in variants)]):
-        raise LookalikeError(f"The baseline {baseline!r} is not compared. Choose from: {', '.join(map(repr, names))}.")
+        raise LookalikeError(
+            f"The baseline {baseline!r} is not compared, so it has no row. Choose from: {', '.join(map(repr, names))}."
+        )
     for variant in variants:
         try:
             make_request(layered(overrides, variant.overrides))
@@ -194,19 +205,23 @@ def _check_rows(variants: list[Variant], untrained: list[str], baseline: str, ov
 
 
 def _leaked_queries(dataset: Dataset, on: Split) -> np.ndarray:
-    """Refuses, before any training, a split in which too few images are free of leaks to be scored."""
+    """Return whether each query of the split leaks. Refuse the split if too few other queries remain to be scored."""
     leaked = leaked_queries(dataset, on)
     rows = dataset.rows(on)[~leaked]
     clean = Embedded.of(np.empty((len(rows), 0)), dataset.numbered()[rows], dataset.groups()[rows])
     if leaked.any() and not can_search_each_other(clean):
         raise LookalikeError(
             f"{leaked.sum():,} of the {len(leaked):,} {on} images share a group or a duplicate with training or "
-            "validation images, and too few others remain to compare on. Pass --split none with --overwrite."
+            "validation images, and too few others remain to compare on. Pass --split none with --overwrite, and "
+            "without --start-from or --split-from."
         )
     return leaked
 
 
 def _warnings(shared: Sequence[str], cells: dict[tuple[str, int, int], Cell]) -> list[str]:
+    """Return the warnings about the shared data, followed by each variant's further warnings under its name."""
     known = dict.fromkeys(map(without_names, shared))
-    own = (f"{name}: {text}" for (name, _, _), cell in cells.items() for text in cell.warnings() if text not in known)
-    return [*known, *dict.fromkeys(own)]
+    of_cells = (
+        f"{name}: {text}" for (name, _, _), cell in cells.items() for text in cell.warnings() if text not in known
+    )
+    return [*known, *dict.fromkeys(of_cells)]
