@@ -1,1 +1,1 @@
-"""Tables, plots and pages."""
+"""The tables, plots and HTML pages in which results are reported."""

@@ -1,4 +1,4 @@
-"""The page and the tables that `audit` writes."""
+"""Write the results of `audit`: a page with the most doubtful cases and their neighbours, and complete CSV lists."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -12,14 +12,12 @@ from lookalike.storage.atomic import write_text
 from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.spreadsheet import write_csv
 
-# --- An audit's page, which shows the first cases beside their neighbours, and its tables, which list them all.
-
 PAGE = "audit.html"
 _MOST_DOUBTS, _MOST_OUTLIERS, _SIDE = 100, 30, 160
 
 
 @dataclass(frozen=True)
-class _Shown:
+class _ShownCase:
     picture: str
     name: str
     label: str
@@ -29,8 +27,8 @@ class _Shown:
 def write_audit(audit: Audit, run: RunFolder, names: ClassNames) -> None:
     cases, hide_names = audit.cases, run.hides_names
     labels = [
-        _record(audit, one.row, suggested=one.suggested, probability=one.probability, score=one.score)
-        for one in audit.doubts
+        _record(audit, doubt.row, suggested=doubt.suggested, probability=doubt.probability, score=doubt.score)
+        for doubt in audit.doubts
     ]
     write_csv(
         run.audit / "labels.csv", labels, ["path", "label", "group", "split", "suggested", "probability", "score"]
@@ -39,22 +37,23 @@ def write_audit(audit: Audit, run: RunFolder, names: ClassNames) -> None:
     write_csv(run.audit / "outliers.csv", outliers, ["path", "label", "group", "split", "distance"])
 
     @cache
-    def shown(row: int) -> _Shown:
+    def shown(row: int) -> _ShownCase:
         name = "" if hide_names else cases[row].path.name
-        return _Shown(
+        return _ShownCase(
             jpeg_url(audit.images[row], _SIDE), name, audit.kind.shown(cases[row].label, names), cases[row].split
         )
 
-    def with_neighbours(row: int) -> list[_Shown]:
+    def with_neighbours(row: int) -> list[_ShownCase]:
         return [shown(row), *(shown(other) for other, _ in audit.neighbours[row])]
 
-    doubtful = [one for one in audit.doubts if one.suggested != cases[one.row].label]
+    doubtful = [doubt for doubt in audit.doubts if doubt.suggested != cases[doubt.row].label]
     page = render(
         "audit.html",
         labelled=len(audit.doubts),
         doubtful=len(doubtful),
         doubts=[
-            (one, audit.kind.shown(one.suggested, names), with_neighbours(one.row)) for one in doubtful[:_MOST_DOUBTS]
+            (doubt, audit.kind.shown(doubt.suggested, names), with_neighbours(doubt.row))
+            for doubt in doubtful[:_MOST_DOUBTS]
         ],
         outlier_count=len(audit.outliers),
         outliers=[with_neighbours(row) for row, _ in audit.outliers[:_MOST_OUTLIERS]],
@@ -64,9 +63,10 @@ def write_audit(audit: Audit, run: RunFolder, names: ClassNames) -> None:
     write_text(run.audit / PAGE, page)
 
 
-def _record(audit: Audit, row: int, **found: Any) -> dict[str, Any]:
+def _record(audit: Audit, row: int, **scores: Any) -> dict[str, Any]:
+    """Return the CSV row of one case, with the given scores and the paths and labels of its neighbours."""
     case = audit.cases[row]
-    record = {"path": str(case.path), "label": case.label, "group": case.group, "split": case.split} | found
+    record = {"path": str(case.path), "label": case.label, "group": case.group, "split": case.split} | scores
     for rank, (other, _) in enumerate(audit.neighbours[row], 1):
         neighbour = audit.cases[other]
         record |= {f"neighbour_{rank}": str(neighbour.path), f"neighbour_{rank}_label": neighbour.label}

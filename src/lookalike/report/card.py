@@ -1,4 +1,7 @@
-"""The model card: what someone who is handed the model should know. It names no image and no group."""
+"""Write the model card, which tells someone who receives the model how it was made and what its limits are.
+
+The card names no image and no group.
+"""
 
 from importlib.metadata import version
 from pathlib import Path
@@ -29,14 +32,16 @@ from lookalike.storage.run_folder import RunFolder
 from lookalike.training.loop import best_round, steps_of_best
 
 _LIMITS = [
-    "It is a research tool, not a medical device. Do not base a diagnosis or a treatment on it.",
-    "The metrics hold for images like these. Another scanner, site or population can lower them, unnoticed.",
-    "It always returns the nearest cases, even for an image of a class that it has never seen.",
-    "An explanation shows where the network reads its evidence, which need not be where that lies.",
+    "The model is a research tool, not a medical device. Do not base a diagnosis or a treatment on it.",
+    "The metrics hold for images like the evaluated ones. With another scanner, site or population, the model can "
+    "do worse without any warning.",
+    "A search always returns the nearest cases, even for an image of a class that the model has never seen.",
+    "An explanation shows the positions at which the network collects its evidence. The structures that give this "
+    "evidence may lie elsewhere in the image.",
 ]
 _EMPHASIS = (
-    "It puts the likely class first, so neighbours tend to agree with each other even when they are wrong. "
-    "For how sure it is, ask `predict`."
+    "The search favours cases of the query's likeliest class, so neighbours tend to agree with each other even when "
+    "they are wrong. Use `lookalike predict` to see how confident the model is."
 )
 
 
@@ -48,32 +53,34 @@ def write_card(
     names: ClassNames | None = None,
     file: Path | None = None,
 ) -> None:
-    """`metrics` are an evaluation's. Without them the card gives those of the validation during training."""
+    """Write the model card, with the `metrics` of an evaluation or else with the validation metrics from training."""
     dataset, manifest = read_run_split(run), run.read_manifest()
     history = manifest.history
     if metrics:
         tables = [*answer_tables(metrics).values(), *subgroup_tables(metrics), *protocol_tables(metrics)]
         tables += [class_table(metrics)] if "per_class" in metrics else []
         tables += leak_tables(metrics)
-        warnings = [one for one in metrics["warnings"] if one not in metrics["alarms"]] + subgroup_remarks(metrics)
+        warnings = [warning for warning in metrics["warnings"] if warning not in metrics["alarms"]] + subgroup_remarks(
+            metrics
+        )
     else:
         tables = [_validation_table(history, manifest.untrained)] if history else []
         warnings = [SYNTHETIC] * config.data.synthetic + run.warnings_for_results()
-    checked = "It was not checked for differences between groups of people, such as by age, sex or skin type."
+    checked = "The model was not checked for differences between groups of people, such as by age, sex or skin type."
     if metrics and "subgroups" in metrics:
-        checked = f"It was checked for differences by {', '.join(metrics['subgroups'])}, and by nothing else."
+        checked = f"The model was checked for differences by {', '.join(metrics['subgroups'])}, and by nothing else."
     grouped_by = metrics.get("grouped_by") if metrics else manifest.grouped_by
     sections = {
-        "Model": _points(_model(config, network, history)),
+        "Model": _bullet_list(_model(config, network, history)),
         "Data": markdown(_data_table(config, dataset, names or ClassNames())),
-        "Protocol": _points(
+        "Protocol": _bullet_list(
             _protocol(config, dataset, metrics or {}, trained=network.description.method != "untrained")
             + ([f"The images were grouped by {grouped_by}."] if grouped_by else [])
         ),
-        "Metrics": "\n".join(filter(None, [_points(warnings), *map(markdown, tables)]))
+        "Metrics": "\n".join(filter(None, [_bullet_list(warnings), *map(markdown, tables)]))
         + "None were measured.\n" * (not tables),
-        "Limits": _points([*_LIMITS, checked, *([_EMPHASIS] if network.description.emphasises else [])]),
-        "Licence": _points(_licence(config, network)),
+        "Limits": _bullet_list([*_LIMITS, checked, *([_EMPHASIS] if network.description.emphasises else [])]),
+        "Licence": _bullet_list(_licence(config, network)),
     }
     body = "".join(f"\n## {title}\n\n{text}" for title, text in sections.items())
     alarms = "".join(f"\n**{markdown_text(alarm)}**\n" for alarm in (metrics["alarms"] if metrics else ()))
@@ -83,27 +90,35 @@ def write_card(
     )
 
 
-def _points(texts: list[str]) -> str:
+def _bullet_list(texts: list[str]) -> str:
     return "".join(f"- {markdown_text(text)}\n" for text in texts)
 
 
 def _model(config: Config, network: Network, history: list[Round]) -> list[str]:
     description, sizes = network.description, network.subspaces.sizes
     if not history:
-        training = "It is the backbone as it was, whitened for these images. No label had a part in it."
+        training = (
+            "The model is the untrained backbone, with its features whitened for these images. No labels were used."
+        )
     elif description.method == "untrained":
-        training = "It is the backbone as it was, which training did not beat."
+        training = "The model is the untrained backbone, because training did not improve on it."
     else:
         steps = steps_of_best(history)
         training = (
-            f"Method {config.method}, with the {config.recipe} recipe and seed {config.seed}, for {steps:,} steps."
+            f"The model was trained by the method {config.method}, with the {config.recipe} recipe and seed "
+            f"{config.seed}, for {steps:,} steps."
         )
     return [
         training,
-        *(["It went on from an earlier model, whose data and limits count too."] if config.start_from else []),
+        *(
+            ["Training went on from an earlier model, whose data and limits also apply to this one."]
+            if config.start_from
+            else []
+        ),
         *description.label_kind.card_sentences(),
         f"The backbone is {description.architecture.name}, up to stage {description.backbone.stage}.",
-        f"It sees {network.views.height}×{network.views.width} pixels, and gives {sum(sizes)} numbers.",
+        f"The model takes images of {network.views.height}×{network.views.width} pixels, and gives embeddings of "
+        f"{sum(sizes)} numbers.",
     ]
 
 
@@ -123,7 +138,10 @@ def _data_table(config: Config, dataset: Dataset, names: ClassNames) -> TextTabl
 def _protocol(config: Config, dataset: Dataset, metrics: dict[str, Any], trained: bool) -> list[str]:
     grouped, is_other = metrics.get("has_groups", dataset.has_groups), metrics.get("split") == "other"
     return [
-        *["The metrics below are not of those data, but of other ones, which the report beside this card describes."]
+        *[
+            "The metrics below were not measured on the data above, but on other data, which the report beside "
+            "this card describes."
+        ]
         * is_other,
         "Each image is a query, and the others are ranked by cosine similarity. Any brackets hold 95% intervals.",
         "A query never retrieves its own group." if grouped else NO_GROUPS,
@@ -133,15 +151,21 @@ def _protocol(config: Config, dataset: Dataset, metrics: dict[str, Any], trained
 
 def _use_of_splits(config: Config, dataset: Dataset, trained: bool) -> list[str]:
     if not len(dataset.rows("val")):
-        return ["The labels were too few for a validation split. Each fold was scored by a model that had not seen it."]
+        return [
+            "There were too few labels for a validation split. Each fold was scored by a model that had not seen it."
+        ]
     trained_on, tested = set(dataset.classes("train")), set(dataset.classes("test"))
     share = "All" if tested <= trained_on else "Some" if tested & trained_on else "None"
     return [
         f"{share} of the test split's {dataset.kind.name} occur in the training split.",
         "The validation split chose the model, and the test split took no part in any choice."
         if config.trains
-        else "The validation split only calibrated the answers.",
-        *(["The model was then trained again, on train and val together."] if trained and config.budget.refit else []),
+        else "The validation split was used only to calibrate the predictions.",
+        *(
+            ["The model was then trained again, on the training and validation splits together."]
+            if trained and config.budget.refit
+            else []
+        ),
     ]
 
 
@@ -153,7 +177,9 @@ def _validation_table(history: list[Round], untrained: dict[str, Any] | None) ->
         [Cell(METRIC_NAMES[name]), *(metric_cell(metrics, name) for metrics in systems.values())]
         for name in history[0].metrics
     ]
-    return TextTable("Validation images, which flatter the model that they chose", ["%", *systems], rows)
+    return TextTable(
+        "Validation metrics, which are optimistic because they were used to choose the model", ["%", *systems], rows
+    )
 
 
 def _licence(config: Config, network: Network) -> list[str]:
@@ -164,4 +190,8 @@ def _licence(config: Config, network: Network) -> list[str]:
         weights = f"The starting weights, {architecture.name}, are published under the licence {architecture.licence}."
     else:
         weights = f"The starting weights, {architecture.name}, came with no licence. Ask their publisher before use."
-    return [weights, "The terms of the training data, and of the backbone's own training data, may restrict it too."]
+    return [
+        weights,
+        "The terms of the training data, and of the backbone's own training data, may also restrict the use of "
+        "this model.",
+    ]

@@ -23,8 +23,6 @@ from lookalike.storage.atomic import write_text
 from lookalike.storage.spreadsheet import write_csv
 from lookalike.storage.versions import write_json
 
-# --- The files that every comparison has beside its page.
-
 
 def write_tables(
     out: Path,
@@ -34,7 +32,10 @@ def write_tables(
     remarks: list[str],
     records: Sequence[Mapping[str, Any]],
 ) -> None:
-    """The `warnings` include the `alarms`, which open the Markdown file."""
+    """Write a comparison's tables as CSV, LaTeX and Markdown.
+
+    `warnings` must include the `alarms`, which are printed in bold at the top of the Markdown file.
+    """
     write_csv(out / "comparison.csv", [{**record, "warnings": " ".join(warnings)} for record in records])
     write_text(out / "comparison.tex", "\n".join(latex(table, warnings) for table in tables))
     opening = (f"**{markdown_text(alarm)}**\n" for alarm in alarms)
@@ -42,10 +43,8 @@ def write_tables(
     write_text(out / "comparison.md", "\n".join([*opening, *map(markdown, tables), *points, ""]))
 
 
-# --- A comparison as plots: an overview, and each sweep as in ADSL's figs. 2 and 3.
-
-
 def overview_plot(rows: list[Row], judged: list[str]) -> Figure:
+    """Plot the `judged` metrics of every compared method, with a dot for the mean and a stroke for each seed."""
     labels = PlotLabels((row["name"] for row in rows), "row")
     names = [labels(row["name"], 32) for row in rows]
     figure = Figure(figsize=(9.5, 1.0 + len(rows) * (0.16 + 0.16 * max(name.count("\n") + 1 for name in names))))
@@ -61,7 +60,11 @@ def overview_plot(rows: list[Row], judged: list[str]) -> Figure:
 
 
 def sweep_plot(rows: list[Row], key: str, judged: list[str]) -> Figure:
-    """Rows that vary `key` form lines, or bars where it is the dimension or no number. The others are dotted lines."""
+    """Plot the metrics against the values of the setting `key`, as in figures 2 and 3 of the ADSL paper.
+
+    Rows that vary the setting are drawn as lines, or as bars if the setting is the embedding's dimension or is not
+    numeric. Trained rows that vary no setting are drawn as dotted horizontal lines.
+    """
     series: dict[str, list[Row]] = defaultdict(list)
     for row in rows:
         if key in row["varied"]:
@@ -81,13 +84,13 @@ def sweep_plot(rows: list[Row], key: str, judged: list[str]) -> Figure:
             members = sorted(members, key=lambda row: ticks.index(str(row["varied"][key])))
             x = np.array([ticks.index(str(row["varied"][key])) for row in members])
             scores = [100 * np.array(row["values"][name]) for row in members]
-            means = [own.mean() for own in scores]
-            spread = [own.std(ddof=1) if len(own) > 1 else np.nan for own in scores]
+            means = [seed_scores.mean() for seed_scores in scores]
+            deviations = [seed_scores.std(ddof=1) if len(seed_scores) > 1 else np.nan for seed_scores in scores]
             colour, width = COLOURS[index % len(COLOURS)], 0.8 / len(series)
             if numeric and key not in ("dim", "embedding.dim"):
-                handles.append(axes.errorbar(x, means, spread, marker="o", capsize=3, color=colour))
+                handles.append(axes.errorbar(x, means, deviations, marker="o", capsize=3, color=colour))
             else:
-                handles.append(axes.bar(x - 0.4 + (index + 0.5) * width, means, width, yerr=spread, color=colour))
+                handles.append(axes.bar(x - 0.4 + (index + 0.5) * width, means, width, yerr=deviations, color=colour))
                 axes.bar_label(handles[-1], fmt="%.1f", fontsize=8, label_type="center", color="white")
         for index, row in enumerate(levels, len(series)):
             handles.append(
@@ -98,9 +101,6 @@ def sweep_plot(rows: list[Row], key: str, judged: list[str]) -> Figure:
     axes.set_xlabel(key)
     figure.legend(handles, [labels(name, 28) for name in names], loc="outside right upper")
     return figure
-
-
-# --- Writing a comparison in each of its formats.
 
 
 def write_comparison(result: dict[str, Any], out: Path) -> None:

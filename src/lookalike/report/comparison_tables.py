@@ -1,4 +1,4 @@
-"""A comparison as tables and plain sentences."""
+"""Turn the result of `compare` into tables, warnings and remarks."""
 
 from collections import Counter
 from statistics import mean, stdev
@@ -7,9 +7,9 @@ from typing import Any
 from lookalike.report.tables import METRIC_NAMES, NO_GROUPS, SPLIT_NAMES, SYNTHETIC, Cell, TextTable, explained, signed
 
 Row = dict[str, Any]
-_OF_GRADED = ("ndcg_at_10", "kappa", "auroc", "balanced_accuracy", "recall_at_1")
-_OF_SEARCHES = ("recall_at_1", "balanced_recall_at_1", "map_at_r", "nmi", "same_group_recall_at_1")
-_WITH_ANSWERS = ("accuracy", "balanced_accuracy", "auroc", "recall_at_1", "balanced_recall_at_1", "nmi")
+_GRADED_METRICS = ("ndcg_at_10", "kappa", "auroc", "balanced_accuracy", "recall_at_1")
+_SEARCH_METRICS = ("recall_at_1", "balanced_recall_at_1", "map_at_r", "nmi", "same_group_recall_at_1")
+_PREDICTION_METRICS = ("accuracy", "balanced_accuracy", "auroc", "recall_at_1", "balanced_recall_at_1", "nmi")
 _COSTS = {"subspaces": ("K", ".3g"), "seconds": ("Time, s", ".0f"), "peak_gigabytes": ("Peak, GB", ".1f")}
 
 
@@ -29,12 +29,15 @@ def comparison_tables(result: dict[str, Any]) -> list[TextTable]:
 
 
 def comparison_warnings(result: dict[str, Any]) -> list[str]:
-    """What must stand beside its metrics, wherever they go."""
-    warnings = [f"{one['name']}, seed {one['seed']}, failed: {one['reason']}" for one in result["failures"]]
+    """Return the warnings that must be shown with a comparison's metrics in every output format."""
+    warnings = [
+        f"{failure['name']}, seed {failure['seed']}, failed: {failure['reason']}" for failure in result["failures"]
+    ]
     warnings += [SYNTHETIC] * result["synthetic"] + [NO_GROUPS] * (not result["has_groups"]) + result["warnings"]
     if not result["folds"] and any(len(row["seeds"]) == 1 for row in result["rows"]):
         warnings.append(
-            "With one seed an interval covers the choice of images but not the luck of training, so it is too narrow."
+            "With one seed, the intervals cover the sampling of images but not the variation between trainings, so "
+            "they are too narrow."
         )
     return warnings
 
@@ -46,24 +49,28 @@ def comparison_remarks(result: dict[str, Any]) -> list[str]:
         for row in compared
         if all(row["differences"][name]["corrected_verdict"] == "within noise" for name in result["judged"])
     ]:
-        remarks.append(f"Within noise of {result['baseline']} on each of these metrics: {'; '.join(same)}.")
+        remarks.append(f"Within noise of {result['baseline']} on every metric that was tested: {'; '.join(same)}.")
     if not compared:
         remarks.append(f"The baseline {result['baseline']} has no result, so no differences are given.")
     if result["folds"]:
         remarks.append(
-            "Each fold made its choices on a validation split of its own. The best row is a little optimistic."
+            "Each fold chose its model on a separate validation split. The best row's score is a little "
+            "optimistic, since that row was picked from several."
         )
     elif result["split"] == "test":
-        remarks.append("To choose among these rows, compare --on val; the best row of a test table is optimistic.")
+        remarks.append(
+            "To choose among these methods, run the comparison with --on val. A test score is optimistic if it was "
+            "used to pick the best method."
+        )
     return remarks
 
 
 def comparison_records(result: dict[str, Any]) -> list[dict[str, Any]]:
-    """For a spreadsheet: every metric, unrounded and as a fraction."""
+    """Return the rows of comparison.csv, which hold every metric as an unrounded fraction."""
     records = list(map(_record, result["rows"]))
     for record, whole in zip(records, (result["with_leaks"] or {}).get("rows", ()), strict=False):
         repeated = ("name", "seeds", "dimensions", *_COSTS)
-        record |= {f"{key}_with_leaks": one for key, one in _record(whole).items() if not key.startswith(repeated)}
+        record |= {f"{key}_with_leaks": value for key, value in _record(whole).items() if not key.startswith(repeated)}
     return records
 
 
@@ -75,41 +82,47 @@ def _record(row: Row) -> dict[str, Any]:
     record = {"name": row["name"], "seeds": len(set(row["seeds"]))}
     for key, values in row["values"].items():
         record |= {key: mean(values), f"{key}_deviation": stdev(values) if len(values) > 1 else None}
-    for key, found in row["differences"].items():
-        record[f"{key}_difference"] = found["mean"]
+    for key, difference in row["differences"].items():
+        record[f"{key}_difference"] = difference["mean"]
         for kind in ("", "corrected_"):
-            record[f"{key}_{kind}verdict"] = found[f"{kind}verdict"]
-            record[f"{key}_{kind}difference_low"], record[f"{key}_{kind}difference_high"] = found[f"{kind}interval"]
+            record[f"{key}_{kind}verdict"] = difference[f"{kind}verdict"]
+            record[f"{key}_{kind}difference_low"], record[f"{key}_{kind}difference_high"] = difference[
+                f"{kind}interval"
+            ]
     return record | {key: row[key] for key in ("rank", "tied_with_best", "dimensions")}
 
 
 def _ranking(result: dict[str, Any], title: str, with_costs: bool) -> TextTable:
     rows = ranked(result["rows"])
-    offered: tuple[str, ...] = _WITH_ANSWERS if "auroc" in result["judged"] else _OF_SEARCHES
-    offered = _OF_GRADED if "ndcg_at_10" in result["judged"] else offered
+    offered: tuple[str, ...] = _PREDICTION_METRICS if "auroc" in result["judged"] else _SEARCH_METRICS
+    offered = _GRADED_METRICS if "ndcg_at_10" in result["judged"] else offered
     names = [name for name in offered if all(name in row["values"] for row in rows)]
     columns = {
         "": [row["name"] for row in rows],
         "Rank": [f"{row['rank']}{'*' * row['tied_with_best']}" for row in rows],
-    } | {METRIC_NAMES[name]: [_spread(row["values"][name], 100, 1) for row in rows] for name in names}
+    } | {METRIC_NAMES[name]: [_mean_and_deviation(row["values"][name], 100, 1) for row in rows] for name in names}
     notes = [
-        f"Metrics are percentages. Rank is by {METRIC_NAMES[result['judged'][0]]}, and * marks the best row and those "
-        "that cannot be told from it, allowing for all pairs of rows."
+        f"Metrics are percentages. Rank is by {METRIC_NAMES[result['judged'][0]]}, and * marks the best row and the "
+        "rows that are within noise of it, after correcting for the comparison of all pairs of rows."
     ]
     if with_costs:
         ((dimensions, count),) = Counter(row["dimensions"] for row in rows if row["seeds"]).most_common(1) or [(0, 0)]
         if count > 1:
             columns["Decay"] = [
-                _spread(row["values"]["spectral_decay"], 1, 2) if row["dimensions"] == dimensions else "–"
+                _mean_and_deviation(row["values"]["spectral_decay"], 1, 2) if row["dimensions"] == dimensions else "–"
                 for row in rows
             ]
             notes.append(
-                f"Decay: the spectral decay, of the rows with {dimensions} dimensions, since no others compare."
+                f"Decay: the spectral decay. It is given only for the rows with {dimensions} dimensions, since it "
+                "cannot be compared between embeddings of different sizes."
             )
         columns["Seeds"] = [str(len(set(row["seeds"])) or "–") for row in rows]
         for key, (heading, form) in _COSTS.items():
             columns[heading] = [format(mean(row["values"][key]), form) if key in row["values"] else "–" for row in rows]
-        notes += ["K: the trained subspaces. Time: that of training and validation, without filling the caches."]
+        notes += [
+            "K: the number of trained subspaces. Time: the time for training and validation, without filling the "
+            "caches."
+        ]
         notes += explained(names, {})
     return TextTable(
         title, list(columns), [list(map(Cell, line)) for line in zip(*columns.values(), strict=True)], notes
@@ -129,11 +142,11 @@ def _differences(result: dict[str, Any], baseline: str, which: str) -> list[Text
     return [TextTable(title, ["", *(METRIC_NAMES[name] for name in judged)], rows)] if rows else []
 
 
-def _spread(values: list[float], scale: float, decimals: int) -> str:
+def _mean_and_deviation(values: list[float], scale: float, decimals: int) -> str:
     deviation = f" ± {scale * stdev(values):.{decimals}f}" if len(values) > 1 else ""
     return f"{scale * mean(values):.{decimals}f}{deviation}"
 
 
-def _difference(found: dict[str, Any]) -> Cell:
-    low, high = map(signed, found["corrected_interval"])
-    return Cell(f"{signed(found['mean'])} {found['corrected_verdict']}", f"{low} to {high}")
+def _difference(difference: dict[str, Any]) -> Cell:
+    low, high = map(signed, difference["corrected_interval"])
+    return Cell(f"{signed(difference['mean'])} {difference['corrected_verdict']}", f"{low} to {high}")

@@ -1,4 +1,4 @@
-"""The style that all plots share, and writing plots and pages to files."""
+"""What all plots and pages share: the HTML templates, the plot style and colours, labels, and saving to files."""
 
 import base64
 import io
@@ -24,13 +24,27 @@ from lookalike.errors import some_of
 from lookalike.io.pictures import as_jpeg
 from lookalike.storage.atomic import remove, write_bytes
 
-# --- HTML from templates, with every value escaped.
-
 PLOT_DPI = 130
-_PNG_WIDTH = slice(16, 20)
+_PNG_WIDTH_BYTES = slice(16, 20)
+
+_TEMPLATES = Environment(loader=PackageLoader("lookalike.report"), autoescape=True, undefined=StrictUndefined)
+
+# Red marks what raises a similarity, and blue marks what lowers it.
+SIGNED, FOR, AGAINST = "RdBu_r", "#b2182b", "#2166ac"
+# This is Okabe and Ito's palette, whose colours colour-blind readers can tell apart.
+COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#000000", "#999999", "#f0e442"]
+RIGHT, WRONG, QUIET = "#0072b2", "#d55e00", "#777777"
+OUTLINE = "#00e676"
+_FORMATS = ("pdf", "png")
+
+_MOST_LINES = 3
+
+COLUMNS = 6
+_CELL, _GAP, _TITLE_HEIGHT = 160, 6, 36
 
 
 def render(template: str, **values: Any) -> str:
+    """Fill an HTML template with the values, all of which are escaped."""
     return _TEMPLATES.get_template(template).render(**values)
 
 
@@ -43,34 +57,22 @@ def jpeg_url(image: Image.Image, side: int) -> str:
 
 
 def _percent(share: float) -> str:
-    """Nearly all and nearly none are not rounded to all and none."""
+    """Format a share as a whole percentage, adding a decimal where it would otherwise round to 0% or 100%."""
     return f"{share:.1%}" if 0 < share < 0.005 or 0.995 <= share < 1 else f"{share:.0%}"
 
 
 def _inches(plot: str) -> float:
-    """The width at which the plot of this `png_url` was drawn."""
-    return round(int.from_bytes(base64.b64decode(plot.partition(",")[2][:32])[_PNG_WIDTH]) / PLOT_DPI, 2)
+    """Return the width in inches at which a plot was drawn, given the plot as a PNG data URL."""
+    return round(int.from_bytes(base64.b64decode(plot.partition(",")[2][:32])[_PNG_WIDTH_BYTES]) / PLOT_DPI, 2)
 
 
-_TEMPLATES = Environment(loader=PackageLoader("lookalike.report"), autoescape=True, undefined=StrictUndefined)
 _TEMPLATES.filters |= {"percent": _percent, "counted": "{:,}".format, "inches": _inches}
-
-
-# --- The look that all plots share, and their way into files and pages.
-
-# Red speaks for a match, and blue against it.
-SIGNED, FOR, AGAINST = "RdBu_r", "#b2182b", "#2166ac"
-# Okabe and Ito's colours, which stay apart for colour-blind readers.
-COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#000000", "#999999", "#f0e442"]
-RIGHT, WRONG, QUIET = "#0072b2", "#d55e00", "#777777"
-OUTLINE = "#00e676"
-_FORMATS = ("pdf", "png")
 
 
 @contextmanager
 def style() -> Iterator[None]:
     settings = {
-        "text.parse_math": False,  # A label with dollar signs stays text.
+        "text.parse_math": False,  # Dollar signs in a label must not start a formula.
         "axes.spines.top": False,
         "axes.spines.right": False,
         "axes.prop_cycle": cycler(color=COLOURS),
@@ -90,7 +92,7 @@ def publish(figure: Figure, stem: Path) -> str:
         content = io.BytesIO()
         figure.savefig(content, format=suffix, dpi=PLOT_DPI)
         write_bytes(stem.with_name(f"{stem.name}.{suffix}"), content.getvalue())
-        figure.set_layout_engine("none")  # Laying it out again would take as long as drawing it.
+        figure.set_layout_engine("none")  # Keep the layout, which is slow to compute, for the next format.
     return png_url(content.getvalue())
 
 
@@ -106,26 +108,32 @@ def as_png(plot: Callable[[], Figure]) -> bytes:
     return content.getvalue()
 
 
-# --- Users' names as labels of a plot: wrapped, distinct from each other, and in a font that has their letters.
-
-_MOST_LINES = 3
-
-
 class PlotLabels:
+    """Turns users' names into plot labels that are wrapped, distinct from each other, and drawable in some font."""
+
     def __init__(self, names: Iterable[str], kind: str = "class") -> None:
-        """Make it within `style()` and before the figure, since it may add a font to the style."""
+        """Create the labels inside `style()` and before the figure, since this may add a font to the style."""
         self._names = sorted(set(names))
-        self.stand_ins = {name: f"{kind} {number}" for number, name in enumerate(self._names, 1) if not _draws(name)}
-        """For the names that no installed font can draw."""
+        self.stand_ins = {
+            name: f"{kind} {number}" for number, name in enumerate(self._names, 1) if not _find_font_for(name)
+        }
+        """A replacement such as "class 3" for each name that no installed font can draw."""
         if key := [f"{stand_in} is {name}" for name, stand_in in self.stand_ins.items()]:
-            warn(f"No installed font has the letters of some names, so in plots {some_of(key)}. Try the Noto fonts.")
+            warn(
+                f"No installed font has the letters of some names, so the plots use replacements: {some_of(key)}. "
+                "Installing the Noto fonts may help."
+            )
         self._by_width: dict[int, dict[str, str]] = {}
 
     def __call__(self, name: str, width: int = 20) -> str:
         if width not in self._by_width:
-            short = {one: _wrapped(one, width, _MOST_LINES) for one in self._names}
+            short = {full_name: _wrapped(full_name, width, _MOST_LINES) for full_name in self._names}
             counts = Counter(short.values())
-            whole = {one: _wrapped(one, width, None) for one, own in short.items() if counts[own] > 1}
+            whole = {
+                full_name: _wrapped(full_name, width, None)
+                for full_name, wrapped in short.items()
+                if counts[wrapped] > 1
+            }
             self._by_width[width] = short | whole | self.stand_ins
         return self._by_width[width][name]
 
@@ -137,7 +145,8 @@ def _wrapped(name: str, width: int, most_lines: int | None) -> str:
     return "\n".join(lines)
 
 
-def _draws(name: str) -> bool:
+def _find_font_for(name: str) -> bool:
+    """Return whether an installed font can draw the name, and add that font to the plot style if it is needed."""
     lacking = frozenset(map(ord, "".join(name.split()))) - _letters(str(font_manager.findfont("DejaVu Sans")))
     if not lacking:
         return True
@@ -145,7 +154,7 @@ def _draws(name: str) -> bool:
         if lacking <= _letters(file):
             family = font_manager.ttfFontProperty(FT2Font(file)).name
             if family not in matplotlib.rcParams["font.family"]:
-                font_manager.fontManager.addfont(file)  # Matplotlib's list may be older than the font.
+                font_manager.fontManager.addfont(file)  # Matplotlib's cached list may lack a new font.
                 matplotlib.rcParams["font.family"] = [*matplotlib.rcParams["font.family"], family]
             return True
     return False
@@ -153,7 +162,7 @@ def _draws(name: str) -> bool:
 
 @cache
 def _installed_fonts() -> list[str]:
-    """Upright ones first. A font of last resort has a box for every letter."""
+    """Return the installed font files, regular styles first. Last-resort fonts draw only boxes, and are left out."""
     files = (file for file in font_manager.findSystemFonts() if "lastresort" not in Path(file).name.lower())
     return sorted(files, key=lambda file: (any(word in file.lower() for word in ("bold", "italic", "oblique")), file))
 
@@ -166,14 +175,8 @@ def _letters(file: str) -> frozenset[int]:
     return frozenset()
 
 
-# --- A sheet of small images.
-
-COLUMNS = 6
-_CELL, _GAP, _TITLE_HEIGHT = 160, 6, 36
-
-
 def contact_sheet(images: list[Image.Image], title: str) -> bytes:
-    """As a PNG file."""
+    """Return a PNG file that shows the images in a grid under a title."""
     pitch = _CELL + _GAP
     sheet = Image.new(
         "RGB", (COLUMNS * pitch + _GAP, _TITLE_HEIGHT + math.ceil(len(images) / COLUMNS) * pitch), "white"

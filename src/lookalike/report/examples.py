@@ -1,4 +1,4 @@
-"""The plots of a report that show images: neighbours, attention, clusters and channels."""
+"""The plots of a report that show images: nearest neighbours, attention maps, clusters and channels."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -19,13 +19,16 @@ from lookalike.metrics.retrieval import Retrieval, nearest
 from lookalike.networks.heads import ChannelHead, MaskHead
 from lookalike.report.drawing import COLOURS, OUTLINE, RIGHT, WRONG
 
-# --- Queries with their nearest images and where the model attends, as in ADSL's figs. 4 and 5.
-
 LabelOf = Callable[[str, int], str]
-"""From a class's label and a width in letters to its name in a plot."""
+"""A function that takes a class label and a line width in characters, and returns the text to show in a plot."""
 _NEIGHBOURS, _MOST_QUERIES, _TITLE_WIDTH = 5, 7, 20
 _ATTENTION = LinearSegmentedColormap.from_list("attention", ["#ffe10000", "#ffc40070", "#ff6a0098", "#e0003cb0"])
-_OUTLINE_SIDE, MOST_SUBSPACES = 96, 8
+_OUTLINE_SIDE, _MOST_SUBSPACES = 96, 8
+
+_MOST_CLUSTERS, _IMAGES_OF_A_CLUSTER = len(COLOURS), 10
+_MOST_MAP_COLUMNS, _CELL, _FRAME = 20, 72, 3
+
+_MOST_CHANNEL_IMAGES = 5
 
 
 def random_queries(evaluation: Evaluation) -> np.ndarray:
@@ -33,7 +36,10 @@ def random_queries(evaluation: Evaluation) -> np.ndarray:
 
 
 def choose_queries(evaluation: Evaluation, retrieval: Retrieval, right: bool) -> np.ndarray:
-    """At random among those whose nearest image is right, or wrong, taking the classes in turn."""
+    """Choose example queries at random whose nearest image has the right class, or the wrong class if not `right`.
+
+    One query of each class is chosen before any class gets a second.
+    """
     labels = evaluation.queries.model.labels
     rows = np.flatnonzero(retrieval.scored & ((retrieval.values["recall_at_1"] > 0) == right))
     rows = np.random.default_rng(0).permutation(rows)
@@ -43,20 +49,24 @@ def choose_queries(evaluation: Evaluation, retrieval: Retrieval, right: bool) ->
 
 
 def neighbours_plot(evaluation: Evaluation, queries: np.ndarray, label_of: LabelOf) -> Figure:
+    """Plot each query beside its nearest images, with attention outlined, as in figures 4 and 5 of the ADSL paper."""
     embedded, searched, views = evaluation.queries.model, evaluation.searched, evaluation.encoder.views
     nearby = nearest(embedded[queries], searched, _NEIGHBOURS)
-    shown = [*evaluation.rows[queries], *(evaluation.searched_rows[place] for own in nearby for place, _ in own)]
+    shown = [
+        *evaluation.rows[queries],
+        *(evaluation.searched_rows[place] for neighbours in nearby for place, _ in neighbours),
+    ]
     names = {row: label_of(evaluation.dataset.cases[row].label, _TITLE_WIDTH) for row in shown}
     row_height = 1.5 * min(views.height / views.width, 1.3) + 0.25 + _title_height(names.values())
     figure = Figure(figsize=(9.5, row_height * len(queries)))
     grid = figure.subplots(len(queries), 1 + _NEIGHBOURS, squeeze=False)
-    for line, query, found in zip(grid, queries, nearby, strict=True):
+    for line, query, neighbours in zip(grid, queries, nearby, strict=True):
         for axes in line:
             axes.set_axis_off()
         name = names[evaluation.rows[query]]
         _draw_image(line[0], evaluation, evaluation.rows[query])
         line[0].set_title(f"Query\n{name}".strip(), fontsize=9, fontweight="bold")
-        for axes, (place, similarity) in zip(line[1:], found, strict=False):
+        for axes, (place, similarity) in zip(line[1:], neighbours, strict=False):
             right = embedded.truth[query : query + 1].matches(searched.truth[place : place + 1]).item()
             mark, colour = ("", "black") if not name else ("✓ ", RIGHT) if right else ("✗ ", WRONG)
             _draw_image(axes, evaluation, evaluation.searched_rows[place])
@@ -67,9 +77,13 @@ def neighbours_plot(evaluation: Evaluation, queries: np.ndarray, label_of: Label
 
 
 def attention_plot(evaluation: Evaluation, attended: list[list[Attended]], label_of: LabelOf) -> Figure:
-    """As in A-grouping's figs. 3 to 5. In colour on grey, since shading would read as a radiograph's density."""
-    views, shown = evaluation.encoder.views, attended[:MOST_SUBSPACES]
-    labels = {evaluation.dataset.cases[one.row].label for own in shown for one in own}
+    """Plot the images that each subspace attends to most, as in figures 3 to 5 of the A-grouping paper.
+
+    Attention is drawn in colour on a grey image, since lighter and darker shading could be mistaken for density in a
+    radiograph.
+    """
+    views, shown = evaluation.encoder.views, attended[:_MOST_SUBSPACES]
+    labels = {evaluation.dataset.cases[image.row].label for images in shown for image in images}
     titles = {label: label_of(label, _TITLE_WIDTH) for label in labels}
     height = 3 * min(views.height / views.width, 1.3) + 0.55 + 2 * _title_height(titles.values())
     figure, names = Figure(figsize=(9.5, len(shown) * height + 0.7)), evaluation.encoder.subspaces.names
@@ -81,19 +95,19 @@ def attention_plot(evaluation: Evaluation, attended: list[list[Attended]], label
         grid = panel.subplots(2, STRONGEST // 2).ravel()
         for axes in grid:
             axes.set_axis_off()
-        for axes, one in zip(grid, images, strict=False):
-            draw_map(axes, evaluation.images[one.row], views, one.map)
-            axes.set_title(titles[evaluation.dataset.cases[one.row].label], fontsize=9)
+        for axes, image in zip(grid, images, strict=False):
+            _draw_attention(axes, evaluation.images[image.row], views, image.map)
+            axes.set_title(titles[evaluation.dataset.cases[image.row].label], fontsize=9)
     bar = legend.subplots(1, 3)
     for unused in bar[::2]:
         unused.set_axis_off()
     scale = ScalarMappable(Normalize(0, 100), _ATTENTION)
-    legend.colorbar(scale, cax=bar[1], orientation="horizontal", label="Attention, % of the image's strongest")
+    legend.colorbar(scale, cax=bar[1], orientation="horizontal", label="Attention, % of the image's maximum")
     return figure
 
 
-def draw_map(axes: Axes, image: Image.Image, views: Views, values: np.ndarray) -> None:
-    """What is above 0 of (h, w), as a share of its peak."""
+def _draw_attention(axes: Axes, image: Image.Image, views: Views, values: np.ndarray) -> None:
+    """Draw the positive part of a map (h, w) in colour over the grey image, scaled to the map's maximum."""
     left, top, right, bottom = views.evaluation_box(*image.size)
     shares, extent = 100 * values.clip(0) / max(values.max(), 1e-12), (left, right, bottom, top)
     axes.imshow(shares, _ATTENTION, vmin=0, vmax=100, extent=extent, interpolation="bilinear", zorder=1)
@@ -118,25 +132,21 @@ def _draw_image(axes: Axes, evaluation: Evaluation, row: int) -> None:
         axes.contour(x, y, smooth, [halfway], colors=OUTLINE, linewidths=1.2)
 
 
-# --- A look over the images that needs no labels: a map of them, and a sheet of each cluster.
-
-_MOST_CLUSTERS, _IMAGES_OF_A_CLUSTER = len(COLOURS), 10
-_MOST_COLUMNS, _CELL, _FRAME = 20, 72, 3
-
-
 def clusters_of(evaluation: Evaluation) -> list[np.ndarray]:
-    """The queries of each, from the largest cluster, and from its most typical image."""
+    """Cluster the queries and return each cluster's rows, with the largest cluster and the most typical image first."""
     vectors = evaluation.queries.model.vectors
-    found = kmeans(vectors, min(_MOST_CLUSTERS, math.ceil(math.sqrt(len(vectors) / 4))), most_restarts=3)
-    members = sorted((np.flatnonzero(found == one) for one in np.unique(found)), key=len, reverse=True)
+    assignments = kmeans(vectors, min(_MOST_CLUSTERS, math.ceil(math.sqrt(len(vectors) / 4))), most_restarts=3)
+    members = sorted(
+        (np.flatnonzero(assignments == cluster) for cluster in np.unique(assignments)), key=len, reverse=True
+    )
     return [rows[np.argsort(-vectors[rows] @ vectors[rows].mean(axis=0), kind="stable")] for rows in members]
 
 
 def picture_map(evaluation: Evaluation, clusters: list[np.ndarray]) -> Figure:
-    """One image for each cell of a grid over a t-SNE map, framed in its cluster's colour."""
+    """Plot a t-SNE map as a grid of thumbnails, with one image in each cell, framed in its cluster's colour."""
     colours = {query: colour for rows, colour in zip(clusters, COLOURS, strict=False) for query in rows.tolist()}
     queries = np.random.default_rng(0).permutation(len(evaluation.rows))[:MOST_POINTS]
-    columns = min(_MOST_COLUMNS, 2 * math.ceil(math.sqrt(len(queries))))
+    columns = min(_MOST_MAP_COLUMNS, 2 * math.ceil(math.sqrt(len(queries))))
     grid = np.array([columns, math.ceil(0.7 * columns)])
     cells = (plane_layout(evaluation.queries.model.vectors[queries]) * (grid - 1)).round().astype(int)
     sheet = Image.new("RGB", tuple((grid * _CELL).tolist()), "white")
@@ -155,7 +165,8 @@ def cluster_sheets(evaluation: Evaluation, clusters: list[np.ndarray]) -> Figure
     panels = figure.subplots(len(clusters), squeeze=False)[:, 0]
     for number, (axes, rows, colour) in enumerate(zip(panels, clusters, COLOURS, strict=False), 1):
         strip = Image.new("RGB", (_IMAGES_OF_A_CLUSTER * side, side), "white")
-        # Evenly from the most typical to the least, so that a cluster does not look purer than it is.
+        # Sample evenly from the most typical image to the least, so that the cluster does not look more uniform than it
+        # is.
         for place, index in enumerate(np.unique(np.linspace(0, len(rows) - 1, _IMAGES_OF_A_CLUSTER).round())):
             small = ImageOps.fit(evaluation.images[evaluation.rows[rows[int(index)]]], (side - 4 * _FRAME,) * 2)
             strip.paste(ImageOps.expand(small, _FRAME, colour), (place * side, 0))
@@ -165,28 +176,26 @@ def cluster_sheets(evaluation: Evaluation, clusters: list[np.ndarray]) -> Figure
     return figure
 
 
-# --- The channel that responds most in each subspace of a G or C head, as in A-grouping's fig. 5.
-
-_MOST_IMAGES = 5
-
-
 @torch.no_grad()
 def channel_plot(evaluation: Evaluation) -> Figure | None:
-    """None for a head that weighs no channels."""
+    """Plot where each subspace's strongest channel responds, as in figure 5 of the A-grouping paper.
+
+    Return None if the model's head does not weight channels.
+    """
     encoder, trainable = evaluation.encoder, evaluation.encoder.network.eval().trainable
     if not isinstance(trainable.head, MaskHead | ChannelHead):
         return None
-    images = [evaluation.images[row] for row in evaluation.rows[random_queries(evaluation)[:_MOST_IMAGES]]]
+    images = [evaluation.images[row] for row in evaluation.rows[random_queries(evaluation)[:_MOST_CHANNEL_IMAGES]]]
     features = trainable.features(encoder.frozen_features(images))
-    channels, maps = strongest_channels(trainable.head.weighted(features)[:, :, :MOST_SUBSPACES].cpu().numpy())
+    channels, maps = strongest_channels(trainable.head.weighted(features)[:, :, :_MOST_SUBSPACES].cpu().numpy())
     columns, views = 1 + channels.shape[1], encoder.views
     side = min(1.9, 9.5 / columns)
     figure = Figure(figsize=(side * columns, len(images) * (side * min(views.height / views.width, 1.3) + 0.4)))
     grid = figure.subplots(len(images), columns, squeeze=False)
-    for line, image, own_channels, own_maps in zip(grid, images, channels, maps, strict=True):
+    for line, image, image_channels, image_maps in zip(grid, images, channels, maps, strict=True):
         line[0].imshow(np.asarray(image))
-        for number, (axes, channel, values) in enumerate(zip(line[1:], own_channels, own_maps, strict=True), 1):
-            draw_map(axes, image, views, (values - values.min()).reshape(features.shape))
+        for number, (axes, channel, values) in enumerate(zip(line[1:], image_channels, image_maps, strict=True), 1):
+            _draw_attention(axes, image, views, (values - values.min()).reshape(features.shape))
             axes.set_title(f"Subspace {number}\nchannel {channel}", fontsize=9)
         for axes in line:
             axes.set_axis_off()
@@ -194,7 +203,10 @@ def channel_plot(evaluation: Evaluation) -> Figure | None:
 
 
 def strongest_channels(weighted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """(B, N, K, C) to the channels (B, K) whose mean is largest in size, and their maps (B, K, N) with that sign."""
+    """Return each subspace's channel with the largest absolute mean response (B, K), and its map (B, K, N).
+
+    `weighted` has the shape (images B, positions N, subspaces K, channels C). A map is negated if its mean is negative.
+    """
     responses = weighted.mean(axis=1, keepdims=True)
     channels = np.abs(responses).argmax(axis=3, keepdims=True)
     maps = np.take_along_axis(weighted * np.sign(responses), channels, axis=3)

@@ -1,4 +1,4 @@
-"""The page and the list of findings that `inspect` writes."""
+"""Write the results of `inspect`: a page on what a data set holds, and a CSV file of every problem that was found."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -21,18 +21,20 @@ from lookalike.storage.manifest import kind_of
 from lookalike.storage.run_folder import findings_beside
 from lookalike.storage.spreadsheet import write_csv
 
-# --- Every finding of an inspection, as tables and as a CSV file.
-
 _COLUMNS = ("kind", "finding", "path", "label", "group", "split", "reason", "remedy")
+
+_MOST_PAIRS, _SIDE = 60, 220
 
 
 @dataclass(frozen=True)
 class Listing:
+    """All problems of one kind that an inspection found, with their remedy."""
+
     kind: str
     remedy: str
     count: int
     files: list[dict[str, str]]
-    """Those of one finding share its number."""
+    """One row for each file involved. Files that belong to the same problem have the same `finding` number."""
 
     def table(self, name_of: Callable[[str], str], class_names: Callable[[str], str]) -> TextTable:
         forms: dict[str, Callable[[str], str]] = {"path": name_of, "label": class_names}
@@ -43,15 +45,15 @@ class Listing:
         )
 
 
-def listings_of(inspection: Inspection, number_of: Callable[[str], str] | None) -> list[Listing]:
-    """With `number_of`, a file's path is hidden behind a number, and so is its group."""
+def _listings_of(inspection: Inspection, number_of: Callable[[str], str] | None) -> list[Listing]:
+    """Return one listing for each kind of problem. With `number_of`, paths and group ids are replaced by numbers."""
     dataset, path_of, groups = inspection.dataset, number_of or str, {"": ""}
 
     def file(number: int, row: int) -> dict[str, str]:
         case = dataset.cases[row]
         group = groups.setdefault(case.group, f"group {len(groups)}") if number_of else case.group
-        facts = {"path": path_of(str(case.path)), "label": case.label, "group": group, "split": case.split}
-        return {"finding": str(number)} | facts
+        cells = {"path": path_of(str(case.path)), "label": case.label, "group": group, "split": case.split}
+        return {"finding": str(number)} | cells
 
     unreadable = [
         {"finding": str(number), "path": path_of(path), "reason": kind_of(reason) if number_of else reason}
@@ -59,63 +61,66 @@ def listings_of(inspection: Inspection, number_of: Callable[[str], str] | None) 
     ]
     return [Listing(UNREADABLE, UNREADABLE_REMEDY, len(unreadable), unreadable)] * bool(unreadable) + [
         Listing(
-            one.kind, one.remedy, len(one.sets), [file(n, row) for n, rows in enumerate(one.sets, 1) for row in rows]
+            problem.kind,
+            problem.remedy,
+            len(problem.sets),
+            [file(n, row) for n, rows in enumerate(problem.sets, 1) for row in rows],
         )
-        for one in problems_of(inspection)
+        for problem in problems_of(inspection)
     ]
 
 
-def write_findings(listings: list[Listing], page: Path) -> None:
-    rows = [{"kind": one.kind, "remedy": one.remedy} | file for one in listings for file in one.files]
+def _write_findings(listings: list[Listing], page: Path) -> None:
+    rows = [{"kind": listing.kind, "remedy": listing.remedy} | file for listing in listings for file in listing.files]
     write_csv(findings_beside(page), rows, _COLUMNS)
 
 
 def check_findings_file(page: Path, overwrite: bool) -> None:
-    """An earlier list of findings is replaced along with its page."""
+    """Raise an error if the CSV file beside the page would overwrite anything but an earlier list of findings."""
     file, header = findings_beside(page), ",".join(_COLUMNS).encode()
     if file.is_dir() or (file.exists() and not overwrite and not file.read_bytes().startswith(header)):
-        raise LookalikeError(f"{file} already exists, and is no list of findings. Choose another -o.")
-
-
-# --- The page that shows what a data set holds, with suspect pairs side by side.
-
-_MOST_PAIRS, _SIDE = 60, 220
+        raise LookalikeError(
+            f"{file} already exists, and holds no list of findings from an earlier `lookalike inspect`. Choose "
+            "another -o."
+        )
 
 
 @dataclass(frozen=True)
-class _Shown:
+class _ShownCase:
     picture: str
     name: str
-    sample: Case
+    case: Case
 
 
-def summary_lines(facts: dict[str, Any], class_name: Callable[[str], str] = str) -> list[str]:
+def summary_lines(summary: dict[str, Any], class_name: Callable[[str], str] = str) -> list[str]:
+    """Return the summary of an inspection as lines of text, for the terminal and for the page."""
+
     def counted(counts: dict[str, int], most: int = 10) -> str:
         listing = [f"{name} {count:,}" for name, count in Counter(counts).most_common(most)]
         return ", ".join(listing) + (f" and {len(counts) - most:,} more" if len(counts) > most else "")
 
-    sizes = dict.fromkeys("×".join(map(str, facts["sizes"][end])) for end in ("smallest", "largest"))
-    sets = facts["duplicates"]
-    passed, in_cases = facts["passed_over"], facts["images_in_cases"]
+    sizes = dict.fromkeys("×".join(map(str, summary["sizes"][end])) for end in ("smallest", "largest"))
+    sets = summary["duplicates"]
+    skipped, in_cases = summary["passed_over"], summary["images_in_cases"]
     none_found = "none found. If a patient has several images, pass --group or --group-pattern"
-    ungrouped = "one for each image" if facts["grouped_by"] else none_found
+    ungrouped = "one for each image" if summary["grouped_by"] else none_found
     lines = {
-        "Cases": in_cases and f"{facts['images']:,}",
-        "Images": f"{in_cases or facts['images']:,} of {' to '.join(sizes)} pixels"
-        + f" ({counted(facts['formats'])})" * (not in_cases),
-        facts["label_kind"].capitalize(): counted(
-            {class_name(label): count for label, count in facts["classes"].items()}
+        "Cases": in_cases and f"{summary['images']:,}",
+        "Images": f"{in_cases or summary['images']:,} of {' to '.join(sizes)} pixels"
+        + f" ({counted(summary['formats'])})" * (not in_cases),
+        summary["label_kind"].capitalize(): counted(
+            {class_name(label): count for label, count in summary["classes"].items()}
         )
         or "none given",
-        "Groups": f"{facts['groups']:,}" if facts["groups"] < facts["images"] else ungrouped,
-        "Grouped by": facts["grouped_by"],
-        "Splits": counted(facts["splits"]) or "none given",
-        "Unreadable": f"{len(facts['unreadable']):,}",
-        "Passed over": passed and f"{sum(passed.values()):,} files ({counted(passed)})",
+        "Groups": f"{summary['groups']:,}" if summary["groups"] < summary["images"] else ungrouped,
+        "Grouped by": summary["grouped_by"],
+        "Splits": counted(summary["splits"]) or "none given",
+        "Unreadable": f"{len(summary['unreadable']):,}",
+        "Skipped": skipped and f"{sum(skipped.values()):,} files ({counted(skipped)})",
         "Duplicates": f"{sum(map(len, sets)):,} images in {len(sets):,} sets" if sets else "0",
-        "Sets with several labels": sets and f"{len(facts['label_conflicts']):,}",
-        "Groups and sets that cross splits": facts["splits"] and f"{len(facts['leaks']):,}",
-        "Classes too small to evaluate": facts["classes"] and f"{len(facts['small_classes']):,}",
+        "Sets with several labels": sets and f"{len(summary['label_conflicts']):,}",
+        "Groups and sets that cross splits": summary["splits"] and f"{len(summary['leaks']):,}",
+        "Classes too small to evaluate": summary["classes"] and f"{len(summary['small_classes']):,}",
     }
     return [f"{title}: {text}" for title, text in lines.items() if text]
 
@@ -123,62 +128,64 @@ def summary_lines(facts: dict[str, Any], class_name: Callable[[str], str] = str)
 def write_inspection(
     inspection: Inspection, source: Path, target: Path, hide_names: bool, class_names: ClassNames
 ) -> dict[str, Any]:
-    """With the list of its findings beside it. Returns the facts that it shows."""
-    dataset, facts, root = inspection.dataset, inspection.facts(), source if source.is_dir() else source.parent
-    facts["grouped_by"] = dataset.grouped_by
+    """Write the inspection page and the CSV file of problems beside it, and return the summary that the page shows."""
+    dataset, summary, root = inspection.dataset, inspection.facts(), source if source.is_dir() else source.parent
+    summary["grouped_by"] = dataset.grouped_by
     numbers: dict[str, str] = {}
 
     def number(path: str) -> str:
-        """The same wherever a file is listed."""
+        """Return the name that hides this path, such as "file 3". A path gets the same name wherever it is listed."""
         return numbers.setdefault(path, f"file {len(numbers) + 1}")
 
     def name_of(path: str) -> str:
-        """A page gets passed on, so it does not say where the data lie."""
+        """Return the path relative to the data folder, so that a shared page does not reveal the data's location."""
         return str(Path(path).relative_to(root) if Path(path).is_relative_to(root) else Path(path).name)
 
     @cache
-    def shown(row: int) -> _Shown:
+    def shown(row: int) -> _ShownCase:
         case = dataset.cases[row]
         try:
             picture = jpeg_url(cover_of(case.input, inspection.window, _SIDE), _SIDE)
         except UnreadableImage:
             picture = ""
-        return _Shown(picture, (number if hide_names else name_of)(str(case.path)), case)
+        return _ShownCase(picture, (number if hide_names else name_of)(str(case.path)), case)
 
     shown_label = partial(dataset.kind.shown, name_of=class_names)
-    facts = _without_paths(facts, number) if hide_names else facts
-    listings = listings_of(inspection, number if hide_names else None)
-    write_findings(listings, target)
+    summary = _without_paths(summary, number) if hide_names else summary
+    listings = _listings_of(inspection, number if hide_names else None)
+    _write_findings(listings, target)
     sections = [
-        (title, len(pairs), [(pair, shown(pair.first), shown(pair.second)) for pair in _spread(pairs)])
+        (title, len(pairs), [(pair, shown(pair.first), shown(pair.second)) for pair in _sample_pairs(pairs)])
         for title, pairs in _pairs_by_kind(inspection).items()
         if pairs
     ]
     text = render(
         "inspection.html",
         source="these data" if hide_names else source.name,
-        summary=summary_lines(facts, class_names),
-        warnings=facts["warnings"],
-        classes=_class_table(inspection, facts, class_names) if facts["classes"] else None,
+        summary=summary_lines(summary, class_names),
+        warnings=summary["warnings"],
+        classes=_class_table(inspection, summary, class_names) if summary["classes"] else None,
         class_names=shown_label,
         shows_groups=not hide_names,
         group_sizes=Counter(map(len, rows_sharing(dataset, "group"))),
-        listings=[(one, one.table(name_of, shown_label)) for one in listings],
+        listings=[(listing, listing.table(name_of, shown_label)) for listing in listings],
         findings_file=findings_beside(target).name,
         sections=sections,
     )
     write_text(target, text)
-    return facts
+    return summary
 
 
-def _without_paths(facts: dict[str, Any], number: Callable[[str], str]) -> dict[str, Any]:
-    reasons = {number(path): kind_of(reason) for path, reason in facts["reasons"].items()}
+def _without_paths(summary: dict[str, Any], number: Callable[[str], str]) -> dict[str, Any]:
+    reasons = {number(path): kind_of(reason) for path, reason in summary["reasons"].items()}
     sets = {
-        key: [list(map(number, paths)) for paths in facts[key]] for key in ("duplicates", "label_conflicts", "leaks")
+        key: [list(map(number, paths)) for paths in summary[key]] for key in ("duplicates", "label_conflicts", "leaks")
     }
-    warnings = list(dict.fromkeys(map(without_names, facts["warnings"])))
-    faults = {number(path): own for path, own in facts["case_faults"].items()}
-    return facts | sets | {"case_faults": faults, "unreadable": list(reasons), "reasons": reasons, "warnings": warnings}
+    warnings = list(dict.fromkeys(map(without_names, summary["warnings"])))
+    faults = {number(path): case_faults for path, case_faults in summary["case_faults"].items()}
+    return (
+        summary | sets | {"case_faults": faults, "unreadable": list(reasons), "reasons": reasons, "warnings": warnings}
+    )
 
 
 def _pairs_by_kind(inspection: Inspection) -> dict[str, list[Pair]]:
@@ -190,24 +197,24 @@ def _pairs_by_kind(inspection: Inspection) -> dict[str, list[Pair]]:
     return kinds if conflicts or leaks else {"": others}
 
 
-def _spread(pairs: list[Pair]) -> list[Pair]:
-    """From the surest to the most doubtful."""
+def _sample_pairs(pairs: list[Pair]) -> list[Pair]:
+    """Return an evenly spaced sample of the pairs, which are sorted from the most certain duplicate to the least."""
     count = min(len(pairs), _MOST_PAIRS)
     return [pairs[index * (len(pairs) - 1) // max(1, count - 1)] for index in range(count)]
 
 
-def _class_table(inspection: Inspection, facts: dict[str, Any], class_names: ClassNames) -> TextTable:
-    dataset, small = inspection.dataset, set(facts["small_classes"])
+def _class_table(inspection: Inspection, summary: dict[str, Any], class_names: ClassNames) -> TextTable:
+    dataset, small = inspection.dataset, set(summary["small_classes"])
     counts, groups = class_counts(dataset), dataset.groups_of_classes()
     rows = [
         [
             Cell(class_names(label)),
             Cell(f"{count:,}"),
             Cell(f"{groups[label]:,}", "too few to evaluate" if label in small else ""),
-            *(Cell(f"{counts[label, split]:,}") for split in facts["splits"]),
+            *(Cell(f"{counts[label, split]:,}") for split in summary["splits"]),
         ]
-        for label, count in facts["classes"].items()
+        for label, count in summary["classes"].items()
     ]
     noun, counting = dataset.kind.wording.noun, dataset.kind.wording.counting
-    header = [noun.capitalize(), "Images", "Groups, with duplicates joined", *facts["splits"]]
+    header = [noun.capitalize(), "Images", "Groups, with duplicates joined", *summary["splits"]]
     return TextTable(f"Each {noun}", header, rows, [counting] if counting else [])

@@ -1,4 +1,8 @@
-"""The tables, plots and pages about masks."""
+"""The tables, plots and pages that report on predicted masks.
+
+The plots follow figures 6 and 7 of the ADSL paper. The section on masks lies between HTML comments in report.html, so
+that it and the rest of the report can each be rewritten without the other.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -24,11 +28,21 @@ from lookalike.storage.atomic import write_text
 from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.versions import read_json, write_json
 
-# --- Masks as plots: ADSL's figs. 6 and 7.
+_OTHER_DATA = (
+    "The sources of maps and their U-Nets were trained on the run's training images. The validation masks, the scored "
+    "images and the training images of the supervised upper bound come from another data set."
+)
+
+_START, _END = "<!-- masks -->", "<!-- end of masks -->"
+_ALARMS_START, _ALARMS_END = "<!-- alarms about masks -->", "<!-- end of alarms about masks -->"
+_PLOTS = ("threshold", "drawn", "worst")
 
 
 def threshold_curves(curves: Mapping[str, tuple[Sequence[float], float]]) -> Figure:
-    """Each name has its Dice at every threshold, and the threshold that was used."""
+    """Plot the mean Dice against the threshold for each source of maps.
+
+    `curves` maps a source's name to its Dice at each of `THRESHOLDS` and the threshold that was used.
+    """
     figure = Figure(figsize=(8 if len(curves) > 1 else 6, 3.6))
     axes = figure.subplots()
     for name, (curve, used) in curves.items():
@@ -41,19 +55,20 @@ def threshold_curves(curves: Mapping[str, tuple[Sequence[float], float]]) -> Fig
 
 
 def examples_plot(examples: Sequence[Example], class_names: ClassNames) -> Figure:
-    labels = PlotLabels(class_names(one.label) for one in examples)
+    labels = PlotLabels(class_names(example.label) for example in examples)
     titles = ["Image", "Map", "Proxy mask", "Prediction", *(["Truth"] if examples[0].truth is not None else [])]
     figure, grid = _grid(len(examples), len(titles), examples[0].image)
-    for line, one in zip(grid, examples, strict=True):
-        line[0].imshow(one.image)
+    for line, example in zip(grid, examples, strict=True):
+        line[0].imshow(example.image)
         line[0].set_ylabel(
-            labels(class_names(one.label), 16) + ("" if one.dice is None else f"\nDice {100 * one.dice:.0f}")
+            labels(class_names(example.label), 16)
+            + ("" if example.dice is None else f"\nDice {100 * example.dice:.0f}")
         )
-        drawn = line[1].imshow(one.map, cmap="magma", vmin=0, vmax=1)
-        line[2].imshow(one.proxy, cmap="gray", vmin=0, vmax=1)
-        line[3].imshow(with_outline(one.image, one.prediction))
-        if one.truth is not None:
-            line[4].imshow(with_outline(one.image, one.truth))
+        drawn = line[1].imshow(example.map, cmap="magma", vmin=0, vmax=1)
+        line[2].imshow(example.proxy, cmap="gray", vmin=0, vmax=1)
+        line[3].imshow(with_outline(example.image, example.prediction))
+        if example.truth is not None:
+            line[4].imshow(with_outline(example.image, example.truth))
     for axes, title in zip(grid[0], titles, strict=True):
         axes.set_title(title, fontsize=10)
     figure.colorbar(drawn, cax=grid[-1, 1].inset_axes((0.1, -0.2, 0.8, 0.08)), orientation="horizontal", label="Map")
@@ -61,17 +76,17 @@ def examples_plot(examples: Sequence[Example], class_names: ClassNames) -> Figur
 
 
 def sources_plot(rows: Sequence[Mapping[str, Any]], examples: Sequence[tuple[Image.Image, Any]]) -> Figure:
-    """A line for each source, and for each example its map and the U-Net's mask."""
+    """Plot one row for each source of maps, showing its map and its U-Net's mask for each example image."""
     figure, grid = _grid(1 + len(rows), 2 * len(examples), examples[0][0])
     for index, (image, truth) in enumerate(examples):
         left, right, size = grid[:, 2 * index], grid[:, 2 * index + 1], image.size[::-1]
         left[0].imshow(image)
         right[0].imshow(with_outline(image, at_size(truth, size) > 0.5))
         for line, row in enumerate(rows, 1):
-            own = {kind: at_size(np.array(values[index]), size) for kind, values in row["examples"].items()}
-            if "maps" in own:
-                left[line].imshow(own["maps"], cmap="magma", vmin=0, vmax=100)
-            right[line].imshow(with_outline(image, own["predictions"] > 50))
+            outputs = {kind: at_size(np.array(values[index]), size) for kind, values in row["examples"].items()}
+            if "maps" in outputs:
+                left[line].imshow(outputs["maps"], cmap="magma", vmin=0, vmax=100)
+            right[line].imshow(with_outline(image, outputs["predictions"] > 50))
     for axes, name in zip(grid[:, 0], ["Image and truth", *(row["name"] for row in rows)], strict=True):
         axes.set_ylabel(name.replace(", ", ",\n").replace(" (", "\n("), rotation=0, ha="right", va="center", fontsize=9)
     return figure
@@ -87,43 +102,40 @@ def _grid(lines: int, columns: int, image: Image.Image) -> tuple[Figure, np.ndar
     return figure, grid
 
 
-# --- The metrics of masks as tables of text.
-
-_OTHER_DATA = (
-    "The sources and their U-Nets learned on the run's training images. The validation masks, the scored images and "
-    "the upper bound's training images are of another data set."
-)
-
-
 def mask_tables(metrics: dict[str, Any], class_name: Callable[[str], str] = str) -> list[TextTable]:
     if "dice" not in metrics:
         return leak_tables(metrics)
-    systems = {"Model": metrics} | {RULE_TITLES[name]: own for name, own in metrics["simple"].items()}
+    systems = {"Model": metrics} | {RULE_TITLES[name]: scores for name, scores in metrics["simple"].items()}
     header, counts = ["%", "Dice", "IoU"], f"{metrics['images']:,} images"
-    rows = [[Cell(name), metric_cell(own, "dice"), metric_cell(own, "iou")] for name, own in systems.items()]
-    if some_are_empty(metrics):
+    rows = [[Cell(name), metric_cell(scores, "dice"), metric_cell(scores, "iou")] for name, scores in systems.items()]
+    if _some_masks_are_empty(metrics):
         header.append(f"Dice of the {metrics['with_object']['images']:,} with an object")
-        for row, own in zip(rows, systems.values(), strict=True):
-            row.append(metric_cell(own["with_object"], "dice"))
+        for row, scores in zip(rows, systems.values(), strict=True):
+            row.append(metric_cell(scores["with_object"], "dice"))
     if unusable := len(metrics["unusable_masks"]):
         counts += f"; {unusable:,} more have no usable mask"
     tables = [TextTable(f"Masks of the {SPLIT_NAMES[metrics['split']]} images ({counts})", header, rows)]
     classes = [
-        [Cell(class_name(label)), Cell(f"{own['images']:,}"), metric_cell(own, "dice"), metric_cell(own, "iou")]
-        for label, own in metrics["per_class"].items()
+        [
+            Cell(class_name(label)),
+            Cell(f"{scores['images']:,}"),
+            metric_cell(scores, "dice"),
+            metric_cell(scores, "iou"),
+        ]
+        for label, scores in metrics["per_class"].items()
     ]
     if classes:
         tables.append(TextTable("Masks of each class", ["Class", "Images", "Dice", "IoU"], classes))
     return [*tables, *leak_tables(metrics)]
 
 
-def some_are_empty(metrics: dict[str, Any]) -> bool:
+def _some_masks_are_empty(metrics: dict[str, Any]) -> bool:
     return bool(metrics["with_object"]) and metrics["with_object"]["images"] < metrics["images"]
 
 
 def mask_comparison_table(result: dict[str, Any]) -> TextTable:
     columns = {"Raw": ("raw", False), "Refined": ("refined", False)}
-    if some_are_empty(result["rows"][0]["raw"]):
+    if _some_masks_are_empty(result["rows"][0]["raw"]):
         columns |= {"Raw, with an object": ("raw", True), "Refined, with an object": ("refined", True)}
 
     def cell(metrics: dict[str, Any], with_object: bool) -> Cell:
@@ -141,13 +153,17 @@ def mask_comparison_table(result: dict[str, Any]) -> TextTable:
 def mask_comparison_remarks(result: dict[str, Any]) -> list[str]:
     rules = result["simple_rules"]
     return [
-        "Raw is the thresholded map, and refined a U-Net trained on such maps. Brackets hold 95% intervals.",
-        f"{result['masks_seen']:,} validation masks chose the thresholds, the checkpoints and the simple rules: an "
-        f"ellipse of {rules['ellipse']:.0%} of the sides, and the {'dark' if rules['dark'] else 'bright'} side of the "
+        "Raw is the Dice of the thresholded maps. Refined is the Dice of a U-Net that was trained on those "
+        "thresholded maps. Brackets hold 95% intervals.",
+        f"{result['masks_seen']:,} validation masks were used to choose the thresholds, the checkpoints and the "
+        "simple rules. The rules are an "
+        f"ellipse of {rules['ellipse']:.0%} of the image's sides, and Otsu's threshold with the "
+        f"{'dark' if rules['dark'] else 'bright'} side of the "
         f"{rules['channel']} channel.",
-        f"A row of the run's own method, {result['run_method']}, uses the run's model, however long that trained.",
-        "The maps of Grad-CAM, ARL and EDAM are those of each image's true class"
-        + (", or of the predicted one if it has none that the run knows." if result["other_data"] else "."),
+        f"A row for the run's method, {result['run_method']}, uses the run's existing model, which may have been "
+        "trained for longer or shorter than the other sources.",
+        "The maps of Grad-CAM, ARL and EDAM are computed for each image's true class"
+        + (", or for its predicted class if the run does not know the true class." if result["other_data"] else "."),
         *[_OTHER_DATA] * result["other_data"],
     ]
 
@@ -158,18 +174,11 @@ def mask_comparison_warnings(result: dict[str, Any]) -> list[str]:
     return [*result["warnings"], *unusable, *(f"{name} failed. {cause}" for name, cause in result["failed"].items())]
 
 
-# --- The report's section on masks. It is kept apart, so that either part of the page can be renewed alone.
-
-_START, _END = "<!-- masks -->", "<!-- end of masks -->"
-_ALARMS_START, _ALARMS_END = "<!-- alarms about masks -->", "<!-- end of alarms about masks -->"
-_PLOTS = ("threshold", "drawn", "worst")
-
-
 def write_mask_report(
     run: RunFolder, metrics: Metrics, examples: Mapping[str, Sequence[Example]], curve: Sequence[float] | None
 ) -> None:
     with style():
-        plots = {name: examples_plot(own, ClassNames.read(run.model)) for name, own in examples.items() if own}
+        plots = {name: examples_plot(chosen, ClassNames.read(run.model)) for name, chosen in examples.items() if chosen}
         if curve:
             plots["threshold"] = threshold_curves({"": (curve, metrics["training"]["threshold"])})
         for name in _PLOTS:
@@ -179,22 +188,29 @@ def write_mask_report(
     write_json(run.mask_metrics, "mask metrics", metrics)
     page = run.report.read_text("utf-8", "surrogateescape") if run.report.exists() else ""
     if _ALARMS_END not in page:
-        # An earlier release's report lacks this mark. It may hold names and leaked metrics, so none of it is kept.
+        # A report from an earlier release lacks this marker. It may hold file names, and metrics that include leaked
+        # images, so none of it is kept.
         if page:
-            note("The rest of the report was an earlier release's. Write it anew with `lookalike evaluate`.")
+            note(
+                "The existing report came from an earlier release, so it was replaced by one on the masks alone. "
+                "Run `lookalike evaluate` to add the other sections again."
+            )
         page = render("masks_alone.html", warnings=run.warnings_for_results())
     write_text(run.report, with_mask_section(page, run))
     note(f"The report is {run.report}")
 
 
 def drop_stored_mask_names(run: RunFolder) -> None:
-    """Store the metrics in today's format, which lacks the paths that earlier releases listed."""
+    """Rewrite the stored mask metrics in the current format, which removes the file paths that old releases listed."""
     if run.mask_metrics.exists():
         write_json(run.mask_metrics, "mask metrics", read_json(run.mask_metrics, "mask metrics"))
 
 
 def with_mask_section(page: str, run: RunFolder) -> str:
-    """Users' text is escaped, so it cannot hold the marks."""
+    """Return the report's HTML with its section and alarms on masks filled in from the run's stored mask metrics.
+
+    Users' text in the page is escaped, so it cannot be mistaken for the HTML comments that mark these places.
+    """
     if not run.mask_metrics.exists():
         return page
     metrics, files = read_json(run.mask_metrics, "mask metrics"), {n: run.plots / f"masks-{n}.png" for n in _PLOTS}
@@ -206,18 +222,15 @@ def with_mask_section(page: str, run: RunFolder) -> str:
         pictures={name: png_url(file.read_bytes()) for name, file in files.items() if file.exists()},
     )
     alarms = render("mask_alarms.html", alarms=trivial_masks(metrics, metrics.get("simple", {})))
-    return _between(_between(page, _START, _END, section), _ALARMS_START, _ALARMS_END, alarms)
+    return _replace_between(_replace_between(page, _START, _END, section), _ALARMS_START, _ALARMS_END, alarms)
 
 
-def _between(page: str, start: str, end: str, text: str) -> str:
+def _replace_between(page: str, start: str, end: str, text: str) -> str:
     return page.partition(start)[0] + start + text + end + page.partition(end)[2]
 
 
-# --- Writing a comparison of masks in each of its formats.
-
-
 def without_examples(result: dict[str, Any]) -> dict[str, Any]:
-    """The examples are only there to be drawn."""
+    """Return a mask comparison without its example maps and masks, which are needed only for the plots."""
     return result | {"rows": [{key: row[key] for key in row if key != "examples"} for row in result["rows"]]}
 
 

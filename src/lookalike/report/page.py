@@ -1,4 +1,4 @@
-"""A run's report: one HTML file that needs no other, and the files beside it."""
+"""Write the results of an evaluation: a self-contained HTML report, the metrics, the predictions and the model card."""
 
 from collections import Counter
 from dataclasses import replace
@@ -39,8 +39,6 @@ from lookalike.storage.run_folder import LOCK, RunFolder
 from lookalike.storage.spreadsheet import write_csv
 from lookalike.storage.versions import read_json, write_json
 
-# --- The report: one HTML file that needs no other.
-
 _MOST_WEAK_CLASSES, _MOST_FINDINGS = 7, 3
 
 
@@ -50,7 +48,11 @@ def write_report(
     target: RunFolder,
     run_counts: Counter[str],
 ) -> None:
-    """`evaluation` holds no names. `run_counts` are the images of each of the run's own splits."""
+    """Write report.html and its plots.
+
+    `evaluation` must already be free of file names and group ids. `run_counts` holds the number of images in each split
+    of the run's data.
+    """
     metrics, model = evaluation.metrics, evaluation.encoder.description
     with style():
         classes = [
@@ -107,38 +109,43 @@ def write_report(
 
 
 def _shown_settings(evaluation: Evaluation) -> dict[str, Any]:
-    """The backbone and the model to start from may be given as paths, which a report never shows."""
+    """Return the run's settings without local paths, which the backbone and `start_from` may hold."""
     settings = evaluation.config.table()
     settings["backbone"]["name"] = evaluation.encoder.description.architecture.name
     return settings | ({"start_from": "an earlier model"} if evaluation.config.start_from else {})
 
 
 def _weakest_classes(metrics: dict[str, Any]) -> list[tuple[str, dict[str, Any], str]]:
-    """Those with any wrong answer, from the lowest sensitivity: the name, the metrics and what it is taken for."""
+    """Return the classes with any wrong prediction, the lowest sensitivity first.
+
+    Each entry holds the class's name, its metrics, and a text on what its images were mistaken for.
+    """
     missed = {
-        label: own for label, own in metrics.get("answers_per_class", {}).items() if own.get("sensitivity", 1) < 1
+        label: scores
+        for label, scores in metrics.get("answers_per_class", {}).items()
+        if scores.get("sensitivity", 1) < 1
     }
     order = sorted(missed, key=lambda label: missed[label]["sensitivity"])[:_MOST_WEAK_CLASSES]
     return [(class_name(metrics, label), missed[label], mistakes(metrics, missed[label])) for label in order]
 
 
 def _findings_by_auroc(metrics: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
-    """From the lowest."""
-    scored = [(label, own) for label, own in metrics.get("answers_per_class", {}).items() if "auroc" in own]
-    return [(class_name(metrics, label), own) for label, own in sorted(scored, key=lambda one: one[1]["auroc"])]
-
-
-# --- The files of an evaluation, in the run's folder or in one of their own.
+    """Return each finding's name and metrics, the lowest AUROC first."""
+    scored = [(label, scores) for label, scores in metrics.get("answers_per_class", {}).items() if "auroc" in scores]
+    return [
+        (class_name(metrics, label), scores) for label, scores in sorted(scored, key=lambda entry: entry[1]["auroc"])
+    ]
 
 
 def check_report_folder(out: Path | None, source: str, overwrite: bool) -> None:
+    """Raise an error if writing a report to `out` could overwrite other files or put plots among the images."""
     if out is None:
         return
     target = RunFolder(out)
     if target.path.is_file() or target.marker.exists():
         raise LookalikeError(f"{out} is a {'file' if target.path.is_file() else 'run'}. Give -o a new folder.")
     refuse_among_images(out, source, "plots")
-    if target.path.exists() and any(one.name != LOCK and not is_unfinished(one) for one in target.path.iterdir()):
+    if target.path.exists() and any(file.name != LOCK and not is_unfinished(file) for file in target.path.iterdir()):
         if not (target.metrics.exists() and "protocols" in read_json(target.metrics, "metrics")):
             raise LookalikeError(f"{out} already exists and holds files that are not a report. Choose another -o.")
         if not overwrite:
@@ -146,18 +153,18 @@ def check_report_folder(out: Path | None, source: str, overwrite: bool) -> None:
 
 
 def write_evaluation(evaluation: Evaluation, run: RunFolder, target: RunFolder, hide_names: bool, cache: Cache) -> None:
-    """The caller holds the target's lock. `hide_names` is for predictions.csv, the only file that can hold names."""
-    # Matplotlib is slow to import.
-    pass
+    """Write metrics.json, predictions.csv, the model card and the report to `target`, whose lock the caller holds.
 
+    `hide_names` affects only predictions.csv, since no other of these files can hold file names or group ids.
+    """
     metrics, encoder = evaluation.metrics, evaluation.encoder
     write_json(target.metrics, "metrics", metrics)
     whole = evaluation.with_leaks or evaluation
     if whole.answer:
-        rows = _predictions(whole, whole.answer, hide_names)
+        rows = _prediction_rows(whole, whole.answer, hide_names)
         if evaluation.with_leaks:
             leaked = ~np.isin(whole.rows, evaluation.rows) | (metrics["leaked_queries"] == len(rows))
-            rows = [row | {"leaked": own} for row, own in zip(rows, leaked.tolist(), strict=True)]
+            rows = [row | {"leaked": is_leaked} for row, is_leaked in zip(rows, leaked.tolist(), strict=True)]
         write_csv(target.predictions, rows)
     else:
         remove(target.predictions)
@@ -169,21 +176,22 @@ def write_evaluation(evaluation: Evaluation, run: RunFolder, target: RunFolder, 
         remove(target.card)
     attends = evaluation.history or (metrics["split"] == OTHER and encoder.description.method != "untrained")
     attended = strongest_images(encoder, evaluation.images, evaluation.rows, cache) if attends else []
-    counts = Counter(one.split for one in read_split(run.split).cases) if run.split.exists() else Counter()
+    counts = Counter(case.split for case in read_split(run.split).cases) if run.split.exists() else Counter()
     write_report(evaluation, attended, target, counts)
 
 
-def _predictions(evaluation: Evaluation, answer: Answer, hide_names: bool) -> list[dict[str, Any]]:
-    """The columns of `predict`, with each image's truth, group and subgroups."""
+def _prediction_rows(evaluation: Evaluation, answer: Answer, hide_names: bool) -> list[dict[str, Any]]:
+    """Return the rows of predictions.csv: the columns of `predict`, with each image's label, group and subgroups."""
     cases = [evaluation.dataset.cases[row] for row in evaluation.rows]
     groups = np.unique(evaluation.queries.model.groups, return_inverse=True)[1] + 1
-    # A class that the data spell differently takes their spelling, so that the columns can be compared.
+    # Where the evaluated data spell a class differently from the model, use the data's spelling, so that the predicted
+    # and the true labels can be compared.
     spellings = dict(zip(answer.classes, evaluation.answers.names if evaluation.answers else (), strict=False))
     answer = replace(
         answer,
         classes=list(spellings.values()),
         predicted=[name and spellings.get(name, name) for name in answer.predicted],
-        differential=[[spellings[name] for name in own] for own in answer.differential],
+        differential=[[spellings[name] for name in differential] for differential in answer.differential],
     )
     return [
         {
@@ -198,11 +206,8 @@ def _predictions(evaluation: Evaluation, answer: Answer, hide_names: bool) -> li
     ]
 
 
-# --- What must be said wherever a run's metrics are shown.
-
-
 def alarms_of(evaluation: Evaluation) -> list[str]:
-    """What comes before any figure: results that are no better than a trivial baseline, and leaked images."""
+    """Return the warnings to show before any metric: results no better than a trivial baseline, and leaked images."""
     metrics, alarms = evaluation.metrics, trivial_results(evaluation.metrics)
     if whole := evaluation.with_leaks:
         leaked = metrics["leaked_queries"]
@@ -211,29 +216,33 @@ def alarms_of(evaluation: Evaluation) -> list[str]:
 
 
 def warnings_of(evaluation: Evaluation) -> list[str]:
-    """The other warnings, without names."""
-    return list(dict.fromkeys([*_of_the_metrics(evaluation), *map(without_names, evaluation.warnings)]))
+    """Return the evaluation's warnings other than its alarms, without file names or group ids."""
+    return list(dict.fromkeys([*_metric_warnings(evaluation), *map(without_names, evaluation.warnings)]))
 
 
-def _of_the_metrics(evaluation: Evaluation) -> list[str]:
-    metrics, protocols, found = evaluation.metrics, evaluation.metrics["protocols"], []
+def _metric_warnings(evaluation: Evaluation) -> list[str]:
+    metrics, protocols, warnings = evaluation.metrics, evaluation.metrics["protocols"], []
     if evaluation.config.data.synthetic and metrics["split"] != OTHER:
-        found.append(SYNTHETIC)
+        warnings.append(SYNTHETIC)
     if metrics["split"] == "folds":
-        found.append(
-            f"The labels were too few for a split. Each image was scored by one of {metrics['folds']} models that had "
-            "not learned it. The final model, which the pictures show, has learned them all."
+        warnings.append(
+            "There were too few labels for a split into training and test images. Each image was scored by one of "
+            f"{metrics['folds']} cross-validation models that was not trained on it. The pictures show the final "
+            "model, which has learned from all labelled images."
         )
     if metrics["split"] == "val" and evaluation.history:
-        found.append(
-            "The validation images chose this model, so these metrics are a little optimistic. "
-            "Report those of the test split."
+        warnings.append(
+            "The validation images were used to choose this model, so these metrics are a little optimistic. "
+            "Report the metrics of the test split."
         )
     untrained = protocols["against_each_other"].get("untrained")
     is_trained = evaluation.encoder.description.method != "untrained"
     name = kind_of(metrics).search_metric
     if untrained and is_trained and metrics["intervals"][name][1] < untrained[name]:
-        found.append(f"The untrained backbone's {METRIC_TITLES[name]} lies above this model's whole interval.")
+        warnings.append(
+            f"Training may have made the search worse: the untrained backbone's {METRIC_TITLES[name]} lies above "
+            "this model's whole 95% interval."
+        )
     if "recall_at_1" in metrics and not metrics["has_groups"]:
-        found.append(NO_GROUPS)
-    return found
+        warnings.append(NO_GROUPS)
+    return warnings

@@ -1,4 +1,4 @@
-"""Pictures that a command writes where the user says."""
+"""Check the path that a user gave for a picture, and write the picture there."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -24,11 +24,18 @@ def check_picture_target(out: Path, images: Iterable[object], overwrite: bool) -
 
 
 def refuse_among_images(out: Path, source: str, pictures: str) -> None:
-    """Within a run they may lie there, since its folder is never read as data."""
+    """Raise an error if `out` lies inside the image folder, where written pictures would later be read as data.
+
+    A path inside a run's folder is allowed, since a run is never read as data. `pictures` names the files in the
+    message.
+    """
     folder = absolute(out).resolve()
-    if folder.is_relative_to(absolute(source).resolve()) and not any((one / MARKER).exists() for one in folder.parents):
+    if folder.is_relative_to(absolute(source).resolve()) and not any(
+        (parent / MARKER).exists() for parent in folder.parents
+    ):
         raise LookalikeError(
-            f"{out} lies among the images, where its {pictures} would be taken for some. Choose another -o."
+            f"{out} lies among the images, so its {pictures} would later be read as part of the data. Choose "
+            "another -o."
         )
 
 

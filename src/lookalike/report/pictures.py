@@ -32,19 +32,25 @@ from lookalike.report.picture_file import refuse_among_images
 from lookalike.storage.atomic import private_folder, write_bytes
 from lookalike.storage.spreadsheet import write_csv
 
-# --- Each image's share in a match between cases.
-
 _THUMBNAIL_SIDE = 900
 
+_LARGEST_SIDE, _MOST_FINDINGS = 800, 3
 
-def draw_image_shares(figure: SubFigure, why: Explanation) -> None:
+_MOST_COLUMNS, _RESULT_INCHES, _RESULT_SIDE = 10, 1.5, 320
+
+_CLUSTER_TABLE, _CLUSTER_SHEETS = "clusters.csv", "cluster-[0-9]*.png"
+_IMAGES_ON_A_SHEET = 4 * COLUMNS
+
+
+def _draw_image_contributions(figure: SubFigure, why: Explanation) -> None:
+    """Draw how much each image of two cases contributes to their similarity, as bars or as tiles on the slide."""
     for axes, shares, images in zip(
         figure.subplots(1, 2), (why.parts_a, why.parts_b), (why.images_a, why.images_b), strict=True
     ):
         assert shares is not None
         if len(shares) == 1:
             axes.set_axis_off()
-        elif all(one["box"] for one in images) and len({Path(one["path"]).parent for one in images}) == 1:
+        elif all(image["box"] for image in images) and len({Path(image["path"]).parent for image in images}) == 1:
             _draw_tiles(figure, axes, shares, images)
         else:
             axes.bar(
@@ -54,16 +60,17 @@ def draw_image_shares(figure: SubFigure, why: Explanation) -> None:
                 color=np.where(shares > 0, FOR, AGAINST),
             )
             axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-            axes.set(xlabel="Image, in the case's order", ylabel="Its share", xlim=(0.4, len(shares) + 0.6))
+            axes.set(xlabel="Image, in the case's order", ylabel="Contribution", xlim=(0.4, len(shares) + 0.6))
 
 
 def _draw_tiles(figure: SubFigure, axes: Axes, shares: np.ndarray, images: list[dict[str, Any]]) -> None:
-    slide, reach = Slide(Path(images[0]["path"]).parent), max(float(np.abs(shares).max()), 1e-9)
+    slide, limit = Slide(Path(images[0]["path"]).parent), max(float(np.abs(shares).max()), 1e-9)
     axes.imshow(np.asarray(slide.thumbnail(_THUMBNAIL_SIDE).convert("L").convert("RGB")), extent=(0, *slide.size, 0))
-    squares = [Rectangle(one["box"][:2], *[one["box"][2] - one["box"][0]] * 2) for one in images]
-    # Where all tiles speak for the match, they differ little against zero.
+    squares = [Rectangle(image["box"][:2], *[image["box"][2] - image["box"][0]] * 2) for image in images]
+    # If all contributions are positive, a scale centred on zero would make the tiles look alike, so the scale covers
+    # only their range.
     colours, limits = (
-        ("Reds", (shares[shares > 0].min(initial=reach), reach)) if shares.min() >= 0 else (SIGNED, (-reach, reach))
+        ("Reds", (shares[shares > 0].min(initial=limit), limit)) if shares.min() >= 0 else (SIGNED, (-limit, limit))
     )
     tiles = PatchCollection(squares, cmap=colours, alpha=0.6, array=shares, clim=limits, linewidth=0)
     axes.add_collection(tiles)
@@ -72,50 +79,56 @@ def _draw_tiles(figure: SubFigure, axes: Axes, shares: np.ndarray, images: list[
         Rectangle(best.get_xy(), best.get_width(), best.get_height(), fill=False, edgecolor=OUTLINE, linewidth=1.5)
     )
     axes.set_axis_off()
-    figure.colorbar(tiles, ax=axes, shrink=0.8, label="A tile's share")
+    figure.colorbar(tiles, ax=axes, shrink=0.8, label="Contribution of a tile")
 
 
-# --- An explanation as one picture.
-
-_LARGEST_SIDE, _MOST_FINDINGS = 800, 3
-
-
-def explanation_plot(why: Explanation, images: list[Image.Image], names: list[str]) -> Figure:
-    several, labels = len(why.subspaces) > 1, PlotLabels(names, "image")
-    has_cases = why.parts_a is not None
-    whole_figure = Figure(figsize=(11.5 if several else 9, 9.4 if why.findings or has_cases else 6.4))
+def explanation_plot(explanation: Explanation, images: list[Image.Image], names: list[str]) -> Figure:
+    """Draw two images with their best-matching regions, and maps of how much each region adds to their similarity."""
+    has_subspaces, labels = len(explanation.subspaces) > 1, PlotLabels(names, "image")
+    has_cases = explanation.parts_a is not None
+    whole_figure = Figure(figsize=(11.5 if has_subspaces else 9, 9.4 if explanation.findings or has_cases else 6.4))
     figure: Figure | SubFigure = whole_figure
-    if why.findings or has_cases:
+    if explanation.findings or has_cases:
         figure, below = whole_figure.subfigures(2, squeeze=False, height_ratios=[6.4, 3])[:, 0]
         if has_cases:
-            draw_image_shares(below, why)
+            _draw_image_contributions(below, explanation)
         else:
-            _draw_evidence(below, why, images)
-    figure.suptitle(f"Similarity {why.similarity:.4f}", fontsize=14, fontweight="bold")
-    if several:
+            _draw_evidence(below, explanation, images)
+    figure.suptitle(f"Similarity {explanation.similarity:.4f}", fontsize=14, fontweight="bold")
+    if has_subspaces:
         panels = figure.subplot_mosaic([["a", "b", "shares"], ["map a", "map b", "shares"]], width_ratios=[3, 3, 1.6])
-        _draw_shares(panels["shares"], why.subspaces, why.subspace_names)
+        _draw_subspace_contributions(panels["shares"], explanation.subspaces, explanation.subspace_names)
     else:
         panels = figure.subplot_mosaic([["a", "b"], ["map a", "map b"]])
-    maps = why.map_a.sum(axis=0), why.map_b.sum(axis=0)
-    reach = max(float(np.abs(maps).max()), 1e-9)
-    sides = zip("ab", images, names, maps, (why.box_a, why.box_b), (why.whole_a, why.whole_b), strict=True)
+    maps = explanation.map_a.sum(axis=0), explanation.map_b.sum(axis=0)
+    limit = max(float(np.abs(maps).max()), 1e-9)
+    sides = zip(
+        "ab",
+        images,
+        names,
+        maps,
+        (explanation.box_a, explanation.box_b),
+        (explanation.whole_a, explanation.whole_b),
+        strict=True,
+    )
     for side, image, name, shares, box, whole in sides:
         small = image.copy()
         small.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
         _show(panels[side], small, labels(name, 40))
-        for rank, pair in enumerate(why.pairs, 1):
-            _mark(panels[side], pair[side], rank)
+        for rank, pair in enumerate(explanation.pairs, 1):
+            _draw_numbered_box(panels[side], pair[side], rank)
         axes = panels[f"map {side}"]
-        # An image's share falls with the size of its case, so one scale would leave the larger one's map blank.
-        overlay = _overlay(axes, shares, box, max(float(np.abs(shares).max()), 1e-9) if has_cases else reach)
+        # The more images a case has, the less each of them contributes. A shared colour scale would leave the larger
+        # case's map blank.
+        overlay = _overlay(axes, shares, box, max(float(np.abs(shares).max()), 1e-9) if has_cases else limit)
         if has_cases:
-            figure.colorbar(overlay, ax=axes, label="A region's share")
-        title = f"Regions add {shares.sum():.4f}" + (
-            f", {'the rest' if has_cases or why.refinements else 'the image as a whole'} {whole:.4f}" if whole else ""
-        )
+            figure.colorbar(overlay, ax=axes, label="Contribution of a region")
+        title = f"These regions contribute {shares.sum():.4f}"
+        if whole:
+            remainder = "all else" if has_cases or explanation.refinements else "the image as a whole"
+            title += f",\nand {remainder} {whole:.4f}"
         _show(axes, small.convert("L").convert("RGB"), title)
-    label = "A region's share of the similarity: red speaks for the match, and blue against it"
+    label = "Each region's contribution: red raises the similarity, and blue lowers it"
     if not has_cases:
         both = [panels["map a"], panels["map b"]]
         figure.colorbar(overlay, ax=both, location="bottom", shrink=0.7, aspect=40, label=label)
@@ -127,75 +140,78 @@ def explanation_plot(why: Explanation, images: list[Image.Image], names: list[st
     return whole_figure
 
 
-def _draw_evidence(figure: SubFigure, why: Explanation, images: list[Image.Image]) -> None:
-    shown = dict(islice(why.findings.items(), _MOST_FINDINGS))
+def _draw_evidence(figure: SubFigure, explanation: Explanation, images: list[Image.Image]) -> None:
+    """Draw, for the likeliest findings, how much each region of both images adds to the finding's log-odds."""
+    shown = dict(islice(explanation.findings.items(), _MOST_FINDINGS))
     panels, labels = figure.subplots(1, 2 * _MOST_FINDINGS), PlotLabels(shown)
-    reach = max(float(np.abs([own[f"map_{side}"] for own in shown.values() for side in "ab"]).max()), 1e-9)
+    limit = max(float(np.abs([evidence[f"map_{side}"] for evidence in shown.values() for side in "ab"]).max()), 1e-9)
     for axes in panels:
         axes.set_axis_off()
-    sides = list(zip("ab", ("first", "second"), images, (why.box_a, why.box_b), strict=True))
-    for axes, ((name, own), (side, which, image, box)) in zip(panels, product(shown.items(), sides), strict=False):
-        chance, small = own[f"probability_{side}"], image.convert("L").convert("RGB")
+    sides = list(zip("ab", ("first", "second"), images, (explanation.box_a, explanation.box_b), strict=True))
+    for axes, ((name, evidence), (side, which, image, box)) in zip(panels, product(shown.items(), sides), strict=False):
+        probability, small = evidence[f"probability_{side}"], image.convert("L").convert("RGB")
         small.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
-        overlay = _overlay(axes, own[f"map_{side}"], box, reach)
-        _show(axes, small, f"{labels(name, 20)}\n{which}: {'no answer' if chance is None else f'{chance:.0%}'}")
+        overlay = _overlay(axes, evidence[f"map_{side}"], box, limit)
+        _show(
+            axes,
+            small,
+            f"{labels(name, 20)}\n{which}: {'no prediction' if probability is None else f'{probability:.0%}'}",
+        )
     label = "What a region adds to the log-odds of the likeliest findings"
     figure.colorbar(overlay, ax=panels, location="bottom", shrink=0.55, aspect=40, label=label)
 
 
-def _overlay(axes: Axes, shares: np.ndarray, box: Box, reach: float) -> AxesImage:
+def _overlay(axes: Axes, shares: np.ndarray, box: Box, limit: float) -> AxesImage:
     left, top, right, bottom = box
     extent = left, right, bottom, top
     return axes.imshow(
-        shares, SIGNED, vmin=-reach, vmax=reach, alpha=0.6, extent=extent, interpolation="bilinear", zorder=1
+        shares, SIGNED, vmin=-limit, vmax=limit, alpha=0.6, extent=extent, interpolation="bilinear", zorder=1
     )
 
 
-def _draw_shares(bars: Axes, shares: np.ndarray, names: list[str]) -> None:
+def _draw_subspace_contributions(bars: Axes, shares: np.ndarray, names: list[str]) -> None:
     count = len(shares)
     bars.barh(range(count), shares, color=[FOR if share > 0 else AGAINST for share in shares], height=0.5)
-    for row, share in enumerate(shares):  # Right of zero also for a negative bar, where it meets no name.
+    # The value of a negative bar is also written to the right of zero, where it cannot overlap a name.
+    for row, share in enumerate(shares):
         bars.annotate(f"{share:.4f}", (max(share, 0), row), (3, 0), textcoords="offset points", va="center")
     bars.set_yticks(range(count), [name.capitalize() for name in names])
-    bars.set(title="Each subspace's share", ylim=(max(count, 8) - 0.5, -0.5))
+    # The layout ignores a title's width, so the title ends at the panel's right edge to stay inside the picture.
+    bars.set_title("Contribution of\neach subspace", fontsize=10, loc="right")
+    bars.set_ylim(max(count, 8) - 0.5, -0.5)
     bars.set_xlim(min(0, shares.min()), max(shares.max(), 0) + 0.45 * np.abs(shares).max() + 1e-6)
 
 
 def _show(axes: Axes, image: Image.Image, title: str) -> None:
-    """The image fills the unit square, so that boxes given as fractions land on it."""
+    """Draw the image over the unit square, so that boxes given as fractions of its sides land in the right place."""
     axes.imshow(np.asarray(image), extent=(0, 1, 1, 0), aspect=image.height / image.width)
     axes.set_title(title, fontsize=10)
     axes.set_axis_off()
 
 
-def _mark(axes: Axes, box: Box, rank: int) -> None:
+def _draw_numbered_box(axes: Axes, box: Box, rank: int) -> None:
     left, top, right, bottom = box
     axes.add_patch(Rectangle((left, top), right - left, bottom - top, fill=False, edgecolor=OUTLINE, linewidth=1.5))
     axes.text(left, top, str(rank), va="top", fontsize=8, bbox={"facecolor": OUTLINE, "pad": 1, "linewidth": 0})
 
 
-# --- Queries beside the cases that were found for them.
-
-_MOST_COLUMNS, _INCHES, _SEARCH_SHEET_LARGEST_SIDE = 10, 1.5, 320
-
-
 def search_sheet(
-    found: Sequence[tuple[Picture, Result]],
+    results: Sequence[tuple[Picture, Result]],
     gallery: Gallery,
     hide_names: bool,
     class_names: Callable[[str], str],
     window: Window | None,
 ) -> Figure:
-    """A line for each query, and for each class of its differential if that was asked for."""
-    classes = {case.label for _, result in found for case, _ in result.neighbours}
-    labels = PlotLabels(map(class_names, classes.union(*(result.probabilities for _, result in found))))
-    files, lines = PlotLabels((as_unicode(query.path.name) for query, _ in found if not hide_names), "image"), []
-    for number, (query, result) in enumerate(found, 1):
+    """Draw one row for each query with its nearest cases, or one row for each class in its differential if asked."""
+    classes = {case.label for _, result in results for case, _ in result.neighbours}
+    labels = PlotLabels(map(class_names, classes.union(*(result.probabilities for _, result in results))))
+    files, lines = PlotLabels((as_unicode(query.path.name) for query, _ in results if not hide_names), "image"), []
+    for number, (query, result) in enumerate(results, 1):
         name = f"Query {number}" if hide_names else files(as_unicode(query.path.name))
         parts = [
             (
                 f"{labels(class_names(label))} {share:.1%}",
-                list(compress(result.neighbours, (one == label for one in result.found_for))),
+                list(compress(result.neighbours, (found_for == label for found_for in result.found_for))),
             )
             for label, share in result.probabilities.items()
         ] or [("unlike the gallery" * result.unfamiliar, result.neighbours)]
@@ -205,66 +221,67 @@ def search_sheet(
                 (
                     query.reduced,
                     f"{name}\n{remark}",
-                    [(*one, result.best_images.get(one[0].id)) for one in cases[start : start + _MOST_COLUMNS]],
+                    [(*match, result.best_images.get(match[0].id)) for match in cases[start : start + _MOST_COLUMNS]],
                 )
                 for start in starts
             ]
     columns = 1 + max(len(cases) for _, _, cases in lines)
     aspect = min(float(np.median([image.height / image.width for image, _, _ in lines])), 1.3)
     titles = [title for _, title, _ in lines] + [f"\n{labels(class_names(label))}" for label in classes]
-    height = _INCHES * aspect + 0.25 + 0.15 * max(title.count("\n") for title in titles)
-    figure = Figure(figsize=(max(_INCHES * columns, 5), height * len(lines) + 0.3))
-    for line, (image, title, own) in zip(figure.subplots(len(lines), columns, squeeze=False), lines, strict=True):
+    height = _RESULT_INCHES * aspect + 0.25 + 0.15 * max(title.count("\n") for title in titles)
+    figure = Figure(figsize=(max(_RESULT_INCHES * columns, 5), height * len(lines) + 0.3))
+    for line, (image, title, matches) in zip(figure.subplots(len(lines), columns, squeeze=False), lines, strict=True):
         for axes in line:
             axes.set_axis_off()
-        _search_sheet_show(line[0], image, title, "bold")
-        for axes, (case, similarity, best) in zip(line[1:], own, strict=False):
-            shown, which = _picture(case, best[0]["number"] if best else None, gallery, window)
+        _show_result(line[0], image, title, "bold")
+        for axes, (case, similarity, best) in zip(line[1:], matches, strict=False):
+            shown, which = _result_picture(case, best[0]["number"] if best else None, gallery, window)
             if shown:
-                _search_sheet_show(axes, shown, f"{similarity:.4f}{which}\n{labels(class_names(case.label))}")
+                _show_result(axes, shown, f"{similarity:.4f}{which}\n{labels(class_names(case.label))}")
     figure.supxlabel("Above each case: its similarity and label. Not a medical device.", color=QUIET, fontsize=9)
     return figure
 
 
-def _picture(
+def _result_picture(
     case: GalleryCase, number: int | None, gallery: Gallery, window: Window | None
 ) -> tuple[Image.Image | None, str]:
-    """Of a case, the image that matched best, if its files are still as they were."""
+    """Return the picture to show for a search result, and a suffix for its title.
+
+    For a case of many images whose files are unchanged, this is the image that matched best. Otherwise it is the
+    gallery's thumbnail.
+    """
     if number is not None and isinstance(item := case.input, CaseFiles) and str(item.stamp()) == case.stamp:
         with suppress(UnreadableImage):
-            return image_of(item, number, window, _SEARCH_SHEET_LARGEST_SIDE), f", no. {number + 1}"
+            return image_of(item, number, window, _RESULT_SIDE), f", no. {number + 1}"
     return (Image.open(io.BytesIO(preview)) if (preview := gallery.preview(case.id)) else None), ""
 
 
-def _search_sheet_show(axes: Axes, image: Image.Image, title: str, weight: str = "normal") -> None:
+def _show_result(axes: Axes, image: Image.Image, title: str, weight: str = "normal") -> None:
     axes.imshow(np.asarray(image))
     axes.set_title(title, fontsize=9, fontweight=weight)
 
 
-# --- The files of `cluster`: a table, and a contact sheet for each cluster.
-
-_TABLE, _SHEETS = "clusters.csv", "cluster-[0-9]*.png"
-_IMAGES_ON_A_SHEET = 4 * COLUMNS
-
-
 def check_target(out: Path, source: str, overwrite: bool) -> None:
+    """Raise an error if writing `cluster`'s output to `out` would overwrite files or put sheets among the images."""
     if out.is_file():
         raise LookalikeError(f"{out} is a file. Give -o a folder.")
-    if not (out / _TABLE).exists() and any(out.glob(_SHEETS)):
+    if not (out / _CLUSTER_TABLE).exists() and any(out.glob(_CLUSTER_SHEETS)):
         raise LookalikeError(f"{out} holds images named like contact sheets, which would be lost. Choose another -o.")
-    if (out / _TABLE).exists() and not overwrite:
-        raise LookalikeError(f"{out / _TABLE} already exists. Choose another -o, or pass --overwrite.")
+    if (out / _CLUSTER_TABLE).exists() and not overwrite:
+        raise LookalikeError(f"{out / _CLUSTER_TABLE} already exists. Choose another -o, or pass --overwrite.")
     refuse_among_images(out, source, "sheets")
 
 
 def write_clusters(views: Views, assignments: list[dict[str, Any]], items: Mapping[str, CaseInput], out: Path) -> None:
+    """Write the table of cluster assignments, and one contact sheet of sample images for each cluster."""
     private_folder(out)
-    write_csv(out / _TABLE, assignments)
-    for stale in out.glob(_SHEETS):
+    write_csv(out / _CLUSTER_TABLE, assignments)
+    for stale in out.glob(_CLUSTER_SHEETS):
         stale.unlink()
     for number in range(1, assignments[-1]["cluster"] + 1):
         paths = [Path(row["path"]) for row in assignments if row["cluster"] == number]
-        # Evenly from the most typical to the least, so that the sheet does not look purer than the cluster is.
+        # Sample evenly from the most typical image to the least, so that the cluster does not look more uniform than it
+        # is.
         shown = [
             paths[index] for index in np.unique(np.linspace(0, len(paths) - 1, _IMAGES_ON_A_SHEET).round().astype(int))
         ]

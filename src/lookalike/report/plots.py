@@ -25,50 +25,69 @@ from lookalike.storage.manifest import Round
 from lookalike.training.loop import best_round
 from lookalike.training.trainer import deciding
 
-# --- How far the answers of `predict` can be trusted. The images must be of classes that the model knows.
-
 _MOST_CURVES, _WIDTH = 8, 4.6
-# The accuracy of fewer images is mostly noise.
-_FEWEST_ANSWERED = 10
+# The accuracy curve starts at this many images, since the accuracy of fewer is mostly noise.
+_FEWEST_PREDICTIONS = 10
+
+_MOST_CLASSES_IN_MATRIX = 24
+_MARKERS = "o^s"
+
+PLOT_NAMES = (
+    *("mistakes", "roc", "reliability", "answered", "confusion", "tsne", "spectrum", "map", "clusters"),
+    *("neighbours", "successes", "failures", "attention", "channels", "training", "subspaces"),
+)
 
 
 def roc_curves(answers: Answers, label_of: Callable[[str, int], str]) -> Figure:
-    """Of the commonest classes. A dot is where the model's own answer lies."""
+    """Plot the ROC curves of the commonest classes, each with a dot at the model's operating point.
+
+    All images must belong to classes that the model knows.
+    """
     from sklearn.metrics import roc_curve
 
     shown = sorted(answers.rankings, key=lambda label: -np.count_nonzero(answers.sides(label)[0]))[:_MOST_CURVES]
-    names = [f"{label_of(answers.names[one], 38)}: {100 * answers.rankings[one].area():.1f}" for one in shown]
-    axes = _square("100 − specificity, %", "Sensitivity, %", 0.4 + 0.21 * sum(1 + one.count("\n") for one in names))
+    names = [f"{label_of(answers.names[label], 38)}: {100 * answers.rankings[label].area():.1f}" for label in shown]
+    axes = _unit_axes(
+        "100 − specificity, %", "Sensitivity, %", 0.4 + 0.21 * sum(1 + name.count("\n") for name in names)
+    )
     lines = []
     for label, colour in zip(shown, COLOURS, strict=False):
-        (has, lacks), said = answers.sides(label), answers.said(label)
-        false, true, _ = roc_curve(has[has | lacks], answers.probabilities[has | lacks, label])
-        lines += axes.plot(100 * false, 100 * true, color=colour, linewidth=1.3)
-        axes.plot(100 * said[lacks].mean(), 100 * said[has].mean(), "o", color=colour, clip_on=False)
+        (has, lacks), predicted = answers.sides(label), answers.said(label)
+        false_positives, true_positives, _ = roc_curve(has[has | lacks], answers.probabilities[has | lacks, label])
+        lines += axes.plot(100 * false_positives, 100 * true_positives, color=colour, linewidth=1.3)
+        axes.plot(100 * predicted[lacks].mean(), 100 * predicted[has].mean(), "o", color=colour, clip_on=False)
     figure = _figure_of(axes)
     figure.legend(lines, names, title="AUROC, %", loc="outside lower center", alignment="left")
     return figure
 
 
 def reliability_diagram(answers: Answers) -> Figure:
-    axes = _square(*answers.kind.wording.reliability_axes)
-    confidence, right, low, high = 100 * np.array([(own, *vars(one).values()) for own, one in answers.reliability()]).T
+    """Plot how often predictions come true against their probability, for images of classes that the model knows."""
+    axes = _unit_axes(*answers.kind.wording.reliability_axes)
+    confidence, right, low, high = (
+        100 * np.array([(probability, *vars(accuracy).values()) for probability, accuracy in answers.reliability()]).T
+    )
     axes.errorbar(confidence, right, np.abs([right - low, high - right]), fmt="o-", capsize=3, clip_on=False)
     return _figure_of(axes)
 
 
 def accuracy_by_share_answered(answers: Answers) -> Figure:
+    """Plot the accuracy when only the most confident predictions are kept, against the share that is kept."""
     axes = Figure(figsize=(_WIDTH, _WIDTH - 0.4)).subplots()
     answered, right = answers.accuracy_by_share_answered()
-    steady = answered * len(answers) >= min(_FEWEST_ANSWERED, len(answers) / 2)
+    steady = answered * len(answers) >= min(_FEWEST_PREDICTIONS, len(answers) / 2)
     axes.plot(100 * answered[steady], 100 * right[steady], marker="o", markevery=[-1], clip_on=False)
-    axes.set(xlabel="Images answered, the surest first, %", ylabel="Right answers among them, %", xlim=(0, 100))
+    axes.set(
+        xlabel="Predictions kept, the most confident first, %",
+        ylabel="Accuracy of the kept predictions, %",
+        xlim=(0, 100),
+    )
     axes.set_ylim(max(0, min(100 * right[steady].min() - 5, 80)), 100)
     axes.grid(color="#eeeeee")
     return _figure_of(axes)
 
 
-def _square(x: str, y: str, below: float = 0) -> Axes:
+def _unit_axes(x: str, y: str, below: float = 0) -> Axes:
     axes = Figure(figsize=(_WIDTH, _WIDTH - 0.4 + below)).subplots()
     axes.plot([0, 100], [0, 100], ":", color=QUIET, linewidth=1)
     axes.set(xlabel=x, ylabel=y, xlim=(0, 100), ylim=(0, 101))
@@ -80,24 +99,21 @@ def _figure_of(axes: Axes) -> Figure:
     return axes.figure
 
 
-# --- What the embedding of the queries looks like.
-
-_MOST_CLASSES_IN_MATRIX = 24
-_MARKERS = "o^s"
-
-
-def confusion_matrix(truths: np.ndarray, answers: np.ndarray, class_names: list[str], title: str) -> Figure:
-    """`title` is that of the answers."""
-    shown = np.sort(_commonest(np.concatenate([truths, answers]), _MOST_CLASSES_IN_MATRIX))
+def confusion_matrix(truths: np.ndarray, predictions: np.ndarray, class_names: list[str], title: str) -> Figure:
+    """Plot the confusion matrix of the commonest classes. `title` labels the axis of the predicted classes."""
+    shown = np.sort(_commonest(np.concatenate([truths, predictions]), _MOST_CLASSES_IN_MATRIX))
     names, true = [class_names[label] for label in shown], shown[np.isin(shown, truths)]
-    counts = np.array([np.bincount(answers[truths == label], minlength=shown[-1] + 1)[shown] for label in true])
+    counts = np.array([np.bincount(predictions[truths == label], minlength=shown[-1] + 1)[shown] for label in true])
     totals = np.bincount(truths)[true, None]
     if (totals[:, 0] > counts.sum(axis=1)).any():
         counts = np.hstack([counts, totals - counts.sum(axis=1, keepdims=True)])
     shares = counts / np.maximum(totals, 1)
 
     lines = [name.split("\n") for name in names]
-    cell, margin = max(0.33, 0.17 * max(map(len, lines))), 0.085 * max(len(line) for own in lines for line in own)
+    cell, margin = (
+        max(0.33, 0.17 * max(map(len, lines))),
+        0.085 * max(len(line) for name_lines in lines for line in name_lines),
+    )
     width, height = (max(2.4, cell * count) + margin for count in counts.shape[::-1])
     figure = Figure(figsize=(width + 1.5, height + 0.6))
     axes = figure.subplots()
@@ -159,10 +175,8 @@ def _commonest(labels: np.ndarray, count: int) -> np.ndarray:
     return present[np.argsort(-sizes, kind="stable")[:count]]
 
 
-# --- How the training went.
-
-
 def training_curves(history: list[Round], marks_kept: bool) -> Figure:
+    """Plot the training loss and the validation metrics by step. With `marks_kept`, mark the weights that were kept."""
     figure = Figure(figsize=(9, 3.6))
     loss, validation = figure.subplots(1, 2, sharex=True)
     steps = np.cumsum([past.steps for past in history])
@@ -172,15 +186,15 @@ def training_curves(history: list[Round], marks_kept: bool) -> Figure:
     tuning = [step - past.steps for step, past in zip(steps, history, strict=True) if past.phase == "fine-tuning"]
     for axes in (loss, validation):
         for step in steps[[past.split for past in history]]:
-            axes.axvline(step, color=COLOURS[4], linestyle="--", linewidth=1, label="Split")
+            axes.axvline(step, color=COLOURS[4], linestyle="--", linewidth=1, label="Subspace added")
         if tuning:
             axes.axvspan(tuning[0], steps[-1], color=QUIET, alpha=0.12, linewidth=0, label="Fine-tuning")
         if marks_kept:
-            axes.axvline(steps[best_round(history)], color=QUIET, linestyle=":", label="Kept")
+            axes.axvline(steps[best_round(history)], color=QUIET, linestyle=":", label="Weights kept")
     loss.set(xlabel="Step", ylabel="Training loss")
     validation.set(xlabel="Step", ylabel="Validation, %")
-    marks = dict(zip(*reversed(validation.get_legend_handles_labels()), strict=True))
-    figure.legend(marks.values(), marks.keys(), loc="outside lower center", ncols=len(marks))
+    legend_entries = dict(zip(*reversed(validation.get_legend_handles_labels()), strict=True))
+    figure.legend(legend_entries.values(), legend_entries.keys(), loc="outside lower center", ncols=len(legend_entries))
     return figure
 
 
@@ -198,28 +212,21 @@ def subspace_sizes(history: list[Round]) -> Figure:
     return figure
 
 
-# --- Which plots a report has.
-
-PLOT_NAMES = (
-    *("mistakes", "roc", "reliability", "answered", "confusion", "tsne", "spectrum", "map", "clusters"),
-    *("neighbours", "successes", "failures", "attention", "channels", "training", "subspaces"),
-)
-
-
 def report_plots(evaluation: Evaluation, attended: list[list[Attended]], label_of: LabelOf) -> dict[str, Figure]:
-    plots, retrieval, is_own = {}, evaluation.retrieval, evaluation.metrics["split"] != OTHER
+    """Return the plots that apply to this evaluation, by their names in `PLOT_NAMES`."""
+    plots, retrieval, is_run_data = {}, evaluation.retrieval, evaluation.metrics["split"] != OTHER
     left_out = evaluation.dataset.kind.plots_left_out
     if answers := evaluation.answers:
-        names = [*(label_of(label, 22) for label in answers.names), "no answer"]
-        said = (answers.predicted == NO_ANSWER) * len(names) + answers.predicted
+        names = [*(label_of(label, 22) for label in answers.names), "no prediction"]
+        predicted = (answers.predicted == NO_ANSWER) * len(names) + answers.predicted
         if "mistakes" not in left_out:
-            plots["mistakes"] = confusion_matrix(answers.labels, said, names, "The model's answer")
+            plots["mistakes"] = confusion_matrix(answers.labels, predicted, names, "Predicted class")
         if known := answers[answers.is_known]:
             plots |= {"roc": roc_curves(known, label_of)} if known.rankings else {}
             plots["reliability"] = reliability_diagram(known)
             if "answered" not in left_out:
                 plots["answered"] = accuracy_by_share_answered(known)
-    if evaluation.history and is_own:
+    if evaluation.history and is_run_data:
         fell_back = evaluation.encoder.description.method == "untrained"
         plots["training"] = training_curves(evaluation.history, marks_kept=not fell_back)
         if len(evaluation.encoder.network.trainable.sizes) > 1:
@@ -228,7 +235,7 @@ def report_plots(evaluation: Evaluation, attended: list[list[Attended]], label_o
         plots["attention"] = attention_plot(evaluation, attended, label_of)
         if channels := channel_plot(evaluation):
             plots["channels"] = channels
-    if is_own and not (evaluation.history and retrieval):
+    if is_run_data and not (evaluation.history and retrieval):
         clusters = examples.clusters_of(evaluation)
         plots["map"] = examples.picture_map(evaluation, clusters)
         plots["clusters"] = examples.cluster_sheets(evaluation, clusters)

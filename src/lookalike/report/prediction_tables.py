@@ -16,8 +16,6 @@ from lookalike.report.tables import (
     signed,
 )
 
-# --- The answers of `predict` as tables: overall, for each class, and beside those on the run's own test split.
-
 _OVERALL = (
     "accuracy",
     "balanced_accuracy",
@@ -27,7 +25,7 @@ _OVERALL = (
     "differential_coverage",
     "unfamiliar_share",
 )
-_OF_A_CLASS = {
+_CLASS_METRICS = {
     "sensitivity": "Sensitivity",
     "specificity": "Specificity",
     "positive_predictive_value": "PPV",
@@ -35,40 +33,45 @@ _OF_A_CLASS = {
     "auroc": "AUROC",
     "coverage": "In the differential",
 }
-_FLATTERING = {"calibration_error", "differential_coverage"}
+_GOOD_FOR_CONSTANT_PREDICTIONS = {"calibration_error", "differential_coverage"}
 _MOST_MISTAKES = 3
+
+_ARROWS = {"higher": "▲ ", "lower": "▼ "}
+_MOST_CLASSES = 25
 
 
 def answer_tables(metrics: dict[str, Any]) -> dict[str, TextTable]:
-    """Those that these metrics have."""
+    """Return the tables of prediction results for which `metrics` has values, by their key in `metrics`."""
     makers = {
-        "accuracy" if "accuracy" in metrics else "unfamiliar_share": _overall,
-        "answers_per_class": _of_classes,
-        "unknown_classes": _of_unknown_classes,
-        "change_from_test": _change,
+        "accuracy" if "accuracy" in metrics else "unfamiliar_share": _overall_table,
+        "answers_per_class": _class_table,
+        "unknown_classes": _unknown_class_table,
+        "change_from_test": _change_table,
     }
     return {key: make(metrics) for key, make in makers.items() if metrics.get(key, {}) != {}}
 
 
 def mistakes(metrics: dict[str, Any], of_class: dict[str, Any]) -> str:
-    """What a class's images are taken for."""
+    """Return a text that lists the classes which one class's images were most often mistaken for, with their shares."""
     shares = [(class_name(metrics, label), share) for label, share in of_class["taken_for"].items()][:_MOST_MISTAKES]
-    shares += [("no answer", share) for share in [of_class.get("unfamiliar_share")] if share]
+    shares += [("no prediction", share) for share in [of_class.get("unfamiliar_share")] if share]
     return ", ".join(f"{name} ({share:.0%})" if share >= 0.005 else f"{name} (<1%)" for name, share in shares)
 
 
-def gap_cell(gap: dict[str, Any]) -> Cell:
+def _gap_cell(gap: dict[str, Any]) -> Cell:
     low, high = map(signed, gap["interval"])
     return Cell(f"{signed(gap['value'] - gap['against'])} {gap['verdict']}", f"{low} to {high}")
 
 
-def _overall(metrics: dict[str, Any]) -> TextTable:
+def _overall_table(metrics: dict[str, Any]) -> TextTable:
     titles = METRIC_NAMES | {"differential_coverage": f"True {kind_of(metrics).wording.noun} in the differential"}
     cells = {name: metric_cell(metrics, name) for name in _OVERALL if name in metrics}
     if useless_predictions(metrics):
-        # A constant answer can be well calibrated, and a differential of all classes always holds the true one.
+        # Hide the metrics that look good for a useless model. A constant prediction can be well calibrated, and a
+        # differential of all classes always includes the true class.
         cells |= dict.fromkeys(
-            cells.keys() & _FLATTERING, Cell("–", "left out, since a constant answer would score well too")
+            cells.keys() & _GOOD_FOR_CONSTANT_PREDICTIONS,
+            Cell("–", "left out, since a constant prediction would score well too"),
         )
     rows = [[Cell(f"{titles[name]}, %"), cell] for name, cell in cells.items()]
     if "mean_error" in metrics:
@@ -80,7 +83,7 @@ def _overall(metrics: dict[str, Any]) -> TextTable:
                 Cell(f"{metrics['differential_size']:.2f}"),
             ]
         )
-    title = f"The answers for the {SPLIT_NAMES[metrics['split']]} images"
+    title = f"Predictions for the {SPLIT_NAMES[metrics['split']]} images"
     return TextTable(
         title,
         ["", "Model"],
@@ -89,31 +92,35 @@ def _overall(metrics: dict[str, Any]) -> TextTable:
     )
 
 
-def _of_classes(metrics: dict[str, Any]) -> TextTable:
+def _class_table(metrics: dict[str, Any]) -> TextTable:
     each = metrics["answers_per_class"]
-    names = [name for name in _OF_A_CLASS if any(name in own for own in each.values())]
+    names = [name for name in _CLASS_METRICS if any(name in scores for scores in each.values())]
     rows = [
-        [Cell(class_name(metrics, label)), Cell(f"{own['images']:,}"), *(metric_cell(own, name) for name in names)]
-        for label, own in each.items()
+        [
+            Cell(class_name(metrics, label)),
+            Cell(f"{scores['images']:,}"),
+            *(metric_cell(scores, name) for name in names),
+        ]
+        for label, scores in each.items()
     ]
     notes = explained(("class_auroc" if name == "auroc" else name for name in names), metrics)
     noun = kind_of(metrics).wording.noun
     return TextTable(
-        f"The answers for each {noun}, %",
-        [noun.capitalize(), "Images", *map(_OF_A_CLASS.__getitem__, names)],
+        f"Predictions for each {noun}, %",
+        [noun.capitalize(), "Images", *map(_CLASS_METRICS.__getitem__, names)],
         rows,
         notes,
     )
 
 
-def _of_unknown_classes(metrics: dict[str, Any]) -> TextTable:
+def _unknown_class_table(metrics: dict[str, Any]) -> TextTable:
     rows = [
         [
             Cell(class_name(metrics, label)),
-            Cell(f"{own['images']:,}"),
-            Cell(mistakes(metrics, own) or "–", is_text=True),
+            Cell(f"{scores['images']:,}"),
+            Cell(mistakes(metrics, scores) or "–", is_text=True),
         ]
-        for label, own in metrics["unknown_classes"].items()
+        for label, scores in metrics["unknown_classes"].items()
     ]
     return TextTable(
         f"{kind_of(metrics).name.capitalize()} that the model does not know",
@@ -123,92 +130,97 @@ def _of_unknown_classes(metrics: dict[str, Any]) -> TextTable:
     )
 
 
-def _change(metrics: dict[str, Any]) -> TextTable:
+def _change_table(metrics: dict[str, Any]) -> TextTable:
     change = metrics["change_from_test"]
     order = [name for name in (*_OVERALL, "ndcg_at_10", "recall_at_1", "balanced_recall_at_1") if name in change]
     gaps = {METRIC_NAMES[name]: change[name] for name in order}
     gaps |= {f"Sensitivity: {class_name(metrics, label)}": gap for label, gap in change["sensitivity"].items()}
     rows = [
-        [Cell(title), Cell(percent(gap["against"])), Cell(percent(gap["value"])), gap_cell(gap)]
+        [Cell(title), Cell(percent(gap["against"])), Cell(percent(gap["value"])), _gap_cell(gap)]
         for title, gap in gaps.items()
     ]
     notes = [
-        "The balanced metrics are means over the classes that both have. The others also change with the mix of "
-        "classes. R@1 is against the training images. "
-        "Unfamiliar images raise the differential's coverage. Each interval holds 95% on its own."
+        "The balanced metrics are means over the classes that both data sets have. The other metrics also change "
+        "with the mix of classes. R@1 is measured against the training images. Unfamiliar images raise the "
+        "differential's coverage. The 95% intervals are not corrected for multiple comparisons."
     ]
-    own = "folds" if change["split"] == "folds" else "test split"
-    return TextTable(f"Change from the run's own {own}", ["%", f"Own {own}", "These data", "Change"], rows, notes)
-
-
-# --- Subgroups as tables, and what stands out among them as sentences.
-
-_MARKS = {"higher": "▲ ", "lower": "▼ "}
-_MOST_CLASSES = 25
+    split = "folds" if change["split"] == "folds" else "test split"
+    return TextTable(f"Change from the run's own {split}", ["%", f"Own {split}", "These data", "Change"], rows, notes)
 
 
 def subgroup_tables(metrics: dict[str, Any]) -> list[TextTable]:
     return [
-        table for title, column in metrics.get("subgroups", {}).items() for table in _tables(metrics, title, column)
+        table
+        for title, column in metrics.get("subgroups", {}).items()
+        for table in _tables_of_column(metrics, title, column)
     ]
 
 
 def subgroup_remarks(metrics: dict[str, Any]) -> list[str]:
-    """A sentence for each subgroup that does worse beyond noise, and for each column that the embedding gives away."""
+    """Return a sentence on each subgroup that does significantly worse, and each column that the embedding reveals."""
     remarks = []
     for title, column in metrics.get("subgroups", {}).items():
-        for name, own in column["values"].items():
+        for name, scores in column["values"].items():
             gaps = {
-                METRIC_NAMES[key]: own["gaps"][key] for key in kind_of(metrics).subgroup_metrics if key in own["gaps"]
+                METRIC_NAMES[key]: scores["gaps"][key]
+                for key in kind_of(metrics).subgroup_metrics
+                if key in scores["gaps"]
             }
-            for label, gap in own["gaps"].get("sensitivity", {}).items():
+            for label, gap in scores["gaps"].get("sensitivity", {}).items():
                 gaps[f"Sensitivity for {class_name(metrics, label)}"] = gap
             if lower := [
                 f"{metric} {percent(gap['value'])}% against {percent(gap['against'])}%"
                 for metric, gap in gaps.items()
                 if gap["verdict"] == "lower"
             ]:
-                remarks.append(f"Where {title} is {name}, it does worse than for the others. {'; '.join(lower)}.")
+                remarks.append(
+                    f"Where {title} is {name}, the model does worse than on the other images. {'; '.join(lower)}."
+                )
         if column["intervals"].get("auroc_within_class", [0])[0] > 0.5:
             remarks.append(
-                f"Among images of one class, the embedding tells {title} with an AUROC of "
-                f"{percent(column['auroc_within_class'])}%. The model may be reading that, and not only the disease."
+                f"Among images of one class, the embedding predicts {title} with an AUROC of "
+                f"{percent(column['auroc_within_class'])}%. The model may be relying on {title}, and not only on "
+                "the disease."
             )
     return remarks
 
 
-def _tables(metrics: dict[str, Any], title: str, column: dict[str, Any]) -> Iterator[TextTable]:
+def _tables_of_column(metrics: dict[str, Any], title: str, column: dict[str, Any]) -> Iterator[TextTable]:
     values = column["values"]
-    names = [name for name in kind_of(metrics).subgroup_metrics if any(name in own for own in values.values())]
+    names = [name for name in kind_of(metrics).subgroup_metrics if any(name in scores for scores in values.values())]
     rows = [
-        [Cell(name), Cell(f"{own['images']:,}"), *(_marked(own, key, own["gaps"].get(key)) for key in names)]
-        for name, own in values.items()
+        [
+            Cell(name),
+            Cell(f"{scores['images']:,}"),
+            *(_cell_with_arrow(scores, key, scores["gaps"].get(key)) for key in names),
+        ]
+        for name, scores in values.items()
     ]
     told = metric_cell(column, "auroc_within_class")
     notes = [
-        "▲ and ▼ mark a gap to all other images that is beyond noise, corrected for this column's "
+        "▲ and ▼ mark a significant difference from all other images, corrected for this column's "
         f"{column['comparisons']:,} comparisons. Accuracy and R@1 also change with a subgroup's mix of classes. "
-        "The balanced metrics do not, but are of the classes that it has.",
-        f"Among images of one class, a linear probe on the embedding tells {title} with an AUROC of {told.value}% "
+        "The balanced metrics do not, but they cover only the classes that the subgroup has.",
+        f"Among images of one class, a linear probe on the embedding predicts {title} with an AUROC of {told.value}% "
         f"({told.detail}). Chance is 50%."
         if told.detail
-        else f"There are too few cases to say whether the embedding tells {title} among images of one class.",
+        else f"There are too few cases to say whether the embedding predicts {title} among images of one class.",
     ]
     notes += ["R@1 is against the training gallery."] * (column["protocol"] == "against_training")
     yield TextTable(f"By {title}, %", [title, "Images", *map(METRIC_NAMES.__getitem__, names)], rows, notes)
 
-    labels = [label for label, own in metrics.get("answers_per_class", {}).items() if own["images"]]
+    labels = [label for label, scores in metrics.get("answers_per_class", {}).items() if scores["images"]]
     if 0 < len(labels) <= _MOST_CLASSES:
-        rows = [[Cell(name), *(_sensitivity(own, label) for label in labels)] for name, own in values.items()]
-        yield TextTable(f"Sensitivity by {title}, %", [title, *(class_name(metrics, one) for one in labels)], rows)
+        rows = [[Cell(name), *(_sensitivity(scores, label) for label in labels)] for name, scores in values.items()]
+        yield TextTable(f"Sensitivity by {title}, %", [title, *(class_name(metrics, label) for label in labels)], rows)
 
 
 def _sensitivity(subgroup: dict[str, Any], label: str) -> Cell:
-    own = subgroup.get("answers_per_class", {}).get(label, {})
-    cell = _marked(own, "sensitivity", subgroup["gaps"]["sensitivity"].get(label))
-    return Cell(cell.value, cell.detail and f"{cell.detail}; n={own['images']:,}")
+    scores = subgroup.get("answers_per_class", {}).get(label, {})
+    cell = _cell_with_arrow(scores, "sensitivity", subgroup["gaps"]["sensitivity"].get(label))
+    return Cell(cell.value, cell.detail and f"{cell.detail}; n={scores['images']:,}")
 
 
-def _marked(metrics: dict[str, Any], name: str, gap: dict[str, Any] | None) -> Cell:
+def _cell_with_arrow(metrics: dict[str, Any], name: str, gap: dict[str, Any] | None) -> Cell:
     cell = metric_cell(metrics, name)
-    return Cell(_MARKS.get(gap["verdict"] if gap else "", "") + cell.value, cell.detail)
+    return Cell(_ARROWS.get(gap["verdict"] if gap else "", "") + cell.value, cell.detail)

@@ -1,1 +1,1 @@
-"""Masks from class labels: maps, proxy masks, and a U-Net that learns from those."""
+"""Segmentation learned from class labels: attention maps become proxy masks, on which a U-Net is trained."""

@@ -1,4 +1,4 @@
-"""Preparing and running the training of a run's segmenter."""
+"""Prepare the training of a run's segmenter, and run it from the start or from a checkpoint."""
 
 import hashlib
 import math
@@ -44,9 +44,10 @@ from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder, cache_of
 from lookalike.training.checkpoint import Checkpoints, read_checkpoint, write_checkpoint
 
-# --- All that a segmenter's training needs.
-
 _MOST_VALIDATION_MASKS = 400
+
+# These limits apply separately to the images with an object and to the images of the background class.
+_MOST_EVIDENCE_IMAGES, _MOST_EVIDENCE_VALUES = 500, 100_000_000
 
 
 @dataclass(frozen=True)
@@ -61,35 +62,37 @@ class SegmenterPlan:
 
     @property
     def cached_views(self) -> Views:
-        """The model and the U-Net share one image cache, which has the larger of their two sizes."""
+        """The views of the image cache that the model and the U-Net share, at the larger of their image sizes."""
         return max(self.network.views, Views(self.views), key=lambda views: views.reduced_side)
 
 
 @dataclass(frozen=True)
 class SegmenterSetup:
+    """The model, data, true masks and trainer that a segmenter's training needs."""
+
     network: Network
     dataset: Dataset
     masks: Masks | None
     trainer: SegmenterTrainer
 
     def fingerprint(self) -> str:
-        """Equal while the model, the images and the validation masks stay the same."""
+        """Return a hash that changes whenever the model, the images or the validation masks change."""
         masks = self.trainer.true_masks
-        facts = TorchEncoder(self.network).identity, self.trainer.images.digests, masks and masks.rows
+        inputs = TorchEncoder(self.network).identity, self.trainer.images.digests, masks and masks.rows
         return hashlib.sha256(
-            repr(facts).encode() + np.packbits(masks.truths if masks else False).tobytes()
+            repr(inputs).encode() + np.packbits(masks.truths if masks else False).tobytes()
         ).hexdigest()
 
 
 def label_for_masks(dataset: Dataset, model: Description, settings: SegmentSettings) -> None:
-    """Of several findings, a segmenter knows only its own."""
+    """Relabel the data set in place for the segmenter, which knows only one finding of a model of several findings."""
     label_for_segmenter(dataset, model.label_kind, settings.background_class)
 
 
 def prepare(
     run: RunFolder, request: SegmentSettings, masks: Path | None, cache: Cache, device: str | None
 ) -> SegmenterSetup:
-    """Set up a training on the run's own data. `masks` is the folder with their true masks."""
+    """Set up a segmenter's training on the data that the run was trained on. `masks` is the folder of true masks."""
     plan = plan_segmenter(run, request, device)
     dataset, images = open_run_data(run, plan.cached_views, cache, "val" if masks else "train")
     return set_up(plan, dataset, images, Masks(masks, [case.path for case in dataset.cases]) if masks else None)
@@ -100,8 +103,9 @@ def plan_segmenter(run: RunFolder, request: SegmentSettings, device: str | None)
     network = load_network(run.model).to(runtime.device)
     if network.description.cases.whole:
         raise LookalikeError(
-            "A segmenter learns from the labels of single images, but this run learned cases of many images. "
-            "Train a run without --case, on data in which each image has a label."
+            "A segmenter needs a label for each single image, but this run was trained on cases of many images, "
+            "such as volumes, with one label for each case. Train a new run without --case, on data in which each "
+            "image has a label, and make the segmenter from that run."
         )
     settings = resolve_segmenter(request, network.description, runtime)
     views = updated(network.description.views, image_size=settings.image_size, evaluation="whole")
@@ -137,11 +141,6 @@ def set_up(plan: SegmenterPlan, dataset: Dataset, images: ImageCache, masks: Mas
     return SegmenterSetup(plan.network, dataset, masks, trainer)
 
 
-# --- Training a run's segmenter, begun anew or resumed from its checkpoint.
-
-_MOST_IMAGES_PER_SIDE, _MOST_VALUES_PER_SIDE = 500, 100_000_000
-
-
 @dataclass(frozen=True)
 class Trained:
     segmenter: Segmenter
@@ -150,11 +149,12 @@ class Trained:
 
 
 def finished_segmenter(run: RunFolder, overrides: Table) -> Segmenter | None:
-    """The run's own, if nothing is left to resume."""
+    """Return the run's segmenter if its training has finished, or None if it has none or a training is unfinished."""
     if run.segmenter_checkpoint.exists() or not run.segmenter.exists():
         return None
     segmenter = open_segmenter(run, "cpu")
-    # These two are stored in another spelling than they may have been given in.
+    # The encoder and the background class are not compared, since they may be stored in another spelling than the user
+    # gave.
     repeated = segment_settings(overrides).model_dump(
         mode="json", include=set(overrides) - {"encoder", "background_class"}
     )
@@ -166,43 +166,55 @@ def finished_segmenter(run: RunFolder, overrides: Table) -> Segmenter | None:
 def train_unet(
     run: RunFolder, masks: Path | None, overrides: Table, options: JobOptions, resume: bool, started: float
 ) -> Trained:
-    """The caller holds the run's lock, and removes the checkpoint when it has stored the result."""
+    """Train the run's segmenter, or resume its training, and return it without saving it.
+
+    The caller must hold the run's lock, and removes the checkpoint after saving the segmenter.
+    """
     if run.segmenter.exists() and not (options.get("overwrite") or resume):
         raise LookalikeError(f"{run.path} already has a segmenter. Pass --overwrite to replace it.")
     remove_unfinished(run.path)
     request = segment_settings(overrides)
-    facts: dict[str, Any] = {"asked": request.model_dump(mode="json"), "seconds": 0}
+    checkpoint: dict[str, Any] = {"asked": request.model_dump(mode="json"), "seconds": 0}
     if resume and run.segmenter_checkpoint.exists():
-        facts = read_checkpoint(run.segmenter_checkpoint)
+        checkpoint = read_checkpoint(run.segmenter_checkpoint)
         repeated = request.model_dump(mode="json", include=set(overrides))
-        refuse_other_settings(repeated, facts["asked"], facts["settings"], run.segmenter)
-        request, started = parse_settings(SegmentSettings, facts["settings"]), started - facts["seconds"]
-        masks = masks or (Path(facts["masks"]) if facts["masks"] else None)
+        refuse_other_settings(repeated, checkpoint["asked"], checkpoint["settings"], run.segmenter)
+        request, started = parse_settings(SegmentSettings, checkpoint["settings"]), started - checkpoint["seconds"]
+        masks = masks or (Path(checkpoint["masks"]) if checkpoint["masks"] else None)
 
     setup = prepare(run, request, masks, cache_of(run, options.get("cache_dir")), options.get("device"))
     trainer, deadline, fingerprint = setup.trainer, started + seconds_for_training(request), setup.fingerprint()
-    if facts.setdefault("fingerprint", fingerprint) != fingerprint:
+    if checkpoint.setdefault("fingerprint", fingerprint) != fingerprint:
         raise LookalikeError(
-            f"The model, images or masks have changed since {run.segmenter} began. Start anew with --overwrite."
+            f"The model, images or masks have changed since {run.segmenter} began training, so it cannot be "
+            "resumed. Start again with --overwrite."
         )
-    facts |= {"settings": trainer.settings.model_dump(mode="json"), "masks": masks and str(absolute(masks))}
-    if "maps" not in facts:
-        # The maps take minutes, and from here --resume must mean this training and no earlier one.
-        write_checkpoint(run.segmenter_checkpoint, facts)
-        facts |= _before_the_first_step(setup, deadline)
-    state = facts.pop("trainer", None)
-    proxies = Proxies(facts["rows"], facts["maps"], parse_settings(Record, facts["record"]))
-    segmenter = trainer.from_proxies(proxies, deadline, Checkpoints(run.segmenter_checkpoint, started, facts), state)
-    segmenter.evidence = facts["evidence"]
-    return Trained(segmenter, setup, AttentionMaps(setup.network, trainer.settings, trainer.runtime, facts["evidence"]))
+    checkpoint |= {"settings": trainer.settings.model_dump(mode="json"), "masks": masks and str(absolute(masks))}
+    if "maps" not in checkpoint:
+        # Computing the maps takes minutes. Write a checkpoint first, so that --resume after an interruption continues
+        # this training and not an earlier one.
+        write_checkpoint(run.segmenter_checkpoint, checkpoint)
+        checkpoint |= _make_proxies(setup, deadline)
+    state = checkpoint.pop("trainer", None)
+    proxies = Proxies(checkpoint["rows"], checkpoint["maps"], parse_settings(Record, checkpoint["record"]))
+    segmenter = trainer.from_proxies(
+        proxies, deadline, Checkpoints(run.segmenter_checkpoint, started, checkpoint), state
+    )
+    segmenter.evidence = checkpoint["evidence"]
+    return Trained(
+        segmenter, setup, AttentionMaps(setup.network, trainer.settings, trainer.runtime, checkpoint["evidence"])
+    )
 
 
-def _before_the_first_step(setup: SegmenterSetup, deadline: float) -> dict[str, Any]:
-    """A checkpoint keeps it all, since how many maps there are depends on the clock."""
+def _make_proxies(setup: SegmenterSetup, deadline: float) -> dict[str, Any]:
+    """Compute the maps and their threshold, and return them as entries for the checkpoint.
+
+    They are stored because the number of maps depends on the clock, so a resumed training could not recreate them.
+    """
     trainer, settings = setup.trainer, setup.trainer.settings
     source = AttentionMaps(setup.network, settings, trainer.runtime)
     if settings.background_class and settings.spread:
-        source.evidence = _evidence(source, trainer)
+        source.evidence = _fit_background_evidence(source, trainer)
     proxies = trainer.proxies(source, deadline)
     return {
         "evidence": source.evidence,
@@ -212,11 +224,12 @@ def _before_the_first_step(setup: SegmenterSetup, deadline: float) -> dict[str, 
     }
 
 
-def _evidence(source: AttentionMaps, trainer: SegmenterTrainer) -> torch.Tensor:
+def _fit_background_evidence(source: AttentionMaps, trainer: SegmenterTrainer) -> torch.Tensor:
+    """Fit the score that tells objects from the background class, on a random sample of the training images."""
     rows = np.random.default_rng(trainer.settings.seed).permutation(trainer.train)
     empty = trainer.labels[rows] == trainer.settings.background_class
     values = source.positions([trainer.images[rows[0]]])[1].numel()
-    most = min(_MOST_IMAGES_PER_SIDE, _MOST_VALUES_PER_SIDE // values + 1)
+    most = min(_MOST_EVIDENCE_IMAGES, _MOST_EVIDENCE_VALUES // values + 1)
     rows = np.concatenate([rows[~empty][:most], rows[empty][:most]])
     batches = ([trainer.images[row] for row in batch] for batch in np.array_split(rows, math.ceil(len(rows) / BATCH)))
     attention, features = map(torch.cat, zip(*map(source.positions, batches), strict=True))

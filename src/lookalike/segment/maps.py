@@ -1,4 +1,8 @@
-"""Maps of where the object lies, made from a model's attention."""
+"""Make maps of where the object lies in an image from a model's attention.
+
+Attention marks only the most distinctive parts of an object, on a coarse grid. Spreading the attention to similar
+positions fills the object up to its edge.
+"""
 
 from collections.abc import Sequence
 
@@ -14,17 +18,19 @@ from lookalike.networks.pixels import average_pooled
 from lookalike.networks.positions import own_shares
 from lookalike.segment.unet import flips_of, frames_of, resized, stretched
 
-# --- Attention marks an object's most telling parts, on a coarse grid. Spreading it fills the object, up to its edge.
-
 _FEATURE_TEMPERATURE, _FEATURE_ROUNDS = 0.2, 3
 _COLOUR_TEMPERATURE, _COLOUR_ROUNDS = 0.1, 10
-# The reach of the neighbours is in pixels, so colours are always compared at one scale.
-_COLOUR_PIXELS, _REACHES = 48 * 64, (1, 2, 4, 8)
-_OFFSETS = [(y * reach, x * reach) for reach in _REACHES for y in (-1, 0, 1) for x in (-1, 0, 1) if y or x]
+# The distances to the neighbours are in pixels, so images are resized to a fixed area before their colours are
+# compared.
+_COLOUR_PIXELS, _NEIGHBOUR_DISTANCES = 48 * 64, (1, 2, 4, 8)
+_OFFSETS = [(y * reach, x * reach) for reach in _NEIGHBOUR_DISTANCES for y in (-1, 0, 1) for x in (-1, 0, 1) if y or x]
+
+_TOP_SHARE, _DECAY = 0.05, 0.2
+_STEPS, _FIRST_STEPS = 150, 30
 
 
 def along_features(maps: Tensor, features: Tensor) -> Tensor:
-    """A few steps of a random walk between an image's similar positions. Maps (B, h, w), features (B, h·w, C)."""
+    """Spread maps (B, h, w) by a few steps of a random walk between positions with similar features (B, h·w, C)."""
     unit = normalize(features - features.mean(dim=1, keepdim=True), dim=2)
     walk, values = (unit @ unit.transpose(1, 2) / _FEATURE_TEMPERATURE).softmax(dim=2), maps.flatten(1)[:, :, None]
     for _ in range(_FEATURE_ROUNDS):
@@ -33,9 +39,9 @@ def along_features(maps: Tensor, features: Tensor) -> Tensor:
 
 
 def along_colours(maps: Tensor, pixels: Tensor) -> Tensor:
-    """Average each pixel with its neighbours of like colour, as in pixel-adaptive mask refinement (PAMR)."""
+    """Average each map pixel with its neighbours of similar colour, as in pixel-adaptive mask refinement (PAMR)."""
     scale = (_COLOUR_PIXELS / (pixels.shape[1] * pixels.shape[2])) ** 0.5
-    size = [max(max(_REACHES) + 1, round(scale * side)) for side in pixels.shape[1:3]]
+    size = [max(max(_NEIGHBOUR_DISTANCES) + 1, round(scale * side)) for side in pixels.shape[1:3]]
     colours = average_pooled(pixels.permute(0, 3, 1, 2) / 255, size).contiguous()
     gaps = torch.stack([(neighbour - colours).abs().mean(dim=1) for neighbour in _neighbours(colours)])
     weights = (-gaps / (_COLOUR_TEMPERATURE * gaps.mean(dim=0) + 1e-4)).softmax(dim=0)
@@ -48,16 +54,17 @@ def along_colours(maps: Tensor, pixels: Tensor) -> Tensor:
 
 
 def _neighbours(values: Tensor) -> list[Tensor]:
-    (height, width), margin = values.shape[2:], max(_REACHES)
+    """Return one shifted copy of the values (B, C, H, W) for each offset to a neighbouring pixel."""
+    (height, width), margin = values.shape[2:], max(_NEIGHBOUR_DISTANCES)
     padded = pad(values, (margin,) * 4, mode="reflect")
     return [padded.narrow(2, margin + y, height).narrow(3, margin + x, width) for y, x in _OFFSETS]
 
 
-# --- A run's own maps of where the object lies.
-
-
 class AttentionMaps:
-    """A source of maps: called with images and their class names, it returns (B, h, w) from 0 to 1."""
+    """Makes maps of where the object lies from the attention of a run's model.
+
+    Called with images and their class names, it returns maps (B, h, w) with values from 0 to 1.
+    """
 
     def __init__(
         self, network: Network, settings: SegmentSettings, runtime: Runtime, evidence: Tensor | None = None
@@ -67,30 +74,35 @@ class AttentionMaps:
 
     def __call__(self, images: Sequence[Image.Image], labels: Sequence[str]) -> Tensor:
         pixels, flips = self._pixels(images), flips_of(self._network.description.views, self._settings.flips)
-        looks = [[part.flip(axes) for part in self._look(pixels.flip(axes))] for axes in flips]
-        maps = torch.stack([attention for attention, _ in looks]).mean(dim=0)
+        per_flip = [[part.flip(axes) for part in self._attention_and_features(pixels.flip(axes))] for axes in flips]
+        maps = torch.stack([attention for attention, _ in per_flip]).mean(dim=0)
         if not self._settings.spread:
             return (stretched(maps) if self._settings.scale_maps else maps).cpu()
-        features = looks[0][1].flatten(1, 2)
+        features = per_flip[0][1].flatten(1, 2)
         maps = along_features(maps, features)
-        # 0.1.0 took the rows of a Swin's map for channels, and such evidence cannot be used.
+        # Release 0.1.0 mistook the rows of a Swin feature map for channels. Evidence weights stored by it have the
+        # wrong length, and are ignored.
         if self.evidence is not None and len(self.evidence) == features.shape[2] + 1:
-            scores = torch.stack([own @ self.evidence[:-1] for _, own in looks]).mean(dim=0) + self.evidence[-1]
-            # Spreading leaks from a small object into the whole organ, which the second product takes back.
+            scores = (
+                torch.stack([flip_features @ self.evidence[:-1] for _, flip_features in per_flip]).mean(dim=0)
+                + self.evidence[-1]
+            )
+            # Spreading leaks from a small object into the whole organ. Multiplying by the scores again removes that
+            # leak.
             maps = stretched(along_features(maps * scores.clamp(min=0), features) * scores.clamp(min=0))
         return along_colours(maps, pixels).cpu()
 
     def positions(self, images: Sequence[Image.Image]) -> tuple[Tensor, Tensor]:
-        """Their attention (B, h·w), and their features (B, h·w, C)."""
-        attention, features = self._look(self._pixels(images))
+        """Return the attention (B, h·w) and the features (B, h·w, C) at every position of the images."""
+        attention, features = self._attention_and_features(self._pixels(images))
         return attention.flatten(1), features.flatten(1, 2)
 
     def _pixels(self, images: Sequence[Image.Image]) -> Tensor:
         return frames_of(images, (self._network.views.height, self._network.views.width)).to(self._runtime.device)
 
     @torch.no_grad()
-    def _look(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        """The attention (B, h, w), and features (B, h, w, C) on the same grid."""
+    def _attention_and_features(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the attention (B, h, w) and the features (B, h, w, C) on the same grid."""
         frozen, trainable = self._network.frozen, self._network.trainable
         with self._runtime.autocast():
             inputs = frozen(pixels)
@@ -104,24 +116,20 @@ class AttentionMaps:
         return attention.mean(dim=1), layer_norm(features.float(), features.shape[3:])
 
 
-# --- What sets images with an object apart from those of the background class, position by position.
-
-_TOP_SHARE, _DECAY = 0.05, 0.2
-_STEPS, _FIRST_STEPS = 150, 30
-
-
 def fit_evidence(features: Tensor, attention: Tensor, has_object: Tensor) -> Tensor:
-    """From features (B, N, C) to the C weights and the bias of a score that is 0 for an average position.
+    """Fit a linear score that is high at positions which tell images with an object from background-class images.
 
-    This is multiple-instance learning: an image is judged by its highest few positions. The decay keeps the score on
-    what most objects share. The features are standardised in place.
+    It takes features (B, N, C) and attention (B, N), and returns C weights followed by a bias. An average position
+    scores 0. This is multiple-instance learning: an image is judged by its few highest-scoring positions. Weight decay
+    keeps the score on what most objects share. The features are standardised in place.
     """
     mean, deviation = features.mean(dim=(0, 1)), features.std(dim=(0, 1)) + 1e-6
     features, top = features.sub_(mean).div_(deviation), max(1, round(features.shape[1] * _TOP_SHARE))
     weights, offset = (features.new_zeros(size, requires_grad=True) for size in (features.shape[2], 1))
     optimiser = torch.optim.Adam([{"params": [weights], "lr": 3e-3}, {"params": [offset], "lr": 0.05}])
     for step in range(_STEPS):
-        # At first the attention (B, N) picks them. Left to itself, the score may settle on the object's surroundings.
+        # In the first steps, the attention picks the positions that represent an image. Otherwise the score may settle
+        # on the object's surroundings.
         scores = features @ weights
         logits = scores.gather(1, (attention if step < _FIRST_STEPS else scores).topk(top).indices).mean(dim=1) + offset
         loss = softplus(-logits[has_object]).mean() + softplus(logits[~has_object]).mean()

@@ -1,4 +1,4 @@
-"""Writing predicted masks as PNG or NIfTI files, never among the user's images."""
+"""Write predicted masks as PNG or NIfTI files, and refuse any output folder that lies among the user's images."""
 
 import gzip
 import os
@@ -23,33 +23,51 @@ from lookalike.segment.segmenter import Segmenter
 from lookalike.segment.unet import at_size
 from lookalike.storage.atomic import atomic_path, private_folder
 
-# --- A volume's mask, slice by slice, as NIfTI in the volume's own geometry.
+_COLOUR, _TINT, _PIXELS_PER_LINE_WIDTH = (0, 230, 118), 30, 200
+
+_MASK, _OVERLAY, _PROBABILITY = ".png", "_overlay.png", "_probability.png"
+_VOLUME, _VOLUME_PROBABILITY = ".nii.gz", "_probability.nii.gz"
+
+Row = dict[str, str | float]
 
 
-def write_volume_mask(segmenter: Segmenter, stack: CaseFiles, target: Path, probability: Path | None) -> float:
-    """Returns its share of foreground. The time points of one grid lie along a fourth axis."""
+def _write_volume_mask(segmenter: Segmenter, stack: CaseFiles, target: Path, probability: Path | None) -> float:
+    """Segment a volume slice by slice, write the mask as NIfTI, and return the share of voxels in the foreground.
+
+    The file has the volume's geometry. Several time points on the same grid are stored along a fourth axis.
+    """
     import nibabel
 
     contents = open_case(stack)
     volumes = [volume for _, volume in contents.volumes]
-    grids = {(one.shape, None if one.affine is None else one.affine.round(3).tobytes()) for one in volumes}
+    grids = {(volume.shape, None if volume.affine is None else volume.affine.round(3).tobytes()) for volume in volumes}
     if len(grids) != 1 or sum(map(len, volumes)) != len(contents.parts):
-        raise UnreadableImage(stack.path, "it is not one grey volume. Part its series with --case series")
+        raise UnreadableImage(stack.path, "it is not one grey volume. Pass --case series to make each series a case")
     masks = [np.zeros((*volumes[0].shape, len(volumes)), np.uint8, order="F") for _ in range(1 + bool(probability))]
-    images = ((number, one) for number, one in enumerate(contents.reduced(segmenter.views)) if one is not None)
+    images = (
+        (number, slice_image)
+        for number, slice_image in enumerate(contents.reduced(segmenter.views))
+        if slice_image is not None
+    )
     while batch := list(islice(images, batch_size_for(segmenter.views))):
         for (number, _), small in zip(batch, segmenter.probabilities([image for _, image in batch]), strict=True):
-            volume, (turn, index) = volumes[0], divmod(number, len(volumes[0]))
+            volume, (time_point, index) = volumes[0], divmod(number, len(volumes[0]))
             planes = [
-                volume.as_shown(np.moveaxis(own[..., turn], volume.axis, 0)[volume.stored_index(index)])
-                for own in masks
+                volume.as_shown(np.moveaxis(output[..., time_point], volume.axis, 0)[volume.stored_index(index)])
+                for output in masks
             ]
             values = at_size(small, planes[0].shape)
-            for plane, own in zip(planes, (values > segmenter.threshold, np.rint(255 * values)), strict=False):
-                plane[:] = own
+            for plane, content in zip(planes, (values > segmenter.threshold, np.rint(255 * values)), strict=False):
+                plane[:] = content
     contents.warn_of_faults()
     if contents.faults:
-        warn(Message("Its mask has a plane for each slice, but NIfTI spaces them evenly.", [stack.name]))
+        warn(
+            Message(
+                "The mask has one plane for each slice of this volume, but NIfTI spaces the planes evenly, so "
+                "their positions may differ from those of the slices.",
+                [stack.name],
+            )
+        )
     for values, file in zip(masks, (target, probability), strict=False):
         assert file
         image = nibabel.Nifti1Image(values if len(volumes) > 1 else values[..., 0], volumes[0].affine)
@@ -63,25 +81,12 @@ def write_volume_mask(segmenter: Segmenter, stack: CaseFiles, target: Path, prob
     return float(masks[0].mean())
 
 
-# --- A mask drawn on its image.
-
-_COLOUR, _TINT, _PIXELS_PER_LINE_WIDTH = (0, 230, 118), 30, 200
-
-
 def with_outline(image: Image.Image, mask: np.ndarray) -> Image.Image:
-    """A line just inside the mask's edge, and a faint tint to tell inside from outside."""
+    """Return the image with a line just inside the mask's edge, and a faint tint over the masked area."""
     line = max(1, round(max(image.size) / _PIXELS_PER_LINE_WIDTH))
     inner = minimum_filter(mask, 2 * line + 1, mode="constant", cval=False)
     opacity = np.where(inner, np.uint8(_TINT), mask * np.uint8(255))
     return Image.composite(Image.new("RGB", image.size, _COLOUR), image, Image.fromarray(opacity))
-
-
-# --- Writing predicted masks as files, never among the images.
-
-_MASK, _OVERLAY, _PROBABILITY = ".png", "_overlay.png", "_probability.png"
-_VOLUME, _VOLUME_PROBABILITY = ".nii.gz", "_probability.nii.gz"
-
-Row = dict[str, str | float]
 
 
 def write_masks(
@@ -93,9 +98,10 @@ def write_masks(
     probabilities: bool,
     overwrite: bool,
 ) -> list[Row]:
-    """Write each image's mask, and return its `path`, its `mask` and the share of it that is `foreground`.
+    """Write the predicted mask of each image, and return one row for each mask.
 
-    A multi-frame file gets a mask and a row for each `frame`.
+    A row holds the image's `path`, the `mask` file, and the share of the image that is `foreground`. A multi-frame file
+    gets a mask and a row for each `frame`.
     """
     paths = [case.path for case in dataset.cases]
     root = data if data.is_dir() else Path(os.path.commonpath([path.parent for path in paths]))
@@ -106,7 +112,7 @@ def write_masks(
     stacks = [as_case_files(case.input) for case in dataset.cases if case.images]
     if not all(stack.is_clip for stack in stacks):
         return _write_volumes(segmenter, dataset, data, out, target, overlays, probabilities, overwrite)
-    clips, window = _contents_of_each(stacks, dataset.skipped), segmenter.views.settings.window
+    clips, window = _open_cases(stacks, dataset.skipped), segmenter.views.settings.window
     stills = [case.path for case in dataset.cases if not case.images]
     frames = [(part.path, _frame_name(part.place)) for clip in clips for part in clip.parts]
     endings = [_MASK, *[_OVERLAY] * overlays, *[_PROBABILITY] * probabilities]
@@ -127,7 +133,9 @@ def write_masks(
     rows: list[Row] = []
     with progress_bar("Segmenting", len(sources)) as advance:
         for batch in read_pictures(segmenter.views, stills, dataset.skipped):
-            for picture, small in zip(batch, segmenter.probabilities([one.reduced for one in batch]), strict=True):
+            for picture, small in zip(
+                batch, segmenter.probabilities([picture.reduced for picture in batch]), strict=True
+            ):
                 probability = at_size(small, picture.size[::-1])
                 rows.append(write(picture.path, "", probability, partial(read_whole, picture.path, window)))
             advance(len(batch))
@@ -149,18 +157,19 @@ def write_masks(
     return rows
 
 
-def _contents_of_each(stacks: list[CaseFiles], skipped: dict[str, str]) -> list[CaseImages]:
-    found = []
+def _open_cases(stacks: list[CaseFiles], skipped: dict[str, str]) -> list[CaseImages]:
+    """Open each case, and record the reason in `skipped` for every case that cannot be read."""
+    opened = []
     for stack in stacks:
         try:
-            found.append(open_case(stack))
+            opened.append(open_case(stack))
         except UnreadableImage as error:
             skipped[str(stack)] = error.reason
-    return found
+    return opened
 
 
 def _frame_name(number: int | None) -> str:
-    """The masks of a multi-frame file lie in a folder with the file's name."""
+    """Return the path ending for one frame's mask, which goes into a folder named after the multi-frame file."""
     return f"/frame_{number:05d}"
 
 
@@ -175,12 +184,21 @@ def _write_volumes(
     overwrite: bool,
 ) -> list[Row]:
     if overlays:
-        raise LookalikeError("A volume's mask is a NIfTI file, which a viewer lays over it. Leave out --overlays.")
+        raise LookalikeError(
+            "Overlay pictures are not made for volumes. Leave out --overlays, and open the NIfTI mask together "
+            "with the volume in a viewer."
+        )
     if not segmenter.views.settings.window:
-        note("The run has no --window, so the tones of a volume may differ from those that the segmenter learned.")
+        note(
+            "The run was trained without --window, so a volume's grey levels may differ from those of the images "
+            "that the segmenter was trained on."
+        )
     stacks, endings = list(map(as_case_files, dataset.inputs())), [_VOLUME, *[_VOLUME_PROBABILITY] * probabilities]
     _check_targets(
-        [(Path(str(one.members[0])), target(one.path, end)) for one in stacks for end in endings], data, out, overwrite
+        [(Path(str(stack.members[0])), target(stack.path, end)) for stack in stacks for end in endings],
+        data,
+        out,
+        overwrite,
     )
     private_folder(out)
     rows: list[Row] = []
@@ -188,7 +206,7 @@ def _write_volumes(
         for stack in stacks:
             mask, probability = target(stack.path, _VOLUME), target(stack.path, _VOLUME_PROBABILITY)
             try:
-                share = write_volume_mask(segmenter, stack, mask, probability if probabilities else None)
+                share = _write_volume_mask(segmenter, stack, mask, probability if probabilities else None)
                 rows.append({"path": str(stack), "mask": str(mask), "foreground": share})
             except UnreadableImage as error:
                 dataset.skipped[str(stack)] = error.reason
@@ -198,9 +216,13 @@ def _write_volumes(
 
 
 def _check_targets(targets: list[tuple[Path, Path]], data: Path, out: Path, overwrite: bool) -> None:
+    """Raise an error if writing the masks could overwrite images, true masks, each other or earlier results.
+
+    Each of `targets` pairs an image with a file that would be written for it.
+    """
     if out.is_file():
         raise LookalikeError(f"{out} is a file. Give -o a folder.")
-    # Named as their images, masks among those would replace them, or be read as images from then on.
+    # A mask has the name of its image. Among the images it would replace that image, or be read as an image later.
     folders = {folder.resolve() for folder in {path.parent for path, _ in targets}}
     trees = {data.resolve()} if is_image(data) else {data.resolve(), *folders}
     originals, homes = {path.resolve() for path, _ in targets}, {target.parent for _, target in targets}
@@ -213,12 +235,14 @@ def _check_targets(targets: list[tuple[Path, Path]], data: Path, out: Path, over
     stems = {(target.parent, without_suffix(path.name)) for path, target in targets}
     for file in (file for home in homes if home.is_dir() for file in home.iterdir()):
         if (file.parent, file.stem) not in stems and (file.parent, MASK_ENDING.sub("", file.stem)) in stems:
-            raise LookalikeError(f"{out} holds true masks, such as {file.name}. Give -o a folder of its own.")
+            raise LookalikeError(
+                f"{out} holds true masks, such as {file.name}. Give -o a separate folder for the predicted masks."
+            )
     owners = defaultdict(list)
     for path, target in targets:
         owners[str(target).casefold()].append(path)
     if clash := next((paths for paths in owners.values() if len(paths) > 1), None):
-        raise LookalikeError(f"{clash[0]} and {clash[1]} would both be written to one file. Rename one of them.")
+        raise LookalikeError(f"{clash[0]} and {clash[1]} would get the same mask file. Rename one of the two images.")
     if not overwrite and (existing := [target.name for _, target in targets if target.exists()]):
         raise LookalikeError(f"{out} already holds {some_of(existing, 3)}. Choose another -o, or pass --overwrite.")
 

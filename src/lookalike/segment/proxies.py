@@ -1,4 +1,7 @@
-"""From maps to proxy masks, with the threshold chosen by any true masks."""
+"""Turn attention maps into proxy masks, and read the true masks that help to choose the threshold.
+
+A proxy mask is a thresholded map that stands in for a true mask when the U-Net is trained.
+"""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -22,29 +25,31 @@ from lookalike.metrics.overlap import THRESHOLDS, dice_by_threshold
 from lookalike.segment.simple import otsu
 from lookalike.segment.unet import Shape, at_size, resized
 
-# --- From maps to a threshold, and to masks that stand in for true ones.
-
 MapSource = Callable[[Sequence[Image.Image], Sequence[str]], Tensor]
-"""From images and their class names to maps (B, h, w) from 0 to 1, each over its whole image."""
+"""A function that takes images and their class names, and returns a map (B, h, w) of where each image's object lies.
+
+The values run from 0 to 1, and each map covers its whole image.
+"""
 
 BATCH = 16
 
 
 @dataclass(frozen=True)
 class TrueMasks:
-    """Images with their true masks at the U-Net's size."""
+    """The data set rows of some images, and their true masks as boolean arrays at the U-Net's image size."""
 
     rows: list[int]
     truths: list[np.ndarray]
 
     def images(self, cache: ImageCache) -> Iterator[tuple[list[int], list[Image.Image], list[np.ndarray]]]:
+        """Yield batches of data set rows, their images and their true masks."""
         for start in range(0, len(self.rows), BATCH):
             rows = self.rows[start : start + BATCH]
             yield rows, [cache[row] for row in rows], self.truths[start : start + BATCH]
 
 
 def dice_curve(source: MapSource, true_masks: TrueMasks, images: ImageCache, labels: np.ndarray) -> np.ndarray:
-    """The mean Dice at each of `THRESHOLDS`."""
+    """Return the mean Dice of the source's thresholded maps against the true masks, at each of `THRESHOLDS`."""
     curves: list[np.ndarray] = []
     with progress_bar("Choosing the threshold", len(true_masks.rows)) as advance:
         for rows, batch, truths in true_masks.images(images):
@@ -55,7 +60,7 @@ def dice_curve(source: MapSource, true_masks: TrueMasks, images: ImageCache, lab
 
 
 def maps_until(deadline: float, source: MapSource, rows: np.ndarray, images: ImageCache, labels: np.ndarray) -> Tensor:
-    """The maps of as many of the first rows as there is time for, as float16."""
+    """Compute maps for the rows in order until the deadline passes, and return them as float16 (N, h, w)."""
     maps, started, shown = [], time.monotonic(), 0.0
     with progress_bar("Maps", 1) as advance:
         for start in range(0, len(rows), BATCH):
@@ -72,27 +77,29 @@ def maps_until(deadline: float, source: MapSource, rows: np.ndarray, images: Ima
 def choose_threshold(
     settings: SegmentSettings, curve: np.ndarray | None, maps: Tensor
 ) -> tuple[float, Literal["masks", "setting", "halfway", "otsu"]]:
+    """Return the threshold that turns maps into proxy masks, and the name of the rule that chose it."""
     if settings.threshold:
         return settings.threshold, "setting"
     if curve is not None:
         return float(THRESHOLDS[curve.argmax()]), "masks"
-    # Spreading leaves a plateau on either side of the object's edge. A raw map's levels are arbitrary.
+    # A map that was spread is flat inside and outside the object, so 0.5 finds the edge. The levels of a raw map are
+    # arbitrary, so it needs Otsu's threshold.
     if settings.spread:
         return 0.5, "halfway"
     return (otsu((255 * maps).round().byte().numpy()) + 0.5) / 255, "otsu"
 
 
 def proxy_masks(maps: Tensor, threshold: float, uncertain: float) -> Tensor:
-    """1 well above the threshold, 0 well below it, and in between where the map is in doubt."""
-    doubt = min(uncertain, threshold, 1 - threshold)
-    return ((maps - threshold) / (2 * doubt) + 0.5).clamp(0, 1) if doubt > 0 else (maps > threshold).float()
+    """Return soft masks that are 0 well below the threshold and 1 well above it.
 
-
-# --- The true masks of a data set's images.
+    They rise linearly where the map is within `uncertain` of the threshold.
+    """
+    margin = min(uncertain, threshold, 1 - threshold)
+    return ((maps - threshold) / (2 * margin) + 0.5).clamp(0, 1) if margin > 0 else (maps > threshold).float()
 
 
 class GroundTruth:
-    """The images of a data set that have a usable mask. The others are noted, and never scored."""
+    """Reads the true masks of a data set's images, and records in `unusable` why an image has no usable mask."""
 
     def __init__(self, dataset: Dataset, masks: Masks, views: Views) -> None:
         self.dataset, self._masks, self._views = dataset, masks, views
@@ -100,15 +107,15 @@ class GroundTruth:
         self._rows = {case.path: row for row, case in enumerate(dataset.cases)}
 
     def listed(self, rows: np.ndarray) -> list[int]:
-        """Those for which a file was found. It opens none."""
-        found = []
+        """Return the rows whose image has a mask file, without opening any file."""
+        with_files = []
         for row in rows.tolist():
             try:
                 self._masks.files_of(self.dataset.cases[row].path)
-                found.append(row)
+                with_files.append(row)
             except UnusableMask as error:
                 self.unusable[str(self.dataset.cases[row].path)] = str(error)
-        return found
+        return with_files
 
     def batches(self, rows: Sequence[int]) -> Iterator[list[tuple[int, Picture]]]:
         for batch in read_pictures(self._views, [self.dataset.cases[row].path for row in rows], self.unusable):
@@ -122,18 +129,19 @@ class GroundTruth:
             return None
 
     def tell_unusable(self, usable: int, what: str) -> None:
+        """Warn about the images that have no usable mask, or raise an error if no image has one."""
         listing = some_of((f"{path} ({reason})" for path, reason in self.unusable.items()), limit=5)
         if not usable:
             raise LookalikeError(
-                f"{self._masks.folder} holds no usable mask of the {what}: {listing}. Check --masks. A mask is named "
-                "as its image, or with _mask or _segmentation added, and has its size."
+                f"{self._masks.folder} holds no usable mask of the {what}: {listing}. Check --masks. A mask must "
+                "have the size of its image and the same file name, to which _mask or _segmentation may be added."
             )
         if self.unusable:
             warn(f"{len(self.unusable):,} {what} have no usable mask, and are left out: {listing}.")
 
 
 def read_masks(truths: GroundTruth, rows: np.ndarray, size: Shape, split: str, most: int | None = None) -> TrueMasks:
-    """A random choice of those that have masks."""
+    """Read the true masks of these rows and resize them to `size`. With `most`, read a random sample of that size."""
     chosen, masks = [], []
     for batch in truths.batches(sorted(truths.listed(np.random.default_rng(0).permutation(rows))[:most])):
         for row, picture in batch:

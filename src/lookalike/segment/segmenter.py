@@ -1,4 +1,4 @@
-"""A trained U-Net, and its folder: `segmenter.json` and `weights.safetensors`, which load offline."""
+"""A trained U-Net, and how it is saved as `segmenter.json` and `weights.safetensors` and loaded offline."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,19 +28,20 @@ _DESCRIPTION_FILE, _WEIGHTS_FILE, _EVIDENCE = "segmenter.json", "weights.safeten
 
 
 class Record(Settings):
-    """What the training saw, and what it chose."""
+    """A record of how much data the segmenter's training used, and which thresholds it chose."""
 
     masks_seen: int
     """The number of validation images whose masks were read."""
     proxies: int
+    """The number of training images that got a proxy mask."""
     steps: int
     threshold: float
-    """On the maps."""
+    """The threshold that turned the attention maps into proxy masks."""
     chosen_by: Literal["masks", "setting", "halfway", "otsu"]
     output_threshold: float = 0.5
-    """On the U-Net's probabilities."""
+    """The probability above which the U-Net's output counts as foreground."""
     curve: list[float] | None = None
-    """The maps' mean Dice on those masks, at each of `THRESHOLDS`."""
+    """The mean Dice of the thresholded maps against the true validation masks, at each of `THRESHOLDS`."""
     validation_dice: float | None = None
 
 
@@ -60,28 +61,31 @@ class Segmenter:
     @torch.no_grad()
     @without_tf32()
     def probabilities(self, images: Sequence[Image.Image]) -> np.ndarray:
-        """(B, h, w), at the U-Net's size."""
+        """Return each pixel's probability of being foreground, as (B, h, w) at the U-Net's image size."""
         pixels = frames_of(images, (self.views.height, self.views.width)).to(self.unet.logit.weight.device)
         return self.over_flips(pixels).cpu().numpy()
 
     def over_flips(self, pixels: Tensor) -> Tensor:
+        """Return the foreground probabilities, averaged over the flips of the images that the settings allow."""
         flips = flips_of(self.description.views, self.description.settings.flips)[1:]
-        looks = [self.unet(pixels), *(self.unet(pixels.flip(axes)).flip(axes) for axes in flips)]
-        return torch.stack(looks).sigmoid().mean(dim=0)
+        logits = [self.unet(pixels), *(self.unet(pixels.flip(axes)).flip(axes) for axes in flips)]
+        return torch.stack(logits).sigmoid().mean(dim=0)
 
     def probability(self, picture: Picture) -> np.ndarray:
-        """(H, W), at the image's own size."""
+        """Return each pixel's probability of being foreground, as (H, W) at the picture's original size."""
         return at_size(self.probabilities([picture.reduced])[0], picture.size[::-1]).clip(0, 1)
 
 
 def save_segmenter(segmenter: Segmenter, folder: Path) -> None:
     description, encoder = segmenter.description.model_dump(mode="json"), segmenter.description.encoder
     if encoder:
-        description["settings"]["encoder"] = encoder.name  # A folder's path stays on its machine.
+        description["settings"]["encoder"] = encoder.name  # Store the name, and never a local path.
     tensors = segmenter.unet.state_dict() | ({} if segmenter.evidence is None else {_EVIDENCE: segmenter.evidence})
     with replacing_folder(folder) as temporary:
         write_json(temporary / _DESCRIPTION_FILE, "segmenter", description)
-        write_bytes(temporary / _WEIGHTS_FILE, save({key: one.cpu().contiguous() for key, one in tensors.items()}))
+        write_bytes(
+            temporary / _WEIGHTS_FILE, save({key: tensor.cpu().contiguous() for key, tensor in tensors.items()})
+        )
 
 
 def load_segmenter(folder: Path, device: torch.device) -> Segmenter:
@@ -93,7 +97,9 @@ def load_segmenter(folder: Path, device: torch.device) -> Segmenter:
             unet = UNet(description.encoder, description.settings.width, description.views.image_size)
         unet.load_state_dict(tensors)
     except (AssertionError, LookalikeError, RuntimeError) as error:
-        raise LookalikeError(f"{folder} is damaged. Restore it, or run `segment train` with --overwrite.") from error
+        raise LookalikeError(
+            f"{folder} is damaged. Restore the folder from a backup, or run `lookalike segment train` with --overwrite."
+        ) from error
     return Segmenter(description, unet.to(device), evidence)
 
 

@@ -1,4 +1,4 @@
-"""Three rules that need no learning. A learned mask must beat them to be worth anything."""
+"""Three baseline masks that need no learning: the whole image, a centred ellipse, and Otsu's threshold."""
 
 from collections.abc import Sequence
 from itertools import product
@@ -16,10 +16,13 @@ _ELLIPSES = [step / 20 for step in range(2, 21)]
 
 
 class SimpleRules(Settings):
+    """The parameters of the baseline masks, which a learned mask must beat to be useful."""
+
     ellipse: float = 0.6
-    """Its axes, as a share of the image's sides."""
+    """The lengths of the ellipse's axes, as a share of the image's sides."""
     channel: str = "grey"
     dark: bool = True
+    """Whether the Otsu baseline takes the darker part of the image as the object, and not the brighter part."""
 
     def masks(self, image: Image.Image, size: tuple[int, ...]) -> dict[str, np.ndarray]:
         return {
@@ -30,7 +33,10 @@ class SimpleRules(Settings):
 
 
 def best_rules(images: Sequence[Image.Image], truths: Sequence[np.ndarray]) -> SimpleRules:
-    """Tuned like the threshold, so that they are fair baselines. Each mask has its image's size."""
+    """Return the baseline parameters with the highest Dice on these images, whose masks must have the same size.
+
+    The maps' threshold is tuned on true masks too, so this keeps the comparison fair.
+    """
     pairs = list(zip(images, truths, strict=True))
     ellipse = max(_ELLIPSES, key=lambda axes: sum(dice(_ellipse(truth.shape, axes), truth) for truth in truths))
     channel, dark = max(
@@ -41,7 +47,7 @@ def best_rules(images: Sequence[Image.Image], truths: Sequence[np.ndarray]) -> S
 
 
 def otsu(values: np.ndarray) -> int:
-    """Of uint8 values, the level t at which those ≤ t and those > t have the largest variance between them."""
+    """Return Otsu's threshold of uint8 values: the level t that best separates the values ≤ t from the values > t."""
     counts = np.bincount(values.ravel(), minlength=256) / values.size
     below, mass = counts.cumsum(), (counts * np.arange(256)).cumsum()
     return int(((mass[-1] * below - mass) ** 2 / np.maximum(below * (1 - below), 1e-12)).argmax())

@@ -1,4 +1,4 @@
-"""From any source of maps to a trained U-Net."""
+"""Train a U-Net on proxy masks that are made from any source of maps."""
 
 import time
 from collections.abc import Callable
@@ -35,9 +35,11 @@ _ZOOMS, _SHIFT = (0.7, 1.3), 0.3
 
 @dataclass(frozen=True)
 class Proxies:
+    """The maps of the training images, with the record of the threshold that turns them into proxy masks."""
+
     rows: np.ndarray
     maps: Tensor
-    """float16 (N, h, w), one for each row."""
+    """One map for each of `rows`, as float16 (N, h, w)."""
     record: Record
 
 
@@ -49,10 +51,11 @@ class SegmenterTrainer:
     encoder_weights: Path | None
     images: ImageCache
     labels: np.ndarray
-    """The class name of each row."""
+    """The class name of each image in the data set."""
     train: np.ndarray
+    """The data set rows of the labelled training images."""
     true_masks: TrueMasks | None
-    """Those of validation images: the only ones that training sees."""
+    """The true masks of validation images, if any were given. Training sees no other true masks."""
     simple_rules: SimpleRules
     runtime: Runtime
 
@@ -62,12 +65,15 @@ class SegmenterTrainer:
         return self.views.image_size
 
     def proxies(self, source: MapSource, deadline: float) -> Proxies:
-        """Maps and their threshold, in a share of the time until the deadline."""
+        """Compute the training images' maps and choose their threshold, in a part of the time until the deadline."""
         settings, curve = self.settings, None
         if (with_object := self._masks_with_objects()) is not None:
             curve = dice_curve(source, with_object, self.images, self.labels)
         if time.monotonic() >= deadline:
-            raise LookalikeError(f"{settings.minutes:g} minutes were over before the training began. Raise --minutes.")
+            raise LookalikeError(
+                f"The time limit of {settings.minutes:g} minutes ran out before the U-Net's training began. Raise "
+                "--minutes."
+            )
         with seeded(settings.seed, "proxies") as rng:
             rows = rng.permutation(self.train)
         empty = self.labels[rows] == settings.background_class
@@ -76,15 +82,17 @@ class SegmenterTrainer:
         threshold, chosen_by = choose_threshold(settings, curve, maps)
         if not (maps > threshold).any():
             raise LookalikeError(
-                f"No map passes the threshold {threshold:.2f}, so there is nothing to learn. Lower --threshold, or "
-                "train the run on larger images."
+                f"No attention map exceeds the threshold {threshold:.2f}, so all proxy masks are empty and the "
+                "U-Net has nothing to learn. Lower --threshold, or train the run on larger images."
             )
-        # The background class keeps its share, however many maps there was time for.
+        # Images of the background class get empty maps. Add only so many that the class keeps its share of the images
+        # when there was no time to compute all other maps.
         blank = rows[empty][: int(np.ceil(empty.sum() * len(maps) / (~empty).sum()))]
         rows = np.concatenate([rows[~empty][: len(maps)], blank])
         maps = torch.cat([maps, maps.new_zeros(len(blank), *maps.shape[1:])])
         note(
-            f"Proxy masks for {len(rows):,} of {len(self.train):,} training images, at a threshold of {threshold:.2f}."
+            f"Made proxy masks for {len(rows):,} of {len(self.train):,} training images, by cutting their attention "
+            f"maps at a threshold of {threshold:.2f}."
         )
 
         record = Record(
@@ -119,7 +127,11 @@ class SegmenterTrainer:
         checkpoints: Checkpoints | None = None,
         state: dict[str, Any] | None = None,
     ) -> Segmenter:
-        """`targets_of` takes positions in `rows`, and gives masks (B, H, W) from 0 to 1. `state` is a checkpoint's."""
+        """Train a U-Net on the images in `rows`, and return it as a segmenter.
+
+        `targets_of` takes positions in `rows` and returns their target masks (B, H, W), with values from 0 to 1.
+        `state` is the training state from a checkpoint, if the training is resumed.
+        """
         settings, device = self.settings, self.runtime.device
         with seeded(settings.seed, "U-Net"):
             unet = UNet(self.encoder, settings.width, self.size, self.encoder_weights).to(device)
@@ -134,7 +146,7 @@ class SegmenterTrainer:
             pixels, targets = augmented(pixels, targets_of(picks).to(device), zooms, _SHIFT, self.views)
             with self.runtime.autocast():
                 logits = model(pixels)
-            return binary_cross_entropy_with_logits(logits, targets)  # ADSL's eq. 5
+            return binary_cross_entropy_with_logits(logits, targets)  # Equation 5 of the ADSL paper.
 
         validate = partial(self._validate, Segmenter(description, unet)) if self.true_masks else None
         pretrained = unet.down if self.encoder_weights else None
@@ -143,14 +155,17 @@ class SegmenterTrainer:
             loop.load_state_dict(state)
         loop.run("U-Net", loop.deadline(deadline), checkpoints)
         if loop.steps_done < min(loop.budget.steps or 0, _FEW_STEPS):
-            warn(f"There was time for only {loop.steps_done} steps, so the masks may be poor. Raise --minutes.")
+            warn(
+                f"There was time for only {loop.steps_done} training steps of the U-Net, so the masks may be poor. "
+                "Raise --minutes."
+            )
         record = updated(record, steps=steps_of_best(loop.history))
         if best := loop.history[best_round(loop.history)].metrics:
             record = updated(record, validation_dice=best["score"], output_threshold=best["threshold"])
         return Segmenter(updated(description, record=record), unet)
 
     def _validate(self, segmenter: Segmenter, steps: int) -> dict[str, float]:
-        """The Dice, and the threshold on the U-Net's output that gives it."""
+        """Return the mean Dice on the validation masks, and the threshold on the U-Net's output that gives it."""
         assert self.true_masks
         segmenter.unet.eval()
         with self.runtime.autocast():
@@ -165,7 +180,10 @@ class SegmenterTrainer:
         return {"score": float(curve[index]), "threshold": float(THRESHOLDS[index])}
 
     def _masks_with_objects(self) -> TrueMasks | None:
-        """The background class is never given a map, so it has no say in the maps' threshold."""
+        """Return the validation masks outside the background class, or None if there are none.
+
+        Images of the background class never get a map, so they must not influence the maps' threshold.
+        """
         pairs = zip(self.true_masks.rows, self.true_masks.truths, strict=True) if self.true_masks else ()
         kept = [(row, truth) for row, truth in pairs if self.labels[row] != self.settings.background_class]
         return TrueMasks([row for row, _ in kept], [truth for _, truth in kept]) if kept else None

@@ -1,4 +1,7 @@
-"""The U-Net, and whole images and their maps as tensors for it."""
+"""The U-Net, and functions that resize, flip and augment its images and maps.
+
+Pixels are tensors (B, H, W, 3) with values from 0 to 255, and maps are tensors (B, H, W).
+"""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -16,14 +19,15 @@ from lookalike.inference.description import Architecture
 from lookalike.networks.backbones.family import build_stages
 from lookalike.networks.stages import FrozenStages
 
-# --- Whole images and their maps as tensors: pixels are (B, H, W, 3) from 0 to 255, and maps (B, H, W).
-
 Shape = tuple[int, int]
-"""Height and width, as in an array. A file's `Size` has them the other way round."""
+"""An image's height and width, in the order of an array's axes. `Size` has the width first."""
+
+_DEPTH = 3
+_PLAIN = Architecture(name="U-Net", family="timm", arguments={})
 
 
 def frames_of(images: Sequence[Image.Image], size: Shape) -> Tensor:
-    """Never cropped, since a mask must cover its whole image."""
+    """Resize the images and stack them as pixels (B, H, W, 3). A mask covers its whole image, so nothing is cropped."""
     return torch.from_numpy(np.array([image.resize(size[::-1], Image.Resampling.BICUBIC) for image in images]))
 
 
@@ -32,19 +36,22 @@ def resized(maps: Tensor, size: Sequence[int]) -> Tensor:
 
 
 def at_size(values: np.ndarray, size: Sequence[int]) -> np.ndarray:
-    """One map or mask as float32 of another height and width."""
+    """Resize one map or mask bilinearly to this height and width, and return it as float32."""
     picture = Image.fromarray(values.astype(np.float32))
     return np.asarray(picture.resize((size[1], size[0]), Image.Resampling.BILINEAR))
 
 
 def stretched(maps: Tensor) -> Tensor:
-    """Each from 0 to 1. A flat map, whose differences are only rounding, becomes 0."""
+    """Rescale each map to run from 0 to 1. A map that is flat apart from rounding errors becomes 0."""
     low, high = maps.amin(dim=(-2, -1), keepdim=True), maps.amax(dim=(-2, -1), keepdim=True)
     return torch.where(high - low > 1e-5 * high.abs(), (maps - low) / (high - low), 0)
 
 
 def flips_of(views: ViewSettings, wanted: bool = True) -> list[list[int]]:
-    """The axes of each flip that the images allow, starting with none."""
+    """Return the axes to reverse for each flip that the run's settings allow.
+
+    The first entry is the unflipped image.
+    """
     flips: list[list[int]] = [[]]
     for axis, allowed in zip((2, 1), views.flips, strict=True):
         if allowed and wanted:
@@ -53,7 +60,10 @@ def flips_of(views: ViewSettings, wanted: bool = True) -> list[list[int]]:
 
 
 def augmented(pixels: Tensor, maps: Tensor, zooms: Tensor, shift: float, views: ViewSettings) -> tuple[Tensor, Tensor]:
-    """Move, flip and tint each image at random, and move its map with it. A zoom is the share of each side shown."""
+    """Shift, zoom, flip and tint each image at random, and move its map in the same way.
+
+    Each of `zooms` is the share of an image's sides that stays in view.
+    """
     count = len(pixels)
     may_flip = torch.tensor(views.flips)
     scales = zooms[:, None] * torch.where(may_flip & (torch.rand(count, 2) < 0.5), -1, 1)
@@ -65,13 +75,9 @@ def augmented(pixels: Tensor, maps: Tensor, zooms: Tensor, shift: float, views: 
     return (both[:, :3].permute(0, 2, 3, 1) * gains.to(both.device)).clamp(0, 255).contiguous(), both[:, 3]
 
 
-# --- The U-Net, with an encoder of its own or a pretrained one.
-
-_DEPTH = 3
-_PLAIN = Architecture(name="U-Net", family="timm", arguments={})
-
-
 class UNet(nn.Module):
+    """A U-Net for one foreground class, whose encoder is either plain convolutions or the first stages of a CNN."""
+
     def __init__(self, encoder: Architecture | None, width: int, size: Shape, weights: Path | None = None) -> None:
         super().__init__()
         widths = [width * 2**level for level in range(_DEPTH + 1)]
@@ -87,12 +93,12 @@ class UNet(nn.Module):
         for skip, out in reversed(list(zip(skips, widths, strict=False))):
             self.up.append(_two_convolutions(channels + skip, out))
             channels = out
-        # The sigmoid of one logit is the softmax over two classes of ADSL's eq. 5.
+        # Equation 5 of the ADSL paper uses a softmax over two classes, which equals the sigmoid of a single logit.
         self.logit = nn.Conv2d(channels, 1, 1)
         self.to(memory_format=torch.channels_last).eval()
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """From pixels (B, H, W, 3) to logits (B, H, W)."""
+        """Return the foreground logits (B, H, W) for pixels (B, H, W, 3)."""
         *skips, features = self._encode(pixels)
         for block, skip in zip(self.up, reversed(skips), strict=True):
             features = block(torch.cat([interpolate(features, skip.shape[2:], mode="nearest-exact"), skip], dim=1))

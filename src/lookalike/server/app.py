@@ -1,4 +1,4 @@
-"""The application: its guard, its routes and its page."""
+"""Assemble the FastAPI application from the access guard, the routes and the web page's files."""
 
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,11 @@ _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascrip
 
 
 class PageFiles(StaticFiles):
-    """Starlette asks `mimetypes`, which on Windows asks the registry. A browser refuses a script of a wrong type."""
+    """Serves the web page's files with fixed media types.
+
+    Starlette takes the types from `mimetypes`, which on Windows reads them from the registry, where they can be wrong.
+    A browser refuses a script that has the wrong type.
+    """
 
     def __init__(self) -> None:
         super().__init__(directory=Path(__file__).with_name("static"), html=True)
@@ -38,7 +42,7 @@ def create_app(
     max_upload_mb: float = DEFAULT_UPLOAD_MB,
     local_names_only: bool = False,
 ) -> FastAPI:
-    # FastAPI's own pages of documentation load from a CDN, so they are off.
+    # FastAPI's documentation pages are switched off, because they load scripts from the internet.
     app = FastAPI(title="lookalike", summary="A research tool, not a medical device.", docs_url=None, redoc_url=None)
     app.add_middleware(Guard, token=token, local_names_only=local_names_only)
     uploads, app.state.workers = Uploads(round(max_upload_mb * 1e6)), (workers := Workers(source))
@@ -46,7 +50,9 @@ def create_app(
     @app.exception_handler(LookalikeError)
     async def refuse(request: Request, error: LookalikeError) -> Response:
         if isinstance(source, Filling) and source.service.done() and source.service.exception():
-            return JSONResponse({"detail": "The gallery could not be made. The terminal says why."}, 503)
+            return JSONResponse(
+                {"detail": "The gallery could not be built. The server's terminal shows the cause."}, 503
+            )
         detail = (await service_of(source)).names.refusal(error)
         return JSONResponse({"detail": detail}, 404 if isinstance(error, NoSuchCase) else 400)
 

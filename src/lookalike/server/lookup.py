@@ -1,4 +1,7 @@
-"""From the ids and columns in a request to the gallery's cases, and back. Hidden names never pass either way."""
+"""Translate between the ids and columns in requests and the gallery's cases.
+
+When names are hidden, this module keeps file names and group ids out of responses, and refuses requests that use them.
+"""
 
 import hmac
 import secrets
@@ -19,10 +22,12 @@ from lookalike.io.slides import box_of
 from lookalike.server import schemas
 from lookalike.storage.manifest import kind_of
 
-_NO_OPTIONS = {"exclude_case", "more_like", "less_like", "concept", "number", "query_number"}
+_FIELDS_THAT_ARE_NOT_SEARCH_OPTIONS = {"exclude_case", "more_like", "less_like", "concept", "number", "query_number"}
 
 
 class ShownNames:
+    """Describes cases and errors to the client with their file names and group ids."""
+
     are_hidden = False
 
     def hidden_columns(self) -> set[str]:
@@ -65,7 +70,11 @@ class ShownNames:
 
 
 class HiddenNames(ShownNames):
-    """A stored id is a plain hash of the path, against which a guessed name could be tried. These ids are keyed."""
+    """Describes cases and errors to the client without file names or group ids.
+
+    A stored id is a plain hash of the path, against which someone could test a guessed name. The ids that the client
+    sees are therefore hashed again with a secret key.
+    """
 
     are_hidden = True
 
@@ -76,7 +85,10 @@ class HiddenNames(ShownNames):
         self._memo = Memo()
 
     def hidden_columns(self) -> set[str]:
-        """Ask after reading from the gallery, which may just have grown."""
+        """Return the columns that would reveal names.
+
+        Call this after reading cases, since the gallery may have grown.
+        """
 
         def hidden() -> set[str]:
             return {"group", *naming_columns(self._gallery.cases() if self._gallery.kept_columns() else [])}
@@ -119,15 +131,27 @@ class Lookup:
     def check_filters(self, conditions: Sequence[str], by: str | None = None) -> None:
         asked = {by, *(self.searcher.filters.parsed(condition)[0] for condition in conditions)}
         if asked & self.names.hidden_columns():
-            raise LookalikeError(Message("Names are hidden, so that column cannot be filtered."))
+            raise LookalikeError(
+                Message(
+                    "Names are hidden on this server, so a column that holds names or ids cannot be used to filter "
+                    "or sort."
+                )
+            )
 
     def options(self, asked: schemas.Focus) -> SearchOptions:
         if isinstance(asked, schemas.Search):
             self.check_filters(asked.where)
             if asked.exclude_group and self.names.are_hidden:
-                raise LookalikeError(Message("Names are hidden, so a group cannot be named. Use exclude_case."))
-        concepts = [Concept(one.name, self.stored_ids(one.examples), one.strength) for one in asked.concept]
+                raise LookalikeError(
+                    Message(
+                        "Names are hidden on this server, so exclude_group cannot be used. Pass a case's id as "
+                        "exclude_case to leave out its group."
+                    )
+                )
+        concepts = [
+            Concept(concept.name, self.stored_ids(concept.examples), concept.strength) for concept in asked.concept
+        ]
         refinement = Refinement(self.stored_ids(asked.more_like), self.stored_ids(asked.less_like), concepts)
-        options = SearchOptions(**asked.model_dump(exclude=_NO_OPTIONS), refinement=refinement)
-        # Fitting a missing predictor takes minutes, which no search should wait for.
+        options = SearchOptions(**asked.model_dump(exclude=_FIELDS_THAT_ARE_NOT_SEARCH_OPTIONS), refinement=refinement)
+        # If the run has no predictor yet, skip the prediction. Fitting one takes minutes, and a search should not wait.
         return options if self.searcher.run.predictor.exists() else replace(options, per_class=0)

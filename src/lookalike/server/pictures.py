@@ -1,4 +1,4 @@
-"""Uploads and cases as a browser can show them: in a window, slice by slice, with a mask, or on their slide."""
+"""Render uploads and gallery cases for a browser: windowed, slice by slice, with a mask, or as part of a slide."""
 
 import io
 from pathlib import Path
@@ -23,8 +23,9 @@ from lookalike.server import schemas
 from lookalike.server.lookup import Lookup
 
 _COLUMNS_AT_ONCE = 64
-# Air is -1000 in Hounsfield units, and other modalities have no such values.
-_BELOW_ALL_BUT_CT, _RANGE_OF_CT = -500, (-1024.0, 3071.0)
+# An image with values below -500 is taken to be CT: air is -1000 Hounsfield units, and other modalities have no such
+# values.
+_CT_DARKEST_BELOW, _RANGE_OF_CT = -500, (-1024.0, 3071.0)
 
 
 class Pictures:
@@ -68,7 +69,9 @@ class Pictures:
 
     def region(self, case_id: str, asked: schemas.Region) -> bytes:
         if not (tiles := self._tiles_of(self._lookup.case(case_id))) or asked.number >= len(tiles):
-            raise LookalikeError(Message("The case is no tile of a slide, or its slide is gone or changed."))
+            raise LookalikeError(
+                Message("This case is not part of a whole-slide image, or the slide's file is missing or has changed.")
+            )
         left, top, right, bottom = asked.box
         with reading(path := tiles[asked.number].parent):
             width, height = (slide := Slide(path)).size
@@ -80,10 +83,10 @@ class Pictures:
 
     def display_of_image(self, content: bytes) -> schemas.Display:
         frames = self._frames_of(content)
-        return schemas.Display(images=len(frames.parts) if frames else 1, tones=self._tones_in(content))
+        return schemas.Display(images=len(frames.parts) if frames else 1, tones=self._grey_levels_of_file(content))
 
     def _frames_of(self, content: bytes) -> CaseImages | None:
-        """Of an uploaded loop, animation or stack, in the order in which a search numbers them."""
+        """Return the frames of an uploaded multi-frame file in a search's order, or None for a still image."""
         if layout_of(upload := HeldImage("upload", content)) != FRAMES:
             return None
         return open_case(as_case_files(as_case_input(upload, self._lookup.searcher.encoder.description.cases)))
@@ -94,39 +97,42 @@ class Pictures:
         if (tiles := self._tiles_of(case)) and box_of(tile := tiles[min(number, count - 1)]):
             with reading(tile.parent):
                 width, height = Slide(tile.parent).size
-            boxes = [box_of(one) if one.parent == tile.parent else None for one in tiles]
+            boxes = [box_of(path) if path.parent == tile.parent else None for path in tiles]
             slide = schemas.Slide(id=self._lookup.names.slide_id(tile.parent), width=width, height=height, boxes=boxes)
             return schemas.Display(images=count, slide=slide)
-        tones = self._tones_of_many(contents) if contents else self._tones_in(self._files.source(case)[0])
-        return schemas.Display(images=count, tones=tones)
+        grey_levels = (
+            self._grey_levels_of_case(contents) if contents else self._grey_levels_of_file(self._files.source(case)[0])
+        )
+        return schemas.Display(images=count, tones=grey_levels)
 
     def _tiles_of(self, case: GalleryCase) -> list[Path]:
-        """The paths of its images, if any is a tile."""
+        """Return the paths of a case's images if any of them is a tile of a slide, and otherwise an empty list."""
         if contents := self._files.contents(case):
             paths = [part.path for part in contents.parts]
             return paths if any(map(box_of, paths)) else []
         return [Path(case.path)] if box_of(Path(case.path)) and not self._files.source(case)[1] else []
 
-    def _tones_of_many(self, contents: CaseImages) -> schemas.Tones | None:
+    def _grey_levels_of_case(self, contents: CaseImages) -> schemas.Tones | None:
         if contents.volumes:
             with reading(contents.stack.path):
-                return _tones(contents.volumes[0][1].range, self._window)
+                return _grey_levels(contents.volumes[0][1].range, self._window)
         first = contents.parts[0].path
-        return self._tones_in(first) if first.is_file() else None
+        return self._grey_levels_of_file(first) if first.is_file() else None
 
-    def _tones_in(self, source: Source) -> schemas.Tones | None:
+    def _grey_levels_of_file(self, source: Source) -> schemas.Tones | None:
+        """Return the window and the range of values of a greyscale DICOM file, or None for any other file."""
         with opened(source) as stream, reading(Path()):
             if not is_dicom(stream.read(DICOM_MARK_ENDS)):
                 return None
             from lookalike.io.dicom.grey import range_and_window
 
-            found = range_and_window(stream)
-        return _tones(found[0], self._window or found[1]) if found else None
+            levels = range_and_window(stream)
+        return _grey_levels(levels[0], self._window or levels[1]) if levels else None
 
     def _required_segmenter(self) -> Segmenter:
         if self._segmenter is None:
             raise LookalikeError(
-                Message("The run has no segmenter. Make one with `lookalike segment train`, and serve again.")
+                Message("The run has no segmenter. Make one with `lookalike segment train`, and restart the server.")
             )
         return self._segmenter
 
@@ -136,18 +142,21 @@ class Pictures:
 
     def _mask_in(self, reduced: Image.Image, size: Size) -> np.ndarray:
         segmenter = self._required_segmenter()
-        return _above(segmenter.threshold, segmenter.probabilities([reduced])[0], size)
+        return _resized_mask(segmenter.threshold, segmenter.probabilities([reduced])[0], size)
 
 
-def _tones(span: tuple[float, float], window: Window | None) -> schemas.Tones:
+def _grey_levels(span: tuple[float, float], window: Window | None) -> schemas.Tones:
     centre, width = window[:2] if window else (sum(span) / 2, (span[1] - span[0]) or 1)
-    is_ct = span[0] < _BELOW_ALL_BUT_CT
+    is_ct = span[0] < _CT_DARKEST_BELOW
     low, high = _RANGE_OF_CT if is_ct else (min(span[0], centre - width / 2), max(span[1], centre + width / 2))
     return schemas.Tones(centre=centre, width=width, low=low, high=high, presets=NAMED_WINDOWS if is_ct else {})
 
 
-def _above(threshold: float, probability: np.ndarray, size: Size) -> np.ndarray:
-    """As `at_size(...) > threshold`, without floats for a whole large image. Pillow too resizes rows, then columns."""
+def _resized_mask(threshold: float, probability: np.ndarray, size: Size) -> np.ndarray:
+    """Resize a probability map and threshold it, in strips, so that a large image is never held as floats.
+
+    The result equals `at_size(...) > threshold`, because Pillow also resizes the rows first and then the columns.
+    """
     width, height = size
     wide, mask = at_size(probability, (len(probability), width)), np.empty((height, width), bool)
     for left in range(0, width, _COLUMNS_AT_ONCE):

@@ -1,4 +1,4 @@
-"""What the HTTP API takes and returns. These classes also make its description at /openapi.json."""
+"""The requests and responses of the HTTP API. These classes also generate its description at /openapi.json."""
 
 from pydantic import BaseModel, ConfigDict, Field, Json
 
@@ -17,27 +17,48 @@ class Asked(BaseModel):
 
 class Concept(Asked):
     name: str = Field(min_length=1, max_length=200)
-    examples: list[str] = Field(description="The ids of cases that show it.")
-    strength: float = Field(0.5, description="From -1, away from it, to 1.")
+    examples: list[str] = Field(description="The ids of cases that show the concept.")
+    strength: float = Field(
+        0.5, description="How far to move the search towards the concept (up to 1) or away from it (down to -1)."
+    )
 
 
 class Focus(Asked):
-    weights: list[float] | None = Field(None, description="How much each subspace counts; repeat it for each.")
-    appearance: float | None = Field(None, description="The share of the similarity, 0 to 1, that is looks.")
-    box: list[float] | None = Field(None, description="Left, top, right, bottom, in pixels or as fractions up to 1.")
-    finding: str | None = Field(None, description="Search by the regions that speak for this finding.")
+    weights: list[float] | None = Field(
+        None, description="The weight of each subspace. Repeat the parameter once for each subspace."
+    )
+    appearance: float | None = Field(
+        None, description="The share of the similarity, from 0 to 1, that comes from appearance and not from diagnosis."
+    )
+    box: list[float] | None = Field(
+        None,
+        description="The region of the query to search by: left, top, right, bottom, in pixels or as fractions up to "
+        "1.",
+    )
+    finding: str | None = Field(
+        None, description="Search by the regions of the query that are evidence for this finding."
+    )
     more_like: list[str] = Field([], description="The ids of cases to move the search towards.")
-    less_like: list[str] = Field([], description="The ids of cases to move it away from.")
-    concept: list[Json[Concept]] = Field([], description='Each as JSON, with "name", "examples" and "strength".')
+    less_like: list[str] = Field([], description="The ids of cases to move the search away from.")
+    concept: list[Json[Concept]] = Field(
+        [], description='Concepts that steer the search, each as JSON with "name", "examples" and "strength".'
+    )
 
 
 class Why(Focus):
-    number: int | None = Field(None, ge=0, description="Of a case of many images, the one to map, from 0.")
-    query_number: int | None = Field(None, ge=0, description="The same for a query that is such a case.")
+    number: int | None = Field(
+        None, ge=0, description="For a case of many images, the image to explain, counted from 0."
+    )
+    query_number: int | None = Field(
+        None, ge=0, description="For a query of many images, the image to explain, counted from 0."
+    )
 
 
 class Level(Asked):
-    level: float = Field(DEFAULT_LEVEL, description="How often the differential holds the true class, for each class.")
+    level: float = Field(
+        DEFAULT_LEVEL,
+        description="The share of each class's images for which the differential should hold the true class.",
+    )
 
 
 class Search(Focus, Level):
@@ -45,46 +66,63 @@ class Search(Focus, Level):
     where: list[str] = Field([], max_length=350, description=_FILTERS)
     exclude_group: str | None = None
     exclude_case: str | None = Field(None, description="A case to leave out, together with its group.")
-    exclude_own_group: bool = Field(False, description="If the image is in the gallery, leave it out with its group.")
+    exclude_own_group: bool = Field(
+        False, description="If the image is in the gallery, leave it and its group out of the results."
+    )
     one_per_group: bool = False
     each_class: bool = Field(False, description="Give the k nearest cases of each class in the differential.")
-    per_class: int = Field(0, ge=0, le=20, description="Also give the `answer`, with that many cases in `by_class`.")
+    per_class: int = Field(
+        0,
+        ge=0,
+        le=20,
+        description="Also return the prediction (`answer`), and this many cases of each likely class (`by_class`).",
+    )
 
 
 class Sorting(Asked):
     where: list[str] = Field([], max_length=350, description=_FILTERS)
-    name: str = Field("", max_length=200, description="A part of the file's name.")
-    by: str | None = Field(None, description="The column whose values are the shelves.")
-    clusters: int | None = Field(None, ge=2, le=50, description="Or the number of clusters that are.")
+    name: str = Field("", max_length=200, description="Keep only the cases whose file name contains this text.")
+    by: str | None = Field(None, description="Group the cases into one facet (shelf) for each value of this column.")
+    clusters: int | None = Field(
+        None, ge=2, le=50, description="Group the cases into this many clusters, in place of grouping by a column."
+    )
 
 
 class Listing(Sorting):
-    ids: list[str] = Field([], max_length=200, description="Only these cases.")
-    shelf: str | None = Field(None, description="Only the shelf with this key.")
+    ids: list[str] = Field([], max_length=200, description="List only the cases with these ids.")
+    shelf: str | None = Field(None, description="List only the facet (shelf) with this key.")
     offset: int = Field(0, ge=0)
-    limit: int = Field(20, ge=1, le=200, description="How many cases of each shelf.")
+    limit: int = Field(20, ge=1, le=200, description="How many cases to return from each facet (shelf).")
 
 
 class Shown(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
     mask: bool = Field(False, description="Draw the predicted mask on the image.")
-    window: Window | None = Field(None, description="A centre and a width, or a name such as lung.")
-    side: int = Field(DISPLAY_SIDE, ge=16, le=LONGEST_SIDE, description="The most pixels along a side.")
+    window: Window | None = Field(
+        None, description="The grey-level window: a centre and a width, or a name such as lung."
+    )
+    side: int = Field(
+        DISPLAY_SIDE, ge=16, le=LONGEST_SIDE, description="The longest side of the returned picture, in pixels."
+    )
 
 
 class ShownCase(Shown):
-    number: int | None = Field(None, description="Of a case of many images, the one to show, from 0.")
+    number: int | None = Field(None, description="For a case of many images, the image to show, counted from 0.")
 
 
 class Region(Asked):
     box: list[int] = Field(min_length=4, max_length=4, description="Left, top, right, bottom in full-size pixels.")
-    side: int = Field(DISPLAY_SIDE, ge=16, le=LONGEST_SIDE, description="The most pixels along a side.")
-    number: int = Field(0, ge=0, description="For a case of several slides, a tile of the one that is meant.")
+    side: int = Field(
+        DISPLAY_SIDE, ge=16, le=LONGEST_SIDE, description="The longest side of the returned picture, in pixels."
+    )
+    number: int = Field(
+        0, ge=0, description="For a case of several slides, the number of any tile on the wanted slide."
+    )
 
 
 class Tile(BaseModel):
-    slide: str = Field(description="The same for all tiles of one slide.")
+    slide: str = Field(description="The id of the slide that the tile was cut from.")
     box: PixelBox
 
 
@@ -101,9 +139,11 @@ class CaseFacts(BaseModel):
 class Neighbour(CaseFacts):
     similarity: float
     best_image: int | None = Field(
-        None, description="For a case of many images, the number of the one that matches best."
+        None, description="For a case of many images, the number of the image that matches the query best."
     )
-    probability: float | None = Field(None, description="With `each_class`, that of the case's class for the query.")
+    probability: float | None = Field(
+        None, description="With `each_class`, the probability that the query has this case's class."
+    )
 
 
 class Vote(BaseModel):
@@ -113,30 +153,41 @@ class Vote(BaseModel):
 
 class Frames(BaseModel):
     count: int = Field(description="How many frames, slices or tiles were scored.")
-    shown_in: dict[str, list[int]] = Field(description="For each class that is shown, its frames' numbers, from 0.")
+    shown_in: dict[str, list[int]] = Field(
+        description="For each class found in the case, the numbers of the frames that show it, from 0."
+    )
     unfamiliar: list[int] = Field(description="The frames that are unlike the training images.")
 
 
 class Predicted(BaseModel):
     predicted: str | None = Field(
-        description="The likeliest class, or those that a clip shows, joined by bars; null for an unfamiliar image."
+        description="The likeliest class, or all classes found in a clip, joined by |. It is null for an image that is "
+        "unlike "
+        "the training images."
     )
     probabilities: dict[str, float]
     differential: list[str] = Field(description="The classes that cannot be ruled out, the likeliest first.")
     unfamiliar: bool
-    notes: list[str] = Field(description="What the answer rests on.")
+    notes: list[str] = Field(description="Sentences on how the prediction was made and how far to trust it.")
     grade: float | None = Field(None, description="The expected grade, for a model of grades.")
     frames: Frames | None = Field(None, description="For a case of many images that was scored frame by frame.")
 
 
 class Found(BaseModel):
     neighbours: list[Neighbour]
-    votes: list[Vote] = Field(description="The winner first.")
+    votes: list[Vote] = Field(description="The share of the neighbours' vote for each label, the largest first.")
     unfamiliar: bool
-    unknown_group: bool = Field(description="The gallery has no group `exclude_group`, so nothing was left out.")
+    unknown_group: bool = Field(
+        description="True if the gallery has no group named `exclude_group`, so that nothing was left out."
+    )
     notes: list[str] = Field([], description="Sentences to show with the results, such as why there are no votes.")
-    answer: Predicted | None = Field(None, description="With `per_class`, if the model predicts. No filter changes it.")
-    by_class: dict[str, list[Neighbour]] = Field({}, description="The nearest of each class in its differential.")
+    answer: Predicted | None = Field(
+        None,
+        description="The prediction, if `per_class` was given and the model can predict. Filters do not change it.",
+    )
+    by_class: dict[str, list[Neighbour]] = Field(
+        {}, description="The nearest cases of each class in the prediction's differential."
+    )
 
 
 class Pair(BaseModel):
@@ -163,15 +214,33 @@ class Explained(BaseModel):
     box_a: Box
     box_b: Box
     pairs: list[Pair]
-    findings: dict[str, Evidence] = Field({}, description="For a model of several findings.")
-    matches_a: list[list[tuple[int, float]]] = Field(description="For each cell of a, row by row, b's best cells.")
+    findings: dict[str, Evidence] = Field(
+        {}, description="For a model of several findings, the evidence for each finding in both images."
+    )
+    matches_a: list[list[tuple[int, float]]] = Field(
+        description="For each grid cell of image a, row by row, the cells of image b that match it best."
+    )
     matches_b: list[list[tuple[int, float]]]
-    image: int | None = Field(None, description="For a case of many images, the one that `map_b` is of.")
-    query_image: int | None = Field(None, description="The same for `map_a`.")
-    parts_a: list[float] | None = Field(None, description="For a case of many images, each one's share.")
+    image: int | None = Field(
+        None, description="For a case of many images, the number of the image that `map_b` belongs to."
+    )
+    query_image: int | None = Field(
+        None, description="For a query of many images, the number of the image that `map_a` belongs to."
+    )
+    parts_a: list[float] | None = Field(
+        None, description="For a case of many images, how much each image contributes to the similarity."
+    )
     parts_b: list[float] | None = None
-    refinements: dict[str, float] = Field({}, description="The share of the marks and of each concept, in `whole_a`.")
-    from_preview: bool = Field(description="The case's file is gone or changed, so the numbers are approximate.")
+    refinements: dict[str, float] = Field(
+        {},
+        description="How much the more-like and less-like marks and each concept contribute. `whole_a` includes these "
+        "amounts.",
+    )
+    from_preview: bool = Field(
+        description="True if the case's file is missing or has changed, so that its thumbnail was used and the numbers "
+        "are "
+        "approximate."
+    )
 
 
 class Subspace(BaseModel):
@@ -185,11 +254,13 @@ class Info(BaseModel):
     subspaces: list[Subspace]
     filters: dict[str, list[str] | None] = Field(description="Each column's values; null if there are very many.")
     class_names: dict[str, str] = Field({}, description="The full name of each label that has one.")
-    label_kind: str = Field("classes", description="classes, grades or findings. Those of a case are joined by bars.")
-    classes: list[str] = Field([], description="Those that the model learned.")
+    label_kind: str = Field(
+        "classes", description="The kind of label: classes, grades or findings. A case's findings are joined by |."
+    )
+    classes: list[str] = Field([], description="The classes that the model was trained on.")
     most_upload_bytes: int
     has_masks: bool = Field(description="Whether the run has a segmenter.")
-    ranges: dict[str, tuple[float, float]] = Field({}, description="The least and the most of each column of numbers.")
+    ranges: dict[str, tuple[float, float]] = Field({}, description="The minimum and maximum of each numeric column.")
     hides_names: bool = False
     can_edit: bool = Field(False, description="Whether the server was started with --edit.")
 
@@ -198,31 +269,43 @@ class Condition(BaseModel):
     column: str
     sign: str
     value: str
-    matching: list[str] = Field(description="For `=`, the column's choices that it names.")
+    matching: list[str] = Field(description="For a filter with `=`, the column's values that the filter matches.")
 
 
 class Scale(BaseModel):
     random: float | None = Field(description="The median similarity of two cases of different groups.")
-    nearest: float | None = Field(description="That of a case and its nearest of another group.")
+    nearest: float | None = Field(
+        description="The median similarity of a case and its nearest neighbour from another group."
+    )
 
 
 class Shelf(BaseModel):
-    key: str = Field(description="A value of the column, or a cluster's number from 1. Empty for cases without one.")
+    key: str = Field(
+        description="A value of the column, or a cluster's number from 1. It is empty for the cases that have no value."
+    )
     total: int
     cases: list[CaseFacts] = []
 
 
 class Shelves(BaseModel):
-    total: int = Field(description="How many cases pass. One with several findings is on several shelves.")
+    total: int = Field(
+        description="How many cases pass the filters. A case with several findings is in several facets (shelves)."
+    )
     shelves: list[Shelf]
-    left_out: int = Field(description="How many smaller shelves there are besides.")
+    left_out: int = Field(description="How many smaller facets (shelves) were left out of the response.")
 
 
 class Layout(Shelves):
-    ids: list[str] = Field(description="Those that pass; in a very large gallery, a sample.")
+    ids: list[str] = Field(
+        description="The ids of the cases that pass the filters, or of a sample of them in a very large gallery."
+    )
     x: list[float]
     y: list[float]
-    shelf: list[int] = Field(description="Each one's place in `shelves`, or -1. Here it counts on its smallest alone.")
+    shelf: list[int] = Field(
+        description="Each case's index in `shelves`, or -1. A case in several facets is counted only in the smallest "
+        "of "
+        "them."
+    )
 
 
 class Tones(BaseModel):
@@ -230,7 +313,7 @@ class Tones(BaseModel):
     width: float
     low: float
     high: float
-    presets: dict[str, tuple[float, float]] = Field(description="Named windows, if the values look like CT's.")
+    presets: dict[str, tuple[float, float]] = Field(description="Named windows, if the image appears to be CT.")
 
 
 class Slide(BaseModel):
@@ -242,14 +325,18 @@ class Slide(BaseModel):
 
 class Display(BaseModel):
     images: int = 1
-    tones: Tones | None = Field(None, description="For an image that takes a window, the one it is shown in.")
+    tones: Tones | None = Field(
+        None, description="The grey-level window in which the image is shown, if the image can be windowed."
+    )
     slide: Slide | None = None
 
 
 class NewLabel(Asked):
     ids: list[str]
-    label: str = Field(description="A class, a grade, or findings joined by bars. Empty takes the label away.")
-    present: bool | None = Field(None, description="Add or take only this finding, and keep each case's others.")
+    label: str = Field(description="A class, a grade, or findings joined by |. An empty text removes the label.")
+    present: bool | None = Field(
+        None, description="Add (true) or remove (false) only this finding, and keep each case's other findings."
+    )
 
 
 class Edit(BaseModel):
@@ -263,7 +350,7 @@ class Labels(BaseModel):
     choices: list[str]
     unlabelled: int
     edited: int
-    history: list[Edit] = Field(description="The latest edits that stand.")
+    history: list[Edit] = Field(description="The latest label edits that have not been undone.")
 
 
 class Doubt(CaseFacts):
@@ -274,5 +361,9 @@ class Doubt(CaseFacts):
 class Progress(BaseModel):
     indexed: int
     total: int
-    is_filling: bool = Field(description="Until the first cases are in, all other routes wait.")
-    has_failed: bool = Field(description="The filling stopped early. The terminal says why.")
+    is_filling: bool = Field(
+        description="Whether images are still being added. All other routes wait until the gallery has its first cases."
+    )
+    has_failed: bool = Field(
+        description="True if adding images to the gallery failed. The server's terminal shows the cause."
+    )

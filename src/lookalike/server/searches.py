@@ -8,7 +8,9 @@ from lookalike.server import schemas
 from lookalike.server.lookup import Lookup
 from lookalike.storage.spreadsheet import csv_text
 
-_OF_THE_FILTERED = "The votes are those of a filtered or refined list, and say little about the query."
+_FILTERED_VOTES_NOTE = (
+    "These results were filtered or refined, so the count of their labels says little about the query's class."
+)
 
 
 class Searches:
@@ -16,12 +18,14 @@ class Searches:
         self._lookup, self._searcher, self._queries = lookup, lookup.searcher, queries
 
     def search(self, query: bytes | str, asked: schemas.Search) -> schemas.Found:
-        """Search by an upload's bytes, or by a case's id."""
+        """Search the gallery with an uploaded image (bytes) or with the id of a gallery case (str)."""
         without = [self._lookup.case(asked.exclude_case)] if asked.exclude_case else []
-        return self._found(self._queries.search(self._resolved(query), self._lookup.options(asked), without), asked)
+        return self._search_response(
+            self._queries.search(self._resolved(query), self._lookup.options(asked), without), asked
+        )
 
     def predict(self, content: bytes, level: float) -> schemas.Predicted:
-        return _predicted(self._queries.predict(content, level))
+        return _prediction_response(self._queries.predict(content, level))
 
     def explain(self, query: bytes | str, case_id: str, asked: schemas.Why) -> schemas.Explained:
         options = self._lookup.options(asked)
@@ -31,15 +35,17 @@ class Searches:
     def _resolved(self, query: bytes | str) -> bytes | GalleryCase:
         return self._lookup.case(query) if isinstance(query, str) else query
 
-    def _found(self, result: Result, query: schemas.Search) -> schemas.Found:
-        def described(found: list[tuple[GalleryCase, float]]) -> list[schemas.Neighbour]:
+    def _search_response(self, result: Result, query: schemas.Search) -> schemas.Found:
+        def described(matches: list[tuple[GalleryCase, float]]) -> list[schemas.Neighbour]:
             return [
                 schemas.Neighbour(
-                    **vars(facts),
+                    **vars(details),
                     similarity=value,
-                    best_image=next((one["number"] for one in result.best_images.get(case.id, ())), None),
+                    best_image=next((image["number"] for image in result.best_images.get(case.id, ())), None),
                 )
-                for facts, (case, value) in zip(self._lookup.names.facts([one for one, _ in found]), found, strict=True)
+                for details, (case, value) in zip(
+                    self._lookup.names.facts([case for case, _ in matches]), matches, strict=True
+                )
             ]
 
         neighbours = described(result.neighbours)
@@ -53,26 +59,29 @@ class Searches:
             votes=[schemas.Vote(label=label, share=share) for label, share in result.votes],
             unfamiliar=result.unfamiliar,
             unknown_group=bool(query.exclude_group and not self._searcher.groups_named(query.exclude_group)),
-            notes=result.notes + caveats + [_OF_THE_FILTERED] * (is_steered and not query.per_class),
-            answer=_predicted(result.answer) if result.answer and query.per_class else None,
-            by_class={name: described(own) for name, own in result.by_class.items()},
+            notes=result.notes + caveats + [_FILTERED_VOTES_NOTE] * (is_steered and not query.per_class),
+            answer=_prediction_response(result.answer) if result.answer and query.per_class else None,
+            by_class={name: described(matches) for name, matches in result.by_class.items()},
         )
 
 
-def as_csv(found: schemas.Found) -> str:
-    """A row for each neighbour. A kept column whose name is taken gets a prefix."""
-    first = ["rank", "name", "label", "similarity", "group", "best_image", "id"]
+def as_csv(results: schemas.Found) -> str:
+    """Return the neighbours as CSV, one to a row.
+
+    A data column whose name is already in use gets the prefix "column".
+    """
+    standard_columns = ["rank", "name", "label", "similarity", "group", "best_image", "id"]
     rows = [
         {"rank": rank}
-        | one.model_dump(include=set(first))
-        | {f"column {title}" if title in first else title: cell for title, cell in one.columns.items()}
-        for rank, one in enumerate(found.neighbours, 1)
+        | neighbour.model_dump(include=set(standard_columns))
+        | {f"column {title}" if title in standard_columns else title: cell for title, cell in neighbour.columns.items()}
+        for rank, neighbour in enumerate(results.neighbours, 1)
     ]
-    used = [title for title in first if not rows or any(row[title] is not None for row in rows)]
+    used = [title for title in standard_columns if not rows or any(row[title] is not None for row in rows)]
     return csv_text([{title: cell for title, cell in row.items() if cell is not None} for row in rows], used)
 
 
-def _predicted(answer: Answer) -> schemas.Predicted:
+def _prediction_response(answer: Answer) -> schemas.Predicted:
     return schemas.Predicted(
         predicted=answer.predicted[0],
         probabilities=dict(zip(answer.classes, answer.probabilities[0].tolist(), strict=True)),

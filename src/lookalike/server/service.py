@@ -1,4 +1,7 @@
-"""A run as the server sees it, with the parts that list, map and label its gallery."""
+"""The state of a served run, and the code that lists, maps and labels the cases of its gallery.
+
+A facet is the set of cases that share a column's value or a cluster. The HTTP API calls a facet a shelf.
+"""
 
 import numpy as np
 import pyarrow as pa
@@ -19,11 +22,13 @@ from lookalike.server.pictures import Pictures
 from lookalike.server.searches import Searches
 from lookalike.storage.label_log import Edit
 
-_MOST_SHELVES, _MOST_CASES_AT_ONCE = 60, 2000
+_MOST_FACETS, _MOST_CASES_AT_ONCE = 60, 2000
 _MOST_LISTED_VALUES = 300
 
 
 class Service:
+    """Everything that the routes need to answer requests about one run."""
+
     def __init__(self, searcher: Searcher, segmenter: Segmenter | None, hide_names: bool, edit: bool = False) -> None:
         self._searcher, self._has_masks, self._can_edit = searcher, segmenter is not None, edit
         self.names = HiddenNames(searcher.gallery) if hide_names else ShownNames()
@@ -39,9 +44,9 @@ class Service:
     def info(self, most_upload_bytes: int) -> schemas.Info:
         encoder, filters = self._searcher.encoder, self._searcher.filters
         subspaces, classes = encoder.subspaces, encoder.description.classes
-        controls = {name: self._control_of(name) for name in filters.columns() if any(filters.values(name))}
+        controls = {name: self._filter_control(name) for name in filters.columns() if any(filters.values(name))}
         hidden = self.names.hidden_columns()
-        controls = {name: own for name, own in controls.items() if name not in hidden}
+        controls = {name: control for name, control in controls.items() if name not in hidden}
         return schemas.Info(
             cases=self.count(),
             subspaces=[
@@ -59,8 +64,11 @@ class Service:
             can_edit=self._can_edit,
         )
 
-    def _control_of(self, column: str) -> tuple[list[str] | None, tuple[float, float] | None]:
-        """Its choices and its range. They are kept, since reading a column of many numbers takes a second."""
+    def _filter_control(self, column: str) -> tuple[list[str] | None, tuple[float, float] | None]:
+        """Return the values that a column's filter offers (None if there are too many), and the column's numeric range.
+
+        The result is cached, since reading a column of many numbers takes a second.
+        """
         filters = self._searcher.filters
 
         def control() -> tuple[list[str] | None, tuple[float, float] | None]:
@@ -71,7 +79,7 @@ class Service:
 
 
 class Browsing:
-    """The lists of the gallery's cases, its map, and the filters on both."""
+    """Answers requests that list or map the gallery's cases, with filters applied."""
 
     def __init__(self, lookup: Lookup) -> None:
         self._lookup, self._names, searcher = lookup, lookup.names, lookup.searcher
@@ -79,38 +87,46 @@ class Browsing:
         self.overview = Overview(self._gallery, self._filters, searcher.kind, self._names.public_id)
 
     def shelves(self, asked: schemas.Listing) -> schemas.Shelves:
-        ids, all_shelves = self._sorted(asked, self._lookup.stored_ids(asked.ids))
+        """Return one page of cases from each of the largest facets."""
+        ids, all_facets = self._facets(asked, self._lookup.stored_ids(asked.ids))
         if asked.shelf is not None:
-            all_shelves = {key: own for key, own in all_shelves.items() if key == asked.shelf}
-        shelves = _largest(all_shelves)
-        end = asked.offset + min(asked.limit, _MOST_CASES_AT_ONCE // max(1, len(shelves)))
-        shown = {key: ids.take(own[asked.offset : end]).to_pylist() for key, own in shelves.items()}
+            all_facets = {key: members for key, members in all_facets.items() if key == asked.shelf}
+        facets = _largest_facets(all_facets)
+        end = asked.offset + min(asked.limit, _MOST_CASES_AT_ONCE // max(1, len(facets)))
+        shown = {key: ids.take(members[asked.offset : end]).to_pylist() for key, members in facets.items()}
         cases = self._gallery.cases(sorted(set().union(*shown.values())))
-        facts = dict(zip((case.id for case in cases), self._names.facts(cases), strict=True))
+        details = dict(zip((case.id for case in cases), self._names.facts(cases), strict=True))
         return schemas.Shelves(
             total=len(ids),
             shelves=[
-                schemas.Shelf(key=key, total=len(shelves[key]), cases=[facts[one] for one in own if one in facts])
-                for key, own in shown.items()
+                schemas.Shelf(
+                    key=key,
+                    total=len(facets[key]),
+                    cases=[details[case_id] for case_id in members if case_id in details],
+                )
+                for key, members in shown.items()
             ],
-            left_out=len(all_shelves) - len(shelves),
+            left_out=len(all_facets) - len(facets),
         )
 
     def layout(self, asked: schemas.Sorting) -> schemas.Layout:
-        (ids, all_shelves), (placed, places) = self._sorted(asked, []), self.overview.plane()
-        shelves, shelf = _largest(all_shelves), np.full(len(ids), -1)
-        for number, own in sorted(enumerate(shelves.values()), key=lambda pair: -len(pair[1])):
-            shelf[own] = number
+        """Return the position on the map, and the facet, of each case that passes the filters."""
+        (ids, all_facets), (placed, places) = self._facets(asked, []), self.overview.plane()
+        facets, facet_of_case = _largest_facets(all_facets), np.full(len(ids), -1)
+        for number, members in sorted(enumerate(facets.values()), key=lambda pair: -len(pair[1])):
+            facet_of_case[members] = number
         rows = pc.index_in(ids, placed).fill_null(-1).to_numpy()
         x, y = places[rows[rows >= 0]].astype(float).round(5).T.tolist()
         return schemas.Layout(
             total=len(ids),
-            shelves=[schemas.Shelf(key=key, total=int((shelf == number).sum())) for number, key in enumerate(shelves)],
-            left_out=len(all_shelves) - len(shelves),
+            shelves=[
+                schemas.Shelf(key=key, total=int((facet_of_case == number).sum())) for number, key in enumerate(facets)
+            ],
+            left_out=len(all_facets) - len(facets),
             ids=list(map(self._names.public_id, ids.filter(pa.array(rows >= 0)).to_pylist())),
             x=x,
             y=y,
-            shelf=shelf[rows >= 0].tolist(),
+            shelf=facet_of_case[rows >= 0].tolist(),
         )
 
     def scale(self) -> schemas.Scale:
@@ -118,7 +134,10 @@ class Browsing:
         return schemas.Scale(random=random, nearest=nearest)
 
     def condition(self, text: str) -> schemas.Condition:
-        """A value that no case has is refused here, since one who types it has most likely slipped."""
+        """Parse a filter that the user typed.
+
+        A value that no case has is refused, since it is most likely a typing error.
+        """
         self._lookup.check_filters([text])
         column, sign, value = self._filters.parsed(text)
         self._filters.matching(column, sign, value)
@@ -126,77 +145,82 @@ class Browsing:
             return schemas.Condition(column=column, sign=sign, value=value, matching=[])
         if not self._filters.matching(column, "=", value):
             example = f"{column}{sign}{next(filter(None, self._filters.choices(column)), '')}"
-            raise LookalikeError(Message(f"No case has that {column}. Give one value, as in {example}."))
+            raise LookalikeError(
+                Message(f"No case has that value in the column {column}. Give one value, as in {example}.")
+            )
         matching = self._filters.choices_meant(column, value) if sign == "=" else []
         return schemas.Condition(column=column, sign=sign, value=value, matching=matching)
 
-    def _sorted(self, asked: schemas.Sorting, ids: list[str]) -> tuple[pa.ChunkedArray, dict[str, np.ndarray]]:
+    def _facets(self, asked: schemas.Sorting, ids: list[str]) -> tuple[pa.ChunkedArray, dict[str, np.ndarray]]:
         self._lookup.check_filters(asked.where, asked.by)
         if asked.by is not None and asked.by not in (columns := self._filters.columns()):
             raise LookalikeError(Message(f"Sort the cases by one of the columns {some_of(columns, 20)}."))
         if asked.name and self._names.are_hidden:
-            raise LookalikeError(Message("Names are hidden, so they cannot be searched."))
+            raise LookalikeError(Message("Names are hidden on this server, so cases cannot be searched by file name."))
         return self.overview.shelves(asked.where, asked.name, asked.by, asked.clusters, ids)
 
 
-def _largest(shelves: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """In the order that they had."""
-    kept = set(sorted(shelves, key=lambda key: -len(shelves[key]))[:_MOST_SHELVES])
-    return {key: own for key, own in shelves.items() if key in kept}
+def _largest_facets(facets: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Return the largest facets, up to the limit, in their original order."""
+    kept = set(sorted(facets, key=lambda key: -len(facets[key]))[:_MOST_FACETS])
+    return {key: members for key, members in facets.items() if key in kept}
 
 
 class Labels:
-    """Labelling from the page. All of it is off without --edit."""
+    """Answers requests to read and edit labels. Every request is refused unless the server was started with --edit."""
 
     def __init__(self, lookup: Lookup, can_edit: bool) -> None:
         self._lookup, searcher = lookup, lookup.searcher
         model = searcher.encoder.description
-        self._if_allowed = Labelling(searcher.run, searcher.gallery, model) if can_edit else None
+        self._labelling_if_allowed = Labelling(searcher.run, searcher.gallery, model) if can_edit else None
 
     def summary(self) -> schemas.Labels:
         return schemas.Labels(
             choices=self._labelling.choices(),
             unlabelled=self._labelling.counts().get("", 0),
             edited=len(self._labelling.edited()),
-            history=list(map(_described, self._labelling.history())),
+            history=list(map(_edit_response, self._labelling.history())),
         )
 
     def give(self, new: schemas.NewLabel) -> schemas.Edit:
         labelling, ids = self._labelling, self._lookup.stored_ids(new.ids)
         if new.present is None:
-            return _described(labelling.label(ids, new.label))
-        return _described(labelling.mark(ids, new.label, new.present))
+            return _edit_response(labelling.label(ids, new.label))
+        return _edit_response(labelling.mark(ids, new.label, new.present))
 
     def undo(self, number: int) -> schemas.Edit:
-        return _described(self._labelling.undo(number))
+        return _edit_response(self._labelling.undo(number))
 
     def doubts(self, count: int) -> list[schemas.Doubt] | None:
         if (doubts := self._labelling.doubts(count)) is None:
             return None
         return [
-            schemas.Doubt(**vars(facts), suggested=doubt.suggested, score=doubt.score)
-            for facts, doubt in zip(self._lookup.names.facts([one.case for one in doubts]), doubts, strict=True)
+            schemas.Doubt(**vars(details), suggested=doubt.suggested, score=doubt.score)
+            for details, doubt in zip(self._lookup.names.facts([doubt.case for doubt in doubts]), doubts, strict=True)
         ]
 
     def suggestions(self, count: int, skip: list[str]) -> list[schemas.CaseFacts]:
         return self._lookup.names.facts(self._labelling.suggestions(count, self._lookup.stored_ids(skip)))
 
     def table(self) -> tuple[bytes, list[str]]:
-        """With the flags that `run` needs for it."""
+        """Return all cases and their labels as CSV, and the flags that `lookalike run` needs to read that table."""
         labelling = self._labelling
         if self._lookup.names.are_hidden:
             raise LookalikeError(
-                Message("Names are hidden, and the table holds paths. Use `lookalike labels RUN -o labels.csv`.")
+                Message(
+                    "Names are hidden on this server, so the label table, which holds file paths, cannot be "
+                    "downloaded. Write it with `lookalike labels RUN -o labels.csv`."
+                )
             )
         table = labelling.table()
         return table.text.encode("utf-8", "surrogateescape"), table.flags
 
     @property
     def _labelling(self) -> Labelling:
-        if self._if_allowed is None:
+        if self._labelling_if_allowed is None:
             raise HTTPException(403, "Labelling is off. Start the server with --edit.")
-        return self._if_allowed
+        return self._labelling_if_allowed
 
 
-def _described(edit: Edit) -> schemas.Edit:
+def _edit_response(edit: Edit) -> schemas.Edit:
     return schemas.Edit(number=edit.number, count=edit.count, labels=edit.labels, time=edit.time)

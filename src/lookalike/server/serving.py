@@ -1,4 +1,4 @@
-"""The `serve` command."""
+"""Start the web server for the `serve` command."""
 
 import contextlib
 import math
@@ -33,12 +33,12 @@ _MOST_CONNECTIONS = 128
 def open_service(path: Path, hide_names: bool = False, device: str | None = None, edit: bool = False) -> Service:
     searcher = open_searcher(load(path, device=device))
     run = searcher.run
-    # The first search is slow, and should not be a user's.
+    # The first search is slow, so run one now and spare the user the wait.
     options = SearchOptions(per_class=int(run.predictor.exists()), level=DEFAULT_LEVEL)
     searcher.search(Picture(Path(), "", (64, 64), Image.new("RGB", (64, 64))), options)
     segmenter = open_segmenter(run, device) if run.segmenter.exists() else None
     service = Service(searcher, segmenter, hide_names or run.hides_names, edit)
-    service.info(0)  # Slow too, in a large gallery.
+    service.info(0)  # The first call of this is slow too, in a large gallery.
     return service
 
 
@@ -54,15 +54,21 @@ def serve(
     cache_dir: Path | None,
     options: BrowseOptions,
 ) -> None:
-    """Serve a run, or a folder or table of images. `cache_dir` and `options` are for the gallery of such data."""
+    """Serve a run, or a folder or table of images, until the server is stopped.
+
+    `cache_dir` and `options` apply only to a folder or table, whose gallery is built in the cache.
+    """
     is_run = holds_model(path)
     if is_run and any(value is not None for value in options.values()):
-        raise LookalikeError(f"{path} has its model and its gallery. Leave out the options that are for DATA.")
+        raise LookalikeError(
+            f"{path} is a run, which already has a model and a gallery. Leave out the options that apply only when "
+            "serving a folder or table of images."
+        )
     if not 0 < max_upload_mb < math.inf:
         raise LookalikeError(f"--max-upload-mb must be a number above 0, not {max_upload_mb:g}.")
     if edit and not is_run:
         raise LookalikeError(
-            f"The gallery of {path} would lie in the cache, where labels could be lost. Make a run with "
+            f"The gallery of {path} would be kept in the cache, where edited labels could be lost. Make a run with "
             "`lookalike run DATA -o RUN`, and serve that with --edit."
         )
     if edit:
@@ -75,7 +81,8 @@ def serve(
         opening = partial(open_service, gallery.run.path, hide_names, device_for_a_second_thread(device))
         filling = Filling(gallery.run, gallery.fill, opening)
         note(f"The gallery is kept in {gallery.run.path}")
-    # A token that the user chose may serve again, so it is never printed. A generated one ends with this server.
+    # A token that the user chose may be used again, so it is never printed. A generated token is valid only until this
+    # server stops.
     secret = token or secrets.token_hex(24)
     source = filling or open_service(path, hide_names, device, edit)
     app = create_app(source, secret, max_upload_mb, local_names_only=is_loopback(host) and not token)
@@ -85,7 +92,7 @@ def serve(
         raise LookalikeError(
             f"Cannot listen on {host}, port {port}: {error}. Choose another --port or --host."
         ) from error
-    # Inherited by each connection. Otherwise every answer waits 40 ms for an acknowledgement.
+    # Each connection inherits this option. Without it, every response waits 40 ms for a TCP acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if not is_loopback(host):
         warn(
@@ -93,7 +100,7 @@ def serve(
         )
     address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/"
     note(f"Serving {path} at {address}?token={'YOUR_TOKEN' if token else secret} (Ctrl-C stops it)")
-    # No access log, since an address can hold the token or a group's id.
+    # The access log is off, since a URL can hold the token or a group's id.
     config = uvicorn.Config(app, log_level="warning", access_log=False, limit_concurrency=_MOST_CONNECTIONS, ws="none")
     server = uvicorn.Server(config)
 

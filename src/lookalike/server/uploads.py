@@ -1,4 +1,4 @@
-"""Requests' bodies: held in memory, never written to disk, and only a few large ones at a time."""
+"""Read request bodies into memory, never onto disk, with a limit on their size and on their total."""
 
 import asyncio
 import io
@@ -13,14 +13,16 @@ _SECONDS_OF_SILENCE = 30
 
 
 class Uploads:
-    """A body is not read until there is room for all of it. Meanwhile TCP holds its sender back."""
+    """Limits the memory that uploads take. A body is not read until all of it fits, so its sender has to wait."""
 
     def __init__(self, most_bytes: int) -> None:
         self.most_bytes = most_bytes
         self._free, self._freed = _LARGEST_AT_ONCE * most_bytes, asyncio.Condition()
 
     async def body(self, request: Request) -> AsyncIterator[bytes]:
-        """A dependency, which keeps the body's room until the request is answered."""
+        """Yield the request's body, as a FastAPI dependency, and keep its memory reserved until the request is
+        answered.
+        """
         size = self._announced_size(request)
         if request.headers.get("content-type", "").startswith("multipart/"):
             raise HTTPException(
@@ -30,7 +32,7 @@ class Uploads:
             yield await self._read(request, size)
 
     def _announced_size(self, request: Request) -> int:
-        """A body that comes in chunks announces none, and counts as one of the largest."""
+        """Return how many bytes to reserve for the body. A chunked body has no stated size, so it gets the maximum."""
         text = request.headers.get("content-length", str(self.most_bytes))
         if not (text.isascii() and text.isdecimal()):
             raise HTTPException(400, "The header Content-Length must be the image's size in bytes.")
@@ -53,7 +55,7 @@ class Uploads:
     async def _read(self, request: Request, size: int) -> bytes:
         body, clock = io.BytesIO(), asyncio.get_running_loop().time
         try:
-            # A sender that has stalled must not keep its room for ever.
+            # The timeout stops a stalled sender from keeping its reserved memory for ever.
             async with asyncio.timeout(_SECONDS_OF_SILENCE) as silence:
                 async for chunk in request.stream():
                     if body.tell() + len(chunk) > size:

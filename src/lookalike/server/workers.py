@@ -1,4 +1,4 @@
-"""The server's threads: the workers that answer requests, and the one that fills a gallery while it is served."""
+"""The server's threads: workers that answer requests, and a thread that fills a gallery while it is served."""
 
 import asyncio
 import threading
@@ -31,7 +31,7 @@ class Filling:
 
     def __post_init__(self) -> None:
         self.service: Future[Service] = Future()
-        """There once the gallery has its first cases."""
+        """A future that resolves to the service as soon as the gallery has its first cases."""
         self.progress = Progress(indexed=0, total=0, is_filling=True, has_failed=False)
         self._stop, self._thread = threading.Event(), threading.Thread(target=self._work)
 
@@ -39,7 +39,7 @@ class Filling:
         self._thread.start()
 
     def stop(self) -> None:
-        """After the current batch. What is in the gallery stays."""
+        """Stop filling after the current batch. The cases that were already added stay in the gallery."""
         self._stop.set()
         self._thread.join()
 
@@ -53,7 +53,7 @@ class Filling:
         except Exception as error:
             self.progress.has_failed = True
             if self.service.done():
-                warn(f"The gallery stays incomplete. {error}")
+                warn(f"Adding images failed, so the gallery stays incomplete. {error}")
             else:
                 self.service.set_exception(error)
         self.progress.is_filling = False
@@ -67,7 +67,7 @@ class Filling:
 
 
 class Worker:
-    """A thread that does one thing at a time, which bounds the memory."""
+    """A thread that handles one request at a time, which limits the server's use of memory."""
 
     def __init__(self, source: Service | Filling) -> None:
         self._source, self.thread = source, ThreadPoolExecutor(1)
@@ -77,28 +77,31 @@ class Worker:
 
 
 class Workers:
+    """One worker for each kind of request, so that slow requests do not delay quick ones."""
+
     def __init__(self, source: Service | Filling) -> None:
         self._source = source
         self.model = Worker(source)
-        """For uploads, and all else that runs a network."""
+        """The worker for uploads, and for every other request that runs a network."""
         self.gallery = Worker(source)
-        """For quick reads."""
+        """The worker for quick reads from the gallery."""
         self.previews = Worker(source)
-        """They come by the hundred, and must not hold up a search."""
+        """The worker for thumbnails, which are requested by the hundred and must not delay a search."""
         self.files = Worker(source)
-        """For the pictures of cases, so that stepping through a series does not wait for an explanation."""
+        """The worker that reads cases' image files, so that stepping through a series never waits for an explanation.
+        """
         self.survey = Worker(source)
-        """For what reads all vectors."""
+        """The worker for requests that read all embeddings in the gallery."""
         self.map = Worker(source)
         self.edits = Worker(source)
-        """An edit may have to wait for another process's."""
+        """The worker for label edits, which may have to wait while another process edits labels."""
 
     def prepare_map(self) -> None:
-        """It takes seconds, which can pass while the user opens the page."""
+        """Start computing the gallery's map in the background, since it takes some seconds."""
         if isinstance(self._source, Service):
             self.map.thread.submit(self._source.browsing.overview.plane)
 
 
 async def service_of(source: Service | Filling) -> Service:
-    # Shielded, since a client that leaves would cancel it for all.
+    # The future is shielded, since one client that disconnects would otherwise cancel it for all clients.
     return await asyncio.shield(asyncio.wrap_future(source.service)) if isinstance(source, Filling) else source

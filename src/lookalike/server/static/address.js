@@ -1,5 +1,6 @@
 // What the page shows, kept after the # of its address, which a browser sends to no server.
-// A search by an upload is kept in the history alone: even its results would say something of the image.
+// A search by an uploaded image is kept only in the browser's history state, since even its results reveal something
+// about the image.
 
 import { element, keyed } from "./dom.js";
 import { showError } from "./notices.js";
@@ -9,7 +10,7 @@ const NO_QUERY = { case: null, upload: null, box: null, more: [], less: [], excl
 const NO_BROWSING = { shelf: null, lasso: null, at: null };
 let changed = () => {};
 
-/** Texts, and lists of them. */
+/** The page's state as read from the address. Each value is a string or a list of strings. */
 export let state = read();
 
 function read() {
@@ -25,7 +26,9 @@ function written(changes) {
 export const toView = (view) => ({ ...NO_QUERY, ...NO_BROWSING, view });
 export const numbersIn = (text) => (text ? text.split(",").map(Number) : null);
 
-/** The filters of a search stay for the next. Those by which the case was found in the gallery do not. */
+/**
+ * The state changes that start a new search. Filters carry over from a previous search, but not from the gallery view.
+ */
 export const toQuery = (query) => ({ ...toView("search"), name: null, where: state.view === "search" ? state.where : [], ...query });
 
 export function go(changes, { replace = false } = {}) {
@@ -40,7 +43,7 @@ export function go(changes, { replace = false } = {}) {
   moved();
 }
 
-/** `changes` is a function, since the state may have moved on by the time of the click. */
+/** Make a link to another state. `changes` is a function, since the state may have changed by the time of the click. */
 export function link(changes, properties, ...children) {
   const made = element("a", properties, ...children), aim = () => { made.href = `#${written(changes())}`; };
   made.onpointerdown = made.onfocus = aim;
@@ -53,7 +56,10 @@ export function link(changes, properties, ...children) {
   return made;
 }
 
-/** `show` draws the state. It returns the view's heading, and a promise for the rest. */
+/**
+ * Call `show` whenever the address changes. It draws the state, and returns the view's heading and a promise for the
+ * remaining work.
+ */
 export function watchAddress(show) {
   changed = show;
   history.scrollRestoration = "manual";

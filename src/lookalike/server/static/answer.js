@@ -1,4 +1,4 @@
-// What the model takes the query for, and how far to trust that. No filter or refinement changes it.
+// Shows the model's prediction for the query, and how far to trust it. Filters and refinements do not change it.
 
 import { go } from "./address.js";
 import { nameOf, pictureOf } from "./cards.js";
@@ -30,7 +30,7 @@ function tile(name, probability, cases) {
   );
 }
 
-/** Rising numbers as "3–5, 9". The page counts a case's images from 1. */
+/** Format ascending numbers as ranges, such as "3–5, 9". The page counts a case's images from 1. */
 function ranges(numbers) {
   const starts = numbers.filter((number, place) => numbers[place - 1] !== number - 1), ends = numbers.filter((number, place) => numbers[place + 1] !== number + 1);
   const texts = starts.map((start, place) => (start === ends[place] ? `${start + 1}` : `${start + 1}–${ends[place] + 1}`));
@@ -45,7 +45,10 @@ function framesInWords(frames) {
   return (shown.length ? `The model sees ${shown.join(", and ")}.` : `Nothing stands out in the ${frames.count} frames.`) + unfamiliar;
 }
 
-/** A phone folds it, since it would push the results out of sight. That there is no calibration stays in sight. */
+/**
+ * The notes on how far to trust the prediction. A phone folds them away to keep the results in sight, except for the
+ * warning that the model is not calibrated.
+ */
 function basis(notes) {
   const title = notes.some((note) => note.includes("not calibrated")) ? "These probabilities are not calibrated" : "How far to trust this";
   return element("details", { className: "basis", open: !isNarrow() }, element("summary", { key: "basis" }, title), hint(notes.join(" ")));
@@ -76,7 +79,10 @@ function tally(neighbours) {
 
 export const answerInWords = ({ answer }) => (answer && !answer.unfamiliar && answer.differential.length ? `Differential: ${listed(answer.differential, answer)}. ${framesInWords(answer.frames)}`.trim() : "");
 
-/** Labels are counted only in a plain list. A filtered or steered one holds what was asked for. */
+/**
+ * Show the prediction. The neighbours' labels are counted only for a plain search, since a filtered or refined list
+ * reflects what the user asked for.
+ */
 export function showAnswer(found, isPlain) {
   const content = !found || found.answer?.unfamiliar ? [] : found.answer ? differential(found) : isPlain ? tally(found.neighbours) : [];
   byId("unfamiliar").hidden = !(found?.unfamiliar || found?.answer?.unfamiliar);

@@ -1,8 +1,8 @@
-// Requests to the server. It keeps no upload, so each request carries the image.
+// Requests to the server. The server stores no uploads, so every request about an upload sends the image again.
 
 import { reported, whileBusy } from "./notices.js";
 
-/** A list becomes a repeated parameter, and what is null is left out. */
+/** Build a route's URL. A list becomes a repeated parameter, and null values are left out. */
 export function routeTo(route, parameters = {}) {
   const pairs = Object.entries(parameters).flatMap(([key, value]) => [value ?? []].flat().map((item) => [key, item]));
   return `api/${route}${pairs.length ? `?${new URLSearchParams(pairs)}` : ""}`;
@@ -17,7 +17,7 @@ export async function request(route, parameters, { file, ...options } = {}) {
   if (response.status === 401) throw new Error("The server wants its token again. Open the address that it printed, or reload the page.");
   const { detail } = await response.json().catch(() => ({ detail: `The server failed with code ${response.status}.` }));
   options.signal?.throwIfAborted();
-  // The controls send nothing invalid, so this came with the address.
+  // The page's controls send only valid values, so an invalid value must have come from the address.
   throw new Error(Array.isArray(detail) ? `The address has a value for “${detail[0].loc[1]}” that cannot be used. Correct it, or go to the gallery.` : detail);
 }
 
@@ -30,7 +30,10 @@ async function read(kind, route, parameters, options) {
 export const getJson = (...values) => whileBusy(read("json", ...values));
 export const getBlob = (...values) => whileBusy(read("blob", ...values));
 
-/** `work` gets a signal first, which the next call aborts, so that a late answer never replaces a newer one. */
+/**
+ * Wrap `work` so that each call aborts the previous call, and a late response never replaces a newer one. `work` gets
+ * the abort signal as its first argument.
+ */
 export function latest(work) {
   let controller = null;
   const call = reported((...values) => {
@@ -41,7 +44,10 @@ export function latest(work) {
   return Object.assign(call, { abort: () => controller?.abort() });
 }
 
-/** One run at a time, and one more if it was called meanwhile. A dragged slider then shows steps on its way. */
+/**
+ * Wrap `work` so that only one call runs at a time, followed by one more if it was called meanwhile. A dragged slider
+ * then shows intermediate results.
+ */
 export function coalesced(work) {
   let isRunning = false, isWanted = false;
   return async () => {

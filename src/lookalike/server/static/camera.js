@@ -7,7 +7,7 @@ const STEP = 1.6, TAP_REACH = 6, MILLISECONDS_TO_SETTLE = 150;
 export class Camera {
   world = [1, 1];
   centre = [0.5, 0.5];
-  /** At 1 the whole world is in view. */
+  /** The zoom factor. At 1, the whole scene (the "world") is in view. */
   zoom = 1;
   mostZoom = 32;
   #pointers = new Map();
@@ -16,7 +16,9 @@ export class Camera {
   #isLocked = false;
   #size = [1, 1];
 
-  /** `draw` gets a pen that counts in CSS pixels. With `margin`, the world is stretched to fill the canvas. */
+  /**
+   * `draw` gets a canvas context whose unit is the CSS pixel. With `margin`, the world is stretched to fill the canvas.
+   */
   constructor(canvas, { draw, settled = () => {}, tap = () => {}, margin = null }) {
     Object.assign(this, { canvas, draw, tap, margin, settled: debounced(settled, MILLISECONDS_TO_SETTLE) });
     canvas.after(element(
@@ -71,7 +73,7 @@ export class Camera {
     return [left, top, right - left, bottom - top];
   }
 
-  /** While it is locked, another tool has the pointer. At the widest view a swipe scrolls the page. */
+  /** Lock the camera while another tool uses the pointer. When fully zoomed out, a swipe scrolls the page. */
   lock(isLocked) {
     this.#isLocked = isLocked;
     this.canvas.style.touchAction = isLocked || this.zoom > 1 ? "none" : "pan-y";
@@ -93,7 +95,7 @@ export class Camera {
     this.moveTo(this.world.map((length) => length / 2), 1);
   }
 
-  /** So that the box takes that share of the canvas. */
+  /** Centre and zoom the view so that the box fills this share of the canvas. */
   frame([left, top, right, bottom], share) {
     const [, , width, height] = this.rectangle([left, top, right, bottom]);
     this.moveTo([(left + right) / 2, (top + bottom) / 2], this.zoom * share * Math.min(this.size[0] / width, this.size[1] / height));
@@ -103,7 +105,7 @@ export class Camera {
     if (this.toScreen(point).some((value, axis) => value < 20 || value > this.size[axis] - 20)) this.moveTo(point);
   }
 
-  /** What lies under the pixel `from` comes to lie under `to`. */
+  /** Zoom by a factor, and pan so that the point under the pixel `from` moves to the pixel `to`. */
   zoomBy(factor, from = this.size.map((pixels) => pixels / 2), to = from) {
     const held = this.toWorld(from);
     this.zoom = clamp(this.zoom * factor, 1, this.mostZoom);
@@ -127,7 +129,7 @@ export class Camera {
 
   #wheel(event) {
     event.preventDefault();
-    // A pinch on a touchpad comes as small turns with the control key.
+    // Browsers report a pinch on a touchpad as small wheel events with the control key held.
     const pixels = event.deltaY * (event.deltaMode ? 30 : 1) * (event.ctrlKey ? 5 : 1);
     this.zoomBy(Math.exp(-clamp(pixels, -200, 200) / 400), place(event, this.canvas));
   }

@@ -13,7 +13,7 @@ export const previewOf = (id) => `api/cases/${encodeURIComponent(id)}/preview`;
 export const nameOf = (one) => one.name ?? `case ${one.id.slice(0, 6)}`;
 export const columnsOf = (one) => Object.entries(one.columns).filter(([, value]) => value).map(([name, value]) => `${name}: ${value}`);
 
-/** A result shows the image that matched, and its mask if those are on. */
+/** The picture of a case. For a search result it is the image that matched, with its mask if masks are switched on. */
 export function pictureOf(one) {
   const mask = "similarity" in one && state.masks ? true : null, number = one.best_image ?? null;
   return mask || number !== null ? routeTo(`cases/${one.id}/image`, { mask, number, side: SIDE }) : previewOf(one.id);
@@ -25,7 +25,7 @@ function takeShape({ target }) {
   hasShape = true;
 }
 
-/** Without `open`, it leads to the case's own neighbours. */
+/** Make a case's card. Without `open`, a click on the card searches for that case's neighbours. */
 export function card(one, { open = null, rank = null, lines = [], below = null, isLabelled = true } = {}) {
   const content = [
     element("img", { loading: open ? "eager" : "lazy", src: pictureOf(one), alt: "", onload: takeShape }),

@@ -73,10 +73,11 @@ const load = latest(async (signal, id, listed) => {
 });
 const loadIfChanged = whenChanged((id, listed) => load(id, listed));
 
-/** `found` is null while there are no results. */
+/** Show or close the comparison dialog. `found` holds the search results, or null while there are none. */
 export function showComparison(found) {
   const isOpen = Boolean(found && state.view === "search" && state.open);
-  // What lies outside a modal dialog cannot be seen or heard.
+  // Move the notices into the open dialog, since a modal dialog hides everything else from sight and from screen
+  // readers.
   if (isOpen !== dialog.open) (isOpen ? dialog : document.querySelector("main")).prepend(byId("notices"));
   if (!isOpen) {
     opened = null;

@@ -1,10 +1,10 @@
-// The user's concepts. Each stands in the address as the JSON that the server takes.
+// The user's concepts. Each concept is stored in the address, as the JSON that the server takes.
 
 import { state } from "./address.js";
 
 export const withConcepts = (all) => ({ concept: all.map((one) => JSON.stringify(one)) });
 
-/** One that was cut short in a copied address is left out. */
+/** Parse the concepts in the address, skipping any concept that was cut short when the address was copied. */
 export const concepts = () => state.concept.flatMap((text) => {
   try {
     const { name, examples, strength } = JSON.parse(text);

@@ -4,13 +4,13 @@ export const byId = (id) => document.getElementById(id);
 export const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 export const clamp = (value, low, high) => Math.min(high, Math.max(low, value));
 export const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
-/** As the style sheets have it. */
+/** Whether the screen is narrow, by the same breakpoint as the style sheets use. */
 export const isNarrow = () => matchMedia("(max-width: 44rem)").matches;
 export const capitalised = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 
 export const fixed = (value, digits = 3) => Number(value.toFixed(digits)).toFixed(digits).replace("-", "−");
 
-/** Never 0% or 100%, which would claim certainty. */
+/** Format a probability as a percentage, but never as 0% or 100%, which would claim certainty. */
 export const percent = (share) => (share > 0.99 ? ">99%" : share < 0.01 ? "<1%" : `${Math.round(100 * share)}%`);
 
 /** `key` names a control, so that focus finds it again after the page was redrawn. Empty children are left out. */
@@ -25,7 +25,9 @@ export function element(tag, { key, style, ...properties } = {}, ...children) {
 export const button = (text, properties) => element("button", { type: "button", ...properties }, text);
 export const keyed = (key, within = document) => [...within.querySelectorAll("[data-key]")].find((one) => one.dataset.key === key && one.checkVisibility());
 
-/** Replace the children. Focus stays on the same control, or else goes to the one in its place, or to `fallback`. */
+/**
+ * Replace the children. Focus stays on the same control, or else moves to the control in its place, or to `fallback`.
+ */
 export function redraw(container, children, fallback = null) {
   const controls = () => [...container.querySelectorAll("[data-key]")];
   const focused = document.activeElement, place = controls().indexOf(focused);

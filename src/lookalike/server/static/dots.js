@@ -18,7 +18,7 @@ export function drawDots(pen, ratio, camera, { x, y, shelf }, colours, isLit) {
       if (column < reach || row < reach || column >= width - reach || row >= height - reach || (isLit && isLit[point] !== lit)) continue;
       const tone = lit ? tones[shelf[point] + 1] : 0xe9e3df, centre = row * width + column;
       for (let part = 0; part < offsets.length; part++) {
-        // Red and blue are blended in one multiplication, and green in another.
+        // For speed, the red and blue channels are blended in one multiplication, and green in another.
         const at = centre + offsets[part], cover = covers[part], under = pixels[at];
         const ends = ((tone & 0xff00ff) * cover + (under & 0xff00ff) * (256 - cover)) >>> 8;
         const green = ((tone & 0xff00) * cover + (under & 0xff00) * (256 - cover)) >>> 8;
@@ -29,7 +29,7 @@ export function drawDots(pen, ratio, camera, { x, y, shelf }, colours, isLit) {
   pen.putImageData(image, 0, 0);
 }
 
-/** The pixels of one dot from its centre, and how much of each it covers, of 256. */
+/** The offsets of a dot's pixels from its centre, and how much of each pixel the dot covers, from 0 to 256. */
 function disc(radius, width) {
   const offsets = [], covers = [], reach = Math.ceil(radius);
   for (let row = -reach; row <= reach; row++) {

@@ -68,7 +68,7 @@ byId("typed").onsubmit = reported(async (event) => {
   if (!text) return;
   const { column, sign, value, matching } = await getJson("condition", { text });
   const values = matching.length ? matching : [value], chosen = valuesAfter(`${column}=`);
-  // Added, it would widen the filter, where one who types it expects both to hold.
+  // A second `=` condition on a column would widen the filter, but a user who types it expects both to hold.
   if (sign === "=" && chosen.length && !(chosen.length === 1 && values.includes(chosen[0]))) {
     throw new Error(`A filter already asks for ${column}=${chosen[0]}. Remove that first, or tick both in the list to allow either.`);
   }

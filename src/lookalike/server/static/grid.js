@@ -1,4 +1,4 @@
-// The gallery as a grid: a row of each shelf, or one shelf whole.
+// The gallery as a grid: one row for each facet (a "shelf" in the API), or all cases of one facet.
 
 import { go, link, state } from "./address.js";
 import { getJson, latest } from "./api.js";
@@ -27,7 +27,7 @@ async function drawRows(signal, asked) {
   showTotal(total, left_out ? ` The ${left_out.toLocaleString("en")} smallest shelves are left out: reach them with a filter.` : "");
 }
 
-/** After an edit, as many cases as there were, so that the page stays where it was scrolled to. */
+/** Draw one facet in full. After an edit, draw as many cases as before, so that the page keeps its scroll position. */
 async function drawWhole(signal, asked, more = 0) {
   const isSame = loaded.asked === JSON.stringify(asked), list = byId("shelves").querySelector(":scope > .cards");
   const start = more && list ? list.children.length : 0, wanted = isSame ? Math.max(ON_A_PAGE, loaded.count + more) : ON_A_PAGE, cases = [];

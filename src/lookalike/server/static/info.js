@@ -3,18 +3,18 @@
 import { getJson } from "./api.js";
 import { element } from "./dom.js";
 
-// Okabe and Ito's come first, which readers with a colour deficiency can tell apart.
+// Okabe and Ito's colours come first, since readers with a colour deficiency can tell them apart.
 export const COLOURS = [
   "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#332288", "#8c6d31",
   "#882255", "#999933", "#44aa99", "#ee3377", "#117733", "#aa44dd", "#222222", "#d4c21a",
 ];
 export const NO_COLOUR = "#b4bcc6", NO_FINDING = "No Finding";
 
-// A bare number would read as a rank or a count.
+// A label that is only a number gets a noun in front, since it would otherwise read as a rank or a count.
 const NOUNS = { classes: "Class", grades: "Grade", findings: "Finding" };
 
 export let info = null, labels = null;
-/** It rises whenever the cases may have changed, so that views draw them anew. */
+/** A counter that rises whenever the cases may have changed, so that views redraw them. */
 export let revision = 0;
 let classNames = new Map(), changed = () => {};
 
@@ -29,7 +29,7 @@ export async function refreshInfo() {
   changed();
 }
 
-/** The classes that a label makes its image a case of. A finding that ends in "?" is unknown. */
+/** The classes or findings that a label says are present. A finding that ends in "?" is unknown. */
 export function partsOf(label) {
   if (!label || !hasFindings()) return label ? [label] : [];
   const present = label.split("|").filter((part) => !part.endsWith("?"));
@@ -40,7 +40,7 @@ const nameOf = (part) => classNames.get(part) ?? (/^[\d.]+$/.test(part) ? `${NOU
 export const className = (label) => partsOf(label).map(nameOf).join(", ") || "No label";
 export const valueName = (column, value) => (column === "label" ? className(value) : value || "(blank)");
 
-/** Null if there are more classes than colours. */
+/** A class's colour, or null if there are more classes than colours. */
 export function classColour(name) {
   const classes = [...new Set([...info.classes, ...(info.filters.label ?? [])])].filter((one) => one && one !== NO_FINDING);
   return classes.length > COLOURS.length ? null : COLOURS[classes.indexOf(name)] ?? NO_COLOUR;

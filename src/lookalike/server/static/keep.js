@@ -11,7 +11,7 @@ import { reported } from "./notices.js";
 import { asking, currentQuery } from "./query.js";
 import { saveSheet } from "./sheet.js";
 
-// As print.css has it.
+// The number of cases that the layout in print.css fits on one page.
 const MOST_PRINTED = 15;
 let found = null, parameters = null;
 

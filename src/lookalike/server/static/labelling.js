@@ -21,7 +21,9 @@ export const undo = reported(async (number) => {
   await refreshInfo();
 });
 
-/** A finding is added or taken, and the case keeps its others. */
+/**
+ * Make the form that labels cases. For findings, it adds or removes one finding and keeps each case's other findings.
+ */
 export function labelForm(key, ids, done = () => {}) {
   const noun = hasFindings() ? "finding" : "class", choices = [...labels.choices, ...(hasFindings() ? [NO_FINDING] : [])];
   const name = element("input", { type: "text", hidden: true, ariaLabel: `The new ${noun}`, placeholder: "Its name" });

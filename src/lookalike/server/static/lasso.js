@@ -51,7 +51,7 @@ export function drawLasso(pen, camera) {
   pen.stroke();
 }
 
-/** Whether a ray from the point crosses the outline an odd number of times. */
+/** Whether the point is inside the outline, which is so if a ray from it crosses the outline an odd number of times. */
 export function isInside(outline, x, y) {
   let inside = false;
   for (let at = 0, before = outline.length - 2; at < outline.length; before = at, at += 2) {
@@ -71,7 +71,7 @@ const listMore = latest(async (signal) => {
   more.hidden = listed >= within.length;
 });
 
-/** Null for no lasso. */
+/** List the cases inside the lasso. `ids` is null if there is no lasso. */
 export function showLassoed(ids) {
   [within, listed] = [ids ?? [], 0];
   byId("lassoed").hidden = !ids;

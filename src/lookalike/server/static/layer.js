@@ -3,7 +3,7 @@
 import { byId, clamp, element, fixed, percent } from "./dom.js";
 import { className } from "./info.js";
 
-// Dots, since a tint would change the very colours that a reader judges by.
+// Contributions are drawn as dots, since a tint would change the colours by which a reader judges the image.
 const FOR = "#ffe100", AGAINST = "#1e7bff", MARK = "#00ffb3", LARGEST_RADIUS = 0.2;
 const EVIDENCE = "finding:";
 const HELP = "Yellow speaks for the match and blue against it, each dot by its area. Point at a region, or use the arrow keys, to see its matches.";
@@ -22,14 +22,17 @@ export class Layer {
     byId("shown").parentNode.hidden = options.length < 2;
   }
 
-  /** Each cell's share, row by row, in the subspaces that are shown. */
+  /** Each grid cell's contribution to the similarity, row by row, summed over the subspaces that are shown. */
   shares(side) {
     if (shownFinding()) return this.why.findings[shownFinding()][`map_${side}`].flat();
     const maps = this.why[`map_${side}`].filter((_, index) => ["all", String(index)].includes(byId("shown").value)).map((map) => map.flat());
     return maps[0].map((_, cell) => maps.reduce((sum, map) => sum + map[cell], 0));
   }
 
-  /** The share that gets the largest dot. One of many images has a scale of its own, since its shares are small. */
+  /**
+   * The contribution that gets the largest dot. An image from a case of many gets a separate scale, since its
+   * contributions are small.
+   */
   reach(side) {
     const sides = this.why.parts_a || this.why.parts_b ? [side] : ["a", "b"];
     return Math.max(1e-9, ...sides.flatMap((one) => this.shares(one)).map(Math.abs));
@@ -39,14 +42,17 @@ export class Layer {
     return (side === "a" ? this.why.query_image : this.why.image) ?? 0;
   }
 
-  /** As fractions of the image: left, top, right, bottom. Without a cell, the whole map's. */
+  /**
+   * The box of a grid cell, or of the whole map if no cell is given: left, top, right, bottom, as fractions of the
+   * image.
+   */
   box(side, cell = null) {
     const [left, top, right, bottom] = this.why[`box_${side}`], width = (right - left) / this.columns, height = (bottom - top) / this.rows;
     const x = left + (cell % this.columns) * width, y = top + Math.floor(cell / this.columns) * height;
     return cell === null ? [left, top, right, bottom] : [x, y, x + width, y + height];
   }
 
-  /** `onScreen` turns such a box into a rectangle of the pen. */
+  /** Draw the layer. `onScreen` converts a box in fractions of the image to a rectangle on the canvas. */
   draw(side, pen, onScreen) {
     const reach = this.reach(side);
     Object.assign(pen, { globalAlpha: byId("opacity").value / 100, strokeStyle: "#0009", lineWidth: 1 });

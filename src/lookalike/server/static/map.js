@@ -37,7 +37,9 @@ function settled() {
   go({ at: viewpoint() }, { replace: true });
 }
 
-/** Of those that pass `allowed`, which gets the offset from the pixel. */
+/**
+ * The case nearest to a pixel, among the cases that `allowed` accepts. `allowed` gets a case's offset from the pixel.
+ */
 function nearest(pixel, reach, allowed = () => true) {
   const [x, y] = camera.toWorld(pixel), [across, down] = camera.scales;
   let best = null, least = reach ** 2;
@@ -64,7 +66,7 @@ function pointAt(point) {
   camera.redraw();
 }
 
-/** A finger cannot point without touching, so its first tap only shows the case. */
+/** A touch screen has no hovering, so the first tap on a case only shows it. */
 function tap(pixel, event) {
   const point = pointUnder(pixel);
   if (point !== null && (event.pointerType !== "touch" || point === pointed)) searchBy(point);
@@ -107,10 +109,10 @@ function drawLegend(shelves) {
   redraw(byId("legend"), shelves.length > 1 || state.shelf !== undefined ? shelves.map(entry) : []);
 }
 
-// Only a new lasso selects. After an edit, the same cases would be selected again.
+// Select cases only when the lasso changes. Otherwise the same cases would be selected again after every edit.
 const selectLassoed = whenChanged((lasso) => lasso && select(points.ids.filter((_, point) => isLit[point])));
 
-/** The legend and the lasso each leave some cases lit. */
+/** Highlight the cases that are chosen by the legend and by the lasso. */
 const light = whenChanged((key, lasso) => {
   const shelf = points.shelves.findIndex((one) => one.key === key), outline = numbersIn(lasso);
   const passes = (point) => (shelf < 0 || points.shelf[point] === shelf) && (!outline || isInside(outline, ...placeOf(point)));

@@ -32,7 +32,7 @@ export async function whileBusy(promise) {
   }
 }
 
-/** The same work, with its failure shown. One that was overtaken has not failed. */
+/** Wrap `work` so that its errors are shown to the user. A request that was aborted by a newer one is not an error. */
 export const reported = (work) => async (...values) => {
   try {
     return await work(...values);

@@ -33,7 +33,7 @@ export class Pane {
     this.windowing = new Windowing(figure.querySelector(".window"), () => this.#load());
     this.steps = new Steps(figure.querySelector(".steps"), (number) => this.#step(number));
     canvas.onpointermove = (event) => event.pointerType !== "touch" && !this.camera.isDragging && this.#pointAt(place(event, canvas));
-    // A finger leaves as soon as it lifts, and what it lit should stay to be seen.
+    // A lifted finger counts as leaving the canvas, but the regions that it highlighted should stay visible.
     canvas.onpointerleave = canvas.onblur = (event) => event.pointerType === "touch" || this.#pointAt([-1e9, -1e9]);
     canvas.onkeydown = (event) => this.#key(event);
   }
@@ -43,7 +43,7 @@ export class Pane {
     this.figure.querySelector(".name").textContent = name;
   }
 
-  /** `subject` has a `file` or an `id`. The same one keeps its zoom and its window. */
+  /** Show a `subject`, which has a `file` or an `id`. Opening the same subject again keeps its zoom and its window. */
   async open(subject, signal) {
     if (this.display && (subject.file ?? subject.id) === (this.subject.file ?? this.subject.id)) return;
     [this.subject, this.display, this.#image, this.#slide, this.number] = [subject, null, null, null, 0];
@@ -53,7 +53,7 @@ export class Pane {
     this.windowing.offer(this.display.tones);
   }
 
-  /** `matched` is the image that the match rests on. */
+  /** Show the image with this number. `matched` is the number of the image that matched best. */
   async showImage(number, matched = this.#matched) {
     const { subject } = this;
     [this.number, this.#matched] = [clamp(number, 0, this.display.images - 1), matched];
@@ -108,12 +108,15 @@ export class Pane {
     return box.map((share, side) => frame[side % 2] + share * (frame[2 + (side % 2)] - frame[side % 2]));
   }
 
-  /** The layer is that of one image, and stays away from the next until its own has come. */
+  /**
+   * Whether the explanation belongs to the image on show. After a step to another image, it is hidden until the new
+   * explanation arrives.
+   */
   #hasLayer() {
     return Boolean(this.layer && (this.#image || this.#slide) && this.layer.number(this.side) === this.number);
   }
 
-  /** Of a slide that is one case, its tiles with the largest shares. */
+  /** The boxes to mark on a slide. For a slide that is one case, these are the tiles that contribute most. */
   #marks() {
     const shares = this.layer?.why[`parts_${this.side}`] ?? [], { id, boxes } = this.display.slide;
     const best = [...shares.keys()].sort((a, b) => shares[b] - shares[a]).slice(0, MARKED_TILES);

@@ -12,7 +12,7 @@ import { uploads } from "./uploads.js";
 const picture = byId("query").querySelector("img");
 let facts = null;
 
-/** Either the `file` or the `id`. Null if there is no query. */
+/** The current query, as an object with either a `file` or an `id`, or null if there is no query. */
 export function currentQuery() {
   const file = uploads.get(state.upload);
   return file ? { file, name: file.name } : state.case ? { id: state.case } : null;

@@ -15,7 +15,9 @@ const trained = () => info.subspaces.slice(0, info.subspaces.length - hasAppeara
 const activeConcepts = () => concepts().filter(({ strength }) => strength);
 const signed = (value) => (Number(value) ? `${value > 0 ? "more" : "less"}, ${Math.abs(value)}%` : "off");
 
-/** What changes the similarity itself, and so goes with an explanation too. */
+/**
+ * The parameters that change the similarity itself, and must therefore also be sent with a request for an explanation.
+ */
 export const focus = () => ({
   appearance: state.appearance,
   weights: numbersIn(state.weights),
@@ -40,7 +42,7 @@ export function toggleMark(kind, id) {
   go({ more: others(state.more), less: others(state.less), [kind]: state[kind].includes(id) ? others(state[kind]) : [...state[kind], id] });
 }
 
-/** It searches once the slider rests, so that held arrow keys make one search. */
+/** Search only once the slider has come to rest, so that holding an arrow key makes a single search. */
 function watchSlider(input, output, inWords, changes) {
   const settle = debounced((own) => state.view === "search" && go(changes(own)), 250);
   input.oninput = () => { input.ariaValueText = output.textContent = inWords(input.value); };

@@ -10,7 +10,7 @@ import { reported } from "./notices.js";
 const AT_ONCE = 8, MOST_SKIPPED = 400;
 let offered = [], waiting = [], skipped = [];
 
-/** The offered cases stay until all are done, so that none moves away under the user's hand. */
+/** Show the cases to label next. They stay until all are labelled, so that no case moves while the user works. */
 const showNext = latest(async (signal) => {
   const now = offered.length ? (await getJson("cases", { ids: offered }, { signal })).shelves.flatMap(({ cases }) => cases) : [];
   waiting = offered.flatMap((id) => now.filter((one) => one.id === id && !one.label));
@@ -20,7 +20,7 @@ const showNext = latest(async (signal) => {
   }
   byId("next-status").textContent = !labels.unlabelled ? "Every case has a label." : `${counted(labels.unlabelled, "case")} without a label.`;
   byId("skip").hidden = !labels.unlabelled;
-  // A choice that was made and not yet saved stays.
+  // Keep the labels that the user has chosen but not yet saved.
   const chosen = new Map([...byId("next").querySelectorAll("select")].map((one) => [one.dataset.key, one.selectedOptions[0].text]));
   redraw(byId("next"), waiting.map((one) => card(one, { isLabelled: false, below: labelForm(one.id, () => [one.id]) })), byId("next-title"));
   for (const one of byId("next").querySelectorAll("select")) {

@@ -33,7 +33,7 @@ function result(one, index) {
   });
 }
 
-/** What is usual holds only for a similarity that nothing has steered. */
+/** Show the gallery's typical similarities. They apply only to a search that has not been refined. */
 function showScale() {
   const usual = scale?.nearest != null && !focusInWords().length ? ` In this gallery a case and its nearest usually have ${fixed(scale.nearest)}, and two cases at random ${fixed(scale.random)}.` : "";
   byId("scale").textContent = found?.neighbours.length ? `Similarity runs from −1 to 1, and is no probability.${usual}` : "";

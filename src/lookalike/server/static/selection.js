@@ -7,7 +7,7 @@ import { labels } from "./info.js";
 import { labelForm } from "./labelling.js";
 import { reported, showDone } from "./notices.js";
 
-// They go into the address, which cannot be of any length.
+// A concept's examples are stored in the address, whose length is limited.
 const MOST_EXAMPLES = 50;
 let selected = new Set();
 

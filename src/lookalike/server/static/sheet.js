@@ -13,7 +13,10 @@ function wrapped(pen, text, width) {
 
 const sizeOf = (image) => [image.naturalWidth ?? image.width, image.naturalHeight ?? image.height];
 
-/** A cell has an `image`, the lines of its `caption`, and perhaps a `box` in fractions. The first stands apart. */
+/**
+ * Save the cells as one PNG. A cell has an `image`, the lines of its `caption`, and optionally a `box` in fractions.
+ * The first cell is set apart from the others.
+ */
 export function saveSheet(cells, { columns, side, notes, name }) {
   const canvas = element("canvas"), pen = Object.assign(canvas.getContext("2d"), { font: FONT }), width = columns * (side + GAP) + GAP;
   const lines = [...notes, byId("disclaimer").textContent].filter(Boolean).flatMap((text) => wrapped(pen, text, width - 2 * GAP));

@@ -1,4 +1,4 @@
-// A whole slide behind a camera: an overview, and on top of it the part in view, as sharp as the screen.
+// A whole slide to pan and zoom: a coarse overview, with the visible part drawn over it at the screen's resolution.
 
 import { coalesced, getBlob } from "./api.js";
 import { clamp } from "./dom.js";
@@ -28,7 +28,7 @@ export class SlideView {
     this.#layers.forEach(({ image, box }) => pen.drawImage(image, ...this.camera.rectangle(box)));
   }
 
-  /** Large enough to be seen and hit on the whole slide. */
+  /** A box's rectangle on the screen, enlarged if needed so that it can be seen and clicked when zoomed out. */
   #onScreen(box) {
     const [left, top, width, height] = this.camera.rectangle(box), grow = Math.max(0, SMALLEST_MARK - width) / 2;
     return [left - grow, top - grow, width + 2 * grow, height + 2 * grow];

@@ -1,4 +1,4 @@
-// What the gallery's shelves and the map's colours go by: a column, clusters or nothing.
+// The choice of what groups the gallery's rows and colours the map: a column, clusters or nothing.
 
 import { go, state } from "./address.js";
 import { element, whenChanged } from "./dom.js";

@@ -1,4 +1,4 @@
-// Stepping through the images of a case, below a bar for each one's share of the match.
+// A slider that steps through a case's images, below bars that show how much each image adds to the similarity.
 
 export class Steps {
   constructor(row, chosen) {

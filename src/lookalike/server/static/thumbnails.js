@@ -10,7 +10,10 @@ let chosen = [];
 const sideOf = (camera) => Math.min(camera.size[0] / 7, 44 + 9 * Math.log2(camera.zoom));
 export const clearThumbnails = () => { chosen = []; };
 
-/** Those that are there stay while they have room. Fewer are shown of the whole, so that its dots can be seen. */
+/**
+ * Choose the thumbnails to draw. Thumbnails already on show stay while they fit. Fewer are drawn when zoomed out, so
+ * that the dots stay visible.
+ */
 export function chooseThumbnails(camera, { ids, x, y }, isLit) {
   const apart = sideOf(camera) * (1.12 + 1.1 / camera.zoom), [left, top, right, bottom] = camera.view;
   const [wide, high] = camera.scales.map((scale) => apart / scale), kept = [];

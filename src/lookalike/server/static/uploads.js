@@ -24,5 +24,5 @@ export function watchUploads() {
 }
 
 document.ondragover = document.ondrop = (event) => event.preventDefault();
-// A dragged picture would come back as an upload of its preview.
+// Forbid dragging the page's pictures, since dropping one would upload its thumbnail as a query.
 document.ondragstart = (event) => event.target.tagName !== "IMG";

@@ -5,7 +5,7 @@ import { capitalised, element } from "./dom.js";
 const USUAL = "as the model sees it", OWN = "your own";
 
 export class Windowing {
-  /** Centre and width, or null for the usual one. */
+  /** The chosen window as centre and width, or null for the image's default window. */
   value = null;
 
   constructor(row, changed) {
