@@ -43,7 +43,7 @@ def test_on_a_phone_labels_can_be_read_and_class_names_stay_in_view(run, page):
     page.goto((run / "report.html").as_uri())
     scales = page.eval_on_selector_all(".plot", "plots => plots.map(plot => plot.width / plot.naturalWidth)")
     assert len(scales) > 10 and min(scales) * SMALLEST_LABEL_IN_POINTS * 130 / 72 > 8.9
-    table = page.locator(".scroll", has_text="The answers for each class")
+    table = page.locator(".scroll", has_text="Predictions for each class")
     assert table.evaluate("box => (box.scrollLeft = 9999, box.scrollLeft)") > 100
     name, last = (table.locator(part).last.bounding_box() for part in ("tbody th", "td"))
     assert name["x"] >= 0 and name["x"] + name["width"] < last["x"] < last["x"] + last["width"] <= 390

@@ -186,7 +186,7 @@ def test_predict_never_writes_over_or_among_the_images(segmented_run, pictures, 
     assert command(*predict, image, "-o", tmp_path / "out").code == 0
     command(*predict, data, "-o", tmp_path / "out").refused("a.png", "--overwrite")
     Image.open(image).save(data / "A.jpg")
-    command(*predict, data, "-o", tmp_path / "new").refused("A.jpg", "one file")
+    command(*predict, data, "-o", tmp_path / "new").refused("A.jpg", "the same mask file")
 
 
 @pytest.mark.usefixtures("blank_plots")

@@ -112,7 +112,7 @@ def test_a_window_and_a_part_of_a_slide_have_the_files_own_pixels(of_scans, scan
     tile = lookalike.read_image(scans.parent / "whole/c.svs/tile_64_32_32_32")
     assert np.abs(shown("whole/c.svs", "slide", box=[64, 32, 96, 64]) - tile).mean() < 5
     assert "within the slide" in shown("whole/c.svs", "slide", box=[0, 0, 10**9, 5])
-    assert "no tile" in shown("series/ct0", "slide", box=[0, 0, 5, 5])
+    assert "not part of a whole-slide image" in shown("series/ct0", "slide", box=[0, 0, 5, 5])
 
 
 def test_writing_needs_the_flag_and_the_own_origin(client, clinic, pictures, tmp_path, command):

@@ -27,8 +27,6 @@ from lookalike.storage.atomic import remove, write_bytes
 PLOT_DPI = 130
 _PNG_WIDTH_BYTES = slice(16, 20)
 
-_TEMPLATES = Environment(loader=PackageLoader("lookalike.report"), autoescape=True, undefined=StrictUndefined)
-
 # Red marks what raises a similarity, and blue marks what lowers it.
 SIGNED, FOR, AGAINST = "RdBu_r", "#b2182b", "#2166ac"
 # This is Okabe and Ito's palette, whose colours colour-blind readers can tell apart.
@@ -37,8 +35,9 @@ RIGHT, WRONG, QUIET = "#0072b2", "#d55e00", "#777777"
 OUTLINE = "#00e676"
 _FORMATS = ("pdf", "png")
 
-_MOST_LINES = 3
+_MOST_LABEL_LINES = 3
 
+# The layout of a contact sheet. The sizes are in pixels.
 COLUMNS = 6
 _CELL, _GAP, _TITLE_HEIGHT = 160, 6, 36
 
@@ -66,6 +65,7 @@ def _inches(plot: str) -> float:
     return round(int.from_bytes(base64.b64decode(plot.partition(",")[2][:32])[_PNG_WIDTH_BYTES]) / PLOT_DPI, 2)
 
 
+_TEMPLATES = Environment(loader=PackageLoader("lookalike.report"), autoescape=True, undefined=StrictUndefined)
 _TEMPLATES.filters |= {"percent": _percent, "counted": "{:,}".format, "inches": _inches}
 
 
@@ -127,7 +127,7 @@ class PlotLabels:
 
     def __call__(self, name: str, width: int = 20) -> str:
         if width not in self._by_width:
-            short = {full_name: _wrapped(full_name, width, _MOST_LINES) for full_name in self._names}
+            short = {full_name: _wrapped(full_name, width, _MOST_LABEL_LINES) for full_name in self._names}
             counts = Counter(short.values())
             whole = {
                 full_name: _wrapped(full_name, width, None)

@@ -32,20 +32,24 @@ from lookalike.report.picture_file import refuse_among_images
 from lookalike.storage.atomic import private_folder, write_bytes
 from lookalike.storage.spreadsheet import write_csv
 
+# For explanations.
 _THUMBNAIL_SIDE = 900
-
 _LARGEST_SIDE, _MOST_FINDINGS = 800, 3
 
+# For the sheet of search results.
 _MOST_COLUMNS, _RESULT_INCHES, _RESULT_SIDE = 10, 1.5, 320
 
 _CLUSTER_TABLE, _CLUSTER_SHEETS = "clusters.csv", "cluster-[0-9]*.png"
 _IMAGES_ON_A_SHEET = 4 * COLUMNS
 
 
-def _draw_image_contributions(figure: SubFigure, why: Explanation) -> None:
+def _draw_image_contributions(figure: SubFigure, explanation: Explanation) -> None:
     """Draw how much each image of two cases contributes to their similarity, as bars or as tiles on the slide."""
     for axes, shares, images in zip(
-        figure.subplots(1, 2), (why.parts_a, why.parts_b), (why.images_a, why.images_b), strict=True
+        figure.subplots(1, 2),
+        (explanation.parts_a, explanation.parts_b),
+        (explanation.images_a, explanation.images_b),
+        strict=True,
     ):
         assert shares is not None
         if len(shares) == 1:
