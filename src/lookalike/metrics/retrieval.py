@@ -185,7 +185,10 @@ def always_commonest(queries: Embedded, gallery: Embedded, real: Retrieval) -> R
 
 
 def chance_metrics(queries: Embedded, gallery: Embedded) -> dict[str, float]:
-    """Return the expected nDCG@10 of a random ranking, or an empty result for plain classes, which are judged by R@1."""
+    """Return the expected nDCG@10 of a random ranking.
+
+    The result is empty for plain classes, whose search is judged by R@1.
+    """
     if queries.graded is None:
         return {}
     step, chunk = max(1, len(queries) // _QUERIES_FOR_CHANCE), max(1, _SIMILARITIES_AT_ONCE // len(gallery))
