@@ -36,8 +36,9 @@ __all__ = [
     "train",
 ]
 
-# Imported on first use: PyTorch takes seconds, and neither `--help` nor `score` needs it.
-_HOMES = {
+# Each public name is imported on first use, since PyTorch takes seconds to load and `--help` and `score` do not need
+# it.
+_MODULE_OF = {
     "Answer": "prediction.answer",
     "Explanation": "explain",
     "Model": "api.model",
@@ -57,9 +58,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'lookalike' has no attribute {name!r}")
-    return getattr(import_module(f"lookalike.{_HOMES[name]}"), name)
+    return getattr(import_module(f"lookalike.{_MODULE_OF[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,4 +1,4 @@
-"""Messages and progress bars, all on stderr."""
+"""Notes, warnings and progress bars. They all go to stderr, so that stdout holds only results."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -22,6 +22,7 @@ def warn(message: str) -> None:
 
 @contextmanager
 def muted() -> Iterator[None]:
+    """Suppress all notes and warnings inside the `with` block."""
     before, _console.quiet = _console.quiet, True
     try:
         yield
@@ -30,13 +31,17 @@ def muted() -> Iterator[None]:
 
 
 def duration(seconds: float) -> str:
+    """Format a time span for a message, as in `42 s` or `3 min 05 s`."""
     minutes, seconds = divmod(round(seconds), 60)
     return f"{minutes} min {seconds:02d} s" if minutes else f"{seconds} s"
 
 
 @contextmanager
 def progress_bar(title: str, total: float, done: int = 0) -> Iterator[Callable[[float], None]]:
-    """Yield a function that adds to the work done. A log file gets occasional lines in place of the bar."""
+    """Show a progress bar, and yield a function that adds an amount to the work done.
+
+    If stderr is not a terminal, an occasional line of text takes the place of the bar.
+    """
     started = last_line = time.monotonic()
     reached: float = done
     columns = TextColumn(title, markup=False), BarColumn(), TaskProgressColumn(), TextColumn("{task.description}")
@@ -49,11 +54,11 @@ def progress_bar(title: str, total: float, done: int = 0) -> Iterator[Callable[[
         now = time.monotonic()
         if reached == done:
             return
-        left = f"{duration((now - started) * max(total - reached, 0) / (reached - done))} left"
-        bar.update(task, completed=reached, description=left)
+        time_left = f"{duration((now - started) * max(total - reached, 0) / (reached - done))} left"
+        bar.update(task, completed=reached, description=time_left)
         if bar.disable and now - last_line > _SECONDS_BETWEEN_LOG_LINES:
             last_line = now
-            note(f"{title}: {reached / total:.0%}, {left}")
+            note(f"{title}: {reached / total:.0%}, {time_left}")
 
     with bar:
         yield advance

@@ -1,8 +1,8 @@
-"""The error that a user can fix, and messages whose names are marked, so that --hide-names can leave them out."""
+"""The error that a user can fix, and messages from which --hide-names can remove file names and ids."""
 
 from collections.abc import Iterable
 
-_WITHHELD = "The cause may name files, so it is shown only in the terminal."
+_WITHHELD = "The cause of this problem may contain file names, so it is shown only in the terminal."
 
 
 class LookalikeError(Exception):
@@ -10,16 +10,17 @@ class LookalikeError(Exception):
 
 
 def some_of(items: Iterable[object], limit: int = 8) -> str:
-    """List the first few items for a message, and count the rest."""
+    """Join the first `limit` items with commas for a message, and say how many more there are."""
     texts = [str(item) for item in items]
-    rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
-    return ", ".join(texts[:limit]) + rest
+    remainder = f" and {len(texts) - limit} more" if len(texts) > limit else ""
+    return ", ".join(texts[:limit]) + remainder
 
 
 class Message(str):
-    """A sentence that may end in a list of files or groups. `without_names` is the sentence alone."""
+    """A message that may end in a list of file names or group ids, and that also knows its text without that list."""
 
     without_names: str
+    """The text of the message without any file name or group id."""
 
     def __new__(cls, text: str, names: Iterable[object] = (), limit: int = 8) -> "Message":
         listing = some_of(names, limit)
@@ -28,21 +29,28 @@ class Message(str):
         return message
 
     def after(self, opening: str) -> "Message":
+        """Return this message with `opening` in front of it, in both its full and its nameless wording."""
         return self.worded(opening + self, opening + self.without_names)
 
     @classmethod
     def worded(cls, whole: str, without_names: str) -> "Message":
-        """From both wordings, for one that was stored, or whose names do not come last."""
+        """Build a message from its full text and its text without names.
+
+        Use this for a message that was read from a file, or whose names do not come at the end.
+        """
         message = cls(whole)
         message.without_names = without_names
         return message
 
 
 def message_of(error: Exception) -> str:
-    """As `str`, which would drop the mark of an error raised with a `Message`."""
+    """Return the text of an error. Unlike `str(error)`, this keeps a `Message`, and so its wording without names."""
     return error.args[0] if error.args and isinstance(error.args[0], Message) else str(error)
 
 
 def without_names(text: str) -> Message:
-    """Text with no mark may hold a name anywhere, so none of it is kept."""
+    """Return the wording of a message that has no file names or ids.
+
+    A plain string could hold a name anywhere, so it is replaced by a note that points to the terminal.
+    """
     return Message(text.without_names if isinstance(text, Message) else _WITHHELD)

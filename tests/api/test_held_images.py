@@ -109,6 +109,14 @@ def test_what_is_no_image_is_refused(model, image, cause):
     assert "secret" not in str(refusal.value)
 
 
+@pytest.mark.parametrize("shape", [(5, 20, 20), (5, 20, 20, 3)])
+def test_the_advice_for_a_clip_in_one_array_works(model, shape):
+    clip = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+    with pytest.raises(LookalikeError, match=r"`\[list\(array\)\]`.* one case.*`list\(array\)`"):
+        model.embed([clip])
+    assert [len(model.embed(images)) for images in ([list(clip)], list(clip))] == [1, 5]
+
+
 def test_a_notebook_draws_searches_and_explanations(model, pictures):
     why, rows = model.explain(Image.open(pictures[0]), pictures[1]), model.search(pictures[0], 3)
     for result in (why, rows):

@@ -140,3 +140,23 @@ def test_resume_never_replaces_a_finished_model(own_run, table, quick_flags, com
     command("train", table, "-o", own_run, "--resume", *quick_flags).refused("damaged", "config.toml")
     (own_run / "checkpoint.safetensors").unlink()
     command("train", table, "-o", own_run, "--resume", *quick_flags).refused("--overwrite")
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        ("predict RUN a.dcm b.gif", ["'b.gif'", "`lookalike predict` takes only RUN DATA", "in one folder"]),
+        ("predict RUN --level 0.9 a.dcm b.gif", ["'b.gif'", "in one folder"]),
+        ("segment predict RUN a.png b.png -o masks", ["`lookalike segment predict` takes only RUN DATA"]),
+        ("explain RUN a.png b.png c.png", ["'c.png'", "takes only RUN A B"]),
+        ("demo data", ["'data'", "takes no arguments"]),
+        ("run data -o new --keep-columns site age", ["`--keep-columns site --keep-columns age`"]),
+        ("run data --keep-columns=site age -o new", ["`--keep-columns site --keep-columns age`"]),
+        ("remove RUN --group p1 p2", ["`--group p1 --group p2`"]),
+        ("explain RUN a.png b.png --concept hair 1 ink 1", ["Repeat --concept for each set of 2 values"]),
+        ("run data -o new --grades mild severe", ["'severe'", "--grades takes one value", "commas"]),
+        ("run data -o new --lable dx", ["--lable", "--label"]),
+    ],
+)
+def test_words_that_a_command_does_not_expect_get_advice(words, advice, command):
+    command(*words.split()).refused(*advice)

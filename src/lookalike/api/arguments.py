@@ -1,4 +1,7 @@
-"""The public functions' arguments: paths, tables and shared options. No error here shows their content."""
+"""Conversion and checks for the arguments of the public functions: paths, DataFrames and shared options.
+
+The errors name an argument's type but never its content, which may be patient data.
+"""
 
 import inspect
 import textwrap
@@ -14,7 +17,7 @@ from lookalike.errors import LookalikeError
 from lookalike.io.tables import DATA, JOINED, as_text, holding, is_frame
 
 Data = Any
-"""The path of a folder or a table, or a DataFrame."""
+"""A data set as a user gives it: the path of a folder, the path of a table, or a DataFrame."""
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -58,29 +61,38 @@ def optional_path(path: AnyPath | None) -> Path | None:
 
 @contextmanager
 def data_path(data: Data, options: DataOptions) -> Iterator[Any]:
-    """Yield the path of `data`. Inside this block a path stands in for a DataFrame, in `options["join"]` too.
+    """Yield the path of `data`, which may be a DataFrame.
 
-    These paths lie in the working folder, so that a DataFrame's relative paths count from there.
+    Inside the block, a placeholder path stands for each DataFrame, also for one in `options["join"]`. The placeholders
+    lie in the working folder, so that relative image paths in a DataFrame are resolved from there.
     """
-    held = {}
+    frames = {}
     if is_frame(data):
-        held[Path.cwd() / DATA], data = as_text(data), Path.cwd() / DATA
+        frames[Path.cwd() / DATA], data = as_text(data), Path.cwd() / DATA
     if is_frame(options.get("join")):
-        held[Path.cwd() / JOINED], options["join"] = as_text(options["join"]), Path.cwd() / JOINED
+        frames[Path.cwd() / JOINED], options["join"] = as_text(options["join"]), Path.cwd() / JOINED
     if not isinstance(data, str | PathLike | None):
-        raise LookalikeError(f"The data must be a folder, a table's file or a DataFrame, not a {type(data).__name__}.")
-    columns = set(options_in(DataOptions)) - {"grades", "tile_size", "microns_per_pixel"}
+        raise LookalikeError(
+            f"The data must be the path of a folder or a table, or a DataFrame, not a {type(data).__name__}."
+        )
+    column_options = set(options_in(DataOptions)) - {"grades", "tile_size", "microns_per_pixel"}
     for name, value in options.items():
-        is_cells = name in columns and not isinstance(value, str | PathLike | None)
-        if is_cells or hasattr(value, "iloc") or is_frame(value):
-            raise LookalikeError(f"{name} cannot be a {type(value).__name__}. A column is given by its name.")
-    with holding(held):
+        is_column_content = name in column_options and not isinstance(value, str | PathLike | None)
+        if is_column_content or hasattr(value, "iloc") or is_frame(value):
+            raise LookalikeError(
+                f"The argument {name} cannot be a {type(value).__name__}. Give a column by its name, not by its values."
+            )
+    with holding(frames):
         yield data if data is None else Path(data)
 
 
 def refuse_options_without(data: Path | None, options: OtherDataOptions) -> None:
+    """Raise an error if options that describe a data set were given, but no data set."""
     if given_settings(OtherDataOptions, options) and not data:
-        raise LookalikeError("A run's own columns were fixed by its training. To name others, give the table as DATA.")
+        raise LookalikeError(
+            "Options such as --label and --group cannot change how a run's own data are read, since its training "
+            "fixed that. Leave them out, or give the table as DATA."
+        )
 
 
 def refuse_resume_with_overwrite(resume: bool | None, overwrite: bool | None, what: str) -> None:

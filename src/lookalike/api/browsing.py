@@ -1,4 +1,4 @@
-"""The gallery behind `serve DATA`. It lies in the cache, and is brought up to date at each start."""
+"""The gallery that `serve DATA` builds for images without a run. It is kept in the cache and updated at each start."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -31,36 +31,40 @@ from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder, locked
 from lookalike.training.finishing import fit_whitening
 
-# The page has no results until the whitening is fitted.
-_IMAGES_FOR_WHITENING, _IMAGES_FOR_THE_SHAPE = 400, 24
+# These samples are small, since the page can show no results until the whitening has been fitted.
+_IMAGES_FOR_WHITENING, _IMAGES_FOR_ASPECT_RATIO = 400, 24
 
 
 class CachedGallery:
+    """A run in the cache that holds an untrained model and a gallery of one folder or table."""
+
     def __init__(
         self, data: Path, options: BrowseOptions, hide_names: bool, device: str | None, cache_dir: Path | None
     ) -> None:
-        """This lists the images, so that a mistake shows before the server starts."""
-        # With a length in steps, no time limit decides the image size.
+        """List the images without embedding them, so that a mistake in the data shows before the server starts."""
+        # A budget in steps keeps the image size from depending on a time limit.
         fixed = {"method": UNTRAINED, "budget": {"steps": 1}, "data": {"source": str(data)}}
         self._request, self._device = make_request(merge(nest(given_settings(BrowseOptions, options)), fixed)), device
         folder_labels = options.get("folder_labels")
         self._folder_labels = not hide_names if folder_labels is None else folder_labels
         self._dataset, self._cache = read_dataset(self._request.data, labelled=False), Cache(cache_dir)
-        # In random order, so that a gallery which is still filling is a fair sample.
+        # The cases are shuffled, so that a gallery which is still filling is a fair sample of the data.
         cases = self._dataset.cases
         self._dataset.cases = [cases[row] for row in np.random.default_rng(0).permutation(len(cases))]
         self.run = RunFolder(self._cache.path("gallery", self._request.table(), self._folder_labels))
         if self.run.marker.exists():
             whitened_on = self.run.read_manifest().whitened_on or _IMAGES_FOR_WHITENING
-            if 2 * whitened_on <= min(len(cases), _IMAGES_FOR_WHITENING):  # The data have outgrown the model.
+            # Start again if the data have grown so much that the whitening could use twice as many images.
+            if 2 * whitened_on <= min(len(cases), _IMAGES_FOR_WHITENING):
                 with locked(self.run.path):
                     remove(self.run.gallery)
                     remove(self.run.model)
         self._cache.has(self.run.path)
 
     def fill(self, watch: Watch) -> None:
+        """Bring the gallery up to date with the data, after creating the model if needed. `watch` gets the progress."""
         watch(0, len(self._dataset))
-        encoder = open_encoder(self.run.path, self._device) if self.run.model.exists() else self._fit(watch)
+        encoder = open_encoder(self.run.path, self._device) if self.run.model.exists() else self._create_model(watch)
         source = absolute(self._request.data.source)
         index_dataset(
             self.run,
@@ -75,15 +79,16 @@ class CachedGallery:
             mirrors=True,
         )
 
-    def _fit(self, watch: Watch) -> TorchEncoder:
+    def _create_model(self, watch: Watch) -> TorchEncoder:
+        """Build the untrained model, fit its whitening on a sample of the images, and save it as the cached run."""
         request, runtime = self._request, choose_runtime(self._device, "float32")
-        case = Dataset(self._dataset.cases[:_IMAGES_FOR_WHITENING])
-        pictures = partial(_pictures, case)
-        first = islice(
-            chain.from_iterable(pictures(Views(updated(request.views, image_size=64)))), _IMAGES_FOR_THE_SHAPE
+        sample = Dataset(self._dataset.cases[:_IMAGES_FOR_WHITENING])
+        pictures = partial(_whitening_batches, sample)
+        first_pictures = islice(
+            chain.from_iterable(pictures(Views(updated(request.views, image_size=64)))), _IMAGES_FOR_ASPECT_RATIO
         )
-        if not (sizes := [picture.size for picture in first]):
-            case.drop_skipped()
+        if not (sizes := [picture.size for picture in first_pictures]):
+            sample.drop_skipped()
         plan = resolve_model(
             request,
             DataSummary(
@@ -105,21 +110,28 @@ class CachedGallery:
 
         fit_whitening(encoder.network, plan.config, map(frozen_features, pictures(encoder.views)), runtime)
         begin_gallery_run(self.run, encoder.network, plan.config, None, overwrite=True)
-        self.run.update_manifest(whitened_on=len(case))
+        self.run.update_manifest(whitened_on=len(sample))
         return encoder
 
 
-def _pictures(sample: Dataset, views: Views) -> Iterator[list[Picture]]:
-    """In batches. Of each case, as many images as make up the number for the whitening."""
+def _whitening_batches(sample: Dataset, views: Views) -> Iterator[list[Picture]]:
+    """Yield the sample's pictures in batches.
+
+    Cases of several images give evenly spaced images, so that the total is about `_IMAGES_FOR_WHITENING`.
+    """
     if not sample.has_cases:
-        yield from read_pictures(views, [one.path for one in sample.cases], sample.skipped)
-    for stack in (item for item in sample.inputs() if isinstance(item, CaseFiles)):
+        yield from read_pictures(views, [case.path for case in sample.cases], sample.skipped)
+    for case_files in (item for item in sample.inputs() if isinstance(item, CaseFiles)):
         try:
-            contents = open_case(stack)
+            contents = open_case(case_files)
             contents.parts = contents.parts[:: max(1, len(contents.parts) * len(sample) // _IMAGES_FOR_WHITENING)]
-            found = [Picture(stack.path, "", one.size, one) for one in contents.reduced(views) if one is not None]
+            pictures = [
+                Picture(case_files.path, "", image.size, image)
+                for image in contents.reduced(views)
+                if image is not None
+            ]
         except UnreadableImage as error:
-            found, sample.skipped[str(stack)] = [], error.reason
+            pictures, sample.skipped[str(case_files)] = [], error.reason
         yield from (
-            found[start : start + batch_size_for(views)] for start in range(0, len(found), batch_size_for(views))
+            pictures[start : start + batch_size_for(views)] for start in range(0, len(pictures), batch_size_for(views))
         )

@@ -15,13 +15,17 @@ from lookalike.networks.saving import holds_model
 
 
 class Embedder(TransformerMixin, BaseEstimator):
-    """Turns images into embeddings. Fitting learns nothing, so cross-validate on images that the model never saw.
+    """A scikit-learn transformer that turns images into embeddings.
+
+    Fitting only opens the model and learns nothing, so cross-validate on images that the model was not trained on.
 
     Args:
-        model: A `Model`, the path of a run or of a `model/` folder, or a backbone as in `from_backbone`; by default
-            that backbone which training starts from.
-        appearance: The share of the similarity that is looks, as in `Model.embed`.
-        device: `"cpu"`, `"cuda"` or `"mps"`, for a model that is not yet loaded.
+        model: A `Model`, the path of a run or of a `model/` folder, or a backbone as `from_backbone` takes it. The
+            default is the pretrained backbone that training starts from.
+        appearance: How much of the similarity, from 0 to 1, comes from appearance rather than diagnosis. By default the
+            model's own share is used.
+        device: The device on which to load the model: `"cpu"`, `"cuda"` or `"mps"`. It is ignored if `model` is a
+            `Model`.
     """
 
     def __init__(
@@ -51,10 +55,11 @@ class Embedder(TransformerMixin, BaseEstimator):
         """Embed the images.
 
         Args:
-            X: One image to a row, in any form that `Model.embed` takes, or a DataFrame with one column of them.
+            X: The images, one for each row, in any form that `Model.embed` takes, or as a DataFrame with a single
+                column.
 
         Returns:
-            float32 (N, D).
+            The embeddings as a float32 array (N, D), with one row for each image.
         """
         check_is_fitted(self)
         rows = X.to_numpy() if is_frame(X) and X.shape[1] == 1 else X
@@ -67,7 +72,7 @@ class Embedder(TransformerMixin, BaseEstimator):
             input_features: Not used.
 
         Returns:
-            Each subspace's name, with a number for each of its dimensions.
+            A name for each of the D columns, made of its subspace and its index there, such as `diagnosis_0`.
         """
         subspaces = zip(self.model_.subspace_names, self.model_.subspace_sizes, strict=True)
         return np.array([f"{name}_{index}" for name, size in subspaces for index in range(size)], object)

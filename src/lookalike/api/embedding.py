@@ -1,4 +1,4 @@
-"""The commands that embed a whole data set: into a file, or into clusters."""
+"""The commands that embed a whole data set: `embed` writes the vectors to a file, and `cluster` clusters them."""
 
 import json
 import zipfile
@@ -33,16 +33,19 @@ def embed(run: Path, data: Path, out: Path, overwrite: bool, device: str | None,
 
 
 def _write_embeddings(encoder: Encoder, data: DataSettings, out: Path, overwrite: bool) -> int:
-    """Return how many images were embedded. Finished parts are kept beside `out`, so that a killed command goes on."""
+    """Embed a data set into the .npz file `out`, and return the number of embeddings.
+
+    The work is done in parts, which are kept beside `out` until the end, so that an interrupted command can continue.
+    """
     if out.suffix.lower() != ".npz":
-        raise LookalikeError(f"{out} must end in .npz.")
+        raise LookalikeError(f"The output file {out} must end in .npz.")
     refuse_existing(out, overwrite)
     dataset = read_dataset(data, labelled=False, cases=encoder.description.cases)
     items, size = dataset.inputs(), _CASES_IN_A_PART if dataset.has_cases else _IMAGES_IN_A_PART
     folder, parts = out.with_name(f".{out.name}.parts"), []
     with progress_bar("Embedding", len(items)) as advance:
         for start in range(0, len(items), size):
-            parts.append(_part(encoder, items[start : start + size], folder, advance))
+            parts.append(_embed_part(encoder, items[start : start + size], folder, advance))
             with np.load(parts[-1]) as part:
                 dataset.skipped |= json.loads(part["skipped"].item())
     try:
@@ -50,14 +53,19 @@ def _write_embeddings(encoder: Encoder, data: DataSettings, out: Path, overwrite
     except LookalikeError:
         remove(folder)
         raise
-    _join(parts, [str(case.path) for case in dataset.cases], sum(encoder.subspaces.sizes), out)
+    _join_parts(parts, [str(case.path) for case in dataset.cases], sum(encoder.subspaces.sizes), out)
     remove(folder)
     return len(dataset)
 
 
-def _part(encoder: Encoder, items: Sequence[Path | CaseFiles], folder: Path, advance: Callable[[float], None]) -> Path:
-    """Its name depends on the model and the files, so that a part of any others is never taken for it."""
-    path = folder / f"{key_of(encoder.identity, [(str(one), stamp_of(one)) for one in items]).hex()}.npz"
+def _embed_part(
+    encoder: Encoder, items: Sequence[Path | CaseFiles], folder: Path, advance: Callable[[float], None]
+) -> Path:
+    """Embed `items` into a file in `folder`, unless that file exists already, and return its path.
+
+    The file's name is a hash of the model and the input files, so that a part is never reused for other inputs.
+    """
+    path = folder / f"{key_of(encoder.identity, [(str(item), stamp_of(item)) for item in items]).hex()}.npz"
     if path.exists():
         advance(len(items))
         return path
@@ -71,9 +79,9 @@ def _part(encoder: Encoder, items: Sequence[Path | CaseFiles], folder: Path, adv
     return path
 
 
-def _join(parts: list[Path], paths: list[str], dim: int, out: Path) -> None:
-    """As `np.savez`, but a part at a time, since all vectors may not fit in memory."""
-    # Among the parts, so that what a kill leaves of it is deleted with them.
+def _join_parts(parts: list[Path], paths: list[str], dim: int, out: Path) -> None:
+    """Write the same file as `np.savez` would, but one part at a time, since all vectors may not fit in memory."""
+    # The file is built in the folder of the parts, so that an unfinished file is later deleted together with them.
     joined = parts[0].with_name("joined.npz")
     with atomic_path(joined) as unfinished, zipfile.ZipFile(unfinished, "w") as archive:
         with archive.open("paths.npy", "w", force_zip64=True) as file:
@@ -90,7 +98,8 @@ def _join(parts: list[Path], paths: list[str], dim: int, out: Path) -> None:
 def cluster(
     encoder: Encoder, data: DataSettings, k: int | None, out: Path | None, overwrite: bool
 ) -> list[dict[str, Any]]:
-    # Imported late, since `embed` needs neither scikit-learn nor the plots.
+    """Cluster a data set and return a row for each case. With `out`, also write a table and contact sheets there."""
+    # These are imported late, since `embed` needs neither scikit-learn nor the plots.
     from lookalike.evaluation.embeddings import assign_clusters
     from lookalike.report.pictures import check_target, write_clusters
 

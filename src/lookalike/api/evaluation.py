@@ -46,6 +46,8 @@ from lookalike.storage.versions import read_json
 
 @dataclass(frozen=True)
 class ReportOptions:
+    """The options of `evaluate` that decide what its report shows and where it is written."""
+
     by: Sequence[str] = ()
     out: Path | None = None
     overwrite: bool = False
@@ -72,45 +74,64 @@ def evaluate(
     """Score a run on its test split, or on other data, as `lookalike evaluate` does.
 
     Args:
-        run: A model, the path of a run, or with `data` that of a `model/` folder.
-        data: Another data set to score: a folder, a table's file or a DataFrame.
-        on: The split to score; by default `"test"`, or all of `data`.
-        by: Columns of the table whose subgroups to score, such as `["sex", "age:40:60"]`.
-        out: A folder for the report, in place of the run's. Other data get a report only there.
+        run: A `Model` or the path of a run. If `data` is given, the path of a `model/` folder also works.
+        data: Another data set to score in place of the run's own: a folder, a table file or a DataFrame.
+        on: The split to score. The default is `"test"` for the run's own data, and every image for `data`.
+        by: Columns of the table that define subgroups to score separately, such as `["sex", "age:40:60"]`. The numbers
+            after a column are the edges of its bands.
+        out: A folder to write the report to, instead of the run. For `data`, a report is written only if this is given.
         overwrite: Replace an earlier report in `out`.
-        report: Write the report; by default unless `"val"` would replace `"test"`.
-        hide_names: Keep names out of the run's pages, for good.
-        device: `"cpu"`, `"cuda"` or `"mps"`; by default the best that is present.
-        cache_dir: Where decoded images and features are kept; by default in the cache that the run was trained with.
+        report: Whether to write the run's report. By default it is written, unless a report on the validation split
+            would replace one on the test split.
+        hide_names: Permanently remove file names and ids from the run's inspection and predictions, and keep them off
+            its web page.
+        device: Where to compute: `"cpu"`, `"cuda"` or `"mps"`. By default the fastest available device is used.
+        cache_dir: The folder for cached images and features. The default is the cache that the run was trained with.
 
     Returns:
-        What `--json` prints, as a dictionary with `to_frame()`.
+        The metrics that `lookalike evaluate --json` prints, as a dictionary that also has `to_frame()`.
     """
     columns = by.split(",") if isinstance(by, str) else by
-    asked = ReportOptions(columns, optional_path(out), overwrite, options.get("class_names"), report, hide_names)
+    report_options = ReportOptions(
+        columns, optional_path(out), overwrite, options.get("class_names"), report, hide_names
+    )
     folder = run_folder_of(run)
     cache = cache_of(folder, cache_dir)
     with data_path(data, options) as source:
         if source and report and not out:
-            raise LookalikeError("The run's report is of its own data. Leave out --report, or name a folder with -o.")
+            raise LookalikeError(
+                "A report on other data cannot replace the run's own report. Name a folder for it with -o, or leave "
+                "out --report."
+            )
         if out and report is False:
-            raise LookalikeError("-o is the folder for a report. Leave it out, or --no-report.")
+            raise LookalikeError(
+                "-o names a folder for the report, but --no-report asks for no report. Leave out one of the two."
+            )
         refuse_options_without(source, options)
         if source:
-            return Scores(_evaluate_other(folder, data_settings(source, options), on, cache, device, asked))
+            return Scores(
+                _evaluate_other_data(folder, data_settings(source, options), on, cache, device, report_options)
+            )
     if holds_model(folder.path) and not (folder.untrained.exists() or folder.history.exists()):
         model_folder(folder.path)
-        raise LookalikeError(f"The model in {folder.path} came without its own images. Give labelled ones as DATA.")
+        raise LookalikeError(
+            f"The model in {folder.path} has no test split of its own to score. Give labelled images as DATA."
+        )
     folder.require_model()
-    return Scores(evaluate_own(folder, open_encoder(folder.path, device), on or "test", cache, asked))
+    return Scores(evaluate_split(folder, open_encoder(folder.path, device), on or "test", cache, report_options))
 
 
-def evaluate_own(run: RunFolder, encoder: TorchEncoder, on: Split, cache: Cache, asked: ReportOptions) -> Metrics:
-    """Score a split of the run's own data. By default the run keeps the metrics, unless they would replace test's."""
-    config, names = read_config(run.config), ClassNames.given(asked.class_names)
+def evaluate_split(
+    run: RunFolder, encoder: TorchEncoder, on: Split, cache: Cache, report_options: ReportOptions
+) -> Metrics:
+    """Score one split of the run's own data, and return the metrics.
+
+    By default the metrics and the report are stored in the run, unless they would replace those of the test split.
+    """
+    config, names = read_config(run.config), ClassNames.given(report_options.class_names)
     check_split_is_unseen(config, on)
-    check_report_folder(asked.out, config.data.source, asked.overwrite)
-    by = read_columns(asked.by, config.data, None)
+    check_report_folder(report_options.out, config.data.source, report_options.overwrite)
+    by = read_columns(report_options.by, config.data, None)
     has_classes, has_folds = bool(encoder.description.classes), run.read_manifest().folds is not None
     dataset, images = open_run_data(run, encoder.views, cache, on if has_classes and not has_folds else "train")
     if has_classes and len(dataset.rows(on)):
@@ -118,46 +139,51 @@ def evaluate_own(run: RunFolder, encoder: TorchEncoder, on: Split, cache: Cache,
         evaluation = score_rows(run, config, encoder, dataset, images, rows, on, leaked, cache)
     else:
         evaluation = describe_rows(run, config, encoder, dataset, images, on, cache)
-    evaluation = _completed(with_subgroups(evaluation, by), run, names)
+    evaluation = _with_names_and_warnings(with_subgroups(evaluation, by), run, names)
 
-    report = asked.report
-    if report is None and not asked.out:
+    report = report_options.report
+    if report is None and not report_options.out:
         report = on == "test" or not run.metrics.exists() or read_json(run.metrics, "metrics")["split"] != "test"
-    if asked.out or not report:
-        return _reported_apart(evaluation, run, asked, cache)
+    if report_options.out or not report:
+        return _report_outside_run(evaluation, run, report_options, cache)
     with locked(run.path):
         if names:
             names.write(run.model)
-            _renew_inspection(run, evaluation, cache, run.hides_names)
+            _rewrite_inspection(run, evaluation, cache, run.hides_names)
         drop_stored_mask_names(run)
-        if asked.hide_names or run.hides_names:
+        if report_options.hide_names or run.hides_names:
             _hide_earlier_names(run, evaluation, cache)
         write_evaluation(evaluation, run, run, run.hides_names, cache)
     note(f"The report is {run.report}")
     return evaluation.metrics
 
 
-def _evaluate_other(
-    run: RunFolder, settings: DataSettings, on: Split | None, cache: Cache, device: str | None, asked: ReportOptions
+def _evaluate_other_data(
+    run: RunFolder,
+    settings: DataSettings,
+    on: Split | None,
+    cache: Cache,
+    device: str | None,
+    report_options: ReportOptions,
 ) -> Metrics:
-    names = ClassNames.given(asked.class_names)
-    check_report_folder(asked.out, settings.source, asked.overwrite)
+    names = ClassNames.given(report_options.class_names)
+    check_report_folder(report_options.out, settings.source, report_options.overwrite)
     encoder = open_encoder(run.path, device)
     config = read_config(run.config) if run.marker.exists() else request_for_model(encoder.description, settings)
     dataset = read_dataset(settings, like=config.data, cases=encoder.description.cases)
-    by = read_columns(asked.by, settings, config.data)
+    by = read_columns(report_options.by, settings, config.data)
     evaluation = with_subgroups(score_other_data(run, config, encoder, dataset, on, cache), by)
-    return _reported_apart(_completed(evaluation, run, names), run, asked, cache)
+    return _report_outside_run(_with_names_and_warnings(evaluation, run, names), run, report_options, cache)
 
 
-def _completed(evaluation: Evaluation, run: RunFolder, given: ClassNames) -> Evaluation:
-    """With what every output needs beside the figures: the classes' full names, and the warnings."""
+def _with_names_and_warnings(evaluation: Evaluation, run: RunFolder, given_names: ClassNames) -> Evaluation:
+    """Return the evaluation with the classes' full names and the warnings added to its metrics. Print the alarms."""
     labels = list(dict.fromkeys([*evaluation.class_names, *evaluation.encoder.description.classes]))
-    given.warn_of_misfits(labels)
-    names = (given or ClassNames.read(model_folder(run.path))).of(labels)
+    given_names.warn_of_misfits(labels)
+    names = (given_names or ClassNames.read(model_folder(run.path))).of(labels)
     metrics = evaluation.metrics | {"class_names": names}
-    if whole := evaluation.with_leaks:
-        metrics["with_leaks"] = whole.metrics
+    if with_leaks := evaluation.with_leaks:
+        metrics["with_leaks"] = with_leaks.metrics
     evaluation = replace(evaluation, metrics=metrics)
     alarms = alarms_of(evaluation)
     for alarm in alarms:
@@ -165,14 +191,14 @@ def _completed(evaluation: Evaluation, run: RunFolder, given: ClassNames) -> Eva
     return replace(evaluation, metrics=metrics | {"alarms": alarms, "warnings": [*alarms, *warnings_of(evaluation)]})
 
 
-def _reported_apart(evaluation: Evaluation, run: RunFolder, asked: ReportOptions, cache: Cache) -> Metrics:
-    """The run's own pages stay as they are."""
-    if asked.out:
-        target = RunFolder(asked.out)
+def _report_outside_run(evaluation: Evaluation, run: RunFolder, report_options: ReportOptions, cache: Cache) -> Metrics:
+    """Write the report to the folder given with -o, if any, and return the metrics. The run's files do not change."""
+    if report_options.out:
+        target = RunFolder(report_options.out)
         with locked(target.path):
-            write_evaluation(evaluation, run, target, asked.hide_names or run.hides_names, cache)
+            write_evaluation(evaluation, run, target, report_options.hide_names or run.hides_names, cache)
         note(f"The report is {target.report}")
-    if asked.hide_names and not run.hides_names:
+    if report_options.hide_names and not run.hides_names:
         warn(
             "The run's inspection and predictions still show names. "
             "To hide them, use `lookalike evaluate RUN --hide-names --report`."
@@ -181,20 +207,24 @@ def _reported_apart(evaluation: Evaluation, run: RunFolder, asked: ReportOptions
 
 
 def _hide_earlier_names(run: RunFolder, evaluation: Evaluation, cache: Cache) -> None:
-    """Once, and for good. The caller holds the run's lock, and then writes the report and the card anew."""
+    """Remove names from the files that the run wrote earlier, and record that it hides names from now on.
+
+    The caller must hold the run's lock, and must then write the report and the model card again.
+    """
     manifest = run.read_manifest()
     if manifest.hide_names and not manifest.partly_hidden:
         return
     for output in (run.report, run.card, run.predictions, run.audit, run.inspection_findings):
         remove(output)
-    _renew_inspection(run, evaluation, cache, hide_names=True)
+    _rewrite_inspection(run, evaluation, cache, hide_names=True)
     _clear_mask_comparison(run.mask_comparison)
-    # Last, so that the same command goes on after a kill.
+    # The manifest is updated last, so that repeating an interrupted command finishes the work.
     run.update_manifest(hide_names=True, partly_hidden=False)
-    note(f"From now on, the pages of {run.path} hide names.")
+    note(f"From now on, the pages of {run.path} show no file names or ids.")
 
 
-def _renew_inspection(run: RunFolder, evaluation: Evaluation, cache: Cache, hide_names: bool) -> None:
+def _rewrite_inspection(run: RunFolder, evaluation: Evaluation, cache: Cache, hide_names: bool) -> None:
+    """Write the run's inspection page again, if it has one, with the current class names and privacy setting."""
     if run.inspection.exists():
         with muted():
             dataset = Dataset(list(evaluation.dataset.cases), kind=evaluation.dataset.kind)
@@ -208,29 +238,36 @@ def _renew_inspection(run: RunFolder, evaluation: Evaluation, cache: Cache, hide
 
 
 def _clear_mask_comparison(folder: Path) -> None:
-    """An earlier release may have left names there. The rows stay, and name nothing."""
+    """Delete the files of a mask comparison in which an earlier release may have left names.
+
+    The stored results of its rows are kept, since they hold no names.
+    """
     remove(folder / "runs")
     result = folder / "comparison.json"
     if result.exists() and read_json(result, "mask comparison").get("pages_quote_errors"):
         for file in (*(result.with_suffix(suffix) for suffix in (".html", ".md", ".tex", ".csv")), result):
             remove(file)
-        note(f"The pages in {folder} quoted errors, and are removed. Repeat `segment compare` to write them again.")
+        note(
+            f"The pages in {folder} were deleted, since they quoted error messages that may name files. Repeat "
+            "`segment compare` to write them again."
+        )
 
 
 def audit(run: Model | AnyPath, *, device: str | None = None, cache_dir: AnyPath | None = None) -> Rows:
-    """Rank the labels of a run's gallery by how doubtful they are, as `lookalike audit` does.
+    """Rank the labels of a run's gallery by how likely they are to be wrong, as `lookalike audit` does.
 
-    It also writes a page and tables, with each case's neighbours and the outliers, to the run's `audit/` folder.
+    This also writes a page and tables to the run's `audit/` folder, which show each case's neighbours and the outliers.
 
     Args:
-        run: A model, or the path of a run.
-        device: `"cpu"`, `"cuda"` or `"mps"`; by default the best that is present.
-        cache_dir: Where decoded images and features are kept; by default in the cache that the run was trained with.
+        run: A `Model`, or the path of a run.
+        device: Where to compute: `"cpu"`, `"cuda"` or `"mps"`. By default the fastest available device is used.
+        cache_dir: The folder for cached images and features. The default is the cache that the run was trained with.
 
     Returns:
-        Each labelled case's `path`, `label`, `suggested` class and `score`, the most doubtful first.
+        A row for each labelled case, with its `path`, its `label`, the `suggested` class and a `score` of doubt. The
+            most doubtful label comes first.
     """
-    # Imported late, since LanceDB is slow to load and is not safe in a process that forks.
+    # These are imported late, since LanceDB is slow to load and is not safe in a process that forks.
     from lookalike.gallery.edited import EditedGallery
     from lookalike.gallery.stale import renew_if_stale
     from lookalike.gallery.store import Gallery
@@ -242,24 +279,26 @@ def audit(run: Model | AnyPath, *, device: str | None = None, cache_dir: AnyPath
     untrained = untrained_encoder(folder, config, encoder.runtime.device)
     if Gallery.exists(folder.gallery):
         renew_if_stale(folder, encoder)
-    # Held throughout, so that a patient who is withdrawn meanwhile cannot appear on the page.
+    # The lock is held throughout, so that a patient who is withdrawn meanwhile cannot appear on the page.
     with locked(folder.path):
-        cases = sorted(EditedGallery(folder, encoder.identity).cases(), key=lambda case: case.path)
-        if not cases:
+        gallery_cases = sorted(EditedGallery(folder, encoder.identity).cases(), key=lambda case: case.path)
+        if not gallery_cases:
             raise LookalikeError(f"The gallery of {folder.path} is empty. Fill it with `lookalike index`.")
-        splits = {str(one.path): one.split for one in read_split(folder.split).cases}
-        samples = [
-            Case(Path(one.path), one.label, one.group, splits.get(one.path, ""), images=one.images) for one in cases
+        splits = {str(case.path): case.split for case in read_split(folder.split).cases}
+        cases = [
+            Case(Path(case.path), case.label, case.group, splits.get(case.path, ""), images=case.images)
+            for case in gallery_cases
         ]
-        dataset = Dataset(samples, kind=encoder.description.label_kind)
-        found = audit_cases(dataset, untrained or encoder, cache)
+        dataset = Dataset(cases, kind=encoder.description.label_kind)
+        result = audit_cases(dataset, untrained or encoder, cache)
         if config.start_from or not untrained:
             dataset.warn(
-                "The features are a trained model's. If it learned some of these cases, their errors go unseen."
+                "The audit uses the features of a trained model. If the model was trained on some of these cases, "
+                "their wrong labels may go unnoticed."
             )
-        write_audit(found, folder, ClassNames.read(folder.model))
-    note(f"The page is {folder.audit / PAGE}, with {len(found.outliers):,} outliers too.")
+        write_audit(result, folder, ClassNames.read(folder.model))
+    note(f"The audit is in {folder.audit / PAGE}. It also lists {len(result.outliers):,} outliers.")
     return Rows(
-        {"path": str(sample.path), "label": sample.label, "suggested": one.suggested, "score": one.score}
-        for one, sample in ((one, found.cases[one.row]) for one in found.doubts)
+        {"path": str(case.path), "label": case.label, "suggested": doubt.suggested, "score": doubt.score}
+        for doubt, case in ((doubt, result.cases[doubt.row]) for doubt in result.doubts)
     )

@@ -1,4 +1,4 @@
-"""Why two cases are alike, for the command, the model object and the server."""
+"""The `explain` command, which shows why two images or cases are alike."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -28,25 +28,25 @@ def explain_images(
     appearance: float | None,
     refine: Refiner | None = None,
 ) -> tuple[Explanation, Callable[[], "Figure"]]:
-    """Also returns a way to plot it. With `out`, it is drawn there."""
+    """Return the explanation of why `a` and `b` are alike, and a function that plots it. Save the plot to any `out`."""
     if out:
-        check_picture_target(out, [one for item in (a, b) for one in as_case_files(item).members], overwrite)
+        check_picture_target(out, [member for item in (a, b) for member in as_case_files(item).members], overwrite)
     shares, window = encoder.subspaces.shares(appearance=appearance), encoder.views.settings.window
     match = explain_match(encoder, a, b, shares, refine)
-    why = match.explanation
+    explanation = match.explanation
     if not match.has_cases:
         try:
             pair = [side.case.picture.reduced for side in match.sides]
-            why = replace(why, findings=evidence_in(pair, encoder, predictor))
+            explanation = replace(explanation, findings=evidence_in(pair, encoder, predictor))
         except LookalikeError as error:
-            warn(f"The findings' evidence is left out. {error}")
+            warn(f"The explanation leaves out the evidence maps of the findings. {error}")
 
     def plot() -> "Figure":
         from lookalike.report.pictures import explanation_plot
 
-        drawn = replace(match.of_best_images, findings=why.findings)
+        drawn = replace(match.of_best_images, findings=explanation.findings)
         return explanation_plot(drawn, match.best_images(window), match.titles(hide_names))
 
     if out:
         write_picture(plot, out)
-    return why, plot
+    return explanation, plot

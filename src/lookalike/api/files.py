@@ -12,36 +12,42 @@ from lookalike.storage.run_folder import RunFolder
 
 
 def export(run: Path, out: Path, segmenter: bool, overwrite: bool) -> float:
-    """Returns the file's largest difference from PyTorch."""
+    """Write a run's model, or its segmenter, as an ONNX file. Return the largest difference from PyTorch's output."""
     from lookalike.export import graph_of_network, graph_of_segmenter, write_onnx
     from lookalike.networks.saving import open_encoder
     from lookalike.segment.segmenter import open_segmenter
 
     if out.suffix.lower() != ".onnx":
-        raise LookalikeError(f"{out} must end in .onnx.")
+        raise LookalikeError(f"The output file {out} must end in .onnx.")
     refuse_existing(out, overwrite)
     if segmenter:
         return write_onnx(graph_of_segmenter(open_segmenter(RunFolder(run), "cpu")), out)
     network = open_encoder(run, "cpu").network
     if network.description.cases.whole:
-        note("The file embeds single images. The sum over a case's images is not part of it.")
+        note("The ONNX file embeds single images. It does not combine the images of a case into one embedding.")
     return write_onnx(graph_of_network(network), out)
 
 
 def fetch(name: str | None, out: Path | None, overwrite: bool) -> dict[str, str | None]:
-    """Without `out`, the weights stay in the download cache, where any later command finds them."""
+    """Download a backbone's weights, and return its `name`, its `licence` and the `path` of the weights.
+
+    With `out`, they are copied to that folder. Otherwise they stay in the download cache, where later commands find
+    them.
+    """
     from lookalike.networks.backbones.sources import DEFAULT_BACKBONE, DESCRIPTION_FILE, locate, write_backbone
 
     out = out and out.expanduser()
     if out and out.exists() and (out.is_file() or any(out.iterdir())):
-        ours = (out / DESCRIPTION_FILE).exists()
-        if not ours or any(entry.name != DESCRIPTION_FILE and entry.stem != "weights" for entry in out.iterdir()):
+        is_backbone_folder = (out / DESCRIPTION_FILE).exists()
+        if not is_backbone_folder or any(
+            entry.name != DESCRIPTION_FILE and entry.stem != "weights" for entry in out.iterdir()
+        ):
             raise LookalikeError(f"{out} already exists and holds more than a fetched backbone. Choose another -o.")
         if not overwrite:
             raise LookalikeError(f"{out} already exists. Choose another -o, or pass --overwrite.")
     source = locate(name or DEFAULT_BACKBONE, pretrained=True)
     if source.weights is None:
-        raise LookalikeError(f"{name} is your own module, and has nothing to fetch.")
+        raise LookalikeError(f"{name} is your own module, so there are no weights to download.")
     if out:
         write_backbone(source, out.resolve())
     architecture = source.architecture
@@ -49,7 +55,7 @@ def fetch(name: str | None, out: Path | None, overwrite: bool) -> dict[str, str 
 
 
 def describe_cache(cache_dir: Path | None) -> dict[str, Any]:
-    """The cache's folder and size limit, and how many files and bytes of each kind it holds."""
+    """Return the cache's folder and size limit, and how many files and bytes of each kind it holds."""
     cache, sizes = Cache(cache_dir), defaultdict(list)
     for entry in cache.entries():
         sizes[entry.kind].append(entry.size)
@@ -58,12 +64,17 @@ def describe_cache(cache_dir: Path | None) -> dict[str, Any]:
 
 
 def clear_cache(cache_dir: Path | None) -> None:
+    """Delete the cache's files, except those that hold a user's labels or may be in use, and report what remains."""
     cache = Cache(cache_dir)
     freed, entries = cache.clear(), cache.entries()
-    left = [entry for entry in entries if not entry.holds_labels]
+    remaining = [entry for entry in entries if not entry.holds_labels]
     for entry in entries:
         if entry.holds_labels:
-            warn(f"{entry.path} stays, since it holds labels. Move it out of the cache, and use it as any other run.")
-    note(
-        f"Freed {freed / 1e6:,.0f} MB.{f' A running command may be using the other {len(left)} files.' if left else ''}"
+            warn(
+                f"{entry.path} stays, since it holds labels. Move this folder out of the cache, where you can use it "
+                "like any other run."
+            )
+    kept = (
+        f" The other {len(remaining)} files were kept, since a running command may be using them." if remaining else ""
     )
+    note(f"Freed {freed / 1e6:,.0f} MB.{kept}")

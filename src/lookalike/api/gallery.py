@@ -40,15 +40,21 @@ def index(
     cache_dir: str | Path | None = None,
     include_held_out: bool = False,
 ) -> Changes:
+    """Add the new and changed images of a data set to a run's gallery, and return what changed."""
     if holds_model(run.path) and not run.marker.exists():
-        raise LookalikeError(f"{run.path} is a model alone, which must not hold images. Give a new run with -o.")
+        raise LookalikeError(
+            f"{run.path} holds only a model, and a model folder must not store images. Use -o to name a new run for "
+            "the gallery."
+        )
     run.require_model()
-    like, cases = read_config(run.config).data, encoder.description.cases
-    if like.join:  # It may hold the groups.
-        data = updated(data, **inherited_data(data.model_dump(exclude_defaults=True), like, OF_THE_SECOND_TABLE))
-    known = read_split(run.split).cases
-    dataset = read_dataset(data, labelled=False, like=like, cases=cases, known=known)
-    warn_of_equal_ids(known, dataset)
+    run_settings, case_kind = read_config(run.config).data, encoder.description.cases
+    if run_settings.join:  # The run's second table may hold the groups of the new images too.
+        data = updated(
+            data, **inherited_data(data.model_dump(exclude_defaults=True), run_settings, OF_THE_SECOND_TABLE)
+        )
+    known_cases = read_split(run.split).cases
+    dataset = read_dataset(data, labelled=False, like=run_settings, cases=case_kind, known=known_cases)
+    warn_of_equal_ids(known_cases, dataset)
     source = absolute(data.source)
     return index_dataset(
         run, encoder, dataset, source, prune, dry_run, folder_labels, cache_dir, keeps_out_held_out=not include_held_out
@@ -56,29 +62,32 @@ def index(
 
 
 def index_anew(
-    home: RunFolder | None,
+    origin: RunFolder | None,
     encoder: TorchEncoder,
     data: DataSettings,
     run: RunFolder,
     overwrite: bool,
     folder_labels: bool | None,
 ) -> Changes:
-    """A new `run` with the model alone of `home`, and these images. They are read as `home` read its own."""
-    if home and home.path.resolve().is_relative_to(run.path.resolve()):
+    """Create the new run `run` from a copy of the model and a gallery of `data`, and return what was added.
+
+    `origin` is the run or model folder that the model came from, if any. The images are read with its data settings.
+    """
+    if origin and origin.path.resolve().is_relative_to(run.path.resolve()):
         raise LookalikeError(f"The model lies in {run.path}, which would be replaced. Choose another -o.")
     run.check_can_start(overwrite)
-    known = []
-    if home:
+    known_cases = []
+    if origin:
         given = data.model_dump(exclude_defaults=True)
-        data = updated(data, **inherited_data(given, data_settings_of(home.path)))
-        known = read_split(run_of(home.path).split).cases if run_of(home.path).marker.exists() else []
+        data = updated(data, **inherited_data(given, data_settings_of(origin.path)))
+        known_cases = read_split(run_of(origin.path).split).cases if run_of(origin.path).marker.exists() else []
         folder_labels = data.folder_labels if folder_labels is None else folder_labels
     config = request_for_model(encoder.description, data)
-    dataset = read_dataset(config.data, labelled=False, cases=encoder.description.cases, known=known)
-    predictor = home and model_folder(home.path) / run.predictor.name
-    stored = predictor.read_bytes() if predictor and predictor.exists() else None
-    begin_gallery_run(run, encoder.network, config, stored, overwrite)
-    if home and (names := ClassNames.read(model_folder(home.path))):
+    dataset = read_dataset(config.data, labelled=False, cases=encoder.description.cases, known=known_cases)
+    predictor_file = origin and model_folder(origin.path) / run.predictor.name
+    predictor = predictor_file.read_bytes() if predictor_file and predictor_file.exists() else None
+    begin_gallery_run(run, encoder.network, config, predictor, overwrite)
+    if origin and (names := ClassNames.read(model_folder(origin.path))):
         names.write(run.model)
     return index_dataset(
         run, encoder, dataset, absolute(data.source), prune=False, dry_run=False, folder_labels=folder_labels
@@ -103,6 +112,7 @@ def begin_gallery_run(
 
 
 def labels(run: RunFolder, encoder: TorchEncoder, out: Path | None, overwrite: bool) -> list[dict[str, Any]]:
+    """Return a row for each of the run's files with its label after all edits. With `out`, also write them as CSV."""
     run.require_model()
     if out:
         if out.suffix.lower() != ".csv":
@@ -113,7 +123,10 @@ def labels(run: RunFolder, encoder: TorchEncoder, out: Path | None, overwrite: b
         refuse_existing(out, overwrite)
     table = label_table(run, EditedGallery(run, encoder.identity), encoder.description)
     if table.strays:
-        warn(f"{table.strays:,} edited pictures are no longer in the run, and are left out. `index` brings them back.")
+        warn(
+            f"{table.strays:,} edited pictures are no longer in the run, so their labels are left out. To include "
+            "them, add the pictures again with `lookalike index`."
+        )
     if out:
         write_text(out, table.text)
         cache = cache_of(run).folder

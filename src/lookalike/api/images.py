@@ -1,4 +1,4 @@
-"""Images as people pass them in Python."""
+"""Converts the images that Python users pass, such as paths, bytes, arrays and tensors, into inputs of the encoder."""
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,47 +16,55 @@ from lookalike.io.reader import AnyImage, HeldImage, held_image
 from lookalike.io.tables import is_frame
 
 Images = Any
-"""A path, a file's bytes, a PIL image, an array or a tensor; or several, as a list or a batch."""
+"""One image as a path, a file's bytes, a PIL image, an array or a tensor, or several images as a list or a batch."""
 Concepts = Mapping[str, tuple[Images, float]]
-"""By the name of a trait, some images that show it and how strongly a search should weigh it."""
+"""Maps the name of a visual trait to example images and a strength from -1 to 1, by which a search weighs the trait."""
 _CHANNELS = (1, 3, 4)
+_ADVICE_ON_FRAMES = (
+    " If its first axis counts frames or slices, pass `[list(array)]` to `embed`, `predict` or `search`, "
+    "which then take them as one case. If it counts separate images, pass them as a list: `list(array)`."
+)
 
 
-def as_images(images: Images) -> list[AnyImage]:
-    return [_as_image(one, f"image {number}") for number, one in enumerate(_each(images), 1)]
+def _as_images(images: Images) -> list[AnyImage]:
+    return [_as_image(image, f"image {number}") for number, image in enumerate(_split_up(images), 1)]
 
 
 def as_case_inputs(items: Images, kind: CaseKind) -> list[CaseInput]:
-    """A list within the list is one case."""
-    return [_as_item(one, f"image {number}", kind) for number, one in enumerate(_each(items), 1)]
+    """Convert one image or several into a list of cases. A list within the list becomes one case."""
+    return [_as_case(item, f"image {number}", kind) for number, item in enumerate(_split_up(items), 1)]
 
 
 def as_queries(items: Images, kind: CaseKind) -> list[CaseInput]:
-    """As `as_case_inputs`, but a folder may hold many cases."""
-    found: list[CaseInput] = []
-    for number, one in enumerate(_each(items), 1):
-        holds_cases = kind.whole and isinstance(one, str | PathLike) and Path(one).expanduser().is_dir()
-        found += cases_in(Path(one), kind) if holds_cases else [_as_item(one, f"image {number}", kind)]
-    return found
+    """Convert search queries as `as_case_inputs` does, except that a folder may hold many cases."""
+    queries: list[CaseInput] = []
+    for number, item in enumerate(_split_up(items), 1):
+        holds_cases = kind.whole and isinstance(item, str | PathLike) and Path(item).expanduser().is_dir()
+        queries += cases_in(Path(item), kind) if holds_cases else [_as_case(item, f"image {number}", kind)]
+    return queries
 
 
 def as_one_case_input(item: Images, name: str, kind: CaseKind) -> CaseInput:
+    """Convert an argument that must be a single image or case. Error messages call the argument `name`."""
     is_case = kind.whole and isinstance(item, list | tuple)
-    return _as_item(item, name, kind) if is_case else as_case_input(as_image(item, name), kind)
+    return _as_case(item, name, kind) if is_case else as_case_input(_as_one_image(item, name), kind)
 
 
-def _as_item(item: Any, name: str, kind: CaseKind) -> CaseInput:
-    is_case = isinstance(item, list | tuple) and all(not isinstance(one, list | tuple | int | float) for one in item)
-    return as_case_input(as_images(item) if is_case else _as_image(item, name), kind)
+def _as_case(item: Any, name: str, kind: CaseKind) -> CaseInput:
+    is_case = isinstance(item, list | tuple) and all(
+        not isinstance(member, list | tuple | int | float) for member in item
+    )
+    return as_case_input(_as_images(item) if is_case else _as_image(item, name), kind)
 
 
-def as_image(image: Images, name: str) -> AnyImage:
-    if len(found := list(_each(image))) != 1:
-        raise LookalikeError(f"The {name} must be one image, not {len(found)}.")
-    return _as_image(found[0], name)
+def _as_one_image(image: Images, name: str) -> AnyImage:
+    if len(images := list(_split_up(image))) != 1:
+        raise LookalikeError(f"The {name} must be one image, not {len(images)}.")
+    return _as_image(images[0], name)
 
 
-def _each(images: Images) -> Iterator[Any]:
+def _split_up(images: Images) -> Iterator[Any]:
+    """Yield each image of a list, a column or a batch. Anything else is yielded whole, as one image."""
     if is_frame(images):
         raise LookalikeError("A DataFrame is not a list of images. Give its column of paths.")
     if isinstance(images, np.ndarray) and images.dtype.kind in "OUS":
@@ -70,7 +78,7 @@ def _each(images: Images) -> Iterator[Any]:
 
 
 def _is_tensor(value: object) -> bool:
-    """This does not import PyTorch: a caller who has a tensor has imported it already."""
+    """Return whether `value` is a tensor, without importing PyTorch. A caller with a tensor has imported it already."""
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
@@ -93,16 +101,20 @@ def _as_image(image: Any, name: str) -> AnyImage:
 
 
 def _as_array(values: np.ndarray, name: str, channels_first: bool) -> HeldImage:
-    """`channels_first` decides only if both ends could be the channels."""
+    """Convert an array into an image with its channels last.
+
+    `channels_first` decides the layout only if both the first and the last axis could be the channels.
+    """
     shape = values.shape
     values = (
         values[0] if values.ndim == 4 and len(values) == 1 else np.atleast_3d(values) if len(shape) == 2 else values
     )
-    is_first, is_last = (values.ndim == 3 and values.shape[end] in _CHANNELS for end in (0, -1))
-    if not (values.size and (is_first or is_last)):
+    may_be_first, may_be_last = (values.ndim == 3 and values.shape[end] in _CHANNELS for end in (0, -1))
+    if not (values.size and (may_be_first or may_be_last)):
+        advice = _ADVICE_ON_FRAMES if values.size and values.ndim in (3, 4) else ""
         raise LookalikeError(
-            f"The {name} has the shape {shape}. An image is (H, W), (H, W, C) or (C, H, W), with 1, 3 or 4 channels. "
-            "Give several grey images, or the frames of a clip, as a list."
+            f"The {name} has the shape {shape}, but an image must be (H, W), (H, W, C) or (C, H, W), "
+            f"with 1, 3 or 4 channels.{advice}"
         )
-    moves = is_first and len(shape) > 2 and (channels_first or not is_last)
-    return HeldImage(name, np.moveaxis(values, 0, -1) if moves else values)
+    has_channels_first = may_be_first and len(shape) > 2 and (channels_first or not may_be_last)
+    return HeldImage(name, np.moveaxis(values, 0, -1) if has_channels_first else values)

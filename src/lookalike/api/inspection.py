@@ -34,29 +34,33 @@ from lookalike.storage.run_folder import RunFolder, findings_beside
 
 @with_options
 def inspect(data: Data, out: AnyPath | None = None, **options: Unpack[InspectOptions]) -> dict[str, Any]:
-    """Find out what a folder or table holds and what is wrong with it, and write that as a page.
+    """Check what a folder or table holds and what is wrong with it, and write the findings to an HTML page.
 
     Args:
-        data: A folder of images, a table's file or a DataFrame.
-        out: The `.html` file to write; by default one in the cache.
+        data: A folder of images, a table file or a DataFrame.
+        out: The `.html` file to write. By default the page is written to the cache.
 
     Returns:
-        What `lookalike inspect --json` prints, such as `classes`, `splits`, `duplicates`, `leaks`, `warnings` and the
-            path of the `page`.
+        The dictionary that `lookalike inspect --json` prints, with keys such as `classes`, `splits`, `duplicates`,
+            `leaks` and `warnings`. `page` is the path of the page.
     """
     with data_path(data, options) as source:
         return _inspect(source, out, options)
 
 
 def _inspect(data: Path, out: AnyPath | None, options: InspectOptions) -> dict[str, Any]:
-    """Without `out`, the page goes into the cache, where it neither replaces a user's file nor lies among the data."""
-    from lookalike.config.request import inherited_data_settings  # Late, since `score` needs no PyTorch.
+    """Inspect the data, write the page, and return the summary.
+
+    Without `out`, the page goes into the cache, where it can neither replace a user's file nor end up among the data.
+    """
+    # This is imported late, since it loads PyTorch, which `score` does not need.
+    from lookalike.config.request import inherited_data_settings
 
     overwrite = options.get("overwrite", False)
     source, cache = absolute(data), Cache(options.get("cache_dir"))
     page = absolute(out or cache.path("inspection", str(source)).with_suffix(".html"))
     if page.suffix.lower() != ".html":
-        raise LookalikeError(f"{out} must end in .html.")
+        raise LookalikeError(f"The output file {out} must end in .html.")
     refuse_existing(page, overwrite or not out)
     check_findings_file(page, overwrite)
     names = ClassNames.given(options.get("class_names"))
@@ -78,46 +82,54 @@ def _inspect(data: Path, out: AnyPath | None, options: InspectOptions) -> dict[s
         files = (f"{Path(name).name} ({reason})" for name, reason in dataset.skipped.items())
         dataset.warn(f"{len(dataset.skipped):,} images could not be read.", files)
     if settings.split_from or settings.unseen_classes:
-        usual = options.get("unseen_classes") is None and has_unseen_classes(settings.source)
-        assign_splits(dataset, updated(settings, unseen_classes=settings.unseen_classes or usual))
+        unseen_by_default = options.get("unseen_classes") is None and has_unseen_classes(settings.source)
+        assign_splits(dataset, updated(settings, unseen_classes=settings.unseen_classes or unseen_by_default))
     else:
         warn_of_leaks(dataset)
         warn_of_unscored(dataset)
     hide_names = settings.hide_names or RunFolder(page.parent).hides_names
     names.warn_of_misfits(dataset.classes())
-    facts = write_inspection(inspection, source, page, hide_names, names)
-    return facts | {"page": str(page), "findings": str(findings_beside(page))}
+    summary = write_inspection(inspection, source, page, hide_names, names)
+    return summary | {"page": str(page), "findings": str(findings_beside(page))}
 
 
 def score_file(file: Path, data: Path, on: Split | None, options: DataOptions) -> Metrics:
-    """Score every image in the file or, with `on`, those of that split of the data."""
+    """Score the embeddings in an .npz file against the labels in `data`. With `on`, score only that split."""
     paths, vectors = read_embeddings(file)
     dataset = read_dataset(data_settings(data, options))
     cases = matching_samples(paths, dataset.cases, file, data)
     rows = [row for row, case in enumerate(cases) if on in (None, case.split)]
     if not rows:
-        raise LookalikeError(f"{data} marks none of the embedded images as {on}. Leave out --on, or name the --split.")
+        raise LookalikeError(
+            f"None of the embedded images is in the {on} split of {data}. Leave out --on, or name the column of "
+            "splits with --split."
+        )
     if len(splits := sorted({cases[row].split for row in rows})) > 1:
-        note(f"Scoring {some_of(splits)} together. To score the test split alone, pass --on test.")
+        note(f"Scoring the splits {some_of(splits)} together. To score the test split alone, pass --on test.")
     leaked = np.zeros(len(rows), bool)
     if splits in (["val"], ["test"]):
         # No image is read here, so only groups can show a leak, and duplicates cannot.
         leaked_paths = {dataset.cases[row].path for row in leaked_rows(dataset, splits[0])}
         leaked = np.array([cases[row].path in leaked_paths for row in rows])
 
-    def scored(chosen: list[int]) -> Metrics:
+    def score_rows(chosen: list[int]) -> Metrics:
         labels, groups = [cases[row].label for row in chosen], [cases[row].group for row in chosen]
         return score_as(dataset.kind, vectors[chosen], labels, groups)
 
-    metrics, leaks = scored(rows), []
+    metrics, leaks = score_rows(rows), []
     if leaked.any():
-        whole, clean = metrics, np.array(rows)[~leaked].tolist()
+        with_leaks, unleaked_rows = metrics, np.array(rows)[~leaked].tolist()
         try:
-            metrics = scored(clean)
-        except LookalikeError:  # The whole was scored, so the cause is that too few images remain.
-            metrics = {"queries": 0, "queries_left_out": len(clean), "intervals": {}, "label_kind": dataset.kind.name}
-        metrics |= {"leaked_queries": int(leaked.sum()), "with_leaks": whole}
-        leaks = [leak_warning(int(leaked.sum()), len(clean), splits[0])]
+            metrics = score_rows(unleaked_rows)
+        except LookalikeError:  # All rows could be scored, so the only possible cause is that too few remain.
+            metrics = {
+                "queries": 0,
+                "queries_left_out": len(unleaked_rows),
+                "intervals": {},
+                "label_kind": dataset.kind.name,
+            }
+        metrics |= {"leaked_queries": int(leaked.sum()), "with_leaks": with_leaks}
+        leaks = [leak_warning(int(leaked.sum()), len(unleaked_rows), splits[0])]
     alarms = [*trivial_results(metrics), *leaks]
     for alarm in alarms:
         warn(alarm)

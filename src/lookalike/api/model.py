@@ -1,4 +1,4 @@
-"""The model object, and the ways to get one without training.
+"""The `Model` class, and the functions that give a model without training: `load` and `from_backbone`.
 
 PyTorch and LanceDB are imported only by the functions that need them.
 """
@@ -46,10 +46,15 @@ if TYPE_CHECKING:
 
 
 class Model:
-    """Get one from `lookalike.run`, `train`, `load` or `from_backbone`.
+    """A model that embeds, searches, predicts and explains.
 
-    An image is a path, a file's bytes, a PIL image, an array or a tensor. Several are a list, or a batch of four axes.
-    A volume's file, a slide, and a list within the list are each one case. For a model of cases, so is a folder.
+    Get a model from `lookalike.run`, `lookalike.train`, `lookalike.load` or `lookalike.from_backbone`.
+
+    Its methods take an image as a path, a file's bytes, a PIL image, an array or a tensor. They take several images as
+    a list, or as an array or tensor with four axes.
+
+    A case is a set of images that gets one embedding. A volume's file, a slide, and a list within the list each count
+    as one case. For a model that was trained on cases, so does a folder.
     """
 
     def __init__(self, encoder: "TorchEncoder", run: RunFolder | None) -> None:
@@ -57,67 +62,78 @@ class Model:
 
     @property
     def path(self) -> Path:
-        """The run or the `model/` folder that it was loaded from."""
+        """The path of the run or `model/` folder that the model was loaded from."""
         return self._run.path
 
     @property
     def metrics(self) -> Scores:
-        """Those of the run's report, as `evaluate` returns them."""
+        """The metrics in the run's report, in the form that `lookalike.evaluate` returns."""
         if not self._run.metrics.exists():
             raise LookalikeError(f"{self.path} has not been scored. Call `lookalike.evaluate`.")
         return Scores(read_json(self._run.metrics, "metrics"))
 
     @cached_property
     def module(self) -> "nn.Module":
-        """A copy of the network, from uint8 (B, H, W, 3) to embeddings (B, D). Its `image_size` needs no resampling."""
+        """A copy of the network as a PyTorch module, which maps uint8 images (B, H, W, 3) to embeddings (B, D).
+
+        Images of any size other than the module's `image_size` are resampled.
+        """
         from lookalike.networks.encoder import EmbeddingModule
 
         return EmbeddingModule(copy.deepcopy(self._encoder.network))
 
     @property
     def classes(self) -> list[str]:
-        """The classes or findings that it was trained on. Grades are in their order."""
+        """The classes or findings that the model was trained on. Grades are listed from the lowest to the highest."""
         return list(self._encoder.description.classes)
 
     @property
     def subspace_sizes(self) -> list[int]:
-        """The subspaces lie side by side in an embedding, in this order."""
+        """The number of dimensions of each subspace, in the order in which the subspaces make up an embedding."""
         return self._encoder.subspaces.sizes
 
     @property
     def subspace_names(self) -> list[str]:
-        """In the same order. By default `diagnosis`, which tells the classes apart, and `appearance`."""
+        """The name of each subspace, in the order of `subspace_sizes`.
+
+        A default model has `diagnosis`, which tells the classes apart, and `appearance`, which describes how images
+        look.
+        """
         return self._encoder.subspaces.names
 
     def embed(self, paths: Images, appearance: float | None = None) -> np.ndarray:
-        """Turn images into vectors of unit length, so that a dot product is a similarity.
+        """Turn images into vectors of unit length, so that the dot product of two vectors is their similarity.
 
         Args:
-            paths: One image, or several.
-            appearance: The share of the similarity, 0 to 1, that is looks and not diagnosis; by default the model's.
+            paths: One image or several, as paths or in any other form that the model takes.
+            appearance: How much of the similarity, from 0 to 1, comes from appearance rather than diagnosis. By default
+                the model's own share is used.
 
         Returns:
-            float32 (N, D), one row for each image, in their order.
+            A float32 array (N, D) with one row for each image or case, in the order given.
         """
         subspaces = self._encoder.subspaces
         scales = np.sqrt(subspaces.scales(subspaces.shares(appearance=appearance)))
-        return self._encoder.embed_files(as_case_inputs(paths, self._cases)) * scales
+        return self._encoder.embed_files(as_case_inputs(paths, self._case_kind)) * scales
 
     def predict(self, images: Images, *, level: float = DEFAULT_LEVEL, per_image: bool = False) -> Answer:
-        """Give each class a probability that is calibrated on validation, and name those that cannot be ruled out.
+        """Give each class a probability, and list the differential: the classes that cannot be ruled out.
 
-        A model of single images scores each frame, slice or tile of a case, and rules out no class that some of them
-        clearly show. The answer's `frames` name them.
+        The probabilities are calibrated on the validation split. A model of single images scores each frame, slice or
+        tile of a case, and keeps every class that some of them clearly show. The result's `frames` say which ones do.
 
         Args:
             images: One image, or several.
-            level: How often the differential holds the true class, for each class.
-            per_image: Give a row for each frame, slice or tile, with its `case` and its `number`.
+            level: The share of each class's cases for which the differential should contain that class. A higher level
+                gives longer differentials.
+            per_image: Give a row for each frame, slice or tile instead of each case. The result's `case` and `number`
+                then identify each row.
 
         Returns:
-            The probabilities and the differential of each image, in their order, and what they rest on.
+            The probabilities and the differential of each image or case, in the order given, with the evidence behind
+                them.
         """
-        chunks = self._predictor.answer_each(as_case_inputs(images, self._cases), None, level, per_image)
+        chunks = self._predictor.answer_each(as_case_inputs(images, self._case_kind), None, level, per_image)
         return joined_answers([answer for answer, _ in chunks])
 
     def explain(
@@ -135,21 +151,22 @@ class Model:
         """Show why two images are alike.
 
         Args:
-            a: An image.
-            b: The one to compare it with.
-            out: Also draw the maps, to this `.png`, `.jpg`, `.pdf` or `.svg` file.
-            overwrite: Replace an existing `out`.
-            appearance: The share of the similarity that is looks, as in `search`.
-            more_like: As in `search`, with `a` as the query.
-            less_like: As in `search`.
-            concepts: As in `search`.
+            a: The first image or case.
+            b: The image or case to compare it with.
+            out: A `.png`, `.jpg`, `.pdf` or `.svg` file in which to draw the maps.
+            overwrite: Replace the file `out` if it exists.
+            appearance: How much of the similarity, from 0 to 1, comes from appearance rather than diagnosis.
+            more_like: Images to move the query `a` towards, to explain a match of a search that used them.
+            less_like: Images to move the query `a` away from, as in `search`.
+            concepts: Visual traits to add to the query `a` or subtract from it, as in `search`.
 
         Returns:
-            The similarity, and the shares of it that each subspace and each region has. A notebook draws it.
+            The similarity, split into the contributions of each subspace and each region. A notebook shows it as a
+                picture.
         """
         first, second = (
-            as_one_case_input(a, "first image", self._cases),
-            as_one_case_input(b, "second image", self._cases),
+            as_one_case_input(a, "first image", self._case_kind),
+            as_one_case_input(b, "second image", self._case_kind),
         )
         target, hides_names = optional_path(out), bool(self._folder and self._folder.hides_names)
         predictor = self._predictor if self._folder else None
@@ -160,10 +177,10 @@ class Model:
 
             refinement = refinement_of(self._encoder, more_like, less_like, concepts)
             refine = self._searcher.refiner(SearchOptions(appearance=appearance, refinement=refinement))
-        why, plot = explain_images(
+        explanation, plot = explain_images(
             self._encoder, predictor, first, second, target, overwrite, hides_names, appearance, refine
         )
-        return DrawnExplanation.of(why, partial(_as_png, plot))
+        return DrawnExplanation.of(explanation, partial(_as_png, plot))
 
     @with_options
     def index(
@@ -179,30 +196,38 @@ class Model:
         include_held_out: bool = False,
         **options: Unpack[IndexOptions],
     ) -> dict[str, Any]:
-        """Add new and changed images to the run's gallery. They need no labels.
+        """Add new and changed images to the run's gallery. The images need no labels.
 
-        The run's own label, group and kept columns apply wherever `data` has them too.
+        If `data` has the label column, group column or kept columns that the run was trained with, they are used again.
 
         Args:
-            data: A folder of images, a table's file or a DataFrame.
-            folder_labels: Whether the folders' names are labels; by default only those that are known classes.
-            prune: Also erase the cases that have vanished from `data`, from the cache too.
-            dry_run: Only say what would change.
-            cache_dir: A further cache to erase pruned cases from, beside those that the run has on record.
-            out: Make a new run there instead, from a copy of this model and these images alone. `load` opens it.
-            overwrite: Replace an existing `out`.
-            include_held_out: Also add the images of the run's validation and test splits, and their copies, which are
-                otherwise kept out.
+            data: A folder of images, a table file or a DataFrame.
+            folder_labels: Whether to use folder names as labels. By default a folder's name is used only if it is one
+                of the model's classes.
+            prune: Also erase the cases that are no longer in `data`, from both the gallery and the cache.
+            dry_run: Report what would change, and change nothing.
+            cache_dir: Another cache to erase pruned cases from, in addition to the caches that the run has used.
+            out: Create a new run in this folder, with a copy of the model and a gallery of only these images. The
+                present run does not change. Open the new run with `load`.
+            overwrite: Replace the run in `out` if it exists.
+            include_held_out: Also add the run's validation and test images and their copies, which are otherwise kept
+                out of the gallery.
 
         Returns:
-            The paths that were `added`, `updated` and `removed`, and how many are `unchanged`.
+            A dictionary with the paths that were `added`, `updated` and `removed`, and the number of `unchanged` cases.
         """
         from lookalike.api.gallery import index, index_anew
 
         if prune and is_frame(data):
-            raise LookalikeError("One DataFrame cannot be told from another, so prune needs a file. Or use `remove`.")
+            raise LookalikeError(
+                "prune needs a folder or a table file, since the gallery cannot tell which DataFrame a case came "
+                "from. Save the table as a file, or erase cases with `remove`."
+            )
         if out and (prune or dry_run):
-            raise LookalikeError("A new run has nothing to prune or to compare with. Leave out --prune and --dry-run.")
+            raise LookalikeError(
+                "-o creates a new gallery, which has no earlier cases to prune or to compare with. Leave out --prune "
+                "and --dry-run."
+            )
         with data_path(data, options) as source:
             settings = data_settings(source, options)
             if out:
@@ -220,22 +245,25 @@ class Model:
         dry_run: bool = False,
         cache_dir: AnyPath | None = None,
     ) -> dict[str, Any]:
-        """Erase patients or images from the run and from the cache, along with any copies of their pictures.
+        """Erase patients or images from the run and from the cache, together with any duplicates of those images.
 
-        The run's pages and plots that may show them are deleted. The weights, and your own files, stay as they are.
+        The run's pages and plots that may show the images are deleted. The model's weights and your own files do not
+        change.
 
         Args:
-            groups: Patients or lesions. A patient's own id finds its hashed form.
-            cases: Paths of images. The files need no longer exist.
-            dry_run: Only say what would go.
-            cache_dir: A further cache to erase them from, beside those that the run has on record.
+            groups: The ids of the patients or lesions to erase. Give a patient's original id, even though the run
+                stores only its hash.
+            cases: The paths of the images to erase. The files do not have to exist any more.
+            dry_run: Report what would be erased, and change nothing.
+            cache_dir: Another cache to erase the images from, in addition to the caches that the run has used.
 
         Returns:
-            The paths that were `removed`, the `copies` among them, the run's files that were `deleted`, and how many
-            of the images the weights were `trained_on` and `validated_on`.
+            A dictionary with the paths that were `removed`, the `copies` among them, and the run's files that were
+                `deleted`. `trained_on` and `validated_on` count the removed images that the model was trained and
+                validated on.
 
         Raises:
-            LookalikeError: If the run does not know one of the names. Nothing is removed then.
+            LookalikeError: If the run does not know one of the groups or paths. In that case nothing is removed.
         """
         from lookalike.api.upkeep import remove
 
@@ -268,33 +296,40 @@ class Model:
         """Find the most similar cases in the run's gallery.
 
         Args:
-            queries: One image or folder of images, or several.
-            k: How many cases to find for each image.
-            where: Filters on the label, the group or a kept column, such as `"sex=female"`, `"label!=nv"` or
-                `"age>=50"`.
-            exclude_group: Leave out this patient or lesion.
-            one_per_group: Give only the nearest image of each group.
-            weights: How much each subspace counts, such as `[1, 0, 2]`. Appearance's weight may be left out.
-            appearance: The share of the similarity, 0 to 1, that is looks and not diagnosis; by default the model's.
-            box: Search by this part of the query: left, top, right and bottom, in pixels or as fractions up to 1.
-            finding: Search by the regions of the query that speak for this finding. To allow only cases that have it,
-                add `where="label=NAME"`.
-            more_like: Images, or folders of them, to move the search towards.
-            less_like: Those to move it away from. They are not found again.
-            concepts: By name, a few examples of a trait and a strength from -1 to 1: `{"hair": ("hairy/", 0.5)}`.
-            exact: Do not use the approximate index of a large gallery.
-            exclude_own_group: Where a query is one of the gallery's images, leave it out together with its group.
-            each_class: Give the `k` nearest cases of each class in the query's differential, the likeliest class
-                first. Each row then has its class's `probability`.
-            level: That of the differential, as in `predict`.
-            out: Also draw the queries beside their cases, to this `.png`, `.jpg`, `.pdf` or `.svg` file.
-            overwrite: Replace an existing `out`.
+            queries: The images to search with: an image, a folder of images, or a list of either.
+            k: The number of cases to find for each query.
+            where: Filters on the label, the group or a kept column, which every match must pass, such as
+                `"sex=female"`, `"label!=nv"` or `"age>=50"`.
+            exclude_group: The id of a patient or lesion whose cases are left out of the results.
+            one_per_group: Return only the most similar case of each group.
+            weights: How much each subspace counts in the similarity, such as `[1, 0, 2]`. The weight of the appearance
+                subspace, which comes last, may be left out.
+            appearance: How much of the similarity, from 0 to 1, comes from appearance rather than diagnosis. By default
+                the model's own share is used.
+            box: Search with only this rectangle of the query: left, top, right and bottom, in pixels or as fractions
+                from 0 to 1.
+            finding: Search with only the regions of the query that are evidence of this finding. To return only cases
+                that have the finding, add `where="label=NAME"`.
+            more_like: Images, or folders of images, that the results should resemble more.
+            less_like: Images, or folders of images, that the results should resemble less. These images are left out of
+                the results.
+            concepts: Visual traits to search for or to avoid. Each name maps to a few example images and a strength
+                from -1 (avoid) to 1 (prefer), as in `{"hair": ("hairy/", 0.5)}`.
+            exact: Compare the query with every case, instead of using the approximate index of a large gallery.
+            exclude_own_group: If a query is itself in the gallery, leave it and the other cases of its group out of the
+                results.
+            each_class: Return the `k` nearest cases of each class that `predict` cannot rule out for the query, the
+                likeliest class first. Each row then has its class's `probability`.
+            level: The level of the differential that `each_class` uses, as in `predict`.
+            out: A `.png`, `.jpg`, `.pdf` or `.svg` file in which to draw each query beside its matches.
+            overwrite: Replace the file `out` if it exists.
 
         Returns:
-            One row for each match, best first within each query: its `query`, `path`, `similarity`, `label`, `group`
-                and kept `columns`. Each row also has the neighbours' `vote` and its `vote_share`, and whether the query
-                is `unfamiliar`. A case of many images has its best `parts`, and a tile its `slide` and `box`.
-                The list has `to_frame()`, and a notebook draws it.
+            A list with a row for each match, the best first within each query. A row has the `query`, and the match's
+                `path`, `similarity`, `label`, `group` and kept `columns`. It also has the commonest label among the
+                query's matches as `vote`, that label's `vote_share`, and whether the query is `unfamiliar`, meaning
+                unlike the gallery. For a case of several images, `parts` lists its best-matching images, and a tile has
+                its `slide` and `box`. The list has `to_frame()`, and a notebook shows it as a picture.
         """
         from lookalike.api.search import refinement_of, search
         from lookalike.gallery.search import SearchOptions
@@ -314,19 +349,21 @@ class Model:
             level=level,
             refinement=refinement_of(self._encoder, more_like, less_like, concepts),
         )
-        rows, plot = search(self._searcher, as_queries(queries, self._cases), options, optional_path(out), overwrite)
+        rows, plot = search(
+            self._searcher, as_queries(queries, self._case_kind), options, optional_path(out), overwrite
+        )
         return Matches(rows, lambda: _as_png(plot) if rows else None)
 
     def labels(self, *, out: AnyPath | None = None, overwrite: bool = False) -> Rows:
         """List the run's images with their labels, after the edits that were made in `serve --edit`.
 
         Args:
-            out: Also write them to this `.csv` file, which `run` and `train` take.
-            overwrite: Replace an existing `out`.
+            out: A `.csv` file to write the rows to. `run` and `train` accept this file as their data.
+            overwrite: Replace the file `out` if it exists.
 
         Returns:
-            A row for each file of the gallery and of the held-out splits: its `path` and `label`, any `group` and
-                `case`, whether it was `edited`, and the kept columns.
+            A row for each file in the gallery and in the validation and test splits. A row has the file's `path` and
+                `label`, any `group` and `case`, whether the label was `edited`, and the kept columns.
         """
         from lookalike.api.gallery import labels
 
@@ -342,16 +379,17 @@ class Model:
         overwrite: bool = False,
         **options: Unpack[DataOptions],
     ) -> Rows:
-        """Sort images into clusters of similar ones. They need no labels.
+        """Sort images into clusters of similar images. The images need no labels.
 
         Args:
-            data: A folder of images, a table's file or a DataFrame.
-            k: How many clusters; by default the number with the best silhouette.
-            out: Also write `clusters.csv` and a contact sheet for each cluster to this folder.
-            overwrite: Replace the clusters in `out`.
+            data: A folder of images, a table file or a DataFrame.
+            k: The number of clusters. By default the number with the best silhouette score is chosen.
+            out: A folder in which to write `clusters.csv` and a contact sheet for each cluster.
+            overwrite: Replace earlier clusters in `out`.
 
         Returns:
-            Each image's `path`, its `cluster`, from 1 for the largest, and its `similarity` to that cluster's centre.
+            A row for each image, with its `path`, its `cluster` and its `similarity` to that cluster's centre. The
+                clusters are numbered from 1, the largest first.
         """
         with data_path(data, options) as source:
             settings = data_settings(source, options)
@@ -359,18 +397,22 @@ class Model:
 
     @cached_property
     def segment(self) -> Segmentation:
-        """Masks from class labels: `.train`, `.mask`, `.probability`, `.predict`, `.evaluate` and `.compare`."""
+        """The run's segmenter, which learns masks from class labels.
+
+        Its methods are `train`, `mask`, `probability`, `predict`, `evaluate` and `compare`.
+        """
         return Segmentation(self._run, str(self._encoder.network.device))
 
     @property
-    def _cases(self) -> CaseKind:
+    def _case_kind(self) -> CaseKind:
         return self._encoder.description.cases
 
     @property
     def _run(self) -> RunFolder:
         if self._folder is None:
             raise LookalikeError(
-                "A backbone alone has no run, and so no gallery and no classes. Make one with `lookalike.run`."
+                "This model is only a pretrained backbone, so it has no gallery and no classes. Create a run with "
+                "`lookalike.run` to get them."
             )
         return self._folder
 
@@ -380,17 +422,17 @@ class Model:
 
     @cached_property
     def _searcher(self) -> "Searcher":
-        # Imported late, since LanceDB is slow to load and is not safe in a process that forks.
+        # This is imported late, since LanceDB is slow to load and is not safe in a process that forks.
         from lookalike.gallery.search import Searcher
 
         return Searcher(self._run, self._encoder, self._predictor)
 
     def __sklearn_clone__(self) -> "Model":
-        """No fitting changes it, so that clones can share it."""
+        """Let scikit-learn's clones share this model, since fitting a pipeline never changes it."""
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        """An open gallery cannot go to another process."""
+        """Pickle only the encoder and the run's path, since an open gallery cannot be sent to another process."""
         return {name: vars(self)[name] for name in ("_encoder", "_folder")}
 
     def __repr__(self) -> str:
@@ -405,15 +447,16 @@ def _as_png(plot: Callable[[], "Figure"]) -> bytes:
 
 
 def load(path: AnyPath, *, device: str | None = None, backbone: "nn.Module | None" = None) -> Model:
-    """Open a trained model. This makes no connection.
+    """Open a trained model. This needs no network connection.
 
     Args:
-        path: A run, or its `model/` folder alone, which has no gallery to search.
-        device: `"cpu"`, `"cuda"` or `"mps"`; by default the best that is present.
-        backbone: If the model was trained on a module of your own, one like it. Its weights do not matter.
+        path: The path of a run, or of its `model/` folder. A `model/` folder by itself has no gallery to search.
+        device: Where to compute: `"cpu"`, `"cuda"` or `"mps"`. By default the fastest available device is used.
+        backbone: If the model was trained on your own PyTorch module, a module of the same architecture. Its weights do
+            not matter, since the saved weights are loaded.
 
     Returns:
-        The model, on that device.
+        The model, on the chosen device.
     """
     from lookalike.networks.backbones.own_module import remember
     from lookalike.networks.saving import open_encoder
@@ -430,18 +473,21 @@ def from_backbone(
     window: Sequence[float] | str | None = None,
     device: str | None = None,
 ) -> Model:
-    """A pretrained backbone as it is, with no training and no run. It embeds, explains and clusters.
+    """Make a model from a pretrained backbone, with no training and no run. It can embed, explain and cluster.
 
-    The embedding is its class token, or else the mean of its last features. To search, use `run` without labels.
+    The embedding is the backbone's class token if it has one, and otherwise the mean of its last feature map. To search
+    without training, call `run` on images without labels.
 
     Args:
-        backbone: As in `train`; by default DINOv2-S.
-        image_size: What the network sees: `224`, or height and width as `(168, 224)` or `"168x224"`.
-        window: The centre and width of the values to show, such as `(40, 400)`, for DICOM and deep grey images.
-        device: `"cpu"`, `"cuda"` or `"mps"`; by default the best that is present.
+        backbone: The backbone's name or path, or a PyTorch module, as `train` takes it. The default is DINOv2-S.
+        image_size: The size in pixels to which images are resized for the network: `224` for a square, or height and
+            width as `(168, 224)` or `"168x224"`.
+        window: The centre and width of the range of values that is mapped to grey levels, such as `(40, 400)`. It
+            applies to DICOM files and grey images of more than 8 bits.
+        device: Where to compute: `"cpu"`, `"cuda"` or `"mps"`. By default the fastest available device is used.
 
     Returns:
-        The model, on that device.
+        The model, on the chosen device.
     """
     from torch import nn
 
@@ -463,7 +509,10 @@ def from_backbone(
 
 @contextmanager
 def model_of_rank_zero(path: Path, device: str | None) -> Iterator[Model | None]:
-    """Load a model whose embedding work all ranks of `torchrun` share. The other ranks get None once it is done."""
+    """Load a model whose embedding work is shared among all ranks of `torchrun`.
+
+    Rank 0 gets the model. The other ranks embed for it until it is done, and then get None.
+    """
     from lookalike.networks.shared_encoder import encoder_of_rank_zero
 
     with encoder_of_rank_zero(path, device) as encoder:
@@ -471,7 +520,7 @@ def model_of_rank_zero(path: Path, device: str | None) -> Iterator[Model | None]
 
 
 def open_searcher(model: Model) -> "Searcher":
-    """The open gallery that `Model.search` uses, for the server."""
+    """Return the searcher that `Model.search` uses, so that the server can share its open gallery."""
     return model._searcher
 
 

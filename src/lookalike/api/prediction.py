@@ -38,20 +38,24 @@ def predict(
     cache_dir: AnyPath | None = None,
     **options: Unpack[DataOptions],
 ) -> Rows:
-    """Answer for each image of a data set, as `lookalike predict` does. `Model.predict` takes images themselves.
+    """Predict the classes of each image in a data set, as `lookalike predict` does.
+
+    To predict for images that are already in memory, use `Model.predict`.
 
     Args:
-        run: A model, or the path of a run or of a `model/` folder.
-        data: An image's file, a folder, a table's file or a DataFrame.
-        out: Also write the answers to this CSV file.
-        level: How often the differential holds the true class, for each class.
-        per_image: Give a row for each frame, slice or tile, with its `number`.
-        overwrite: Replace an existing `out`.
-        device: `"cpu"`, `"cuda"` or `"mps"`; by default the best that is present.
-        cache_dir: Where decoded images and features are kept; by default in the cache that the run was trained with.
+        run: A `Model`, or the path of a run or of a `model/` folder.
+        data: An image file, a folder of images, a table file or a DataFrame.
+        out: A CSV file to write the predictions to.
+        level: The share of each class's cases for which the differential should contain that class. A higher level
+            gives longer differentials.
+        per_image: Give a row for each frame, slice or tile instead of each case. Each row then has its image's
+            `number`.
+        overwrite: Replace the file `out` if it exists.
+        device: Where to compute: `"cpu"`, `"cuda"` or `"mps"`. By default the fastest available device is used.
+        cache_dir: The folder for cached images and features. The default is the cache that the run was trained with.
 
     Returns:
-        What `--json` prints, as a list with `to_frame()`.
+        The rows that `lookalike predict --json` prints, as a list that also has `to_frame()`.
     """
     from lookalike.networks.saving import open_encoder
 
@@ -60,31 +64,33 @@ def predict(
         if target:
             tables = [absolute(table).resolve() for table in (source, options.get("join")) if table]
             if target.suffix.lower() != ".csv" or absolute(target).resolve() in tables:
-                raise LookalikeError(f"{target} must end in .csv, and be none of the tables that are read.")
+                raise LookalikeError(
+                    f"The output file {target} must end in .csv, and must not be one of the tables that are read."
+                )
             refuse_existing(target, overwrite)
         encoder = open_encoder(folder.path, device)
         dataset = read_image_or_dataset(data_settings(source, options), encoder.description.cases)
     rows = _predict_rows(RunPredictor(folder, encoder, cache_dir), dataset, level, per_image)
     if target:
         write_csv(target, list(map(_as_cells, rows)))
-        note(f"Wrote {len(rows):,} answers to {target}")
+        note(f"Wrote {len(rows):,} predictions to {target}")
     return Rows(rows)
 
 
 def _predict_rows(predictor: RunPredictor, dataset: Dataset, level: float, per_image: bool) -> list[dict[str, Any]]:
-    """A row for each readable case, or with `per_image` for each of its images."""
+    """Return a row of predictions for each readable case or, with `per_image`, for each image of each case."""
     rows: list[dict[str, Any]] = []
-    said: set[str] = set()
-    # Lazily, since the encoder notes an unreadable file only once it has come to it.
-    readable = (sample.path for sample in dataset.cases if str(sample.path) not in dataset.skipped)
-    for answer, encoded in predictor.answer_each(dataset.inputs(), dataset.skipped, level, per_image):
-        for text in answer.notes:
-            if text not in said:
-                said.add(text)
+    printed_notes: set[str] = set()
+    # This is a generator, since a file is known to be unreadable only once the encoder has reached it.
+    readable = (entry.path for entry in dataset.cases if str(entry.path) not in dataset.skipped)
+    for prediction, encoded in predictor.answer_each(dataset.inputs(), dataset.skipped, level, per_image):
+        for text in prediction.notes:
+            if text not in printed_notes:
+                printed_notes.add(text)
                 note(text)
         paths = list(islice(readable, len(encoded.vectors)))
-        places = range(len(paths)) if answer.case is None else (answer.case - answer.case[:1]).tolist()
-        for place, row in zip(places, rows_of(answer), strict=True):
+        places = range(len(paths)) if prediction.case is None else (prediction.case - prediction.case[:1]).tolist()
+        for place, row in zip(places, rows_of(prediction), strict=True):
             path, parts = paths[place], None if encoded.parts is None else encoded.parts[place]
             case = {"case": dataset.case_names.get(path)} if dataset.case_names else {}
             image = _image_columns(path, parts, row["number"]) if per_image else {}
@@ -95,18 +101,18 @@ def _predict_rows(predictor: RunPredictor, dataset: Dataset, level: float, per_i
     if unfamiliar := [Path(row["path"]).name for row in rows if row["unfamiliar"]]:
         names = some_of(dict.fromkeys(unfamiliar))
         counted = "frames or images" if per_image else "images"
-        warn(f"{len(unfamiliar):,} {counted} are unlike the training images, and get no answer: {names}.")
+        warn(f"{len(unfamiliar):,} {counted} are unlike the training images, so they get no prediction: {names}.")
     return rows
 
 
 def _image_columns(case: Path, parts: Parts | None, number: int) -> dict[str, Any]:
-    """Where an image of a case is stored: its file or tile, and its place in a file that holds several."""
+    """Return the columns that locate one image of a case: its number, its file or tile, and its slice in that file."""
     image = parts.described(case, number) if parts else {"path": str(case), "slice": None}
     return {"number": number, "image": image["path"], "slice": image["slice"]}
 
 
 def _as_cells(row: dict[str, Any]) -> dict[str, Any]:
-    """Classes are joined by bars, and the numbers of frames are written as ranges."""
+    """Flatten a row of predictions for a CSV file: join classes with `|`, and write frame numbers as ranges."""
     cells = row | {"differential": "|".join(row["differential"])}
     if not (frames := row.get("frames")):
         return cells

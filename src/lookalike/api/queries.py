@@ -1,9 +1,10 @@
-"""Searches, predictions and explanations for one query at a time, which is a file's bytes or a case of the gallery.
+"""Searches, predictions and explanations for the server, which sends one query at a time.
 
-The server asks these. A stored case is not embedded again, and of its many images only the one that is shown is read.
+A query is either the bytes of an uploaded file or a case of the gallery. A stored case of several images is not
+embedded again, and only the image that the page shows is read.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -16,46 +17,58 @@ from PIL import Image
 from lookalike.data.cases import CaseFiles, CaseImages, CaseKind, Part, as_case_files, cover_of, open_case, stamp_of
 from lookalike.data.joining import as_case_input
 from lookalike.errors import LookalikeError, Message
-from lookalike.explain import Attribution, attribution_of, explain, pair_shares
+from lookalike.explain import Attribution, Shift, attribution_of, explain, pair_shares
 from lookalike.gallery.search import REGIONS_NEED_ONE_IMAGE, Result, Searcher, SearchOptions
 from lookalike.gallery.store import Gallery, GalleryCase, NoSuchCase
 from lookalike.inference.encoded import Encoded
 from lookalike.inference.encoder import EncodedCase
 from lookalike.io.archives import file_of
 from lookalike.io.pictures import Picture, digest_of, picture_of
-from lookalike.io.reader import DICOM_MARK_ENDS, HeldImage, Size, Source, UnreadableImage, is_dicom, reading
+from lookalike.io.reader import DICOM_MARK_ENDS, HeldImage, Source, UnreadableImage, is_dicom, reading
 from lookalike.prediction.answer import Answer, evidence_in
 
 _MATCHES_PER_CELL = 6
-_NOT_IN_GALLERY = "The image is not in the gallery, so no group is left out."
-_FROM_PREVIEW = "The case's file is gone or changed, so its regions come from its preview."
-# A query and a case, with room for the next. Each may hold a slab of its volume.
+_NOT_IN_GALLERY = "The query image is not in the gallery, so its group is unknown and no group is left out."
+_FROM_PREVIEW = "The case's file is missing or has changed, so the search by regions used its stored preview."
+# How many cases stay open: a query, its match and the next match. Each may hold a slab of its volume in memory.
 _OPEN_CASES = 3
 
 
 @dataclass(frozen=True)
-class _Single:
-    reduced: Image.Image
-    size: Size
-    from_preview: bool = False
+class _Side:
+    """One of the two cases of a match, with the subspace weights of the search. A single image is a case of one."""
 
-
-@dataclass(frozen=True)
-class _Many:
-    contents: CaseImages
     vector: np.ndarray
-    parts: np.ndarray
-    """(P, D). Both have the subspaces' shares that were asked for."""
-    from_preview = False
+    """(D,): the embedding of the whole case."""
+    image_vectors: np.ndarray
+    """(P, D): what each of the case's images adds to `vector`. A blank or unreadable image has a row of zeros."""
+    attribute: Callable[[int], Attribution]
+    """Splits `vector` over the positions of the image with the given number. The other images count as unplaced."""
+    single_image: Image.Image | None = None
+    """The reduced image if this side is a single image, and None if it is a case of several images."""
+    from_preview: bool = False
+    """Whether the gallery's preview stood in for a file that is missing or has changed."""
+
+    def mapped_image(self, other_vector: np.ndarray, number: int | None) -> tuple[int, Attribution]:
+        """Return the number and attribution of the image to map. By default, choose the image that adds most."""
+        if number is None:
+            is_usable = self.image_vectors.any(axis=1)
+            number = int(np.where(is_usable, self.image_vectors @ other_vector, -np.inf).argmax())
+        return number, self.attribute(number)
 
 
 class Queries:
+    """Answers the server's queries with the model and the gallery of one run."""
+
     def __init__(self, searcher: Searcher) -> None:
         self._searcher, self._encoder = searcher, searcher.encoder
         self.files = GalleryFiles(searcher.gallery)
 
     def search(self, query: bytes | GalleryCase, options: SearchOptions, without: Sequence[GalleryCase] = ()) -> Result:
-        """The cases in `without`, and a query that is itself a case, are left out together with their groups."""
+        """Return the gallery cases that are most similar to the query.
+
+        The cases in `without` are left out together with their groups, and so is a query that is itself a gallery case.
+        """
         if isinstance(query, bytes):
             picture, encoded = self._read_upload(query)
             result = self._searcher.search(picture, options, without, encoded)
@@ -70,89 +83,109 @@ class Queries:
         return replace(result, notes=result.notes + notes)
 
     def predict(self, content: bytes, level: float) -> Answer:
+        """Return the prediction for the bytes of an uploaded file."""
         picture, encoded = self._read_upload(content)
         return self._searcher.predictor.answer(encoded or self._encoder.encode_images([picture.reduced]), level)
 
     def explain(
         self,
-        asked: bytes | GalleryCase,
+        query: bytes | GalleryCase,
         match: GalleryCase,
         options: SearchOptions,
         number: int | None,
         query_number: int | None,
     ) -> dict[str, Any]:
-        """Return the explanation's JSON, with the best matches of each cell.
+        """Return the explanation of a match as JSON, together with the best-matching cells for each cell of both maps.
 
-        Where a side has many images, `number` or `query_number` chooses the one to map; by default the best match.
+        Only one image of each case is mapped. `number` chooses the image of the match, and `query_number` that of the
+        query. The default is the image that adds most to the similarity.
         """
-        case, query = self._side(match, options), self._side(asked, options)
-        searcher, found, refine = self._searcher, dict[str, object](), self._searcher.refiner(options)
-        if isinstance(query, _Single):
-            ours = (a := searcher.query_attribution(query.reduced, query.size, options)).vector
-        elif options.box or options.finding:
-            raise LookalikeError(Message(REGIONS_NEED_ONE_IMAGE))
-        else:
-            ours = refine(query.vector)(query.vector) if refine else query.vector
-        if isinstance(case, _Single):
-            b = attribution_of(self._encoder, case.reduced).weighted(searcher.weights(options))
-        else:
-            found["image"], b = self._image_in(case, ours, number)
-            found["parts_b"] = (case.parts @ ours).tolist()
-        if isinstance(query, _Many):
-            found["query_image"], a = self._image_in(query, b.vector, query_number)
-            a = a.refined(refine)
-            found["parts_a"] = (a.shift.scale * query.parts @ b.vector).tolist()
-        shares, why = pair_shares(a, b), explain(a, b)
-        if isinstance(query, _Single) and isinstance(case, _Single):
+        weights_only = SearchOptions(weights=options.weights, appearance=options.appearance)
+        match_side = self._side(match, weights_only)
+        query_side = self._side(query, replace(weights_only, box=options.box, finding=options.finding))
+        refine = self._searcher.refiner(options)
+        shift = refine(query_side.vector) if refine else Shift()
+        query_vector = shift(query_side.vector)
+        number, b = match_side.mapped_image(query_vector, number)
+        query_number, a = query_side.mapped_image(b.vector, query_number)
+        a = a.refined(lambda _: shift)
+
+        explanation, cell_shares = explain(a, b), pair_shares(a, b)
+        if query_side.single_image and match_side.single_image:
             with suppress(LookalikeError):  # A model that came without its predictor still explains its matches.
-                why = replace(
-                    why, findings=evidence_in((query.reduced, case.reduced), self._encoder, searcher.predictor)
+                images = query_side.single_image, match_side.single_image
+                explanation = replace(
+                    explanation, findings=evidence_in(images, self._encoder, self._searcher.predictor)
                 )
-        found |= {"matches_a": _best(shares), "matches_b": _best(shares.T)}
-        return why.as_json() | found | {"from_preview": query.from_preview or case.from_preview}
+        content = explanation.as_json() | {
+            "matches_a": _best_cells(cell_shares),
+            "matches_b": _best_cells(cell_shares.T),
+            "from_preview": query_side.from_preview or match_side.from_preview,
+        }
+        # The page offers to step through a side's images only if that side has these keys.
+        if not query_side.single_image:
+            image_shares = shift.scale * query_side.image_vectors @ b.vector
+            content |= {"query_image": query_number, "parts_a": image_shares.tolist()}
+        if not match_side.single_image:
+            content |= {"image": number, "parts_b": (match_side.image_vectors @ query_vector).tolist()}
+        return content
 
-    def _side(self, side: bytes | GalleryCase, options: SearchOptions) -> _Single | _Many:
-        scales = self._searcher.scales(options)
-        if isinstance(side, bytes):
-            if not (clip := self._encode_clip(side)):
-                return self._single(side)
-            return _Many(clip.contents, clip.encoded.vectors[0] * scales, clip.parts.vectors * scales)
-        if not (contents := self.files.contents(side)):
-            return self._single(*self.files.source(side))
-        encoded = self._searcher.gallery.contents([side.id])[0]
-        assert encoded.parts is not None
-        return _Many(contents, encoded.vectors[0] * scales, encoded.parts[0].vectors * scales)
+    def _side(self, case: bytes | GalleryCase, options: SearchOptions) -> _Side:
+        """Open an upload or a gallery case as one side of a match, restricted to any regions that `options` name."""
+        if isinstance(case, bytes):
+            if clip := self._encode_clip(case):
+                return self._side_of_images(clip.contents, clip.encoded, options)
+            return self._side_of_file(case, False, options)
+        if contents := self.files.contents(case):
+            return self._side_of_images(contents, self._searcher.gallery.contents([case.id])[0], options)
+        return self._side_of_file(*self.files.source(case), options)
 
-    def _single(self, source: Source, from_preview: bool = False) -> _Single:
+    def _side_of_file(self, source: Source, from_preview: bool, options: SearchOptions) -> _Side:
+        """Embed a single image as a case of one.
+
+        A stored vector would not do, since a preview or a region of the image has another embedding.
+        """
         picture = self._read_picture(source)
-        return _Single(picture.reduced, picture.size, from_preview)
+        attribution = self._searcher.query_attribution(picture.reduced, picture.size, options)
+        return _Side(attribution.vector, attribution.vector[None], lambda _: attribution, picture.reduced, from_preview)
 
-    def _image_in(self, case: _Many, other: np.ndarray, number: int | None) -> tuple[int, Attribution]:
-        """By default that with the largest share. The case's other images count as what has no place in its map."""
-        if number is None:
-            number = int(np.where(case.parts.any(axis=1), case.parts @ other, -np.inf).argmax())
-        part, views = part_of(case.contents, number), self._encoder.views
-        with reading(part.path):
-            attribution = attribution_of(self._encoder, views.reduce(part.read(views.settings.window)))
-        # An image enters its case with one gain for each subspace, so its stored vector gives their lengths.
-        attribution = attribution.weighted(attribution.subspaces.sums(case.parts[number] ** 2).tolist())
-        return number, replace(attribution, unplaced=case.vector - attribution.positions.sum(axis=(0, 1)))
+    def _side_of_images(self, contents: CaseImages, encoded: Encoded, options: SearchOptions) -> _Side:
+        """Use the known vectors of a case of several images, so that only the image that is mapped has to be read."""
+        if options.box or options.finding:
+            raise LookalikeError(Message(REGIONS_NEED_ONE_IMAGE))
+        assert encoded.parts is not None
+        scales, views = self._searcher.scales(options), self._encoder.views
+        vector, image_vectors = encoded.vectors[0] * scales, encoded.parts[0].vectors * scales
+
+        def attribute(number: int) -> Attribution:
+            part = part_of(contents, number)
+            with reading(part.path):
+                attribution = attribution_of(self._encoder, views.reduce(part.read(views.settings.window)))
+            # An image enters its case with one gain for each subspace, so its stored vector gives each subspace's
+            # length.
+            attribution = attribution.weighted(attribution.subspaces.sums(image_vectors[number] ** 2).tolist())
+            return replace(attribution, unplaced=vector - attribution.positions.sum(axis=(0, 1)))
+
+        return _Side(vector, image_vectors, attribute)
 
     def _read_upload(self, content: bytes) -> tuple[Picture, Encoded | None]:
-        """The upload's picture. A file of many frames also comes encoded, with every one of them."""
+        """Return the picture of an upload and, for a multi-frame file only, the embedding of all its frames."""
         if not (case := self._encode_clip(content)):
             return self._read_picture(content), None
         return replace(case.picture, path=Path()), case.encoded
 
     def _encode_clip(self, content: bytes) -> EncodedCase | None:
-        """An uploaded file with every one of its frames, or None if it is a single image."""
+        """Embed all frames of an uploaded multi-frame file as one case. Return None if the file is a single image."""
         upload = HeldImage("upload", content)
         if not isinstance(as_case_input(upload, CaseKind()), CaseFiles):
             return None
         return self._encoder.encode_case(as_case_files(as_case_input(upload, self._encoder.description.cases)))
 
     def _read_picture(self, source: Source) -> Picture:
-        """A model of cases gets an uploaded DICOM file in the tones that it would have in a series."""
+        """Read a single image for the model.
+
+        For a model of cases, an uploaded DICOM file gets the grey levels that it would have as part of a series.
+        """
         views, cases = self._encoder.views, self._encoder.description.cases
         if not (cases.whole and isinstance(source, bytes) and is_dicom(source[:DICOM_MARK_ENDS])):
             return picture_of(source, Path(), views)
@@ -160,7 +193,8 @@ class Queries:
         return Picture(Path(), digest_of(source), image.size, views.reduce(image))
 
 
-def _best(shares: np.ndarray) -> list[list[tuple[int, float]]]:
+def _best_cells(shares: np.ndarray) -> list[list[tuple[int, float]]]:
+    """Return, for each cell of one image, the other image's best-matching cells and their positive shares."""
     order = np.argsort(-shares, axis=1)[:, :_MATCHES_PER_CELL]
     return [
         [(int(cell), float(row[cell])) for cell in cells if row[cell] > 0]
@@ -169,10 +203,10 @@ def _best(shares: np.ndarray) -> list[list[tuple[int, float]]]:
 
 
 class GalleryFiles:
-    """A case's own files, as long as they are the ones that were indexed."""
+    """Opens the original files of gallery cases, provided that they have not changed since they were indexed."""
 
     def __init__(self, gallery: Gallery) -> None:
-        self._gallery, self._opened = gallery, lru_cache(_OPEN_CASES)(_opened)
+        self._gallery, self._open = gallery, lru_cache(_OPEN_CASES)(_open_if_unchanged)
 
     def preview(self, stored_id: str) -> bytes:
         if (preview := self._gallery.preview(stored_id)) is None:
@@ -180,7 +214,10 @@ class GalleryFiles:
         return preview
 
     def source(self, case: GalleryCase) -> tuple[Source, bool]:
-        """The file of a single image, or else the preview; and whether it is the latter."""
+        """Return the file of a single image and False, or the case's stored preview and True.
+
+        The preview stands in if the file is missing or has changed, or if the case has several images.
+        """
         with suppress(UnreadableImage):
             is_there = not case.images and file_of(file := Path(case.path)).is_file()
             if is_there and (str(stamp_of(file)) == case.stamp or digest_of(file) == case.digest):
@@ -188,19 +225,26 @@ class GalleryFiles:
         return self.preview(case.id), True
 
     def contents(self, case: GalleryCase) -> CaseImages | None:
-        """Of a case of many images. They stay open, so that a step to the next slice reads only that."""
-        if not isinstance(stack := case.input, CaseFiles):
+        """Open a case of several images. Return None for a single image, or if the case's files have changed.
+
+        Recent cases stay open, so that stepping to the next slice reads only that slice.
+        """
+        if not isinstance(case_files := case.input, CaseFiles):
             return None
-        stamp = str(stack.stamp())
-        return self._opened(stack, stamp, None if stamp == case.stamp else case.digest)
+        stamp = str(case_files.stamp())
+        return self._open(case_files, stamp, None if stamp == case.stamp else case.digest)
 
 
 def part_of(contents: CaseImages, number: int) -> Part:
+    """Return the case's image with this number, counted from 0. A number out of range is an error."""
     if not 0 <= number < len(contents.parts):
         raise LookalikeError(Message(f"The case has only {len(contents.parts):,} images."))
     return contents.parts[number]
 
 
-def _opened(stack: CaseFiles, stamp: str, digest: str | None) -> CaseImages | None:
-    """The stamp only keys the cache."""
-    return open_case(stack) if digest is None or stack.digest() == digest else None
+def _open_if_unchanged(case_files: CaseFiles, stamp: str, digest: str | None) -> CaseImages | None:
+    """Open a case, or return None if its content no longer has `digest`. Without a digest, nothing is checked.
+
+    `stamp` is unused here. It is part of the key under which `lru_cache` keeps the result.
+    """
+    return open_case(case_files) if digest is None or case_files.digest() == digest else None

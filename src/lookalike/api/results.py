@@ -1,4 +1,4 @@
-"""Results as the lists and dictionaries that `--json` prints, which also become DataFrames and draw themselves."""
+"""Result types: lists and dictionaries as `--json` prints them, which also convert to DataFrames or draw plots."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,22 +16,22 @@ def _frame(rows: list[dict[str, Any]]) -> Any:
 
 
 class Rows(list[dict[str, Any]]):
-    """One dictionary for each image or match."""
+    """A list with one dictionary for each image or match."""
 
     def to_frame(self) -> Any:
-        """A pandas DataFrame, in which the kept `columns` are columns of their own."""
+        """Return the rows as a pandas DataFrame, in which each entry of a row's `columns` becomes a separate column."""
         rows = [{key: value for key, value in row.items() if key != "columns"} for row in self]
         kept = [row.get("columns", {}) for row in self]
         return _frame(
             [
-                row | {f"kept_{name}" if name in row else name: value for name, value in own.items()}
-                for row, own in zip(rows, kept, strict=True)
+                row | {f"kept_{name}" if name in row else name: value for name, value in columns.items()}
+                for row, columns in zip(rows, kept, strict=True)
             ]
         )
 
 
 class Matches(Rows):
-    """In a notebook, the first queries are drawn beside their cases."""
+    """The rows of a search. A notebook shows them as a picture of the first few queries beside their matches."""
 
     def __init__(self, rows: list[dict[str, Any]], draw: Callable[[], bytes | None]) -> None:
         super().__init__(rows)
@@ -41,37 +41,42 @@ class Matches(Rows):
         return self._draw()
 
     def __reduce__(self) -> tuple[type, tuple[list[dict[str, Any]]]]:
-        """A copy is the rows alone, without the images and the open gallery."""
+        """Copy or pickle only the rows, without the images and the open gallery that drawing needs."""
         return Rows, (list(self),)
 
 
 class Scores(dict[str, Any]):
-    """The metrics of `evaluate`."""
+    """The dictionary of metrics that `evaluate` returns."""
 
     def to_frame(self) -> Any:
-        """A pandas DataFrame with a row for each `protocol`, `system` and `metric`: its `value`, `low` and `high`."""
+        """Return a pandas DataFrame with a row for each `protocol`, `system` and `metric`.
+
+        Each row has the metric's `value`, and the `low` and `high` ends of its 95% interval.
+        """
         protocols = self["protocols"]
-        scored = protocols["against_each_other"]["model"]
-        answers = {name: value for name, value in self.items() if name not in scored or name == "intervals"}
-        if whole := self.get("with_leaks"):
-            protocols = protocols | {"with_leaks": {"model": whole}}
+        search_metrics = protocols["against_each_other"]["model"]
+        prediction_metrics = {
+            name: value for name, value in self.items() if name not in search_metrics or name == "intervals"
+        }
+        if with_leaks := self.get("with_leaks"):
+            protocols = protocols | {"with_leaks": {"model": with_leaks}}
         return _frame(
             [
                 {"protocol": protocol, "system": system, "metric": name, "value": value}
-                | dict(zip(("low", "high"), own.get("intervals", {}).get(name, (None, None)), strict=True))
-                for protocol, systems in (protocols | {"predict": {"model": answers}}).items()
-                for system, own in systems.items()
-                for name, value in own.items()
+                | dict(zip(("low", "high"), metrics.get("intervals", {}).get(name, (None, None)), strict=True))
+                for protocol, systems in (protocols | {"predict": {"model": prediction_metrics}}).items()
+                for system, metrics in systems.items()
+                for name, value in metrics.items()
                 if isinstance(value, float)
             ]
         )
 
 
 class Comparison(dict[str, Any]):
-    """The result of `compare`."""
+    """The dictionary of results that `compare` returns."""
 
     def to_frame(self) -> Any:
-        """A pandas DataFrame with a row for each `name`, `seed` and any `fold`, and a column for each metric."""
+        """Return a pandas DataFrame with a row for each `name`, `seed` and any `fold`, and a column for each metric."""
         folds = self.get("folds")
         return _frame(
             [
@@ -86,11 +91,13 @@ class Comparison(dict[str, Any]):
 
 
 class DrawnExplanation(Explanation):
+    """An explanation that a notebook shows as a picture."""
+
     _draw: Callable[[], bytes]
 
     @classmethod
-    def of(cls, why: Explanation, draw: Callable[[], bytes]) -> "DrawnExplanation":
-        drawn = cls(**vars(why))
+    def of(cls, explanation: Explanation, draw: Callable[[], bytes]) -> "DrawnExplanation":
+        drawn = cls(**vars(explanation))
         drawn._draw = draw
         return drawn
 
@@ -98,5 +105,5 @@ class DrawnExplanation(Explanation):
         return self._draw()
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        """A copy holds no image."""
+        """Copy or pickle a plain `Explanation`, without the images that drawing needs."""
         return Explanation, tuple(value for name, value in vars(self).items() if name != "_draw")

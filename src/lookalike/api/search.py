@@ -1,4 +1,4 @@
-"""Searching a run's gallery, for the command, the model object and the server."""
+"""The `search` command, which finds the most similar cases in a run's gallery for any number of queries."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -27,43 +27,49 @@ from lookalike.report.picture_file import check_picture_target, write_picture
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MOST_DRAWN, _MOST_IN_A_NOTEBOOK = 40, 8
+_MAX_QUERIES_IN_A_PICTURE, _MAX_QUERIES_IN_A_NOTEBOOK = 40, 8
 
 
 def search(
     searcher: Searcher, queries: Iterable[CaseInput], options: SearchOptions, out: Path | None, overwrite: bool
 ) -> tuple[list[dict[str, Any]], Callable[[], "Figure"]]:
-    """One flat list, best first within each query, and a way to plot the first. A folder stands for its images."""
-    sets = [_images_of(query, searcher.encoder.description.cases) for query in queries]
-    paths = [image for own, _ in sets for image in own]
+    """Search with each query, and return the rows of all matches and a function that plots the first few queries.
+
+    The rows are one flat list, with the best match first within each query. A folder stands for all its images.
+    """
+    expanded = [_expand_query(query, searcher.encoder.description.cases) for query in queries]
+    all_items = [image for items, _ in expanded for image in items]
     if out:
         check_picture_target(
             out,
             [
-                *(one for own in paths for one in (own.members if isinstance(own, CaseFiles) else [own])),
+                *(file for item in all_items for file in (item.members if isinstance(item, CaseFiles) else [item])),
                 *(Path(case.path) for case in searcher.gallery.cases([case_id(absolute(out))])),
             ],
             overwrite,
         )
-        if not 0 < len(paths) <= _MOST_DRAWN:
-            raise LookalikeError(f"A picture holds 1 to {_MOST_DRAWN} queries, not {len(paths):,}. Leave out -o.")
+        if not 0 < len(all_items) <= _MAX_QUERIES_IN_A_PICTURE:
+            raise LookalikeError(
+                f"The picture can show 1 to {_MAX_QUERIES_IN_A_PICTURE} queries, not {len(all_items):,}. Leave out "
+                "-o, or search with fewer images."
+            )
     if options.exclude_group and not searcher.groups_named(options.exclude_group):
         warn(f"The gallery has no group {options.exclude_group!r}, so nothing is left out.")
-    rows, unfamiliar, strangers, notes = [], [], [], []
+    rows, unfamiliar, not_in_gallery, notes = [], [], [], []
     drawn: list[tuple[Picture, Result]] = []
-    with progress_bar("Searching", len(paths)) as advance:
-        for own, folder in sets:
+    with progress_bar("Searching", len(all_items)) as advance:
+        for items, folder in expanded:
             skipped = folder.skipped if folder else None
             for picture, encoded in (
-                (one, of_batch[row : row + 1])
-                for batch, of_batch in searcher.encoder.encode_items(own, skipped)
-                for row, one in enumerate(batch)
+                (picture, encoded_batch[row : row + 1])
+                for batch, encoded_batch in searcher.encoder.encode_items(items, skipped)
+                for row, picture in enumerate(batch)
             ):
                 result = searcher.search(picture, options, encoded=encoded)
                 rows += _rows(picture.path, result)
-                drawn += [(picture, result)] if out or len(drawn) < _MOST_IN_A_NOTEBOOK else []
+                drawn += [(picture, result)] if out or len(drawn) < _MAX_QUERIES_IN_A_NOTEBOOK else []
                 unfamiliar += [picture.path.name] * result.unfamiliar
-                strangers += [picture.path.name] * (options.exclude_own_group and not result.is_in_gallery)
+                not_in_gallery += [picture.path.name] * (options.exclude_own_group and not result.is_in_gallery)
                 notes += result.notes
                 if result.caveat:
                     warn(f"{picture.path.name}: {result.caveat}")
@@ -73,9 +79,12 @@ def search(
     for text in dict.fromkeys(notes):
         note(text)
     if unfamiliar:
-        warn(f"Unlike the gallery's images, so that the matches may mean little: {some_of(unfamiliar)}.")
-    if strangers:
-        warn(f"Not in the gallery, so no group of theirs is left out: {some_of(strangers)}.")
+        warn(f"These queries are unlike the gallery's images, so their matches may mean little: {some_of(unfamiliar)}.")
+    if not_in_gallery:
+        warn(
+            "These queries are not in the gallery, so their groups are unknown and no group is left out: "
+            f"{some_of(not_in_gallery)}."
+        )
     if not rows and (options.where or not notes):
         warn("No case of the gallery passes the filters.")
 
@@ -93,9 +102,9 @@ def search(
     return rows, plot
 
 
-def _marked(encoder: Encoder, examples: Iterable[CaseInput]) -> list[Marked]:
-    """A folder stands for its images."""
-    items = [image for one in examples for image in _images_of(one, encoder.description.cases)[0]]
+def _embed_examples(encoder: Encoder, examples: Iterable[CaseInput]) -> list[Marked]:
+    """Embed the example images of a refinement. A folder stands for all its images."""
+    items = [image for example in examples for image in _expand_query(example, encoder.description.cases)[0]]
     check_example_count(len(items))
     return [
         Marked(vector, picture.digest)
@@ -104,8 +113,11 @@ def _marked(encoder: Encoder, examples: Iterable[CaseInput]) -> list[Marked]:
     ]
 
 
-def _images_of(query: CaseInput, cases: CaseKind) -> tuple[Sequence[CaseInput], Dataset | None]:
-    """Of a folder, also its data set, in which unreadable files are noted."""
+def _expand_query(query: CaseInput, cases: CaseKind) -> tuple[Sequence[CaseInput], Dataset | None]:
+    """Return the images or cases that a query stands for.
+
+    For a folder, also return its data set, in which unreadable files are recorded. Otherwise return None for that.
+    """
     if not isinstance(query, Path):
         return [query], None
     if not (path := absolute(query)).is_dir():
@@ -115,6 +127,7 @@ def _images_of(query: CaseInput, cases: CaseKind) -> tuple[Sequence[CaseInput], 
 
 
 def _rows(query: Path, result: Result) -> list[dict[str, Any]]:
+    """Return a row for each match of one query, as `search --json` prints it."""
     vote, share = result.votes[0] if result.votes else (None, None)
     shared = {"vote": vote, "vote_share": share, "unfamiliar": result.unfamiliar}
     return [
@@ -131,8 +144,10 @@ def _rows(query: Path, result: Result) -> list[dict[str, Any]]:
 def refinement_of(
     encoder: Encoder, more_like: Images | None, less_like: Images | None, concepts: Concepts | None
 ) -> Refinement:
+    """Check and embed the example images with which the user steers a search."""
+
     def examples(images: Images | None) -> list[Marked]:
-        return [] if images is None else _marked(encoder, as_queries(images, encoder.description.cases))
+        return [] if images is None else _embed_examples(encoder, as_queries(images, encoder.description.cases))
 
     concepts = {} if concepts is None else concepts
     if not isinstance(concepts, Mapping) or not all(map(_is_concept, concepts.values())):

@@ -1,4 +1,4 @@
-"""`model.segment`: the `segment` commands, in Python and behind the command line."""
+"""The `Segmentation` class behind `model.segment` and the `segment` commands."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 
 class Segmentation:
-    """Masks learned from class labels alone. Get this as `model.segment`, and call `train` first."""
+    """Learns segmentation masks from class labels alone. Get this object as `model.segment`, and call `train` first."""
 
     def __init__(self, run: RunFolder, device: str | None) -> None:
         self._run, self._device = run, device
@@ -52,17 +52,19 @@ class Segmentation:
         resume: bool = False,
         **options: Unpack[SegmentOptions],
     ) -> dict[str, Any]:
-        """Turn the model's maps into proxy masks, train a U-Net on those, and store it in the run.
+        """Turn the model's attention maps into proxy masks, train a U-Net on those masks, and store it in the run.
 
         Args:
-            masks: A folder of true masks, if there are any. Only those of the validation split are read.
-            device: `"cpu"`, `"cuda"` or `"mps"`; by default the same as the model's. `None` takes the best that is
-                present.
-            settings: Any of the segmenter's settings, such as `{"width": 32}`.
+            masks: A folder of true masks, if you have any. Only the masks of the validation split are read, to choose
+                the thresholds and the checkpoint.
+            device: Where to compute: `"cpu"`, `"cuda"` or `"mps"`. The default is the model's device, and `None`
+                chooses the fastest available device.
+            settings: Values for any of the segmenter's settings, such as `{"width": 32}`.
             resume: Continue an interrupted training from its last checkpoint.
 
         Returns:
-            What the training saw and chose, such as `proxies`, `masks_seen`, `threshold` and `validation_dice`.
+            A record of the training, such as the number of proxy masks (`proxies`) and of true masks (`masks_seen`),
+                the chosen `threshold`, and `validation_dice`.
         """
         started = time.monotonic()
         from lookalike.api.segmenter_training import train_segmenter
@@ -71,26 +73,26 @@ class Segmentation:
         return train_segmenter(self._run, optional_path(masks), overrides, job, resume, started)
 
     def probability(self, image: AnyPath) -> np.ndarray:
-        """How likely each pixel is to belong to the object.
+        """Return the probability that each pixel of an image belongs to the segmented object.
 
         Args:
-            image: An image file.
+            image: The path of an image file.
 
         Returns:
-            float32 (H, W) from 0 to 1, to match `lookalike.read_image`.
+            A float32 array (H, W) of values from 0 to 1, aligned with the image that `lookalike.read_image` returns.
         """
         segmenter = self._segmenter()
         warn_if_more_frames(as_path(image))
         return segmenter.probability(read_picture(as_path(image), segmenter.views))
 
     def mask(self, image: AnyPath) -> np.ndarray:
-        """The pixels whose probability is above the segmenter's threshold.
+        """Return the mask of an image: the pixels whose probability is above the segmenter's threshold.
 
         Args:
-            image: An image file.
+            image: The path of an image file.
 
         Returns:
-            bool (H, W), to match `lookalike.read_image`.
+            A boolean array (H, W), aligned with the image that `lookalike.read_image` returns.
         """
         return self.probability(image) > self._segmenter().threshold
 
@@ -108,15 +110,15 @@ class Segmentation:
         """Write a mask for each image, as a PNG file of the image's own size.
 
         Args:
-            data: An image file, a folder of images, a table's file or a DataFrame.
-            out: The folder to write to, outside of the data.
+            data: An image file, a folder of images, a table file or a DataFrame.
+            out: The folder to write the masks to. It must lie outside the data's folder.
             overlays: Also write each image with its mask outlined.
-            probabilities: Also write probability maps, as 0 to 255.
+            probabilities: Also write each image's probability map, scaled to grey levels from 0 to 255.
             overwrite: Replace earlier masks in `out`.
 
         Returns:
-            Each image's `path`, the path of its `mask`, and the share of it that is `foreground`.
-                A multi-frame file has a row for each `frame`.
+            A row for each image, with its `path`, the path of its `mask`, and the fraction of its pixels that are
+                `foreground`. A multi-frame file has a row for each `frame`.
         """
         from lookalike.segment.mask_files import write_masks
 
@@ -136,19 +138,21 @@ class Segmentation:
         cache_dir: AnyPath | None = None,
         **options: Unpack[OtherDataOptions],
     ) -> dict[str, Any]:
-        """Score the segmenter's masks against true ones.
+        """Score the segmenter's masks against true masks.
 
-        The arguments from `label` to `same_patients` describe `data`, and are refused without it.
+        The arguments from `label` to `same_patients` say how to read `data`, and are refused without it.
 
         Args:
-            data: A folder, a table's file or a DataFrame; by default the run's own data.
-                Images that the run trained on are left out.
+            data: Another data set to score in place of the run's own: a folder, a table file or a DataFrame. Images
+                that the run was trained on are left out.
             masks: The folder of true masks.
-            on: The split to score: `"val"` or `"test"`; by default the run's test split, or all of `data`.
-            cache_dir: Where decoded images are kept; by default in the cache that the run was trained with.
+            on: The split to score, `"val"` or `"test"`. The default is the test split for the run's own data, and every
+                image for `data`.
+            cache_dir: The folder for cached images. The default is the cache that the run was trained with.
 
         Returns:
-            What `lookalike segment evaluate --json` prints, such as `dice`, `iou`, their `intervals`, and `per_class`.
+            The metrics that `lookalike segment evaluate --json` prints, such as `dice`, `iou`, their `intervals`, and
+                `per_class`.
         """
         from lookalike.api.segmenter_training import evaluate_masks
 
@@ -170,25 +174,28 @@ class Segmentation:
         settings: Mapping[str, Any] | None = None,
         **options: Unpack[MaskComparisonOptions],
     ) -> dict[str, Any]:
-        """Compare sources of maps, and the U-Nets that learn from them, as in table VI of the ADSL paper.
+        """Compare ways of making proxy masks, and the U-Nets trained on each, as in table VI of the ADSL paper.
 
-        The same call continues an interrupted comparison.
-        The arguments from `label` to `same_patients` describe `data`.
+        To continue an interrupted comparison, repeat the same call. The arguments from `label` to `same_patients` say
+        how to read `data`.
 
         Args:
             masks: The folder of true masks.
-            out: The folder to write to; by default `mask-comparison` in the run.
-            data: Another data set, which `masks` then belong to. They choose the thresholds and are scored, while the
-                sources learn on the run's images. By default a table is read with the run's columns.
-            sources: Any of attention, grad-cam, arl, edam, adsl, a-grouping and supervised; by default all.
-            classifiers: The classifiers' backbones; by default resnet50. ARL and EDAM take the first.
+            out: The folder to write the comparison to. The default is `mask-comparison` in the run.
+            data: Another data set, to which `masks` then belong. Its masks are used to choose the thresholds and to
+                score, while all training uses the run's images. By default a table is read with the run's column names.
+            sources: The sources of maps to compare: any of attention, grad-cam, arl, edam, adsl, a-grouping and
+                supervised. By default all are compared.
+            classifiers: The backbones of the classifiers whose maps are compared. The default is resnet50. ARL and EDAM
+                use only the first backbone.
             on: The split to score: `"val"` or `"test"`.
-            device: `"cpu"`, `"cuda"` or `"mps"`; by default the same as the model's. `None` takes the best that is
-                present.
-            settings: Any of the segmenter's settings, such as `{"width": 32}`.
+            device: Where to compute: `"cpu"`, `"cuda"` or `"mps"`. The default is the model's device, and `None`
+                chooses the fastest available device.
+            settings: Values for any of the segmenter's settings, such as `{"width": 32}`.
 
         Returns:
-            What `lookalike segment compare --json` prints: the table's `rows`, and the sources that `failed`, with why.
+            The results that `lookalike segment compare --json` prints: the table's `rows`, and the sources that
+                `failed`, each with its reason.
         """
         from lookalike.api.segmenter_training import compare_masks
 
@@ -208,7 +215,7 @@ class Segmentation:
         )
 
     def _segmenter(self) -> "Segmenter":
-        """Loaded again when it has been replaced."""
+        """Return the run's segmenter, and load it again if its file has been replaced since the last call."""
         from lookalike.segment.segmenter import open_segmenter
 
         stamp = self._run.segmenter.stat().st_ctime_ns if self._run.segmenter.exists() else None

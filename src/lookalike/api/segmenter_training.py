@@ -44,11 +44,14 @@ from lookalike.storage.versions import read_json
 def train_segmenter(
     run: RunFolder, masks: Path | None, overrides: Table, options: JobOptions, resume: bool, started: float
 ) -> dict[str, Any]:
-    """Store the segmenter in the run, and return its record with any warnings about its masks."""
+    """Train a segmenter, store it in the run, and return the training's record with any warnings about its masks."""
     refuse_resume_with_overwrite(resume, options.get("overwrite"), "a training")
     run.require_model()
     if not run.read_manifest().history:
-        raise LookalikeError(f"Masks are learned from a run that was trained on labels, and {run.path} was not.")
+        raise LookalikeError(
+            f"A segmenter needs a run that was trained on labels, but {run.path} was not. Train a run on labelled "
+            "images first."
+        )
     with locked(run.path):
         if resume and (finished := finished_segmenter(run, overrides)):
             stored = read_json(run.mask_metrics, "mask metrics") if run.mask_metrics.exists() else {"warnings": []}
@@ -58,8 +61,8 @@ def train_segmenter(
         save_segmenter(trained.segmenter, run.segmenter)
         note(f"The segmenter is in {run.segmenter}")
 
-        setup, seen = trained.setup, trained.setup.trainer.true_masks
-        rows = np.array(seen.rows) if seen else setup.dataset.rows("val")
+        setup, true_masks = trained.setup, trained.setup.trainer.true_masks
+        rows = np.array(true_masks.rows) if true_masks else setup.dataset.rows("val")
         assessment = Assessment(
             trained.segmenter, setup.dataset, setup.masks, rows, "val", leaked_rows(setup.dataset, "val")
         )
@@ -77,11 +80,18 @@ def evaluate_masks(
     cache: Cache,
     device: str | None,
 ) -> Metrics:
-    """Score a split of the run's own data and report it, or other data less the images that the run trained on."""
+    """Score the segmenter against true masks, and return the metrics.
+
+    Without `data`, this scores a split of the run's own data and adds the result to the run's report. With `data`, it
+    scores that data set, apart from the images that the run was trained on.
+    """
     refuse_options_without(data, data_options)
     segmenter, config = open_segmenter(run, device), read_config(run.config)
     if on == "val" and segmenter.description.record.masks_seen:
-        warn("Validation masks chose the thresholds and the checkpoint, so these metrics are a little optimistic.")
+        warn(
+            "The validation masks were used to choose the thresholds and the checkpoint, so these metrics are a "
+            "little optimistic."
+        )
     model, settings = read_description(run.model)[0], segmenter.description.settings
     if data:
         dataset = read_dataset(data_settings(data, data_options), labelled=False, like=config.data)
@@ -90,14 +100,14 @@ def evaluate_masks(
         dataset.check_skipped()
         rows, left_out = unseen_rows(run, config, dataset, on)
         trained = trained_samples(run, config, dataset)
-        new = [replace(dataset.cases[row], split=OTHER) for row in rows]
-        both, near_copies = beside_training(dataset, new, trained, config, cache)
-        kept = {one.path for one in both.cases if one.split == OTHER}
+        unseen = [replace(dataset.cases[row], split=OTHER) for row in rows]
+        combined, near_copies = beside_training(dataset, unseen, trained, config, cache)
+        kept = {case.path for case in combined.cases if case.split == OTHER}
         rows = np.array([row for row in rows if dataset.cases[row].path in kept], int)
         if not len(rows):
-            raise LookalikeError(f"Apart from images that the run trained on, {data} has none to score.")
+            raise LookalikeError(f"Apart from images that the run trained on, {data} has no images to score.")
         leaked = rows[leaked_samples(run, [dataset.cases[row] for row in rows], trained, dataset)]
-        true_masks = Masks(masks, [one.path for one in dataset.cases])
+        true_masks = Masks(masks, [case.path for case in dataset.cases])
         metrics = Assessment(segmenter, dataset, true_masks, rows, OTHER, leaked).metrics
         return metrics | {"trained_images_left_out": left_out, "near_copies_left_out": near_copies}
 
@@ -106,7 +116,7 @@ def evaluate_masks(
     runtime, network = choose_runtime(device), load_network(run.model)
     dataset, _ = open_run_data(run, network.views, cache, on)
     label_for_masks(dataset, model, settings)
-    true_masks = Masks(masks, [one.path for one in dataset.cases])
+    true_masks = Masks(masks, [case.path for case in dataset.cases])
     assessment = Assessment(segmenter, dataset, true_masks, dataset.rows(on), on, leaked_rows(dataset, on))
     if on == "test" or not run.mask_metrics.exists() or read_json(run.mask_metrics, "mask metrics")["split"] != "test":
         with locked(run.path):
@@ -127,8 +137,11 @@ def compare_masks(
     data: Path | None,
     data_options: OtherDataOptions,
 ) -> Metrics:
-    """With `data`, the masks are of those images, and not of the run's."""
-    # Imported late, since only this command needs the papers' baselines.
+    """Compare the sources of proxy masks, write the comparison, and return its results.
+
+    With `data`, the true `masks` belong to that data set and not to the run's images.
+    """
+    # These are imported late, since only this command needs the papers' baselines.
     from lookalike.api.training import train_run
     from lookalike.papers.mask_baselines import DEFAULT_CLASSIFIER, comparison_settings, prepare_comparison
     from lookalike.papers.mask_comparison import (
@@ -145,17 +158,23 @@ def compare_masks(
     if not data:
         check_split_is_unseen(config, on)
     if config.data.unseen_classes:
-        raise LookalikeError("A classifier has no map for an unseen class. Compare on a run without --unseen-classes.")
+        raise LookalikeError(
+            "This run's test classes were not trained on, so a classifier has no maps for them. Compare on a run "
+            "that was trained without --unseen-classes."
+        )
     folder, request = mask_comparison_folder(out), comparison_settings(overrides)
     folder.check()
     sources = checked_sources(sources)
 
     cache = cache_of(run, options.get("cache_dir"))
-    mixed = with_other_masks(run, config, data, data_options, cache) if data else None
-    setup = prepare_comparison(run, request, masks, cache, options.get("device"), mixed)
+    combined_data = with_other_masks(run, config, data, data_options, cache) if data else None
+    setup = prepare_comparison(run, request, masks, cache, options.get("device"), combined_data)
     rows = rows_of(sources, list(classifiers) or [DEFAULT_CLASSIFIER], run, setup, out, options, train_run)
-    scorer, own = RowScorer(setup, on), open_segmenter(run, options.get("device")) if run.segmenter.exists() else None
-    with compare_rows(folder, rows, scorer, own, options.get("overwrite", False)) as result:
+    scorer, run_segmenter = (
+        RowScorer(setup, on),
+        open_segmenter(run, options.get("device")) if run.segmenter.exists() else None,
+    )
+    with compare_rows(folder, rows, scorer, run_segmenter, options.get("overwrite", False)) as result:
         result["warnings"] = [*result["alarms"], *run.warnings_for_results(setup.dataset.warnings)]
         for alarm in result["alarms"]:
             warn(alarm)

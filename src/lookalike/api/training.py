@@ -17,7 +17,7 @@ from lookalike.api.arguments import (
     refuse_resume_with_overwrite,
     with_options,
 )
-from lookalike.api.evaluation import ReportOptions, evaluate_own
+from lookalike.api.evaluation import ReportOptions, evaluate_split
 from lookalike.api.model import Model, load
 from lookalike.api.results import Comparison
 from lookalike.checks.inspection import Inspection
@@ -60,13 +60,15 @@ def train(
 ) -> Model:
     """Train a model on labelled images, as `lookalike train` does.
 
-    An argument overrules `settings`, which overrule `config`, which overrules the recipe. What is left at `None`
-    everywhere is worked out from the data, the hardware and the time, and recorded in the run's `config.toml`.
+    A named argument overrules `settings`, which overrule the `config` file, which overrules the recipe. A setting that
+    none of these gives is chosen from the data, the hardware and the time limit, and is recorded in the run's
+    `config.toml`.
 
     Args:
-        data: A folder with a subfolder for each class, a table's file or a DataFrame; optional with `config`.
-        out: The folder to write the run to. Required.
-        settings: Any keys of `config.toml`, such as `{"optimiser.weight_decay": 0.01}`.
+        data: A folder with a subfolder for each class, a table file or a DataFrame. It may be left out if `config`
+            names the data.
+        out: The folder to write the run to. This argument is required.
+        settings: Values for any keys of `config.toml`, such as `{"optimiser.weight_decay": 0.01}`.
 
     Returns:
         The trained model. Fill its gallery with `Model.index` before you search.
@@ -86,16 +88,18 @@ def run(
     settings: Mapping[str, Any] | None = None,
     **options: Unpack[TrainOptions],
 ) -> Model:
-    """Train, score, write the report and fill the gallery, as `lookalike run` does. It needs no labels.
+    """Train a model, score it, write its report and fill its gallery, as `lookalike run` does.
+
+    If the images have no labels, nothing is trained, and the pretrained backbone is used for searching.
 
     Args:
-        data: A folder of images, a table's file or a DataFrame.
-        out: The folder to write the run to. Required.
-        on: The split to score. Choose settings on `"val"`, and score `"test"` once.
-        settings: Any keys of `config.toml`, such as `{"optimiser.weight_decay": 0.01}`.
+        data: A folder of images, a table file or a DataFrame.
+        out: The folder to write the run to. This argument is required.
+        on: The split to score. Use `"val"` while you choose settings, and score `"test"` only once at the end.
+        settings: Values for any keys of `config.toml`, such as `{"optimiser.weight_decay": 0.01}`.
 
     Returns:
-        The model, ready to search. Its `metrics` are the run's.
+        The model, which is ready to search. Its `metrics` attribute holds the scores in the run's report.
     """
     if out is None:
         raise TypeError("run() needs `out`, the folder to write the run to")
@@ -120,23 +124,28 @@ def compare(
     plugins: Sequence[str] = (),
     **options: Unpack[CompareOptions],
 ) -> Comparison:
-    """Compare methods and settings over seeds, as `lookalike compare` does. The same call continues one.
+    """Train and score several methods or settings with several seeds each, as `lookalike compare` does.
+
+    To continue an interrupted comparison, repeat the same call.
 
     Args:
-        data: A folder with a subfolder for each class, a table's file or a DataFrame.
-        out: The folder to write the comparison to. Required.
-        methods: Such as `["single", "adsl"]`; by default all.
-        seeds: How many, or which; by default 3, or 1 with `folds`.
-        folds: Cross-validate in so many folds of all images, stratified by class and with each group kept whole.
-        vary: Settings and their values, such as `{"dim": [64, 128]}` or, for one method, `{"dcml:subspaces": [2, 4]}`.
-        variants: A TOML file with a table of settings for each further row.
-        baseline: The row that the others are measured against; by default the first.
+        data: A folder with a subfolder for each class, a table file or a DataFrame.
+        out: The folder to write the comparison to. This argument is required.
+        methods: The methods to compare, such as `["single", "adsl"]`. By default all are compared.
+        seeds: The number of seeds, or a list of seeds. The default is 3 seeds, or 1 with `folds`.
+        folds: The number of folds for a cross-validation over all images. The folds are stratified by class, and keep
+            each group whole.
+        vary: Settings to vary, each with the values to try, such as `{"dim": [64, 128]}`. To vary a setting for one
+            method only, write `{"dcml:subspaces": [2, 4]}`.
+        variants: A TOML file in which each table holds the settings of one more row of the comparison.
+        baseline: The name of the row that the other rows are compared with. The default is the first row.
         on: The split to score.
-        settings: Any keys of `config.toml`, for all rows.
-        plugins: Modules or `.py` files with your own parts. Each row's own process imports them.
+        settings: Values for any keys of `config.toml`, which apply to every row.
+        plugins: Modules or `.py` files that define your own heads, objectives, schedules or backbones. They are
+            imported in each process that trains a row.
 
     Returns:
-        What `--json` prints, as a dictionary with `to_frame()`.
+        The results that `lookalike compare --json` prints, as a dictionary that also has `to_frame()`.
     """
     if out is None:
         raise TypeError("compare() needs `out`, the folder to write the comparison to")
@@ -151,7 +160,9 @@ def compare(
     folder, overwrite = as_path(out), options.get("overwrite", False)
     with data_path(data, options) as source:
         overrides, cache = _overrides(source, options, settings), Cache(options.get("cache_dir"))
-        with compare_variants(overrides, folder, grid, on, overwrite, cache, list(plugins), _train_cell) as result:
+        with compare_variants(
+            overrides, folder, grid, on, overwrite, cache, list(plugins), _train_compared_run
+        ) as result:
             write_comparison(result, folder)
     note(f"The comparison is {folder / 'comparison.html'}")
     return Comparison(result)
@@ -172,10 +183,15 @@ def complete_run(
     on: Split = "test",
     started: float | None = None,
 ) -> Metrics | None:
-    """The work of `run`. Under `torchrun` only rank 0 goes on after the training, and the others return None."""
+    """Train, score and index a run, which is the work of the `run` command, and return its metrics.
+
+    Under `torchrun`, only rank 0 continues after the training, and the other ranks return None.
+    """
     overrides = _overrides(data, options, settings)
     if on == "val" and overrides.get("budget", {}).get("refit"):
-        raise LookalikeError("--refit trains on the validation split, so it cannot be scored --on val. Choose one.")
+        raise LookalikeError(
+            "--refit trains on the validation split, so that split cannot be scored. Leave out --refit or --on val."
+        )
     try:
         folder = train_run(data, out, options, settings, started, evaluates_on=on)
     except Unlabelled as error:
@@ -187,11 +203,14 @@ def complete_run(
     if is_worker():
         return None
     cache, encoder = cache_of(folder, options.get("cache_dir")), open_encoder(folder.path, options.get("device"))
-    metrics, config = evaluate_own(folder, encoder, on, cache, ReportOptions()), read_config(folder.config)
+    metrics, config = evaluate_split(folder, encoder, on, cache, ReportOptions()), read_config(folder.config)
     try:
         index_training_split(folder, encoder, config.data, cache)
     except NoHardLinks as error:
-        warn(f"The run has its model and its report, but no gallery. {error} `run --resume` fills it.")
+        warn(
+            f"The run has its model and its report, but no gallery. {error} Then repeat the command with --resume to "
+            "fill the gallery."
+        )
     return metrics
 
 
@@ -203,12 +222,17 @@ def train_run(
     started: float | None = None,
     evaluates_on: Split | None = None,
 ) -> RunFolder:
-    """The work of `train`. `started` is when the command began, by `time.monotonic`."""
+    """Train a run, which is the work of the `train` command, and return its folder.
+
+    `started` is the `time.monotonic()` at which the command began. `evaluates_on` is the split that will be scored
+    afterwards, if any.
+    """
     overrides = _overrides(data, options, settings)
     resume, overwrite = options.get("resume", False), options.get("overwrite", False)
     refuse_resume_with_overwrite(resume, overwrite, "a run")
     run, start, given_names = RunFolder(out), overrides.get("start_from"), ClassNames.given(options.get("class_names"))
-    earlier = start or overrides.get("data", {}).get("split_from")  # A new run goes on in the cache of an earlier one.
+    # A new run that takes its weights or its split from an earlier run also uses that run's cache.
+    earlier = start or overrides.get("data", {}).get("split_from")
     cache = cache_of(RunFolder(earlier) if earlier and not run.marker.exists() else run, options.get("cache_dir"))
     names = ClassNames.read(model_folder(Path(start))) if start and not given_names else given_names
     stored_device = read_config(run.config).hardware.device if resume and run.config.exists() else None
@@ -231,7 +255,7 @@ def train_run(
 
 
 def _overrides(data: AnyPath | None, options: CompareOptions, settings: Mapping[str, Any] | None) -> Table:
-    """All settings that the user asked for. The options overrule `settings`, which overrule the config file."""
+    """Return all settings that the user gave. The options overrule `settings`, which overrule the config file."""
     given = given_settings(TrainOptions, options)
     if isinstance(backbone := options.get("backbone"), nn.Module):
         given["backbone.name"] = remember(backbone)
@@ -239,8 +263,8 @@ def _overrides(data: AnyPath | None, options: CompareOptions, settings: Mapping[
     return overrides_of(flags, options.get("config"))
 
 
-def _train_cell(run: RunFolder, overrides: Table, cache: Cache) -> None:
-    """One run of a comparison, continued if it was begun."""
+def _train_compared_run(run: RunFolder, overrides: Table, cache: Cache) -> None:
+    """Train one run of a comparison, or continue it if it was interrupted."""
     job = Job(run=run, cache=cache, write_inspection=None, write_card=write_card, stands_alone=False)
     job.train(merge(overrides, {"data": {"validation_folds": 0}}), resume=True, overwrite=False)
 
@@ -248,6 +272,10 @@ def _train_cell(run: RunFolder, overrides: Table, cache: Cache) -> None:
 def _write_inspection(
     names: ClassNames, given: ClassNames, run: RunFolder, config: Config, inspection: Inspection
 ) -> None:
-    """Only the `given` names must fit the classes. Inherited names may be those of other classes."""
+    """Write the run's inspection page with the class names in `names`.
+
+    Only the names that the user has just `given` are checked against the classes, since names inherited from an earlier
+    run may belong to other classes.
+    """
     given.warn_of_misfits(inspection.dataset.classes())
     write_inspection(inspection, Path(config.data.source), run.inspection, config.data.hide_names, names)

@@ -34,14 +34,18 @@ from lookalike.storage.versions import read_json
 
 @dataclass(frozen=True)
 class Removal:
+    """What `remove` has erased or, in a dry run, would erase."""
+
     removed: list[str]
-    """The images' paths."""
+    """The paths of the removed images."""
     copies: list[str]
-    """Those of them that were not named, but show the same picture."""
+    """The paths of the removed images that the user did not name, but that are duplicates of a named image."""
     deleted: list[str]
-    """The run's files and folders that may have shown or named them."""
+    """The run's files and folders that were deleted because they may have shown or named a removed image."""
     trained_on: int
+    """How many of the removed images the model's weights were trained on."""
     validated_on: int
+    """How many of the removed images were used only to validate the model."""
 
 
 def remove(
@@ -52,23 +56,26 @@ def remove(
     dry_run: bool,
     cache_dir: str | Path | None,
 ) -> Removal:
-    """Withdraw images from a run and from the cache. A run whose training has not ended has no `encoder`."""
+    """Erase groups and images from a run and from the cache. `encoder` is None if the run has no model yet."""
     run.read_manifest()
     with locked(run.path, wait=True):
         manifest, gallery = run.read_manifest(), _open_gallery(run, encoder)
         if not (groups or paths or manifest.withdrawing):
             raise LookalikeError("Say what to remove, with --group NAME or --case PATH.")
-        samples, begun = list(split_samples(run.split, with_withdrawn=True)), manifest.withdrawing or Withdrawal()
-        cases = [] if gallery is None else gallery.cases()
-        found = find_withdrawal(groups, paths, cases, samples, manifest.skipped, begun)
-        warn_of_mixed_groups(found.groups, ((case.group, case.sources) for case in cases))
-        is_recorded = bool(found.splits) or _is_mentioned(found, manifest)
+        split_cases, unfinished = (
+            list(split_samples(run.split, with_withdrawn=True)),
+            manifest.withdrawing or Withdrawal(),
+        )
+        gallery_cases = [] if gallery is None else gallery.cases()
+        withdrawal = find_withdrawal(groups, paths, gallery_cases, split_cases, manifest.skipped, unfinished)
+        warn_of_mixed_groups(withdrawal.groups, ((case.group, case.sources) for case in gallery_cases))
+        is_recorded = bool(withdrawal.splits) or _is_mentioned(withdrawal, manifest)
         stale = _stale_outputs(run, is_recorded)
         removal = Removal(
-            found.paths,
-            found.copies,
-            [one.relative_to(run.path).as_posix() for one in stale],
-            *_use_of(found, run, encoder),
+            withdrawal.paths,
+            withdrawal.copies,
+            [output.relative_to(run.path).as_posix() for output in stale],
+            *_count_uses(withdrawal, run, encoder),
         )
         if dry_run:
             return removal
@@ -76,23 +83,23 @@ def remove(
             require_hard_links(run.path)
         cache = Cache(cache_dir)
 
-        # Noted first and struck out last. Meanwhile the gallery and the split hide these images from all readers, and
-        # a repeated command still knows the names.
-        run.update_manifest(withdrawing=found)
+        # The withdrawal is recorded in the manifest first and cleared last. In between, the gallery and the split hide
+        # these images from every reader, and a command that is repeated after an interruption still knows their names.
+        run.update_manifest(withdrawing=withdrawal)
         for output in stale:
             atomic.remove(output)
-        # The run does not know the groups of the files that it skipped.
+        # The run does not know the groups of the files that it skipped, so they are all erased from the cache.
         skipped = list(manifest.skipped) if is_recorded else []
-        erase(run, encoder, set(found.paths), set(found.digests), cache, skipped)
-        # After the gallery, so that nobody can label them again in between.
-        LabelLog(run.path).forget(set(found.digests))
-        if found.splits:
+        erase(run, encoder, set(withdrawal.paths), set(withdrawal.digests), cache, skipped)
+        # The labels are erased after the gallery's cases, so that nobody can label those cases again in between.
+        LabelLog(run.path).forget(set(withdrawal.digests))
+        if withdrawal.splits:
             drop_stored_mask_names(run)
-            write_split(run.split, _without(samples, found))
+            write_split(run.split, _without_withdrawn(split_cases, withdrawal))
         if gallery is not None and encoder is not None:
             build_index(gallery, run, encoder)
         manifest = replace(manifest, withdrawing=None)
-        run.write_manifest(_after(manifest, found, removal) if is_recorded else manifest)
+        run.write_manifest(_manifest_after_removal(manifest, withdrawal, removal) if is_recorded else manifest)
     return removal
 
 
@@ -100,25 +107,40 @@ def _open_gallery(run: RunFolder, encoder: TorchEncoder | None) -> Gallery | Non
     if encoder is not None and Gallery.exists(run.gallery):
         return Gallery(run.gallery, encoder.identity, with_withdrawn=True)
     if any(run.gallery.glob("*/data/*")):
-        raise LookalikeError(f"{run.gallery} has lost its notes or its model. Restore them, or delete the gallery.")
+        raise LookalikeError(
+            f"{run.gallery} has lost its description file or its model, so nothing can be erased from it. Restore "
+            "them, or delete the gallery."
+        )
     return None
 
 
-def _is_mentioned(found: Withdrawal, manifest: Manifest) -> bool:
-    """Only among names, and only as whole words and numbers, so that `1.png` is not found in every count."""
-    listings = (one.removeprefix(without_names(one).removesuffix(".")) for one in manifest.warnings)
+def _is_mentioned(withdrawal: Withdrawal, manifest: Manifest) -> bool:
+    """Return whether the manifest's warnings or skipped files name one of the withdrawn groups or images.
+
+    Only the lists of names are searched, and only for whole words and numbers. Otherwise `1.png` would match every
+    count that has a 1 in it.
+    """
+    listings = (warning.removeprefix(without_names(warning).removesuffix(".")) for warning in manifest.warnings)
     skipped = [] if manifest.hide_names else manifest.skipped
-    text = "".join(map(_spaced, [*listings, *skipped]))
-    return any(_spaced(name) in text for name in [*found.groups, *(Path(path).stem for path in found.paths)])
+    text = "".join(map(_as_spaced_tokens, [*listings, *skipped]))
+    return any(
+        _as_spaced_tokens(name) in text
+        for name in [*withdrawal.groups, *(Path(path).stem for path in withdrawal.paths)]
+    )
 
 
-def _spaced(text: str) -> str:
+def _as_spaced_tokens(text: str) -> str:
+    """Put a space around each number, word and symbol, so that a substring search matches only whole tokens."""
     return " ".join(["", *re.findall(r"\d+|[^\W\d_]+|\S", text), ""])
 
 
 def _stale_outputs(run: RunFolder, is_recorded: bool) -> list[Path]:
-    """A picture cannot be searched for a patient, so all that may show one goes."""
-    # These may hold any images: clusters, an audit, an earlier run, and what killed commands left.
+    """Return the run's files and folders that may show a withdrawn image, and must therefore be deleted.
+
+    A plot cannot be searched for a patient, so every output that could show one is included. `is_recorded` says whether
+    the run's split or manifest mentions the images.
+    """
+    # Clusters, an audit, a replaced run and the leftovers of interrupted commands may hold any image.
     outputs = [run.clusters, run.audit, run.replaced, *filter(atomic.is_unfinished, run.path.iterdir())]
     if is_recorded:
         # A checkpoint may hold images' embeddings or maps.
@@ -139,24 +161,27 @@ def _stale_outputs(run: RunFolder, is_recorded: bool) -> list[Path]:
     return sorted(output for output in outputs if output.exists())
 
 
-def _use_of(found: Withdrawal, run: RunFolder, encoder: TorchEncoder | None) -> tuple[int, int]:
-    """How many of the images the run's weights were trained on, and how many only helped to choose them."""
+def _count_uses(withdrawal: Withdrawal, run: RunFolder, encoder: TorchEncoder | None) -> tuple[int, int]:
+    """Return how many of the withdrawn images the model was trained on, and how many it was only validated on."""
     if encoder is None:
         return 0, 0
-    train, val = (list(found.splits.values()).count(split) for split in ("train", "val"))
+    train, val = (list(withdrawal.splits.values()).count(split) for split in ("train", "val"))
     if encoder.description.method == "untrained":
         return train if run.segmenter.exists() or encoder.network.appearance else 0, val
     return (train + val, 0) if read_config(run.config).budget.refit else (train, val)
 
 
-def _without(cases: Sequence[Case], found: Withdrawal) -> Dataset:
-    return Dataset([one for one in cases if str(one.path) not in found.splits])
+def _without_withdrawn(cases: Sequence[Case], withdrawal: Withdrawal) -> Dataset:
+    return Dataset([case for case in cases if str(case.path) not in withdrawal.splits])
 
 
-def _after(manifest: Manifest, found: Withdrawal, removal: Removal) -> Manifest:
-    """All names go, since one of a skipped file or in a warning cannot be traced to its patient."""
+def _manifest_after_removal(manifest: Manifest, withdrawal: Withdrawal, removal: Removal) -> Manifest:
+    """Return the manifest with a warning about the removal, and without any names.
+
+    Every name is dropped, since the name of a skipped file or a name in a warning cannot be traced to its patient.
+    """
     warnings = [without_names(warning) for warning in manifest.warnings]
-    if count := len(found.splits):
+    if count := len(withdrawal.splits):
         withdrawn = f"{count:,} images were withdrawn after the training, and are left out of later counts and metrics."
         warnings.append(Message(f"{withdrawn} The weights were trained on {removal.trained_on:,} of them."))
     return replace(manifest, warnings=warnings, skipped={}, withdrawn=manifest.withdrawn + count)
@@ -165,7 +190,7 @@ def _after(manifest: Manifest, found: Withdrawal, removal: Removal) -> Manifest:
 def remove_from_run(
     path: Path, groups: Sequence[str], cases: Sequence[Path], dry_run: bool, cache_dir: Path | None, device: str | None
 ) -> Removal:
-    """As `remove`, for a run that is not loaded and may have no model yet."""
+    """Open the run at `path`, which may have no model yet, and call `remove` on it."""
     run = RunFolder(path)
     return remove(
         run, open_encoder(run.path, device) if run.model.exists() else None, groups, cases, dry_run, cache_dir
@@ -173,37 +198,51 @@ def remove_from_run(
 
 
 def relocate(run: RunFolder, folder: Path) -> None:
+    """Update the image paths that a run and its gallery store, after the images have been moved to `folder`."""
     run.read_manifest()
     with locked(run.path):
         if being_withdrawn(run.path):
-            raise LookalikeError(f"A removal has not ended. Finish it with `lookalike remove {run.path}`.")
-        manifest, samples, config = run.read_manifest(), read_split(run.split).cases, read_config(run.config)
-        if not samples:
+            raise LookalikeError(f"An earlier removal was interrupted. Finish it with `lookalike remove {run.path}`.")
+        manifest, split_cases, config = run.read_manifest(), read_split(run.split).cases, read_config(run.config)
+        if not split_cases:
             raise LookalikeError(
-                f"{run.path} has no split, or all its images were withdrawn. `lookalike index` finds moved cases."
+                f"{run.path} has no split, or all its images were withdrawn. To update the paths in its gallery, run "
+                "`lookalike index` on the new folder."
             )
-        move = find_move(samples, absolute(folder))
-        moved = [replace(case, path=move.image(case.path, case.digest)) for case in samples]
-        paths = _moved_settings(config.table()["data"], move, [one.path for one in moved if file_of(one.path).exists()])
+        move = find_move(split_cases, absolute(folder))
+        moved = [replace(case, path=move.image(case.path, case.digest)) for case in split_cases]
+        paths = _moved_settings(
+            config.table()["data"], move, [case.path for case in moved if file_of(case.path).exists()]
+        )
         write_config(run.config, updated(config, data=updated(config.data, **paths)))
-        manifest.asked.get("data", {}).update(paths)  # A run that hides names has these only in its config.
-        run.write_manifest(replace(manifest, skipped={str(move(name)): why for name, why in manifest.skipped.items()}))
-        cases = 0
+        manifest.asked.get("data", {}).update(paths)  # A run that hides names has paths only in its config.
+        run.write_manifest(
+            replace(manifest, skipped={str(move(name)): reason for name, reason in manifest.skipped.items()})
+        )
+        moved_in_gallery = 0
         if Gallery.exists(run.gallery):
             encoder = open_encoder(run.path, "cpu")
-            cases = move_cases(gallery := Gallery(run.gallery, encoder.identity), move)
+            moved_in_gallery = move_cases(gallery := Gallery(run.gallery, encoder.identity), move)
             build_index(gallery, run, encoder)
-        # Last, so that the same command finishes the work after a kill.
+        # The split is written last, so that repeating an interrupted command finishes the work.
         write_split(run.split, Dataset(moved))
-    count = sum(old != new for old, new in zip(samples, moved, strict=True))
+    count = sum(old != new for old, new in zip(split_cases, moved, strict=True))
     note(
-        f"{count:,} of the run's images and {cases:,} of its gallery's cases have moved from {move.old} to {move.new}."
+        f"{count:,} of the run's images and {moved_in_gallery:,} of its gallery's cases have moved from {move.old} to "
+        f"{move.new}."
     )
     if missing := [case.path for case in moved if not file_of(case.path).exists()]:
-        warn(f"{len(missing):,} images are still missing: {some_of(missing, 3)}. Repeat this with their folder.")
+        warn(
+            f"{len(missing):,} images are still missing: {some_of(missing, 3)}. Repeat the command with the folder "
+            "that holds them."
+        )
 
 
 def _moved_settings(data: Table, move: Move, images: list[Path]) -> Table:
+    """Return the data settings that hold paths, updated for the move.
+
+    If a table's images no longer lie in their expected folder, `images` is set to the folder that now holds them.
+    """
     paths = {key: str(move(data[key])) for key in PATH_SETTINGS if key in data}
     table = Path(paths["source"])
     if not table.is_dir() and not all(image.is_relative_to(paths.get("images", table.parent)) for image in images):

@@ -1,4 +1,7 @@
-"""The `lookalike` command. It parses flags, calls `lookalike.api` and prints. Each command imports its work late."""
+"""The `lookalike` command, which parses flags, calls `lookalike.api` and prints the results.
+
+Each command imports the code that does its work only when it runs, so that `--help` stays fast.
+"""
 
 import atexit
 import gc
@@ -6,9 +9,10 @@ import os
 import sys
 from collections.abc import Sequence
 
-from cyclopts import App, CycloptsError
+from cyclopts import App, CycloptsError, UnusedCliTokensError
 
 from lookalike.cli import gallery, scoring, search, segment, training, upkeep
+from lookalike.cli.arguments import explain_extra_arguments
 from lookalike.console import note
 from lookalike.errors import LookalikeError
 from lookalike.io.faults import FIXES
@@ -35,7 +39,7 @@ _CLOSED_PIPE = 141
 
 
 def _with_windows_attached(arguments: Sequence[str]) -> list[str]:
-    """A lung window, -600,1500, would be taken for a flag."""
+    """Rewrite `--window VALUE` as `--window=VALUE`, since a lung window such as -600,1500 would be read as a flag."""
     attached: list[str] = []
     for argument in arguments:
         attached.append(f"{attached.pop()}={argument}" if attached[-1:] == ["--window"] else argument)
@@ -43,27 +47,34 @@ def _with_windows_attached(arguments: Sequence[str]) -> list[str]:
 
 
 def _spare_full_collections() -> None:
-    """Each walks through all that PyTorch and LanceDB define, which costs seconds while they load, and at the exit."""
+    """Make full garbage collections rare, and skip the collection at exit.
+
+    A full collection visits every object that PyTorch and LanceDB define, which costs seconds during their import and
+    again at exit.
+    """
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
     atexit.register(gc.freeze)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command, and turn each error that the user can fix into a message and the exit status 2."""
     if arguments is None:
         _spare_full_collections()
     given = _with_windows_attached(sys.argv[1:] if arguments is None else arguments)
     try:
         try:
-            app(given, exit_on_error=False)
+            app(given, exit_on_error=False, print_error=False)
         finally:
-            sys.stdout.flush()  # A closed pipe must show here, and not while Python exits.
-    except CycloptsError:
+            sys.stdout.flush()  # A closed pipe must raise its error here, and not while Python exits.
+    except UnusedCliTokensError as error:
+        note(f"Error: {explain_extra_arguments(error, given)}")
         sys.exit(2)
-    except LookalikeError as error:
+    except (CycloptsError, LookalikeError) as error:
         note(f"Error: {error}")
         sys.exit(2)
     except BrokenPipeError:
-        # The reader has all it wants, as `head` does. Python would flush the rest at its exit, and complain.
+        # A reader such as `head` has closed the pipe. Discard the remaining output, or Python would report an error
+        # when it flushes stdout at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(_CLOSED_PIPE)
     except MemoryError:
@@ -80,8 +91,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except KeyboardInterrupt:
         advice = ""
         if given[:1] in (["run"], ["train"]) or given[:2] == ["segment", "train"]:
-            advice = " To go on, repeat the command with --resume and without --overwrite."
+            advice = " To continue, repeat the command with --resume and without --overwrite."
         elif given[:1] == ["compare"] or given[:2] == ["segment", "compare"]:
-            advice = " To go on, repeat the command without --overwrite."
+            advice = " To continue, repeat the command without --overwrite."
         note(f"Stopped.{advice}")
         sys.exit(130)

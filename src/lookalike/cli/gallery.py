@@ -1,4 +1,4 @@
-"""The commands that embed a data set into the gallery, a file or clusters, and list the gallery's labels."""
+"""The commands `index`, `embed` and `cluster`, which embed a data set, and `labels`, which lists a run's labels."""
 
 from collections import Counter
 from pathlib import Path
@@ -17,12 +17,16 @@ from lookalike.storage.run_folder import RunFolder
 
 @arg.with_flags
 def index(
-    run: Annotated[Path, Parameter(help="A run's folder or, with -o, a model/ folder.")],
+    run: Annotated[Path, Parameter(help="The folder of a run. With -o, a model/ folder also works.")],
     data: arg.Data,
     /,
     *,
     out: Annotated[
-        Path | None, Parameter(name=["--out", "-o"], help="Make a new run, from the model and these images alone.")
+        Path | None,
+        Parameter(
+            name=["--out", "-o"],
+            help="Create a new run in this folder, with a copy of the model and a gallery of only these images.",
+        ),
     ] = None,
     overwrite: arg.Overwrite = False,
     folder_labels: bool | None = None,
@@ -35,18 +39,18 @@ def index(
     json: arg.Json = False,
     **options: Unpack[IndexOptions],
 ) -> None:
-    """Add new and changed images to a run's gallery. They need no labels.
+    """Add new and changed images to a run's gallery. The images need no labels.
 
     Parameters
     ----------
     folder_labels
-        Take the folders' names as labels; by default only those that are known classes.
+        Use folder names as labels. By default a folder's name is used only if it is one of the model's classes.
     include_held_out
         Also add the run's validation and test images and their copies, which are otherwise kept out.
     prune
-        Also erase the cases that have vanished from DATA, from the cache too.
+        Also erase the cases that are no longer in DATA, from both the gallery and the cache.
     dry_run
-        Only show what would change.
+        Show what would change, and change nothing.
     """
     from lookalike.api.model import model_of_rank_zero
 
@@ -101,9 +105,15 @@ def cluster(
     data: arg.Data,
     /,
     *,
-    k: Annotated[int | None, Parameter(name="-k", help="How many clusters; by default a suggested number.")] = None,
+    k: Annotated[
+        int | None,
+        Parameter(
+            name="-k", help="The number of clusters. By default the number with the best silhouette score is chosen."
+        ),
+    ] = None,
     out: Annotated[
-        Path | None, Parameter(name=["--out", "-o"], help="Where to write; by default RUN/clusters.")
+        Path | None,
+        Parameter(name=["--out", "-o"], help="The folder to write the clusters to. The default is RUN/clusters."),
     ] = None,
     overwrite: arg.Overwrite = False,
     device: arg.Device = None,
@@ -111,11 +121,14 @@ def cluster(
     json: arg.Json = False,
     **options: Unpack[DataOptions],
 ) -> None:
-    """Sort images into groups of similar ones: a CSV file, and a contact sheet for each."""
+    """Sort images into clusters of similar images, and write a CSV file and a contact sheet for each cluster."""
     arg.import_plugins(plugins)
     model = lookalike.load(run, device=device)
     if out is None and not RunFolder(run).marker.exists():
-        raise LookalikeError(f"{run} is a model alone, which must not hold images. Say where to write with -o.")
+        raise LookalikeError(
+            f"{run} holds only a model, and a model folder must not store images. Use -o to name another folder for "
+            "the clusters."
+        )
     rows = model.cluster(data, k, out=out or RunFolder(run).clusters, overwrite=overwrite, **options)
     if json:
         print_json(rows)
@@ -131,7 +144,10 @@ def labels(
     /,
     *,
     out: Annotated[
-        Path | None, Parameter(name=["--out", "-o"], help="A .csv file to write, which `run` takes.")
+        Path | None,
+        Parameter(
+            name=["--out", "-o"], help="A .csv file to write the labels to. `run` and `train` accept it as DATA."
+        ),
     ] = None,
     overwrite: arg.Overwrite = False,
     plugins: arg.Plugins = None,

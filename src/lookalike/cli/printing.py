@@ -1,4 +1,4 @@
-"""Results, on stdout."""
+"""Prints results to stdout, as JSON or as tables."""
 
 import json
 from typing import Any
@@ -11,7 +11,7 @@ from rich.text import Text
 from lookalike.report.prediction_tables import answer_tables, subgroup_remarks, subgroup_tables
 from lookalike.report.tables import TextTable, leak_tables, protocol_tables
 
-_WIDTH_OF_A_LOG, _MOST_ROWS = 160, 60
+_WIDTH_OF_A_LOG, _MAX_ROWS = 160, 60
 
 
 def print_json(content: Any) -> None:
@@ -41,7 +41,7 @@ def print_metrics(metrics: dict[str, Any], as_json: bool) -> None:
 
 
 def print_alarms(alarms: list[str]) -> None:
-    """They were given as warnings before the tables, which may have pushed them off the screen."""
+    """Print the alarms again after the tables, which may have pushed the earlier warnings off the screen."""
     for alarm in alarms:
         Console(markup=False, emoji=False, highlight=False, soft_wrap=True).print(alarm, style="bold red")
 
@@ -50,18 +50,25 @@ def _print_tables(metrics: dict[str, Any]) -> None:
     for table in protocol_tables(metrics):
         print_table(table)
     for table in (*answer_tables(metrics).values(), *subgroup_tables(metrics), *leak_tables(metrics)):
-        if len(table.rows) <= _MOST_ROWS:
+        if len(table.rows) <= _MAX_ROWS:
             print_table(table)
     if subgroups := metrics.get("subgroups"):
-        print(f"▲ and ▼ mark gaps beyond noise, by {', '.join(subgroups)}.", *subgroup_remarks(metrics), sep="\n")
+        print(
+            f"The subgroups are by {', '.join(subgroups)}. ▲ and ▼ mark differences that are larger than noise.",
+            *subgroup_remarks(metrics),
+            sep="\n",
+        )
     if "spectral_decay" not in metrics:
         is_scored = "with_leaks" in metrics or metrics["split"] == "other"
         print(
             "Brackets hold 95% intervals."
             if is_scored
-            else "Without labels, no class can be scored. The report shows the images by likeness."
+            else "Without labels, no class can be scored. The report shows the images arranged by similarity."
         )
         return
     print(f"Brackets hold 95% intervals. Spectral decay: {metrics['spectral_decay']:.2f}.")
     if subspaces := metrics.get("subspaces"):
-        print(f"Subspaces: K = {len(subspaces)}, of {' + '.join(str(own['size']) for own in subspaces)} dimensions.")
+        print(
+            f"Subspaces: K = {len(subspaces)}, of {' + '.join(str(subspace['size']) for subspace in subspaces)} "
+            "dimensions."
+        )

@@ -12,28 +12,51 @@ from lookalike.config.options import DEFAULT_LEVEL, DataOptions, EvaluateOptions
 from lookalike.errors import some_of
 from lookalike.report.tables import Cell, TextTable, percent
 
-_MOST_DOUBTS_SHOWN, _MOST_CLASSES_SHOWN, _MOST_RANGES_SHOWN = 10, 7, 5
+_MAX_DOUBTS_SHOWN, _MAX_CLASSES_SHOWN, _MAX_RANGES_SHOWN = 10, 7, 5
 
 
 @arg.with_flags
 def evaluate(
     run: arg.Run,
-    data: Annotated[Path | None, Parameter(help="Another data set, to score all of it.")] = None,
+    data: Annotated[Path | None, Parameter(help="Another data set to score in place of the run's own.")] = None,
     /,
     *,
-    on: Annotated[Split | None, Parameter(help="The split to score; by default test, or all of DATA.")] = None,
+    on: Annotated[
+        Split | None,
+        Parameter(help="The split to score. The default is test for the run's own data, and every image for DATA."),
+    ] = None,
     by: Annotated[
         list[str] | None,
-        Parameter(negative="", help="Columns whose subgroups to score: sex,age. For your own bands, age:40:60."),
+        Parameter(
+            negative="",
+            help="Columns that define subgroups to score separately, such as sex,age. To choose the edges of a "
+            "numeric column's bands, write age:40:60.",
+        ),
     ] = None,
     out: Annotated[
-        Path | None, Parameter(name=["--out", "-o"], help="A folder for the report, which DATA gets only there.")
+        Path | None,
+        Parameter(
+            name=["--out", "-o"],
+            help="A folder to write the report to, instead of the run. For DATA, a report is written only if this is "
+            "given.",
+        ),
     ] = None,
     overwrite: arg.Overwrite = False,
     report: Annotated[
-        bool | None, Parameter(help="Write the report; by default unless val would replace test.")
+        bool | None,
+        Parameter(
+            help="Whether to write the run's report. By default it is written, unless a report on val would replace "
+            "one on test."
+        ),
     ] = None,
-    hide_names: Annotated[bool, Parameter(negative="", help="Hide names in the run's records too, for good.")] = False,
+    hide_names: Annotated[
+        bool,
+        Parameter(
+            negative="",
+            help="Permanently remove file names and ids from the run's inspection and predictions, and keep them off "
+            "its web page.",
+        ),
+    ] = False,
     device: arg.Device = None,
     cache_dir: arg.CacheDir = None,
     plugins: arg.Plugins = None,
@@ -64,11 +87,16 @@ def score(
     data: arg.Data,
     /,
     *,
-    on: Annotated[Split | None, Parameter(help="Score only this split of DATA; by default the whole file.")] = None,
+    on: Annotated[
+        Split | None,
+        Parameter(
+            help="Score only the images in this split of DATA. By default every embedding in the file is scored."
+        ),
+    ] = None,
     json: arg.Json = False,
     **options: Unpack[DataOptions],
 ) -> None:
-    """Score embeddings made elsewhere."""
+    """Score the embeddings in an .npz file, which any model may have made, against the labels in DATA."""
     from lookalike.api.inspection import score_file
 
     print_metrics(score_file(file, data, on, options), json)
@@ -83,19 +111,19 @@ def audit(
     plugins: arg.Plugins = None,
     json: arg.Json = False,
 ) -> None:
-    """Rank the labels of a run's gallery by how doubtful they are, and list its outliers."""
+    """Rank the labels of a run's gallery by how likely they are to be wrong, and list its outliers."""
     arg.import_plugins(plugins)
     rows = lookalike.audit(run, device=device, cache_dir=cache_dir)
     if json:
         print_json(rows)
         return
     doubtful = [row for row in rows if row["suggested"] != row["label"]]
-    print(f"For {len(doubtful):,} of {len(rows):,} labelled cases, another label is likelier than their own.")
+    print(f"For {len(doubtful):,} of {len(rows):,} labelled cases, another class is more likely than the given label.")
     if lines := [
         [Cell(row["path"]), Cell(row["label"]), Cell(row["suggested"]), Cell(percent(row["score"]))]
-        for row in doubtful[:_MOST_DOUBTS_SHOWN]
+        for row in doubtful[:_MAX_DOUBTS_SHOWN]
     ]:
-        print_table(TextTable("The most doubtful", ["Image", "Label", "Suggested", "Doubt, %"], lines))
+        print_table(TextTable("The most doubtful labels", ["Image", "Label", "Suggested", "Doubt, %"], lines))
 
 
 @arg.with_flags
@@ -104,10 +132,13 @@ def predict(
     data: Annotated[Path, Parameter(help="An image, a folder of images, or a table.")],
     /,
     *,
-    out: Annotated[Path | None, Parameter(name=["--out", "-o"], help="A CSV file to write.")] = None,
+    out: Annotated[Path | None, Parameter(name=["--out", "-o"], help="A CSV file to write the predictions to.")] = None,
     level: arg.Level = DEFAULT_LEVEL,
     per_image: Annotated[
-        bool, Parameter(negative="", help="Give a row for each frame, slice or tile, with its number.")
+        bool,
+        Parameter(
+            negative="", help="Give a numbered row for each frame, slice or tile, instead of a row for each case."
+        ),
     ] = False,
     overwrite: arg.Overwrite = False,
     device: arg.Device = None,
@@ -116,7 +147,7 @@ def predict(
     json: arg.Json = False,
     **options: Unpack[DataOptions],
 ) -> None:
-    """Give each class or finding a probability, and name those that cannot be ruled out."""
+    """Give each class or finding a probability, and list the classes that cannot be ruled out for each image."""
     arg.import_plugins(plugins)
     rows = lookalike.predict(
         run,
@@ -143,9 +174,10 @@ def predict(
 
 
 def _differential(row: dict[str, Any]) -> str:
+    """Format a row's differential for the terminal, with the probability of each class and any expected grade."""
     if row["unfamiliar"]:
-        return "no answer: unlike the training images"
-    shown = some_of((f"{name} {row[f'p_{name}']:.1%}" for name in row["differential"]), _MOST_CLASSES_SHOWN)
+        return "no prediction: unlike the training images"
+    shown = some_of((f"{name} {row[f'p_{name}']:.1%}" for name in row["differential"]), _MAX_CLASSES_SHOWN)
     grade = "" if row.get("grade") is None else f"; expected grade {row['grade']:.1f}"
     shows_several = row.get("frames") and "|" in row["predicted"]
     headline = f"shows {row['predicted'].replace('|', ' and ')}\n" if shows_several else ""
@@ -153,12 +185,13 @@ def _differential(row: dict[str, Any]) -> str:
 
 
 def _frames(frames: dict[str, Any]) -> str:
+    """Describe for the terminal which frames of a case show each class, and which frames are unfamiliar."""
     from lookalike.prediction.answer import number_ranges
 
     sets = [*frames["shown_in"].items(), ("unfamiliar", frames["unfamiliar"])]
     lines = [
-        f"{name} in {len(numbers):,} of {frames['count']:,}: {some_of(number_ranges(numbers), _MOST_RANGES_SHOWN)}"
+        f"{name} in {len(numbers):,} of {frames['count']:,}: {some_of(number_ranges(numbers), _MAX_RANGES_SHOWN)}"
         for name, numbers in sets
         if numbers
     ]
-    return "\n".join(lines) or f"nothing stands out in {frames['count']:,}"
+    return "\n".join(lines) or f"none of the {frames['count']:,} stands out"

@@ -18,7 +18,7 @@ from lookalike.report.tables import Cell, TextTable
 
 def search(
     run: arg.Run,
-    image: Annotated[list[Path], Parameter(help="Images, or folders of them.", negative="")],
+    image: Annotated[list[Path], Parameter(help="The query images, or folders of query images.", negative="")],
     /,
     *,
     k: Annotated[int, Parameter(name="-k")] = 10,
@@ -37,7 +37,10 @@ def search(
     each_class: arg.Flag = False,
     level: arg.Level = DEFAULT_LEVEL,
     out: Annotated[
-        Path | None, Parameter(name=["--out", "-o"], help="A picture to draw: .png, .jpg, .pdf or .svg.")
+        Path | None,
+        Parameter(
+            name=["--out", "-o"], help="A .png, .jpg, .pdf or .svg file in which to draw each query beside its matches."
+        ),
     ] = None,
     overwrite: arg.Overwrite = False,
     device: arg.Device = None,
@@ -49,25 +52,27 @@ def search(
     Parameters
     ----------
     k
-        How many.
+        The number of cases to find for each query.
     where
-        A filter on label, group or a kept column: sex=female, label!=nv, 'age>=50' or 'day<2021-03-04'. Repeatable.
+        A filter on the label, the group or a kept column, such as sex=female, label!=nv, 'age>=50' or
+        'day<2021-03-04'. Repeat the flag to give several.
     exclude_group
-        Leave out this patient or lesion.
+        The id of a patient or lesion whose cases are left out of the results.
     one_per_group
-        Show only the nearest image of each group.
+        Show only the most similar case of each group.
     weights
-        How much each subspace counts, such as 1,0,2.
+        How much each subspace counts in the similarity, such as 1,0,2.
     box
-        Search by this part of the query: left,top,right,bottom in pixels, or as fractions up to 1.
+        Search with only this rectangle of the query: left,top,right,bottom, in pixels or as fractions from 0 to 1.
     finding
-        Search by the regions of the query that speak for this finding. To allow only its cases, add --where label=NAME.
+        Search with only the regions of the query that are evidence of this finding. To return only cases that have
+        the finding, add --where label=NAME.
     exact
-        Do not use the index of a large gallery.
+        Compare the query with every case, instead of using the approximate index of a large gallery.
     exclude_own_group
-        Where a query is one of the gallery's images, leave it out together with its group.
+        If a query is itself in the gallery, leave it and the other cases of its group out of the results.
     each_class
-        Give the nearest cases of each class that `predict` cannot rule out.
+        Show the nearest cases of each class that `predict` cannot rule out for the query.
     """
     arg.import_plugins(plugins)
     numbers: dict[str, Any] = {"weights": _numbers(weights, "--weights"), "box": _numbers(box, "--box")}
@@ -93,12 +98,12 @@ def search(
         print_json(rows)
         return
     for query, group in groupby(rows, key=lambda row: row["query"]):
-        first, *_ = own = list(group)
+        first, *_ = matches = list(group)
         vote = f": {first['vote_share']:.0%} of the labelled neighbours are {first['vote']}" if first["vote"] else ""
         title = f"{query}{vote}{' (unlike the gallery)' if first['unfamiliar'] else ''}"
         lines = [
-            [_where(row), f"{row['similarity']:.4f}", _label(row), row["group"], *row["columns"].values()]
-            for row in own
+            [_case_cell(row), f"{row['similarity']:.4f}", _label_cell(row), row["group"], *row["columns"].values()]
+            for row in matches
         ]
         header = ["Case", "Similarity", "Label", "Group", *first["columns"]]
         print_table(TextTable(title, header, [[Cell(text or "") for text in line] for line in lines]))
@@ -111,7 +116,7 @@ def explain(
     /,
     *,
     out: Annotated[
-        Path | None, Parameter(name=["--out", "-o"], help="The picture to write: .png, .jpg, .pdf or .svg.")
+        Path | None, Parameter(name=["--out", "-o"], help="A .png, .jpg, .pdf or .svg file in which to draw the maps.")
     ] = None,
     appearance: arg.Appearance = None,
     more_like: arg.MoreLike = None,
@@ -122,25 +127,32 @@ def explain(
     plugins: arg.Plugins = None,
     json: arg.Json = False,
 ) -> None:
-    """Show why two images are alike, in shares that add up to their similarity."""
+    """Show why two images are alike, by splitting their similarity into contributions of subspaces and regions."""
     arg.import_plugins(plugins)
     model, refinement = lookalike.load(run, device=device), arg.refinement(more_like, less_like, concepts)
-    why = model.explain(a, b, out=out, overwrite=overwrite, appearance=appearance, **refinement)
+    explanation = model.explain(a, b, out=out, overwrite=overwrite, appearance=appearance, **refinement)
     if json:
-        print_json(why.as_json())
+        print_json(explanation.as_json())
     else:
         shares = ", ".join(
-            f"{share:.4f} from {name}" for name, share in zip(why.subspace_names, why.subspaces, strict=True)
+            f"{share:.4f} from {name}"
+            for name, share in zip(explanation.subspace_names, explanation.subspaces, strict=True)
         )
-        print(f"Similarity {why.similarity:.4f}" + (f": {shares}." if len(why.subspaces) > 1 else "."))
-        if refined := ", ".join(f"{share:.4f} from {name}" for name, share in why.refinements.items()):
-            print(f"Of that, the refinement gives {refined}.")
+        print(f"Similarity {explanation.similarity:.4f}" + (f": {shares}." if len(explanation.subspaces) > 1 else "."))
+        if refined := ", ".join(f"{share:.4f} from {name}" for name, share in explanation.refinements.items()):
+            print(f"The example images that steer the query contribute to this similarity: {refined}.")
         print(f"The maps are in {out}" if out else "To see the maps, add -o why.png.")
 
 
 @arg.with_flags
 def serve(
-    run: Annotated[Path, Parameter(help="A run's folder; or a folder of images or a table, which need no labels.")],
+    run: Annotated[
+        Path,
+        Parameter(
+            help="The folder of a run. To browse images without a run, give a folder of images or a table, which "
+            "need no labels."
+        ),
+    ],
     /,
     *,
     host: str = "127.0.0.1",
@@ -150,28 +162,31 @@ def serve(
     edit: arg.Flag = False,
     max_upload_mb: float = DEFAULT_UPLOAD_MB,
     cache_dir: Annotated[
-        Path | None, Parameter(help="Where the gallery of a folder or table is kept; also LOOKALIKE_CACHE.")
+        Path | None,
+        Parameter(
+            help="The cache that holds the gallery when you serve a folder or a table. LOOKALIKE_CACHE can also set it."
+        ),
     ] = None,
     device: arg.Device = None,
     plugins: arg.Plugins = None,
     **options: Unpack[BrowseOptions],
 ) -> None:
-    """Serve the web page and the HTTP API.
+    """Serve the web page for searching and browsing, and its HTTP API.
 
     Parameters
     ----------
     host
         The address to listen on. By default only this machine can connect.
     port
-        The port; 0 takes any free one.
+        The port to listen on. With 0, any free port is used.
     token
-        A secret that every client must show. By default one is generated, and printed in the address.
+        A secret that every client must send. By default a token is generated and printed as part of the address.
     hide_names
         Keep file names and group ids out of the page and the API.
     edit
-        Let the page label cases. The edits go to a log in the run, and no file of yours is changed.
+        Allow labelling cases on the page. The edits go to a log in the run, and none of your files is changed.
     max_upload_mb
-        The largest image to accept. Uploads take at most twice this much memory together.
+        The size in MB of the largest upload to accept. All uploads together use at most twice this much memory.
     """
     from lookalike.server.serving import serve
 
@@ -181,7 +196,8 @@ def serve(
     serve(run, host, port, token, hide_names, edit, max_upload_mb, device, cache_dir, options)
 
 
-def _where(row: dict[str, Any]) -> str:
+def _case_cell(row: dict[str, Any]) -> str:
+    """Format a match's path for the table. For a case of several images, add the image that matches best."""
     if not row.get("parts"):
         return row["path"]
     best = row["parts"][0]
@@ -189,7 +205,8 @@ def _where(row: dict[str, Any]) -> str:
     return f"{row['path']} (best: {Path(best['path']).name}{place})"
 
 
-def _label(row: dict[str, Any]) -> str | None:
+def _label_cell(row: dict[str, Any]) -> str | None:
+    """Format a match's label for the table. With --each-class, add the query's probability of that class."""
     if "probability" not in row:
         return row["label"]
     which = f"{row['found_for']} is " * (row["found_for"] != row["label"])

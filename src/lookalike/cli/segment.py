@@ -17,7 +17,14 @@ if TYPE_CHECKING:
 app = App(name="segment", help="Learn segmentation masks from class labels alone.")
 
 Masks = Annotated[Path, Parameter(help="The folder of true masks.")]
-Set = Annotated[list[str] | None, Parameter(name="--set", negative="", help="Any setting, as width=32. Repeatable.")]
+Set = Annotated[
+    list[str] | None,
+    Parameter(
+        name="--set",
+        negative="",
+        help="Set any of the segmenter's settings, such as width=32. Repeat the flag to set several.",
+    ),
+]
 
 
 @app.command
@@ -26,7 +33,10 @@ def train(
     run: arg.Run,
     /,
     *,
-    masks: Annotated[Path | None, Parameter(help="True masks. Only those of the validation split are read.")] = None,
+    masks: Annotated[
+        Path | None,
+        Parameter(help="A folder of true masks, if you have any. Only the masks of the validation split are read."),
+    ] = None,
     resume: Annotated[
         bool, Parameter(negative="", help="Continue an interrupted training from its checkpoint.")
     ] = False,
@@ -36,7 +46,7 @@ def train(
     json: arg.Json = False,
     **options: Unpack[SegmentOptions],
 ) -> None:
-    """Turn a run's maps into proxy masks, and train a U-Net on those. It takes 6 minutes by default."""
+    """Turn a run's attention maps into proxy masks, and train a U-Net on them. This takes 6 minutes by default."""
     arg.import_plugins(plugins)
     record = _segmentation(run, device).train(masks, settings=arg.parse_assignments(settings), resume=resume, **options)
     if json:
@@ -55,13 +65,16 @@ def predict(
     *,
     out: arg.Out,
     overlays: Annotated[bool, Parameter(negative="", help="Also write each image with its mask outlined.")] = False,
-    probabilities: Annotated[bool, Parameter(negative="", help="Also write probability maps, as 0 to 255.")] = False,
+    probabilities: Annotated[
+        bool,
+        Parameter(negative="", help="Also write each image's probability map, scaled to grey levels from 0 to 255."),
+    ] = False,
     overwrite: arg.Overwrite = False,
     device: arg.Device = None,
     json: arg.Json = False,
     **options: Unpack[DataOptions],
 ) -> None:
-    """Write a mask for each image, at its own size."""
+    """Write a mask for each image, as a PNG file of the same size as the image."""
     rows = _segmentation(run, device).predict(
         data, out, overlays=overlays, probabilities=probabilities, overwrite=overwrite, **options
     )
@@ -74,18 +87,21 @@ def predict(
 @arg.with_flags
 def evaluate(
     run: arg.Run,
-    data: Annotated[Path | None, Parameter(help="Another data set, to score all of it.")] = None,
+    data: Annotated[Path | None, Parameter(help="Another data set to score in place of the run's own.")] = None,
     /,
     *,
     masks: Masks,
-    on: Annotated[Split | None, Parameter(help="The split to score; by default test, or all of DATA.")] = None,
+    on: Annotated[
+        Split | None,
+        Parameter(help="The split to score. The default is test for the run's own data, and every image for DATA."),
+    ] = None,
     device: arg.Device = None,
     cache_dir: arg.CacheDir = None,
     plugins: arg.Plugins = None,
     json: arg.Json = False,
     **options: Unpack[OtherDataOptions],
 ) -> None:
-    """Score a run's masks against true ones, and add them to its report."""
+    """Score the segmenter's masks against true masks. Scores on the run's own data are added to its report."""
     from lookalike.report.masks import mask_tables
 
     arg.import_plugins(plugins)
@@ -95,7 +111,7 @@ def evaluate(
         return
     for table in mask_tables(metrics):
         print_table(table)
-    print("Brackets hold 95% intervals. Two empty masks score 100.")
+    print("Brackets hold 95% intervals. An image whose true and predicted masks are both empty scores 100.")
     print_alarms(metrics["warnings"])
 
 
@@ -104,7 +120,8 @@ def evaluate(
 def compare(
     run: arg.Run,
     data: Annotated[
-        Path | None, Parameter(help="Another data set, whose masks choose thresholds and are scored.")
+        Path | None,
+        Parameter(help="Another data set, whose true masks are used to choose the thresholds and to score."),
     ] = None,
     /,
     *,
@@ -119,16 +136,21 @@ def compare(
     json: arg.Json = False,
     **options: Unpack[MaskComparisonOptions],
 ) -> None:
-    """Compare sources of maps, as in ADSL's table VI. Each source and each U-Net gets --minutes, 3 by default.
+    """Compare ways of making proxy masks, and the U-Nets trained on each, as in table VI of the ADSL paper.
+
+    Each source of maps and each U-Net trains for --minutes, which is 3 by default. To continue an interrupted
+    comparison, repeat the same command.
 
     Parameters
     ----------
     out
-        Where to write; by default mask-comparison in the run. The same command continues an interrupted comparison.
+        The folder to write the comparison to. The default is mask-comparison in the run.
     sources
-        Any of attention, grad-cam, arl, edam, adsl, a-grouping and supervised; by default all.
+        The sources of maps to compare: any of attention, grad-cam, arl, edam, adsl, a-grouping and supervised.
+        By default all are compared.
     classifiers
-        The classifiers' backbones, such as resnet50,resnet101; by default resnet50. ARL and EDAM take the first.
+        The backbones of the classifiers whose maps are compared, such as resnet50,resnet101. The default is
+        resnet50. ARL and EDAM use only the first backbone.
     """
     from lookalike.report.masks import mask_comparison_remarks, mask_comparison_table, mask_comparison_warnings
 
@@ -151,7 +173,7 @@ def compare(
 
 
 def _segmentation(run: Path, device: str | None) -> "Segmentation":
-    """The same object as `model.segment`, without loading the run's model."""
+    """Return the object that `model.segment` gives, without loading the run's model."""
     from lookalike.api.segmentation import Segmentation
 
     return Segmentation(RunFolder(run), device)

@@ -17,12 +17,12 @@ from lookalike.report.comparison_tables import comparison_remarks, comparison_ta
 def demo(
     *,
     out: arg.Out = Path("runs/demo"),
-    minutes: Annotated[float, Parameter(help="The time for the whole command.")] = 1.5,
+    minutes: Annotated[float, Parameter(help="The time limit for the whole command, in minutes.")] = 1.5,
     overwrite: arg.Overwrite = False,
     cache_dir: arg.CacheDir = None,
     json: arg.Json = False,
 ) -> None:
-    """Try the main job on a small generated data set, with no download."""
+    """Train, score and index a model on a small generated data set, to try lookalike without any download."""
     started = time.monotonic()
     from lookalike.api.training import demo
 
@@ -38,7 +38,8 @@ def inspect(
     /,
     *,
     out: Annotated[
-        Path | None, Parameter(name=["--out", "-o"], help="The page to write; by default in the cache.")
+        Path | None,
+        Parameter(name=["--out", "-o"], help="The .html file to write. By default the page is written to the cache."),
     ] = None,
     json: arg.Json = False,
     **options: Unpack[InspectOptions],
@@ -46,11 +47,11 @@ def inspect(
     """Show what the data hold, and what is wrong with them."""
     from lookalike.report.inspection import summary_lines
 
-    facts = lookalike.inspect(data, out, **options)
+    summary = lookalike.inspect(data, out, **options)
     if json:
-        print_json(facts)
+        print_json(summary)
     else:
-        print(*summary_lines(facts), f"Open the page: {facts['page']}", sep="\n")
+        print(*summary_lines(summary), f"Open the page: {summary['page']}", sep="\n")
 
 
 @arg.with_flags
@@ -65,7 +66,7 @@ def run(
     json: arg.Json = False,
     **options: Unpack[TrainOptions],
 ) -> None:
-    """Inspect the data, train a model, score it, write a report and fill its gallery. It needs no labels."""
+    """Inspect the data, train a model, score it, write a report and fill the gallery. Labels are optional."""
     started = time.monotonic()
     from lookalike.api.training import complete_run
 
@@ -84,7 +85,7 @@ def train(
     plugins: arg.Plugins = None,
     **options: Unpack[TrainOptions],
 ) -> None:
-    """Train a model, without touching the test split."""
+    """Train a model and do nothing else. The test split is not scored, and the gallery is not filled."""
     started = time.monotonic()
     from lookalike.api.training import train_run
 
@@ -110,22 +111,26 @@ def compare(
     json: arg.Json = False,
     **options: Unpack[CompareOptions],
 ) -> None:
-    """Compare methods and settings over seeds. The same command continues an interrupted comparison.
+    """Train and score several methods or settings with several seeds each.
+
+    To continue an interrupted comparison, repeat the same command.
 
     Parameters
     ----------
     methods
-        Such as single,adsl; by default all.
+        The methods to compare, such as single,adsl. By default all are compared.
     seeds
-        How many, or a list such as 1,2,7; by default 3, or 1 with --folds.
+        The number of seeds, or a list of seeds such as 1,2,7. The default is 3 seeds, or 1 with --folds.
     folds
-        Cross-validate in so many folds of all images, stratified by class and with each group kept whole.
+        The number of folds for a cross-validation over all images. The folds are stratified by class, and keep
+        each group whole.
     vary
-        A setting and its values, such as dim=64,128 or, for one method, dcml:subspaces=2,4. Repeatable.
+        A setting and the values to try, such as dim=64,128. To vary it for one method only, write
+        dcml:subspaces=2,4. Repeat the flag to vary several settings.
     variants
-        A TOML file with a table of settings for each further row.
+        A TOML file in which each table holds the settings of one more row of the comparison.
     baseline
-        The row that the others are measured against; by default the first.
+        The name of the row that the other rows are compared with. The default is the first row.
     """
     result = lookalike.compare(
         data,
@@ -150,6 +155,7 @@ def compare(
 
 
 def _seeds(texts: list[str]) -> list[int]:
+    """Parse --seeds. A single positive number without a comma is a count, and anything else is a list of seeds."""
     items = arg.listed(texts)
     if not items or not all(item.isdecimal() for item in items):
         raise LookalikeError(f"--seeds needs a count or a list of whole numbers, not {' '.join(texts)!r}.")
@@ -158,6 +164,7 @@ def _seeds(texts: list[str]) -> list[int]:
 
 
 def _sweep(text: str) -> tuple[str, list[Any]]:
+    """Parse one --vary, such as `dim=64,128`, into the setting's name and its values."""
     target, _, listing = text.partition("=")
     values = arg.parse_value(f"[{listing}]")
     if not isinstance(values, list):

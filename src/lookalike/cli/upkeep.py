@@ -30,16 +30,17 @@ def remove(
     plugins: arg.Plugins = None,
     json: arg.Json = False,
 ) -> None:
-    """Erase a patient or an image from a run and from the cache. Your own files stay.
+    """Erase a patient or an image from a run and from the cache. Your own files are not touched.
 
     Parameters
     ----------
     group
-        A patient or lesion. A patient's own id finds its hashed form. Repeatable.
+        The id of a patient or lesion to erase. Give a patient's original id, even though the run stores only its
+        hash. Repeat the flag to give several.
     case
-        An image's path. The file need no longer exist. Repeatable.
+        The path of an image to erase. The file does not have to exist any more. Repeat the flag to give several.
     dry_run
-        Only show what would go.
+        Show what would be erased, and change nothing.
     """
     from lookalike.api.upkeep import remove_from_run
 
@@ -52,10 +53,11 @@ def remove(
 
 
 def _removal_lines(removal: "Removal", run: RunFolder, dry_run: bool) -> list[str]:
+    """Return the lines that tell the user what was erased, how to recreate deleted outputs, and what remains."""
     removed, deleted = ("Would remove", "Would delete") if dry_run else ("Removed", "Deleted")
     copies = set(removal.copies)
     lines = [f"{removed} {path}{' (the same picture)' if path in copies else ''}" for path in removal.removed]
-    ways_back = dict.fromkeys(
+    commands = dict.fromkeys(
         (run.report, run.plots, run.predictions, run.metrics, run.card), f"lookalike evaluate {run.path}"
     ) | {
         run.inspection: f"lookalike inspect DATA -o {run.inspection}",
@@ -64,34 +66,36 @@ def _removal_lines(removal: "Removal", run: RunFolder, dry_run: bool) -> list[st
         run.mask_comparison: f"lookalike segment compare {run.path} --masks MASKS",
     }
     for output in (run.path / name for name in removal.deleted):
-        way_back = f" To make it anew: {ways_back[output]}" if output in ways_back else ""
-        lines.append(f"{deleted} {output.name}, which may hold something of them.{way_back}")
+        advice = f" To create it again: {commands[output]}" if output in commands else ""
+        lines.append(f"{deleted} {output.name}, which may show or name the removed images.{advice}")
     if run.plots.name in removal.deleted and run.mask_metrics.exists():
-        lines.append(f"For the pictures of masks: lookalike segment evaluate {run.path} --masks MASKS")
+        lines.append(f"To draw the pictures of masks again: lookalike segment evaluate {run.path} --masks MASKS")
     if removal.trained_on:
         lines.append(
             f"The run's weights were trained on {removal.trained_on:,} of these images, which removal cannot undo. "
             "For a model that has never seen them, train a new one without them."
         )
     if removal.validated_on:
-        lines.append(f"{removal.validated_on:,} of these images helped to choose the model, as validation images.")
+        lines.append(
+            f"{removal.validated_on:,} of these images were validation images, so they helped to choose the model."
+        )
     if dry_run:
         return [*lines, "Nothing was changed."]
     return [
         *lines,
-        "Your own images and tables, copies of the run, other runs and other caches are as they were. "
-        "Take the images out of your data too, or a command that is given those data will read them again.",
+        "Your own images and tables, copies of the run, other runs and other caches were not changed. "
+        "Remove the images from your data too, or later commands on those data will read them again.",
     ]
 
 
 def relocate(
     run: arg.Run,
-    folder: Annotated[Path, Parameter(help="The folder that they lie in now, or one above it.")],
+    folder: Annotated[Path, Parameter(help="The folder that now holds the run's images, or a folder above it.")],
     /,
     *,
     plugins: arg.Plugins = None,
 ) -> None:
-    """Point a run at its images after they have moved, for every later command."""
+    """Update the image paths that a run stores, after you have moved the images."""
     from lookalike.api.upkeep import relocate
 
     arg.import_plugins(plugins)
@@ -107,30 +111,39 @@ def export(
     overwrite: arg.Overwrite = False,
     plugins: arg.Plugins = None,
 ) -> None:
-    """Write one ONNX file, for use without PyTorch."""
+    """Export a run's model as one ONNX file, for use without PyTorch."""
     from lookalike.api.files import export
 
     arg.import_plugins(plugins)
-    note(f"Wrote {out}. It differs from PyTorch by at most {export(run, out, segmenter, overwrite):.0e}.")
+    note(f"Wrote {out}. Its output differs from PyTorch's by at most {export(run, out, segmenter, overwrite):.0e}.")
 
 
 def fetch(
-    backbone: Annotated[str | None, Parameter(help="A timm or hub name; by default the default backbone.")] = None,
+    backbone: Annotated[
+        str | None, Parameter(help="The backbone's name in timm or on the Hugging Face Hub. The default is DINOv2-S.")
+    ] = None,
     /,
     *,
-    out: Annotated[Path | None, Parameter(name=["--out", "-o"], help="A folder to carry elsewhere.")] = None,
+    out: Annotated[
+        Path | None,
+        Parameter(name=["--out", "-o"], help="A folder to copy the weights to, which you can take to another machine."),
+    ] = None,
     overwrite: arg.Overwrite = False,
     json: arg.Json = False,
 ) -> None:
     """Download a backbone's weights, for a machine with no network."""
     from lookalike.api.files import fetch
 
-    found = fetch(backbone, out, overwrite)
+    fetched = fetch(backbone, out, overwrite)
     if json:
-        print_json(found)
+        print_json(fetched)
         return
-    print(f"{found['name']} (licence: {found['licence'] or 'not stated'}) is in {found['path']}")
-    print("Give that folder to --backbone." if out else "Commands here now find it offline. To carry it away, pass -o.")
+    print(f"{fetched['name']} (licence: {fetched['licence'] or 'not stated'}) is in {fetched['path']}")
+    print(
+        "Give that folder to --backbone."
+        if out
+        else "Commands on this machine can now use it offline. To copy it for another machine, pass -o."
+    )
 
 
 @cache.command(name="list")
@@ -152,7 +165,7 @@ def list_cache(*, cache_dir: arg.CacheDir = None, json: arg.Json = False) -> Non
 
 @cache.command
 def clear(*, cache_dir: arg.CacheDir = None) -> None:
-    """Delete all that no running command may be using."""
+    """Delete the cached files, except those that a running command may be using."""
     from lookalike.api.files import clear_cache
 
     clear_cache(cache_dir)
