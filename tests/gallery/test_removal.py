@@ -218,6 +218,23 @@ def test_a_killed_removal_is_finished_by_the_same_command(module, step, own_run,
     assert RunFolder(own_run).read_manifest().withdrawn == 2
 
 
+def test_a_search_warns_once_of_an_unfinished_removal(own_run, cache, command):
+    def killed(*_):
+        raise KeyboardInterrupt
+
+    patient, advice = first_of(own_run, "train"), f"lookalike remove {own_run}"
+    with pytest.MonkeyPatch.context() as patch, suppress(KeyboardInterrupt):
+        patch.setattr(removing.atomic, "remove", killed)  # The first step after the removal is recorded.
+        lookalike.load(own_run).remove(groups=patient[0].group)
+
+    search = command("search", own_run, *(case.path for case in patient))
+    assert search.code == 0 and len(patient) > 1
+    assert search.err.count("is unfinished") == 1 and advice in search.err
+    finishing = command("remove", own_run)
+    assert finishing.code == 0 and "is unfinished" not in finishing.err
+    assert "is unfinished" not in command("search", own_run, patient[0].path).err
+
+
 @pytest.mark.parametrize("most_held", [0, 1000])
 def test_nothing_gives_an_image_once_its_removal_is_recorded(own_run, cache, command, monkeypatch, most_held):
     def killed(*_):

@@ -50,6 +50,17 @@ def test_every_output_is_private_also_in_a_folder_that_existed(own_run, table, q
         assert mode(tmp_path / name) == 0o600
 
 
+def test_a_gallery_is_private_when_it_is_made_and_when_an_older_one_is_written(
+    own_run, table, pictures, tmp_path, command
+):
+    """Lance writes its files with the mode 0644, so the folder has to protect them."""
+    assert command("index", own_run, table, "-o", tmp_path / "new").code == 0
+    assert mode(tmp_path / "new/gallery") == 0o700
+    (own_run / "gallery").chmod(0o755)
+    lookalike.load(own_run).remove(cases=pictures[0])
+    assert mode(own_run / "gallery") == 0o700
+
+
 def test_an_older_run_becomes_private_when_it_is_written(own_run, pictures):
     for write in (
         lambda: lookalike.load(own_run).remove(cases=pictures[0]),

@@ -2,5 +2,5 @@
 
 import os
 
-# Read when the library is loaded. Its warnings are for its own developers.
+# LanceDB reads this variable when it is imported. Its warnings are meant for its developers, not for our users.
 os.environ.setdefault("LANCEDB_LOG", "error")

@@ -29,11 +29,16 @@ from lookalike.storage.label_log import LabelLog
 from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.spreadsheet import csv_text
 
-# --- A gallery as its readers see it: with the labels that users gave in place of the stored ones.
+# The table reader gives these column names a meaning, so a kept column with such a name is renamed.
+_RESERVED_COLUMNS = ("path", "label", "group", "split", "case", SERIES, "edited", "columns")
 
 
 class EditedGallery(Gallery):
-    """Not for writers, through whom an edit would enter the table, where no undo reaches it."""
+    """A gallery that shows the labels which users edited in place of the stored labels.
+
+    Use this class only for reading. A writer would copy the edits into the gallery's table, where they could no longer
+    be undone.
+    """
 
     def __init__(self, run: RunFolder, model: str) -> None:
         super().__init__(run.gallery, model)
@@ -44,11 +49,11 @@ class EditedGallery(Gallery):
         return self.version, self.log.state()
 
     def edited(self) -> dict[str, str]:
-        """By id, the label of each case with an edit."""
-        return {one: label for one, _, label in self._changes()}
+        """Return the new label of each edited case, by the case's id."""
+        return {case_id: label for case_id, _, label in self._changes()}
 
     def stored(self, fields: list[str], where: Expr | None = None) -> pa.Table:
-        """As `select`, without the edits."""
+        """Return the given fields of the matching rows as the table stores them, without any label edits."""
         return super().select(fields, where)
 
     def select(self, fields: list[str], where: Expr | None = None) -> pa.Table:
@@ -66,14 +71,14 @@ class EditedGallery(Gallery):
         term = super().among(field, values)
         if field == "label" and (changes := self._changes()):
             wanted = set(values)
-            if leaving := [one for one, old, new in changes if old in wanted and new not in wanted]:
+            if leaving := [case_id for case_id, old, new in changes if old in wanted and new not in wanted]:
                 term &= ~col("id").isin(leaving)
-            if joining := [one for one, old, new in changes if old not in wanted and new in wanted]:
+            if joining := [case_id for case_id, old, new in changes if old not in wanted and new in wanted]:
                 term |= col("id").isin(joining)
         return term
 
     def _changes(self) -> list[tuple[str, str, str]]:
-        """Each edited case's id, its stored label and its new one."""
+        """Return the id, the stored label and the edited label of each edited case."""
 
         def changes() -> list[tuple[str, str, str]]:
             rows = self.stored(["id", "label", "digest"])
@@ -83,7 +88,7 @@ class EditedGallery(Gallery):
         return self._memo.get("changes", self.state, changes) if self.log.labels() else []
 
     def _edits_of(self, rows: pa.Table) -> pa.ChunkedArray:
-        """Null for a row without one."""
+        """Return the edited label of each row, or null for a row whose label was not edited."""
         labels, pictures = self.log.labels(), pc.if_else(pc.equal(rows["digest"], ""), rows["id"], rows["digest"])
         places = pc.index_in(pictures, pa.array(labels.keys(), pa.string()))
         return pc.take(pa.array(labels.values(), pa.string()), places)
@@ -91,7 +96,11 @@ class EditedGallery(Gallery):
 
 @contextmanager
 def watching_edits(run: RunFolder, model: str) -> Iterator[None]:
-    """Warn of the edits that a change to the gallery leaves without their picture, or at odds with new data."""
+    """Compare the gallery before and after the block, and warn about the label edits that the change affects.
+
+    An edit is affected if its image has changed or left the gallery, or if newly indexed data give the image a
+    different label.
+    """
     if not (run.label_edits.exists() and Gallery.exists(run.gallery)):
         yield
         return
@@ -107,27 +116,27 @@ def watching_edits(run: RunFolder, model: str) -> Iterator[None]:
     after = stored_labels()
     if gone := dict(before).keys() - dict(after).keys():
         warn(
-            f"{len(gone):,} pictures with an edited label have changed, or left the gallery. "
-            "The edits are kept, and count again if the same pictures come back."
+            f"{len(gone):,} pictures with an edited label have changed, or have left the gallery. "
+            "The edited labels are kept, and will apply again if the same pictures are indexed again."
         )
     if overruled := {digest for digest, label in after - before if label not in ("", edits[digest])}:
-        warn(f"The data give {len(overruled):,} pictures another label than their edits do. The edits still count.")
-
-
-# --- A run's cases with their current labels, as a table to train on.
-
-# A table's reader gives these a meaning.
-_OWN_COLUMNS = ("path", "label", "group", "split", "case", SERIES, "edited", "columns")
+        warn(
+            f"The indexed data give {len(overruled):,} pictures another label than the one entered on the web page. "
+            "The gallery goes on using the labels that were entered on the page."
+        )
 
 
 @dataclass(frozen=True)
 class LabelTable:
+    """A run's cases with their current labels, as a table that a new training can read."""
+
     rows: list[dict[str, Any]]
-    """One for each file."""
+    """The table's rows, one for each image file."""
     flags: list[str]
-    """What `run` needs to read it as the run read its own data, with the same split and privacy."""
+    """The flags with which `lookalike run` reads this table with the original run's data, split and privacy settings.
+    """
     strays: int
-    """How many edited pictures the run no longer has."""
+    """The number of images that have an edited label but are no longer in the run."""
 
     @property
     def text(self) -> str:
@@ -135,19 +144,22 @@ class LabelTable:
 
 
 def label_table(run: RunFolder, gallery: EditedGallery, model: Description) -> LabelTable:
-    """The held-out images are in it too, since a gallery has only the training split."""
-    cases, edits, samples = {case.path: case for case in gallery.cases()}, gallery.log.labels(), read_split(run.split)
+    """Return the run's cases with their edited labels, as a table to train on.
+
+    The validation and test images are added from the run's split, because the gallery usually lacks them.
+    """
+    cases, edits, split = {case.path: case for case in gallery.cases()}, gallery.log.labels(), read_split(run.split)
     settings = DataSettings(**tomllib.loads(run.config.read_text(encoding="utf-8"))["data"])
-    held_out = [one for one in samples.cases if one.split in ("val", "test") and str(one.path) not in cases]
-    cells = _kept_cells(run, settings) if held_out else {}
-    for one in held_out:
-        label, columns = edits.get(one.digest, one.label), cells.get(one.path, {})
-        cases[str(one.path)] = GalleryCase(
-            str(one.path), label, one.group, one.digest, columns=columns, images=one.images
+    held_out = [held for held in split.cases if held.split in ("val", "test") and str(held.path) not in cases]
+    kept_cells = _kept_cells(run, settings) if held_out else {}
+    for held in held_out:
+        label, columns = edits.get(held.digest, held.label), kept_cells.get(held.path, {})
+        cases[str(held.path)] = GalleryCase(
+            str(held.path), label, held.group, held.digest, columns=columns, images=held.images
         )
     has_groups = any(case.group for case in cases.values())
     has_cases = bool(cases) and all(case.images for case in cases.values())
-    kept = {name: f"kept_{name}" if column_key(name) in _OWN_COLUMNS else name for name in gallery.kept_columns()}
+    kept = {name: f"kept_{name}" if column_key(name) in _RESERVED_COLUMNS else name for name in gallery.kept_columns()}
     is_by_column = has_cases and (model.cases.by or "").casefold() != SERIES
     spellings = {spelling_key(name): name for name in model.classes}
 
@@ -173,7 +185,7 @@ def label_table(run: RunFolder, gallery: EditedGallery, model: Description) -> L
         "--window": ",".join(f"{value:g}" for value in model.views.window or ()),
         "--group": "none" if settings.has_no_groups else "group" * has_groups,
         "--keep-columns": ",".join(kept.values()),
-        "--split-from": str(run.path) * any(one.split in ("val", "test") for one in samples.cases),
+        "--split-from": str(run.path) * any(held.split in ("val", "test") for held in split.cases),
     }
     if names := ClassNames.read(run.model).of(model.classes):
         flags["--class-names"] = ",".join(f"{label}={name}" for label, name in names.items())
@@ -184,7 +196,10 @@ def label_table(run: RunFolder, gallery: EditedGallery, model: Description) -> L
 
 
 def _kept_cells(run: RunFolder, settings: DataSettings) -> dict[Path, dict[str, str]]:
-    """The kept columns of the run's own table, since the gallery lacks those of the held-out images."""
+    """Read the values of the kept columns from the run's source table, and return them by image path.
+
+    They are needed for the validation and test images, which are not in the gallery.
+    """
     # The data may still list withdrawn images, which must not be read again.
     if not settings.keep_columns or run.read_manifest().withdrawn:
         return {}
@@ -192,5 +207,5 @@ def _kept_cells(run: RunFolder, settings: DataSettings) -> dict[Path, dict[str, 
         with muted():
             return read_dataset(settings).kept
     except LookalikeError as error:
-        warn(f"The kept columns stay blank for the validation and test images. {error}")
+        warn(f"The --keep-columns values are left blank for the validation and test images. {error}")
         return {}

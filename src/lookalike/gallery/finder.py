@@ -1,4 +1,4 @@
-"""Finding a gallery's cases by id or by nearness: in memory while the gallery is small, and otherwise in its table."""
+"""Finding a gallery's cases by id or by similarity: in memory if the gallery is small, and otherwise in its table."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -13,14 +13,81 @@ from lookalike.gallery import nearest
 from lookalike.gallery.edited import EditedGallery
 from lookalike.gallery.store import GalleryCase, NoSuchCase, matrix
 
-# --- One version of a small gallery, held in memory. A search of the table takes milliseconds, and a page makes many.
-
 MOST_FILTERS = 64
+"""The number of recent filters whose results are cached."""
 Exclusions = Sequence[tuple[str, str]]
-"""Pairs of a field and a value that no case may have."""
+"""Pairs of a field and a value. A case that has any of these values is left out of the search."""
 
 
-class InMemory:
+MOST_BYTES_HELD, _CASES_FOR_THE_MEAN = 2**28, 5000
+Nearest = Callable[[int, Expr | None, int | None], list[tuple[GalleryCase, float]]]
+"""A search function that takes a count, a filter and the number of index partitions to probe.
+
+The function returns the nearest cases with their similarities, the most similar first.
+"""
+
+
+class Finder:
+    """Looks up the cases of one version of a gallery, by id or by similarity. Make a new finder after a change."""
+
+    def __init__(self, gallery: EditedGallery) -> None:
+        self._gallery, self.count = gallery, len(gallery)
+        is_small = self.count < nearest.FEWEST_CASES_FOR_AN_INDEX and not gallery.notes["index"]
+        self._in_memory = _InMemory(gallery) if is_small else None
+        self._lock = threading.Lock()
+
+    def hold(self, dim: int) -> None:
+        """Load the gallery's `dim`-dimensional vectors into memory, unless they exceed `MOST_BYTES_HELD`.
+
+        This pays off before many exact searches. A single search of a large gallery is quicker in its table.
+        """
+        with self._lock:
+            if self._in_memory is None and 4 * dim * self.count <= MOST_BYTES_HELD:
+                self._in_memory = _InMemory(self._gallery)
+
+    def cases(self, ids: Sequence[str]) -> list[GalleryCase]:
+        """Return the cases with these ids in the same order, and raise `NoSuchCase` if any is missing."""
+        if len(cases := (self._in_memory or self._gallery).cases(ids)) < len(ids):
+            raise NoSuchCase
+        return cases
+
+    def vectors(self, ids: Sequence[str]) -> dict[str, np.ndarray]:
+        if self._in_memory:
+            by_id = self._in_memory.vectors_of(ids)
+        else:
+            rows = self._gallery.select(["id", "vector"], self._gallery.among("id", ids))
+            by_id = dict(zip(rows["id"].to_pylist(), matrix(rows["vector"]), strict=True))
+        if not by_id.keys() >= set(ids):
+            raise NoSuchCase
+        return by_id
+
+    @cached_property
+    def mean(self) -> np.ndarray:
+        """The mean of the gallery's vectors, estimated from a sample of the cases."""
+        vectors = matrix(self._gallery.sample(["vector"], _CASES_FOR_THE_MEAN)["vector"])
+        return vectors.sum(axis=0) / max(len(vectors), 1)
+
+    def near(self, vector: np.ndarray, excluded: Exclusions) -> Nearest:
+        """Return a function that finds the cases nearest to the vector, leaving out the `excluded` cases."""
+        excluded = [(field, value) for field, value in excluded if value]
+        if not (held := self._in_memory):
+            return partial(self._in_table, vector, [col(field) != value for field, value in excluded])
+        ranking = held.ranking(vector, excluded)
+        return lambda count, where, _: held.nearest(ranking, count, where)
+
+    def _in_table(
+        self, vector: np.ndarray, terms: list[Expr], count: int, where: Expr | None, probes: int | None
+    ) -> list[tuple[GalleryCase, float]]:
+        terms = terms if where is None else [where, *terms]
+        return nearest.nearest_cases(self._gallery, vector, count, reduce(and_, terms) if terms else None, probes)
+
+
+class _InMemory:
+    """One version of a gallery, held in memory.
+
+    A search of the table takes milliseconds, which adds up because the web page makes many searches for one query.
+    """
+
     def __init__(self, gallery: EditedGallery) -> None:
         rows = gallery.stored(["id", "vector", *gallery.case_fields()])
         self._gallery, self.vectors = gallery, matrix(rows["vector"])
@@ -28,16 +95,16 @@ class InMemory:
         self._passing: dict[int, tuple[Expr, np.ndarray]] = {}
 
     def cases(self, ids: Sequence[str]) -> list[GalleryCase]:
-        return self._cases([self._places[one] for one in ids if one in self._places])
+        return self._cases([self._places[case_id] for case_id in ids if case_id in self._places])
 
     def vectors_of(self, ids: Sequence[str]) -> dict[str, np.ndarray]:
-        return {one: self.vectors[self._places[one]] for one in ids if one in self._places}
+        return {case_id: self.vectors[self._places[case_id]] for case_id in ids if case_id in self._places}
 
     def ranking(self, vector: np.ndarray, excluded: Exclusions) -> tuple[np.ndarray, np.ndarray]:
-        """The rows that are not excluded, and all rows' similarities."""
+        """Return the numbers of the rows that are not excluded, and the similarity of every row to the vector."""
         allowed = np.ones(len(self.vectors), bool)
         for field in {field for field, _ in excluded}:
-            values = pc.cast([value for own, value in excluded if own == field], "string")
+            values = pc.cast([value for name, value in excluded if name == field], "string")
             allowed &= ~pc.is_in(self._rows[field], values).to_numpy()
         return np.flatnonzero(allowed), self.vectors @ vector.astype(np.float32)
 
@@ -54,73 +121,19 @@ class InMemory:
 
     @cached_property
     def _places(self) -> dict[str, int]:
-        return {one: place for place, one in enumerate(self._rows["id"].to_pylist())}
+        return {case_id: place for place, case_id in enumerate(self._rows["id"].to_pylist())}
 
     def _cases(self, rows: list[int]) -> list[GalleryCase]:
         return self._gallery.as_cases(self._rows.take(rows)) if rows else []
 
     def _passes(self, where: Expr) -> np.ndarray:
-        """The table decides, so that a filter means the same for a gallery of any size."""
+        """Return a boolean array that says which rows pass the filter.
+
+        LanceDB evaluates the filter, so that it means the same here as in a gallery that is too large for memory.
+        """
         if (known := self._passing.get(id(where))) is None:
             ids = self._gallery.stored(["id"], where)["id"].combine_chunks()
-            # The filter is kept too, so that no other gets its address.
+            # The entry holds a reference to the filter, so that Python cannot reuse its `id` for another filter.
             known = where, pc.is_in(self._rows["id"], ids).to_numpy()
             self._passing = dict(list(self._passing.items())[-MOST_FILTERS:]) | {id(where): known}
         return known[1]
-
-
-# --- Cases by their id, or by their nearness to a vector: from memory while the gallery is small, else from its table.
-
-MOST_BYTES_HELD, _CASES_FOR_THE_MEAN = 2**28, 5000
-Nearest = Callable[[int, Expr | None, int | None], list[tuple[GalleryCase, float]]]
-"""From a count, a filter and the index's probes to cases and their similarities, best first."""
-
-
-class Finder:
-    """For one version of the gallery."""
-
-    def __init__(self, gallery: EditedGallery) -> None:
-        self._gallery, self.count = gallery, len(gallery)
-        is_small = self.count < nearest.FEWEST_CASES_FOR_AN_INDEX and not gallery.notes["index"]
-        self._held = InMemory(gallery) if is_small else None
-        self._lock = threading.Lock()
-
-    def hold(self, dim: int) -> None:
-        """For a caller with many exact searches to make. A single one is quicker in a large gallery's table."""
-        with self._lock:
-            if self._held is None and 4 * dim * self.count <= MOST_BYTES_HELD:
-                self._held = InMemory(self._gallery)
-
-    def cases(self, ids: Sequence[str]) -> list[GalleryCase]:
-        """In their order."""
-        if len(found := (self._held or self._gallery).cases(ids)) < len(ids):
-            raise NoSuchCase
-        return found
-
-    def vectors(self, ids: Sequence[str]) -> dict[str, np.ndarray]:
-        if self._held:
-            found = self._held.vectors_of(ids)
-        else:
-            rows = self._gallery.select(["id", "vector"], self._gallery.among("id", ids))
-            found = dict(zip(rows["id"].to_pylist(), matrix(rows["vector"]), strict=True))
-        if not found.keys() >= set(ids):
-            raise NoSuchCase
-        return found
-
-    @cached_property
-    def mean(self) -> np.ndarray:
-        vectors = matrix(self._gallery.sample(["vector"], _CASES_FOR_THE_MEAN)["vector"])
-        return vectors.sum(axis=0) / max(len(vectors), 1)
-
-    def near(self, vector: np.ndarray, excluded: Exclusions) -> Nearest:
-        excluded = [(field, value) for field, value in excluded if value]
-        if not (held := self._held):
-            return partial(self._in_table, vector, [col(field) != value for field, value in excluded])
-        ranking = held.ranking(vector, excluded)
-        return lambda count, where, _: held.nearest(ranking, count, where)
-
-    def _in_table(
-        self, vector: np.ndarray, terms: list[Expr], count: int, where: Expr | None, probes: int | None
-    ) -> list[tuple[GalleryCase, float]]:
-        terms = terms if where is None else [where, *terms]
-        return nearest.nearest_cases(self._gallery, vector, count, reduce(and_, terms) if terms else None, probes)

@@ -1,4 +1,4 @@
-"""Filling a gallery: with a run's training images, and with any others."""
+"""Filling a gallery with a run's training images, and adding other images to it later."""
 
 import os
 from collections.abc import Iterable
@@ -46,12 +46,16 @@ def index_dataset(
     mirrors: bool = False,
     keeps_out_held_out: bool = False,
 ) -> Changes:
-    """If the gallery `mirrors` these data, it forgets a label or a group that they no longer give."""
-    # With most files out of reach, a drive is more likely unmounted than emptied.
+    """Add a data set's new and changed images to the run's gallery, and return what changed.
+
+    Normally a case keeps its stored label and group if the data give none. With `mirrors`, the gallery copies the data
+    exactly, and so clears a label or group that the data no longer give.
+    """
+    # If most files cannot be read, their drive is probably not mounted, so stop before anything is pruned.
     if len(dataset.skipped) > len(dataset):
         dataset.check_skipped()
-    kind, own = encoder.description.label_kind, {sample.label for sample in split_samples(run.split)}
-    classes = {part for label in own for part in kind.parts(label)} | {*encoder.description.classes}
+    kind, run_labels = encoder.description.label_kind, {sample.label for sample in split_samples(run.split)}
+    classes = {part for label in run_labels for part in kind.parts(label)} | {*encoder.description.classes}
     if not is_plain_folder(source):
         as_the_models(dataset, kind, encoder.description.classes)
     if classes - {""}:
@@ -64,15 +68,16 @@ def index_dataset(
             _keep_known_groups(dataset, run, update.gallery)
         stored = [] if update.gallery is None else update.gallery.spellings()
         # The split also has the groups of the held-out images, which the gallery lacks.
-        of_split = [GalleryCase("", group=group) for group in {sample.group for sample in split_samples(run.split)}]
-        listed = updating.in_known_spelling(updating.cases_of(dataset, source), [*stored, *of_split], classes, kind)
+        split_groups = [GalleryCase("", group=group) for group in {sample.group for sample in split_samples(run.split)}]
+        listed = updating.in_known_spelling(updating.cases_of(dataset, source), [*stored, *split_groups], classes, kind)
         _refuse_another_key(listed, stored)
         if is_plain_folder(source):
             listed = updating.without_doubtful_labels(listed, classes | {case.label for case in stored}, folder_labels)
         held_out = _held_out(run, dataset, update.gallery, encoder, Cache(cache_dir)) if keeps_out_held_out else set()
         update.apply([case for case in listed if case.path not in held_out], watch)
         pruned = update.prune(listed, source) if prune else []
-        del listed  # Building the index takes the most memory.
+        # Free this list first, since building the search index is the step that needs the most memory.
+        del listed
         if prune and update.gallery is not None and not dry_run:
             paths, digests = {case.path for case in pruned}, {case.digest for case in pruned}
             erase(run, encoder, paths, digests, Cache(cache_dir))
@@ -80,28 +85,35 @@ def index_dataset(
         if update.gallery is not None and not dry_run:
             build_index(update.gallery, run, encoder)
     if update.gallery is None and not dry_run:
-        dataset.drop_skipped()  # No gallery was made, so no image was readable, and this says why.
+        # No gallery was made, so no image was readable. This call raises the error that says why.
+        dataset.drop_skipped()
         return update.changes
     _warn_of_skipped(dataset)
     return update.changes
 
 
 def _keep_known_groups(dataset: Dataset, run: RunFolder, gallery: Gallery | None) -> None:
-    """Groups that were found without a table, as in file names, do not replace those that the images already have."""
+    """Give the data set's images the groups that the run's split or gallery already records for them.
+
+    This is for groups that were inferred without a table, such as from file names, which must not replace known groups.
+    """
     known = {str(case.path): case.group for case in split_samples(run.split) if case.group}
     if gallery is not None:
         stored = gallery.select(["path", "group"]).to_pydict()
         known |= {
             os.fsdecode(path): group for path, group in zip(stored["path"], stored["group"], strict=True) if group
         }
-    renamed = {one.group: known[str(one.path)] for one in dataset.cases if one.group and str(one.path) in known}
+    renamed = {case.group: known[str(case.path)] for case in dataset.cases if case.group and str(case.path) in known}
     dataset.cases = [
-        replace(one, group=known.get(str(one.path)) or renamed.get(one.group, one.group)) for one in dataset.cases
+        replace(case, group=known.get(str(case.path)) or renamed.get(case.group, case.group)) for case in dataset.cases
     ]
 
 
 def _held_out(run: RunFolder, dataset: Dataset, gallery: Gallery | None, encoder: Encoder, cache: Cache) -> set[str]:
-    """The paths to keep out of the gallery. Images that were once added on purpose are kept up to date."""
+    """Return the paths of the run's validation and test images and their copies, which must stay out of the gallery.
+
+    Images that are already in the gallery are not returned. They were added on purpose, and are kept up to date.
+    """
     present = set() if gallery is None else set(map(os.fsdecode, gallery.select(["path"])["path"].to_pylist()))
     new = [case for case in dataset.cases if str(case.path) not in present]
     paths = held_out_among(new, list(split_samples(run.split)), encoder.views.settings.window, cache)
@@ -121,25 +133,32 @@ def _warn_of_skipped(dataset: Dataset) -> None:
 
 
 def _warn_of_what_stays(gallery: Gallery, run: RunFolder, paths: set[str], digests: set[str]) -> None:
-    """Pruning follows the data. It takes neither a copy that is still listed, nor anything from the run's record."""
-    advice = "To withdraw an image altogether, use `lookalike remove --case`"
+    """Warn if pruned images still have copies in the gallery, or are still listed in the run's split.
+
+    Pruning only removes the cases that the data no longer list, so it leaves both of these in place.
+    """
+    advice = "To erase an image from the whole run, use `lookalike remove --case`"
     if copies := gallery.cases_with("digest", sorted(digests)):
         warn(f"Copies of pruned images stay in the gallery. {advice}: {some_of(case.path for case in copies)}.")
-    if recorded := [one.path for one in split_samples(run.split) if str(one.path) in paths]:
+    if recorded := [case.path for case in split_samples(run.split) if str(case.path) in paths]:
         warn(f"Pruned images stay in the run's split, and perhaps in its report. {advice}: {some_of(recorded)}.")
 
 
 def _refuse_another_key(listed: list[GalleryCase], stored: Iterable[GalleryCase]) -> None:
-    ours, theirs = ({key_mark(case.group) for case in cases} - {None} for cases in (listed, stored))
-    if ours and theirs and ours != theirs:
+    """Raise an error if the new and the stored patient ids were hashed with different keys."""
+    new_keys, stored_keys = ({key_mark(case.group) for case in cases} - {None} for cases in (listed, stored))
+    if new_keys and stored_keys and new_keys != stored_keys:
         raise LookalikeError(
-            "The gallery's patient ids were hashed with another key, so one patient would become two. "
-            "Set LOOKALIKE_PATIENT_KEY to the text of the patient-key file on the machine that filled it."
+            "The gallery's patient ids were hashed with another key, so a patient would get two different ids. "
+            "Set LOOKALIKE_PATIENT_KEY to the text of the patient-key file on the machine that filled the gallery."
         )
 
 
 def index_training_split(run: RunFolder, encoder: Encoder, settings: DataSettings, cache: Cache) -> None:
-    """Fill the gallery with the training images and any without a label. Only once, so that later edits stand."""
+    """Fill the gallery with the run's training images and its unlabelled images.
+
+    A gallery that was already filled is not filled again, so that the user's later additions and removals are kept.
+    """
     if Gallery.exists(run.gallery) and Gallery(run.gallery, encoder.identity).notes["settled"] is not None:
         renew_if_stale(run, encoder)
         return
@@ -153,18 +172,18 @@ def index_training_split(run: RunFolder, encoder: Encoder, settings: DataSetting
             dataset.kept = read_dataset(settings, labelled=bool(dataset.classes()) and not adds_unlabelled).kept
     if adds_unlabelled:
         dataset.without_label = manifest.without_label
-        dataset.cases += [replace(one, split="") for one in read_unlabelled(settings, dataset)]
+        dataset.cases += [replace(case, split="") for case in read_unlabelled(settings, dataset)]
         survey(dataset, encoder.views.settings.window, cache, encoder.views)
         images = images_of(dataset.cases, encoder.views, cache)
         images.keep_readable(dataset)
         _warn_of_skipped(dataset)
     if adds_unlabelled or not dataset.classes():
-        own, unlabelled = (
-            [one for one in dataset.cases if one.split],
-            [one for one in dataset.cases if not one.split],
+        in_a_split, unlabelled = (
+            [case for case in dataset.cases if case.split],
+            [case for case in dataset.cases if not case.split],
         )
-        copies = held_out_among(unlabelled, own, encoder.views.settings.window, cache)
-        rows = np.flatnonzero([not is_held_out(one) and one.path not in copies for one in dataset.cases])
+        copies = held_out_among(unlabelled, in_a_split, encoder.views.settings.window, cache)
+        rows = np.flatnonzero([not is_held_out(case) and case.path not in copies for case in dataset.cases])
     cases = updating.cases_of(dataset, absolute(settings.source))
     encoded = encoder.encode_rows(images, rows, cache)
     with locked(run.path, wait=True):
@@ -174,6 +193,7 @@ def index_training_split(run: RunFolder, encoder: Encoder, settings: DataSetting
             previews = [as_jpeg(images[row]) for row in rows[part]]
             gallery.put([cases[row] for row in rows[part]], encoded[part], previews, are_new=are_new)
         if len(val := dataset.rows("val")):
-            val = val[upkeep.chosen(len(val))]
-            upkeep.keep(run, encoder.encode_rows(images, val, cache).appearances, [cases[row].digest for row in val])
+            val = val[upkeep.validation_rows_to_keep(len(val))]
+            appearances = encoder.encode_rows(images, val, cache).appearances
+            upkeep.store_validation_appearances(run, appearances, [cases[row].digest for row in val])
         build_index(gallery, run, encoder)

@@ -1,4 +1,8 @@
-"""Keeping a gallery's files compact, and values that are cached until the gallery changes."""
+"""Keeping a gallery's files compact, checking that its disk can be written, and caching values until it changes.
+
+Lance only ever adds files, and a deletion only marks rows as deleted. So a table has to be compacted to free disk
+space, and purged to really erase a case.
+"""
 
 import errno
 import os
@@ -15,21 +19,30 @@ from typing import Any, TypeVar
 from lookalike.errors import LookalikeError
 from lookalike.storage.atomic import remove
 
-# --- Keeping a Lance table's files close to its live rows. Lance only ever adds files, and a deletion only marks rows.
-
 _FEWEST_FRAGMENT_ROWS, _MOST_FRAGMENT_ROWS = 16, 16_384
 _MOST_WASTE, _MOST_DELETED_SHARE, _SPARE_FRAGMENTS = 0.15, 0.05, 12
 _COARSEST_FILE_TIME = 2
-"""In seconds, as FAT and some network disks have it."""
+"""The coarsest resolution of file timestamps in seconds, as found on FAT and some network disks."""
+
+
+# The error codes with which Linux, macOS, FUSE and Windows report that a disk has no hard links.
+_UNSUPPORTED = errno.EPERM, errno.EACCES, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL, errno.EMLINK
+
+
+T = TypeVar("T")
 
 
 def fragment_rows(rows: int) -> int:
-    """At most an eighth of the table, so that no change rewrites much. A power of two, so that it seldom changes."""
+    """Return how many rows each Lance fragment (data file) should hold in a table with this many rows.
+
+    The size is at most an eighth of the table, so that no change rewrites much of it. It is a power of two, so that it
+    seldom changes as the table grows.
+    """
     return min(max(2 ** (rows.bit_length() - 4), _FEWEST_FRAGMENT_ROWS), _MOST_FRAGMENT_ROWS)
 
 
 def compact_if_due(table: Any, folder: Path) -> None:
-    """Once dead rows and old versions waste too much of the disk, or small fragments slow the search."""
+    """Compact the table if deleted rows and old versions waste too much disk, or if small fragments slow searches."""
     stats = table.stats()
     rows, fragments = stats["num_rows"], stats["fragment_stats"]["num_fragments"]
     live = stats["total_bytes"] * rows / max(rows + stats["num_deleted_rows"], 1)
@@ -38,13 +51,14 @@ def compact_if_due(table: Any, folder: Path) -> None:
 
 
 def purge(table: Any, folder: Path) -> None:
-    """Leave no byte of any row that was ever deleted or replaced."""
-    # Killed writes leave these, and Lance's own cleaning does not know them.
+    """Rewrite the table's files so that they hold no trace of any row that was ever deleted or replaced."""
+    # A killed write leaves such temporary files, and Lance's cleanup does not recognise them.
     for path in [*folder.rglob(".tmp*"), *folder.rglob("*#*")]:
         remove(path)
     _compact(table, 0.0)
     for pause in (0, _COARSEST_FILE_TIME):
-        # Lance spares files that are no older than the latest version. That also holds its transaction, with any ids.
+        # Lance keeps files that are no older than the latest version, and that version's transaction may name deleted
+        # ids. So commit an empty deletion as a newer version, and try again later if file times are coarse.
         time.sleep(pause)
         table.delete("false")
         _optimize(table, target_rows_per_fragment=1)
@@ -59,10 +73,13 @@ def purge(table: Any, folder: Path) -> None:
 
 
 def _compact(table: Any, deleted_share: float) -> None:
-    """A quarter of the rows at a time, since the disk holds those twice for a moment."""
+    """Merge small fragments, and rewrite those in which more than `deleted_share` of the rows are deleted.
+
+    A quarter of the rows is handled at a time, since rows are briefly on the disk twice while they are rewritten.
+    """
     rows = table.count_rows()
     options = {"target_rows_per_fragment": fragment_rows(rows), "materialize_deletions_threshold": deleted_share}
-    # The unlimited pass is for a fragment that is larger than that by itself.
+    # The second pass has no limit, for any single fragment that is larger than the first pass's limit.
     for limit in ({"max_source_rows": max(rows // 4, 3 * fragment_rows(rows))}, {}):
         before = None
         while before != (now := table.stats()):
@@ -71,7 +88,10 @@ def _compact(table: Any, deleted_share: float) -> None:
 
 
 def _optimize(table: Any, **options: Any) -> None:
-    """No version is kept: there is only one writer, and a reader that loses its version reads the new one."""
+    """Run Lance's compaction, and delete all old versions of the table.
+
+    This is safe because there is only one writer, and a reader whose version disappears retries with the new version.
+    """
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"optimize\(cleanup_older_than=0\)")
         table.optimize(cleanup_older_than=timedelta(0), delete_unverified=True, compaction_options=options)
@@ -81,18 +101,16 @@ def _size(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-# --- Lance commits a version by making a hard link, for every kind of local address. LanceDB offers no other way.
-
-# Linux, macOS, FUSE and Windows each say it in their own way.
-_UNSUPPORTED = errno.EPERM, errno.EACCES, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL, errno.EMLINK
-
-
 class NoHardLinks(LookalikeError):
-    """The disk can hold a gallery, but not change one."""
+    """Raised if a disk has no hard links, so that a gallery on it can be read but not written."""
 
 
 def require_hard_links(run: Path) -> None:
-    """Try it in `run`, so that a command stops before it has done any work."""
+    """Raise `NoHardLinks` unless a hard link can be made in the run's folder.
+
+    Lance commits each version with a hard link, and LanceDB offers no other way on a local disk. Checking first stops a
+    command before it has done any work.
+    """
     try:
         with tempfile.TemporaryDirectory(prefix=".link-", dir=run) as folder:
             (file := Path(folder, "file")).touch()
@@ -109,27 +127,29 @@ def _link(file: Path, run: Path) -> None:
             raise
         raise NoHardLinks(
             f"A gallery cannot be written in {run}: its disk has no hard links, like exFAT and some network disks. "
-            "Move the run to a disk that has them, such as the system's own, and fill or change the gallery there. "
+            "Move the run to a disk that has them, such as the system disk, and fill or change the gallery there. "
             "A finished gallery can be searched and served from any disk."
         ) from error
 
 
-# --- Values that are computed from a gallery, and cached until it changes.
-
-T = TypeVar("T")
-
-
 class Memo:
-    """One value for each name. Threads that ask for the same one wait for a single computation."""
+    """A thread-safe cache that keeps the latest value under each name.
+
+    Threads that ask for the same name at the same time wait for a single computation.
+    """
 
     def __init__(self) -> None:
         self._values: dict[str, tuple[Hashable, Any]] = {}
         self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
     def get(self, name: str, key: Hashable, make: Callable[[], T]) -> T:
-        """`make` runs again when the `key` differs from the last, such as a gallery's `state` or `version`."""
+        """Return the value cached under `name`, calling `make` first if `key` has changed since the last call.
+
+        The key is usually a gallery's `state` or `version`.
+        """
         with self._locks[name]:
             if name not in self._values or self._values[name][0] != key:
-                self._values.pop(name, None)  # So that two large values are not held at once.
+                # Drop the old value first, so that two large values are never in memory at once.
+                self._values.pop(name, None)
                 self._values[name] = key, make()
             return self._values[name][1]

@@ -1,4 +1,4 @@
-"""Which kept columns give away a group, a file's name or its folder's, and so are hidden along with those."""
+"""Finding the kept columns that would reveal a group id, a file name or a folder name when names are hidden."""
 
 import re
 from collections import defaultdict
@@ -14,42 +14,49 @@ _MEASUREMENT = re.compile(r"[-+]?\d*[.,]\d*[1-9]\d*")
 _WHOLE_NUMBER = re.compile(r"^(\d+)[.,]0+$")
 _LEADING_ZEROS = re.compile(r"(?<!\d)0+(?=\d)")
 _PLACEHOLDERS = {"unknown", "missing"}
-# A shorter name turns up in other text by chance, and a number does so more easily than a word.
-_TELLING_LENGTH, _TELLING_DIGITS = 5, 7
+# The shortest name, and the shortest number, that count as revealed wherever they occur in a cell. Shorter ones turn up
+# in other text by chance, and numbers do so more easily than words.
+_DISTINCTIVE_LENGTH, _DISTINCTIVE_DIGITS = 5, 7
 _FOLDERS_UP = 3
 _MOST_CATEGORIES = 12
 
 
 def naming_columns(cases: Sequence[GalleryCase]) -> set[str]:
-    """Letter case, punctuation and what stands around a name count for nothing, and one case is enough."""
+    """Return the kept columns whose cells reveal a group id, a file name or a folder name.
+
+    Letter case, punctuation and any text around the name are ignored. One revealing cell is enough to hide a column.
+    """
     if not any(case.columns for case in cases):
         return set()
-    labels = {_squeezed(label) for label in {case.label for case in cases}}
+    labels = {_letters_and_digits(label) for label in {case.label for case in cases}}
     common = set.intersection(*(set(PurePath(case.path).parent.parts) for case in cases))
-    own = [_names_of(case, common) - labels - _PLACEHOLDERS - {""} for case in cases]
-    telling: dict[int, set[str]] = defaultdict(set)
-    for name in set().union(*own):
-        if len(name) >= (_TELLING_DIGITS if name.isdecimal() else _TELLING_LENGTH):
-            telling[len(name)].add(name)
+    names_by_case = [_names_of(case, common) - labels - _PLACEHOLDERS - {""} for case in cases]
+    distinctive: dict[int, set[str]] = defaultdict(set)
+    for name in set().union(*names_by_case):
+        if len(name) >= (_DISTINCTIVE_DIGITS if name.isdecimal() else _DISTINCTIVE_LENGTH):
+            distinctive[len(name)].add(name)
     hashed = {case.group for case in cases if key_mark(case.group)}
 
     columns: dict[str, dict[str, list[set[str]]]] = defaultdict(lambda: defaultdict(list))
-    for case, names in zip(cases, own, strict=True):
+    for case, names in zip(cases, names_by_case, strict=True):
         for title, cell in case.columns.items():
-            if _squeezed(cell) not in ("", *_PLACEHOLDERS):
+            if _letters_and_digits(cell) not in ("", *_PLACEHOLDERS):
                 columns[title][_WHOLE_NUMBER.sub(r"\1", cell)].append(names)
     return {
         title
         for title, cells in columns.items()
-        if _holds_any_name(cells, telling)
-        or _follows_own_names(cells)
+        if _holds_any_name(cells, distinctive)
+        or _repeats_case_names(cells)
         or any(map(key_mark, cells))
         or (hashed and _holds_a_patient(cells, hashed))
     }
 
 
 def _names_of(case: GalleryCase, common_folders: set[str]) -> set[str]:
-    """With their parts that look like ids, such as the first of `P00123_left`."""
+    """Return the normalised names that identify a case: its group, its file name and its nearest folders.
+
+    Parts of these names that look like ids are included too, such as `P00123` of `P00123_left`.
+    """
     path = PurePath(case.path)
     folders = [name for name in path.parent.parts[-_FOLDERS_UP:] if name not in common_folders]
     wholes = [case.group, path.stem, *(name for name in folders if not split_named(name))]
@@ -57,49 +64,62 @@ def _names_of(case: GalleryCase, common_folders: set[str]) -> set[str]:
     return _spellings([*wholes, *parts])
 
 
-def _holds_any_name(cells: Iterable[str], telling: dict[int, set[str]]) -> bool:
-    """Also another case's, as in "sister of P00123"."""
+def _holds_any_name(cells: Iterable[str], distinctive: dict[int, set[str]]) -> bool:
+    """Return whether any cell contains a distinctive name of any case, as in "sister of P00123".
+
+    `distinctive` holds the names by their length.
+    """
     return any(
         text[start : start + length] in names
-        for text in (_squeezed(cell) for cell in cells if not _MEASUREMENT.fullmatch(cell))
-        for length, names in telling.items()
+        for text in (_letters_and_digits(cell) for cell in cells if not _MEASUREMENT.fullmatch(cell))
+        for length, names in distinctive.items()
         for start in range(len(text) - length + 1)
     )
 
 
-def _follows_own_names(cells: dict[str, list[set[str]]]) -> bool:
-    """`cells` has the names of the cases with each value. An age may equal a file's number, but most ages do not."""
-    following = 0
+def _repeats_case_names(cells: dict[str, list[set[str]]]) -> bool:
+    """Return whether a column repeats the names of the cases that its cells belong to.
+
+    `cells` maps each value of the column to the names of the cases that have that value. One match with an id is
+    enough. Otherwise most values must match, since an age, for example, may equal a file's number by chance.
+    """
+    matching_values = 0
     for cell, owners in cells.items():
-        text, spans = _squeezed(cell), _spellings(spans_of(cell))
-        found = [names & spans for names in owners]
-        if not _MEASUREMENT.fullmatch(cell) and any(_is_like_an_id(name) for names in found for name in names):
+        text, spans = _letters_and_digits(cell), _spellings(spans_of(cell))
+        matches = [names & spans for names in owners]
+        if not _MEASUREMENT.fullmatch(cell) and any(_is_like_an_id(name) for names in matches for name in names):
             return True
-        # A file may be named after its side or site, of which there are few, or after a surname.
+        # Part of a file name counts only in a column of many values. It may then be a surname, whereas a column with
+        # few values holds something harmless such as the side or the site.
         is_part = len(cells) > _MOST_CATEGORIES and not text.isdecimal()
-        following += all(
+        matching_values += all(
             whole or (is_part and any(text in name for name in names))
-            for whole, names in zip(found, owners, strict=True)
+            for whole, names in zip(matches, owners, strict=True)
         )
-    return 2 * following > len(cells)
+    return 2 * matching_values > len(cells)
 
 
 def _holds_a_patient(cells: Iterable[str], hashed: set[str]) -> bool:
-    """Whether some stretch of a cell is the id behind a hashed group."""
-    spans = {span for cell in cells for span in spans_of(cell) if _is_like_an_id(span) or len(span) >= _TELLING_LENGTH}
+    """Return whether any cell contains a plain patient id whose hash is among the `hashed` groups."""
+    spans = {
+        span for cell in cells for span in spans_of(cell) if _is_like_an_id(span) or len(span) >= _DISTINCTIVE_LENGTH
+    }
     return bool(known_forms(spans, hashed))
 
 
 def _is_like_an_id(name: str) -> bool:
-    return len(name) >= (_TELLING_LENGTH if name.isdecimal() else 3) and any(map(str.isdecimal, name))
+    return len(name) >= (_DISTINCTIVE_LENGTH if name.isdecimal() else 3) and any(map(str.isdecimal, name))
 
 
-def _squeezed(text: str) -> str:
-    """Its letters and digits, in lower case and without accents."""
+def _letters_and_digits(text: str) -> str:
+    """Return only the text's letters and digits, in lower case and without accents."""
     return "".join(WORD.findall(normalize("NFKD", text).casefold()))
 
 
 def _spellings(texts: Iterable[str]) -> set[str]:
-    """Squeezed, and also without the zeros before a number, which a spreadsheet drops."""
-    squeezed = set(map(_squeezed, texts))
-    return squeezed | {_LEADING_ZEROS.sub("", text) for text in squeezed}
+    """Return each text reduced to its letters and digits, both with and without the leading zeros of its numbers.
+
+    A spreadsheet drops leading zeros, so an id can appear in either form.
+    """
+    reduced = set(map(_letters_and_digits, texts))
+    return reduced | {_LEADING_ZEROS.sub("", text) for text in reduced}

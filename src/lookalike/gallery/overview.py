@@ -1,4 +1,4 @@
-"""A gallery as a whole: its cases on shelves and on a plane, and how similar they usually are."""
+"""Views of a whole gallery: its cases by facet, a two-dimensional map, and typical similarities between cases."""
 
 import os
 from collections import defaultdict
@@ -25,17 +25,24 @@ _CASES_FOR_CENTRES, _CASES_FOR_THE_SCALE = 3000, 100
 
 
 class Overview:
+    """Computes the views of a whole gallery that the web page shows, and caches them until the gallery changes."""
+
     def __init__(self, gallery: Gallery, filters: Filters, kind: LabelKind, shown_id: Callable[[str], str]) -> None:
-        """Cases come in the order of their `shown_id`. That of the stored ones would give away hidden names."""
+        """`shown_id` turns a stored id into the id that the web page shows, by which the cases are ordered.
+
+        Ordering by the stored ids, which are hashes of the paths, could reveal hidden file names.
+        """
         self._gallery, self._filters, self._kind, self._shown_id = gallery, filters, kind, shown_id
         self._memo = Memo()
 
     def shelves(
         self, where: Sequence[str], name: str, by: str | None, clusters: int | None, ids: Sequence[str] = ()
     ) -> tuple[pa.ChunkedArray, dict[str, np.ndarray]]:
-        """The ids of the cases that pass, and each shelf's places among them.
+        """Return the ids of the cases that pass the filters, and for each facet the positions of its cases among those
+        ids.
 
-        A cluster starts with its most typical cases. All else is in the order of the ids, which is a random one.
+        A facet is one value of the column `by`, or one of `clusters` clusters. A cluster starts with its most typical
+        cases. Other facets are in the order of the shown ids, which is effectively random.
         """
         stored, passing = self._filters.columns()[by] if by else "label", self._filters.expression(where)
         if ids:
@@ -46,21 +53,23 @@ class Overview:
             named = names["id"].filter(pc.match_substring(names["name"], folded(name)))
             rows = rows.filter(pc.is_in(rows["id"], named.combine_chunks()))
         if clusters and len(rows):
-            found = self._cached("clusters", lambda: self._clusters(clusters), clusters)
-            found = found.filter(pc.is_in(found["id"], rows["id"].combine_chunks()))
-            return found["id"], {str(key): own for key, own in sorted(_places_by(found["cluster"]).items())}
+            clustered = self._cached("clusters", lambda: self._clusters(clusters), clusters)
+            clustered = clustered.filter(pc.is_in(clustered["id"], rows["id"].combine_chunks()))
+            return clustered["id"], {
+                str(key): positions for key, positions in sorted(_places_by(clustered["cluster"]).items())
+            }
         rows = rows.take(pc.index_in(self._cached("order", self._order), rows["id"].combine_chunks()).drop_null())
         if not by:
             return rows["id"], {"": np.arange(len(rows))} if len(rows) else {}
-        shelves = defaultdict(list)
-        for cell, own in _places_by(rows[stored]).items():
+        facets = defaultdict(list)
+        for cell, positions in _places_by(rows[stored]).items():
             for key in self._kind.parts(cell) if by == "label" else [cell]:
-                shelves[key].append(own)
-        keys = sorted((key for key in self._filters.choices(by) if key in shelves), key=lambda key: not key)
-        return rows["id"], {key: np.sort(np.concatenate(shelves[key])) for key in keys}
+                facets[key].append(positions)
+        keys = sorted((key for key in self._filters.choices(by) if key in facets), key=lambda key: not key)
+        return rows["id"], {key: np.sort(np.concatenate(facets[key])) for key in keys}
 
     def landmarks(self) -> tuple[pa.Table, np.ndarray]:
-        """The id and vector of a sample, and its places by t-SNE."""
+        """Return the ids and vectors of a sample of the cases, and their two-dimensional positions from t-SNE."""
 
         def laid_out() -> tuple[pa.Table, np.ndarray]:
             rows = self._gallery.sample(["id", "vector"], MOST_POINTS).sort_by("id")
@@ -69,11 +78,15 @@ class Overview:
         return self._cached("landmarks", laid_out)
 
     def plane(self) -> tuple[pa.Array, np.ndarray]:
-        """Ids, and their places from 0 to 1. The time of t-SNE stays the same, since it lays out only the landmarks."""
+        """Return the ids of the cases on the map, and their two-dimensional positions between 0 and 1.
+
+        t-SNE lays out only a sample (the landmarks), so its time does not grow with the gallery. The other cases are
+        placed among their nearest landmarks.
+        """
 
         def placed() -> tuple[pa.Array, np.ndarray]:
             (landmarks, places), bound = self.landmarks(), self._gallery.sample(["id"], MOST_PLACED)["id"]
-            vectors, ids, found = matrix(landmarks["vector"]), [landmarks["id"].combine_chunks()], [places]
+            vectors, ids, positions = matrix(landmarks["vector"]), [landmarks["id"].combine_chunks()], [places]
 
             def place(batch: pa.Table) -> tuple[pa.Array, np.ndarray]:
                 batch = batch.filter(pc.invert(pc.is_in(batch["id"], ids[0])))
@@ -81,15 +94,21 @@ class Overview:
                 return batch["id"].combine_chunks(), placed_among(matrix(batch["vector"]), vectors, places)
 
             last = pc.max(bound)
-            for own, at in self._gallery.map_batches(["id", "vector"], place) if len(landmarks) else ():
-                ids.append(own)
-                found.append(at)
-            return pa.concat_arrays(ids), np.concatenate(found)
+            for batch_ids, batch_positions in (
+                self._gallery.map_batches(["id", "vector"], place) if len(landmarks) else ()
+            ):
+                ids.append(batch_ids)
+                positions.append(batch_positions)
+            return pa.concat_arrays(ids), np.concatenate(positions)
 
         return self._cached("plane", placed)
 
     def scale(self) -> tuple[float, float] | None:
-        """The median similarity of two cases of different groups, and that of a case and its nearest such."""
+        """Return two reference similarities that help a user to judge a score, or None if there is only one group.
+
+        The first is the median similarity of two cases from different groups. The second is the median similarity of a
+        case to its nearest case from another group.
+        """
 
         def measured() -> tuple[float, float] | None:
             fields = ["id", "group", "vector"]
@@ -97,8 +116,10 @@ class Overview:
             known, vectors = _groups_of(sample), matrix(sample["vector"])
 
             def against(batch: pa.Table) -> np.ndarray:
-                own, theirs = (pc.index_in(_groups_of(one), known).fill_null(-1).to_numpy() for one in (sample, batch))
-                return np.where(own[:, None] == theirs, -np.inf, vectors @ matrix(batch["vector"]).T)
+                sample_groups, batch_groups = (
+                    pc.index_in(_groups_of(rows), known).fill_null(-1).to_numpy() for rows in (sample, batch)
+                )
+                return np.where(sample_groups[:, None] == batch_groups, -np.inf, vectors @ matrix(batch["vector"]).T)
 
             if not np.isfinite(pairs := against(sample)).any():
                 return None
@@ -117,10 +138,13 @@ class Overview:
         return pa.table({"id": rows["id"], "name": pa.array(names, pa.string())})
 
     def _clusters(self, count: int) -> pa.Table:
-        """Each case's id and cluster, from 1 for the largest. The nearest to their centres come first."""
+        """Return each case's id and k-means cluster, with the cases that are nearest to their centres first.
+
+        The clusters are numbered from 1 in order of decreasing size.
+        """
         sample = matrix(self._gallery.sample(["id", "vector"], _CASES_FOR_CENTRES).sort_by("id")["vector"])
-        found = kmeans(sample, count, most_restarts=3)
-        centres = np.stack([sample[found == one].mean(axis=0) for one in np.unique(found)])
+        assigned = kmeans(sample, count, most_restarts=3)
+        centres = np.stack([sample[assigned == cluster].mean(axis=0) for cluster in np.unique(assigned)])
         centres /= np.linalg.norm(centres, axis=1, keepdims=True).clip(1e-9)
 
         def assign(batch: pa.Table) -> pa.Table:
@@ -133,12 +157,15 @@ class Overview:
         return rows.sort_by([("nearness", "descending"), ("id", "ascending")]).select(["id", "cluster"])
 
     def _cached(self, name: str, make: Callable[[], T], key: Hashable = None) -> T:
-        """Until the key or the table changes. A label's edit moves no vector."""
+        """Return the cached value, calling `make` again if `key` or the gallery's table has changed.
+
+        Label edits do not invalidate the value, since they change no vector.
+        """
         return self._memo.get(name, (self._gallery.version, key), make)
 
 
 def name_of(path: Path) -> str:
-    """As a page shows a case."""
+    """Return the name under which the web page shows a case: its file name, or a tile's slide and position."""
     return as_unicode(f"{path.parent.name} at {box[0]}, {box[1]}" if (box := box_of(path)) else path.name)
 
 
@@ -147,11 +174,12 @@ def _both(first: Expr | None, second: Expr) -> Expr:
 
 
 def _groups_of(rows: pa.Table) -> pa.Array:
-    """A case without one is a group of its own."""
+    """Return each row's group. A case without a group gets its id, and so forms a group by itself."""
     return pc.if_else(pc.equal(rows["group"], ""), rows["id"], rows["group"]).combine_chunks()
 
 
 def _places_by(column: pa.ChunkedArray) -> dict[Any, np.ndarray]:
+    """Return, for each distinct value of the column, the positions of the rows that have it."""
     coded = column.combine_chunks().dictionary_encode()
     codes = coded.indices.to_numpy()
     places = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])

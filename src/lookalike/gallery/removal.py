@@ -23,8 +23,6 @@ from lookalike.storage.cache import Cache
 from lookalike.storage.manifest import Withdrawal
 from lookalike.storage.run_folder import RunFolder, caches_holding
 
-# --- Which images of a run some groups and paths stand for, in its gallery and its split.
-
 
 def find_withdrawal(
     groups: Sequence[str],
@@ -34,39 +32,44 @@ def find_withdrawal(
     skipped: Iterable[str],
     begun: Withdrawal,
 ) -> Withdrawal:
-    """`skipped` are files that the run knows by name only. What a killed command had `begun` is included."""
+    """Return all images that must be erased to remove the named groups and paths, including their copies.
+
+    `cases` come from the gallery and `samples` from the run's split. `skipped` are unreadable files, which the run
+    knows only by name. `begun` is the removal that a killed command left unfinished, and is included in the result.
+    """
     images = [
         *samples,
         *(Case(Path(case.path), group=case.group, digest=case.digest, images=case.images) for case in cases),
     ]
-    known_groups = {one.group for one in images}.union(begun.groups) - {""}
-    known_paths = {str(one.path) for one in images}.union(skipped, begun.paths)
-    found_groups = {name: groups_named(name, known_groups) for name in groups}
-    found_paths = _paths_named(paths, known_paths, images)
-    _refuse_unknown(found_groups, found_paths, known_groups, known_paths)
+    known_groups = {image.group for image in images}.union(begun.groups) - {""}
+    known_paths = {str(image.path) for image in images}.union(skipped, begun.paths)
+    matched_groups = {name: groups_named(name, known_groups) for name in groups}
+    matched_paths = _paths_named(paths, known_paths, images)
+    _refuse_unknown(matched_groups, matched_paths, known_groups, known_paths)
 
-    chosen = set(begun.groups).union(*found_groups.values())
-    named = {str(one.path) for one in images if one.group in chosen}.union(*found_paths.values())
-    going = _with_copies(named.union(begun.paths), set(begun.digests), images)
+    chosen = set(begun.groups).union(*matched_groups.values())
+    named = {str(image.path) for image in images if image.group in chosen}.union(*matched_paths.values())
+    to_erase = _with_copies(named.union(begun.paths), set(begun.digests), images)
     return Withdrawal(
-        paths=sorted(named.union(begun.paths, (str(one.path) for one in going))),
-        digests=sorted({one.digest for one in going}.union(begun.digests) - {""}),
+        paths=sorted(named.union(begun.paths, (str(image.path) for image in to_erase))),
+        digests=sorted({image.digest for image in to_erase}.union(begun.digests) - {""}),
         groups=sorted(chosen),
-        copies=sorted({str(one.path) for one in going}.difference(named, begun.paths).union(begun.copies)),
-        splits=begun.splits | {str(one.path): one.split for one in going if one.split},
+        copies=sorted({str(image.path) for image in to_erase}.difference(named, begun.paths).union(begun.copies)),
+        splits=begun.splits | {str(image.path): image.split for image in to_erase if image.split},
     )
 
 
 def _paths_named(paths: Sequence[str | Path], known: set[str], images: Sequence[Case]) -> dict[str, set[str]]:
-    """The file need not exist, and may be named by way of another link to its folder.
+    """Return, for each path that the user gave, the paths of the run's cases that it refers to.
 
-    A case of many images is also named by any of its files and by their folder, and a tile by its slide.
+    The file need not exist, and its path may lead through a symbolic link. A case of many images can also be named by
+    any of its files or by their folder, and a tile can be named by its slide.
     """
     names = [(Path(path), path) for path in known]
-    for one in images if paths else ():
-        files = files_of(one.input) if one.images else []
-        wholes = {one.path.parent} if box_of(one.path) else {file.parent for file in files if files[1:]}
-        names += [(name, str(one.path)) for name in (*files, *(wholes if len(wholes) == 1 else ()))]
+    for image in images if paths else ():
+        files = files_of(image.input) if image.images else []
+        wholes = {image.path.parent} if box_of(image.path) else {file.parent for file in files if files[1:]}
+        names += [(name, str(image.path)) for name in (*files, *(wholes if len(wholes) == 1 else ()))]
     by_name = defaultdict(list)
     for name, meant in names:
         by_name[name.name].append((name, meant))
@@ -80,33 +83,36 @@ def _refuse_unknown(
     groups: dict[str, set[str]], paths: dict[str, set[str]], known_groups: set[str], known_paths: set[str]
 ) -> None:
     ending = "Nothing was removed."
-    if unknown := [repr(name) for name, found in groups.items() if not found]:
-        marks = set(map(key_mark, known_groups)) - {None}
-        if marks and key_mark(pseudonym("")) not in marks:
+    if unknown := [repr(name) for name, matches in groups.items() if not matches]:
+        key_marks = set(map(key_mark, known_groups)) - {None}
+        if key_marks and key_mark(pseudonym("")) not in key_marks:
             fix = "Its patient ids were hashed with another key. Set LOOKALIKE_PATIENT_KEY to that key."
         else:
             fix = "Check the spelling." if known_groups else "It has no groups, so name the images with --case."
-        raise LookalikeError(f"The run has no group {some_of(unknown)}, or no longer. {fix} {ending}")
-    if unknown := [path for path, found in paths.items() if not found]:
+        raise LookalikeError(f"The run has no group {some_of(unknown)}, or it was removed earlier. {fix} {ending}")
+    if unknown := [path for path, matches in paths.items() if not matches]:
         names = {Path(path).name for path in unknown}
         alike = sorted(path for path in known_paths if Path(path).name in names)
         fix = f"Give the path at which it was read, such as {some_of(alike, 3)}." if alike else "Check the path."
-        raise LookalikeError(f"The run has no case {some_of(unknown)}, or no longer. {fix} {ending}")
+        raise LookalikeError(f"The run has no case {some_of(unknown)}, or it was removed earlier. {fix} {ending}")
 
 
 def _with_copies(paths: set[str], digests: set[str], images: Sequence[Case]) -> list[Case]:
-    """A path leads to all contents that it has had, and a content to all files that show that picture."""
-    going: list[Case] = []
+    """Return the images that have one of these paths or digests, together with all their copies.
+
+    The search repeats until it finds no more, since a path leads to every content that the file has had, and a content
+    leads to every file that shows the same picture.
+    """
+    to_erase: list[Case] = []
     while True:
-        found = [one for one in images if str(one.path) in paths or {one.digest, one.duplicate_of} & digests]
-        if len(found) == len(going):
-            return going
-        going = found
-        paths = paths | {str(one.path) for one in found}
-        digests = digests | {key for one in found for key in (one.digest, one.duplicate_of) if key}
-
-
-# --- Erasing images from a gallery and from the cache, so that no file of either holds anything that was made of them.
+        matched = [
+            image for image in images if str(image.path) in paths or {image.digest, image.duplicate_of} & digests
+        ]
+        if len(matched) == len(to_erase):
+            return to_erase
+        to_erase = matched
+        paths = paths | {str(image.path) for image in matched}
+        digests = digests | {key for image in matched for key in (image.digest, image.duplicate_of) if key}
 
 
 def erase(
@@ -117,32 +123,36 @@ def erase(
     cache: Cache,
     unlisted: Sequence[str] = (),
 ) -> None:
-    """From the gallery, from `cache`, and from every other cache that the run has used.
+    """Erase everything that was made from these images from the gallery, from `cache` and from the run's other caches.
 
-    The caches also forget the `unlisted` files. The cases go last, so that after a kill they can still be found. Hold
-    the run's lock, and call `build_index` next.
+    The caches also forget the `unlisted` files. The gallery's cases are erased last, so that a killed command can still
+    find them when it is repeated. The caller must hold the run's lock, and call `build_index` afterwards.
     """
     gallery = (
         Gallery(run.gallery, encoder.identity, with_withdrawn=True) if encoder and Gallery.exists(run.gallery) else None
     )
-    samples = [one for one in split_samples(run.split, with_withdrawn=True) if str(one.path) in paths]
+    split_cases = [case for case in split_samples(run.split, with_withdrawn=True) if str(case.path) in paths]
     # A file may have had another content when the run was trained.
-    digests = digests | {one.digest for one in samples}
+    digests = digests | {case.digest for case in split_cases}
     # Other runs may have cached a case's images one by one.
     cases = [] if gallery is None else gallery.cases([case_id(path) for path in paths])
-    files = [file for item in [one.input for one in samples] + [one.input for one in cases] for file in files_of(item)]
-    for one in caches_holding(run, cache.folder) if paths or unlisted else ():
-        one.forget(digests, [*map(Path, [*paths, *unlisted]), *files])
+    files = [
+        file
+        for item in [case.input for case in split_cases] + [case.input for case in cases]
+        for file in files_of(item)
+    ]
+    for used_cache in caches_holding(run, cache.folder) if paths or unlisted else ():
+        used_cache.forget(digests, [*map(Path, [*paths, *unlisted]), *files])
     if encoder is not None and gallery is not None:
         erase_cases(gallery, run, encoder, paths, digests)
 
 
 def erase_cases(gallery: Gallery, run: RunFolder, encoder: Encoder, paths: Set[str], digests: Set[str]) -> None:
-    """From the gallery alone."""
+    """Erase these images from the gallery and the files beside it, but not from any cache."""
     remove_unfinished(run.gallery)
     if paths:
-        # Its mean, and the index's centres, were computed from the cases.
-        remove(run.gallery / predictor.FILE)
+        # The test for unfamiliar queries and the index's centres were computed from the erased cases, so both go too.
+        remove(run.gallery / predictor.FAMILIARITY_FILE)
         drop_index(gallery)
-        upkeep.forget(run, encoder, digests)
+        upkeep.forget_validation_images(run, encoder, digests)
     gallery.erase([case_id(path) for path in paths])

@@ -33,31 +33,14 @@ from lookalike.prediction.frames import frames_against_vote
 from lookalike.prediction.predictor import Familiarity
 from lookalike.storage.run_folder import RunFolder
 
-# --- Which images of a found case a match rests on.
-
 _MOST_NAMED = 5
 
 
-def best_images(
-    case: Path, parts: Parts, query: np.ndarray, subspaces: Subspaces, is_one_image: bool
-) -> list[dict[str, Any]]:
-    """`query` is the vector that was searched by. One image asks for its like, and a case for the largest share."""
-    shares, squares = subspaces.sums(parts.vectors * query), subspaces.sums(parts.vectors**2)
-    similarities = (shares * np.sqrt(np.array(subspaces.weights) / np.maximum(squares, 1e-24))).sum(axis=1)
-    ranks = np.where(squares.any(axis=1), similarities if is_one_image else shares.sum(axis=1), -np.inf)
-    return [
-        parts.described(case, number)
-        | {"share": float(shares[number].sum()), "similarity": float(similarities[number])}
-        for number in np.argsort(-ranks, kind="stable")[:_MOST_NAMED].tolist()
-        if ranks[number] > -np.inf
-    ]
-
-
-# --- Searching a gallery by an image, a region of one, or one of its own cases.
-
-REGIONS_NEED_ONE_IMAGE = "A box or a finding chooses regions of one image. Search by that image."
+REGIONS_NEED_ONE_IMAGE = "A box or a finding chooses regions of one image, so the query must be a single image."
 _MOST_CLASSES = 10
-_LEARNED = "The model learned from this very image and its label, so the answer is surer than for a new one."
+_TRAINING_IMAGE_NOTE = (
+    "The model was trained on this very image, so it is more confident than it would be on a new image."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,47 +57,53 @@ class SearchOptions:
     exclude_own_group: bool = False
     each_class: bool = False
     level: float | None = None
-    """That of the differential, which `each_class` and `per_class` need."""
+    """The coverage level of the differential, such as 0.9, which `each_class` and `per_class` need."""
     per_class: int = 0
-    """Also predict, and find that many cases of each class in the differential, whatever the filters."""
+    """If above 0, also predict, and find this many cases of each class in the differential, ignoring the filters."""
     refinement: Refinement = field(default_factory=Refinement)
 
 
 @dataclass(frozen=True)
 class Result:
+    """The result of a search by one query."""
+
     neighbours: list[tuple[GalleryCase, float]]
     votes: list[tuple[str, float]]
-    """Each label's share of the labelled neighbours or, if there is none, of the nearest labelled cases.
+    """Each label's share among the labelled neighbours, with the winning label first.
 
-    A case votes for each of its findings. The winner comes first, and a tie goes to the nearest case's label.
+    If no neighbour has a label, the nearest labelled cases vote instead. A case votes for each of its findings, and a
+    tie goes to the label of the nearest case.
     """
     unfamiliar: bool
     probabilities: dict[str, float]
-    """With `each_class`, those of the differential's classes."""
+    """The predicted probability of each class in the differential. It is filled only with `each_class`."""
     is_in_gallery: bool
-    """With `exclude_own_group`, whether there was a case to leave out."""
+    """Whether the query was recognised as one of the gallery's cases, and so was left out with its group."""
     notes: list[str]
-    """With `each_class`, what the probabilities rest on. With `per_class`, why there is no answer."""
+    """With `each_class`, notes on the limits of the prediction. With `per_class`, the reason if prediction failed."""
     found_for: list[str]
-    """With `each_class`, the class for which each neighbour was found."""
+    """The class for which each neighbour was retrieved. It is filled only with `each_class`."""
     best_images: dict[str, list[dict[str, Any]]]
-    """By id, for each neighbour that has many images."""
+    """For each neighbour that is a case of many images, by id, the images that best match the query."""
     answer: Answer | None = None
     by_class: dict[str, list[tuple[GalleryCase, float]]] = field(default_factory=dict)
-    """With `per_class`, from the likeliest class."""
+    """With `per_class`, the nearest cases of each class in the differential, with the likeliest class first."""
     caveat: str = ""
-    """For a query of many frames, names the frames that contradict the vote, which is then left out."""
+    """A note that names the query's frames that contradict the neighbours' vote. If it is set, `votes` is empty."""
 
     def probability(self, place: int) -> float | None:
         return self.probabilities[self.found_for[place]] if self.found_for else None
 
 
 class Searcher:
+    """Searches one run's gallery with that run's model."""
+
     def __init__(self, run: RunFolder, encoder: Encoder, predictor: Answering) -> None:
         run.require_model()
         renew_if_stale(run, encoder)
         self.run, self.predictor, self.kind = run, predictor, encoder.description.label_kind
         self.encoder, self.gallery = encoder, EditedGallery(run, encoder.identity)
+        self.gallery.warn_during_removal()
         self.filters, self._memo = Filters(self.gallery, self.kind), Memo()
 
     def case(self, case_id: str) -> GalleryCase:
@@ -127,9 +116,10 @@ class Searcher:
         without: Sequence[GalleryCase] = (),
         encoded: Encoded | None = None,
     ) -> Result:
-        """Find the nearest cases, leaving out `without` and a stored query with their groups.
+        """Find the gallery's cases that are nearest to the query.
 
-        Give `encoded` if the query has been embedded already. Otherwise the picture is taken to be the whole query.
+        The cases in `without` are left out with their groups, and so is the query if it is a gallery case. Pass
+        `encoded` if the query has been embedded already. Otherwise the picture is embedded as a single image.
         """
         if options.k < 1:
             raise LookalikeError(Message(f"k must be 1 or more, not {options.k}."))
@@ -137,17 +127,21 @@ class Searcher:
         if options.per_class:
             finder.hold(subspaces.dim)
         encoded, vector = self._embedded(query, options, encoded)
-        # The stored vectors keep the model's weights, so the query makes the whole change.
+        # The stored vectors have the model's default subspace weights, so the query is scaled for both sides.
         scales = self.scales(options)
         vector = vector * scales
         vector = scales * (refine(vector)(vector) if (refine := self.refiner(options)) else vector)
 
-        own = []
+        query_cases = []
         if options.exclude_own_group:
-            own = self.gallery.cases_with("digest", [query.digest]) or self.gallery.cases_holding(Path(query.path))
+            query_cases = self.gallery.cases_with("digest", [query.digest]) or self.gallery.cases_holding(
+                Path(query.path)
+            )
         stored = [query] if isinstance(query, GalleryCase) else []
         excluded = [("group", group) for group in self.groups_named(options.exclude_group)]
-        excluded += [pair for case in (*without, *own, *stored) for pair in (("id", case.id), ("group", case.group))]
+        excluded += [
+            pair for case in (*without, *query_cases, *stored) for pair in (("id", case.id), ("group", case.group))
+        ]
         excluded += [("digest", case.digest) for case in stored] + options.refinement.unwanted
         find = partial(self._neighbours, finder.near(vector, excluded), finder.count, self.gallery.state)
 
@@ -155,7 +149,7 @@ class Searcher:
         voters = [case for case, _ in neighbours if case.label]
         if neighbours and not voters and any(self.filters.values("label")):
             voters = [case for case, _ in find(options, of_class="")]
-        answer, notes = self._answer(encoded, query.digest, options)
+        answer, notes = self._prediction(encoded, query.digest, options)
         shown = answer.differential[0][:_MOST_CLASSES] if answer else []
         by_class, probabilities, found_for = {}, {}, []
         if options.per_class:
@@ -163,11 +157,14 @@ class Searcher:
             by_class = {name: find(unfiltered, name) for name in shown}
         if answer and options.each_class:
             probabilities = {name: float(answer.probabilities[0, answer.classes.index(name)]) for name in shown}
-            each = {name: find(options, name) for name in shown}
-            neighbours, found_for = [one for own in each.values() for one in own], [n for n in each for _ in each[n]]
+            of_each_class = {name: find(options, name) for name in shown}
+            neighbours = list(chain.from_iterable(of_each_class.values()))
+            found_for = [name for name in of_each_class for _ in of_each_class[name]]
             notes = list(answer.notes)
-            if lacking := [name for name in shown if not each[name]]:
-                notes.append(f"These classes cannot be ruled out, but no case of theirs was found: {some_of(lacking)}.")
+            if lacking := [name for name in shown if not of_each_class[name]]:
+                notes.append(
+                    f"These classes cannot be ruled out, but the search found no case of them: {some_of(lacking)}."
+                )
         familiarity = Familiarity.read(self.gallery.folder)
         unfamiliar = bool(familiarity and familiarity.is_unfamiliar(encoded.appearances)[0])
         votes = self.kind.votes([case.label for case in voters])
@@ -175,10 +172,10 @@ class Searcher:
             votes = []
         paths = {case.id: Path(case.path) for case, _ in chain(neighbours, *by_class.values()) if case.images}
         best = {
-            one: best_images(paths[one], parts, vector, subspaces, encoded.image_count(0) == 1)
-            for one, parts in self.gallery.parts(list(paths)).items()
+            case_id: _best_images(paths[case_id], parts, vector, subspaces, encoded.image_count(0) == 1)
+            for case_id, parts in self.gallery.parts(list(paths)).items()
         }
-        is_in_gallery = bool(own or stored)
+        is_in_gallery = bool(query_cases or stored)
         return Result(
             neighbours,
             votes,
@@ -194,7 +191,10 @@ class Searcher:
         )
 
     def query_attribution(self, reduced: Image.Image, size: tuple[int, int], options: SearchOptions) -> Attribution:
-        """The query as `search` used it, so that an explanation adds up to the similarity that was shown."""
+        """Return the query's attribution with the same region, weights and refinement that `search` applied.
+
+        An explanation that is made from it therefore adds up to the similarity that the search showed.
+        """
         focused = self._focused(attribution_of(self.encoder, reduced), size, options)
         return focused.weighted(self.weights(options)).refined(self.refiner(options))
 
@@ -207,7 +207,7 @@ class Searcher:
         return self.encoder.subspaces.shares(options.weights, options.appearance)
 
     def scales(self, options: SearchOptions) -> np.ndarray:
-        """(D,): they bring a stored vector to the subspaces' shares that were asked for."""
+        """Return the factors (D,) that rescale a stored vector to the subspace weights that the options ask for."""
         return np.sqrt(self.encoder.subspaces.scales(self.weights(options)))
 
     def groups_named(self, name: str | None) -> list[str]:
@@ -237,8 +237,12 @@ class Searcher:
             attribution = attribution.speaking_for(direction_of(options.finding, self.encoder, self.predictor))
         return attribution.within(_as_fractions(options.box, size)) if options.box else attribution
 
-    def _answer(self, encoded: Encoded, digest: str, options: SearchOptions) -> tuple[Answer | None, list[str]]:
-        """Or why there is none. Only `each_class` cannot do without."""
+    def _prediction(self, encoded: Encoded, digest: str, options: SearchOptions) -> tuple[Answer | None, list[str]]:
+        """Return the query's prediction if the options ask for one, and a note with the reason if the prediction
+        failed.
+
+        With `each_class` a failure raises its error instead, since that search depends on the prediction.
+        """
         can_answer = options.per_class and self.encoder.description.classes
         if options.level is None or not (options.each_class or can_answer):
             return None, []
@@ -248,10 +252,10 @@ class Searcher:
             if options.each_class:
                 raise
             return None, [without_names(message_of(error))]
-        return replace(answer, notes=[_LEARNED] * (digest in self._learned) + answer.notes), []
+        return replace(answer, notes=[_TRAINING_IMAGE_NOTE] * (digest in self._training_digests) + answer.notes), []
 
     def _caveat(self, encoded: Encoded, answer: Answer | None, vote: str) -> str:
-        """Name the frames of the query that show another class than the neighbours' vote."""
+        """Return a note that names the query's frames that show a class other than the neighbours' vote, if any do."""
         model = self.encoder.description
         if encoded.image_count(0) > 1 and model.classes and not model.cases.whole:
             with suppress(LookalikeError):  # A model that cannot predict can still search.
@@ -260,18 +264,22 @@ class Searcher:
         return ""
 
     @cached_property
-    def _learned(self) -> set[str]:
-        return {one.digest for one in split_samples(self.run.split) if one.split == "train"}
+    def _training_digests(self) -> set[str]:
+        return {case.digest for case in split_samples(self.run.split) if case.split == "train"}
 
     def _filter(self, state: Hashable, where: Sequence[str], of_class: str | None) -> Expr | None:
-        """The class "" is any label. Kept, since one that names thousands of edited cases is slow to make and apply."""
+        """Return the filter for the `where` conditions, narrowed to the cases of `of_class` if that is given.
+
+        An empty `of_class` means any labelled case. Filters are cached, since one that names thousands of edited cases
+        is slow to build and to apply.
+        """
 
         def made(where: tuple[str, ...], of_class: str | None) -> Expr | None:
             term = self.filters.expression(where)
             if of_class is None:
                 return term
-            labels = [one for one in self.filters.values("label") if one]
-            only = self.gallery.among("label", [one for one in labels if of_class in ("", *self.kind.parts(one))])
+            labels = [label for label in self.filters.values("label") if label]
+            only = self.gallery.among("label", [label for label in labels if of_class in ("", *self.kind.parts(label))])
             return only if term is None else term & only
 
         return self._memo.get("filters", state, lambda: lru_cache(MOST_FILTERS)(made))(tuple(where), of_class)
@@ -279,7 +287,8 @@ class Searcher:
     def _neighbours(
         self, nearest: Nearest, cases: int, state: Hashable, options: SearchOptions, of_class: str | None = None
     ) -> list[tuple[GalleryCase, float]]:
-        # The index's probes are set for plain queries, and under a filter it misses half of the nearest cases.
+        # The index's probes are calibrated for plain queries, and with a filter the index misses half of the nearest
+        # cases. So every other kind of search is exact.
         reweighs = options.weights and self.encoder.subspaces.trained > 1
         moves = options.box or options.finding or options.refinement or reweighs
         exact = options.exact or bool(options.where or moves or of_class is not None)
@@ -287,22 +296,41 @@ class Searcher:
         probes = None if exact else probes_for(self.gallery, self.weights(options)[-1])
         wanted = count = min(options.k, cases)
         while count:
-            found = nearest(count, where, probes)
+            neighbours = nearest(count, where, probes)
             if not options.one_per_group:
-                return found
+                return neighbours
             firsts: dict[object, tuple[GalleryCase, float]] = {}
-            for case, similarity in found:
+            for case, similarity in neighbours:
                 firsts.setdefault(case.group or (case.id,), (case, similarity))
-            if len(firsts) >= wanted or len(found) < count:
+            if len(firsts) >= wanted or len(neighbours) < count:
                 return list(firsts.values())[:wanted]
             count *= 4
         return []
 
 
+def _best_images(
+    case: Path, parts: Parts, query: np.ndarray, subspaces: Subspaces, is_one_image: bool
+) -> list[dict[str, Any]]:
+    """Describe the images of a many-image case that best match the query vector, the best first.
+
+    If the query is one image, the case's images are ranked by their similarity to it. If the query is a case of many
+    images, they are ranked by their contribution to the similarity of the two cases.
+    """
+    shares, squares = subspaces.sums(parts.vectors * query), subspaces.sums(parts.vectors**2)
+    similarities = (shares * np.sqrt(np.array(subspaces.weights) / np.maximum(squares, 1e-24))).sum(axis=1)
+    ranks = np.where(squares.any(axis=1), similarities if is_one_image else shares.sum(axis=1), -np.inf)
+    return [
+        parts.described(case, number)
+        | {"share": float(shares[number].sum()), "similarity": float(similarities[number])}
+        for number in np.argsort(-ranks, kind="stable")[:_MOST_NAMED].tolist()
+        if ranks[number] > -np.inf
+    ]
+
+
 def _as_fractions(box: Sequence[float], size: tuple[int, int]) -> Box:
     if len(box) != 4 or not (0 <= box[0] < box[2] and 0 <= box[1] < box[3]):
         raise LookalikeError(
-            Message("A box is left, top, right, bottom: in pixels from the top left, or as fractions up to 1.")
+            Message("A box is left, top, right, bottom: in pixels from the top left corner, or as fractions up to 1.")
         )
     width, height = size if max(box) > 1 else (1, 1)
     return box[0] / width, box[1] / height, box[2] / width, box[3] / height

@@ -1,4 +1,4 @@
-"""Cases whose vectors an older image reader may have got wrong: finding them, and embedding them again."""
+"""Finding stale cases, which an older version of the image reader may have misread, and embedding them again."""
 
 import os
 from contextlib import suppress
@@ -29,34 +29,42 @@ from lookalike.io.slides import is_tile
 from lookalike.settings import updated
 from lookalike.storage.run_folder import RunFolder, locked
 
-# Every reader so far gave the same pixels for these files, unless a PNG file is an animation.
+# Every version of the reader gave the same pixels for these kinds of file, except for animated PNG files.
 _READ_ALIKE, _PNG = r"(?i)\.(jpe?g|bmp)$", r"(?i)\.png$"
-# A gallery with fewer old cases is checked at every opening, so that searching it need not write to it.
+# From this many old cases on, the gallery records that it has been checked. A smaller gallery is checked whenever it is
+# opened, so that a search does not have to write to it.
 _FEWEST_CASES_TO_NOTE = 500
 _CASES_IN_A_TRANSACTION = 256
 
 
 @dataclass
 class Renewal:
-    """Paths."""
+    """What happened to a gallery's stale cases."""
 
     renewed: list[str] = field(default_factory=list)
+    """The paths of the cases that were embedded again."""
     removed: list[str] = field(default_factory=list)
-    """Files that today's reader does not take for images, such as the label picture of a slide."""
+    """The paths of the cases that were erased because they are not images to search, such as a slide's label picture.
+    """
 
 
 @dataclass(frozen=True)
 class _Survey:
+    """The result of checking a gallery for stale cases."""
+
     stale: list[GalleryCase]
     is_worth_noting: bool
-    """Whether the gallery should remember that its other cases need no second look."""
+    """Whether to record in the gallery's notes that the check was done, so that it need not be repeated."""
 
 
 def renew_if_stale(run: RunFolder, encoder: Encoder) -> None:
-    """For a command that only reads the gallery. If the gallery cannot be written now, it warns and goes on."""
+    """Embed any stale cases again, on behalf of a command that otherwise only reads the gallery.
+
+    If the gallery cannot be written now, this gives a warning and the command goes on with the old vectors.
+    """
     gallery = Gallery(run.gallery, encoder.identity)
     survey = _survey(gallery)
-    present = [case for case in survey.stale if _is_there(case)]
+    present = [case for case in survey.stale if _is_unchanged(case)]
     if not (present or survey.is_worth_noting):
         _warn_of_unreadable(len(survey.stale))
         return
@@ -71,19 +79,19 @@ def renew_if_stale(run: RunFolder, encoder: Encoder) -> None:
     except LookalikeError as error:
         if count := len(_survey(gallery).stale):
             cause = without_names(message_of(error)) if run.hides_names else error
-            warn(f"{_misread(count)} They cannot be embedded again now. {cause}")
+            warn(f"{_misread_warning(count)} They cannot be embedded again now. {cause}")
 
 
 def renew(gallery: Gallery, run: RunFolder, encoder: Encoder, dry_run: bool) -> Renewal:
-    """Hold the run's lock, and call `build_index` next."""
+    """Embed the gallery's stale cases again. The caller must hold the run's lock, and call `build_index` afterwards."""
     survey = _survey(gallery)
     if dry_run:
-        return Renewal([case.path for case in survey.stale if _is_there(case)])
+        return Renewal([case.path for case in survey.stale if _is_unchanged(case)])
     return _renew(gallery, run, encoder, survey)
 
 
 def _survey(gallery: Gallery) -> _Survey:
-    """Once a gallery is noted as checked, this reads nothing but its notes."""
+    """Find the gallery's stale cases. If the notes say that it was checked and has none, the table is not read."""
     notes = gallery.notes
     is_checked = notes["checked_for_reader"] >= READER_VERSION
     if is_checked and not notes["has_stale_cases"]:
@@ -91,38 +99,45 @@ def _survey(gallery: Gallery) -> _Survey:
     fields = ["id", "path", *["images"] * ("images" in gallery.case_fields())]
     rows = gallery.select(fields, col("reader") < READER_VERSION if notes["has_readers"] else None)
     is_single = pc.equal(rows["images"], "") if "images" in fields else pa.scalar(True)
-    is_alike, is_png = (pc.and_(is_single, pc.match_substring_regex(rows["path"], one)) for one in (_READ_ALIKE, _PNG))
-    stale = {one for one, path in _paths(rows.filter(pc.invert(pc.or_(is_alike, is_png)))) if not is_member(path)}
+    is_alike, is_png = (
+        pc.and_(is_single, pc.match_substring_regex(rows["path"], pattern)) for pattern in (_READ_ALIKE, _PNG)
+    )
+    stale = {
+        case_id for case_id, path in _paths(rows.filter(pc.invert(pc.or_(is_alike, is_png)))) if not is_member(path)
+    }
     pngs, missing = [] if is_checked else _paths(rows.filter(is_png)), 0
     with progress_bar("Checking the gallery's files", len(pngs)) as advance:
-        for one, path in pngs:
+        for case_id, path in pngs:
             if (is_still := _is_still(path)) is False:
-                stale.add(one)
+                stale.add(case_id)
             missing += is_still is None
             advance(1)
-    # With most files out of reach, a drive is probably not mounted, and they are looked at when it is.
+    # If most files cannot be read, their drive is probably not mounted, so the check is repeated later.
     is_worth_noting = not is_checked and len(rows) >= _FEWEST_CASES_TO_NOTE and 2 * missing <= len(pngs)
     return _Survey([case for case in gallery.each_case() if case.id in stale] if stale else [], is_worth_noting)
 
 
 def _paths(rows: pa.Table) -> list[tuple[str, Path]]:
     pairs = zip(rows["id"].to_pylist(), rows["path"].to_pylist(), strict=True)
-    return [(one, Path(os.fsdecode(path))) for one, path in pairs]
+    return [(case_id, Path(os.fsdecode(path))) for case_id, path in pairs]
 
 
 def _is_still(png: Path) -> bool | None:
-    """By its header alone. None if the file is out of reach."""
+    """Return whether a PNG file's header shows a single image and not an animation, or None if it cannot be read."""
     with suppress(PassingFault):
         return layout_of(png) == ONE_IMAGE if os.access(png, os.R_OK) else None
     return None
 
 
-def _is_there(case: GalleryCase) -> bool:
-    """Whether its files are the ones that were indexed. A changed file is a matter for `index`."""
+def _is_unchanged(case: GalleryCase) -> bool:
+    """Return whether the case's files still exist with the content that was indexed.
+
+    A changed file is not renewed here, but by the next `lookalike index`.
+    """
     item = case.input
     if not (stamp := stamp_of(item)):
         return False
-    # A tile's digest is that of its pixels, and so depends on the reader.
+    # A tile's digest is computed from its pixels and so depends on the reader, which makes it useless here.
     if str(stamp) == case.stamp or (isinstance(item, Path) and is_tile(item)):
         return file_of(Path(case.path)).exists()
     with suppress(UnreadableImage):
@@ -131,7 +146,7 @@ def _is_there(case: GalleryCase) -> bool:
 
 
 def _renew(gallery: Gallery, run: RunFolder, encoder: Encoder, survey: _Survey) -> Renewal:
-    renewal, present = Renewal(), [case for case in survey.stale if _is_there(case)]
+    renewal, present = Renewal(), [case for case in survey.stale if _is_unchanged(case)]
     if present:
         gallery.refuse_during_removal()
         note(f"Embedding {len(present):,} cases again, since an older release may have misread their files.")
@@ -139,17 +154,17 @@ def _renew(gallery: Gallery, run: RunFolder, encoder: Encoder, survey: _Survey) 
     with progress_bar("Embedding again", len(present)) as advance:
         for start in range(0, len(present), size):
             cases = present[start : start + size]
-            renewed, passed_over = _embed_again(gallery, encoder, cases)
+            renewed, leaving = _embed_again(gallery, encoder, cases)
             renewal.renewed += renewed
-            not_images += passed_over
+            not_images += leaving
             advance(len(cases))
     if not_images:
         renewal.removed = [case.path for case in not_images]
         erase_cases(gallery, run, encoder, set(renewal.removed), {case.digest for case in not_images})
         warn(
-            f"{len(not_images):,} cases have left the gallery, since their files are no images to search, such as the "
-            "label picture of a slide. The run's old pages may still show them, until `lookalike evaluate` writes them "
-            "anew. Clear the cache too."
+            f"{len(not_images):,} cases have left the gallery, since their files are not images to search, such as the "
+            "label picture of a slide. The run's report may still show them until you repeat `lookalike evaluate`. "
+            "Run `lookalike cache clear` to delete their cached copies too."
         )
     left = len(survey.stale) - len(renewal.renewed) - len(not_images)
     if survey.is_worth_noting:
@@ -161,36 +176,39 @@ def _renew(gallery: Gallery, run: RunFolder, encoder: Encoder, survey: _Survey) 
 
 
 def _embed_again(gallery: Gallery, encoder: Encoder, cases: list[GalleryCase]) -> tuple[list[str], list[GalleryCase]]:
-    """In one transaction. Returns the paths that were renewed, and the cases that must leave the gallery."""
-    # A file that was one image may now be a case of many, as a loop is.
+    """Embed the cases again, and store them in one transaction.
+
+    Returns the paths of the renewed cases, and the cases that must leave the gallery because they are not images.
+    """
+    # A file that an older reader took for one image, such as a DICOM loop, may now be a case of many images.
     kind, skipped = updated(encoder.description.cases, by=None, whole=False), dict[str, str]()
     items = {case.path: case.input for case in cases}
-    found: list[tuple[list[Picture], Encoded]] = []
+    batches: list[tuple[list[Picture], Encoded]] = []
     for case in cases:
-        # A case that is past a limit, or needs a package that is missing, stays stale and holds up no other.
+        # A case that exceeds a limit or needs a missing package stays stale, and the other cases go on.
         with suppress(LookalikeError):
             if isinstance(item := case.input if case.images else as_case_input(Path(case.path), kind), CaseFiles):
                 items[case.path] = item
-                found += encoder.encode_items([item], skipped)
-    found += encoder.encode_items([item for item in items.values() if isinstance(item, Path)], skipped)
+                batches += encoder.encode_items([item], skipped)
+    batches += encoder.encode_items([item for item in items.values() if isinstance(item, Path)], skipped)
 
-    left, fresh, encoded, previews = {case.path: case for case in cases}, [], [], []
-    for batch, of_batch in found:
+    remaining, fresh, encoded, previews = {case.path: case for case in cases}, [], [], []
+    for batch, of_batch in batches:
         for row, picture in enumerate(batch):
             if picture.derived:
                 skipped[str(picture.path)] = NOT_AN_IMAGE
                 continue
-            case, item = left.pop(str(picture.path)), items[str(picture.path)]
+            case, item = remaining.pop(str(picture.path)), items[str(picture.path)]
             images, stamp = item.text if isinstance(item, CaseFiles) else "", str(stamp_of(item))
             fresh.append(replace(case, images=images, stamp=stamp, digest=picture.digest, reader=READER_VERSION))
             encoded.append(of_batch[row : row + 1])
             previews.append(as_jpeg(picture.reduced))
     if fresh:
         gallery.put(fresh, Encoded.joining(encoded), previews)
-    # Of a slide that was taken for a single image, the gallery may hold the label picture.
+    # If an older reader took a slide for a single image, the gallery may hold the slide's label picture.
     leaving = [
         case
-        for path, case in left.items()
+        for path, case in remaining.items()
         if is_no_fault(skipped.get(path, "")) or (not case.images and is_slide(Path(path)))
     ]
     return [case.path for case in fresh], leaving
@@ -199,10 +217,10 @@ def _embed_again(gallery: Gallery, encoder: Encoder, cases: list[GalleryCase]) -
 def _warn_of_unreadable(count: int) -> None:
     if count:
         warn(
-            f"{_misread(count)} Their files are missing, changed or unreadable. Bring the files back, or bring the "
-            "gallery up to date with `lookalike index`, `relocate` or `remove`."
+            f"{_misread_warning(count)} Their files are missing, changed or unreadable. Restore the files, or "
+            "update the gallery with `lookalike index`, `relocate` or `remove`."
         )
 
 
-def _misread(count: int) -> str:
+def _misread_warning(count: int) -> str:
     return f"An older release may have misread {count:,} of the gallery's cases, so their matches may be wrong."

@@ -1,4 +1,7 @@
-"""The gallery's table of cases, and the notes beside it."""
+"""The gallery's LanceDB table of cases, and its notes, which are the metadata in `gallery.json` beside the table.
+
+A writer must hold the run's lock. Readers need no lock.
+"""
 
 import hashlib
 import json
@@ -17,15 +20,28 @@ import numpy as np
 import pyarrow as pa
 from lancedb.expr import Expr, col, lit
 
+from lookalike.console import warn
 from lookalike.data.cases import CaseFiles, case_input_of, files_of
 from lookalike.data.split_file import being_withdrawn
 from lookalike.errors import LookalikeError, Message
 from lookalike.gallery import maintenance
 from lookalike.inference.encoded import Encoded, Parts
 from lookalike.io.reader import READER_VERSION
+from lookalike.storage.atomic import private_folder
 from lookalike.storage.versions import read_json, write_json
 
-# --- One image of a gallery, or one case of many.
+T = TypeVar("T")
+_TABLE, _NOTES = "cases", "gallery.json"
+_ROWS_AT_ONCE = 4096
+_LANCE_ERRORS = OSError, RuntimeError, ValueError
+_TEXT_FIELDS = ("label", "group", "digest", "stamp")
+# These fields are stored as bytes, since a file's name need not be valid Unicode.
+_PATH_FIELDS = ("path", "sources")
+# Only a gallery that holds cases of many images has these fields.
+_MANY_IMAGE_FIELDS = ("images", "parts")
+# The default values of the notes that gallery format 1 lacks. A table of that format also lacks the column `reader`,
+# until cases are next stored in it.
+_NOTES_OF_FORMAT_1 = {"has_readers": False, "checked_for_reader": 0, "has_stale_cases": False}
 
 
 class NoSuchCase(LookalikeError):
@@ -35,19 +51,21 @@ class NoSuchCase(LookalikeError):
 
 @dataclass(frozen=True, slots=True)
 class GalleryCase:
+    """One entry of a gallery: a single image, or a case of many images."""
+
     path: str
     label: str = ""
     group: str = ""
     digest: str = ""
     stamp: str = ""
-    """The file's size and times, by which an unchanged one need not be read again."""
+    """The file's size and timestamps when it was indexed, so that an unchanged file need not be read again."""
     sources: frozenset[str] = frozenset()
-    """The folders and tables that list it."""
+    """The paths of the indexed folders and tables that list this case."""
     columns: dict[str, str] = field(default_factory=dict)
     images: str = ""
-    """For a case of many images, `CaseFiles.text`."""
+    """The files of a case of many images, serialised as `CaseFiles.text`. It is empty for a single image."""
     reader: int = READER_VERSION
-    """The version of the image reader that its vector and preview came from; 0 for a release before 0.3."""
+    """The version of the image reader that produced the case's vector and preview, or 0 for releases before 0.3."""
 
     @property
     def input(self) -> Path | CaseFiles:
@@ -59,7 +77,7 @@ class GalleryCase:
 
     @property
     def picture(self) -> str:
-        """By which the log of labels knows it."""
+        """The key of this case in the label log: its content digest, or its id if it has no digest."""
         return self.digest or self.id
 
 
@@ -68,30 +86,18 @@ def case_id(path: str | Path) -> str:
 
 
 def as_unicode(name: str) -> str:
-    """A file's or folder's name may hold bytes that are no text."""
+    """Return the name as valid Unicode, replacing any undecodable bytes that a file or folder name may contain."""
     return name.encode(errors="replace").decode()
 
 
-# --- The table of cases, and the notes beside it. Writers hold the run's lock; readers need none.
-
-T = TypeVar("T")
-_TABLE, _NOTES = "cases", "gallery.json"
-_ROWS_AT_ONCE = 4096
-_LANCE_ERRORS = OSError, RuntimeError, ValueError
-_TEXTS = ("label", "group", "digest", "stamp")
-# Kept as bytes, since a file's name need not be valid Unicode.
-_PATHS = ("path", "sources")
-# Only a gallery with cases of many images has these.
-_OF_CASES = ("images", "parts")
-# The notes that format 1 lacks. Its table has no column `reader` either, until cases are put into it.
-_NOTES_OF_FORMAT_1 = {"has_readers": False, "checked_for_reader": 0, "has_stale_cases": False}
-
-
 class Gallery:
-    def __init__(self, folder: Path, model: str, with_withdrawn: bool = False) -> None:
-        """Open the gallery, which must have been made by the model with that identity.
+    """The stored cases that a run can search, with their vectors, previews, labels and kept columns."""
 
-        The cases of a removal that has not ended are hidden from every read, except for the code that erases them.
+    def __init__(self, folder: Path, model: str, with_withdrawn: bool = False) -> None:
+        """Open the gallery, which must have been filled by the model whose identity is `model`.
+
+        The cases of an unfinished removal are hidden from every read. Only the code that erases them passes
+        `with_withdrawn`.
         """
         self.folder, self._notes_file = folder, folder / _NOTES
         if not self.exists(folder):
@@ -107,14 +113,17 @@ class Gallery:
 
     @classmethod
     def open_or_create(cls, folder: Path, model: str, example: Encoded) -> "Gallery":
-        # The notes come last, so that they prove a whole table.
+        # The notes are written last, so their presence proves that the table was created completely.
         if not cls.exists(folder):
             if any(folder.glob("*.safetensors")):
                 raise LookalikeError(f"{folder / _NOTES} is missing. Restore it, or move the gallery away.")
             arrays = {"vector": example.vectors, "appearance": example.appearances}
-            fields = {name: pa.string() for name in ("id", *_TEXTS)} | dict.fromkeys((*_PATHS, "preview"), pa.binary())
+            fields = {name: pa.string() for name in ("id", *_TEXT_FIELDS)} | dict.fromkeys(
+                (*_PATH_FIELDS, "preview"), pa.binary()
+            )
             fields["reader"] = pa.int32()
             fields |= {name: pa.list_(pa.float32(), array.shape[1]) for name, array in arrays.items()}
+            private_folder(folder, is_ours=True)
             with plain_errors(folder):
                 _connect(folder).create_table(_TABLE, schema=pa.schema(fields), exist_ok=True)
             write_json(
@@ -130,12 +139,12 @@ class Gallery:
 
     @property
     def version(self) -> Hashable:
-        """It changes with the table, and when a removal is recorded."""
+        """A cache key that changes when the table changes, and when a removal is recorded."""
         return self._withdrawn(), self.read(lambda: self.table.version)
 
     @property
     def state(self) -> Hashable:
-        """It changes with anything that a reader sees."""
+        """A cache key that changes with anything that a reader can see, including the label edits of a subclass."""
         return self.version
 
     @property
@@ -143,24 +152,35 @@ class Gallery:
         return self._checked_notes()
 
     def _checked_notes(self) -> dict[str, Any]:
-        """Read at every use, since the run may be retrained under a running server."""
+        """Read the gallery's notes, and raise an error if the gallery belongs to another model.
+
+        The notes are read at every use, since the run may be trained again while a server is running.
+        """
         notes = _NOTES_OF_FORMAT_1 | read_json(self._notes_file, "gallery")
         if notes["model"] != self._model:
             raise LookalikeError(
-                f"The gallery {self.folder} holds the vectors of another model. If the run was trained anew, load or "
+                f"The gallery {self.folder} holds the vectors of another model. If the run was trained again, load or "
                 "serve it again. Otherwise move the gallery away, and fill a new one with `lookalike index`."
             )
         return notes
 
     def write_notes(self, **changes: Any) -> None:
+        # Lance's own files are readable by everyone, and older releases left this folder open to other users too.
+        private_folder(self.folder, is_ours=True)
         write_json(self._notes_file, "gallery", self.notes | changes)
 
     def kept_columns(self) -> dict[str, str]:
-        """The user's name → the stored one. LanceDB refuses many names that a table's header may have."""
+        """Return a map from the name of each kept column to the name under which the table stores it.
+
+        The stored names are hashes, because LanceDB refuses many names that a user's table may have in its header.
+        """
         return {name: _stored_name(name) for name in self.notes["columns"]}
 
     def read(self, query: Callable[[], T]) -> T:
-        """A writer may delete the version that is being read. So only an error that outlasts its version counts."""
+        """Run a query of the table and return its result, retrying if a writer deleted the version being read.
+
+        An error is raised only if the query fails twice with the same table versions on disk.
+        """
         failed_at = None
         with plain_errors(self.folder):
             while True:
@@ -171,7 +191,10 @@ class Gallery:
                         raise
 
     def filtered(self, query: Any, where: Expr | None = None) -> Any:
-        """Every query of the table goes through here, so that none finds a case that is being withdrawn."""
+        """Apply the filter to a LanceDB query, and also exclude the cases of any unfinished removal.
+
+        Every query of the table must go through this method, so that no query finds a withdrawn case.
+        """
         if withdrawn := self._withdrawn():
             where = _other_than(withdrawn) if where is None else where & _other_than(withdrawn)
         return query if where is None else query.where(where, prefilter=True)
@@ -180,7 +203,10 @@ class Gallery:
         return self.read(lambda: self.filtered(self.table.search().select(fields).limit(None), where).to_arrow())
 
     def map_batches(self, fields: list[str], work: Callable[[pa.Table], T]) -> list[T]:
-        """Over all stored rows, so that a large gallery's vectors are never held at once."""
+        """Apply `work` to each batch of the table's rows, and return the results.
+
+        Only one batch is in memory at a time, which matters for the vectors of a large gallery.
+        """
 
         def results() -> list[T]:
             batches = self.filtered(self.table.search().select(fields).limit(None)).to_batches()
@@ -189,12 +215,12 @@ class Gallery:
         return self.read(results)
 
     def among(self, field: str, values: Sequence[str]) -> Expr:
-        """The filter for cases with one of these values."""
+        """Return a filter that selects the cases whose `field` has one of the values."""
         return col(field).isin(values) if values else lit(False)
 
     def case_fields(self) -> list[str]:
         optional = ["images"] * self._has_cases() + ["reader"] * self.notes["has_readers"]
-        return [*_PATHS, *_TEXTS, *self.kept_columns().values(), *optional]
+        return [*_PATH_FIELDS, *_TEXT_FIELDS, *self.kept_columns().values(), *optional]
 
     def as_cases(self, rows: pa.Table) -> list[GalleryCase]:
         kept = {name: stored for name, stored in self.kept_columns().items() if stored in rows.column_names}
@@ -203,7 +229,7 @@ class Gallery:
             GalleryCase(
                 path=os.fsdecode(row["path"]),
                 sources=sources_in(row["sources"]),
-                **{name: row[name] for name in _TEXTS},
+                **{name: row[name] for name in _TEXT_FIELDS},
                 columns={name: row[stored] for name, stored in kept.items()},
                 images=row.get("images", ""),
                 reader=row.get("reader", 0),
@@ -213,14 +239,14 @@ class Gallery:
         ]
 
     def cases(self, ids: Sequence[str] | None = None) -> list[GalleryCase]:
-        """All, or in the order of `ids`, without those that the gallery lacks."""
+        """Return all cases, or the cases with these `ids` in the same order. Unknown ids are skipped."""
         if ids is None:
             return self.as_cases(self.select(self.case_fields()))
-        found = {case.id: case for case in self.cases_with("id", ids)}
-        return [found[one] for one in ids if one in found]
+        by_id = {case.id: case for case in self.cases_with("id", ids)}
+        return [by_id[wanted] for wanted in ids if wanted in by_id]
 
     def each_case(self) -> Iterator[GalleryCase]:
-        """For a caller that keeps only some."""
+        """Yield all cases a batch at a time, which saves memory if the caller keeps only some of them."""
         for batch in self.select(self.case_fields()).to_batches(_ROWS_AT_ONCE):
             yield from self.as_cases(pa.table(batch))
 
@@ -228,30 +254,33 @@ class Gallery:
         return self.as_cases(self.select(self.case_fields(), col(field).isin(values))) if values else []
 
     def cases_holding(self, file: Path) -> list[GalleryCase]:
-        """Those of many images that have this file among them."""
+        """Return the cases of many images that have this file among their images."""
         if not self._has_cases():
             return []
         named = col("images").contains(json.dumps(file.name)[1:]) | (col("id") == case_id(file))
         return [case for case in self.as_cases(self.select(self.case_fields(), named)) if file in files_of(case.input)]
 
     def spellings(self) -> list[GalleryCase]:
-        """A stand-in for each pair of label and group that occurs, with the kept columns' names."""
+        """Return a placeholder case for each distinct pair of label and group, carrying the kept columns' names.
+
+        The placeholders show how the gallery spells these names, without the cost of reading every case.
+        """
         pairs = self.select(["label", "group"]).group_by(["label", "group"], use_threads=False).aggregate([])
         columns = dict.fromkeys(self.notes["columns"], "")
         return [GalleryCase("", **pair, columns=columns) for pair in pairs.to_pylist()]
 
     def contents(self, ids: Sequence[str]) -> tuple[Encoded, list[bytes]]:
-        """The stored vectors and previews, in the order of `ids`."""
+        """Return the stored embeddings and JPEG previews of the cases with these `ids`, in the same order."""
         rows = self.select(["id", "vector", "appearance", "preview"], col("id").isin(ids))
-        place = {one: index for index, one in enumerate(rows["id"].to_pylist())}
+        place = {key: index for index, key in enumerate(rows["id"].to_pylist())}
         if not place.keys() >= set(ids):
             raise NoSuchCase
-        rows = rows.take([place[one] for one in ids])
-        parts = np.array([found.get(one) for one in ids], object) if (found := self.parts(ids)) else None
+        rows = rows.take([place[key] for key in ids])
+        parts = np.array([by_id.get(key) for key in ids], object) if (by_id := self.parts(ids)) else None
         return Encoded(matrix(rows["vector"]), matrix(rows["appearance"]), parts), rows["preview"].to_pylist()
 
     def parts(self, ids: Sequence[str]) -> dict[str, Parts]:
-        """Of those that are cases of many images."""
+        """Return the vectors of the individual images of each case, by id. Cases of a single image are left out."""
         rows = self.select(["id", "parts"], col("id").isin(ids)).to_pylist() if ids and self._has_cases() else []
         return {row["id"]: _as_parts(row["parts"]) for row in rows if row["parts"]}
 
@@ -259,7 +288,10 @@ class Gallery:
         return next(iter(self.select(["preview"], col("id") == case_id)["preview"].to_pylist()), None)
 
     def sample(self, fields: list[str], count: int) -> pa.Table:
-        """About `count` cases. An id is a hash, so those below a bound are a random sample that stays the same."""
+        """Return the given fields of a random sample of about `count` cases.
+
+        An id is a hash, so the ids below a bound form a random sample, which is the same at every call.
+        """
         share = count / max(len(self), 1)
         return self.select(fields, None if share >= 1 else col("id") < f"{int(share * 16**8):08x}")
 
@@ -271,9 +303,11 @@ class Gallery:
         replaced: Sequence[str] = (),
         are_new: bool = False,
     ) -> None:
-        """In one transaction add the cases, or replace those with the same path, and remove the ids `replaced`.
+        """Store the cases in one transaction, replacing any with the same path, and delete the cases with the ids
+        `replaced`.
 
-        That reads every stored id, unless the caller knows that all cases `are_new`.
+        Replacing has to read every stored id. Pass `are_new` to skip that if none of the cases can be in the gallery
+        yet.
         """
         self.refuse_during_removal()
         if not self.notes["has_readers"]:
@@ -281,7 +315,9 @@ class Gallery:
             self.write_notes(has_readers=True)
         self.write_notes(changed=self.notes.get("changed", len(self)) + len(cases))
         self._add_columns([name for case in cases for name in case.columns])
-        values: dict[str, Any] = {name: [as_unicode(getattr(case, name)) for case in cases] for name in ("id", *_TEXTS)}
+        values: dict[str, Any] = {
+            name: [as_unicode(getattr(case, name)) for case in cases] for name in ("id", *_TEXT_FIELDS)
+        }
         values["reader"] = [case.reader for case in cases]
         values["path"] = [os.fsencode(case.path) for case in cases]
         values["sources"] = [os.fsencode("\0".join(sorted(case.sources))) for case in cases]
@@ -290,7 +326,7 @@ class Gallery:
         }
         if encoded.parts is not None:
             if not self._has_cases():
-                self._add_missing_columns(dict.fromkeys(_OF_CASES, "''"))
+                self._add_missing_columns(dict.fromkeys(_MANY_IMAGE_FIELDS, "''"))
                 self.write_notes(has_cases=True)
             values |= {"images": [case.images for case in cases], "parts": list(map(_as_text, encoded.parts))}
         for name, array in (("vector", encoded.vectors), ("appearance", encoded.appearances)):
@@ -308,7 +344,9 @@ class Gallery:
         self.compact()
 
     def erase(self, ids: Sequence[str]) -> None:
-        """Remove the cases, and all that the table's files still hold of them or of earlier ones."""
+        """Delete the cases with these ids, and purge the table's files of them and of all cases that were deleted
+        earlier.
+        """
         with plain_errors(self.folder):
             if ids:
                 self.table.delete(col("id").isin(ids))
@@ -319,10 +357,24 @@ class Gallery:
             maintenance.compact_if_due(self.table, self._files)
 
     def refuse_during_removal(self) -> None:
-        """A writer would take the hidden cases for missing ones, and add them again."""
+        """Raise an error if a removal is unfinished.
+
+        A writer would take the removal's hidden cases for missing cases, and would add them again.
+        """
         if self._withdrawn():
-            run = self.folder.parent
-            raise LookalikeError(f"A removal from {run} has not ended. Finish it with `lookalike remove {run}`.")
+            raise LookalikeError(self._unfinished_removal_message())
+
+    def warn_during_removal(self) -> None:
+        """Warn if a removal is unfinished. Its cases are hidden from searches, but are still on the disk."""
+        if self._withdrawn():
+            warn(self._unfinished_removal_message())
+
+    def _unfinished_removal_message(self) -> str:
+        run = self.folder.parent
+        return (
+            f"A removal from {run} is unfinished: its images are hidden, but may not be erased yet. "
+            f"Finish it with `lookalike remove {run}`."
+        )
 
     def _withdrawn(self) -> frozenset[str]:
         return frozenset() if self._with_withdrawn else being_withdrawn(self.folder.parent)
@@ -337,7 +389,7 @@ class Gallery:
             self.write_notes(columns=known + new)
 
     def _add_missing_columns(self, defaults: dict[str, str]) -> None:
-        """Each with its value for the existing rows, in SQL."""
+        """Add the columns that the table lacks. `defaults` gives each column's value for the existing rows, as SQL."""
         if missing := {name: value for name, value in defaults.items() if name not in self.table.schema.names}:
             with plain_errors(self.folder):
                 self.table.add_columns(missing)
@@ -345,11 +397,14 @@ class Gallery:
 
 @contextmanager
 def plain_errors(folder: Path) -> Iterator[None]:
+    """Turn any error that Lance raises in the block into a `LookalikeError` that a user can act on."""
     try:
         yield
     except _LANCE_ERRORS as error:
         cause = str(error).partition("\n")[0]
-        raise LookalikeError(f"Cannot use the gallery {folder}: {cause}. Check the disk, or restore it.") from error
+        raise LookalikeError(
+            f"Cannot use the gallery {folder}: {cause}. Check the disk, or restore the gallery."
+        ) from error
 
 
 @lru_cache(1)
@@ -358,11 +413,12 @@ def _other_than(paths: frozenset[str]) -> Expr:
 
 
 def matrix(column: pa.ChunkedArray) -> np.ndarray:
+    """Convert an Arrow column of fixed-size vectors to an (N, D) array."""
     return column.combine_chunks().flatten().to_numpy().reshape(len(column), column.type.list_size)
 
 
 def _as_text(parts: Parts | None) -> str:
-    """In half precision, which is enough to rank a case's images."""
+    """Serialise the vectors of a case's individual images as JSON, in half precision, which is enough to rank them."""
     if not parts:
         return ""
     arrays = [array for array in (parts.vectors, parts.alone) if array is not None]
@@ -371,12 +427,14 @@ def _as_text(parts: Parts | None) -> str:
 
 def _as_parts(text: str) -> Parts:
     images, *stored = json.loads(text)
-    arrays = [np.frombuffer(b64decode(one), "<f2").reshape(len(images), -1).astype(np.float32) for one in stored]
+    arrays = [
+        np.frombuffer(b64decode(encoded), "<f2").reshape(len(images), -1).astype(np.float32) for encoded in stored
+    ]
     return Parts(list(map(tuple, images)), *arrays)
 
 
 def _connect(folder: Path) -> Any:
-    # With no interval, a running server would never see what `index` adds.
+    # Without a consistency interval, a running server would never see the cases that `index` adds.
     return lancedb.connect(folder.absolute(), read_consistency_interval=timedelta(0))
 
 

@@ -25,95 +25,15 @@ from lookalike.io.reader import READER_VERSION
 from lookalike.io.tables import column_key
 from lookalike.storage.run_folder import RunFolder
 
-# --- The cases that a folder or table lists, reconciled with those that a gallery has.
-
-
-def cases_of(dataset: Dataset, source: Path) -> list[GalleryCase]:
-    sources = frozenset([str(source)])
-    return [
-        GalleryCase(
-            str(one.path),
-            one.label,
-            one.group,
-            one.digest,
-            str(stamp_of(one.input)),
-            sources,
-            dataset.kept.get(one.path, {}),
-            one.images,
-        )
-        for one in dataset.cases
-    ]
-
-
-def in_known_spelling(
-    cases: list[GalleryCase], stored: Iterable[GalleryCase], classes: Iterable[str], kind: LabelKind
-) -> list[GalleryCase]:
-    """So that `Age` in one table and `age` in another are one column, and likewise for labels and groups."""
-    stored = list(stored)
-    labels = {spelling_key(label): label for label in [*sorted(kind.named(case.label for case in stored)), *classes]}
-    groups = {folded(case.group): case.group for case in stored}
-    forms = known_forms((case.group for case in cases), (case.group for case in stored))
-    groups |= {folded(group): form for group, form in forms.items()}
-    columns = {column_key(name): name for case in stored[:1] for name in case.columns}
-    return [
-        replace(
-            case,
-            label=kind.respelt(case.label, lambda name: labels.setdefault(spelling_key(name), name)),
-            group=groups.setdefault(folded(case.group), case.group),
-            columns={
-                columns.get(column_key(name), name): forms.get(value, value) if key_mark(value) else value
-                for name, value in case.columns.items()
-            },
-        )
-        for case in cases
-    ]
-
-
-def without_doubtful_labels(cases: list[GalleryCase], known: set[str], wanted: bool | None) -> list[GalleryCase]:
-    """A folder may be named after a patient, so unless the user says otherwise only known classes become labels."""
-    doubtful = {case.label for case in cases} - {""} - (known if wanted is None else set())
-    if wanted or not doubtful:
-        return cases
-    if wanted is None:
-        note(f"No known class, so no label without --folder-labels: {some_of(sorted(doubtful))}.")
-    return [replace(case, label="") if case.label in doubtful else case for case in cases]
-
-
-def updated(old: GalleryCase, new: GalleryCase, mirrors: bool = False) -> GalleryCase:
-    """What the data do not say about an image stays as it was, unless the gallery `mirrors` them."""
-    label, group = (new.label, new.group) if mirrors else (new.label or old.label, new.group or old.group)
-    return replace(
-        new,
-        label=label,
-        group=group,
-        digest=old.digest,
-        reader=old.reader,
-        sources=old.sources | new.sources,
-        columns=old.columns | new.columns,
-    )
-
-
-def no_longer_listed(unlisted: Iterable[GalleryCase], source: Path) -> list[GalleryCase]:
-    """Those that have left this source, each with the sources that still hold it. A deleted file has none."""
-    left = []
-    for case in unlisted:
-        if str(source) in case.sources or Path(case.path).is_relative_to(source):
-            others = case.sources - {str(source)} if file_of(Path(case.path)).exists() else frozenset()
-            left.append(replace(case, sources=others))
-    return left
-
-
-# --- Bringing a gallery up to date with a list of cases, a transaction at a time.
-
-CASES_IN_A_TRANSACTION, _CASES_IN_A_WATCHED_START = 512, 32
+CASES_IN_A_TRANSACTION, _CASES_IN_FIRST_WATCHED_TRANSACTION = 512, 32
 _MOST_LOOKED_UP = 20_000
 Watch = Callable[[int, int], None]
-"""Is told how many of how many cases are done."""
+"""A progress callback, which receives the number of cases that are done and the total number of cases."""
 
 
 @dataclass
 class Changes:
-    """Paths."""
+    """The paths of the cases that an update added, updated and removed, and the number of unchanged cases."""
 
     added: list[str] = field(default_factory=list)
     updated: list[str] = field(default_factory=list)
@@ -122,6 +42,11 @@ class Changes:
 
 
 class Update:
+    """One update of a gallery from a list of cases.
+
+    It is stored in transactions, so a killed update keeps its progress.
+    """
+
     def __init__(
         self, run: RunFolder, encoder: Encoder, skipped: dict[str, str], dry_run: bool, mirrors: bool = False
     ) -> None:
@@ -135,6 +60,7 @@ class Update:
         self._digests: set[str] = set()
 
     def apply(self, listed: list[GalleryCase], watch: Watch | None = None) -> None:
+        """Store the listed cases that are new or changed, and embed any stale cases again."""
         pending, stored = self._pending(listed)
         if self.gallery is not None and len(pending) > len(stored):
             self._digests = set(self.gallery.select(["digest"])["digest"].to_pylist())
@@ -147,7 +73,7 @@ class Update:
                 if watch:
                     watch(done := done + count, len(listed))
 
-            first = _CASES_IN_A_WATCHED_START if watch else CASES_IN_A_TRANSACTION
+            first = _CASES_IN_FIRST_WATCHED_TRANSACTION if watch else CASES_IN_A_TRANSACTION
             for part in transactions(len(pending), self._count() + len(pending) - len(stored), first):
                 self._store({case.path: case for case in pending[part]}, stored, advance)
         changes = self.changes
@@ -158,12 +84,15 @@ class Update:
         changes.unchanged = sum(case.path not in self._skipped and case.path not in changed for case in listed)
 
     def prune(self, listed: list[GalleryCase], source: Path) -> list[GalleryCase]:
-        """Take `source` from the cases that have left it, and return those that are then to be erased."""
+        """Remove `source` from the sources of the cases that it no longer lists.
+
+        Returns the cases that are left without any source, which the caller must erase.
+        """
         if self.gallery is None:
             return []
         present = self._moved.union(case.path for case in listed)
         stored = {case.path: case for case in self.gallery.each_case() if case.path not in present}
-        left = no_longer_listed(stored.values(), source)
+        left = _no_longer_listed(stored.values(), source)
         staying = [] if self._dry_run else [case for case in left if case.sources and case != stored[case.path]]
         for part in transactions(len(staying), self._count()):
             self.gallery.put(staying[part], *self.gallery.contents([case.id for case in staying[part]]))
@@ -171,7 +100,7 @@ class Update:
         return [case for case in left if not case.sources]
 
     def _pending(self, listed: list[GalleryCase]) -> tuple[list[GalleryCase], dict[str, GalleryCase]]:
-        """The new and changed cases as they are to be stored, and by path what is now stored of the latter."""
+        """Return the new and changed cases as they are to be stored, and the old form of the changed cases by path."""
         pending, stored = {case.path: case for case in listed}, {}
         for old in self._stored(listed):
             if old.path not in pending:
@@ -183,7 +112,11 @@ class Update:
         return list(pending.values()), stored
 
     def _stored(self, listed: list[GalleryCase]) -> Iterable[GalleryCase]:
-        """At least those that are listed. A filter that names very many cases takes far longer than reading all."""
+        """Return the stored form of the listed cases, possibly along with other cases.
+
+        For a long list the whole gallery is returned, since a filter that names very many ids is far slower than
+        reading all.
+        """
         if self.gallery is None:
             return []
         if len(listed) > _MOST_LOOKED_UP:
@@ -196,7 +129,10 @@ class Update:
     def _store(
         self, cases: dict[str, GalleryCase], stored: dict[str, GalleryCase], advance: Callable[[int], None]
     ) -> None:
-        """Only a touched file is read, and only new content is embedded."""
+        """Store the cases in one transaction.
+
+        A file is read only if it is new or its size or times have changed, and is embedded only if its content is new.
+        """
         earlier = {path: stored[path] for path in cases if path in stored}
         touched = [
             case.input for path, case in cases.items() if path not in earlier or case.stamp != earlier[path].stamp
@@ -204,7 +140,11 @@ class Update:
         new_content: list[GalleryCase] = []
 
         def needs_embedding(batch: list[Picture]) -> list[bool]:
-            """Also notes the files that have moved, and takes the cases with new content out of `cases`."""
+            """Return whether each picture of the batch must be embedded.
+
+            This also recognises files that have moved, and transfers the cases with new content from `cases` to
+            `new_content`.
+            """
             new = [picture for picture in batch if str(picture.path) not in earlier]
             gone = self._gone({picture.digest: cases[str(picture.path)] for picture in new})
             for picture in batch:
@@ -215,7 +155,8 @@ class Update:
             needed = []
             for picture in batch:
                 case = cases[str(picture.path)]
-                # The digest of many images ignores their names and their order, which the gallery also stores.
+                # A case of many images is always embedded again, since its digest ignores the names and the order of
+                # its images, which the gallery also stores.
                 if is_new := picture.digest != case.digest or bool(case.images):
                     new_content.append(replace(cases.pop(case.path), digest=picture.digest, reader=READER_VERSION))
                 needed.append(is_new and not self._dry_run)
@@ -245,12 +186,13 @@ class Update:
         self.gallery.put(new_content + old_content, Encoded.joining(encoded), previews, replaced, are_new)
 
     def _gone(self, new: dict[str, GalleryCase]) -> dict[str, list[GalleryCase]]:
-        """For each content, the stored cases whose file is gone, and that no other file has taken over.
+        """Return, for the digest of each new case, the stored cases that it may have been moved from.
 
-        The same files may also be one case under another name: that of their folder, or of the first of them.
+        These are the cases with that digest whose file no longer exists, and that no other new file has claimed. A case
+        of many images also counts if the same files are now listed under another name, such as that of their folder.
         """
         gone: dict[str, list[GalleryCase]] = {digest: [] for digest in new}
-        # A lookup reads the whole table, so it is made only for a content that is known to be there.
+        # A lookup reads the whole table, so only digests that are known to be in the gallery are looked up.
         known = [digest for digest in new if digest in self._digests]
         for case in [] if self.gallery is None else self.gallery.cases_with("digest", known):
             is_renamed = case.images and set(files_of(case.input)) == set(files_of(new[case.digest].input))
@@ -260,23 +202,118 @@ class Update:
 
 
 def transactions(count: int, gallery_size: int, first: int = CASES_IN_A_TRANSACTION) -> Iterator[slice]:
-    """They double from the `first`. Each becomes a fragment, and so is no larger than those of such a gallery."""
+    """Yield slices that divide `count` cases into transactions, whose size grows from `first` by doubling.
+
+    Each transaction becomes a Lance fragment, so none is larger than the fragment size for `gallery_size` cases.
+    """
     largest, start = min(CASES_IN_A_TRANSACTION, fragment_rows(gallery_size)), 0
     while start < count:
         yield slice(start, start := start + min(largest, max(first, start)))
 
 
-# --- Telling a gallery that its cases' files have moved.
+def cases_of(dataset: Dataset, source: Path) -> list[GalleryCase]:
+    """Convert a data set's cases to gallery cases, recording `source` as the folder or table that lists them."""
+    sources = frozenset([str(source)])
+    return [
+        GalleryCase(
+            str(case.path),
+            case.label,
+            case.group,
+            case.digest,
+            str(stamp_of(case.input)),
+            sources,
+            dataset.kept.get(case.path, {}),
+            case.images,
+        )
+        for case in dataset.cases
+    ]
+
+
+def in_known_spelling(
+    cases: list[GalleryCase], stored: Iterable[GalleryCase], classes: Iterable[str], kind: LabelKind
+) -> list[GalleryCase]:
+    """Return the cases with their labels, groups and column names spelt as the gallery already spells them.
+
+    For example, `Age` in one table and `age` in another become one column.
+    """
+    stored = list(stored)
+    labels = {spelling_key(label): label for label in [*sorted(kind.named(case.label for case in stored)), *classes]}
+    groups = {folded(case.group): case.group for case in stored}
+    forms = known_forms((case.group for case in cases), (case.group for case in stored))
+    groups |= {folded(group): form for group, form in forms.items()}
+    columns = {column_key(name): name for case in stored[:1] for name in case.columns}
+    return [
+        replace(
+            case,
+            label=kind.respelt(case.label, lambda name: labels.setdefault(spelling_key(name), name)),
+            group=groups.setdefault(folded(case.group), case.group),
+            columns={
+                columns.get(column_key(name), name): forms.get(value, value) if key_mark(value) else value
+                for name, value in case.columns.items()
+            },
+        )
+        for case in cases
+    ]
+
+
+def without_doubtful_labels(cases: list[GalleryCase], known: set[str], wanted: bool | None) -> list[GalleryCase]:
+    """Return the cases without the labels that came from folder names and are not `known` classes.
+
+    A folder may be named after a patient, so this is the default. If `wanted` is True all labels are kept, and if it is
+    False none are.
+    """
+    doubtful = {case.label for case in cases} - {""} - (known if wanted is None else set())
+    if wanted or not doubtful:
+        return cases
+    if wanted is None:
+        note(
+            "These folder names are not known classes, so their images get no label unless you pass --folder-labels: "
+            f"{some_of(sorted(doubtful))}."
+        )
+    return [replace(case, label="") if case.label in doubtful else case for case in cases]
+
+
+def updated(old: GalleryCase, new: GalleryCase, mirrors: bool = False) -> GalleryCase:
+    """Merge a newly listed case with its stored form, and return the case to store.
+
+    If the new data give no label or no group, the stored value is kept, unless the gallery `mirrors` the data exactly.
+    """
+    label, group = (new.label, new.group) if mirrors else (new.label or old.label, new.group or old.group)
+    return replace(
+        new,
+        label=label,
+        group=group,
+        digest=old.digest,
+        reader=old.reader,
+        sources=old.sources | new.sources,
+        columns=old.columns | new.columns,
+    )
+
+
+def _no_longer_listed(unlisted: Iterable[GalleryCase], source: Path) -> list[GalleryCase]:
+    """Return the unlisted cases that used to belong to `source`, each with only the sources that still list it.
+
+    A case whose file was deleted is returned with no sources.
+    """
+    left = []
+    for case in unlisted:
+        if str(source) in case.sources or Path(case.path).is_relative_to(source):
+            others = case.sources - {str(source)} if file_of(Path(case.path)).exists() else frozenset()
+            left.append(replace(case, sources=others))
+    return left
 
 
 def move_cases(gallery: Gallery, move: Move) -> int:
-    """Returns how many moved. They lose their stamps, so that the next `index` checks their content."""
+    """Update the paths of the cases whose files have moved, and return how many cases moved.
+
+    Their file stamps are cleared, so that the next `lookalike index` checks their content.
+    """
     stored = {case.path: case for case in gallery.cases()}
     moving: list[tuple[str, GalleryCase]] = []
     for case in stored.values():
         if (path := str(move.image(case.path, case.digest))) != case.path:
-            moved = replace(case, path=path, stamp="", sources=frozenset(str(move(one)) for one in case.sources))
-            # The new place may have been indexed already, and then what was said of it there counts.
+            moved = replace(case, path=path, stamp="", sources=frozenset(str(move(source)) for source in case.sources))
+            # If the new path has been indexed already, the label, group and columns that it got then take precedence.
             if (there := stored.get(path, moved)).digest == case.digest:
                 moving.append((case.id, updated(moved, there)))
     for part in transactions(len(moving), len(stored)):
