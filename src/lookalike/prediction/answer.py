@@ -1,4 +1,4 @@
-"""A prediction as users get it, and the maps of its evidence."""
+"""A prediction in the form that users get, and the maps of where an image shows evidence for each finding."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -13,15 +13,16 @@ from lookalike.explain import raw_attributions
 from lookalike.inference.encoded import Encoded
 from lookalike.inference.encoder import Encoder
 
-# --- What a model takes some images for.
+# The level sets only the differential, so any level serves a caller that does not use the differential.
+ANY_LEVEL = 0.9
 
 
 @dataclass(frozen=True)
 class Frames:
-    """What the frames, slices or tiles of one case show. They are numbered from 0, in the order in which they are read.
+    """The classes that the frames, slices or tiles of one case show. Frames are numbered from 0 in reading order.
 
     Attributes:
-        count: How many were scored. Blank and damaged ones are not.
+        count: The number of frames that were scored. Blank and damaged frames are not scored.
         shown_in: For each class that the case shows, the numbers of the frames that show it.
         unfamiliar: The numbers of the frames that are unlike the training images.
     """
@@ -33,23 +34,26 @@ class Frames:
 
 @dataclass(frozen=True)
 class Answer:
-    """What a model takes some images for, and how sure it is.
+    """A model's predictions for N cases, with their uncertainty.
 
     Attributes:
-        probabilities: (N, C), in the order of the model's `classes`. All are equal for an unfamiliar image. Those of
-            findings need not sum to 1, and for an unfamiliar image are how common each finding is.
-        predicted: Each image's likeliest class, or `None` for an unfamiliar one. With findings it is all that are
-            likelier than not, joined by bars, or `"No Finding"`. If a clip's frames show several classes, they are
-            joined by bars too.
+        probabilities: An (N, C) array of class probabilities, in the order of `classes`. An unfamiliar image gets
+            equal probabilities. The probabilities of findings need not sum to 1, and an unfamiliar image gets each
+            finding's frequency among the training images.
+        predicted: Each image's likeliest class, or `None` for an unfamiliar one. For a model of findings, it lists
+            all findings that are likelier than not, joined by `|`, or is `"No Finding"`. If a clip's frames show
+            several classes, they are joined by `|` too.
         differential: For each image the classes that cannot be ruled out, the likeliest first.
-        unfamiliar: (N,) whether the image is unlike those that the model learned from.
-        notes: What the answers rest on, and their limits.
-        classes: The model's.
-        grade: (N,) the expected grade, and NaN for an unfamiliar image. `None` unless the model learned grades.
+        unfamiliar: An (N,) array that says whether each image is unlike the model's training images.
+        notes: Sentences that say which data the predictions rest on, and what their limits are.
+        classes: The names of the model's C classes or findings.
+        grade: An (N,) array of expected grades, with NaN for an unfamiliar image. It is `None` unless the model
+            learned grades.
         frames: For each case that was scored frame by frame, its `count` of frames, the frames that each class is
-            `shown_in`, and the `unfamiliar` frames. `None` for any other case, and `None` as a whole if there is none.
-        case: With `per_image`, (N,) the place of each row's case among those that were given.
-        number: With `per_image`, (N,) the number of each row's frame, slice or tile in its case, from 0.
+            `shown_in`, and the `unfamiliar` frames. Any other case has `None`. The whole attribute is `None` if no
+            case was scored frame by frame.
+        case: With `per_image`, an (N,) array with the position of each row's case in the list that was given.
+        number: With `per_image`, an (N,) array with the number of each row's frame, slice or tile in its case, from 0.
     """
 
     probabilities: np.ndarray
@@ -64,7 +68,7 @@ class Answer:
     number: np.ndarray | None = None
 
     def to_frame(self) -> Any:
-        """The answers as `lookalike predict` writes them.
+        """Return the predictions as a table, in the form that `lookalike predict` writes.
 
         Returns:
             A pandas DataFrame with the columns `predicted`, any `grade`, `p_<class>`, `differential` and `unfamiliar`.
@@ -79,17 +83,17 @@ class Answer:
 
 
 def joined_answers(answers: Sequence[Answer]) -> Answer:
-    """The rows of one model's answers, of which there is at least one."""
+    """Concatenate one model's predictions into a single `Answer`. The list must not be empty."""
 
     def joined(name: str) -> Any:
         arrays = [getattr(answer, name) for answer in answers]
         return None if arrays[0] is None else np.concatenate(arrays)
 
-    frames = [one for answer in answers for one in answer.frames or [None] * len(answer.predicted)]
+    frames = [of_case for answer in answers for of_case in answer.frames or [None] * len(answer.predicted)]
     return Answer(
         probabilities=joined("probabilities"),
-        predicted=[one for answer in answers for one in answer.predicted],
-        differential=[one for answer in answers for one in answer.differential],
+        predicted=[label for answer in answers for label in answer.predicted],
+        differential=[names for answer in answers for names in answer.differential],
         unfamiliar=joined("unfamiliar"),
         notes=list(dict.fromkeys(note for answer in answers for note in answer.notes)),
         classes=answers[0].classes,
@@ -101,37 +105,34 @@ def joined_answers(answers: Sequence[Answer]) -> Answer:
 
 
 def rows_of(answer: Answer) -> list[dict[str, Any]]:
+    """Return one dict for each predicted case, with the columns that `lookalike predict` writes."""
     return [
         ({} if answer.number is None else {"number": int(answer.number[row])})
         | {"predicted": answer.predicted[row]}
         | ({} if answer.grade is None else {"grade": None if answer.unfamiliar[row] else float(answer.grade[row])})
-        | {f"p_{name}": float(value) for name, value in zip(answer.classes, own, strict=True)}
+        | {f"p_{name}": float(value) for name, value in zip(answer.classes, probabilities, strict=True)}
         | {"differential": answer.differential[row], "unfamiliar": bool(answer.unfamiliar[row])}
         | ({} if answer.frames is None else {"frames": (frames := answer.frames[row]) and asdict(frames)})
-        for row, own in enumerate(answer.probabilities)
+        for row, probabilities in enumerate(answer.probabilities)
     ]
 
 
 def number_ranges(numbers: Sequence[int]) -> list[str]:
-    """Rising numbers as ranges: 3, 4, 5 and 9 give `3-5` and `9`."""
+    """Abbreviate ascending numbers as ranges, so that 3, 4, 5 and 9 give `3-5` and `9`."""
     runs = np.split(np.array(numbers), np.flatnonzero(np.diff(numbers) > 1) + 1) if numbers else []
     return [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
 
 
-# --- Where an image speaks for each finding. The predictor is linear in the embedding, so the shares are exact.
-
-# The level sets only the differential, so any level serves a caller that does not use the differential.
-ANY_LEVEL = 0.9
-
-
 class Answering(Protocol):
+    """What the gallery and the explanations need from a predictor."""
+
     def answer(self, encoded: Encoded, level: float) -> Answer: ...
 
     def directions(self) -> np.ndarray: ...
 
 
 def direction_of(finding: str, encoder: Encoder, predictor: Answering) -> np.ndarray:
-    """(D,)."""
+    """Return the direction (D,) in the embedding along which the predictor's logit for this finding rises."""
     model = encoder.description
     if not model.label_kind.classes_with_evidence(model.classes):
         raise LookalikeError(Message("This model learned no findings. To allow only one class, filter by label=NAME."))
@@ -143,18 +144,24 @@ def direction_of(finding: str, encoder: Encoder, predictor: Answering) -> np.nda
 def evidence_in(
     pair: Sequence[Image.Image], encoder: Encoder, predictor: Answering | None
 ) -> dict[str, dict[str, Any]]:
-    """As `Explanation.findings`, for two reduced images."""
+    """Return each finding's probability and evidence map for both images of a pair, as in `Explanation.findings`.
+
+    The images must already be reduced to the model's input size. The predictor is linear in the embedding, so each
+    position's contribution to the evidence is exact.
+    """
     model = encoder.description
     if not (predictor and model.label_kind.classes_with_evidence(model.classes)):
         return {}
     outputs, directions, weights = encoder.run(pair, positions=True), predictor.directions(), encoder.subspaces.weights
     answer = predictor.answer(encoder.encode_outputs(outputs), ANY_LEVEL)
-    maps = [one.weighted(weights).positions @ directions for one in raw_attributions(encoder, pair, outputs)]
+    maps = [
+        attribution.weighted(weights).positions @ directions for attribution in raw_attributions(encoder, pair, outputs)
+    ]
     return {
         model.classes[number]: {
-            f"probability_{side}": None if odd else float(own[number])
-            for side, own, odd in zip("ab", answer.probabilities, answer.unfamiliar, strict=True)
+            f"probability_{side}": None if unfamiliar else float(probabilities[number])
+            for side, probabilities, unfamiliar in zip("ab", answer.probabilities, answer.unfamiliar, strict=True)
         }
-        | {f"map_{side}": own[:, :, number] for side, own in zip("ab", maps, strict=True)}
+        | {f"map_{side}": evidence[:, :, number] for side, evidence in zip("ab", maps, strict=True)}
         for number in np.argsort(-answer.probabilities.sum(axis=0), kind="stable")
     }

@@ -1,7 +1,7 @@
-"""From the probabilities of a case's frames to those of the case, for a model that learned single images.
+"""Combining the probabilities of a case's frames into one prediction, for a model that learned single images.
 
 A frame here is any image of a case, so also a slice or a tile. Averaging would hide a class that only some frames show,
-and taking the maximum would flag every long clip. So a class decides the headline only if chance does not explain its
+and taking the maximum would flag every long clip. So a class is predicted only if chance does not explain its
 frames. A class that even one frame shows with near certainty is still never ruled out.
 """
 
@@ -18,27 +18,32 @@ from lookalike.prediction.answer import Frames, number_ranges
 # The chance that noise alone makes some frames of a clip stand out, whatever the clip's length.
 _FALSE_ALARM_RATE = 0.05
 _WINDOW_LENGTHS = (1, 3, 9, 27)
-# Frames that stand out must form a run of this length, or else be clear and make up this share of the clip.
+# Frames that stand out count only if they form a run of `_SHORTEST_RUN` frames, or if those that reach
+# `_CLEAR_PROBABILITY` make up `_SHARE_OF_LONE_FRAMES` of the clip.
 _SHORTEST_RUN, _CLEAR_PROBABILITY, _SHARE_OF_LONE_FRAMES = 3, 0.9, 0.01
-# A frame this sure keeps its class in the differential and is named, however long the clip is.
+# If any frame gives a class this probability, the class stays in the differential and the frame is named, however long
+# the clip is.
 _NEAR_CERTAINTY = 0.99
-# A class with this mean margin over all frames need not stand out. A tenth of the frames at 90% reach it.
+# A class counts as shown without further tests if its margin over 50% (2p - 1, or 0 where that is negative) has this
+# mean over all frames. A tenth of the frames at 90% is just enough.
 _WIDESPREAD_MARGIN = 0.08
-# From this share of unfamiliar frames on, too much of the case is unread to rule out any class.
+# If at least this share of a case's frames is unfamiliar, no class is ruled out.
 _SHARE_UNREAD = 0.1
 _LEAST_PROBABILITY, _LEAST_DEVIATION = 1e-12, 0.1
 
 
 @dataclass(frozen=True)
 class CasePrediction:
+    """The prediction for one case of many frames, over C classes."""
+
     probabilities: np.ndarray
-    """(C,) the mean over the frames that decide the prediction."""
+    """The class probabilities (C,), averaged over the frames that decide the prediction."""
     named: np.ndarray
-    """(C,) whether the headline names each class."""
+    """A boolean array (C,) that says which classes are part of the predicted label."""
     possible: np.ndarray
-    """(C,) whether each class cannot be ruled out."""
+    """A boolean array (C,) that says which classes cannot be ruled out."""
     shown_in: dict[int, np.ndarray]
-    """By class number, the rows of the frames that show the class."""
+    """For each class that the case shows, by class number, the rows of the frames that show it."""
     unfamiliar: bool
 
 
@@ -50,10 +55,11 @@ def predict_case(
     classes: list[str],
     kind: LabelKind,
 ) -> CasePrediction:
-    """`probabilities` (N, C) are those of the frames in their order, and `unfamiliar` (N,) marks the odd frames.
+    """Combine the predictions for a case's frames into the prediction for the case.
 
-    An unfamiliar frame can keep a class in the differential, but it is never named as showing one, and in the case's
-    probabilities it counts as `uninformed` (C,).
+    `probabilities` (N, C) are the frames' probabilities in order, and `unfamiliar` (N,) says which frames are unlike
+    the training images. An unfamiliar frame can keep a class in the differential, but is never named as showing a
+    class. In the case's probabilities it counts with the default probabilities `uninformed` (C,).
     """
     suspected = kind.frames_by_class(probabilities, frames_showing)
     shown_in = {number: rows[~unfamiliar[rows]] for number, rows in suspected.items() if not unfamiliar[rows].all()}
@@ -64,7 +70,7 @@ def predict_case(
     case, deciding = (uninformed, []) if is_unfamiliar else kind.join_frames(overall, means, classes)
     named = np.isin(np.arange(len(classes)), deciding) if deciding else kind.said(case[None])[0]
 
-    # Each set of frames gives its own differential, and the case's differential holds them all.
+    # Each set of frames gives a differential, and the case's differential is the union of them all.
     of_frames = [probabilities[rows].mean(axis=0) for rows in suspected.values()]
     possible = np.logical_or.reduce(kind.differential(np.array([case, overall, *of_frames]), thresholds))
     possible[list(suspected)] = True
@@ -77,9 +83,9 @@ def predict_case(
 
 
 def frames_against_vote(frames: Frames, vote: str) -> str:
-    """Sentences that name the frames which show another class than the neighbours' `vote`. Empty if there are none.
+    """Return a note that names the frames which show a class other than the neighbours' `vote`, or "" if none do.
 
-    A search compares the mean of a case's frames, in which a short finding is lost.
+    The note is needed because a search compares the mean of a case's frames, in which a short finding is lost.
     """
     others = [
         f"{name} in {len(numbers):,} of its {frames.count:,} frames ({some_of(number_ranges(numbers), 5)})"
@@ -89,13 +95,16 @@ def frames_against_vote(frames: Frames, vote: str) -> str:
     if not others:
         return ""
     return (
-        f"The model sees {' and '.join(others)}, counted from 0. The neighbours are those of the whole case and may "
-        "not show that, so their vote is left out. Use `predict`, or search by one of those frames."
+        f"The model sees {' and '.join(others)}, counted from 0. The neighbours are matched to the whole case and may "
+        "not reflect these frames, so their vote is left out. Use `predict`, or search by one of those frames."
     )
 
 
 def frames_showing(probabilities: np.ndarray) -> np.ndarray:
-    """From each frame's probability (N,) of one class to the rows of the frames that show it, which may be none."""
+    """Return the rows of the frames that show a class, given each frame's probability (N,) for that class.
+
+    The result is empty if the frames in which the class is likely could be explained by noise.
+    """
     likely = probabilities > 0.5
     if not likely.any() or np.mean((2 * probabilities - 1) * likely) >= _WIDESPREAD_MARGIN:
         return np.flatnonzero(likely)
@@ -107,7 +116,7 @@ def frames_showing(probabilities: np.ndarray) -> np.ndarray:
 
 
 def _standing_out(logits: np.ndarray) -> np.ndarray:
-    """(N,) whether each frame lies in a window whose mean logit is too high for the noise of this clip.
+    """Return whether each frame (N,) lies in a window whose mean logit is too high to be this clip's noise.
 
     This is a scan statistic. The noise is taken to be a Gaussian AR(1) process. Its deviation comes from the frames
     below the median, and its correlation from the median step between frames, so that a finding inflates neither.
@@ -129,10 +138,11 @@ def _standing_out(logits: np.ndarray) -> np.ndarray:
 
 
 def _in_strong_runs(logits: np.ndarray) -> np.ndarray:
-    """(N,) whether each frame lies in a run of clear frames, if those runs outweigh the length of the clip.
+    """Return whether each frame (N,) lies in a run of confident frames, if those runs are strong enough for the clip.
 
-    The odds that one of N places shows a class are the mean of the places' odds, however they are correlated. A run
-    counts with the odds of its weakest frame, so that one noisy frame counts for nothing.
+    The runs' odds must sum to at least N, because the odds that one of N frames shows a class are the mean of the
+    frames' odds, however they are correlated. A run counts with the odds of its weakest frame, so that a single noisy
+    frame counts for nothing.
     """
     sustained = grey_opening(logits, _SHORTEST_RUN, mode="constant", cval=-np.inf)
     is_clear = sustained >= logit(_CLEAR_PROBABILITY)

@@ -25,25 +25,42 @@ from lookalike.prediction.frames import predict_case
 from lookalike.storage.atomic import write_bytes
 from lookalike.storage.versions import FORMAT_VERSIONS, check_version
 
-# --- Whether a query looks like the gallery's images at all: its Mahalanobis distance from their appearances.
-
-FILE = "familiarity.safetensors"
+FAMILIARITY_FILE = "familiarity.safetensors"
 FEWEST_IMAGES = 8
 _SHARE_FLAGGED = 0.05
 
 
+# The share of ordinary images that a prediction flags as unfamiliar. It is lower than the share that a search flags
+# (`_SHARE_FLAGGED`), since a flagged image gets no prediction.
+_SHARE_UNFAMILIAR = 0.01
+_BY_FRAME_NOTE = (
+    "The model learned single images, so each frame, slice or tile was scored alone. The probabilities of such a case "
+    "are the mean over the frames that show each class it is given, or over all frames if none stands out. They are "
+    "not calibrated for whole cases. A class that one frame shows at 99% is never ruled out."
+)
+
+
 @dataclass(frozen=True)
 class Familiarity:
+    """A test of whether an image is unlike a set of known images.
+
+    An image is unfamiliar if the Mahalanobis distance of its appearance (its mean frozen features) from the known
+    images' appearances exceeds `limit`.
+    """
+
     mean: np.ndarray
     whitening: np.ndarray
     limit: np.ndarray
 
     @classmethod
     def fit(cls, appearances: np.ndarray, ordinary: np.ndarray, share: float = _SHARE_FLAGGED) -> "Familiarity":
-        """`ordinary` are appearances that are not among the others, of which that `share` is to be flagged."""
+        """Fit the test to the known images' `appearances`, and set its limit to flag `share` of the `ordinary` images.
+
+        `ordinary` holds the appearances of images of the same kind that are not among the known images.
+        """
         whitening = whitening_of(appearances)
         unlimited = cls(appearances.mean(axis=0), whitening, np.array([np.inf]))
-        # This rank gives a new image the wanted chance of lying beyond it.
+        # With the limit at this rank, a new ordinary image exceeds it with a probability of about `share`.
         rank = min(len(ordinary), math.ceil((1 - share) * (len(ordinary) + 1)))
         return cls(unlimited.mean, whitening, np.sort(unlimited.distances(ordinary))[rank - 1 : rank])
 
@@ -54,43 +71,37 @@ class Familiarity:
         return self.distances(appearances) > self.limit * (1 + 1e-4)
 
     def write(self, folder: Path) -> None:
-        write_bytes(folder / FILE, save(vars(self)))
+        write_bytes(folder / FAMILIARITY_FILE, save(vars(self)))
 
     @classmethod
     def read(cls, folder: Path) -> "Familiarity | None":
         try:
-            return cls(**load((folder / FILE).read_bytes()))
+            return cls(**load((folder / FAMILIARITY_FILE).read_bytes()))
         except FileNotFoundError:
             return None
         except (OSError, SafetensorError, TypeError) as error:
-            raise LookalikeError(f"{folder / FILE} is damaged. Delete it, and run `lookalike index` again.") from error
-
-
-# --- A probability for each class, and the classes that cannot be ruled out.
-
-# Fewer than a search warns of, since each of these loses its answer.
-_SHARE_UNFAMILIAR = 0.01
-_BY_FRAME = (
-    "The model learned single images, so each frame, slice or tile was scored alone. The probabilities of such a case "
-    "are the mean over the frames that show each class it is given, or over all frames if none stands out. They are "
-    "not calibrated for whole cases. A class that one frame shows at 99% is never ruled out."
-)
+            raise LookalikeError(
+                f"{folder / FAMILIARITY_FILE} is damaged. Delete it, and run `lookalike index` again."
+            ) from error
 
 
 @dataclass(frozen=True)
 class Predictor:
+    """Turns embeddings into calibrated class probabilities, and into the classes that cannot be ruled out."""
+
     probe: np.ndarray
-    """(D + A + 1, C): from a vector, an appearance and a 1 to calibrated logits."""
+    """The (D + A + 1, C) matrix that maps an embedding, its appearance and a constant 1 to calibrated logits."""
     scores: np.ndarray
+    """The conformal scores (V,): each validation image's held-out probability for its true class or each finding."""
     score_labels: np.ndarray
-    """(V,): each validation image's held-out probability for its class or each of its findings, and which that is."""
+    """The number (V,) of the class or finding that each entry of `scores` belongs to."""
     score_groups: np.ndarray | None
-    """(V,): the number of each score's group. None for a predictor of 0.2.0, which did not store the groups."""
+    """The number (V,) of the group that each score came from, or None for a predictor of release 0.2.0."""
     training_images: int
     familiarity: Familiarity | None
     validation_images: int
     base_rates: np.ndarray | None = None
-    """(C,) for findings: the share of the training images with each."""
+    """For a model of findings, the share (C,) of the training images that have each finding. Otherwise None."""
 
     @classmethod
     def fit(
@@ -104,17 +115,20 @@ class Predictor:
         *,
         kind: LabelKind,
     ) -> "Predictor":
-        """The model has fitted its training images, so a probe on its vectors alone is too sure, and knows only
-        what training kept. Validation weighs it against a probe on the frozen features.
+        """Fit a predictor to the training images, and calibrate it on the validation images.
 
-        The truths are those of `Labels.truths`. `ordinary` are two sets of images that tell what is familiar, if not
-        `train` and `val`.
+        Two linear probes are fitted, one on the embeddings and one on the frozen features, and validation decides their
+        weights. The first alone would be overconfident, since the model has fitted these images, and it sees only what
+        training kept.
+
+        The truths have the form of `Labels.truths`. `ordinary` are the two sets of images on which the test for
+        unfamiliar images is fitted and calibrated, which are `train` and `val` by default.
         """
         fitted = []
         for labels, val_labels in zip(kind.questions(truths), kind.questions(val_truths), strict=True):
             probes = _fit_probes(train, labels, val, val_labels)
             fitted.append(_calibrated(probes, _logits(probes, val), val_labels, val_groups))
-        return cls._joining(fitted, truths, val_truths, val_groups, ordinary or (train, val), kind)[0]
+        return cls._from_fitted(fitted, truths, val_truths, val_groups, ordinary or (train, val), kind)[0]
 
     @classmethod
     def fit_by_folds(
@@ -127,7 +141,11 @@ class Predictor:
         ordinary: tuple[Encoded, Encoded],
         kind: LabelKind,
     ) -> tuple["Predictor", np.ndarray]:
-        """`by_fold` are the same images under each fold's model. Also returns the held-out images' probabilities."""
+        """Fit a predictor that is calibrated by cross-validation, and return it with the held-out probabilities.
+
+        `folds` gives each image's fold, or a negative number if it is never held out. `by_fold` holds the embeddings of
+        the same images under each fold's model.
+        """
         fitted, held_out = [], folds >= 0
         for labels in kind.questions(truths):
             logits = np.empty((2, len(labels), max(2, labels.max() + 1)))
@@ -136,10 +154,10 @@ class Predictor:
                 logits[:, folds == fold] = _logits(probes, encoded[folds == fold])
             probes = _fit_probes(train, labels, train[:0], labels[:0])
             fitted.append(_calibrated(probes, logits[:, held_out], labels[held_out], groups[held_out]))
-        return cls._joining(fitted, truths, truths[held_out], groups[held_out], ordinary, kind)
+        return cls._from_fitted(fitted, truths, truths[held_out], groups[held_out], ordinary, kind)
 
     @classmethod
-    def _joining(
+    def _from_fitted(
         cls,
         fitted: list[tuple[np.ndarray, np.ndarray]],
         truths: np.ndarray,
@@ -148,7 +166,10 @@ class Predictor:
         ordinary: tuple[Encoded, Encoded],
         kind: LabelKind,
     ) -> tuple["Predictor", np.ndarray]:
-        """From each question's probe and held-out probabilities."""
+        """Assemble a predictor from the fitted probes, and return it with the joined held-out probabilities.
+
+        `fitted` has a probe and its held-out probabilities for each question: one for classes, or one for each finding.
+        """
         probe = kind.join_probes([probe for probe, _ in fitted])
         held_out = kind.join_probabilities([probabilities for _, probabilities in fitted])
         base_rates = kind.base_rates(truths)
@@ -160,14 +181,20 @@ class Predictor:
         return cls(probe, scores, labels, groups, len(truths), familiarity, len(val_truths), base_rates), held_out
 
     def with_groups(self, val_truths: np.ndarray, val_groups: np.ndarray, kind: LabelKind) -> "Predictor | None":
-        """A predictor of 0.2.0 with its scores' groups. None unless these are the images that calibrated it."""
+        """Return a copy of a predictor of release 0.2.0 with the groups of its validation images filled in.
+
+        The result is None if the given images are not the ones that the predictor was calibrated on.
+        """
         rows, labels = kind.conformal_pairs(val_truths)
         if len(val_truths) != self.validation_images or not np.array_equal(labels, self.score_labels):
             return None
         return replace(self, score_groups=np.unique(val_groups[rows], return_inverse=True)[1])
 
     def answer(self, encoded: Encoded, classes: list[str], level: float, kind: LabelKind | None = None) -> Answer:
-        """A case that comes with `Parts.alone` is scored frame by frame."""
+        """Predict each case's class, with a differential that holds the true class with probability `level`.
+
+        A case that carries separate embeddings of its images (`Parts.alone`) is scored frame by frame.
+        """
         if not 0.5 <= level < 1:
             raise LookalikeError(Message(f"The level must be at least 0.5 and below 1, such as 0.9, not {level:g}."))
         kind, thresholds = kind or Classes(), self._thresholds(len(classes), level)
@@ -180,33 +207,38 @@ class Predictor:
             if parts is None or parts.alone is None or len(parts.images) == 1:
                 continue
             numbers, images = parts.each_alone()
-            of_frames, odd_frames = self._probabilities(images, kind)
-            case = predict_case(of_frames, odd_frames, uninformed, thresholds, classes, kind)
+            of_frames, unfamiliar_frames = self._probabilities(images, kind)
+            case = predict_case(of_frames, unfamiliar_frames, uninformed, thresholds, classes, kind)
             probabilities[row], unfamiliar[row] = case.probabilities, case.unfamiliar
             named[row], possible[row] = case.named, case.possible
             likeliest_first = sorted(case.shown_in, key=lambda number: -probabilities[row, number])
             shown_in = {classes[number]: numbers[case.shown_in[number]].tolist() for number in likeliest_first}
-            frames[row] = Frames(len(numbers), shown_in, numbers[odd_frames].tolist())
+            frames[row] = Frames(len(numbers), shown_in, numbers[unfamiliar_frames].tolist())
 
         def names_of(chosen: np.ndarray) -> list[list[str]]:
             orders = np.argsort(-probabilities, axis=1, kind="stable")
-            return [[classes[one] for one in order[own[order]]] for order, own in zip(orders, chosen, strict=True)]
+            return [
+                [classes[number] for number in order[mask[order]]] for order, mask in zip(orders, chosen, strict=True)
+            ]
 
-        predicted = [None if odd else kind.label_of(own) for own, odd in zip(names_of(named), unfamiliar, strict=True)]
+        predicted = [
+            None if is_unfamiliar else kind.label_of(names)
+            for names, is_unfamiliar in zip(names_of(named), unfamiliar, strict=True)
+        ]
         grade = kind.expected_grade(np.where(unfamiliar[:, None], np.nan, probabilities), classes)
-        notes = self._notes(classes, level, kind) + [_BY_FRAME] * any(frames)
+        notes = self._notes(classes, level, kind) + [_BY_FRAME_NOTE] * any(frames)
         by_frame = frames if any(frames) else None
         return Answer(probabilities, predicted, names_of(possible), unfamiliar, notes, list(classes), grade, by_frame)
 
     def _probabilities(self, encoded: Encoded, kind: LabelKind) -> tuple[np.ndarray, np.ndarray]:
-        """(N, C), and (N,) whether each image is unfamiliar."""
+        """Return the images' class probabilities (N, C), and whether each image is unfamiliar (N,)."""
         probabilities = kind.probabilities(logits_of(self.probe, np.hstack([encoded.vectors, encoded.appearances])))
         if self.familiarity is None:
             return probabilities, np.zeros(len(probabilities), bool)
         return probabilities, self.familiarity.is_unfamiliar(encoded.appearances)
 
     def _thresholds(self, classes: int, level: float) -> np.ndarray:
-        """(C,): a class is ruled out below its threshold, which is never above 1 - `level`."""
+        """Return for each class (C,) the probability below which it is ruled out, which is never above 1 - `level`."""
         if self.score_groups is None:
             return np.zeros(classes)
         conformal = conformal_thresholds(self.scores, self.score_labels, self.score_groups, classes, level)
@@ -216,12 +248,14 @@ class Predictor:
         basis = (
             f"The answer rests on {self.training_images:,} training images of the model's {len(classes):,} {kind.name}"
         )
-        blind = ["There are too few images to tell which are unfamiliar."] * (self.familiarity is None)
+        cannot_flag = ["The run has too few images to recognise an image that is unlike them, so none is flagged."] * (
+            self.familiarity is None
+        )
         if not len(self.scores):
             return [
-                f"{basis}. No validation image of those classes was kept from the training, so the probabilities are "
+                f"{basis}. No validation image of those classes was held out of training, so the probabilities are "
                 "not calibrated, and no class is ruled out.",
-                *blind,
+                *cannot_flag,
             ]
         notes = [f"{basis}, and is calibrated on {self.validation_images:,} validation images."]
         if self.score_groups is None:
@@ -229,7 +263,7 @@ class Predictor:
                 "This predictor was made by 0.2.0, which did not store the groups of those images, so no class is "
                 "ruled out. Run `lookalike predict` once with the run that trained it, and copy `model/` again."
             )
-            return notes + blind
+            return notes + cannot_flag
         pairs = np.unique(np.column_stack([self.score_labels, self.score_groups]), axis=0)
         counts, needed = np.bincount(pairs[:, 0], minlength=len(classes)), fewest_groups(level)
         if rare := [name for name, count in zip(classes, counts, strict=True) if count < needed]:
@@ -238,51 +272,65 @@ class Predictor:
                 f"Ruling a class out at {100 * level:g}% takes {needed} validation images of it{apart}. These "
                 f"classes have fewer, so they are in every differential: {some_of(rare)}."
             )
-        return notes + blind
+        return notes + cannot_flag
 
     def write(self, path: Path, model: str) -> None:
-        """`model` is the identity of the encoder."""
+        """Save the predictor with the identity (`model`) of the encoder whose embeddings it was fitted to."""
         arrays = {name: np.ascontiguousarray(getattr(self, name)) for name in ("probe", "scores", "score_labels")}
-        facts = {"format_version": FORMAT_VERSIONS["model"], "model": model, "training_images": self.training_images}
+        metadata = {"format_version": FORMAT_VERSIONS["model"], "model": model, "training_images": self.training_images}
         arrays |= asdict(self.familiarity) if self.familiarity else {}
-        arrays |= {name: own for name in ("base_rates", "score_groups") if (own := getattr(self, name)) is not None}
-        facts["validation_images"] = self.validation_images
-        write_bytes(path, save(arrays, {key: str(value) for key, value in facts.items()}))
+        arrays |= {name: array for name in ("base_rates", "score_groups") if (array := getattr(self, name)) is not None}
+        metadata["validation_images"] = self.validation_images
+        write_bytes(path, save(arrays, {key: str(value) for key, value in metadata.items()}))
 
     @classmethod
     def read(cls, path: Path, model: str) -> "Predictor | None":
-        """None unless one is stored for this model."""
+        """Load a stored predictor, or return None if there is none or it was fitted for another model than `model`."""
         if not path.exists():
             return None
         try:
             with safe_open(path, "np") as file:
-                facts, arrays = file.metadata(), {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            check_version("model", int(facts["format_version"]), path)
-            own = [arrays.pop(name) for name in ("probe", "scores", "score_labels")]
-            base_rates, calibrated_on = arrays.pop("base_rates", None), int(facts.get("validation_images", len(own[1])))
-            # Without scores there are no groups to miss.
-            groups = arrays.pop("score_groups", None if len(own[1]) else np.empty(0, np.int64))
+                metadata, arrays = file.metadata(), {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            check_version("model", int(metadata["format_version"]), path)
+            probe, scores, score_labels = (arrays.pop(name) for name in ("probe", "scores", "score_labels"))
+            base_rates, calibrated_on = (
+                arrays.pop("base_rates", None),
+                int(metadata.get("validation_images", len(scores))),
+            )
+            # A predictor without scores needs no groups, so it does not count as one that lacks them.
+            groups = arrays.pop("score_groups", None if len(scores) else np.empty(0, np.int64))
             familiarity = Familiarity(**arrays) if arrays else None
             predictor = cls(
-                own[0], own[1], own[2], groups, int(facts["training_images"]), familiarity, calibrated_on, base_rates
+                probe,
+                scores,
+                score_labels,
+                groups,
+                int(metadata["training_images"]),
+                familiarity,
+                calibrated_on,
+                base_rates,
             )
         except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
             raise LookalikeError(
-                f"{path} is damaged. Delete it, and it is made again from the run's images."
+                f"{path} is damaged. Delete it, and the next prediction will rebuild it from the run's images."
             ) from error
-        return predictor if facts["model"] == model else None
+        return predictor if metadata["model"] == model else None
 
 
 def _fit_probes(train: Encoded, labels: np.ndarray, val: Encoded, val_labels: np.ndarray) -> list[np.ndarray]:
+    """Fit one linear probe to the embeddings and one to the appearances, ignoring images whose label is unknown."""
     train, val = train[labels != UNKNOWN], val[val_labels != UNKNOWN]
     pairs = (train.vectors, val.vectors), (train.appearances, val.appearances)
-    return [fit_probe(own, labels[labels != UNKNOWN], new, val_labels[val_labels != UNKNOWN]) for own, new in pairs]
+    return [
+        fit_probe(train_features, labels[labels != UNKNOWN], val_features, val_labels[val_labels != UNKNOWN])
+        for train_features, val_features in pairs
+    ]
 
 
 def _calibrated(
     probes: list[np.ndarray], logits: np.ndarray, val_labels: np.ndarray, val_groups: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """One probe in place of the two, and the validation images' held-out probabilities."""
+    """Merge the two probes into one calibrated probe, and return it with the held-out validation probabilities."""
     scales, bias = fit_scales(logits, val_labels)
     first, second = (scale * probe for scale, probe in zip(scales, probes, strict=True))
     probe = np.vstack([first[:-1], second[:-1], first[-1] + second[-1] + bias])
@@ -290,5 +338,5 @@ def _calibrated(
 
 
 def _logits(probes: list[np.ndarray], encoded: Encoded) -> np.ndarray:
-    """(2, N, C)."""
+    """Return the logits (2, N, C) of the probe on the embeddings and of the probe on the appearances."""
     return np.stack(list(map(logits_of, probes, (encoded.vectors, encoded.appearances))))

@@ -1,4 +1,4 @@
-"""Writes that either happen whole or leave the old content in place. Only its owner can read what is written."""
+"""Atomic writes, which either complete or leave the old content in place. Only the owner can read what is written."""
 
 import errno
 import os
@@ -15,14 +15,16 @@ from lookalike.errors import LookalikeError
 
 _UNFINISHED = re.compile(r"\.[0-9a-f]{12}\.partial(\.\w+)?")
 FULL_DISK = errno.ENOSPC, errno.EDQUOT
-FULL_DISK_ADVICE = "What was there before is intact. Free some space and repeat the command, a training with --resume."
+FULL_DISK_ADVICE = (
+    "The existing files are intact. Free some space and repeat the command, adding --resume if it was a training."
+)
 _PRIVATE_FILE, _PRIVATE_FOLDER, _GROUP_AND_OTHERS = 0o600, 0o700, 0o077
 RUN_MARKER = "lookalike-run.json"
-"""The file that marks a folder as a run."""
+"""The name of the manifest file, whose presence marks a folder as a run."""
 
 
 def make_private(path: Path) -> None:
-    """Take all rights to this file or folder from other users. One that belongs to another user is left alone."""
+    """Remove all permissions of other users from this file or folder, unless another user owns it."""
     status = path.stat()
     if status.st_mode & _GROUP_AND_OTHERS and os.name == "posix" and status.st_uid == os.geteuid():
         try:
@@ -33,10 +35,10 @@ def make_private(path: Path) -> None:
 
 
 def private_folder(folder: Path, is_ours: bool = False) -> None:
-    """Create a private folder for outputs.
+    """Create a folder for outputs that only its owner can open.
 
-    An existing folder becomes private if it is empty or `is_ours`, as a run is. Any other folder is the user's and
-    keeps its permissions.
+    An existing folder is made private if it is empty, or if `is_ours` says that lookalike manages it, as it does a run.
+    Any other folder belongs to the user and keeps its permissions.
     """
     try:
         _create_folder(folder)
@@ -47,7 +49,7 @@ def private_folder(folder: Path, is_ours: bool = False) -> None:
 
 
 def _create_folder(folder: Path) -> None:
-    """Its missing parents are private too, since the names of the folders in them can be patients' ids."""
+    """Create a private folder, and make any missing parents private too, since folder names can be patients' ids."""
     if not folder.is_dir():
         if folder.parent != folder and not folder.parent.exists():
             _create_folder(folder.parent)
@@ -56,9 +58,10 @@ def _create_folder(folder: Path) -> None:
 
 @contextmanager
 def atomic_path(target: Path) -> Iterator[Path]:
-    """Yield a temporary path to write a file or a new folder at; it becomes `target` if the block succeeds.
+    """Yield a temporary path at which to write a file or a new folder, and rename it to `target` if the block succeeds.
 
-    A target with a suffix is a file. It is created empty, so that it is private while it is written too.
+    A target with a suffix is taken to be a file. That file is created empty beforehand, so that it is private even
+    while it is being written.
     """
     temporary = target.with_name(f".{uuid.uuid4().hex[:12]}.partial{target.suffix}")
     try:
@@ -82,10 +85,14 @@ def atomic_path(target: Path) -> Iterator[Path]:
 
 @contextmanager
 def replacing_folder(target: Path) -> Iterator[Path]:
-    """As `atomic_path`, but the folder may exist. If we are killed between the two renames, it is in `….replaced`."""
+    """Yield a temporary path for a new folder, which replaces any existing folder `target` if the block succeeds.
+
+    If the process is killed between the two renames, the old folder survives as `<target>.replaced`.
+    """
     old = target.with_name(f"{target.name}.replaced")
     with atomic_path(target) as temporary:
-        remove(temporary)  # This is a folder even if its name has a suffix.
+        # `atomic_path` has created a file if the name has a suffix, but the caller needs a folder here.
+        remove(temporary)
         yield temporary
         if target.exists():
             remove(old)
@@ -113,12 +120,12 @@ def remove(path: Path) -> None:
 
 
 def is_unfinished(path: Path) -> bool:
-    """Whether it is a write of ours that has not ended, or was killed."""
+    """Return whether the path is the temporary file or folder of an atomic write that is running or was killed."""
     return bool(_UNFINISHED.fullmatch(path.name))
 
 
 def remove_unfinished(folder: Path) -> None:
-    """Only for the folder's one writer."""
+    """Delete the temporary files that killed writes left in the folder. The caller must be its only writer."""
     for path in filter(is_unfinished, list(folder.iterdir())):
         remove(path)
 

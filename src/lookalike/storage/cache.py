@@ -1,7 +1,8 @@
-"""The cache folder: its files, who is using them, and which go when it is full.
+"""The cache folder: its files, which commands are using them, and which files are deleted when it is full.
 
-A command takes a lease, and lists in it each file that it opens. A file that no living lease lists may go.
-The lease also lists the images whose records the command uses, since only those cannot be forgotten meanwhile.
+Each command takes a lease, which is a file lock with a list of the cache files that the command has opened. A file may
+be deleted if no running command's lease lists it. A lease also lists the images whose records the command uses, and
+those images cannot be erased from the cache until the command ends.
 """
 
 import gc
@@ -27,10 +28,11 @@ from lookalike.errors import LookalikeError
 from lookalike.storage.atomic import atomic_path, make_private
 from lookalike.storage.record_file import ERASED, Label, RecordFile, writing_records
 
-# Part of every name: raise it when the same inputs would give other records.
+# This version is hashed into every cache file's name. Raise it when the same inputs would give different records.
 _CACHE_VERSION = 1
 _SPARE_BYTES, _DEFAULT_GIGABYTES = 500_000_000, 50
-# The folder may be one of the user's, so no other name is ever deleted. The second kind is a killed command's.
+# The names of cache entries. The folder may also hold a user's files, so nothing with another name is ever deleted. The
+# second alternative matches the temporary files that a killed command leaves.
 _ENTRY = re.compile(
     r"(images|survey|features|embeddings|inspection|gallery)-[0-9a-f]{32}(\.html|-findings\.csv|-[0-9a-f]{24}\.sqlite)?"
     r"|\.[0-9a-f]{12}\.partial(\.html|\.csv|\.sqlite)?"
@@ -38,7 +40,7 @@ _ENTRY = re.compile(
 _RECORDS, KEY_BYTES = ".sqlite", 16
 LABEL_EDITS = "label-edits.jsonl"
 _GALLERY = "gallery"
-"""The one kind of entry that is a folder."""
+"""The kind of entry that holds a gallery of `serve DATA`. It is the only kind that is a folder and not a file."""
 _LEASES = ".leases"
 # Beside the entries, a cache folder holds its leases and the images of `demo`.
 _OTHER_OWN_NAMES = re.compile(r"\.leases|demo-[0-9a-f]{32}")
@@ -46,35 +48,46 @@ _OTHER_OWN_NAMES = re.compile(r"\.leases|demo-[0-9a-f]{32}")
 
 @dataclass(frozen=True)
 class Entry:
+    """A file or a gallery folder in the cache."""
+
     path: Path
     kind: str
     size: int
     used: int
-    """When it was last opened, in nanoseconds."""
+    """The time at which the entry was last opened, in nanoseconds since the epoch."""
 
     @property
     def holds_labels(self) -> bool:
-        """Release 0.2.0 let users label a gallery in the cache. Such a gallery is never deleted."""
+        """Whether this entry is a gallery with label edits, as release 0.2.0 allowed.
+
+        Such an entry is never deleted.
+        """
         return self.kind == _GALLERY and any(self.path.rglob(LABEL_EDITS))
 
 
-def key_of(*facts: object) -> bytes:
-    return hashlib.sha256(repr(facts).encode()).digest()[:KEY_BYTES]
+def key_of(*values: object) -> bytes:
+    """Return the key of a cache record, which is a hash of the given values."""
+    return hashlib.sha256(repr(values).encode()).digest()[:KEY_BYTES]
 
 
 def source_of(path: Path) -> bytes:
-    """What a record keeps of its image's path, so that `forget` finds it."""
+    """Return the hash of an image's path that a cache record stores, so that `Cache.forget` can find it by path."""
     return key_of(os.path.normpath(path.absolute()))
 
 
 def cache_holding(path: Path) -> Path | None:
-    """The cache folder in which this path lies, whichever command uses it and whatever links lead there."""
+    """Return the cache folder that contains this path, or None if there is none.
+
+    Symbolic links are resolved, and any folder that a command has used as a cache counts, not only the default folder.
+    """
     usual = {Path(os.path.realpath(folder)) for folder in (_default_folder(), user_cache_path("lookalike"))}
     parents = Path(os.path.realpath(path)).parents
     return next((folder for folder in parents if folder in usual or os.path.isdir(folder / _LEASES)), None)  # noqa: PTH112
 
 
 class Cache:
+    """A cache folder of limited size, which several commands can use at the same time."""
+
     def __init__(self, folder: str | Path | None = None) -> None:
         self.folder = Path(folder).expanduser() if folder else _default_folder()
         self.limit, self._leases = _limit(), self.folder / _LEASES
@@ -86,7 +99,7 @@ class Cache:
             raise LookalikeError(f"Cannot use the cache {self.folder}: {error.strerror}. Set --cache-dir.") from error
 
     def __getstate__(self) -> dict[str, Any]:
-        """Another process takes a lease of its own."""
+        """Leave the lease out when the cache is pickled, so that another process takes a separate lease."""
         return {name: value for name, value in vars(self).items() if name != "_lease"}
 
     def path(self, kind: str, *inputs: object) -> Path:
@@ -94,9 +107,12 @@ class Cache:
         return self.folder / f"{kind}-{key[:32]}"
 
     def has(self, path: Path, used: Iterable[Label] = ()) -> bool:
-        """If it does, the file stays for as long as this object lives, and so do its records that are `used`."""
+        """Return whether the cache file exists, and protect it from deletion for as long as this object lives.
+
+        The images of the records in `used` are likewise protected from `forget`.
+        """
         lease = Path(self._lease.lock_file)
-        with self._turn():
+        with self._folder_lock():
             with lease.with_suffix(".held").open("a", encoding="utf-8") as names:
                 print(path.name, file=names)
             with lease.with_suffix(".images").open("a", encoding="utf-8") as images:
@@ -110,16 +126,22 @@ class Cache:
         return True
 
     def record_files(self, stem: Path, known: Collection[str]) -> list[str]:
-        """The names of the others that `writing` has made for this `path`, oldest first."""
+        """Return the names of the record files that `writing` made for this `stem`, oldest first, except the `known`
+        names.
+        """
         start, names = f"{stem.name}-", os.listdir(self.folder)  # noqa: PTH208 (paths take ten times as long)
         return sorted(name for name in names if name.startswith(start) and name not in known and _ENTRY.fullmatch(name))
 
     def writers_turn(self, stem: Path, key: bytes) -> FileLock:
+        """Return the lock that makes commands take turns when they would write the same records."""
         return FileLock(self._leases / f"{stem.name.partition('-')[0]}-{key[:1].hex()}")
 
     @contextmanager
     def writing(self, stem: Path) -> Iterator[Callable[[Label, bytes], None]]:
-        """A new file of records, which stays for as long as this object lives."""
+        """Create a file of records, and yield a function that adds one record to it.
+
+        The file is protected from deletion for as long as this object lives.
+        """
         path = stem.with_name(f"{stem.name}-{time.time_ns():016x}{uuid.uuid4().hex[:8]}{_RECORDS}")
         with atomic_path(path) as temporary:
             self.has(path)
@@ -134,87 +156,101 @@ class Cache:
                 yield add
 
     def make_room(self, needed: float) -> bool:
-        """Whether that many more bytes fit the limit and the disk, after deleting what has lain unused longest."""
-        with self._turn():
+        """Delete the least recently used entries until `needed` more bytes fit both the cache's limit and the disk.
+
+        Returns whether the bytes fit. If they cannot be made to fit, nothing is deleted.
+        """
+        with self._folder_lock():
             entries = self.entries()
             spare = min(
-                self.limit - sum(one.size for one in entries), shutil.disk_usage(self.folder).free - _SPARE_BYTES
+                self.limit - sum(entry.size for entry in entries), shutil.disk_usage(self.folder).free - _SPARE_BYTES
             )
             unused = self._unused(entries)
-            if needed and spare + sum(one.size for one in unused) < needed:
+            if needed and spare + sum(entry.size for entry in unused) < needed:
                 return False
             while spare < needed and unused:
-                spare += _deleted(unused.pop(0))
+                spare += _delete(unused.pop(0))
         return spare >= needed
 
     def clear(self) -> int:
-        """Returns the bytes that it freed."""
-        with self._turn():
-            return sum(map(_deleted, self._unused(self.entries())))
+        """Delete every entry that no running command is using, and return the number of bytes freed."""
+        with self._folder_lock():
+            return sum(map(_delete, self._unused(self.entries())))
 
     def forget(self, digests: Collection[str], paths: Collection[Path]) -> None:
-        """Delete all that was made of these images, and of any other content that these paths have had.
+        """Erase all cached data that was made from images with these digests, or from any content that these paths have
+        had.
 
-        Files that cannot be searched go whole: pages, unfinished and damaged files, and those of version 0.1.
-        The galleries of `serve DATA` are runs of their own, and stay.
-        If a running command uses one of these very images, this refuses and deletes nothing. Other commands go on.
+        Files that cannot be searched by image are deleted whole: HTML pages, unfinished or damaged files, and the files
+        of release 0.1. The galleries of `serve DATA` are separate runs, and are kept. If a running command is using one
+        of these images, this raises an error and deletes nothing. Commands that use other images are not disturbed.
         """
         if not digests and not paths:
             return
         gc.collect()  # An object of this process that is no longer used must not count as a running command.
-        with self._turn():
-            entries, sources, contents = (
-                [one for one in self.entries() if one.kind != _GALLERY],
-                set(map(source_of, paths)),
-                set(digests),
-            )
-            for entry in (one for one in entries if one.kind in ("images", "survey")):
-                contents.update(label.digest for label in _labels(entry) if label.source in sources)
-            contents.discard("")  # The digest of every unreadable file.
+        with self._folder_lock():
+            entries = [entry for entry in self.entries() if entry.kind != _GALLERY]
+            sources, contents = set(map(source_of, paths)), set(digests)
+            for entry in entries:
+                if entry.kind in ("images", "survey"):
+                    contents.update(label.digest for label in _labels(entry) if label.source in sources)
+            # Every unreadable file has the empty digest, so it identifies no image.
+            contents.discard("")
 
-            def goes(label: Label) -> bool:
+            def is_erased(label: Label) -> bool:
                 return label.digest in contents or label.source in sources
 
             if self._is_in_use(contents | {source.hex() for source in sources}):
                 raise LookalikeError(
                     f"A running command is using these images in the cache {self.folder}. "
-                    "Wait for it to end, or stop it, and repeat this one."
+                    "Wait for that command to end or stop it, and then try again."
                 )
             unused = set(self._unused(entries))
             affected = [
-                one for one in entries if (any(map(goes, labels)) if (labels := _labels(one)) else one in unused)
+                entry
+                for entry in entries
+                if (any(map(is_erased, labels)) if (labels := _labels(entry)) else entry in unused)
             ]
             # The records that lead from a path to its digests go last, so that a killed call can be repeated.
-            for entry in sorted(affected, key=lambda one: (one.kind != "unfinished", one.kind in ("images", "survey"))):
-                if not _replaced_without(entry, goes):
-                    _deleted(entry)
+            for entry in sorted(
+                affected, key=lambda entry: (entry.kind != "unfinished", entry.kind in ("images", "survey"))
+            ):
+                if not _rewrite_without(entry, is_erased):
+                    _delete(entry)
 
     def entries(self) -> list[Entry]:
-        """Oldest first."""
-        found = []
+        """Return the cache's entries, the least recently used first."""
+        entries = []
         for path in self.folder.iterdir():
             with suppress(FileNotFoundError):
                 if (name := _ENTRY.fullmatch(path.name)) and path.is_dir() == (name[1] == _GALLERY):
                     size = sum(file.stat().st_size for file in (path.rglob("*") if path.is_dir() else [path]))
-                    found.append(Entry(path, name[1] or "unfinished", size, path.stat().st_mtime_ns))
-        return sorted(found, key=lambda entry: entry.used)
+                    entries.append(Entry(path, name[1] or "unfinished", size, path.stat().st_mtime_ns))
+        return sorted(entries, key=lambda entry: entry.used)
 
     def _keep_private(self) -> None:
-        """It holds copies of the images. In a folder that also holds a user's files, only our own are changed."""
+        """Close the cache folder to other users, since it holds copies of the images.
+
+        If the folder also holds a user's files, only the cache's entries are made private.
+        """
         if self.folder.stat().st_mode & 0o077:
             paths = list(self.folder.iterdir())
-            own = [path for path in paths if _ENTRY.fullmatch(path.name) or _OTHER_OWN_NAMES.fullmatch(path.name)]
-            for path in [self.folder] if len(own) == len(paths) else own:
+            cache_paths = [
+                path for path in paths if _ENTRY.fullmatch(path.name) or _OTHER_OWN_NAMES.fullmatch(path.name)
+            ]
+            for path in [self.folder] if len(cache_paths) == len(paths) else cache_paths:
                 with suppress(FileNotFoundError):
                     make_private(path)
 
-    def _turn(self) -> FileLock:
+    def _folder_lock(self) -> FileLock:
         return FileLock(self._leases / "turn")
 
     @cached_property
     def _lease(self) -> FileLock:
-        """The lock ends with this object or its process, however that dies."""
-        with self._turn():
+        """This object's lease: a file lock that is released when the object is collected or its process ends in any
+        way.
+        """
+        with self._folder_lock():
             lease = FileLock(self._leases / f"{uuid.uuid4().hex}.lease", thread_local=False)
             lease.acquire()
             for suffix in (".held", ".images", ".since"):
@@ -222,7 +258,7 @@ class Cache:
         return lease
 
     def _living_leases(self) -> list[Path]:
-        """The `.since` file of each. The files of the others are deleted."""
+        """Return the `.since` file of each running command's lease, and delete the files of expired leases."""
         living = []
         for since in self._leases.glob("*.since"):
             try:
@@ -234,26 +270,27 @@ class Cache:
                     since.with_suffix(suffix).unlink(missing_ok=True)
         return living
 
-    def _is_in_use(self, marks: set[str]) -> bool:
-        """Whether a running command uses an image with one of these digests or sources."""
+    def _is_in_use(self, hashes: set[str]) -> bool:
+        """Return whether a running command is using an image with one of these digests or path hashes."""
         for since in self._living_leases():
             with suppress(FileNotFoundError), since.with_suffix(".images").open(encoding="utf-8") as lines:
-                if any(not marks.isdisjoint(line.split()) for line in lines):
+                if any(not hashes.isdisjoint(line.split()) for line in lines):
                     return True
         return False
 
     def _unused(self, entries: list[Entry]) -> list[Entry]:
-        """Those that may be deleted."""
+        """Return the entries that may be deleted, because no running command uses them and they hold no label edits."""
         leases = self._living_leases()
         oldest = min((since.stat().st_mtime_ns for since in leases), default=float("inf"))
         held = {name for since in leases for name in since.with_suffix(".held").read_text(encoding="utf-8").split()}
-        # No lease lists an unfinished page, or one of 0.1's. It is dead if it was last written before they all began.
+        # No lease lists an unfinished HTML page, or an unfinished file of release 0.1. Such a file is abandoned if it
+        # was last written before every running command began.
         return [
-            one
-            for one in entries
-            if one.path.name not in held
-            and (one.kind != "unfinished" or one.path.suffix == _RECORDS or one.used < oldest)
-            and not one.holds_labels
+            entry
+            for entry in entries
+            if entry.path.name not in held
+            and (entry.kind != "unfinished" or entry.path.suffix == _RECORDS or entry.used < oldest)
+            and not entry.holds_labels
         ]
 
 
@@ -266,19 +303,24 @@ def _image_line(label: Label) -> str:
 
 
 def _labels(entry: Entry) -> list[Label]:
-    """Empty if the file cannot be searched."""
+    """Return the labels that say which image each record of the entry came from.
+
+    The list is empty if the entry is not a readable file of records.
+    """
     if entry.kind != "unfinished" and entry.path.suffix == _RECORDS:
         with suppress(sqlite3.Error), closing(RecordFile(entry.path)) as file:
             return file.labels()
     return []
 
 
-def _replaced_without(entry: Entry, goes: Callable[[Label], bool]) -> bool:
-    """Replace the file by a fresh one, since SQLite leaves traces of deleted rows. False if nothing of it can stay.
+def _rewrite_without(entry: Entry, is_erased: Callable[[Label], bool]) -> bool:
+    """Rewrite a file of records without those for which `is_erased` is true, and return whether that succeeded.
 
-    The file keeps its name and the other records keep their numbers, so a command that reads them goes on.
+    The result is False if no record would remain or the file is damaged, and the caller then deletes it. A fresh file
+    is written because SQLite leaves traces of deleted rows. The file keeps its name and the other records keep their
+    numbers, so a command that is reading them can go on.
     """
-    labels = [ERASED if goes(label) else label for label in _labels(entry)]
+    labels = [ERASED if is_erased(label) else label for label in _labels(entry)]
     if all(label == ERASED for label in labels):
         return False
     try:
@@ -292,7 +334,8 @@ def _replaced_without(entry: Entry, goes: Callable[[Label], bool]) -> bool:
     return True
 
 
-def _deleted(entry: Entry) -> int:
+def _delete(entry: Entry) -> int:
+    """Delete the entry, and return its size in bytes."""
     try:
         shutil.rmtree(entry.path) if entry.kind == _GALLERY else entry.path.unlink(missing_ok=True)
     except OSError as error:

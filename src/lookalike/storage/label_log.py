@@ -1,6 +1,6 @@
-"""The labels that users gave, as a log that only grows: a line of JSON for each edit, and for each undo.
+"""The log of the labels that users have edited, with one line of JSON appended for each edit and each undo.
 
-A picture is known by its digest, so the log holds no name, and follows a file wherever it moves.
+The log identifies an image by its digest. It therefore holds no file names, and an edit follows a file that is moved.
 """
 
 import json
@@ -27,10 +27,12 @@ _LOCK, _KIND = ".label-edits.lock", "label edits"
 
 @dataclass(frozen=True)
 class Edit:
+    """One labelling action of a user, which may cover many images."""
+
     number: int
     time: str
     pictures: dict[str, list[str]]
-    """Each label that it gave, with the digests of those that got it."""
+    """For each label that this edit assigned, the digests of the images that received it."""
 
     @property
     def labels(self) -> list[str]:
@@ -45,7 +47,7 @@ class Edit:
 
 
 def refuse_labels_in_cache(file: Path) -> None:
-    """A cache is there to be deleted, by us and by users."""
+    """Raise an error if the file lies inside a cache folder, where lookalike or the user may delete it at any time."""
     if cache := cache_holding(file):
         raise LookalikeError(
             Message(
@@ -57,7 +59,10 @@ def refuse_labels_in_cache(file: Path) -> None:
 
 
 class LabelLog:
-    """Writers hold a lock of its own, since `index` may hold the run's for hours. Readers need none."""
+    """Reads and appends to one run's log of label edits.
+
+    Writers use a separate lock for the log, since `index` may hold the run's lock for hours. Readers need no lock.
+    """
 
     def __init__(self, run: Path) -> None:
         self._file, self._threads = run / LABEL_EDITS, threading.RLock()
@@ -65,27 +70,32 @@ class LabelLog:
         self._start_over(b"")
 
     def state(self) -> tuple[bytes, int]:
-        """It changes with every write."""
+        """Return a cache key that changes with every write to the log."""
         with self._threads:
             self._catch_up()
             return self._header, self._read_to
 
     def labels(self) -> Mapping[str, str]:
-        """Each edited picture's label, by digest."""
+        """Return the current label of each edited image, by the image's digest."""
         with self._threads:
             self._catch_up()
             if self._labels is None:
-                self._labels = {key: label for one in self._standing.values() for key, label in one.by_digest().items()}
+                self._labels = {
+                    key: label for edit in self._standing.values() for key, label in edit.by_digest().items()
+                }
             return self._labels
 
     def edits(self) -> list[Edit]:
-        """Those that were not undone, from the first."""
+        """Return the edits that have not been undone, the oldest first."""
         with self._threads:
             self._catch_up()
             return list(self._standing.values())
 
     def add(self, labels: Callable[[], Mapping[str, str]]) -> Edit:
-        """`labels` gives them by digest. It is called under the lock, so what it reads still holds."""
+        """Append an edit that assigns the labels which `labels()` returns by digest, and return that edit.
+
+        `labels` is called under the log's lock, so no other edit can come between what it reads and what is written.
+        """
         refuse_labels_in_cache(self._file)
         with self._writing():
             pictures: dict[str, list[str]] = {}
@@ -96,26 +106,35 @@ class LabelLog:
             return edit
 
     def undo(self, number: int | None = None) -> Edit:
+        """Undo the edit with this number, or the latest edit by default, and return the edit that was undone."""
         with self._writing():
             edit = self._standing.get(max(self._standing, default=0) if number is None else number)
             if edit is None:
                 raise LookalikeError(Message("There is no such edit to undo. It may have been undone already."))
-            own = edit.by_digest().keys()
-            if any(own & one.by_digest().keys() for one in self._standing.values() if one.number > edit.number):
+            digests = edit.by_digest().keys()
+            if any(
+                digests & later.by_digest().keys() for later in self._standing.values() if later.number > edit.number
+            ):
                 raise LookalikeError(Message("A later edit has changed some of these cases again. Undo that first."))
             self._append({"undo": edit.number, "time": _now()})
             return edit
 
     def forget(self, digests: Set[str]) -> None:
-        """Write the log anew without those pictures, and without what was undone. No number is used again."""
+        """Rewrite the log without the images that have these digests, and without the edits that were undone.
+
+        The numbers of the dropped edits are never used again.
+        """
         if not self._file.exists():
             return
         with self._writing():
             lines = [_new_header(self._last)]
             for edit in self._standing.values():
-                left = {label: [one for one in own if one not in digests] for label, own in edit.pictures.items()}
-                if left := {label: own for label, own in left.items() if own}:
-                    lines.append(_line(vars(edit) | {"pictures": left}))
+                kept = {
+                    label: [digest for digest in labelled if digest not in digests]
+                    for label, labelled in edit.pictures.items()
+                }
+                if kept := {label: labelled for label, labelled in kept.items() if labelled}:
+                    lines.append(_line(vars(edit) | {"pictures": kept}))
             write_bytes(self._file, b"".join(lines))
 
     @contextmanager
@@ -133,7 +152,7 @@ class LabelLog:
             write_bytes(self._file, _new_header(0))
             self._catch_up()
         with self._file.open("r+b") as file:
-            # What follows the last whole line is a killed write, of which nobody was told that it was saved.
+            # Any bytes after the last whole line come from a killed write, which was never reported as saved.
             file.seek(self._read_to)
             file.truncate()
             file.write(_line(record))
@@ -146,26 +165,28 @@ class LabelLog:
         self._labels = None
 
     def _catch_up(self) -> None:
-        """Only new lines are read. A log that was written anew has another header."""
+        """Read the lines that were appended since the last call, or the whole log if a new header shows it was
+        rewritten.
+        """
         try:
             with self._file.open("rb") as file:
                 self._read(file)
         except FileNotFoundError:
             self._start_over(b"")
         except (ValueError, KeyError, TypeError, AttributeError) as error:
-            advice = f"Restore it, or mend the line that starts at byte {self._read_to}."
+            advice = f"Restore it, or repair the line that starts at byte {self._read_to}."
             self._start_over(b"")
             raise LookalikeError(Message(f"The log of labels is damaged. {advice}", [self._file])) from error
 
     def _read(self, file: BinaryIO) -> None:
         if (header := file.readline()) != self._header or os.fstat(file.fileno()).st_size < self._read_to:
             self._start_over(b"")
-            facts = json.loads(header)
-            check_version(_KIND, facts["format_version"], self._file)
+            fields = json.loads(header)
+            check_version(_KIND, fields["format_version"], self._file)
             self._start_over(header)
-            self._last = int(facts["last"])
+            self._last = int(fields["last"])
         file.seek(self._read_to)
-        # One read, since a writer may replace a killed write's bytes between two.
+        # Read everything in one call, since a writer may replace the bytes of a killed write between two calls.
         for line in file.read().split(b"\n")[:-1]:
             if "undo" in (record := json.loads(line)):
                 del self._standing[record["undo"]]

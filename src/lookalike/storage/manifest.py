@@ -6,9 +6,7 @@ from typing import Any
 
 from lookalike.errors import Message, without_names
 
-# --- Why files were left out, for outputs that hide names.
-
-_KINDS = (
+_REASON_KINDS = (
     "damaged or truncated",
     "unsupported",
     "too large",
@@ -21,19 +19,6 @@ _KINDS = (
 )
 
 
-def kind_of(reason: str, otherwise: str = "unreadable") -> str:
-    """A reason may quote a path, a file's tags or a decoder, so only words of our own stand for it."""
-    opening = "too large" if reason.endswith("megapixels") else reason
-    return next((kind for kind in _KINDS if opening.startswith(kind)), otherwise)
-
-
-def numbered(reasons: Mapping[str, str], otherwise: str = "unreadable") -> dict[str, str]:
-    """File → reason, with neither of them naming anything."""
-    return {f"file {number}": kind_of(reason, otherwise) for number, reason in enumerate(reasons.values(), 1)}
-
-
-# --- The manifest: what a run records about itself in `lookalike-run.json`.
-
 Json = dict[str, Any]
 
 
@@ -44,10 +29,11 @@ class Round:
     steps: int
     loss: float
     metrics: dict[str, float]
-    """The metrics on the validation split."""
+    """The metrics on the validation split after this round."""
     sizes: list[int] = field(default_factory=list)
+    """The number of dimensions of each subspace when this round was validated, before any was split in this round."""
     weights: list[float] = field(default_factory=list)
-    """The sizes and weights are those of the subspaces as they were validated, before any split in this round."""
+    """The weight of each subspace when this round was validated, before any subspace was split in this round."""
     phase: str = "training"
     split: bool = False
     """Whether the schedule split a subspace in two after this round."""
@@ -78,35 +64,39 @@ class Manifest:
     """The settings as the user requested them, before the default rules filled in the open values."""
     warnings: list[Message] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
-    """Each file that could not be read, with the reason."""
+    """A map from each file that could not be read to the reason why."""
     label_kind: Json = field(default_factory=dict)
-    """The stored form of the data's `LabelKind`."""
+    """The kind of the data's labels (classes, findings or grades), as the JSON form of `LabelKind`."""
     grouped_by: str = ""
     """Where the groups came from, such as "the column lesion_id". It is empty if there are no groups."""
     without_label: int = 0
-    """How many images had no label, and so are in no split."""
+    """The number of images that had no label, and so are in no split."""
     history: list[Round] = field(default_factory=list)
-    """Empty until a training has finished, and for a model that was not trained."""
+    """The rounds of the training. The list is empty until the training has finished, and for an untrained model."""
     untrained: Json | None = None
     """The untrained backbone's validation metrics, if the training was checked against them."""
     folds: Json | None = None
     """The cross-validated metrics of a run whose labels were too few for a validation split."""
     seconds: float | None = None
-    """How long the training command took."""
+    """The duration of the training command in seconds."""
     hide_names: bool = False
     withdrawn: int = 0
-    """How many images of the split `remove` has erased."""
+    """The number of images that `lookalike remove` has erased from the run's split."""
     withdrawing: Withdrawal | None = None
-    """A removal that has begun and not ended. Readers of the split and the gallery leave its images out."""
+    """A removal that has begun but not finished, if any. Readers of the split and the gallery leave its images out."""
     whitened_on: int | None = None
     """For the gallery of `serve DATA`, how many images the model's whitening was fitted to."""
     begun_by: str | None = None
-    """The release that began the run, if that release found images, groups or duplicates differently."""
+    """The release that began the run, if that release found images, groups or duplicates differently from today."""
     partly_hidden: bool = False
     """Whether names are hidden, but pages that release 0.1.0 wrote may still show some."""
 
     def to_json(self) -> Json:
-        """Return the file's content. If names are hidden it has none, and only `config.toml` describes the data."""
+        """Return the manifest as JSON data.
+
+        If the run hides names, the result holds no file names and no data settings, which are then only in
+        `config.toml`.
+        """
         manifest = self
         if self.hide_names:
             manifest = replace(
@@ -119,7 +109,7 @@ class Manifest:
 
     @classmethod
     def from_json(cls, content: Json) -> "Manifest":
-        """Raises TypeError or KeyError if the content is not that of a manifest."""
+        """Build a manifest from JSON data, and raise TypeError or KeyError if the data are not a valid manifest."""
         nameless, withdrawing = content["without_names"], content.get("withdrawing")
         parsed: Json = {
             "warnings": [Message.worded(text, nameless[text]) for text in content["warnings"]],
@@ -127,3 +117,18 @@ class Manifest:
             "withdrawing": Withdrawal(**withdrawing) if withdrawing else None,
         }
         return cls(**{key: value for key, value in content.items() if key != "without_names"} | parsed)
+
+
+def kind_of(reason: str, otherwise: str = "unreadable") -> str:
+    """Reduce the reason why a file was skipped to a fixed phrase such as "too large", or to `otherwise`.
+
+    The full reason may quote a path, a file's tags or a decoder's message, so it cannot be shown where names are
+    hidden.
+    """
+    opening = "too large" if reason.endswith("megapixels") else reason
+    return next((kind for kind in _REASON_KINDS if opening.startswith(kind)), otherwise)
+
+
+def numbered(reasons: Mapping[str, str], otherwise: str = "unreadable") -> dict[str, str]:
+    """Anonymise a map from skipped files to reasons: number the files, and reduce each reason to a fixed phrase."""
+    return {f"file {number}": kind_of(reason, otherwise) for number, reason in enumerate(reasons.values(), 1)}

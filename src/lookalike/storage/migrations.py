@@ -25,15 +25,18 @@ _COUNTS_LEFT_OUT = ("trained_images_left_out", "near_copies_left_out")
 
 
 def upgraded(kind: str, version: int, content: Content) -> Content:
-    """The content in today's format. A version without an entry in `_UPGRADES` differs only in optional fields."""
-    for (own_kind, old_version), upgrade in sorted(_UPGRADES.items()):
-        if own_kind == kind and old_version >= version:
+    """Return the content of a stored file, upgraded from format `version` to today's format of this `kind`.
+
+    A version that has no entry in `_UPGRADES` differs from the next version only in optional fields.
+    """
+    for (upgrade_kind, old_version), upgrade in sorted(_UPGRADES.items()):
+        if upgrade_kind == kind and old_version >= version:
             content = upgrade(content)
     return content
 
 
 def _without_retired_settings(settings: Content) -> Content:
-    """Settings of 0.1.0 or 0.2.0, without the values that kept faults which have since been corrected."""
+    """Return settings of release 0.1.0 or 0.2.0 without the values that selected faulty behaviour, now corrected."""
     settings = copy.deepcopy(settings)
     if isinstance(budget := settings.get("budget"), dict):
         budget.pop("equal_chances", None)
@@ -60,7 +63,10 @@ def _config_from_2(settings: Content) -> Content:
 
 
 def _model_from_1(description: Content) -> Content:
-    """The file of class names has this format's version too, and no backbone."""
+    """Upgrade a model's description from version 1, whose backbone lacked the setting `by_blocks`.
+
+    The file of class names shares this format's version but has no backbone, so it is returned unchanged.
+    """
     if not isinstance(backbone := description.get("backbone"), dict):
         return description
     return description | {"backbone": {"by_blocks": False} | backbone}
@@ -71,12 +77,15 @@ def _with_key_renamed(content: Content, old: str, new: str) -> Content:
 
 
 def _rounds_from_1(rounds: list[Content]) -> list[Content]:
-    """Version 1 of runs and checkpoints called a round's metrics `figures`."""
+    """Rename each training round's `figures` to `metrics`, as version 1 of runs and checkpoints needs."""
     return [_with_key_renamed(past, "figures", "metrics") for past in rounds]
 
 
 def _checkpoint_from_1(checkpoint: Content) -> Content:
-    """The optimiser starts afresh, because the releases that wrote version 1 grouped its parameters differently."""
+    """Upgrade a checkpoint from version 1 by renaming its keys and dropping the optimiser's state.
+
+    The optimiser must start afresh, because the releases that wrote version 1 grouped its parameters differently.
+    """
     checkpoint = _with_key_renamed(checkpoint, "front", "frozen_fingerprint")
     if loop := _with_key_renamed(checkpoint.get("trainer") or {}, "rest", "model"):
         checkpoint["trainer"] = loop | {"history": _rounds_from_1(loop["history"]), "optimiser": None}
@@ -90,7 +99,10 @@ def _with_upgraded_settings(content: Content) -> Content:
 
 
 def _run_from_1(manifest: Content) -> Content:
-    """Releases 0.1.0 and 0.2.0 both wrote version 1. Only 0.2.0 stored each warning without its names as well."""
+    """Upgrade a run's manifest from version 1, which releases 0.1.0 and 0.2.0 both wrote.
+
+    Only 0.2.0 also stored a copy of each warning without file names, which is how the two releases are told apart.
+    """
     hides_names = bool(manifest.get("hide_names") or manifest.get("asked", {}).get("data", {}).get("hide_names"))
     manifest = {"begun_by": "0.2.0", "warnings": []} | _with_upgraded_settings(manifest)
     manifest["history"] = _rounds_from_1(manifest.get("history", []))
@@ -103,14 +115,15 @@ def _run_from_1(manifest: Content) -> Content:
 
 
 def _before_names(warning: str) -> str:
-    """Each warning of release 0.1.0 has its names after the first colon."""
+    """Return a warning of release 0.1.0 without its file names, which always follow the first colon."""
     return warning.partition(":")[0].removesuffix(" They are").rstrip(".") + "."
 
 
 def _metrics_from_1(metrics: Content) -> Content:
-    """Version 1 had the leaked images in its top-level metrics, and a search without them among its protocols.
+    """Upgrade metrics from version 1, whose top-level values included the leaked test images.
 
-    That search is all that it measured without them, so the metrics of the predictions are only under `with_leaks`.
+    The old top level moves under `with_leaks`, and the old protocol `without_leaks` becomes the top level. That
+    protocol measured only search, so the metrics of the predictions are available only under `with_leaks`.
     """
     if not metrics.get("leaked_queries"):
         return metrics
@@ -118,14 +131,21 @@ def _metrics_from_1(metrics: Content) -> Content:
     clean = protocols.pop("without_leaks", {"model": {"queries": 0, "queries_left_out": 0, "intervals": {}}})
     shared = {key: metrics[key] for key in (*_NOT_MEASURED_ON_QUERIES, *_COUNTS_LEFT_OUT) if key in metrics}
     with_leaks = {key: value for key, value in metrics.items() if key not in shared} | {"protocols": protocols}
-    subspaces = [{key: own[key] for key in ("name", "size", "weight") if key in own} for own in metrics["subspaces"]]
-    rest = {"protocols": {"against_each_other": clean}, "subspaces": subspaces, "with_leaks": with_leaks}
-    return clean["model"] | shared | rest
+    subspaces = [
+        {key: subspace[key] for key in ("name", "size", "weight") if key in subspace}
+        for subspace in metrics["subspaces"]
+    ]
+    regrouped = {"protocols": {"against_each_other": clean}, "subspaces": subspaces, "with_leaks": with_leaks}
+    return clean["model"] | shared | regrouped
 
 
 def _comparison_from_1(content: Content) -> Content:
-    """`implied` has the later settings at the values with which the comparison ran, as an old config file is read."""
-    if "asked" not in content:  # It is a result, or a cell's costs.
+    """Upgrade a comparison's record from version 1 by adding `implied` and `hide_names`.
+
+    `implied` holds the settings that later releases added, at the values with which the comparison actually ran.
+    """
+    # Files of results and of a cell's costs share this format, and need no upgrade.
+    if "asked" not in content:
         return content
     # Only release 0.2.0 stored `hide_names` here.
     implied = merge({} if "hide_names" in content else _SETTINGS_OF_0_1, _SETTINGS_OF_0_2)
@@ -134,7 +154,10 @@ def _comparison_from_1(content: Content) -> Content:
 
 
 def _mask_metrics_from_1(metrics: Content) -> Content:
-    """Version 1 listed the images without a usable mask by their paths, and did not look for leaked images."""
+    """Upgrade mask metrics from version 1, which named the images without a usable mask and did not check for leaks.
+
+    The paths are replaced by numbers, and a warning about leaks is added.
+    """
     if "dice" not in metrics:
         return metrics | {"warnings": []}
     warning = (
@@ -145,7 +168,7 @@ def _mask_metrics_from_1(metrics: Content) -> Content:
 
 
 def _mask_comparison_from_1(content: Content) -> Content:
-    """Version 1 quoted the error of each failed row, with any path in it."""
+    """Upgrade a mask comparison from version 1 by removing any paths from the error messages of its failed rows."""
     if not content.get("failed"):
         return content
     failed = {title: without_names(cause) for title, cause in content["failed"].items()}
@@ -163,4 +186,4 @@ _UPGRADES: dict[tuple[str, int], Callable[[Content], Content]] = {
     ("mask metrics", 1): _mask_metrics_from_1,
     ("mask comparison", 1): _mask_comparison_from_1,
 }
-"""A format and one of its versions → the function that turns that version into the next."""
+"""A map from a format and one of its versions to the function that upgrades that version to the next."""

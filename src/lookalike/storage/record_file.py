@@ -1,4 +1,7 @@
-"""Records in an SQLite file. It is written once and never changed, so it needs no lock or journal, even on NFS."""
+"""An SQLite file of cache records.
+
+The file is written once and never changed, so it needs no lock or journal, even on NFS.
+"""
 
 import errno
 import os
@@ -17,19 +20,21 @@ _TABLES = """
 
 
 class Label(NamedTuple):
+    """The key of a cache record, and the identity of the image that the record was made from."""
+
     key: bytes
     digest: str
-    """That of the image which the record was made from."""
+    """The digest of the image that the record was made from."""
     source: bytes = b""
-    """A hash of the image's path, if the key depends on it."""
+    """A hash of the image's path if the record's key depends on that path, and otherwise empty."""
 
 
 ERASED = Label(b"", "")
-"""Stands in the place of an erased record, so that the others keep their numbers."""
+"""The placeholder label of an erased record, which lets the other records keep their numbers."""
 
 
 class RecordFile:
-    """Records are numbered from 1. A damaged file raises `sqlite3.Error`."""
+    """Reads a file of cache records, which are numbered from 1. A damaged file raises `sqlite3.Error`."""
 
     def __init__(self, path: Path) -> None:
         self._database = _connect(path, "immutable=1&mode=ro")
@@ -39,7 +44,10 @@ class RecordFile:
         return list(map(Label._make, self._database.execute("SELECT * FROM labels ORDER BY rowid")))
 
     def read(self, number: int, limit: int | None = None) -> bytes:
-        if limit is None:  # Python keeps a trace of every blob that was opened, which a long training would pile up.
+        """Return the content of the record with this number, or only its first `limit` bytes."""
+        # Avoid `blobopen` here, since Python keeps a reference to every opened blob, and these would pile up in a long
+        # training.
+        if limit is None:
             row = self._database.execute("SELECT content FROM contents WHERE rowid = ?", (number,)).fetchone()
             if row is None:
                 raise sqlite3.DataError("an image has just been withdrawn from it")
@@ -67,7 +75,7 @@ def writing_records(path: Path) -> Iterator[Callable[[Label, bytes], None]]:
 def _connect(path: Path, options: str) -> sqlite3.Connection:
     database = sqlite3.connect(f"file:{quote(os.fsencode(path), '')}?{options}", uri=True, check_same_thread=False)
     try:
-        # Hundreds may be open, and the system caches their pages already.
+        # Keep SQLite's page cache tiny, since hundreds of files may be open and the system already caches their pages.
         database.execute("PRAGMA cache_size = 4")
     except sqlite3.Error:
         database.close()

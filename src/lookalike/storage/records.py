@@ -1,4 +1,7 @@
-"""Cached records by key. A record is found in whichever file holds it, and only the missing ones go into new files."""
+"""Looking up cache records by key.
+
+A record is read from whichever file holds it, and only missing records are written.
+"""
 
 import os
 import sqlite3
@@ -15,23 +18,32 @@ from lookalike.storage.cache import KEY_BYTES, Cache
 from lookalike.storage.record_file import Label, RecordFile
 
 Add = Callable[[int, bytes, str, bytes], None]
-"""Takes a row, its content, the image's digest, and `Label.source`."""
+"""A function that stores one record, given its row, its content, the image's digest and the hash of the image's path.
+"""
 
 _KEY = np.dtype(f"S{KEY_BYTES}")
-# Several sets of records are read at a time, and the process needs files of its own.
+# Use only a part of the limit on open files, since several sets of records are read at once and the process opens other
+# files too.
 _MOST_OPEN_FILES = int(np.clip(os.sysconf("SC_OPEN_MAX") // 8, 16, 512)) if hasattr(os, "sysconf") else 512
 
 
 class Records:
-    """A row for each key. The files that hold them stay for as long as this object lives."""
+    """The cache records for a list of keys, addressed by row, which is a key's position in that list.
+
+    The files that hold the records are protected from deletion for as long as this object lives.
+    """
 
     def __init__(self, cache: Cache, kind: str, settings: object, keys: Iterable[bytes]) -> None:
-        """`settings` is all that goes into a record besides its key. The keys come from `key_of`."""
+        """Find the records that are already cached for the keys, which come from `key_of`.
+
+        `settings` must hold everything besides the key that affects a record's content.
+        """
         self.cache, self._stem = cache, cache.path(kind, settings)
         self._keys, self._first_rows, self._slots = np.unique(
             np.fromiter(keys, _KEY), return_index=True, return_inverse=True
         )
-        # For each distinct key, its file in `_paths` and its number there, which is 0 while it is missing.
+        # For each distinct key, the position of its file in `_paths` and its record number in that file. The record
+        # number is 0 while the record is missing.
         self._places = np.zeros((len(self._keys), 2), np.int32)
         self._paths: list[Path] = []
         self._seen: set[str] = set()
@@ -40,7 +52,7 @@ class Records:
         self.look_again()
 
     def missing(self) -> np.ndarray:
-        """The rows."""
+        """Return the rows whose records are not in the cache yet."""
         return np.flatnonzero(self._places[self._slots, 1] == 0)
 
     def lacks(self, row: int) -> bool:
@@ -64,11 +76,15 @@ class Records:
             ) from error
 
     def look_again(self) -> None:
-        """In the files that are new. The oldest record of a key wins, so that a resumed run reads what it read."""
+        """Search the cache files that have appeared since the last call for the missing records.
+
+        If a key has several records the oldest is used, so that a resumed training reads the same data as before.
+        """
         for name in self.cache.record_files(self._stem, self._seen) if len(self._keys) else []:
             self._seen.add(name)
             path = self._stem.with_name(name)
-            # A file that has gone or is damaged counts as empty. Unused, a damaged one is deleted in its turn.
+            # A deleted or damaged file counts as empty. A damaged file is never marked as used, so the cache eventually
+            # evicts it.
             with suppress(sqlite3.Error), closing(RecordFile(path)) as file:
                 labels = file.labels()
                 keys = np.array([label.key for label in labels], _KEY)
@@ -79,12 +95,15 @@ class Records:
                     self._paths.append(path)
 
     def gaps(self, size: int) -> list[np.ndarray]:
-        """The missing ones among each `size` rows."""
+        """Divide the rows into consecutive blocks of `size`, and return the missing rows of each block that has any."""
         missing = self.missing()
         return np.split(missing, np.flatnonzero(np.diff(missing // size)) + 1) if len(missing) else []
 
     def fill(self, gaps: Iterable[np.ndarray], make: Callable[[np.ndarray], Iterable[tuple[bytes, str]]]) -> None:
-        """A file for each gap. `make` gives the content and the image's digest for each of some rows."""
+        """Compute and cache the missing records, writing one file for each array of rows in `gaps`.
+
+        `make` takes an array of rows, and yields each row's content and the digest of its image.
+        """
         for rows in gaps:
             with self.adding(rows) as add:
                 if any(map(self.lacks, rows)):
@@ -93,7 +112,10 @@ class Records:
 
     @contextmanager
     def adding(self, rows: np.ndarray) -> Iterator[Add]:
-        """Write one file. Another command that wants the same rows waits here, and then no longer lacks them."""
+        """Yield a function that adds the records of these rows to one new cache file.
+
+        Another command that wants to write the same rows waits here, and then finds that they are no longer missing.
+        """
 
         def add(row: int, content: bytes, digest: str, source: bytes) -> None:
             if self.lacks(row) and self._first_rows[self._slots[row]] == row:

@@ -1,4 +1,7 @@
-"""A run's folder: where its files lie, who may write there, and which caches it has used."""
+"""A run's folder: where its files lie, who may write there, and which caches it has used.
+
+The caches' paths are recorded in `caches.json`, so that they stay out of `model/` and the reports, which may be shared.
+"""
 
 import json
 import os
@@ -13,20 +16,24 @@ from platformdirs import user_cache_path
 
 from lookalike.console import note, warn
 from lookalike.errors import LookalikeError, without_names
-from lookalike.storage.atomic import is_unfinished, private_folder, remove, write_bytes, write_text
+from lookalike.storage.atomic import RUN_MARKER, is_unfinished, private_folder, remove, write_bytes, write_text
 from lookalike.storage.cache import Cache
 from lookalike.storage.label_log import LABEL_EDITS
 from lookalike.storage.manifest import Manifest
 from lookalike.storage.versions import read_json, write_json
 
-# --- Where things lie in a run, and who may write there.
-
-MARKER = "lookalike-run.json"
+MARKER = RUN_MARKER
 LOCK = ".lock"
 CLASS_NAMES = "class-names.json"
 
 
+CACHE_RECORD = "caches.json"
+_CACHE_VARIABLE = "LOOKALIKE_CACHE"
+
+
 class RunFolder:
+    """The paths of the files in a run's folder, and access to the run's manifest."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         self.marker = self.path / MARKER
@@ -71,12 +78,12 @@ class RunFolder:
         self.write_manifest(replace(self.read_manifest(), **changes))
 
     def warnings_for_results(self, more: Iterable[str] = ()) -> list[str]:
-        """The run's warnings and `more`, each once and without its names."""
+        """Return the run's warnings and the `more` warnings without repeats, and with file names and ids removed."""
         return list(dict.fromkeys(map(without_names, [*self.read_manifest().warnings, *more])))
 
     @property
     def hides_names(self) -> bool:
-        """Whether it was trained, or ever evaluated, with --hide-names. A model alone does not."""
+        """Whether the run was trained, or ever evaluated, with --hide-names. It is False for a bare `model/` folder."""
         return self.marker.exists() and self.read_manifest().hide_names
 
     def require_model(self) -> None:
@@ -85,6 +92,7 @@ class RunFolder:
             raise LookalikeError(f"{self.path} has no model yet. Finish its training with --resume.")
 
     def check_can_start(self, overwrite: bool) -> None:
+        """Raise an error unless a new run may be written to this folder."""
         if self.path.is_file():
             raise LookalikeError(f"{self.path} is a file. Give -o a new folder.")
         if not self.path.exists() or all(entry.name == LOCK or is_unfinished(entry) for entry in self.path.iterdir()):
@@ -96,12 +104,16 @@ class RunFolder:
             raise LookalikeError(f"{self.path} already exists. Choose another -o, or pass {resume}--overwrite.")
 
     def set_old_run_aside(self) -> None:
-        """Clear our own files, and no others. A finished run waits in `replaced/` until the new one has a model."""
+        """Clear the folder for a new run, touching only the files that lookalike wrote.
+
+        The files of a finished run are moved to `replaced/`, where they stay until the new run has a model.
+        """
         finished = self.model.exists()
         if self.label_edits.exists():
             warn(
                 f"The labels that were edited on the page stay, in {self.label_edits}. The new gallery shows them for "
-                "the same pictures, but a training learns only what its data say. To drop them, delete that file."
+                "the same pictures, but the training uses only the labels in its data. "
+                "To discard the edited labels, delete that file."
             )
         if finished:
             if (self.replaced / self.model.name).exists():
@@ -111,7 +123,8 @@ class RunFolder:
         pages = self.report, self.inspection, self.inspection_findings, self.audit
         masks = self.segmenter_checkpoint, self.segmenter, self.mask_metrics, self.mask_comparison
         others = self.plots, self.untrained, self.gallery, self.clusters
-        # In this order, and with the marker left in place, the same command can go on after a kill at any point.
+        # With this order, and with the manifest left in place, the same command can continue after being killed at any
+        # point.
         for entry in (self.checkpoint, self.config, *records, *pages, *masks, *others, self.model):
             if finished and entry.exists():
                 remove(self.replaced / entry.name)
@@ -120,8 +133,10 @@ class RunFolder:
                 remove(entry)
 
     def stamp(self) -> list[int | None]:
-        """It changes whenever a training writes."""
-        return [one.stat().st_mtime_ns if one.exists() else None for one in (self.config, self.checkpoint, self.model)]
+        """Return the modification times of the config, checkpoint and model, which change when a training writes."""
+        return [
+            path.stat().st_mtime_ns if path.exists() else None for path in (self.config, self.checkpoint, self.model)
+        ]
 
 
 def findings_beside(inspection: Path) -> Path:
@@ -130,14 +145,19 @@ def findings_beside(inspection: Path) -> Path:
 
 @contextmanager
 def locked(folder: Path, wait: bool = False) -> Iterator[None]:
-    """Be the only writer of the folder."""
+    """Hold the folder's write lock during the block.
+
+    If another command holds the lock, this raises an error, or waits for the lock if `wait` is set.
+    """
     lock = FileLock(folder / LOCK, timeout=0)
     try:
         private_folder(folder, is_ours=True)
         lock.acquire()
     except Timeout:
         if not wait:
-            raise LookalikeError(f"Another command is writing {folder}. Wait for it, or choose another.") from None
+            raise LookalikeError(
+                f"Another command is writing {folder}. Wait for it to end, or choose another folder."
+            ) from None
         note(f"Waiting for another command that is writing {folder}.")
         lock.acquire(timeout=-1)
     except OSError as error:
@@ -148,31 +168,26 @@ def locked(folder: Path, wait: bool = False) -> Iterator[None]:
         lock.release()
 
 
-# --- Which cache a run uses, and which caches may hold its images.
-#
-# A run records their folders in a working record of its own, outside `model/` and the reports.
-
-CACHE_RECORD = "caches.json"
-_VARIABLE = "LOOKALIKE_CACHE"
-
-
 @dataclass(frozen=True)
-class _Record:
+class _CacheRecord:
+    """The content of a run's `caches.json`, which says which caches may hold the run's images."""
+
     training: str | None = None
     """The folder of the cache that the run was trained with, unless that was the user's default cache."""
     was_given: bool = False
-    """Whether that folder was given as `--cache-dir`. If not, a new value of `LOOKALIKE_CACHE` overrules it."""
+    """Whether the training's cache was given with `--cache-dir`. If not, a new `LOOKALIKE_CACHE` overrules it."""
     used: list[str] = field(default_factory=list)
     """The folder of every cache that a command has used for this run."""
 
 
 def cache_of(run: RunFolder, cache_dir: str | Path | None = None) -> Cache:
-    """The cache in `cache_dir` if that is given, and otherwise the cache that the run was trained with.
+    """Return the cache in `cache_dir` if that is given, and otherwise the cache that the run was trained with.
 
-    The run records the cache, so that `remove` reaches it. `run` may also be a `model/` folder, or not exist yet.
+    The cache is recorded in the run, so that `lookalike remove` can erase images from it. `run` may also be a `model/`
+    folder, or may not exist yet.
     """
-    record = _read(run)
-    if not cache_dir and record.training and (record.was_given or not os.environ.get(_VARIABLE)):
+    record = _read_cache_record(run)
+    if not cache_dir and record.training and (record.was_given or not os.environ.get(_CACHE_VARIABLE)):
         if Path(record.training).parent.is_dir():
             cache_dir = record.training
         else:
@@ -180,28 +195,31 @@ def cache_of(run: RunFolder, cache_dir: str | Path | None = None) -> Cache:
     cache = Cache(cache_dir)
     if run.marker.exists() and (folder := _absolute(cache.folder)) not in record.used:
         with suppress(LookalikeError):  # The run may be read-only.
-            _write(run, replace(record, used=[*record.used, folder]))
+            _write_cache_record(run, replace(record, used=[*record.used, folder]))
     return cache
 
 
 def record_training_cache(run: RunFolder, cache: Cache) -> None:
-    """Make this the run's cache. Earlier caches stay on record, since they may still hold its images."""
-    record, folder = _read(run), _absolute(cache.folder)
-    from_environment = bool(os.environ.get(_VARIABLE)) and folder == _absolute(os.environ[_VARIABLE])
+    """Record the cache as the one that the run is trained with.
+
+    Earlier caches stay on record, since they may still hold the run's images.
+    """
+    record, folder = _read_cache_record(run), _absolute(cache.folder)
+    from_environment = bool(os.environ.get(_CACHE_VARIABLE)) and folder == _absolute(os.environ[_CACHE_VARIABLE])
     training = None if folder == _absolute(user_cache_path("lookalike")) else folder
     was_given = not from_environment or (record.was_given and record.training == folder)
-    _write(run, _Record(training, was_given, list(dict.fromkeys([*record.used, folder]))))
+    _write_cache_record(run, _CacheRecord(training, was_given, list(dict.fromkeys([*record.used, folder]))))
 
 
 def caches_holding(run: RunFolder, cache_dir: str | Path | None = None) -> list[Cache]:
-    """Every cache that may hold the run's images: those on record, the default cache, and the one in `cache_dir`."""
-    record = _read(run)
+    """Return every cache that may hold the run's images: the recorded caches, the default cache and `cache_dir`."""
+    record = _read_cache_record(run)
     if absent := [folder for folder in record.used if not Path(folder).is_dir()]:
         warn(
             f"The run has used a cache that is not there now, so nothing is erased from it: {', '.join(absent)}. "
             "If it was moved or is not mounted, empty it with `lookalike cache clear --cache-dir FOLDER`."
         )
-    folders = [*record.used, os.environ.get(_VARIABLE) or user_cache_path("lookalike"), cache_dir]
+    folders = [*record.used, os.environ.get(_CACHE_VARIABLE) or user_cache_path("lookalike"), cache_dir]
     distinct = dict.fromkeys(_absolute(folder) for folder in folders if folder)
     return [Cache(folder) for folder in distinct if Path(folder).is_dir()]
 
@@ -210,13 +228,13 @@ def _absolute(folder: str | Path) -> str:
     return str(Path(folder).expanduser().resolve())
 
 
-def _read(run: RunFolder) -> _Record:
+def _read_cache_record(run: RunFolder) -> _CacheRecord:
     file = run.path / CACHE_RECORD
     try:
-        return _Record(**json.loads(file.read_bytes())) if file.is_file() else _Record()
+        return _CacheRecord(**json.loads(file.read_bytes())) if file.is_file() else _CacheRecord()
     except (OSError, TypeError, ValueError) as error:
         raise LookalikeError(f"Cannot read {file}. Delete it, and give the run's cache as --cache-dir.") from error
 
 
-def _write(run: RunFolder, record: _Record) -> None:
+def _write_cache_record(run: RunFolder, record: _CacheRecord) -> None:
     write_text(run.path / CACHE_RECORD, json.dumps(asdict(record), indent=2))

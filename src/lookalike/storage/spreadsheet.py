@@ -10,7 +10,8 @@ from pathlib import Path
 
 from lookalike.storage.atomic import write_text
 
-# A spreadsheet runs a cell that starts with one of these as a formula. The quote is escaped so that reading is exact.
+# A spreadsheet runs a cell that starts with one of these characters as a formula, so such a cell gets a guard character
+# in front. A leading quote is guarded too, so that reading can remove exactly one quote.
 _NEEDS_QUOTE = ("=", "+", "-", "@", "\t", "\r", "'")
 _LONGEST_CELL = 2**31 - 1  # A C long, which has 32 bits on Windows.
 _limit_lock = threading.RLock()
@@ -18,7 +19,10 @@ _limit_lock = threading.RLock()
 
 @contextmanager
 def cells_of_any_length() -> Iterator[None]:
-    """The csv module has one limit for the whole process, so the caller's is put back."""
+    """Lift the csv module's limit on the length of a cell during the block.
+
+    The limit applies to the whole process, so the previous limit is restored afterwards.
+    """
     with _limit_lock:
         before = csv.field_size_limit(_LONGEST_CELL)
         try:
@@ -32,7 +36,11 @@ def write_csv(path: Path, rows: Sequence[Mapping[str, object]], first_columns: S
 
 
 def csv_text(rows: Sequence[Mapping[str, object]], first_columns: Sequence[str] = (), is_input: bool = False) -> str:
-    """One that `is_input` to a command is guarded by a space. Tables are read without that, but with a quote."""
+    """Return the rows as CSV text, guarding any cell that a spreadsheet would run as a formula.
+
+    The guard is normally a leading quote. If the table `is_input` to a later command, the guard is a leading space,
+    because the table reader strips spaces but would keep a quote.
+    """
     columns = list(dict.fromkeys(key for row in chain([first_columns], rows) for key in row))
     return csv_lines(chain([columns], ([row.get(column) for column in columns] for row in rows)), is_input)
 
@@ -41,7 +49,9 @@ def csv_lines(lines: Iterable[Sequence[object]], is_input: bool = False) -> str:
     text, guard = io.StringIO(), " " if is_input else "'"
     writer = csv.writer(text, quoting=csv.QUOTE_ALL if is_input else csv.QUOTE_MINIMAL)
     for cells in lines:
-        writer.writerow(guard + c if isinstance(c, str) and c.startswith(_NEEDS_QUOTE) else c for c in cells)
+        writer.writerow(
+            guard + cell if isinstance(cell, str) and cell.startswith(_NEEDS_QUOTE) else cell for cell in cells
+        )
     return text.getvalue()
 
 
@@ -50,6 +60,6 @@ def read_csv(path: Path) -> list[dict[str, str]]:
 
 
 def csv_rows(path: Path) -> Generator[dict[str, str], None, None]:
-    """Of a file that `write_csv` wrote, one at a time."""
+    """Yield the rows of a file that `write_csv` wrote, with the quotes that guard against formulas removed."""
     with cells_of_any_length(), path.open(newline="", encoding="utf-8", errors="surrogateescape") as file:
         yield from ({key: cell.removeprefix("'") for key, cell in row.items()} for row in csv.DictReader(file))

@@ -40,7 +40,7 @@ def write_json(path: Path, kind: str, content: dict[str, Any]) -> None:
 
 
 def read_json(path: Path, kind: str) -> dict[str, Any]:
-    """The content in today's format, whichever release wrote the file."""
+    """Read a versioned JSON file, and return its content upgraded to today's format."""
     try:
         content = dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError) as error:
