@@ -160,7 +160,7 @@ def refinement(more_like: MoreLike, less_like: LessLike, concepts: Concepts) -> 
 
 
 def parse_value(text: str) -> Any:
-    """Parse a setting's value as TOML or as a Python literal. Anything else stays text, so that names need no quotes."""
+    """Parse a setting's value as TOML or a Python literal. Anything else stays text, so names need no quotes."""
     with suppress(tomllib.TOMLDecodeError):
         return tomllib.loads(f"value = {text}")["value"]
     with suppress(SyntaxError, ValueError):
