@@ -15,12 +15,12 @@ from lookalike.data.synthetic import generate
 
 
 def spots(out: Path) -> None:
-    """Two photographs of each of 150 spots, with their masks and a table in lookalike's own column names."""
+    """Write two photographs of each of 150 spots, their masks, and a table with lookalike's default column names."""
     generate(out, cases=150)
 
 
 def scans(out: Path) -> None:
-    """A folder per class, with a resized copy under the wrong class and a damaged file."""
+    """Write a folder for each class. One image also has a resized copy in the wrong class, and one file is damaged."""
     with tempfile.TemporaryDirectory() as work:
         for number, row in enumerate(_rows(generate(Path(work) / "spots", cases=160, seed=1))[::2]):
             (out / row["label"]).mkdir(parents=True, exist_ok=True)
@@ -30,7 +30,7 @@ def scans(out: Path) -> None:
 
 
 def study(out: Path) -> None:
-    """A table of images that names them by id, and a second table of their patients."""
+    """Write images, a table that names them by id, and a second table that describes their patients."""
     rows, rng = _rows(generate(out, cases=100, seed=2)), np.random.default_rng(2)
     (out / "cases.csv").unlink()
     shutil.rmtree(out / "masks")
@@ -42,21 +42,44 @@ def study(out: Path) -> None:
 
 
 def ct(out: Path) -> None:
-    """Three CT slices of each of 60 phantoms, in a folder per class. The patient's id is only in the files' tags."""
+    """Write three CT slices of each of 60 phantoms, in a folder for each class. Only the tags name the patient."""
     rng = np.random.default_rng(3)
     for patient in range(60):
         label = ("cyst", "solid", "calcified")[patient % 3]
         (out / label).mkdir(parents=True, exist_ok=True)
         for index in range(3):
-            file = pydicom.Dataset()
-            file.SOPClassUID, file.Modality = pydicom.uid.CTImageStorage, "CT"
-            file.PatientID, file.RescaleSlope, file.RescaleIntercept = f"MRN-{4000 + patient}", 1, -1024
-            file.set_pixel_data((_phantom(label, rng) + 1024).clip(0).astype(np.uint16), "MONOCHROME2", 12)
+            file = _ct_file(f"MRN-{4000 + patient}", _phantom(label, rng))
             file.save_as(out / label / f"IM{3 * patient + index:04d}.dcm", enforce_file_format=True)
 
 
+def exams(out: Path) -> None:
+    """Write a CT series of three slices for each of 60 phantoms, a table of the files and a table of the series."""
+    rng, files, series = np.random.default_rng(4), [], []
+    for patient in range(60):
+        label, folder = ("cyst", "solid", "calcified")[patient % 3], f"dicom/E{patient:03d}"
+        (out / folder).mkdir(parents=True)
+        series.append([folder, label])
+        series_uid = pydicom.uid.generate_uid(entropy_srcs=[folder])
+        for index in range(3):
+            file = _ct_file(f"MRN-{7000 + patient}", _phantom(label, rng))
+            file.SeriesInstanceUID, file.PixelSpacing = series_uid, [2, 2]
+            file.ImageOrientationPatient, file.ImagePositionPatient = [1, 0, 0, 0, 1, 0], [0, 0, 5 * index]
+            file.save_as(out / folder / f"IM{index}.dcm", enforce_file_format=True)
+            files.append([f"{folder}/IM{index}.dcm", label])
+    _write(out / "files.csv", [["file", "diagnosis"], *files])
+    _write(out / "series.csv", [["exam", "diagnosis"], *series])
+
+
+def _ct_file(patient_id: str, hounsfield_units: np.ndarray) -> pydicom.Dataset:
+    file = pydicom.Dataset()
+    file.SOPClassUID, file.Modality = pydicom.uid.CTImageStorage, "CT"
+    file.PatientID, file.RescaleSlope, file.RescaleIntercept = patient_id, 1, -1024
+    file.set_pixel_data((hounsfield_units + 1024).clip(0).astype(np.uint16), "MONOCHROME2", 12)
+    return file
+
+
 def _phantom(label: str, rng: np.random.Generator) -> np.ndarray:
-    """Hounsfield units (96, 96): soft tissue in air, with a bone and one lesion."""
+    """Return a 96×96 slice in Hounsfield units, which shows soft tissue in air, a bone and one lesion."""
     y, x = np.mgrid[-48:48, -48:48]
     body = np.hypot(x / rng.uniform(40, 47), y / rng.uniform(34, 44)) < 1
     units = np.where(body, 60 + 120 * gaussian_filter(rng.normal(size=x.shape), 2), -1000)
@@ -79,7 +102,7 @@ def _write(table: Path, rows: list[list]) -> None:
 
 
 if __name__ == "__main__":
-    makers = {maker.__name__: maker for maker in (spots, scans, study, ct)}
+    makers = {maker.__name__: maker for maker in (spots, scans, study, ct, exams)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", choices=makers, help="the data set, and the folder to write it to")
     name = parser.parse_args().name

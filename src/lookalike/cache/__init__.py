@@ -1,1 +1,1 @@
-"""What is made of each image file once, and kept on disk."""
+"""The disk cache of reduced images and thumbnails, which saves decoding each image file more than once."""

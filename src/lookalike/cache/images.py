@@ -1,4 +1,7 @@
-"""The image cache: each image of each case, decoded once and reduced."""
+"""The image cache, which keeps each image of each case on disk, decoded and shrunk for the model.
+
+If the images do not all fit in the cache, they are decoded whenever they are needed.
+"""
 
 import copy
 import json
@@ -20,8 +23,8 @@ from lookalike.cache.records import (
     FileRecords,
     Product,
     ReadableRecords,
+    evenly_spaced,
     read_files,
-    spread,
     thumbnail_records,
     warn_of_no_room,
 )
@@ -37,51 +40,61 @@ from lookalike.storage.cache import Cache, key_of, source_of
 from lookalike.storage.record_file import Label
 from lookalike.storage.records import Records
 
-# --- How the image cache stores cases of many images: a listing for each case, and a record for each of its images.
-
 _SIZE = struct.Struct("<II")
 _CASES_IN_A_FILE, _OPEN_CASES = 32, 8
+
+_IMAGES_TO_SIZE_UP = 8
 
 
 @dataclass(frozen=True)
 class Listing:
-    """What reading a case showed."""
+    """The cached description of a case of many images: its images, which of them are usable, and any problems."""
 
     path: Path
     digest: str = ""
-    """Empty if the case is refused, and then `reason` says why."""
+    """The digest of the case's files. It is empty if the case is unreadable, and `reason` then says why."""
     reason: str = ""
     size: Sequence[int] = (0, 0)
+    """The width and height of the case's middle image, before it was shrunk."""
     parts: Sequence[tuple[str, int | None]] = ()
-    """Each image's path and place, as in `Part`."""
+    """The file of each image, and its slice or frame number in that file, which is None if the file has one image."""
     used: Sequence[int] = ()
-    """The numbers of the images that are neither damaged nor blank."""
+    """The indices into `parts` of the images that are neither damaged nor blank."""
     skipped: Sequence[tuple[str, str]] = ()
+    """The name of each file or image that was left out, with the reason."""
     faults: Sequence[str] = ()
     digests: Sequence[str] = ()
-    """Of each used image's reduced pixels, so that a case which gains an image keeps the features of the others."""
+    """The digest of each used image's reduced pixels.
+
+    Features are cached by these digests, so adding an image to a case does not invalidate the other images' features.
+    """
 
 
-class ListedImages:
-    """The usable images of all readable cases, numbered in turn. Use it through `ImageCache`."""
+class _ListedImages:
+    """The storage behind `ImageCache` for cases of many images.
+
+    It keeps a `Listing` for each case, and a record for each image.
+    """
 
     def __init__(self, cases: Sequence[Path | CaseFiles], views: Views, cache: Cache) -> None:
-        stacks = list(map(as_case_files, cases))
+        case_files = list(map(as_case_files, cases))
         settings = "cases by pixels", READER_VERSION, views.reduced_side, views.settings.window
-        keys = [key_of(str(stack), stack.stamp() or uuid.uuid4(), _forbidden(stack)) for stack in stacks]
+        keys = [key_of(str(files), files.stamp() or uuid.uuid4(), _forbidden_files(files)) for files in case_files]
         listings = Records(cache, "images", settings, keys)
-        found = [
-            None if listings.lacks(row) else Listing(stack.path, **json.loads(listings.read(row)))
-            for row, stack in enumerate(stacks)
+        listing_by_row = [
+            None if listings.lacks(row) else Listing(files.path, **json.loads(listings.read(row)))
+            for row, files in enumerate(case_files)
         ]
 
-        def images_of(rows: Sequence[int]) -> Records:
-            pairs = ((row, number) for row in rows if (listing := found[row]) for number in listing.used)
+        def image_records(rows: Sequence[int]) -> Records:
+            pairs = ((row, number) for row in rows if (listing := listing_by_row[row]) for number in listing.used)
             return Records(cache, "images", [*settings, "parts"], (key_of(keys[row], number) for row, number in pairs))
 
         # The cache may have dropped the images of a case whose listing it kept.
-        owners = np.repeat(np.arange(len(stacks)), [len(one.used) if one else 0 for one in found])
-        missing = np.union1d(listings.missing(), owners[images_of(range(len(stacks))).missing()])
+        case_rows = np.repeat(
+            np.arange(len(case_files)), [len(listing.used) if listing else 0 for listing in listing_by_row]
+        )
+        missing = np.union1d(listings.missing(), case_rows[image_records(range(len(case_files))).missing()])
         has_room = True
         with progress_bar("Reading cases", len(missing)) as advance:
             for rows in np.array_split(missing, max(1, -(-len(missing) // _CASES_IN_A_FILE))) if len(missing) else ():
@@ -90,21 +103,23 @@ class ListedImages:
                 writing = cache.writing(cache.path("images", [*settings, "parts"])) if has_room else nullcontext(None)
                 with listings.adding(rows) as add, writing as write:
                     for row in rows.tolist():
-                        if write or found[row] is None:
-                            found[row] = listing = _read(stacks[row], views, keys[row], write)
+                        if write or listing_by_row[row] is None:
+                            listing_by_row[row] = listing = _read_case(case_files[row], views, keys[row], write)
                             stored = {name: value for name, value in vars(listing).items() if name != "path"}
                             add(row, json.dumps(stored).encode(), listing.digest, source_of(listing.path))
                         advance(1)
-        readable = [row for row, one in enumerate(found) if one and one.digest]
-        self.listings = [listing for listing in found if listing and listing.digest]
-        self.unreadable = {str(listing.path): listing.reason for listing in found if listing and listing.reason}
+        readable = [row for row, listing in enumerate(listing_by_row) if listing and listing.digest]
+        self.listings = [listing for listing in listing_by_row if listing and listing.digest]
+        self.unreadable = {
+            str(listing.path): listing.reason for listing in listing_by_row if listing and listing.reason
+        }
         self.digests = [listing.digest for listing in self.listings]
         self.image_digests = [digest for listing in self.listings for digest in listing.digests]
         self.starts = np.cumsum([0, *(len(listing.used) for listing in self.listings)])
         self.clips: dict[int, CaseFiles] = {}
-        self._records, self._views, self._open_case = images_of(readable), views, lru_cache(_OPEN_CASES)(open_case)
+        self._records, self._views, self._open_case = image_records(readable), views, lru_cache(_OPEN_CASES)(open_case)
         pairs = zip(readable, self.listings, strict=True)
-        self._sources = [(stacks[row], part) for row, listing in pairs for part in listing.used]
+        self._sources = [(case_files[row], part) for row, listing in pairs for part in listing.used]
 
     def image(self, number: int) -> Image.Image:
         record = self._records.read(number) if self.holds(number) else self._decoded(number)
@@ -114,45 +129,42 @@ class ListedImages:
         return not self._records.lacks(number)
 
     def _decoded(self, number: int) -> bytes:
-        stack, part = self._sources[number]
-        with reading(stack.path):
-            image = self._open_case(stack).parts[part].read(self._views.settings.window)
+        files, part = self._sources[number]
+        with reading(files.path):
+            image = self._open_case(files).parts[part].read(self._views.settings.window)
             record = _as_record(self._views.reduce(image))
         if digest_of(record) != self.image_digests[number]:
-            raise ChangedMeanwhile(stack.path)
+            raise ChangedMeanwhile(files.path)
         return record
 
 
-def _forbidden(stack: CaseFiles) -> list[str]:
-    """The files that may not be read. Permission can be granted without a change to the file, so it is in the key."""
-    return [str(file) for file in files_of(stack) if not os.access(file_of(file), os.R_OK)]
+def _forbidden_files(files: CaseFiles) -> list[str]:
+    """Return the case's files that the user has no permission to read.
+
+    They are part of the cache key, because permission can be granted without changing the file.
+    """
+    return [str(file) for file in files_of(files) if not os.access(file_of(file), os.R_OK)]
 
 
 def _as_record(image: Image.Image) -> bytes:
     return _SIZE.pack(*image.size) + image.tobytes()
 
 
-def _read(stack: CaseFiles, views: Views, key: bytes, write: Callable[[Label, bytes], None] | None) -> Listing:
+def _read_case(files: CaseFiles, views: Views, key: bytes, write: Callable[[Label, bytes], None] | None) -> Listing:
+    """Decode and shrink every image of a case, store each with `write` if that is given, and return the listing."""
     try:
-        contents, digest, used = open_case(stack), stack.digest(), {}
+        contents, digest, used = open_case(files), files.digest(), {}
         for number, image in enumerate(contents.reduced(views)):
             if image is not None:
                 used[number] = digest_of(record := _as_record(image))
                 if write:
-                    write(Label(key_of(key, number), digest, source_of(stack.path)), record)
+                    write(Label(key_of(key, number), digest, source_of(files.path)), record)
         size = contents.parts[list(used)[len(used) // 2]].read(views.settings.window).size
     except UnreadableImage as error:
-        return Listing(stack.path, reason=error.reason)
+        return Listing(files.path, reason=error.reason)
     parts = [(str(part.path), part.place) for part in contents.parts]
     skipped = list(contents.skipped.items())
-    return Listing(stack.path, digest, "", size, parts, list(used), skipped, contents.faults, list(used.values()))
-
-
-# --- The images of a data set's cases, each decoded once, reduced, and kept on disk.
-#
-# If the images do not all fit in the cache, they are decoded whenever they are needed.
-
-_IMAGES_TO_SIZE_UP = 8
+    return Listing(files.path, digest, "", size, parts, list(used), skipped, contents.faults, list(used.values()))
 
 
 class ImageCache:
@@ -165,69 +177,72 @@ class ImageCache:
     def __init__(self, cases: Sequence[Path | CaseFiles], views: Views, cache: Cache) -> None:
         self.views = views
         self.has_cases = are_cases(cases)
-        """Whether the cases may have many images, in which event each case has a listing of its images."""
-        self._reader = ListedImages(cases, views, cache) if self.has_cases else _FileImages(cases, views, cache)
+        """Whether the cases may have many images. If so, each case has a `Listing` of its images."""
+        self._reader = _ListedImages(cases, views, cache) if self.has_cases else _FileImages(cases, views, cache)
         self.digests, self.image_digests = self._reader.digests, self._reader.image_digests
         self.starts = self._reader.starts
         self.unreadable = self._reader.unreadable
-        """For the path of each case that cannot be read, the reason. These cases have no row."""
+        """The reason why each unreadable case could not be read, by its path. These cases have no row."""
         self.clips = self._reader.clips
-        """The multi-frame files among single images, by row. The cache holds only one frame of each."""
+        """The multi-frame files in a data set of single images, by row. The cache holds only one frame of each file."""
 
     def __getitem__(self, row: int) -> Image.Image:
-        """The middle image of a case, which stands for the case in plots and previews."""
+        """Return the middle image of a case, which stands for the case in plots and previews."""
         return self.image(int(self.middles(np.array(row))))
 
     def image(self, number: int) -> Image.Image:
         return self._reader.image(number)
 
     def holds(self, number: int) -> bool:
-        """Whether an image is stored, so that reading it needs no decoding."""
+        """Return whether the image with this number is stored in the cache, so that reading it needs no decoding."""
         return self._reader.holds(number)
 
     def read_several(self, numbers: Sequence[int]) -> list[Image.Image]:
-        """Read these images, and use threads to decode any that are not stored."""
+        """Return the images with these numbers. Images that are not in the cache are decoded in parallel."""
         lacking = [number for number in dict.fromkeys(numbers) if not self.holds(number)]
         decoded = dict(zip(lacking, in_parallel(self.image, lacking), strict=True))
         return [decoded[number] if number in decoded else self.image(number) for number in numbers]
 
     def listing(self, row: int) -> Listing | None:
-        """The files and slices that a case's images come from, or None for a single image file."""
+        """Return the files and slices that a case's images come from, or None in a data set of single images."""
         return self._reader.listings[row] if self.has_cases else None
 
     def counts(self, rows: np.ndarray) -> np.ndarray:
-        """How many images each of these cases has."""
+        """Return the number of images in each of these cases."""
         return self.starts[rows + 1] - self.starts[rows]
 
     def numbers(self, rows: np.ndarray) -> np.ndarray:
-        """The numbers of all images of these cases, one case after another."""
+        """Return the image numbers of all images of these cases, one case after another."""
         counts = self.counts(rows)
         return np.repeat(self.starts[rows + 1] - counts.cumsum(), counts) + np.arange(counts.sum())
 
     def middles(self, rows: np.ndarray) -> np.ndarray:
-        """The number of the middle image of each case."""
+        """Return the image number of the middle image of each of these cases."""
         return (self.starts[rows] + self.starts[rows + 1]) // 2
 
     def case_digest(self, number: int) -> str:
-        """The digest of an image's case. Whatever is cached of the image carries it, so that `remove` finds it."""
+        """Return the digest of the case to which an image belongs.
+
+        Everything that is cached for the image is tagged with this digest, so that `lookalike remove` can erase it.
+        """
         return self.digests[int(self.starts.searchsorted(number, "right")) - 1]
 
     def draw(self, rows: np.ndarray, per_case: int, rng: np.random.Generator) -> np.ndarray:
-        """The numbers of `per_case` images of each case, at even steps from a random start.
+        """Choose `per_case` images of each case, at even steps from a random start, and return their image numbers.
 
-        A case with fewer images repeats some. Single images leave nothing to choose, and use no random numbers.
+        A case with fewer images repeats some images. A data set of single images uses no random numbers.
         """
         offsets = rng.random((len(rows), 1)) if self.has_cases else 0
         places = (np.arange(per_case) + offsets) / per_case
         return (self.starts[rows, None] + (places * self.counts(rows)[:, None]).astype(int)).ravel()
 
     def sample(self, shuffled_rows: np.ndarray, most: int, rng: np.random.Generator) -> np.ndarray:
-        """The numbers of up to `most` images of these cases, in a random order."""
+        """Return the image numbers of up to `most` images of these cases, in a random order."""
         numbers = self.numbers(shuffled_rows)
         return (rng.permutation(numbers) if self.has_cases else numbers)[:most]
 
     def seen_through(self, views: Views) -> "ImageCache":
-        """The same images, with views of the same size that augment differently."""
+        """Return a cache of the same images with other `views`, which may differ in augmentation but not in size."""
         other = copy.copy(self)
         other.views = views
         return other
@@ -237,22 +252,25 @@ class ImageCache:
         dataset.set_digests(self.digests, self.unreadable)
         skipped = (pair for listing in self._reader.listings for pair in listing.skipped)
         if lost := [f"{Path(name).name} ({reason})" for name, reason in skipped if not is_no_fault(reason)]:
-            dataset.warn(f"{len(lost):,} images could not be read, and their cases go on without them.", lost)
+            dataset.warn(f"{len(lost):,} images could not be read. Their cases are used without them.", lost)
 
 
 class _FileImages(ReadableRecords):
-    """Stores one record for each image file. That needs no listings, so a million files stay quick to open."""
+    """The storage behind `ImageCache` for single images, with one record for each file.
+
+    It needs no listings, so a data set of a million files stays quick to open.
+    """
 
     listings: Sequence[Listing] = ()
 
     def __init__(self, cases: Sequence[Path | CaseFiles], views: Views, cache: Cache) -> None:
         paths = [case if isinstance(case, Path) else case.path for case in cases]
-        self._views, self._reduced = views, (listed := reduced_images(paths, views, cache))
-        if not read_images([listed], listed.missing()):
+        self._views, self._reduced = views, (records := reduced_images(paths, views, cache))
+        if not read_images([records], records.missing()):
             warn_of_no_room(cache)
-            listed = thumbnail_records(paths, views.settings.window, cache)
-            read_files([listed], listed.missing(), "Inspecting images")
-        super().__init__(listed)
+            records = thumbnail_records(paths, views.settings.window, cache)
+            read_files([records], records.missing(), "Inspecting images")
+        super().__init__(records)
         self.image_digests, self.starts = self.digests, np.arange(len(self.digests) + 1)
         readable = (cases[index] for index in self._indices)
         self.clips = {row: case for row, case in enumerate(readable) if isinstance(case, CaseFiles)}
@@ -270,6 +288,8 @@ class _FileImages(ReadableRecords):
 
 
 def reduced_images(paths: Sequence[Path], views: Views, cache: Cache) -> FileRecords:
+    """Return the records that hold these image files, shrunk to the size that `views` needs."""
+
     def make(decoded: Decoded) -> tuple[Size, bytes]:
         reduced = views.reduce(decoded.image, decoded.size)
         return reduced.size, reduced.tobytes()
@@ -278,33 +298,39 @@ def reduced_images(paths: Sequence[Path], views: Views, cache: Cache) -> FileRec
 
 
 def read_images(wanted: Sequence[FileRecords], rows: np.ndarray) -> bool:
-    """Like `read_files`, where the last of `wanted` comes from `reduced_images`.
+    """Store the missing records for these rows, and return whether the reduced images fit in the cache.
 
-    The first few images show how much room all will need. If they will not fit, this stops and returns False.
+    The last of `wanted` must come from `reduced_images`. The first few images show how much room all will need, and if
+    that is too much, the other files are not read.
     """
-    images, first = wanted[-1], spread(rows, _IMAGES_TO_SIZE_UP)
-    read_files(wanted, first, "Reading images")
-    rest, cache = np.setdiff1d(rows, first), images.records.cache
-    if count := len(np.intersect1d(rest, images.missing())):
-        needed = count * sum(3 * math.prod(images.header(row)[0]) for row in first) / len(first)
+    images, sampled = wanted[-1], evenly_spaced(rows, _IMAGES_TO_SIZE_UP)
+    read_files(wanted, sampled, "Reading images")
+    remaining, cache = np.setdiff1d(rows, sampled), images.records.cache
+    if count := len(np.intersect1d(remaining, images.missing())):
+        needed = count * sum(3 * math.prod(images.header(row)[0]) for row in sampled) / len(sampled)
         if not cache.make_room(needed):
             return False
-    read_files(wanted, rest, "Reading images")
+    read_files(wanted, remaining, "Reading images")
     return True
 
 
 def are_cases(cases: Sequence[Path | CaseFiles]) -> bool:
-    """Whether these are read as cases of many images. Multi-frame files among single images do not make them so."""
-    stacks = [case for case in cases if isinstance(case, CaseFiles)]
-    return bool(stacks) and (len(stacks) == len(cases) or not all(stack.is_clip for stack in stacks))
+    """Return whether these inputs must be read as cases of many images.
+
+    A mixture of single images and multi-frame files is read as single images.
+    """
+    case_files = [case for case in cases if isinstance(case, CaseFiles)]
+    return bool(case_files) and (len(case_files) == len(cases) or not all(files.is_clip for files in case_files))
 
 
 def images_of(cases: Sequence[Case], views: Views, cache: Cache) -> ImageCache:
+    """Return the `ImageCache` of these cases, decoding any images that are not cached yet."""
     return ImageCache([case.input for case in cases], views, cache)
 
 
 def decode_dataset(dataset: Dataset, views: Views, cache: Cache) -> ImageCache:
-    """Cache the images of a data set. Unreadable cases move to `dataset.skipped`, and too many are an error."""
+    """Cache the images of a data set, and move unreadable cases to `dataset.skipped`. Raise an error if too many are
+    unreadable."""
     images = images_of(dataset.cases, views, cache)
     images.keep_readable(dataset)
     dataset.check_skipped()

@@ -1,4 +1,4 @@
-"""The images that a run was made from."""
+"""Opening the data set and the images that an existing run was trained on."""
 
 from dataclasses import replace
 
@@ -14,6 +14,7 @@ from lookalike.storage.run_folder import RunFolder
 
 
 def require_images(run: RunFolder, dataset: Dataset) -> None:
+    """Raise an error if none of the data set's image files is still where the run recorded it."""
     if dataset.cases and not any(file_of(case.path).exists() for case in dataset.cases):
         raise LookalikeError(
             f"The images of {run.path}, such as {dataset.cases[0].path}, are no longer there. "
@@ -22,20 +23,27 @@ def require_images(run: RunFolder, dataset: Dataset) -> None:
 
 
 def read_run_split(run: RunFolder) -> Dataset:
-    """With the kind of its labels."""
+    """Return the data set that a run's split file records, with the kind of labels that the run's manifest names."""
     return replace(read_split(run.split), kind=read_kind(run.read_manifest().label_kind))
 
 
 def open_run_data(run: RunFolder, views: Views, cache: Cache, on: str = "train") -> tuple[Dataset, ImageCache]:
-    """The caller needs the training split, and that `on`."""
+    """Return a run's data set and its cached images, and warn of images that have changed since the training.
+
+    `on` names the split that the caller needs in addition to the training split.
+    """
     dataset = read_run_split(run)
-    if (empty := [one for one in (on, "train") if not len(dataset.rows(one))]) and run.read_manifest().withdrawn:
+    if (empty := [split for split in (on, "train") if not len(dataset.rows(split))]) and run.read_manifest().withdrawn:
         raise LookalikeError(f"All {empty[0]} images of {run.path} were withdrawn. Train a new run.")
     if not dataset.cases:
-        raise LookalikeError(f"The model of {run.path} was not trained there, so the run has no split of its own.")
+        raise LookalikeError(
+            f"{run.path} has no training, validation or test split, because its model was not trained in that run. "
+            "Use the run in which the model was trained."
+        )
     if on in empty and run.read_manifest().folds is not None:
         raise LookalikeError(
-            f"{run.path} has folds, and no {on} split. For one, train with --set data.validation_folds=0."
+            f"{run.path} was validated by cross-validation folds, so it has no {on} split. "
+            "To get that split, train again with --set data.validation_folds=0."
         )
     require_images(run, dataset)
     recorded = {case.path: case.digest for case in dataset.cases}

@@ -1,4 +1,7 @@
-"""Images inside a NumPy archive, as MedMNIST has them. Each gets a path below the file, such as `a.npz/train_00017`."""
+"""Reading images from a NumPy archive in MedMNIST's layout.
+
+Each image is called a member, and has a path below the archive, such as `a.npz/train_00017`.
+"""
 
 import io
 import math
@@ -31,6 +34,7 @@ def is_archive(path: Path) -> bool:
 
 
 def is_member(path: Path) -> bool:
+    """Return whether the path names an image inside an `.npz` archive, such as `a.npz/train_00017`."""
     return bool(_MEMBER.fullmatch(path.name)) and is_archive(path.parent)
 
 
@@ -39,15 +43,18 @@ def member_path(archive: Path, split: str, row: int) -> Path:
 
 
 def file_of(image: Path) -> Path:
-    """The file that holds an image: its own, its archive or its slide."""
+    """Return the file on disk that holds an image: the archive of a member, the slide of a tile, or else the path."""
     return image.parent if is_member(image) or is_tile(image) else image
 
 
 def member_pixels(path: Path) -> np.ndarray | None:
-    """(H, W, C), or a volume's (D, H, W, 1). None if the archive has no such image."""
+    """Return the uint8 pixels of an image in an archive, or None if the archive has no such image.
+
+    The shape is (H, W, C) for an image, and (D, H, W, 1) for a volume.
+    """
     (split, row), status = path.name.split("_"), path.parent.stat()
     with _reading:
-        images = _inflated(path.parent, split, (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        images = _unpacked_images(path.parent, split, (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
         if images is None or int(row) >= images.shape[0]:
             return None
         images.file.seek(int(row) * (size := math.prod(images.shape[1:])))
@@ -55,7 +62,10 @@ def member_pixels(path: Path) -> np.ndarray | None:
 
 
 def member_content(path: Path) -> bytes | None:
-    """As a Netpbm file, whose bytes depend on the pixels alone. A volume's slices lie one below the other."""
+    """Return an image in an archive as the bytes of a Netpbm file, or None if the archive has no such image.
+
+    These bytes depend only on the pixels, so they give a stable digest. A volume's slices are stacked vertically.
+    """
     if (pixels := member_pixels(path)) is None:
         return None
     *heights, width, channels = pixels.shape
@@ -63,7 +73,9 @@ def member_content(path: Path) -> bytes | None:
 
 
 @dataclass(frozen=True)
-class _Images:
+class _UnpackedImages:
+    """The pixels of one split's images, decompressed into a temporary file."""
+
     shape: tuple[int, ...]
     file: IO[bytes]
 
@@ -72,8 +84,12 @@ class _Images:
 
 
 @lru_cache(_OPEN_ARRAYS)
-def _inflated(archive: Path, split: str, stamp: tuple[int, ...]) -> _Images | None:
-    """A compressed array can be read only from its start, and may not fit in memory. So it goes to a nameless file."""
+def _unpacked_images(archive: Path, split: str, stamp: tuple[int, ...]) -> _UnpackedImages | None:
+    """Decompress a split's images into a temporary file. Return None if the archive has no such split.
+
+    A compressed array can be read only from its start, and may not fit in memory. `stamp` is only part of the cache
+    key, so that a changed archive is unpacked again.
+    """
     with opened_archive(archive) as opened:
         if f"{split}_images.npy" not in opened.namelist():
             return None
@@ -81,11 +97,12 @@ def _inflated(archive: Path, split: str, stamp: tuple[int, ...]) -> _Images | No
             shape = images_shape(array, archive)
             if (size := math.prod(shape)) > shutil.disk_usage(folder := tempfile.gettempdir()).free:
                 raise LookalikeError(
-                    f"Reading {archive} takes {size / 1e9:.1f} GB in {folder}. Free some, or set TMPDIR."
+                    f"Unpacking {archive} needs {size / 1e9:.1f} GB of free space in {folder}. "
+                    "Free some space there, or set TMPDIR to another folder."
                 )
-            images = _Images(shape, temporary_copy(array))
+            images = _UnpackedImages(shape, temporary_copy(array))
             if images.file.seek(0, io.SEEK_END) != size:
-                raise ValueError(f"{split}_images is not as long as its shape says")
+                raise ValueError(f"{split}_images is not as long as its header says")
             return images
 
 
@@ -100,27 +117,38 @@ def opened_archive(archive: Path) -> Iterator[zipfile.ZipFile]:
 
 
 def array_header(array: IO[bytes], archive: Path) -> tuple[tuple[int, ...], bool, np.dtype]:
-    """The shape of an `.npy` file, whether it is in Fortran order, and its type. The values come next."""
+    """Read the header of an `.npy` file, and leave the stream at the first value.
+
+    Return the array's shape, whether it is in Fortran order, and its dtype.
+    """
     formats = np.lib.format
     read = formats.read_array_header_1_0 if formats.read_magic(array) == (1, 0) else formats.read_array_header_2_0
-    shape, is_transposed, dtype = read(array)
+    shape, is_fortran_order, dtype = read(array)
     if shape and shape[0] > MOST_ARCHIVE_ROWS:
-        excess = f"claims {shape[0]:,} rows, and the limit for one array is {MOST_ARCHIVE_ROWS:,}"
+        excess = f"has {shape[0]:,} rows according to its header, and the limit for one array is {MOST_ARCHIVE_ROWS:,}"
         raise PastLimit(archive, excess, "If it is damaged, download or save it again.")
-    return shape, is_transposed, dtype
+    return shape, is_fortran_order, dtype
 
 
 def images_shape(array: IO[bytes], archive: Path) -> tuple[int, ...]:
-    """(N, H, W, C) or (N, D, H, W, 1), from the header of an `.npy` file. The pixels come next."""
-    shape, is_transposed, dtype = array_header(array, archive)
+    """Read and check the header of an `.npy` file of images, and leave the stream at the first pixel.
+
+    Return the shape as (N, H, W, C) for images, or as (N, D, H, W, 1) for volumes.
+    """
+    shape, is_fortran_order, dtype = array_header(array, archive)
     is_volume = len(shape) == 4 and min(shape[1:]) > _MOST_CHANNELS
-    full = (*shape, 1) if len(shape) == 3 or is_volume else shape
-    is_image = len(full) == 4 and full[3] in (1, 3) and 0 not in full[1:] and full[1] not in (1, 3)
-    if not (is_image or is_volume) or max(full[1:]) > _LONGEST_SIDE:
+    full_shape = (*shape, 1) if len(shape) == 3 or is_volume else shape
+    is_image = (
+        len(full_shape) == 4 and full_shape[3] in (1, 3) and 0 not in full_shape[1:] and full_shape[1] not in (1, 3)
+    )
+    if not (is_image or is_volume) or max(full_shape[1:]) > _LONGEST_SIDE:
         raise LookalikeError(
             f"{archive} has images of shape {shape}. They must be (N, H, W), (N, H, W, 3) or volumes (N, D, H, W), "
             f"of up to {_LONGEST_SIDE:,} pixels a side."
         )
-    if dtype != np.uint8 or is_transposed:
-        raise LookalikeError(f"{archive} must hold its images as uint8 in C order, as MedMNIST does. Save them so.")
-    return full
+    if dtype != np.uint8 or is_fortran_order:
+        raise LookalikeError(
+            f"{archive} must hold its images as uint8 in C order, as MedMNIST does. "
+            "Convert the arrays, and save the archive again."
+        )
+    return full_shape

@@ -1,4 +1,4 @@
-"""Finding the image files under a folder, and what else lies there."""
+"""Finding the image files under a folder, and telling them from sidecar files, paperwork and unreadable types."""
 
 import os
 import re
@@ -19,8 +19,10 @@ from lookalike.io.sidecars import without_suffix as without_suffix
 from lookalike.io.slides import SLIDE_SUFFIXES
 from lookalike.storage.run_folder import MARKER
 
-UNREAD_ADVICE = "If they are images, convert them to PNG, TIFF or DICOM. Volumes and slides need a folder of their own."
-# These are no images anywhere. Every other file is named if it is not read.
+UNREAD_ADVICE = (
+    "If they are images, convert them to PNG, TIFF or DICOM. Keep volumes and slides in a folder without other images."
+)
+# Files with these names are never images, and are ignored silently. Any other file that is not read is reported.
 _PAPERWORK = re.compile(
     r"(read_?me|licen[cs]e|copying|copyright|notice|citation|attribution|changelog|authors)([\W_].*)?|"
     r"version|lockfile|makefile|icon\r|(md5|sha\d+)sums?|"
@@ -28,36 +30,41 @@ _PAPERWORK = re.compile(
     r"bib|cff|md5|sha\d+|db|url|lnk|py|ipynb|sh|r|m)",
     re.IGNORECASE,
 )
-# A paper or the download itself may lie at the top. Further down, or in numbers, these may hold the images.
-_ENCLOSURE = re.compile(r".*\.(pdf|docx?|odt|rtf|pptx?|zip|tar|tar\.gz|tgz|7z|rar)", re.IGNORECASE)
-_MOST_ENCLOSURES = 5
+# A few documents and archives are normal in the top folder: a paper, or the download itself. In subfolders, or in large
+# numbers, they may contain the images, so they are reported.
+_DOCUMENT_OR_ARCHIVE = re.compile(r".*\.(pdf|docx?|odt|rtf|pptx?|zip|tar|tar\.gz|tgz|7z|rar)", re.IGNORECASE)
+_MOST_DOCUMENTS_OR_ARCHIVES = 5
 _PAPERWORK_FOLDER = re.compile(
     r"docs?|documentation|licen[cs]es?|meta(data)?|lists|splits|scripts|code|assets", re.IGNORECASE
 )
-_SLIDES_OF_PICTURES = (".vms", ".vmu")
-_ORNAMENT_SUFFIXES = (".gif", ".ico", ".icns")
+_MULTI_FILE_SLIDE_SUFFIXES = (".vms", ".vmu")
+_DECORATION_SUFFIXES = (".gif", ".ico", ".icns")
 _FOLDER_ICON = re.compile(r"(favicon|folder|desktop|icon)\.ic(o|ns)", re.IGNORECASE)
 _SYSTEM_FOLDERS = frozenset({"__MACOSX", "$RECYCLE.BIN", "System Volume Information", "@eaDir"})
 
 
 @dataclass(frozen=True)
 class Found:
-    """The files under a folder, in a stable order."""
+    """The files under a folder, sorted into images, sidecar files and files of other types. The order is stable."""
 
     images: list[Path]
     side_files: dict[Path, str]
-    """Masks and the like, each with its kind."""
+    """The kind of each sidecar file, which is a mask, overlay or thumbnail that accompanies an image."""
     unread: list[Path]
-    """Files of other types, without licences, tables and the like."""
+    """The files of a type that cannot be read. Paperwork, such as licences and tables, is not listed."""
 
 
 def absolute(path: str | Path) -> Path:
-    """Unlike `Path.resolve`, this keeps a symlink's own name."""
+    """Return the normalised absolute path. Unlike `Path.resolve`, this does not follow symbolic links."""
     return Path(os.path.normpath(Path(path).expanduser().absolute()))
 
 
 def is_image(file: Path) -> bool:
-    """By its suffix or, since DICOM files and slides may have any, by its first bytes."""
+    """Return whether a file is an image, a volume or a slide.
+
+    The suffix decides if it is known. Otherwise the first bytes decide, since DICOM files and slides may have any
+    suffix.
+    """
     if file.suffix.lower() in IMAGE_SUFFIXES or holds_many(file):
         return True
     if not file.is_file():
@@ -67,33 +74,40 @@ def is_image(file: Path) -> bool:
             start = stream.read(DICOM_MARK_ENDS)
     except OSError as error:
         stop_if_passing(error, file)
-        return not file.suffix  # So that it is reported as unreadable.
+        return not file.suffix  # A file without a suffix may be DICOM, and is later reported as unreadable.
     return is_dicom(start) or bool(re.match(tiff.SIGNATURE, start) and is_slide(file))
 
 
 def holds_many(file: Path) -> bool:
+    """Return whether the file's suffix is that of a volume or a slide, each of which holds many images."""
     return file.name.lower().endswith((*VOLUME_SUFFIXES, *SLIDE_SUFFIXES))
 
 
 def search(root: Path) -> Found:
+    """List the files under a folder, sorted into images, sidecar files and files that cannot be read."""
     pictures: list[Path] = []
     others: list[Path] = []
     for file in walk(root):
         (pictures if is_image(file) else others).append(file)
-    of_slides = {part for file in pictures if file.suffix.lower() in _SLIDES_OF_PICTURES for part in _parts_of(file)}
-    pictures = [file for file in pictures if file not in of_slides] if of_slides else pictures
+    slide_parts = {
+        part for file in pictures if file.suffix.lower() in _MULTI_FILE_SLIDE_SUFFIXES for part in _files_of_slide(file)
+    }
+    pictures = [file for file in pictures if file not in slide_parts] if slide_parts else pictures
     if any(map(holds_many, pictures)) and not all(holds_many(file) or is_slide(file, True) for file in pictures):
-        # Beside plain images, a volume is more often a mask or a source than a case.
+        # In a folder of plain images, a volume is more likely to be a mask or the images' source than a case.
         pictures, others = list(filterfalse(holds_many, pictures)), [*others, *filter(holds_many, pictures)]
-    enclosures = [file for file in others if file.parent == root and _ENCLOSURE.fullmatch(file.name)]
-    expected = enclosures if pictures and len(enclosures) <= _MOST_ENCLOSURES else []
+    documents = [file for file in others if file.parent == root and _DOCUMENT_OR_ARCHIVE.fullmatch(file.name)]
+    expected = documents if pictures and len(documents) <= _MOST_DOCUMENTS_OR_ARCHIVES else []
     unread = [file for file in others if file not in expected and not _PAPERWORK.fullmatch(file.name)]
-    side_files = known_by_name(pictures, root) | dict.fromkeys(_ornaments(pictures, root), SIDE_FILE)
+    side_files = known_by_name(pictures, root) | dict.fromkeys(_decorations(pictures, root), SIDE_FILE)
     return Found([file for file in pictures if file not in side_files], side_files, unread)
 
 
-def _parts_of(slide: Path) -> list[Path]:
-    """A Hamamatsu slide is a text file that names JPEG files, among them the macro picture with the label."""
+def _files_of_slide(slide: Path) -> list[Path]:
+    """Return the files that a Hamamatsu VMS or VMU slide consists of.
+
+    Such a slide is a text file that lists JPEG files. They include the macro picture, which shows the slide's label.
+    """
     if not slide.is_file():
         return []
     with opened(slide) as stream:
@@ -101,16 +115,21 @@ def _parts_of(slide: Path) -> list[Path]:
     return [slide.parent / line.partition("=")[2].strip() for line in lines if "=" in line]
 
 
-def _ornaments(pictures: list[Path], root: Path) -> list[Path]:
-    """A folder's icon; and icons and animations that lie among the paperwork, with the images elsewhere."""
-    homes = {file.parent for file in pictures if file.suffix.lower() not in _ORNAMENT_SUFFIXES}
+def _decorations(pictures: list[Path], root: Path) -> list[Path]:
+    """Return the pictures that are not data: folder icons, and GIF or icon files that lie among the documentation.
+
+    If those would be half of the pictures or more, they are taken for data, and the result is empty.
+    """
+    image_folders = {file.parent for file in pictures if file.suffix.lower() not in _DECORATION_SUFFIXES}
 
     def is_among_paperwork(folder: Path) -> bool:
-        return folder not in homes and (folder == root or is_paperwork_folder(folder.relative_to(root).parts[0]))
+        return folder not in image_folders and (
+            folder == root or is_paperwork_folder(folder.relative_to(root).parts[0])
+        )
 
-    suspects = [file for file in pictures if file.suffix.lower() in _ORNAMENT_SUFFIXES]
-    found = [file for file in suspects if _FOLDER_ICON.fullmatch(file.name) or is_among_paperwork(file.parent)]
-    return found if 2 * len(found) < len(pictures) else []
+    suspects = [file for file in pictures if file.suffix.lower() in _DECORATION_SUFFIXES]
+    decorations = [file for file in suspects if _FOLDER_ICON.fullmatch(file.name) or is_among_paperwork(file.parent)]
+    return decorations if 2 * len(decorations) < len(pictures) else []
 
 
 def is_paperwork_folder(name: str) -> bool:
@@ -122,26 +141,38 @@ def find_images(root: Path) -> list[Path]:
 
 
 def look_through(root: Path) -> Found:
-    """For looking images up. Where a folder's files are the data, `search` it, so that none goes unmentioned."""
-    found = search(root)
-    # Anything may lie around a table, whose rows are missed one by one. This only tells why many may be.
-    if 10 * len(found.unread) > len(found.images):
-        names = (file.name for file in found.unread)
-        warn(Message(f"Passing over {len(found.unread):,} files of a type that cannot be read. {UNREAD_ADVICE}", names))
-    return found
+    """Search a folder in which a table's images are looked up, and warn only if many files cannot be read.
+
+    If the folder itself is the data set, use `search` instead, and report every file that is not read.
+    """
+    contents = search(root)
+    # Unrelated files are normal beside a table, and each row without an image is reported anyway. This warning only
+    # explains why many rows may lack their images.
+    if 10 * len(contents.unread) > len(contents.images):
+        names = (file.name for file in contents.unread)
+        warn(Message(f"Skipping {len(contents.unread):,} files of a type that cannot be read. {UNREAD_ADVICE}", names))
+    return contents
 
 
 def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in _SYSTEM_FOLDERS
 
 
-def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """A link to a folder is followed, unless it leads back up, or to a folder that is walked anyway."""
+def walk(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Yield the files under a folder, sorted by name. Hidden entries and lookalike's run folders are skipped.
+
+    A link to a folder is followed, unless it leads to an ancestor or to a folder that is walked anyway. `ancestors`
+    holds the resolved paths of the folders above this folder, starting with the root.
+    """
     real = folder.resolve()
-    if any(one.is_relative_to(real) for one in above):
+    if any(ancestor.is_relative_to(real) for ancestor in ancestors):
         return
-    inside = above and real.is_relative_to(above[0]) and not any(map(is_hidden, real.relative_to(above[0]).parts))
-    if inside and folder.is_symlink():
+    is_inside_root = (
+        ancestors
+        and real.is_relative_to(ancestors[0])
+        and not any(map(is_hidden, real.relative_to(ancestors[0]).parts))
+    )
+    if is_inside_root and folder.is_symlink():
         return
     try:
         entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
@@ -149,8 +180,8 @@ def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
         raise LookalikeError(f"Cannot list the folder {folder}: {error.strerror}.") from error
     for entry in (entry for entry in entries if not is_hidden(entry.name)):
         path = folder / entry.name
-        # The listing tells a plain file, which saves asking the disk.
+        # The directory listing already says whether an entry is a regular file, which saves a system call.
         if entry.is_file(follow_symlinks=False) or not path.is_dir():
             yield path
         elif not (path / MARKER).exists():
-            yield from walk(path, (*above, real))
+            yield from walk(path, (*ancestors, real))

@@ -1,4 +1,7 @@
-"""The frames of a DICOM loop, an animation or a TIFF stack. Each is read as if it were a file of its own."""
+"""Telling single images from multi-frame files and slides, and reading frames.
+
+Each frame of a DICOM loop, an animation or a TIFF stack is read as if it were a separate image file.
+"""
 
 import re
 import threading
@@ -35,19 +38,20 @@ from lookalike.settings import Settings, parse_settings
 
 ONE_IMAGE, FRAMES, SLIDE = "one image", "frames", "slide"
 HUGE_TIFF = "huge TIFF"
-"""A tiled TIFF from no known scanner, which can only be read as a slide."""
+"""The layout of a tiled TIFF that comes from no known scanner, but is so large that it must be read as a slide."""
 _HEAD_BYTES, _SIGNATURE_BYTES, _PNG_DEPTH_AT = 2**16, 132, 24
 _MAY_BE_ANIMATED = re.compile(rb"GIF8|\x89PNG|RIFF....WEBPVP8X|....ftyp", re.DOTALL)
-# The DICOM elements Rows, and NumberOfFrames with any value but 1, in explicit or implicit little endian.
+# These patterns match the DICOM element Rows, and NumberOfFrames with any value but 1, in explicit or implicit little
+# endian.
 _ROWS = re.compile(rb"\x28\0\x10\0(US\x02\0|\x02\0\0\0)")
 _SEVERAL_FRAMES = re.compile(rb"\x28\0\x08\0(IS.\0|.\0\0\0|UN)(?!1[ \0])", re.DOTALL)
 _SLIDE_CLASS = b"1.2.840.10008.5.1.4.1.1.77.1.6"
 
 
 def layout_of(image: AnyImage, asks_for_tiles: bool = False) -> str:
-    """`ONE_IMAGE`, `FRAMES`, `SLIDE` or `HUGE_TIFF`, by the header alone. A damaged file counts as one image.
+    """Return how a file is laid out: `ONE_IMAGE`, `FRAMES`, `SLIDE` or `HUGE_TIFF`. Only its header is read.
 
-    With `asks_for_tiles`, every tiled TIFF is a slide.
+    A damaged file counts as one image. With `asks_for_tiles`, every tiled TIFF counts as a slide.
     """
     if isinstance(image, Path):
         if image.suffix.lower() in SLIDE_SUFFIXES and image.is_file():
@@ -80,10 +84,11 @@ def read_image(path: str | Path, *, window: Sequence[float] | str | None = None)
     Args:
         path: A DICOM file, or a picture such as a JPEG, PNG or TIFF.
         window: A centre and a width, such as `(40, 400)`, or up to three names such as `"brain,bone"`. They
-            replace the own window of a grey DICOM file, or the range of a deep grey image.
+            replace the window that a grey DICOM file states, or the value range of a grey image of more than 8 bits.
 
     Returns:
-        uint8 (H, W, 3), upright and RGB. Of several frames, it is the middle one for DICOM and otherwise the first.
+        The upright RGB pixels, as a uint8 array of shape (H, W, 3). If the file has several frames, this is the middle
+        frame of a DICOM file, and the first frame of any other file.
     """
     image = read_whole(Path(path), parse_settings(_Arguments, {"window": window}).window)
     warn_if_more_frames(Path(path))
@@ -91,18 +96,21 @@ def read_image(path: str | Path, *, window: Sequence[float] | str | None = None)
 
 
 def warn_if_more_frames(path: Path) -> None:
-    """For the functions that return a single picture for a file."""
+    """Warn if the file has several frames. Functions that use only one frame of a file call this."""
     if layout_of(path) == FRAMES:
         warn(Message("This file has several frames, and the result is for only one of them.", [path]))
 
 
 def _is_whole_animation(image: Image.Image) -> bool:
-    """A caller who has moved to a later frame means that frame."""
+    """Return whether a PIL image is an animation at its first frame. After a `seek`, it stands for one frame only."""
     return image.format in ANIMATIONS and getattr(image, "is_animated", False) and not image.tell()
 
 
 def _layout_in(stream: BinaryIO, asks_for_tiles: bool) -> str:
-    """Most files are settled by their first bytes, since parsing every header of a large folder takes minutes."""
+    """Return the layout of an open file.
+
+    The first bytes decide for most files, because parsing every header in a large folder would take minutes.
+    """
     start = stream.read(_SIGNATURE_BYTES)
     if is_dicom(start):
         head = start + stream.read(_HEAD_BYTES)
@@ -131,7 +139,7 @@ def _layout_in(stream: BinaryIO, asks_for_tiles: bool) -> str:
 
 
 def _has_animation_chunk(stream: BinaryIO) -> bool:
-    """Whether a PNG file announces several frames, which it must do before its pixels."""
+    """Return whether a PNG file declares several frames, in an `acTL` chunk before its pixel data."""
     stream.seek(8)
     while (head := stream.read(12))[4:8] not in (b"IDAT", b"acTL", b""):
         stream.seek(int.from_bytes(head[:4]), 1)
@@ -139,25 +147,30 @@ def _has_animation_chunk(stream: BinaryIO) -> bool:
 
 
 @dataclass(frozen=True)
-class _OpenFrames:
+class _FrameReader:
+    """An open multi-frame file: its number of frames, their size, and a function that reads a frame by index."""
+
     count: int
     size: Size
     read: Callable[[int, Window | None], Image.Image]
 
 
 class Frames:
-    """The frames of a file whose layout is `FRAMES`. Read them in order: going back restarts an animation."""
+    """Reads the frames of a multi-frame file. Read them in order, since going back decodes an animation again."""
 
     def __init__(self, image: AnyImage) -> None:
         self.path, self._image = image if isinstance(image, Path) else Path(image.name), image
         self._lock, self._closing = threading.Lock(), ExitStack()
-        self._open: _OpenFrames | None = None
+        self._open: _FrameReader | None = None
         with reading(self.path), _opened_frames(image) as frames:
             check_frames(self.path, frames.count, frames.size)
             self.count = frames.count
 
     def read(self, index: int, window: Window | None) -> Image.Image:
-        """Upright and RGB. The file stays open until its last frame is read, so its header is parsed only once."""
+        """Return the frame at `index` as an upright RGB image.
+
+        The file stays open until its last frame is read, so that its header is parsed only once.
+        """
         with self._lock, reading(self.path):
             self._open = self._open or self._closing.enter_context(_opened_frames(self._image))
             try:
@@ -174,13 +187,13 @@ class Frames:
 
 
 @contextmanager
-def _opened_frames(image: AnyImage) -> Iterator[_OpenFrames]:
+def _opened_frames(image: AnyImage) -> Iterator[_FrameReader]:
     source = image if isinstance(image, Path) else image.content
     if isinstance(source, Image.Image):
         try:
             yield _animation(source)
         finally:
-            source.seek(0)  # The image is the caller's.
+            source.seek(0)  # Leave the caller's image at its first frame, as it was given.
         return
     assert isinstance(source, Source)
     with opened(source) as stream:
@@ -197,16 +210,18 @@ def _opened_frames(image: AnyImage) -> Iterator[_OpenFrames]:
             yield _animation(animation)
 
 
-def _dicom_frames(stream: BinaryIO) -> _OpenFrames:
-    from lookalike.io.dicom import _frame
+def _dicom_frames(stream: BinaryIO) -> _FrameReader:
+    from lookalike.io.dicom import frame_raster
     from lookalike.io.dicom.file import read_tags
 
     file = read_tags(stream).indexed()
     size = file.tags.Columns, file.tags.Rows
-    return _OpenFrames(file.frames, size, lambda index, window: on_white(_frame(file, index, window).shown(window)))
+    return _FrameReader(
+        file.frames, size, lambda index, window: on_white(frame_raster(file, index, window).shown(window))
+    )
 
 
-def _tiff_stack(stream: BinaryIO) -> _OpenFrames:
+def _tiff_stack(stream: BinaryIO) -> _FrameReader:
     file = tiff.open_tiff(stream)
     if (first := file.pages.first).imagedepth > 1:
         raise Unsupported("TIFF: a volume in a single page. Save it with a page for each slice")
@@ -217,11 +232,11 @@ def _tiff_stack(stream: BinaryIO) -> _OpenFrames:
     def read(index: int, window: Window | None) -> Image.Image:
         return on_white(tiff.read_page(file, pages[index], stream).shown(window))
 
-    return _OpenFrames(len(pages), (first.imagewidth, first.imagelength), read)
+    return _FrameReader(len(pages), (first.imagewidth, first.imagelength), read)
 
 
-def _animation(image: Image.Image) -> _OpenFrames:
-    # Each frame is drawn over the last, so none can be trusted after a damaged one.
+def _animation(image: Image.Image) -> _FrameReader:
+    # Each frame is drawn over the previous frame, so all frames after a damaged frame are unreliable.
     first_damaged = count = getattr(image, "n_frames", 1)
 
     def read(index: int, window: Window | None) -> Image.Image:
@@ -238,4 +253,4 @@ def _animation(image: Image.Image) -> _OpenFrames:
             raise
         return whole_image(HeldImage("frame", image), window)
 
-    return _OpenFrames(count, image.size, read)
+    return _FrameReader(count, image.size, read)

@@ -1,4 +1,4 @@
-"""Image files reduced for a model. All readers come this way, so that an image always gives the same pixels."""
+"""Reading an image and shrinking it for a model. All callers do so here, so an image always gives the same pixels."""
 
 import hashlib
 import io
@@ -22,11 +22,11 @@ from lookalike.io.reader import AnyImage, HeldImage, Size, Source, UnreadableIma
 
 S = TypeVar("S")
 T = TypeVar("T")
-_FILES_IN_A_TASK, _PREVIEW_SIDE, _PIECE = 8, 320, 2**18
+_FILES_IN_A_TASK, _PREVIEW_SIDE, _BYTES_IN_A_READ = 8, 320, 2**18
 
 
 class Reducer(Protocol):
-    """What a reader needs to know of a model's `Views`: the grey window, and how far to shrink an image."""
+    """The part of a model's `Views` that reading needs: the grey window, and how far to shrink an image."""
 
     window: Window | None
 
@@ -37,15 +37,19 @@ class Reducer(Protocol):
 
 @dataclass(frozen=True)
 class Picture:
+    """An image that has been shrunk for a model, with the digest and the original size of its file."""
+
     path: Path
     digest: str
     size: Size
-    """The file's own."""
+    """The width and height of the image before it was shrunk."""
     reduced: Image.Image
     derived: str = ""
+    """For a derived object such as a DICOM segmentation, the reason why data sets skip it. Otherwise it is empty."""
 
 
 def read_picture(image: AnyImage, views: Reducer) -> Picture:
+    """Read an image from a file or from memory, and shrink it for a model. An array or PIL image gets no digest."""
     if isinstance(image, Path):
         return picture_of(image, image, views)
     if isinstance(image.content, bytes):
@@ -55,16 +59,17 @@ def read_picture(image: AnyImage, views: Reducer) -> Picture:
 
 
 def picture_of(source: Source, path: Path, views: Reducer) -> Picture:
+    """Decode a file or its bytes, and shrink the image for a model. `path` names the image in the result and errors."""
     with opened(source) as stream:
         with budget.decoding():
             decoded = decode_stream(stream, path, views.window, views.scale)
             size, reduced, derived = decoded.size, views.reduce(decoded.image, decoded.size), decoded.derived
-            del decoded  # The whole image goes before the next large one may come.
+            del decoded  # Free the full-size image before the pixel budget admits another.
         return Picture(path, _digest(stream), size, reduced, derived)
 
 
 def as_jpeg(image: Image.Image, side: int = _PREVIEW_SIDE) -> bytes:
-    """No larger than `side`, and with none of the file's tags."""
+    """Encode an image as a JPEG of at most `side` pixels a side, without any metadata of the original file."""
     small = image.copy()
     small.thumbnail((side, side))
     small.info = {}
@@ -74,12 +79,17 @@ def as_jpeg(image: Image.Image, side: int = _PREVIEW_SIDE) -> bytes:
 
 
 def digest_of(source: Source) -> str:
+    """Return the digest of a file's content: the first 32 hexadecimal digits of its SHA-256 hash."""
     with opened(source) as stream:
         return _digest(stream)
 
 
 def held_digest(image: HeldImage) -> str:
-    """Bytes have the digest of their file. An array or a PIL image has that of its values, with all its frames."""
+    """Return the digest of an image in memory.
+
+    Bytes get the same digest as the file that they came from. An array or PIL image gets a hash of the pixel values of
+    all its frames.
+    """
     content = image.content
     if isinstance(content, bytes):
         return digest_of(content)
@@ -98,23 +108,25 @@ def held_digest(image: HeldImage) -> str:
 def _digest(stream: BinaryIO) -> str:
     stream.seek(0)
     digest = hashlib.sha256()
-    while piece := stream.read(_PIECE):
+    while piece := stream.read(_BYTES_IN_A_READ):
         digest.update(piece)
     return digest.hexdigest()[:32]
 
 
 def in_parallel(read: Callable[[S], T], paths: Sequence[S]) -> Iterator[T]:
-    """Map over threads, a chunk at a time so that memory stays flat."""
+    """Yield `read(path)` for each path in order, using threads. Paths are taken in chunks, which bounds memory use."""
     threads = min(8, os.cpu_count() or 1)
     with ThreadPoolExecutor(threads) as pool:
         for start in range(0, len(paths), chunk := 4 * threads * _FILES_IN_A_TASK):
-            own = paths[start : start + chunk]
-            tasks = (own[first : first + _FILES_IN_A_TASK] for first in range(0, len(own), _FILES_IN_A_TASK))
+            chunk_paths = paths[start : start + chunk]
+            tasks = (
+                chunk_paths[first : first + _FILES_IN_A_TASK] for first in range(0, len(chunk_paths), _FILES_IN_A_TASK)
+            )
             yield from chain.from_iterable(pool.map(lambda task: list(map(read, task)), tasks))
 
 
 def stamp(path: Path) -> list[int]:
-    """Changes whenever the file may have."""
+    """Return a file's size and time stamps, which change whenever the file does. For a missing file, return `[]`."""
     try:
         status = file_of(path).stat()
     except OSError as error:

@@ -1,4 +1,7 @@
-"""An image's stored values, and how they become the 256 grey levels of a screen."""
+"""An image's stored values, and how they become the 256 grey levels of a screen.
+
+Images are processed in bands of rows, so that no second copy of a large image is made.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,22 +13,9 @@ import numpy as np
 from PIL import Image
 from pydantic import AfterValidator, BeforeValidator
 
-# --- From pixel values of any depth to the 256 tones of a screen, and what all decoders refuse.
-
 Curve = Callable[[np.ndarray], np.ndarray]
-"""From values to uint8, each by itself, so that an image can go through it a band at a time."""
-
-
-class Refused(Exception):
-    """A file that will not be shown. Its message is the reason."""
-
-
-class Unsupported(Refused):
-    """A sound file of a kind that is not read."""
-
-    def __init__(self, what: str) -> None:
-        super().__init__(f"unsupported {what}")
-
+"""A function from pixel values to uint8 grey levels. It maps each value independently, so it can be applied by bands.
+"""
 
 NAMED_WINDOWS = {
     "brain": (40, 80),
@@ -37,10 +27,35 @@ NAMED_WINDOWS = {
     "lung": (-600, 1500),
     "bone": (400, 1800),
 }
-"""CT's usual ones, in Hounsfield units."""
+"""The centre and width of each usual CT window, in Hounsfield units."""
+
+Size = tuple[int, int]
+"""The width and the height of an image, in pixels."""
+Bands = Callable[[], Iterator[np.ndarray]]
+"""A function that yields an image's values in bands of rows, from the top, each time it is called.
+
+A band has the shape (rows, W, C). It has 1 or 3 colour channels, and one more channel if the image has opacity.
+"""
+DERIVED_CAPTURE = "DICOM, derived capture"
+"""The format name for DICOM secondary captures that are marked DERIVED. They may be images, or pages of text."""
+BAND_PIXELS = 500_000
+MOST_HELD = 200_000_000
+"""An image of more bytes than this is not held in memory, but decoded again on each pass, if its format allows that."""
 
 
-def _accept_text(window: Any) -> Any:
+class Refused(Exception):
+    """Raised by a decoder for a file that it will not read. The message is the reason, without the file's name."""
+
+
+class Unsupported(Refused):
+    """Raised by a decoder for an intact file of a kind that lookalike cannot read."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"unsupported {what}")
+
+
+def _parse_window(window: Any) -> Any:
+    """Turn a window that is given as text or by name, such as `40,400` or `brain,bone`, into a flat list of numbers."""
     if not isinstance(window, str | list | tuple):
         return window
     parts = re.split(r"[,/ ]+", window.strip()) if isinstance(window, str) else window
@@ -51,67 +66,75 @@ def _accept_text(window: Any) -> Any:
 
 
 def _numbers_of(part: Any) -> Sequence[Any]:
+    """Return the numbers that one part of a window stands for. An unknown name gives seven, so that it is refused."""
     if isinstance(part, str) and re.search("[A-Za-z]{3}", part):
         return NAMED_WINDOWS.get(part.casefold().replace("_", "-"), [part] * 7)
     return part if isinstance(part, list | tuple) else [part]
 
 
-def _has_widths(window: tuple[float, ...]) -> tuple[float, ...]:
+def _check_widths(window: tuple[float, ...]) -> tuple[float, ...]:
     if min(window[1::2]) <= 0:
         raise ValueError("its width must be greater than 0")
     return window
 
 
-Window = Annotated[tuple[float, ...], BeforeValidator(_accept_text), AfterValidator(_has_widths)]
-"""Centre and width; or those of two or three windows in turn, which become the channels."""
+Window = Annotated[tuple[float, ...], BeforeValidator(_parse_window), AfterValidator(_check_widths)]
+"""A grey window as (centre, width). Two or three such pairs in a row give one window for each colour channel."""
 
 
 def in_each_window(show: Callable[[Window | None], Image.Image], window: Window | None) -> Image.Image:
-    """Red, green and blue from `show` under each. Of two windows, the second also fills the third channel."""
+    """Render an image with `show`. With several windows, render it in each, and use the results as colour channels.
+
+    If there are two windows, the second window fills both the green and the blue channel.
+    """
     if not window or len(window) == 2:
         return show(window)
     shown = [show(window[start : start + 2]) for start in range(0, len(window), 2)]
-    if all(one.tobytes() == shown[0].tobytes() for one in shown[1:]):
-        return shown[0]  # It takes no window, and may have colours of its own.
-    return Image.merge("RGB", [one.convert("L") for one in [*shown, shown[-1]][:3]])
+    if all(image.tobytes() == shown[0].tobytes() for image in shown[1:]):
+        return shown[0]  # Windows have no effect on this image, which may be in colour.
+    return Image.merge("RGB", [image.convert("L") for image in [*shown, shown[-1]][:3]])
 
 
 def as_floats(values: np.ndarray) -> np.ndarray:
-    """As narrow as keeps them exact."""
+    """Convert values to float32, or to float64 if float32 could not hold them exactly."""
     return values.astype(np.result_type(values.dtype, np.float32), copy=False)
 
 
 def top_of(values: np.ndarray) -> int:
-    """The largest number of the depth that they use, which may be less than their file declares."""
+    """Return the largest number of the bit depth that the values actually use, such as 4095 for 12 bits in uint16."""
     return 2 ** max(1, int(values.max()).bit_length()) - 1
 
 
 def between(values: np.ndarray, low: float, high: float) -> np.ndarray:
-    """uint8, black up to `low` and white from `high`. NaN is black."""
+    """Scale values linearly to uint8, so that `low` and below are 0 and `high` and above are 255. NaN becomes 0."""
     values = as_floats(values)
     shares = (values - low) / (high - low) if high > low else as_floats(values > low)
     return np.rint(255 * np.nan_to_num(shares).clip(0, 1)).astype(np.uint8)
 
 
 def used_range(parts: Iterable[np.ndarray]) -> tuple[float, float] | None:
-    """The lowest and the highest number, if there is any."""
+    """Return the lowest and the highest finite value in all the arrays, or None if no value is finite."""
     numbers = (part[np.isfinite(part)] if part.dtype.kind == "f" else part for part in parts)
     ends = [float(end) for part in numbers if part.size for end in (part.min(), part.max())]
     return (min(ends), max(ends)) if ends else None
 
 
 def range_curve(used: tuple[float, float] | None) -> Curve:
+    """Return the curve that stretches an image's range of values, `used`, from black to white."""
     if used is None:
-        raise Refused("none of its values is a number")
+        raise Refused("all of its pixel values are NaN or infinite")
     return lambda values: between(values, *used)
 
 
 def window_curve(parts: Iterable[np.ndarray], window: Window, function: str = "LINEAR") -> Curve:
-    """The three functions of DICOM PS3.3 C.11.2.1, for the image that `parts` make up."""
+    """Return the curve for a grey window. `function` is LINEAR, LINEAR_EXACT or SIGMOID (DICOM PS3.3 C.11.2.1).
+
+    `parts` are the image's values, which are only checked for being whole numbers.
+    """
     centre, width = window
     if function == "SIGMOID":
         return lambda values: between(np.tanh(2 * (as_floats(values) - centre) / width), -1, 1)
-    # LINEAR counts whole values, so that its window ends one earlier.
+    # The LINEAR function is defined for whole numbers, and its window ends one value earlier.
     whole = function == "LINEAR" and width > 1 and all(map(_is_whole, parts))
     return lambda values: between(values, centre - width / 2, centre + width / 2 - whole)
 
@@ -120,45 +143,39 @@ def _is_whole(values: np.ndarray) -> bool:
     return values.dtype.kind != "f" or np.array_equal(values, np.rint(values))
 
 
-# --- An image's own values, and how they are shown. All work is done in bands of rows, so that no whole copy is made.
-
-Size = tuple[int, int]
-"""Width and height."""
-Bands = Callable[[], Iterator[np.ndarray]]
-"""Each call goes through the image from its top: (rows, W, 1 or 3), and the opacity as one more channel, if any."""
-DERIVED_CAPTURE = "DICOM, derived capture"
-"""The format of DICOM files that may be images, or pages of text."""
-BAND_PIXELS = 500_000
-MOST_HELD = 200_000_000
-"""Values of more bytes are decoded anew for each pass, where the format allows that."""
-
-
 @dataclass(frozen=True)
 class Raster:
+    """An image's stored values, with what is needed to display them."""
+
     format: str
     size: Size
-    """As stored, before it is turned upright."""
+    """The width and height as stored in the file, before the image is turned upright."""
     bands: Bands
     white: int | None = None
-    """The value of white, if the values are tones already. Deep values have none, and take a window."""
+    """The value that means white, if the values are ready for display.
+
+    It is None for values of more than 8 bits, which are scaled by a window or by their range.
+    """
     white_is_zero: bool = False
     orientation: int = 1
+    """The EXIF orientation, from 1 to 8, where 1 is upright."""
     has_more_pages: bool = False
     derived: str = ""
+    """For a derived object such as a DICOM segmentation, the reason why data sets skip it. Otherwise it is empty."""
 
     def values(self) -> np.ndarray:
-        """Upright, (H, W, C)."""
+        """Return the stored values, turned upright, with the shape (H, W, C)."""
         return upright(np.concatenate(list(self.bands())), self.orientation)
 
     def shown(self, window: Window | None) -> Image.Image:
-        """Upright, and grey or RGB."""
-        curve, opaque = self._curve(window), self.white or self._opaque()
+        """Return the image as it is displayed: upright, in 8-bit grey or RGB, and with any transparency on white."""
+        curve, opaque = self._curve(window), self.white or self._full_opacity()
 
         def show(band: np.ndarray) -> Image.Image:
-            tones = 255 - curve(_colours(band)) if self.white_is_zero else curve(_colours(band))
+            levels = 255 - curve(_colours(band)) if self.white_is_zero else curve(_colours(band))
             if band.shape[2] % 2:
-                return Image.fromarray(tones[..., 0] if band.shape[2] == 1 else tones)
-            image = on_white(Image.fromarray(np.dstack([tones, between(band[..., -1], 0, opaque)])))
+                return Image.fromarray(levels[..., 0] if band.shape[2] == 1 else levels)
+            image = on_white(Image.fromarray(np.dstack([levels, between(band[..., -1], 0, opaque)])))
             return image.getchannel(0) if band.shape[2] == 2 else image
 
         return joined(map(show, self.bands()), self.size, self.orientation)
@@ -170,7 +187,8 @@ class Raster:
             return window_curve(map(_colours, self.bands()), window)
         return range_curve(used_range(map(_visible, self.bands())) or used_range(map(_colours, self.bands())))
 
-    def _opaque(self) -> int:
+    def _full_opacity(self) -> int:
+        """Return the value of the opacity channel that means fully opaque."""
         if (first := next(self.bands())).shape[2] % 2 or first.dtype.kind == "f":
             return 1
         return max(top_of(band[..., -1]) for band in self.bands())
@@ -181,7 +199,7 @@ def bands_of(values: np.ndarray) -> Bands:
 
 
 def raw_bands(stream: BinaryIO, offset: int, shape: tuple[int, int, int], dtype: np.dtype) -> Iterator[np.ndarray]:
-    """Of values that lie in the file as they would in an array of this shape, (H, W, C)."""
+    """Yield bands of rows from uncompressed values that start at `offset` in the file, with the shape (H, W, C)."""
     height, width, channels = shape
     rows, row_bytes = rows_in_a_band(width), width * channels * dtype.itemsize
     for top in range(0, height, rows):
@@ -191,6 +209,7 @@ def raw_bands(stream: BinaryIO, offset: int, shape: tuple[int, int, int], dtype:
 
 
 def split(values: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield an array in bands of rows, each of about `BAND_PIXELS` pixels."""
     rows = rows_in_a_band(values.shape[1])
     return (values[top : top + rows] for top in range(0, len(values), rows))
 
@@ -204,26 +223,27 @@ def size_of(values: np.ndarray) -> Size:
 
 
 def joined(bands: Iterable[Image.Image], size: Size, orientation: int = 1) -> Image.Image:
-    """The upright image, from the bands of one that is stored with that EXIF orientation."""
+    """Assemble bands of rows into one upright image. `size` and the EXIF `orientation` describe the stored image."""
     whole, top, sideways = None, 0, orientation in (5, 6, 7, 8)
     for band in bands:
         whole = whole or Image.new(band.mode, size[::-1] if sideways else size)
-        at = size[1] - top - band.height if orientation in (3, 4, 6, 7) else top
+        offset = size[1] - top - band.height if orientation in (3, 4, 6, 7) else top
         turned = band if orientation == 1 else Image.fromarray(upright(np.asarray(band), orientation))
-        whole.paste(turned, (at, 0) if sideways else (0, at))
+        whole.paste(turned, (offset, 0) if sideways else (0, offset))
         top += band.height
     if whole is None or top != size[1]:
-        raise ValueError(f"{top} of {size[1]} rows")
+        raise ValueError(f"it has {top} rows of pixels, but its header states {size[1]}")
     return whole
 
 
 def upright(values: np.ndarray, orientation: int) -> np.ndarray:
+    """Turn and flip an array with this EXIF orientation, so that it is upright."""
     values = values.swapaxes(0, 1) if orientation in (5, 6, 7, 8) else values
     return np.flip(values, {2: (1,), 3: (0, 1), 4: (0,), 6: (1,), 7: (0, 1), 8: (0,)}.get(orientation, ()))
 
 
 def ycbcr_to_rgb(values: np.ndarray, bits: int) -> None:
-    """In place: (H, W, 3) in the full range of `bits`, by the inverse of the equations in PS3.3 C.7.6.3.1.2."""
+    """Convert full-range YCbCr values of shape (H, W, 3) to RGB in place, following DICOM PS3.3 C.7.6.3.1.2."""
     matrix = np.array([[1, 1, 1], [0, -0.114 * 1.772 / 0.587, 1.772], [1.402, -0.299 * 1.402 / 0.587, 0]], np.float32)
     for band in split(values):
         centred = band.astype(np.float32) - np.array([0, 1, 1], np.float32) * 2 ** (bits - 1)
@@ -231,7 +251,7 @@ def ycbcr_to_rgb(values: np.ndarray, bits: int) -> None:
 
 
 def on_white(image: Image.Image) -> Image.Image:
-    """RGB."""
+    """Return the image in RGB, with any transparent parts drawn on a white background."""
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
@@ -242,4 +262,5 @@ def _colours(band: np.ndarray) -> np.ndarray:
 
 
 def _visible(band: np.ndarray) -> np.ndarray:
+    """Return the colour values of the pixels that are not fully transparent."""
     return band if band.shape[2] % 2 else _colours(band)[band[..., -1] > 0]

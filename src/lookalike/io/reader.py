@@ -1,4 +1,4 @@
-"""The one image reader: from a file, its bytes or an array to pixels."""
+"""The image reader, which turns a file, its bytes, a PIL image or an array into upright RGB pixels."""
 
 import io
 import logging
@@ -33,24 +33,32 @@ from lookalike.io.raster import (
 )
 from lookalike.io.slides import SLIDE_SUFFIXES, is_tile, tile_content
 
-# --- The one image reader.
-
 READER_VERSION = 3
-"""Raise this whenever a file's pixels are read differently, so that caches and galleries drop what was made of the old
-pixels. Release 0.1.0 had version 1, and release 0.2.0 had version 2."""
-PICTURE_SUFFIXES = frozenset(suffix for one in FORMATS for suffix in one.suffixes.split())
+"""Increase this number whenever a change makes any file decode to different pixels.
+
+Caches and galleries then discard what they computed from the old pixels. Release 0.1.0 had version 1, and release 0.2.0
+had version 2.
+"""
+PICTURE_SUFFIXES = frozenset(suffix for file_format in FORMATS for suffix in file_format.suffixes.split())
 IMAGE_SUFFIXES = PICTURE_SUFFIXES | {".dcm", ".dicom", ".dic", ".ima"}
 VOLUME_SUFFIXES = (".nii", ".nii.gz")
 # A JPEG is decoded this much larger than needed, so that resizing still has something to average.
 _DRAFT_MARGIN = 1.25
 _UNKNOWN_FORMAT = "unsupported format: not a JPEG, PNG, TIFF, DICOM or other known kind of image"
 
-# Our own limit is lower than Pillow's, and gives an error in place of this warning.
+# lookalike has its own limit on image size, which is lower than Pillow's and gives an error instead of this warning.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, module="PIL")
 logging.getLogger("tifffile").addHandler(logging.NullHandler())
 
 Source = bytes | Path
-"""A file's content; or its path, and then no more of it is held in memory than is needed."""
+"""An image file, given as its bytes or as its path. With a path, only the needed parts are read into memory."""
+
+ANIMATIONS = ("GIF", "PNG", "WEBP", "AVIF")
+"""The Pillow formats in which extra pictures are frames. In MPO, ICO and PSD files they are views, sizes or layers."""
+_DEEP_MODES = ("I", "F")
+# A float array within these ranges is taken to run from 0 to 1, since resampling can overshoot black and white. The
+# range for grey is tighter, because grey values outside it may be measurements.
+_UNIT_RANGE_OF_GREY, _UNIT_RANGE_OF_COLOUR, _DARKEST_WHITE = (-0.02, 1.02), (-0.1, 1.3), 8
 
 
 class UnreadableImage(LookalikeError):
@@ -61,26 +69,36 @@ class UnreadableImage(LookalikeError):
 
 @dataclass(frozen=True)
 class Decoded:
+    """A decoded image, with its original size and the name of its file format."""
+
     image: Image.Image
-    """Upright and RGB."""
+    """The upright RGB image."""
     size: Size
-    """The whole image's, which `image` may fall short of."""
+    """The full width and height of the image. `image` is smaller if a JPEG was decoded at a reduced scale."""
     format: str
     derived: str = ""
-    """For a segmentation or the like, why a data set passes it over. Asked for by its name, it is still read."""
+    """For a derived object such as a DICOM segmentation, the reason why data sets skip it. Otherwise it is empty.
+
+    Such a file is still read if the user names it directly.
+    """
 
     def serves(self, scale: Callable[[Size], float]) -> bool:
-        """Whether `decode` gives these very pixels for `scale`, which is no smaller than the one it was given."""
+        """Return whether decoding the file for `scale` would give these same pixels, so that they can be reused.
+
+        `scale` must be at least the scale for which this image was decoded.
+        """
         share, sides = _DRAFT_MARGIN * scale(self.size), zip(self.size, self.image.size, strict=True)
         return self.image.size == self.size or all(share * whole <= drafted - 1 for whole, drafted in sides)
 
 
 def read_whole(path: Path, window: Window | None) -> Image.Image:
+    """Read an image file at its full size, as an upright RGB image."""
     return decode(path, path, window).image
 
 
 @contextmanager
 def opened(source: Source) -> Iterator[BinaryIO]:
+    """Open a file, its bytes, a slide's tile or an image in an archive as a seekable stream."""
     if isinstance(source, bytes):
         yield io.BytesIO(source)
         return
@@ -103,7 +121,11 @@ def opened(source: Source) -> Iterator[BinaryIO]:
 
 
 def decode(source: Source, path: Path, window: Window | None, scale: Callable[[Size], float] | None = None) -> Decoded:
-    """`scale` says how far the caller will shrink an image of that size. A JPEG is then not decoded in full."""
+    """Decode an image file or its bytes. `path` names the image in errors.
+
+    Given the image's size, `scale` returns the factor by which the caller will shrink it. A JPEG is then decoded at a
+    reduced size, which is faster.
+    """
     with opened(source) as stream:
         decoded = decode_stream(stream, path, window, scale)
     return replace(decoded, format="NumPy array" if is_member(path) else "tile" if is_tile(path) else decoded.format)
@@ -112,31 +134,38 @@ def decode(source: Source, path: Path, window: Window | None, scale: Callable[[S
 def decode_stream(
     stream: BinaryIO, path: Path, window: Window | None, scale: Callable[[Size], float] | None
 ) -> Decoded:
+    """Decode an image from an open stream. The other arguments are as for `decode`."""
     if window and len(window) > 2:
-        once = cache(lambda one: decode_stream(stream, path, one, scale))
-        return replace(once(window[:2]), image=in_each_window(lambda one: once(one).image, window))
+        decode_in = cache(lambda single_window: decode_stream(stream, path, single_window, scale))
+        return replace(
+            decode_in(window[:2]), image=in_each_window(lambda single_window: decode_in(single_window).image, window)
+        )
     with reading(path):
         stream.seek(0)
         start = stream.read(DICOM_MARK_ENDS)
-        # A MIRAX file is a JPEG of the whole glass, label included. The scan lies in a folder beside it.
+        # A MIRAX file is a JPEG of the whole glass slide, including its label, and must not be read as an image. The
+        # scan itself lies in a folder beside that file.
         if path.suffix.lower() in SLIDE_SUFFIXES and not re.match(tiff.SIGNATURE, start):
             raise Refused(tiff.WHOLE_SLIDE)
         if is_dicom(start):
             from lookalike.io.dicom import read_dicom
 
-            found: Raster | Image.Image = read_dicom(stream, window)
+            stored: Raster | Image.Image = read_dicom(stream, window)
         else:
-            found = open_picture(stream)
-        if not isinstance(found, Raster):
-            return _decode_plain(found, stream, scale)
-        image, kind, derived = found.shown(window), found.format, found.derived
-        del found  # Its values go before a grey image grows to four times its size.
-        return Decoded(on_white(image), image.size, kind, derived)
+            stored = open_picture(stream)
+        if not isinstance(stored, Raster):
+            return _decode_with_pillow(stored, stream, scale)
+        image, format_name, derived = stored.shown(window), stored.format, stored.derived
+        del stored  # Free the stored values first, since a grey image takes four times the memory as RGB.
+        return Decoded(on_white(image), image.size, format_name, derived)
 
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Damage shows only as a file is used, and each decoder has its own kinds of error for it."""
+    """Turn any decoder's error in this block into `UnreadableImage`, and release reserved pixels when the block ends.
+
+    Damage shows only while a file is being read, and each decoder raises different errors for it.
+    """
     try:
         with budget.decoding():
             yield
@@ -152,25 +181,25 @@ def reading(path: Path) -> Iterator[None]:
     except Exception as error:
         stop_if_passing(error, path)
         cause = " ".join(str(error).split())[:200]
-        is_sound = isinstance(error, NotImplementedError) or cause.lower().startswith("unsupported")
-        raise UnreadableImage(path, f"{'unsupported' if is_sound else 'damaged or truncated'}: {cause}") from error
+        is_intact = isinstance(error, NotImplementedError) or cause.lower().startswith("unsupported")
+        raise UnreadableImage(path, f"{'unsupported' if is_intact else 'damaged or truncated'}: {cause}") from error
 
 
-def _decode_plain(image: Image.Image, stream: BinaryIO, scale: Callable[[Size], float] | None) -> Decoded:
-    size, kind = image.size, "JPEG" if image.format == "MPO" else str(image.format)
+def _decode_with_pillow(image: Image.Image, stream: BinaryIO, scale: Callable[[Size], float] | None) -> Decoded:
+    size, format_name = image.size, "JPEG" if image.format == "MPO" else str(image.format)
     if scale:
         share = min(1, _DRAFT_MARGIN * scale(size))
         image.draft(None, (math.ceil(share * image.width), math.ceil(share * image.height)))
     budget.reserve(*(drafted := image.size))
-    image.load()  # This turns a TIFF. Pillow's `exif_transpose` would fail on any mistyped tag.
-    if kind == "JPEG":
+    image.load()  # This also turns a TIFF upright. Pillow's `exif_transpose` would fail on any mistyped tag.
+    if format_name == "JPEG":
         jpeg.check_not_filled(image, stream)
     image = upright_rgb(image)
-    return Decoded(image, size if image.size == drafted else size[::-1], kind)
+    return Decoded(image, size if image.size == drafted else size[::-1], format_name)
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
-    """A new image, so that none of the file's tags travels with a preview."""
+    """Return an upright RGB copy of a PIL image. The copy has no metadata, so a preview cannot reveal any."""
     orientation, rows = image.getexif().get(ExifTags.Base.Orientation, 1), rows_in_a_band(image.width)
     if orientation == 1 and not image.has_transparency_data:
         image = image.convert("RGB")
@@ -180,20 +209,13 @@ def upright_rgb(image: Image.Image) -> Image.Image:
     return joined((on_white(image.crop(box)) for box in boxes), image.size, orientation)
 
 
-# --- Images that a program holds in memory: a file's bytes, a PIL image, or an array.
-
-ANIMATIONS = ("GIF", "PNG", "WEBP", "AVIF")
-"""Pillow's formats whose further pictures are frames. Those of MPO, ICO and PSD are views, sizes and layers."""
-_DEEP_MODES = ("I", "F")
-# Resampling can take a tone beyond black or white. Grey values beyond that may be measurements, but colours are not.
-_GREY_TONES, _COLOUR_TONES, _DARKEST_WHITE = (-0.02, 1.02), (-0.1, 1.3), 8
-
-
 @dataclass(frozen=True, repr=False)
 class HeldImage:
+    """An image that a Python caller gave in memory instead of as a path. `name` stands for it in messages."""
+
     name: str
     content: bytes | Image.Image | np.ndarray
-    """An array is (H, W, C)."""
+    """The bytes of an image file, a PIL image, or an array of shape (H, W, C)."""
 
     def __repr__(self) -> str:
         return self.name
@@ -203,18 +225,22 @@ AnyImage = Path | HeldImage
 
 
 def held_image(name: str, image: Image.Image) -> HeldImage:
-    """A TIFF of several pages is held as its file, since only the tags tell frames from a pyramid or a label."""
+    """Wrap a caller's PIL image as a `HeldImage`.
+
+    A multi-page TIFF is held as the bytes of its file, because only the file's tags tell frames from pyramid levels or
+    a slide's label.
+    """
     with reading(Path(name)):
         if image.format == "TIFF" and getattr(image, "is_animated", False) and not image.tell():
             file = image.fp or image._fp  # type: ignore[attr-defined]
             file.seek(0)
             return HeldImage(name, file.read())
-        image.load()  # Here, since threads must not share its file.
+        image.load()  # Load it now, because threads must not share its open file.
     return HeldImage(name, image)
 
 
 def whole_image(image: AnyImage, window: Window | None) -> Image.Image:
-    """Upright and RGB."""
+    """Return a file or an image in memory at its full size, as an upright RGB image."""
     if isinstance(image, Path):
         return read_whole(image, window)
     content, path = image.content, Path(image.name)
@@ -230,13 +256,16 @@ def whole_image(image: AnyImage, window: Window | None) -> Image.Image:
 
 
 def _white_of(values: np.ndarray) -> int | None:
-    """None for deep values, which are shown as those of a 16-bit file are."""
+    """Infer the value that means white in a caller's array, which is 1 or 255.
+
+    Return None for any other range. Such an array is scaled by a window or by its range, as a 16-bit file is.
+    """
     if values.dtype == np.uint8:
         return 255
     if not np.isfinite(values).all():
         raise Refused("it holds NaN or infinite values")
     low, high, is_colour, is_float = values.min(), values.max(), values.shape[2] > 2, values.dtype.kind == "f"
-    darkest, brightest = _COLOUR_TONES if is_colour else _GREY_TONES
+    darkest, brightest = _UNIT_RANGE_OF_COLOUR if is_colour else _UNIT_RANGE_OF_GREY
     if is_float and low >= darkest and high <= brightest:
         return 1
     if is_colour and (low < 0 or (is_float and high < _DARKEST_WHITE and (values % 1).any())):

@@ -1,4 +1,4 @@
-"""DICOM files sorted into series: frames of one orientation, echo and time, in the order of their positions."""
+"""Sorting DICOM slices into series. A series has one orientation, echo and time point, and is ordered by position."""
 
 import re
 import threading
@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 from pydicom import dcmread
 
-from lookalike.io.dicom import _frame, read_dicom
+from lookalike.io.dicom import frame_raster, read_dicom
 from lookalike.io.dicom.file import DicomFile, read_tags
 from lookalike.io.dicom.frame import read_frame
 from lookalike.io.dicom.grey import is_inverted, measured_values, tags_of_frame
@@ -23,87 +23,99 @@ from lookalike.io.reader import Source, UnreadableImage, opened, reading
 from lookalike.io.volumes import Volume
 
 _LOCALISER, _COPY = f"{NOT_AN_IMAGE}a localiser", f"{NOT_AN_IMAGE}a copy of a slice"
-# MR scanners seldom mark theirs in the image's type.
+# MR scanners seldom mark a localiser in the ImageType tag, so the series description is checked too.
 _NAME_OF_A_LOCALISER = re.compile(r"locali[sz]er|scout|topogram|^survey", re.IGNORECASE)
 # An MR series may hold each slice as magnitude and as phase.
 _COMPONENTS = frozenset(["M", "P", "R", "I", "MAGNITUDE", "PHASE", "REAL", "IMAGINARY"])
 _LPS_TO_RAS = np.diag([-1.0, -1, 1, 1])
-# In millimetres, as a cosine, and as a share of the usual gap.
-_SAME_PLACE, _SAME_DIRECTION, _EVEN = 0.01, 0.01, 0.1
+# Tolerances: for positions in millimetres, for direction cosines, and for gaps as a share of the usual gap.
+_SAME_PLACE, _SAME_DIRECTION, _SAME_GAP = 0.01, 0.01, 0.1
 
 
 @dataclass(frozen=True)
 class Slice:
+    """One frame of a DICOM file, with the tags that decide its series and its place in that series."""
+
     path: Path
     source: Source
     uid: str
     frame: int | None
-    """None if its file has no other."""
+    """The index of the frame in its file, or None if the file has only one frame."""
     kind: tuple[Any, ...]
-    """Equal for slices that may belong together."""
+    """A key made of the series id, echo, size and pixel type. Only slices with equal keys can form a volume."""
     order: tuple[float, ...]
-    """In time, for those that have no place or share one: time point, acquisition, trigger, instance, frame."""
+    """The sort key for slices that share a position or have none.
+
+    It holds the time point, acquisition number, trigger time, instance number and frame index.
+    """
     directions: tuple[float, ...] | None
-    """Of a row and of a column."""
+    """The six direction cosines of the slice's rows and columns, or None if the file gives no geometry."""
     position: tuple[float, ...] | None
     spacing: tuple[float, float]
-    """Between rows, and between columns."""
+    """The distance between rows and the distance between columns, in millimetres or as a ratio."""
     size: tuple[int, int]
     is_grey: bool
     is_inverted: bool
 
 
 class Series:
+    """The ordered slices of one DICOM series. For grey slices, `volume` reads them as a 3-D volume."""
+
     def __init__(self, slices: list[Slice]) -> None:
         self.slices, first = slices, slices[0]
-        self._is_placed = all(one.position and one.directions for one in slices) and len(slices) > 1
-        self._is_placed = self._is_placed and bool(np.ptp(_heights(slices)) > _SAME_PLACE)
+        self._has_positions = all(slice_.position and slice_.directions for slice_ in slices) and len(slices) > 1
+        self._has_positions = self._has_positions and bool(np.ptp(_depths(slices)) > _SAME_PLACE)
         self._open: tuple[Path, DicomFile, Any] | None = None
         self._lock = threading.Lock()
         self.volume = None
-        """None for colours and for a single view, which are shown as any DICOM file is."""
+        """The slices as a volume. It is None for colour images and for one image without a position, which are
+        displayed like any single DICOM file."""
         if first.is_grey and (len(slices) > 1 or first.position):
             shape, aspect = (*first.size, len(slices)), first.spacing[0] / first.spacing[1]
             self.volume = Volume(shape, self._values, self._affine(), aspect, first.is_inverted)
 
     @property
     def files(self) -> list[Path]:
-        return list(dict.fromkeys(one.path for one in self.slices))
+        return list(dict.fromkeys(slice_.path for slice_ in self.slices))
 
     def picture(self, index: int, window: Window | None) -> Image.Image:
-        """One slice by its own tags, in its true shape."""
-        one = self.slices[index]
-        if one.frame is None:
-            with opened(one.source) as stream, reading(one.path):
+        """Render one slice by the display tags of its file, and stretch it if its pixels are not square."""
+        slice_ = self.slices[index]
+        if slice_.frame is None:
+            with opened(slice_.source) as stream, reading(slice_.path):
                 image = on_white(read_dicom(stream, window).shown(window))
         else:
-            with self._lock, reading(one.path):
-                image = on_white(_frame(self._file_of(one), one.frame, window).shown(window))
+            with self._lock, reading(slice_.path):
+                image = on_white(frame_raster(self._file_of(slice_), slice_.frame, window).shown(window))
                 if index == len(self.slices) - 1:
                     self.close()
-        stretch = float(np.clip(one.spacing[0] / one.spacing[1], 1 / 8, 8))
+        stretch = float(np.clip(slice_.spacing[0] / slice_.spacing[1], 1 / 8, 8))
         return image.resize((round(image.width * max(1, 1 / stretch)), round(image.height * max(1, stretch))))
 
     def faults(self) -> list[str]:
-        if not self._is_placed or len(gaps := np.diff(_heights(self.slices))) < 2:
+        """Describe any missing slices and uneven spacing in the series, with one phrase for each problem."""
+        if not self._has_positions or len(gaps := np.diff(_depths(self.slices))) < 2:
             return []
         usual = Counter(gaps.round(2).tolist()).most_common(1)[0][0]
         steps = gaps / usual
-        is_odd = np.abs(steps - 1) > _EVEN
-        is_gap = is_odd & (steps > 1) & (np.abs(steps - steps.round()) <= _EVEN)
-        # A stretch of wider gaps is another thickness.
+        is_odd = np.abs(steps - 1) > _SAME_GAP
+        is_gap = is_odd & (steps > 1) & (np.abs(steps - steps.round()) <= _SAME_GAP)
+        # If many gaps are wide, the slice thickness has changed, and no slices are missing.
         is_gap &= 4 * is_gap.sum() <= len(gaps) + 2
-        found = [f"{int((steps[is_gap].round() - 1).sum())} slices are missing"] if is_gap.any() else []
+        missing = [f"{int((steps[is_gap].round() - 1).sum())} slices are missing"] if is_gap.any() else []
         uneven = f"the spacing is uneven, from {gaps.min():.3g} to {gaps.max():.3g} mm"
-        return found + [uneven] * bool((is_odd & ~is_gap).any())
+        return missing + [uneven] * bool((is_odd & ~is_gap).any())
 
     def _affine(self) -> np.ndarray | None:
-        """With the mean step between slices, which also follows a tilted gantry."""
+        """Return the matrix from voxel indices to RAS millimetres, or None if the slices have no geometry.
+
+        It uses the mean step between slices, which also accounts for a tilted gantry.
+        """
         first, last = self.slices[0], self.slices[-1]
         if not first.position:
             return None
         directions, start, affine = np.reshape(first.directions or (), (2, 3)), np.array(first.position), np.eye(4)
-        if self._is_placed:
+        if self._has_positions:
             step = (np.array(last.position) - start) / (len(self.slices) - 1)
         elif len(self.slices) == 1:
             step = np.cross(*directions)
@@ -113,23 +125,25 @@ class Series:
         return _LPS_TO_RAS @ affine
 
     def _values(self, index: int) -> np.ndarray:
-        one = self.slices[index]
-        with self._lock, reading(one.path):
-            file = self._file_of(one)
-            values = measured_values(read_frame(file, one.frame or 0), file, one.frame or 0).T
-            if one.frame is None:
+        """Return a slice's values in the modality's units, with the shape (columns, rows)."""
+        slice_ = self.slices[index]
+        with self._lock, reading(slice_.path):
+            file = self._file_of(slice_)
+            values = measured_values(read_frame(file, slice_.frame or 0), file, slice_.frame or 0).T
+            if slice_.frame is None:
                 self.close()
-            if values.shape != one.size:
-                raise Refused("its size is not that of its tags")
+            if values.shape != slice_.size:
+                raise Refused("its pixel data do not have the size that its tags state")
             return values
 
-    def _file_of(self, one: Slice) -> DicomFile:
-        """The tags of a file with many frames take long to parse, so the file stays open."""
-        if self._open is None or self._open[0] != one.path:
+    def _file_of(self, slice_: Slice) -> DicomFile:
+        """Return the slice's parsed file, and keep that file open, since the tags of a multi-frame file are slow to
+        parse."""
+        if self._open is None or self._open[0] != slice_.path:
             self.close()
-            stream = one.source.open("rb") if isinstance(one.source, Path) else BytesIO(one.source)
+            stream = slice_.source.open("rb") if isinstance(slice_.source, Path) else BytesIO(slice_.source)
             file = read_tags(stream)
-            self._open = one.path, file if one.frame is None else file.indexed(), stream
+            self._open = slice_.path, file if slice_.frame is None else file.indexed(), stream
         return self._open[1]
 
     def close(self) -> None:
@@ -141,27 +155,35 @@ class Series:
 
 
 def series_in(files: Iterable[tuple[Path, Source]], skipped: dict[str, str]) -> list[Series]:
-    """In an order that does not depend on the files' names. Localisers, copies and damaged files go to `skipped`."""
-    kinds, seen = defaultdict(list), set()
+    """Sort DICOM files into series, in an order that does not depend on the file names.
+
+    Localisers, duplicate slices and damaged files are left out, and are added to `skipped` with the reason.
+    """
+    slices_by_kind, seen = defaultdict(list), set()
     for path, source in files:
         try:
             slices = _slices_of(path, source)
         except UnreadableImage as error:
             skipped[str(path)] = error.reason
             continue
-        # Some anonymisers give all files one id.
-        if (mark := (slices[0].uid, slices[0].kind, slices[0].order, slices[0].position)) in seen and slices[0].uid:
+        # Some anonymisers give all files the same UID, so a duplicate must also match in its other tags.
+        if (identity := (slices[0].uid, slices[0].kind, slices[0].order, slices[0].position)) in seen and slices[0].uid:
             skipped[str(path)] = _COPY
             continue
-        seen.add(mark)
-        for one in slices:
-            kinds[one.kind].append(one)
-    stacks = [own for kind in sorted(kinds) for facing in _by_direction(kinds[kind]) for own in _by_time(facing)]
+        seen.add(identity)
+        for slice_ in slices:
+            slices_by_kind[slice_.kind].append(slice_)
+    stacks = [
+        stack
+        for kind in sorted(slices_by_kind)
+        for parallel_slices in _by_direction(slices_by_kind[kind])
+        for stack in _by_time(parallel_slices)
+    ]
     return list(map(Series, stacks))
 
 
 def series_id(path: Path) -> str:
-    """Also of a damaged file, if that much of it is left."""
+    """Return a file's SeriesInstanceUID, or an empty string. This works for a damaged file if that tag is intact."""
     try:
         return str(dcmread(path, force=True, stop_before_pixels=True).get("SeriesInstanceUID") or "")
     except Exception as error:
@@ -172,9 +194,9 @@ def series_id(path: Path) -> str:
 def _slices_of(path: Path, source: Source) -> list[Slice]:
     with opened(source) as stream, reading(path):
         file = read_tags(stream)
-        is_named_so = _NAME_OF_A_LOCALISER.search(str(file.tags.get("SeriesDescription") or ""))
+        has_localiser_name = _NAME_OF_A_LOCALISER.search(str(file.tags.get("SeriesDescription") or ""))
         is_localiser = {"LOCALIZER", "SCOUT"} & set(_listed(file.tags.get("ImageType")))
-        if file.derived or is_localiser or (is_named_so and file.tags.get("Modality") in ("MR", "CT")):
+        if file.derived or is_localiser or (has_localiser_name and file.tags.get("Modality") in ("MR", "CT")):
             raise Refused(file.derived or _LOCALISER)
         if file.frames > 1:
             check_slices(path, file.frames, (file.tags.Columns, file.tags.Rows))
@@ -185,7 +207,7 @@ def _slice(path: Path, source: Source, file: DicomFile, index: int) -> Slice:
     tags = file.tags
 
     def numbers(group: str, name: str, count: int) -> tuple[float, ...] | None:
-        values = [float(str(one).replace(",", ".")) for one in _listed(tags_of_frame(tags, index, group).get(name))]
+        values = [float(str(value).replace(",", ".")) for value in _listed(tags_of_frame(tags, index, group).get(name))]
         return tuple(values) if len(values) == count and np.isfinite(values).all() else None
 
     position, directions = (
@@ -197,16 +219,16 @@ def _slice(path: Path, source: Source, file: DicomFile, index: int) -> Slice:
         numbers("MREcho", "EffectiveEchoTime", 1) or numbers("", "EchoNumbers", 1) or numbers("", "EchoTime", 1) or ()
     )
     time = numbers("FrameContent", "TemporalPositionIndex", 1) or numbers("", "TemporalPositionIdentifier", 1) or ()
-    size, colours, is_placed = (
+    size, colours, has_position = (
         (tags.Columns, tags.Rows),
         str(tags.PhotometricInterpretation),
         bool(position and directions),
     )
-    # Views and loops of one series are separate pictures.
+    # Files without a position, such as radiographs and loops, stay separate even within one series.
     uid = str(tags.get("SOPInstanceUID") or "")
-    alone = () if is_placed else (uid, str(path))
+    file_key = () if has_position else (uid, str(path))
     series = numbers("", "SeriesNumber", 1) or (), str(tags.get("SeriesInstanceUID") or path.parent)
-    moment = time, numbers("", "AcquisitionNumber", 1), numbers("", "TriggerTime", 1), numbers("", "InstanceNumber", 1)
+    timing = time, numbers("", "AcquisitionNumber", 1), numbers("", "TriggerTime", 1), numbers("", "InstanceNumber", 1)
     return Slice(
         path,
         source,
@@ -214,15 +236,15 @@ def _slice(path: Path, source: Source, file: DicomFile, index: int) -> Slice:
         index if file.frames > 1 else None,
         (
             *series,
-            alone,
+            file_key,
             echo,
             size,
             colours,
             tuple(sorted(_COMPONENTS.intersection(_listed(tags.get("ImageType"))))),
         ),
-        (*((one or (0,))[0] for one in moment), index),
-        directions if is_placed else None,
-        position if is_placed else None,
+        (*((value or (0,))[0] for value in timing), index),
+        directions if has_position else None,
+        position if has_position else None,
         (spacing[0], spacing[1]) if min(spacing) > 0 else (1, 1),
         size,
         colours.startswith("MONOCHROME"),
@@ -231,43 +253,54 @@ def _slice(path: Path, source: Source, file: DicomFile, index: int) -> Slice:
 
 
 def _listed(value: Any) -> list[Any]:
+    """Return a DICOM tag's value as a list, whether it has no value, one value or several."""
     return [] if value in (None, "") else [value] if isinstance(value, str | float | int) else list(value)
 
 
 def _by_direction(slices: list[Slice]) -> list[list[Slice]]:
+    """Split slices into groups whose planes have the same orientation."""
     groups: list[list[Slice]] = []
-    for one in sorted(slices, key=lambda one: (one.directions or (), one.order)):
+    for slice_ in sorted(slices, key=lambda slice_: (slice_.directions or (), slice_.order)):
         alike = (
-            own for own in groups if np.allclose(own[0].directions or 0, one.directions or 0, atol=_SAME_DIRECTION)
+            group
+            for group in groups
+            if np.allclose(group[0].directions or 0, slice_.directions or 0, atol=_SAME_DIRECTION)
         )
-        if (own := next(alike, None)) is None:
-            groups.append([one])
+        if (group := next(alike, None)) is None:
+            groups.append([slice_])
         else:
-            own.append(one)
+            group.append(slice_)
     return groups
 
 
 def _by_time(slices: list[Slice]) -> Iterator[list[Slice]]:
-    """Where places repeat, the first at each makes one volume, the second the next. One place alone is a loop."""
-    slices = sorted(slices, key=lambda one: one.order)
-    if not slices[0].position or np.ptp(heights := _heights(slices)) <= _SAME_PLACE:
+    """Split parallel slices into one volume for each time point, each ordered by position.
+
+    If positions repeat, the earliest slice at each position goes into the first volume, the next into the second, and
+    so on. If all slices have the same position, they are one loop, ordered by time.
+    """
+    slices = sorted(slices, key=lambda slice_: slice_.order)
+    if not slices[0].position or np.ptp(depths := _depths(slices)) <= _SAME_PLACE:
         yield slices
         return
-    order = np.argsort(heights, kind="stable")
+    order = np.argsort(depths, kind="stable")
     places = [
-        sorted(own.tolist()) for own in np.split(order, np.flatnonzero(np.diff(heights[order]) > _SAME_PLACE) + 1)
+        sorted(at_place.tolist())
+        for at_place in np.split(order, np.flatnonzero(np.diff(depths[order]) > _SAME_PLACE) + 1)
     ]
-    turns = max(map(len, places))
-    # A tag that tells them apart also knows which of them lacks a slice.
+    volume_count = max(map(len, places))
+    # Prefer a tag that identifies the time points, since it also shows which time point lacks a slice.
     for tag in range(3):
-        marks = [[slices[index].order[tag] for index in own] for own in places]
-        if len(known := sorted(set().union(*marks))) == turns and all(len(set(own)) == len(own) for own in marks):
-            yield from ([slices[index] for index in order if slices[index].order[tag] == mark] for mark in known)
+        times_by_place = [[slices[index].order[tag] for index in at_place] for at_place in places]
+        if len(times := sorted(set().union(*times_by_place))) == volume_count and all(
+            len(set(at_place)) == len(at_place) for at_place in times_by_place
+        ):
+            yield from ([slices[index] for index in order if slices[index].order[tag] == time] for time in times)
             return
-    for turn in range(turns):
-        yield [slices[own[turn]] for own in places if turn < len(own)]
+    for volume in range(volume_count):
+        yield [slices[at_place[volume]] for at_place in places if volume < len(at_place)]
 
 
-def _heights(slices: list[Slice]) -> np.ndarray:
-    """Along the normal of their plane."""
-    return np.array([one.position for one in slices]) @ np.cross(*np.reshape(slices[0].directions or (), (2, 3)))
+def _depths(slices: list[Slice]) -> np.ndarray:
+    """Return the position of each slice along the normal of the slices' plane, in millimetres."""
+    return np.array([slice_.position for slice_ in slices]) @ np.cross(*np.reshape(slices[0].directions or (), (2, 3)))

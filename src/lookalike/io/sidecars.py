@@ -1,4 +1,4 @@
-"""Masks and other files that lie beside the images, and are named after them."""
+"""Recognising sidecar files: masks, overlays and thumbnails that lie beside the images and are named after them."""
 
 import re
 from collections import defaultdict
@@ -18,8 +18,8 @@ _MASK_FOLDER = re.compile(
 )
 # Words such as "lesion", "label" and "roi" are missing on purpose: they also name close-ups.
 _MASK_WORD = re.compile(r"masks?|segmentations?|ground ?truths?")
-_SIDE_WORD = re.compile(r"superpixels?|overlays?|thumb(nail)?s?")
-_SIDE_FOLDER = re.compile(r"superpixels|overlays|thumbs|thumbnails?")
+_SIDECAR_WORD = re.compile(r"superpixels?|overlays?|thumb(nail)?s?")
+_SIDECAR_FOLDER = re.compile(r"superpixels|overlays|thumbs|thumbnails?")
 _IMAGE_FOLDER = re.compile(r"(.*[_\- ]|jpeg|png)?(images?|imgs?)(tr|ts)?", re.IGNORECASE)
 _IMAGE_WORD = re.compile(r"^(image|img)[_\-. ]?|[_\-. ](image|img)$")
 _VIEW_WORD = re.compile(
@@ -30,79 +30,100 @@ _VIEW_WORD = re.compile(
 _WORD_BREAK = re.compile(r"[_\-. ]+|(?<=\d)(?=[a-z])|(?<=[a-z])(?=\d)")
 _NUMBERED = re.compile(r"((images?|img|im|pic|photo|frame)[_\-. ]?)?\(?\d+\)?")
 _MOST_MASK_COLOURS, _FILES_TO_OPEN = 8, 5
-_MOSTLY, _ALIKE = 0.7, 0.5
+_LEAST_FLAT_SHARE, _LEAST_CORRELATION = 0.7, 0.5
 
 _SUFFIXES = {*IMAGE_SUFFIXES, *VOLUME_SUFFIXES, *SLIDE_SUFFIXES}
 
 Family = dict[Path, Path]
-"""Files that are named after images in one way, each with its image."""
+"""Maps files to the images that they are named after. All follow one naming rule, such as adding `_mask`."""
 
 
 def without_suffix(name: str) -> str:
-    """Only an image's suffix goes, since a DICOM file may be called 1.2.840.17."""
+    """Remove an image format's suffix from a file name. Other endings stay, since a DICOM file may be called
+    1.2.840.17."""
     stem, dot, suffix = (name[:-3] if name.lower().endswith(".nii.gz") else name).rpartition(".")
     return stem if stem and (dot + suffix).lower() in _SUFFIXES else name
 
 
 def is_side_folder(name: str) -> bool:
-    return bool(_MASK_FOLDER.fullmatch(name) or _SIDE_FOLDER.fullmatch(name.casefold()))
+    """Return whether a folder's name suggests that it holds masks, overlays or thumbnails."""
+    return bool(_MASK_FOLDER.fullmatch(name) or _SIDECAR_FOLDER.fullmatch(name.casefold()))
 
 
 def known_by_name(files: list[Path], root: Path) -> dict[Path, str]:
-    """Each mask or side file whose name says so, with its kind. Where the name may be chance, a sample is opened."""
+    """Return the files whose names mark them as masks or other sidecar files, each with its kind.
+
+    If the names could match by coincidence, a few of the files are opened to check.
+    """
     known = dict.fromkeys(_masks_among(files, root), MASK)
     files = [file for file in files if file not in known]
-    # Pairing is slow, and most sets have none of these words.
-    if any(word.search(file.stem.casefold()) for file in files for word in (_MASK_WORD, _SIDE_WORD)):
+    # Pairing files with images is slow, and most data sets have none of these words in their file names.
+    if any(word.search(file.stem.casefold()) for file in files for word in (_MASK_WORD, _SIDECAR_WORD)):
         for words, family in families(files).items():
-            if words == "thumb":  # It may also be a radiograph of one.
+            if words == "thumb":  # The file may also be a radiograph of a thumb.
                 known |= {file: SIDE_FILE for file in family if _is_much_smaller(file, family[file])}
-            elif _SIDE_WORD.fullmatch(words):
+            elif _SIDECAR_WORD.fullmatch(words):
                 known |= dict.fromkeys(family, SIDE_FILE)
             elif _MASK_WORD.fullmatch(words) and not _are_other_photographs(family):
                 known |= dict.fromkeys(family, MASK)
-    if folders := _folders_named(_SIDE_FOLDER, files, root):
+    if folders := _folders_named(_SIDECAR_FOLDER, files, root):
         images = [file for file in files if file.parent not in folders]
         known |= dict.fromkeys(_paired_by_name(folders, images, files), SIDE_FILE)
     return known
 
 
 def families(files: list[Path]) -> dict[str, Family]:
-    """By what sets them apart from their images: the words added to the name, or else the folder, or the suffix."""
-    folders = _by_folder(files)
-    named: dict[str, dict[Path, Path]] = defaultdict(dict)
-    for folder, own in folders.items():
-        stems = list(map(_stem, own))
-        for file, stem in zip(own, stems, strict=True):
-            # Of two files that differ only in their suffix, the larger is the image.
-            twin = named[stem].get(folder)
-            if twin is None or _bytes(file) > _bytes(twin):
-                named[stem][folder] = file
-        for stem in stems:
-            named[_IMAGE_WORD.sub("", stem)].setdefault(folder, named[stem][folder])
-    homes: dict[Path, list[Path]] = defaultdict(list)
-    for folder in sorted(folders):
-        if place := _place_beside(folder):
-            homes[place].append(folder)
+    """Find the files that are named after other images, and group them by their naming rule.
 
-    found: dict[str, Family] = defaultdict(dict)
-    for folder, own in folders.items():
-        beside = [] if _place_beside(folder) else [(home, name) for at, name in _places(folder) for home in homes[at]]
-        for file in own:
-            for words, image in _namesakes(file, folder, named, beside):
+    The key of a group is the words added to the image's name (`mask`), or else the files' folder (`masks/`), or else
+    their suffix (`.png`).
+    """
+    folders = _by_folder(files)
+    files_by_stem: dict[str, dict[Path, Path]] = defaultdict(dict)
+    for folder, folder_files in folders.items():
+        stems = list(map(_stem, folder_files))
+        for file, stem in zip(folder_files, stems, strict=True):
+            # Of two files that differ only in their suffix, the larger is the image.
+            twin = files_by_stem[stem].get(folder)
+            if twin is None or _file_size(file) > _file_size(twin):
+                files_by_stem[stem][folder] = file
+        for stem in stems:
+            files_by_stem[_IMAGE_WORD.sub("", stem)].setdefault(folder, files_by_stem[stem][folder])
+    image_folders: dict[Path, list[Path]] = defaultdict(list)
+    for folder in sorted(folders):
+        if pattern := _image_folder_pattern(folder):
+            image_folders[pattern].append(folder)
+
+    by_rule: dict[str, Family] = defaultdict(dict)
+    for folder, folder_files in folders.items():
+        beside = (
+            []
+            if _image_folder_pattern(folder)
+            else [
+                (image_folder, name)
+                for sibling_pattern, name in _sibling_patterns(folder)
+                for image_folder in image_folders[sibling_pattern]
+            ]
+        )
+        for file in folder_files:
+            for words, image in _namesakes(file, folder, files_by_stem, beside):
                 if image and image != file:
-                    found[words][file] = image
+                    by_rule[words][file] = image
                     break
-    return found
+    return by_rule
 
 
 def is_another_view(words: str) -> bool:
-    """Whether these words, added to an image's name, are the usual ones for a view or an augmented copy."""
+    """Return whether these words, added to an image's name, usually mean another view or an augmented copy."""
     return all(map(_VIEW_WORD.fullmatch, words.split()))
 
 
 def masks_in(family: Family) -> list[Path]:
-    """The files much smaller than their images, if a sample of them has a few colours where the images have many."""
+    """Return the files of a family that appear to be masks.
+
+    These are the files that are much smaller than their images, provided that each file in a sample has few colours
+    while its image has many.
+    """
     pictures = (file for file in family if file.suffix.lower() in PICTURE_SUFFIXES)
     small = [file for file in pictures if _is_much_smaller(file, family[file])]
     try:
@@ -120,7 +141,10 @@ def _is_mask_of(file: Path, image: Path) -> bool:
 
 
 def _paired_by_name(folders: set[Path], images: list[Path], files: list[Path]) -> list[Path]:
-    """Those of `files` in these folders that have an image's very name, and are no class of photographs."""
+    """Return the files in `folders` that have the same name as one of `images`, apart from the suffix.
+
+    Folders whose files turn out to be unrelated photographs are left out.
+    """
     if not folders:
         return []
     named = {_stem(file): file for file in images}
@@ -133,7 +157,10 @@ def _paired_by_name(folders: set[Path], images: list[Path], files: list[Path]) -
 
 
 def _are_other_photographs(family: Family) -> bool:
-    """Numbered files pair by chance, and a class may be called `mask` or `thumbs`."""
+    """Return whether a family's files are unrelated photographs that only happen to share names with the images.
+
+    Numbered files pair up by chance, and a class may be called `mask` or `thumbs`.
+    """
 
     def is_other(file: Path) -> bool:
         image = family[file]
@@ -151,17 +178,17 @@ def _are_other_photographs(family: Family) -> bool:
 
 
 def _is_drawn(picture: Image.Image) -> bool:
-    """Whether a few tones cover most of it, as they do in a mask even after JPEG."""
+    """Return whether a few grey levels cover most of the picture, as they do in a mask even after JPEG compression."""
     counts = sorted(picture.convert("L").histogram())
-    return sum(counts[-_MOST_MASK_COLOURS:]) >= _MOSTLY * sum(counts)
+    return sum(counts[-_MOST_MASK_COLOURS:]) >= _LEAST_FLAT_SHARE * sum(counts)
 
 
 def _are_alike(first: Image.Image, second: Image.Image) -> bool:
-    """As an image and its thumbnail or overlay are."""
-    a, b = (np.asarray(one.convert("L").resize((32, 32)), float) for one in (first, second))
-    # Slopes, since any two photographs may be bright at the top.
+    """Return whether two pictures show the same scene, as an image and its thumbnail or overlay do."""
+    a, b = (np.asarray(picture.convert("L").resize((32, 32)), float) for picture in (first, second))
+    # Compare gradients and not brightness, since any two photographs may both be bright at the top.
     a, b = np.diff(a).ravel(), np.diff(b).ravel()
-    return bool(a @ b >= _ALIKE * np.linalg.norm(a) * np.linalg.norm(b))
+    return bool(a @ b >= _LEAST_CORRELATION * np.linalg.norm(a) * np.linalg.norm(b))
 
 
 def _sample_of(files: list[Path]) -> list[Path]:
@@ -169,31 +196,40 @@ def _sample_of(files: list[Path]) -> list[Path]:
 
 
 def _namesakes(
-    file: Path, folder: Path, named: dict[str, dict[Path, Path]], beside: list[tuple[Path, str]]
+    file: Path, folder: Path, files_by_stem: dict[str, dict[Path, Path]], beside: list[tuple[Path, str]]
 ) -> Iterator[tuple[str, Path | None]]:
-    """The images that a file may be named after, the likeliest first. A number alone marks another image."""
+    """Yield each naming rule that the file could follow, with the image that it would be named after, or None.
+
+    The likeliest candidates come first. A name that only adds a number is a separate image, and gives no candidate.
+    """
     stem = _stem(file)
     cuts = [(stem[: gap.start()], stem[gap.end() :]) for gap in _WORD_BREAK.finditer(stem)]
     for base, added in [*reversed(cuts), *((end, start) for start, end in cuts)]:
-        if base in named and (words := " ".join(re.findall(r"[^\W\d_]+", added))):
-            for place in (folder, *(home for home, _ in beside)):
-                yield words, named[base].get(place)
-    for home, name in beside:
-        yield f"{name.casefold()}/", named[stem].get(home)
-    if (twin := named[stem][folder]).suffix != file.suffix:
+        if base in files_by_stem and (words := " ".join(re.findall(r"[^\W\d_]+", added))):
+            for place in (folder, *(image_folder for image_folder, _ in beside)):
+                yield words, files_by_stem[base].get(place)
+    for image_folder, name in beside:
+        yield f"{name.casefold()}/", files_by_stem[stem].get(image_folder)
+    if (twin := files_by_stem[stem][folder]).suffix != file.suffix:
         yield file.suffix.lower(), twin
 
 
-def _places(folder: Path) -> Iterator[tuple[Path, str]]:
-    """Its path with each of the last names blanked in turn, and that name. Folders side by side share a place."""
+def _sibling_patterns(folder: Path) -> Iterator[tuple[Path, str]]:
+    """Yield the folder's path with each of its last three names replaced by `*` in turn, and the replaced name.
+
+    Parallel folders, such as `images/train` and `masks/train`, have a pattern in common.
+    """
     parts = folder.parts
     for index in range(len(parts) - 1, max(0, len(parts) - 4), -1):
         yield Path(*parts[:index], "*", *parts[index + 1 :]), parts[index]
 
 
-def _place_beside(folder: Path) -> Path | None:
-    """Only beside a folder such as `images` does the same name mean a pair: any two classes may each have a 1.png."""
-    return next((place for place, name in _places(folder) if _IMAGE_FOLDER.fullmatch(name)), None)
+def _image_folder_pattern(folder: Path) -> Path | None:
+    """If the folder's path has a name such as `images`, return the path with that name replaced by `*`, or else None.
+
+    Equal file names mean a pair only beside such a folder, because any two class folders may each have a `1.png`.
+    """
+    return next((pattern for pattern, name in _sibling_patterns(folder) if _IMAGE_FOLDER.fullmatch(name)), None)
 
 
 def _by_folder(files: list[Path]) -> dict[Path, list[Path]]:
@@ -204,14 +240,14 @@ def _by_folder(files: list[Path]) -> dict[Path, list[Path]]:
 
 
 def _is_much_smaller(file: Path, image: Path) -> bool:
-    return 2 * _bytes(file) < _bytes(image)
+    return 2 * _file_size(file) < _file_size(image)
 
 
-def _bytes(file: Path) -> int:
+def _file_size(file: Path) -> int:
     try:
         return file.stat().st_size
     except OSError:
-        return 0  # It is reported when it is read.
+        return 0  # The error is reported later, when the file is read.
 
 
 def _stem(file: Path) -> str:
@@ -227,7 +263,11 @@ def _folders_named(pattern: re.Pattern[str], files: list[Path], root: Path) -> s
 
 
 def _masks_among(files: list[Path], root: Path) -> set[Path]:
-    """A name alone is no proof (`with_mask.jpg` may be a portrait): some file of its folder must pair with an image."""
+    """Return the files that are masks according to their names or their folders' names.
+
+    A name alone is no proof, since `with_mask.jpg` may be a portrait. At least one file in the same folder must also
+    pair with an image.
+    """
     mask_folders = _folders_named(_MASK_FOLDER, files, root)
     marked = {file for file in files if MASK_ENDING.search(_stem(file))}
     suspects = marked.union(file for file in files if mask_folders and file.parent in mask_folders)

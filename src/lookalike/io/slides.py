@@ -1,6 +1,9 @@
-"""Whole slides, through OpenSlide. A tile has a path below its slide, such as `a.svs/tile_1024_512_448_224`.
+"""Reading whole-slide images in tiles, through OpenSlide.
 
-Only the levels of the scan are read. The label and the macro picture, which can show a name, never are.
+A tile has a path below its slide, such as `a.svs/tile_1024_512_448_224`. The numbers are its left edge, its top edge
+and its side in the slide's full-size pixels, and then the side to which it is resized.
+
+Only the scan itself is read. The slide's label and macro picture can show a patient's name, and are never read.
 """
 
 import math
@@ -36,19 +39,21 @@ SLIDE_SUFFIXES = (".svs", ".ndpi", ".bif", ".scn", ".qptiff", ".mrxs", ".vms", "
 DEFAULT_TILE_SIZE, DEFAULT_MICRONS = 224, 0.5
 _TILE = re.compile(r"tile_(\d+)_(\d+)_(\d+)_(\d+)")
 _OPEN_SLIDES, _LONGEST_READ, _SHORTEST_READ, _SAMPLES_ALONG_A_TILE = 4, 2048, 256, 8
-_DAMAGE = 128, 128, 128
+_COLOUR_OF_DAMAGE = 128, 128, 128
 # Glass is bright and grey. Stain has a colour, and unstained or grey tissue is darker.
 _LEAST_COLOUR, _DARKEST_GLASS, _BRIGHTEST_EDGE, _LEAST_TISSUE = 18, 190, 30, 0.25
 
 PixelBox = tuple[int, int, int, int]
-"""Left, top, right and bottom, in the slide's full-size pixels."""
+"""A region of a slide: its left, top, right and bottom edges, in the slide's full-size pixels."""
 
 
 @dataclass(frozen=True)
 class Tiling:
+    """How a slide is cut into square tiles: their side in pixels, and their resolution."""
+
     size: int = DEFAULT_TILE_SIZE
     microns: float = DEFAULT_MICRONS
-    """Per pixel of a tile."""
+    """The resolution of a tile, in micrometres per pixel."""
 
 
 def is_tile(path: Path) -> bool:
@@ -56,18 +61,18 @@ def is_tile(path: Path) -> bool:
 
 
 def box_of(tile: Path) -> PixelBox | None:
-    """None for any other path. The slide need not be in reach."""
-    if not (found := _TILE.fullmatch(tile.name)):
+    """Return the region of the slide that a tile's path names, or None if it is not a tile's path. No file is read."""
+    if not (match := _TILE.fullmatch(tile.name)):
         return None
-    left, top, side, _ = map(int, found.groups())
+    left, top, side, _ = map(int, match.groups())
     return left, top, left + side, top + side
 
 
 def tile_content(tile: Path) -> bytes:
-    """As a Netpbm file, whose bytes depend on the pixels alone."""
+    """Read a tile, and return it as the bytes of a Netpbm file. These bytes depend only on the tile's pixels."""
     left, top, side, size = map(int, tile.name.split("_")[1:])
     if not (0 < size <= _LONGEST_READ and 0 < side <= 64 * _LONGEST_READ):
-        raise Refused("no tile has that size")
+        raise Refused("no tile can have the size that this path names")
     return (
         b"P6 %d %d 255\n" % (size, size)
         + Slide(tile.parent).region((left, top, left + side, top + side), size).tobytes()
@@ -75,22 +80,30 @@ def tile_content(tile: Path) -> bytes:
 
 
 class Slide:
+    """A whole-slide image. `size` is its width and height at full resolution."""
+
     def __init__(self, path: Path) -> None:
         status = path.stat()
         self.path, self._stamp = path, (status.st_size, status.st_mtime_ns)
-        _, self.size, self._downsamples, self._facts = _opened(path, self._stamp)
+        _, self.size, self._downsamples, self._properties = _cached_slide(path, self._stamp)
 
     @property
     def microns(self) -> float | None:
-        """Per full-size pixel, if the file says. A TIFF's 72 or 300 dots per inch are no such statement."""
-        facts = self._facts
-        stated = float(facts.get("openslide.mpp-x") or 0) or 10 / float(
-            facts.get("openslide.objective-power") or math.inf
+        """The micrometres per pixel at full resolution, or None if the file does not state a plausible value.
+
+        A TIFF's default of 72 or 300 dots per inch is not plausible for a slide.
+        """
+        properties = self._properties
+        stated = float(properties.get("openslide.mpp-x") or 0) or 10 / float(
+            properties.get("openslide.objective-power") or math.inf
         )
         return stated if 0.01 < stated < 20 else None
 
     def tiles(self, tiling: Tiling) -> list[Path]:
-        """Those with tissue, row by row. Without a stated resolution, the slide is taken to have the tiling's."""
+        """Return the paths of the tiles that show tissue, row by row.
+
+        A slide that states no resolution is assumed to have the resolution of `tiling`.
+        """
         side = max(1, round(tiling.size * tiling.microns / (self.microns or tiling.microns)))
         columns, rows = (length // side for length in self.size)
         if not columns * rows:
@@ -98,31 +111,35 @@ class Slide:
         if columns * rows > MOST_TILES:
             excess = f"would have {columns * rows:,} tiles, and the limit for one slide is {MOST_TILES:,}"
             raise PastLimit(self.path, excess, "Raise --tile-size or --microns-per-pixel.")
-        small = self.region((0, 0, columns * side, rows * side), columns * _SAMPLES_ALONG_A_TILE, marks_damage=True)
-        shares = np.asarray(
-            Image.fromarray(_is_tissue(np.asarray(small)) * np.uint8(255)).resize((columns, rows), Image.Resampling.BOX)
+        overview = self.region((0, 0, columns * side, rows * side), columns * _SAMPLES_ALONG_A_TILE, marks_damage=True)
+        tissue_shares = np.asarray(
+            Image.fromarray(_is_tissue(np.asarray(overview)) * np.uint8(255)).resize(
+                (columns, rows), Image.Resampling.BOX
+            )
         )
-        found = zip(*np.nonzero(shares >= 255 * _LEAST_TISSUE), strict=True)
-        return [self.path / f"tile_{column * side}_{row * side}_{side}_{tiling.size}" for row, column in found]
+        with_tissue = zip(*np.nonzero(tissue_shares >= 255 * _LEAST_TISSUE), strict=True)
+        return [self.path / f"tile_{column * side}_{row * side}_{side}_{tiling.size}" for row, column in with_tissue]
 
     def thumbnail(self, side: int) -> Image.Image:
         return self.region((0, 0, *self.size), max(1, round(side * self.size[0] / max(self.size))), marks_damage=True)
 
     def region(self, box: PixelBox, width: int, marks_damage: bool = False) -> Image.Image:
-        """From the smallest level that is fine enough, a block at a time, so that memory does not grow with the box.
+        """Return a region of the slide, resized to `width` pixels.
 
-        With `marks_damage`, what cannot be read is grey. That counts as tissue, so its tiles are tried, and listed.
+        It is read in blocks from the smallest pyramid level that has enough detail, so a larger region needs no more
+        memory. With `marks_damage`, unreadable parts are filled with grey instead of raising an error. Grey counts as
+        tissue, so the tiles there are later read, and reported as damaged.
         """
         scale = width / (box[2] - box[0])
         level = max(0, bisect_right(self._downsamples, 1.01 / scale) - 1)
         downsample = self._downsamples[level]
         if (pixels := (box[2] - box[0]) * (box[3] - box[1]) / downsample**2) > MOST_PIXELS_OF_A_FILE:
             excess = (
-                f"has no level small enough for an overview, which would read {pixels / 1e9:,.0f} gigapixels. "
-                f"The limit is {MOST_PIXELS_OF_A_FILE // 10**9}"
+                f"has no level small enough for an overview. Making an overview would read {pixels / 1e9:,.0f} "
+                f"gigapixels, and the limit is {MOST_PIXELS_OF_A_FILE // 10**9}"
             )
-            raise PastLimit(self.path, excess, "Save it as a pyramid.")
-        whole = Image.new("RGB", (width, max(1, round(scale * (box[3] - box[1])))), _DAMAGE)
+            raise PastLimit(self.path, excess, "Save it as a pyramid, with levels of lower resolution.")
+        whole = Image.new("RGB", (width, max(1, round(scale * (box[3] - box[1])))), _COLOUR_OF_DAMAGE)
         steps = [max(1, int(side * downsample * scale)) for side in (_LONGEST_READ, _SHORTEST_READ)]
 
         def paste(left: int, top: int, right: int, bottom: int) -> None:
@@ -142,11 +159,12 @@ class Slide:
         return whole
 
     def _read(self, corner: tuple[int, int], level: int, size: list[int]) -> Image.Image:
-        library = _library()
+        library = _openslide()
         with suppress(library.OpenSlideError):
-            return _opened(self.path, self._stamp)[0].read_region(corner, level, size)
-        # After one error OpenSlide refuses every call on that handle, and it may have been another thread's.
-        _opened.cache_clear()
+            return _cached_slide(self.path, self._stamp)[0].read_region(corner, level, size)
+        # After an error, OpenSlide refuses every call on that handle. Another thread may have caused the error, so try
+        # again with a new handle.
+        _cached_slide.cache_clear()
         try:
             with _open(self.path) as file:
                 return file.read_region(corner, level, size)
@@ -167,20 +185,25 @@ def _is_tissue(pixels: np.ndarray) -> np.ndarray:
 
 
 @lru_cache(_OPEN_SLIDES)
-def _opened(path: Path, stamp: tuple[int, int]) -> tuple[Any, tuple[int, int], tuple[float, ...], dict[str, str]]:
-    """The handle, and what is asked of it before an error can spoil it: size, levels and resolution."""
+def _cached_slide(path: Path, stamp: tuple[int, int]) -> tuple[Any, tuple[int, int], tuple[float, ...], dict[str, str]]:
+    """Open a slide, and return its handle, its size, the downsampling of each level and its resolution properties.
+
+    These values are read at once, because a later error makes the handle unusable. `stamp` is only part of the cache
+    key, so that a changed file is opened again.
+    """
     try:
         file = _open(path)
-        facts = {name: file.properties.get(name) for name in ("openslide.mpp-x", "openslide.objective-power")}
-        return file, file.dimensions, file.level_downsamples, facts
-    except _library().OpenSlideError as error:
+        properties = {name: file.properties.get(name) for name in ("openslide.mpp-x", "openslide.objective-power")}
+        return file, file.dimensions, file.level_downsamples, properties
+    except _openslide().OpenSlideError as error:
         stop_if_passing(error, path)
-        raise Refused("damaged, or no slide that OpenSlide reads") from error
+        raise Refused("damaged, or not in a slide format that OpenSlide reads") from error
 
 
 def _open(path: Path) -> Any:
-    library = _library()
-    # OpenSlide calls a file unsupported whatever kept it from opening the file, so the true cause must show here.
+    library = _openslide()
+    # OpenSlide reports every failure to open a file as an unsupported format. Opening the file here first reveals the
+    # true cause.
     with path.open("rb") as stream:
         is_tiff = re.match(tiff.SIGNATURE, stream.read(4))
         try:
@@ -196,7 +219,10 @@ def _open(path: Path) -> Any:
 
 
 def _open_levels_alone(path: Path) -> Any:
-    """OpenSlide refuses a whole DICOM slide for a flaw in its label's file. It gets links to the levels instead."""
+    """Open a DICOM slide from links to only its scan's files. Return None if the file is not part of a DICOM slide.
+
+    This is needed because OpenSlide refuses the whole slide if the file with the slide's label has a flaw.
+    """
     from lookalike.io.dicom.file import levels_of
 
     if not (levels := levels_of(path)):
@@ -207,7 +233,7 @@ def _open_levels_alone(path: Path) -> Any:
         with using_temporary_folder():
             for number, level in enumerate(levels):
                 (folder / f"{number}.dcm").symlink_to(level.absolute())
-        file = _library().OpenSlide(folder / "0.dcm")
+        file = _openslide().OpenSlide(folder / "0.dcm")
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
@@ -215,7 +241,7 @@ def _open_levels_alone(path: Path) -> Any:
     return file
 
 
-def _library() -> Any:
+def _openslide() -> Any:
     try:
         import openslide
     except ImportError as error:

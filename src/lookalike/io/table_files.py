@@ -21,10 +21,22 @@ from openpyxl.xml.constants import SHEET_MAIN_NS
 from lookalike.errors import LookalikeError, some_of
 from lookalike.storage.spreadsheet import cells_of_any_length
 
-# --- Decoding the bytes of a text file.
-
 Doubt = tuple[str, list[str]]
-"""A warning about how a file was read: its text, and the names that it concerns."""
+"""A warning about how a file was read: its text, and the names of the files or sheets that it concerns."""
+
+Line = tuple[int, list[str]]
+"""A line's number in its file, counted from 1, and its cells."""
+UNSAVED = "=\0"
+"""The placeholder for a workbook cell whose formula has no saved value."""
+
+_SEPARATORS = ",;\t|"
+_ROWS_TO_SNIFF = 200
+
+_Rows = dict[int, dict[int, str]]
+"""The text of the cells that are not empty, by row number and column number."""
+_Formulas = dict[tuple[int, int], str | None]
+"""The saved value of each formula, by row number and column number. It is None if no value was saved."""
+_ROW, _FORMULA, _VALUE, _MERGE = (f"{{{SHEET_MAIN_NS}}}{tag}" for tag in ("row", "f", "v", "mergeCell"))
 
 
 def decoded(path: Path) -> tuple[str, Doubt | None]:
@@ -47,19 +59,10 @@ def decoded(path: Path) -> tuple[str, Doubt | None]:
         return text, None
     warning = f"This file is not UTF-8, and was read as {encoding.replace('utf', 'UTF')}."
     if characters := some_of(dict.fromkeys(re.findall(r"[^\x00-\x7f]", text)), limit=12):
-        warning += f" It then has the characters {characters}. If they are wrong, save the file as 'CSV UTF-8'."
+        warning += (
+            f" Read that way, it has the characters {characters}. If they are wrong, save the file as 'CSV UTF-8'."
+        )
     return text, (warning, [path.name])
-
-
-# --- Reading a CSV file, or a text file with another separator, as numbered lines of text cells.
-
-Line = tuple[int, list[str]]
-"""A line's number in its file, counted from 1, and its cells."""
-UNSAVED = "=\0"
-"""The placeholder for a workbook cell whose formula has no saved value."""
-
-_SEPARATORS = ",;\t|"
-_ROWS_TO_SNIFF = 200
 
 
 def read_text(path: Path, known_titles: Callable[[list[str]], int]) -> tuple[list[Line], Doubt | None]:
@@ -111,15 +114,6 @@ def _refuse_stray_quotes(path: Path, text: str, lines: list[Line], separator: st
                     f"{path}: the cell that ends on line {number} contains whole rows of the table. "
                     "Remove the stray quote at the start of that cell."
                 )
-
-
-# --- Reading the sheets of an Excel workbook as numbered lines of text cells.
-
-_Rows = dict[int, dict[int, str]]
-"""The text of the cells that are not empty, by row number and column number."""
-_Formulas = dict[tuple[int, int], str | None]
-"""The saved value of each formula, by row number and column number. It is None if no value was saved."""
-_ROW, _FORMULA, _VALUE, _MERGE = (f"{{{SHEET_MAIN_NS}}}{tag}" for tag in ("row", "f", "v", "mergeCell"))
 
 
 def read_sheets(path: Path) -> dict[str, list[Line]]:
@@ -184,6 +178,7 @@ def _formulas_and_merged_ranges(xml: IO[bytes]) -> tuple[_Formulas, list[str]]:
 
 
 def _mark_unsaved(rows: _Rows, formulas: _Formulas, uncalculated: bool) -> None:
+    """Put the placeholder `UNSAVED` into each cell whose formula has no real saved value."""
     # XlsxWriter, which pandas uses, saves 0 for every formula and leaves the calculation to whoever opens the file.
     are_placeholders = uncalculated and all(value == "0" for value in formulas.values())
     for (row, column), value in formulas.items():

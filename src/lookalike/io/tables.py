@@ -1,4 +1,8 @@
-"""A table file or a DataFrame as a header and rows of text."""
+"""Reading a table file or a DataFrame as a header and rows of text.
+
+A DataFrame is never written to disk, because its other columns may hold private data. It is held in memory under a
+placeholder path.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -9,14 +13,17 @@ from pathlib import Path
 from typing import Any
 
 from lookalike.errors import LookalikeError, some_of
-from lookalike.io.table_files import UNSAVED, Doubt, Line, read_text
-
-# --- A DataFrame as a table. It stays in memory, since its other columns may hold what no file should.
+from lookalike.io.table_files import UNSAVED, Doubt, Line, read_sheets, read_text
 
 DATA, JOINED = "(DataFrame)", "(joined DataFrame)"
+"""The placeholder paths for a DataFrame that is given as the data, and for one that is given to be joined."""
 Held = dict[Path, list[list[str]]]
-"""Tables by the paths that stand in for them: a header, and then the rows."""
+"""Tables that are held in memory, by their placeholder paths. The first row of each table is its header."""
 _held: ContextVar[Held] = ContextVar("held tables")
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".xlsx")
+_ROWS_FOR_A_HEADER = 20
+_HOW_TO_SAVE = "Open the workbook in Excel or LibreOffice, calculate it and save it, or write the values themselves."
 
 
 def held_tables() -> Held:
@@ -25,6 +32,7 @@ def held_tables() -> Held:
 
 @contextmanager
 def holding(tables: Held) -> Iterator[None]:
+    """Within this block, make `read_cells` return these in-memory tables when it is given their placeholder paths."""
     token = _held.set(held_tables() | tables)
     try:
         yield
@@ -33,31 +41,27 @@ def holding(tables: Held) -> Iterator[None]:
 
 
 def is_frame(value: object) -> bool:
+    """Return whether the value is a pandas DataFrame, or a table such as a Polars DataFrame that converts to one."""
     return hasattr(type(value), "columns") and (hasattr(value, "itertuples") or hasattr(type(value), "to_pandas"))
 
 
 def as_text(frame: Any) -> list[list[str]]:
+    """Return a DataFrame's header and rows as text. An index that has a name or holds strings becomes a column."""
     frame = frame if hasattr(frame, "itertuples") else frame.to_pandas()
     named = [name for name in frame.index.names if name is not None and name not in frame.columns]
     if named or frame.index.inferred_type == "string":
         frame = frame.reset_index(named or None, allow_duplicates=True)
     rows = zip(frame.itertuples(index=False, name=None), frame.isna().to_numpy().tolist(), strict=True)
-    body = [["" if blank else cell_text(one) for one, blank in zip(row, blanks, strict=True)] for row, blanks in rows]
+    body = [["" if blank else cell_text(cell) for cell, blank in zip(row, blanks, strict=True)] for row, blanks in rows]
     return [[str(title).strip() for title in frame.columns], *body]
 
 
 def cell_text(cell: Any) -> str:
+    """Return a DataFrame's cell as the text that a CSV file would hold. A list loses its missing values."""
     if isinstance(cell, list | tuple | set) or getattr(cell, "ndim", 0) > 0:
-        return str([cell_text(one) for one in cell if one is not None and one == one])
+        return str([cell_text(item) for item in cell if item is not None and item == item])
     # One missing value turns a column of whole numbers into floats.
     return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()
-
-
-# --- Reading a table file as a header and rows of text.
-
-TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".xlsx")
-_ROWS_FOR_A_HEADER = 20
-_HOW_TO_SAVE = "Open the workbook in Excel or LibreOffice, calculate it and save it, or write the values themselves."
 
 
 @dataclass
@@ -76,10 +80,10 @@ class Cells:
 
     def find(self, name: str) -> int | None:
         """Return the index of the column with this name, ignoring case and spacing, or None if there is none."""
-        found = [index for index, title in enumerate(self.header) if column_key(title) == column_key(name)]
-        if len(found) > 1:
-            raise LookalikeError(f"{self.path} has {len(found)} columns called {name!r}. Rename all but one.")
-        return found[0] if found else None
+        matches = [index for index, title in enumerate(self.header) if column_key(title) == column_key(name)]
+        if len(matches) > 1:
+            raise LookalikeError(f"{self.path} has {len(matches)} columns called {name!r}. Rename all but one.")
+        return matches[0] if matches else None
 
     def require(self, name: str, flag: str) -> int:
         index = self.find(name)
@@ -90,9 +94,10 @@ class Cells:
     def lacks(self, name: str, flag: str) -> str:
         """Return the error message for a missing column, which the option `flag` can name."""
         columns = ", ".join(filter(None, self.header))
-        return f"{self.path} has no column {name!r}. Its columns are: {columns}. Name one with {flag}."
+        return f"{self.path} has no column {name!r}. Its columns are: {columns}. Name the right column with {flag}."
 
     def check_saved(self, columns: Iterable[int | None]) -> None:
+        """Raise an error if any of these workbook columns has formulas whose values were not saved."""
         if problem := self.unsaved_among(columns):
             raise LookalikeError(f"{self.path}: {problem}")
 
@@ -117,7 +122,11 @@ def column_key(title: str) -> str:
 
 
 def read_cells(path: Path, expected: list[str]) -> Cells:
-    """Read the table. Its header is the row with most of the `expected` names, or else the first full row."""
+    """Read a table, and find its header among the first rows.
+
+    The header is the row that has the most of the `expected` column names. In a tie, it is the first row with the most
+    filled cells. In a workbook, the sheet whose header has the most of these names is read.
+    """
     if path in held_tables():
         titles, *held = map(list, held_tables()[path])
         if not held:
@@ -137,8 +146,6 @@ def read_cells(path: Path, expected: list[str]) -> Cells:
         return max(lines[:_ROWS_FOR_A_HEADER], key=likeness_to_header, default=(0, []))
 
     if is_workbook := path.suffix.lower() == ".xlsx":
-        from lookalike.io.table_files import read_sheets
-
         sheets, doubt = read_sheets(path), None
     else:
         lines, doubt = read_text(path, known_titles)

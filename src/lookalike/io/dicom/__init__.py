@@ -1,4 +1,4 @@
-"""A DICOM file as a viewer shows it."""
+"""Reading a DICOM file as a viewer would display it."""
 
 import warnings
 from dataclasses import replace
@@ -13,15 +13,16 @@ from lookalike.io.dicom.grey import grey_curve, palette_curve
 from lookalike.io.faults import stop_if_passing
 from lookalike.io.raster import DERIVED_CAPTURE, Raster, Refused, Window, bands_of, size_of, ycbcr_to_rgb
 
-# Few real files follow the standard to the letter, and these warnings quote their tags.
+# Few real files follow the standard exactly, and pydicom's warnings about that quote tags, which may identify a
+# patient.
 warnings.filterwarnings("ignore", category=UserWarning, module="pydicom")
 
 
 def read_dicom(stream: BinaryIO, window: Window | None, index: int | None = None) -> Raster:
-    """Of several frames it is by default the middle one, and only that is read."""
+    """Read one frame of a DICOM file for display, by default the middle frame. No other frame is decoded."""
     file = read_tags(stream)
     try:
-        return replace(_frame(file, file.frames // 2 if index is None else index, window), derived=file.derived)
+        return replace(frame_raster(file, file.frames // 2 if index is None else index, window), derived=file.derived)
     except Exception as error:
         stop_if_passing(error, Path())
         if file.derived:
@@ -29,22 +30,23 @@ def read_dicom(stream: BinaryIO, window: Window | None, index: int | None = None
         raise
 
 
-def _frame(file: DicomFile, index: int, window: Window | None) -> Raster:
+def frame_raster(file: DicomFile, index: int, window: Window | None) -> Raster:
+    """Decode one frame, and prepare it for display by its colour space, its palette or its grey window."""
     frame = read_frame(file, index)
-    stored, kind = frame.stored, "DICOM, several frames" if file.frames > 1 else "DICOM"
-    kind = DERIVED_CAPTURE if file.is_derived_capture else kind
+    stored, format_name = frame.stored, "DICOM, several frames" if file.frames > 1 else "DICOM"
+    format_name = DERIVED_CAPTURE if file.is_derived_capture else format_name
     if stored.ndim == 3:
         if frame.is_ycbcr:
             ycbcr_to_rgb(stored, frame.bits)
         white = 2**frame.bits - 1 if frame.bits <= 8 and not frame.is_signed else None
-        return Raster(kind, size_of(stored), bands_of(stored), white)
+        return Raster(format_name, size_of(stored), bands_of(stored), white)
     is_palette = file.tags.PhotometricInterpretation == "PALETTE COLOR"
     curve = palette_curve(frame, file) if is_palette else grey_curve(frame, file, index, window)
-    return Raster(kind, size_of(stored), lambda: map(curve, bands_of(stored)()), white=255)
+    return Raster(format_name, size_of(stored), lambda: map(curve, bands_of(stored)()), white=255)
 
 
 def read_ids(path: Path, keywords: list[str]) -> dict[str, str]:
-    """The text of these tags. It is empty for a tag that the file lacks."""
+    """Return the text of each of these tags, which is empty if the file lacks the tag. A damaged file gives `{}`."""
     try:
         tags = dcmread(path, force=True, stop_before_pixels=True, specific_tags=list(keywords))
         return {keyword: str(tags.get(keyword) or "").strip() for keyword in keywords}

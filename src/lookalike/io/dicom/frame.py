@@ -52,22 +52,22 @@ def read_frame(file: DicomFile, index: int) -> Frame:
     options = as_pixel_options(tags, pixel_keyword=keyword_for_tag(file.pixels.tag))
     file.stream.seek(file.pixels.value_tell)
     if syntax in _NATIVE and file.pixels.length != UNDEFINED_LENGTH:
-        return _native(file, index, options)
+        return _uncompressed_frame(file, index, options)
     offsets = options.pop("extended_offsets", None)
     content = get_frame(file.stream, index, number_of_frames=file.frames, extended_offsets=offsets)
     options["number_of_frames"] = 1
     if syntax == _ENCAPSULATED_NATIVE:
-        return _by_pydicom(uid.ExplicitVRLittleEndian, content, 0, options)
+        return _decode_with_pydicom(uid.ExplicitVRLittleEndian, content, 0, options)
     if content.startswith(b"\xff\xd8"):
-        return _jpeg(content, tags)
+        return _jpeg_frame(content, tags)
     if re.match(jpeg2000.SIGNATURE, content):
-        return _jpeg2000(content, tags)
+        return _jpeg2000_frame(content, tags)
     if syntax != uid.RLELossless:
         raise ValueError(f"its frame is not in {syntax.name}")
-    return _run_lengths(content, options)
+    return _rle_frame(content, options)
 
 
-def _native(file: DicomFile, index: int, options: dict[str, Any]) -> Frame:
+def _uncompressed_frame(file: DicomFile, index: int, options: dict[str, Any]) -> Frame:
     bits = file.frames * options["rows"] * options["columns"] * options["samples_per_pixel"] * options["bits_allocated"]
     if options["photometric_interpretation"] == "YBR_FULL_422":
         if 8 * file.pixels.length >= bits:  # The file was decompressed, but its tag was not updated.
@@ -76,20 +76,20 @@ def _native(file: DicomFile, index: int, options: dict[str, Any]) -> Frame:
             bits = bits * 2 // 3
     if 8 * file.pixels.length < bits:
         raise Refused("damaged or truncated: it has fewer pixels than its tags say")
-    return _by_pydicom(file.syntax, file.stream, index, options | {"pixel_vr": file.pixels.VR})
+    return _decode_with_pydicom(file.syntax, file.stream, index, options | {"pixel_vr": file.pixels.VR})
 
 
-def _run_lengths(content: bytes, options: dict[str, Any]) -> Frame:
+def _rle_frame(content: bytes, options: dict[str, Any]) -> Frame:
     """Decode an RLE frame. It has one segment for each byte of a pixel, which gives its true depth and samples."""
     segments = int.from_bytes(content[:4], "little")
     samples = 1 if segments % 3 else 3
     if (bits := 8 * segments // samples) != options["bits_allocated"]:
         options |= {"bits_allocated": bits, "bits_stored": bits}
     options |= {"samples_per_pixel": samples, "planar_configuration": 1}
-    return _by_pydicom(uid.RLELossless, encapsulate([content]), 0, options | {"decoding_plugin": "pydicom"})
+    return _decode_with_pydicom(uid.RLELossless, encapsulate([content]), 0, options | {"decoding_plugin": "pydicom"})
 
 
-def _by_pydicom(syntax: uid.UID, source: Any, index: int, options: dict[str, Any]) -> Frame:
+def _decode_with_pydicom(syntax: uid.UID, source: Any, index: int, options: dict[str, Any]) -> Frame:
     if options["samples_per_pixel"] not in (1, 3):
         raise Unsupported(f"colours: {options['samples_per_pixel']} samples in a pixel")
     if options["bits_allocated"] not in (1, 8, 16, 32, 64):
@@ -103,7 +103,7 @@ def _by_pydicom(syntax: uid.UID, source: Any, index: int, options: dict[str, Any
     return Frame(stored, bits, options["photometric_interpretation"] in _YCBCRS)
 
 
-def _jpeg(content: bytes, tags: Dataset) -> Frame:
+def _jpeg_frame(content: bytes, tags: Dataset) -> Frame:
     header, colours = jpeg.read_header(content), tags.PhotometricInterpretation
     is_ycbcr = header.is_ycbcr(None if colours in _GREYS else colours in _YCBCRS)
     # libjpeg converts these frames, to match Pillow. Its rounding differs a little from the standard's equations.
@@ -117,7 +117,7 @@ def _jpeg(content: bytes, tags: Dataset) -> Frame:
     return _with_depth_and_sign(values, bits, tags, is_ycbcr and not converted)
 
 
-def _jpeg2000(content: bytes, tags: Dataset) -> Frame:
+def _jpeg2000_frame(content: bytes, tags: Dataset) -> Frame:
     header = jpeg2000.read_header(content)
     if header.components not in (1, 3):
         raise Unsupported(f"colours: {header.components} samples in a pixel")

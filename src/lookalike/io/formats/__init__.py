@@ -16,7 +16,9 @@ from lookalike.io.formats import jpeg, jpeg2000, pillow, tiff
 from lookalike.io.raster import Raster, Refused
 
 DICOM_MARK_ENDS = 132
-# A TGA file with an id of 2 or 8 bytes starts alike, but with zeros where a tag has its length.
+"""The number of bytes to read in order to see DICOM's `DICM` marker, which follows a preamble of 128 bytes."""
+# This matches the first tag of a DICOM file without a preamble. A TGA file with an id of 2 or 8 bytes starts the same
+# way, but has zeros where a DICOM tag has its length.
 _FIRST_DICOM_TAG = re.compile(rb"[\x02\x08]\0(?![\x02\x03\x0a\x0b]\0{5}).\0|\0\x08\0", re.DOTALL)
 
 
@@ -25,9 +27,10 @@ class Format:
     name: str
     """Pillow's name for the format."""
     suffixes: str = ""
-    """Separated by spaces. Suffixes that commonly mean something else, such as .bw, .fit and .rgb, are left out."""
+    """The format's file suffixes, separated by spaces. Suffixes such as .bw, .fit and .rgb are left out, because they
+    commonly mean something else."""
     signature: bytes = b""
-    """A regular expression. Files whose first bytes match it are passed to `read`."""
+    """A regular expression for the format's first bytes. Files that match it are passed to `read`."""
     read: Callable[[BinaryIO], Raster | Image.Image] | None = None
 
 
@@ -66,7 +69,8 @@ _SIGNATURE_LENGTH = 132
 
 
 def is_dicom(start: bytes) -> bool:
-    """Whether these first bytes are DICOM's. Old files have no mark, and open with a tag of group 2 or 8."""
+    """Return whether a file's first bytes are DICOM. Old files lack the `DICM` marker, and start with a tag of group 2
+    or 8."""
     return start[128:DICOM_MARK_ENDS] == b"DICM" or bool(_FIRST_DICOM_TAG.match(start))
 
 

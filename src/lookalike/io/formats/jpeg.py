@@ -34,7 +34,7 @@ class Header:
     bits: int
     size: tuple[int, int]
     components: bytes
-    """The id of each colour component."""
+    """The id of each colour component, one byte for each."""
     is_subsampled: bool
     has_jfif: bool
     adobe_transform: int | None

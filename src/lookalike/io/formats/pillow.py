@@ -1,4 +1,4 @@
-"""The formats that Pillow reads, and their deep variants that Pillow would cut to 8 bits."""
+"""The formats that Pillow reads, and the PNG, AVIF and Netpbm files of more than 8 bits that Pillow would cut to 8."""
 
 import logging
 import re
@@ -11,7 +11,12 @@ from PIL import ExifTags, Image, ImageFile, PngImagePlugin
 from lookalike.io.faults import budget, check_size
 from lookalike.io.raster import Raster, Unsupported, bands_of, raw_bands, size_of
 
-# --- Reading the formats that need nothing but Pillow, and helpers for the readers of the other formats.
+# Pillow refuses a file with a text chunk or colour profile of more than 1 MB, and image editors write such files.
+# Its limit on all the text of a file together, 64 MB, still holds.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
+
+# Flags in the AV1 configuration box, av1C.
+_HIGH_DEPTH, _TWELVE_BITS = 0x40, 0x20
 
 
 def open_header(stream: BinaryIO, *formats: str) -> Image.Image:
@@ -46,16 +51,12 @@ def refusal(description: str) -> Callable[[BinaryIO], NoReturn]:
     return refuse
 
 
-# --- PNG. Pillow reads the header and ordinary files. libpng decodes files of 16 bits, which Pillow would cut to 8.
-
-# Pillow refuses a file with a text chunk or colour profile of more than 1 MB, and image editors write such files.
-# Its limit on all the text of a file together, 64 MB, still holds.
-PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
 # libpng warns about flaws in chunks that do not affect the pixels.
 logging.getLogger("imagecodecs").addHandler(logging.NullHandler())
 
 
 def read_png(stream: BinaryIO) -> Raster | Image.Image:
+    """Open a PNG file. Pillow reads the header and 8-bit files, and libpng decodes 16-bit files at their full depth."""
     image = open_header(stream, "PNG")
     assert isinstance(image, PngImagePlugin.PngImageFile)
     if not any(";16" in str(tile.args) for tile in image.tile):
@@ -73,13 +74,8 @@ def read_png(stream: BinaryIO) -> Raster | Image.Image:
     return Raster("PNG, 16 bits", size, bands, orientation=orientation, has_more_pages=is_animated)
 
 
-# --- AVIF. imagecodecs decodes files of 10 or 12 bits, which Pillow would cut to 8.
-
-# Flags in the AV1 configuration box, av1C.
-_HIGH_DEPTH, _TWELVE_BITS = 0x40, 0x20
-
-
 def read_avif(stream: BinaryIO) -> Raster | Image.Image:
+    """Open an AVIF file. Pillow reads 8-bit files, and imagecodecs decodes all bits of 10-bit and 12-bit files."""
     content = stream.read()
     image = open_header(stream, "AVIF")
     flags = content[content.index(b"av1C") + 6]
@@ -98,10 +94,8 @@ def read_avif(stream: BinaryIO) -> Raster | Image.Image:
     )
 
 
-# --- PGM and PPM. Values of more than 8 bits are read directly, because Pillow would rescale them or cut them to 8.
-
-
 def read_netpbm(stream: BinaryIO) -> Raster | Image.Image:
+    """Open a PGM or PPM file. Values of more than 8 bits are read directly, since Pillow would rescale or cut them."""
     image = open_header(stream, "PPM")
     assert isinstance(image, ImageFile.ImageFile)
     codec, _, offset, arguments = image.tile[0]

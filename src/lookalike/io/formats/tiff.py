@@ -1,4 +1,7 @@
-"""TIFF files: which pages are frames, channels or parts of a slide, and their pixels."""
+"""Reading TIFF files, and telling whether their pages are frames, channels, thumbnails or parts of a slide.
+
+Pillow decodes ordinary 8-bit files, and tifffile decodes all others.
+"""
 
 import copy
 import re
@@ -21,28 +24,35 @@ if TYPE_CHECKING:
     from tifffile import TiffFile, TiffPage
 
 
-# --- What the pages of a TIFF file are: frames, smaller copies of the first page, or the pictures of a slide.
-
 SIGNATURE = rb"II[*+]\0|MM\0[*+]"
 SIDE_PICTURE = f"{NOT_AN_IMAGE}a slide's label or overview"
 WHOLE_SLIDE = "it is a whole slide, which is read in tiles. Give the path of its file to a command or a model"
-# How Aperio, Ventana and Akoya describe a slide's label and overview.
+# This matches the descriptions that Aperio, Ventana and Akoya scanners give to a slide's label and overview.
 _SIDE_PICTURE = re.compile(
     r"\AAperio .*\n(label|macro) |\ALabel[ _]Image\Z|<ImageType>(Label|Overview|Thumbnail)</ImageType>"
 )
 _SOURCE_LENS_OF_NDPI = 65421
 _PAGES_BEFORE_A_SCAN = 4
 
+_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE, _CMYK, _YCBCR = 0, 1, 2, 3, 5, 6
+_PREMULTIPLIED, _OPACITY, _SIGNED, _INTERLEAVED = 1, 2, 2, 1
+_JPEGS, _APERIO_YCBCR = (6, 7, 33007, 34892), 33003
+# Pillow decodes these: no compression, the fax codes, LZW, JPEG, deflate, PackBits, ThunderScan, LZMA and Zstandard.
+_PILLOWS_COMPRESSIONS = (1, 2, 3, 4, 32771, 5, 6, 7, 8, 32946, 32773, 32809, 34925, 50000)
+_BIG_ENDIAN_BIGTIFF = b"MM\0+"
+_CHANNEL_AXES = "CSE"  # In tifffile's letters: channels, samples and wavelengths.
+_FEW_CHANNELS = 16
+
 
 def open_tiff(stream: BinaryIO) -> "TiffFile":
-    """The stream stays its owner's to close, and no other file that the tags name is opened."""
+    """Parse a TIFF stream without opening any other file that its tags name. The caller closes the stream."""
     from tifffile import TiffFile
 
     stream.seek(0)
     return TiffFile(stream, name="image", _multifile=False)
 
 
-def is_side_picture(page: "TiffPage") -> bool:
+def _is_side_picture(page: "TiffPage") -> bool:
     """Whether the page is a slide's label or overview, which can show the patient's name."""
     if page.is_ndpi:
         return page.tags.valueof(_SOURCE_LENS_OF_NDPI, 1) < 0
@@ -52,7 +62,8 @@ def is_side_picture(page: "TiffPage") -> bool:
 
 
 def is_from_scanner(file: "TiffFile") -> bool:
-    """Whether the file is in the format of a slide scanner. This needs no OpenSlide, and follows its detection."""
+    """Return whether the file is in a slide scanner's format. This follows OpenSlide's rules, without needing
+    OpenSlide."""
     page = file.pages.first
     if starts_with_side_picture(file):
         return file.pages.is_multipage
@@ -61,16 +72,16 @@ def is_from_scanner(file: "TiffFile") -> bool:
 
 
 def starts_with_side_picture(file: "TiffFile") -> bool:
-    """Whether the first page, which a reader of plain images would take, is a label or an overview."""
+    """Return whether the first page is a slide's label or overview, which an ordinary image reader would display."""
     first = file.pages.first
-    if is_side_picture(first) or first.is_scn:
+    if _is_side_picture(first) or first.is_scn:
         return True
     later = (page.aspage() for page in islice(file.pages, 1, _PAGES_BEFORE_A_SCAN))
     try:
         return any(page.is_tiled and page.imagewidth > first.imagewidth for page in later)
     except Exception as error:
         stop_if_passing(error, Path())
-        return False  # Damage to a later page leaves the first page good.
+        return False  # The first page is still usable if a later page is damaged.
 
 
 def _is_ventana(page: "TiffPage") -> bool:
@@ -78,7 +89,7 @@ def _is_ventana(page: "TiffPage") -> bool:
 
 
 def frame_pages(file: "TiffFile") -> Iterator["TiffPage"]:
-    """The pages that are frames, in their order."""
+    """Yield the pages that are frames, in order. Thumbnails, pyramid levels, masks and slide labels are left out."""
     first = file.pages.first
     if not file.pages.is_multipage and (first.is_imagej or first.is_shaped) and file.series[0].is_truncated:
         # ImageJ describes only the first frame of a large stack. The others follow it in the file.
@@ -91,7 +102,7 @@ def frame_pages(file: "TiffFile") -> Iterator["TiffPage"]:
 
 
 def has_lost_pages(file: "TiffFile") -> bool:
-    """Whether the last page points past the end of the file. tifffile only logs that."""
+    """Return whether the file is truncated so that its last page points past its end. tifffile only logs that."""
     if (position := file.pages.next_page_offset) is None:
         return False
     file.filehandle.seek(position)
@@ -100,7 +111,7 @@ def has_lost_pages(file: "TiffFile") -> bool:
 
 
 def _is_frame(page: "TiffPage", first: "TiffPage") -> bool:
-    if page.is_reduced or page.is_mask or is_side_picture(page):
+    if page.is_reduced or page.is_mask or _is_side_picture(page):
         return False
     width, height = page.imagewidth, page.imagelength
     if (width, height) == (first.imagewidth, first.imagelength):
@@ -110,18 +121,6 @@ def _is_frame(page: "TiffPage", first: "TiffPage") -> bool:
     is_scaled_down = scale < 1 and abs(height - scale * first.imagelength) <= 2
     is_small = 2 * width <= first.imagewidth and 2 * height <= first.imagelength
     return not (first.is_tiled or is_scaled_down or is_small)
-
-
-# --- TIFF. Pillow gets the ordinary files of 8 bits, and tifffile the rest.
-
-_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE, _CMYK, _YCBCR = 0, 1, 2, 3, 5, 6
-_PREMULTIPLIED, _OPACITY, _SIGNED, _INTERLEAVED = 1, 2, 2, 1
-_JPEGS, _APERIO_YCBCR = (6, 7, 33007, 34892), 33003
-# None, the fax codes, LZW, JPEG, deflate, PackBits, ThunderScan, LZMA and Zstandard.
-_PILLOWS_COMPRESSIONS = (1, 2, 3, 4, 32771, 5, 6, 7, 8, 32946, 32773, 32809, 34925, 50000)
-_BIG_ENDIAN_BIGTIFF = b"MM\0+"
-_CHANNEL_AXES = "CSE"  # In tifffile's letters: channels, samples and wavelengths.
-_FEW_CHANNELS = 16
 
 
 def read(stream: BinaryIO) -> raster.Raster | Image.Image:
@@ -147,7 +146,7 @@ def read_page(file: "TiffFile", page: "TiffPage", stream: BinaryIO) -> raster.Ra
     return raster.Raster(
         f"TIFF, {depth}" if is_deep else "TIFF",
         (page.imagewidth, page.imagelength),
-        lambda: (band[..., :count] if is_deep else _tones(band[..., :count], page) for band in bands()),
+        lambda: (band[..., :count] if is_deep else _as_8_bits(band[..., :count], page) for band in bands()),
         white=None if is_deep else 255,
         white_is_zero=page.photometric == _WHITE_IS_ZERO,
         orientation=page.tags.valueof("Orientation", 1),
@@ -156,11 +155,13 @@ def read_page(file: "TiffFile", page: "TiffPage", stream: BinaryIO) -> raster.Ra
 
 
 def _is_deep(page: "TiffPage") -> bool:
+    """Return whether a grey or RGB page has signed values or more than 8 bits, and so needs scaling for display."""
     has_deep_values = np.max(page.bitspersample) > 8 or page.sampleformat == _SIGNED
     return bool(has_deep_values and page.photometric in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB))
 
 
 def check_is_one_image(file: "TiffFile", page: "TiffPage") -> None:
+    """Refuse a file whose first page is only a thumbnail, or whose channels are neither grey nor RGB."""
     if page.is_reduced and (page.subifds or file.pages.is_multipage):
         raise Refused("its first page is only a thumbnail")
     if (channels := _channels_on_pages(file, page)) > 1:
@@ -173,6 +174,7 @@ def check_is_one_image(file: "TiffFile", page: "TiffPage") -> None:
 
 
 def _channels_on_pages(file: "TiffFile", page: "TiffPage") -> int:
+    """Return the number of channels that the metadata say are stored on separate pages, or 1 if there are none."""
     if page.is_imagej and page.samplesperpixel == 1:
         return (file.imagej_metadata or {}).get("channels", 1)
     axes = _axes(file) if file.pages.is_multipage or page.is_shaped else []
@@ -181,7 +183,11 @@ def _channels_on_pages(file: "TiffFile", page: "TiffPage") -> int:
 
 
 def _channels_as_columns(file: "TiffFile", page: "TiffPage") -> int:
-    """Given an array (H, W, C) and no axes, tifffile writes H pages of W × C. No stack of images is so narrow."""
+    """Return the number of channels if the file is one image whose channels are stored as columns, and otherwise 1.
+
+    Given an array (H, W, C) without axis names, tifffile writes H pages of W × C pixels. No real stack of images is so
+    narrow.
+    """
     axes = _axes(file) if page.is_shaped else []
     if [axis for axis, _ in axes[-3:]] != ["Q", "Y", "X"]:
         return 1
@@ -190,13 +196,13 @@ def _channels_as_columns(file: "TiffFile", page: "TiffPage") -> int:
 
 
 def _axes(file: "TiffFile") -> list[tuple[str, int]]:
-    """The letter and size of each axis, as the metadata of OME, ImageJ, tifffile or a microscope give them."""
+    """Return the letter and size of each axis, from the metadata of OME, ImageJ, tifffile or a microscope."""
     try:
         return list(zip(file.series[0].axes, file.series[0].shape, strict=True))
     except (OSError, MemoryError):
         raise
     except Exception:
-        return []  # Damage to the metadata, or to later pages, leaves the first page good.
+        return []  # The first page is still usable if the metadata or later pages are damaged.
 
 
 def _check_can_decode(file: "TiffFile", page: "TiffPage") -> None:
@@ -223,7 +229,7 @@ def _has_opacity(page: "TiffPage") -> bool:
 
 
 def _bands(page: "TiffPage", stream: BinaryIO) -> raster.Bands:
-    """With all of its samples."""
+    """Return a page's values as bands of rows, with all channels. A very large page is read in parts if possible."""
     shape = page.imagelength, page.imagewidth, page.samplesperpixel
     if page.nbytes > raster.MOST_HELD and page.imagedepth == 1 and (shape[2] == 1 or page.planarconfig == _INTERLEAVED):
         if page.is_contiguous and page.predictor == 1 and page.fillorder == 1:
@@ -241,11 +247,11 @@ def _rows_of_segments(page: "TiffPage") -> Iterator[np.ndarray]:
         yield from raster.split(values[: page.imagelength - top, : page.imagewidth])
 
 
-def _tones(band: np.ndarray, page: "TiffPage") -> np.ndarray:
-    """uint8: grey or RGB, with any opacity."""
+def _as_8_bits(band: np.ndarray, page: "TiffPage") -> np.ndarray:
+    """Convert a band of a page to uint8 grey or RGB values, followed by the opacity channel if the page has one."""
     count, white = _colour_count(page), 2 ** np.array(page.bitspersample) - 1
-    tones = between(band / white if band.dtype.kind != "f" else band, 0, 1)
-    colours, opacity = tones[..., :count], tones[..., count:]
+    levels = between(band / white if band.dtype.kind != "f" else band, 0, 1)
+    colours, opacity = levels[..., :count], levels[..., count:]
     if page.photometric == _PALETTE:
         entries = np.asarray(page.colormap).T
         colours = (entries >> 8 if entries.max() > 255 else entries).astype(np.uint8)[band[..., 0].astype(np.intp)]
