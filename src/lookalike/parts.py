@@ -1,4 +1,4 @@
-"""All that is needed to write a head, an objective, a schedule or a backbone family of your own."""
+"""The base classes and decorators for writing your own head, objective, schedule or backbone family."""
 
 from lookalike.networks.backbones import FAMILIES, BackboneFamily
 from lookalike.networks.backbones.family import Stages, TokenLayout

@@ -1,4 +1,4 @@
-"""Finding parts by name, and importing the modules that hold a user's own parts."""
+"""Registries that find a head, an objective, a schedule or a backbone family by name, and the import of plugins."""
 
 import importlib
 import sys
@@ -9,20 +9,21 @@ from typing import Any, Generic, TypeVar
 from lookalike.errors import LookalikeError
 from lookalike.settings import Table, parse_settings
 
-# --- Parts by name.
-
 T = TypeVar("T")
 
 
 class Registry(Generic[T]):
-    """The known parts of one kind. Each is a class; a head, objective or schedule has a nested `Options` class."""
+    """The classes of one kind of part, such as all heads, by name.
+
+    A head, an objective or a schedule declares its settings in a nested `Options` class.
+    """
 
     def __init__(self, kind: str, base: type[T]) -> None:
         self.kind, self._base = kind, base
         self._parts: dict[str, type[T]] = {}
 
     def register(self, name: str) -> Callable[[type[T]], type[T]]:
-        """A class decorator that makes the part known under `name`."""
+        """Return a class decorator that registers the decorated class under `name`."""
 
         def add(part: type[T]) -> type[T]:
             self._parts[name] = self._checked(part, name)
@@ -41,17 +42,20 @@ class Registry(Generic[T]):
         if attribute and module in sys.modules:
             return self._checked(vars(sys.modules[module]).get(attribute), name)
         raise LookalikeError(
-            f"Unknown {self.kind} {name!r}. Choose from: {', '.join(self)}. "
-            "If it is your own, import its module first, or name the module with --plugin."
+            f"Unknown {self.kind} {name!r}. Choose from: {', '.join(self)}. To use one that you wrote, name "
+            "its module with --plugin, or in Python import its module first."
         )
 
     def options(self, table: Mapping[str, Any]) -> Any:
-        """Validate a config table, `name` and options, against the part that it names."""
+        """Return the validated `Options` of the part that a config table names.
+
+        The table holds the part's `name` and the values of its options.
+        """
         part: Any = self[str(table.get("name", ""))]
         return parse_settings(part.Options, {key: table[key] for key in table if key != "name"}, self.kind)
 
     def complete(self, table: Mapping[str, Any]) -> Table:
-        """The table with every default written out."""
+        """Return a part's config table with the default value of every missing option filled in."""
         return {"name": table.get("name")} | self.options(table).model_dump(mode="json")
 
     def _checked(self, part: Any, name: str) -> type[T]:
@@ -60,11 +64,12 @@ class Registry(Generic[T]):
         return part
 
 
-# --- Importing a user's own parts. Only names from the command line come here, never those in a stored run.
-
-
 def import_plugin(name: str) -> None:
-    """A module's name or a `.py` file. The working folder is searched last, so that it shadows no package."""
+    """Import a module with a user's custom parts, given the module's name or the path of a `.py` file.
+
+    The working folder, or the file's folder, is searched last, so that it shadows no installed package. Pass only names
+    from the command line, never a name that is stored in a run.
+    """
     folder, module = (Path(name).expanduser().parent, Path(name).stem) if name.endswith(".py") else (Path(), name)
     if str(folder.absolute()) not in sys.path:
         sys.path.append(str(folder.absolute()))
@@ -73,4 +78,6 @@ def import_plugin(name: str) -> None:
     except (ImportError, SyntaxError, TypeError, ValueError) as error:
         raise LookalikeError(f"Cannot import {name}: {error}.") from error
     if name.endswith(".py") and Path(imported.__file__ or "").resolve() != Path(name).expanduser().resolve():
-        raise LookalikeError(f"{name} has the name of another module, {module}. Rename the file.")
+        raise LookalikeError(
+            f"The plugin {name} has the same name as another Python module, {module}. Rename the file."
+        )

@@ -1,4 +1,4 @@
-"""Strict settings, and how layers of them combine."""
+"""The base classes of validated settings, and functions that merge nested tables of settings."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
@@ -11,13 +11,20 @@ Table = dict[str, Any]
 
 
 class Settings(BaseModel):
-    """Base of every settings class. They are frozen, an unknown key is an error, and `None` is left to the plan."""
+    """The base of every settings class.
+
+    Settings are immutable, and an unknown key is an error. A value of `None` usually means that the value is chosen
+    automatically when the training is planned.
+    """
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
 
 
 class PartSettings(Settings):
-    """Base of a part's `Options`. An unknown key is an error. Each part gets a copy of its own."""
+    """The base of the `Options` class of a head, an objective or a schedule.
+
+    An unknown key is an error. The options are mutable, because each part receives a separate copy.
+    """
 
     model_config = ConfigDict(frozen=False)
 
@@ -41,12 +48,15 @@ S = TypeVar("S", bound=Settings)
 
 
 def updated(settings: S, **changes: Any) -> S:
-    """A checked copy with other values."""
+    """Return a validated copy of `settings` in which the given fields have new values."""
     return parse_settings(type(settings), dict(settings) | changes)
 
 
 def parse_settings(kind: type[S], values: Mapping[str, Any], section: str = "") -> S:
-    """Validate `values`, and name the first wrong key in one sentence."""
+    """Build settings of the class `kind` from `values`, or raise an error that names the first invalid key.
+
+    `section` is the name of the config table that holds the values, and prefixes the key in the error.
+    """
     try:
         return kind.model_validate(values)
     except ValidationError as error:
@@ -57,7 +67,9 @@ def parse_settings(kind: type[S], values: Mapping[str, Any], section: str = "") 
             for part in problem["loc"][:-1]:
                 owner = owner.model_fields[part].annotation
             choices = (
-                f"Choose from: {', '.join(owner.model_fields)}" if owner.model_fields else f"This {section} has none"
+                f"Choose from: {', '.join(owner.model_fields)}"
+                if owner.model_fields
+                else f"This {section} has no settings"
             )
             raise LookalikeError(f"Unknown setting {key}. {choices}.") from None
         raise LookalikeError(
@@ -66,17 +78,18 @@ def parse_settings(kind: type[S], values: Mapping[str, Any], section: str = "") 
 
 
 def merge(*layers: Mapping[str, Any]) -> Table:
-    """Combine nested settings; later layers win, and `None` changes nothing.
+    """Merge nested tables of settings.
 
-    A table that changes `name` replaces the earlier one, whose options were meant for another part. All backbones
-    have the same options, so theirs stay.
+    A later layer overrides an earlier layer, and `None` changes nothing. A table that changes `name` replaces the
+    earlier table whole, because the earlier options were meant for another part. The backbone's table is an exception,
+    because all backbones have the same options.
     """
     merged: Table = {}
     for layer in layers:
         for key, value in layer.items():
             if isinstance(value, Mapping):
                 earlier = merged.get(key)
-                if not isinstance(earlier, dict) or (key != "backbone" and _renames(earlier, value)):
+                if not isinstance(earlier, dict) or (key != "backbone" and _names_another_part(earlier, value)):
                     earlier = {}
                 merged[key] = merge(earlier, value)
             elif value is not None:
@@ -84,7 +97,7 @@ def merge(*layers: Mapping[str, Any]) -> Table:
     return merged
 
 
-def _renames(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> bool:
+def _names_another_part(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> bool:
     return "name" in earlier and later.get("name") not in (None, earlier["name"])
 
 
@@ -99,7 +112,7 @@ def nest(dotted: Mapping[str, Any]) -> Table:
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> Table:
-    """The reverse of `nest`."""
+    """Turn `{"head": {"dim": 64}}` into `{"head.dim": 64}`."""
     flat: Table = {}
     for key, value in table.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}

@@ -11,7 +11,7 @@ from lookalike.networks.encoder import TorchEncoder
 from lookalike.networks.saving import load_network
 from lookalike.storage.run_folder import RunFolder
 from lookalike.training import finishing
-from lookalike.training.trainer import recorded, validation_score
+from lookalike.training.trainer import history_metrics, validation_score
 
 
 def with_scores(monkeypatch, trained, untrained, noise=0.05):
@@ -43,7 +43,7 @@ def test_a_backbone_that_training_made_worse_is_kept(table, quick_flags, picture
     ("method", "trained", "said"),
     [
         ("auto", 0.6, "Training beat"),
-        ("auto", 0.46, "cannot be told"),
+        ("auto", 0.46, "Training may not have helped"),
         ("adsl", 0, ""),
     ],
 )
@@ -58,7 +58,7 @@ def test_a_few_images_decide_nothing(quick, tmp_path, monkeypatch, capsys):
     assert "auto on" in repr(
         lookalike.train(generate(tmp_path / "cases", cases=30), tmp_path / "run", **quick | {"steps": 2})
     )
-    assert "cannot be told" in capsys.readouterr().err
+    assert "Training may not have helped" in capsys.readouterr().err
 
 
 def test_two_equally_good_systems_seldom_differ_beyond_the_noise():
@@ -68,5 +68,5 @@ def test_two_equally_good_systems_seldom_differ_beyond_the_noise():
         pair = [
             summarise(Embedded(own / np.linalg.norm(own, axis=1)[:, None], labels, np.arange(60))) for own in vectors
         ]
-        gaps.append(validation_score(recorded(pair[0])) - validation_score(recorded(pair[1])))
+        gaps.append(validation_score(history_metrics(pair[0])) - validation_score(history_metrics(pair[1])))
     assert finishing._noise(*pair) == pytest.approx(1.96 * np.std(gaps), rel=0.4)

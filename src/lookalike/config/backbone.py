@@ -1,4 +1,5 @@
-"""Which backbone, where it is cut and frozen, and how fast it learns."""
+"""The default rules for the backbone: which network to use, which stages to keep and freeze, and their learning
+rates."""
 
 from pathlib import Path
 
@@ -14,11 +15,13 @@ from lookalike.settings import updated
 
 _PAPER_BACKBONE, _PAPER_BACKBONE_RETRAINED = "resnet50.tv_in1k", "resnet50.a1_in1k"
 _BACKBONE_RATE_SHARE, _LAYER_DECAY = 0.2, 0.8
-# Without training, the frozen stages end where the appearance subspace reads its features.
+# For a model that is not trained, the frozen stages end at this fraction of the used stages, which is where the
+# appearance subspace reads its features.
 _DEPTH_OF_APPEARANCE = 0.6
 
 
 def choose_backbone(request: Config) -> tuple[str, Source]:
+    """Return the name of the request's backbone, and the source of its architecture and weights."""
     name, pretrained = request.backbone.name, request.backbone.pretrained
     if request.start_from:
         architecture = read_description(model_folder(Path(request.start_from)))[0].architecture
@@ -27,12 +30,16 @@ def choose_backbone(request: Config) -> tuple[str, Source]:
         try:
             return _PAPER_BACKBONE, locate(_PAPER_BACKBONE, pretrained)
         except LookalikeError:
-            warn(f"The papers' weights, {_PAPER_BACKBONE}, cannot be had. Trying {_PAPER_BACKBONE_RETRAINED} instead.")
+            warn(
+                f"The weights that the papers used, {_PAPER_BACKBONE}, are not available. Trying "
+                f"{_PAPER_BACKBONE_RETRAINED} instead."
+            )
             name = _PAPER_BACKBONE_RETRAINED
     return name or DEFAULT_BACKBONE, locate(name or DEFAULT_BACKBONE, pretrained, request.backbone.by_blocks)
 
 
 def choose_stages(request: Config, name: str, stages: Stages, subspaces: int, tuned_share: float) -> BackboneSettings:
+    """Return the request's backbone settings with every open value filled in, such as the used and frozen stages."""
     asked, unseen_classes = request.backbone, request.data.unseen_classes
     stage = used_stages(request, name, len(stages.stages))
     frozen = frozen_stages(request, stage, tuned_share)
@@ -42,7 +49,10 @@ def choose_stages(request: Config, name: str, stages: Stages, subspaces: int, tu
     copies = asked.copies or (subspaces if HEADS[request.head["name"]].owns_branches else 1)
     can_use_token = bool(stages.tokens and stages.tokens.has_class_token) and copies == 1
     if asked.class_token and not can_use_token:
-        raise LookalikeError("backbone.class_token needs a transformer that has one, and a shared backbone. Omit it.")
+        raise LookalikeError(
+            "The setting backbone.class_token needs a transformer with a class token, and one backbone that all "
+            "subspaces share. Leave the setting out."
+        )
     return updated(
         asked,
         name=name,
@@ -57,8 +67,10 @@ def choose_stages(request: Config, name: str, stages: Stages, subspaces: int, tu
 
 
 def used_stages(request: Config, name: str, count: int) -> int:
+    """Return how many of the backbone's `count` stages the network keeps. The later stages are cut off."""
     if (asked := request.backbone.stage) is None:
-        # A backbone's last layers are fitted to its own task. They help on new classes, and hinder on trained ones.
+        # A backbone's last stages are specialised to its pretraining task. They help on unseen classes, but validate
+        # worse on the classes that are trained.
         return count if request.data.unseen_classes else max(1, round(count * (2 / 3 if count > 5 else 3 / 4)))
     if not 1 <= (stage := asked if asked > 0 else count + asked) <= count:
         raise LookalikeError(f"{name} has {count} stages, so --stage cannot be {asked}.")
@@ -66,6 +78,7 @@ def used_stages(request: Config, name: str, count: int) -> int:
 
 
 def frozen_stages(request: Config, used: int, tuned_share: float) -> int:
+    """Return how many of the `used` stages to freeze, so that about `tuned_share` of them are trained."""
     if request.backbone.frozen is not None:
         return request.backbone.frozen
     if not request.trains:
@@ -74,10 +87,11 @@ def frozen_stages(request: Config, used: int, tuned_share: float) -> int:
 
 
 def choose_learning_rates(request: Config, backbone: BackboneSettings) -> OptimiserSettings:
-    asked, gentle = request.optimiser, request.backbone.pretrained and request.recipe == "default"
-    is_deep = (backbone.stage or 0) - (backbone.frozen or 0) > 1
+    """Return the request's optimiser settings, with the backbone's learning rate and its decay by stage filled in."""
+    asked, lowers_rate = request.optimiser, request.backbone.pretrained and request.recipe == "default"
+    trains_several_stages = (backbone.stage or 0) - (backbone.frozen or 0) > 1
     return updated(
         asked,
-        backbone_rate=asked.backbone_rate or asked.rate * (_BACKBONE_RATE_SHARE if gentle else 1),
-        layer_decay=asked.layer_decay or (_LAYER_DECAY if gentle and is_deep else 1),
+        backbone_rate=asked.backbone_rate or asked.rate * (_BACKBONE_RATE_SHARE if lowers_rate else 1),
+        layer_decay=asked.layer_decay or (_LAYER_DECAY if lowers_rate and trains_several_stages else 1),
     )

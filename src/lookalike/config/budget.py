@@ -1,4 +1,4 @@
-"""How long to train: the steps, the rounds and the cached views."""
+"""The default rules for the length of a training: its steps, its rounds and the number of cached augmented views."""
 
 import copy
 import math
@@ -15,46 +15,57 @@ from lookalike.networks.devices import Runtime
 from lookalike.schedules import SCHEDULES
 from lookalike.settings import updated
 
-_IMAGES_PER_CASE, _IMAGES_OF_A_BATCH_OF_CASES, _FEWEST_SLOTS = 8, 128, 4
+_IMAGES_PER_CASE, _IMAGES_OF_A_BATCH_OF_CASES, _FEWEST_CLASSES_IN_A_BATCH = 8, 128, 4
+# The appearance subspace is fitted on at most 2,000 images, and a round validates on at most 10,000 cases.
 IMAGES_FOR_APPEARANCE, MOST_VALIDATED = 2000, 10_000
 _SHARE_FOR_EXTRA_VIEWS, _SHARE_FOR_STEPS = 0.18, 0.52
-# With none, a model soon knows its rare classes' images by heart.
+# Some time always goes to augmented views, because without them a model soon memorises the images of rare classes.
 _LEAST_SHARE_FOR_EXTRA_VIEWS = 0.05
-# The usual share is of the whole run, and leaves room for clustering. The largest is of the training alone.
+# Validation usually gets up to the first share of the whole command's time, which leaves time for clustering. It never
+# gets more than the second share of the training's time.
 _USUAL_SHARE_FOR_VALIDATION, _LARGEST_SHARE_FOR_VALIDATION = 0.06, 0.4
-# Coarse, so that noise in the measured speed seldom changes the choice.
+# The possible numbers of cached augmented views per image. They are far apart, so that noise in the measured speed
+# seldom changes the choice.
 _EXTRA_VIEWS = (0, 0.25, 0.5, 1, 2, 4, 8, 16)
 _EXTRA_VIEWS_WITHOUT_MINUTES = 2
 _DRAWS_PER_EXTRA_VIEW = 4
 _MOST_EPOCHS = 100
 _FEWEST_ROUNDS, _MOST_ROUNDS, _STEPS_WORTH_A_ROUND = 12, 40, 10
-_ROUNDS_WITH_NOTHING_TO_STEER, _FEWEST_WITH_NOTHING_TO_STEER, _SHARE_WITH_NOTHING_TO_STEER = 8, 4, 0.02
+# A static schedule changes nothing between rounds, so it needs fewer rounds and less time for validation.
+_STATIC_SCHEDULE_ROUNDS, _STATIC_SCHEDULE_FEWEST_ROUNDS, _STATIC_SCHEDULE_VALIDATION_SHARE = 8, 4, 0.02
+# A cell is one of the trainings in a comparison.
 DEFAULT_STEPS_OF_A_CELL, _FEWEST_STEPS_OF_A_CELL, _SHARE_OF_A_CELL_FOR_STEPS = 500, 10, 0.5
-_SECONDS_TO_PROBE_AND_INDEX_ONE, _SECONDS_TO_PROBE_ONE_FOR_A_CLASS = 0.003, 4e-5
-_SECONDS_TO_CLUSTER_ONE_FOR_A_CLASS = 2e-7
+_INDEX_SECONDS_PER_IMAGE, _PROBE_SECONDS_PER_IMAGE_AND_CLASS = 0.003, 4e-5
+_CLUSTER_SECONDS_PER_IMAGE_AND_CLASS = 2e-7
 _SECONDS_TO_SAVE, _SECONDS_FOR_A_REPORT, _REPORT_SECONDS_PER_QUERY, _SECONDS_TO_SCORE = 2, 20, 0.008, 0.2
 
 
 @dataclass(frozen=True)
 class Costs:
-    """Estimated seconds."""
+    """Estimates of how long the parts of a timed run will take, in seconds."""
 
     step: float
+    """The duration of one training step, in seconds."""
     round: float
-    """What a round takes besides its steps."""
+    """The seconds that a round spends outside its steps, mostly on validation."""
     afterwards: float
-    """All that the command does after the training."""
+    """The seconds that the command needs after the training, such as for saving, evaluating and the report."""
 
 
 def choose_batch(request: Config, data: DataSummary) -> BatchSettings:
-    """Cases fill a batch with far more images, so it has fewer of them."""
+    """Return the batch settings.
+
+    If the cases have several images each, a batch holds fewer classes to limit its size.
+    """
     asked = request.batch
     if not data.largest_case:
         return asked
     per_case = asked.images_per_case or min(_IMAGES_PER_CASE, data.largest_case)
-    slots = max(_FEWEST_SLOTS, min(asked.classes, _IMAGES_OF_A_BATCH_OF_CASES // (asked.per_class * per_case)))
+    classes = max(
+        _FEWEST_CLASSES_IN_A_BATCH, min(asked.classes, _IMAGES_OF_A_BATCH_OF_CASES // (asked.per_class * per_case))
+    )
     return updated(
-        asked, images_per_case=per_case, classes=asked.classes if "classes" in asked.model_fields_set else slots
+        asked, images_per_case=per_case, classes=asked.classes if "classes" in asked.model_fields_set else classes
     )
 
 
@@ -67,7 +78,11 @@ def choose_budget(
     evaluates: bool,
     uncached_share: float,
 ) -> tuple[BudgetSettings, Costs | None, list[str]]:
-    """Also returns the costs of a timed run, and any warning. `evaluates` says whether the command goes on to that."""
+    """Choose the number of steps, rounds and cached augmented views of a training.
+
+    Return the budget, the estimated costs if the clock limits the training, and any warnings. `evaluates` says whether
+    the command must also evaluate the model within its time.
+    """
     asked, train, batch = request.budget, data.train, request.batch.images
     steps = sum(asked.round_steps or ()) or _asked_steps(request, data) or _MOST_EPOCHS * math.ceil(train / batch)
     views, rounds = steps * batch / train / _DRAWS_PER_EXTRA_VIEW, _usual_rounds(request, data, steps)
@@ -75,20 +90,23 @@ def choose_budget(
 
     if asked.is_timed and asked.minutes:
         total = 60 * asked.minutes
-        costs, fixed, per_view = _estimate_costs(request, networks, data, runtime, evaluates, uncached_share)
-        spare = min(_SHARE_FOR_EXTRA_VIEWS * total, (1 - _SHARE_FOR_STEPS) * total - seconds_spent - fixed)
+        costs, overhead, per_view = _estimate_costs(request, networks, data, runtime, evaluates, uncached_share)
+        spare = min(_SHARE_FOR_EXTRA_VIEWS * total, (1 - _SHARE_FOR_STEPS) * total - seconds_spent - overhead)
         views = min(views, max(spare, _LEAST_SHARE_FOR_EXTRA_VIEWS * total) / per_view / train)
-        if fixed + 2 * costs.round > total - seconds_spent:
+        if overhead + 2 * costs.round > total - seconds_spent:
             views = 0
             warnings.append(
-                f"{asked.minutes:g} minutes are too few for {data.images:,} images: passing them "
-                f"through the backbone alone takes about {duration(fixed + 2 * costs.round)}. The run will overrun, "
-                "and hardly train. Raise --minutes."
+                f"{asked.minutes:g} minutes are too few for {data.images:,} images. Just passing the images through "
+                f"the backbone takes about {duration(overhead + 2 * costs.round)}, so the run will exceed its time "
+                "limit and will hardly train. Raise --minutes."
             )
-        # Without a validation split each fold is a training of its own.
-        seconds = (total - seconds_spent - fixed) / (1 + (asked.refit if data.val else request.data.validation_folds))
+        # Without a validation split, the time is shared between the final training and one training for each fold.
+        seconds = (total - seconds_spent - overhead) / (
+            1 + (asked.refit if data.val else request.data.validation_folds)
+        )
         rounds = min(rounds, _affordable_rounds(request, data, costs, total, seconds))
-        if not data.val:  # The folds must train alike, so no clock steers them.
+        # All folds must train for the same number of steps, so the steps are fixed now and not by the clock.
+        if not data.val:
             steps, costs = min(steps, max(rounds, int((seconds - rounds * costs.round) / costs.step))), None
     else:
         views = min(views, _EXTRA_VIEWS_WITHOUT_MINUTES)
@@ -107,15 +125,21 @@ def choose_budget(
 def _estimate_costs(
     request: Config, networks: Networks, data: DataSummary, runtime: Runtime, evaluates: bool, uncached_share: float
 ) -> tuple[Costs, float, float]:
-    """Also returns the seconds of all that is not training, and those of caching one view."""
+    """Measure the network's speed, and estimate the durations of a timed run from it.
+
+    Return the `Costs`, the total seconds of the work outside the training rounds, and the seconds to cache one
+    augmented view.
+    """
     train, val, live_views = data.train, _validated_images(data), request.budget.live_views
-    # Measuring leaves gradients and moves BatchNorm's statistics, so it needs a copy.
+    # The speed is measured on a copy, because measuring leaves gradients behind and changes BatchNorm's statistics.
     probe, caches_features = copy.deepcopy(networks.to_train), bool(request.backbone.frozen)
     speeds = measure_speeds(probe, runtime, training=True)
     live = 0 if caches_features else speeds.frozen
     step = request.batch.images * (speeds.training + (speeds.frozen if live_views else live))
     validation = val * (speeds.trainable + live) + _SECONDS_TO_SCORE
-    validation += _SECONDS_TO_CLUSTER_ONE_FOR_A_CLASS * min(data.val, MOST_VALIDATED) * min(len(data.classes), data.val)
+    validation += (
+        _CLUSTER_SECONDS_PER_IMAGE_AND_CLASS * min(data.val, MOST_VALIDATED) * min(len(data.classes), data.val)
+    )
     stored = 0 if live_views and not SCHEDULES[request.schedule["name"]].reads_features else train
     whitened = min(train, IMAGES_FOR_APPEARANCE) * bool(request.embedding.appearance)
     finishing = whitened * (speeds.trainable + (live if stored else speeds.frozen))
@@ -128,7 +152,7 @@ def _estimate_costs(
 
 
 def _affordable_rounds(request: Config, data: DataSummary, costs: Costs, total: float, training: float) -> int:
-    """For a command of `total` seconds, of which one training has `training`."""
+    """Return how many rounds fit into a training of `training` seconds, within a command of `total` seconds."""
     steps, limits = training / costs.step, [max(2, int(_LARGEST_SHARE_FOR_VALIDATION * training / costs.round))]
     if request.recipe == "paper":
         return min(*limits, max(_FEWEST_ROUNDS, int(steps * request.batch.images / data.train)))
@@ -136,21 +160,24 @@ def _affordable_rounds(request: Config, data: DataSummary, costs: Costs, total: 
         max(_fewest_rounds(request) or _FEWEST_ROUNDS, int(_USUAL_SHARE_FOR_VALIDATION * total / costs.round))
     )
     if _fewest_rounds(request) is None:
-        limits.append(max(_FEWEST_WITH_NOTHING_TO_STEER, int(_SHARE_WITH_NOTHING_TO_STEER * total / costs.round)))
+        limits.append(max(_STATIC_SCHEDULE_FEWEST_ROUNDS, int(_STATIC_SCHEDULE_VALIDATION_SHARE * total / costs.round)))
     return min(*limits, _usual_rounds(request, data, max(1, int(steps))))
 
 
 def choose_comparison_steps(
     request: Config, network: Description, data: DataSummary, runtime: Runtime, cells: int
 ) -> tuple[int, list[str]]:
-    """The steps that every cell of a comparison gets, and any warning."""
+    """Return the number of steps for each of the `cells` trainings of a comparison, and any warnings."""
     budget, steps = request.budget, _asked_steps(request, data)
     if not (budget.is_timed and budget.minutes):
         return steps or sum(budget.round_steps or ()), []
     speeds = measure_speeds(build_network(network, None), runtime, training=True)
     seconds = (60 * budget.minutes - 2 * data.images * speeds.frozen) / cells * _SHARE_OF_A_CELL_FOR_STEPS
     affordable = int(seconds / (speeds.training * request.batch.images))
-    warning = f"{budget.minutes:g} minutes are too few for {cells} cells on these data. Raise --minutes."
+    warning = (
+        f"{budget.minutes:g} minutes are too few for the {cells} trainings of this comparison on these data. Raise "
+        "--minutes."
+    )
     limit = max(affordable, _FEWEST_STEPS_OF_A_CELL)
     return min(steps or limit, limit), [warning] * (affordable < _FEWEST_STEPS_OF_A_CELL)
 
@@ -165,7 +192,7 @@ def _fewest_rounds(request: Config) -> int | None:
 
 
 def _validated_images(data: DataSummary) -> int:
-    """In each round. A fold embeds all training images."""
+    """Return how many images each round's validation embeds. With cross-validation, that is all the training images."""
     return min(data.val, MOST_VALIDATED * max(1, data.largest_case)) if data.val else data.train
 
 
@@ -174,8 +201,9 @@ def _usual_rounds(request: Config, data: DataSummary, steps: int) -> int:
     if request.recipe == "paper":
         return epochs
     if (fewest := _fewest_rounds(request)) is None:
-        return min(_ROUNDS_WITH_NOTHING_TO_STEER, max(steps // _STEPS_WORTH_A_ROUND, epochs))
-    # A round trains on three times as many images as it validates, yet a plateau needs several rounds to show.
+        return min(_STATIC_SCHEDULE_ROUNDS, max(steps // _STEPS_WORTH_A_ROUND, epochs))
+    # A round should train on three times as many images as it validates on, but the schedule's minimum number of rounds
+    # comes first, because a plateau takes several rounds to show.
     affordable = min(max(steps * request.batch.images // (3 * val), fewest), _MOST_ROUNDS)
     return min(affordable, max(steps // _STEPS_WORTH_A_ROUND, epochs))
 
@@ -183,7 +211,11 @@ def _usual_rounds(request: Config, data: DataSummary, steps: int) -> int:
 def _evaluation_seconds(
     request: Config, data: DataSummary, networks: Networks, runtime: Runtime, speeds: Speeds, evaluates: bool
 ) -> tuple[float, float]:
-    """What the baseline takes before the training, if the cache is cold; and what needs the trained model."""
+    """Estimate the seconds of evaluation before and after the training.
+
+    The first value is for scoring the untrained baseline with an empty cache, and the second is for the work that needs
+    the trained model.
+    """
     if not (evaluates or request.fall_back):
         return 0, 0
     untrained = measure_speeds(networks.baseline, runtime)
@@ -199,6 +231,6 @@ def _evaluation_seconds(
         before + (data.test + gallery) * untrained.trainable,
         data.images * (speeds.trainable + speeds.frozen * networks.to_train.frozen.is_empty)
         + report
-        + _SECONDS_TO_PROBE_AND_INDEX_ONE * (data.train + data.unlabelled)
-        + _SECONDS_TO_PROBE_ONE_FOR_A_CLASS * probed,
+        + _INDEX_SECONDS_PER_IMAGE * (data.train + data.unlabelled)
+        + _PROBE_SECONDS_PER_IMAGE_AND_CLASS * probed,
     )

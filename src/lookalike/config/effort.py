@@ -1,4 +1,9 @@
-"""How fast this machine is, and how many pixels and tuned stages a time budget therefore buys."""
+"""Choosing the image size, the number of trainable stages and the kind of augmentation that a time budget allows.
+
+That choice compares a count of operations with the typical speed of the hardware and reads no clock, so a busy machine
+makes the same choice as an idle one. This module also measures the actual speed, from which the number of steps is
+planned.
+"""
 
 import time
 from collections.abc import Callable
@@ -24,46 +29,63 @@ from lookalike.networks.devices import TOO_LARGE_FOR_THE_GPU, Runtime, cpu_has, 
 from lookalike.networks.network import Network
 from lookalike.settings import updated
 
-# --- How fast this machine runs a network, as a rule and right now, to fit a run into its minutes.
-
-_IMAGES, _MOST_CALLS, _SECONDS_TO_MEASURE = 16, 5, 0.6
-# Operations a second. Measured on Zen 3, Zen 5 and Emerald Rapids; the others are cautious guesses.
+_IMAGES_TO_MEASURE, _MOST_CALLS, _SECONDS_TO_MEASURE = 16, 5, 0.6
+# Floating-point operations per second. The values for CPUs were measured on Zen 3, Zen 5 and Emerald Rapids, and the
+# values for other hardware are cautious guesses.
 _SPEED_OF_A_CORE, _SPEED_OF_ANOTHER_CORE = {"AVX2": 50e9, "AVX512": 60e9}, 30e9
 _SPEED_OF_A_CORE_WITH = {
     "amx_bf16": {"bfloat16": 280e9, "float32": 90e9},
     "avx512_bf16": {"bfloat16": 145e9, "float32": 105e9},
 }
 _SPEED_OF_A_GPU = {"bfloat16": 8e12, "float16": 5e12, "float32": 2e12}
-# Small batches keep many cores only partly busy.
+# Speed grows with the number of cores to this power, because small batches cannot keep many cores busy.
 _GAIN_FROM_CORES = 0.75
+# The largest share of the time budget that one pass of all images through the network may take.
+_SHARE_FOR_PASSES, _SHARE_FOR_PASSES_ON_UNSEEN_CLASSES = 0.4, 0.7
+_FEWEST_STEPS_OF_AN_EPOCH = 30
+_UNTRAINED_SIDE = 168
+# A training step on an image costs about as much as this many forward passes.
+_PASSES_OF_A_STEP = 3.3
+# The approximate shares of all images that are trained on, and that the untrained baseline embeds. The baseline embeds
+# the test and validation splits and a part of the training split.
+_SHARE_IN_TRAINING, _SHARE_IN_THE_BASELINE = 0.7, 0.4
+_LEAST_SIDE_IN_A_CASE = 56
 
 
 @dataclass(frozen=True)
 class Speeds:
-    """Seconds per image."""
+    """The measured time that each part of a network takes, in seconds per image."""
 
     frozen: float
     trainable: float
     training: float
-    """Forward and backward through the trainable stages."""
+    """The seconds per image of a forward and a backward pass through the trainable stages."""
 
 
 def usual_speed(runtime: Runtime) -> float:
-    """Floating-point operations a second, by the kind of hardware alone."""
+    """Return the typical floating-point operations per second of this kind of hardware, without measuring anything."""
     if runtime.device.type != "cpu":
         return _SPEED_OF_A_GPU[runtime.precision]
-    # joblib knows a container's quota, which PyTorch's number of threads ignores.
+    # joblib respects a container's CPU quota, which PyTorch's number of threads ignores.
     cores = min(torch.get_num_threads(), cpu_count())
     speed = _SPEED_OF_A_CORE.get(torch.backends.cpu.get_cpu_capability(), _SPEED_OF_ANOTHER_CORE)
     speed = next(
-        (own.get(runtime.precision, speed) for name, own in _SPEED_OF_A_CORE_WITH.items() if cpu_has(name)), speed
+        (
+            by_precision.get(runtime.precision, speed)
+            for name, by_precision in _SPEED_OF_A_CORE_WITH.items()
+            if cpu_has(name)
+        ),
+        speed,
     )
     return speed * min(cores, 2 * (cores / 2) ** _GAIN_FROM_CORES)
 
 
 @torch.no_grad()
 def operations_by_layer(network: Network) -> list[int]:
-    """For one image, through a network with nothing frozen: the stem, each stage, and what follows them."""
+    """Count the floating-point operations for one image in the stem, in each stage, and in the layers after the stages.
+
+    The network must have no frozen stages.
+    """
     views, counts = network.views, []
     values = network.frozen(torch.zeros(1, views.height, views.width, 3, dtype=torch.uint8))
     for layer in network.trainable.requires_grad_(False).branches[0].get_submodule("layers").children():
@@ -75,8 +97,12 @@ def operations_by_layer(network: Network) -> list[int]:
 
 @seeded(0, "measuring")
 def measure_speeds(network: Network, runtime: Runtime, training: bool = False) -> Speeds:
-    """The network moves to the device. With `training` it must be a spare copy, since that changes its statistics."""
-    count = _IMAGES if runtime.device.type == "cpu" else 4 * _IMAGES
+    """Move the network to the device, and time its frozen and trainable stages.
+
+    With `training`, a training step is timed too. Pass a copy of the network in that case, because the step changes its
+    BatchNorm statistics.
+    """
+    count = _IMAGES_TO_MEASURE if runtime.device.type == "cpu" else 4 * _IMAGES_TO_MEASURE
     while True:
         try:
             return _speeds_of_a_batch(network, runtime, training, count)
@@ -106,7 +132,7 @@ def _speeds_of_a_batch(network: Network, runtime: Runtime, training: bool, count
 
 
 def seconds_of(work: Callable[[], Tensor]) -> float:
-    """The quickest of a few calls, since the first also pays for warming up."""
+    """Time a few calls of `work` and return the shortest duration, because the first call includes warming up."""
     times: list[float] = []
     while len(times) < 2 or (len(times) < _MOST_CALLS and sum(times) < _SECONDS_TO_MEASURE):
         started = time.perf_counter()
@@ -115,104 +141,107 @@ def seconds_of(work: Callable[[], Tensor]) -> float:
     return min(times)
 
 
-# --- How much a time budget buys: pixels, tuned stages and live augmentation.
-#
-# It counts operations and reads no clock, so that a machine which is busy for a moment chooses the same.
-
-
 @dataclass(frozen=True)
 class Effort:
+    """One level of computing cost for a training: an image size, a share of trainable stages and a kind of
+    augmentation."""
+
     side: int
-    """That of a square of the image's area."""
+    """The image size, given as the side in pixels of a square that has the same area as the image."""
     tuned_share: float = 0
-    """Of the stages used. One is always tuned."""
+    """The share of the backbone's used stages that are trained. At least one stage is trained even if this is 0."""
     live_views: bool = False
     epochs: int = 8
-    """That the time must allow. With fewer, more steps of a smaller effort validate better."""
+    """The number of epochs that must fit into the time budget for this level to be chosen. If fewer fit, a cheaper
+    level with more steps gives better validation results."""
 
     def as_asked(self, request: Config) -> "Effort":
+        """Return this effort with the user's setting of `live_views`, if the user gave one."""
         return self if request.budget.live_views is None else replace(self, live_views=request.budget.live_views)
 
 
 UNTIMED_ON_A_CPU, UNTIMED_ON_A_GPU = Effort(144), Effort(224)
-# From the richest. Tuning two fifths leaves the features frozen that the appearance subspace reads.
-_DEEP = (
+# Each list begins with the most expensive level. Training two fifths of the stages leaves the stages frozen from which
+# the appearance subspace reads its features.
+_EFFORTS_WITH_MORE_STAGES = (
     Effort(224, 1, True, 40),
     Effort(224, 0.4, True, 20),
     Effort(168, 0.4, True, 14),
     Effort(144, 0.4, True),
     Effort(144, 0.25),
 )
-_SHALLOW = tuple(map(Effort, (144, 128, 112, 84)))
-_SHALLOW_ON_A_GPU = (Effort(224), Effort(168), *_SHALLOW)
-# On new classes pixels bring more than steps do, and tuning costs more than it brings.
-_FOR_UNSEEN_CLASSES = tuple(map(Effort, (224, 196, 168, 144, 112, 84)))
-_SHARE_FOR_PASSES, _SHARE_FOR_PASSES_ON_UNSEEN_CLASSES = 0.4, 0.7
-_FEWEST_STEPS_OF_AN_EPOCH = 30
-_UNTRAINED_SIDE = 168
-_PASSES_OF_A_STEP = 3.3
-# The untrained baseline passes the test and validation splits, and part of the training split.
-_SHARE_IN_TRAINING, _SHARE_IN_THE_BASELINE = 0.7, 0.4
+_EFFORTS_WITH_ONE_STAGE = tuple(map(Effort, (144, 128, 112, 84)))
+_EFFORTS_WITH_ONE_STAGE_ON_A_GPU = (Effort(224), Effort(168), *_EFFORTS_WITH_ONE_STAGE)
+# On unseen classes, larger images help more than further steps, and training more stages does more harm than good.
+_EFFORTS_FOR_UNSEEN_CLASSES = tuple(map(Effort, (224, 196, 168, 144, 112, 84)))
 
 
 @dataclass(frozen=True)
 class Operations:
-    """Of one image of one pixel."""
+    """The floating-point operations that a backbone needs for each pixel of an image."""
 
     by_layer: list[float]
-    """The stem, and then each stage."""
+    """The operations per pixel in the backbone's stem, followed by the operations per pixel in each stage."""
     used: int
     drops_patches: bool
 
 
-def choose_effort(request: Config, operations: Operations, images: int, runtime: Runtime, grows: bool) -> Effort:
-    """The richest that leaves enough of the request's minutes for training."""
+def choose_effort(
+    request: Config, operations: Operations, images: int, runtime: Runtime, may_tune_more: bool
+) -> Effort:
+    """Return the most expensive level of effort that leaves enough of the time budget for training."""
     affordable = 60 * (request.budget.minutes or 0) * usual_speed(runtime)
-    # The plain views, and so the gallery's vectors, are computed in float32.
+    # Unaugmented images are embedded in float32, because the gallery's vectors come from the same features.
     exact_pass = usual_speed(runtime) / usual_speed(runtime.exact())
     unseen, layers, used = request.data.unseen_classes, operations.by_layer, operations.used
-    grows = grows and not unseen and request.backbone.pretrained and request.recipe == "default"
-    shallow = _SHALLOW if runtime.device.type == "cpu" else _SHALLOW_ON_A_GPU
-    efforts = _FOR_UNSEEN_CLASSES if unseen else (*(_DEEP if grows else ()), *shallow)
+    may_tune_more = may_tune_more and not unseen and request.backbone.pretrained and request.recipe == "default"
+    one_stage = _EFFORTS_WITH_ONE_STAGE if runtime.device.type == "cpu" else _EFFORTS_WITH_ONE_STAGE_ON_A_GPU
+    efforts = (
+        _EFFORTS_FOR_UNSEEN_CLASSES if unseen else (*(_EFFORTS_WITH_MORE_STAGES if may_tune_more else ()), *one_stage)
+    )
     if not request.trains:
-        efforts = tuple(effort for effort in _FOR_UNSEEN_CLASSES if runtime.is_cuda or effort.side <= _UNTRAINED_SIDE)
-    wanted = max(_SHARE_IN_TRAINING * images, _FEWEST_STEPS_OF_AN_EPOCH * request.batch.images)
+        efforts = tuple(
+            effort for effort in _EFFORTS_FOR_UNSEEN_CLASSES if runtime.is_cuda or effort.side <= _UNTRAINED_SIDE
+        )
+    images_per_epoch = max(_SHARE_IN_TRAINING * images, _FEWEST_STEPS_OF_AN_EPOCH * request.batch.images)
 
     def fits(effort: Effort) -> bool:
         height, width = request.views.image_size or (effort.side, effort.side)
-        count, budget = frozen_stages(request, used, effort.tuned_share), affordable / (height * width)
-        cut = count + 1 if count else 0
+        frozen_count, budget = frozen_stages(request, used, effort.tuned_share), affordable / (height * width)
+        cut = frozen_count + 1 if frozen_count else 0
         frozen, tuned = sum(layers[:cut]), sum(layers[cut : used + 1])
         baseline = _SHARE_IN_THE_BASELINE * sum(layers[cut:])
         passes = images * (exact_pass * (frozen + tuned) + baseline)
-        if effort not in _DEEP:
+        if effort not in _EFFORTS_WITH_MORE_STAGES:
             return passes <= budget * (
                 _SHARE_FOR_PASSES_ON_UNSEEN_CLASSES if unseen or not request.trains else _SHARE_FOR_PASSES
             )
         share = request.backbone.token_share if cut and operations.drops_patches else 1
-        draws = wanted * effort.epochs * (2 if request.budget.refit else 1)
+        draws = images_per_epoch * effort.epochs * (2 if request.budget.refit else 1)
         training = draws * (_PASSES_OF_A_STEP * share * tuned + frozen * effort.as_asked(request).live_views)
         return passes <= budget * _SHARE_FOR_PASSES and passes + training <= budget
 
     return next(filter(fits, efforts), efforts[-1])
 
 
-# --- How many pixels the network sees.
-
-_LEAST_SIDE_IN_A_CASE = 56
-
-
 class ImageSizeRule:
-    """It can be asked early, with a guess at the images' sizes. It finds the backbone and counts its work once."""
+    """Chooses the size of the images that the network sees, and the level of effort that goes with it.
+
+    The rule can be asked repeatedly, at first with a guess at the sizes of the image files. It locates the backbone and
+    counts its operations only once.
+    """
 
     def __init__(self, request: Config, runtime: Runtime, grows: bool = True) -> None:
-        """Unless it `grows`, more time never tunes more than one stage."""
-        self._request, self._runtime, self._grows = request, runtime, grows
+        """If `grows` is false, only one stage is trained, however large the time budget is."""
+        self._request, self._runtime, self._may_tune_more = request, runtime, grows
         self._unlabelled, self.has_cases = 0, False
 
     def expect(self, unlabelled: int, has_few_labels: bool) -> None:
-        """Images that only the gallery gets cost time too, and a few labels cannot tune much."""
-        self._unlabelled, self._grows = unlabelled, self._grows and not has_few_labels
+        """Tell the rule how many unlabelled images there are, and whether the labels are few.
+
+        Unlabelled images take time to embed for the gallery, and with few labels only one stage is trained.
+        """
+        self._unlabelled, self._may_tune_more = unlabelled, self._may_tune_more and not has_few_labels
 
     @cached_property
     def backbone(self) -> tuple[str, Source]:
@@ -220,34 +249,39 @@ class ImageSizeRule:
 
     @cached_property
     def asked(self) -> Views | None:
-        """The views, if the request has an image size."""
+        """The views at the image size that the user gave, rounded to whole patches, or None if the user gave no
+        size."""
         views, architecture = self._request.views, self.backbone[1].architecture
         if not views.image_size:
             return None
-        # Only a patch layer cuts off what is left over; a convolution pads.
+        # Only a patch embedding drops the pixels beyond the last whole patch. A convolution pads the image instead.
         size = round_size(views.image_size, architecture.multiple) if architecture.cuts_patches else views.image_size
         if size != views.image_size:
-            note(f"Using {size[0]}×{size[1]} pixels, since patches are {architecture.multiple} wide.")
+            note(
+                f"Using images of {size[0]}×{size[1]} pixels, because the backbone needs sides that are multiples of "
+                f"its patch size, {architecture.multiple} pixels."
+            )
         return Views(updated(views, image_size=size))
 
     def effort(self, images: int) -> Effort:
         request = self._request
         if not request.budget.is_timed:
             return self._untimed.as_asked(request)
-        effort = choose_effort(request, self._operations, images + self._unlabelled, self._runtime, self._grows)
+        effort = choose_effort(request, self._operations, images + self._unlabelled, self._runtime, self._may_tune_more)
         return effort.as_asked(request)
 
     def choose(self, sizes: np.ndarray) -> Views:
-        """For images of these widths and heights (N, 2)."""
+        """Return the views at the size that suits a data set whose images have the given widths and heights (N, 2)."""
         if self.asked:
             return self.asked
         side = self.effort(len(sizes)).side
-        if self.has_cases:  # Their many small images would take the whole time if they were enlarged.
+        # Cases often consist of many small images, and enlarging them would use up the time budget.
+        if self.has_cases:
             side = min(side, max(_LEAST_SIDE_IN_A_CASE, int(np.median(np.sqrt(sizes.prod(axis=1))))))
         return self._views(sizes.tolist(), side)
 
     def stages(self, views: ViewSettings) -> Stages:
-        """The backbone without its weights, which shows how many stages it has and of what kind they are."""
+        """Return the backbone's stages without pretrained weights, from which to read their number and their kind."""
         if self._request.budget.is_timed:
             return self._counted_stages
         assert views.image_size
@@ -256,7 +290,10 @@ class ImageSizeRule:
 
     @cached_property
     def _counted_views(self) -> Views:
-        """Operations are counted at this one size, since they grow about as the area does."""
+        """The views at whose size the operations are counted.
+
+        One size is enough, because the count is roughly proportional to the image's area.
+        """
         return self.asked or self._views([(1, 1)], self._untimed.side)
 
     @cached_property

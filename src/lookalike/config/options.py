@@ -1,7 +1,7 @@
 """The options that several commands share, each declared once with its help text.
 
-A Python function takes them as `**options: Unpack[...]`, and the command line makes a flag of each. This module is
-quick to import, so that `--help` is quick.
+A Python function takes the options as `**options: Unpack[...]`, and the command line makes a flag of each option. This
+module imports no large library, so that `--help` starts quickly.
 """
 
 import ast
@@ -27,12 +27,13 @@ Recipe = Literal["default", "paper"]
 DEFAULT_LEVEL = 0.9
 UNTRAINED = "untrained"
 DEFAULT_UPLOAD_MB = 100
-"""Room for a mammogram of nearly 50 megapixels in 16 bits, uncompressed."""
+"""The server's default limit on an upload, in megabytes. It fits an uncompressed 16-bit mammogram of nearly 50
+megapixels."""
 
 
 @dataclass(frozen=True, eq=False)
 class Option:
-    """What an option's declaration holds besides its Python type and its help text."""
+    """The details of an option besides its Python type and its help text, such as the setting that it changes."""
 
     key: str | None = None
     """The dotted key of the setting for which the option is a short name, if there is such a setting."""
@@ -42,82 +43,90 @@ class Option:
 
 
 class DataOptions(TypedDict, total=False):
-    """How to read a folder or a table. Every command that takes DATA has these options."""
+    """The options that say how to read a folder or a table of images. Every command that takes DATA has them."""
 
     label: Annotated[str | None, Option("data.label")]
-    """The table's column of classes or findings, or its 0/1 columns with commas between them."""
+    """The table's column that holds the classes or findings. If each finding has a 0/1 column, list these columns with
+    commas between them."""
     label_separator: Annotated[str | None, Option("data.label_separator")]
-    """The text between several findings in one cell. A vertical bar is recognised without this option."""
+    """The text that separates several findings within one cell. A vertical bar is recognised without this option."""
     uncertain: Annotated[Literal["unknown", "absent", "present"] | None, Option("data.uncertain")]
-    """How to count a finding that is marked -1; by default as unknown, so that it enters no loss and no metric."""
+    """How to treat a finding that the table marks as uncertain with -1. By default it counts as unknown, and is left
+    out of the loss and the metrics."""
     blank: Annotated[Literal["unknown", "absent"] | None, Option("data.blank")]
-    """How to count a blank cell in a column of findings; by default as unknown."""
+    """How to treat an empty cell in a finding's 0/1 column. By default the finding counts as unknown."""
     grades: Annotated[Sequence[str | int] | str | None, Option("data.grades", str)]
-    """The classes in their order, from the lowest, such as `0,1,2,3,4`."""
+    """Treat the classes as ordered grades. List them from the lowest to the highest, such as `0,1,2,3,4`."""
     case: Annotated[str | None, Option("data.case")]
-    """What joins several images into one case: the name of a column, `folder`, or `series` for a DICOM series.
-    With `none`, only one frame of each file is read."""
+    """How to combine several images into one case, which gets one embedding: give a column of case ids, `folder` for
+    one case per folder, or `series` for one case per DICOM series. With `none`, each file is a single image, and only
+    one of its frames is read."""
     tile_size: Annotated[int | None, Option("data.tile_size")]
     """The side of a slide's tiles in pixels; 224 by default."""
     microns_per_pixel: Annotated[float | None, Option("data.microns_per_pixel")]
-    """The resolution at which a slide is cut into tiles; 0.5 by default."""
+    """The resolution at which a slide is cut into tiles, in microns per pixel; 0.5 by default."""
     group: Annotated[str | None, Option("data.group")]
-    """The column or DICOM tag of patients, lesions or studies. A group stays within one split, and never retrieves
-    its own images. By default the groups are found automatically, and `none` switches that off. DICOM's ids, and ids
-    from a column that names patients, are stored only as keyed hashes."""
+    """The column or DICOM tag that identifies the patient, lesion or study of each image. The images of a group stay in
+    one split, and never count as matches for each other. By default the groups are found automatically, and `none`
+    switches that off. DICOM ids and patient ids are stored only as keyed hashes."""
     group_pattern: Annotated[str | None, Option("data.group_pattern")]
-    """A regular expression whose first brackets find the group in a file's path within the data, such as
-    `([0-9]+)[LR]`."""
+    """A regular expression that extracts an image's group from its path within the data folder. The text that the first
+    parentheses match is the group, as in `([0-9]+)[LR]`."""
     split: Annotated[str | None, Option("data.split")]
-    """The column that says train, val or test. With `none`, any given split is ignored."""
+    """The column that assigns each image to train, val or test. With `none`, any split that the data come with is
+    ignored, and a new split is made."""
     image_column: Annotated[str | None, Option("data.image_column")]
-    """The column of image paths or ids, if several columns could be meant."""
+    """The table's column of image paths or ids. It is needed only if the column cannot be recognised automatically."""
     images: Annotated[AnyPath | None, Option("data.images", Path)]
-    """The folder of the table's images, if they do not lie beside the table."""
+    """The folder that holds the table's images, if they are not in the same folder as the table."""
     join: Annotated[Any, Option("data.join", Path)]
-    """A second table, with columns that the first table lacks."""
+    """A second table whose columns are added to the first table, such as a table of labels or of patients."""
     join_on: Annotated[str | None, Option("data.join_on")]
-    """The column that links the two tables, or `FIRST=SECOND` if its name differs between them."""
+    """The column by which the rows of the --join table are matched to the first table. Write `FIRST=SECOND` if the two
+    tables name this column differently."""
 
 
 class OtherDataOptions(DataOptions, total=False):
-    """How to read data on which a run is scored, other than the data that it was trained on."""
+    """The options for reading an external data set, on which a run is evaluated but was not trained."""
 
     same_patients: Annotated[bool | None, Option("data.same_patients")]
-    """Whether an id that the run's own data also have means the same patient; by default the evidence decides."""
+    """Whether an id that occurs both in these data and in the run's training data means the same patient. By default
+    this is inferred from the data."""
 
 
 class OutputOptions(TypedDict, total=False):
     cache_dir: Annotated[AnyPath | None, Option(flag_type=Path)]
-    """Where decoded images and features are kept; by default LOOKALIKE_CACHE, or the user's cache folder.
-    A run remembers its cache."""
+    """The folder in which decoded images and features are cached. By default it is LOOKALIKE_CACHE, or else the user's
+    cache folder. A run remembers its cache folder for later commands."""
     overwrite: Annotated[bool, Option(default=False)]
-    """Replace an existing output."""
+    """Replace the output if it already exists."""
 
 
 class JobOptions(OutputOptions, total=False):
-    """Where a training runs and writes."""
+    """The options for a training's output and for the device that it runs on."""
 
     device: Annotated[str | None, Option("hardware.device")]
-    """cpu, cuda or mps; by default the best that is present."""
+    """The device to compute on: cpu, cuda or mps. By default a GPU is used if one is available."""
 
 
 class _WindowOption(TypedDict, total=False):
     window: Annotated[Sequence[float] | str | None, Option("views.window", str)]
-    """The range of values to show from DICOM and deep grey images: a centre and a width such as `40,400`, or a name
-    such as `lung`. Up to three windows, such as `brain,subdural,bone`, become the colour channels."""
+    """The range of values to show from DICOM files and grey images of more than 8 bits. Give a centre and a width such
+    as `40,400`, or a name such as `lung`. Up to three windows, such as `brain,subdural,bone`, become the three colour
+    channels."""
 
 
 class _ClassNamesOption(TypedDict, total=False):
     class_names: Annotated[Mapping[str, str] | AnyPath | None, Option(flag_type=str)]
-    """The classes' full names for pages and plots, as `mel=Melanoma,nv=Naevus` or as a table with the columns label
-    and name."""
+    """The full names of the classes, to show in pages and plots. Give pairs such as `mel=Melanoma,nv=Naevus`, or a
+    table with the columns label and name."""
 
 
 class _BackboneOptions(TypedDict, total=False):
     backbone: Annotated["AnyPath | nn.Module | None", Option("backbone.name", str)]
-    """A timm name, a hub name such as `facebook/dinov2-small`, a folder of weights, or your own `module:Class`.
-    In Python, `train` and `run` also take a module from (B, 3, H, W) to a feature map, and leave it unchanged."""
+    """The pretrained network to start from: a timm name, a Hugging Face name such as `facebook/dinov2-small`, a folder
+    of weights, or your own `module:Class`. In Python, `train` and `run` also accept a PyTorch module that maps images
+    (B, 3, H, W) to a feature map, and they do not modify that module."""
     image_size: Annotated[int | Sequence[int] | str | None, Option("views.image_size", str)]
     """The size of the images that the network sees: `224`, or a height and a width such as `168x224`."""
 
@@ -126,14 +135,15 @@ class _SplitOptions(TypedDict, total=False):
     unseen_classes: Annotated[bool | None, Option("data.unseen_classes")]
     """Use the first half of the classes for training, and the second half for testing."""
     split_from: Annotated[AnyPath | None, Option("data.split_from", Path)]
-    """An earlier run. The images that it had stay in the splits that it gave them."""
+    """An earlier run whose split to reuse. Each image that was in that run keeps its place in train, val or test."""
     hide_names: Annotated[bool | None, Option("data.hide_names")]
-    """Keep file names and group ids out of all pages, tables and results. A run keeps this choice for good."""
+    """Keep file names and group ids out of all pages, tables and results. A run remembers this choice permanently."""
 
 
 class IndexOptions(DataOptions, total=False):
     keep_columns: Annotated[Sequence[str] | str | None, Option("data.keep_columns", list[str])]
-    """Further columns of the table that the gallery keeps, to show and to filter by, such as `age,sex`."""
+    """Further columns of the table to store in the gallery, such as `age,sex`. Search results show these columns and
+    can be filtered by them."""
 
 
 class EvaluateOptions(OtherDataOptions, _ClassNamesOption):
@@ -145,63 +155,69 @@ class InspectOptions(DataOptions, _SplitOptions, _WindowOption, _ClassNamesOptio
 
 
 class BrowseOptions(IndexOptions, _BackboneOptions, _WindowOption, total=False):
-    """The options for serving a folder or a table that is not a run."""
+    """The options for serving a folder or a table of images directly, without a trained run."""
 
     folder_labels: Annotated[bool | None, Option()]
-    """Take the folders' names as labels; by default unless names are hidden."""
+    """Use the name of each image's folder as its label. This is the default, unless names are hidden."""
 
 
 class CompareOptions(DataOptions, _SplitOptions, _WindowOption, _BackboneOptions, JobOptions, total=False):
     """The options of a training that all runs of a comparison can share."""
 
     recipe: Annotated[Recipe | None, Option("recipe")]
-    """`default` fits the hardware and the time; `paper` is the published setting."""
+    """The set of default settings. `default` adapts to the hardware and the time limit, and `paper` uses the settings
+    that the method's paper published."""
     config: Annotated[AnyPath | None, Option(flag_type=Path)]
-    """A TOML file of settings, such as a run's config.toml. The other options overrule it."""
+    """A TOML file of settings, such as a run's config.toml. Any other option that you give overrides the file."""
     pretrained: Annotated[bool | None, Option("backbone.pretrained")]
-    """Start from published weights, which is the default, or else from random ones."""
+    """Whether the backbone starts from its published weights, which is the default, or from random weights."""
     stage: Annotated[int | None, Option("backbone.stage")]
-    """Cut the backbone after this stage or block; 0 keeps all of it."""
+    """Use the backbone only up to this stage or transformer block. 0 uses the whole backbone."""
     frozen: Annotated[int | None, Option("backbone.frozen")]
-    """How many of the backbone's stages to freeze. Their output is cached."""
+    """How many of the backbone's first stages to leave untrained. Their output is computed once and cached."""
     dim: Annotated[int | None, Option("embedding.dim")]
-    """The size of the embedding."""
+    """The number of dimensions of the embedding."""
     subspaces: Annotated[int | None, Option("embedding.subspaces")]
-    """How many subspaces the embedding has at the start."""
+    """The number of subspaces that the embedding is divided into at the start of the training."""
     head: Annotated[str | None, Option("head.name")]
-    """average, gate, query, mask, channel, separate, or your own `module:Class`."""
+    """The head, which pools the feature map into an embedding: average, gate, query, mask, channel, separate, or your
+    own `module:Class`."""
     objective: Annotated[str | None, Option("objective.name")]
-    """metric, proxy, classifier, diva, or your own `module:Class`."""
+    """The objective, which computes the training loss: metric, proxy, classifier, diva, or your own `module:Class`."""
     schedule: Annotated[str | None, Option("schedule.name")]
-    """fixed, clustered, dynamic, or your own `module:Class`."""
+    """The schedule, which decides when subspaces are added and which images each trains on: fixed, clustered, dynamic,
+    or your own `module:Class`."""
     loss: Annotated[str | None, Option("objective.loss.name")]
-    """supcon, margin, triplet, contrastive, binomial, or any loss of pytorch-metric-learning."""
+    """The metric loss: supcon, margin, triplet, contrastive, binomial, or any loss of pytorch-metric-learning."""
     miner: Annotated[str | None, Option("objective.miner.name")]
-    """distance-weighted, semi-hard, random, or any miner of pytorch-metric-learning."""
+    """The miner, which picks the triplets of a batch for the loss: distance-weighted, semi-hard, random, or any miner
+    of pytorch-metric-learning."""
     learning_rate: Annotated[float | None, Option("optimiser.rate")]
-    """Adam's learning rate for the new layers."""
+    """The learning rate of the layers that are added to the backbone. The backbone's rate is scaled with it."""
     minutes: Annotated[float | None, Option("budget.minutes")]
-    """The time for the whole run; 14 by default."""
+    """The time limit for the whole command, in minutes; 14 by default."""
     epochs: Annotated[int | None, Option("budget.epochs")]
-    """Train for this many passes over the data, with no time limit."""
+    """Train for this many passes over the training images, instead of for the default time."""
     steps: Annotated[int | None, Option("budget.steps")]
-    """Train for this many batches, with no time limit."""
+    """Train for this many batches, instead of for the default time."""
 
 
 class TrainOptions(CompareOptions, IndexOptions, _ClassNamesOption, total=False):
     method: Annotated[str | None, Option("method")]
-    """auto (the default), adsl, dsl, dcml, a-grouping, diva, single, classifier or untrained."""
+    """The training method: auto (the default), adsl, dsl, dcml, a-grouping, diva, single, classifier or untrained."""
     start_from: Annotated[AnyPath | None, Option("start_from", Path)]
-    """A run or a model/ folder whose weights to train further, on other images or classes.
-    A run's settings for the data and for privacy carry over too."""
+    """An earlier run or its model/ folder, whose weights to train further on other images or classes. The earlier run's
+    data and privacy settings are taken over too."""
     folder_labels: Annotated[bool | None, Option("data.folder_labels")]
-    """Take the folders' names as labels, which is the default. Turn this off where the folders name patients."""
+    """Use the name of each image's folder as its label, which is the default. Turn this off if the folders are named
+    after patients."""
     seed: Annotated[int | None, Option("seed")]
     """The random seed of the training. It does not change the split."""
     splitting: Annotated[bool | None, Option("schedule.splitting")]
-    """Whether adsl and dsl may add subspaces."""
+    """Whether the methods adsl and dsl may split the embedding into more subspaces during the training."""
     refit: Annotated[bool | None, Option("budget.refit")]
-    """Afterwards train again on the training and validation images, with the choices that validation made."""
+    """After the training, train a second time on the training and validation images together. The second training
+    reuses the choices that validation made in the first, such as when to stop."""
     tensorboard: Annotated[bool | None, Option("tensorboard")]
     """Also log the history to the run's tensorboard/ folder."""
     resume: Annotated[bool, Option(default=False)]
@@ -209,26 +225,29 @@ class TrainOptions(CompareOptions, IndexOptions, _ClassNamesOption, total=False)
 
 
 class SegmentOptions(OutputOptions, total=False):
-    """The options for training a segmenter. Their keys are those of the segmenter's settings."""
+    """The options for training a segmenter. Each `Option.key` names a field of `SegmentSettings`."""
 
     background_class: Annotated[str | None, Option("background_class")]
-    """A class with nothing to segment, such as normal."""
+    """The class whose images contain nothing to segment, such as `normal`."""
     finding: Annotated[str | None, Option()]
-    """The finding to segment, if the images have several."""
+    """The finding to segment, if the images are labelled with several findings."""
     recipe: Annotated[Recipe | None, Option("recipe")]
-    """`default` fits the hardware and the time; `paper` is the published pipeline."""
+    """The set of default settings. `default` adapts to the hardware and the time limit, and `paper` follows the
+    published segmentation pipeline."""
     encoder: Annotated[AnyPath | None, Option("encoder", str)]
     """The U-Net's pretrained encoder: a timm name, a folder of weights, or `none`."""
     image_size: Annotated[int | Sequence[int] | str | None, Option("image_size", str)]
     """The size of the images that the U-Net sees: `224`, or a height and a width such as `168x224`."""
     threshold: Annotated[float | None, Option("threshold")]
-    """The value from 0 to 1 at which a map becomes a mask; by default it is chosen automatically."""
+    """The value from 0 to 1 above which a pixel of an attention map belongs to the mask. By default it is chosen
+    automatically."""
     minutes: Annotated[float | None, Option("minutes")]
-    """The time for the training; 6 by default. A comparison gives it to each source and each U-Net, 3 by default."""
+    """The time limit for the training, in minutes; 6 by default. In a comparison, each source of maps and each U-Net
+    gets this time, and the default is 3."""
     epochs: Annotated[int | None, Option("epochs")]
-    """Train for this many passes over the data, with no time limit."""
+    """Train for this many passes over the training images, instead of for the default time."""
     steps: Annotated[int | None, Option("steps")]
-    """Train for this many batches, with no time limit."""
+    """Train for this many batches, instead of for the default time."""
     seed: Annotated[int | None, Option("seed")]
     """The random seed of the training."""
 
@@ -238,7 +257,8 @@ class MaskComparisonOptions(SegmentOptions, OtherDataOptions):
 
 
 def options_in(group: type) -> dict[str, tuple[Any, Option]]:
-    """The Python type and the declaration of each option in one of the classes above, by the option's name."""
+    """Return the Python type and the `Option` of each option in a class such as `TrainOptions`, by the option's
+    name."""
     return {name: (get_args(hint)[0], get_args(hint)[1]) for name, hint in group.__annotations__.items()}
 
 
@@ -248,7 +268,10 @@ def help_of(group: type, name: str) -> str:
 
 @cache
 def _help_texts() -> dict[Any, str]:
-    """The docstring of each option, by its annotation. Python keeps such docstrings only in the source."""
+    """Return the docstring of each option, keyed by the option's annotation.
+
+    The docstrings are parsed from this module's source, because Python discards the docstrings of attributes.
+    """
     module, texts = sys.modules[__name__], {}
     for group in ast.parse(inspect.getsource(module)).body:
         if isinstance(group, ast.ClassDef):
@@ -260,7 +283,7 @@ def _help_texts() -> dict[Any, str]:
 
 
 def setting_keys(group: type) -> dict[str, str]:
-    """The dotted key of the setting that each option stands for, by the option's name."""
+    """Return a mapping from each option's name to the dotted key of its setting, such as `dim` to `embedding.dim`."""
     return {name: option.key for name, (_, option) in options_in(group).items() if option.key}
 
 
@@ -268,13 +291,13 @@ SETTING_KEYS = setting_keys(TrainOptions)
 
 
 def given_settings(group: type, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The values of the group's options that were given, by the dotted keys of their settings."""
+    """Return the values of the options that the user gave, keyed by the dotted names of their settings."""
     values = {key: options.get(name) for name, key in setting_keys(group).items()}
     return {key: str(value) if isinstance(value, Path) else value for key, value in values.items() if value is not None}
 
 
 def data_settings(source: AnyPath, options: DataOptions) -> "DataSettings":
-    """The settings for reading `source`, from those options that describe data."""
+    """Build the settings for reading the data at `source` from the user's data options."""
     from lookalike.data.settings import DataSettings
     from lookalike.settings import parse_settings
 
@@ -286,8 +309,11 @@ def data_settings(source: AnyPath, options: DataOptions) -> "DataSettings":
 def segmenter_settings(options: SegmentOptions) -> dict[str, Any]:
     finding = options.get("finding")
     if finding and options.get("background_class"):
-        raise LookalikeError("With --finding, the images without it are the background. Omit --background-class.")
-    # Imported late, since `--help` must not load NumPy.
+        raise LookalikeError(
+            "With --finding, the images that lack the finding already serve as the background class. Leave out "
+            "--background-class."
+        )
+    # This is imported here, because `--help` must not load NumPy.
     from lookalike.data.labels.kind import WITHOUT
 
     return given_settings(SegmentOptions, options) | ({"background_class": WITHOUT + finding} if finding else {})

@@ -1,4 +1,4 @@
-"""Resolving a request, a summary of the data and the hardware into one plan, which nothing later edits."""
+"""Turning a request, a summary of the data and the hardware into a plan, which fixes every setting of a training."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -29,13 +29,17 @@ from lookalike.settings import Table, updated
 
 @dataclass(frozen=True)
 class Plan:
-    """It holds no file or device, so that every rank can follow the same one."""
+    """The complete settings of a training, with a description of the network to build.
+
+    A plan holds no open file and no device, so it can be sent to every process of a distributed training.
+    """
 
     config: Config
-    """What `config.toml` records. Resolved again, it gives the same plan."""
+    """The resolved settings, which the run's `config.toml` records. Using them as a request gives the same plan
+    again."""
     network: Description
     costs: Costs | None = None
-    """Those of a timed run."""
+    """The estimated durations of the training's parts, or None if the clock does not limit the training."""
     warnings: tuple[str, ...] = ()
 
     def find_backbone(self) -> Source:
@@ -43,22 +47,24 @@ class Plan:
         assert backbone.name
         if self.config.start_from:
             return Source(self.network.architecture, None)
-        with muted():  # What there is to say was said when it was chosen.
+        # Any warning about the backbone was already shown when the backbone was chosen.
+        with muted():
             return locate(backbone.name, backbone.pretrained, backbone.by_blocks)
 
     def find_start(self) -> Network | None:
-        """The model that the training goes on from."""
+        """Load the model that `--start-from` names, or return None if the training starts from no earlier model."""
         return load_network(model_folder(Path(self.config.start_from))) if self.config.start_from else None
 
     def build(self, description: Description | None = None) -> Network:
-        """With the weights that the training starts from."""
+        """Build the network with the weights that the training starts from."""
         network = build_network(description or self.network, self.find_backbone().weights, self.config.seed)
         if start := self.find_start():
             carry_weights(start, network)
         return network
 
     def build_baseline(self) -> Network:
-        """What the training starts from, as a model of its own."""
+        """Build the baseline that the trained model is compared with: the `--start-from` model or the untrained
+        backbone."""
         config = self.config
         return self.find_start() or build_untrained(self.find_backbone(), config.backbone, config.views, config.seed)
 
@@ -70,7 +76,7 @@ class Plan:
 
 
 def resolve(request: Config, data: DataSummary, runtime: Runtime) -> Plan:
-    """The whole plan of a training that starts now, with a cold cache."""
+    """Return the complete plan for a training that starts now, assuming that no features are cached yet."""
     plan = resolve_model(request, data, runtime)
     return resolve_length(plan, plan.networks(), data, runtime)
 
@@ -84,10 +90,11 @@ def resolve_length(
     evaluates: bool = False,
     uncached_share: float = 1,
 ) -> Plan:
-    """Add the budget and the schedule to a plan from `resolve_model`. A timed run measures the speed of `networks`.
+    """Complete a plan from `resolve_model` with the training's length and the schedule's options.
 
-    `seconds_spent` of the command's minutes are gone, and if it `evaluates`, time is left for that. `uncached_share`
-    is the part of the images whose frozen features are still to be computed.
+    For a timed run, this measures the speed of `networks`. `seconds_spent` is the part of the time budget that is
+    already used, and `evaluates` says whether to reserve time for the evaluation. `uncached_share` is the share of the
+    images whose frozen features are not cached yet.
     """
     if not plan.config.trains:
         return plan
@@ -101,7 +108,11 @@ def resolve_length(
 
 
 def resolve_model(request: Config, data: DataSummary, runtime: Runtime, size_rule: ImageSizeRule | None = None) -> Plan:
-    """All but the length and the schedule, which a comparison leaves to its cells. Pass a `size_rule` once asked."""
+    """Return a plan with every setting filled in except the training's length and the schedule's options.
+
+    A comparison chooses these separately for each of its trainings. Pass the `size_rule` if one is already in use, so
+    that its work is not repeated.
+    """
     size_rule = size_rule or ImageSizeRule(request, runtime)
     (name, source), effort = size_rule.backbone, size_rule.effort(len(data.sizes))
     views = choose_augmentation(request, size_rule.choose(data.sizes).settings, data, effort)

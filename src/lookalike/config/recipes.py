@@ -1,11 +1,9 @@
-"""The methods. Each is a head, an objective and a schedule, with a default recipe and its paper's recipe."""
+"""The built-in methods. Each combines a head, an objective and a schedule, and has a default and a paper recipe."""
 
 from dataclasses import dataclass, field
 
 from lookalike.config.options import UNTRAINED
 from lookalike.settings import Table, merge
-
-# --- What a method is, and the settings that the methods' recipes share.
 
 DEFAULT_LOSS = {"name": "supcon", "temperature": 0.1}
 
@@ -16,7 +14,7 @@ _DEFAULT: Table = {
     "budget": {"minutes": 14, "baseline_gallery": 1000},
 }
 
-# What is learned on the training classes soon costs more on new ones than it brings, so the steps are small.
+# Fitting the training classes closely soon harms retrieval on unseen classes, so the learning rate is low.
 _DEFAULT_FOR_UNSEEN_CLASSES: Table = {
     "views": {"vertical_flip": False},
     "embedding": {"dim": 512},
@@ -33,15 +31,18 @@ _PAPER: Table = {
 
 @dataclass(frozen=True)
 class Method:
+    """A training method, with the settings of its default recipe and of its paper's recipe."""
+
     name: str
     parts: Table
-    """What makes it this method, in either recipe."""
+    """The settings that define the method in both recipes, above all its head, objective and schedule."""
     paper: Table
     default: Table = field(default_factory=dict)
     unseen: Table = field(default_factory=dict)
-    """What changes in the default recipe when the test classes are new."""
+    """The settings that override the default recipe when the test classes do not occur in the training split."""
 
     def settings(self, recipe: str, unseen_classes: bool) -> Table:
+        """Return the method's settings under the named recipe, which is `default` or `paper`."""
         if recipe == "paper":
             return merge(_PAPER, self.parts, self.paper)
         if unseen_classes:
@@ -49,15 +50,15 @@ class Method:
         return merge(_DEFAULT, self.parts, self.default)
 
 
-# --- Dynamic subspace learners: ADSL without its attention.
-
+# Dynamic subspace learners (DSL) is ADSL without the attention module.
 _DSL = Method(
     name="dsl",
     parts={"head": {"name": "average"}, "objective": {"name": "metric"}, "schedule": {"name": "dynamic"}},
     default={
         "objective": {"loss": DEFAULT_LOSS},
         "schedule": {"fine_tune": 0.2},
-        # While the rate falls, validation goes on rising and no plateau comes. So it falls only for the fine-tuning.
+        # While the learning rate decays, the validation score keeps rising and never reaches the plateau that triggers
+        # a split. So the rate stays constant until the fine-tuning.
         "optimiser": {"course": "constant", "drop_at": 0.8, "drop_factor": 0.1},
     },
     paper={
@@ -72,8 +73,7 @@ _DSL = Method(
 )
 
 
-# --- One embedding and one metric loss.
-
+# This baseline trains a single embedding with one metric loss.
 _SINGLE = Method(
     name="single",
     parts={"head": {"name": "average"}, "objective": {"name": "metric"}, "schedule": {"name": "fixed"}},
@@ -82,8 +82,7 @@ _SINGLE = Method(
 )
 
 
-# --- A classification network, whose last layer before the logits is the embedding.
-
+# This baseline trains a classifier, and uses the layer before the logits as the embedding.
 _CLASSIFIER = Method(
     name="classifier",
     parts={"head": {"name": "average"}, "objective": {"name": "classifier"}, "schedule": {"name": "fixed"}},
@@ -91,8 +90,7 @@ _CLASSIFIER = Method(
 )
 
 
-# --- The backbone as it is, whitened for the data. It needs no labels, and takes no step.
-
+# This method only whitens the pretrained backbone's features for the data. It needs no labels and no training.
 _UNTRAINED = Method(
     name=UNTRAINED,
     parts=_SINGLE.parts
@@ -108,19 +106,17 @@ _UNTRAINED = Method(
 )
 
 
-# --- Attention-based dynamic subspace learners.
-
+# Attention-based dynamic subspace learners (ADSL) adds an attention gate to DSL.
 _ADSL = Method(
     name="adsl",
     parts=merge(_DSL.parts, {"head": {"name": "gate"}}),
-    # The paper's first layer would cost as much as the tuned block.
+    # The gate is smaller than in the paper, where its first layer would cost as much as the trainable block.
     default=merge(_DSL.default, {"head": {"widths": [32, 32], "first_kernel": 1}}),
     paper=_DSL.paper,
 )
 
 
-# --- The default: the mixture that did best on validation.
-
+# The default method combines the parts that did best on validation.
 _AUTO = Method(
     name="auto",
     parts={
@@ -130,7 +126,7 @@ _AUTO = Method(
         "schedule": {"name": "fixed"},
     },
     default={"head": _ADSL.default["head"] | {"settles_after": 200}, "embedding": {"appearance": 0.25}},
-    # Proxies of the training classes say nothing about new ones.
+    # Proxies of the training classes do not help with unseen classes, so the plain metric objective is used.
     unseen={
         "head": {"settles_after": 0},
         "objective": {"name": "metric", "loss": DEFAULT_LOSS},
@@ -140,19 +136,18 @@ _AUTO = Method(
 )
 
 
-# --- Divide and conquer: a fixed number of subspaces, each taught on one cluster.
-
+# Divide-and-conquer metric learning (DCML) has a fixed number of subspaces, and trains each on one cluster of images.
 _DCML = Method(
     name="dcml",
     parts={"head": {"name": "average"}, "objective": {"name": "metric"}, "schedule": {"name": "clustered"}},
     default={"embedding": {"subspaces": 4}, "objective": {"loss": DEFAULT_LOSS}},
-    # As ADSL's paper runs it; `configs/dcml-sop.toml` has the setting of DCML's own.
+    # These are the settings with which the ADSL paper runs DCML. The settings of DCML's authors are in
+    # `configs/dcml-sop.toml`.
     paper=merge(_DSL.paper, {"embedding": {"subspaces": 6}}),
 )
 
 
-# --- Attentive grouping: each subspace attends through a query of its own.
-
+# In attentive grouping (A-grouping), each subspace pools the feature map with a separate learned query.
 _A_GROUPING = Method(
     name="a-grouping",
     parts={
@@ -160,7 +155,8 @@ _A_GROUPING = Method(
         "objective": {"name": "metric"},
         "schedule": {"name": "fixed"},
     },
-    # Chosen on validation. The groups start alike, so the paper's weight would rule most of a short run.
+    # The diversity weight was chosen on validation. The subspaces start out similar, so with the paper's weight the
+    # diversity loss would dominate most of a short training.
     default={"embedding": {"subspaces": 4}, "objective": {"loss": DEFAULT_LOSS, "diversity": 0.002}},
     paper={
         "views": {"vertical_flip": False},
@@ -174,8 +170,7 @@ _A_GROUPING = Method(
 )
 
 
-# --- Diverse visual feature aggregation: four tasks, each with a subspace.
-
+# Diverse visual feature aggregation (DiVA) trains four subspaces, each on a different task.
 _DIVA = Method(
     name="diva",
     parts={"head": {"name": "average"}, "objective": {"name": "diva"}, "schedule": {"name": "fixed"}},
@@ -190,7 +185,7 @@ _DIVA = Method(
             "temperature": 0.01,
             "dance_weights": "sum-to-1",
         },
-        # The same 112 images as published, but a true intra-class triplet needs more than two of a class.
+        # A batch has 112 images as in the paper, but four of each class, because an intra-class triplet needs three.
         "batch": {"classes": 28, "per_class": 4},
         "optimiser": {"weight_decay": 4e-4, "drop_at": 55 / 350, "drop_factor": 0.2},
         "budget": {"epochs": 350},
@@ -198,20 +193,16 @@ _DIVA = Method(
 )
 
 
-# --- Each method is a head, an objective and a schedule, with a default recipe and its paper's.
-
 METHODS: dict[str, Method] = {
     method.name: method for method in (_SINGLE, _CLASSIFIER, _DCML, _DSL, _ADSL, _A_GROUPING, _DIVA, _AUTO)
 }
-"""Those that train."""
+"""The methods that train a network, by name. This leaves out the method `untrained`."""
 ALL_METHODS = METHODS | {_UNTRAINED.name: _UNTRAINED}
 DEFAULT_METHODS = {"default": "auto", "paper": "adsl"}
-"""By recipe."""
+"""The method that each recipe uses if the user names no method."""
 
 
-# --- The settings of the demo.
-
-# A small network that learns from scratch, so that nothing is downloaded.
+# The demo trains a small network from random weights, so that it downloads nothing.
 DEMO_SETTINGS = {
     "data.synthetic": True,
     "backbone.name": "resnet10t",

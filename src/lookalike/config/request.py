@@ -1,4 +1,8 @@
-"""Combining a recipe, an earlier run, a file and flags into one checked request."""
+"""Building a request, which holds the validated settings of a training before the data are read.
+
+The settings come from the method's recipe, an earlier run, a config file and flags. Each of these overrides the sources
+before it.
+"""
 
 from pathlib import Path
 
@@ -22,45 +26,63 @@ from lookalike.schedules import SCHEDULES
 from lookalike.settings import Table, flatten, merge, parse_settings, updated
 from lookalike.storage.run_folder import RunFolder
 
-# --- The settings that a training takes over from the model that it starts from, and from that model's run.
-
+# Data settings that hold all of these keys come from a run's stored config, and not from a user's flags.
 _IN_EVERY_STORED_RUN = {"keep_columns", "hide_names", "split_seed", "unseen_classes"}
+# The budget settings that each give the length of a training, in different units.
+LENGTHS = ("minutes", "epochs", "steps", "round_steps")
+# The top-level settings that hold a single value. All other top-level settings are tables.
+_PLAIN_KEYS = ("method", "recipe", "seed", "fall_back", "tensorboard", "start_from")
 
 
 def method_of(start: str) -> str | None:
+    """Return the method that trained the model at the path `start`, or None if the model is untrained."""
     method = read_description(model_folder(Path(start)))[0].method
     return None if method == UNTRAINED else method
 
 
 def inherited_settings(overrides: Table) -> Table:
-    """They lie between the recipe and the overrides. Another method keeps its own head and subspaces."""
+    """Return the network settings that a training takes over from the model that `--start-from` names.
+
+    They override the recipe, and the user's settings override them. The head and the subspaces are taken over only if
+    the method stays the same.
+    """
     model, layout = read_description(model_folder(Path(start := str(overrides["start_from"]))))
     name = model.architecture.name
     if overrides.get("backbone", {}).get("name", name) != name:
-        raise LookalikeError(f"--start-from goes on with the backbone of {start}, {name}. Leave out --backbone.")
+        raise LookalikeError(
+            f"--start-from continues to train the backbone of {start}, which is {name}, so you cannot choose another. "
+            "Leave out --backbone."
+        )
     views = model.views.model_dump(mode="json", include={"image_size", "window", "evaluation"})
-    # The backbone's last stages were not saved, so it cannot be fallen back on.
+    # The earlier model did not save the backbone's last stages, so the training cannot fall back on the untrained
+    # backbone.
     settings = {"fall_back": False, "views": views, "backbone": {"name": name, "by_blocks": model.backbone.by_blocks}}
     if model.method != UNTRAINED:
         settings = merge(settings, {"backbone": model.backbone.model_dump(include={"stage", "neck"})})
     if model.method == overrides["method"] != UNTRAINED:
-        looks, sizes = model.appearance, layout["sizes"]
-        embedding: Table = {"dim": sum(sizes) + (looks.dim if looks else 0), "subspaces": len(sizes)}
-        embedding["appearance"] = looks.share if looks else 0
+        appearance, sizes = model.appearance, layout["sizes"]
+        embedding: Table = {"dim": sum(sizes) + (appearance.dim if appearance else 0), "subspaces": len(sizes)}
+        embedding["appearance"] = appearance.share if appearance else 0
         backbone = {"class_token": model.backbone.class_token}
         settings = merge(settings, {"head": model.head, "embedding": embedding, "backbone": backbone})
     return merge(settings)
 
 
 def run_of(start: str | Path) -> RunFolder:
-    """The run that was named, or whose `model/` folder was. For a model alone, its folder has no marker."""
+    """Return the run folder for a path that names either a run or the `model/` folder inside a run.
+
+    For a model that is outside any run, return the model's folder, in which the run's marker file does not exist.
+    """
     given = RunFolder(start)
     parent = RunFolder(given.path.absolute().parent)
     return parent if not given.marker.exists() and parent.marker.exists() and given.path.name == "model" else given
 
 
 def data_settings_of(start: str | Path) -> DataSettings:
-    """How a run read its data. Of a model alone, only its kind of labels and of cases is known."""
+    """Return the settings with which the run at `start` read its data.
+
+    For a model without its run, only the settings for the kind of label and the kind of case are known.
+    """
     if (run := run_of(start)).marker.exists():
         stored = with_todays_defaults(read_config(run.config).data.model_dump())
         return DataSettings(**stored | {"hide_names": run.hides_names})
@@ -70,31 +92,30 @@ def data_settings_of(start: str | Path) -> DataSettings:
 
 
 def inherited_data_settings(overrides: Table) -> Table:
-    """All from the run to start from, and the groups and privacy from a run whose split is kept."""
-    given, taken = overrides["data"], dict[str, object]()
+    """Return the data settings that a training takes over from earlier runs.
+
+    `--start-from` passes on all of a run's data settings, and `--split-from` passes on only the settings for groups and
+    privacy.
+    """
+    given, inherited = overrides["data"], dict[str, object]()
     if given.keys() >= _IN_EVERY_STORED_RUN:
-        return {}  # A run's own settings are complete. They must resume and repeat that run as it was.
+        # A run's stored settings are complete, and must stay unchanged to resume or repeat that run.
+        return {}
     for earlier, only in ((overrides.get("start_from"), None), (given.get("split_from"), GROUPS_AND_PRIVACY)):
         if not earlier:
             continue
         is_run = run_of(earlier).marker.exists()
         if is_run or not only:
-            taken |= inherited_data(given | taken, data_settings_of(earlier), only)
+            inherited |= inherited_data(given | inherited, data_settings_of(earlier), only)
         if is_run:
-            taken |= found_pattern(given | taken, read_split(run_of(earlier).split).cases)
-    if names := [name.replace("_", "-") for name in taken]:
+            inherited |= found_pattern(given | inherited, read_split(run_of(earlier).split).cases)
+    if names := [name.replace("_", "-") for name in inherited]:
         note(f"Taking over these settings from the earlier run: {', '.join(names)}.")
-    return taken
-
-
-# --- From a recipe, a file and flags, in rising order of precedence, to one checked request.
-
-LENGTHS = ("minutes", "epochs", "steps", "round_steps")
-_PLAIN_KEYS = ("method", "recipe", "seed", "fall_back", "tensorboard", "start_from")
+    return inherited
 
 
 def overrides_of(flags: Table, file: str | Path | None) -> Table:
-    """All that the user asked for."""
+    """Return all the settings that the user gave: the config file's settings, overridden by the flags."""
     from_file = read_settings_file(Path(file)) if file else {}
     for key in ("method", "recipe"):
         if key in flags and from_file.get(key, flags[key]) != flags[key]:
@@ -107,7 +128,12 @@ def overrides_of(flags: Table, file: str | Path | None) -> Table:
 
 
 def layered(earlier: Table, later: Table) -> Table:
-    """Merge. A new length of training replaces the old one in any unit, and the backbone's rate follows a new rate."""
+    """Merge two layers of settings so that `later` overrides `earlier`, and adjust the settings that depend on each
+    other.
+
+    For example, a new training length replaces the earlier length in any unit, and a new learning rate rescales the
+    backbone's rate.
+    """
     for layer in (earlier, later):
         _check_sections(layer)
     earlier = merge(earlier)
@@ -116,11 +142,12 @@ def layered(earlier: Table, later: Table) -> Table:
         earlier["budget"] = {key: value for key, value in earlier.get("budget", {}).items() if key not in stale}
     old_rates = [earlier.get("optimiser", {}).get(key) for key in ("rate", "backbone_rate")]
     rate = later.get("optimiser", {}).get("rate")
-    if all(isinstance(one, int | float) and one > 0 for one in (rate, *old_rates)) and rate != old_rates[0]:
+    if all(isinstance(value, int | float) and value > 0 for value in (rate, *old_rates)) and rate != old_rates[0]:
         earlier["optimiser"]["backbone_rate"] *= rate / old_rates[0]
     device, hardware = later.get("hardware", {}).get("device"), earlier.get("hardware", {})
     if device and hardware.get("device") not in (None, device) and hardware.get("precision") != "float32":
-        hardware.pop("precision", None)  # The half precision of a GPU would be emulated slowly on another device.
+        # Another device might have to emulate the earlier GPU's half precision, which is slow.
+        hardware.pop("precision", None)
     for key, replaced in (("group", "group_pattern"), ("group_pattern", "group")):
         if later.get("data", {}).get(key):
             earlier.get("data", {}).pop(replaced, None)
@@ -128,7 +155,10 @@ def layered(earlier: Table, later: Table) -> Table:
 
 
 def make_request(overrides: Table) -> Config:
-    """The method's recipe under the overrides. What depends on the data or the hardware is still open."""
+    """Apply the user's settings on top of the method's recipe, and return the validated result.
+
+    Values that depend on the data or on the hardware are still None.
+    """
     method = DEFAULT_METHODS["paper" if overrides.get("recipe") == "paper" else "default"]
     if start := overrides.get("start_from"):
         overrides = overrides | {"start_from": str(absolute(start))}
@@ -137,7 +167,9 @@ def make_request(overrides: Table) -> Config:
     if str(overrides["method"]) not in ALL_METHODS:
         raise LookalikeError(f"Unknown method {overrides['method']!r}. Choose from: {', '.join(ALL_METHODS)}.")
     if "source" not in overrides["data"]:
-        raise LookalikeError("No data were given. Name a folder of images or a table, or a run's --config.")
+        raise LookalikeError(
+            "No data were given. Name a folder of images or a table, or pass an earlier run's config.toml to --config."
+        )
     overrides["data"] |= inherited_data_settings(overrides)
     if "unseen_classes" not in overrides["data"] and has_unseen_classes(str(overrides["data"]["source"])):
         overrides["data"]["unseen_classes"] = True
@@ -149,17 +181,20 @@ def make_request(overrides: Table) -> Config:
         and "splitting" in overrides.get("schedule", {})
         and "name" not in overrides["schedule"]
     ):
-        raise LookalikeError("The default method never splits its embedding. For one that does, add --method adsl.")
+        raise LookalikeError(
+            "The default method never splits its embedding into more subspaces, so the setting 'splitting' does not "
+            "apply to it. To use a method that splits, add --method adsl."
+        )
     recipe = merge(_drop_conflicts(recipe, overrides), inherited_settings(overrides) if start else {})
     config = parse_settings(Config, layered(recipe, overrides))
     paths = {key: str(absolute(path)) for key in PATH_SETTINGS if (path := getattr(config.data, key))}
     parts = {part.kind: part.complete(getattr(config, part.kind)) for part in (HEADS, OBJECTIVES, SCHEDULES)}
-    _check_mixture(config)
+    _check_parts_are_compatible(config)
     return updated(config, data=updated(config.data, **paths), **parts)
 
 
 def request_for_model(model: Description, data: DataSettings) -> Config:
-    """What stands in for the settings of a model that came without its run."""
+    """Build substitute settings for a model that was copied without its run, and therefore has no `config.toml`."""
     backbone = {"name": model.architecture.name}
     data = data.for_model(model.label_kind, model.cases)
     return make_request(
@@ -168,27 +203,32 @@ def request_for_model(model: Description, data: DataSettings) -> Config:
 
 
 def refuse_other_settings(now: Table, asked: Table, resolved: Table, run: Path) -> None:
-    """A resumed command may repeat what the first one asked for, or what that was resolved to."""
+    """Raise an error if the settings of a command with `--resume` differ from the settings that the run began with.
+
+    Each value in `now` must equal either the value that the first command `asked` for, or the value that was `resolved`
+    from it.
+    """
     earlier = flatten(asked), flatten(resolved)
-    if changed := [key for key, value in flatten(now).items() if all(value != one.get(key) for one in earlier)]:
+    if changed := [key for key, value in flatten(now).items() if all(value != table.get(key) for table in earlier)]:
         raise LookalikeError(
-            f"{run} began with other settings: {some_of(changed)}. Omit them, or start anew with --overwrite."
+            f"The run {run} began with other settings for {some_of(changed)}, and a resumed run cannot change them. "
+            "Leave these settings out, or start again with --overwrite."
         )
 
 
-def _check_mixture(config: Config) -> None:
+def _check_parts_are_compatible(config: Config) -> None:
     objective, schedule = config.objective["name"], config.schedule["name"]
     if OBJECTIVES[objective].needs_every_subspace and SCHEDULES[schedule].trains_one_at_a_time:
         raise LookalikeError(
-            f"The {objective} objective teaches all subspaces at each step, but the {schedule} schedule trains one "
-            "at a time. Use the fixed schedule, or the metric objective."
+            f"The {objective} objective trains all subspaces at each step, but the {schedule} schedule trains them one "
+            "at a time. Use --schedule fixed, or --objective metric."
         )
     if config.batch.classes < 2 and _has_a_loss(objective):
-        raise LookalikeError("A metric loss needs two classes in a batch. Raise batch.classes.")
+        raise LookalikeError("A metric loss needs at least two classes in a batch. Set batch.classes to 2 or more.")
 
 
 def _drop_conflicts(recipe: Table, overrides: Table) -> Table:
-    """The recipe without those of its settings that a part from another method rules out."""
+    """Remove the recipe's settings that conflict with the objective, schedule or subspaces that the user chose."""
     schedule, objective = (merge(recipe, overrides)[part]["name"] for part in ("schedule", "objective"))
     if SCHEDULES[str(schedule)].adds_subspaces:
         recipe["objective"].pop("diversity", None)
@@ -197,7 +237,8 @@ def _drop_conflicts(recipe: Table, overrides: Table) -> Table:
     if "subspaces" in overrides.get("embedding", {}):
         recipe.get("embedding", {}).pop("appearance", None)
     if "dim" in recipe.get("embedding", {}) and merge(recipe, overrides)["embedding"].get("appearance"):
-        recipe["embedding"]["dim"] += MOST_APPEARANCE_DIMS  # A recipe counts the trained ones alone.
+        # A recipe's `dim` counts only the trained dimensions, so the appearance subspace is added to it.
+        recipe["embedding"]["dim"] += MOST_APPEARANCE_DIMS
     if objective != recipe["objective"]["name"] and "loss" in recipe["objective"] and _has_a_loss(str(objective)):
         recipe["objective"] = {"name": objective, "loss": recipe["objective"]["loss"]}
     return recipe
@@ -211,4 +252,6 @@ def _check_sections(table: Table) -> None:
     for key, value in table.items():
         if key in Config.model_fields and key not in _PLAIN_KEYS and not isinstance(value, dict):
             example = f"{key}.name = {value!r}" if key in ("backbone", "head", "objective", "schedule") else f"[{key}]"
-            raise LookalikeError(f"The setting {key} is a table, not {value!r}. Write it as {example}.")
+            raise LookalikeError(
+                f"The setting {key} must be a TOML table, not the single value {value!r}. Write it as {example}."
+            )

@@ -1,4 +1,4 @@
-"""The default rules for the embedding, the augmentation and the options of parts."""
+"""The default rules for the embedding, the augmentation, and the options of objectives and schedules."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,42 +20,49 @@ from lookalike.objectives.supervised import LossOptions
 from lookalike.schedules import SCHEDULES
 from lookalike.settings import updated
 
-# --- All that the default rules know of the data.
+# Live augmentation rotates by up to 10 degrees if the images have a fixed orientation, and otherwise by any angle.
+_TURN_OF_UPRIGHT_IMAGES, _ANY_TURN, _COLOUR_JITTER = 10, 180, 0.1
+_DIMS, _DIMS_PER_CLASS = (128, 256, 512), 4
+MOST_APPEARANCE_DIMS = 128
 
 
 @dataclass(frozen=True)
 class DataSummary:
+    """The properties of a data set on which the default settings may depend.
+
+    `train`, `val` and `test` are the numbers of images in the three splits.
+    """
+
     train: int
     val: int
     test: int
-    """Numbers of images."""
     classes: list[str]
-    """Those of the training split."""
+    """The names of the classes in the training split."""
     sizes: np.ndarray
-    """(N, 2): the images' widths and heights."""
+    """The width and height of each image in pixels, with shape (N, 2)."""
     flips: tuple[bool, bool] = True, True
     """Whether horizontal and vertical flips suit the training images."""
     unlabelled: int = 0
-    """Further images, which only the gallery gets."""
+    """The number of images without a label, which are added to the gallery but are not trained on."""
     label_kind: LabelKind = field(default_factory=Classes)
     largest_case: int = 0
-    """The images of the largest case, if there are cases."""
+    """The number of images in the largest case, or 0 if the data set consists of single images."""
 
     @classmethod
     def of(cls, inspection: Inspection) -> "DataSummary":
         dataset = inspection.dataset
         train, val, test = (dataset.rows(split) for split in SPLITS)
         flips = suitable_flips(inspection.thumbnails, dataset.groups(), train)
-        own = inspection.counts
-        counts = int(own[train].sum()), int(own[val].sum()), int(own[test].sum())
+        images_per_case = inspection.counts
+        counts = int(images_per_case[train].sum()), int(images_per_case[val].sum()), int(images_per_case[test].sum())
         return cls(
             *counts,
             dataset.classes("train"),
             inspection.image_sizes,
             flips,
-            round(len(dataset.unlabelled) * own.mean()),
+            round(len(dataset.unlabelled) * images_per_case.mean()),
             dataset.kind,
-            int(own.max()) if inspection.images_in_cases else 0,
+            int(images_per_case.max()) if inspection.images_in_cases else 0,
         )
 
     @property
@@ -63,15 +70,11 @@ class DataSummary:
         return self.train + self.val + self.test + self.unlabelled
 
 
-# --- Which flips, turns and changes of colour the training views get.
-
-_TURN_OF_UPRIGHT_IMAGES, _ANY_TURN, _COLOUR_JITTER = 10, 180, 0.1
-
-
 def choose_augmentation(request: Config, views: ViewSettings, data: DataSummary, effort: Effort) -> ViewSettings:
+    """Return the view settings with the flips, rotation and colour jitter filled in, where the user left them open."""
     asked = {key: value for key, value in views if value is not None}
     horizontal, vertical = data.flips if request.recipe == "default" else (True, True)
-    # Half a turn is both flips at once, which RotNet could not tell apart.
+    # Flipping along both axes equals a rotation by 180 degrees, which would make RotNet's target ambiguous.
     vertical &= not (request.objective["name"] == "diva" and "rotnet" in (request.objective.get("tasks") or ()))
     has_no_way_up = asked.get("horizontal_flip", horizontal) and asked.get("vertical_flip", vertical)
     turn = _ANY_TURN if has_no_way_up else _TURN_OF_UPRIGHT_IMAGES
@@ -80,40 +83,38 @@ def choose_augmentation(request: Config, views: ViewSettings, data: DataSummary,
     return updated(views, **(chosen | asked))
 
 
-# --- The size of the embedding, and its subspaces at the start.
-
-_DIMS, _DIMS_PER_CLASS = (128, 256, 512), 4
-MOST_APPEARANCE_DIMS = 128
-
-
 def choose_embedding(request: Config, objective_options: Any, class_count: int) -> tuple[EmbeddingSettings, list[int]]:
-    """Also returns the size of each trained subspace."""
+    """Choose the size of the embedding and its initial number of subspaces.
+
+    Return these settings, and the size of each trained subspace.
+    """
     asked, name = request.embedding, request.objective["name"]
     needed = OBJECTIVES[name].subspace_count(objective_options, class_count)
     if needed and asked.subspaces not in (None, needed):
         raise LookalikeError(f"The {name} objective needs {needed} subspaces, not {asked.subspaces}. Omit --subspaces.")
-    # Room for a direction to each class, and for the differences within it.
+    # The embedding needs one direction for each class, and further directions for the differences within a class.
     wanted = _DIMS_PER_CLASS * class_count if request.recipe == "default" else 0
-    usual = next((dim for dim in _DIMS if dim >= wanted), _DIMS[-1]) + MOST_APPEARANCE_DIMS * bool(asked.appearance)
-    dim, count = asked.dim or usual, asked.subspaces or needed or 1
+    default_dim = next((dim for dim in _DIMS if dim >= wanted), _DIMS[-1]) + MOST_APPEARANCE_DIMS * bool(
+        asked.appearance
+    )
+    dim, count = asked.dim or default_dim, asked.subspaces or needed or 1
     chosen = EmbeddingSettings(dim=dim, subspaces=count, appearance=asked.appearance if dim >= 4 * count else 0)
-    size, spare = divmod(dim - appearance_dim(chosen), count)
+    size, remainder = divmod(dim - appearance_dim(chosen), count)
     if size < 2:
         raise LookalikeError(f"{dim} dimensions are too few for {count} subspaces. Raise --dim.")
-    # A diversity loss compares subspaces, in a user's objective too.
+    # A diversity loss needs subspaces of equal size. This also applies to a custom objective with that option.
     if HEADS[request.head["name"]].equal_sizes or getattr(objective_options, "diversity", None):
-        spare = 0
-    return chosen, [size + (index < spare) for index in range(count)]
+        remainder = 0
+    return chosen, [size + (index < remainder) for index in range(count)]
 
 
 def appearance_dim(settings: EmbeddingSettings) -> int:
+    """Return how many of the embedding's dimensions belong to the appearance subspace, or 0 if there is none."""
     return min(MOST_APPEARANCE_DIMS, (settings.dim or 0) // 2) if settings.appearance else 0
 
 
-# --- The options of objectives and schedules that depend on the data or on the length of the training.
-
-
 def choose_objective_options(request: Config, class_count: int, kind: LabelKind) -> Any:
+    """Return the objective's options, with the defaults filled in that depend on the labels and on the loss."""
     options, name = OBJECTIVES.options(request.objective), request.objective["name"]
     kind.check_objective(name, OBJECTIVES[name].takes_findings)
     options = OBJECTIVES[name].options_for_data(options, class_count, kind)

@@ -1,4 +1,4 @@
-"""A segmenter's settings, its recipes and its default rules."""
+"""The settings of the segmenter (a U-Net that trains on attention maps), with their recipes and default rules."""
 
 import math
 from collections.abc import Mapping
@@ -14,8 +14,6 @@ from lookalike.inference.description import Description
 from lookalike.networks.backbones.sources import Source, locate
 from lookalike.networks.devices import Runtime
 from lookalike.settings import Settings, parse_settings, updated
-
-# --- A segmenter's settings and recipes.
 
 NO_ENCODER, DEFAULT_ENCODER = "none", "resnet18"
 LENGTHS = ("minutes", "epochs", "steps")
@@ -33,6 +31,13 @@ _RECIPES: dict[str, dict[str, Any]] = {
         "epochs": 50,
     },
 }
+VALIDATIONS, SHARE_OF_THE_TIME_FOR_MAPS = 4, 0.35
+_SECONDS_AFTERWARDS = 20
+# A timed training adjusts its number of steps only between rounds, so it has more rounds than validations.
+_TIMED_ROUNDS = 3 * VALIDATIONS
+_SIDE_ON_A_CPU, _SIDE_ON_A_GPU, _MULTIPLE = 112, 224, 16
+_MOST_EPOCHS, _FEWEST_STEPS = 40, 300
+_PRETRAINED_RATE_SHARE = 0.3
 
 
 class SegmentSettings(Settings):
@@ -42,16 +47,18 @@ class SegmentSettings(Settings):
     image_size: ImageSize | None = None
     encoder: str | None = None
     width: PositiveInt = 16
-    """The channels of the U-Net's finest level."""
+    """The number of channels at the U-Net's highest resolution."""
     flips: bool = True
-    """Average maps and predictions over the flips that the run trained with."""
+    """Whether to average attention maps and predicted masks over the image flips that the run was trained with."""
     scale_maps: bool = True
-    """Stretch each image's map to reach from 0 to 1."""
+    """Whether to rescale each image's attention map so that its values range from 0 to 1."""
     spread: bool = True
-    """Spread maps along features and colours, and weigh them by the evidence against the background class."""
+    """Whether to propagate each attention map to regions with similar features and colours, and to weight the map by
+    the evidence that the image is not of the background class."""
     threshold: float | None = Field(None, gt=0, lt=1)
     uncertain: float = Field(0.1, ge=0, lt=0.5)
-    """Within this distance of the threshold, a proxy mask fades from 0 to 1."""
+    """The half-width of the band around the threshold in which a training mask fades from 0 to 1. Map values outside
+    this band give a mask value of exactly 0 or 1."""
     batch: int = Field(16, ge=2)
     rate: PositiveFloat = 1e-3
     minutes: PositiveFloat | None = None
@@ -64,25 +71,18 @@ class SegmentSettings(Settings):
 
 
 def segment_settings(overrides: Mapping[str, Any]) -> SegmentSettings:
-    """The recipe, overruled by the overrides. A length in any unit replaces the recipe's."""
+    """Return the segmenter's settings: the recipe, overridden by the user's settings.
+
+    A training length that the user gives in any unit replaces the recipe's length.
+    """
     recipe = _RECIPES.get(str(overrides.get("recipe", "default")), {})
     if any(key in overrides for key in LENGTHS):
         recipe = {key: value for key, value in recipe.items() if key not in LENGTHS}
     return parse_settings(SegmentSettings, {**recipe, **overrides})
 
 
-# --- A segmenter's image size, encoder, optimiser and budget.
-
-VALIDATIONS, SHARE_OF_THE_TIME_FOR_MAPS = 4, 0.35
-_SECONDS_AFTERWARDS = 20
-# A timed training looks at the clock after each round, so it has more rounds than validations.
-_TIMED_ROUNDS = 3 * VALIDATIONS
-_SIDE_ON_A_CPU, _SIDE_ON_A_GPU, _MULTIPLE = 112, 224, 16
-_MOST_EPOCHS, _FEWEST_STEPS = 40, 300
-_PRETRAINED_RATE_SHARE = 0.3
-
-
 def resolve_segmenter(request: SegmentSettings, network: Description, runtime: Runtime) -> SegmentSettings:
+    """Fill in the segmenter's background class, image size and encoder from the run's network and the hardware."""
     assert network.views.image_size
     shape = network.views.image_size[::-1]
     side = min(_SIDE_ON_A_CPU if runtime.device.type == "cpu" else _SIDE_ON_A_GPU, math.sqrt(math.prod(shape)))
@@ -90,7 +90,7 @@ def resolve_segmenter(request: SegmentSettings, network: Description, runtime: R
         request,
         background_class=network.label_kind.background_class(request.background_class, network.classes),
         image_size=request.image_size or fitting_size([shape], side, _MULTIPLE),
-        # A run that downloaded nothing may be on a machine that cannot.
+        # If the run used no pretrained weights, the machine may be offline, so the U-Net uses none either.
         encoder=request.encoder or (DEFAULT_ENCODER if network.backbone.pretrained else NO_ENCODER),
     )
 
@@ -106,8 +106,8 @@ def segmenter_budget(settings: SegmentSettings, images: int) -> BudgetSettings:
 
 
 def segmenter_optimiser(settings: SegmentSettings) -> OptimiserSettings:
-    usual = OptimiserSettings(rate=settings.rate, backbone_rate=_PRETRAINED_RATE_SHARE * settings.rate)
-    return updated(usual, course="constant", warm_up=0, weight_decay=0) if settings.recipe == "paper" else usual
+    default = OptimiserSettings(rate=settings.rate, backbone_rate=_PRETRAINED_RATE_SHARE * settings.rate)
+    return updated(default, course="constant", warm_up=0, weight_decay=0) if settings.recipe == "paper" else default
 
 
 def find_encoder(settings: SegmentSettings) -> Source | None:
@@ -119,10 +119,11 @@ def find_encoder(settings: SegmentSettings) -> Source | None:
     except LookalikeError as error:
         cause = str(error).split(". ")[0].rstrip(".")
         raise LookalikeError(
-            f"The U-Net's encoder is not to be had. {cause}. Give --encoder a timm name, a folder of weights, or none."
+            f"The U-Net's encoder could not be loaded. {cause}. Set --encoder to a timm name, a folder of weights, or "
+            "none."
         ) from error
 
 
 def seconds_for_training(settings: SegmentSettings) -> float:
-    """The others are for the report."""
+    """Return the seconds of the segmenter's time budget that remain after reserving time for the report."""
     return settings.seconds - min(_SECONDS_AFTERWARDS, settings.seconds / 10)

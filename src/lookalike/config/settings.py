@@ -1,4 +1,4 @@
-"""Every setting of a run, and its TOML file."""
+"""The classes that hold all the settings of a run, and the reading and writing of its `config.toml`."""
 
 import tomllib
 from pathlib import Path
@@ -23,45 +23,51 @@ from lookalike.storage.versions import FORMAT_VERSIONS, check_version
 class EmbeddingSettings(Settings):
     dim: int | None = Field(None, ge=2, le=16384)
     subspaces: PositiveInt | None = None
-    """How many trained ones there are at the start. Left out, as many as the objective needs, or one."""
+    """The number of trained subspaces at the start of the training. By default it is the number that the objective
+    requires, or else 1."""
     appearance: float = Field(0.0, ge=0, lt=1)
-    """The share of the similarity that a further subspace for looks has. It takes half of `dim`, up to 128."""
+    """The share of the similarity that comes from the appearance subspace, which describes how an image looks and is
+    fitted without labels. If the share is above 0, that subspace takes half of `dim`, up to 128 dimensions."""
 
 
 class OptimiserSettings(Settings):
     kind: Literal["adam", "adamw"] = "adamw"
     rate: PositiveFloat = 1e-3
     backbone_rate: PositiveFloat | None = None
-    """The rate of the backbone's own tuned layers."""
+    """The learning rate of the backbone's trainable stages. The newly added layers learn at `rate`."""
     layer_decay: float | None = Field(None, gt=0, le=1)
-    """Each tuned stage learns at this share of the next one's rate."""
+    """The learning rate of each trainable backbone stage, as a fraction of the rate of the stage after it."""
     weight_decay: float = Field(0.05, ge=0)
     decay_norms_and_biases: bool = True
     course: Literal["constant", "cosine"] = "cosine"
     warm_up: float = Field(0.05, ge=0, lt=1)
-    """As a share of the training, like `drop_at`."""
+    """The share of the training, at its start, during which the learning rate rises from 0 to its full value."""
     drop_at: float = Field(1.0, gt=0, le=1)
+    """The share of the training after which the learning rate is multiplied by `drop_factor`."""
     drop_factor: PositiveFloat = 1.0
 
 
 class BudgetSettings(Settings):
     minutes: PositiveFloat | None = None
-    """For the whole command. Given with `epochs` or `steps`, whichever ends first counts."""
+    """The time limit for the whole command. If `epochs` or `steps` is also set, training ends at the first limit."""
     epochs: PositiveInt | None = None
     steps: PositiveInt | None = None
     rounds: PositiveInt | None = None
     round_steps: tuple[PositiveInt, ...] | None = Field(None, min_length=1)
-    """The steps of each round. A finished run records them, so that it can be repeated; they overrule all else."""
+    """The number of steps in each round, which overrides all other settings of the training's length. A finished run
+    records these numbers, so that it can be repeated exactly."""
     extra_views: float | None = Field(None, ge=0, le=64)
-    """Augmented views to cache, per training image."""
+    """The average number of augmented views per training image whose frozen features are cached."""
     live_views: bool | None = None
-    """Augment every draw anew, and pass it through the frozen stages."""
+    """Whether to augment each image anew at every step and run the frozen stages on it, instead of using cached
+    views."""
     baseline_gallery: int = Field(0, ge=0)
-    """How many training images the untrained baseline is searched against; 0 for all."""
+    """The number of training images that are searched when the untrained baseline is scored. 0 means all of them."""
     refit: bool = False
 
     @property
     def is_timed(self) -> bool:
+        """Whether the clock limits the training, which is so if `minutes` is set and `round_steps` is not."""
         return self.minutes is not None and not self.round_steps
 
 
@@ -69,20 +75,24 @@ class HardwareSettings(Settings):
     device: str | None = None
     precision: Precision | None = None
     images_per_pass: int = Field(0, ge=0)
-    """The most that a process takes through the network at once in training; 0 for its whole share of the batch."""
+    """The largest number of images that one process passes through the network at once during training. A lower value
+    saves memory, and 0 means no limit."""
 
 
 class Config(Settings):
-    """A request leaves some values open. In a plan they are all filled in."""
+    """All the settings of a training.
+
+    In a user's request, the values to be chosen automatically are still None. In a plan, they have been filled in.
+    """
 
     method: str
     recipe: Literal["default", "paper"]
     seed: int = Field(0, ge=0, lt=2**32)
     fall_back: bool = False
-    """Keep the untrained backbone if training does not beat it on validation."""
+    """Whether to save the untrained backbone as the model if it validates clearly better than the trained network."""
     tensorboard: bool = False
     start_from: str | None = None
-    """A run or a model's folder, whose weights take the place of the backbone's."""
+    """The path of an earlier run or model folder, whose weights the training starts from instead of the backbone's."""
     data: DataSettings
     views: ViewSettings = Field(default_factory=ViewSettings)
     backbone: BackboneSettings = Field(default_factory=BackboneSettings)
@@ -100,7 +110,7 @@ class Config(Settings):
         return self.method != UNTRAINED
 
     def table(self) -> Table:
-        """Without the values that are still open."""
+        """Return the settings as nested dicts, leaving out every value that is None."""
         return merge(self.model_dump(mode="json"))
 
 
@@ -113,17 +123,17 @@ def read_config(path: Path) -> Config:
 
 
 def read_settings_file(path: Path) -> Table:
-    """A run's `config.toml`, or a user's file with any part of one."""
+    """Read a run's `config.toml`, or a user's TOML file with some of the same settings, and upgrade an old format."""
     table, version = read_toml(path)
     return upgraded("config", version, table) if version else table
 
 
 def read_toml(path: Path) -> tuple[Table, int | None]:
-    """Its tables and its format's version. A user's own file has none."""
+    """Return the content of a TOML file and its format version. The version is None if the file does not state one."""
     try:
         table = tomllib.loads(path.expanduser().read_text(encoding="utf-8-sig"))
     except OSError as error:
-        raise LookalikeError(f"Cannot read the settings {path}: {error.strerror}. Check the path.") from error
+        raise LookalikeError(f"Cannot read the settings file {path}: {error.strerror}. Check the path.") from error
     except ValueError as error:
         raise LookalikeError(f"{path} is not valid TOML: {error}.") from error
     version = table.pop("format_version", None)

@@ -1,4 +1,4 @@
-"""What subspaces are taught. Importing an objective's module registers it."""
+"""Objectives, which compute the training loss of a batch. Importing this package registers the built-in objectives."""
 
 from lookalike.objectives import diva, supervised  # noqa: F401
 from lookalike.objectives.base import OBJECTIVES, Batch, Objective, ObjectiveContext

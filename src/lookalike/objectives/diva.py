@@ -1,4 +1,7 @@
-"""DiVA: a task for each subspace, decorrelated from the discriminative subspace."""
+"""The objective of DiVA, which trains each subspace on a different task.
+
+The auxiliary subspaces are also decorrelated from the discriminative subspace, which learns to separate the classes.
+"""
 
 import copy
 from collections.abc import Callable
@@ -17,27 +20,33 @@ from lookalike.objectives.base import OBJECTIVES, Batch, Objective, ObjectiveCon
 from lookalike.objectives.losses import distances, log_inverse_density
 from lookalike.objectives.mined_loss import MinedLoss, batch_classes, build_own_loss
 from lookalike.objectives.self_supervised import TASKS, SelfSupervised
-from lookalike.objectives.supervised import LossOptions, own_group
+from lookalike.objectives.supervised import LossOptions, group_without_decay
 from lookalike.settings import updated
 
-# --- DiVA's sample-specific task: tell another view of an image from a queue of other images.
-
-_FARTHEST = 1.4
+_MAX_NEGATIVE_DISTANCE = 1.4
+_MAPPING_WIDTH = 512
+Task = Literal["discriminative", "shared", "intra", "dance", "nce", "rotnet", "deepcluster", "instance"]
+_QUEUE_TASKS = ("dance", "nce")
+_TRIPLET_LOSSES = ("margin", "triplet", "contrastive")
 
 
 def contrastive_estimation(
     anchors: Tensor, keys: Tensor, queue: Tensor, temperature: float, weighted: bool, capped: bool = True
 ) -> Tensor:
-    """DiVA eq. 6 if `weighted`, else eq. 5, both with the positive in the denominator. (B, D), (B, D) and (Q, D).
+    """Return the contrastive loss that tells another view of each image from a queue of other images.
 
-    `capped` weights have a mean of 1 before they are cut at λ = 1. A higher λ would make spreading out cost more than
-    staying collapsed. Otherwise they sum to 1, as in the released code, and collapse costs no more than perfection.
+    `anchors` and `keys` (B, D) embed two views of the same images, and `queue` (Q, D) holds the negatives. The loss is
+    DiVA's eq. 6 if the negatives are `weighted` by distance, and otherwise eq. 5, both with the positive in the
+    denominator. If `capped`, the weights are scaled to a mean of 1 and then clipped at λ = 1, since a higher λ would
+    favour a collapsed embedding. Otherwise the weights sum to 1, as in the authors' code, and a collapsed embedding has
+    as low a loss as a perfect embedding.
     """
     negatives = anchors @ queue.T
     if weighted:
         distance = distances(anchors.detach(), queue)
-        near = distance <= _FARTHEST
-        # Normalised over the queue. The fill is finite, so that a row with no near entry gives zeros, not NaN.
+        near = distance <= _MAX_NEGATIVE_DISTANCE
+        # The weights are normalised over the queue. The fill value is finite, so that an anchor with no near negative
+        # gets zeros instead of NaN.
         log_weights = log_inverse_density(distance, anchors.shape[1]).masked_fill(~near, -1e30)
         weights = log_weights.softmax(dim=1) * near
         negatives = negatives * ((len(queue) * weights).clamp(max=1) if capped else weights)
@@ -46,7 +55,7 @@ def contrastive_estimation(
 
 
 class Memory(nn.Module):
-    """A running average of the network, and a queue of its latest embeddings."""
+    """A copy of the network whose weights are a moving average, and a queue of the latest embeddings from that copy."""
 
     def __init__(self, trainable: TrainableStages, dim: int, length: int, momentum: float) -> None:
         super().__init__()
@@ -63,59 +72,59 @@ class Memory(nn.Module):
 
     @torch.no_grad()
     def follow(self, trainable: TrainableStages) -> None:
-        for own, trained in zip(self.network.parameters(), trainable.parameters(), strict=True):
-            own.lerp_(trained, 1 - self._momentum)
-        # BatchNorm's statistics are copied: where they train, stale ones would not fit the averaged weights.
+        """Move the averaged weights towards the current weights of the trained network."""
+        for averaged, trained in zip(self.network.parameters(), trainable.parameters(), strict=True):
+            averaged.lerp_(trained, 1 - self._momentum)
+        # BatchNorm's statistics are copied, because statistics from the start would no longer fit the averaged weights.
         for buffer, current in zip(self.network.buffers(), trainable.buffers(), strict=True):
             buffer.copy_(current)
 
 
-# --- DiVA's decorrelation of two subspaces, by gradient reversal.
-
-_HIDDEN = 512
-
-
 def reverse_gradient(tensor: Tensor) -> Tensor:
-    """The same values, with the gradient's sign turned."""
+    """Return a tensor with the same values, through which gradients flow back with the opposite sign."""
     return 2 * tensor.detach() - tensor
 
 
 class Correlation(nn.Module):
-    """c of DiVA §3.2. Lowering −c teaches the mapping to raise c and, by the reversal, the subspaces to lower it."""
+    """Measures how well a small learned mapping predicts one subspace from another, which is c in DiVA §3.2.
+
+    Minimising −c trains the mapping to raise the correlation. Because the gradient is reversed, it also trains the
+    subspaces to lower the correlation.
+    """
 
     def __init__(self, reference_size: int, other_size: int) -> None:
         super().__init__()
-        self.mapping = nn.Sequential(nn.Linear(other_size, _HIDDEN), nn.ReLU(), nn.Linear(_HIDDEN, reference_size))
+        self.mapping = nn.Sequential(
+            nn.Linear(other_size, _MAPPING_WIDTH), nn.ReLU(), nn.Linear(_MAPPING_WIDTH, reference_size)
+        )
 
     def forward(self, reference: Tensor, other: Tensor) -> Tensor:
-        # A mean over dimensions of a unit mapping, as in the code, which is what the published weights assume.
+        # As in the authors' code, the mapping is normalised and the mean includes the dimensions. The published loss
+        # weights assume this scale.
         mapped = nn.functional.normalize(self.mapping(reverse_gradient(other)))
         return (reverse_gradient(reference) * mapped).square().mean()
 
 
-# --- DiVA: a task for each subspace, decorrelated from the discriminative one.
-
-Task = Literal["discriminative", "shared", "intra", "dance", "nce", "rotnet", "deepcluster", "instance"]
-_WITH_A_QUEUE = ("dance", "nce")
-_TRIPLET_BASED = ("margin", "triplet", "contrastive")
-
-
 @OBJECTIVES.register("diva")
 class DivaObjective(Objective):
+    """Trains each subspace on one of DiVA's tasks, and decorrelates the other subspaces from the discriminative one."""
+
     class Options(LossOptions):
         tasks: list[Task] | None = Field(None, min_length=1)
-        """One for each subspace. Repeat `discriminative` for an ensemble."""
+        """The task of each subspace. Listing `discriminative` several times trains an ensemble of subspaces."""
         auxiliary_weight: float = Field(0.3, ge=0)
         decorrelation: float = Field(100.0, ge=0)
         decorrelation_dim: int = Field(128, ge=1)
-        """The size of subspace that `decorrelation` is meant for, from which it is scaled."""
+        """The subspace size for which the weight `decorrelation` is given. The weight is rescaled for other sizes."""
         dance_weights: Literal["capped", "sum-to-1"] = "capped"
-        """The paper's recipe has the weights of the released code, which sum to 1 and do not penalise a collapse."""
+        """How the DaNCE task normalises the weights of its negatives. The paper's recipe uses `sum-to-1`, as the
+        authors' code does, although that does not penalise a collapsed embedding."""
         temperature: PositiveFloat = 0.1
         momentum: float = Field(0.9, ge=0, lt=1)
         queue_batches: int = Field(30, ge=1)
         auxiliary_scales: list[PositiveFloat] = Field(default=[0.25, 0.5, 2 / 3, 1, 5 / 3, 2, 3], min_length=1)
-        """Lengths of an auxiliary subspace against a discriminative one, for validation to choose from."""
+        """Candidate lengths of an auxiliary subspace's vector, relative to the discriminative subspace's vector.
+        Validation chooses the best candidate."""
 
     needs_every_subspace = takes_findings = True
 
@@ -132,7 +141,7 @@ class DivaObjective(Objective):
         super().__init__(options, context)
         assert options.tasks
         self.tasks = options.tasks
-        _check(self.tasks, context)
+        _check_tasks(self.tasks, context)
         sizes = context.trainable.sizes
         self.memory: Memory | None = None
         self._keys: Tensor | None = None
@@ -141,27 +150,27 @@ class DivaObjective(Objective):
             if task == "discriminative":
                 loss = self.losses[str(index)] = MinedLoss.built_for(context, options.loss, options.miner, sizes[index])
                 loss.check_batches(context.batch, context.class_count)
-            elif task in _WITH_A_QUEUE:
-                self._remembered = index
+            elif task in _QUEUE_TASKS:
+                self._queue_subspace = index
                 length = options.queue_batches * context.batch.size
                 self.memory = Memory(context.trainable, sizes[index], length, options.momentum)
             elif task in TASKS:
                 self.losses[str(index)] = TASKS[task](index, sizes[index], context._images, options.temperature)
             else:
-                ranking = options.loss if options.loss.get("name") in _TRIPLET_BASED else {"name": "margin"}
+                ranking = options.loss if options.loss.get("name") in _TRIPLET_LOSSES else {"name": "margin"}
                 self.losses[str(index)] = build_own_loss(ranking, batch_classes(context))
-        self._self_supervised = [one for one in self.losses.values() if isinstance(one, SelfSupervised)]
+        self._self_supervised = [module for module in self.losses.values() if isinstance(module, SelfSupervised)]
         self.needs_turned_views = "rotnet" in self.tasks
         self._reference = self.tasks.index("discriminative") if "discriminative" in self.tasks else 0
-        others = [index for index in range(len(sizes)) if index != self._reference and options.decorrelation]
-        self.correlations = nn.ModuleDict({str(i): Correlation(sizes[self._reference], sizes[i]) for i in others})
+        auxiliary = [index for index in range(len(sizes)) if index != self._reference and options.decorrelation]
+        self.correlations = nn.ModuleDict({str(i): Correlation(sizes[self._reference], sizes[i]) for i in auxiliary})
         # The correlation of unit vectors falls with the square of their size.
         self._decorrelation = options.decorrelation * (sizes[self._reference] / options.decorrelation_dim) ** 2
 
     def start(self, embed_a_batch: Callable[[TrainableStages], Output]) -> None:
         if self.memory:
             for _ in range(self.options.queue_batches):
-                self.memory.push(embed_a_batch(self.memory.network).subspaces[self._remembered])
+                self.memory.push(embed_a_batch(self.memory.network).subspaces[self._queue_subspace])
 
     def before_round(self, index: int, embed: Callable[[], TrainingSet], rng: np.random.Generator) -> list[Tensor]:
         for task in self._self_supervised:
@@ -169,7 +178,7 @@ class DivaObjective(Objective):
         return [buffer for task in self._self_supervised for buffer in task.buffers()]
 
     def forward(self, batch: Batch) -> Tensor:
-        """Eq. 7."""
+        """Return the weighted sum of the tasks' losses and the decorrelation terms (DiVA eq. 7)."""
         subspaces = batch.output.subspaces
         terms = [
             (1 if task == "discriminative" else self.options.auxiliary_weight) * self._task_loss(index, batch)
@@ -205,12 +214,12 @@ class DivaObjective(Objective):
             task.after_step()
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        return own_group(self.losses, self.options.loss_rate) + own_group(self.correlations, None)
+        return group_without_decay(self.losses, self.options.loss_rate) + group_without_decay(self.correlations, None)
 
     def weightings(self) -> list[list[float]]:
         if len({task == "discriminative" for task in self.tasks}) < 2:
             return []
-        # A length counts squared in the similarity.
+        # A subspace's share of the similarity is proportional to the square of its length.
         squares = [
             [1.0 if task == "discriminative" else scale**2 for task in self.tasks]
             for scale in self.options.auxiliary_scales
@@ -218,12 +227,23 @@ class DivaObjective(Objective):
         return [[value / sum(row) for value in row] for row in squares]
 
 
-def _check(tasks: list[Task], context: ObjectiveContext) -> None:
+def _check_tasks(tasks: list[Task], context: ObjectiveContext) -> None:
     if "shared" in tasks and min(context.class_count, context.batch.classes) < 3:
-        raise LookalikeError("The shared task needs three classes in a batch. Remove it from objective.tasks.")
+        raise LookalikeError(
+            "DiVA's task 'shared' needs at least three classes in a batch. Remove it from objective.tasks."
+        )
     if "intra" in tasks and context.batch.per_class < 3:
-        raise LookalikeError("The intra task needs three images of a class. Set batch.per_class to 3 or more.")
+        raise LookalikeError(
+            "DiVA's task 'intra' needs at least three images of each class in a batch. Set batch.per_class to 3 or "
+            "more."
+        )
     if "rotnet" in tasks and context.batch.images_per_case:
-        raise LookalikeError("The rotnet task turns single images, and these are cases. Choose another task.")
-    if sum(task in _WITH_A_QUEUE for task in tasks) > 1:
-        raise LookalikeError("There is one queue, so objective.tasks can hold only one of dance and nce.")
+        raise LookalikeError(
+            "DiVA's task 'rotnet' works only on single images, and these data have cases of several images. Remove it "
+            "from objective.tasks."
+        )
+    if sum(task in _QUEUE_TASKS for task in tasks) > 1:
+        raise LookalikeError(
+            "DiVA's tasks 'dance' and 'nce' need a queue of past embeddings, and there is only one queue. List at "
+            "most one of these tasks in objective.tasks."
+        )

@@ -1,4 +1,8 @@
-"""The metric losses and miners of the papers, on unit vectors."""
+"""The built-in metric losses and triplet miners, which all take embeddings of unit length.
+
+A miner returns one triplet for each image of the batch. The shapes are thus fixed, and the CPU never has to wait for
+the GPU. With findings or grades, the images that are most relevant to an anchor count as its class.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,84 +15,95 @@ from torch.nn.functional import relu, softplus
 from lookalike.objectives.base import Relations
 from lookalike.settings import Settings
 
-# --- Distances between unit vectors.
-
-_NEAREST = 0.5
+# Distance weighting treats any smaller distance as this distance, so that the nearest images do not get all the weight.
+_MIN_WEIGHTED_DISTANCE = 0.5
 
 
 def distances(first: Tensor, second: Tensor) -> Tensor:
-    """(M, D) and (N, D) to (M, N). The small constant keeps the gradient finite at 0."""
+    """Return the Euclidean distances (M, N) between two sets of unit vectors, (M, D) and (N, D).
+
+    A small constant keeps the gradient finite at a distance of 0.
+    """
     return ((2 - 2 * first @ second.T).clamp(min=0) + 1e-8).sqrt()
 
 
 def log_inverse_density(distance: Tensor, dim: int) -> Tensor:
-    """ln 1/q(d), up to a constant, where q is the density of distances between random unit vectors (DiVA §3.2)."""
-    distance = distance.clamp(min=_NEAREST)
+    """Return ln(1/q(d)) up to a constant, where q is the density of the distance d between random unit vectors.
+
+    Sampling negatives with these log-weights makes all distances equally likely (DiVA §3.2).
+    """
+    distance = distance.clamp(min=_MIN_WEIGHTED_DISTANCE)
     return -(dim - 2) * distance.log() - (dim - 3) / 2 * torch.log((1 - distance**2 / 4).clamp(min=1e-8))
-
-
-# --- Choosing triplets. Every shape is fixed, so that a GPU never has to wait for the CPU.
-#
-# With findings or grades, an anchor's classmates are the most relevant images of its batch.
 
 
 @dataclass(frozen=True)
 class Triplets:
-    """Rows of the batch, each (T,)."""
+    """T triplets of an anchor, a positive and a negative, as three tensors (T,) of indices into the batch."""
 
     anchors: Tensor
     positives: Tensor
     negatives: Tensor
     valid: Tensor
-    """False where the anchor had no positive or no negative to choose from."""
+    """Whether each triplet counts in the loss. It is false if the batch had no positive or no negative for the
+    anchor."""
 
 
 def draw(log_weights: Tensor, allowed: Tensor) -> Tensor:
-    """One allowed column per row, in proportion to its weight. The Gumbel trick cannot underflow, as a softmax can."""
+    """Sample one allowed column in each row, with a probability in proportion to its weight, and return the indices.
+
+    It uses the Gumbel-max trick, because a softmax of the log-weights could underflow.
+    """
     noise = -torch.log(-torch.log(torch.rand_like(log_weights).clamp(1e-20, 1 - 1e-7)))
     return (log_weights + noise).masked_fill(~allowed, -torch.inf).argmax(dim=1)
 
 
 def distance_weighted(embeddings: Tensor, relations: Relations) -> Triplets:
-    """A random classmate, and a negative drawn so that all distances are equally likely."""
-    classmates, others = relations.partners()
-    weights = _inverse_density(embeddings) + relations.log_unlikeness()
-    return _triplets(draw(torch.zeros_like(weights), classmates), draw(weights, others), classmates, others)
+    """Give each anchor a random positive, and a negative that is sampled so that all distances are equally likely."""
+    is_positive, is_negative = relations.partners()
+    weights = _inverse_density(embeddings) + relations.log_negative_weights()
+    return _triplets(draw(torch.zeros_like(weights), is_positive), draw(weights, is_negative), is_positive, is_negative)
 
 
 def semi_hard(embeddings: Tensor, relations: Relations) -> Triplets:
-    """A random classmate, and the nearest negative beyond it, or else the farthest one."""
-    classmates, others = relations.partners()
+    """Give each anchor a random positive, and the nearest negative that is farther away than that positive.
+
+    If no negative is farther away, the farthest negative is used.
+    """
+    is_positive, is_negative = relations.partners()
     distance = distances(embeddings, embeddings).detach()
-    positives = draw(torch.zeros_like(distance), classmates)
+    positives = draw(torch.zeros_like(distance), is_positive)
     beyond = distance > distance.gather(1, positives[:, None])
-    preference = torch.where(beyond, 5 - distance, distance).masked_fill(~others, -torch.inf)
-    return _triplets(positives, preference.argmax(dim=1), classmates, others)
+    preference = torch.where(beyond, 5 - distance, distance).masked_fill(~is_negative, -torch.inf)
+    return _triplets(positives, preference.argmax(dim=1), is_positive, is_negative)
 
 
 def uniform(embeddings: Tensor, relations: Relations) -> Triplets:
-    classmates, others = relations.partners()
-    even = embeddings.new_zeros(classmates.shape)
-    return _triplets(draw(even, classmates), draw(relations.log_unlikeness(), others), classmates, others)
+    """Give each anchor a random positive and a random negative, regardless of their distances."""
+    is_positive, is_negative = relations.partners()
+    equal_weights = embeddings.new_zeros(is_positive.shape)
+    return _triplets(
+        draw(equal_weights, is_positive), draw(relations.log_negative_weights(), is_negative), is_positive, is_negative
+    )
 
 
 def class_shared(embeddings: Tensor, relations: Relations) -> Triplets:
-    """Three different classes, both partners drawn by distance (DiVA eq. 3)."""
-    _, others = relations.partners()
+    """Return triplets of three different classes, with the positive and the negative sampled by distance (DiVA eq.
+    3)."""
+    _, is_negative = relations.partners()
     weights = _inverse_density(embeddings)
-    negatives = draw(weights, others)
-    third_class = others & others[negatives]
-    return _triplets(draw(weights, third_class), negatives, third_class, others)
+    negatives = draw(weights, is_negative)
+    third_class = is_negative & is_negative[negatives]
+    return _triplets(draw(weights, third_class), negatives, third_class, is_negative)
 
 
 def intra_class(embeddings: Tensor, relations: Relations, images: Tensor) -> Triplets:
-    """Three different images of one class, at random (DiVA eq. 4)."""
+    """Return random triplets of three different images that all have the same class (DiVA eq. 4)."""
     different = images[:, None] != images
-    classmates = relations.partners()[0] & different
-    even = embeddings.new_zeros(classmates.shape)
-    positives = draw(even, classmates)
-    third_image = classmates & different[positives]
-    return _triplets(positives, draw(even, third_image), classmates, third_image)
+    is_positive = relations.partners()[0] & different
+    equal_weights = embeddings.new_zeros(is_positive.shape)
+    positives = draw(equal_weights, is_positive)
+    third_image = is_positive & different[positives]
+    return _triplets(positives, draw(equal_weights, third_image), is_positive, third_image)
 
 
 MINERS = {"distance-weighted": distance_weighted, "semi-hard": semi_hard, "random": uniform}
@@ -103,10 +118,9 @@ def _triplets(positives: Tensor, negatives: Tensor, may_be_positive: Tensor, may
     return Triplets(anchors, positives, negatives, may_be_positive.any(dim=1) & may_be_negative.any(dim=1))
 
 
-# --- The papers' four metric losses and the default one, on unit vectors.
-
-
 class TripletBasedLoss(nn.Module):
+    """The base class of losses that average one term for each mined triplet."""
+
     def __init__(self, options: Any, class_count: int) -> None:
         super().__init__()
         self.options = options
@@ -118,14 +132,16 @@ class TripletBasedLoss(nn.Module):
         return terms.sum() / self.counted(terms, triplets.valid).sum().clamp(min=1)
 
     def terms(self, near: Tensor, far: Tensor, classes: Tensor) -> Tensor:
+        """Return each triplet's loss, from the anchor's distances to the positive (`near`) and the negative (`far`)."""
         raise NotImplementedError
 
     def counted(self, terms: Tensor, valid: Tensor) -> Tensor:
+        """Return a mask of the triplets that count in the denominator of the mean loss."""
         return valid
 
 
 class ContrastiveLoss(TripletBasedLoss):
-    """A-grouping, table 1."""
+    """The contrastive loss, as table 1 of the A-grouping paper defines it."""
 
     class Options(Settings):
         margin: PositiveFloat = 1.0
@@ -135,7 +151,7 @@ class ContrastiveLoss(TripletBasedLoss):
 
 
 class TripletLoss(TripletBasedLoss):
-    """DiVA eq. 1, on squared distances as in its code."""
+    """The triplet loss (DiVA eq. 1). It uses squared distances, as the code of DiVA's authors does."""
 
     class Options(Settings):
         margin: PositiveFloat = 0.2
@@ -145,13 +161,13 @@ class TripletLoss(TripletBasedLoss):
 
 
 class MarginLoss(TripletBasedLoss):
-    """ADSL eq. 4, divided by the number of triplets that have an active term."""
+    """The margin loss (ADSL eq. 4), averaged over the triplets whose loss is not zero."""
 
     class Options(Settings):
         margin: PositiveFloat = 0.2
         boundary: PositiveFloat = 1.2
         learn_boundary: bool = False
-        """Learn one for each class."""
+        """Whether to learn, for each class, the boundary distance that separates positives from negatives."""
 
     def __init__(self, options: Options, class_count: int) -> None:
         super().__init__(options, class_count)
@@ -166,7 +182,11 @@ class MarginLoss(TripletBasedLoss):
 
 
 class BinomialLoss(nn.Module):
-    """Binomial deviance over all pairs (A-grouping, table 1, whose two costs are printed the wrong way round)."""
+    """The binomial deviance loss over all pairs of images in a batch.
+
+    It follows table 1 of the A-grouping paper, except that the table swaps the costs of positive and negative pairs by
+    mistake.
+    """
 
     class Options(Settings):
         margin: float = 0.5
@@ -185,10 +205,11 @@ class BinomialLoss(nn.Module):
 
 
 class SupervisedContrastiveLoss(nn.Module):
-    """Khosla et al. (2020), eq. 2. pytorch-metric-learning's has the same value, but makes a GPU wait.
+    """The supervised contrastive loss of Khosla et al. (2020), eq. 2, extended to graded relevance.
 
-    A partner counts by its relevance, and competes only with images that are no more relevant, as in Zha et al.'s
-    Rank-N-Contrast (2023). For unrelated classes that is the same loss.
+    Each positive is weighted by its relevance to the anchor, and competes only with images that are no more relevant,
+    as in Rank-N-Contrast (Zha et al., 2023). For plain classes the result equals pytorch-metric-learning's loss, which
+    is not used because it synchronises with the GPU.
     """
 
     class Options(Settings):
@@ -207,7 +228,7 @@ class SupervisedContrastiveLoss(nn.Module):
 
 
 def _among_no_more_relevant(logits: Tensor, relevance: Tensor) -> Tensor:
-    """(B, B): the log-softmax of each entry, over those of its row whose relevance is at most its own."""
+    """Return the log-softmax (B, B) of each logit, taken over the entries of its row that have no higher relevance."""
     levels, order = relevance.sort(dim=1)
     last_of_level = torch.searchsorted(levels, relevance, right=True) - 1
     return logits - logits.float().gather(1, order).logcumsumexp(dim=1).gather(1, last_of_level)

@@ -1,4 +1,4 @@
-"""A loss with its miner, each either ours or pytorch-metric-learning's."""
+"""A metric loss combined with its miner. Each may be built in or come from pytorch-metric-learning."""
 
 from typing import Any
 
@@ -14,17 +14,20 @@ from lookalike.settings import Table, parse_settings
 
 
 def build_own_loss(table: Table, class_count: int) -> Any:
+    """Build the built-in loss that a config table names, with the options in that table."""
     kind = LOSSES[table["name"]]
     options = parse_settings(kind.Options, {key: table[key] for key in table if key != "name"}, "objective.loss")
     return kind(options, class_count)
 
 
 def batch_classes(context: ObjectiveContext) -> int:
-    """How many class numbers a batch can hold."""
+    """Return how many different class numbers can occur in the batches of a training."""
     return context._kind.batch_class_count(context.class_count)
 
 
 class MinedLoss(nn.Module):
+    """A metric loss with an optional miner, which converts between the built-in forms and pytorch-metric-learning's."""
+
     def __init__(self, loss: Table, miner: Table | None, class_count: int, dim: int) -> None:
         super().__init__()
         name = str(loss.get("name"))
@@ -36,11 +39,14 @@ class MinedLoss(nn.Module):
             self.loss, self.depends_on_size = pml.build(kind, loss, class_count, dim), pml.depends_on_size(kind)
 
         if miner and self.is_own and not isinstance(self.loss, TripletBasedLoss):
-            raise LookalikeError(f"The {name} loss uses every pair of a batch, so it takes no miner. Leave that out.")
+            raise LookalikeError(
+                f"The {name} loss uses every pair of images in a batch, so it takes no miner. Leave out --miner."
+            )
         self.miner: Any = miner and _build_miner(miner, class_count, dim)
 
     @classmethod
     def built_for(cls, context: ObjectiveContext, loss: Table, miner: Table | None, dim: int) -> "MinedLoss":
+        """Build the loss and miner for a training, or raise an error if they cannot learn from its kind of label."""
         built, kind = cls(loss, miner, batch_classes(context), dim), context._kind
         if kind.is_graded and (not built.is_own or isinstance(built.miner, nn.Module)):
             raise LookalikeError(
@@ -50,20 +56,22 @@ class MinedLoss(nn.Module):
         return built
 
     def check_batches(self, batch: BatchSettings, class_count: int) -> None:
-        """Refuse now what the first step would."""
+        """Raise an error before the training starts if the loss cannot work with batches of this composition."""
         pml.check_batches(self.loss, batch, class_count)
 
     def forward(self, embeddings: Tensor, relations: Relations) -> Tensor:
-        labels = relations.classes  # All that pytorch-metric-learning's parts can take.
-        of_loss = relations if self.is_own else labels
+        # The losses and miners of pytorch-metric-learning accept only class numbers.
+        labels = relations.classes
+        loss_targets = relations if self.is_own else labels
         pml.check_batch(self.loss, labels)
         if not self.miner:
-            return self._loss(embeddings, of_loss)
+            return self._loss(embeddings, loss_targets)
         try:
             mined = self.miner(embeddings, labels if isinstance(self.miner, nn.Module) else relations)
         except (AssertionError, NotImplementedError) as error:
             raise LookalikeError(
-                f"{type(self.miner).__name__} cannot mine these batches. Choose another miner."
+                f"The miner {type(self.miner).__name__} does not work with the batches of this training. Choose "
+                "another --miner."
             ) from error
         if isinstance(mined, Triplets) and not self.is_own:
             mined = tuple(rows[mined.valid] for rows in (mined.anchors, mined.positives, mined.negatives))
@@ -72,11 +80,12 @@ class MinedLoss(nn.Module):
 
             anchors, positives, negatives = convert_to_triplets(mined, labels, t_per_anchor="all")
             mined = Triplets(anchors, positives, negatives, torch.ones_like(anchors, dtype=torch.bool))
-        return self._loss(embeddings, of_loss, mined)
+        return self._loss(embeddings, loss_targets, mined)
 
     def _loss(self, embeddings: Tensor, *arguments: Any) -> Tensor:
         try:
-            # With nothing to learn from, some of pytorch-metric-learning's losses return a plain 0.
+            # If a batch has no usable pair, some of pytorch-metric-learning's losses return the number 0. The added
+            # term turns that into a tensor with a gradient.
             return self.loss(embeddings, *arguments) + 0 * embeddings.sum()
         except (NotImplementedError, TypeError, ValueError) as error:
             raise LookalikeError(

@@ -1,4 +1,4 @@
-"""pytorch-metric-learning's losses and miners, by name."""
+"""Finding the losses and miners of pytorch-metric-learning by name, and building them."""
 
 import difflib
 import inspect
@@ -11,20 +11,24 @@ from lookalike.data.sampling import BatchSettings
 from lookalike.errors import LookalikeError, some_of
 from lookalike.settings import Table
 
-# Arguments that the data and the model decide, under each of their names.
+# The names under which the library's classes take the number of classes and the size of the embedding.
 _CLASS_COUNT = ("num_classes",)
 _DIM = ("embedding_size", "in_features", "descriptors_dim", "l")
-# These take a row's place in the batch for its role, which no class-balanced batch bears out.
+# These classes infer an image's role from its position in the batch, which is wrong for class-balanced batches.
 _ASSUMED_LAYOUTS = {
-    "EmbeddingsAlreadyPackagedAsTriplets": "takes every three images of a batch for a triplet",
-    "InstanceLoss": "takes the k-th image of a batch for the one to match by all images of its k-th class",
+    "EmbeddingsAlreadyPackagedAsTriplets": "assumes that every three consecutive images of a batch form a triplet",
+    "InstanceLoss": "assumes that the k-th image of a batch is the target for all images of the batch's k-th class",
 }
-# In 2.9 it mixes up the number of classes with the images of each, and cuts the batch into runs of that length.
+# In version 2.9 this loss confuses the number of classes with the number of images per class. It is therefore correct
+# only for batches in which the two numbers are equal.
 _SQUARE_ONLY = "SmoothAPLoss"
 
 
-def find(kind: str, name: str, own_names: Iterable[str]) -> type[nn.Module]:
-    """The loss or miner of that name. Case, hyphens and the ending do not matter: `multi-similarity` is enough."""
+def find(kind: str, name: str, built_in_names: Iterable[str]) -> type[nn.Module]:
+    """Return the class of pytorch-metric-learning's loss or miner with the given name.
+
+    Upper and lower case, hyphens and the suffix are ignored, so `multi-similarity` finds `MultiSimilarityLoss`.
+    """
     from pytorch_metric_learning import losses, miners
 
     known: dict[str, Any] = {
@@ -36,18 +40,22 @@ def find(kind: str, name: str, own_names: Iterable[str]) -> type[nn.Module]:
             return value
     close = difflib.get_close_matches(name, known)
     raise LookalikeError(
-        f"Unknown {kind} {name!r}. Choose from {', '.join(own_names)}, or name one of pytorch-metric-learning's, "
+        f"Unknown {kind} {name!r}. Choose from {', '.join(built_in_names)}, or name one of pytorch-metric-learning's, "
         f"such as {' or '.join(close) or 'MultiSimilarity' + kind.title()}."
     )
 
 
 def depends_on_size(kind: type[nn.Module]) -> bool:
+    """Return whether a loss or miner class must be told the size of the embedding when it is built."""
     return any(name in _DIM for name in _arguments(kind))
 
 
 def build(kind: type[nn.Module], table: Table, class_count: int, dim: int) -> nn.Module:
     if assumed := _ASSUMED_LAYOUTS.get(kind.__name__):
-        raise LookalikeError(f"{kind.__name__} {assumed}, but batches are not laid out like that. Choose another.")
+        raise LookalikeError(
+            f"{kind.__name__} {assumed}, but lookalike's batches are not laid out like that. Choose another loss or "
+            "miner."
+        )
     arguments = _arguments(kind)
     given: dict[str, Any] = {name: class_count for name in _CLASS_COUNT if name in arguments}
     given |= {name: dim for name in _DIM if name in arguments}
@@ -61,30 +69,36 @@ def build(kind: type[nn.Module], table: Table, class_count: int, dim: int) -> nn
 
 
 def check_batches(loss: nn.Module, batch: BatchSettings, class_count: int) -> None:
-    """Refuse settings under which no batch can suit the loss."""
+    """Raise an error if the batch settings can never give a batch that the loss handles correctly."""
     classes = min(class_count, batch.classes)
     if type(loss).__name__ == _SQUARE_ONLY and classes**2 != batch.size:
         raise _not_square(f"these batches have {batch.size} images of at most {classes} classes", classes)
 
 
 def check_batch(loss: nn.Module, labels: Tensor) -> None:
-    """Sound settings are not enough: a large class takes several slots, and a cluster may lack some classes."""
+    """Raise an error if the loss would handle this particular batch incorrectly.
+
+    That can happen despite valid settings, because a large class may be drawn several times for one batch, and a
+    cluster may lack some classes.
+    """
     if type(loss).__name__ == _SQUARE_ONLY:
         runs, classes = labels.unique_consecutive(return_counts=True)[1].tolist(), len(labels.unique())
         if runs != [classes] * classes:
-            raise _not_square(f"a batch has {classes} classes in runs of {some_of(runs)} images", classes)
+            raise _not_square(
+                f"a batch has {classes} classes, in consecutive blocks of {some_of(runs)} images", classes
+            )
 
 
-def _not_square(found: str, classes: int) -> LookalikeError:
+def _not_square(problem: str, classes: int) -> LookalikeError:
     side = min(max(classes, 2), 8)
     return LookalikeError(
-        f"{_SQUARE_ONLY} is only right when a batch has as many classes as images of each, but {found}. Set "
+        f"{_SQUARE_ONLY} is only correct when a batch has as many classes as images of each, but {problem}. Set "
         f"batch.classes = {side}, batch.per_class = {side} and batch.class_power = 0, or choose FastAPLoss."
     )
 
 
 def _arguments(kind: type) -> list[str]:
-    """Those of its parents too, since many classes pass theirs on."""
+    """Return the names of a class's constructor arguments, including those that it passes on to its parent classes."""
     names: list[str] = []
     for parent in kind.__mro__:
         if "__init__" in vars(parent) and parent.__module__.startswith("pytorch_metric_learning"):

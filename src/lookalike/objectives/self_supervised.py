@@ -1,4 +1,7 @@
-"""The tasks that DiVA compares with DaNCE in its fig. 4. Each teaches one subspace, and uses no label."""
+"""The self-supervised tasks that figure 4 of the DiVA paper compares with its DaNCE task.
+
+Each task trains one subspace and uses no labels.
+"""
 
 from collections.abc import Callable
 
@@ -15,6 +18,8 @@ _NEGATIVES = 4096
 
 
 class SelfSupervised(nn.Module):
+    """The base class of tasks that train one subspace without labels. `forward` returns the task's loss."""
+
     def __init__(self, subspace: int, dim: int, images: int, temperature: float) -> None:
         super().__init__()
         self._subspace, self._temperature = subspace, temperature
@@ -30,7 +35,7 @@ class SelfSupervised(nn.Module):
 
 
 class RotNet(SelfSupervised):
-    """Gidaris et al. (2018): tell by how many quarters a view was turned."""
+    """The task of predicting by how many quarter turns an image was rotated (Gidaris et al., 2018)."""
 
     def __init__(self, subspace: int, dim: int, images: int, temperature: float) -> None:
         super().__init__(subspace, dim, images, temperature)
@@ -43,9 +48,10 @@ class RotNet(SelfSupervised):
 
 
 class DeepCluster(SelfSupervised):
-    """Caron et al. (2018): tell an image's cluster, which each round finds anew among the pooled features.
+    """The task of predicting an image's cluster (Caron et al., 2018).
 
-    The classifier is the clusters' centres in the subspace, since a new layer would not learn within a round.
+    The pooled features are clustered again before each round. The clusters' centres in the subspace serve as the
+    classifier's weights, because a new linear layer would not converge within one round.
     """
 
     def __init__(self, subspace: int, dim: int, images: int, temperature: float) -> None:
@@ -56,11 +62,11 @@ class DeepCluster(SelfSupervised):
         self.register_buffer("centres", torch.zeros(_PSEUDO_CLASSES, dim))
 
     def start_round(self, index: int, embed: Callable[[], TrainingSet], rng: np.random.Generator) -> None:
-        found, device = embed(), self.centres.device
-        count = int(np.clip(len(found.rows) // _FEWEST_IMAGES_OF_A_PSEUDO_CLASS, 2, _PSEUDO_CLASSES))
-        clusters = torch.from_numpy(kmeans(found.features.numpy(), count, int(rng.integers(2**31)), 1)).long()
-        sums = torch.zeros(self.centres.shape).index_add(0, clusters, found.subspaces[self._subspace])
-        self.clusters[found.rows.to(device)] = clusters.to(device)
+        training_set, device = embed(), self.centres.device
+        count = int(np.clip(len(training_set.rows) // _FEWEST_IMAGES_OF_A_PSEUDO_CLASS, 2, _PSEUDO_CLASSES))
+        clusters = torch.from_numpy(kmeans(training_set.features.numpy(), count, int(rng.integers(2**31)), 1)).long()
+        sums = torch.zeros(self.centres.shape).index_add(0, clusters, training_set.subspaces[self._subspace])
+        self.clusters[training_set.rows.to(device)] = clusters.to(device)
         self.centres.copy_(normalize(sums))
 
     def forward(self, batch: Batch) -> Tensor:
@@ -69,7 +75,8 @@ class DeepCluster(SelfSupervised):
 
 
 class InstanceDiscrimination(SelfSupervised):
-    """Wu et al. (2018): tell an image's own entry in a bank of all training images from those of others."""
+    """The task of recognising an image's entry in a memory bank of all training images' embeddings (Wu et al.,
+    2018)."""
 
     def __init__(self, subspace: int, dim: int, images: int, temperature: float) -> None:
         super().__init__(subspace, dim, images, temperature)
@@ -79,22 +86,30 @@ class InstanceDiscrimination(SelfSupervised):
 
     def start_round(self, index: int, embed: Callable[[], TrainingSet], rng: np.random.Generator) -> None:
         if index == 0:
-            found = embed()
-            self.bank[found.rows.to(self.bank.device)] = found.subspaces[self._subspace].to(self.bank.device)
+            training_set = embed()
+            self.bank[training_set.rows.to(self.bank.device)] = training_set.subspaces[self._subspace].to(
+                self.bank.device
+            )
 
     def forward(self, batch: Batch) -> Tensor:
         embeddings, count, device = batch.output.subspaces[self._subspace], len(self.bank), self.bank.device
         self._latest = batch.images, embeddings.detach()
-        few = count <= _NEGATIVES
-        others = torch.arange(count, device=device) if few else torch.randint(count, (_NEGATIVES,), device=device)
-        # The entries of held-out images stay zero.
-        ignored = (batch.images[:, None] == others) | ~self.bank[others].any(dim=1)
-        own = (embeddings * self.bank[batch.images]).sum(dim=1, keepdim=True)
-        logits = torch.cat([own, (embeddings @ self.bank[others].T).masked_fill(ignored, -torch.inf)], dim=1)
+        uses_whole_bank = count <= _NEGATIVES
+        negatives = (
+            torch.arange(count, device=device)
+            if uses_whole_bank
+            else torch.randint(count, (_NEGATIVES,), device=device)
+        )
+        # Ignore the image itself, and the validation and test images, whose entries in the bank stay zero.
+        ignored = (batch.images[:, None] == negatives) | ~self.bank[negatives].any(dim=1)
+        positive_logits = (embeddings * self.bank[batch.images]).sum(dim=1, keepdim=True)
+        logits = torch.cat(
+            [positive_logits, (embeddings @ self.bank[negatives].T).masked_fill(ignored, -torch.inf)], dim=1
+        )
         return -(logits / self._temperature).log_softmax(dim=1)[:, 0].mean()
 
     def after_step(self) -> None:
-        """An entry moves halfway to the new embedding."""
+        """Move the bank's entry for each image of the last batch halfway towards the image's new embedding."""
         assert self._latest
         images, embeddings = self._latest
         self.bank.index_add_(0, images, embeddings)

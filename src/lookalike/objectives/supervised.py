@@ -1,4 +1,4 @@
-"""The objectives that learn from labels alone: metric, proxy and classifier."""
+"""The objectives that learn only from labels: `metric`, `proxy` and `classifier`."""
 
 from typing import Any
 
@@ -15,24 +15,33 @@ from lookalike.objectives.base import OBJECTIVES, Batch, Objective, ObjectiveCon
 from lookalike.objectives.mined_loss import MinedLoss
 from lookalike.settings import Settings, updated
 
-# --- A metric loss on each subspace being trained, and optionally A-grouping's diversity loss between them.
+_SIMILARITY_ERROR_WEIGHT = 4
 
 
 class LossOptions(Settings):
+    """The options of an objective that uses a metric loss and a miner."""
+
     loss: dict[str, Any] = Field(default={"name": "margin"})
     miner: dict[str, Any] | None = None
     loss_rate: PositiveFloat | None = None
-    """The learning rate of a loss's own parameters, such as boundaries or proxies."""
+    """The learning rate for the learned parameters of the loss, such as class boundaries or proxies."""
 
 
-def own_group(module: nn.Module, rate: float | None) -> list[dict[str, Any]]:
-    """An optimiser group with no decay, at `rate` if one is given."""
+def group_without_decay(module: nn.Module, rate: float | None) -> list[dict[str, Any]]:
+    """Return a list with one optimiser group for the module's trainable parameters, without weight decay.
+
+    The group learns at `rate`, if that is given. The list is empty if the module has no trainable parameters.
+    """
     parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
     return [{"params": parameters, "weight_decay": 0.0} | ({"lr": rate} if rate else {})] if parameters else []
 
 
 def diversity_loss(subspaces: list[Tensor]) -> Tensor:
-    """A-grouping eq. 4, with its code's constants, summed over pairs and divided by P − 1 as there."""
+    """Return the diversity loss, which penalises similarity between different subspaces of the same image.
+
+    It is eq. 4 of the A-grouping paper. As in the authors' code, whose constants it uses, the sum over pairs of the P
+    subspaces is divided by P − 1.
+    """
     stacked = torch.stack(subspaces, dim=1)
     penalties = softplus(2 * 25 * (stacked @ stacked.transpose(1, 2) - 0.5)).mean(dim=0)
     return penalties.triu(diagonal=1).sum() / (len(subspaces) - 1)
@@ -40,6 +49,8 @@ def diversity_loss(subspaces: list[Tensor]) -> Tensor:
 
 @OBJECTIVES.register("metric")
 class MetricObjective(Objective):
+    """Applies a metric loss to each subspace that a step trains, and optionally a diversity loss between subspaces."""
+
     class Options(LossOptions):
         diversity: float = Field(0.0, ge=0)
 
@@ -50,17 +61,20 @@ class MetricObjective(Objective):
         sizes = context.trainable.sizes
         if options.diversity and (context.grows or len(set(sizes)) > 1):
             raise LookalikeError(
-                "The diversity loss compares subspaces of equal size, and these differ or will be split. "
-                "Set objective.diversity = 0, or use a fixed number of subspaces that divides the dimension."
+                "The diversity loss needs subspaces of equal size, but the subspaces of this training differ in size "
+                "or will be split. Set objective.diversity = 0, or use a fixed number of subspaces that divides the "
+                "size of the embedding."
             )
-        # One for each subspace, and the last for the joined embedding. Growing subspaces all share one.
+        # Each subspace gets a separate loss module, and the last module is for the concatenated embedding. If the
+        # subspaces can be split, they all share one module.
         dims = [sum(sizes)] if context.grows or len(sizes) == 1 else [*sizes, sum(sizes)]
         losses = [MinedLoss.built_for(context, options.loss, options.miner, dim) for dim in dims]
         losses[0].check_batches(context.batch, context.class_count)
         if context.grows and losses[0].depends_on_size:
             raise LookalikeError(
-                f"The loss {options.loss['name']} has parameters as wide as a subspace, and this schedule changes "
-                "that width. Use a loss without them, or a fixed number of subspaces."
+                f"The loss {options.loss['name']} has learned parameters as wide as a subspace, but this schedule "
+                "changes the width of the subspaces. Choose a loss without such parameters, or a schedule with a "
+                "fixed number of subspaces."
             )
         self.losses = nn.ModuleList(losses)
 
@@ -76,23 +90,22 @@ class MetricObjective(Objective):
         return loss
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        return own_group(self.losses, self.options.loss_rate)
-
-
-# --- A metric loss, and beside it cross-entropy on the cosines to one learned proxy for each class.
-
-_WEIGHT_OF_THE_SCALE = 4
+        return group_without_decay(self.losses, self.options.loss_rate)
 
 
 @OBJECTIVES.register("proxy")
 class ProxyObjective(MetricObjective):
+    """A metric loss, plus a classification loss on the cosine similarities to one learned proxy vector per class."""
+
     class Options(MetricObjective.Options):
         weight: PositiveFloat = 1.0
         scale: PositiveFloat = 10.0
         emphasis: float = Field(0.0, ge=0)
-        """How far the finished model stretches an embedding along the proxies of its likely classes."""
+        """How strongly the finished model stretches an image's embedding towards the proxies of its likely classes. 0
+        switches the stretching off."""
         sharpness: PositiveFloat = 20.0
-        """The scale of the cosines when emphasis judges how likely a class is."""
+        """The factor that turns cosine similarities to the proxies into logits, when the model estimates an image's
+        likely classes for `emphasis`."""
 
     needs_every_subspace = True
 
@@ -114,8 +127,9 @@ class ProxyObjective(MetricObjective):
         loss = super().forward(batch) + self.options.weight * batch.relations.loss_of(logits)
         if not batch.relations.kind.is_graded:
             return loss
-        # A ranking is content with similarities from 0.9 to 1, which the appearance subspace would drown.
-        return loss + _WEIGHT_OF_THE_SCALE * batch.relations.gap_to(batch.output.joined())
+        # A ranking loss is satisfied even if all similarities lie between 0.9 and 1, and the appearance subspace would
+        # then outweigh such small differences. So the similarities are also pulled towards the relevance.
+        return loss + _SIMILARITY_ERROR_WEIGHT * batch.relations.similarity_error(batch.output.joined())
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         rate = self.options.loss_rate
@@ -123,7 +137,7 @@ class ProxyObjective(MetricObjective):
 
     @torch.no_grad()
     def inherit_weights(self, earlier: Network, classes: list[str]) -> None:
-        """Each class that the earlier model knew keeps its proxy, which that model stored in its emphasis layer."""
+        """Copy the proxy of each class that the earlier model also had, from that model's emphasis layer."""
         if earlier.trainable.emphasis is None:
             return
         known = dict(zip(earlier.description.classes, earlier.trainable.emphasis.directions, strict=True))
@@ -138,11 +152,10 @@ class ProxyObjective(MetricObjective):
             trainable.emphasis.load_state_dict({"directions": directions, "strength": strength, "sharpness": sharpness})
 
 
-# --- Cross-entropy. The logits exist only in training; the embedding is the layer before them.
-
-
 @OBJECTIVES.register("classifier")
 class ClassifierObjective(Objective):
+    """Trains a linear classifier on the embedding with cross-entropy. The classifier exists only during training."""
+
     class Options(Settings):
         label_smoothing: float = Field(0.0, ge=0, lt=1)
 

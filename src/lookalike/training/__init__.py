@@ -1,1 +1,1 @@
-"""The one training loop, and what it runs on."""
+"""Training a model: reading the data, running the training loop, and writing checkpoints and the finished run."""

@@ -1,4 +1,4 @@
-"""The data of a training: read, inspected and split, and then numbered."""
+"""Reading, inspecting and splitting the data set of a training."""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -27,14 +27,19 @@ from lookalike.storage.run_folder import RunFolder
 
 @dataclass(frozen=True)
 class Examples:
+    """The training and validation rows of a data set, with the labels and groups of all its rows."""
+
     train: np.ndarray
+    """The row numbers of the training cases in the data set."""
     val: np.ndarray
-    """Rows of the data set."""
+    """The row numbers of the validation cases in the data set."""
     truth: Labels
+    """The labels of all rows of the data set. The classes of the training split have the lowest class numbers."""
     groups: np.ndarray
-    """By row. The training classes come first."""
+    """The group of each row of the data set."""
     is_fold: bool = False
-    """If so, the validation images may lack classmates among themselves, and are searched among all."""
+    """Whether `val` is one fold of a cross-validation. A fold may hold only one image of a class, so its images are
+    searched among the training and validation images together."""
 
     @classmethod
     def of(cls, dataset: Dataset, classes: list[str]) -> "Examples":
@@ -46,9 +51,10 @@ class Examples:
 
 
 def read_and_split(request: Config, cache: Cache, size_rule: ImageSizeRule | None = None) -> Inspection:
-    """It writes nothing into the run, so a mistake found here costs nothing.
+    """Read, inspect and split the data set of a request.
 
-    With `size_rule`, the images that it decodes are also cached at the size which the model will probably have.
+    Nothing is written into the run folder, so an error here leaves an existing run intact. With `size_rule`, the
+    decoded images are also cached at the size that the model will probably use.
     """
     dataset = _read(request)
     dataset.unlabelled = read_unlabelled(request.data, dataset)
@@ -61,28 +67,36 @@ def read_and_split(request: Config, cache: Cache, size_rule: ImageSizeRule | Non
     _split(dataset, request)
     if size_rule:
         size_rule.expect(len(dataset.unlabelled), has_few_labels=not len(dataset.rows("val")))
-    if sets := duplicate_sets(dataset):
-        note(f"{sum(map(len, sets)):,} images are duplicates, in {len(sets):,} sets. Each set counts as one group.")
-    what = f"cases of {inspection.images_in_cases:,} images" if inspection.images_in_cases else "images"
+    if duplicates := duplicate_sets(dataset):
+        note(
+            f"{sum(map(len, duplicates)):,} images are duplicates, in {len(duplicates):,} sets. Each set of duplicates "
+            "counts as one group, so it stays within one split."
+        )
+    unit = f"cases of {inspection.images_in_cases:,} images" if inspection.images_in_cases else "images"
     if classes := dataset.classes():
         counts = ", ".join(f"{len(dataset.rows(split)):,} {split}" for split in SPLITS)
-        more = f" {len(dataset.unlabelled):,} more have no label." * bool(dataset.unlabelled)
+        unlabelled_note = f" {len(dataset.unlabelled):,} more have no label." * bool(dataset.unlabelled)
         note(
-            f"{len(dataset):,} {what} in {len(classes):,} {dataset.kind.name} ({some_of(classes, 4)}): {counts}.{more}"
+            f"{len(dataset):,} {unit} in {len(classes):,} {dataset.kind.name} ({some_of(classes, 4)}): "
+            f"{counts}.{unlabelled_note}"
         )
     else:
-        note(f"{len(dataset):,} {what} without labels.")
+        note(f"{len(dataset):,} {unit} without labels.")
     return inspection
 
 
 def _read(request: Config) -> Dataset:
-    """Without training, labels that are too few to be scored count as none."""
+    """Read the data set of a request.
+
+    If the request trains nothing, the labels are used only if there are enough to hold out and score some images.
+    """
     settings = request.data
     ignores_labels = settings.folder_labels is False and is_plain_folder(Path(settings.source))
     if request.trains:
         if ignores_labels:
             raise Unlabelled(
-                f"With --no-folder-labels, {settings.source} has no labels. To use its folders, pass --folder-labels."
+                f"With --no-folder-labels, {settings.source} has no labels to train on. To use the names of its "
+                "folders as labels, pass --folder-labels."
             )
         return read_dataset(settings)
     with suppress(Unlabelled):
@@ -90,11 +104,16 @@ def _read(request: Config) -> Dataset:
             dataset = Dataset([]) if ignores_labels else read_dataset(settings)
         if dataset.cases and can_hold_out(dataset, np.arange(len(dataset))):
             if settings.folder_labels is None and is_plain_folder(Path(settings.source)):
-                note("The folders' names count as labels. If they name patients, pass --no-folder-labels.")
+                note(
+                    "The folders' names count as labels. If the folders are named after patients, pass "
+                    "--no-folder-labels."
+                )
             return read_dataset(settings)
         if len(dataset.classes()) > 1 and dataset.groups_were_found:
             advice = advice_on_found_groups(dataset)
-            note(f"The classes have too few groups to be scored, so the labels are not used.{advice}")
+            note(
+                f"The classes have too few groups to be scored on held-out images, so the labels are not used.{advice}"
+            )
     dataset = read_dataset(settings, labelled=False)
     dataset.cases, dataset.kind = [replace(case, label="") for case in dataset.cases], Classes()
     return dataset
@@ -108,34 +127,45 @@ def _split(dataset: Dataset, request: Config) -> None:
         return
     check_classes(dataset, settings.source)
     if request.start_from:
-        _split_after(run_of(request.start_from), dataset, settings, has_learned=bool(method_of(request.start_from)))
+        _split_like_earlier_run(
+            run_of(request.start_from), dataset, settings, has_learned=bool(method_of(request.start_from))
+        )
     else:
         assign_splits(dataset, settings)
 
 
-def _split_after(start: RunFolder, dataset: Dataset, settings: DataSettings, has_learned: bool) -> None:
-    """Keep that run's split for its images and its patients, so that nothing that it learned comes to test it."""
+def _split_like_earlier_run(start: RunFolder, dataset: Dataset, settings: DataSettings, has_learned: bool) -> None:
+    """Split the data set so that the images and patients of the run `start` stay in the splits that they had there.
+
+    Otherwise the new model could be tested on images that the earlier model was trained on.
+    """
     earlier = read_split(start.split).cases if start.split.exists() else []
     if has_learned and not earlier and not settings.split_from:
-        dataset.warn("A model alone does not say which images it learned. If some are among these, they leak.")
+        dataset.warn(
+            "The model given to --start-from has no run folder, so its training images are unknown. If any of them "
+            "are among the new validation or test images, the metrics will be too high."
+        )
     keeps_split = has_learned or (any(map(is_held_out, earlier)) and not settings.test_fold)
-    if keeps_split and not settings.split_from and _overlap(earlier, dataset.cases):
+    if keeps_split and not settings.split_from and _share_an_image_or_group(earlier, dataset.cases):
         settings = updated(settings, split_from=str(start.path))
         if settings.ignores_given_split:
-            note("Despite --split none, the images of the run to start from keep their split, as its model knows them.")
+            note(
+                "Despite --split none, the images that were in the --start-from run keep their earlier split, so that "
+                "the model is not tested on images that it has already learned."
+            )
     assign_splits(dataset, settings)
     if not has_learned:
         return
-    learned, has_folds = {one.digest for one in earlier if one.split == "train"}, not len(dataset.rows("val"))
-    if count := sum(one.digest in learned and (has_folds or one.split != "train") for one in dataset.cases):
+    learned, has_folds = {case.digest for case in earlier if case.split == "train"}, not len(dataset.rows("val"))
+    if count := sum(case.digest in learned and (has_folds or case.split != "train") for case in dataset.cases):
         dataset.warn(
-            f"The model to start from has learned {count:,} of the images that are held out, so the metrics and the "
-            "probabilities of `predict` are too confident. For honest ones, train without --start-from."
+            f"The model given to --start-from has learned {count:,} of the images that are held out for validation or "
+            "testing. The metrics will be too high, and the probabilities of `predict` too confident. To avoid that, "
+            "train without --start-from."
         )
 
 
-def _overlap(earlier: list[Case], cases: list[Case]) -> bool:
-    """Whether they share an image or a group."""
+def _share_an_image_or_group(earlier: list[Case], cases: list[Case]) -> bool:
     with muted():
-        known = {key for one in with_known_groups(earlier, cases) for key in (one.digest, one.group) if key}
-    return any(one.digest in known or one.group in known for one in cases)
+        known = {key for case in with_known_groups(earlier, cases) for key in (case.digest, case.group) if key}
+    return any(case.digest in known or case.group in known for case in cases)

@@ -1,4 +1,5 @@
-"""What follows the last step: the choice between the trained and the untrained network, and the whitening."""
+"""The work after the last training step: comparing the trained network with the untrained backbone, fitting the
+whitening, and scoring the folds of a cross-validation."""
 
 import math
 from collections.abc import Iterable
@@ -32,26 +33,49 @@ from lookalike.storage.cache import Cache
 from lookalike.storage.manifest import Round
 from lookalike.training.fitting import Fitting
 from lookalike.training.loop import best_round
-from lookalike.training.trainer import recorded, score_name, validation_score
+from lookalike.training.trainer import history_metrics, score_name, validation_score
 
-# --- Keeping the backbone as it was, when validation shows beyond noise that training made it worse.
-
-# With fewer, resampling them understates the noise.
+# With fewer validation groups than this, a bootstrap over the groups underestimates the noise.
 _FEWEST_GROUPS = 20
+# A 95% confidence interval reaches this many standard errors to each side.
 _STANDARD_ERRORS = 1.96
+# The appearance subspace reads its features at this fraction of the backbone's used stages. Earlier features carry too
+# little information, and later features are too specialised to the training classes.
+_APPEARANCE_DEPTH = 0.6
+# A covariance is estimated only from at least this many images, or pairs of views of an image.
+_FEWEST_IMAGES, _FEWEST_PAIRS = 8, 100
+# Two levels of the mean similarity between images under the untrained backbone. Below the first level the embedding
+# needs no whitening, and above the second level it gets the strongest whitening.
+_WELL_SEPARATED, _ALL_ALIKE = 0.1, 0.5
+# For an untrained model: the strongest whitening of the main embedding, and the smallest factor by which the appearance
+# subspace's share is multiplied when little whitening is needed.
+_MAX_CONTENT_WHITENING, _MIN_APPEARANCE_FACTOR = 0.75, 0.1
+# The number of images that are paired with an augmented view, to estimate the variation that whitening suppresses.
+_PAIRS_OF_VIEWS = 1000
+_FeatureBatches = Iterable[tuple[Tensor, Tensor | None]]
+"""Batches of the frozen stages' output. Each is paired with the output for augmented views of its images, or None."""
 
 
 def can_fall_back(config: Config) -> bool:
-    """Only on published weights that the training starts from."""
+    """Return whether the untrained backbone may replace a trained model that validates worse.
+
+    That is allowed only for a training that starts from published weights.
+    """
     return config.fall_back and config.backbone.pretrained and config.trains and not config.start_from
 
 
 class Fallback:
+    """The untrained backbone, which replaces the trained model if validation shows that training clearly did harm."""
+
     def __init__(self, fitting: Fitting, cache: Cache) -> None:
-        """This validates the untrained backbone, which can be done before the training."""
-        self._fitting, runtime, like = fitting, fitting.runtime, fitting.plan.network
-        self._network = build_fallback(fitting.source, like.backbone, like.views, like.classes).to(runtime.device)
-        self._network.description = updated(self._network.description, label_kind=like.label_kind, cases=like.cases)
+        """Score the untrained backbone on the validation images. This can be done before the training."""
+        self._fitting, runtime, description = fitting, fitting.runtime, fitting.plan.network
+        self._network = build_fallback(fitting.source, description.backbone, description.views, description.classes).to(
+            runtime.device
+        )
+        self._network.description = updated(
+            self._network.description, label_kind=description.label_kind, cases=description.cases
+        )
         if fitting.folds:
             self._summary = fitting.folds.summarise([self._network] * len(fitting.folds))
         else:
@@ -63,34 +87,37 @@ class Fallback:
 
     @property
     def metrics(self) -> dict[str, float]:
-        return recorded(self._summary)
+        return history_metrics(self._summary)
 
     def better_network(self, trained: Network, history: list[Round]) -> Network:
+        """Return the trained network, unless the untrained backbone validates better by more than the noise."""
         fitting, rows = self._fitting, self._fitting.examples.val
         after, before = validation_score(history[best_round(history)].metrics), validation_score(self.metrics)
         if fitting.folds:
             summary = fitting.folds.summarise(fitting.networks_of_folds)
-            after = validation_score(recorded(summary))
+            after = validation_score(history_metrics(summary))
         else:
-            # A refitted network has seen these images, so it gives only the noise, and the history gives the gain.
+            # With --refit the network has trained on the validation images. So these embeddings serve only to estimate
+            # the noise, and the score after training comes from the history.
             encoder = TorchEncoder(trained, fitting.runtime.precision)
-            vectors = [own.joined(trained.subspaces.weights) for own in encoder.outputs(fitting.features, rows)]
+            vectors = [output.joined(trained.subspaces.weights) for output in encoder.outputs(fitting.features, rows)]
             summary = self._summarise(torch.cat(vectors).cpu().numpy())
-        reach = _noise(summary, self._summary)
-        scores = f"({100 * after:.1f} against {100 * before:.1f}, as {score_name(self.metrics)})"
-        if after - before > reach:
-            note(f"Training beat the untrained backbone on validation {scores}.")
-        elif before - after > reach:
+        noise = _noise(summary, self._summary)
+        scores = f"{score_name(self.metrics)} is {100 * after:.1f} after training and {100 * before:.1f} before"
+        if after - before > noise:
+            note(f"Training beat the untrained backbone. On the validation images, {scores}.")
+        elif before - after > noise:
             fitting.dataset.warn(
-                f"Training did not beat the untrained backbone on validation {scores}, so the model is that backbone."
+                f"Training did not beat the untrained backbone. On the validation images, {scores}. The untrained "
+                "backbone is therefore saved as the model."
             )
             return self._network.to(fitting.runtime.device)
         else:
             images, groups = len(summary.groups), len(np.unique(summary.groups))
             cases = f"{images:,} validation images" + f" in {groups:,} groups" * (groups < images)
             fitting.dataset.warn(
-                f"Whether training beat the untrained backbone cannot be told from {cases} {scores}. "
-                "The trained model is kept."
+                f"Training may not have helped. On {cases}, {scores}. That difference could be noise. The trained "
+                "model is kept."
             )
         return trained
 
@@ -100,36 +127,28 @@ class Fallback:
 
 
 def _noise(first: Summary, second: Summary) -> float:
-    """Half the 95% interval of the difference of their scores, from a paired bootstrap over groups."""
+    """Return half the width of the 95% confidence interval of the difference between two models' validation scores.
+
+    The interval comes from a paired bootstrap over groups, and is infinite if there are too few groups.
+    """
     if len(np.unique(first.groups)) < _FEWEST_GROUPS:
         return np.inf
     gaps = [
-        validation_score(recorded(first, weights)) - validation_score(recorded(second, weights))
+        validation_score(history_metrics(first, weights)) - validation_score(history_metrics(second, weights))
         for weights in first.resampled_weights()
     ]
     return _STANDARD_ERRORS * float(np.std(gaps, ddof=1))
 
 
-# --- Fitting the parts of a finished network that need no label and no group: the whitening of its subspaces.
-
-# Earlier features know too little, and later ones are tuned too far.
-_DEPTH = 0.6
-# A covariance of fewer says nothing.
-_FEWEST_IMAGES, _FEWEST_PAIRS = 8, 100
-# Mean similarities of the untrained backbone: it tells such images apart as it is, or it finds them all alike.
-_TOLD_APART, _ALL_ALIKE = 0.1, 0.5
-_STRONGEST_ON_CONTENT, _LEAST_OF_THE_SHARE = 0.75, 0.1
-
-Batches = Iterable[tuple[Tensor, Tensor | None]]
-"""Frozen features of some images, and perhaps those of an augmented view of each."""
-
-
 @torch.no_grad()
-def fit_whitening(network: Network, config: Config, batches: Batches, runtime: Runtime) -> None:
-    """Add the appearance subspace, if the config has one. Without training, the other subspace is whitened too."""
-    layers = _tuned_layers(network.eval())
+def fit_whitening(network: Network, config: Config, batches: _FeatureBatches, runtime: Runtime) -> None:
+    """Fit the appearance subspace and add it to the network, if the config asks for one.
 
-    def content_and_looks(inputs: Tensor) -> list[np.ndarray]:
+    For a model that was not trained, also whiten the main embedding. Neither step uses labels or groups.
+    """
+    layers = _appearance_layer_count(network.eval())
+
+    def content_and_appearance(inputs: Tensor) -> list[np.ndarray]:
         with runtime.autocast():
             last, middle = network.features(inputs, layers)
             attention = network.trainable.head(last).attention
@@ -138,10 +157,10 @@ def fit_whitening(network: Network, config: Config, batches: Batches, runtime: R
 
     plain, differences = [], []
     for inputs, view in batches:
-        plain.append(own := content_and_looks(inputs))
+        plain.append(unaugmented := content_and_appearance(inputs))
         if view is not None:
-            differences.append(list(map(np.subtract, own, content_and_looks(view))))
-    content, looks = map(np.concatenate, zip(*plain, strict=True))
+            differences.append(list(map(np.subtract, unaugmented, content_and_appearance(view))))
+    content, appearance_features = map(np.concatenate, zip(*plain, strict=True))
     noises: list[np.ndarray | None] = [None, None]
     if sum(len(part) for part, _ in differences) >= _FEWEST_PAIRS:
         noises = list(map(np.concatenate, zip(*differences, strict=True)))
@@ -151,58 +170,67 @@ def fit_whitening(network: Network, config: Config, batches: Batches, runtime: R
         if len(np.unique(content, axis=0)) < _FEWEST_IMAGES:
             project_content(network, torch.eye(content.shape[1]))
             return
-        share *= max(_whiten_content(network, content, noises[0]), _LEAST_OF_THE_SHARE)
+        share *= max(_whiten_content(network, content, noises[0]), _MIN_APPEARANCE_FACTOR)
     if share:
         dim = appearance_dim(config.embedding)
-        appearance = Appearance(AppearanceSettings(dim=dim, share=share, channels=looks.shape[1], tuned_layers=layers))
-        appearance.fit(looks, noises[1])
+        appearance = Appearance(
+            AppearanceSettings(dim=dim, share=share, channels=appearance_features.shape[1], tuned_layers=layers)
+        )
+        appearance.fit(appearance_features, noises[1])
         network.add_appearance(appearance)
 
 
 def _whiten_content(network: Network, content: np.ndarray, noise: np.ndarray | None) -> float:
-    """Only as far as the backbone finds these images alike, from 0 to 1, which it returns."""
+    """Whiten the main embedding of an untrained network, and return the strength of the whitening, from 0 to 1.
+
+    The more alike the backbone finds these images, the stronger is the whitening.
+    """
     mean_similarity = normalize(torch.from_numpy(content)).mean(dim=0).square().sum().item()
-    need = float(np.interp(mean_similarity, (_TOLD_APART, _ALL_ALIKE), (0, 1)))
-    matrix = torch.from_numpy(whitening_against(content, noise, _STRONGEST_ON_CONTENT * need))
-    # The mean is projected out and not subtracted, since an offset would belong to no position.
+    strength = float(np.interp(mean_similarity, (_WELL_SEPARATED, _ALL_ALIKE), (0, 1)))
+    matrix = torch.from_numpy(whitening_against(content, noise, _MAX_CONTENT_WHITENING * strength))
+    # The mean is projected out instead of subtracted, because an explanation could not attribute a constant offset to
+    # any position of the image.
     mean = normalize(torch.from_numpy(content.mean(axis=0)) @ matrix, dim=0)
-    project_content(network, matrix - need * torch.outer(matrix @ mean, mean))
-    return need
+    project_content(network, matrix - strength * torch.outer(matrix @ mean, mean))
+    return strength
 
 
-def _tuned_layers(network: Network) -> int:
-    """How many its features pass through."""
+def _appearance_layer_count(network: Network) -> int:
+    """Return how many trainable layers an image passes through before the appearance subspace reads its features."""
     used, frozen = network.description.backbone.stage or 0, network.description.backbone.frozen or 0
     if 2 * frozen >= used or not network.is_divisible:
         return 0
-    return 1 + math.ceil(_DEPTH * used) - len(network.frozen.layers)
-
-
-# --- What follows the last step: the choice of the network, its whitening, and with folds its metrics and predictor.
-
-_PAIRS_OF_VIEWS = 1000
+    return 1 + math.ceil(_APPEARANCE_DEPTH * used) - len(network.frozen.layers)
 
 
 def finish(
     fitting: Fitting, fallback: Fallback | None, trained: Network, history: list[Round], cache: Cache
 ) -> tuple[Network, Predictor | None, Table | None]:
-    """Return the final network. For a run with folds, also return the predictor and the metrics that they give."""
+    """Choose the final network and fit its whitening.
+
+    Return the network, the predictor and the metrics from cross-validation. The last two are None unless the run has
+    folds.
+    """
     config, network = fitting.plan.config, trained
     _warn_if_never_split(fitting, history)
     if fallback:
         network = fallback.better_network(trained, history)
-    others, their_groups = _unlabelled_images(fitting, cache) or (None, np.empty(0))
+    unlabelled, unlabelled_groups = _unlabelled_images(fitting, cache) or (None, np.empty(0))
     if config.embedding.appearance or not config.trains:
-        fit_whitening(network, config, _frozen_features(fitting, network, others, cache), fitting.runtime)
+        fit_whitening(network, config, _frozen_features(fitting, network, unlabelled, cache), fitting.runtime)
     if not (folds := fitting.folds):
         return network, None, None
 
     networks = fitting.networks_of_folds if network is trained and config.trains else [network] * len(folds)
-    for one in networks if network.appearance else ():
-        one.add_appearance(network.appearance)  # type: ignore[arg-type]
-    rows = np.arange(len(their_groups))
-    ordinary = (TorchEncoder(network).encode_rows(others, rows, cache), their_groups) if others else None
-    metrics, predictor = folds.assess(network, networks, fitting.networks.baseline.to(network.device), ordinary)
+    for fold_network in networks if network.appearance else ():
+        fold_network.add_appearance(network.appearance)  # type: ignore[arg-type]
+    rows = np.arange(len(unlabelled_groups))
+    encoded_unlabelled = (
+        (TorchEncoder(network).encode_rows(unlabelled, rows, cache), unlabelled_groups) if unlabelled else None
+    )
+    metrics, predictor = folds.assess(
+        network, networks, fitting.networks.baseline.to(network.device), encoded_unlabelled
+    )
     return network, predictor, metrics
 
 
@@ -210,16 +238,24 @@ def _warn_if_never_split(fitting: Fitting, history: list[Round]) -> None:
     if not history or any(past.split for past in history):
         return
     schedule, metrics = fitting.plan.config.schedule, [past.metrics for past in history]
-    if why := SCHEDULES[schedule["name"]].reason_for_no_split(SCHEDULES.options(schedule), metrics):
-        outcome = "the model is a single learner" if len(history[-1].sizes) == 1 else "no learner was added"
-        fitting.dataset.warn(f"The embedding was never split, so {outcome}. {why}")
+    if reason := SCHEDULES[schedule["name"]].reason_for_no_split(SCHEDULES.options(schedule), metrics):
+        outcome = (
+            "the model is a single learner (it has one subspace)"
+            if len(history[-1].sizes) == 1
+            else "no subspace was added"
+        )
+        fitting.dataset.warn(f"The embedding was never split, so {outcome}. {reason}")
 
 
 def _unlabelled_images(fitting: Fitting, cache: Cache) -> tuple[ImageCache, np.ndarray] | None:
-    """With their groups. As many as the training images fall short of a good whitening, none of a held-out group."""
+    """Choose unlabelled images to fit the whitening on, if the training images alone are too few.
+
+    Return the images and their groups, or None if no image was chosen. Images of a validation or test group are never
+    chosen.
+    """
     dataset, rng = fitting.dataset, np.random.default_rng(0)
     held_out = {case.group for case in dataset.cases if case.split != "train"} - {""}
-    allowed = [one for one in dataset.unlabelled if one.group not in held_out and one.split in ("", "train")]
+    allowed = [case for case in dataset.unlabelled if case.group not in held_out and case.split in ("", "train")]
     wanted = max(0, IMAGES_FOR_APPEARANCE - len(fitting.examples.train))
     chosen = Dataset([allowed[row] for row in np.sort(rng.permutation(len(allowed))[:wanted])])
     if not chosen.cases:
@@ -231,17 +267,20 @@ def _unlabelled_images(fitting: Fitting, cache: Cache) -> tuple[ImageCache, np.n
     return (images, chosen.groups()) if chosen.cases else None
 
 
-def _frozen_features(fitting: Fitting, network: Network, others: ImageCache | None, cache: Cache) -> Batches:
+def _frozen_features(
+    fitting: Fitting, network: Network, unlabelled: ImageCache | None, cache: Cache
+) -> _FeatureBatches:
     config, features, rng = fitting.plan.config, fitting.features, np.random.default_rng(0)
     rows, encoder = rng.permutation(fitting.examples.train)[:IMAGES_FOR_APPEARANCE], TorchEncoder(network)
     if not config.trains:
-        features = encoder.cached_features(features.images, rows, cache)  # The gallery needs the same.
+        # These features are cached, because the gallery needs them too.
+        features = encoder.cached_features(features.images, rows, cache)
     elif network.frozen.fingerprint() != features.fingerprint:
         features = FeatureCache(features.images, network.frozen, fitting.runtime, cache)
     sets = [(features, rows)]
-    if others:
-        more = rng.permutation(len(others.digests))
-        sets.append((encoder.cached_features(others, more, cache), more))
+    if unlabelled:
+        unlabelled_rows = rng.permutation(len(unlabelled.digests))
+        sets.append((encoder.cached_features(unlabelled, unlabelled_rows, cache), unlabelled_rows))
     pairs_left = _PAIRS_OF_VIEWS if not config.trains and config.budget.extra_views != 0 else 0
     for features, rows in sets:
         numbers = features.images.sample(rows, IMAGES_FOR_APPEARANCE, rng)

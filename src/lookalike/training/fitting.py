@@ -1,4 +1,4 @@
-"""Carrying out a plan on every process: the cached features, the training and any refit."""
+"""The part of a training that every process runs: caching the features, training, and refitting if asked."""
 
 import ctypes
 import platform
@@ -36,13 +36,16 @@ from lookalike.training.folds import Folds, mean_history
 from lookalike.training.loop import Deadline, best_round, write_history
 from lookalike.training.trainer import TensorBoardLog, Trainer
 
-# --- Which images get the cached augmented views. A larger count only extends the list, and so reuses the cache.
+# The numbers of glibc's `mallopt` parameters M_TRIM_THRESHOLD, M_MMAP_THRESHOLD and M_MMAP_MAX.
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 
 
 def views_by_class(rows: np.ndarray, labels: np.ndarray, draw_rates: np.ndarray, count: int) -> np.ndarray:
-    """(count, 2): a row and a number each. A class gets its share of the draws, and deals it out to its rows in turn.
+    """Choose `count` augmented views to cache, and return the row and the view number of each, with shape (count, 2).
 
-    `labels` and `draw_rates` are those of `rows`.
+    Each class gets views in proportion to how often it is sampled, and its images take turns. `labels` and `draw_rates`
+    have one entry for each of `rows`. A larger count only extends the list, so views that are already cached are
+    reused.
     """
     views, turns = [], []
     for label in np.unique(labels):
@@ -54,17 +57,19 @@ def views_by_class(rows: np.ndarray, labels: np.ndarray, draw_rates: np.ndarray,
 
 
 def equal_chances(rows: np.ndarray, labels: np.ndarray, views: np.ndarray) -> np.ndarray:
-    """For each of `rows` the chance that its draw is one of its `views`, such that all classes have the same mean."""
+    """Return, for each of `rows`, the probability that a training step uses one of the image's cached augmented views.
+
+    The mean probability is the same for all classes, so that being augmented reveals nothing about an image's class.
+    """
     has_views, classes = np.isin(rows, views[:, 0]), np.unique(labels, return_inverse=True)[1]
     covered = np.bincount(classes, has_views) / np.bincount(classes)
     chance = min(len(views) / (len(views) + len(rows)), covered.min())
     return has_views * chance / covered.clip(1e-12)[classes]
 
 
-# --- Carrying out a plan: the cached features, the training, and the refit if one was asked for. All ranks do this.
-
-
 class Fitting:
+    """Carries out a plan: it caches the frozen stages' features and trains the network. Every process runs it."""
+
     def __init__(
         self,
         plan: Plan,
@@ -74,7 +79,7 @@ class Fitting:
         cache: Cache,
         process_group: ProcessGroup,
     ) -> None:
-        """This builds every part, so that a part which cannot work is refused before anything is written."""
+        """Build the network and the objective now, so that invalid settings are refused before anything is written."""
         self.plan, self.dataset, self.source, self.runtime = plan, dataset, plan.find_backbone(), plan.runtime()
         self.networks = networks
         self.network, self._objective = self._with_objective(networks.to_train)
@@ -90,12 +95,19 @@ class Fitting:
             self.folds = Folds(examples, numbers, images, cache, dataset.has_groups)
 
     def fit(self, run: RunFolder, started: float, checkpoint: dict[str, Any] | None) -> tuple[Network, list[Round]]:
-        """The final network, and the history of the validated training. Only rank 0 writes."""
+        """Train the network, and return it with the history of its rounds.
+
+        After a refit, the history is still that of the first training, which was validated. Only rank 0 writes into the
+        run folder.
+        """
         config, network = self.plan.config, self.network
         if not config.trains:
             return network, []
         if checkpoint and checkpoint["frozen_fingerprint"] != self.features.fingerprint:
-            raise LookalikeError(f"The weights of {config.backbone.name} have changed since {run.path} began.")
+            raise LookalikeError(
+                f"The pretrained weights of {config.backbone.name} have changed since the training in {run.path} "
+                "began, so it cannot be resumed. Restore the weights, or start again with --overwrite."
+            )
         self._store_features()
         if self.folds:
             trainer = Trainer(
@@ -113,8 +125,8 @@ class Fitting:
             history, checkpoint = trainer.history, None
             note(f"Keeping the weights of round {best_round(history) + 1}, which were chosen on the validation split.")
         if config.budget.refit:
-            # Validation may hold classes of its own, which now train too.
-            classes = self.dataset.kind.classes(one.label for one in self.dataset.cases if one.split != "test")
+            # The validation split may hold classes that the training split lacks, and the refit trains on them too.
+            classes = self.dataset.kind.classes(case.label for case in self.dataset.cases if case.split != "test")
             examples = Examples.of(self.dataset, classes)
             examples = replace(examples, train=np.union1d(examples.train, examples.val))
             if classes != self.plan.network.classes:
@@ -125,7 +137,10 @@ class Fitting:
         return network, history
 
     def _train_folds(self, folds: Folds) -> list[Round]:
-        """Their mean history. They are short, so an interrupted run repeats them."""
+        """Train one network for each fold, and return the mean of their histories.
+
+        These trainings are short, so they save no checkpoints, and a resumed run repeats them.
+        """
         histories = []
         for fold in range(len(folds)):
             network, objective = self._with_objective(self.plan.build())
@@ -137,7 +152,7 @@ class Fitting:
         return mean_history(histories)
 
     def _with_objective(self, network: Network) -> tuple[Network, Objective]:
-        """An untrained network and a new objective for it, both on the device."""
+        """Build a new objective for an untrained network, and return both after moving them to the device."""
         config, description = self.plan.config, network.description
         network = network.to(self.runtime.device)
         classes, kind = len(description.classes), description.label_kind
@@ -150,18 +165,20 @@ class Fitting:
 
     def _store_features(self) -> None:
         config, examples = self.plan.config, self.examples
-        # With live views no step reads the plain features, so they are worth storing only if the schedule does.
+        # With live augmentation no step reads the features of unaugmented images, so they are cached only for a
+        # schedule that reads them.
         if not config.budget.live_views or SCHEDULES[config.schedule["name"]].reads_features:
             self.features.store(plain_views(examples.train), "Features of the training images")
         if len(examples.val):
             self.features.store(plain_views(examples.val), "Features of the validation images")
         rows, rates = BalancedSampler(examples.train, examples.labels, config.batch).draw_rates()
         count = round((config.budget.extra_views or 0) * len(examples.train))
-        # Sorted by content, since the order of the files may follow a site or a date.
+        # The images are sorted by digest, because the order of the files may follow the site or the date.
         order = np.argsort([self.features.images.digests[row] for row in rows], kind="stable")
         rows, labels, chances = rows[order], examples.labels[rows[order]], np.zeros(len(examples.labels))
         views = views_by_class(rows, labels, rates[order], count)
-        # Every class is augmented equally often, so that being cropped gives no label away.
+        # Every class is augmented equally often, so that the network cannot tell an image's class from its being
+        # cropped.
         chances[rows] = equal_chances(rows, labels, views)
         self.features.store(views, "Features of augmented views")
         self.features.draw_augmented(chances, bool(config.budget.live_views))
@@ -170,14 +187,16 @@ class Fitting:
         if checkpoint:
             trainer.load_state_dict(checkpoint["trainer"])
         writes = trainer.process_group.is_rank_zero
-        facts = {
+        extra_state = {
             "replay": [asdict(past) for past in trainer.replay or []],
             "frozen_fingerprint": self.features.fingerprint,
         }
-        checkpoints = Checkpoints(run.checkpoint, started, facts) if writes else None
+        checkpoints = Checkpoints(run.checkpoint, started, extra_state) if writes else None
         if trainer.replay or not writes:
             trainer.run(
-                "Training on all labels" if self.folds else "Training again on train and val", None, checkpoints
+                "Training on all labels" if self.folds else "Refitting on the training and validation images",
+                None,
+                checkpoints,
             )
             return
         with closing(TensorBoardLog(run.tensorboard_log)) if self.plan.config.tensorboard else nullcontext() as log:
@@ -186,7 +205,7 @@ class Fitting:
                 if log:
                     log.catch_up(trainer.history)
                 write_history(run.history, trainer.history)
-                note(_describe(ended, trainer))
+                note(_describe_round(ended, trainer))
 
             trainer.run("Training", self._deadline(trainer, started), checkpoints, record)
 
@@ -196,30 +215,34 @@ class Fitting:
             return None
         end = started + 60 * budget.minutes - costs.afterwards
         if budget.refit:
-            # The refit also repeats the rounds before the checkpoint.
+            # The refit needs half of the time. It also repeats the rounds that were trained before the checkpoint.
             end = (time.monotonic() + end - sum(past.step_seconds for past in trainer.history)) / 2
         return Deadline(end, costs.step, costs.round)
 
 
-def _describe(result: Round, trainer: Trainer) -> str:
+def _describe_round(result: Round, trainer: Trainer) -> str:
     percent = {name: f"{100 * value:.1f}" for name, value in result.metrics.items()}
-    split = f" Plateau: the subspaces are now {' + '.join(map(str, trainer.trainable.sizes))}." if result.split else ""
+    sizes = " + ".join(map(str, trainer.trainable.sizes))
+    split = (
+        f" The validation score stopped improving, so a subspace was split. The subspaces now have {sizes} dimensions."
+        if result.split
+        else ""
+    )
     graded = f" nDCG@10 {percent['ndcg_at_10']}," if "ndcg_at_10" in percent else ""
     return (
         f"Round {len(trainer.history)}/{trainer.rounds}, {result.steps} steps: loss {result.loss:.3f}; "
         f"validation{graded} R@1 {percent['recall_at_1']}, "
-        f"balanced {percent['balanced_recall_at_1']}, NMI {percent['nmi']}.{split}"
+        f"balanced R@1 {percent['balanced_recall_at_1']}, NMI {percent['nmi']}.{split}"
     )
-
-
-# --- Keeping freed memory for the next batch.
-
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 
 
 @contextmanager
 def reusing_memory() -> Iterator[None]:
-    """glibc hands each large tensor back to the system, and faulting it in again can take a third of a step."""
+    """Make glibc keep freed memory for reuse while the context is open.
+
+    By default glibc returns each large tensor's memory to the system, and the page faults from allocating it again can
+    take a third of a training step.
+    """
     if platform.libc_ver()[0] != "glibc":
         yield
         return
@@ -229,23 +252,23 @@ def reusing_memory() -> Iterator[None]:
     try:
         yield
     finally:
-        # These are the limits that glibc reaches by itself in a process that uses large blocks.
+        # Restore the values that glibc would reach by itself in a process that allocates large blocks.
         for option, value in ((_MMAP_MAX, 65536), (_MMAP_THRESHOLD, 32 << 20), (_TRIM_THRESHOLD, 64 << 20)):
             libc.mallopt(option, value)
         libc.malloc_trim(0)
 
 
-# --- What every rank but 0 does under `torchrun`: it follows rank 0's plan, and writes nothing into the run.
-
-
 @dataclass(frozen=True)
 class Assignment:
+    """The plan, data set and checkpoint that rank 0 sends to the other processes of a distributed training."""
+
     plan: Plan
     dataset: Dataset
     checkpoint: dict[str, Any] | None
 
 
 def work(run: RunFolder, cache: Cache, process_group: ProcessGroup) -> None:
+    """Train as a process other than rank 0 under `torchrun`: follow rank 0's plan, and write nothing into the run."""
     assignment: Assignment | None = process_group.broadcast(None)
     if assignment is None:
         return
@@ -254,6 +277,9 @@ def work(run: RunFolder, cache: Cache, process_group: ProcessGroup) -> None:
         images = images_of(cases, Views(plan.config.views), cache)
         if images.digests != [case.digest for case in cases]:
             source = plan.config.data.source
-            raise LookalikeError(f"Process {process_group.rank} finds other images in {source} than the first one.")
+            raise LookalikeError(
+                f"Process {process_group.rank} of the distributed training finds different images in {source} than "
+                "process 0 does. Give every machine the same files."
+            )
         fitting = Fitting(plan, plan.networks(), assignment.dataset, images, cache, process_group)
         fitting.fit(run, 0, assignment.checkpoint)

@@ -1,4 +1,7 @@
-"""What the folds of a training with few labels show: its history, its metrics and its calibration."""
+"""Cross-validation for a training with too few labels for a validation split.
+
+The folds provide the training's history, its metrics and the calibration of its predictor.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -21,9 +24,11 @@ from lookalike.training.data import Examples
 
 @dataclass(frozen=True)
 class Folds:
+    """A division of the training images into folds for cross-validation."""
+
     examples: Examples
     numbers: np.ndarray
-    """The fold of each of `examples.train`."""
+    """The fold number of each row in `examples.train`. It is negative for an image that is never held out."""
     images: ImageCache
     cache: Cache
     has_groups: bool
@@ -32,41 +37,51 @@ class Folds:
         return int(self.numbers.max()) + 1
 
     def examples_of(self, fold: int) -> Examples:
+        """Return the examples that validate on the given fold and train on all other images."""
         rows, labels = self.examples.train, self.examples.labels
         train = rows[self.numbers != fold]
-        # An image that is left alone in its class is paired with other views of itself.
+        # The only training image of a class is listed twice, so that two views of it can form a positive pair.
         alone = train[np.bincount(labels[train])[labels[train]] == 1]
         return replace(self.examples, train=np.r_[train, alone], val=rows[self.numbers == fold], is_fold=True)
 
     def summarise(self, networks: list[Network]) -> Summary:
-        """`networks` are those of the folds."""
-        return summarise_folds([self._embedded(self._encode(one)) for one in networks], self.numbers)
+        """Score each fold with the network that was trained without it, and pool the results.
+
+        `networks` holds one network for each fold.
+        """
+        return summarise_folds([self._embedded(self._encode(network)) for network in networks], self.numbers)
 
     def assess(
-        self, final: Network, networks: list[Network], baseline: Network, others: tuple[Encoded, np.ndarray] | None
+        self, final: Network, networks: list[Network], baseline: Network, unlabelled: tuple[Encoded, np.ndarray] | None
     ) -> tuple[Metrics, Predictor]:
-        """`others` are further images with their groups, by which to tell what is familiar."""
-        rows, classes, whole = self.examples.train, final.description.classes, self._encode(final)
+        """Return the cross-validated metrics, and a predictor for the `final` network that is calibrated on the folds.
+
+        `networks` holds one network for each fold. `unlabelled` holds the embeddings and groups of further images,
+        which help to set the threshold beyond which an image counts as unfamiliar.
+        """
+        rows, classes, encoded = self.examples.train, final.description.classes, self._encode(final)
         labels, groups, held_out = self.examples.labels[rows], self.examples.groups[rows], self.numbers >= 0
         names = self.examples.truth.names
-        own, embedded = self.summarise(networks), self._embedded(whole)
-        commonest = always_commonest(embedded[held_out], embedded, own.retrieval)
+        summary, embedded = self.summarise(networks), self._embedded(encoded)
+        commonest = always_commonest(embedded[held_out], embedded, summary.retrieval)
         systems = {
-            "model": metrics_of(own, embedded, names),
+            "model": metrics_of(summary, embedded, names),
             "untrained": self.summarise([baseline] * len(self)).metrics(names),
             "commonest_class": Summary(embedded[held_out], commonest, 0 * labels[held_out]).metrics(names),
         }
         by_fold = list(map(self._encode, networks))
-        ordinary, units = max((whole, groups), others or (whole, groups), key=lambda one: len(np.unique(one[1])))
-        is_new = np.unique(units, return_inverse=True)[1] % 4 == 0
+        familiar, familiar_groups = max(
+            (encoded, groups), unlabelled or (encoded, groups), key=lambda pair: len(np.unique(pair[1]))
+        )
+        is_new = np.unique(familiar_groups, return_inverse=True)[1] % 4 == 0
         truth, kind = self.examples.truth[rows], final.description.label_kind
         predictor, probabilities = Predictor.fit_by_folds(
-            whole,
+            encoded,
             truth.truths(len(classes)),
             groups,
             self.numbers,
             by_fold,
-            (ordinary[~is_new], ordinary[is_new]),
+            (familiar[~is_new], familiar[is_new]),
             kind,
         )
         answers = answers_of(kind, probabilities, None, None, truth[held_out], groups[held_out])
@@ -82,7 +97,11 @@ class Folds:
 
 
 def mean_history(histories: list[list[Round]]) -> list[Round]:
+    """Combine the histories of the folds into one history, by averaging each round's metrics."""
     return [
-        replace(own[0], metrics={name: float(np.mean([one.metrics[name] for one in own])) for name in own[0].metrics})
-        for own in zip(*histories, strict=True)
+        replace(
+            rounds[0],
+            metrics={name: float(np.mean([past.metrics[name] for past in rounds])) for name in rounds[0].metrics},
+        )
+        for rounds in zip(*histories, strict=True)
     ]

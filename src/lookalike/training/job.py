@@ -1,4 +1,7 @@
-"""Rank 0's part of a training: from a request to a run folder with a model, begun anew or resumed."""
+"""A whole training as rank 0 runs it, from the user's settings to a run folder with a model.
+
+The training may be new, or resumed from a checkpoint.
+"""
 
 import time
 from collections.abc import Callable
@@ -43,35 +46,43 @@ from lookalike.training.trainer import check_tensorboard
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
+    """One training, which writes its model and its records into the folder `run`."""
+
     run: RunFolder
     cache: Cache
     write_inspection: Callable[[RunFolder, Config, Inspection], None] | None
     write_card: Callable[[RunFolder, Config, Network], None]
     started: float = field(default_factory=time.monotonic)
     prepare_evaluation: Callable[[RunFolder, Config, Network, Dataset, ImageCache, Cache, Network], None] | None = None
-    """Given if the command goes on to evaluate within the same minutes. It does what needs no trained model, so that
-    the training gets just the time that is left. Its last argument is the untrained baseline."""
+    """A function that does the part of the evaluation that needs no trained model, and whose last argument is the
+    untrained baseline. It is given if the command must also evaluate within its time budget. It runs before the
+    training, so that the training can use exactly the time that remains."""
     stands_alone: bool = True
-    """A cell of a comparison does not, and has no untrained baseline of its own."""
+    """False if the training is one of the runs of a comparison. Such a run saves no untrained baseline."""
     process_group: ProcessGroup = field(default_factory=ProcessGroup)
 
     def train(self, overrides: Table, resume: bool, overwrite: bool) -> None:
+        """Train a model with the settings in `overrides`, or with `resume` continue the run's interrupted training."""
         run, stamp = self.run, self.run.stamp()
         resuming = resume and run.marker.exists() and run.config.exists()
         if resume and run.checkpoint.exists() and not resuming:
             raise LookalikeError(
-                f"{run.path} is damaged: it has lost {run.config.name} or {run.marker.name}. Restore it from a copy."
+                f"The run {run.path} cannot be resumed, because it has lost the file {run.config.name} or "
+                f"{run.marker.name}. Restore the missing file from a backup."
             )
         request = _stored_request(run, overrides) if resuming else make_request(overrides)
         if resuming and run.model.exists():
-            # The data may still list withdrawn images, which must not be read again.
+            # The user's data may still list images that were removed from the run, and these must not be read again.
             if self.stands_alone and not run.read_manifest().withdrawn:
-                _data_as_begun(run, read_and_split(request, self.cache), self.cache)
+                _require_same_data(run, read_and_split(request, self.cache), self.cache)
             note(f"{run.path} is already trained.")
             self.process_group.broadcast(None)
             return
         if request.start_from and Path(request.start_from).resolve().is_relative_to(run.path.resolve()):
-            raise LookalikeError(f"The model to start from lies in {run.path}, and would be lost. Choose another -o.")
+            raise LookalikeError(
+                f"The model given to --start-from lies inside the output folder {run.path}, and would be lost. Choose "
+                "another folder with -o."
+            )
         if request.tensorboard:
             check_tensorboard()
         may_replace = overwrite or (resume and not run.model.exists())
@@ -84,12 +95,13 @@ class Job:
             with locked(run.path):
                 if run.stamp() != stamp:
                     raise LookalikeError(
-                        f"Another command wrote {run.path} while this one was starting. Repeat this one."
+                        f"Another command wrote to {run.path} while this command was starting. Run this command again."
                     )
                 run.check_can_start(may_replace)
                 remove_unfinished(run.path)
                 self._begin(request, fitting, None if resuming else inspection)
-                del inspection  # Its thumbnails take a gigabyte for each million images.
+                # Free the inspection's thumbnails, which take a gigabyte for each million images.
+                del inspection
                 if self.prepare_evaluation and fitting.plan.costs:
                     config, images, baseline = fitting.plan.config, fitting.features.images, fitting.networks.baseline
                     self.prepare_evaluation(run, config, fitting.network, fitting.dataset, images, self.cache, baseline)
@@ -106,7 +118,7 @@ class Job:
         size_rule = ImageSizeRule(request, runtime)
         inspection = read_and_split(request, self.cache, size_rule)
         if resuming:
-            inspection = _data_as_begun(self.run, inspection, self.cache)
+            inspection = _require_same_data(self.run, inspection, self.cache)
         dataset = inspection.dataset
         images = decode_dataset(dataset, size_rule.choose(inspection.image_sizes), self.cache)
         summary = DataSummary.of(inspection)
@@ -128,7 +140,10 @@ class Job:
         return inspection, fitting
 
     def _begin(self, request: Config, fitting: Fitting, inspection: Inspection | None) -> None:
-        """Without `inspection` the run was begun before."""
+        """Write the run's first files.
+
+        `inspection` is None for a resumed run, which has most of these files already.
+        """
         run, config, dataset = self.run, fitting.plan.config, fitting.dataset
         untrained = None
         if self.stands_alone and (inspection or not run.untrained.exists()):
@@ -148,7 +163,7 @@ class Job:
             write_split(run.split, dataset)
             if self.write_inspection:
                 self.write_inspection(run, config, inspection)
-            # Last, since a run with a config is resumed and not begun again.
+            # The config is written last, because --resume takes a run with a config as having all its first files.
             write_config(run.config, config)
         elif (stored := read_config(run.config)).hardware != config.hardware:
             write_config(run.config, updated(stored, hardware=config.hardware))
@@ -161,7 +176,7 @@ class Job:
     ) -> None:
         run, config = self.run, fitting.plan.config
         if steps := [past.steps for past in history]:
-            # With the steps that the clock allowed, so that the file repeats the run.
+            # Record the number of steps that each round took, so that training from this config repeats the run.
             config = updated(config, budget=updated(config.budget, round_steps=steps, steps=sum(steps)))
             write_config(run.config, config)
         network, predictor, fold_metrics = finish(fitting, fallback, network, history, self.cache)
@@ -181,61 +196,79 @@ class Job:
 
 def _runtime_for(request: Config) -> Runtime:
     def backbone_fits_float16() -> bool:
-        with muted():  # Any warning is given when the plan chooses the backbone.
+        # Any warning about the backbone is shown later, when the plan chooses the backbone.
+        with muted():
             return fits_float16(choose_backbone(request)[1].architecture)
 
     return choose_runtime(request.hardware.device, request.hardware.precision, backbone_fits_float16)
 
 
 def _stored_request(run: RunFolder, overrides: Table) -> Config:
+    """Return the settings with which to resume a run. Raise an error if `overrides` would change its training."""
     require_images(run, read_split(run.split))
     asked, config = run.read_manifest().asked, read_config(run.config)
-    asked = {"data": config.table()["data"]} | asked  # A run that hides names has these only in its config.
-    if run.hides_names:  # It may have begun without the flag.
+    # A run that hides names stores its data settings only in its config, and not in its manifest.
+    asked = {"data": config.table()["data"]} | asked
+    # Hiding names may have been switched on after the training began.
+    if run.hides_names:
         asked = layered(asked, {"data": {"hide_names": True}})
-    now = make_request(layered(asked, overrides))
-    compared = {key: value for key, value in now.table().items() if key != "hardware"}
-    # Today's recipe may have settings that the run's release lacked. They are no change, unless the user names them.
-    unnamed = {key: one for key, one in flatten(make_request(asked).table()).items() if key not in flatten(overrides)}
+    request = make_request(layered(asked, overrides))
+    compared = {key: value for key, value in request.table().items() if key != "hardware"}
+    # The current recipe may have settings that the release which began the run lacked. Such settings count as a change
+    # only if the user gives them.
+    unnamed = {
+        key: value for key, value in flatten(make_request(asked).table()).items() if key not in flatten(overrides)
+    }
     refuse_other_settings(compared, merge(nest(unnamed), asked), config.table(), run.path)
-    given = now.hardware.model_dump(include=set(overrides.get("hardware", {})), exclude_none=True)
+    given = request.hardware.model_dump(include=set(overrides.get("hardware", {})), exclude_none=True)
     return updated(config, hardware=_hardware_to_resume_on(config.hardware, asked.get("hardware", {}), given))
 
 
 def _hardware_to_resume_on(stored: HardwareSettings, asked: Table, given: Table) -> HardwareSettings:
-    """A training can go on with other hardware. `asked` was named by the first command, and `given` by this one."""
+    """Return the device and precision on which to resume a training, which may differ from the `stored` settings.
+
+    `asked` holds the hardware options of the command that began the run, and `given` holds the options of the resuming
+    command.
+    """
     device = given.get("device", stored.device)
     if device and not is_present(device) and "device" not in given | asked:
-        device = None  # The device was not the user's choice, so the best one that is present takes its place.
+        # The user did not choose the missing device, so the best available device takes its place.
+        device = None
     if device == stored.device:
-        # A GPU of the same name may be another card, which lacks the half precision that was chosen for the first.
+        # The same device name may now mean another card, which may lack the half precision that was chosen before.
         keeps_precision = device == "cpu" or stored.precision == "float32" or "precision" in asked
     else:
         keeps_precision = asked.get("precision") == "float32"
     return updated(stored, **{"device": device, "precision": stored.precision if keeps_precision else None} | given)
 
 
-def _data_as_begun(run: RunFolder, now: Inspection, cache: Cache) -> Inspection:
-    """Refuses data that have changed."""
+def _require_same_data(run: RunFolder, inspection: Inspection, cache: Cache) -> Inspection:
+    """Raise an error if the data have changed since the run began, and otherwise return the inspection to resume with.
+
+    A run that an older release began keeps the images, groups and split that it stored.
+    """
     before = read_split(run.split).cases
     if release := run.read_manifest().begun_by:
-        if [(old.path, old.images) for old in before] != [(new.path, new.images) for new in now.dataset.cases]:
+        if [(old.path, old.images) for old in before] != [(new.path, new.images) for new in inspection.dataset.cases]:
             warn(
-                f"Release {release}, which began this run, took other files for images, or the files have changed. "
-                f"Going on with those in {run.split}."
+                f"This run was begun with release {release}, which listed different image files than are found now. "
+                "Either that release chose files differently, or the files have changed. Going on with those in "
+                f"{run.split}."
             )
-            now = inspect_dataset(
-                Dataset(list(before), unlabelled=now.dataset.unlabelled, kind=now.dataset.kind), now.window, cache
+            inspection = inspect_dataset(
+                Dataset(list(before), unlabelled=inspection.dataset.unlabelled, kind=inspection.dataset.kind),
+                inspection.window,
+                cache,
             )
-        # Groups and duplicates are found differently today, which would deal another split.
-        now.dataset.cases = [
+        # This release finds groups and duplicates differently, which would change the split.
+        inspection.dataset.cases = [
             replace(new, group=old.group, duplicate_of=old.duplicate_of, split=old.split)
-            for new, old in zip(now.dataset.cases, before, strict=False)
+            for new, old in zip(inspection.dataset.cases, before, strict=False)
         ]
-    if before != (cases := with_known_groups(now.dataset.cases, before)):
+    if before != (cases := with_known_groups(inspection.dataset.cases, before)):
         changed = sorted({case.path.name for case in set(before) ^ set(cases)})
         raise LookalikeError(
-            f"The data have changed since {run.path} began: {some_of(changed) or 'their order'}. "
-            "Restore them, or start anew with --overwrite."
+            f"The data have changed since the training in {run.path} began: "
+            f"{some_of(changed) or 'the order of the files'}. Restore the data, or start again with --overwrite."
         )
-    return now
+    return inspection

@@ -1,4 +1,8 @@
-"""The one training loop: rounds of steps within a budget, with checkpoints. It never asks which method it runs."""
+"""The training loop that all methods share.
+
+A training is divided into rounds of steps, and each round ends with a validation and a checkpoint. Subclasses define
+the step and the validation, so the loop knows nothing about any particular method.
+"""
 
 import signal
 import threading
@@ -23,63 +27,66 @@ from lookalike.storage.spreadsheet import write_csv
 from lookalike.training.checkpoint import Checkpoints
 from lookalike.training.optimiser import restore_strides, set_learning_rates
 
-# --- How long to train. Training is cut into rounds, each ending in a validation and a checkpoint.
-
 _FEWEST_STEPS_IN_A_ROUND = 2
+# The loss is checked for NaN only every so many steps, because each check makes the CPU wait for the GPU.
+_STEPS_BETWEEN_CHECKS = 20
+# If a validation takes longer than this many seconds, a checkpoint is saved before the next validation.
+_SECONDS_OF_GRACE = 15
 
 
 @dataclass(frozen=True)
 class Deadline:
+    """The time by which a training must end, with estimates of its speed for planning the first round."""
+
     at: float
-    """On the clock of `time.monotonic`."""
+    """The time at which the training must end, as a value of `time.monotonic`."""
     step_seconds: float
+    """The estimated duration of one step, in seconds."""
     round_seconds: float
-    """Estimates for the first round: a step, and all that a round does besides its steps."""
+    """The estimated time that a round spends outside its steps, mostly on validation, in seconds."""
 
 
 def steps_of_next_round(budget: BudgetSettings, done: list[Round], deadline: Deadline | None) -> int:
+    """Return the number of steps of the next round: an equal share of the budget, or fewer to meet the deadline."""
     index = len(done)
     if budget.round_steps:
         return budget.round_steps[index]
     assert budget.steps and budget.rounds
-    most = budget.steps * (index + 1) // budget.rounds - budget.steps * index // budget.rounds
+    planned = budget.steps * (index + 1) // budget.rounds - budget.steps * index // budget.rounds
     if deadline is None:
-        return most
+        return planned
     step_seconds, round_seconds = deadline.step_seconds, deadline.round_seconds
     if done:
         step_seconds = sum(past.step_seconds for past in done[-3:]) / sum(past.steps for past in done[-3:])
         round_seconds = sum(past.other_seconds for past in done) / index
     seconds = (deadline.at - time.monotonic()) / (budget.rounds - index) - round_seconds
-    return min(most, max(_FEWEST_STEPS_IN_A_ROUND, int(seconds / step_seconds)))
-
-
-# --- Turning SIGTERM, with which a cluster takes its machine back, into a request to stop after the step.
+    return min(planned, max(_FEWEST_STEPS_IN_A_ROUND, int(seconds / step_seconds)))
 
 
 @contextmanager
 def termination_request() -> Iterator[threading.Event]:
-    """Yield an event that SIGTERM sets. If it is set at the end, the signal then has its usual effect."""
-    asked = threading.Event()
+    """Catch SIGTERM and yield an event that the signal sets, so that a training can stop after its current step.
+
+    A cluster sends SIGTERM to reclaim a machine. If the signal arrived, it is raised again for the previous handler
+    when the context ends.
+    """
+    terminated = threading.Event()
     if threading.current_thread() is not threading.main_thread():
-        yield asked
+        yield terminated
         return
-    usual = signal.signal(signal.SIGTERM, lambda *_: asked.set())
+    previous_handler = signal.signal(signal.SIGTERM, lambda *_: terminated.set())
     try:
-        yield asked
+        yield terminated
     finally:
-        signal.signal(signal.SIGTERM, usual or signal.SIG_DFL)
-    if asked.is_set():
+        signal.signal(signal.SIGTERM, previous_handler or signal.SIG_DFL)
+    if terminated.is_set():
         signal.raise_signal(signal.SIGTERM)
-
-
-# --- The one training loop: rounds of steps within a budget, with checkpoints. It never asks what it trains.
-
-_STEPS_BETWEEN_CHECKS = 20
-_SECONDS_OF_GRACE = 15
 
 
 @dataclass
 class OpenRound:
+    """The progress of the round that is being trained. `done` counts how many of its `steps` are finished."""
+
     steps: int
     phase: str
     other_seconds: float
@@ -89,13 +96,16 @@ class OpenRound:
 
 
 class Loop:
-    """A subclass sets these attributes, and says what a step and the end of a round are."""
+    """The base class of training loops.
+
+    A subclass sets `model`, `optimiser` and `advice`, and implements `_step` and `_end_round`.
+    """
 
     model: nn.Module
-    """The part whose best weights are kept."""
+    """The module that is trained. The loop keeps a copy of its weights from the best round."""
     optimiser: torch.optim.Optimizer
     advice: str
-    """What to do about a loss that is not finite."""
+    """A sentence that tells the user what to do if the loss becomes NaN or infinite."""
     step_purpose = "step"
 
     def __init__(
@@ -121,7 +131,10 @@ class Loop:
         checkpoints: Checkpoints | None,
         after_round: Callable[[Round], None] = lambda past: None,
     ) -> None:
-        """Train to the end, and leave the best round's weights in the model. SIGTERM stops it after a step."""
+        """Train all remaining rounds, and then load the best round's weights into the model.
+
+        On SIGTERM, finish the current step, save a checkpoint and exit.
+        """
         with termination_request() as terminated, progress_bar(title, self.last_round, len(self.history)) as advance:
 
             def should_pause() -> bool:
@@ -135,10 +148,14 @@ class Loop:
                 if self.process_group.any_rank(terminated.is_set()):
                     terminated.set()
                     if checkpoints:
-                        note(f"Terminated, with a checkpoint after step {self.steps_done:,}. Go on with --resume.")
+                        note(
+                            f"Terminated, with a checkpoint after step {self.steps_done:,}. To continue, repeat the "
+                            "command with --resume."
+                        )
                     break
         if terminated.is_set():
-            raise SystemExit(128 + signal.SIGTERM)  # The caller's own handler has let the process live.
+            # This is reached only if the caller's SIGTERM handler did not end the process.
+            raise SystemExit(128 + signal.SIGTERM)
         self.restore_best()
 
     def restore_best(self) -> None:
@@ -152,7 +169,8 @@ class Loop:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, part in self._parts().items():
-            if state[name] is not None:  # An upgraded checkpoint may lack the optimiser.
+            # A checkpoint from an older release may lack the optimiser's state.
+            if state[name] is not None:
                 part.load_state_dict(state[name])
         restore_strides(self.optimiser)
         if "scaler" in state:
@@ -162,28 +180,31 @@ class Loop:
         note(f"Continuing after step {self.steps_done:,}, in round {len(self.history) + 1}.")
 
     def _parts(self) -> dict[str, Any]:
-        """All that has a state, by its name in a checkpoint."""
+        """Return the objects whose state a checkpoint saves, by their keys in the checkpoint."""
         return {"model": self.model, "optimiser": self.optimiser}
 
     def _start_round(self, index: int) -> str:
-        """Returns the name of its phase."""
+        """Prepare round `index`, and return the name of the training phase that the round belongs to."""
         return "training"
 
     def _step(self, number: int, rng: np.random.Generator) -> Tensor:
-        """Update the weights, and return the loss."""
+        """Run one training step, which updates the weights, and return its loss."""
         raise NotImplementedError
 
     def _update_weights(self) -> None:
-        """From the gradients of a loss that `scaler` scaled. If they overflowed, it skips them and scales less."""
+        """Take an optimiser step with the gradients of a loss that was scaled by `self.scaler`.
+
+        If the gradients overflowed in float16, the scaler skips the step and lowers its scale.
+        """
         self.scaler.step(self.optimiser)
         self.scaler.update()
 
     def _end_round(self, index: int) -> dict[str, Any]:
-        """Validate. Returns the fields of a `Round` that the loop does not know, at least `metrics` and `kept`."""
+        """Validate the model, and return the values for the round's `Round` record, at least `metrics` and `kept`."""
         raise NotImplementedError
 
     def _progress(self, index: int, current: OpenRound) -> float:
-        """From 0 to 1, for the learning rate."""
+        """Return the fraction of the training that is done, from 0 to 1, which determines the learning rate."""
         return (index + (current.done + 0.5) / current.steps) / self.rounds
 
     def _keep_weights(self) -> None:
@@ -192,7 +213,10 @@ class Loop:
     def _train_round(
         self, deadline: Deadline | None, advance: Callable[[float], None], should_pause: Callable[[], bool]
     ) -> Round | None:
-        """None if it paused after a step. The state is then whole, and another call goes on from there."""
+        """Train one round and return its record, or return None if the round was paused after a step.
+
+        A paused round can be saved in a checkpoint, and the next call continues it.
+        """
         index, started = len(self.history), time.monotonic()
         if self._open is None:
             steps, phase = steps_of_next_round(self.budget, self.history, deadline), self._start_round(index)
@@ -213,7 +237,8 @@ class Loop:
             if current.done % _STEPS_BETWEEN_CHECKS == 0:
                 self._check_finite(total, "The loss")
             advance(1 / current.steps)
-            # A job gets only seconds between SIGTERM and SIGKILL, so a slow validation needs a checkpoint before it.
+            # A cluster job gets only seconds between SIGTERM and SIGKILL, so save a checkpoint before a slow
+            # validation.
             slow = any(past.other_seconds > _SECONDS_OF_GRACE for past in self.history[-1:])
             paused = self.process_group.any_rank(should_pause() or (slow and current.done == current.steps))
         self._check_finite(total, "The loss")
@@ -242,10 +267,8 @@ class Loop:
             )
 
 
-# --- What happened in each round of a training.
-
-
 def best_round(history: list[Round]) -> int:
+    """Return the index of the round whose weights become the final model."""
     return max(index for index, past in enumerate(history) if past.kept)
 
 
@@ -261,4 +284,5 @@ def write_history(path: Path, history: list[Round]) -> None:
 
 
 def steps_of_best(history: list[Round]) -> int:
+    """Return the number of steps that had been trained at the end of the best round."""
     return sum(past.steps for past in history[: best_round(history) + 1])

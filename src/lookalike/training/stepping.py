@@ -1,4 +1,7 @@
-"""One step of metric learning, and reading the next step's views in advance."""
+"""One training step of metric learning, and loading the next step's batch in advance.
+
+A step never makes the CPU wait for the GPU.
+"""
 
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -21,16 +24,18 @@ from lookalike.objectives import Batch, Objective
 from lookalike.objectives.base import Relations
 from lookalike.schedules import BatchSpec, Schedule
 
-# --- One step of metric learning. Nothing in it waits for a GPU.
-
 
 @dataclass(frozen=True)
-class Drawn:
+class LoadedBatch:
+    """The network's inputs for one training step."""
+
     count: int
-    """The rows of the global batch."""
+    """The number of cases in the whole batch, over all processes."""
     inputs: Tensor
-    """The frozen features of this rank's shard. With `quarters`, a turned view follows each."""
+    """The frozen stages' output for this process's share of the batch. If `quarters` is set, each image is followed by
+    a rotated view of it."""
     quarters: np.ndarray | None
+    """The number of quarter turns of each image's rotated view, or None if the objective needs no rotated views."""
     seed: int
 
     @property
@@ -39,6 +44,8 @@ class Drawn:
 
 
 class Stepper:
+    """Loads a batch, passes it through the network and the objective, and computes the gradients."""
+
     def __init__(
         self,
         trainable: TrainableStages,
@@ -52,18 +59,23 @@ class Stepper:
         self._trainable, self._objective, self._features, self._labels = trainable, objective, features, labels
         self._process_group, self._class_count = features.process_group, class_count
         self._scaler, self._reading = scaler, threading.Lock()
-        # A static graph may leave parameters unused, as a cut backbone does, and needs no search for them at each step.
-        self._own = _Tensors(trainable, features.per_case, images_per_pass)
-        self._shared: nn.Module = self._own
+        # With a static graph, DDP allows unused parameters, which a truncated backbone has, without searching for them
+        # at each step.
+        self._local = _TensorOutputs(trainable, features.per_case, images_per_pass)
+        self._synchronised: nn.Module = self._local
         if self._process_group.connected:
-            self._shared = DistributedDataParallel(self._shared, static_graph=True)
+            self._synchronised = DistributedDataParallel(self._synchronised, static_graph=True)
 
-    def draw(self, rows: np.ndarray, rng: np.random.Generator) -> Drawn:
-        """The views of a step. Another thread may call this."""
+    def draw(self, rows: np.ndarray, rng: np.random.Generator) -> LoadedBatch:
+        """Load the network's inputs for the given rows. It is safe to call this from another thread."""
         return self._draw(rows, rng, self._objective.needs_turned_views)
 
-    def backward(self, spec: BatchSpec, drawn: Drawn, rng: np.random.Generator) -> tuple[Tensor, Batch]:
-        """Leave the gradients of the batch's loss in the parameters. Returns that loss, and the batch."""
+    def backward(self, spec: BatchSpec, drawn: LoadedBatch, rng: np.random.Generator) -> tuple[Tensor, Batch]:
+        """Compute the batch's loss and store its gradients in the parameters.
+
+        Return the loss and the `Batch`. If the GPU runs out of memory, the step is repeated with fewer images in each
+        pass.
+        """
         patches, state = self._patches(drawn), rng.bit_generator.state
         while True:
             try:
@@ -78,13 +90,13 @@ class Stepper:
             rng.bit_generator.state = state
 
     def _backward(
-        self, spec: BatchSpec, drawn: Drawn, patches: Tensor | None, rng: np.random.Generator
+        self, spec: BatchSpec, drawn: LoadedBatch, patches: Tensor | None, rng: np.random.Generator
     ) -> tuple[Tensor, Batch]:
-        (output, *others), send = self._pass(self._shared, drawn, patches), self._features.runtime.send
+        (output, *turned_outputs), send = self._forward(self._synchronised, drawn, patches), self._features.runtime.send
         output.raw.retain_grad()
         labels, other_view = self._labels[spec.rows], partial(self.embed, rows=spec.rows, rng=rng)
         relations = Relations.among(labels, self._class_count, send)
-        turned = None if drawn.quarters is None else (others[0], send(drawn.quarters))
+        turned = None if drawn.quarters is None else (turned_outputs[0], send(drawn.quarters))
         batch = Batch(
             output,
             send(labels.numbers),
@@ -98,29 +110,45 @@ class Stepper:
         loss = self._objective(batch)
         self._scaler.scale(loss).backward()
         if self._scaler.is_enabled() and output.raw.grad is not None:
-            output.raw.grad /= self._scaler.scale(torch.ones_like(loss))  # Schedules read it.
-        # Equal already, but for the order in which a GPU adds.
-        self._process_group.all_reduce_mean([own.grad for own in self._objective.parameters() if own.grad is not None])
+            # Undo the loss scaling on this gradient, because schedules read it.
+            output.raw.grad /= self._scaler.scale(torch.ones_like(loss))
+        # All processes computed the same gradients for the objective, apart from rounding. Averaging keeps them
+        # identical.
+        self._process_group.all_reduce_mean(
+            [parameter.grad for parameter in self._objective.parameters() if parameter.grad is not None]
+        )
         return loss.detach(), batch
 
     def _halve_passes(self, images: int, error: Exception) -> None:
-        half = min(self._own.images_per_pass or images, images) // 2
+        half = min(self._local.images_per_pass or images, images) // 2
         if not half:
             raise LookalikeError(TOO_LARGE_FOR_THE_GPU) from error
-        if self._process_group.connected:  # The other ranks are waiting inside the step, and cannot repeat it.
+        # The other processes are waiting inside this step, and cannot repeat it.
+        if self._process_group.connected:
             raise LookalikeError(
                 f"A GPU ran out of memory. Start again with --set hardware.images_per_pass={half}, or fewer."
             ) from error
-        warn(f"The GPU ran out of memory. Going on with the same batches, and hardware.images_per_pass = {half}.")
-        self._own.images_per_pass = half
+        warn(
+            "The GPU ran out of memory. Training continues with the same batches, but passes them through the network "
+            f"in smaller parts (hardware.images_per_pass = {half})."
+        )
+        self._local.images_per_pass = half
 
     @torch.no_grad()
     def embed(self, network: TrainableStages, rows: np.ndarray, rng: np.random.Generator) -> Output:
-        drawn, tensors = self._draw(rows, rng), _Tensors(network, self._features.per_case, self._own.images_per_pass)
-        return self._pass(tensors, drawn, self._patches(drawn))[0]
+        """Pass newly drawn training views of the given rows through `network`, without gradients."""
+        drawn, tensors = (
+            self._draw(rows, rng),
+            _TensorOutputs(network, self._features.per_case, self._local.images_per_pass),
+        )
+        return self._forward(tensors, drawn, self._patches(drawn))[0]
 
-    def _draw(self, rows: np.ndarray, rng: np.random.Generator, turned: bool = False) -> Drawn:
-        """Random draws cover the global batch, so results don't depend on the world size, except through dropout."""
+    def _draw(self, rows: np.ndarray, rng: np.random.Generator, turned: bool = False) -> LoadedBatch:
+        """Load this process's share of a batch.
+
+        Random numbers are drawn for the whole batch, so the results do not depend on the number of processes, except
+        through dropout.
+        """
         self._process_group.check_can_shard(len(rows), "a batch")
         shard = self._process_group.shard(len(rows))
         with self._reading:
@@ -128,28 +156,38 @@ class Stepper:
             if turned:
                 quarters = rng.integers(4, size=len(rows))
                 inputs = torch.stack([inputs, self._features.turned(rows, quarters, rng, shard)], dim=1).flatten(0, 1)
-        return Drawn(len(rows), inputs, quarters, int(rng.integers(2**62)))
+        return LoadedBatch(len(rows), inputs, quarters, int(rng.integers(2**62)))
 
-    def _patches(self, drawn: Drawn) -> Tensor | None:
+    def _patches(self, drawn: LoadedBatch) -> Tensor | None:
         patches = self._trainable.choose_patches(drawn.count * drawn.views * self._features.per_case)
         shard = self._process_group.shard(drawn.count)
         return None if patches is None else patches.unflatten(0, (drawn.count, -1))[shard].flatten(0, 1)
 
-    def _pass(self, network: nn.Module, drawn: Drawn, patches: Tensor | None) -> list[Output]:
-        """That of the batch, and then that of any turned views."""
+    def _forward(self, network: nn.Module, drawn: LoadedBatch, patches: Tensor | None) -> list[Output]:
+        """Run the network and gather its output from all processes.
+
+        Return the output for the batch, followed by the output for the rotated views if there are any.
+        """
         process_group, count, views = self._process_group, drawn.count, drawn.views
         reseed_torch(drawn.seed + 1 + process_group.rank)
         with self._features.runtime.autocast():
-            own = network(drawn.inputs, patches)
+            local_tensors = network(drawn.inputs, patches)
         reseed_torch(drawn.seed)
-        gathered = ([process_group.all_gather(part[view::views], count) for part in own] for view in range(views))
+        gathered = (
+            [process_group.all_gather(part[view::views], count) for part in local_tensors] for view in range(views)
+        )
         return [
-            Output.of(raw, self._trainable.sizes, feature, next(iter(rest), None)) for raw, feature, *rest in gathered
+            Output.of(raw, self._trainable.sizes, feature, next(iter(attention), None))
+            for raw, feature, *attention in gathered
         ]
 
 
-class _Tensors(nn.Module):
-    """DDP does not look inside a dataclass, and would silently leave the first step's gradients unshared."""
+class _TensorOutputs(nn.Module):
+    """Wraps the trainable stages so that they return a list of tensors instead of a dataclass.
+
+    DistributedDataParallel does not look inside a dataclass, and would silently leave the first step's gradients
+    unsynchronised.
+    """
 
     def __init__(self, trainable: TrainableStages, per_case: int, images_per_pass: int) -> None:
         super().__init__()
@@ -162,43 +200,53 @@ class _Tensors(nn.Module):
         return [part for part in (output.raw, output.feature, output.attention) if part is not None]
 
     def _in_passes(self, inputs: Tensor, patches: Tensor | None) -> Output:
-        """The loss sees the whole batch. No activations are kept: the backward pass repeats one part at a time."""
+        """Pass the batch through the network in several parts to save memory, and concatenate the outputs.
+
+        The loss still sees the whole batch. No activations are kept, so the backward pass recomputes one part at a
+        time.
+        """
         count = -(-len(inputs) // self.images_per_pass)
         parts = zip(
             inputs.tensor_split(count), [None] * count if patches is None else patches.tensor_split(count), strict=True
         )
         outputs = [checkpoint(self.trainable, *part, use_reentrant=False) for part in parts]
-        raw, feature = torch.cat([one.raw for one in outputs]), torch.cat([one.feature for one in outputs])
-        attention = None if outputs[0].attention is None else torch.cat([one.attention for one in outputs])
+        raw, feature = torch.cat([output.raw for output in outputs]), torch.cat([output.feature for output in outputs])
+        attention = None if outputs[0].attention is None else torch.cat([output.attention for output in outputs])
         return Output.of(raw, self.trainable.sizes, feature, attention)
 
 
-# --- Reading the next step's views in a thread, while this step runs.
-
-
 def gains_from_prefetch(runtime: Runtime, schedule: Schedule) -> bool:
-    """Only on CUDA. A CPU needs every core for the step, and Apple's GPU aborts when two threads use it at once."""
+    """Return whether to load the next batch in a background thread, which is done only on CUDA.
+
+    A CPU needs all its cores for the step, and Apple's GPU aborts when two threads use it at once.
+    """
     return runtime.is_cuda and schedule.draws_ahead
 
 
 class Prefetcher:
-    """A batch depends only on its step's generator, so it is the same whenever it is drawn."""
+    """Loads the next step's batch in a background thread while the current step runs.
+
+    A batch depends only on the random generator of its step, so loading it early does not change it.
+    """
 
     def __init__(self, schedule: Schedule, stepper: Stepper, runtime: Runtime) -> None:
         self._schedule, self._stepper = schedule, stepper
-        # Each thread has a current GPU of its own, at first number 0.
+        # CUDA's current device is set for each thread, and a new thread starts with device 0.
         gpu = torch.empty(0, device=runtime.device).device
         self._thread = ThreadPoolExecutor(
             1, initializer=lambda: torch.cuda.set_device(gpu) if runtime.is_cuda else None
         )
-        self._ahead: dict[int, tuple[BatchSpec, Future[Drawn], np.random.Generator]] = {}
+        self._ahead: dict[int, tuple[BatchSpec, Future[LoadedBatch], np.random.Generator]] = {}
 
     def start(self, step: int, rng: np.random.Generator) -> None:
         spec = self._schedule.next_batch(step, rng)
         self._ahead[step] = spec, self._thread.submit(self._stepper.draw, spec.rows, rng), rng
 
-    def take(self, step: int, rng: np.random.Generator) -> tuple[BatchSpec, Drawn, np.random.Generator]:
-        """Drawn now from `rng`, unless it was started. The generator comes back as the drawing left it."""
+    def take(self, step: int, rng: np.random.Generator) -> tuple[BatchSpec, LoadedBatch, np.random.Generator]:
+        """Return a step's specification, its loaded batch, and its random generator in the state after the loading.
+
+        If `start` was not called for this step, the batch is loaded now with `rng`.
+        """
         if step in self._ahead:
             spec, drawing, rng = self._ahead.pop(step)
             return spec, drawing.result(), rng

@@ -1,4 +1,5 @@
-"""One network and one loss on the loop: the U-Net, and the classifiers that it is compared with."""
+"""The training loop for one network with one loss, which trains the U-Net and the classifiers that it is compared
+with."""
 
 import copy
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from lookalike.training.optimiser import build_optimiser
 
 
 class SupervisedLoop(Loop):
-    advice = "Lower the rate with --set rate=…."
+    advice = "Start again with a lower learning rate, which you can set with --set rate=NUMBER."
 
     def __init__(
         self,
@@ -29,24 +30,31 @@ class SupervisedLoop(Loop):
         runtime: Runtime,
         validate: Callable[[int], dict[str, float]] | None = None,
     ) -> None:
-        """`loss_of` takes the model, and draws a batch. `validate` takes the steps so far, and gives a `score`."""
+        """Prepare to train `model`, of which the submodule `pretrained` learns at a lower rate.
+
+        `loss_of(model, rng)` draws a batch and returns its loss. `validate(steps_done)` returns the validation metrics,
+        which must include `score`.
+        """
         rates = segmenter_optimiser(settings)
         super().__init__(segmenter_budget(settings, images), rates, settings.seed, ProcessGroup(), runtime)
         self.step_purpose, self.model, self._loss_of, self._validate = name, model, loss_of, validate
-        gentle = dict.fromkeys(pretrained.parameters() if pretrained else ())
-        fresh = [parameter for parameter in model.parameters() if parameter not in gentle]
+        pretrained_parameters = dict.fromkeys(pretrained.parameters() if pretrained else ())
+        new_parameters = [parameter for parameter in model.parameters() if parameter not in pretrained_parameters]
         self.optimiser = build_optimiser(
-            rates, [{"params": list(gentle), "lr": rates.backbone_rate}, {"params": fresh}]
+            rates, [{"params": list(pretrained_parameters), "lr": rates.backbone_rate}, {"params": new_parameters}]
         )
 
     def deadline(self, at: float) -> Deadline | None:
-        """With the time of a step, measured on a copy."""
+        """Return a deadline at the time `at`, or None if the training has no time limit.
+
+        The duration of a step is measured on a copy of the model.
+        """
         if not self.budget.is_timed:
             return None
-        spare = copy.deepcopy(self.model).train()
+        model_copy = copy.deepcopy(self.model).train()
 
         def step() -> Tensor:
-            (loss := self._loss_of(spare, rng)).backward()
+            (loss := self._loss_of(model_copy, rng)).backward()
             return loss
 
         with seeded(self.seed, "measuring") as rng:

@@ -1,4 +1,4 @@
-"""Metric learning on the loop, with its validation after each round."""
+"""The training loop for metric learning, with its validation after each round and its TensorBoard log."""
 
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -31,27 +31,30 @@ from lookalike.training.loop import Loop, best_round
 from lookalike.training.optimiser import metric_learning_optimiser
 from lookalike.training.stepping import Prefetcher, Stepper, gains_from_prefetch
 
-# --- The metrics by which training is steered.
-
 _RECORDED = ("recall_at_1", "balanced_recall_at_1", "map_at_r", "nmi")
 
 
-def recorded(summary: Summary, weights: np.ndarray | None = None) -> dict[str, float]:
+def history_metrics(summary: Summary, weights: np.ndarray | None = None) -> dict[str, float]:
+    """Return the validation metrics that the history records, optionally with a weight for each query."""
     means = summary.means(weights)
     return {name: means[name] for name in (*_RECORDED, *summary.kind.relevance_metrics)}
 
 
 def score_name(metrics: dict[str, float]) -> str:
+    """Return the name of the `validation_score` of these metrics, for use in a message."""
     return "nDCG@10" if "ndcg_at_10" in metrics else "the mean of R@1, balanced R@1 and NMI"
 
 
 def deciding(metrics: dict[str, float]) -> tuple[str, ...]:
-    """Of the `recorded` ones. For classes, any single one is too noisy on a validation split of common size."""
+    """Return the names of the metrics that are averaged into the validation score.
+
+    Plain classes use three metrics, because any single metric is too noisy on a validation split of the usual size.
+    """
     return ("ndcg_at_10",) if "ndcg_at_10" in metrics else ("recall_at_1", "balanced_recall_at_1", "nmi")
 
 
 def validation_score(metrics: dict[str, float]) -> float:
-    """One number to choose by."""
+    """Combine a round's validation metrics into the single score by which the best round is chosen."""
     return sum(metrics[name] for name in deciding(metrics)) / len(deciding(metrics))
 
 
@@ -62,18 +65,20 @@ def validate(
     weightings: list[list[float]],
     counted: np.ndarray | None = None,
 ) -> tuple[dict[str, float], list[float]]:
-    """The metrics of the `counted` queries, by default all, under the best of the weightings; and that weighting."""
+    """Score the validation embeddings under each weighting of the subspaces, and return the best metrics and weighting.
+
+    `counted` is 1 for each image that counts as a query and 0 for the others. By default all images count.
+    """
     results = []
     for weights in weightings:
         vectors = np.hstack([weight**0.5 * part for weight, part in zip(weights, subspaces, strict=True)])
-        results.append((recorded(summarise(Embedded.of(vectors, labels, groups)), counted), weights))
+        results.append((history_metrics(summarise(Embedded.of(vectors, labels, groups)), counted), weights))
     return max(results, key=lambda result: validation_score(result[0]))
 
 
-# --- Metric learning on the loop. It serves every method, and never asks which one it runs.
-
-
 class Trainer(Loop):
+    """Trains a network by metric learning. The objective and the schedule supply all that is specific to a method."""
+
     def __init__(
         self,
         config: Config,
@@ -83,16 +88,23 @@ class Trainer(Loop):
         examples: Examples,
         replay: list[Round] | None = None,
     ) -> None:
-        """With `replay`, nothing is validated: an earlier training's metrics decide again, up to its best round."""
+        """Prepare a training.
+
+        If `replay` holds the history of an earlier training, nothing is validated. The schedule then receives the
+        earlier training's metrics, and the training stops at the earlier training's best round.
+        """
         budget = updated(config.budget, round_steps=[past.steps for past in replay]) if replay else config.budget
         super().__init__(budget, config.optimiser, config.seed, features.process_group, features.runtime)
         self.model = self.trainable = trainable = network.trainable
         self.objective, self.features, self.examples, self.replay = objective, features, examples, replay
         self.last_round = best_round(replay) + 1 if replay else self.rounds
         self.optimiser = metric_learning_optimiser(config.optimiser, trainable, objective)
-        self.advice = f"Start again with a lower --learning-rate than {config.optimiser.rate:g}, or another loss."
+        self.advice = f"Start again with a --learning-rate below {config.optimiser.rate:g}, or with another --loss."
         if features.runtime.precision == "float16":
-            self.advice = "The network may overflow in float16. Go on with --resume --set hardware.precision=float32."
+            self.advice = (
+                "The network's values may be too large for float16. Repeat the command with --resume --set "
+                "hardware.precision=float32."
+            )
         context = ScheduleContext(
             trainable, self.optimiser, examples.train, examples.labels, config.batch, self.rounds, self._pooled_features
         )
@@ -145,7 +157,7 @@ class Trainer(Loop):
     def _step(self, number: int, rng: np.random.Generator) -> Tensor:
         assert self._open
         drawn = self._batches.take(number, rng)
-        # A new round may cluster the images anew.
+        # Never load ahead into the next round, because the schedule may cluster the images again before it.
         if self._open.done + 1 < self._open.steps and gains_from_prefetch(self.features.runtime, self.schedule):
             self._batches.start(number + 1, seeds_of(self.seed, self.step_purpose, number + 1)[1])
         loss, batch = self.stepper.backward(*drawn)
@@ -164,7 +176,8 @@ class Trainer(Loop):
             metrics, weights = self._validate()
             eligible, score = self.schedule.may_be_kept(index) or index == self.rounds - 1, validation_score(metrics)
             is_best = all(score >= validation_score(past.metrics) for past in self.history if past.kept)
-            # A fold's images are too few to choose by, and are to score the model afterwards.
+            # A fold always keeps its last round. Its images are too few to choose a round by, and choosing on them
+            # would bias the metrics that they provide afterwards.
             kept = eligible and (is_best or self.examples.is_fold)
         weights = weights if len(weights) == len(sizes) else trainable.weights
         if kept:
@@ -176,12 +189,15 @@ class Trainer(Loop):
         return {"metrics": metrics, "sizes": sizes, "weights": weights, "split": split, "kept": kept}
 
     def _broadcast_schedule(self) -> None:
-        """Rounding can differ between machines, and would then change a cluster or a split."""
+        """Copy the schedule's state from rank 0 to the other processes.
+
+        Otherwise rounding differences between machines could give the processes different clusters or splits.
+        """
         state = self.process_group.broadcast(self.schedule.state_dict()) if self.process_group.connected else None
         if state is not None and not self.process_group.is_rank_zero:
             self.schedule.load_state_dict(state)
 
-    def _gathered(self, rows: np.ndarray, pick: Callable[[Output], Tensor], what: str) -> Tensor:
+    def _gather_outputs(self, rows: np.ndarray, pick: Callable[[Output], Tensor], what: str) -> Tensor:
         self.process_group.check_can_shard(len(rows), "a split")
         outputs = self._encoder.outputs(self.features, rows[self.process_group.shard(len(rows))])
         values = self.process_group.all_gather(torch.cat(list(map(pick, outputs))), len(rows))
@@ -190,12 +206,14 @@ class Trainer(Loop):
 
     def _pooled_features(self, rows: np.ndarray | None = None) -> np.ndarray:
         rows = self.examples.train if rows is None else rows
-        return self._gathered(rows, lambda output: normalize(output.feature), "A feature").numpy()
+        return self._gather_outputs(rows, lambda output: normalize(output.feature), "A feature").numpy()
 
     def _training_set(self) -> TrainingSet:
         rows, sizes = self.examples.train, self.trainable.sizes
-        both = self._gathered(rows, lambda own: torch.cat([normalize(own.feature), *own.subspaces], dim=1), "A feature")
-        features, *subspaces = both.split([both.shape[1] - sum(sizes), *sizes], dim=1)
+        concatenated = self._gather_outputs(
+            rows, lambda output: torch.cat([normalize(output.feature), *output.subspaces], dim=1), "A feature"
+        )
+        features, *subspaces = concatenated.split([concatenated.shape[1] - sum(sizes), *sizes], dim=1)
         return TrainingSet(torch.from_numpy(rows), features, subspaces)
 
     def _validate(self) -> tuple[dict[str, float], list[float]]:
@@ -204,13 +222,10 @@ class Trainer(Loop):
         if self.examples.is_fold:
             rows = np.union1d(rows, self.examples.train)
             counted = np.isin(rows, self.examples.val).astype(float)
-        vectors = self._gathered(rows, lambda output: torch.cat(output.subspaces, dim=1), "An embedding")
+        vectors = self._gather_outputs(rows, lambda output: torch.cat(output.subspaces, dim=1), "An embedding")
         subspaces = [part.numpy() for part in vectors.split(self.trainable.sizes, dim=1)]
         weightings = self.objective.weightings() or [self.trainable.weights]
         return self.process_group.broadcast(validate(subspaces, labels[rows], groups[rows], weightings, counted))
-
-
-# --- The history of a training as TensorBoard's event files.
 
 
 def check_tensorboard() -> None:
@@ -219,18 +234,21 @@ def check_tensorboard() -> None:
 
 
 class TensorBoardLog:
+    """Writes the history of a training as TensorBoard event files."""
+
     def __init__(self, folder: Path) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        # A resumed training writes all its rounds again, and this hides what the killed one left.
+        # A resumed training logs all its rounds again, and `purge_step` hides the events of the interrupted attempt.
         self._writer, self._written = SummaryWriter(str(folder), purge_step=0), 0
 
     def catch_up(self, history: list[Round]) -> None:
+        """Log the rounds of `history` that have not been logged yet."""
         for index, past in list(enumerate(history))[self._written :]:
             values = {f"validation/{name}": value for name, value in past.metrics.items()}
             values |= {"training/loss": past.loss, "training/subspaces": len(past.sizes)}
             for name, value in values.items():
-                self._writer.add_scalar(name, value, sum(one.steps for one in history[: index + 1]))
+                self._writer.add_scalar(name, value, sum(earlier.steps for earlier in history[: index + 1]))
         self._written = len(history)
         self._writer.flush()
 
