@@ -37,7 +37,8 @@ class Registry(Generic[T]):
     def __getitem__(self, name: str) -> type[T]:
         if name in self._parts:
             return self._parts[name]
-        # The name may come from a stored run, so the module is looked up but never imported.
+        # A name of the form `module:Class` may come from a stored run, which must not be able to run code. So the
+        # module is used only if it is already imported.
         module, _, attribute = name.partition(":")
         if attribute and module in sys.modules:
             return self._checked(vars(sys.modules[module]).get(attribute), name)

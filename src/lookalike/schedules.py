@@ -278,7 +278,8 @@ class DynamicSchedule(ClusteredSchedule):
         """A neuron stays in its subspace if its score, rescaled to the range from 0 to 1, is above this value."""
 
     adds_subspaces = True
-    fewest_rounds = 20  # A plateau takes several rounds to show.
+    # This schedule needs more rounds, because a plateau in the validation score takes several rounds to show.
+    fewest_rounds = 20
 
     @classmethod
     def options_for_length(cls, options: Any, rounds: int) -> Any:

@@ -38,7 +38,7 @@ class Option:
     key: str | None = None
     """The dotted key of the setting for which the option is a short name, if there is such a setting."""
     flag_type: Any = None
-    """The type that the command line parses, where Python accepts more forms than a flag can."""
+    """The type that the command line parses. It is set only if Python accepts more types of value than a flag can."""
     default: Any = None
 
 
@@ -133,7 +133,8 @@ class _BackboneOptions(TypedDict, total=False):
 
 class _SplitOptions(TypedDict, total=False):
     unseen_classes: Annotated[bool | None, Option("data.unseen_classes")]
-    """Use the first half of the classes for training, and the second half for testing."""
+    """Test on classes that the model has never seen: train on the first half of the classes, and test on the second
+    half."""
     split_from: Annotated[AnyPath | None, Option("data.split_from", Path)]
     """An earlier run whose split to reuse. Each image that was in that run keeps its place in train, val or test."""
     hide_names: Annotated[bool | None, Option("data.hide_names")]
@@ -162,7 +163,7 @@ class BrowseOptions(IndexOptions, _BackboneOptions, _WindowOption, total=False):
 
 
 class CompareOptions(DataOptions, _SplitOptions, _WindowOption, _BackboneOptions, JobOptions, total=False):
-    """The options of a training that all runs of a comparison can share."""
+    """The training options that a comparison accepts too, and applies to all of its runs."""
 
     recipe: Annotated[Recipe | None, Option("recipe")]
     """The set of default settings. `default` adapts to the hardware and the time limit, and `paper` uses the settings

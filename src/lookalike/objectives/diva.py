@@ -164,7 +164,8 @@ class DivaObjective(Objective):
         self._reference = self.tasks.index("discriminative") if "discriminative" in self.tasks else 0
         auxiliary = [index for index in range(len(sizes)) if index != self._reference and options.decorrelation]
         self.correlations = nn.ModuleDict({str(i): Correlation(sizes[self._reference], sizes[i]) for i in auxiliary})
-        # The correlation of unit vectors falls with the square of their size.
+        # The correlation measure falls with the square of a subspace's size, so its weight is scaled to make up for
+        # that.
         self._decorrelation = options.decorrelation * (sizes[self._reference] / options.decorrelation_dim) ** 2
 
     def start(self, embed_a_batch: Callable[[TrainableStages], Output]) -> None:

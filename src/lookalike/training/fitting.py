@@ -130,7 +130,7 @@ class Fitting:
             examples = Examples.of(self.dataset, classes)
             examples = replace(examples, train=np.union1d(examples.train, examples.val))
             if classes != self.plan.network.classes:
-                # The new classes have no cached views.
+                # The added classes have no cached augmented views, so no class uses cached views in the refit.
                 self.features.draw_augmented(np.zeros(len(examples.labels)), bool(config.budget.live_views))
             network, objective = self._with_objective(self.plan.build(updated(self.plan.network, classes=classes)))
             self._run(Trainer(config, network, objective, self.features, examples, history), run, started, checkpoint)

@@ -86,7 +86,8 @@ class Stepper:
                 self._halve_passes(len(drawn.inputs), error)
             self._trainable.zero_grad()
             self._objective.zero_grad()
-            torch.cuda.empty_cache()  # cuBLAS and cuDNN allocate outside PyTorch's cache.
+            # Release PyTorch's cached memory, because cuBLAS and cuDNN allocate their memory outside that cache.
+            torch.cuda.empty_cache()
             rng.bit_generator.state = state
 
     def _backward(
