@@ -111,7 +111,7 @@ def test_a_cell_is_named_after_its_starting_weights_and_the_code(tmp_path, monke
     monkeypatch.setattr(cells, "__file__", copy / Path(cells.__file__).relative_to(package))
     monkeypatch.setattr(cells, "code_digest", cells.code_digest.__wrapped__)
     assert folder("x") == first
-    rule = copy / "planning/rules/embedding.py"
+    rule = copy / "config/rules.py"
     rule.write_bytes(rule.read_bytes() + b"# edited")
     assert folder("x") != first
 

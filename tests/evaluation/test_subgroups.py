@@ -80,7 +80,7 @@ def scored(seed, accuracies, count=600):
 
 def test_a_real_gap_is_flagged_and_noise_among_many_subgroups_is_not():
     (remark,) = subgroup_remarks({"subgroups": {"site": scored(0, [0.87, 0.87, 0.65])}})
-    assert remark.startswith("Where site is w, it does worse") and "Balanced accuracy" in remark
+    assert remark.startswith("Where site is w, the model does worse") and "Balanced accuracy" in remark
     alarms = ["does worse" in str(subgroup_remarks({"subgroups": {"": scored(n, [0.8] * 6)}})) for n in range(15)]
     assert sum(alarms) <= 1
 

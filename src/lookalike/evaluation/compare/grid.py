@@ -48,8 +48,7 @@ def compare_variants(
     if grid.folds is not None:
         if grid.folds < 2 or on != "test":
             raise LookalikeError(
-                "--folds needs 2 or more folds, and cannot be combined with --on val, since each fold has its "
-                "own validation split."
+                "--folds needs 2 or more folds. Each fold has its own validation and test images, so omit --on."
             )
         overrides = layered(overrides, {"data": {"test_fold": [1, grid.folds]}})
     variants = list_variants(grid.methods, grid.variants_file, grid.sweeps, overrides.get("method"))
