@@ -132,7 +132,7 @@ def test_what_vanishes_is_named_everywhere_but_paperwork_is_not(split, tmp_path,
     facts = command("inspect", data, "--json").json()
     page = Path(facts["page"]).read_text(encoding="utf-8")
     assert all(warning in facts["warnings"] and warning in page for warning in warnings)
-    assert "Passed over: 21 files" in page
+    assert "Skipped: 21 files" in page
 
 
 def test_only_unread_files_are_named_in_the_error(tmp_path, command):
@@ -167,7 +167,7 @@ def test_images_of_one_tone_are_named_with_the_remedy(tmp_path, command):
         return np.array(scene(seed).convert("L"), "u2") + 32768
 
     def warning(folder, **options):
-        return "".join(said(lookalike.inspect(tmp_path / folder, **options)["warnings"], "one tone"))
+        return "".join(said(lookalike.inspect(tmp_path / folder, **options)["warnings"], "one grey level"))
 
     save(tmp_path, "offset/{c}/{n}.png", lambda seed: Image.fromarray(slice_of(seed)))
     save(tmp_path, "body/{c}/{n}.png", lambda seed: Image.fromarray(slice_of(seed) * (np.array(outline(seed)) > 0)))
@@ -178,7 +178,7 @@ def test_images_of_one_tone_are_named_with_the_remedy(tmp_path, command):
     assert "8 of 8" in warning("body", window="40,400")
     assert warning("offset") == warning("own", window="32900,400") == ""
     flags = "--backbone", "test_resnet", "--no-pretrained", "--image-size", 32, "--steps", 1
-    assert "one tone" in command("train", tmp_path / "own", "-o", tmp_path / "run", *flags).err
+    assert "one grey level" in command("train", tmp_path / "own", "-o", tmp_path / "run", *flags).err
 
 
 @pytest.mark.parametrize("other", ["mask/{}.png", "labels/{}.png", "thumbs/{}.png", "overlays/{}.jpg", "a/mask_{}.png"])

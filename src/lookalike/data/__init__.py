@@ -1,1 +1,1 @@
-"""From a folder or a table to batches of pixels."""
+"""Reading a data set from a folder or a table, with its cases, labels, groups and splits, and drawing batches."""

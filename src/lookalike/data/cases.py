@@ -1,4 +1,8 @@
-"""A case: the files that it is made of, and its images in their order."""
+"""The files of a case, and its images in their order.
+
+A case is one image, or several that get one embedding. `CaseFiles` lists its files without reading them. `open_case`
+gives its `CaseImages`, in which each image is decoded only when it is asked for.
+"""
 
 import hashlib
 import json
@@ -41,21 +45,23 @@ if TYPE_CHECKING:
     from lookalike.io.series import Series
 
 
-# --- What a case is made of, without reading any of it.
-
 OWN_FILE = '{"files": ["."]}'
-"""The `text` of a case that is one file."""
+"""The value of `CaseFiles.text` for a case that consists of a single file, such as a volume."""
+_MAX_SHARE_LOST = 0.2
+"""A case is refused if more than one of its images, and more than this share of them, cannot be read."""
 
 
 class CaseKind(Settings):
-    """How a model's data were joined and cut, so that new images are treated alike."""
+    """How a model's images were joined into cases and its slides cut into tiles. New data are treated alike."""
 
     by: str | None = None
-    """A column, `folder` or `series`."""
+    """What joins images into one case: a column's title, `folder` or `series`. None if nothing joins them."""
     tile_size: int | None = None
+    """The side of a slide's tiles in pixels, or None for the default."""
     microns_per_pixel: float | None = None
+    """The resolution at which slides are cut into tiles, or None for the default."""
     whole: bool = False
-    """Whether it learned cases of many images."""
+    """Whether the model was trained on cases of many images, and not on single images."""
 
     @property
     def tiling(self) -> Tiling:
@@ -68,14 +74,19 @@ class CaseKind(Settings):
 
 @dataclass(frozen=True)
 class CaseFiles:
+    """The files or in-memory images that make up one case. Creating this object reads none of them."""
+
     path: Path
-    """By which the case is known: its folder, or its first file."""
+    """The path that identifies the case: its folder, or its first file."""
     members: tuple[AnyImage, ...]
     tiling: Tiling | None = None
-    """Given if slides are among the members."""
+    """How the case's slides are cut into tiles. None if the case has no slide."""
     every_frame: bool = False
-    """Whether each frame of a multi-frame file is read as a single image would be. Without it, DICOM frames are read
-    as a series, and any other file gives its first frame, as in the cases that release 0.2.0 stored."""
+    """Whether each frame of a multi-frame file is read as a single image would be.
+
+    If false, DICOM frames are read as a series, and any other file gives only its first frame. The cases that release
+    0.2.0 stored are read in that way.
+    """
 
     def __str__(self) -> str:
         return str(self.path)
@@ -86,36 +97,42 @@ class CaseFiles:
 
     @property
     def text(self) -> str:
-        """As a split and a gallery store it. The paths are relative, so that they move with the case."""
+        """The case as JSON, for a split file or a gallery. Paths are relative, so that the case can be moved."""
         files = [Path(os.path.relpath(str(member), self.path)).as_posix() for member in self.members]
         tiling = {"tiling": astuple(self.tiling)} if self.tiling else {}
         return json.dumps({"files": files} | tiling | ({"every_frame": True} if self.every_frame else {}))
 
     @property
     def is_clip(self) -> bool:
-        """Whether it is one multi-frame file, which may stand among single images."""
+        """Whether the case is a single multi-frame file. Such a case may occur in a data set of single images."""
         return self.every_frame and len(self.members) == 1
 
     def stamp(self) -> list[int]:
-        """Changes whenever a file may have. Empty if none is there."""
+        """Return a fingerprint that changes whenever a file of the case may have changed.
+
+        It is empty if none of the files exists.
+        """
         stamps = [stamp(member) for member in self.members if isinstance(member, Path)]
         return list(hashlib.sha256(repr((self.text, stamps)).encode()).digest()[:16]) if any(stamps) else []
 
     def digest(self) -> str:
-        """Of the members' contents, whatever their names and order. A file that cannot be opened counts for nothing."""
+        """Return a hash of the contents of the case's files, which does not depend on their names or order.
+
+        A file that cannot be opened is left out of the hash.
+        """
         files = [member for member in self.members if isinstance(member, Path) and stamp(member)]
         digests = sorted(
-            [*map(digest_of, files), *(held_digest(one) for one in self.members if isinstance(one, HeldImage))]
+            [*map(digest_of, files), *(held_digest(image) for image in self.members if isinstance(image, HeldImage))]
         )
         return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()[:32]
 
 
 CaseInput = AnyImage | CaseFiles
-"""What gets one embedding."""
+"""Anything that gets one embedding: a single image, or the files of a case."""
 
 
 def case_input_of(path: Path, text: str) -> Path | CaseFiles:
-    """`text` is that of a stack, or empty for a single image."""
+    """Rebuild a stored case from its path and its `CaseFiles.text`. An empty `text` means a single image."""
     if not text:
         return path
     stored = json.loads(text)
@@ -126,7 +143,7 @@ def case_input_of(path: Path, text: str) -> Path | CaseFiles:
 
 
 def as_case_files(item: CaseInput) -> CaseFiles:
-    """An image is a case of one."""
+    """Return the input as `CaseFiles`. A single image becomes a case with one member."""
     if isinstance(item, CaseFiles):
         return item
     return (
@@ -135,27 +152,25 @@ def as_case_files(item: CaseInput) -> CaseFiles:
 
 
 def files_of(item: CaseInput) -> list[Path]:
+    """Return the paths of a case's files, without any images that exist only in memory."""
     return [member for member in as_case_files(item).members if isinstance(member, Path)]
 
 
 def stamp_of(item: Path | CaseFiles) -> list[int]:
+    """Return a fingerprint of an image file or a case, which changes whenever a file may have changed."""
     return item.stamp() if isinstance(item, CaseFiles) else stamp(item)
-
-
-# --- A case's images in their order, each read only when it is asked for.
-
-_MOST_LOST = 0.2
 
 
 @dataclass(frozen=True)
 class Part:
-    """One image of a case."""
+    """One image of a case, such as a slice, a frame or a tile."""
 
     path: Path
-    """Its file, or its tile; or its folder, if it crosses the files of a series."""
+    """The path of the image's file or tile. For a slice that cuts across a series' files, it is their folder."""
     place: int | None
-    """Its slice or frame in that file as it is stored, from 0, if the file has several."""
+    """The index of the slice or frame in its file, from 0 in stored order. None if the file has one image."""
     read: Callable[[Window | None], Image.Image]
+    """Decodes the image with the given intensity window."""
 
     @property
     def name(self) -> str:
@@ -164,52 +179,59 @@ class Part:
 
 @dataclass
 class CaseImages:
+    """The images of an opened case in their order, with a record of what could not be read."""
+
     stack: CaseFiles
     parts: list[Part] = field(default_factory=list)
     volumes: list[tuple[int, Volume]] = field(default_factory=list)
-    """Each with the number of its first part."""
+    """The case's 3D volumes, each with the index in `parts` of its first slice."""
     skipped: dict[str, str] = field(default_factory=dict)
-    """File or part → why it is left out."""
+    """The reason why each file or image was left out of the case, by its name."""
     faults: list[str] = field(default_factory=list)
-    """Such as missing slices."""
+    """Descriptions of problems that do not stop the case from being read, such as missing slices."""
     is_sequential: bool = False
-    """Whether its parts must be read in order, as the frames of an animation must."""
+    """Whether the images must be decoded one after another, as the frames of an animation must."""
+    full_sizes: dict[Part, tuple[int, int]] = field(default_factory=dict)
+    """The width and height in pixels of each image before it was shrunk. `reduced` fills this in as it reads."""
 
     def reduced(self, views: Views) -> Iterator[Image.Image | None]:
-        """Each part for a model. None for a damaged one, and for one of a single tone, which holds no evidence.
+        """Yield each image of the case, shrunk to the size that a model needs.
 
-        At the end, a case that has lost many is refused.
+        A damaged image yields None, and so does an image of one uniform colour, which holds no evidence. After the last
+        image, this raises `UnreadableImage` if too many were damaged or none was usable.
         """
 
         def read(part: Part) -> Image.Image | str | None:
             try:
                 with reading(part.path):
-                    image = views.reduce(part.read(views.settings.window))
+                    whole = part.read(views.settings.window)
+                    self.full_sizes[part] = whole.size
+                    image = views.reduce(whole)
             except UnreadableImage as error:
                 return error.reason
             return None if all(low == high for low, high in image.getextrema()) else image  # type: ignore[misc]
 
-        lost, shown = sum(not is_no_fault(reason) for reason in self.skipped.values()), 0
+        lost, usable = sum(not is_no_fault(reason) for reason in self.skipped.values()), 0
         total = lost + len(self.parts)
         images = map(read, self.parts) if self.is_sequential else in_parallel(read, self.parts)
-        for part, found in zip(self.parts, images, strict=True):
-            if isinstance(found, str):
-                self.skipped[str(part.path.with_name(part.name))], lost = found, lost + (not is_no_fault(found))
-            shown += isinstance(found, Image.Image)
-            yield found if isinstance(found, Image.Image) else None
+        for part, result in zip(self.parts, images, strict=True):
+            if isinstance(result, str):
+                self.skipped[str(part.path.with_name(part.name))], lost = result, lost + (not is_no_fault(result))
+            usable += isinstance(result, Image.Image)
+            yield result if isinstance(result, Image.Image) else None
         for start, volume in self.volumes:
             name = self.parts[start].path
             self.skipped |= {f"{name}, frame {number}": reason for number, reason in volume.lost_frames.items()}
             lost += round(len(volume) * len(volume.lost_frames) / volume.shape[2])
-        if lost > max(1, _MOST_LOST * total) or not shown:
+        if lost > max(1, _MAX_SHARE_LOST * total) or not usable:
             raise self._refusal(lost, total)
 
     def warn_of_faults(self) -> None:
-        """Once it has been read."""
+        """Warn of the case's faults and unreadable images. Call this after the images have been read."""
         for fault in self.faults:
             warn(Message(f"In a case, {fault}.", [self.stack.name]))
         if lost := [f"{Path(name).name} ({why})" for name, why in self.skipped.items() if not is_no_fault(why)]:
-            warn(Message(f"{len(lost):,} images could not be read, and their case goes on without them.", lost))
+            warn(Message(f"{len(lost):,} images could not be read, so their case is used without them.", lost))
 
     def _refusal(self, lost: int, total: int) -> UnreadableImage:
         reason = next(iter(sorted(self.skipped.values(), key=is_no_fault)), "it is blank")
@@ -218,32 +240,39 @@ class CaseImages:
         )
 
 
-def open_case(stack: CaseFiles) -> CaseImages:
-    """DICOM files are sorted by their tags, and take the place of the first of them. All others keep their order."""
-    found = CaseImages(stack)
+def open_case(files: CaseFiles) -> CaseImages:
+    """List the images of a case in their order. Raise `UnreadableImage` if the case has no readable image.
+
+    DICOM files are sorted by their tags, and are inserted where the first DICOM file stood. All other files keep their
+    order.
+    """
+    case = CaseImages(files)
     dicom = {
-        place: own
-        for place, member in enumerate(() if stack.is_clip else stack.members)
-        if (own := as_dicom(member)) and not (stack.tiling and isinstance(member, Path) and is_slide(member))
+        place: source
+        for place, member in enumerate(() if files.is_clip else files.members)
+        if (source := as_dicom(member)) and not (files.tiling and isinstance(member, Path) and is_slide(member))
     }
-    for place, member in enumerate(stack.members):
+    for place, member in enumerate(files.members):
         if place not in dicom:
             try:
-                _add_file(found, member)
+                _add_file(case, member)
             except UnreadableImage as error:
-                found.skipped[str(member)] = error.reason
+                case.skipped[str(member)] = error.reason
         elif place == next(iter(dicom)):
             from lookalike.io.series import series_in
 
-            for series in series_in(dicom.values(), found.skipped):
-                _add_series(found, series)
-    if not found.parts:
-        raise found._refusal(len(found.skipped), len(found.skipped))
-    return found
+            for series in series_in(dicom.values(), case.skipped):
+                _add_series(case, series)
+    if not case.parts:
+        raise case._refusal(len(case.skipped), len(case.skipped))
+    return case
 
 
 def cover_of(item: CaseInput, window: Window | None, side: int) -> Image.Image:
-    """One picture that stands for it, of at least `side` pixels if it has them: a case's middle image, or its slide."""
+    """Return one picture that represents a case: its middle image, or a thumbnail of its slide.
+
+    The picture is at least `side` pixels across, unless the original is smaller.
+    """
     if isinstance(item, Path):
         return decode(item, item, window, lambda size: side / max(size)).image
     if not isinstance(item, CaseFiles):
@@ -256,7 +285,7 @@ def cover_of(item: CaseInput, window: Window | None, side: int) -> Image.Image:
 
 
 def image_of(stack: CaseFiles, number: int, window: Window | None, side: int) -> Image.Image:
-    """No larger than `side`."""
+    """Return the case's image with this index, shrunk so that neither side exceeds `side` pixels."""
     with reading(stack.path):
         if not 0 <= number < len(parts := open_case(stack).parts):
             raise Refused(f"it has only {len(parts):,} images")
@@ -275,21 +304,23 @@ def is_dicom_file(path: Path) -> bool:
 
 
 def as_dicom(member: AnyImage) -> tuple[Path, Source] | None:
+    """Return the name and the source of a DICOM file or of DICOM bytes. Return None for any other image."""
     if isinstance(member, Path):
         return (member, member) if is_dicom_file(member) else None
     content = member.content
     return (Path(member.name), content) if isinstance(content, bytes) and is_dicom(content[:DICOM_MARK_ENDS]) else None
 
 
-def _add_file(found: CaseImages, member: AnyImage) -> None:
-    path, tiling = member if isinstance(member, Path) else Path(member.name), found.stack.tiling
+def _add_file(case: CaseImages, member: AnyImage) -> None:
+    """Append the images of one file to the case: a volume's slices, a slide's tiles, frames, or a single image."""
+    path, tiling = member if isinstance(member, Path) else Path(member.name), case.stack.tiling
     if isinstance(member, Path) and not file_of(path).exists():
-        found.skipped[str(path)] = "not found"
+        case.skipped[str(path)] = "not found"
     elif isinstance(member, Path) and is_nifti(path):
         volumes, faults = read_nifti(path)
-        found.faults += faults
+        case.faults += faults
         for turn, volume in enumerate(volumes):
-            _add_volume(found, volume, path, turn * len(volume))
+            _add_volume(case, volume, path, turn * len(volume))
     elif (
         isinstance(member, Path)
         and is_member(path)
@@ -297,40 +328,43 @@ def _add_file(found: CaseImages, member: AnyImage) -> None:
         and pixels.ndim == 4
     ):
         depth, height, width, _ = pixels.shape
-        _add_volume(found, Volume((width, height, depth), lambda index: pixels[index, :, :, 0].T, None), path)
+        _add_volume(case, Volume((width, height, depth), lambda index: pixels[index, :, :, 0].T, None), path)
     elif isinstance(member, Path) and tiling and is_slide(path, asks_for_tiles=True):
         with reading(path):
             tiles = (slide := Slide(path)).tiles(tiling)
-        found.parts += [Part(tile, None, partial(whole_image, tile)) for tile in tiles]
-        found.faults += [no_resolution(tiling.microns)] * (slide.microns is None)
-        found.skipped |= {} if tiles else {str(path): "it shows only glass"}
-    elif found.stack.every_frame and layout_of(member) == FRAMES:
-        frames, found.is_sequential = Frames(member), True
-        found.parts += [Part(path, index, partial(frames.read, index)) for index in range(frames.count)]
+        case.parts += [Part(tile, None, partial(whole_image, tile)) for tile in tiles]
+        case.faults += [no_resolution(tiling.microns)] * (slide.microns is None)
+        case.skipped |= {} if tiles else {str(path): "it shows only glass"}
+    elif case.stack.every_frame and layout_of(member) == FRAMES:
+        frames, case.is_sequential = Frames(member), True
+        case.parts += [Part(path, index, partial(frames.read, index)) for index in range(frames.count)]
     else:
-        found.parts.append(Part(path, None, partial(whole_image, member)))
+        case.parts.append(Part(path, None, partial(whole_image, member)))
 
 
 def no_resolution(microns: float) -> str:
+    """Return the clause that tells the user which resolution is assumed for a slide that states none."""
     return f"it states no resolution, and is taken to have {microns:g} µm per pixel"
 
 
-def _add_volume(found: CaseImages, volume: Volume, path: Path, first: int = 0) -> None:
-    found.volumes.append((len(found.parts), volume))
-    found.parts += [
+def _add_volume(case: CaseImages, volume: Volume, path: Path, first: int = 0) -> None:
+    case.volumes.append((len(case.parts), volume))
+    case.parts += [
         Part(path, first + volume.stored_index(index), partial(volume.image, index)) for index in range(len(volume))
     ]
 
 
-def _add_series(found: CaseImages, series: "Series") -> None:
-    found.faults += series.faults()
+def _add_series(case: CaseImages, series: "Series") -> None:
+    case.faults += series.faults()
     if (volume := series.volume) is None:
-        found.is_sequential |= series.slices[0].frame is not None
-        for index, one in enumerate(series.slices):
-            found.parts.append(Part(one.path, one.frame, partial(in_each_window, partial(series.picture, index))))
+        case.is_sequential |= series.slices[0].frame is not None
+        for index, slice_ in enumerate(series.slices):
+            case.parts.append(Part(slice_.path, slice_.frame, partial(in_each_window, partial(series.picture, index))))
     elif volume.axis != 2:
-        _add_volume(found, volume, series.files[0].parent if series.files[1:] else series.files[0])
+        _add_volume(case, volume, series.files[0].parent if series.files[1:] else series.files[0])
     else:
-        found.volumes.append((len(found.parts), volume))
+        case.volumes.append((len(case.parts), volume))
         slices = (series.slices[volume.stored_index(index)] for index in range(len(volume)))
-        found.parts += [Part(one.path, one.frame, partial(volume.image, index)) for index, one in enumerate(slices)]
+        case.parts += [
+            Part(slice_.path, slice_.frame, partial(volume.image, index)) for index, slice_ in enumerate(slices)
+        ]

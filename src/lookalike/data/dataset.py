@@ -1,4 +1,4 @@
-"""A list of images with their labels, groups and splits."""
+"""A data set: a list of cases with their labels, groups and splits."""
 
 import re
 import sys
@@ -23,27 +23,27 @@ _SPLIT_SPELLINGS = {"training": "train", "valid": "val", "validation": "val", "d
 
 
 class Unlabelled(LookalikeError):
-    """Labels were asked for, and the data have none."""
+    """Raised when labels are needed and the data have none."""
 
 
 class UnnamedLabels(Unlabelled):
-    """A column seems to hold them, but was not named."""
+    """Raised when a column of the table seems to hold labels, but the user did not name it with --label."""
 
 
 @dataclass(frozen=True, slots=True)
 class Case:
-    """One image, or one case of many. An empty text means "not known"."""
+    """One entry of a data set: a single image, or several that get one embedding. An empty field means unknown."""
 
     path: Path
     label: str = ""
     group: str = ""
     split: str = ""
     digest: str = ""
-    """A hash of the file or files, set once they have been read."""
+    """A hash of the content of the case's files. It is empty until the files have been read."""
     duplicate_of: str = ""
-    """Images that show the same picture all have one of their digests here."""
+    """A digest that all duplicates of one picture share. It is empty if the case has no duplicate."""
     images: str = ""
-    """For a case of many images, `CaseFiles.text`."""
+    """The list of files of a case of many images, as `CaseFiles.text`. It is empty for a single image."""
 
     @property
     def input(self) -> Path | CaseFiles:
@@ -52,39 +52,52 @@ class Case:
 
 @dataclass
 class Dataset:
+    """The cases that were read from a folder or a table, with what was skipped and the warnings that arose."""
+
     cases: list[Case]
     skipped: dict[str, str] = field(default_factory=dict)
-    """File or id → why it is not among the cases."""
+    """The reason why each file or id could not be used as a case, by its name."""
     warnings: list[Message] = field(default_factory=list)
     kept: dict[Path, dict[str, str]] = field(default_factory=dict)
-    """Each image's cells in the columns that were asked for."""
+    """For each image's path, its values in the table columns that the user named with --keep-columns."""
     has_group_column: bool = False
+    """Whether the groups came from a table's column or from --group-pattern."""
     grouped_by: str = ""
     """Where the groups came from, such as "the column lesion_id". It holds no id, so a report may show it."""
     groups_were_found: bool = False
-    """Whether some groups came from a source that the user did not name."""
+    """Whether lookalike found some of the groups itself, in a source that the user did not name."""
     id_columns: dict[str, dict[Path, str]] = field(default_factory=dict)
-    """The table's columns that may give groups, with each file's cell. It is emptied once the groups are set."""
+    """The table's columns that may give groups, as each file's value by column title.
+
+    It is emptied once the groups are set.
+    """
     running_numbers: set[str] = field(default_factory=set)
-    """The groups whose id is a short number, such as P017, which another clinic may also have given out."""
+    """The groups whose id is a short serial number, such as P017, which another clinic may also use."""
     same_patients: bool | None = None
-    """Whether an id that a run also has means the same patient. None leaves that to the evidence."""
+    """Whether an id that occurs both here and in a run means one patient. If None, the data decide."""
     passed_over: Counter[str] = field(default_factory=Counter)
-    """How many files of each kind, such as masks, are no images. Unlike those in `skipped`, they are no fault."""
+    """The number of files that were skipped because they are not images, by type, such as masks.
+
+    Unlike the files in `skipped`, they are not a problem.
+    """
     inner_folder: Path | None = None
-    """The folder that was probably meant, if the one given only wraps it."""
+    """The subfolder that the user probably meant, if the given folder only wraps that subfolder."""
     without_label: int = 0
-    """How many rows or files were left out for having none."""
+    """The number of rows or files that were left out because they have no label."""
     unlabelled: list[Case] = field(default_factory=list)
-    """Their images, for a run's gallery. They are not among the cases."""
+    """The images without a label, which go into a run's gallery. They are not in `cases`."""
     kind: LabelKind = field(default_factory=Classes)
     finding_columns: list[str] = field(default_factory=list)
-    """If the findings were marked in columns, which say nothing of any other."""
+    """The titles of the columns of findings, if the table has one column for each finding.
+
+    Any finding without a column is unknown in these data.
+    """
     case_names: dict[Path, str] = field(default_factory=dict)
-    """Each image's cell in the column of cases. A run never stores them, since they may name patients."""
+    """Each image's value in the --case column. A run never stores these values, since they may name patients."""
 
     @property
     def has_cases(self) -> bool:
+        """Whether every entry is a case of many images, and none is a plain single image."""
         return bool(self.cases) and all(case.images for case in self.cases)
 
     def inputs(self) -> list[Path | CaseFiles]:
@@ -92,8 +105,8 @@ class Dataset:
 
     @property
     def without_pixels(self) -> int:
-        """How many DICOM files were directories, reports and the like."""
-        return self.passed_over[_kind(NO_PIXELS)]
+        """The number of DICOM files that were skipped for having no pixels, such as directories and reports."""
+        return self.passed_over[_file_type(NO_PIXELS)]
 
     @property
     def has_groups(self) -> bool:
@@ -103,12 +116,17 @@ class Dataset:
         return len(self.cases)
 
     def warn(self, text: str, names: Iterable[object] = (), limit: int = 8) -> None:
-        """Say it now, and keep it for the report. Files, groups and the user's cells go in `names`, never in `text`."""
+        """Print a warning once, and keep it for the report.
+
+        File names, group ids and table values must go in `names` and never in `text`, so that reports can leave them
+        out.
+        """
         if (message := Message(text, names, limit)) not in self.warnings:
             self.warnings.append(message)
             warn(message)
 
     def rows(self, split: str) -> np.ndarray:
+        """Return the indices of the cases in this split."""
         return np.flatnonzero([case.split == split for case in self.cases])
 
     def labels(self) -> np.ndarray:
@@ -118,33 +136,36 @@ class Dataset:
         return self.kind.classes(case.label for case in self.cases if split in (None, case.split))
 
     def numbered(self, classes: Sequence[str] = ()) -> Labels:
-        """`classes` are a model's, and come first."""
+        """Return the labels as numbers. A model's `classes`, if given, get the first numbers."""
         return self.kind.numbered([case.label for case in self.cases], classes)
 
     def memberships(self, rows: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """A row and a class for each class that an image is a case of. One with several findings has several."""
+        """Return two parallel arrays, of row indices and class names, with an entry for each class of each case.
+
+        A case with several findings has several entries. `rows` limits the result to those cases.
+        """
         chosen = range(len(self)) if rows is None else rows.tolist()
         pairs = [(row, part) for row in chosen for part in self.kind.parts(self.cases[row].label)]
         return np.array([row for row, _ in pairs], np.int64), np.array([part for _, part in pairs], str)
 
     def groups_of_classes(self, rows: np.ndarray | None = None) -> Counter[str]:
-        """In how many groups each class occurs."""
+        """Count, for each class, the groups in which it occurs. `rows` limits the count to those cases."""
         members, classes = self.memberships(rows)
         return Counter(label for label, _ in set(zip(classes.tolist(), self.groups()[members].tolist(), strict=True)))
 
     def groups(self) -> np.ndarray:
-        """Number the sets of images that are joined by a shared group or by being duplicates."""
+        """Return a group number for each case. Cases get one number if a shared group or a duplicate links them."""
         groups = group_codes(case.group for case in self.cases)
         return connected(groups, group_codes(case.duplicate_of or case.digest for case in self.cases))
 
     def set_splits(self, splits: Sequence[str] | np.ndarray) -> None:
-        names = (sys.intern(str(split)) for split in splits)  # Else each case would hold a copy.
+        names = (sys.intern(str(split)) for split in splits)  # Without interning, each case holds a copy.
         self.cases = [replace(case, split=name) for case, name in zip(self.cases, names, strict=True)]
 
     def set_digests(self, digests: Sequence[str], unreadable: dict[str, str]) -> None:
-        """The `unreadable` move to `skipped`, and the other cases take the digests in turn."""
+        """Move the `unreadable` cases to `skipped`, and give the remaining cases the `digests` in order."""
         readable = (case for case in self.cases if str(case.path) not in unreadable)
-        self.cases = [replace(one, digest=digest) for one, digest in zip(readable, digests, strict=True)]
+        self.cases = [replace(entry, digest=digest) for entry, digest in zip(readable, digests, strict=True)]
         self.skipped |= unreadable
 
     def drop_skipped(self) -> None:
@@ -152,22 +173,27 @@ class Dataset:
         self.check_skipped()
 
     def pass_over(self, kinds: dict[str, str]) -> None:
-        """Count files, given by name with their kinds."""
+        """Count files that are skipped because they are not images, and print a note.
+
+        `kinds` maps each file's name to its type.
+        """
         if kinds:
             self.passed_over.update(kinds.values())
-            note(f"Passing over {len(kinds):,} files ({_counted(Counter(kinds.values()))}), such as {min(kinds)}.")
+            note(f"Skipping {len(kinds):,} files ({_list_counts(Counter(kinds.values()))}), such as {min(kinds)}.")
 
     def count_passed_over(self) -> None:
-        """Sound files that hold no image, with pixels or without, move from `skipped` to `passed_over`."""
+        """Move the files that are intact but are not images from `skipped` to the counts in `passed_over`."""
         names = [name for name, reason in self.skipped.items() if is_no_fault(reason)]
-        self.pass_over({name: _kind(self.skipped.pop(name)) for name in names})
+        self.pass_over({name: _file_type(self.skipped.pop(name)) for name in names})
 
     def check_skipped(self) -> None:
-        """List what was skipped, and stop if it is so much that the cause is probably systematic."""
+        """Warn of the unreadable files, or raise if they are so many that the cause is probably systematic."""
         self.count_passed_over()
         if not self.skipped:
             if self.passed_over and not self.cases:
-                raise LookalikeError(f"None of the files is an image ({_counted(self.passed_over)}). Check the path.")
+                raise LookalikeError(
+                    f"None of the files is an image ({_list_counts(self.passed_over)}). Check the path."
+                )
             return
         total = len(self) + len(self.skipped)
         names = (f"{name} ({reason})" for name, reason in self.skipped.items())
@@ -180,57 +206,64 @@ class Dataset:
 
 
 def class_counts(dataset: Dataset) -> Counter[tuple[str, str]]:
-    """By class and split."""
-    return Counter((part, one.split) for one in dataset.cases for part in dataset.kind.parts(one.label))
+    """Count the cases for each pair of class and split."""
+    return Counter((name, case.split) for case in dataset.cases for name in dataset.kind.parts(case.label))
 
 
 def duplicate_sets(dataset: Dataset) -> list[list[int]]:
+    """Return the row indices of each set of cases that show the same picture."""
     return rows_sharing(dataset, "duplicate_of")
 
 
 def rows_sharing(dataset: Dataset, field: str) -> list[list[int]]:
+    """Return the row indices of each set of two or more cases that have the same non-empty value in this field."""
     rows = defaultdict(list)
     for row, case in enumerate(dataset.cases):
         if key := getattr(case, field):
             rows[key].append(row)
-    return [own for own in rows.values() if len(own) > 1]
+    return [members for members in rows.values() if len(members) > 1]
 
 
 def differing(dataset: Dataset, sets: list[list[int]], field: str) -> list[list[int]]:
-    """The sets of rows whose cases differ in this field, such as the label or the split."""
+    """Return those `sets` of rows whose cases disagree in this field, such as the label or the split."""
     return [rows for rows in sets if len({getattr(dataset.cases[row], field) for row in rows} - {""}) > 1]
 
 
-def _kind(reason: str) -> str:
+def _file_type(reason: str) -> str:
+    """Return the type of file, such as "mask", that is named in the reason for skipping the file."""
     return re.sub(r"^an? ", "", reason.removeprefix(NOT_AN_IMAGE))
 
 
-def _counted(kinds: Counter[str]) -> str:
+def _list_counts(kinds: Counter[str]) -> str:
     return ", ".join(f"{kind} {count:,}" for kind, count in kinds.most_common())
 
 
 def group_codes(groups: Iterable[object]) -> np.ndarray:
-    """Number the groups from 0. A blank group (empty, None or NaN) is a group of its own."""
+    """Return a number from 0 for each entry's group. Every blank entry (empty, None or NaN) gets a new number."""
     codes: dict[object, int] = {}
     keys = (object() if group is None or group != group or group == "" else group for group in groups)
     return np.array([codes.setdefault(key, len(codes)) for key in keys], dtype=np.int64)
 
 
 def connected(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Number the sets of rows that are joined by sharing a code in either array. Both come from `group_codes`."""
+    """Return a component number for each row.
+
+    Rows are connected if they share a code in either array. Both arrays come from `group_codes`.
+    """
     count = len(first)
     links = coo_array((np.ones(count), (first, second + count)), shape=(2 * count, 2 * count))
     return connected_components(links, directed=False)[1][first].astype(np.int64)
 
 
 def rows_by(keys: np.ndarray) -> Iterator[tuple[Any, np.ndarray]]:
-    """Each distinct key, in order, with its rows."""
+    """Yield each distinct key in sorted order, with the indices of the rows that have it."""
     order = np.argsort(keys, kind="stable")
     values, starts = np.unique(keys[order], return_index=True)
     return zip(values.tolist(), np.split(order, starts[1:]), strict=False)
 
 
 def split_named(text: str) -> str | None:
+    """Return "train", "val" or "test" for any usual spelling of a split, or None if the text names no split."""
     name = text.strip().casefold()
     name = _SPLIT_SPELLINGS.get(name, name)
     return name if name in SPLITS else None

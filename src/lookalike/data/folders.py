@@ -1,4 +1,7 @@
-"""Reading a data set from a folder for each class, and accounting for the files that are skipped."""
+"""Reading a data set from a folder, and accounting for the files in it that are not images.
+
+The images lie in a folder for each class, either directly or under train/, val/ and test/.
+"""
 
 import re
 from collections.abc import Collection
@@ -15,83 +18,34 @@ from lookalike.io.reader import PICTURE_SUFFIXES, UnreadableImage, decode
 from lookalike.io.sidecars import MASK, families, is_another_view, is_side_folder, masks_in
 from lookalike.storage.run_folder import MARKER
 
-# --- Accounting for every file that was found in a folder, and is not among its images.
-
 T = TypeVar("T")
 
 _UNREAD = "file of an unread type"
-# A few pairs among many images arise by chance.
+# Files that are named after other images cause a warning only in these numbers, since a few arise by chance.
 _LEAST_PAIRS, _LEAST_SHARE_OF_PAIRS = 3, 0.02
-
-
-def pass_over(dataset: Dataset, searches: Collection[Found], root: Path) -> set[Path]:
-    """Count and name what the searches left out. Returns those of their images that turn out to be masks."""
-
-    def shown(file: Path) -> str:
-        return str(file.relative_to(root)) if file.is_relative_to(root) else file.name
-
-    images = list(dict.fromkeys(file for found in searches for file in found.images))
-    masks: dict[Path, str] = {}
-    doubtful: list[list[str]] = []
-    for words, family in families(images).items():
-        masks |= dict.fromkeys(masks_in(family), MASK)
-        rest = [file for file in family if file not in masks]
-        if len(rest) >= max(_LEAST_PAIRS, _LEAST_SHARE_OF_PAIRS * len(images)) and not is_another_view(words):
-            doubtful.append([f"{shown(file)} beside {shown(family[file])}" for file in rest])
-
-    side_files = {file: kind for found in searches for file, kind in found.side_files.items()}
-    dataset.pass_over({shown(file): kind for file, kind in (side_files | masks).items()})
-    if unread := list(dict.fromkeys(file for found in searches for file in found.unread)):
-        dataset.passed_over[_UNREAD] += len(unread)
-        dataset.warn(
-            f"{len(unread):,} files are of a type that cannot be read, and are left out. {UNREAD_ADVICE}",
-            map(shown, each_type_first(unread)),
-        )
-    if doubtful:
-        dataset.warn(
-            f"These data seem to hold two kinds of file, since {sum(map(len, doubtful)):,} are named after other "
-            "images. All count as images. If they are masks or other side files, move them away, or list only the "
-            "images in a table.",
-            _in_turn(doubtful),
-            limit=4,
-        )
-    return set(masks)
-
-
-def each_type_first(files: list[Path]) -> list[Path]:
-    """So that a short listing shows every type."""
-    types: dict[str, list[Path]] = {}
-    for file in files:
-        types.setdefault(file.suffix.lower(), []).append(file)
-    return _in_turn(list(types.values()))
-
-
-def _in_turn(lists: list[list[T]]) -> list[T]:
-    ranked = [(rank, item) for items in lists for rank, item in enumerate(items)]
-    return [item for _, item in sorted(ranked, key=lambda pair: pair[0])]
-
-
-# --- A folder per class, alone or under train/, val/ and test/.
-
-Folders = dict[Path, tuple[str, ...]]
-"""Each image, with the names of the folders that lead to it."""
+_Folders = dict[Path, tuple[str, ...]]
+"""For each image, the names of the folders between the root and the image."""
 
 
 def read_folder(root: Path, labelled: bool) -> Dataset:
-    found, dataset = search(root), Dataset([])
-    if not found.images:
-        unread = some_of(file.relative_to(root) for file in each_type_first(found.unread))
+    """Read the images below `root`, with their classes and splits taken from the names of the folders.
+
+    If `labelled` is true, images outside every class folder are left out. Otherwise they get an empty label.
+    """
+    listing, dataset = search(root), Dataset([])
+    if not listing.images:
+        unread = some_of(file.relative_to(root) for file in _each_type_first(listing.unread))
         raise LookalikeError(
             f"{root} holds no images of a type that can be read, only {unread}. {UNREAD_ADVICE}"
             if unread
             else f"{root} holds no images, such as JPEG, PNG, TIFF or DICOM files. Check the path."
         )
-    unlabelled = Unlabelled(f"The images in {root} have no labels. Put them in a folder per class, or give a table.")
-    if labelled and all(file.parent == root for file in (*found.images, *found.unread)):
-        raise unlabelled  # Before anything is said, since the caller may read them again without labels.
-    masks = pass_over(dataset, [found], root)
+    no_labels = Unlabelled(f"The images in {root} have no labels. Put them in a folder per class, or give a table.")
+    if labelled and all(file.parent == root for file in (*listing.images, *listing.unread)):
+        raise no_labels  # This precedes every note, since the caller may read the folder again without labels.
+    masks = pass_over(dataset, [listing], root)
     names_below = cache(lambda folder: folder.relative_to(root).parts)
-    folders: Folders = {file: names_below(file.parent) for file in found.images if file not in masks}
+    folders: _Folders = {file: names_below(file.parent) for file in listing.images if file not in masks}
     if not labelled:
         for file, parts in folders.items():
             label = next((normalize("NFC", part) for part in parts if not split_named(part)), "")
@@ -100,34 +54,85 @@ def read_folder(root: Path, labelled: bool) -> Dataset:
         return dataset
 
     loose = [file.relative_to(root) for file, parts in folders.items() if any(map(_is_unlabelled, parts[:2]))]
-    filled, folders = folders, {file: own for file, own in folders.items() if not any(map(_is_unlabelled, own[:2]))}
+    all_folders, folders = (
+        folders,
+        {file: names for file, names in folders.items() if not any(map(_is_unlabelled, names[:2]))},
+    )
     splits = _splits_of({parts[0] for parts in folders.values() if parts})
     depth = 1 if any(splits.values()) else 0
-    others: set[str] = set()
+    other_folders: set[str] = set()
     for file, parts in folders.items():
         if len(parts) > depth and (splits[parts[0]] or not depth):
             dataset.cases.append(Case(file, label=normalize("NFC", parts[depth]), split=splits[parts[0]] or ""))
-        elif parts and parts[0] in others:
+        elif parts and parts[0] in other_folders:
             continue
         elif reason := _why_no_image(file):
             dataset.skipped[str(file)] = reason
         elif parts and not splits[parts[0]]:
-            others.add(parts[0])
+            other_folders.add(parts[0])
         else:
             loose.append(file.relative_to(root))
-    if others:
+    if other_folders:
         raise LookalikeError(
-            f"{root} mixes split folders with other folders of images: {some_of(sorted(others))}. "
-            "Move those under train/, val/ or test/, or out of the data."
+            f"{root} mixes split folders with other folders of images: {some_of(sorted(other_folders))}. "
+            "Move those folders under train/, val/ or test/, or out of the data."
         )
     if not dataset.cases:
-        raise unlabelled
+        raise no_labels
     if loose:
         dataset.without_label = len(loose)
         dataset.warn(f"{len(loose)} images lie in no class folder, and are neither trained on nor scored.", loose)
-    _warn_of_empty_classes(dataset, root, filled, found, [name for name, split in splits.items() if split])
+    _warn_of_empty_classes(dataset, root, all_folders, listing, [name for name, split in splits.items() if split])
     _warn_of_wrapping(dataset, root, {folders[case.path] for case in dataset.cases}, depth)
     return dataset
+
+
+def pass_over(dataset: Dataset, searches: Collection[Found], root: Path) -> set[Path]:
+    """Count and report the files that searches of folders left out, and return the images that prove to be masks."""
+
+    def shown(file: Path) -> str:
+        return str(file.relative_to(root)) if file.is_relative_to(root) else file.name
+
+    images = list(dict.fromkeys(file for listing in searches for file in listing.images))
+    masks: dict[Path, str] = {}
+    doubtful: list[list[str]] = []
+    for words, family in families(images).items():
+        masks |= dict.fromkeys(masks_in(family), MASK)
+        unexplained = [file for file in family if file not in masks]
+        if len(unexplained) >= max(_LEAST_PAIRS, _LEAST_SHARE_OF_PAIRS * len(images)) and not is_another_view(words):
+            doubtful.append([f"{shown(file)} beside {shown(family[file])}" for file in unexplained])
+
+    sidecars = {file: kind for listing in searches for file, kind in listing.side_files.items()}
+    dataset.pass_over({shown(file): kind for file, kind in (sidecars | masks).items()})
+    if unread := list(dict.fromkeys(file for listing in searches for file in listing.unread)):
+        dataset.passed_over[_UNREAD] += len(unread)
+        dataset.warn(
+            f"{len(unread):,} files are of a type that cannot be read, and are left out. {UNREAD_ADVICE}",
+            map(shown, _each_type_first(unread)),
+        )
+    if doubtful:
+        dataset.warn(
+            f"These data seem to hold two kinds of file, since {sum(map(len, doubtful)):,} are named after other "
+            "images. All are used as images. If they are masks or other sidecar files, move them away, or list only "
+            "the images in a table.",
+            _interleave(doubtful),
+            limit=4,
+        )
+    return set(masks)
+
+
+def _each_type_first(files: list[Path]) -> list[Path]:
+    """Reorder the files so that their suffixes alternate. A shortened list then still shows every file type."""
+    types: dict[str, list[Path]] = {}
+    for file in files:
+        types.setdefault(file.suffix.lower(), []).append(file)
+    return _interleave(list(types.values()))
+
+
+def _interleave(lists: list[list[T]]) -> list[T]:
+    """Return the first item of every list, then the second item of every list, and so on."""
+    ranked = [(rank, item) for items in lists for rank, item in enumerate(items)]
+    return [item for _, item in sorted(ranked, key=lambda pair: pair[0])]
 
 
 def _is_unlabelled(name: str) -> bool:
@@ -135,6 +140,7 @@ def _is_unlabelled(name: str) -> bool:
 
 
 def _why_no_image(file: Path) -> str | None:
+    """Return why an intact file is not an image, as for a DICOM report. Return None for images and damaged files."""
     try:
         if file.suffix.lower() not in PICTURE_SUFFIXES:
             return decode(file, file, None).derived or None
@@ -143,10 +149,10 @@ def _why_no_image(file: Path) -> str | None:
     return None
 
 
-def _warn_of_empty_classes(dataset: Dataset, root: Path, folders: Folders, found: Found, splits: list[str]) -> None:
-    """Of folders that lie where a class or a split would, and give no image."""
+def _warn_of_empty_classes(dataset: Dataset, root: Path, folders: _Folders, listing: Found, splits: list[str]) -> None:
+    """Warn of the folders that lie where a class or a split would, but hold no readable image."""
     filled = {root.joinpath(*parts[:length]) for parts in set(folders.values()) for length in (1, 2)}
-    with_unread = {above for home in {file.parent for file in found.unread} for above in (home, *home.parents)}
+    with_unread = {above for home in {file.parent for file in listing.unread} for above in (home, *home.parents)}
     empty = [
         folder
         for parent in (root, *(root / name for name in sorted(splits)))
@@ -167,9 +173,12 @@ def _holds_runs(folder: Path) -> bool:
     return (folder / MARKER).exists() or any(folder.glob(f"*/{MARKER}"))
 
 
-def _warn_of_wrapping(dataset: Dataset, root: Path, homes: set[tuple[str, ...]], depth: int) -> None:
-    """Unpacking an archive often leaves one folder around the classes, which then passes for the only class."""
-    inner = [_wrapping(start, homes) for start in sorted({parts[:depth] for parts in homes})]
+def _warn_of_wrapping(dataset: Dataset, root: Path, image_folders: set[tuple[str, ...]], depth: int) -> None:
+    """Warn if one extra folder encloses all classes, as unpacking an archive often leaves it.
+
+    That folder would be read as the only class.
+    """
+    inner = [_innermost_wrapper(start, image_folders) for start in sorted({parts[:depth] for parts in image_folders})]
     if not all(parts and len(parts) > depth for parts in inner):
         return
     names = ["/".join([root.name, *parts, ""]) for parts in inner]
@@ -188,17 +197,25 @@ def _warn_of_wrapping(dataset: Dataset, root: Path, homes: set[tuple[str, ...]],
         )
 
 
-def _wrapping(start: tuple[str, ...], homes: set[tuple[str, ...]]) -> tuple[str, ...]:
-    """The first folder from `start` down that holds several folders of images. Empty if there is none."""
+def _innermost_wrapper(start: tuple[str, ...], image_folders: set[tuple[str, ...]]) -> tuple[str, ...]:
+    """Descend from `start` to the first folder that has several subfolders with images, and return its path as names.
+
+    The result is empty if there is no such folder.
+    """
     while True:
-        below = {parts[len(start)] for parts in homes if parts[: len(start)] == start and len(parts) > len(start)}
+        below = {
+            parts[len(start)] for parts in image_folders if parts[: len(start)] == start and len(parts) > len(start)
+        }
         if len(below) != 1:
             return start if below else ()
         start = (*start, *below)
 
 
 def _splits_of(names: set[str]) -> dict[str, str | None]:
-    """Names such as `train_set` count too, but only if all are like that: a class may be called `stress_test`."""
+    """Return the split that each folder name stands for, or None for a name that is no split.
+
+    Names such as `train_set` count only if all names are of that sort, because a class may be called `stress_test`.
+    """
     loose = {
         name: next(filter(None, map(split_named, re.split(r"[\W_]+|(?i:set|data)", name))), None) for name in names
     }

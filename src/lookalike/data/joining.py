@@ -24,25 +24,27 @@ from lookalike.io.volumes import is_nifti
 from lookalike.settings import updated
 
 FOLDER, SERIES = "folder", "series"
+"""The values of --case that make one case of each folder, and of each DICOM series."""
 ROW = "row of the table"
-"""For a table that lacks the column by which a model's cases were joined."""
+"""Stands in for --case when a table lacks the column that joined a model's cases. Each row is then a case."""
 
 
 def join_cases(
     dataset: Dataset, kind: CaseKind, keeps_slides_whole: bool, of_cases: bool | None = None, reads_frames: bool = True
 ) -> None:
-    """Afterwards either every sample is a case, or the only ones with many images are multi-frame files.
+    """Join the data set's files into cases as `kind` says, and cut slides into tiles unless they are kept whole.
 
-    `of_cases` says whether a model has learned cases. Without a model it is None, and multi-frame files make cases of
-    all cases if they are the majority.
+    Afterwards either all entries are cases of many images, or the only such entries are multi-frame files among single
+    images. `of_cases` says whether the model was trained on cases. Without a model it is None, and every file becomes a
+    case if most files have several frames.
     """
-    layouts = _layouts(dataset, kind)
+    layouts = _multi_image_layouts(dataset, kind)
     slides = _keep_slides(dataset, layouts, kind)
     clips = {path for path, layout in layouts.items() if layout == FRAMES}
     if kind.asks_for_tiles and not slides and dataset.cases:
-        dataset.warn("These data hold no slide, so the size and the resolution of tiles change nothing.")
+        dataset.warn("These data hold no slide, so --tile-size and --microns-per-pixel have no effect.")
     if clips and not reads_frames:
-        dataset.warn(_one_frame_only(len(clips)), sorted(path.name for path in clips))
+        dataset.warn(_one_frame_warning(len(clips)), sorted(path.name for path in clips))
         clips = set()
     if slides and not (kind.by or keeps_slides_whole):
         _cut_into_tiles(dataset, slides, kind)
@@ -51,33 +53,38 @@ def join_cases(
         kind.by
         or are_clips_cases
         or (slides and keeps_slides_whole)
-        or any(one.images or is_nifti(one.path) for one in dataset.cases)
+        or any(entry.images or is_nifti(entry.path) for entry in dataset.cases)
     ):
         if clips:
             _keep_clips_among_images(dataset, clips, has_model=of_cases is not None)
         return
     if are_clips_cases and of_cases is None and not kind.by:
-        note(f"{len(clips):,} of {len(dataset):,} files have several frames, so each file is a case. See --case none.")
-    sets, by = _sets(dataset, kind, slides), (kind.by or "").casefold()
-    in_folder = Counter(home for own in sets for home in {one.path.parent for one in own})
+        note(
+            f"{len(clips):,} of {len(dataset):,} files have several frames, so each file is a case. "
+            "To read only one frame of each file, pass --case none."
+        )
+    to_join, by = _cases_to_join(dataset, kind, slides), (kind.by or "").casefold()
+    in_folder = Counter(folder for entries in to_join for folder in {entry.path.parent for entry in entries})
     cases, kept = [], dict[Path, dict[str, str]]()
-    for own in sets:
-        members = tuple(one.path for one in own)
+    for entries in to_join:
+        members = tuple(entry.path for entry in entries)
         fills_folder = (
-            by in (FOLDER, SERIES) and len({one.parent for one in members}) == in_folder[members[0].parent] == 1
+            by in (FOLDER, SERIES) and len({member.parent for member in members}) == in_folder[members[0].parent] == 1
         )
         first = next((member for member in members if file_of(member).exists()), members[0])
         path = first.parent if fills_folder and (by == FOLDER or members[1:]) else first
         every_frame = not all(map(is_dicom_file, clips.intersection(members)))
-        stack = CaseFiles(path, members, kind.tiling if slides.intersection(members) else None, every_frame)
+        files = CaseFiles(path, members, kind.tiling if slides.intersection(members) else None, every_frame)
         cases.append(
-            Case(path, **{name: _shared(own, name) for name in ("label", "group", "split")}, images=stack.text)
+            Case(
+                path, **{name: _shared_value(entries, name) for name in ("label", "group", "split")}, images=files.text
+            )
         )
         kept |= {path: dataset.kept[members[0]]} if members[0] in dataset.kept else {}
     dataset.case_names = {
-        case.path: dataset.case_names[own[0].path]
-        for case, own in zip(cases, sets, strict=True)
-        if own[0].path in dataset.case_names
+        case.path: dataset.case_names[entries[0].path]
+        for case, entries in zip(cases, to_join, strict=True)
+        if entries[0].path in dataset.case_names
     }
     if len(cases) < len(dataset):
         note(f"Joining {len(dataset):,} files into {len(cases):,} cases.")
@@ -85,8 +92,8 @@ def join_cases(
     dataset.count_passed_over()
 
 
-def _layouts(dataset: Dataset, kind: CaseKind) -> dict[Path, str]:
-    """Of the files that hold more than one image."""
+def _multi_image_layouts(dataset: Dataset, kind: CaseKind) -> dict[Path, str]:
+    """Return the layout, such as frames or slide, of each file that holds more than one image."""
     layouts = {}
     with progress_bar("Reading headers", len(dataset)) as advance:
         for case in dataset.cases:
@@ -97,18 +104,21 @@ def _layouts(dataset: Dataset, kind: CaseKind) -> dict[Path, str]:
 
 
 def _keep_slides(dataset: Dataset, layouts: dict[Path, str], kind: CaseKind) -> set[Path]:
-    """Leaves one sample for each slide, and returns their paths."""
+    """Leave one entry for each slide in the data set, and return the paths of the slides.
+
+    The other pyramid levels of a DICOM slide, and its label and overview pictures, are dropped.
+    """
     if not (files := [path for path, layout in layouts.items() if layout in (SLIDE, HUGE_TIFF)]):
         return set()
     from lookalike.io.dicom.file import one_file_for_each_slide
 
     slides, folders = set(one_file_for_each_slide(files)), {path.parent for path in files}
     dropped = {path: "lower level of a slide" for path in files if path not in slides}
-    neighbours = (one.path for one in dataset.cases if one.path.parent in folders and one.path not in layouts)
+    neighbours = (case.path for case in dataset.cases if case.path.parent in folders and case.path not in layouts)
     dropped |= dict.fromkeys(filter(_is_side_picture, neighbours), "slide's label or overview")
     dataset.pass_over({str(path): what for path, what in dropped.items()})
     if not kind.asks_for_tiles and 2 * len(slides) < len(dataset) - len(dropped):
-        # Among plain images, a slide is a stray unless its suffix announces it. A huge TIFF is refused when it is read.
+        # Among mostly plain images, a slide is kept only if it has a slide's suffix. A huge TIFF is refused later.
         strays = {path for path in slides if path.suffix.lower() not in SLIDE_SUFFIXES}
         if left_out := sorted(path for path in strays if layouts[path] == SLIDE):
             dataset.warn(
@@ -116,11 +126,12 @@ def _keep_slides(dataset: Dataset, layouts: dict[Path, str], kind: CaseKind) -> 
                 (path.name for path in left_out),
             )
         slides, dropped = slides - strays, dropped | dict.fromkeys(left_out, "")
-    dataset.cases = [one for one in dataset.cases if one.path not in dropped]
+    dataset.cases = [case for case in dataset.cases if case.path not in dropped]
     return slides
 
 
 def _is_side_picture(path: Path) -> bool:
+    """Return whether this is the DICOM file of a slide's label or overview, which may show the patient's name."""
     from lookalike.io.dicom.file import read_tags
 
     try:
@@ -133,9 +144,10 @@ def _is_side_picture(path: Path) -> bool:
 
 
 def _keep_clips_among_images(dataset: Dataset, clips: set[Path], has_model: bool) -> None:
+    """Make each multi-frame file a case of all its frames, in a data set that otherwise has single images."""
     dataset.cases = [
-        replace(one, images=CaseFiles(one.path, (one.path,), every_frame=True).text) if one.path in clips else one
-        for one in dataset.cases
+        replace(case, images=CaseFiles(case.path, (case.path,), every_frame=True).text) if case.path in clips else case
+        for case in dataset.cases
     ]
     if not has_model:
         dataset.warn(
@@ -145,12 +157,18 @@ def _keep_clips_among_images(dataset: Dataset, clips: set[Path], has_model: bool
         )
 
 
-def _one_frame_only(count: int) -> str:
-    return f"With --case none, only one frame is read of {count:,} files with several. A finding in another is missed."
+def _one_frame_warning(count: int) -> str:
+    return (
+        f"{count:,} files have several frames, but with --case none only one frame of each is read. "
+        "A finding in any other frame is missed."
+    )
 
 
 def cases_in(folder: Path, kind: CaseKind) -> list[CaseInput]:
-    """For a model of cases: the folder's series, volumes or slides, or else each folder of images."""
+    """Return the cases in a folder, for a model that was trained on cases of many images.
+
+    Each DICOM series, volume or slide is a case. If the folder has none of those, each folder of images is a case.
+    """
     if not (files := search(folder := absolute(folder)).images):
         raise LookalikeError(Message("A case needs at least one image.", [folder]))
     by: str | None = FOLDER
@@ -166,26 +184,31 @@ def cases_in(folder: Path, kind: CaseKind) -> list[CaseInput]:
 
 
 def as_case_input(given: AnyImage | list[AnyImage], kind: CaseKind, reads_frames: bool = True) -> CaseInput:
-    """For a model of cases, a folder or a list is one. For any model, so is a volume, a slide or a multi-frame file."""
+    """Return what the user gave as one input for a model: a single image, or the files of a case.
+
+    A list, a volume, a slide and a multi-frame file are each one case. A folder is one case if the model was trained on
+    cases.
+    """
     if isinstance(given, Path) and given.is_dir() and kind.whole:
-        if len(found := cases_in(given, kind)) > 1:
-            fix = "Give each by its own folder or files, or use a command that takes DATA."
-            raise LookalikeError(Message(f"This folder holds {len(found):,} cases, not one. {fix}", [given]))
-        return found[0]
+        if len(cases := cases_in(given, kind)) > 1:
+            fix = "Give the folder or the files of one case, or use a command that takes a whole data set."
+            raise LookalikeError(Message(f"This folder holds {len(cases):,} cases, not one. {fix}", [given]))
+        return cases[0]
     members = [
-        absolute(one) if isinstance(one, Path) else one for one in (given if isinstance(given, list) else [given])
+        absolute(image) if isinstance(image, Path) else image
+        for image in (given if isinstance(given, list) else [given])
     ]
     path = members[0] if members and isinstance(members[0], Path) else Path(members[0].name if members else "list")
     if not members:
         raise LookalikeError(Message("A case needs at least one image.", [path]))
-    layouts = [layout_of(one, kind.asks_for_tiles and isinstance(one, Path)) for one in members]
-    if slides := [one for one, layout in zip(members, layouts, strict=True) if layout in (SLIDE, HUGE_TIFF)]:
+    layouts = [layout_of(image, kind.asks_for_tiles and isinstance(image, Path)) for image in members]
+    if slides := [image for image, layout in zip(members, layouts, strict=True) if layout in (SLIDE, HUGE_TIFF)]:
         lower_levels = _lower_levels(slides)
-        members = [one for one in members if not (isinstance(one, Path) and one in lower_levels)]
+        members = [image for image in members if not (isinstance(image, Path) and image in lower_levels)]
     if (clips := layouts.count(FRAMES)) and not reads_frames:
-        warn(Message(_one_frame_only(clips), [path.name]))
+        warn(Message(_one_frame_warning(clips), [path.name]))
         return CaseFiles(path, tuple(members)) if isinstance(given, list) else given
-    has_volumes = any(isinstance(one, Path) and _is_volume(one) for one in members)
+    has_volumes = any(isinstance(image, Path) and _is_volume(image) for image in members)
     if not isinstance(given, list) and not (kind.whole or slides or clips or has_volumes):
         return given
     # A model of cases has learned DICOM frames in the grey levels of their series.
@@ -194,12 +217,15 @@ def as_case_input(given: AnyImage | list[AnyImage], kind: CaseKind, reads_frames
 
 
 def _lower_levels(slides: list[AnyImage]) -> set[Path]:
-    """The files of DICOM slides that would give the same tiles again. OpenSlide cannot read a slide from memory."""
+    """Return the files of DICOM slides that are further pyramid levels, and would give the same tiles again.
+
+    This raises for a slide that is held in memory, which OpenSlide cannot read.
+    """
     from lookalike.io.dicom.file import one_file_for_each_slide
 
-    if held := [one for one in slides if not isinstance(one, Path)]:
+    if held := [slide for slide in slides if not isinstance(slide, Path)]:
         raise UnreadableImage(Path(held[0].name), WHOLE_SLIDE)
-    files = [one for one in slides if isinstance(one, Path)]
+    files = [slide for slide in slides if isinstance(slide, Path)]
     return set(files) - set(one_file_for_each_slide(files))
 
 
@@ -207,27 +233,34 @@ def _is_volume(path: Path) -> bool:
     return is_nifti(path) or (is_member(path) and np.ndim(member_pixels(path)) == 4)  # type: ignore[arg-type]
 
 
-def _sets(dataset: Dataset, kind: CaseKind, slides: set[Path]) -> list[list[Case]]:
+def _cases_to_join(dataset: Dataset, kind: CaseKind, slides: set[Path]) -> list[list[Case]]:
+    """Return the data set's entries in lists, with one list for each case that they will form."""
     by, sets = (kind.by or "").casefold(), defaultdict(list)
     if by == SERIES and not dataset.case_names:
-        return _series(dataset, slides)
-    for one in dataset.cases:
+        return _split_into_series(dataset, slides)
+    for entry in dataset.cases:
         sets[
-            dataset.case_names.get(one.path)
-            or (one.path.parent if by == FOLDER and not dataset.case_names else one.path)
-        ].append(one)
+            dataset.case_names.get(entry.path)
+            or (entry.path.parent if by == FOLDER and not dataset.case_names else entry.path)
+        ].append(entry)
     if dataset.case_names:
         return list(sets.values())
-    return [sorted(own, key=lambda one: naturally(one.path)) for own in sets.values()]
+    return [sorted(entries, key=lambda entry: naturally(entry.path)) for entries in sets.values()]
 
 
-def _series(dataset: Dataset, slides: set[Path]) -> list[list[Case]]:
-    """A file is never parted, and so joins all series that have frames in it. A damaged one stays with its series."""
+def _split_into_series(dataset: Dataset, slides: set[Path]) -> list[list[Case]]:
+    """Return the data set's entries in lists, with one list for each DICOM series and one for each other file.
+
+    A file that has frames of several series is never divided, and goes with the first of them. A damaged file stays
+    with its series.
+    """
     from lookalike.io.series import series_id, series_in
 
-    by_path = {one.path: one for one in dataset.cases}
+    by_path = {case.path: case for case in dataset.cases}
     if not (dicom := dict.fromkeys(filter(is_dicom_file, by_path))):
-        raise LookalikeError("--case series is for DICOM files, and there are none. Give a column, or `folder`.")
+        raise LookalikeError(
+            "--case series is for DICOM files, and there are none. Pass --case COLUMN or --case folder."
+        )
     dicom = {path: None for path in dicom if path not in slides}
     with progress_bar("Sorting series", len(dicom)) as advance:
 
@@ -236,7 +269,7 @@ def _series(dataset: Dataset, slides: set[Path]) -> list[list[Case]]:
                 yield file, file
                 advance(1)
 
-        found = [series.files for series in series_in(files(), dataset.skipped)]
+        series_files = [series.files for series in series_in(files(), dataset.skipped)]
     others = [path for path in by_path if path not in dicom]
     damaged = [path for path in dicom if (why := dataset.skipped.get(str(path))) and not is_no_fault(why)]
     damaged += [
@@ -244,26 +277,27 @@ def _series(dataset: Dataset, slides: set[Path]) -> list[list[Case]]:
         for path in others
         if path.suffix.lower() not in PICTURE_SUFFIXES and not is_nifti(path) and path not in slides
     ]
-    homes, joined = defaultdict(list), set()
-    for own in found if damaged else ():
-        homes[own[0].parent, ""].append(own)
-        if uid := series_id(own[0]):
-            homes[own[0].parent, uid].append(own)
+    series_by_place, joined = defaultdict(list), set()
+    for paths in series_files if damaged else ():
+        series_by_place[paths[0].parent, ""].append(paths)
+        if uid := series_id(paths[0]):
+            series_by_place[paths[0].parent, uid].append(paths)
     for path in damaged:
-        if len(candidates := homes[path.parent, series_id(path)]) == 1:
+        if len(candidates := series_by_place[path.parent, series_id(path)]) == 1:
             candidates[0].append(path)
             joined.add(path)
             dataset.skipped.pop(str(path), None)
     taken, sets = set[Path](), []
-    for own in [*found, *([path] for path in others if path not in joined)]:
-        sets += [[by_path[path] for path in new]] if (new := [path for path in own if path not in taken]) else []
-        taken.update(own)
+    for paths in [*series_files, *([path] for path in others if path not in joined)]:
+        sets += [[by_path[path] for path in new]] if (new := [path for path in paths if path not in taken]) else []
+        taken.update(paths)
     return sets
 
 
-def _shared(cases: list[Case], name: str) -> str:
-    if len(values := sorted({getattr(one, name) for one in cases} - {""})) > 1:
-        fix = "The label belongs to the case" if name == "label" else f"A case lies in one {name}"
+def _shared_value(cases: list[Case], name: str) -> str:
+    """Return the label, group or split that all images of a case share. Raise if they disagree."""
+    if len(values := sorted({getattr(case, name) for case in cases} - {""})) > 1:
+        fix = f"All images of a case must have the same {name}"
         raise LookalikeError(
             f"The images of the case with {cases[0].path} have more than one {name}: {some_of(values)}. "
             f"{fix}. Check --case and --{name}."
@@ -272,7 +306,7 @@ def _shared(cases: list[Case], name: str) -> str:
 
 
 def _cut_into_tiles(dataset: Dataset, slides: set[Path], kind: CaseKind) -> None:
-    """A slide's tiles are one group, so that a search can leave them out."""
+    """Replace each slide by its tiles. They form one group, so that a search can exclude a query's own slide."""
     cases, unscaled, root = [], [], os.path.commonpath([path.parent for path in slides])
     with progress_bar("Finding tissue", len(slides)) as advance:
         for case in dataset.cases:
@@ -298,5 +332,5 @@ def _cut_into_tiles(dataset: Dataset, slides: set[Path], kind: CaseKind) -> None
 
 
 def naturally(path: Path) -> list[tuple[int, str]]:
-    """Slice 2 comes before slice 10."""
+    """Return a sort key that compares the numbers in a path by value, so that slice 2 comes before slice 10."""
     return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.split(r"(\d+)", str(path))]

@@ -1,4 +1,11 @@
-"""Patient ids: their keyed hashes, and whether two data sets mean the same patients by them."""
+"""Hashing patient ids, and deciding whether an id means the same patient in two data sets.
+
+Patient ids and DICOM ids are stored only as keyed hashes, so that no run holds the ids themselves.
+
+A record number or a UID means the same patient everywhere. But every clinic has a patient 17, so a short serial number
+needs further evidence: either the new files lie among the run's files, or some id has the same picture in both data
+sets.
+"""
 
 import hmac
 import os
@@ -18,15 +25,14 @@ from lookalike.errors import LookalikeError, some_of
 from lookalike.storage.atomic import write_text
 from lookalike.storage.run_folder import locked
 
-# --- Patient ids and DICOM's ids under a keyed hash, so that no run holds the id itself.
-
 _PSEUDONYM = re.compile(rf"({PATIENT}|{STUDY}|{SERIES})-([0-9a-f]{{4}})-[0-9a-f]{{16}}")
 WORD = re.compile(r"[^\W\d_]+|\d+")
+"""Matches one run of letters or one run of digits."""
 _WORDS_IN_AN_ID, _CELLS_TO_TRY = 6, 50
 
 
 def hashes_of(ids: Iterable[str], kind: str) -> dict[str, str]:
-    """Each id → its keyed hash. Blanks and hashes, such as those of a run's own split.csv, are left out."""
+    """Return the keyed hash of each id, by id. Blank ids, and ids that are already hashes, are left out."""
     if not (plain := {id_ for id_ in set(ids) if id_ and not key_mark(id_)}):
         return {}
     key = _key()
@@ -34,7 +40,7 @@ def hashes_of(ids: Iterable[str], kind: str) -> dict[str, str]:
 
 
 def hash_kept_columns(dataset: Dataset) -> None:
-    """Hash each kept column that names patients, or that repeats the ids behind the samples' hashed groups."""
+    """Hash the values of each --keep-columns column that names patients, or that repeats the ids of hashed groups."""
     groups = {case.path: case.group for case in dataset.cases if key_mark(case.group)}
     # The tiles of a slide share one row.
     rows = list({id(cells): (cells, groups.get(path, "")) for path, cells in dataset.kept.items()}.values())
@@ -43,101 +49,114 @@ def hash_kept_columns(dataset: Dataset) -> None:
         kind = None if holds_categories(title, values) else hash_kind_of_title(title)
         pairs = [(cells[title], group) for cells, group in rows if cells[title] and group]
         forms = _by_hash({cell for cell, _ in pairs}, {group for _, group in pairs})
-        own = {(cell, group) for cell, group in pairs if forms.get(group, "").casefold() == cell.casefold()}
-        if not kind and 2 * sum(pair in own for pair in pairs) > len(pairs):
+        group_ids = {(cell, group) for cell, group in pairs if forms.get(group, "").casefold() == cell.casefold()}
+        if not kind and 2 * sum(pair in group_ids for pair in pairs) > len(pairs):
             kind = hash_kind(pairs[0][1])
         if kind and (hashes := hashes_of(values, kind)):
             note(f"The kept column {title} holds {kind} ids. Only their keyed hashes are stored.")
             for cells, group in rows:
-                cells[title] = group if (cells[title], group) in own else hashes.get(cells[title], cells[title])
+                cells[title] = group if (cells[title], group) in group_ids else hashes.get(cells[title], cells[title])
         elif not kind and _mostly_contain_their_ids(pairs[:: max(1, len(pairs) // _CELLS_TO_TRY)]):
-            dataset.warn(f"The kept column {title} contains the patient ids, and a gallery stores it as it is.")
+            dataset.warn(f"The kept column {title} contains the patient ids, and a gallery stores it unhashed.")
 
 
 def _mostly_contain_their_ids(pairs: list[tuple[str, str]]) -> bool:
-    """Each pair is a cell, such as `P17_left`, and the hashed group of its row."""
+    """Return whether most cells contain their row's id.
+
+    Each pair is a cell, such as `P17_left`, and the hashed group of its row.
+    """
     holding = sum(group in _by_hash(set(spans_of(cell)), {group}) for cell, group in pairs)
     return 2 * holding > len(pairs)
 
 
 def spans_of(text: str) -> Iterator[str]:
-    """Each stretch of a few whole words and numbers."""
+    """Yield every substring that consists of a few consecutive whole words or numbers, and so might be an id."""
     words = list(WORD.finditer(text))
     for index, first in enumerate(words):
         yield from (text[first.start() : last.end()] for last in words[index : index + _WORDS_IN_AN_ID])
 
 
 def known_forms(groups: Iterable[str], known: Iterable[str]) -> dict[str, str]:
-    """Those `groups` that are `known` only in their other form, as the id or as its hash → that form.
+    """Match groups that are a plain id on one side and its hash on the other.
 
-    Runs of 0.1.0 and 0.2.0 may hold a column's patient ids as they were.
+    The result maps each such member of `groups` to its form in `known`. This is needed because runs of 0.1.0 and 0.2.0
+    may hold patient ids unhashed.
     """
     known = set(known) - {""}
     new = set(groups) - known - {""}
     forms: dict[str, str] = {}
     if any(map(key_mark, new)):
-        forms |= {hashed: one for hashed, one in _by_hash(known, new).items() if hashed in new}
+        forms |= {hashed: id_ for hashed, id_ in _by_hash(known, new).items() if hashed in new}
     if forms:
-        note(f"{len(forms):,} patients are known by their own ids here, which stay as they are and are not hashed.")
+        note(f"{len(forms):,} patients are already stored under unhashed ids here, so their ids stay unhashed.")
     if any(map(key_mark, known)):
-        forms |= {one: hashed for hashed, one in _by_hash(new, known).items() if hashed in known}
+        forms |= {id_: hashed for hashed, id_ in _by_hash(new, known).items() if hashed in known}
     return forms
 
 
 def with_known_groups(cases: Sequence[Case], known: Iterable[Case]) -> list[Case]:
-    """So that one patient is not two when freshly read cases are compared with those that a run stored."""
-    forms = known_forms((one.group for one in cases), (one.group for one in known))
-    return [replace(one, group=forms[one.group]) if one.group in forms else one for one in cases]
+    """Return the cases with each group in the form, hashed or plain, that it has among the `known` cases.
+
+    Otherwise one patient would count as two when newly read cases are compared with those that a run stored.
+    """
+    forms = known_forms((case.group for case in cases), (case.group for case in known))
+    return [replace(case, group=forms[case.group]) if case.group in forms else case for case in cases]
 
 
 def _by_hash(groups: set[str], hashed: set[str]) -> dict[str, str]:
-    """The hashes that these plain ids may have among the `hashed` → the ids. The exact spelling counts first.
+    """Return a mapping from hash to plain id, for every hash that the plain ids in `groups` could have in `hashed`.
 
-    A gallery takes `p1` and `P1`, or `7` and `7.0`, for one group, but their hashes differ.
+    A gallery treats `p1` and `P1`, or `7` and `7.0`, as one group, but their hashes differ. So each id is hashed in all
+    such spellings, and the exact spelling takes precedence.
     """
     ids, kinds = (
-        sorted(one for one in groups if not key_mark(one)),
-        {kind for one in hashed if (kind := hash_kind(one))},
+        sorted(group for group in groups if not key_mark(group)),
+        {kind for group in hashed if (kind := hash_kind(group))},
     )
     if not ids or not kinds:
         return {}
     key, spellings = _key(), (_as_other_number, str.title, str.lower, str.upper, str)
-    return {_hashed(spelt(one), key, kind): one for kind in kinds for spelt in spellings for one in ids}
+    return {_hashed(spelt(group), key, kind): group for kind in kinds for spelt in spellings for group in ids}
 
 
 def _as_other_number(id_: str) -> str:
+    """Return `7.0` for `7`, and `7` for `7.0`, as a spreadsheet may have stored the id."""
     return f"{id_}.0" if id_.isdecimal() else id_.removesuffix(".0")
 
 
 def hashes_among(id_: str, stored: Iterable[str]) -> set[str]:
-    """Those of the `stored` values that are hashes of this id, as the user knows it."""
+    """Return the `stored` values that are hashes of this plain id, as the user typed it."""
     stored = set(stored)
     return stored & _by_hash({" ".join(id_.split()), id_.strip()} - {""}, stored).keys()
 
 
 def pseudonym(patient: str) -> str:
+    """Return the keyed hash under which this patient id is stored."""
     return _hashed(patient, _key(), PATIENT)
 
 
 def hash_kind(group: str) -> str | None:
-    """Whether this is the hash of a patient's, a study's or a series' id. None for any other group."""
-    found = _PSEUDONYM.fullmatch(group)
-    return found[1] if found else None
+    """Return "patient", "study" or "series" if the group is the hash of such an id, and otherwise None."""
+    match = _PSEUDONYM.fullmatch(group)
+    return match[1] if match else None
 
 
 def key_mark(group: str) -> str | None:
-    """What tells the keys of pseudonyms apart. None for any other group."""
-    found = _PSEUDONYM.fullmatch(group)
-    return found[2] if found else None
+    """Return the four characters of a hashed id that show which key made it. Return None if the group is no hash."""
+    match = _PSEUDONYM.fullmatch(group)
+    return match[2] if match else None
 
 
 def _hashed(id_: str, key: bytes, kind: str) -> str:
-    mark, own = (hmac.digest(key, text.encode(), "sha256").hex() for text in ("", id_))
-    return f"{kind}-{mark[:4]}-{own[:16]}"
+    key_id, digest = (hmac.digest(key, text.encode(), "sha256").hex() for text in ("", id_))
+    return f"{kind}-{key_id[:4]}-{digest[:16]}"
 
 
 def _key() -> bytes:
-    """Kept outside of every run: with the key, a short id could be found by trying them all."""
+    """Return the secret key for hashing ids, and create it on first use.
+
+    The key is kept outside every run, because anyone who has it can recover a short id by trying all possible ids.
+    """
     if given := os.environ.get("LOOKALIKE_PATIENT_KEY", "").strip():
         return given.encode()
     file: Path = user_config_path("lookalike") / "patient-key"
@@ -159,47 +178,48 @@ def _key() -> bytes:
     return key
 
 
-# --- Whether an id in new data and the same id in a run mean one patient.
-#
-# A record number or a UID does. But every clinic has a patient 17, so a running number needs further evidence: that the
-# new files lie among the run's, or that some id shows the same picture in both.
-
-
 def apart_from_strangers(known: Sequence[Case], other: Dataset) -> list[Case]:
-    """A run's `known` samples, with new names for the groups that only happen to have an id of the `other` data."""
-    strangers = _coinciding_groups(known, other)
-    if strangers and other.same_patients is None:
+    """Return a run's `known` cases, with new group names where an id also occurs in `other` only by coincidence."""
+    coinciding = _coinciding_groups(known, other)
+    if coinciding and other.same_patients is None:
         other.warn(
-            f"{len(strangers):,} of these ids also occur in the run. They are running numbers in another folder, and "
-            "no picture is shared, so they count as other patients. If they are the same patients, these metrics are "
-            "too high: pass --same-patients."
+            f"{len(coinciding):,} of these ids also occur in the run. They count as other patients, because they are "
+            "short serial numbers, their files lie in another folder, and none shares a picture with the run. "
+            "If they are the same patients, these metrics are too high: pass --same-patients."
         )
-    return [replace(one, group=f"{one.group} of the run") if one.group in strangers else one for one in known]
+    return [replace(case, group=f"{case.group} of the run") if case.group in coinciding else case for case in known]
 
 
 def share_a_patients_picture(known: Iterable[Case], new: Iterable[Case]) -> bool:
-    """Whether a picture, or a near copy of it, has the same id on both sides."""
+    """Return whether some picture, or a near duplicate of it, has the same group among the `known` and `new` cases."""
 
     def pairs(cases: Iterable[Case]) -> set[tuple[str, str]]:
-        return {(one.group, key) for one in cases for key in (one.digest, one.duplicate_of) if one.group and key}
+        return {(case.group, key) for case in cases for key in (case.digest, case.duplicate_of) if case.group and key}
 
     return not pairs(known).isdisjoint(pairs(new))
 
 
 def warn_of_equal_ids(known: Sequence[Case], added: Dataset) -> None:
-    """For data that are `added` to a gallery. Equal ids stay one group there, so that a removal misses no image."""
+    """Warn if data that are `added` to a gallery have ids that may equal the run's only by coincidence.
+
+    In a gallery, equal ids always form one group, so that removing a patient misses no image.
+    """
     with muted():
         known = with_known_groups(known, added.cases)
     if doubtful := _coinciding_groups(known, added):
         warn(
-            f"{len(doubtful):,} of these ids also occur in the run, and are running numbers in another folder. "
-            "`remove --group` and --exclude-group will take each for one patient. If they are other patients, give "
-            "them other ids in a table, as by putting the clinic's name in front, and index that table."
+            f"{len(doubtful):,} of these ids also occur in the run, but they are short serial numbers and their "
+            "files lie in another folder. `remove --group` and --exclude-group will treat equal ids as one patient. "
+            "If these are other patients, give them distinct ids in a table, for example with the clinic's name in "
+            "front, and index that table."
         )
 
 
 def warn_of_mixed_groups(groups: Collection[str], cases: Iterable[tuple[str, Collection[str]]]) -> None:
-    """For `groups` that are to be removed. Each of the `cases` is a group, and the tables or folders that listed it."""
+    """Warn if a group that is about to be removed came from unrelated sources, and so may be two patients.
+
+    Each of the `cases` is a pair of a case's group and the tables or folders that listed the case.
+    """
     listings = defaultdict(set)
     for group, sources in cases:
         if group in groups:
@@ -208,19 +228,20 @@ def warn_of_mixed_groups(groups: Collection[str], cases: Iterable[tuple[str, Col
         if len(of_group) > 1 and not frozenset.intersection(*of_group):
             warn(
                 f"The images of one group came from several sources: {some_of(sorted(frozenset().union(*of_group)))}. "
-                "If those only happen to use the same id, another patient's images are among these. To remove one "
-                "patient alone, name the images with --case. `index` adds images back."
+                "If these sources use the same id for different patients, this removal covers both patients. To "
+                "remove only one, name the images with --case. To restore removed images, use `index`."
             )
 
 
 def _coinciding_groups(known: Sequence[Case], other: Dataset) -> set[str]:
-    shared = {one.group for one in known} & {one.group for one in other.cases} - {""}
+    """Return the ids that occur both in a run's `known` cases and in `other`, but seem to mean different patients."""
+    shared = {case.group for case in known} & {case.group for case in other.cases} - {""}
     if other.same_patients is not None:
         return set() if other.same_patients else shared
     if not shared or share_a_patients_picture(known, other.cases):
         return set()
-    folders = {one.path.parent for one in known}
+    folders = {case.path.parent for case in known}
     holding_all = set.intersection(*({folder, *folder.parents} for folder in folders))
     root = max(holding_all, key=lambda folder: len(folder.parts), default=None)
-    lie_among_them = root and any(one.path.is_relative_to(root) for one in other.cases)
+    lie_among_them = root and any(case.path.is_relative_to(root) for case in other.cases)
     return set() if lie_among_them else shared & other.running_numbers

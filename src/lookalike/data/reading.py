@@ -1,4 +1,7 @@
-"""Reading DATA, whether it is a folder, a table, an archive or one image."""
+"""Reading the data that a command is given, whether a folder, a table, an archive or one image.
+
+This module also converts a data set's labels for a model or a segmenter once they are read.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -24,44 +27,6 @@ from lookalike.io.slides import is_tile
 from lookalike.io.tables import DATA, JOINED, TABLE_SUFFIXES, Cells, held_tables, read_cells
 from lookalike.settings import updated
 
-# --- Converting the labels of a data set once they are read, and advice about them.
-
-
-def order_as_grades(dataset: Dataset, settings: DataSettings) -> None:
-    if settings.grades:
-        dataset.kind.check_can_be_ordered(settings.source)
-        as_the_models(dataset, Grades(settings.grades), [])
-
-
-def as_the_models(dataset: Dataset, kind: LabelKind, classes: list[str]) -> None:
-    """Convert the labels of other data for a model that learned this kind of label and these classes."""
-    _relabel(dataset, *kind.adopt(_distinct_labels(dataset), dataset.kind, classes, dataset.finding_columns))
-
-
-def label_for_segmenter(dataset: Dataset, kind: LabelKind, background: str | None) -> None:
-    """Convert the labels for the segmenter of a model that learned this kind of label."""
-    if background:
-        _relabel(dataset, *kind.for_segmenter(_distinct_labels(dataset), dataset.kind, background))
-
-
-def suggest_grades(dataset: Dataset) -> None:
-    """Tell the user if the labels look like another kind than the one that they were read as."""
-    for sentence in dataset.kind.advice(_distinct_labels(dataset)):
-        note(sentence)
-
-
-def _distinct_labels(dataset: Dataset) -> set[str]:
-    return {case.label for case in dataset.cases}
-
-
-def _relabel(dataset: Dataset, kind: LabelKind, texts: dict[str, str]) -> None:
-    dataset.kind = kind
-    if texts:
-        dataset.cases = [replace(case, label=texts.get(case.label, case.label)) for case in dataset.cases]
-
-
-# --- Reading DATA, whichever form it has.
-
 
 def read_dataset(
     settings: DataSettings,
@@ -70,14 +35,17 @@ def read_dataset(
     cases: CaseKind | None = None,
     known: Sequence[Case] = (),
 ) -> Dataset:
-    """If not `labelled`, labels are read where there are some, and an image needs none.
+    """Read the folder, table or archive that the settings name, join its cases and find its groups.
 
-    `like` is how a run read its own data. Its label, group and kept columns apply where these data have them too.
-    So do a model's ways of joining and cutting `cases`. The run's `known` samples show how its groups were found.
+    If `labelled` is false, images without a label are included too.
+
+    The other arguments serve to read new data as a run read its data. `like` holds the run's settings, whose label,
+    group and kept columns are used if the new table has them. `cases` says how the model's cases were joined and its
+    slides cut. `known` are the run's cases, which show how its groups were found.
     """
     source = absolute(settings.source)
     if any(
-        Path(one).name in (DATA, JOINED) and Path(one) not in held_tables() for one in (source, settings.join or "")
+        Path(path).name in (DATA, JOINED) and Path(path) not in held_tables() for path in (source, settings.join or "")
     ):
         raise LookalikeError("These data were a DataFrame, which a run does not store. Give it again, from Python.")
     if not source.exists() and source not in held_tables():
@@ -87,7 +55,7 @@ def read_dataset(
     if settings.join_on and not settings.join:
         raise LookalikeError("--join-on needs a second table. Give it with --join.")
     if settings.group and settings.group_pattern:
-        raise LookalikeError("--group and --group-pattern both say where the groups are. Keep one.")
+        raise LookalikeError("--group and --group-pattern both say where the groups are. Keep one of the two flags.")
 
     if like and like.has_no_groups and not (settings.group or settings.group_pattern):
         settings = updated(settings, group=like.group)
@@ -117,7 +85,7 @@ def read_dataset(
     _refuse_near_spellings(set(dataset.case_names.values()), " ", f"{source}: the cases")
     if dataset.has_group_column and not pattern and (kind := hash_kind_of_title(settings.group or "")):
         groups = stored_ids(dataset, [case.group for case in dataset.cases], kind)
-        dataset.cases = [replace(one, group=group) for one, group in zip(dataset.cases, groups, strict=True)]
+        dataset.cases = [replace(case, group=group) for case, group in zip(dataset.cases, groups, strict=True)]
     keeps_slides_whole = labelled if settings.whole_slides is None else settings.whole_slides
     of_cases = cases.whole if cases else settings.whole_slides
     join_cases(dataset, settings.case_kind, keeps_slides_whole, of_cases, reads_frames)
@@ -140,18 +108,19 @@ def read_dataset(
 
 
 def root_of(settings: DataSettings) -> Path:
-    """The folder below which the paths are matched against a pattern."""
+    """Return the data's folder. Group patterns are matched against the paths below it."""
     source = absolute(settings.source)
     return source if source.is_dir() else absolute(settings.images or source.parent)
 
 
 def _with_cases_of(model: CaseKind | None, settings: DataSettings, cells: Cells | None) -> DataSettings:
+    """Return the settings with a model's way of joining cases and cutting slides, as far as these data allow."""
     if model is None:
         return settings
     by, source = settings.case or model.by, absolute(settings.source)
     if not settings.case and by and by.casefold() not in (FOLDER, SERIES) and (cells is None or cells.find(by) is None):
         by = ROW if cells else FOLDER if source.is_dir() else None
-        note(f"These data have no column {model.by}, so each {by or 'file'} is a case. See --case.")
+        note(f"These data have no column {model.by}, so each {by or 'file'} is a case. To change that, pass --case.")
     elif model.whole and not by and not cells and source.is_dir():
         by = SERIES if is_dicom_file(next(filter(is_image, walk(source)), source)) else None
     sizes = {name: getattr(settings, name) or getattr(model, name) for name in ("tile_size", "microns_per_pixel")}
@@ -159,14 +128,14 @@ def _with_cases_of(model: CaseKind | None, settings: DataSettings, cells: Cells 
 
 
 def _pattern_of(like: DataSettings | None, settings: DataSettings, dataset: Dataset) -> str | None:
-    """A run's pattern applies to other data that have no groups of their own, if it matches all their paths."""
+    """Return a run's --group-pattern if these data have no groups yet and it matches all their paths, or else None."""
     if not like or not like.group_pattern or settings.group or dataset.has_groups:
         return None
     return like.group_pattern if share_matched(dataset, like.group_pattern, root_of(settings)) == 1 else None
 
 
 def read_unlabelled(settings: DataSettings, labelled: Dataset) -> list[Case]:
-    """The images that reading `labelled` left out for having no label."""
+    """Return the images that were left out of the `labelled` data set because they have no label."""
     if not labelled.without_label:
         return []
     try:
@@ -177,9 +146,9 @@ def read_unlabelled(settings: DataSettings, labelled: Dataset) -> list[Case]:
     except LookalikeError as error:
         labelled.warn("The images without a label cannot be listed, and stay out of the gallery.", [error])
         return []
-    # The further files may link groups, or show groups that the labelled files alone did not.
+    # With the unlabelled files, groups may merge or get other ids. They are given the labelled cases' ids again.
     known = {case.path: case.group for case in labelled.cases}
-    renamed = {one.group: known[one.path] for one in whole.cases if one.group and known.get(one.path)}
+    renamed = {entry.group: known[entry.path] for entry in whole.cases if entry.group and known.get(entry.path)}
     return [
         replace(case, group=renamed.get(case.group, case.group))
         for case in whole.cases
@@ -188,7 +157,7 @@ def read_unlabelled(settings: DataSettings, labelled: Dataset) -> list[Case]:
 
 
 def read_image_or_dataset(settings: DataSettings, cases: CaseKind | None = None) -> Dataset:
-    """One image, or a folder or table whose images need neither labels nor groups."""
+    """Read one image, or a folder or table, as a data set. Labels are optional, and groups are not detected."""
     source = absolute(settings.source)
     if is_member(source) or is_tile(source) or (source.is_file() and is_image(source)):
         kind = _with_cases_of(cases and updated(cases, by=None), settings, None).case_kind
@@ -200,17 +169,18 @@ def read_image_or_dataset(settings: DataSettings, cases: CaseKind | None = None)
 
 
 def is_plain_folder(source: Path) -> bool:
-    """Whether any labels of these data are the names of folders."""
+    """Return whether the source is a folder and no public data set, so that any labels are its subfolders' names."""
     return source.is_dir() and not recognise(source, labelled=False)
 
 
 def has_unseen_classes(source: str) -> bool:
-    """Whether this is a public data set whose usual split tests on other classes than it trains on."""
+    """Return whether this is a public data set whose usual split tests on other classes than it trains on."""
     known = recognise(absolute(source))
     return bool(known and known.layout.unseen_classes)
 
 
 def cells_of(source: Path, expected: list[str], labelled: bool) -> Cells | None:
+    """Return the table at `source`, which may be a public data set. Return None for a plain folder or an archive."""
     if source in held_tables():
         return read_cells(source, expected)
     if known := recognise(source, labelled):
@@ -242,13 +212,18 @@ def _read_without_table(source: Path, settings: DataSettings, labelled: bool) ->
 
 
 def _with_findings_of(earlier: DataSettings, settings: DataSettings) -> DataSettings:
+    """Return the settings with the `earlier` run's way of reading findings filled in where they are unset."""
     names = "findings", "label_separator", "uncertain", "blank"
-    return settings.model_copy(update={one: getattr(earlier, one) for one in names if getattr(settings, one) is None})
+    return settings.model_copy(
+        update={name: getattr(earlier, name) for name in names if getattr(settings, name) is None}
+    )
 
 
 def _with_columns_of(earlier: DataSettings, settings: DataSettings, cells: Cells) -> DataSettings:
+    """Return the settings with the `earlier` run's label, group and kept columns, if unset and in this table."""
+
     def present(name: str) -> bool:
-        return cells.find(name) is not None or all(cells.find(one) is not None for one in name.split(","))
+        return cells.find(name) is not None or all(cells.find(title) is not None for title in name.split(","))
 
     roles = {role: getattr(earlier, role) for role in ("label", "group") if not getattr(settings, role)}
     if settings.group_pattern:
@@ -261,7 +236,11 @@ def _with_columns_of(earlier: DataSettings, settings: DataSettings, cells: Cells
 
 
 def _refuse_near_spellings(names: set[str], gap: str, what: str) -> None:
-    """`gap` stands for any run of spaces: the groups `1 11` and `11 1` are two."""
+    """Raise if two names differ only in case, spacing or a trailing `.0`, since they probably mean the same.
+
+    Each run of spaces is replaced by `gap` for the comparison. With a space, the groups `1 11` and `11 1` stay
+    distinct.
+    """
     spellings = defaultdict(list)
     for name in sorted(names):
         spellings[spelling_key(name, gap)].append(name)
@@ -271,3 +250,37 @@ def _refuse_near_spellings(names: set[str], gap: str, what: str) -> None:
             raise LookalikeError(
                 f"{what} {listing} differ only in case or spacing, or as 1 and 1.0 do. Spell them alike, or rename one."
             )
+
+
+def order_as_grades(dataset: Dataset, settings: DataSettings) -> None:
+    """Convert the data set's labels to ordered grades, if the user passed --grades."""
+    if settings.grades:
+        dataset.kind.check_can_be_ordered(settings.source)
+        as_the_models(dataset, Grades(settings.grades), [])
+
+
+def as_the_models(dataset: Dataset, kind: LabelKind, classes: list[str]) -> None:
+    """Convert a data set's labels in place, to suit a model that learned this `kind` of label and these `classes`."""
+    _relabel(dataset, *kind.adopt(_distinct_labels(dataset), dataset.kind, classes, dataset.finding_columns))
+
+
+def label_for_segmenter(dataset: Dataset, kind: LabelKind, background: str | None) -> None:
+    """Convert a data set's labels in place to those that a segmenter with this `background` class learns from."""
+    if background:
+        _relabel(dataset, *kind.for_segmenter(_distinct_labels(dataset), dataset.kind, background))
+
+
+def suggest_grades(dataset: Dataset) -> None:
+    """Print a note if the labels look like another kind than they were read as, such as grades read as classes."""
+    for sentence in dataset.kind.advice(_distinct_labels(dataset)):
+        note(sentence)
+
+
+def _distinct_labels(dataset: Dataset) -> set[str]:
+    return {case.label for case in dataset.cases}
+
+
+def _relabel(dataset: Dataset, kind: LabelKind, texts: dict[str, str]) -> None:
+    dataset.kind = kind
+    if texts:
+        dataset.cases = [replace(case, label=texts.get(case.label, case.label)) for case in dataset.cases]

@@ -1,4 +1,4 @@
-"""Where the data are and how to read them."""
+"""The settings that say where the data are and how to read them."""
 
 from collections.abc import Iterable
 from typing import Any, Literal
@@ -15,10 +15,12 @@ _RANGES = {"tile_size": (16, 2048), "microns_per_pixel": (0.01, 100)}
 
 
 class DataSettings(Settings):
+    """The `data` section of a run's settings: where the data are, and how to read, group and split them."""
+
     source: str
     label: str | None = None
     findings: bool | None = None
-    """Whether a label is a set of findings. Left out, the table shows it."""
+    """Whether each label is a set of findings. If None, this is detected from the table's labels."""
     label_separator: str | None = Field(None, min_length=1)
     uncertain: Literal["unknown", "absent", "present"] | None = None
     blank: Literal["unknown", "absent"] | None = None
@@ -27,14 +29,18 @@ class DataSettings(Settings):
     tile_size: int | None = None
     microns_per_pixel: float | None = None
     whole_slides: bool | None = None
-    """Whether a slide is one case, and not many tiles. Left out, it is if labels are needed."""
+    """Whether a slide is one case, or each of its tiles is. If None, slides stay whole when labels are needed."""
     group: str | None = None
-    """A column, a DICOM tag such as PatientID, or none. Left out, the groups are found."""
+    """The source of the groups: a column, a DICOM tag such as PatientID, or "none". If None, the groups are detected.
+    """
     group_pattern: str | None = None
     find_groups: bool | None = None
-    """Whether to look for groups beyond those that are named. Left out, yes. Runs before 0.3 did not."""
+    """Whether to detect groups beyond those that the user named. None means yes. Runs made before 0.3 have False."""
     same_patients: bool | None = None
-    """For other data: whether an id that the run also has means the same patient. Left out, the evidence decides."""
+    """When a run is scored on other data: whether an id that occurs in both means one patient.
+
+    If None, this is judged from the ids, folders and shared pictures.
+    """
     split: str | None = None
     image_column: str | None = None
     images: str | None = None
@@ -46,11 +52,16 @@ class DataSettings(Settings):
     hide_names: bool = False
     unseen_classes: bool = False
     split_seed: NonNegativeInt = 0
-    """Apart from the training seed, so that runs with different seeds share one split."""
+    """The seed of the split. It is separate from the training seed, so that differently seeded runs share a split."""
     validation_folds: int = Field(5, ge=0, le=20)
-    """For data with too few labels for a validation split. With fewer than 2, those are refused."""
+    """The number of cross-validation folds for data with too few labels for a validation split.
+
+    With 0 or 1, such data are refused.
+    """
     test_fold: tuple[PositiveInt, PositiveInt] | None = None
-    """Such as (2, 5): test on the second of five folds of all images, whatever split was given."""
+    """The fold to test on, and the number of folds. (2, 5) divides all images into five folds and tests on the second,
+    ignoring any given split.
+    """
     synthetic: bool = False
 
     @property
@@ -83,10 +94,13 @@ class DataSettings(Settings):
         )
 
     def for_model(self, kind: LabelKind, cases: CaseKind) -> "DataSettings":
-        """So that labels are read as a model's findings, even where each row has only one, and slides are cut alike."""
-        own = kind.cell_settings() | {"whole_slides": cases.whole} | cases.model_dump(exclude={"by", "whole"})
+        """Return these settings with a model's way of reading labels and cutting slides filled in where they are unset.
+
+        For a model of findings, labels are then read as findings even if each row of the table has only one.
+        """
+        of_model = kind.cell_settings() | {"whole_slides": cases.whole} | cases.model_dump(exclude={"by", "whole"})
         return self.model_copy(
-            update={key: value for key, value in own.items() if value and getattr(self, key) is None}
+            update={key: value for key, value in of_model.items() if value and getattr(self, key) is None}
         )
 
     @field_validator(*_RANGES)
@@ -110,7 +124,11 @@ class DataSettings(Settings):
 
 
 def with_todays_defaults(data: Table) -> Table:
-    """For other data, without the settings that only serve to repeat a run from before 0.3 on its own data."""
+    """Return a run's data settings in the form that suits new data.
+
+    A run from before 0.3 has `find_groups = false` and `case = "none"` only so that its own data are read as they were.
+    Those two settings are dropped.
+    """
     if data.get("find_groups") is not False:
         return data
     return {key: value for key, value in data.items() if key != "find_groups" and (key, value) != ("case", "none")}

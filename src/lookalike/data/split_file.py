@@ -1,4 +1,4 @@
-"""A run's `split.csv`, and finding its images after they have moved."""
+"""Writing and reading a run's `split.csv`, and finding the run's images after they have been moved."""
 
 import csv
 from collections import defaultdict
@@ -20,13 +20,16 @@ from lookalike.storage.atomic import write_text
 from lookalike.storage.run_folder import MARKER, RunFolder
 from lookalike.storage.spreadsheet import csv_lines, csv_rows
 
-# --- The split that a run used, as a CSV file.
+_PROBES = 20
+"""About this many of a run's images are searched for, to find out where all of them have moved."""
 
 
 def write_split(path: Path, dataset: Dataset) -> None:
     has_cases = any(case.images for case in dataset.cases)
     names = [field.name for field in fields(Case) if field.name != "images" or has_cases] * bool(dataset)
-    write_text(path, csv_lines(chain([names], ([str(getattr(one, name)) for name in names] for one in dataset.cases))))
+    write_text(
+        path, csv_lines(chain([names], ([str(getattr(entry, name)) for name in names] for entry in dataset.cases)))
+    )
 
 
 def read_split(path: Path) -> Dataset:
@@ -34,7 +37,10 @@ def read_split(path: Path) -> Dataset:
 
 
 def split_samples(path: Path, with_withdrawn: bool = False) -> Iterator[Case]:
-    """One at a time, since a million at once take most of a gigabyte."""
+    """Yield the cases of a split file one at a time, since a million cases at once take most of a gigabyte.
+
+    Cases that an unfinished `remove` is deleting are left out, unless `with_withdrawn` is true.
+    """
     withdrawn = frozenset() if with_withdrawn else being_withdrawn(path.parent)
     try:
         with closing(csv_rows(path)) as rows:
@@ -44,7 +50,10 @@ def split_samples(path: Path, with_withdrawn: bool = False) -> Iterator[Case]:
 
 
 def being_withdrawn(run: Path) -> frozenset[str]:
-    """The paths of a removal that was recorded and has not ended. No reader of the split or the gallery sees them."""
+    """Return the paths of the cases that a `remove` command has recorded but not finished deleting.
+
+    Every reader of the run's split or gallery hides these cases.
+    """
     try:
         status = (marker := run / MARKER).stat()
     except OSError:
@@ -54,25 +63,24 @@ def being_withdrawn(run: Path) -> frozenset[str]:
 
 @lru_cache(16)
 def _recorded_paths(marker: Path, stamp: tuple[int, ...]) -> frozenset[str]:
-    """The stamp only keys the cache, since a server asks at every request."""
+    """Read the paths of an unfinished removal from the run's manifest.
+
+    The result is cached, since a server asks at every request. `stamp` only serves to renew the cache when the manifest
+    changes.
+    """
     withdrawing = RunFolder(marker.parent).read_manifest().withdrawing
     return frozenset(withdrawing.paths if withdrawing else ())
 
 
-# --- Finding where a run's images have moved to.
-
-_PROBES = 20
-
-
 @dataclass(frozen=True)
 class Move:
-    """What lay under `old` now lies under `new`."""
+    """A move of files: everything that lay under the folder `old` now lies under the folder `new`."""
 
     old: Path
     new: Path
 
     def __call__(self, path: str | Path) -> Path:
-        """Its new place if something lies there, and else its old one."""
+        """Return the path's new location if something exists there, and otherwise the path unchanged."""
         if (
             Path(path).is_relative_to(self.old)
             and file_of(moved := self.new / Path(path).relative_to(self.old)).exists()
@@ -81,7 +89,10 @@ class Move:
         return Path(path)
 
     def image(self, path: str | Path, digest: str) -> Path:
-        """One that still lies at its old place is not given up for another of the same name."""
+        """Return an image's location after the move.
+
+        If the image still exists at its old path, the new path is used only if the file there has the same `digest`.
+        """
         moved = self(path)
         return (
             Path(path)
@@ -91,33 +102,40 @@ class Move:
 
 
 def find_move(cases: list[Case], folder: Path) -> Move:
-    """A few images are looked for by name and content. Of the moves that they suggest, the one that finds most wins."""
+    """Work out how the cases' files were moved into `folder`.
+
+    A few images are searched for by name and content. Each match suggests a move, and the move that locates the most
+    missing images is returned.
+    """
     probes, moves, cases = defaultdict(list), set(), list(map(_by_its_first_file, cases))
     missing = [case for case in cases if not file_of(case.path).exists()] or cases
     for case in missing[:: max(1, len(missing) // _PROBES)]:
         probes[case.path.name].append(case)
-    homes = {case.path.parent.name for own in probes.values() for case in own}
+    parent_names = {case.path.parent.name for namesakes in probes.values() for case in namesakes}
 
     def images_in(file: Path) -> list[Path]:
         return (
             [file / name for name in probes]
-            if file.name in homes and (is_archive(file) or is_slide(file, True))
+            if file.name in parent_names and (is_archive(file) or is_slide(file, True))
             else [file]
         )
 
-    for file in (image for one in walk(folder) for image in images_in(one) if image.name in probes):
+    for file in (image for path in walk(folder) for image in images_in(path) if image.name in probes):
         digest = digest_of(file)
-        moves |= {_between(case.path, file) for case in probes[file.name] if case.digest in (digest, "")}
+        moves |= {_move_between(case.path, file) for case in probes[file.name] if case.digest in (digest, "")}
     if not moves:
         raise LookalikeError(
             f"{folder} holds none of the run's images, such as {missing[0].path.name}, under the same name and with "
             "the same content. Give the folder that they lie in now, or one above it."
         )
-    return max(sorted(moves, key=str), key=lambda move: sum(move(one.path) != one.path for one in missing))
+    return max(sorted(moves, key=str), key=lambda move: sum(move(case.path) != case.path for case in missing))
 
 
 def _by_its_first_file(case: Case) -> Case:
-    """A case's digest is that of all its files, so one of them is known by its name alone."""
+    """Return a case that stands for this case's first file.
+
+    The digest of a case of several files covers them all, so it is dropped and the file is matched by name alone.
+    """
     item = case.input
     return (
         Case(Path(str(item.members[0])), digest=case.digest * (len(item.members) == 1))
@@ -126,7 +144,8 @@ def _by_its_first_file(case: Case) -> Case:
     )
 
 
-def _between(old: Path, new: Path) -> Move:
+def _move_between(old: Path, new: Path) -> Move:
+    """Return the move that takes `old` to `new`, by removing the trailing names that the two paths share."""
     while old.name and old.name == new.name:
         old, new = old.parent, new.parent
     return Move(old, new)

@@ -1,4 +1,7 @@
-"""Dividing a data set into train, val and test, or into folds, with each group kept whole."""
+"""Dividing a data set into train, val and test, or into cross-validation folds, with each group kept whole.
+
+A run can inherit an earlier run's split, so that the test images stay unseen as the data grow.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -16,107 +19,21 @@ from lookalike.errors import LookalikeError, some_of
 from lookalike.io.files import without_suffix
 from lookalike.storage.run_folder import RunFolder
 
-# --- Dealing groups into folds, for cross-validation.
-
-NEVER_HELD_OUT = -1
-
-
-def deal_folds(labels: np.ndarray, groups: np.ndarray, count: int, seed: int) -> np.ndarray:
-    """Each image's fold, from 0. A class is spread evenly, and keeps a group outside every fold."""
-    rng, home, dealt = np.random.default_rng(seed), {}, 0
-    sizes = Counter(labels.tolist())
-    for label in sorted(sizes, key=lambda one: (sizes[one], one)):
-        for group in rng.permutation(np.unique(groups[labels == label])).tolist():
-            if group not in home:
-                home[group], dealt = dealt % count, dealt + 1
-    folds = np.array([home[group] for group in groups.tolist()])
-    for label in sizes:
-        if len(np.unique(folds[labels == label])) == 1:
-            folds[groups == groups[labels == label][0]] = NEVER_HELD_OUT
-    held_out = folds != NEVER_HELD_OUT
-    folds[held_out] = np.unique(folds[held_out], return_inverse=True)[1]
-    return folds
-
-
-# --- Taking over an earlier run's split, so that its test images stay unseen as the data grow.
-
-
-def inherited_splits(dataset: Dataset, run: RunFolder, by_class: bool) -> np.ndarray:
-    """Each image's earlier split, or that of its group, its duplicates or, `by_class`, its class. Else empty."""
-    run.read_manifest()
-    earlier = with_known_groups(read_split(run.split).cases, dataset.cases)
-    ours, theirs = ({key_mark(one.group) for one in cases} - {None} for cases in (dataset.cases, earlier))
-    if ours and theirs and ours != theirs:
-        dataset.warn(
-            "The earlier run's patient ids were hashed with another key, so a patient may now lie in another split. "
-            "Set LOOKALIKE_PATIENT_KEY to the text of the patient-key file on the machine that made it."
-        )
-
-    def looked_up(field: str) -> list[str]:
-        homes = _homes([getattr(one, field) for one in earlier], [one.split for one in earlier])
-        return [homes.get(getattr(one, field) or None, "") for one in dataset.cases]
-
-    # Identical files may have lain in different splits, so an unchanged path counts before the content.
-    own = {(one.path, one.digest): one.split for one in earlier}
-    unchanged = [own.get((one.path, one.digest), "") for one in dataset.cases]
-    by_name = _homes([_name(one) for one in earlier], [one.split for one in earlier])
-    splits = _first_of(unchanged, looked_up("digest"), [by_name.get(_name(one), "") for one in dataset.cases])
-    known = sum(map(bool, splits))
-    splits = _first_of(splits, looked_up("label" if by_class else "group"))
-    if not any(splits):
-        raise LookalikeError(f"None of these images or groups is in {run.path}. Check --split-from.")
-    groups = dataset.groups().tolist()
-    homes = _homes(groups, splits)
-    splits = _first_of(splits, [homes.get(group, "") for group in groups])
-
-    joining = sum(map(bool, splits)) - known
-    note(f"{known:,} images keep their split of {run.path.name}, and {joining:,} new ones join their groups.")
-    present = {key for one in dataset.cases for key in (one.digest, _name(one))}
-    if lost := [one.path.name for one in earlier if not present & {one.digest, _name(one)}]:
-        dataset.warn(
-            f"{len(lost):,} images of the earlier run are gone. If they were both changed and renamed, "
-            "they may now lie in another split.",
-            lost,
-        )
-    # Validation is often carved from a given training split, which is no disagreement.
-    moved = sum(
-        bool(one.split and split) and (one.split == "test") != (split == "test")
-        for one, split in zip(dataset.cases, splits, strict=True)
-    )
-    if moved:
-        dataset.warn(f"--split-from overrules the given split of {moved:,} images.")
-    return np.array(splits, dtype="U5")
-
-
-def _name(case: Case) -> str:
-    """It outlasts a conversion to another format."""
-    return without_suffix(str(case.path))
-
-
-def _homes(keys: Sequence[object], splits: Sequence[str]) -> dict[object, str]:
-    """A key that lies in several splits has the first of train, val and test."""
-    return {key: one for one in reversed(SPLITS) for key, split in zip(keys, splits, strict=True) if split == one}
-
-
-def _first_of(*choices: list[str]) -> list[str]:
-    return [next(filter(None, own), "") for own in zip(*choices, strict=True)]
-
-
-# --- Dividing images into train, val and test, with each group kept whole.
-
-SHARES = {"train": 0.7, "val": 0.1, "test": 0.2}
+_NEVER_HELD_OUT = -1
+_SHARES = {"train": 0.7, "val": 0.1, "test": 0.2}
 _HELD_OUT_CLASS_SHARE, _ENOUGH_CLASSES = 0.15, 30
 _MOST_GROUPS_FOR_FOLDS = 300
 
 
 def check_classes(dataset: Dataset, source: str) -> None:
+    """Raise if the data have too few classes or images to train on, and warn of classes with only one image."""
     counts = Counter(dataset.memberships()[1].tolist())
     suggest_grades(dataset)
     dataset.kind.check_for_training([case.label for case in dataset.cases], source)
     if len(counts) < 2 and dataset.inner_folder:
         raise LookalikeError(
             f"{source} has only one class, {next(iter(counts))!r}. Training needs at least two: "
-            f"if they lie further down, give {dataset.inner_folder} as DATA."
+            f"if the class folders lie deeper, give {dataset.inner_folder} as DATA."
         )
     if len(counts) < 2:
         raise LookalikeError(
@@ -134,16 +51,17 @@ def check_classes(dataset: Dataset, source: str) -> None:
 
 
 def assign_splits(dataset: Dataset, settings: DataSettings) -> None:
-    """Keep the given splits, and carve any missing one from the training images.
+    """Assign every case to a split. Given splits are kept, and a missing one is taken from the training cases.
 
-    With too few labels for that there is no validation split, and folds of the training split take its place.
+    If there are too few labels for that, no validation split is made, and cross-validation on the training split takes
+    its place.
     """
     rng = np.random.default_rng(settings.split_seed)
     splits = np.array([case.split or "train" for case in dataset.cases], dtype="U5")
     if settings.unseen_classes:
         splits = _split_by_class(dataset, rng)
     if settings.split_from:
-        splits = _grown(dataset, splits, settings, rng)
+        splits = _extend_earlier_split(dataset, splits, settings, rng)
     if settings.test_fold:
         splits = _with_test_fold(dataset, settings, *settings.test_fold)
     if "train" not in splits:
@@ -162,7 +80,7 @@ def assign_splits(dataset: Dataset, settings: DataSettings) -> None:
         _check_can_fold(dataset, settings.source)
         _check_usable(dataset, settings.source, ["test"] * keeps_test)
         note(
-            "The labels are too few for a validation split, so folds of the training images take its place."
+            "The labels are too few for a validation split, so the training images are cross-validated in folds."
             + advice_on_found_groups(dataset)
         )
     else:
@@ -175,7 +93,10 @@ def assign_splits(dataset: Dataset, settings: DataSettings) -> None:
 
 
 def advice_on_found_groups(dataset: Dataset) -> str:
-    """Sentences to append where groups that nobody asked for may be why the data are too few. Else empty."""
+    """Return advice to append to a message about too little data, if groups that lookalike detected may be the cause.
+
+    Otherwise return an empty string.
+    """
     if not dataset.groups_were_found:
         return ""
     return (
@@ -185,13 +106,13 @@ def advice_on_found_groups(dataset: Dataset) -> str:
 
 
 def _has_few_labels(dataset: Dataset) -> bool:
-    """Among mostly unlabelled images every label is wanted for training."""
+    """Return whether most images are unlabelled and few groups have a label, so that training needs every label."""
     rows = np.union1d(dataset.rows("train"), dataset.rows("val"))
     return dataset.without_label >= len(rows) and len(np.unique(dataset.groups()[rows])) < _MOST_GROUPS_FOR_FOLDS
 
 
 def can_hold_out(dataset: Dataset, rows: np.ndarray) -> bool:
-    """Whether two classes have two groups each."""
+    """Return whether these rows can be cross-validated, which needs two classes with two groups each."""
     return sum(count > 1 for count in dataset.groups_of_classes(rows).values()) > 1
 
 
@@ -205,6 +126,7 @@ def _check_can_fold(dataset: Dataset, source: str) -> None:
 
 
 def _with_test_fold(dataset: Dataset, settings: DataSettings, fold: int, count: int) -> np.ndarray:
+    """Return each case's split when fold number `fold` of `count`, counted from 1, is the test split."""
     if settings.unseen_classes or settings.split_from:
         raise LookalikeError("Folds make a split of their own. Leave out --unseen-classes and --split-from.")
     if any(case.split for case in dataset.cases):
@@ -218,14 +140,19 @@ def _with_test_fold(dataset: Dataset, settings: DataSettings, fold: int, count: 
 
 
 def _strata(dataset: Dataset) -> np.ndarray:
-    """Each image's class, or its rarest finding."""
+    """Return the class by which each case is stratified: its class, or its rarest finding."""
     labels = dataset.numbered()
     return np.array(labels.names)[labels.numbers]
 
 
-def _grown(dataset: Dataset, given: np.ndarray, settings: DataSettings, rng: np.random.Generator) -> np.ndarray:
-    """New images with no tie to an earlier one take the given split, or are dealt."""
-    splits = inherited_splits(dataset, RunFolder(settings.split_from or ""), settings.unseen_classes)
+def _extend_earlier_split(
+    dataset: Dataset, given: np.ndarray, settings: DataSettings, rng: np.random.Generator
+) -> np.ndarray:
+    """Return each case's split under --split-from.
+
+    New cases with no tie to the earlier run keep their `given` split, or are divided at random if they have none.
+    """
+    splits = _inherited_splits(dataset, RunFolder(settings.split_from or ""), settings.unseen_classes)
     new = splits == ""
     splits[new] = given[new]
     missing = [split for split in SPLITS[1:] if split not in given]
@@ -235,6 +162,7 @@ def _grown(dataset: Dataset, given: np.ndarray, settings: DataSettings, rng: np.
 
 
 def _split_by_class(dataset: Dataset, rng: np.random.Generator) -> np.ndarray:
+    """Return each case's split under --unseen-classes, where the test classes do not occur in training."""
     dataset.kind.check_can_hold_out_classes()
     labels = dataset.labels()
     classes = np.unique(labels)
@@ -259,43 +187,47 @@ def _split_by_class(dataset: Dataset, rng: np.random.Generator) -> np.ndarray:
 
 
 def _deal(dataset: Dataset, rows: np.ndarray, splits: list[str], rng: np.random.Generator) -> list[str]:
-    """Class by class, rarest first, give each group to the split that most lacks that class."""
+    """Return one of the `splits` for each row, stratified by class and with each group kept whole.
+
+    The classes are handled from the rarest to the commonest. Each group goes to the split that most lacks its class.
+    """
     members: dict[str, Counter[int]] = defaultdict(Counter)
     groups, (cases, labels) = dataset.groups(), dataset.memberships(rows)
     for label, group in zip(labels.tolist(), groups[cases].tolist(), strict=True):
         members[label][group] += 1
-    home: dict[int, str] = {}
+    split_of: dict[int, str] = {}
     dealt: Counter[str] = Counter()
     classes_in: Counter[str] = Counter()
-    total_share = sum(SHARES[split] for split in splits)
+    total_share = sum(_SHARES[split] for split in splits)
 
     for label in sorted(members, key=lambda label: (len(members[label]), label)):
         sizes = members[label]
-        # A query needs a classmate in another group, so a split gets two groups of a class or none.
+        # A query needs a case of its class in another group, so a split gets at least two groups of a class or none.
         order = splits if len(sizes) >= 2 * len(splits) or rng.random() < 2 / 3 else ["train", *splits[:0:-1]]
-        # Among many small classes, serving each would take far more than a split's share from training.
-        sated = [
-            s
-            for s in splits[1:]
-            if classes_in[s] >= _ENOUGH_CLASSES and dealt[s] > dealt.total() * SHARES[s] / total_share
+        # With many small classes, putting each into every split would leave far too little for training.
+        full = [
+            split
+            for split in splits[1:]
+            if classes_in[split] >= _ENOUGH_CLASSES and dealt[split] > dealt.total() * _SHARES[split] / total_share
         ]
-        served = [split for split in order if split not in sated][: max(1, len(sizes) // 2)]
-        lacking = {split: sizes.total() * SHARES[split] / total_share for split in splits}
+        served = [split for split in order if split not in full][: max(1, len(sizes) // 2)]
+        lacking = {split: sizes.total() * _SHARES[split] / total_share for split in splits}
         held: Counter[str] = Counter()
-        shuffled, smallest_split = rng.permutation(sorted(sizes)).tolist(), SHARES["val"] * sizes.total()
+        shuffled, smallest_split = rng.permutation(sorted(sizes)).tolist(), _SHARES["val"] * sizes.total()
         # Groups placed by a rarer class are counted first; groups too large for a small split come next.
-        for group in sorted(shuffled, key=lambda g: (g not in home, sizes[g] <= smallest_split)):
-            if group not in home:
+        for group in sorted(shuffled, key=lambda group: (group not in split_of, sizes[group] <= smallest_split)):
+            if group not in split_of:
                 short = [split for split in served if held[split] < 2]
-                home[group] = short[0] if short else max(served, key=lacking.__getitem__)
-            lacking[home[group]] -= sizes[group]
-            held[home[group]] += 1
-            dealt[home[group]] += sizes[group]
+                split_of[group] = short[0] if short else max(served, key=lacking.__getitem__)
+            lacking[split_of[group]] -= sizes[group]
+            held[split_of[group]] += 1
+            dealt[split_of[group]] += sizes[group]
         classes_in.update(held.keys())
-    return [home[group] for group in groups[rows].tolist()]
+    return [split_of[group] for group in groups[rows].tolist()]
 
 
 def _is_usable(dataset: Dataset, split: str) -> bool:
+    """Return whether a split has two classes, one of them with two groups (or, for training, two cases)."""
     rows = dataset.rows(split)
     per_class = Counter(dataset.memberships(rows)[1].tolist()) if split == "train" else dataset.groups_of_classes(rows)
     return len(per_class) > 1 and max(per_class.values()) > 1
@@ -314,7 +246,10 @@ def _check_usable(dataset: Dataset, source: str, splits: Sequence[str]) -> None:
 
 
 def unscored_classes(dataset: Dataset) -> list[str]:
-    """Those with fewer than two test groups or, where no test split is given, too few groups to be sure of two."""
+    """Return the classes that cannot be scored, because they have fewer than two groups in the test split.
+
+    If there is no test split yet, return the classes with too few groups to be sure of two there.
+    """
     rows = dataset.rows("test")
     counted, needed = (rows, 2) if len(rows) else (np.arange(len(dataset)), 2 * len(SPLITS))
     groups_of = dataset.groups_of_classes(counted)
@@ -329,5 +264,93 @@ def warn_of_unscored(dataset: Dataset) -> None:
 
 
 def _tests_other_classes(dataset: Dataset) -> bool:
+    """Return whether the training and test splits both have cases, and have no class in common."""
     train, test = (set(dataset.memberships(dataset.rows(split))[1].tolist()) for split in ("train", "test"))
     return bool(train and test) and not train & test
+
+
+def deal_folds(labels: np.ndarray, groups: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """Return each case's fold, counted from 0, with each group kept whole and each class spread evenly.
+
+    If a class would lie in a single fold, one of its groups gets the fold -1 and is never held out, so that every
+    fold's model can learn the class.
+    """
+    rng, fold_of, dealt = np.random.default_rng(seed), {}, 0
+    sizes = Counter(labels.tolist())
+    for label in sorted(sizes, key=lambda name: (sizes[name], name)):
+        for group in rng.permutation(np.unique(groups[labels == label])).tolist():
+            if group not in fold_of:
+                fold_of[group], dealt = dealt % count, dealt + 1
+    folds = np.array([fold_of[group] for group in groups.tolist()])
+    for label in sizes:
+        if len(np.unique(folds[labels == label])) == 1:
+            folds[groups == groups[labels == label][0]] = _NEVER_HELD_OUT
+    held_out = folds != _NEVER_HELD_OUT
+    folds[held_out] = np.unique(folds[held_out], return_inverse=True)[1]
+    return folds
+
+
+def _inherited_splits(dataset: Dataset, run: RunFolder, by_class: bool) -> np.ndarray:
+    """Return the split that each case had in an earlier run, or an empty string if it has no tie to that run.
+
+    A new case takes the split of its group or its duplicates, or of its class if `by_class` is true.
+    """
+    run.read_manifest()
+    earlier = with_known_groups(read_split(run.split).cases, dataset.cases)
+    new_keys, earlier_keys = ({key_mark(case.group) for case in cases} - {None} for cases in (dataset.cases, earlier))
+    if new_keys and earlier_keys and new_keys != earlier_keys:
+        dataset.warn(
+            "The earlier run's patient ids were hashed with another key, so a patient may now lie in another split. "
+            "Set LOOKALIKE_PATIENT_KEY to the text of the patient-key file on the machine that made it."
+        )
+
+    def looked_up(field: str) -> list[str]:
+        split_of = _split_by_key([getattr(case, field) for case in earlier], [case.split for case in earlier])
+        return [split_of.get(getattr(case, field) or None, "") for case in dataset.cases]
+
+    # Identical files may have lain in different splits, so an unchanged path counts before the content.
+    split_by_file = {(case.path, case.digest): case.split for case in earlier}
+    unchanged = [split_by_file.get((case.path, case.digest), "") for case in dataset.cases]
+    by_name = _split_by_key([_path_without_suffix(case) for case in earlier], [case.split for case in earlier])
+    splits = _first_non_empty(
+        unchanged, looked_up("digest"), [by_name.get(_path_without_suffix(case), "") for case in dataset.cases]
+    )
+    known = sum(map(bool, splits))
+    splits = _first_non_empty(splits, looked_up("label" if by_class else "group"))
+    if not any(splits):
+        raise LookalikeError(f"None of these images or groups is in {run.path}. Check --split-from.")
+    groups = dataset.groups().tolist()
+    split_of = _split_by_key(groups, splits)
+    splits = _first_non_empty(splits, [split_of.get(group, "") for group in groups])
+
+    joining = sum(map(bool, splits)) - known
+    note(f"{known:,} images keep their split from {run.path.name}, and {joining:,} new ones join their groups.")
+    present = {key for case in dataset.cases for key in (case.digest, _path_without_suffix(case))}
+    if lost := [case.path.name for case in earlier if not present & {case.digest, _path_without_suffix(case)}]:
+        dataset.warn(
+            f"{len(lost):,} images of the earlier run are gone. If they were both changed and renamed, "
+            "they may now lie in another split.",
+            lost,
+        )
+    # Validation is often carved from a given training split, which is no disagreement.
+    moved = sum(
+        bool(case.split and split) and (case.split == "test") != (split == "test")
+        for case, split in zip(dataset.cases, splits, strict=True)
+    )
+    if moved:
+        dataset.warn(f"--split-from overrules the given split of {moved:,} images.")
+    return np.array(splits, dtype="U5")
+
+
+def _path_without_suffix(case: Case) -> str:
+    """Return the case's path without its suffix, which stays equal when the image is converted to another format."""
+    return without_suffix(str(case.path))
+
+
+def _split_by_key(keys: Sequence[object], splits: Sequence[str]) -> dict[object, str]:
+    """Return the split of each key. A key that occurs in several splits gets the first of train, val and test."""
+    return {key: name for name in reversed(SPLITS) for key, split in zip(keys, splits, strict=True) if split == name}
+
+
+def _first_non_empty(*choices: list[str]) -> list[str]:
+    return [next(filter(None, options), "") for options in zip(*choices, strict=True)]

@@ -9,13 +9,13 @@ from scipy.ndimage import gaussian_filter
 from lookalike.storage.atomic import atomic_path
 from lookalike.storage.spreadsheet import write_csv
 
-# Uneven, as clinical data are. The class shows only in the spot's texture, never in its colour, size or place.
-CLASS_SHARES = {"plain": 0.4, "striped": 0.25, "dotted": 0.2, "ringed": 0.15}
+# The classes differ in size, as in clinical data. Only a spot's texture shows its class, not its colour, size or place.
+_CLASS_SHARES = {"plain": 0.4, "striped": 0.25, "dotted": 0.2, "ringed": 0.15}
 _HEIGHT, _WIDTH = 72, 96
 
 
 def generate(folder: Path, cases: int = 400, seed: int = 0) -> Path:
-    """Write two photographs and masks of each case, unless `folder` exists, and return the table's path."""
+    """Write two images with masks for each synthetic case, unless `folder` exists. Return the path of their table."""
     if not folder.exists():
         with atomic_path(folder) as temporary:
             _write_cases(temporary, cases, np.random.default_rng(seed))
@@ -25,7 +25,7 @@ def generate(folder: Path, cases: int = 400, seed: int = 0) -> Path:
 def _write_cases(folder: Path, cases: int, rng: np.random.Generator) -> None:
     (folder / "images").mkdir(parents=True)
     (folder / "masks").mkdir()
-    labels = [label for label, share in CLASS_SHARES.items() for _ in range(round(share * cases))]
+    labels = [label for label, share in _CLASS_SHARES.items() for _ in range(round(share * cases))]
     rows = []
     for case, label in enumerate(labels):
         skin = rng.uniform([190, 140, 120], [240, 190, 170])
@@ -44,7 +44,7 @@ def _write_cases(folder: Path, cases: int, rng: np.random.Generator) -> None:
 
 
 def _spot(label: str, radius: float, period: float, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """The spot's mask, and its texture from -1 to 1, at a random place and angle."""
+    """Return the mask of a spot at a random place and angle, and its class's texture with values from -1 to 1."""
     y, x = np.mgrid[:_HEIGHT, :_WIDTH]
     centre = complex(rng.uniform(radius, _WIDTH - radius), rng.uniform(radius, _HEIGHT - radius))
     offset = (x + 1j * y - centre) * np.exp(2j * np.pi * rng.random())

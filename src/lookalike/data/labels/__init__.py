@@ -1,4 +1,4 @@
-"""What kind of label a case has, and everything that follows from it. Each kind is one subclass of `LabelKind`."""
+"""The kinds of label that a case can have: a class, several findings, or a grade. Each is a `LabelKind`."""
 
 from lookalike.data.labels.classes import Classes
 from lookalike.data.labels.findings import Findings

@@ -1,4 +1,4 @@
-"""One class for each case, with no relation between the classes."""
+"""The kind of label that gives each case one class, with no relation between the classes."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,14 +10,17 @@ from lookalike.data.labels.kind import LabelKind, Labels, TableRules, register_k
 from lookalike.data.labels.reporting import Wording
 from lookalike.errors import LookalikeError, Message
 
-# With more, the numbers are probably ids.
+# If there are more numbered classes than this, the numbers are probably ids and not grades.
 _MOST_GRADES_TO_SUGGEST = 11
 
 
 @register_kind
 @dataclass(frozen=True)
 class Classes(LabelKind):
-    """Two cases are alike if they have the same class, and otherwise not at all. Unlabelled data have this kind too."""
+    """Labels that are unrelated classes: two cases are relevant to each other only if they have the same class.
+
+    Data without labels have this kind too.
+    """
 
     name = "classes"
     is_graded = False
@@ -32,7 +35,8 @@ class Classes(LabelKind):
     wording = Wording(
         noun="class",
         match="the same class",
-        unknown_classes="No answer can be right for these, so they count only in the share of unfamiliar images.",
+        unknown_classes="The model never learned these classes, so their images count only in the share of "
+        "unfamiliar images.",
         unrelated_case=" So a case of the same likely class that looks unrelated scores about {:.2f}.",
     )
 
@@ -50,16 +54,16 @@ class Classes(LabelKind):
         ]
 
     def check_can_hold_out_classes(self) -> None:
-        """Classes are unrelated, so any of them can be kept from the training."""
+        """Do nothing: classes are unrelated, so any of them can be kept out of training."""
 
     def adopt(
         self, labels: set[str], read_as: LabelKind, classes: Sequence[str], columns: Sequence[str]
     ) -> tuple[LabelKind, dict[str, str]]:
-        """Any text can be a class, so the data stay as they were read."""
+        """Leave the labels as they were read, since any text can be a class."""
         return read_as, {}
 
     def from_codes(self, codes: np.ndarray, names: list[str]) -> Labels:
-        """The caller's order stays, so that classes which are numbers are not sorted as text."""
+        """Keep the caller's order of classes, so that classes which are numbers are not sorted as text."""
         return Labels(codes, names, self, codes)
 
     def relevance(self, ours: Labels, theirs: Labels) -> np.ndarray:
@@ -72,6 +76,6 @@ class Classes(LabelKind):
 
     def typed_label(self, text: str, table: TableRules) -> str:
         if "|" in text:
-            raise LookalikeError(Message("Each case has one class here, so a label cannot hold a bar."))
+            raise LookalikeError(Message("Each case has one class here, so a label cannot hold a bar (|)."))
         table.check_class(name := table.spelling_of(text))
         return name

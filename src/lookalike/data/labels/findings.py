@@ -1,4 +1,4 @@
-"""Any number of findings for each case. Each finding is present, absent or unknown."""
+"""The kind of label that gives each case any number of findings, each present, absent or unknown."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -34,23 +34,23 @@ from lookalike.errors import LookalikeError, Message, some_of
 
 _TERMS = {
     "unfamiliar_share": "Unfamiliar: unlike the training images, as about 1% of ordinary ones are. Such an image "
-    "gets no answer. That counts as negative for every finding, and rules none out.",
+    "gets no prediction. It counts as negative for every finding, but no finding is ruled out for it.",
     "accuracy": "Accuracy: the share of an image's findings that are rightly called present, above 50%, or absent. "
     "Most are absent, so it is high for any model.",
     "balanced_accuracy": "Balanced accuracy: the mean of each finding's sensitivity and specificity.",
-    "auroc": "Macro AUROC: how often an image with a finding gets a higher probability for it than one without, as "
-    "the mean over the findings. Chance is 50. A finding that is unknown for an image counts nowhere.",
-    "calibration_error": "Calibration error: how far a finding's probability lies, on average, from how often it "
-    "is there.",
+    "auroc": "Macro AUROC: how often an image with a finding gets a higher probability for it than an image "
+    "without it, averaged over the findings. Chance is 50. A finding that is unknown for an image is left out.",
+    "calibration_error": "Calibration error: how far a finding's probability lies, on average, from how often the "
+    "finding is present.",
     "differential_coverage": "Differential: the findings that cannot be ruled out. It is meant to hold each "
     "finding for 90% of the images that have it.",
-    "sensitivity": "Sensitivity: of the images with the finding, those for which its probability is above 50%. A "
-    "rare finding seldom gets there, so read the AUROC and the differential.",
-    "specificity": "Specificity: of those without it, those for which it is not.",
-    "ndcg_at_10": "{usual} Relevance is the share of two images' findings that both have.",
+    "sensitivity": "Sensitivity: the share of the images with a finding for which its probability is above 50%. A "
+    "rare finding seldom reaches 50%, so read the AUROC and the differential too.",
+    "specificity": "Specificity: the share of the images without a finding for which its probability is at most 50%.",
+    "ndcg_at_10": "{usual} The relevance of two images is the share of their findings that both have.",
     "recall_at_1": "R@1, R@2, R@4, R@10: how often one of the nearest 1, 2, 4 or 10 shares a finding with the "
-    "query, or has none like it.",
-    "balanced_recall_at_1": "Balanced R@1: the mean of each finding's R@1, with an image counted for its rarest.",
+    "query. If the query has no finding, a neighbour with no finding counts.",
+    "balanced_recall_at_1": "Balanced R@1: the mean of each finding's R@1. An image counts for its rarest finding.",
     "map_at_r": "MAP@R: how completely the images that share a finding fill the top of the ranking.",
     "nmi": "NMI, F1: how well clusters of similar images agree with each image's rarest finding.",
     "per_class": "A query counts for its rarest finding.",
@@ -60,10 +60,10 @@ _TERMS = {
 @register_kind
 @dataclass(frozen=True)
 class Findings(LabelKind):
-    """Relevance is the overlap (Jaccard) of the findings that are known for both cases.
+    """Labels that are sets of findings. Relevance is the overlap (Jaccard) of the findings known for both cases.
 
-    `Labels.values` is a matrix with a column for each name: 1 for present, 0 for absent, and `UNKNOWN`. One of the
-    columns stands for having no finding. `Labels.numbers` holds each case's rarest finding.
+    `Labels.values` is a matrix with a column for each name, which holds 1 for present, 0 for absent, or `UNKNOWN`. One
+    of the columns stands for having no finding. `Labels.numbers` holds each case's rarest finding.
     """
 
     name = "findings"
@@ -77,9 +77,9 @@ class Findings(LabelKind):
         near_neighbours="share the query's findings",
         match="a shared finding, or none in both",
         relevance="Two images were relevant to each other by the overlap (Jaccard) of their known findings.",
-        unknown_classes="The model cannot name these. Such an image still counts for its other findings.",
+        unknown_classes="The model cannot name these findings. Such an image still counts for its other findings.",
         unscored="findings have fewer than {} too rare to score",
-        unfamiliar="each finding's prevalence and no answer, which counted",
+        unfamiliar="each finding's prevalence and no prediction, which counted",
         overconfident="high",
         reliability_axes=("Probability of a finding, %", "Images with it, %"),
         counting="An image counts for each of its findings.",
@@ -95,14 +95,17 @@ class Findings(LabelKind):
         return super().stored() | {"findings": True}
 
     def cell_settings(self) -> dict[str, Any]:
-        """A table is then read as findings even if each of its rows has only one."""
+        """Return the setting that reads a table as findings, even if each of its rows has only one finding."""
         return {"findings": True}
 
     def flags(self) -> dict[str, str]:
         return {"--label-separator": "|"}
 
     def parts(self, label: str) -> list[str]:
-        """A case with no findings gets the class "No Finding", or "No known finding" if some are unknown."""
+        """Return the label's present findings.
+
+        A case with none gets the class "No Finding", or "No known finding" if some findings are unknown.
+        """
         if not label:
             return [label]
         present, unknown = findings_in(label)
@@ -119,7 +122,7 @@ class Findings(LabelKind):
         return self.in_order(present - {NO_FINDING, NO_KNOWN_FINDING})
 
     def votes(self, labels: Sequence[str]) -> list[tuple[str, float]]:
-        """A finding's share is taken among the labels that say whether they have it."""
+        """Return each finding with its share of the labels, among the labels for which the finding is known."""
         counts = Counter(part for label in labels for part in self.parts(label))
         unknown = Counter(name for label in labels for name in findings_in(label)[1])
         return [(name, count / (len(labels) - unknown[name])) for name, count in counts.most_common()]
@@ -141,8 +144,8 @@ class Findings(LabelKind):
             )
         if unknown:
             note(
-                f"{unknown.total():,} findings are uncertain or blank, and enter no loss and no metric. "
-                "To count them, pass --uncertain or --blank."
+                f"{unknown.total():,} findings are uncertain or blank, so training and metrics ignore them. "
+                "To count them as present or absent, pass --uncertain or --blank."
             )
 
     def check_can_be_ordered(self, source: str) -> None:
@@ -151,7 +154,7 @@ class Findings(LabelKind):
     def check_can_score(self, model_kind: LabelKind) -> None:
         if model_kind != self:
             raise LookalikeError(
-                "These data have several findings for each image, but the model learned one class each."
+                "These data have several findings for each image, but the model learned one class for each image."
             )
 
     def warn_if_misread(self, model_kind: LabelKind) -> None:
@@ -163,7 +166,10 @@ class Findings(LabelKind):
     def adopt(
         self, labels: set[str], read_as: LabelKind, classes: Sequence[str], columns: Sequence[str]
     ) -> tuple[LabelKind, dict[str, str]]:
-        """The findings take the model's spelling. A finding for which the data have no column is unknown."""
+        """Respell the findings as the model spells them.
+
+        If the data have a column for each finding, a model's finding without a column becomes unknown.
+        """
         spellings = {folded(name): name for name in classes}
         without_column = [name for name in classes if columns and folded(name) not in map(folded, columns)]
 
@@ -177,15 +183,17 @@ class Findings(LabelKind):
         names = [*classes, NO_FINDING, *sorted(self.named(labels) - set(classes))]
         column_of = {name: number for number, name in enumerate(names)}
         distinct, rows = np.unique(labels, return_inverse=True)
-        marks = np.zeros((len(distinct), len(names)), np.int8)
-        for row, label in zip(marks, distinct.tolist(), strict=True):
+        indicators = np.zeros((len(distinct), len(names)), np.int8)
+        for row, label in zip(indicators, distinct.tolist(), strict=True):
             present, unknown = findings_in(label)
             row[[column_of[name] for name in present]] = 1
             row[len(classes)] = 0 if present else UNKNOWN if unknown else 1
             row[[column_of[name] for name in unknown] if label else slice(None)] = UNKNOWN
-        counts = np.bincount(rows, minlength=len(distinct)) @ (marks == 1)
-        rarest = np.where(marks == 1, counts, np.inf).argmin(axis=1)
-        return Labels(np.where((marks == 1).any(axis=1), rarest, len(classes))[rows], names, self, marks[rows])
+        counts = np.bincount(rows, minlength=len(distinct)) @ (indicators == 1)
+        rarest = np.where(indicators == 1, counts, np.inf).argmin(axis=1)
+        return Labels(
+            np.where((indicators == 1).any(axis=1), rarest, len(classes))[rows], names, self, indicators[rows]
+        )
 
     def relevance(self, ours: Labels, theirs: Labels) -> np.ndarray:
         both = _indicators(ours, 1) @ _indicators(theirs, 1).T
@@ -203,28 +211,28 @@ class Findings(LabelKind):
         return labels.values[:, :class_count]
 
     def batch_class_count(self, class_count: int) -> int:
-        """Having no finding has a class number of its own."""
+        """Return one more than the number of findings, since having no finding has a class number too."""
         return class_count + 1
 
     def check_objective(self, name: str, takes_findings: bool) -> None:
         if not takes_findings:
             raise LookalikeError(
-                f"The objective {name} takes one class for each image, and these have several findings."
+                f"The objective {name} takes one class for each image, but these data have several findings."
             )
 
     def usable_emphasis(self, emphasis: float) -> float:
-        """Emphasis would put one of an image's findings before its others."""
+        """Return 0, since emphasising the likeliest finding would suppress an image's other findings."""
         return 0
 
     def questions(self, truths: np.ndarray) -> list[np.ndarray]:
-        """Each finding is a question with two answers: absent and present."""
+        """Return one classification problem for each finding, with the choices absent (0) and present (1)."""
         return list(truths.T.astype(np.int64))
 
     def join_probes(self, probes: list[np.ndarray]) -> np.ndarray:
         return np.column_stack([probe[:, 1] - probe[:, 0] for probe in probes])
 
     def join_probabilities(self, probabilities: list[np.ndarray]) -> np.ndarray:
-        return np.column_stack([of_answers[:, 1] for of_answers in probabilities])
+        return np.column_stack([of_finding[:, 1] for of_finding in probabilities])
 
     def base_rates(self, truths: np.ndarray) -> np.ndarray:
         return (truths == 1).sum(axis=0) / (truths != UNKNOWN).sum(axis=0).clip(1)
@@ -234,7 +242,7 @@ class Findings(LabelKind):
         return rows, findings
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
-        """The probabilities of a case need not sum to 1."""
+        """Return an independent probability for each finding. A case's probabilities need not sum to 1."""
         return expit(logits)
 
     def said(self, probabilities: np.ndarray) -> np.ndarray:
@@ -252,7 +260,10 @@ class Findings(LabelKind):
     def join_frames(
         self, overall: np.ndarray, means: dict[int, np.ndarray], classes: Sequence[str]
     ) -> tuple[np.ndarray, list[int]]:
-        """A finding that some frames show gets its mean probability over those frames."""
+        """Give each finding that some frames show its mean probability over those frames.
+
+        Other findings keep their mean over all frames.
+        """
         case = overall.copy()
         case[list(means)] = [mean[number] for number, mean in means.items()]
         return case, []
@@ -264,7 +275,7 @@ class Findings(LabelKind):
 
     @classmethod
     def constant_prediction(cls, per_class: Mapping[str, Mapping[str, Any]]) -> None:
-        """A model that gives one finding to every case may still tell the other findings well."""
+        """Return None, since a model that predicts one finding for every case may still predict the others well."""
 
     def card_sentences(self) -> list[str]:
         return ["An image can have several findings, and each gets a probability of its own."]
@@ -272,11 +283,13 @@ class Findings(LabelKind):
     def doubts(
         self, texts: list[str], labels: Labels, classes: list[str], held_out: list[np.ndarray | None]
     ) -> list[tuple[str, float, float]]:
-        """A case is as doubtful as the finding that is likeliest to be marked wrongly."""
+        """Score each case by its finding that is likeliest to be wrong, and suggest changing that finding."""
         errors = np.zeros((len(texts), len(classes)))
-        for column, marks, found in zip(errors.T, self.questions(labels.truths(len(classes))), held_out, strict=True):
-            if found is not None:
-                column[marks != UNKNOWN] = found[np.arange(len(found)), 1 - marks[marks != UNKNOWN]]
+        for column, truths, probabilities in zip(
+            errors.T, self.questions(labels.truths(len(classes))), held_out, strict=True
+        ):
+            if probabilities is not None:
+                column[truths != UNKNOWN] = probabilities[np.arange(len(probabilities)), 1 - truths[truths != UNKNOWN]]
         doubts = []
         for text, of_case in zip(texts, errors, strict=True):
             (present, unknown), error = findings_in(text), float(of_case.max())
@@ -291,8 +304,12 @@ class Findings(LabelKind):
             raise LookalikeError(Message("Findings have no order. Filter them with label=NAME or label!=NAME."))
         wanted = {folded(name) for name in self.parts(value)}
         if sign == "=":
-            return [one for one in labels if one and wanted <= set(map(folded, self.parts(one)))]
-        return [one for one in labels if one and not wanted & set(map(folded, self.parts(one) + findings_in(one)[1]))]
+            return [label for label in labels if label and wanted <= set(map(folded, self.parts(label)))]
+        return [
+            label
+            for label in labels
+            if label and not wanted & set(map(folded, self.parts(label) + findings_in(label)[1]))
+        ]
 
     def choices_meant(self, value: str, choices: Sequence[str], passing: Collection[str]) -> list[str]:
         return [choice for choice in choices if folded(choice) == folded(value)]
@@ -309,9 +326,12 @@ class Findings(LabelKind):
             raise LookalikeError(Message("Name one finding."))
 
     def marked(self, label: str, finding: str, present: bool, choices: Sequence[str]) -> str:
-        """A case keeps its other findings. If it had no label, all other `choices` are unknown for it."""
-        found, unknown = (set(names) - {finding} for names in (findings_in(label) if label else ([], choices)))
-        return as_text(found | {finding} if present else found, unknown)
+        """Return the label with one finding set to present or absent, and the other findings unchanged.
+
+        If the case had no label, all other `choices` become unknown for it.
+        """
+        others, unknown = (set(names) - {finding} for names in (findings_in(label) if label else ([], choices)))
+        return as_text(others | {finding} if present else others, unknown)
 
     def background_class(self, name: str | None, classes: Sequence[str]) -> str:
         backgrounds = {folded(WITHOUT + finding): WITHOUT + finding for finding in classes}
@@ -320,7 +340,10 @@ class Findings(LabelKind):
         return backgrounds[folded(name or "")]
 
     def for_segmenter(self, labels: set[str], read_as: LabelKind, background: str) -> tuple[LabelKind, dict[str, str]]:
-        """Two classes: with the segmenter's finding, and without it. Where it is unknown, a case has no label."""
+        """Convert the labels to two classes: with the finding to segment, and without it.
+
+        A case for which the finding is unknown gets no label.
+        """
         finding = background.removeprefix(WITHOUT)
 
         def class_of(label: str) -> str:
@@ -330,7 +353,10 @@ class Findings(LabelKind):
         return Classes(), {label: class_of(label) for label in labels if label}
 
 
-def _indicators(labels: Labels, mark: int, with_none: bool = True) -> np.ndarray:
-    """(N, names) 1 where a case has this mark. `with_none` keeps the column that stands for having no finding."""
-    indicators = (labels.values == mark).astype(np.float32)
+def _indicators(labels: Labels, value: int, with_none: bool = True) -> np.ndarray:
+    """Return a matrix (N, names) that is 1 where a case's label indicator has this value, and otherwise 0.
+
+    `with_none` keeps the column that stands for having no finding.
+    """
+    indicators = (labels.values == value).astype(np.float32)
     return indicators if with_none else np.delete(indicators, labels.names.index(NO_FINDING), axis=1)

@@ -1,4 +1,4 @@
-"""One class for each case, where the classes have an order."""
+"""The kind of label that gives each case one class, where the classes have an order."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,20 +15,20 @@ from lookalike.data.labels.text import folded
 from lookalike.errors import LookalikeError, Message, some_of
 
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
-# A grade's neighbours each get a tenth of its target, and the other grades next to nothing.
-_FALL_OF_A_TARGET = 2.0
+# With this decay, each neighbour of the true grade gets about a tenth of the training target, and others almost none.
+_TARGET_DECAY = 2.0
 
 
 @register_kind
 @dataclass(frozen=True)
 class Grades(LabelKind):
-    """Relevance falls evenly from 1 for the same grade to 0 between the lowest and the highest grade.
+    """Labels that are ordered grades. Relevance falls linearly from 1 for equal grades to 0 for the two extremes.
 
-    `Labels.values` holds the place of each case's grade in the order.
+    `Labels.values` holds the position of each case's grade in the order.
     """
 
     grades: tuple[str, ...]
-    """All grades, from the lowest."""
+    """The names of all grades, from the lowest to the highest."""
 
     name = "grades"
     subgroup_metrics = ("kappa", "accuracy", "balanced_accuracy", "auroc", "differential_coverage", "ndcg_at_10")
@@ -37,12 +37,12 @@ class Grades(LabelKind):
         near_neighbours="come close to the query's grade",
         match="the same grade",
         relevance="The relevance of two images fell linearly with the distance between their grades.",
-        unknown_classes="The model cannot name these. Such an image still counts for kappa and the mean error.",
+        unknown_classes="The model cannot name these grades. Such an image still counts for kappa and the mean error.",
         terms={
-            "unfamiliar_share": "{usual} For kappa and the mean error it has the middle grade.",
+            "unfamiliar_share": "{usual} For kappa and the mean error, such an image counts as the middle grade.",
             "ndcg_at_10": "{usual} Relevance falls evenly from the same grade to the farthest.",
-            "differential_coverage": "Differential: the run of neighbouring grades that cannot be ruled out. It is "
-            "meant to hold the true one at least 90% of the time, for each grade.",
+            "differential_coverage": "Differential: the range of neighbouring grades that cannot be ruled out. It is "
+            "meant to hold the true grade at least 90% of the time, for each grade.",
         },
     )
 
@@ -62,20 +62,20 @@ class Grades(LabelKind):
         return {"--grades": ",".join(self.grades)}
 
     def in_order(self, names: Iterable[str]) -> list[str]:
-        return sorted(names, key=lambda name: (self._places.get(_key(name), -1), name))
+        return sorted(names, key=lambda name: (self._places.get(_grade_key(name), -1), name))
 
     def can_score(self, label: str) -> bool:
-        return _key(label) in self._places
+        return _grade_key(label) in self._places
 
     def as_grades(self, labels: Iterable[str]) -> dict[str, str]:
-        """Each label in the spelling of its grade. Raises if a label is not a grade."""
+        """Return a mapping from each label to its grade, spelt as in `grades`. Raise if a label is not a grade."""
         distinct = set(labels) - {""}
         if strays := sorted(label for label in distinct if not self.can_score(label)):
             raise LookalikeError(
                 f"These labels are none of the grades {', '.join(self.grades)}: {some_of(strays)}. "
                 "Add them to --grades, or leave those cells blank."
             )
-        return {label: self.grades[self._places[_key(label)]] for label in distinct} | {"": ""}
+        return {label: self.grades[self._places[_grade_key(label)]] for label in distinct} | {"": ""}
 
     def adopt(
         self, labels: set[str], read_as: LabelKind, classes: Sequence[str], columns: Sequence[str]
@@ -87,30 +87,33 @@ class Grades(LabelKind):
         return super().from_codes(codes, [spellings[name] for name in names])
 
     def values_of(self, names: Sequence[str]) -> np.ndarray:
-        return np.array([self._places.get(_key(name), 0) for name in names], np.int64)
+        return np.array([self._places.get(_grade_key(name), 0) for name in names], np.int64)
 
     def relevance(self, ours: Labels, theirs: Labels) -> np.ndarray:
         return 1 - np.abs(ours.values.astype(np.float32)[:, None] - theirs.values.astype(np.float32)) / self.span
 
     def targets(self, labels: Labels, class_count: int) -> np.ndarray:
-        """(N, C) probabilities that fall with the distance from the true grade."""
+        """Return soft targets (N, C): probabilities that fall with the distance from the true grade."""
         distances = (labels.values[:, None] - self.values_of(labels.names[:class_count])).astype(np.float32)
-        weights = np.exp(-_FALL_OF_A_TARGET * distances**2) + 1e-30
+        weights = np.exp(-_TARGET_DECAY * distances**2) + 1e-30
         return weights / weights.sum(axis=1, keepdims=True)
 
     def without_gaps(self, possible: np.ndarray) -> np.ndarray:
-        """No grade between two possible grades can be ruled out."""
+        """Add to each differential (N, C) the grades that lie between two of its grades."""
         return np.maximum.accumulate(possible, axis=1) & np.maximum.accumulate(possible[:, ::-1], axis=1)[:, ::-1]
 
     def expected_grade(self, probabilities: np.ndarray, classes: Sequence[str]) -> np.ndarray:
-        """It is on the scale of the grades' names if those are rising numbers. Otherwise the grades count from 0."""
+        """Return each case's probability-weighted mean grade (N,).
+
+        If the grades' names are rising numbers, the mean is on their scale. Otherwise the grades are counted from 0.
+        """
         values = [float(grade) for grade in self.grades if _NUMBER.fullmatch(grade)]
         if len(values) < len(self.grades) or any(low >= high for low, high in pairwise(values)):
             values = list(map(float, range(len(self.grades))))
         return probabilities @ np.array(values)[self.values_of(classes)]
 
     def deciding(self, shown: Sequence[int], classes: Sequence[str]) -> list[int]:
-        """A case is given the highest grade that its frames show."""
+        """Return the highest grade that any frame shows, which is predicted for the whole clip."""
         return [max(shown)]
 
     @classmethod
@@ -125,9 +128,13 @@ class Grades(LabelKind):
     def passing(self, labels: Sequence[str], sign: str, value: str) -> list[str] | None:
         if sign not in ORDERINGS:
             return None
-        if (bound := self._places.get(_key(value))) is None:
+        if (bound := self._places.get(_grade_key(value))) is None:
             raise LookalikeError(Message(f"Compare the label with one of the grades {', '.join(self.grades)}."))
-        return [one for one in labels if self.can_score(one) and ORDERINGS[sign](self._places[_key(one)], bound)]
+        return [
+            label
+            for label in labels
+            if self.can_score(label) and ORDERINGS[sign](self._places[_grade_key(label)], bound)
+        ]
 
     def filter_choices(self, labels: Iterable[str], by_number: Callable[[list[str]], list[str]]) -> list[str]:
         return self.in_order(set(labels))
@@ -147,16 +154,20 @@ class Grades(LabelKind):
 
     @cached_property
     def _places(self) -> dict[str, int]:
-        return {_key(grade): place for place, grade in enumerate(self.grades)}
+        return {_grade_key(grade): place for place, grade in enumerate(self.grades)}
 
 
 def checked_grades(grades: Iterable[object] | str) -> tuple[str, ...]:
-    names = tuple(str(one).strip() for one in (grades.split(",") if isinstance(grades, str) else grades))
-    if len(names) < 2 or not all(names) or len(set(map(_key, names))) < len(names):
+    """Return the names of the grades, from a list or a comma-separated text.
+
+    Raise unless they are two or more distinct names.
+    """
+    names = tuple(str(grade).strip() for grade in (grades.split(",") if isinstance(grades, str) else grades))
+    if len(names) < 2 or not all(names) or len(set(map(_grade_key, names))) < len(names):
         raise LookalikeError(f"--grades needs two or more different classes, such as 0,1,2,3, not {','.join(names)!r}.")
     return names
 
 
-def _key(grade: str) -> str:
-    """Equal for two spellings of a grade. A spreadsheet may store 2 as 2.0 or 2,0."""
+def _grade_key(grade: str) -> str:
+    """Return a text that is equal for all spellings of a grade. A spreadsheet may store 2 as 2.0 or 2,0."""
     return re.sub(r"(?<=\d)[.,]0+$", "", folded(grade))

@@ -23,12 +23,14 @@ from lookalike.data.labels.text import means_absence
 from lookalike.errors import LookalikeError, Message, some_of
 
 UNKNOWN = -1
+"""The value in an array of labels that means that the truth is not known."""
 ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 WITHOUT = "no "
-"""Before a finding's name, this makes the name of the class of the images that lack the finding."""
+"""The prefix that turns a finding's name into the name of the class of images without that finding."""
 
 FindFrames = Callable[[np.ndarray], np.ndarray]
-"""From each frame's probability (N,) of one class to the rows of the frames that show the class."""
+"""A function that takes each frame's probability (N,) of a class, and returns the indices of the frames that show it.
+"""
 
 
 @dataclass(frozen=True)
@@ -36,38 +38,44 @@ class Labels:
     """The labels of N cases as numbers."""
 
     numbers: np.ndarray
-    """(N,) the class of each case. Batches, folds and per-class metrics go by it."""
+    """The class number of each case (N,). Batches, folds and per-class metrics use these numbers."""
     names: list[str]
-    """The class names by number. A model's classes come first."""
+    """The name of each class, indexed by class number. A model's classes come first."""
     kind: "LabelKind"
     values: np.ndarray
-    """(N, ...) each whole label, in the form from which the kind computes relevance and targets."""
+    """Each case's full label (N, ...), encoded as the label kind needs it to compute relevance and targets."""
 
     def __getitem__(self, rows: np.ndarray | slice) -> Self:
         return replace(self, numbers=self.numbers[rows], values=self.values[rows])
 
     def matches(self, other: Self) -> np.ndarray:
-        """(N, M) whether one case is a right neighbour for the other."""
+        """Return a boolean matrix (N, M) of whether each case of `other` is a correct neighbour for each case here."""
         return self.kind.matches(self, other)
 
     def relevance(self, other: Self) -> np.ndarray:
-        """(N, M) how alike two cases should be, from 0 to 1. It is NaN where the labels cannot tell."""
+        """Return a matrix (N, M) of how alike each pair of cases should be, from 0 to 1.
+
+        It is NaN where the labels cannot tell.
+        """
         return self.kind.relevance(self, other)
 
     def have(self, number: int) -> np.ndarray:
-        """(N,) whether each case has the class of this number."""
+        """Return a boolean array (N,) of whether each case has the class with this number."""
         return self.kind.have(self, number)
 
     def truths(self, class_count: int) -> np.ndarray:
-        """What a model with this many classes should predict, in the form that `LabelKind.questions` takes."""
+        """Return the correct predictions for a model with this many classes, as `LabelKind.questions` takes them."""
         return self.kind.truths(self, class_count)
 
 
 class TableRules(Protocol):
-    """Which typed names an exported table of labels would give back unchanged. Each method raises for any other."""
+    """Checks that a label which a user types would be read back unchanged from an exported table.
+
+    The `check_` methods raise if it would not.
+    """
 
     def spelling_of(self, name: str) -> str:
-        """The spelling that the run has for this name."""
+        """Return the spelling that the run already uses for this class name."""
 
     def check_class(self, name: str) -> None: ...
 
@@ -76,95 +84,99 @@ class TableRules(Protocol):
 
 @dataclass(frozen=True)
 class LabelKind(ABC):
-    """A kind of label gives a relevance, a class to draw batches by, a prediction and its metrics."""
+    """Everything that depends on the kind of label: relevance, training targets, predictions, metrics and wording."""
 
     name: ClassVar[str]
-    """A plural noun. It is the value of `label_kind` in metrics and in the server's API."""
+    """The kind's name as a plural noun. It is the value of `label_kind` in the metrics and in the server's API."""
     wording: ClassVar[Wording]
     is_graded: ClassVar[bool] = True
-    """Whether a relevance can lie between 0 and 1. Losses and the ranking take a shorter way if it cannot."""
+    """Whether relevance can lie strictly between 0 and 1. If it cannot, losses and ranking use faster code."""
     loss: ClassVar[str] = "cross_entropy"
-    """The name of the loss between logits and `targets`, as `objectives.relations` knows it."""
+    """The name of the loss that compares logits with `targets`, as it is listed in `objectives.relations`."""
     search_metric: ClassVar[str] = "ndcg_at_10"
-    """The one metric by which a search is judged."""
+    """The key of the main metric of search quality for this kind of label."""
     relevance_metrics: ClassVar[tuple[str, ...]] = ("ndcg_at_10",)
-    """The search metrics that validation and the reports' tables add to those of right and wrong neighbours."""
+    """The keys of the relevance-based search metrics that validation and reports show in addition to recall."""
     comparison_metrics: ClassVar[tuple[str, ...]] = ("ndcg_at_10", "kappa", "auroc")
-    """The metrics that every comparison of methods measures, as far as the kind has them."""
+    """The keys of the metrics that a comparison of methods measures, where they apply to this kind."""
     subgroup_metrics: ClassVar[tuple[str, ...]]
-    """The columns of a table of subgroups."""
+    """The keys of the metrics that a table of results by subgroup shows as its columns."""
     mean_sensitivity: ClassVar[str | None] = "balanced_accuracy"
-    """The metric that is the mean of the classes' sensitivities, if there is one."""
+    """The key of the metric that averages the classes' sensitivities, or None if the kind has no such metric."""
     plots_left_out: ClassVar[tuple[str, ...]] = ()
-    """The plots of a report that make no sense for this kind."""
+    """The names of the report's plots that are omitted, because they make no sense for this kind."""
     opening_templates: ClassVar[tuple[str, str]] = ("opening_accuracy.html", "opening_ndcg.html")
-    """The templates with which a report opens: one for the predictions and one for the search."""
+    """The file names of the two templates that open a report: one for the predictions and one for the search."""
 
     # The stored form, and the settings that read a table as this kind.
 
     @classmethod
     @abstractmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> Self | None:
-        """The kind that `stored` describes, or None if it describes a kind of another class."""
+        """Rebuild the kind from the result of `stored`. Return None if the mapping describes another kind of label."""
 
     def stored(self) -> dict[str, Any]:
-        """What a model's description and a run's manifest hold as `label_kind`. A kind adds its own keys."""
+        """Return the mapping that a model's description and a run's manifest store as `label_kind`.
+
+        Subclasses add their keys.
+        """
         return {"findings": False, "grades": []}
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> core_schema.CoreSchema:
-        """Lets a pydantic model hold a kind as a field, which it reads and writes in the stored form."""
+        """Let a pydantic model have a label kind as a field, which is read and written in its stored form."""
         return core_schema.no_info_plain_validator_function(
             lambda value: value if isinstance(value, LabelKind) else read_kind(value),
             serialization=core_schema.plain_serializer_function_ser_schema(lambda kind: kind.stored()),
         )
 
     def cell_settings(self) -> dict[str, Any]:
-        """The data settings with which the cells of any other table are parsed as labels of this kind."""
+        """Return the data settings that make another table's label cells be parsed as this kind."""
         return {}
 
     def data_settings(self) -> dict[str, Any]:
-        """All data settings that give a new data set this kind."""
+        """Return all the data settings that a new data set needs in order to have this kind of label."""
         return self.cell_settings()
 
     def flags(self) -> dict[str, str]:
-        """The command-line flags that read an exported table of labels as this kind."""
+        """Return the command-line flags, with their values, that read an exported table of labels as this kind."""
         return {}
 
     # Labels as text.
 
     def parts(self, label: str) -> list[str]:
-        """The classes that a case with this label belongs to."""
+        """Return the names of the classes that a case with this label belongs to."""
         return [label]
 
     def shown(self, label: str, name_of: Callable[[str], str] = str) -> str:
+        """Return a label as it is shown to users. `name_of` gives the full name of each class."""
         return ", ".join(map(name_of, self.parts(label)))
 
     def label_of(self, names: Sequence[str]) -> str:
-        """The label that names these classes. The frames of one case may show several."""
+        """Return one label that names all these classes. A case has several if its frames show different classes."""
         return "|".join(names)
 
     def named(self, labels: Iterable[str]) -> set[str]:
-        """Every class that these labels mention."""
+        """Return the names of all classes that these labels mention."""
         return set(labels) - {""}
 
     def classes(self, labels: Iterable[str]) -> list[str]:
-        """The classes that a model would learn from these labels, in the model's order."""
+        """Return the classes that a model would learn from these labels, in the model's order."""
         return self.in_order(self.named(labels))
 
     def in_order(self, names: Iterable[str]) -> list[str]:
         return sorted(names)
 
     def votes(self, labels: Sequence[str]) -> list[tuple[str, float]]:
-        """Each class with its share of the labels, the commonest first."""
+        """Return each class with the share of these labels that have it, from the commonest to the rarest."""
         return [(name, count / len(labels)) for name, count in Counter(labels).most_common()]
 
     def can_score(self, label: str) -> bool:
-        """Whether this is a label of this kind. A gallery may also hold cases with no label, or with any text."""
+        """Return whether the text is a valid label of this kind. A gallery's cases may have no label, or any text."""
         return bool(label)
 
     def respelt(self, label: str, spelling_of: Callable[[str], str]) -> str:
-        """The label with each class name passed through `spelling_of`."""
+        """Return the label with each class name in it replaced by the result of `spelling_of`."""
         return spelling_of(label)
 
     # Checking a data set, and converting other data.
@@ -173,10 +185,11 @@ class LabelKind(ABC):
         """Raise if a model cannot learn from these labels."""
 
     def advice(self, labels: Iterable[str]) -> list[str]:
-        """Notes for a user whose labels may be of another kind."""
+        """Return sentences for the user if these labels look like another kind, such as grades."""
         return []
 
     def check_can_hold_out_classes(self) -> None:
+        """Raise unless whole classes can be kept out of training, as --unseen-classes does."""
         raise LookalikeError(f"--unseen-classes needs unrelated classes, and these are {self.name}. Omit it.")
 
     def check_can_be_ordered(self, source: str) -> None:
@@ -192,31 +205,33 @@ class LabelKind(ABC):
     def adopt(
         self, labels: set[str], read_as: "LabelKind", classes: Sequence[str], columns: Sequence[str]
     ) -> tuple["LabelKind", dict[str, str]]:
-        """Convert the labels of other data for a model that learned this kind and these `classes`.
+        """Convert the labels of new data for a model that learned this kind and these `classes`.
 
         `read_as` is the kind that the data were read as, and `columns` are the titles of their columns of findings.
-        Returns the kind that the data have afterwards, and the new text of each label that may change.
+        Return the kind that the data have afterwards, and a mapping from old to new text for the labels that may
+        change.
         """
 
     # Labels as numbers: relevance, and the targets of training.
 
     def numbered(self, labels: Sequence[str], classes: Sequence[str] = ()) -> Labels:
-        """`classes` are a model's, and get the first numbers."""
+        """Encode text labels as numbers. A model's `classes`, if given, get the first class numbers."""
         names = [*classes, *self.in_order(set(labels) - set(classes))]
         number_of = {name: number for number, name in enumerate(names)}
         numbers = np.array([number_of[label] for label in labels], np.int64)
         return Labels(numbers, names, self, self.values_of(names)[numbers])
 
     def from_codes(self, codes: np.ndarray, names: list[str]) -> Labels:
-        """As `numbered`, for labels that a caller of `score` gave, as indices (N,) into their distinct `names`."""
+        """Encode labels that are given as indices (N,) into a list of distinct `names`, as `score` receives them."""
         return self.numbered([names[code] for code in codes])
 
     def values_of(self, names: Sequence[str]) -> np.ndarray:
-        """For each of these labels, its row of `Labels.values`."""
+        """Return the encoding of each of these labels, as it appears in `Labels.values`."""
         return np.arange(len(names))
 
     @abstractmethod
-    def relevance(self, ours: Labels, theirs: Labels) -> np.ndarray: ...
+    def relevance(self, ours: Labels, theirs: Labels) -> np.ndarray:
+        """Return a matrix (N, M) of how alike each pair of cases should be, from 0 to 1, or NaN if that is unknown."""
 
     def matches(self, ours: Labels, theirs: Labels) -> np.ndarray:
         return ours.numbers[:, None] == theirs.numbers
@@ -228,88 +243,100 @@ class LabelKind(ABC):
         return labels.numbers
 
     def targets(self, labels: Labels, class_count: int) -> np.ndarray:
-        """What the logits of training aim at, in the form that the kind's `loss` takes."""
+        """Return the training targets for the logits, in the form that this kind's `loss` takes."""
         return self.truths(labels, class_count)
 
     def batch_class_count(self, class_count: int) -> int:
-        """How many class numbers a batch can hold, if the model has this many classes."""
+        """Return how many different class numbers can occur in batches, for a model with this many classes."""
         return class_count
 
     def check_objective(self, name: str, takes_findings: bool) -> None:
-        """Raise if this objective cannot learn this kind."""
+        """Raise if the training objective with this name cannot learn this kind of label."""
 
     def usable_emphasis(self, emphasis: float) -> float:
-        """How much of the requested emphasis on the likeliest class suits this kind."""
+        """Return how much an embedding should emphasise the likeliest class, given the requested `emphasis`."""
         return emphasis
 
     # The predictor.
 
     def questions(self, truths: np.ndarray) -> list[np.ndarray]:
-        """The multiple-choice questions for which a probe is fitted, each as every case's answer (N,) or `UNKNOWN`."""
+        """Divide the prediction task into classification problems, each of which gets a linear probe.
+
+        Each array (N,) holds every case's correct choice in one problem, or `UNKNOWN`. Classes make one problem, and
+        findings make one each.
+        """
         return [truths]
 
     def join_probes(self, probes: list[np.ndarray]) -> np.ndarray:
-        """From the probe of each question to one probe with a column for each class."""
+        """Combine the weights of the probes, one for each of the `questions`, into a matrix with a column per class."""
         return probes[0]
 
     def join_probabilities(self, probabilities: list[np.ndarray]) -> np.ndarray:
-        """From the probabilities of each question's answers to those of the classes (N, C)."""
+        """Combine the probabilities of the probes, one for each of the `questions`, into those of classes (N, C)."""
         return probabilities[0]
 
     def base_rates(self, truths: np.ndarray) -> np.ndarray | None:
-        """(C,) the probabilities that an unfamiliar image gets. None stands for equal probabilities."""
+        """Return the probabilities (C,) that an image gets if it is unlike the training images.
+
+        None means that all classes are equally likely.
+        """
         return None
 
     def conformal_pairs(self, truths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The row and the class of each conformal score. A case gives one score for each class that it has."""
+        """Return the case indices and class numbers at which conformal scores are taken: one for each class of each
+        case.
+        """
         return np.arange(len(truths)), truths
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
-        """(N, C) from logits (N, C)."""
+        """Convert logits (N, C) to class probabilities (N, C)."""
         return softmax(logits, axis=1)
 
     def said(self, probabilities: np.ndarray) -> np.ndarray:
-        """(N, C) whether the prediction names each class."""
+        """Return a boolean array (N, C) of the classes that are predicted for each case."""
         return probabilities.argmax(axis=1)[:, None] == np.arange(probabilities.shape[1])
 
     def differential(self, probabilities: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
-        """(N, C) whether each class cannot be ruled out."""
+        """Return a boolean array (N, C) of the classes that cannot be ruled out for each case."""
         is_likeliest = probabilities == probabilities.max(axis=1, keepdims=True)
         return self.without_gaps((probabilities >= thresholds) | is_likeliest)
 
     def without_gaps(self, possible: np.ndarray) -> np.ndarray:
-        """(N, C) the differentials, with each class added that cannot be ruled out because of the others."""
+        """Add to the differentials (N, C) any classes that the possible classes imply, such as grades in between."""
         return possible
 
     def expected_grade(self, probabilities: np.ndarray, classes: Sequence[str]) -> np.ndarray | None:
-        """(N,) the prediction as one number, if the labels lie on a scale."""
+        """Return each case's expected grade (N,), or None if the labels do not lie on a scale."""
         return None
 
     def classes_with_evidence(self, classes: Sequence[str]) -> Sequence[str]:
-        """Those of a model's classes that have a map of evidence, and by which a search can be narrowed."""
+        """Return the model's classes that have an evidence map in explanations, and that --finding can search by."""
         return []
 
     # From the frames of a clip to its prediction.
 
     def frames_by_class(self, probabilities: np.ndarray, find: FindFrames) -> dict[int, np.ndarray]:
-        """From the frames' probabilities (N, C) to the rows of the frames that show each class, by class number.
+        """Return the indices of a clip's frames that show each class, by class number, from their probabilities (N, C).
 
-        The class that is likeliest on average is shown by every frame in which it is likeliest.
+        The class that is likeliest on average counts as shown by every frame in which it is likeliest. For the other
+        classes, `find` decides.
         """
         commonest, likeliest = int(probabilities.mean(axis=0).argmax()), probabilities.argmax(axis=1)
-        found = frames_of_each(probabilities, find) | {commonest: np.flatnonzero(likeliest == commonest)}
+        frames = frames_of_each(probabilities, find) | {commonest: np.flatnonzero(likeliest == commonest)}
         # Frames may clearly show something else and yet be torn between two classes, such as two high grades.
-        rest = 1 - probabilities[:, commonest]
-        if len(others := find(np.where(np.isin(likeliest, list(found)), rest.clip(max=0.5), rest))):
-            found[int(np.bincount(likeliest[others]).argmax())] = others
-        return {number: rows for number, rows in found.items() if len(rows)}
+        not_commonest = 1 - probabilities[:, commonest]
+        if len(others := find(np.where(np.isin(likeliest, list(frames)), not_commonest.clip(max=0.5), not_commonest))):
+            frames[int(np.bincount(likeliest[others]).argmax())] = others
+        return {number: rows for number, rows in frames.items() if len(rows)}
 
     def join_frames(
         self, overall: np.ndarray, means: dict[int, np.ndarray], classes: Sequence[str]
     ) -> tuple[np.ndarray, list[int]]:
-        """The probabilities (C,) of a case, and the classes that it is given if those are not simply what is `said`.
+        """Combine the predictions for a clip's frames into one prediction for the case.
 
-        `overall` is the mean over all frames. `means` has, for each class that is shown, the mean over its frames.
+        `overall` holds the mean probabilities of all frames. `means` holds, for each class that some frames show, the
+        mean probabilities of those frames. Return the case's probabilities (C,) and its predicted class numbers. That
+        list is empty if the prediction follows from the probabilities as usual.
         """
         if len(means) < 2:
             return overall.copy(), []
@@ -317,7 +344,7 @@ class LabelKind(ABC):
         return np.mean([means[number] for number in deciding], axis=0), deciding
 
     def deciding(self, shown: Sequence[int], classes: Sequence[str]) -> list[int]:
-        """Of the class numbers that different frames show, those that the case as a whole is given.
+        """Return the class numbers to predict for a whole clip, out of those that its frames have `shown`.
 
         A class such as "normal" only says that a frame shows nothing, so it gives way to any other class.
         """
@@ -327,7 +354,10 @@ class LabelKind(ABC):
 
     @classmethod
     def baselines(cls, class_sizes: Sequence[int]) -> list[Baseline]:
-        """What the predictions must beat on classes of these sizes. They are useless unless they beat the first."""
+        """Return the trivial baselines for predictions on classes of these sizes.
+
+        A model that does not beat the first baseline is useless.
+        """
         if len(class_sizes) < 2:
             return []
         commonest = max(class_sizes) / sum(class_sizes)
@@ -338,72 +368,88 @@ class LabelKind(ABC):
 
     @classmethod
     def constant_prediction(cls, per_class: Mapping[str, Mapping[str, Any]]) -> str | None:
-        """From the metrics of each class to the one label that the model gives to every case, if it does so."""
-        always = (name for name, own in per_class.items() if (own.get("sensitivity"), own.get("specificity")) == (1, 0))
+        """Return the label that the model predicts for every case, judged from the per-class metrics.
+
+        Return None if its predictions vary.
+        """
+        always = (
+            name
+            for name, metrics in per_class.items()
+            if (metrics.get("sensitivity"), metrics.get("specificity")) == (1, 0)
+        )
         return next(always, None)
 
     def ranking_metrics(self, measured: Collection[str]) -> list[str]:
-        """Of the metrics that a comparison measured, those by which it judges. The first ranks the methods."""
+        """Return the keys of the `measured` metrics by which a comparison judges methods. The first key ranks them."""
         return [name for name in self.comparison_metrics if name in measured]
 
     def card_sentences(self) -> list[str]:
-        """What a model card says about the labels."""
+        """Return the sentences that describe this kind of label in a model card."""
         return []
 
     def doubts(
         self, texts: list[str], labels: Labels, classes: list[str], held_out: list[np.ndarray | None]
     ) -> list[tuple[str, float, float]]:
-        """For each case of an audit: the suggested label, its probability, and how doubtful the given label is.
+        """Return, for each case of a label audit, a suggested label, its probability, and a score of doubt about the
+        given label.
 
-        `held_out` has, for each of the `questions`, the held-out probabilities of the cases whose answer is known.
-        It has None for a question that these cases cannot decide.
+        `held_out` has an entry for each of the `questions`: the cross-validated probabilities of the cases whose truth
+        is known, or None if these cases cannot decide the question.
         """
         if (probabilities := held_out[0]) is None:
             return []
         scores = (probabilities * (1 - labels.relevance(self.numbered(classes, classes)))).sum(axis=1).tolist()
         return [
-            (classes[own.argmax()], float(own.max()), score) for own, score in zip(probabilities, scores, strict=True)
+            (classes[of_case.argmax()], float(of_case.max()), score)
+            for of_case, score in zip(probabilities, scores, strict=True)
         ]
 
     # Filtering and labelling a gallery.
 
     def passing(self, labels: Sequence[str], sign: str, value: str) -> list[str] | None:
-        """The labels that pass a filter such as `>=mild`. None leaves the filter to the rules of any other column."""
+        """Return the labels that pass a filter such as `>=mild`.
+
+        Return None if the label column should be filtered like any other column.
+        """
         return None
 
     def filter_choices(self, labels: Iterable[str], by_number: Callable[[list[str]], list[str]]) -> list[str]:
-        """The values that a filter offers, in order. `by_number` sorts texts such as "50-59" by their numbers."""
+        """Return the values that the web page's label filter offers, in order.
+
+        `by_number` sorts texts such as "50-59" by their numbers.
+        """
         return by_number(self.in_order({part for label in labels for part in self.parts(label)}))
 
     def choices_meant(self, value: str, choices: Sequence[str], passing: Collection[str]) -> list[str]:
-        """Those of the `filter_choices` that `label=value` names. `passing` are the labels that pass that filter."""
+        """Return the filter's `choices` that `label=value` selects. `passing` are the labels that pass that filter."""
         return [choice for choice in choices if choice in passing]
 
     def label_choices(self, classes: Iterable[str], labels: Iterable[str]) -> list[str]:
-        """What the page offers for labelling a case, given the model's classes and the gallery's labels."""
+        """Return the labels that the web page offers for a case, from the model's classes and the gallery's labels."""
         return self.in_order({*classes, *self.named(labels)})
 
     @abstractmethod
     def typed_label(self, text: str, table: TableRules) -> str:
-        """The label for a text that a user typed. Raises unless an exported table would give that label back."""
+        """Return the label for a text that a user typed. Raise if an exported table would not give that label back."""
 
     def check_can_mark(self, finding: str) -> None:
-        """Raise unless `marked` can add this name to a label."""
+        """Raise unless this name can be added to a label, or removed from it, as a single finding."""
         raise LookalikeError(Message("Each case has one label here, and no findings. Give it a label."))
 
     def marked(self, label: str, finding: str, present: bool, choices: Sequence[str]) -> str:
-        """The label with one finding added or taken away."""
+        """Return the label with one finding set to present or absent."""
         raise NotImplementedError
 
     # Segmenting.
 
     def background_class(self, name: str | None, classes: Sequence[str]) -> str | None:
-        """The class of the images without the object to segment, in the model's spelling. `name` is the user's."""
+        """Return the model's spelling of the class that the user named as having no object to segment."""
         if name is None:
             return None
         if name.startswith(WITHOUT) and name.removeprefix(WITHOUT) in classes and name not in classes:
             raise LookalikeError(
-                "--finding is for images with several. Name a class without the object with --background-class."
+                "--finding needs a run whose images have several findings, and this run has one class for each image. "
+                "Pass --background-class with the class of the images that lack the object."
             )
         for known in classes:
             if known.casefold() == name.strip().casefold():
@@ -413,30 +459,36 @@ class LabelKind(ABC):
     def for_segmenter(
         self, labels: set[str], read_as: "LabelKind", background: str
     ) -> tuple["LabelKind", dict[str, str]]:
-        """Convert labels into those that a segmenter learns from. The result has the form of `adopt`'s."""
+        """Convert labels into those that a segmenter learns from.
+
+        Return the new kind, and a mapping from old to new label text.
+        """
         return read_as, {}
 
 
 KINDS: dict[str, type[LabelKind]] = {}
-"""The registered kinds, by name."""
+"""The registered kinds of label, by name."""
 K = TypeVar("K", bound=type[LabelKind])
 
 
 def register_kind(kind: K) -> K:
-    """A class decorator that makes a kind known to the code that opens stored models, manifests and metrics."""
+    """Register a kind of label, so that stored models, manifests and metrics with it can be opened.
+
+    Use this as a class decorator.
+    """
     KINDS[kind.name] = kind
     return kind
 
 
 def read_kind(stored: Any) -> LabelKind:
-    """The reverse of `LabelKind.stored`. An empty mapping stands for classes."""
+    """Rebuild a kind of label from the mapping that `LabelKind.stored` gave. An empty mapping means plain classes."""
     if isinstance(stored, Mapping):
         for kind in KINDS.values():
-            if (found := kind.from_stored(stored)) is not None:
-                return found
+            if (instance := kind.from_stored(stored)) is not None:
+                return instance
     raise ValueError(f"{stored!r} is not a known kind of label")
 
 
 def frames_of_each(probabilities: np.ndarray, find: FindFrames) -> dict[int, np.ndarray]:
-    """By class number, the rows of the frames that show the class, with each class judged alone."""
+    """Return the indices of the frames that show each class, by class number. Each class is judged separately."""
     return {number: rows for number, column in enumerate(probabilities.T) if len(rows := find(column))}

@@ -1,4 +1,4 @@
-"""What a kind of label gives to reports: its trivial baselines and its words."""
+"""What reports need from a kind of label: its trivial baselines and its wording."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,42 +6,53 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Baseline:
-    """The value that a metric of the predictions has under a rule that ignores the image."""
+    """The value that a prediction metric reaches under a trivial rule that ignores the image."""
 
     metric: str
     value: float
     rule: str | None = None
-    """The rule in words, unless it is to always answer the commonest class."""
+    """The trivial rule in words, such as "guessing". None means always predicting the commonest class."""
     subject: str = "The predictions are"
+    """The opening words of the warning that the predictions are no better than this baseline."""
     is_unbalanced: bool = False
     """Whether the metric favours common classes. If so, a lead that is within noise raises no alarm."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Wording:
-    """What reports and messages say about one kind of label."""
+    """The words and sentences that reports and messages use for one kind of label."""
 
     noun: str
-    """The singular of the kind's name."""
+    """The word for one label of this kind, such as "class" or "finding"."""
     near_neighbours: str = ""
-    """Completes "The ten most similar cases ..."."""
+    """The words that complete the report's sentence "The ten most similar cases ..."."""
     match: str
-    """Completes "A tick marks ..."."""
+    """The words that complete the caption "A tick marks ...", and so say which neighbours count as correct."""
     relevance: str = ""
-    """The sentence of the methods paragraph that defines relevance."""
+    """The sentence that defines relevance in the report's paragraph on methods."""
     unknown_classes: str
-    """Stands under the table of the classes that the model never learned."""
+    """The note under the report's table of classes that the model never learned."""
     unscored: str = "classes have fewer than {} in no test metric"
-    unfamiliar: str = "equal probabilities and no answer, which counted as wrong,"
-    """Completes "Images unlike the training images got ..."."""
+    """The warning about classes with too few test groups, without its leading count.
+
+    The braces take the number of groups that are needed, and a verb.
+    """
+    unfamiliar: str = "equal probabilities and no prediction, which counted as wrong,"
+    """The words that complete the report's sentence "Images unlike the training images got ..."."""
     overconfident: str = "sure"
-    """Completes "Points below the dotted line are too ..."."""
-    reliability_axes: tuple[str, str] = ("Probability of the likeliest class, %", "Right answers, %")
+    """The word that completes the reliability plot's caption "Points below the dotted line are too ..."."""
+    reliability_axes: tuple[str, str] = ("Probability of the likeliest class, %", "Right predictions, %")
     counting: str = ""
-    """Stands under a table that counts the images of each class."""
+    """The note under a table that counts the images of each class."""
     map_colour: str = ""
-    """Says which class gives an image its colour on the t-SNE map."""
+    """The sentence that says which class gives an image its colour on the t-SNE map."""
     unrelated_case: str = ""
-    """Says what an unrelated-looking case of the same class scores. The braces take that similarity."""
+    """The sentence that gives the similarity of a case that has the same class but looks unrelated.
+
+    The braces take that similarity.
+    """
     terms: Mapping[str, str] = field(default_factory=dict)
-    """By metric, an explanation that replaces the usual one. `{usual}` stands for the usual explanation."""
+    """Explanations of metrics that replace the report's usual ones, by metric key.
+
+    In each, `{usual}` stands for the usual explanation.
+    """

@@ -1,1 +1,1 @@
-"""From a CSV file or a workbook to a data set."""
+"""Reading a data set from a CSV file or a workbook."""

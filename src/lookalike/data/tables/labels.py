@@ -1,4 +1,4 @@
-"""Each row's label, from one column or from a column for each class or finding."""
+"""Reading each row's label, from one column or from a column for each class or finding."""
 
 import re
 from collections.abc import Callable, Collection
@@ -25,25 +25,31 @@ _TITLE_OF_LABELS = re.compile(r"(dx|diagnosis|class|category|target|findings?|la
 
 
 def label_columns(cells: Cells, name: str | None, taken: Collection[int | None], required: bool) -> list[int]:
-    """One, or several that are one-hot. `name` may list those with commas."""
+    """Return the indices of the label columns: one column, or one for each class or finding.
+
+    `name` may list several titles, separated by commas. Without it, the column `label` or any one-hot columns are used.
+    """
     if (index := cells.find(name or "label")) is not None:
         return [index]
     if name:
-        names = [one.strip() for one in name.split(",") if one.strip()]
-        return list(dict.fromkeys(cells.require(one, "--label") for one in names or [name]))
-    marked = [
+        names = [text.strip() for text in name.split(",") if text.strip()]
+        return list(dict.fromkeys(cells.require(text, "--label") for text in names or [name]))
+    candidates = [
         index
         for index, title in enumerate(cells.header)
-        if title and index not in taken and _is_column_of_marks([row[index] for row in cells.rows])
+        if title and index not in taken and _is_indicator_column([row[index] for row in cells.rows])
     ]
-    counts = [sum(bool(_YES.fullmatch(row[index])) for index in marked) for row in cells.rows]
-    # Sex or a biopsy may be marked too. A table without a header has a file's name in its place.
-    doubtful = any(_TITLE_OF_LABELS.fullmatch(column_key(one)) or without_suffix(one) != one for one in cells.header)
+    counts = [sum(bool(_YES.fullmatch(row[index])) for index in candidates) for row in cells.rows]
+    # Columns of 0 and 1 may also record sex or a biopsy. They are not trusted if another title suggests labels, or if
+    # a title is a file name, which means that the table has no header.
+    doubtful = any(
+        _TITLE_OF_LABELS.fullmatch(column_key(text)) or without_suffix(text) != text for text in cells.header
+    )
     if required and 0 in counts:  # Any column may hold the missing classes.
         cells.check_saved(index for index, title in enumerate(cells.header) if title and index not in taken)
-    if len(marked) > 1 and not doubtful and (2 * counts.count(0) < len(counts) if required else set(counts) == {1}):
-        note(f"Taking the classes from the one-hot columns {some_of(cells.header[index] for index in marked)}.")
-        return marked
+    if len(candidates) > 1 and not doubtful and (2 * counts.count(0) < len(counts) if required else set(counts) == {1}):
+        note(f"Taking the classes from the one-hot columns {some_of(cells.header[index] for index in candidates)}.")
+        return candidates
     if required:
         raise (UnnamedLabels if doubtful else Unlabelled)(cells.lacks("label", "--label"))
     return []
@@ -52,13 +58,13 @@ def label_columns(cells: Cells, name: str | None, taken: Collection[int | None],
 def read_any_labels(
     cells: Cells, columns: list[int], settings: DataSettings, dataset: Dataset, labelled: bool
 ) -> list[str]:
-    """As `read_labels`, or else sets of findings. The data set learns which."""
+    """Return each row's label, as a class or as a set of findings. For findings, this also sets `dataset.kind`."""
     warn = dataset.warn if labelled else None
     cells.check_saved(columns)
     texts = {row[index] for row in cells.rows for index in columns}
-    are_marks = all(_is_mark(one) or _UNCERTAIN.fullmatch(one) for one in texts)
+    are_indicators = all(_is_yes_or_no(text) or _UNCERTAIN.fullmatch(text) for text in texts)
     if len(columns) > 1:
-        # Columns that nobody named may mark anything, such as sex beside the classes.
+        # Only columns that the user named can be findings. Others may record anything, such as sex beside the classes.
         shows_findings = bool(settings.label) and (
             any(map(_UNCERTAIN.fullmatch, texts))
             or any(sum(bool(_YES.fullmatch(row[index])) for index in columns) > 1 for row in cells.rows)
@@ -66,16 +72,16 @@ def read_any_labels(
     else:
         shows_findings = lists_findings(texts)
     if not columns or not (settings.asks_for_findings or (shows_findings and settings.findings is None)):
-        if warn and are_marks and any(map(_UNCERTAIN.fullmatch, texts)) and not settings.grades:
+        if warn and are_indicators and any(map(_UNCERTAIN.fullmatch, texts)) and not settings.grades:
             warn("The label -1 counts as a class of its own. If it means uncertain, pass --uncertain unknown.")
         return read_labels(cells, columns, warn)
     dataset.kind = kind = Findings()
-    if len(columns) > 1 or (are_marks and not settings.label_separator):
+    if len(columns) > 1 or (are_indicators and not settings.label_separator):
         dataset.finding_columns = [cells.header[index] for index in columns]
         if titled := [cells.header[index] for index in columns if re.search(r"\||\?$", cells.header[index])]:
             raise LookalikeError(f"{cells.path}: a finding's name cannot hold | or end in ?. Rename {titled[0]!r}.")
         rows = zip(cells.lines, cells.rows, strict=True)
-        return [marked_findings(_marks(cells, columns, line, row), settings) for line, row in rows]
+        return [marked_findings(_indicators(cells, columns, line, row), settings) for line, row in rows]
     labels = listed_findings(texts, settings)
     if warn and (joined := sorted(surely_several(kind.named(labels.values())))):
         warn(f"These findings may each be several: {some_of(map(repr, joined))}. If so, pass --label-separator.")
@@ -83,7 +89,10 @@ def read_any_labels(
 
 
 def read_labels(cells: Cells, columns: list[int], warn: Callable[[str], None] | None) -> list[str]:
-    """Empty for a row without one. Given `warn`, text that lists several findings is refused, or named if in doubt."""
+    """Return each row's class, or an empty string for a row without one.
+
+    If `warn` is given, labels that certainly list several findings are refused, and doubtful ones cause a warning.
+    """
     cells.check_saved(columns)
     if len(columns) > 1:
         return _one_hot(cells, columns)
@@ -94,8 +103,8 @@ def read_labels(cells: Cells, columns: list[int], warn: Callable[[str], None] | 
     if several := surely_several(classes):
         rows = [f"line {line} ({label})" for line, label in zip(cells.lines, labels, strict=True) if label in several]
         raise LookalikeError(
-            f"{cells.path} has rows with several findings: {some_of(rows)}. To learn each finding, say what parts "
-            "them with --label-separator. For one class to an image, give each mixture a name such as a_with_b."
+            f"{cells.path} has rows with several findings: {some_of(rows)}. To learn each finding, pass the character "
+            "between them as --label-separator. To treat each mixture as one class, give it a name such as a_with_b."
         )
     if doubtful := sorted(perhaps_several(classes)):
         warn(
@@ -105,36 +114,41 @@ def read_labels(cells: Cells, columns: list[int], warn: Callable[[str], None] | 
     return labels
 
 
-def _is_mark(value: str) -> bool:
+def _is_yes_or_no(value: str) -> bool:
     return bool(_YES.fullmatch(value) or _NO.fullmatch(value))
 
 
-def _is_column_of_marks(values: list[str]) -> bool:
-    """A stray NA or -1 leaves it one, to be named later. A 2 makes it a count."""
-    odd = [value for value in values if not _is_mark(value)]
+def _is_indicator_column(values: list[str]) -> bool:
+    """Return whether a column holds yes and no, or 1 and 0.
+
+    A few other values such as NA or -1 are allowed, and are reported later. A number such as 2 makes the column a
+    count.
+    """
+    odd = [value for value in values if not _is_yes_or_no(value)]
     return any(values) and 2 * len(odd) < sum(map(bool, values)) and not any(value[0].isdecimal() for value in odd)
 
 
-def _marks(cells: Cells, columns: list[int], line: int, row: list[str]) -> dict[str, int | None]:
-    marks: dict[str, int | None] = {}
+def _indicators(cells: Cells, columns: list[int], line: int, row: list[str]) -> dict[str, int | None]:
+    """Return a row's value for each finding's title: 1 (present), 0 (absent), -1 (uncertain) or None (blank)."""
+    indicators: dict[str, int | None] = {}
     for title, value in ((cells.header[index], row[index]) for index in columns):
-        if not (_is_mark(value) or _UNCERTAIN.fullmatch(value)):
+        if not (_is_yes_or_no(value) or _UNCERTAIN.fullmatch(value)):
             raise LookalikeError(f"{cells.path}, line {line}: {title} is {value!r}, not 1, 0, -1 or blank. Correct it.")
-        marks[title] = None if not value else 1 if _YES.fullmatch(value) else 0 if _NO.fullmatch(value) else -1
-    return marks
+        indicators[title] = None if not value else 1 if _YES.fullmatch(value) else 0 if _NO.fullmatch(value) else -1
+    return indicators
 
 
 def _one_hot(cells: Cells, columns: list[int]) -> list[str]:
     labels, several = [], []
     for line, row in zip(cells.lines, cells.rows, strict=True):
-        found = [cells.header[index] for index in columns if _YES.fullmatch(row[index])]
+        classes = [cells.header[index] for index in columns if _YES.fullmatch(row[index])]
         for index in columns:
-            if not _is_mark(row[index]):
+            if not _is_yes_or_no(row[index]):
                 raise LookalikeError(
                     f"{cells.path}, line {line}: {cells.header[index]} is {row[index]!r}, not 0 or 1. Correct it."
                 )
-        several += [f"line {line} ({' and '.join(found)})"] if len(found) > 1 else []
-        labels.append(found[0] if found else "")
+        several += [f"line {line} ({' and '.join(classes)})"] if len(classes) > 1 else []
+        labels.append(classes[0] if classes else "")
     if several:
         raise LookalikeError(
             f"{cells.path} has rows with several findings: {some_of(several)}. "
