@@ -287,7 +287,7 @@ def follow(commands, quick, command):
 
 
 @pytest.mark.usefixtures("no_plots")
-@pytest.mark.parametrize("page", ["first-run.md", "folder.md", "table.md", "dicom.md"])
+@pytest.mark.parametrize("page", ["first-run.md", "folder.md", "table.md", "dicom.md", "dicom-table.md"])
 def test_a_worked_page_prints_what_it_shows(page, quick, tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)
     text, printed, compared = (ROOT / "docs" / page).read_text(encoding="utf-8"), [], 0

@@ -7,11 +7,11 @@ from scipy.ndimage import gaussian_filter
 
 AXIAL, CORONAL = [1, 0, 0, 0, 1, 0], [1, 0, 0, 0, 0, -1]
 SPACING = 0.5, 1.0, 3.0
-"""Between columns, rows and slices."""
+"""The distances between columns, between rows and between slices, in millimetres."""
 
 
 def body(seed=0, slices=6):
-    """(slices, rows, columns), in Hounsfield units."""
+    """Return the volume in Hounsfield units, with the shape (slices, rows, columns)."""
     smooth = gaussian_filter(np.random.default_rng(seed).normal(size=(slices, 20, 32)), 1.5)
     return (4000 * smooth).astype(np.int16)
 

@@ -1,4 +1,4 @@
-"""One new image costs one image's work."""
+"""After one image is added to a data set, only that image is decoded and has its features computed."""
 
 import csv
 import shutil

@@ -1,4 +1,4 @@
-"""A passing fault stops the command and leaves no verdict behind, and files past a limit are refused."""
+"""A passing fault stops the command and marks no file as damaged, and files past a limit are refused."""
 
 import errno
 import gzip

@@ -1,4 +1,4 @@
-"""Series, volumes and loops: their order, their orientation and their tones."""
+"""Series, volumes and loops: their order, their orientation and their grey levels."""
 
 import shutil
 from itertools import permutations, product
