@@ -127,10 +127,10 @@ def explanation_plot(explanation: Explanation, images: list[Image.Image], names:
         overlay = _overlay(axes, shares, box, max(float(np.abs(shares).max()), 1e-9) if has_cases else limit)
         if has_cases:
             figure.colorbar(overlay, ax=axes, label="Contribution of a region")
-        title = f"These regions contribute {shares.sum():.4f}"
+        title = f"This map adds up to {shares.sum():.4f}"
         if whole:
             remainder = "all else" if has_cases or explanation.refinements else "the image as a whole"
-            title += f",\nand {remainder} {whole:.4f}"
+            title += f",\nand {remainder} adds {whole:.4f}"
         _show(axes, small.convert("L").convert("RGB"), title)
     label = "Each region's contribution: red raises the similarity, and blue lowers it"
     if not has_cases:
