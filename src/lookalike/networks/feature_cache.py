@@ -49,8 +49,7 @@ class FeatureCache:
         self._record_sets: list[Records | None] = []
         """The cached records of each call of `store`, or None where the cache had no room for them."""
         self._stored = np.empty((0, 4), np.int32)
-        """(N, 4), sorted: each stored view's image number, view number, index in `_record_sets` and place in that set.
-        """
+        """(N, 4), sorted: each stored view's image, view number, index in `_record_sets` and place in that set."""
         self._starts = np.zeros(len(images.image_digests) + 1, int)
         """For each image, the index in `_stored` at which its views begin."""
         self._chances: np.ndarray | None = None

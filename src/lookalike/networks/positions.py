@@ -123,8 +123,7 @@ class _ClassTokenReads(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.reads: list[Tensor] = []
-        """One tensor (B, tokens, C) for each call: every token's values, weighted by the class token's attention to it.
-        """
+        """One tensor (B, tokens, C) for each call: each token's values times the class token's attention to it."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

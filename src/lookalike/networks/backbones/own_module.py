@@ -24,10 +24,8 @@ def remember(module: nn.Module, for_its_class: bool = False) -> str:
     version of PyTorch may change a `repr`.
     """
     class_name = f"{type(module).__module__}:{type(module).__qualname__}"
-    name, module_copy = (
-        f"{class_name}#{zlib.crc32(repr(module).encode()):08x}",
-        copy.deepcopy(module).cpu().float().requires_grad_(),
-    )
+    name = f"{class_name}#{zlib.crc32(repr(module).encode()):08x}"
+    module_copy = copy.deepcopy(module).cpu().float().requires_grad_()
     _GIVEN.update(dict.fromkeys([name, class_name] if for_its_class else [name], module_copy))
     return name
 
