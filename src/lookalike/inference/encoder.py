@@ -114,7 +114,8 @@ class Encoder:
             tables.append(self.run(list(batch.values())).as_table())
             used += batch
             for number, image in batch.items():
-                middle = image if middle is None or 2 * number <= len(contents.parts) else middle
+                if middle is None or 2 * number <= len(contents.parts):
+                    middle, full_size = image, contents.full_sizes[contents.parts[number]]
         assert middle is not None
         contents.warn_of_faults()
         outputs = ImageOutputs.from_tables(tables, self.subspaces.dim)
@@ -123,7 +124,7 @@ class Encoder:
         parts = Parts.of(item.path, names, used, outputs.embeddings * gains, self._alone(outputs))
         all_gains = np.zeros_like(parts.vectors)
         all_gains[used] = gains
-        picture = Picture(item.path, item.digest(), middle.size, middle)
+        picture = Picture(item.path, item.digest(), full_size, middle)
         return EncodedCase(picture, replace(encoded, parts=np.array([parts], object)), contents, all_gains, read_images)
 
     def encode_items(
