@@ -55,6 +55,7 @@ nav:
       - folder.md
       - table.md
       - dicom.md
+      - dicom-table.md
       - few-labels.md
       - Changelog: changelog.md
   - Your data:
