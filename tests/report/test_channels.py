@@ -19,7 +19,7 @@ def test_the_strongest_channel_of_each_subspace_keeps_its_sign():
 def test_the_report_of_a_g_or_c_head_shows_them(
     head, table, quick, tmp_path, command, finished_run, undrawn_plots, monkeypatch
 ):
-    for slow in ("attention_plot", "neighbours_plot", "embedding_plots.tsne_map"):
+    for slow in ("attention_plot", "neighbours_plot", "tsne_map"):
         monkeypatch.setattr(f"lookalike.report.plots.{slow}", lambda *_: None)
     lookalike.train(table, tmp_path, method="a-grouping", head=head, **quick | {"steps": 2})
     assert command("evaluate", tmp_path).code == 0

@@ -62,7 +62,7 @@ def test_a_timed_training_resumes_with_the_minutes_that_were_left(own_run, comma
     write_checkpoint(file, read_checkpoint(file) | {"seconds": 3600})
     late = command("segment", "train", own_run, "--resume", "--json")
     assert late.json()["steps"] == 5 + 11 * 2
-    assert "time for only 27 steps" in late.err
+    assert "time for only 27 training steps" in late.err
 
 
 def test_resuming_means_the_latest_training_even_before_its_first_step(own_run, command):

@@ -17,6 +17,7 @@ from lookalike.data.split_file import read_split
 from lookalike.io import masks as mask_files
 from lookalike.networks.devices import Runtime
 from lookalike.networks.saving import open_encoder
+from lookalike.report import drawing
 from lookalike.segment.maps import AttentionMaps
 from lookalike.segment.segmenter import open_segmenter
 from lookalike.segment.trainer import SegmenterTrainer
@@ -34,8 +35,11 @@ def blank_plots(monkeypatch):
     """Drawing takes longer than a short training. The page shows a plot if its file is there."""
 
     def publish(plot, stem):
+        if not stem.name.startswith("masks-"):  # The plots of a comparison are drawn as usual.
+            return drawing.publish(plot, stem)
         stem.parent.mkdir(exist_ok=True)
         Image.new("L", (1, 1)).save(stem.with_suffix(".png"))
+        return ""
 
     monkeypatch.setattr("lookalike.report.masks.examples_plot", lambda examples, names: None)
     monkeypatch.setattr("lookalike.report.masks.publish", publish)
