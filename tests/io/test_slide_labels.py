@@ -63,7 +63,7 @@ def shown(items):
 
 
 def items_in(source, **options):
-    return read_dataset(DataSettings(source=str(source), tile_size=64, **options), labelled=False).items()
+    return read_dataset(DataSettings(source=str(source), tile_size=64, **options), labelled=False).inputs()
 
 
 @pytest.mark.parametrize("has_sound_label", [True, False])
