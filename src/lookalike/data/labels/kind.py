@@ -12,10 +12,10 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Protocol, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Protocol, Self, TypeVar
 
 import numpy as np
-from pydantic_core import core_schema
+from pydantic import GetCoreSchemaHandler, PlainSerializer, PlainValidator
 from scipy.special import softmax
 
 from lookalike.data.labels.reporting import Baseline, Wording
@@ -123,12 +123,10 @@ class LabelKind(ABC):
         return {"findings": False, "grades": []}
 
     @classmethod
-    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> core_schema.CoreSchema:
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
         """Let a pydantic model have a label kind as a field, which is read and written in its stored form."""
-        return core_schema.no_info_plain_validator_function(
-            lambda value: value if isinstance(value, LabelKind) else read_kind(value),
-            serialization=core_schema.plain_serializer_function_ser_schema(lambda kind: kind.stored()),
-        )
+        reader = PlainValidator(lambda value: value if isinstance(value, LabelKind) else read_kind(value))
+        return handler.generate_schema(Annotated[Any, reader, PlainSerializer(lambda kind: kind.stored())])
 
     def cell_settings(self) -> dict[str, Any]:
         """Return the data settings that make another table's label cells be parsed as this kind."""
