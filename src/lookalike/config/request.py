@@ -211,8 +211,8 @@ def refuse_other_settings(now: Table, asked: Table, resolved: Table, run: Path) 
     earlier = flatten(asked), flatten(resolved)
     if changed := [key for key, value in flatten(now).items() if all(value != table.get(key) for table in earlier)]:
         raise LookalikeError(
-            f"The run {run} began with other settings for {some_of(changed)}, and a resumed run cannot change them. "
-            "Leave these settings out, or start again with --overwrite."
+            f"The run {run} began with other settings: {some_of(changed)}. A resumed run cannot change its settings, "
+            "so leave these out, or start again with --overwrite."
         )
 
 
