@@ -200,7 +200,7 @@ def test_an_image_unlike_the_gallery_is_flagged(finished_run, tmp_path, command)
     )
     outcome = command("search", finished_run, tmp_path / "odd.png", "--json")
     assert {row["unfamiliar"] for row in outcome.json()} == {True}
-    assert "Unlike the gallery" in outcome.err
+    assert "unlike the gallery's images" in outcome.err
 
 
 def test_one_in_twenty_ordinary_images_is_flagged():
