@@ -179,7 +179,8 @@ class Dataset:
         """
         if kinds:
             self.passed_over.update(kinds.values())
-            note(f"Skipping {len(kinds):,} files ({_list_counts(Counter(kinds.values()))}), such as {min(kinds)}.")
+            files = f"{len(kinds):,} files that are not images" if len(kinds) > 1 else "1 file that is not an image"
+            note(f"Skipping {files} ({_list_counts(Counter(kinds.values()))}), such as {min(kinds)}.")
 
     def count_passed_over(self) -> None:
         """Move the files that are intact but are not images from `skipped` to the counts in `passed_over`."""

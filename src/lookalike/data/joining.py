@@ -245,7 +245,7 @@ def _cases_to_join(dataset: Dataset, kind: CaseKind, slides: set[Path]) -> list[
         ].append(entry)
     if dataset.case_names:
         return list(sets.values())
-    return [sorted(entries, key=lambda entry: naturally(entry.path)) for entries in sets.values()]
+    return [sorted(entries, key=lambda entry: natural_sort_key(entry.path)) for entries in sets.values()]
 
 
 def _split_into_series(dataset: Dataset, slides: set[Path]) -> list[list[Case]]:
@@ -326,11 +326,13 @@ def _cut_into_tiles(dataset: Dataset, slides: set[Path], kind: CaseKind) -> None
             dataset.kept |= dict.fromkeys(tiles, dataset.kept[case.path]) if case.path in dataset.kept else {}
             advance(1)
     if unscaled:
-        dataset.warn(f"For each of {len(unscaled):,} slides, {no_resolution(kind.tiling.microns)}.", unscaled)
-    note(f"Cutting {len(slides):,} slides into tiles of {kind.tiling.size} pixels of {kind.tiling.microns:g} µm.")
+        which = f"each of {len(unscaled):,} slides" if len(unscaled) > 1 else "1 slide"
+        dataset.warn(f"For {which}, {no_resolution(kind.tiling.microns)}.", unscaled)
+    count = f"{len(slides):,} slides" if len(slides) > 1 else "1 slide"
+    note(f"Cutting {count} into tiles of {kind.tiling.size} pixels, at {kind.tiling.microns:g} µm per pixel.")
     dataset.cases = cases
 
 
-def naturally(path: Path) -> list[tuple[int, str]]:
+def natural_sort_key(path: Path) -> list[tuple[int, str]]:
     """Return a sort key that compares the numbers in a path by value, so that slice 2 comes before slice 10."""
     return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.split(r"(\d+)", str(path))]

@@ -47,10 +47,10 @@ def leak_warning(leaked: int, clean: int, split: str) -> str:
             f"{opening} All {images} {cause}, so no honest metric can be given. "
             f"The metrics that include these images are {where}. {fix}"
         )
-    few = " So few remain that the metrics say little about the whole." * (clean < leaked)
+    too_few = " So few remain that the metrics say little about the whole." * (clean < leaked)
     return (
         f"{opening} {leaked:,} of the {images} {cause}. The metrics are those of the other {clean:,}. "
-        f"The metrics of all images are {where}.{few} {fix}"
+        f"The metrics of all images are {where}.{too_few} {fix}"
     )
 
 

@@ -10,7 +10,7 @@ from unicodedata import normalize
 from lookalike.console import note
 from lookalike.data.dataset import Case, Dataset, split_named
 from lookalike.data.folders import pass_over
-from lookalike.data.joining import FOLDER, ROW, SERIES, naturally
+from lookalike.data.joining import FOLDER, ROW, SERIES, natural_sort_key
 from lookalike.data.settings import DataSettings
 from lookalike.data.tables.ids import dicom_tag, hash_kind_of_title, id_columns
 from lookalike.data.tables.images import ImageColumn, ImageLocator, Names, PathEndings, names_in
@@ -83,7 +83,7 @@ def read_table(cells: Cells, settings: DataSettings, labelled: bool) -> Dataset:
         if case and cell and not (files or folder or names_patients):
             files = [absolute(locator.root / cell)]  # The missing file counts among its case's lost images.
         if folder and (case_index is not None or settings.case == ROW):
-            files, case = sorted(files, key=naturally), case or str(folder)
+            files, case = sorted(files, key=natural_sort_key), case or str(folder)
         if not files:
             name = cell if cell and not names_patients else f"line {line}"
             dataset.skipped[name] = "no images in it" if folder else "not found"
@@ -104,7 +104,7 @@ def read_table(cells: Cells, settings: DataSettings, labelled: bool) -> Dataset:
             earlier_line, earlier = first_seen.setdefault(entry.path, (line, entry))
             if earlier != entry or in_two_cases:
                 raise LookalikeError(
-                    f"{cells.path}: lines {earlier_line} and {line} disagree about {entry.path}. Keep one of these lines."
+                    f"{cells.path}: lines {earlier_line} and {line} disagree about {entry.path}. Keep one of the two."
                 )
 
     masks = pass_over(dataset, images.searched.values(), locator.root)
@@ -155,7 +155,8 @@ def _check_groups(cells: Cells, dataset: Dataset) -> None:
     _refuse_rounded(cells, "group", (entry.group for entry in dataset.cases))
     if placeholders := sum(case.group.casefold() in _NO_VALUE for case in dataset.cases):
         dataset.warn(
-            f"{placeholders} rows have a group such as NA, and count as one group. If it is unknown, leave it blank."
+            f"{placeholders} rows have a group such as NA, and count as one group. "
+            "If the group is unknown, leave the cell blank."
         )
 
 
@@ -200,7 +201,8 @@ def _kept_columns(cells: Cells, settings: DataSettings, roles: dict[str, int | N
     kept = {cells.header[index]: index for index in indices if index != roles.get(column_key(cells.header[index]))}
     if clashing := [title for title in kept if column_key(title) in ("label", "group")]:
         raise LookalikeError(
-            f"A gallery has its own {clashing[0]!r}, so that column of {cells.path} cannot be kept. Rename it."
+            f"The column {clashing[0]!r} of {cells.path} cannot be kept, because a gallery already has a column "
+            "of that name. Rename it."
         )
     return kept
 
