@@ -15,7 +15,6 @@ from lookalike.cli import gallery, scoring, search, segment, training, upkeep
 from lookalike.cli.arguments import explain_extra_arguments
 from lookalike.console import note
 from lookalike.errors import LookalikeError
-from lookalike.io.faults import FIXES
 from lookalike.storage.atomic import FULL_DISK, FULL_DISK_ADVICE
 
 app = App(
@@ -81,6 +80,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         note("Error: Out of memory. Close other programs, or use fewer or smaller images.")
         sys.exit(2)
     except OSError as error:
+        from lookalike.io.faults import FIXES  # This is imported late, since `--help` should not load NumPy.
+
         if error.errno in FIXES and error.errno not in FULL_DISK:
             note(f"Error: {error}. {FIXES[error.errno]}, and repeat the command.")
             sys.exit(2)
