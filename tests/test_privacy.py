@@ -137,7 +137,7 @@ def named_run(planted, quick_flags, tmp_path_factory):
     """The control: without the flag. Shared, so copy it before changing it."""
     run = tmp_path_factory.mktemp("control") / "run"
     with pytest.MonkeyPatch.context() as patch:
-        for page in ("run.page", "masks.page", "masks.comparison"):
+        for page in ("page", "masks"):
             patch.setattr(f"lookalike.report.{page}.publish", lambda plot, stem: "")
         for arguments in (
             ["run", *planted.data, *planted.kept, "-o", run, *quick_flags],
@@ -313,7 +313,7 @@ def served(run, planted, hide_names=False):
     client, image = client_of(run, hide_names), planted.image.read_bytes()
     found = client.post("/api/search?k=200", content=image)
     case = found.json()["neighbours"][0]["id"]
-    routes = ["info", "map", *(f"cases/{case}{end}" for end in ("", "/preview", "/image", "/image?mask=true"))]
+    routes = ["info", *(f"cases/{case}{end}" for end in ("", "/preview", "/image", "/image?mask=true"))]
     routes += [
         "cases?by=label",
         "layout",

@@ -247,7 +247,7 @@ def test_nothing_gives_an_image_once_its_removal_is_recorded(own_run, cache, com
     routes = [f"/api/cases/{one}{route}" for route in ("", "/preview", "/image", "/search", "/display")]
 
     def listings():
-        texts = [client.get(f"/api/{route}").text for route in ("cases?limit=100", "layout", "map")]
+        texts = [client.get(f"/api/{route}").text for route in ("cases?limit=100", "layout")]
         return [*texts, client.post("/api/search", content=path.read_bytes()).text]
 
     assert all(client.get(route).is_success for route in routes) and all(one in text for text in listings())

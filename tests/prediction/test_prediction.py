@@ -80,7 +80,9 @@ def test_the_command_python_and_the_server_agree(own_run, table, pictures, tmp_p
         == answer.differential
     )
     # At the default level every class would be too rare to be ruled out.
-    assert len(answer.notes) == 1 and "calibrated on 16" in outcome.err and "Ruling" not in outcome.err
+    assert "calibrated on 16" in outcome.err and "Ruling" not in outcome.err
+    alarm, basis = answer.notes  # The tiny model predicts no better than a constant.
+    assert alarm.startswith("Do not rely") and "calibrated on 16" in basis
     client = TestClient(create_app(open_service(own_run), None), base_url="http://localhost")
     served = client.post("/api/predict?level=0.6", content=pictures[0].read_bytes()).json()
     assert list(served["probabilities"].values()) == pytest.approx(answer.probabilities[0], abs=1e-4)
@@ -98,7 +100,8 @@ def test_too_few_validation_images_rule_nothing_out_and_an_odd_image_gets_no_ans
     model = lookalike.load(finished_run)
     answer = model.predict([*pictures[:20], tmp_path / "a.png"])
     assert all(sorted(own) == model.classes for own in answer.differential)
-    assert "takes 9 validation images" in answer.notes[1]
+    alarm, _, too_rare = answer.notes
+    assert alarm.startswith("Do not rely") and "takes 9 validation images" in too_rare
     assert (answer.unfamiliar[-1], answer.predicted[-1], answer.probabilities[-1].tolist()) == (True, None, [0.25] * 4)
     assert answer.unfamiliar.mean() < 0.5
     assert len(model.predict(tmp_path / "a.png", level=0.5).differential[0]) == 4
@@ -129,7 +132,9 @@ def test_validation_images_that_leak_calibrate_nothing(finished_run, quick, pict
     with (table := tmp_path / "leaky.csv").open("w", newline="") as file:
         rows = [(one.path, one.label, one.group, "val" if one is leaking else one.split) for one in samples]
         csv.writer(file).writerows([("path", "label", "group", "split"), *rows])
-    assert "calibrated on 16 " in lookalike.train(table, tmp_path / "run", **quick).predict(pictures[0]).notes[0]
+    notes = lookalike.train(table, tmp_path / "run", **quick).predict(pictures[0]).notes
+    (basis,) = [note for note in notes if "rests on" in note]
+    assert "calibrated on 16 " in basis
 
 
 def test_search_gives_the_nearest_of_each_class_and_keeps_its_vote(finished_run, pictures, command):
