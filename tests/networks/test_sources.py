@@ -90,7 +90,7 @@ def test_assumed_statistics_are_warned_of(hub, tiny_dinov2, tmp_path, capfd):
     for name in ("maker/tiny", "maker/tiny", str(tiny_dinov2)):
         hub.asked.clear()
         assert locate(name, True).architecture.mean == IMAGENET
-        assert "ImageNet's are used" in capfd.readouterr().err
+        assert "standard deviation of ImageNet" in capfd.readouterr().err
     assert locate("maker/tiny", True) and not hub.asked
     capfd.readouterr()
     assert (locate(str(own), True).architecture.mean, capfd.readouterr().err) == (OWN, "")
