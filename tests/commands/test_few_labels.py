@@ -98,7 +98,9 @@ class TestWithoutPlots:
             assert sorted(row for fold in folds for row in fold.val) == last.train.tolist() == list(range(4 * count))
             assert not any(set(fold.train) & set(fold.val) for fold in folds)
         assert len(model.search(cases[0]["path"], 200)) == len(cases)
-        assert f"calibrated on {4 * count}" in model.predict(cases[0]["path"]).notes[0]
+        # A tiny random backbone may not beat the trivial baseline, and the note that says so comes first.
+        notes = [note for note in model.predict(cases[0]["path"]).notes if not note.startswith("Do not rely")]
+        assert f"calibrated on {4 * count}" in notes[0]
 
         query = next(row["path"] for row in rows if not row["label"])
         (own,), labelled = model.search(query, 1), model.search(query, 1, where="label!=")
