@@ -11,7 +11,7 @@ from PIL import Image
 
 import lookalike
 from lookalike.config import budget, effort
-from lookalike.config.effort import Speeds
+from lookalike.config.effort import Speeds, usual_speed
 from lookalike.config.plan import resolve_model
 from lookalike.config.request import make_request
 from lookalike.networks.backbones.sources import Source, described, locate
@@ -95,7 +95,7 @@ def test_more_time_buys_pixels_depth_and_live_views_up_to_the_whole_backbone(sma
     ],
 )
 def test_matrix_units_buy_what_more_time_would(small_vit, monkeypatch, units, precision, frozen, live):
-    monkeypatch.setattr("lookalike.config.effort.usual_speed", effort.usual_speed)
+    monkeypatch.setattr(effort, "usual_speed", usual_speed)  # The fixture has replaced the real function.
     monkeypatch.setattr(effort, "cpu_has", units.__contains__)
     monkeypatch.setattr(effort, "cpu_count", lambda: 2)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)

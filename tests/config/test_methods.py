@@ -114,7 +114,7 @@ def test_divas_weights_are_chosen_on_validation_and_stored(table, quick, tmp_pat
         ({"method": "adsl", "objective.diversity": 0.1}, "equal size"),
         ({"method": "diva", "batch.per_class": 2}, "three images"),
         ({"method": "diva", "embedding.subspaces": 2}, "needs 4 subspaces"),
-        ({"method": "single", "backbone.copies": 2}, "copies = 1"),
+        ({"method": "single", "backbone.copies": 2}, "backbone.copies. Set it to 1"),
     ],
 )
 def test_a_mixture_that_cannot_work_is_refused(settings, reason, table, quick, tmp_path):

@@ -73,7 +73,7 @@ def test_running_out_of_memory_repeats_the_step_in_smaller_passes(gradients, mon
 
     monkeypatch.setattr(TrainableStages, "forward", limited)
     torch.testing.assert_close(gradients(DIVA), whole, rtol=1e-3, atol=2e-5)
-    assert "images_per_pass = 16." in " ".join(capsys.readouterr().err.split())
+    assert "images_per_pass = 16)" in " ".join(capsys.readouterr().err.split())
     room[0] = 0
     with pytest.raises(lookalike.LookalikeError, match="Even one image"):
         gradients({"method": "single", "batch.classes": 2})
