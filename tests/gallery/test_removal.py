@@ -22,7 +22,7 @@ from lookalike.io.pictures import read_picture
 from lookalike.networks.saving import open_encoder
 from lookalike.server.app import create_app
 from lookalike.server.serving import open_service
-from lookalike.storage.record_file import RecordFile
+from lookalike.storage.record_file import ERASED, RecordFile
 from lookalike.storage.run_folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("no_plots")
@@ -35,7 +35,8 @@ def cache(finished_run, tmp_path, monkeypatch):
     own = {one.digest for one in read_split(finished_run / "split.csv").cases}
     for file in folder.glob("*.sqlite"):
         with closing(RecordFile(file)) as records:
-            digests = {label.digest for label in records.labels()}
+            # Another test's removal leaves placeholders, which are no reason to drop the run's records.
+            digests = {label.digest for label in records.labels() if label != ERASED}
         if digests - own:
             file.unlink()
     monkeypatch.setenv("LOOKALIKE_CACHE", str(folder))
