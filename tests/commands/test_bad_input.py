@@ -137,7 +137,7 @@ def test_a_newer_or_damaged_model_is_refused(finished_run, tmp_path):
 
 def test_resume_never_replaces_a_finished_model(own_run, table, quick_flags, command):
     (own_run / "config.toml").unlink()
-    command("train", table, "-o", own_run, "--resume", *quick_flags).refused("damaged", "config.toml")
+    command("train", table, "-o", own_run, "--resume", *quick_flags).refused("cannot be resumed", "config.toml")
     (own_run / "checkpoint.safetensors").unlink()
     command("train", table, "-o", own_run, "--resume", *quick_flags).refused("--overwrite")
 
