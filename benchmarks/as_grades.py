@@ -13,7 +13,7 @@ from dataclasses import replace
 from lookalike.cache.run_data import open_run_data
 from lookalike.config.options import DEFAULT_LEVEL
 from lookalike.data.labels import Grades
-from lookalike.evaluation.run_predictor import RunPredictor, beside_truth
+from lookalike.evaluation.run_predictor import RunPredictor, paired_with_truth
 from lookalike.metrics.retrieval import Embedded
 from lookalike.metrics.scoring import summarise
 from lookalike.networks.saving import open_encoder
@@ -29,6 +29,6 @@ encoder, cache = open_encoder(arguments.run.path, None), Cache()
 dataset, images = open_run_data(arguments.run, encoder.views, cache, "test")
 dataset, rows = replace(dataset, kind=Grades(tuple(arguments.grades.split(",")))), dataset.rows("test")
 encoded = encoder.encode_rows(images, rows, cache)
-answers = beside_truth(RunPredictor(arguments.run, encoder).answer(encoded, DEFAULT_LEVEL), dataset, rows)
+answers = paired_with_truth(RunPredictor(arguments.run, encoder).answer(encoded, DEFAULT_LEVEL), dataset, rows)
 means = summarise(Embedded.of(encoded.vectors, dataset.numbered()[rows], dataset.groups()[rows]), answers).means()
 print(f"nDCG@10 {means['ndcg_at_10']:.1%}, kappa {means['kappa']:.1%}, mean error {means['mean_error']:.2f}.")

@@ -101,7 +101,7 @@ class Attribution:
             )
         return self._covered(cover)
 
-    def speaking_for(self, direction: np.ndarray) -> "Attribution":
+    def weighted_by_evidence(self, direction: np.ndarray) -> "Attribution":
         """Return a copy that keeps only the positions whose evidence along `direction` (D,) is above the image's mean.
 
         Each position is weighted by how far its evidence exceeds that mean.

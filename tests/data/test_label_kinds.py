@@ -13,7 +13,7 @@ import lookalike
 from lookalike.data import reading
 from lookalike.data.labels import KINDS, Classes, Findings, Grades, LabelKind, read_kind
 from lookalike.data.labels.reporting import Wording
-from lookalike.data.reading import as_the_models
+from lookalike.data.reading import convert_labels_for_model
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,9 @@ class Hours(LabelKind):
 def test_a_fourth_kind_is_trained_stored_scored_and_reported(tmp_path, monkeypatch, quick_flags, command):
     monkeypatch.setitem(KINDS, Hours.name, Hours)
     # This stands in for the flag that would select the kind.
-    monkeypatch.setattr(reading, "order_as_grades", lambda dataset, settings: as_the_models(dataset, Hours(4), []))
+    monkeypatch.setattr(
+        reading, "order_as_grades", lambda dataset, settings: convert_labels_for_model(dataset, Hours(4), [])
+    )
     rng, rows = np.random.default_rng(0), []
     for row in range(80):
         colour = 128 + 90 * np.array([np.cos(row * np.pi / 2), np.sin(row * np.pi / 2), 0])

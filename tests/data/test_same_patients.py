@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from helpers import read, touch
 
-from lookalike.data.patients import apart_from_strangers, warn_of_equal_ids, warn_of_mixed_groups
+from lookalike.data.patients import rename_coinciding_groups, warn_of_equal_ids, warn_of_mixed_groups
 
 
 def clinic(folder, ids, title="patient_id", **settings):
@@ -16,7 +16,7 @@ def clinic(folder, ids, title="patient_id", **settings):
 
 
 def shared_patients(known, other):
-    return len({one.group for one in apart_from_strangers(known, other)} & {one.group for one in other.cases})
+    return len({one.group for one in rename_coinciding_groups(known, other)} & {one.group for one in other.cases})
 
 
 @pytest.mark.parametrize("title", ["patient_id", "lesion_id"])

@@ -49,7 +49,7 @@ def test_a_cell_may_hold_a_sign_and_numbers_have_a_range(client):
 
 
 def test_the_map_and_the_clusters_hold_every_case_beyond_the_landmarks(clinic, monkeypatch):
-    monkeypatch.setattr(overview, "MOST_POINTS", 40)
+    monkeypatch.setattr(overview, "MOST_LAYOUT_POINTS", 40)
     client = client_of(clinic)
     layout = client.get("/api/layout?clusters=4").json()
     landmarks, landmark_places = client.service.browsing.overview.landmarks()

@@ -9,7 +9,7 @@ from lookalike.config.settings import Config, read_config, write_config
 from lookalike.console import note, warn
 from lookalike.data.class_names import ClassNames
 from lookalike.data.dataset import Dataset
-from lookalike.data.inheriting import OF_THE_SECOND_TABLE, inherited_data
+from lookalike.data.inheriting import JOIN_SETTINGS, inherited_data
 from lookalike.data.patients import warn_of_equal_ids
 from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
@@ -49,9 +49,7 @@ def index(
     run.require_model()
     run_settings, case_kind = read_config(run.config).data, encoder.description.cases
     if run_settings.join:  # The run's second table may hold the groups of the new images too.
-        data = updated(
-            data, **inherited_data(data.model_dump(exclude_defaults=True), run_settings, OF_THE_SECOND_TABLE)
-        )
+        data = updated(data, **inherited_data(data.model_dump(exclude_defaults=True), run_settings, JOIN_SETTINGS))
     known_cases = read_split(run.split).cases
     dataset = read_dataset(data, labelled=False, like=run_settings, cases=case_kind, known=known_cases)
     warn_of_equal_ids(known_cases, dataset)

@@ -20,7 +20,7 @@ from lookalike.data.reading import has_unseen_classes, read_dataset, suggest_gra
 from lookalike.data.splits import assign_splits, warn_of_unscored
 from lookalike.data.views import ViewSettings
 from lookalike.errors import LookalikeError, some_of
-from lookalike.evaluation.embeddings import matching_samples, read_embeddings
+from lookalike.evaluation.embeddings import matching_cases, read_embeddings
 from lookalike.io.files import absolute
 from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.scoring import score_as
@@ -97,7 +97,7 @@ def score_file(file: Path, data: Path, on: Split | None, options: DataOptions) -
     """Score the embeddings in an .npz file against the labels in `data`. With `on`, score only that split."""
     paths, vectors = read_embeddings(file)
     dataset = read_dataset(data_settings(data, options))
-    cases = matching_samples(paths, dataset.cases, file, data)
+    cases = matching_cases(paths, dataset.cases, file, data)
     rows = [row for row, case in enumerate(cases) if on in (None, case.split)]
     if not rows:
         raise LookalikeError(

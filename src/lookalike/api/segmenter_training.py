@@ -18,11 +18,11 @@ from lookalike.data.reading import read_dataset
 from lookalike.errors import LookalikeError
 from lookalike.evaluation.masks import Assessment
 from lookalike.evaluation.other_data import (
-    beside_training,
     check_split_is_unseen,
-    leaked_samples,
-    trained_samples,
+    leaked_cases,
+    trained_cases,
     unseen_rows,
+    with_training_cases,
 )
 from lookalike.evaluation.run_evaluation import OTHER
 from lookalike.io.masks import Masks
@@ -99,14 +99,14 @@ def evaluate_masks(
         survey(dataset, config.views.window, cache)
         dataset.check_skipped()
         rows, left_out = unseen_rows(run, config, dataset, on)
-        trained = trained_samples(run, config, dataset)
+        trained = trained_cases(run, config, dataset)
         unseen = [replace(dataset.cases[row], split=OTHER) for row in rows]
-        combined, near_copies = beside_training(dataset, unseen, trained, config, cache)
+        combined, near_copies = with_training_cases(dataset, unseen, trained, config, cache)
         kept = {case.path for case in combined.cases if case.split == OTHER}
         rows = np.array([row for row in rows if dataset.cases[row].path in kept], int)
         if not len(rows):
             raise LookalikeError(f"Apart from images that the run trained on, {data} has no images to score.")
-        leaked = rows[leaked_samples(run, [dataset.cases[row] for row in rows], trained, dataset)]
+        leaked = rows[leaked_cases(run, [dataset.cases[row] for row in rows], trained, dataset)]
         true_masks = Masks(masks, [case.path for case in dataset.cases])
         metrics = Assessment(segmenter, dataset, true_masks, rows, OTHER, leaked).metrics
         return metrics | {"trained_images_left_out": left_out, "near_copies_left_out": near_copies}

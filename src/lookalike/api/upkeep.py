@@ -11,7 +11,7 @@ from lookalike.console import note, warn
 from lookalike.data.dataset import Case, Dataset
 from lookalike.data.patients import warn_of_mixed_groups
 from lookalike.data.settings import PATH_SETTINGS
-from lookalike.data.split_file import Move, being_withdrawn, find_move, read_split, split_samples, write_split
+from lookalike.data.split_file import Move, find_move, iter_split_cases, paths_being_removed, read_split, write_split
 from lookalike.errors import LookalikeError, Message, some_of, without_names
 from lookalike.gallery.maintenance import require_hard_links
 from lookalike.gallery.removal import erase, find_withdrawal
@@ -63,7 +63,7 @@ def remove(
         if not (groups or paths or manifest.withdrawing):
             raise LookalikeError("Say what to remove, with --group NAME or --case PATH.")
         split_cases, unfinished = (
-            list(split_samples(run.split, with_withdrawn=True)),
+            list(iter_split_cases(run.split, with_withdrawn=True)),
             manifest.withdrawing or Withdrawal(),
         )
         gallery_cases = [] if gallery is None else gallery.cases()
@@ -201,7 +201,7 @@ def relocate(run: RunFolder, folder: Path) -> None:
     """Update the image paths that a run and its gallery store, after the images have been moved to `folder`."""
     run.read_manifest()
     with locked(run.path):
-        if being_withdrawn(run.path):
+        if paths_being_removed(run.path):
             raise LookalikeError(f"An earlier removal was interrupted. Finish it with `lookalike remove {run.path}`.")
         manifest, split_cases, config = run.read_manifest(), read_split(run.split).cases, read_config(run.config)
         if not split_cases:

@@ -33,7 +33,7 @@ from lookalike.data.cases import CaseFiles, as_case_files, files_of, open_case
 from lookalike.data.dataset import Case, Dataset
 from lookalike.data.views import Views
 from lookalike.io.archives import file_of
-from lookalike.io.faults import is_no_fault
+from lookalike.io.faults import is_intact_non_image
 from lookalike.io.pictures import digest_of, in_parallel, read_picture
 from lookalike.io.reader import READER_VERSION, Decoded, Size, UnreadableImage, reading
 from lookalike.storage.cache import Cache, key_of, source_of
@@ -241,7 +241,7 @@ class ImageCache:
         numbers = self.numbers(shuffled_rows)
         return (rng.permutation(numbers) if self.has_cases else numbers)[:most]
 
-    def seen_through(self, views: Views) -> "ImageCache":
+    def with_views(self, views: Views) -> "ImageCache":
         """Return a cache of the same images with other `views`, which may differ in augmentation but not in size."""
         other = copy.copy(self)
         other.views = views
@@ -251,7 +251,7 @@ class ImageCache:
         """Drop the unreadable cases from the data set, so that its rows match the cache's, and set their digests."""
         dataset.set_digests(self.digests, self.unreadable)
         skipped = (pair for listing in self._reader.listings for pair in listing.skipped)
-        if lost := [f"{Path(name).name} ({reason})" for name, reason in skipped if not is_no_fault(reason)]:
+        if lost := [f"{Path(name).name} ({reason})" for name, reason in skipped if not is_intact_non_image(reason)]:
             dataset.warn(f"{len(lost):,} images could not be read. Their cases are used without them.", lost)
 
 

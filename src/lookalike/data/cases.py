@@ -19,7 +19,7 @@ from lookalike.console import warn
 from lookalike.data.views import Views
 from lookalike.errors import Message
 from lookalike.io.archives import file_of, is_member, member_pixels
-from lookalike.io.faults import is_no_fault
+from lookalike.io.faults import is_intact_non_image
 from lookalike.io.files import absolute
 from lookalike.io.frames import FRAMES, Frames, is_slide, layout_of
 from lookalike.io.pictures import digest_of, held_digest, in_parallel, stamp
@@ -211,12 +211,15 @@ class CaseImages:
                 return error.reason
             return None if all(low == high for low, high in image.getextrema()) else image  # type: ignore[misc]
 
-        lost, usable = sum(not is_no_fault(reason) for reason in self.skipped.values()), 0
+        lost, usable = sum(not is_intact_non_image(reason) for reason in self.skipped.values()), 0
         total = lost + len(self.parts)
         images = map(read, self.parts) if self.is_sequential else in_parallel(read, self.parts)
         for part, result in zip(self.parts, images, strict=True):
             if isinstance(result, str):
-                self.skipped[str(part.path.with_name(part.name))], lost = result, lost + (not is_no_fault(result))
+                self.skipped[str(part.path.with_name(part.name))], lost = (
+                    result,
+                    lost + (not is_intact_non_image(result)),
+                )
             usable += isinstance(result, Image.Image)
             yield result if isinstance(result, Image.Image) else None
         for start, volume in self.volumes:
@@ -230,11 +233,11 @@ class CaseImages:
         """Warn of the case's faults and unreadable images. Call this after the images have been read."""
         for fault in self.faults:
             warn(Message(f"In a case, {fault}.", [self.stack.name]))
-        if lost := [f"{Path(name).name} ({why})" for name, why in self.skipped.items() if not is_no_fault(why)]:
+        if lost := [f"{Path(name).name} ({why})" for name, why in self.skipped.items() if not is_intact_non_image(why)]:
             warn(Message(f"{len(lost):,} images could not be read, so their case is used without them.", lost))
 
     def _refusal(self, lost: int, total: int) -> UnreadableImage:
-        reason = next(iter(sorted(self.skipped.values(), key=is_no_fault)), "it is blank")
+        reason = next(iter(sorted(self.skipped.values(), key=is_intact_non_image)), "it is blank")
         return UnreadableImage(
             self.stack.path, f"{lost} of its {total} images are lost, as {reason}" if lost and total > 1 else reason
         )

@@ -16,7 +16,7 @@ from lookalike.console import note, warn
 from lookalike.data.cases import CaseFiles, case_input_of
 from lookalike.data.labels import Classes, LabelKind, Labels
 from lookalike.errors import LookalikeError, Message, some_of
-from lookalike.io.faults import NO_PIXELS, NOT_AN_IMAGE, is_no_fault
+from lookalike.io.faults import NO_PIXELS, NOT_AN_IMAGE, is_intact_non_image
 
 SPLITS = ("train", "val", "test")
 _SPLIT_SPELLINGS = {"training": "train", "valid": "val", "validation": "val", "dev": "val", "testing": "test"}
@@ -184,7 +184,7 @@ class Dataset:
 
     def count_passed_over(self) -> None:
         """Move the files that are intact but are not images from `skipped` to the counts in `passed_over`."""
-        names = [name for name, reason in self.skipped.items() if is_no_fault(reason)]
+        names = [name for name, reason in self.skipped.items() if is_intact_non_image(reason)]
         self.pass_over({name: _file_type(self.skipped.pop(name)) for name in names})
 
     def check_skipped(self) -> None:

@@ -12,10 +12,10 @@ from unicodedata import normalize
 
 from lookalike.data.dataset import Case, Dataset, Unlabelled, split_named
 from lookalike.errors import LookalikeError, some_of
-from lookalike.io.faults import is_no_fault
+from lookalike.io.faults import is_intact_non_image
 from lookalike.io.files import UNREAD_ADVICE, Found, is_hidden, is_paperwork_folder, search
 from lookalike.io.reader import PICTURE_SUFFIXES, UnreadableImage, decode
-from lookalike.io.sidecars import MASK, families, is_another_view, is_side_folder, masks_in
+from lookalike.io.sidecars import MASK, families, is_another_view, is_sidecar_folder, masks_in
 from lookalike.storage.run_folder import MARKER
 
 T = TypeVar("T")
@@ -102,7 +102,7 @@ def pass_over(dataset: Dataset, searches: Collection[Found], root: Path) -> set[
         if len(unexplained) >= max(_LEAST_PAIRS, _LEAST_SHARE_OF_PAIRS * len(images)) and not is_another_view(words):
             doubtful.append([f"{shown(file)} beside {shown(family[file])}" for file in unexplained])
 
-    sidecars = {file: kind for listing in searches for file, kind in listing.side_files.items()}
+    sidecars = {file: kind for listing in searches for file, kind in listing.sidecar_files.items()}
     dataset.pass_over({shown(file): kind for file, kind in (sidecars | masks).items()})
     if unread := list(dict.fromkeys(file for listing in searches for file in listing.unread)):
         dataset.passed_over[_UNREAD] += len(unread)
@@ -145,7 +145,7 @@ def _why_no_image(file: Path) -> str | None:
         if file.suffix.lower() not in PICTURE_SUFFIXES:
             return decode(file, file, None).derived or None
     except UnreadableImage as error:
-        return error.reason if is_no_fault(error.reason) else None
+        return error.reason if is_intact_non_image(error.reason) else None
     return None
 
 
@@ -158,7 +158,7 @@ def _warn_of_empty_classes(dataset: Dataset, root: Path, folders: _Folders, list
         for parent in (root, *(root / name for name in sorted(splits)))
         for folder in sorted(parent.iterdir())
         if folder not in filled and folder.is_dir() and not is_hidden(folder.name) and not _holds_runs(folder)
-        if not is_side_folder(folder.name) and (folder in with_unread or not is_paperwork_folder(folder.name))
+        if not is_sidecar_folder(folder.name) and (folder in with_unread or not is_paperwork_folder(folder.name))
     ]
     if empty:
         dataset.warn(

@@ -23,7 +23,7 @@ _FINDING_SETTINGS = ("findings", "label_separator", "uncertain", "blank")
 _TILE_SETTINGS = ("tile_size", "microns_per_pixel")
 GROUPS_AND_PRIVACY = frozenset({"group", "group_pattern", "hide_names", "folder_labels", "join", "join_on"})
 """The settings that --split-from inherits: those that decide the groups, and whether names are hidden."""
-OF_THE_SECOND_TABLE = frozenset({"join", "join_on", "label", "group", "keep_columns"})
+JOIN_SETTINGS = frozenset({"join", "join_on", "label", "group", "keep_columns"})
 """The settings that name a joined table, or columns that may come from it."""
 
 

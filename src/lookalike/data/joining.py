@@ -14,7 +14,7 @@ from lookalike.data.cases import CaseFiles, CaseInput, CaseKind, as_dicom, is_di
 from lookalike.data.dataset import Case, Dataset
 from lookalike.errors import LookalikeError, Message, some_of
 from lookalike.io.archives import file_of, is_member, member_pixels
-from lookalike.io.faults import is_no_fault
+from lookalike.io.faults import is_intact_non_image
 from lookalike.io.files import absolute, search
 from lookalike.io.formats.tiff import SIDE_PICTURE, WHOLE_SLIDE
 from lookalike.io.frames import FRAMES, HUGE_TIFF, ONE_IMAGE, SLIDE, layout_of
@@ -271,7 +271,7 @@ def _split_into_series(dataset: Dataset, slides: set[Path]) -> list[list[Case]]:
 
         series_files = [series.files for series in series_in(files(), dataset.skipped)]
     others = [path for path in by_path if path not in dicom]
-    damaged = [path for path in dicom if (why := dataset.skipped.get(str(path))) and not is_no_fault(why)]
+    damaged = [path for path in dicom if (why := dataset.skipped.get(str(path))) and not is_intact_non_image(why)]
     damaged += [
         path
         for path in others

@@ -178,7 +178,7 @@ def _key() -> bytes:
     return key
 
 
-def apart_from_strangers(known: Sequence[Case], other: Dataset) -> list[Case]:
+def rename_coinciding_groups(known: Sequence[Case], other: Dataset) -> list[Case]:
     """Return a run's `known` cases, with new group names where an id also occurs in `other` only by coincidence."""
     coinciding = _coinciding_groups(known, other)
     if coinciding and other.same_patients is None:
@@ -190,7 +190,7 @@ def apart_from_strangers(known: Sequence[Case], other: Dataset) -> list[Case]:
     return [replace(case, group=f"{case.group} of the run") if case.group in coinciding else case for case in known]
 
 
-def share_a_patients_picture(known: Iterable[Case], new: Iterable[Case]) -> bool:
+def share_picture_with_same_id(known: Iterable[Case], new: Iterable[Case]) -> bool:
     """Return whether some picture, or a near duplicate of it, has the same group among the `known` and `new` cases."""
 
     def pairs(cases: Iterable[Case]) -> set[tuple[str, str]]:
@@ -238,7 +238,7 @@ def _coinciding_groups(known: Sequence[Case], other: Dataset) -> set[str]:
     shared = {case.group for case in known} & {case.group for case in other.cases} - {""}
     if other.same_patients is not None:
         return set() if other.same_patients else shared
-    if not shared or share_a_patients_picture(known, other.cases):
+    if not shared or share_picture_with_same_id(known, other.cases):
         return set()
     folders = {case.path.parent for case in known}
     holding_all = set.intersection(*({folder, *folder.parents} for folder in folders))

@@ -256,10 +256,10 @@ def order_as_grades(dataset: Dataset, settings: DataSettings) -> None:
     """Convert the data set's labels to ordered grades, if the user passed --grades."""
     if settings.grades:
         dataset.kind.check_can_be_ordered(settings.source)
-        as_the_models(dataset, Grades(settings.grades), [])
+        convert_labels_for_model(dataset, Grades(settings.grades), [])
 
 
-def as_the_models(dataset: Dataset, kind: LabelKind, classes: list[str]) -> None:
+def convert_labels_for_model(dataset: Dataset, kind: LabelKind, classes: list[str]) -> None:
     """Convert a data set's labels in place, to suit a model that learned this `kind` of label and these `classes`."""
     _relabel(dataset, *kind.adopt(_distinct_labels(dataset), dataset.kind, classes, dataset.finding_columns))
 

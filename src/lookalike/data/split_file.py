@@ -33,15 +33,15 @@ def write_split(path: Path, dataset: Dataset) -> None:
 
 
 def read_split(path: Path) -> Dataset:
-    return Dataset(list(split_samples(path)))
+    return Dataset(list(iter_split_cases(path)))
 
 
-def split_samples(path: Path, with_withdrawn: bool = False) -> Iterator[Case]:
+def iter_split_cases(path: Path, with_withdrawn: bool = False) -> Iterator[Case]:
     """Yield the cases of a split file one at a time, since a million cases at once take most of a gigabyte.
 
     Cases that an unfinished `remove` is deleting are left out, unless `with_withdrawn` is true.
     """
-    withdrawn = frozenset() if with_withdrawn else being_withdrawn(path.parent)
+    withdrawn = frozenset() if with_withdrawn else paths_being_removed(path.parent)
     try:
         with closing(csv_rows(path)) as rows:
             yield from (Case(Path(row.pop("path")), **row) for row in rows if row["path"] not in withdrawn)
@@ -49,7 +49,7 @@ def split_samples(path: Path, with_withdrawn: bool = False) -> Iterator[Case]:
         raise LookalikeError(f"{path} is missing or damaged. Restore it from a copy.") from error
 
 
-def being_withdrawn(run: Path) -> frozenset[str]:
+def paths_being_removed(run: Path) -> frozenset[str]:
     """Return the paths of the cases that a `remove` command has recorded but not finished deleting.
 
     Every reader of the run's split or gallery hides these cases.

@@ -33,7 +33,7 @@ def read_embeddings(file: Path) -> tuple[list[str], np.ndarray]:
     return paths.tolist(), vectors
 
 
-def matching_samples(paths: list[str], cases: list[Case], file: Path, data: Path) -> list[Case]:
+def matching_cases(paths: list[str], cases: list[Case], file: Path, data: Path) -> list[Case]:
     """Return the case that each path in the embeddings `file` refers to.
 
     The file may come from another machine, so a path is matched with the case whose path shares its longest ending.

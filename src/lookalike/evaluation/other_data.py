@@ -16,8 +16,8 @@ from lookalike.console import muted, note
 from lookalike.data.cases import files_of
 from lookalike.data.dataset import Case, Dataset
 from lookalike.data.labels.text import folded
-from lookalike.data.patients import apart_from_strangers, share_a_patients_picture, with_known_groups
-from lookalike.data.reading import as_the_models
+from lookalike.data.patients import rename_coinciding_groups, share_picture_with_same_id, with_known_groups
+from lookalike.data.reading import convert_labels_for_model
 from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError, some_of
 from lookalike.evaluation.protocols import against_gallery
@@ -42,20 +42,20 @@ def score_other_data(
     model = encoder.description
     if model.classes:
         given.kind.check_can_score(model.label_kind)
-    as_the_models(given, model.label_kind, model.classes)
+    convert_labels_for_model(given, model.label_kind, model.classes)
     inspect_dataset(given, config.views.window, cache, encoder.views)
     given.check_skipped()
     rows, identical = unseen_rows(run, config, given, on)
-    trained = trained_samples(run, config, given)
+    trained = trained_cases(run, config, given)
     new = [replace(given.cases[row], split=OTHER) for row in rows]
-    dataset, near_copies = beside_training(given, new, trained, config, cache)
+    dataset, near_copies = with_training_cases(given, new, trained, config, cache)
     if not len(dataset.rows(OTHER)):
         part = f"the {on} split of these data has" if on else "these data have"
         raise LookalikeError(f"Apart from images that the run trained on, {part} none to score. Give other data.")
     _warn_of_classes(dataset, encoder.description.classes)
     images = decode_dataset(dataset, encoder.views, cache)
     rows = dataset.rows(OTHER)
-    leaked = leaked_samples(run, [dataset.cases[row] for row in rows], trained, given)
+    leaked = leaked_cases(run, [dataset.cases[row] for row in rows], trained, given)
     evaluation = score_rows(run, config, encoder, dataset, images, rows, OTHER, leaked, cache)
     whole = evaluation.with_leaks or evaluation
     whole.metrics["protocols"] |= _against_stored_gallery(run, whole)
@@ -177,7 +177,7 @@ def warn_of_validation_images(dataset: Dataset, scored: list[Case], run_cases: l
         )
 
 
-def trained_samples(run: RunFolder, config: Config, other: Dataset) -> list[Case]:
+def trained_cases(run: RunFolder, config: Config, other: Dataset) -> list[Case]:
     """Return the cases that the run trained on, with their groups in the form that the `other` data use."""
     with muted():
         return _trained(_run_cases(run, other), config)
@@ -199,7 +199,7 @@ def check_split_is_unseen(config: Config, on: Split) -> None:
         )
 
 
-def leaked_samples(run: RunFolder, cases: list[Case], trained: list[Case], given: Dataset) -> np.ndarray:
+def leaked_cases(run: RunFolder, cases: list[Case], trained: list[Case], given: Dataset) -> np.ndarray:
     """Return whether each case shares a group or a duplicate with a training or validation image of the run.
 
     The `cases` are a subset of the `given` data. A case that is itself a validation image of the run counts as leaked
@@ -207,7 +207,7 @@ def leaked_samples(run: RunFolder, cases: list[Case], trained: list[Case], given
     """
     with muted():
         run_cases = with_known_groups(read_split(run.split).cases, given.cases) if trained else []
-    run_cases, learned = apart_from_strangers(run_cases, given), {case.path for case in trained}
+    run_cases, learned = rename_coinciding_groups(run_cases, given), {case.path for case in trained}
     trained, validated = (
         [case for case in run_cases if case.path in learned],
         [case for case in run_cases if case.split == "val"],
@@ -223,7 +223,7 @@ def leaked_samples(run: RunFolder, cases: list[Case], trained: list[Case], given
     return are_tied_to(trained) | (are_tied_to(validated) & ~is_validated)
 
 
-def beside_training(
+def with_training_cases(
     given: Dataset, new: list[Case], trained: list[Case], config: Config, cache: Cache
 ) -> tuple[Dataset, int]:
     """Return a data set of the run's training cases followed by the `new` cases, and the number of copies left out.
@@ -242,7 +242,7 @@ def beside_training(
             "read, so near copies of them cannot be found and left out. If the images have moved, use `lookalike "
             "relocate`."
         )
-    if given.same_patients is None and share_a_patients_picture(
+    if given.same_patients is None and share_picture_with_same_id(
         readable, (case for case in both.cases if case.split == OTHER)
     ):
         given.same_patients = True

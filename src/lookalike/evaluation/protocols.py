@@ -24,12 +24,12 @@ from lookalike.metrics.scoring import metrics_of, summarise
 from lookalike.metrics.summary import Summary, own_group_estimate
 from lookalike.networks.encoder import TorchEncoder
 from lookalike.networks.heads import Head
-from lookalike.networks.positions import own_shares
+from lookalike.networks.positions import position_shares
 from lookalike.storage.cache import Cache
 
 _SUBSPACE_METRICS = ("recall_at_1", "balanced_recall_at_1", "same_group_recall_at_1", "nmi")
 
-STRONGEST = 12
+EXAMPLES_PER_SUBSPACE = 12
 """How many example images are shown for each subspace."""
 _MOST_CANDIDATES = 600
 
@@ -145,6 +145,6 @@ def strongest_images(encoder: TorchEncoder, images: ImageCache, rows: np.ndarray
         return []
     features = encoder.cached_features(images, rows, cache)
     rows = np.sort(np.random.default_rng(0).permutation(rows)[:_MOST_CANDIDATES])
-    maps = torch.cat([own_shares(network, batch) for batch in features.batches(rows)]).cpu().numpy()
-    order = np.argsort(-maps.max(axis=(2, 3)), axis=0, kind="stable")[:STRONGEST]
+    maps = torch.cat([position_shares(network, batch) for batch in features.batches(rows)]).cpu().numpy()
+    order = np.argsort(-maps.max(axis=(2, 3)), axis=0, kind="stable")[:EXAMPLES_PER_SUBSPACE]
     return [[Attended(int(rows[i]), maps[i, subspace]) for i in best] for subspace, best in enumerate(order.T)]

@@ -21,7 +21,7 @@ from lookalike.evaluation.protocols import (
     metrics_without_labels,
     subspace_metrics,
 )
-from lookalike.evaluation.run_predictor import RunPredictor, beside_truth
+from lookalike.evaluation.run_predictor import RunPredictor, paired_with_truth
 from lookalike.inference.description import MOST_CLASSES_TO_PREDICT
 from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.predictions import Answers, joined
@@ -264,7 +264,7 @@ def _answers(
     answer = predictor.answer(
         encoder.encode_rows(images, rows, cache), encoder.description.classes, DEFAULT_LEVEL, dataset.kind
     )
-    return answer, replace(beside_truth(answer, dataset, rows), tells_unfamiliar=predictor.familiarity is not None)
+    return answer, replace(paired_with_truth(answer, dataset, rows), tells_unfamiliar=predictor.familiarity is not None)
 
 
 def untrained_encoder(run: RunFolder, config: Config, device: torch.device) -> TorchEncoder | None:

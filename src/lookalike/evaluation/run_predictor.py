@@ -80,7 +80,7 @@ class RunPredictor:
 
         The first result has no rows. It makes a model that cannot predict raise its error before any image is read.
         """
-        encoder = self._encoder.keeping_images() if per_image else self._encoder
+        encoder = self._encoder.with_image_embeddings() if per_image else self._encoder
         cases_before = 0
         for encoded in chain([encoder.encode_all([])], _in_chunks(encoder.encode_files(items, skipped))):
             if not per_image:
@@ -235,7 +235,7 @@ def _in_chunks(batches: Iterable[Encoded]) -> Iterator[Encoded]:
         yield Encoded.joining(pending)
 
 
-def beside_truth(answer: Answer, dataset: Dataset, rows: np.ndarray) -> Answers:
+def paired_with_truth(answer: Answer, dataset: Dataset, rows: np.ndarray) -> Answers:
     """Pair the predictions for these rows of the data set with their true labels, so that they can be scored.
 
     If the data spell a class differently from the model, the data's spelling is used.

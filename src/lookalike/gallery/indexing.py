@@ -14,9 +14,9 @@ from lookalike.checks.duplicates import held_out_among, is_held_out
 from lookalike.console import muted, note, warn
 from lookalike.data.dataset import Dataset
 from lookalike.data.patients import key_mark
-from lookalike.data.reading import as_the_models, is_plain_folder, read_dataset, read_unlabelled
+from lookalike.data.reading import convert_labels_for_model, is_plain_folder, read_dataset, read_unlabelled
 from lookalike.data.settings import DataSettings
-from lookalike.data.split_file import split_samples
+from lookalike.data.split_file import iter_split_cases
 from lookalike.errors import LookalikeError, some_of
 from lookalike.gallery import updating, upkeep
 from lookalike.gallery.edited import watching_edits
@@ -54,10 +54,10 @@ def index_dataset(
     # If most files cannot be read, their drive is probably not mounted, so stop before anything is pruned.
     if len(dataset.skipped) > len(dataset):
         dataset.check_skipped()
-    kind, run_labels = encoder.description.label_kind, {sample.label for sample in split_samples(run.split)}
+    kind, run_labels = encoder.description.label_kind, {sample.label for sample in iter_split_cases(run.split)}
     classes = {part for label in run_labels for part in kind.parts(label)} | {*encoder.description.classes}
     if not is_plain_folder(source):
-        as_the_models(dataset, kind, encoder.description.classes)
+        convert_labels_for_model(dataset, kind, encoder.description.classes)
     if classes - {""}:
         dataset.kind.warn_if_misread(kind)
     with locked(run.path, wait=True), watching_edits(run, encoder.identity):
@@ -68,7 +68,9 @@ def index_dataset(
             _keep_known_groups(dataset, run, update.gallery)
         stored = [] if update.gallery is None else update.gallery.spellings()
         # The split also has the groups of the held-out images, which the gallery lacks.
-        split_groups = [GalleryCase("", group=group) for group in {sample.group for sample in split_samples(run.split)}]
+        split_groups = [
+            GalleryCase("", group=group) for group in {sample.group for sample in iter_split_cases(run.split)}
+        ]
         listed = updating.in_known_spelling(updating.cases_of(dataset, source), [*stored, *split_groups], classes, kind)
         _refuse_another_key(listed, stored)
         if is_plain_folder(source):
@@ -97,7 +99,7 @@ def _keep_known_groups(dataset: Dataset, run: RunFolder, gallery: Gallery | None
 
     This is for groups that were inferred without a table, such as from file names, which must not replace known groups.
     """
-    known = {str(case.path): case.group for case in split_samples(run.split) if case.group}
+    known = {str(case.path): case.group for case in iter_split_cases(run.split) if case.group}
     if gallery is not None:
         stored = gallery.select(["path", "group"]).to_pydict()
         known |= {
@@ -116,7 +118,7 @@ def _held_out(run: RunFolder, dataset: Dataset, gallery: Gallery | None, encoder
     """
     present = set() if gallery is None else set(map(os.fsdecode, gallery.select(["path"])["path"].to_pylist()))
     new = [case for case in dataset.cases if str(case.path) not in present]
-    paths = held_out_among(new, list(split_samples(run.split)), encoder.views.settings.window, cache)
+    paths = held_out_among(new, list(iter_split_cases(run.split)), encoder.views.settings.window, cache)
     if paths:
         note(
             f"Keeping {len(paths):,} images out of the gallery, since they are the run's validation or test images, "
@@ -140,7 +142,7 @@ def _warn_of_what_stays(gallery: Gallery, run: RunFolder, paths: set[str], diges
     advice = "To erase an image from the whole run, use `lookalike remove --case`"
     if copies := gallery.cases_with("digest", sorted(digests)):
         warn(f"Copies of pruned images stay in the gallery. {advice}: {some_of(case.path for case in copies)}.")
-    if recorded := [case.path for case in split_samples(run.split) if str(case.path) in paths]:
+    if recorded := [case.path for case in iter_split_cases(run.split) if str(case.path) in paths]:
         warn(f"Pruned images stay in the run's split, and perhaps in its report. {advice}: {some_of(recorded)}.")
 
 

@@ -14,7 +14,7 @@ from lancedb.expr import col
 from lookalike.data.labels import LabelKind
 from lookalike.data.labels.text import NO_FINDING
 from lookalike.data.settings import DataSettings
-from lookalike.data.split_file import split_samples
+from lookalike.data.split_file import iter_split_cases
 from lookalike.data.tables.findings import listed_findings, surely_several
 from lookalike.data.tables.ids import spelling_key
 from lookalike.data.tables.reader import SPREADSHEET_ERROR
@@ -179,7 +179,7 @@ class Labelling:
 
         def names() -> list[str]:
             stored = self._gallery.stored(["label"])["label"].unique().to_pylist()
-            labels = {*stored, *(case.label for case in split_samples(self._run.split))}
+            labels = {*stored, *(case.label for case in iter_split_cases(self._run.split))}
             return [*self._model.classes, *sorted(self._kind.named(labels))]
 
         return self._memo.get("names", self._gallery.version, names)

@@ -17,7 +17,7 @@ from lookalike.gallery.filters import Filters
 from lookalike.gallery.maintenance import Memo
 from lookalike.gallery.store import Gallery, as_unicode, matrix
 from lookalike.io.slides import box_of
-from lookalike.metrics.embedding import MOST_POINTS, kmeans, placed_among, plane_layout
+from lookalike.metrics.embedding import MOST_LAYOUT_POINTS, kmeans, placed_among, plane_layout
 
 T = TypeVar("T")
 MOST_PLACED = 200_000
@@ -72,7 +72,7 @@ class Overview:
         """Return the ids and vectors of a sample of the cases, and their two-dimensional positions from t-SNE."""
 
         def laid_out() -> tuple[pa.Table, np.ndarray]:
-            rows = self._gallery.sample(["id", "vector"], MOST_POINTS).sort_by("id")
+            rows = self._gallery.sample(["id", "vector"], MOST_LAYOUT_POINTS).sort_by("id")
             return rows, plane_layout(matrix(rows["vector"]))
 
         return self._cached("landmarks", laid_out)

@@ -8,7 +8,7 @@ from pathlib import Path
 from lookalike.data.cases import files_of
 from lookalike.data.dataset import Case
 from lookalike.data.patients import key_mark, pseudonym
-from lookalike.data.split_file import split_samples
+from lookalike.data.split_file import iter_split_cases
 from lookalike.errors import LookalikeError, some_of
 from lookalike.gallery import upkeep
 from lookalike.gallery.filters import groups_named
@@ -131,7 +131,7 @@ def erase(
     gallery = (
         Gallery(run.gallery, encoder.identity, with_withdrawn=True) if encoder and Gallery.exists(run.gallery) else None
     )
-    split_cases = [case for case in split_samples(run.split, with_withdrawn=True) if str(case.path) in paths]
+    split_cases = [case for case in iter_split_cases(run.split, with_withdrawn=True) if str(case.path) in paths]
     # A file may have had another content when the run was trained.
     digests = digests | {case.digest for case in split_cases}
     # Other runs may have cached a case's images one by one.

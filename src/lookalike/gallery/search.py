@@ -12,7 +12,7 @@ import numpy as np
 from lancedb.expr import Expr
 from PIL import Image
 
-from lookalike.data.split_file import split_samples
+from lookalike.data.split_file import iter_split_cases
 from lookalike.data.views import Box
 from lookalike.errors import LookalikeError, Message, message_of, some_of, without_names
 from lookalike.explain import Attribution, Refiner, attribution_of, raw_attributions
@@ -234,7 +234,7 @@ class Searcher:
 
     def _focused(self, attribution: Attribution, size: tuple[int, int], options: SearchOptions) -> Attribution:
         if options.finding:
-            attribution = attribution.speaking_for(direction_of(options.finding, self.encoder, self.predictor))
+            attribution = attribution.weighted_by_evidence(direction_of(options.finding, self.encoder, self.predictor))
         return attribution.within(_as_fractions(options.box, size)) if options.box else attribution
 
     def _prediction(self, encoded: Encoded, digest: str, options: SearchOptions) -> tuple[Answer | None, list[str]]:
@@ -265,7 +265,7 @@ class Searcher:
 
     @cached_property
     def _training_digests(self) -> set[str]:
-        return {case.digest for case in split_samples(self.run.split) if case.split == "train"}
+        return {case.digest for case in iter_split_cases(self.run.split) if case.split == "train"}
 
     def _filter(self, state: Hashable, where: Sequence[str], of_class: str | None) -> Expr | None:
         """Return the filter for the `where` conditions, narrowed to the cases of `of_class` if that is given.

@@ -11,7 +11,7 @@ from lancedb.expr import col
 
 from lookalike.console import note, progress_bar, warn
 from lookalike.data.cases import CaseFiles, stamp_of
-from lookalike.data.dataset import NOT_AN_IMAGE, is_no_fault
+from lookalike.data.dataset import NOT_AN_IMAGE, is_intact_non_image
 from lookalike.data.joining import as_case_input
 from lookalike.errors import LookalikeError, message_of, without_names
 from lookalike.gallery.maintenance import fragment_rows, require_hard_links
@@ -209,7 +209,7 @@ def _embed_again(gallery: Gallery, encoder: Encoder, cases: list[GalleryCase]) -
     leaving = [
         case
         for path, case in remaining.items()
-        if is_no_fault(skipped.get(path, "")) or (not case.images and is_slide(Path(path)))
+        if is_intact_non_image(skipped.get(path, "")) or (not case.images and is_slide(Path(path)))
     ]
     return [case.path for case in fresh], leaving
 

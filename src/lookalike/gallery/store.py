@@ -22,7 +22,7 @@ from lancedb.expr import Expr, col, lit
 
 from lookalike.console import warn
 from lookalike.data.cases import CaseFiles, case_input_of, files_of
-from lookalike.data.split_file import being_withdrawn
+from lookalike.data.split_file import paths_being_removed
 from lookalike.errors import LookalikeError, Message
 from lookalike.gallery import maintenance
 from lookalike.inference.encoded import Encoded, Parts
@@ -377,7 +377,7 @@ class Gallery:
         )
 
     def _withdrawn(self) -> frozenset[str]:
-        return frozenset() if self._with_withdrawn else being_withdrawn(self.folder.parent)
+        return frozenset() if self._with_withdrawn else paths_being_removed(self.folder.parent)
 
     def _has_cases(self) -> bool:
         return self.notes.get("has_cases", False)

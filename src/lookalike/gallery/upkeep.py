@@ -11,7 +11,7 @@ import numpy as np
 from safetensors.numpy import load, save
 
 from lookalike.console import warn
-from lookalike.data.split_file import split_samples
+from lookalike.data.split_file import iter_split_cases
 from lookalike.gallery.nearest import update_index
 from lookalike.gallery.store import Gallery, matrix
 from lookalike.inference.encoder import Encoder
@@ -49,7 +49,7 @@ def _calibrate(gallery: Gallery, run: RunFolder, encoder: Encoder) -> None:
     rows = gallery.sample(["id", "digest", "group", "appearance"], _MOST_FITTED)
     appearances, digests = matrix(rows["appearance"]), rows["digest"].to_pylist()
     split_of = dict.fromkeys(digests, "other")
-    split_of |= {case.digest: case.split for case in split_samples(run.split) if case.digest in split_of}
+    split_of |= {case.digest: case.split for case in iter_split_cases(run.split) if case.digest in split_of}
     splits = np.array([split_of[digest] for digest in digests])
     validated = validation_appearances(run, encoder) if (splits == "train").any() else appearances[:0]
     has_validation = len(validated) >= FEWEST_IMAGES
@@ -96,7 +96,9 @@ def forget_validation_images(run: RunFolder, encoder: Encoder, digests: Set[str]
     if "digests" in stored:
         staying = np.array([key.tobytes().hex() not in digests for key in stored["digests"]], bool)
         write_bytes(run.gallery / _VALIDATION_FILE, save({name: rows[staying] for name, rows in stored.items()}))
-    elif any(case.split == "val" and case.digest in digests for case in split_samples(run.split, with_withdrawn=True)):
+    elif any(
+        case.split == "val" and case.digest in digests for case in iter_split_cases(run.split, with_withdrawn=True)
+    ):
         # Release 0.1.0 did not record which image each row came from, so the whole file is made again.
         remove(run.gallery / _VALIDATION_FILE)
         _embed_validation_images(run, encoder, without=digests)
@@ -107,7 +109,7 @@ def _read_validation_file(run: RunFolder) -> dict[str, np.ndarray]:
 
 
 def _embed_validation_images(run: RunFolder, encoder: Encoder, without: Set[str]) -> None:
-    cases = [case for case in split_samples(run.split) if case.split == "val" and case.digest not in without]
+    cases = [case for case in iter_split_cases(run.split) if case.split == "val" and case.digest not in without]
     cases = [cases[row] for row in validation_rows_to_keep(len(cases))]
     skipped: dict[str, str] = {}
     if appearances := [batch.appearances for batch in encoder.encode_files([case.input for case in cases], skipped)]:

@@ -48,7 +48,7 @@ class Parts:
 
         return cls(names, padded(vectors), None if alone is None else padded(alone))
 
-    def each_alone(self) -> tuple[np.ndarray, "Encoded"]:
+    def as_single_images(self) -> tuple[np.ndarray, "Encoded"]:
         """Return the numbers of the images that are not damaged or blank, and their embeddings as single images."""
         assert self.alone is not None
         numbers = np.flatnonzero(self.alone.any(axis=1))
@@ -89,7 +89,7 @@ class Encoded:
             return np.arange(len(self.vectors)), np.zeros(len(self.vectors), int), self
         numbers, images = zip(
             *(
-                parts.each_alone()
+                parts.as_single_images()
                 if parts
                 else (np.zeros(1, int), Encoded(self.vectors[[row]], self.appearances[[row]]))
                 for row, parts in enumerate(self.parts)

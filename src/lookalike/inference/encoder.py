@@ -75,7 +75,7 @@ class Encoder:
         """A hash that is equal for two models that embed alike."""
         return self.backend.identity
 
-    def keeping_images(self) -> Self:
+    def with_image_embeddings(self) -> Self:
         """Return a copy of this encoder that also keeps each image's separate embedding, in `Parts.alone`.
 
         The encoder of a model of single images always keeps them, so this matters only for a model of cases.

@@ -53,7 +53,7 @@ class PassingFault(LookalikeError):
     """A file could not be read because of a temporary problem of the machine, such as a full disk."""
 
 
-def is_no_fault(reason: str) -> bool:
+def is_intact_non_image(reason: str) -> bool:
     """Return whether this reason for skipping a file means that the file is intact, but holds no ordinary image."""
     return reason == NO_PIXELS or reason.startswith(NOT_AN_IMAGE)
 

@@ -14,7 +14,7 @@ from lookalike.io.formats import tiff
 from lookalike.io.frames import is_slide
 from lookalike.io.reader import DICOM_MARK_ENDS, IMAGE_SUFFIXES, VOLUME_SUFFIXES, is_dicom, opened
 from lookalike.io.sidecars import MASK_ENDING as MASK_ENDING
-from lookalike.io.sidecars import SIDE_FILE, known_by_name
+from lookalike.io.sidecars import SIDECAR_FILE, sidecars_by_name
 from lookalike.io.sidecars import without_suffix as without_suffix
 from lookalike.io.slides import SLIDE_SUFFIXES
 from lookalike.storage.run_folder import MARKER
@@ -48,7 +48,7 @@ class Found:
     """The files under a folder, sorted into images, sidecar files and files of other types. The order is stable."""
 
     images: list[Path]
-    side_files: dict[Path, str]
+    sidecar_files: dict[Path, str]
     """The kind of each sidecar file, which is a mask, overlay or thumbnail that accompanies an image."""
     unread: list[Path]
     """The files of a type that cannot be read. Paperwork, such as licences and tables, is not listed."""
@@ -65,7 +65,7 @@ def is_image(file: Path) -> bool:
     The suffix decides if it is known. Otherwise the first bytes decide, since DICOM files and slides may have any
     suffix.
     """
-    if file.suffix.lower() in IMAGE_SUFFIXES or holds_many(file):
+    if file.suffix.lower() in IMAGE_SUFFIXES or is_volume_or_slide(file):
         return True
     if not file.is_file():
         return False
@@ -78,7 +78,7 @@ def is_image(file: Path) -> bool:
     return is_dicom(start) or bool(re.match(tiff.SIGNATURE, start) and is_slide(file))
 
 
-def holds_many(file: Path) -> bool:
+def is_volume_or_slide(file: Path) -> bool:
     """Return whether the file's suffix is that of a volume or a slide, each of which holds many images."""
     return file.name.lower().endswith((*VOLUME_SUFFIXES, *SLIDE_SUFFIXES))
 
@@ -93,14 +93,19 @@ def search(root: Path) -> Found:
         part for file in pictures if file.suffix.lower() in _MULTI_FILE_SLIDE_SUFFIXES for part in _files_of_slide(file)
     }
     pictures = [file for file in pictures if file not in slide_parts] if slide_parts else pictures
-    if any(map(holds_many, pictures)) and not all(holds_many(file) or is_slide(file, True) for file in pictures):
+    if any(map(is_volume_or_slide, pictures)) and not all(
+        is_volume_or_slide(file) or is_slide(file, True) for file in pictures
+    ):
         # In a folder of plain images, a volume is more likely to be a mask or the images' source than a case.
-        pictures, others = list(filterfalse(holds_many, pictures)), [*others, *filter(holds_many, pictures)]
+        pictures, others = (
+            list(filterfalse(is_volume_or_slide, pictures)),
+            [*others, *filter(is_volume_or_slide, pictures)],
+        )
     documents = [file for file in others if file.parent == root and _DOCUMENT_OR_ARCHIVE.fullmatch(file.name)]
     expected = documents if pictures and len(documents) <= _MOST_DOCUMENTS_OR_ARCHIVES else []
     unread = [file for file in others if file not in expected and not _PAPERWORK.fullmatch(file.name)]
-    side_files = known_by_name(pictures, root) | dict.fromkeys(_decorations(pictures, root), SIDE_FILE)
-    return Found([file for file in pictures if file not in side_files], side_files, unread)
+    sidecar_files = sidecars_by_name(pictures, root) | dict.fromkeys(_decorations(pictures, root), SIDECAR_FILE)
+    return Found([file for file in pictures if file not in sidecar_files], sidecar_files, unread)
 
 
 def _files_of_slide(slide: Path) -> list[Path]:
@@ -137,10 +142,10 @@ def is_paperwork_folder(name: str) -> bool:
 
 
 def find_images(root: Path) -> list[Path]:
-    return look_through(root).images
+    return search_for_lookup(root).images
 
 
-def look_through(root: Path) -> Found:
+def search_for_lookup(root: Path) -> Found:
     """Search a folder in which a table's images are looked up, and warn only if many files cannot be read.
 
     If the folder itself is the data set, use `search` instead, and report every file that is not read.

@@ -11,7 +11,7 @@ from PIL import Image
 from lookalike.io.reader import IMAGE_SUFFIXES, PICTURE_SUFFIXES, VOLUME_SUFFIXES, UnreadableImage, read_whole
 from lookalike.io.slides import SLIDE_SUFFIXES
 
-MASK, SIDE_FILE = "mask", "side file"
+MASK, SIDECAR_FILE = "mask", "side file"
 MASK_ENDING = re.compile(r"[_\-. ](mask|segmentation|seg|gt)([_\- ]?\d+)?$", re.IGNORECASE)
 _MASK_FOLDER = re.compile(
     r"(.*[_\- ])?(masks?|gt|labels|annotations|segmentations?|ground[_\- ]?truths?)", re.IGNORECASE
@@ -45,12 +45,12 @@ def without_suffix(name: str) -> str:
     return stem if stem and (dot + suffix).lower() in _SUFFIXES else name
 
 
-def is_side_folder(name: str) -> bool:
+def is_sidecar_folder(name: str) -> bool:
     """Return whether a folder's name suggests that it holds masks, overlays or thumbnails."""
     return bool(_MASK_FOLDER.fullmatch(name) or _SIDECAR_FOLDER.fullmatch(name.casefold()))
 
 
-def known_by_name(files: list[Path], root: Path) -> dict[Path, str]:
+def sidecars_by_name(files: list[Path], root: Path) -> dict[Path, str]:
     """Return the files whose names mark them as masks or other sidecar files, each with its kind.
 
     If the names could match by coincidence, a few of the files are opened to check.
@@ -61,14 +61,14 @@ def known_by_name(files: list[Path], root: Path) -> dict[Path, str]:
     if any(word.search(file.stem.casefold()) for file in files for word in (_MASK_WORD, _SIDECAR_WORD)):
         for words, family in families(files).items():
             if words == "thumb":  # The file may also be a radiograph of a thumb.
-                known |= {file: SIDE_FILE for file in family if _is_much_smaller(file, family[file])}
+                known |= {file: SIDECAR_FILE for file in family if _is_much_smaller(file, family[file])}
             elif _SIDECAR_WORD.fullmatch(words):
-                known |= dict.fromkeys(family, SIDE_FILE)
+                known |= dict.fromkeys(family, SIDECAR_FILE)
             elif _MASK_WORD.fullmatch(words) and not _are_other_photographs(family):
                 known |= dict.fromkeys(family, MASK)
     if folders := _folders_named(_SIDECAR_FOLDER, files, root):
         images = [file for file in files if file.parent not in folders]
-        known |= dict.fromkeys(_paired_by_name(folders, images, files), SIDE_FILE)
+        known |= dict.fromkeys(_paired_by_name(folders, images, files), SIDECAR_FILE)
     return known
 
 

@@ -16,7 +16,7 @@ _SEEDING_ROUNDS, _MOST_ITERATIONS_WHEN_LARGE = 64, 25
 # A singular value below this share of the total is rounding noise. Zero would make the spectral decay infinite.
 _SMALLEST_SHARE = 1e-8
 
-MOST_POINTS = 1500
+MOST_LAYOUT_POINTS = 1500
 """The largest number of embeddings that callers lay out with t-SNE."""
 _NEAREST_LANDMARKS, _REACH_IN_THE_LAYOUT, _DISTANCE_EXPONENT, _VECTORS_AT_ONCE = 15, 0.08, 3, 4096
 

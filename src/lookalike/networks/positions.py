@@ -56,7 +56,7 @@ def position_vectors(network: Network, inputs: Tensor, features: FeatureMap, mid
 
 @torch.no_grad()
 @without_tf32()
-def own_shares(network: Network, inputs: Tensor) -> Tensor:
+def position_shares(network: Network, inputs: Tensor) -> Tensor:
     """Return each position's share (B, K, h, w) in each subspace of its image's embedding.
 
     `inputs` is the frozen stages' output. Together with any unplaced remainder, a subspace's shares sum to 1.

@@ -26,14 +26,14 @@ from lookalike.console import note
 from lookalike.data.dataset import SPLITS, Dataset
 from lookalike.data.labels.text import folded
 from lookalike.data.leaks import leak_warning, leaked_rows
-from lookalike.data.patients import apart_from_strangers, with_known_groups
+from lookalike.data.patients import rename_coinciding_groups, with_known_groups
 from lookalike.data.reading import read_dataset
 from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError, without_names
 from lookalike.evaluation.compare.cells import code_digest
 from lookalike.evaluation.compare.folder import ComparisonFolder, Work, complete, refuse_if_all_failed
 from lookalike.evaluation.masks import RULE_TITLES, Predict, score_masks
-from lookalike.evaluation.other_data import beside_training, trained_samples, warn_of_validation_images
+from lookalike.evaluation.other_data import trained_cases, warn_of_validation_images, with_training_cases
 from lookalike.evaluation.run_evaluation import OTHER
 from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.trivial import trivial_masks
@@ -353,12 +353,12 @@ def with_other_masks(run: RunFolder, config: Config, data: Path, options: OtherD
     inspect_dataset(given, config.views.window, cache)
     given.check_skipped()
     splits = dict(zip((case.path for case in given.cases), _splits(given, data), strict=True))
-    trained = trained_samples(run, config, given)
+    trained = trained_cases(run, config, given)
     learned = {case.digest for case in trained}
     new = [replace(case, split=OTHER) for case in given.cases if case.digest not in learned]
     if len(new) < len(given):
         note(f"Leaving out {len(given) - len(new):,} images that the run trained on.")
-    both, _ = beside_training(given, new, trained, config, cache)
+    both, _ = with_training_cases(given, new, trained, config, cache)
     training = [case for case in run_data.cases if case.split == "train"]
     spellings = {folded(case.label): case.label for case in training}
     others = [
@@ -375,7 +375,7 @@ def with_other_masks(run: RunFolder, config: Config, data: Path, options: OtherD
     warn_of_validation_images(
         given, tested, run_data.cases, "They are in the test split here, which may favour the run."
     )
-    known = apart_from_strangers(with_known_groups(run_data.cases, given.cases), given)
+    known = rename_coinciding_groups(with_known_groups(run_data.cases, given.cases), given)
     training = [case for case in known if case.split == "train"]
     return replace(run_data, cases=[*training, *others], warnings=given.warnings)
 

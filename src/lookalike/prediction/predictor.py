@@ -206,7 +206,7 @@ class Predictor:
         for row, parts in enumerate(() if encoded.parts is None else encoded.parts):
             if parts is None or parts.alone is None or len(parts.images) == 1:
                 continue
-            numbers, images = parts.each_alone()
+            numbers, images = parts.as_single_images()
             of_frames, unfamiliar_frames = self._probabilities(images, kind)
             case = predict_case(of_frames, unfamiliar_frames, uninformed, thresholds, classes, kind)
             probabilities[row], unfamiliar[row] = case.probabilities, case.unfamiliar

@@ -12,9 +12,9 @@ from matplotlib.figure import Figure
 from PIL import Image, ImageOps
 
 from lookalike.data.views import Views
-from lookalike.evaluation.protocols import STRONGEST, Attended
+from lookalike.evaluation.protocols import EXAMPLES_PER_SUBSPACE, Attended
 from lookalike.evaluation.run_evaluation import Evaluation
-from lookalike.metrics.embedding import MOST_POINTS, kmeans, plane_layout
+from lookalike.metrics.embedding import MOST_LAYOUT_POINTS, kmeans, plane_layout
 from lookalike.metrics.retrieval import Retrieval, nearest
 from lookalike.networks.heads import ChannelHead, MaskHead
 from lookalike.report.drawing import COLOURS, OUTLINE, RIGHT, WRONG
@@ -92,7 +92,7 @@ def attention_plot(evaluation: Evaluation, attended: list[list[Attended]], label
     for panel, images, name in zip(panels, shown, names, strict=False):
         if len(attended) > 1:
             panel.suptitle(name.capitalize() + f" of {len(attended)}" * (len(shown) < len(names)), fontweight="bold")
-        grid = panel.subplots(2, STRONGEST // 2).ravel()
+        grid = panel.subplots(2, EXAMPLES_PER_SUBSPACE // 2).ravel()
         for axes in grid:
             axes.set_axis_off()
         for axes, image in zip(grid, images, strict=False):
@@ -145,7 +145,7 @@ def clusters_of(evaluation: Evaluation) -> list[np.ndarray]:
 def picture_map(evaluation: Evaluation, clusters: list[np.ndarray]) -> Figure:
     """Plot a t-SNE map as a grid of thumbnails, with one image in each cell, framed in its cluster's colour."""
     colours = {query: colour for rows, colour in zip(clusters, COLOURS, strict=False) for query in rows.tolist()}
-    queries = np.random.default_rng(0).permutation(len(evaluation.rows))[:MOST_POINTS]
+    queries = np.random.default_rng(0).permutation(len(evaluation.rows))[:MOST_LAYOUT_POINTS]
     columns = min(_MOST_MAP_COLUMNS, 2 * math.ceil(math.sqrt(len(queries))))
     grid = np.array([columns, math.ceil(0.7 * columns)])
     cells = (plane_layout(evaluation.queries.model.vectors[queries]) * (grid - 1)).round().astype(int)

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from lookalike.evaluation.protocols import Attended
 from lookalike.evaluation.run_evaluation import OTHER, Evaluation
-from lookalike.metrics.embedding import MOST_POINTS, plane_layout, spectrum
+from lookalike.metrics.embedding import MOST_LAYOUT_POINTS, plane_layout, spectrum
 from lookalike.metrics.predictions import NO_ANSWER, Answers
 from lookalike.report import examples
 from lookalike.report.drawing import COLOURS, QUIET
@@ -130,7 +130,7 @@ def confusion_matrix(truths: np.ndarray, predictions: np.ndarray, class_names: l
 
 def tsne_map(evaluation: Evaluation, class_names: list[str]) -> Figure:
     queries = evaluation.queries.model
-    queries = queries[np.random.default_rng(0).permutation(len(queries))[:MOST_POINTS]]
+    queries = queries[np.random.default_rng(0).permutation(len(queries))[:MOST_LAYOUT_POINTS]]
     points = plane_layout(queries.vectors)
     figure = Figure(figsize=(8, 5.5))
     axes = figure.subplots()

@@ -15,7 +15,7 @@ from lookalike.config.segmenter import SegmentSettings
 from lookalike.networks.devices import Runtime
 from lookalike.networks.network import Network
 from lookalike.networks.pixels import average_pooled
-from lookalike.networks.positions import own_shares
+from lookalike.networks.positions import position_shares
 from lookalike.segment.unet import flips_of, frames_of, resized, stretched
 
 _FEATURE_TEMPERATURE, _FEATURE_ROUNDS = 0.2, 3
@@ -109,7 +109,7 @@ class AttentionMaps:
             tuned, middle = self._network.features(inputs)
             attention = trainable.pool(tuned).attention
             if attention is None:
-                shares = own_shares(self._network, inputs)[:, : len(trainable.sizes)]
+                shares = position_shares(self._network, inputs)[:, : len(trainable.sizes)]
                 attention = stretched(shares.float().mean(dim=1, keepdim=True).clamp(min=0).sqrt())
         features = middle.unflatten(1, tuned.shape)
         attention = stretched(attention) if self._settings.scale_maps else attention

@@ -131,7 +131,7 @@ class Job:
             uncached_share = missing / len(rows)
         spent, evaluates = time.monotonic() - self.started, bool(self.prepare_evaluation)
         plan = resolve_length(plan, networks, summary, runtime, spent, evaluates, uncached_share)
-        images = images.seen_through(Views(plan.config.views))
+        images = images.with_views(Views(plan.config.views))
         for warning in plan.warnings:
             dataset.warn(warning)
         fitting = Fitting(plan, networks, dataset, images, self.cache, self.process_group)

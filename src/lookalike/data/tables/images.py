@@ -16,9 +16,9 @@ from typing import Generic, TypeVar
 from lookalike.console import note
 from lookalike.errors import LookalikeError, some_of
 from lookalike.io.archives import file_of
-from lookalike.io.files import Found, absolute, holds_many, is_image, look_through, search, without_suffix
+from lookalike.io.files import Found, absolute, is_image, is_volume_or_slide, search, search_for_lookup, without_suffix
 from lookalike.io.reader import PICTURE_SUFFIXES
-from lookalike.io.sidecars import SIDE_FILE
+from lookalike.io.sidecars import SIDECAR_FILE
 from lookalike.io.tables import Cells, column_key
 
 Item = TypeVar("Item")
@@ -107,7 +107,7 @@ class ImageLocator:
             ending = fold("/" + "/".join(parts))
             forms = ((path, form) for path in candidates for form in (path.as_posix(), without_suffix(path.as_posix())))
             if paths := list(dict.fromkeys(path for path, form in forms if fold(form).endswith(ending))):
-                return _without_rare_twins([path for path in paths if path not in self._listing.side_files] or paths)
+                return _without_rare_twins([path for path in paths if path not in self._listing.sidecar_files] or paths)
         return []
 
     def _by_ending(self, paths: list[Path]) -> PathEndings[Path]:
@@ -134,11 +134,13 @@ class ImageLocator:
         Sidecar files such as `7_overlay` are included, since a row may name one on purpose. Masks are not, so that a
         column of masks is never taken for the images.
         """
-        return self._listing.images + [file for file, kind in self._listing.side_files.items() if kind == SIDE_FILE]
+        return self._listing.images + [
+            file for file, kind in self._listing.sidecar_files.items() if kind == SIDECAR_FILE
+        ]
 
     @cached_property
     def _listing(self) -> Found:
-        return look_through(self.root)
+        return search_for_lookup(self.root)
 
     @cached_property
     def _files_by_ending(self) -> PathEndings[Path]:
@@ -248,8 +250,8 @@ class ImageColumn:
         columns = [index for index, title in enumerate(cells.header) if title and index not in taken]
         cells.check_saved(index for index in columns if index in cells.unsaved and self._image_name_score(index))
         finders: list[Callable[[str], list[Path]]] = [
-            lambda cell: [file for file in locator.files(cell) if is_image(file) and not holds_many(file)],
-            lambda cell: list(filter(holds_many, locator.files(cell))),
+            lambda cell: [file for file in locator.files(cell) if is_image(file) and not is_volume_or_slide(file)],
+            lambda cell: list(filter(is_volume_or_slide, locator.files(cell))),
             locator.folders,
         ]
         best = next((column for find in finders if (column := self._naming_column(columns, find)) is not None), None)

@@ -25,7 +25,7 @@ from lookalike.config.settings import Config
 from lookalike.data.dataset import Dataset
 from lookalike.errors import LookalikeError, Message, message_of
 from lookalike.evaluation.other_data import check_split_is_unseen
-from lookalike.evaluation.run_predictor import beside_truth, fit_predictor
+from lookalike.evaluation.run_predictor import fit_predictor, paired_with_truth
 from lookalike.inference.description import MOST_CLASSES_TO_PREDICT
 from lookalike.inference.encoder import Encoder
 from lookalike.io.tables import Held, held_tables, holding
@@ -89,7 +89,7 @@ def outcome_of(encoder: Encoder, config: Config, dataset: Dataset, on: Split, ca
     if not is_predicted or len(dataset.classes()) > MOST_CLASSES_TO_PREDICT:
         return Outcome(embedded, None)
     predictor = fit_predictor(encoder, classes, dataset, images, config.budget.refit, cache)
-    answers = beside_truth(predictor.answer(encoded, classes, DEFAULT_LEVEL, dataset.kind), dataset, rows)
+    answers = paired_with_truth(predictor.answer(encoded, classes, DEFAULT_LEVEL, dataset.kind), dataset, rows)
     return Outcome(embedded, replace(answers, differential=None))
 
 

@@ -88,7 +88,7 @@ def refuse_if_all_failed(cells: Sequence[Work], failures: dict[str, str]) -> Non
         )
 
 
-def split_off_flag(settings: Table) -> tuple[Table, bool]:
+def split_off_hide_names(settings: Table) -> tuple[Table, bool]:
     """Return the settings without `hide_names`, and the value of that flag.
 
     The flag changes no result, so it is not a setting of the cells and may be added to a comparison that has begun.
@@ -98,7 +98,7 @@ def split_off_flag(settings: Table) -> tuple[Table, bool]:
     return settings | {"data": data}, hides
 
 
-def split_off_places(settings: Table) -> tuple[Table, Table]:
+def split_off_paths_and_device(settings: Table) -> tuple[Table, Table]:
     """Return two tables: the settings that affect results, and the data's paths and the device, which do not."""
     data, hardware = dict(settings.get("data", {})), dict(settings.get("hardware", {}))
     paths = {key: data.pop(key) for key in PATH_SETTINGS if key in data}
@@ -146,7 +146,7 @@ def hide_cells(cells: Iterable[Path]) -> None:
         elif not (run.path / COSTS).exists():
             remove(run.path)
         elif run.marker.exists():
-            settings = without_private_values(split_off_places(read_settings_file(run.config))[0])
+            settings = without_private_values(split_off_paths_and_device(read_settings_file(run.config))[0])
             write_text(run.config, tomli_w.dumps(settings))
             for record in (
                 run.split,

@@ -21,8 +21,8 @@ from lookalike.data.splits import assign_splits
 from lookalike.errors import LookalikeError, some_of
 from lookalike.evaluation.compare.folder import (
     ComparisonFolder,
-    split_off_flag,
-    split_off_places,
+    split_off_hide_names,
+    split_off_paths_and_device,
     with_private_values,
     without_private_values,
 )
@@ -86,7 +86,7 @@ def shared_setup(
 
     `first` holds the settings of the first variant, which is used to convert epochs or minutes into steps.
     """
-    overrides, hides = split_off_flag(overrides)
+    overrides, hides = split_off_hide_names(overrides)
     if stored and "implied" in stored:
         # Upgrading an old config file adds the settings that were introduced since. They do not count as a change.
         later = nest(
@@ -100,7 +100,7 @@ def shared_setup(
 
         The digest of the data still shows whether the data have changed.
         """
-        return without_private_values(split_off_places(split_off_flag(table)[0])[0])
+        return without_private_values(split_off_paths_and_device(split_off_hide_names(table)[0])[0])
 
     if stored and recorded(stored["asked"]) != recorded(overrides):
         before, now = flatten(recorded(stored["asked"])), flatten(recorded(overrides))
@@ -111,7 +111,7 @@ def shared_setup(
     has_length = overrides.get("recipe") == "paper" or any(key in overrides.get("budget", {}) for key in LENGTHS)
     length = {} if has_length else {"budget": {"steps": DEFAULT_STEPS_OF_A_CELL}}
     settled = (
-        layered(with_private_values(recorded(stored["settled"]), overrides), split_off_places(overrides)[1])
+        layered(with_private_values(recorded(stored["settled"]), overrides), split_off_paths_and_device(overrides)[1])
         if stored
         else None
     )
