@@ -290,7 +290,10 @@ def test_a_finished_comparison_holds_no_name_at_all(planted, quick_flags, tmp_pa
     arguments = ["compare", *planted.data, "-o", out, *grid, *quick_flags]
     control = command(*arguments, "--json").json()
     assert control["failures"] and not has_name(json.dumps(control))
-    assert naming_files(out) == set()
+    monkeypatch.setattr("lookalike.report.page.publish", lambda plot, stem: "")
+    assert command("evaluate", next(out.glob("cells/single-*"))).code == 0
+    records = {"config.toml", "split.csv", *HIDDEN_ON_REQUEST}
+    assert naming_files(out) and naming_files(out, but=[f"cells/*/{name}" for name in records]) == set()
 
     # With the flag; scored on another split without training again; with the flag from the start.
     for flags in (["--hide-names"], ["--on", "val", "--json"], ["--overwrite", "--hide-names", "--json"]):

@@ -29,10 +29,6 @@ def test_a_grid_survives_a_failed_cell_and_continues(table, quick_flags, tmp_pat
         "--seeds",
         2,
     ]
-    monkeypatch = request.getfixturevalue("monkeypatch")
-    monkeypatch.setattr(
-        "lookalike.evaluation.compare.grid.hide_cells", list
-    )  # So that the cells can be checked as runs.
     arguments = ["compare", table, "-o", out, *grid, *quick_flags]
     result = command(*arguments, "--json").json()
 

@@ -20,9 +20,6 @@ from lookalike.storage.spreadsheet import read_csv, write_csv
 @pytest.fixture(autouse=True)
 def undrawn(monkeypatch):
     monkeypatch.setattr("lookalike.report.comparison.publish", lambda plot, stem: "")
-    monkeypatch.setattr(
-        "lookalike.evaluation.compare.grid.hide_cells", list
-    )  # So that the cells can be checked as runs.
 
 
 def test_each_group_is_tested_once_and_never_chooses_its_own_model(table, quick, tmp_path):

@@ -21,7 +21,7 @@ from lookalike.gallery.labelling import Labelling
 from lookalike.storage.versions import FORMAT_VERSIONS
 from lookalike.training import checkpoint
 
-_DERIVED = ("*.html", "*.pdf", "*.tex", "figures", "masks", "*.lock", "published")
+_DERIVED = ("*.html", "*.pdf", "*.tex", "figures", "masks", "*.lock", "published", "cache")
 
 
 def command(text):
@@ -78,6 +78,7 @@ if __name__ == "__main__":
     target = Path(__file__).absolute().with_name(sys.argv[1])
     with tempfile.TemporaryDirectory(prefix="stored-") as work:
         os.chdir(work)
+        os.environ["LOOKALIKE_CACHE"] = str(Path("cache").absolute())  # A run records the folder of its cache.
         make_runs()
         Path("expected.json").write_text(json.dumps(expectations()))
         shutil.copytree(work, target, ignore=shutil.ignore_patterns(*_DERIVED))

@@ -122,8 +122,8 @@ def compare_variants(
             "alarms": alarms,
             "warnings": [*alarms, *_warnings(setup.dataset.warnings, cells)],
         }
-        # An earlier release left its cells as full runs. Their records are deleted only with --hide-names.
-        hide_cells(out.glob("cells/*-seed*") if setup.hides_names else (task.result.parent for task in work.values()))
+        if setup.hides_names:
+            hide_cells(out.glob("cells/*-seed*"))
         yield result
     refuse_if_all_failed(list(work.values()), failures)
 
