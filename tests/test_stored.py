@@ -116,16 +116,9 @@ def test_a_comparison_that_took_its_settings_from_a_run_goes_on(expected, comman
     stored = json.loads((marker := Path("comparison/lookalike-comparison.json")).read_text())
     version = {"format_version": expected["formats"]["config"]}
     Path("settings.toml").write_text(tomli_w.dumps(version | stored["asked"]))
+    # Today's comparisons store no paths, so the command names them.
+    paths = ["cases/cases.csv", "--backbone", "backbone"] * (expected["formats"]["comparison"] > 1)
     rows = command(
-        "compare",
-        "cases/cases.csv",
-        "--config",
-        "settings.toml",
-        "-o",
-        marker.parent,
-        "--methods",
-        "single",
-        "--seeds",
-        1,
+        "compare", *paths, "--config", "settings.toml", "-o", marker.parent, "--methods", "single", "--seeds", 1
     )
     assert rows.code == 0, rows.err

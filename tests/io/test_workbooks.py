@@ -94,7 +94,7 @@ def test_a_note_in_the_last_cell_of_the_sheet(tmp_path):
 
 
 def test_rows_that_are_stored_out_of_order_are_not_dropped(tmp_path):
-    with pytest.raises(LookalikeError, match="row 3 is stored after row 4"):
+    with pytest.raises(LookalikeError, match="row 3 after row 4"):
         read(workbook(tmp_path / "t.xlsx", edits=[('<row r="2"', '<row r="4"')]))
 
 

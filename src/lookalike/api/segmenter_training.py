@@ -29,7 +29,6 @@ from lookalike.io.masks import Masks
 from lookalike.metrics.intervals import Metrics
 from lookalike.networks.devices import choose_runtime
 from lookalike.networks.saving import load_network, read_description
-from lookalike.papers.mask_comparison import with_other_masks
 from lookalike.report.masks import without_examples, write_mask_comparison, write_mask_report
 from lookalike.segment.job import finished_segmenter, label_for_masks, train_unet
 from lookalike.segment.maps import AttentionMaps
@@ -141,7 +140,8 @@ def compare_masks(
 
     With `data`, the true `masks` belong to that data set and not to the run's images.
     """
-    # These are imported late, since only this command needs the papers' baselines.
+    # These are imported late, since only this command needs the papers' baselines, and `api.training` imports this
+    # module through `Model`.
     from lookalike.api.training import train_run
     from lookalike.papers.mask_baselines import DEFAULT_CLASSIFIER, comparison_settings, prepare_comparison
     from lookalike.papers.mask_comparison import (
@@ -150,6 +150,7 @@ def compare_masks(
         compare_rows,
         mask_comparison_folder,
         rows_of,
+        with_other_masks,
     )
 
     run.require_model()

@@ -31,6 +31,11 @@ DataOrConfig = Annotated[
 ]
 Run = Annotated[Path, Parameter(help="The folder of a run, as written by `run` or `train`.")]
 Out = Annotated[Path, Parameter(name=["--out", "-o"], help="The path to write the output to.")]
+OtherData = Annotated[Path | None, Parameter(help="Another data set to score in place of the run's own.")]
+OnOrAll = Annotated[
+    Split | None,
+    Parameter(help="The split to score. The default is test for the run's own data, and every image for DATA."),
+]
 On = Annotated[
     Split, Parameter(help="The split to score. Use val while you choose settings, and score test only once at the end.")
 ]

@@ -18,13 +18,10 @@ _MAX_DOUBTS_SHOWN, _MAX_CLASSES_SHOWN, _MAX_RANGES_SHOWN = 10, 7, 5
 @arg.with_flags
 def evaluate(
     run: arg.Run,
-    data: Annotated[Path | None, Parameter(help="Another data set to score in place of the run's own.")] = None,
+    data: arg.OtherData = None,
     /,
     *,
-    on: Annotated[
-        Split | None,
-        Parameter(help="The split to score. The default is test for the run's own data, and every image for DATA."),
-    ] = None,
+    on: arg.OnOrAll = None,
     by: Annotated[
         list[str] | None,
         Parameter(

@@ -7,7 +7,7 @@ from cyclopts import App, Parameter
 
 from lookalike.cli import arguments as arg
 from lookalike.cli.printing import print_alarms, print_json, print_table
-from lookalike.config.options import DataOptions, MaskComparisonOptions, OtherDataOptions, SegmentOptions, Split
+from lookalike.config.options import DataOptions, MaskComparisonOptions, OtherDataOptions, SegmentOptions
 from lookalike.console import note
 from lookalike.storage.run_folder import RunFolder
 
@@ -87,14 +87,11 @@ def predict(
 @arg.with_flags
 def evaluate(
     run: arg.Run,
-    data: Annotated[Path | None, Parameter(help="Another data set to score in place of the run's own.")] = None,
+    data: arg.OtherData = None,
     /,
     *,
     masks: Masks,
-    on: Annotated[
-        Split | None,
-        Parameter(help="The split to score. The default is test for the run's own data, and every image for DATA."),
-    ] = None,
+    on: arg.OnOrAll = None,
     device: arg.Device = None,
     cache_dir: arg.CacheDir = None,
     plugins: arg.Plugins = None,

@@ -62,8 +62,8 @@ _LARGEST_SHARE_AFTER_MERGING = 1 / 3
 Ids that link so many files are serial numbers, such as lesion 1, 2 and 3 of every study.
 """
 _LARGEST_LESION, _LARGEST_SHARE_OF_A_LESION = 10, 0.05
-"""When finer ids, such as lesion ids, merge one-image patients, a merged group may hold at most this many cases or this
-share of all cases, whichever is more.
+"""An anonymiser may give every image a new patient id. Images that share a lesion id are then grouped instead, unless
+that would make a group of more than this many cases and more than this share of all cases.
 """
 _NEARLY_EVERYONE, _FEWEST_FILES_TO_TELL = 0.9, 20
 

@@ -39,9 +39,6 @@ _TEXT_FIELDS = ("label", "group", "digest", "stamp")
 _PATH_FIELDS = ("path", "sources")
 # Only a gallery that holds cases of many images has these fields.
 _MANY_IMAGE_FIELDS = ("images", "parts")
-# The default values of the notes that gallery format 1 lacks. A table of that format also lacks the column `reader`,
-# until cases are next stored in it.
-_NOTES_OF_FORMAT_1 = {"has_readers": False, "checked_for_reader": 0, "has_stale_cases": False}
 
 
 class NoSuchCase(LookalikeError):
@@ -156,7 +153,7 @@ class Gallery:
 
         The notes are read at every use, since the run may be trained again while a server is running.
         """
-        notes = _NOTES_OF_FORMAT_1 | read_json(self._notes_file, "gallery")
+        notes = read_json(self._notes_file, "gallery")
         if notes["model"] != self._model:
             raise LookalikeError(
                 f"The gallery {self.folder} holds the vectors of another model. If the run was trained again, load or "

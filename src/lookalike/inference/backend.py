@@ -16,7 +16,10 @@ class ImageOutputs:
     embeddings: np.ndarray
     """(B, D): the raw embeddings, with the subspaces side by side and not yet normalised."""
     appearances: np.ndarray
-    """(B, C): the mean of each image's features from the frozen or middle layers of the backbone."""
+    """(B, C): each image's features from an intermediate layer of the backbone, averaged over the positions.
+
+    That layer is the last frozen one or, if the model has no usable frozen features, one in the middle.
+    """
     gate_scores: np.ndarray
     """(B,): the scores whose softmax over a case's images gives each image's weight. They are zero without a gate."""
     positions: np.ndarray | None = None

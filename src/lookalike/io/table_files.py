@@ -166,7 +166,7 @@ def _formulas_and_merged_ranges(xml: IO[bytes]) -> tuple[_Formulas, list[str]]:
         elif element.tag == _ROW:
             previous, row, column = row, int(float(element.get("r", row + 1))), 0
             if row <= previous:  # openpyxl would silently skip the row.
-                raise ValueError(f"row {row} is stored after row {previous}")
+                raise ValueError(f"a sheet has its rows out of order, with row {row} after row {previous}")
             for cell in element if element.find(f"*/{_FORMULA}") is not None else ():
                 column = coordinate_to_tuple(cell.attrib["r"])[1] if "r" in cell.attrib else column + 1
                 if cell.find(_FORMULA) is not None:

@@ -33,6 +33,8 @@ _SHARE_FLAGGED = 0.05
 # The share of ordinary images that a prediction flags as unfamiliar. It is lower than the share that a search flags
 # (`_SHARE_FLAGGED`), since a flagged image gets no prediction.
 _SHARE_UNFAMILIAR = 0.01
+_FIRST_VERSION_WITH_GROUPS = 3
+# The web page shows a warning heading above any note that contains the words "not calibrated".
 _BY_FRAME_NOTE = (
     "The model learned single images, so each frame, slice or tile was scored alone. The probabilities of such a case "
     "are the mean over the frames that show each class it is given, or over all frames if none stands out. They are "
@@ -291,14 +293,13 @@ class Predictor:
         try:
             with safe_open(path, "np") as file:
                 metadata, arrays = file.metadata(), {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            check_version("model", int(metadata["format_version"]), path)
+            check_version("model", version := int(metadata["format_version"]), path)
             probe, scores, score_labels = (arrays.pop(name) for name in ("probe", "scores", "score_labels"))
-            base_rates, calibrated_on = (
-                arrays.pop("base_rates", None),
-                int(metadata.get("validation_images", len(scores))),
-            )
-            # A predictor without scores needs no groups, so it does not count as one that lacks them.
-            groups = arrays.pop("score_groups", None if len(scores) else np.empty(0, np.int64))
+            base_rates, calibrated_on = arrays.pop("base_rates", None), int(metadata["validation_images"])
+            if version >= _FIRST_VERSION_WITH_GROUPS:
+                groups = arrays.pop("score_groups")
+            else:  # `RunPredictor` adds the groups from the run's split, unless there are no scores.
+                groups = None if len(scores) else np.empty(0, np.int64)
             familiarity = Familiarity(**arrays) if arrays else None
             predictor = cls(
                 probe,

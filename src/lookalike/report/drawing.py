@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib
+import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib import font_manager
 from matplotlib.figure import Figure
@@ -190,3 +191,11 @@ def contact_sheet(images: list[Image.Image], title: str) -> bytes:
     content = io.BytesIO()
     sheet.save(content, "PNG")
     return content.getvalue()
+
+
+def spread_over_cluster(size: int, count: int) -> np.ndarray:
+    """Return up to `count` evenly spaced ranks, from a cluster's most typical image to its least typical one.
+
+    Showing only the most typical images would make the cluster look more uniform than it is.
+    """
+    return np.unique(np.linspace(0, size - 1, count).round().astype(int))

@@ -17,7 +17,7 @@ from lookalike.evaluation.run_evaluation import Evaluation
 from lookalike.metrics.embedding import MOST_LAYOUT_POINTS, kmeans, plane_layout
 from lookalike.metrics.retrieval import Retrieval, nearest
 from lookalike.networks.heads import ChannelHead, MaskHead
-from lookalike.report.drawing import COLOURS, OUTLINE, RIGHT, WRONG
+from lookalike.report.drawing import COLOURS, OUTLINE, RIGHT, WRONG, spread_over_cluster
 
 LabelOf = Callable[[str, int], str]
 """A function that takes a class label and a line width in characters, and returns the text to show in a plot."""
@@ -165,10 +165,8 @@ def cluster_sheets(evaluation: Evaluation, clusters: list[np.ndarray]) -> Figure
     panels = figure.subplots(len(clusters), squeeze=False)[:, 0]
     for number, (axes, rows, colour) in enumerate(zip(panels, clusters, COLOURS, strict=False), 1):
         strip = Image.new("RGB", (_IMAGES_OF_A_CLUSTER * side, side), "white")
-        # Sample evenly from the most typical image to the least, so that the cluster does not look more uniform than it
-        # is.
-        for place, index in enumerate(np.unique(np.linspace(0, len(rows) - 1, _IMAGES_OF_A_CLUSTER).round())):
-            small = ImageOps.fit(evaluation.images[evaluation.rows[rows[int(index)]]], (side - 4 * _FRAME,) * 2)
+        for place, index in enumerate(spread_over_cluster(len(rows), _IMAGES_OF_A_CLUSTER)):
+            small = ImageOps.fit(evaluation.images[evaluation.rows[rows[index]]], (side - 4 * _FRAME,) * 2)
             strip.paste(ImageOps.expand(small, _FRAME, colour), (place * side, 0))
         axes.imshow(np.asarray(strip))
         axes.set_title(f"Cluster {number}: {len(rows):,} images", fontsize=9, loc="left")

@@ -17,7 +17,7 @@ from lookalike.io.reader import UnreadableImage
 from lookalike.report.drawing import jpeg_url, render
 from lookalike.report.tables import Cell, TextTable
 from lookalike.storage.atomic import write_text
-from lookalike.storage.manifest import kind_of
+from lookalike.storage.manifest import reason_without_names
 from lookalike.storage.run_folder import findings_beside
 from lookalike.storage.spreadsheet import write_csv
 
@@ -56,7 +56,7 @@ def _listings_of(inspection: Inspection, number_of: Callable[[str], str] | None)
         return {"finding": str(number)} | cells
 
     unreadable = [
-        {"finding": str(number), "path": path_of(path), "reason": kind_of(reason) if number_of else reason}
+        {"finding": str(number), "path": path_of(path), "reason": reason_without_names(reason) if number_of else reason}
         for number, (path, reason) in enumerate(dataset.skipped.items(), 1)
     ]
     return [Listing(UNREADABLE, UNREADABLE_REMEDY, len(unreadable), unreadable)] * bool(unreadable) + [
@@ -177,7 +177,7 @@ def write_inspection(
 
 
 def _without_paths(summary: dict[str, Any], number: Callable[[str], str]) -> dict[str, Any]:
-    reasons = {number(path): kind_of(reason) for path, reason in summary["reasons"].items()}
+    reasons = {number(path): reason_without_names(reason) for path, reason in summary["reasons"].items()}
     sets = {
         key: [list(map(number, paths)) for paths in summary[key]] for key in ("duplicates", "label_conflicts", "leaks")
     }

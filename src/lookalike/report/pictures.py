@@ -27,7 +27,17 @@ from lookalike.io.pictures import Picture
 from lookalike.io.raster import Window
 from lookalike.io.reader import UnreadableImage
 from lookalike.io.slides import Slide
-from lookalike.report.drawing import AGAINST, COLUMNS, FOR, OUTLINE, QUIET, SIGNED, PlotLabels, contact_sheet
+from lookalike.report.drawing import (
+    AGAINST,
+    COLUMNS,
+    FOR,
+    OUTLINE,
+    QUIET,
+    SIGNED,
+    PlotLabels,
+    contact_sheet,
+    spread_over_cluster,
+)
 from lookalike.report.picture_file import refuse_among_images
 from lookalike.storage.atomic import private_folder, write_bytes
 from lookalike.storage.spreadsheet import write_csv
@@ -284,11 +294,7 @@ def write_clusters(views: Views, assignments: list[dict[str, Any]], items: Mappi
         stale.unlink()
     for number in range(1, assignments[-1]["cluster"] + 1):
         paths = [Path(row["path"]) for row in assignments if row["cluster"] == number]
-        # Sample evenly from the most typical image to the least, so that the cluster does not look more uniform than it
-        # is.
-        shown = [
-            paths[index] for index in np.unique(np.linspace(0, len(paths) - 1, _IMAGES_ON_A_SHEET).round().astype(int))
-        ]
+        shown = [paths[index] for index in spread_over_cluster(len(paths), _IMAGES_ON_A_SHEET)]
         images = [views.reduce(cover_of(items[str(path)], views.settings.window, views.reduced_side)) for path in shown]
         title = f"Cluster {number}: {len(shown)} of {len(paths):,} images, from the most typical to the least"
         write_bytes(out / f"cluster-{number:02d}.png", contact_sheet(images, title))

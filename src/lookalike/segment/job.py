@@ -207,7 +207,7 @@ def train_unet(
 
 
 def _make_proxies(setup: SegmenterSetup, deadline: float) -> dict[str, Any]:
-    """Compute the maps and their threshold, and return them as entries for the checkpoint.
+    """Compute the attention maps that become proxy masks, and their threshold, as entries for the checkpoint.
 
     They are stored because the number of maps depends on the clock, so a resumed training could not recreate them.
     """

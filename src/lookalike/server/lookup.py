@@ -20,7 +20,7 @@ from lookalike.gallery.store import Gallery, GalleryCase, case_id
 from lookalike.io.reader import UnreadableImage
 from lookalike.io.slides import box_of
 from lookalike.server import schemas
-from lookalike.storage.manifest import kind_of
+from lookalike.storage.manifest import reason_without_names
 
 _FIELDS_THAT_ARE_NOT_SEARCH_OPTIONS = {"exclude_case", "more_like", "less_like", "concept", "number", "query_number"}
 
@@ -106,7 +106,7 @@ class HiddenNames(ShownNames):
 
     def refusal(self, error: LookalikeError) -> str:
         if isinstance(error, UnreadableImage):
-            return f"Cannot read the image: {kind_of(error.reason)}."
+            return f"Cannot read the image: {reason_without_names(error.reason)}."
         if (detail := without_names(message_of(error))) != str(error):
             warn(f"A request was refused: {error}")
         return detail

@@ -119,7 +119,7 @@ class Manifest:
         return cls(**{key: value for key, value in content.items() if key != "without_names"} | parsed)
 
 
-def kind_of(reason: str, otherwise: str = "unreadable") -> str:
+def reason_without_names(reason: str, otherwise: str = "unreadable") -> str:
     """Reduce the reason why a file was skipped to a fixed phrase such as "too large", or to `otherwise`.
 
     The full reason may quote a path, a file's tags or a decoder's message, so it cannot be shown where names are
@@ -131,4 +131,6 @@ def kind_of(reason: str, otherwise: str = "unreadable") -> str:
 
 def numbered(reasons: Mapping[str, str], otherwise: str = "unreadable") -> dict[str, str]:
     """Anonymise a map from skipped files to reasons: number the files, and reduce each reason to a fixed phrase."""
-    return {f"file {number}": kind_of(reason, otherwise) for number, reason in enumerate(reasons.values(), 1)}
+    return {
+        f"file {number}": reason_without_names(reason, otherwise) for number, reason in enumerate(reasons.values(), 1)
+    }

@@ -1,4 +1,4 @@
-"""Upgrades of older stored formats. A file is upgraded as it is read, so other code knows today's formats only."""
+"""Upgrades of older stored formats. A file is upgraded to today's format as it is read."""
 
 import copy
 from collections.abc import Callable
@@ -70,6 +70,11 @@ def _model_from_1(description: Content) -> Content:
     if not isinstance(backbone := description.get("backbone"), dict):
         return description
     return description | {"backbone": {"by_blocks": False} | backbone}
+
+
+def _gallery_from_1(notes: Content) -> Content:
+    """Version 1 recorded no reader versions. Its table gets the column `reader` when cases are next stored in it."""
+    return {"has_readers": False, "checked_for_reader": 0, "has_stale_cases": False} | notes
 
 
 def _with_key_renamed(content: Content, old: str, new: str) -> Content:
@@ -181,6 +186,7 @@ _UPGRADES: dict[tuple[str, int], Callable[[Content], Content]] = {
     ("config", 2): _config_from_2,
     ("model", 1): _model_from_1,
     ("checkpoint", 1): _checkpoint_from_1,
+    ("gallery", 1): _gallery_from_1,
     ("metrics", 1): _metrics_from_1,
     ("comparison", 1): _comparison_from_1,
     ("mask metrics", 1): _mask_metrics_from_1,

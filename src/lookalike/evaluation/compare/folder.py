@@ -60,7 +60,7 @@ class ComparisonFolder:
             yield read_json(marker, self.kind) if marker.exists() and not overwrite else None
 
     def begin(self, conditions: Table, *stale: str) -> None:
-        """Delete the `stale` subfolders, and record the conditions that all cells share."""
+        """Delete the `stale` subfolders, and record the data and settings that all its trainings share."""
         for name in stale:
             remove(self.path / name)
         write_json(self.path / self.marker, self.kind, conditions)
