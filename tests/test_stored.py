@@ -14,6 +14,7 @@ from PIL import Image
 
 import lookalike
 from lookalike.config.request import make_request, overrides_of
+from lookalike.data.patients import pseudonym
 from lookalike.storage.versions import FORMAT_VERSIONS, read_json
 
 RELEASES = sorted(path.parent for path in (ROOT / "tests/stored").glob("*/expected.json"))
@@ -52,6 +53,14 @@ def test_the_gallery_and_the_segmenter_answer_as_they_did(expected):
 def test_edited_labels_stand_and_undone_ones_do_not(expected):
     edited = [row["label"] for row in lookalike.load("auto").labels() if row["edited"]]
     assert edited == ["edited"] * ("label edits" in expected["formats"])
+
+
+def test_the_plain_patient_ids_of_an_old_run_do_not_pass_into_its_table_of_labels(expected):
+    assert lookalike.load("auto").labels()[0]["group"] == "case000"
+    config = tomllib.loads(Path("auto/config.toml").read_text())
+    config["data"]["group"] = "patient_id"
+    Path("auto/config.toml").write_text(tomli_w.dumps(config))
+    assert lookalike.load("auto").labels()[0]["group"] == pseudonym("case000")
 
 
 @pytest.mark.usefixtures("no_plots")

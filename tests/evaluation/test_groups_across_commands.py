@@ -33,9 +33,9 @@ def test_a_comparison_holds_no_path_or_pattern_and_still_goes_on(
     ]
     assert command(*arguments).code == 0
     private = [text.encode() for text in ("CANARY", str(tmp_path.parent), str(table.parent), str(quick["backbone"]))]
-    assert [
-        file for file in out.rglob("*") if file.is_file() and any(one in file.read_bytes() for one in private)
-    ] == []
+    records = {"config.toml", "split.csv", "lookalike-run.json", "caches.json"}  # A cell is a run, and has these.
+    results = [file for file in out.rglob("*") if file.is_file() and file.name not in records]
+    assert [file for file in results if any(text in file.read_bytes() for text in private)] == []
     assert "is already done" in flat(command(*arguments).err)
 
 

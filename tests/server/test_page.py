@@ -178,7 +178,7 @@ def test_a_phone_shows_the_answer_and_errors_and_a_large_map(visit, address, pic
     expect(page.locator("#answer .nearest img").first).to_be_in_viewport(ratio=1)
     expect(page.locator("#results-title")).to_be_in_viewport()
     page.get_by_text("How far to trust this").click()
-    expect(page.get_by_text("The answer rests on")).to_be_visible()
+    expect(page.get_by_text("The prediction rests on")).to_be_visible()
     page.locator("#neighbours li").last.scroll_into_view_if_needed()
     give(page, {"name": "notes.txt", "mimeType": "text/plain", "buffer": b"no image"})
     expect(page.get_by_role("alert")).to_be_in_viewport(ratio=1)

@@ -67,7 +67,7 @@ def _removal_lines(removal: "Removal", run: RunFolder, dry_run: bool) -> list[st
     }
     for output in (run.path / name for name in removal.deleted):
         advice = f" To create it again: {commands[output]}" if output in commands else ""
-        lines.append(f"{deleted} {output.name}, which may show or name the removed images.{advice}")
+        lines.append(f"{deleted} {output.name}, which was made from the removed images or may name them.{advice}")
     if run.plots.name in removal.deleted and run.mask_metrics.exists():
         lines.append(f"To draw the pictures of masks again: lookalike segment evaluate {run.path} --masks MASKS")
     if removal.trained_on:

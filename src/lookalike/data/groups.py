@@ -356,7 +356,7 @@ def _report_groups(dataset: Dataset) -> None:
     if blank := sum(not case.group for case in dataset.cases):
         sentences.append(f"Each image without an id ({blank:,} of {len(dataset):,}) is a group of its own.")
     if any(map(hash_kind, groups)):
-        sentences.append("Patient ids and DICOM ids are stored only as keyed hashes.")
+        sentences.append("New patient ids and DICOM ids are stored as keyed hashes.")
     if dataset.groups_were_found:
         sentences.append("For other groups, pass --group COLUMN, --group-pattern or --group none.")
     note(" ".join(sentences))

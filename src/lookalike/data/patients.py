@@ -88,7 +88,9 @@ def known_forms(groups: Iterable[str], known: Iterable[str]) -> dict[str, str]:
     if any(map(key_mark, new)):
         forms |= {hashed: id_ for hashed, id_ in _by_hash(known, new).items() if hashed in new}
     if forms:
-        note(f"{len(forms):,} patients are already stored under unhashed ids here, so their ids stay unhashed.")
+        note(
+            f"An earlier release stored the plain ids of {len(forms):,} of these patients, and those ids stay unhashed."
+        )
     if any(map(key_mark, known)):
         forms |= {id_: hashed for hashed, id_ in _by_hash(new, known).items() if hashed in known}
     return forms

@@ -16,10 +16,11 @@ from lookalike.console import muted, warn
 from lookalike.data.cases import as_case_files
 from lookalike.data.class_names import ClassNames
 from lookalike.data.joining import SERIES
+from lookalike.data.patients import hash_kind, pseudonym
 from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
 from lookalike.data.split_file import read_split
-from lookalike.data.tables.ids import spelling_key
+from lookalike.data.tables.ids import PATIENT, hash_kind_of_title, spelling_key
 from lookalike.errors import LookalikeError
 from lookalike.gallery.maintenance import Memo
 from lookalike.gallery.store import Gallery, GalleryCase
@@ -166,9 +167,15 @@ def label_table(run: RunFolder, gallery: EditedGallery, model: Description) -> L
     def in_one_spelling(label: str) -> str:
         return model.label_kind.respelt(label, lambda name: spellings.setdefault(spelling_key(name), name))
 
+    def stored_form(group: str) -> str:
+        """An earlier release may have stored plain patient ids, which must not pass into a new run."""
+        is_plain_id = group and hash_kind_of_title(settings.group or "") == PATIENT and not hash_kind(group)
+        return pseudonym(group) if is_plain_id else group
+
+    groups = {group: stored_form(group) for group in {case.group for case in cases.values()}}
     rows = [
         {"path": str(file), "label": in_one_spelling(case.label)}
-        | ({"group": case.group} if has_groups else {})
+        | ({"group": groups[case.group]} if has_groups else {})
         | ({"case": number} if is_by_column else {})
         | {"edited": case.picture in edits}
         | {title: case.columns.get(name, "") for name, title in kept.items()}

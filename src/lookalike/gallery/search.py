@@ -259,8 +259,9 @@ class Searcher:
         model = self.encoder.description
         if encoded.image_count(0) > 1 and model.classes and not model.cases.whole:
             with suppress(LookalikeError):  # A model that cannot predict can still search.
-                frames = (answer or self.predictor.answer(encoded, ANY_LEVEL)).frames
-                return frames_against_vote(frames[0], vote) if frames and frames[0] else ""
+                answer = answer or self.predictor.answer(encoded, ANY_LEVEL)
+                if answer.frames and answer.frames[0]:
+                    return frames_against_vote(answer.frames[0], vote, (answer.predicted[0] or "").split("|"))
         return ""
 
     @cached_property

@@ -5,6 +5,7 @@ and taking the maximum would flag every long clip. So a class is predicted only 
 frames. A class that even one frame shows with near certainty is still never ruled out.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -82,21 +83,22 @@ def predict_case(
     return CasePrediction(case, named, possible, shown_in, is_unfamiliar)
 
 
-def frames_against_vote(frames: Frames, vote: str) -> str:
+def frames_against_vote(frames: Frames, vote: str, predicted: Sequence[str]) -> str:
     """Return a note that names the frames which show a class other than the neighbours' `vote`, or "" if none do.
 
     The note is needed because a search compares the mean of a case's frames, in which a short finding is lost.
+    If the vote is among the `predicted` classes, only the other predicted classes count against it.
     """
     others = [
         f"{name} in {len(numbers):,} of its {frames.count:,} frames ({some_of(number_ranges(numbers), 5)})"
         for name, numbers in frames.shown_in.items()
-        if name != vote
+        if name != vote and (name in predicted or vote not in predicted)
     ]
     if not others:
         return ""
     return (
         f"The model sees {' and '.join(others)}, counted from 0. The neighbours are matched to the whole case and may "
-        "not reflect these frames, so their vote is left out. Use `predict`, or search by one of those frames."
+        "not reflect these frames, so their vote is left out. Use `predict`, which has --per-image."
     )
 
 

@@ -28,16 +28,13 @@ from lookalike.storage.versions import FORMAT_VERSIONS, check_version
 FAMILIARITY_FILE = "familiarity.safetensors"
 FEWEST_IMAGES = 8
 _SHARE_FLAGGED = 0.05
-
-
 # The share of ordinary images that a prediction flags as unfamiliar. It is lower than the share that a search flags
 # (`_SHARE_FLAGGED`), since a flagged image gets no prediction.
 _SHARE_UNFAMILIAR = 0.01
-_FIRST_VERSION_WITH_GROUPS = 3
 # The web page shows a warning heading above any note that contains the words "not calibrated".
 _BY_FRAME_NOTE = (
     "The model learned single images, so each frame, slice or tile was scored alone. The probabilities of such a case "
-    "are the mean over the frames that show each class it is given, or over all frames if none stands out. They are "
+    "are the mean over the frames that show its predicted class, or over all frames if none stands out. They are "
     "not calibrated for whole cases. A class that one frame shows at 99% is never ruled out."
 )
 
@@ -248,7 +245,8 @@ class Predictor:
 
     def _notes(self, classes: list[str], level: float, kind: LabelKind) -> list[str]:
         basis = (
-            f"The answer rests on {self.training_images:,} training images of the model's {len(classes):,} {kind.name}"
+            f"The prediction rests on {self.training_images:,} training images "
+            f"of the model's {len(classes):,} {kind.name}"
         )
         cannot_flag = ["The run has too few images to recognise an image that is unlike them, so none is flagged."] * (
             self.familiarity is None
@@ -293,13 +291,11 @@ class Predictor:
         try:
             with safe_open(path, "np") as file:
                 metadata, arrays = file.metadata(), {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            check_version("model", version := int(metadata["format_version"]), path)
+            check_version("model", int(metadata["format_version"]), path)
             probe, scores, score_labels = (arrays.pop(name) for name in ("probe", "scores", "score_labels"))
             base_rates, calibrated_on = arrays.pop("base_rates", None), int(metadata["validation_images"])
-            if version >= _FIRST_VERSION_WITH_GROUPS:
-                groups = arrays.pop("score_groups")
-            else:  # `RunPredictor` adds the groups from the run's split, unless there are no scores.
-                groups = None if len(scores) else np.empty(0, np.int64)
+            # An older predictor has no groups. `RunPredictor` adds them from the run's split, if there are scores.
+            groups = arrays.pop("score_groups", None if len(scores) else np.empty(0, np.int64))
             familiarity = Familiarity(**arrays) if arrays else None
             predictor = cls(
                 probe,
