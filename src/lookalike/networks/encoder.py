@@ -18,7 +18,7 @@ from lookalike.inference.encoder import Encoder
 from lookalike.networks.devices import Precision, Runtime
 from lookalike.networks.feature_cache import FeatureCache, plain_views
 from lookalike.networks.network import Network
-from lookalike.networks.positions import position_vectors
+from lookalike.networks.outputs import NetworkOutputs
 from lookalike.networks.stages import Output, fingerprint
 from lookalike.storage.cache import Cache
 
@@ -59,32 +59,9 @@ class TorchBackend:
     @torch.no_grad()
     def run_from_features(self, frozen_features: Tensor, positions: bool = False) -> ImageOutputs:
         """Run the rest of the network on the frozen stages' output, and return the same outputs as `run`."""
-        network, position_outputs = self.network.eval(), tuple[Tensor, ...]()
         with self.runtime.autocast():
-            if positions:
-                features = network.features(frozen_features)
-                output, position_outputs = (
-                    network.pool(*features),
-                    position_vectors(network, frozen_features, *features),
-                )
-            else:
-                output = network.output(frozen_features)
-        gate = network.trainable.image_gate
-        scores = gate.scores(output.feature) if gate else output.raw.new_zeros(len(output.raw))
-        tensors = output.raw, self._appearances(output, frozen_features), scores, *position_outputs
+            tensors = NetworkOutputs(self.network).eval().from_features(frozen_features, positions)
         return ImageOutputs(*(tensor.float().cpu().numpy() for tensor in tensors))
-
-    def _appearances(self, output: Output, frozen_features: Tensor) -> Tensor:
-        """Return each image's mean frozen or middle features (B, C), which become `ImageOutputs.appearances`."""
-        network = self.network
-        if output.middle_mean is not None and (network.frozen.is_empty or network.has_channels_last):
-            return output.middle_mean
-        if network.frozen.is_empty:
-            return output.feature
-        if network.has_channels_last and network.description.backbone.by_blocks:
-            # A model of release 0.1.0 is never `by_blocks`. It takes the last line, whose axes its galleries used.
-            return frozen_features.float().mean(dim=(1, 2))
-        return frozen_features.float().mean(dim=(2, 3) if frozen_features.ndim == 4 else 1)
 
 
 class TorchEncoder(Encoder):
