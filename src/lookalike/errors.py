@@ -16,6 +16,14 @@ def some_of(items: Iterable[object], limit: int = 8) -> str:
     return ", ".join(texts[:limit]) + remainder
 
 
+def counted(count: int, one: str, many: str = "") -> str:
+    """Return a count with the words that agree with it, as in `1 file` or `1,200 files`.
+
+    Give `many` if the plural is not `one` with an s, as in `counted(count, "file has", "files have")`.
+    """
+    return f"{count:,} {one if count == 1 else many or one + 's'}"
+
+
 class Message(str):
     """A message that may end in a list of file names or group ids, and that also knows its text without that list."""
 

@@ -101,7 +101,7 @@ def test_other_data_take_a_runs_pattern_only_if_it_fits_them_all(tmp_path):
     assert read_dataset(DataSettings(source=source), like=like).has_groups
     touch(tmp_path, "a/other.png")
     assert not read_dataset(DataSettings(source=source), like=like).has_groups
-    assert "1 files do not match" in read(tmp_path, group_pattern=like.group_pattern).warnings[0]
+    assert "1 file does not match" in read(tmp_path, group_pattern=like.group_pattern).warnings[0]
 
 
 @pytest.mark.parametrize(("pattern", "words"), [(r"(\d+[LR])", "a group of its own"), ("(.)", "a folder's name")])

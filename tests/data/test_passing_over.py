@@ -143,7 +143,7 @@ def test_only_unread_files_are_named_in_the_error(tmp_path, command):
 def test_a_class_of_damaged_files_is_named(tmp_path):
     save(tmp_path, "{c}/{n}.png", scene)
     touch(tmp_path, "rare/1.png")
-    assert said(lookalike.inspect(tmp_path)["warnings"], "classes are left out")[0].endswith(": rare.")
+    assert said(lookalike.inspect(tmp_path)["warnings"], "class is left out")[0].endswith(": rare.")
 
 
 @pytest.mark.parametrize(("inner", "rest"), [("scans", ""), ("x/y/scans", ""), ("scans", "train/"), ("scans", None)])

@@ -104,8 +104,8 @@ def test_edits_outlast_all_but_a_removal(own_run, table, quick_flags, tmp_path, 
     Image.open(data / "images" / names[0]).rotate(180).save(data / "images" / names[0])
     write_csv(data / "new.csv", [{"path": f"images/{name}", "label": "theirs"} for name in names[:2]])
     said = command("index", run, data / "new.csv").err
-    assert "1 pictures with an edited label have changed" in said and "give 1 pictures another label" in said
-    assert edited() == names[1:] and "1 edited pictures are no longer" in command("labels", run).err
+    assert "1 picture with an edited label has changed" in said and "give 1 picture another label" in said
+    assert edited() == names[1:] and "1 edited picture is no longer" in command("labels", run).err
 
     removal = command("remove", run, "--case", data / "images" / names[0], "--case", data / "images" / names[1])
     assert removal.code == 0, removal.err

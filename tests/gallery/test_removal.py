@@ -144,7 +144,7 @@ def test_patients_of_every_split_go_whole_and_stay_gone(segmented_run, masks, ta
     assert command("run", "-o", run, "--resume").code == 0
     assert command("segment", "evaluate", run, "--masks", masks).code == 0
     command("segment", "compare", run, "--masks", masks, "--sources", "adsl").refused("withdrawn")
-    assert "6 images were withdrawn" in (run / "report.html").read_text(encoding="utf-8")
+    assert "6 images withdrawn after" in (run / "report.html").read_text(encoding="utf-8")
     assert holders(wanted, run, cache) == {}
 
 

@@ -50,7 +50,7 @@ def test_a_misread_case_is_embedded_again_once(way, own_run, scan, pictures, com
         "index": ["index", own_run, scan.parent],
         "resume": ["run", "-o", own_run, "--resume"],
     }[way]
-    assert "Embedding 1 cases again" in command(*arguments).err
+    assert "Embedding 1 case again" in command(*arguments).err
     case = case_of(own_run, scan)
     assert (case.label, case.group, case.reader) == ("old", "patient", READER_VERSION)
     vector = gallery_of(own_run).contents([case.id])[0].vectors
@@ -93,7 +93,7 @@ def test_what_cannot_be_renewed_now_is_said_and_renewed_later(own_run, scan, pic
     for _ in range(2):
         assert "may have misread 1 of" in command("search", own_run, pictures[0]).err
     shutil.move(tmp_path / "away", scan)
-    assert "Embedding 1 cases again" in command("search", own_run, pictures[0]).err
+    assert "Embedding 1 case again" in command("search", own_run, pictures[0]).err
     assert not gallery_of(own_run).notes["has_stale_cases"]
 
 

@@ -39,7 +39,7 @@ def test_other_data_choose_the_threshold_and_are_scored(finished_run, tmp_path, 
     sources = ("--sources", "grad-cam,edam,supervised", "--classifiers", "test_resnet")
     outcome = command(*compare, *sources, *SHORT, "--json")
     result, own = outcome.json(), {one.digest for one in training}
-    assert "Leaving out 1 images" in outcome.err and "Leaving out 1 near copies" in outcome.err
+    assert "Leaving out 1 image that" in outcome.err and "Leaving out 1 near copy" in outcome.err
     assert (result["failed"], result["other_data"], result["unusable_masks"]) == ({}, True, 0)
     assert learned_from[0] == learned_from[1] == own and not learned_from[2] & own
     # The other files are named as the run's, so some of them have the group of a training image.

@@ -14,7 +14,7 @@ from lookalike.console import note, progress_bar
 from lookalike.data.cases import CaseFiles, stamp_of
 from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
-from lookalike.errors import LookalikeError
+from lookalike.errors import LookalikeError, counted
 from lookalike.inference.encoder import Encoder
 from lookalike.storage.atomic import atomic_path, refuse_existing, remove
 from lookalike.storage.cache import key_of
@@ -29,7 +29,7 @@ def embed(run: Path, data: Path, out: Path, overwrite: bool, device: str | None,
     with encoder_of_rank_zero(run, device) as encoder:
         if encoder:
             count = _write_embeddings(encoder, data_settings(data, options), out, overwrite)
-            note(f"Wrote {count:,} embeddings to {out}")
+            note(f"Wrote {counted(count, 'embedding')} to {out}")
 
 
 def _write_embeddings(encoder: Encoder, data: DataSettings, out: Path, overwrite: bool) -> int:

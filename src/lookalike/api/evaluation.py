@@ -26,7 +26,7 @@ from lookalike.data.leaks import leaked_queries
 from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
 from lookalike.data.split_file import read_split
-from lookalike.errors import LookalikeError
+from lookalike.errors import LookalikeError, counted
 from lookalike.evaluation.audit import audit_cases
 from lookalike.evaluation.other_data import check_split_is_unseen, score_other_data
 from lookalike.evaluation.run_evaluation import Evaluation, describe_rows, score_rows, untrained_encoder
@@ -297,7 +297,7 @@ def audit(run: Model | AnyPath, *, device: str | None = None, cache_dir: AnyPath
                 "their wrong labels may go unnoticed."
             )
         write_audit(result, folder, ClassNames.read(folder.model))
-    note(f"The audit is in {folder.audit / PAGE}. It also lists {len(result.outliers):,} outliers.")
+    note(f"The audit is in {folder.audit / PAGE}. It also lists {counted(len(result.outliers), 'outlier')}.")
     return Rows(
         {"path": str(case.path), "label": case.label, "suggested": doubt.suggested, "score": doubt.score}
         for doubt, case in ((doubt, result.cases[doubt.row]) for doubt in result.doubts)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lookalike.console import note, warn
-from lookalike.errors import LookalikeError
+from lookalike.errors import LookalikeError, counted
 from lookalike.storage.atomic import refuse_existing
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
@@ -74,7 +74,5 @@ def clear_cache(cache_dir: Path | None) -> None:
                 f"{entry.path} stays, since it holds labels. Move this folder out of the cache, where you can use it "
                 "like any other run."
             )
-    kept = (
-        f" The other {len(remaining)} files were kept, since a running command may be using them." if remaining else ""
-    )
+    kept = f" Kept {counted(len(remaining), 'file')} that a running command may be using." if remaining else ""
     note(f"Freed {freed / 1e6:,.0f} MB.{kept}")

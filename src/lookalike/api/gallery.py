@@ -14,7 +14,7 @@ from lookalike.data.patients import warn_of_equal_ids
 from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
 from lookalike.data.split_file import read_split, write_split
-from lookalike.errors import LookalikeError
+from lookalike.errors import LookalikeError, counted
 from lookalike.gallery.edited import EditedGallery, label_table
 from lookalike.gallery.indexing import index_dataset
 from lookalike.gallery.updating import Changes
@@ -122,8 +122,8 @@ def labels(run: RunFolder, encoder: TorchEncoder, out: Path | None, overwrite: b
     table = label_table(run, EditedGallery(run, encoder.identity), encoder.description)
     if table.strays:
         warn(
-            f"{table.strays:,} edited pictures are no longer in the run, so their labels are left out. To include "
-            "them, add the pictures again with `lookalike index`."
+            f"{counted(table.strays, 'edited picture is', 'edited pictures are')} no longer in the run. To include "
+            "the label of such a picture, add the picture again with `lookalike index`."
         )
     if out:
         write_text(out, table.text)

@@ -19,7 +19,7 @@ from lookalike.data.leaks import leak_warning, leaked_rows, warn_of_leaks
 from lookalike.data.reading import has_unseen_classes, read_dataset, suggest_grades
 from lookalike.data.splits import assign_splits, warn_of_unscored
 from lookalike.data.views import ViewSettings
-from lookalike.errors import LookalikeError, some_of
+from lookalike.errors import LookalikeError, counted, some_of
 from lookalike.evaluation.embeddings import matching_cases, read_embeddings
 from lookalike.io.files import absolute
 from lookalike.metrics.intervals import Metrics
@@ -80,7 +80,7 @@ def _inspect(data: Path, out: AnyPath | None, options: InspectOptions) -> dict[s
     inspection = inspect_dataset(dataset, window, cache)
     if dataset.skipped:
         files = (f"{Path(name).name} ({reason})" for name, reason in dataset.skipped.items())
-        dataset.warn(f"{len(dataset.skipped):,} images could not be read.", files)
+        dataset.warn(f"{counted(len(dataset.skipped), 'image')} could not be read.", files)
     if settings.split_from or settings.unseen_classes:
         unseen_by_default = options.get("unseen_classes") is None and has_unseen_classes(settings.source)
         assign_splits(dataset, updated(settings, unseen_classes=settings.unseen_classes or unseen_by_default))

@@ -16,7 +16,7 @@ from lookalike.config.options import DEFAULT_LEVEL, AnyPath, DataOptions, data_s
 from lookalike.console import note, warn
 from lookalike.data.dataset import Dataset
 from lookalike.data.reading import read_image_or_dataset
-from lookalike.errors import LookalikeError, some_of
+from lookalike.errors import LookalikeError, counted, some_of
 from lookalike.evaluation.run_predictor import RunPredictor
 from lookalike.inference.encoded import Parts
 from lookalike.io.files import absolute
@@ -73,7 +73,7 @@ def predict(
     rows = _predict_rows(RunPredictor(folder, encoder, cache_dir), dataset, level, per_image)
     if target:
         write_csv(target, list(map(_as_cells, rows)))
-        note(f"Wrote {len(rows):,} predictions to {target}")
+        note(f"Wrote {counted(len(rows), 'prediction')} to {target}")
     return Rows(rows)
 
 

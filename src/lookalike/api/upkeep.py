@@ -12,7 +12,7 @@ from lookalike.data.dataset import Case, Dataset
 from lookalike.data.patients import warn_of_mixed_groups
 from lookalike.data.settings import PATH_SETTINGS
 from lookalike.data.split_file import Move, find_move, iter_split_cases, paths_being_removed, read_split, write_split
-from lookalike.errors import LookalikeError, Message, some_of, without_names
+from lookalike.errors import LookalikeError, Message, counted, some_of, without_names
 from lookalike.gallery.maintenance import require_hard_links
 from lookalike.gallery.removal import erase, find_withdrawal
 from lookalike.gallery.store import Gallery
@@ -182,7 +182,7 @@ def _manifest_after_removal(manifest: Manifest, withdrawal: Withdrawal, removal:
     """
     warnings = [without_names(warning) for warning in manifest.warnings]
     if count := len(withdrawal.splits):
-        withdrawn = f"{count:,} images were withdrawn after the training, and are left out of later counts and metrics."
+        withdrawn = f"Later counts and metrics leave out {counted(count, 'image')} withdrawn after the training."
         warnings.append(Message(f"{withdrawn} The weights were trained on {removal.trained_on:,} of them."))
     return replace(manifest, warnings=warnings, skipped={}, withdrawn=manifest.withdrawn + count)
 
@@ -233,8 +233,8 @@ def relocate(run: RunFolder, folder: Path) -> None:
     )
     if missing := [case.path for case in moved if not file_of(case.path).exists()]:
         warn(
-            f"{len(missing):,} images are still missing: {some_of(missing, 3)}. Repeat the command with the folder "
-            "that holds them."
+            f"{counted(len(missing), 'image is', 'images are')} still missing: {some_of(missing, 3)}. Repeat the "
+            "command with the folder that holds them."
         )
 
 

@@ -32,6 +32,7 @@ from lookalike.console import progress_bar
 from lookalike.data.cases import CaseFiles, as_case_files, files_of, open_case
 from lookalike.data.dataset import Case, Dataset
 from lookalike.data.views import Views
+from lookalike.errors import counted
 from lookalike.io.archives import file_of
 from lookalike.io.faults import is_intact_non_image
 from lookalike.io.pictures import digest_of, in_parallel, read_picture
@@ -252,7 +253,7 @@ class ImageCache:
         dataset.set_digests(self.digests, self.unreadable)
         skipped = (pair for listing in self._reader.listings for pair in listing.skipped)
         if lost := [f"{Path(name).name} ({reason})" for name, reason in skipped if not is_intact_non_image(reason)]:
-            dataset.warn(f"{len(lost):,} images could not be read. Their cases are used without them.", lost)
+            dataset.warn(f"{counted(len(lost), 'image')} could not be read. A case is used without such images.", lost)
 
 
 class _FileImages(ReadableRecords):

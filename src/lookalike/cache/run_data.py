@@ -7,7 +7,7 @@ from lookalike.data.dataset import Dataset
 from lookalike.data.labels import read_kind
 from lookalike.data.split_file import read_split
 from lookalike.data.views import Views
-from lookalike.errors import LookalikeError
+from lookalike.errors import LookalikeError, counted
 from lookalike.io.archives import file_of
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
@@ -49,5 +49,5 @@ def open_run_data(run: RunFolder, views: Views, cache: Cache, on: str = "train")
     recorded = {case.path: case.digest for case in dataset.cases}
     images = decode_dataset(dataset, views, cache)
     if changed := [case.path.name for case in dataset.cases if case.digest != recorded[case.path]]:
-        dataset.warn(f"{len(changed)} images have changed since the training.", changed)
+        dataset.warn(f"{counted(len(changed), 'image has', 'images have')} changed since the training.", changed)
     return dataset, images

@@ -13,6 +13,7 @@ from lookalike.checks.duplicates import Pair, mark_duplicates
 from lookalike.data.dataset import SPLITS, Dataset, differing, duplicate_sets, group_codes, rows_by
 from lookalike.data.leaks import leaking_duplicates, leaking_groups
 from lookalike.data.splits import unscored_classes
+from lookalike.errors import counted
 from lookalike.io.raster import DERIVED_CAPTURE, Window
 from lookalike.storage.cache import Cache
 
@@ -134,28 +135,33 @@ def inspect_dataset(dataset: Dataset, window: Window | None, cache: Cache, views
         dataset.check_skipped()
     if lost := sorted(classes - set(dataset.classes())):
         dataset.warn(
-            f"{len(lost):,} classes are left out, since none of their files is an image that can be read.", lost
+            f"{counted(len(lost), 'class is', 'classes are')} left out, for lack of any image that can be read.", lost
         )
     suspects = warn_of_flat_images(dataset, surveyed.thumbnails.grey, surveyed.formats, window)
     captures = [row for row, kind in enumerate(surveyed.formats) if kind == DERIVED_CAPTURE]
     if 0 < len(captures) < sum(kind.startswith("DICOM") for kind in surveyed.formats):
         suspects["capture"] = captures
         dataset.warn(
-            f"These data seem to hold two kinds of file, since {len(captures):,} DICOM files are derived secondary "
-            "captures. If they are dose reports or saved screens, move them away, or list only the images in a table.",
+            f"These data seem to hold two kinds of file, since they include "
+            f"{counted(len(captures), 'derived secondary capture')} in DICOM. "
+            "If such files are dose reports or saved screens, move them away, or list only the images in a table.",
             (dataset.cases[row].path.name for row in captures),
             limit=4,
         )
     if faulty := list(surveyed.faults):
         suspects["case"] = faulty
         dataset.warn(
-            f"{len(faulty):,} volumes or slides have a fault in their geometry or resolution.",
+            f"{counted(len(faulty), 'volume or slide has', 'volumes or slides have')} a faulty geometry or resolution.",
             (f"{'/'.join(dataset.cases[row].path.parts[-2:])} ({'; '.join(surveyed.faults[row])})" for row in faulty),
         )
     pairs = mark_duplicates(dataset, surveyed.thumbnails)
     if conflicts := differing(dataset, duplicate_sets(dataset), "label"):
         names = (" = ".join(dataset.cases[row].path.name for row in rows[:3]) for rows in conflicts)
-        dataset.warn(f"{len(conflicts):,} sets of duplicates have more than one label.", names, limit=4)
+        dataset.warn(
+            f"{counted(len(conflicts), 'set of duplicates has', 'sets of duplicates have')} more than one label.",
+            names,
+            limit=4,
+        )
     if window and not any(name == CASE or takes_window(name) for name in set(surveyed.formats)):
         dataset.warn("--window changes nothing here, since it is for DICOM files and images of more than 8 bits.")
     return Inspection(

@@ -10,7 +10,7 @@ import lookalike
 from lookalike.cli import arguments as arg
 from lookalike.cli.printing import print_json, print_table
 from lookalike.config.options import DataOptions, IndexOptions
-from lookalike.errors import LookalikeError
+from lookalike.errors import LookalikeError, counted
 from lookalike.report.tables import Cell, TextTable
 from lookalike.storage.run_folder import RunFolder
 
@@ -164,4 +164,4 @@ def labels(
         [Cell(label or "(none)"), Cell(f"{count:,}"), Cell(f"{edited[label]:,}")]
         for label, count in counts.most_common()
     ]
-    print_table(TextTable(f"{len(rows):,} files", ["Label", "Files", "Edited"], lines))
+    print_table(TextTable(f"{counted(len(rows), 'file')}", ["Label", "Files", "Edited"], lines))

@@ -9,6 +9,7 @@ from lookalike.cli import arguments as arg
 from lookalike.cli.printing import print_alarms, print_json, print_table
 from lookalike.config.options import DataOptions, MaskComparisonOptions, OtherDataOptions, SegmentOptions
 from lookalike.console import note
+from lookalike.errors import counted
 from lookalike.storage.run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ def train(
     if json:
         print_json(record)
     else:
-        print(f"Trained on {record['proxies']:,} proxy masks, and saw {record['masks_seen']:,} true ones.")
+        print(f"Trained on {record['proxies']:,} proxy masks, and saw {counted(record['masks_seen'], 'true one')}.")
         print_alarms(record["warnings"])
 
 
@@ -78,7 +79,7 @@ def predict(
     rows = _segmentation(run, device).predict(
         data, out, overlays=overlays, probabilities=probabilities, overwrite=overwrite, **options
     )
-    note(f"Wrote {len(rows):,} masks to {out}")
+    note(f"Wrote {counted(len(rows), 'mask')} to {out}")
     if json:
         print_json(rows)
 

@@ -17,7 +17,7 @@ from PIL import Image
 
 from lookalike.console import warn
 from lookalike.data.views import Views
-from lookalike.errors import Message
+from lookalike.errors import Message, counted
 from lookalike.io.archives import file_of, is_member, member_pixels
 from lookalike.io.faults import is_intact_non_image
 from lookalike.io.files import absolute
@@ -234,7 +234,7 @@ class CaseImages:
         for fault in self.faults:
             warn(Message(f"In a case, {fault}.", [self.stack.name]))
         if lost := [f"{Path(name).name} ({why})" for name, why in self.skipped.items() if not is_intact_non_image(why)]:
-            warn(Message(f"{len(lost):,} images could not be read, so their case is used without them.", lost))
+            warn(Message(f"{counted(len(lost), 'image')} could not be read. A case is used without such images.", lost))
 
     def _refusal(self, lost: int, total: int) -> UnreadableImage:
         reason = next(iter(sorted(self.skipped.values(), key=is_intact_non_image)), "it is blank")
@@ -291,7 +291,7 @@ def image_of(stack: CaseFiles, number: int, window: Window | None, side: int) ->
     """Return the case's image with this index, shrunk so that neither side exceeds `side` pixels."""
     with reading(stack.path):
         if not 0 <= number < len(parts := open_case(stack).parts):
-            raise Refused(f"it has only {len(parts):,} images")
+            raise Refused(f"it has only {counted(len(parts), 'image')}")
         (image := parts[number].read(window)).thumbnail((side, side))
     return image
 

@@ -15,7 +15,7 @@ from scipy.sparse.csgraph import connected_components
 from lookalike.console import note, warn
 from lookalike.data.cases import CaseFiles, case_input_of
 from lookalike.data.labels import Classes, LabelKind, Labels
-from lookalike.errors import LookalikeError, Message, some_of
+from lookalike.errors import LookalikeError, Message, counted, some_of
 from lookalike.io.faults import NO_PIXELS, NOT_AN_IMAGE, is_intact_non_image
 
 SPLITS = ("train", "val", "test")
@@ -179,7 +179,7 @@ class Dataset:
         """
         if kinds:
             self.passed_over.update(kinds.values())
-            files = f"{len(kinds):,} files that are not images" if len(kinds) > 1 else "1 file that is not an image"
+            files = counted(len(kinds), "file that is not an image", "files that are not images")
             note(f"Skipping {files} ({_list_counts(Counter(kinds.values()))}), such as {min(kinds)}.")
 
     def count_passed_over(self) -> None:
@@ -198,7 +198,7 @@ class Dataset:
             return
         total = len(self) + len(self.skipped)
         names = (f"{name} ({reason})" for name, reason in self.skipped.items())
-        summary = f"{len(self.skipped)} of {total} images could not be read"
+        summary = f"{len(self.skipped)} of {counted(total, 'image')} could not be read"
         if len(self.skipped) > max(3, 0.1 * total) or not self.cases:
             raise LookalikeError(
                 f"{summary}, too many to go on: {some_of(names, 10)}. Repair or remove them, or check --images."

@@ -11,7 +11,7 @@ from typing import TypeVar
 from unicodedata import normalize
 
 from lookalike.data.dataset import Case, Dataset, Unlabelled, split_named
-from lookalike.errors import LookalikeError, some_of
+from lookalike.errors import LookalikeError, counted, some_of
 from lookalike.io.faults import is_intact_non_image
 from lookalike.io.files import UNREAD_ADVICE, Found, is_hidden, is_paperwork_folder, search
 from lookalike.io.reader import PICTURE_SUFFIXES, UnreadableImage, decode
@@ -81,7 +81,11 @@ def read_folder(root: Path, labelled: bool) -> Dataset:
         raise no_labels
     if loose:
         dataset.without_label = len(loose)
-        dataset.warn(f"{len(loose)} images lie in no class folder, and are neither trained on nor scored.", loose)
+        dataset.warn(
+            f"{counted(len(loose), 'image lies', 'images lie')} in no class folder, and will not be trained on or "
+            "scored.",
+            loose,
+        )
     _warn_of_empty_classes(dataset, root, all_folders, listing, [name for name, split in splits.items() if split])
     _warn_of_wrapping(dataset, root, {folders[case.path] for case in dataset.cases}, depth)
     return dataset
@@ -107,7 +111,7 @@ def pass_over(dataset: Dataset, searches: Collection[Found], root: Path) -> set[
     if unread := list(dict.fromkeys(file for listing in searches for file in listing.unread)):
         dataset.passed_over[_UNREAD] += len(unread)
         dataset.warn(
-            f"{len(unread):,} files are of a type that cannot be read, and are left out. {UNREAD_ADVICE}",
+            f"Skipping {counted(len(unread), 'file')} of a type that cannot be read. {UNREAD_ADVICE}",
             map(shown, _each_type_first(unread)),
         )
     if doubtful:
@@ -162,8 +166,8 @@ def _warn_of_empty_classes(dataset: Dataset, root: Path, folders: _Folders, list
     ]
     if empty:
         dataset.warn(
-            f"{len(empty):,} folders hold no image that can be read, so a whole class may be missing. "
-            "Fill them, convert their files, or remove them.",
+            f"{counted(len(empty), 'folder holds', 'folders hold')} no image that can be read, "
+            "so a whole class may be missing. Fill such a folder, convert its files, or remove it.",
             (f"{folder.relative_to(root).as_posix()}/" for folder in empty),
             limit=20,
         )

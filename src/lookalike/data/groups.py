@@ -26,7 +26,7 @@ from lookalike.data.tables.ids import (
     repeats_the_classes,
     spelling_key,
 )
-from lookalike.errors import LookalikeError
+from lookalike.errors import LookalikeError, counted
 from lookalike.io.slides import box_of
 
 _NAMED_PATIENT = r"(?i)(?<![a-z])((?:patient|subject|participant|person|pat|subj|sub|pt)[-_ ]?\d+)[^/]*$"
@@ -129,7 +129,9 @@ def find_groups(
     _report_groups(dataset)
     blank = [entry.path.name for entry in dataset.cases if not entry.group and entry.path.name.upper() != "DICOMDIR"]
     if tag and blank and dataset.has_groups:
-        dataset.warn(f"{len(blank):,} files have no patient id, so they may be split from their patient.", blank)
+        dataset.warn(
+            f"{counted(len(blank), 'file has', 'files have')} no patient id, so a patient may lie in two splits.", blank
+        )
 
 
 class _Grouping:
@@ -372,7 +374,11 @@ def group_by_pattern(dataset: Dataset, pattern: str, root: Path) -> None:
         example = _relative_path(dataset.cases[0].path, root)
         raise LookalikeError(f"--group-pattern {pattern} matches none of the paths, such as {example}. Correct it.")
     if missed := [entry.path.name for entry, group in zip(dataset.cases, groups, strict=True) if not group]:
-        dataset.warn(f"{len(missed):,} files do not match --group-pattern, so it gives them no group.", missed)
+        dataset.warn(
+            f"{counted(len(missed), 'file does', 'files do')} not match --group-pattern, and will get no group from "
+            "it.",
+            missed,
+        )
     case_by_group = {group: entry for entry, group in zip(dataset.cases, groups, strict=True) if group}
     group, case = next(iter(case_by_group.items()))
     count = f"{len(case_by_group):,} groups" if len(case_by_group) > 1 else "one group"

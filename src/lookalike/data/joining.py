@@ -12,7 +12,7 @@ import numpy as np
 from lookalike.console import muted, note, progress_bar, warn
 from lookalike.data.cases import CaseFiles, CaseInput, CaseKind, as_dicom, is_dicom_file, no_resolution
 from lookalike.data.dataset import Case, Dataset
-from lookalike.errors import LookalikeError, Message, some_of
+from lookalike.errors import LookalikeError, Message, counted, some_of
 from lookalike.io.archives import file_of, is_member, member_pixels
 from lookalike.io.faults import is_intact_non_image
 from lookalike.io.files import absolute, search
@@ -87,7 +87,7 @@ def join_cases(
         if entries[0].path in dataset.case_names
     }
     if len(cases) < len(dataset):
-        note(f"Joining {len(dataset):,} files into {len(cases):,} cases.")
+        note(f"Joining {counted(len(dataset), 'file')} into {counted(len(cases), 'case')}.")
     dataset.cases, dataset.kept = cases, kept
     dataset.count_passed_over()
 
@@ -122,7 +122,7 @@ def _keep_slides(dataset: Dataset, layouts: dict[Path, str], kind: CaseKind) -> 
         strays = {path for path in slides if path.suffix.lower() not in SLIDE_SUFFIXES}
         if left_out := sorted(path for path in strays if layouts[path] == SLIDE):
             dataset.warn(
-                f"{len(left_out):,} slides lie among plain images, and are left out. Give them a folder of their own.",
+                f"Skipping {counted(len(left_out), 'slide')} among plain images. Give slides a folder of their own.",
                 (path.name for path in left_out),
             )
         slides, dropped = slides - strays, dropped | dict.fromkeys(left_out, "")
@@ -151,16 +151,16 @@ def _keep_clips_among_images(dataset: Dataset, clips: set[Path], has_model: bool
     ]
     if not has_model:
         dataset.warn(
-            f"{len(clips):,} files have several frames, and the others are single images. Scores, searches and "
-            "predictions use every frame, but a training step sees only one frame of each.",
+            f"{counted(len(clips), 'file has', 'files have')} several frames, and the others are single images. "
+            "Scores, searches and predictions use every frame, but a training step sees only one frame of each file.",
             sorted(path.name for path in clips),
         )
 
 
 def _one_frame_warning(count: int) -> str:
     return (
-        f"{count:,} files have several frames, but with --case none only one frame of each is read. "
-        "A finding in any other frame is missed."
+        f"{counted(count, 'file has', 'files have')} several frames, but with --case none only one frame of a file is "
+        "read. A finding in any other frame is missed."
     )
 
 
@@ -192,7 +192,7 @@ def as_case_input(given: AnyImage | list[AnyImage], kind: CaseKind, reads_frames
     if isinstance(given, Path) and given.is_dir() and kind.whole:
         if len(cases := cases_in(given, kind)) > 1:
             fix = "Give the folder or the files of one case, or use a command that takes a whole data set."
-            raise LookalikeError(Message(f"This folder holds {len(cases):,} cases, not one. {fix}", [given]))
+            raise LookalikeError(Message(f"This folder holds {counted(len(cases), 'case')}, not one. {fix}", [given]))
         return cases[0]
     members = [
         absolute(image) if isinstance(image, Path) else image
@@ -328,7 +328,7 @@ def _cut_into_tiles(dataset: Dataset, slides: set[Path], kind: CaseKind) -> None
     if unscaled:
         which = f"each of {len(unscaled):,} slides" if len(unscaled) > 1 else "1 slide"
         dataset.warn(f"For {which}, {no_resolution(kind.tiling.microns)}.", unscaled)
-    count = f"{len(slides):,} slides" if len(slides) > 1 else "1 slide"
+    count = counted(len(slides), "slide")
     note(f"Cutting {count} into tiles of {kind.tiling.size} pixels, at {kind.tiling.microns:g} µm per pixel.")
     dataset.cases = cases
 

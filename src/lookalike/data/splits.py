@@ -15,7 +15,7 @@ from lookalike.data.patients import key_mark, with_known_groups
 from lookalike.data.reading import suggest_grades
 from lookalike.data.settings import DataSettings
 from lookalike.data.split_file import read_split
-from lookalike.errors import LookalikeError, some_of
+from lookalike.errors import LookalikeError, counted, some_of
 from lookalike.io.files import without_suffix
 from lookalike.storage.run_folder import RunFolder
 
@@ -119,9 +119,9 @@ def can_hold_out(dataset: Dataset, rows: np.ndarray) -> bool:
 def _check_can_fold(dataset: Dataset, source: str) -> None:
     if not can_hold_out(dataset, rows := dataset.rows("train")):
         raise LookalikeError(
-            f"The training split of {source} is too small ({len(rows)} images): it needs two classes with images from "
-            "two groups each. Duplicates count as one group. Add labels, or pass --method untrained."
-            f"{advice_on_found_groups(dataset)}"
+            f"The training split of {source} is too small ({counted(len(rows), 'image')}): "
+            "it needs two classes with images from two groups each. Duplicates count as one group. Add labels, or "
+            f"pass --method untrained.{advice_on_found_groups(dataset)}"
         )
 
 
@@ -238,10 +238,9 @@ def _check_usable(dataset: Dataset, source: str, splits: Sequence[str]) -> None:
         if not _is_usable(dataset, split):
             rows = dataset.rows(split)
             raise LookalikeError(
-                f"The {split} split of {source} is too small ({len(rows)} images): it needs two classes, and a class "
-                "with images from two groups. Duplicates count as one group. "
-                "Add data: six groups or ungrouped images per class are enough."
-                f"{advice_on_found_groups(dataset)}"
+                f"The {split} split of {source} is too small ({counted(len(rows), 'image')}): it needs two classes, "
+                "and a class with images from two groups. Duplicates count as one group. Add data: six groups or "
+                f"ungrouped images per class are enough.{advice_on_found_groups(dataset)}"
             )
 
 
@@ -324,12 +323,15 @@ def _inherited_splits(dataset: Dataset, run: RunFolder, by_class: bool) -> np.nd
     splits = _first_non_empty(splits, [split_of.get(group, "") for group in groups])
 
     joining = sum(map(bool, splits)) - known
-    note(f"{known:,} images keep their split from {run.path.name}, and {joining:,} new ones join their groups.")
+    note(
+        f"{counted(known, 'image keeps its', 'images keep their')} split from {run.path.name}, "
+        f"and {counted(joining, 'new one joins its group', 'new ones join their groups')}."
+    )
     present = {key for case in dataset.cases for key in (case.digest, _path_without_suffix(case))}
     if lost := [case.path.name for case in earlier if not present & {case.digest, _path_without_suffix(case)}]:
         dataset.warn(
-            f"{len(lost):,} images of the earlier run are gone. If they were both changed and renamed, "
-            "they may now lie in another split.",
+            f"The data lack {counted(len(lost), 'image')} of the earlier run. An image that was both changed and "
+            "renamed may now lie in another split.",
             lost,
         )
     # Validation is often carved from a given training split, which is no disagreement.
@@ -338,7 +340,7 @@ def _inherited_splits(dataset: Dataset, run: RunFolder, by_class: bool) -> np.nd
         for case, split in zip(dataset.cases, splits, strict=True)
     )
     if moved:
-        dataset.warn(f"--split-from overrules the given split of {moved:,} images.")
+        dataset.warn(f"--split-from overrules the given split of {counted(moved, 'image')}.")
     return np.array(splits, dtype="U5")
 
 

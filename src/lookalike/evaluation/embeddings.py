@@ -9,7 +9,7 @@ import numpy as np
 from lookalike.console import note
 from lookalike.data.dataset import SPLITS, Case, Dataset
 from lookalike.data.tables.images import PathEndings
-from lookalike.errors import LookalikeError, some_of
+from lookalike.errors import LookalikeError, counted, some_of
 from lookalike.io.files import absolute, without_suffix
 from lookalike.metrics.embedding import kmeans
 
@@ -66,7 +66,7 @@ def matching_cases(paths: list[str], cases: list[Case], file: Path, data: Path) 
         unknown += [] if candidates else [path]
     if unknown:
         raise LookalikeError(
-            f"{len(unknown)} paths of {file} have no label in {data}: {some_of(unknown)}. Check that the "
+            f"{data} has no label for {counted(len(unknown), 'path')} of {file}: {some_of(unknown)}. Check that the "
             "embeddings were made from DATA."
         )
     if len(set(matched)) < len(matched):

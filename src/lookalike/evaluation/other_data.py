@@ -19,7 +19,7 @@ from lookalike.data.labels.text import folded
 from lookalike.data.patients import rename_coinciding_groups, share_picture_with_same_id, with_known_groups
 from lookalike.data.reading import convert_labels_for_model
 from lookalike.data.split_file import read_split
-from lookalike.errors import LookalikeError, some_of
+from lookalike.errors import LookalikeError, counted, some_of
 from lookalike.evaluation.protocols import against_gallery
 from lookalike.evaluation.run_evaluation import OTHER, Evaluation, score_rows
 from lookalike.io.archives import file_of
@@ -160,7 +160,7 @@ def unseen_rows(run: RunFolder, config: Config, dataset: Dataset, on: Split | No
     if files:
         rows = rows[[files.isdisjoint(files_of(dataset.cases[row].input)) for row in rows]]
     if left_out := len(chosen) - len(rows):
-        note(f"Leaving out {left_out:,} images that the run trained on.")
+        note(f"Leaving out {counted(left_out, 'image')} that the run trained on.")
     scored = [dataset.cases[row] for row in rows]
     if on is None:
         warn_of_validation_images(dataset, scored, run_cases, "To leave them out, pass --on test.")
@@ -251,7 +251,7 @@ def with_training_cases(
         case for case in (both.cases if present else new) if case.split == OTHER and case.duplicate_of not in pictures
     ]
     if copies := len(new) - len(kept):
-        note(f"Leaving out {copies:,} near copies of images that the run trained on.")
+        note(f"Leaving out {counted(copies, 'near copy', 'near copies')} of images that the run trained on.")
     return replace(given, cases=[*(case for case in readable if case.split == "train"), *kept]), copies
 
 

@@ -21,7 +21,7 @@ from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
 from lookalike.data.split_file import read_split
 from lookalike.data.tables.ids import PATIENT, hash_kind_of_title, spelling_key
-from lookalike.errors import LookalikeError
+from lookalike.errors import LookalikeError, counted
 from lookalike.gallery.maintenance import Memo
 from lookalike.gallery.store import Gallery, GalleryCase
 from lookalike.inference.description import Description
@@ -117,13 +117,14 @@ def watching_edits(run: RunFolder, model: str) -> Iterator[None]:
     after = stored_labels()
     if gone := dict(before).keys() - dict(after).keys():
         warn(
-            f"{len(gone):,} pictures with an edited label have changed, or have left the gallery. "
-            "The edited labels are kept, and will apply again if the same pictures are indexed again."
+            f"{counted(len(gone), 'picture with an edited label has', 'pictures with an edited label have')} changed "
+            "or left the gallery. The edited labels are kept, and will apply again if the same pictures are indexed "
+            "again."
         )
     if overruled := {digest for digest, label in after - before if label not in ("", edits[digest])}:
         warn(
-            f"The indexed data give {len(overruled):,} pictures another label than the one entered on the web page. "
-            "The gallery goes on using the labels that were entered on the page."
+            f"The indexed data give {counted(len(overruled), 'picture')} another label than the one entered on the "
+            "web page. The gallery goes on using the labels that were entered on the page."
         )
 
 

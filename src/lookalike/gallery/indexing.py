@@ -17,7 +17,7 @@ from lookalike.data.patients import key_mark
 from lookalike.data.reading import convert_labels_for_model, is_plain_folder, read_dataset, read_unlabelled
 from lookalike.data.settings import DataSettings
 from lookalike.data.split_file import iter_split_cases
-from lookalike.errors import LookalikeError, some_of
+from lookalike.errors import LookalikeError, counted, some_of
 from lookalike.gallery import updating, upkeep
 from lookalike.gallery.edited import watching_edits
 from lookalike.gallery.maintenance import require_hard_links
@@ -131,7 +131,7 @@ def _warn_of_skipped(dataset: Dataset) -> None:
     dataset.count_passed_over()
     if dataset.skipped:
         reasons = some_of(f"{name} ({reason})" for name, reason in dataset.skipped.items())
-        warn(f"{len(dataset.skipped)} images could not be read: {reasons}.")
+        warn(f"{counted(len(dataset.skipped), 'image')} could not be read: {reasons}.")
 
 
 def _warn_of_what_stays(gallery: Gallery, run: RunFolder, paths: set[str], digests: set[str]) -> None:

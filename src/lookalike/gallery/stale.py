@@ -13,7 +13,7 @@ from lookalike.console import note, progress_bar, warn
 from lookalike.data.cases import CaseFiles, stamp_of
 from lookalike.data.dataset import NOT_AN_IMAGE, is_intact_non_image
 from lookalike.data.joining import as_case_input
-from lookalike.errors import LookalikeError, message_of, without_names
+from lookalike.errors import LookalikeError, counted, message_of, without_names
 from lookalike.gallery.maintenance import fragment_rows, require_hard_links
 from lookalike.gallery.removal import erase_cases
 from lookalike.gallery.store import Gallery, GalleryCase
@@ -149,7 +149,7 @@ def _renew(gallery: Gallery, run: RunFolder, encoder: Encoder, survey: _Survey) 
     renewal, present = Renewal(), [case for case in survey.stale if _is_unchanged(case)]
     if present:
         gallery.refuse_during_removal()
-        note(f"Embedding {len(present):,} cases again, since an older release may have misread their files.")
+        note(f"Embedding {counted(len(present), 'case')} again, which an older release may have misread.")
     size, not_images = min(_CASES_IN_A_TRANSACTION, fragment_rows(len(gallery))), list[GalleryCase]()
     with progress_bar("Embedding again", len(present)) as advance:
         for start in range(0, len(present), size):
@@ -162,8 +162,9 @@ def _renew(gallery: Gallery, run: RunFolder, encoder: Encoder, survey: _Survey) 
         renewal.removed = [case.path for case in not_images]
         erase_cases(gallery, run, encoder, set(renewal.removed), {case.digest for case in not_images})
         warn(
-            f"{len(not_images):,} cases have left the gallery, since their files are not images to search, such as the "
-            "label picture of a slide. The run's report may still show them until you repeat `lookalike evaluate`. "
+            f"{counted(len(not_images), 'case has', 'cases have')} left the gallery, since files such as the label "
+            "picture of a slide are not images to search. The run's report may still show such files until "
+            " you repeat `lookalike evaluate`. "
             "Run `lookalike cache clear` to delete their cached copies too."
         )
     left = len(survey.stale) - len(renewal.renewed) - len(not_images)

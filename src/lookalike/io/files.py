@@ -8,7 +8,7 @@ from itertools import filterfalse
 from pathlib import Path
 
 from lookalike.console import warn
-from lookalike.errors import LookalikeError, Message
+from lookalike.errors import LookalikeError, Message, counted
 from lookalike.io.faults import stop_if_passing
 from lookalike.io.formats import tiff
 from lookalike.io.frames import is_slide
@@ -155,7 +155,12 @@ def search_for_lookup(root: Path) -> Found:
     # explains why many rows may lack their images.
     if 10 * len(contents.unread) > len(contents.images):
         names = (file.name for file in contents.unread)
-        warn(Message(f"Skipping {len(contents.unread):,} files of a type that cannot be read. {UNREAD_ADVICE}", names))
+        warn(
+            Message(
+                f"Skipping {counted(len(contents.unread), 'file')} of a type that cannot be read. {UNREAD_ADVICE}",
+                names,
+            )
+        )
     return contents
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image
 from pydicom import dcmread
 
+from lookalike.errors import counted
 from lookalike.io.dicom import frame_raster, read_dicom
 from lookalike.io.dicom.file import DicomFile, read_tags
 from lookalike.io.dicom.frame import read_frame
@@ -102,7 +103,11 @@ class Series:
         is_gap = is_odd & (steps > 1) & (np.abs(steps - steps.round()) <= _SAME_GAP)
         # If many gaps are wide, the slice thickness has changed, and no slices are missing.
         is_gap &= 4 * is_gap.sum() <= len(gaps) + 2
-        missing = [f"{int((steps[is_gap].round() - 1).sum())} slices are missing"] if is_gap.any() else []
+        missing = (
+            [f"{counted(int((steps[is_gap].round() - 1).sum()), 'slice is', 'slices are')} missing"]
+            if is_gap.any()
+            else []
+        )
         uneven = f"the spacing is uneven, from {gaps.min():.3g} to {gaps.max():.3g} mm"
         return missing + [uneven] * bool((is_odd & ~is_gap).any())
 

@@ -14,7 +14,7 @@ from lookalike.data.labels import Classes, Findings, Grades, LabelKind
 from lookalike.data.labels.grades import checked_grades
 from lookalike.data.settings import DataSettings
 from lookalike.data.tables.findings import listed_findings, lists_findings, marked_findings
-from lookalike.errors import LookalikeError, some_of
+from lookalike.errors import LookalikeError, counted, some_of
 from lookalike.io.tables import cell_text
 from lookalike.metrics.embedding import kmeans, spectral_decay
 from lookalike.metrics.intervals import Metrics
@@ -110,8 +110,8 @@ def checked_embeddings(
     lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
     if len(broken := rows[~np.isfinite(lengths[:, 0]) | (lengths[:, 0] == 0)]):
         raise LookalikeError(
-            f"{len(broken)} embeddings are zero, NaN or infinite, first in row {broken[0]}. Correct or remove "
-            "these rows."
+            f"{counted(len(broken), 'embedding is', 'embeddings are')} zero, NaN or infinite, first in row "
+            f"{broken[0]}. Correct or remove these rows."
         )
     numbered = (kind or Classes()).from_codes(codes, [str(name) for name in names])
     return Embedded.of(vectors / lengths, numbered, group_numbers[rows]), numbered.names

@@ -29,7 +29,7 @@ from lookalike.data.leaks import leak_warning, leaked_rows
 from lookalike.data.patients import rename_coinciding_groups, with_known_groups
 from lookalike.data.reading import read_dataset
 from lookalike.data.split_file import read_split
-from lookalike.errors import LookalikeError, without_names
+from lookalike.errors import LookalikeError, counted, without_names
 from lookalike.evaluation.compare.cells import code_digest
 from lookalike.evaluation.compare.folder import ComparisonFolder, Work, complete, refuse_if_all_failed
 from lookalike.evaluation.masks import RULE_TITLES, Predict, score_masks
@@ -357,7 +357,7 @@ def with_other_masks(run: RunFolder, config: Config, data: Path, options: OtherD
     learned = {case.digest for case in trained}
     new = [replace(case, split=OTHER) for case in given.cases if case.digest not in learned]
     if len(new) < len(given):
-        note(f"Leaving out {len(given) - len(new):,} images that the run trained on.")
+        note(f"Leaving out {counted(len(given) - len(new), 'image')} that the run trained on.")
     both, _ = with_training_cases(given, new, trained, config, cache)
     training = [case for case in run_data.cases if case.split == "train"]
     spellings = {folded(case.label): case.label for case in training}

@@ -21,7 +21,7 @@ from matplotlib.rcsetup import cycler
 from PIL import Image, ImageDraw, ImageOps
 
 from lookalike.console import warn
-from lookalike.errors import some_of
+from lookalike.errors import counted, some_of
 from lookalike.io.pictures import as_jpeg
 from lookalike.storage.atomic import remove, write_bytes
 
@@ -61,13 +61,17 @@ def _percent(share: float) -> str:
     return f"{share:.1%}" if 0 < share < 0.005 or 0.995 <= share < 1 else f"{share:.0%}"
 
 
+def _counted(count: int, *words: str) -> str:
+    return counted(count, *words) if words else f"{count:,}"
+
+
 def _inches(plot: str) -> float:
     """Return the width in inches at which a plot was drawn, given the plot as a PNG data URL."""
     return round(int.from_bytes(base64.b64decode(plot.partition(",")[2][:32])[_PNG_WIDTH_BYTES]) / PLOT_DPI, 2)
 
 
 _TEMPLATES = Environment(loader=PackageLoader("lookalike.report"), autoescape=True, undefined=StrictUndefined)
-_TEMPLATES.filters |= {"percent": _percent, "counted": "{:,}".format, "inches": _inches}
+_TEMPLATES.filters |= {"percent": _percent, "counted": _counted, "inches": _inches}
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from PIL import Image, ImageOps
 
 from lookalike.data.views import Views
+from lookalike.errors import counted
 from lookalike.evaluation.protocols import EXAMPLES_PER_SUBSPACE, Attended
 from lookalike.evaluation.run_evaluation import Evaluation
 from lookalike.metrics.embedding import MOST_LAYOUT_POINTS, kmeans, plane_layout
@@ -169,7 +170,7 @@ def cluster_sheets(evaluation: Evaluation, clusters: list[np.ndarray]) -> Figure
             small = ImageOps.fit(evaluation.images[evaluation.rows[rows[index]]], (side - 4 * _FRAME,) * 2)
             strip.paste(ImageOps.expand(small, _FRAME, colour), (place * side, 0))
         axes.imshow(np.asarray(strip))
-        axes.set_title(f"Cluster {number}: {len(rows):,} images", fontsize=9, loc="left")
+        axes.set_title(f"Cluster {number}: {counted(len(rows), 'image')}", fontsize=9, loc="left")
         axes.set_axis_off()
     return figure
 

@@ -12,7 +12,7 @@ from lookalike.checks.inspection import UNREADABLE, UNREADABLE_REMEDY, Inspectio
 from lookalike.data.cases import cover_of
 from lookalike.data.class_names import ClassNames
 from lookalike.data.dataset import Case, class_counts, rows_sharing
-from lookalike.errors import LookalikeError, without_names
+from lookalike.errors import LookalikeError, counted, without_names
 from lookalike.io.reader import UnreadableImage
 from lookalike.report.drawing import jpeg_url, render
 from lookalike.report.tables import Cell, TextTable
@@ -95,7 +95,7 @@ class _ShownCase:
 def summary_lines(summary: dict[str, Any], class_name: Callable[[str], str] = str) -> list[str]:
     """Return the summary of an inspection as lines of text, for the terminal and for the page."""
 
-    def counted(counts: dict[str, int], most: int = 10) -> str:
+    def listed(counts: dict[str, int], most: int = 10) -> str:
         listing = [f"{name} {count:,}" for name, count in Counter(counts).most_common(most)]
         return ", ".join(listing) + (f" and {len(counts) - most:,} more" if len(counts) > most else "")
 
@@ -107,17 +107,17 @@ def summary_lines(summary: dict[str, Any], class_name: Callable[[str], str] = st
     lines = {
         "Cases": in_cases and f"{summary['images']:,}",
         "Images": f"{in_cases or summary['images']:,} of {' to '.join(sizes)} pixels"
-        + f" ({counted(summary['formats'])})" * (not in_cases),
-        summary["label_kind"].capitalize(): counted(
+        + f" ({listed(summary['formats'])})" * (not in_cases),
+        summary["label_kind"].capitalize(): listed(
             {class_name(label): count for label, count in summary["classes"].items()}
         )
         or "none given",
         "Groups": f"{summary['groups']:,}" if summary["groups"] < summary["images"] else ungrouped,
         "Grouped by": summary["grouped_by"],
-        "Splits": counted(summary["splits"]) or "none given",
+        "Splits": listed(summary["splits"]) or "none given",
         "Unreadable": f"{len(summary['unreadable']):,}",
-        "Skipped": skipped and f"{sum(skipped.values()):,} files ({counted(skipped)})",
-        "Duplicates": f"{sum(map(len, sets)):,} images in {len(sets):,} sets" if sets else "0",
+        "Skipped": skipped and f"{counted(sum(skipped.values()), 'file')} ({listed(skipped)})",
+        "Duplicates": f"{sum(map(len, sets)):,} images in {counted(len(sets), 'set')}" if sets else "0",
         "Sets with several labels": sets and f"{len(summary['label_conflicts']):,}",
         "Groups and sets that cross splits": summary["splits"] and f"{len(summary['leaks']):,}",
         "Classes too small to evaluate": summary["classes"] and f"{len(summary['small_classes']):,}",

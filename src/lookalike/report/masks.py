@@ -15,6 +15,7 @@ from PIL import Image
 
 from lookalike.console import note
 from lookalike.data.class_names import ClassNames
+from lookalike.errors import counted
 from lookalike.evaluation.masks import RULE_TITLES, Example
 from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.overlap import THRESHOLDS
@@ -106,7 +107,7 @@ def mask_tables(metrics: dict[str, Any], class_name: Callable[[str], str] = str)
     if "dice" not in metrics:
         return leak_tables(metrics)
     systems = {"Model": metrics} | {RULE_TITLES[name]: scores for name, scores in metrics["simple"].items()}
-    header, counts = ["%", "Dice", "IoU"], f"{metrics['images']:,} images"
+    header, counts = ["%", "Dice", "IoU"], f"{counted(metrics['images'], 'image')}"
     rows = [[Cell(name), metric_cell(scores, "dice"), metric_cell(scores, "iou")] for name, scores in systems.items()]
     if _some_masks_are_empty(metrics):
         header.append(f"Dice of the {metrics['with_object']['images']:,} with an object")
@@ -155,10 +156,9 @@ def mask_comparison_remarks(result: dict[str, Any]) -> list[str]:
     return [
         "Raw is the Dice of the thresholded maps. Refined is the Dice of a U-Net that was trained on those "
         "thresholded maps. Brackets hold 95% intervals.",
-        f"{result['masks_seen']:,} validation masks were used to choose the thresholds, the checkpoints and the "
-        "simple rules. The rules are an "
-        f"ellipse of {rules['ellipse']:.0%} of the image's sides, and Otsu's threshold with the "
-        f"{'dark' if rules['dark'] else 'bright'} side of the "
+        f"{counted(result['masks_seen'], 'validation mask was', 'validation masks were')} used to choose the "
+        f"thresholds, the checkpoints and the simple rules. The rules are an ellipse of {rules['ellipse']:.0%} of the "
+        f"image's sides, and Otsu's threshold with the {'dark' if rules['dark'] else 'bright'} side of the "
         f"{rules['channel']} channel.",
         f"A row for the run's method, {result['run_method']}, uses the run's existing model, which may have been "
         "trained for longer or shorter than the other sources.",
@@ -170,7 +170,7 @@ def mask_comparison_remarks(result: dict[str, Any]) -> list[str]:
 
 def mask_comparison_warnings(result: dict[str, Any]) -> list[str]:
     count = result["unusable_masks"]
-    unusable = [f"{count:,} images have no usable mask, and are left out."] if count else []
+    unusable = [f"{counted(count, 'image has', 'images have')} no usable mask, and cannot be scored."] if count else []
     return [*result["warnings"], *unusable, *(f"{name} failed. {cause}" for name, cause in result["failed"].items())]
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from importlib.metadata import version
 
+from lookalike.errors import counted
 from lookalike.evaluation.run_evaluation import OTHER, Evaluation
 from lookalike.report.tables import SPLIT_NAMES
 from lookalike.training.loop import steps_of_best
@@ -55,7 +56,12 @@ class Methods:
             left_out = metrics["trained_images_left_out"] + metrics["near_copies_left_out"]
             sentences.append(
                 f"The model was evaluated on {len(self._evaluation.rows):,} other images"
-                + (f", after leaving out {left_out:,} copies or near copies of training images." if left_out else ".")
+                + (
+                    f", after leaving out {counted(left_out, 'copy or near copy', 'copies or near copies')} of "
+                    "training images."
+                    if left_out
+                    else "."
+                )
             )
         if leaked := metrics.get("leaked_queries"):
             sentences.append(
@@ -96,7 +102,7 @@ class Methods:
             parts += [f"the loss {self._part(loss['name'])}" for loss in [config.objective.get("loss")] if loss]
             sentences.append(
                 f"The model was trained from {start}{'' if config.start_from else ' weights'}, cut after stage "
-                f"{model.backbone.stage} and with {model.backbone.frozen} stages frozen, "
+                f"{model.backbone.stage} and with {counted(model.backbone.frozen, 'stage')} frozen, "
                 f"by the method “{config.method}”: {', '.join(parts)} "
                 f"and the schedule {self._part(config.schedule['name'])}. The optimiser was "
                 f"{config.optimiser.kind.replace('adam', 'Adam').replace('w', 'W')} at a learning rate of "

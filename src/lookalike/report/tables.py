@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from lookalike.errors import counted
 from lookalike.metrics.trivial import kind_of
 
 # The definitions of the metrics, which are printed under the tables. A kind of label may replace some of them.
@@ -180,7 +181,7 @@ def leak_tables(metrics: dict[str, Any]) -> list[TextTable]:
         for name in (*_PREDICTIONS_BESIDE_LEAKS, *kind_of(metrics).relevance_metrics, *_OTHERS_BESIDE_LEAKS)
         if name in whole
     ]
-    title = f"The effect of the {metrics['leaked_queries']:,} leaked images"
+    title = f"The effect of the {counted(metrics['leaked_queries'], 'leaked image')}"
     note = (
         "Report the metrics without the leaked images. The metrics with them serve only to compare with work that kept "
         "these images in."

@@ -16,7 +16,7 @@ from lookalike.cache.images import ImageCache
 from lookalike.config.segmenter import SHARE_OF_THE_TIME_FOR_MAPS, SegmentSettings
 from lookalike.console import note, warn
 from lookalike.data.views import ViewSettings
-from lookalike.errors import LookalikeError
+from lookalike.errors import LookalikeError, counted
 from lookalike.inference.description import Architecture
 from lookalike.metrics.overlap import THRESHOLDS, dice_by_threshold
 from lookalike.networks.devices import Runtime, seeded
@@ -156,8 +156,8 @@ class SegmenterTrainer:
         loop.run("U-Net", loop.deadline(deadline), checkpoints)
         if loop.steps_done < min(loop.budget.steps or 0, _FEW_STEPS):
             warn(
-                f"There was time for only {loop.steps_done} training steps of the U-Net, so the masks may be poor. "
-                "Raise --minutes."
+                f"There was time for only {counted(loop.steps_done, 'training step')} of the U-Net, so the masks may "
+                "be poor. Raise --minutes."
             )
         record = updated(record, steps=steps_of_best(loop.history))
         if best := loop.history[best_round(loop.history)].metrics:

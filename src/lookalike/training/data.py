@@ -19,7 +19,7 @@ from lookalike.data.reading import is_plain_folder, read_dataset, read_unlabelle
 from lookalike.data.settings import DataSettings
 from lookalike.data.split_file import read_split
 from lookalike.data.splits import advice_on_found_groups, assign_splits, can_hold_out, check_classes
-from lookalike.errors import some_of
+from lookalike.errors import counted, some_of
 from lookalike.settings import updated
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
@@ -69,8 +69,8 @@ def read_and_split(request: Config, cache: Cache, size_rule: ImageSizeRule | Non
         size_rule.expect(len(dataset.unlabelled), has_few_labels=not len(dataset.rows("val")))
     if duplicates := duplicate_sets(dataset):
         note(
-            f"{sum(map(len, duplicates)):,} images are duplicates, in {len(duplicates):,} sets. Each set of duplicates "
-            "counts as one group, so it stays within one split."
+            f"{sum(map(len, duplicates)):,} images are duplicates, in {counted(len(duplicates), 'set')}. Each set of "
+            "duplicates counts as one group, so it stays within one split."
         )
     unit = f"cases of {inspection.images_in_cases:,} images" if inspection.images_in_cases else "images"
     if classes := dataset.classes():

@@ -18,7 +18,7 @@ from lookalike.data.dataset import Dataset
 from lookalike.data.sampling import BalancedSampler, with_classmates
 from lookalike.data.splits import deal_folds
 from lookalike.data.views import Views
-from lookalike.errors import LookalikeError
+from lookalike.errors import LookalikeError, counted
 from lookalike.networks.building import Networks
 from lookalike.networks.devices import seeded
 from lookalike.networks.distributed import ProcessGroup
@@ -230,7 +230,7 @@ def _describe_round(result: Round, trainer: Trainer) -> str:
     )
     graded = f" nDCG@10 {percent['ndcg_at_10']}," if "ndcg_at_10" in percent else ""
     return (
-        f"Round {len(trainer.history)}/{trainer.rounds}, {result.steps} steps: loss {result.loss:.3f}; "
+        f"Round {len(trainer.history)}/{trainer.rounds}, {counted(result.steps, 'step')}: loss {result.loss:.3f}; "
         f"validation{graded} R@1 {percent['recall_at_1']}, "
         f"balanced R@1 {percent['balanced_recall_at_1']}, NMI {percent['nmi']}.{split}"
     )

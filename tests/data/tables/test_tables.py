@@ -186,7 +186,7 @@ def test_joins_by_images_before_row_numbers_and_by_the_group_itself(tmp_path):
 @pytest.mark.parametrize(
     ("text", "warning"),
     [
-        ("path,label,group\n7,a,NA\n8,b,p\n", "count as one group"),
+        ("path,label,group\n7,a,NA\n8,b,p\n", "counts as one group"),
         ("path,label\n7,effusion\n8,effusion + mass\n", "several findings"),
     ],
 )

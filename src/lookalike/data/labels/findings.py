@@ -30,7 +30,7 @@ from lookalike.data.labels.text import (
     folded,
     means_none,
 )
-from lookalike.errors import LookalikeError, Message, some_of
+from lookalike.errors import LookalikeError, Message, counted, some_of
 
 _TERMS = {
     "unfamiliar_share": "Unfamiliar: unlike the training images, as about 1% of ordinary ones are. Such an image "
@@ -144,8 +144,8 @@ class Findings(LabelKind):
             )
         if unknown:
             note(
-                f"{unknown.total():,} findings are uncertain or blank, so training and metrics ignore them. "
-                "To count them as present or absent, pass --uncertain or --blank."
+                f"Training and metrics ignore {counted(unknown.total(), 'uncertain or blank finding')}. "
+                "To count such findings as present or absent, pass --uncertain or --blank."
             )
 
     def check_can_be_ordered(self, source: str) -> None:

@@ -15,7 +15,7 @@ from lookalike.data.settings import DataSettings
 from lookalike.data.tables.ids import dicom_tag, hash_kind_of_title, id_columns
 from lookalike.data.tables.images import ImageColumn, ImageLocator, Names, PathEndings, names_in
 from lookalike.data.tables.labels import label_columns, read_any_labels
-from lookalike.errors import LookalikeError, some_of
+from lookalike.errors import LookalikeError, counted, some_of
 from lookalike.io.files import absolute, without_suffix
 from lookalike.io.tables import Cells, column_key, read_cells
 
@@ -118,8 +118,8 @@ def read_table(cells: Cells, settings: DataSettings, labelled: bool) -> Dataset:
     if unlabelled:
         dataset.without_label = len(unlabelled)
         dataset.warn(
-            f"{len(unlabelled)} rows of the table have no label, and are neither trained on nor scored: "
-            f"lines {some_of(unlabelled)}."
+            f"{counted(len(unlabelled), 'row of the table has', 'rows of the table have')} no label, "
+            f"and will not be trained on or scored: {_lines(unlabelled)}."
         )
     return dataset
 
@@ -139,7 +139,10 @@ def _blank_errors(cells: Cells, columns: list[int | None], dataset: Dataset) -> 
                 lines.append(line)
                 with_errors.add(index)
     if lines:
-        dataset.warn(f"{len(lines)} cells hold an error such as #N/A, and count as blank: lines {some_of(lines)}.")
+        dataset.warn(
+            f"{counted(len(lines), 'cell holds', 'cells hold')} an error such as #N/A, which counts as blank: "
+            f"{_lines(lines)}."
+        )
     return with_errors
 
 
@@ -155,7 +158,7 @@ def _check_groups(cells: Cells, dataset: Dataset) -> None:
     _refuse_rounded(cells, "group", (entry.group for entry in dataset.cases))
     if placeholders := sum(case.group.casefold() in _NO_VALUE for case in dataset.cases):
         dataset.warn(
-            f"{placeholders} rows have a group such as NA, and count as one group. "
+            f"{counted(placeholders, 'row has', 'rows have')} a group such as NA, which counts as one group. "
             "If the group is unknown, leave the cell blank."
         )
 
@@ -192,7 +195,9 @@ def _case_names(cells: Cells, column: int | None, dataset: Dataset) -> list[str]
     names = ["" if column is None else _normalised(row[column]) for row in cells.rows]
     _refuse_rounded(cells, "case", names)
     if placeholders := sum(name.casefold() in _NO_VALUE for name in names):
-        dataset.warn(f"{placeholders} rows have a case such as NA, and each is a case of its own.")
+        dataset.warn(
+            f"{counted(placeholders, 'row has', 'rows have')} a case such as NA, and such a row is a case of its own."
+        )
     return ["" if name.casefold() in _NO_VALUE else name for name in names]
 
 
@@ -232,7 +237,9 @@ def _with_second_table(
         images.refuse_if_mostly_missing(row for row in cells.rows if row[keys[0]] in sure)
     cells, unmatched = joined(cells, second, wanted, keys, by_images=keys[0] == images.index)
     if unmatched:
-        dataset.warn(f"{len(unmatched)} rows have no partner in the joined table: lines {some_of(unmatched)}.")
+        dataset.warn(
+            f"{counted(len(unmatched), 'row has', 'rows have')} no partner in the joined table: {_lines(unmatched)}."
+        )
     return cells, set(unmatched)
 
 
@@ -332,3 +339,7 @@ def _file_names(cells: Cells, column: int) -> set[str]:
 
 def _path_names(cell: str) -> Names:
     return names_in(without_suffix(cell.casefold()))
+
+
+def _lines(numbers: Sequence[int]) -> str:
+    return f"{'line' if len(numbers) == 1 else 'lines'} {some_of(numbers)}"
