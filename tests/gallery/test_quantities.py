@@ -1,7 +1,7 @@
 import pytest
 
 import lookalike
-from lookalike.gallery.filters import in_order
+from lookalike.data.quantities import in_order
 
 AGES = ["010D", "006W", "018M", "002Y", "049Y", "050Y", "61", "600M", "", "NA"]
 

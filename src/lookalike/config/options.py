@@ -48,6 +48,10 @@ class DataOptions(TypedDict, total=False):
     label: Annotated[str | None, Option("data.label")]
     """The table's column that holds the classes or findings. If each finding has a 0/1 column, list these columns with
     commas between them."""
+    target: Annotated[str | None, Option()]
+    """The table's column that holds a number to learn, such as an age. It is short for --label with --numbers."""
+    numbers: Annotated[bool | None, Option("data.numbers")]
+    """Whether the labels are quantities. Say no if they are many classes that are named by numbers."""
     label_separator: Annotated[str | None, Option("data.label_separator")]
     """The text that separates several findings within one cell. A vertical bar is recognised without this option."""
     uncertain: Annotated[Literal["unknown", "absent", "present"] | None, Option("data.uncertain")]
@@ -294,6 +298,10 @@ SETTING_KEYS = setting_keys(TrainOptions)
 def given_settings(group: type, options: Mapping[str, Any]) -> dict[str, Any]:
     """Return the values of the options that the user gave, keyed by the dotted names of their settings."""
     values = {key: options.get(name) for name, key in setting_keys(group).items()}
+    if "data.label" in values and (target := options.get("target")):
+        if values["data.label"] not in (None, target) or values.get("data.numbers") is False:
+            raise LookalikeError("--target names the column of labels, and says that they are numbers. Give it alone.")
+        values |= {"data.label": target, "data.numbers": True}
     return {key: str(value) if isinstance(value, Path) else value for key, value in values.items() if value is not None}
 
 

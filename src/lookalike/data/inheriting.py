@@ -11,7 +11,7 @@ from lookalike.data.groups import pattern_that_fits, share_matched
 from lookalike.data.joining import FOLDER, SERIES
 from lookalike.data.labels import Grades
 from lookalike.data.reading import cells_of, read_dataset, root_of
-from lookalike.data.settings import DataSettings
+from lookalike.data.settings import CELL_SETTINGS, DataSettings
 from lookalike.data.tables.ids import dicom_tag
 from lookalike.data.tables.reader import expected_columns
 from lookalike.errors import LookalikeError
@@ -19,7 +19,6 @@ from lookalike.io.files import absolute
 from lookalike.io.tables import Cells, read_cells
 from lookalike.settings import Table, parse_settings
 
-_FINDING_SETTINGS = ("findings", "label_separator", "uncertain", "blank")
 _TILE_SETTINGS = ("tile_size", "microns_per_pixel")
 GROUPS_AND_PRIVACY = frozenset({"group", "group_pattern", "hide_names", "folder_labels", "join", "join_on"})
 """The settings that --split-from inherits: those that decide the groups, and whether names are hidden."""
@@ -35,8 +34,8 @@ def inherited_data(given: Table, earlier: DataSettings, only: frozenset[str] | N
     """
     asked = parse_settings(DataSettings, given, "data")
     skipped = set(given) | ({"group", "group_pattern"} if asked.group or asked.group_pattern else set())
-    if asked.label and asked.label != earlier.label:
-        skipped |= {*_FINDING_SETTINGS, "grades"}
+    if (asked.label and asked.label != earlier.label) or (asked.numbers and not earlier.numbers):
+        skipped |= {*CELL_SETTINGS, "grades"}
     if asked.join:
         skipped.add("join_on")
     offered = {
@@ -80,7 +79,7 @@ def _table_settings(asked: DataSettings, earlier: DataSettings, offered: Table) 
     if not (cells := cells_of(absolute(asked.source), expected, labelled=True)):
         return {}
     tables = [cells, read_cells(absolute(asked.join), expected)] if asked.join else [cells]
-    columns = _columns_in(tables, offered) | _pick(offered, *_FINDING_SETTINGS)
+    columns = _columns_in(tables, offered) | _pick(offered, *CELL_SETTINGS)
     if offered.get("findings") is False:  # The run predates findings, so this says nothing about the new table.
         del columns["findings"]
     # The joined table is inherited if the new table can be read with it, and the image folder only if it is needed.

@@ -8,16 +8,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from lookalike.console import muted, note
 from lookalike.data.cases import CaseFiles, CaseKind, is_dicom_file
 from lookalike.data.dataset import Case, Dataset, Unlabelled
 from lookalike.data.folders import read_folder
 from lookalike.data.groups import NoSuchIds, find_groups, group_by_pattern, share_matched, stored_ids
 from lookalike.data.joining import FOLDER, ROW, SERIES, as_case_input, join_cases
-from lookalike.data.labels import Grades, LabelKind
+from lookalike.data.labels import Grades, LabelKind, Numbers
+from lookalike.data.labels.numbers import far_out
 from lookalike.data.layouts import read_archive, recognise
 from lookalike.data.patients import hash_kept_columns
-from lookalike.data.settings import DataSettings
+from lookalike.data.settings import CELL_SETTINGS, DataSettings
 from lookalike.data.tables.ids import dicom_tag, hash_kind_of_title, spelling_key
 from lookalike.data.tables.reader import expected_columns, read_table
 from lookalike.errors import LookalikeError
@@ -56,6 +59,8 @@ def read_dataset(
         raise LookalikeError("--join-on needs a second table. Give it with --join.")
     if settings.group and settings.group_pattern:
         raise LookalikeError("--group and --group-pattern both say where the groups are. Keep one of the two flags.")
+    if settings.numbers and (settings.grades or settings.asks_for_findings):
+        raise LookalikeError("--target learns a number, so leave out the options for grades and findings.")
 
     if like and like.has_no_groups and not (settings.group or settings.group_pattern):
         settings = updated(settings, group=like.group)
@@ -64,7 +69,7 @@ def read_dataset(
         settings, cases = updated(settings, case=None), cases and updated(cases, by=None)
     expected = expected_columns(settings) + (expected_columns(like) if like else [])
     if cells := cells_of(source, expected, labelled):
-        settings = _with_findings_of(like, settings) if like else settings
+        settings = _with_parsing_of(like, settings) if like else settings
         settings = _with_columns_of(like, settings, cells) if like else settings
         settings = _with_cases_of(cases, settings, cells)
         dataset = read_table(cells, settings, labelled)
@@ -102,6 +107,8 @@ def read_dataset(
             raise LookalikeError(
                 f"{source} has no column {settings.group!r}, and no DICOM file with that id.{columns} Check --group."
             ) from None
+    if settings.numbers:
+        _sort_into_ranges(dataset, settings, labelled)
     hash_kept_columns(dataset)
     dataset.same_patients = settings.same_patients
     return dataset
@@ -211,11 +218,10 @@ def _read_without_table(source: Path, settings: DataSettings, labelled: bool) ->
     return dataset
 
 
-def _with_findings_of(earlier: DataSettings, settings: DataSettings) -> DataSettings:
-    """Return the settings with the `earlier` run's way of reading findings filled in where they are unset."""
-    names = "findings", "label_separator", "uncertain", "blank"
+def _with_parsing_of(earlier: DataSettings, settings: DataSettings) -> DataSettings:
+    """Return the settings with the `earlier` run's way of parsing labels filled in where they are unset."""
     return settings.model_copy(
-        update={name: getattr(earlier, name) for name in names if getattr(settings, name) is None}
+        update={name: getattr(earlier, name) for name in CELL_SETTINGS if getattr(settings, name) is None}
     )
 
 
@@ -257,6 +263,21 @@ def order_as_grades(dataset: Dataset, settings: DataSettings) -> None:
     if settings.grades:
         dataset.kind.check_can_be_ordered(settings.source)
         convert_labels_for_model(dataset, Grades(settings.grades), [])
+
+
+def _sort_into_ranges(dataset: Dataset, settings: DataSettings, labelled: bool) -> None:
+    """Give the data set the kind `Numbers`, with ranges that are chosen without the labels of a given test split."""
+    column = settings.label or "label"
+    convert_labels_for_model(dataset, Numbers(column, ()), [])
+    labels, rows = dataset.labels(), np.flatnonzero([case.split != "test" for case in dataset.cases])
+    rows = rows if len(np.unique(labels[rows])) > 1 else np.arange(len(labels))
+    dataset.kind = Numbers.fitted(column, labels[rows].tolist(), len(np.unique(dataset.groups()[rows])))
+    if labelled and (suspects := far_out(labels.tolist())):
+        dataset.warn(
+            f"Some values of {column} lie far from all others. If they are mistakes or stand for a missing value, "
+            "leave those cells blank.",
+            suspects,
+        )
 
 
 def convert_labels_for_model(dataset: Dataset, kind: LabelKind, classes: list[str]) -> None:

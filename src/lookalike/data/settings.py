@@ -11,6 +11,8 @@ from lookalike.data.labels.grades import checked_grades
 from lookalike.settings import Settings, Table
 
 PATH_SETTINGS = ("source", "images", "join", "split_from")
+CELL_SETTINGS = ("findings", "label_separator", "uncertain", "blank", "numbers")
+"""The settings that say how the cells of a table's labels are parsed."""
 _RANGES = {"tile_size": (16, 2048), "microns_per_pixel": (0.01, 100)}
 
 
@@ -25,6 +27,8 @@ class DataSettings(Settings):
     uncertain: Literal["unknown", "absent", "present"] | None = None
     blank: Literal["unknown", "absent"] | None = None
     grades: tuple[str, ...] | None = None
+    numbers: bool | None = None
+    """Whether each label is a quantity, such as an age. If None, a column of many different numbers is refused."""
     case: str | None = None
     tile_size: int | None = None
     microns_per_pixel: float | None = None

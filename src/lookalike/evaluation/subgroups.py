@@ -4,7 +4,6 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +11,11 @@ import numpy as np
 from lookalike.console import muted, note
 from lookalike.data.dataset import Case, Dataset
 from lookalike.data.labels.text import folded
+from lookalike.data.quantities import as_ranges, band_names, is_missing
 from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
 from lookalike.errors import LookalikeError, some_of
 from lookalike.evaluation.run_evaluation import Evaluation
-from lookalike.gallery.filters import as_ranges, is_missing
 from lookalike.gallery.naming import naming_columns
 from lookalike.gallery.updating import cases_of
 from lookalike.io.tables import column_key
@@ -139,10 +138,7 @@ class Column:
             lows = np.repeat([ranges[cell][0] for cell in given], list(given.values()))
             quartiles = np.quantile(lows, [0.25, 0.5, 0.75], method="higher").tolist()
             edges = sorted({edge for edge in quartiles if edge > lows.min() and not cut_by(edge)})
-        bounds = [np.format_float_positional(edge, trim="-") for edge in edges]
-        inner = (f"{low} to under {high}" for low, high in pairwise(bounds))
-        names = [f"under {bounds[0]}", *inner, f"{bounds[-1]} and over"] if bounds else ["given"]
-        return names, {cell: int(np.searchsorted(edges, low, "right")) for cell, (low, _) in ranges.items()}
+        return band_names(edges), {cell: int(np.searchsorted(edges, low, "right")) for cell, (low, _) in ranges.items()}
 
 
 def read_columns(requests: Sequence[str], settings: DataSettings, like: DataSettings | None) -> list[Column]:

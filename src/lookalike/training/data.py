@@ -20,6 +20,7 @@ from lookalike.data.settings import DataSettings
 from lookalike.data.split_file import read_split
 from lookalike.data.splits import advice_on_found_groups, assign_splits, can_hold_out, check_classes
 from lookalike.errors import counted, some_of
+from lookalike.io.tables import TABLE_SUFFIXES
 from lookalike.settings import updated
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
@@ -77,7 +78,7 @@ def read_and_split(request: Config, cache: Cache, size_rule: ImageSizeRule | Non
         counts = ", ".join(f"{len(dataset.rows(split)):,} {split}" for split in SPLITS)
         unlabelled_note = f" {len(dataset.unlabelled):,} more have no label." * bool(dataset.unlabelled)
         note(
-            f"{len(dataset):,} {unit} in {len(classes):,} {dataset.kind.name} ({some_of(classes, 4)}): "
+            f"{len(dataset):,} {unit} in {len(classes):,} {dataset.kind.class_noun} ({some_of(classes, 4)}): "
             f"{counts}.{unlabelled_note}"
         )
     else:
@@ -125,6 +126,10 @@ def _split(dataset: Dataset, request: Config) -> None:
         has_train = any(case.split == "train" for case in dataset.cases)
         dataset.set_splits([case.split if has_train else "train" for case in dataset.cases])
         return
+    # Runs from before 0.3, which have `find_groups = false`, took any numbers for classes, and must still resume.
+    is_decided = settings.numbers is not None or settings.unseen_classes or settings.find_groups is False
+    if not is_decided and (settings.label or Path(settings.source).suffix.lower() in TABLE_SUFFIXES):
+        dataset.kind.check_is_meant(dataset.labels().tolist(), settings.label or "label")
     check_classes(dataset, settings.source)
     if request.start_from:
         _split_like_earlier_run(

@@ -1,8 +1,9 @@
-"""The kinds of label that a case can have: a class, several findings, or a grade. Each is a `LabelKind`."""
+"""The kinds of label that a case can have: a class, several findings, a grade or a number."""
 
 from lookalike.data.labels.classes import Classes
 from lookalike.data.labels.findings import Findings
 from lookalike.data.labels.grades import Grades
 from lookalike.data.labels.kind import KINDS, UNKNOWN, LabelKind, Labels, read_kind
+from lookalike.data.labels.numbers import Numbers
 
-__all__ = ["KINDS", "UNKNOWN", "Classes", "Findings", "Grades", "LabelKind", "Labels", "read_kind"]
+__all__ = ["KINDS", "UNKNOWN", "Classes", "Findings", "Grades", "LabelKind", "Labels", "Numbers", "read_kind"]

@@ -1,5 +1,7 @@
 """The kind of label that gives each case one class, with no relation between the classes."""
 
+import re
+import shlex
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -8,10 +10,15 @@ import numpy as np
 
 from lookalike.data.labels.kind import LabelKind, Labels, TableRules, register_kind
 from lookalike.data.labels.reporting import Wording
+from lookalike.data.quantities import as_ranges, is_missing
 from lookalike.errors import LookalikeError, Message
 
 # If there are more numbered classes than this, the numbers are probably ids and not grades.
 _MOST_GRADES_TO_SUGGEST = 11
+# If there are more than this, the numbers may be a quantity such as an age.
+_MOST_NUMBERED_CLASSES = 20
+_WORDS_FOR_CLASSES = {"class", "classid", "category", "code", "id", "index", "idx", "identity", "species"}
+_NEUTRAL_WORDS = {"label", "labels", "target", "y"}
 
 
 @register_kind
@@ -52,6 +59,22 @@ class Classes(LabelKind):
         return [
             f"The classes are the numbers 0 to {numbers[-1]}. If they are ordered, pass --grades {','.join(numbers)}."
         ]
+
+    def check_is_meant(self, labels: Iterable[str], column: str) -> None:
+        """Refuse many different numbers, unless they are whole and the column's title says that they name classes."""
+        classes = sorted(label for label in self.named(labels) if not is_missing(label))
+        numbers = [low for low, high in as_ranges(classes).values() if low == high]
+        if len(numbers) <= max(_MOST_NUMBERED_CLASSES, 0.9 * len(classes)):
+            return
+        words = set(re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column).casefold()))
+        # Under a title that says nothing, only a count from 0 or 1 with few gaps is taken for the numbers of classes.
+        is_count = min(numbers) in (0, 1) and max(numbers) < 1.05 * len(numbers)
+        if all(map(str.isdecimal, classes)) and (words & _WORDS_FOR_CLASSES or (words & _NEUTRAL_WORDS and is_count)):
+            return
+        raise LookalikeError(
+            f"The column {column} holds {len(numbers):,} different numbers. To learn it as a quantity, pass --target "
+            f"{shlex.quote(column)} instead of --label. If each number names a class, add --no-numbers."
+        )
 
     def check_can_hold_out_classes(self) -> None:
         """Do nothing: classes are unrelated, so any of them can be kept out of training."""

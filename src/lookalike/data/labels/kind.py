@@ -7,7 +7,6 @@ each case exactly one label, so a new kind overrides only what differs. It is re
 # The checks that most kinds pass are empty methods, and not abstract ones.
 # ruff: noqa: B027
 
-import operator
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -20,11 +19,11 @@ from scipy.special import softmax
 
 from lookalike.data.labels.reporting import Baseline, Wording
 from lookalike.data.labels.text import means_absence
+from lookalike.data.quantities import ORDERINGS as ORDERINGS
 from lookalike.errors import LookalikeError, Message, some_of
 
 UNKNOWN = -1
 """The value in an array of labels that means that the truth is not known."""
-ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 WITHOUT = "no "
 """The prefix that turns a finding's name into the name of the class of images without that finding."""
 
@@ -108,6 +107,11 @@ class LabelKind(ABC):
     opening_templates: ClassVar[tuple[str, str]] = ("opening_accuracy.html", "opening_ndcg.html")
     """The file names of the two templates that open a report: one for the predictions and one for the search."""
 
+    @property
+    def class_noun(self) -> str:
+        """The plural noun for the classes of this kind, as in "7 classes" or "5 grades"."""
+        return self.name
+
     # The stored form, and the settings that read a table as this kind.
 
     @classmethod
@@ -185,6 +189,9 @@ class LabelKind(ABC):
     def advice(self, labels: Iterable[str]) -> list[str]:
         """Return sentences for the user if these labels look like another kind, such as grades."""
         return []
+
+    def check_is_meant(self, labels: Iterable[str], column: str) -> None:
+        """Raise if the labels in this column were read as this kind by default, and are probably another kind."""
 
     def check_can_hold_out_classes(self) -> None:
         """Raise unless whole classes can be kept out of training, as --unseen-classes does."""

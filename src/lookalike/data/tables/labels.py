@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from lookalike.console import note
 from lookalike.data.dataset import Dataset, Unlabelled, UnnamedLabels
 from lookalike.data.labels import Findings
+from lookalike.data.labels.numbers import as_numbers
 from lookalike.data.settings import DataSettings
 from lookalike.data.tables.findings import (
     listed_findings,
@@ -24,7 +25,9 @@ _UNCERTAIN = re.compile(r"[-−]1([.,]0*)?")
 _TITLE_OF_LABELS = re.compile(r"(dx|diagnosis|class|category|target|findings?|labels?)(name|labels?)?")
 
 
-def label_columns(cells: Cells, name: str | None, taken: Collection[int | None], required: bool) -> list[int]:
+def label_columns(
+    cells: Cells, name: str | None, taken: Collection[int | None], required: bool, flag: str = "--label"
+) -> list[int]:
     """Return the indices of the label columns: one column, or one for each class or finding.
 
     `name` may list several titles, separated by commas. Without it, the column `label` or any one-hot columns are used.
@@ -33,7 +36,7 @@ def label_columns(cells: Cells, name: str | None, taken: Collection[int | None],
         return [index]
     if name:
         names = [text.strip() for text in name.split(",") if text.strip()]
-        return list(dict.fromkeys(cells.require(text, "--label") for text in names or [name]))
+        return list(dict.fromkeys(cells.require(text, flag) for text in names or [name]))
     candidates = [
         index
         for index, title in enumerate(cells.header)
@@ -58,10 +61,17 @@ def label_columns(cells: Cells, name: str | None, taken: Collection[int | None],
 def read_any_labels(
     cells: Cells, columns: list[int], settings: DataSettings, dataset: Dataset, labelled: bool
 ) -> list[str]:
-    """Return each row's label, as a class or as a set of findings. For findings, this also sets `dataset.kind`."""
+    """Return each row's label: a class, a set of findings or a number. Findings also set `dataset.kind`."""
     warn = dataset.warn if labelled else None
     cells.check_saved(columns)
     texts = {row[index] for row in cells.rows for index in columns}
+    if settings.numbers and columns:
+        if columns[1:]:
+            raise LookalikeError(
+                f"--target takes one column of {cells.path}. Its columns are: {some_of(cells.header, 30)}."
+            )
+        numbers = as_numbers(texts, f"In {cells.path}, the values of {cells.header[columns[0]]}")
+        return [numbers[row[columns[0]]] for row in cells.rows]
     are_indicators = all(_is_yes_or_no(text) or _UNCERTAIN.fullmatch(text) for text in texts)
     if len(columns) > 1:
         # Only columns that the user named can be findings. Others may record anything, such as sex beside the classes.

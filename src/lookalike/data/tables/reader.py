@@ -46,7 +46,8 @@ def read_table(cells: Cells, settings: DataSettings, labelled: bool) -> Dataset:
         else _column(cells, "group", settings.group, bool(dicom_tag(settings.group))),
         "split": None if settings.ignores_given_split else _column(cells, "split", settings.split),
     }
-    label_indices = label_columns(cells, settings.label, columns.values(), required=labelled)
+    flag = "--target" if settings.numbers else "--label"
+    label_indices = label_columns(cells, settings.label, columns.values(), labelled, flag)
     case_index = _case_column(cells, settings.case)
     kept = _kept_columns(cells, settings, columns | {"label": label_indices[0] if len(label_indices) == 1 else None})
     cells.check_saved([*columns.values(), *label_indices, case_index, *kept.values()])
