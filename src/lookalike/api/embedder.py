@@ -10,8 +10,8 @@ from sklearn.utils.validation import check_is_fitted
 from lookalike.api.images import Images
 from lookalike.api.model import Model, from_backbone, load
 from lookalike.config.options import AnyPath
+from lookalike.inference.model_folder import holds_model
 from lookalike.io.tables import is_frame
-from lookalike.networks.saving import holds_model
 
 
 class Embedder(TransformerMixin, BaseEstimator):

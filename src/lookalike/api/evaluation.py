@@ -31,9 +31,10 @@ from lookalike.evaluation.audit import audit_cases
 from lookalike.evaluation.other_data import check_split_is_unseen, score_other_data
 from lookalike.evaluation.run_evaluation import Evaluation, describe_rows, score_rows, untrained_encoder
 from lookalike.evaluation.subgroups import read_columns, with_subgroups
+from lookalike.inference.model_folder import holds_model, model_folder
 from lookalike.metrics.intervals import Metrics
 from lookalike.networks.encoder import TorchEncoder
-from lookalike.networks.saving import holds_model, model_folder, open_encoder
+from lookalike.networks.saving import open_encoder
 from lookalike.report.audit import PAGE, write_audit
 from lookalike.report.inspection import write_inspection
 from lookalike.report.masks import drop_stored_mask_names

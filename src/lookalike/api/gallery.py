@@ -18,10 +18,11 @@ from lookalike.errors import LookalikeError, counted
 from lookalike.gallery.edited import EditedGallery, label_table
 from lookalike.gallery.indexing import index_dataset
 from lookalike.gallery.updating import Changes
+from lookalike.inference.model_folder import holds_model, model_folder
 from lookalike.io.files import absolute
 from lookalike.networks.encoder import TorchEncoder
 from lookalike.networks.network import Network
-from lookalike.networks.saving import holds_model, model_folder, save_network
+from lookalike.networks.saving import save_network
 from lookalike.settings import updated
 from lookalike.storage.atomic import refuse_existing, remove, write_bytes, write_text
 from lookalike.storage.cache import Cache

@@ -25,10 +25,11 @@ from lookalike.evaluation.other_data import (
     with_training_cases,
 )
 from lookalike.evaluation.run_evaluation import OTHER
+from lookalike.inference.model_folder import read_description
 from lookalike.io.masks import Masks
 from lookalike.metrics.intervals import Metrics
 from lookalike.networks.devices import choose_runtime
-from lookalike.networks.saving import load_network, read_description
+from lookalike.networks.saving import load_network
 from lookalike.report.masks import without_examples, write_mask_comparison, write_mask_report
 from lookalike.segment.job import finished_segmenter, label_for_masks, train_unet
 from lookalike.segment.maps import AttentionMaps

@@ -35,10 +35,11 @@ from lookalike.evaluation.compare.setup import Sweep
 from lookalike.evaluation.run_evaluation import prepare_scoring
 from lookalike.gallery.indexing import index_training_split
 from lookalike.gallery.maintenance import NoHardLinks
+from lookalike.inference.model_folder import model_folder
 from lookalike.metrics.intervals import Metrics
 from lookalike.networks.backbones.own_module import remember
 from lookalike.networks.distributed import init_process_group, is_worker
-from lookalike.networks.saving import model_folder, open_encoder
+from lookalike.networks.saving import open_encoder
 from lookalike.registry import import_plugin
 from lookalike.report.card import write_card
 from lookalike.report.comparison import write_comparison

@@ -7,10 +7,10 @@ from lookalike.config.settings import Config, OptimiserSettings
 from lookalike.console import warn
 from lookalike.errors import LookalikeError
 from lookalike.inference.description import BackboneSettings
+from lookalike.inference.model_folder import model_folder, read_description
 from lookalike.networks.backbones.family import Stages
 from lookalike.networks.backbones.sources import DEFAULT_BACKBONE, Source, locate
 from lookalike.networks.heads import HEADS
-from lookalike.networks.saving import model_folder, read_description
 from lookalike.settings import updated
 
 _PAPER_BACKBONE, _PAPER_BACKBONE_RETRAINED = "resnet50.tv_in1k", "resnet50.a1_in1k"

@@ -17,11 +17,12 @@ from lookalike.config.rules import (
 from lookalike.config.settings import Config
 from lookalike.console import muted
 from lookalike.inference.description import Description
+from lookalike.inference.model_folder import model_folder, read_description
 from lookalike.networks.backbones.sources import Source, locate
 from lookalike.networks.building import Networks, build_network, build_untrained, carry_weights
 from lookalike.networks.devices import Runtime, choose_runtime
 from lookalike.networks.network import Network
-from lookalike.networks.saving import load_network, model_folder, read_description
+from lookalike.networks.saving import load_network
 from lookalike.objectives import OBJECTIVES
 from lookalike.schedules import SCHEDULES
 from lookalike.settings import Table, updated

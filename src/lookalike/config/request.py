@@ -17,9 +17,9 @@ from lookalike.data.settings import PATH_SETTINGS, DataSettings, with_todays_def
 from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError, some_of
 from lookalike.inference.description import Description
+from lookalike.inference.model_folder import model_folder, read_description
 from lookalike.io.files import absolute
 from lookalike.networks.heads import HEADS
-from lookalike.networks.saving import model_folder, read_description
 from lookalike.objectives import OBJECTIVES
 from lookalike.objectives.supervised import LossOptions
 from lookalike.schedules import SCHEDULES

@@ -6,18 +6,14 @@ from safetensors.torch import save
 from torch import nn
 
 from lookalike.errors import LookalikeError
-from lookalike.inference.description import Description
+from lookalike.inference.model_folder import DESCRIPTION_FILE, WEIGHTS_FILE, model_folder, read_description
 from lookalike.networks.backbones.family import build_stages, read_weights
 from lookalike.networks.devices import choose_runtime, seeded
 from lookalike.networks.encoder import TorchEncoder
 from lookalike.networks.network import Network
-from lookalike.settings import Table, parse_settings
 from lookalike.storage.atomic import atomic_path, write_bytes
-from lookalike.storage.run_folder import RunFolder
-from lookalike.storage.versions import read_json, write_json
+from lookalike.storage.versions import write_json
 
-DESCRIPTION_FILE = "model.json"
-_WEIGHTS_FILE = "weights.safetensors"
 # Maps each attribute of a `Network` to the prefix that its tensors have in the weights file.
 _STORED_NAMES = {"frozen": "front", "trainable": "rest", "appearance": "appearance"}
 
@@ -32,17 +28,7 @@ def save_network(network: Network, folder: Path) -> None:
     }
     with atomic_path(folder) as temporary:
         write_json(temporary / DESCRIPTION_FILE, "model", description | {"subspaces": layout})
-        write_bytes(temporary / _WEIGHTS_FILE, save(tensors))
-
-
-def read_description(folder: Path) -> tuple[Description, Table]:
-    """Return the description in a model folder, and a table with the `sizes` and `weights` of its subspaces."""
-    content = read_json(folder / DESCRIPTION_FILE, "model")
-    layout = content.pop("subspaces", {})
-    try:
-        return parse_settings(Description, content), layout
-    except LookalikeError as error:
-        raise LookalikeError(f"{folder / DESCRIPTION_FILE} is damaged. {error} Restore it from a copy.") from error
+        write_bytes(temporary / WEIGHTS_FILE, save(tensors))
 
 
 def load_network(folder: Path) -> Network:
@@ -52,7 +38,7 @@ def load_network(folder: Path) -> Network:
         stages = build_stages(description.architecture, description.views.image_size, None, description.head is None)
         network = Network(description, stages)
     try:
-        _as_stored(network).load_state_dict(read_weights(folder / _WEIGHTS_FILE))
+        _as_stored(network).load_state_dict(read_weights(folder / WEIGHTS_FILE))
         network.trainable.set_layout(layout["sizes"], layout["weights"])
     except (KeyError, RuntimeError) as error:
         raise LookalikeError(
@@ -64,19 +50,6 @@ def load_network(folder: Path) -> Network:
 def _as_stored(network: Network) -> nn.Module:
     """Return a module that holds the network's parts under the names that the weights file uses."""
     return nn.ModuleDict({stored: getattr(network, name) for name, stored in _STORED_NAMES.items()})
-
-
-def holds_model(path: Path) -> bool:
-    """Return whether the path is a run's folder, or a `model/` folder that was copied out of a run."""
-    return RunFolder(path).marker.exists() or (path.expanduser() / DESCRIPTION_FILE).exists()
-
-
-def model_folder(path: Path) -> Path:
-    """Return the `model/` folder of the run at this path, or the path itself if it is already a model folder."""
-    if (path.expanduser() / DESCRIPTION_FILE).exists():
-        return path.expanduser()
-    RunFolder(path).require_model()
-    return RunFolder(path).model
 
 
 def open_encoder(path: str | Path, device: str | None) -> TorchEncoder:

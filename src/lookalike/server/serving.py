@@ -16,9 +16,9 @@ from lookalike.config.options import DEFAULT_LEVEL, BrowseOptions
 from lookalike.console import note, warn
 from lookalike.errors import LookalikeError
 from lookalike.gallery.search import SearchOptions
+from lookalike.inference.model_folder import holds_model
 from lookalike.io.pictures import Picture
 from lookalike.networks.devices import device_for_a_second_thread
-from lookalike.networks.saving import holds_model
 from lookalike.segment.segmenter import open_segmenter
 from lookalike.server.app import create_app
 from lookalike.server.guard import is_loopback
