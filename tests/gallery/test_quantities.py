@@ -1,3 +1,4 @@
+import pandas
 import pytest
 
 import lookalike
@@ -52,6 +53,27 @@ def test_cells_are_put_in_order(cells, sign, value, expected):
 def test_what_cannot_be_put_in_order_is_refused(cells, value, words):
     with pytest.raises(lookalike.LookalikeError, match=words):
         in_order(cells, ">=", value, "x")
+
+
+def test_a_search_filters_by_parts_of_cells(own_run, pictures, tmp_path, command):
+    notes = ["Soft Drusen, cataract", "drusen", "=A1", "A1", "a~b", ""]
+    codes = ["['D']", "['D', 'G']", "['G']", "['DG']", "[]", ""]
+    table = pandas.DataFrame({"path": list(map(str, pictures[:6])), "note": notes, "codes": codes})
+    model = lookalike.load(own_run)
+    model.index(table, keep_columns=["note", "codes"], include_held_out=True)
+
+    def found(*conditions):
+        paths = {row["path"] for row in model.search(pictures[9], 200, where=conditions)}
+        return [place for place, path in enumerate(table.path) if path in paths]
+
+    assert found("note~DRUSEN") == [0, 1] and found("note~drusen", "note!~cataract") == [1]
+    assert found("note==a1") == found("note~=") == [2] and found("note=A1") == [3] and found("note=a~b") == [4]
+    assert found("codes=D") == [0, 1] and found("codes=['D']") == [0] and found("codes!=G") == [0, 3, 4, 5]
+    absent = command("search", own_run, pictures[9], "--where", "note=cataract")
+    assert "note~" in absent.err and "Soft Drusen, cataract" in " ".join(absent.err.split())
+    assert "Its values are: D, G, DG" in " ".join(
+        command("search", own_run, pictures[9], "--where", "codes!=X").err.split()
+    )
 
 
 def test_a_search_filters_by_dicom_ages(own_run, pictures, tmp_path, command):

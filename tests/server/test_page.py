@@ -84,7 +84,7 @@ def test_each_condition_is_applied_or_refused_with_an_example(visit, address, mo
         ("sex=female and age>50", "such as sex=female, and then age>50"),
         ("age=>50", "as in age>=50"),
         ("sex=male", "already asks for sex=female"),
-        ("age=50-60", "as in age=5"),
+        ("age=50-60", "Its values are: 5, "),
         ("height>3", "one of the columns label, group, sex"),
     ]:
         type_filter(page, text)

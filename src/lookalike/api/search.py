@@ -55,6 +55,8 @@ def search(
             )
     if options.exclude_group and not searcher.groups_named(options.exclude_group):
         warn(f"The gallery has no group {options.exclude_group!r}, so nothing is left out.")
+    for absence in filter(None, map(searcher.filters.absence, options.where)):
+        warn(absence)
     rows, unfamiliar, not_in_gallery, notes = [], [], [], []
     drawn: list[tuple[Picture, Result]] = []
     with progress_bar("Searching", len(all_items)) as advance:

@@ -55,7 +55,8 @@ def search(
         The number of cases to find for each query.
     where
         A filter on the label, the group or a kept column, such as sex=female, label!=nv, 'age>=50' or
-        'day<2021-03-04'. Repeat the flag to give several.
+        'day<2021-03-04'. With ~, as in 'keywords~drusen', the cell must contain the text. Repeat the flag to give
+        several.
     exclude_group
         The id of a patient or lesion whose cases are left out of the results.
     one_per_group

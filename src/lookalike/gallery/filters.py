@@ -1,4 +1,4 @@
-"""Search filters such as `sex=female` or `age>=50`.
+"""Search filters such as `sex=female`, `age>=50` or `keywords~drusen`.
 
 A filter is matched in Python against the distinct values of its column, so a user's text is never parsed as a database
 query.
@@ -13,16 +13,19 @@ import pyarrow.compute as pc
 from lancedb.expr import Expr
 
 from lookalike.data.labels import Classes, LabelKind
+from lookalike.data.labels.text import folded
 from lookalike.data.patients import hashes_among
 from lookalike.data.quantities import ORDERINGS, by_number, in_order, is_same_age, spans_of
+from lookalike.data.tables.findings import elements_of
 from lookalike.errors import LookalikeError, Message, some_of
 from lookalike.gallery.maintenance import Memo
 from lookalike.gallery.store import Gallery
 from lookalike.io.tables import column_key
 
-_SIGN = re.compile(r"!=|<=|>=|==?|<|>")
+_SIGN = re.compile(r"!=|<=|>=|==?|<|>|!?~")
 _MISTYPED_SIGNS = {"=>": ">=", "=<": "<=", "=!": "!=", "<>": "!="}
 _JOINER = re.compile(r"\b(?:and|or)\b|[\s,;&|]", re.IGNORECASE)
+_MOST_LISTED = 20
 _FEWEST_NUMBERS_FOR_A_RANGE, _SHARE_OF_PLAIN_NUMBERS = 6, 0.8
 
 
@@ -82,15 +85,34 @@ class Filters:
         """Return the column's distinct values that satisfy a condition, such as the sign `>=` with the value `50`."""
         cells = self.values(column)
         self._refuse_misreading(column, sign, value)
+        if sign in ("~", "!~"):
+            return [cell for cell in cells if (folded(value) in folded(cell)) == (sign == "~")]
         if column == "label" and (chosen := self._kind.passing(cells, sign, value)) is not None:
             return chosen
         if sign in ORDERINGS:
             return in_order(cells, sign, value, column)
         same = {
-            cell for cell in cells if _is_same_value(cell, value) or (column != "group" and is_same_age(cell, value))
+            cell
+            for cell in cells
+            if any(_is_same_value(part, value) for part in (cell, *(elements_of(cell) or ())))
+            or (column != "group" and is_same_age(cell, value))
         }
         same |= hashes_among(value, cells)
         return [cell for cell in cells if (cell in same) == (sign == "=")]
+
+    def absence(self, condition: str) -> Message | None:
+        """Return a message that lists the column's values, if no case has the value that the condition names."""
+        column, sign, value = self.parsed(condition)
+        if self.matching(column, sign.replace("!=", "=").removeprefix("!"), value) or sign in ORDERINGS:
+            return None
+        values = list(
+            dict.fromkeys(part for cell in self.choices(column) for part in elements_of(cell) or [cell] if part)
+        )
+        text = f"No case has that {'text' if '~' in sign else 'value'} in the column {column}."
+        if value and "=" in sign and _is_part_of(self.values(column), value):
+            text += f" To match part of a cell, write {column}{sign.replace('=', '~')} before the text."
+        listing = f"Its values are: {some_of(values, _MOST_LISTED)}." if values else "The column is blank."
+        return Message.worded(f"{text} {listing}", text)
 
     def expression(self, conditions: Sequence[str]) -> Expr | None:
         """Combine the conditions into one LanceDB filter, or return None if there are no conditions.
@@ -117,7 +139,12 @@ class Filters:
         # A column's name may itself contain a comparison sign, so every sign is tried as the dividing point.
         for sign in reversed(list(_SIGN.finditer(condition))):
             if column := columns.get(column_key(condition[: sign.start()])):
-                return column, "=" if sign[0] == "==" else sign[0], condition[sign.end() :].strip()
+                value = condition[sign.end() :].strip()
+                if sign[0] != "==":
+                    return column, sign[0], value
+                # The second `=` is the first character of the value, if a cell is written like that.
+                whole = condition[sign.end() - 1 :].strip()
+                return column, "=", whole if any(_is_same_value(cell, whole) for cell in self.values(column)) else value
         fix = (
             f"of the form column=value with one of the columns {some_of(columns.values(), 20)}. "
             "To filter by another column, index the data with --keep-columns."
@@ -129,8 +156,10 @@ class Filters:
 
         Such text would otherwise be taken as part of the value. It is accepted if a cell of the column really holds it.
         """
-        signs = list(_SIGN.finditer(value))
-        if not (signs or value.startswith("!")) or any(_is_same_value(cell, value) for cell in self.values(column)):
+        signs, cells = list(_SIGN.finditer(value)), self.values(column)
+        if not (signs or value.startswith("!")):
+            return
+        if _is_part_of(cells, value) if "~" in sign else any(_is_same_value(cell, value) for cell in cells):
             return
         columns = set(map(column_key, self.columns()))
         if any(
@@ -143,8 +172,12 @@ class Filters:
             )
         if value[0] in "<>=!":
             meant = _MISTYPED_SIGNS.get(sign + value[0], ">=")
-            fix = f"Use =, !=, <, <=, > or >=, as in age{meant}50."
+            fix = f"Use =, !=, <, <=, >, >=, ~ or !~, as in age{meant}50."
             raise LookalikeError(Message(f"The filter on {column} has the unknown sign {sign}{value[0]}. {fix}"))
+
+
+def _is_part_of(cells: Sequence[str], text: str) -> bool:
+    return any(folded(text) in folded(cell) for cell in cells)
 
 
 def _is_same_value(cell: str, value: str) -> bool:

@@ -8,7 +8,7 @@ from lookalike.io.raster import Window
 from lookalike.io.slides import PixelBox
 
 MOST_NEIGHBOURS, DISPLAY_SIDE, LONGEST_SIDE = 200, 900, 2400
-_FILTERS = "Filters such as sex=female or age>=50."
+_FILTERS = "Filters such as sex=female, age>=50 or keywords~drusen."
 
 
 class Asked(BaseModel):

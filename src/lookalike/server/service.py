@@ -140,14 +140,8 @@ class Browsing:
         """
         self._lookup.check_filters([text])
         column, sign, value = self._filters.parsed(text)
-        self._filters.matching(column, sign, value)
-        if sign not in ("=", "!="):
-            return schemas.Condition(column=column, sign=sign, value=value, matching=[])
-        if not self._filters.matching(column, "=", value):
-            example = f"{column}{sign}{next(filter(None, self._filters.choices(column)), '')}"
-            raise LookalikeError(
-                Message(f"No case has that value in the column {column}. Give one value, as in {example}.")
-            )
+        if absence := self._filters.absence(text):
+            raise LookalikeError(absence)
         matching = self._filters.choices_meant(column, value) if sign == "=" else []
         return schemas.Condition(column=column, sign=sign, value=value, matching=matching)
 

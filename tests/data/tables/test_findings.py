@@ -49,3 +49,10 @@ def test_the_warning_names_the_labels(tmp_path):
     (warning,) = read(tmp_path / "t.csv").warnings
     assert "several findings" in warning
     assert "'0 16', '16 0'" in warning
+
+
+def test_lists_of_one_name_are_lists(tmp_path):
+    touch(tmp_path, "a.png", "b.png")
+    (tmp_path / "cases.csv").write_text("path,label\na.png,['D']\nb.png,['N']\n")
+    dataset = read(tmp_path / "cases.csv")
+    assert dataset.classes() == ["D", "N"] and dataset.kind.name == "findings"

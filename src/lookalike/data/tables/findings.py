@@ -164,6 +164,12 @@ def _label_for(present: list[str], uncertain: list[str], blank: Iterable[str], s
     return as_text(present, unknown if settings.uncertain == "absent" else unknown + uncertain)
 
 
+def elements_of(cell: str) -> list[str] | None:
+    """Return the names in a printed list of quoted names, such as `['D']` or `['D', 'G']`, or None for another cell."""
+    is_list = cell[:1] in "[({" and _PRINTED_LIST.fullmatch(cell) and re.search(_QUOTED, cell)
+    return _names(cell, None) if is_list else None
+
+
 def _names(cell: str, separator: str | None) -> list[str]:
     """Return the names of the findings that a cell lists."""
     if means_none(cell):

@@ -7,8 +7,10 @@ from lookalike.console import note
 from lookalike.data.dataset import Dataset, Unlabelled, UnnamedLabels
 from lookalike.data.labels import Findings
 from lookalike.data.labels.numbers import as_numbers
+from lookalike.data.quantities import is_missing
 from lookalike.data.settings import DataSettings
 from lookalike.data.tables.findings import (
+    elements_of,
     listed_findings,
     lists_findings,
     marked_findings,
@@ -80,7 +82,8 @@ def read_any_labels(
             or any(sum(bool(_YES.fullmatch(row[index])) for index in columns) > 1 for row in cells.rows)
         )
     else:
-        shows_findings = lists_findings(texts)
+        filled = [text for text in texts if not is_missing(text)]
+        shows_findings = lists_findings(texts) or (bool(filled) and all(map(elements_of, filled)))
     if not columns or not (settings.asks_for_findings or (shows_findings and settings.findings is None)):
         if warn and are_indicators and any(map(_UNCERTAIN.fullmatch, texts)) and not settings.grades:
             warn("The label -1 counts as a class of its own. If it means uncertain, pass --uncertain unknown.")

@@ -43,7 +43,7 @@ const drawColumns = whenChanged((filters, ranges) => {
 export function filtersInWords() {
   const equal = Object.keys(info.filters).map((column) => [column, valuesAfter(`${column}=`)]).filter(([, values]) => values.length);
   const joined = equal.map(([column, values]) => [`${column}: ${values.map((one) => valueName(column, one)).join(" or ")}`, values.map((one) => `${column}=${one}`)]);
-  return [...joined, ...without(joined.flatMap(([, own]) => own)).map((one) => [one.replace(/!=|<=|>=|<|>/, (sign) => ` ${{ "!=": "≠", "<=": "≤", ">=": "≥" }[sign] ?? sign} `), [one]])];
+  return [...joined, ...without(joined.flatMap(([, own]) => own)).map((one) => [one.replace(/!=|<=|>=|<|>|!?~/, (sign) => ` ${{ "~": "contains", "!~": "lacks", "!=": "≠", "<=": "≤", ">=": "≥" }[sign] ?? sign} `), [one]])];
 }
 
 export function showFilters(slot) {
