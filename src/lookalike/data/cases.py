@@ -38,7 +38,8 @@ from lookalike.io.reader import (
     whole_image,
 )
 from lookalike.io.slides import Slide, Tiling
-from lookalike.io.volumes import Volume, is_nifti, read_nifti
+from lookalike.io.volume_files import data_file_of, is_volume_file, read_volumes
+from lookalike.io.volumes import Volume
 from lookalike.settings import Settings
 
 if TYPE_CHECKING:
@@ -112,7 +113,7 @@ class CaseFiles:
 
         It is empty if none of the files exists.
         """
-        stamps = [stamp(member) for member in self.members if isinstance(member, Path)]
+        stamps = list(map(stamp, self._stored_files()))
         return list(hashlib.sha256(repr((self.text, stamps)).encode()).digest()[:16]) if any(stamps) else []
 
     def digest(self) -> str:
@@ -120,11 +121,16 @@ class CaseFiles:
 
         A file that cannot be opened is left out of the hash.
         """
-        files = [member for member in self.members if isinstance(member, Path) and stamp(member)]
+        files = list(filter(stamp, self._stored_files()))
         digests = sorted(
             [*map(digest_of, files), *(held_digest(image) for image in self.members if isinstance(image, HeldImage))]
         )
         return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()[:32]
+
+    def _stored_files(self) -> list[Path]:
+        """Return the members that are files, and the files of voxels that belong to any `.mhd` or `.nhdr` headers."""
+        files = [member for member in self.members if isinstance(member, Path)]
+        return [*files, *filter(None, map(data_file_of, files))]
 
 
 CaseInput = AnyImage | CaseFiles
@@ -297,7 +303,7 @@ def image_of(stack: CaseFiles, number: int, window: Window | None, side: int) ->
 
 
 def is_dicom_file(path: Path) -> bool:
-    if path.suffix.lower() in PICTURE_SUFFIXES or is_nifti(path) or not path.is_file():
+    if path.suffix.lower() in PICTURE_SUFFIXES or is_volume_file(path) or not path.is_file():
         return False
     try:
         with opened(path) as stream:
@@ -319,8 +325,8 @@ def _add_file(case: CaseImages, member: AnyImage) -> None:
     path, tiling = member if isinstance(member, Path) else Path(member.name), case.stack.tiling
     if isinstance(member, Path) and not file_of(path).exists():
         case.skipped[str(path)] = "not found"
-    elif isinstance(member, Path) and is_nifti(path):
-        volumes, faults = read_nifti(path)
+    elif is_volume_file(member):
+        volumes, faults = read_volumes(member)
         case.faults += faults
         for turn, volume in enumerate(volumes):
             _add_volume(case, volume, path, turn * len(volume))

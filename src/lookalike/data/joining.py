@@ -7,8 +7,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from lookalike.console import muted, note, progress_bar, warn
 from lookalike.data.cases import CaseFiles, CaseInput, CaseKind, as_dicom, is_dicom_file, no_resolution
 from lookalike.data.dataset import Case, Dataset
@@ -20,7 +18,7 @@ from lookalike.io.formats.tiff import SIDE_PICTURE, WHOLE_SLIDE
 from lookalike.io.frames import FRAMES, HUGE_TIFF, ONE_IMAGE, SLIDE, layout_of
 from lookalike.io.reader import PICTURE_SUFFIXES, AnyImage, UnreadableImage, opened, reading
 from lookalike.io.slides import SLIDE_SUFFIXES, Slide
-from lookalike.io.volumes import is_nifti
+from lookalike.io.volume_files import is_volume_file
 from lookalike.settings import updated
 
 FOLDER, SERIES = "folder", "series"
@@ -53,7 +51,7 @@ def join_cases(
         kind.by
         or are_clips_cases
         or (slides and keeps_slides_whole)
-        or any(entry.images or is_nifti(entry.path) for entry in dataset.cases)
+        or any(entry.images or is_volume_file(entry.path) for entry in dataset.cases)
     ):
         if clips:
             _keep_clips_among_images(dataset, clips, has_model=of_cases is not None)
@@ -173,7 +171,7 @@ def cases_in(folder: Path, kind: CaseKind) -> list[CaseInput]:
         raise LookalikeError(Message("A case needs at least one image.", [folder]))
     by: str | None = FOLDER
     if (kind.by or SERIES).casefold() == SERIES:
-        are_whole = all(is_nifti(file) or layout_of(file, kind.asks_for_tiles) != ONE_IMAGE for file in files)
+        are_whole = all(is_volume_file(file) or layout_of(file, kind.asks_for_tiles) != ONE_IMAGE for file in files)
         are_whole = are_whole and not (kind.by and any(map(is_dicom_file, files)))
         by = None if are_whole else SERIES if any(map(is_dicom_file, files)) else FOLDER
     dataset = Dataset(list(map(Case, files)))
@@ -208,7 +206,7 @@ def as_case_input(given: AnyImage | list[AnyImage], kind: CaseKind, reads_frames
     if (clips := layouts.count(FRAMES)) and not reads_frames:
         warn(Message(_one_frame_warning(clips), [path.name]))
         return CaseFiles(path, tuple(members)) if isinstance(given, list) else given
-    has_volumes = any(isinstance(image, Path) and _is_volume(image) for image in members)
+    has_volumes = any(map(_is_volume, members))
     if not isinstance(given, list) and not (kind.whole or slides or clips or has_volumes):
         return given
     # A model of cases has learned DICOM frames in the grey levels of their series.
@@ -229,8 +227,9 @@ def _lower_levels(slides: list[AnyImage]) -> set[Path]:
     return set(files) - set(one_file_for_each_slide(files))
 
 
-def _is_volume(path: Path) -> bool:
-    return is_nifti(path) or (is_member(path) and np.ndim(member_pixels(path)) == 4)  # type: ignore[arg-type]
+def _is_volume(image: AnyImage) -> bool:
+    pixels = member_pixels(image) if isinstance(image, Path) and is_member(image) else None
+    return is_volume_file(image) or (pixels is not None and pixels.ndim == 4)
 
 
 def _cases_to_join(dataset: Dataset, kind: CaseKind, slides: set[Path]) -> list[list[Case]]:
@@ -275,7 +274,7 @@ def _split_into_series(dataset: Dataset, slides: set[Path]) -> list[list[Case]]:
     damaged += [
         path
         for path in others
-        if path.suffix.lower() not in PICTURE_SUFFIXES and not is_nifti(path) and path not in slides
+        if path.suffix.lower() not in PICTURE_SUFFIXES and not is_volume_file(path) and path not in slides
     ]
     series_by_place, joined = defaultdict(list), set()
     for paths in series_files if damaged else ():

@@ -41,7 +41,7 @@ had version 2.
 """
 PICTURE_SUFFIXES = frozenset(suffix for file_format in FORMATS for suffix in file_format.suffixes.split())
 IMAGE_SUFFIXES = PICTURE_SUFFIXES | {".dcm", ".dicom", ".dic", ".ima"}
-VOLUME_SUFFIXES = (".nii", ".nii.gz")
+VOLUME_SUFFIXES = (".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd")
 # A JPEG is decoded this much larger than needed, so that resizing still has something to average.
 _DRAFT_MARGIN = 1.25
 _UNKNOWN_FORMAT = "unsupported format: not a JPEG, PNG, TIFF, DICOM or other known kind of image"

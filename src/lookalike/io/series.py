@@ -73,7 +73,7 @@ class Series:
         displayed like any single DICOM file."""
         if first.is_grey and (len(slices) > 1 or first.position):
             shape, aspect = (*first.size, len(slices)), first.spacing[0] / first.spacing[1]
-            self.volume = Volume(shape, self._values, self._affine(), aspect, first.is_inverted)
+            self.volume = Volume(shape, self._values, self._affine(), aspect=aspect, is_inverted=first.is_inverted)
 
     @property
     def files(self) -> list[Path]:
