@@ -11,6 +11,7 @@ from lookalike.data.views import Views, ViewSettings
 from lookalike.networks.devices import choose_runtime
 from lookalike.networks.feature_cache import FeatureCache, plain_views
 from lookalike.storage.cache import Cache
+from lookalike.training.case_sampling import CaseSampler
 
 VIEWS = Views(ViewSettings(image_size=16))
 
@@ -36,7 +37,7 @@ def test_an_image_file_is_a_case_of_one(files, tmp_path):
     assert list(images.unreadable) == [str(files[2])] and images.starts.tolist() == [0, 1, 2, 3, 4, 5]
     assert [number_of(images[row]) for row in range(5)] == [0, 1, 3, 4, 5]
     assert [images.case_digest(number) for number in range(5)] == images.digests == images.image_digests
-    assert images.draw(np.array([4, 0]), 1, rng).tolist() == [4, 0]
+    assert CaseSampler(images, 8).draw(np.array([4, 0]), rng).numbers.tolist() == [[4], [0]]
     assert rng.random() == np.random.default_rng(0).random()
 
 
@@ -48,7 +49,8 @@ def test_cases_share_the_numbers_of_their_images(files, tmp_path):
     numbers = images.numbers(np.array([2, 0])).tolist()
     assert list(map(number_of, images.read_several(numbers))) == numbers == [4, 5, 0, 1, 2]
     assert [images.case_digest(number) for number in range(6)] == [cases[row].digest() for row in (0, 0, 0, 1, 2, 2)]
-    assert images.draw(np.array([0, 1]), 3, np.random.default_rng(0)).tolist() == [0, 1, 2, 3, 3, 3]
+    drawn = CaseSampler(images, 3).draw(np.array([0, 1]), np.random.default_rng(0))
+    assert drawn.numbers.tolist() == [[0, 1, 2], [3, 3, 3]]
 
 
 class FirstPixel(torch.nn.Module):

@@ -113,7 +113,7 @@ def test_refit_replays_the_splits_on_train_and_val_and_never_sees_test(
 ):
     seen, training = [], FeatureCache.training
     monkeypatch.setattr(
-        FeatureCache, "training", lambda self, rows, *more: seen.append(rows) or training(self, rows, *more)
+        FeatureCache, "training", lambda self, rows, *more: seen.append(rows.ravel()) or training(self, rows, *more)
     )
     model = lookalike.train(table, tmp_path, refit=True, settings=ADSL, **quick)
     splits = np.array([sample.split for sample in read_split(tmp_path / "split.csv").cases])

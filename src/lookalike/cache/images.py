@@ -14,6 +14,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -31,6 +32,7 @@ from lookalike.cache.records import (
 from lookalike.console import progress_bar
 from lookalike.data.cases import CaseFiles, as_case_files, files_of, open_case
 from lookalike.data.dataset import Case, Dataset
+from lookalike.data.stacks import Stacks
 from lookalike.data.views import Views
 from lookalike.errors import counted
 from lookalike.io.archives import file_of
@@ -69,6 +71,11 @@ class Listing:
 
     Features are cached by these digests, so adding an image to a case does not invalidate the other images' features.
     """
+    stack_runs: Sequence[Sequence[Any]] = ()
+
+    @property
+    def stacks(self) -> Stacks:
+        return Stacks(self.stack_runs)
 
 
 class _ListedImages:
@@ -228,14 +235,12 @@ class ImageCache:
         """
         return self.digests[int(self.starts.searchsorted(number, "right")) - 1]
 
-    def draw(self, rows: np.ndarray, per_case: int, rng: np.random.Generator) -> np.ndarray:
-        """Choose `per_case` images of each case, at even steps from a random start, and return their image numbers.
-
-        A case with fewer images repeats some images. A data set of single images uses no random numbers.
-        """
-        offsets = rng.random((len(rows), 1)) if self.has_cases else 0
-        places = (np.arange(per_case) + offsets) / per_case
-        return (self.starts[rows, None] + (places * self.counts(rows)[:, None]).astype(int)).ravel()
+    def log_priors(self, rows: np.ndarray) -> np.ndarray:
+        """Return what to add to the gate's score of each image of these cases, so that a case's stacks weigh alike."""
+        if not self.has_cases:
+            return np.zeros(len(rows))
+        listings = (self._reader.listings[row] for row in rows)
+        return np.concatenate([listing.stacks.log_priors(listing.used) for listing in listings])
 
     def sample(self, shuffled_rows: np.ndarray, most: int, rng: np.random.Generator) -> np.ndarray:
         """Return the image numbers of up to `most` images of these cases, in a random order."""

@@ -101,7 +101,8 @@ class TorchEncoder(Encoder):
         for row in rows:
             batches = list(map(self.output, features.image_batches(np.array([row]))))
             raw, feature = torch.cat([batch.raw for batch in batches]), torch.cat([batch.feature for batch in batches])
-            yield self.network.trainable.of_cases(Output.of(raw, self.subspaces.sizes, feature, None), len(raw))
+            log_priors = self.runtime.send(features.images.log_priors(np.array([row]))[None].astype(np.float32))
+            yield self.network.trainable.of_cases(Output.of(raw, self.subspaces.sizes, feature, None), log_priors)
 
     def _row_runner(
         self, images: ImageCache, rows: np.ndarray, cache: Cache

@@ -36,10 +36,8 @@ class FeatureCache:
         runtime: Runtime,
         cache: Cache,
         process_group: ProcessGroup | None = None,
-        per_case: int = 1,
     ) -> None:
-        """`per_case` is the number of images that the method `training` draws from each case."""
-        self.images, self.per_case = images, per_case if images.has_cases else 1
+        self.images = images
         self.runtime, self.process_group = runtime, process_group or ProcessGroup()
         self.batch_size = batch_size_for(images.views, runtime.is_cuda)
         self.fingerprint = frozen.fingerprint()
@@ -93,14 +91,13 @@ class FeatureCache:
         """Yield, in batches, the features of the evaluation view of each case's middle image."""
         return self._batches(self.images.middles(rows))
 
-    def training(self, rows: np.ndarray, rng: np.random.Generator, shard: slice = slice(None)) -> Tensor:
-        """Return the features of a random view of `per_case` images of each case in `rows[shard]`.
+    def training(self, numbers: np.ndarray, rng: np.random.Generator, shard: slice = slice(None)) -> Tensor:
+        """Return the features of a random view of each image in `numbers[shard]`, which is (B,) or (B, M) for B cases.
 
-        The random draws are made for all `rows`, so a case gets the same views whichever shard it falls in.
+        The random draws are made for all `numbers`, so a case gets the same views whichever shard it falls in.
         """
-        numbers = self.images.draw(rows, self.per_case, rng)
-        start, stop, _ = shard.indices(len(rows))
-        shard = slice(start * self.per_case, stop * self.per_case)
+        (start, stop, _), per_case = shard.indices(len(numbers)), numbers[0].size
+        numbers, shard = numbers.ravel(), slice(start * per_case, stop * per_case)
         if self._live or not self._view_counts(numbers).all():
             return self.augmented(numbers, rng, shard)
         draws, numbers = rng.integers(2**62, size=len(numbers))[shard], numbers[shard]

@@ -132,10 +132,6 @@ class ImageGate(nn.Module):
         self.hidden, self.score = nn.Linear(channels, _IMAGE_GATE_WIDTH), nn.Linear(_IMAGE_GATE_WIDTH, 1, bias=False)
         nn.init.zeros_(self.score.weight)
 
-    def forward(self, features: Tensor) -> Tensor:
-        """Return weights (B, M) that sum to 1 for each case, from the pooled features (B, M, C) of its M images."""
-        return self.scores(features).softmax(dim=1)
-
     def scores(self, features: Tensor) -> Tensor:
         """Return each image's score (...) from its pooled features (..., C). It does not depend on the other images."""
         with torch.autocast(features.device.type, enabled=False):
@@ -242,24 +238,18 @@ class TrainableStages(nn.Module):
         attention = None if pooled.attention is None else pooled.attention.float()
         return Output.of(raw, self.sizes, pooled.feature.float(), attention)
 
-    def image_weights(self, features: Tensor) -> Tensor:
-        """Return each image's weight in its case (B, M), from the pooled features (B, M, C).
+    def image_scores(self, features: Tensor) -> Tensor:
+        """Return the gate's score (...) of each image from its pooled features (..., C), or zeros without a gate."""
+        return self.image_gate.scores(features) if self.image_gate else torch.zeros_like(features[..., 0])
 
-        Without an image gate, all images of a case get the same weight.
+    def of_cases(self, images: Output, log_weights: Tensor) -> Output:
+        """Pool the outputs of B × M images into the outputs of B cases, each of which has M consecutive images.
+
+        An image's weight in its case is the softmax of the gate's scores plus `log_weights` (B, M).
         """
-        return (
-            self.image_gate(features)
-            if self.image_gate
-            else features.new_full(features.shape[:2], 1 / features.shape[1])
-        )
-
-    def of_cases(self, images: Output, per_case: int) -> Output:
-        """Pool the outputs of images into the outputs of cases.
-
-        Each run of `per_case` consecutive images is one case.
-        """
-        raw, feature = (part.unflatten(0, (-1, per_case)) for part in (images.raw, images.feature))
-        weights, sizes = self.image_weights(feature)[..., None], [part.shape[1] for part in images.subspaces]
+        raw, feature = (part.unflatten(0, log_weights.shape) for part in (images.raw, images.feature))
+        weights = (self.image_scores(feature) + log_weights).softmax(dim=1)[..., None]
+        sizes = [part.shape[1] for part in images.subspaces]
         return Output.of((weights * raw).sum(dim=1), sizes, (weights * feature).sum(dim=1), None)
 
     @torch.no_grad()

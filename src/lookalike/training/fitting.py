@@ -83,8 +83,7 @@ class Fitting:
         self.plan, self.dataset, self.source, self.runtime = plan, dataset, plan.find_backbone(), plan.runtime()
         self.networks = networks
         self.network, self._objective = self._with_objective(networks.to_train)
-        per_case = plan.config.batch.images_per_case or 1
-        self.features = FeatureCache(images, self.network.frozen, self.runtime, cache, process_group, per_case)
+        self.features = FeatureCache(images, self.network.frozen, self.runtime, cache, process_group)
         examples = Examples.of(dataset, plan.network.classes)
         self.examples = examples = replace(examples, val=with_classmates(MOST_VALIDATED, examples.val, examples.labels))
         self.folds, data = None, plan.config.data

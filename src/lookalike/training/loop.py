@@ -169,8 +169,8 @@ class Loop:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, part in self._parts().items():
-            # A checkpoint from an older release may lack the optimiser's state.
-            if state[name] is not None:
+            # A checkpoint from an older release may lack the optimiser's or the sampler's state.
+            if state.get(name) is not None:
                 part.load_state_dict(state[name])
         restore_strides(self.optimiser)
         if "scaler" in state:

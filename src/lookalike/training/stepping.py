@@ -23,6 +23,7 @@ from lookalike.networks.stages import Output, TrainableStages
 from lookalike.objectives import Batch, Objective
 from lookalike.objectives.base import Relations
 from lookalike.schedules import BatchSpec, Schedule
+from lookalike.training.case_sampling import CaseSampler, DrawnImages
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class LoadedBatch:
 
     count: int
     """The number of cases in the whole batch, over all processes."""
+    images: DrawnImages
+    """The images that were drawn from the cases of the whole batch."""
     inputs: Tensor
     """The frozen stages' output for this process's share of the batch. If `quarters` is set, each image is followed by
     a rotated view of it."""
@@ -51,6 +54,7 @@ class Stepper:
         trainable: TrainableStages,
         objective: Objective,
         features: FeatureCache,
+        sampler: CaseSampler,
         labels: Labels,
         class_count: int,
         scaler: torch.amp.GradScaler,
@@ -58,10 +62,10 @@ class Stepper:
     ) -> None:
         self._trainable, self._objective, self._features, self._labels = trainable, objective, features, labels
         self._process_group, self._class_count = features.process_group, class_count
-        self._scaler, self._reading = scaler, threading.Lock()
+        self._sampler, self._scaler, self._reading = sampler, scaler, threading.Lock()
         # With a static graph, DDP allows unused parameters, which a truncated backbone has, without searching for them
         # at each step.
-        self._local = _TensorOutputs(trainable, features.per_case, images_per_pass)
+        self._local = _TensorOutputs(trainable, images_per_pass)
         self._synchronised: nn.Module = self._local
         if self._process_group.connected:
             self._synchronised = DistributedDataParallel(self._synchronised, static_graph=True)
@@ -95,6 +99,8 @@ class Stepper:
     ) -> tuple[Tensor, Batch]:
         (output, *turned_outputs), send = self._forward(self._synchronised, drawn, patches), self._features.runtime.send
         output.raw.retain_grad()
+        if (scores := self._local.image_scores) is not None:
+            self._sampler.remember(drawn.images, self._process_group.all_gather(scores, drawn.count))
         labels, other_view = self._labels[spec.rows], partial(self.embed, rows=spec.rows, rng=rng)
         relations = Relations.among(labels, self._class_count, send)
         turned = None if drawn.quarters is None else (turned_outputs[0], send(drawn.quarters))
@@ -138,10 +144,7 @@ class Stepper:
     @torch.no_grad()
     def embed(self, network: TrainableStages, rows: np.ndarray, rng: np.random.Generator) -> Output:
         """Pass newly drawn training views of the given rows through `network`, without gradients."""
-        drawn, tensors = (
-            self._draw(rows, rng),
-            _TensorOutputs(network, self._features.per_case, self._local.images_per_pass),
-        )
+        drawn, tensors = self._draw(rows, rng), _TensorOutputs(network, self._local.images_per_pass)
         return self._forward(tensors, drawn, self._patches(drawn))[0]
 
     def _draw(self, rows: np.ndarray, rng: np.random.Generator, turned: bool = False) -> LoadedBatch:
@@ -153,14 +156,15 @@ class Stepper:
         self._process_group.check_can_shard(len(rows), "a batch")
         shard = self._process_group.shard(len(rows))
         with self._reading:
-            inputs, quarters = self._features.training(rows, rng, shard), None
+            images = self._sampler.draw(rows, rng)
+            inputs, quarters = self._features.training(images.numbers, rng, shard), None
             if turned:
                 quarters = rng.integers(4, size=len(rows))
                 inputs = torch.stack([inputs, self._features.turned(rows, quarters, rng, shard)], dim=1).flatten(0, 1)
-        return LoadedBatch(len(rows), inputs, quarters, int(rng.integers(2**62)))
+        return LoadedBatch(len(rows), images, inputs, quarters, int(rng.integers(2**62)))
 
     def _patches(self, drawn: LoadedBatch) -> Tensor | None:
-        patches = self._trainable.choose_patches(drawn.count * drawn.views * self._features.per_case)
+        patches = self._trainable.choose_patches(drawn.count * drawn.views * self._sampler.per_case)
         shard = self._process_group.shard(drawn.count)
         return None if patches is None else patches.unflatten(0, (drawn.count, -1))[shard].flatten(0, 1)
 
@@ -171,8 +175,11 @@ class Stepper:
         """
         process_group, count, views = self._process_group, drawn.count, drawn.views
         reseed_torch(drawn.seed + 1 + process_group.rank)
-        with self._features.runtime.autocast():
-            local_tensors = network(drawn.inputs, patches)
+        runtime, log_weights = self._features.runtime, drawn.images.log_weights[process_group.shard(count)]
+        with runtime.autocast():
+            local_tensors = network(
+                drawn.inputs, patches, runtime.send(log_weights) if log_weights[0, 1:].size else None
+            )
         reseed_torch(drawn.seed)
         gathered = (
             [process_group.all_gather(part[view::views], count) for part in local_tensors] for view in range(views)
@@ -190,14 +197,19 @@ class _TensorOutputs(nn.Module):
     unsynchronised.
     """
 
-    def __init__(self, trainable: TrainableStages, per_case: int, images_per_pass: int) -> None:
+    def __init__(self, trainable: TrainableStages, images_per_pass: int) -> None:
         super().__init__()
-        self.trainable, self._per_case, self.images_per_pass = trainable, per_case, images_per_pass
+        self.trainable, self.images_per_pass = trainable, images_per_pass
+        self.image_scores: Tensor | None = None
+        """(B, M): the gate's scores of the images in the latest call, or None if each case had one image."""
 
-    def forward(self, inputs: Tensor, patches: Tensor | None) -> list[Tensor]:
+    def forward(self, inputs: Tensor, patches: Tensor | None, log_weights: Tensor | None) -> list[Tensor]:
+        """Run the trainable stages. If `log_weights` (B, M) is given, pool each M consecutive images into a case."""
         is_whole = not 0 < self.images_per_pass < len(inputs)
         output = self.trainable(inputs, patches) if is_whole else self._in_passes(inputs, patches)
-        output = self.trainable.of_cases(output, self._per_case) if self._per_case > 1 else output
+        if log_weights is not None:
+            self.image_scores = self.trainable.image_scores(output.feature).detach().view_as(log_weights)
+            output = self.trainable.of_cases(output, log_weights)
         return [part for part in (output.raw, output.feature, output.attention) if part is not None]
 
     def _in_passes(self, inputs: Tensor, patches: Tensor | None) -> Output:

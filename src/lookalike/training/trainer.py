@@ -26,6 +26,7 @@ from lookalike.objectives.base import TrainingSet
 from lookalike.schedules import SCHEDULES, ScheduleContext
 from lookalike.settings import updated
 from lookalike.storage.manifest import Round
+from lookalike.training.case_sampling import CaseSampler
 from lookalike.training.data import Examples
 from lookalike.training.loop import Loop, best_round
 from lookalike.training.optimiser import metric_learning_optimiser
@@ -111,7 +112,10 @@ class Trainer(Loop):
         with seeded(self.seed, "schedule"):
             self.schedule = SCHEDULES[config.schedule["name"]](SCHEDULES.options(config.schedule), context)
         classes, per_pass = len(network.description.classes), config.hardware.images_per_pass
-        self.stepper = Stepper(trainable, objective, features, examples.truth, classes, self.scaler, per_pass)
+        self.sampler = CaseSampler(features.images, config.batch.images_per_case or 1)
+        self.stepper = Stepper(
+            trainable, objective, features, self.sampler, examples.truth, classes, self.scaler, per_pass
+        )
         self._batches = Prefetcher(self.schedule, self.stepper, features.runtime)
         self._encoder = TorchEncoder(network, features.runtime.precision)
 
@@ -135,9 +139,11 @@ class Trainer(Loop):
             "objective": self.objective,
             "optimiser": self.optimiser,
             "schedule": self.schedule,
+            "sampler": self.sampler,
         }
 
     def _start_round(self, index: int) -> str:
+        self.sampler.start_round(index, self.rounds)
         with seeded(self.seed, "round start", index) as rng:
             self.schedule.start_round(index, rng)
             self._broadcast_schedule()
