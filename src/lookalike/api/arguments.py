@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast, get_args
 
 from lookalike.config.options import AnyPath, DataOptions, OtherDataOptions, given_settings, help_of, options_in
+from lookalike.data.cases import CUTTING_SETTINGS
 from lookalike.errors import LookalikeError
 from lookalike.io.tables import DATA, JOINED, as_text, holding, is_frame
 
@@ -75,7 +76,7 @@ def data_path(data: Data, options: DataOptions) -> Iterator[Any]:
         raise LookalikeError(
             f"The data must be the path of a folder or a table, or a DataFrame, not a {type(data).__name__}."
         )
-    column_options = set(options_in(DataOptions)) - {"grades", "numbers", "tile_size", "microns_per_pixel"}
+    column_options = set(options_in(DataOptions)) - {"grades", "numbers", *CUTTING_SETTINGS}
     for name, value in options.items():
         is_column_content = name in column_options and not isinstance(value, str | PathLike | None)
         if is_column_content or hasattr(value, "iloc") or is_frame(value):

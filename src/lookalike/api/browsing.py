@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +14,7 @@ from lookalike.config.plan import resolve_model
 from lookalike.config.request import make_request
 from lookalike.config.rules import DataSummary
 from lookalike.data.cases import CaseFiles, open_case
-from lookalike.data.dataset import Dataset
+from lookalike.data.dataset import Case, Dataset
 from lookalike.data.reading import read_dataset
 from lookalike.data.views import Views, batch_size_for, read_pictures
 from lookalike.gallery.indexing import index_dataset
@@ -22,6 +22,7 @@ from lookalike.gallery.updating import Watch
 from lookalike.io.files import absolute
 from lookalike.io.pictures import Picture
 from lookalike.io.reader import UnreadableImage
+from lookalike.io.video import seconds_of
 from lookalike.networks.devices import choose_runtime
 from lookalike.networks.encoder import TorchEncoder
 from lookalike.networks.saving import open_encoder
@@ -33,6 +34,7 @@ from lookalike.training.finishing import fit_whitening
 
 # These samples are small, since the page can show no results until the whitening has been fitted.
 _IMAGES_FOR_WHITENING, _IMAGES_FOR_ASPECT_RATIO = 400, 24
+_FRAMES_IN_A_RUN = 12
 
 
 class CachedGallery:
@@ -50,7 +52,7 @@ class CachedGallery:
         self._dataset, self._cache = read_dataset(self._request.data, labelled=False), Cache(cache_dir)
         # The cases are shuffled, so that a gallery which is still filling is a fair sample of the data.
         cases = self._dataset.cases
-        self._dataset.cases = [cases[row] for row in np.random.default_rng(0).permutation(len(cases))]
+        self._dataset.cases = _shuffled(cases)
         self.run = RunFolder(self._cache.path("gallery", self._request.table(), self._folder_labels))
         if self.run.marker.exists():
             whitened_on = self.run.read_manifest().whitened_on or _IMAGES_FOR_WHITENING
@@ -112,6 +114,17 @@ class CachedGallery:
         begin_gallery_run(self.run, encoder.network, plan.config, None, overwrite=True)
         self.run.update_manifest(whitened_on=len(sample))
         return encoder
+
+
+def _shuffled(cases: list[Case]) -> list[Case]:
+    """Shuffle the cases. A video's frames stay in short runs, since a jump to another time is slow to decode."""
+
+    def run_of(row: int) -> object:
+        path = cases[row].path
+        return row if seconds_of(path) is None else (path.parent, row // _FRAMES_IN_A_RUN)
+
+    runs = [list(rows) for _, rows in groupby(range(len(cases)), run_of)]
+    return [cases[row] for number in np.random.default_rng(0).permutation(len(runs)) for row in runs[number]]
 
 
 def _whitening_batches(sample: Dataset, views: Views) -> Iterator[list[Picture]]:

@@ -40,7 +40,7 @@ def _write_embeddings(encoder: Encoder, data: DataSettings, out: Path, overwrite
     if out.suffix.lower() != ".npz":
         raise LookalikeError(f"The output file {out} must end in .npz.")
     refuse_existing(out, overwrite)
-    dataset = read_dataset(data, labelled=False, cases=encoder.description.cases)
+    dataset = read_dataset(data, labelled=False, cases=encoder.description.cases, cuts_videos=False)
     items, size = dataset.inputs(), _CASES_IN_A_PART if dataset.has_cases else _IMAGES_IN_A_PART
     folder, parts = out.with_name(f".{out.name}.parts"), []
     with progress_bar("Embedding", len(items)) as advance:

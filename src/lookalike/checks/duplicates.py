@@ -5,7 +5,7 @@ and `fine_detail` confirms each pair on larger thumbnails. A pose is one of the 
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -25,6 +25,7 @@ from lookalike.data.cases import files_of
 from lookalike.data.dataset import Case, Dataset, group_codes
 from lookalike.errors import some_of
 from lookalike.io.raster import Window
+from lookalike.io.video import seconds_of
 from lookalike.storage.cache import Cache
 
 _FREQUENCY = np.hypot(*np.mgrid[:SIDE, :SIDE]).astype(np.float32)
@@ -79,7 +80,17 @@ def mark_duplicates(dataset: Dataset, thumbnails: Thumbnails) -> list[Pair]:
     """
     digests = np.array([case.digest for case in dataset.cases], bytes)  # NumPy's text takes four times the memory.
     firsts, files = np.unique(digests, return_index=True, return_inverse=True)[1:]
-    near = near_duplicates(thumbnails, firsts, group_codes(case.group for case in dataset.cases))
+    # Many videos start with black frames, which must not join them into one group.
+    frames = np.flatnonzero([seconds_of(case.path) is not None for case in dataset.cases])
+    blank = frames[np.ptp(thumbnails.grey[frames], axis=(1, 2)) == 0]
+    files[blank], firsts = len(firsts) + np.arange(len(blank)), np.concatenate([firsts, blank])
+
+    def is_one_video(first: int, second: int) -> bool:
+        a, b = dataset.cases[first].path, dataset.cases[second].path
+        return seconds_of(a) is not None and a.parent == b.parent
+
+    groups = group_codes(case.group for case in dataset.cases)
+    near = near_duplicates(thumbnails, np.setdiff1d(firsts, blank, assume_unique=True), groups, is_one_video)
     sets = _set_numbers(near, files)
     if crowded := _crowded_classes(dataset, sets, files):
         dataset.warn(
@@ -130,15 +141,22 @@ def is_held_out(case: Case) -> bool:
     return case.split in ("val", "test") and bool(case.label)
 
 
-def near_duplicates(thumbnails: Thumbnails, rows: np.ndarray, groups: np.ndarray) -> list[Pair]:
+def near_duplicates(
+    thumbnails: Thumbnails,
+    rows: np.ndarray,
+    groups: np.ndarray,
+    is_exempt: Callable[[int, int], bool] = lambda *_: False,
+) -> list[Pair]:
     """Return the pairs of near duplicates among `rows`, in time proportional to N log N.
 
-    If a picture has many copies, only enough pairs to link all of them are returned.
+    If a picture has many copies, only enough pairs to link all of them are returned. Two rows for which `is_exempt`
+    is true, such as neighbouring frames of a video, are alike by nature and are never a pair.
     """
     if len(rows) < 2:
         return []
     candidates = _candidates(thumbnails, rows)
     alike = [pair for part in _chunks(candidates) for pair in _similar_pairs(thumbnails, rows[part])]
+    alike = [pair for pair in alike if not is_exempt(pair.first, pair.second)]
     return sorted(_confirmed(thumbnails, alike, groups), key=lambda pair: (pair.first, pair.second)) if alike else []
 
 

@@ -69,6 +69,11 @@ class DataOptions(TypedDict, total=False):
     """The side of a slide's tiles in pixels; 224 by default."""
     microns_per_pixel: Annotated[float | None, Option("data.microns_per_pixel")]
     """The resolution at which a slide is cut into tiles, in microns per pixel; 0.5 by default."""
+    slide_microns: Annotated[float | None, Option("data.slide_microns")]
+    """The resolution at which your slides were scanned, in microns per pixel, such as 0.25 for 40×. It is used for the
+    slides whose files state no resolution."""
+    frames_per_second: Annotated[float | None, Option("data.frames_per_second")]
+    """How many frames to read from each second of a video; 5 by default."""
     group: Annotated[str | None, Option("data.group")]
     """The column or DICOM tag that identifies the patient, lesion or study of each image. The images of a group stay in
     one split, and never count as matches for each other. By default the groups are found automatically, and `none`

@@ -21,7 +21,7 @@ from lookalike.errors import Message, counted
 from lookalike.io.archives import file_of, is_member, member_pixels
 from lookalike.io.faults import is_intact_non_image
 from lookalike.io.files import absolute
-from lookalike.io.frames import FRAMES, Frames, is_slide, layout_of
+from lookalike.io.frames import FRAMES, VIDEO, Frames, is_slide, layout_of, open_video
 from lookalike.io.pictures import digest_of, held_digest, in_parallel, stamp
 from lookalike.io.raster import Refused, Window, in_each_window
 from lookalike.io.reader import (
@@ -38,6 +38,7 @@ from lookalike.io.reader import (
     whole_image,
 )
 from lookalike.io.slides import Slide, Tiling
+from lookalike.io.video import DEFAULT_FRAMES_PER_SECOND, frame_path
 from lookalike.io.volume_files import data_file_of, is_volume_file, read_volumes
 from lookalike.io.volumes import Volume
 from lookalike.settings import Settings
@@ -48,12 +49,14 @@ if TYPE_CHECKING:
 
 OWN_FILE = '{"files": ["."]}'
 """The value of `CaseFiles.text` for a case that consists of a single file, such as a volume."""
+CUTTING_SETTINGS = ("tile_size", "microns_per_pixel", "slide_microns", "frames_per_second")
+"""The settings that say how slides are cut into tiles and videos into frames. A model remembers them."""
 _MAX_SHARE_LOST = 0.2
 """A case is refused if more than one of its images, and more than this share of them, cannot be read."""
 
 
 class CaseKind(Settings):
-    """How a model's images were joined into cases and its slides cut into tiles. New data are treated alike."""
+    """How a model's images were joined into cases, and its slides and videos cut. New data are treated alike."""
 
     by: str | None = None
     """What joins images into one case: a column's title, `folder` or `series`. None if nothing joins them."""
@@ -61,16 +64,24 @@ class CaseKind(Settings):
     """The side of a slide's tiles in pixels, or None for the default."""
     microns_per_pixel: float | None = None
     """The resolution at which slides are cut into tiles, or None for the default."""
+    slide_microns: float | None = None
+    """The resolution of a slide that states none, or None if it is taken to be that of the tiles."""
+    frames_per_second: float | None = None
+    """The rate at which frames are taken from a video, or None for the default."""
     whole: bool = False
     """Whether the model was trained on cases of many images, and not on single images."""
 
     @property
     def tiling(self) -> Tiling:
-        return Tiling(self.tile_size or Tiling.size, self.microns_per_pixel or Tiling.microns)
+        return Tiling(self.tile_size or Tiling.size, self.microns_per_pixel or Tiling.microns, self.slide_microns)
+
+    @property
+    def frame_rate(self) -> float:
+        return self.frames_per_second or DEFAULT_FRAMES_PER_SECOND
 
     @property
     def asks_for_tiles(self) -> bool:
-        return bool(self.tile_size or self.microns_per_pixel)
+        return bool(self.tile_size or self.microns_per_pixel or self.slide_microns)
 
 
 @dataclass(frozen=True)
@@ -88,6 +99,8 @@ class CaseFiles:
     If false, DICOM frames are read as a series, and any other file gives only its first frame. The cases that release
     0.2.0 stored are read in that way.
     """
+    frame_rate: float | None = None
+    """How many frames a second are taken from the case's videos. None if the case has no video."""
 
     def __str__(self) -> str:
         return str(self.path)
@@ -100,8 +113,9 @@ class CaseFiles:
     def text(self) -> str:
         """The case as JSON, for a split file or a gallery. Paths are relative, so that the case can be moved."""
         files = [Path(os.path.relpath(str(member), self.path)).as_posix() for member in self.members]
-        tiling = {"tiling": astuple(self.tiling)} if self.tiling else {}
-        return json.dumps({"files": files} | tiling | ({"every_frame": True} if self.every_frame else {}))
+        tiling = {"tiling": [value for value in astuple(self.tiling) if value]} if self.tiling else {}
+        of_frames = {"every_frame": self.every_frame, "frame_rate": self.frame_rate}
+        return json.dumps({"files": files} | tiling | {name: value for name, value in of_frames.items() if value})
 
     @property
     def is_clip(self) -> bool:
@@ -143,9 +157,8 @@ def case_input_of(path: Path, text: str) -> Path | CaseFiles:
         return path
     stored = json.loads(text)
     members = tuple(absolute(path / file) for file in stored["files"])
-    return CaseFiles(
-        path, members, Tiling(*stored["tiling"]) if "tiling" in stored else None, stored.get("every_frame", False)
-    )
+    tiling = Tiling(*stored["tiling"]) if "tiling" in stored else None
+    return CaseFiles(path, members, tiling, stored.get("every_frame", False), stored.get("frame_rate"))
 
 
 def as_case_files(item: CaseInput) -> CaseFiles:
@@ -172,7 +185,7 @@ class Part:
     """One image of a case, such as a slice, a frame or a tile."""
 
     path: Path
-    """The path of the image's file or tile. For a slice that cuts across a series' files, it is their folder."""
+    """The path of the image's file, tile or frame. For a slice across a series' files, it is their folder."""
     place: int | None
     """The index of the slice or frame in its file, from 0 in stored order. None if the file has one image."""
     read: Callable[[Window | None], Image.Image]
@@ -342,8 +355,10 @@ def _add_file(case: CaseImages, member: AnyImage) -> None:
         with reading(path):
             tiles = (slide := Slide(path)).tiles(tiling)
         case.parts += [Part(tile, None, partial(whole_image, tile)) for tile in tiles]
-        case.faults += [no_resolution(tiling.microns)] * (slide.microns is None)
+        case.faults += [no_resolution(tiling.microns)] * (not (slide.microns or tiling.slide_microns))
         case.skipped |= {} if tiles else {str(path): "it shows only glass"}
+    elif case.stack.frame_rate and layout_of(member) == VIDEO:
+        _add_video(case, member, path, case.stack.frame_rate)
     elif case.stack.every_frame and layout_of(member) == FRAMES:
         frames, case.is_sequential = Frames(member), True
         case.parts += [Part(path, index, partial(frames.read, index)) for index in range(frames.count)]
@@ -351,9 +366,25 @@ def _add_file(case: CaseImages, member: AnyImage) -> None:
         case.parts.append(Part(path, None, partial(whole_image, member)))
 
 
+def _add_video(case: CaseImages, member: AnyImage, path: Path, frame_rate: float) -> None:
+    with reading(path):
+        times = (video := open_video(member)).sample(frame_rate, path)
+
+    def read(milliseconds: int, _: Window | None) -> Image.Image:
+        try:
+            with reading(frame_path(path, milliseconds)):
+                return video.read(milliseconds)
+        finally:
+            if milliseconds == times[-1]:
+                video.close()
+
+    case.parts += [Part(frame_path(path, time), None, partial(read, time)) for time in times]
+    case.is_sequential = True
+
+
 def no_resolution(microns: float) -> str:
     """Return the clause that tells the user which resolution is assumed for a slide that states none."""
-    return f"it states no resolution, and is taken to have {microns:g} µm per pixel"
+    return f"it states no resolution, and is taken to have {microns:g} µm per pixel unless you pass --slide-microns"
 
 
 def _add_volume(case: CaseImages, volume: Volume, path: Path, first: int = 0) -> None:

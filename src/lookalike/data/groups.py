@@ -28,6 +28,7 @@ from lookalike.data.tables.ids import (
 )
 from lookalike.errors import LookalikeError, counted
 from lookalike.io.slides import box_of
+from lookalike.io.video import seconds_of
 
 _NAMED_PATIENT = r"(?i)(?<![a-z])((?:patient|subject|participant|person|pat|subj|sub|pt)[-_ ]?\d+)[^/]*$"
 _NAME_PATTERNS = (
@@ -109,10 +110,12 @@ def find_groups(
         if names := _groups_in_names(dataset, paths, root, classes, known):
             grouping.add(_Source("the file names", [names[row] for row in rows]))
     if not dataset.has_group_column:
-        # The tiles of a slide, and the files of a folder that a table's row names, already share a group.
-        slides = [file.name if box_of(dataset.cases[row].path) else "" for row, file in zip(rows, files, strict=True)]
-        ids = [dataset.cases[row].group or slide for row, slide in zip(rows, slides, strict=True)]
-        grouping.add(_Source("the slide" if any(slides) else "the folder", ids, merges=False))
+        # The tiles of a slide, the frames of a video, and the files of a folder that a table's row names, already share
+        # a group.
+        cases = [dataset.cases[row] for row in rows]
+        ids = [case.group or (case.path.parent.name if _cut_from(case.path) else "") for case in cases]
+        name = " or ".join(sorted({_cut_from(case.path) for case in dataset.cases} - {""})) or "folder"
+        grouping.add(_Source(f"the {name}", ids, merges=False))
 
     # A case lies in one group, even if its files have several ids.
     groups = dict(zip(rows, _merge_groups(grouping.groups, rows), strict=True)) if len(files) > len(dataset) else None
@@ -226,7 +229,7 @@ def _sources(
     def columns(of_patients: bool) -> Iterator[_Source]:
         for title, cells in dataset.id_columns.items():
             if ((kind := hash_kind_of_title(title)) == PATIENT) == of_patients:
-                by_file = {_slide_or_file(path): cell for path, cell in cells.items()}
+                by_file = {_whole_file(path): cell for path, cell in cells.items()}
                 ids = [by_file.get(file, "") for file in files]
                 # A column with few values still holds ids if the run already has some of those values as groups.
                 if not are_too_few_for_ids(title, ids, labels) or known_groups.intersection(ids):
@@ -334,20 +337,25 @@ def _largest_group_size(groups: list[str]) -> int:
 
 
 def _files_of(case: Case) -> list[Path]:
-    return files_of(case.input) if case.images else [_slide_or_file(case.path)]
+    return files_of(case.input) if case.images else [_whole_file(case.path)]
 
 
 def _path_to_match(case: Case, root: Path) -> Path:
     """Return the path in which to look for a case's group.
 
-    For a tile this is its slide, and for a file of a folder that a table's row names it is that folder, so that no
-    pattern separates them.
+    For a tile or a frame this is its slide or video, and for a file of a folder that a table's row names it is that
+    folder, so that no pattern separates them.
     """
-    return root / case.group if case.group and not box_of(case.path) else _slide_or_file(case.path)
+    return root / case.group if case.group and not _cut_from(case.path) else _whole_file(case.path)
 
 
-def _slide_or_file(path: Path) -> Path:
-    return path.parent if box_of(path) else path
+def _cut_from(path: Path) -> str:
+    """Return "slide" for a tile's path, "video" for a frame's path, and an empty string for any other path."""
+    return "slide" if box_of(path) else "video" if seconds_of(path) is not None else ""
+
+
+def _whole_file(path: Path) -> Path:
+    return path.parent if _cut_from(path) else path
 
 
 def _report_groups(dataset: Dataset) -> None:

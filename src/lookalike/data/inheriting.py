@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import product
 
 from lookalike.console import muted
-from lookalike.data.cases import as_case_files
+from lookalike.data.cases import CUTTING_SETTINGS, as_case_files
 from lookalike.data.dataset import Case, Dataset
 from lookalike.data.groups import pattern_that_fits, share_matched
 from lookalike.data.joining import FOLDER, SERIES
@@ -19,7 +19,6 @@ from lookalike.io.files import absolute
 from lookalike.io.tables import Cells, read_cells
 from lookalike.settings import Table, parse_settings
 
-_TILE_SETTINGS = ("tile_size", "microns_per_pixel")
 GROUPS_AND_PRIVACY = frozenset({"group", "group_pattern", "hide_names", "folder_labels", "join", "join_on"})
 """The settings that --split-from inherits: those that decide the groups, and whether names are hidden."""
 JOIN_SETTINGS = frozenset({"join", "join_on", "label", "group", "keep_columns"})
@@ -116,7 +115,8 @@ def _image_settings(settings: Table, offered: Table) -> Table:
     elif case in (FOLDER, SERIES) and (cases := _try_reading(settings | {"case": case})):
         # In a plain folder for each class, every class would become a single case.
         taken |= {"case": case} if len(cases) > len(set(cases.labels().tolist()) - {""}) else {}
-    tiles = _pick(offered, *_TILE_SETTINGS)
+    tiles = _pick(offered, *CUTTING_SETTINGS)
+    taken |= _pick(tiles, "frames_per_second")
     tag = offered["group"] if "group" not in settings and dicom_tag(offered.get("group")) else None
     if tag and _try_reading(settings | taken | {"group": tag}):
         taken["group"] = tag

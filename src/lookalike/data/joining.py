@@ -1,9 +1,9 @@
-"""Joining a data set's images into cases, and cutting its unlabelled slides into tiles."""
+"""Joining a data set's images into cases, and cutting its unlabelled slides into tiles and videos into frames."""
 
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,11 +13,13 @@ from lookalike.data.dataset import Case, Dataset
 from lookalike.errors import LookalikeError, Message, counted, some_of
 from lookalike.io.archives import file_of, is_member, member_pixels
 from lookalike.io.faults import is_intact_non_image
-from lookalike.io.files import absolute, search
+from lookalike.io.files import absolute, is_video, search
 from lookalike.io.formats.tiff import SIDE_PICTURE, WHOLE_SLIDE
-from lookalike.io.frames import FRAMES, HUGE_TIFF, ONE_IMAGE, SLIDE, layout_of
+from lookalike.io.frames import FRAMES, HUGE_TIFF, ONE_IMAGE, SLIDE, VIDEO, layout_of, open_video
+from lookalike.io.raster import Refused
 from lookalike.io.reader import PICTURE_SUFFIXES, AnyImage, UnreadableImage, opened, reading
 from lookalike.io.slides import SLIDE_SUFFIXES, Slide
+from lookalike.io.video import frame_path
 from lookalike.io.volume_files import is_volume_file
 from lookalike.settings import updated
 
@@ -28,17 +30,31 @@ ROW = "row of the table"
 
 
 def join_cases(
-    dataset: Dataset, kind: CaseKind, keeps_slides_whole: bool, of_cases: bool | None = None, reads_frames: bool = True
+    dataset: Dataset,
+    kind: CaseKind,
+    keeps_slides_whole: bool,
+    of_cases: bool | None = None,
+    reads_frames: bool = True,
+    cuts_videos: bool = True,
 ) -> None:
     """Join the data set's files into cases as `kind` says, and cut slides into tiles unless they are kept whole.
 
     Afterwards either all entries are cases of many images, or the only such entries are multi-frame files among single
     images. `of_cases` says whether the model was trained on cases. Without a model it is None, and every file becomes a
     case if most files have several frames.
+
+    With `cuts_videos`, an unlabelled video is cut into frames whenever a slide would be cut into tiles. Without
+    `reads_frames`, which is what --case none means, every video is cut.
     """
     layouts = _multi_image_layouts(dataset, kind)
     slides = _keep_slides(dataset, layouts, kind)
-    clips = {path for path, layout in layouts.items() if layout == FRAMES}
+    if videos := {path for path, layout in layouts.items() if layout == VIDEO}:
+        note(f"Reading {counted(len(videos), 'video')} at {kind.frame_rate:g} frames a second (--frames-per-second).")
+        may_cut = cuts_videos and not (kind.by or keeps_slides_whole)
+        whole = {case.path for case in dataset.cases if reads_frames and (case.label or not may_cut)}
+        _cut_into_frames(dataset, videos - whole, kind)
+        videos &= whole
+    clips = {path for path, layout in layouts.items() if layout == FRAMES} | videos
     if kind.asks_for_tiles and not slides and dataset.cases:
         dataset.warn("These data hold no slide, so --tile-size and --microns-per-pixel have no effect.")
     if clips and not reads_frames:
@@ -54,9 +70,10 @@ def join_cases(
         or any(entry.images or is_volume_file(entry.path) for entry in dataset.cases)
     ):
         if clips:
-            _keep_clips_among_images(dataset, clips, has_model=of_cases is not None)
+            rates = {path: kind.frame_rate if path in videos else None for path in clips}
+            _keep_clips_among_images(dataset, rates, has_model=of_cases is not None)
         return
-    if are_clips_cases and of_cases is None and not kind.by:
+    if are_clips_cases and of_cases is None and not kind.by and clips != videos:
         note(
             f"{len(clips):,} of {len(dataset):,} files have several frames, so each file is a case. "
             "To read only one frame of each file, pass --case none."
@@ -73,6 +90,7 @@ def join_cases(
         path = first.parent if fills_folder and (by == FOLDER or members[1:]) else first
         every_frame = not all(map(is_dicom_file, clips.intersection(members)))
         files = CaseFiles(path, members, kind.tiling if slides.intersection(members) else None, every_frame)
+        files = replace(files, frame_rate=kind.frame_rate) if videos.intersection(members) else files
         cases.append(
             Case(
                 path, **{name: _shared_value(entries, name) for name in ("label", "group", "split")}, images=files.text
@@ -141,10 +159,15 @@ def _is_side_picture(path: Path) -> bool:
     return False
 
 
-def _keep_clips_among_images(dataset: Dataset, clips: set[Path], has_model: bool) -> None:
-    """Make each multi-frame file a case of all its frames, in a data set that otherwise has single images."""
+def _keep_clips_among_images(dataset: Dataset, clips: dict[Path, float | None], has_model: bool) -> None:
+    """Make each multi-frame file a case of all its frames, in a data set that otherwise has single images.
+
+    `clips` gives the frame rate for each video, and None for each other multi-frame file.
+    """
     dataset.cases = [
-        replace(case, images=CaseFiles(case.path, (case.path,), every_frame=True).text) if case.path in clips else case
+        replace(case, images=CaseFiles(case.path, (case.path,), every_frame=True, frame_rate=clips[case.path]).text)
+        if case.path in clips
+        else case
         for case in dataset.cases
     ]
     if not has_model:
@@ -184,8 +207,8 @@ def cases_in(folder: Path, kind: CaseKind) -> list[CaseInput]:
 def as_case_input(given: AnyImage | list[AnyImage], kind: CaseKind, reads_frames: bool = True) -> CaseInput:
     """Return what the user gave as one input for a model: a single image, or the files of a case.
 
-    A list, a volume, a slide and a multi-frame file are each one case. A folder is one case if the model was trained on
-    cases.
+    A list, a volume, a slide, a video and a multi-frame file are each one case. A folder is one case if the model
+    was trained on cases.
     """
     if isinstance(given, Path) and given.is_dir() and kind.whole:
         if len(cases := cases_in(given, kind)) > 1:
@@ -203,7 +226,7 @@ def as_case_input(given: AnyImage | list[AnyImage], kind: CaseKind, reads_frames
     if slides := [image for image, layout in zip(members, layouts, strict=True) if layout in (SLIDE, HUGE_TIFF)]:
         lower_levels = _lower_levels(slides)
         members = [image for image in members if not (isinstance(image, Path) and image in lower_levels)]
-    if (clips := layouts.count(FRAMES)) and not reads_frames:
+    if (clips := layouts.count(FRAMES) + layouts.count(VIDEO)) and not reads_frames:
         warn(Message(_one_frame_warning(clips), [path.name]))
         return CaseFiles(path, tuple(members)) if isinstance(given, list) else given
     has_volumes = any(map(_is_volume, members))
@@ -211,7 +234,8 @@ def as_case_input(given: AnyImage | list[AnyImage], kind: CaseKind, reads_frames
         return given
     # A model of cases has learned DICOM frames in the grey levels of their series.
     is_series = kind.whole and len(members) == 1 and as_dicom(members[0]) is not None
-    return CaseFiles(path, tuple(members), kind.tiling if slides else None, bool(clips) and not is_series)
+    files = CaseFiles(path, tuple(members), kind.tiling if slides else None, bool(clips) and not is_series)
+    return replace(files, frame_rate=kind.frame_rate) if VIDEO in layouts else files
 
 
 def _lower_levels(slides: list[AnyImage]) -> set[Path]:
@@ -274,7 +298,8 @@ def _split_into_series(dataset: Dataset, slides: set[Path]) -> list[list[Case]]:
     damaged += [
         path
         for path in others
-        if path.suffix.lower() not in PICTURE_SUFFIXES and not is_volume_file(path) and path not in slides
+        if path.suffix.lower() not in PICTURE_SUFFIXES
+        and not (is_volume_file(path) or is_video(path) or path in slides)
     ]
     series_by_place, joined = defaultdict(list), set()
     for paths in series_files if damaged else ():
@@ -304,32 +329,53 @@ def _shared_value(cases: list[Case], name: str) -> str:
     return values[0] if values else ""
 
 
-def _cut_into_tiles(dataset: Dataset, slides: set[Path], kind: CaseKind) -> None:
-    """Replace each slide by its tiles. They form one group, so that a search can exclude a query's own slide."""
-    cases, unscaled, root = [], [], os.path.commonpath([path.parent for path in slides])
-    with progress_bar("Finding tissue", len(slides)) as advance:
+def _cut(dataset: Dataset, files: set[Path], pieces_of: Callable[[Path], list[Path]], title: str) -> None:
+    """Replace each of these files by its tiles or frames. `title` labels the progress bar.
+
+    The pieces of a file form one group, so that they stay in one split and a search can exclude a query's own file.
+    """
+    cases, root = [], os.path.commonpath([path.parent for path in files])
+    with progress_bar(title, len(files)) as advance:
         for case in dataset.cases:
-            if case.path not in slides:
+            if case.path not in files:
                 cases.append(case)
                 continue
             try:
                 with reading(case.path):
-                    tiles = (slide := Slide(case.path)).tiles(kind.tiling)
-                    unscaled += [case.path.name] * (slide.microns is None)
+                    pieces = pieces_of(case.path)
             except UnreadableImage as error:
-                tiles, dataset.skipped[str(case.path)] = [], error.reason
-            if not tiles:
-                dataset.skipped.setdefault(str(case.path), "it shows only glass")
+                pieces, dataset.skipped[str(case.path)] = [], error.reason
             name = case.path.relative_to(root).as_posix()
-            cases += [replace(case, path=tile, group=case.group or name) for tile in tiles]
-            dataset.kept |= dict.fromkeys(tiles, dataset.kept[case.path]) if case.path in dataset.kept else {}
+            cases += [replace(case, path=piece, group=case.group or name) for piece in pieces]
+            dataset.kept |= dict.fromkeys(pieces, dataset.kept[case.path]) if case.path in dataset.kept else {}
             advance(1)
+    dataset.cases = cases
+
+
+def _cut_into_frames(dataset: Dataset, videos: set[Path], kind: CaseKind) -> None:
+    def frames_of(path: Path) -> list[Path]:
+        return [frame_path(path, time) for time in open_video(path).sample(kind.frame_rate, path)]
+
+    if videos:
+        _cut(dataset, videos, frames_of, "Listing frames")
+
+
+def _cut_into_tiles(dataset: Dataset, slides: set[Path], kind: CaseKind) -> None:
+    unscaled: list[str] = []
+
+    def tiles_of(path: Path) -> list[Path]:
+        tiles = (slide := Slide(path)).tiles(kind.tiling)
+        unscaled.extend([] if slide.microns or kind.slide_microns else [path.name])
+        if not tiles:
+            raise Refused("it shows only glass")
+        return tiles
+
+    _cut(dataset, slides, tiles_of, "Finding tissue")
     if unscaled:
         which = f"each of {len(unscaled):,} slides" if len(unscaled) > 1 else "1 slide"
         dataset.warn(f"For {which}, {no_resolution(kind.tiling.microns)}.", unscaled)
     count = counted(len(slides), "slide")
     note(f"Cutting {count} into tiles of {kind.tiling.size} pixels, at {kind.tiling.microns:g} µm per pixel.")
-    dataset.cases = cases
 
 
 def natural_sort_key(path: Path) -> list[tuple[int, str]]:

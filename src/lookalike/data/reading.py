@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from lookalike.console import muted, note
-from lookalike.data.cases import CaseFiles, CaseKind, is_dicom_file
+from lookalike.data.cases import CUTTING_SETTINGS, CaseFiles, CaseKind, is_dicom_file
 from lookalike.data.dataset import Case, Dataset, Unlabelled
 from lookalike.data.folders import read_folder
 from lookalike.data.groups import NoSuchIds, find_groups, group_by_pattern, share_matched, stored_ids
@@ -24,9 +24,8 @@ from lookalike.data.settings import CELL_SETTINGS, DataSettings
 from lookalike.data.tables.ids import dicom_tag, hash_kind_of_title, spelling_key
 from lookalike.data.tables.reader import expected_columns, read_table
 from lookalike.errors import LookalikeError
-from lookalike.io.archives import is_archive, is_member
-from lookalike.io.files import absolute, is_image, walk
-from lookalike.io.slides import is_tile
+from lookalike.io.archives import file_of, is_archive
+from lookalike.io.files import absolute, is_image, is_video, walk
 from lookalike.io.tables import DATA, JOINED, TABLE_SUFFIXES, Cells, held_tables, read_cells
 from lookalike.settings import updated
 
@@ -37,10 +36,12 @@ def read_dataset(
     like: DataSettings | None = None,
     cases: CaseKind | None = None,
     known: Sequence[Case] = (),
+    cuts_videos: bool = True,
 ) -> Dataset:
     """Read the folder, table or archive that the settings name, join its cases and find its groups.
 
-    If `labelled` is false, images without a label are included too.
+    If `labelled` is false, images without a label are included too. Without `cuts_videos`, an unlabelled video
+    stays one case, where a gallery would hold its frames.
 
     The other arguments serve to read new data as a run read its data. `like` holds the run's settings, whose label,
     group and kept columns are used if the new table has them. `cases` says how the model's cases were joined and its
@@ -93,7 +94,7 @@ def read_dataset(
         dataset.cases = [replace(case, group=group) for case, group in zip(dataset.cases, groups, strict=True)]
     keeps_slides_whole = labelled if settings.whole_slides is None else settings.whole_slides
     of_cases = cases.whole if cases else settings.whole_slides
-    join_cases(dataset, settings.case_kind, keeps_slides_whole, of_cases, reads_frames)
+    join_cases(dataset, settings.case_kind, keeps_slides_whole, of_cases, reads_frames, cuts_videos)
     if not dataset.cases:
         dataset.check_skipped()
     if settings.has_no_groups:
@@ -130,7 +131,7 @@ def _with_cases_of(model: CaseKind | None, settings: DataSettings, cells: Cells 
         note(f"These data have no column {model.by}, so each {by or 'file'} is a case. To change that, pass --case.")
     elif model.whole and not by and not cells and source.is_dir():
         by = SERIES if is_dicom_file(next(filter(is_image, walk(source)), source)) else None
-    sizes = {name: getattr(settings, name) or getattr(model, name) for name in ("tile_size", "microns_per_pixel")}
+    sizes = {name: getattr(settings, name) or getattr(model, name) for name in CUTTING_SETTINGS}
     return settings.model_copy(update=sizes | {"case": by} | ({"whole_slides": True} if model.whole else {}))
 
 
@@ -166,13 +167,16 @@ def read_unlabelled(settings: DataSettings, labelled: Dataset) -> list[Case]:
 def read_image_or_dataset(settings: DataSettings, cases: CaseKind | None = None) -> Dataset:
     """Read one image, or a folder or table, as a data set. Labels are optional, and groups are not detected."""
     source = absolute(settings.source)
-    if is_member(source) or is_tile(source) or (source.is_file() and is_image(source)):
+    if file_of(source) != source or (source.is_file() and is_image(source)):
         kind = _with_cases_of(cases and updated(cases, by=None), settings, None).case_kind
+        if settings.has_no_cases and is_video(source):
+            join_cases(frames := Dataset([Case(source)]), kind, keeps_slides_whole=True, reads_frames=False)
+            return frames
         item = as_case_input(
             source, updated(kind, whole=kind.whole or bool(kind.by)), reads_frames=not settings.has_no_cases
         )
         return Dataset([Case(source, images=item.text if isinstance(item, CaseFiles) else "")])
-    return read_dataset(updated(settings, find_groups=False), labelled=False, cases=cases)
+    return read_dataset(updated(settings, find_groups=False), labelled=False, cases=cases, cuts_videos=False)
 
 
 def is_plain_folder(source: Path) -> bool:

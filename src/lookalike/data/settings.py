@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationInfo, field_validator
 
-from lookalike.data.cases import CaseKind
+from lookalike.data.cases import CUTTING_SETTINGS, CaseKind
 from lookalike.data.labels import LabelKind
 from lookalike.data.labels.grades import checked_grades
 from lookalike.settings import Settings, Table
@@ -13,7 +13,12 @@ from lookalike.settings import Settings, Table
 PATH_SETTINGS = ("source", "images", "join", "split_from")
 CELL_SETTINGS = ("findings", "label_separator", "uncertain", "blank", "numbers")
 """The settings that say how the cells of a table's labels are parsed."""
-_RANGES = {"tile_size": (16, 2048), "microns_per_pixel": (0.01, 100)}
+_RANGES = {
+    "tile_size": (16, 2048),
+    "microns_per_pixel": (0.01, 100),
+    "slide_microns": (0.01, 100),
+    "frames_per_second": (0.001, 1000),
+}
 
 
 class DataSettings(Settings):
@@ -32,8 +37,13 @@ class DataSettings(Settings):
     case: str | None = None
     tile_size: int | None = None
     microns_per_pixel: float | None = None
+    slide_microns: float | None = None
+    frames_per_second: float | None = None
     whole_slides: bool | None = None
-    """Whether a slide is one case, or each of its tiles is. If None, slides stay whole when labels are needed."""
+    """Whether a slide or an unlabelled video is one case, or each of its tiles or frames is.
+
+    If None, they stay whole when labels are needed.
+    """
     group: str | None = None
     """The source of the groups: a column, a DICOM tag such as PatientID, or "none". If None, the groups are detected.
     """
@@ -92,9 +102,8 @@ class DataSettings(Settings):
     def case_kind(self) -> CaseKind:
         return CaseKind(
             by=None if self.has_no_cases else self.case,
-            tile_size=self.tile_size,
-            microns_per_pixel=self.microns_per_pixel,
             whole=bool(self.whole_slides),
+            **{name: getattr(self, name) for name in CUTTING_SETTINGS},
         )
 
     def for_model(self, kind: LabelKind, cases: CaseKind) -> "DataSettings":

@@ -17,6 +17,7 @@ from lookalike.gallery.store import Gallery, GalleryCase, case_id
 from lookalike.inference.encoder import Encoder
 from lookalike.io.files import absolute
 from lookalike.io.slides import box_of
+from lookalike.io.video import seconds_of
 from lookalike.prediction import predictor
 from lookalike.storage.atomic import remove, remove_unfinished
 from lookalike.storage.cache import Cache
@@ -63,12 +64,13 @@ def _paths_named(paths: Sequence[str | Path], known: set[str], images: Sequence[
     """Return, for each path that the user gave, the paths of the run's cases that it refers to.
 
     The file need not exist, and its path may lead through a symbolic link. A case of many images can also be named by
-    any of its files or by their folder, and a tile can be named by its slide.
+    any of its files or by their folder, and a tile or a frame by its slide or video.
     """
     names = [(Path(path), path) for path in known]
     for image in images if paths else ():
         files = files_of(image.input) if image.images else []
-        wholes = {image.path.parent} if box_of(image.path) else {file.parent for file in files if files[1:]}
+        is_piece = box_of(image.path) or seconds_of(image.path) is not None
+        wholes = {image.path.parent} if is_piece else {file.parent for file in files if files[1:]}
         names += [(name, str(image.path)) for name in (*files, *(wholes if len(wholes) == 1 else ()))]
     by_name = defaultdict(list)
     for name, meant in names:

@@ -23,6 +23,7 @@ import numpy as np
 from lookalike.errors import LookalikeError
 from lookalike.io.faults import MOST_ARCHIVE_ROWS, PastLimit, stop_if_passing, temporary_copy
 from lookalike.io.slides import is_tile
+from lookalike.io.video import is_frame_path
 
 _MEMBER = re.compile(r"(train|val|test)_(\d+)")
 _OPEN_ARRAYS, _LONGEST_SIDE, _MOST_CHANNELS = 6, 4096, 4
@@ -43,8 +44,8 @@ def member_path(archive: Path, split: str, row: int) -> Path:
 
 
 def file_of(image: Path) -> Path:
-    """Return the file on disk that holds an image: the archive of a member, the slide of a tile, or else the path."""
-    return image.parent if is_member(image) or is_tile(image) else image
+    """Return the file on disk that holds an image: its archive, its slide or its video, or else the path itself."""
+    return image.parent if is_member(image) or is_tile(image) or is_frame_path(image) else image
 
 
 def member_pixels(path: Path) -> np.ndarray | None:

@@ -17,6 +17,7 @@ from lookalike.io.sidecars import MASK_ENDING as MASK_ENDING
 from lookalike.io.sidecars import SIDECAR_FILE, sidecars_by_name
 from lookalike.io.sidecars import without_suffix as without_suffix
 from lookalike.io.slides import SLIDE_SUFFIXES
+from lookalike.io.video import VIDEO_SUFFIXES
 from lookalike.storage.run_folder import MARKER
 
 UNREAD_ADVICE = (
@@ -38,7 +39,7 @@ _PAPERWORK_FOLDER = re.compile(
     r"docs?|documentation|licen[cs]es?|meta(data)?|lists|splits|scripts|code|assets", re.IGNORECASE
 )
 _MULTI_FILE_SLIDE_SUFFIXES = (".vms", ".vmu")
-_DECORATION_SUFFIXES = (".gif", ".ico", ".icns")
+_DECORATION_SUFFIXES = (".gif", ".ico", ".icns", *VIDEO_SUFFIXES)
 _FOLDER_ICON = re.compile(r"(favicon|folder|desktop|icon)\.ic(o|ns)", re.IGNORECASE)
 _SYSTEM_FOLDERS = frozenset({"__MACOSX", "$RECYCLE.BIN", "System Volume Information", "@eaDir"})
 
@@ -60,12 +61,12 @@ def absolute(path: str | Path) -> Path:
 
 
 def is_image(file: Path) -> bool:
-    """Return whether a file is an image, a volume or a slide.
+    """Return whether a file is an image, a video, a volume or a slide.
 
     The suffix decides if it is known. Otherwise the first bytes decide, since DICOM files and slides may have any
     suffix.
     """
-    if file.suffix.lower() in IMAGE_SUFFIXES or is_volume_or_slide(file):
+    if file.suffix.lower() in IMAGE_SUFFIXES or is_video(file) or is_volume_or_slide(file):
         return True
     if not file.is_file():
         return False
@@ -76,6 +77,10 @@ def is_image(file: Path) -> bool:
         stop_if_passing(error, file)
         return not file.suffix  # A file without a suffix may be DICOM, and is later reported as unreadable.
     return is_dicom(start) or bool(re.match(tiff.SIGNATURE, start) and is_slide(file))
+
+
+def is_video(file: Path) -> bool:
+    return file.suffix.lower() in VIDEO_SUFFIXES
 
 
 def is_volume_or_slide(file: Path) -> bool:
@@ -94,7 +99,7 @@ def search(root: Path) -> Found:
     }
     pictures = [file for file in pictures if file not in slide_parts] if slide_parts else pictures
     if any(map(is_volume_or_slide, pictures)) and not all(
-        is_volume_or_slide(file) or is_slide(file, True) for file in pictures
+        is_volume_or_slide(file) or is_video(file) or is_slide(file, True) for file in pictures
     ):
         # In a folder of plain images, a volume is more likely to be a mask or the images' source than a case.
         pictures, others = (
@@ -121,7 +126,7 @@ def _files_of_slide(slide: Path) -> list[Path]:
 
 
 def _decorations(pictures: list[Path], root: Path) -> list[Path]:
-    """Return the pictures that are not data: folder icons, and GIF or icon files that lie among the documentation.
+    """Return the pictures that are not data: folder icons, and GIF files, icons or videos among the documentation.
 
     If those would be half of the pictures or more, they are taken for data, and the result is empty.
     """

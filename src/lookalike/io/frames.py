@@ -1,8 +1,10 @@
 """Telling single images from multi-frame files and slides, and reading frames.
 
-Each frame of a DICOM loop, an animation or a TIFF stack is read as if it were a separate image file.
+Each frame of a DICOM loop, an animation or a TIFF stack is read as if it were a separate image file. A video's
+frames are sampled by their time, and `video.py` reads them.
 """
 
+import io
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -34,9 +36,10 @@ from lookalike.io.reader import (
     whole_image,
 )
 from lookalike.io.slides import SLIDE_SUFFIXES
+from lookalike.io.video import Video, container_of
 from lookalike.settings import Settings, parse_settings
 
-ONE_IMAGE, FRAMES, SLIDE = "one image", "frames", "slide"
+ONE_IMAGE, FRAMES, VIDEO, SLIDE = "one image", "frames", "video", "slide"
 HUGE_TIFF = "huge TIFF"
 """The layout of a tiled TIFF that comes from no known scanner, but is so large that it must be read as a slide."""
 _HEAD_BYTES, _SIGNATURE_BYTES, _PNG_DEPTH_AT = 2**16, 132, 24
@@ -49,7 +52,7 @@ _SLIDE_CLASS = b"1.2.840.10008.5.1.4.1.1.77.1.6"
 
 
 def layout_of(image: AnyImage, asks_for_tiles: bool = False) -> str:
-    """Return how a file is laid out: `ONE_IMAGE`, `FRAMES`, `SLIDE` or `HUGE_TIFF`. Only its header is read.
+    """Return how a file is laid out: `ONE_IMAGE`, `FRAMES`, `VIDEO`, `SLIDE` or `HUGE_TIFF`. Only its header is read.
 
     A damaged file counts as one image. With `asks_for_tiles`, every tiled TIFF counts as a slide.
     """
@@ -88,7 +91,7 @@ def read_image(path: str | Path, *, window: Sequence[float] | str | None = None)
 
     Returns:
         The upright RGB pixels, as a uint8 array of shape (H, W, 3). If the file has several frames, this is the middle
-        frame of a DICOM file, and the first frame of any other file.
+        frame of a DICOM file or a video, and the first frame of any other file.
     """
     image = read_whole(Path(path), parse_settings(_Arguments, {"window": window}).window)
     warn_if_more_frames(Path(path))
@@ -97,7 +100,7 @@ def read_image(path: str | Path, *, window: Sequence[float] | str | None = None)
 
 def warn_if_more_frames(path: Path) -> None:
     """Warn if the file has several frames. Functions that use only one frame of a file call this."""
-    if layout_of(path) == FRAMES:
+    if layout_of(path) in (FRAMES, VIDEO):
         warn(Message("This file has several frames, and the result is for only one of them.", [path]))
 
 
@@ -112,6 +115,8 @@ def _layout_in(stream: BinaryIO, asks_for_tiles: bool) -> str:
     The first bytes decide for most files, because parsing every header in a large folder would take minutes.
     """
     start = stream.read(_SIGNATURE_BYTES)
+    if container_of(start):
+        return VIDEO
     if is_dicom(start):
         head = start + stream.read(_HEAD_BYTES)
         if _ROWS.search(head) and not _SEVERAL_FRAMES.search(head) and _SLIDE_CLASS not in head:
@@ -144,6 +149,14 @@ def _has_animation_chunk(stream: BinaryIO) -> bool:
     while (head := stream.read(12))[4:8] not in (b"IDAT", b"acTL", b""):
         stream.seek(int.from_bytes(head[:4]), 1)
     return head[4:8] == b"acTL" and int.from_bytes(head[8:]) > 1
+
+
+def open_video(image: AnyImage) -> Video:
+    """Open a file or bytes whose layout is `VIDEO`."""
+    if isinstance(image, Path):
+        return Video(image)
+    assert isinstance(image.content, bytes)
+    return Video(io.BytesIO(image.content))
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, groupby
 from pathlib import Path
 from typing import BinaryIO, Protocol, TypeVar
 
@@ -19,6 +19,7 @@ from lookalike.io.faults import budget, stop_if_passing
 from lookalike.io.frames import FRAMES, Frames, layout_of
 from lookalike.io.raster import Window
 from lookalike.io.reader import AnyImage, HeldImage, Size, Source, UnreadableImage, decode_stream, opened, whole_image
+from lookalike.io.video import seconds_of
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -118,11 +119,18 @@ def in_parallel(read: Callable[[S], T], paths: Sequence[S]) -> Iterator[T]:
     threads = min(8, os.cpu_count() or 1)
     with ThreadPoolExecutor(threads) as pool:
         for start in range(0, len(paths), chunk := 4 * threads * _FILES_IN_A_TASK):
-            chunk_paths = paths[start : start + chunk]
-            tasks = (
-                chunk_paths[first : first + _FILES_IN_A_TASK] for first in range(0, len(chunk_paths), _FILES_IN_A_TASK)
-            )
+            tasks = _tasks(paths[start : start + chunk])
             yield from chain.from_iterable(pool.map(lambda task: list(map(read, task)), tasks))
+
+
+def _tasks(paths: Sequence[S]) -> Iterator[list[S]]:
+    """Divide paths among threads. Consecutive frames of a video stay together, since they are decoded in order."""
+
+    def task_of(place: int) -> Path | int:
+        path = paths[place]
+        return path.parent if isinstance(path, Path) and seconds_of(path) is not None else place // _FILES_IN_A_TASK
+
+    return ([paths[place] for place in places] for _, places in groupby(range(len(paths)), task_of))
 
 
 def stamp(path: Path) -> list[int]:

@@ -32,6 +32,7 @@ from lookalike.io.raster import (
     size_of,
 )
 from lookalike.io.slides import SLIDE_SUFFIXES, is_tile, tile_content
+from lookalike.io.video import NOT_A_VIDEO, VIDEO_SUFFIXES, Video, container_of, frame_content, is_frame_path
 
 READER_VERSION = 3
 """Increase this number whenever a change makes any file decode to different pixels.
@@ -98,14 +99,14 @@ def read_whole(path: Path, window: Window | None) -> Image.Image:
 
 @contextmanager
 def opened(source: Source) -> Iterator[BinaryIO]:
-    """Open a file, its bytes, a slide's tile or an image in an archive as a seekable stream."""
+    """Open a file, its bytes, a slide's tile, a video's frame or an archive's image as a seekable stream."""
     if isinstance(source, bytes):
         yield io.BytesIO(source)
         return
-    if is_tile(source):
+    if is_tile(source) or is_frame_path(source):
         with reading(source):
-            tile = tile_content(source)
-        yield io.BytesIO(tile)
+            pixels = tile_content(source) if is_tile(source) else frame_content(source)
+        yield io.BytesIO(pixels)
         return
     if is_member(source):
         if (content := member_content(source)) is None:
@@ -128,7 +129,8 @@ def decode(source: Source, path: Path, window: Window | None, scale: Callable[[S
     """
     with opened(source) as stream:
         decoded = decode_stream(stream, path, window, scale)
-    return replace(decoded, format="NumPy array" if is_member(path) else "tile" if is_tile(path) else decoded.format)
+    kinds = {"NumPy array": is_member, "tile": is_tile, "video frame": is_frame_path}
+    return replace(decoded, format=next((name for name, is_kind in kinds.items() if is_kind(path)), decoded.format))
 
 
 def decode_stream(
@@ -147,10 +149,15 @@ def decode_stream(
         # scan itself lies in a folder beside that file.
         if path.suffix.lower() in SLIDE_SUFFIXES and not re.match(tiff.SIGNATURE, start):
             raise Refused(tiff.WHOLE_SLIDE)
+        if container_of(start):
+            cover = Video(stream).cover()
+            return Decoded(cover, cover.size, "video")
         if is_dicom(start):
             from lookalike.io.dicom import read_dicom
 
             stored: Raster | Image.Image = read_dicom(stream, window)
+        elif start and path.suffix.lower() in VIDEO_SUFFIXES:
+            raise Refused(NOT_A_VIDEO)
         else:
             stored = open_picture(stream)
         if not isinstance(stored, Raster):

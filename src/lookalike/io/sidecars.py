@@ -10,6 +10,7 @@ from PIL import Image
 
 from lookalike.io.reader import IMAGE_SUFFIXES, PICTURE_SUFFIXES, VOLUME_SUFFIXES, UnreadableImage, read_whole
 from lookalike.io.slides import SLIDE_SUFFIXES
+from lookalike.io.video import VIDEO_SUFFIXES
 
 MASK, SIDECAR_FILE = "mask", "side file"
 MASK_ENDING = re.compile(r"[_\-. ](mask|segmentation|seg|gt)([_\- ]?\d+)?$", re.IGNORECASE)
@@ -32,7 +33,7 @@ _NUMBERED = re.compile(r"((images?|img|im|pic|photo|frame)[_\-. ]?)?\(?\d+\)?")
 _MOST_MASK_COLOURS, _FILES_TO_OPEN = 8, 5
 _LEAST_FLAT_SHARE, _LEAST_CORRELATION = 0.7, 0.5
 
-_SUFFIXES = {*IMAGE_SUFFIXES, *VOLUME_SUFFIXES, *SLIDE_SUFFIXES}
+_SUFFIXES = {*IMAGE_SUFFIXES, *VOLUME_SUFFIXES, *SLIDE_SUFFIXES, *VIDEO_SUFFIXES}
 
 Family = dict[Path, Path]
 """Maps files to the images that they are named after. All follow one naming rule, such as adding `_mask`."""

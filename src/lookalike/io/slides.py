@@ -54,6 +54,8 @@ class Tiling:
     size: int = DEFAULT_TILE_SIZE
     microns: float = DEFAULT_MICRONS
     """The resolution of a tile, in micrometres per pixel."""
+    slide_microns: float | None = None
+    """The resolution of a slide that states none, in micrometres per pixel at its full size."""
 
 
 def is_tile(path: Path) -> bool:
@@ -102,9 +104,9 @@ class Slide:
     def tiles(self, tiling: Tiling) -> list[Path]:
         """Return the paths of the tiles that show tissue, row by row.
 
-        A slide that states no resolution is assumed to have the resolution of `tiling`.
+        A slide that states no resolution is taken to have `tiling.slide_microns`, or else the tiles' resolution.
         """
-        side = max(1, round(tiling.size * tiling.microns / (self.microns or tiling.microns)))
+        side = max(1, round(tiling.size * tiling.microns / (self.microns or tiling.slide_microns or tiling.microns)))
         columns, rows = (length // side for length in self.size)
         if not columns * rows:
             raise Refused(f"it is smaller than one tile of {side} pixels")

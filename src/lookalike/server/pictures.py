@@ -11,7 +11,7 @@ from lookalike.data.cases import CaseImages, as_case_files, cover_of, open_case
 from lookalike.data.joining import as_case_input
 from lookalike.errors import LookalikeError, Message
 from lookalike.gallery.store import GalleryCase
-from lookalike.io.frames import FRAMES, layout_of
+from lookalike.io.frames import FRAMES, VIDEO, layout_of
 from lookalike.io.pictures import as_jpeg, picture_of
 from lookalike.io.raster import NAMED_WINDOWS, Window
 from lookalike.io.reader import DICOM_MARK_ENDS, HeldImage, Size, Source, decode, is_dicom, opened, reading
@@ -87,7 +87,7 @@ class Pictures:
 
     def _frames_of(self, content: bytes) -> CaseImages | None:
         """Return the frames of an uploaded multi-frame file in a search's order, or None for a still image."""
-        if layout_of(upload := HeldImage("upload", content)) != FRAMES:
+        if layout_of(upload := HeldImage("upload", content)) not in (FRAMES, VIDEO):
             return None
         return open_case(as_case_files(as_case_input(upload, self._lookup.searcher.encoder.description.cases)))
 
