@@ -1,7 +1,7 @@
 """Predicting with a run's model. The predictor is read from the model's folder, or fitted once and stored there."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
@@ -12,7 +12,7 @@ import numpy as np
 
 from lookalike.cache.images import ImageCache
 from lookalike.cache.run_data import open_run_data, read_run_split
-from lookalike.console import note
+from lookalike.console import muted, note
 from lookalike.data.cases import CaseInput
 from lookalike.data.dataset import Dataset
 from lookalike.data.labels.text import folded
@@ -25,11 +25,14 @@ from lookalike.evaluation.reliability import useless_model_notes
 from lookalike.inference.description import MOST_CLASSES_TO_PREDICT, MOST_IMAGES_FOR_A_PREDICTOR
 from lookalike.inference.encoded import Encoded
 from lookalike.inference.encoder import Encoder
+from lookalike.metrics.intervals import Metrics
+from lookalike.metrics.operating_points import Goal, OperatingPoint
 from lookalike.metrics.predictions import Answers, answers_of
 from lookalike.prediction.answer import Answer
-from lookalike.prediction.predictor import Predictor
+from lookalike.prediction.predictor import FROM_EARLIER_RELEASE, Examples, Predictor
+from lookalike.prediction.priors import Priors
 from lookalike.storage.cache import Cache
-from lookalike.storage.run_folder import RunFolder, cache_of
+from lookalike.storage.run_folder import RunFolder, cache_of, locked
 
 if TYPE_CHECKING:
     from lookalike.gallery.filters import Filters
@@ -47,8 +50,10 @@ class RunPredictor:
         """`run` may also be a `model/` folder without its run. That folder must already hold a fitted predictor."""
         self._run, self._encoder, self._cache_dir = run, encoder, cache_dir
         self.classes, self._kind = encoder.description.classes, encoder.description.label_kind
+        self._file = run.predictor if run.marker.exists() else run.path / run.predictor.name
+        self._loaded: tuple[object, Predictor, list[str]] | None = None
 
-    def answer(self, encoded: Encoded, level: float) -> Answer:
+    def answer(self, encoded: Encoded, level: float, priors: Priors = None) -> Answer:
         """Return the predictions for encoded cases. The differential holds the true class with probability `level`."""
         by_frame = not self._encoder.description.cases.whole
         if (
@@ -62,8 +67,11 @@ class RunPredictor:
                     "predict, give the case's file."
                 )
             )
-        answer = self._predictor.answer(encoded, self.classes, level, self._kind)
-        answer = replace(answer, notes=[*self._cautions, *answer.notes])
+        predictor, cautions = self._current()
+        if priors is not None and predictor.priors is None:
+            predictor = self.completed()
+        answer = predictor.answer(encoded, self.classes, level, self._kind, priors)
+        answer = replace(answer, notes=[*cautions, *answer.notes])
         labels = self._gallery_filters.values("label") if self._gallery_filters else []
         if unknown := sorted(set(self._kind.classes(labels)) - set(self.classes)):
             remark = (
@@ -74,7 +82,12 @@ class RunPredictor:
         return answer
 
     def answer_each(
-        self, items: Sequence[CaseInput], skipped: dict[str, str] | None, level: float, per_image: bool
+        self,
+        items: Sequence[CaseInput],
+        skipped: dict[str, str] | None,
+        level: float,
+        per_image: bool,
+        priors: Priors = None,
     ) -> Iterator[tuple[Answer, Encoded]]:
         """Yield predictions with their embeddings for a few cases at a time, which limits the use of memory.
 
@@ -84,32 +97,62 @@ class RunPredictor:
         cases_before = 0
         for encoded in chain([encoder.encode_all([])], _in_chunks(encoder.encode_files(items, skipped))):
             if not per_image:
-                yield self.answer(encoded, level), encoded
+                yield self.answer(encoded, level, priors), encoded
                 continue
             cases, numbers, images = encoded.by_image()
-            answer = self.answer(images, level)
+            answer = self.answer(images, level, priors)
             notes = answer.notes + [_SINGLE_IMAGES_NOTE] * encoder.description.cases.whole
             yield replace(answer, notes=notes, case=cases_before + cases, number=numbers), encoded
             cases_before += len(encoded.vectors)
 
     def directions(self) -> np.ndarray:
         """Return the weights (D, C) with which each dimension of an embedding contributes to each class's logit."""
-        return self._predictor.probe[: self._encoder.subspaces.dim]
+        return self._current()[0].probe[: self._encoder.subspaces.dim]
 
-    @cached_property
-    def _predictor(self) -> Predictor:
-        return self.load_or_fit()
+    def shift_of(self, appearances: np.ndarray, probabilities: np.ndarray, groups: np.ndarray) -> Metrics | None:
+        """Test whether unlabelled images differ from the training images as a whole."""
+        return self._current()[0].shift_of(appearances, probabilities, groups)
 
-    @cached_property
-    def _cautions(self) -> list[str]:
-        return useless_model_notes(self._run, self._predictor)
+    def set_operating_point(self, goal: Goal) -> OperatingPoint:
+        """Choose an operating point on the validation images, and store it in place of any earlier one."""
+        if not (held_out := (predictor := self.completed()).held_out):
+            raise LookalikeError(FROM_EARLIER_RELEASE)
+        point = OperatingPoint.choose(goal, held_out, self.classes, self._kind)
+        if point != predictor.operating_point:
+            with locked(self._run.path) if self._run.marker.exists() else nullcontext():
+                replace(predictor, operating_point=point).write(self._file, self._encoder.identity)
+        return point
+
+    def completed(self) -> Predictor:
+        """Return the predictor, after adding to an older one its results on the run's images, if those can be read.
+
+        The predictor's probabilities do not change.
+        """
+        predictor = self.load_or_fit()
+        if predictor.held_out is None and self._run.marker.exists():
+            with suppress(LookalikeError), muted():  # The images may be gone, and the run may be read-only.
+                predictor = predictor.with_summaries(*_examples(*self._run_data())[:2], self._kind)
+                predictor.write(self._file, self._encoder.identity)
+        return predictor
+
+    def _current(self) -> tuple[Predictor, list[str]]:
+        """Return the predictor and the cautions about it. A new operating point in its file takes effect at once."""
+        if not self._loaded or self._stamp() not in (None, self._loaded[0]):
+            stamp, predictor = self._stamp(), self.load_or_fit()
+            self._loaded = stamp, predictor, useless_model_notes(self._run, predictor)
+        return self._loaded[1:]
+
+    def _stamp(self) -> tuple[int, int] | None:
+        try:
+            return (status := self._file.stat()).st_ino, status.st_mtime_ns
+        except OSError:
+            return None
 
     def load_or_fit(self) -> Predictor:
         """Return the stored predictor. If there is none, fit one to the run's images and store it."""
         if not self.classes:
             raise LookalikeError(Message("This model has no classes, so it cannot predict. Train one on labels."))
-        is_run = self._run.marker.exists()
-        file = self._run.predictor if is_run else self._run.path / self._run.predictor.name
+        is_run, file = self._run.marker.exists(), self._file
         if stored := Predictor.read(file, self._encoder.identity):
             return self._with_groups(stored, file) if stored.score_groups is None and is_run else stored
         if not (is_run and read_split(self._run.split).cases):
@@ -157,19 +200,21 @@ class RunPredictor:
         return Filters(EditedGallery(self._run, self._encoder.identity))
 
     def _fit(self) -> Predictor:
-        from lookalike.config.settings import read_config  # Imported late, since planning loads PyTorch.
-
         if len(self.classes) > MOST_CLASSES_TO_PREDICT:
             limit = (
                 f"Predicting takes up to {MOST_CLASSES_TO_PREDICT} classes, and the model has {len(self.classes):,}."
             )
             raise LookalikeError(Message(f"{limit} Use `lookalike search`, which gives the vote of the nearest cases."))
         note("Fitting the predictor to the run's images. This is done only once.")
+        return fit_predictor(*self._run_data())
+
+    def _run_data(self) -> tuple[Encoder, list[str], Dataset, ImageCache, bool, Cache]:
+        """Return the arguments of `fit_predictor` for this run."""
+        from lookalike.config.settings import read_config  # Imported late, since planning loads PyTorch.
+
         cache = cache_of(self._run, self._cache_dir)
         dataset, images = open_run_data(self._run, self._encoder.views, cache)
-        return fit_predictor(
-            self._encoder, self.classes, dataset, images, read_config(self._run.config).budget.refit, cache
-        )
+        return self._encoder, self.classes, dataset, images, read_config(self._run.config).budget.refit, cache
 
 
 def fit_predictor(
@@ -179,6 +224,14 @@ def fit_predictor(
 
     A model that `is_refitted` has trained on both splits, so both are used for fitting and none is left to calibrate.
     """
+    train, val, ordinary = _examples(encoder, classes, dataset, images, is_refitted, cache)
+    return Predictor.fit(train.encoded, train.truths, *val, ordinary, kind=dataset.kind, groups=train.groups)
+
+
+def _examples(
+    encoder: Encoder, classes: list[str], dataset: Dataset, images: ImageCache, is_refitted: bool, cache: Cache
+) -> tuple[Examples, Examples, tuple[Encoded, Encoded]]:
+    """Return the images to fit a predictor to, those to calibrate it on, and the two sets of ordinary images."""
     truth, train, val = dataset.numbered(classes), dataset.rows("train"), _unleaked_validation(dataset)
     labels, is_known = _truths(dataset, classes)
     train = at_most(MOST_IMAGES_FOR_A_PREDICTOR, train, truth.numbers)
@@ -196,16 +249,9 @@ def fit_predictor(
     def encoded_of(subset: np.ndarray) -> Encoded:
         return encoded[np.searchsorted(rows, subset)]
 
-    groups = dataset.groups()[held_out]
-    return Predictor.fit(
-        encoded_of(fitted),
-        labels[fitted],
-        encoded_of(held_out),
-        labels[held_out],
-        groups,
-        (encoded_of(train), encoded_of(val)),
-        kind=dataset.kind,
-    )
+    groups = dataset.groups()
+    to_fit, to_calibrate = (Examples(encoded_of(part), labels[part], groups[part]) for part in (fitted, held_out))
+    return to_fit, to_calibrate, (encoded_of(train), encoded_of(val))
 
 
 def _truths(dataset: Dataset, classes: list[str]) -> tuple[np.ndarray, np.ndarray]:
@@ -248,4 +294,5 @@ def paired_with_truth(answer: Answer, dataset: Dataset, rows: np.ndarray) -> Ans
     for of_case, names in zip(differential, answer.differential, strict=True):
         of_case[[places[name] for name in names]] = True
     groups = dataset.groups()[rows]
-    return answers_of(dataset.kind, answer.probabilities, answer.unfamiliar, differential, truth, groups)
+    answers = answers_of(dataset.kind, answer.probabilities, answer.unfamiliar, differential, truth, groups)
+    return replace(answers, priors=None if answer.priors is None else tuple(answer.priors), decisions=answer.decisions)

@@ -18,10 +18,13 @@ from lookalike.metrics.intervals import (
     mean_of,
     share,
 )
+from lookalike.metrics.operating_points import Decisions, sides_of
+from lookalike.metrics.thresholds import rates
 
 NO_ANSWER = -1
 """The predicted class number of an image that is too unfamiliar to get a prediction."""
 _CALIBRATION_BINS = 10
+_KEYS_OF_A_CLASS = {"ppv": "positive_predictive_value", "npv": "negative_predictive_value"}
 
 
 class Ranking:
@@ -83,10 +86,17 @@ class Answers:
     tells_unfamiliar: bool = True
     """Whether the model can detect unfamiliar images. If it cannot, every image got a prediction."""
     kind: LabelKind = field(default_factory=Classes)
+    priors: tuple[float, ...] | None = None
+    """The share of each class that the probabilities assume, if it is known."""
+    decisions: Decisions | None = None
+    """The images' scores at the model's operating point, if it has one."""
 
     def __getitem__(self, rows: np.ndarray) -> Self:
         given = {attribute.name: getattr(self, attribute.name) for attribute in fields(self)}
-        return replace(self, **{name: value[rows] for name, value in given.items() if isinstance(value, np.ndarray)})
+        by_image: dict[str, Any] = {
+            name: value[rows] for name, value in given.items() if isinstance(value, np.ndarray | Decisions)
+        }
+        return replace(self, **by_image)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -111,6 +121,20 @@ class Answers:
     def said(self, label: int) -> np.ndarray:
         """Return whether the model predicted this class for each image (N,)."""
         return self.predicted == label
+
+    @cached_property
+    def true_classes(self) -> np.ndarray:
+        """Whether each image has each of the model's classes (N, C), as 1, 0 or `UNKNOWN`."""
+        has, lacks = np.stack([self.sides(label) for label in range(self.probabilities.shape[1])], axis=-1)
+        return np.where(has | lacks, has, np.int8(UNKNOWN))
+
+    def rates_at_threshold(self, z: float = Z) -> dict[str, Estimate]:
+        """Return the sensitivity and specificity at the operating point, by which subgroups are compared too."""
+        if not self.decisions:
+            return {}
+        sides = sides_of(self.true_classes, self.decisions.point.positive)
+        estimates = rates(self.decisions.called[:, 0], *sides, self.groups, z)
+        return {f"{name}_at_threshold": estimates[name] for name in ("sensitivity", "specificity") if name in estimates}
 
     @cached_property
     def rankings(self) -> dict[int, Ranking]:
@@ -209,22 +233,34 @@ class Answers:
             name: {"images": int(self.sides(label)[0].sum())} | as_metrics(of_class) | self._taken_for(label)
             for label, (name, of_class) in enumerate(zip(self.names, by_class, strict=False))
         }
+        if self.priors:
+            plain["equal_priors"] = self._with_equal_priors(np.array(self.priors))
+        if self.decisions:
+            plain["operating_point"] = self._at_operating_point(self.decisions)
         return as_metrics(estimates) | plain
 
+    def _with_equal_priors(self, priors: np.ndarray) -> Metrics:
+        """Return the accuracies and sensitivities of the predictions that `predict --priors equal` makes."""
+        probabilities = self.kind.probabilities(self.kind.logits(self.probabilities) - self.kind.logits(priors))
+        predicted = np.where(self.predicted == NO_ANSWER, NO_ANSWER, probabilities.argmax(axis=1))
+        equal = replace(self, probabilities=probabilities, predicted=predicted)
+        overall = {name: value for name, value in equal.headlines().items() if name.endswith("accuracy")}
+        by_class = {self.names[label]: as_metrics({"sensitivity": of}) for label, of in equal.sensitivities().items()}
+        return as_metrics(overall) | {"answers_per_class": by_class}
+
+    def _at_operating_point(self, decisions: Decisions) -> Metrics:
+        metrics = decisions.point.metrics(decisions.called, self.true_classes, self.groups, self.names)
+        has, lacks = sides_of(self.true_classes, decisions.point.positive)
+        if not (has.any() and lacks.any()):
+            return metrics
+        return joined(metrics, as_metrics({"auroc": Ranking(decisions.scores[:, 0], has, lacks).estimate(self.groups)}))
+
     def _of_class(self, label: int) -> dict[str, Estimate]:
-        (has, lacks), said = self.sides(label), self.said(label)
-        # For each metric: which images count as hits, and the images among which the hits are counted.
-        shares = {
-            "sensitivity": (said, has),
-            "specificity": (~said, lacks),
-            "positive_predictive_value": (has, said & (has | lacks)),
-            "negative_predictive_value": (lacks, ~said & (has | lacks)),
-        }
-        if self.differential is not None:
-            shares["coverage"] = self.differential[:, label], has
-        estimates = {
-            name: share(hits[among], self.groups[among]) for name, (hits, among) in shares.items() if among.any()
-        }
+        has, lacks = self.sides(label)
+        of_decisions = rates(self.said(label), has, lacks, self.groups)
+        estimates = {_KEYS_OF_A_CLASS.get(name, name): estimate for name, estimate in of_decisions.items()}
+        if self.differential is not None and has.any():
+            estimates["coverage"] = share(self.differential[has, label], self.groups[has])
         return estimates | ({"auroc": self.rankings[label].estimate(self.groups)} if label in self.rankings else {})
 
     def _macro_area(self, z: float = Z) -> Estimate:

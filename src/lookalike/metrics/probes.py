@@ -77,34 +77,39 @@ def logits_of(probe: np.ndarray, features: np.ndarray) -> np.ndarray:
     return features @ probe[:-1] + probe[-1]
 
 
-def fit_scales(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def fit_scales(
+    logits: np.ndarray, labels: np.ndarray, bias_deviation: float = _PRIOR_DEVIATION
+) -> tuple[np.ndarray, np.ndarray]:
     """Calibrate P probes together from their logits (P, N, C).
 
     Return an inverse temperature for each probe (P,) and a bias for each class (C,). The calibrated logits are the sum
-    of the scaled logits plus the bias.
+    of the scaled logits plus the bias. `bias_deviation` is the standard deviation of the prior on each bias.
     """
     from scipy.optimize import minimize  # Slow to import, and a search needs none of it.
 
     logits, labels = logits[:, labels != UNKNOWN], labels[labels != UNKNOWN]
     probes, count, classes = logits.shape
     prior, rows = np.r_[np.full(probes, 1 / probes), np.zeros(classes)], np.arange(count)
+    deviations = np.r_[np.full(probes, _PRIOR_DEVIATION), np.full(classes, bias_deviation)]
 
     def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
         logs = log_softmax(np.tensordot(values[:probes], logits, 1) + values[probes:], axis=1)
-        errors, offset = np.exp(logs), (values - prior) / _PRIOR_DEVIATION
+        errors, offset = np.exp(logs), (values - prior) / deviations
         errors[rows, labels] -= 1
-        gradient = np.r_[np.tensordot(logits, errors, 2), errors.sum(axis=0)] + offset / _PRIOR_DEVIATION
+        gradient = np.r_[np.tensordot(logits, errors, 2), errors.sum(axis=0)] + offset / deviations
         return offset @ offset / 2 - logs[rows, labels].sum(), gradient
 
     fitted = minimize(loss, prior, jac=True, bounds=[(0, None)] * probes + [(None, None)] * classes).x
     return fitted[:probes], fitted[probes:]
 
 
-def held_out_probabilities(logits: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
+def held_out_probabilities(
+    logits: np.ndarray, labels: np.ndarray, groups: np.ndarray, bias_deviation: float = _PRIOR_DEVIATION
+) -> np.ndarray:
     """Return calibrated probabilities (N, C), each row from a calibration that was fitted without that row's group."""
     folds, probabilities = np.unique(groups, return_inverse=True)[1] % _CALIBRATION_FOLDS, np.empty(logits.shape[1:])
     for held_out in (folds == fold for fold in np.unique(folds)):
-        scales, bias = fit_scales(logits[:, ~held_out], labels[~held_out])
+        scales, bias = fit_scales(logits[:, ~held_out], labels[~held_out], bias_deviation)
         probabilities[held_out] = softmax(np.tensordot(scales, logits[:, held_out], 1) + bias, axis=1)
     return probabilities
 

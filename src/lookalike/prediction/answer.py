@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from itertools import compress
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,6 +13,7 @@ from lookalike.errors import LookalikeError, Message, some_of
 from lookalike.explain import raw_attributions
 from lookalike.inference.encoded import Encoded
 from lookalike.inference.encoder import Encoder
+from lookalike.metrics.operating_points import Decisions
 
 # The level sets only the differential, so any level serves a caller that does not use the differential.
 ANY_LEVEL = 0.9
@@ -54,6 +56,9 @@ class Answer:
             case was scored frame by frame.
         case: With `per_image`, an (N,) array with the position of each row's case in the list that was given.
         number: With `per_image`, an (N,) array with the number of each row's frame, slice or tile in its case, from 0.
+        priors: A (C,) array with the share of each class in the population that the probabilities are for.
+        decisions: The model's operating point with each case's scores, or `None` if the model has no operating point.
+            Read it through `positive`, `positive_score` and `positive_findings`.
     """
 
     probabilities: np.ndarray
@@ -66,13 +71,40 @@ class Answer:
     frames: list[Frames | None] | None = None
     case: np.ndarray | None = None
     number: np.ndarray | None = None
+    priors: np.ndarray | None = None
+    decisions: Decisions | None = None
+
+    @property
+    def positive(self) -> np.ndarray | None:
+        """An (N,) array that says whether each case is positive at the model's operating point, if it has one.
+
+        An unfamiliar image is positive, since the model cannot clear it.
+        """
+        return None if self.decisions is None else self.decisions.called[:, 0]
+
+    @property
+    def positive_score(self) -> np.ndarray | None:
+        """An (N,) array with the probability of any positive class, which is compared with the threshold.
+
+        It is NaN for an unfamiliar image, and `priors` do not change it.
+        """
+        return None if self.decisions is None else np.where(self.unfamiliar, np.nan, self.decisions.scores[:, 0])
+
+    @property
+    def positive_findings(self) -> list[list[str]] | None:
+        """For each case the findings that reach their separate thresholds, if the operating point has those."""
+        if self.decisions is None or not (thresholds := self.decisions.point.thresholds[1:]):
+            return None
+        findings = [self.classes[threshold.classes[0]] for threshold in thresholds]
+        return [list(compress(findings, called)) for called in self.decisions.called[:, 1:]]
 
     def to_frame(self) -> Any:
         """Return the predictions as a table, in the form that `lookalike predict` writes.
 
         Returns:
             A pandas DataFrame with the columns `predicted`, any `grade`, `p_<class>`, `differential` and `unfamiliar`.
-                Cases of many images add `frames`, and `per_image` adds `case` and `number`.
+                Cases of many images add `frames`, and `per_image` adds `case` and `number`. An operating point adds
+                `positive`, `positive_score` and any `positive_findings`.
         """
         import pandas
 
@@ -90,6 +122,7 @@ def joined_answers(answers: Sequence[Answer]) -> Answer:
         return None if arrays[0] is None else np.concatenate(arrays)
 
     frames = [of_case for answer in answers for of_case in answer.frames or [None] * len(answer.predicted)]
+    decided = [answer.decisions for answer in answers if answer.decisions]
     return Answer(
         probabilities=joined("probabilities"),
         predicted=[label for answer in answers for label in answer.predicted],
@@ -101,20 +134,37 @@ def joined_answers(answers: Sequence[Answer]) -> Answer:
         frames=frames if any(frames) else None,
         case=joined("case"),
         number=joined("number"),
+        priors=answers[0].priors,
+        decisions=Decisions(decided[0].point, np.vstack([part.scores for part in decided])) if decided else None,
     )
 
 
 def rows_of(answer: Answer) -> list[dict[str, Any]]:
     """Return one dict for each predicted case, with the columns that `lookalike predict` writes."""
+    decided = _decision_columns(answer)
     return [
         ({} if answer.number is None else {"number": int(answer.number[row])})
         | {"predicted": answer.predicted[row]}
         | ({} if answer.grade is None else {"grade": None if answer.unfamiliar[row] else float(answer.grade[row])})
+        | {name: column[row] for name, column in decided.items()}
         | {f"p_{name}": float(value) for name, value in zip(answer.classes, probabilities, strict=True)}
         | {"differential": answer.differential[row], "unfamiliar": bool(answer.unfamiliar[row])}
         | ({} if answer.frames is None else {"frames": (frames := answer.frames[row]) and asdict(frames)})
         for row, probabilities in enumerate(answer.probabilities)
     ]
+
+
+def _decision_columns(answer: Answer) -> dict[str, list[Any]]:
+    positive, scores, findings = answer.positive, answer.positive_score, answer.positive_findings
+    if positive is None or scores is None:
+        return {}
+    columns = {"positive": positive.tolist(), "positive_score": [None if np.isnan(x) else x for x in scores.tolist()]}
+    return columns | ({} if findings is None else {"positive_findings": findings})
+
+
+def with_joined_lists(row: dict[str, Any]) -> dict[str, Any]:
+    """Return a row of `rows_of` for a CSV file, with each list of classes joined by `|`."""
+    return {name: "|".join(cell) if isinstance(cell, list) else cell for name, cell in row.items()}
 
 
 def number_ranges(numbers: Sequence[int]) -> list[str]:

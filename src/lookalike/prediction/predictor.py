@@ -1,8 +1,11 @@
 """The predictor: calibrated probabilities, the differential, and the test for unfamiliar images."""
 
+import json
 import math
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -12,6 +15,8 @@ from lookalike.data.labels import UNKNOWN, Classes, LabelKind
 from lookalike.errors import LookalikeError, Message, some_of
 from lookalike.inference.encoded import Encoded
 from lookalike.inference.whitening import whitening_of
+from lookalike.metrics.intervals import Metrics
+from lookalike.metrics.operating_points import Decisions, HeldOut, OperatingPoint
 from lookalike.metrics.probes import (
     conformal_thresholds,
     fewest_groups,
@@ -20,8 +25,10 @@ from lookalike.metrics.probes import (
     held_out_probabilities,
     logits_of,
 )
+from lookalike.metrics.shift import Reference
 from lookalike.prediction.answer import Answer, Frames
 from lookalike.prediction.frames import predict_case
+from lookalike.prediction.priors import Priors, shares_of
 from lookalike.storage.atomic import write_bytes
 from lookalike.storage.versions import FORMAT_VERSIONS, check_version
 
@@ -30,7 +37,11 @@ FEWEST_IMAGES = 8
 _SHARE_FLAGGED = 0.05
 # The share of ordinary images that a prediction flags as unfamiliar. It is lower than the share that a search flags
 # (`_SHARE_FLAGGED`), since a flagged image gets no prediction.
-_SHARE_UNFAMILIAR = 0.01
+SHARE_UNFAMILIAR = 0.01
+FROM_EARLIER_RELEASE = (
+    "This model's predictor is from an earlier release, which did not keep its results on the validation images. Run "
+    "`lookalike evaluate` once with the run that trained it, and copy `model/` again."
+)
 # The web page shows a warning heading above any note that contains the words "not calibrated".
 _BY_FRAME_NOTE = (
     "The model learned single images, so each frame, slice or tile was scored alone. The probabilities of such a case "
@@ -59,9 +70,12 @@ class Familiarity:
         """
         whitening = whitening_of(appearances)
         unlimited = cls(appearances.mean(axis=0), whitening, np.array([np.inf]))
-        # With the limit at this rank, a new ordinary image exceeds it with a probability of about `share`.
+        return replace(unlimited, limit=unlimited.limit_for(ordinary, share))
+
+    def limit_for(self, ordinary: np.ndarray, share: float) -> np.ndarray:
+        """Return the distance (1,) that about `share` of new images exceed, if they are like the `ordinary` images."""
         rank = min(len(ordinary), math.ceil((1 - share) * (len(ordinary) + 1)))
-        return cls(unlimited.mean, whitening, np.sort(unlimited.distances(ordinary))[rank - 1 : rank])
+        return np.sort(self.distances(ordinary))[rank - 1 : rank]
 
     def distances(self, appearances: np.ndarray) -> np.ndarray:
         return np.linalg.norm((appearances - self.mean) @ self.whitening, axis=1)
@@ -84,6 +98,25 @@ class Familiarity:
             ) from error
 
 
+class Examples(NamedTuple):
+    """Labelled images, with their `truths` in the form of `Labels.truths`."""
+
+    encoded: Encoded
+    truths: np.ndarray
+    groups: np.ndarray
+
+
+class _Cases(NamedTuple):
+    """The predictions for N cases as arrays. `CasePrediction` describes them, and `scores` meet the thresholds."""
+
+    probabilities: np.ndarray
+    unfamiliar: np.ndarray
+    named: np.ndarray
+    possible: np.ndarray
+    scores: np.ndarray
+    frames: list[Frames | None]
+
+
 @dataclass(frozen=True)
 class Predictor:
     """Turns embeddings into calibrated class probabilities, and into the classes that cannot be ruled out."""
@@ -101,6 +134,14 @@ class Predictor:
     validation_images: int
     base_rates: np.ndarray | None = None
     """For a model of findings, the share (C,) of the training images that have each finding. Otherwise None."""
+    held_out: HeldOut | None = None
+    """The results on the validation images. Like `priors` and `reference`, it is None in an older predictor."""
+    priors: np.ndarray | None = None
+    """The share (C,) of each class that the probabilities assume, which is their mean over the validation images."""
+    reference: Reference | None = None
+    operating_point: OperatingPoint | None = None
+    is_recalibrated: bool = False
+    """Whether a sample from another source has taken the place of the validation images."""
 
     @classmethod
     def fit(
@@ -113,6 +154,7 @@ class Predictor:
         ordinary: tuple[Encoded, Encoded] | None = None,
         *,
         kind: LabelKind,
+        groups: np.ndarray | None = None,
     ) -> "Predictor":
         """Fit a predictor to the training images, and calibrate it on the validation images.
 
@@ -121,13 +163,17 @@ class Predictor:
         training kept.
 
         The truths have the form of `Labels.truths`. `ordinary` are the two sets of images on which the test for
-        unfamiliar images is fitted and calibrated, which are `train` and `val` by default.
+        unfamiliar images is fitted and calibrated, which are `train` and `val` by default. `groups` are the training
+        images' groups, and by default each image is a group.
         """
         fitted = []
         for labels, val_labels in zip(kind.questions(truths), kind.questions(val_truths), strict=True):
             probes = _fit_probes(train, labels, val, val_labels)
             fitted.append(_calibrated(probes, _logits(probes, val), val_labels, val_groups))
-        return cls._from_fitted(fitted, truths, val_truths, val_groups, ordinary or (train, val), kind)[0]
+        fitted_to = Examples(train, truths, np.arange(len(truths)) if groups is None else groups)
+        return cls._from_fitted(
+            fitted, fitted_to, Examples(val, val_truths, val_groups), ordinary or (train, val), kind
+        )[0]
 
     @classmethod
     def fit_by_folds(
@@ -153,15 +199,15 @@ class Predictor:
                 logits[:, folds == fold] = _logits(probes, encoded[folds == fold])
             probes = _fit_probes(train, labels, train[:0], labels[:0])
             fitted.append(_calibrated(probes, logits[:, held_out], labels[held_out], groups[held_out]))
-        return cls._from_fitted(fitted, truths, truths[held_out], groups[held_out], ordinary, kind)
+        val = Examples(train[held_out], truths[held_out], groups[held_out])
+        return cls._from_fitted(fitted, Examples(train, truths, groups), val, ordinary, kind)
 
     @classmethod
     def _from_fitted(
         cls,
         fitted: list[tuple[np.ndarray, np.ndarray]],
-        truths: np.ndarray,
-        val_truths: np.ndarray,
-        val_groups: np.ndarray,
+        train: Examples,
+        val: Examples,
         ordinary: tuple[Encoded, Encoded],
         kind: LabelKind,
     ) -> tuple["Predictor", np.ndarray]:
@@ -169,15 +215,19 @@ class Predictor:
 
         `fitted` has a probe and its held-out probabilities for each question: one for classes, or one for each finding.
         """
-        probe = kind.join_probes([probe for probe, _ in fitted])
         held_out = kind.join_probabilities([probabilities for _, probabilities in fitted])
-        base_rates = kind.base_rates(truths)
         known, new = (part.appearances for part in ordinary)
         can_tell = min(len(known), len(new)) >= FEWEST_IMAGES
-        familiarity = Familiarity.fit(known, new, _SHARE_UNFAMILIAR) if can_tell else None
-        rows, labels = kind.conformal_pairs(val_truths)
-        scores, groups = held_out[rows, labels], np.unique(val_groups[rows], return_inverse=True)[1]
-        return cls(probe, scores, labels, groups, len(truths), familiarity, len(val_truths), base_rates), held_out
+        scores: dict[str, Any] = conformal_scores(held_out, val, kind)
+        predictor = cls(
+            probe=kind.join_probes([probe for probe, _ in fitted]),
+            training_images=len(train.truths),
+            familiarity=Familiarity.fit(known, new, SHARE_UNFAMILIAR) if can_tell else None,
+            validation_images=len(val.truths),
+            base_rates=kind.base_rates(train.truths),
+            **scores,
+        )
+        return predictor.with_summaries(train, val, kind, held_out), held_out
 
     def with_groups(self, val_truths: np.ndarray, val_groups: np.ndarray, kind: LabelKind) -> "Predictor | None":
         """Return a copy of a predictor of release 0.2.0 with the groups of its validation images filled in.
@@ -189,30 +239,52 @@ class Predictor:
             return None
         return replace(self, score_groups=np.unique(val_groups[rows], return_inverse=True)[1])
 
-    def answer(self, encoded: Encoded, classes: list[str], level: float, kind: LabelKind | None = None) -> Answer:
+    def with_summaries(
+        self, train: Examples, val: Examples, kind: LabelKind, probabilities: np.ndarray | None = None
+    ) -> "Predictor":
+        """Return a copy with the `held_out` results, the `priors` and the `reference` of these images.
+
+        `probabilities` (V, C) are the held-out probabilities of `val`. By default the predictor computes them.
+        """
+        indicators = kind.indicators(train.truths, self.probe.shape[1])
+        held_out = self.held_out_on(val, kind, probabilities)
+        shares = ((indicators == 1).sum(axis=0) + 0.5) / ((indicators != UNKNOWN).sum(axis=0) + 1)
+        return replace(
+            self,
+            held_out=held_out,
+            priors=held_out.probabilities.mean(axis=0, dtype=float) if len(val.truths) else shares,
+            reference=self.familiarity and Reference.fit(train.encoded.appearances, indicators == 1, train.groups),
+        )
+
+    def held_out_on(self, val: Examples, kind: LabelKind, probabilities: np.ndarray | None = None) -> HeldOut:
+        computed, unfamiliar = self._probabilities(val.encoded, kind)
+        return HeldOut(
+            computed if probabilities is None else probabilities,
+            kind.indicators(val.truths, self.probe.shape[1]),
+            np.unique(val.groups, return_inverse=True)[1],
+            unfamiliar,
+        )
+
+    def answer(
+        self, encoded: Encoded, classes: list[str], level: float, kind: LabelKind | None = None, priors: Priors = None
+    ) -> Answer:
         """Predict each case's class, with a differential that holds the true class with probability `level`.
 
-        A case that carries separate embeddings of its images (`Parts.alone`) is scored frame by frame.
+        A case that carries separate embeddings of its images (`Parts.alone`) is scored frame by frame. With `priors`,
+        the probabilities are those of a population in which the classes have these shares.
         """
         if not 0.5 <= level < 1:
             raise LookalikeError(Message(f"The level must be at least 0.5 and below 1, such as 0.9, not {level:g}."))
-        kind, thresholds = kind or Classes(), self._thresholds(len(classes), level)
-        uninformed = np.full(len(classes), 1 / len(classes)) if self.base_rates is None else self.base_rates
-        probabilities, unfamiliar = self._probabilities(encoded, kind)
-        probabilities[unfamiliar] = uninformed
-        named, possible = kind.said(probabilities), kind.differential(probabilities, thresholds) | unfamiliar[:, None]
-        frames: list[Frames | None] = [None] * len(probabilities)
-        for row, parts in enumerate(() if encoded.parts is None else encoded.parts):
-            if parts is None or parts.alone is None or len(parts.images) == 1:
-                continue
-            numbers, images = parts.as_single_images()
-            of_frames, unfamiliar_frames = self._probabilities(images, kind)
-            case = predict_case(of_frames, unfamiliar_frames, uninformed, thresholds, classes, kind)
-            probabilities[row], unfamiliar[row] = case.probabilities, case.unfamiliar
-            named[row], possible[row] = case.named, case.possible
-            likeliest_first = sorted(case.shown_in, key=lambda number: -probabilities[row, number])
-            shown_in = {classes[number]: numbers[case.shown_in[number]].tolist() for number in likeliest_first}
-            frames[row] = Frames(len(numbers), shown_in, numbers[unfamiliar_frames].tolist())
+        kind = kind or Classes()
+        usual = self._predict_cases(encoded, classes, self._thresholds(len(classes), level), kind)
+        cases, possible, notes, shares = usual, usual.possible, self._notes(classes, level, kind), self.priors
+        if priors is not None:
+            adjusted = self._for_priors(priors, classes, kind)
+            # A sensitivity does not depend on the priors, so the usual differential and decisions stay valid.
+            cases = adjusted._predict_cases(encoded, classes, np.full(len(classes), round(1 - level, 12)), kind)
+            possible, shares = kind.without_gaps(possible | cases.possible), adjusted.priors
+            notes.append(_priors_note(classes, shares))
+        probabilities, unfamiliar = cases.probabilities, cases.unfamiliar
 
         def names_of(chosen: np.ndarray) -> list[list[str]]:
             orders = np.argsort(-probabilities, axis=1, kind="stable")
@@ -222,12 +294,60 @@ class Predictor:
 
         predicted = [
             None if is_unfamiliar else kind.label_of(names)
-            for names, is_unfamiliar in zip(names_of(named), unfamiliar, strict=True)
+            for names, is_unfamiliar in zip(names_of(cases.named), unfamiliar, strict=True)
         ]
         grade = kind.expected_grade(np.where(unfamiliar[:, None], np.nan, probabilities), classes)
-        notes = self._notes(classes, level, kind) + [_BY_FRAME_NOTE] * any(frames)
-        by_frame = frames if any(frames) else None
-        return Answer(probabilities, predicted, names_of(possible), unfamiliar, notes, list(classes), grade, by_frame)
+        frames = cases.frames if any(cases.frames) else None
+        notes += [_BY_FRAME_NOTE] * bool(frames)
+        answer = Answer(probabilities, predicted, names_of(possible), unfamiliar, notes, list(classes), grade, frames)
+        answer = replace(answer, priors=shares)
+        if not self.operating_point:
+            return answer
+        notes = notes + self.operating_point.notes(classes, kind)
+        return replace(answer, notes=notes, decisions=Decisions(self.operating_point, usual.scores))
+
+    def _predict_cases(self, encoded: Encoded, classes: list[str], thresholds: np.ndarray, kind: LabelKind) -> _Cases:
+        """Predict each case, and rule out the classes whose probabilities are below their `thresholds` (C,)."""
+        uninformed = np.full(len(classes), 1 / len(classes)) if self.base_rates is None else self.base_rates
+        probabilities, unfamiliar = self._probabilities(encoded, kind)
+        probabilities[unfamiliar] = uninformed
+        named, possible = kind.said(probabilities), kind.differential(probabilities, thresholds) | unfamiliar[:, None]
+        scores = self._scores(probabilities, unfamiliar, kind)
+        frames: list[Frames | None] = [None] * len(probabilities)
+        for row, parts in enumerate(() if encoded.parts is None else encoded.parts):
+            if parts is None or parts.alone is None or len(parts.images) == 1:
+                continue
+            numbers, images = parts.as_single_images()
+            of_frames, unfamiliar_frames = self._probabilities(images, kind)
+            case = predict_case(of_frames, unfamiliar_frames, uninformed, thresholds, classes, kind)
+            probabilities[row], unfamiliar[row] = case.probabilities, case.unfamiliar
+            named[row], possible[row] = case.named, case.possible
+            # A clip is positive if the frames of any class that it shows are, even if other frames dilute its mean.
+            views = np.array([case.probabilities, *(of_frames[rows].mean(axis=0) for rows in case.shown_in.values())])
+            scores[row] = self._scores(views, np.array(case.unfamiliar), kind).max(axis=0)
+            likeliest_first = sorted(case.shown_in, key=lambda number: -probabilities[row, number])
+            shown_in = {classes[number]: numbers[case.shown_in[number]].tolist() for number in likeliest_first}
+            frames[row] = Frames(len(numbers), shown_in, numbers[unfamiliar_frames].tolist())
+        return _Cases(probabilities, unfamiliar, named, possible, scores, frames)
+
+    def _scores(self, probabilities: np.ndarray, unfamiliar: np.ndarray, kind: LabelKind) -> np.ndarray:
+        point = self.operating_point
+        return point.scores(probabilities, unfamiliar, kind) if point else np.empty((len(probabilities), 0))
+
+    def _for_priors(self, priors: str | Mapping[str, float], classes: list[str], kind: LabelKind) -> "Predictor":
+        """Return the predictor for a population with these shares of the classes, by Bayes' rule."""
+        if self.priors is None:
+            raise LookalikeError(Message(FROM_EARLIER_RELEASE))
+        shares, probe = shares_of(priors, self.priors, classes, kind), self.probe.copy()
+        probe[-1] += kind.logits(shares) - kind.logits(self.priors)
+        return replace(self, probe=probe, priors=shares)
+
+    def shift_of(self, appearances: np.ndarray, indicators: np.ndarray, groups: np.ndarray) -> Metrics | None:
+        """Test whether these images differ from the training images as a whole, or return None if that is unknown."""
+        if not (self.reference and self.familiarity and len(groups)):
+            return None
+        shift = self.reference.compare(appearances, indicators, groups, self.familiarity.whitening)
+        return shift | {"is_recalibrated": self.is_recalibrated}
 
     def _probabilities(self, encoded: Encoded, kind: LabelKind) -> tuple[np.ndarray, np.ndarray]:
         """Return the images' class probabilities (N, C), and whether each image is unfamiliar (N,)."""
@@ -258,6 +378,10 @@ class Predictor:
                 *cannot_flag,
             ]
         notes = [f"{basis}, and is calibrated on {self.validation_images:,} validation images."]
+        if self.is_recalibrated:
+            notes.append(
+                "Those validation images are a sample from another source, to which the model was recalibrated."
+            )
         if self.score_groups is None:
             notes.append(
                 "This predictor was made by 0.2.0, which did not store the groups of those images, so no class is "
@@ -276,11 +400,19 @@ class Predictor:
 
     def write(self, path: Path, model: str) -> None:
         """Save the predictor with the identity (`model`) of the encoder whose embeddings it was fitted to."""
-        arrays = {name: np.ascontiguousarray(getattr(self, name)) for name in ("probe", "scores", "score_labels")}
-        metadata = {"format_version": FORMAT_VERSIONS["model"], "model": model, "training_images": self.training_images}
-        arrays |= asdict(self.familiarity) if self.familiarity else {}
-        arrays |= {name: array for name in ("base_rates", "score_groups") if (array := getattr(self, name)) is not None}
-        metadata["validation_images"] = self.validation_images
+        arrays = {name: array for name, array in vars(self).items() if isinstance(array, np.ndarray)}
+        for name, (prefix, _) in _STORED_PARTS.items():
+            if part := getattr(self, name):
+                arrays |= {prefix + key: array for key, array in vars(part).items()}
+        metadata = {
+            "format_version": FORMAT_VERSIONS["model"],
+            "model": model,
+            "training_images": self.training_images,
+            "validation_images": self.validation_images,
+            "is_recalibrated": json.dumps(self.is_recalibrated),
+            "operating_point": json.dumps(self.operating_point and asdict(self.operating_point)),
+        }
+        arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
         write_bytes(path, save(arrays, {key: str(value) for key, value in metadata.items()}))
 
     @classmethod
@@ -292,26 +424,44 @@ class Predictor:
             with safe_open(path, "np") as file:
                 metadata, arrays = file.metadata(), {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             check_version("model", int(metadata["format_version"]), path)
-            probe, scores, score_labels = (arrays.pop(name) for name in ("probe", "scores", "score_labels"))
-            base_rates, calibrated_on = arrays.pop("base_rates", None), int(metadata["validation_images"])
+            for name, (prefix, part) in _STORED_PARTS.items():
+                keys = [prefix + attribute.name for attribute in fields(part)]
+                arrays[name] = part(*map(arrays.pop, keys)) if keys[0] in arrays else None
             # An older predictor has no groups. `RunPredictor` adds them from the run's split, if there are scores.
-            groups = arrays.pop("score_groups", None if len(scores) else np.empty(0, np.int64))
-            familiarity = Familiarity(**arrays) if arrays else None
+            arrays.setdefault("score_groups", None if len(arrays["scores"]) else np.empty(0, np.int64))
+            point = json.loads(metadata.get("operating_point", "null"))
             predictor = cls(
-                probe,
-                scores,
-                score_labels,
-                groups,
-                int(metadata["training_images"]),
-                familiarity,
-                calibrated_on,
-                base_rates,
+                **arrays,
+                training_images=int(metadata["training_images"]),
+                validation_images=int(metadata["validation_images"]),
+                operating_point=point and OperatingPoint.from_stored(point),
+                is_recalibrated=json.loads(metadata.get("is_recalibrated", "false")),
             )
         except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
             raise LookalikeError(
                 f"{path} is damaged. Delete it, and the next prediction will rebuild it from the run's images."
             ) from error
         return predictor if metadata["model"] == model else None
+
+
+# The attributes of a predictor that hold several arrays, each with the prefix of its arrays' names in the file.
+_STORED_PARTS: dict[str, tuple[str, Any]] = {
+    "familiarity": ("", Familiarity),
+    "held_out": ("held_out.", HeldOut),
+    "reference": ("reference.", Reference),
+}
+
+
+def conformal_scores(probabilities: np.ndarray, val: Examples, kind: LabelKind) -> dict[str, np.ndarray]:
+    """Return a predictor's `scores`, `score_labels` and `score_groups`, from held-out probabilities (V, C)."""
+    rows, labels = kind.conformal_pairs(val.truths)
+    groups = np.unique(val.groups[rows], return_inverse=True)[1]
+    return {"scores": probabilities[rows, labels], "score_labels": labels, "score_groups": groups}
+
+
+def _priors_note(classes: list[str], shares: Any) -> str:
+    listed = some_of(f"{name} {100 * share:.3g}%" for name, share in zip(classes, shares, strict=True))
+    return f"The probabilities are for a population with these shares: {listed}."
 
 
 def _fit_probes(train: Encoded, labels: np.ndarray, val: Encoded, val_labels: np.ndarray) -> list[np.ndarray]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from scipy.special import expit
+from scipy.special import expit, logit
 
 from lookalike.console import note, warn
 from lookalike.data.labels.classes import Classes
@@ -253,6 +253,29 @@ class Findings(LabelKind):
 
     def classes_with_evidence(self, classes: Sequence[str]) -> Sequence[str]:
         return classes
+
+    def positive_classes(self, texts: Sequence[str], classes: Sequence[str]) -> list[str]:
+        """Return the named findings, or all findings if none is named."""
+        return self._selected(texts, classes) or list(classes)
+
+    def separate_decisions(self, positive: tuple[int, ...]) -> list[tuple[int, ...]]:
+        return [(number,) for number in positive] if len(positive) > 1 else []
+
+    def probability_of_any(self, probabilities: np.ndarray) -> np.ndarray:
+        """Return the probability of at least one of the findings, taking them to be independent."""
+        return probabilities[:, 0] if probabilities.shape[1] == 1 else 1 - (1 - probabilities).prod(axis=1)
+
+    def indicators(self, truths: np.ndarray, class_count: int) -> np.ndarray:
+        return truths.astype(np.int8)
+
+    def logits(self, probabilities: np.ndarray) -> np.ndarray:
+        return logit(probabilities.astype(float).clip(1e-300, 1 - 1e-16))
+
+    def split_probe(self, probe: np.ndarray) -> list[np.ndarray]:
+        return [np.column_stack([-weights, weights]) / 2 for weights in probe.T]
+
+    def completed_priors(self, given: Mapping[int, float], usual: np.ndarray) -> np.ndarray:
+        return np.array([given.get(number, share) for number, share in enumerate(usual)])
 
     def frames_by_class(self, probabilities: np.ndarray, find: FindFrames) -> dict[int, np.ndarray]:
         return frames_of_each(probabilities, find)

@@ -112,6 +112,18 @@ class Grades(LabelKind):
             values = list(map(float, range(len(self.grades))))
         return probabilities @ np.array(values)[self.values_of(classes)]
 
+    def class_named(self, name: str, classes: Sequence[str], flag: str) -> str:
+        return super().class_named(self.as_grades([name])[name] if self.can_score(name) else name, classes, flag)
+
+    def _selected(self, texts: Sequence[str], classes: Sequence[str]) -> list[str]:
+        """Read one grade as that grade or a higher one. A comparison such as `<=1` and a list mean what they say."""
+        if len(texts) == 1 and self.can_score(texts[0]):
+            return self.passing(classes, ">=", texts[0]) or []
+        if len(texts) == 1 and (comparison := re.fullmatch(r"([<>]=?|=)(.+)", texts[0])):
+            sign, grade = comparison.groups()
+            return super()._selected([grade], classes) if sign == "=" else self.passing(classes, sign, grade) or []
+        return super()._selected(texts, classes)
+
     def deciding(self, shown: Sequence[int], classes: Sequence[str]) -> list[int]:
         """Return the highest grade that any frame shows, which is predicted for the whole clip."""
         return [max(shown)]

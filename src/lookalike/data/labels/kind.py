@@ -18,7 +18,7 @@ from pydantic import GetCoreSchemaHandler, PlainSerializer, PlainValidator
 from scipy.special import softmax
 
 from lookalike.data.labels.reporting import Baseline, Wording
-from lookalike.data.labels.text import means_absence
+from lookalike.data.labels.text import folded, means_absence
 from lookalike.data.quantities import ORDERINGS as ORDERINGS
 from lookalike.errors import LookalikeError, Message, some_of
 
@@ -317,6 +317,66 @@ class LabelKind(ABC):
     def classes_with_evidence(self, classes: Sequence[str]) -> Sequence[str]:
         """Return the model's classes that have an evidence map in explanations, and that --finding can search by."""
         return []
+
+    # Operating points, priors and recalibration.
+
+    def class_named(self, name: str, classes: Sequence[str], flag: str) -> str:
+        """Return the model's spelling of a class that the user gave to `flag`, or raise if the model has none such."""
+        spellings = {folded(known): known for known in classes} | {known: known for known in classes}
+        if (known := spellings.get(name, spellings.get(folded(name)))) is None:
+            raise LookalikeError(
+                Message(f"The model has no {self.wording.noun} {name!r}. Give {flag} some of: {some_of(classes, 30)}.")
+            )
+        return known
+
+    def positive_classes(self, texts: Sequence[str], classes: Sequence[str]) -> list[str]:
+        """Return those of the model's `classes` that the texts of --positive select, in the model's order."""
+        if not texts:
+            raise LookalikeError(Message(f"Say with --positive which of these count as positive: {some_of(classes)}."))
+        if len(positive := self._selected(texts, classes)) in (0, len(classes)):
+            raise LookalikeError(
+                Message(f"--positive must select some of {some_of(classes, 30)}, and leave others as negative.")
+            )
+        return positive
+
+    def _selected(self, texts: Sequence[str], classes: Sequence[str]) -> list[str]:
+        """Return the classes that the texts name. A text is a class, or several classes with commas between them."""
+        whole = set(map(folded, classes))
+        names = [name for text in texts for name in ([text] if folded(text) in whole else text.split(","))]
+        chosen = {self.class_named(name, classes, "--positive") for name in names if name.strip()}
+        return [name for name in classes if name in chosen]
+
+    def separate_decisions(self, positive: tuple[int, ...]) -> list[tuple[int, ...]]:
+        """Return the subsets of the positive class numbers that get a threshold besides the one for them all."""
+        return []
+
+    def probability_of_any(self, probabilities: np.ndarray) -> np.ndarray:
+        """Return the probability (N,) that a case has any of K classes, from their probabilities (N, K)."""
+        return probabilities.sum(axis=1).clip(max=1)
+
+    def indicators(self, truths: np.ndarray, class_count: int) -> np.ndarray:
+        """Convert `Labels.truths` to whether each case has each class (N, C), as 1, 0 or `UNKNOWN`."""
+        return (truths[:, None] == np.arange(class_count)).astype(np.int8)
+
+    def logits(self, probabilities: np.ndarray) -> np.ndarray:
+        """Convert probabilities to logits, which is the inverse of `probabilities`."""
+        return np.log(probabilities.clip(1e-300))
+
+    def split_probe(self, probe: np.ndarray) -> list[np.ndarray]:
+        """Divide a matrix of weights into one for each of the `questions`, which is the inverse of `join_probes`."""
+        return [probe]
+
+    def completed_priors(self, given: Mapping[int, float], usual: np.ndarray) -> np.ndarray:
+        """Return the shares (C,) of all classes, from those `given` by class number and the `usual` shares."""
+        shares, rest = usual.copy(), 1 - sum(given.values())
+        others = np.setdiff1d(np.arange(len(usual)), list(given))
+        if rest <= 0 if len(others) else abs(rest) > 0.011:
+            raise LookalikeError(
+                Message("The shares in --priors must sum to 1, or to less if some classes are left to share the rest.")
+            )
+        shares[others] = rest * usual[others] / usual[others].sum()
+        shares[list(given)] = list(given.values())
+        return shares / shares.sum()
 
     # From the frames of a clip to its prediction.
 
