@@ -253,7 +253,7 @@ class Predictor:
             self,
             held_out=held_out,
             priors=held_out.probabilities.mean(axis=0, dtype=float) if len(val.truths) else shares,
-            reference=self.familiarity and Reference.fit(train.encoded.appearances, indicators == 1, train.groups),
+            reference=Reference.fit(train.encoded.appearances, indicators == 1, train.groups),
         )
 
     def held_out_on(self, val: Examples, kind: LabelKind, probabilities: np.ndarray | None = None) -> HeldOut:
@@ -433,7 +433,7 @@ class Predictor:
             predictor = cls(
                 **arrays,
                 training_images=int(metadata["training_images"]),
-                validation_images=int(metadata["validation_images"]),
+                validation_images=int(metadata.get("validation_images", len(arrays["scores"]))),
                 operating_point=point and OperatingPoint.from_stored(point),
                 is_recalibrated=json.loads(metadata.get("is_recalibrated", "false")),
             )
