@@ -67,6 +67,7 @@ nav:
       - audit.md
       - labelling.md
       - privacy.md
+      - sharing.md
       - public-data.md
   - Training:
       - training.md

@@ -5,16 +5,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lookalike.console import warn
+from lookalike.console import note, warn
 from lookalike.data.cases import CaseInput, as_case_files
 from lookalike.errors import LookalikeError
 from lookalike.explain import Explanation, Refiner, explain_match
 from lookalike.inference.encoder import Encoder
+from lookalike.io.reader import HeldImage
 from lookalike.prediction.answer import Answering, evidence_in
 from lookalike.report.picture_file import check_picture_target, write_picture
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+    from lookalike.gallery.store import Gallery
 
 
 def explain_images(
@@ -50,3 +53,18 @@ def explain_images(
     if out:
         write_picture(plot, out)
     return explanation, plot
+
+
+def preview_of_shared_case(gallery: "Gallery", number: str) -> HeldImage:
+    """Return the preview of a case of a shared copy, which is all that the copy has of the case's pixels."""
+    from lookalike.gallery.store import case_id, no_preview  # Imported late, since LanceDB is slow to load.
+
+    if (preview := gallery.preview(case_id(number))) is None:
+        raise LookalikeError(f"There is no file {number}, and the gallery has no case of that number.")
+    if preview == no_preview():
+        raise LookalikeError(
+            f"{number} was shared without its preview, so it has no regions to show. The page of `lookalike serve` "
+            "can still show which regions of your image match it."
+        )
+    note(f"{number} is explained from its preview, so the similarity differs from that of a search.")
+    return HeldImage(number, preview)

@@ -21,12 +21,13 @@ from lookalike.api.arguments import (
     with_options,
 )
 from lookalike.api.embedding import cluster
-from lookalike.api.explanation import explain_images
+from lookalike.api.explanation import explain_images, preview_of_shared_case
 from lookalike.api.images import Concepts, Images, as_case_inputs, as_one_case_input, as_queries
 from lookalike.api.results import DrawnExplanation, Matches, Rows, Scores
 from lookalike.api.segmentation import Segmentation
 from lookalike.config.options import DEFAULT_LEVEL, AnyPath, DataOptions, IndexOptions, data_settings
-from lookalike.data.cases import CaseKind
+from lookalike.data.cases import CaseInput, CaseKind
+from lookalike.data.settings import DataSettings
 from lookalike.data.views import ViewSettings, round_size
 from lookalike.errors import LookalikeError
 from lookalike.evaluation.run_predictor import RunPredictor
@@ -35,6 +36,7 @@ from lookalike.io.tables import is_frame
 from lookalike.prediction.answer import Answer, joined_answers
 from lookalike.settings import parse_settings, updated
 from lookalike.storage.run_folder import RunFolder
+from lookalike.storage.shared_cases import is_case_number
 from lookalike.storage.versions import read_json
 
 if TYPE_CHECKING:
@@ -152,7 +154,7 @@ class Model:
 
         Args:
             a: The first image or case.
-            b: The image or case to compare it with.
+            b: The image or case to compare it with. In a shared copy, a case number stands for that case's preview.
             out: A `.png`, `.jpg`, `.pdf` or `.svg` file in which to draw the maps.
             overwrite: Replace the file `out` if it exists.
             appearance: How much of the similarity, from 0 to 1, comes from appearance rather than diagnosis.
@@ -165,8 +167,8 @@ class Model:
                 picture.
         """
         first, second = (
-            as_one_case_input(a, "first image", self._case_kind),
-            as_one_case_input(b, "second image", self._case_kind),
+            self._case_to_explain(a, "first image"),
+            self._case_to_explain(b, "second image"),
         )
         target, hides_names = optional_path(out), bool(self._folder and self._folder.hides_names)
         predictor = self._predictor if self._folder else None
@@ -260,7 +262,7 @@ class Model:
         Returns:
             A dictionary with the paths that were `removed`, the `copies` among them, and the run's files that were
                 `deleted`. `trained_on` and `validated_on` count the removed images that the model was trained and
-                validated on.
+                validated on. `shared_as` lists the numbers that they have in shared copies.
 
         Raises:
             LookalikeError: If the run does not know one of the groups or paths. In that case nothing is removed.
@@ -270,6 +272,29 @@ class Model:
         names = groups if isinstance(groups, Iterable) and not isinstance(groups, str) else [groups]
         paths = [as_path(path) for path in ([cases] if isinstance(cases, str | Path) else cases)]
         return asdict(remove(self._run, self._encoder, list(map(str, names)), paths, dry_run, cache_dir))
+
+    def share(
+        self, out: AnyPath, *, keep_columns: Sequence[str] | str = (), previews: bool = True, overwrite: bool = False
+    ) -> dict[str, Any]:
+        """Write a copy of the run that a colleague can search, serve and predict with, and that names nobody.
+
+        The copy has the model, and each case's vector, preview and label. It holds no file name, path, id or file
+        digest, and knows each case by a random number, such as `case-123456`.
+
+        Args:
+            out: The new folder to write the copy to.
+            keep_columns: The gallery's kept columns to include, such as `["age", "sex"]`. By default the copy has none.
+            previews: Include a small picture of each case. The pixels can hold burnt-in text, such as a name.
+            overwrite: Replace an earlier copy in `out`.
+
+        Returns:
+            A dictionary with the copy's `path`, its number of `cases`, its `labels` and `columns`, and whether it has
+                `previews`. `key` is the path of the table, in your run, that maps the case numbers back to your files.
+        """
+        from lookalike.api.sharing import share
+
+        columns = DataSettings(source="", keep_columns=keep_columns).keep_columns
+        return asdict(share(self._run, self._encoder, as_path(out), columns, previews, overwrite))
 
     def search(
         self,
@@ -402,6 +427,11 @@ class Model:
         Its methods are `train`, `mask`, `probability`, `predict`, `evaluate` and `compare`.
         """
         return Segmentation(self._run, str(self._encoder.network.device))
+
+    def _case_to_explain(self, given: Images, name: str) -> CaseInput:
+        if self._folder and isinstance(given, str | Path) and is_case_number(given) and not Path(given).exists():
+            return preview_of_shared_case(self._searcher.gallery, str(given))
+        return as_one_case_input(given, name, self._case_kind)
 
     @property
     def _case_kind(self) -> CaseKind:

@@ -19,7 +19,7 @@ from lookalike.data.joining import as_case_input
 from lookalike.errors import LookalikeError, Message
 from lookalike.explain import Attribution, Shift, attribution_of, explain, pair_shares
 from lookalike.gallery.search import REGIONS_NEED_ONE_IMAGE, Result, Searcher, SearchOptions
-from lookalike.gallery.store import Gallery, GalleryCase, NoSuchCase
+from lookalike.gallery.store import Gallery, GalleryCase, NoSuchCase, no_preview
 from lookalike.inference.encoded import Encoded
 from lookalike.inference.encoder import EncodedCase
 from lookalike.io.archives import file_of
@@ -29,7 +29,7 @@ from lookalike.prediction.answer import Answer, evidence_in
 
 _MATCHES_PER_CELL = 6
 _NOT_IN_GALLERY = "The query image is not in the gallery, so its group is unknown and no group is left out."
-_FROM_PREVIEW = "The case's file is missing or has changed, so the search by regions used its stored preview."
+_FROM_PREVIEW = "The case's original file is not available, so the search by regions used its stored preview."
 # How many cases stay open: a query, its match and the next match. Each may hold a slab of its volume in memory.
 _OPEN_CASES = 3
 
@@ -76,7 +76,7 @@ class Queries:
         elif query.images or not (options.box or options.finding):
             result, notes = self._searcher.search(query, options, without), []
         else:  # The gallery stores no regions, so the case's image is read again.
-            source, from_preview = self.files.source(query)
+            source, from_preview = self.files.source(query, for_regions=True)
             picture = replace(self._read_picture(source), digest=query.digest)
             result = self._searcher.search(picture, replace(options, exclude_own_group=True), [*without, query])
             notes = [_FROM_PREVIEW] * from_preview
@@ -138,7 +138,16 @@ class Queries:
             return self._side_of_file(case, False, options)
         if contents := self.files.contents(case):
             return self._side_of_images(contents, self._searcher.gallery.contents([case.id])[0], options)
-        return self._side_of_file(*self.files.source(case), options)
+        source, from_preview = self.files.source(case, for_regions=bool(options.box or options.finding))
+        side = self._side_of_file(source, from_preview, options)
+        if not from_preview or options.box or options.finding:
+            return side
+        # The stored vector is the one that the search used. With it the similarity and the other side's map are exact,
+        # and only this side's map comes from the preview.
+        vector = self._searcher.gallery.contents([case.id])[0].vectors[0] * self._searcher.scales(options)
+        positions = side.attribute(0).positions * (source != no_preview())
+        attribution = replace(side.attribute(0), positions=positions, unplaced=vector - positions.sum(axis=(0, 1)))
+        return replace(side, vector=vector, image_vectors=vector[None], attribute=lambda _: attribution)
 
     def _side_of_file(self, source: Source, from_preview: bool, options: SearchOptions) -> _Side:
         """Embed a single image as a case of one.
@@ -213,16 +222,19 @@ class GalleryFiles:
             raise NoSuchCase
         return preview
 
-    def source(self, case: GalleryCase) -> tuple[Source, bool]:
+    def source(self, case: GalleryCase, for_regions: bool = False) -> tuple[Source, bool]:
         """Return the file of a single image and False, or the case's stored preview and True.
 
-        The preview stands in if the file is missing or has changed, or if the case has several images.
+        The preview stands in if the file is missing or has changed, or if the case has several images. A case that was
+        shared without its preview gives a grey picture, or an error if the pixels are needed `for_regions`.
         """
         with suppress(UnreadableImage):
             is_there = not case.images and file_of(file := Path(case.path)).is_file()
             if is_there and (str(stamp_of(file)) == case.stamp or digest_of(file) == case.digest):
                 return file, False
-        return self.preview(case.id), True
+        if (preview := self.preview(case.id)) == no_preview() and for_regions:
+            raise LookalikeError(Message("This case was shared without its preview, so it has no regions to choose."))
+        return preview, True
 
     def contents(self, case: GalleryCase) -> CaseImages | None:
         """Open a case of several images. Return None for a single image, or if the case's files have changed.

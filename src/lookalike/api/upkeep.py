@@ -29,6 +29,7 @@ from lookalike.storage.cache import Cache
 from lookalike.storage.label_log import LabelLog
 from lookalike.storage.manifest import Manifest, Withdrawal
 from lookalike.storage.run_folder import RunFolder, locked
+from lookalike.storage.shared_cases import forget_shared, move_shared, shared_among
 from lookalike.storage.versions import read_json
 
 
@@ -46,6 +47,8 @@ class Removal:
     """How many of the removed images the model's weights were trained on."""
     validated_on: int
     """How many of the removed images were used only to validate the model."""
+    shared_as: list[str]
+    """The numbers that the removed images have in shared copies of the run, from which they are not erased."""
 
 
 def remove(
@@ -76,6 +79,7 @@ def remove(
             withdrawal.copies,
             [output.relative_to(run.path).as_posix() for output in stale],
             *_count_uses(withdrawal, run, encoder),
+            shared_among(run, set(withdrawal.paths), set(withdrawal.digests)),
         )
         if dry_run:
             return removal
@@ -98,6 +102,7 @@ def remove(
             write_split(run.split, _without_withdrawn(split_cases, withdrawal))
         if gallery is not None and encoder is not None:
             build_index(gallery, run, encoder)
+        forget_shared(run, set(removal.shared_as))
         manifest = replace(manifest, withdrawing=None)
         run.write_manifest(_manifest_after_removal(manifest, withdrawal, removal) if is_recorded else manifest)
     return removal
@@ -224,6 +229,7 @@ def relocate(run: RunFolder, folder: Path) -> None:
             encoder = open_encoder(run.path, "cpu")
             moved_in_gallery = move_cases(gallery := Gallery(run.gallery, encoder.identity), move)
             build_index(gallery, run, encoder)
+        move_shared(run, move.image)
         # The split is written last, so that repeating an interrupted command finishes the work.
         write_split(run.split, Dataset(moved))
     count = sum(old != new for old, new in zip(split_cases, moved, strict=True))

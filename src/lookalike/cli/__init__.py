@@ -29,7 +29,7 @@ for _command in (
     *(scoring.evaluate, scoring.score, scoring.audit, scoring.predict),
     *(gallery.index, gallery.embed, gallery.cluster, gallery.labels),
     *(search.search, search.explain, search.serve, segment.app),
-    *(upkeep.remove, upkeep.relocate, upkeep.export, upkeep.fetch, upkeep.cache),
+    *(upkeep.remove, upkeep.relocate, upkeep.share, upkeep.export, upkeep.fetch, upkeep.cache),
 ):
     app.command(_command)
 

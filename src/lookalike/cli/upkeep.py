@@ -1,4 +1,4 @@
-"""The commands that withdraw or relocate a run's images, take a model elsewhere, and look after the cache."""
+"""The commands that withdraw or relocate a run's images, pass a run or its model on, and look after the cache."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import App, Parameter
 
+import lookalike
 from lookalike.cli import arguments as arg
 from lookalike.cli.printing import print_json, print_table
 from lookalike.console import note
+from lookalike.errors import counted, some_of
 from lookalike.report.tables import Cell, TextTable
 from lookalike.storage.run_folder import RunFolder
 
@@ -79,6 +81,9 @@ def _removal_lines(removal: "Removal", run: RunFolder, dry_run: bool) -> list[st
         lines.append(
             f"{removal.validated_on:,} of these images were validation images, so they helped to choose the model."
         )
+    if removal.shared_as:
+        flags = " ".join(f"--case {number}" for number in removal.shared_as)
+        lines.append(f"Shared copies hold these images too. Ask whoever has one to run: lookalike remove COPY {flags}")
     if dry_run:
         return [*lines, "Nothing was changed."]
     return [
@@ -100,6 +105,39 @@ def relocate(
 
     arg.import_plugins(plugins)
     relocate(RunFolder(run), folder)
+
+
+def share(
+    run: arg.Run,
+    /,
+    *,
+    out: Annotated[Path, Parameter(name=["--out", "-o"], help="The new folder to write the copy to.")],
+    keep_columns: arg.Names = None,
+    previews: bool = True,
+    overwrite: arg.Overwrite = False,
+    plugins: arg.Plugins = None,
+    json: arg.Json = False,
+) -> None:
+    """Write a copy of a run that a colleague can search, serve and predict with, and that names no file or patient.
+
+    Parameters
+    ----------
+    keep_columns
+        The gallery's kept columns to include, such as age,sex. By default the copy has none.
+    previews
+        Include a small picture of each case. The pixels can hold burnt-in text, such as a name.
+    """
+    arg.import_plugins(plugins)
+    copy = lookalike.load(run, device="cpu").share(
+        out, keep_columns=keep_columns or (), previews=previews, overwrite=overwrite
+    )
+    if json:
+        print_json(copy)
+        return
+    print(f"The copy is in {out}, with {counted(copy['cases'], 'case')} and {'their' if previews else 'no'} previews.")
+    print(f"Labels: {some_of(copy['labels'], 30) or 'none'}")
+    print(f"Columns: {', '.join(copy['columns']) or 'none'}")
+    print(f"{copy['key']} maps its case numbers back to your files. Do not pass that file on.")
 
 
 def export(

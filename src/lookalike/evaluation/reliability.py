@@ -13,8 +13,11 @@ _OPENING = "Do not rely on these predictions."
 def useless_model_notes(run: RunFolder, predictor: Predictor) -> list[str]:
     """Return a warning if the model is no better than a constant prediction, and otherwise an empty list.
 
-    The verdict comes from the run's stored metrics. A model without them is judged on its validation images.
+    The verdict comes from the run's stored metrics. A shared copy carries the verdict of its run, and any other model
+    without metrics is judged on its validation images.
     """
+    if run.marker.exists() and (manifest := run.read_manifest()).is_shared_copy:
+        return list(manifest.warnings)
     if run.metrics.exists():
         return [
             f"{_OPENING} The run's report says: {text}"

@@ -28,6 +28,7 @@ from lookalike.inference.description import Description
 from lookalike.io.tables import column_key
 from lookalike.storage.label_log import LabelLog
 from lookalike.storage.run_folder import RunFolder
+from lookalike.storage.shared_cases import is_case_number
 from lookalike.storage.spreadsheet import csv_text
 
 # The table reader gives these column names a meaning, so a kept column with such a name is renamed.
@@ -181,7 +182,7 @@ def label_table(run: RunFolder, gallery: EditedGallery, model: Description) -> L
         | {"edited": case.picture in edits}
         | {title: case.columns.get(name, "") for name, title in kept.items()}
         for number, (_, case) in enumerate(sorted(cases.items()), 1)
-        for file in as_case_files(case.input).members
+        for file in ([case.path] if is_case_number(case.path) else as_case_files(case.input).members)
     ]
     flags = {
         # A kept column of the old labels must not be taken for the edited ones by --start-from.

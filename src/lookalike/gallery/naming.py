@@ -52,6 +52,18 @@ def naming_columns(cases: Sequence[GalleryCase]) -> set[str]:
     }
 
 
+def labels_are_names(cases: Sequence[GalleryCase]) -> bool:
+    """Return whether most labels repeat their case's group or file name, as the names of patients' folders do."""
+    labelled = [case for case in cases if case.label]
+    hashed = known_forms({case.label for case in labelled}, {case.group for case in cases if key_mark(case.group)})
+
+    def is_name(case: GalleryCase) -> bool:
+        names = {_letters_and_digits(name) for name in (case.group, PurePath(case.path).stem) if name}
+        return case.label in hashed or bool(key_mark(case.label)) or _letters_and_digits(case.label) in names
+
+    return 2 * sum(map(is_name, labelled)) > len(labelled)
+
+
 def _names_of(case: GalleryCase, common_folders: set[str]) -> set[str]:
     """Return the normalised names that identify a case: its group, its file name and its nearest folders.
 

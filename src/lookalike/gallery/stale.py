@@ -90,6 +90,10 @@ def renew(gallery: Gallery, run: RunFolder, encoder: Encoder, dry_run: bool) -> 
     return _renew(gallery, run, encoder, survey)
 
 
+def stale_cases(gallery: Gallery) -> list[GalleryCase]:
+    return _survey(gallery).stale
+
+
 def _survey(gallery: Gallery) -> _Survey:
     """Find the gallery's stale cases. If the notes say that it was checked and has none, the table is not read."""
     notes = gallery.notes
@@ -164,8 +168,7 @@ def _renew(gallery: Gallery, run: RunFolder, encoder: Encoder, survey: _Survey) 
         warn(
             f"{counted(len(not_images), 'case has', 'cases have')} left the gallery, since files such as the label "
             "picture of a slide are not images to search. The run's report may still show such files until "
-            " you repeat `lookalike evaluate`. "
-            "Run `lookalike cache clear` to delete their cached copies too."
+            "you repeat `lookalike evaluate`. Run `lookalike cache clear` to delete their cached copies too."
         )
     left = len(survey.stale) - len(renewal.renewed) - len(not_images)
     if survey.is_worth_noting:

@@ -19,6 +19,7 @@ import lancedb
 import numpy as np
 import pyarrow as pa
 from lancedb.expr import Expr, col, lit
+from PIL import Image, ImageDraw
 
 from lookalike.console import warn
 from lookalike.data.cases import CaseFiles, case_input_of, files_of
@@ -26,6 +27,7 @@ from lookalike.data.split_file import paths_being_removed
 from lookalike.errors import LookalikeError, Message
 from lookalike.gallery import maintenance
 from lookalike.inference.encoded import Encoded, Parts
+from lookalike.io.pictures import as_jpeg
 from lookalike.io.reader import READER_VERSION
 from lookalike.storage.atomic import private_folder
 from lookalike.storage.versions import read_json, write_json
@@ -51,6 +53,7 @@ class GalleryCase:
     """One entry of a gallery: a single image, or a case of many images."""
 
     path: str
+    """The absolute path of the case or, in a shared copy, its number, such as `case-123456`."""
     label: str = ""
     group: str = ""
     digest: str = ""
@@ -80,6 +83,14 @@ class GalleryCase:
 
 def case_id(path: str | Path) -> str:
     return hashlib.sha256(os.fsencode(path)).hexdigest()[:24]
+
+
+@cache
+def no_preview() -> bytes:
+    """Return the grey JPEG that is shown for a case which was shared without its preview."""
+    image = Image.new("RGB", (160, 160), "#ddd")
+    ImageDraw.Draw(image).text((80, 80), "No preview", "#555", anchor="mm", font_size=18)
+    return as_jpeg(image)
 
 
 def as_unicode(name: str) -> str:
@@ -282,7 +293,9 @@ class Gallery:
         return {row["id"]: _as_parts(row["parts"]) for row in rows if row["parts"]}
 
     def preview(self, case_id: str) -> bytes | None:
-        return next(iter(self.select(["preview"], col("id") == case_id)["preview"].to_pylist()), None)
+        """Return a case's JPEG preview, `no_preview()` if it was shared without one, or None if it is unknown."""
+        previews = self.select(["preview"], col("id") == case_id)["preview"].to_pylist()
+        return previews[0] or no_preview() if previews else None
 
     def sample(self, fields: list[str], count: int) -> pa.Table:
         """Return the given fields of a random sample of about `count` cases.

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from lookalike.io.files import absolute
 from lookalike.io.slides import box_of
 
 
@@ -56,7 +55,7 @@ class Parts:
 
     def described(self, case: Path, number: int) -> dict[str, Any]:
         """Return how results identify one of the case's images: its `number`, `path`, `slice`, and a tile's `box`."""
-        path = absolute(case / self.images[number][0])
+        path = Path(os.path.normpath(case / self.images[number][0]))
         return {"number": number, "path": str(path), "slice": self.images[number][1], "box": box_of(path)}
 
 

@@ -63,7 +63,7 @@ def atomic_path(target: Path) -> Iterator[Path]:
     A target with a suffix is taken to be a file. That file is created empty beforehand, so that it is private even
     while it is being written.
     """
-    temporary = target.with_name(f".{uuid.uuid4().hex[:12]}.partial{target.suffix}")
+    temporary = target.with_name(_unfinished_name() + target.suffix)
     try:
         _create_folder(target.parent)
         # Older releases left runs open to other users. A run's own files lie at most one folder deep.
@@ -98,6 +98,20 @@ def replacing_folder(target: Path) -> Iterator[Path]:
             remove(old)
             target.rename(old)
     remove(old)
+
+
+@contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """Yield a new private folder in `parent`, and delete it afterwards. `remove_unfinished` finds it after a kill."""
+    private_folder(folder := parent / _unfinished_name())
+    try:
+        yield folder
+    finally:
+        remove(folder)
+
+
+def _unfinished_name() -> str:
+    return f".{uuid.uuid4().hex[:12]}.partial"
 
 
 def write_bytes(target: Path, content: bytes) -> None:

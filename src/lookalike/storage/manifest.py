@@ -90,6 +90,8 @@ class Manifest:
     """The release that began the run, if that release found images, groups or duplicates differently from today."""
     partly_hidden: bool = False
     """Whether names are hidden, but pages that release 0.1.0 wrote may still show some."""
+    is_shared_copy: bool = False
+    """Whether `share` wrote this run. Its `warnings` are then the cautions that go with every prediction."""
 
     def to_json(self) -> Json:
         """Return the manifest as JSON data.

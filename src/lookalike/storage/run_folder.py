@@ -60,6 +60,7 @@ class RunFolder:
         self.mask_metrics = self.path / "mask-metrics.json"
         self.mask_comparison = self.path / "mask-comparison"
         self.label_edits = self.path / LABEL_EDITS
+        self.shared_cases = self.path / "shared-cases.csv"
         self.replaced = self.path / "replaced"
 
     def read_manifest(self) -> Manifest:

@@ -9,7 +9,7 @@ from lookalike.storage.atomic import write_text
 from lookalike.storage.migrations import upgraded
 
 FORMAT_VERSIONS = {
-    "run": 2,
+    "run": 3,
     "config": 3,
     "model": 3,
     "checkpoint": 2,

@@ -40,7 +40,7 @@ function noteOn(side, why) {
 function showLayer(why) {
   layer = why && new Layer(why);
   const shares = why?.subspaces.length > 1 ? `: ${why.subspaces.map((share, index) => `${fixed(share)} from ${why.subspace_names[index]}`).join(", ")}` : "";
-  const approximate = why?.from_preview ? " A file is gone or changed, so this is worked out from its preview, and is approximate." : "";
+  const approximate = why?.from_preview ? " An original file is not available, so that case's map is made from its preview, and is approximate." : "";
   byId("sum").textContent = why ? `Similarity ${fixed(why.similarity)}${shares}.${approximate}` : "";
   for (const pane of [a, b]) {
     pane.setLayer(layer);

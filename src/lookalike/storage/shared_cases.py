@@ -1,0 +1,74 @@
+"""The owner's key to shared copies: the table `shared-cases.csv`, which says which file each case number stands for.
+
+The table stays in the owner's run. A case keeps its number in every copy, and no number is ever given out twice.
+"""
+
+import csv
+import re
+import secrets
+from collections.abc import Callable, Sequence, Set
+from pathlib import Path
+
+from lookalike.errors import LookalikeError
+from lookalike.storage.run_folder import RunFolder
+from lookalike.storage.spreadsheet import read_csv, write_csv
+
+_COLUMNS = ("case", "path", "digest")
+_CASE_NAME = re.compile(r"case-\d+")
+_FEWEST_DIGITS = 6
+
+
+def is_case_number(name: str | Path) -> bool:
+    """Return whether a name has the form `case-123456`, which a shared copy stores in place of a path."""
+    return bool(_CASE_NAME.fullmatch(str(name)))
+
+
+def number_cases(run: RunFolder, cases: Sequence[tuple[str, str]]) -> list[str]:
+    """Return the number of each case, given as its path and digest, and record the numbers that are new.
+
+    The numbers come from the system's source of randomness and never from a seed, so that they reveal nothing about
+    the files' names, or about the order in which the files were indexed. The caller must hold the run's lock.
+    """
+    rows = _read(run)
+    known, taken = {(row["path"], row["digest"]): row["case"] for row in rows}, {row["case"] for row in rows}
+    new = [case for case in cases if case not in known]
+    lowest = 10 ** max(_FEWEST_DIGITS - 1, len(str(len(rows) + len(new))))
+    for case in new:
+        while (number := f"case-{lowest + secrets.randbelow(9 * lowest)}") in taken:
+            pass
+        taken.add(number)
+        known[case] = number
+        rows.append(dict(zip(_COLUMNS, (number, *case), strict=True)))
+    if new:
+        write_csv(run.shared_cases, sorted(rows, key=lambda row: row["case"]))
+    return [known[case] for case in cases]
+
+
+def shared_among(run: RunFolder, paths: Set[str], digests: Set[str]) -> list[str]:
+    """Return the numbers under which the images with these paths or digests have been shared."""
+    return [row["case"] for row in _read(run) if row["path"] in paths or row["digest"] in digests]
+
+
+def forget_shared(run: RunFolder, numbers: Set[str]) -> None:
+    """Erase the paths and digests of these cases from the table. The numbers stay, so that they are not used again."""
+    if numbers:
+        erased = {"path": "", "digest": ""}
+        write_csv(run.shared_cases, [row | erased if row["case"] in numbers else row for row in _read(run)])
+
+
+def move_shared(run: RunFolder, new_path: Callable[[str, str], Path]) -> None:
+    """Update the table after the images have moved. `new_path` takes an image's old path and its digest."""
+    if rows := _read(run):
+        moved = [row | {"path": str(new_path(row["path"], row["digest"]))} if row["path"] else row for row in rows]
+        write_csv(run.shared_cases, moved)
+
+
+def _read(run: RunFolder) -> list[dict[str, str]]:
+    if not run.shared_cases.exists():
+        return []
+    try:
+        return [{column: row[column] for column in _COLUMNS} for row in read_csv(run.shared_cases)]
+    except (OSError, csv.Error, KeyError, AttributeError) as error:
+        raise LookalikeError(
+            f"{run.shared_cases} is damaged. Restore it from a copy, since it maps shared cases back to their files."
+        ) from error
