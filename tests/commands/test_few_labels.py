@@ -52,7 +52,7 @@ def test_a_folder_without_labels_gives_a_whole_run(command, pictures, quick_flag
     assert model.search(pictures[0], 5, box=(0, 0, 0.5, 0.5)) != rows[:5]
     assert model.search(scene(0), 1)[0]["unfamiliar"]
     assert len(model.cluster(folder, 3)) == len(pictures)
-    assert "120 images without labels" in (run / "report.html").read_text()
+    assert "120 images from 60 groups, with no labels" in (run / "report.html").read_text()
     assert {"map.png", "clusters.png", "neighbours.png"} <= {path.name for path in (run / "figures").iterdir()}
     command("predict", run, pictures[0]).refused("no classes")
     command("segment", "train", run).refused("trained on labels")

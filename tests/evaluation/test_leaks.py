@@ -74,7 +74,7 @@ def test_a_split_that_leaks_throughout_gives_no_inflated_headline(clean, table, 
     assert sum(one["images"] for one in metrics.get("answers_per_class", {}).values()) == clean
     assert sum(row["leaked"] == "False" for row in read_csv(run / "predictions.csv")) == clean
     for text in (outcome.out, *((run / name).read_text("utf-8") for name in ("report.html", "model-card.md"))):
-        assert ("So few remain" if clean else "no honest metric") in text and "images without labels" not in text
+        assert ("So few remain" if clean else "no honest metric") in text and "with no labels" not in text
     assert "Without labels" not in outcome.out
     assert command("evaluate", run, "--by", "sex").code == 0
     assert command("evaluate", run, data, "--on", "test", "-o", tmp_path / "other").code == 0

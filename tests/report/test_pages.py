@@ -1,14 +1,19 @@
 """The written pages in Chromium: on a phone, and printed on A4."""
 
+import base64
 import io
 import re
 import shutil
 
+import numpy as np
 import pytest
+from PIL import Image
 from playwright.sync_api import sync_playwright
 from pypdf import PdfReader
 
 import lookalike
+from lookalike.report.drawing import PLOT_DPI
+from lookalike.report.examples import LABEL_POINTS
 
 NAMES = {label: f"Adenocarcinoma of the {label} kind, left lower lobe" for label in ("plain", "ringed", "dotted")}
 SMALLEST_LABEL_IN_POINTS = 9
@@ -80,6 +85,39 @@ def test_the_report_opens_with_the_answers_and_offers_its_methods(run, page):
     assert f"names the right class for {metrics['accuracy']:.0%}" in page.locator(".result").first.inner_text()
     worst = min(metrics["answers_per_class"].items(), key=lambda one: one[1]["sensitivity"])[0]
     assert page.locator("li").first.inner_text().startswith(NAMES.get(worst, worst))
-    methods = page.locator("h2:text('Methods, for a paper') + p").inner_text()
-    assert "42×56 pixels" in methods and "No evaluated image shared a group" in methods
+    methods = " ".join(page.locator(".methods").all_inner_texts())
+    assert "42×56 pixels" in methods and "No group of the test set was in the training" in methods
     assert len(set(re.findall(r"\[\d+\]", methods))) == page.locator("ol li").count() > 3
+
+
+def test_the_report_names_its_run_and_offers_each_section_and_plot(run, page):
+    page.goto((run / "report.html").as_uri())
+    assert re.match(r"Run run\. Written on \d{4}-\d\d-\d\d", page.locator("header").inner_text())
+    titles = page.locator("h2").all_inner_texts()
+    assert "Masks" in titles and page.locator("nav a").all_inner_texts() == titles
+    for figure in page.locator("figure").all():
+        file = run / figure.get_by_text("PNG", exact=True).get_attribute("href")
+        assert base64.b64decode(figure.locator("img").get_attribute("src").partition(",")[2]) == file.read_bytes()
+
+
+def test_a_table_says_so_if_it_hides_columns(run, page):
+    def shows_cue(table):
+        top_right = np.array(Image.open(io.BytesIO(table.screenshot())).convert("L"))[2:18, -100:]
+        return top_right.min() < 200
+
+    page.goto((run / "report.html").as_uri())
+    table = page.locator(".scroll", has_text="Predictions for each class")
+    assert shows_cue(table)
+    table.evaluate("box => box.scrollLeft = 9999")
+    assert not shows_cue(table)
+
+
+def test_in_print_the_labels_of_the_examples_can_be_read(run, page):
+    sheet = page.context.browser.new_page(viewport={"width": round(182 / 25.4 * 96), "height": 1000})
+    sheet.emulate_media(media="print")
+    sheet.goto((run / "report.html").as_uri())
+    scales = sheet.eval_on_selector_all(
+        ".plot:is([src*=successes], [src*=failures], [src*=attention])",
+        "plots => plots.map(plot => Math.min(plot.width / plot.naturalWidth, plot.height / plot.naturalHeight))",
+    )
+    assert len(scales) >= 2 and min(scales) * PLOT_DPI / 96 * LABEL_POINTS >= 8

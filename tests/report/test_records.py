@@ -17,7 +17,7 @@ def test_the_card_gives_the_data_and_the_figures_and_names_no_case(finished_run)
     assert f"| R@1 | {100 * metrics['recall_at_1']:.1f} (" in card
     splits = [row["split"] for row in read_csv(finished_run / "split.csv") if row["label"] == "ringed"]
     assert f"| ringed | {splits.count('train')} | {splits.count('val')} | {splits.count('test')} |" in card
-    for words in ("never retrieves its own group", "not a medical device", "came with no licence"):
+    for words in ("never retrieves its own group", "not a medical device", "No licence was found"):
         assert words in card
     assert "case0" not in card and str(finished_run.parents[1]) not in card
 

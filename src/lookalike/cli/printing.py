@@ -8,10 +8,12 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from lookalike.data.nouns import nouns_of
 from lookalike.report.prediction_tables import answer_tables, subgroup_remarks, subgroup_tables
-from lookalike.report.tables import TextTable, leak_tables, protocol_tables
+from lookalike.report.tables import SPLIT_NAMES, TextTable, leak_tables, protocol_tables
 
 _WIDTH_OF_A_LOG, _MAX_ROWS = 160, 60
+_LEFT_TO_THE_REPORT = ("recall_at_2", "recall_at_4", "map_at_r", "paper_map", "nmi", "f1", "own_group_allowed")
 
 
 def print_json(content: Any) -> None:
@@ -36,7 +38,7 @@ def print_metrics(metrics: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print_json(metrics)
         return
-    _print_tables(metrics)
+    _print_summary(metrics)
     print_alarms(metrics["alarms"])
 
 
@@ -46,10 +48,18 @@ def print_alarms(alarms: list[str]) -> None:
         Console(markup=False, emoji=False, highlight=False, soft_wrap=True).print(alarm, style="bold red")
 
 
-def _print_tables(metrics: dict[str, Any]) -> None:
-    for table in protocol_tables(metrics):
-        print_table(table)
-    for table in (*answer_tables(metrics).values(), *subgroup_tables(metrics), *leak_tables(metrics)):
+def _print_summary(metrics: dict[str, Any]) -> None:
+    """Print the main results in sentences, and then the tables that a reader needs first. The report has the rest."""
+    from lookalike.report.summary import summary_lines
+
+    # The metrics of `score` have no protocols and no report, so their table is printed whole.
+    has_report = "protocols" in metrics
+    if lines := summary_lines(metrics) if has_report else []:
+        if counts := metrics.get("counts"):
+            lines.insert(0, f"Results for {nouns_of(metrics).count(counts, SPLIT_NAMES[metrics['split']])}.")
+        print(*lines, "", sep="\n")
+    searches = protocol_tables(metrics, _LEFT_TO_THE_REPORT if has_report else ())
+    for table in (*answer_tables(metrics).values(), *subgroup_tables(metrics), *searches, *leak_tables(metrics)):
         if len(table.rows) <= _MAX_ROWS:
             print_table(table)
     if subgroups := metrics.get("subgroups"):
@@ -58,17 +68,9 @@ def _print_tables(metrics: dict[str, Any]) -> None:
             *subgroup_remarks(metrics),
             sep="\n",
         )
-    if "spectral_decay" not in metrics:
-        is_scored = "with_leaks" in metrics or metrics["split"] == "other"
-        print(
-            "Brackets hold 95% intervals."
-            if is_scored
-            else "Without labels, no class can be scored. The report shows the images arranged by similarity."
-        )
-        return
-    print(f"Brackets hold 95% intervals. Spectral decay: {metrics['spectral_decay']:.2f}.")
-    if subspaces := metrics.get("subspaces"):
-        print(
-            f"Subspaces: K = {len(subspaces)}, of {' + '.join(str(subspace['size']) for subspace in subspaces)} "
-            "dimensions."
-        )
+    if not has_report:
+        print(f"Brackets hold 95% intervals. Spectral decay: {metrics['spectral_decay']:.2f}.")
+    elif lines or "with_leaks" in metrics:
+        print("Brackets hold 95% intervals. The report and --json have more metrics.")
+    else:
+        print("Without labels, no class can be scored. The report shows the images arranged by similarity.")

@@ -1,6 +1,6 @@
 """Scoring a run's model beside its untrained backbone. The resulting `Evaluation` is the input of the report."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +12,7 @@ from lookalike.config.options import DEFAULT_LEVEL
 from lookalike.config.settings import Config
 from lookalike.console import warn
 from lookalike.data.dataset import Case, Dataset
+from lookalike.data.nouns import Nouns, counts_of
 from lookalike.data.settings import PATH_SETTINGS, DataSettings
 from lookalike.errors import LookalikeError, Message, without_names
 from lookalike.evaluation.protocols import (
@@ -198,7 +199,16 @@ def _evaluation(
         warnings = [warning.after("From the run's own data: ") for warning in manifest.warnings]
         manifest = replace(manifest, warnings=warnings, skipped={})
     grouped_by = dataset.grouped_by if metrics["split"] == OTHER else manifest.grouped_by
-    described = {"has_groups": queries.model.has_groups, "grouped_by": grouped_by, "label_kind": dataset.kind.name}
+    cases = [dataset.cases[row] for row in rows]
+    # Other data may have been joined into cases in another way than the run's own.
+    joined_by = None if metrics["split"] == OTHER else config.data.case_kind.by
+    described = {
+        "has_groups": queries.model.has_groups,
+        "grouped_by": grouped_by,
+        "label_kind": dataset.kind.name,
+        "nouns": asdict(Nouns.of(cases, joined_by, grouped_by)),
+        "counts": counts_of(cases, int(images.counts(rows).sum())),
+    }
     return Evaluation(
         metrics=metrics | described,
         config=config,

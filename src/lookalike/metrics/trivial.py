@@ -7,6 +7,8 @@ which is empty if the result passes.
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from lookalike.data.nouns import nouns_of
+
 if TYPE_CHECKING:
     from lookalike.data.labels import LabelKind
     from lookalike.data.labels.reporting import Baseline
@@ -57,7 +59,8 @@ def useless_predictions(metrics: Metrics) -> list[str]:
     if (label := kind_of(metrics).constant_prediction(_scored_classes(metrics))) is None:
         return warnings
     opening = warnings[0] if warnings else f"The predictions are no better than {COMMONEST}."
-    return [f"{opening} The model calls every image {metrics.get('class_names', {}).get(label, label)}."]
+    name = metrics.get("class_names", {}).get(label, label)
+    return [f"{opening} The model calls every {nouns_of(metrics).case} {name}."]
 
 
 def _weak_predictions(metrics: Metrics) -> list[str]:
@@ -97,13 +100,29 @@ def _trivial_search(metrics: Metrics) -> list[str]:
     systems = metrics["protocols"][main_protocol(metrics)] if "protocols" in metrics else {"model": metrics}
     model = systems["model"]
     if "chance_ndcg_at_10" in model:
-        return shortfall("The search is", "a random ranking", model, "ndcg_at_10", model["chance_ndcg_at_10"])
+        useless = shortfall("The search is", "a random ranking", model, "ndcg_at_10", model["chance_ndcg_at_10"])
+        return useless or _nearest_case_is_trivial(systems, metrics)
     sizes = [of_class["queries"] for of_class in model.get("per_class", {}).values()]
     if len(sizes) < 2:
         return []
     commonest = systems.get("commonest_class", {}).get("recall_at_1", max(sizes) / sum(sizes))
     useless = shortfall("The search is", f"chance or {COMMONEST}", model, "balanced_recall_at_1", 1 / len(sizes))
     return useless or _below("By plain R@1, the search is", model, "recall_at_1", commonest)
+
+
+def _nearest_case_is_trivial(systems: Metrics, metrics: Metrics) -> list[str]:
+    """Return a warning if a search that beats a random ranking finds a right nearest case no more often than a rule
+    that ignores the query.
+    """
+    ours, trivial = (systems.get(name, {}).get("recall_at_1") for name in ("model", "commonest_class"))
+    if ours is None or trivial is None or ours > trivial + _ROUNDING:
+        return []
+    nouns = nouns_of(metrics)
+    return [
+        f"The search {'does worse' if ours < trivial - _ROUNDING else 'does no better'} than a trivial rule. The most "
+        f"similar {nouns.case} is right for {ours:.1%} of the queries (R@1), whereas always returning {nouns.a_case} "
+        f"with the commonest label would be right for {trivial:.1%}. The search does beat a random ranking."
+    ]
 
 
 def trivial_masks(metrics: Metrics, rules: Mapping[str, Metrics], subject: str = "The masks are") -> list[str]:

@@ -3,7 +3,6 @@
 The card names no image and no group.
 """
 
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +10,13 @@ from lookalike.cache.run_data import read_run_split
 from lookalike.config.settings import Config
 from lookalike.data.class_names import ClassNames
 from lookalike.data.dataset import SPLITS, Dataset, class_counts
+from lookalike.data.nouns import Nouns, nouns_of
 from lookalike.networks.network import Network
+from lookalike.report.drawing import written
+from lookalike.report.methods import RunData
+from lookalike.report.model_description import model_sentences
 from lookalike.report.prediction_tables import answer_tables, subgroup_remarks, subgroup_tables
+from lookalike.report.summary import summary_lines
 from lookalike.report.tables import (
     METRIC_NAMES,
     NO_GROUPS,
@@ -29,7 +33,7 @@ from lookalike.report.tables import (
 from lookalike.storage.atomic import write_text
 from lookalike.storage.manifest import Round
 from lookalike.storage.run_folder import RunFolder
-from lookalike.training.loop import best_round, steps_of_best
+from lookalike.training.loop import best_round
 
 _LIMITS = [
     "The model is a research tool, not a medical device. Do not base a diagnosis or a treatment on it.",
@@ -52,10 +56,11 @@ def write_card(
     metrics: dict[str, Any] | None = None,
     names: ClassNames | None = None,
     file: Path | None = None,
+    run_data: RunData | None = None,
 ) -> None:
     """Write the model card, with the `metrics` of an evaluation or else with the validation metrics from training."""
     dataset, manifest = read_run_split(run), run.read_manifest()
-    history = manifest.history
+    history, run_data = manifest.history, run_data or RunData.of(run, config)
     if metrics:
         tables = [*answer_tables(metrics).values(), *subgroup_tables(metrics), *protocol_tables(metrics)]
         tables += [class_table(metrics)] if "per_class" in metrics else []
@@ -70,23 +75,26 @@ def write_card(
     if metrics and "subgroups" in metrics:
         checked = f"The model was checked for differences by {', '.join(metrics['subgroups'])}, and by nothing else."
     grouped_by = metrics.get("grouped_by") if metrics else manifest.grouped_by
+    nouns = nouns_of(metrics) if metrics else run_data.nouns
+    protocol = _protocol(config, dataset, metrics or {}, trained=network.description.method != "untrained")
     sections = {
-        "Model": _bullet_list(_model(config, network, history)),
-        "Data": markdown(_data_table(config, dataset, names or ClassNames())),
+        "Summary": "".join(f"{markdown_text(line)}\n\n" for line in summary_lines(metrics))[:-1] if metrics else "",
+        "Model": _bullet_list(_model(config, network, history, run_data)),
+        "Data": markdown_text(" ".join(run_data.sentences(metrics or {})))
+        + f"\n\n{markdown(_data_table(config, dataset, names or ClassNames(), run_data.nouns))}",
         "Protocol": _bullet_list(
-            _protocol(config, dataset, metrics or {}, trained=network.description.method != "untrained")
-            + ([f"The images were grouped by {grouped_by}."] if grouped_by else [])
+            [*map(nouns.reword, protocol), *[f"The {nouns.cases} were grouped by {grouped_by}."] * bool(grouped_by)]
         ),
         "Metrics": "\n".join(filter(None, [_bullet_list(warnings), *map(markdown, tables)]))
         + "None were measured.\n" * (not tables),
         "Limits": _bullet_list([*_LIMITS, checked, *([_EMPHASIS] if network.description.emphasises else [])]),
         "Licence": _bullet_list(_licence(config, network)),
     }
-    body = "".join(f"\n## {title}\n\n{text}" for title, text in sections.items())
+    body = "".join(f"\n## {title}\n\n{text}" for title, text in sections.items() if text)
     alarms = "".join(f"\n**{markdown_text(alarm)}**\n" for alarm in (metrics["alarms"] if metrics else ()))
     write_text(
         file or run.card,
-        f"# Model card\n\nAn image similarity model, made by lookalike {version('lookalike')}.\n{alarms}{body}",
+        f"# Model card\n\nAn image similarity model. {written()}\n{alarms}{body}",
     )
 
 
@@ -94,42 +102,22 @@ def _bullet_list(texts: list[str]) -> str:
     return "".join(f"- {markdown_text(text)}\n" for text in texts)
 
 
-def _model(config: Config, network: Network, history: list[Round]) -> list[str]:
-    description, sizes = network.description, network.subspaces.sizes
-    if not history:
-        training = (
-            "The model is the untrained backbone, with its features whitened for these images. No labels were used."
-        )
-    elif description.method == "untrained":
-        training = "The model is the untrained backbone, because training did not improve on it."
-    else:
-        steps = steps_of_best(history)
-        training = (
-            f"The model was trained by the method {config.method}, with the {config.recipe} recipe and seed "
-            f"{config.seed}, for {steps:,} steps."
-        )
+def _model(config: Config, network: Network, history: list[Round], run_data: RunData) -> list[str]:
     return [
-        training,
-        *(
-            ["Training went on from an earlier model, whose data and limits also apply to this one."]
-            if config.start_from
-            else []
-        ),
-        *description.label_kind.card_sentences(),
-        f"The backbone is {description.architecture.name}, up to stage {description.backbone.stage}.",
-        f"The model takes images of {network.views.height}×{network.views.width} pixels, and gives embeddings of "
-        f"{sum(sizes)} numbers.",
+        *model_sentences(config, network, history, run_data.nouns, "val" in run_data.splits, cite=lambda _: ""),
+        *["The data and the limits of the earlier model also apply to this one."] * bool(config.start_from),
+        *map(run_data.nouns.reword, network.description.label_kind.card_sentences()),
     ]
 
 
-def _data_table(config: Config, dataset: Dataset, names: ClassNames) -> TextTable:
+def _data_table(config: Config, dataset: Dataset, names: ClassNames, nouns: Nouns) -> TextTable:
     counts = class_counts(dataset)
     rows = [
         [Cell(names(label) or "no label"), *(Cell(f"{counts[label, split]:,}") for split in SPLITS)]
         for label in dataset.kind.in_order({label for label, _ in counts})
     ]
     return TextTable(
-        f"Images in {'a synthetic data set' if config.data.synthetic else 'these data'}",
+        f"{nouns.cases.capitalize()} in {'a synthetic data set' if config.data.synthetic else 'these data'}",
         [dataset.kind.wording.noun.capitalize(), *SPLITS],
         rows,
     )
@@ -189,7 +177,10 @@ def _licence(config: Config, network: Network) -> list[str]:
     elif architecture.licence:
         weights = f"The starting weights, {architecture.name}, are published under the licence {architecture.licence}."
     else:
-        weights = f"The starting weights, {architecture.name}, came with no licence. Ask their publisher before use."
+        weights = (
+            f"No licence was found beside the starting weights, {architecture.name}. Look it up where the weights "
+            "are published, before you use the model."
+        )
     return [
         weights,
         "The terms of the training data, and of the backbone's own training data, may also restrict the use of "

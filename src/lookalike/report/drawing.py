@@ -3,11 +3,14 @@
 import base64
 import io
 import math
+import re
 import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from datetime import date
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +40,7 @@ OUTLINE = "#00e676"
 _FORMATS = ("pdf", "png")
 
 _MOST_LABEL_LINES = 3
+_SECTION, _FEWEST_SECTIONS = re.compile(r"<h2[^>]*>([^<]*)</h2>"), 2
 
 # The layout of a contact sheet. The sizes are in pixels.
 COLUMNS = 6
@@ -44,12 +48,33 @@ _CELL, _GAP, _TITLE_HEIGHT = 160, 6, 36
 
 
 def render(template: str, **values: Any) -> str:
-    """Fill an HTML template with the values, all of which are escaped."""
-    return _TEMPLATES.get_template(template).render(**values)
+    """Fill an HTML template with the values, all of which are escaped. A page shows the value `run_name` at its top."""
+    return with_contents(_TEMPLATES.get_template(template).render({"run_name": "", "written": written()} | values))
 
 
-def png_url(png: bytes) -> str:
-    return "data:image/png;base64," + base64.b64encode(png).decode()
+def written() -> str:
+    """Return the sentence that dates a page or a model card."""
+    return f"Written on {date.today().isoformat()} by lookalike {version('lookalike')}."
+
+
+def with_contents(page: str) -> str:
+    """Return the page with links to its sections in front of the first section, replacing any such links that it has.
+
+    Users' text in the page is escaped, so it cannot be mistaken for a heading.
+    """
+    page = re.sub(r"<nav .*?</nav>", "", page)
+    if len(titles := _SECTION.findall(page)) < _FEWEST_SECTIONS or "<body>" not in page:
+        return page
+    anchors = [re.sub(r"\W+", "-", title.casefold()).strip("-") for title in titles]
+    links = "".join(f'<a href="#{anchor}">{title}</a> ' for anchor, title in zip(anchors, titles, strict=True))
+    openings = (f'<h2 id="{anchor}">' for anchor in anchors)
+    page = _SECTION.sub(lambda heading: f"{next(openings)}{heading[1]}</h2>", page)
+    return page.replace("<h2 ", f'<nav aria-label="Contents"><b>Contents</b> {links}</nav><h2 ', 1)
+
+
+def plot_url(png: bytes, stem: Path) -> str:
+    """Return a plot as a data URL, which also names the plot's files so that a page can offer them for download."""
+    return f"data:image/png;name={stem.name};base64,{base64.b64encode(png).decode()}"
 
 
 def jpeg_url(image: Image.Image, side: int) -> str:
@@ -70,8 +95,13 @@ def _inches(plot: str) -> float:
     return round(int.from_bytes(base64.b64decode(plot.partition(",")[2][:32])[_PNG_WIDTH_BYTES]) / PLOT_DPI, 2)
 
 
+def _file_stem(plot: str) -> str:
+    """Return the name of a plot's files without their suffix, given the result of `plot_url`."""
+    return plot.partition("name=")[2].partition(";")[0]
+
+
 _TEMPLATES = Environment(loader=PackageLoader("lookalike.report"), autoescape=True, undefined=StrictUndefined)
-_TEMPLATES.filters |= {"percent": _percent, "counted": _counted, "inches": _inches}
+_TEMPLATES.filters |= {"percent": _percent, "counted": _counted, "inches": _inches, "file_stem": _file_stem}
 
 
 @contextmanager
@@ -98,7 +128,7 @@ def publish(figure: Figure, stem: Path) -> str:
         figure.savefig(content, format=suffix, dpi=PLOT_DPI)
         write_bytes(stem.with_name(f"{stem.name}.{suffix}"), content.getvalue())
         figure.set_layout_engine("none")  # Keep the layout, which is slow to compute, for the next format.
-    return png_url(content.getvalue())
+    return plot_url(content.getvalue(), stem)
 
 
 def unpublish(stem: Path) -> None:

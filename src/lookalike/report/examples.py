@@ -22,9 +22,12 @@ from lookalike.report.drawing import COLOURS, OUTLINE, RIGHT, WRONG, spread_over
 
 LabelOf = Callable[[str, int], str]
 """A function that takes a class label and a line width in characters, and returns the text to show in a plot."""
-_NEIGHBOURS, _MOST_QUERIES, _TITLE_WIDTH = 5, 7, 20
+_NEIGHBOURS, _MOST_QUERIES, _TITLE_WIDTH = 5, 7, 16
+# A plot of this width and height in inches is shrunk by a quarter to fit a sheet of A4, and its labels then have 8 pt.
+_WIDTH, _MOST_HEIGHT, LABEL_POINTS = 9.5, 11.8, 11
+SUBSPACES_IN_A_PLOT = 2
 _ATTENTION = LinearSegmentedColormap.from_list("attention", ["#ffe10000", "#ffc40070", "#ff6a0098", "#e0003cb0"])
-_OUTLINE_SIDE, _MOST_SUBSPACES = 96, 8
+_OUTLINE_SIDE, MOST_SUBSPACES = 96, 8
 
 _MOST_CLUSTERS, _IMAGES_OF_A_CLUSTER = len(COLOURS), 10
 _MOST_MAP_COLUMNS, _CELL, _FRAME = 20, 72, 3
@@ -50,7 +53,10 @@ def choose_queries(evaluation: Evaluation, retrieval: Retrieval, right: bool) ->
 
 
 def neighbours_plot(evaluation: Evaluation, queries: np.ndarray, label_of: LabelOf) -> Figure:
-    """Plot each query beside its nearest images, with attention outlined, as in figures 4 and 5 of the ADSL paper."""
+    """Plot each query beside its nearest images, with attention outlined, as in figures 4 and 5 of the ADSL paper.
+
+    Queries that would not fit on a printed page are left out.
+    """
     embedded, searched, views = evaluation.queries.model, evaluation.searched, evaluation.encoder.views
     nearby = nearest(embedded[queries], searched, _NEIGHBOURS)
     shown = [
@@ -58,47 +64,50 @@ def neighbours_plot(evaluation: Evaluation, queries: np.ndarray, label_of: Label
         *(evaluation.searched_rows[place] for neighbours in nearby for place, _ in neighbours),
     ]
     names = {row: label_of(evaluation.dataset.cases[row].label, _TITLE_WIDTH) for row in shown}
-    row_height = 1.5 * min(views.height / views.width, 1.3) + 0.25 + _title_height(names.values())
-    figure = Figure(figsize=(9.5, row_height * len(queries)))
+    row_height = 1.5 * min(views.height / views.width, 1.3) + 0.3 + _title_height(names.values())
+    queries = queries[: max(1, int(_MOST_HEIGHT / row_height))]
+    figure = Figure(figsize=(_WIDTH, row_height * len(queries)))
     grid = figure.subplots(len(queries), 1 + _NEIGHBOURS, squeeze=False)
-    for line, query, neighbours in zip(grid, queries, nearby, strict=True):
+    for line, query, neighbours in zip(grid, queries, nearby, strict=False):
         for axes in line:
             axes.set_axis_off()
         name = names[evaluation.rows[query]]
         _draw_image(line[0], evaluation, evaluation.rows[query])
-        line[0].set_title(f"Query\n{name}".strip(), fontsize=9, fontweight="bold")
+        line[0].set_title(f"Query\n{name}".strip(), fontsize=LABEL_POINTS, fontweight="bold")
         for axes, (place, similarity) in zip(line[1:], neighbours, strict=False):
             right = embedded.truth[query : query + 1].matches(searched.truth[place : place + 1]).item()
             mark, colour = ("", "black") if not name else ("✓ ", RIGHT) if right else ("✗ ", WRONG)
             _draw_image(axes, evaluation, evaluation.searched_rows[place])
             axes.set_title(
-                f"{mark}{similarity:.4f}\n{names[evaluation.searched_rows[place]]}".strip(), fontsize=9, color=colour
+                f"{mark}{similarity:.3f}\n{names[evaluation.searched_rows[place]]}".strip(),
+                fontsize=LABEL_POINTS,
+                color=colour,
             )
     return figure
 
 
-def attention_plot(evaluation: Evaluation, attended: list[list[Attended]], label_of: LabelOf) -> Figure:
+def attention_plot(evaluation: Evaluation, attended: list[list[Attended]], first: int, label_of: LabelOf) -> Figure:
     """Plot the images that each subspace attends to most, as in figures 3 to 5 of the A-grouping paper.
 
-    Attention is drawn in colour on a grey image, since lighter and darker shading could be mistaken for density in a
-    radiograph.
+    The plot shows `SUBSPACES_IN_A_PLOT` subspaces, from the one numbered `first`. Attention is drawn in colour on a
+    grey image, since lighter and darker shading could be mistaken for density in a radiograph.
     """
-    views, shown = evaluation.encoder.views, attended[:_MOST_SUBSPACES]
+    views, shown = evaluation.encoder.views, attended[first : first + SUBSPACES_IN_A_PLOT]
     labels = {evaluation.dataset.cases[image.row].label for images in shown for image in images}
     titles = {label: label_of(label, _TITLE_WIDTH) for label in labels}
     height = 3 * min(views.height / views.width, 1.3) + 0.55 + 2 * _title_height(titles.values())
-    figure, names = Figure(figsize=(9.5, len(shown) * height + 0.7)), evaluation.encoder.subspaces.names
+    figure, names = Figure(figsize=(_WIDTH, len(shown) * height + 0.7)), evaluation.encoder.subspaces.names
     ratios = [height] * len(shown) + [0.7]
     *panels, legend = figure.subfigures(len(ratios), squeeze=False, height_ratios=ratios)[:, 0]
-    for panel, images, name in zip(panels, shown, names, strict=False):
+    for panel, images, name in zip(panels, shown, names[first:], strict=False):
         if len(attended) > 1:
-            panel.suptitle(name.capitalize() + f" of {len(attended)}" * (len(shown) < len(names)), fontweight="bold")
+            panel.suptitle(name.capitalize() + f" of {len(names)}" * (len(names) > MOST_SUBSPACES), fontweight="bold")
         grid = panel.subplots(2, EXAMPLES_PER_SUBSPACE // 2).ravel()
         for axes in grid:
             axes.set_axis_off()
         for axes, image in zip(grid, images, strict=False):
             _draw_attention(axes, evaluation.images[image.row], views, image.map)
-            axes.set_title(titles[evaluation.dataset.cases[image.row].label], fontsize=9)
+            axes.set_title(titles[evaluation.dataset.cases[image.row].label], fontsize=LABEL_POINTS)
     bar = legend.subplots(1, 3)
     for unused in bar[::2]:
         unused.set_axis_off()
@@ -116,7 +125,7 @@ def _draw_attention(axes: Axes, image: Image.Image, views: Views, values: np.nda
 
 
 def _title_height(names: Iterable[str]) -> float:
-    return 0.15 * max((name.count("\n") + 1 for name in names), default=1)
+    return 0.18 * max((name.count("\n") + 1 for name in names), default=1)
 
 
 def _draw_image(axes: Axes, evaluation: Evaluation, row: int) -> None:
@@ -162,7 +171,7 @@ def picture_map(evaluation: Evaluation, clusters: list[np.ndarray]) -> Figure:
 
 
 def cluster_sheets(evaluation: Evaluation, clusters: list[np.ndarray]) -> Figure:
-    figure, side = Figure(figsize=(10, 1.3 * len(clusters))), 2 * _CELL
+    figure, side = Figure(figsize=(_WIDTH, 1.3 * len(clusters))), 2 * _CELL
     panels = figure.subplots(len(clusters), squeeze=False)[:, 0]
     for number, (axes, rows, colour) in enumerate(zip(panels, clusters, COLOURS, strict=False), 1):
         strip = Image.new("RGB", (_IMAGES_OF_A_CLUSTER * side, side), "white")
@@ -170,7 +179,7 @@ def cluster_sheets(evaluation: Evaluation, clusters: list[np.ndarray]) -> Figure
             small = ImageOps.fit(evaluation.images[evaluation.rows[rows[index]]], (side - 4 * _FRAME,) * 2)
             strip.paste(ImageOps.expand(small, _FRAME, colour), (place * side, 0))
         axes.imshow(np.asarray(strip))
-        axes.set_title(f"Cluster {number}: {counted(len(rows), 'image')}", fontsize=9, loc="left")
+        axes.set_title(f"Cluster {number}: {counted(len(rows), 'image')}", fontsize=LABEL_POINTS, loc="left")
         axes.set_axis_off()
     return figure
 
@@ -186,16 +195,16 @@ def channel_plot(evaluation: Evaluation) -> Figure | None:
         return None
     images = [evaluation.images[row] for row in evaluation.rows[random_queries(evaluation)[:_MOST_CHANNEL_IMAGES]]]
     features = trainable.features(encoder.frozen_features(images))
-    channels, maps = strongest_channels(trainable.head.weighted(features)[:, :, :_MOST_SUBSPACES].cpu().numpy())
+    channels, maps = strongest_channels(trainable.head.weighted(features)[:, :, :MOST_SUBSPACES].cpu().numpy())
     columns, views = 1 + channels.shape[1], encoder.views
-    side = min(1.9, 9.5 / columns)
+    side = min(1.9, _WIDTH / columns)
     figure = Figure(figsize=(side * columns, len(images) * (side * min(views.height / views.width, 1.3) + 0.4)))
     grid = figure.subplots(len(images), columns, squeeze=False)
     for line, image, image_channels, image_maps in zip(grid, images, channels, maps, strict=True):
         line[0].imshow(np.asarray(image))
         for number, (axes, channel, values) in enumerate(zip(line[1:], image_channels, image_maps, strict=True), 1):
             _draw_attention(axes, image, views, (values - values.min()).reshape(features.shape))
-            axes.set_title(f"Subspace {number}\nchannel {channel}", fontsize=9)
+            axes.set_title(f"Subspace {number}\nchannel {channel}", fontsize=LABEL_POINTS)
         for axes in line:
             axes.set_axis_off()
     return figure

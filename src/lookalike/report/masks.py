@@ -21,7 +21,8 @@ from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.overlap import THRESHOLDS
 from lookalike.metrics.trivial import trivial_masks
 from lookalike.report.comparison import write_tables
-from lookalike.report.drawing import PlotLabels, png_url, publish, render, style, unpublish
+from lookalike.report.drawing import PlotLabels, plot_url, publish, render, style, unpublish, with_contents
+from lookalike.report.summary import shown_name
 from lookalike.report.tables import SPLIT_NAMES, Cell, TextTable, leak_tables, metric_cell
 from lookalike.segment.mask_files import with_outline
 from lookalike.segment.unet import at_size
@@ -195,7 +196,7 @@ def write_mask_report(
                 "The existing report came from an earlier release, so it was replaced by one on the masks alone. "
                 "Run `lookalike evaluate` to add the other sections again."
             )
-        page = render("masks_alone.html", warnings=run.warnings_for_results())
+        page = render("masks_alone.html", warnings=run.warnings_for_results(), run_name=shown_name(run))
     write_text(run.report, with_mask_section(page, run))
     note(f"The report is {run.report}")
 
@@ -219,10 +220,13 @@ def with_mask_section(page: str, run: RunFolder) -> str:
         metrics=metrics,
         split=SPLIT_NAMES[metrics["split"]],
         tables=mask_tables(metrics, ClassNames.read(run.model)) if "unusable_masks" in metrics else [],
-        pictures={name: png_url(file.read_bytes()) for name, file in files.items() if file.exists()},
+        pictures={
+            name: plot_url(file.read_bytes(), file.with_suffix("")) for name, file in files.items() if file.exists()
+        },
     )
     alarms = render("mask_alarms.html", alarms=trivial_masks(metrics, metrics.get("simple", {})))
-    return _replace_between(_replace_between(page, _START, _END, section), _ALARMS_START, _ALARMS_END, alarms)
+    page = _replace_between(_replace_between(page, _START, _END, section), _ALARMS_START, _ALARMS_END, alarms)
+    return with_contents(page)
 
 
 def _replace_between(page: str, start: str, end: str, text: str) -> str:

@@ -1,12 +1,19 @@
-"""Write a methods paragraph for a paper from a run's settings and results, with the references to cite."""
+"""Write the methods for a paper from a run's settings and results, with the references to cite."""
 
 from collections import Counter
+from dataclasses import dataclass
 from importlib.metadata import version
+from typing import Any
 
+from lookalike.cache.run_data import read_run_split
+from lookalike.config.settings import Config
+from lookalike.data.dataset import SPLITS
+from lookalike.data.nouns import Nouns, counts_of, nouns_of
 from lookalike.errors import counted
 from lookalike.evaluation.run_evaluation import OTHER, Evaluation
+from lookalike.report.model_description import model_sentences
 from lookalike.report.tables import SPLIT_NAMES
-from lookalike.training.loop import steps_of_best
+from lookalike.storage.run_folder import RunFolder
 
 _WORKS = {
     "adsl": "Adiga V S, Dolz J, Lombaert H. Attention-based dynamic subspace learners for medical image analysis.",
@@ -23,16 +30,81 @@ _WORKS = {
     "J Am Stat Assoc 1927;22:209–212.",
     "clustered roc": "Obuchowski NA. Nonparametric analysis of clustered ROC curve data. Biometrics 1997;53:567–578.",
 }
-# The key in `_WORKS` of the paper that each head, schedule, objective or loss comes from.
-_PARTS = {"gate": "adsl", "dynamic": "adsl", "query": "a-grouping", "diva": "diva", "supcon": "supcon"}
+_SET_NAMES = {"train": "training", "val": "validation", "test": "test"}
+
+
+@dataclass(frozen=True)
+class RunData:
+    """How much data a run was made from. A model that was trained elsewhere has no `splits`."""
+
+    nouns: Nouns
+    splits: dict[str, dict[str, int]]
+    """The result of `counts_of` for each split that has any case."""
+    is_labelled: bool
+
+    @classmethod
+    def of(cls, run: RunFolder, config: Config, evaluation: Evaluation | None = None) -> "RunData":
+        """Count the run's cases and groups. An `evaluation` of the run's own data also gives their images."""
+        if not run.split.exists():
+            return cls(Nouns(), {}, True)
+        own = evaluation if evaluation and evaluation.metrics["split"] != OTHER else None
+        dataset, splits = own.dataset if own else read_run_split(run), {}
+        for split in SPLITS:
+            if len(rows := dataset.rows(split)):
+                images = int(own.images.counts(rows).sum()) if own else None
+                splits[split] = counts_of([dataset.cases[row] for row in rows], images)
+        nouns = Nouns.of(dataset.cases, config.data.case_kind.by, run.read_manifest().grouped_by)
+        return cls(nouns, splits, any(case.label for case in dataset.cases))
+
+    def sentences(self, metrics: dict[str, Any]) -> list[str]:
+        """Return the sentences that count the cases, images and groups of each split, and those that were scored."""
+        sizes = {split: self.nouns.count(counts) for split, counts in self.splits.items()}
+        scored, sentences = metrics.get("split"), []
+        if not self.is_labelled:
+            totals = sum(map(Counter, self.splits.values()), Counter[str]())
+            sentences.append(f"The run's data comprised {self.nouns.count(totals)}, with no labels.")
+        elif sizes:
+            sets = [f"a {_SET_NAMES[split]} set of {size}" for split, size in sizes.items()]
+            listing = ", ".join(sets[:-1]) + ", and " * (len(sets) > 1) + sets[-1]
+            sentences.append(f"The {'model was developed with' if scored == OTHER else 'data comprised'} {listing}.")
+        nouns, leaked = nouns_of(metrics), metrics.get("leaked_queries")
+        if leaked:
+            sentences.append(
+                f"The metrics leave out {nouns.count({'cases': leaked}, SPLIT_NAMES[metrics['split']])} that shared a "
+                f"{nouns.group} or a duplicate with the data that were used to develop the model."
+            )
+        if scored == OTHER and (left_out := metrics["trained_images_left_out"] + metrics["near_copies_left_out"]):
+            copies = counted(left_out, "copy or near copy", "copies or near copies")
+            sentences.append(f"The evaluation left out {copies} of training {nouns.cases}.")
+        if scored == "folds":
+            sentences.append(f"All results come from {metrics['folds']}-fold cross-validation on the training set.")
+        elif scored == OTHER and metrics["queries"]:
+            sentences.append(f"All results are for other data: {nouns.count(metrics['counts'])}.")
+        elif leaked and metrics["queries"]:
+            sentences.append(f"All results are for the remaining {nouns.count(metrics['counts'])}.")
+        elif scored in _SET_NAMES and self.is_labelled and not leaked:
+            sentences.append(f"All results are for the {_SET_NAMES[scored]} set.")
+        return sentences
 
 
 class Methods:
-    def __init__(self, evaluation: Evaluation, run_counts: Counter[str]) -> None:
-        """`run_counts` counts the images in each split of the run, and is empty for a model trained elsewhere."""
-        self._evaluation, self._counts = evaluation, run_counts
+    """The paragraphs of a paper's methods, by their titles, and the works that they cite."""
+
+    def __init__(self, evaluation: Evaluation, run_data: RunData) -> None:
+        self._evaluation, self._run_data, self._nouns = evaluation, run_data, nouns_of(evaluation.metrics)
+        self._metrics, self._has_validation = evaluation.metrics, "val" in run_data.splits
         self.works: list[str] = []
-        self.text = " ".join([*self._data(), *self._model(), *self._scoring()])
+        network, history = evaluation.encoder.network, evaluation.history
+        paragraphs = {
+            "Data": self._data(),
+            "Model": model_sentences(
+                evaluation.config, network, history, self._nouns, self._has_validation, self._cite
+            ),
+            "Predictions": self._predictions(),
+            "Retrieval": self._retrieval(),
+            "Statistics": self._statistics(),
+        }
+        self.paragraphs = {title: " ".join(sentences) for title, sentences in paragraphs.items() if sentences}
 
     def _cite(self, key: str | None) -> str:
         """Add a work to the references if it is new, and return its citation, such as " [2]"."""
@@ -41,130 +113,70 @@ class Methods:
         self.works += [_WORKS[key]] * (_WORKS[key] not in self.works)
         return f" [{self.works.index(_WORKS[key]) + 1}]"
 
-    def _part(self, name: str) -> str:
-        return f"“{name}”{self._cite(_PARTS.get(name))}"
-
     def _data(self) -> list[str]:
-        counts, metrics = self._counts, self._evaluation.metrics
-        sentences = [f"Images were analysed with lookalike {version('lookalike')}."]
-        if counts["val"]:
-            sentences.append(
-                f"The model was developed on {counts['train']:,} training and {counts['val']:,} validation images"
-                + ("." if metrics["split"] == OTHER else f", with {counts['test']:,} test images held out.")
-            )
-        if metrics["split"] == OTHER:
-            left_out = metrics["trained_images_left_out"] + metrics["near_copies_left_out"]
-            sentences.append(
-                f"The model was evaluated on {len(self._evaluation.rows):,} other images"
-                + (
-                    f", after leaving out {counted(left_out, 'copy or near copy', 'copies or near copies')} of "
-                    "training images."
-                    if left_out
-                    else "."
-                )
-            )
-        if leaked := metrics.get("leaked_queries"):
-            sentences.append(
-                f"{leaked:,} {SPLIT_NAMES[metrics['split']]} images shared a group or a duplicate with images that "
-                "were used to develop the model, and were left out of the metrics."
-            )
-        elif metrics["has_groups"] and metrics["split"] in ("val", "test"):
-            sentences.append(
-                "No evaluated image shared a group (patient or lesion) with an image that was used to develop the "
-                "model."
-            )
-        elif not metrics["has_groups"]:
-            sentences.append("Images were not grouped by patient.")
-        return sentences
+        metrics, nouns = self._metrics, self._nouns
+        sentences = self._run_data.sentences(metrics)
+        if not metrics["has_groups"]:
+            sentences.append(f"The {nouns.cases} were not grouped by patient.")
+        elif nouns.group == "group":
+            source = metrics["grouped_by"] or "an id"
+            sentences.append(f"A group is a set of {nouns.cases} that belong together, according to {source}.")
+        if metrics["has_groups"] and metrics["split"] in ("val", "test") and not metrics["leaked_queries"]:
+            earlier = "training or validation" if metrics["split"] == "test" else "training"
+            sentences.append(f"No {nouns.group} of the {_SET_NAMES[metrics['split']]} set was in the {earlier} set.")
+        return [*sentences, f"The analysis used lookalike {version('lookalike')}."]
 
-    def _model(self) -> list[str]:
-        evaluation, config = self._evaluation, self._evaluation.config
-        model, views = evaluation.encoder.description, evaluation.encoder.views
-        name = model.architecture.name
-        backbone = f"the backbone {name}{self._cite('dinov2' if 'dinov2' in name.lower() else None)}"
-        size = sum(evaluation.encoder.subspaces.sizes)
-        sentences = [
-            f"Each image was embedded at {views.height}×{views.width} pixels in {size} dimensions, with {backbone}."
-        ]
-        if model.method == "untrained":
-            sentences.append(
-                "Training did not improve on the backbone in validation, so the backbone"
-                if evaluation.history
-                else "The backbone"
-            )
-            sentences.append("was used without training.")
-        elif evaluation.history:
-            start = "an earlier model" if config.start_from else "published" if config.backbone.pretrained else "random"
-            parts = [
-                f"the head {self._part(config.head['name'])}",
-                f"the objective {self._part(config.objective['name'])}",
-            ]
-            parts += [f"the loss {self._part(loss['name'])}" for loss in [config.objective.get("loss")] if loss]
-            sentences.append(
-                f"The model was trained from {start}{'' if config.start_from else ' weights'}, cut after stage "
-                f"{model.backbone.stage} and with {counted(model.backbone.frozen, 'stage')} frozen, "
-                f"by the method “{config.method}”: {', '.join(parts)} "
-                f"and the schedule {self._part(config.schedule['name'])}. The optimiser was "
-                f"{config.optimiser.kind.replace('adam', 'Adam').replace('w', 'W')} at a learning rate of "
-                f"{config.optimiser.rate:g}, on batches of {config.batch.size}, with seed {config.seed}."
-            )
-            steps = steps_of_best(evaluation.history)
-            opening = "The best validation score was reached after" if self._counts["val"] else "Training took"
-            sentences.append(f"{opening} {steps:,} steps.")
-            sentences += ["The training was then repeated on the training and validation images."] * config.budget.refit
-        if relevance := evaluation.dataset.kind.wording.relevance:
-            sentences.append(relevance)
-        if model.appearance:
-            sentences.append(
-                f"Appearance features, fitted without labels, made up {model.appearance.share:.0%} of the similarity."
-            )
-        return sentences
-
-    def _scoring(self) -> list[str]:
-        metrics, sentences = self._evaluation.metrics, []
-        if metrics["split"] == "folds":
-            sentences.append(f"The metrics come from {metrics['folds']}-fold cross-validation.")
+    def _predictions(self) -> list[str]:
+        metrics, nouns, kind, sentences = self._metrics, self._nouns, self._evaluation.dataset.kind, []
         if "accuracy" in metrics:
             sentences.append(
-                "Class probabilities came from logistic regression on the embedding and on the backbone's features."
+                f"The probability of each {kind.wording.noun} came from logistic regression on the embedding and on "
+                "the backbone's features."
             )
-        if "differential_size" in metrics and self._counts["val"] and not self._evaluation.config.budget.refit:
+        if "differential_size" in metrics and self._has_validation and not self._evaluation.config.budget.refit:
             sentences.append(
-                "The probabilities were calibrated on the validation images, from which the differential was also "
-                "set by "
-                f"class-conditional conformal prediction at 90%{self._cite('conformal')}."
+                "The probabilities were calibrated on the validation set. That set was also used to derive a "
+                f"differential, the list of {kind.name} that cannot be ruled out for {nouns.a_case}, by "
+                f"class-conditional conformal prediction with a target coverage of 90%{self._cite('conformal')}."
             )
         if "kappa" in metrics:
             sentences.append("Quadratic kappa and the mean error were computed from the rounded expected grade.")
         if metrics.get("unfamiliar_share"):
-            got = self._evaluation.dataset.kind.wording.unfamiliar
+            sentences.append(nouns.reword(f"Images unlike the training images got {kind.wording.unfamiliar}."))
+        return sentences
+
+    def _retrieval(self) -> list[str]:
+        metrics, nouns, sentences = self._metrics, self._nouns, []
+        split, searched = SPLIT_NAMES[metrics["split"]], []
+        searched += [f"the other {split} {nouns.cases}"] * ("recall_at_1" in metrics)
+        searched += [f"the training {nouns.cases}"] * ("against_training" in metrics["protocols"])
+        searched += ["the run's gallery"] * ("against_gallery" in metrics["protocols"])
+        if searched:
+            without = f"{nouns.cases} of the query's own {nouns.group} and " if metrics["has_groups"] else ""
             sentences.append(
-                f"Images unlike the training images got {got} as negative for every class, and as ruling none out."
+                f"Each {split} {nouns.case} served as a query, for which {' and, separately, '.join(searched)} were "
+                f"ranked by cosine similarity. The ranking left out {without}duplicates of the query."
             )
-        if "recall_at_1" in metrics:
-            without = "its own group and duplicates" if metrics["has_groups"] else "its duplicates"
-            split = SPLIT_NAMES[metrics["split"]]
-            sentences.append(
-                f"For retrieval, each {split} image ranked the others by cosine similarity, without {without}."
-            )
-        if {"against_training", "against_gallery"} & set(metrics["protocols"]):
-            sentences.append(
-                "The images also searched the run's gallery."
-                if "recall_at_1" in metrics
-                else "For retrieval, the images searched the run's gallery."
-            )
+        if relevance := self._evaluation.dataset.kind.wording.relevance:
+            sentences.append(nouns.reword(relevance))
+        return sentences
+
+    def _statistics(self) -> list[str]:
+        metrics, sentences = self._metrics, []
         if metrics["intervals"]:
-            unit = "groups" if metrics["has_groups"] else "sets of duplicates"
+            unit = self._nouns.groups if metrics["has_groups"] else "sets of duplicates"
             sentences.append(
-                f"Intervals are 95% score intervals{self._cite('wilson')}, allowing for correlation within {unit}."
+                f"The 95% confidence intervals are Wilson score intervals{self._cite('wilson')}, widened to allow for "
+                f"correlation within {unit}."
             )
         if "auroc" in metrics:
             sentences.append(
-                f"The variance of an AUROC came from the cases' placement values{self._cite('clustered roc')}."
+                "The variance of the area under the ROC curve was estimated by DeLong's method, as extended to "
+                f"clustered data{self._cite('clustered roc')}."
             )
         if subgroups := metrics.get("subgroups"):
             sentences.append(
-                f"Subgroups by {', '.join(subgroups)} were each compared with all other images, with Bonferroni's "
-                "correction."
+                f"Subgroups by {', '.join(subgroups)} were each compared with all other {self._nouns.cases}, with "
+                "Bonferroni's correction."
             )
         return sentences

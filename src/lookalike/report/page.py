@@ -10,22 +10,22 @@ import tomli_w
 
 from lookalike.data.class_names import ClassNames
 from lookalike.data.leaks import leak_warning
-from lookalike.data.split_file import read_split
+from lookalike.data.nouns import nouns_of
 from lookalike.errors import LookalikeError, without_names
 from lookalike.evaluation.protocols import Attended, strongest_images
 from lookalike.evaluation.run_evaluation import OTHER, Evaluation
-from lookalike.metrics.trivial import METRIC_TITLES, kind_of, main_protocol, trivial_results, useless_predictions
+from lookalike.metrics.trivial import METRIC_TITLES, kind_of, trivial_results, useless_predictions
 from lookalike.prediction.answer import Answer, rows_of
 from lookalike.report.card import write_card
 from lookalike.report.drawing import PlotLabels, publish, render, style, unpublish
 from lookalike.report.masks import with_mask_section
-from lookalike.report.methods import Methods
+from lookalike.report.methods import Methods, RunData
 from lookalike.report.picture_file import refuse_among_images
 from lookalike.report.plots import PLOT_NAMES, report_plots
-from lookalike.report.prediction_tables import answer_tables, mistakes, subgroup_remarks, subgroup_tables
+from lookalike.report.prediction_tables import answer_tables, subgroup_remarks, subgroup_tables
+from lookalike.report.summary import shown_name, summary_values
 from lookalike.report.tables import (
     NO_GROUPS,
-    SPLIT_NAMES,
     SYNTHETIC,
     class_name,
     class_table,
@@ -39,20 +39,13 @@ from lookalike.storage.run_folder import LOCK, RunFolder
 from lookalike.storage.spreadsheet import write_csv
 from lookalike.storage.versions import read_json, write_json
 
-_MOST_WEAK_CLASSES, _MOST_FINDINGS = 7, 3
+_MOST_FINDINGS = 3
 
 
 def write_report(
-    evaluation: Evaluation,
-    attended: list[list[Attended]],
-    target: RunFolder,
-    run_counts: Counter[str],
+    evaluation: Evaluation, attended: list[list[Attended]], target: RunFolder, run_data: RunData, run_name: str
 ) -> None:
-    """Write report.html and its plots.
-
-    `evaluation` must already be free of file names and group ids. `run_counts` holds the number of images in each split
-    of the run's data.
-    """
+    """Write report.html and its plots. `evaluation` must already be free of file names and group ids."""
     metrics, model = evaluation.metrics, evaluation.encoder.description
     with style():
         classes = [
@@ -73,27 +66,25 @@ def write_report(
         pictures = {name: publish(plot, target.plots / name) for name, plot in plots.items()}
 
     settings = _shown_settings(evaluation)
+    scored_classes = evaluation.dataset.classes(OTHER if metrics["split"] == OTHER else None)
     files = {"metrics": target.metrics, "card": target.card, "predictions": target.predictions}
     text = render(
         "report.html",
-        metrics=metrics,
-        is_other=metrics["split"] == OTHER,
-        split=SPLIT_NAMES[metrics["split"]],
+        **summary_values(metrics),
+        run_name=run_name,
         settings=settings,
-        settings_text=tomli_w.dumps(settings) if run_counts else "",
-        counts=run_counts,
-        queries=len(evaluation.rows),
-        class_count=len(evaluation.dataset.classes(OTHER if metrics["split"] == OTHER else None)),
-        kind=evaluation.dataset.kind,
-        ranked=_findings_by_auroc(metrics),
+        settings_text=tomli_w.dumps(settings) if run_data.splits else "",
+        has_validation="val" in run_data.splits,
+        data_sentences=run_data.sentences(metrics),
+        class_names=[class_name(metrics, label) for label in scored_classes],
+        class_noun=evaluation.dataset.kind.class_noun,
+        class_count=len(scored_classes),
         warnings=[warning for warning in metrics["warnings"] if warning not in metrics["alarms"]],
         skipped=Counter(evaluation.skipped.values()),
-        protocol=main_protocol(metrics),
         has_useless_answers=bool(useless_predictions(metrics)),
         leaks=leak_tables(metrics),
         model=model,
         searches_training=evaluation.searched is not evaluation.queries.model,
-        weakest=_weakest_classes(metrics),
         files={name for name, file in (files | {"inspection": target.inspection}).items() if file.exists()},
         answers=answer_tables(metrics),
         subgroups=subgroup_tables(metrics),
@@ -101,7 +92,7 @@ def write_report(
         protocols=protocol_tables(metrics),
         classes=class_table(metrics) if "per_class" in metrics else None,
         subspaces=subspace_table(metrics),
-        methods=Methods(evaluation, run_counts),
+        methods=Methods(evaluation, run_data),
         pictures=pictures,
         stand_ins=labels.stand_ins,
     )
@@ -113,28 +104,6 @@ def _shown_settings(evaluation: Evaluation) -> dict[str, Any]:
     settings = evaluation.config.table()
     settings["backbone"]["name"] = evaluation.encoder.description.architecture.name
     return settings | ({"start_from": "an earlier model"} if evaluation.config.start_from else {})
-
-
-def _weakest_classes(metrics: dict[str, Any]) -> list[tuple[str, dict[str, Any], str]]:
-    """Return the classes with any wrong prediction, the lowest sensitivity first.
-
-    Each entry holds the class's name, its metrics, and a text on what its images were mistaken for.
-    """
-    missed = {
-        label: scores
-        for label, scores in metrics.get("answers_per_class", {}).items()
-        if scores.get("sensitivity", 1) < 1
-    }
-    order = sorted(missed, key=lambda label: missed[label]["sensitivity"])[:_MOST_WEAK_CLASSES]
-    return [(class_name(metrics, label), missed[label], mistakes(metrics, missed[label])) for label in order]
-
-
-def _findings_by_auroc(metrics: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
-    """Return each finding's name and metrics, the lowest AUROC first."""
-    scored = [(label, scores) for label, scores in metrics.get("answers_per_class", {}).items() if "auroc" in scores]
-    return [
-        (class_name(metrics, label), scores) for label, scores in sorted(scored, key=lambda entry: entry[1]["auroc"])
-    ]
 
 
 def check_report_folder(out: Path | None, source: str, overwrite: bool) -> None:
@@ -155,7 +124,7 @@ def check_report_folder(out: Path | None, source: str, overwrite: bool) -> None:
 def write_evaluation(evaluation: Evaluation, run: RunFolder, target: RunFolder, hide_names: bool, cache: Cache) -> None:
     """Write metrics.json, predictions.csv, the model card and the report to `target`, whose lock the caller holds.
 
-    `hide_names` affects only predictions.csv, since no other of these files can hold file names or group ids.
+    `hide_names` affects only predictions.csv and the run's name in the report. Nothing else here can hold a name.
     """
     metrics, encoder = evaluation.metrics, evaluation.encoder
     write_json(target.metrics, "metrics", metrics)
@@ -168,16 +137,16 @@ def write_evaluation(evaluation: Evaluation, run: RunFolder, target: RunFolder, 
         write_csv(target.predictions, rows)
     else:
         remove(target.predictions)
+    run_data = RunData.of(run, evaluation.config, evaluation)
     evaluation = evaluation.for_results()
     if run.untrained.exists() or run.history.exists():
         names = ClassNames(metrics["class_names"].items())
-        write_card(run, evaluation.config, encoder.network, metrics, names, target.card)
+        write_card(run, evaluation.config, encoder.network, metrics, names, target.card, run_data)
     else:
         remove(target.card)
     attends = evaluation.history or (metrics["split"] == OTHER and encoder.description.method != "untrained")
     attended = strongest_images(encoder, evaluation.images, evaluation.rows, cache) if attends else []
-    counts = Counter(case.split for case in read_split(run.split).cases) if run.split.exists() else Counter()
-    write_report(evaluation, attended, target, counts)
+    write_report(evaluation, attended, target, run_data, "" if hide_names else shown_name(run))
 
 
 def _prediction_rows(evaluation: Evaluation, answer: Answer, hide_names: bool) -> list[dict[str, Any]]:
@@ -211,7 +180,7 @@ def alarms_of(evaluation: Evaluation) -> list[str]:
     metrics, alarms = evaluation.metrics, trivial_results(evaluation.metrics)
     if whole := evaluation.with_leaks:
         leaked = metrics["leaked_queries"]
-        alarms.append(leak_warning(leaked, len(whole.rows) - leaked, metrics["split"]))
+        alarms.append(nouns_of(metrics).reword(leak_warning(leaked, len(whole.rows) - leaked, metrics["split"])))
     return alarms
 
 
@@ -245,4 +214,4 @@ def _metric_warnings(evaluation: Evaluation) -> list[str]:
         )
     if "recall_at_1" in metrics and not metrics["has_groups"]:
         warnings.append(NO_GROUPS)
-    return warnings
+    return list(map(nouns_of(metrics).reword, warnings))

@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from lookalike.data.nouns import nouns_of
 from lookalike.evaluation.protocols import Attended
 from lookalike.evaluation.run_evaluation import OTHER, Evaluation
 from lookalike.metrics.embedding import MOST_LAYOUT_POINTS, plane_layout, spectrum
@@ -32,9 +33,14 @@ _FEWEST_PREDICTIONS = 10
 _MOST_CLASSES_IN_MATRIX = 24
 _MARKERS = "o^s"
 
+_ATTENTION_PLOTS = {
+    f"attention-{number}" if first else "attention": first
+    for number, first in enumerate(range(0, examples.MOST_SUBSPACES, examples.SUBSPACES_IN_A_PLOT), 1)
+}
+"""The first subspace in each plot of attention, by the plot's name."""
 PLOT_NAMES = (
     *("mistakes", "roc", "reliability", "answered", "confusion", "tsne", "spectrum", "map", "clusters"),
-    *("neighbours", "successes", "failures", "attention", "channels", "training", "subspaces"),
+    *("neighbours", "successes", "failures", *_ATTENTION_PLOTS, "channels", "training", "subspaces"),
 )
 
 
@@ -232,7 +238,9 @@ def report_plots(evaluation: Evaluation, attended: list[list[Attended]], label_o
         if len(evaluation.encoder.network.trainable.sizes) > 1:
             plots["subspaces"] = subspace_sizes(evaluation.history)
     if attended:
-        plots["attention"] = attention_plot(evaluation, attended, label_of)
+        for name, first in _ATTENTION_PLOTS.items():
+            if first < len(attended):
+                plots[name] = attention_plot(evaluation, attended, first, label_of)
         if channels := channel_plot(evaluation):
             plots["channels"] = channels
     if is_run_data and not (evaluation.history and retrieval):
@@ -244,7 +252,9 @@ def report_plots(evaluation: Evaluation, attended: list[list[Attended]], label_o
     truths, nearest = evaluation.queries.model.labels[retrieval.scored], retrieval.answers[retrieval.scored]
     names = [label_of(label, 22) for label in evaluation.class_names]
     if "confusion" not in left_out:
-        plots["confusion"] = confusion_matrix(truths, nearest, names, "Class of the nearest image")
+        plots["confusion"] = confusion_matrix(
+            truths, nearest, names, f"Class of the nearest {nouns_of(evaluation.metrics).case}"
+        )
     if "spectral_decay" in evaluation.metrics:
         plots |= {
             "tsne": tsne_map(evaluation, names),

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from lookalike.data.nouns import nouns_of
 from lookalike.metrics.trivial import kind_of, useless_predictions
 from lookalike.report.tables import (
     METRIC_NAMES,
@@ -13,6 +14,7 @@ from lookalike.report.tables import (
     explained,
     metric_cell,
     percent,
+    shown_metrics,
     signed,
 )
 
@@ -52,10 +54,11 @@ def answer_tables(metrics: dict[str, Any]) -> dict[str, TextTable]:
 
 
 def mistakes(metrics: dict[str, Any], of_class: dict[str, Any]) -> str:
-    """Return a text that lists the classes which one class's images were most often mistaken for, with their shares."""
+    """Return a text that lists the commonest wrong predictions for one class, such as "nv (12 times), bkl (once)"."""
     shares = [(class_name(metrics, label), share) for label, share in of_class["taken_for"].items()][:_MOST_MISTAKES]
     shares += [("no prediction", share) for share in [of_class.get("unfamiliar_share")] if share]
-    return ", ".join(f"{name} ({share:.0%})" if share >= 0.005 else f"{name} (<1%)" for name, share in shares)
+    counts = ((name, round(share * of_class["images"])) for name, share in shares)
+    return ", ".join(f"{name} ({'once' if count == 1 else f'{count:,} times'})" for name, count in counts)
 
 
 def _gap_cell(gap: dict[str, Any]) -> Cell:
@@ -65,7 +68,7 @@ def _gap_cell(gap: dict[str, Any]) -> Cell:
 
 def _overall_table(metrics: dict[str, Any]) -> TextTable:
     titles = METRIC_NAMES | {"differential_coverage": f"True {kind_of(metrics).wording.noun} in the differential"}
-    cells = {name: metric_cell(metrics, name) for name in _OVERALL if name in metrics}
+    cells = {name: metric_cell(metrics, name) for name in shown_metrics(_OVERALL, metrics) if name in metrics}
     if useless_predictions(metrics):
         # Hide the metrics that look good for a useless model. A constant prediction can be well calibrated, and a
         # differential of all classes always includes the true class.
@@ -73,6 +76,8 @@ def _overall_table(metrics: dict[str, Any]) -> TextTable:
             cells.keys() & _GOOD_FOR_CONSTANT_PREDICTIONS,
             Cell("–", "left out, since a constant prediction would score well too"),
         )
+    elif metrics.get("differential_size") == len(metrics.get("answers_per_class", ())):
+        cells["differential_coverage"] = Cell("–", "left out, since the model rules nothing out")
     rows = [[Cell(f"{titles[name]}, %"), cell] for name, cell in cells.items()]
     if "mean_error" in metrics:
         rows.append([Cell("Mean error, in grades"), metric_cell(metrics, "mean_error")])
@@ -83,12 +88,12 @@ def _overall_table(metrics: dict[str, Any]) -> TextTable:
                 Cell(f"{metrics['differential_size']:.2f}"),
             ]
         )
-    title = f"Predictions for the {SPLIT_NAMES[metrics['split']]} images"
+    title = f"Predictions for the {SPLIT_NAMES[metrics['split']]} {nouns_of(metrics).cases}"
     return TextTable(
         title,
         ["", "Model"],
         rows,
-        explained((name for name in (*_OVERALL, "mean_error") if name in metrics), metrics),
+        explained((name for name in (*cells, "mean_error") if name in metrics), metrics),
     )
 
 
@@ -107,7 +112,7 @@ def _class_table(metrics: dict[str, Any]) -> TextTable:
     noun = kind_of(metrics).wording.noun
     return TextTable(
         f"Predictions for each {noun}, %",
-        [noun.capitalize(), "Images", *map(_CLASS_METRICS.__getitem__, names)],
+        [noun.capitalize(), nouns_of(metrics).cases.capitalize(), *map(_CLASS_METRICS.__getitem__, names)],
         rows,
         notes,
     )
@@ -124,15 +129,16 @@ def _unknown_class_table(metrics: dict[str, Any]) -> TextTable:
     ]
     return TextTable(
         f"{kind_of(metrics).name.capitalize()} that the model does not know",
-        [kind_of(metrics).wording.noun.capitalize(), "Images", "Taken for"],
+        [kind_of(metrics).wording.noun.capitalize(), nouns_of(metrics).cases.capitalize(), "Taken for"],
         rows,
-        [kind_of(metrics).wording.unknown_classes],
+        [nouns_of(metrics).reword(kind_of(metrics).wording.unknown_classes)],
     )
 
 
 def _change_table(metrics: dict[str, Any]) -> TextTable:
     change = metrics["change_from_test"]
     order = [name for name in (*_OVERALL, "ndcg_at_10", "recall_at_1", "balanced_recall_at_1") if name in change]
+    order = shown_metrics(order, metrics)
     gaps = {METRIC_NAMES[name]: change[name] for name in order}
     gaps |= {f"Sensitivity: {class_name(metrics, label)}": gap for label, gap in change["sensitivity"].items()}
     rows = [
@@ -144,6 +150,7 @@ def _change_table(metrics: dict[str, Any]) -> TextTable:
         "with the mix of classes. R@1 is measured against the training images. Unfamiliar images raise the "
         "differential's coverage. The 95% intervals are not corrected for multiple comparisons."
     ]
+    notes = list(map(nouns_of(metrics).reword, notes))
     split = "folds" if change["split"] == "folds" else "test split"
     return TextTable(f"Change from the run's own {split}", ["%", f"Own {split}", "These data", "Change"], rows, notes)
 
@@ -207,7 +214,12 @@ def _tables_of_column(metrics: dict[str, Any], title: str, column: dict[str, Any
         else f"There are too few cases to say whether the embedding predicts {title} among images of one class.",
     ]
     notes += ["R@1 is against the training gallery."] * (column["protocol"] == "against_training")
-    yield TextTable(f"By {title}, %", [title, "Images", *map(METRIC_NAMES.__getitem__, names)], rows, notes)
+    yield TextTable(
+        f"By {title}, %",
+        [title, nouns_of(metrics).cases.capitalize(), *map(METRIC_NAMES.__getitem__, names)],
+        rows,
+        notes,
+    )
 
     labels = [label for label, scores in metrics.get("answers_per_class", {}).items() if scores["images"]]
     if 0 < len(labels) <= _MOST_CLASSES:

@@ -1,10 +1,11 @@
 """Metrics as tables of text, for the terminal, web pages, Markdown and LaTeX."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from lookalike.data.nouns import nouns_of
 from lookalike.errors import counted
 from lookalike.metrics.trivial import kind_of
 
@@ -14,38 +15,45 @@ TERMS = {
     "balanced_accuracy": "Balanced accuracy: the mean of each class's sensitivity, so that a rare class counts as much "
     "as a common one.",
     "auroc": "Macro AUROC: how often an image of a class gets a higher probability for that class than an image of "
-    "another class does, averaged over the classes. Chance is 50.",
+    "another class does, averaged over the classes. Guessing scores 50%.",
     "calibration_error": "Calibration error: the average gap between the probability of the predicted class and "
-    "how often such predictions are right.",
-    "differential_coverage": "Differential: the classes that cannot be ruled out. It is meant to include the true "
-    "class for 90% of the images of each class.",
-    "unfamiliar_share": "Unfamiliar: the share of images that are unlike the training images. About 1% of ordinary "
-    "images are flagged too. Such an image gets no prediction, which counts as wrong and as negative for every "
-    "class, and rules no class out.",
+    "how often such predictions are right. Lower is better.",
+    "differential_coverage": "Differential: the list of classes that the model cannot rule out for an image. It is "
+    "meant to include the true class for 90% of the images of each class. A shorter list is more useful.",
+    "unfamiliar_share": "Unfamiliar: the share of images that get no prediction, because they are unlike the training "
+    "images. About 1% of ordinary images are flagged too. Such an image counts as wrong and as negative for every "
+    "class, and its differential holds every class.",
     "sensitivity": "Sensitivity: the share of a class's images that were predicted as that class.",
     "specificity": "Specificity: the share of all other images that were not predicted as that class.",
-    "positive_predictive_value": "PPV: the share of the images predicted as a class that truly have that class.",
-    "negative_predictive_value": "NPV: the share of the images not predicted as a class that truly lack that "
-    "class. PPV and NPV hold only where the classes are as common as in these data.",
+    "positive_predictive_value": "PPV (positive predictive value): the share of the images predicted as a class that "
+    "truly have that class. A dash means that the class was never predicted.",
+    "negative_predictive_value": "NPV (negative predictive value): the share of the images not predicted as a class "
+    "that truly lack that class. PPV and NPV hold only where the classes are as common as in these data.",
     "class_auroc": "AUROC: how often an image of the class gets a higher probability for that class than an image "
     "of another class does.",
     "coverage": "In the differential: the share of a class's images for which that class was not ruled out.",
     "kappa": "Quadratic kappa: how well the expected grade, rounded, agrees with the true one. A miss by two grades "
-    "counts four times as much as a miss by one grade. Chance is 0.",
+    "counts four times as much as a miss by one grade. Guessing scores 0%.",
     "mean_error": "Mean error: by how many grades the prediction is off, on average.",
-    "ndcg_at_10": "nDCG@10: how relevant the ten nearest cases are to the query, compared with the ten most "
-    "relevant cases available. Nearer cases count more.",
-    "recall_at_1": "R@1, R@2, R@4, R@10: how often an image of the query's class is among the nearest 1, 2, 4 or 10.",
-    "balanced_recall_at_1": "Balanced R@1: the mean of each class's R@1.",
-    "map_at_r": "MAP@R: how completely the images of the query's class fill the top of the ranking.",
-    "paper_map": "Papers' mAP: the variant of MAP@R that the papers report. It counts the query as a member of its "
-    "class, so it cannot quite reach 100.",
-    "same_group_recall_at_1": "Own group first: how often another picture of the same patient or lesion is the "
-    "nearest image, among queries that have such a picture. It shows whether neighbours look alike.",
-    "nmi": "NMI, F1: how well clusters of similar images, found without the labels, agree with the classes.",
-    "untrained": "Untrained backbone: the network that training started from.",
-    "own_group_allowed": "The inflated column lets a query find images of the same patient or lesion, or its "
-    "duplicates. It is shown only because papers often report it.",
+    "ndcg_at_10": "nDCG@10 (normalised discounted cumulative gain): how well the labels of the ten nearest images "
+    "match the query's. The best possible ten score 100%, and nearer images count more.",
+    "recall_at_1": "R@1, R@2, R@4, R@10 (recall): how often at least one of the nearest 1, 2, 4 or 10 images has the "
+    "query's class.",
+    "balanced_recall_at_1": "Balanced R@1: the mean of each class's R@1, so that a rare class counts as much as a "
+    "common one.",
+    "map_at_r": "MAP@R (mean average precision): how completely the images of the query's class fill the top of the "
+    "ranking. It is 100% if they all come before any other image.",
+    "paper_map": "Papers' mAP: a variant of MAP@R that some publications on metric learning report. It counts the "
+    "query as a member of its class, so it cannot quite reach 100%.",
+    "same_group_recall_at_1": "Own group first: how often the nearest image comes from the query's own {group} when "
+    "that is allowed, among the queries whose {group} has another image. It shows whether neighbours look alike.",
+    "nmi": "NMI (normalised mutual information) and F1: how well clusters of similar images, found without the labels, "
+    "agree with the classes. Both are 100% if each cluster is exactly one class.",
+    "untrained": "Untrained backbone: the network as it was before it was trained on these data.",
+    "commonest_class": "Always the commonest class: a trivial rule that ignores the query, and returns only images "
+    "with the commonest label.",
+    "own_group_allowed": "The inflated column lets a query find images of its own {group}, or its duplicates. It is "
+    "shown only because publications often report it, and should not be quoted as the model's result.",
 }
 
 METRIC_NAMES = {
@@ -71,10 +79,10 @@ METRIC_NAMES = {
 }
 SYNTHETIC = "These images are synthetic. The metrics show that the software works, and say nothing about real data."
 NO_GROUPS = (
-    "No groups were given or found. If a patient or lesion has several different images, those images retrieve each "
-    "other, which makes all metrics too high."
+    "No patient or lesion ids were given or found. If a patient or lesion has several different images, those images "
+    "may lie in different splits and may find each other in a search, which makes all metrics too high."
 )
-SPLIT_NAMES = {"test": "test", "val": "validation", "other": "given", "all": "all", "folds": "held-out"}
+SPLIT_NAMES = {"test": "test", "val": "validation", "other": "given", "all": "given", "folds": "held-out"}
 _PREDICTIONS_BESIDE_LEAKS = ("accuracy", "balanced_accuracy", "auroc", "kappa")
 _OTHERS_BESIDE_LEAKS = ("recall_at_1", "balanced_recall_at_1", "map_at_r", "dice", "iou")
 _SYSTEMS = {
@@ -82,7 +90,6 @@ _SYSTEMS = {
     "untrained": "Untrained backbone",
     "commonest_class": "Always the commonest class",
     "model_on_same_gallery": "Model",
-    "own_group_allowed": "Model, own group allowed (inflated)",
 }
 
 _LATEX = {
@@ -127,7 +134,13 @@ def signed(points: float) -> str:
 def explained(names: Iterable[str], metrics: dict[str, Any]) -> list[str]:
     """Return the definition of each named metric, worded for the kind of label that `metrics` was computed on."""
     terms = TERMS | {name: text.format(usual=TERMS.get(name)) for name, text in kind_of(metrics).wording.terms.items()}
-    return [terms[name] for name in names if name in terms]
+    nouns = nouns_of(metrics)
+    return [nouns.reword(terms[name]).replace("{group}", nouns.group) for name in names if name in terms]
+
+
+def shown_metrics(names: Iterable[str], metrics: dict[str, Any]) -> list[str]:
+    """Return the names without those of the metrics that would mislead for this kind of label."""
+    return [name for name in names if name not in kind_of(metrics).wording.misleading_metrics]
 
 
 def class_name(metrics: dict[str, Any], label: str) -> str:
@@ -143,29 +156,31 @@ def metric_cell(metrics: dict[str, Any], name: str) -> Cell:
     return Cell(form(metrics[name]), "–".join(map(form, interval or ())))
 
 
-def protocol_tables(metrics: dict[str, Any]) -> list[TextTable]:
+def protocol_tables(metrics: dict[str, Any], left_out: Collection[str] = ()) -> list[TextTable]:
     """Return one table of search metrics for each protocol, with a column for the model and for each baseline.
 
-    Metrics without baselines, such as those of `score`, give a single column.
+    Metrics without baselines, such as those of `score`, give a single column. `left_out` has the keys of any metrics
+    and baselines that should not be shown.
     """
-    split = SPLIT_NAMES[metrics.get("split", "other")].capitalize()
+    split, nouns = SPLIT_NAMES[metrics.get("split", "other")], nouns_of(metrics)
     titles = {
-        "against_each_other": f"{split} images against each other",
-        "against_training": f"{split} images against the training gallery",
-        "against_gallery": f"{split} images against the run's gallery as it is now",
+        "against_each_other": f"Search among the {split} {nouns.cases}",
+        "against_training": f"Search of the training {nouns.cases} by the {split} {nouns.cases}",
+        "against_gallery": f"Search of the run's gallery, as it is now, by the {split} {nouns.cases}",
     }
     tables: list[TextTable] = []
     for protocol, systems in metrics.get("protocols", {"against_each_other": {"model": metrics}}).items():
-        names = [name for name in METRIC_NAMES if name in systems["model"]]
+        systems = {name: scores for name, scores in systems.items() if name not in left_out}
+        names = [name for name in METRIC_NAMES if name in systems["model"] and name not in left_out]
         rows = [
             [Cell(METRIC_NAMES[name]), *(metric_cell(scores, name) for scores in systems.values())] for name in names
         ]
         counts = f"{systems['model']['queries']:,} queries"
-        if left_out := systems["model"]["queries_left_out"]:
-            counts += f"; {left_out:,} more had no other image of their class to find"
+        if unscored := systems["model"]["queries_left_out"]:
+            counts += f"; {unscored:,} more had no other {nouns.case} of their class to find"
         counts += f", in {metrics['folds']} folds" if "folds" in metrics else ""
         if rows:
-            header = ["%", *_system_titles(systems, metrics.get("has_groups", True))]
+            header = ["%", *_system_titles(systems, metrics)]
             notes = [] if tables else explained([*names, *systems], metrics)
             tables.append(TextTable(f"{titles[protocol]} ({counts})", header, rows, notes))
     return tables
@@ -178,7 +193,11 @@ def leak_tables(metrics: dict[str, Any]) -> list[TextTable]:
     titles = METRIC_NAMES | {"dice": "Dice", "iou": "IoU"}
     rows = [
         [Cell(titles[name]), metric_cell(metrics, name), metric_cell(whole, name)]
-        for name in (*_PREDICTIONS_BESIDE_LEAKS, *kind_of(metrics).relevance_metrics, *_OTHERS_BESIDE_LEAKS)
+        for name in (
+            *shown_metrics(_PREDICTIONS_BESIDE_LEAKS, metrics),
+            *kind_of(metrics).relevance_metrics,
+            *_OTHERS_BESIDE_LEAKS,
+        )
         if name in whole
     ]
     title = f"The effect of the {counted(metrics['leaked_queries'], 'leaked image')}"
@@ -186,14 +205,17 @@ def leak_tables(metrics: dict[str, Any]) -> list[TextTable]:
         "Report the metrics without the leaked images. The metrics with them serve only to compare with work that kept "
         "these images in."
     )
-    return [TextTable(title, ["%", "Without them", "With them"], rows, [note])] if rows else []
+    reword = nouns_of(metrics).reword
+    return [TextTable(reword(title), ["%", "Without them", "With them"], rows, [reword(note)])] if rows else []
 
 
-def _system_titles(systems: dict[str, Any], has_groups: bool) -> list[str]:
-    whole = systems["model"].get("gallery")
-    titles = _SYSTEMS | ({} if has_groups else {"own_group_allowed": "Model, duplicates allowed (inflated)"})
+def _system_titles(systems: dict[str, Any], metrics: dict[str, Any]) -> list[str]:
+    whole, nouns = systems["model"].get("gallery"), nouns_of(metrics)
+    allowed = f"own {nouns.group}" if metrics.get("has_groups", True) else "duplicates"
+    titles = _SYSTEMS | {"own_group_allowed": f"Model, {allowed} allowed (inflated)"}
     return [
-        titles[name] + (f", in {scores['gallery']:,} of its {whole:,} images" if scores.get("gallery") != whole else "")
+        titles[name]
+        + (f", in {scores['gallery']:,} of the {whole:,} {nouns.cases}" if scores.get("gallery") != whole else "")
         for name, scores in systems.items()
     ]
 
@@ -208,7 +230,10 @@ def class_table(metrics: dict[str, Any]) -> TextTable:
         "MAP@R": (metrics, "map_at_r"),
     }
     if "against_training" in protocols:
-        columns["R@1 against the training gallery"] = protocols["against_training"]["model"], "recall_at_1"
+        columns[f"R@1 in the training {nouns_of(metrics).cases}"] = (
+            protocols["against_training"]["model"],
+            "recall_at_1",
+        )
     columns = {title: column for title, column in columns.items() if column[0]}
     rows = [
         [Cell(class_name(metrics, label)), Cell(f"{scores['queries']:,}")]
@@ -230,8 +255,8 @@ def subspace_table(metrics: dict[str, Any]) -> TextTable:
         ]
         for subspace in metrics["subspaces"]
     ]
-    header = ["Subspace", "Dimensions", "Weight, %", *(METRIC_NAMES[name] for name in names)]
-    return TextTable("Each subspace alone", header, rows)
+    header = ["Subspace", "Dimensions", "Share of the similarity, %", *(f"{METRIC_NAMES[name]}, %" for name in names)]
+    return TextTable("The search with each subspace alone" if names else "The subspaces", header, rows)
 
 
 def markdown_text(text: str) -> str:

@@ -16,6 +16,7 @@ from lookalike.config.rules import appearance_dim
 from lookalike.config.settings import Config
 from lookalike.console import note
 from lookalike.data.dataset import Dataset
+from lookalike.data.nouns import Nouns
 from lookalike.inference.description import AppearanceSettings
 from lookalike.inference.whitening import whitening_against
 from lookalike.metrics.retrieval import Embedded
@@ -103,18 +104,19 @@ class Fallback:
             vectors = [output.joined(trained.subspaces.weights) for output in encoder.outputs(fitting.features, rows)]
             summary = self._summarise(torch.cat(vectors).cpu().numpy())
         noise = _noise(summary, self._summary)
-        scores = f"{score_name(self.metrics)} is {100 * after:.1f} after training and {100 * before:.1f} before"
+        scores = f"the search scores {after:.1%} after training and {before:.1%} before ({score_name(self.metrics)})"
+        nouns = Nouns.of(fitting.dataset.cases, trained.description.cases.by, fitting.dataset.grouped_by)
         if after - before > noise:
-            note(f"Training beat the untrained backbone. On the validation images, {scores}.")
+            note(f"Training beat the untrained backbone. On the validation {nouns.cases}, {scores}.")
         elif before - after > noise:
             fitting.dataset.warn(
-                f"Training did not beat the untrained backbone. On the validation images, {scores}. The untrained "
-                "backbone is therefore saved as the model."
+                f"Training did not beat the untrained backbone. On the validation {nouns.cases}, {scores}. The "
+                "untrained backbone is therefore saved as the model."
             )
             return self._network.to(fitting.runtime.device)
         else:
-            images, groups = len(summary.groups), len(np.unique(summary.groups))
-            cases = f"{images:,} validation images" + f" in {groups:,} groups" * (groups < images)
+            count, groups = len(summary.groups), len(np.unique(summary.groups))
+            cases = nouns.count({"cases": count} | ({"groups": groups} if groups < count else {}), "validation")
             fitting.dataset.warn(
                 f"Training may not have helped. On {cases}, {scores}. That difference could be noise. The trained "
                 "model is kept."

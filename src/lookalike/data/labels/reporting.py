@@ -37,7 +37,7 @@ class Wording:
 
     The braces take the number of groups that are needed, and a verb.
     """
-    unfamiliar: str = "equal probabilities and no prediction, which counted as wrong,"
+    unfamiliar: str = "no prediction, and counted as wrong and as negative for every class"
     """The words that complete the report's sentence "Images unlike the training images got ..."."""
     overconfident: str = "sure"
     """The word that completes the reliability plot's caption "Points below the dotted line are too ..."."""
@@ -51,6 +51,8 @@ class Wording:
 
     The braces take that similarity.
     """
+    misleading_metrics: tuple[str, ...] = ()
+    """The keys of the metrics that tables leave out, because any model scores well on them with this kind of label."""
     terms: Mapping[str, str] = field(default_factory=dict)
     """Explanations of metrics that replace the report's usual ones, by metric key.
 
