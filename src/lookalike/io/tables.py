@@ -57,11 +57,22 @@ def as_text(frame: Any) -> list[list[str]]:
 
 
 def cell_text(cell: Any) -> str:
-    """Return a DataFrame's cell as the text that a CSV file would hold. A list loses its missing values."""
+    """Return a DataFrame's cell as the text that a CSV file would hold.
+
+    A list of names loses its missing values. In a list of numbers they stay as `nan`, since each position is a finding.
+    """
     if isinstance(cell, list | tuple | set) or getattr(cell, "ndim", 0) > 0:
-        return str([cell_text(item) for item in cell if item is not None and item == item])
+        items = cell.tolist() if hasattr(cell, "tolist") else list(cell)
+        texts = [None if _is_missing(item) else cell_text(item) for item in items]
+        is_vector = len(items) > 1 and not any(isinstance(item, str) for item in items)
+        return str([text or "nan" for text in texts if is_vector or text is not None])
     # One missing value turns a column of whole numbers into floats.
     return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()
+
+
+def _is_missing(item: Any) -> bool:
+    """Return whether an item of a list is None, NaN or pandas' NA, which is neither equal nor unequal to itself."""
+    return item is None or (not isinstance(item, str) and str(item).lower() in ("nan", "<na>", "nat"))
 
 
 @dataclass

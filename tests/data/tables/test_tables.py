@@ -131,7 +131,7 @@ def test_a_given_split_can_be_ignored(tmp_path):
         ("path,label,split\nx/1.png,a,holdout\n", None, "holdout"),
         ("nr,file,label\n7,8.dcm,a\n8,7.dcm,b\n", None, "file seems to name the images"),
         ("path,diagnosis,male,female\n7,a,1,0\n8,b,0,1\n", None, "no column 'label'"),
-        ("path,a,b,c\n7,1,0,0\n8,0,1,0\n007,0,0,NA\n9.1,0,0,1\n", None, "line 4: c is 'NA'"),
+        ("path,a,b,c\n7,1,0,0\n8,0,1,0\n007,0,0,maybe\n9.1,0,0,1\n", None, "line 4: c is 'maybe'"),
         ("path,label\n7,1\n8,1.0\n", None, "'1' and '1.0'"),
         ("path,label,group\n7,a,1.23457E+11\n", None, "rounded"),
         ('path,label,note\n7,a,"5 mm\n8,b,\n007,a,2"\n', None, "stray quote"),

@@ -181,5 +181,7 @@ def checked_grades(grades: Iterable[object] | str) -> tuple[str, ...]:
 
 
 def _grade_key(grade: str) -> str:
-    """Return a text that is equal for all spellings of a grade. A spreadsheet may store 2 as 2.0 or 2,0."""
-    return re.sub(r"(?<=\d)[.,]0+$", "", folded(grade))
+    """Return a text that is equal for all spellings of a grade. A spreadsheet may store 2 as 2.0, and 0.5 as 0,50."""
+    if number := re.fullmatch(r"(-?)(\d*)[.,](\d+)", text := folded(grade)):
+        return f"{number[1]}{number[2] or 0}.{number[3].rstrip('0')}".removesuffix(".")
+    return re.sub(r"(?<=\d)[.,]0+$", "", text)

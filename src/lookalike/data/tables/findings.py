@@ -20,10 +20,15 @@ _BARE_LIST = re.compile(r"\d+( +\d+)+|\d+(, \d+)+|\d+(,\d\d?){2,}|\(\d+(, ?\d+)+
 _ORDERED = re.compile(r"\d ?[+\-/_] ?\d|(?<![a-z])(to|on|in|of|over|than|vs)(?![a-z])")
 _MOST_WORDS = 32
 _NOT_GIVEN = ("?", "na", "n/a", "nan", "null", "<na>", "unknown")
-_INDICATORS = {"1": 1, "0": 0, "-1": -1}
-# These match a list or a set of quoted names or of numbers, as Python, JSON or NumPy print it.
+MISSING_NUMBERS = ("na", "n/a", "nan", "null", "<na>", ".")
+"""How R, pandas, SQL and SAS write a missing value among numbers, in lower case."""
+_MISSING_IN_A_LIST = (*MISSING_NUMBERS, "none")
+_INDICATORS = {"1": 1, "0": 0, "-1": -1, "true": 1, "false": 0} | dict.fromkeys(_MISSING_IN_A_LIST)
+# These match a list or a set of quoted names or of numbers, as Python, JSON or NumPy print it. A tuple or a vector of R
+# matches only if it holds indicators.
 _QUOTED = r"""'[^']*'|"[^"]*\""""
-_PRINTED_LIST = re.compile(rf"[\[({{]\s*(({_QUOTED})[,\s]*)*[\])}}]|\[[^\[\]'\"]*\]|set\(\)")
+_TUPLE = r"c?\((?:(?i:-?1|0|true|false|nan?|none)(?:\.0*)?(?:, ?|(?=\)))){2,}\)"
+_PRINTED_LIST = re.compile(rf"[\[({{]\s*(({_QUOTED})[,\s]*)*[\])}}]|\[[^\[\]'\"]*\]|set\(\)|{_TUPLE}")
 
 _Words = tuple[str, ...]
 
@@ -108,7 +113,9 @@ def lists_findings(cells: Collection[str]) -> bool:
         return False
     rows = [_names(cell, None) for cell in filled]
     if _are_indicator_vectors(rows):
-        return any(sum(_INDICATORS[value] != 0 for value in row) > 1 for row in rows)
+        vectors = [[_INDICATORS[value.casefold()] for value in row] for row in rows]
+        return any(None in vector or len(vector) - vector.count(0) > 1 for vector in vectors)
+    rows = list(map(_without_missing, rows))
     # Lists of numbers that all have one length are probably ranges, such as [0, 5].
     has_one_length = len(set(map(len, rows))) == 1 and not re.search("['\"]", filled[0])
     return any(len(row) != 1 for row in rows) and not has_one_length
@@ -124,11 +131,14 @@ def listed_findings(cells: Collection[str], settings: DataSettings) -> dict[str,
     rows = {cell: _names(cell, settings.label_separator) for cell in cells if cell and folded(cell) not in _NOT_GIVEN}
     if _are_indicator_vectors(list(rows.values())):
         vectors = {
-            cell: {str(place): _INDICATORS[value] for place, value in enumerate(row)} for cell, row in rows.items()
+            cell: {str(place): _INDICATORS[value.casefold()] for place, value in enumerate(row)}
+            for cell, row in rows.items()
         }
         labels = {cell: marked_findings(vector, settings) for cell, vector in vectors.items()}
     else:
-        labels = {cell: _label_for(*findings_in("|".join(row)), [], settings) for cell, row in rows.items()}
+        labels = {
+            cell: _label_for(*findings_in("|".join(_without_missing(row))), [], settings) for cell, row in rows.items()
+        }
     return dict.fromkeys(cells, "") | {"": NO_FINDING if settings.blank == "absent" else ""} | labels
 
 
@@ -137,8 +147,13 @@ def _are_indicator_vectors(rows: list[list[str]]) -> bool:
     return (
         len(set(map(len, rows))) == 1
         and len(rows[0]) > 1
-        and all(value in _INDICATORS for row in rows for value in row)
+        and all(value.casefold() in _INDICATORS for row in rows for value in row)
     )
+
+
+def _without_missing(names: list[str]) -> list[str]:
+    """Drop the missing values with which a list of findings is padded to the length of the other lists."""
+    return [name for name in names if name not in ("nan", "NaN", "null", "<NA>")]
 
 
 def marked_findings(indicators: Mapping[str, int | None], settings: DataSettings) -> str:
@@ -179,6 +194,7 @@ def _names(cell: str, separator: str | None) -> list[str]:
     elif quoted := re.findall(_QUOTED, cell):
         parts = [name[1:-1] for name in quoted]
     else:
-        inner = cell.removeprefix("set")[1:-1]
-        parts = inner.split(separator or (None if re.fullmatch(r"[-\d.\s]*", inner) else ","))
+        inner = cell.removeprefix("set").removeprefix("c")[1:-1]
+        is_numpy = re.fullmatch(r"([-\d.\s]|nan|True|False|None)*", inner)
+        parts = inner.split(separator or (None if is_numpy else ","))
     return [re.sub(r"^(-?\d+)\.0*$", r"\1", name) for name in map(str.strip, parts) if name]

@@ -5,11 +5,12 @@ from collections.abc import Callable, Collection
 
 from lookalike.console import note
 from lookalike.data.dataset import Dataset, Unlabelled, UnnamedLabels
-from lookalike.data.labels import Findings
+from lookalike.data.labels import Findings, Grades
 from lookalike.data.labels.numbers import as_numbers
 from lookalike.data.quantities import is_missing
 from lookalike.data.settings import DataSettings
 from lookalike.data.tables.findings import (
+    MISSING_NUMBERS,
     elements_of,
     listed_findings,
     lists_findings,
@@ -24,6 +25,7 @@ from lookalike.io.tables import Cells, column_key
 _YES = re.compile(r"1([.,]0*)?|true|yes|x", re.IGNORECASE)
 _NO = re.compile(r"(0([.,]0*)?|false|no)?", re.IGNORECASE)
 _UNCERTAIN = re.compile(r"[-−]1([.,]0*)?")
+_NUMBER = re.compile(r"[-−]?\d+([.,]\d*)?")
 _TITLE_OF_LABELS = re.compile(r"(dx|diagnosis|class|category|target|findings?|labels?)(name|labels?)?")
 
 
@@ -66,6 +68,7 @@ def read_any_labels(
     """Return each row's label: a class, a set of findings or a number. Findings also set `dataset.kind`."""
     warn = dataset.warn if labelled else None
     cells.check_saved(columns)
+    _blank_missing_numbers(cells, columns, settings)
     texts = {row[index] for row in cells.rows for index in columns}
     if settings.numbers and columns:
         if columns[1:]:
@@ -87,7 +90,9 @@ def read_any_labels(
     if not columns or not (settings.asks_for_findings or (shows_findings and settings.findings is None)):
         if warn and are_indicators and any(map(_UNCERTAIN.fullmatch, texts)) and not settings.grades:
             warn("The label -1 counts as a class of its own. If it means uncertain, pass --uncertain unknown.")
-        return read_labels(cells, columns, warn)
+        # A grade with a decimal comma, such as 1,5, is no list of the grades 1 and 5.
+        are_grades = settings.grades and all(map(Grades(settings.grades).can_score, texts - {""}))
+        return read_labels(cells, columns, None if are_grades else warn)
     dataset.kind = kind = Findings()
     if len(columns) > 1 or (are_indicators and not settings.label_separator):
         dataset.finding_columns = [cells.header[index] for index in columns]
@@ -99,6 +104,22 @@ def read_any_labels(
     if warn and (joined := sorted(surely_several(kind.named(labels.values())))):
         warn(f"These findings may each be several: {some_of(map(repr, joined))}. If so, pass --label-separator.")
     return [labels[row[columns[0]]] for row in cells.rows]
+
+
+def _blank_missing_numbers(cells: Cells, columns: list[int], settings: DataSettings) -> None:
+    """Blank the label cells such as `NA`, if the other labels are numbers, yes and no, or the given grades.
+
+    Among names, `NA` may be the name of a class.
+    """
+    texts = {row[index] for row in cells.rows for index in columns}
+    missing = {text for text in texts if text.casefold() in MISSING_NUMBERS}
+    if settings.grades:
+        missing = {text for text in missing if not Grades(settings.grades).can_score(text)}
+    elif len(columns) == 1 and not all(_NUMBER.fullmatch(text) or _is_yes_or_no(text) for text in texts - missing):
+        return
+    for row in cells.rows if missing and texts - missing - {""} else ():
+        for index in columns:
+            row[index] = "" if row[index] in missing else row[index]
 
 
 def read_labels(cells: Cells, columns: list[int], warn: Callable[[str], None] | None) -> list[str]:
