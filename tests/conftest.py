@@ -12,8 +12,11 @@ from helpers import stalled
 from threadpoolctl import threadpool_limits
 
 import lookalike
+from lookalike.api import opening
 from lookalike.cli import main
 from lookalike.data.synthetic import generate
+from lookalike.inference.graph import RECORD_FILE
+from lookalike.networks.opening import graph_in
 from lookalike.segment.maps import AttentionMaps
 from lookalike.segment.unet import stretched
 from lookalike.training import trainer
@@ -30,6 +33,24 @@ def private_cache(tmp_path_factory):
         # Otherwise each full collection walks through all that PyTorch and transformers have defined.
         gc.freeze()
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_new_graphs():
+    """Tracing a tiny model takes as long as training it. So a model runs in PyTorch unless it has a graph already, as
+    `finished_run` and its copies do, or unless the test asks for `new_graphs`."""
+
+    def graph_if_stored(folder, *arguments):
+        return graph_in(folder, *arguments) if (folder / RECORD_FILE).exists() else None
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(opening, "graph_in", graph_if_stored)
+        yield
+
+
+@pytest.fixture
+def new_graphs(monkeypatch):
+    monkeypatch.setattr(opening, "graph_in", graph_in)
 
 
 @pytest.fixture(scope="session")
@@ -65,7 +86,9 @@ def quick_flags(quick):
 def finished_run(table, quick_flags, tmp_path_factory):
     """Shared, so copy it before changing it."""
     out = tmp_path_factory.mktemp("runs") / "run"
-    main(["run", str(table), "-o", str(out), "--subspaces", "2", "--set", "fall_back=false", *quick_flags])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(opening, "graph_in", graph_in)
+        main(["run", str(table), "-o", str(out), "--subspaces", "2", "--set", "fall_back=false", *quick_flags])
     return out
 
 

@@ -37,12 +37,15 @@ def test_every_version_of_every_format_has_an_example():
         assert {formats[kind] for formats in examples if kind in formats} == set(range(1, newest + 1))
 
 
+@pytest.mark.usefixtures("new_graphs")
 def test_models_give_their_recorded_embeddings(expected):
     assert len(expected["embeddings"]) >= 3
     for run, vectors in expected["embeddings"].items():
         np.testing.assert_allclose(lookalike.load(run).embed(expected["images"]), vectors, atol=1e-4)
+        assert Path(run, "model/graph.onnx").stat().st_size
 
 
+@pytest.mark.usefixtures("new_graphs")
 def test_the_gallery_and_the_segmenter_answer_as_they_did(expected):
     model, image = lookalike.load("auto"), expected["images"][0]
     assert [row["similarity"] for row in model.search(image, 5)] == pytest.approx(expected["similarities"], abs=1e-4)

@@ -32,6 +32,7 @@ def test_a_run_holds_its_records_and_no_pickle(finished_run):
         "html",
         "png",
         "md",
+        "onnx",
         "pdf",
         "safetensors",
         "lock",

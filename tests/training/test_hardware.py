@@ -15,7 +15,8 @@ from lookalike.networks import devices
 from lookalike.networks.backbones.family import fits_float16
 from lookalike.networks.backbones.sources import locate
 from lookalike.networks.backbones.transformers import Dinov2
-from lookalike.networks.devices import Runtime, choose_runtime, device_for_a_second_thread
+from lookalike.networks.devices import Runtime, choose_runtime
+from lookalike.networks.opening import device_for_a_second_thread
 from lookalike.schedules import SCHEDULES, Schedule
 from lookalike.settings import updated
 from lookalike.storage.run_folder import RunFolder

@@ -111,7 +111,7 @@ class CachedGallery:
             return encoder.frozen_features([picture.reduced for picture in batch]), None
 
         fit_whitening(encoder.network, plan.config, map(frozen_features, pictures(encoder.views)), runtime)
-        begin_gallery_run(self.run, encoder.network, plan.config, None, overwrite=True)
+        begin_gallery_run(self.run, encoder, plan.config, None, overwrite=True)
         self.run.update_manifest(whitened_on=len(sample))
         return encoder
 

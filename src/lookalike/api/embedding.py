@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
+from lookalike.api.opening import encoder_of_rank_zero
 from lookalike.config.options import DataOptions, data_settings
 from lookalike.console import note, progress_bar
 from lookalike.data.cases import CaseFiles, stamp_of
@@ -24,8 +25,6 @@ _IMAGES_IN_A_PART, _CASES_IN_A_PART = 2048, 32
 
 def embed(run: Path, data: Path, out: Path, overwrite: bool, device: str | None, options: DataOptions) -> None:
     """Write the arrays `paths` and `embeddings` to an .npz file. Under `torchrun`, all ranks share the work."""
-    from lookalike.networks.shared_encoder import encoder_of_rank_zero
-
     with encoder_of_rank_zero(run, device) as encoder:
         if encoder:
             count = _write_embeddings(encoder, data_settings(data, options), out, overwrite)

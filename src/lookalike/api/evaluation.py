@@ -37,11 +37,10 @@ from lookalike.networks.encoder import TorchEncoder
 from lookalike.networks.saving import open_encoder
 from lookalike.report.audit import PAGE, write_audit
 from lookalike.report.inspection import write_inspection
-from lookalike.report.masks import drop_stored_mask_names
 from lookalike.report.page import alarms_of, check_report_folder, warnings_of, write_evaluation
 from lookalike.storage.atomic import remove
 from lookalike.storage.cache import Cache
-from lookalike.storage.run_folder import RunFolder, cache_of, locked
+from lookalike.storage.run_folder import RunFolder, cache_of, drop_stored_mask_names, locked
 from lookalike.storage.versions import read_json
 
 

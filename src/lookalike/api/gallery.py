@@ -4,7 +4,6 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from lookalike.config.request import data_settings_of, request_for_model, run_of
 from lookalike.config.settings import Config, read_config, write_config
 from lookalike.console import note, warn
 from lookalike.data.class_names import ClassNames
@@ -18,11 +17,10 @@ from lookalike.errors import LookalikeError, counted
 from lookalike.gallery.edited import EditedGallery, label_table
 from lookalike.gallery.indexing import index_dataset
 from lookalike.gallery.updating import Changes
+from lookalike.inference.encoder import Encoder
 from lookalike.inference.model_folder import holds_model, model_folder
 from lookalike.io.files import absolute
-from lookalike.networks.encoder import TorchEncoder
-from lookalike.networks.network import Network
-from lookalike.networks.saving import save_network
+from lookalike.networks.opening import save_model
 from lookalike.settings import updated
 from lookalike.storage.atomic import refuse_existing, remove, write_bytes, write_text
 from lookalike.storage.cache import Cache
@@ -33,7 +31,7 @@ from lookalike.storage.run_folder import RunFolder, cache_of, locked
 
 def index(
     run: RunFolder,
-    encoder: TorchEncoder,
+    encoder: Encoder,
     data: DataSettings,
     prune: bool,
     dry_run: bool,
@@ -62,7 +60,7 @@ def index(
 
 def index_anew(
     origin: RunFolder | None,
-    encoder: TorchEncoder,
+    encoder: Encoder,
     data: DataSettings,
     run: RunFolder,
     overwrite: bool,
@@ -72,6 +70,8 @@ def index_anew(
 
     `origin` is the run or model folder that the model came from, if any. The images are read with its data settings.
     """
+    from lookalike.config.request import data_settings_of, request_for_model, run_of  # This loads PyTorch.
+
     if origin and origin.path.resolve().is_relative_to(run.path.resolve()):
         raise LookalikeError(f"The model lies in {run.path}, which would be replaced. Choose another -o.")
     run.check_can_start(overwrite)
@@ -85,7 +85,7 @@ def index_anew(
     dataset = read_dataset(config.data, labelled=False, cases=encoder.description.cases, known=known_cases)
     predictor_file = origin and model_folder(origin.path) / run.predictor.name
     predictor = predictor_file.read_bytes() if predictor_file and predictor_file.exists() else None
-    begin_gallery_run(run, encoder.network, config, predictor, overwrite)
+    begin_gallery_run(run, encoder, config, predictor, overwrite)
     if origin and (names := ClassNames.read(model_folder(origin.path))):
         names.write(run.model)
     return index_dataset(
@@ -94,7 +94,7 @@ def index_anew(
 
 
 def begin_gallery_run(
-    run: RunFolder, network: Network, config: Config, predictor: bytes | None, overwrite: bool
+    run: RunFolder, encoder: Encoder, config: Config, predictor: bytes | None, overwrite: bool
 ) -> None:
     """Start a run that holds only a model and a gallery. Its split is empty, since nothing is trained there."""
     run.check_can_start(overwrite)
@@ -104,13 +104,13 @@ def begin_gallery_run(
         run.write_manifest(Manifest(asked=config.table(), hide_names=config.data.hide_names))
         write_split(run.split, Dataset([]))
         write_config(run.config, config)
-        save_network(network, run.model)
+        save_model(encoder, run.model)
         if predictor:
             write_bytes(run.predictor, predictor)
         remove(run.replaced)
 
 
-def labels(run: RunFolder, encoder: TorchEncoder, out: Path | None, overwrite: bool) -> list[dict[str, Any]]:
+def labels(run: RunFolder, encoder: Encoder, out: Path | None, overwrite: bool) -> list[dict[str, Any]]:
     """Return a row for each of the run's files with its label after all edits. With `out`, also write them as CSV."""
     run.require_model()
     if out:

@@ -23,6 +23,7 @@ from lookalike.api.arguments import (
 from lookalike.api.embedding import cluster
 from lookalike.api.explanation import explain_images, preview_of_shared_case
 from lookalike.api.images import Concepts, Images, as_case_inputs, as_one_case_input, as_queries
+from lookalike.api.opening import encoder_of_rank_zero, open_encoder
 from lookalike.api.results import DrawnExplanation, Matches, Rows, Scores
 from lookalike.api.segmentation import Segmentation
 from lookalike.config.options import DEFAULT_LEVEL, AnyPath, DataOptions, IndexOptions, data_settings
@@ -32,7 +33,9 @@ from lookalike.data.views import ViewSettings, round_size
 from lookalike.errors import LookalikeError
 from lookalike.evaluation.run_predictor import RunPredictor
 from lookalike.explain import Explanation
+from lookalike.inference.encoder import Encoder
 from lookalike.io.tables import is_frame
+from lookalike.networks.opening import device_of, network_of
 from lookalike.prediction.answer import Answer, joined_answers
 from lookalike.settings import parse_settings, updated
 from lookalike.storage.run_folder import RunFolder
@@ -44,7 +47,6 @@ if TYPE_CHECKING:
     from torch import nn
 
     from lookalike.gallery.search import Searcher
-    from lookalike.networks.encoder import TorchEncoder
 
 
 class Model:
@@ -59,7 +61,7 @@ class Model:
     as one case. For a model that was trained on cases, so does a folder.
     """
 
-    def __init__(self, encoder: "TorchEncoder", run: RunFolder | None) -> None:
+    def __init__(self, encoder: Encoder, run: RunFolder | None) -> None:
         self._encoder, self._folder = encoder, run
 
     @property
@@ -82,7 +84,7 @@ class Model:
         """
         from lookalike.networks.encoder import EmbeddingModule
 
-        return EmbeddingModule(copy.deepcopy(self._encoder.network))
+        return EmbeddingModule(copy.deepcopy(network_of(self._encoder)))
 
     @property
     def classes(self) -> list[str]:
@@ -426,7 +428,7 @@ class Model:
 
         Its methods are `train`, `mask`, `probability`, `predict`, `evaluate` and `compare`.
         """
-        return Segmentation(self._run, str(self._encoder.network.device))
+        return Segmentation(self._run, device_of(self._encoder))
 
     def _case_to_explain(self, given: Images, name: str) -> CaseInput:
         if self._folder and isinstance(given, str | Path) and is_case_number(given) and not Path(given).exists():
@@ -488,10 +490,9 @@ def load(path: AnyPath, *, device: str | None = None, backbone: "nn.Module | Non
     Returns:
         The model, on the chosen device.
     """
-    from lookalike.networks.backbones.own_module import remember
-    from lookalike.networks.saving import open_encoder
-
     if backbone is not None:
+        from lookalike.networks.backbones.own_module import remember
+
         remember(backbone, for_its_class=True)
     return Model(open_encoder(path, device), RunFolder(Path(path).expanduser().absolute()))
 
@@ -543,8 +544,6 @@ def model_of_rank_zero(path: Path, device: str | None) -> Iterator[Model | None]
 
     Rank 0 gets the model. The other ranks embed for it until it is done, and then get None.
     """
-    from lookalike.networks.shared_encoder import encoder_of_rank_zero
-
     with encoder_of_rank_zero(path, device) as encoder:
         yield Model(encoder, RunFolder(as_path(path).absolute())) if encoder else None
 

@@ -11,6 +11,7 @@ from lookalike.api.arguments import (
     with_options,
 )
 from lookalike.api.model import Model, run_folder_of
+from lookalike.api.opening import open_encoder
 from lookalike.api.results import Rows
 from lookalike.config.options import DEFAULT_LEVEL, AnyPath, DataOptions, data_settings
 from lookalike.console import note, warn
@@ -57,8 +58,6 @@ def predict(
     Returns:
         The rows that `lookalike predict --json` prints, as a list that also has `to_frame()`.
     """
-    from lookalike.networks.saving import open_encoder
-
     folder, target = run_folder_of(run), optional_path(out)
     with data_path(data, options) as source:
         if target:

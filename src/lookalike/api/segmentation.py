@@ -32,7 +32,7 @@ from lookalike.io.pictures import read_picture
 from lookalike.storage.run_folder import RunFolder, cache_of
 
 if TYPE_CHECKING:
-    from lookalike.segment.segmenter import Segmenter
+    from lookalike.segment.prediction import MaskPredictor
 
 
 class Segmentation:
@@ -40,7 +40,7 @@ class Segmentation:
 
     def __init__(self, run: RunFolder, device: str | None) -> None:
         self._run, self._device = run, device
-        self._loaded: tuple[int | None, Segmenter] | None = None
+        self._loaded: tuple[int | None, MaskPredictor] | None = None
 
     @with_options
     def train(
@@ -214,11 +214,11 @@ class Segmentation:
             overwrite=options.get("overwrite", False),
         )
 
-    def _segmenter(self) -> "Segmenter":
+    def _segmenter(self) -> "MaskPredictor":
         """Return the run's segmenter, and load it again if its file has been replaced since the last call."""
-        from lookalike.segment.segmenter import open_segmenter
+        from lookalike.segment.prediction import open_mask_predictor
 
         stamp = self._run.segmenter.stat().st_ctime_ns if self._run.segmenter.exists() else None
         if self._loaded is None or self._loaded[0] != stamp:
-            self._loaded = stamp, open_segmenter(self._run, self._device)
+            self._loaded = stamp, open_mask_predictor(self._run, self._device)
         return self._loaded[1]

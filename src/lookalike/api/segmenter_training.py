@@ -33,6 +33,7 @@ from lookalike.networks.saving import load_network
 from lookalike.report.masks import without_examples, write_mask_comparison, write_mask_report
 from lookalike.segment.job import finished_segmenter, label_for_masks, train_unet
 from lookalike.segment.maps import AttentionMaps
+from lookalike.segment.prediction import ensure_segmenter_graph
 from lookalike.segment.segmenter import open_segmenter, save_segmenter
 from lookalike.settings import Table
 from lookalike.storage.atomic import remove
@@ -59,6 +60,7 @@ def train_segmenter(
         trained = train_unet(run, masks, overrides, options, resume, started)
         remove(run.mask_metrics)
         save_segmenter(trained.segmenter, run.segmenter)
+        ensure_segmenter_graph(run)
         note(f"The segmenter is in {run.segmenter}")
 
         setup, true_masks = trained.setup, trained.setup.trainer.true_masks

@@ -19,6 +19,7 @@ from lookalike.api.arguments import (
 )
 from lookalike.api.evaluation import ReportOptions, evaluate_split
 from lookalike.api.model import Model, load
+from lookalike.api.opening import ensure_graph
 from lookalike.api.results import Comparison
 from lookalike.checks.inspection import Inspection
 from lookalike.config.options import UNTRAINED, AnyPath, CompareOptions, Split, TrainOptions, given_settings
@@ -205,6 +206,8 @@ def complete_run(
         return None
     cache, encoder = cache_of(folder, options.get("cache_dir")), open_encoder(folder.path, options.get("device"))
     metrics, config = evaluate_split(folder, encoder, on, cache, ReportOptions()), read_config(folder.config)
+    # The scoring has fitted the predictor, so the graph's trial of bfloat16 can now compare predictions too.
+    ensure_graph(folder.model)
     try:
         index_training_split(folder, encoder, config.data, cache)
     except NoHardLinks as error:
@@ -250,6 +253,8 @@ def train_run(
             ).train(overrides, resume, overwrite)
             if names:
                 names.write(run.model)
+            if not evaluates_on:
+                ensure_graph(run.model)
         else:
             work(run, cache, process_group)
     return run

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from lookalike.api.opening import open_encoder
 from lookalike.config.settings import read_config, write_config
 from lookalike.console import note, warn
 from lookalike.data.dataset import Case, Dataset
@@ -18,17 +19,15 @@ from lookalike.gallery.removal import erase, find_withdrawal
 from lookalike.gallery.store import Gallery
 from lookalike.gallery.updating import move_cases
 from lookalike.gallery.upkeep import build_index
+from lookalike.inference.encoder import Encoder
 from lookalike.io.archives import file_of
 from lookalike.io.files import absolute
-from lookalike.networks.encoder import TorchEncoder
-from lookalike.networks.saving import open_encoder
-from lookalike.report.masks import drop_stored_mask_names
 from lookalike.settings import Table, updated
 from lookalike.storage import atomic
 from lookalike.storage.cache import Cache
 from lookalike.storage.label_log import LabelLog
 from lookalike.storage.manifest import Manifest, Withdrawal
-from lookalike.storage.run_folder import RunFolder, locked
+from lookalike.storage.run_folder import RunFolder, drop_stored_mask_names, locked
 from lookalike.storage.shared_cases import forget_shared, move_shared, shared_among
 from lookalike.storage.versions import read_json
 
@@ -53,7 +52,7 @@ class Removal:
 
 def remove(
     run: RunFolder,
-    encoder: TorchEncoder | None,
+    encoder: Encoder | None,
     groups: Sequence[str],
     paths: Sequence[str | Path],
     dry_run: bool,
@@ -108,7 +107,7 @@ def remove(
     return removal
 
 
-def _open_gallery(run: RunFolder, encoder: TorchEncoder | None) -> Gallery | None:
+def _open_gallery(run: RunFolder, encoder: Encoder | None) -> Gallery | None:
     if encoder is not None and Gallery.exists(run.gallery):
         return Gallery(run.gallery, encoder.identity, with_withdrawn=True)
     if any(run.gallery.glob("*/data/*")):
@@ -166,13 +165,13 @@ def _stale_outputs(run: RunFolder, is_recorded: bool) -> list[Path]:
     return sorted(output for output in outputs if output.exists())
 
 
-def _count_uses(withdrawal: Withdrawal, run: RunFolder, encoder: TorchEncoder | None) -> tuple[int, int]:
+def _count_uses(withdrawal: Withdrawal, run: RunFolder, encoder: Encoder | None) -> tuple[int, int]:
     """Return how many of the withdrawn images the model was trained on, and how many it was only validated on."""
     if encoder is None:
         return 0, 0
     train, val = (list(withdrawal.splits.values()).count(split) for split in ("train", "val"))
     if encoder.description.method == "untrained":
-        return train if run.segmenter.exists() or encoder.network.appearance else 0, val
+        return train if run.segmenter.exists() or encoder.subspaces.has_appearance else 0, val
     return (train + val, 0) if read_config(run.config).budget.refit else (train, val)
 
 
@@ -198,7 +197,7 @@ def remove_from_run(
     """Open the run at `path`, which may have no model yet, and call `remove` on it."""
     run = RunFolder(path)
     return remove(
-        run, open_encoder(run.path, device) if run.model.exists() else None, groups, cases, dry_run, cache_dir
+        run, open_encoder(run.path, device or "cpu") if run.model.exists() else None, groups, cases, dry_run, cache_dir
     )
 
 

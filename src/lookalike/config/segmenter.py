@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from itertools import pairwise
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
@@ -11,9 +11,11 @@ from lookalike.config.settings import BudgetSettings, OptimiserSettings
 from lookalike.data.views import ImageSize, fitting_size
 from lookalike.errors import LookalikeError
 from lookalike.inference.description import Description
-from lookalike.networks.backbones.sources import Source, locate
-from lookalike.networks.devices import Runtime
 from lookalike.settings import Settings, parse_settings, updated
+
+if TYPE_CHECKING:
+    from lookalike.networks.backbones.sources import Source
+    from lookalike.networks.devices import Runtime
 
 NO_ENCODER, DEFAULT_ENCODER = "none", "resnet18"
 LENGTHS = ("minutes", "epochs", "steps")
@@ -81,7 +83,7 @@ def segment_settings(overrides: Mapping[str, Any]) -> SegmentSettings:
     return parse_settings(SegmentSettings, {**recipe, **overrides})
 
 
-def resolve_segmenter(request: SegmentSettings, network: Description, runtime: Runtime) -> SegmentSettings:
+def resolve_segmenter(request: SegmentSettings, network: Description, runtime: "Runtime") -> SegmentSettings:
     """Fill in the segmenter's background class, image size and encoder from the run's network and the hardware."""
     assert network.views.image_size
     shape = network.views.image_size[::-1]
@@ -110,7 +112,9 @@ def segmenter_optimiser(settings: SegmentSettings) -> OptimiserSettings:
     return updated(default, course="constant", warm_up=0, weight_decay=0) if settings.recipe == "paper" else default
 
 
-def find_encoder(settings: SegmentSettings) -> Source | None:
+def find_encoder(settings: SegmentSettings) -> "Source | None":
+    from lookalike.networks.backbones.sources import locate  # This loads PyTorch, which predicting does not need.
+
     assert settings.encoder
     if settings.encoder.casefold() == NO_ENCODER:
         return None

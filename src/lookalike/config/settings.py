@@ -12,8 +12,8 @@ from lookalike.data.sampling import BatchSettings
 from lookalike.data.settings import DataSettings
 from lookalike.data.views import ViewSettings
 from lookalike.errors import LookalikeError
+from lookalike.inference.backend import Precision
 from lookalike.inference.description import BackboneSettings
-from lookalike.networks.devices import Precision
 from lookalike.settings import FrozenTable, Settings, Table, merge, parse_settings
 from lookalike.storage.atomic import write_text
 from lookalike.storage.migrations import upgraded

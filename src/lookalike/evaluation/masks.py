@@ -10,14 +10,14 @@ from lookalike.console import progress_bar, warn
 from lookalike.data.dataset import Dataset
 from lookalike.data.leaks import leak_warning
 from lookalike.data.views import Views, read_pictures
-from lookalike.io.masks import Masks
+from lookalike.io.masks import Masks, at_size
 from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.overlap import dice, dice_by_threshold, overlap_metrics
 from lookalike.metrics.trivial import trivial_masks
 from lookalike.segment.proxies import GroundTruth, MapSource, proxy_masks
 from lookalike.segment.segmenter import Segmenter
 from lookalike.segment.simple import SIMPLE_RULE_NAMES, SimpleRules
-from lookalike.segment.unet import at_size, resized
+from lookalike.segment.unet import resized
 from lookalike.storage.manifest import numbered
 
 RULE_TITLES = SIMPLE_RULE_NAMES | {"empty": "Empty masks"}

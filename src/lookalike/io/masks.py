@@ -213,3 +213,9 @@ def _path_overlap(first: tuple[str, ...], second: tuple[str, ...]) -> tuple[int,
     """Return how many names two paths share and, to break ties, the length of their common beginning."""
     start = next((index for index, (a, b) in enumerate(zip_longest(first, second)) if a != b), len(first))
     return start + len(set(first[start:]) & set(second[start:])), start
+
+
+def at_size(values: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    """Resize one map or mask bilinearly to this height and width, and return it as float32."""
+    picture = Image.fromarray(values.astype(np.float32))
+    return np.asarray(picture.resize((size[1], size[0]), Image.Resampling.BILINEAR))

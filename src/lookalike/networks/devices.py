@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,8 +16,8 @@ from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
 from lookalike.errors import LookalikeError
+from lookalike.inference.backend import Precision
 
-Precision = Literal["float32", "bfloat16", "float16"]
 TOO_LARGE_FOR_THE_GPU = (
     "Even one image at a time does not fit in the GPU's memory. Lower --image-size, or raise --frozen."
 )
@@ -123,14 +123,6 @@ def is_present(name: str) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_available() and (device.index or 0) < torch.cuda.device_count()
     return device.type != "mps" or torch.backends.mps.is_available()
-
-
-def device_for_a_second_thread(name: str | None) -> str | None:
-    """Return the device that a second thread may use while the first thread uses the device `name`.
-
-    Apple's GPU aborts the process when two threads use it at once, so there the second thread gets the CPU.
-    """
-    return "cpu" if (name or best_device()).startswith("mps") else name
 
 
 def choose_runtime(

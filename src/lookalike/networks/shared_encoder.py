@@ -65,7 +65,7 @@ class SharedEncoder(TorchEncoder):
 
 
 @contextmanager
-def encoder_of_rank_zero(run: Path, device: str | None) -> Iterator[TorchEncoder | None]:
+def shared_encoder(run: Path, device: str | None) -> Iterator[TorchEncoder | None]:
     """Open the run's encoder and yield it on rank 0.
 
     Every other rank embeds images for rank 0 until rank 0 leaves the block, and then yields None.

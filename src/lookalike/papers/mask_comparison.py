@@ -35,6 +35,7 @@ from lookalike.evaluation.compare.folder import ComparisonFolder, Work, complete
 from lookalike.evaluation.masks import RULE_TITLES, Predict, score_masks
 from lookalike.evaluation.other_data import trained_cases, warn_of_validation_images, with_training_cases
 from lookalike.evaluation.run_evaluation import OTHER
+from lookalike.io.masks import at_size
 from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.trivial import trivial_masks
 from lookalike.networks.backbones.sources import locate
@@ -52,10 +53,10 @@ from lookalike.papers.mask_baselines import (
 )
 from lookalike.segment.job import SegmenterSetup
 from lookalike.segment.maps import AttentionMaps
+from lookalike.segment.prediction import Record
 from lookalike.segment.proxies import GroundTruth, MapSource, read_masks
-from lookalike.segment.segmenter import Record, Segmenter
+from lookalike.segment.segmenter import Segmenter
 from lookalike.segment.simple import SIMPLE_RULE_NAMES
-from lookalike.segment.unet import at_size
 from lookalike.settings import Table, flatten, updated
 from lookalike.storage.atomic import remove
 from lookalike.storage.cache import Cache

@@ -17,6 +17,7 @@ from lookalike.console import note
 from lookalike.data.class_names import ClassNames
 from lookalike.errors import counted
 from lookalike.evaluation.masks import RULE_TITLES, Example
+from lookalike.io.masks import at_size
 from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.overlap import THRESHOLDS
 from lookalike.metrics.trivial import trivial_masks
@@ -25,7 +26,6 @@ from lookalike.report.drawing import PlotLabels, plot_url, publish, render, styl
 from lookalike.report.summary import shown_name
 from lookalike.report.tables import SPLIT_NAMES, Cell, TextTable, leak_tables, metric_cell
 from lookalike.segment.mask_files import with_outline
-from lookalike.segment.unet import at_size
 from lookalike.storage.atomic import write_text
 from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.versions import read_json, write_json
@@ -199,12 +199,6 @@ def write_mask_report(
         page = render("masks_alone.html", warnings=run.warnings_for_results(), run_name=shown_name(run))
     write_text(run.report, with_mask_section(page, run))
     note(f"The report is {run.report}")
-
-
-def drop_stored_mask_names(run: RunFolder) -> None:
-    """Rewrite the stored mask metrics in the current format, which removes the file paths that old releases listed."""
-    if run.mask_metrics.exists():
-        write_json(run.mask_metrics, "mask metrics", read_json(run.mask_metrics, "mask metrics"))
 
 
 def with_mask_section(page: str, run: RunFolder) -> str:

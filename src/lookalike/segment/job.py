@@ -34,8 +34,9 @@ from lookalike.networks.encoder import TorchEncoder
 from lookalike.networks.network import Network
 from lookalike.networks.saving import load_network
 from lookalike.segment.maps import AttentionMaps, fit_evidence
+from lookalike.segment.prediction import Record
 from lookalike.segment.proxies import BATCH, GroundTruth, read_masks
-from lookalike.segment.segmenter import Record, Segmenter, open_segmenter
+from lookalike.segment.segmenter import Segmenter, open_segmenter
 from lookalike.segment.simple import SimpleRules, best_rules
 from lookalike.segment.trainer import Proxies, SegmenterTrainer
 from lookalike.settings import Table, parse_settings, updated

@@ -18,9 +18,9 @@ from lookalike.data.dataset import Dataset
 from lookalike.data.views import batch_size_for, read_pictures
 from lookalike.errors import LookalikeError, Message, some_of
 from lookalike.io.files import MASK_ENDING, is_image, without_suffix
+from lookalike.io.masks import at_size
 from lookalike.io.reader import UnreadableImage, read_whole
-from lookalike.segment.segmenter import Segmenter
-from lookalike.segment.unet import at_size
+from lookalike.segment.prediction import MaskPredictor
 from lookalike.storage.atomic import atomic_path, private_folder
 
 _COLOUR, _TINT, _PIXELS_PER_LINE_WIDTH = (0, 230, 118), 30, 200
@@ -31,7 +31,7 @@ _VOLUME, _VOLUME_PROBABILITY = ".nii.gz", "_probability.nii.gz"
 Row = dict[str, str | float]
 
 
-def _write_volume_mask(segmenter: Segmenter, stack: CaseFiles, target: Path, probability: Path | None) -> float:
+def _write_volume_mask(segmenter: MaskPredictor, stack: CaseFiles, target: Path, probability: Path | None) -> float:
     """Segment a volume slice by slice, write the mask as NIfTI, and return the share of voxels in the foreground.
 
     The file has the volume's geometry. Several time points on the same grid are stored along a fourth axis.
@@ -90,7 +90,7 @@ def with_outline(image: Image.Image, mask: np.ndarray) -> Image.Image:
 
 
 def write_masks(
-    segmenter: Segmenter,
+    segmenter: MaskPredictor,
     dataset: Dataset,
     data: Path,
     out: Path,
@@ -174,7 +174,7 @@ def _frame_name(number: int | None) -> str:
 
 
 def _write_volumes(
-    segmenter: Segmenter,
+    segmenter: MaskPredictor,
     dataset: Dataset,
     data: Path,
     out: Path,

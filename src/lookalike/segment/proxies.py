@@ -19,11 +19,11 @@ from lookalike.console import progress_bar, warn
 from lookalike.data.dataset import Dataset
 from lookalike.data.views import Views, read_pictures
 from lookalike.errors import LookalikeError, some_of
-from lookalike.io.masks import Masks, UnusableMask
+from lookalike.io.masks import Masks, UnusableMask, at_size
 from lookalike.io.pictures import Picture
 from lookalike.metrics.overlap import THRESHOLDS, dice_by_threshold
 from lookalike.segment.simple import otsu
-from lookalike.segment.unet import Shape, at_size, resized
+from lookalike.segment.unet import Shape, resized
 
 MapSource = Callable[[Sequence[Image.Image], Sequence[str]], Tensor]
 """A function that takes images and their class names, and returns a map (B, h, w) of where each image's object lies.

@@ -6,8 +6,8 @@ from itertools import product
 import numpy as np
 from PIL import Image
 
+from lookalike.io.masks import at_size
 from lookalike.metrics.overlap import dice
-from lookalike.segment.unet import at_size
 from lookalike.settings import Settings
 
 SIMPLE_RULE_NAMES = {"all_foreground": "All foreground", "ellipse": "Centred ellipse", "otsu": "Otsu"}

@@ -20,8 +20,9 @@ from lookalike.errors import LookalikeError, counted
 from lookalike.inference.description import Architecture
 from lookalike.metrics.overlap import THRESHOLDS, dice_by_threshold
 from lookalike.networks.devices import Runtime, seeded
+from lookalike.segment.prediction import Description, Record
 from lookalike.segment.proxies import MapSource, TrueMasks, choose_threshold, dice_curve, maps_until, proxy_masks
-from lookalike.segment.segmenter import Description, Record, Segmenter
+from lookalike.segment.segmenter import Segmenter
 from lookalike.segment.simple import SimpleRules
 from lookalike.segment.unet import Shape, UNet, augmented, frames_of, resized
 from lookalike.settings import updated

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
@@ -18,6 +17,7 @@ from lookalike.errors import LookalikeError
 from lookalike.inference.description import Architecture
 from lookalike.networks.backbones.family import build_stages
 from lookalike.networks.stages import FrozenStages
+from lookalike.segment.prediction import whole_frames
 
 Shape = tuple[int, int]
 """An image's height and width, in the order of an array's axes. `Size` has the width first."""
@@ -27,18 +27,11 @@ _PLAIN = Architecture(name="U-Net", family="timm", arguments={})
 
 
 def frames_of(images: Sequence[Image.Image], size: Shape) -> Tensor:
-    """Resize the images and stack them as pixels (B, H, W, 3). A mask covers its whole image, so nothing is cropped."""
-    return torch.from_numpy(np.array([image.resize(size[::-1], Image.Resampling.BICUBIC) for image in images]))
+    return torch.from_numpy(whole_frames(images, size))
 
 
 def resized(maps: Tensor, size: Sequence[int]) -> Tensor:
     return interpolate(maps[:, None].float(), tuple(size), mode="bilinear")[:, 0]
-
-
-def at_size(values: np.ndarray, size: Sequence[int]) -> np.ndarray:
-    """Resize one map or mask bilinearly to this height and width, and return it as float32."""
-    picture = Image.fromarray(values.astype(np.float32))
-    return np.asarray(picture.resize((size[1], size[0]), Image.Resampling.BILINEAR))
 
 
 def stretched(maps: Tensor) -> Tensor:

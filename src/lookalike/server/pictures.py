@@ -12,13 +12,13 @@ from lookalike.data.joining import as_case_input
 from lookalike.errors import LookalikeError, Message
 from lookalike.gallery.store import GalleryCase
 from lookalike.io.frames import FRAMES, VIDEO, layout_of
+from lookalike.io.masks import at_size
 from lookalike.io.pictures import as_jpeg, picture_of
 from lookalike.io.raster import NAMED_WINDOWS, Window
 from lookalike.io.reader import DICOM_MARK_ENDS, HeldImage, Size, Source, decode, is_dicom, opened, reading
 from lookalike.io.slides import Slide, box_of
 from lookalike.segment.mask_files import with_outline
-from lookalike.segment.segmenter import Segmenter
-from lookalike.segment.unet import at_size
+from lookalike.segment.prediction import MaskPredictor
 from lookalike.server import schemas
 from lookalike.server.lookup import Lookup
 
@@ -29,7 +29,7 @@ _CT_DARKEST_BELOW, _RANGE_OF_CT = -500, (-1024.0, 3071.0)
 
 
 class Pictures:
-    def __init__(self, lookup: Lookup, files: GalleryFiles, segmenter: Segmenter | None) -> None:
+    def __init__(self, lookup: Lookup, files: GalleryFiles, segmenter: MaskPredictor | None) -> None:
         self._lookup, self._files, self._segmenter = lookup, files, segmenter
         self._window = lookup.searcher.encoder.views.settings.window
 
@@ -129,7 +129,7 @@ class Pictures:
             levels = range_and_window(stream)
         return _grey_levels(levels[0], self._window or levels[1]) if levels else None
 
-    def _required_segmenter(self) -> Segmenter:
+    def _required_segmenter(self) -> MaskPredictor:
         if self._segmenter is None:
             raise LookalikeError(
                 Message("The run has no segmenter. Make one with `lookalike segment train`, and restart the server.")

@@ -15,7 +15,7 @@ from lookalike.gallery.labelling import Labelling
 from lookalike.gallery.maintenance import Memo
 from lookalike.gallery.overview import Overview
 from lookalike.gallery.search import Searcher
-from lookalike.segment.segmenter import Segmenter
+from lookalike.segment.prediction import MaskPredictor
 from lookalike.server import schemas
 from lookalike.server.lookup import HiddenNames, Lookup, ShownNames
 from lookalike.server.pictures import Pictures
@@ -29,7 +29,9 @@ _MOST_LISTED_VALUES = 300
 class Service:
     """Everything that the routes need to answer requests about one run."""
 
-    def __init__(self, searcher: Searcher, segmenter: Segmenter | None, hide_names: bool, edit: bool = False) -> None:
+    def __init__(
+        self, searcher: Searcher, segmenter: MaskPredictor | None, hide_names: bool, edit: bool = False
+    ) -> None:
         self._searcher, self._has_masks, self._can_edit = searcher, segmenter is not None, edit
         self.names = HiddenNames(searcher.gallery) if hide_names else ShownNames()
         self.lookup, queries = Lookup(searcher, self.names), Queries(searcher)

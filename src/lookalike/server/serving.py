@@ -18,8 +18,8 @@ from lookalike.errors import LookalikeError
 from lookalike.gallery.search import SearchOptions
 from lookalike.inference.model_folder import holds_model
 from lookalike.io.pictures import Picture
-from lookalike.networks.devices import device_for_a_second_thread
-from lookalike.segment.segmenter import open_segmenter
+from lookalike.networks.opening import device_for_a_second_thread
+from lookalike.segment.prediction import open_mask_predictor
 from lookalike.server.app import create_app
 from lookalike.server.guard import is_loopback
 from lookalike.server.service import Service
@@ -36,7 +36,7 @@ def open_service(path: Path, hide_names: bool = False, device: str | None = None
     # The first search is slow, so run one now and spare the user the wait.
     options = SearchOptions(per_class=int(run.predictor.exists()), level=DEFAULT_LEVEL)
     searcher.search(Picture(Path(), "", (64, 64), Image.new("RGB", (64, 64))), options)
-    segmenter = open_segmenter(run, device) if run.segmenter.exists() else None
+    segmenter = open_mask_predictor(run, device) if run.segmenter.exists() else None
     service = Service(searcher, segmenter, hide_names or run.hides_names, edit)
     service.info(0)  # The first call of this is slow too, in a large gallery.
     return service

@@ -140,6 +140,12 @@ class RunFolder:
         ]
 
 
+def drop_stored_mask_names(run: RunFolder) -> None:
+    """Rewrite the stored mask metrics in the current format, which removes the file paths that old releases listed."""
+    if run.mask_metrics.exists():
+        write_json(run.mask_metrics, "mask metrics", read_json(run.mask_metrics, "mask metrics"))
+
+
 def findings_beside(inspection: Path) -> Path:
     return inspection.with_name(f"{inspection.stem}-findings.csv")
 

@@ -12,6 +12,7 @@ FORMAT_VERSIONS = {
     "run": 3,
     "config": 3,
     "model": 3,
+    "graph": 1,
     "checkpoint": 2,
     "metrics": 2,
     "comparison": 2,

@@ -1,0 +1,96 @@
+"""Trying whether a model's graph may run in bfloat16, which is nearly twice as fast as float32.
+
+The trial compares what users see: each image's nearest neighbours, and the predictions.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from lookalike.config.options import DEFAULT_LEVEL
+from lookalike.console import muted
+from lookalike.data.cases import CaseFiles, open_case
+from lookalike.data.dataset import Case
+from lookalike.data.views import Views, read_pictures
+from lookalike.errors import LookalikeError
+from lookalike.inference.description import Description
+from lookalike.inference.encoded import Encoded
+from lookalike.inference.encoder import Encoder
+from lookalike.inference.graph import GraphBackend, StoredGraph
+from lookalike.inference.runtime import has_bfloat16
+from lookalike.prediction.predictor import Predictor
+
+_MOST_IMAGES, _FEWEST_IMAGES, _IMAGES_OF_A_CASE, _NEIGHBOURS = 128, 32, 4, 10
+_LEAST_NEIGHBOURS_KEPT, _MOST_CHANGE_OF_A_PREDICTION = 0.95, 0.01
+# A smaller network takes less time than decoding its images does.
+_FEWEST_BYTES_OF_WEIGHTS = 4_000_000
+
+
+def try_bfloat16(
+    stored: StoredGraph, description: Description, cases: Sequence[Case], predictor: Predictor | None
+) -> dict[str, Any] | None:
+    """Run the graph in both precisions on a sample of the cases, and return how much the results differ.
+
+    Validation cases are sampled first, and test cases never. The result is None if bfloat16 would gain nothing on this
+    CPU, or if too few images can be read.
+    """
+    if not stored.content or len(stored.network.weights) < _FEWEST_BYTES_OF_WEIGHTS or not has_bfloat16():
+        return None
+    shuffled = (cases[row] for row in np.random.default_rng(0).permutation(len(cases)))
+    sample = sorted((case for case in shuffled if case.split != "test"), key=lambda case: case.split != "val")
+    with muted():
+        images = list(islice(_images_of(sample[:_MOST_IMAGES], Views(description.views)), _MOST_IMAGES))
+    if len(images) < _FEWEST_IMAGES:
+        return None
+    backends = GraphBackend(stored, description), GraphBackend(stored, description, "bfloat16")
+    exact, rounded = (Encoder(backend).encode_images(images) for backend in backends)
+    return compare_precisions(exact, rounded, description, predictor)
+
+
+def compare_precisions(
+    exact: Encoded, rounded: Encoded, description: Description, predictor: Predictor | None
+) -> dict[str, Any]:
+    """Return how much two embeddings of the same images differ, and whether the difference `is_harmless`.
+
+    `neighbours_kept` is the share of each image's ten nearest neighbours that stay. `prediction_change` is the mean of
+    the largest change in any of an image's probabilities.
+    """
+    if not (np.isfinite(rounded.vectors).all() and np.isfinite(rounded.appearances).all()):
+        return {"images": len(exact.vectors), "is_harmless": False}
+    before, after = (_similarities_to_others(encoded.vectors) for encoded in (exact, rounded))
+    # Similarities are compared and not row numbers, since duplicates are equally near.
+    found = np.take_along_axis(before, np.argsort(-after)[:, :_NEIGHBOURS], axis=1)
+    kept, change = float((found >= np.sort(before)[:, [-_NEIGHBOURS]]).mean()), 0.0
+    if predictor:
+        first, second = (
+            predictor.answer(encoded, description.classes, DEFAULT_LEVEL, description.label_kind).probabilities
+            for encoded in (exact, rounded)
+        )
+        change = float(np.abs(first - second).max(axis=1, initial=0).mean())
+    return {
+        "images": len(exact.vectors),
+        "neighbours_kept": kept,
+        "prediction_change": change,
+        "is_harmless": kept >= _LEAST_NEIGHBOURS_KEPT and change <= _MOST_CHANGE_OF_A_PREDICTION,
+    }
+
+
+def _similarities_to_others(vectors: np.ndarray) -> np.ndarray:
+    return np.where(np.eye(len(vectors), dtype=bool), -np.inf, vectors @ vectors.T)
+
+
+def _images_of(cases: Sequence[Case], views: Views) -> Iterator[Image.Image]:
+    """Yield the cases' readable images. A case of many images gives a few that are evenly spaced."""
+    for batch in read_pictures(views, [case.path for case in cases if not case.images], skipped={}):
+        yield from (picture.reduced for picture in batch)
+    for files in (case.input for case in cases):
+        if isinstance(files, CaseFiles):
+            with suppress(LookalikeError):
+                contents = open_case(files)
+                step = max(1, len(contents.parts) // _IMAGES_OF_A_CASE)
+                contents.parts = contents.parts[step // 2 :: step]
+                yield from (image for image in contents.reduced(views) if image is not None)
