@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from lookalike.errors import LookalikeError
 
 if TYPE_CHECKING:
+    from lookalike.api.cases import read_case
     from lookalike.api.embedder import Embedder
     from lookalike.api.evaluation import audit, evaluate
     from lookalike.api.inspection import inspect
@@ -30,6 +31,7 @@ __all__ = [
     "inspect",
     "load",
     "predict",
+    "read_case",
     "read_image",
     "run",
     "score",
@@ -52,6 +54,7 @@ _MODULE_OF = {
     "audit": "api.evaluation",
     "predict": "api.prediction",
     "compare": "api.training",
+    "read_case": "api.cases",
     "read_image": "io.frames",
     "score": "metrics.scoring",
 }

@@ -181,14 +181,16 @@ def test_the_server_shows_and_explains_the_image_that_matches(model, spots, tmp_
 def test_a_volumes_mask_has_its_geometry(segmented_run, pictures, codes, tmp_path):
     slices = np.stack([np.array(Image.open(path).convert("L")) for path in pictures[:4]])
     nibabel.save(source := as_nifti(slices, codes), tmp_path / "a.nii.gz")
-    write_series(tmp_path / "data/dicom", slices.astype(np.int16))
+    write_series(tmp_path / "data/dicom", slices.astype(np.int16), WindowCenter=128, WindowWidth=200)
     segment = lookalike.load(segmented_run).segment
     mask = nibabel.load(segment.predict(tmp_path / "a.nii.gz", tmp_path / "out")[0]["mask"])
     np.testing.assert_allclose(mask.affine, source.affine)
     inside, values = mask.get_fdata() > 0, source.get_fdata()
     assert values[inside].mean() < values[~inside].mean() - 30
     of_series = nibabel.load(segment.predict(tmp_path / "data", tmp_path / "series", case="series")[0]["mask"])
-    np.testing.assert_array_equal(*(nibabel.as_closest_canonical(one).get_fdata() for one in (mask, of_series)))
+    of_files = np.stack([Image.open(row["mask"]) for row in segment.predict(tmp_path / "data", tmp_path / "files")])
+    assert 0 < of_files.mean() < 255
+    np.testing.assert_array_equal(255 * of_series.get_fdata().T, of_files)
 
 
 def test_a_segmenter_is_not_trained_on_cases(model):

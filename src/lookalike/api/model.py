@@ -535,6 +535,7 @@ def from_backbone(
     if views.image_size and source.architecture.cuts_patches:
         views = updated(views, image_size=round_size(views.image_size, source.architecture.multiple))
     network = build_fallback(source, BackboneSettings(name=name), views, [])
+    network.description = updated(network.description, cases=CaseKind(scan_rules="stated window"))
     return Model(TorchEncoder(network.to(runtime.device)), None)
 
 

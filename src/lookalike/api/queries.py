@@ -198,7 +198,7 @@ class Queries:
         views, cases = self._encoder.views, self._encoder.description.cases
         if not (cases.whole and isinstance(source, bytes) and is_dicom(source[:DICOM_MARK_ENDS])):
             return picture_of(source, Path(), views)
-        image = cover_of(as_case_files(HeldImage("", source)), views.settings.window, 0)
+        image = cover_of(as_case_input(HeldImage("", source), cases), views.settings.window, 0)
         return Picture(Path(), digest_of(source), image.size, views.reduce(image))
 
 

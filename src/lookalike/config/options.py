@@ -63,8 +63,8 @@ class DataOptions(TypedDict, total=False):
     """Treat the classes as ordered grades. List them from the lowest to the highest, such as `0,1,2,3,4`."""
     case: Annotated[str | None, Option("data.case")]
     """How to combine several images into one case, which gets one embedding: give a column of case ids, `folder` for
-    one case per folder, or `series` for one case per DICOM series. With `none`, each file is a single image, and only
-    one of its frames is read."""
+    one case per folder, or `series` for one case per DICOM series. By default, each series in a folder of CT, MR or
+    PET slices is a case. With `none`, each file is a single image, and only one of its frames is read."""
     tile_size: Annotated[int | None, Option("data.tile_size")]
     """The side of a slide's tiles in pixels; 224 by default."""
     microns_per_pixel: Annotated[float | None, Option("data.microns_per_pixel")]

@@ -8,6 +8,7 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import astuple, dataclass, field
 from functools import partial
 from pathlib import Path
@@ -19,9 +20,10 @@ from lookalike.console import warn
 from lookalike.data.views import Views
 from lookalike.errors import Message, counted
 from lookalike.io.archives import file_of, is_member, member_pixels
-from lookalike.io.faults import is_intact_non_image
+from lookalike.io.faults import NOT_AN_IMAGE, is_intact_non_image
 from lookalike.io.files import absolute
 from lookalike.io.frames import FRAMES, VIDEO, Frames, is_slide, layout_of, open_video
+from lookalike.io.grey_scales import ScanRules
 from lookalike.io.pictures import digest_of, held_digest, in_parallel, stamp
 from lookalike.io.raster import Refused, Window, in_each_window
 from lookalike.io.reader import (
@@ -40,6 +42,7 @@ from lookalike.io.reader import (
 from lookalike.io.slides import Slide, Tiling
 from lookalike.io.video import DEFAULT_FRAMES_PER_SECOND, frame_path
 from lookalike.io.volume_files import data_file_of, is_volume_file, read_volumes
+from lookalike.io.volume_masks import has_mask_word
 from lookalike.io.volumes import Volume
 from lookalike.settings import Settings
 
@@ -70,6 +73,12 @@ class CaseKind(Settings):
     """The rate at which frames are taken from a video, or None for the default."""
     whole: bool = False
     """Whether the model was trained on cases of many images, and not on single images."""
+    scan_rules: ScanRules | None = None
+    """How the model reads scans, or None if that follows from `whole`."""
+
+    @property
+    def rules(self) -> ScanRules:
+        return self.scan_rules or ("series" if self.whole else "file")
 
     @property
     def tiling(self) -> Tiling:
@@ -101,6 +110,10 @@ class CaseFiles:
     """
     frame_rate: float | None = None
     """How many frames a second are taken from the case's videos. None if the case has no video."""
+    rules: ScanRules = "series"
+    """How the case's scans are read."""
+    is_from_series: bool = False
+    """Whether the case is one DICOM file that takes its grey scale from its series, if that lies in the same folder."""
 
     def __str__(self) -> str:
         return str(self.path)
@@ -114,8 +127,11 @@ class CaseFiles:
         """The case as JSON, for a split file or a gallery. Paths are relative, so that the case can be moved."""
         files = [Path(os.path.relpath(str(member), self.path)).as_posix() for member in self.members]
         tiling = {"tiling": [value for value in astuple(self.tiling) if value]} if self.tiling else {}
-        of_frames = {"every_frame": self.every_frame, "frame_rate": self.frame_rate}
-        return json.dumps({"files": files} | tiling | {name: value for name, value in of_frames.items() if value})
+        optional = {"every_frame": self.every_frame, "frame_rate": self.frame_rate, "from_series": self.is_from_series}
+        rules = {} if self.rules == "0.2" else {"rules": self.rules}
+        return json.dumps(
+            {"files": files} | tiling | {name: value for name, value in optional.items() if value} | rules
+        )
 
     @property
     def is_clip(self) -> bool:
@@ -158,7 +174,15 @@ def case_input_of(path: Path, text: str) -> Path | CaseFiles:
     stored = json.loads(text)
     members = tuple(absolute(path / file) for file in stored["files"])
     tiling = Tiling(*stored["tiling"]) if "tiling" in stored else None
-    return CaseFiles(path, members, tiling, stored.get("every_frame", False), stored.get("frame_rate"))
+    return CaseFiles(
+        path,
+        members,
+        tiling,
+        stored.get("every_frame", False),
+        stored.get("frame_rate"),
+        stored.get("rules", "0.2"),
+        "from_series" in stored,
+    )
 
 
 def as_case_files(item: CaseInput) -> CaseFiles:
@@ -274,20 +298,53 @@ def open_case(files: CaseFiles) -> CaseImages:
         for place, member in enumerate(() if files.is_clip else files.members)
         if (source := as_dicom(member)) and not (files.tiling and isinstance(member, Path) and is_slide(member))
     }
+    volumes = _volumes_without_masks(case)
     for place, member in enumerate(files.members):
-        if place not in dicom:
-            try:
+        if place in volumes:
+            for turn, volume in enumerate(volumes[place]):
+                _add_volume(case, volume, member if isinstance(member, Path) else Path(member.name), turn * len(volume))
+        elif place not in dicom:
+            with _skipping(case, member):
                 _add_file(case, member)
-            except UnreadableImage as error:
-                case.skipped[str(member)] = error.reason
         elif place == next(iter(dicom)):
             from lookalike.io.series import series_in
 
-            for series in series_in(dicom.values(), case.skipped):
-                _add_series(case, series)
+            for series in series_in(dicom.values(), case.skipped, files.rules):
+                with _skipping(case, series.files[0]):
+                    _add_series(case, series)
     if not case.parts:
         raise case._refusal(len(case.skipped), len(case.skipped))
     return case
+
+
+@contextmanager
+def _skipping(case: CaseImages, member: AnyImage) -> Iterator[None]:
+    """Record the member as skipped if this block cannot read it."""
+    try:
+        yield
+    except UnreadableImage as error:
+        case.skipped[str(member)] = error.reason
+
+
+def _volumes_without_masks(case: CaseImages) -> dict[int, list[Volume]]:
+    """Open the case's files of volumes, and return the volumes of each by its place among the members.
+
+    A mask of the other members is recorded as skipped, and gets no volumes.
+    """
+    members, volumes, masks = case.stack.members, dict[int, list[Volume]](), dict[int, str]()
+    for place, member in enumerate(members):
+        if is_volume_file(member) and (not isinstance(member, Path) or member.exists()):
+            volumes[place] = []
+            with _skipping(case, member):
+                volumes[place], faults = read_volumes(member, case.stack.rules)
+                case.faults += [fault for fault in faults if fault not in case.faults]
+                if members[1:] and case.stack.rules != "0.2" and volumes[place][0].is_label_map():
+                    masks[place] = member.name
+    if len(masks) == len(members):  # The case consists of shapes, so only the name can tell a mask from them.
+        masks = {place: name for place, name in masks.items() if has_mask_word(name)}
+    for place in masks if len(masks) < len(members) else ():
+        volumes[place], case.skipped[str(members[place])] = [], f"{NOT_AN_IMAGE}a mask"
+    return volumes
 
 
 def cover_of(item: CaseInput, window: Window | None, side: int) -> Image.Image:
@@ -338,11 +395,6 @@ def _add_file(case: CaseImages, member: AnyImage) -> None:
     path, tiling = member if isinstance(member, Path) else Path(member.name), case.stack.tiling
     if isinstance(member, Path) and not file_of(path).exists():
         case.skipped[str(path)] = "not found"
-    elif is_volume_file(member):
-        volumes, faults = read_volumes(member)
-        case.faults += faults
-        for turn, volume in enumerate(volumes):
-            _add_volume(case, volume, path, turn * len(volume))
     elif (
         isinstance(member, Path)
         and is_member(path)
@@ -396,11 +448,14 @@ def _add_volume(case: CaseImages, volume: Volume, path: Path, first: int = 0) ->
 
 def _add_series(case: CaseImages, series: "Series") -> None:
     case.faults += series.faults()
-    if (volume := series.volume) is None:
+    volume = series.volume()
+    if volume is not None and case.stack.is_from_series and (whole := series.surrounding_volume()) is not None:
+        volume.share_range([whole])
+    if volume is None:
         case.is_sequential |= series.slices[0].frame is not None
         for index, slice_ in enumerate(series.slices):
             case.parts.append(Part(slice_.path, slice_.frame, partial(in_each_window, partial(series.picture, index))))
-    elif volume.axis != 2:
+    elif volume.axis != 2 or series.slices[0].is_mosaic:
         _add_volume(case, volume, series.files[0].parent if series.files[1:] else series.files[0])
     else:
         case.volumes.append((len(case.parts), volume))

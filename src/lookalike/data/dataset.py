@@ -20,6 +20,7 @@ from lookalike.io.faults import NO_PIXELS, NOT_AN_IMAGE, is_intact_non_image
 
 SPLITS = ("train", "val", "test")
 _SPLIT_SPELLINGS = {"training": "train", "valid": "val", "validation": "val", "dev": "val", "testing": "test"}
+_SPLIT_SPELLINGS |= {"imagestr": "train", "imagests": "test"}  # The folders of the Medical Segmentation Decathlon.
 
 
 class Unlabelled(LookalikeError):

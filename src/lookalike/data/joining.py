@@ -3,21 +3,22 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from lookalike.console import muted, note, progress_bar, warn
 from lookalike.data.cases import CaseFiles, CaseInput, CaseKind, as_dicom, is_dicom_file, no_resolution
 from lookalike.data.dataset import Case, Dataset
+from lookalike.data.scan_cases import find_series, find_studies, split_into_series
 from lookalike.errors import LookalikeError, Message, counted, some_of
 from lookalike.io.archives import file_of, is_member, member_pixels
-from lookalike.io.faults import is_intact_non_image
-from lookalike.io.files import absolute, is_video, search
+from lookalike.io.files import absolute, search
 from lookalike.io.formats.tiff import SIDE_PICTURE, WHOLE_SLIDE
 from lookalike.io.frames import FRAMES, HUGE_TIFF, ONE_IMAGE, SLIDE, VIDEO, layout_of, open_video
+from lookalike.io.grey_scales import ScanRules
 from lookalike.io.raster import Refused
-from lookalike.io.reader import PICTURE_SUFFIXES, AnyImage, UnreadableImage, opened, reading
+from lookalike.io.reader import AnyImage, UnreadableImage, opened, reading
 from lookalike.io.slides import SLIDE_SUFFIXES, Slide
 from lookalike.io.video import frame_path
 from lookalike.io.volume_files import is_volume_file
@@ -36,6 +37,7 @@ def join_cases(
     of_cases: bool | None = None,
     reads_frames: bool = True,
     cuts_videos: bool = True,
+    finds_scans: bool = False,
 ) -> None:
     """Join the data set's files into cases as `kind` says, and cut slides into tiles unless they are kept whole.
 
@@ -44,8 +46,10 @@ def join_cases(
     case if most files have several frames.
 
     With `cuts_videos`, an unlabelled video is cut into frames whenever a slide would be cut into tiles. Without
-    `reads_frames`, which is what --case none means, every video is cut.
+    `reads_frames`, which is what --case none means, every video is cut. With `finds_scans`, the slices of a series and
+    the sequences of a study are joined even if `kind` names nothing that joins cases.
     """
+    rules = kind.scan_rules or ("file" if of_cases is False else "series")
     layouts = _multi_image_layouts(dataset, kind)
     slides = _keep_slides(dataset, layouts, kind)
     if videos := {path for path, layout in layouts.items() if layout == VIDEO}:
@@ -62,23 +66,29 @@ def join_cases(
         clips = set()
     if slides and not (kind.by or keeps_slides_whole):
         _cut_into_tiles(dataset, slides, kind)
+    scans = None
+    # A model of single images goes on getting single slices, and an older model what it always got.
+    if finds_scans and reads_frames and not (kind.by or dataset.case_names) and rules in ("series", "stated window"):
+        scans = find_series(dataset, slides, rules) or find_studies(dataset)
     are_clips_cases = bool(clips) and (2 * len(clips) > len(dataset) if of_cases is None else of_cases)
     if not (
         kind.by
+        or scans
         or are_clips_cases
         or (slides and keeps_slides_whole)
         or any(entry.images or is_volume_file(entry.path) for entry in dataset.cases)
     ):
         if clips:
             rates = {path: kind.frame_rate if path in videos else None for path in clips}
-            _keep_clips_among_images(dataset, rates, has_model=of_cases is not None)
+            _keep_clips_among_images(dataset, rates, rules, has_model=of_cases is not None)
         return
     if are_clips_cases and of_cases is None and not kind.by and clips != videos:
         note(
             f"{len(clips):,} of {len(dataset):,} files have several frames, so each file is a case. "
             "To read only one frame of each file, pass --case none."
         )
-    to_join, by = _cases_to_join(dataset, kind, slides), (kind.by or "").casefold()
+    to_join = scans or _cases_to_join(dataset, kind, slides, rules)
+    by = SERIES if scans else (kind.by or "").casefold()
     in_folder = Counter(folder for entries in to_join for folder in {entry.path.parent for entry in entries})
     cases, kept = [], dict[Path, dict[str, str]]()
     for entries in to_join:
@@ -89,7 +99,9 @@ def join_cases(
         first = next((member for member in members if file_of(member).exists()), members[0])
         path = first.parent if fills_folder and (by == FOLDER or members[1:]) else first
         every_frame = not all(map(is_dicom_file, clips.intersection(members)))
-        files = CaseFiles(path, members, kind.tiling if slides.intersection(members) else None, every_frame)
+        files = CaseFiles(
+            path, members, kind.tiling if slides.intersection(members) else None, every_frame, rules=rules
+        )
         files = replace(files, frame_rate=kind.frame_rate) if videos.intersection(members) else files
         cases.append(
             Case(
@@ -159,13 +171,18 @@ def _is_side_picture(path: Path) -> bool:
     return False
 
 
-def _keep_clips_among_images(dataset: Dataset, clips: dict[Path, float | None], has_model: bool) -> None:
+def _keep_clips_among_images(
+    dataset: Dataset, clips: dict[Path, float | None], rules: ScanRules, has_model: bool
+) -> None:
     """Make each multi-frame file a case of all its frames, in a data set that otherwise has single images.
 
     `clips` gives the frame rate for each video, and None for each other multi-frame file.
     """
     dataset.cases = [
-        replace(case, images=CaseFiles(case.path, (case.path,), every_frame=True, frame_rate=clips[case.path]).text)
+        replace(
+            case,
+            images=CaseFiles(case.path, (case.path,), every_frame=True, frame_rate=clips[case.path], rules=rules).text,
+        )
         if case.path in clips
         else case
         for case in dataset.cases
@@ -199,7 +216,7 @@ def cases_in(folder: Path, kind: CaseKind) -> list[CaseInput]:
         by = None if are_whole else SERIES if any(map(is_dicom_file, files)) else FOLDER
     dataset = Dataset(list(map(Case, files)))
     with muted():
-        join_cases(dataset, updated(kind, by=by), keeps_slides_whole=True, of_cases=True)
+        join_cases(dataset, updated(kind, by=by), keeps_slides_whole=True, of_cases=True, finds_scans=True)
     dataset.check_skipped()
     return list(dataset.inputs())
 
@@ -228,13 +245,17 @@ def as_case_input(given: AnyImage | list[AnyImage], kind: CaseKind, reads_frames
         members = [image for image in members if not (isinstance(image, Path) and image in lower_levels)]
     if (clips := layouts.count(FRAMES) + layouts.count(VIDEO)) and not reads_frames:
         warn(Message(_one_frame_warning(clips), [path.name]))
-        return CaseFiles(path, tuple(members)) if isinstance(given, list) else given
+        return CaseFiles(path, tuple(members), rules=kind.rules) if isinstance(given, list) else given
     has_volumes = any(map(_is_volume, members))
     if not isinstance(given, list) and not (kind.whole or slides or clips or has_volumes):
         return given
     # A model of cases has learned DICOM frames in the grey levels of their series.
     is_series = kind.whole and len(members) == 1 and as_dicom(members[0]) is not None
-    files = CaseFiles(path, tuple(members), kind.tiling if slides else None, bool(clips) and not is_series)
+    files = CaseFiles(
+        path, tuple(members), kind.tiling if slides else None, bool(clips) and not is_series, rules=kind.rules
+    )
+    if is_series and kind.rules == "series" and (kind.by or SERIES).casefold() in (SERIES, FOLDER):
+        files = replace(files, is_from_series=isinstance(members[0], Path))
     return replace(files, frame_rate=kind.frame_rate) if VIDEO in layouts else files
 
 
@@ -256,11 +277,11 @@ def _is_volume(image: AnyImage) -> bool:
     return is_volume_file(image) or (pixels is not None and pixels.ndim == 4)
 
 
-def _cases_to_join(dataset: Dataset, kind: CaseKind, slides: set[Path]) -> list[list[Case]]:
+def _cases_to_join(dataset: Dataset, kind: CaseKind, slides: set[Path], rules: ScanRules) -> list[list[Case]]:
     """Return the data set's entries in lists, with one list for each case that they will form."""
     by, sets = (kind.by or "").casefold(), defaultdict(list)
     if by == SERIES and not dataset.case_names:
-        return _split_into_series(dataset, slides)
+        return split_into_series(dataset, slides, rules)
     for entry in dataset.cases:
         sets[
             dataset.case_names.get(entry.path)
@@ -269,53 +290,6 @@ def _cases_to_join(dataset: Dataset, kind: CaseKind, slides: set[Path]) -> list[
     if dataset.case_names:
         return list(sets.values())
     return [sorted(entries, key=lambda entry: natural_sort_key(entry.path)) for entries in sets.values()]
-
-
-def _split_into_series(dataset: Dataset, slides: set[Path]) -> list[list[Case]]:
-    """Return the data set's entries in lists, with one list for each DICOM series and one for each other file.
-
-    A file that has frames of several series is never divided, and goes with the first of them. A damaged file stays
-    with its series.
-    """
-    from lookalike.io.series import series_id, series_in
-
-    by_path = {case.path: case for case in dataset.cases}
-    if not (dicom := dict.fromkeys(filter(is_dicom_file, by_path))):
-        raise LookalikeError(
-            "--case series is for DICOM files, and there are none. Pass --case COLUMN or --case folder."
-        )
-    dicom = {path: None for path in dicom if path not in slides}
-    with progress_bar("Sorting series", len(dicom)) as advance:
-
-        def files() -> Iterable[tuple[Path, Path]]:
-            for file in dicom:
-                yield file, file
-                advance(1)
-
-        series_files = [series.files for series in series_in(files(), dataset.skipped)]
-    others = [path for path in by_path if path not in dicom]
-    damaged = [path for path in dicom if (why := dataset.skipped.get(str(path))) and not is_intact_non_image(why)]
-    damaged += [
-        path
-        for path in others
-        if path.suffix.lower() not in PICTURE_SUFFIXES
-        and not (is_volume_file(path) or is_video(path) or path in slides)
-    ]
-    series_by_place, joined = defaultdict(list), set()
-    for paths in series_files if damaged else ():
-        series_by_place[paths[0].parent, ""].append(paths)
-        if uid := series_id(paths[0]):
-            series_by_place[paths[0].parent, uid].append(paths)
-    for path in damaged:
-        if len(candidates := series_by_place[path.parent, series_id(path)]) == 1:
-            candidates[0].append(path)
-            joined.add(path)
-            dataset.skipped.pop(str(path), None)
-    taken, sets = set[Path](), []
-    for paths in [*series_files, *([path] for path in others if path not in joined)]:
-        sets += [[by_path[path] for path in new]] if (new := [path for path in paths if path not in taken]) else []
-        taken.update(paths)
-    return sets
 
 
 def _shared_value(cases: list[Case], name: str) -> str:

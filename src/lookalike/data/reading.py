@@ -94,7 +94,9 @@ def read_dataset(
         dataset.cases = [replace(case, group=group) for case, group in zip(dataset.cases, groups, strict=True)]
     keeps_slides_whole = labelled if settings.whole_slides is None else settings.whole_slides
     of_cases = cases.whole if cases else settings.whole_slides
-    join_cases(dataset, settings.case_kind, keeps_slides_whole, of_cases, reads_frames, cuts_videos)
+    # A table labels each of its files, so they are joined unasked only for a model of cases.
+    finds_scans = bool(cases and cases.whole) if cells else source.is_dir()
+    join_cases(dataset, settings.case_kind, keeps_slides_whole, of_cases, reads_frames, cuts_videos, finds_scans)
     if not dataset.cases:
         dataset.check_skipped()
     if settings.has_no_groups:
@@ -131,7 +133,7 @@ def _with_cases_of(model: CaseKind | None, settings: DataSettings, cells: Cells 
         note(f"These data have no column {model.by}, so each {by or 'file'} is a case. To change that, pass --case.")
     elif model.whole and not by and not cells and source.is_dir():
         by = SERIES if is_dicom_file(next(filter(is_image, walk(source)), source)) else None
-    sizes = {name: getattr(settings, name) or getattr(model, name) for name in CUTTING_SETTINGS}
+    sizes = {name: getattr(settings, name) or getattr(model, name) for name in (*CUTTING_SETTINGS, "scan_rules")}
     return settings.model_copy(update=sizes | {"case": by} | ({"whole_slides": True} if model.whole else {}))
 
 
@@ -172,6 +174,7 @@ def read_image_or_dataset(settings: DataSettings, cases: CaseKind | None = None)
         if settings.has_no_cases and is_video(source):
             join_cases(frames := Dataset([Case(source)]), kind, keeps_slides_whole=True, reads_frames=False)
             return frames
+        kind = updated(kind, scan_rules=cases.rules) if cases else kind
         item = as_case_input(
             source, updated(kind, whole=kind.whole or bool(kind.by)), reads_frames=not settings.has_no_cases
         )

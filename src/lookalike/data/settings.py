@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, ValidationInfo, field_v
 from lookalike.data.cases import CUTTING_SETTINGS, CaseKind
 from lookalike.data.labels import LabelKind
 from lookalike.data.labels.grades import checked_grades
+from lookalike.io.grey_scales import ScanRules
 from lookalike.settings import Settings, Table
 
 PATH_SETTINGS = ("source", "images", "join", "split_from")
@@ -44,6 +45,8 @@ class DataSettings(Settings):
 
     If None, they stay whole when labels are needed.
     """
+    scan_rules: ScanRules | None = None
+    """How scans are read. If None, that depends on whether the data are cases. Runs made before 0.3 have "0.2"."""
     group: str | None = None
     """The source of the groups: a column, a DICOM tag such as PatientID, or "none". If None, the groups are detected.
     """
@@ -103,6 +106,7 @@ class DataSettings(Settings):
         return CaseKind(
             by=None if self.has_no_cases else self.case,
             whole=bool(self.whole_slides),
+            scan_rules=self.scan_rules,
             **{name: getattr(self, name) for name in CUTTING_SETTINGS},
         )
 
@@ -139,9 +143,10 @@ class DataSettings(Settings):
 def with_todays_defaults(data: Table) -> Table:
     """Return a run's data settings in the form that suits new data.
 
-    A run from before 0.3 has `find_groups = false` and `case = "none"` only so that its own data are read as they were.
-    Those two settings are dropped.
+    A run from before 0.3 has `find_groups = false`, `case = "none"` and `scan_rules = "0.2"` only so that its own data
+    are read as they were. Those settings are dropped.
     """
+    data = {key: value for key, value in data.items() if (key, value) != ("scan_rules", "0.2")}
     if data.get("find_groups") is not False:
         return data
     return {key: value for key, value in data.items() if key != "find_groups" and (key, value) != ("case", "none")}

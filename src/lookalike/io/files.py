@@ -13,11 +13,13 @@ from lookalike.io.faults import stop_if_passing
 from lookalike.io.formats import tiff
 from lookalike.io.frames import is_slide
 from lookalike.io.reader import DICOM_MARK_ENDS, IMAGE_SUFFIXES, VOLUME_SUFFIXES, is_dicom, opened
+from lookalike.io.sidecars import MASK, SIDECAR_FILE, sidecars_by_name
 from lookalike.io.sidecars import MASK_ENDING as MASK_ENDING
-from lookalike.io.sidecars import SIDECAR_FILE, sidecars_by_name
 from lookalike.io.sidecars import without_suffix as without_suffix
 from lookalike.io.slides import SLIDE_SUFFIXES
 from lookalike.io.video import VIDEO_SUFFIXES
+from lookalike.io.volume_files import data_file_of
+from lookalike.io.volume_masks import volume_masks_among
 from lookalike.storage.run_folder import MARKER
 
 UNREAD_ADVICE = (
@@ -98,6 +100,8 @@ def search(root: Path) -> Found:
         part for file in pictures if file.suffix.lower() in _MULTI_FILE_SLIDE_SUFFIXES for part in _files_of_slide(file)
     }
     pictures = [file for file in pictures if file not in slide_parts] if slide_parts else pictures
+    masks = dict.fromkeys(volume_masks_among(pictures, root), MASK)
+    pictures = [file for file in pictures if file not in masks] if masks else pictures
     if any(map(is_volume_or_slide, pictures)) and not all(
         is_volume_or_slide(file) or is_video(file) or is_slide(file, True) for file in pictures
     ):
@@ -108,8 +112,13 @@ def search(root: Path) -> Found:
         )
     documents = [file for file in others if file.parent == root and _DOCUMENT_OR_ARCHIVE.fullmatch(file.name)]
     expected = documents if pictures and len(documents) <= _MOST_DOCUMENTS_OR_ARCHIVES else []
-    unread = [file for file in others if file not in expected and not _PAPERWORK.fullmatch(file.name)]
-    sidecar_files = sidecars_by_name(pictures, root) | dict.fromkeys(_decorations(pictures, root), SIDECAR_FILE)
+    voxel_files = set(filter(None, map(data_file_of, [*pictures, *masks]))) if others else set()
+    unread = [
+        file
+        for file in others
+        if file not in expected and file not in voxel_files and not _PAPERWORK.fullmatch(file.name)
+    ]
+    sidecar_files = masks | sidecars_by_name(pictures, root) | dict.fromkeys(_decorations(pictures, root), SIDECAR_FILE)
     return Found([file for file in pictures if file not in sidecar_files], sidecar_files, unread)
 
 

@@ -1,11 +1,12 @@
-"""Sorting DICOM slices into series. A series has one orientation, echo and time point, and is ordered by position."""
+"""Reading the slices of a DICOM series as a volume, one file at a time."""
 
-import re
 import threading
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cached_property, lru_cache, partial
 from io import BytesIO
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,68 +17,66 @@ from pydicom import dcmread
 from lookalike.errors import counted
 from lookalike.io.dicom import frame_raster, read_dicom
 from lookalike.io.dicom.file import DicomFile, read_tags
-from lookalike.io.dicom.frame import read_frame
-from lookalike.io.dicom.grey import is_inverted, measured_values, tags_of_frame
-from lookalike.io.faults import NOT_AN_IMAGE, check_slices, stop_if_passing
+from lookalike.io.dicom.frame import Frame, read_frame
+from lookalike.io.dicom.grey import grey_curve, measured_values, padding_in
+from lookalike.io.dicom.mosaic import read_mosaic
+from lookalike.io.dicom.slices import Slice, slices_of
+from lookalike.io.dicom.stacks import SAME_PLACE, depths_of, stacks_of
+from lookalike.io.dicom.units import uptake_factor
+from lookalike.io.faults import NOT_AN_IMAGE, stop_if_passing
+from lookalike.io.grey_scales import ScanRules, Unit
+from lookalike.io.pictures import stamp
 from lookalike.io.raster import Refused, Window, on_white
 from lookalike.io.reader import Source, UnreadableImage, opened, reading
-from lookalike.io.volumes import Volume
+from lookalike.io.volumes import LPS_TO_RAS, Volume
 
-_LOCALISER, _COPY = f"{NOT_AN_IMAGE}a localiser", f"{NOT_AN_IMAGE}a copy of a slice"
-# MR scanners seldom mark a localiser in the ImageType tag, so the series description is checked too.
-_NAME_OF_A_LOCALISER = re.compile(r"locali[sz]er|scout|topogram|^survey", re.IGNORECASE)
-# An MR series may hold each slice as magnitude and as phase.
-_COMPONENTS = frozenset(["M", "P", "R", "I", "MAGNITUDE", "PHASE", "REAL", "IMAGINARY"])
-_LPS_TO_RAS = np.diag([-1.0, -1, 1, 1])
-# Tolerances: for positions in millimetres, for direction cosines, and for gaps as a share of the usual gap.
-_SAME_PLACE, _SAME_DIRECTION, _SAME_GAP = 0.01, 0.01, 0.1
-
-
-@dataclass(frozen=True)
-class Slice:
-    """One frame of a DICOM file, with the tags that decide its series and its place in that series."""
-
-    path: Path
-    source: Source
-    uid: str
-    frame: int | None
-    """The index of the frame in its file, or None if the file has only one frame."""
-    kind: tuple[Any, ...]
-    """A key made of the series id, echo, size and pixel type. Only slices with equal keys can form a volume."""
-    order: tuple[float, ...]
-    """The sort key for slices that share a position or have none.
-
-    It holds the time point, acquisition number, trigger time, instance number and frame index.
-    """
-    directions: tuple[float, ...] | None
-    """The six direction cosines of the slice's rows and columns, or None if the file gives no geometry."""
-    position: tuple[float, ...] | None
-    spacing: tuple[float, float]
-    """The distance between rows and the distance between columns, in millimetres or as a ratio."""
-    size: tuple[int, int]
-    is_grey: bool
-    is_inverted: bool
+_COPY = f"{NOT_AN_IMAGE}a copy of a slice"
+# A gap between slices counts as the usual gap if it differs by at most this share.
+_SAME_GAP = 0.1
+# A folder with more files than this is not searched for the rest of a slice's series.
+_MOST_NEIGHBOURS = 3000
 
 
 class Series:
     """The ordered slices of one DICOM series. For grey slices, `volume` reads them as a 3-D volume."""
 
-    def __init__(self, slices: list[Slice]) -> None:
-        self.slices, first = slices, slices[0]
-        self._has_positions = all(slice_.position and slice_.directions for slice_ in slices) and len(slices) > 1
-        self._has_positions = self._has_positions and bool(np.ptp(_depths(slices)) > _SAME_PLACE)
+    def __init__(self, slices: list[Slice], rules: ScanRules) -> None:
+        self.slices, self._rules = slices, rules
+        self._has_positions = bool(slices[0].position and np.ptp(depths_of(slices)) > SAME_PLACE)
         self._open: tuple[Path, DicomFile, Any] | None = None
         self._lock = threading.Lock()
-        self.volume = None
-        """The slices as a volume. It is None for colour images and for one image without a position, which are
-        displayed like any single DICOM file."""
-        if first.is_grey and (len(slices) > 1 or first.position):
-            shape, aspect = (*first.size, len(slices)), first.spacing[0] / first.spacing[1]
-            self.volume = Volume(shape, self._values, self._affine(), aspect=aspect, is_inverted=first.is_inverted)
 
     @property
     def files(self) -> list[Path]:
         return list(dict.fromkeys(slice_.path for slice_ in self.slices))
+
+    def volume(self) -> Volume | None:
+        """Return the slices as a volume.
+
+        Return None for colour images and for one image without a position, which are displayed like any single file.
+        """
+        first = self.slices[0]
+        if not first.is_grey or not (self.slices[1:] or first.position or first.is_mosaic):
+            return None
+        with reading(first.path):
+            if first.is_mosaic:
+                return read_mosaic(first.path, first.source, self._sequence)
+            volume = self._volume_of(self._values, self._unit, first.is_inverted)
+        if self._rules == "file" or (self._rules == "stated window" and first.states_window):
+            volume.as_files = self._volume_of(_grey_levels, "grey level", is_inverted=False)
+            volume.as_files.lost_frames = volume.lost_frames
+        return volume
+
+    def surrounding_volume(self) -> Volume | None:
+        """For a single slice whose grey scale depends on its values, return the volume of its series in its folder."""
+        first = self.slices[0]
+        if self.slices[1:] or not first.is_tomographic or first.is_mosaic or self._unit in ("HU", "SUV"):
+            return None
+        files = list(islice(first.path.parent.iterdir(), _MOST_NEIGHBOURS + 1))
+        if len(files) > _MOST_NEIGHBOURS:
+            return None
+        stamped = tuple((file, *stamp(file)) for file in sorted(files) if file.is_file())
+        return _volumes_by_file(stamped).get(first.path)
 
     def picture(self, index: int, window: Window | None) -> Image.Image:
         """Render one slice by the display tags of its file, and stretch it if its pixels are not square."""
@@ -94,8 +93,10 @@ class Series:
         return image.resize((round(image.width * max(1, 1 / stretch)), round(image.height * max(1, stretch))))
 
     def faults(self) -> list[str]:
-        """Describe any missing slices and uneven spacing in the series, with one phrase for each problem."""
-        if not self._has_positions or len(gaps := np.diff(_depths(self.slices))) < 2:
+        """Describe any missing positions, missing slices and uneven spacing, with one phrase for each problem."""
+        if self._is_stack_without_positions:
+            return ["its slices state no positions in one orientation, so they are ordered by location or by number"]
+        if not self._has_positions or len(gaps := np.diff(depths_of(self.slices))) < 2:
             return []
         usual = Counter(gaps.round(2).tolist()).most_common(1)[0][0]
         steps = gaps / usual
@@ -103,13 +104,40 @@ class Series:
         is_gap = is_odd & (steps > 1) & (np.abs(steps - steps.round()) <= _SAME_GAP)
         # If many gaps are wide, the slice thickness has changed, and no slices are missing.
         is_gap &= 4 * is_gap.sum() <= len(gaps) + 2
-        missing = (
-            [f"{counted(int((steps[is_gap].round() - 1).sum()), 'slice is', 'slices are')} missing"]
-            if is_gap.any()
-            else []
-        )
+        missing = f"{counted(int((steps[is_gap].round() - 1).sum()), 'slice is', 'slices are')} missing"
         uneven = f"the spacing is uneven, from {gaps.min():.3g} to {gaps.max():.3g} mm"
-        return missing + [uneven] * bool((is_odd & ~is_gap).any())
+        return [missing] * bool(is_gap.any()) + [uneven] * bool((is_odd & ~is_gap).any())
+
+    @property
+    def _is_stack_without_positions(self) -> bool:
+        return not self.slices[0].position and len(self.files) > 1
+
+    @cached_property
+    def _unit(self) -> Unit:
+        units = {slice_.unit for slice_ in self.slices}
+        return "activity" if units == {"SUV", "activity"} else "unknown" if len(units) > 1 else units.pop()
+
+    @property
+    def _sequence(self) -> str:
+        first = self.slices[0]
+        return " ".join([*first.sequence.split(), *(f"b={value:g}" for value in first.contrast.b_value if value)])
+
+    def _volume_of(self, read: Callable[[Frame, DicomFile, int], np.ndarray], unit: Unit, is_inverted: bool) -> Volume:
+        first = self.slices[0]
+        volume = Volume(
+            (*first.kind.size, len(self.slices)),
+            partial(self._frame, read),
+            self._affine(),
+            aspect=first.spacing[0] / first.spacing[1],
+            unit=unit,
+            is_inverted=is_inverted,
+            is_spatial=self._has_positions or len(self.slices) == 1,
+            sequence=self._sequence,
+            rules=self._rules,
+        )
+        if self._has_positions:
+            volume.origins = np.array([slice_.position for slice_ in self.slices]) @ LPS_TO_RAS[:3, :3]
+        return volume
 
     def _affine(self) -> np.ndarray | None:
         """Return the matrix from voxel indices to RAS millimetres, or None if the slices have no geometry.
@@ -117,29 +145,34 @@ class Series:
         It uses the mean step between slices, which also accounts for a tilted gantry.
         """
         first, last = self.slices[0], self.slices[-1]
-        if not first.position:
+        if not first.position or (self._rules == "0.2" and self.slices[1:] and not self._has_positions):
             return None
         directions, start, affine = np.reshape(first.directions or (), (2, 3)), np.array(first.position), np.eye(4)
-        if self._has_positions:
-            step = (np.array(last.position) - start) / (len(self.slices) - 1)
-        elif len(self.slices) == 1:
-            step = np.cross(*directions)
-        else:
-            return None
+        step = (
+            (np.array(last.position) - start) / (len(self.slices) - 1) if self._has_positions else np.cross(*directions)
+        )
         affine[:3] = np.column_stack([directions[0] * first.spacing[1], directions[1] * first.spacing[0], step, start])
-        return _LPS_TO_RAS @ affine
+        return LPS_TO_RAS @ affine
 
-    def _values(self, index: int) -> np.ndarray:
-        """Return a slice's values in the modality's units, with the shape (columns, rows)."""
+    def _frame(self, read: Callable[[Frame, DicomFile, int], np.ndarray], index: int) -> np.ndarray:
+        """Decode a slice, and return what `read` makes of it, with the shape (columns, rows)."""
         slice_ = self.slices[index]
         with self._lock, reading(slice_.path):
             file = self._file_of(slice_)
-            values = measured_values(read_frame(file, slice_.frame or 0), file, slice_.frame or 0).T
+            values = read(read_frame(file, slice_.frame or 0), file, slice_.frame or 0).T
             if slice_.frame is None:
                 self.close()
-            if values.shape != slice_.size:
+            if values.shape != slice_.kind.size:
                 raise Refused("its pixel data do not have the size that its tags state")
             return values
+
+    def _values(self, frame: Frame, file: DicomFile, index: int) -> np.ndarray:
+        """Return a frame's values in the unit of the series, with NaN for padding."""
+        values = measured_values(frame, file, index)
+        if self._unit == "SUV":
+            values = values * (uptake_factor(file.tags) or 1)
+        padding = None if self._rules == "0.2" else padding_in(frame, file)
+        return values if padding is None else np.where(padding, np.nan, values)
 
     def _file_of(self, slice_: Slice) -> DicomFile:
         """Return the slice's parsed file, and keep that file open, since the tags of a multi-frame file are slow to
@@ -159,32 +192,44 @@ class Series:
     __del__ = close
 
 
-def series_in(files: Iterable[tuple[Path, Source]], skipped: dict[str, str]) -> list[Series]:
+def _grey_levels(frame: Frame, file: DicomFile, index: int) -> np.ndarray:
+    return grey_curve(frame, file, index, None)(frame.stored)
+
+
+@lru_cache(1)
+def _volumes_by_file(stamped: tuple[tuple[Any, ...], ...]) -> dict[Path, Volume | None]:
+    """Return the volume that each of these files is a slice of. Each path comes with its file's `stamp`.
+
+    The latest result is remembered, since users often pass many slices of one folder.
+    """
+    found = series_in(((file, file) for file, *_ in stamped), {}, "series")
+    volumes: dict[Path, Volume | None] = {}
+    for series in (series for series in found if series.files[1:]):
+        with suppress(UnreadableImage):
+            volumes |= dict.fromkeys(series.files, series.volume())
+    return volumes
+
+
+def series_in(files: Iterable[tuple[Path, Source]], skipped: dict[str, str], rules: ScanRules) -> list[Series]:
     """Sort DICOM files into series, in an order that does not depend on the file names.
 
     Localisers, duplicate slices and damaged files are left out, and are added to `skipped` with the reason.
     """
-    slices_by_kind, seen = defaultdict(list), set()
+    all_slices, seen = [], set()
     for path, source in files:
         try:
-            slices = _slices_of(path, source)
+            slices = slices_of(path, source, rules)
         except UnreadableImage as error:
             skipped[str(path)] = error.reason
             continue
         # Some anonymisers give all files the same UID, so a duplicate must also match in its other tags.
-        if (identity := (slices[0].uid, slices[0].kind, slices[0].order, slices[0].position)) in seen and slices[0].uid:
+        first = slices[0]
+        if (identity := (first.uid, first.kind, first.contrast, first.order, first.position)) in seen and first.uid:
             skipped[str(path)] = _COPY
             continue
         seen.add(identity)
-        for slice_ in slices:
-            slices_by_kind[slice_.kind].append(slice_)
-    stacks = [
-        stack
-        for kind in sorted(slices_by_kind)
-        for parallel_slices in _by_direction(slices_by_kind[kind])
-        for stack in _by_time(parallel_slices)
-    ]
-    return list(map(Series, stacks))
+        all_slices += slices
+    return [Series(stack, rules) for stack in stacks_of(all_slices, skipped, rules)]
 
 
 def series_id(path: Path) -> str:
@@ -194,118 +239,3 @@ def series_id(path: Path) -> str:
     except Exception as error:
         stop_if_passing(error, path)
         return ""
-
-
-def _slices_of(path: Path, source: Source) -> list[Slice]:
-    with opened(source) as stream, reading(path):
-        file = read_tags(stream)
-        has_localiser_name = _NAME_OF_A_LOCALISER.search(str(file.tags.get("SeriesDescription") or ""))
-        is_localiser = {"LOCALIZER", "SCOUT"} & set(_listed(file.tags.get("ImageType")))
-        if file.derived or is_localiser or (has_localiser_name and file.tags.get("Modality") in ("MR", "CT")):
-            raise Refused(file.derived or _LOCALISER)
-        if file.frames > 1:
-            check_slices(path, file.frames, (file.tags.Columns, file.tags.Rows))
-        return [_slice(path, source, file, index) for index in range(file.frames)]
-
-
-def _slice(path: Path, source: Source, file: DicomFile, index: int) -> Slice:
-    tags = file.tags
-
-    def numbers(group: str, name: str, count: int) -> tuple[float, ...] | None:
-        values = [float(str(value).replace(",", ".")) for value in _listed(tags_of_frame(tags, index, group).get(name))]
-        return tuple(values) if len(values) == count and np.isfinite(values).all() else None
-
-    position, directions = (
-        numbers("PlanePosition", "ImagePositionPatient", 3),
-        numbers("PlaneOrientation", "ImageOrientationPatient", 6),
-    )
-    spacing = numbers("PixelMeasures", "PixelSpacing", 2) or numbers("", "PixelAspectRatio", 2) or (1, 1)
-    echo = (
-        numbers("MREcho", "EffectiveEchoTime", 1) or numbers("", "EchoNumbers", 1) or numbers("", "EchoTime", 1) or ()
-    )
-    time = numbers("FrameContent", "TemporalPositionIndex", 1) or numbers("", "TemporalPositionIdentifier", 1) or ()
-    size, colours, has_position = (
-        (tags.Columns, tags.Rows),
-        str(tags.PhotometricInterpretation),
-        bool(position and directions),
-    )
-    # Files without a position, such as radiographs and loops, stay separate even within one series.
-    uid = str(tags.get("SOPInstanceUID") or "")
-    file_key = () if has_position else (uid, str(path))
-    series = numbers("", "SeriesNumber", 1) or (), str(tags.get("SeriesInstanceUID") or path.parent)
-    timing = time, numbers("", "AcquisitionNumber", 1), numbers("", "TriggerTime", 1), numbers("", "InstanceNumber", 1)
-    return Slice(
-        path,
-        source,
-        uid,
-        index if file.frames > 1 else None,
-        (
-            *series,
-            file_key,
-            echo,
-            size,
-            colours,
-            tuple(sorted(_COMPONENTS.intersection(_listed(tags.get("ImageType"))))),
-        ),
-        (*((value or (0,))[0] for value in timing), index),
-        directions if has_position else None,
-        position if has_position else None,
-        (spacing[0], spacing[1]) if min(spacing) > 0 else (1, 1),
-        size,
-        colours.startswith("MONOCHROME"),
-        is_inverted(file),
-    )
-
-
-def _listed(value: Any) -> list[Any]:
-    """Return a DICOM tag's value as a list, whether it has no value, one value or several."""
-    return [] if value in (None, "") else [value] if isinstance(value, str | float | int) else list(value)
-
-
-def _by_direction(slices: list[Slice]) -> list[list[Slice]]:
-    """Split slices into groups whose planes have the same orientation."""
-    groups: list[list[Slice]] = []
-    for slice_ in sorted(slices, key=lambda slice_: (slice_.directions or (), slice_.order)):
-        alike = (
-            group
-            for group in groups
-            if np.allclose(group[0].directions or 0, slice_.directions or 0, atol=_SAME_DIRECTION)
-        )
-        if (group := next(alike, None)) is None:
-            groups.append([slice_])
-        else:
-            group.append(slice_)
-    return groups
-
-
-def _by_time(slices: list[Slice]) -> Iterator[list[Slice]]:
-    """Split parallel slices into one volume for each time point, each ordered by position.
-
-    If positions repeat, the earliest slice at each position goes into the first volume, the next into the second, and
-    so on. If all slices have the same position, they are one loop, ordered by time.
-    """
-    slices = sorted(slices, key=lambda slice_: slice_.order)
-    if not slices[0].position or np.ptp(depths := _depths(slices)) <= _SAME_PLACE:
-        yield slices
-        return
-    order = np.argsort(depths, kind="stable")
-    places = [
-        sorted(at_place.tolist())
-        for at_place in np.split(order, np.flatnonzero(np.diff(depths[order]) > _SAME_PLACE) + 1)
-    ]
-    volume_count = max(map(len, places))
-    # Prefer a tag that identifies the time points, since it also shows which time point lacks a slice.
-    for tag in range(3):
-        times_by_place = [[slices[index].order[tag] for index in at_place] for at_place in places]
-        if len(times := sorted(set().union(*times_by_place))) == volume_count and all(
-            len(set(at_place)) == len(at_place) for at_place in times_by_place
-        ):
-            yield from ([slices[index] for index in order if slices[index].order[tag] == time] for time in times)
-            return
-    for volume in range(volume_count):
-        yield [slices[at_place[volume]] for at_place in places if volume < len(at_place)]
-
-
-def _depths(slices: list[Slice]) -> np.ndarray:
-    """Return the position of each slice along the normal of the slices' plane, in millimetres."""
-    return np.array([slice_.position for slice_ in slices]) @ np.cross(*np.reshape(slices[0].directions or (), (2, 3)))

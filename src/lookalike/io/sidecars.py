@@ -15,7 +15,7 @@ from lookalike.io.video import VIDEO_SUFFIXES
 MASK, SIDECAR_FILE = "mask", "side file"
 MASK_ENDING = re.compile(r"[_\-. ](mask|segmentation|seg|gt)([_\- ]?\d+)?$", re.IGNORECASE)
 _MASK_FOLDER = re.compile(
-    r"(.*[_\- ])?(masks?|gt|labels|annotations|segmentations?|ground[_\- ]?truths?)", re.IGNORECASE
+    r"(.*[_\- ])?(masks?|gt|labels|annotations|segmentations?|ground[_\- ]?truths?)(tr|ts)?", re.IGNORECASE
 )
 # Words such as "lesion", "label" and "roi" are missing on purpose: they also name close-ups.
 _MASK_WORD = re.compile(r"masks?|segmentations?|ground ?truths?")

@@ -49,10 +49,8 @@ def write_on_volume(time_points: Sequence[FrameSource], dtype: DTypeLike, volume
     Several `time_points` are stored along a fourth axis, and so are the frames of a loop. If the volume needs
     resampling, each voxel of the file takes the value of the volume's nearest voxel, or 0 outside the volume.
     """
-    grid = _grid_of(volume)
-    shape = (
-        (*grid.shape, len(time_points)) if volume.is_spatial else (*grid.shape[:2], 1, grid.shape[2] * len(time_points))
-    )
+    grid, is_loop = _grid_of(volume), not volume.is_spatial and volume.affine is not None
+    shape = (*grid.shape, len(time_points)) if not is_loop else (*grid.shape[:2], 1, grid.shape[2] * len(time_points))
     header = _header_for(volume, grid.affine, shape if shape[3] > 1 else shape[:3], dtype)
     with atomic_path(path) as temporary, temporary.open("wb") as file:
         stream: Any = gzip.GzipFile("", "wb", 1, file, 0) if path.suffix.lower() == ".gz" else file

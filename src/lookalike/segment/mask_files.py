@@ -1,9 +1,8 @@
 """Write predicted masks as PNG or NIfTI files, and refuse any output folder that lies among the user's images."""
 
-import gzip
 import os
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -12,14 +11,18 @@ import numpy as np
 from PIL import Image
 from scipy.ndimage import minimum_filter
 
-from lookalike.console import note, progress_bar, warn
-from lookalike.data.cases import CaseFiles, CaseImages, as_case_files, open_case
+from lookalike.console import note, progress_bar
+from lookalike.data.cases import CaseFiles, CaseImages, Part, as_case_files, open_case
 from lookalike.data.dataset import Dataset
 from lookalike.data.views import batch_size_for, read_pictures
-from lookalike.errors import LookalikeError, Message, some_of
+from lookalike.errors import LookalikeError, some_of
 from lookalike.io.files import MASK_ENDING, is_image, without_suffix
 from lookalike.io.masks import at_size
+from lookalike.io.raster import Window
 from lookalike.io.reader import UnreadableImage, read_whole
+from lookalike.io.volume_files import is_volume_file
+from lookalike.io.volume_writing import needs_resampling, write_on_volume
+from lookalike.io.volumes import Volume
 from lookalike.segment.prediction import MaskPredictor
 from lookalike.storage.atomic import atomic_path, private_folder
 
@@ -34,51 +37,46 @@ Row = dict[str, str | float]
 def _write_volume_mask(segmenter: MaskPredictor, stack: CaseFiles, target: Path, probability: Path | None) -> float:
     """Segment a volume slice by slice, write the mask as NIfTI, and return the share of voxels in the foreground.
 
-    The file has the volume's geometry. Several time points on the same grid are stored along a fourth axis.
+    Several time points on the same grid are stored along a fourth axis.
     """
-    import nibabel
-
     contents = open_case(stack)
     volumes = [volume for _, volume in contents.volumes]
-    grids = {(volume.shape, None if volume.affine is None else volume.affine.round(3).tobytes()) for volume in volumes}
-    if len(grids) != 1 or sum(map(len, volumes)) != len(contents.parts):
+    if sum(map(len, volumes)) != len(contents.parts) or not all(map(volumes[0].has_grid_of, volumes)):
         raise UnreadableImage(stack.path, "it is not one grey volume. Pass --case series to make each series a case")
-    masks = [np.zeros((*volumes[0].shape, len(volumes)), np.uint8, order="F") for _ in range(1 + bool(probability))]
-    images = (
-        (number, slice_image)
-        for number, slice_image in enumerate(contents.reduced(segmenter.views))
-        if slice_image is not None
+    outputs = np.zeros((1 + bool(probability), len(volumes), *volumes[0].shape[::-1]), np.uint8).transpose(
+        0, 1, 4, 3, 2
     )
+    slices = [pair for turn, volume in enumerate(volumes) for pair in _slices_to_segment(volume, outputs[:, turn])]
+    contents.parts = [Part(stack.path, number, read) for number, (read, _) in enumerate(slices)]
+    contents.volumes = [(0, volume) for volume in volumes]
+    images = ((number, image) for number, image in enumerate(contents.reduced(segmenter.views)) if image is not None)
     while batch := list(islice(images, batch_size_for(segmenter.views))):
         for (number, _), small in zip(batch, segmenter.probabilities([image for _, image in batch]), strict=True):
-            volume, (time_point, index) = volumes[0], divmod(number, len(volumes[0]))
-            planes = [
-                volume.as_shown(np.moveaxis(output[..., time_point], volume.axis, 0)[volume.stored_index(index)])
-                for output in masks
-            ]
-            values = at_size(small, planes[0].shape)
+            values = at_size(small, (planes := slices[number][1])[0].shape)
             for plane, content in zip(planes, (values > segmenter.threshold, np.rint(255 * values)), strict=False):
                 plane[:] = content
     contents.warn_of_faults()
-    if contents.faults:
-        warn(
-            Message(
-                "The mask has one plane for each slice of this volume, but NIfTI spaces the planes evenly, so "
-                "their positions may differ from those of the slices.",
-                [stack.name],
-            )
-        )
-    for values, file in zip(masks, (target, probability), strict=False):
-        assert file
-        image = nibabel.Nifti1Image(values if len(volumes) > 1 else values[..., 0], volumes[0].affine)
-        image.header.set_xyzt_units("mm" if volumes[0].affine is not None else None)
-        with (
-            atomic_path(file) as temporary,
-            temporary.open("wb") as stream,
-            gzip.GzipFile("", "wb", 1, stream) as packed,
-        ):
-            image.to_stream(packed)
-    return float(masks[0].mean())
+    if needs_resampling(volumes[0]):
+        note("This series is tilted or unevenly spaced, so its mask is resampled to a regular grid at the same place.")
+    for output, file in zip(outputs, filter(None, (target, probability)), strict=True):
+        write_on_volume([np.moveaxis(values, 2, 0).__getitem__ for values in output], np.uint8, volumes[0], file)
+    return float(outputs[0].mean())
+
+
+def _slices_to_segment(
+    volume: Volume, outputs: np.ndarray
+) -> Iterator[tuple[Callable[[Window | None], Image.Image], list[np.ndarray]]]:
+    """Yield a function that reads each slice, with the views into `outputs` (N, I, J, K) that lie like its pixels.
+
+    The segmenter learned from single files, so a DICOM series is segmented in its stored frames, as those files are.
+    """
+    if volume.as_files is not None:
+        for frame in range(volume.shape[2]):
+            yield partial(volume.stored_image, frame), [output[:, :, frame].T for output in outputs]
+        return
+    for index in range(len(volume)):
+        planes = (np.moveaxis(output, volume.axis, 0)[volume.stored_index(index)] for output in outputs)
+        yield partial(volume.image, index), list(map(volume.as_shown, planes))
 
 
 def with_outline(image: Image.Image, mask: np.ndarray) -> Image.Image:
@@ -188,7 +186,7 @@ def _write_volumes(
             "Overlay pictures are not made for volumes. Leave out --overlays, and open the NIfTI mask together "
             "with the volume in a viewer."
         )
-    if not segmenter.views.settings.window:
+    if not segmenter.views.settings.window and any(is_volume_file(case.path) for case in dataset.cases):
         note(
             "The run was trained without --window, so a volume's grey levels may differ from those of the images "
             "that the segmenter was trained on."

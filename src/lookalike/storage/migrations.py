@@ -20,6 +20,7 @@ _SETTINGS_OF_0_1: Content = {
 }
 # Releases 0.1.0 and 0.2.0 looked for no groups, and read one frame of a file unless the file was part of a case.
 _SETTINGS_OF_0_2: Content = {"data": {"find_groups": False, "case": "none"}}
+_SCANS_OF_0_2: Content = {"data": {"scan_rules": "0.2"}}
 _NOT_MEASURED_ON_QUERIES = ("split", "has_groups", "label_kind", "class_names", "warnings", "leaked_queries")
 _COUNTS_LEFT_OUT = ("trained_images_left_out", "near_copies_left_out")
 
@@ -60,6 +61,15 @@ def _config_from_2(settings: Content) -> Content:
     had_slides = isinstance(data := settings.get("data"), dict) and data.get("whole_slides")
     implied = {"data": {"find_groups": False}} if had_slides else _SETTINGS_OF_0_2
     return merge(implied, _without_retired_settings(settings))
+
+
+def _config_from_3(settings: Content) -> Content:
+    return merge(_SCANS_OF_0_2, settings)
+
+
+def _model_from_3(description: Content) -> Content:
+    """Upgrade a model's description from version 3, so that the model goes on reading scans as it was trained to."""
+    return merge({"cases": {"scan_rules": "0.2"}}, description) if "backbone" in description else description
 
 
 def _model_from_1(description: Content) -> Content:
@@ -153,7 +163,7 @@ def _comparison_from_1(content: Content) -> Content:
     if "asked" not in content:
         return content
     # Only release 0.2.0 stored `hide_names` here.
-    implied = merge({} if "hide_names" in content else _SETTINGS_OF_0_1, _SETTINGS_OF_0_2)
+    implied = merge({} if "hide_names" in content else _SETTINGS_OF_0_1, _SETTINGS_OF_0_2, _SCANS_OF_0_2)
     hides_names = content.get("hide_names") or content["asked"].get("data", {}).get("hide_names", False)
     return _with_upgraded_settings(content) | {"implied": implied, "hide_names": hides_names}
 
@@ -184,7 +194,9 @@ _UPGRADES: dict[tuple[str, int], Callable[[Content], Content]] = {
     ("run", 1): _run_from_1,
     ("config", 1): _config_from_1,
     ("config", 2): _config_from_2,
+    ("config", 3): _config_from_3,
     ("model", 1): _model_from_1,
+    ("model", 3): _model_from_3,
     ("checkpoint", 1): _checkpoint_from_1,
     ("gallery", 1): _gallery_from_1,
     ("metrics", 1): _metrics_from_1,

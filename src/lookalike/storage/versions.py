@@ -10,13 +10,13 @@ from lookalike.storage.migrations import upgraded
 
 FORMAT_VERSIONS = {
     "run": 3,
-    "config": 3,
-    "model": 3,
     "graph": 1,
+    "config": 4,
+    "model": 4,
     "checkpoint": 2,
     "metrics": 2,
     "comparison": 2,
-    "gallery": 2,
+    "gallery": 3,
     "segmenter": 2,
     "mask metrics": 2,
     "mask comparison": 2,

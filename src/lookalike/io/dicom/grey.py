@@ -179,6 +179,18 @@ def measured_values(frame: Frame, file: DicomFile, index: int) -> np.ndarray:
     return _modality_transform(frame, file, index)(frame.stored)
 
 
+def padding_in(frame: Frame, file: DicomFile) -> np.ndarray | None:
+    """Return which pixels of a frame are padding, or None if the file declares no padding."""
+    padding = _padding_range(frame, file)
+    return (frame.stored >= padding[0]) & (frame.stored <= padding[1]) if padding else None
+
+
+def states_window(tags: Dataset, index: int) -> bool:
+    """Return whether a file says how to display this frame, by a window or a look-up table."""
+    voi_tags = tags_of_frame(tags, index, "FrameVOILUT")
+    return "VOILUTSequence" in voi_tags or bool("WindowWidth" in voi_tags and voi_tags.get_item("WindowWidth").value)
+
+
 def is_inverted(file: DicomFile) -> bool:
     """Return whether low values are displayed as white. Either of two tags can say so, and both do not cancel out."""
     return file.tags.PhotometricInterpretation == "MONOCHROME1" or file.tags.get("PresentationLUTShape") == "INVERSE"
@@ -194,7 +206,7 @@ def _modality_transform(frame: Frame, file: DicomFile, index: int) -> Mapping:
     tags = Dataset() if as_stored else tags_of_frame(file.tags, index, "PixelValueTransformation")
     if tags.get("ModalityLUTSequence"):
         return _table_in(tags.ModalityLUTSequence[0], file, frame.is_signed, used_range(split(frame.stored)))
-    slope, intercept = _first_number(tags, "RescaleSlope") or 1.0, _first_number(tags, "RescaleIntercept") or 0
+    slope, intercept = first_number(tags, "RescaleSlope") or 1.0, first_number(tags, "RescaleIntercept") or 0
     return lambda stored: stored * slope + intercept
 
 
@@ -205,7 +217,7 @@ def _table_in(item: Dataset, file: DicomFile, signed: bool, used: Span | None) -
 
 def _stated_window(tags: Dataset) -> Window | None:
     """Return the first window that the tags state, as (centre, width), or None if they state no valid window."""
-    centre, width = _first_number(tags, "WindowCenter"), _first_number(tags, "WindowWidth")
+    centre, width = first_number(tags, "WindowCenter"), first_number(tags, "WindowWidth")
     return (centre, width) if centre is not None and width is not None and width > 0 else None
 
 
@@ -246,7 +258,7 @@ def tags_of_frame(file: Dataset, frame: int, name: str) -> Dataset:
     return file
 
 
-def _first_number(tags: Dataset, name: str) -> float | None:
+def first_number(tags: Dataset, name: str) -> float | None:
     """Return a tag's first number, or None. The raw text is parsed, since some devices write a decimal comma."""
     value = tags.get_item(name).value if name in tags else None
     value = value.decode("ascii").split("\\")[0].strip("\0 ").replace(",", ".") if isinstance(value, bytes) else value
