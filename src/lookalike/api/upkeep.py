@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from lookalike.gallery.upkeep import build_index
 from lookalike.inference.encoder import Encoder
 from lookalike.io.archives import file_of
 from lookalike.io.files import absolute
+from lookalike.prediction.predictor import Predictor
 from lookalike.settings import Table, updated
 from lookalike.storage import atomic
 from lookalike.storage.cache import Cache
@@ -89,6 +91,8 @@ def remove(
         # The withdrawal is recorded in the manifest first and cleared last. In between, the gallery and the split hide
         # these images from every reader, and a command that is repeated after an interruption still knows their names.
         run.update_manifest(withdrawing=withdrawal)
+        if encoder is not None and run.predictor in stale:
+            _warn_of_lost_thresholds(run, encoder.identity)
         for output in stale:
             atomic.remove(output)
         # The run does not know the groups of the files that it skipped, so they are all erased from the cache.
@@ -163,6 +167,21 @@ def _stale_outputs(run: RunFolder, is_recorded: bool) -> list[Path]:
         if run.metrics.exists() and "subgroups" in read_json(run.metrics, "metrics"):
             outputs += [run.metrics, run.card]
     return sorted(output for output in outputs if output.exists())
+
+
+def _warn_of_lost_thresholds(run: RunFolder, model: str) -> None:
+    """Warn if the predictor that is about to be deleted holds choices that fitting it again will not restore."""
+    with suppress(LookalikeError):  # A damaged predictor must not stop a removal.
+        predictor = Predictor.read(run.predictor, model)
+        if predictor and predictor.is_recalibrated:
+            warn(
+                "The recalibration is deleted with the predictor. Repeat `lookalike recalibrate` without these images."
+            )
+        elif predictor and (point := predictor.operating_point):
+            warn(
+                "The operating point is deleted with the predictor, since it may rest on these images. Choose it again "
+                f"with `lookalike evaluate RUN --positive ... --{point.rate} {point.level:g}`."
+            )
 
 
 def _count_uses(withdrawal: Withdrawal, run: RunFolder, encoder: Encoder | None) -> tuple[int, int]:

@@ -1,12 +1,12 @@
 """External validation: scoring a run's model on other data, without the images that the run trained on."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
 
 import numpy as np
 
-from lookalike.cache.images import decode_dataset
+from lookalike.cache.images import ImageCache, decode_dataset
 from lookalike.cache.survey import survey
 from lookalike.checks.duplicates import mark_duplicates
 from lookalike.checks.inspection import inspect_dataset
@@ -22,6 +22,8 @@ from lookalike.data.split_file import read_split
 from lookalike.errors import LookalikeError, counted, some_of
 from lookalike.evaluation.protocols import against_gallery
 from lookalike.evaluation.run_evaluation import OTHER, Evaluation, score_rows
+from lookalike.evaluation.run_predictor import RunPredictor
+from lookalike.inference.encoder import Encoder
 from lookalike.io.archives import file_of
 from lookalike.metrics.intervals import Estimate, Metrics, as_gap, mean_of
 from lookalike.metrics.retrieval import Embedded
@@ -31,11 +33,27 @@ from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.versions import read_json
 
+CALIBRATION = "calibration"
+"""The split name of the images that a run was recalibrated to. They are left out of other data as training images are.
+"""
 
-def score_other_data(
-    run: RunFolder, config: Config, encoder: TorchEncoder, given: Dataset, on: Split | None, cache: Cache
-) -> Evaluation:
-    """Score the run's model on the `given` data, leaving out its training images and their near copies.
+
+@dataclass(frozen=True)
+class UnseenData:
+    """Other data without the images that a run trained on."""
+
+    dataset: Dataset
+    """The run's training cases, followed by the new cases in the split `OTHER`."""
+    images: ImageCache
+    leaked: np.ndarray
+    """Whether each new case shares a group or a duplicate with the images that made the model."""
+    left_out: Metrics
+
+
+def unseen_data(
+    run: RunFolder, config: Config, encoder: Encoder, given: Dataset, on: Split | None, cache: Cache
+) -> UnseenData:
+    """Prepare the `given` data for the run's model, leaving out its training images and their near copies.
 
     `on` selects one split. It refers to the split that the given data state, or else to the run's split.
     """
@@ -54,9 +72,19 @@ def score_other_data(
         raise LookalikeError(f"Apart from images that the run trained on, {part} none to score. Give other data.")
     _warn_of_classes(dataset, encoder.description.classes)
     images = decode_dataset(dataset, encoder.views, cache)
-    rows = dataset.rows(OTHER)
-    leaked = leaked_cases(run, [dataset.cases[row] for row in rows], trained, given)
-    evaluation = score_rows(run, config, encoder, dataset, images, rows, OTHER, leaked, cache)
+    leaked = leaked_cases(run, [dataset.cases[row] for row in dataset.rows(OTHER)], trained, given)
+    return UnseenData(
+        dataset, images, leaked, {"trained_images_left_out": identical, "near_copies_left_out": near_copies}
+    )
+
+
+def score_other_data(
+    run: RunFolder, config: Config, encoder: TorchEncoder, given: Dataset, on: Split | None, cache: Cache
+) -> Evaluation:
+    """Score the run's model on the part of the `given` data that `unseen_data` keeps."""
+    data = unseen_data(run, config, encoder, given, on, cache)
+    dataset, leaked = data.dataset, data.leaked
+    evaluation = score_rows(run, config, encoder, dataset, data.images, dataset.rows(OTHER), OTHER, leaked, cache)
     whole = evaluation.with_leaks or evaluation
     whole.metrics["protocols"] |= _against_stored_gallery(run, whole)
     if evaluation.with_leaks and not leaked.all():
@@ -67,8 +95,19 @@ def score_other_data(
             "classes, or no class has images from two groups. The model knows none of their classes either. "
             "Check --label."
         )
-    metrics: Metrics = evaluation.metrics | {"trained_images_left_out": identical, "near_copies_left_out": near_copies}
+    metrics: Metrics = evaluation.metrics | data.left_out | _shift(run, evaluation, cache)
     return replace(evaluation, metrics=metrics | change_from_test(run, metrics))
+
+
+def _shift(run: RunFolder, evaluation: Evaluation, cache: Cache) -> Metrics:
+    """Return the test of whether the scored images differ from the training images, if the model can make it."""
+    if not (answers := evaluation.answers):
+        return {}
+    predictor = RunPredictor(run, evaluation.encoder, cache.folder).load_or_fit()
+    appearances = evaluation.encoder.encode_rows(evaluation.images, evaluation.rows, cache).appearances
+    indicators = np.where(answers.is_known[:, None], answers.true_classes == 1, answers.probabilities)
+    shift = predictor.shift_of(appearances, indicators, answers.groups)
+    return {"is_recalibrated": predictor.is_recalibrated} | ({"shift": shift} if shift else {})
 
 
 def change_from_test(run: RunFolder, other: Metrics) -> Metrics:
@@ -99,6 +138,9 @@ def change_from_test(run: RunFolder, other: Metrics) -> Metrics:
             change[name] = as_gap(*map(mean_of, zip(*shared.values(), strict=True)))
         if len(shared) == len(other["answers_per_class"]):
             change |= _gaps(other, test, "auroc")
+    points = [metrics.get("operating_point", {}) for metrics in (other, test)]
+    if points[0] and points[0]["threshold"] == points[1].get("threshold"):
+        change["operating_point"] = _gaps(points[0], points[1], "sensitivity", "specificity")
     searches = [metrics["protocols"].get("against_training", {}).get("model", {}) for metrics in (other, test)]
     change |= _gaps(searches[0], searches[1], "recall_at_1", "ndcg_at_10")
     if recalls := _estimates_of_shared_classes(
@@ -188,7 +230,8 @@ def _run_cases(run: RunFolder, other: Dataset) -> list[Case]:
 
 
 def _trained(cases: list[Case], config: Config) -> list[Case]:
-    return [case for case in cases if case.split == "train" or (case.split == "val" and config.budget.refit)]
+    splits = ("train", CALIBRATION, "val") if config.budget.refit else ("train", CALIBRATION)
+    return [case for case in cases if case.split in splits]
 
 
 def check_split_is_unseen(config: Config, on: Split) -> None:

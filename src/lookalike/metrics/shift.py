@@ -68,6 +68,24 @@ class Reference:
         return counts | {"distance": distance, "p_value": p_value, "differs": differs}
 
 
+def shift_warnings(shift: Metrics | None) -> list[str]:
+    """Return a warning if the result of `Predictor.shift_of` says that the images differ, and otherwise none."""
+    if not (shift and shift.get("differs")):
+        return []
+    significance = "p < 0.001" if shift["p_value"] < 0.001 else f"p = {shift['p_value']:.3f}"
+    advice = (
+        "The model was recalibrated, which helps only if these images come from the same source as that sample."
+        if shift["is_recalibrated"]
+        else "The probabilities and thresholds may not hold for them, even where no single image is unfamiliar. "
+        "`lookalike recalibrate` fits both to a small labelled sample."
+    )
+    return [
+        "These images differ from the training images as a whole, as those of another device or population do. Their "
+        f"mean appearance is {shift['distance']:.1f} standard deviations from that of the training images "
+        f"({significance}). {advice}"
+    ]
+
+
 def _with_intercept(indicators: np.ndarray) -> np.ndarray:
     return np.column_stack([np.ones(len(indicators)), indicators])
 

@@ -159,6 +159,17 @@ class Frames(BaseModel):
     unfamiliar: list[int] = Field(description="The frames that are unlike the training images.")
 
 
+class Decision(BaseModel):
+    positive: bool = Field(description="Whether `score` reaches `threshold`. An unfamiliar image is positive too.")
+    score: float | None = Field(description="The probability of any of `classes`. It is null for an unfamiliar image.")
+    threshold: float
+    classes: list[str] = Field(description="The classes or findings that count as positive.")
+    chosen_for: dict[str, float] = Field(description="The `sensitivity` or `specificity` that the threshold is for.")
+    findings: list[str] | None = Field(
+        description="The findings that reach their separate thresholds, if there are any."
+    )
+
+
 class Predicted(BaseModel):
     predicted: str | None = Field(
         description="The likeliest class, or all classes found in a clip, joined by |. It is null for an image that is "
@@ -171,6 +182,7 @@ class Predicted(BaseModel):
     notes: list[str] = Field(description="Sentences on how the prediction was made and how far to trust it.")
     grade: float | None = Field(None, description="The expected grade, for a model of grades.")
     frames: Frames | None = Field(None, description="For a case of many images that was scored frame by frame.")
+    operating_point: Decision | None = Field(None, description="The decision, if the model has an operating point.")
 
 
 class Found(BaseModel):

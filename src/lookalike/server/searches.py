@@ -90,4 +90,19 @@ def _prediction_response(answer: Answer) -> schemas.Predicted:
         notes=answer.notes,
         grade=rows_of(answer)[0].get("grade"),
         frames=rows_of(answer)[0].get("frames"),
+        operating_point=_decision(answer),
+    )
+
+
+def _decision(answer: Answer) -> schemas.Decision | None:
+    if answer.decisions is None:
+        return None
+    row, point = rows_of(answer)[0], answer.decisions.point
+    return schemas.Decision(
+        positive=row["positive"],
+        score=row["positive_score"],
+        threshold=point.thresholds[0].value,
+        classes=[answer.classes[number] for number in point.positive],
+        chosen_for={point.rate: point.level},
+        findings=row.get("positive_findings"),
     )

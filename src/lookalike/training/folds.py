@@ -85,6 +85,7 @@ class Folds:
             kind,
         )
         answers = answers_of(kind, probabilities, None, None, truth[held_out], groups[held_out])
+        answers = replace(answers, priors=None if predictor.priors is None else tuple(predictor.priors))
         metrics = joined(systems["model"], answers.metrics())
         return metrics | {"folds": len(self), "protocols": {"against_each_other": systems}}, predictor
 

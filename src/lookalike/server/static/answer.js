@@ -54,6 +54,32 @@ function basis(notes) {
   return element("details", { className: "basis", open: !isNarrow() }, element("summary", { key: "basis" }, title), hint(notes.join(" ")));
 }
 
+/** Give a score and its threshold in percent, with as many digits as it takes to tell them apart. */
+function apart(score, threshold) {
+  const texts = (digits) => [score, threshold].map((value) => `${Number((100 * value).toPrecision(digits))}%`);
+  return [2, 3, 4, 5].map(texts).find(([first, second]) => first !== second && second !== "100%") ?? texts(6);
+}
+
+/** The decision at the model's operating point, as a verdict and its reason. */
+function decisionInWords({ operating_point: point }) {
+  if (!point) return [];
+  const names = point.classes.length > MOST_RANGES ? `any of ${point.classes.length} ${hasFindings() ? "findings" : "classes"}` : point.classes.map(className).join(" or ");
+  if (point.score === null) return [`Counts as positive for ${names}.`, "The model cannot clear an image that is unlike its training images."];
+  const [[rate, level]] = Object.entries(point.chosen_for), [score, threshold] = apart(point.score, point.threshold);
+  const separately = point.findings ? ` At their separate thresholds, ${point.findings.length ? `these findings are positive: ${point.findings.map(className).join(", ")}` : "no finding is positive"}.` : "";
+  return [
+    `${point.positive ? "Positive" : "Negative"} for ${names}.`,
+    `The probability is ${score}, and the threshold for a ${rate} of ${Number((100 * level).toFixed(2))}% is ${threshold}.${separately}`,
+  ];
+}
+
+function decision(answer) {
+  const [verdict, reason] = decisionInWords(answer);
+  return Boolean(verdict) && element("p", { id: "decision", className: answer.operating_point.positive ? "warning" : "" }, element("b", {}, verdict), ` ${reason}`);
+}
+
+const withoutPrediction = (answer) => (answer.operating_point ? [heading("No prediction"), decision(answer)] : []);
+
 function differential({ answer, by_class }) {
   const { probabilities, differential: possible, grade } = answer, further = possible.slice(CLASSES_IN_SIGHT);
   const tiles = (names) => element("ul", { className: "classes" }, ...names.filter((name) => by_class[name]).map((name) => tile(name, probabilities[name], by_class[name])));
@@ -62,6 +88,7 @@ function differential({ answer, by_class }) {
   const isOvertaken = probabilities[ruledOut[0]] > probabilities[possible.at(-1)];
   const rest = ruledOut.length && `Not on the list: ${listed(ruledOut, answer)}.${isOvertaken ? " Each class has a threshold of its own." : ""}`;
   return [
+    decision(answer),
     heading("Differential", possible.length ? meaning : "No finding is likely."),
     Boolean(answer.frames) && element("p", { className: "frames" }, framesInWords(answer.frames)),
     tiles(possible.slice(0, CLASSES_IN_SIGHT)),
@@ -77,14 +104,14 @@ function tally(neighbours) {
   return words.length ? [heading("Labels nearby", `A count, and no probability. ${info.classes.length ? "For those, run “lookalike predict” once with this run, and reload." : "This model learned no classes."}`), element("p", {}, `Among the ${counted(neighbours.length, "nearest case")}: ${words.join(", ")}.`)] : [];
 }
 
-export const answerInWords = ({ answer }) => (answer && !answer.unfamiliar && answer.differential.length ? `Differential: ${listed(answer.differential, answer)}. ${framesInWords(answer.frames)}`.trim() : "");
+export const answerInWords = ({ answer }) => (answer && !answer.unfamiliar && answer.differential.length ? `${decisionInWords(answer)[0] ?? ""} Differential: ${listed(answer.differential, answer)}. ${framesInWords(answer.frames)}`.trim() : "");
 
 /**
  * Show the prediction. The neighbours' labels are counted only for a plain search, since a filtered or refined list
  * reflects what the user asked for.
  */
 export function showAnswer(found, isPlain) {
-  const content = !found || found.answer?.unfamiliar ? [] : found.answer ? differential(found) : isPlain ? tally(found.neighbours) : [];
+  const content = !found ? [] : found.answer?.unfamiliar ? withoutPrediction(found.answer) : found.answer ? differential(found) : isPlain ? tally(found.neighbours) : [];
   byId("unfamiliar").hidden = !(found?.unfamiliar || found?.answer?.unfamiliar);
   byId("answer").hidden = !content.length;
   redraw(byId("answer"), content);
