@@ -16,6 +16,12 @@ def some_of(items: Iterable[object], limit: int = 8) -> str:
     return ", ".join(texts[:limit]) + remainder
 
 
+def in_words(items: Iterable[str]) -> str:
+    """Join one or more items as a sentence does, as in `a, b and c`."""
+    *others, last = items
+    return f"{', '.join(others)} and {last}" if others else last
+
+
 def counted(count: int, one: str, many: str = "") -> str:
     """Return a count with the words that agree with it, as in `1 file` or `1,200 files`.
 

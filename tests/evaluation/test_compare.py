@@ -59,7 +59,7 @@ def test_a_grid_survives_a_failed_cell_and_continues(table, quick_flags, tmp_pat
     request.getfixturevalue("undrawn")
     again = command(*arguments, "--baseline", "untrained")
     assert again.err.count("is already done") == 5
-    assert "Points against untrained" in again.out
+    assert "Differences from untrained" in again.out
     assert "NoSuchLoss" in again.err and "broken, seed 0, failed" in again.out
     command(*arguments, "--learning-rate", 0.1).refused("other settings", "optimiser.rate")
 

@@ -9,11 +9,11 @@ from scipy import stats
 
 import lookalike
 from lookalike.evaluation.compare.cells import Outcome
-from lookalike.evaluation.compare.grid import compared
+from lookalike.evaluation.compare.ranking import compared
 from lookalike.evaluation.compare.setup import Variant
 from lookalike.metrics.retrieval import Embedded
 from lookalike.metrics.summary import difference
-from lookalike.report.comparison_tables import _ranking
+from lookalike.report.comparison_tables import _details, _ranking
 from lookalike.storage.spreadsheet import read_csv, write_csv
 
 
@@ -58,7 +58,8 @@ def test_a_leak_gives_figures_without_it_and_a_warning_in_every_file(table, quic
     assert float(record["map_at_r"]) == pytest.approx(alone["map_at_r"])
     assert float(record["map_at_r_with_leaks"]) == pytest.approx(alone["with_leaks"]["map_at_r"])
     # The tiny backbone has random weights.
-    assert (out / "comparison.md").read_text(encoding="utf-8").startswith("**The search of “untrained” is no better")
+    opening = (out / "comparison.md").read_text(encoding="utf-8").split("\n\n")
+    assert "the best" in opening[0] and opening[1].startswith("**The search of “untrained”")
     for suffix in ("html", "md", "tex", "csv", "json"):
         assert "THE SPLIT LEAKS" in (out / f"comparison.{suffix}").read_text(encoding="utf-8")
     latex = (out / "comparison.tex").read_text(encoding="utf-8")
@@ -75,9 +76,9 @@ def test_rows_are_ranked_and_those_like_the_best_are_marked():
 
     outcomes = {"poor": outcome(2, dimensions=6), "close": outcome(0.37), "best": outcome(0.35)}
     result = compared([Variant(name, {}, {}) for name in outcomes], outcomes, "poor", 1)
-    table = _ranking(result, "", with_costs=True)
+    table = _ranking(result, "")
     assert [[cell.value for cell in row[:2]] for row in table.rows] == [["best", "1*"], ["close", "2*"], ["poor", "3"]]
-    assert [row[table.header.index("Decay")].value == "–" for row in table.rows] == [False, False, True]
+    assert [row[-1].value == "–" for row in _details(result).rows] == [False, False, True]
     gap = result["rows"][2]["differences"]["recall_at_1"]
     widening = np.ptp(gap["corrected_interval"]) / np.ptp(gap["interval"])
     assert widening == pytest.approx(stats.norm.ppf(1 - 0.025 / 6) / 1.96, rel=1e-3)

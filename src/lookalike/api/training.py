@@ -22,7 +22,16 @@ from lookalike.api.model import Model, load
 from lookalike.api.opening import ensure_graph
 from lookalike.api.results import Comparison
 from lookalike.checks.inspection import Inspection
-from lookalike.config.options import UNTRAINED, AnyPath, CompareOptions, Split, TrainOptions, given_settings
+from lookalike.config.options import (
+    UNTRAINED,
+    AnyPath,
+    CompareOptions,
+    JobOptions,
+    Split,
+    TrainOptions,
+    given_settings,
+    options_in,
+)
 from lookalike.config.recipes import DEMO_SETTINGS
 from lookalike.config.request import overrides_of
 from lookalike.config.settings import Config, read_config
@@ -31,7 +40,9 @@ from lookalike.data.class_names import ClassNames
 from lookalike.data.dataset import Unlabelled, UnnamedLabels
 from lookalike.data.synthetic import generate
 from lookalike.errors import LookalikeError
+from lookalike.evaluation.compare.folder import ComparisonFolder
 from lookalike.evaluation.compare.grid import Grid, compare_variants
+from lookalike.evaluation.compare.runs import compare_runs
 from lookalike.evaluation.compare.setup import Sweep
 from lookalike.evaluation.run_evaluation import prepare_scoring
 from lookalike.gallery.indexing import index_training_split
@@ -128,11 +139,12 @@ def compare(
 ) -> Comparison:
     """Train and score several methods or settings with several seeds each, as `lookalike compare` does.
 
-    To continue an interrupted comparison, repeat the same call.
+    To continue an interrupted comparison, repeat the same call. Given a list of finished runs, it trains nothing, and
+    compares their models on the test cases that the runs have in common.
 
     Args:
-        data: A folder with a subfolder for each class, a table file or a DataFrame.
-        out: The folder to write the comparison to. This argument is required.
+        data: A folder with a subfolder for each class, a table file or a DataFrame. Or a list of the folders of runs.
+        out: The folder to write the comparison to. It may be left out only for finished runs.
         methods: The methods to compare, such as `["single", "adsl"]`. By default all are compared.
         seeds: The number of seeds, or a list of seeds. The default is 3 seeds, or 1 with `folds`.
         folds: The number of folds for a cross-validation over all images. The folds are stratified by class, and keep
@@ -149,6 +161,11 @@ def compare(
     Returns:
         The results that `lookalike compare --json` prints, as a dictionary that also has `to_frame()`.
     """
+    if isinstance(data, str | Path) and RunFolder(as_path(data)).marker.exists():
+        raise LookalikeError(f"{data} is a run. Give the data to train on, or two or more runs, in Python as a list.")
+    if isinstance(data, list | tuple):
+        for_training = {"methods": methods, "seeds": seeds, "folds": folds, "vary": vary, "variants": variants}
+        return _compare_runs(data, optional_path(out), on, baseline, for_training | {"set": settings}, options)
     if out is None:
         raise TypeError("compare() needs `out`, the folder to write the comparison to")
     seeds = (1 if folds else 3) if seeds is None else seeds
@@ -167,6 +184,32 @@ def compare(
         ) as result:
             write_comparison(result, folder)
     note(f"The comparison is {folder / 'comparison.html'}")
+    return Comparison(result)
+
+
+def _compare_runs(
+    runs: Sequence[AnyPath],
+    out: Path | None,
+    on: Split,
+    baseline: str | None,
+    for_training: Mapping[str, Any],
+    options: CompareOptions,
+) -> Comparison:
+    """Compare finished runs. `for_training` holds the arguments of `compare` that must not be given with them."""
+    given = {**for_training, **{name: value for name, value in options.items() if name not in options_in(JobOptions)}}
+    if flags := [f"--{name.replace('_', '-')}" for name, value in given.items() if value]:
+        raise LookalikeError(f"Finished runs are compared as they are, so leave out {', '.join(flags)}.")
+    if not all(isinstance(run, str | Path) for run in runs):
+        raise LookalikeError("Give each finished run as the path of its folder, such as `model.path`.")
+    folder = ComparisonFolder(out, "comparison.json", "comparison") if out else None
+    if folder:
+        folder.check_replaceable(options.get("overwrite", False))
+    folders = [RunFolder(as_path(run)) for run in runs]
+    result = compare_runs(folders, on, baseline, options.get("device"), options.get("cache_dir"))
+    if folder:
+        with folder.opened(overwrite=True):
+            write_comparison(result, folder.path)
+        note(f"The comparison is {folder.path / 'comparison.html'}")
     return Comparison(result)
 
 

@@ -11,7 +11,9 @@ from lookalike.cli import arguments as arg
 from lookalike.cli.printing import print_json, print_metrics, print_table
 from lookalike.config.options import CompareOptions, InspectOptions, TrainOptions
 from lookalike.errors import LookalikeError
-from lookalike.report.comparison_tables import comparison_remarks, comparison_tables, comparison_warnings
+from lookalike.report.comparison_tables import comparison_tables
+from lookalike.report.comparison_text import comparison_conclusion, comparison_remarks, comparison_warnings
+from lookalike.storage.run_folder import RunFolder
 
 
 def demo(
@@ -95,10 +97,10 @@ def train(
 
 @arg.with_flags
 def compare(
-    data: arg.DataOrConfig = None,
+    data: Path | None = None,
     /,
-    *,
-    out: arg.Out,
+    *runs: Path,
+    out: Annotated[Path | None, Parameter(name=["--out", "-o"])] = None,
     methods: arg.Names = None,
     seeds: arg.Names = None,
     folds: int | None = None,
@@ -111,12 +113,19 @@ def compare(
     json: arg.Json = False,
     **options: Unpack[CompareOptions],
 ) -> None:
-    """Train and score several methods or settings with several seeds each.
+    """Train and score several methods or settings with several seeds each, or compare finished runs.
 
     To continue an interrupted comparison, repeat the same command.
 
     Parameters
     ----------
+    data
+        A folder with a subfolder for each class, or a table that lists images. It may be left out with --config.
+        To compare finished runs, give the first run here.
+    runs
+        The other finished runs. They are compared on their common test cases, and nothing is trained.
+    out
+        The folder to write the comparison to. For finished runs it may be left out.
     methods
         The methods to compare, such as single,adsl. By default all are compared.
     seeds
@@ -132,8 +141,10 @@ def compare(
     baseline
         The name of the row that the other rows are compared with. The default is the first row.
     """
+    if out is None and not (runs or (data and RunFolder(data).marker.exists())):
+        raise LookalikeError("A comparison that trains needs a folder for its models. Name one with -o.")
     result = lookalike.compare(
-        data,
+        [data, *runs] if runs else data,
         out,
         methods=arg.listed(methods),
         seeds=_seeds(seeds) if seeds else None,
@@ -149,6 +160,7 @@ def compare(
     if json:
         print_json(result)
         return
+    print(comparison_conclusion(result))
     for table in (tables := comparison_tables(result)):
         print_table(table)
     print("\n".join([tables[0].notes[0], *comparison_warnings(result), *comparison_remarks(result)]))

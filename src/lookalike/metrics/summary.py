@@ -12,6 +12,7 @@ from lookalike.metrics.predictions import Answers
 from lookalike.metrics.retrieval import Embedded, Retrieval, own_group_first, retrieve
 
 _RESAMPLES = 1000
+_MOST_WIDENING = 2.5
 _PER_CLASS_INTERVALS = ("recall_at_1", "map_at_r")
 
 
@@ -184,37 +185,51 @@ class Repeats:
         return np.reshape(self.values[name], (-1, self.folds))
 
 
+def merit(name: str, value: float) -> float:
+    """Return a metric's value, or a difference in it, with the sign for which higher is better."""
+    return -value if name == "mean_error" else value
+
+
 def difference(system: Repeats, baseline: Repeats, comparisons: int = 1) -> dict[str, dict[str, Any]]:
     """Return for each metric the mean of `system` minus that of `baseline`, with a 95% interval and a verdict.
 
-    The keys that begin with `corrected_` are Bonferroni-corrected for this number of `comparisons`.
+    The keys that begin with `corrected_` are Bonferroni-corrected for this number of `comparisons`. `too_few` is
+    "seeds" or "folds" if the corrected verdict is "within noise" and their variance is too poorly known to tell.
     """
     result: dict[str, dict[str, Any]] = {}
     for name in system.values:
         mean = float(np.mean(system.values[name]) - np.mean(baseline.values[name]))
         result[name] = {"mean": mean}
         for prefix, count in (("", 1), ("corrected_", comparisons)):
-            half_width = _half_width(system, baseline, name, 1 - 0.025 / count)
-            is_better = (mean > 0) != (name == "mean_error")
-            verdict = "within noise" if abs(mean) <= half_width else "better" if is_better else "worse"
-            result[name] |= {f"{prefix}interval": [mean - half_width, mean + half_width], f"{prefix}verdict": verdict}
+            half_width, too_few = _half_width(system, baseline, name, 1 - 0.025 / count)
+            is_noise = abs(mean) <= half_width
+            result[name] |= {
+                f"{prefix}interval": [mean - half_width, mean + half_width],
+                f"{prefix}verdict": "within noise" if is_noise else "better" if merit(name, mean) > 0 else "worse",
+                "too_few": too_few if is_noise else None,
+            }
     return result
 
 
-def _half_width(system: Repeats, baseline: Repeats, name: str, quantile: float) -> float:
+def _half_width(system: Repeats, baseline: Repeats, name: str, quantile: float) -> tuple[float, str | None]:
     """Return half the width of the confidence interval for the difference in the metric `name`.
 
     The variance is that of the paired bootstrap plus that of each method's mean over its seeds. The degrees of freedom
-    follow Welch and Satterthwaite, so that having few seeds widens the interval.
+    follow Welch and Satterthwaite, so that having few seeds widens the interval. If few degrees of freedom widen it by
+    more than `_MOST_WIDENING`, the second result is "seeds" or "folds", and otherwise it is None.
     """
     sides = system.by_seed_and_fold(name), baseline.by_seed_and_fold(name)
     of_seeds = [(np.var(side.mean(axis=1), ddof=1) / len(side), len(side) - 1) for side in sides if len(side) > 1]
     variance = np.var(system.draws[name] - baseline.draws[name], ddof=1) + sum(part for part, _ in of_seeds)
     denominator = sum(part**2 / freedom for part, freedom in of_seeds)
-    half_width = stats.t.ppf(quantile, variance**2 / denominator if denominator else np.inf) * np.sqrt(variance)
-    if (folds := system.folds) == 1:
-        return float(half_width)
-    # The folds also show how much the result depends on the choice of training images. They share most of their
-    # training images, so the variance gets Nadeau and Bengio's correction.
-    of_folds = np.var(sides[0].mean(axis=0) - sides[1].mean(axis=0), ddof=1) * (1 / folds + 1 / (folds - 1))
-    return float(max(half_width, stats.t.ppf(quantile, folds - 1) * np.sqrt(of_folds)))
+    estimates = [(variance, variance**2 / denominator if denominator else np.inf, "seeds")]
+    if (folds := system.folds) > 1:
+        # The folds also show how much the result depends on the choice of training images. They share most of their
+        # training images, so the variance gets Nadeau and Bengio's correction.
+        of_folds = np.var(sides[0].mean(axis=0) - sides[1].mean(axis=0), ddof=1) * (1 / folds + 1 / (folds - 1))
+        estimates.append((of_folds, folds - 1, "folds"))
+    half_width, factor, source = max(
+        ((factor := stats.t.ppf(quantile, freedom)) * np.sqrt(part), factor, source)
+        for part, freedom, source in estimates
+    )
+    return float(half_width), source if factor > _MOST_WIDENING * stats.norm.ppf(quantile) else None

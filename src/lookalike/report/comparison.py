@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from lookalike.report.comparison_tables import (
-    Row,
-    comparison_records,
+from lookalike.report.comparison_tables import Row, comparison_records, comparison_tables, ranked, scale_of
+from lookalike.report.comparison_text import (
+    comparison_conclusion,
+    comparison_methods,
     comparison_remarks,
-    comparison_tables,
     comparison_warnings,
-    ranked,
+    described_rows,
 )
 from lookalike.report.drawing import COLOURS, QUIET, PlotLabels, publish, render, style
-from lookalike.report.tables import METRIC_NAMES, TextTable, latex, markdown, markdown_text
+from lookalike.report.tables import TextTable, heading_of, latex, markdown, markdown_text
 from lookalike.storage.atomic import write_text
 from lookalike.storage.spreadsheet import write_csv
 from lookalike.storage.versions import write_json
@@ -31,14 +31,15 @@ def write_tables(
     warnings: list[str],
     remarks: list[str],
     records: Sequence[Mapping[str, Any]],
+    conclusion: str = "",
 ) -> None:
     """Write a comparison's tables as CSV, LaTeX and Markdown.
 
-    `warnings` must include the `alarms`, which are printed in bold at the top of the Markdown file.
+    `warnings` must include the `alarms`, which the Markdown file prints in bold after any `conclusion`.
     """
     write_csv(out / "comparison.csv", [{**record, "warnings": " ".join(warnings)} for record in records])
     write_text(out / "comparison.tex", "\n".join(latex(table, warnings) for table in tables))
-    opening = (f"**{markdown_text(alarm)}**\n" for alarm in alarms)
+    opening = [f"{markdown_text(conclusion)}\n"] * bool(conclusion) + [f"**{markdown_text(a)}**\n" for a in alarms]
     points = (f"- {markdown_text(remark)}" for remark in (*warnings, *remarks) if remark not in alarms)
     write_text(out / "comparison.md", "\n".join([*opening, *map(markdown, tables), *points, ""]))
 
@@ -50,11 +51,11 @@ def overview_plot(rows: list[Row], judged: list[str]) -> Figure:
     figure = Figure(figsize=(9.5, 1.0 + len(rows) * (0.16 + 0.16 * max(name.count("\n") + 1 for name in names))))
     for axes, name in zip(figure.subplots(1, len(judged), sharey=True), judged, strict=True):
         for index, row in enumerate(rows):
-            values = 100 * np.array(row["values"][name])
+            values = scale_of(name) * np.array(row["values"][name])
             axes.plot(values, [index] * len(values), "|", color=QUIET, markersize=9)
-            axes.plot(values.mean(), index, "o", color=COLOURS[0] if row["seeds"] else QUIET)
+            axes.plot(values.mean(), index, "o", color=COLOURS[0] if row["method"] else QUIET)
         axes.set_yticks(range(len(rows)), names)
-        axes.set(xlabel=f"{METRIC_NAMES[name]}, %", ylim=(len(rows) - 0.5, -0.5))
+        axes.set(xlabel=heading_of(name), ylim=(len(rows) - 0.5, -0.5))
         axes.grid(axis="y", color="#eeeeee")
     return figure
 
@@ -77,13 +78,13 @@ def sweep_plot(rows: list[Row], key: str, judged: list[str]) -> Figure:
     names = [*series, *(row["name"] for row in levels)]
     labels = PlotLabels([*names, *ticks], "row")
 
-    figure = Figure(figsize=(8, 6.5))
+    figure = Figure(figsize=(8, max(6.5, 1.7 * len(judged))))
     for axes, name in zip(figure.subplots(len(judged), sharex=True), judged, strict=True):
         handles: list[Any] = []
         for index, members in enumerate(series.values()):
             members = sorted(members, key=lambda row: ticks.index(str(row["varied"][key])))
             x = np.array([ticks.index(str(row["varied"][key])) for row in members])
-            scores = [100 * np.array(row["values"][name]) for row in members]
+            scores = [scale_of(name) * np.array(row["values"][name]) for row in members]
             means = [seed_scores.mean() for seed_scores in scores]
             deviations = [seed_scores.std(ddof=1) if len(seed_scores) > 1 else np.nan for seed_scores in scores]
             colour, width = COLOURS[index % len(COLOURS)], 0.8 / len(series)
@@ -94,9 +95,11 @@ def sweep_plot(rows: list[Row], key: str, judged: list[str]) -> Figure:
                 axes.bar_label(handles[-1], fmt="%.1f", fontsize=8, label_type="center", color="white")
         for index, row in enumerate(levels, len(series)):
             handles.append(
-                axes.axhline(100 * np.mean(row["values"][name]), linestyle=":", color=COLOURS[index % len(COLOURS)])
+                axes.axhline(
+                    scale_of(name) * np.mean(row["values"][name]), linestyle=":", color=COLOURS[index % len(COLOURS)]
+                )
             )
-        axes.set_ylabel(f"{METRIC_NAMES[name]}, %")
+        axes.set_ylabel(heading_of(name))
     axes.set_xticks(range(len(ticks)), list(map(labels, ticks)))
     axes.set_xlabel(key)
     figure.legend(handles, [labels(name, 28) for name in names], loc="outside right upper")
@@ -106,8 +109,8 @@ def sweep_plot(rows: list[Row], key: str, judged: list[str]) -> Figure:
 def write_comparison(result: dict[str, Any], out: Path) -> None:
     tables, remarks, rows = comparison_tables(result), comparison_remarks(result), result["rows"]
     write_json(out / "comparison.json", "comparison", result)
-    warnings, judged = comparison_warnings(result), result["judged"]
-    write_tables(out, tables, result["alarms"], warnings, remarks, comparison_records(result))
+    warnings, judged, conclusion = comparison_warnings(result), result["judged"], comparison_conclusion(result)
+    write_tables(out, tables, result["alarms"], warnings, remarks, comparison_records(result), conclusion)
     with style():
         overview = publish(overview_plot(ranked(rows), judged), out / "figures" / "overview")
         sweeps = {
@@ -117,6 +120,10 @@ def write_comparison(result: dict[str, Any], out: Path) -> None:
     page = render(
         "comparison.html",
         alarms=result["alarms"],
+        conclusion=conclusion,
+        described=described_rows(result),
+        methods=comparison_methods(result),
+        is_of_runs=result.get("finished_runs"),
         folds=result["folds"],
         warnings=warnings,
         tables=tables,

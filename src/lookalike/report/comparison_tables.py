@@ -1,68 +1,45 @@
-"""Turn the result of `compare` into tables, warnings and remarks."""
+"""Turn the result of `compare` into tables."""
 
+import math
 from collections import Counter
 from statistics import mean, stdev
 from typing import Any
 
-from lookalike.report.tables import METRIC_NAMES, NO_GROUPS, SPLIT_NAMES, SYNTHETIC, Cell, TextTable, explained, signed
+from lookalike.metrics.trivial import METRIC_TITLES
+from lookalike.report.tables import (
+    IN_OWN_UNIT,
+    METRIC_NAMES,
+    SPLIT_NAMES,
+    Cell,
+    TextTable,
+    explained,
+    heading_of,
+    metric_text,
+)
 
 Row = dict[str, Any]
-_GRADED_METRICS = ("ndcg_at_10", "kappa", "auroc", "balanced_accuracy", "recall_at_1")
-_SEARCH_METRICS = ("recall_at_1", "balanced_recall_at_1", "map_at_r", "nmi", "same_group_recall_at_1")
-_PREDICTION_METRICS = ("accuracy", "balanced_accuracy", "auroc", "recall_at_1", "balanced_recall_at_1", "nmi")
-_COSTS = {"subspaces": ("K", ".3g"), "seconds": ("Time, s", ".0f"), "peak_gigabytes": ("Peak, GB", ".1f")}
+_NOT_JUDGED = ("map_at_r", "same_group_recall_at_1")
+_COSTS = {
+    "subspaces": ("Subspaces", ".3g"),
+    "seconds": ("Training time, s", ".0f"),
+    "peak_gigabytes": ("Peak memory, GB", ".1f"),
+}
 
 
 def comparison_tables(result: dict[str, Any]) -> list[TextTable]:
-    images = f"images in {result['folds']} folds"
-    if not result["folds"]:
-        images = f"{SPLIT_NAMES[result['split']]} images against each other"
-    title = (
-        f"{result['queries']:,} {images}, after {result['steps']:,} steps on {result['backbone']}: "
-        f"mean ± deviation over {'folds and seeds' if result['folds'] else 'seeds'}"
-    )
-    tables = [_ranking(result, title, with_costs=True), *_differences(result, result["baseline"], "")]
-    if whole := result["with_leaks"]:
-        title = f"All {whole['queries']:,} images, with those that leak"
-        tables += [_ranking(whole, title, with_costs=False), *_differences(whole, result["baseline"], " with leaks")]
-    return tables
-
-
-def comparison_warnings(result: dict[str, Any]) -> list[str]:
-    """Return the warnings that must be shown with a comparison's metrics in every output format."""
-    warnings = [
-        f"{failure['name']}, seed {failure['seed']}, failed: {failure['reason']}" for failure in result["failures"]
-    ]
-    warnings += [SYNTHETIC] * result["synthetic"] + [NO_GROUPS] * (not result["has_groups"]) + result["warnings"]
-    if not result["folds"] and any(len(row["seeds"]) == 1 for row in result["rows"]):
-        warnings.append(
-            "With one seed, the intervals cover the sampling of images but not the variation between trainings, so "
-            "they are too narrow."
-        )
-    return warnings
-
-
-def comparison_remarks(result: dict[str, Any]) -> list[str]:
-    compared, remarks = [row for row in result["rows"] if row["differences"]], []
-    if same := [
-        row["name"]
-        for row in compared
-        if all(row["differences"][name]["corrected_verdict"] == "within noise" for name in result["judged"])
-    ]:
-        remarks.append(f"Within noise of {result['baseline']} on every metric that was tested: {'; '.join(same)}.")
-    if not compared:
-        remarks.append(f"The baseline {result['baseline']} has no result, so no differences are given.")
+    """Return the ranking and the differences from the baseline, and the same two tables with any leaked images."""
+    title = f"Results on {result['queries']:,} {SPLIT_NAMES[result['split']]} cases"
     if result["folds"]:
-        remarks.append(
-            "Each fold chose its model on a separate validation split. The best row's score is a little "
-            "optimistic, since that row was picked from several."
-        )
-    elif result["split"] == "test":
-        remarks.append(
-            "To choose among these methods, run the comparison with --on val. A test score is optimistic if it was "
-            "used to pick the best method."
-        )
-    return remarks
+        title = f"Results on {result['queries']:,} cases in {result['folds']} folds"
+    if any(len(row["seeds"]) > 1 for row in result["rows"]):
+        title += f": mean ± standard deviation over {'folds and seeds' if result['folds'] else 'seeds'}"
+    if result.get("finished_runs"):
+        return [_ranking(result, title), *(_pair(result, row) for row in result["rows"] if row["differences"])]
+    tables = [_ranking(result, title), *_differences(result, result["baseline"], "")]
+    if whole := result["with_leaks"]:
+        title = f"All {whole['queries']:,} cases, with those that leak"
+        tables += [_ranking(whole, title), *_differences(whole, result["baseline"], " with leaks")]
+    return [*tables, _details(result)]
 
 
 def comparison_records(result: dict[str, Any]) -> list[dict[str, Any]]:
@@ -92,61 +69,99 @@ def _record(row: Row) -> dict[str, Any]:
     return record | {key: row[key] for key in ("rank", "tied_with_best", "dimensions")}
 
 
-def _ranking(result: dict[str, Any], title: str, with_costs: bool) -> TextTable:
-    rows = ranked(result["rows"])
-    offered: tuple[str, ...] = _PREDICTION_METRICS if "auroc" in result["judged"] else _SEARCH_METRICS
-    offered = _GRADED_METRICS if "ndcg_at_10" in result["judged"] else offered
-    names = [name for name in offered if all(name in row["values"] for row in rows)]
+def scale_of(name: str) -> int:
+    """Return the factor by which a metric is multiplied to be shown: 100 for a fraction, and 1 for an error."""
+    return 1 if name in IN_OWN_UNIT else 100
+
+
+def _ranking(result: dict[str, Any], title: str) -> TextTable:
+    rows, names = ranked(result["rows"]), result["judged"]
     columns = {
         "": [row["name"] for row in rows],
         "Rank": [f"{row['rank']}{'*' * row['tied_with_best']}" for row in rows],
-    } | {METRIC_NAMES[name]: [_mean_and_deviation(row["values"][name], 100, 1) for row in rows] for name in names}
-    notes = [
-        f"Metrics are percentages. Rank is by {METRIC_NAMES[result['judged'][0]]}, and * marks the best row and the "
-        "rows that are within noise of it, after correcting for the comparison of all pairs of rows."
-    ]
-    if with_costs:
-        ((dimensions, count),) = Counter(row["dimensions"] for row in rows if row["seeds"]).most_common(1) or [(0, 0)]
-        if count > 1:
-            columns["Decay"] = [
-                _mean_and_deviation(row["values"]["spectral_decay"], 1, 2) if row["dimensions"] == dimensions else "–"
-                for row in rows
-            ]
-            notes.append(
-                f"Decay: the spectral decay. It is given only for the rows with {dimensions} dimensions, since it "
-                "cannot be compared between embeddings of different sizes."
-            )
-        columns["Seeds"] = [str(len(set(row["seeds"])) or "–") for row in rows]
-        for key, (heading, form) in _COSTS.items():
-            columns[heading] = [format(mean(row["values"][key]), form) if key in row["values"] else "–" for row in rows]
-        notes += [
-            "K: the number of trained subspaces. Time: the time for training and validation, without filling the "
-            "caches."
+    } | {heading_of(name): [_mean_and_deviation(name, row["values"][name]) for row in rows] for name in names}
+    rank = f"Rank is by {METRIC_TITLES[names[0]]}. A star marks the best row, and each row that cannot be told from it."
+    return _table_of(title, columns, [rank, *explained(names, result)])
+
+
+def _details(result: dict[str, Any]) -> TextTable:
+    """Return the table of each row's costs, and of the metrics that are not tested."""
+    rows = ranked(result["rows"])
+    names = [name for name in _NOT_JUDGED if all(name in row["values"] for row in rows)]
+    columns = {"": [row["name"] for row in rows], "Seeds": [str(len(set(row["seeds"])) or "–") for row in rows]}
+    for key, (heading, form) in _COSTS.items():
+        columns[heading] = [format(mean(row["values"][key]), form) if key in row["values"] else "–" for row in rows]
+    columns |= {heading_of(name): [_mean_and_deviation(name, row["values"][name]) for row in rows] for name in names}
+    notes = ["The training time includes validation, but not filling the caches.", *explained(names, result)]
+    ((dimensions, count),) = Counter(row["dimensions"] for row in rows if row["seeds"]).most_common(1) or [(0, 0)]
+    if count > 1:
+        columns["Spectral decay"] = [
+            f"{mean(row['values']['spectral_decay']):.2f}" if row["dimensions"] == dimensions else "–" for row in rows
         ]
-        notes += explained(names, {})
-    return TextTable(
-        title, list(columns), [list(map(Cell, line)) for line in zip(*columns.values(), strict=True)], notes
-    )
+        notes.append(
+            "Spectral decay: how unevenly the embedding uses its dimensions, where 0 is evenly. It is given only for "
+            f"the rows with {dimensions} dimensions, since it cannot be compared between sizes."
+        )
+    return _table_of("Costs and further metrics", columns, notes)
 
 
 def _differences(result: dict[str, Any], baseline: str, which: str) -> list[TextTable]:
     judged = result["judged"]
     rows = [
-        [Cell(row["name"]), *(_difference(row["differences"][name]) for name in judged)]
+        [Cell(row["name"]), *(_difference(name, row["differences"][name]) for name in judged)]
         for row in ranked(result["rows"])
         if row["differences"]
     ]
-    title = (
-        f"Points against {baseline}{which}, with paired 95% intervals for {result['comparisons']} comparisons at once"
-    )
-    return [TextTable(title, ["", *(METRIC_NAMES[name] for name in judged)], rows)] if rows else []
+    notes = [
+        f"Each cell is the row's result minus that of “{baseline}”, in percentage points where the metric is a "
+        f"percentage. The intervals in brackets hold together with 95% confidence. “Within noise” means that the "
+        "interval includes 0, and not that the two are equal."
+    ]
+    header = ["", *(METRIC_NAMES[name] for name in judged)]
+    return [TextTable(f"Differences from {baseline}{which}", header, rows, notes)] if rows else []
 
 
-def _mean_and_deviation(values: list[float], scale: float, decimals: int) -> str:
-    deviation = f" ± {scale * stdev(values):.{decimals}f}" if len(values) > 1 else ""
-    return f"{scale * mean(values):.{decimals}f}{deviation}"
+def _pair(result: dict[str, Any], row: Row) -> TextTable:
+    """Return the table of one finished run's differences from the baseline, with a line for each metric."""
+    lines = [
+        [
+            Cell(heading_of(name)),
+            Cell(_signed(name, gap["mean"])),
+            *(Cell(_span(name, gap[key])) for key in ("interval", "corrected_interval")),
+            Cell(gap["corrected_verdict"], is_text=True),
+        ]
+        for name in result["judged"]
+        for gap in [row["differences"][name]]
+    ]
+    notes = [
+        "Differences of percentages are in points. The 95% interval is for a metric that you chose beforehand. The "
+        "corrected intervals hold together with 95% confidence, and give the verdict. “Within noise” means that the "
+        "corrected interval includes 0, and not that the two models are equal."
+    ]
+    header = ["", "Difference", "95% interval", "Corrected interval", "Verdict"]
+    return TextTable(f"“{row['name']}” minus “{result['baseline']}”", header, lines, notes)
 
 
-def _difference(difference: dict[str, Any]) -> Cell:
-    low, high = map(signed, difference["corrected_interval"])
-    return Cell(f"{signed(difference['mean'])} {difference['corrected_verdict']}", f"{low} to {high}")
+def _table_of(title: str, columns: dict[str, list[str]], notes: list[str]) -> TextTable:
+    lines = [list(map(Cell, line)) for line in zip(*columns.values(), strict=True)]
+    return TextTable(title, list(columns), lines, notes)
+
+
+def _mean_and_deviation(name: str, values: list[float]) -> str:
+    return metric_text(name, mean(values)) + (f" ± {metric_text(name, stdev(values))}" if len(values) > 1 else "")
+
+
+def _signed(name: str, gap: float) -> str:
+    return ("−" if gap < 0 else "+") + metric_text(name, abs(gap))
+
+
+def _span(name: str, interval: list[float]) -> str:
+    """Return an interval as text, cut to the differences that two percentages can have."""
+    limit = math.inf if name in IN_OWN_UNIT else 1
+    return " to ".join(_signed(name, max(-limit, min(limit, end))) for end in interval)
+
+
+def _difference(name: str, gap: dict[str, Any]) -> Cell:
+    if gap["too_few"]:
+        return Cell(_signed(name, gap["mean"]), f"too few {gap['too_few']} to tell")
+    return Cell(f"{_signed(name, gap['mean'])} {gap['corrected_verdict']}", _span(name, gap["corrected_interval"]))

@@ -1,5 +1,6 @@
 """Metrics as tables of text, for the terminal, web pages, Markdown and LaTeX."""
 
+import math
 import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -35,6 +36,10 @@ TERMS = {
     "kappa": "Quadratic kappa: how well the expected grade, rounded, agrees with the true one. A miss by two grades "
     "counts four times as much as a miss by one grade. Guessing scores 0%.",
     "mean_error": "Mean error: by how many grades the prediction is off, on average.",
+    "error_reduction": "Error reduction: by what share the mean error is below that of always answering the median.",
+    "mean_signed_error": "Bias: the mean of the predicted minus the true value.",
+    "r_squared": "R²: the share of the variance of the true values that the predictions explain.",
+    "interval_coverage": "Each prediction has an interval that is meant to hold the true value for 90% of the images.",
     "ndcg_at_10": "nDCG@10 (normalised discounted cumulative gain): how well the labels of the ten nearest images "
     "match the query's. The best possible ten score 100%, and nearer images count more.",
     "recall_at_1": "R@1, R@2, R@4, R@10 (recall): how often at least one of the nearest 1, 2, 4 or 10 images has the "
@@ -73,17 +78,26 @@ METRIC_NAMES = {
     "auroc": "Macro AUROC",
     "kappa": "Quadratic kappa",
     "mean_error": "Mean error",
+    "mean_error_of_median": "Mean error of always answering the median",
+    "error_reduction": "Error reduction",
+    "mean_signed_error": "Bias",
+    "root_mean_square_error": "Root mean square error",
+    "r_squared": "R²",
+    "interval_coverage": "True value in the interval",
+    "interval_width": "Mean width of the interval",
     "calibration_error": "Calibration error",
     "differential_coverage": "True class in the differential",
     "unfamiliar_share": "Unfamiliar",
 }
+IN_OWN_UNIT = ("mean_error", "mean_error_of_median", "mean_signed_error", "root_mean_square_error", "interval_width")
+"""The metrics that are in the unit of the labels. All others are fractions, and are shown as percentages."""
 SYNTHETIC = "These images are synthetic. The metrics show that the software works, and say nothing about real data."
 NO_GROUPS = (
     "No patient or lesion ids were given or found. If a patient or lesion has several different images, those images "
     "may lie in different splits and may find each other in a search, which makes all metrics too high."
 )
 SPLIT_NAMES = {"test": "test", "val": "validation", "other": "given", "all": "given", "folds": "held-out"}
-_PREDICTIONS_BESIDE_LEAKS = ("accuracy", "balanced_accuracy", "auroc", "kappa")
+_PREDICTIONS_BESIDE_LEAKS = ("mean_error", "accuracy", "balanced_accuracy", "auroc", "kappa")
 _OTHERS_BESIDE_LEAKS = ("recall_at_1", "balanced_recall_at_1", "map_at_r", "dice", "iou")
 _SYSTEMS = {
     "model": "Model",
@@ -131,6 +145,21 @@ def signed(points: float) -> str:
     return f"{100 * points:+.1f}".replace("-", "−")
 
 
+def amount(value: float, beside: float | None = None) -> str:
+    """Format a value in the labels' unit to three significant digits, or with the decimals of the value `beside` it."""
+    size = abs(value if beside is None else beside)
+    decimals = max(0, (2 if size >= 1 else 1) - math.floor(math.log10(size))) if size else 0
+    return f"{value:z,.{decimals}f}".replace("-", "−")
+
+
+def metric_text(name: str, value: float, percent_sign: str = "") -> str:
+    return amount(value) if name in IN_OWN_UNIT else percent(value).replace("-", "−") + percent_sign
+
+
+def heading_of(name: str) -> str:
+    return METRIC_NAMES[name] + ", %" * (name not in IN_OWN_UNIT)
+
+
 def explained(names: Iterable[str], metrics: dict[str, Any]) -> list[str]:
     """Return the definition of each named metric, worded for the kind of label that `metrics` was computed on."""
     terms = TERMS | {name: text.format(usual=TERMS.get(name)) for name, text in kind_of(metrics).wording.terms.items()}
@@ -151,9 +180,11 @@ def metric_cell(metrics: dict[str, Any], name: str) -> Cell:
     """Return a table cell with a metric's value and its interval, or a dash if the metric is missing."""
     if name not in metrics:
         return Cell("–")
-    interval = metrics.get("intervals", {}).get(name)
-    form = "{:.2f}".format if name == "mean_error" else percent
-    return Cell(form(metrics[name]), "–".join(map(form, interval or ())))
+    values = [metrics[name], *metrics.get("intervals", {}).get(name, ())]
+    # A bias can be close to 0, and is shown as precisely as the error.
+    beside = metrics.get("mean_error") if name in IN_OWN_UNIT else None
+    value, *ends = (metric_text(name, x) if beside is None else amount(x, beside) for x in values)
+    return Cell(value, (" to " if min(values) < 0 else "–").join(ends))
 
 
 def protocol_tables(metrics: dict[str, Any], left_out: Collection[str] = ()) -> list[TextTable]:
@@ -190,7 +221,7 @@ def leak_tables(metrics: dict[str, Any]) -> list[TextTable]:
     """Return a table of the main metrics with and without the leaked images, or no table if no image leaked."""
     if not (whole := metrics.get("with_leaks")):
         return []
-    titles = METRIC_NAMES | {"dice": "Dice", "iou": "IoU"}
+    titles = METRIC_NAMES | {"dice": "Dice", "iou": "IoU", "mean_error": "Mean error, in the labels' unit"}
     rows = [
         [Cell(titles[name]), metric_cell(metrics, name), metric_cell(whole, name)]
         for name in (

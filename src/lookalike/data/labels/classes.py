@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -33,7 +33,7 @@ class Classes(LabelKind):
     is_graded = False
     search_metric = "balanced_recall_at_1"
     relevance_metrics = ()
-    comparison_metrics = ("balanced_recall_at_1", "recall_at_1", "nmi")
+    comparison_metrics = ("balanced_recall_at_1", "recall_at_1", "nmi", "balanced_accuracy", "auroc", "accuracy")
     subgroup_metrics = (
         *("accuracy", "balanced_accuracy", "auroc", "differential_coverage"),
         *("recall_at_1", "balanced_recall_at_1"),
@@ -91,11 +91,6 @@ class Classes(LabelKind):
 
     def relevance(self, ours: Labels, theirs: Labels) -> np.ndarray:
         return self.matches(ours, theirs).astype(np.float32)
-
-    def ranking_metrics(self, measured: Collection[str]) -> list[str]:
-        if "auroc" in measured:
-            return ["balanced_accuracy", "auroc", "balanced_recall_at_1", "recall_at_1"]
-        return list(self.comparison_metrics)
 
     def typed_label(self, text: str, table: TableRules) -> str:
         if "|" in text:

@@ -97,7 +97,7 @@ class LabelKind(ABC):
     relevance_metrics: ClassVar[tuple[str, ...]] = ("ndcg_at_10",)
     """The keys of the relevance-based search metrics that validation and reports show in addition to recall."""
     comparison_metrics: ClassVar[tuple[str, ...]] = ("ndcg_at_10", "kappa", "auroc")
-    """The keys of the metrics that a comparison of methods measures, where they apply to this kind."""
+    """The keys of the metrics that a comparison tests, where they apply to this kind. The first ranks the rows."""
     subgroup_metrics: ClassVar[tuple[str, ...]]
     """The keys of the metrics that a table of results by subgroup shows as its columns."""
     mean_sensitivity: ClassVar[str | None] = "balanced_accuracy"
@@ -153,6 +153,10 @@ class LabelKind(ABC):
     def shown(self, label: str, name_of: Callable[[str], str] = str) -> str:
         """Return a label as it is shown to users. `name_of` gives the full name of each class."""
         return ", ".join(map(name_of, self.parts(label)))
+
+    def caption(self, label: str) -> str | None:
+        """Return a short text for this label under a picture, or None if the names of its classes serve."""
+        return None
 
     def label_of(self, names: Sequence[str]) -> str:
         """Return one label that names all these classes. A case has several if its frames show different classes."""
@@ -443,10 +447,6 @@ class LabelKind(ABC):
             if (metrics.get("sensitivity"), metrics.get("specificity")) == (1, 0)
         )
         return next(always, None)
-
-    def ranking_metrics(self, measured: Collection[str]) -> list[str]:
-        """Return the keys of the `measured` metrics by which a comparison judges methods. The first key ranks them."""
-        return [name for name in self.comparison_metrics if name in measured]
 
     def card_sentences(self) -> list[str]:
         """Return the sentences that describe this kind of label in a model card."""

@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cache
 from importlib.metadata import version
 from multiprocessing.connection import Connection
@@ -77,16 +77,11 @@ class Outcome:
 
 
 def outcome_of(encoder: Encoder, config: Config, dataset: Dataset, on: Split, cache: Cache) -> Outcome:
-    """Embed the split `on` with the encoder, and predict its labels if the comparison needs predictions.
-
-    Plain classes are predicted only in cross-validation, because fitting a predictor takes a pass over the training
-    images.
-    """
+    """Embed the split `on` with the encoder, and predict its labels unless the model cannot know those classes."""
     images, rows, classes = decode_dataset(dataset, encoder.views, cache), dataset.rows(on), dataset.classes("train")
     encoded, labels = encoder.encode_rows(images, rows, cache), dataset.numbered()
     embedded = Embedded.of(encoded.vectors, labels[rows], dataset.groups()[rows], dataset.has_groups)
-    is_predicted = config.data.test_fold or "auroc" in dataset.kind.comparison_metrics
-    if not is_predicted or len(dataset.classes()) > MOST_CLASSES_TO_PREDICT:
+    if config.data.unseen_classes or len(dataset.classes()) > MOST_CLASSES_TO_PREDICT:
         return Outcome(embedded, None)
     predictor = fit_predictor(encoder, classes, dataset, images, config.budget.refit, cache)
     answers = paired_with_truth(predictor.answer(encoded, classes, DEFAULT_LEVEL, dataset.kind), dataset, rows)
@@ -207,9 +202,15 @@ class Cell:
         outcome = outcome_of(encoder, config, dataset, self.on, cache)
         if answers := outcome.answers:
             with atomic_path(self._answers_file) as temporary:
-                np.savez(temporary, probabilities=answers.probabilities, predicted=answers.predicted)
+                arrays = {field.name: getattr(answers, field.name) for field in fields(answers)}
+                np.savez(temporary, **{name: array for name, array in arrays.items() if _is_output(name, array)})
         with atomic_path(self.vectors_file) as temporary:
             np.save(temporary, outcome.embedded.vectors)
+
+
+def _is_output(name: str, value: object) -> bool:
+    """Return whether a field of `Answers` is an array that the model made. The truths are the same for all cells."""
+    return isinstance(value, np.ndarray) and name not in ("labels", "groups", "indicators", "truths")
 
 
 @contextmanager

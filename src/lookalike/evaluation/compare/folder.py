@@ -52,6 +52,14 @@ class ComparisonFolder:
         ):
             raise LookalikeError(f"{self.path} already exists and is not a comparison of this kind. Choose another -o.")
 
+    def check_replaceable(self, overwrite: bool) -> None:
+        """Refuse a folder that holds trained models, or that holds an earlier result unless it may be overwritten."""
+        self.check()
+        if (self.path / "cells").exists():
+            raise LookalikeError(f"{self.path} holds a comparison with trained models. Choose another -o.")
+        if (self.path / self.marker).exists() and not overwrite:
+            raise LookalikeError(f"{self.path} already holds a comparison. Choose another -o, or pass --overwrite.")
+
     @contextmanager
     def opened(self, overwrite: bool) -> Iterator[Table | None]:
         """Lock the folder, and yield the stored conditions of the comparison to continue, or None for a new one."""

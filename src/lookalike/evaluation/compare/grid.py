@@ -1,6 +1,6 @@
-"""Running a comparison's cells, and gathering their metrics into ranked rows."""
+"""Running a comparison's cells, and gathering their outcomes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,17 +13,13 @@ from lookalike.config.options import Split
 from lookalike.config.request import layered, make_request
 from lookalike.console import note, warn
 from lookalike.data.dataset import Dataset
-from lookalike.data.labels import LabelKind
 from lookalike.data.leaks import leak_warning, leaked_queries
 from lookalike.errors import LookalikeError, without_names
-from lookalike.evaluation.compare.cells import Cell, Outcome, Train, outcome_of
+from lookalike.evaluation.compare.cells import Cell, Train, outcome_of
 from lookalike.evaluation.compare.folder import ComparisonFolder, Work, complete, hide_cells, refuse_if_all_failed
+from lookalike.evaluation.compare.ranking import compared
 from lookalike.evaluation.compare.setup import Sweep, Variant, list_variants, shared_setup
-from lookalike.metrics.embedding import spectral_decay
-from lookalike.metrics.retrieval import Embedded, can_search_each_other, chance_metrics
-from lookalike.metrics.scoring import summarise
-from lookalike.metrics.summary import Repeats, difference
-from lookalike.metrics.trivial import COMMONEST, shortfall
+from lookalike.metrics.retrieval import Embedded, can_search_each_other
 from lookalike.settings import Table
 from lookalike.storage.cache import Cache
 
@@ -99,8 +95,9 @@ def compare_variants(
         if leaked.any():
             clean = {name: [outcome.among(~leaked) for outcome in of_row] for name, of_row in outcomes.items()}
             with_leaks = compared(rows, outcomes, baseline, 1)
-        scores = compared(rows, clean, baseline, len(splits))
-        alarms = [sentence for row in scores["rows"] for sentence in row["alarms"]]
+        # A cross-validation of plain classes is what a study of a classifier reports, so its predictions rank it.
+        scores = compared(rows, clean, baseline, len(splits), bool(grid.folds) and not setup.dataset.kind.is_graded)
+        alarms = scores["alarms"]
         alarms += [leak_warning(int(leaked.sum()), int((~leaked).sum()), on)] if with_leaks else []
         for alarm in alarms:
             warn(alarm)
@@ -126,69 +123,6 @@ def compare_variants(
             hide_cells(out.glob("cells/*-seed*"))
         yield result
     refuse_if_all_failed(list(work.values()), failures)
-
-
-def _ranking_metrics(repeats: list[Repeats], kind: LabelKind) -> list[str]:
-    """Return the names of the metrics by which the rows are compared. The first of them ranks the rows."""
-    return kind.ranking_metrics(set.intersection(*(set(of_row.values) for of_row in repeats)))
-
-
-def _trivial_results(name: str, repeats: Repeats, folds: list[Outcome]) -> list[str]:
-    """Return a warning if the row's search is no better than its trivial baseline, and likewise for its predictions."""
-    metrics: Table = {key: float(np.mean(values)) for key, values in repeats.values.items()}
-    metrics["intervals"] = {key: np.percentile(draws, [2.5, 97.5]) for key, draws in repeats.draws.items()}
-    search, predictions = f"The search of “{name}” is", f"The predictions of “{name}” are"
-    if chances := [value for fold in folds for value in chance_metrics(fold.embedded, fold.embedded).values()]:
-        alarms = shortfall(search, "a random ranking", metrics, "ndcg_at_10", float(np.mean(chances)))
-        key, baseline = ("kappa", 0.0) if "kappa" in metrics else ("auroc", 0.5)
-        return alarms + shortfall(predictions, "guessing", metrics, key, baseline)
-    # Always predicting one of K classes gives a balanced metric of 1 / K. A search scores only classes with two groups.
-    groups = [np.bincount(np.unique(np.c_[fold.embedded.labels, fold.embedded.groups], axis=0)[:, 0]) for fold in folds]
-    searched, answered = (float(np.mean([1 / np.sum(counts >= least) for counts in groups])) for least in (2, 1))
-    alarms = shortfall(search, f"chance or {COMMONEST}", metrics, "balanced_recall_at_1", searched)
-    return alarms + shortfall(predictions, COMMONEST, metrics, "balanced_accuracy", answered)
-
-
-def compared(variants: Sequence[Variant], outcomes: Mapping[str, list[Outcome]], baseline: str, folds: int) -> Table:
-    """Return the comparison's table: each variant's metrics, its rank, and its differences from the `baseline` row.
-
-    A variant's `outcomes` are ordered by seed, and by fold within each seed. A variant without outcomes gets no row.
-    """
-    variants = [variant for variant in variants if outcomes[variant.name]]
-    repeats = {
-        variant.name: Repeats(
-            [summarise(outcome.embedded, outcome.answers) for outcome in outcomes[variant.name]], folds
-        )
-        for variant in variants
-    }
-    judged = _ranking_metrics(list(repeats.values()), outcomes[variants[0].name][0].embedded.truth.kind)
-    means = {name: np.mean(of_row.values[judged[0]]) for name, of_row in repeats.items()}
-    best = max(means, key=means.__getitem__)
-    # The best row is known only after the fact, so the test for a tie with it is corrected for all pairs of rows.
-    comparisons, pairs = max(1, (len(variants) - 1) * len(judged)), max(1, len(variants) * (len(variants) - 1) // 2)
-    rows = []
-    for variant in variants:
-        name, of_variant = variant.name, outcomes[variant.name]
-        to_best = difference(repeats[name], repeats[best], pairs)[judged[0]]
-        is_compared = name != baseline and baseline in repeats
-        rows.append(
-            {
-                "name": name,
-                "family": variant.family,
-                "varied": variant.varied,
-                "seeds": [outcome.seed for outcome in of_variant if outcome.seed is not None],
-                "values": repeats[name].values
-                | {"spectral_decay": [spectral_decay(outcome.embedded.vectors) for outcome in of_variant]}
-                | {key: [outcome.costs[key] for outcome in of_variant] for key in of_variant[0].costs},
-                "dimensions": of_variant[0].embedded.vectors.shape[1],
-                "rank": 1 + sum(bool(mean > means[name]) for mean in means.values()),
-                "tied_with_best": to_best["corrected_verdict"] == "within noise",
-                "differences": difference(repeats[name], repeats[baseline], comparisons) if is_compared else {},
-                "alarms": _trivial_results(name, repeats[name], of_variant[:folds]),
-            }
-        )
-    queries = sum(len(outcome.embedded) for outcome in outcomes[variants[0].name][:folds])
-    return {"queries": queries, "judged": judged, "comparisons": comparisons, "rows": rows}
 
 
 def _check_rows(variants: list[Variant], untrained: list[str], baseline: str, overrides: Table) -> None:

@@ -1,0 +1,160 @@
+"""The sentences of a comparison: its conclusion, what was compared and how, its warnings and its remarks."""
+
+from statistics import mean
+from typing import Any
+
+from lookalike.config.options import UNTRAINED
+from lookalike.errors import counted, in_words
+from lookalike.metrics.trivial import METRIC_TITLES
+from lookalike.report.comparison_tables import Row, ranked
+from lookalike.report.tables import NO_GROUPS, SPLIT_NAMES, SYNTHETIC, metric_text
+
+_METHODS = {
+    "auto": "lookalike's default method, which learns to predict the labels and to place like labels close together",
+    "single": "metric learning with one embedding: images with the same label are pulled together, and others apart",
+    "classifier": "an ordinary classifier, whose last features serve as the embedding",
+    "dcml": "metric learning with a fixed number of subspaces, each trained on its own cluster of the images",
+    "dsl": "metric learning that adds a subspace whenever validation stalls",
+    "adsl": "metric learning that attends to part of the image, and adds a subspace whenever validation stalls",
+    "a-grouping": "metric learning with several subspaces, each of which attends to its own region of the image",
+    "diva": "metric learning with further tasks, which keep features that the labels do not require",
+    UNTRAINED: "the pretrained backbone without any training on these labels, which shows what training adds",
+}
+_MOST_ROWS_IN_WORDS = 3
+
+
+def comparison_conclusion(result: dict[str, Any]) -> str:
+    """Return a paragraph whose first sentence names the best row, or says that no row is shown to be the best."""
+    (best, *others), metric = ranked(result["rows"]), result["judged"][0]
+    if not others:
+        return f"Only “{best['name']}” has a result, so there is nothing to compare."
+    noun, title = "run" if result.get("finished_runs") else "method", METRIC_TITLES[metric]
+    tied = [row for row in others if row["tied_with_best"]]
+    value, next_value = (metric_text(metric, mean(row["values"][metric]), "%") for row in (best, others[0]))
+    figures = f"{value}, against {next_value} for “{others[0]['name']}”"
+    if not tied and not _has_one_seed(result, best):
+        opening = f"“{best['name']}” is the best {noun} by {title}: {figures}. That lead is larger than noise."
+        return " ".join([opening, *_against_baseline(result)])
+    sentences = [f"No {noun} is shown to be the best. “{best['name']}” has the best {title}: {figures}."]
+    if not tied:
+        sentences.append(
+            "The choice of cases does not explain that lead, but there are too few seeds to tell whether "
+            "another training would repeat it."
+        )
+    for reason in dict.fromkeys(row["too_few"] for row in tied):
+        names = in_words(f"“{row['name']}”" for row in tied if row["too_few"] == reason)
+        sentences.append(
+            f"There are too few {reason} to tell it from {names}."
+            if reason
+            else f"Its difference from {names} could be noise."
+        )
+    if tied and (beaten := [f"“{row['name']}”" for row in others if not row["tied_with_best"]]):
+        sentences.append(f"Its lead over {in_words(beaten)} is larger than noise.")
+    return " ".join([*sentences, *_against_baseline(result)])
+
+
+def _against_baseline(result: dict[str, Any]) -> list[str]:
+    """Return a sentence for each row that differs from the baseline in a metric other than the one that ranks."""
+    sentences = []
+    for row in ranked(result["rows"]) if len(result["rows"]) <= _MOST_ROWS_IN_WORDS else ():
+        verdicts = {
+            METRIC_TITLES[name]: row["differences"][name]["corrected_verdict"]
+            for name in result["judged"][1:]
+            if row["differences"]
+        }
+        parts = [
+            f"{verdict} in {in_words(titles)}"
+            for verdict in ("better", "worse")
+            if (titles := [title for title in verdicts if verdicts[title] == verdict])
+        ]
+        if parts:
+            sentences.append(f"Compared with “{result['baseline']}”, “{row['name']}” is {', and '.join(parts)}.")
+    return sentences
+
+
+def described_rows(result: dict[str, Any]) -> dict[str, str]:
+    """Return a plain description of each compared method, table of settings or finished run, by its name."""
+    descriptions = {}
+    for row in result["rows"]:
+        text = _METHODS.get(row["method"] or row["family"], "your own settings for the default method")
+        if result.get("finished_runs"):
+            text = f"the backbone {row['backbone']} with the method {row['method']}, which is {text}"
+        elif row["method"] not in (None, row["family"]):
+            text = f"your own settings for the method {row['method']}, which is {text}"
+        descriptions[row["family"]] = text
+    return descriptions
+
+
+def comparison_methods(result: dict[str, Any]) -> str:
+    """Return a paragraph on how the rows were trained, scored and tested."""
+    cases = f"{result['queries']:,} {'held-out' if result['folds'] else SPLIT_NAMES[result['split']]} cases"
+    cases += f" from {counted(result['groups'], 'group')}" * result["has_groups"]
+    unit = "whole groups" if result["has_groups"] else "the cases"
+    if result.get("finished_runs"):
+        sentences = [
+            f"The finished models were scored on the {cases} that the runs have in common, none of which was used to "
+            "train any of the models.",
+            f"The interval of each difference comes from a paired bootstrap with 1,000 resamples of {unit}.",
+        ]
+    else:
+        seeds = max(len(set(row["seeds"])) for row in result["rows"])
+        folds = f", in each of {result['folds']} cross-validation folds" if result["folds"] else ""
+        sentences = [
+            f"Each method was trained for {result['steps']:,} steps from the backbone {result['backbone']}, with "
+            f"{counted(seeds, 'random seed')}{folds}, and scored on the same {cases}.",
+            f"The interval of each difference comes from a paired bootstrap with 1,000 resamples of {unit}"
+            + (f", and from the variation between the {'folds' if folds else 'seeds'}." if folds or seeds > 1 else "."),
+        ]
+    return " ".join(
+        [
+            *sentences,
+            "To score the search, each case searched the other scored cases, without those of its own group.",
+            f"The verdicts are Bonferroni-corrected for {counted(result['comparisons'], 'comparison')}.",
+        ]
+    )
+
+
+def comparison_warnings(result: dict[str, Any]) -> list[str]:
+    """Return the warnings that must be shown with a comparison's metrics in every output format."""
+    warnings = [
+        f"{failure['name']}, seed {failure['seed']}, failed: {failure['reason']}" for failure in result["failures"]
+    ]
+    warnings += [SYNTHETIC] * result["synthetic"] + [NO_GROUPS] * (not result["has_groups"]) + result["warnings"]
+    if any(_has_one_seed(result, row) for row in result["rows"]):
+        warnings.append(
+            "With one seed, the intervals cover the sampling of images but not the variation between trainings, so "
+            "they are too narrow."
+        )
+    return warnings
+
+
+def comparison_remarks(result: dict[str, Any]) -> list[str]:
+    compared, remarks = [row for row in result["rows"] if row["differences"]], []
+    if not compared:
+        remarks.append(f"The baseline {result['baseline']} has no result, so no differences are given.")
+    if few := {row["differences"][name]["too_few"] for row in compared for name in result["judged"]} - {None}:
+        remarks += [
+            f"Where there are too few {what} to tell, the variation between trainings is known so poorly that no "
+            f"useful interval can be given. Repeat the command with more --{what}."
+            for what in sorted(few)
+        ]
+    if result.get("finished_runs"):
+        remarks.append(
+            "The verdicts are about these very models. To learn whether a method or setting is better whatever the "
+            "seed, compare trainings with `lookalike compare DATA`."
+        )
+    elif result["folds"]:
+        remarks.append(
+            "Each fold chose its model on a separate validation split. The best row's score is a little "
+            "optimistic, since that row was picked from several."
+        )
+    elif result["split"] == "test":
+        remarks.append(
+            "To choose among these methods, run the comparison with --on val. A test score is optimistic if it was "
+            "used to pick the best method."
+        )
+    return remarks
+
+
+def _has_one_seed(result: dict[str, Any], row: Row) -> bool:
+    return not result["folds"] and len(row["seeds"]) == 1
