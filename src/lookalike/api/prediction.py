@@ -21,7 +21,7 @@ from lookalike.errors import LookalikeError, counted, some_of
 from lookalike.evaluation.run_predictor import RunPredictor
 from lookalike.inference.encoded import Parts
 from lookalike.io.files import absolute
-from lookalike.prediction.answer import number_ranges, rows_of
+from lookalike.prediction.answer import number_ranges, rows_of, with_joined_lists
 from lookalike.storage.atomic import refuse_existing
 from lookalike.storage.spreadsheet import write_csv
 
@@ -112,7 +112,7 @@ def _image_columns(case: Path, parts: Parts | None, number: int) -> dict[str, An
 
 def _as_cells(row: dict[str, Any]) -> dict[str, Any]:
     """Flatten a row of predictions for a CSV file: join classes with `|`, and write frame numbers as ranges."""
-    cells = row | {"differential": "|".join(row["differential"])}
+    cells = with_joined_lists(row)
     if not (frames := row.get("frames")):
         return cells
     shown_in = (f"{name}: {' '.join(number_ranges(numbers))}" for name, numbers in frames["shown_in"].items())

@@ -31,6 +31,7 @@ from lookalike.metrics.predictions import Answers, answers_of
 from lookalike.prediction.answer import Answer
 from lookalike.prediction.predictor import FROM_EARLIER_RELEASE, Examples, Predictor
 from lookalike.prediction.priors import Priors
+from lookalike.prediction.regressor import predictor_class
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder, cache_of, locked
 
@@ -73,7 +74,7 @@ class RunPredictor:
         answer = predictor.answer(encoded, self.classes, level, self._kind, priors)
         answer = replace(answer, notes=[*cautions, *answer.notes])
         labels = self._gallery_filters.values("label") if self._gallery_filters else []
-        if unknown := sorted(set(self._kind.classes(labels)) - set(self.classes)):
+        if answer.classes and (unknown := sorted(set(self._kind.classes(labels)) - set(self.classes))):
             remark = (
                 f"The gallery also has classes that the model never learned, and cannot name: {some_of(unknown)}. "
                 "They are never predicted."
@@ -153,7 +154,7 @@ class RunPredictor:
         if not self.classes:
             raise LookalikeError(Message("This model has no classes, so it cannot predict. Train one on labels."))
         is_run, file = self._run.marker.exists(), self._file
-        if stored := Predictor.read(file, self._encoder.identity):
+        if stored := predictor_class(self._kind).read(file, self._encoder.identity):
             return self._with_groups(stored, file) if stored.score_groups is None and is_run else stored
         if not (is_run and read_split(self._run.split).cases):
             raise LookalikeError(
@@ -225,7 +226,9 @@ def fit_predictor(
     A model that `is_refitted` has trained on both splits, so both are used for fitting and none is left to calibrate.
     """
     train, val, ordinary = _examples(encoder, classes, dataset, images, is_refitted, cache)
-    return Predictor.fit(train.encoded, train.truths, *val, ordinary, kind=dataset.kind, groups=train.groups)
+    return predictor_class(dataset.kind).fit(
+        train.encoded, train.truths, *val, ordinary, kind=dataset.kind, groups=train.groups
+    )
 
 
 def _examples(
@@ -294,5 +297,5 @@ def paired_with_truth(answer: Answer, dataset: Dataset, rows: np.ndarray) -> Ans
     for of_case, names in zip(differential, answer.differential, strict=True):
         of_case[[places[name] for name in names]] = True
     groups = dataset.groups()[rows]
-    answers = answers_of(dataset.kind, answer.probabilities, answer.unfamiliar, differential, truth, groups)
+    answers = answers_of(dataset.kind, answer.outputs, answer.unfamiliar, differential, truth, groups)
     return replace(answers, priors=None if answer.priors is None else tuple(answer.priors), decisions=answer.decisions)

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from lookalike.data.dataset import rows_by
-from lookalike.data.labels import UNKNOWN, Classes, Findings, Grades, LabelKind, Labels
+from lookalike.data.labels import UNKNOWN, Classes, Findings, Grades, LabelKind, Labels, Numbers
 from lookalike.metrics.intervals import (
     Estimate,
     Metrics,
@@ -319,6 +319,7 @@ def answers_of(
 ) -> Answers:
     """Pair predicted probabilities with the true labels, in the subclass of `Answers` that suits the kind of label.
 
+    For numbers, `probabilities` are the `Answer.outputs`.
     `truth` must number the model's classes first. `unfamiliar` is None if the model cannot detect unfamiliar images.
     """
     predicted = np.where(False if unfamiliar is None else unfamiliar, NO_ANSWER, probabilities.argmax(axis=1))
@@ -340,6 +341,13 @@ def _of_findings(kind: Findings, truth: Labels, *shared: Any) -> Answers:
 @_answers.register
 def _of_grades(kind: Grades, truth: Labels, *shared: Any) -> Answers:
     return GradeAnswers(*shared, places=tuple(kind.values_of(truth.names).tolist()), span=kind.span)
+
+
+@_answers.register
+def _of_numbers(kind: Numbers, truth: Labels, outputs: np.ndarray, predicted: np.ndarray, *shared: Any) -> Answers:
+    from lookalike.metrics.numbers import NumberAnswers  # Imported late, since that module imports this one.
+
+    return NumberAnswers(outputs[:, :0], predicted.clip(max=0), *shared, outputs=outputs, truths=truth.values)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -59,6 +59,12 @@ class Answer:
         priors: A (C,) array with the share of each class in the population that the probabilities are for.
         decisions: The model's operating point with each case's scores, or `None` if the model has no operating point.
             Read it through `positive`, `positive_score` and `positive_findings`.
+        value: For a model that learned a number, an (N,) array of the predicted values. Such a model has no classes,
+            probabilities or differential. An unfamiliar image gets the `median`.
+        low: An (N,) array with the lower end of each value's interval. It is NaN if the run has too few validation
+            images. For an unfamiliar image, the interval spans the middle 98% of the training values.
+        high: An (N,) array with the upper end of each value's interval.
+        median: The median of the training values, which is the best answer that ignores the image.
     """
 
     probabilities: np.ndarray
@@ -73,6 +79,17 @@ class Answer:
     number: np.ndarray | None = None
     priors: np.ndarray | None = None
     decisions: Decisions | None = None
+    value: np.ndarray | None = None
+    low: np.ndarray | None = None
+    high: np.ndarray | None = None
+    median: float | None = None
+
+    @property
+    def outputs(self) -> np.ndarray:
+        """The array that the metrics score: the probabilities, or the columns `value`, `low`, `high` and `median`."""
+        if self.value is None:
+            return self.probabilities
+        return np.column_stack(np.broadcast_arrays(*map(np.asarray, (self.value, self.low, self.high, self.median))))
 
     @property
     def positive(self) -> np.ndarray | None:
@@ -104,7 +121,8 @@ class Answer:
         Returns:
             A pandas DataFrame with the columns `predicted`, any `grade`, `p_<class>`, `differential` and `unfamiliar`.
                 Cases of many images add `frames`, and `per_image` adds `case` and `number`. An operating point adds
-                `positive`, `positive_score` and any `positive_findings`.
+                `positive`, `positive_score` and any `positive_findings`. A model that learned a number has the
+                columns `value`, `low`, `high` and `unfamiliar`.
         """
         import pandas
 
@@ -135,12 +153,23 @@ def joined_answers(answers: Sequence[Answer]) -> Answer:
         case=joined("case"),
         number=joined("number"),
         priors=answers[0].priors,
+        value=joined("value"),
+        low=joined("low"),
+        high=joined("high"),
+        median=answers[0].median,
         decisions=Decisions(decided[0].point, np.vstack([part.scores for part in decided])) if decided else None,
     )
 
 
 def rows_of(answer: Answer) -> list[dict[str, Any]]:
     """Return one dict for each predicted case, with the columns that `lookalike predict` writes."""
+    if answer.value is not None:
+        return [
+            ({} if answer.number is None else {"number": int(answer.number[row])})
+            | {name: None if np.isnan(x) else x for name, x in zip(("value", "low", "high"), outputs, strict=False)}
+            | {"unfamiliar": bool(answer.unfamiliar[row])}
+            for row, outputs in enumerate(answer.outputs.tolist())
+        ]
     decided = _decision_columns(answer)
     return [
         ({} if answer.number is None else {"number": int(answer.number[row])})

@@ -34,6 +34,7 @@ from lookalike.storage.versions import FORMAT_VERSIONS, check_version
 
 FAMILIARITY_FILE = "familiarity.safetensors"
 FEWEST_IMAGES = 8
+CANNOT_FLAG = "The run has too few images to recognise an image that is unlike them, so none is flagged."
 _SHARE_FLAGGED = 0.05
 # The share of ordinary images that a prediction flags as unfamiliar. It is lower than the share that a search flags
 # (`_SHARE_FLAGGED`), since a flagged image gets no prediction.
@@ -76,6 +77,12 @@ class Familiarity:
         """Return the distance (1,) that about `share` of new images exceed, if they are like the `ordinary` images."""
         rank = min(len(ordinary), math.ceil((1 - share) * (len(ordinary) + 1)))
         return np.sort(self.distances(ordinary))[rank - 1 : rank]
+
+    @classmethod
+    def for_predictions(cls, known: Encoded, new: Encoded) -> "Familiarity | None":
+        """Fit the test that withholds a prediction, or return None if the images are too few."""
+        can_tell = min(len(known.vectors), len(new.vectors)) >= FEWEST_IMAGES
+        return cls.fit(known.appearances, new.appearances, SHARE_UNFAMILIAR) if can_tell else None
 
     def distances(self, appearances: np.ndarray) -> np.ndarray:
         return np.linalg.norm((appearances - self.mean) @ self.whitening, axis=1)
@@ -216,13 +223,11 @@ class Predictor:
         `fitted` has a probe and its held-out probabilities for each question: one for classes, or one for each finding.
         """
         held_out = kind.join_probabilities([probabilities for _, probabilities in fitted])
-        known, new = (part.appearances for part in ordinary)
-        can_tell = min(len(known), len(new)) >= FEWEST_IMAGES
         scores: dict[str, Any] = conformal_scores(held_out, val, kind)
         predictor = cls(
             probe=kind.join_probes([probe for probe, _ in fitted]),
             training_images=len(train.truths),
-            familiarity=Familiarity.fit(known, new, SHARE_UNFAMILIAR) if can_tell else None,
+            familiarity=Familiarity.for_predictions(*ordinary),
             validation_images=len(val.truths),
             base_rates=kind.base_rates(train.truths),
             **scores,
@@ -273,8 +278,7 @@ class Predictor:
         A case that carries separate embeddings of its images (`Parts.alone`) is scored frame by frame. With `priors`,
         the probabilities are those of a population in which the classes have these shares.
         """
-        if not 0.5 <= level < 1:
-            raise LookalikeError(Message(f"The level must be at least 0.5 and below 1, such as 0.9, not {level:g}."))
+        check_level(level)
         kind = kind or Classes()
         usual = self._predict_cases(encoded, classes, self._thresholds(len(classes), level), kind)
         cases, possible, notes, shares = usual, usual.possible, self._notes(classes, level, kind), self.priors
@@ -352,9 +356,12 @@ class Predictor:
     def _probabilities(self, encoded: Encoded, kind: LabelKind) -> tuple[np.ndarray, np.ndarray]:
         """Return the images' class probabilities (N, C), and whether each image is unfamiliar (N,)."""
         probabilities = kind.probabilities(logits_of(self.probe, np.hstack([encoded.vectors, encoded.appearances])))
+        return probabilities, self._unfamiliar(encoded)
+
+    def _unfamiliar(self, encoded: Encoded) -> np.ndarray:
         if self.familiarity is None:
-            return probabilities, np.zeros(len(probabilities), bool)
-        return probabilities, self.familiarity.is_unfamiliar(encoded.appearances)
+            return np.zeros(len(encoded.vectors), bool)
+        return self.familiarity.is_unfamiliar(encoded.appearances)
 
     def _thresholds(self, classes: int, level: float) -> np.ndarray:
         """Return for each class (C,) the probability below which it is ruled out, which is never above 1 - `level`."""
@@ -368,9 +375,7 @@ class Predictor:
             f"The prediction rests on {self.training_images:,} training images "
             f"of the model's {len(classes):,} {kind.name}"
         )
-        cannot_flag = ["The run has too few images to recognise an image that is unlike them, so none is flagged."] * (
-            self.familiarity is None
-        )
+        cannot_flag = [CANNOT_FLAG] * (self.familiarity is None)
         if not len(self.scores):
             return [
                 f"{basis}. No validation image of those classes was held out of training, so the probabilities are "
@@ -450,6 +455,11 @@ _STORED_PARTS: dict[str, tuple[str, Any]] = {
     "held_out": ("held_out.", HeldOut),
     "reference": ("reference.", Reference),
 }
+
+
+def check_level(level: float) -> None:
+    if not 0.5 <= level < 1:
+        raise LookalikeError(Message(f"The level must be at least 0.5 and below 1, such as 0.9, not {level:g}."))
 
 
 def conformal_scores(probabilities: np.ndarray, val: Examples, kind: LabelKind) -> dict[str, np.ndarray]:

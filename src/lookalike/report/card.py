@@ -145,7 +145,7 @@ def _use_of_splits(config: Config, dataset: Dataset, trained: bool) -> list[str]
     trained_on, tested = set(dataset.classes("train")), set(dataset.classes("test"))
     share = "All" if tested <= trained_on else "Some" if tested & trained_on else "None"
     return [
-        f"{share} of the test split's {dataset.kind.name} occur in the training split.",
+        f"{share} of the test split's {dataset.kind.class_noun} occur in the training split.",
         "The validation split chose the model, and the test split took no part in any choice."
         if config.trains
         else "The validation split was used only to calibrate the predictions.",

@@ -26,6 +26,7 @@ from PIL import Image, ImageDraw, ImageOps
 from lookalike.console import warn
 from lookalike.errors import counted, some_of
 from lookalike.io.pictures import as_jpeg
+from lookalike.report.tables import amount
 from lookalike.storage.atomic import remove, write_bytes
 
 PLOT_DPI = 130
@@ -101,7 +102,13 @@ def _file_stem(plot: str) -> str:
 
 
 _TEMPLATES = Environment(loader=PackageLoader("lookalike.report"), autoescape=True, undefined=StrictUndefined)
-_TEMPLATES.filters |= {"percent": _percent, "counted": _counted, "inches": _inches, "file_stem": _file_stem}
+_TEMPLATES.filters |= {
+    "amount": amount,
+    "percent": _percent,
+    "counted": _counted,
+    "inches": _inches,
+    "file_stem": _file_stem,
+}
 
 
 @contextmanager

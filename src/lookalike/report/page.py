@@ -15,7 +15,7 @@ from lookalike.errors import LookalikeError, without_names
 from lookalike.evaluation.protocols import Attended, strongest_images
 from lookalike.evaluation.run_evaluation import OTHER, Evaluation
 from lookalike.metrics.trivial import METRIC_TITLES, kind_of, trivial_results, useless_predictions
-from lookalike.prediction.answer import Answer, rows_of
+from lookalike.prediction.answer import Answer, rows_of, with_joined_lists
 from lookalike.report.card import write_card
 from lookalike.report.drawing import PlotLabels, publish, render, style, unpublish
 from lookalike.report.masks import with_mask_section
@@ -56,6 +56,8 @@ def write_report(
         labels = PlotLabels(class_name(metrics, label) for label in classes)
 
         def label_of(label: str, width: int) -> str:
+            if caption := evaluation.dataset.kind.caption(label):
+                return caption
             parts = [labels(class_name(metrics, part), width) for part in evaluation.dataset.kind.parts(label)]
             more = f" +{len(parts) - _MOST_FINDINGS}" if len(parts) > _MOST_FINDINGS else ""
             return "\n".join(parts[:_MOST_FINDINGS]) + more
@@ -168,8 +170,7 @@ def _prediction_rows(evaluation: Evaluation, answer: Answer, hide_names: bool) -
             "group": f"group {groups[place]}" if hide_names and case.group else case.group,
             "label": case.label,
         }
-        | row
-        | {"differential": "|".join(row["differential"])}
+        | with_joined_lists(row)
         | {f"by_{title}": members[place] for title, members in evaluation.subgroups.items()}
         for place, (case, row) in enumerate(zip(cases, rows_of(answer), strict=True))
     ]

@@ -10,9 +10,10 @@ from lookalike.data.nouns import nouns_of
 from lookalike.evaluation.protocols import Attended
 from lookalike.evaluation.run_evaluation import OTHER, Evaluation
 from lookalike.metrics.embedding import MOST_LAYOUT_POINTS, plane_layout, spectrum
+from lookalike.metrics.numbers import NumberAnswers
 from lookalike.metrics.predictions import NO_ANSWER, Answers
 from lookalike.report import examples
-from lookalike.report.drawing import COLOURS, QUIET
+from lookalike.report.drawing import COLOURS, QUIET, PlotLabels
 from lookalike.report.examples import (
     LabelOf,
     attention_plot,
@@ -39,7 +40,7 @@ _ATTENTION_PLOTS = {
 }
 """The first subspace in each plot of attention, by the plot's name."""
 PLOT_NAMES = (
-    *("mistakes", "roc", "reliability", "answered", "confusion", "tsne", "spectrum", "map", "clusters"),
+    *("errors", "mistakes", "roc", "reliability", "answered", "confusion", "tsne", "spectrum", "map", "clusters"),
     *("neighbours", "successes", "failures", *_ATTENTION_PLOTS, "channels", "training", "subspaces"),
 )
 
@@ -90,6 +91,19 @@ def accuracy_by_share_answered(answers: Answers) -> Figure:
     )
     axes.set_ylim(max(0, min(100 * right[steady].min() - 5, 80)), 100)
     axes.grid(color="#eeeeee")
+    return _figure_of(axes)
+
+
+def predicted_against_true(answers: NumberAnswers, quantity: str) -> Figure:
+    """Plot each case's predicted number against its true number, and mark those that lie outside their intervals."""
+    (values, low, high, _), truths = answers.outputs.T, answers.truths
+    is_outside = (truths < low) | (truths > high)
+    axes = Figure(figsize=(1.2 * _WIDTH, 1.2 * _WIDTH)).subplots()
+    ends = [min(truths.min(), values.min()), max(truths.max(), values.max())]
+    axes.plot(ends, ends, ":", color=QUIET, linewidth=1)
+    for rows, marker, colour in ((~is_outside, "o", COLOURS[0]), (is_outside, "x", COLOURS[1])):
+        axes.plot(truths[rows], values[rows], marker, color=colour, markersize=4, alpha=0.6, rasterized=True)
+    axes.set(xlabel=f"True {quantity}", ylabel=f"Predicted {quantity}", aspect="equal")
     return _figure_of(axes)
 
 
@@ -222,7 +236,11 @@ def report_plots(evaluation: Evaluation, attended: list[list[Attended]], label_o
     """Return the plots that apply to this evaluation, by their names in `PLOT_NAMES`."""
     plots, retrieval, is_run_data = {}, evaluation.retrieval, evaluation.metrics["split"] != OTHER
     left_out = evaluation.dataset.kind.plots_left_out
-    if answers := evaluation.answers:
+    if isinstance(answers := evaluation.answers, NumberAnswers):
+        plots["errors"] = predicted_against_true(
+            answers, PlotLabels([target := evaluation.metrics["target"]])(target, 40)
+        )
+    elif answers:
         names = [*(label_of(label, 22) for label in answers.names), "no prediction"]
         predicted = (answers.predicted == NO_ANSWER) * len(names) + answers.predicted
         if "mistakes" not in left_out:

@@ -54,11 +54,12 @@ class Numbers(LabelKind):
         "values. For batches, splits and R@1, the values were sorted into ranges of about equal size.",
         unknown_classes="",
         unscored="ranges have fewer than {} in no metric of the search",
-        unfamiliar="the median of the training values",
-        map_colour="An image is coloured by the range of its value.",
+        unfamiliar="no prediction of their own, and counted with the median of the training values",
+        map_colour=" An image is coloured by the range of its value.",
         terms={
             "mean_error": "Mean error: the mean absolute difference between the predicted and the true value, in the "
             "unit of the column.",
+            "recall_at_1": "{usual} Here a class is a range of values.",
             "unfamiliar_share": "Unfamiliar: images unlike the training images. For the errors, such an image counts "
             "as if the model had answered the median of the training values.",
             "ndcg_at_10": "{usual} Relevance falls evenly with the distance between two values' percentiles.",
@@ -106,6 +107,9 @@ class Numbers(LabelKind):
 
     def shown(self, label: str, name_of: Callable[[str], str] = str) -> str:
         return label
+
+    def caption(self, label: str) -> str | None:
+        return f"{_value_of(label):g}" if self.can_score(label) else None
 
     def named(self, labels: Iterable[str]) -> set[str]:
         return {self.parts(label)[0] for label in set(labels) - {""}}
@@ -160,6 +164,9 @@ class Numbers(LabelKind):
 
     def questions(self, truths: np.ndarray) -> list[np.ndarray]:
         return [truths[:, 0].astype(np.int64)]
+
+    def positive_classes(self, texts: Sequence[str], classes: Sequence[str]) -> list[str]:
+        raise LookalikeError(Message("An operating point needs classes, and --target learns a number. Leave it out."))
 
     @classmethod
     def baselines(cls, class_sizes: Sequence[int]) -> list[Baseline]:

@@ -11,7 +11,7 @@ export const COLOURS = [
 export const NO_COLOUR = "#b4bcc6", NO_FINDING = "No Finding";
 
 // A label that is only a number gets a noun in front, since it would otherwise read as a rank or a count.
-const NOUNS = { classes: "Class", grades: "Grade", findings: "Finding" };
+const NOUNS = { classes: "Class", grades: "Grade", findings: "Finding", numbers: "Value" };
 
 export let info = null, labels = null;
 /** A counter that rises whenever the cases may have changed, so that views redraw them. */
@@ -20,6 +20,7 @@ let classNames = new Map(), changed = () => {};
 
 export const watchInfo = (show) => { changed = show; };
 export const hasFindings = () => info.label_kind === "findings";
+export const hasNumbers = () => info.label_kind === "numbers";
 
 export async function refreshInfo() {
   const fresh = await getJson("info"), edits = fresh.can_edit ? await getJson("labels") : null;
@@ -36,7 +37,7 @@ export function partsOf(label) {
   return present.length ? present : ["No known finding"];
 }
 
-const nameOf = (part) => classNames.get(part) ?? (/^[\d.]+$/.test(part) ? `${NOUNS[info.label_kind]} ${part}` : part);
+const nameOf = (part) => classNames.get(part) ?? (/^-?[\d.]+$/.test(part) ? `${NOUNS[info.label_kind]} ${part}` : part);
 export const className = (label) => partsOf(label).map(nameOf).join(", ") || "No label";
 export const valueName = (column, value) => (column === "label" ? className(value) : value || "(blank)");
 
@@ -47,4 +48,6 @@ export function classColour(name) {
 }
 
 export const dot = (colour) => colour && element("span", { className: "dot", style: { background: colour } });
-export const classDots = (label) => partsOf(label).map((part) => dot(classColour(part)));
+/** The range that a number lies in. The name of each range but the lowest begins with its lower bound. */
+const rangeOf = (label) => (Number.isNaN(Number(label)) ? label : info.classes.findLast((name) => !(parseFloat(name) > Number(label))));
+export const classDots = (label) => partsOf(label).map((part) => dot(classColour(hasNumbers() ? rangeOf(part) : part)));

@@ -2,7 +2,7 @@
 
 import { getJson } from "./api.js";
 import { counted, element } from "./dom.js";
-import { NO_FINDING, className, hasFindings, info, labels, refreshInfo } from "./info.js";
+import { NO_FINDING, className, hasFindings, hasNumbers, info, labels, refreshInfo } from "./info.js";
 import { reported, showDone } from "./notices.js";
 
 const NEW = "new", NONE = "none";
@@ -25,8 +25,8 @@ export const undo = reported(async (number) => {
  * Make the form that labels cases. For findings, it adds or removes one finding and keeps each case's other findings.
  */
 export function labelForm(key, ids, done = () => {}) {
-  const noun = hasFindings() ? "finding" : "class", choices = [...labels.choices, ...(hasFindings() ? [NO_FINDING] : [])];
-  const name = element("input", { type: "text", hidden: true, ariaLabel: `The new ${noun}`, placeholder: "Its name" });
+  const noun = hasFindings() ? "finding" : hasNumbers() ? "value" : "class", choices = [...labels.choices, ...(hasFindings() ? [NO_FINDING] : [])];
+  const name = element("input", { type: "text", hidden: true, ariaLabel: `The new ${noun}`, placeholder: hasNumbers() ? "A number" : "Its name" });
   const choice = element(
     "select",
     { key: `label ${key}`, ariaLabel: "Label", onchange: () => { name.hidden = choice.value !== NEW; } },
@@ -39,7 +39,7 @@ export function labelForm(key, ids, done = () => {}) {
     event.preventDefault();
     const text = choice.value === NEW ? name.value.trim() : choices[choice.value] ?? "", present = event.submitter?.value !== "absent";
     const isFinding = hasFindings() && text !== "" && text !== NO_FINDING;
-    if (!text && choice.value !== NONE) throw new Error(choice.value === NEW ? `Give the new ${noun} a name.` : "Choose a label first.");
+    if (!text && choice.value !== NONE) throw new Error(choice.value === NEW ? (hasNumbers() ? "Type the number." : `Give the new ${noun} a name.`) : "Choose a label first.");
     if (!present && !isFinding) throw new Error("Choose the finding to remove.");
     await label(ids(), text, isFinding ? present : null);
     done();
