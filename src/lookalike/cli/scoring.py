@@ -10,8 +10,9 @@ from lookalike.cli import arguments as arg
 from lookalike.cli.printing import print_json, print_metrics, print_table
 from lookalike.config.options import DEFAULT_LEVEL, DataOptions, EvaluateOptions, Split
 from lookalike.errors import some_of
-from lookalike.report.tables import Cell, TextTable, percent
+from lookalike.report.tables import Cell, TextTable, amount, percent
 
+_NO_PREDICTION = "no prediction: unlike the training images"
 _MAX_DOUBTS_SHOWN, _MAX_CLASSES_SHOWN, _MAX_RANGES_SHOWN = 10, 7, 5
 
 
@@ -144,7 +145,10 @@ def predict(
     json: arg.Json = False,
     **options: Unpack[DataOptions],
 ) -> None:
-    """Give each class or finding a probability, and list the classes that cannot be ruled out for each image."""
+    """Give each class or finding a probability, and list the classes that cannot be ruled out for each image.
+
+    A model that learned a number gives each image a value with an interval.
+    """
     arg.import_plugins(plugins)
     rows = lookalike.predict(
         run,
@@ -163,17 +167,31 @@ def predict(
         cells = {"Image": [row["path"] for row in rows]}
         if per_image:
             cells["Number"] = [str(row["number"]) for row in rows]
-        cells["Differential"] = list(map(_differential, rows))
+        title = f"The classes that cannot be ruled out at {100 * level:g}%"
+        if rows and "value" in rows[0]:
+            title, cells["Value"] = f"Predicted values, with their {100 * level:g}% intervals", list(map(_value, rows))
+        else:
+            cells["Differential"] = list(map(_differential, rows))
         if any(row.get("frames") for row in rows):
             cells["Frames, slices or tiles, from 0"] = [_frames(row["frames"]) if row["frames"] else "" for row in rows]
         lines = [list(map(Cell, line)) for line in zip(*cells.values(), strict=True)]
-        print_table(TextTable(f"The classes that cannot be ruled out at {100 * level:g}%", list(cells), lines))
+        print_table(TextTable(title, list(cells), lines))
+
+
+def _value(row: dict[str, Any]) -> str:
+    """Format a row's predicted number for the terminal, as precisely as its interval warrants."""
+    if row["unfamiliar"]:
+        return _NO_PREDICTION
+    if row["low"] is None:
+        return amount(row["value"])
+    value, low, high = (amount(row[name], row["high"] - row["low"]) for name in ("value", "low", "high"))
+    return f"{value} ({low} to {high})"
 
 
 def _differential(row: dict[str, Any]) -> str:
     """Format a row's differential for the terminal, with the probability of each class and any expected grade."""
     if row["unfamiliar"]:
-        return "no prediction: unlike the training images"
+        return _NO_PREDICTION
     shown = some_of((f"{name} {row[f'p_{name}']:.1%}" for name in row["differential"]), _MAX_CLASSES_SHOWN)
     grade = "" if row.get("grade") is None else f"; expected grade {row['grade']:.1f}"
     shows_several = row.get("frames") and "|" in row["predicted"]

@@ -70,7 +70,8 @@ def unseen_data(
     if not len(dataset.rows(OTHER)):
         part = f"the {on} split of these data has" if on else "these data have"
         raise LookalikeError(f"Apart from images that the run trained on, {part} none to score. Give other data.")
-    _warn_of_classes(dataset, encoder.description.classes)
+    if dataset.kind.predicts_classes:
+        _warn_of_classes(dataset, encoder.description.classes)
     images = decode_dataset(dataset, encoder.views, cache)
     leaked = leaked_cases(run, [dataset.cases[row] for row in dataset.rows(OTHER)], trained, given)
     return UnseenData(
@@ -89,7 +90,7 @@ def score_other_data(
     whole.metrics["protocols"] |= _against_stored_gallery(run, whole)
     if evaluation.with_leaks and not leaked.all():
         evaluation.metrics["protocols"] |= _against_stored_gallery(run, evaluation)
-    if not ({"recall_at_1", "accuracy"} & set(whole.metrics) or len(whole.metrics["protocols"]) > 1):
+    if not ({"recall_at_1", "accuracy", "mean_error"} & set(whole.metrics) or len(whole.metrics["protocols"]) > 1):
         raise LookalikeError(
             "Nothing can be scored. Apart from images that the run trained on, these data have fewer than two "
             "classes, or no class has images from two groups. The model knows none of their classes either. "
@@ -130,6 +131,7 @@ def change_from_test(run: RunFolder, other: Metrics) -> Metrics:
             "them. To compare the predictions too, repeat `lookalike evaluate RUN` first."
         )
     change = _gaps(other, test, "accuracy", "kappa", "differential_coverage", "unfamiliar_share")
+    change |= _gaps(other, test, "mean_error", "mean_signed_error", "interval_coverage")
     if shared := _estimates_of_shared_classes(
         other.get("answers_per_class", {}), test.get("answers_per_class", {}), "sensitivity"
     ):

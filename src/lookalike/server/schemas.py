@@ -180,6 +180,9 @@ class Predicted(BaseModel):
     differential: list[str] = Field(description="The classes that cannot be ruled out, the likeliest first.")
     unfamiliar: bool
     notes: list[str] = Field(description="Sentences on how the prediction was made and how far to trust it.")
+    value: float | None = Field(None, description="The predicted number, for a model that learned one.")
+    low: float | None = Field(None, description="The lower end of the number's interval, if the model has one.")
+    high: float | None = Field(None, description="The upper end of the number's interval.")
     grade: float | None = Field(None, description="The expected grade, for a model of grades.")
     frames: Frames | None = Field(None, description="For a case of many images that was scored frame by frame.")
     operating_point: Decision | None = Field(None, description="The decision, if the model has an operating point.")
@@ -267,7 +270,7 @@ class Info(BaseModel):
     filters: dict[str, list[str] | None] = Field(description="Each column's values; null if there are very many.")
     class_names: dict[str, str] = Field({}, description="The full name of each label that has one.")
     label_kind: str = Field(
-        "classes", description="The kind of label: classes, grades or findings. A case's findings are joined by |."
+        "classes", description="The kind of label: classes, grades, numbers or findings. Findings are joined by |."
     )
     classes: list[str] = Field([], description="The classes that the model was trained on.")
     most_upload_bytes: int
@@ -345,7 +348,9 @@ class Display(BaseModel):
 
 class NewLabel(Asked):
     ids: list[str]
-    label: str = Field(description="A class, a grade, or findings joined by |. An empty text removes the label.")
+    label: str = Field(
+        description="A class, a grade, a number, or findings joined by |. An empty text removes the label."
+    )
     present: bool | None = Field(
         None, description="Add (true) or remove (false) only this finding, and keep each case's other findings."
     )

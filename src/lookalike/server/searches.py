@@ -88,8 +88,7 @@ def _prediction_response(answer: Answer) -> schemas.Predicted:
         differential=answer.differential[0],
         unfamiliar=bool(answer.unfamiliar[0]),
         notes=answer.notes,
-        grade=rows_of(answer)[0].get("grade"),
-        frames=rows_of(answer)[0].get("frames"),
+        **{name: rows_of(answer)[0].get(name) for name in ("value", "low", "high", "grade", "frames")},
         operating_point=_decision(answer),
     )
 

@@ -17,6 +17,7 @@ from lookalike.metrics.summary import Summary, summarise_folds
 from lookalike.networks.encoder import TorchEncoder
 from lookalike.networks.network import Network
 from lookalike.prediction.predictor import Predictor
+from lookalike.prediction.regressor import predictor_class
 from lookalike.storage.cache import Cache
 from lookalike.storage.manifest import Round
 from lookalike.training.data import Examples
@@ -75,7 +76,7 @@ class Folds:
         )
         is_new = np.unique(familiar_groups, return_inverse=True)[1] % 4 == 0
         truth, kind = self.examples.truth[rows], final.description.label_kind
-        predictor, probabilities = Predictor.fit_by_folds(
+        predictor, outputs = predictor_class(kind).fit_by_folds(
             encoded,
             truth.truths(len(classes)),
             groups,
@@ -84,7 +85,7 @@ class Folds:
             (familiar[~is_new], familiar[is_new]),
             kind,
         )
-        answers = answers_of(kind, probabilities, None, None, truth[held_out], groups[held_out])
+        answers = answers_of(kind, outputs, None, None, truth[held_out], groups[held_out])
         answers = replace(answers, priors=None if predictor.priors is None else tuple(predictor.priors))
         metrics = joined(systems["model"], answers.metrics())
         return metrics | {"folds": len(self), "protocols": {"against_each_other": systems}}, predictor

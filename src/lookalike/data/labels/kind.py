@@ -90,6 +90,8 @@ class LabelKind(ABC):
     wording: ClassVar[Wording]
     is_graded: ClassVar[bool] = True
     """Whether relevance can lie strictly between 0 and 1. If it cannot, losses and ranking use faster code."""
+    predicts_classes: ClassVar[bool] = True
+    """Whether a prediction names the model's classes. If it does not, they serve only for training and browsing."""
     loss: ClassVar[str] = "cross_entropy"
     """The name of the loss that compares logits with `targets`, as it is listed in `objectives.relations`."""
     search_metric: ClassVar[str] = "ndcg_at_10"

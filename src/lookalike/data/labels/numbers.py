@@ -42,6 +42,7 @@ class Numbers(LabelKind):
 
     name = "numbers"
     class_noun = "ranges"
+    predicts_classes = False
     comparison_metrics = ("mean_error", "ndcg_at_10")
     subgroup_metrics = ("mean_error", "mean_signed_error", "interval_coverage", "ndcg_at_10")
     mean_sensitivity = None

@@ -3,7 +3,7 @@
 import { go } from "./address.js";
 import { nameOf, pictureOf } from "./cards.js";
 import { button, byId, counted, element, isNarrow, percent, redraw } from "./dom.js";
-import { COLOURS, classColour, className, hasFindings, info, partsOf } from "./info.js";
+import { COLOURS, classColour, className, hasFindings, hasNumbers, info, partsOf } from "./info.js";
 
 export const LEVEL = 0.9;
 const CLASSES_IN_SIGHT = 4, MOST_NAMED = 10, MOST_RANGES = 5;
@@ -50,7 +50,7 @@ function framesInWords(frames) {
  * warning that the model is not calibrated.
  */
 function basis(notes) {
-  const title = notes.some((note) => note.includes("not calibrated")) ? "These probabilities are not calibrated" : "How far to trust this";
+  const title = notes.some((note) => note.includes("not calibrated")) ? `${hasNumbers() ? "This value is" : "These probabilities are"} not calibrated` : "How far to trust this";
   return element("details", { className: "basis", open: !isNarrow() }, element("summary", { key: "basis" }, title), hint(notes.join(" ")));
 }
 
@@ -98,20 +98,35 @@ function differential({ answer, by_class }) {
   ];
 }
 
+/** A predicted number with its interval, whose ends get as many decimals as the server gave the number. */
+function valueInWords({ predicted, low, high }) {
+  const rounded = (end) => end.toFixed(predicted.split(".")[1]?.length ?? 0);
+  return [predicted, low === null ? "" : ` (${100 * LEVEL}% interval: ${rounded(low)} to ${rounded(high)})`];
+}
+
+function predictedValue({ answer }) {
+  const [value, interval] = valueInWords(answer);
+  return [heading("Predicted value"), element("p", { id: "value" }, element("b", {}, value), interval), basis(answer.notes)];
+}
+
 function tally(neighbours) {
   const counts = Map.groupBy(neighbours.flatMap(({ label }) => partsOf(label)), (part) => part);
   const words = [...counts].sort(([, a], [, b]) => b.length - a.length).map(([part, own]) => `${className(part)} (${own.length})`);
   return words.length ? [heading("Labels nearby", `A count, and no probability. ${info.classes.length ? "For those, run “lookalike predict” once with this run, and reload." : "This model learned no classes."}`), element("p", {}, `Among the ${counted(neighbours.length, "nearest case")}: ${words.join(", ")}.`)] : [];
 }
 
-export const answerInWords = ({ answer }) => (answer && !answer.unfamiliar && answer.differential.length ? `${decisionInWords(answer)[0] ?? ""} Differential: ${listed(answer.differential, answer)}. ${framesInWords(answer.frames)}`.trim() : "");
+export function answerInWords({ answer }) {
+  if (!answer || answer.unfamiliar) return "";
+  if (hasNumbers()) return `Predicted value: ${valueInWords(answer).join("")}.`;
+  return answer.differential.length ? `${decisionInWords(answer)[0] ?? ""} Differential: ${listed(answer.differential, answer)}. ${framesInWords(answer.frames)}`.trim() : "";
+}
 
 /**
  * Show the prediction. The neighbours' labels are counted only for a plain search, since a filtered or refined list
  * reflects what the user asked for.
  */
 export function showAnswer(found, isPlain) {
-  const content = !found ? [] : found.answer?.unfamiliar ? withoutPrediction(found.answer) : found.answer ? differential(found) : isPlain ? tally(found.neighbours) : [];
+  const content = !found ? [] : found.answer?.unfamiliar ? withoutPrediction(found.answer) : found.answer ? (hasNumbers() ? predictedValue : differential)(found) : isPlain ? tally(found.neighbours) : [];
   byId("unfamiliar").hidden = !(found?.unfamiliar || found?.answer?.unfamiliar);
   byId("answer").hidden = !content.length;
   redraw(byId("answer"), content);
