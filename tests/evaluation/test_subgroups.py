@@ -80,9 +80,37 @@ def scored(seed, accuracies, count=600):
 
 def test_a_real_gap_is_flagged_and_noise_among_many_subgroups_is_not():
     (remark,) = subgroup_remarks({"subgroups": {"site": scored(0, [0.87, 0.87, 0.65])}})
-    assert remark.startswith("Where site is w, the model does worse") and "Balanced accuracy" in remark
+    assert remark.startswith("Where site is w, the model does worse") and "balanced accuracy" in remark
     alarms = ["does worse" in str(subgroup_remarks({"subgroups": {"": scored(n, [0.8] * 6)}})) for n in range(15)]
     assert sum(alarms) <= 1
+
+
+def with_other_mix(seed, loss=0.0, count=1200):
+    """The old have more of the hard class, and within each class are right less often by `loss`."""
+    rng, is_old, groups = np.random.default_rng(seed), np.arange(count) % 4 == 0, np.arange(count)
+    labels = (rng.random(count) < np.where(is_old, 0.6, 0.1)).astype(int)
+    predicted = np.where(rng.random(count) < np.array([0.95, 0.5])[labels] - loss * is_old, labels, 1 - labels)
+    answers = Answers(np.eye(2)[predicted], predicted, None, labels, groups, ["nv", "mel"])
+    queries = SimpleNamespace(model=Embedded(np.zeros((count, 2)), labels, groups))
+    partition = Partition(["young", "old"], is_old.astype(int))
+    column = _of_column(SimpleNamespace(queries=queries, answers=answers, retrieval=None), partition)
+    frame = pandas.DataFrame({"old": is_old, "label": labels, "right": predicted == labels})
+    return column, frame
+
+
+def test_a_gap_that_the_mix_of_classes_explains_is_not_called_worse(monkeypatch):
+    monkeypatch.setattr("lookalike.evaluation.subgroups.predictability", lambda *_: None)
+    column, frame = with_other_mix(0)
+    gap = column["values"]["old"]["gaps"]["accuracy"]
+    mix = frame[frame.old].label.value_counts(normalize=True)
+    assert gap["verdict"] == "lower" and gap["mix_may_explain"]
+    assert gap["same_mix"]["against"] == pytest.approx((frame[~frame.old].groupby("label").right.mean() * mix).sum())
+
+    def claims(loss):
+        remarks = (subgroup_remarks({"subgroups": {"age": with_other_mix(seed, loss)[0]}}) for seed in range(8))
+        return sum("old, the model does worse" in str(of_seed) for of_seed in remarks)
+
+    assert (claims(0), claims(0.25)) == (0, 8)
 
 
 def test_subgroups_of_a_run_agree_with_its_table_of_predictions(table, quick, tmp_path, command, monkeypatch):

@@ -57,7 +57,7 @@ def test_findings_that_are_never_found_and_a_trivial_search_come_first(capsys):
     printed = capsys.readouterr().out
     assert "it finds no case of 2 of the 3 findings in the test images: b, c." in printed.splitlines()[0]
     assert "The search does worse than a trivial rule" in printed and "would be right for 70.0%" in printed
-    assert [words for words in ("Spectral", "Papers' mAP") if words in printed] == []
+    assert [words for words in ("Accuracy", "Spectral", "Papers' mAP") if words in printed] == []
 
 
 def test_the_contents_follow_a_section_that_is_added_later():

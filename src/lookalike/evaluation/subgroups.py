@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from lookalike.data.quantities import as_ranges, band_names, is_missing
 from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
 from lookalike.errors import LookalikeError, some_of
+from lookalike.evaluation.class_mix import Side, gaps_at_same_mix
 from lookalike.evaluation.run_evaluation import Evaluation
 from lookalike.gallery.naming import naming_columns
 from lookalike.gallery.updating import cases_of
@@ -239,6 +241,39 @@ def _gaps(subgroup: Estimates, others: Estimates, balanced: str | None) -> tuple
     return gaps, {label: as_gap(subgroup[1][label], others[1][label]) for label in shared}
 
 
+def _check_class_mix(
+    gaps: Metrics, balanced: str | None, side_of: Callable[[np.ndarray], Side], among: np.ndarray, z: float
+) -> None:
+    """Add to each significant gap whether the mix of classes may explain it, and the gap at the subgroup's own mix.
+
+    The metric named by `balanced` needs no check, since it counts every class equally.
+    """
+    if not (names := [name for name, gap in gaps.items() if name != balanced and gap["verdict"] != "within noise"]):
+        return
+    same_mix = gaps_at_same_mix(side_of(among), side_of(~among), z)
+    for name in names:
+        if name in same_mix:
+            explains = same_mix[name]["verdict"] != gaps[name]["verdict"]
+            gaps[name] |= {"mix_may_explain": explains, "same_mix": same_mix[name]}
+        elif not same_mix:
+            gaps[name]["mix_may_explain"] = True
+
+
+def _retrieval_side(queries: Embedded, retrieval: Retrieval, among: np.ndarray) -> Side:
+    rows = among & retrieval.scored
+    values = {name: of_queries[rows] for name, of_queries in retrieval.values.items()}
+
+    def means(weights: np.ndarray) -> dict[str, float]:
+        return {name: float(np.average(of_queries, weights=weights)) for name, of_queries in values.items()}
+
+    return Side(queries.labels[rows], queries.groups[rows], means)
+
+
+def _prediction_side(answers: Answers, among: np.ndarray) -> Side:
+    chosen = answers[among & answers.is_known]
+    return Side(chosen.labels, chosen.groups, chosen.means)
+
+
 def _with_partitions(evaluation: Evaluation, partitions: dict[str, Partition]) -> Evaluation:
     protocol = "against_each_other" if evaluation.searched is evaluation.queries.model else "against_training"
     subgroups = {
@@ -266,11 +301,14 @@ def _of_column(evaluation: Evaluation, partition: Partition) -> Metrics:
         if retrieval:
             metrics = joined(metrics, as_metrics(_retrieval_estimates(queries, retrieval, among)[0]))
             inside, outside = (_retrieval_estimates(queries, retrieval, side, z) for side in (among, ~among))
-            metrics["gaps"] |= _gaps(inside, outside, "balanced_recall_at_1")[0]
+            gaps = _gaps(inside, outside, "balanced_recall_at_1")[0]
+            _check_class_mix(gaps, "balanced_recall_at_1", partial(_retrieval_side, queries, retrieval), among, z)
+            metrics["gaps"] |= gaps
         if answers:
             metrics = joined(metrics, answers[among].metrics())
             inside, outside = (_prediction_estimates(answers, side, z) for side in (among, ~among))
             gaps, of_classes = _gaps(inside, outside, answers.kind.mean_sensitivity)
+            _check_class_mix(gaps, answers.kind.mean_sensitivity, partial(_prediction_side, answers), among, z)
             metrics["gaps"] |= gaps | {"sensitivity": {answers.names[label]: gap for label, gap in of_classes.items()}}
         values[name] = metrics
     is_given = np.array(partition.names)[members] != NOT_GIVEN

@@ -52,8 +52,13 @@ def as_metrics(estimates: Mapping[str, Estimate]) -> Metrics:
 def as_gap(ours: Estimate, theirs: Estimate) -> Metrics:
     """Return two estimates for the JSON output, with the interval of their difference and a verdict on it."""
     gap = ours - theirs
-    verdict = "higher" if gap.low > 0 else "lower" if gap.high < 0 else "within noise"
+    verdict = verdict_of(gap.low, gap.high)
     return {"value": ours.value, "against": theirs.value, "interval": [gap.low, gap.high], "verdict": verdict}
+
+
+def verdict_of(low: float, high: float) -> str:
+    """Return what the interval of a difference shows: "higher", "lower" or "within noise"."""
+    return "higher" if low > 0 else "lower" if high < 0 else "within noise"
 
 
 def share(values: np.ndarray, groups: np.ndarray, z: float = Z) -> Estimate:

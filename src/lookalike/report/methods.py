@@ -177,6 +177,7 @@ class Methods:
         if subgroups := metrics.get("subgroups"):
             sentences.append(
                 f"Subgroups by {', '.join(subgroups)} were each compared with all other {self._nouns.cases}, with "
-                "Bonferroni's correction."
+                "Bonferroni's correction. Each significant gap was tested again after direct standardisation to the "
+                "subgroup's mix of labels."
             )
         return sentences

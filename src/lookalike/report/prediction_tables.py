@@ -164,32 +164,59 @@ def subgroup_tables(metrics: dict[str, Any]) -> list[TextTable]:
 
 
 def subgroup_remarks(metrics: dict[str, Any]) -> list[str]:
-    """Return a sentence on each subgroup that does significantly worse, and each column that the embedding reveals."""
-    remarks = []
+    """Return a remark on each subgroup that scores significantly lower, and each column that the embedding reveals."""
+    remarks, nouns, noun = [], nouns_of(metrics), kind_of(metrics).wording.noun
     for title, column in metrics.get("subgroups", {}).items():
         for name, scores in column["values"].items():
-            gaps = {
-                METRIC_NAMES[key]: scores["gaps"][key]
-                for key in kind_of(metrics).subgroup_metrics
-                if key in scores["gaps"]
-            }
-            for label, gap in scores["gaps"].get("sensitivity", {}).items():
-                gaps[f"Sensitivity for {class_name(metrics, label)}"] = gap
-            if lower := [
-                f"{metric} {percent(gap['value'])}% against {percent(gap['against'])}%"
-                for metric, gap in gaps.items()
-                if gap["verdict"] == "lower"
-            ]:
-                remarks.append(
-                    f"Where {title} is {name}, the model does worse than on the other images. {'; '.join(lower)}."
-                )
+            if sentences := _sentences_on_gaps(metrics, scores["gaps"]):
+                remarks.append(f"Where {title} is {name}, {sentences[0][0].lower()}{' '.join(sentences)[1:]}")
         if column["intervals"].get("auroc_within_class", [0])[0] > 0.5:
             remarks.append(
-                f"Among images of one class, the embedding predicts {title} with an AUROC of "
-                f"{percent(column['auroc_within_class'])}%. The model may be relying on {title}, and not only on "
-                "the disease."
+                f"The model's features reveal {title}: among {nouns.cases} of one {noun}, they predict it with an "
+                f"AUROC of {column['auroc_within_class']:.1%}, where guessing would give 50%. So {title} could "
+                "influence the model's results, although this does not show that it does."
             )
     return remarks
+
+
+def _sentences_on_gaps(metrics: dict[str, Any], gaps: dict[str, Any]) -> list[str]:
+    """Return what a subgroup's lower scores mean. Only a gap that the mix of classes cannot explain is called worse."""
+    kind, others = kind_of(metrics), f"the other {nouns_of(metrics).cases}"
+
+    def listing(named: dict[str, Any]) -> str:
+        return ", ".join(f"{name} ({gap['value']:.1%} against {gap['against']:.1%})" for name, gap in named.items())
+
+    lower = {
+        _in_a_sentence(METRIC_NAMES[key]): gaps[key]
+        for key in kind.subgroup_metrics
+        if key in gaps and gaps[key]["verdict"] == "lower"
+    }
+    sentences = []
+    if worse := {name: gap for name, gap in lower.items() if not gap.get("mix_may_explain")}:
+        sentences.append(
+            f"The model does worse than on {others}, even after allowing for the mix of labels: {listing(worse)}."
+        )
+    elif lower:
+        name, gap = next(iter(lower.items()))
+        sentences.append(
+            f"The {name} is lower than on {others} ({gap['value']:.1%} against {gap['against']:.1%}), but a "
+            "different mix of labels may explain that."
+        )
+        if same_mix := gap.get("same_mix"):
+            sentences.append(f"With this subgroup's mix, {others} would score {same_mix['against']:.1%}.")
+    of_classes = {class_name(metrics, label): gap for label, gap in gaps.get("sensitivity", {}).items()}
+    less, more = (
+        {name: gap for name, gap in of_classes.items() if gap["verdict"] == side} for side in ("lower", "higher")
+    )
+    if less:
+        higher = f", and higher for {listing(more)}" if more else ""
+        sentences.append(f"The sensitivity is lower than on {others} for {listing(less)}{higher}.")
+    return sentences
+
+
+def _in_a_sentence(title: str) -> str:
+    """Return a metric's title without its opening capital, unless the title begins with an abbreviation."""
+    return title[0].lower() + title[1:] if title[1].islower() else title
 
 
 def _tables_of_column(metrics: dict[str, Any], title: str, column: dict[str, Any]) -> Iterator[TextTable]:
@@ -204,16 +231,17 @@ def _tables_of_column(metrics: dict[str, Any], title: str, column: dict[str, Any
         for name, scores in values.items()
     ]
     told = metric_cell(column, "auroc_within_class")
+    nouns, noun = nouns_of(metrics), kind_of(metrics).wording.noun
     notes = [
-        "▲ and ▼ mark a significant difference from all other images, corrected for this column's "
-        f"{column['comparisons']:,} comparisons. Accuracy and R@1 also change with a subgroup's mix of classes. "
-        "The balanced metrics do not, but they cover only the classes that the subgroup has.",
-        f"Among images of one class, a linear probe on the embedding predicts {title} with an AUROC of {told.value}% "
-        f"({told.detail}). Chance is 50%."
+        f"▲ and ▼ mark a significant difference from all other {nouns.cases}, corrected for this column's "
+        f"{column['comparisons']:,} comparisons. A subgroup with more of the hard labels scores lower for that reason "
+        "alone, so a difference is marked only if it remains when both sides have the same mix of labels.",
+        f"Among {nouns.cases} of one {noun}, logistic regression on the model's features predicts {title} with an "
+        f"AUROC of {told.value}% ({told.detail}). Guessing scores 50%."
         if told.detail
-        else f"There are too few cases to say whether the embedding predicts {title} among images of one class.",
+        else f"There are too few {nouns.cases} to say whether the model's features reveal {title}.",
     ]
-    notes += ["R@1 is against the training gallery."] * (column["protocol"] == "against_training")
+    notes += [f"R@1 is for the search of the training {nouns.cases}."] * (column["protocol"] == "against_training")
     yield TextTable(
         f"By {title}, %",
         [title, nouns_of(metrics).cases.capitalize(), *map(METRIC_NAMES.__getitem__, names)],
@@ -224,7 +252,12 @@ def _tables_of_column(metrics: dict[str, Any], title: str, column: dict[str, Any
     labels = [label for label, scores in metrics.get("answers_per_class", {}).items() if scores["images"]]
     if 0 < len(labels) <= _MOST_CLASSES:
         rows = [[Cell(name), *(_sensitivity(scores, label) for label in labels)] for name, scores in values.items()]
-        yield TextTable(f"Sensitivity by {title}, %", [title, *(class_name(metrics, label) for label in labels)], rows)
+        rows.insert(0, [Cell(title), *(Cell(class_name(metrics, label)) for label in labels)])
+        if len(labels) > len(values):  # A page has room for more rows than columns.
+            rows[0][0] = Cell(noun.capitalize())
+            rows = list(map(list, zip(*rows, strict=True)))
+        note = f"n is the number of the subgroup's {nouns.cases} that have the {noun}."
+        yield TextTable(f"Sensitivity by {title}, %", [cell.value for cell in rows[0]], rows[1:], [note])
 
 
 def _sensitivity(subgroup: dict[str, Any], label: str) -> Cell:
@@ -235,4 +268,5 @@ def _sensitivity(subgroup: dict[str, Any], label: str) -> Cell:
 
 def _cell_with_arrow(metrics: dict[str, Any], name: str, gap: dict[str, Any] | None) -> Cell:
     cell = metric_cell(metrics, name)
-    return Cell(_ARROWS.get(gap["verdict"] if gap else "", "") + cell.value, cell.detail)
+    verdict = gap["verdict"] if gap and not gap.get("mix_may_explain") else ""
+    return Cell(_ARROWS.get(verdict, "") + cell.value, cell.detail)

@@ -33,27 +33,30 @@ from lookalike.data.labels.text import (
 from lookalike.errors import LookalikeError, Message, counted, some_of
 
 _TERMS = {
-    "unfamiliar_share": "Unfamiliar: unlike the training images, as about 1% of ordinary ones are. Such an image "
-    "gets no prediction. It counts as negative for every finding, but no finding is ruled out for it.",
-    "accuracy": "Accuracy: the share of an image's findings that are rightly called present, above 50%, or absent. "
-    "Most are absent, so it is high for any model.",
-    "balanced_accuracy": "Balanced accuracy: the mean of each finding's sensitivity and specificity.",
+    "unfamiliar_share": "Unfamiliar: the share of images that get no prediction, because they are unlike the training "
+    "images. About 1% of ordinary images are flagged too. Such an image counts as negative for every finding, and its "
+    "differential holds every finding.",
+    "balanced_accuracy": "Balanced accuracy: the mean of each finding's sensitivity and specificity. A model that "
+    "never reports a finding scores 50%.",
     "auroc": "Macro AUROC: how often an image with a finding gets a higher probability for it than an image "
-    "without it, averaged over the findings. Chance is 50. A finding that is unknown for an image is left out.",
+    "without it, averaged over the findings. Guessing scores 50%. A finding that is unknown for an image is left out.",
     "calibration_error": "Calibration error: how far a finding's probability lies, on average, from how often the "
     "finding is present.",
-    "differential_coverage": "Differential: the findings that cannot be ruled out. It is meant to hold each "
-    "finding for 90% of the images that have it.",
+    "differential_coverage": "Differential: the list of findings that the model cannot rule out for an image. It is "
+    "meant to hold each finding for 90% of the images that have that finding. A shorter list is more useful.",
     "sensitivity": "Sensitivity: the share of the images with a finding for which its probability is above 50%. A "
     "rare finding seldom reaches 50%, so read the AUROC and the differential too.",
     "specificity": "Specificity: the share of the images without a finding for which its probability is at most 50%.",
     "ndcg_at_10": "{usual} The relevance of two images is the share of their findings that both have.",
-    "recall_at_1": "R@1, R@2, R@4, R@10: how often one of the nearest 1, 2, 4 or 10 shares a finding with the "
+    "recall_at_1": "R@1, R@2, R@4, R@10 (recall): how often one of the nearest 1, 2, 4 or 10 shares a finding with the "
     "query. If the query has no finding, a neighbour with no finding counts.",
     "balanced_recall_at_1": "Balanced R@1: the mean of each finding's R@1. An image counts for its rarest finding.",
-    "map_at_r": "MAP@R: how completely the images that share a finding fill the top of the ranking.",
-    "nmi": "NMI, F1: how well clusters of similar images agree with each image's rarest finding.",
-    "per_class": "A query counts for its rarest finding.",
+    "map_at_r": "MAP@R (mean average precision): how completely the images that share a finding with the query fill "
+    "the top of the ranking.",
+    "nmi": "NMI (normalised mutual information) and F1: how well clusters of similar images, found without the "
+    "labels, agree with each image's rarest finding.",
+    "per_class": "In this table, a query with several findings counts only for the rarest of them. Its counts are "
+    "therefore smaller than those in the table of predictions.",
 }
 
 
@@ -75,11 +78,12 @@ class Findings(LabelKind):
     wording = Wording(
         noun="finding",
         near_neighbours="share the query's findings",
-        match="a shared finding, or none in both",
+        match="the neighbours that share a finding with the query, or that have no finding when the query has none",
         relevance="Two images were relevant to each other by the overlap (Jaccard) of their known findings.",
         unknown_classes="The model cannot name these findings. Such an image still counts for its other findings.",
         unscored="findings have fewer than {} too rare to score",
-        unfamiliar="each finding's prevalence and no prediction, which counted",
+        unfamiliar="no prediction, and counted as negative for every finding",
+        misleading_metrics=("accuracy",),
         overconfident="high",
         reliability_axes=("Probability of a finding, %", "Images with it, %"),
         counting="An image counts for each of its findings.",
