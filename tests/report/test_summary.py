@@ -56,7 +56,7 @@ def test_findings_that_are_never_found_and_a_trivial_search_come_first(capsys):
     print_metrics(metrics | {"alarms": trivial_results(metrics)}, as_json=False)
     printed = capsys.readouterr().out
     assert "it finds no case of 2 of the 3 findings in the test images: b, c." in printed.splitlines()[0]
-    assert "The search does worse than a trivial rule" in printed and "would be right for 70.0%" in printed
+    assert "The search does worse than a trivial rule" in printed and "would give 70.0%" in printed
     assert [words for words in ("Accuracy", "Spectral", "Papers' mAP") if words in printed] == []
 
 

@@ -101,30 +101,24 @@ def main_protocol(metrics: Metrics) -> str:
 
 def _trivial_search(metrics: Metrics) -> list[str]:
     systems = metrics["protocols"][main_protocol(metrics)] if "protocols" in metrics else {"model": metrics}
-    model = systems["model"]
+    model, commonest = systems["model"], systems.get("commonest_class", {}).get("recall_at_1")
+    sizes = [of_class["queries"] for of_class in model.get("per_class", {}).values()]
     if "chance_ndcg_at_10" in model:
         useless = shortfall("The search is", "a random ranking", model, "ndcg_at_10", model["chance_ndcg_at_10"])
-        return useless or _nearest_case_is_trivial(systems, metrics)
-    sizes = [of_class["queries"] for of_class in model.get("per_class", {}).values()]
-    if len(sizes) < 2:
+        merit = "The search does beat a random ranking."
+    elif len(sizes) > 1:
+        useless = shortfall("The search is", f"chance or {COMMONEST}", model, "balanced_recall_at_1", 1 / len(sizes))
+        merit = "With every class counted equally, the search does beat that rule."
+        commonest = max(sizes) / sum(sizes) if commonest is None else commonest
+    else:
         return []
-    commonest = systems.get("commonest_class", {}).get("recall_at_1", max(sizes) / sum(sizes))
-    useless = shortfall("The search is", f"chance or {COMMONEST}", model, "balanced_recall_at_1", 1 / len(sizes))
-    return useless or _below("By plain R@1, the search is", model, "recall_at_1", commonest)
-
-
-def _nearest_case_is_trivial(systems: Metrics, metrics: Metrics) -> list[str]:
-    """Return a warning if a search that beats a random ranking finds a right nearest case no more often than a rule
-    that ignores the query.
-    """
-    ours, trivial = (systems.get(name, {}).get("recall_at_1") for name in ("model", "commonest_class"))
-    if ours is None or trivial is None or ours > trivial + _ROUNDING:
-        return []
-    nouns = nouns_of(metrics)
+    if useless or commonest is None or model["recall_at_1"] > commonest + _ROUNDING:
+        return useless
+    nouns, verdict = nouns_of(metrics), "worse" if model["recall_at_1"] < commonest - _ROUNDING else "no better"
     return [
-        f"The search {'does worse' if ours < trivial - _ROUNDING else 'does no better'} than a trivial rule. The most "
-        f"similar {nouns.case} is right for {ours:.1%} of the queries (R@1), whereas always returning {nouns.a_case} "
-        f"with the commonest label would be right for {trivial:.1%}. The search does beat a random ranking."
+        f"The search does {verdict} than a trivial rule. The most similar {nouns.case} shares a label with the query "
+        f"for {model['recall_at_1']:.1%} of the queries (R@1), whereas always returning {nouns.a_case} with the "
+        f"commonest label would give {commonest:.1%}. {merit}"
     ]
 
 
