@@ -29,7 +29,7 @@ def volume_masks_among(files: list[Path], root: Path) -> list[Path]:
     sizes = {file: file.stat().st_size if file.is_file() else 0 for file in volumes}
     for file, size in sizes.items():
         largest[file.parent] = max(largest[file.parent], size)
-    families, others = defaultdict(list), []
+    families, others = defaultdict[object, list[Path]](list), list[Path]()
     for file in volumes:
         names = file.name.casefold(), file.parent.relative_to(root).as_posix().casefold()
         words = tuple(tuple(word.findall(name)) for word in (_MASK_WORD, _FINDING_WORD) for name in names)

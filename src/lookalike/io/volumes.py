@@ -178,8 +178,8 @@ class Volume:
                 or not all(label >= 0 and label % 1 == 0 for label in labels)
             ):
                 return False
-            labelled += np.count_nonzero(values[1:])
-            flat += np.count_nonzero((values[1:] == values[:-1]) & (values[1:] > 0))
+            labelled += int(np.count_nonzero(values[1:]))
+            flat += int(np.count_nonzero((values[1:] == values[:-1]) & (values[1:] > 0)))
         return len(labels) <= _FEW_LABELS or flat >= _LEAST_FLAT_SHARE * labelled
 
     def _show(self, values: np.ndarray, size: tuple[int, int], window: Window | None) -> Image.Image:

@@ -30,7 +30,7 @@ def read_mosaic(path: Path, source: Source, sequence: str) -> Volume:
             return _unpack(source, version)[0][:, :, index]
 
     values, affine = _unpack(source, version)
-    return Volume(values.shape, frame, affine, unit="arbitrary", sequence=sequence)  # type: ignore[arg-type]
+    return Volume(values.shape, frame, affine, unit="arbitrary", sequence=sequence)
 
 
 @lru_cache(_MOSAICS_IN_MEMORY)
