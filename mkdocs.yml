@@ -63,6 +63,7 @@ nav:
       - findings.md
       - images.md
       - cases.md
+      - scans.md
       - inspect.md
       - audit.md
       - labelling.md

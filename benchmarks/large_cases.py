@@ -47,6 +47,7 @@ def write_series(folder, slices):
     for number in range(slices):
         file = pydicom.Dataset()
         file.SOPClassUID, file.SeriesInstanceUID = pydicom.uid.CTImageStorage, "1.2.3"
+        file.Modality, file.RescaleSlope, file.RescaleIntercept = "CT", 1, -1024
         file.set_pixel_data(rng.integers(2000, size=(512, 512), dtype=np.uint16), "MONOCHROME2", 16)
         file.ImagePositionPatient, file.ImageOrientationPatient = [0, 0, number], [1, 0, 0, 0, 1, 0]
         file.save_as(folder / f"{number}.dcm", enforce_file_format=True)

@@ -194,7 +194,7 @@ def test_a_volumes_mask_has_its_geometry(segmented_run, pictures, codes, tmp_pat
 
 
 def test_a_segmenter_is_not_trained_on_cases(model):
-    with pytest.raises(LookalikeError, match="without --case"):
+    with pytest.raises(LookalikeError, match="with --case none"):
         model.segment.train()
 
 

@@ -43,12 +43,15 @@ class GreyScale:
     """The range of values that the curve shows well, which a viewer offers as its first window."""
 
 
-def grey_scale(unit: Unit, sample: Callable[[], np.ndarray]) -> GreyScale:
-    """Return the grey scale for a scan. `sample` gives finite values from all over the scan, if they are needed."""
+def grey_scale(unit: Unit, sample: Callable[[], np.ndarray], suv_factor: float = 1) -> GreyScale:
+    """Return the grey scale for a scan. `sample` gives finite values from all over the scan, if they are needed.
+
+    For the unit `SUV`, the values are multiples of it, and `suv_factor` converts them.
+    """
     if unit == "HU":
         return GreyScale(_ct_curve, (_CT_UNITS[0], _CT_UNITS[-1]))
     if unit == "SUV":
-        return _uptake_scale(_MID_GREY_SUV)
+        return _uptake_scale(_MID_GREY_SUV / suv_factor)
     if unit == "grey level":
         return _linear_scale(0, 255)
     values = sample()

@@ -22,7 +22,6 @@ from lookalike.io.dicom.grey import grey_curve, measured_values, padding_in
 from lookalike.io.dicom.mosaic import read_mosaic
 from lookalike.io.dicom.slices import Slice, slices_of
 from lookalike.io.dicom.stacks import SAME_PLACE, depths_of, stacks_of
-from lookalike.io.dicom.units import uptake_factor
 from lookalike.io.faults import NOT_AN_IMAGE, stop_if_passing
 from lookalike.io.grey_scales import ScanRules, Unit
 from lookalike.io.pictures import stamp
@@ -130,6 +129,7 @@ class Series:
             self._affine(),
             aspect=first.spacing[0] / first.spacing[1],
             unit=unit,
+            suv_factor=min(slice_.suv_factor for slice_ in self.slices),
             is_inverted=is_inverted,
             is_spatial=self._has_positions or len(self.slices) == 1,
             sequence=self._sequence,
@@ -167,10 +167,8 @@ class Series:
             return values
 
     def _values(self, frame: Frame, file: DicomFile, index: int) -> np.ndarray:
-        """Return a frame's values in the unit of the series, with NaN for padding."""
+        """Return a frame's values in the units of its modality, with NaN for padding."""
         values = measured_values(frame, file, index)
-        if self._unit == "SUV":
-            values = values * (uptake_factor(file.tags) or 1)
         padding = None if self._rules == "0.2" else padding_in(frame, file)
         return values if padding is None else np.where(padding, np.nan, values)
 

@@ -45,6 +45,7 @@ class Volume:
         *,
         aspect: float = 1,
         unit: Unit = "unknown",
+        suv_factor: float = 1,
         is_inverted: bool = False,
         is_colour: bool = False,
         is_spatial: bool = True,
@@ -61,7 +62,7 @@ class Volume:
         from nibabel.orientations import io_orientation
 
         self.shape, self.affine, self._frame, self._unit = shape, affine, frame, unit
-        self._is_inverted, self._colours = is_inverted, (3,) * is_colour
+        self._suv_factor, self._is_inverted, self._colours = suv_factor, is_inverted, (3,) * is_colour
         self.is_spatial = is_spatial
         """Whether K runs through space. It is False for a loop of one slice, in which K is time."""
         self.sequence = sequence
@@ -164,7 +165,7 @@ class Volume:
                 raise Refused("all of its pixel values are NaN or infinite")
             return values
 
-        return grey_scale(self._unit, sample)
+        return grey_scale(self._unit, sample, self._suv_factor)
 
     def is_label_map(self) -> bool:
         """Return whether the values look like those of a mask or an atlas, and not like measurements."""

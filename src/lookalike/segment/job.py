@@ -105,7 +105,7 @@ def plan_segmenter(run: RunFolder, request: SegmentSettings, device: str | None)
     if network.description.cases.whole:
         raise LookalikeError(
             "A segmenter needs a label for each single image, but this run was trained on cases of many images, "
-            "such as volumes, with one label for each case. Train a new run without --case, on data in which each "
+            "such as volumes, with one label for each case. Train a new run with --case none, on data in which each "
             "image has a label, and make the segmenter from that run."
         )
     settings = resolve_segmenter(request, network.description, runtime)

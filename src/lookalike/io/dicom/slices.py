@@ -11,7 +11,7 @@ from pydicom import Dataset
 
 from lookalike.io.dicom.file import DicomFile, read_tags
 from lookalike.io.dicom.grey import is_inverted, states_window, tags_of_frame
-from lookalike.io.dicom.units import unit_of
+from lookalike.io.dicom.units import unit_of, uptake_factor
 from lookalike.io.faults import NOT_AN_IMAGE, check_slices
 from lookalike.io.grey_scales import ScanRules, Unit
 from lookalike.io.raster import Refused
@@ -87,6 +87,8 @@ class Slice:
     spacing: tuple[float, float]
     """The distance between rows and the distance between columns, in millimetres or as a ratio."""
     unit: Unit
+    suv_factor: float
+    """The factor from the values to SUV, or 1 if there is none."""
     sequence: str
     """The usual name of the MR sequence, such as `flair`, if the series' description has one."""
     is_inverted: bool
@@ -153,6 +155,7 @@ def _slice(path: Path, source: Source, file: DicomFile, index: int, as_in_0_2: b
         _readable_numbers(tags, "SliceLocation"),
         (spacing[0], spacing[1]) if min(spacing) > 0 else (1, 1),
         "unknown" if as_in_0_2 else unit_of(tags, index),
+        uptake_factor(tags) or 1,
         " ".join(_SEQUENCE_WORD.findall(str(tags.get("SeriesDescription") or "").lower())) if is_mr else "",
         is_inverted(file),
         is_mosaic,

@@ -34,8 +34,8 @@ def uptake_factor(tags: Dataset) -> float | None:
     SUV is the activity per millilitre, divided by the injected activity per gram of the patient. The injected activity
     must have decayed to the time that the values are corrected to.
     """
-    if tags.get("Units") == "GML":
-        return 1
+    if tags.get("Units") != "BQML":
+        return 1 if tags.get("Units") == "GML" else None
     drug = (tags.get("RadiopharmaceuticalInformationSequence") or [Dataset()])[0]
     try:
         weight, dose = first_number(tags, "PatientWeight") or 0, first_number(drug, "RadionuclideTotalDose") or 0
@@ -43,7 +43,7 @@ def uptake_factor(tags: Dataset) -> float | None:
     except ValueError:
         return None
     is_plausible = _KILOGRAMS[0] <= weight <= _KILOGRAMS[1] and _BECQUERELS[0] <= dose <= _BECQUERELS[1]
-    if tags.get("Units") != "BQML" or not is_plausible:
+    if not is_plausible:
         return None
     if tags.get("DecayCorrection") == "ADMIN":
         return 1000 * weight / dose
