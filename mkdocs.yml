@@ -61,6 +61,7 @@ nav:
   - Your data:
       - data.md
       - findings.md
+      - numbers.md
       - images.md
       - cases.md
       - scans.md
