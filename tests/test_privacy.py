@@ -357,7 +357,9 @@ def test_the_server_keeps_other_columns_and_confirms_no_guess(named_run, planted
 def test_a_mark_survives_copying_and_storing_and_text_without_one_is_withheld(tmp_path):
     message, run = Message("2 files: both odd. Mend them.", [f"{SECRET}: a", "b"]), RunFolder(tmp_path)
     run.write_manifest(Manifest(warnings=[message]))
-    assert json.loads(run.marker.read_text())["warnings"] == [f"2 files: both odd. Mend them: {SECRET}: a, b."]
+    assert json.loads(run.marker.read_text())["warnings"] == [
+        f"2 files: both odd. Mend them. This concerns: {SECRET}: a, b."
+    ]
     error = pickle.loads(pickle.dumps(LookalikeError(message)))
     for again in (copy.deepcopy(message), message_of(error), *run.read_manifest().warnings):
         assert (again, without_names(again)) == (message, "2 files: both odd. Mend them.")

@@ -38,7 +38,9 @@ class Message(str):
 
     def __new__(cls, text: str, names: Iterable[object] = (), limit: int = 8) -> "Message":
         listing = some_of(names, limit)
-        message = super().__new__(cls, f"{text.removesuffix('.')}: {listing}." if listing else text)
+        # A later sentence is usually advice, and a list that ran on from it would read as part of a command.
+        opening = f"{text} This concerns" if text.endswith(".") and ". " in text else text.removesuffix(".")
+        message = super().__new__(cls, f"{opening}: {listing}." if listing else text)
         message.without_names = text
         return message
 

@@ -9,7 +9,9 @@ from PIL import Image, ImageDraw
 
 import lookalike
 from lookalike.checks import duplicates
+from lookalike.data.settings import DataSettings
 from lookalike.data.split_file import read_split
+from lookalike.report.new_split import new_split_command
 from lookalike.storage.spreadsheet import read_csv
 
 COPIES = {
@@ -70,6 +72,17 @@ def test_everything_that_is_wrong_is_found(messy, command, tmp_path):
     assert ".png" not in Path(outcome.out.split()[-1]).read_text()
 
 
+def test_the_command_for_a_new_split_keeps_the_options_and_shows_no_other_folder():
+    options = {"label": "the dx", "images": "/data/images", "join": "/home/smith/more.csv", "split_from": "/runs/a"}
+    settings = DataSettings(source="/data/cases.csv", grades="0,1", **options)
+    assert new_split_command(settings, (-600, 1500), False) == (
+        "lookalike run cases.csv --label 'the dx' --grades 0,1 --images images --join JOIN --window=-600,1500 "
+        "--split none -o runs/new-split"
+    )
+    hidden = new_split_command(settings, None, True)
+    assert "run DATA " in hidden and "--images IMAGES" in hidden and "--hide-names" in hidden
+
+
 def test_every_finding_is_in_a_table_and_a_csv_file_with_its_remedy(tmp_path, command):
     root = fill(tmp_path / "data", range(140))
     lines = [f"{'ab'[n % 2]}/{n}.png,{'ab'[n % 2]},P{n // 2},{('train', 'test')[n % 2]}\n" for n in range(140)]
@@ -82,6 +95,8 @@ def test_every_finding_is_in_a_table_and_a_csv_file_with_its_remedy(tmp_path, co
     assert all(f">{Path(row['path']).relative_to(root).as_posix()}<" in page for row in leaks)
     assert (found[0]["path"], found[0]["reason"]) == ("gone.png", "not found")
     assert "--split none" in leaks[0]["remedy"] and page.count("Remedy.") == len({row["kind"] for row in found})
+    assert "<pre>lookalike run cases.csv --group PatientID --split none -o runs/new-split</pre>" in page
+    assert "--split-from. This concerns: " in page
 
     (tmp_path / "page.html").unlink()
     assert command(*arguments).code == 0

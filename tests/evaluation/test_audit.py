@@ -26,6 +26,17 @@ def test_changed_labels_rank_first_although_a_probe_could_learn_them_by_heart():
     assert np.array_equal(probabilities.argmax(axis=1)[groups <= 8], truth[groups <= 8])
 
 
+def test_the_ranking_does_not_lean_towards_the_commonest_class():
+    # All labels are right, and the two classes overlap alike. Plain probabilities doubt only the rare class.
+    labels = (np.arange(1000) < 100).astype(int)
+    features = np.random.default_rng(0).normal(size=(1000, 4)) + 0.7 * labels[:, None]
+    dataset = Dataset([Case(Path(f"{row}.png"), "ab"[label]) for row, label in enumerate(labels)])
+    doubts = _doubts(dataset, features)
+    is_doubted = np.array([doubt.suggested != dataset.cases[doubt.row].label for doubt in doubts])
+    assert is_doubted[labels == 1].mean() == pytest.approx(is_doubted[labels == 0].mean(), abs=0.1)
+    assert 2 <= labels[np.argsort([-doubt.score for doubt in doubts])[:100]].sum() <= 25
+
+
 def test_a_wrong_finding_stands_out_and_an_unknown_one_is_not_judged():
     rng = np.random.default_rng(0)
     indicators = rng.integers(2, size=(100, 2))
@@ -65,6 +76,7 @@ def test_an_audit_lists_a_mistyped_label_and_an_odd_image_with_their_neighbours(
     assert ",'=<b>plian," in (own_run / "audit/labels.csv").read_text()
     assert read_csv(own_run / "audit/outliers.csv")[0]["path"] == str(tmp_path / "odd.png")
     page = (own_run / "audit/audit.html").read_text(encoding="utf-8")
+    assert "Doubt score: over 99.9%" in page and '"row">=&lt;b&gt;plian</th><td>1</td><td>1</td><td>100.0<' in page
     assert "1. Labelled =&lt;b&gt;plian, but looks like" in page and Path(listed[0]["neighbour_1"]).name in page
 
     assert "audit" in lookalike.load(own_run).remove(cases=[tmp_path / "odd.png"])["deleted"]

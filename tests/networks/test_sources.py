@@ -141,3 +141,8 @@ def test_timm_weights_that_were_cut_short(tmp_path):
     source.weights.write_bytes(source.weights.read_bytes()[:5000])
     with pytest.raises(LookalikeError, match="damaged"):
         build_stages(source.architecture, (64, 64), source.weights)
+
+
+def test_the_licence_of_dinov2_is_known_without_its_model_card(hub):
+    assert locate("facebook/dinov2-small", True).architecture.licence == "apache-2.0"
+    assert locate("maker/other", True).architecture.licence is None

@@ -233,8 +233,7 @@ def _rewrite_inspection(run: RunFolder, evaluation: Evaluation, cache: Cache, hi
         inspection = replace(
             inspection, dataset=replace(inspection.dataset, warnings=evaluation.warnings, skipped=evaluation.skipped)
         )
-        source = Path(evaluation.config.data.source)
-        write_inspection(inspection, source, run.inspection, hide_names, ClassNames.read(run.model))
+        write_inspection(inspection, evaluation.config.data, run.inspection, hide_names, ClassNames.read(run.model))
 
 
 def _clear_mask_comparison(folder: Path) -> None:

@@ -89,7 +89,7 @@ def _inspect(data: Path, out: AnyPath | None, options: InspectOptions) -> dict[s
         warn_of_unscored(dataset)
     hide_names = settings.hide_names or RunFolder(page.parent).hides_names
     names.warn_of_misfits(dataset.classes())
-    summary = write_inspection(inspection, source, page, hide_names, names)
+    summary = write_inspection(inspection, settings, page, hide_names, names)
     return summary | {"page": str(page), "findings": str(findings_beside(page))}
 
 

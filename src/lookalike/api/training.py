@@ -327,4 +327,4 @@ def _write_inspection(
     run may belong to other classes.
     """
     given.warn_of_misfits(inspection.dataset.classes())
-    write_inspection(inspection, Path(config.data.source), run.inspection, config.data.hide_names, names)
+    write_inspection(inspection, config.data, run.inspection, config.data.hide_names, names)

@@ -9,7 +9,7 @@ import lookalike
 from lookalike.cli import arguments as arg
 from lookalike.cli.printing import print_json, print_metrics, print_table
 from lookalike.config.options import DEFAULT_LEVEL, DataOptions, EvaluateOptions, Split
-from lookalike.errors import some_of
+from lookalike.errors import counted, some_of
 from lookalike.report.tables import Cell, TextTable, amount, percent
 
 _NO_PREDICTION = "no prediction: unlike the training images"
@@ -115,8 +115,11 @@ def audit(
     if json:
         print_json(rows)
         return
+    from lookalike.evaluation.audit import STRONG_DOUBT
+
     doubtful = [row for row in rows if row["suggested"] != row["label"]]
-    print(f"For {len(doubtful):,} of {len(rows):,} labelled cases, another class is more likely than the given label.")
+    strong = sum(row["score"] > STRONG_DOUBT for row in rows)
+    print(f"The doubt score is above {STRONG_DOUBT:.0%} for {strong:,} of {counted(len(rows), 'labelled case')}.")
     if lines := [
         [Cell(row["path"]), Cell(row["label"]), Cell(row["suggested"]), Cell(percent(row["score"]))]
         for row in doubtful[:_MAX_DOUBTS_SHOWN]

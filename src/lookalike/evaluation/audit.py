@@ -20,6 +20,8 @@ from lookalike.metrics.probes import fit_scales, kernel_features, logits_of, pro
 from lookalike.metrics.retrieval import Embedded, can_search_each_other, nearest
 from lookalike.storage.cache import Cache
 
+STRONG_DOUBT = 0.9
+"""Summaries count the cases whose score lies above this."""
 _NEIGHBOURS, _FOLDS = 5, 5
 # Inverse L2 penalties (scikit-learn's C) of the probes. A stiff probe cannot fit single wrong labels.
 _LOOSE, _STIFF = 0.01, 0.001
@@ -53,9 +55,9 @@ class Doubt:
     row: int
     suggested: str
     probability: float
-    """The probability of the suggested label."""
+    """The probability of the suggested label, if the given label were as common as all others together."""
     score: float
-    """How doubtful the given label is: the total probability of all other classes.
+    """How doubtful the given label is: the total probability of all other classes, under that same assumption.
 
     A grade is weighted by its distance from the given grade. With findings, the score is the highest probability that
     any single finding is labelled wrongly.
@@ -118,7 +120,7 @@ def _doubts(dataset: Dataset, features: np.ndarray) -> list[Doubt]:
 def _held_out_where_known(
     features: np.ndarray, kernel: np.ndarray, targets: np.ndarray, groups: np.ndarray
 ) -> np.ndarray | None:
-    """Return held-out probabilities for the cases whose target is known.
+    """Return held-out probabilities for the cases whose target is known, at even odds for each case's own target.
 
     Return None if those cases have fewer than two different targets or fewer than two groups.
     """
@@ -126,7 +128,19 @@ def _held_out_where_known(
     if len(np.unique(targets[known])) < 2 or len(np.unique(groups[known])) < 2:
         return None
     rows = slice(None) if known.all() else known  # A slice spares a copy of the features.
-    return held_out_probabilities(features[rows], kernel[rows], targets[rows], groups[rows])
+    probabilities = held_out_probabilities(features[rows], kernel[rows], targets[rows], groups[rows])
+    return at_even_odds(probabilities, targets[rows])
+
+
+def at_even_odds(probabilities: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Return the probabilities (N, C) as they would be if each case's own class were as common as all others together.
+
+    A classifier favours the common classes, so by its plain probabilities most cases of a rare class look mislabelled.
+    The odds against a label are now a likelihood ratio, which depends only on how the case looks.
+    """
+    prevalence, adjusted = np.bincount(labels)[labels] / len(labels), probabilities.astype(float)
+    adjusted[np.arange(len(labels)), labels] *= (1 - prevalence) / prevalence
+    return adjusted / adjusted.sum(axis=1, keepdims=True)
 
 
 def held_out_probabilities(

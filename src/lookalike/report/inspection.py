@@ -12,9 +12,11 @@ from lookalike.checks.inspection import UNREADABLE, UNREADABLE_REMEDY, Inspectio
 from lookalike.data.cases import cover_of
 from lookalike.data.class_names import ClassNames
 from lookalike.data.dataset import Case, class_counts, rows_sharing
+from lookalike.data.settings import DataSettings
 from lookalike.errors import LookalikeError, counted, without_names
 from lookalike.io.reader import UnreadableImage
 from lookalike.report.drawing import jpeg_url, render
+from lookalike.report.new_split import new_split_command
 from lookalike.report.tables import Cell, TextTable
 from lookalike.storage.atomic import write_text
 from lookalike.storage.manifest import reason_without_names
@@ -126,9 +128,10 @@ def summary_lines(summary: dict[str, Any], class_name: Callable[[str], str] = st
 
 
 def write_inspection(
-    inspection: Inspection, source: Path, target: Path, hide_names: bool, class_names: ClassNames
+    inspection: Inspection, settings: DataSettings, target: Path, hide_names: bool, class_names: ClassNames
 ) -> dict[str, Any]:
     """Write the inspection page and the CSV file of problems beside it, and return the summary that the page shows."""
+    source = Path(settings.source)
     dataset, summary, root = inspection.dataset, inspection.facts(), source if source.is_dir() else source.parent
     summary["grouped_by"] = dataset.grouped_by
     numbers: dict[str, str] = {}
@@ -164,6 +167,7 @@ def write_inspection(
         source="these data" if hide_names else source.name,
         summary=summary_lines(summary, class_names),
         warnings=summary["warnings"],
+        new_split=new_split_command(settings, inspection.window, hide_names) if summary["leaks"] else "",
         classes=_class_table(inspection, summary, class_names) if summary["classes"] else None,
         class_names=shown_label,
         shows_groups=not hide_names,

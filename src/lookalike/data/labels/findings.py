@@ -83,6 +83,7 @@ class Findings(LabelKind):
         unknown_classes="The model cannot name these findings. Such an image still counts for its other findings.",
         unscored="findings have fewer than {} too rare to score",
         unfamiliar="no prediction, and counted as negative for every finding",
+        doubt="Each finding is judged separately as present or absent, and a case gets the highest of these scores.",
         misleading_metrics=("accuracy",),
         overconfident="high",
         reliability_axes=("Probability of a finding, %", "Images with it, %"),

@@ -51,6 +51,8 @@ class Wording:
 
     The braces take that similarity.
     """
+    doubt: str = "The score is reduced if the labels that fit better lie close to the given one."
+    """The sentence that says how the audit's score differs from that of plain classes."""
     misleading_metrics: tuple[str, ...] = ()
     """The keys of the metrics that tables leave out, because any model scores well on them with this kind of label."""
     terms: Mapping[str, str] = field(default_factory=dict)

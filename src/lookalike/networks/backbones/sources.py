@@ -27,6 +27,7 @@ from lookalike.storage.versions import read_json, write_json
 DESCRIPTION_FILE = "backbone.json"
 DEFAULT_BACKBONE = "facebook/dinov2-small"
 _ORIGINAL_DINOV2 = "facebook/dinov2-"
+_APACHE_DINOV2 = re.compile(r"facebook/dinov2-(with-registers-)?(small|base|large|giant)")
 _CONFIG_FILE, _PREPROCESSOR_FILE = "config.json", "preprocessor_config.json"
 
 
@@ -47,7 +48,9 @@ def locate(name: str, pretrained: bool, by_blocks: bool = True) -> Source:
     if (folder / DESCRIPTION_FILE).is_file():
         return read_backbone(folder, pretrained)
     source = _locate_published(name, folder, pretrained, by_blocks)
-    if source.weights and (licence := _licence_beside(source.weights)):
+    # Weights that another library put into the hub's cache have no model card beside them.
+    known = "apache-2.0" if _APACHE_DINOV2.fullmatch(source.architecture.name) and not folder.is_dir() else None
+    if source.weights and (licence := _licence_beside(source.weights) or known):
         return Source(updated(source.architecture, licence=licence), source.weights)
     return source
 
