@@ -10,6 +10,7 @@ import pytest
 import torch
 from helpers import stalled
 from threadpoolctl import threadpool_limits
+from volumes import write_studies
 
 import lookalike
 from lookalike.api import opening
@@ -90,6 +91,16 @@ def finished_run(table, quick_flags, tmp_path_factory):
         patch.setattr(opening, "graph_in", graph_in)
         main(["run", str(table), "-o", str(out), "--subspaces", "2", "--set", "fall_back=false", *quick_flags])
     return out
+
+
+@pytest.fixture(scope="session")
+def studies_run(quick, tmp_path_factory):
+    """A model of studies with two sequences, seen in three planes. The studies lie beside the run."""
+    folder, settings = tmp_path_factory.mktemp("studies"), {"fall_back": False, "views": {"sections": 2}}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("lookalike.report.page.report_plots", lambda *_: {})
+        options = quick | {"image_size": 28, "steps": 4, "settings": settings}
+        return lookalike.run(write_studies(folder / "studies"), folder / "run", **options).path
 
 
 @pytest.fixture(scope="session")

@@ -35,3 +35,14 @@ def as_nifti(values, codes="LPS"):
     image = nibabel.Nifti1Image(values.T, np.diag([-SPACING[0], -SPACING[1], SPACING[2], 1]))
     turn = nibabel.orientations.ornt_transform(*map(nibabel.orientations.axcodes2ornt, ("LPS", codes)))
     return image.as_reoriented(turn)
+
+
+def write_studies(folder, count=20):
+    """Write studies of two sequences into two folders of classes. The class says which sequence is the smoother."""
+    rng = np.random.default_rng(0)
+    for number in range(count):
+        (study := folder / "ab"[number % 2] / f"study{number}").mkdir(parents=True)
+        for sequence, sigma in zip(("t1", "t2"), np.roll((1, 2), number), strict=True):
+            values = gaussian_filter(rng.normal(size=(16, 20, 18)), sigma).astype(np.float32)
+            nibabel.Nifti1Image(values, np.diag([-1.0, 1, 1, 1])).to_filename(study / f"scan_{sequence}.nii")
+    return folder

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -14,7 +15,8 @@ from lookalike.errors import LookalikeError, Message
 from lookalike.inference.backend import ImageOutputs
 from lookalike.inference.description import Subspaces
 from lookalike.inference.encoder import EncodedCase, Encoder
-from lookalike.io.archives import file_of
+from lookalike.inference.volume_maps import VolumeMap
+from lookalike.io.planes import is_thick
 from lookalike.io.raster import Window
 
 _PAIRS_IN_AN_EXPLANATION = 5
@@ -160,10 +162,15 @@ class Explanation:
             similarity. The maps then have the shape (P, K, h, w), and `pairs` compares the image with the largest share
             in each case.
         parts_b: The share of each image of `b`, in the same form.
-        images_a: For each image in `parts_a`, its `number`, its `path`, its `slice` in that file, and a tile's `box`.
+        images_a: For each image in `parts_a`, its `number`, its `title`, its `path`, its `slice` in that file, and a
+            tile's `box`. The sections of a volume come after its slices, and name their `plane`.
         images_b: The same details for each image in `parts_b`.
         refinements: For a refined query, the share that comes from the more-like and less-like `marks`, and from each
             concept. These shares are not included in `parts_a`.
+        peak_a: If `a` is a volume, the voxel that contributes most. It has the `number` and `title` of its slice, its
+            `voxel` indices in the file, and its `position` in RAS millimetres. `concentration` is the share of all
+            positive contributions that the strongest 2% of the volume hold, and from 0.2 on the region `stands_out`.
+        peak_b: The same for `b`.
     """
 
     similarity: float
@@ -182,6 +189,8 @@ class Explanation:
     images_a: list[dict[str, Any]] = field(default_factory=list)
     images_b: list[dict[str, Any]] = field(default_factory=list)
     refinements: dict[str, float] = field(default_factory=dict)
+    peak_a: dict[str, Any] | None = None
+    peak_b: dict[str, Any] | None = None
 
     def as_json(self) -> dict[str, Any]:
         """Return the explanation as `lookalike explain --json` prints it.
@@ -217,6 +226,28 @@ class Side:
     def described_images(self) -> list[dict[str, Any]]:
         return [self.case.parts.described(self.case.picture.path, number) for number in range(len(self.shares))]
 
+    @cached_property
+    def volume_map(self) -> VolumeMap | None:
+        """The 3-D map, which adds up to the sum of `shares`. It is None unless the case is a volume."""
+        return VolumeMap.of(self.case.contents, self.maps.sum(axis=1), self.shares, self.best.box)
+
+    @property
+    def is_thick_volume(self) -> bool:
+        return bool(self.volume_map and is_thick(self.volume_map.volume))
+
+    @property
+    def peak_number(self) -> int:
+        """The number of the slice through the 3-D map's peak, in the sequence or time point that adds most there."""
+        assert self.volume_map
+        numbers = [start + self.volume_map.peak_slice for start, _ in self.case.contents.volumes]
+        return numbers[int(self.shares[numbers].argmax())]
+
+    def described_peak(self) -> dict[str, Any] | None:
+        if not self.volume_map:
+            return None
+        image = {"number": self.peak_number, "title": self.case.contents.stacks.title(self.peak_number)}
+        return image | self.volume_map.described_peak()
+
 
 @dataclass(frozen=True)
 class Match:
@@ -231,21 +262,30 @@ class Match:
     def has_cases(self) -> bool:
         return self.explanation.parts_a is not None
 
+    def names(self, hide_names: bool) -> list[str]:
+        """Return a name for each of the two cases. With `hide_names`, it is not taken from a file."""
+        noun = "case" if self.has_cases else "image"
+        files = [side.case.picture.path.name for side in self.sides]
+        return [f"First {noun}", f"Second {noun}"] if hide_names else files
+
     def best_images(self, window: Window | None) -> list[Image.Image]:
         """Read the image with the largest share from each of the two cases, at its full size."""
         return [side.case.contents.parts[side.best_number].read(window) for side in self.sides]
 
     def titles(self, hide_names: bool) -> list[str]:
         """Return a title for each of the two `best_images`. With `hide_names`, the titles contain no file name."""
-        titles = []
-        for ordinal, side in zip(("First", "Second"), self.sides, strict=True):
-            path = side.case.contents.parts[side.best_number].path
-            if self.has_cases:
-                name = f"{ordinal} case" if hide_names else file_of(path).name
-                titles.append(f"{name} ({side.best_number + 1}/{len(side.shares)})")
-            else:
-                titles.append(f"{ordinal} image" if hide_names else path.name)
-        return titles
+        names = self.names(hide_names)
+        if not self.has_cases:
+            return names
+        pairs = zip(names, self.sides, strict=True)
+        return [f"{name}, {side.case.contents.stacks.title(side.best_number)}" for name, side in pairs]
+
+
+def peak_in_words(peak: dict[str, Any]) -> str:
+    """Say where the peak of a volume's map lies, or that there is no clear peak."""
+    if peak["stands_out"]:
+        return f"The region that contributes most lies in {peak['title']}."
+    return "No region stands out: the similarity is spread over the volume."
 
 
 def explain_match(
@@ -270,6 +310,8 @@ def explain_match(
         parts_b=second.shares,
         images_a=first.described_images(),
         images_b=second.described_images(),
+        peak_a=first.described_peak(),
+        peak_b=second.described_peak(),
     )
     every_image = replace(
         best, map_a=first.maps, map_b=second.maps, whole_a=first.unplaced_share, whole_b=second.unplaced_share

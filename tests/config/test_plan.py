@@ -17,6 +17,8 @@ OPTIONAL = (
     "start_from",
     "data.",
     "views.window",
+    "views.sections",
+    "views.sequences",
     "budget.",
     "batch.images_per_case",
     "objective.miner",

@@ -83,8 +83,8 @@ def serve():
             thread.join()
 
     with ExitStack() as stack:
-        yield lambda run, token=None, **flags: stack.enter_context(
-            running(create_app(open_service(run, **flags), token))
+        yield lambda run, token=None, max_upload_mb=100, **flags: stack.enter_context(
+            running(create_app(open_service(run, **flags), token, max_upload_mb))
         )
 
 

@@ -1,6 +1,7 @@
 """The gallery that `serve DATA` builds for images without a run. It is kept in the cache and updated at each start."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import chain, groupby, islice
 from pathlib import Path
@@ -15,6 +16,7 @@ from lookalike.config.request import make_request
 from lookalike.config.rules import DataSummary
 from lookalike.data.cases import CaseFiles, open_case
 from lookalike.data.dataset import Case, Dataset
+from lookalike.data.planes import VolumeFacts, choose_planes_and_sequences, facts_of_volumes, open_as_seen
 from lookalike.data.reading import read_dataset
 from lookalike.data.views import Views, batch_size_for, read_pictures
 from lookalike.gallery.indexing import index_dataset
@@ -34,6 +36,8 @@ from lookalike.training.finishing import fit_whitening
 
 # These samples are small, since the page can show no results until the whitening has been fitted.
 _IMAGES_FOR_WHITENING, _IMAGES_FOR_ASPECT_RATIO = 400, 24
+# Sections need a whole volume to be read, so fewer cases provide the images.
+_VOLUMES_FOR_WHITENING = 16
 _FRAMES_IN_A_RUN = 12
 
 
@@ -85,6 +89,9 @@ class CachedGallery:
         """Build the untrained model, fit its whitening on a sample of the images, and save it as the cached run."""
         request, runtime = self._request, choose_runtime(self._device, "float32")
         sample = Dataset(self._dataset.cases[:_IMAGES_FOR_WHITENING])
+        views_of_volumes = choose_planes_and_sequences(list(_volumes_in(sample)), request.views)
+        if any(views_of_volumes.values()):
+            sample = Dataset(sample.cases[:_VOLUMES_FOR_WHITENING])
         pictures = partial(_whitening_batches, sample)
         first_pictures = islice(
             chain.from_iterable(pictures(Views(updated(request.views, image_size=64)))), _IMAGES_FOR_ASPECT_RATIO
@@ -101,6 +108,7 @@ class CachedGallery:
                 np.array(sizes),
                 label_kind=self._dataset.kind,
                 largest_case=int(self._dataset.has_cases),
+                views_of_volumes=views_of_volumes,
             ),
             runtime,
         )
@@ -127,6 +135,13 @@ def _shuffled(cases: list[Case]) -> list[Case]:
     return [cases[row] for number in np.random.default_rng(0).permutation(len(runs)) for row in runs[number]]
 
 
+def _volumes_in(sample: Dataset) -> Iterator[VolumeFacts]:
+    """Yield the facts about the volumes of the sample's first readable cases."""
+    for item in sample.inputs()[:_VOLUMES_FOR_WHITENING]:
+        with suppress(UnreadableImage):
+            yield facts_of_volumes(open_case(item)) if isinstance(item, CaseFiles) else ()
+
+
 def _whitening_batches(sample: Dataset, views: Views) -> Iterator[list[Picture]]:
     """Yield the sample's pictures in batches.
 
@@ -136,8 +151,8 @@ def _whitening_batches(sample: Dataset, views: Views) -> Iterator[list[Picture]]
         yield from read_pictures(views, [case.path for case in sample.cases], sample.skipped)
     for case_files in (item for item in sample.inputs() if isinstance(item, CaseFiles)):
         try:
-            contents = open_case(case_files)
-            contents.parts = contents.parts[:: max(1, len(contents.parts) * len(sample) // _IMAGES_FOR_WHITENING)]
+            contents = open_as_seen(case_files, views.settings)
+            contents.thin_out(max(1, len(contents.parts) * len(sample) // _IMAGES_FOR_WHITENING))
             pictures = [
                 Picture(case_files.path, "", image.size, image)
                 for image in contents.reduced(views)

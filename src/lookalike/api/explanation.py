@@ -5,12 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from lookalike.console import note, warn
 from lookalike.data.cases import CaseInput, as_case_files
 from lookalike.errors import LookalikeError
-from lookalike.explain import Explanation, Refiner, explain_match
+from lookalike.explain import Explanation, Match, Refiner, explain_match
 from lookalike.inference.encoder import Encoder
 from lookalike.io.reader import HeldImage
+from lookalike.io.volume_writing import copies_of_frames, write_on_volume
 from lookalike.prediction.answer import Answering, evidence_in
 from lookalike.report.picture_file import check_picture_target, write_picture
 
@@ -18,6 +21,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from lookalike.gallery.store import Gallery
+
+_NIFTI_SUFFIXES = (".nii.gz", ".nii")
 
 
 def explain_images(
@@ -31,9 +36,13 @@ def explain_images(
     appearance: float | None,
     refine: Refiner | None = None,
 ) -> tuple[Explanation, Callable[[], "Figure"]]:
-    """Return the explanation of why `a` and `b` are alike, and a function that plots it. Save the plot to any `out`."""
+    """Return the explanation of why `a` and `b` are alike, and a function that plots it.
+
+    If `out` is given, write the plot there, or the 3-D map if `out` is a NIfTI file.
+    """
     if out:
-        check_picture_target(out, [member for item in (a, b) for member in as_case_files(item).members], overwrite)
+        members = [member for item in (a, b) for member in as_case_files(item).members]
+        check_picture_target(out, members, overwrite, _NIFTI_SUFFIXES)
     shares, window = encoder.subspaces.shares(appearance=appearance), encoder.views.settings.window
     match = explain_match(encoder, a, b, shares, refine)
     explanation = match.explanation
@@ -46,13 +55,32 @@ def explain_images(
 
     def plot() -> "Figure":
         from lookalike.report.pictures import explanation_plot
+        from lookalike.report.volume_pictures import volume_explanation_plot
 
+        if any(side.is_thick_volume for side in match.sides):
+            return volume_explanation_plot(match, match.names(hide_names), window)
         drawn = replace(match.of_best_images, findings=explanation.findings)
         return explanation_plot(drawn, match.best_images(window), match.titles(hide_names))
 
-    if out:
+    if out and out.name.lower().endswith(_NIFTI_SUFFIXES):
+        _write_volume_map(match, out)
+    elif out:
         write_picture(plot, out)
     return explanation, plot
+
+
+def _write_volume_map(match: Match, out: Path) -> None:
+    """Write the 3-D map of the first case as a NIfTI file, or that of the second if only the second is a volume."""
+    first, second = (side.volume_map if match.has_cases else None for side in match.sides)
+    if not (volume_map := second if second and len(match.sides[0].shares) == 1 else first):
+        raise LookalikeError(
+            f"{out} would hold the 3-D map of the first case, but that case is not one volume, nor several on the same "
+            "grid. Give -o a picture, such as why.png."
+        )
+    # An unevenly spaced series is written on a finer grid, whose planes then share their frame's contribution.
+    copies = copies_of_frames(volume_map.volume)
+    write_on_volume([lambda frame: volume_map.frame(frame) / copies[frame]], np.float32, volume_map.volume, out)
+    note(f"The 3-D map lies on the {'first' if volume_map is first else 'second'} volume.")
 
 
 def preview_of_shared_case(gallery: "Gallery", number: str) -> HeldImage:

@@ -157,7 +157,8 @@ class Model:
         Args:
             a: The first image or case.
             b: The image or case to compare it with. In a shared copy, a case number stands for that case's preview.
-            out: A `.png`, `.jpg`, `.pdf` or `.svg` file in which to draw the maps.
+            out: A `.png`, `.jpg`, `.pdf` or `.svg` file in which to draw the maps, or a `.nii.gz` file for the 3-D
+                map of the volume `a`.
             overwrite: Replace the file `out` if it exists.
             appearance: How much of the similarity, from 0 to 1, comes from appearance rather than diagnosis.
             more_like: Images to move the query `a` towards, to explain a match of a search that used them.

@@ -7,31 +7,36 @@ embedded again, and only the image that the page shows is read.
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from lookalike.data.cases import CaseFiles, CaseImages, CaseKind, Part, as_case_files, cover_of, open_case, stamp_of
+from lookalike.api.uploads import case_of_upload
+from lookalike.data.cases import CaseFiles, Part, cover_of, stamp_of
 from lookalike.data.joining import as_case_input
+from lookalike.data.planes import SeenCase, open_as_seen
+from lookalike.data.views import ViewSettings
 from lookalike.errors import LookalikeError, Message
 from lookalike.explain import Attribution, Shift, attribution_of, explain, pair_shares
 from lookalike.gallery.search import REGIONS_NEED_ONE_IMAGE, Result, Searcher, SearchOptions
 from lookalike.gallery.store import Gallery, GalleryCase, NoSuchCase, no_preview
 from lookalike.inference.encoded import Encoded
-from lookalike.inference.encoder import EncodedCase
 from lookalike.io.archives import file_of
-from lookalike.io.pictures import Picture, digest_of, picture_of
-from lookalike.io.reader import DICOM_MARK_ENDS, HeldImage, Source, UnreadableImage, is_dicom, reading
+from lookalike.io.pictures import Picture, digest_of, held_digest, picture_of
+from lookalike.io.reader import DICOM_MARK_ENDS, HeldImage, Source, UnreadableImage, is_dicom
 from lookalike.prediction.answer import Answer, evidence_in
+from lookalike.storage.cache import key_of
 
 _MATCHES_PER_CELL = 6
 _NOT_IN_GALLERY = "The query image is not in the gallery, so its group is unknown and no group is left out."
 _FROM_PREVIEW = "The case's original file is not available, so the search by regions used its stored preview."
 # How many cases stay open: a query, its match and the next match. Each may hold a slab of its volume in memory.
 _OPEN_CASES = 3
+# The embeddings of this many uploads of several images are kept, so that each further request need not embed them all.
+_REMEMBERED_UPLOADS = 4
 
 
 @dataclass(frozen=True)
@@ -48,11 +53,12 @@ class _Side:
     """The reduced image if this side is a single image, and None if it is a case of several images."""
     from_preview: bool = False
     """Whether the gallery's preview stood in for a file that is missing or has changed."""
+    are_sections: np.ndarray | bool = False
 
     def mapped_image(self, other_vector: np.ndarray, number: int | None) -> tuple[int, Attribution]:
-        """Return the number and attribution of the image to map. By default, choose the image that adds most."""
+        """Return the number and attribution of the image to map. The default is the slice that adds most."""
         if number is None:
-            is_usable = self.image_vectors.any(axis=1)
+            is_usable = self.image_vectors.any(axis=1) & np.logical_not(self.are_sections)
             number = int(np.where(is_usable, self.image_vectors @ other_vector, -np.inf).argmax())
         return number, self.attribute(number)
 
@@ -62,7 +68,8 @@ class Queries:
 
     def __init__(self, searcher: Searcher) -> None:
         self._searcher, self._encoder = searcher, searcher.encoder
-        self.files = GalleryFiles(searcher.gallery)
+        self.files = GalleryFiles(searcher.gallery, self._encoder.views.settings)
+        self._uploads: dict[bytes, tuple[Picture, Encoded]] = {}
 
     def search(self, query: bytes | GalleryCase, options: SearchOptions, without: Sequence[GalleryCase] = ()) -> Result:
         """Return the gallery cases that are most similar to the query.
@@ -133,8 +140,9 @@ class Queries:
     def _side(self, case: bytes | GalleryCase, options: SearchOptions) -> _Side:
         """Open an upload or a gallery case as one side of a match, restricted to any regions that `options` name."""
         if isinstance(case, bytes):
-            if clip := self._encode_clip(case):
-                return self._side_of_images(clip.contents, clip.encoded, options)
+            if files := case_of_upload(case, self._encoder.description.cases):
+                encoded = self._embedded_upload(files)[1]
+                return self._side_of_images(open_as_seen(files, self._encoder.views.settings), encoded, options)
             return self._side_of_file(case, False, options)
         if contents := self.files.contents(case):
             return self._side_of_images(contents, self._searcher.gallery.contents([case.id])[0], options)
@@ -158,7 +166,7 @@ class Queries:
         attribution = self._searcher.query_attribution(picture.reduced, picture.size, options)
         return _Side(attribution.vector, attribution.vector[None], lambda _: attribution, picture.reduced, from_preview)
 
-    def _side_of_images(self, contents: CaseImages, encoded: Encoded, options: SearchOptions) -> _Side:
+    def _side_of_images(self, contents: SeenCase, encoded: Encoded, options: SearchOptions) -> _Side:
         """Use the known vectors of a case of several images, so that only the image that is mapped has to be read."""
         if options.box or options.finding:
             raise LookalikeError(Message(REGIONS_NEED_ONE_IMAGE))
@@ -167,28 +175,29 @@ class Queries:
         vector, image_vectors = encoded.vectors[0] * scales, encoded.parts[0].vectors * scales
 
         def attribute(number: int) -> Attribution:
-            part = part_of(contents, number)
-            with reading(part.path):
-                attribution = attribution_of(self._encoder, views.reduce(part.read(views.settings.window)))
+            part_of(contents, number)
+            attribution = attribution_of(self._encoder, contents.reduced_image(number, views))
             # An image enters its case with one gain for each subspace, so its stored vector gives each subspace's
             # length.
             attribution = attribution.weighted(attribution.subspaces.sums(image_vectors[number] ** 2).tolist())
             return replace(attribution, unplaced=vector - attribution.positions.sum(axis=(0, 1)))
 
-        return _Side(vector, image_vectors, attribute)
+        return _Side(vector, image_vectors, attribute, are_sections=encoded.parts[0].are_sections)
 
     def _read_upload(self, content: bytes) -> tuple[Picture, Encoded | None]:
-        """Return the picture of an upload and, for a multi-frame file only, the embedding of all its frames."""
-        if not (case := self._encode_clip(content)):
-            return self._read_picture(content), None
-        return replace(case.picture, path=Path()), case.encoded
+        """Return the picture of an upload and, only if it has several images, the embedding of them all."""
+        files = case_of_upload(content, self._encoder.description.cases)
+        return self._embedded_upload(files) if files else (self._read_picture(content), None)
 
-    def _encode_clip(self, content: bytes) -> EncodedCase | None:
-        """Embed all frames of an uploaded multi-frame file as one case. Return None if the file is a single image."""
-        upload = HeldImage("upload", content)
-        if not isinstance(as_case_input(upload, CaseKind()), CaseFiles):
-            return None
-        return self._encoder.encode_case(as_case_files(as_case_input(upload, self._encoder.description.cases)))
+    def _embedded_upload(self, files: CaseFiles) -> tuple[Picture, Encoded]:
+        """Embed an upload of several images, unless that was done recently. None of its pixels are kept."""
+        key = key_of([(member.name, held_digest(member)) for member in files.members if isinstance(member, HeldImage)])
+        if not (embedded := self._uploads.get(key)):
+            case = self._encoder.encode_case(files)
+            embedded = replace(case.picture, path=Path(), reduced=Image.new("RGB", (1, 1))), case.encoded
+            # The dictionary is replaced and not changed, because other threads may be reading it.
+            self._uploads = dict([*self._uploads.items(), (key, embedded)][-_REMEMBERED_UPLOADS:])
+        return embedded
 
     def _read_picture(self, source: Source) -> Picture:
         """Read a single image for the model.
@@ -214,8 +223,8 @@ def _best_cells(shares: np.ndarray) -> list[list[tuple[int, float]]]:
 class GalleryFiles:
     """Opens the original files of gallery cases, provided that they have not changed since they were indexed."""
 
-    def __init__(self, gallery: Gallery) -> None:
-        self._gallery, self._open = gallery, lru_cache(_OPEN_CASES)(_open_if_unchanged)
+    def __init__(self, gallery: Gallery, views: ViewSettings) -> None:
+        self._gallery, self._open = gallery, lru_cache(_OPEN_CASES)(partial(_open_if_unchanged, views))
 
     def preview(self, stored_id: str) -> bytes:
         if (preview := self._gallery.preview(stored_id)) is None:
@@ -236,7 +245,7 @@ class GalleryFiles:
             raise LookalikeError(Message("This case was shared without its preview, so it has no regions to choose."))
         return preview, True
 
-    def contents(self, case: GalleryCase) -> CaseImages | None:
+    def contents(self, case: GalleryCase) -> SeenCase | None:
         """Open a case of several images. Return None for a single image, or if the case's files have changed.
 
         Recent cases stay open, so that stepping to the next slice reads only that slice.
@@ -247,16 +256,16 @@ class GalleryFiles:
         return self._open(case_files, stamp, None if stamp == case.stamp else case.digest)
 
 
-def part_of(contents: CaseImages, number: int) -> Part:
+def part_of(contents: SeenCase, number: int) -> Part:
     """Return the case's image with this number, counted from 0. A number out of range is an error."""
     if not 0 <= number < len(contents.parts):
         raise LookalikeError(Message(f"The case has only {len(contents.parts):,} images."))
     return contents.parts[number]
 
 
-def _open_if_unchanged(case_files: CaseFiles, stamp: str, digest: str | None) -> CaseImages | None:
+def _open_if_unchanged(views: ViewSettings, case_files: CaseFiles, stamp: str, digest: str | None) -> SeenCase | None:
     """Open a case, or return None if its content no longer has `digest`. Without a digest, nothing is checked.
 
     `stamp` is unused here. It is part of the key under which `lru_cache` keeps the result.
     """
-    return open_case(case_files) if digest is None or case_files.digest() == digest else None
+    return open_as_seen(case_files, views) if digest is None or case_files.digest() == digest else None

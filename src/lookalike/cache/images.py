@@ -3,7 +3,6 @@
 If the images do not all fit in the cache, they are decoded whenever they are needed.
 """
 
-import copy
 import json
 import math
 import os
@@ -12,7 +11,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -30,15 +29,16 @@ from lookalike.cache.records import (
     warn_of_no_room,
 )
 from lookalike.console import progress_bar
-from lookalike.data.cases import CaseFiles, as_case_files, files_of, open_case
+from lookalike.data.cases import CaseFiles, as_case_files, files_of
 from lookalike.data.dataset import Case, Dataset
+from lookalike.data.planes import VolumeFacts, facts_of_volumes, open_as_seen
 from lookalike.data.stacks import Stacks
 from lookalike.data.views import Views
 from lookalike.errors import counted
 from lookalike.io.archives import file_of
 from lookalike.io.faults import is_intact_non_image
 from lookalike.io.pictures import digest_of, in_parallel, read_picture
-from lookalike.io.reader import READER_VERSION, Decoded, Size, UnreadableImage, reading
+from lookalike.io.reader import READER_VERSION, Decoded, Size, UnreadableImage
 from lookalike.storage.cache import Cache, key_of, source_of
 from lookalike.storage.record_file import Label
 from lookalike.storage.records import Records
@@ -72,6 +72,8 @@ class Listing:
     Features are cached by these digests, so adding an image to a case does not invalidate the other images' features.
     """
     stack_runs: Sequence[Sequence[Any]] = ()
+    """The `Stacks.runs` of the case's images."""
+    volumes: VolumeFacts = ()
 
     @property
     def stacks(self) -> Stacks:
@@ -86,7 +88,7 @@ class _ListedImages:
 
     def __init__(self, cases: Sequence[Path | CaseFiles], views: Views, cache: Cache) -> None:
         case_files = list(map(as_case_files, cases))
-        settings = "cases by pixels", READER_VERSION, views.reduced_side, views.settings.window
+        settings = "stacks", READER_VERSION, views.reduced_side, views.settings.window, views.settings.of_volumes
         keys = [key_of(str(files), files.stamp() or uuid.uuid4(), _forbidden_files(files)) for files in case_files]
         listings = Records(cache, "images", settings, keys)
         listing_by_row = [
@@ -125,7 +127,8 @@ class _ListedImages:
         self.image_digests = [digest for listing in self.listings for digest in listing.digests]
         self.starts = np.cumsum([0, *(len(listing.used) for listing in self.listings)])
         self.clips: dict[int, CaseFiles] = {}
-        self._records, self._views, self._open_case = image_records(readable), views, lru_cache(_OPEN_CASES)(open_case)
+        self._records, self._views = image_records(readable), views
+        self._open_case = lru_cache(_OPEN_CASES)(partial(open_as_seen, settings=views.settings))
         pairs = zip(readable, self.listings, strict=True)
         self._sources = [(case_files[row], part) for row, listing in pairs for part in listing.used]
 
@@ -138,9 +141,7 @@ class _ListedImages:
 
     def _decoded(self, number: int) -> bytes:
         files, part = self._sources[number]
-        with reading(files.path):
-            image = self._open_case(files).parts[part].read(self._views.settings.window)
-            record = _as_record(self._views.reduce(image))
+        record = _as_record(self._open_case(files).reduced_image(part, self._views))
         if digest_of(record) != self.image_digests[number]:
             raise ChangedMeanwhile(files.path)
         return record
@@ -161,18 +162,19 @@ def _as_record(image: Image.Image) -> bytes:
 def _read_case(files: CaseFiles, views: Views, key: bytes, write: Callable[[Label, bytes], None] | None) -> Listing:
     """Decode and shrink every image of a case, store each with `write` if that is given, and return the listing."""
     try:
-        contents, digest, used = open_case(files), files.digest(), {}
+        contents, digest, used = open_as_seen(files, views.settings), files.digest(), {}
         for number, image in enumerate(contents.reduced(views)):
             if image is not None:
                 used[number] = digest_of(record := _as_record(image))
                 if write:
                     write(Label(key_of(key, number), digest, source_of(files.path)), record)
-        size = contents.parts[list(used)[len(used) // 2]].read(views.settings.window).size
+        size = contents.parts[list(used)[contents.stacks.cover(list(used))]].read(views.settings.window).size
     except UnreadableImage as error:
         return Listing(files.path, reason=error.reason)
     parts = [(str(part.path), part.place) for part in contents.parts]
     skipped = list(contents.skipped.items())
-    return Listing(files.path, digest, "", size, parts, list(used), skipped, contents.faults, list(used.values()))
+    images = list(used), skipped, contents.faults, list(used.values())
+    return Listing(files.path, digest, "", size, parts, *images, contents.stacks.runs, facts_of_volumes(contents))
 
 
 class ImageCache:
@@ -196,7 +198,7 @@ class ImageCache:
 
     def __getitem__(self, row: int) -> Image.Image:
         """Return the middle image of a case, which stands for the case in plots and previews."""
-        return self.image(int(self.middles(np.array(row))))
+        return self.image(int(self.middles(np.array([row]))[0]))
 
     def image(self, number: int) -> Image.Image:
         return self._reader.image(number)
@@ -225,8 +227,9 @@ class ImageCache:
         return np.repeat(self.starts[rows + 1] - counts.cumsum(), counts) + np.arange(counts.sum())
 
     def middles(self, rows: np.ndarray) -> np.ndarray:
-        """Return the image number of the middle image of each of these cases."""
-        return (self.starts[rows] + self.starts[rows + 1]) // 2
+        """Return the image number of the middle image of each of these cases, or of its first stack."""
+        listings = (self._reader.listings[row] for row in rows) if self.has_cases else ()
+        return self.starts[rows] + np.array([listing.stacks.cover(listing.used) for listing in listings] or 0)
 
     def case_digest(self, number: int) -> str:
         """Return the digest of the case to which an image belongs.
@@ -246,12 +249,6 @@ class ImageCache:
         """Return the image numbers of up to `most` images of these cases, in a random order."""
         numbers = self.numbers(shuffled_rows)
         return (rng.permutation(numbers) if self.has_cases else numbers)[:most]
-
-    def with_views(self, views: Views) -> "ImageCache":
-        """Return a cache of the same images with other `views`, which may differ in augmentation but not in size."""
-        other = copy.copy(self)
-        other.views = views
-        return other
 
     def keep_readable(self, dataset: Dataset) -> None:
         """Drop the unreadable cases from the data set, so that its rows match the cache's, and set their digests."""

@@ -30,6 +30,7 @@ from lookalike.cache.records import (
 )
 from lookalike.data.cases import as_case_files
 from lookalike.data.dataset import Case, Dataset
+from lookalike.data.planes import VolumeFacts
 from lookalike.data.views import Views, ViewSettings
 from lookalike.io.raster import Window
 from lookalike.io.reader import UnreadableImage
@@ -58,6 +59,8 @@ class Survey:
     """The number of images in each case."""
     faults: dict[int, Sequence[str]]
     """The problems with a case's geometry, such as missing slices, by row. Cases without problems are left out."""
+    volumes: Sequence[VolumeFacts] = ()
+    """The volumes of each case. It is empty for a data set of single images."""
 
 
 def survey(dataset: Dataset, window: Window | None, cache: Cache, views: ViewsFor | None = None) -> Survey:
@@ -118,7 +121,7 @@ def _survey_cases(dataset: Dataset, window: Window | None, cache: Cache) -> Surv
     listings = list(filter(None, map(images.listing, range(len(dataset)))))
     sizes = np.array([listing.size for listing in listings], int).reshape(-1, 2)
     faults = {row: listing.faults for row, listing in enumerate(listings) if listing.faults}
-    return Survey(sizes, [CASE] * len(dataset), thumbnails, counts, faults)
+    return Survey(sizes, [CASE] * len(dataset), thumbnails, counts, faults, [listing.volumes for listing in listings])
 
 
 def _grey_and_colours(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

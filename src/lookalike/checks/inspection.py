@@ -12,6 +12,7 @@ from lookalike.cache.survey import CASE, ViewsFor, survey
 from lookalike.checks.duplicates import Pair, mark_duplicates
 from lookalike.data.dataset import SPLITS, Dataset, differing, duplicate_sets, group_codes, rows_by
 from lookalike.data.leaks import leaking_duplicates, leaking_groups
+from lookalike.data.planes import VolumeFacts
 from lookalike.data.splits import unscored_classes
 from lookalike.errors import counted
 from lookalike.io.raster import DERIVED_CAPTURE, Window
@@ -67,11 +68,8 @@ class Inspection:
     """The number of images (N,) in each case."""
     faults: dict[int, Sequence[str]]
     """Descriptions of the faults in a volume's or slide's geometry or resolution, by the row of each faulty case."""
-
-    @property
-    def image_sizes(self) -> np.ndarray:
-        """The width and height of every image, with each case's size repeated once for each of its images."""
-        return np.repeat(self.sizes, self.counts, axis=0)
+    volumes: Sequence[VolumeFacts]
+    """The volumes of each case. It is empty for a data set of single images."""
 
     @property
     def images_in_cases(self) -> int:
@@ -174,6 +172,7 @@ def inspect_dataset(dataset: Dataset, window: Window | None, cache: Cache, views
         suspects,
         surveyed.counts,
         surveyed.faults,
+        surveyed.volumes,
     )
 
 

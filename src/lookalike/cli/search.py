@@ -117,7 +117,11 @@ def explain(
     /,
     *,
     out: Annotated[
-        Path | None, Parameter(name=["--out", "-o"], help="A .png, .jpg, .pdf or .svg file in which to draw the maps.")
+        Path | None,
+        Parameter(
+            name=["--out", "-o"],
+            help="A .png, .jpg, .pdf or .svg file for the maps, or a .nii.gz file for a volume's map.",
+        ),
     ] = None,
     appearance: arg.Appearance = None,
     more_like: arg.MoreLike = None,
@@ -129,6 +133,8 @@ def explain(
     json: arg.Json = False,
 ) -> None:
     """Show why two images are alike, by splitting their similarity into contributions of subspaces and regions."""
+    from lookalike.explain import peak_in_words
+
     arg.import_plugins(plugins)
     model, refinement = lookalike.load(run, device=device), arg.refinement(more_like, less_like, concepts)
     explanation = model.explain(a, b, out=out, overwrite=overwrite, appearance=appearance, **refinement)
@@ -142,6 +148,9 @@ def explain(
         print(f"Similarity {explanation.similarity:.4f}" + (f": {shares}." if len(explanation.subspaces) > 1 else "."))
         if refined := ", ".join(f"{share:.4f} from {name}" for name, share in explanation.refinements.items()):
             print(f"The example images that steer the query contribute to this similarity: {refined}.")
+        for which, peak in (("First", explanation.peak_a), ("Second", explanation.peak_b)):
+            if peak:
+                print(f"{which} volume: {peak_in_words(peak)}")
         print(f"The maps are in {out}" if out else "To see the maps, add -o why.png.")
 
 
@@ -202,8 +211,8 @@ def _case_cell(row: dict[str, Any]) -> str:
     if not row.get("parts"):
         return row["path"]
     best = row["parts"][0]
-    place = "" if best["slice"] is None else f", slice {best['slice']}"
-    return f"{row['path']} (best: {Path(best['path']).name}{place})"
+    file = "" if best["path"] == row["path"] else f", {Path(best['path']).name}"
+    return f"{row['path']} (best: {best['title']}{file})"
 
 
 def _label_cell(row: dict[str, Any]) -> str | None:

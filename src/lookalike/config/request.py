@@ -53,7 +53,7 @@ def inherited_settings(overrides: Table) -> Table:
             f"--start-from continues to train the backbone of {start}, which is {name}, so you cannot choose another. "
             "Leave out --backbone."
         )
-    views = model.views.model_dump(mode="json", include={"image_size", "window", "evaluation"})
+    views = model.views.model_dump(mode="json", include={"image_size", "window", "evaluation", "sections"})
     # The earlier model did not save the backbone's last stages, so the training cannot fall back on the untrained
     # backbone.
     settings = {"fall_back": False, "views": views, "backbone": {"name": name, "by_blocks": model.backbone.by_blocks}}

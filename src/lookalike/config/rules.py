@@ -10,6 +10,7 @@ from lookalike.config.effort import Effort
 from lookalike.config.settings import Config, EmbeddingSettings
 from lookalike.data.dataset import SPLITS
 from lookalike.data.labels import Classes, LabelKind
+from lookalike.data.planes import choose_planes_and_sequences, most_sections
 from lookalike.data.views import ViewSettings, suitable_flips
 from lookalike.errors import LookalikeError
 from lookalike.networks.heads import HEADS
@@ -47,22 +48,27 @@ class DataSummary:
     label_kind: LabelKind = field(default_factory=Classes)
     largest_case: int = 0
     """The number of images in the largest case, or 0 if the data set consists of single images."""
+    views_of_volumes: dict[str, Any] = field(default_factory=dict)
+    """The view settings `sections` and `sequences`. The numbers of images above include those sections."""
 
     @classmethod
-    def of(cls, inspection: Inspection) -> "DataSummary":
+    def of(cls, inspection: Inspection, asked: ViewSettings) -> "DataSummary":
         dataset = inspection.dataset
         train, val, test = (dataset.rows(split) for split in SPLITS)
         flips = suitable_flips(inspection.thumbnails, dataset.groups(), train)
-        images_per_case = inspection.counts
+        views_of_volumes = choose_planes_and_sequences(inspection.volumes, asked) if inspection.volumes else {}
+        sections = [most_sections(volumes, views_of_volumes["sections"]) for volumes in inspection.volumes]
+        images_per_case = inspection.counts + np.array(sections or 0)
         counts = int(images_per_case[train].sum()), int(images_per_case[val].sum()), int(images_per_case[test].sum())
         return cls(
             *counts,
             dataset.classes("train"),
-            inspection.image_sizes,
+            np.repeat(inspection.sizes, images_per_case, axis=0),
             flips,
             round(len(dataset.unlabelled) * images_per_case.mean()),
             dataset.kind,
             int(images_per_case.max()) if inspection.images_in_cases else 0,
+            views_of_volumes,
         )
 
     @property
@@ -80,7 +86,7 @@ def choose_augmentation(request: Config, views: ViewSettings, data: DataSummary,
     turn = _ANY_TURN if has_no_way_up else _TURN_OF_UPRIGHT_IMAGES
     chosen: dict[str, float] = {"horizontal_flip": horizontal, "vertical_flip": vertical}
     chosen |= {"max_turn": turn * effort.live_views, "colour_jitter": _COLOUR_JITTER * effort.live_views}
-    return updated(views, **(chosen | asked))
+    return updated(views, **(chosen | data.views_of_volumes | asked))
 
 
 def choose_embedding(request: Config, objective_options: Any, class_count: int) -> tuple[EmbeddingSettings, list[int]]:

@@ -41,20 +41,23 @@ class Stacks:
         indices = self.indices(used)
         return np.log(len(used) / np.bincount(indices)[indices])
 
+    def cover(self, used: Sequence[int]) -> int:
+        """Return which of the usable images, by its place in `used`, stands for the case: the first stack's middle."""
+        indices = self.indices(used)
+        return int(np.flatnonzero(indices == indices[0])[np.sum(indices == indices[0]) // 2])
+
     def name(self, number: int) -> tuple[str, str]:
         """Return the sequence and the plane of an image."""
         sequence, plane, _ = self.runs[self._runs_of([number])[0]] if self.runs else ("", "", 0)
         return sequence, plane
 
-    def title(self, number: int, count: int) -> str:
-        """Return how an image is named for people, such as `image 17 of 64` or `flair coronal section 3 of 16`.
+    def title(self, number: int) -> str:
+        """Return how an image is named for people, such as `image 17` or `flair coronal section 3`.
 
-        The case has `count` images. People count from 1, and within the image's stack.
+        People count from 1, and within the image's stack. The terminal, the pictures and the page all use this name.
         """
-        (sequence, plane), indices = self.name(number), self.indices(np.arange(count))
-        in_stack = indices == indices[number]
-        noun = f"{plane} section" if plane else "image"
-        return f"{sequence} {noun} {in_stack[: number + 1].sum()} of {in_stack.sum()}".strip()
+        (sequence, plane), indices = self.name(number), self.indices(np.arange(number + 1))
+        return f"{sequence} {f'{plane} section' if plane else 'image'} {np.sum(indices == indices[-1])}".strip()
 
     def _runs_of(self, numbers: Sequence[int] | np.ndarray) -> np.ndarray:
         return np.searchsorted(np.cumsum([length for *_, length in self.runs[:-1]]), numbers, "right")

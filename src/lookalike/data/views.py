@@ -56,6 +56,15 @@ class ViewSettings(Settings):
     """The largest random rotation of a training image, in degrees clockwise or anticlockwise."""
     colour_jitter: float | None = Field(None, ge=0, lt=1)
     """The largest random change of a training image's brightness, contrast and saturation, as a fraction."""
+    sections: int | None = Field(None, ge=0, le=256)
+    """How many sections of a thick volume are seen in each of the two planes across its slices. It may be 0."""
+    sequences: tuple[str, ...] | None = Field(None, max_length=8)
+    """The names of the sequences of a study that the model tells apart, such as `flair` and `t1`."""
+
+    @property
+    def of_volumes(self) -> tuple[int | str, ...]:
+        """The settings that change the images of a volume, as part of a key. It is empty if they change nothing."""
+        return (self.sections or 0, *(self.sequences or ())) if self.sections or self.sequences else ()
 
     @property
     def flips(self) -> tuple[bool, bool]:

@@ -315,11 +315,14 @@ def _best_images(
     """Describe the images of a many-image case that best match the query vector, the best first.
 
     If the query is one image, the case's images are ranked by their similarity to it. If the query is a case of many
-    images, they are ranked by their contribution to the similarity of the two cases.
+    images, they are ranked by their contribution to the similarity of the two cases. Sections are left out, because a
+    user cannot look them up in the files.
     """
     shares, squares = subspaces.sums(parts.vectors * query), subspaces.sums(parts.vectors**2)
     similarities = (shares * np.sqrt(np.array(subspaces.weights) / np.maximum(squares, 1e-24))).sum(axis=1)
-    ranks = np.where(squares.any(axis=1), similarities if is_one_image else shares.sum(axis=1), -np.inf)
+    ranks = np.where(
+        squares.any(axis=1) & ~parts.are_sections, similarities if is_one_image else shares.sum(axis=1), -np.inf
+    )
     return [
         parts.described(case, number)
         | {"share": float(shares[number].sum()), "similarity": float(similarities[number])}

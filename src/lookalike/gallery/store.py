@@ -24,6 +24,7 @@ from PIL import Image, ImageDraw
 from lookalike.console import warn
 from lookalike.data.cases import CaseFiles, case_input_of, files_of
 from lookalike.data.split_file import paths_being_removed
+from lookalike.data.stacks import Stacks
 from lookalike.errors import LookalikeError, Message
 from lookalike.gallery import maintenance
 from lookalike.inference.encoded import Encoded, Parts
@@ -432,15 +433,17 @@ def _as_text(parts: Parts | None) -> str:
     if not parts:
         return ""
     arrays = [array for array in (parts.vectors, parts.alone) if array is not None]
-    return json.dumps([parts.images, *(b64encode(array.astype("<f2").tobytes()).decode() for array in arrays)])
+    stored = [parts.images, *(b64encode(array.astype("<f2").tobytes()).decode() for array in arrays)]
+    return json.dumps([*stored, parts.stacks.runs] if parts.stacks.runs else stored)
 
 
 def _as_parts(text: str) -> Parts:
     images, *stored = json.loads(text)
+    stacks = Stacks(stored.pop() if isinstance(stored[-1], list) else ())
     arrays = [
         np.frombuffer(b64decode(encoded), "<f2").reshape(len(images), -1).astype(np.float32) for encoded in stored
     ]
-    return Parts(list(map(tuple, images)), *arrays)
+    return Parts(list(map(tuple, images)), arrays[0], arrays[1] if arrays[1:] else None, stacks)
 
 
 def _connect(folder: Path) -> Any:

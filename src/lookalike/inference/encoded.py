@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from lookalike.data.stacks import Stacks
 from lookalike.io.slides import box_of
 
 
@@ -24,6 +25,12 @@ class Parts:
 
     A model of single images predicts from these rows. A model of cases keeps them only on request.
     """
+    stacks: Stacks = field(default_factory=Stacks)
+
+    @property
+    def are_sections(self) -> np.ndarray:
+        """(P,): whether each image is a section across a volume's slices, and so is no image of the user's files."""
+        return self.stacks.are_sections(np.arange(len(self.images)))
 
     @classmethod
     def of(
@@ -32,7 +39,8 @@ class Parts:
         images: Iterable[Sequence[Any]],
         used: Sequence[int],
         vectors: np.ndarray,
-        alone: np.ndarray | None = None,
+        alone: np.ndarray | None,
+        stacks: Stacks,
     ) -> "Parts":
         """Make the parts of a case from arrays that have rows only for the images whose numbers are in `used`.
 
@@ -45,18 +53,20 @@ class Parts:
             whole[list(used)] = rows
             return whole
 
-        return cls(names, padded(vectors), None if alone is None else padded(alone))
+        return cls(names, padded(vectors), None if alone is None else padded(alone), stacks)
 
     def as_single_images(self) -> tuple[np.ndarray, "Encoded"]:
-        """Return the numbers of the images that are not damaged or blank, and their embeddings as single images."""
+        """Return the numbers of the images that are not damaged, blank or sections, and their separate embeddings."""
         assert self.alone is not None
-        numbers = np.flatnonzero(self.alone.any(axis=1))
+        numbers = np.flatnonzero(self.alone.any(axis=1) & ~self.are_sections)
         return numbers, Encoded(*np.hsplit(self.alone[numbers], [self.vectors.shape[1]]))
 
     def described(self, case: Path, number: int) -> dict[str, Any]:
-        """Return how results identify one of the case's images: its `number`, `path`, `slice`, and a tile's `box`."""
+        """Return how results identify one of the case's images. `Explanation.images_a` lists the keys."""
         path = Path(os.path.normpath(case / self.images[number][0]))
-        return {"number": number, "path": str(path), "slice": self.images[number][1], "box": box_of(path)}
+        in_file = {"path": str(path), "slice": self.images[number][1], "box": box_of(path)}
+        plane = {"plane": plane_name} if (plane_name := self.stacks.name(number)[1]) else {}
+        return {"number": number, "title": self.stacks.title(number)} | in_file | plane
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,9 @@ from PIL import Image
 
 from lookalike.cache.images import ImageCache
 from lookalike.console import progress_bar, warn
-from lookalike.data.cases import CaseFiles, CaseImages, CaseInput, Part, as_case_files, open_case
+from lookalike.data.cases import CaseFiles, CaseInput, Part, as_case_files
 from lookalike.data.dataset import Dataset
+from lookalike.data.planes import SeenCase, open_as_seen
 from lookalike.data.views import Views, read_pictures
 from lookalike.errors import Message
 from lookalike.inference.backend import Backend, ImageOutputs
@@ -43,7 +44,7 @@ class EncodedCase:
     picture: Picture
     """The case's path and digest, together with its middle image and that image's size before it was shrunk."""
     encoded: Encoded
-    contents: CaseImages
+    contents: SeenCase
     gains: np.ndarray
     """(P, D): the case's vector is the sum of its images' raw embeddings, each multiplied by its row of gains."""
     read_images: Callable[[], Iterator[tuple[int, Image.Image]]]
@@ -100,28 +101,28 @@ class Encoder:
         """Embed one image or case. The images pass through the network in batches, and only their vectors are kept."""
         if not isinstance(item, CaseFiles):
             picture = read_picture(item, self.views)
-            contents = CaseImages(as_case_files(item), [Part(picture.path, None, partial(whole_image, item))])
+            contents = SeenCase(as_case_files(item), [Part(picture.path, None, partial(whole_image, item))])
             encoded, gains = self._pool(self.run([picture.reduced]), np.arange(2))
             return EncodedCase(picture, encoded, contents, gains, lambda: iter([(0, picture.reduced)]))
 
-        contents, used, tables, middle = open_case(item), list[int](), [], None
+        contents, used, tables, middle = open_as_seen(item, self.views.settings), list[int](), [], None
 
         def read_images() -> Iterator[tuple[int, Image.Image]]:
             return ((number, image) for number, image in enumerate(contents.reduced(self.views)) if image is not None)
 
-        images = read_images()
+        images, middle_number = read_images(), contents.stacks.cover(range(len(contents.parts)))
         while batch := dict(islice(images, self.backend.batch_size)):
             tables.append(self.run(list(batch.values())).as_table())
             used += batch
             for number, image in batch.items():
-                if middle is None or 2 * number <= len(contents.parts):
+                if middle is None or number <= middle_number:
                     middle, full_size = image, contents.full_sizes[contents.parts[number]]
         assert middle is not None
         contents.warn_of_faults()
         outputs = ImageOutputs.from_tables(tables, self.subspaces.dim)
-        encoded, gains = self._pool(outputs, np.array([0, len(used)]))
+        encoded, gains = self._pool(outputs, np.array([0, len(used)]), contents.stacks.log_priors(used))
         names = [(part.path, part.place) for part in contents.parts]
-        parts = Parts.of(item.path, names, used, outputs.embeddings * gains, self._alone(outputs))
+        parts = Parts.of(item.path, names, used, outputs.embeddings * gains, self._alone(outputs), contents.stacks)
         all_gains = np.zeros_like(parts.vectors)
         all_gains[used] = gains
         picture = Picture(item.path, item.digest(), full_size, middle)
@@ -254,14 +255,16 @@ class Encoder:
         order[places] = len(order) + np.arange(len(places))
         return Encoded.joining([encoded, self.encode_rows(frames, np.arange(len(places)), cache)])[order]
 
-    def _pool(self, outputs: ImageOutputs, starts: np.ndarray) -> tuple[Encoded, np.ndarray]:
+    def _pool(
+        self, outputs: ImageOutputs, starts: np.ndarray, log_priors: np.ndarray | float = 0
+    ) -> tuple[Encoded, np.ndarray]:
         """Pool images into cases, where case i has the images from `starts[i]` up to `starts[i + 1]`.
 
-        Return the cases' embeddings, and the gains (B, D) by which each image's raw embedding is multiplied in the
-        vector of its case.
+        `log_priors` (B,) is added to the gate's scores. Return the cases' embeddings, and the gains (B, D) by which
+        each image's raw embedding is multiplied in the vector of its case.
         """
         firsts, case = starts[:-1], np.repeat(np.arange(len(starts) - 1), np.diff(starts))
-        scores = outputs.gate_scores.astype(np.float64)[:, None]
+        scores = (outputs.gate_scores.astype(np.float64) + log_priors)[:, None]
         weights = np.exp(scores - np.maximum.reduceat(scores, firsts)[case])
         weights /= np.add.reduceat(weights, firsts)[case]
         raw = np.add.reduceat(weights * outputs.embeddings, firsts)
@@ -272,7 +275,7 @@ class Encoder:
 
     def _pool_rows(self, outputs: ImageOutputs, starts: np.ndarray, images: ImageCache, rows: np.ndarray) -> Encoded:
         """Pool images into the cases at these rows of the image cache, and attach the `Parts` of each case."""
-        encoded, gains = self._pool(outputs, starts)
+        encoded, gains = self._pool(outputs, starts, images.log_priors(rows))
         if not images.has_cases:
             return encoded
         vectors, alone, parts = outputs.embeddings * gains, self._alone(outputs), np.full(len(rows), None)
@@ -280,7 +283,9 @@ class Encoder:
             if listing := images.listing(row):
                 span = slice(starts[place], starts[place + 1])
                 case_alone = None if alone is None else alone[span]
-                parts[place] = Parts.of(listing.path, listing.parts, listing.used, vectors[span], case_alone)
+                parts[place] = Parts.of(
+                    listing.path, listing.parts, listing.used, vectors[span], case_alone, listing.stacks
+                )
         return replace(encoded, parts=parts)
 
     def _alone(self, outputs: ImageOutputs) -> np.ndarray | None:

@@ -43,6 +43,11 @@ def needs_resampling(volume: Volume) -> bool:
     return _grid_of(volume).shape != volume.shape
 
 
+def copies_of_frames(volume: Volume) -> np.ndarray:
+    """Return in how many planes of the written file each frame of the volume appears. It is 1 for even spacing."""
+    return np.bincount(_grid_of(volume).frames, minlength=volume.shape[2])
+
+
 def write_on_volume(time_points: Sequence[FrameSource], dtype: DTypeLike, volume: Volume, path: Path) -> None:
     """Write values for each voxel of `volume` to a `.nii` or `.nii.gz` file, one frame at a time and atomically.
 

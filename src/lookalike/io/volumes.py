@@ -23,8 +23,8 @@ LPS_TO_RAS = np.diag([-1.0, -1, 1, 1])
 """Converts the patient coordinates of DICOM and ITK to those of NIfTI, and back."""
 # The radiological display convention. The patient's axes are 0 (right), 1 (anterior) and 2 (superior). For the axis
 # that is perpendicular to the slices, this gives the axis that points up on the screen and the axis that points left.
-_UP_AND_LEFT = {0: (2, 1), 1: (2, 0), 2: (1, 0)}
-_PLANES = "sagittal", "coronal", "axial"
+UP_AND_LEFT = {0: (2, 1), 1: (2, 0), 2: (1, 0)}
+PLANES = "sagittal", "coronal", "axial"
 # Slices count as thick from this multiple of the pixel size. Nearly cubic voxels, such as 1.2 × 0.9 × 0.9 mm, stay
 # below it. A slab is at most this share as deep as it is wide.
 _THICK_SLICES, _THICK_SLICES_OF_0_2, _THIN_SLAB = 1.5, 1.25, 1 / 3
@@ -74,12 +74,14 @@ class Volume:
             raise Refused("its orientation is damaged")
         if not is_spatial:
             orientation[2, 1] = 1
-        self._orientation, stored_axis = orientation, orientation[:, 0].astype(int).argsort()
+        self.orientation: np.ndarray = orientation
+        """(3, 2): for each stored axis, the patient's axis that it follows, and 1 or -1 for its direction."""
+        stored_axis = orientation[:, 0].astype(int).argsort()
         self.axis = self._own_axis(int(stored_axis[2]), rules)
         """The stored axis along which slices are taken."""
-        self.plane = _PLANES[patient_axis := int(orientation[self.axis, 0])]
+        self.plane = PLANES[patient_axis := int(orientation[self.axis, 0])]
         """The anatomical plane that is nearest to that of the slices."""
-        self._up, self._left = stored_axis[list(_UP_AND_LEFT[patient_axis])].tolist()
+        self._up, self._left = stored_axis[list(UP_AND_LEFT[patient_axis])].tolist()
         stretch = float(np.clip(self.spacing[self._up] / self.spacing[self._left], 1 / _MOST_STRETCH, _MOST_STRETCH))
         self.size = round(shape[self._left] * max(1, 1 / stretch)), round(shape[self._up] * max(1, stretch))
         """The width and height of a slice in pixels, after it is stretched to have square pixels."""
@@ -127,13 +129,13 @@ class Volume:
 
     def stored_index(self, index: int) -> int:
         """Return where slice `index` lies along the stored axis. Slices count from the feet, the back or the left."""
-        return index if self._orientation[self.axis, 1] > 0 else len(self) - 1 - index
+        return index if self.orientation[self.axis, 1] > 0 else len(self) - 1 - index
 
     def as_shown(self, plane: np.ndarray) -> np.ndarray:
         """Turn and flip a stored plane into the display orientation. The result is a view, so writing to it changes
         `plane`."""
         plane = plane if self._up < self._left else plane.swapaxes(0, 1)
-        return plane[:: -int(self._orientation[self._up, 1]), :: -int(self._orientation[self._left, 1])]
+        return plane[:: -int(self.orientation[self._up, 1]), :: -int(self.orientation[self._left, 1])]
 
     def image(self, index: int, window: Window | None) -> Image.Image:
         """Return a slice as it is displayed, with square pixels."""

@@ -45,7 +45,7 @@ class TorchBackend:
     def identity(self) -> str:
         views, subspaces = self.network.views.settings, self.subspaces
         settings = views.image_size, views.evaluation, subspaces.sizes, subspaces.weights, *(views.window or ())
-        return fingerprint(self.network, *settings)
+        return fingerprint(self.network, *settings, *views.of_volumes)
 
     def run(self, pixels: np.ndarray, positions: bool = False) -> ImageOutputs:
         return self.run_from_features(self.frozen_features(pixels), positions)

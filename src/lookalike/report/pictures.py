@@ -67,14 +67,16 @@ def _draw_image_contributions(figure: SubFigure, explanation: Explanation) -> No
         elif all(image["box"] for image in images) and len({Path(image["path"]).parent for image in images}) == 1:
             _draw_tiles(figure, axes, shares, images)
         else:
-            axes.bar(
-                np.arange(len(shares)) + 1,
-                shares,
-                1 if len(shares) > 60 else 0.8,
-                color=np.where(shares > 0, FOR, AGAINST),
-            )
-            axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-            axes.set(xlabel="Image, in the case's order", ylabel="Contribution", xlim=(0.4, len(shares) + 0.6))
+            draw_contributions(axes, shares, "Image, in the case's order")
+
+
+def draw_contributions(axes: Axes, shares: np.ndarray, label: str) -> None:
+    """Draw a bar for each image's contribution to a similarity. The images are numbered from 1."""
+    axes.bar(
+        np.arange(len(shares)) + 1, shares, 1 if len(shares) > 60 else 0.8, color=np.where(shares > 0, FOR, AGAINST)
+    )
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.set(xlabel=label, ylabel="Contribution", xlim=(0.4, len(shares) + 0.6))
 
 
 def _draw_tiles(figure: SubFigure, axes: Axes, shares: np.ndarray, images: list[dict[str, Any]]) -> None:
@@ -249,7 +251,7 @@ def search_sheet(
             axes.set_axis_off()
         _show_result(line[0], image, title, "bold")
         for axes, (case, similarity, best) in zip(line[1:], matches, strict=False):
-            shown, which = _result_picture(case, best[0]["number"] if best else None, gallery, window)
+            shown, which = _result_picture(case, best[0] if best else None, gallery, window)
             if shown:
                 _show_result(axes, shown, f"{similarity:.4f}{which}\n{labels(class_names(case.label))}")
     figure.supxlabel("Above each case: its similarity and label. Not a medical device.", color=QUIET, fontsize=9)
@@ -257,16 +259,16 @@ def search_sheet(
 
 
 def _result_picture(
-    case: GalleryCase, number: int | None, gallery: Gallery, window: Window | None
+    case: GalleryCase, best: dict[str, Any] | None, gallery: Gallery, window: Window | None
 ) -> tuple[Image.Image | None, str]:
     """Return the picture to show for a search result, and a suffix for its title.
 
     For a case of many images whose files are unchanged, this is the image that matched best. Otherwise it is the
     gallery's thumbnail.
     """
-    if number is not None and isinstance(item := case.input, CaseFiles) and str(item.stamp()) == case.stamp:
+    if best and isinstance(item := case.input, CaseFiles) and str(item.stamp()) == case.stamp:
         with suppress(UnreadableImage):
-            return image_of(item, number, window, _RESULT_SIDE), f", no. {number + 1}"
+            return image_of(item, best["number"], window, _RESULT_SIDE), f", {best['title']}"
     return (Image.open(io.BytesIO(preview)) if (preview := gallery.preview(case.id)) else None), ""
 
 

@@ -7,15 +7,15 @@ import numpy as np
 from PIL import Image
 
 from lookalike.api.queries import GalleryFiles, part_of
-from lookalike.data.cases import CaseImages, as_case_files, cover_of, open_case
-from lookalike.data.joining import as_case_input
+from lookalike.api.uploads import case_of_upload
+from lookalike.data.cases import cover_of
+from lookalike.data.planes import SeenCase, open_as_seen
 from lookalike.errors import LookalikeError, Message
 from lookalike.gallery.store import GalleryCase
-from lookalike.io.frames import FRAMES, VIDEO, layout_of
 from lookalike.io.masks import at_size
 from lookalike.io.pictures import as_jpeg, picture_of
 from lookalike.io.raster import NAMED_WINDOWS, Window
-from lookalike.io.reader import DICOM_MARK_ENDS, HeldImage, Size, Source, decode, is_dicom, opened, reading
+from lookalike.io.reader import DICOM_MARK_ENDS, Size, Source, decode, is_dicom, opened, reading
 from lookalike.io.slides import Slide, box_of
 from lookalike.segment.mask_files import with_outline
 from lookalike.segment.prediction import MaskPredictor
@@ -39,9 +39,8 @@ class Pictures:
         return as_jpeg(with_outline(image, self._mask_of(content, image.size)) if shown.mask else image, shown.side)
 
     def upload(self, content: bytes, shown: schemas.ShownCase) -> bytes:
-        if shown.number is not None and (frames := self._frames_of(content)):
-            return self._part(frames, shown)
-        return self.view(content, shown)
+        contents = self._images_of(content)
+        return self._part(contents, shown) if contents else self.view(content, shown)
 
     def mask(self, content: bytes) -> bytes:
         png = io.BytesIO()
@@ -58,8 +57,9 @@ class Pictures:
             return as_jpeg(cover_of(contents.stack, None, shown.side), shown.side)
         return self._part(contents, shown)
 
-    def _part(self, contents: CaseImages, shown: schemas.ShownCase) -> bytes:
-        part = part_of(contents, len(contents.parts) // 2 if shown.number is None else shown.number)
+    def _part(self, contents: SeenCase, shown: schemas.ShownCase) -> bytes:
+        middle = contents.stacks.cover(range(len(contents.parts)))
+        part = part_of(contents, middle if shown.number is None else shown.number)
         with reading(part.path):
             (image := part.read(shown.window or self._window)).thumbnail((shown.side, shown.side))
             if shown.mask:
@@ -82,14 +82,16 @@ class Pictures:
         return as_jpeg(shown, asked.side)
 
     def display_of_image(self, content: bytes) -> schemas.Display:
-        frames = self._frames_of(content)
-        return schemas.Display(images=len(frames.parts) if frames else 1, tones=self._grey_levels_of_file(content))
+        if not (contents := self._images_of(content)):
+            return schemas.Display(tones=self._grey_levels_of_file(content))
+        grey_levels = self._grey_levels_of_volume(contents) or self._grey_levels_of_file(content)
+        return schemas.Display(images=len(contents.parts), titles=_titles(contents), tones=grey_levels)
 
-    def _frames_of(self, content: bytes) -> CaseImages | None:
-        """Return the frames of an uploaded multi-frame file in a search's order, or None for a still image."""
-        if layout_of(upload := HeldImage("upload", content)) not in (FRAMES, VIDEO):
-            return None
-        return open_case(as_case_files(as_case_input(upload, self._lookup.searcher.encoder.description.cases)))
+    def _images_of(self, content: bytes) -> SeenCase | None:
+        """Open an upload of several images in the order in which a search sees them. Return None for a single image."""
+        model = self._lookup.searcher.encoder.description
+        files = case_of_upload(content, model.cases)
+        return files and open_as_seen(files, model.views)
 
     def display_of_case(self, case_id: str, number: int) -> schemas.Display:
         contents = self._files.contents(case := self._lookup.case(case_id))
@@ -103,7 +105,7 @@ class Pictures:
         grey_levels = (
             self._grey_levels_of_case(contents) if contents else self._grey_levels_of_file(self._files.source(case)[0])
         )
-        return schemas.Display(images=count, tones=grey_levels)
+        return schemas.Display(images=count, titles=contents and _titles(contents), tones=grey_levels)
 
     def _tiles_of(self, case: GalleryCase) -> list[Path]:
         """Return the paths of a case's images if any of them is a tile of a slide, and otherwise an empty list."""
@@ -112,12 +114,13 @@ class Pictures:
             return paths if any(map(box_of, paths)) else []
         return [Path(case.path)] if box_of(Path(case.path)) and not self._files.source(case)[1] else []
 
-    def _grey_levels_of_case(self, contents: CaseImages) -> schemas.Tones | None:
-        if contents.volumes:
-            with reading(contents.stack.path):
-                return _grey_levels(contents.volumes[0][1].range, self._window)
+    def _grey_levels_of_case(self, contents: SeenCase) -> schemas.Tones | None:
         first = contents.parts[0].path
-        return self._grey_levels_of_file(first) if first.is_file() else None
+        return self._grey_levels_of_volume(contents) or (self._grey_levels_of_file(first) if first.is_file() else None)
+
+    def _grey_levels_of_volume(self, contents: SeenCase) -> schemas.Tones | None:
+        with reading(contents.stack.path):
+            return _grey_levels(contents.volumes[0][1].range, self._window) if contents.volumes else None
 
     def _grey_levels_of_file(self, source: Source) -> schemas.Tones | None:
         """Return the window and the range of values of a greyscale DICOM file, or None for any other file."""
@@ -143,6 +146,10 @@ class Pictures:
     def _mask_in(self, reduced: Image.Image, size: Size) -> np.ndarray:
         segmenter = self._required_segmenter()
         return _resized_mask(segmenter.threshold, segmenter.probabilities([reduced])[0], size)
+
+
+def _titles(contents: SeenCase) -> list[str] | None:
+    return list(map(contents.stacks.title, range(len(contents.parts)))) if contents.stacks.runs else None
 
 
 def _grey_levels(span: tuple[float, float], window: Window | None) -> schemas.Tones:

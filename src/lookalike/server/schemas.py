@@ -141,6 +141,7 @@ class Neighbour(CaseFacts):
     best_image: int | None = Field(
         None, description="For a case of many images, the number of the image that matches the query best."
     )
+    best_image_title: str | None = Field(None, description="That image's name for people, such as `image 17`.")
     probability: float | None = Field(
         None, description="With `each_class`, the probability that the query has this case's class."
     )
@@ -340,6 +341,9 @@ class Slide(BaseModel):
 
 class Display(BaseModel):
     images: int = 1
+    titles: list[str] | None = Field(
+        None, description="The name of each image, such as `coronal section 3`, for several planes or sequences."
+    )
     tones: Tones | None = Field(
         None, description="The grey-level window in which the image is shown, if the image can be windowed."
     )

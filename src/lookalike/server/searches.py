@@ -42,6 +42,7 @@ class Searches:
                     **vars(details),
                     similarity=value,
                     best_image=next((image["number"] for image in result.best_images.get(case.id, ())), None),
+                    best_image_title=next((image["title"] for image in result.best_images.get(case.id, ())), None),
                 )
                 for details, (case, value) in zip(
                     self._lookup.names.facts([case for case, _ in matches]), matches, strict=True

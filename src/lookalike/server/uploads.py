@@ -8,6 +8,8 @@ from contextlib import asynccontextmanager
 from fastapi import HTTPException, Request
 from starlette.requests import ClientDisconnect
 
+from lookalike.api.uploads import unpacked_size
+
 _LARGEST_AT_ONCE = 2
 _SECONDS_OF_SILENCE = 30
 
@@ -29,7 +31,9 @@ class Uploads:
                 415, "Send the image itself as the request's body, not a form: curl --data-binary @image."
             )
         async with self._room_for(size):
-            yield await self._read(request, size)
+            if unpacked_size(content := await self._read(request, size)) > self.most_bytes:
+                raise self._too_large()
+            yield content
 
     def _announced_size(self, request: Request) -> int:
         """Return how many bytes to reserve for the body. A chunked body has no stated size, so it gets the maximum."""

@@ -64,12 +64,13 @@ def _config_from_2(settings: Content) -> Content:
 
 
 def _config_from_3(settings: Content) -> Content:
-    return merge(_SCANS_OF_0_2, settings)
+    return merge(_SCANS_OF_0_2, {"views": {"sections": 0, "sequences": []}}, settings)
 
 
 def _model_from_3(description: Content) -> Content:
     """Upgrade a model's description from version 3, so that the model goes on reading scans as it was trained to."""
-    return merge({"cases": {"scan_rules": "0.2"}}, description) if "backbone" in description else description
+    cases = {"scan_rules": "0.2"} | description.get("cases", {})
+    return description | {"cases": cases} if "backbone" in description else description
 
 
 def _model_from_1(description: Content) -> Content:

@@ -13,7 +13,7 @@ FORMAT_VERSIONS = {
     "graph": 1,
     "config": 4,
     "model": 4,
-    "checkpoint": 2,
+    "checkpoint": 3,
     "metrics": 2,
     "comparison": 2,
     "gallery": 3,

@@ -97,21 +97,23 @@ class CaseSampler:
         scores = self._scores[self._images.starts[row] : self._images.starts[row + 1]]
         by_gate = softmax(scores + np.log(priors)) if np.isfinite(scores).any() else priors
         if row not in self._chances_by_change:
-            ranks = np.argsort(np.argsort(-self._changes(row), kind="stable"))
-            self._chances_by_change[row] = softmax(ranks * np.log(_FALL_BY_RANK))
+            self._chances_by_change[row] = self._by_change(row)
         return _EVEN_SHARE * priors + _GATE_SHARE * by_gate + _CHANGE_SHARE * self._chances_by_change[row]
 
-    def _changes(self, row: int) -> np.ndarray:
-        """Return how much each image of a case stands out from its neighbours in its stack."""
-        size, numbers = (_COMPARED_SIDE, _COMPARED_SIDE), self._images.numbers(np.array([row]))
-        small = [self._images.image(number).resize(size, Image.Resampling.BOX) for number in numbers.tolist()]
-        pixels, changes = np.array(small, np.int16), np.zeros(len(numbers))
-        listing = self._images.listing(row)
+    def _by_change(self, row: int) -> np.ndarray:
+        """Return chances that favour the images of a case that stand out most from their neighbours in their stack.
+
+        Sections get none. They lie so far apart that all differ from their neighbours.
+        """
+        listing, size = self._images.listing(row), (_COMPARED_SIDE, _COMPARED_SIDE)
         assert listing
-        stacks = listing.stacks.indices(listing.used)
-        for stack in np.unique(stacks):
-            changes[stacks == stack] = local_changes(pixels[stacks == stack])
-        return changes
+        numbers, stacks = self._images.numbers(np.array([row])), listing.stacks.indices(listing.used)
+        log_chances = np.full(len(numbers), -np.inf)
+        for stack in np.unique(stacks[~listing.stacks.are_sections(listing.used)]):
+            images = map(self._images.image, numbers[stacks == stack].tolist())
+            changes = local_changes(np.array([image.resize(size, Image.Resampling.BOX) for image in images], np.int16))
+            log_chances[stacks == stack] = np.log(_FALL_BY_RANK) * np.argsort(np.argsort(-changes, kind="stable"))
+        return softmax(log_chances)
 
 
 def local_changes(pixels: np.ndarray) -> np.ndarray:

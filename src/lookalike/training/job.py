@@ -120,9 +120,9 @@ class Job:
         if resuming:
             inspection = _require_same_data(self.run, inspection, self.cache)
         dataset = inspection.dataset
-        images = decode_dataset(dataset, size_rule.choose(inspection.image_sizes), self.cache)
-        summary = DataSummary.of(inspection)
+        summary = DataSummary.of(inspection, request.views)
         plan = resolve_model(request, summary, runtime, size_rule)
+        images = decode_dataset(dataset, Views(plan.config.views), self.cache)
         networks, uncached_share = plan.networks(), 1.0
         if request.trains and request.budget.is_timed:
             frozen = networks.to_train.to(runtime.device).frozen
@@ -131,7 +131,6 @@ class Job:
             uncached_share = missing / len(rows)
         spent, evaluates = time.monotonic() - self.started, bool(self.prepare_evaluation)
         plan = resolve_length(plan, networks, summary, runtime, spent, evaluates, uncached_share)
-        images = images.with_views(Views(plan.config.views))
         for warning in plan.warnings:
             dataset.warn(warning)
         fitting = Fitting(plan, networks, dataset, images, self.cache, self.process_group)

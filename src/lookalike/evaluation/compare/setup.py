@@ -120,7 +120,7 @@ def shared_setup(
     size_rule = ImageSizeRule(request, runtime, grows=False)
     # The rows are scored on a test or validation split, so a run's automatic cross-validation is turned off.
     inspection = read_and_split(updated(request, data=updated(request.data, validation_folds=0)), cache, size_rule)
-    dataset, summary = inspection.dataset, DataSummary.of(inspection)
+    dataset, summary = inspection.dataset, DataSummary.of(inspection, request.views)
     cases = [(case.digest, case.label, case.group, case.split) for case in dataset.cases]
     digest = hashlib.sha256(repr(cases).encode()).hexdigest()
     # An earlier release grouped the images differently, so its digest may differ. None of its cells is reused anyway.

@@ -64,9 +64,10 @@ const load = latest(async (signal, id, listed) => {
   const asked = { ...focus(), query_number: state.query_image, number: state.image ?? listed?.best_image };
   const why = await getJson(...asking(query, `explain/${encodeURIComponent(id)}`, { signal })(asked));
   if (isNew) {
-    const largest = (shares) => shares.reduce((best, share, number) => (share > shares[best] ? number : best), 0);
-    if (why.parts_a) a.showImage(why.query_image, largest(why.parts_a));
-    if (why.parts_b) b.showImage(why.image, listed?.best_image ?? largest(why.parts_b));
+    // A section across a volume stands for many slices, so its large share says little about where the match lies.
+    const largest = (shares, { titles }) => shares.reduce((best, share, number) => (share > shares[best] && !/ section \d+$/.test(titles?.[number]) ? number : best), 0);
+    if (why.parts_a) a.showImage(why.query_image, largest(why.parts_a, a.display));
+    if (why.parts_b) b.showImage(why.image, listed?.best_image ?? largest(why.parts_b, b.display));
   }
   opened = pair;
   showLayer(why);

@@ -75,7 +75,7 @@ export class Pane {
   setLayer(layer) {
     this.layer = layer;
     const noun = this.display?.slide ? "Tile" : "Image", shares = layer?.why[`parts_${this.side}`] ?? [];
-    if (this.display) this.steps.show({ number: this.number, matched: this.#matched, count: this.display.images, noun, shares });
+    if (this.display) this.steps.show({ number: this.number, matched: this.#matched, count: this.display.images, noun, titles: this.display.titles, shares });
     this.camera.redraw();
   }
 

@@ -23,7 +23,7 @@ function result(one, index) {
     key: `${kind} ${one.id}`, title: `${text} like this`, ariaLabel: `${text} like ${nameOf(one)}`, ariaPressed: String(state[kind].includes(one.id)), onclick: () => toggleMark(kind, one.id),
   });
   const search = link(() => toQuery({ case: one.id }), { key: `search ${one.id}`, title: "Search by this case", ariaLabel: `Search by ${nameOf(one)}` }, "Search");
-  const best = one.best_image === null ? "" : ` · image\u00a0${one.best_image + 1}`;
+  const best = one.best_image === null ? "" : ` · ${one.best_image_title.replaceAll(" ", "\u00a0")}`;
   return card(one, {
     open: () => go({ open: one.id }),
     rank: index + 1,
