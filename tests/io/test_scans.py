@@ -261,6 +261,7 @@ def test_an_older_model_and_its_run_keep_their_rules():
         "whole": True,
         "scan_rules": "0.2",
     }
+    assert upgraded("model", 3, {"backbone": {}, "head": None})["head"] is None
     assert upgraded("config", 3, {"data": {}})["data"] == {"scan_rules": "0.2"}
 
 
