@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from lookalike.api.inspection import inspect
     from lookalike.api.model import Model, from_backbone, load
     from lookalike.api.prediction import predict
+    from lookalike.api.recalibration import recalibrate
     from lookalike.api.training import compare, run, train
     from lookalike.explain import Explanation
     from lookalike.io.frames import read_image
@@ -33,6 +34,7 @@ __all__ = [
     "predict",
     "read_case",
     "read_image",
+    "recalibrate",
     "run",
     "score",
     "train",
@@ -53,6 +55,7 @@ _MODULE_OF = {
     "evaluate": "api.evaluation",
     "audit": "api.evaluation",
     "predict": "api.prediction",
+    "recalibrate": "api.recalibration",
     "compare": "api.training",
     "read_case": "api.cases",
     "read_image": "io.frames",

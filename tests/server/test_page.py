@@ -42,6 +42,19 @@ def model(clinic):
     return lookalike.load(clinic)
 
 
+def test_the_page_applies_the_operating_point(visit, serve, own_run, pictures):
+    lookalike.evaluate(own_run, positive="ringed,dotted", sensitivity=0.8, report=False)
+    page, answer = visit(serve(own_run)), lookalike.load(own_run).predict(pictures[30])
+    give(page, pictures[30])
+    expect(page.locator("#decision b")).to_have_text(
+        f"{'Positive' if answer.positive[0] else 'Negative'} for dotted or ringed."
+    )
+    score, level, threshold = map(float, re.findall(r"([\d.]+)%", page.inner_text("#decision")))
+    assert score == pytest.approx(100 * answer.positive_score[0], abs=0.5) and level == 80
+    assert (score > threshold) == answer.positive[0]
+    check_accessibility(page)
+
+
 def test_the_answer_is_calibrated_and_no_filter_changes_it(visit, address, model, pictures):
     page, answer = visit(address), model.predict(pictures[30])
     expect(page.locator("header")).to_contain_text("not a medical device")

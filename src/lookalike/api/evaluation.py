@@ -16,9 +16,9 @@ from lookalike.api.model import Model, run_folder_of
 from lookalike.api.results import Rows, Scores
 from lookalike.cache.run_data import open_run_data
 from lookalike.checks.inspection import inspect_dataset
-from lookalike.config.options import AnyPath, EvaluateOptions, Split, data_settings
+from lookalike.config.options import AnyPath, EvaluateOptions, Split, data_settings, goal_of
 from lookalike.config.request import request_for_model
-from lookalike.config.settings import read_config
+from lookalike.config.settings import Config, read_config
 from lookalike.console import muted, note, warn
 from lookalike.data.class_names import ClassNames
 from lookalike.data.dataset import Case, Dataset
@@ -30,9 +30,11 @@ from lookalike.errors import LookalikeError, counted
 from lookalike.evaluation.audit import audit_cases
 from lookalike.evaluation.other_data import check_split_is_unseen, score_other_data
 from lookalike.evaluation.run_evaluation import Evaluation, describe_rows, score_rows, untrained_encoder
+from lookalike.evaluation.run_predictor import RunPredictor
 from lookalike.evaluation.subgroups import read_columns, with_subgroups
 from lookalike.inference.model_folder import holds_model, model_folder
 from lookalike.metrics.intervals import Metrics
+from lookalike.metrics.operating_points import Goal
 from lookalike.networks.encoder import TorchEncoder
 from lookalike.networks.saving import open_encoder
 from lookalike.report.audit import PAGE, write_audit
@@ -54,6 +56,8 @@ class ReportOptions:
     class_names: Mapping[str, str] | str | Path | None = None
     report: bool | None = None
     hide_names: bool = False
+    goal: Goal | None = None
+    """What to ask of a new operating point, which is chosen and stored before anything is scored."""
 
 
 @with_options
@@ -93,7 +97,7 @@ def evaluate(
     """
     columns = by.split(",") if isinstance(by, str) else by
     report_options = ReportOptions(
-        columns, optional_path(out), overwrite, options.get("class_names"), report, hide_names
+        columns, optional_path(out), overwrite, options.get("class_names"), report, hide_names, goal_of(options)
     )
     folder = run_folder_of(run)
     cache = cache_of(folder, cache_dir)
@@ -132,6 +136,7 @@ def evaluate_split(
     check_split_is_unseen(config, on)
     check_report_folder(report_options.out, config.data.source, report_options.overwrite)
     by = read_columns(report_options.by, config.data, None)
+    set_operating_point(run, encoder, report_options.goal, cache)
     has_classes, has_folds = bool(encoder.description.classes), run.read_manifest().folds is not None
     dataset, images = open_run_data(run, encoder.views, cache, on if has_classes and not has_folds else "train")
     if has_classes and len(dataset.rows(on)):
@@ -169,11 +174,24 @@ def _evaluate_other_data(
     names = ClassNames.given(report_options.class_names)
     check_report_folder(report_options.out, settings.source, report_options.overwrite)
     encoder = open_encoder(run.path, device)
-    config = read_config(run.config) if run.marker.exists() else request_for_model(encoder.description, settings)
-    dataset = read_dataset(settings, like=config.data, cases=encoder.description.cases)
+    config, dataset = read_other_data(run, encoder, settings)
     by = read_columns(report_options.by, settings, config.data)
+    set_operating_point(run, encoder, report_options.goal, cache)
     evaluation = with_subgroups(score_other_data(run, config, encoder, dataset, on, cache), by)
     return _report_outside_run(_with_names_and_warnings(evaluation, run, names), run, report_options, cache)
+
+
+def read_other_data(run: RunFolder, encoder: TorchEncoder, settings: DataSettings) -> tuple[Config, Dataset]:
+    """Return the run's settings, or substitutes if the model has no run, and the data, read like the run's."""
+    config = read_config(run.config) if run.marker.exists() else request_for_model(encoder.description, settings)
+    return config, read_dataset(settings, like=config.data, cases=encoder.description.cases)
+
+
+def set_operating_point(run: RunFolder, encoder: TorchEncoder, goal: Goal | None, cache: Cache) -> None:
+    """Choose and store the operating point that the user asked for, if any."""
+    if goal:
+        point, model = RunPredictor(run, encoder, cache.folder).set_operating_point(goal), encoder.description
+        note(" ".join(["The model has a new operating point.", *point.notes(model.classes, model.label_kind)]))
 
 
 def _with_names_and_warnings(evaluation: Evaluation, run: RunFolder, given_names: ClassNames) -> Evaluation:

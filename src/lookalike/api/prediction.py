@@ -4,6 +4,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Unpack
 
+import numpy as np
+
 from lookalike.api.arguments import (
     Data,
     data_path,
@@ -21,9 +23,13 @@ from lookalike.errors import LookalikeError, counted, some_of
 from lookalike.evaluation.run_predictor import RunPredictor
 from lookalike.inference.encoded import Parts
 from lookalike.io.files import absolute
+from lookalike.metrics.shift import shift_warnings
 from lookalike.prediction.answer import number_ranges, rows_of, with_joined_lists
+from lookalike.prediction.priors import Priors
 from lookalike.storage.atomic import refuse_existing
 from lookalike.storage.spreadsheet import write_csv
+
+_FEWEST_CASES_TO_COMPARE, _MOST_CASES_TO_COMPARE = 20, 5000
 
 
 @with_options
@@ -34,6 +40,7 @@ def predict(
     out: AnyPath | None = None,
     level: float = DEFAULT_LEVEL,
     per_image: bool = False,
+    priors: Priors = None,
     overwrite: bool = False,
     device: str | None = None,
     cache_dir: AnyPath | None = None,
@@ -51,6 +58,8 @@ def predict(
             gives longer differentials.
         per_image: Give a row for each frame, slice or tile instead of each case. Each row then has its image's
             `number`.
+        priors: Give the probabilities for another population: `"equal"` if all classes are equally common in it, or
+            their shares, such as `{"mel": 0.02}`.
         overwrite: Replace the file `out` if it exists.
         device: Where to compute: `"cpu"`, `"cuda"` or `"mps"`. By default the fastest available device is used.
         cache_dir: The folder for cached images and features. The default is the cache that the run was trained with.
@@ -69,25 +78,33 @@ def predict(
             refuse_existing(target, overwrite)
         encoder = open_encoder(folder.path, device)
         dataset = read_image_or_dataset(data_settings(source, options), encoder.description.cases)
-    rows = _predict_rows(RunPredictor(folder, encoder, cache_dir), dataset, level, per_image)
+    rows = _predict_rows(RunPredictor(folder, encoder, cache_dir), dataset, level, per_image, priors)
     if target:
         write_csv(target, list(map(_as_cells, rows)))
         note(f"Wrote {counted(len(rows), 'prediction')} to {target}")
     return Rows(rows)
 
 
-def _predict_rows(predictor: RunPredictor, dataset: Dataset, level: float, per_image: bool) -> list[dict[str, Any]]:
+def _predict_rows(
+    predictor: RunPredictor, dataset: Dataset, level: float, per_image: bool, priors: Priors
+) -> list[dict[str, Any]]:
     """Return a row of predictions for each readable case or, with `per_image`, for each image of each case."""
     rows: list[dict[str, Any]] = []
     printed_notes: set[str] = set()
+    appearances, probabilities, compared = [], [], []
+    step = 1 + len(dataset) // _MOST_CASES_TO_COMPARE
     # This is a generator, since a file is known to be unreadable only once the encoder has reached it.
     readable = (entry.path for entry in dataset.cases if str(entry.path) not in dataset.skipped)
-    for prediction, encoded in predictor.answer_each(dataset.inputs(), dataset.skipped, level, per_image):
+    for prediction, encoded in predictor.answer_each(dataset.inputs(), dataset.skipped, level, per_image, priors):
         for text in prediction.notes:
             if text not in printed_notes:
                 printed_notes.add(text)
                 note(text)
         paths = list(islice(readable, len(encoded.vectors)))
+        if not per_image and priors is None:
+            appearances.append(encoded.appearances[::step].copy())
+            probabilities.append(prediction.probabilities[::step])
+            compared += paths[::step]
         places = range(len(paths)) if prediction.case is None else (prediction.case - prediction.case[:1]).tolist()
         for place, row in zip(places, rows_of(prediction), strict=True):
             path, parts = paths[place], None if encoded.parts is None else encoded.parts[place]
@@ -95,6 +112,8 @@ def _predict_rows(predictor: RunPredictor, dataset: Dataset, level: float, per_i
             image = _image_columns(path, parts, row["number"]) if per_image else {}
             rows.append({"path": str(path)} | case | image | row)
     dataset.drop_skipped()
+    if len(compared) >= _FEWEST_CASES_TO_COMPARE:
+        _warn_of_shift(predictor, dataset, compared, np.vstack(appearances), np.vstack(probabilities))
     if any("frames" in row for row in rows):
         rows = [row | {"frames": row.get("frames")} for row in rows]
     if unfamiliar := [Path(row["path"]).name for row in rows if row["unfamiliar"]]:
@@ -102,6 +121,17 @@ def _predict_rows(predictor: RunPredictor, dataset: Dataset, level: float, per_i
         counted = "frames or images" if per_image else "images"
         warn(f"{len(unfamiliar):,} {counted} are unlike the training images, so they get no prediction: {names}.")
     return rows
+
+
+def _warn_of_shift(
+    predictor: RunPredictor, dataset: Dataset, paths: list[Path], appearances: np.ndarray, probabilities: np.ndarray
+) -> None:
+    """Warn if the cases at these paths differ from the training images as a whole."""
+    group_of = dict(zip((case.path for case in dataset.cases), dataset.groups().tolist(), strict=True))
+    shift = predictor.shift_of(appearances, probabilities, np.array([group_of[path] for path in paths]))
+    caveat = " Each image was counted as a separate patient. If a few patients have them all, pass --group."
+    for warning in shift_warnings(shift):
+        warn(warning + caveat * (not dataset.has_groups))
 
 
 def _image_columns(case: Path, parts: Parts | None, number: int) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from lookalike.api.arguments import (
     refuse_resume_with_overwrite,
     with_options,
 )
-from lookalike.api.evaluation import ReportOptions, evaluate_split
+from lookalike.api.evaluation import ReportOptions, evaluate_split, set_operating_point
 from lookalike.api.model import Model, load
 from lookalike.api.opening import ensure_graph
 from lookalike.api.results import Comparison
@@ -27,9 +27,11 @@ from lookalike.config.options import (
     AnyPath,
     CompareOptions,
     JobOptions,
+    RunOptions,
     Split,
     TrainOptions,
     given_settings,
+    goal_of,
     options_in,
 )
 from lookalike.config.recipes import DEMO_SETTINGS
@@ -37,7 +39,7 @@ from lookalike.config.request import overrides_of
 from lookalike.config.settings import Config, read_config
 from lookalike.console import note, warn
 from lookalike.data.class_names import ClassNames
-from lookalike.data.dataset import Unlabelled, UnnamedLabels
+from lookalike.data.dataset import Dataset, Unlabelled, UnnamedLabels
 from lookalike.data.synthetic import generate
 from lookalike.errors import LookalikeError
 from lookalike.evaluation.compare.folder import ComparisonFolder
@@ -49,6 +51,7 @@ from lookalike.gallery.indexing import index_training_split
 from lookalike.gallery.maintenance import NoHardLinks
 from lookalike.inference.model_folder import model_folder
 from lookalike.metrics.intervals import Metrics
+from lookalike.metrics.operating_points import Goal
 from lookalike.networks.backbones.own_module import remember
 from lookalike.networks.distributed import init_process_group, is_worker
 from lookalike.networks.saving import open_encoder
@@ -99,7 +102,7 @@ def run(
     *,
     on: Split = "test",
     settings: Mapping[str, Any] | None = None,
-    **options: Unpack[TrainOptions],
+    **options: Unpack[RunOptions],
 ) -> Model:
     """Train a model, score it, write its report and fill its gallery, as `lookalike run` does.
 
@@ -117,7 +120,7 @@ def run(
     if out is None:
         raise TypeError("run() needs `out`, the folder to write the run to")
     with data_path(data, options) as source:
-        complete_run(source, out, options, settings, on)
+        complete_run(source, out, options, settings, on, goal=goal_of(options))
     return load(out, device=options.get("device"))
 
 
@@ -227,6 +230,7 @@ def complete_run(
     settings: Mapping[str, Any] | None = None,
     on: Split = "test",
     started: float | None = None,
+    goal: Goal | None = None,
 ) -> Metrics | None:
     """Train, score and index a run, which is the work of the `run` command, and return its metrics.
 
@@ -237,10 +241,14 @@ def complete_run(
         raise LookalikeError(
             "--refit trains on the validation split, so that split cannot be scored. Leave out --refit or --on val."
         )
+    if goal and overrides.get("budget", {}).get("refit"):
+        raise LookalikeError(
+            f"--refit trains on the validation split, which --{goal.rate} needs. Leave out one of the two."
+        )
     try:
-        folder = train_run(data, out, options, settings, started, evaluates_on=on)
+        folder = train_run(data, out, options, settings, started, on, goal)
     except Unlabelled as error:
-        asks_for_training = "method" in overrides or "label" in overrides["data"] or is_torchelastic_launched()
+        asks_for_training = "method" in overrides or "label" in overrides["data"] or goal or is_torchelastic_launched()
         if isinstance(error, UnnamedLabels) or asks_for_training:
             raise LookalikeError(f"{error} To search without labels, pass --method untrained.") from error
         warn(f"{error} Going on without labels, so nothing is trained.")
@@ -248,6 +256,10 @@ def complete_run(
     if is_worker():
         return None
     cache, encoder = cache_of(folder, options.get("cache_dir")), open_encoder(folder.path, options.get("device"))
+    try:
+        set_operating_point(folder, encoder, goal, cache)
+    except LookalikeError as error:
+        warn(f"The model has no operating point. {error} `lookalike evaluate RUN` takes the same options.")
     metrics, config = evaluate_split(folder, encoder, on, cache, ReportOptions()), read_config(folder.config)
     # The scoring has fitted the predictor, so the graph's trial of bfloat16 can now compare predictions too.
     ensure_graph(folder.model)
@@ -268,11 +280,12 @@ def train_run(
     settings: Mapping[str, Any] | None = None,
     started: float | None = None,
     evaluates_on: Split | None = None,
+    goal: Goal | None = None,
 ) -> RunFolder:
     """Train a run, which is the work of the `train` command, and return its folder.
 
     `started` is the `time.monotonic()` at which the command began. `evaluates_on` is the split that will be scored
-    afterwards, if any.
+    afterwards, if any. The classes of a `goal` are checked before the training begins.
     """
     overrides = _overrides(data, options, settings)
     resume, overwrite = options.get("resume", False), options.get("overwrite", False)
@@ -292,6 +305,7 @@ def train_run(
                 write_card=partial(write_card, names=names),
                 started=started or time.monotonic(),
                 prepare_evaluation=partial(prepare_scoring, evaluates_on) if evaluates_on else None,
+                check_data=partial(_check_goal, goal) if goal else None,
                 process_group=process_group,
             ).train(overrides, resume, overwrite)
             if names:
@@ -301,6 +315,10 @@ def train_run(
         else:
             work(run, cache, process_group)
     return run
+
+
+def _check_goal(goal: Goal, dataset: Dataset) -> None:
+    dataset.kind.positive_classes(goal.positive, dataset.classes("train"))
 
 
 def _overrides(data: AnyPath | None, options: CompareOptions, settings: Mapping[str, Any] | None) -> Table:

@@ -23,7 +23,7 @@ from lookalike.gallery.upkeep import build_index
 from lookalike.inference.encoder import Encoder
 from lookalike.io.archives import file_of
 from lookalike.io.files import absolute
-from lookalike.prediction.predictor import Predictor
+from lookalike.prediction.regressor import predictor_class
 from lookalike.settings import Table, updated
 from lookalike.storage import atomic
 from lookalike.storage.cache import Cache
@@ -92,7 +92,7 @@ def remove(
         # these images from every reader, and a command that is repeated after an interruption still knows their names.
         run.update_manifest(withdrawing=withdrawal)
         if encoder is not None and run.predictor in stale:
-            _warn_of_lost_thresholds(run, encoder.identity)
+            _warn_of_lost_thresholds(run, encoder)
         for output in stale:
             atomic.remove(output)
         # The run does not know the groups of the files that it skipped, so they are all erased from the cache.
@@ -169,10 +169,10 @@ def _stale_outputs(run: RunFolder, is_recorded: bool) -> list[Path]:
     return sorted(output for output in outputs if output.exists())
 
 
-def _warn_of_lost_thresholds(run: RunFolder, model: str) -> None:
+def _warn_of_lost_thresholds(run: RunFolder, encoder: Encoder) -> None:
     """Warn if the predictor that is about to be deleted holds choices that fitting it again will not restore."""
     with suppress(LookalikeError):  # A damaged predictor must not stop a removal.
-        predictor = Predictor.read(run.predictor, model)
+        predictor = predictor_class(encoder.description.label_kind).read(run.predictor, encoder.identity)
         if predictor and predictor.is_recalibrated:
             warn(
                 "The recalibration is deleted with the predictor. Repeat `lookalike recalibrate` without these images."

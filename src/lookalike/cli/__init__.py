@@ -26,7 +26,7 @@ app = App(
 
 for _command in (
     *(training.demo, training.inspect, training.run, training.train, training.compare),
-    *(scoring.evaluate, scoring.score, scoring.audit, scoring.predict),
+    *(scoring.evaluate, scoring.score, scoring.audit, scoring.predict, scoring.recalibrate),
     *(gallery.index, gallery.embed, gallery.cluster, gallery.labels),
     *(search.search, search.explain, search.serve, segment.app),
     *(upkeep.remove, upkeep.relocate, upkeep.share, upkeep.export, upkeep.fetch, upkeep.cache),

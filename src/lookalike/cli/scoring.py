@@ -1,4 +1,4 @@
-"""The commands that score a model or embeddings, predict, and audit labels."""
+"""The commands that score a model or embeddings, predict, recalibrate, and audit labels."""
 
 from pathlib import Path
 from typing import Annotated, Any, Unpack
@@ -8,7 +8,7 @@ from cyclopts import Parameter
 import lookalike
 from lookalike.cli import arguments as arg
 from lookalike.cli.printing import print_json, print_metrics, print_table
-from lookalike.config.options import DEFAULT_LEVEL, DataOptions, EvaluateOptions, Split
+from lookalike.config.options import DEFAULT_LEVEL, DataOptions, EvaluateOptions, RecalibrateOptions, Split
 from lookalike.errors import counted, some_of
 from lookalike.report.tables import Cell, TextTable, amount, percent
 
@@ -141,6 +141,13 @@ def predict(
             negative="", help="Give a numbered row for each frame, slice or tile, instead of a row for each case."
         ),
     ] = False,
+    priors: Annotated[
+        str | None,
+        Parameter(
+            help="Give the probabilities for another population: `equal` if all classes are equally common in it, or "
+            "their shares, such as mel=0.02,bcc=0.05. By default the classes are as common as in the validation split."
+        ),
+    ] = None,
     overwrite: arg.Overwrite = False,
     device: arg.Device = None,
     cache_dir: arg.CacheDir = None,
@@ -159,6 +166,7 @@ def predict(
         out=out,
         level=level,
         per_image=per_image,
+        priors=priors,
         overwrite=overwrite,
         device=device,
         cache_dir=cache_dir,
@@ -175,6 +183,8 @@ def predict(
             title, cells["Value"] = f"Predicted values, with their {100 * level:g}% intervals", list(map(_value, rows))
         else:
             cells["Differential"] = list(map(_differential, rows))
+        if any("positive" in row for row in rows):
+            cells["At the operating point"] = list(map(_decision, rows))
         if any(row.get("frames") for row in rows):
             cells["Frames, slices or tiles, from 0"] = [_frames(row["frames"]) if row["frames"] else "" for row in rows]
         lines = [list(map(Cell, line)) for line in zip(*cells.values(), strict=True)]
@@ -189,6 +199,39 @@ def _value(row: dict[str, Any]) -> str:
         return amount(row["value"])
     value, low, high = (amount(row[name], row["high"] - row["low"]) for name in ("value", "low", "high"))
     return f"{value} ({low} to {high})"
+
+
+@arg.with_flags
+def recalibrate(
+    run: arg.Run,
+    data: Annotated[Path, Parameter(help="A random sample of the images that the model will see, with their labels.")],
+    /,
+    *,
+    out: Annotated[Path, Parameter(name=["--out", "-o"], help="The folder to write the new run to.")],
+    device: arg.Device = None,
+    plugins: arg.Plugins = None,
+    json: arg.Json = False,
+    **options: Unpack[RecalibrateOptions],
+) -> None:
+    """Fit a model's probabilities and thresholds to a small labelled sample from another source, without training."""
+    from lookalike.report.operating_point import recalibration_table
+
+    arg.import_plugins(plugins)
+    result = lookalike.recalibrate(run, data, out, device=device, **options)
+    if json:
+        print_json(result)
+    else:
+        print_table(table := recalibration_table(result))
+        print(*table.notes)
+
+
+def _decision(row: dict[str, Any]) -> str:
+    """Format a row's decision at the operating point, with its score and any findings that reach their thresholds."""
+    verdict = "positive" if row["positive"] else "negative"
+    if row["unfamiliar"]:
+        return f"counts as {verdict}"
+    findings = some_of(row.get("positive_findings", ()), _MAX_CLASSES_SHOWN)
+    return f"{verdict} ({100 * row['positive_score']:.3g}%)" + f"\npositive findings: {findings}" * bool(findings)
 
 
 def _differential(row: dict[str, Any]) -> str:

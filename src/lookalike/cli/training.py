@@ -9,7 +9,7 @@ from cyclopts import Parameter
 import lookalike
 from lookalike.cli import arguments as arg
 from lookalike.cli.printing import print_json, print_metrics, print_table
-from lookalike.config.options import CompareOptions, InspectOptions, TrainOptions
+from lookalike.config.options import CompareOptions, InspectOptions, RunOptions, TrainOptions, goal_of
 from lookalike.errors import LookalikeError
 from lookalike.report.comparison_tables import comparison_tables
 from lookalike.report.comparison_text import comparison_conclusion, comparison_remarks, comparison_warnings
@@ -66,14 +66,14 @@ def run(
     plugins: arg.Plugins = None,
     on: arg.On = "test",
     json: arg.Json = False,
-    **options: Unpack[TrainOptions],
+    **options: Unpack[RunOptions],
 ) -> None:
     """Inspect the data, train a model, score it, write a report and fill the gallery. Labels are optional."""
     started = time.monotonic()
     from lookalike.api.training import complete_run
 
     arg.import_plugins(plugins, options)
-    if metrics := complete_run(data, out, options, arg.parse_assignments(settings), on, started):
+    if metrics := complete_run(data, out, options, arg.parse_assignments(settings), on, started, goal_of(options)):
         print_metrics(metrics, json)
 
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from lookalike.data.settings import DataSettings
+    from lookalike.metrics.operating_points import Goal
 
 AnyPath = str | Path
 Split = Literal["val", "test"]
@@ -156,7 +157,24 @@ class IndexOptions(DataOptions, total=False):
     can be filtered by them."""
 
 
-class EvaluateOptions(OtherDataOptions, _ClassNamesOption):
+class OperatingPointOptions(TypedDict, total=False):
+    """The options that choose an operating point, which is stored with the model and which `predict` then applies."""
+
+    positive: Annotated[Sequence[str | int] | str | int | None, Option(flag_type=str)]
+    """The classes that count as positive at the operating point, such as `mel,bcc`. A single grade stands for that
+    grade or a higher one. For findings the default is all of them, and each also gets a separate threshold."""
+    sensitivity: Annotated[float | None, Option()]
+    """Choose the threshold that reaches this sensitivity, such as 0.9. It is chosen on held-out images, and is stored
+    with the model in place of any earlier threshold."""
+    specificity: Annotated[float | None, Option()]
+    """Choose the threshold that reaches this specificity, instead of a sensitivity."""
+
+
+class EvaluateOptions(OtherDataOptions, OperatingPointOptions, _ClassNamesOption):
+    pass
+
+
+class RecalibrateOptions(OtherDataOptions, OperatingPointOptions, OutputOptions):
     pass
 
 
@@ -232,6 +250,10 @@ class TrainOptions(CompareOptions, IndexOptions, _ClassNamesOption, total=False)
     """Also log the history to the run's tensorboard/ folder."""
     resume: Annotated[bool, Option(default=False)]
     """Continue an interrupted run from its last checkpoint."""
+
+
+class RunOptions(TrainOptions, OperatingPointOptions):
+    pass
 
 
 class SegmentOptions(OutputOptions, total=False):
@@ -318,6 +340,13 @@ def data_settings(source: AnyPath, options: DataOptions) -> "DataSettings":
     given = given_settings(TrainOptions, options) | given_settings(OtherDataOptions, options)
     values = {key.removeprefix("data."): value for key, value in given.items() if key.startswith("data.")}
     return parse_settings(DataSettings, {"source": str(source), **values})
+
+
+def goal_of(options: OperatingPointOptions) -> "Goal | None":
+    """Return what the options ask of an operating point, or None if they ask for none."""
+    from lookalike.metrics.operating_points import Goal
+
+    return Goal.given(options.get("positive"), options.get("sensitivity"), options.get("specificity"))
 
 
 def segmenter_settings(options: SegmentOptions) -> dict[str, Any]:

@@ -33,6 +33,7 @@ from lookalike.networks.encoder import TorchEncoder
 from lookalike.networks.network import Network
 from lookalike.networks.saving import load_network
 from lookalike.prediction.answer import Answer
+from lookalike.prediction.regressor import predictor_class
 from lookalike.storage.cache import Cache
 from lookalike.storage.manifest import Manifest, Round, numbered
 from lookalike.storage.run_folder import RunFolder
@@ -175,6 +176,8 @@ def describe_rows(
     queries = Embedded.of(
         encoder.encode_rows(images, rows, cache).vectors, labels[rows], groups[rows], dataset.has_groups
     )
+    if folds and (predictor := predictor_class(dataset.kind).read(run.predictor, encoder.identity)):
+        folds = folds | predictor.held_out_operating_point(encoder.description.classes, dataset.kind)
     unlabelled = metrics_without_labels(queries)
     metrics = (folds or unlabelled | {"protocols": {"against_each_other": {"model": unlabelled}}}) | {
         "split": "folds" if folds else on if is_given else "all",
@@ -267,7 +270,7 @@ def _answers(
     run: RunFolder, encoder: TorchEncoder, dataset: Dataset, images: ImageCache, rows: np.ndarray, cache: Cache
 ) -> tuple[Answer | None, Answers | None]:
     try:
-        predictor = RunPredictor(run, encoder, cache.folder).load_or_fit()
+        predictor = RunPredictor(run, encoder, cache.folder).completed()
     except LookalikeError as error:
         warn(f"The model's predictions are not scored. {error}")
         return None, None

@@ -222,7 +222,7 @@ def _retrieval_estimates(queries: Embedded, retrieval: Retrieval, among: np.ndar
 
 def _prediction_estimates(answers: Answers, among: np.ndarray, z: float = Z) -> Estimates:
     chosen = answers[among & answers.is_known]
-    return (chosen.headlines(z), chosen.sensitivities(z)) if len(chosen) else ({}, {})
+    return (chosen.headlines(z) | chosen.rates_at_threshold(z), chosen.sensitivities(z)) if len(chosen) else ({}, {})
 
 
 def _gaps(subgroup: Estimates, others: Estimates, balanced: str | None) -> tuple[Metrics, dict[int, Metrics]]:
@@ -271,7 +271,9 @@ def _retrieval_side(queries: Embedded, retrieval: Retrieval, among: np.ndarray) 
 
 def _prediction_side(answers: Answers, among: np.ndarray) -> Side:
     chosen = answers[among & answers.is_known]
-    return Side(chosen.labels, chosen.groups, chosen.means)
+    return Side(
+        chosen.labels, chosen.groups, lambda weights: chosen.means(weights) | chosen.means_at_threshold(weights)
+    )
 
 
 def _with_partitions(evaluation: Evaluation, partitions: dict[str, Partition]) -> Evaluation:

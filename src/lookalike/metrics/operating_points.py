@@ -17,6 +17,8 @@ from lookalike.metrics.thresholds import (
 )
 
 Rate = Literal["sensitivity", "specificity"]
+DECIDING_SIDE = {"sensitivity": "positive", "specificity": "negative"}
+"""The side on which each rate is measured, which is also the side on which an unfamiliar image falls."""
 _FOLDS = 10
 
 
@@ -75,7 +77,8 @@ class Threshold:
 class OperatingPoint:
     """Thresholds that were chosen so that new patients' images reach a sensitivity or a specificity on average.
 
-    An unfamiliar image gets a score of 1 and so is positive, since the model cannot clear what it cannot read.
+    An unfamiliar image falls on the side that keeps the goal. For a sensitivity it is positive, with a score of 1,
+    since the model cannot clear it. For a specificity it is negative, with a score of 0.
     """
 
     rate: Rate
@@ -122,7 +125,13 @@ class OperatingPoint:
 
     def scores(self, probabilities: np.ndarray, unfamiliar: np.ndarray, kind: LabelKind) -> np.ndarray:
         """Return the scores (N, T) that are compared with the T thresholds."""
-        return np.column_stack([_scores(probabilities, unfamiliar, entry.classes, kind) for entry in self.thresholds])
+        return np.column_stack([self._scores(probabilities, unfamiliar, of.classes, kind) for of in self.thresholds])
+
+    def _scores(
+        self, probabilities: np.ndarray, unfamiliar: np.ndarray, classes: Sequence[int], kind: LabelKind
+    ) -> np.ndarray:
+        of_any = kind.probability_of_any(probabilities[:, list(classes)].astype(float))
+        return np.where(unfamiliar, float(self.rate == "sensitivity"), of_any)
 
     def called(self, scores: np.ndarray) -> np.ndarray:
         """Return whether each score (N, T) reaches its threshold."""
@@ -161,8 +170,9 @@ class OperatingPoint:
         names = [classes[number] for number in self.positive]
         notes = [
             f"A case is positive if the probability of {names[0] if len(names) == 1 else f'any of {some_of(names)}'} "
-            f"is at least {100 * first.value:.3g}%, or if it is unlike the training images. This threshold was chosen "
-            f"for {goal}, on {counted(first.images, 'held-out image')}."
+            f"is at least {100 * first.value:.3g}%. This threshold was chosen for {goal}, on "
+            f"{counted(first.images, 'held-out image')}. An image that is unlike the training images counts as "
+            f"{DECIDING_SIDE[self.rate]}."
         ]
         if self.thresholds[1:]:
             notes.append(f"Each finding also has a separate threshold for {goal}.")
@@ -183,7 +193,8 @@ class OperatingPoint:
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the scores, rows and groups of the held-out images on which this point's rate is measured."""
         rows = np.flatnonzero(sides_of(held_out.indicators, classes)[self.rate == "specificity"])
-        return _scores(held_out.probabilities, held_out.unfamiliar, classes, kind)[rows], rows, held_out.groups[rows]
+        scores = self._scores(held_out.probabilities, held_out.unfamiliar, classes, kind)
+        return scores[rows], rows, held_out.groups[rows]
 
     def _threshold(self, scores: np.ndarray, groups: np.ndarray) -> tuple[float, bool]:
         choose = threshold_for_sensitivity if self.rate == "sensitivity" else threshold_for_specificity
@@ -210,10 +221,6 @@ def sides_of(indicators: np.ndarray, classes: Sequence[int]) -> tuple[np.ndarray
     """Return two boolean arrays (N,): the images that have any of these classes, and those known to have none."""
     chosen = indicators[:, list(classes)]
     return (chosen == 1).any(axis=1), (chosen == 0).all(axis=1)
-
-
-def _scores(probabilities: np.ndarray, unfamiliar: np.ndarray, classes: Sequence[int], kind: LabelKind) -> np.ndarray:
-    return np.where(unfamiliar, 1.0, kind.probability_of_any(probabilities[:, list(classes)].astype(float)))
 
 
 def _metrics_at(threshold: Threshold, called: np.ndarray, indicators: np.ndarray, groups: np.ndarray) -> Metrics:

@@ -136,6 +136,17 @@ class Answers:
         estimates = rates(self.decisions.called[:, 0], *sides, self.groups, z)
         return {f"{name}_at_threshold": estimates[name] for name in ("sensitivity", "specificity") if name in estimates}
 
+    def means_at_threshold(self, weights: np.ndarray) -> dict[str, float]:
+        """Return the values of `rates_at_threshold`, counting each image by its weight."""
+        if not self.decisions:
+            return {}
+        (has, lacks), called = sides_of(self.true_classes, self.decisions.point.positive), self.decisions.called[:, 0]
+        sides = {"sensitivity_at_threshold": (called, has), "specificity_at_threshold": (~called, lacks)}
+        return {
+            name: float(weights @ (hits & among) / total) if (total := weights @ among) else 0.5
+            for name, (hits, among) in sides.items()
+        }
+
     @cached_property
     def rankings(self) -> dict[int, Ranking]:
         """The ROC ranking of each class against all others, for the classes with positive and negative images."""

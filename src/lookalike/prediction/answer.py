@@ -95,7 +95,7 @@ class Answer:
     def positive(self) -> np.ndarray | None:
         """An (N,) array that says whether each case is positive at the model's operating point, if it has one.
 
-        An unfamiliar image is positive, since the model cannot clear it.
+        An unfamiliar image is positive if the threshold was chosen for a sensitivity, and otherwise negative.
         """
         return None if self.decisions is None else self.decisions.called[:, 0]
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load, save
+from scipy.special import softmax
 
 from lookalike.data.labels import UNKNOWN, Classes, LabelKind
 from lookalike.errors import LookalikeError, Message, some_of
@@ -113,6 +114,17 @@ class Examples(NamedTuple):
     groups: np.ndarray
 
 
+class _Calibrated(NamedTuple):
+    """A calibrated probe, with two sets of probabilities (V, C) for the validation images."""
+
+    probe: np.ndarray
+    cross_fitted: np.ndarray
+    """From calibrations that were fitted without each image's group. The conformal scores are taken from these."""
+    final: np.ndarray
+    """From the probe's calibration. An operating point needs these, because the differences between the other
+    calibrations would spread the scores and put its threshold too far out."""
+
+
 class _Cases(NamedTuple):
     """The predictions for N cases as arrays. `CasePrediction` describes them, and `scores` meet the thresholds."""
 
@@ -212,7 +224,7 @@ class Predictor:
     @classmethod
     def _from_fitted(
         cls,
-        fitted: list[tuple[np.ndarray, np.ndarray]],
+        fitted: list[_Calibrated],
         train: Examples,
         val: Examples,
         ordinary: tuple[Encoded, Encoded],
@@ -220,19 +232,20 @@ class Predictor:
     ) -> tuple["Predictor", np.ndarray]:
         """Assemble a predictor from the fitted probes, and return it with the joined held-out probabilities.
 
-        `fitted` has a probe and its held-out probabilities for each question: one for classes, or one for each finding.
+        `fitted` has an entry for each question: one for classes, or one for each finding.
         """
-        held_out = kind.join_probabilities([probabilities for _, probabilities in fitted])
+        held_out = kind.join_probabilities([entry.cross_fitted for entry in fitted])
         scores: dict[str, Any] = conformal_scores(held_out, val, kind)
         predictor = cls(
-            probe=kind.join_probes([probe for probe, _ in fitted]),
+            probe=kind.join_probes([entry.probe for entry in fitted]),
             training_images=len(train.truths),
             familiarity=Familiarity.for_predictions(*ordinary),
             validation_images=len(val.truths),
             base_rates=kind.base_rates(train.truths),
             **scores,
         )
-        return predictor.with_summaries(train, val, kind, held_out), held_out
+        final = kind.join_probabilities([entry.final for entry in fitted])
+        return predictor.with_summaries(train, val, kind, final), held_out
 
     def with_groups(self, val_truths: np.ndarray, val_groups: np.ndarray, kind: LabelKind) -> "Predictor | None":
         """Return a copy of a predictor of release 0.2.0 with the groups of its validation images filled in.
@@ -345,6 +358,12 @@ class Predictor:
         shares, probe = shares_of(priors, self.priors, classes, kind), self.probe.copy()
         probe[-1] += kind.logits(shares) - kind.logits(self.priors)
         return replace(self, probe=probe, priors=shares)
+
+    def held_out_operating_point(self, classes: list[str], kind: LabelKind) -> Metrics:
+        """Return the cross-validated metrics of the `operating_point` on the held-out images, if there is one."""
+        if not (self.operating_point and self.held_out):
+            return {}
+        return {"operating_point": self.operating_point.cross_validated(self.held_out, classes, kind)}
 
     def shift_of(self, appearances: np.ndarray, indicators: np.ndarray, groups: np.ndarray) -> Metrics | None:
         """Test whether these images differ from the training images as a whole, or return None if that is unknown."""
@@ -486,12 +505,13 @@ def _fit_probes(train: Encoded, labels: np.ndarray, val: Encoded, val_labels: np
 
 def _calibrated(
     probes: list[np.ndarray], logits: np.ndarray, val_labels: np.ndarray, val_groups: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Merge the two probes into one calibrated probe, and return it with the held-out validation probabilities."""
+) -> _Calibrated:
+    """Merge the two probes into one probe, which is calibrated on their held-out `logits` (2, V, C)."""
     scales, bias = fit_scales(logits, val_labels)
     first, second = (scale * probe for scale, probe in zip(scales, probes, strict=True))
     probe = np.vstack([first[:-1], second[:-1], first[-1] + second[-1] + bias])
-    return probe, held_out_probabilities(logits, val_labels, val_groups)
+    final = softmax(np.tensordot(scales, logits, 1) + bias, axis=1)
+    return _Calibrated(probe, held_out_probabilities(logits, val_labels, val_groups), final)
 
 
 def _logits(probes: list[np.ndarray], encoded: Encoded) -> np.ndarray:

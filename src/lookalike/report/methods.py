@@ -12,6 +12,7 @@ from lookalike.data.nouns import Nouns, counts_of, nouns_of
 from lookalike.errors import counted
 from lookalike.evaluation.run_evaluation import OTHER, Evaluation
 from lookalike.report.model_description import model_sentences
+from lookalike.report.operating_point import basis_of, positive_name
 from lookalike.report.tables import SPLIT_NAMES
 from lookalike.storage.run_folder import RunFolder
 
@@ -133,11 +134,24 @@ class Methods:
                 f"The probability of each {kind.wording.noun} came from logistic regression on the embedding and on "
                 "the backbone's features."
             )
-        if "differential_size" in metrics and self._has_validation and not self._evaluation.config.budget.refit:
+        is_calibrated = self._has_validation and not self._evaluation.config.budget.refit
+        if "differential_size" in metrics and (is_calibrated or metrics.get("is_recalibrated")):
+            source = "a separate labelled sample" if metrics.get("is_recalibrated") else "the validation set"
             sentences.append(
-                "The probabilities were calibrated on the validation set. That set was also used to derive a "
+                f"The probabilities were calibrated on {source}. That set was also used to derive a "
                 f"differential, the list of {kind.name} that cannot be ruled out for {nouns.a_case}, by "
                 f"class-conditional conformal prediction with a target coverage of 90%{self._cite('conformal')}."
+            )
+        if "equal_priors" in metrics:
+            sentences.append(
+                f"For equal priors, Bayes' rule took each {kind.wording.noun}'s frequency out of the probabilities."
+            )
+        if "operating_point" in metrics:
+            sentences.append(
+                f"At the operating point, {nouns.a_case} was called positive if its probability of "
+                f"{positive_name(metrics)} reached a threshold. "
+                f"{basis_of(metrics)} The choice allowed for the size of that sample and for correlation within "
+                f"{nouns.groups}, so that new {nouns.cases} reach the goal on average."
             )
         if "kappa" in metrics:
             sentences.append("Quadratic kappa and the mean error were computed from the rounded expected grade.")
@@ -173,6 +187,11 @@ class Methods:
             sentences.append(
                 "The variance of the area under the ROC curve was estimated by DeLong's method, as extended to "
                 f"clustered data{self._cite('clustered roc')}."
+            )
+        if "differs" in metrics.get("shift", {}):
+            sentences.append(
+                f"The mean backbone features of these {self._nouns.cases} were compared with those of the training "
+                f"set by Dempster's test, adjusted for the labels and with {self._nouns.groups} as the units."
             )
         if subgroups := metrics.get("subgroups"):
             sentences.append(

@@ -14,6 +14,7 @@ from lookalike.data.nouns import nouns_of
 from lookalike.errors import LookalikeError, without_names
 from lookalike.evaluation.protocols import Attended, strongest_images
 from lookalike.evaluation.run_evaluation import OTHER, Evaluation
+from lookalike.metrics.shift import shift_warnings
 from lookalike.metrics.trivial import METRIC_TITLES, kind_of, trivial_results, useless_predictions
 from lookalike.prediction.answer import Answer, rows_of, with_joined_lists
 from lookalike.report.card import write_card
@@ -177,8 +178,9 @@ def _prediction_rows(evaluation: Evaluation, answer: Answer, hide_names: bool) -
 
 
 def alarms_of(evaluation: Evaluation) -> list[str]:
-    """Return the warnings to show before any metric: results no better than a trivial baseline, and leaked images."""
-    metrics, alarms = evaluation.metrics, trivial_results(evaluation.metrics)
+    """Return the warnings to show before any metric: shifted data, results no better than a baseline, and leaks."""
+    metrics = evaluation.metrics
+    alarms = [*map(nouns_of(metrics).reword, shift_warnings(metrics.get("shift"))), *trivial_results(metrics)]
     if whole := evaluation.with_leaks:
         leaked = metrics["leaked_queries"]
         alarms.append(nouns_of(metrics).reword(leak_warning(leaked, len(whole.rows) - leaked, metrics["split"])))

@@ -1,9 +1,6 @@
 """The plots of a run's report."""
 
-from collections.abc import Callable
-
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from lookalike.data.nouns import nouns_of
@@ -13,6 +10,7 @@ from lookalike.metrics.embedding import MOST_LAYOUT_POINTS, plane_layout, spectr
 from lookalike.metrics.numbers import NumberAnswers
 from lookalike.metrics.predictions import NO_ANSWER, Answers
 from lookalike.report import examples
+from lookalike.report.curves import CURVE_NAMES, WIDTH, curve_plots, figure_of, unit_axes
 from lookalike.report.drawing import COLOURS, QUIET, PlotLabels
 from lookalike.report.examples import (
     LabelOf,
@@ -27,7 +25,6 @@ from lookalike.storage.manifest import Round
 from lookalike.training.loop import best_round
 from lookalike.training.trainer import deciding
 
-_MOST_CURVES, _WIDTH = 8, 4.6
 # The accuracy curve starts at this many images, since the accuracy of fewer is mostly noise.
 _FEWEST_PREDICTIONS = 10
 
@@ -40,47 +37,36 @@ _ATTENTION_PLOTS = {
 }
 """The first subspace in each plot of attention, by the plot's name."""
 PLOT_NAMES = (
-    *("errors", "mistakes", "roc", "reliability", "answered", "confusion", "tsne", "spectrum", "map", "clusters"),
+    *(
+        "errors",
+        "mistakes",
+        *CURVE_NAMES,
+        "reliability",
+        "answered",
+        "confusion",
+        "tsne",
+        "spectrum",
+        "map",
+        "clusters",
+    ),
     *("neighbours", "successes", "failures", *_ATTENTION_PLOTS, "channels", "training", "subspaces"),
 )
 
 
-def roc_curves(answers: Answers, label_of: Callable[[str, int], str]) -> Figure:
-    """Plot the ROC curves of the commonest classes, each with a dot at the model's operating point.
-
-    All images must belong to classes that the model knows.
-    """
-    from sklearn.metrics import roc_curve
-
-    shown = sorted(answers.rankings, key=lambda label: -np.count_nonzero(answers.sides(label)[0]))[:_MOST_CURVES]
-    names = [f"{label_of(answers.names[label], 38)}: {100 * answers.rankings[label].area():.1f}" for label in shown]
-    axes = _unit_axes(
-        "100 − specificity, %", "Sensitivity, %", 0.4 + 0.21 * sum(1 + name.count("\n") for name in names)
-    )
-    lines = []
-    for label, colour in zip(shown, COLOURS, strict=False):
-        (has, lacks), predicted = answers.sides(label), answers.said(label)
-        false_positives, true_positives, _ = roc_curve(has[has | lacks], answers.probabilities[has | lacks, label])
-        lines += axes.plot(100 * false_positives, 100 * true_positives, color=colour, linewidth=1.3)
-        axes.plot(100 * predicted[lacks].mean(), 100 * predicted[has].mean(), "o", color=colour, clip_on=False)
-    figure = _figure_of(axes)
-    figure.legend(lines, names, title="AUROC, %", loc="outside lower center", alignment="left")
-    return figure
-
-
 def reliability_diagram(answers: Answers) -> Figure:
     """Plot how often predictions come true against their probability, for images of classes that the model knows."""
-    axes = _unit_axes(*answers.kind.wording.reliability_axes)
+    axes = unit_axes(*answers.kind.wording.reliability_axes)
+    axes.plot([0, 100], [0, 100], ":", color=QUIET, linewidth=1)
     confidence, right, low, high = (
         100 * np.array([(probability, *vars(accuracy).values()) for probability, accuracy in answers.reliability()]).T
     )
     axes.errorbar(confidence, right, np.abs([right - low, high - right]), fmt="o-", capsize=3, clip_on=False)
-    return _figure_of(axes)
+    return figure_of(axes)
 
 
 def accuracy_by_share_answered(answers: Answers) -> Figure:
     """Plot the accuracy when only the most confident predictions are kept, against the share that is kept."""
-    axes = Figure(figsize=(_WIDTH, _WIDTH - 0.4)).subplots()
+    axes = Figure(figsize=(WIDTH, WIDTH - 0.4)).subplots()
     answered, right = answers.accuracy_by_share_answered()
     steady = answered * len(answers) >= min(_FEWEST_PREDICTIONS, len(answers) / 2)
     axes.plot(100 * answered[steady], 100 * right[steady], marker="o", markevery=[-1], clip_on=False)
@@ -91,32 +77,20 @@ def accuracy_by_share_answered(answers: Answers) -> Figure:
     )
     axes.set_ylim(max(0, min(100 * right[steady].min() - 5, 80)), 100)
     axes.grid(color="#eeeeee")
-    return _figure_of(axes)
+    return figure_of(axes)
 
 
 def predicted_against_true(answers: NumberAnswers, quantity: str) -> Figure:
     """Plot each case's predicted number against its true number, and mark those that lie outside their intervals."""
     (values, low, high, _), truths = answers.outputs.T, answers.truths
     is_outside = (truths < low) | (truths > high)
-    axes = Figure(figsize=(1.2 * _WIDTH, 1.2 * _WIDTH)).subplots()
+    axes = Figure(figsize=(1.2 * WIDTH, 1.2 * WIDTH)).subplots()
     ends = [min(truths.min(), values.min()), max(truths.max(), values.max())]
     axes.plot(ends, ends, ":", color=QUIET, linewidth=1)
     for rows, marker, colour in ((~is_outside, "o", COLOURS[0]), (is_outside, "x", COLOURS[1])):
         axes.plot(truths[rows], values[rows], marker, color=colour, markersize=4, alpha=0.6, rasterized=True)
     axes.set(xlabel=f"True {quantity}", ylabel=f"Predicted {quantity}", aspect="equal")
-    return _figure_of(axes)
-
-
-def _unit_axes(x: str, y: str, below: float = 0) -> Axes:
-    axes = Figure(figsize=(_WIDTH, _WIDTH - 0.4 + below)).subplots()
-    axes.plot([0, 100], [0, 100], ":", color=QUIET, linewidth=1)
-    axes.set(xlabel=x, ylabel=y, xlim=(0, 100), ylim=(0, 101))
-    return axes
-
-
-def _figure_of(axes: Axes) -> Figure:
-    assert isinstance(axes.figure, Figure)
-    return axes.figure
+    return figure_of(axes)
 
 
 def confusion_matrix(truths: np.ndarray, predictions: np.ndarray, class_names: list[str], title: str) -> Figure:
@@ -246,7 +220,7 @@ def report_plots(evaluation: Evaluation, attended: list[list[Attended]], label_o
         if "mistakes" not in left_out:
             plots["mistakes"] = confusion_matrix(answers.labels, predicted, names, "Predicted class")
         if known := answers[answers.is_known]:
-            plots |= {"roc": roc_curves(known, label_of)} if known.rankings else {}
+            plots |= curve_plots(known, label_of)
             plots["reliability"] = reliability_diagram(known)
             if "answered" not in left_out:
                 plots["answered"] = accuracy_by_share_answered(known)

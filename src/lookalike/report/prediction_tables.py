@@ -5,6 +5,14 @@ from typing import Any
 
 from lookalike.data.nouns import nouns_of
 from lookalike.metrics.trivial import kind_of, useless_predictions
+from lookalike.report.operating_point import (
+    RATE_NAMES,
+    count_cells,
+    equal_priors_table,
+    operating_point_tables,
+    positive_name,
+    rate_cells,
+)
 from lookalike.report.tables import (
     METRIC_NAMES,
     SPLIT_NAMES,
@@ -47,10 +55,12 @@ def answer_tables(metrics: dict[str, Any]) -> dict[str, TextTable]:
     makers = {
         "accuracy" if "accuracy" in metrics else "unfamiliar_share": _overall_table,
         "answers_per_class": _class_table,
+        "equal_priors": equal_priors_table,
         "unknown_classes": _unknown_class_table,
         "change_from_test": _change_table,
     }
-    return {key: make(metrics) for key, make in makers.items() if metrics.get(key, {}) != {}}
+    tables = {key: make(metrics) for key, make in makers.items() if metrics.get(key, {}) != {}}
+    return operating_point_tables(metrics) | tables
 
 
 def mistakes(metrics: dict[str, Any], of_class: dict[str, Any]) -> str:
@@ -139,7 +149,8 @@ def _change_table(metrics: dict[str, Any]) -> TextTable:
     change = metrics["change_from_test"]
     order = [name for name in (*_OVERALL, "ndcg_at_10", "recall_at_1", "balanced_recall_at_1") if name in change]
     order = shown_metrics(order, metrics)
-    gaps = {METRIC_NAMES[name]: change[name] for name in order}
+    gaps = {f"{RATE_NAMES[name]} at the threshold": gap for name, gap in change.get("operating_point", {}).items()}
+    gaps |= {METRIC_NAMES[name]: change[name] for name in order}
     gaps |= {f"Sensitivity: {class_name(metrics, label)}": gap for label, gap in change["sensitivity"].items()}
     rows = [
         [Cell(title), Cell(percent(gap["against"])), Cell(percent(gap["value"])), _gap_cell(gap)]
@@ -188,7 +199,7 @@ def _sentences_on_gaps(metrics: dict[str, Any], gaps: dict[str, Any]) -> list[st
 
     lower = {
         _in_a_sentence(METRIC_NAMES[key]): gaps[key]
-        for key in kind.subgroup_metrics
+        for key in ("sensitivity_at_threshold", "specificity_at_threshold", *kind.subgroup_metrics)
         if key in gaps and gaps[key]["verdict"] == "lower"
     }
     sentences = []
@@ -249,6 +260,12 @@ def _tables_of_column(metrics: dict[str, Any], title: str, column: dict[str, Any
         notes,
     )
 
+    if "operating_point" in metrics:
+        cases = nouns_of(metrics).cases
+        header = [title, f"Positive {cases}", f"Negative {cases}", *(f"{name}, %" for name in RATE_NAMES.values())]
+        rows = [[Cell(name), *_at_operating_point(scores)] for name, scores in values.items()]
+        yield TextTable(f"The operating point for {positive_name(metrics)}, by {title}", header, rows)
+
     labels = [label for label, scores in metrics.get("answers_per_class", {}).items() if scores["images"]]
     if 0 < len(labels) <= _MOST_CLASSES:
         rows = [[Cell(name), *(_sensitivity(scores, label) for label in labels)] for name, scores in values.items()]
@@ -260,6 +277,12 @@ def _tables_of_column(metrics: dict[str, Any], title: str, column: dict[str, Any
         yield TextTable(f"Sensitivity by {title}, %", [cell.value for cell in rows[0]], rows[1:], [note])
 
 
+def _at_operating_point(subgroup: dict[str, Any]) -> list[Cell]:
+    point = subgroup.get("operating_point", {})
+    rates = zip(rate_cells(point), (subgroup["gaps"].get(f"{name}_at_threshold") for name in RATE_NAMES), strict=True)
+    return [*count_cells(point), *(_with_arrow(cell, gap) for cell, gap in rates)]
+
+
 def _sensitivity(subgroup: dict[str, Any], label: str) -> Cell:
     scores = subgroup.get("answers_per_class", {}).get(label, {})
     cell = _cell_with_arrow(scores, "sensitivity", subgroup["gaps"]["sensitivity"].get(label))
@@ -267,6 +290,9 @@ def _sensitivity(subgroup: dict[str, Any], label: str) -> Cell:
 
 
 def _cell_with_arrow(metrics: dict[str, Any], name: str, gap: dict[str, Any] | None) -> Cell:
-    cell = metric_cell(metrics, name)
+    return _with_arrow(metric_cell(metrics, name), gap)
+
+
+def _with_arrow(cell: Cell, gap: dict[str, Any] | None) -> Cell:
     verdict = gap["verdict"] if gap and not gap.get("mix_may_explain") else ""
     return Cell(_ARROWS.get(verdict, "") + cell.value, cell.detail)

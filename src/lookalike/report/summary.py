@@ -8,6 +8,7 @@ from markupsafe import Markup
 from lookalike.data.nouns import nouns_of
 from lookalike.metrics.trivial import kind_of, main_protocol
 from lookalike.report.drawing import render
+from lookalike.report.operating_point import basis_of, positive_name, threshold_text
 from lookalike.report.prediction_tables import mistakes
 from lookalike.report.tables import SPLIT_NAMES, class_name
 from lookalike.storage.run_folder import RunFolder
@@ -34,6 +35,8 @@ def summary_values(metrics: dict[str, Any]) -> dict[str, Any]:
         "split": SPLIT_NAMES[metrics["split"]],
         "is_other": metrics["split"] == "other",
         "protocol": main_protocol(metrics),
+        "operating_point": (point := metrics.get("operating_point"))
+        and {"name": positive_name(metrics), "threshold": threshold_text(point), "basis": basis_of(metrics)},
         "present": present,
         "weakest": [(name, scores, mistakes(metrics, scores)) for name, scores in missed[:_MOST_WEAK_CLASSES]],
         "ranked": sorted((entry for entry in per_class if "auroc" in entry[1]), key=lambda entry: entry[1]["auroc"]),

@@ -73,6 +73,8 @@ METRIC_NAMES = {
     "same_group_recall_at_1": "Own group first",
     "nmi": "NMI",
     "f1": "F1",
+    "sensitivity_at_threshold": "Sensitivity at the operating point",
+    "specificity_at_threshold": "Specificity at the operating point",
     "accuracy": "Accuracy",
     "balanced_accuracy": "Balanced accuracy",
     "auroc": "Macro AUROC",

@@ -161,7 +161,10 @@ class Frames(BaseModel):
 
 
 class Decision(BaseModel):
-    positive: bool = Field(description="Whether `score` reaches `threshold`. An unfamiliar image is positive too.")
+    positive: bool = Field(
+        description="Whether `score` reaches `threshold`. An unfamiliar image is positive if the threshold was "
+        "chosen for a sensitivity, and otherwise negative."
+    )
     score: float | None = Field(description="The probability of any of `classes`. It is null for an unfamiliar image.")
     threshold: float
     classes: list[str] = Field(description="The classes or findings that count as positive.")

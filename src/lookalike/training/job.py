@@ -57,6 +57,8 @@ class Job:
     """A function that does the part of the evaluation that needs no trained model, and whose last argument is the
     untrained baseline. It is given if the command must also evaluate within its time budget. It runs before the
     training, so that the training can use exactly the time that remains."""
+    check_data: Callable[[Dataset], None] | None = None
+    """Raises an error, before anything is trained or written, if the data do not suit the rest of the command."""
     stands_alone: bool = True
     """False if the training is one of the runs of a comparison. Such a run saves no untrained baseline."""
     process_group: ProcessGroup = field(default_factory=ProcessGroup)
@@ -120,6 +122,8 @@ class Job:
         if resuming:
             inspection = _require_same_data(self.run, inspection, self.cache)
         dataset = inspection.dataset
+        if self.check_data:
+            self.check_data(dataset)
         summary = DataSummary.of(inspection, request.views)
         plan = resolve_model(request, summary, runtime, size_rule)
         images = decode_dataset(dataset, Views(plan.config.views), self.cache)

@@ -64,7 +64,7 @@ function apart(score, threshold) {
 function decisionInWords({ operating_point: point }) {
   if (!point) return [];
   const names = point.classes.length > MOST_RANGES ? `any of ${point.classes.length} ${hasFindings() ? "findings" : "classes"}` : point.classes.map(className).join(" or ");
-  if (point.score === null) return [`Counts as positive for ${names}.`, "The model cannot clear an image that is unlike its training images."];
+  if (point.score === null) return [`${point.positive ? "Counts as positive" : "No decision"} for ${names}.`, "The model can neither clear nor confirm an image that is unlike its training images."];
   const [[rate, level]] = Object.entries(point.chosen_for), [score, threshold] = apart(point.score, point.threshold);
   const separately = point.findings ? ` At their separate thresholds, ${point.findings.length ? `these findings are positive: ${point.findings.map(className).join(", ")}` : "no finding is positive"}.` : "";
   return [
