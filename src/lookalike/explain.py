@@ -163,7 +163,8 @@ class Explanation:
             in each case.
         parts_b: The share of each image of `b`, in the same form.
         images_a: For each image in `parts_a`, its `number`, its `title`, its `path`, its `slice` in that file, and a
-            tile's `box`. The sections of a volume come after its slices, and name their `plane`.
+            tile's `box`. The sections of a volume come after its slices, and name their `plane`. A frame of a video
+            has its `seconds`.
         images_b: The same details for each image in `parts_b`.
         refinements: For a refined query, the share that comes from the more-like and less-like `marks`, and from each
             concept. These shares are not included in `parts_a`.
@@ -278,7 +279,7 @@ class Match:
         if not self.has_cases:
             return names
         pairs = zip(names, self.sides, strict=True)
-        return [f"{name}, {side.case.contents.stacks.title(side.best_number)}" for name, side in pairs]
+        return [f"{name}, {side.described_images()[side.best_number]['title']}" for name, side in pairs]
 
 
 def peak_in_words(peak: dict[str, Any]) -> str:

@@ -88,7 +88,8 @@ class _ListedImages:
 
     def __init__(self, cases: Sequence[Path | CaseFiles], views: Views, cache: Cache) -> None:
         case_files = list(map(as_case_files, cases))
-        settings = "stacks", READER_VERSION, views.reduced_side, views.settings.window, views.settings.of_volumes
+        of_pixels = views.settings.window, views.settings.of_volumes, views.settings.slide_profiles
+        settings = "stacks", READER_VERSION, views.reduced_side, *of_pixels
         keys = [key_of(str(files), files.stamp() or uuid.uuid4(), _forbidden_files(files)) for files in case_files]
         listings = Records(cache, "images", settings, keys)
         listing_by_row = [
@@ -297,7 +298,8 @@ def reduced_images(paths: Sequence[Path], views: Views, cache: Cache) -> FileRec
         reduced = views.reduce(decoded.image, decoded.size)
         return reduced.size, reduced.tobytes()
 
-    return FileRecords(paths, Product("images", views.reduced_side, views.settings.window, views.scale, make), cache)
+    product = Product("images", views.reduced_side, views.window, views.scale, make, views.settings.slide_profiles)
+    return FileRecords(paths, product, cache)
 
 
 def read_images(wanted: Sequence[FileRecords], rows: np.ndarray) -> bool:

@@ -41,12 +41,14 @@ class Product:
     """The name of the section of the cache in which the records are stored."""
     side: int
     window: Window | None
-    """The grey window for decoding. Apart from the file, a record may depend only on `side` and this window."""
+    """The grey window for decoding. A record may depend only on the file, `side`, `window` and `slide_profiles`."""
     scale: Callable[[Size], float]
     """A function from an image's size to the factor by which it will be shrunk, so that a JPEG can be decoded smaller.
     """
     make: Callable[[Decoded], tuple[Size, bytes]]
     """A function that computes a record's size and content from the decoded image."""
+    slide_profiles: bool = True
+    """Whether `make` uses a tile's pixels with its slide's colour profile applied."""
 
 
 class FileRecords:
@@ -56,7 +58,8 @@ class FileRecords:
         self.paths, self.product = paths, product
         # A file without time stamps could change unnoticed, so it gets a random key that never matches again.
         keys = (key_of(str(path), stamp(path) or uuid.uuid4()) for path in paths)
-        self.records = Records(cache, product.kind, [READER_VERSION, product.side, product.window], keys)
+        settings = [READER_VERSION, product.side, product.window, product.slide_profiles]
+        self.records = Records(cache, product.kind, settings, keys)
         self.faults: dict[Path, str] = {}
         """The system's error for each file that could not be opened. It may be temporary, so it is not cached."""
 

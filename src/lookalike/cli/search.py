@@ -208,6 +208,8 @@ def serve(
 
 def _case_cell(row: dict[str, Any]) -> str:
     """Format a match's path for the table. For a case of several images, add the image that matches best."""
+    if "seconds" in row:
+        return f"{row['video']} at {row['seconds']:.10g} s"
     if not row.get("parts"):
         return row["path"]
     best = row["parts"][0]

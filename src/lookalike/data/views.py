@@ -15,6 +15,7 @@ from pydantic import BeforeValidator, Field
 from lookalike.io.pictures import Picture, in_parallel, read_picture
 from lookalike.io.raster import Window
 from lookalike.io.reader import AnyImage, UnreadableImage
+from lookalike.io.slides import AS_SCANNED
 from lookalike.settings import Settings
 
 Box = tuple[float, float, float, float]
@@ -60,6 +61,8 @@ class ViewSettings(Settings):
     """How many sections of a thick volume are seen in each of the two planes across its slices. It may be 0."""
     sequences: tuple[str, ...] | None = Field(None, max_length=8)
     """The names of the sequences of a study that the model tells apart, such as `flair` and `t1`."""
+    slide_profiles: bool = True
+    """Whether a slide's colour profile is applied to its tiles. Models from before release 0.3 have False."""
 
     @property
     def of_volumes(self) -> tuple[int | str, ...]:
@@ -95,6 +98,7 @@ class Views:
 
         `whole` is the original width and height, if the image was decoded at a smaller size.
         """
+        image = image if self.settings.slide_profiles else image.info.get(AS_SCANNED, image)
         width, height = whole or image.size
         if (scale := self.scale((width, height))) == 1:
             return image

@@ -17,6 +17,7 @@ from lookalike.gallery.filters import Filters
 from lookalike.gallery.maintenance import Memo
 from lookalike.gallery.store import Gallery, as_unicode, matrix
 from lookalike.io.slides import box_of
+from lookalike.io.video import frame_title
 from lookalike.metrics.embedding import MOST_LAYOUT_POINTS, kmeans, placed_among, plane_layout
 
 T = TypeVar("T")
@@ -165,7 +166,9 @@ class Overview:
 
 
 def name_of(path: Path) -> str:
-    """Return the name under which the web page shows a case: its file name, or a tile's slide and position."""
+    """Return the name under which the web page shows a case: its file name, or a tile's or frame's file and place."""
+    if title := frame_title(path):
+        return as_unicode(f"{path.parent.name}, {title}")
     return as_unicode(f"{path.parent.name} at {box[0]}, {box[1]}" if (box := box_of(path)) else path.name)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from lookalike.data.stacks import Stacks
 from lookalike.io.slides import box_of
+from lookalike.io.video import frame_title, seconds_of
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,12 @@ class Parts:
         path = Path(os.path.normpath(case / self.images[number][0]))
         in_file = {"path": str(path), "slice": self.images[number][1], "box": box_of(path)}
         plane = {"plane": plane_name} if (plane_name := self.stacks.name(number)[1]) else {}
-        return {"number": number, "title": self.stacks.title(number)} | in_file | plane
+        time = {} if (seconds := seconds_of(path)) is None else {"seconds": seconds}
+        return {"number": number, "title": frame_title(path) or self.stacks.title(number)} | in_file | plane | time
+
+    def seconds(self, numbers: Iterable[int]) -> np.ndarray:
+        """Return the time of each of these images in its video, or NaN for an image that is not a frame of a video."""
+        return np.array([seconds_of(Path(self.images[number][0])) for number in numbers], float)
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ from lookalike.io.raster import (
     rows_in_a_band,
     size_of,
 )
-from lookalike.io.slides import SLIDE_SUFFIXES, is_tile, tile_content
+from lookalike.io.slides import SLIDE_SUFFIXES, TileStream, is_tile
 from lookalike.io.video import NOT_A_VIDEO, VIDEO_SUFFIXES, Video, container_of, frame_content, is_frame_path
 
 READER_VERSION = 3
@@ -105,8 +105,8 @@ def opened(source: Source) -> Iterator[BinaryIO]:
         return
     if is_tile(source) or is_frame_path(source):
         with reading(source):
-            pixels = tile_content(source) if is_tile(source) else frame_content(source)
-        yield io.BytesIO(pixels)
+            pixels = TileStream(source) if is_tile(source) else io.BytesIO(frame_content(source))
+        yield pixels
         return
     if is_member(source):
         if (content := member_content(source)) is None:
@@ -129,7 +129,7 @@ def decode(source: Source, path: Path, window: Window | None, scale: Callable[[S
     """
     with opened(source) as stream:
         decoded = decode_stream(stream, path, window, scale)
-    kinds = {"NumPy array": is_member, "tile": is_tile, "video frame": is_frame_path}
+    kinds = {"NumPy array": is_member, "video frame": is_frame_path}
     return replace(decoded, format=next((name for name, is_kind in kinds.items() if is_kind(path)), decoded.format))
 
 
@@ -137,6 +137,8 @@ def decode_stream(
     stream: BinaryIO, path: Path, window: Window | None, scale: Callable[[Size], float] | None
 ) -> Decoded:
     """Decode an image from an open stream. The other arguments are as for `decode`."""
+    if isinstance(stream, TileStream):
+        return Decoded(tile := stream.image(), tile.size, "tile")
     if window and len(window) > 2:
         decode_in = cache(lambda single_window: decode_stream(stream, path, single_window, scale))
         return replace(

@@ -6,10 +6,12 @@ and its side in the slide's full-size pixels, and then the side to which it is r
 Only the scan itself is read. The slide's label and macro picture can show a patient's name, and are never read.
 """
 
+import io
 import math
 import os
 import re
 import shutil
+import struct
 import tempfile
 import weakref
 from bisect import bisect_right
@@ -21,7 +23,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageCms
 
 from lookalike.errors import Message
 from lookalike.io.faults import (
@@ -33,13 +35,16 @@ from lookalike.io.faults import (
     using_temporary_folder,
 )
 from lookalike.io.formats import tiff
-from lookalike.io.raster import Refused, on_white
+from lookalike.io.raster import Refused, Unsupported, on_white
 
 SLIDE_SUFFIXES = (".svs", ".ndpi", ".bif", ".scn", ".qptiff", ".mrxs", ".vms", ".vmu", ".svslide", ".czi")
 DEFAULT_TILE_SIZE, DEFAULT_MICRONS = 224, 0.5
+AS_SCANNED = "as scanned"
+"""The key under which a tile's `info` keeps its pixels without the slide's colour profile, for older models."""
 _TILE = re.compile(r"tile_(\d+)_(\d+)_(\d+)_(\d+)")
 _OPEN_SLIDES, _LONGEST_READ, _SHORTEST_READ, _SAMPLES_ALONG_A_TILE = 4, 2048, 256, 8
 _COLOUR_OF_DAMAGE = 128, 128, 128
+_PLAUSIBLE_MICRONS = 0.01, 20
 # Glass is bright and grey. Stain has a colour, and unstained or grey tissue is darker.
 _LEAST_COLOUR, _DARKEST_GLASS, _BRIGHTEST_EDGE, _LEAST_TISSUE = 18, 190, 30, 0.25
 
@@ -70,15 +75,34 @@ def box_of(tile: Path) -> PixelBox | None:
     return left, top, left + side, top + side
 
 
-def tile_content(tile: Path) -> bytes:
-    """Read a tile, and return it as the bytes of a Netpbm file. These bytes depend only on the tile's pixels."""
-    left, top, side, size = map(int, tile.name.split("_")[1:])
-    if not (0 < size <= _LONGEST_READ and 0 < side <= 64 * _LONGEST_READ):
-        raise Refused("no tile can have the size that this path names")
-    return (
-        b"P6 %d %d 255\n" % (size, size)
-        + Slide(tile.parent).region((left, top, left + side, top + side), size).tobytes()
-    )
+class TileStream(io.BytesIO):
+    """A tile as the bytes of a Netpbm file. These bytes depend only on the scanned pixels, and so does their digest."""
+
+    def __init__(self, tile: Path) -> None:
+        left, top, side, size = map(int, tile.name.split("_")[1:])
+        if not (0 < size <= _LONGEST_READ and 0 < side <= 64 * _LONGEST_READ):
+            raise Refused("no tile can have the size that this path names")
+        self._slide = Slide(tile.parent)
+        self._scanned = self._slide.scanned((left, top, left + side, top + side), size)
+        super().__init__(b"P6 %d %d 255\n" % (size, size) + self._scanned.tobytes())
+
+    def image(self) -> Image.Image:
+        """Return the tile in sRGB. If the slide has a colour profile, `info[AS_SCANNED]` holds the scanned pixels."""
+        if (image := self._slide.in_srgb(self._scanned)) is not self._scanned:
+            image.info = {AS_SCANNED: self._scanned}
+        return image
+
+
+@dataclass(frozen=True)
+class _OpenSlide:
+    """OpenSlide's handle, and what was read from it at once because a later error makes the handle unusable."""
+
+    file: Any
+    size: tuple[int, int]
+    downsamples: tuple[float, ...]
+    microns: float | None
+    to_srgb: ImageCms.ImageCmsTransform | None
+    has_16_bits: bool
 
 
 class Slide:
@@ -87,19 +111,10 @@ class Slide:
     def __init__(self, path: Path) -> None:
         status = path.stat()
         self.path, self._stamp = path, (status.st_size, status.st_mtime_ns)
-        _, self.size, self._downsamples, self._properties = _cached_slide(path, self._stamp)
-
-    @property
-    def microns(self) -> float | None:
-        """The micrometres per pixel at full resolution, or None if the file does not state a plausible value.
-
-        A TIFF's default of 72 or 300 dots per inch is not plausible for a slide.
-        """
-        properties = self._properties
-        stated = float(properties.get("openslide.mpp-x") or 0) or 10 / float(
-            properties.get("openslide.objective-power") or math.inf
-        )
-        return stated if 0.01 < stated < 20 else None
+        self._opened = _cached_slide(path, self._stamp)
+        self.size, self._downsamples = self._opened.size, self._opened.downsamples
+        self.microns = self._opened.microns
+        """The micrometres per pixel at full resolution, or None if the file does not state a plausible value."""
 
     def tiles(self, tiling: Tiling) -> list[Path]:
         """Return the paths of the tiles that show tissue, row by row.
@@ -113,7 +128,10 @@ class Slide:
         if columns * rows > MOST_TILES:
             excess = f"would have {columns * rows:,} tiles, and the limit for one slide is {MOST_TILES:,}"
             raise PastLimit(self.path, excess, "Raise --tile-size or --microns-per-pixel.")
-        overview = self.region((0, 0, columns * side, rows * side), columns * _SAMPLES_ALONG_A_TILE, marks_damage=True)
+        overview = self.scanned((0, 0, columns * side, rows * side), columns * _SAMPLES_ALONG_A_TILE, marks_damage=True)
+        # OpenSlide keeps the highest 8 of 16 bits, so the values of a camera with 12 or 14 bits come out nearly black.
+        if self._opened.has_16_bits and np.asarray(overview).max() < _DARKEST_GLASS // 2:
+            raise Unsupported("slide: it uses only the low range of its 16 bits. Export it as RGB with 8 bits")
         tissue_shares = np.asarray(
             Image.fromarray(_is_tissue(np.asarray(overview)) * np.uint8(255)).resize(
                 (columns, rows), Image.Resampling.BOX
@@ -126,7 +144,15 @@ class Slide:
         return self.region((0, 0, *self.size), max(1, round(side * self.size[0] / max(self.size))), marks_damage=True)
 
     def region(self, box: PixelBox, width: int, marks_damage: bool = False) -> Image.Image:
-        """Return a region of the slide, resized to `width` pixels.
+        """Return a region as `scanned` does, but in sRGB."""
+        return self.in_srgb(self.scanned(box, width, marks_damage))
+
+    def in_srgb(self, scanned: Image.Image) -> Image.Image:
+        """Apply the slide's colour profile to scanned pixels. Without a profile, return the same image."""
+        return scanned if self._opened.to_srgb is None else self._opened.to_srgb.apply(scanned)
+
+    def scanned(self, box: PixelBox, width: int, marks_damage: bool = False) -> Image.Image:
+        """Return a region of the slide in the scanner's colours, resized to `width` pixels.
 
         It is read in blocks from the smallest pyramid level that has enough detail, so a larger region needs no more
         memory. With `marks_damage`, unreadable parts are filled with grey instead of raising an error. Grey counts as
@@ -163,7 +189,7 @@ class Slide:
     def _read(self, corner: tuple[int, int], level: int, size: list[int]) -> Image.Image:
         library = _openslide()
         with suppress(library.OpenSlideError):
-            return _cached_slide(self.path, self._stamp)[0].read_region(corner, level, size)
+            return _cached_slide(self.path, self._stamp).file.read_region(corner, level, size)
         # After an error, OpenSlide refuses every call on that handle. Another thread may have caused the error, so try
         # again with a new handle.
         _cached_slide.cache_clear()
@@ -187,19 +213,48 @@ def _is_tissue(pixels: np.ndarray) -> np.ndarray:
 
 
 @lru_cache(_OPEN_SLIDES)
-def _cached_slide(path: Path, stamp: tuple[int, int]) -> tuple[Any, tuple[int, int], tuple[float, ...], dict[str, str]]:
-    """Open a slide, and return its handle, its size, the downsampling of each level and its resolution properties.
-
-    These values are read at once, because a later error makes the handle unusable. `stamp` is only part of the cache
-    key, so that a changed file is opened again.
-    """
+def _cached_slide(path: Path, stamp: tuple[int, int]) -> _OpenSlide:
+    """Open a slide. `stamp` is only part of the cache key, so that a changed file is opened again."""
     try:
         file = _open(path)
-        properties = {name: file.properties.get(name) for name in ("openslide.mpp-x", "openslide.objective-power")}
-        return file, file.dimensions, file.level_downsamples, properties
+        in_header, has_16_bits = None, False
+        if file.properties.get("openslide.vendor") == "generic-tiff":
+            with path.open("rb") as stream:
+                tiff.check_is_plain_slide(pages := tiff.open_tiff(stream))
+                in_header, has_16_bits = tiff.stated_microns(pages), pages.pages.first.bitspersample == 16
+        microns = _microns_of(file.properties, in_header)
+        return _OpenSlide(file, file.dimensions, file.level_downsamples, microns, _to_srgb(file), has_16_bits)
     except _openslide().OpenSlideError as error:
         stop_if_passing(error, path)
+        _refuse_unsupported_tiff(path)
         raise Refused("damaged, or not in a slide format that OpenSlide reads") from error
+
+
+def _refuse_unsupported_tiff(path: Path) -> None:
+    """Name the cause if OpenSlide failed on an intact TIFF file, such as one of floating-point values."""
+    with path.open("rb") as stream, suppress(ValueError, IndexError, struct.error):
+        if re.match(tiff.SIGNATURE, stream.read(4)) and not tiff.is_from_scanner(pages := tiff.open_tiff(stream)):
+            tiff.check_is_plain_slide(pages)
+
+
+def _microns_of(properties: Any, in_header: float | None) -> float | None:
+    """Return the first plausible resolution that a slide states. A TIFF's default of 72 dots per inch is not one."""
+    power = float(properties.get("openslide.objective-power") or 0) or math.inf
+    stated = in_header or 0, float(properties.get("openslide.mpp-x") or 0), 10 / power
+    return next((microns for microns in stated if _PLAUSIBLE_MICRONS[0] < microns < _PLAUSIBLE_MICRONS[1]), None)
+
+
+def _to_srgb(file: Any) -> ImageCms.ImageCmsTransform | None:
+    """Return the transform from the scanner's colours to sRGB, or None if the slide has no usable colour profile."""
+    with suppress(ImageCms.PyCMSError):
+        if (profile := file.color_profile) is None:
+            return None
+        intent = ImageCms.Intent(ImageCms.getDefaultIntent(profile))
+        # Without its cache of the last pixel, a transform can be shared by threads.
+        return ImageCms.buildTransform(
+            profile, ImageCms.createProfile("sRGB"), "RGB", "RGB", intent, ImageCms.Flags.NOCACHE
+        )
+    return None
 
 
 def _open(path: Path) -> Any:
@@ -214,9 +269,6 @@ def _open(path: Path) -> Any:
             os.close(os.dup(stream.fileno()))  # This fails if no more files can be opened.
             if is_tiff or (file := _open_levels_alone(path)) is None:
                 raise
-        is_generic = file.properties.get("openslide.vendor") == "generic-tiff"
-        if is_generic and tiff.starts_with_side_picture(tiff.open_tiff(stream)):
-            raise Refused("its first page is not the scan, and OpenSlide does not know its format")
     return file
 
 

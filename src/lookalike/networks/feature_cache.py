@@ -153,7 +153,7 @@ class FeatureCache:
 
     def _records(self, views: np.ndarray) -> Records:
         # The key of evaluation views leaves out the augmentation, so that runs that augment differently share them.
-        relevant_settings = None if views[:, 1].any() else {"image_size", "window", "evaluation"}
+        relevant_settings = None if views[:, 1].any() else {"image_size", "window", "evaluation", "slide_profiles"}
         view_settings = self.images.views.settings.model_dump(include=relevant_settings)
         settings = self.fingerprint, view_settings, str(self._dtype), READER_VERSION
         keys = (key_of(self.images.image_digests[image], int(number)) for image, number in zip(*views.T, strict=True))

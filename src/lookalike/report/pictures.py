@@ -27,6 +27,7 @@ from lookalike.io.pictures import Picture
 from lookalike.io.raster import Window
 from lookalike.io.reader import UnreadableImage
 from lookalike.io.slides import Slide
+from lookalike.io.video import frame_title
 from lookalike.report.drawing import (
     AGAINST,
     COLUMNS,
@@ -269,7 +270,10 @@ def _result_picture(
     if best and isinstance(item := case.input, CaseFiles) and str(item.stamp()) == case.stamp:
         with suppress(UnreadableImage):
             return image_of(item, best["number"], window, _RESULT_SIDE), f", {best['title']}"
-    return (Image.open(io.BytesIO(preview)) if (preview := gallery.preview(case.id)) else None), ""
+    title = frame_title(Path(case.path))
+    return (
+        Image.open(io.BytesIO(preview)) if (preview := gallery.preview(case.id)) else None
+    ), f", {title}" if title else ""
 
 
 def _show_result(axes: Axes, image: Image.Image, title: str, weight: str = "normal") -> None:

@@ -20,6 +20,7 @@ from lookalike.io.files import MASK_ENDING, is_image, without_suffix
 from lookalike.io.masks import at_size
 from lookalike.io.raster import Window
 from lookalike.io.reader import UnreadableImage, read_whole
+from lookalike.io.video import seconds_of
 from lookalike.io.volume_files import is_volume_file
 from lookalike.io.volume_writing import needs_resampling, write_on_volume
 from lookalike.io.volumes import Volume
@@ -99,7 +100,7 @@ def write_masks(
     """Write the predicted mask of each image, and return one row for each mask.
 
     A row holds the image's `path`, the `mask` file, and the share of the image that is `foreground`. A multi-frame file
-    gets a mask and a row for each `frame`.
+    gets a mask and a row for each `frame`, and the rows of a video have their `seconds`.
     """
     paths = [case.path for case in dataset.cases]
     root = data if data.is_dir() else Path(os.path.commonpath([path.parent for path in paths]))
@@ -112,7 +113,7 @@ def write_masks(
         return _write_volumes(segmenter, dataset, data, out, target, overlays, probabilities, overwrite)
     clips, window = _open_cases(stacks, dataset.skipped), segmenter.views.settings.window
     stills = [case.path for case in dataset.cases if not case.images]
-    frames = [(part.path, _frame_name(part.place)) for clip in clips for part in clip.parts]
+    frames = [(clip.stack.path, _frame_name(number)) for clip in clips for number in range(len(clip.parts))]
     endings = [_MASK, *[_OVERLAY] * overlays, *[_PROBABILITY] * probabilities]
     sources = [*((path, "") for path in stills), *frames]
     _check_targets(
@@ -145,7 +146,9 @@ def write_masks(
                     clip.skipped[part.name] = error.reason
                 else:
                     probability = at_size(segmenter.probabilities([segmenter.views.reduce(image)])[0], image.size[::-1])
-                    rows.append(write(part.path, _frame_name(number), probability, image.copy) | {"frame": number})
+                    time = {} if (seconds := seconds_of(part.path)) is None else {"seconds": seconds}
+                    row = write(clip.stack.path, _frame_name(number), probability, image.copy)
+                    rows.append(row | {"frame": number} | time)
                 advance(1)
             if len(clip.skipped) == len(clip.parts):
                 dataset.skipped[str(clip.stack)] = next(iter(clip.skipped.values()))

@@ -17,6 +17,7 @@ from lookalike.io.pictures import as_jpeg, picture_of
 from lookalike.io.raster import NAMED_WINDOWS, Window
 from lookalike.io.reader import DICOM_MARK_ENDS, Size, Source, decode, is_dicom, opened, reading
 from lookalike.io.slides import Slide, box_of
+from lookalike.io.video import frame_title
 from lookalike.segment.mask_files import with_outline
 from lookalike.segment.prediction import MaskPredictor
 from lookalike.server import schemas
@@ -149,7 +150,9 @@ class Pictures:
 
 
 def _titles(contents: SeenCase) -> list[str] | None:
-    return list(map(contents.stacks.title, range(len(contents.parts)))) if contents.stacks.runs else None
+    if not (contents.stacks.runs or contents.stack.frame_rate):
+        return None
+    return [frame_title(part.path) or contents.stacks.title(number) for number, part in enumerate(contents.parts)]
 
 
 def _grey_levels(span: tuple[float, float], window: Window | None) -> schemas.Tones:

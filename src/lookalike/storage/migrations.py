@@ -20,7 +20,11 @@ _SETTINGS_OF_0_1: Content = {
 }
 # Releases 0.1.0 and 0.2.0 looked for no groups, and read one frame of a file unless the file was part of a case.
 _SETTINGS_OF_0_2: Content = {"data": {"find_groups": False, "case": "none"}}
-_SCANS_OF_0_2: Content = {"data": {"scan_rules": "0.2"}}
+# How those releases read scans and slides.
+_READING_OF_0_2: Content = {
+    "data": {"scan_rules": "0.2"},
+    "views": {"sections": 0, "sequences": [], "slide_profiles": False},
+}
 _NOT_MEASURED_ON_QUERIES = ("split", "has_groups", "label_kind", "class_names", "warnings", "leaked_queries")
 _COUNTS_LEFT_OUT = ("trained_images_left_out", "near_copies_left_out")
 
@@ -64,13 +68,18 @@ def _config_from_2(settings: Content) -> Content:
 
 
 def _config_from_3(settings: Content) -> Content:
-    return merge(_SCANS_OF_0_2, {"views": {"sections": 0, "sequences": []}}, settings)
+    return merge(_READING_OF_0_2, settings)
 
 
 def _model_from_3(description: Content) -> Content:
-    """Upgrade a model's description from version 3, so that the model goes on reading scans as it was trained to."""
+    """Upgrade a model's description from version 3, so that the model reads scans and slides as it was trained to."""
     cases = {"scan_rules": "0.2"} | description.get("cases", {})
-    return description | {"cases": cases} if "backbone" in description else description
+    return _without_slide_profiles(description) | {"cases": cases} if "backbone" in description else description
+
+
+def _without_slide_profiles(description: Content) -> Content:
+    """Make a model or a segmenter go on reading slides without their colour profiles."""
+    return description | {"views": {"slide_profiles": False} | description["views"]}
 
 
 def _model_from_1(description: Content) -> Content:
@@ -164,9 +173,13 @@ def _comparison_from_1(content: Content) -> Content:
     if "asked" not in content:
         return content
     # Only release 0.2.0 stored `hide_names` here.
-    implied = merge({} if "hide_names" in content else _SETTINGS_OF_0_1, _SETTINGS_OF_0_2, _SCANS_OF_0_2)
+    implied = merge({} if "hide_names" in content else _SETTINGS_OF_0_1, _SETTINGS_OF_0_2)
     hides_names = content.get("hide_names") or content["asked"].get("data", {}).get("hide_names", False)
-    return _with_upgraded_settings(content) | {"implied": implied, "hide_names": hides_names}
+    return _with_upgraded_settings(content) | {"implied": implied, "hide_names": hides_names, "has_old_digest": True}
+
+
+def _comparison_from_2(content: Content) -> Content:
+    return content | {"implied": merge(_READING_OF_0_2, content.get("implied", {}))} if "asked" in content else content
 
 
 def _mask_metrics_from_1(metrics: Content) -> Content:
@@ -198,10 +211,12 @@ _UPGRADES: dict[tuple[str, int], Callable[[Content], Content]] = {
     ("config", 3): _config_from_3,
     ("model", 1): _model_from_1,
     ("model", 3): _model_from_3,
+    ("segmenter", 2): _without_slide_profiles,
     ("checkpoint", 1): _checkpoint_from_1,
     ("gallery", 1): _gallery_from_1,
     ("metrics", 1): _metrics_from_1,
     ("comparison", 1): _comparison_from_1,
+    ("comparison", 2): _comparison_from_2,
     ("mask metrics", 1): _mask_metrics_from_1,
     ("mask comparison", 1): _mask_comparison_from_1,
 }

@@ -124,7 +124,7 @@ def shared_setup(
     cases = [(case.digest, case.label, case.group, case.split) for case in dataset.cases]
     digest = hashlib.sha256(repr(cases).encode()).hexdigest()
     # An earlier release grouped the images differently, so its digest may differ. None of its cells is reused anyway.
-    if stored and stored["data"] != digest and "implied" not in stored:
+    if stored and stored["data"] != digest and not stored.get("has_old_digest"):
         raise LookalikeError(
             f"The data have changed since {folder.path} began. Choose another -o, or pass --overwrite."
         )

@@ -4,6 +4,7 @@ Pillow decodes ordinary 8-bit files, and tifffile decodes all others.
 """
 
 import copy
+import math
 import re
 import struct
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from contextlib import suppress
 from itertools import groupby, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
+from xml.etree import ElementTree
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
@@ -33,6 +35,10 @@ _SIDE_PICTURE = re.compile(
 )
 _SOURCE_LENS_OF_NDPI = 65421
 _PAGES_BEFORE_A_SCAN = 4
+_HOW_TO_CONVERT = "Export one plane as RGB or grey with 8 bits"
+# The micro sign has two code points, and ImageJ writes it as an escape.
+_MICRONS_IN = dict.fromkeys(("\u00b5m", "\u03bcm", r"\u00B5m", "um", "micron", "microns"), 1.0)
+_MICRONS_IN |= {"pm": 1e-6, "Å": 1e-4, "nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6}
 
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE, _CMYK, _YCBCR = 0, 1, 2, 3, 5, 6
 _PREMULTIPLIED, _OPACITY, _SIGNED, _INTERLEAVED = 1, 2, 2, 1
@@ -86,6 +92,34 @@ def starts_with_side_picture(file: "TiffFile") -> bool:
 
 def _is_ventana(page: "TiffPage") -> bool:
     return "<iScan" in str(page.tags.valueof("XMP", ""))
+
+
+def check_is_plain_slide(file: "TiffFile") -> None:
+    """Refuse a tiled TIFF of which OpenSlide would show only a part, or only the highest bits of its values."""
+    page = file.pages.first
+    if starts_with_side_picture(file):
+        raise Refused("its first page is not the scan, and OpenSlide does not know its format")
+    try:
+        _check_channels(file, page)
+    except Refused as error:
+        raise Unsupported(f"slide: {error}. {_HOW_TO_CONVERT}") from error
+    # Only OME and ImageJ name their axes. Other writers' further pages are pyramid levels.
+    if (planes := math.prod(size for axis, size in _axes(file) if axis in "ZT")) > 1:
+        raise Unsupported(f"slide: it has {planes} focal planes or time points. {_HOW_TO_CONVERT}")
+    if _is_deep(page) and not (page.photometric == _RGB and page.dtype == np.uint16):
+        raise Unsupported(f"slide: its values are {page.dtype}. {_HOW_TO_CONVERT}")
+
+
+def stated_microns(file: "TiffFile") -> float | None:
+    """Return the micrometres per pixel that an OME or ImageJ header states, which OpenSlide does not read."""
+    page = file.pages.first
+    with suppress(ValueError, KeyError, TypeError, ZeroDivisionError, ElementTree.ParseError):
+        if page.is_ome and (pixels := ElementTree.fromstring(page.description).find(".//{*}Pixels")) is not None:
+            return float(pixels.attrib["PhysicalSizeX"]) * _MICRONS_IN[pixels.get("PhysicalSizeXUnit", "µm")]
+        if page.is_imagej:
+            count, length = page.tags.valueof("XResolution")
+            return length / count * _MICRONS_IN[(file.imagej_metadata or {})["unit"]]
+    return None
 
 
 def frame_pages(file: "TiffFile") -> Iterator["TiffPage"]:
@@ -164,6 +198,10 @@ def check_is_one_image(file: "TiffFile", page: "TiffPage") -> None:
     """Refuse a file whose first page is only a thumbnail, or whose channels are neither grey nor RGB."""
     if page.is_reduced and (page.subifds or file.pages.is_multipage):
         raise Refused("its first page is only a thumbnail")
+    _check_channels(file, page)
+
+
+def _check_channels(file: "TiffFile", page: "TiffPage") -> None:
     if (channels := _channels_on_pages(file, page)) > 1:
         raise Refused(f"its {channels} channels lie on separate pages")
     if (channels := _channels_as_columns(file, page)) > 1:

@@ -7,13 +7,13 @@ export class Steps {
     row.querySelector("button").onclick = () => chosen(this.matched);
   }
 
-  /** `titles` names each image, if the case has several sequences or planes. */
+  /** `titles` names each image, if the case has several sequences or planes, or is a video. */
   show({ number, matched, count, noun, titles, shares = [] }) {
     this.matched = matched;
     this.row.hidden = count < 2;
     const stackOf = (title) => title.replace(/\d+$/, ""), title = titles?.[number];
     const inStack = titles?.filter((other) => stackOf(other) === stackOf(title)).length;
-    const words = title ? `${title[0].toUpperCase()}${title.slice(1)} of ${inStack}` : `${noun} ${number + 1} of ${count}`;
+    const words = title ? `${title[0].toUpperCase()}${title.slice(1)}${stackOf(title) === title ? "" : ` of ${inStack}`}` : `${noun} ${number + 1} of ${count}`;
     Object.assign(this.slider, { max: count - 1, ariaLabel: noun, ariaValueText: words }).value = number;
     this.row.querySelector("output").textContent = words;
     const [width, height] = [600, 40], pen = Object.assign(this.bars, { width, height }).getContext("2d");
