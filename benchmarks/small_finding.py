@@ -1,10 +1,12 @@
 """Measure whether training finds a small finding in a long scan, and whether an explanation points at it.
 
 The script generates scans of 200 slices. Each has a body with its own texture, and vessels that wander through it. Half
-of the scans also have a nodule in three slices, which is as bright and about as wide as a vessel. Every scan has a few
+of the scans also have a nodule in three slices, which is as bright as a vessel and somewhat wider. Every scan has a few
 calcifications, which are brighter and smaller, and say nothing about its label.
 
-python benchmarks/small_finding.py FOLDER [--scans 120] [further options of `lookalike run`]
+python benchmarks/small_finding.py FOLDER [--scans 120] [--even] [further options of `lookalike train`]
+
+With `--even`, training draws evenly spaced slices, for comparison.
 """
 
 import argparse
@@ -20,6 +22,7 @@ from sklearn.metrics import roc_auc_score
 
 import lookalike
 from lookalike.cli import main
+from lookalike.training import case_sampling
 
 SIDE, SLICES, VESSELS, CALCIFICATIONS = 48, 200, 4, 3
 SPLITS = ("train", "train", "train", "val", "test")
@@ -43,12 +46,13 @@ def scan(rng, has_nodule):
 
     body = np.hypot(x - SIDE / 2, y - SIDE / 2) < 20 + smooth(SLICES, 20)
     values = rng.uniform(60, 90) + 8 * smooth((SIDE, SIDE, SLICES), 2)
+    tissue = np.zeros_like(values)
     for _ in range(VESSELS):
         path = [rng.uniform(12, SIDE - 12) + 4 * smooth(SLICES, 15) for _ in "xy"]
-        values += 70 * blob([*path, z], rng.uniform(1, 2.5), 1)
+        tissue = np.maximum(tissue, blob([*path, z], rng.uniform(1, 2.5), 1))
     for _ in range(CALCIFICATIONS):
         values += 140 * blob(place(), 1.3, 1)
-    values += 70 * has_nodule * blob(centre := place(), rng.uniform(3, 4.5), 3)
+    values += 70 * np.maximum(tissue, has_nodule * blob(centre := place(), rng.uniform(3, 4.5), 3))
     return (body * values + rng.normal(0, 4, values.shape)).clip(0, 255).astype(np.uint8), centre
 
 
@@ -69,12 +73,15 @@ def generate(folder, count):
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", type=Path)
 parser.add_argument("--scans", type=int, default=120)
+parser.add_argument("--even", action="store_true")
 parser.add_argument("--on", default="test")
 arguments, options = parser.parse_known_args()
 
 folder, table = arguments.folder, arguments.folder / "scans.csv"
 if not table.exists():
     generate(folder, arguments.scans)
+if arguments.even:
+    case_sampling._GATE_SHARE = case_sampling._CHANGE_SHARE = 0
 main(["train", str(table), "--label", "label", "-o", str(folder / "run"), "--overwrite", *options])
 model = lookalike.load(folder / "run")
 with table.open(newline="") as file:

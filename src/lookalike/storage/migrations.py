@@ -119,6 +119,13 @@ def _checkpoint_from_1(checkpoint: Content) -> Content:
     return checkpoint
 
 
+def _checkpoint_from_2(checkpoint: Content) -> Content:
+    """Drop the optimiser's state of a model of cases, whose image gate now has a parameter group of its own."""
+    loop = checkpoint.get("trainer") or {}
+    has_gate = any(name.startswith("image_gate.") for name in loop.get("model") or ())
+    return checkpoint | {"trainer": loop | {"optimiser": None}} if has_gate else checkpoint
+
+
 def _with_upgraded_settings(content: Content) -> Content:
     return content | {key: _without_retired_settings(content[key]) for key in ("asked", "settled") if key in content}
 
@@ -213,6 +220,7 @@ _UPGRADES: dict[tuple[str, int], Callable[[Content], Content]] = {
     ("model", 3): _model_from_3,
     ("segmenter", 2): _without_slide_profiles,
     ("checkpoint", 1): _checkpoint_from_1,
+    ("checkpoint", 2): _checkpoint_from_2,
     ("gallery", 1): _gallery_from_1,
     ("metrics", 1): _metrics_from_1,
     ("comparison", 1): _comparison_from_1,

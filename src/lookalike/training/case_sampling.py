@@ -1,8 +1,8 @@
 """Choosing the few images of each case that a training step sees.
 
-Evenly spaced images would seldom include a finding that shows in three slices of two hundred. So only half of a step's
-images are spread evenly. A quarter are images that the gate scored highly when it last saw them. The last quarter are
-images that differ most from the images before and after them, which leads the gate to a small finding in the first
+Evenly spaced images would seldom include a finding that shows in three slices of two hundred. So only some of a step's
+images are spread evenly. Others are images that the gate scored highly when it last saw them. In a long scan, the rest
+are images that differ most from the images before and after them, which leads the gate to a small finding in the first
 place. Neither choice costs a pass through the network.
 """
 
@@ -16,7 +16,10 @@ from torch import Tensor
 
 from lookalike.cache.images import ImageCache
 
-_EVEN_SHARE, _GATE_SHARE, _CHANGE_SHARE = 0.5, 0.25, 0.25
+# The shares of the draws that follow the gate, and the change between images. The other draws are spread evenly.
+_GATE_SHARE, _CHANGE_SHARE = 2 / 8, 3 / 8
+# A stack is long if it has more than this many images for each image that a step draws.
+_LONG_STACK = 4
 # An image is compared with the images this many places before and after it, at this side in pixels.
 _NEIGHBOUR_DISTANCE, _COMPARED_SIDE = 3, 32
 # Among the images that differ most from their neighbours, each is drawn this much less often than the one above it.
@@ -97,30 +100,34 @@ class CaseSampler:
         scores = self._scores[self._images.starts[row] : self._images.starts[row + 1]]
         by_gate = softmax(scores + np.log(priors)) if np.isfinite(scores).any() else priors
         if row not in self._chances_by_change:
-            self._chances_by_change[row] = self._by_change(row)
-        return _EVEN_SHARE * priors + _GATE_SHARE * by_gate + _CHANGE_SHARE * self._chances_by_change[row]
+            self._chances_by_change[row] = self._by_change(row, priors)
+        even_share = 1 - _GATE_SHARE - _CHANGE_SHARE
+        return even_share * priors + _GATE_SHARE * by_gate + _CHANGE_SHARE * self._chances_by_change[row]
 
-    def _by_change(self, row: int) -> np.ndarray:
+    def _by_change(self, row: int, priors: np.ndarray) -> np.ndarray:
         """Return chances that favour the images of a case that stand out most from their neighbours in their stack.
 
-        Sections get none. They lie so far apart that all differ from their neighbours.
+        Only long stacks get any. Sections do not, since they lie so far apart that all differ from their neighbours. A
+        case with no long stack keeps its `priors`.
         """
         listing, size = self._images.listing(row), (_COMPARED_SIDE, _COMPARED_SIDE)
         assert listing
         numbers, stacks = self._images.numbers(np.array([row])), listing.stacks.indices(listing.used)
         log_chances = np.full(len(numbers), -np.inf)
-        for stack in np.unique(stacks[~listing.stacks.are_sections(listing.used)]):
+        lengths = np.bincount(stacks, ~listing.stacks.are_sections(listing.used))
+        for stack in np.flatnonzero(lengths > _LONG_STACK * self.per_case):
             images = map(self._images.image, numbers[stacks == stack].tolist())
             changes = local_changes(np.array([image.resize(size, Image.Resampling.BOX) for image in images], np.int16))
             log_chances[stacks == stack] = np.log(_FALL_BY_RANK) * np.argsort(np.argsort(-changes, kind="stable"))
-        return softmax(log_chances)
+        return softmax(log_chances) if np.isfinite(log_chances).any() else priors
 
 
 def local_changes(pixels: np.ndarray) -> np.ndarray:
-    """Return for each image (N, H, W, 3) the most by which a pixel is brighter, or darker, than in both neighbours.
+    """Return for each image (N, H, W, 3) how much brighter or darker it is than both neighbours, in summed squares.
 
     An edge that moves steadily through the images lies between its neighbours' values, and so does not count.
     """
     places = np.arange(len(pixels))
     before, after = (pixels[np.clip(places + side * _NEIGHBOUR_DISTANCE, 0, len(pixels) - 1)] for side in (-1, 1))
-    return np.maximum(pixels - np.maximum(before, after), np.minimum(before, after) - pixels).max(axis=(1, 2, 3))
+    beyond = np.maximum(pixels - np.maximum(before, after), np.minimum(before, after) - pixels).clip(0)
+    return np.square(beyond, dtype=np.float32).sum(axis=(1, 2, 3))

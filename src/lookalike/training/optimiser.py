@@ -9,6 +9,9 @@ from lookalike.config.settings import OptimiserSettings
 from lookalike.networks.stages import TrainableStages
 from lookalike.objectives import Objective
 
+# At the usual rate, the network learns the training cases by heart before the gate has found a small finding.
+_IMAGE_GATE_RATE_FACTOR = 10
+
 
 def metric_learning_optimiser(
     settings: OptimiserSettings, trainable: TrainableStages, objective: Objective
@@ -23,6 +26,10 @@ def metric_learning_optimiser(
         groups += [
             {"params": parameters, "lr": rate * decay**depth} for depth, parameters in enumerate(reversed(stages))
         ]
+    if trainable.image_gate:
+        groups.append(
+            {"params": list(trainable.image_gate.parameters()), "lr": _IMAGE_GATE_RATE_FACTOR * settings.rate}
+        )
     grouped = {parameter for group in groups for parameter in group["params"]}
     all_parameters = [*trainable.parameters(), *objective.parameters()]
     groups.append(
