@@ -257,11 +257,8 @@ def test_slices_are_joined_by_default_only_where_that_fits(tmp_path):
 
 
 def test_an_older_model_and_its_run_keep_their_rules():
-    assert upgraded("model", 2, {"backbone": {}, "cases": {"whole": True}})["cases"] == {
-        "whole": True,
-        "scan_rules": "0.2",
-    }
-    assert upgraded("model", 3, {"backbone": {}, "head": None})["head"] is None
+    model = upgraded("model", 2, {"backbone": {}, "views": {}, "head": None, "cases": {"whole": True}})
+    assert model["cases"] == {"whole": True, "scan_rules": "0.2"} and model["head"] is None
     assert upgraded("config", 3, {"data": {}})["data"] == {"scan_rules": "0.2"}
 
 
