@@ -10,9 +10,11 @@ from helpers import write_dicom
 from PIL import Image
 from safetensors import safe_open
 from safetensors.numpy import save_file
+from videos import write_video
 
 import lookalike
 from lookalike.data.split_file import read_split
+from lookalike.report.timeline import timeline_plot
 from lookalike.server.app import create_app
 from lookalike.server.serving import open_service
 from lookalike.storage.label_log import LabelLog
@@ -176,3 +178,44 @@ def test_a_search_names_the_frames_that_contradict_its_vote(run, tmp_path, comma
     assert "are non-bleeding" in " ".join(
         command("search", run, write_clip(tmp_path / "clean.dcm", frames([]))).out.split()
     )
+
+
+def write_exam(path, pixels):
+    """A lossless video at 10 frames a second, in which every other frame is one of `pixels`."""
+    return write_video(path, np.repeat(pixels, 2, axis=0), rate=10, codec="png")
+
+
+def test_a_video_gets_a_timeline(run, tmp_path, command):
+    video, table, picture = write_exam(tmp_path / "a.mov", frames()), tmp_path / "a.csv", tmp_path / "a.svg"
+    assert np.array_equal(lookalike.read_case(video), frames())
+    (row,) = command("predict", run, video, "--json").json()
+    check_bleeds(row["predicted"], row["p_bleeding"], row["differential"], row["frames"]["shown_in"])
+    first, *_, last = row["frames"]["shown_in"]["bleeding"]
+    spans = row["frames"]["shown_at"]["bleeding"]
+    assert (spans[0][0], spans[-1][1]) == (first / 5, last / 5)
+    assert f"at {first / 5:g}" in command("predict", run, video).out
+
+    assert command("predict", run, video, "-o", table, "--plot", picture).code == 0
+    rows = list(csv.DictReader(table.read_text(encoding="utf-8-sig").splitlines()))
+    assert [(int(row["number"]), float(row["seconds"])) for row in rows] == [(n, n / 5) for n in range(85)]
+    each = lookalike.load(run).predict([frame(0, False), video], per_image=True)
+    np.testing.assert_array_equal(each.seconds, [np.nan, *np.arange(85) / 5])
+    np.testing.assert_allclose([float(row["p_bleeding"]) for row in rows], each.probabilities[1:, 0], atol=1e-3)
+    assert all(word in picture.read_text() for word in ("Seconds", "non-bleeding", "a.mov"))
+    command("predict", run, video, "--plot", picture).refused("--overwrite")
+    command("predict", run, run.parent / "0.png", "--plot", tmp_path / "b.png").refused("single images")
+    for options in ({"per_image": True}, {"case": "none"}):
+        slower = lookalike.predict(run, video, frames_per_second=1, **options)
+        assert [row["seconds"] for row in slower] == list(range(17))
+
+
+def test_the_timeline_breaks_at_lost_and_unfamiliar_frames():
+    times = [0, 0.2, 0.4, 0.6, 2, 2.2]
+    rows = [{"number": n, "seconds": time, "p_a": n / 10, "unfamiliar": n == 2} for n, time in enumerate(times)]
+    (axes,) = timeline_plot([("Smith.mp4", rows)], True, str).axes
+    expected = [[0, 0], [0.2, 0.1], [0.4, np.nan], [0.6, 0.3], [np.nan, np.nan], [2, 0.4], [2.2, 0.5]]
+    np.testing.assert_array_equal(axes.lines[0].get_xydata(), expected)
+    assert axes.get_title("left") == "Case 1"
+    rows = [{"number": n, "value": 50 + n, "low": None, "high": None, "unfamiliar": False} for n in range(3)]
+    (axes,) = timeline_plot([("a.nii", rows)], False, str).axes
+    assert axes.lines[0].get_xydata().tolist() == [[0, 50], [1, 51], [2, 52]]

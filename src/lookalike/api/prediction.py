@@ -1,6 +1,7 @@
 """The `predict` command: a row of probabilities for each case of a data set."""
 
-from itertools import islice
+from functools import partial
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -17,19 +18,24 @@ from lookalike.api.opening import open_encoder
 from lookalike.api.results import Rows
 from lookalike.config.options import DEFAULT_LEVEL, AnyPath, DataOptions, data_settings
 from lookalike.console import note, warn
+from lookalike.data.cases import files_of
+from lookalike.data.class_names import ClassNames
 from lookalike.data.dataset import Dataset
 from lookalike.data.reading import read_image_or_dataset
 from lookalike.errors import LookalikeError, counted, some_of
 from lookalike.evaluation.run_predictor import RunPredictor
 from lookalike.inference.encoded import Parts
 from lookalike.io.files import absolute
+from lookalike.io.video import seconds_of, time_of
 from lookalike.metrics.shift import shift_warnings
-from lookalike.prediction.answer import number_ranges, rows_of, with_joined_lists
+from lookalike.prediction.answer import number_ranges, rows_of, time_ranges, with_joined_lists
 from lookalike.prediction.priors import Priors
+from lookalike.report.picture_file import check_picture_target, write_picture
 from lookalike.storage.atomic import refuse_existing
 from lookalike.storage.spreadsheet import write_csv
 
 _FEWEST_CASES_TO_COMPARE, _MOST_CASES_TO_COMPARE = 20, 5000
+_MOST_CASES_IN_A_PLOT = 12
 
 
 @with_options
@@ -40,6 +46,7 @@ def predict(
     out: AnyPath | None = None,
     level: float = DEFAULT_LEVEL,
     per_image: bool = False,
+    plot: AnyPath | None = None,
     priors: Priors = None,
     overwrite: bool = False,
     device: str | None = None,
@@ -57,32 +64,58 @@ def predict(
         level: The share of each class's cases for which the differential should contain that class. A higher level
             gives longer differentials.
         per_image: Give a row for each frame, slice or tile instead of each case. Each row then has its image's
-            `number`.
+            `number`, and the row of a video's frame has its `seconds`.
+        plot: A .png, .jpg, .pdf or .svg file in which to draw the predictions over the time of each video, or over the
+            images of each case. This implies `per_image`.
         priors: Give the probabilities for another population: `"equal"` if all classes are equally common in it, or
             their shares, such as `{"mel": 0.02}`.
-        overwrite: Replace the file `out` if it exists.
+        overwrite: Replace the files `out` and `plot` if they exist.
         device: Where to compute: `"cpu"`, `"cuda"` or `"mps"`. By default the fastest available device is used.
         cache_dir: The folder for cached images and features. The default is the cache that the run was trained with.
 
     Returns:
         The rows that `lookalike predict --json` prints, as a list that also has `to_frame()`.
     """
-    folder, target = run_folder_of(run), optional_path(out)
+    folder, target, picture = run_folder_of(run), optional_path(out), optional_path(plot)
     with data_path(data, options) as source:
         if target:
             tables = [absolute(table).resolve() for table in (source, options.get("join")) if table]
             if target.suffix.lower() != ".csv" or absolute(target).resolve() in tables:
                 raise LookalikeError(
-                    f"The output file {target} must end in .csv, and must not be one of the tables that are read."
+                    f"The output file {target} must end in .csv, and must not be one of the tables that are read. "
+                    "For a picture, pass --plot."
                 )
             refuse_existing(target, overwrite)
         encoder = open_encoder(folder.path, device)
         dataset = read_image_or_dataset(data_settings(source, options), encoder.description.cases)
-    rows = _predict_rows(RunPredictor(folder, encoder, cache_dir), dataset, level, per_image, priors)
+    if picture:
+        _check_can_plot(picture, dataset, overwrite)
+    rows = _predict_rows(RunPredictor(folder, encoder, cache_dir), dataset, level, per_image or bool(picture), priors)
     if target:
         write_csv(target, list(map(_as_cells, rows)))
         note(f"Wrote {counted(len(rows), 'prediction')} to {target}")
+    if picture:
+        from lookalike.report.timeline import timeline_plot
+
+        cases = [(file.name, list(case)) for file, case in groupby(rows, lambda row: _whole(Path(row["path"])))]
+        write_picture(partial(timeline_plot, cases, folder.hides_names, ClassNames.read(folder.model)), picture)
+        note(f"The timeline is {picture}")
     return Rows(rows)
+
+
+def _whole(case: Path) -> Path:
+    """Return the video of a frame, since `--case none` makes a case of each frame. Return any other path as it is."""
+    return case if seconds_of(case) is None else case.parent
+
+
+def _check_can_plot(picture: Path, dataset: Dataset, overwrite: bool) -> None:
+    check_picture_target(picture, (file for item in dataset.inputs() for file in files_of(item)), overwrite)
+    if not all(case.images or seconds_of(case.path) is not None for case in dataset.cases):
+        raise LookalikeError(
+            "--plot is for videos, loops and volumes, but these data hold single images. Leave it out."
+        )
+    if (count := len({_whole(case.path) for case in dataset.cases})) > _MOST_CASES_IN_A_PLOT:
+        raise LookalikeError(f"--plot can show up to {_MOST_CASES_IN_A_PLOT} cases, not {count:,}. Give fewer cases.")
 
 
 def _predict_rows(
@@ -109,13 +142,14 @@ def _predict_rows(
         for place, row in zip(places, rows_of(prediction), strict=True):
             path, parts = paths[place], None if encoded.parts is None else encoded.parts[place]
             case = {"case": dataset.case_names.get(path)} if dataset.case_names else {}
-            image = _image_columns(path, parts, row["number"]) if per_image else {}
+            image = _image_columns(path, parts, row["number"]) if per_image else time_of(path)
             rows.append({"path": str(path)} | case | image | row)
     dataset.drop_skipped()
     if len(compared) >= _FEWEST_CASES_TO_COMPARE:
         _warn_of_shift(predictor, dataset, compared, np.vstack(appearances), np.vstack(probabilities))
-    if any("frames" in row for row in rows):
-        rows = [row | {"frames": row.get("frames")} for row in rows]
+    for name in ("frames", "seconds"):
+        if any(name in row for row in rows):
+            rows = [row | {name: row.get(name)} for row in rows]
     if unfamiliar := [Path(row["path"]).name for row in rows if row["unfamiliar"]]:
         names = some_of(dict.fromkeys(unfamiliar))
         counted = "frames or images" if per_image else "images"
@@ -135,9 +169,9 @@ def _warn_of_shift(
 
 
 def _image_columns(case: Path, parts: Parts | None, number: int) -> dict[str, Any]:
-    """Return the columns that locate one image of a case: its number, its file or tile, and its slice in that file."""
+    """Return the columns that locate one image of a case: its number and time, its file, and its slice there."""
     image = parts.described(case, number) if parts else {"path": str(case), "slice": None}
-    return {"number": number, "image": image["path"], "slice": image["slice"]}
+    return {"number": number} | time_of(Path(image["path"])) | {"image": image["path"], "slice": image["slice"]}
 
 
 def _as_cells(row: dict[str, Any]) -> dict[str, Any]:
@@ -147,4 +181,6 @@ def _as_cells(row: dict[str, Any]) -> dict[str, Any]:
         return cells
     shown_in = (f"{name}: {' '.join(number_ranges(numbers))}" for name, numbers in frames["shown_in"].items())
     unfamiliar = " ".join(number_ranges(frames["unfamiliar"]))
-    return cells | {"frames": frames["count"], "shown_in": "|".join(shown_in), "unfamiliar_frames": unfamiliar}
+    cells |= {"frames": frames["count"], "shown_in": "|".join(shown_in), "unfamiliar_frames": unfamiliar}
+    shown_at = (f"{name}: {' '.join(time_ranges(spans))}" for name, spans in frames.get("shown_at", {}).items())
+    return cells | ({"shown_at": "|".join(shown_at)} if "shown_at" in frames else {})

@@ -130,7 +130,7 @@ def audit(
 @arg.with_flags
 def predict(
     run: arg.Run,
-    data: Annotated[Path, Parameter(help="An image, a folder of images, or a table.")],
+    data: Annotated[Path, Parameter(help="An image, a video, a folder of them, or a table.")],
     /,
     *,
     out: Annotated[Path | None, Parameter(name=["--out", "-o"], help="A CSV file to write the predictions to.")] = None,
@@ -141,6 +141,13 @@ def predict(
             negative="", help="Give a numbered row for each frame, slice or tile, instead of a row for each case."
         ),
     ] = False,
+    plot: Annotated[
+        Path | None,
+        Parameter(
+            help="A .png, .jpg, .pdf or .svg file in which to draw the predictions over the time of each video, or "
+            "over the images of each case. This implies --per-image."
+        ),
+    ] = None,
     priors: Annotated[
         str | None,
         Parameter(
@@ -166,6 +173,7 @@ def predict(
         out=out,
         level=level,
         per_image=per_image,
+        plot=plot,
         priors=priors,
         overwrite=overwrite,
         device=device,
@@ -174,10 +182,12 @@ def predict(
     )
     if json:
         print_json(rows)
-    elif not out:
+    elif not (out or plot):
         cells = {"Image": [row["path"] for row in rows]}
         if per_image:
             cells["Number"] = [str(row["number"]) for row in rows]
+        if any("seconds" in row for row in rows):
+            cells["Seconds"] = ["" if row["seconds"] is None else f"{row['seconds']:.10g}" for row in rows]
         title = f"The classes that cannot be ruled out at {100 * level:g}%"
         if rows and "value" in rows[0]:
             title, cells["Value"] = f"Predicted values, with their {100 * level:g}% intervals", list(map(_value, rows))
@@ -247,12 +257,11 @@ def _differential(row: dict[str, Any]) -> str:
 
 def _frames(frames: dict[str, Any]) -> str:
     """Describe for the terminal which frames of a case show each class, and which frames are unfamiliar."""
-    from lookalike.prediction.answer import number_ranges
+    from lookalike.prediction.answer import number_ranges, time_ranges
 
     sets = [*frames["shown_in"].items(), ("unfamiliar", frames["unfamiliar"])]
-    lines = [
-        f"{name} in {len(numbers):,} of {frames['count']:,}: {some_of(number_ranges(numbers), _MAX_RANGES_SHOWN)}"
-        for name, numbers in sets
-        if numbers
-    ]
+    places = {name: some_of(number_ranges(numbers), _MAX_RANGES_SHOWN) for name, numbers in sets}
+    for name, spans in frames.get("shown_at", {}).items():
+        places[name] = "at " + some_of((f"{span} s" for span in time_ranges(spans)), _MAX_RANGES_SHOWN)
+    lines = [f"{name} in {len(numbers):,} of {frames['count']:,}: {places[name]}" for name, numbers in sets if numbers]
     return "\n".join(lines) or f"none of the {frames['count']:,} stands out"

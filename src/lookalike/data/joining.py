@@ -53,7 +53,7 @@ def join_cases(
     layouts = _multi_image_layouts(dataset, kind)
     slides = _keep_slides(dataset, layouts, kind)
     if videos := {path for path, layout in layouts.items() if layout == VIDEO}:
-        note(f"Reading {counted(len(videos), 'video')} at {kind.frame_rate:g} frames a second (--frames-per-second).")
+        note(f"Reading {counted(len(videos), 'video')} with --frames-per-second {kind.frame_rate:g}.")
         may_cut = cuts_videos and not (kind.by or keeps_slides_whole)
         whole = {case.path for case in dataset.cases if reads_frames and (case.label or not may_cut)}
         _cut_into_frames(dataset, videos - whole, kind)

@@ -103,7 +103,8 @@ class RunPredictor:
             cases, numbers, images = encoded.by_image()
             answer = self.answer(images, level, priors)
             notes = answer.notes + [_SINGLE_IMAGES_NOTE] * encoder.description.cases.whole
-            yield replace(answer, notes=notes, case=cases_before + cases, number=numbers), encoded
+            seconds = encoded.seconds(cases, numbers)
+            yield replace(answer, notes=notes, case=cases_before + cases, number=numbers, seconds=seconds), encoded
             cases_before += len(encoded.vectors)
 
     def directions(self) -> np.ndarray:

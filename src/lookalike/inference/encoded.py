@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from lookalike.data.stacks import Stacks
 from lookalike.io.slides import box_of
-from lookalike.io.video import frame_title, seconds_of
+from lookalike.io.video import frame_title, seconds_of, time_of
 
 
 @dataclass(frozen=True)
@@ -67,12 +68,17 @@ class Parts:
         path = Path(os.path.normpath(case / self.images[number][0]))
         in_file = {"path": str(path), "slice": self.images[number][1], "box": box_of(path)}
         plane = {"plane": plane_name} if (plane_name := self.stacks.name(number)[1]) else {}
-        time = {} if (seconds := seconds_of(path)) is None else {"seconds": seconds}
-        return {"number": number, "title": frame_title(path) or self.stacks.title(number)} | in_file | plane | time
+        return (
+            {"number": number, "title": frame_title(path) or self.stacks.title(number)}
+            | in_file
+            | plane
+            | time_of(path)
+        )
 
-    def seconds(self, numbers: Iterable[int]) -> np.ndarray:
-        """Return the time of each of these images in its video, or NaN for an image that is not a frame of a video."""
-        return np.array([seconds_of(Path(self.images[number][0])) for number in numbers], float)
+    @cached_property
+    def seconds(self) -> np.ndarray:
+        """(P,): the time of each image in its video, or NaN for an image that is not a frame of a video."""
+        return np.array([seconds_of(Path(path)) for path, _ in self.images], float)
 
 
 @dataclass(frozen=True)
@@ -94,6 +100,11 @@ class Encoded:
 
     def image_count(self, row: int) -> int:
         return len(parts.images) if self.parts is not None and (parts := self.parts[row]) else 1
+
+    def seconds(self, rows: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+        """Return the time in its video of the image with each number in each row's case, or NaN for other images."""
+        cases = [None] * len(rows) if self.parts is None else self.parts[rows]
+        return np.array([parts and parts.seconds[number] for parts, number in zip(cases, numbers, strict=True)], float)
 
     def by_image(self) -> tuple[np.ndarray, np.ndarray, "Encoded"]:
         """List every usable image separately.

@@ -73,6 +73,11 @@ def seconds_of(frame: Path) -> float | None:
     return int(match[1]) / 1000 if (match := _FRAME.fullmatch(frame.name)) else None
 
 
+def time_of(frame: Path) -> dict[str, float]:
+    """Return the entry `seconds` for a row of results, or no entry if this is not a frame's path."""
+    return {} if (seconds := seconds_of(frame)) is None else {"seconds": seconds}
+
+
 def frame_title(frame: Path) -> str | None:
     """Return how a frame is named for people, such as `frame at 12.4 s`, or None if this is not a frame's path."""
     return None if (seconds := seconds_of(frame)) is None else f"frame at {seconds:.10g} s"

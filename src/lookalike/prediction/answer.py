@@ -1,7 +1,7 @@
 """A prediction in the form that users get, and the maps of where an image shows evidence for each finding."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import compress
 from typing import Any, Protocol
 
@@ -27,11 +27,25 @@ class Frames:
         count: The number of frames that were scored. Blank and damaged frames are not scored.
         shown_in: For each class that the case shows, the numbers of the frames that show it.
         unfamiliar: The numbers of the frames that are unlike the training images.
+        shown_at: For a video, the seconds of the first and the last frame of each run of frames in `shown_in`.
     """
 
     count: int
     shown_in: dict[str, list[int]]
     unfamiliar: list[int]
+    shown_at: dict[str, list[list[float]]] | None = None
+
+    def timed(self, seconds: np.ndarray) -> "Frames":
+        """Return a copy with `shown_at`, if the times (P,) of all the case's images are those of a single video."""
+        if not (np.diff(seconds) > 0).all():
+            return self
+        spans = {
+            name: [seconds[run[[0, -1]]].tolist() for run in _runs(numbers)] for name, numbers in self.shown_in.items()
+        }
+        return replace(self, shown_at=spans)
+
+    def as_json(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
 
 
 @dataclass(frozen=True)
@@ -56,6 +70,7 @@ class Answer:
             case was scored frame by frame.
         case: With `per_image`, an (N,) array with the position of each row's case in the list that was given.
         number: With `per_image`, an (N,) array with the number of each row's frame, slice or tile in its case, from 0.
+        seconds: With `per_image`, an (N,) array with the time of each row's frame in its video, or else NaN.
         priors: A (C,) array with the share of each class in the population that the probabilities are for.
         decisions: The model's operating point with each case's scores, or `None` if the model has no operating point.
             Read it through `positive`, `positive_score` and `positive_findings`.
@@ -77,6 +92,7 @@ class Answer:
     frames: list[Frames | None] | None = None
     case: np.ndarray | None = None
     number: np.ndarray | None = None
+    seconds: np.ndarray | None = None
     priors: np.ndarray | None = None
     decisions: Decisions | None = None
     value: np.ndarray | None = None
@@ -120,9 +136,9 @@ class Answer:
 
         Returns:
             A pandas DataFrame with the columns `predicted`, any `grade`, `p_<class>`, `differential` and `unfamiliar`.
-                Cases of many images add `frames`, and `per_image` adds `case` and `number`. An operating point adds
-                `positive`, `positive_score` and any `positive_findings`. A model that learned a number has the
-                columns `value`, `low`, `high` and `unfamiliar`.
+                Cases of many images add `frames`, and `per_image` adds `case`, `number` and any `seconds`.
+                An operating point adds `positive`, `positive_score` and any `positive_findings`. A model that learned a
+                number has the columns `value`, `low`, `high` and `unfamiliar`.
         """
         import pandas
 
@@ -152,6 +168,7 @@ def joined_answers(answers: Sequence[Answer]) -> Answer:
         frames=frames if any(frames) else None,
         case=joined("case"),
         number=joined("number"),
+        seconds=joined("seconds"),
         priors=answers[0].priors,
         value=joined("value"),
         low=joined("low"),
@@ -165,22 +182,29 @@ def rows_of(answer: Answer) -> list[dict[str, Any]]:
     """Return one dict for each predicted case, with the columns that `lookalike predict` writes."""
     if answer.value is not None:
         return [
-            ({} if answer.number is None else {"number": int(answer.number[row])})
+            _place_of(answer, row)
             | {name: None if np.isnan(x) else x for name, x in zip(("value", "low", "high"), outputs, strict=False)}
             | {"unfamiliar": bool(answer.unfamiliar[row])}
             for row, outputs in enumerate(answer.outputs.tolist())
         ]
     decided = _decision_columns(answer)
     return [
-        ({} if answer.number is None else {"number": int(answer.number[row])})
+        _place_of(answer, row)
         | {"predicted": answer.predicted[row]}
         | ({} if answer.grade is None else {"grade": None if answer.unfamiliar[row] else float(answer.grade[row])})
         | {name: column[row] for name, column in decided.items()}
         | {f"p_{name}": float(value) for name, value in zip(answer.classes, probabilities, strict=True)}
         | {"differential": answer.differential[row], "unfamiliar": bool(answer.unfamiliar[row])}
-        | ({} if answer.frames is None else {"frames": (frames := answer.frames[row]) and asdict(frames)})
+        | ({} if answer.frames is None else {"frames": (frames := answer.frames[row]) and frames.as_json()})
         for row, probabilities in enumerate(answer.probabilities)
     ]
+
+
+def _place_of(answer: Answer, row: int) -> dict[str, Any]:
+    """Return the columns that say which image of its case a row is for, if the rows are for single images."""
+    number = {} if answer.number is None else {"number": int(answer.number[row])}
+    seconds = np.nan if answer.seconds is None else float(answer.seconds[row])
+    return number | ({} if np.isnan(seconds) else {"seconds": seconds})
 
 
 def _decision_columns(answer: Answer) -> dict[str, list[Any]]:
@@ -198,8 +222,16 @@ def with_joined_lists(row: dict[str, Any]) -> dict[str, Any]:
 
 def number_ranges(numbers: Sequence[int]) -> list[str]:
     """Abbreviate ascending numbers as ranges, so that 3, 4, 5 and 9 give `3-5` and `9`."""
-    runs = np.split(np.array(numbers), np.flatnonzero(np.diff(numbers) > 1) + 1) if numbers else []
-    return [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    return [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in _runs(numbers)]
+
+
+def time_ranges(spans: Sequence[Sequence[float]]) -> list[str]:
+    """Write the spans of `Frames.shown_at` as ranges, such as `2-4.8` and `9`."""
+    return ["-".join(f"{seconds:.10g}" for seconds in dict.fromkeys(span)) for span in spans]
+
+
+def _runs(numbers: Sequence[int]) -> list[np.ndarray]:
+    return np.split(np.array(numbers), np.flatnonzero(np.diff(numbers) > 1) + 1) if numbers else []
 
 
 class Answering(Protocol):

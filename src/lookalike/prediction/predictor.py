@@ -344,7 +344,7 @@ class Predictor:
             scores[row] = self._scores(views, np.array(case.unfamiliar), kind).max(axis=0)
             likeliest_first = sorted(case.shown_in, key=lambda number: -probabilities[row, number])
             shown_in = {classes[number]: numbers[case.shown_in[number]].tolist() for number in likeliest_first}
-            frames[row] = Frames(len(numbers), shown_in, numbers[unfamiliar_frames].tolist())
+            frames[row] = Frames(len(numbers), shown_in, numbers[unfamiliar_frames].tolist()).timed(parts.seconds)
         return _Cases(probabilities, unfamiliar, named, possible, scores, frames)
 
     def _scores(self, probabilities: np.ndarray, unfamiliar: np.ndarray, kind: LabelKind) -> np.ndarray:

@@ -20,7 +20,7 @@ from lookalike.io.files import MASK_ENDING, is_image, without_suffix
 from lookalike.io.masks import at_size
 from lookalike.io.raster import Window
 from lookalike.io.reader import UnreadableImage, read_whole
-from lookalike.io.video import seconds_of
+from lookalike.io.video import time_of
 from lookalike.io.volume_files import is_volume_file
 from lookalike.io.volume_writing import needs_resampling, write_on_volume
 from lookalike.io.volumes import Volume
@@ -146,9 +146,8 @@ def write_masks(
                     clip.skipped[part.name] = error.reason
                 else:
                     probability = at_size(segmenter.probabilities([segmenter.views.reduce(image)])[0], image.size[::-1])
-                    time = {} if (seconds := seconds_of(part.path)) is None else {"seconds": seconds}
                     row = write(clip.stack.path, _frame_name(number), probability, image.copy)
-                    rows.append(row | {"frame": number} | time)
+                    rows.append(row | {"frame": number} | time_of(part.path))
                 advance(1)
             if len(clip.skipped) == len(clip.parts):
                 dataset.skipped[str(clip.stack)] = next(iter(clip.skipped.values()))

@@ -30,17 +30,22 @@ function tile(name, probability, cases) {
   );
 }
 
+const firstFew = (texts) => texts.slice(0, MOST_RANGES).join(", ") + (texts.length > MOST_RANGES ? ` and ${texts.length - MOST_RANGES} more` : "");
+
 /** Format ascending numbers as ranges, such as "3–5, 9". The page counts a case's images from 1. */
 function ranges(numbers) {
   const starts = numbers.filter((number, place) => numbers[place - 1] !== number - 1), ends = numbers.filter((number, place) => numbers[place + 1] !== number + 1);
   const texts = starts.map((start, place) => (start === ends[place] ? `${start + 1}` : `${start + 1}–${ends[place] + 1}`));
-  return texts.slice(0, MOST_RANGES).join(", ") + (texts.length > MOST_RANGES ? ` and ${texts.length - MOST_RANGES} more` : "");
+  return firstFew(texts);
 }
 
 function framesInWords(frames) {
   if (!frames) return "";
-  const inWords = (numbers) => `${numbers.length} of ${frames.count} frames (${ranges(numbers)}, counted from 1)`;
-  const shown = Object.entries(frames.shown_in).map(([name, numbers]) => `${className(name)} in ${inWords(numbers)}`);
+  const inWords = (numbers, spans) => {
+    const where = spans ? `at ${firstFew(spans.map((span) => `${[...new Set(span)].join("–")} s`))}` : `${ranges(numbers)}, counted from 1`;
+    return `${numbers.length} of ${frames.count} frames (${where})`;
+  };
+  const shown = Object.entries(frames.shown_in).map(([name, numbers]) => `${className(name)} in ${inWords(numbers, frames.shown_at?.[name])}`);
   const unfamiliar = frames.unfamiliar.length ? ` Unlike the training images: ${inWords(frames.unfamiliar)}.` : "";
   return (shown.length ? `The model sees ${shown.join(", and ")}.` : `Nothing stands out in the ${frames.count} frames.`) + unfamiliar;
 }
