@@ -271,9 +271,7 @@ def _retrieval_side(queries: Embedded, retrieval: Retrieval, among: np.ndarray) 
 
 def _prediction_side(answers: Answers, among: np.ndarray) -> Side:
     chosen = answers[among & answers.is_known]
-    return Side(
-        chosen.labels, chosen.groups, lambda weights: chosen.means(weights) | chosen.means_at_threshold(weights)
-    )
+    return Side(chosen.labels, chosen.groups, chosen.subgroup_means)
 
 
 def _with_partitions(evaluation: Evaluation, partitions: dict[str, Partition]) -> Evaluation:

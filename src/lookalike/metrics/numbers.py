@@ -50,13 +50,16 @@ class NumberAnswers(Answers):
             margin = self._margin((self.errors - bias) / len(self), z)
             estimates["mean_signed_error"] = Estimate(bias, bias - margin, bias + margin)
         if self._has_intervals:
-            is_covered = (self.outputs[:, 1] <= self.truths) & (self.truths <= self.outputs[:, 2])
-            estimates["interval_coverage"] = share(is_covered, self.groups, z)
+            estimates["interval_coverage"] = share(self._is_covered, self.groups, z)
         return estimates
 
     def means(self, weights: np.ndarray) -> dict[str, float]:
         error, of_median = (float(np.average(misses, weights=weights)) for misses in self._misses)
         return {"mean_error": error, "error_reduction": 1 - error / of_median if of_median else 0.0}
+
+    def subgroup_means(self, weights: np.ndarray) -> dict[str, float]:
+        of_images = {"mean_signed_error": self.errors, "interval_coverage": self._is_covered}
+        return self.means(weights) | {name: float(np.average(x, weights=weights)) for name, x in of_images.items()}
 
     def metrics(self) -> Metrics:
         """Return all metrics of the predictions, ready for JSON, with the errors in each range of the true numbers."""
@@ -83,6 +86,10 @@ class NumberAnswers(Answers):
     @property
     def _has_intervals(self) -> bool:
         return not np.isnan(self.outputs[:, 1]).any()
+
+    @property
+    def _is_covered(self) -> np.ndarray:
+        return (self.outputs[:, 1] <= self.truths) & (self.truths <= self.outputs[:, 2])
 
     @cached_property
     def _misses(self) -> np.ndarray:

@@ -176,6 +176,10 @@ class Answers:
             "auroc": float(np.mean(areas)) if areas else 0.5,
         }
 
+    def subgroup_means(self, weights: np.ndarray) -> dict[str, float]:
+        """Return the weighted metrics by which subgroups are compared at the same mix of labels."""
+        return self.means(weights) | self.means_at_threshold(weights)
+
     def metrics(self) -> Metrics:
         """Return all metrics of the predictions, ready for JSON.
 

@@ -15,6 +15,7 @@ from lookalike.report.tables import (
     explained,
     heading_of,
     metric_text,
+    signed_text,
 )
 
 Row = dict[str, Any]
@@ -126,7 +127,7 @@ def _pair(result: dict[str, Any], row: Row) -> TextTable:
     lines = [
         [
             Cell(heading_of(name)),
-            Cell(_signed(name, gap["mean"])),
+            Cell(signed_text(name, gap["mean"])),
             *(Cell(_span(name, gap[key])) for key in ("interval", "corrected_interval")),
             Cell(gap["corrected_verdict"], is_text=True),
         ]
@@ -151,17 +152,13 @@ def _mean_and_deviation(name: str, values: list[float]) -> str:
     return metric_text(name, mean(values)) + (f" ± {metric_text(name, stdev(values))}" if len(values) > 1 else "")
 
 
-def _signed(name: str, gap: float) -> str:
-    return ("−" if gap < 0 else "+") + metric_text(name, abs(gap))
-
-
 def _span(name: str, interval: list[float]) -> str:
     """Return an interval as text, cut to the differences that two percentages can have."""
     limit = math.inf if name in IN_OWN_UNIT else 1
-    return " to ".join(_signed(name, max(-limit, min(limit, end))) for end in interval)
+    return " to ".join(signed_text(name, max(-limit, min(limit, end))) for end in interval)
 
 
 def _difference(name: str, gap: dict[str, Any]) -> Cell:
     if gap["too_few"]:
-        return Cell(_signed(name, gap["mean"]), f"too few {gap['too_few']} to tell")
-    return Cell(f"{_signed(name, gap['mean'])} {gap['corrected_verdict']}", _span(name, gap["corrected_interval"]))
+        return Cell(signed_text(name, gap["mean"]), f"too few {gap['too_few']} to tell")
+    return Cell(f"{signed_text(name, gap['mean'])} {gap['corrected_verdict']}", _span(name, gap["corrected_interval"]))

@@ -153,6 +153,18 @@ class Methods:
                 f"{basis_of(metrics)} The choice allowed for the size of that sample and for correlation within "
                 f"{nouns.groups}, so that new {nouns.cases} reach the goal on average."
             )
+        if "target" in metrics:
+            sentences.append(
+                f"The value of {metrics['target']} was predicted by ridge regression on the embedding and on the "
+                "backbone's features. Its mean absolute error was compared with that of always predicting the median "
+                "of the training set."
+            )
+        if "interval_coverage" in metrics:
+            sentences.append(
+                "The validation set was used to choose the penalties and weights of the two regressions, and to derive "
+                "prediction intervals with a target coverage of 90% by split conformal prediction"
+                f"{f', in which each {nouns.group} counted once' if metrics['has_groups'] else ''}."
+            )
         if "kappa" in metrics:
             sentences.append("Quadratic kappa and the mean error were computed from the rounded expected grade.")
         if metrics.get("unfamiliar_share"):
@@ -182,6 +194,11 @@ class Methods:
             sentences.append(
                 f"The 95% confidence intervals are Wilson score intervals{self._cite('wilson')}, widened to allow for "
                 f"correlation within {unit}."
+            )
+        if "target" in metrics:
+            sentences.append(
+                "For the errors and R², the intervals instead use cluster-robust standard errors and Student's t, on a "
+                "logarithmic scale except for the bias."
             )
         if "auroc" in metrics:
             sentences.append(

@@ -5,6 +5,7 @@ from typing import Any
 
 from lookalike.data.nouns import nouns_of
 from lookalike.metrics.trivial import kind_of, useless_predictions
+from lookalike.report.number_tables import error_table, range_table
 from lookalike.report.operating_point import (
     RATE_NAMES,
     count_cells,
@@ -14,16 +15,18 @@ from lookalike.report.operating_point import (
     rate_cells,
 )
 from lookalike.report.tables import (
+    IN_OWN_UNIT,
     METRIC_NAMES,
     SPLIT_NAMES,
     Cell,
     TextTable,
     class_name,
     explained,
+    heading_of,
     metric_cell,
-    percent,
+    metric_text,
     shown_metrics,
-    signed,
+    signed_text,
 )
 
 _OVERALL = (
@@ -35,6 +38,8 @@ _OVERALL = (
     "differential_coverage",
     "unfamiliar_share",
 )
+_ERRORS = ("mean_error", "mean_signed_error", "interval_coverage")
+_SEARCH = ("ndcg_at_10", "recall_at_1", "balanced_recall_at_1")
 _CLASS_METRICS = {
     "sensitivity": "Sensitivity",
     "specificity": "Specificity",
@@ -46,6 +51,8 @@ _CLASS_METRICS = {
 _GOOD_FOR_CONSTANT_PREDICTIONS = {"calibration_error", "differential_coverage"}
 _MOST_MISTAKES = 3
 
+# The verdict that is bad news, for the metrics where that is not "lower". A bias is as bad in either direction.
+_WORSE = {"mean_error": "higher", "mean_signed_error": None}
 _ARROWS = {"higher": "▲ ", "lower": "▼ "}
 _MOST_CLASSES = 25
 
@@ -59,6 +66,8 @@ def answer_tables(metrics: dict[str, Any]) -> dict[str, TextTable]:
         "unknown_classes": _unknown_class_table,
         "change_from_test": _change_table,
     }
+    if "target" in metrics:
+        makers = {"mean_error": error_table, "errors_per_range": range_table, "change_from_test": _change_table}
     tables = {key: make(metrics) for key, make in makers.items() if metrics.get(key, {}) != {}}
     return operating_point_tables(metrics) | tables
 
@@ -71,9 +80,9 @@ def mistakes(metrics: dict[str, Any], of_class: dict[str, Any]) -> str:
     return ", ".join(f"{name} ({'once' if count == 1 else f'{count:,} times'})" for name, count in counts)
 
 
-def _gap_cell(gap: dict[str, Any]) -> Cell:
-    low, high = map(signed, gap["interval"])
-    return Cell(f"{signed(gap['value'] - gap['against'])} {gap['verdict']}", f"{low} to {high}")
+def _gap_cell(name: str, gap: dict[str, Any]) -> Cell:
+    change, low, high = (signed_text(name, value) for value in (gap["value"] - gap["against"], *gap["interval"]))
+    return Cell(f"{change} {gap['verdict']}", f"{low} to {high}")
 
 
 def _overall_table(metrics: dict[str, Any]) -> TextTable:
@@ -147,23 +156,30 @@ def _unknown_class_table(metrics: dict[str, Any]) -> TextTable:
 
 def _change_table(metrics: dict[str, Any]) -> TextTable:
     change = metrics["change_from_test"]
-    order = [name for name in (*_OVERALL, "ndcg_at_10", "recall_at_1", "balanced_recall_at_1") if name in change]
+    order = [name for name in (*_ERRORS, *_OVERALL, *_SEARCH) if name in change]
     order = shown_metrics(order, metrics)
-    gaps = {f"{RATE_NAMES[name]} at the threshold": gap for name, gap in change.get("operating_point", {}).items()}
-    gaps |= {METRIC_NAMES[name]: change[name] for name in order}
-    gaps |= {f"Sensitivity: {class_name(metrics, label)}": gap for label, gap in change["sensitivity"].items()}
+    gaps = {
+        f"{RATE_NAMES[name]} at the threshold, %": (name, gap)
+        for name, gap in change.get("operating_point", {}).items()
+    }
+    gaps |= {heading_of(name): (name, change[name]) for name in order}
+    gaps |= {
+        f"Sensitivity: {class_name(metrics, label)}, %": ("sensitivity", gap)
+        for label, gap in change["sensitivity"].items()
+    }
     rows = [
-        [Cell(title), Cell(percent(gap["against"])), Cell(percent(gap["value"])), _gap_cell(gap)]
-        for title, gap in gaps.items()
+        [Cell(title), *(Cell(metric_text(name, gap[side])) for side in ("against", "value")), _gap_cell(name, gap)]
+        for title, (name, gap) in gaps.items()
     ]
     notes = [
         "The balanced metrics are means over the classes that both data sets have. The other metrics also change "
-        "with the mix of classes. R@1 is measured against the training images. Unfamiliar images raise the "
-        "differential's coverage. The 95% intervals are not corrected for multiple comparisons."
+        "with the mix of classes. R@1 is measured against the training images. The 95% intervals are not "
+        "corrected for multiple comparisons.",
+        *["Unfamiliar images raise the differential's coverage."] * ("differential_coverage" in change),
     ]
     notes = list(map(nouns_of(metrics).reword, notes))
     split = "folds" if change["split"] == "folds" else "test split"
-    return TextTable(f"Change from the run's own {split}", ["%", f"Own {split}", "These data", "Change"], rows, notes)
+    return TextTable(f"Change from the run's own {split}", ["", f"Own {split}", "These data", "Change"], rows, notes)
 
 
 def subgroup_tables(metrics: dict[str, Any]) -> list[TextTable]:
@@ -195,12 +211,15 @@ def _sentences_on_gaps(metrics: dict[str, Any], gaps: dict[str, Any]) -> list[st
     kind, others = kind_of(metrics), f"the other {nouns_of(metrics).cases}"
 
     def listing(named: dict[str, Any]) -> str:
-        return ", ".join(f"{name} ({gap['value']:.1%} against {gap['against']:.1%})" for name, gap in named.items())
+        return ", ".join(f"{name} ({figures(gap)})" for name, gap in named.items())
+
+    def figures(gap: dict[str, Any]) -> str:
+        return " against ".join(metric_text(gap.get("key", ""), gap[side], "%") for side in ("value", "against"))
 
     lower = {
-        _in_a_sentence(METRIC_NAMES[key]): gaps[key]
+        _in_a_sentence(METRIC_NAMES[key]): gaps[key] | {"key": key}
         for key in ("sensitivity_at_threshold", "specificity_at_threshold", *kind.subgroup_metrics)
-        if key in gaps and gaps[key]["verdict"] == "lower"
+        if key in gaps and gaps[key]["verdict"] == _WORSE.get(key, "lower")
     }
     sentences = []
     if worse := {name: gap for name, gap in lower.items() if not gap.get("mix_may_explain")}:
@@ -210,11 +229,17 @@ def _sentences_on_gaps(metrics: dict[str, Any], gaps: dict[str, Any]) -> list[st
     elif lower:
         name, gap = next(iter(lower.items()))
         sentences.append(
-            f"The {name} is lower than on {others} ({gap['value']:.1%} against {gap['against']:.1%}), but a "
+            f"The {name} is {gap['verdict']} than on {others} ({figures(gap)}), but a "
             "different mix of labels may explain that."
         )
         if same_mix := gap.get("same_mix"):
-            sentences.append(f"With this subgroup's mix, {others} would score {same_mix['against']:.1%}.")
+            score = metric_text(gap["key"], same_mix["against"], "%")
+            sentences.append(f"With this subgroup's mix, {others} would score {score}.")
+    if (bias := gaps.get("mean_signed_error", {})).get("mix_may_explain") is False:
+        sentences.append(
+            f"The predictions run {bias['verdict']} than for {others} with like true values: the bias is "
+            f"{figures(bias | {'key': 'mean_signed_error'})}."
+        )
     of_classes = {class_name(metrics, label): gap for label, gap in gaps.get("sensitivity", {}).items()}
     less, more = (
         {name: gap for name, gap in of_classes.items() if gap["verdict"] == side} for side in ("lower", "higher")
@@ -253,9 +278,10 @@ def _tables_of_column(metrics: dict[str, Any], title: str, column: dict[str, Any
         else f"There are too few {nouns.cases} to say whether the model's features reveal {title}.",
     ]
     notes += [f"R@1 is for the search of the training {nouns.cases}."] * (column["protocol"] == "against_training")
+    in_percent = set(names).isdisjoint(IN_OWN_UNIT)
     yield TextTable(
-        f"By {title}, %",
-        [title, nouns_of(metrics).cases.capitalize(), *map(METRIC_NAMES.__getitem__, names)],
+        f"By {title}" + ", %" * in_percent,
+        [title, nouns.cases.capitalize(), *map(METRIC_NAMES.__getitem__ if in_percent else heading_of, names)],
         rows,
         notes,
     )

@@ -143,10 +143,6 @@ def percent(value: float) -> str:
     return f"{100 * value:.1f}"
 
 
-def signed(points: float) -> str:
-    return f"{100 * points:+.1f}".replace("-", "−")
-
-
 def amount(value: float, beside: float | None = None) -> str:
     """Format a value in the labels' unit to three significant digits, or with the decimals of the value `beside` it."""
     size = abs(value if beside is None else beside)
@@ -156,6 +152,11 @@ def amount(value: float, beside: float | None = None) -> str:
 
 def metric_text(name: str, value: float, percent_sign: str = "") -> str:
     return amount(value) if name in IN_OWN_UNIT else percent(value).replace("-", "−") + percent_sign
+
+
+def signed_text(name: str, gap: float) -> str:
+    """Format a difference in a metric with its sign, in percentage points or in the labels' unit."""
+    return ("−" if gap < 0 else "+") + metric_text(name, abs(gap))
 
 
 def heading_of(name: str) -> str:
