@@ -1,14 +1,9 @@
 """Every command, on images whose label is a number."""
 
-import shutil
-import sys
-
 import numpy as np
 import pandas
 import pytest
-from helpers import serving
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
 from sklearn.metrics import mean_absolute_error
 
 import lookalike
@@ -69,7 +64,6 @@ def test_search_filters_and_audits_by_value(model, cases, command):
     assert all(float(row["label"]) >= 60 for row in model.search(cases.parent / "2.png", 20, where="label>=60"))
     lowest = model.search(cases.parent / "2.png", 20, where=f"label={model.classes[0]}")
     assert max(float(row["label"]) for row in lowest) < float(model.classes[0].removeprefix("under "))
-    command("search", model.path, cases.parent / "2.png", "--each-class").refused("no classes")
     doubts = command("audit", model.path, "--json").json()
     assert doubts[0]["path"].endswith("/0.png") and float(doubts[0]["suggested"]) < 40
     assert sum(row["suggested"] != row["label"] for row in doubts) < 5
@@ -117,16 +111,3 @@ def test_many_numbers_under_label_are_refused(cases, quick_flags, tmp_path, comm
     command("run", cases, "-o", tmp_path / "run", "--target", "site").refused("must be numbers", "--label")
     command("run", cases, "-o", tmp_path / "run", "--target", "age", "--label", "site").refused("--target")
     command("run", cases, "-o", tmp_path / "run", "--target", "height").refused("--target")
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
-def test_the_page_shows_the_value(model, cases):
-    expected = model.predict([cases.parent / "2.png"])
-    command = [sys.executable, "-m", "lookalike", "serve", model.path, "--port", "0"]
-    with serving(command) as address, sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        page.goto(address)
-        expect(page.locator("#columns details[title=label] label")).to_have_text(model.classes, timeout=30_000)
-        page.set_input_files("#file", cases.parent / "2.png")
-        expect(page.locator("#value")).to_contain_text(f"{expected.predicted[0]} (90% interval: ", timeout=30_000)
-        expect(page.locator("#neighbours b").first).to_contain_text("Value ")

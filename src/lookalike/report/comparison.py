@@ -1,5 +1,6 @@
 """The page, plots and files that `compare` writes."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -22,6 +23,8 @@ from lookalike.report.tables import TextTable, heading_of, latex, markdown, mark
 from lookalike.storage.atomic import write_text
 from lookalike.storage.spreadsheet import write_csv
 from lookalike.storage.versions import write_json
+
+_MOST_PANELS_IN_A_LINE = 3
 
 
 def write_tables(
@@ -48,8 +51,11 @@ def overview_plot(rows: list[Row], judged: list[str]) -> Figure:
     """Plot the `judged` metrics of every compared method, with a dot for the mean and a stroke for each seed."""
     labels = PlotLabels((row["name"] for row in rows), "row")
     names = [labels(row["name"], 32) for row in rows]
-    figure = Figure(figsize=(9.5, 1.0 + len(rows) * (0.16 + 0.16 * max(name.count("\n") + 1 for name in names))))
-    for axes, name in zip(figure.subplots(1, len(judged), sharey=True), judged, strict=True):
+    height = 1.0 + len(rows) * (0.16 + 0.16 * max(name.count("\n") + 1 for name in names))
+    lines = 2 if len(judged) > _MOST_PANELS_IN_A_LINE else 1
+    figure = Figure(figsize=(9.5, lines * height))
+    panels = figure.subplots(lines, math.ceil(len(judged) / lines), sharey=True, squeeze=False)
+    for axes, name in zip(panels.flat, judged, strict=False):
         for index, row in enumerate(rows):
             values = scale_of(name) * np.array(row["values"][name])
             axes.plot(values, [index] * len(values), "|", color=QUIET, markersize=9)

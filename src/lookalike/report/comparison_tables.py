@@ -5,6 +5,7 @@ from collections import Counter
 from statistics import mean, stdev
 from typing import Any
 
+from lookalike.data.nouns import nouns_of
 from lookalike.metrics.trivial import METRIC_TITLES
 from lookalike.report.tables import (
     IN_OWN_UNIT,
@@ -29,16 +30,17 @@ _COSTS = {
 
 def comparison_tables(result: dict[str, Any]) -> list[TextTable]:
     """Return the ranking and the differences from the baseline, and the same two tables with any leaked images."""
-    title = f"Results on {result['queries']:,} {SPLIT_NAMES[result['split']]} cases"
+    cases = nouns_of(result).cases
+    title = f"Results on {result['queries']:,} {SPLIT_NAMES[result['split']]} {cases}"
     if result["folds"]:
-        title = f"Results on {result['queries']:,} cases in {result['folds']} folds"
+        title = f"Results on {result['queries']:,} {cases} in {result['folds']} folds"
     if any(len(row["seeds"]) > 1 for row in result["rows"]):
         title += f": mean ± standard deviation over {'folds and seeds' if result['folds'] else 'seeds'}"
     if result.get("finished_runs"):
         return [_ranking(result, title), *(_pair(result, row) for row in result["rows"] if row["differences"])]
     tables = [_ranking(result, title), *_differences(result, result["baseline"], "")]
     if whole := result["with_leaks"]:
-        title = f"All {whole['queries']:,} cases, with those that leak"
+        title = f"All {whole['queries']:,} {cases}, with those that leak"
         tables += [_ranking(whole, title), *_differences(whole, result["baseline"], " with leaks")]
     return [*tables, _details(result)]
 

@@ -4,6 +4,7 @@ from statistics import mean
 from typing import Any
 
 from lookalike.config.options import UNTRAINED
+from lookalike.data.nouns import nouns_of
 from lookalike.errors import counted, in_words
 from lookalike.metrics.trivial import METRIC_TITLES
 from lookalike.report.comparison_tables import Row, ranked
@@ -78,18 +79,19 @@ def described_rows(result: dict[str, Any]) -> dict[str, str]:
     for row in result["rows"]:
         text = _METHODS.get(row["method"] or row["family"], "your own settings for the default method")
         if result.get("finished_runs"):
-            text = f"the backbone {row['backbone']} with the method {row['method']}, which is {text}"
+            text = f"the method “{row['method']}” on the backbone {row['backbone']}. That is {text}"
         elif row["method"] not in (None, row["family"]):
-            text = f"your own settings for the method {row['method']}, which is {text}"
+            text = f"your own settings for the method “{row['method']}”. That is {text}"
         descriptions[row["family"]] = text
     return descriptions
 
 
 def comparison_methods(result: dict[str, Any]) -> str:
     """Return a paragraph on how the rows were trained, scored and tested."""
-    cases = f"{result['queries']:,} {'held-out' if result['folds'] else SPLIT_NAMES[result['split']]} cases"
-    cases += f" from {counted(result['groups'], 'group')}" * result["has_groups"]
-    unit = "whole groups" if result["has_groups"] else "the cases"
+    nouns, counts = nouns_of(result), {"cases": result["queries"]}
+    counts |= {"groups": result["groups"]} if result["has_groups"] else {}
+    cases = nouns.count(counts, "held-out" if result["folds"] else SPLIT_NAMES[result["split"]])
+    unit = f"whole {nouns.groups}" if result["has_groups"] else f"the {nouns.cases}"
     if result.get("finished_runs"):
         sentences = [
             f"The finished models were scored on the {cases} that the runs have in common, none of which was used to "
@@ -108,7 +110,7 @@ def comparison_methods(result: dict[str, Any]) -> str:
     return " ".join(
         [
             *sentences,
-            "To score the search, each case searched the other scored cases, without those of its own group.",
+            f"To score the search, each {nouns.case} searched the others, without those of its own {nouns.group}.",
             f"The verdicts are Bonferroni-corrected for {counted(result['comparisons'], 'comparison')}.",
         ]
     )
@@ -141,7 +143,7 @@ def comparison_remarks(result: dict[str, Any]) -> list[str]:
     if result.get("finished_runs"):
         remarks.append(
             "The verdicts are about these very models. To learn whether a method or setting is better whatever the "
-            "seed, compare trainings with `lookalike compare DATA`."
+            "seed, give compare the data instead of the runs."
         )
     elif result["folds"]:
         remarks.append(

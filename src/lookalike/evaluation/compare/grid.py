@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -14,6 +14,7 @@ from lookalike.config.request import layered, make_request
 from lookalike.console import note, warn
 from lookalike.data.dataset import Dataset
 from lookalike.data.leaks import leak_warning, leaked_queries
+from lookalike.data.nouns import Nouns
 from lookalike.errors import LookalikeError, without_names
 from lookalike.evaluation.compare.cells import Cell, Train, outcome_of
 from lookalike.evaluation.compare.folder import ComparisonFolder, Work, complete, hide_cells, refuse_if_all_failed
@@ -101,11 +102,13 @@ def compare_variants(
         alarms += [leak_warning(int(leaked.sum()), int((~leaked).sum()), on)] if with_leaks else []
         for alarm in alarms:
             warn(alarm)
+        data = setup.dataset
         result = {
             "data": "these data",
             "split": on,
             "folds": grid.folds,
             "has_groups": setup.dataset.has_groups,
+            "nouns": asdict(Nouns.of(data.cases, setup.plan.config.data.case_kind.by, data.grouped_by)),
             "synthetic": setup.plan.config.data.synthetic,
             "backbone": ", ".join(backbones),
             "steps": setup.overrides["budget"]["steps"],

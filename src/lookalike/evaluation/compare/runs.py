@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from lookalike.config.settings import read_config
 from lookalike.console import warn
 from lookalike.data.dataset import SPLITS, Dataset, connected, group_codes
 from lookalike.data.labels.text import folded
+from lookalike.data.nouns import Nouns
 from lookalike.errors import LookalikeError, counted
 from lookalike.evaluation.compare.cells import Outcome
 from lookalike.evaluation.compare.ranking import compared
@@ -92,6 +93,7 @@ def compare_runs(
         "finished_runs": True,
         "folds": None,
         "has_groups": has_groups,
+        "nouns": asdict(Nouns.of(datasets[0].cases, configs[0].data.case_kind.by, runs[0].read_manifest().grouped_by)),
         "synthetic": any(config.data.synthetic for config in configs),
         "baseline": baseline,
         **scores,
