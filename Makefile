@@ -9,7 +9,7 @@ VENV = $(PYTHON) -c 'import sys, importlib.util; \
 	"This needs Python 3.11 or later, with venv (on Debian: python3-venv). Name one as in: make PYTHON=python3.12")' \
 	&& $(PYTHON) -m venv
 
-.PHONY: demo test lint docs floors
+.PHONY: demo test lint light docs floors
 
 demo: .venv/.installed
 	$(BIN)/lookalike demo -o runs/demo --overwrite
@@ -24,6 +24,10 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Makes the install that has no PyTorch in a temporary folder, and uses a shared copy in it.
+light: .venv/.installed
+	$(BIN)/python tests/light_install.py
 
 docs: .venv/.installed-dev
 	$(BIN)/mkdocs build
