@@ -70,7 +70,8 @@ def use_the_server(python):
         try:
             said = ""
             while not (address := re.search(r"(http://127\S+)\?token=(\w+)", said)):
-                assert (line := server.stderr.readline()), said
+                line = server.stderr.readline()
+                assert line, said
                 said += line
 
             def ask(route, content=None):

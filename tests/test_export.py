@@ -14,6 +14,7 @@ from lookalike.networks.heads import HEADS
 from lookalike.networks.saving import open_encoder
 from lookalike.segment.segmenter import open_segmenter
 from lookalike.storage.run_folder import RunFolder
+from lookalike.storage.spreadsheet import read_csv, write_csv
 
 # Converting takes time for each layer, so there is one frozen stage and one trainable.
 CASES = {head: {"head.name": head, "backbone.stage": 2, "backbone.frozen": 1} for head in HEADS}
@@ -33,6 +34,30 @@ def pixels_of(paths, views):
     return np.stack([views.evaluation_view(read_picture(path, views).reduced) for path in paths])
 
 
+def assert_predicts_alike(session, model, pictures, views):
+    noise = np.random.default_rng(0).integers(2, size=(1, views.height, views.width, 3), dtype=np.uint8) * 255
+    pixels = np.concatenate([pixels_of(pictures[:20], views), noise])
+    probabilities, unfamiliar = session.run(["probabilities", "unfamiliar"], {"pixels": pixels})
+    answer = model.predict([*pictures[:20], noise[0]])
+    assert probabilities == pytest.approx(answer.probabilities, abs=1e-3)
+    assert unfamiliar.tolist() == answer.unfamiliar.tolist() and 0 < unfamiliar.sum() < 10
+    assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == answer.classes
+    return probabilities
+
+
+def test_each_finding_has_its_own_probability(table, pictures, quick, command, tmp_path):
+    rows = [row | {"path": table.parent / row["path"]} for row in read_csv(table)]
+    write_csv(
+        tmp_path / "a.csv", [row | {"label": row["label"] + "|large" * (n % 4 < 2)} for n, row in enumerate(rows)]
+    )
+    model = lookalike.train(tmp_path / "a.csv", tmp_path / "run", settings=CASES["average"], **quick | {"steps": 2})
+    outcome = command("export", tmp_path / "run/model", "-o", tmp_path / "bare.onnx")
+    assert "no probabilities" in outcome.err and len(session_of(tmp_path / "bare.onnx").get_outputs()) == 2
+    assert command("export", tmp_path / "run", "-o", tmp_path / "a.onnx").code == 0
+    views = open_encoder(tmp_path / "run", "cpu").views
+    assert assert_predicts_alike(session_of(tmp_path / "a.onnx"), model, pictures, views).sum(axis=1).mean() > 1.2
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_every_head_agrees_with_pytorch(case, table, pictures, quick, command, tmp_path):
     options = quick | {"steps": 2, "subspaces": 2} | ({"backbone": None} if case == "gate" else {})
@@ -46,6 +71,7 @@ def test_every_head_agrees_with_pytorch(case, table, pictures, quick, command, t
         assert (attention.ndim, len(attention)) == (4, count)
         own = network(torch.tensor(pixels)).attention
         assert attention == pytest.approx(np.ones_like(attention) if own is None else own.detach().numpy(), abs=1e-4)
+    assert_predicts_alike(session, model, pictures, network.views)
     assert os.fsencode(sys.prefix) not in (tmp_path / "a.onnx").read_bytes()
 
 

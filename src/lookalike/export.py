@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,6 +17,8 @@ from torch import Tensor, nn
 from lookalike.data.views import Views
 from lookalike.errors import LookalikeError
 from lookalike.networks.network import Network
+from lookalike.networks.outputs import NetworkOutputs
+from lookalike.prediction.predictor import Predictor
 from lookalike.segment.segmenter import Segmenter
 from lookalike.storage.atomic import write_bytes
 from lookalike.storage.versions import FORMAT_VERSIONS
@@ -34,11 +37,15 @@ class Graph:
     metadata: dict[str, Any]
 
 
-def graph_of_network(network: Network) -> Graph:
+def graph_of_network(network: Network, predictor: Predictor | None, cautions: Sequence[str] = ()) -> Graph:
+    """Describe a model's file. With a predictor the file also gives probabilities, and carries the `cautions`."""
     layout = network.subspaces
     subspaces = {"sizes": layout.sizes, "weights": layout.weights, "names": layout.names}
     metadata = {"subspaces": subspaces, "classes": network.description.classes}
-    return Graph(_Embedding(network), network.views, ["embedding", "attention"], metadata)
+    outputs = ["embedding", "attention"]
+    if predictor:
+        outputs, metadata = [*outputs, "probabilities", "unfamiliar"], metadata | {"cautions": list(cautions)}
+    return Graph(_Model(network, predictor), network.views, outputs, metadata)
 
 
 def graph_of_segmenter(segmenter: Segmenter) -> Graph:
@@ -67,17 +74,47 @@ def write_onnx(graph: Graph, target: Path) -> float:
     return difference
 
 
-class _Embedding(nn.Module):
-    def __init__(self, network: Network) -> None:
+class _Model(nn.Module):
+    def __init__(self, network: Network, predictor: Predictor | None) -> None:
         super().__init__()
-        self.network = network
+        self.outputs, self.predictor = NetworkOutputs(network), predictor and _Predictor(predictor)
 
-    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        features, middle = self.network.features(self.network.frozen(pixels))
-        output = self.network.pool(features, middle)
+    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
+        network = self.outputs.network
+        frozen_features = network.frozen(pixels)
+        features, middle = network.features(frozen_features)
+        output = network.pool(features, middle)
         # A head without attention weighs all positions alike.
         attention = torch.ones_like(features.grid[:, :1]) if output.attention is None else output.attention
-        return output.joined(self.network.subspaces.weights), attention
+        embedding = output.joined(network.subspaces.weights)
+        if self.predictor is None:
+            return embedding, attention
+        return embedding, attention, *self.predictor(embedding, self.outputs.appearances(output, frozen_features))
+
+
+class _Predictor(nn.Module):
+    """What `Predictor` computes for single images, in operations that ONNX has."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        super().__init__()
+        classes, test = predictor.probe.shape[1], predictor.familiarity
+        self._are_independent = predictor.base_rates is not None
+        arrays = {
+            "probe": predictor.probe,
+            "uninformed": np.full(classes, 1 / classes) if predictor.base_rates is None else predictor.base_rates,
+        }
+        arrays |= {"mean": test.mean, "whitening": test.whitening, "limit": test.tolerant_limit} if test else {}
+        self.arrays = nn.ParameterDict({name: torch.tensor(array).float() for name, array in arrays.items()})
+
+    def forward(self, embedding: Tensor, appearances: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the probabilities (B, C), and whether each image is unfamiliar (B,)."""
+        arrays = self.arrays
+        logits = torch.cat([embedding, appearances], dim=1) @ arrays["probe"][:-1] + arrays["probe"][-1]
+        probabilities = logits.sigmoid() if self._are_independent else logits.softmax(dim=1)
+        if "limit" not in arrays:
+            return probabilities, torch.zeros_like(logits[:, 0], dtype=torch.bool)
+        unfamiliar = ((appearances - arrays["mean"]) @ arrays["whitening"]).norm(dim=1) > arrays["limit"]
+        return torch.where(unfamiliar[:, None], arrays["uninformed"], probabilities), unfamiliar
 
 
 class _Probability(nn.Module):
@@ -137,4 +174,6 @@ def _largest_difference(graph: Graph, content: bytes, pixels: torch.Tensor) -> f
     from onnxruntime import InferenceSession
 
     exported = InferenceSession(content, providers=["CPUExecutionProvider"]).run(None, {"pixels": pixels.numpy()})
-    return float(np.max([np.abs(a.numpy() - b).max() for a, b in zip(graph.module(pixels), exported, strict=True)]))
+    return float(
+        np.max([np.abs(a.float().numpy() - b).max() for a, b in zip(graph.module(pixels), exported, strict=True)])
+    )

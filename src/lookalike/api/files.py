@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lookalike.console import note, warn
 from lookalike.errors import LookalikeError, counted
@@ -10,9 +10,14 @@ from lookalike.storage.atomic import refuse_existing
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
 
+if TYPE_CHECKING:
+    from lookalike.inference.encoder import Encoder
+    from lookalike.prediction.predictor import Predictor
+
 
 def export(run: Path, out: Path, segmenter: bool, overwrite: bool) -> float:
     """Write a run's model, or its segmenter, as an ONNX file. Return the largest difference from PyTorch's output."""
+    from lookalike.evaluation.reliability import useless_model_notes
     from lookalike.export import graph_of_network, graph_of_segmenter, write_onnx
     from lookalike.networks.saving import open_encoder
     from lookalike.segment.segmenter import open_segmenter
@@ -22,10 +27,29 @@ def export(run: Path, out: Path, segmenter: bool, overwrite: bool) -> float:
     refuse_existing(out, overwrite)
     if segmenter:
         return write_onnx(graph_of_segmenter(open_segmenter(RunFolder(run), "cpu")), out)
-    network = open_encoder(run, "cpu").network
-    if network.description.cases.whole:
+    encoder, folder = open_encoder(run, "cpu"), RunFolder(run)
+    if encoder.description.cases.whole:
         note("The ONNX file embeds single images. It does not combine the images of a case into one embedding.")
-    return write_onnx(graph_of_network(network), out)
+    predictor = predictor_to_pass_on(folder, encoder, "The ONNX file will give no probabilities.")
+    for caution in (cautions := useless_model_notes(folder, predictor) if predictor else []):
+        warn(caution)
+    return write_onnx(graph_of_network(encoder.network, predictor, cautions), out)
+
+
+def predictor_to_pass_on(run: RunFolder, encoder: "Encoder", otherwise: str) -> "Predictor | None":
+    """Return the run's predictor, and fit it first if necessary, since whoever receives it has no images to do so.
+
+    The result is None for a model without classes, and after the warning `otherwise` if no predictor can be fitted.
+    """
+    from lookalike.evaluation.run_predictor import RunPredictor
+
+    if not encoder.description.classes:
+        return None
+    try:
+        return RunPredictor(run, encoder).load_or_fit()
+    except LookalikeError as error:
+        warn(f"{otherwise} {error}")
+        return None
 
 
 def fetch(name: str | None, out: Path | None, overwrite: bool) -> dict[str, str | None]:

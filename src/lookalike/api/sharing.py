@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from lookalike.api.files import predictor_to_pass_on
 from lookalike.config.request import data_settings_of, request_for_model
 from lookalike.config.settings import write_config
 from lookalike.console import warn
@@ -15,7 +16,6 @@ from lookalike.data.settings import DataSettings
 from lookalike.data.split_file import write_split
 from lookalike.errors import LookalikeError, Message, some_of
 from lookalike.evaluation.reliability import useless_model_notes
-from lookalike.evaluation.run_predictor import RunPredictor
 from lookalike.gallery.edited import EditedGallery
 from lookalike.gallery.maintenance import require_hard_links
 from lookalike.gallery.sharing import copy_gallery, refuse_naming_labels, with_columns
@@ -65,7 +65,8 @@ def share(
         if not (cases := with_columns(gallery, gallery.cases(), columns)):
             raise LookalikeError(f"The gallery of {run.path} is empty. Fill it with `lookalike index`.")
         refuse_naming_labels(cases, model.label_kind, data_settings_of(run.path).label)
-        predictor, kept = _predictor_of(run, encoder), list(cases[0].columns)
+        predictor = predictor_to_pass_on(run, encoder, "The copy will search, but not predict.")
+        kept = list(cases[0].columns)
         require_hard_links(run.path)
         numbered = dict(zip(number_cases(run, [(case.path, case.digest) for case in cases]), cases, strict=True))
         # The copy is built inside the run, because LanceDB cannot write to the file system of most USB drives.
@@ -100,17 +101,6 @@ def _check_target(run: RunFolder, target: RunFolder, overwrite: bool) -> None:
             f"Replacing {target.path} would delete labels or files that were added to it: {some_of(added)}. Move "
             "them away, or choose another -o."
         )
-
-
-def _predictor_of(run: RunFolder, encoder: Encoder) -> Predictor | None:
-    """Return the run's predictor, fitting it first if necessary, since the copy has no images to fit one to."""
-    if not encoder.description.classes:
-        return None
-    try:
-        return RunPredictor(run, encoder).load_or_fit()
-    except LookalikeError as error:
-        warn(f"The copy can search, but cannot predict. {error}")
-        return None
 
 
 def _write_records(

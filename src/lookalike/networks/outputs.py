@@ -32,9 +32,9 @@ class NetworkOutputs(nn.Module):
             output = network.output(frozen_features)
         gate = network.trainable.image_gate
         scores = gate.scores(output.feature) if gate else output.raw.new_zeros(output.raw.shape[0])
-        return output.raw, self._appearances(output, frozen_features), scores, *position_outputs
+        return output.raw, self.appearances(output, frozen_features), scores, *position_outputs
 
-    def _appearances(self, output: Output, frozen_features: Tensor) -> Tensor:
+    def appearances(self, output: Output, frozen_features: Tensor) -> Tensor:
         """Return each image's mean frozen or middle features (B, C), which become `ImageOutputs.appearances`."""
         network = self.network
         if output.middle_mean is not None and (network.frozen.is_empty or network.has_channels_last):
