@@ -9,6 +9,14 @@ class LookalikeError(Exception):
     """A problem with the input or the machine. Its message names the cause and the fix."""
 
 
+def not_installed(error: ModuleNotFoundError) -> LookalikeError:
+    """Return the error for a missing package. The light install lacks the packages that training needs."""
+    return LookalikeError(
+        f"This needs the package {error.name}, which is not installed. The light install can only use models. For the "
+        "full install, run `pip install .` in lookalike's folder."
+    )
+
+
 def some_of(items: Iterable[object], limit: int = 8) -> str:
     """Join the first `limit` items with commas for a message, and say how many more there are."""
     texts = [str(item) for item in items]

@@ -1,9 +1,7 @@
 """Writing a model or a segmenter as an ONNX file, and checking that file against PyTorch."""
 
 import json
-import logging
 import os
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -12,12 +10,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from onnx.helper import set_model_props
 from torch import Tensor, nn
 
 from lookalike.data.views import Views
 from lookalike.errors import LookalikeError
 from lookalike.networks.network import Network
 from lookalike.networks.outputs import NetworkOutputs
+from lookalike.networks.tracing import Calling, to_onnx
 from lookalike.prediction.predictor import Predictor
 from lookalike.segment.segmenter import Segmenter
 from lookalike.storage.atomic import write_bytes
@@ -49,7 +49,8 @@ def graph_of_network(network: Network, predictor: Predictor | None, cautions: Se
 
 
 def graph_of_segmenter(segmenter: Segmenter) -> Graph:
-    return Graph(_Probability(segmenter), segmenter.views, ["probability"], {"threshold": segmenter.threshold})
+    module = Calling(segmenter.unet, lambda pixels: (segmenter.over_flips(pixels),))
+    return Graph(module, segmenter.views, ["probability"], {"threshold": segmenter.threshold})
 
 
 def write_onnx(graph: Graph, target: Path) -> float:
@@ -57,10 +58,8 @@ def write_onnx(graph: Graph, target: Path) -> float:
 
     The check uses another batch size than the conversion did, which shows that the file takes any batch size.
     """
-    if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
-        raise LookalikeError(
-            "Exporting needs packages that are not installed. Run: pip install onnx onnxruntime onnxscript"
-        )
+    if not find_spec("onnxruntime"):
+        raise LookalikeError("Exporting needs ONNX Runtime to check the file. Run: pip install onnxruntime")
     shape = 5, graph.views.height, graph.views.width, 3
     pixels = torch.from_numpy(np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8))
     content = _converted(graph, pixels[:2])
@@ -103,7 +102,8 @@ class _Predictor(nn.Module):
             "probe": predictor.probe,
             "uninformed": np.full(classes, 1 / classes) if predictor.base_rates is None else predictor.base_rates,
         }
-        arrays |= {"mean": test.mean, "whitening": test.whitening, "limit": test.tolerant_limit} if test else {}
+        if test:  # The limit is the distance of one ordinary image, which rounding must not push beyond it.
+            arrays |= {"mean": test.mean, "whitening": test.whitening, "limit": test.limit * (1 + _TOLERANCE)}
         self.arrays = nn.ParameterDict({name: torch.tensor(array).float() for name, array in arrays.items()})
 
     def forward(self, embedding: Tensor, appearances: Tensor) -> tuple[Tensor, Tensor]:
@@ -117,43 +117,12 @@ class _Predictor(nn.Module):
         return torch.where(unfamiliar[:, None], arrays["uninformed"], probabilities), unfamiliar
 
 
-class _Probability(nn.Module):
-    def __init__(self, segmenter: Segmenter) -> None:
-        super().__init__()
-        self.unet, self._segmenter = segmenter.unet, segmenter
-
-    def forward(self, pixels: Tensor) -> tuple[Tensor]:
-        return (self._segmenter.over_flips(pixels),)
-
-
 def _converted(graph: Graph, pixels: torch.Tensor) -> bytes:
     """Return the content of the ONNX file, with its metadata.
 
     `pixels` is the example batch that the converter traces.
     """
-    from onnx.helper import set_model_props
-
-    # The converter logs warnings about its internals, which a user can do nothing about.
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            program = torch.onnx.export(
-                graph.module.eval(),
-                (pixels,),
-                input_names=["pixels"],
-                output_names=graph.outputs,
-                dynamic_shapes=({0: "batch"},),
-                dynamo=True,
-                verbose=False,
-            )
-    except torch.onnx.OnnxExporterError as error:
-        cause = str(error.__cause__ or error).strip().splitlines()[0]
-        raise LookalikeError(f"PyTorch cannot convert this model's backbone or head to ONNX: {cause}") from error
-    assert program is not None
-    # Each node's metadata hold a stack trace, which would reveal paths on this machine.
-    for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()
-    model, views = program.model_proto, graph.views
+    model, views = to_onnx(graph.module, pixels, graph.outputs), graph.views
     preprocessing = {
         "height": views.height,
         "width": views.width,

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from lookalike.api.files import predictor_to_pass_on
+from lookalike.api.opening import ensure_graph
 from lookalike.config.request import data_settings_of, request_for_model
 from lookalike.config.settings import write_config
 from lookalike.console import warn
@@ -22,6 +23,7 @@ from lookalike.gallery.sharing import copy_gallery, refuse_naming_labels, with_c
 from lookalike.gallery.stale import renew_if_stale
 from lookalike.inference.encoder import Encoder
 from lookalike.prediction.predictor import Predictor
+from lookalike.segment.prediction import ensure_segmenter_graph
 from lookalike.settings import updated
 from lookalike.storage.atomic import atomic_path, replacing_folder, scratch_folder
 from lookalike.storage.manifest import Manifest
@@ -57,6 +59,8 @@ def share(
     run.require_model()
     _check_target(run, target := RunFolder(out.resolve()), overwrite)
     renew_if_stale(run, encoder)
+    if not ensure_graph(run.path) or (run.segmenter.exists() and not ensure_segmenter_graph(run)):
+        warn("A network of this run cannot be stored as a graph, so the copy needs the full install, with PyTorch.")
     model = encoder.description
     # The lock is held throughout, so that a patient who is withdrawn meanwhile cannot end up in the copy.
     with locked(run.path, wait=True):

@@ -14,7 +14,7 @@ from cyclopts import App, CycloptsError, UnusedCliTokensError
 from lookalike.cli import gallery, scoring, search, segment, training, upkeep
 from lookalike.cli.arguments import explain_extra_arguments
 from lookalike.console import note
-from lookalike.errors import LookalikeError
+from lookalike.errors import LookalikeError, not_installed
 from lookalike.storage.atomic import FULL_DISK, FULL_DISK_ADVICE
 
 app = App(
@@ -70,6 +70,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(2)
     except (CycloptsError, LookalikeError) as error:
         note(f"Error: {error}")
+        sys.exit(2)
+    except ModuleNotFoundError as error:
+        note(f"Error: {not_installed(error)}")
         sys.exit(2)
     except BrokenPipeError:
         # A reader such as `head` has closed the pipe. Discard the remaining output, or Python would report an error
