@@ -15,8 +15,7 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-ENVIRONMENT = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"} | {"PYTHONUTF8": "1"}
-CAPTURED = {"env": ENVIRONMENT, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
+CAPTURED = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
 
 
 def call(*arguments, status=0):
@@ -94,9 +93,11 @@ def use_the_server(python):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
         os.chdir(temporary)
-        ENVIRONMENT |= {"LOOKALIKE_CACHE": str(Path("cache").absolute()), "LOOKALIKE_PATIENT_KEY": "a key for tests"}
+        os.environ.update(LOOKALIKE_CACHE=str(Path("cache").absolute()), LOOKALIKE_PATIENT_KEY="a key", PYTHONUTF8="1")
+        expected = share_a_run()
+        os.environ.pop("PYTHONPATH", None)
         light = install(Path("light").absolute())
-        use_the_commands(light, *share_a_run())
+        use_the_commands(light, *expected)
         use_the_server(light)
         os.chdir(ROOT)
     print("A shared copy works in the light install.")
