@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import block
+from PIL import Image
 
 import lookalike
 from lookalike.io.pictures import read_picture
@@ -52,10 +53,24 @@ def test_each_finding_has_its_own_probability(table, pictures, quick, command, t
     )
     model = lookalike.train(tmp_path / "a.csv", tmp_path / "run", settings=CASES["average"], **quick | {"steps": 2})
     outcome = command("export", tmp_path / "run/model", "-o", tmp_path / "bare.onnx")
-    assert "no probabilities" in outcome.err and len(session_of(tmp_path / "bare.onnx").get_outputs()) == 2
+    assert "no predictions" in outcome.err and len(session_of(tmp_path / "bare.onnx").get_outputs()) == 2
     assert command("export", tmp_path / "run", "-o", tmp_path / "a.onnx").code == 0
     views = open_encoder(tmp_path / "run", "cpu").views
     assert assert_predicts_alike(session_of(tmp_path / "a.onnx"), model, pictures, views).sum(axis=1).mean() > 1.2
+
+
+def test_a_model_of_a_number_is_exported_and_shared(table, pictures, quick, command, tmp_path):
+    paths = [table.parent / row["path"] for row in read_csv(table)]
+    write_csv(tmp_path / "a.csv", [{"path": path, "grams": 30 * np.mean(Image.open(path))} for path in paths])
+    options = quick | {"steps": 2, "settings": CASES["average"], "target": "grams"}
+    model = lookalike.train(tmp_path / "a.csv", tmp_path / "run", **options)
+    assert command("export", tmp_path / "run", "-o", tmp_path / "a.onnx").code == 0
+    pixels = pixels_of(pictures[:20], open_encoder(tmp_path / "run", "cpu").views)
+    (values,) = session_of(tmp_path / "a.onnx").run(["value"], {"pixels": pixels})
+    assert values[:, 0] == pytest.approx(model.predict(pictures[:20]).value, rel=1e-3) and values.std() > 10
+    model.index(tmp_path / "a.csv")
+    model.share(tmp_path / "copy")
+    np.testing.assert_array_equal(*(m.predict(pictures[:3]).high for m in (model, lookalike.load(tmp_path / "copy"))))
 
 
 @pytest.mark.parametrize("case", CASES)

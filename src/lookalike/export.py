@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,6 +19,7 @@ from lookalike.networks.network import Network
 from lookalike.networks.outputs import NetworkOutputs
 from lookalike.networks.tracing import Calling, to_onnx
 from lookalike.prediction.predictor import Predictor
+from lookalike.prediction.regressor import Regressor
 from lookalike.segment.segmenter import Segmenter
 from lookalike.storage.atomic import write_bytes
 from lookalike.storage.versions import FORMAT_VERSIONS
@@ -38,13 +39,14 @@ class Graph:
 
 
 def graph_of_network(network: Network, predictor: Predictor | None, cautions: Sequence[str] = ()) -> Graph:
-    """Describe a model's file. With a predictor the file also gives probabilities, and carries the `cautions`."""
+    """Describe a model's file. With a predictor the file also gives predictions, and carries the `cautions`."""
     layout = network.subspaces
     subspaces = {"sizes": layout.sizes, "weights": layout.weights, "names": layout.names}
-    metadata = {"subspaces": subspaces, "classes": network.description.classes}
+    metadata: dict[str, Any] = {"subspaces": subspaces, "classes": network.description.classes}
     outputs = ["embedding", "attention"]
     if predictor:
-        outputs, metadata = [*outputs, "probabilities", "unfamiliar"], metadata | {"cautions": list(cautions)}
+        outputs += ["value" if isinstance(predictor, Regressor) else "probabilities", "unfamiliar"]
+        metadata |= {"cautions": list(cautions)}
     return Graph(_Model(network, predictor), network.views, outputs, metadata)
 
 
@@ -76,7 +78,7 @@ def write_onnx(graph: Graph, target: Path) -> float:
 class _Model(nn.Module):
     def __init__(self, network: Network, predictor: Predictor | None) -> None:
         super().__init__()
-        self.outputs, self.predictor = NetworkOutputs(network), predictor and _Predictor(predictor)
+        self.outputs, self.predictor = NetworkOutputs(network), _Predictor(predictor) if predictor else None
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
         network = self.outputs.network
@@ -97,24 +99,27 @@ class _Predictor(nn.Module):
     def __init__(self, predictor: Predictor) -> None:
         super().__init__()
         classes, test = predictor.probe.shape[1], predictor.familiarity
-        self._are_independent = predictor.base_rates is not None
-        arrays = {
-            "probe": predictor.probe,
-            "uninformed": np.full(classes, 1 / classes) if predictor.base_rates is None else predictor.base_rates,
-        }
+        self._activation: Callable[[Tensor], Tensor]
+        if isinstance(predictor, Regressor):
+            floor = float(predictor.floor[0])
+            self._activation, uninformed = lambda scores: scores.clamp(min=floor), predictor.usual_values[1:2]
+        elif predictor.base_rates is not None:
+            self._activation, uninformed = torch.sigmoid, predictor.base_rates
+        else:
+            self._activation, uninformed = lambda scores: scores.softmax(dim=1), np.full(classes, 1 / classes)
+        arrays = {"probe": predictor.probe, "uninformed": uninformed}
         if test:  # The limit is the distance of one ordinary image, which rounding must not push beyond it.
             arrays |= {"mean": test.mean, "whitening": test.whitening, "limit": test.limit * (1 + _TOLERANCE)}
         self.arrays = nn.ParameterDict({name: torch.tensor(array).float() for name, array in arrays.items()})
 
     def forward(self, embedding: Tensor, appearances: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the probabilities (B, C), and whether each image is unfamiliar (B,)."""
+        """Return the probabilities (B, C) or the values (B, 1), and whether each image is unfamiliar (B,)."""
         arrays = self.arrays
-        logits = torch.cat([embedding, appearances], dim=1) @ arrays["probe"][:-1] + arrays["probe"][-1]
-        probabilities = logits.sigmoid() if self._are_independent else logits.softmax(dim=1)
+        scores = torch.cat([embedding, appearances], dim=1) @ arrays["probe"][:-1] + arrays["probe"][-1]
         if "limit" not in arrays:
-            return probabilities, torch.zeros_like(logits[:, 0], dtype=torch.bool)
+            return self._activation(scores), torch.zeros_like(scores[:, 0], dtype=torch.bool)
         unfamiliar = ((appearances - arrays["mean"]) @ arrays["whitening"]).norm(dim=1) > arrays["limit"]
-        return torch.where(unfamiliar[:, None], arrays["uninformed"], probabilities), unfamiliar
+        return torch.where(unfamiliar[:, None], arrays["uninformed"], self._activation(scores)), unfamiliar
 
 
 def _converted(graph: Graph, pixels: torch.Tensor) -> bytes:
@@ -138,11 +143,13 @@ def _converted(graph: Graph, pixels: torch.Tensor) -> bytes:
 
 @torch.no_grad()
 def _largest_difference(graph: Graph, content: bytes, pixels: torch.Tensor) -> float:
-    """Run the ONNX file and the PyTorch module on the pixels, and return the largest difference in any output."""
+    """Run the ONNX file and the PyTorch module on the pixels, and return the largest difference in any output.
+
+    The difference is relative for an output whose values exceed 1, as a predicted age does.
+    """
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     from onnxruntime import InferenceSession
 
     exported = InferenceSession(content, providers=["CPUExecutionProvider"]).run(None, {"pixels": pixels.numpy()})
-    return float(
-        np.max([np.abs(a.float().numpy() - b).max() for a, b in zip(graph.module(pixels), exported, strict=True)])
-    )
+    pairs = zip((output.float().numpy() for output in graph.module(pixels)), exported, strict=True)
+    return float(np.max([np.abs(ours - theirs).max() / max(1, np.abs(ours).max()) for ours, theirs in pairs]))

@@ -30,7 +30,7 @@ def export(run: Path, out: Path, segmenter: bool, overwrite: bool) -> float:
     encoder, folder = open_encoder(run, "cpu"), RunFolder(run)
     if encoder.description.cases.whole:
         note("The ONNX file embeds single images. It does not combine the images of a case into one embedding.")
-    predictor = predictor_to_pass_on(folder, encoder, "The ONNX file will give no probabilities.")
+    predictor = predictor_to_pass_on(folder, encoder, "The ONNX file will give no predictions.")
     for caution in (cautions := useless_model_notes(folder, predictor) if predictor else []):
         warn(caution)
     return write_onnx(graph_of_network(encoder.network, predictor, cautions), out)

@@ -256,9 +256,8 @@ class Explained(BaseModel):
         "amounts.",
     )
     from_preview: bool = Field(
-        description="True if the case's file is missing or has changed, so that its thumbnail was used and the numbers "
-        "are "
-        "approximate."
+        description="True if a case's original file is not available, so that its map was made from its preview and "
+        "is approximate."
     )
 
 

@@ -20,7 +20,7 @@ FORMAT_VERSIONS = {
     "segmenter": 3,
     "mask metrics": 2,
     "mask comparison": 2,
-    "export": 1,
+    "export": 2,
     "backbone": 1,
     "label edits": 1,
 }
