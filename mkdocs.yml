@@ -95,6 +95,7 @@ nav:
       - explanations.md
       - masks.md
       - server.md
+      - runtime.md
       - export.md
       - python.md
   - Measurements:

@@ -19,7 +19,7 @@ import lookalike
 
 
 def serve(folder, query, cache):
-    """Returns the run that holds the gallery."""
+    """Return the run that holds the gallery, and the seconds until all images were in it."""
     started, peak = time.monotonic(), 0
     command = [sys.executable, "-m", "lookalike", "serve", folder, "--port", "0", "--cache-dir", cache]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
@@ -36,10 +36,11 @@ def serve(folder, query, cache):
                 peak = max(peak, psutil.Process(server.pid).memory_info().rss)
                 time.sleep(0.5)
             cases = client.get("/api/info").json()["cases"]
-            print(f"All {cases:,} images: {time.monotonic() - started:.1f} s, at up to {peak / 1e9:.2f} GB")
+            seconds = time.monotonic() - started
+            print(f"All {cases:,} images: {seconds:.1f} s, at up to {peak / 1e9:.2f} GB")
         finally:
             server.terminate()
-    return re.search(r"kept in (.*)", said)[1]
+    return re.search(r"kept in (.*)", said)[1], seconds
 
 
 def main():
@@ -48,12 +49,15 @@ def main():
     folder = parser.parse_args().folder
     paths = sorted(path for path in folder.rglob("*") if path.suffix in (".jpg", ".png"))
     with tempfile.TemporaryDirectory() as cache:
-        size = lookalike.load(serve(folder, paths[0], cache)).module.image_size
+        run, seconds = serve(folder, paths[0], cache)
+        size = lookalike.load(run).module.image_size
         print("A second start.")
         serve(folder, paths[0], cache)
     started = time.monotonic()
     plain_script.embed(paths, size)
-    print(f"The script, at {size[0]} × {size[1]} and without its imports: {time.monotonic() - started:.1f} s")
+    plain = time.monotonic() - started
+    print(f"The script, at {size[0]} × {size[1]} and without its imports: {plain:.1f} s")
+    print(f"The cold start took {seconds / plain:.2f} times as long as the script.")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Measure lookalike's speed, mostly against pytorch-metric-learning on the same work.
+"""Measure lookalike's speed beside an alternative, such as pytorch-metric-learning or eager PyTorch.
 
 The two take turns, each in a fresh process, so that a change in the machine's load affects both. The range over the
 turns is printed with each result.
@@ -12,13 +12,18 @@ import os
 import tempfile
 from pathlib import Path
 
-PARTS = ("training", "scoring", "commands", "frozen", "overhead", "quality")
+PARTS = (
+    *("training", "scoring", "overhead", "quality"),
+    *("starting", "embedding", "searching", "reports", "sharing", "commands"),
+)
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default all, which takes about an hour")
+parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default all, which takes about two hours")
 parser.add_argument("--data", type=Path, default=os.environ.get("LOOKALIKE_DATA"), help="holds ham10000 and busi")
 parser.add_argument("--repeats", type=int, default=3)
-parser.add_argument("--run", type=Path, help="for `commands`, a run to use in place of a briefly trained one")
+parser.add_argument("--run", type=Path, help="a run to use in place of a briefly trained one")
+parser.add_argument("--most-images", type=int, default=5000, help="a lower number makes a quick trial")
+parser.add_argument("--before", type=Path, help="for `reports`, the src folder of an earlier release")
 parser.add_argument(
     "--pml-map", type=float, help="for `quality`, pytorch-metric-learning's MAP@R if it is known already"
 )

@@ -1,39 +1,34 @@
-"""The time that commands take to start, and how it grows with the data. Each command runs as a whole process."""
+"""The time and memory of the other commands, on few and on many images. Each command runs as a whole process."""
 
-import os
 import shutil
-import subprocess
-import sys
-import time
 
-from measuring import Measured, report
+from measuring import command, folder_of_images, report_usage, run_to_use
 
 _COUNTS = (300, 3000)
 
 
-def timed(*arguments):
-    started = time.perf_counter()
-    command = [sys.executable, "-m", "lookalike", *map(str, arguments)]
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"This failed: {' '.join(command)}")
-    return Measured(time.perf_counter() - started, usage.ru_maxrss / 1e6)
-
-
 def measure(options, work):
-    images = sorted((options.data / "ham10000/images").iterdir())
-    run = options.run or work / "busi"
-    if not options.run:
-        timed("run", options.data / "busi.csv", "-o", run, "--steps", 20)
-    report("--help, seconds", [timed("--help").value for _ in range(3 * options.repeats)])
-    report("search, seconds", [timed("search", run, images[0]).value for _ in range(options.repeats)])
+    run, (first, second, *_) = run_to_use(options, work), sorted((options.data / "ham10000/images").iterdir())
+    report_usage("--help", [command("--help") for _ in range(3 * options.repeats)])
+    for title, arguments in {
+        "cache": ("cache",),
+        "labels": ("labels", run),
+        "explain": ("explain", run, first, second),
+        "explain -o": ("explain", run, first, second, "-o", work / "why.png"),
+        "search -o": ("search", run, first, "-o", work / "sheet.png"),
+        "share": ("share", run, "-o", work / "shared"),
+        "export": ("export", run, "-o", work / "model.onnx"),
+    }.items():
+        report_usage(title, [command(*arguments)])
     for count in _COUNTS:
-        folder, copy = work / str(count), work / f"run-{count}"
-        folder.mkdir()
-        for image in images[:count]:
-            (folder / image.name).symlink_to(image.resolve())
+        folder, copy = folder_of_images(options, work, count), work / f"run-{count}"
         shutil.copytree(run, copy, ignore=shutil.ignore_patterns("gallery"))
-        for name, *flags in (("embed", "-o", copy / "vectors.npz"), ("index",)):
-            result = timed(name, copy, folder, *flags)
-            print(f"{name}, {count:,} images: {result.value:.1f} s, {result.gigabytes:.2f} GB", flush=True)
+        for name, *arguments in (
+            ("inspect", folder, "-o", work / f"inspection-{count}.html"),
+            ("embed", copy, folder, "-o", work / f"vectors-{count}.npz"),
+            ("predict", copy, folder),
+            ("cluster", copy, folder, "-o", work / f"clusters-{count}"),
+            ("index", copy, folder, "--include-held-out"),
+            ("remove", copy, "--case", min(folder.iterdir())),
+        ):
+            report_usage(f"{name}, {len(list(folder.iterdir())):,} images", [command(name, *arguments)])

@@ -1,10 +1,16 @@
 """Running each contestant in a fresh process, in turns, and printing the spread."""
 
 import multiprocessing
+import os
 import resource
+import shutil
 import statistics
+import subprocess
+import sys
+import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 
@@ -39,3 +45,49 @@ def report(title, values):
 
 def ratios(first, second):
     return [one.value / other.value for one, other in zip(first, second, strict=True)]
+
+
+@dataclass(frozen=True)
+class Usage:
+    seconds: float
+    cpu_seconds: float
+    gigabytes: float
+
+
+def python(*arguments, **environment):
+    """Run Python as a whole process, and return what it used."""
+    started, command = time.perf_counter(), [sys.executable, *map(str, arguments)]
+    with tempfile.TemporaryFile("w+") as errors:
+        process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=errors, env=os.environ | environment)
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            errors.seek(0)
+            raise SystemExit(f"This failed: {' '.join(command)}\n{errors.read()[-2000:]}")
+    return Usage(time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1e6)
+
+
+def command(*arguments, **environment):
+    return python("-m", "lookalike", *arguments, **environment)
+
+
+def report_usage(title, usages):
+    seconds, cpu_seconds, gigabytes = map(statistics.median, zip(*map(astuple, usages), strict=True))
+    print(f"{title}: {seconds:.2f} s, {cpu_seconds:.2f} s of CPU, {gigabytes:.2f} GB", flush=True)
+
+
+def run_to_use(options, work):
+    """Return a copy of `--run` that has its graph, or else a run that is briefly trained on busi."""
+    if options.run:
+        shutil.copytree(options.run, work / "run", ignore=shutil.ignore_patterns("caches.json", "checkpoint.*"))
+        command("labels", work / "run")
+    else:
+        command("run", options.data / "busi.csv", "-o", work / "run", "--steps", 20)
+    return work / "run"
+
+
+def folder_of_images(options, work, count):
+    """Return a folder with links to the first `count` images of ham10000, or to `--most-images` if that is fewer."""
+    (folder := work / f"images-{count}").mkdir()
+    for image in sorted((options.data / "ham10000/images").iterdir())[: min(count, options.most_images)]:
+        (folder / image.name).symlink_to(image.resolve())
+    return folder

@@ -1,5 +1,6 @@
 """Interpretable image similarity, medical images first."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,12 @@ if TYPE_CHECKING:
     from lookalike.io.frames import read_image
     from lookalike.metrics.scoring import score
     from lookalike.prediction.answer import Answer
+
+# A waiting thread of OpenMP or OpenBLAS normally spins for milliseconds. If another program is busy, it takes the core
+# from the very thread that it waits for. These settings end the spinning sooner, if the libraries are not yet loaded.
+if "OMP_WAIT_POLICY" not in os.environ:
+    for _name, _value in {"GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1", "OPENBLAS_THREAD_TIMEOUT": "18"}.items():
+        os.environ.setdefault(_name, _value)
 
 __all__ = [
     "Answer",

@@ -299,3 +299,13 @@ def test_spellings_from_different_tables_are_joined(own_run, new_images, picture
     assert [(row["label"], row["columns"]) for row in model.search(pictures[0], where="age=60")] == [
         ("plain", {"age": "60"})
     ] * 2
+
+
+@pytest.mark.parametrize("options", [{}, {"exclude_own_group": True, "where": "label!=plain"}, {"each_class": True}])
+def test_queries_in_one_batch_find_what_they_find_alone(options, finished_run, pictures):
+    model, queries = lookalike.load(finished_run), pictures[:24:3]
+    together = model.search(queries, 3, **options)
+    alone = [row for query in queries for row in model.search(query, 3, **options)]
+    assert len(together) == len(alone) >= 3 * len(queries)
+    for first, second in zip(together, alone, strict=True):
+        assert first | {"similarity": pytest.approx(first["similarity"], abs=1e-5)} == second

@@ -85,15 +85,17 @@ from lookalike.networks import opening
 
 opening._has_a_gpu_driver = lambda: False
 for command in {without_network}:
-    main(command)
+    sys.argv[1:] = command
+    main()
 assert "openvino" not in sys.modules
 for command in {with_network}:
-    main(command)
+    sys.argv[1:] = command
+    main()
 from lookalike.server.serving import open_service
 
 open_service(Path({run!r}))
 assert "openvino" in sys.modules
-assert not (loaded := {{"torch", "openvino_telemetry", "openvino.tools.ovc"}} & set(sys.modules)), loaded
+assert not (loaded := {{"torch", "pandas", "openvino_telemetry", "openvino.tools.ovc"}} & set(sys.modules)), loaded
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

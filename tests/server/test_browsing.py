@@ -117,3 +117,18 @@ def test_the_page_of_a_folder(folder, pictures, tiny_dinov2):
         expect(page.locator("#filling")).to_be_hidden()
         page.set_input_files("#file", pictures[0])
         expect(page.locator("#neighbours .open").first).to_contain_text(pictures[0].name, timeout=30_000)
+
+
+@pytest.mark.usefixtures("new_graphs")
+def test_the_first_results_do_not_wait_for_the_graph(browse, pictures, monkeypatch):
+    monkeypatch.setattr("lookalike.api.browsing._FEWEST_CASES_FOR_A_GRAPH", 1)
+    gallery, backends = browse(), []
+
+    def watch(done, total):
+        if (gallery.run.gallery / "gallery.json").exists():
+            backends.append(type(gallery.model()._encoder.backend).__name__)
+
+    gallery.fill(watch)
+    assert backends[0] == "TorchBackend"
+    assert set(backends[1:]) == {"GraphBackend"}
+    assert min(row["similarity"] for row in gallery.model().search(pictures, k=1)) > 0.999

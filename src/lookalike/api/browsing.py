@@ -7,9 +7,12 @@ from itertools import chain, groupby, islice
 from pathlib import Path
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from lookalike.api.gallery import begin_gallery_run
+from lookalike.api.model import Model, load
+from lookalike.api.opening import ensure_graph, open_encoder
 from lookalike.config.options import UNTRAINED, BrowseOptions, given_settings
 from lookalike.config.plan import resolve_model
 from lookalike.config.request import make_request
@@ -20,14 +23,17 @@ from lookalike.data.planes import VolumeFacts, choose_planes_and_sequences, fact
 from lookalike.data.reading import read_dataset
 from lookalike.data.views import Views, batch_size_for, read_pictures
 from lookalike.gallery.indexing import index_dataset
+from lookalike.gallery.store import Gallery
 from lookalike.gallery.updating import Watch
+from lookalike.inference.encoder import Encoder
+from lookalike.inference.graph import RECORD_FILE
 from lookalike.io.files import absolute
 from lookalike.io.pictures import Picture
 from lookalike.io.reader import UnreadableImage
 from lookalike.io.video import seconds_of
 from lookalike.networks.devices import choose_runtime
-from lookalike.networks.encoder import TorchEncoder
-from lookalike.networks.saving import open_encoder
+from lookalike.networks.encoder import TorchBackend
+from lookalike.networks.opening import device_for_a_second_thread, device_name, device_of
 from lookalike.settings import merge, nest, updated
 from lookalike.storage.atomic import remove
 from lookalike.storage.cache import Cache
@@ -38,6 +44,8 @@ from lookalike.training.finishing import fit_whitening
 _IMAGES_FOR_WHITENING, _IMAGES_FOR_ASPECT_RATIO = 400, 24
 # Sections need a whole volume to be read, so fewer cases provide the images.
 _VOLUMES_FOR_WHITENING = 16
+# Making a graph and trying it in bfloat16 takes about as long as it saves on this many images.
+_FEWEST_CASES_FOR_A_GRAPH = 300
 _FRAMES_IN_A_RUN = 12
 
 
@@ -70,7 +78,16 @@ class CachedGallery:
     def fill(self, watch: Watch) -> None:
         """Bring the gallery up to date with the data, after creating the model if needed. `watch` gets the progress."""
         watch(0, len(self._dataset))
-        encoder = open_encoder(self.run.path, self._device) if self.run.model.exists() else self._create_model(watch)
+        self._encoder = encoder = self._open_model() if self.run.model.exists() else self._create_model(watch)
+        awaits_graph = not (self.run.model / RECORD_FILE).exists() and device_of(encoder) == "cpu"
+
+        def watch_and_switch(done: int, total: int) -> None:
+            """A new model embeds its first images in PyTorch, so that the first results need not wait for its graph."""
+            nonlocal awaits_graph
+            watch(done, total)
+            if awaits_graph and total - done >= _FEWEST_CASES_FOR_A_GRAPH and Gallery.exists(self.run.gallery):
+                encoder.backend, awaits_graph = self._open_model().backend, False
+
         source = absolute(self._request.data.source)
         index_dataset(
             self.run,
@@ -81,11 +98,24 @@ class CachedGallery:
             dry_run=False,
             folder_labels=self._folder_labels,
             cache_dir=self._cache.folder,
-            watch=watch,
+            watch=watch_and_switch,
             mirrors=True,
         )
+        if awaits_graph:  # The next start will use the graph.
+            self._open_model()
 
-    def _create_model(self, watch: Watch) -> TorchEncoder:
+    def model(self) -> Model:
+        """Return the model with which another thread can search the gallery, once `fill` has stored the first cases."""
+        if device_of(self._encoder) == "cpu":
+            return Model(self._encoder, self.run)
+        return load(self.run.path, device=device_for_a_second_thread(self._device))
+
+    def _open_model(self) -> Encoder:
+        if device_name(self._device) == "cpu":
+            ensure_graph(self.run.path, self._dataset.cases)
+        return open_encoder(self.run.path, self._device)
+
+    def _create_model(self, watch: Watch) -> Encoder:
         """Build the untrained model, fit its whitening on a sample of the images, and save it as the cached run."""
         request, runtime = self._request, choose_runtime(self._device, "float32")
         sample = Dataset(self._dataset.cases[:_IMAGES_FOR_WHITENING])
@@ -112,13 +142,19 @@ class CachedGallery:
             ),
             runtime,
         )
-        encoder = TorchEncoder(plan.build().to(runtime.device))
+        network = plan.build().to(runtime.device)
+        encoder = Encoder(TorchBackend(network))
+        # The whitening needs only statistics of the features, for which a CPU's bfloat16 is exact enough.
+        runtime = choose_runtime("cpu") if runtime.device.type == "cpu" else runtime
 
         def frozen_features(batch: list[Picture]) -> tuple[Tensor, None]:
             watch(0, len(self._dataset))
-            return encoder.frozen_features([picture.reduced for picture in batch]), None
+            pixels = np.stack([encoder.views.evaluation_view(picture.reduced) for picture in batch])
+            with runtime.autocast():
+                return network.frozen(runtime.send(pixels)), None
 
-        fit_whitening(encoder.network, plan.config, map(frozen_features, pictures(encoder.views)), runtime)
+        with torch.no_grad():
+            fit_whitening(network, plan.config, map(frozen_features, pictures(encoder.views)), runtime)
         begin_gallery_run(self.run, encoder, plan.config, None, overwrite=True)
         self.run.update_manifest(whitened_on=len(sample))
         return encoder

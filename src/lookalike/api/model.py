@@ -35,7 +35,7 @@ from lookalike.evaluation.run_predictor import RunPredictor
 from lookalike.explain import Explanation
 from lookalike.inference.encoder import Encoder
 from lookalike.io.tables import is_frame
-from lookalike.networks.opening import device_of, network_of
+from lookalike.networks.opening import compile_meanwhile, device_of, network_of
 from lookalike.prediction.answer import Answer, joined_answers
 from lookalike.settings import parse_settings, updated
 from lookalike.storage.run_folder import RunFolder
@@ -359,6 +359,7 @@ class Model:
                 unlike the gallery. For a case of several images, `parts` lists its best-matching images, and a tile has
                 its `slide` and `box`. The list has `to_frame()`, and a notebook shows it as a picture.
         """
+        compile_meanwhile(self._encoder)
         from lookalike.api.search import refinement_of, search
         from lookalike.gallery.search import SearchOptions
 

@@ -1,12 +1,13 @@
 """Opening a saved model for use: as a graph on a CPU, and otherwise in PyTorch."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from lookalike.data.dataset import Case
 from lookalike.errors import LookalikeError
 from lookalike.inference.encoder import Encoder
 from lookalike.inference.graph import GraphBackend, SavedNetwork, StoredGraph
@@ -31,9 +32,12 @@ def open_encoder(path: str | Path, device: str | None) -> Encoder:
     return saving.open_encoder(folder, device)
 
 
-def ensure_graph(path: str | Path) -> bool:
-    """Store the graph of a run's or a model folder's network if it is missing. Return whether there is a graph now."""
-    return _graph_of_model(model_folder(Path(path))) is not None
+def ensure_graph(path: str | Path, cases: Sequence[Case] = ()) -> bool:
+    """Store the graph of a run's or a model folder's network if it is missing. Return whether there is a graph now.
+
+    bfloat16 is tried on the `cases`, which by default are those of the run's split.
+    """
+    return _graph_of_model(model_folder(Path(path)), cases) is not None
 
 
 @contextmanager
@@ -48,11 +52,11 @@ def encoder_of_rank_zero(path: Path, device: str | None) -> Iterator[Encoder | N
         yield encoder
 
 
-def _graph_of_model(folder: Path) -> StoredGraph | None:
-    return graph_in(folder, DESCRIPTION_FILE, partial(_trace_and_try, folder))
+def _graph_of_model(folder: Path, cases: Sequence[Case] = ()) -> StoredGraph | None:
+    return graph_in(folder, DESCRIPTION_FILE, partial(_trace_and_try, folder, cases))
 
 
-def _trace_and_try(folder: Path, saved: SavedNetwork) -> StoredGraph:
+def _trace_and_try(folder: Path, cases: Sequence[Case], saved: SavedNetwork) -> StoredGraph:
     """Trace the model in the folder, and try bfloat16 on the images of the run that holds the folder, if any does."""
     from lookalike.data.split_file import read_split
     from lookalike.evaluation.precision import try_bfloat16
@@ -65,6 +69,6 @@ def _trace_and_try(folder: Path, saved: SavedNetwork) -> StoredGraph:
     if run.model == folder.absolute() and run.split.exists():
         with suppress(LookalikeError):  # A damaged file is reported by the command that needs it.
             predictor = Predictor.read(run.predictor, stored.facts["identity"])
-            trial = try_bfloat16(stored, network.description, read_split(run.split).cases, predictor)
+            trial = try_bfloat16(stored, network.description, cases or read_split(run.split).cases, predictor)
             return replace(stored, facts=stored.facts | {"bfloat16": trial})
     return stored

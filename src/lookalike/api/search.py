@@ -1,7 +1,8 @@
 """The `search` command, which finds the most similar cases in a run's gallery for any number of queries."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
+from itertools import chain, groupby
 from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,6 @@ from lookalike.console import note, progress_bar, warn
 from lookalike.data.cases import CaseFiles, CaseInput, CaseKind
 from lookalike.data.class_names import ClassNames
 from lookalike.data.dataset import Dataset
-from lookalike.data.joining import as_case_input
 from lookalike.data.reading import read_dataset
 from lookalike.data.settings import DataSettings
 from lookalike.errors import LookalikeError, some_of
@@ -21,7 +21,7 @@ from lookalike.gallery.store import case_id
 from lookalike.inference.encoder import Encoder
 from lookalike.io.files import absolute
 from lookalike.io.pictures import Picture
-from lookalike.io.slides import box_of
+from lookalike.io.slides import PixelBox, box_of
 from lookalike.report.picture_file import check_picture_target, write_picture
 
 if TYPE_CHECKING:
@@ -60,14 +60,14 @@ def search(
     rows, unfamiliar, not_in_gallery, notes = [], [], [], []
     drawn: list[tuple[Picture, Result]] = []
     with progress_bar("Searching", len(all_items)) as advance:
-        for items, folder in expanded:
-            skipped = folder.skipped if folder else None
-            for picture, encoded in (
-                (picture, encoded_batch[row : row + 1])
-                for batch, encoded_batch in searcher.encoder.encode_items(items, skipped)
-                for row, picture in enumerate(batch)
+        # Queries that were given one by one have no folder, and are joined so that they are embedded in batches.
+        for _, run_of_queries in groupby(expanded, lambda query: id(query[1])):
+            lists, (folder, *_) = zip(*run_of_queries, strict=True)
+            batches = searcher.encoder.encode_items(list(chain(*lists)), folder.skipped if folder else None)
+            for picture, result in chain.from_iterable(
+                zip(batch, searcher.search_each(batch, options, encoded=encoded), strict=True)
+                for batch, encoded in batches
             ):
-                result = searcher.search(picture, options, encoded=encoded)
                 rows += _rows(picture.path, result)
                 drawn += [(picture, result)] if out or len(drawn) < _MAX_QUERIES_IN_A_NOTEBOOK else []
                 unfamiliar += [picture.path.name] * result.unfamiliar
@@ -123,7 +123,7 @@ def _expand_query(query: CaseInput, cases: CaseKind) -> tuple[Sequence[CaseInput
     if not isinstance(query, Path):
         return [query], None
     if not (path := absolute(query)).is_dir():
-        return [as_case_input(path, cases)], None
+        return [path], None
     dataset = read_dataset(DataSettings(source=str(path), whole_slides=True), labelled=False, cases=cases)
     return dataset.inputs(), dataset
 
@@ -135,12 +135,18 @@ def _rows(query: Path, result: Result) -> list[dict[str, Any]]:
     return [
         {"query": str(query), "path": case.path, "label": case.label or None, "similarity": similarity}
         | shared
-        | {"group": case.group or None, "columns": case.columns}
+        | {"group": case.group or None, "columns": dict(case.columns)}
         | ({"parts": result.best_images[case.id]} if case.id in result.best_images else {})
-        | ({"slide": str(Path(case.path).parent), "box": list(box)} if (box := box_of(Path(case.path))) else {})
+        | ({"slide": str(Path(case.path).parent), "box": list(box)} if (box := _box_of(case.path)) else {})
         | ({"found_for": result.found_for[place], "probability": result.probability(place)} if result.found_for else {})
         for place, (case, similarity) in enumerate(result.neighbours)
     ]
+
+
+@lru_cache(2**16)
+def _box_of(path: str) -> PixelBox | None:
+    """Return `box_of` for a stored path. Many queries find the same cases, and parsing a path is slow."""
+    return box_of(Path(path))
 
 
 def refinement_of(

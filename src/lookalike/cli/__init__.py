@@ -3,8 +3,6 @@
 Each command imports the code that does its work only when it runs, so that `--help` stays fast.
 """
 
-import atexit
-import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -13,6 +11,7 @@ from cyclopts import App, CycloptsError, UnusedCliTokensError
 
 from lookalike.cli import gallery, scoring, search, segment, training, upkeep
 from lookalike.cli.arguments import explain_extra_arguments
+from lookalike.cli.startup import prepare_process
 from lookalike.console import note
 from lookalike.errors import LookalikeError, not_installed
 from lookalike.storage.atomic import FULL_DISK, FULL_DISK_ADVICE
@@ -45,20 +44,10 @@ def _with_windows_attached(arguments: Sequence[str]) -> list[str]:
     return attached
 
 
-def _spare_full_collections() -> None:
-    """Make full garbage collections rare, and skip the collection at exit.
-
-    A full collection visits every object that PyTorch and LanceDB define, which costs seconds during their import and
-    again at exit.
-    """
-    gc.set_threshold(*gc.get_threshold()[:2], 1000)
-    atexit.register(gc.freeze)
-
-
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command, and turn each error that the user can fix into a message and the exit status 2."""
     if arguments is None:
-        _spare_full_collections()
+        prepare_process(sys.argv[1:])
     given = _with_windows_attached(sys.argv[1:] if arguments is None else arguments)
     try:
         try:

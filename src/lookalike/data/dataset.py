@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
+import scipy
 
 from lookalike.console import note, warn
 from lookalike.data.cases import CaseFiles, case_input_of
@@ -253,8 +252,8 @@ def connected(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     Rows are connected if they share a code in either array. Both arrays come from `group_codes`.
     """
     count = len(first)
-    links = coo_array((np.ones(count), (first, second + count)), shape=(2 * count, 2 * count))
-    return connected_components(links, directed=False)[1][first].astype(np.int64)
+    links = scipy.sparse.coo_array((np.ones(count), (first, second + count)), shape=(2 * count, 2 * count))
+    return scipy.sparse.csgraph.connected_components(links, directed=False)[1][first].astype(np.int64)
 
 
 def rows_by(keys: np.ndarray) -> Iterator[tuple[Any, np.ndarray]]:

@@ -13,8 +13,7 @@ from pathlib import Path
 from zipfile import ZipFile
 
 import numpy as np
-from scipy.io import loadmat
-from scipy.io.matlab import MatReadError
+import scipy
 
 from lookalike.console import warn
 from lookalike.data.cases import OWN_FILE
@@ -64,7 +63,15 @@ class Recognised:
     def cells(self) -> Cells:
         try:
             return self.layout.read(self.index_files)
-        except (OSError, ValueError, KeyError, IndexError, TypeError, StopIteration, MatReadError) as error:
+        except (
+            OSError,
+            ValueError,
+            KeyError,
+            IndexError,
+            TypeError,
+            StopIteration,
+            scipy.io.matlab.MatReadError,
+        ) as error:
             raise LookalikeError(
                 f"{self.index_files[0]} seems to belong to {self.layout.name}, but is not as published "
                 f"({error!r}). "
@@ -317,7 +324,7 @@ def _is_cub(file: Path) -> bool:
 
 
 def _cars(index_files: list[Path]) -> Cells:
-    index = loadmat(index_files[0], simplify_cells=True)
+    index = scipy.io.loadmat(index_files[0], simplify_cells=True)
     rows = [
         (
             car["relative_im_path"],

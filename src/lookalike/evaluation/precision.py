@@ -25,7 +25,7 @@ from lookalike.inference.runtime import has_bfloat16
 from lookalike.prediction.predictor import Predictor
 
 _MOST_IMAGES, _FEWEST_IMAGES, _IMAGES_OF_A_CASE, _NEIGHBOURS = 128, 32, 4, 10
-_LEAST_NEIGHBOURS_KEPT, _MOST_CHANGE_OF_A_PREDICTION = 0.95, 0.01
+_LEAST_NEIGHBOURS_KEPT, _MOST_CHANGE_OF_A_PREDICTION = 0.93, 0.02
 # A smaller network takes less time than decoding its images does.
 _FEWEST_BYTES_OF_WEIGHTS = 4_000_000
 

@@ -66,7 +66,13 @@ class EditedGallery(Gallery):
         return rows.drop_columns("label").append_column("label", labels).select(fields)
 
     def as_cases(self, rows: pa.Table) -> list[GalleryCase]:
-        cases, labels = super().as_cases(rows), self.log.labels()
+        return self.with_edits(self.as_stored_cases(rows))
+
+    def as_stored_cases(self, rows: pa.Table) -> list[GalleryCase]:
+        return super().as_cases(rows)
+
+    def with_edits(self, cases: list[GalleryCase]) -> list[GalleryCase]:
+        labels = self.log.labels()
         return [replace(case, label=labels[case.picture]) if case.picture in labels else case for case in cases]
 
     def among(self, field: str, values: Sequence[str]) -> Expr:

@@ -67,13 +67,18 @@ class Finder:
         vectors = matrix(self._gallery.sample(["vector"], _CASES_FOR_THE_MEAN)["vector"])
         return vectors.sum(axis=0) / max(len(vectors), 1)
 
-    def near(self, vector: np.ndarray, excluded: Exclusions) -> Nearest:
-        """Return a function that finds the cases nearest to the vector, leaving out the `excluded` cases."""
-        excluded = [(field, value) for field, value in excluded if value]
+    def near(self, vectors: np.ndarray, exclusions: Sequence[Exclusions]) -> list[Nearest]:
+        """For each of the vectors (Q, D), return a function that finds the nearest cases that are not excluded."""
+        exclusions = [[(field, value) for field, value in excluded if value] for excluded in exclusions]
         if not (held := self._in_memory):
-            return partial(self._in_table, vector, [col(field) != value for field, value in excluded])
-        ranking = held.ranking(vector, excluded)
-        return lambda count, where, _: held.nearest(ranking, count, where)
+            return [
+                partial(self._in_table, vector, [col(field) != value for field, value in excluded])
+                for vector, excluded in zip(vectors, exclusions, strict=True)
+            ]
+        return [
+            partial(held.nearest, held.other_than(excluded), similarities)
+            for similarities, excluded in zip(vectors.astype(np.float32) @ held.vectors.T, exclusions, strict=True)
+        ]
 
     def _in_table(
         self, vector: np.ndarray, terms: list[Expr], count: int, where: Expr | None, probes: int | None
@@ -93,6 +98,8 @@ class _InMemory:
         self._gallery, self.vectors = gallery, matrix(rows["vector"])
         self._rows = rows.drop_columns("vector").combine_chunks()
         self._passing: dict[int, tuple[Expr, np.ndarray]] = {}
+        self._found: dict[int, GalleryCase] = {}
+        """The cases that earlier searches found, by row. Making a case from its row takes longer than finding it."""
 
     def cases(self, ids: Sequence[str]) -> list[GalleryCase]:
         return self._cases([self._places[case_id] for case_id in ids if case_id in self._places])
@@ -100,18 +107,18 @@ class _InMemory:
     def vectors_of(self, ids: Sequence[str]) -> dict[str, np.ndarray]:
         return {case_id: self.vectors[self._places[case_id]] for case_id in ids if case_id in self._places}
 
-    def ranking(self, vector: np.ndarray, excluded: Exclusions) -> tuple[np.ndarray, np.ndarray]:
-        """Return the numbers of the rows that are not excluded, and the similarity of every row to the vector."""
+    def other_than(self, excluded: Exclusions) -> np.ndarray:
+        """Return the numbers of the rows that are not excluded."""
         allowed = np.ones(len(self.vectors), bool)
         for field in {field for field, _ in excluded}:
             values = pc.cast([value for name, value in excluded if name == field], "string")
             allowed &= ~pc.is_in(self._rows[field], values).to_numpy()
-        return np.flatnonzero(allowed), self.vectors @ vector.astype(np.float32)
+        return np.flatnonzero(allowed)
 
     def nearest(
-        self, ranking: tuple[np.ndarray, np.ndarray], count: int, where: Expr | None
+        self, rows: np.ndarray, similarities: np.ndarray, count: int, where: Expr | None, probes: int | None
     ) -> list[tuple[GalleryCase, float]]:
-        rows, similarities = ranking
+        """Return the `count` most similar of these `rows`. The search is exact, so `probes` has no effect."""
         if where is not None:
             rows = rows[self._passes(where)[rows]]
         if count < len(rows):
@@ -124,7 +131,9 @@ class _InMemory:
         return {case_id: place for place, case_id in enumerate(self._rows["id"].to_pylist())}
 
     def _cases(self, rows: list[int]) -> list[GalleryCase]:
-        return self._gallery.as_cases(self._rows.take(rows)) if rows else []
+        if new := [row for row in rows if row not in self._found]:
+            self._found.update(zip(new, self._gallery.as_stored_cases(self._rows.take(new)), strict=True))
+        return self._gallery.with_edits([self._found[row] for row in rows])
 
     def _passes(self, where: Expr) -> np.ndarray:
         """Return a boolean array that says which rows pass the filter.

@@ -1,12 +1,12 @@
 """Searching a gallery by an image, a region of an image, or one of the gallery's own cases."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from lancedb.expr import Expr
@@ -95,6 +95,15 @@ class Result:
         return self.probabilities[self.found_for[place]] if self.found_for else None
 
 
+class _Query(NamedTuple):
+    digest: str
+    encoded: Encoded
+    vector: np.ndarray
+    """The vector to search by, after any choice of regions, weights and refinement."""
+    unfamiliar: bool
+    is_in_gallery: bool
+
+
 class Searcher:
     """Searches one run's gallery with that run's model."""
 
@@ -121,30 +130,63 @@ class Searcher:
         The cases in `without` are left out with their groups, and so is the query if it is a gallery case. Pass
         `encoded` if the query has been embedded already. Otherwise the picture is embedded as a single image.
         """
+        return self.search_each([query], options, without, encoded)[0]
+
+    def search_each(
+        self,
+        queries: Sequence[Picture | GalleryCase],
+        options: SearchOptions,
+        without: Sequence[GalleryCase] = (),
+        encoded: Encoded | None = None,
+    ) -> list[Result]:
+        """Search as `search` does for each of a batch of queries, for which `encoded` may have a row each.
+
+        The gallery's state is read once, and its vectors are compared with all the queries in one pass.
+        """
         if options.k < 1:
             raise LookalikeError(Message(f"k must be 1 or more, not {options.k}."))
-        finder, subspaces = self._finder(), self.encoder.subspaces
+        finder, scales, refine = self._finder(), self.scales(options), self.refiner(options)
         if options.per_class:
-            finder.hold(subspaces.dim)
-        encoded, vector = self._embedded(query, options, encoded)
-        # The stored vectors have the model's default subspace weights, so the query is scaled for both sides.
-        scales = self.scales(options)
-        vector = vector * scales
-        vector = scales * (refine(vector)(vector) if (refine := self.refiner(options)) else vector)
-
-        query_cases = []
-        if options.exclude_own_group:
-            query_cases = self.gallery.cases_with("digest", [query.digest]) or self.gallery.cases_holding(
-                Path(query.path)
-            )
-        stored = [query] if isinstance(query, GalleryCase) else []
-        excluded = [("group", group) for group in self.groups_named(options.exclude_group)]
-        excluded += [
-            pair for case in (*without, *query_cases, *stored) for pair in (("id", case.id), ("group", case.group))
+            finder.hold(self.encoder.subspaces.dim)
+        embedded = [
+            self._embedded(query, options, encoded and encoded[row : row + 1]) for row, query in enumerate(queries)
         ]
-        excluded += [("digest", case.digest) for case in stored] + options.refinement.unwanted
-        find = partial(self._neighbours, finder.near(vector, excluded), finder.count, self.gallery.state)
+        # The stored vectors have the model's default subspace weights, so the query is scaled for both sides.
+        scaled = (vector * scales for _, vector in embedded)
+        vectors = scales * np.stack([refine(vector)(vector) if refine else vector for vector in scaled])
 
+        own_cases = self._own_cases(queries) if options.exclude_own_group else [[] for _ in queries]
+        unwanted = [
+            ("group", group) for group in self.groups_named(options.exclude_group)
+        ] + options.refinement.unwanted
+        exclusions = []
+        for query, cases in zip(queries, own_cases, strict=True):
+            stored = [query] if isinstance(query, GalleryCase) else []
+            cases += stored
+            named = (pair for case in (*without, *cases) for pair in (("id", case.id), ("group", case.group)))
+            exclusions.append([*unwanted, *named, *(("digest", case.digest) for case in stored)])
+
+        state, probes = self.gallery.state, probes_for(self.gallery, self.weights(options)[-1])
+        familiarity, results = Familiarity.read(self.gallery.folder), []
+        for row, nearest in enumerate(finder.near(vectors, exclusions)):
+            find, query_encoded = partial(self._neighbours, nearest, finder.count, state, probes), embedded[row][0]
+            unfamiliar = bool(familiarity and familiarity.is_unfamiliar(query_encoded.appearances)[0])
+            facts = _Query(queries[row].digest, query_encoded, vectors[row], unfamiliar, bool(own_cases[row]))
+            results.append(self._result(facts, find, options))
+        return results
+
+    def _own_cases(self, queries: Sequence[Picture | GalleryCase]) -> list[list[GalleryCase]]:
+        """Return for each query the gallery's cases that have its content, or else those that hold its file."""
+        alike = self.gallery.cases_with("digest", [query.digest for query in queries])
+        return [
+            [case for case in alike if case.digest == query.digest] or self.gallery.cases_holding(Path(query.path))
+            for query in queries
+        ]
+
+    def _result(
+        self, query: _Query, find: Callable[..., list[tuple[GalleryCase, float]]], options: SearchOptions
+    ) -> Result:
+        encoded, vector, subspaces = query.encoded, query.vector, self.encoder.subspaces
         neighbours = find(options)
         voters = [case for case, _ in neighbours if case.label]
         if neighbours and not voters and any(self.filters.values("label")):
@@ -165,8 +207,6 @@ class Searcher:
                 notes.append(
                     f"These classes cannot be ruled out, but the search found no case of them: {some_of(lacking)}."
                 )
-        familiarity = Familiarity.read(self.gallery.folder)
-        unfamiliar = bool(familiarity and familiarity.is_unfamiliar(encoded.appearances)[0])
         votes = self.kind.votes([case.label for case in voters])
         if caveat := self._caveat(encoded, answer, votes[0][0]) if votes else "":
             votes = []
@@ -175,13 +215,12 @@ class Searcher:
             case_id: _best_images(paths[case_id], parts, vector, subspaces, encoded.image_count(0) == 1)
             for case_id, parts in self.gallery.parts(list(paths)).items()
         }
-        is_in_gallery = bool(query_cases or stored)
         return Result(
             neighbours,
             votes,
-            unfamiliar,
+            query.unfamiliar,
             probabilities,
-            is_in_gallery,
+            query.is_in_gallery,
             notes,
             found_for,
             best,
@@ -286,7 +325,13 @@ class Searcher:
         return self._memo.get("filters", state, lambda: lru_cache(MOST_FILTERS)(made))(tuple(where), of_class)
 
     def _neighbours(
-        self, nearest: Nearest, cases: int, state: Hashable, options: SearchOptions, of_class: str | None = None
+        self,
+        nearest: Nearest,
+        cases: int,
+        state: Hashable,
+        probes: int | None,
+        options: SearchOptions,
+        of_class: str | None = None,
     ) -> list[tuple[GalleryCase, float]]:
         # The index's probes are calibrated for plain queries, and with a filter the index misses half of the nearest
         # cases. So every other kind of search is exact.
@@ -294,10 +339,9 @@ class Searcher:
         moves = options.box or options.finding or options.refinement or reweighs
         exact = options.exact or bool(options.where or moves or of_class is not None)
         where = self._filter(state, options.where, of_class)
-        probes = None if exact else probes_for(self.gallery, self.weights(options)[-1])
         wanted = count = min(options.k, cases)
         while count:
-            neighbours = nearest(count, where, probes)
+            neighbours = nearest(count, where, None if exact else probes)
             if not options.one_per_group:
                 return neighbours
             firsts: dict[object, tuple[GalleryCase, float]] = {}

@@ -116,9 +116,9 @@ class GraphBackend:
         self.precision = precision if precision == "float32" else f"{precision} graph"
         self.batch_size = max(batch_size_for(Views(description.views)), _IMAGES_FOR_A_STREAM * streams())
 
-    def compile(self) -> None:
-        """Compile the graph now instead of at its first use."""
-        self.stored.graph.compiled(OUTPUTS_WITHOUT_POSITIONS, self._precision)
+    def compile_meanwhile(self) -> None:
+        """Start compiling the graph in another thread, instead of at its first use."""
+        self.stored.graph.compile_meanwhile(OUTPUTS_WITHOUT_POSITIONS, self._precision)
 
     def run(self, pixels: np.ndarray, positions: bool = False) -> ImageOutputs:
         graph = self.stored.graph

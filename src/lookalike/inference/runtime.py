@@ -8,6 +8,7 @@ import os
 import sys
 import threading
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from importlib import import_module
 from typing import Any, Literal
@@ -38,7 +39,7 @@ class Graph:
 
         The parts of the graph that only the other outputs need are not run.
         """
-        process, compiled = self.compiled(outputs, precision)
+        process, compiled = self._compiled_for(outputs, precision)
         requests = [compiled.create_infer_request() for _ in pixels]
         if process == os.getpid():
             for request, image in zip(requests, pixels, strict=True):
@@ -53,7 +54,14 @@ class Graph:
             for number in range(outputs)
         ]
 
-    def compiled(self, outputs: int, precision: GraphPrecision) -> tuple[int, Any]:
+    def compile_meanwhile(self, outputs: int, precision: GraphPrecision) -> None:
+        """Start compiling in another thread. If that fails, `run` tries again and raises the error."""
+        if (outputs, precision) not in self._compiled:
+            pool = ThreadPoolExecutor(1)
+            pool.submit(self._compiled_for, outputs, precision)
+            pool.shutdown(wait=False)
+
+    def _compiled_for(self, outputs: int, precision: GraphPrecision) -> tuple[int, Any]:
         """Compile the graph unless that has been done, and return it after the id of the process that compiled it."""
         with self._lock:
             if (outputs, precision) not in self._compiled:

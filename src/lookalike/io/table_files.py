@@ -14,9 +14,6 @@ from typing import IO, Any
 from xml.etree.ElementTree import iterparse
 
 import chardet
-from openpyxl.reader.excel import ExcelReader
-from openpyxl.utils.cell import coordinate_to_tuple, range_boundaries
-from openpyxl.xml.constants import SHEET_MAIN_NS
 
 from lookalike.errors import LookalikeError, some_of
 from lookalike.storage.spreadsheet import cells_of_any_length
@@ -36,7 +33,8 @@ _Rows = dict[int, dict[int, str]]
 """The text of the cells that are not empty, by row number and column number."""
 _Formulas = dict[tuple[int, int], str | None]
 """The saved value of each formula, by row number and column number. It is None if no value was saved."""
-_ROW, _FORMULA, _VALUE, _MERGE = (f"{{{SHEET_MAIN_NS}}}{tag}" for tag in ("row", "f", "v", "mergeCell"))
+_SHEET_NAMESPACE = "http://schemas.openxmlformats.org/spreadsheetml/2006/main"
+_ROW, _FORMULA, _VALUE, _MERGE = (f"{{{_SHEET_NAMESPACE}}}{tag}" for tag in ("row", "f", "v", "mergeCell"))
 
 
 def decoded(path: Path) -> tuple[str, Doubt | None]:
@@ -118,6 +116,8 @@ def _refuse_stray_quotes(path: Path, text: str, lines: list[Line], separator: st
 
 def read_sheets(path: Path) -> dict[str, list[Line]]:
     """Return the lines of each visible sheet, by the sheet's name. Empty rows and columns are left out."""
+    from openpyxl.reader.excel import ExcelReader  # openpyxl is slow to load, and most commands read no workbook.
+
     try:
         # Outside read-only mode, openpyxl creates every cell of a merged range, and those can be billions.
         reader = ExcelReader(path, read_only=True, data_only=True, keep_links=False)
@@ -158,6 +158,8 @@ def _as_shown(cell: Any) -> str:
 
 def _formulas_and_merged_ranges(xml: IO[bytes]) -> tuple[_Formulas, list[str]]:
     """Find what openpyxl's read-only mode omits: merged ranges, and whether a blank cell is an unsaved formula."""
+    from openpyxl.utils.cell import coordinate_to_tuple
+
     formulas: _Formulas = {}
     merged_ranges, row = [], 0
     for _, element in iterparse(xml):
@@ -189,6 +191,8 @@ def _mark_unsaved(rows: _Rows, formulas: _Formulas, uncalculated: bool) -> None:
 
 def _fill_merged(rows: _Rows, merged_ranges: list[str]) -> None:
     """Repeat the value of a cell that is merged down several rows, as a patient's id often is, in each of the rows."""
+    from openpyxl.utils.cell import range_boundaries
+
     numbers = sorted(number for number, row in rows.items() if row)
     for merged in merged_ranges:
         left, top, right, bottom = range_boundaries(merged)

@@ -8,7 +8,7 @@ needs only a summary of the training images, which is stored with the model.
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.sparse import csr_array
+import scipy
 from scipy.special import fdtrc
 
 from lookalike.metrics.intervals import Metrics, effective_groups
@@ -93,7 +93,7 @@ def _with_intercept(indicators: np.ndarray) -> np.ndarray:
 def _sums(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """Return the sum (G, F) of each group's rows of `values` (N, F)."""
     members = np.unique(groups, return_inverse=True)[1]
-    return csr_array((np.ones(len(members)), (members, np.arange(len(members))))) @ values
+    return scipy.sparse.csr_array((np.ones(len(members)), (members, np.arange(len(members))))) @ values
 
 
 def _effective_dimensions(errors: np.ndarray) -> float:

@@ -64,6 +64,12 @@ def network_of(encoder: Encoder) -> "Network":
         return load_network(Path(folder))
 
 
+def compile_meanwhile(encoder: Encoder) -> None:
+    """Start compiling the encoder's graph, if it has one, on another core while the caller opens the gallery."""
+    if isinstance(backend := encoder.backend, GraphBackend):
+        backend.compile_meanwhile()
+
+
 def device_of(encoder: Encoder) -> str:
     return "cpu" if isinstance(encoder.backend, GraphBackend) else str(network_of(encoder).device)
 

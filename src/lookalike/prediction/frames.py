@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.ndimage import grey_opening
+import scipy
 from scipy.special import logit, ndtr, ndtri
 
 from lookalike.data.labels import LabelKind
@@ -146,6 +146,6 @@ def _in_strong_runs(logits: np.ndarray) -> np.ndarray:
     frames' odds, however they are correlated. A run counts with the odds of its weakest frame, so that a single noisy
     frame counts for nothing.
     """
-    sustained = grey_opening(logits, _SHORTEST_RUN, mode="constant", cval=-np.inf)
+    sustained = scipy.ndimage.grey_opening(logits, _SHORTEST_RUN, mode="constant", cval=-np.inf)
     is_clear = sustained >= logit(_CLEAR_PROBABILITY)
     return is_clear & (np.exp(sustained[is_clear]).sum() >= len(logits))

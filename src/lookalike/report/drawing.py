@@ -117,6 +117,7 @@ def style() -> Iterator[None]:
         "text.parse_math": False,  # Dollar signs in a label must not start a formula.
         "axes.spines.top": False,
         "axes.spines.right": False,
+        "axes.titley": 1.0,  # Otherwise every title is moved clear of ticks at the top, which is slow to check.
         "axes.prop_cycle": cycler(color=COLOURS),
         "figure.constrained_layout.use": True,
         "font.family": ["DejaVu Sans"],

@@ -5,20 +5,18 @@ import math
 import secrets
 import socket
 from concurrent.futures import Future
-from functools import partial
 from pathlib import Path
 
 import uvicorn
 from PIL import Image
 
-from lookalike.api.model import load, open_searcher
+from lookalike.api.model import Model, load, open_searcher
 from lookalike.config.options import DEFAULT_LEVEL, BrowseOptions
 from lookalike.console import note, warn
 from lookalike.errors import LookalikeError
 from lookalike.gallery.search import SearchOptions
 from lookalike.inference.model_folder import holds_model
 from lookalike.io.pictures import Picture
-from lookalike.networks.opening import device_for_a_second_thread
 from lookalike.segment.prediction import open_mask_predictor
 from lookalike.server.app import create_app
 from lookalike.server.guard import is_loopback
@@ -30,8 +28,10 @@ from lookalike.storage.run_folder import RunFolder
 _MOST_CONNECTIONS = 128
 
 
-def open_service(path: Path, hide_names: bool = False, device: str | None = None, edit: bool = False) -> Service:
-    searcher = open_searcher(load(path, device=device))
+def open_service(
+    model: Model | Path, hide_names: bool = False, device: str | None = None, edit: bool = False
+) -> Service:
+    searcher = open_searcher(model if isinstance(model, Model) else load(model, device=device))
     run = searcher.run
     # The first search is slow, so run one now and spare the user the wait.
     options = SearchOptions(per_class=int(run.predictor.exists()), level=DEFAULT_LEVEL)
@@ -78,8 +78,7 @@ def serve(
         from lookalike.api.browsing import CachedGallery  # Imported late, since it needs the training code.
 
         gallery = CachedGallery(path, options, hide_names, device, cache_dir)
-        opening = partial(open_service, gallery.run.path, hide_names, device_for_a_second_thread(device))
-        filling = Filling(gallery.run, gallery.fill, opening)
+        filling = Filling(gallery.run, gallery.fill, lambda: open_service(gallery.model(), hide_names))
         note(f"The gallery is kept in {gallery.run.path}")
     # A token that the user chose may be used again, so it is never printed. A generated token is valid only until this
     # server stops.

@@ -1,0 +1,33 @@
+"""How much longer `embed` and a training take beside one process that keeps a core busy."""
+
+import subprocess
+import sys
+
+from measuring import command, folder_of_images, report, report_usage, run_to_use
+
+_IMAGES, _STEPS = 600, 60
+
+
+def measure(options, work):
+    run, folder = run_to_use(options, work), folder_of_images(options, work, _IMAGES)
+    commands = {
+        "embed": ("embed", run, folder, "-o", work / "vectors.npz", "--overwrite"),
+        "train": ("train", options.data / "busi.csv", "-o", work / "trained", "--steps", _STEPS, "--overwrite"),
+    }
+    command(*commands["train"])  # This fills the cache, so that every turn does the same work.
+    for name, arguments in commands.items():
+        alone, beside = [], []
+        for _ in range(options.repeats):
+            alone.append(command(*arguments))
+            with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+                try:
+                    beside.append(command(*arguments))
+                finally:
+                    busy.kill()
+        report_usage(f"{name} alone", alone)
+        report_usage(f"{name} beside a busy process", beside)
+        report(
+            f"{name}, times as long", [slow.seconds / fast.seconds for slow, fast in zip(beside, alone, strict=True)]
+        )
+    # 300,000 is how long the threads of PyTorch's OpenMP library spin by default.
+    report_usage("train alone with spinning threads", [command(*commands["train"], GOMP_SPINCOUNT="300000")])
