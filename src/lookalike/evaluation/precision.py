@@ -13,8 +13,9 @@ from PIL import Image
 
 from lookalike.config.options import DEFAULT_LEVEL
 from lookalike.console import muted
-from lookalike.data.cases import CaseFiles, open_case
+from lookalike.data.cases import CaseFiles
 from lookalike.data.dataset import Case
+from lookalike.data.planes import open_as_seen
 from lookalike.data.views import Views, read_pictures
 from lookalike.errors import LookalikeError
 from lookalike.inference.description import Description
@@ -90,7 +91,6 @@ def _images_of(cases: Sequence[Case], views: Views) -> Iterator[Image.Image]:
     for files in (case.input for case in cases):
         if isinstance(files, CaseFiles):
             with suppress(LookalikeError):
-                contents = open_case(files)
-                step = max(1, len(contents.parts) // _IMAGES_OF_A_CASE)
-                contents.parts = contents.parts[step // 2 :: step]
+                contents = open_as_seen(files, views.settings)
+                contents.thin_out(max(1, len(contents.parts) // _IMAGES_OF_A_CASE))
                 yield from (image for image in contents.reduced(views) if image is not None)
