@@ -5,11 +5,13 @@ import numpy as np
 import pytest
 from volumes import body, write_series
 
+from lookalike.cache.images import ImageCache
 from lookalike.data.cases import CaseKind, as_case_files
 from lookalike.data.joining import as_case_input
 from lookalike.data.planes import choose_planes_and_sequences, open_as_seen
 from lookalike.data.views import Views, ViewSettings
 from lookalike.inference.volume_maps import VolumeMap
+from lookalike.storage.cache import Cache
 
 SEEN = ViewSettings(image_size=32, sections=4, window=(128, 256))
 WHOLE = 0, 0, 1, 1
@@ -114,3 +116,5 @@ def test_a_series_and_its_cached_images_agree_in_every_plane(tmp_path):
     images = list(case.reduced(views))
     assert len(images) == 24 and [case.parts[number].read(None).size for number in (16, 23)] == [(32, 96), (40, 96)]
     assert all(image == case.reduced_image(number, views) for number, image in enumerate(images))
+    cached = ImageCache([files], views, Cache(tmp_path / "cache"))
+    assert (cached.counts(np.array([0])), cached.total_as_read(np.array([0]))) == (24, 16)

@@ -222,6 +222,12 @@ class ImageCache:
         """Return the number of images in each of these cases."""
         return self.starts[rows + 1] - self.starts[rows]
 
+    def total_as_read(self, rows: np.ndarray) -> int:
+        """Return the number of images in all these cases, without the sections that are made of a volume's slices."""
+        listings = (self._reader.listings[row] for row in rows) if self.has_cases else ()
+        sections = sum(listing.stacks.are_sections(listing.used).sum() for listing in listings)
+        return int(self.counts(rows).sum() - sections)
+
     def numbers(self, rows: np.ndarray) -> np.ndarray:
         """Return the image numbers of all images of these cases, one case after another."""
         counts = self.counts(rows)

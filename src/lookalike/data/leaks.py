@@ -4,6 +4,7 @@ import numpy as np
 
 from lookalike.data.dataset import Dataset, differing, duplicate_sets, rows_sharing
 
+SPLIT_LEAKS = "THE SPLIT LEAKS."
 _SEEN_BEFORE = {"val": ("train",), "test": ("train", "val")}
 _NEW_SPLIT = "For a new split, train with --split none, and without --start-from or --split-from."
 
@@ -39,9 +40,9 @@ def leak_warning(leaked: int, clean: int, split: str) -> str:
     images = f"{leaked + clean:,} {'validation' if split == 'val' else split if is_runs_split else 'given'} images"
     opening = "The split leaks." if is_runs_split else "These data leak."
     seen = "a training image" if split == "val" else "a training or validation image"
-    cause = f"share a group or a duplicate with {seen}"
+    cause = f"duplicate {seen}, or belong to the same patient or other group as one"
     fix = _NEW_SPLIT if is_runs_split else "If equal ids belong to other patients, pass --no-same-patients."
-    where = 'labelled "with leaks" (`with_leaks` in metrics.json and --json)'
+    where = "given separately (`with_leaks` in metrics.json and --json)"
     if not clean:
         return (
             f"{opening} All {images} {cause}, so no honest metric can be given. "
@@ -63,7 +64,7 @@ def warn_of_leaks(dataset: Dataset) -> None:
     for what, names in leaks.items():
         if names:
             dataset.warn(
-                f"THE SPLIT LEAKS. {len(names):,} {what} lie in more than one split. The metrics leave out the "
+                f"{SPLIT_LEAKS} {len(names):,} {what} lie in more than one split. The metrics leave out the "
                 f"images that leak. {_NEW_SPLIT}",
                 names,
             )

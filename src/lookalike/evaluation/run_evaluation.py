@@ -210,7 +210,7 @@ def _evaluation(
         "grouped_by": grouped_by,
         "label_kind": dataset.kind.name,
         "nouns": asdict(Nouns.of(cases, joined_by, grouped_by)),
-        "counts": counts_of(cases, int(images.counts(rows).sum())),
+        "counts": counts_of(cases, images.total_as_read(rows)),
     }
     return Evaluation(
         metrics=metrics | described,

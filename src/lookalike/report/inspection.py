@@ -17,10 +17,11 @@ from lookalike.errors import LookalikeError, counted, without_names
 from lookalike.io.reader import UnreadableImage
 from lookalike.report.drawing import jpeg_url, render
 from lookalike.report.new_split import new_split_command
+from lookalike.report.summary import shown_name
 from lookalike.report.tables import Cell, TextTable
 from lookalike.storage.atomic import write_text
 from lookalike.storage.manifest import reason_without_names
-from lookalike.storage.run_folder import findings_beside
+from lookalike.storage.run_folder import RunFolder, findings_beside
 from lookalike.storage.spreadsheet import write_csv
 
 _COLUMNS = ("kind", "finding", "path", "label", "group", "split", "reason", "remedy")
@@ -131,7 +132,7 @@ def write_inspection(
     inspection: Inspection, settings: DataSettings, target: Path, hide_names: bool, class_names: ClassNames
 ) -> dict[str, Any]:
     """Write the inspection page and the CSV file of problems beside it, and return the summary that the page shows."""
-    source = Path(settings.source)
+    source, run = Path(settings.source), RunFolder(target.parent)
     dataset, summary, root = inspection.dataset, inspection.facts(), source if source.is_dir() else source.parent
     summary["grouped_by"] = dataset.grouped_by
     numbers: dict[str, str] = {}
@@ -164,6 +165,7 @@ def write_inspection(
     ]
     text = render(
         "inspection.html",
+        run_name=shown_name(run) if run.marker.exists() and not hide_names else "",
         source="these data" if hide_names else source.name,
         summary=summary_lines(summary, class_names),
         warnings=summary["warnings"],

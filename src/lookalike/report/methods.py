@@ -52,7 +52,7 @@ class RunData:
         dataset, splits = own.dataset if own else read_run_split(run), {}
         for split in SPLITS:
             if len(rows := dataset.rows(split)):
-                images = int(own.images.counts(rows).sum()) if own else None
+                images = own.images.total_as_read(rows) if own else None
                 splits[split] = counts_of([dataset.cases[row] for row in rows], images)
         nouns = Nouns.of(dataset.cases, config.data.case_kind.by, run.read_manifest().grouped_by)
         return cls(nouns, splits, any(case.label for case in dataset.cases))
@@ -70,9 +70,10 @@ class RunData:
             sentences.append(f"The {'model was developed with' if scored == OTHER else 'data comprised'} {listing}.")
         nouns, leaked = nouns_of(metrics), metrics.get("leaked_queries")
         if leaked:
+            of_group = f", or came from the same {nouns.group} as any of those" * metrics["has_groups"]
             sentences.append(
-                f"The metrics leave out {nouns.count({'cases': leaked}, SPLIT_NAMES[metrics['split']])} that shared a "
-                f"{nouns.group} or a duplicate with the data that were used to develop the model."
+                f"The metrics leave out {nouns.count({'cases': leaked}, SPLIT_NAMES[metrics['split']])} that leaked: "
+                f"they were copies or near copies of {nouns.cases} that were used to develop the model{of_group}."
             )
         if scored == OTHER and (left_out := metrics["trained_images_left_out"] + metrics["near_copies_left_out"]):
             copies = counted(left_out, "copy or near copy", "copies or near copies")

@@ -122,9 +122,9 @@ def equal_priors_table(metrics: dict[str, Any]) -> TextTable:
             for label in labels
         ]
     note = (
-        f"The usual probabilities allow for how common each {kind.wording.noun} is, so a rare {kind.wording.noun} is "
-        "seldom predicted. Equal priors take that out of the same probabilities, as `lookalike predict --priors equal` "
-        f"does. That finds more of the rare {kind.name}, at the cost of more false alarms."
+        f"A prior is how common the model takes a {kind.wording.noun} to be. The usual priors favour the common "
+        f"{kind.name}. Equal priors, which `lookalike predict --priors equal` uses, remove that advantage. They find "
+        f"more of the rare {kind.name}, at the cost of more false alarms."
     )
     return TextTable("The effect of equal priors", ["%", "Usual priors", "Equal priors"], rows, [note])
 

@@ -57,8 +57,8 @@ TERMS = {
     "untrained": "Untrained backbone: the network as it was before it was trained on these data.",
     "commonest_class": "Always the commonest class: a trivial rule that ignores the query, and returns only images "
     "with the commonest label.",
-    "own_group_allowed": "The inflated column lets a query find images of its own {group}, or its duplicates. It is "
-    "shown only because publications often report it, and should not be quoted as the model's result.",
+    "own_group_allowed": "The inflated column lets a query find its duplicates, and any images of its own {group}. "
+    "It is shown only because publications often report it, and should not be quoted as the model's result.",
 }
 
 METRIC_NAMES = {

@@ -85,7 +85,6 @@ class Findings(LabelKind):
         unfamiliar="no prediction, and counted as negative for every finding",
         doubt="Each finding is judged separately as present or absent, and a case gets the highest of these scores.",
         misleading_metrics=("accuracy",),
-        overconfident="high",
         reliability_axes=("Probability of a finding, %", "Images with it, %"),
         counting="An image counts for each of its findings.",
         map_colour=" An image has the colour of its rarest finding.",

@@ -39,8 +39,6 @@ class Wording:
     """
     unfamiliar: str = "no prediction, and counted as wrong and as negative for every class"
     """The words that complete the report's sentence "Images unlike the training images got ..."."""
-    overconfident: str = "sure"
-    """The word that completes the reliability plot's caption "Points below the dotted line are too ..."."""
     reliability_axes: tuple[str, str] = ("Probability of the likeliest class, %", "Right predictions, %")
     counting: str = ""
     """The note under a table that counts the images of each class."""
