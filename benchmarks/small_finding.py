@@ -1,10 +1,10 @@
 """Measure whether training finds a small finding in a long scan, and whether an explanation points at it.
 
 The script generates scans of 200 slices. Each has a body with its own texture, and vessels that wander through it. Half
-of the scans also have a nodule in three slices, which is as bright as a vessel and somewhat wider. Every scan has a few
-calcifications, which are brighter and smaller, and say nothing about its label.
+of the scans also have a nodule in three slices. Every scan has a few calcifications, which are as bright as a nodule
+but smaller, and say nothing about its label. With `--contrast 70`, a nodule is no brighter than a vessel.
 
-python benchmarks/small_finding.py FOLDER [--scans 120] [--even] [further options of `lookalike train`]
+python benchmarks/small_finding.py FOLDER [--scans 120] [--contrast 140] [--even] [further options of `lookalike train`]
 
 With `--even`, training draws evenly spaced slices, for comparison.
 """
@@ -28,7 +28,7 @@ SIDE, SLICES, VESSELS, CALCIFICATIONS = 48, 200, 4, 3
 SPLITS = ("train", "train", "train", "val", "test")
 
 
-def scan(rng, has_nodule):
+def scan(rng, nodule_contrast):
     """Return a scan's values (x, y, z), and the centre of the nodule that it has or would have."""
     x, y, z = np.ogrid[:SIDE, :SIDE, :SLICES]
 
@@ -52,15 +52,15 @@ def scan(rng, has_nodule):
         tissue = np.maximum(tissue, blob([*path, z], rng.uniform(1, 2.5), 1))
     for _ in range(CALCIFICATIONS):
         values += 140 * blob(place(), 1.3, 1)
-    values += 70 * np.maximum(tissue, has_nodule * blob(centre := place(), rng.uniform(3, 4.5), 3))
+    values += np.maximum(70 * tissue, nodule_contrast * blob(centre := place(), rng.uniform(3, 4.5), 3))
     return (body * values + rng.normal(0, 4, values.shape)).clip(0, 255).astype(np.uint8), centre
 
 
-def generate(folder, count):
+def generate(folder, count, contrast):
     rng, rows = np.random.default_rng(0), []
     (folder / "scans").mkdir(parents=True)
     for number in range(count):
-        values, centre = scan(rng, has_nodule := number % 2)
+        values, centre = scan(rng, contrast * (has_nodule := number % 2))
         nibabel.Nifti1Image(values, np.diag([2.0, 2, 1, 1])).to_filename(folder / (path := f"scans/{number}.nii.gz"))
         label = "nodule" if has_nodule else "clear"
         rows.append({"path": path, "label": label, "split": SPLITS[number // 2 % 5], "centre": centre.tolist()})
@@ -73,13 +73,14 @@ def generate(folder, count):
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", type=Path)
 parser.add_argument("--scans", type=int, default=120)
+parser.add_argument("--contrast", type=int, default=140)
 parser.add_argument("--even", action="store_true")
 parser.add_argument("--on", default="test")
 arguments, options = parser.parse_known_args()
 
 folder, table = arguments.folder, arguments.folder / "scans.csv"
 if not table.exists():
-    generate(folder, arguments.scans)
+    generate(folder, arguments.scans, arguments.contrast)
 if arguments.even:
     case_sampling._GATE_SHARE = case_sampling._CHANGE_SHARE = 0
 main(["train", str(table), "--label", "label", "-o", str(folder / "run"), "--overwrite", *options])

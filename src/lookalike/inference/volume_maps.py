@@ -87,10 +87,11 @@ class VolumeMap:
     def frame(self, number: int) -> np.ndarray:
         """Return the values (I, J) for one of the volume's stored frames."""
         axes, directions = self.volume.orientation.astype(int).T
-        places: list[Any] = [None] * 3
-        for stored_axis, indices in enumerate((slice(None), slice(None), [number])):
-            places[axes[stored_axis]] = np.arange(self.volume.shape[stored_axis])[:: directions[stored_axis]][indices]
-        return self.at(places).transpose(axes)[:, :, 0]
+        along = [
+            np.arange(length)[::direction] for length, direction in zip(self.volume.shape, directions, strict=True)
+        ]
+        along[2] = along[2][[number]]
+        return self.at([along[stored_axis] for stored_axis in axes.argsort()]).transpose(axes)[:, :, 0]
 
     @property
     def peak(self) -> list[int]:

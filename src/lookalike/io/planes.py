@@ -52,7 +52,7 @@ def displayed_voxels(volume: Volume, window: Window | None) -> np.ndarray:
     images = np.zeros((count, height, width, 3), np.uint8)
     for image, index in zip(images, ((np.arange(count) + 0.5) * len(volume) / count).astype(int).tolist(), strict=True):
         with suppress(UnreadableImage):
-            image[:] = volume.image(index, window).resize((width, height), Image.Resampling.BOX)
+            image[:] = np.asarray(volume.image(index, window).resize((width, height), Image.Resampling.BOX))
     return from_images(images, volume.plane)
 
 

@@ -92,7 +92,7 @@ class Pictures:
         """Open an upload of several images in the order in which a search sees them. Return None for a single image."""
         model = self._lookup.searcher.encoder.description
         files = case_of_upload(content, model.cases)
-        return files and open_as_seen(files, model.views)
+        return open_as_seen(files, model.views) if files else None
 
     def display_of_case(self, case_id: str, number: int) -> schemas.Display:
         contents = self._files.contents(case := self._lookup.case(case_id))

@@ -24,8 +24,8 @@ _LONG_STACK = 4
 _NEIGHBOUR_DISTANCE, _COMPARED_SIDE = 3, 32
 # Among the images that differ most from their neighbours, each is drawn this much less often than the one above it.
 _FALL_BY_RANK = 0.8
-# The share of the rounds after which the bias of the uneven draws is fully corrected.
-_CORRECTED_AFTER = 0.5
+# The shares of the rounds between which the correction for the uneven draws grows from none to all of their bias.
+_CORRECTION_GROWS = 0.375, 0.75
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,8 @@ class CaseSampler:
         At first it is not corrected, so that a finding weighs enough in its case to be learned. Later the gate must
         learn to give it that weight, because a search pools all images.
         """
-        self._scores, self._correction = self._updated().copy(), min(1, index / (_CORRECTED_AFTER * rounds))
+        self._scores = self._updated().copy()
+        self._correction = float(np.interp(index / rounds, _CORRECTION_GROWS, (0, 1)))
 
     def draw(self, rows: np.ndarray, rng: np.random.Generator) -> DrawnImages:
         """Choose `per_case` images of each case. An image may repeat, and single images use no random numbers."""
