@@ -1,6 +1,6 @@
 """Simulate grouped data, to measure what a stored threshold reaches and how often the intervals hold their true values.
 
-python benchmarks/thresholds.py [--repeats 300]
+python benchmarks/thresholds.py [--repeats 200]
 """
 
 import argparse
@@ -44,13 +44,13 @@ def reached(count, size, correlation, separation, repeats):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=300)
+    parser.add_argument("--repeats", type=int, default=200)
     repeats = parser.parse_args().repeats
     for row in ((40, 1, 0, 2), (40, 8, 0.8, 2), (100, 4, 0.5, 2), (100, 4, 0.5, 0.4)):
         ours, plain = 100 * reached(*row, repeats)
         print(f"patients, images of each, correlation, separation {row}: {ours:.1f}, the plain quantile {plain:.1f}")
     for row in ((count, *grouping) for count in (30, 100, 400) for grouping in ((1, 0), (4, 0.5), (8, 0.9))):
-        held = ", ".join(f"{name} {100 * share:.1f}" for name, share in coverage(*row, 10 * repeats).items())
+        held = ", ".join(f"{name} {100 * share:.1f}" for name, share in coverage(*row, 20 * repeats).items())
         print(f"patients, images of each, correlation {row}: {held}")
 
 
