@@ -92,6 +92,7 @@ nav:
       - validation.md
       - searching.md
       - predicting.md
+      - thresholds.md
       - explanations.md
       - masks.md
       - server.md

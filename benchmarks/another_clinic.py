@@ -22,7 +22,7 @@ from lookalike.prediction.recalibration import recalibrated
 from lookalike.storage.run_folder import RunFolder, cache_of
 
 parser = argparse.ArgumentParser(description=__doc__)
-for name in ("run", "table", "--label", "--group", "--image-column"):
+for name in ("run", "table", "--label", "--group", "--image-column", "--images"):
     parser.add_argument(name)
 arguments, rng = parser.parse_args(), np.random.default_rng(0)
 run, encoder = RunFolder(arguments.run), open_encoder(arguments.run, None)

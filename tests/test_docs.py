@@ -333,7 +333,7 @@ def test_the_reference_has_every_public_name(site):
     names += [f"lookalike.parts.{name}" for name in parts.__all__ if not name.startswith("register_")]
     assert [name for name in names if f'id="{name}"' not in page] == []
     assert [name for name in [*parts.__all__, "Segmentation.mask"] if name not in page] == []
-    assert "**options" not in page and page.count("The resolution at which a slide is cut") == 11
+    assert "**options" not in page and page.count("The resolution at which a slide is cut") == 12
 
 
 @pytest.fixture

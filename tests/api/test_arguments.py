@@ -26,7 +26,7 @@ PUBLIC = {name: getattr(lookalike, name) for name in lookalike.__all__} | MEMBER
 FUNCTIONS = {name: thing for name, thing in PUBLIC.items() if inspect.isfunction(thing)}
 
 COMMANDS = {
-    **{name: name for name in ("inspect", "train", "run", "compare", "evaluate", "predict")},
+    **{name: name for name in ("inspect", "train", "run", "compare", "evaluate", "predict", "recalibrate")},
     **{f"Model.{name}": name for name in ("index", "cluster")},
     **{f"Segmentation.{name}": f"segment {name}" for name in ("train", "predict", "evaluate", "compare")},
 }

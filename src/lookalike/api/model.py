@@ -36,6 +36,7 @@ from lookalike.explain import Explanation
 from lookalike.inference.encoder import Encoder
 from lookalike.io.tables import is_frame
 from lookalike.networks.opening import compile_meanwhile, device_of, network_of
+from lookalike.prediction.priors import Priors
 from lookalike.prediction.answer import Answer, joined_answers
 from lookalike.settings import parse_settings, updated
 from lookalike.storage.run_folder import RunFolder
@@ -120,7 +121,9 @@ class Model:
         scales = np.sqrt(subspaces.scales(subspaces.shares(appearance=appearance)))
         return self._encoder.embed_files(as_case_inputs(paths, self._case_kind)) * scales
 
-    def predict(self, images: Images, *, level: float = DEFAULT_LEVEL, per_image: bool = False) -> Answer:
+    def predict(
+        self, images: Images, *, level: float = DEFAULT_LEVEL, per_image: bool = False, priors: Priors = None
+    ) -> Answer:
         """Give each class a probability, and list the differential: the classes that cannot be ruled out.
 
         The probabilities are calibrated on the validation split. A model of single images scores each frame, slice or
@@ -132,12 +135,14 @@ class Model:
                 gives longer differentials.
             per_image: Give a row for each frame, slice or tile instead of each case. The result's `case` and `number`
                 then identify each row.
+            priors: Give the probabilities for another population: `"equal"` if all classes are equally common in it,
+                or their shares, such as `{"mel": 0.02}`.
 
         Returns:
             The probabilities and the differential of each image or case, in the order given, with the evidence behind
                 them.
         """
-        chunks = self._predictor.answer_each(as_case_inputs(images, self._case_kind), None, level, per_image)
+        chunks = self._predictor.answer_each(as_case_inputs(images, self._case_kind), None, level, per_image, priors)
         return joined_answers([answer for answer, _ in chunks])
 
     def explain(
