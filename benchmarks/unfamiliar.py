@@ -14,7 +14,7 @@ import numpy as np
 from lookalike.data.split_file import read_split
 from lookalike.io.files import find_images
 from lookalike.networks.saving import open_encoder
-from lookalike.prediction.predictor import Familiarity
+from lookalike.prediction.familiarity import Familiarity
 from lookalike.storage.run_folder import RunFolder
 
 

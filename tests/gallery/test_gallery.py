@@ -15,7 +15,7 @@ from lookalike.gallery.store import Gallery, GalleryCase
 from lookalike.inference.description import Subspaces
 from lookalike.inference.encoded import Encoded
 from lookalike.inference.encoder import Encoder
-from lookalike.prediction.predictor import Familiarity
+from lookalike.prediction.familiarity import Familiarity
 from lookalike.storage.spreadsheet import read_csv
 
 ODD = 'it\'s "x" OR 1=1 --'

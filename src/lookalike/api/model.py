@@ -36,8 +36,8 @@ from lookalike.explain import Explanation
 from lookalike.inference.encoder import Encoder
 from lookalike.io.tables import is_frame
 from lookalike.networks.opening import compile_meanwhile, device_of, network_of
-from lookalike.prediction.priors import Priors
 from lookalike.prediction.answer import Answer, joined_answers
+from lookalike.prediction.priors import Priors
 from lookalike.settings import parse_settings, updated
 from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.shared_cases import is_case_number

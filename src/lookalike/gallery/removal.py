@@ -18,7 +18,7 @@ from lookalike.inference.encoder import Encoder
 from lookalike.io.files import absolute
 from lookalike.io.slides import box_of
 from lookalike.io.video import seconds_of
-from lookalike.prediction import predictor
+from lookalike.prediction.familiarity import FAMILIARITY_FILE
 from lookalike.storage.atomic import remove, remove_unfinished
 from lookalike.storage.cache import Cache
 from lookalike.storage.manifest import Withdrawal
@@ -154,7 +154,7 @@ def erase_cases(gallery: Gallery, run: RunFolder, encoder: Encoder, paths: Set[s
     remove_unfinished(run.gallery)
     if paths:
         # The test for unfamiliar queries and the index's centres were computed from the erased cases, so both go too.
-        remove(run.gallery / predictor.FAMILIARITY_FILE)
+        remove(run.gallery / FAMILIARITY_FILE)
         drop_index(gallery)
         upkeep.forget_validation_images(run, encoder, digests)
     gallery.erase([case_id(path) for path in paths])

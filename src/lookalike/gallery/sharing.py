@@ -30,7 +30,7 @@ from lookalike.inference.encoder import Encoder
 from lookalike.io.pictures import as_jpeg
 from lookalike.io.reader import READER_VERSION
 from lookalike.io.tables import Cells, column_key
-from lookalike.prediction.predictor import FAMILIARITY_FILE
+from lookalike.prediction.familiarity import FAMILIARITY_FILE
 
 # A decimal number, a small whole number or a blank. A longer whole number may be a record number.
 _MEASUREMENT = re.compile(r"[-+]?(\d*[.,]\d+|\d{0,3})")

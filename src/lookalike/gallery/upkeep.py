@@ -15,7 +15,7 @@ from lookalike.data.split_file import iter_split_cases
 from lookalike.gallery.nearest import update_index
 from lookalike.gallery.store import Gallery, matrix
 from lookalike.inference.encoder import Encoder
-from lookalike.prediction.predictor import FAMILIARITY_FILE, FEWEST_IMAGES, Familiarity
+from lookalike.prediction.familiarity import FAMILIARITY_FILE, FEWEST_IMAGES, Familiarity
 from lookalike.storage.atomic import remove, write_bytes
 from lookalike.storage.run_folder import RunFolder
 

@@ -1,7 +1,6 @@
-"""The predictor: calibrated probabilities, the differential, and the test for unfamiliar images."""
+"""The predictor: calibrated probabilities, the differential, and the decision at an operating point."""
 
 import json
-import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
@@ -9,13 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import load, save
+from safetensors.numpy import save
 from scipy.special import softmax
 
 from lookalike.data.labels import UNKNOWN, Classes, LabelKind
 from lookalike.errors import LookalikeError, Message, some_of
 from lookalike.inference.encoded import Encoded
-from lookalike.inference.whitening import whitening_of
 from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.operating_points import Decisions, HeldOut, OperatingPoint
 from lookalike.metrics.probes import (
@@ -28,18 +26,12 @@ from lookalike.metrics.probes import (
 )
 from lookalike.metrics.shift import Reference
 from lookalike.prediction.answer import Answer, Frames
+from lookalike.prediction.familiarity import CANNOT_FLAG, Familiarity
 from lookalike.prediction.frames import predict_case
 from lookalike.prediction.priors import Priors, shares_of
 from lookalike.storage.atomic import write_bytes
 from lookalike.storage.versions import FORMAT_VERSIONS, check_version
 
-FAMILIARITY_FILE = "familiarity.safetensors"
-FEWEST_IMAGES = 8
-CANNOT_FLAG = "The run has too few images to recognise an image that is unlike them, so none is flagged."
-_SHARE_FLAGGED = 0.05
-# The share of ordinary images that a prediction flags as unfamiliar. It is lower than the share that a search flags
-# (`_SHARE_FLAGGED`), since a flagged image gets no prediction.
-SHARE_UNFAMILIAR = 0.01
 FROM_EARLIER_RELEASE = (
     "This model's predictor is from an earlier release, which did not keep its results on the validation images. Run "
     "`lookalike evaluate` once with the run that trained it, and copy `model/` again."
@@ -50,60 +42,6 @@ _BY_FRAME_NOTE = (
     "are the mean over the frames that show its predicted class, or over all frames if none stands out. They are "
     "not calibrated for whole cases. A class that one frame shows at 99% is never ruled out."
 )
-
-
-@dataclass(frozen=True)
-class Familiarity:
-    """A test of whether an image is unlike a set of known images.
-
-    An image is unfamiliar if the Mahalanobis distance of its appearance (its mean frozen features) from the known
-    images' appearances exceeds `limit`.
-    """
-
-    mean: np.ndarray
-    whitening: np.ndarray
-    limit: np.ndarray
-
-    @classmethod
-    def fit(cls, appearances: np.ndarray, ordinary: np.ndarray, share: float = _SHARE_FLAGGED) -> "Familiarity":
-        """Fit the test to the known images' `appearances`, and set its limit to flag `share` of the `ordinary` images.
-
-        `ordinary` holds the appearances of images of the same kind that are not among the known images.
-        """
-        whitening = whitening_of(appearances)
-        unlimited = cls(appearances.mean(axis=0), whitening, np.array([np.inf]))
-        return replace(unlimited, limit=unlimited.limit_for(ordinary, share))
-
-    def limit_for(self, ordinary: np.ndarray, share: float) -> np.ndarray:
-        """Return the distance (1,) that about `share` of new images exceed, if they are like the `ordinary` images."""
-        rank = min(len(ordinary), math.ceil((1 - share) * (len(ordinary) + 1)))
-        return np.sort(self.distances(ordinary))[rank - 1 : rank]
-
-    @classmethod
-    def for_predictions(cls, known: Encoded, new: Encoded) -> "Familiarity | None":
-        """Fit the test that withholds a prediction, or return None if the images are too few."""
-        can_tell = min(len(known.vectors), len(new.vectors)) >= FEWEST_IMAGES
-        return cls.fit(known.appearances, new.appearances, SHARE_UNFAMILIAR) if can_tell else None
-
-    def distances(self, appearances: np.ndarray) -> np.ndarray:
-        return np.linalg.norm((appearances - self.mean) @ self.whitening, axis=1)
-
-    def is_unfamiliar(self, appearances: np.ndarray) -> np.ndarray:
-        return self.distances(appearances) > self.limit * (1 + 1e-4)
-
-    def write(self, folder: Path) -> None:
-        write_bytes(folder / FAMILIARITY_FILE, save(vars(self)))
-
-    @classmethod
-    def read(cls, folder: Path) -> "Familiarity | None":
-        try:
-            return cls(**load((folder / FAMILIARITY_FILE).read_bytes()))
-        except FileNotFoundError:
-            return None
-        except (OSError, SafetensorError, TypeError) as error:
-            raise LookalikeError(
-                f"{folder / FAMILIARITY_FILE} is damaged. Delete it, and run `lookalike index` again."
-            ) from error
 
 
 class Examples(NamedTuple):

@@ -10,7 +10,8 @@ from lookalike.data.labels import LabelKind
 from lookalike.metrics.operating_points import HeldOut
 from lookalike.metrics.probes import fit_scales, held_out_probabilities, logits_of
 from lookalike.metrics.ridge import blended_probe
-from lookalike.prediction.predictor import SHARE_UNFAMILIAR, Examples, Predictor, conformal_scores
+from lookalike.prediction.familiarity import SHARE_UNFAMILIAR
+from lookalike.prediction.predictor import Examples, Predictor, conformal_scores
 from lookalike.prediction.regressor import Regressor
 
 # Another clinic can move a logit by several units, so the prior on each bias is much wider than it is in validation.

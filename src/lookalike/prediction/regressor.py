@@ -14,7 +14,8 @@ from lookalike.metrics.probes import conformal_thresholds, fewest_groups, logits
 from lookalike.metrics.ridge import blended_probe, ridge_probes
 from lookalike.metrics.shift import Reference
 from lookalike.prediction.answer import Answer
-from lookalike.prediction.predictor import CANNOT_FLAG, Examples, Familiarity, Predictor, check_level
+from lookalike.prediction.familiarity import CANNOT_FLAG, Familiarity
+from lookalike.prediction.predictor import Examples, Predictor, check_level
 from lookalike.prediction.priors import Priors
 
 _BY_FRAME_NOTE = (

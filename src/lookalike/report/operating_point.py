@@ -143,7 +143,8 @@ def recalibration_table(result: dict[str, Any]) -> TextTable:
     if any(points := [system.get("operating_point", {}) for system in systems]):
         rows.append([Cell("Threshold, %"), *(Cell(threshold_text(point) if point else "–") for point in points)])
         rows += [
-            [Cell(title), *cells] for title, *cells in zip(RATE_NAMES.values(), *map(rate_cells, points), strict=True)
+            [Cell(f"{title}, %"), *cells]
+            for title, *cells in zip(RATE_NAMES.values(), *map(rate_cells, points), strict=True)
         ]
     note = (
         "The values after the recalibration are cross-validated by group. A recalibration cannot make the model tell "
