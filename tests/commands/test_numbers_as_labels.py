@@ -64,9 +64,10 @@ def test_search_filters_and_audits_by_value(model, cases, command):
     assert all(float(row["label"]) >= 60 for row in model.search(cases.parent / "2.png", 20, where="label>=60"))
     lowest = model.search(cases.parent / "2.png", 20, where=f"label={model.classes[0]}")
     assert max(float(row["label"]) for row in lowest) < float(model.classes[0].removeprefix("under "))
+    command("search", model.path, cases.parent / "2.png", "--each-class").refused("no classes")
     doubts = command("audit", model.path, "--json").json()
     assert doubts[0]["path"].endswith("/0.png") and float(doubts[0]["suggested"]) < 40
-    assert sum(row["suggested"] != row["label"] for row in doubts) < 5
+    assert sum(row["suggested"] != row["label"] for row in doubts) == sum(row["score"] > 0.9 for row in doubts) < 5
 
 
 def test_other_data_are_scored_by_subgroup(model, cases, tmp_path, command, no_plots):
@@ -108,6 +109,7 @@ def test_many_numbers_under_label_are_refused(cases, quick_flags, tmp_path, comm
     command("run", cases, "-o", tmp_path / "run", "--label", "age", *quick_flags).refused(
         "--target age", "--no-numbers"
     )
+    assert "--target age" in command("inspect", cases, "--label", "age", "-o", tmp_path / "page.html").err
     command("run", cases, "-o", tmp_path / "run", "--target", "site").refused("must be numbers", "--label")
     command("run", cases, "-o", tmp_path / "run", "--target", "age", "--label", "site").refused("--target")
     command("run", cases, "-o", tmp_path / "run", "--target", "height").refused("--target")

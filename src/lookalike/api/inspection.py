@@ -16,7 +16,7 @@ from lookalike.console import note, warn
 from lookalike.data.class_names import ClassNames
 from lookalike.data.dataset import Unlabelled
 from lookalike.data.leaks import leak_warning, leaked_rows, warn_of_leaks
-from lookalike.data.reading import has_unseen_classes, read_dataset, suggest_grades
+from lookalike.data.reading import check_kind_is_meant, has_unseen_classes, read_dataset, suggest_grades
 from lookalike.data.splits import assign_splits, warn_of_unscored
 from lookalike.data.views import ViewSettings
 from lookalike.errors import LookalikeError, counted, some_of
@@ -76,6 +76,10 @@ def _inspect(data: Path, out: AnyPath | None, options: InspectOptions) -> dict[s
             [str(error).replace(str(source), source.name).removesuffix(".")],
         )
 
+    try:
+        check_kind_is_meant(dataset, settings)
+    except LookalikeError as error:
+        dataset.warn(f"Training would refuse these labels. {error}")
     suggest_grades(dataset)
     inspection = inspect_dataset(dataset, window, cache)
     if dataset.skipped:

@@ -97,9 +97,7 @@ def train(
 
 @arg.with_flags
 def compare(
-    data: Path | None = None,
-    /,
-    *runs: Path,
+    *data: Path,
     out: Annotated[Path | None, Parameter(name=["--out", "-o"])] = None,
     methods: arg.Names = None,
     seeds: arg.Names = None,
@@ -121,9 +119,7 @@ def compare(
     ----------
     data
         A folder with a subfolder for each class, or a table that lists images. It may be left out with --config.
-        To compare finished runs, give the first run here.
-    runs
-        The other finished runs. They are compared on their common test cases, and nothing is trained.
+        Or two or more finished runs, which are compared on their common test cases without any training.
     out
         The folder to write the comparison to. For finished runs it may be left out.
     methods
@@ -141,10 +137,10 @@ def compare(
     baseline
         The name of the row that the other rows are compared with. The default is the first row.
     """
-    if out is None and not (runs or (data and RunFolder(data).marker.exists())):
+    if out is None and not (data[1:] or any(RunFolder(path).marker.exists() for path in data)):
         raise LookalikeError("A comparison that trains needs a folder for its models. Name one with -o.")
     result = lookalike.compare(
-        [data, *runs] if runs else data,
+        data if data[1:] else next(iter(data), None),
         out,
         methods=arg.listed(methods),
         seeds=_seeds(seeds) if seeds else None,

@@ -298,6 +298,14 @@ def label_for_segmenter(dataset: Dataset, kind: LabelKind, background: str | Non
         _relabel(dataset, *kind.for_segmenter(_distinct_labels(dataset), dataset.kind, background))
 
 
+def check_kind_is_meant(dataset: Dataset, settings: DataSettings) -> None:
+    """Raise if a table's labels were read as classes by default, and are probably a quantity such as an age."""
+    # Runs from before 0.3, which have `find_groups = false`, took any numbers for classes, and must still resume.
+    is_decided = settings.numbers is not None or settings.unseen_classes or settings.find_groups is False
+    if not is_decided and (settings.label or Path(settings.source).suffix.lower() in TABLE_SUFFIXES):
+        dataset.kind.check_is_meant(_distinct_labels(dataset), settings.label or "label")
+
+
 def suggest_grades(dataset: Dataset) -> None:
     """Print a note if the labels look like another kind than they were read as, such as grades read as classes."""
     for sentence in dataset.kind.advice(_distinct_labels(dataset)):

@@ -15,12 +15,11 @@ from lookalike.console import muted, note
 from lookalike.data.dataset import SPLITS, Case, Dataset, Unlabelled, duplicate_sets
 from lookalike.data.labels import Classes, Labels
 from lookalike.data.patients import with_known_groups
-from lookalike.data.reading import is_plain_folder, read_dataset, read_unlabelled
+from lookalike.data.reading import check_kind_is_meant, is_plain_folder, read_dataset, read_unlabelled
 from lookalike.data.settings import DataSettings
 from lookalike.data.split_file import read_split
 from lookalike.data.splits import advice_on_found_groups, assign_splits, can_hold_out, check_classes
 from lookalike.errors import counted, some_of
-from lookalike.io.tables import TABLE_SUFFIXES
 from lookalike.settings import updated
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
@@ -126,10 +125,7 @@ def _split(dataset: Dataset, request: Config) -> None:
         has_train = any(case.split == "train" for case in dataset.cases)
         dataset.set_splits([case.split if has_train else "train" for case in dataset.cases])
         return
-    # Runs from before 0.3, which have `find_groups = false`, took any numbers for classes, and must still resume.
-    is_decided = settings.numbers is not None or settings.unseen_classes or settings.find_groups is False
-    if not is_decided and (settings.label or Path(settings.source).suffix.lower() in TABLE_SUFFIXES):
-        dataset.kind.check_is_meant(dataset.labels().tolist(), settings.label or "label")
+    check_kind_is_meant(dataset, settings)
     check_classes(dataset, settings.source)
     if request.start_from:
         _split_like_earlier_run(

@@ -54,6 +54,8 @@ class Numbers(LabelKind):
         relevance="The relevance of two images fell linearly with the distance between the percentiles of their "
         "values. For batches, splits and R@1, the values were sorted into ranges of about equal size.",
         unknown_classes="",
+        doubt="For a number, the score is no probability. It rises with the distance from the expected value, and "
+        "passes 90% where that distance is several times the usual one.",
         unscored="ranges have fewer than {} in no metric of the search",
         unfamiliar="no prediction of their own, and counted with the median of the training values",
         map_colour=" An image is coloured by the range of its value.",
@@ -183,7 +185,7 @@ class Numbers(LabelKind):
     def doubts(
         self, texts: list[str], labels: Labels, classes: list[str], held_out: list[np.ndarray | None]
     ) -> list[tuple[str, float, float]]:
-        """Doubt a number that lies far from the expected one. The score is the distance between their percentiles."""
+        """Doubt a number that lies far from the expected one. The score rises with the distance between the two."""
         if (probabilities := held_out[0]) is None:
             return []
         centres = self._positions(self.values_of(classes))
@@ -192,9 +194,10 @@ class Numbers(LabelKind):
         nearby = (probabilities * (np.abs(centres - expected[:, None]) <= 1)).sum(axis=1)
         suggested = np.interp(expected, np.arange(len(self.bounds)), self.bounds)
         limit = max(1, _DOUBTFUL_MISS * np.median(misses))
+        scores = 1 - 0.1 ** (misses.astype(float) / limit)
         return [
-            (self.rounded(value) if miss > limit else text, float(probability), float(miss) / len(self.ranges))
-            for text, value, probability, miss in zip(texts, suggested, nearby, misses, strict=True)
+            (self.rounded(value) if miss > limit else text, float(probability), float(score))
+            for text, value, probability, miss, score in zip(texts, suggested, nearby, misses, scores, strict=True)
         ]
 
     def passing(self, labels: Sequence[str], sign: str, value: str) -> list[str] | None:
@@ -215,7 +218,7 @@ class Numbers(LabelKind):
 
     def rounded(self, value: float) -> str:
         """Return a number as text, to about a hundredth of the width of a range."""
-        digits = max(0, 1 - math.floor(math.log10(np.median(np.diff(self.bounds)))))
+        digits = max(0, round(2 - math.log10(np.median(np.diff(self.bounds)))))
         return f"{value:z.{digits}f}"
 
     @cached_property
