@@ -98,6 +98,7 @@ def test_another_clinic_is_told_and_a_sample_recalibrates(own_run, clinic, pictu
     page = (out / "report.html").read_text()
     assert page.index("These images differ") < page.index("<b>Operating point.")
     assert "These images differ" in command("predict", own_run / "model", clinic / "all.csv", "--json").err
+    assert "These images differ" in command("predict", own_run, clinic / "all.csv", "--priors", "equal").err
     assert "These images differ" not in command("predict", own_run, pictures[0].parent, "--json").err
 
     before = (own_run / "model/predictor.safetensors").read_bytes()

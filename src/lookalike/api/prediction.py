@@ -134,9 +134,11 @@ def _predict_rows(
                 printed_notes.add(text)
                 note(text)
         paths = list(islice(readable, len(encoded.vectors)))
-        if not per_image and priors is None:
+        if not per_image:
+            # The test for a shift estimates the mix of classes from the images, which the user's priors must not sway.
+            usual = prediction if priors is None else predictor.answer(encoded, level)
             appearances.append(encoded.appearances[::step].copy())
-            probabilities.append(prediction.probabilities[::step])
+            probabilities.append(usual.probabilities[::step])
             compared += paths[::step]
         places = range(len(paths)) if prediction.case is None else (prediction.case - prediction.case[:1]).tolist()
         for place, row in zip(places, rows_of(prediction), strict=True):

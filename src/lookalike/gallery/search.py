@@ -282,6 +282,8 @@ class Searcher:
 
         With `each_class` a failure raises its error instead, since that search depends on the prediction.
         """
+        if options.each_class and not self.kind.predicts_classes:
+            raise LookalikeError(Message("This model predicts a number, so it has no classes. Leave out --each-class."))
         can_answer = options.per_class and self.encoder.description.classes
         if options.level is None or not (options.each_class or can_answer):
             return None, []
