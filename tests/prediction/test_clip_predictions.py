@@ -172,7 +172,7 @@ def test_a_label_that_was_given_on_the_page_counts(run, tmp_path):
 def test_a_search_names_the_frames_that_contradict_its_vote(run, tmp_path, command):
     outcome = command("search", run, write_clip(tmp_path / "bleeds.dcm", frames()), "-k", 3)
     assert (
-        "bleeding in 15 of its 85 frames (10-24)" in " ".join(outcome.err.split())
+        "bleeding in 15 of its 85 frames (11-25)" in " ".join(outcome.err.split())
         and "neighbours are" not in outcome.out
     )
     assert "are non-bleeding" in " ".join(
@@ -218,4 +218,4 @@ def test_the_timeline_breaks_at_lost_and_unfamiliar_frames():
     assert axes.get_title("left") == "Case 1"
     rows = [{"number": n, "value": 50 + n, "low": None, "high": None, "unfamiliar": False} for n in range(3)]
     (axes,) = timeline_plot([("a.nii", rows)], False, str).axes
-    assert axes.lines[0].get_xydata().tolist() == [[0, 50], [1, 51], [2, 52]]
+    assert axes.lines[0].get_xydata().tolist() == [[1, 50], [2, 51], [3, 52]]

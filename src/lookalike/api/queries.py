@@ -85,7 +85,7 @@ class Queries:
         else:  # The gallery stores no regions, so the case's image is read again.
             source, from_preview = self.files.source(query, for_regions=True)
             picture = replace(self._read_picture(source), digest=query.digest)
-            result = self._searcher.search(picture, replace(options, exclude_own_group=True), [*without, query])
+            result = self._searcher.search(picture, options, without, query_case=query)
             notes = [_FROM_PREVIEW] * from_preview
         return replace(result, notes=result.notes + notes)
 

@@ -22,6 +22,7 @@ from lookalike.inference.encoder import Encoder
 from lookalike.io.files import absolute
 from lookalike.io.pictures import Picture
 from lookalike.io.slides import PixelBox, box_of
+from lookalike.io.video import time_of
 from lookalike.report.picture_file import check_picture_target, write_picture
 
 if TYPE_CHECKING:
@@ -138,6 +139,7 @@ def _rows(query: Path, result: Result) -> list[dict[str, Any]]:
         | {"group": case.group or None, "columns": dict(case.columns)}
         | ({"parts": result.best_images[case.id]} if case.id in result.best_images else {})
         | ({"slide": str(Path(case.path).parent), "box": list(box)} if (box := _box_of(case.path)) else {})
+        | _moment_of(result.matching_image(case))
         | ({"found_for": result.found_for[place], "probability": result.probability(place)} if result.found_for else {})
         for place, (case, similarity) in enumerate(result.neighbours)
     ]
@@ -147,6 +149,11 @@ def _rows(query: Path, result: Result) -> list[dict[str, Any]]:
 def _box_of(path: str) -> PixelBox | None:
     """Return `box_of` for a stored path. Many queries find the same cases, and parsing a path is slow."""
     return box_of(Path(path))
+
+
+def _moment_of(image: Path) -> dict[str, Any]:
+    """Return the `video` and the `seconds` of a matching image, or nothing if the image is not a frame of a video."""
+    return {"video": str(image.parent)} | time if (time := time_of(image)) else {}
 
 
 def refinement_of(

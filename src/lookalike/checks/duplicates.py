@@ -79,18 +79,18 @@ def mark_duplicates(dataset: Dataset, thumbnails: Thumbnails) -> list[Pair]:
     Return the pairs of rows that link the sets.
     """
     digests = np.array([case.digest for case in dataset.cases], bytes)  # NumPy's text takes four times the memory.
-    firsts, files = np.unique(digests, return_index=True, return_inverse=True)[1:]
     # Many videos start with black frames, which must not join them into one group.
     frames = np.flatnonzero([seconds_of(case.path) is not None for case in dataset.cases])
     blank = frames[np.ptp(thumbnails.grey[frames], axis=(1, 2)) == 0]
-    files[blank], firsts = len(firsts) + np.arange(len(blank)), np.concatenate([firsts, blank])
+    digests[blank] = [b"row %d" % row for row in blank]
+    firsts, files = np.unique(digests, return_index=True, return_inverse=True)[1:]
 
     def is_one_video(first: int, second: int) -> bool:
         a, b = dataset.cases[first].path, dataset.cases[second].path
         return seconds_of(a) is not None and a.parent == b.parent
 
     groups = group_codes(case.group for case in dataset.cases)
-    near = near_duplicates(thumbnails, np.setdiff1d(firsts, blank, assume_unique=True), groups, is_one_video)
+    near = near_duplicates(thumbnails, firsts, groups, is_one_video)
     sets = _set_numbers(near, files)
     if crowded := _crowded_classes(dataset, sets, files):
         dataset.warn(

@@ -185,7 +185,7 @@ def predict(
     elif not (out or plot):
         cells = {"Image": [row["path"] for row in rows]}
         if per_image:
-            cells["Number"] = [str(row["number"]) for row in rows]
+            cells["Number"] = [str(row["number"] + 1) for row in rows]
         if any("seconds" in row for row in rows):
             cells["Seconds"] = ["" if row["seconds"] is None else f"{row['seconds']:.10g}" for row in rows]
         title = f"The classes that cannot be ruled out at {100 * level:g}%"
@@ -196,7 +196,7 @@ def predict(
         if any("positive" in row for row in rows):
             cells["At the operating point"] = list(map(_decision, rows))
         if any(row.get("frames") for row in rows):
-            cells["Frames, slices or tiles, from 0"] = [_frames(row["frames"]) if row["frames"] else "" for row in rows]
+            cells["Frames, slices or tiles"] = [_frames(row["frames"]) if row["frames"] else "" for row in rows]
         lines = [list(map(Cell, line)) for line in zip(*cells.values(), strict=True)]
         print_table(TextTable(title, list(cells), lines))
 
@@ -260,7 +260,7 @@ def _frames(frames: dict[str, Any]) -> str:
     from lookalike.prediction.answer import number_ranges, time_ranges
 
     sets = [*frames["shown_in"].items(), ("unfamiliar", frames["unfamiliar"])]
-    places = {name: some_of(number_ranges(numbers), _MAX_RANGES_SHOWN) for name, numbers in sets}
+    places = {name: some_of(number_ranges(numbers, first=1), _MAX_RANGES_SHOWN) for name, numbers in sets}
     for name, spans in frames.get("shown_at", {}).items():
         places[name] = "at " + some_of((f"{span} s" for span in time_ranges(spans)), _MAX_RANGES_SHOWN)
     lines = [f"{name} in {len(numbers):,} of {frames['count']:,}: {places[name]}" for name, numbers in sets if numbers]

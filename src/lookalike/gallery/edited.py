@@ -197,6 +197,8 @@ def label_table(run: RunFolder, gallery: EditedGallery, model: Description) -> L
         "--case": ("case" if is_by_column else SERIES) if has_cases else "none" * settings.has_no_cases,
         "--tile-size": str(settings.tile_size or ""),
         "--microns-per-pixel": str(settings.microns_per_pixel or ""),
+        "--slide-microns": str(settings.slide_microns or ""),
+        "--frames-per-second": str(settings.frames_per_second or ""),
         "--window": ",".join(f"{value:g}" for value in model.views.window or ()),
         "--group": "none" if settings.has_no_groups else "group" * has_groups,
         "--keep-columns": ",".join(kept.values()),

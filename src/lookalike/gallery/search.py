@@ -55,6 +55,8 @@ class SearchOptions:
     finding: str | None = None
     exact: bool = False
     exclude_own_group: bool = False
+    include_own_group: bool = False
+    """Whether a query that is given as a gallery case may find the other cases of its group, such as its slide."""
     each_class: bool = False
     level: float | None = None
     """The coverage level of the differential, such as 0.9, which `each_class` and `per_class` need."""
@@ -90,6 +92,12 @@ class Result:
     """With `per_class`, the nearest cases of each class in the differential, with the likeliest class first."""
     caveat: str = ""
     """A note that names the query's frames that contradict the neighbours' vote. If it is set, `votes` is empty."""
+    has_own_group: bool = False
+    """Whether the query is a gallery case whose own group was searched too."""
+
+    def matching_image(self, case: GalleryCase) -> Path:
+        """Return the path of a neighbour or, if it has many images, of the image that matches best."""
+        return Path(best[0]["path"] if (best := self.best_images.get(case.id)) else case.path)
 
     def probability(self, place: int) -> float | None:
         return self.probabilities[self.found_for[place]] if self.found_for else None
@@ -124,13 +132,15 @@ class Searcher:
         options: SearchOptions,
         without: Sequence[GalleryCase] = (),
         encoded: Encoded | None = None,
+        query_case: GalleryCase | None = None,
     ) -> Result:
         """Find the gallery's cases that are nearest to the query.
 
         The cases in `without` are left out with their groups, and so is the query if it is a gallery case. Pass
-        `encoded` if the query has been embedded already. Otherwise the picture is embedded as a single image.
+        `encoded` if the query has been embedded already. Otherwise the picture is embedded as a single image. Pass
+        `query_case` if the picture was read from that gallery case.
         """
-        return self.search_each([query], options, without, encoded)[0]
+        return self.search_each([query], options, without, encoded, query_case)[0]
 
     def search_each(
         self,
@@ -138,6 +148,7 @@ class Searcher:
         options: SearchOptions,
         without: Sequence[GalleryCase] = (),
         encoded: Encoded | None = None,
+        query_case: GalleryCase | None = None,
     ) -> list[Result]:
         """Search as `search` does for each of a batch of queries, for which `encoded` may have a row each.
 
@@ -159,11 +170,13 @@ class Searcher:
         unwanted = [
             ("group", group) for group in self.groups_named(options.exclude_group)
         ] + options.refinement.unwanted
-        exclusions = []
+        exclusions, keeps_group = [], []
         for query, cases in zip(queries, own_cases, strict=True):
-            stored = [query] if isinstance(query, GalleryCase) else []
+            stored = [query] if isinstance(query, GalleryCase) else [query_case] if query_case else []
+            keeps_group.append(any(self._may_find_own_group(case, options) for case in stored))
+            grouped = (*without, *cases, *([] if keeps_group[-1] else stored))
             cases += stored
-            named = (pair for case in (*without, *cases) for pair in (("id", case.id), ("group", case.group)))
+            named = [("id", case.id) for case in (*without, *cases)] + [("group", case.group) for case in grouped]
             exclusions.append([*unwanted, *named, *(("digest", case.digest) for case in stored)])
 
         state, probes = self.gallery.state, probes_for(self.gallery, self.weights(options)[-1])
@@ -172,8 +185,14 @@ class Searcher:
             find, query_encoded = partial(self._neighbours, nearest, finder.count, state, probes), embedded[row][0]
             unfamiliar = bool(familiarity and familiarity.is_unfamiliar(query_encoded.appearances)[0])
             facts = _Query(queries[row].digest, query_encoded, vectors[row], unfamiliar, bool(own_cases[row]))
-            results.append(self._result(facts, find, options))
+            results.append(replace(self._result(facts, find, options), has_own_group=keeps_group[row]))
         return results
+
+    def _may_find_own_group(self, case: GalleryCase, options: SearchOptions) -> bool:
+        """Return whether to search a case's own group. In a gallery of one slide or video, there is no other."""
+        if options.exclude_own_group or not case.group:
+            return False
+        return options.include_own_group or self.filters.values("group") == [case.group]
 
     def _own_cases(self, queries: Sequence[Picture | GalleryCase]) -> list[list[GalleryCase]]:
         """Return for each query the gallery's cases that have its content, or else those that hold its file."""

@@ -220,9 +220,9 @@ def with_joined_lists(row: dict[str, Any]) -> dict[str, Any]:
     return {name: "|".join(cell) if isinstance(cell, list) else cell for name, cell in row.items()}
 
 
-def number_ranges(numbers: Sequence[int]) -> list[str]:
-    """Abbreviate ascending numbers as ranges, so that 3, 4, 5 and 9 give `3-5` and `9`."""
-    return [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in _runs(numbers)]
+def number_ranges(numbers: Sequence[int], first: int = 0) -> list[str]:
+    """Abbreviate ascending numbers as ranges, so that 3, 4, 5 and 9 give `3-5` and `9`. People count with `first=1`."""
+    return [f"{run[0] + first}-{run[-1] + first}" if len(run) > 1 else str(run[0] + first) for run in _runs(numbers)]
 
 
 def time_ranges(spans: Sequence[Sequence[float]]) -> list[str]:

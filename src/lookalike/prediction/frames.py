@@ -90,14 +90,14 @@ def frames_against_vote(frames: Frames, vote: str, predicted: Sequence[str]) -> 
     If the vote is among the `predicted` classes, only the other predicted classes count against it.
     """
     others = [
-        f"{name} in {len(numbers):,} of its {frames.count:,} frames ({some_of(number_ranges(numbers), 5)})"
+        f"{name} in {len(numbers):,} of its {frames.count:,} frames ({some_of(number_ranges(numbers, first=1), 5)})"
         for name, numbers in frames.shown_in.items()
         if name != vote and (name in predicted or vote not in predicted)
     ]
     if not others:
         return ""
     return (
-        f"The model sees {' and '.join(others)}, counted from 0. The neighbours are matched to the whole case and may "
+        f"The model sees {' and '.join(others)}, counted from 1. The neighbours are matched to the whole case and may "
         "not reflect these frames, so their vote is left out. Use `predict`, which has --per-image."
     )
 

@@ -48,7 +48,7 @@ def _draw_case(axes: Axes, rows: Sequence[Row], columns: dict[str, str]) -> None
     """Draw a line for each column under its label. The lines break at lost frames and at unfamiliar ones."""
     times = np.array([row.get("seconds") for row in rows], float)
     is_timed = bool(np.isfinite(times).all() and (np.diff(times) > 0).all())  # A case may hold several videos.
-    places = times if is_timed else np.array([row["number"] for row in rows], float)
+    places = times if is_timed else np.array([row["number"] + 1 for row in rows], float)
     step = float(np.median(np.diff(places))) if len(rows) > 1 else 1
     gaps = np.flatnonzero(np.diff(places) > _GAP * step) + 1
     unfamiliar = np.array([row["unfamiliar"] for row in rows])
@@ -73,5 +73,8 @@ def _draw_case(axes: Axes, rows: Sequence[Row], columns: dict[str, str]) -> None
         spans = [(place - step / 2, step) for place in places[unfamiliar]]
         label, full_height = "Unlike the training\nimages: no prediction", axes.get_xaxis_transform()
         axes.broken_barh(spans, (0, 1), color=_UNFAMILIAR_COLOUR, label=label, transform=full_height)
-    axes.set(xlabel="Seconds" if is_timed else "Number of the image, from 0", xlim=(-step / 2, places[-1] + step / 2))
+    axes.set(
+        xlabel="Seconds" if is_timed else "Image, in the case's order",
+        xlim=((not is_timed) - step / 2, places[-1] + step / 2),
+    )
     axes.xaxis.set_major_locator(MaxNLocator(12, integer=not is_timed, steps=[1, 2, 3, 5, 6, 10]))

@@ -69,6 +69,9 @@ class Search(Focus, Level):
     exclude_own_group: bool = Field(
         False, description="If the image is in the gallery, leave it and its group out of the results."
     )
+    include_own_group: bool = Field(
+        False, description="Let a gallery case find the other cases of its group, such as the tiles of its own slide."
+    )
     one_per_group: bool = False
     each_class: bool = Field(False, description="Give the k nearest cases of each class in the differential.")
     per_class: int = Field(
@@ -141,6 +144,7 @@ class Neighbour(CaseFacts):
     best_image: int | None = Field(
         None, description="For a case of many images, the number of the image that matches the query best."
     )
+    seconds: float | None = Field(None, description="For a video or a frame of one, the time of the matching frame.")
     best_image_title: str | None = Field(None, description="That image's name for people, such as `image 17`.")
     probability: float | None = Field(
         None, description="With `each_class`, the probability that the query has this case's class."
@@ -158,6 +162,9 @@ class Frames(BaseModel):
         description="For each class found in the case, the numbers of the frames that show it, from 0."
     )
     unfamiliar: list[int] = Field(description="The frames that are unlike the training images.")
+    shown_at: dict[str, list[list[float]]] | None = Field(
+        None, description="For a video, the seconds of the first and the last frame of each run in `shown_in`."
+    )
 
 
 class Decision(BaseModel):
@@ -196,6 +203,10 @@ class Found(BaseModel):
     neighbours: list[Neighbour]
     votes: list[Vote] = Field(description="The share of the neighbours' vote for each label, the largest first.")
     unfamiliar: bool
+    has_own_group: bool = Field(
+        False,
+        description="Whether a gallery case's own group was searched: on request, or since the gallery has no other.",
+    )
     unknown_group: bool = Field(
         description="True if the gallery has no group named `exclude_group`, so that nothing was left out."
     )

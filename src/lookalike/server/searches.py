@@ -3,6 +3,7 @@
 from lookalike.api.queries import Queries
 from lookalike.gallery.search import Result
 from lookalike.gallery.store import GalleryCase
+from lookalike.io.video import seconds_of
 from lookalike.prediction.answer import Answer, rows_of
 from lookalike.server import schemas
 from lookalike.server.lookup import Lookup
@@ -41,6 +42,7 @@ class Searches:
                 schemas.Neighbour(
                     **vars(details),
                     similarity=value,
+                    seconds=seconds_of(result.matching_image(case)),
                     best_image=next((image["number"] for image in result.best_images.get(case.id, ())), None),
                     best_image_title=next((image["title"] for image in result.best_images.get(case.id, ())), None),
                 )
@@ -59,6 +61,7 @@ class Searches:
             neighbours=neighbours,
             votes=[schemas.Vote(label=label, share=share) for label, share in result.votes],
             unfamiliar=result.unfamiliar,
+            has_own_group=result.has_own_group,
             unknown_group=bool(query.exclude_group and not self._searcher.groups_named(query.exclude_group)),
             notes=result.notes + caveats + [_FILTERED_VOTES_NOTE] * (is_steered and not query.per_class),
             answer=_prediction_response(result.answer) if result.answer and query.per_class else None,
@@ -71,7 +74,7 @@ def as_csv(results: schemas.Found) -> str:
 
     A data column whose name is already in use gets the prefix "column".
     """
-    standard_columns = ["rank", "name", "label", "similarity", "group", "best_image", "id"]
+    standard_columns = ["rank", "name", "label", "similarity", "group", "best_image", "seconds", "id"]
     rows = [
         {"rank": rank}
         | neighbour.model_dump(include=set(standard_columns))

@@ -103,6 +103,8 @@ export function showRefine() {
   byId("finding").value = state.finding ?? "";
   byId("count").value = state.k ?? 10;
   byId("one-per-group").checked = Boolean(state.one_per_group);
+  byId("own-group").checked = Boolean(state.own_group);
+  byId("own-group-row").hidden = !("group" in info.filters && state.case);
   byId("exclude-row").hidden = !("group" in info.filters) || Boolean(state.case);
   byId("exclude-group").value = state.exclude_group ?? "";
 }
@@ -110,6 +112,7 @@ export function showRefine() {
 byId("refine").open = !isNarrow();
 byId("finding").onchange = ({ target }) => go({ finding: target.value || null });
 byId("one-per-group").onchange = ({ target }) => go({ one_per_group: target.checked || null });
+byId("own-group").onchange = ({ target }) => go({ own_group: target.checked || null });
 byId("exclude-group").onchange = ({ target }) => go({ exclude_group: target.value.trim() || null });
 byId("count").onchange = reported(({ target }) => {
   if (!target.value || !target.checkValidity()) throw new Error(`Ask for a whole number of cases from 1 to ${MOST_CASES}.`);

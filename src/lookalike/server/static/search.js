@@ -16,14 +16,14 @@ import { focus, focusInWords, showRefine, toggleMark } from "./refine.js";
 const PER_CLASS = 3;
 let found = null, scale = null;
 
-const parameters = () => ({ ...focus(), k: state.k, where: state.where, one_per_group: state.one_per_group, exclude_group: state.exclude_group });
+const parameters = () => ({ ...focus(), k: state.k, where: state.where, one_per_group: state.one_per_group, include_own_group: state.own_group, exclude_group: state.exclude_group });
 
 function result(one, index) {
   const mark = (kind, text) => button(text, {
     key: `${kind} ${one.id}`, title: `${text} like this`, ariaLabel: `${text} like ${nameOf(one)}`, ariaPressed: String(state[kind].includes(one.id)), onclick: () => toggleMark(kind, one.id),
   });
   const search = link(() => toQuery({ case: one.id }), { key: `search ${one.id}`, title: "Search by this case", ariaLabel: `Search by ${nameOf(one)}` }, "Search");
-  const best = one.best_image === null ? "" : ` · ${one.best_image_title.replaceAll(" ", "\u00a0")}`;
+  const best = one.best_image === null ? (one.seconds !== null && !one.name ? ` · at\u00a0${one.seconds}\u00a0s` : "") : ` · ${one.best_image_title.replaceAll(" ", "\u00a0")}`;
   return card(one, {
     open: () => go({ open: one.id }),
     rank: index + 1,
@@ -49,7 +49,7 @@ function show(answer, status = "") {
   found = answer;
   const steered = focusInWords(), count = found?.neighbours.length;
   const words = [
-    `The nearest ${counted(count ?? 0, "case")}${state.case ? " outside its group" : ""}.`,
+    `The nearest ${counted(count ?? 0, "case")}${!state.case ? "" : found?.has_own_group ? ", including its own group" : " outside its group"}.`,
     steered.length && `Steered by ${steered.join(", ")}.`,
     concepts().some(({ strength }) => strength > 0) && "A concept’s own examples are left out.",
     state.less.length && !state.more.length && "Mark good ones too: that helps most.",
