@@ -27,11 +27,11 @@ def write_video(path, frames, rate=25, codec="libx264", options=None, times=None
     frames = [np.asarray(frame) for frame in frames]
     with av.open(str(path), "w", options=container or {}) as file:
         stream = file.add_stream(codec, rate, SETTLED_H264 if options is None and codec == "libx264" else options)
-        stream.height, stream.width = frames[0].shape[:2]
-        stream.pix_fmt = {"mjpeg": "yuvj420p", "png": "rgb24"}.get(codec, "yuv420p")
-        stream.codec_context.thread_count = 1
+        encoder = stream.codec_context
+        encoder.height, encoder.width = frames[0].shape[:2]
+        encoder.pix_fmt, encoder.thread_count = {"mjpeg": "yuvj420p", "png": "rgb24"}.get(codec, "yuv420p"), 1
         if times is not None:
-            stream.time_base = stream.codec_context.time_base = Fraction(1, 1000)
+            stream.time_base = encoder.time_base = Fraction(1, 1000)
         if prepare:
             prepare(stream)
         for number, pixels in enumerate(frames):

@@ -42,7 +42,7 @@ def test_unlabelled_videos_are_searched_by_frame(videos, finished_run, tmp_path,
     outcome = command("search", out, videos / "b.mov/frame_2500ms", "--one-per-group", "-o", tmp_path / "a.svg")
     assert "b.mov at 2 s" in outcome.out and "frame at 2 s" in (tmp_path / "a.svg").read_text()
     assert model.index(videos)["unchanged"] == 12
-    assert model.index(videos.rename(tmp_path / "moved"))["added"] == 0
+    assert model.index(videos.rename(tmp_path / "moved"))["added"] == []
     assert len(model.remove(cases=tmp_path / "moved/b.mov")["removed"]) == 4
     assert command("embed", out, tmp_path / "moved", "-o", tmp_path / "a.npz").code == 0
     assert len(np.load(tmp_path / "a.npz")["embeddings"]) == 3

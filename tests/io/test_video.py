@@ -96,6 +96,17 @@ def test_a_phone_video_is_turned_upright(tmp_path, degrees, mirrored):
     assert np.array_equal(opened(path).parts[0].read(None), expected[:, ::-1] if mirrored else expected)
 
 
+@pytest.mark.parametrize("name", ["a.avi", "a.mkv", "a.mp4"])
+def test_a_title_that_is_not_utf8_does_no_harm(tmp_path, name):
+    def entitle(stream):
+        stream.metadata["title"] = stream.container.metadata["title"] = "Mxller"
+
+    content = write_video(path := tmp_path / name, FRAMES[:10], prepare=entitle).read_bytes()
+    assert b"Mxller" in content
+    path.write_bytes(content.replace(b"Mxller", "Müller".encode("latin-1")))
+    assert timeline(path) == [(0, 0), (0.2, 5)]
+
+
 def test_pixels_are_made_square(tmp_path):
     def widen(stream):
         stream.codec_context.sample_aspect_ratio = Fraction(3, 2)

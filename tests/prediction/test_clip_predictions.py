@@ -85,7 +85,7 @@ def test_a_clip_that_bleeds_is_not_cleared(suffix, run, tmp_path, command):
     client = TestClient(create_app(open_service(run), None), base_url="http://localhost")
     searched = client.post("/api/search?per_class=1", content=clip.read_bytes()).json()["answer"]
     for served in (client.post("/api/predict", content=clip.read_bytes()).json(), searched):
-        assert (served["predicted"], served["frames"]) == ("bleeding", row["frames"])
+        assert (served["predicted"], served["frames"]) == ("bleeding", row["frames"] | {"shown_at": None})
 
 
 def test_a_folder_of_clips_and_images_names_its_frames(run, tmp_path, command):

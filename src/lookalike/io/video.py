@@ -256,7 +256,7 @@ def _opened(source: Path | BinaryIO) -> Iterator[Any]:
         file.seek(0)
         nameless = SimpleNamespace(read=file.read, seek=file.seek, tell=file.tell)
         options = {"protocol_whitelist": "none", "enable_drefs": "0", "max_pixels": str(MAX_PIXELS)}
-        with _refusing_damage(), av.open(nameless, "r", name, options, metadata_errors="ignore") as container:
+        with _refusing_damage(), av.open(nameless, "r", name, options) as container:
             # A cover picture is a video stream too.
             streams = [
                 each for each in container.streams.video if av.stream.Disposition.attached_pic not in each.disposition
