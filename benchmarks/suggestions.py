@@ -12,7 +12,6 @@ python benchmarks/suggestions.py RUN [--on val]
 import argparse
 
 import numpy as np
-import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import balanced_accuracy_score
 from sklearn.preprocessing import normalize
@@ -51,7 +50,7 @@ def main():
     parser.add_argument("--draws", type=int, default=5)
     arguments = parser.parse_args()
     run, cache = arguments.run, Cache(None)
-    encoder = untrained_encoder(run, read_config(run.config), torch.device("cpu"))
+    encoder = untrained_encoder(run, read_config(run.config), "cpu")
     dataset, images = open_run_data(run, encoder.views, cache, arguments.on)
     encoded, truths = encoder.encode_rows(images, np.arange(len(dataset)), cache), dataset.labels()
     train, scored, results = dataset.rows("train"), dataset.rows(arguments.on), {"suggested": [], "random": []}

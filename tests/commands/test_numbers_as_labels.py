@@ -1,5 +1,7 @@
 """Every command, on images whose label is a number."""
 
+import shutil
+
 import numpy as np
 import pandas
 import pytest
@@ -7,7 +9,10 @@ from PIL import Image
 from sklearn.metrics import mean_absolute_error
 
 import lookalike
+from lookalike.api.opening import open_encoder
 from lookalike.cli import main
+from lookalike.evaluation import precision
+from lookalike.inference.runtime import has_bfloat16
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +40,13 @@ def model(cases, quick_flags, tmp_path_factory):
     out = tmp_path_factory.mktemp("runs") / "age"
     main(["run", str(cases), "-o", str(out), "--target", "age", *quick_flags, "--set", "fall_back=false"])
     return lookalike.load(out)
+
+
+@pytest.mark.skipif(not has_bfloat16(), reason="this CPU has no bfloat16")
+def test_the_trial_of_bfloat16_compares_the_predicted_numbers(model, tmp_path, new_graphs, monkeypatch):
+    monkeypatch.setattr(precision, "_FEWEST_BYTES_OF_WEIGHTS", 0)
+    backend = open_encoder(shutil.copytree(model.path, tmp_path / "run"), "cpu").backend
+    assert 0 < backend.stored.facts["bfloat16"]["prediction_change"] < 0.5
 
 
 def test_a_run_reports_the_errors_of_its_predictions(model, cases):

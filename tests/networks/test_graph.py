@@ -17,17 +17,22 @@ from safetensors.numpy import load_file, save_file
 from torch import nn
 
 import lookalike
-from lookalike.api.opening import ensure_graph, open_encoder
+from lookalike.api.opening import ensure_graph, open_encoder, predictions_need_float32
+from lookalike.cache.images import ImageCache
 from lookalike.evaluation import precision
 from lookalike.explain import attribution_of, explain
 from lookalike.inference.encoded import Encoded
 from lookalike.inference.encoder import Encoder
 from lookalike.inference.graph import OUTPUT_NAMES, GraphBackend
 from lookalike.inference.runtime import has_bfloat16
-from lookalike.networks import saving
+from lookalike.networks import feature_cache, saving
 from lookalike.networks.backbones.own_module import remember
+from lookalike.networks.devices import choose_runtime
 from lookalike.networks.encoder import TorchBackend
+from lookalike.networks.feature_cache import FeatureCache, plain_views
 from lookalike.prediction.predictor import Predictor
+from lookalike.storage.cache import Cache
+from lookalike.storage.run_folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("new_graphs")
 needs_bfloat16 = pytest.mark.skipif(not has_bfloat16(), reason="this CPU has no bfloat16")
@@ -165,6 +170,37 @@ def test_the_trial_decides_the_precision(least_kept, expected, own_run, monkeypa
     trial = json.loads((own_run / "model/graph.json").read_text())["facts"]["bfloat16"]
     assert trial["images"] == sum(",test," not in row for row in (own_run / "split.csv").read_text().splitlines()[1:])
     assert trial["prediction_change"] > 0
+
+
+@needs_bfloat16
+@pytest.mark.parametrize(("most_change", "expected"), [(1, "bfloat16 graph"), (0, "float32")])
+def test_a_new_run_repeats_the_trial_with_its_predictor(most_change, expected, own_run, monkeypatch):
+    monkeypatch.setattr(precision, "_FEWEST_BYTES_OF_WEIGHTS", 0)
+    monkeypatch.setattr(precision, "_LEAST_NEIGHBOURS_KEPT", 0)
+    monkeypatch.setattr(precision, "_MOST_CHANGE_OF_A_PREDICTION", most_change)
+    for name in ("graph.json", "predictor.safetensors"):
+        (own_run / "model" / name).unlink()
+    assert (encoder := open_encoder(own_run, "cpu")).backend.precision == "bfloat16 graph"
+    assert predictions_need_float32(RunFolder(own_run), encoder, Cache(None)) == (expected == "float32")
+    assert open_encoder(own_run, "cpu").backend.precision == expected
+
+
+@pytest.mark.parametrize("kind", ["convolutional", "transformer"])
+def test_the_frozen_stages_of_a_large_data_set_run_as_a_graph(kind, tiny_dinov2, pictures, tmp_path, monkeypatch):
+    backbone = {"name": "test_resnet", "pretrained": False} if kind == "convolutional" else {"name": str(tiny_dinov2)}
+    network, cache = saved(tmp_path / "model", backbone | {"frozen": 1}), Cache(tmp_path / "cache")
+    images, rows = ImageCache(pictures[:5], network.views, cache), np.arange(5)
+
+    def features():
+        return FeatureCache(images, network.frozen, choose_runtime("cpu", "float32"), cache)
+
+    (in_pytorch := features()).store(plain_views(rows), "Features")
+    monkeypatch.setattr(feature_cache, "_FEWEST_IMAGES_FOR_A_GRAPH", 5)
+    traced = features()
+    assert traced.missing(plain_views(rows)) == 5, "The two must not share records."
+    monkeypatch.setattr(traced, "_compute", None)
+    traced.store(plain_views(rows), "Features")
+    torch.testing.assert_close(traced.plain(rows), in_pytorch.plain(rows), atol=1e-4, rtol=1e-3)
 
 
 def test_changed_neighbours_or_predictions_count_as_harm(finished_run, pictures):

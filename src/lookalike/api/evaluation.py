@@ -13,6 +13,7 @@ from lookalike.api.arguments import (
     with_options,
 )
 from lookalike.api.model import Model, run_folder_of
+from lookalike.api.opening import open_encoder
 from lookalike.api.results import Rows, Scores
 from lookalike.cache.run_data import open_run_data
 from lookalike.checks.inspection import inspect_dataset
@@ -32,11 +33,11 @@ from lookalike.evaluation.other_data import check_split_is_unseen, score_other_d
 from lookalike.evaluation.run_evaluation import Evaluation, describe_rows, score_rows, untrained_encoder
 from lookalike.evaluation.run_predictor import RunPredictor
 from lookalike.evaluation.subgroups import read_columns, with_subgroups
+from lookalike.inference.encoder import Encoder
 from lookalike.inference.model_folder import holds_model, model_folder
 from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.operating_points import Goal
-from lookalike.networks.encoder import TorchEncoder
-from lookalike.networks.saving import open_encoder
+from lookalike.networks.opening import device_of
 from lookalike.report.audit import PAGE, write_audit
 from lookalike.report.inspection import write_inspection
 from lookalike.report.page import alarms_of, check_report_folder, warnings_of, write_evaluation
@@ -125,9 +126,7 @@ def evaluate(
     return Scores(evaluate_split(folder, open_encoder(folder.path, device), on or "test", cache, report_options))
 
 
-def evaluate_split(
-    run: RunFolder, encoder: TorchEncoder, on: Split, cache: Cache, report_options: ReportOptions
-) -> Metrics:
+def evaluate_split(run: RunFolder, encoder: Encoder, on: Split, cache: Cache, report_options: ReportOptions) -> Metrics:
     """Score one split of the run's own data, and return the metrics.
 
     By default the metrics and the report are stored in the run, unless they would replace those of the test split.
@@ -181,13 +180,13 @@ def _evaluate_other_data(
     return _report_outside_run(_with_names_and_warnings(evaluation, run, names), run, report_options, cache)
 
 
-def read_other_data(run: RunFolder, encoder: TorchEncoder, settings: DataSettings) -> tuple[Config, Dataset]:
+def read_other_data(run: RunFolder, encoder: Encoder, settings: DataSettings) -> tuple[Config, Dataset]:
     """Return the run's settings, or substitutes if the model has no run, and the data, read like the run's."""
     config = read_config(run.config) if run.marker.exists() else request_for_model(encoder.description, settings)
     return config, read_dataset(settings, like=config.data, cases=encoder.description.cases)
 
 
-def set_operating_point(run: RunFolder, encoder: TorchEncoder, goal: Goal | None, cache: Cache) -> None:
+def set_operating_point(run: RunFolder, encoder: Encoder, goal: Goal | None, cache: Cache) -> None:
     """Choose and store the operating point that the user asked for, if any."""
     if goal:
         point, model = RunPredictor(run, encoder, cache.folder).set_operating_point(goal), encoder.description
@@ -293,7 +292,7 @@ def audit(run: Model | AnyPath, *, device: str | None = None, cache_dir: AnyPath
     cache = cache_of(folder, cache_dir)
     folder.require_model()
     config, encoder = read_config(folder.config), open_encoder(folder.path, device)
-    untrained = untrained_encoder(folder, config, encoder.runtime.device)
+    untrained = untrained_encoder(folder, config, device_of(encoder))
     if Gallery.exists(folder.gallery):
         renew_if_stale(folder, encoder)
     # The lock is held throughout, so that a patient who is withdrawn meanwhile cannot appear on the page.

@@ -9,11 +9,13 @@ from pathlib import Path
 
 from lookalike.data.dataset import Case
 from lookalike.errors import LookalikeError
+from lookalike.inference.description import Description
 from lookalike.inference.encoder import Encoder
 from lookalike.inference.graph import GraphBackend, SavedNetwork, StoredGraph
 from lookalike.inference.model_folder import DESCRIPTION_FILE, model_folder, read_description
 from lookalike.inference.runtime import has_bfloat16
 from lookalike.networks.opening import device_name, graph_in
+from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
 
 
@@ -25,8 +27,7 @@ def open_encoder(path: str | Path, device: str | None) -> Encoder:
     folder = model_folder(Path(path))
     description = read_description(folder)[0]
     if device_name(device) == "cpu" and (stored := _graph_of_model(folder)):
-        may_round = (stored.facts.get("bfloat16") or {}).get("is_harmless") and has_bfloat16()
-        return Encoder(GraphBackend(stored, description, "bfloat16" if may_round else "float32"))
+        return Encoder(GraphBackend(stored, description, "bfloat16" if _may_round(stored) else "float32"))
     from lookalike.networks import saving
 
     return saving.open_encoder(folder, device)
@@ -38,6 +39,29 @@ def ensure_graph(path: str | Path, cases: Sequence[Case] = ()) -> bool:
     bfloat16 is tried on the `cases`, which by default are those of the run's split.
     """
     return _graph_of_model(model_folder(Path(path)), cases) is not None
+
+
+def predictions_need_float32(run: RunFolder, encoder: Encoder, cache: Cache) -> bool:
+    """Fit a new run's predictor if the encoder runs in bfloat16, and repeat the trial of that format with it.
+
+    The first trial could compare only neighbours. If the result is true, the caller must open the model again.
+    """
+    from lookalike.config.settings import read_config
+    from lookalike.evaluation.run_predictor import RunPredictor
+
+    backend = encoder.backend
+    if not isinstance(backend, GraphBackend) or backend.precision == "float32":
+        return False
+    if backend.stored.facts["bfloat16"]["prediction_change"] is not None or read_config(run.config).data.unseen_classes:
+        return False
+    try:
+        RunPredictor(run, encoder, cache.folder).load_or_fit()
+    except LookalikeError:  # This model cannot predict.
+        return False
+    stored = _with_trial(backend.stored, backend.description, run, ())
+    with suppress(LookalikeError):  # The run may be read-only.
+        stored.write(run.model)
+    return not _may_round(stored)
 
 
 @contextmanager
@@ -58,17 +82,28 @@ def _graph_of_model(folder: Path, cases: Sequence[Case] = ()) -> StoredGraph | N
 
 def _trace_and_try(folder: Path, cases: Sequence[Case], saved: SavedNetwork) -> StoredGraph:
     """Trace the model in the folder, and try bfloat16 on the images of the run that holds the folder, if any does."""
-    from lookalike.data.split_file import read_split
-    from lookalike.evaluation.precision import try_bfloat16
     from lookalike.networks.saving import load_network
     from lookalike.networks.tracing import trace_model
-    from lookalike.prediction.predictor import Predictor
 
     network, run = load_network(folder), RunFolder(folder.absolute().parent)
     stored = trace_model(network, saved)
-    if run.model == folder.absolute() and run.split.exists():
-        with suppress(LookalikeError):  # A damaged file is reported by the command that needs it.
-            predictor = Predictor.read(run.predictor, stored.facts["identity"])
-            trial = try_bfloat16(stored, network.description, cases or read_split(run.split).cases, predictor)
-            return replace(stored, facts=stored.facts | {"bfloat16": trial})
-    return stored
+    is_in_a_run = run.model == folder.absolute() and run.split.exists()
+    return _with_trial(stored, network.description, run, cases) if is_in_a_run else stored
+
+
+def _with_trial(stored: StoredGraph, description: Description, run: RunFolder, cases: Sequence[Case]) -> StoredGraph:
+    """Return the graph with the result of a trial of bfloat16 on the `cases`, or on those of the run's split."""
+    from lookalike.data.split_file import read_split
+    from lookalike.evaluation.precision import try_bfloat16
+    from lookalike.prediction.regressor import predictor_class
+
+    try:
+        predictor = predictor_class(description.label_kind).read(run.predictor, stored.facts["identity"])
+        trial = try_bfloat16(stored, description, cases or read_split(run.split).cases, predictor)
+    except LookalikeError:  # A damaged file is reported by the command that needs it.
+        return stored
+    return replace(stored, facts=stored.facts | {"bfloat16": trial})
+
+
+def _may_round(stored: StoredGraph) -> bool:
+    return bool((stored.facts.get("bfloat16") or {}).get("is_harmless")) and has_bfloat16()

@@ -6,6 +6,7 @@ from lookalike.api.arguments import Data, as_path, data_path, with_options
 from lookalike.api.evaluation import read_other_data
 from lookalike.api.gallery import begin_gallery_run
 from lookalike.api.model import Model, run_folder_of
+from lookalike.api.opening import open_encoder
 from lookalike.config.options import AnyPath, RecalibrateOptions, data_settings, goal_of
 from lookalike.console import note
 from lookalike.data.class_names import ClassNames
@@ -14,7 +15,6 @@ from lookalike.data.split_file import read_split, write_split
 from lookalike.errors import LookalikeError
 from lookalike.evaluation.recalibration import recalibrate_to
 from lookalike.inference.model_folder import model_folder
-from lookalike.networks.saving import open_encoder
 from lookalike.settings import updated
 from lookalike.storage.run_folder import RunFolder, cache_of, locked
 

@@ -19,7 +19,7 @@ from lookalike.api.arguments import (
 )
 from lookalike.api.evaluation import ReportOptions, evaluate_split, set_operating_point
 from lookalike.api.model import Model, load
-from lookalike.api.opening import ensure_graph
+from lookalike.api.opening import ensure_graph, open_encoder, predictions_need_float32
 from lookalike.api.results import Comparison
 from lookalike.checks.inspection import Inspection
 from lookalike.config.options import (
@@ -54,7 +54,6 @@ from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.operating_points import Goal
 from lookalike.networks.backbones.own_module import remember
 from lookalike.networks.distributed import init_process_group, is_worker
-from lookalike.networks.saving import open_encoder
 from lookalike.registry import import_plugin
 from lookalike.report.card import write_card
 from lookalike.report.comparison import write_comparison
@@ -208,7 +207,8 @@ def _compare_runs(
     if folder:
         folder.check_replaceable(options.get("overwrite", False))
     folders = [RunFolder(as_path(run)) for run in runs]
-    result = compare_runs(folders, on, baseline, options.get("device"), options.get("cache_dir"))
+    open_model = partial(open_encoder, device=options.get("device"))
+    result = compare_runs(folders, on, baseline, open_model, options.get("cache_dir"))
     if folder:
         with folder.opened(overwrite=True):
             write_comparison(result, folder.path)
@@ -256,13 +256,14 @@ def complete_run(
     if is_worker():
         return None
     cache, encoder = cache_of(folder, options.get("cache_dir")), open_encoder(folder.path, options.get("device"))
+    if predictions_need_float32(folder, encoder, cache):
+        encoder = open_encoder(folder.path, "cpu")
     try:
         set_operating_point(folder, encoder, goal, cache)
     except LookalikeError as error:
         warn(f"The model has no operating point. {error} `lookalike evaluate RUN` takes the same options.")
     metrics, config = evaluate_split(folder, encoder, on, cache, ReportOptions()), read_config(folder.config)
-    # The scoring has fitted the predictor, so the graph's trial of bfloat16 can now compare predictions too.
-    ensure_graph(folder.model)
+    ensure_graph(folder.model)  # A model that was scored on a GPU has no graph yet.
     try:
         index_training_split(folder, encoder, config.data, cache)
     except NoHardLinks as error:

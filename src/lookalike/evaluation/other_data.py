@@ -28,7 +28,6 @@ from lookalike.io.archives import file_of
 from lookalike.metrics.intervals import Estimate, Metrics, as_gap, mean_of
 from lookalike.metrics.retrieval import Embedded
 from lookalike.metrics.trivial import kind_of
-from lookalike.networks.encoder import TorchEncoder
 from lookalike.storage.cache import Cache
 from lookalike.storage.run_folder import RunFolder
 from lookalike.storage.versions import read_json
@@ -80,7 +79,7 @@ def unseen_data(
 
 
 def score_other_data(
-    run: RunFolder, config: Config, encoder: TorchEncoder, given: Dataset, on: Split | None, cache: Cache
+    run: RunFolder, config: Config, encoder: Encoder, given: Dataset, on: Split | None, cache: Cache
 ) -> Evaluation:
     """Score the run's model on the part of the `given` data that `unseen_data` keeps."""
     data = unseen_data(run, config, encoder, given, on, cache)

@@ -58,25 +58,29 @@ def compare_precisions(
     """Return how much two embeddings of the same images differ, and whether the difference `is_harmless`.
 
     `neighbours_kept` is the share of each image's ten nearest neighbours that stay. `prediction_change` is the mean of
-    the largest change in any of an image's probabilities.
+    the largest change in any of an image's probabilities, or None without a predictor. The change in a predicted number
+    is taken as a share of the range of the images' predictions.
     """
     if not (np.isfinite(rounded.vectors).all() and np.isfinite(rounded.appearances).all()):
         return {"images": len(exact.vectors), "is_harmless": False}
     before, after = (_similarities_to_others(encoded.vectors) for encoded in (exact, rounded))
     # Similarities are compared and not row numbers, since duplicates are equally near.
     found = np.take_along_axis(before, np.argsort(-after)[:, :_NEIGHBOURS], axis=1)
-    kept, change = float((found >= np.sort(before)[:, [-_NEIGHBOURS]]).mean()), 0.0
+    kept, change = float((found >= np.sort(before)[:, [-_NEIGHBOURS]]).mean()), None
     if predictor:
         first, second = (
-            predictor.answer(encoded, description.classes, DEFAULT_LEVEL, description.label_kind).probabilities
+            predictor.answer(encoded, description.classes, DEFAULT_LEVEL, description.label_kind)
             for encoded in (exact, rounded)
         )
-        change = float(np.abs(first - second).max(axis=1, initial=0).mean())
+        if first.value is None or second.value is None:
+            change = float(np.abs(first.probabilities - second.probabilities).max(axis=1).mean())
+        else:
+            change = float(np.abs(first.value - second.value).mean() / max(np.ptp(first.value), 1e-12))
     return {
         "images": len(exact.vectors),
         "neighbours_kept": kept,
         "prediction_change": change,
-        "is_harmless": kept >= _LEAST_NEIGHBOURS_KEPT and change <= _MOST_CHANGE_OF_A_PREDICTION,
+        "is_harmless": kept >= _LEAST_NEIGHBOURS_KEPT and (change or 0) <= _MOST_CHANGE_OF_A_PREDICTION,
     }
 
 

@@ -1,10 +1,10 @@
 """Scoring a run's model beside its untrained backbone. The resulting `Evaluation` is the input of the report."""
 
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from lookalike.cache.images import ImageCache
 from lookalike.config.backbone import choose_backbone
@@ -24,13 +24,14 @@ from lookalike.evaluation.protocols import (
 )
 from lookalike.evaluation.run_predictor import RunPredictor, paired_with_truth
 from lookalike.inference.description import MOST_CLASSES_TO_PREDICT
+from lookalike.inference.encoder import Encoder
 from lookalike.metrics.intervals import Metrics
 from lookalike.metrics.predictions import Answers, joined
 from lookalike.metrics.retrieval import Embedded, Retrieval, retrieve
 from lookalike.networks.building import build_untrained
-from lookalike.networks.devices import choose_runtime
-from lookalike.networks.encoder import TorchEncoder
+from lookalike.networks.encoder import TorchEncoder, at_native_precision
 from lookalike.networks.network import Network
+from lookalike.networks.opening import device_of, network_of
 from lookalike.networks.saving import load_network
 from lookalike.prediction.answer import Answer
 from lookalike.prediction.regressor import predictor_class
@@ -63,7 +64,7 @@ class Evaluation:
     """The embeddings that the report's example queries search: the queries, or for other data the training images."""
     searched_rows: np.ndarray
     """The row in the data set of each embedding in `searched`."""
-    encoder: TorchEncoder
+    encoder: Encoder
     retrieval: Retrieval | None = None
     """Each query's metrics when it searches `searched`.
 
@@ -80,6 +81,11 @@ class Evaluation:
 
     All other fields leave the leaked images out.
     """
+
+    @cached_property
+    def in_pytorch(self) -> TorchEncoder:
+        """The model in PyTorch, for the parts of a report that look inside the network."""
+        return TorchEncoder(network_of(self.encoder))
 
     def for_results(self) -> "Evaluation":
         """Return a copy without file names, paths or ids.
@@ -104,7 +110,7 @@ def _for_results(settings: DataSettings) -> DataSettings:
 def score_rows(
     run: RunFolder,
     config: Config,
-    encoder: TorchEncoder,
+    encoder: Encoder,
     dataset: Dataset,
     images: ImageCache,
     rows: np.ndarray,
@@ -118,9 +124,9 @@ def score_rows(
     whether the main metrics must leave it out.
     """
     labels, groups = dataset.numbered(), dataset.groups()
-    untrained = untrained_encoder(run, config, encoder.runtime.device)
+    untrained = untrained_encoder(run, config, device_of(encoder))
 
-    def embedded(embedder: TorchEncoder, rows: np.ndarray) -> Embedded:
+    def embedded(embedder: Encoder, rows: np.ndarray) -> Embedded:
         return Embedded.of(embedder.encode_rows(images, rows, cache).vectors, labels[rows], groups[rows], has_groups)
 
     has_groups, train, training = any(dataset.cases[row].group for row in rows), dataset.rows("train"), None
@@ -161,7 +167,7 @@ def score_rows(
 
 
 def describe_rows(
-    run: RunFolder, config: Config, encoder: TorchEncoder, dataset: Dataset, images: ImageCache, on: str, cache: Cache
+    run: RunFolder, config: Config, encoder: Encoder, dataset: Dataset, images: ImageCache, on: str, cache: Cache
 ) -> Evaluation:
     """Return the evaluation of a run that has no labelled split to score.
 
@@ -190,7 +196,7 @@ def describe_rows(
 def _evaluation(
     run: RunFolder,
     config: Config,
-    encoder: TorchEncoder,
+    encoder: Encoder,
     dataset: Dataset,
     images: ImageCache,
     rows: np.ndarray,
@@ -239,21 +245,11 @@ def prepare_scoring(
     cache: Cache,
     baseline: Network,
 ) -> None:
-    """Cache the features that scoring the split `on` and filling the gallery will need later.
-
-    These are the outputs of the network's frozen stages, and the embeddings of the untrained network `baseline`.
-    """
-    untrained, rows = _encoder_on(baseline, network.device), dataset.rows(on)
-    TorchEncoder(network).cached_features(
-        images, np.arange(len(dataset)) if on == "test" else _without_test(dataset), cache
-    )
+    """Cache the embeddings of the untrained network `baseline`, which scoring the split `on` will need later."""
+    untrained, rows = at_native_precision(baseline.to(network.device)), dataset.rows(on)
     if not config.data.unseen_classes:
         rows = np.union1d(rows, _baseline_gallery(config, dataset))
     untrained.encode_rows(images, rows, cache)
-
-
-def _without_test(dataset: Dataset) -> np.ndarray:
-    return np.union1d(dataset.rows("train"), dataset.rows("val"))
 
 
 def _baseline_gallery(config: Config, dataset: Dataset) -> np.ndarray:
@@ -267,7 +263,7 @@ def _baseline_gallery(config: Config, dataset: Dataset) -> np.ndarray:
 
 
 def _answers(
-    run: RunFolder, encoder: TorchEncoder, dataset: Dataset, images: ImageCache, rows: np.ndarray, cache: Cache
+    run: RunFolder, encoder: Encoder, dataset: Dataset, images: ImageCache, rows: np.ndarray, cache: Cache
 ) -> tuple[Answer | None, Answers | None]:
     try:
         predictor = RunPredictor(run, encoder, cache.folder).completed()
@@ -280,7 +276,7 @@ def _answers(
     return answer, replace(paired_with_truth(answer, dataset, rows), tells_unfamiliar=predictor.familiarity is not None)
 
 
-def untrained_encoder(run: RunFolder, config: Config, device: torch.device) -> TorchEncoder | None:
+def untrained_encoder(run: RunFolder, config: Config, device: str) -> TorchEncoder | None:
     """Return the network that the run's training started from, or None if the model was trained elsewhere."""
     if run.untrained.exists():
         network = load_network(run.untrained)
@@ -288,8 +284,4 @@ def untrained_encoder(run: RunFolder, config: Config, device: torch.device) -> T
         return None
     else:
         network = build_untrained(choose_backbone(config)[1], config.backbone, config.views, config.seed)
-    return _encoder_on(network, device)
-
-
-def _encoder_on(network: Network, device: torch.device) -> TorchEncoder:
-    return TorchEncoder(network.to(device), choose_runtime(str(device)).precision)
+    return at_native_precision(network.to(device))

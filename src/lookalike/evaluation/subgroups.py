@@ -18,8 +18,6 @@ from lookalike.data.settings import DataSettings
 from lookalike.errors import LookalikeError, some_of
 from lookalike.evaluation.class_mix import Side, gaps_at_same_mix
 from lookalike.evaluation.run_evaluation import Evaluation
-from lookalike.gallery.naming import naming_columns
-from lookalike.gallery.updating import cases_of
 from lookalike.io.tables import column_key
 from lookalike.metrics.intervals import (
     Estimate,
@@ -148,6 +146,10 @@ def read_columns(requests: Sequence[str], settings: DataSettings, like: DataSett
     asked = [match for request in requests if (match := _REQUEST.fullmatch(request.strip()))]
     if not asked:
         return []
+    # These are imported late, since LanceDB is slow to load.
+    from lookalike.gallery.naming import naming_columns
+    from lookalike.gallery.updating import cases_of
+
     try:
         with muted():
             dataset = read_dataset(updated(settings, keep_columns=[request["name"] for request in asked]), like=like)

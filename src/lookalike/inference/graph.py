@@ -21,7 +21,7 @@ from lookalike.errors import LookalikeError
 from lookalike.inference.backend import ImageOutputs
 from lookalike.inference.description import Description, Subspaces
 from lookalike.inference.model_folder import WEIGHTS_FILE
-from lookalike.inference.runtime import Graph, GraphPrecision, streams
+from lookalike.inference.runtime import Graph, GraphPrecision, images_at_once
 from lookalike.storage.atomic import write_bytes
 from lookalike.storage.versions import read_json, write_json
 
@@ -29,8 +29,6 @@ GRAPH_FILE, RECORD_FILE = "graph.onnx", "graph.json"
 OUTPUT_NAMES = [field.name for field in fields(ImageOutputs)]
 """The outputs of a model's graph, in their order."""
 OUTPUTS_WITHOUT_POSITIONS = OUTPUT_NAMES.index("positions")
-# With fewer images for each stream, too much of a batch's time would go to waiting for its last image.
-_IMAGES_FOR_A_STREAM = 4
 
 
 @dataclass(frozen=True)
@@ -114,7 +112,7 @@ class GraphBackend:
         self.identity, self.subspaces = stored.facts["identity"], Subspaces(**stored.facts["subspaces"])
         # In float32 the graph agrees with PyTorch, so the two share cached outputs. In bfloat16 they round differently.
         self.precision = precision if precision == "float32" else f"{precision} graph"
-        self.batch_size = max(batch_size_for(Views(description.views)), _IMAGES_FOR_A_STREAM * streams())
+        self.batch_size = images_at_once(batch_size_for(Views(description.views)))
 
     def compile_meanwhile(self) -> None:
         """Start compiling the graph in another thread, instead of at its first use."""

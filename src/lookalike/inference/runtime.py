@@ -4,6 +4,7 @@ A graph takes one image. Each core works through images by itself, so no core wa
 keeps the speed when other programs are busy, and makes an image's outputs independent of the images beside it.
 """
 
+import math
 import os
 import sys
 import threading
@@ -23,6 +24,8 @@ _OPENVINO_TYPES = {"float32": "f32", "bfloat16": "bf16"}
 _CONVERTER = "openvino.tools.ovc"
 # Every stream takes time to compile, and beyond this number the images cannot be decoded fast enough.
 _MOST_STREAMS = 16
+# With fewer images for each stream, too much of a batch's time would go to waiting for its last image.
+_IMAGES_FOR_A_STREAM = 4
 _IMPORT_LOCK = threading.Lock()
 
 
@@ -91,6 +94,11 @@ def streams() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     limit = os.environ.get("OMP_NUM_THREADS", "")
     return min(cores, _MOST_STREAMS, (limit.isdecimal() and int(limit)) or cores)
+
+
+def images_at_once(usual_batch: int) -> int:
+    """Return how many images to give to a graph in one call: the `usual_batch`, raised so that no stream is idle."""
+    return streams() * max(_IMAGES_FOR_A_STREAM, math.ceil(usual_batch / streams()))
 
 
 def has_bfloat16() -> bool:

@@ -15,7 +15,7 @@ from lookalike.errors import LookalikeError
 from lookalike.inference.backend import ImageOutputs
 from lookalike.inference.description import Description, Subspaces
 from lookalike.inference.encoder import Encoder
-from lookalike.networks.devices import Precision, Runtime
+from lookalike.networks.devices import Precision, Runtime, choose_runtime
 from lookalike.networks.feature_cache import FeatureCache, plain_views
 from lookalike.networks.network import Network
 from lookalike.networks.outputs import NetworkOutputs
@@ -24,10 +24,7 @@ from lookalike.storage.cache import Cache
 
 
 class TorchBackend:
-    """Runs a network with PyTorch, in evaluation mode.
-
-    `precision` applies to the trainable stages. The frozen stages always run in float32.
-    """
+    """Runs a network with PyTorch, in evaluation mode."""
 
     def __init__(self, network: Network, precision: Precision = "float32") -> None:
         self.network, self.precision, self.runtime = network, precision, Runtime(network.device, precision)
@@ -53,7 +50,7 @@ class TorchBackend:
     @torch.no_grad()
     def frozen_features(self, pixels: np.ndarray) -> Tensor:
         """Run the frozen stages on uint8 pixels (B, H, W, 3), and return (B, C, h, w) or (B, tokens, C)."""
-        with self.runtime.exact().autocast():
+        with self.runtime.autocast():
             return self.network.frozen(self.runtime.send(pixels))
 
     @torch.no_grad()
@@ -79,7 +76,7 @@ class TorchEncoder(Encoder):
 
     def cached_features(self, images: ImageCache, rows: np.ndarray, cache: Cache) -> FeatureCache:
         """Return a feature cache that holds the evaluation views of these rows. Missing features are computed first."""
-        features = FeatureCache(images, self.network.frozen, self.runtime.exact(), cache)
+        features = FeatureCache(images, self.network.frozen, self.runtime, cache)
         features.store(plain_views(rows), "Features")
         return features
 
@@ -109,6 +106,11 @@ class TorchEncoder(Encoder):
     ) -> Callable[[np.ndarray], Iterator[ImageOutputs]]:
         features = self.cached_features(images, rows, cache)
         return lambda chosen_rows: map(self.backend.run_from_features, features.image_batches(chosen_rows))
+
+
+def at_native_precision(network: Network) -> TorchEncoder:
+    """Return an encoder at the precision of a default training on the network's device, whose features it can reuse."""
+    return TorchEncoder(network, choose_runtime(str(network.device)).precision)
 
 
 class EmbeddingModule(nn.Module):

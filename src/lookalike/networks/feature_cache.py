@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lookalike.cache.images import ImageCache
-from lookalike.console import progress_bar, warn
+from lookalike.console import muted, progress_bar, warn
 from lookalike.data.views import batch_size_for
+from lookalike.inference.runtime import Graph, GraphPrecision, has_bfloat16, images_at_once
 from lookalike.io.reader import READER_VERSION
 from lookalike.networks.devices import ResidentTensors, Runtime
 from lookalike.networks.distributed import ProcessGroup
@@ -19,6 +21,8 @@ from lookalike.storage.cache import Cache, key_of
 from lookalike.storage.records import Records
 
 _VIEWS_IN_A_FILE = 512
+# Tracing the frozen stages takes about as long as their graph saves on this many images.
+_FEWEST_IMAGES_FOR_A_GRAPH = 1500
 
 
 class FeatureCache:
@@ -52,6 +56,7 @@ class FeatureCache:
         """For each image, the index in `_stored` at which its views begin."""
         self._chances: np.ndarray | None = None
         self._live = False
+        self._graph_precision = _precision_of_a_graph(runtime, len(images.image_digests))
         self._shape = self._as_stored(self._compute(self._pixels.plain([0]))).shape[1:]
 
     @property
@@ -155,7 +160,9 @@ class FeatureCache:
         # The key of evaluation views leaves out the augmentation, so that runs that augment differently share them.
         relevant_settings = None if views[:, 1].any() else {"image_size", "window", "evaluation", "slide_profiles"}
         view_settings = self.images.views.settings.model_dump(include=relevant_settings)
-        settings = self.fingerprint, view_settings, str(self._dtype), READER_VERSION
+        # A graph rounds differently from PyTorch, and a training must not depend on which of the two filled the cache.
+        engine = ["graph"] if self._graph_precision else []
+        settings = self.fingerprint, view_settings, str(self._dtype), READER_VERSION, *engine
         keys = (key_of(self.images.image_digests[image], int(number)) for image, number in zip(*views.T, strict=True))
         return Records(self._cache, "features", settings, keys)
 
@@ -172,18 +179,11 @@ class FeatureCache:
             )
             return None
 
-        exact = None
-        if ranks.any_rank(missing > 0) and self.runtime.precision != "float32" and not views[:, 1].any():
-            # The gallery needs evaluation views in float32, so they are computed once in float32 and then rounded.
-            exact = FeatureCache(self.images, self._frozen, self.runtime.exact(), self._cache, ranks)
-            exact._store(views, title)
-
         def make(places: np.ndarray) -> Iterator[tuple[bytes, str]]:
-            for start in range(0, len(places), self.batch_size):
-                batch = views[places[start : start + self.batch_size]].tolist()
-                images = np.array([image for image, _ in batch])
-                fresh = self._as_stored(exact.plain(images)).flatten(1) if exact else self._fresh(batch)
-                for image, record in zip(images, fresh.cpu().view(torch.uint8).numpy(), strict=True):
+            size = images_at_once(self.batch_size) if self._graph else self.batch_size
+            for start in range(0, len(places), size):
+                batch = views[places[start : start + size]].tolist()
+                for (image, _), record in zip(batch, self._fresh(batch).cpu().view(torch.uint8).numpy(), strict=True):
                     yield record.tobytes(), self.images.case_digest(image)
                 advance(len(batch))
 
@@ -196,7 +196,25 @@ class FeatureCache:
 
     def _fresh(self, views: Sequence[Sequence[int]]) -> Tensor:
         """Compute the features of these views, flattened to one row each as the cache stores them."""
-        return self._as_stored(self._compute(self._pixels_of(views))).flatten(1)
+        pixels = self._pixels_of(views)
+        if self._graph and self._graph_precision:
+            features = torch.from_numpy(self._graph.run(pixels.contiguous().numpy(), 1, self._graph_precision)[0])
+        else:
+            features = self._compute(pixels)
+        return self._as_stored(features).flatten(1)
+
+    @cached_property
+    def _graph(self) -> Graph | None:
+        """The frozen stages as a graph, or None if they run in PyTorch."""
+        if not self._graph_precision:
+            return None
+        from lookalike.networks.tracing import Calling, trace  # That module imports this one.
+
+        weights = {name: tensor.contiguous().numpy() for name, tensor in self._frozen.state_dict().items()}
+        with muted():
+            module = Calling(self._frozen, lambda pixels: (self._frozen(pixels),))
+            content = trace(module, self.images.views, ["features"], weights)
+        return Graph(content, weights) if content else None
 
     def _pixels_of(self, views: Sequence[Sequence[int]]) -> Tensor:
         images = [image for image, _ in views]
@@ -245,6 +263,15 @@ class FeatureCache:
             assert records
             target.data[:] = records.read(place)
         return batch.view(self._dtype)
+
+
+def _precision_of_a_graph(runtime: Runtime, images: int) -> GraphPrecision | None:
+    """Return the precision at which a graph should compute the features of a data set, or None if PyTorch should."""
+    if runtime.device.type != "cpu" or images < _FEWEST_IMAGES_FOR_A_GRAPH:
+        return None
+    if runtime.precision == "float32":
+        return "float32"
+    return "bfloat16" if runtime.precision == "bfloat16" and has_bfloat16() else None
 
 
 def plain_views(rows: np.ndarray) -> np.ndarray:

@@ -129,7 +129,7 @@ def _title_height(names: Iterable[str]) -> float:
 
 
 def _draw_image(axes: Axes, evaluation: Evaluation, row: int) -> None:
-    image, encoder = evaluation.images[row], evaluation.encoder
+    image, encoder = evaluation.images[row], evaluation.in_pytorch
     axes.imshow(np.asarray(image), extent=(0, image.width, image.height, 0))
     attention = encoder.output(encoder.frozen_features([image])).attention
     if attention is not None:
@@ -190,7 +190,7 @@ def channel_plot(evaluation: Evaluation) -> Figure | None:
 
     Return None if the model's head does not weight channels.
     """
-    encoder, trainable = evaluation.encoder, evaluation.encoder.network.eval().trainable
+    encoder, trainable = evaluation.in_pytorch, evaluation.in_pytorch.network.eval().trainable
     if not isinstance(trainable.head, MaskHead | ChannelHead):
         return None
     images = [evaluation.images[row] for row in evaluation.rows[random_queries(evaluation)[:_MOST_CHANNEL_IMAGES]]]

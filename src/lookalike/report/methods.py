@@ -96,7 +96,7 @@ class Methods:
         self._evaluation, self._run_data, self._nouns = evaluation, run_data, nouns_of(evaluation.metrics)
         self._metrics, self._has_validation = evaluation.metrics, "val" in run_data.splits
         self.works: list[str] = []
-        network, history = evaluation.encoder.network, evaluation.history
+        network, history = evaluation.in_pytorch.network, evaluation.history
         paragraphs = {
             "Data": self._data(),
             "Model": model_sentences(

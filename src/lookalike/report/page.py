@@ -142,13 +142,14 @@ def write_evaluation(evaluation: Evaluation, run: RunFolder, target: RunFolder, 
         remove(target.predictions)
     run_data = RunData.of(run, evaluation.config, evaluation)
     evaluation = evaluation.for_results()
+    network = evaluation.in_pytorch.network
     if run.untrained.exists() or run.history.exists():
         names = ClassNames(metrics["class_names"].items())
-        write_card(run, evaluation.config, encoder.network, metrics, names, target.card, run_data)
+        write_card(run, evaluation.config, network, metrics, names, target.card, run_data)
     else:
         remove(target.card)
     attends = evaluation.history or (metrics["split"] == OTHER and encoder.description.method != "untrained")
-    attended = strongest_images(encoder, evaluation.images, evaluation.rows, cache) if attends else []
+    attended = strongest_images(network, evaluation.images, evaluation.rows, cache) if attends else []
     write_report(evaluation, attended, target, run_data, "" if hide_names else shown_name(run))
 
 

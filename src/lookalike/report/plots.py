@@ -227,7 +227,7 @@ def report_plots(evaluation: Evaluation, attended: list[list[Attended]], label_o
     if evaluation.history and is_run_data:
         fell_back = evaluation.encoder.description.method == "untrained"
         plots["training"] = training_curves(evaluation.history, marks_kept=not fell_back)
-        if len(evaluation.encoder.network.trainable.sizes) > 1:
+        if len(evaluation.in_pytorch.network.trainable.sizes) > 1:
             plots["subspaces"] = subspace_sizes(evaluation.history)
     if attended:
         for name, first in _ATTENTION_PLOTS.items():

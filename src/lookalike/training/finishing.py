@@ -273,9 +273,10 @@ def _frozen_features(
     fitting: Fitting, network: Network, unlabelled: ImageCache | None, cache: Cache
 ) -> _FeatureBatches:
     config, features, rng = fitting.plan.config, fitting.features, np.random.default_rng(0)
-    rows, encoder = rng.permutation(fitting.examples.train)[:IMAGES_FOR_APPEARANCE], TorchEncoder(network)
+    rows = rng.permutation(fitting.examples.train)[:IMAGES_FOR_APPEARANCE]
+    encoder = TorchEncoder(network, fitting.runtime.precision)
     if not config.trains:
-        # These features are cached, because the gallery needs them too.
+        # These features are cached, because the untrained baseline and the audit use them too.
         features = encoder.cached_features(features.images, rows, cache)
     elif network.frozen.fingerprint() != features.fingerprint:
         features = FeatureCache(features.images, network.frozen, fitting.runtime, cache)

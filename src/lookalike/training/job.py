@@ -131,7 +131,7 @@ class Job:
         if request.trains and request.budget.is_timed:
             frozen = networks.to_train.to(runtime.device).frozen
             rows = np.union1d(dataset.rows("train"), dataset.rows("val"))
-            missing = FeatureCache(images, frozen, runtime.exact(), self.cache).missing(plain_views(rows))
+            missing = FeatureCache(images, frozen, runtime, self.cache).missing(plain_views(rows))
             uncached_share = missing / len(rows)
         spent, evaluates = time.monotonic() - self.started, bool(self.prepare_evaluation)
         plan = resolve_length(plan, networks, summary, runtime, spent, evaluates, uncached_share)

@@ -1,8 +1,9 @@
 """Comparing finished runs on the test cases that they have in common, without any training."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -20,9 +21,9 @@ from lookalike.evaluation.compare.setup import Variant
 from lookalike.evaluation.other_data import check_split_is_unseen
 from lookalike.evaluation.run_predictor import RunPredictor, paired_with_truth
 from lookalike.inference.description import MOST_CLASSES_TO_PREDICT
+from lookalike.inference.encoder import Encoder
 from lookalike.metrics.predictions import Answers
 from lookalike.metrics.retrieval import Embedded, can_search_each_other
-from lookalike.networks.saving import open_encoder
 from lookalike.settings import Table
 from lookalike.storage.run_folder import RunFolder, cache_of
 
@@ -44,7 +45,11 @@ class CommonCases:
 
 
 def compare_runs(
-    runs: Sequence[RunFolder], on: Split, baseline: str | None, device: str | None, cache_dir: AnyPath | None
+    runs: Sequence[RunFolder],
+    on: Split,
+    baseline: str | None,
+    open_model: Callable[[Path], Encoder],
+    cache_dir: AnyPath | None,
 ) -> Table:
     """Score the runs' models on their common cases of the split `on`, and return the result of the comparison."""
     names = _names_of(runs)
@@ -68,7 +73,7 @@ def compare_runs(
     if not can_search_each_other(queries):
         raise LookalikeError(" ".join([f"The runs have too few {on} cases in common to be compared.", *warnings]))
 
-    scored = [_scored(*of_run, on, device, cache_dir) for of_run in zip(runs, datasets, common.rows, strict=True)]
+    scored = [_scored(*of_run, on, open_model, cache_dir) for of_run in zip(runs, datasets, common.rows, strict=True)]
     answers = [of_run for _, of_run, _ in scored]
     if not _predict_alike(answers):
         if any(answers):
@@ -154,10 +159,15 @@ def _warnings_about(common: CommonCases, on: Split) -> list[str]:
 
 
 def _scored(
-    run: RunFolder, recorded: Dataset, rows: np.ndarray, on: Split, device: str | None, cache_dir: AnyPath | None
+    run: RunFolder,
+    recorded: Dataset,
+    rows: np.ndarray,
+    on: Split,
+    open_model: Callable[[Path], Encoder],
+    cache_dir: AnyPath | None,
 ) -> tuple[np.ndarray, Answers | None, str]:
     """Return a run's embeddings of these rows of its `recorded` split, any predictions, and its backbone's name."""
-    encoder, cache = open_encoder(run.path, device), cache_of(run, cache_dir)
+    encoder, cache = open_model(run.path), cache_of(run, cache_dir)
     dataset, images = open_run_data(run, encoder.views, cache, on)
     row_of = {(case.path, case.digest): row for row, case in enumerate(dataset.cases)}
     keys = [(recorded.cases[row].path, recorded.cases[row].digest) for row in rows]
